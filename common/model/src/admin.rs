@@ -1,0 +1,72 @@
+//! Requests that change the catalog. Only administrators make them, and only at a core.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::PluginSettings;
+use crate::{Format, Grant, Mode, Role, Rule, Value};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Admin {
+    CreateNamespace(NewNamespace),
+    AlterNamespace { name: String, rules: Vec<Rule> },
+    DropNamespace { name: String },
+    SetGrant { member: String, grant: Grant },
+    Revoke { member: String },
+    Deploy { name: String, component: Value, settings: PluginSettings },
+    RemovePlugin { name: String },
+}
+
+/// A namespace to create: serial and JSON unless told otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct NewNamespace {
+    pub name: String,
+    #[serde(default)]
+    pub mode: Mode,
+    #[serde(default)]
+    pub format: Format,
+    #[serde(default)]
+    pub rules: Vec<Rule>,
+}
+
+impl NewNamespace {
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), mode: Mode::default(), format: Format::default(), rules: vec![] }
+    }
+
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    pub fn format(self, format: Format) -> Self {
+        Self { format, ..self }
+    }
+
+    pub fn rule(mut self, rule: Rule) -> Self {
+        self.rules.push(rule);
+        self
+    }
+}
+
+/// Asks for a ticket: good for one use within a day unless told otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Invite {
+    /// With several uses, the members are `NAME-1`, `NAME-2` and so on.
+    pub name: String,
+    pub role: Role,
+    pub grant: Grant,
+    pub expires: Duration,
+    pub uses: u32,
+}
+
+impl Invite {
+    pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
+        Self { name: name.into(), role, grant, expires: Duration::from_hours(24), uses: 1 }
+    }
+}

@@ -1,0 +1,168 @@
+//! What the log carries. A commit is plain effects on rows, with everything already decided, so a
+//! replica applies it without knowing the rules that produced it.
+
+use bytes::Bytes;
+
+use crate::codec::{Decode, Decoder, Encode, Encoder};
+use crate::{Position, Priority, Result, Timestamp};
+
+/// The first byte of every encoded [`Batch`].
+const FORMAT: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Sets or removes an item's row, and tells watchers. `previous` is the row they last saw.
+    Item { key: Bytes, row: Option<Bytes>, previous: Option<Bytes> },
+    /// Tells watchers of a range delete over the item rows `key..end`. It changes no row itself.
+    RangeDeleted { key: Bytes, end: Bytes, timestamp: Timestamp },
+    /// Sets or removes any row, unseen by watchers of data.
+    Row { key: Bytes, row: Option<Bytes> },
+}
+
+impl Effect {
+    /// The key that decides which scopes the effect belongs to.
+    pub fn key(&self) -> &Bytes {
+        let (Self::Item { key, .. } | Self::RangeDeleted { key, .. } | Self::Row { key, .. }) =
+            self;
+        key
+    }
+
+    /// The key and its new row, or `None` for a removed one.
+    pub fn write(&self) -> Option<(&Bytes, &Option<Bytes>)> {
+        match self {
+            Self::Item { key, row, .. } | Self::Row { key, row } => Some((key, row)),
+            Self::RangeDeleted { .. } => None,
+        }
+    }
+
+    pub fn weight(&self) -> usize {
+        let len = |row: &Option<Bytes>| row.as_ref().map_or(0, Bytes::len);
+        self.key().len()
+            + match self {
+                Self::Item { row, previous, .. } => len(row) + len(previous),
+                Self::RangeDeleted { end, .. } => end.len(),
+                Self::Row { row, .. } => len(row),
+            }
+    }
+}
+
+/// The effects of one request, which appear together or not at all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub position: Position,
+    /// The core's time, which never goes back.
+    pub time: Timestamp,
+    pub author: String,
+    pub priority: Priority,
+    pub effects: Vec<Effect>,
+}
+
+impl Commit {
+    pub fn weight(&self) -> usize {
+        self.effects.iter().map(Effect::weight).sum::<usize>() + size_of::<Self>()
+    }
+}
+
+/// A stretch of history: one entry of the Raft log, one row of a commit log, one message of a feed.
+///
+/// Once cut to an edge's scopes it may lack commits, even all of them, and still moves the edge
+/// from `after` to `through`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub after: Position,
+    pub through: Position,
+    /// The core's time at `through`.
+    pub time: Timestamp,
+    pub commits: Vec<Commit>,
+}
+
+impl Batch {
+    /// A batch that leads nowhere yet.
+    pub fn starting(after: Position, time: Timestamp) -> Self {
+        Self { after, through: after, time, commits: Vec::new() }
+    }
+
+    pub fn push(&mut self, commit: Commit) {
+        (self.through, self.time) = (commit.position, commit.time);
+        self.commits.push(commit);
+    }
+
+    pub fn effects(&self) -> impl Iterator<Item = &Effect> {
+        self.commits.iter().flat_map(|commit| &commit.effects)
+    }
+
+    pub fn weight(&self) -> usize {
+        self.commits.iter().map(Commit::weight).sum::<usize>() + size_of::<Self>()
+    }
+}
+
+impl Encode for Effect {
+    fn encode(&self, out: &mut Encoder) {
+        match self {
+            Self::Item { key, row, previous } => out.put(&0u8).put(key).put(row).put(previous),
+            Self::RangeDeleted { key, end, timestamp } => {
+                out.put(&1u8).put(key).put(end).put(timestamp)
+            }
+            Self::Row { key, row } => out.put(&2u8).put(key).put(row),
+        };
+    }
+}
+
+impl Decode for Effect {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(match input.take::<u8>()? {
+            0 => Self::Item { key: input.take()?, row: input.take()?, previous: input.take()? },
+            1 => Self::RangeDeleted {
+                key: input.take()?,
+                end: input.take()?,
+                timestamp: input.take()?,
+            },
+            2 => Self::Row { key: input.take()?, row: input.take()? },
+            tag => return Err(Decoder::unknown("effect", tag)),
+        })
+    }
+}
+
+impl Encode for Commit {
+    fn encode(&self, out: &mut Encoder) {
+        let background = self.priority == Priority::Background;
+        out.put(&self.position)
+            .put(&self.time)
+            .put(&self.author)
+            .put(&background)
+            .put(&self.effects);
+    }
+}
+
+impl Decode for Commit {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(Self {
+            position: input.take()?,
+            time: input.take()?,
+            author: input.take()?,
+            priority: if input.take()? { Priority::Background } else { Priority::Foreground },
+            effects: input.take()?,
+        })
+    }
+}
+
+impl Encode for Batch {
+    fn encode(&self, out: &mut Encoder) {
+        out.reserve(self.weight());
+        out.put(&FORMAT).put(&self.after).put(&self.through).put(&self.time).put(&self.commits);
+    }
+}
+
+impl Decode for Batch {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        match input.take()? {
+            FORMAT => Ok(Self {
+                after: input.take()?,
+                through: input.take()?,
+                time: input.take()?,
+                commits: input.take()?,
+            }),
+            other => Err(Decoder::unknown("batch format", other)),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, grouped by what the caller should do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is malformed or past a limit. Correct it.
+    Invalid,
+    /// The namespace, member, plugin or function does not exist.
+    NotFound,
+    /// A condition did not hold, or the name is taken. Nothing was written.
+    ConditionFailed,
+    /// The caller is unknown, or the request is outside its grant.
+    Denied,
+    /// The node could not serve the request in time. Nothing was written; try again.
+    Unavailable,
+    /// The write may or may not have taken effect. Repeat it with the same request id, or read.
+    OutcomeUnknown,
+    /// The position has left the retained log, or the core's history. Start from current state.
+    HistoryLost,
+    /// A plugin returned an error, trapped or passed a limit. Nothing was written.
+    Plugin,
+    /// A disk or an invariant failed. Also stands for kinds that a later release adds.
+    #[serde(other)]
+    Internal,
+}
+
+/// A failure, with a message for people that names the cause.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+macro_rules! constructors {
+    ($($name:ident => $kind:ident),* $(,)?) => {$(
+        #[doc = concat!("An error of kind [`ErrorKind::", stringify!($kind), "`].")]
+        pub fn $name(message: impl Into<String>) -> Self {
+            Self::new(ErrorKind::$kind, message)
+        }
+    )*};
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    constructors! {
+        invalid => Invalid,
+        not_found => NotFound,
+        condition_failed => ConditionFailed,
+        denied => Denied,
+        unavailable => Unavailable,
+        outcome_unknown => OutcomeUnknown,
+        history_lost => HistoryLost,
+        plugin => Plugin,
+        internal => Internal,
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Puts what was being done in front of the message.
+    #[must_use]
+    pub fn context(self, doing: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{doing}: {}", self.message))
+    }
+
+    /// Whether sending the same request again could end differently with no one intervening.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)
+    }
+}

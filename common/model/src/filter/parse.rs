@@ -1,0 +1,222 @@
+//! Reads a filter by recursive descent.
+//!
+//! ```text
+//! any     = all { "or" all }
+//! all     = term { "and" term }
+//! term    = "not" term | "(" any ")" | path test
+//! path    = ( name | "$" ) { "." name | "[" digits "]" }
+//! test    = operator literal | [ "not" ] ( "in" "(" literal { "," literal } ")" | "contains" literal )
+//! ```
+//!
+//! A path is always on the left and a literal on the right, so any kind of quote serves for both.
+
+use std::cmp::Ordering;
+
+use super::field::{Field, Step};
+use super::paths::{PathId, Paths, ROOT};
+use super::{Expression, Test};
+use crate::{Error, Result, limits};
+
+const QUOTES: [char; 3] = ['\'', '"', '`'];
+
+pub(super) fn parse(source: &str) -> Result<(Paths, Expression)> {
+    limits::FILTER.check(source.len())?;
+    let mut parser = Parser { source, rest: source.trim_start(), paths: Paths::new() };
+    let expression = parser.any(0)?;
+    if !parser.rest.is_empty() {
+        return Err(parser.expected("`and`, `or` or the end"));
+    }
+    Ok((parser.paths, expression))
+}
+
+struct Parser<'a> {
+    source: &'a str,
+    /// What is still to be read. It never starts with a space.
+    rest: &'a str,
+    paths: Paths,
+}
+
+impl<'a> Parser<'a> {
+    fn any(&mut self, depth: usize) -> Result<Expression> {
+        self.separated(|parser| parser.all(depth), |parser| parser.keyword("or"))
+            .map(Expression::Any)
+    }
+
+    fn all(&mut self, depth: usize) -> Result<Expression> {
+        self.separated(|parser| parser.term(depth), |parser| parser.keyword("and"))
+            .map(Expression::All)
+    }
+
+    fn term(&mut self, depth: usize) -> Result<Expression> {
+        limits::FILTER_DEPTH.check(depth).map_err(|error| self.refuse(error.message()))?;
+        if self.keyword("not") {
+            return Ok(Expression::Not(self.term(depth + 1)?.into()));
+        }
+        if self.symbol("(") {
+            let inner = self.any(depth + 1)?;
+            self.require(")", "`and`, `or` or `)`")?;
+            return Ok(inner);
+        }
+        let path = self.path()?;
+        if self.symbol("!=") || self.symbol("<>") {
+            let equal = Test::OneOf(vec![self.literal()?]);
+            return Ok(Expression::Not(Expression::Test(path, equal).into()));
+        }
+        if self.keyword("not") {
+            let test = self.membership("`in` or `contains`")?;
+            return Ok(Expression::Not(Expression::Test(path, test).into()));
+        }
+        Ok(Expression::Test(path, self.test()?))
+    }
+
+    fn path(&mut self) -> Result<PathId> {
+        let mut path = if self.symbol("$") { ROOT } else { self.name(ROOT)? };
+        loop {
+            if self.symbol(".") {
+                path = self.name(path)?;
+            } else if self.symbol("[") {
+                let digits = self.word();
+                let index = digits.parse().map_err(|_| self.expected("an index, from 0"))?;
+                self.skip(digits.len());
+                self.require("]", "`]`")?;
+                path = self.paths.extend(path, Step::Index(index));
+            } else {
+                return Ok(path);
+            }
+        }
+    }
+
+    fn name(&mut self, parent: PathId) -> Result<PathId> {
+        if let Some(name) = self.quoted()? {
+            return Ok(self.paths.extend(parent, Step::Name(&name)));
+        }
+        let name = self.word();
+        if name.is_empty() {
+            return Err(self.expected("a field name"));
+        }
+        self.skip(name.len());
+        Ok(self.paths.extend(parent, Step::Name(name)))
+    }
+
+    fn test(&mut self) -> Result<Test> {
+        if self.symbol("==") || self.symbol("=") {
+            return Ok(Test::OneOf(vec![self.literal()?]));
+        }
+        let accepts = match () {
+            () if self.symbol("<=") => Ordering::is_le,
+            () if self.symbol(">=") => Ordering::is_ge,
+            () if self.symbol("<") => Ordering::is_lt,
+            () if self.symbol(">") => Ordering::is_gt,
+            () => {
+                return self.membership(
+                    "= != < <= > >= `in` or `contains` (a field name with spaces needs quotes)",
+                );
+            }
+        };
+        Ok(Test::Order(accepts, self.literal()?))
+    }
+
+    fn membership(&mut self, expected: &str) -> Result<Test> {
+        if self.keyword("contains") {
+            return self.literal().map(Test::Contains);
+        }
+        if !self.keyword("in") {
+            return Err(self.expected(expected));
+        }
+        self.require("(", "`(` (to look inside a field, write FIELD contains VALUE)")?;
+        let literals = self.separated(Self::literal, |parser| parser.symbol(","))?;
+        self.require(")", "`,` or `)`")?;
+        Ok(Test::OneOf(literals))
+    }
+
+    fn literal(&mut self) -> Result<Field<'static>> {
+        if let Some(text) = self.quoted()? {
+            return Ok(Field::Text(text.into()));
+        }
+        let token = self.peek(|c| in_word(c) || matches!(c, '.' | '+'));
+        let literal = match token.to_ascii_lowercase().as_str() {
+            "null" => Field::Null,
+            "true" => Field::Bool(true),
+            "false" => Field::Bool(false),
+            number => Field::number(number).ok_or_else(|| {
+                self.expected("a 'string' in quotes, a number, true, false or null")
+            })?,
+        };
+        self.skip(token.len());
+        Ok(literal)
+    }
+
+    /// Text in quotes, in which a doubled quote stands for one.
+    fn quoted(&mut self) -> Result<Option<String>> {
+        let Some(quote) = self.rest.chars().next().filter(|c| QUOTES.contains(c)) else {
+            return Ok(None);
+        };
+        let (mut text, mut rest) = (String::new(), self.rest);
+        while let Some(inside) = rest.strip_prefix(quote) {
+            let unclosed = || self.refuse(&format!("this {quote} is never closed"));
+            let (part, after) = inside.split_once(quote).ok_or_else(unclosed)?;
+            text.push_str(part);
+            text.extend(after.starts_with(quote).then_some(quote));
+            rest = after;
+        }
+        self.rest = rest.trim_start();
+        Ok(Some(text))
+    }
+
+    fn separated<T>(
+        &mut self,
+        element: impl Fn(&mut Self) -> Result<T>,
+        separator: impl Fn(&mut Self) -> bool,
+    ) -> Result<Vec<T>> {
+        let mut elements = vec![element(self)?];
+        while separator(self) {
+            elements.push(element(self)?);
+        }
+        Ok(elements)
+    }
+
+    fn keyword(&mut self, keyword: &str) -> bool {
+        let found = self.word().eq_ignore_ascii_case(keyword);
+        self.skip(if found { keyword.len() } else { 0 });
+        found
+    }
+
+    fn symbol(&mut self, symbol: &str) -> bool {
+        let found = self.rest.starts_with(symbol);
+        self.skip(if found { symbol.len() } else { 0 });
+        found
+    }
+
+    fn require(&mut self, symbol: &str, expected: &str) -> Result<()> {
+        if self.symbol(symbol) { Ok(()) } else { Err(self.expected(expected)) }
+    }
+
+    fn word(&self) -> &'a str {
+        self.peek(in_word)
+    }
+
+    fn peek(&self, belongs: impl Fn(char) -> bool) -> &'a str {
+        &self.rest[..self.rest.find(|c| !belongs(c)).unwrap_or(self.rest.len())]
+    }
+
+    fn skip(&mut self, len: usize) {
+        self.rest = self.rest[len..].trim_start();
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        let found = match self.rest.split_whitespace().next() {
+            Some(token) => format!("`{token:.30}`"),
+            None => "the end".into(),
+        };
+        self.refuse(&format!("found {found}, expected {what}"))
+    }
+
+    fn refuse(&self, why: &str) -> Error {
+        let column = self.source[..self.source.len() - self.rest.len()].chars().count() + 1;
+        Error::invalid(format!("the filter, at column {column}: {why}"))
+    }
+}
+
+fn in_word(c: char) -> bool {
+    c.is_alphanumeric() || matches!(c, '_' | '-')
+}

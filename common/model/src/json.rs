@@ -1,0 +1,168 @@
+//! Checks that a value is JSON without building it, so that it can be kept byte for byte.
+//!
+//! `serde_json` skips over the syntax, which takes numbers of any size. When it skips it looks at
+//! neither encoding nor depth, so a [`Screen`] sees the bytes first.
+
+use std::io::{self, BufReader, Read};
+
+use serde::de::IgnoredAny;
+
+use crate::{Error, Result, limits};
+
+/// Accepts exactly one JSON value, in UTF-8, nested no deeper than [`limits::JSON_DEPTH`].
+pub fn validate(json: &[u8]) -> Result<()> {
+    // Most values have too few brackets to be too deep, and counting them is far the quicker.
+    let brackets = json.iter().filter(|byte| matches!(byte, b'[' | b'{')).count();
+    if brackets > limits::JSON_DEPTH.max || str::from_utf8(json).is_err() {
+        Screen::default().pass(json)?;
+    }
+    serde_json::from_slice(json).map(|IgnoredAny| ()).map_err(explain)
+}
+
+/// As [`validate`], in constant memory.
+pub fn validate_reader(reader: impl Read) -> Result<()> {
+    let screened = Screened { reader, screen: Screen::default(), unscreened: Vec::new() };
+    let buffered = BufReader::with_capacity(64 << 10, screened);
+    serde_json::from_reader(buffered).map(|IgnoredAny| ()).map_err(explain)
+}
+
+fn explain(cause: serde_json::Error) -> Error {
+    if !cause.is_io() {
+        return Error::invalid(format!("not valid JSON: {cause}"));
+    }
+    let unreadable = |cause| Error::internal(format!("cannot read the value: {cause}"));
+    io::Error::from(cause).downcast().unwrap_or_else(unreadable)
+}
+
+/// Follows the encoding and the nesting of a text that may come in pieces.
+#[derive(Default)]
+struct Screen {
+    newlines: usize,
+    column: usize,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl Screen {
+    /// Returns how many bytes passed: all but a character that the piece cuts short.
+    fn pass(&mut self, piece: &[u8]) -> Result<usize> {
+        let fault = str::from_utf8(piece).err();
+        let valid = fault.map_or(piece.len(), |fault| fault.valid_up_to());
+        piece[..valid].iter().try_for_each(|byte| self.step(*byte))?;
+        if fault.is_some_and(|fault| fault.error_len().is_some()) {
+            self.column += 1;
+            return Err(self.refuse("not valid JSON: the text is not UTF-8"));
+        }
+        Ok(valid)
+    }
+
+    fn step(&mut self, byte: u8) -> Result<()> {
+        self.column += 1;
+        match byte {
+            b'\n' => (self.newlines, self.column) = (self.newlines + 1, 0),
+            _ if self.escaped => self.escaped = false,
+            b'"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.escaped = byte == b'\\',
+            b'[' | b'{' if self.depth == limits::JSON_DEPTH.max => {
+                return Err(self.refuse(limits::JSON_DEPTH.exceeded().message()));
+            }
+            b'[' | b'{' => self.depth += 1,
+            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, why: &str) -> Error {
+        Error::invalid(format!("{why} at line {} column {}", self.newlines + 1, self.column))
+    }
+}
+
+struct Screened<R> {
+    reader: R,
+    screen: Screen,
+    unscreened: Vec<u8>,
+}
+
+impl<R: Read> Read for Screened<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.reader.read(buffer)?;
+        self.unscreened.extend_from_slice(&buffer[..len]);
+        let passed = self.screen.pass(&self.unscreened).map_err(io::Error::other)?;
+        self.unscreened.drain(..passed);
+        Ok(len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    /// Hands over one byte at a time, so that every character and escape is cut.
+    struct Trickle<'a>(&'a [u8]);
+
+    impl Read for Trickle<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.0.read(&mut buffer[..1])
+        }
+    }
+
+    fn verdicts(json: &[u8]) -> [Result<()>; 3] {
+        [validate(json), validate_reader(json), validate_reader(Trickle(json))]
+    }
+
+    fn assert_accepted(json: &str) {
+        assert_eq!(verdicts(json.as_bytes()), [Ok(()), Ok(()), Ok(())], "{json}");
+    }
+
+    fn assert_refused(json: &[u8], words: &str) {
+        for verdict in verdicts(json) {
+            let error = verdict.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Invalid);
+            assert!(error.message().contains(words), "{error}");
+        }
+    }
+
+    #[test]
+    fn any_one_value_is_accepted() {
+        for json in ["0", " null\r\n", r#""é€🌊\u00e9""#, r#"{"a":[1,{"b":true}],"a":-0.5}"#] {
+            assert_accepted(json);
+        }
+    }
+
+    #[test]
+    fn numbers_may_be_of_any_size() {
+        assert_accepted(&format!("[1e99999,{}]", "9".repeat(1000)));
+    }
+
+    #[test]
+    fn bad_syntax_is_refused_with_its_place() {
+        assert_refused(b"{\n \"a\": x}", "line 2 column 7");
+        for json in ["", "1 2", "[1,]", "{a:1}", "01", "NaN", "\"\t\"", r#""\x""#, "[1}"] {
+            assert_refused(json.as_bytes(), "not valid JSON");
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_refused() {
+        assert_refused(b"[\n\"caf\xe9\"]", "not UTF-8 at line 2 column 5");
+        assert_refused(b"\"\xe2\x82", "not valid JSON");
+        assert_refused(b"1\xe2\x82", "not valid JSON");
+    }
+
+    #[test]
+    fn nesting_stops_at_the_limit() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert_accepted(&nested(limits::JSON_DEPTH.max));
+        let too_deep = nested(limits::JSON_DEPTH.max + 1);
+        assert_refused(too_deep.as_bytes(), "limit of 100 levels at line 1 column 101");
+    }
+
+    #[test]
+    fn siblings_and_brackets_in_strings_are_not_depth() {
+        assert_accepted(&format!("[{}0]", "{},".repeat(500)));
+        assert_accepted(&format!(r#"["\\","\"{}"]"#, "[".repeat(500)));
+    }
+}

@@ -1,0 +1,42 @@
+//! Foreshore's vocabulary: items, writes, commits, positions, scopes, filters and the merge rule.
+//!
+//! Nothing here does I/O, reads a clock or draws a random number.
+
+pub mod admin;
+mod call;
+pub mod catalog;
+pub mod codec;
+pub mod commit;
+mod error;
+pub mod feed;
+mod filter;
+mod grant;
+mod item;
+pub mod json;
+pub mod limits;
+pub mod merge;
+mod namespace;
+mod op;
+mod position;
+mod read;
+mod scope;
+mod status;
+mod time;
+pub mod units;
+mod watch;
+mod write;
+
+pub use call::{Call, CallResult};
+pub use error::{Error, ErrorKind, Result};
+pub use filter::Filter;
+pub use grant::{Grant, Role};
+pub use item::{Item, LargeValue, UploadId, Value, Vector};
+pub use namespace::{Format, Mode, Namespace, Rule, Rules};
+pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
+pub use position::{Epoch, Position, Version};
+pub use read::{Get, Page, PageToken, Query, ReadLevel};
+pub use scope::{Scope, Scopes};
+pub use status::{CopyStatus, MemberStatus, Report, Status};
+pub use time::Timestamp;
+pub use watch::{Change, Changes, Event, Start, Watch};
+pub use write::{Outcome, Priority, Receipt, RequestId, Write};

@@ -1,0 +1,76 @@
+//! Every limit on what a request may hold. `docs/limits.md` lists the same numbers.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// An upper bound that can name itself in an error.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub what: &'static str,
+    pub unit: &'static str,
+    pub max: usize,
+}
+
+impl Limit {
+    const fn new(what: &'static str, max: usize, unit: &'static str) -> Self {
+        Self { what, unit, max }
+    }
+
+    pub fn check(&self, size: usize) -> Result<()> {
+        if size <= self.max { Ok(()) } else { Err(self.exceeded()) }
+    }
+
+    pub fn exceeded(&self) -> Error {
+        let Self { what, unit, max } = self;
+        Error::invalid(format!("{what} is over the limit of {max} {unit}"))
+    }
+}
+
+pub const NAME: Limit = Limit::new("name", 64, "bytes");
+pub const ID: Limit = Limit::new("record id", 4 * KIB, "bytes");
+pub const KEY: Limit = Limit::new("item key", 4 * KIB, "bytes");
+pub const VALUE: Limit = Limit::new("value", 256 * MIB, "bytes");
+/// Larger values travel, and are stored, in chunks of this size.
+pub const CHUNK: Limit = Limit::new("value sent in one piece", MIB, "bytes");
+pub const VECTOR: Limit = Limit::new("vector", 16_384, "dimensions");
+pub const JSON_DEPTH: Limit = Limit::new("JSON nesting depth", 100, "levels");
+pub const BATCH_OPS: Limit = Limit::new("batch", 10_000, "operations");
+/// Values sent in chunks do not count.
+pub const BATCH_BYTES: Limit = Limit::new("batch size", 8 * MIB, "bytes");
+pub const KEYS: Limit = Limit::new("list of keys in a read", 10_000, "keys");
+pub const FILTER: Limit = Limit::new("filter", 64 * KIB, "bytes");
+pub const FILTER_DEPTH: Limit = Limit::new("filter nesting depth", 32, "levels");
+pub const REQUEST_ID: Limit = Limit::new("request id", 256, "bytes");
+pub const SCOPES: Limit = Limit::new("list of scopes", 1_000, "entries");
+pub const CALL_BYTES: Limit = Limit::new("function argument or result", MIB, "bytes");
+pub const PLUGIN: Limit = Limit::new("plugin", 64 * MIB, "bytes");
+pub const RELAY_HOPS: Limit = Limit::new("chain of relays", 32, "hops");
+
+/// A page ends with the item that takes it past this many bytes.
+pub const PAGE_BYTES: usize = 256 * KIB;
+/// What an item or operation weighs beyond its id, key, value and vector.
+pub const ENVELOPE: usize = 96;
+
+/// How long the outcome of a request with a generated id is kept.
+pub const GENERATED_ID_WINDOW: Duration = Duration::from_mins(10);
+/// How long the outcome of a request with the caller's own id is kept.
+pub const NAMED_ID_WINDOW: Duration = Duration::from_hours(7 * 24);
+
+/// Starts the names of the system's own namespaces, and no user's.
+pub const SYSTEM_MARK: char = '$';
+
+/// Checks the name of a namespace, member or plugin.
+pub fn check_name(kind: &str, name: &str) -> Result<()> {
+    NAME.check(name.len()).map_err(|error| error.context(kind))?;
+    let starts_well = name.starts_with(|c: char| c.is_alphanumeric() || c == '_');
+    if starts_well && name.chars().all(|c| c.is_alphanumeric() || "_-.@".contains(c)) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{name:?} is not a {kind} name: use letters, digits and _, and after the first also - . @"
+    )))
+}

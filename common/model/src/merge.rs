@@ -1,0 +1,68 @@
+//! The merge rule of timestamp namespaces.
+//!
+//! Writes to one item are totally ordered, and the item is the greatest that it has seen, so the
+//! order of arrival and repeats cannot matter. The later timestamp wins; then the earlier expiry,
+//! a delete being earliest and no expiry latest; then the greater value; then the greater vector.
+//!
+//! Expiry ranks above the value because an expired item gives up its value. Whatever ties with it
+//! on timestamp and expiry has expired as well, so the lost value is never needed.
+
+use std::cmp::Ordering;
+
+use bytes::Bytes;
+
+use crate::{Timestamp, Value, Vector, Version};
+
+/// What is stored for one item: its content, or the tombstone of a delete or an expiry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cell {
+    pub timestamp: Timestamp,
+    /// [`Timestamp::MIN`] for a delete, [`Timestamp::MAX`] for an item that stays.
+    pub expires_at: Timestamp,
+    pub version: Version,
+    pub content: Option<Content>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Content {
+    pub value: Value,
+    pub vector: Option<Vector>,
+}
+
+impl Cell {
+    pub fn deleted(timestamp: Timestamp, version: Version) -> Self {
+        Self { timestamp, expires_at: Timestamp::MIN, version, content: None }
+    }
+
+    pub fn expiry(&self) -> Option<Timestamp> {
+        Some(self.expires_at).filter(|at| *at != Timestamp::MAX)
+    }
+
+    /// Whether a range delete stamped `tombstone` hides this cell.
+    pub fn is_hidden_by(&self, tombstone: Option<Timestamp>) -> bool {
+        tombstone >= Some(self.timestamp)
+    }
+
+    /// `Greater` if this cell wins. `compare_values` is asked only when all before it ties, since
+    /// it may have to read a large value.
+    pub fn rank<E>(
+        &self,
+        other: &Self,
+        compare_values: impl FnOnce(&Value, &Value) -> Result<Ordering, E>,
+    ) -> Result<Ordering, E> {
+        let by_time =
+            self.timestamp.cmp(&other.timestamp).then(other.expires_at.cmp(&self.expires_at));
+        let (Ordering::Equal, Some(ours), Some(theirs)) = (by_time, &self.content, &other.content)
+        else {
+            return Ok(by_time);
+        };
+        let by_value = compare_values(&ours.value, &theirs.value)?;
+        Ok(by_value.then_with(|| ours.packed_vector().cmp(&theirs.packed_vector())))
+    }
+}
+
+impl Content {
+    fn packed_vector(&self) -> Option<&Bytes> {
+        self.vector.as_ref().map(Vector::packed)
+    }
+}

@@ -1,0 +1,173 @@
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::format_duration;
+use crate::{Error, Result, Timestamp};
+
+/// Who stamps a namespace's writes. Fixed at creation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// The core does: writes are strictly serializable and may have conditions.
+    #[default]
+    Serial,
+    /// The writer does: writes merge in any order, and an edge accepts them alone.
+    Timestamp,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Serial => "serial",
+            Self::Timestamp => "timestamp",
+        })
+    }
+}
+
+/// What a namespace's values are. Fixed at creation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// Validated, kept byte for byte, and open to filters.
+    #[default]
+    Json,
+    Bytes,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Json => "json",
+            Self::Bytes => "bytes",
+        })
+    }
+}
+
+/// The settings of a namespace that can be altered. A change holds for later writes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rules {
+    /// The lifetime of items written without one.
+    pub ttl: Option<Duration>,
+    /// How far ahead of the core's clock a timestamp may be.
+    pub max_future: Duration,
+    /// How far behind the core's clock a timestamp may be.
+    pub accept_window: Option<Duration>,
+    /// How long tombstones are kept. Writes older than this are refused.
+    pub purge_after: Option<Duration>,
+    /// Refuse writes that do not bring their own timestamp.
+    pub require_timestamp: bool,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            ttl: None,
+            max_future: Duration::from_mins(1),
+            accept_window: None,
+            purge_after: None,
+            require_timestamp: false,
+        }
+    }
+}
+
+/// One of [`Rules`], to set. All but `Ttl` are for timestamp namespaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Rule {
+    Ttl(Option<Duration>),
+    MaxFuture(Duration),
+    AcceptWindow(Option<Duration>),
+    PurgeAfter(Option<Duration>),
+    RequireTimestamp(bool),
+}
+
+/// A namespace's entry in the catalog.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Namespace {
+    pub name: String,
+    pub mode: Mode,
+    pub format: Format,
+    pub rules: Rules,
+    /// Tombstones below this may be gone, so writes below it are refused. It never retreats.
+    pub horizon: Option<Timestamp>,
+    /// Tells this namespace from dropped ones of the same name, whose rows may await the sweeper.
+    #[doc(hidden)]
+    pub incarnation: u32,
+}
+
+impl Namespace {
+    pub fn new(name: impl Into<String>, mode: Mode, format: Format, incarnation: u32) -> Self {
+        Self {
+            name: name.into(),
+            mode,
+            format,
+            rules: Rules::default(),
+            horizon: None,
+            incarnation,
+        }
+    }
+
+    pub fn set(&mut self, rule: Rule) -> Result<()> {
+        if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_)) {
+            return Err(Error::invalid(format!(
+                "namespace {:?} is serial, so its only rule is the TTL; the others need timestamp mode",
+                self.name
+            )));
+        }
+        if let Rule::Ttl(Some(Duration::ZERO))
+        | Rule::AcceptWindow(Some(Duration::ZERO))
+        | Rule::PurgeAfter(Some(Duration::ZERO)) = rule
+        {
+            return Err(Error::invalid(
+                "a duration of zero would keep nothing; use none to lift it",
+            ));
+        }
+        match rule {
+            Rule::Ttl(ttl) => self.rules.ttl = ttl,
+            Rule::MaxFuture(ahead) => self.rules.max_future = ahead,
+            Rule::AcceptWindow(window) => self.rules.accept_window = window,
+            Rule::PurgeAfter(age) => self.rules.purge_after = age,
+            Rule::RequireTimestamp(required) => self.rules.require_timestamp = required,
+        }
+        Ok(())
+    }
+
+    /// The horizon as `purge_after` has moved it by `now`.
+    pub fn horizon_at(&self, now: Timestamp) -> Option<Timestamp> {
+        self.horizon.max(self.rules.purge_after.map(|age| now - age))
+    }
+
+    /// Refuses a writer's timestamp that is too far ahead of `now`, or behind it.
+    pub fn check_timestamp(&self, timestamp: Timestamp, now: Timestamp) -> Result<()> {
+        let refuse = |why: String| {
+            Err(Error::invalid(format!("namespace {:?}: timestamp {timestamp} {why}", self.name)))
+        };
+        if timestamp > now + self.rules.max_future {
+            let cause = if timestamp.as_micros() / 100 > now.as_micros() {
+                "it looks like nanoseconds, and timestamps are microseconds"
+            } else {
+                "check the writer's clock and time zone"
+            };
+            let allowed = format_duration(self.rules.max_future);
+            return refuse(format!(
+                "is in the future by more than max_future ({allowed}), as it is now {now}; {cause}"
+            ));
+        }
+        if let Some(window) = self.rules.accept_window.filter(|window| timestamp < now - *window) {
+            let window = format_duration(window);
+            return refuse(format!(
+                "is older than accept_window ({window}); widen it with `ns alter` for a backfill"
+            ));
+        }
+        if let Some(horizon) = self.horizon_at(now).filter(|horizon| timestamp < *horizon) {
+            return refuse(format!(
+                "is older than the horizon ({horizon}), below which purge_after has let deletes be forgotten"
+            ));
+        }
+        Ok(())
+    }
+}

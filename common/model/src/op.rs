@@ -1,0 +1,260 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, Timestamp, Value, Vector, Version, limits};
+
+/// What must hold of an item for a write in a serial namespace to go ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Condition {
+    Absent,
+    Version(Version),
+}
+
+/// When an item ends. Without one, the namespace's TTL applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expiry {
+    /// Counted from the write's timestamp.
+    After(Duration),
+    At(Timestamp),
+    Never,
+}
+
+/// Sets one item.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Put {
+    pub ns: String,
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub key: Bytes,
+    pub value: Value,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vector: Option<Vector>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timestamp: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expiry: Option<Expiry>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub condition: Option<Condition>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restore: bool,
+}
+
+impl Put {
+    /// Sets the item with the empty key in record `id`.
+    pub fn new(ns: impl Into<String>, id: impl Into<String>, value: impl Into<Bytes>) -> Self {
+        Self {
+            ns: ns.into(),
+            id: id.into(),
+            key: Bytes::new(),
+            value: Value::Inline(value.into()),
+            vector: None,
+            timestamp: None,
+            expiry: None,
+            condition: None,
+            restore: false,
+        }
+    }
+
+    pub fn key(self, key: impl Into<Bytes>) -> Self {
+        Self { key: key.into(), ..self }
+    }
+
+    pub fn vector(self, components: &[f32]) -> Self {
+        Self { vector: Some(components.into()), ..self }
+    }
+
+    /// When the source knew the fact. For timestamp namespaces.
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+
+    /// Brings back an exported item with its timestamp, which a serial namespace then takes too,
+    /// unless it lies in the future or under a range delete that has yet to be swept.
+    pub fn restore(self, timestamp: Timestamp) -> Self {
+        Self { restore: true, ..self.timestamp(timestamp) }
+    }
+
+    pub fn expiry(self, expiry: Expiry) -> Self {
+        Self { expiry: Some(expiry), ..self }
+    }
+
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.expiry(Expiry::After(ttl))
+    }
+
+    pub fn if_absent(self) -> Self {
+        Self { condition: Some(Condition::Absent), ..self }
+    }
+
+    pub fn if_version(self, version: Version) -> Self {
+        Self { condition: Some(Condition::Version(version)), ..self }
+    }
+}
+
+/// Deletes one item.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Delete {
+    pub ns: String,
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub key: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timestamp: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub condition: Option<Condition>,
+}
+
+impl Delete {
+    /// Deletes the item with the empty key in record `id`.
+    pub fn new(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { ns: ns.into(), id: id.into(), key: Bytes::new(), timestamp: None, condition: None }
+    }
+
+    pub fn key(self, key: impl Into<Bytes>) -> Self {
+        Self { key: key.into(), ..self }
+    }
+
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+
+    pub fn if_version(self, version: Version) -> Self {
+        Self { condition: Some(Condition::Version(version)), ..self }
+    }
+}
+
+/// Deletes a range of one record's keys with a single tombstone, however many items it holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct DeleteRange {
+    pub ns: String,
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub from: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timestamp: Option<Timestamp>,
+}
+
+impl DeleteRange {
+    /// Deletes the whole record, unless narrowed.
+    pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { ns: ns.into(), id: id.into(), from: Bytes::new(), to: None, timestamp: None }
+    }
+
+    /// Inclusive.
+    pub fn from(self, key: impl Into<Bytes>) -> Self {
+        Self { from: key.into(), ..self }
+    }
+
+    /// Exclusive.
+    pub fn to(self, key: impl Into<Bytes>) -> Self {
+        Self { to: Some(key.into()), ..self }
+    }
+
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+}
+
+/// One operation of a [`Write`](crate::Write).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    Put(Put),
+    Delete(Delete),
+    DeleteRange(DeleteRange),
+}
+
+impl Op {
+    pub fn ns(&self) -> &str {
+        let (Self::Put(Put { ns, .. })
+        | Self::Delete(Delete { ns, .. })
+        | Self::DeleteRange(DeleteRange { ns, .. })) = self;
+        ns
+    }
+
+    pub fn id(&self) -> &str {
+        let (Self::Put(Put { id, .. })
+        | Self::Delete(Delete { id, .. })
+        | Self::DeleteRange(DeleteRange { id, .. })) = self;
+        id
+    }
+
+    /// The item's key, or the first of the range.
+    pub fn key(&self) -> &Bytes {
+        let (Self::Put(Put { key, .. })
+        | Self::Delete(Delete { key, .. })
+        | Self::DeleteRange(DeleteRange { from: key, .. })) = self;
+        key
+    }
+
+    pub fn timestamp(&self) -> Option<Timestamp> {
+        let (Self::Put(Put { timestamp, .. })
+        | Self::Delete(Delete { timestamp, .. })
+        | Self::DeleteRange(DeleteRange { timestamp, .. })) = self;
+        *timestamp
+    }
+
+    pub fn condition(&self) -> Option<Condition> {
+        match self {
+            Self::Put(Put { condition, .. }) | Self::Delete(Delete { condition, .. }) => *condition,
+            Self::DeleteRange(_) => None,
+        }
+    }
+
+    /// What the operation counts towards [`limits::BATCH_BYTES`].
+    pub fn weight(&self) -> usize {
+        let payload = match self {
+            Self::Put(put) => {
+                let vector = put.vector.as_ref().map_or(0, |vector| vector.packed().len());
+                match &put.value {
+                    Value::Inline(value) if value.len() <= limits::CHUNK.max => {
+                        vector + value.len()
+                    }
+                    _ => vector,
+                }
+            }
+            Self::Delete(_) => 0,
+            Self::DeleteRange(range) => range.to.as_ref().map_or(0, Bytes::len),
+        };
+        self.ns().len() + self.id().len() + self.key().len() + payload + limits::ENVELOPE
+    }
+
+    /// Checks all that can be checked without knowing the namespace.
+    pub fn validate(&self) -> Result<()> {
+        limits::NAME.check(self.ns().len())?;
+        if self.id().is_empty() {
+            return Err(Error::invalid("a record id cannot be empty"));
+        }
+        limits::ID.check(self.id().len())?;
+        limits::KEY.check(self.key().len())?;
+        match self {
+            Self::Put(put) => {
+                limits::VALUE.check(match &put.value {
+                    Value::Inline(value) => value.len(),
+                    Value::Large(large) => large.len.try_into().unwrap_or(usize::MAX),
+                })?;
+                if put.expiry == Some(Expiry::After(Duration::ZERO)) {
+                    return Err(Error::invalid("a TTL of zero would keep nothing"));
+                }
+                put.vector.as_ref().map_or(Ok(()), Vector::validate)
+            }
+            Self::DeleteRange(DeleteRange { from, to: Some(to), .. }) if to <= from => Err(
+                Error::invalid("the range is empty: `from` is inclusive and must sort before `to`"),
+            ),
+            Self::DeleteRange(DeleteRange { to: Some(to), .. }) => limits::KEY.check(to.len()),
+            _ => Ok(()),
+        }
+    }
+}

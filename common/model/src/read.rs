@@ -1,0 +1,165 @@
+use std::time::Duration;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Filter, Item, Position, Result, Scope, limits};
+
+/// How fresh a read must be. The default is `Latest` on a core and `Local` on an edge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReadLevel {
+    /// Whatever the node has, at once.
+    Local,
+    /// No older than this position.
+    AtLeast(Position),
+    /// Holding all that the core had committed this long ago.
+    MaxStale(Duration),
+    /// Holding all that the core had committed when the read began.
+    Latest,
+}
+
+/// Reads one item.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Get {
+    pub ns: String,
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub key: Bytes,
+}
+
+impl Get {
+    pub fn validate(&self) -> Result<()> {
+        limits::NAME.check(self.ns.len())?;
+        limits::ID.check(self.id.len())?;
+        limits::KEY.check(self.key.len())
+    }
+}
+
+/// Where the next page of a query starts. It pins nothing and never expires.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct PageToken(#[doc(hidden)] pub Bytes);
+
+/// Reads the items of a scope or a record, ordered by id and then key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Query {
+    pub scope: Scope,
+    /// The scope's prefix is a whole id.
+    #[serde(default)]
+    pub one_record: bool,
+    #[serde(default)]
+    pub keys: Option<Vec<Bytes>>,
+    #[serde(default)]
+    pub from: Bytes,
+    #[serde(default)]
+    pub to: Option<Bytes>,
+    #[serde(default)]
+    pub filter: Option<Filter>,
+    #[serde(default)]
+    pub reverse: bool,
+    #[serde(default)]
+    pub keys_only: bool,
+    #[serde(default)]
+    pub limit: Option<u64>,
+    #[serde(default)]
+    pub resume: Option<PageToken>,
+}
+
+impl Query {
+    pub fn scope(scope: Scope) -> Self {
+        Self {
+            scope,
+            one_record: false,
+            keys: None,
+            from: Bytes::new(),
+            to: None,
+            filter: None,
+            reverse: false,
+            keys_only: false,
+            limit: None,
+            resume: None,
+        }
+    }
+
+    pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { one_record: true, ..Self::scope(Scope::new(ns, id)) }
+    }
+
+    /// Only these keys of each record.
+    pub fn keys<K: Into<Bytes>>(self, keys: impl IntoIterator<Item = K>) -> Self {
+        Self { keys: Some(keys.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// In each record, the keys from this one on.
+    pub fn from(self, key: impl Into<Bytes>) -> Self {
+        Self { from: key.into(), ..self }
+    }
+
+    /// In each record, the keys before this one.
+    pub fn to(self, key: impl Into<Bytes>) -> Self {
+        Self { to: Some(key.into()), ..self }
+    }
+
+    pub fn filter(self, filter: Filter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    pub fn reverse(self) -> Self {
+        Self { reverse: true, ..self }
+    }
+
+    /// Leaves out values and vectors.
+    pub fn keys_only(self) -> Self {
+        Self { keys_only: true, ..self }
+    }
+
+    pub fn limit(self, items: u64) -> Self {
+        Self { limit: Some(items), ..self }
+    }
+
+    /// Goes on where a page of the same query ended.
+    pub fn resume(self, token: PageToken) -> Self {
+        Self { resume: Some(token), ..self }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        if self.scope.is_all() {
+            return Err(Error::invalid("a scan reads one namespace; name it instead of `*`"));
+        }
+        limits::NAME.check(self.scope.ns().len())?;
+        limits::ID.check(self.scope.prefix().len())?;
+        let keys = self.keys.as_deref().unwrap_or_default();
+        limits::KEYS.check(keys.len())?;
+        let mut keys = keys.iter().chain([&self.from]).chain(&self.to);
+        keys.try_for_each(|key| limits::KEY.check(key.len()))
+    }
+}
+
+/// Part of a query's answer, all read at one position. It may be empty and still have a `next`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page {
+    pub items: Vec<Item>,
+    pub next: Option<PageToken>,
+    pub position: Position,
+}
+
+impl std::fmt::Display for PageToken {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&BASE64_URL_SAFE_NO_PAD.encode(&self.0))
+    }
+}
+
+impl std::str::FromStr for PageToken {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text);
+        bytes.map(|bytes| Self(bytes.into())).map_err(|_| Error::invalid("not a page token"))
+    }
+}

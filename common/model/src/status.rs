@@ -1,0 +1,59 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Grant, Position, Role, Scopes, Timestamp};
+
+/// How a node is doing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub role: Role,
+    /// The software's version.
+    pub version: String,
+    /// What reads show. None until an edge's first copy is complete.
+    pub position: Option<Position>,
+    /// Whether an edge is being fed, or a core leads.
+    pub connected: bool,
+    pub upstream: Option<String>,
+    /// How long ago the node last held all that the core had. None if it cannot tell.
+    pub lag: Option<Duration>,
+    /// Writes in the outbox.
+    pub pending: u64,
+    /// Queued writes that the core refused, and that nobody has retried or discarded.
+    pub rejected: u64,
+    /// What the node holds.
+    pub scopes: Scopes,
+    pub copy: Option<CopyStatus>,
+    /// Why the node is not connected, or what else needs an operator.
+    pub problem: Option<String>,
+}
+
+/// How far an edge's copy has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyStatus {
+    pub rows: u64,
+    pub bytes: u64,
+    /// The upstream's estimate of the whole.
+    pub expected_bytes: u64,
+}
+
+/// What an edge tells the core about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub version: String,
+    pub upstream: Option<String>,
+    pub lag: Option<Duration>,
+    pub pending: u64,
+    pub rejected: u64,
+}
+
+/// A member, and what the core has heard from it since the core started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub name: String,
+    pub role: Role,
+    pub grant: Grant,
+    pub last_seen: Option<Timestamp>,
+    pub report: Option<Report>,
+}
