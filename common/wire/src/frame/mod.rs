@@ -1,0 +1,147 @@
+//! A frame is a big-endian `u32` and that many bytes of MessagePack with named fields. If the
+//! length's top bit is set, the bytes are instead one zstd frame that states its content size.
+
+mod reader;
+mod writer;
+
+use std::cell::RefCell;
+
+use foreshore_model::{Error, Result};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use zstd::zstd_safe::{self, CCtx, DCtx};
+
+pub use reader::FrameReader;
+pub use writer::FrameWriter;
+
+/// The most bytes that a frame's body may have, compressed or not.
+pub const MAX_FRAME: usize = 32 << 20;
+
+const PREFIX: usize = size_of::<u32>();
+const COMPRESSED: u32 = 1 << 31;
+/// The longest that a zstd frame's header can be.
+const ZSTD_HEADER: usize = 18;
+const ZSTD_LEVEL: i32 = 1;
+const COMPRESS_FROM: usize = 4 << 10;
+const MAX_DEPTH: usize = 128;
+/// A body this short cannot nest deeply enough to harm the stack.
+const SHALLOW: usize = 512;
+/// The most that a stream's buffer keeps between frames.
+const RESTING_BUFFER: usize = 64 << 10;
+
+// A context for each thread, not each stream, keeps a thousand quiet connections small.
+thread_local! {
+    static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
+    static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+}
+
+/// What the first bytes of a frame say about it.
+#[derive(Clone, Copy, Debug)]
+struct Header {
+    /// The size of the body as it travels.
+    sent: usize,
+    /// Its size once decompressed, if it is compressed.
+    inflated: Option<usize>,
+}
+
+impl Header {
+    /// None until enough of the frame has arrived.
+    fn parse(arrived: &[u8], limit: usize) -> Result<Option<Self>> {
+        let Some((prefix, body)) = arrived.split_first_chunk::<PREFIX>() else { return Ok(None) };
+        let prefix = u32::from_be_bytes(*prefix);
+        let sent = within(u64::from(prefix & !COMPRESSED), limit)?;
+        if prefix & COMPRESSED == 0 {
+            return Ok(Some(Self { sent, inflated: None }));
+        }
+        let Some(start) = body.get(..sent.min(ZSTD_HEADER)) else { return Ok(None) };
+        match zstd_safe::get_frame_content_size(start) {
+            Ok(Some(size)) => Ok(Some(Self { sent, inflated: Some(within(size, limit)?) })),
+            Ok(None) => Err(malformed("it is compressed and does not state its size")),
+            Err(_) => Err(malformed("it is marked as compressed and is not zstd")),
+        }
+    }
+
+    /// Where the next frame starts.
+    fn end(self) -> usize {
+        PREFIX + self.sent
+    }
+
+    /// The memory that the body needs. A padded frame cannot pass for a small one.
+    fn weight(self) -> usize {
+        self.sent.max(self.inflated.unwrap_or(0))
+    }
+
+    fn decode<T: DeserializeOwned>(self, body: &[u8]) -> Result<T> {
+        let Some(size) = self.inflated else { return unpack(body) };
+        let mut plain = Vec::with_capacity(size);
+        DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(&mut plain, body)).map_err(|code| {
+            malformed(format_args!("it does not decompress ({})", zstd_safe::get_error_name(code)))
+        })?;
+        unpack(&plain)
+    }
+}
+
+/// Appends a frame to `out`, or nothing if it fails.
+pub(crate) fn encode(
+    out: &mut Vec<u8>,
+    message: &impl Serialize,
+    compress: bool,
+    limit: usize,
+) -> Result<()> {
+    let start = out.len();
+    let body = start + PREFIX;
+    out.resize(body, 0);
+    let size = rmp_serde::encode::write_named(out, message)
+        .map_err(|error| Error::internal(format!("cannot encode a frame: {error}")))
+        .and_then(|()| within((out.len() - body) as u64, limit))
+        .inspect_err(|_| out.truncate(start))?;
+
+    let mut prefix = size as u32;
+    if compress
+        && size >= COMPRESS_FROM
+        && let Some(smaller) = deflate(&out[body..])
+    {
+        out.truncate(body);
+        out.extend_from_slice(&smaller);
+        prefix = smaller.len() as u32 | COMPRESSED;
+    }
+    out[start..body].copy_from_slice(&prefix.to_be_bytes());
+    Ok(())
+}
+
+/// None unless it saves an eighth: zstd gives up when it runs out of room.
+fn deflate(body: &[u8]) -> Option<Vec<u8>> {
+    let mut smaller = Vec::with_capacity(body.len() - body.len() / 8);
+    COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(&mut smaller, body, ZSTD_LEVEL)).ok()?;
+    Some(smaller)
+}
+
+fn unpack<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+        let mut input = rmp_serde::Deserializer::from_read_ref(body);
+        input.set_max_depth(MAX_DEPTH);
+        T::deserialize(&mut input).map_err(|error| match error {
+            rmp_serde::decode::Error::DepthLimitExceeded => {
+                malformed(format_args!("its nesting depth is over the limit of {MAX_DEPTH}"))
+            }
+            // serde quotes what it did not expect, which may be megabytes of anything.
+            other => malformed(other.to_string().chars().take(400).collect::<String>()),
+        })
+    }
+
+    // The parser does not count enums towards its depth, but skimmed they are plain maps.
+    if body.len() > SHALLOW {
+        parse::<IgnoredAny>(body)?;
+    }
+    parse(body)
+}
+
+fn within(size: u64, limit: usize) -> Result<usize> {
+    usize::try_from(size).ok().filter(|size| *size <= limit).ok_or_else(|| {
+        Error::invalid(format!("a frame of {size} bytes is over the limit of {limit} bytes"))
+    })
+}
+
+fn malformed(how: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("malformed frame: {how}"))
+}

@@ -1,0 +1,101 @@
+use foreshore_model::{Error, Result};
+use quinn::{ReadError, RecvStream};
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
+
+use super::{Header, MAX_FRAME, PREFIX, RESTING_BUFFER};
+use crate::closing;
+
+const FIRST_BUFFER: usize = 2 << 10;
+
+/// Reads frames from a stream. Its buffer grows only as bytes arrive, whatever a header promises.
+#[derive(Debug)]
+pub struct FrameReader {
+    stream: RecvStream,
+    buffer: Vec<u8>,
+    /// Where the next frame starts in the buffer.
+    start: usize,
+    limit: usize,
+}
+
+impl FrameReader {
+    pub fn new(stream: RecvStream) -> Self {
+        Self::with_limit(stream, MAX_FRAME)
+    }
+
+    pub(crate) fn with_limit(stream: RecvStream, limit: usize) -> Self {
+        Self { stream, buffer: Vec::new(), start: 0, limit }
+    }
+
+    /// Waits for the next frame to begin, and gives the size of its body once decompressed. The
+    /// frame stays where it is. None at the end of the stream. Cancel-safe.
+    pub async fn next_len(&mut self) -> Result<Option<usize>> {
+        Ok(self.header().await?.map(Header::weight))
+    }
+
+    /// The next message, or None at the end of the stream. Cancel-safe.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let Some(header) = self.header().await? else { return Ok(None) };
+        while self.arrived().len() < header.end() {
+            if !self.fill(header.end()).await? {
+                return Err(self.truncated());
+            }
+        }
+        let message = header.decode(&self.arrived()[PREFIX..header.end()]);
+        self.start += header.end();
+        if self.buffer.capacity() > RESTING_BUFFER {
+            self.discard_read();
+            self.buffer.shrink_to(RESTING_BUFFER);
+        }
+        message.map(Some)
+    }
+
+    /// Whether a whole frame is buffered, so that [`Self::next`] will not wait.
+    pub fn has_frame(&self) -> bool {
+        let arrived = self.arrived();
+        matches!(Header::parse(arrived, self.limit), Ok(Some(next)) if next.end() <= arrived.len())
+    }
+
+    fn arrived(&self) -> &[u8] {
+        &self.buffer[self.start..]
+    }
+
+    async fn header(&mut self) -> Result<Option<Header>> {
+        loop {
+            if let Some(header) = Header::parse(self.arrived(), self.limit)? {
+                return Ok(Some(header));
+            }
+            if !self.fill(0).await? {
+                return if self.arrived().is_empty() { Ok(None) } else { Err(self.truncated()) };
+            }
+        }
+    }
+
+    /// Reads what has arrived, towards a frame of `wanted` bytes. False at the end of the stream.
+    async fn fill(&mut self, wanted: usize) -> Result<bool> {
+        let capacity = self.buffer.capacity();
+        let was_full = self.buffer.len() == capacity;
+        self.discard_read();
+        if was_full {
+            let doubled = (2 * capacity).clamp(FIRST_BUFFER, wanted.max(RESTING_BUFFER));
+            self.buffer.reserve_exact(doubled - self.buffer.len());
+        }
+        match self.stream.read_buf(&mut self.buffer).await {
+            Ok(read) => Ok(read > 0),
+            Err(error) => Err(match error.downcast::<ReadError>() {
+                Ok(ReadError::ConnectionLost(cause)) => closing::explain(&cause),
+                _ => Error::unavailable("the peer abandoned the stream"),
+            }),
+        }
+    }
+
+    fn discard_read(&mut self) {
+        self.buffer.drain(..self.start);
+        self.start = 0;
+    }
+
+    fn truncated(&self) -> Error {
+        let arrived = self.arrived().len();
+        Error::invalid(format!("truncated frame: the stream ended {arrived} bytes into it"))
+    }
+}

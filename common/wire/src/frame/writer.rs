@@ -1,0 +1,101 @@
+use foreshore_model::{Error, Result};
+use quinn::{SendStream, VarInt, WriteError};
+use serde::Serialize;
+
+use super::{MAX_FRAME, RESTING_BUFFER};
+use crate::{closing, transport};
+
+/// Writes frames to a stream. Frames that are pushed together leave in one write.
+#[derive(Debug)]
+pub struct FrameWriter {
+    stream: SendStream,
+    compress: bool,
+    buffer: Vec<u8>,
+    /// How much of the buffer the stream has taken.
+    written: usize,
+    /// Whether a flush stopped part of the way, perhaps inside a frame.
+    interrupted: bool,
+}
+
+impl FrameWriter {
+    /// `compress` says whether the peer can read zstd.
+    pub fn new(stream: SendStream, compress: bool) -> Self {
+        Self { stream, compress, buffer: Vec::new(), written: 0, interrupted: false }
+    }
+
+    /// Buffers a frame. If it is over [`MAX_FRAME`], nothing is buffered and the stream is intact.
+    pub fn push(&mut self, message: &impl Serialize) -> Result<()> {
+        if self.written > self.buffered() {
+            self.buffer.drain(..self.written);
+            self.written = 0;
+        }
+        super::encode(&mut self.buffer, message, self.compress, MAX_FRAME)
+            .inspect_err(|_| self.buffer.shrink_to(RESTING_BUFFER))
+    }
+
+    pub(crate) fn push_encoded(&mut self, frame: Vec<u8>) {
+        if self.buffer.is_empty() && frame.len() > self.buffer.capacity() {
+            self.buffer = frame;
+        } else {
+            self.buffer.extend_from_slice(&frame);
+        }
+    }
+
+    /// How many bytes wait for a flush.
+    pub fn buffered(&self) -> usize {
+        self.buffer.len() - self.written
+    }
+
+    /// Hands the buffer to QUIC, waiting while the peer's window is full. Cancel-safe.
+    pub async fn flush(&mut self) -> Result<()> {
+        while self.buffered() > 0 {
+            let taken = self.stream.write(&self.buffer[self.written..]).await;
+            self.written += taken.map_err(|error| match error {
+                WriteError::ConnectionLost(cause) => closing::explain(&cause),
+                _ => Error::unavailable("the peer stopped reading the stream"),
+            })?;
+            self.interrupted = true;
+        }
+        self.buffer.clear();
+        self.buffer.shrink_to(RESTING_BUFFER);
+        (self.written, self.interrupted) = (0, false);
+        Ok(())
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.push(message)?;
+        self.flush().await
+    }
+
+    /// Ends the stream. What is still buffered goes first, if the peer takes it soon.
+    pub fn finish(mut self) {
+        // QUIC finishes a stream when it is dropped.
+        if self.buffered() > 0 {
+            self.interrupted = true;
+            tokio::spawn(async move { tokio::time::timeout(transport::IDLE, self.flush()).await });
+        }
+    }
+
+    /// Resolves when the peer stops reading or the connection ends.
+    pub fn stopped(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        let stopped = self.stream.stopped();
+        async move {
+            let _ = stopped.await;
+        }
+    }
+
+    /// Streams of a higher priority are sent first. The default is 0.
+    pub fn set_priority(&self, priority: i32) {
+        // It fails only on a stream that has ended, which the next flush reports.
+        let _ = self.stream.set_priority(priority);
+    }
+}
+
+impl Drop for FrameWriter {
+    fn drop(&mut self) {
+        // The peer should see a broken stream, not a clean end or a malformed frame.
+        if self.interrupted {
+            let _ = self.stream.reset(VarInt::from_u32(0));
+        }
+    }
+}

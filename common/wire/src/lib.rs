@@ -1,0 +1,29 @@
+//! How Foreshore's members talk: messages in frames, on QUIC, between holders of certificates from
+//! one cluster's authority. `docs/security.md` says what is checked where.
+//!
+//! A node binds a [`Listener`]; everyone else reaches it with a [`Client`]. A connection's first
+//! stream carries a [`Hello`] and its [`Greeting`]. Every later one carries [`RequestFrame`]s one
+//! way and [`ReplyFrame`]s back. Nothing here knows what a request means or who may make it.
+
+mod client;
+mod closing;
+mod dial;
+mod files;
+mod folder;
+mod frame;
+mod listener;
+mod message;
+mod transport;
+mod trust;
+
+pub use client::{Client, Session, Subscription};
+pub use closing::close_with;
+pub use files::write_atomically;
+pub use folder::Folder;
+pub use frame::{FrameReader, FrameWriter, MAX_FRAME};
+pub use listener::{Accepted, Arrival, Handshake, Listener};
+pub use message::*;
+pub use trust::{Authority, Peer, Profile, Ticket, key_fingerprint, secret_hash};
+
+/// The oldest protocol that this release still speaks; [`PROTOCOL`] is the newest.
+const OLDEST_PROTOCOL: u32 = 1;

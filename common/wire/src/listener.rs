@@ -1,0 +1,242 @@
+//! A node's side of a new connection. An [`Arrival`] has cost nothing yet; a [`Handshake`] knows
+//! who is calling and what for; the node then welcomes, enrols or refuses it.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Result, Role, Timestamp};
+use quinn::{Connection, Endpoint, EndpointConfig, Incoming};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::trust::tls;
+use crate::{
+    Enrolled, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, OLDEST_PROTOCOL, PROTOCOL,
+    Peer, Profile, Welcome, ZSTD, close_with, closing, folder, transport,
+};
+
+/// For TLS and the hello together.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(8);
+/// How long a peer that is being sent away has to read why.
+const PARTING_TIME: Duration = Duration::from_secs(3);
+/// How long a stopping node stays to repeat its goodbyes.
+const CLOSING_TIME: Duration = Duration::from_millis(500);
+
+/// A node's UDP port.
+#[derive(Debug)]
+pub struct Listener {
+    endpoint: Endpoint,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Needs a tokio runtime, and the profile of a core or an edge.
+    pub fn bind(address: SocketAddr, profile: &Profile) -> Result<Self> {
+        let role = profile.member().role;
+        if !matches!(role, Role::Core | Role::Edge) {
+            return Err(Error::invalid(format!(
+                "only a core or an edge can listen, and this member's role is {role}"
+            )));
+        }
+        let mut server = profile.credentials().server()?;
+        server
+            .max_incoming(4096)
+            .incoming_buffer_size(16 << 10)
+            .incoming_buffer_size_total(8 << 20);
+
+        let cannot_listen = |error: std::io::Error| {
+            Error::invalid(match error.kind() {
+                ErrorKind::AddrInUse => format!(
+                    "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
+                     choose another"
+                ),
+                _ => format!("cannot listen on {address}: {error}"),
+            })
+        };
+        let endpoint = transport::endpoint(address, lasting_keys(profile), Some(server))
+            .map_err(cannot_listen)?;
+        Ok(Self { address: endpoint.local_addr().map_err(cannot_listen)?, endpoint })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// None once the listener is closed. Cancel-safe.
+    pub async fn accept(&self) -> Option<Arrival> {
+        self.endpoint.accept().await.map(Arrival)
+    }
+
+    /// Ends every connection, telling peers why. The port is free once this has returned and the
+    /// connections have been dropped.
+    pub async fn close(&self) {
+        let stopping = Error::unavailable(format!("the node at {} is stopping", self.address));
+        self.endpoint.close(closing::WITH_ERROR, &closing::reason(&stopping));
+        let _ = timeout(CLOSING_TIME, self.endpoint.wait_idle()).await;
+        // An endpoint would let go of its port at some later time. It keeps its two latest
+        // sockets, so two spare ones displace the real one now.
+        for _ in 0..2 {
+            let spare = UdpSocket::bind((folder::loopback_like(self.address.ip()), 0));
+            let _ = spare.and_then(|spare| self.endpoint.rebind(spare));
+        }
+    }
+}
+
+/// With the same keys after a restart, a node recognises packets meant for its former self and
+/// resets their senders, who would otherwise wait out the idle timeout.
+fn lasting_keys(profile: &Profile) -> EndpointConfig {
+    let reset = profile.credentials().derive_secret("foreshore stateless reset");
+    let ids = profile.credentials().derive_secret("foreshore connection ids");
+    let ids = u64::from_le_bytes(std::array::from_fn(|byte| ids[byte]));
+    let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset)));
+    config
+        .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(ids)))
+        // The default would tell only fifty peers a second.
+        .min_reset_interval(Duration::ZERO);
+    config
+}
+
+/// A peer's first packet. Dropping it refuses the peer.
+#[derive(Debug)]
+pub struct Arrival(Incoming);
+
+impl Arrival {
+    /// Where the packet claims to be from.
+    pub fn address(&self) -> SocketAddr {
+        self.0.remote_address()
+    }
+
+    /// Turns the peer away as unavailable, without the work of a handshake.
+    pub fn refuse(self) {
+        self.0.refuse();
+    }
+
+    /// Runs TLS and reads the hello. If that fails, the peer has been told why.
+    pub async fn handshake(self) -> Result<Handshake> {
+        let (address, deadline) = (self.address(), Instant::now() + HANDSHAKE_TIME);
+        let late = || Error::unavailable(format!("{address} did not finish its handshake in time"));
+        let opening = async {
+            let connection = self.0.await?;
+            let streams = connection.accept_bi().await?;
+            Ok((connection, streams))
+        };
+        let (connection, (send, receive)) = timeout_at(deadline, opening)
+            .await
+            .map_err(|_| late())?
+            .map_err(|cause| closing::explain_handshake(&cause, address))?;
+
+        let mut reader = FrameReader::with_limit(receive, transport::MAX_HELLO as usize);
+        let introduction = timeout_at(deadline, introduction(&connection, &mut reader)).await;
+        let caller = Caller { connection, writer: FrameWriter::new(send, false) };
+        match introduction.unwrap_or_else(|_| Err(late())) {
+            Ok((peer, hello)) => Ok(Handshake { peer, hello, caller }),
+            Err(error) => {
+                caller.refuse(error.clone()).await;
+                Err(error)
+            }
+        }
+    }
+}
+
+async fn introduction(
+    connection: &Connection,
+    reader: &mut FrameReader,
+) -> Result<(Option<Peer>, Hello)> {
+    let hello: Hello =
+        reader.next().await?.ok_or_else(|| Error::invalid("the first stream has no hello"))?;
+    if hello.protocol < OLDEST_PROTOCOL {
+        return Err(Error::invalid(format!(
+            "protocol {} is unknown to this node, which speaks {OLDEST_PROTOCOL} to {PROTOCOL}; \
+             upgrade the client",
+            hello.protocol
+        )));
+    }
+    let peer = tls::chain_of(connection).first().map(|shown| Peer::of(shown)).transpose()?;
+    Ok((peer, hello))
+}
+
+/// A peer that has said hello and waits for the answer.
+#[derive(Debug)]
+pub struct Handshake {
+    /// None if it showed no certificate, and so can only enrol.
+    pub peer: Option<Peer>,
+    pub hello: Hello,
+    caller: Caller,
+}
+
+/// A member's connection. Each stream that it opens carries requests and their replies.
+#[derive(Debug)]
+pub struct Accepted {
+    pub connection: Connection,
+    /// Whether the member reads compressed frames.
+    pub compress: bool,
+}
+
+impl Handshake {
+    pub fn address(&self) -> SocketAddr {
+        self.caller.connection.remote_address()
+    }
+
+    /// Lets a member in, telling it this node's `role` and the core's `time`. A peer without a
+    /// certificate is refused instead.
+    pub async fn welcome(self, role: Role, time: Timestamp) -> Result<Accepted> {
+        if self.peer.is_none() {
+            let error = Error::denied("a certificate is needed; redeem a ticket to get one");
+            self.refuse(error.clone()).await;
+            return Err(error);
+        }
+        let compress = self.hello.capabilities.iter().any(|capability| capability == ZSTD);
+        let welcome = Welcome {
+            protocol: self.hello.protocol.min(PROTOCOL),
+            capabilities: Vec::from_iter(compress.then(|| ZSTD.to_owned())),
+            max_frame: MAX_FRAME as u32,
+            role,
+            time,
+        };
+        let Caller { connection, mut writer } = self.caller;
+        transport::widen(&connection);
+        timeout(PARTING_TIME, writer.send(&Greeting::Welcome(welcome)))
+            .await
+            .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
+        writer.finish();
+        Ok(Accepted { connection, compress })
+    }
+
+    /// Hands a joiner its certificate, and closes.
+    pub async fn enrolled(self, enrolled: Enrolled) {
+        closing::close(&self.caller.part_with(&Greeting::Enrolled(enrolled)).await);
+    }
+
+    /// Tells the peer why it may not come in, and closes.
+    pub async fn refuse(self, error: Error) {
+        self.caller.refuse(error).await;
+    }
+}
+
+#[derive(Debug)]
+struct Caller {
+    connection: Connection,
+    writer: FrameWriter,
+}
+
+impl Caller {
+    async fn refuse(self, error: Error) {
+        close_with(&self.part_with(&Greeting::Refused(error.clone())).await, &error);
+    }
+
+    /// Closing discards what the peer has not read, so wait for it to hang up first.
+    async fn part_with(self, greeting: &Greeting) -> Connection {
+        let Self { connection, mut writer } = self;
+        let delivery = async {
+            if writer.send(greeting).await.is_ok() {
+                writer.finish();
+                connection.closed().await;
+            }
+        };
+        let _ = timeout(PARTING_TIME, delivery).await;
+        connection
+    }
+}

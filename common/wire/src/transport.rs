@@ -1,0 +1,81 @@
+//! QUIC's settings and sockets.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::udp::UdpSocketState;
+use quinn::{
+    Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+};
+
+const MIB: u32 = 1 << 20;
+
+/// A connection that is silent for this long is lost.
+pub(crate) const IDLE: Duration = Duration::from_secs(10);
+/// Also how soon a client finds that its node has restarted, since a ping draws the reset.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+
+/// 100 Mbit/s at 300 ms keeps 3.75 MB in flight; the rest rides out a lost packet.
+const STREAM_WINDOW: u32 = 6 * MIB;
+/// Several streams' worth, so that a bulk stream never takes all of it.
+const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
+/// Wider, because a subscription that the application neglects holds a stream's worth.
+const CLIENT_WINDOW: u32 = 256 * MIB;
+pub(crate) const MAX_STREAMS: u32 = 1024;
+
+/// The limit on a hello, which is all that a stranger can make a node read.
+pub(crate) const MAX_HELLO: u32 = 16 << 10;
+
+/// The kernel grants less if its own limit is lower.
+const SOCKET_BUFFER: usize = 4 << 20;
+
+fn shared() -> TransportConfig {
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(IDLE.try_into().ok())
+        .max_concurrent_uni_streams(VarInt::from_u32(0))
+        .stream_receive_window(STREAM_WINDOW.into())
+        .send_window(NODE_WINDOW.into())
+        .datagram_receive_buffer_size(None);
+    config
+}
+
+pub(crate) fn for_client() -> Arc<TransportConfig> {
+    let mut config = shared();
+    config
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .max_concurrent_bidi_streams(VarInt::from_u32(0))
+        .receive_window(CLIENT_WINDOW.into());
+    Arc::new(config)
+}
+
+/// Room for a hello and no more, until [`widen`].
+pub(crate) fn for_node() -> Arc<TransportConfig> {
+    let mut config = shared();
+    config.max_concurrent_bidi_streams(VarInt::from_u32(1)).receive_window((2 * MAX_HELLO).into());
+    Arc::new(config)
+}
+
+/// Gives a peer that has been welcomed a member's streams and window.
+pub(crate) fn widen(connection: &Connection) {
+    connection.set_max_concurrent_bi_streams(MAX_STREAMS.into());
+    connection.set_receive_window(NODE_WINDOW.into());
+}
+
+pub(crate) fn endpoint(
+    address: SocketAddr,
+    config: EndpointConfig,
+    server: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
+    let socket = UdpSocket::bind(address)?;
+    let options = UdpSocketState::new((&socket).into())?;
+    let enlarged = options
+        .set_recv_buffer_size((&socket).into(), SOCKET_BUFFER)
+        .and_then(|()| options.set_send_buffer_size((&socket).into(), SOCKET_BUFFER));
+    if let Err(error) = enlarged {
+        tracing::debug!(%error, "the UDP socket keeps its default buffers");
+    }
+    Endpoint::new(config, server, socket, Arc::new(TokioRuntime))
+}

@@ -1,0 +1,168 @@
+//! TLS 1.3 for the three parties: a node, a member that calls it, and a joiner with a ticket.
+//!
+//! Trust comes from the cluster's authority alone, never from a host name, so nodes can move. No
+//! session is resumed, which also rules out 0-RTT and its replays.
+
+use std::sync::Arc;
+
+use foreshore_model::{Error, Result};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::version::TLS13;
+use rustls::{
+    CertificateError, DigitallySignedStruct, PeerIncompatible, RootCertStore, SignatureScheme,
+};
+
+use super::certificate::{self, Fingerprint};
+use crate::transport;
+
+/// The host name in the certificate of every core and edge, and of nobody else.
+pub(crate) const NODE_NAME: &str = "node.foreshore.internal";
+const ALPN: &[u8] = b"foreshore";
+
+pub(crate) struct Credentials {
+    pub(super) authority: CertificateDer<'static>,
+    pub(super) certificate: CertificateDer<'static>,
+    pub(super) key: PrivateKeyDer<'static>,
+}
+
+impl Credentials {
+    pub(super) fn client(&self) -> Result<quinn::ClientConfig> {
+        let tls = client_builder()?
+            .with_root_certificates(roots(&self.authority).map_err(unusable)?)
+            .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())
+            .map_err(unusable)?;
+        over_quic(tls)
+    }
+
+    pub(crate) fn server(&self) -> Result<quinn::ServerConfig> {
+        let roots = roots(&self.authority).map_err(unusable)?;
+        // A joiner has no certificate yet. One that is shown must be the cluster's.
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider())
+            .allow_unauthenticated()
+            .build()
+            .map_err(unusable)?;
+        // The authority's certificate goes too, since a joiner has only its fingerprint.
+        let chain = vec![self.certificate.clone(), self.authority.clone()];
+        let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])
+            .and_then(|builder| {
+                builder
+                    .with_client_cert_verifier(verifier)
+                    .with_single_cert(chain, self.key.clone_key())
+            })
+            .map_err(unusable)?;
+        tls.alpn_protocols = vec![ALPN.into()];
+        tls.send_tls13_tickets = 0;
+        let tls = QuicServerConfig::try_from(tls).map_err(unusable)?;
+        let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
+        config.transport_config(transport::for_node());
+        Ok(config)
+    }
+
+    /// A secret that is the same at every start, and tells nothing of the key.
+    pub(crate) fn derive_secret(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, self.key.secret_der())
+    }
+}
+
+/// For one who has no certificate, and knows the authority only by its fingerprint.
+pub(super) fn joiner(authority: Fingerprint) -> Result<quinn::ClientConfig> {
+    let verifier = Arc::new(PinnedAuthority { authority, provider: provider() });
+    let builder = client_builder()?.dangerous().with_custom_certificate_verifier(verifier);
+    over_quic(builder.with_no_client_auth())
+}
+
+/// The certificates that the peer showed and TLS verified, its own first.
+pub(crate) fn chain_of(connection: &quinn::Connection) -> Vec<CertificateDer<'static>> {
+    let chain = connection.peer_identity().and_then(|identity| identity.downcast().ok());
+    chain.map(|chain| *chain).unwrap_or_default()
+}
+
+pub(super) fn find_authority<'a, 'der>(
+    chain: &'a [CertificateDer<'der>],
+    wanted: Fingerprint,
+) -> Option<&'a CertificateDer<'der>> {
+    chain.iter().find(|shown| certificate::fingerprint(shown) == Ok(wanted))
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn roots(authority: &CertificateDer<'_>) -> Result<Arc<RootCertStore>, rustls::Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add(authority.clone())?;
+    Ok(Arc::new(roots))
+}
+
+fn client_builder() -> Result<rustls::ConfigBuilder<rustls::ClientConfig, rustls::WantsVerifier>> {
+    let builder = rustls::ClientConfig::builder_with_provider(provider());
+    builder.with_protocol_versions(&[&TLS13]).map_err(unusable)
+}
+
+fn over_quic(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig> {
+    tls.alpn_protocols = vec![ALPN.into()];
+    tls.resumption = Resumption::disabled();
+    let tls = QuicClientConfig::try_from(tls).map_err(unusable)?;
+    let mut config = quinn::ClientConfig::new(Arc::new(tls));
+    config.transport_config(transport::for_client());
+    Ok(config)
+}
+
+fn unusable(error: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the key and certificates cannot be used together: {error}"))
+}
+
+/// Finds the authority among the certificates that a server shows, then verifies the server
+/// against it in the ordinary way.
+#[derive(Debug)]
+struct PinnedAuthority {
+    authority: Fingerprint,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for PinnedAuthority {
+    fn verify_server_cert(
+        &self,
+        server: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let ca = find_authority(others, self.authority).ok_or(CertificateError::UnknownIssuer)?;
+        WebPkiServerVerifier::builder_with_provider(roots(ca)?, self.provider.clone())
+            .build()
+            .map_err(|_| CertificateError::UnknownIssuer)?
+            .verify_server_cert(server, &[], name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(PeerIncompatible::Tls13RequiredForQuic.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        server: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        let algorithms = &self.provider.signature_verification_algorithms;
+        verify_tls13_signature(message, server, signature, algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
