@@ -1,0 +1,108 @@
+//! RocksDB's options, and how one memory budget is split between the state and the Raft log.
+//!
+//! | use | share, at most |
+//! | --- | --- |
+//! | memtables of the state: two column families of three | 6/16 |
+//! | memtables of the Raft log: two | 1/16 |
+//! | recent Raft entries | 1/16 |
+//! | block cache, with indexes and filters | the rest |
+
+use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DBRecoveryMode, LogLevel, Options};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// A memory budget. Clones share one block cache.
+#[derive(Clone)]
+pub struct Memory {
+    blocks: Cache,
+    /// A sixteenth of the budget, up to the size past which a larger memtable gains little.
+    share: usize,
+}
+
+impl Memory {
+    /// A budget below 16 MiB is raised to that.
+    pub fn within(bytes: u64) -> Self {
+        let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(16 * MIB);
+        let share = (bytes / 16).min(32 * MIB);
+        Self { blocks: Cache::new_hyper_clock_cache(bytes - 8 * share, 0), share }
+    }
+
+    pub(crate) fn recent_entry_bytes(&self) -> u64 {
+        self.share as u64
+    }
+
+    pub(super) fn rows(&self) -> Options {
+        let mut table = self.table(4 * KIB);
+        table.set_bloom_filter(10.0, false);
+        let mut options = self.state_family(&table);
+        // Most writes first look up a key that the memtables lack.
+        options.set_memtable_prefix_bloom_ratio(0.02);
+        options.set_memtable_whole_key_filtering(true);
+        // Scans slow down over runs of deleted rows, so files that hold such runs compact early.
+        options.add_compact_on_deletion_collector_factory(16_384, 8_192, 0.0);
+        options
+    }
+
+    pub(super) fn commits(&self) -> Options {
+        self.state_family(&self.table(32 * KIB))
+    }
+
+    pub(crate) fn raft_database(&self) -> Options {
+        let mut options = database();
+        // A crash may cut the last record short. Damage anywhere else is an error, where RocksDB
+        // would by default drop the acknowledged writes that follow it.
+        options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
+        // Or a vote, which never fills its memtable, would keep every later WAL file.
+        options.set_max_total_wal_size(2 * self.share as u64);
+        options
+    }
+
+    /// Entries are soon purged and seldom read, so compressing them would be wasted.
+    pub(crate) fn raft_family(&self) -> Options {
+        let mut options = Options::default();
+        options.set_block_based_table_factory(&self.table(32 * KIB));
+        options.set_compression_type(DBCompressionType::None);
+        options.set_write_buffer_size(self.share / 2);
+        options.set_max_write_buffer_number(2);
+        options
+    }
+
+    fn state_family(&self, table: &BlockBasedOptions) -> Options {
+        let mut options = Options::default();
+        options.set_block_based_table_factory(table);
+        options.set_compression_type(DBCompressionType::Lz4);
+        options.set_write_buffer_size(self.share);
+        options.set_max_write_buffer_number(3);
+        // Level 0 is merged into the base level every four flushes; this keeps the two in step.
+        options.set_max_bytes_for_level_base(4 * self.share as u64);
+        options
+    }
+
+    fn table(&self, block_bytes: usize) -> BlockBasedOptions {
+        let mut table = BlockBasedOptions::default();
+        table.set_block_size(block_bytes);
+        table.set_block_cache(&self.blocks);
+        table.set_cache_index_and_filter_blocks(true);
+        table.set_pin_l0_filter_and_index_blocks_in_cache(true);
+        table
+    }
+}
+
+pub(super) fn database() -> Options {
+    let mut options = Options::default();
+    options.create_if_missing(true);
+    options.create_missing_column_families(true);
+    options.set_max_background_jobs(4);
+    options.set_max_open_files(512);
+    // Files go out as they are written, so that a sync of the Raft log never queues behind one.
+    options.set_bytes_per_sync(MIB as u64);
+    // The last reader of an obsolete file may be an async thread.
+    options.set_avoid_unnecessary_blocking_io(true);
+    options.set_log_level(LogLevel::Warn);
+    options.set_max_log_file_size(MIB);
+    options.set_keep_log_file_num(3);
+    options.set_stats_dump_period_sec(0);
+    options.set_stats_persist_period_sec(0);
+    options
+}
