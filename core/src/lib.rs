@@ -1,0 +1,4 @@
+//! The Foreshore core: RocksDB, Raft and the sequencer.
+
+pub mod raft;
+pub mod rocks;

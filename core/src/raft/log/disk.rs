@@ -1,0 +1,101 @@
+//! The log's own RocksDB: entries by index in one column family, and three single rows in another.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_model::Result;
+use foreshore_state::Direction;
+use rocksdb::{WriteBatch, WriteOptions};
+
+use crate::raft::record::Record;
+use crate::raft::types::{Entry, LogId, NodeId, Vote};
+use crate::rocks::{Database, Memory, Moment};
+
+const ENTRIES: &str = "entries";
+const SINGLES: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+
+const NODE: &str = "node";
+const VOTE: &str = "vote";
+const PURGED: &str = "purged";
+
+pub enum Change {
+    Name(NodeId),
+    Vote(Vote),
+    Append(Vec<Entry>),
+    Truncate(Range<u64>),
+    Purge(Range<u64>, LogId),
+}
+
+pub struct Disk(Arc<Database>);
+
+impl Disk {
+    pub fn open(dir: &Path, memory: &Memory) -> Result<Self> {
+        let families = [SINGLES, ENTRIES].map(|name| (name, memory.raft_family()));
+        Database::open(dir, &memory.raft_database(), families).map(Self)
+    }
+
+    /// Makes the changes atomically, with one sync.
+    pub fn write<'a>(&self, changes: impl IntoIterator<Item = &'a Change>) -> Result<()> {
+        let (entries, singles) = (self.0.family(ENTRIES), self.0.family(SINGLES));
+        let mut batch = WriteBatch::default();
+        let remove = |batch: &mut WriteBatch, gone: &Range<u64>| {
+            batch.delete_range_cf(entries, key(gone.start), key(gone.end));
+        };
+        for change in changes {
+            match change {
+                Change::Name(id) => batch.put_cf(singles, NODE, id.to_row()),
+                Change::Vote(vote) => batch.put_cf(singles, VOTE, vote.to_row()),
+                Change::Append(appended) => {
+                    for entry in appended {
+                        batch.put_cf(entries, key(entry.log_id.index), entry.to_row());
+                    }
+                }
+                Change::Truncate(gone) => remove(&mut batch, gone),
+                Change::Purge(gone, last) => {
+                    remove(&mut batch, gone);
+                    batch.put_cf(singles, PURGED, last.to_row());
+                }
+            }
+        }
+        let mut options = WriteOptions::default();
+        options.set_sync(true);
+        self.0.raw().write_opt(batch, &options).map_err(|error| self.0.failed("write to", &error))
+    }
+
+    pub fn contents(&self) -> Contents {
+        Contents(Moment::of(&self.0))
+    }
+}
+
+fn key(index: u64) -> [u8; 8] {
+    index.to_be_bytes()
+}
+
+/// The disk as it stood at one moment.
+pub struct Contents(Moment);
+
+impl Contents {
+    pub fn node(&self) -> Result<Option<NodeId>> {
+        self.single(NODE)
+    }
+
+    pub fn vote(&self) -> Result<Option<Vote>> {
+        self.single(VOTE)
+    }
+
+    pub fn purged(&self) -> Result<Option<LogId>> {
+        self.single(PURGED)
+    }
+
+    pub fn entries(&self, indexes: Range<u64>) -> impl Iterator<Item = Result<Entry>> {
+        let bound = |index| Bytes::copy_from_slice(&key(index));
+        let keys = bound(indexes.start)..bound(indexes.end);
+        self.0.scan(ENTRIES, keys, Direction::Forward).map(|row| Entry::from_row(row?.1))
+    }
+
+    fn single<T: Record>(&self, name: &str) -> Result<Option<T>> {
+        self.0.get(SINGLES, name.as_bytes())?.map(T::from_row).transpose()
+    }
+}

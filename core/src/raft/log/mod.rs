@@ -1,0 +1,234 @@
+//! The Raft log, which is also the core's only write-ahead log.
+//!
+//! Every change is made in memory first, to the [`Extent`], and then queued for the [`Writer`].
+//! The extent decides what the log holds, and keeps an entry at least until it is synced; so an
+//! append is readable at once, and a leader applies its entries without reading the disk.
+
+mod disk;
+mod extent;
+mod writer;
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::RangeBounds;
+use std::path::Path;
+use std::sync::Arc;
+
+use foreshore_model::{Error, Result};
+use futures::{Stream, TryStreamExt, stream};
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{LogState, RaftLogReader};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use self::disk::{Change, Disk};
+use self::extent::Extent;
+use self::writer::Writer;
+use super::types::{Entry, LogId, NodeId, Types, Vote, weight};
+use super::{IN_FLIGHT_BYTES, blocking};
+use crate::rocks::Memory;
+
+/// A read that may stop early stops with the entry that takes it to this many bytes.
+const READ_BYTES: u64 = 4 << 20;
+
+struct Log {
+    disk: Disk,
+    state: Mutex<State>,
+    recent_bytes: u64,
+    /// The size past which the log asks to be purged.
+    limit: u64,
+    overgrown: Notify,
+    _open: TaskTrackerToken,
+}
+
+struct State {
+    extent: Extent,
+    vote: Option<Vote>,
+    unsynced_bytes: u64,
+}
+
+impl Log {
+    fn note_synced(&self, bytes: u64) {
+        let mut state = self.state.lock();
+        state.unsynced_bytes -= bytes;
+        let keep = self.recent_bytes.max(state.unsynced_bytes);
+        state.extent.shrink_recent(keep);
+        if state.extent.bytes() > self.limit {
+            self.overgrown.notify_one();
+        }
+    }
+}
+
+pub struct LogStore {
+    writer: Writer,
+    log: Arc<Log>,
+    node: NodeId,
+}
+
+impl LogStore {
+    /// Opens the log in `dir`, or starts one for a node with a new id. Holds `open` until it closes.
+    pub fn open(dir: &Path, memory: &Memory, limit: u64, open: TaskTrackerToken) -> Result<Self> {
+        let disk = Disk::open(dir, memory)?;
+        let (contents, recent_bytes) = (disk.contents(), memory.recent_entry_bytes());
+        let node = match contents.node()? {
+            Some(node) => node,
+            None => {
+                let node = rand::random();
+                disk.write([&Change::Name(node)])?;
+                node
+            }
+        };
+        let mut extent = Extent::after(contents.purged()?);
+        for entry in contents.entries(0..u64::MAX) {
+            extent.push(entry?)?;
+            extent.shrink_recent(recent_bytes);
+        }
+        let state = Mutex::new(State { extent, vote: contents.vote()?, unsynced_bytes: 0 });
+        let overgrown = Notify::new();
+        let log = Arc::new(Log { disk, state, recent_bytes, limit, overgrown, _open: open });
+        Ok(Self { writer: Writer::spawn(log.clone())?, log, node })
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.node
+    }
+
+    pub fn has_voted(&self) -> bool {
+        self.log.state.lock().vote.is_some()
+    }
+
+    pub fn purged(&self) -> Option<LogId> {
+        self.log.state.lock().extent.purged()
+    }
+
+    pub fn reader(&self) -> LogReader {
+        LogReader(self.log.clone())
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = LogReader;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let extent = &self.log.state.lock().extent;
+        Ok(LogState { last_purged_log_id: extent.purged(), last_log_id: extent.last() })
+    }
+
+    async fn get_log_reader(&mut self) -> LogReader {
+        self.reader()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.writer.write(Change::Vote(*vote)).await?;
+        self.log.state.lock().vote = Some(*vote);
+        Ok(())
+    }
+
+    async fn append<I>(&mut self, entries: I, synced: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let entries = Vec::from_iter(entries);
+        let backlog = {
+            let mut state = self.log.state.lock();
+            for entry in &entries {
+                state.extent.push(entry.clone()).map_err(io::Error::other)?;
+                state.unsynced_bytes += weight(entry);
+            }
+            state.unsynced_bytes
+        };
+        if backlog <= u64::from(IN_FLIGHT_BYTES) {
+            return self.writer.submit(Change::Append(entries), synced);
+        }
+        // Other voters can commit faster than this disk writes. Then Raft has to wait for it.
+        self.writer.write(Change::Append(entries)).await?;
+        synced.io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let gone = self.log.state.lock().extent.truncate_after(last);
+        self.writer.write(Change::Truncate(gone)).await
+    }
+
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        let gone = self.log.state.lock().extent.purge_through(last);
+        self.writer.write(Change::Purge(gone, last)).await
+    }
+}
+
+#[derive(Clone)]
+pub struct LogReader(Arc<Log>);
+
+impl LogReader {
+    /// Waits until the log is over its limit, and returns the index to purge through. That leaves a
+    /// quarter of the limit, from which a member that is a little behind can still catch up.
+    pub async fn overgrown(&self) -> u64 {
+        loop {
+            {
+                let extent = &self.0.state.lock().extent;
+                if extent.bytes() > self.0.limit
+                    && let Some(index) = extent.last_beyond(self.0.limit / 4)
+                {
+                    return index;
+                }
+            }
+            self.0.overgrown.notified().await;
+        }
+    }
+
+    async fn read(&self, range: impl RangeBounds<u64>, bytes: u64) -> io::Result<Vec<Entry>> {
+        let (older, recent, contents) = {
+            let state = self.0.state.lock();
+            let (older, recent) = state.extent.locate(range, bytes);
+            if older.is_empty() {
+                return Ok(recent);
+            }
+            // Taken under the lock, so that no purge or truncation comes between the two parts.
+            (older, recent, self.0.disk.contents())
+        };
+        let read = blocking(move || {
+            let mut entries = contents.entries(older.clone()).collect::<Result<Vec<_>>>()?;
+            if !entries.iter().map(|entry| entry.log_id.index).eq(older.clone()) {
+                return Err(Error::internal(format!(
+                    "the Raft log lacks some of entries {older:?}"
+                )));
+            }
+            entries.extend(recent);
+            Ok(entries)
+        });
+        read.await.map_err(io::Error::other)
+    }
+}
+
+impl RaftLogReader<Types> for LogReader {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        self.read(range, u64::MAX).await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start..end, READ_BYTES).await
+    }
+
+    /// Reads a piece at a time, because a restart applies the whole log through one stream.
+    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let (reader, range) = (&*self, self.0.state.lock().extent.clamp(range));
+        let pieces = stream::try_unfold(range, move |rest| async move {
+            let piece = reader.read(rest.clone(), READ_BYTES).await?;
+            let rest = piece.last().map(|last| last.log_id.index + 1..rest.end);
+            io::Result::Ok(rest.map(|rest| (stream::iter(piece.into_iter().map(Ok)), rest)))
+        });
+        pieces.try_flatten()
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.0.state.lock().vote)
+    }
+}

@@ -1,0 +1,82 @@
+//! The thread that writes the log. Changes that arrive during one sync share the next.
+
+use std::sync::{Arc, mpsc};
+use std::{io, iter, thread};
+
+use foreshore_model::{Error, Result};
+use openraft::storage::IOFlushed;
+use tokio::sync::oneshot;
+
+use super::Log;
+use super::disk::Change;
+use crate::raft::types::{Types, weight};
+
+enum Waiter {
+    Raft(IOFlushed<Types>),
+    Task(oneshot::Sender<Result<()>>),
+}
+
+pub struct Writer {
+    // Fields drop in order: closing the queue ends the thread.
+    queue: mpsc::Sender<(Change, Waiter)>,
+    _thread: JoinOnDrop,
+}
+
+impl Writer {
+    pub fn spawn(log: Arc<Log>) -> Result<Self> {
+        let (queue, changes) = mpsc::channel();
+        let thread = thread::Builder::new().name("raft-log".into());
+        let thread = thread.spawn(move || run(&log, &changes)).map_err(|error| {
+            Error::internal(format!("cannot start a thread for the Raft log: {error}"))
+        })?;
+        Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
+    }
+
+    /// Returns at once, and calls back when the change is synced.
+    pub fn submit(&self, change: Change, synced: IOFlushed<Types>) -> io::Result<()> {
+        self.queue.send((change, Waiter::Raft(synced))).map_err(|_| stopped())
+    }
+
+    /// Returns when the change, and so every earlier one, is synced.
+    pub async fn write(&self, change: Change) -> io::Result<()> {
+        let (done, synced) = oneshot::channel();
+        self.queue.send((change, Waiter::Task(done))).map_err(|_| stopped())?;
+        synced.await.map_err(|_| stopped())?.map_err(io::Error::other)
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::other("the thread that writes the Raft log has stopped")
+}
+
+fn run(log: &Log, queue: &mpsc::Receiver<(Change, Waiter)>) {
+    let mut outcome = Ok(());
+    while let Ok(first) = queue.recv() {
+        let (changes, waiters): (Vec<_>, Vec<_>) =
+            iter::once(first).chain(queue.try_iter()).unzip();
+        // One failure fails all that follow, or a disk that recovered would get a log with a hole.
+        outcome = outcome.and_then(|()| log.disk.write(&changes));
+        for waiter in waiters {
+            match waiter {
+                Waiter::Raft(raft) => raft.io_completed(outcome.clone().map_err(io::Error::other)),
+                Waiter::Task(task) => _ = task.send(outcome.clone()),
+            }
+        }
+        if outcome.is_ok() {
+            log.note_synced(changes.iter().map(appended_bytes).sum());
+        }
+    }
+}
+
+fn appended_bytes(change: &Change) -> u64 {
+    if let Change::Append(entries) = change { entries.iter().map(weight).sum() } else { 0 }
+}
+
+struct JoinOnDrop(Option<thread::JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        // A panic has been printed, and has failed the writes that it touched.
+        _ = self.0.take().map(thread::JoinHandle::join);
+    }
+}

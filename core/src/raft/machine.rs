@@ -1,0 +1,259 @@
+//! The state machine: committed entries go in, and views come out.
+//!
+//! The latest view is all its state. Each group of entries becomes one write, which also records
+//! how far the log is applied, so whatever state a crash leaves knows where replay begins.
+//!
+//! openraft purges only entries that a snapshot covers. Here, building a snapshot just flushes the
+//! state, which is all that a purge needs. A checkpoint is taken when a peer needs one, and lasts
+//! while it is sent; keeping one would keep files that compaction has long replaced.
+
+use std::panic::AssertUnwindSafe;
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, iter, mem};
+
+use bytes::Bytes;
+use foreshore_model::{Error, Result};
+use foreshore_state::{
+    Direction, Edit, KeyRange, Replica, Retention, Row, Snapshot as _, Store, View, meta_key,
+};
+use futures::{FutureExt, Stream, TryStreamExt};
+use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use tokio::sync::watch;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::blocking;
+use super::folders::{Checkpoint, Folders};
+use super::record::Record;
+use super::types::{Applied, LogId, StoredMembership, Types, Verdict, weight};
+use crate::rocks::{Memory, RocksSnapshot, RocksStore};
+
+/// A group ends with the entry that takes it to this many bytes.
+const GROUP_BYTES: u64 = 8 << 20;
+/// A group this small is applied on the spot: handing it to a thread would take about as long.
+const INLINE_BYTES: u64 = 16 << 10;
+
+/// A snapshot's files. One that is only a flush has none.
+pub type SnapshotData = Option<Checkpoint>;
+pub type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotData>;
+
+pub struct Machine {
+    state: Arc<State>,
+    applied: Applied,
+    has_snapshot: bool,
+}
+
+/// The part that blocking threads share.
+struct State {
+    views: watch::Sender<Arc<View<RocksSnapshot>>>,
+    folders: Folders,
+    retention: Retention,
+    _open: TaskTrackerToken,
+}
+
+/// A group of entries, decided but not yet written.
+struct Staged {
+    edits: Vec<Edit>,
+    replica: Replica,
+    applied: Applied,
+    answers: Vec<(ApplyResponder<Types>, Verdict)>,
+}
+
+impl Machine {
+    /// Holds `open` until it has stopped writing.
+    pub fn open(
+        dir: &Path,
+        memory: Memory,
+        retention: Retention,
+        open: TaskTrackerToken,
+    ) -> Result<Self> {
+        let (folders, store) = Folders::open(dir, memory)?;
+        let (view, applied) = load(&store)?;
+        let state = State { views: watch::Sender::new(view), folders, retention, _open: open };
+        Ok(Self { state: Arc::new(state), applied, has_snapshot: false })
+    }
+
+    pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
+        self.state.views.subscribe()
+    }
+
+    pub fn last_applied(&self) -> Option<LogId> {
+        self.applied.last_log_id
+    }
+
+    async fn apply_group(&mut self, group: Vec<EntryResponder<Types>>, bytes: u64) -> Result<()> {
+        let (state, applied) = (self.state.clone(), self.applied.clone());
+        self.applied = if bytes > INLINE_BYTES || state.trim_is_due() {
+            blocking(move || state.write(state.stage(group, applied)?)).await?
+        } else {
+            let staged = state.stage(group, applied)?;
+            if state.store().try_write(&staged.edits)? {
+                state.publish(staged)?
+            } else {
+                blocking(move || state.write(staged)).await?
+            }
+        };
+        Ok(())
+    }
+}
+
+fn load(store: &RocksStore) -> Result<(Arc<View<RocksSnapshot>>, Applied)> {
+    let snapshot = store.snapshot()?;
+    let applied = snapshot.get(&meta_key("raft"))?.map(Applied::from_row).transpose()?;
+    let replica = Replica::load(&snapshot)?;
+    Ok((Arc::new(View::new(snapshot, replica)), applied.unwrap_or_default()))
+}
+
+impl State {
+    fn store(&self) -> RocksStore {
+        self.views.borrow().snapshot.store()
+    }
+
+    /// A trim that is due reads megabytes, and one that is not reads nothing.
+    fn trim_is_due(&self) -> bool {
+        let mut replica = self.views.borrow().replica.clone();
+        replica.trim(&Unreadable, self.retention, &mut Vec::new()).is_err()
+    }
+
+    fn stage(&self, group: Vec<EntryResponder<Types>>, mut applied: Applied) -> Result<Staged> {
+        let view = self.views.borrow().clone();
+        let (mut replica, mut edits, mut answers) = (view.replica.clone(), Vec::new(), Vec::new());
+        replica.trim(&view.snapshot, self.retention, &mut edits)?;
+        for (entry, responder) in group {
+            let mut verdict = Verdict::Applied;
+            match entry.payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Membership(members) => {
+                    applied.last_membership = StoredMembership::new(Some(entry.log_id), members);
+                }
+                EntryPayload::Normal(proposal) => {
+                    let batch = proposal.take_batch()?;
+                    if replica.extends(&batch) {
+                        replica.apply(&batch, proposal.encoded, &mut edits)?;
+                    } else {
+                        verdict = Verdict::Fenced;
+                    }
+                }
+            }
+            applied.last_log_id = Some(entry.log_id);
+            answers.extend(responder.map(|responder| (responder, verdict)));
+        }
+        edits.push(Edit::Put(meta_key("raft"), applied.to_row()));
+        Ok(Staged { edits, replica, applied, answers })
+    }
+
+    fn write(&self, staged: Staged) -> Result<Applied> {
+        self.store().write(&staged.edits)?;
+        self.publish(staged)
+    }
+
+    /// The view comes first, so that whoever is answered can read what they wrote.
+    fn publish(&self, written: Staged) -> Result<Applied> {
+        let view = View::new(self.store().snapshot()?, written.replica);
+        let _old = self.views.send_replace(Arc::new(view));
+        for (responder, verdict) in written.answers {
+            responder.send(verdict);
+        }
+        Ok(written.applied)
+    }
+
+    fn install(&self, checkpoint: Checkpoint, expected: &Applied) -> Result<()> {
+        let store = self.folders.install(checkpoint, |store| {
+            let (_, found) = load(store)?;
+            if found == *expected {
+                return Ok(());
+            }
+            Err(Error::internal(format!("a snapshot said to be at {expected} is at {found}")))
+        })?;
+        self.views.send_replace(load(&store)?.0).snapshot.store().discard();
+        Ok(())
+    }
+}
+
+/// Fails every read, to find out whether something would read.
+struct Unreadable;
+
+impl foreshore_state::Snapshot for Unreadable {
+    fn get(&self, _: &[u8]) -> Result<Option<Bytes>> {
+        Err(Error::unavailable("a read would block"))
+    }
+
+    fn scan(&self, _: KeyRange, _: Direction) -> impl Iterator<Item = Result<Row>> {
+        iter::once(Err(Error::unavailable("a read would block")))
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = SnapshotData;
+    type SnapshotBuilder = Flush;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let applying = async {
+            let (mut group, mut bytes) = (Vec::new(), 0);
+            while let Some(next) = entries.try_next().await? {
+                bytes += weight(&next.0);
+                group.push(next);
+                if bytes >= GROUP_BYTES {
+                    let (full, bytes) = (mem::take(&mut group), mem::take(&mut bytes));
+                    self.apply_group(full, bytes).await.map_err(io::Error::other)?;
+                }
+            }
+            if group.is_empty() {
+                return Ok(());
+            }
+            self.apply_group(group, bytes).await.map_err(io::Error::other)
+        };
+        // openraft would not notice a panic until the next write; an error stops the node now.
+        let outcome = AssertUnwindSafe(applying).catch_unwind().await;
+        outcome.unwrap_or_else(|_| Err(io::Error::other("applying a batch panicked")))
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Flush {
+        self.has_snapshot = true;
+        Flush { state: self.state.clone(), applied: self.applied.clone() }
+    }
+
+    async fn install_snapshot(&mut self, meta: &Applied, files: SnapshotData) -> io::Result<()> {
+        let checkpoint = files.ok_or_else(|| io::Error::other("a snapshot came without files"))?;
+        let (state, expected) = (self.state.clone(), meta.clone());
+        blocking(move || state.install(checkpoint, &expected)).await.map_err(io::Error::other)?;
+        (self.applied, self.has_snapshot) = (meta.clone(), true);
+        Ok(())
+    }
+
+    /// openraft asks at every start too. It is told of none, and builds one if it has purged.
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        if !self.has_snapshot {
+            return Ok(None);
+        }
+        // Nothing is applied meanwhile, so the checkpoint stands exactly at `self.applied`.
+        let state = self.state.clone();
+        let checkpoint = blocking(move || state.folders.checkpoint(&state.store()));
+        let checkpoint = checkpoint.await.map_err(io::Error::other)?;
+        Ok(Some(Snapshot { meta: self.applied.clone(), snapshot: Some(checkpoint) }))
+    }
+}
+
+/// Puts the state on disk at `applied` or later, while entries go on being applied.
+pub struct Flush {
+    state: Arc<State>,
+    applied: Applied,
+}
+
+impl RaftSnapshotBuilder<Types> for Flush {
+    type SnapshotData = SnapshotData;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let store = self.state.store();
+        blocking(move || store.flush()).await.map_err(io::Error::other)?;
+        Ok(Snapshot { meta: self.applied.clone(), snapshot: None })
+    }
+}

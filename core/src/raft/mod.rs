@@ -1,0 +1,286 @@
+//! Consensus: batches go in, in order, and views of the state that holds them come out.
+//!
+//! ```text
+//! propose -> Raft log (one sync) -> state machine (no sync) -> view -> answer
+//! ```
+//!
+//! The log is what makes a batch durable. The state is flushed now and then, the log is purged only
+//! as far as the last flush, and a restart replays the difference. Nothing outside this module
+//! names an openraft type.
+
+mod folders;
+mod log;
+mod machine;
+mod network;
+mod purge;
+mod record;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::collections::BTreeMap;
+use std::future;
+use std::path::Path;
+use std::sync::Arc;
+
+use foreshore_model::codec::Encode;
+use foreshore_model::commit::Batch;
+use foreshore_model::{Error, Result};
+use foreshore_state::{KeyRange, Retention, View};
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::{ClientWriteError, Fatal};
+use openraft::impls::ProgressResponder;
+use openraft::type_config::alias::WatchReceiverOf;
+use openraft::{BasicNode, Config, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use self::log::LogStore;
+use self::machine::Machine;
+use self::network::NoPeers;
+use self::types::{ENTRY_OVERHEAD, Proposal, Types, Verdict};
+use crate::rocks::{Memory, RocksSnapshot, RocksStore};
+
+/// The size at which the log is purged, and so about the most that a restart replays.
+const LOG_BYTES: u64 = 128 << 20;
+/// The most that may be proposed and not yet applied. A larger batch goes alone.
+const IN_FLIGHT_BYTES: u32 = 64 << 20;
+
+type Raft = openraft::Raft<Types, Machine>;
+
+#[derive(Clone)]
+pub struct Consensus(Arc<Inner>);
+
+struct Inner {
+    raft: Raft,
+    metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
+    views: watch::Receiver<Arc<View<RocksSnapshot>>>,
+    in_flight: Arc<Semaphore>,
+    /// Counts what still has the log open or may write to the state.
+    open: TaskTracker,
+    stop: CancellationToken,
+    _stop_on_drop: DropGuard,
+}
+
+impl Consensus {
+    /// Opens the core's data in `dir`, or founds a cluster of one voter there. Returns once this
+    /// node leads and has applied its whole log. Caches and memtables keep within `cache_bytes`.
+    pub async fn open(dir: &Path, retention: Retention, cache_bytes: u64) -> Result<Self> {
+        Self::start(dir, retention, Memory::within(cache_bytes), LOG_BYTES).await
+    }
+
+    async fn start(
+        dir: &Path,
+        retention: Retention,
+        memory: Memory,
+        log_bytes: u64,
+    ) -> Result<Self> {
+        let (dir, open) = (dir.to_owned(), TaskTracker::new());
+        let (log_open, state_open) = (open.token(), open.token());
+        let (log, machine) = blocking(move || {
+            let log_dir = dir.join("raft");
+            folders::create(&log_dir)?;
+            let log = LogStore::open(&log_dir, &memory, log_bytes, log_open)?;
+            let machine = Machine::open(&dir, memory, retention, state_open)?;
+            check_pair(&dir, &log, &machine)?;
+            Ok((log, machine))
+        })
+        .await?;
+
+        let (reader, views) = (log.reader(), machine.views());
+        let raft = Raft::new(log.node(), config()?, NoPeers, log, machine).await.map_err(fatal)?;
+        let stop = CancellationToken::new();
+        let purging = purge::keep_bounded(raft.clone(), reader);
+        open.spawn(stop.clone().run_until_cancelled_owned(purging));
+        let this = Self(Arc::new(Inner {
+            metrics: raft.metrics(),
+            raft,
+            views,
+            in_flight: Arc::new(Semaphore::new(IN_FLIGHT_BYTES as usize)),
+            open,
+            _stop_on_drop: stop.clone().drop_guard(),
+            stop,
+        }));
+        if let Err(error) = this.take_the_lead().await {
+            this.stop().await;
+            return Err(error);
+        }
+        Ok(this)
+    }
+
+    async fn take_the_lead(&self) -> Result<()> {
+        let raft = &self.0.raft;
+        if !raft.is_initialized().await.map_err(fatal)? {
+            let founder = BTreeMap::from([(*raft.node_id(), BasicNode::default())]);
+            raft.initialize(founder)
+                .await
+                .map_err(|error| Error::internal(format!("cannot found a cluster: {error}")))?;
+        }
+        raft.trigger().elect(false).await.map_err(fatal)?;
+        match raft.wait(None).metrics(leads, "taking the lead").await {
+            Ok(_) => Ok(()),
+            Err(_) => Err(fatal(self.stopped().await)),
+        }
+    }
+
+    /// The latest view, and each one after it.
+    pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
+        let mut views = self.0.views.clone();
+        views.mark_unchanged();
+        views
+    }
+
+    /// See [`RocksStore::approximate_bytes`].
+    pub fn approximate_bytes(&self, range: KeyRange) -> u64 {
+        self.store().approximate_bytes(range)
+    }
+
+    /// Queues a batch behind those proposed before it, waiting if too many bytes are in flight.
+    ///
+    /// The future that it returns resolves once the batch is committed and in the latest view. The
+    /// batch goes ahead whether or not that future is polled.
+    pub async fn propose(
+        &self,
+        batch: Batch,
+    ) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
+        let encoded = batch.to_bytes();
+        let bytes = (encoded.len() as u64 + ENTRY_OVERHEAD).min(IN_FLIGHT_BYTES.into()) as u32;
+        let room = tokio::select! {
+            biased;
+            Ok(room) = self.0.in_flight.clone().acquire_many_owned(bytes) => room,
+            cause = self.stopped() => return Err(not_running(cause)),
+        };
+        let (responder, answer) = ProgressResponder::complete_only();
+        let proposal = Proposal::new(batch, encoded, room);
+        self.0.raft.client_write_ff(proposal, Some(responder)).await.map_err(not_running)?;
+        Ok(async move {
+            match answer.await.map(|answer| answer.map(|applied| applied.data)) {
+                Ok(Ok(Verdict::Applied)) => Ok(()),
+                Ok(Ok(Verdict::Fenced)) => Err(Error::unavailable(
+                    "the core's history moved on before the write reached it; try again",
+                )),
+                Ok(Err(ClientWriteError::ForwardToLeader(_))) => Err(not_leading()),
+                Ok(Err(_)) => Err(Error::outcome_unknown(
+                    "this core stopped leading before it learned whether the write committed",
+                )),
+                Err(_) => Err(Error::outcome_unknown(
+                    "the core stopped before it learned whether the write committed",
+                )),
+            }
+        })
+    }
+
+    /// Succeeds if a quorum confirms, after the call began, that this node leads. The latest view
+    /// then holds everything that was committed before the call.
+    pub async fn confirm_leader(&self) -> Result<()> {
+        match self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
+            Ok(_) => Ok(()),
+            Err(error) => Err(error.into_fatal().map_or_else(not_leading, not_running)),
+        }
+    }
+
+    /// Whether this node leads and is the only voter, so that no view is later than its own.
+    pub fn leads_alone(&self) -> bool {
+        let metrics = self.0.metrics.borrow_watched();
+        let voters = metrics.membership_config.membership().get_joint_config();
+        leads(&metrics) && voters.iter().flatten().all(|voter| *voter == metrics.id)
+    }
+
+    /// Resolves, with the cause, if Raft or its storage fails for good. A shutdown is no failure.
+    pub async fn failed(&self) -> Error {
+        match self.stopped().await {
+            Fatal::Stopped => future::pending().await,
+            cause => fatal(cause),
+        }
+    }
+
+    /// Stops Raft, closes its log and flushes the state. The state closes when the last view and
+    /// the last clone of this handle are dropped.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.stop().await;
+        let store = self.store();
+        blocking(move || store.flush()).await
+    }
+
+    async fn stop(&self) {
+        self.0.stop.cancel();
+        // Its only error is a panic, which `failed` reports.
+        _ = self.0.raft.shutdown().await;
+        self.0.open.close();
+        self.0.open.wait().await;
+    }
+
+    async fn stopped(&self) -> Fatal<Types> {
+        // These change with the leader and close with Raft; the full metrics change at every write.
+        let mut rare = self.0.raft.server_metrics();
+        while rare.changed().await.is_ok() {}
+        self.0.metrics.borrow_watched().running_state.clone().err().unwrap_or(Fatal::Panicked)
+    }
+
+    fn store(&self) -> RocksStore {
+        self.0.views.borrow().snapshot.store()
+    }
+}
+
+fn config() -> Result<Arc<Config>> {
+    let config = Config {
+        cluster_name: "foreshore".into(),
+        // Also the deadline of each call to a peer, so it must outlast a round trip over an ocean.
+        heartbeat_interval: 400,
+        election_timeout_min: 1000,
+        election_timeout_max: 1500,
+        // `purge` decides both, by bytes.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        // The commit index is not stored, so a restarted leader has to learn it from an election.
+        enable_leader_restore: Some(false),
+        ..Config::default()
+    };
+    config.validate().map(Arc::new).map_err(|error| Error::internal(error.to_string()))
+}
+
+/// Refuses a log and a state that cannot have been written together.
+fn check_pair(dir: &Path, log: &LogStore, machine: &Machine) -> Result<()> {
+    let lost = if machine.last_applied() < log.purged() {
+        "state"
+    } else if machine.last_applied().is_some() && !log.has_voted() {
+        "raft"
+    } else {
+        return Ok(());
+    };
+    Err(Error::internal(format!(
+        "{} is missing or older than the rest of the data folder; restore the whole folder",
+        dir.join(lost).display()
+    )))
+}
+
+/// A leader has applied all that earlier leaders committed once it applies an entry of its own.
+fn leads(metrics: &RaftMetrics<Types>) -> bool {
+    metrics.state.is_leader()
+        && metrics.last_applied.is_some_and(|last| last.leader_id == metrics.vote.leader_id)
+}
+
+fn not_leading() -> Error {
+    Error::unavailable("this core does not lead the cluster, or cannot reach a majority of it")
+}
+
+fn not_running(cause: Fatal<Types>) -> Error {
+    Error::unavailable(fatal(cause).message())
+}
+
+fn fatal(cause: Fatal<Types>) -> Error {
+    Error::internal(match cause {
+        Fatal::StorageError(error) => format!("the core's storage failed: {error}"),
+        Fatal::Panicked => "the core's Raft task panicked".into(),
+        Fatal::Stopped => "the core has shut down".into(),
+    })
+}
+
+/// Runs `work` off the async threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| Error::internal(format!("a storage task did not finish: {error}")))?
+}

@@ -1,0 +1,39 @@
+//! Keeps the Raft log within its limit in bytes. openraft's own policy counts entries, and an entry
+//! may be a hundred bytes or many megabytes.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use openraft::errors::Fatal;
+use openraft::metrics::WaitError;
+use openraft::{LogIdOptionExt, RaftMetrics};
+
+use super::Raft;
+use super::log::LogReader;
+use super::types::{LogId, Types};
+
+/// openraft drops a request for a snapshot while it builds another, so one may need repeating.
+const ASK_AGAIN: Duration = Duration::from_secs(10);
+
+type Progress = fn(&RaftMetrics<Types>) -> Option<LogId>;
+
+/// Runs until Raft stops or the future is dropped.
+pub async fn keep_bounded(raft: Raft, log: LogReader) -> Result<Infallible, Fatal<Types>> {
+    loop {
+        let index = log.overgrown().await;
+        let reaches = async |progress: Progress, patience| {
+            let reached = |metrics: &RaftMetrics<Types>| progress(metrics).index() >= Some(index);
+            match raft.wait(patience).metrics(reached, "purging the log").await {
+                Ok(_) => Ok(true),
+                Err(WaitError::Timeout(..)) => Ok(false),
+                Err(WaitError::ShuttingDown) => Err(Fatal::Stopped),
+            }
+        };
+        reaches(|metrics| metrics.last_applied, None).await?;
+        raft.trigger().snapshot().await?;
+        if reaches(|metrics| metrics.snapshot, Some(ASK_AGAIN)).await? {
+            raft.trigger().purge_log(index).await?;
+            reaches(|metrics| metrics.purged, None).await?;
+        }
+    }
+}
