@@ -1,0 +1,86 @@
+//! Interrupts running plugins so that they look at their deadlines.
+//!
+//! Compiled code compares the engine's epoch with its own at every loop and function entry. A
+//! thread advances that epoch while calls run, and ends once they stop, so an idle node has none.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use foreshore_model::{Error, Result};
+use parking_lot::Mutex;
+use wasmtime::Engine;
+
+const TICK: Duration = Duration::from_millis(10);
+
+pub(crate) struct Ticker {
+    engine: Engine,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    calls: usize,
+    has_thread: bool,
+}
+
+/// Keeps the ticks coming until it is dropped.
+pub(crate) struct Ticking<'a>(&'a Ticker);
+
+impl Ticker {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, state: Arc::default() }
+    }
+
+    pub fn start(&self) -> Result<Ticking<'_>> {
+        let mut state = self.state.lock();
+        if !state.has_thread {
+            let (engine, shared) = (self.engine.clone(), Arc::clone(&self.state));
+            let thread = thread::Builder::new().name("plugin-ticker".into());
+            thread.spawn(move || tick(&engine, &shared)).map_err(|cause| {
+                Error::unavailable(format!("cannot start the thread that times plugins: {cause}"))
+            })?;
+            state.has_thread = true;
+        }
+        state.calls += 1;
+        Ok(Ticking(self))
+    }
+}
+
+impl Drop for Ticking<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().calls -= 1;
+    }
+}
+
+fn tick(engine: &Engine, state: &Mutex<State>) {
+    loop {
+        thread::sleep(TICK);
+        engine.increment_epoch();
+        let mut state = state.lock();
+        if state.calls == 0 {
+            state.has_thread = false;
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_thread_lives_only_while_calls_run() {
+        let ticker = Ticker::new(Engine::default());
+        let has_thread = || Arc::strong_count(&ticker.state) > 1;
+        assert!(!has_thread());
+        for _ in 0..2 {
+            let call = ticker.start().unwrap();
+            assert!(has_thread());
+            drop(call);
+            while has_thread() {
+                thread::yield_now();
+            }
+        }
+    }
+}
