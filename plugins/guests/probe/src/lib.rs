@@ -1,0 +1,40 @@
+//! A plugin for Foreshore's own tests, which touches whatever it is told to and misbehaves on request.
+
+mod data;
+mod faults;
+
+use data::{context, delete, delete_range, get, put, scan, sum, transfer, write_then_fail};
+use faults::{fail, hog, huge, log, log_flood, nested, panic, read_flood, recurse, spin};
+
+use foreshore_plugin::{Result, Transaction};
+use serde::de::IgnoredAny;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// How many calls this instance has served, this one included.
+fn calls(_: &Transaction, _: IgnoredAny) -> Result<u32> {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    Ok(CALLS.fetch_add(1, Ordering::Relaxed) + 1)
+}
+
+foreshore_plugin::functions!(
+    calls,
+    context,
+    delete,
+    delete_range,
+    fail,
+    get,
+    hog,
+    huge,
+    log,
+    log_flood,
+    nested,
+    panic,
+    put,
+    read_flood,
+    recurse,
+    scan,
+    spin,
+    sum,
+    transfer,
+    write_then_fail,
+);

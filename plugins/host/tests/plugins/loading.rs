@@ -1,0 +1,104 @@
+//! What cannot run is refused when it is compiled, not at its first call.
+
+use std::time::Duration;
+
+use foreshore_host::{Limits, Sandbox};
+use foreshore_model::{ErrorKind, limits};
+use serde_json::Value as Json;
+
+use crate::fixture::{SANDBOX, Table, assert_blamed, built};
+
+#[track_caller]
+fn assert_refused(sandbox: &Sandbox, bytes: &[u8], cause: &str) {
+    let error = sandbox.compile(bytes).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
+    assert!(error.message().contains(cause), "{error}");
+}
+
+fn wat(text: &str) -> Vec<u8> {
+    wat::parse_str(text).unwrap()
+}
+
+/// A plugin made without the SDK. Its one function has a one-letter `name` and returns `oops`;
+/// `extra` goes into its core module.
+fn handmade(name: char, extra: &str) -> Vec<u8> {
+    wat(&format!(
+        r#"(component
+            (core module $module
+                (memory (export "memory") 1)
+                (data (i32.const 0) "\08\00\00\00\01\00\00\00" "\20\00\00\00\01\00\00\00")
+                (data (i32.const 16) "\00\00\00\00" "\21\00\00\00\04\00\00\00")
+                (data (i32.const 32) "{name}oops")
+                (func (export "realloc") (param i32 i32 i32 i32) (result i32) i32.const 64)
+                (func (export "names") (result i32) i32.const 0)
+                (func (export "call") (param i32 i32 i32 i32) (result i32) i32.const 16)
+                {extra})
+            (core instance $core (instantiate $module))
+            (alias core export $core "memory" (core memory $memory))
+            (alias core export $core "realloc" (core func $realloc))
+            (func $names (result (list string))
+                (canon lift (core func $core "names") (memory $memory)))
+            (func $call (param "name" string) (param "argument" string)
+                (result (result string (error string)))
+                (canon lift (core func $core "call") (memory $memory) (realloc $realloc)))
+            (instance $functions (export "names" (func $names)) (export "call" (func $call)))
+            (export "foreshore:plugin/functions@0.1.0" (instance $functions)))"#
+    ))
+}
+
+#[test]
+fn a_truncated_file_is_refused() {
+    let whole = built("counter");
+    for len in [0, 3, 6, 100, whole.len() / 2, whole.len() - 1] {
+        assert_refused(&SANDBOX, &whole[..len], "truncated");
+    }
+}
+
+#[test]
+fn a_file_of_another_kind_is_named_for_what_it_is() {
+    assert_refused(&SANDBOX, b"[package]", "not WebAssembly");
+    assert_refused(&SANDBOX, &wat("(module)"), "a core WebAssembly module, not a component");
+    assert_refused(&SANDBOX, &vec![0; limits::PLUGIN.max + 1], "over the limit");
+}
+
+#[test]
+fn an_import_that_the_host_lacks_is_named() {
+    for (interface, function, named) in [
+        ("wasi:random/random@0.2.0", "get-random-u64", "wasi:random/random@0.2.0"),
+        ("foreshore:plugin/runtime@0.1.0", "reboot", "reboot"),
+    ] {
+        let import = format!(r#"(import "{interface}" (instance (export "{function}" (func))))"#);
+        assert_refused(&SANDBOX, &wat(&format!("(component {import})")), named);
+    }
+}
+
+#[test]
+fn missing_exports_are_named() {
+    let exporting =
+        |name| wat(&format!(r#"(component (instance $i) (export "{name}" (instance $i)))"#));
+    let wanted = "must export foreshore:plugin/functions@0.1.x, and exports nothing";
+    assert_refused(&SANDBOX, &wat("(component)"), wanted);
+    assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), "functions@0.9.0");
+    assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.1.0"), "`names`");
+}
+
+#[test]
+fn a_function_that_no_one_could_call_is_refused() {
+    assert_refused(&SANDBOX, &handmade('/', ""), "not a function name");
+}
+
+#[test]
+fn a_plugin_is_held_to_the_limits_while_it_loads() {
+    let limits = Limits { time: Duration::from_millis(20), ..Limits::default() };
+    let spins = handmade('f', "(func $spin (loop (br 0))) (start $spin)");
+    assert_refused(&Sandbox::new(limits).unwrap(), &spins, "time limit");
+    // Each of these memories would fit alone.
+    assert_refused(&SANDBOX, &handmade('f', "(memory 600) (memory 600)"), "bytes of memory");
+    assert_refused(&SANDBOX, &handmade('f', "(table 9000000 funcref)"), "bytes of memory");
+}
+
+#[test]
+fn a_result_must_be_json() {
+    let plugin = SANDBOX.compile(&handmade('f', "")).unwrap();
+    assert_blamed(Table::default().call(&plugin, "f", Json::Null), "not JSON");
+}

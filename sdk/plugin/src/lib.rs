@@ -1,0 +1,63 @@
+//! Write Foreshore plugins in Rust.
+//!
+//! A function takes a [`Transaction`] and an argument that serde can read, and returns a result
+//! that serde can write. Its writes commit together if it returns `Ok`; an error or a panic commits
+//! nothing, and its message goes to the caller.
+//!
+//! ```
+//! use foreshore_plugin::{Put, Result, Transaction};
+//!
+//! fn sell(tx: &Transaction, sku: String) -> Result<u32> {
+//!     let stock: u32 = tx.get("stock", &sku).ok_or("no such product")?.json()?;
+//!     let left = stock.checked_sub(1).ok_or("sold out")?;
+//!     tx.put(Put::json("stock", sku, &left)?);
+//!     Ok(left)
+//! }
+//!
+//! foreshore_plugin::functions!(sell);
+//!
+//! // Outside WebAssembly the same code runs on a transaction in memory, for `cargo test`.
+//! let tx = Transaction::in_memory();
+//! tx.put(Put::new("stock", "tea", "1"));
+//! assert_eq!(sell(&tx, "tea".into()).unwrap(), 0);
+//! assert_eq!(sell(&tx, "tea".into()).unwrap_err().to_string(), "sold out");
+//! ```
+
+#[doc(hidden)]
+pub mod export;
+mod read;
+mod transaction;
+mod write;
+
+#[cfg_attr(target_arch = "wasm32", path = "backend/node.rs")]
+#[cfg_attr(not(target_arch = "wasm32"), path = "backend/memory.rs")]
+mod backend;
+
+#[doc(hidden)]
+pub mod bindings {
+    wit_bindgen::generate!({
+        path: "wit/0.1",
+        world: "function-plugin",
+        pub_export_macro: true,
+        export_macro_name: "export_plugin",
+        additional_derives: [PartialEq],
+    });
+}
+
+use bindings::foreshore::plugin::transaction as wit;
+
+pub use bindings::foreshore::plugin::runtime::Level;
+pub use read::{Query, Scan};
+pub use transaction::Transaction;
+pub use wit::{Expiry, Item, Timestamp};
+pub use write::{Delete, DeleteRange, Put};
+
+/// Any error at all: `?` converts other errors, and `.into()` a message.
+pub type Error = Box<dyn std::error::Error>;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Writes a line to the log of the node that runs the plugin.
+pub fn log(level: Level, message: impl std::fmt::Display) {
+    backend::log(level, &message.to_string());
+}

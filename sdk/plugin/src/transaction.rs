@@ -1,0 +1,61 @@
+use serde::de::DeserializeOwned;
+
+use crate::backend::Backend;
+use crate::{Delete, DeleteRange, Item, Put, Query, Result, Scan, Timestamp};
+
+/// A function's view of the data, which includes its own writes.
+///
+/// Reads and writes return no errors. One that is malformed, past a limit or outside the plugin's
+/// scopes ends the call there and then, and the caller is told why.
+pub struct Transaction(pub(crate) Backend);
+
+impl Transaction {
+    /// Reads the item with the empty key in record `id`.
+    pub fn get(&self, ns: &str, id: &str) -> Option<Item> {
+        self.get_key(ns, id, [])
+    }
+
+    pub fn get_key(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Option<Item> {
+        self.0.get(ns, id, key.as_ref())
+    }
+
+    /// Reads the items of a query, fetching a page at a time as they are needed.
+    pub fn scan(&self, query: Query) -> Scan<'_> {
+        Scan::new(&self.0, query)
+    }
+
+    pub fn put(&self, put: Put) {
+        self.0.put(put.0);
+    }
+
+    pub fn delete(&self, delete: Delete) {
+        self.0.delete(delete);
+    }
+
+    pub fn delete_range(&self, range: DeleteRange) {
+        self.0.delete_range(range);
+    }
+
+    /// The name of the member that made the call.
+    pub fn caller(&self) -> String {
+        self.0.caller()
+    }
+
+    /// The time of the call, which stands still while the function runs.
+    pub fn time(&self) -> Timestamp {
+        self.0.time()
+    }
+
+    /// Parses the JSON that the plugin was deployed with. Having none reads as `null`, so ask for
+    /// an `Option` if the plugin can do without.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        match self.0.config() {
+            Some(json) => {
+                serde_json::from_str(&json).map_err(|cause| format!("bad config: {cause}"))
+            }
+            None => serde_json::from_str("null")
+                .map_err(|_| "the plugin needs a config; deploy it with --config".into()),
+        }
+        .map_err(Into::into)
+    }
+}

@@ -1,0 +1,114 @@
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::{Expiry, Result, Timestamp, wit};
+
+/// Sets one item, replacing all of the one before it: value, vector and expiry.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Put(pub(crate) wit::NewItem);
+
+impl Put {
+    /// Sets the item with the empty key in record `id` to these bytes.
+    pub fn new(ns: impl Into<String>, id: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
+        Self(wit::NewItem {
+            ns: ns.into(),
+            id: id.into(),
+            key: Vec::new(),
+            value: value.into(),
+            vector: None,
+            timestamp: None,
+            expiry: Expiry::Inherit,
+        })
+    }
+
+    /// Like [`Put::new`], with the value written as JSON.
+    pub fn json(
+        ns: impl Into<String>,
+        id: impl Into<String>,
+        value: &impl Serialize,
+    ) -> Result<Self> {
+        Ok(Self::new(ns, id, serde_json::to_vec(value)?))
+    }
+
+    pub fn key(self, key: impl Into<Vec<u8>>) -> Self {
+        Self(wit::NewItem { key: key.into(), ..self.0 })
+    }
+
+    pub fn vector(self, components: impl Into<Vec<f32>>) -> Self {
+        Self(wit::NewItem { vector: Some(components.into()), ..self.0 })
+    }
+
+    /// When the source knew the fact. For timestamp namespaces.
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self(wit::NewItem { timestamp: Some(timestamp), ..self.0 })
+    }
+
+    pub fn expiry(self, expiry: Expiry) -> Self {
+        Self(wit::NewItem { expiry, ..self.0 })
+    }
+
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.expiry(Expiry::After(ttl.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+/// Deletes one item.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Delete {
+    pub ns: String,
+    pub id: String,
+    pub key: Vec<u8>,
+    pub timestamp: Option<Timestamp>,
+}
+
+impl Delete {
+    /// Deletes the item with the empty key in record `id`.
+    pub fn new(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { ns: ns.into(), id: id.into(), key: Vec::new(), timestamp: None }
+    }
+
+    pub fn key(self, key: impl Into<Vec<u8>>) -> Self {
+        Self { key: key.into(), ..self }
+    }
+
+    /// When the source knew the fact. For timestamp namespaces.
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+}
+
+/// Deletes a range of one record's keys as a single write, however many items it holds.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeleteRange {
+    pub ns: String,
+    pub id: String,
+    pub from: Vec<u8>,
+    pub to: Option<Vec<u8>>,
+    pub timestamp: Option<Timestamp>,
+}
+
+impl DeleteRange {
+    /// Deletes the whole record, unless narrowed.
+    pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { ns: ns.into(), id: id.into(), from: Vec::new(), to: None, timestamp: None }
+    }
+
+    /// Inclusive.
+    pub fn from(self, key: impl Into<Vec<u8>>) -> Self {
+        Self { from: key.into(), ..self }
+    }
+
+    /// Exclusive.
+    pub fn to(self, key: impl Into<Vec<u8>>) -> Self {
+        Self { to: Some(key.into()), ..self }
+    }
+
+    /// When the source knew the fact. For timestamp namespaces.
+    pub fn timestamp(self, timestamp: Timestamp) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+}
