@@ -198,6 +198,18 @@ impl<A: Decode, B: Decode> Decode for (A, B) {
     }
 }
 
+impl<T: Encode> Encode for std::ops::Range<T> {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&self.start).put(&self.end);
+    }
+}
+
+impl<T: Decode> Decode for std::ops::Range<T> {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(input.take()?..input.take()?)
+    }
+}
+
 // A cell opens with these flags. The unused bits are for later formats, and are refused.
 const EXPIRES: u8 = 1;
 const INLINE: u8 = 2;

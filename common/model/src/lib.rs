@@ -36,7 +36,7 @@ pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
 pub use position::{Epoch, Position, Version};
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
-pub use status::{CopyStatus, MemberStatus, Report, Status};
+pub use status::{CopyStatus, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;
 pub use watch::{Change, Changes, Event, Start, Watch};
 pub use write::{Outcome, Priority, Receipt, RequestId, Write};

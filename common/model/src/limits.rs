@@ -41,6 +41,7 @@ pub const JSON_DEPTH: Limit = Limit::new("JSON nesting depth", 100, "levels");
 pub const BATCH_OPS: Limit = Limit::new("batch", 10_000, "operations");
 /// Values sent in chunks do not count.
 pub const BATCH_BYTES: Limit = Limit::new("batch size", 8 * MIB, "bytes");
+pub const REQUEST: Limit = Limit::new("request", 12 * MIB, "bytes");
 pub const KEYS: Limit = Limit::new("list of keys in a read", 10_000, "keys");
 pub const FILTER: Limit = Limit::new("filter", 64 * KIB, "bytes");
 pub const FILTER_DEPTH: Limit = Limit::new("filter nesting depth", 32, "levels");

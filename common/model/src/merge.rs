@@ -11,7 +11,7 @@ use std::cmp::Ordering;
 
 use bytes::Bytes;
 
-use crate::{Timestamp, Value, Vector, Version};
+use crate::{Item, Timestamp, Value, Vector, Version};
 
 /// What is stored for one item: its content, or the tombstone of a delete or an expiry.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,17 @@ impl Cell {
 
     pub fn expiry(&self) -> Option<Timestamp> {
         Some(self.expires_at).filter(|at| *at != Timestamp::MAX)
+    }
+
+    /// The cell as a reader gets it. None for a tombstone.
+    pub fn into_item(self, id: String, key: Bytes, pending: bool) -> Option<Item> {
+        let (timestamp, version, expires_at) = (self.timestamp, self.version, self.expiry());
+        let Content { value, vector } = self.content?;
+        let (value, large) = match value {
+            Value::Inline(bytes) => (bytes, None),
+            Value::Large(large) => (Bytes::new(), Some(large)),
+        };
+        Some(Item { id, key, value, timestamp, version, expires_at, vector, pending, large })
     }
 
     /// Whether a range delete stamped `tombstone` hides this cell.

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Grant, Position, Role, Scopes, Timestamp};
+use crate::{Error, Grant, Op, Position, Role, Scopes, Timestamp};
 
 /// How a node is doing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +36,17 @@ pub struct CopyStatus {
     pub bytes: u64,
     /// The upstream's estimate of the whole.
     pub expected_bytes: u64,
+}
+
+/// A write in an edge's outbox, or on its list of rejected writes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutboxEntry {
+    pub entry: u64,
+    pub author: String,
+    pub queued_at: Timestamp,
+    pub ops: Vec<Op>,
+    /// Why the core refused it.
+    pub cause: Option<Error>,
 }
 
 /// What an edge tells the core about itself.

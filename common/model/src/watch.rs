@@ -85,6 +85,16 @@ pub enum Event {
     Undone { entry: u64, changes: Vec<Change>, cause: Error },
 }
 
+impl Event {
+    /// The position to resume after, once this event has been dealt with.
+    pub fn position(&self) -> Option<Position> {
+        match self {
+            Self::Commit(Changes { position, .. }) | Self::Progress(position) => Some(*position),
+            _ => None,
+        }
+    }
+}
+
 /// One commit, cut to a scope.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Changes {

@@ -1,0 +1,86 @@
+//! Work that a write leaves for the sweeper, so that the write itself takes constant time.
+//!
+//! Chores are rows, written in the same commit as their cause. The sweeper therefore never searches
+//! for garbage, and a new leader carries on where the last one stopped.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
+use foreshore_model::merge::Cell;
+use foreshore_model::{Result, Timestamp};
+use foreshore_state::keys::{Scoped, sortable};
+use foreshore_state::{Fragment, KeyRange, Table};
+
+/// How long the chunks of a replaced value stay, for readers and watchers still fetching them.
+pub(crate) const REPLACED_VALUE_GRACE: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Chore {
+    /// Frees the item at this key, which has expired or is a tombstone below the horizon.
+    Expire(Bytes),
+    /// Frees the items that a range delete hides, and with `forget`, then its fragments too.
+    Bury { hidden: Fragment, forget: bool },
+    /// Frees these rows, in this order.
+    Free(Vec<KeyRange>),
+}
+
+impl Chore {
+    /// A key of what the chore works on.
+    pub fn subject(&self) -> &[u8] {
+        match self {
+            Self::Expire(key) => key,
+            Self::Bury { hidden, .. } => &hidden.items.start,
+            Self::Free(ranges) => ranges.first().map_or(&[], |range| &range.start),
+        }
+    }
+
+    pub fn due_key(&self, time: Timestamp) -> Bytes {
+        due_key(time, self.subject())
+    }
+}
+
+pub(crate) fn due_key(time: Timestamp, subject: &[u8]) -> Bytes {
+    [&[Table::Due as u8], &sortable(time)[..], subject].concat().into()
+}
+
+/// Sorts a tombstone at scoped key `key` by namespace, then by timestamp.
+pub(crate) fn grave_key(key: &[u8], timestamp: Timestamp) -> Result<Bytes> {
+    let namespace_end = Scoped::parse(key)?.namespace_len();
+    let (table, namespace, rest) = (&key[..1], &key[1..namespace_end], &key[namespace_end..]);
+    Ok([&[Table::Grave as u8], namespace, &sortable(timestamp), table, rest].concat().into())
+}
+
+/// Where the sweeper will find this cell, if it will ever have to.
+pub(crate) fn index_key(key: &[u8], cell: &Cell) -> Result<Option<Bytes>> {
+    match cell.content {
+        Some(_) => Ok(cell.expiry().map(|time| due_key(time, key))),
+        None => grave_key(key, cell.timestamp).map(Some),
+    }
+}
+
+impl Encode for Chore {
+    fn encode(&self, out: &mut Encoder) {
+        match self {
+            Self::Expire(key) => out.put(&0u8).put(key),
+            Self::Bury { hidden, forget } => {
+                out.put(&1u8).put(&hidden.items).put(&hidden.timestamp).put(forget)
+            }
+            Self::Free(ranges) => out.put(&2u8).put(ranges),
+        };
+    }
+}
+
+impl Decode for Chore {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(match input.take::<u8>()? {
+            0 => Self::Expire(input.take()?),
+            1 => Self::Bury {
+                hidden: Fragment { items: input.take()?, timestamp: input.take()? },
+                forget: input.take()?,
+            },
+            2 => Self::Free(input.take()?),
+            tag => return Err(Decoder::unknown("chore", tag)),
+        })
+    }
+}

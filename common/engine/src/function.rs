@@ -1,0 +1,230 @@
+//! Functions as optimistic transactions.
+//!
+//! A function runs on a view, away from the sequencer, and leaves a record of what it read and what
+//! it would write. The sequencer commits the writes only if nothing read has changed since.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use foreshore_host::{Component, Invocation, Limits, Sandbox, Transaction};
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
+use foreshore_model::commit::Effect;
+use foreshore_model::{
+    Call, Error, Get, Grant, Item, Op, Page, Position, Query, Result, Timestamp, Version, Write, limits,
+};
+use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
+use parking_lot::Mutex;
+
+use crate::Txn;
+
+/// Compiles each deployed component once, when it is first needed, and runs its functions.
+pub struct Functions {
+    sandbox: Sandbox,
+    /// By hash.
+    compiled: Mutex<HashMap<String, Arc<OnceLock<Result<Component>>>>>,
+}
+
+/// What one run of a function read, wrote and returned.
+#[derive(Debug)]
+pub struct Run {
+    pub value: Bytes,
+    /// The view that it ran on.
+    pub position: Position,
+    plugin: Arc<Plugin>,
+    grant: Grant,
+    write: Write,
+    /// Each item got, with the version that the view had.
+    items: Vec<(Get, Option<Version>)>,
+    ranges: Vec<KeyRange>,
+}
+
+impl Functions {
+    pub fn new() -> Result<Self> {
+        Ok(Self { sandbox: Sandbox::new(Limits::default())?, compiled: Mutex::default() })
+    }
+
+    /// Checks a component that is about to be deployed. Returns its hash and its functions. Blocks.
+    pub fn check(&self, component: &[u8]) -> Result<(String, Vec<String>)> {
+        limits::PLUGIN.check(component.len())?;
+        let (hash, compiled) = (blake3::hash(component).to_string(), self.sandbox.compile(component)?);
+        let functions = compiled.functions().to_vec();
+        self.compiled.lock().insert(hash.clone(), Arc::new(Ok(compiled).into()));
+        Ok((hash, functions))
+    }
+
+    /// Blocks for as long as the function runs.
+    pub fn run<S: Snapshot + Send + Sync + 'static>(
+        &self,
+        view: Arc<View<S>>,
+        caller: &Member,
+        call: &Call,
+        now: Timestamp,
+    ) -> Result<Run> {
+        let plugin = view.catalog().plugin(&call.plugin)?.clone();
+        let component = self.component(&view, &plugin)?;
+        let time = now.max(view.replica.time.next());
+        let invocation = Invocation {
+            plugin: call.plugin.clone(),
+            function: call.function.clone(),
+            argument: call.argument.clone(),
+            caller: caller.name.clone(),
+            time,
+            config: plugin.settings.config.clone(),
+        };
+        let (position, catalog) = (view.position(), view.replica.catalog.clone());
+        let run = Run {
+            value: Bytes::new(),
+            position,
+            grant: reach(&plugin, &caller.grant),
+            plugin,
+            write: Write::new(),
+            items: Vec::new(),
+            ranges: Vec::new(),
+        };
+        let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, time);
+        let (value, Recorder { run, .. }) = component.call(invocation, Recorder { view, txn, run, written: 0 });
+        Ok(Run { value: value?, ..run })
+    }
+
+    fn component<S: Snapshot>(&self, view: &View<S>, plugin: &Plugin) -> Result<Component> {
+        let slot = {
+            let mut compiled = self.compiled.lock();
+            let deployed = &view.catalog().plugins;
+            // Room for as many old and half-deployed versions as there are current ones.
+            if compiled.len() > 2 * deployed.len() {
+                compiled.retain(|hash, _| deployed.values().any(|plugin| plugin.hash == *hash));
+            }
+            compiled.entry(plugin.hash.clone()).or_default().clone()
+        };
+        let compile = || {
+            let (reader, ns) = (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
+            let stored = reader.get(ns, &plugin_record(&plugin.name), plugin.hash.as_bytes())?;
+            let mut stored = stored.ok_or_else(|| Error::internal("a deployed plugin has no component"))?;
+            reader.load(ns, &mut stored)?;
+            self.sandbox.compile(&stored.value)
+        };
+        slot.get_or_init(compile).clone()
+    }
+}
+
+/// What a plugin may touch for a caller with this grant.
+fn reach(plugin: &Plugin, caller: &Grant) -> Grant {
+    let settings = &plugin.settings;
+    let own = Grant { read: settings.read.clone(), write: settings.write.clone(), ..Grant::default() };
+    if settings.as_owner { own } else { own.intersection(caller) }
+}
+
+impl Run {
+    pub fn is_read_only(&self) -> bool {
+        self.write.ops.is_empty()
+    }
+
+    /// Whether [`Run::conflict`] needs the effects since the run's position.
+    pub fn has_scanned(&self) -> bool {
+        !self.ranges.is_empty()
+    }
+
+    /// The key of something that the run relied on and that is different now, if there is any.
+    pub fn conflict<'a, S: Snapshot>(
+        &self,
+        now: &Reader<S>,
+        caller: &Member,
+        effects_since: impl Iterator<Item = &'a Effect>,
+    ) -> Result<Option<Bytes>> {
+        let plugin = now.catalog.plugin(&self.plugin.name)?;
+        if *plugin != self.plugin || reach(plugin, &caller.grant) != self.grant {
+            return Ok(Some(Bytes::new()));
+        }
+        for (Get { ns, id, key }, version) in &self.items {
+            let ns = now.catalog.namespace(ns)?;
+            if now.get(ns, id, key)?.map(|item| item.version) != *version {
+                return Ok(Some(keys::item(ns, id, key)));
+            }
+        }
+        for effect in effects_since {
+            let touches = |range: &&KeyRange| match effect {
+                Effect::Item { key, .. } => range.contains(key),
+                Effect::RangeDeleted { key, end, .. } => *key < range.end && range.start < *end,
+                // A dropped namespace leaves no effect on its items.
+                Effect::Row { key, row } => row.is_none() && foreshore_state::Table::Catalog.holds(key),
+            };
+            if let Some(range) = self.ranges.iter().find(touches) {
+                return Ok(Some(range.start.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes the run's writes in `txn`, which has no conflict with it.
+    pub fn commit<S: Snapshot>(&self, txn: &mut Txn<S>) -> Result<Bytes> {
+        txn.apply(&self.grant, &self.write)?;
+        Ok(self.value.clone())
+    }
+}
+
+/// The database as a running function sees it.
+struct Recorder<S> {
+    view: Arc<View<S>>,
+    txn: Txn<Arc<View<S>>>,
+    run: Run,
+    written: usize,
+}
+
+impl<S: Snapshot> Recorder<S> {
+    fn outside_reach(&self, error: Error) -> Error {
+        let scopes = match self.run.plugin.settings.as_owner {
+            true => "the scopes it was deployed with",
+            false => "the scopes it was deployed with and its caller's grant",
+        };
+        error.context(format_args!("plugin {:?} is held to {scopes}", self.run.plugin.name))
+    }
+}
+
+/// A function's memory is small, and a large value would have to fit in it whole.
+fn refuse_large(item: &Item) -> Result<()> {
+    match item.large {
+        Some(_) => Err(Error::plugin(format!("a function cannot read {:?}: {}", item.id, limits::CHUNK.exceeded()))),
+        None => Ok(()),
+    }
+}
+
+impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
+    fn get(&mut self, get: Get) -> Result<Option<Item>> {
+        get.validate()?;
+        self.run.grant.check_read(&get.ns, &get.id).map_err(|error| self.outside_reach(error))?;
+        let ns = self.view.catalog().namespace(&get.ns)?;
+        let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
+        let version = committed.as_ref().map(|item| item.version);
+        let item = if self.run.is_read_only() { committed } else { self.txn.reader().get(ns, &get.id, &get.key)? };
+        item.iter().try_for_each(refuse_large)?;
+        self.run.items.push((get, version));
+        Ok(item)
+    }
+
+    fn scan(&mut self, query: Query) -> Result<Page> {
+        query.validate()?;
+        let (ns, prefix) = (query.scope.ns(), query.scope.prefix());
+        self.run.grant.check_read(ns, prefix).map_err(|error| self.outside_reach(error))?;
+        let reader = self.txn.reader();
+        let bounds = reader.bounds(&query)?;
+        if !self.run.ranges.contains(&bounds) {
+            self.run.ranges.push(bounds);
+        }
+        // Nothing can interrupt a host call, so it looks at little and lets the guest come back.
+        let page = reader.page(&query, || true)?;
+        page.items.iter().try_for_each(refuse_large)?;
+        Ok(page)
+    }
+
+    fn write(&mut self, op: Op) -> Result<()> {
+        self.run.grant.check_write(op.ns(), op.id()).map_err(|error| self.outside_reach(error))?;
+        self.written += op.weight();
+        limits::BATCH_BYTES.check(self.written)?;
+        limits::BATCH_OPS.check(self.run.write.ops.len() + 1)?;
+        let mut write = Write::new().and(op);
+        self.txn.apply(&self.run.grant, &write)?;
+        self.run.write.ops.append(&mut write.ops);
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! What a node decides: writes, function calls and watches, evaluated over a replica.
+//!
+//! Everything here is synchronous, and is given its time and its snapshot. The core evaluates
+//! writes to commit them; an edge runs the same checks and stamping to queue them.
+
+mod check;
+mod chore;
+#[cfg(feature = "plugins")]
+mod function;
+mod once;
+mod queue;
+mod stamp;
+mod sweep;
+mod txn;
+mod upload;
+mod watch;
+mod write;
+
+#[cfg(feature = "plugins")]
+pub use function::{Functions, Run};
+pub use once::{Once, Remembered};
+pub use queue::{is_queueable, pending_effects, prepare_to_queue};
+pub use sweep::Sweeper;
+pub use txn::Txn;
+pub use upload::check_upload;
+pub use watch::Watcher;

@@ -1,0 +1,181 @@
+//! Making a repeated request take effect once: its outcome is stored with its effects, under a
+//! hash of its author, its id and its payload.
+
+use bytes::Bytes;
+use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
+use foreshore_model::units::format_duration;
+use foreshore_model::{
+    CallResult, Error, Mode, Op, Outcome, Position, Put, Receipt, RequestId, Result, Timestamp,
+    UploadId, Value, Version, Write, limits,
+};
+use foreshore_state::outcomes::{self, Digest};
+use foreshore_state::{Catalog, Snapshot};
+use serde::Serialize;
+
+use crate::Txn;
+
+/// The identity of a request whose outcome is worth keeping.
+#[derive(Clone, Debug)]
+pub struct Once<'a> {
+    pub(crate) request: &'a RequestId,
+    digest: Digest,
+}
+
+/// A kept outcome.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Remembered {
+    Receipt(Receipt),
+    /// Of a function or, with an empty value, of a change to the catalog.
+    Result(CallResult),
+}
+
+impl<'a> Once<'a> {
+    pub fn new(author: &str, request: &'a RequestId, payload: &impl Serialize) -> Self {
+        // Named fields, so that a field added later and left unset changes no hash.
+        let identity = rmp_serde::to_vec_named(&(author, request, payload));
+        let mut digest = Digest::default();
+        let hash = blake3::hash(&identity.expect("requests are plain data"));
+        digest.copy_from_slice(&hash.as_bytes()[..size_of::<Digest>()]);
+        Self { request, digest }
+    }
+
+    /// None if the write has no id, or if the merge rule already makes a repeat harmless.
+    pub fn for_write(author: &str, write: &'a Write, catalog: &Catalog) -> Option<Self> {
+        let request = write.request.as_ref()?;
+        let merges = |op: &Op| {
+            let mode = catalog.find_namespace(op.ns()).map(|ns| ns.mode);
+            op.timestamp().is_some() && mode == Some(Mode::Timestamp)
+        };
+        if matches!(request, RequestId::Generated { .. }) && write.ops.iter().all(merges) {
+            return None;
+        }
+        let is_large = |op: &Op| matches!(op, Op::Put(Put { value: Value::Large(_), .. }));
+        if !write.ops.iter().any(is_large) {
+            return Some(Self::new(author, request, &write.ops));
+        }
+        // A repeat uploads its large values again, so they count by their digests alone.
+        let mut ops = write.ops.clone();
+        for op in &mut ops {
+            if let Op::Put(Put { value: Value::Large(large), .. }) = op {
+                large.upload = UploadId(0);
+            }
+        }
+        Some(Self::new(author, request, &ops))
+    }
+
+    /// The first outcome, if there was one. A request too old to tell is refused, never run.
+    pub fn recall(&self, snapshot: &impl Snapshot, now: Timestamp) -> Result<Option<Remembered>> {
+        if let Some(row) = outcomes::find(snapshot, self.request, &self.digest, now)? {
+            return Remembered::from_bytes(row).map(Some);
+        }
+        if outcomes::within_window(self.request, now) {
+            return Ok(None);
+        }
+        Err(Error::outcome_unknown(format!(
+            "the request's id was made more than {} from now, so an earlier attempt would have \
+             been forgotten; it was not run again",
+            format_duration(limits::GENERATED_ID_WINDOW)
+        )))
+    }
+
+    /// The key and row that keep an outcome decided at `now`.
+    pub fn row(&self, outcome: &Remembered, now: Timestamp) -> (Bytes, Bytes) {
+        (outcomes::key_for(self.request, &self.digest, now), outcome.to_bytes())
+    }
+}
+
+impl<S: Snapshot> Txn<S> {
+    pub fn remember(&mut self, once: &Once, outcome: &Remembered) -> Result<()> {
+        let (key, row) = once.row(outcome, self.now());
+        self.set_row(key, Some(row))
+    }
+
+    /// Runs `change` and keeps the value it returns, unless the request has been here before.
+    pub fn once(
+        &mut self,
+        once: Option<&Once>,
+        change: impl FnOnce(&mut Self) -> Result<Bytes>,
+    ) -> Result<CallResult> {
+        if let Some(remembered) = once.map_or(Ok(None), |once| once.recall(&self.rows, self.now()))? {
+            return remembered.into_result();
+        }
+        let value = change(self)?;
+        let Some(once) = once else { return Ok(CallResult { position: self.position(), value }) };
+        let result = CallResult { position: self.version().0, value };
+        self.remember(once, &Remembered::Result(result.clone()))?;
+        Ok(result)
+    }
+}
+
+impl Remembered {
+    pub fn into_receipt(self) -> Result<Receipt> {
+        if let Self::Receipt(receipt) = self { Ok(receipt) } else { Err(mismatch()) }
+    }
+
+    pub fn into_result(self) -> Result<CallResult> {
+        if let Self::Result(result) = self { Ok(result) } else { Err(mismatch()) }
+    }
+}
+
+fn mismatch() -> Error {
+    Error::internal("the kept outcome belongs to another kind of request")
+}
+
+impl Encode for Remembered {
+    fn encode(&self, out: &mut Encoder) {
+        match self {
+            Self::Receipt(Receipt { position, version, outcomes, entry }) => {
+                let outcomes: Vec<_> = outcomes.iter().cloned().map(Kept).collect();
+                out.put(&0u8).put(position).put(&version.is_some()).put(&outcomes).put(entry)
+            }
+            Self::Result(CallResult { position, value }) => out.put(&1u8).put(position).put(value),
+        };
+    }
+}
+
+impl Decode for Remembered {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        let (tag, position): (u8, Position) = input.take()?;
+        Ok(match tag {
+            0 => Self::Receipt(Receipt {
+                position,
+                version: input.take::<bool>()?.then_some(Version(position)),
+                outcomes: input.take::<Vec<Kept>>()?.into_iter().map(|kept| kept.0).collect(),
+                entry: input.take()?,
+            }),
+            1 => Self::Result(CallResult { position, value: input.take()? }),
+            _ => return Err(Decoder::unknown("kept outcome", tag)),
+        })
+    }
+}
+
+struct Kept(Outcome);
+
+impl Encode for Kept {
+    fn encode(&self, out: &mut Encoder) {
+        match &self.0 {
+            Outcome::Applied(time) => out.put(&0u8).put(time),
+            Outcome::Superseded(time) => out.put(&1u8).put(time),
+            Outcome::Queued(time) => out.put(&2u8).put(time),
+            Outcome::Rejected(error) => {
+                let packed = rmp_serde::to_vec_named(error).expect("errors are plain data");
+                out.put(&3u8).put(&Bytes::from(packed))
+            }
+        };
+    }
+}
+
+impl Decode for Kept {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(Self(match input.take::<u8>()? {
+            0 => Outcome::Applied(input.take()?),
+            1 => Outcome::Superseded(input.take()?),
+            2 => Outcome::Queued(input.take()?),
+            3 => Outcome::Rejected(
+                rmp_serde::from_slice(&input.take::<Bytes>()?)
+                    .map_err(|cause| Error::internal(format!("a kept outcome is damaged: {cause}")))?,
+            ),
+            tag => return Err(Decoder::unknown("outcome", tag)),
+        }))
+    }
+}

@@ -1,0 +1,216 @@
+//! Freeing what no read can see any more: expired, hidden and dropped items, abandoned uploads, and
+//! tombstones below the horizon.
+//!
+//! The sweeper works in small transactions that go through the log like any other, so every
+//! replica frees the same rows at the same position.
+
+use bytes::Bytes;
+use foreshore_model::codec::{Decode, Encode};
+use foreshore_model::commit::Commit;
+use foreshore_model::merge::Cell;
+use foreshore_model::{Mode, Namespace, Result, Timestamp};
+use foreshore_state::keys::{self, Scoped, sortable, successor};
+use foreshore_state::{Direction, Entry, Fragment, KeyRange, Row, Snapshot, Table};
+
+use crate::Txn;
+use crate::chore::{Chore, due_key};
+use crate::txn::Audience;
+
+/// What one step may look at. It holds up other writes, so it is small.
+const STEP_ROWS: usize = 256;
+const STEP_BYTES: usize = 1 << 20;
+
+/// Remembers only where to look, so that it does not wade through rows that it has deleted. Losing
+/// it loses nothing.
+#[derive(Debug, Default)]
+pub struct Sweeper {
+    /// No chore is filed before this.
+    due_from: Bytes,
+    /// Where the purge in progress has come to.
+    purge_from: Option<Bytes>,
+}
+
+impl Sweeper {
+    /// Must see every commit, since a write can file a chore that is already due.
+    pub fn observe(&mut self, commit: &Commit) {
+        let filed = commit.effects.iter().filter_map(|effect| effect.write().filter(|(_, row)| row.is_some()));
+        for (key, _) in filed {
+            if Table::Due.holds(key) && *key < self.due_from {
+                self.due_from = key.clone();
+            }
+        }
+    }
+
+    /// Has the next steps go through the tombstones too.
+    pub fn start_purge(&mut self) {
+        self.purge_from = Some(Bytes::new());
+    }
+
+    /// Does a little of what was due by `until`, telling `freed` the namespace of each row that it
+    /// frees. Returns whether more may be left.
+    pub fn step<S: Snapshot>(
+        &mut self,
+        txn: &mut Txn<S>,
+        until: Timestamp,
+        freed: &mut impl FnMut(&str),
+    ) -> Result<bool> {
+        let mut step = Step { txn, rows: STEP_ROWS, bytes: STEP_BYTES, freed };
+        if self.purge_from.is_some() {
+            self.purge(&mut step)?;
+            return Ok(true);
+        }
+        let start = self.due_from.clone().max(Table::Due.range().start);
+        let due = start..due_key(until.min(step.txn.now()).next(), &[]);
+        let chores = step.peek(due.clone())?;
+        if chores.is_empty() {
+            self.due_from = due.end.max(due.start);
+            return Ok(false);
+        }
+        for (key, row) in chores {
+            if step.is_spent() {
+                break;
+            }
+            self.due_from = key.clone();
+            // An earlier chore of this step may have taken this one's item, and the chore with it.
+            if step.txn.rows.get(&key)?.is_some() {
+                let left = step.run(Chore::from_bytes(row)?)?;
+                step.txn.set_row(key, left.as_ref().map(Encode::to_bytes))?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Moves one namespace's horizon on, and hands some of the tombstones below it to the chores.
+    fn purge<S: Snapshot, F: FnMut(&str)>(&mut self, step: &mut Step<S, F>) -> Result<()> {
+        let (from, catalog) = (self.purge_from.take().unwrap_or_default(), step.txn.catalog().clone());
+        for ns in catalog.namespaces.values() {
+            let Some(horizon) = ns.horizon_at(step.txn.now()) else { continue };
+            let graves = keys::scope(Table::Grave, ns, "").start;
+            let end = Bytes::from([&graves[..], &sortable(horizon)].concat());
+            let below = step.peek(graves.max(from.clone())..end)?;
+            let Some((last, _)) = below.last() else { continue };
+            self.purge_from = Some(successor(last));
+            let moved = Namespace { horizon: Some(horizon), ..Namespace::clone(ns) };
+            step.txn.set_entry(Entry::Namespace(&ns.name), &moved)?;
+            for (key, row) in below {
+                step.txn.set_row(key, None)?;
+                match Chore::from_bytes(row)? {
+                    Chore::Expire(item) => step.expire(&item)?,
+                    // Filed as overdue, so that a sweep on request takes it in.
+                    bury => step.txn.schedule(horizon, &bury)?,
+                }
+            }
+            break;
+        }
+        Ok(())
+    }
+}
+
+struct Step<'a, S, F> {
+    txn: &'a mut Txn<S>,
+    rows: usize,
+    bytes: usize,
+    freed: &'a mut F,
+}
+
+impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
+    fn is_spent(&self) -> bool {
+        self.rows == 0 || self.bytes == 0
+    }
+
+    fn spend(&mut self, bytes: usize) {
+        (self.rows, self.bytes) = (self.rows.saturating_sub(1), self.bytes.saturating_sub(bytes));
+    }
+
+    /// The first rows of `range`: at least one, and no more than the step has room for.
+    fn peek(&self, range: KeyRange) -> Result<Vec<Row>> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for row in self.txn.rows.scan(range, Direction::Forward) {
+            let row = row?;
+            bytes += row.1.len();
+            rows.push(row);
+            if rows.len() >= self.rows || bytes >= self.bytes {
+                break;
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Visits rows until the step is spent, taking them off `range`. Returns whether it is done.
+    fn drain(&mut self, range: &mut KeyRange, visit: impl Fn(&mut Self, Row) -> Result<()>) -> Result<bool> {
+        for (key, row) in self.peek(range.clone())? {
+            self.spend(row.len());
+            range.start = successor(&key);
+            visit(self, (key, row))?;
+        }
+        Ok(!self.is_spent())
+    }
+
+    fn count(&mut self, key: &[u8]) -> Result<()> {
+        if Table::Item.holds(key) || Table::Chunk.holds(key) {
+            (self.freed)(Scoped::parse(key)?.ns);
+        }
+        Ok(())
+    }
+
+    /// Returns what is left of the chore.
+    fn run(&mut self, chore: Chore) -> Result<Option<Chore>> {
+        match chore {
+            Chore::Expire(key) => self.expire(&key).map(|()| None),
+            Chore::Bury { hidden, forget } => self.bury(hidden, forget),
+            Chore::Free(mut ranges) => {
+                let free = |step: &mut Self, (key, _): Row| {
+                    step.count(&key)?;
+                    step.txn.set_row(key, None)
+                };
+                while let Some(range) = ranges.first_mut() {
+                    if !self.drain(range, free)? {
+                        return Ok(Some(Chore::Free(ranges)));
+                    }
+                    ranges.remove(0);
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    fn expire(&mut self, key: &Bytes) -> Result<()> {
+        let row = self.txn.rows.get(key)?;
+        self.spend(row.as_ref().map_or(0, Bytes::len));
+        let Some(cell) = row.map(Cell::from_bytes).transpose()? else { return Ok(()) };
+        let (catalog, parts) = (self.txn.catalog().clone(), Scoped::parse(key)?);
+        let ns = catalog.find_namespace(parts.ns).filter(|ns| ns.incarnation == parts.incarnation);
+        let hidden = match ns {
+            Some(ns) => cell.is_hidden_by(self.txn.reader().tombstone_over(ns, key)?),
+            None => true,
+        };
+        // Until the horizon passes it, the item must keep its rank, or an older write would return.
+        let keeps_rank = |ns: &Namespace| ns.mode == Mode::Timestamp && ns.horizon <= Some(cell.timestamp);
+        let tombstone = (!hidden && ns.is_some_and(keeps_rank)).then(|| Cell { content: None, ..cell });
+        self.count(key)?;
+        let audience = if hidden { Audience::Nobody } else { Audience::Watchers };
+        self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
+    }
+
+    fn bury(&mut self, mut hidden: Fragment, forget: bool) -> Result<Option<Chore>> {
+        let (swept_from, timestamp) = (hidden.items.start.clone(), hidden.timestamp);
+        let done = self.drain(&mut hidden.items, |step, (key, row)| {
+            let cell = Cell::from_bytes(row)?;
+            if !cell.is_hidden_by(Some(timestamp)) {
+                return Ok(());
+            }
+            step.count(&key)?;
+            step.txn.set_cell(&key, Some(&cell), None, Audience::Nobody)
+        })?;
+        if forget {
+            // The fragments that end in the stretch just swept have nothing left to hide.
+            let swept_to = if done { &hidden.items.end } else { &hidden.items.start };
+            let ended: Vec<_> = Fragment::after(&self.txn.rows, &swept_from, swept_to).collect::<Result<_>>()?;
+            for fragment in ended.iter().filter(|fragment| fragment.timestamp == timestamp) {
+                self.spend(0);
+                self.txn.remove_fragment(fragment)?;
+            }
+        }
+        Ok((!done).then_some(Chore::Bury { hidden, forget }))
+    }
+}

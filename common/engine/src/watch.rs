@@ -1,0 +1,199 @@
+//! A watch: a cursor over the commit log that turns effects back into changes of items.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_model::catalog::Member;
+use foreshore_model::codec::Decode;
+use foreshore_model::commit::{Commit, Effect};
+use foreshore_model::merge::Cell;
+use foreshore_model::{
+    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Watch, limits,
+};
+use foreshore_state::keys::Scoped;
+use foreshore_state::{Entry, Pending, Reader, Snapshot, View, cut};
+
+/// Holds no buffer: each poll reads on from where the last one stopped.
+pub struct Watcher<S> {
+    watch: Watch,
+    /// The state still to be sent, and the view that it is read from.
+    state: Option<(Arc<View<S>>, Query)>,
+    position: Position,
+    /// Where a finite watch ends.
+    end: Option<Position>,
+    opened: bool,
+    dropped: bool,
+    /// The outbox when it was last looked at, and how much of it has been dealt with.
+    outbox: Pending,
+    announced_through: u64,
+    retired_through: u64,
+}
+
+impl<S: Snapshot> Watcher<S> {
+    /// `view` has reached the position that the watch starts after.
+    pub fn new(watch: Watch, view: &Arc<View<S>>) -> Result<Self> {
+        let query = Query::scope(watch.scope.clone());
+        if watch.start == Start::State || !watch.scope.is_all() {
+            query.validate()?;
+        }
+        let position = match watch.start {
+            Start::Now | Start::State => view.position(),
+            Start::After(position) => position,
+            Start::Oldest => view.replica.log_floor(),
+        };
+        view.log_after(position, 0)?;
+        let known = view.pending.span().filter(|_| watch.start == Start::Now);
+        Ok(Self {
+            state: (watch.start == Start::State).then(|| (view.clone(), query)),
+            position,
+            end: watch.finite.then(|| view.position()),
+            opened: false,
+            dropped: false,
+            outbox: view.pending.clone(),
+            announced_through: known.map_or(0, |entries| *entries.end()),
+            retired_through: 0,
+            watch,
+        })
+    }
+
+    /// What `caller` is watching, if its grant still allows it.
+    pub fn scopes(watch: &Watch, caller: &Member) -> Result<Scopes> {
+        if watch.scope.is_all() {
+            return Ok(caller.grant.read.clone());
+        }
+        caller.grant.check_read(watch.scope.ns(), watch.scope.prefix())?;
+        Ok(Scopes::from(vec![watch.scope.clone()]))
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.opened && self.end.is_some_and(|end| self.position.seq >= end.seq)
+    }
+
+    /// About a page of events, which may be none at all. `None` once `view` has nothing more.
+    pub fn poll(&mut self, view: &View<S>, caller: &Member, now: Timestamp) -> Result<Option<Vec<Event>>> {
+        let scopes = Self::scopes(&self.watch, caller)?;
+        if self.dropped {
+            return Err(Error::not_found(format!("namespace {:?} was dropped", self.watch.scope.ns())));
+        }
+        if !view.replica.has_reached(self.position) || !scopes.iter().all(|s| view.holds(s.ns(), s.prefix())) {
+            return Err(Error::history_lost(
+                "this node no longer holds what the watch was following; start again from the current state",
+            ));
+        }
+        if let Some((view, query)) = self.state.take() {
+            return self.read_state(view, query, now).map(Some);
+        }
+        if !std::mem::replace(&mut self.opened, true) {
+            return Ok(Some(vec![Event::Progress(self.position)]));
+        }
+        let teller = Teller { scopes, previous: self.watch.previous };
+        if self.position != view.position() {
+            let with_catalog = self.watch.scope.is_all() && caller.role.administers();
+            return self.read_log(view, &teller, with_catalog).map(Some);
+        }
+        self.read_outbox(&view.pending, &teller, now)
+    }
+
+    fn read_state(&mut self, view: Arc<View<S>>, query: Query, now: Timestamp) -> Result<Vec<Event>> {
+        // Pending writes are announced apart, so that each can be undone.
+        let page = Reader { pending: None, ..view.reader(now) }.page(&query, || true)?;
+        self.state = page.next.map(|token| (view, query.resume(token)));
+        Ok(Vec::from_iter((!page.items.is_empty()).then_some(Event::State(page.items))))
+    }
+
+    fn read_log(&mut self, view: &View<S>, teller: &Teller, with_catalog: bool) -> Result<Vec<Event>> {
+        let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
+        let drop = Effect::Row { key: Entry::Namespace(self.watch.scope.ns()).key(), row: None };
+        let mut events = Vec::new();
+        for Commit { position, time, author, priority, effects } in batch.commits {
+            if self.end.is_none() && effects.contains(&drop) {
+                self.dropped = true;
+                return Ok(events);
+            }
+            let by_another = self.watch.by.as_ref().is_some_and(|by| *by != author);
+            if by_another || self.watch.since > Some(time) || self.end.is_some_and(|end| position.seq > end.seq) {
+                continue;
+            }
+            let mut changes = teller.changes(&effects, time, false)?;
+            if with_catalog {
+                changes.extend(effects.iter().filter_map(catalog_change));
+            }
+            if !changes.is_empty() {
+                events.push(Event::Commit(Changes { position, time, author, priority, changes }));
+            }
+            self.position = position;
+        }
+        self.position = batch.through;
+        Ok(events)
+    }
+
+    /// Tells of one entry that has been rejected or added since the last look.
+    fn read_outbox(&mut self, outbox: &Pending, teller: &Teller, now: Timestamp) -> Result<Option<Vec<Event>>> {
+        let oldest = outbox.span().map_or(u64::MAX, |entries| *entries.start());
+        let retired = |(entry, _): &(u64, _)| *entry < oldest && *entry <= self.announced_through;
+        for (entry, effects) in self.outbox.entries_after(self.retired_through).take_while(retired) {
+            self.retired_through = entry;
+            let changes = teller.changes(effects, now, true)?;
+            if !changes.is_empty()
+                && let Some(cause) = outbox.rejection(entry)?
+            {
+                return Ok(Some(vec![Event::Undone { entry, changes, cause: cause.clone() }]));
+            }
+        }
+        self.outbox = outbox.clone();
+        for (entry, effects) in outbox.entries_after(self.announced_through) {
+            self.announced_through = entry;
+            let changes = teller.changes(effects, now, true)?;
+            if !changes.is_empty() {
+                return Ok(Some(vec![Event::Pending { entry, changes }]));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Words effects for one watcher.
+struct Teller {
+    scopes: Scopes,
+    previous: bool,
+}
+
+impl Teller {
+    fn changes(&self, effects: &[Effect], time: Timestamp, pending: bool) -> Result<Vec<Change>> {
+        let watched = effects.iter().filter(|effect| cut::covers(&self.scopes, effect.key()));
+        watched.filter_map(|effect| self.change(effect, time, pending).transpose()).collect()
+    }
+
+    fn change(&self, effect: &Effect, time: Timestamp, pending: bool) -> Result<Option<Change>> {
+        let parts = Scoped::parse(effect.key())?;
+        let (ns, id) = (parts.ns.to_owned(), parts.id.into_owned());
+        let key = effect.key().slice(parts.record.len()..);
+        Ok(match effect {
+            Effect::Row { .. } => None,
+            Effect::RangeDeleted { end, timestamp, .. } => {
+                let to = Scoped::parse(end)?.rest.map(Bytes::copy_from_slice);
+                Some(Change::DeleteRange { ns, id, from: key, to, timestamp: *timestamp })
+            }
+            Effect::Item { row, previous, .. } => {
+                let item = |cell: Cell| -> Option<Item> { cell.into_item(id.clone(), key.clone(), pending) };
+                let previous = previous.clone().filter(|_| self.previous).map(Cell::from_bytes);
+                let previous = previous.transpose()?.and_then(item);
+                let cell = row.clone().map(Cell::from_bytes).transpose()?;
+                let timestamp = cell.as_ref().map_or(time, |cell| cell.timestamp);
+                Some(match cell.and_then(item) {
+                    Some(item) => Change::Put { ns, item, previous },
+                    None => Change::Delete { ns, id, key, timestamp, previous },
+                })
+            }
+        })
+    }
+}
+
+fn catalog_change(effect: &Effect) -> Option<Change> {
+    let (key, row) = effect.write()?;
+    Some(Change::Catalog { entry: Entry::parse(key)?.to_string(), removed: row.is_none() })
+}

@@ -1,0 +1,218 @@
+//! Evaluating writes: conditions in serial namespaces, the merge rule in timestamp ones.
+//!
+//! An operation makes all of its checks before its first effect. So a refused one leaves the
+//! transaction as it was, and an independent write can go on.
+
+use std::cmp::Ordering;
+
+use bytes::Bytes;
+use foreshore_model::catalog::Member;
+use foreshore_model::codec::{Decode, Encode};
+use foreshore_model::commit::Effect;
+use foreshore_model::merge::{Cell, Content};
+use foreshore_model::{
+    Condition, DeleteRange, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result,
+    Timestamp, Value, Version, Write,
+};
+use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
+
+use crate::check::{check_op, check_stamp, refusal};
+use crate::chore::Chore;
+use crate::txn::Audience;
+use crate::{Once, Remembered, Txn, stamp};
+
+/// The cell that a put or a delete of one item leaves if it wins.
+pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: Version) -> Cell {
+    let Op::Put(put) = op else { return Cell::deleted(timestamp, version) };
+    let expires_at = match put.expiry.or(ns.rules.ttl.map(Expiry::After)) {
+        Some(Expiry::After(ttl)) => timestamp + ttl,
+        Some(Expiry::At(time)) => time,
+        Some(Expiry::Never) | None => Timestamp::MAX,
+    };
+    let content = Content { value: put.value.clone(), vector: put.vector.clone() };
+    Cell { timestamp, expires_at, version, content: Some(content) }
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// Evaluates a write, or recalls its receipt if it is a repeat.
+    pub fn write(&mut self, author: &Member, write: &Write) -> Result<Receipt> {
+        write.validate()?;
+        let mut once = Once::for_write(&author.name, write, self.catalog());
+        // A queued write may be older than any outcome kept. Its stamps make it safe to repeat.
+        once.take_if(|once| !write.stamps.is_empty() && !outcomes::within_window(once.request, self.now()));
+        if let Some(once) = &once
+            && let Some(remembered) = once.recall(self.snapshot(), self.now())?
+        {
+            return remembered.into_receipt();
+        }
+        let outcomes = self.apply(&author.grant, write)?;
+        let version = (self.effect_count() > 0).then(|| self.version());
+        let applied = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Applied(_)));
+        let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
+        if let Some(once) = once.filter(|_| applied) {
+            receipt.position = self.version().0;
+            self.remember(&once, &Remembered::Receipt(receipt.clone()))?;
+        }
+        Ok(receipt)
+    }
+
+    /// Evaluates the operations of a write, in order.
+    pub fn apply(&mut self, grant: &Grant, write: &Write) -> Result<Vec<Outcome>> {
+        let queued = !write.stamps.is_empty();
+        let mut clock = self.now();
+        let stamps =
+            if queued { write.stamps.clone() } else { stamp::settle(&self.reader(), write, &mut clock)? };
+        self.advance_to(clock);
+        let catalog = self.catalog().clone();
+        let evaluate = |(index, (op, stamp)): (usize, (&Op, Timestamp))| {
+            let outcome = check_op(&catalog, grant, op).and_then(|ns| match ns.mode {
+                Mode::Serial if queued => Err(Error::invalid(format!(
+                    "namespace {:?} is serial now, and takes no queued writes",
+                    ns.name
+                ))),
+                Mode::Serial => self.apply_serial(ns, op, stamp),
+                Mode::Timestamp => self.merge(ns, op, stamp, op.timestamp().or(queued.then_some(stamp))),
+            });
+            outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))
+        };
+        write.ops.iter().zip(stamps).enumerate().map(evaluate).collect()
+    }
+
+    fn apply_serial(&mut self, ns: &Namespace, op: &Op, stamp: Timestamp) -> Result<Outcome> {
+        if let Op::DeleteRange(delete) = op {
+            return self.delete_range(ns, delete, stamp);
+        }
+        let place = self.look(ns, op)?;
+        if let Some(condition) = op.condition() {
+            let visible = |old: &&Cell| self.reader().is_visible(old, place.tombstone);
+            check_condition(op, condition, place.old.as_ref().filter(visible))?;
+        }
+        // A restored timestamp must stay below later range deletes, and above those before it.
+        let restored = op.timestamp().filter(|own| *own < stamp && Some(*own) > place.tombstone);
+        let cell = cell_for(ns, op, restored.unwrap_or(stamp), self.version());
+        let timestamp = cell.timestamp;
+        let new = Some(cell).filter(|cell| cell.expires_at > self.now());
+        self.replace(&place, new.as_ref())?;
+        Ok(Outcome::Applied(timestamp))
+    }
+
+    /// `chosen` is the timestamp if it came from outside the core.
+    fn merge(
+        &mut self,
+        ns: &Namespace,
+        op: &Op,
+        stamp: Timestamp,
+        chosen: Option<Timestamp>,
+    ) -> Result<Outcome> {
+        if let Op::DeleteRange(delete) = op {
+            check_stamp(ns, chosen, self.now())?;
+            return self.delete_range(ns, delete, stamp);
+        }
+        let place = self.look(ns, op)?;
+        let mut new = cell_for(ns, op, stamp, self.version());
+        let order = place.old.as_ref().map(|old| self.reader().rank(&place.key, &new, old));
+        let order = order.transpose()?.unwrap_or(Ordering::Greater);
+        let hidden = new.is_hidden_by(place.tombstone);
+        // Before the window is checked: a write resent after a lost reply was applied, however late.
+        if order.is_eq() && !hidden {
+            return Ok(Outcome::Applied(stamp));
+        }
+        check_stamp(ns, chosen, self.now())?;
+        if order.is_lt() || hidden {
+            let winner = place.old.map(|old| old.timestamp).max(place.tombstone);
+            return Ok(Outcome::Superseded(winner.unwrap_or(stamp)));
+        }
+        if new.expires_at <= self.now() {
+            new.content = None;
+        }
+        self.replace(&place, Some(&new))?;
+        if stamp > self.now() && new.content.is_some() {
+            self.note_ahead(ns, op.id(), stamp)?;
+        }
+        Ok(Outcome::Applied(stamp))
+    }
+
+    fn look(&self, ns: &Namespace, op: &Op) -> Result<Place> {
+        let (reader, key) = (self.reader(), keys::item(ns, op.id(), op.key()));
+        if let Op::Put(Put { value: Value::Large(large), .. }) = op {
+            self.check_sealed(&key, large)?;
+        }
+        Ok(Place { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
+    }
+
+    fn replace(&mut self, place: &Place, new: Option<&Cell>) -> Result<()> {
+        if let Some(Content { value: Value::Large(large), .. }) = new.and_then(|new| new.content.as_ref()) {
+            self.claim_upload(&place.key, large)?;
+        }
+        let audience = match (&place.old, new) {
+            (None, None) => return Ok(()),
+            (Some(old), _) if old.is_hidden_by(place.tombstone) => Audience::Nobody,
+            _ => Audience::Watchers,
+        };
+        self.set_cell(&place.key, place.old.as_ref(), new, audience)
+    }
+
+    /// Keeps the record's latest future stamp until the clock has passed it.
+    fn note_ahead(&mut self, ns: &Namespace, id: &str, stamp: Timestamp) -> Result<()> {
+        let key = keys::scoped(Table::Ahead, ns, id, &[]);
+        let known = self.rows.get(&key)?.map(Timestamp::from_bytes).transpose()?;
+        if known >= Some(stamp) {
+            return Ok(());
+        }
+        let forget = Chore::Free(vec![key.clone()..keys::successor(&key)]);
+        if let Some(known) = known {
+            self.set_row(forget.due_key(known), None)?;
+        }
+        self.schedule(stamp, &forget)?;
+        self.set_row(key, Some(stamp.to_bytes()))
+    }
+
+    /// Lays the delete over the record's fragments wherever it is the later.
+    fn delete_range(&mut self, ns: &Namespace, delete: &DeleteRange, stamp: Timestamp) -> Result<Outcome> {
+        let new = Fragment::of(ns, delete, stamp);
+        let record_end = keys::items(ns, &delete.id, &[], None).end;
+        let overlaps = |old: &Result<Fragment>| old.as_ref().map_or(true, |old| old.items.start < new.items.end);
+        let overlapped = Fragment::after(&self.rows, &new.items.start, &record_end).take_while(overlaps);
+        let (earlier, standing): (Vec<_>, Vec<_>) =
+            overlapped.collect::<Result<Vec<_>>>()?.into_iter().partition(|old| old.timestamp < stamp);
+
+        let holes: Vec<_> = standing.iter().map(|old| old.items.clone()).collect();
+        let won = new.without(&holes);
+        if won.is_empty() {
+            let least = standing.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
+            return Ok(least.map_or(Outcome::Applied(stamp), Outcome::Superseded));
+        }
+        earlier.iter().try_for_each(|old| self.remove_fragment(old))?;
+        let remains = earlier.iter().flat_map(|old| old.without(std::slice::from_ref(&new.items)));
+        remains.chain(won).try_for_each(|fragment| self.add_fragment(&fragment))?;
+
+        let (key, end) = (new.items.start.clone(), new.items.end.clone());
+        self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
+        let now = self.tick();
+        self.schedule(now, &Chore::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
+        Ok(Outcome::Applied(stamp))
+    }
+}
+
+/// What an operation on one item finds.
+struct Place {
+    key: Bytes,
+    old: Option<Cell>,
+    tombstone: Option<Timestamp>,
+}
+
+fn check_condition(op: &Op, condition: Condition, visible: Option<&Cell>) -> Result<()> {
+    let why = match (condition, visible) {
+        (Condition::Absent, None) => return Ok(()),
+        (Condition::Version(wanted), Some(cell)) if cell.version == wanted => return Ok(()),
+        (Condition::Absent, Some(_)) => "exists".to_owned(),
+        (Condition::Version(_), None) => "does not exist".to_owned(),
+        (Condition::Version(wanted), Some(_)) => format!("is no longer at version {wanted}"),
+    };
+    let key = if op.key().is_empty() { String::new() } else { format!(" key \"{}\"", op.key().escape_ascii()) };
+    Err(Error::condition_failed(format!(
+        "condition failed: {:?}{key} in namespace {:?} {why}; nothing was written",
+        op.id(),
+        op.ns()
+    )))
+}

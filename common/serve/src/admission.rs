@@ -1,0 +1,123 @@
+//! Admission by bytes in flight.
+//!
+//! A request is admitted before its body is read, and holds its bytes until its reply has left. So
+//! a flood waits in its sender's buffers, held back by QUIC's flow control, and not in ours.
+//!
+//! Each connection has a small allowance of its own, and beyond that a share of the node's pool.
+//! However many others are flooding, a client that stays within its allowance never waits for them.
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::Lane;
+
+/// What any request is charged, for its task and its place in each queue.
+const OVERHEAD: usize = 4 << 10;
+/// A write is in memory as a frame, as operations, as effects and as a log entry.
+const COPIES: usize = 4;
+const ALLOWANCE: usize = 64 << 10;
+/// One connection may take this fraction of the pool.
+const SHARES: usize = 8;
+
+pub(crate) fn request_cost(frame_bytes: usize) -> usize {
+    OVERHEAD + frame_bytes * COPIES
+}
+
+pub(crate) struct Pool {
+    bytes: Arc<Semaphore>,
+    share: usize,
+}
+
+/// One connection's way in.
+pub(crate) struct Gate {
+    allowance: Arc<Semaphore>,
+    share: Arc<Semaphore>,
+    pool: Arc<Semaphore>,
+    largest: usize,
+}
+
+/// Bytes in flight, given back when dropped.
+pub(crate) struct Admitted {
+    connection: OwnedSemaphorePermit,
+    pool: Option<OwnedSemaphorePermit>,
+}
+
+impl Pool {
+    pub fn new(bytes: u64) -> Self {
+        let share = (bytes / SHARES as u64).clamp(ALLOWANCE as u64, u32::MAX.into()) as usize;
+        Self { bytes: Arc::new(Semaphore::new(share * SHARES)), share }
+    }
+
+    pub fn gate(&self) -> Gate {
+        Gate {
+            allowance: Arc::new(Semaphore::new(ALLOWANCE)),
+            share: Arc::new(Semaphore::new(self.share)),
+            pool: self.bytes.clone(),
+            largest: self.share,
+        }
+    }
+}
+
+async fn take(bytes: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePermit {
+    bytes.clone().acquire_many_owned(count as u32).await.expect("never closed")
+}
+
+impl Gate {
+    /// Waits for room. What is larger than a share takes the whole share, and so runs alone.
+    pub async fn admit(&self, bytes: usize) -> Admitted {
+        let bytes = bytes.min(self.largest);
+        let from_pool = async {
+            let connection = take(&self.share, bytes).await;
+            Admitted { connection, pool: Some(take(&self.pool, bytes).await) }
+        };
+        tokio::select! {
+            biased;
+            connection = take(&self.allowance, bytes), if bytes <= ALLOWANCE => Admitted { connection, pool: None },
+            admitted = from_pool => admitted,
+        }
+    }
+
+    /// Exchanges `admitted` for at least `bytes`. It lets go first, since waiting while holding
+    /// could deadlock.
+    pub async fn grow(&self, admitted: Admitted, bytes: usize) -> Admitted {
+        if bytes.min(self.largest) <= admitted.connection.num_permits() {
+            return admitted;
+        }
+        drop(admitted);
+        self.admit(bytes).await
+    }
+}
+
+impl Admitted {
+    pub fn lane(&self) -> Lane {
+        if self.pool.is_some() { Lane::Heavy } else { Lane::Light }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn flood(gate: &Gate) -> Vec<Admitted> {
+        std::iter::from_fn(|| gate.admit(OVERHEAD).now_or_never()).collect()
+    }
+
+    #[test]
+    fn floods_stay_within_the_pool_and_a_polite_client_is_still_admitted() {
+        let pool = Pool::new(1 << 20);
+        let gates: Vec<_> = (0..20).map(|_| pool.gate()).collect();
+        let floods: Vec<_> = gates.iter().map(flood).collect();
+        assert_eq!(floods[0].len() * OVERHEAD, (1 << 20) / SHARES + ALLOWANCE);
+        let admitted: usize = floods.iter().map(Vec::len).sum();
+        assert_eq!(admitted * OVERHEAD, (1 << 20) + 20 * ALLOWANCE);
+
+        let polite = pool.gate();
+        assert_eq!(polite.admit(request_cost(100)).now_or_never().unwrap().lane(), Lane::Light);
+        assert!(polite.admit(1 << 20).now_or_never().is_none());
+        drop(floods);
+        assert_eq!(polite.admit(1 << 30).now_or_never().unwrap().lane(), Lane::Heavy);
+    }
+}

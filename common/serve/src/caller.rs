@@ -1,0 +1,93 @@
+//! Who is asking, and what they may do.
+//!
+//! A certificate only says who its holder is. The grant is looked up in the catalog for every
+//! request and at every step of a watch or feed, so changes to it apply to open connections.
+
+use std::sync::Arc;
+
+use foreshore_model::catalog::Member;
+use foreshore_model::{Error, Result, Role, limits};
+use foreshore_state::Catalog;
+use foreshore_wire::Peer;
+
+/// The other end of a connection, as TLS has proved it.
+#[derive(Clone, Debug)]
+pub enum Identity {
+    /// The node itself: the application that embeds it, or whoever can read its folder.
+    Local,
+    Peer(Arc<Peer>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// The author. For a forwarded request, its grant is cut down to that of every hop.
+    pub member: Arc<Member>,
+    /// The author and each hop up to this node. Empty for the node itself.
+    pub chain: Vec<String>,
+}
+
+impl Identity {
+    pub(crate) fn of(peer: Peer, own: &Member) -> Self {
+        if peer.key == own.key { Self::Local } else { Self::Peer(Arc::new(peer)) }
+    }
+
+    pub(crate) fn member(&self, own: &Arc<Member>, catalog: &Catalog) -> Result<Arc<Member>> {
+        match self {
+            Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
+            Self::Peer(peer) => {
+                let member = catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
+                member.cloned().ok_or_else(|| unknown(&peer.name, own))
+            }
+        }
+    }
+
+    /// The caller of a request that names `via` as its author and earlier hops.
+    pub fn caller(&self, own: &Arc<Member>, catalog: &Catalog, via: &[String]) -> Result<Caller> {
+        let member = self.member(own, catalog)?;
+        let chain = match self {
+            Self::Local => Vec::new(),
+            Self::Peer(peer) => vec![peer.name.clone()],
+        };
+        Caller { member, chain }.on_behalf_of(via, own, catalog)
+    }
+}
+
+impl Caller {
+    /// An edge can claim any author, but gains nothing by it: its own grant still bounds the request.
+    pub fn on_behalf_of(&self, via: &[String], own: &Member, catalog: &Catalog) -> Result<Self> {
+        let Some(author) = via.first() else { return Ok(self.clone()) };
+        if self.member.role != Role::Edge {
+            return Err(Error::denied("only an edge may forward another member's request"));
+        }
+        limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
+        let lookup = |name: &String| catalog.members.get(name).ok_or_else(|| unknown(name, own));
+        let mut member = Member::clone(lookup(author)?);
+        for hop in &via[1..] {
+            member.grant = member.grant.intersection(&lookup(hop)?.grant);
+        }
+        member.grant = member.grant.intersection(&self.member.grant);
+        // Administration is never forwarded.
+        if member.role.administers() {
+            member.role = Role::Client;
+        }
+        Ok(Self { member: Arc::new(member), chain: [via, &self.chain].concat() })
+    }
+
+    pub fn check_administers(&self) -> Result<()> {
+        if self.member.role.administers() {
+            return Ok(());
+        }
+        let (name, role) = (&self.member.name, self.member.role);
+        Err(Error::denied(format!(
+            "this takes an administrator at a core, and {name:?} has role {role}; \
+             use the core's folder or an admin's profile"
+        )))
+    }
+}
+
+fn unknown(name: &str, own: &Member) -> Error {
+    Error::denied(match own.role {
+        Role::Core => format!("{name:?} is not a member any more: it was revoked; ask for a new ticket"),
+        _ => format!("edge {:?} does not serve {name:?}: it was revoked, or their grants share nothing", own.name),
+    })
+}

@@ -1,0 +1,20 @@
+//! What any node does for a peer: admission, grants, reads, watches and feeds.
+//!
+//! A core and an edge each implement [`Node`] for what only they can do, and share the rest. An
+//! application with an embedded edge calls the same [`Service`] that [`Server`] puts on the network.
+
+mod admission;
+mod caller;
+mod feed;
+mod node;
+mod reads;
+mod server;
+mod service;
+mod stream;
+mod watch;
+
+pub use caller::{Caller, Identity};
+pub use node::{Ask, Lane, Node, blocking, forward, wait_for};
+pub use server::Server;
+pub use service::Service;
+pub use watch::Watching;

@@ -1,0 +1,113 @@
+//! The seam between what all nodes share and what a core or an edge does its own way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::catalog::Member;
+use foreshore_model::{Error, Position, Result, Role, Timestamp};
+use foreshore_state::{KeyRange, Snapshot, View};
+use foreshore_wire::{Client, Context, Enrol, Enrolled, Reply, Request};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use crate::Caller;
+
+pub trait Node: Send + Sync + 'static {
+    type Snapshot: Snapshot + Send + Sync + 'static;
+
+    /// The node itself, as it enrolled.
+    fn member(&self) -> &Arc<Member>;
+
+    fn views(&self) -> &watch::Receiver<Arc<View<Self::Snapshot>>>;
+
+    /// The core's time, as well as this node knows it.
+    fn now(&self) -> Timestamp;
+
+    /// A view taken after this call holds all that the core had committed by the time returned.
+    fn fresh_as_of(&self) -> Option<Timestamp>;
+
+    /// Whether every view is the latest, with no one to ask.
+    fn is_latest(&self) -> bool;
+
+    /// The core's newest position. Fails as history lost if `within` is not in the core's history.
+    fn head(&self, within: Option<Position>, deadline: Instant) -> impl Future<Output = Result<Position>> + Send;
+
+    /// The way to a node that knows more. Fails fast if there is none.
+    fn upstream(&self, deadline: Instant) -> impl Future<Output = Result<Client>> + Send;
+
+    /// Answers what is no read. The caller's grant has been checked as far as the request tells.
+    fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> impl Future<Output = Result<Reply>> + Send;
+
+    fn enrol(&self, enrol: Enrol) -> impl Future<Output = Result<Enrolled>> + Send;
+
+    /// Roughly what the store holds in these ranges.
+    fn approximate_bytes(&self, ranges: &[KeyRange]) -> u64;
+
+    /// Notes that a member has connected.
+    fn greet(&self, _member: &str) {}
+
+    fn view(&self) -> Arc<View<Self::Snapshot>> {
+        self.views().borrow().clone()
+    }
+
+    fn is_core(&self) -> bool {
+        self.member().role == Role::Core
+    }
+}
+
+/// The circumstances of one request.
+#[derive(Clone, Debug)]
+pub struct Ask {
+    pub caller: Caller,
+    pub context: Context,
+    pub deadline: Instant,
+    pub lane: Lane,
+}
+
+/// Where a request stands in the queue for the sequencer, soonest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// From a client that has little else in flight.
+    Light,
+    Heavy,
+    Background,
+}
+
+impl Ask {
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// The context to forward with, which names the author and every hop so far.
+    pub(crate) fn onward(&self) -> Context {
+        Context { via: self.caller.chain.clone(), ..self.context.clone() }
+    }
+}
+
+/// Has the upstream answer on the caller's behalf.
+pub async fn forward<N: Node>(node: &N, request: Request, ask: &Ask) -> Result<Reply> {
+    node.upstream(ask.deadline).await?.request(request, ask.onward(), ask.time_left()).await
+}
+
+/// The first view that passes `test`, unless the deadline comes first or the node stops.
+pub async fn wait_for<N: Node>(
+    node: &N,
+    deadline: Instant,
+    mut test: impl FnMut(&View<N::Snapshot>) -> bool + Send,
+) -> Option<Arc<View<N::Snapshot>>> {
+    let mut views = node.views().clone();
+    let passed = timeout_at(deadline, views.wait_for(|view| test(view))).await;
+    Some(passed.ok()?.ok()?.clone())
+}
+
+/// Runs disk or CPU work away from the threads that serve the network.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|stopped| match stopped.is_panic() {
+        true => Err(Error::internal(format!("the request failed on a bug: {stopped}"))),
+        false => Err(stopping()),
+    })
+}
+
+pub(crate) fn stopping() -> Error {
+    Error::unavailable("the node is stopping")
+}

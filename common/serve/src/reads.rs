@@ -1,0 +1,169 @@
+//! Reads: answered from a view that is fresh enough and holds the data, or else by the upstream.
+//! A node that can do neither fails; it never takes what it lacks for absent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Get, Grant, Item, Position, Query, ReadLevel, Result};
+use foreshore_state::{Snapshot, Table, View, keys};
+use foreshore_wire::{ChunkId, Context, Reply, Request};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{Ask, Identity, Node, Service, blocking, forward, wait_for};
+
+/// How long an edge waits for its feed to bring a position, before it asks its upstream instead.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(1);
+/// How long one page may search.
+const SCAN_SLICE: Duration = Duration::from_millis(50);
+
+/// A namespace and an id, or a prefix of ids.
+type Subject<'a> = (&'a str, &'a str);
+
+impl<N: Node> Service<N> {
+    /// Answers a get on the spot if nothing has to be waited for. It needs no runtime.
+    pub fn get_now(&self, identity: &Identity, get: &Get, context: &Context) -> Option<Result<(Option<Item>, Position)>> {
+        let fresh = !self.must_ask_for_head(context);
+        let view = self.node.view();
+        let reached = required(context).all(|position| view.replica.has_reached(position));
+        if !(fresh && reached && context.via.is_empty() && self.can_answer(&view, (&get.ns, &get.id))) {
+            return None;
+        }
+        let member = identity.member(self.node.member(), view.catalog());
+        let allowed = member.and_then(|member| member.grant.check_read(&get.ns, &get.id));
+        Some(allowed.and_then(|()| self.get(&view, get)).map(|item| (item, view.position())))
+    }
+
+    pub(crate) async fn read(&self, request: Request, ask: Ask) -> Result<Reply> {
+        let grant = &ask.caller.member.grant;
+        let subject = check(&request, grant)?;
+        let view = match (self.fresh_view(subject, &ask).await?, &request) {
+            (Some(view), Request::Namespace(name)) if !self.knows(&view, name) => None,
+            (view, _) => view,
+        };
+        let Some(view) = view else {
+            let ask = self.after_pending_writes(subject, ask).await?;
+            return forward(&*self.node, request, &ask).await.map_err(|error| not_here(error, &*self.node));
+        };
+        let catalog = view.catalog();
+        Ok(match request {
+            Request::Get(get) => Reply::Item { item: self.get(&view, &get)?, position: view.position() },
+            Request::Query(query) => return self.page(view, query, ask.deadline).await,
+            Request::GetChunk(ChunkId { ns, id, upload, index }) => {
+                let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
+                Reply::Chunk(blocking(move || view.get(&keys::chunk(&upload, index))).await?)
+            }
+            Request::Namespace(name) => Reply::Namespace(catalog.namespace(&name)?.clone()),
+            Request::Namespaces => {
+                let granted = catalog.namespaces.values().filter(|ns| grant.touches(&ns.name));
+                Reply::Namespaces(granted.map(|ns| (**ns).clone()).collect())
+            }
+            _ => {
+                let granted = catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
+                Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
+            }
+        })
+    }
+
+    fn get(&self, view: &View<N::Snapshot>, get: &Get) -> Result<Option<Item>> {
+        get.validate()?;
+        view.reader(self.node.now()).get(view.catalog().namespace(&get.ns)?, &get.id, &get.key)
+    }
+
+    async fn page(&self, view: Arc<View<N::Snapshot>>, query: Box<Query>, deadline: Instant) -> Result<Reply> {
+        // A scan that gets no turn in half its time runs all the same, for the shortest slice.
+        let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
+        let turn = timeout_at(halfway, self.scans.clone().acquire_owned()).await;
+        let now = self.node.now();
+        blocking(move || {
+            let (_turn, stop) = (turn, halfway.min(Instant::now() + SCAN_SLICE));
+            view.reader(now).page(&query, || Instant::now() >= stop).map(Reply::Page)
+        })
+        .await
+    }
+
+    /// A namespace that an edge has not heard of may have been created a moment ago.
+    fn knows(&self, view: &View<N::Snapshot>, ns: &str) -> bool {
+        self.node.is_core() || view.catalog().find_namespace(ns).is_some()
+    }
+
+    fn can_answer(&self, view: &View<N::Snapshot>, (ns, id): Subject) -> bool {
+        self.node.is_core() || (view.holds(ns, id) && self.knows(view, ns))
+    }
+
+    fn must_ask_for_head(&self, context: &Context) -> bool {
+        let default = if self.node.is_core() { ReadLevel::Latest } else { ReadLevel::Local };
+        match context.level.unwrap_or(default) {
+            ReadLevel::Local | ReadLevel::AtLeast(_) => false,
+            _ if self.node.is_latest() => false,
+            ReadLevel::MaxStale(age) => self.node.fresh_as_of() < Some(self.node.now() - age),
+            ReadLevel::Latest => true,
+        }
+    }
+
+    /// A view that is as fresh as asked and holds `subject`. None if the upstream has to answer.
+    pub(crate) async fn fresh_view(&self, subject: Option<Subject<'_>>, ask: &Ask) -> Result<Option<Arc<View<N::Snapshot>>>> {
+        let node = &*self.node;
+        let holds = |view: &View<_>| view.held.is_some() && subject.is_none_or(|it| self.can_answer(view, it));
+        if !holds(&node.view()) {
+            return Ok(None);
+        }
+        let mut positions: Vec<_> = required(&ask.context).collect();
+        if self.must_ask_for_head(&ask.context) {
+            positions.push(node.head(None, ask.deadline).await?);
+        }
+        if node.is_core() {
+            for position in &positions {
+                if !node.view().replica.has_reached(*position) {
+                    node.head(Some(*position), ask.deadline).await?;
+                }
+            }
+        }
+        let patience = Instant::now() + CATCH_UP_PATIENCE.min(ask.time_left() / 2);
+        let reached = |view: &View<_>| positions.iter().all(|position| view.replica.has_reached(*position));
+        Ok(wait_for(node, patience, reached).await.filter(|view| holds(view)))
+    }
+
+    /// The upstream cannot show writes that are still in this edge's outbox, so they go first.
+    async fn after_pending_writes(&self, subject: Option<Subject<'_>>, mut ask: Ask) -> Result<Ask> {
+        let view = self.node.view();
+        let items = subject.and_then(|(ns, id)| Some(keys::scope(Table::Item, view.catalog().find_namespace(ns)?, id)));
+        let Some(entries) = view.pending.span().filter(|_| items.is_some_and(|it| view.pending.touches(it))) else {
+            return Ok(ask);
+        };
+        drop(view);
+        self.node.upstream(ask.deadline).await.map_err(|error| not_here(error, &*self.node))?;
+        let sent = |view: &View<_>| view.pending.span().is_none_or(|left| left.start() > entries.end());
+        let view = wait_for(&*self.node, ask.deadline, sent).await.ok_or_else(|| {
+            Error::unavailable("this read has to go upstream, and the edge's own writes have yet to get there")
+        })?;
+        ask.context.seen = ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
+        Ok(ask)
+    }
+}
+
+/// The positions that a read must not be behind.
+fn required(context: &Context) -> impl Iterator<Item = Position> {
+    let asked = if let Some(ReadLevel::AtLeast(position)) = context.level { Some(position) } else { None };
+    context.seen.into_iter().chain(asked)
+}
+
+/// Checks a read against limits and the grant, and returns what data it needs.
+fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>> {
+    let (ns, id) = match request {
+        Request::Get(get) => get.validate().map(|()| (&*get.ns, &*get.id))?,
+        Request::Query(query) => query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?,
+        Request::GetChunk(chunk) => (&*chunk.ns, &*chunk.id),
+        Request::Namespace(name) if !grant.touches(name) => (&**name, ""),
+        _ => return Ok(None),
+    };
+    grant.check_read(ns, id).map(|()| Some((ns, id)))
+}
+
+/// Says why a read that failed upstream could not be served here either.
+pub(crate) fn not_here<N: Node>(error: Error, node: &N) -> Error {
+    match node.view().held {
+        _ if !error.is_transient() => error,
+        Some(_) => error.context("this edge does not hold what was asked for"),
+        None => error.context("this edge has not finished its first copy"),
+    }
+}

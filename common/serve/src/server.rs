@@ -1,0 +1,177 @@
+//! Accepting connections, and cutting them when their member is revoked.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Result};
+use foreshore_state::{Catalog, View};
+use foreshore_wire::{Accepted, Arrival, Handshake, Listener, close_with};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::admission::Pool;
+use crate::node::stopping;
+use crate::stream::Connection;
+use crate::{Identity, Node, Service, wait_for};
+
+const MAX_CONNECTIONS: usize = 4096;
+const MAX_HANDSHAKES: usize = 256;
+/// How long an edge waits for a member that it does not know, who may have enrolled a moment ago.
+const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A [`Service`] on the network.
+pub struct Server {
+    listener: Arc<Listener>,
+    tasks: Tasks,
+}
+
+/// The tasks of one server, which all end when it closes.
+#[derive(Clone, Default)]
+pub(crate) struct Tasks {
+    tracker: TaskTracker,
+    closing: CancellationToken,
+}
+
+impl Tasks {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(task));
+    }
+}
+
+struct Acceptor<N> {
+    service: Arc<Service<N>>,
+    pool: Pool,
+    catalogs: watch::Receiver<Arc<Catalog>>,
+    tasks: Tasks,
+}
+
+impl Server {
+    /// `bytes_in_flight` bounds the requests and replies that the node holds at one time.
+    pub fn start<N: Node>(listener: Listener, service: Arc<Service<N>>, bytes_in_flight: u64) -> Self {
+        let (listener, tasks) = (Arc::new(listener), Tasks::default());
+        let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
+        tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
+        let acceptor = Acceptor { service, pool: Pool::new(bytes_in_flight), catalogs, tasks: tasks.clone() };
+        tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
+        Self { listener, tasks }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.listener.address()
+    }
+
+    /// Tells every peer, and returns once nothing of the server is left running.
+    pub async fn close(&self) {
+        self.listener.close().await;
+        self.tasks.closing.cancel();
+        self.tasks.tracker.close();
+        self.tasks.tracker.wait().await;
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.tasks.closing.cancel();
+    }
+}
+
+/// Lets idle connections wake for a change of members, and not for every write.
+async fn publish_catalogs<S>(mut views: watch::Receiver<Arc<View<S>>>, catalogs: watch::Sender<Arc<Catalog>>) {
+    while views.changed().await.is_ok() {
+        let latest = views.borrow_and_update().replica.catalog.clone();
+        catalogs.send_if_modified(|known| !std::mem::replace(known, latest.clone()).members.ptr_eq(&latest.members));
+    }
+}
+
+impl<N: Node> Acceptor<N> {
+    async fn accept(self: Arc<Self>, listener: Arc<Listener>) {
+        let [connections, handshakes] = [MAX_CONNECTIONS, MAX_HANDSHAKES].map(|max| Arc::new(Semaphore::new(max)));
+        while let Ok(handshake) = handshakes.clone().acquire_owned().await
+            && let Some(arrival) = listener.accept().await
+        {
+            let Ok(slot) = connections.clone().try_acquire_owned() else {
+                arrival.refuse();
+                continue;
+            };
+            let acceptor = self.clone();
+            self.tasks.spawn(async move {
+                if let Err(error) = acceptor.serve(arrival, handshake).await {
+                    tracing::info!("refused a connection: {error}");
+                }
+                drop(slot);
+            });
+        }
+    }
+
+    async fn serve(&self, arrival: Arrival, turn: OwnedSemaphorePermit) -> Result<()> {
+        let handshake = arrival.handshake().await?;
+        let Some((identity, Accepted { connection, compress })) = self.greet(handshake).await? else {
+            return Ok(());
+        };
+        drop(turn);
+        let shared = Arc::new(Connection {
+            service: self.service.clone(),
+            identity,
+            gate: self.pool.gate(),
+            compress,
+            quic: connection,
+            tasks: self.tasks.clone(),
+        });
+        let mut catalogs = self.catalogs.clone();
+        loop {
+            tokio::select! {
+                stream = shared.quic.accept_bi() => match stream {
+                    Ok(stream) => self.tasks.spawn(shared.clone().serve(stream)),
+                    Err(_) => return Ok(()),
+                },
+                changed = catalogs.changed() => {
+                    let node = &self.service.node;
+                    let member = shared.identity.member(node.member(), node.view().catalog());
+                    if let Err(error) = changed.map_err(|_| stopping()).and(member) {
+                        close_with(&shared.quic, &error);
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    /// None for a peer that only came to enrol.
+    async fn greet(&self, mut handshake: Handshake) -> Result<Option<(Identity, Accepted)>> {
+        let node = &self.service.node;
+        let refusal = match (handshake.hello.enrol.take(), handshake.peer.take()) {
+            (Some(enrol), _) => match node.enrol(enrol).await {
+                Ok(enrolled) => {
+                    handshake.enrolled(enrolled).await;
+                    return Ok(None);
+                }
+                Err(error) => error,
+            },
+            (None, Some(peer)) => match self.identify(Identity::of(peer, node.member())).await {
+                Ok(identity) => return Ok(Some((identity, handshake.welcome(node.member().role, node.now()).await?))),
+                Err(error) => error,
+            },
+            (None, None) => Error::denied("a connection needs a certificate; `login` with a ticket gets one"),
+        };
+        handshake.refuse(refusal.clone()).await;
+        Err(refusal)
+    }
+
+    async fn identify(&self, identity: Identity) -> Result<Identity> {
+        let node = &*self.service.node;
+        let member = |view: &View<_>| identity.member(node.member(), view.catalog());
+        if !node.is_core() {
+            wait_for(node, Instant::now() + NEW_MEMBER_PATIENCE, |view| member(view).is_ok()).await;
+        }
+        let view = node.view();
+        match member(&view) {
+            Ok(member) => node.greet(&member.name),
+            Err(_) if view.held.is_none() => return Err(Error::unavailable("this edge has not finished its first copy")),
+            Err(error) => return Err(error),
+        }
+        Ok(identity)
+    }
+}

@@ -1,0 +1,72 @@
+//! The one door for requests, whether they come over QUIC or from the embedding application.
+
+use std::sync::Arc;
+
+use foreshore_model::catalog::PLUGIN_NAMESPACE;
+use foreshore_model::{Error, Result, Role};
+use foreshore_wire::{ChunkId, Context, Reply, Request};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use crate::{Ask, Caller, Identity, Lane, Node};
+
+/// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
+const CONCURRENT_SCANS: usize = 4;
+
+pub struct Service<N> {
+    pub node: Arc<N>,
+    pub(crate) scans: Arc<Semaphore>,
+}
+
+impl<N: Node> Service<N> {
+    pub fn new(node: Arc<N>) -> Arc<Self> {
+        Arc::new(Self { node, scans: Arc::new(Semaphore::new(CONCURRENT_SCANS)) })
+    }
+
+    pub(crate) fn ask(&self, identity: &Identity, context: Context, deadline: Instant, lane: Lane) -> Result<Ask> {
+        let caller = identity.caller(self.node.member(), self.node.view().catalog(), &context.via)?;
+        Ok(Ask { caller, context, deadline, lane })
+    }
+
+    pub async fn answer(
+        &self,
+        identity: &Identity,
+        request: Request,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Reply> {
+        let lane = if request.is_bulk() { Lane::Background } else { lane };
+        let ask = self.ask(identity, context, deadline, lane)?;
+        match request {
+            Request::Get(_)
+            | Request::Query(_)
+            | Request::GetChunk(_)
+            | Request::Namespace(_)
+            | Request::Namespaces
+            | Request::Plugins => self.read(request, ask).await,
+            Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
+            request => {
+                authorise(&request, &ask.caller, identity)?;
+                self.node.handle(request, ask).await
+            }
+        }
+    }
+}
+
+/// The operations of a write are checked where it is evaluated, against the grant as it is then.
+fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<()> {
+    let grant = &caller.member.grant;
+    match request {
+        Request::Write(_) | Request::Status | Request::Sync | Request::Decision(_) => Ok(()),
+        Request::PutChunk { chunk: ChunkId { ns, id, .. }, .. } | Request::Seal { ns, id, .. } => {
+            if ns == PLUGIN_NAMESPACE { caller.check_administers() } else { grant.check_write(ns, id) }
+        }
+        Request::Call(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
+        Request::Deliver(_) | Request::Report(_) if caller.member.role == Role::Edge => Ok(()),
+        Request::Deliver(_) | Request::Report(_) => Err(Error::denied("only an edge may send this")),
+        // The outbox holds every client's writes.
+        Request::Outbox { .. } | Request::Dismiss { .. } if matches!(identity, Identity::Local) => Ok(()),
+        _ => caller.check_administers(),
+    }
+}

@@ -1,0 +1,113 @@
+//! Driving a watch: on this node's log if it holds the scope, and otherwise on the upstream's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_engine::Watcher;
+use foreshore_model::{Event, Position, ReadLevel, Result, Start, Watch};
+use foreshore_state::View;
+use foreshore_wire::{Context, Reply, Request, Subscription};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use crate::node::stopping;
+use crate::reads::not_here;
+use crate::{Identity, Lane, Node, Service};
+
+/// How often a watcher of a quiet scope on a busy node is given a newer position to resume from.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// An open watch. It reads only when asked, so a slow watcher costs the node no memory.
+pub struct Watching<N: Node> {
+    node: Arc<N>,
+    identity: Identity,
+    via: Vec<String>,
+    source: Source<N::Snapshot>,
+}
+
+enum Source<S> {
+    Local(Box<Local<S>>),
+    Upstream(Box<Watch>, Box<Subscription>),
+}
+
+struct Local<S> {
+    watcher: Watcher<S>,
+    views: watch::Receiver<Arc<View<S>>>,
+    /// The last position that the watcher was told of, and when.
+    told: (Option<Position>, Instant),
+}
+
+impl<N: Node> Service<N> {
+    pub async fn watch(&self, identity: &Identity, watch: Watch, mut context: Context, deadline: Instant) -> Result<Watching<N>> {
+        if let Start::After(position) = watch.start {
+            context.level = Some(ReadLevel::AtLeast(position));
+        }
+        let ask = self.ask(identity, context, deadline, Lane::Light)?;
+        let scopes = Watcher::<N::Snapshot>::scopes(&watch, &ask.caller.member)?;
+        let subject = (!watch.scope.is_all()).then(|| (watch.scope.ns(), watch.scope.prefix()));
+        let view = self.fresh_view(subject, &ask).await?;
+        let source = match view.filter(|view| scopes.iter().all(|it| view.holds(it.ns(), it.prefix()))) {
+            Some(view) => {
+                // A finished watch is a reading of the log, where dropped namespaces still appear.
+                if let Some((ns, _)) = subject.filter(|_| !watch.finite) {
+                    view.catalog().namespace(ns)?;
+                }
+                let (views, told) = (self.node.views().clone(), (None, Instant::now()));
+                Source::Local(Box::new(Local { watcher: Watcher::new(watch, &view)?, views, told }))
+            }
+            None => {
+                let upstream = self.node.upstream(deadline).await.map_err(|error| not_here(error, &*self.node))?;
+                let (watch, timeout) = (Box::new(watch), ask.time_left());
+                let subscription = upstream.subscribe(Request::Watch(watch.clone()), ask.onward(), timeout);
+                Source::Upstream(watch, Box::new(subscription.await?))
+            }
+        };
+        Ok(Watching { node: self.node.clone(), identity: identity.clone(), via: ask.context.via, source })
+    }
+}
+
+impl<N: Node> Watching<N> {
+    /// Waits for at least one event. None once a finite watch is over.
+    pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+        let Self { node, identity, via, source } = self;
+        let caller = |view: &View<_>| identity.caller(node.member(), view.catalog(), via);
+        let local = match source {
+            Source::Local(local) => local,
+            Source::Upstream(watch, subscription) => {
+                let Some(reply) = subscription.next().await? else { return Ok(None) };
+                Watcher::<N::Snapshot>::scopes(watch, &caller(&node.view())?.member)?;
+                return match reply {
+                    Reply::Event(event) => Ok(Some(vec![event])),
+                    other => Err(other.unexpected()),
+                };
+            }
+        };
+        while !local.watcher.is_finished() {
+            let polled = {
+                let view = local.views.borrow_and_update().clone();
+                local.watcher.poll(&view, &caller(&view)?.member, node.now())?
+            };
+            let (position, progress_due) = (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);
+            let is_untold = local.told.0.is_some_and(|told| told != position);
+            let events = match polled {
+                Some(events) if !events.is_empty() => events,
+                _ if is_untold && Instant::now() >= progress_due => vec![Event::Progress(position)],
+                Some(_) => {
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+                None => {
+                    let changed = local.views.changed();
+                    let changed = if is_untold { timeout_at(progress_due, changed).await.unwrap_or(Ok(())) } else { changed.await };
+                    changed.map_err(|_| stopping())?;
+                    continue;
+                }
+            };
+            if let Some(position) = events.iter().rev().find_map(Event::position) {
+                local.told = (Some(position), Instant::now());
+            }
+            return Ok(Some(events));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,157 @@
+//! The catalog's rows, parsed once and kept beside every view.
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
+use foreshore_model::{Epoch, Error, Format, Mode, Namespace, Position, Result};
+use imbl::{OrdMap, OrdSet};
+use serde::de::DeserializeOwned;
+
+use crate::keys::{self, Scoped};
+use crate::{Direction, Snapshot, Table};
+
+static PLUGINS: LazyLock<Namespace> =
+    LazyLock::new(|| Namespace::new(PLUGIN_NAMESPACE, Mode::Serial, Format::Bytes, 0));
+
+/// Names one row of the catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry<'a> {
+    Cluster,
+    /// The epoch whose first commit has this sequence number.
+    Epoch(u64),
+    Member(&'a str),
+    Namespace(&'a str),
+    Plugin(&'a str),
+}
+
+impl<'a> Entry<'a> {
+    pub fn key(self) -> Bytes {
+        Table::Catalog.key(self.to_string().as_bytes())
+    }
+
+    /// None for a key of another table, or an entry that a later release added.
+    pub fn parse(key: &'a [u8]) -> Option<Self> {
+        let path = str::from_utf8(key.strip_prefix(&[Table::Catalog as u8])?).ok()?;
+        match path.split_once('/') {
+            None if path == "cluster" => Some(Self::Cluster),
+            Some(("epoch", first)) => first.parse().ok().map(Self::Epoch),
+            Some(("member", name)) => Some(Self::Member(name)),
+            Some(("namespace", name)) => Some(Self::Namespace(name)),
+            Some(("plugin", name)) => Some(Self::Plugin(name)),
+            _ => None,
+        }
+    }
+
+    pub fn decode<T: DeserializeOwned>(self, row: &[u8]) -> Result<T> {
+        serde_json::from_slice(row)
+            .map_err(|cause| Error::internal(format!("catalog entry {self} is damaged: {cause}")))
+    }
+
+    pub fn encode(value: &impl serde::Serialize) -> Bytes {
+        serde_json::to_vec(value).expect("catalog entries have only string keys").into()
+    }
+}
+
+impl std::fmt::Display for Entry<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cluster => f.write_str("cluster"),
+            Self::Epoch(first) => write!(f, "epoch/{first}"),
+            Self::Member(name) => write!(f, "member/{name}"),
+            Self::Namespace(name) => write!(f, "namespace/{name}"),
+            Self::Plugin(name) => write!(f, "plugin/{name}"),
+        }
+    }
+}
+
+/// Cloned in constant time.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    pub cluster: Arc<Cluster>,
+    pub members: OrdMap<String, Arc<Member>>,
+    pub namespaces: OrdMap<String, Arc<Namespace>>,
+    pub plugins: OrdMap<String, Arc<Plugin>>,
+    epochs: OrdMap<u64, Epoch>,
+    /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
+    range_deleted: OrdSet<u32>,
+}
+
+impl Catalog {
+    pub fn load(snapshot: &impl Snapshot) -> Result<Self> {
+        let mut catalog = Self::default();
+        for row in snapshot.scan(Table::Catalog.range(), Direction::Forward) {
+            let (key, row) = row?;
+            catalog.observe(&key, Some(&row))?;
+        }
+        for ns in catalog.namespaces.values() {
+            if snapshot.first(keys::scope(Table::Range, ns, ""), Direction::Forward)?.is_some() {
+                catalog.range_deleted.insert(ns.incarnation);
+            }
+        }
+        Ok(catalog)
+    }
+
+    /// Whether [`Catalog::observe`] has any use for a change to this key.
+    pub fn concerns(key: &[u8]) -> bool {
+        Table::Catalog.holds(key) || Table::Range.holds(key)
+    }
+
+    /// Follows one change to the store.
+    pub fn observe(&mut self, key: &[u8], row: Option<&Bytes>) -> Result<()> {
+        if Table::Range.holds(key) {
+            self.range_deleted.insert(Scoped::parse(key)?.incarnation);
+        }
+        let Some(entry) = Entry::parse(key) else { return Ok(()) };
+        match (entry, row) {
+            (Entry::Cluster, Some(row)) => self.cluster = entry.decode(row)?,
+            (Entry::Epoch(first), Some(row)) => {
+                self.epochs.insert(first, entry.decode::<Position>(row)?.epoch);
+            }
+            (Entry::Cluster | Entry::Epoch(_), None) => {}
+            (Entry::Member(name), _) => set(&mut self.members, name, entry, row)?,
+            (Entry::Namespace(name), _) => set(&mut self.namespaces, name, entry, row)?,
+            (Entry::Plugin(name), _) => set(&mut self.plugins, name, entry, row)?,
+        }
+        Ok(())
+    }
+
+    pub fn find_namespace(&self, name: &str) -> Option<&Namespace> {
+        let found = self.namespaces.get(name).map(Arc::as_ref);
+        found.or_else(|| (name == PLUGIN_NAMESPACE).then_some(&PLUGINS))
+    }
+
+    pub fn namespace(&self, name: &str) -> Result<&Namespace> {
+        self.find_namespace(name).ok_or_else(|| {
+            Error::not_found(format!("there is no namespace {name:?}; `ns create` makes one"))
+        })
+    }
+
+    pub fn plugin(&self, name: &str) -> Result<&Arc<Plugin>> {
+        self.plugins.get(name).ok_or_else(|| {
+            Error::not_found(format!("there is no plugin {name:?}; `plugin deploy` adds one"))
+        })
+    }
+
+    pub(crate) fn may_have_range_tombstones(&self, ns: &Namespace) -> bool {
+        self.range_deleted.contains(&ns.incarnation)
+    }
+
+    /// The epoch that commit `seq` belongs to, if history has come that far.
+    pub(crate) fn epoch_of(&self, seq: u64) -> Epoch {
+        self.epochs.get_prev(&seq).map_or(Position::ORIGIN.epoch, |(_, epoch)| *epoch)
+    }
+}
+
+fn set<T: DeserializeOwned>(
+    entries: &mut OrdMap<String, Arc<T>>,
+    name: &str,
+    entry: Entry,
+    row: Option<&Bytes>,
+) -> Result<()> {
+    match row {
+        Some(row) => entries.insert(name.to_owned(), entry.decode(row)?),
+        None => entries.remove(name),
+    };
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! For tests: a store in memory, and the proof that another store behaves like it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use foreshore_model::Result;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
+
+/// The settings of every property test: the same cases on each run, and no files left behind.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0xf05e), failure_persistence: None, ..Config::default() }
+}
+
+pub type MemorySnapshot = BTreeMap<Bytes, Bytes>;
+
+#[derive(Debug, Default)]
+pub struct MemoryStore(RefCell<MemorySnapshot>);
+
+impl Snapshot for MemorySnapshot {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        Ok(BTreeMap::get(self, key).cloned())
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        let rows = (!range.is_empty()).then(|| self.range(range)).into_iter().flatten();
+        direction.walk(rows).map(|(key, row)| Ok((key.clone(), row.clone())))
+    }
+}
+
+impl Store for MemoryStore {
+    type Snapshot = MemorySnapshot;
+
+    fn snapshot(&self) -> Result<MemorySnapshot> {
+        Ok(self.0.borrow().clone())
+    }
+
+    fn write(&self, edits: &[Edit]) -> Result<()> {
+        let mut rows = self.0.borrow_mut();
+        for edit in edits {
+            match edit {
+                Edit::Put(key, row) => drop(rows.insert(key.clone(), row.clone())),
+                Edit::Delete(key) => drop(rows.remove(key)),
+                Edit::Clear(range) => rows.retain(|key, _| !range.contains(key)),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn table() -> impl Strategy<Value = Table> {
+    prop::sample::select(vec![Table::Item, Table::Range, Table::Log])
+}
+
+fn key_in(table: Table) -> impl Strategy<Value = Bytes> {
+    let byte = prop::sample::select(vec![0u8, 1, 255]);
+    prop::collection::vec(byte, 0..3).prop_map(move |rest| table.key(&rest))
+}
+
+fn range() -> impl Strategy<Value = KeyRange> {
+    table().prop_flat_map(|table| {
+        let end = prop_oneof![3 => key_in(table), 1 => Just(table.range().end)];
+        (key_in(table), end).prop_map(|(start, end)| start..end)
+    })
+}
+
+fn edit() -> impl Strategy<Value = Edit> {
+    let key = || table().prop_flat_map(key_in);
+    let row = prop::collection::vec(any::<u8>(), 0..40);
+    prop_oneof![
+        6 => (key(), row).prop_map(|(key, row)| Edit::Put(key, row.into())),
+        2 => key().prop_map(Edit::Delete),
+        1 => range().prop_map(Edit::Clear),
+    ]
+}
+
+fn assert_same(actual: &impl Snapshot, expected: &MemorySnapshot, ranges: &[KeyRange]) {
+    for range in ranges {
+        assert_eq!(actual.get(&range.start), Snapshot::get(expected, &range.start));
+        for direction in [Direction::Forward, Direction::Backward] {
+            let rows: Vec<_> = actual.scan(range.clone(), direction).collect();
+            let wanted: Vec<_> = expected.scan(range.clone(), direction).collect();
+            assert_eq!(rows, wanted, "{direction:?} over {range:?}");
+        }
+    }
+}
+
+/// Panics unless stores from `open` answer as a `BTreeMap` does, and their snapshots stand still.
+/// The second thing that `open` returns, such as a temporary folder, outlives the store.
+pub fn holds_to_a_btreemap<S: Store, G>(open: impl Fn() -> (S, G)) {
+    let writes = prop::collection::vec(prop::collection::vec(edit(), 0..12), 1..10);
+    let cases = (writes, prop::collection::vec(range(), 12));
+    let outcome = TestRunner::new(seeded(48)).run(&cases, |(writes, ranges)| {
+        let (opened, reference) = (open(), MemoryStore::default());
+        let mut snapshots = Vec::new();
+        for edits in writes {
+            opened.0.write(&edits)?;
+            reference.write(&edits)?;
+            snapshots.push((opened.0.snapshot()?, reference.snapshot()?));
+        }
+        snapshots.iter().for_each(|(actual, expected)| assert_same(actual, expected, &ranges));
+        Ok(())
+    });
+    if let Err(failure) = outcome {
+        panic!("{failure}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Layered, SharedOverlay};
+
+    /// Keeps each write in an overlay until the next one comes.
+    #[derive(Default)]
+    struct OneWriteBehind(MemoryStore, RefCell<SharedOverlay>);
+
+    impl Store for OneWriteBehind {
+        type Snapshot = Layered<SharedOverlay, MemorySnapshot>;
+
+        fn snapshot(&self) -> Result<Self::Snapshot> {
+            Ok(Layered { layer: self.1.borrow().clone(), base: self.0.snapshot()? })
+        }
+
+        fn write(&self, edits: &[Edit]) -> Result<()> {
+            let earlier = self.1.take().into_iter().map(|(key, row)| Edit::set(key, row));
+            self.0.write(&earlier.collect::<Vec<_>>())?;
+            for edit in edits {
+                let changes: Vec<_> = match edit.clone() {
+                    Edit::Put(key, row) => vec![(key, Some(row))],
+                    Edit::Delete(key) => vec![(key, None)],
+                    Edit::Clear(range) => {
+                        let now = self.snapshot()?;
+                        now.scan(range, Direction::Forward).map(|row| (row.unwrap().0, None)).collect()
+                    }
+                };
+                self.1.borrow_mut().extend(changes);
+            }
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn an_overlay_over_a_store_holds_to_a_btreemap() {
+        holds_to_a_btreemap(|| (OneWriteBehind::default(), ()));
+    }
+
+    struct IgnoresDeletes(MemoryStore);
+
+    impl Store for IgnoresDeletes {
+        type Snapshot = MemorySnapshot;
+
+        fn snapshot(&self) -> Result<MemorySnapshot> {
+            self.0.snapshot()
+        }
+
+        fn write(&self, edits: &[Edit]) -> Result<()> {
+            let kept = edits.iter().filter(|edit| !matches!(edit, Edit::Delete(_)));
+            self.0.write(&kept.cloned().collect::<Vec<_>>())
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "minimal failing input")]
+    fn the_suite_catches_a_store_that_ignores_deletes() {
+        holds_to_a_btreemap(|| (IgnoresDeletes(MemoryStore::default()), ()));
+    }
+}

@@ -1,0 +1,127 @@
+//! Cutting history and state down to what one edge may hold.
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
+use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::feed::{CopyPlan, Cut};
+use foreshore_model::{Grant, Result, Scope, Scopes};
+
+use crate::keys::{self, Scoped};
+use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View};
+
+pub(crate) static EVERYTHING: LazyLock<Arc<Scopes>> =
+    LazyLock::new(|| Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect()));
+
+/// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may call.
+pub fn granted(wanted: &Scopes, grant: &Grant) -> Cut {
+    let plugins = if grant.calls_every_plugin() {
+        vec![String::new()]
+    } else {
+        grant.call.iter().map(|plugin| plugin_record(plugin)).collect()
+    };
+    let plugins = plugins.into_iter().map(|record| Scope::new(PLUGIN_NAMESPACE, record)).collect();
+    Cut { scopes: wanted.intersection(&grant.read).union(&plugins), grant: grant.clone() }
+}
+
+/// Whether a key is one of users' data, and inside `scopes`.
+pub fn covers(scopes: &Scopes, key: &[u8]) -> bool {
+    Table::SCOPED.iter().any(|table| table.holds(key))
+        && Scoped::parse(key).is_ok_and(|key| scopes.covers(key.ns, &key.id))
+}
+
+/// Whether the holder of `grant` hears of changes to this entry of the catalog.
+fn shares_entry(grant: &Grant, entry: Entry) -> bool {
+    match entry {
+        Entry::Cluster | Entry::Epoch(_) | Entry::Member(_) => true,
+        Entry::Namespace(name) => grant.touches(name),
+        Entry::Plugin(name) => grant.may_call(name),
+    }
+}
+
+/// A shared entry as the holder of `grant` sees it. Of other members it learns only what both may
+/// do, which is all that it needs to serve them, and nothing if that is nothing.
+fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> {
+    let Entry::Member(_) = entry else { return Ok(Some(row)) };
+    let mut member: Member = entry.decode(&row)?;
+    member.grant = member.grant.intersection(grant);
+    Ok((member.grant != Grant::default()).then(|| Entry::encode(&member)))
+}
+
+/// Leaves in `batch` what concerns an edge that holds `cut`, or is on its way there by `copy`.
+pub fn cut_batch(batch: &mut Batch, cut: &Cut, copy: Option<&CopyPlan>) -> Result<()> {
+    let is_live = |key: &Bytes| {
+        let Some(copy) = copy else { return true };
+        *key < copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, key))
+    };
+    for commit in &mut batch.commits {
+        let mut effects = Vec::new();
+        for effect in commit.effects.drain(..) {
+            match (Entry::parse(effect.key()), effect.write()) {
+                (Some(entry), Some((key, row))) if shares_entry(&cut.grant, entry) => {
+                    let row = row.clone().map_or(Ok(None), |row| shared_row(&cut.grant, entry, row))?;
+                    effects.push(Effect::Row { key: key.clone(), row });
+                }
+                _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => effects.push(effect),
+                _ => {}
+            }
+        }
+        commit.effects = effects;
+    }
+    batch.commits.retain(|commit| !commit.effects.is_empty());
+    Ok(())
+}
+
+/// The rows of `scopes`, as ascending disjoint ranges.
+pub fn ranges(scopes: &Scopes, catalog: &Catalog) -> Vec<KeyRange> {
+    let mut ranges = Vec::new();
+    for scope in scopes.iter() {
+        let namespaces = if scope.is_all() {
+            catalog.namespaces.values().map(Arc::as_ref).collect()
+        } else {
+            Vec::from_iter(catalog.find_namespace(scope.ns()))
+        };
+        for ns in namespaces {
+            ranges.extend(Table::SCOPED.map(|table| keys::scope(table, ns, scope.prefix())));
+        }
+    }
+    ranges.sort_by(|a, b| a.start.cmp(&b.start));
+    ranges
+}
+
+/// What is left for a copy to send, as ascending disjoint ranges.
+pub fn still_to_copy(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
+    let kept = plan.kept.as_ref().map(|kept| ranges(kept, catalog)).unwrap_or_default();
+    std::iter::once(Table::Catalog.range())
+        .chain(ranges(&plan.target.scopes, catalog))
+        .flat_map(|range| keys::without(range.start.max(plan.cursor.clone())..range.end, &kept))
+        .collect()
+}
+
+/// The next `max_bytes` or so of a copy, and the key that the chunk after it starts at, if any.
+pub fn read_chunk<S: Snapshot>(
+    view: &View<S>,
+    plan: &CopyPlan,
+    max_bytes: usize,
+) -> Result<(Vec<Row>, Option<Bytes>)> {
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    for range in still_to_copy(plan, view.catalog()) {
+        for row in view.snapshot.scan(range, Direction::Forward) {
+            let (key, row) = row?;
+            let grant = &plan.target.grant;
+            let row = match Entry::parse(&key) {
+                Some(entry) if shares_entry(grant, entry) => shared_row(grant, entry, row)?,
+                _ => Some(row).filter(|_| !Table::Catalog.holds(&key)),
+            };
+            if let Some(row) = row {
+                if bytes >= max_bytes {
+                    return Ok((rows, Some(key)));
+                }
+                bytes += key.len() + row.len();
+                rows.push((key, row));
+            }
+        }
+    }
+    Ok((rows, None))
+}

@@ -1,0 +1,243 @@
+//! The layout of the key space, described in `docs/formats.md`.
+//!
+//! Keys of users' data are *scoped*: `table, namespace, 0, incarnation, id, 0, 1, rest`. A zero in
+//! the id is written `0, 255`. So keys sort by id and then by `rest`, a scope is a key prefix, and
+//! whether a key lies in a scope can be told from the key alone.
+
+use std::borrow::Cow;
+
+use bytes::{BufMut, Bytes};
+use foreshore_model::{Error, Namespace, Result, Timestamp, UploadId};
+
+use crate::KeyRange;
+
+const ESCAPED_ZERO: [u8; 2] = [0, 255];
+const ID_END: [u8; 2] = [0, 1];
+const RECORD_END: [u8; 2] = [0, 2];
+
+/// The first byte of every key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Table {
+    /// Reaches edges, cut to their grant.
+    Catalog = 1,
+
+    // Scoped: these reach the edges that follow their record.
+    Item = 2,
+    /// Range tombstones, under the key at which they end.
+    Range = 3,
+    /// For a record with items stamped in the future, the latest such stamp.
+    Ahead = 4,
+    Chunk = 5,
+
+    // These travel in the core's log and never leave the core. An edge keeps outcomes of its own.
+    Invitation = 16,
+    /// Large values that no item refers to yet.
+    Upload = 17,
+    /// The sweeper's chores, by the time at which they fall due.
+    Due = 18,
+    /// Tombstones by namespace and timestamp, for purging.
+    Grave = 19,
+    Outcome = 20,
+
+    // Each node's own.
+    Log = 32,
+    Meta = 33,
+    Outbox = 34,
+    Rejected = 35,
+}
+
+impl Table {
+    pub const SCOPED: [Self; 4] = [Self::Item, Self::Range, Self::Ahead, Self::Chunk];
+
+    pub fn holds(self, key: &[u8]) -> bool {
+        key.first() == Some(&(self as u8))
+    }
+
+    pub fn key(self, rest: &[u8]) -> Bytes {
+        [&[self as u8], rest].concat().into()
+    }
+
+    pub fn numbered(self, number: u64) -> Bytes {
+        self.key(&number.to_be_bytes())
+    }
+
+    pub fn range(self) -> KeyRange {
+        prefixed(self.key(&[]))
+    }
+
+    /// The key at the same place in this table.
+    pub fn twin(self, key: &[u8]) -> Bytes {
+        self.key(&key[1..])
+    }
+}
+
+pub fn meta_key(name: &str) -> Bytes {
+    Table::Meta.key(name.as_bytes())
+}
+
+/// The number that a key from [`Table::numbered`] begins with.
+pub fn number_in(key: &[u8]) -> Result<u64> {
+    let digits = key.get(1..).and_then(<[u8]>::first_chunk);
+    digits.map(|digits| u64::from_be_bytes(*digits)).ok_or_else(malformed)
+}
+
+/// Every key that starts with `prefix`, which starts with a table.
+pub fn prefixed(prefix: Bytes) -> KeyRange {
+    let last = prefix.iter().rposition(|byte| *byte != u8::MAX).expect("no table is 255");
+    let mut end = prefix[..=last].to_vec();
+    end[last] += 1;
+    prefix..end.into()
+}
+
+/// The least key greater than `key`.
+pub fn successor(key: &[u8]) -> Bytes {
+    [key, &[0]].concat().into()
+}
+
+/// The parts of `range` outside all of `holes`, which are ascending and disjoint.
+pub fn without(mut range: KeyRange, holes: &[KeyRange]) -> Vec<KeyRange> {
+    let mut parts = Vec::new();
+    let first = holes.partition_point(|hole| hole.end <= range.start);
+    for hole in holes[first..].iter().take_while(|hole| hole.start < range.end) {
+        parts.push(range.start..hole.start.clone());
+        range.start = hole.end.clone();
+    }
+    parts.push(range);
+    parts.retain(|part| !part.is_empty());
+    parts
+}
+
+/// Eight bytes that sort as times do.
+pub fn sortable(time: Timestamp) -> [u8; 8] {
+    (time.as_micros() ^ i64::MIN).to_be_bytes()
+}
+
+fn scope_prefix(table: Table, ns: &Namespace, id: &str, room: usize) -> Vec<u8> {
+    let mut key = Vec::with_capacity(6 + ns.name.len() + id.len() + room);
+    key.push(table as u8);
+    key.extend_from_slice(ns.name.as_bytes());
+    key.push(0);
+    key.put_u32(ns.incarnation);
+    for (index, part) in id.split('\0').enumerate() {
+        if index > 0 {
+            key.extend_from_slice(&ESCAPED_ZERO);
+        }
+        key.extend_from_slice(part.as_bytes());
+    }
+    key
+}
+
+/// The rows of the records whose ids start with `prefix`.
+pub fn scope(table: Table, ns: &Namespace, prefix: &str) -> KeyRange {
+    prefixed(scope_prefix(table, ns, prefix, 0).into())
+}
+
+pub fn scoped(table: Table, ns: &Namespace, id: &str, rest: &[u8]) -> Bytes {
+    let mut key = scope_prefix(table, ns, id, ID_END.len() + rest.len());
+    key.extend_from_slice(&ID_END);
+    key.extend_from_slice(rest);
+    key.into()
+}
+
+pub fn item(ns: &Namespace, id: &str, key: &[u8]) -> Bytes {
+    scoped(Table::Item, ns, id, key)
+}
+
+/// The items of one record from key `from` up to `to`, or to the record's end.
+pub fn items(ns: &Namespace, id: &str, from: &[u8], to: Option<&[u8]>) -> KeyRange {
+    let end = to.map_or_else(|| prefixed(item(ns, id, &[])).end, |to| item(ns, id, to));
+    item(ns, id, from)..end
+}
+
+/// The prefix of one large value's chunks. `record` is the key of the record's empty-keyed item.
+pub fn upload(record: &[u8], upload: UploadId) -> Bytes {
+    [&[Table::Chunk as u8], &record[1..], &upload.0.to_be_bytes()].concat().into()
+}
+
+pub fn chunk(upload: &[u8], index: u32) -> Bytes {
+    [upload, &index.to_be_bytes()].concat().into()
+}
+
+fn malformed() -> Error {
+    Error::internal("a stored key is malformed")
+}
+
+/// A scoped key, taken apart.
+#[derive(Clone, Debug)]
+pub struct Scoped<'a> {
+    pub ns: &'a str,
+    pub incarnation: u32,
+    pub id: Cow<'a, str>,
+    /// The key up to `rest`.
+    pub record: &'a [u8],
+    /// None for the key that bounds the record from above.
+    pub rest: Option<&'a [u8]>,
+}
+
+impl<'a> Scoped<'a> {
+    pub fn parse(key: &'a [u8]) -> Result<Self> {
+        Self::split(key).ok_or_else(malformed)
+    }
+
+    /// The length of the key up to the id.
+    pub fn namespace_len(&self) -> usize {
+        size_of::<Table>() + self.ns.len() + 1 + size_of_val(&self.incarnation)
+    }
+
+    fn split(key: &'a [u8]) -> Option<Self> {
+        let ns_end = key.iter().position(|byte| *byte == 0)?;
+        let (incarnation, tail) = key[ns_end + 1..].split_first_chunk()?;
+        let id_len = tail.windows(2).position(|pair| pair == ID_END || pair == RECORD_END)?;
+        let (escaped, rest) = (&tail[..id_len], &tail[id_len + ID_END.len()..]);
+        let id = match str::from_utf8(escaped) {
+            Ok(id) => Cow::Borrowed(id),
+            // 255 occurs in no UTF-8, so dropping it undoes the escapes.
+            Err(_) => {
+                let id = escaped.iter().copied().filter(|byte| *byte != ESCAPED_ZERO[1]);
+                Cow::Owned(String::from_utf8(id.collect()).ok()?)
+            }
+        };
+        Some(Self {
+            ns: str::from_utf8(key.get(1..ns_end)?).ok()?,
+            incarnation: u32::from_be_bytes(*incarnation),
+            id,
+            record: &key[..key.len() - rest.len()],
+            rest: tail[id_len..].starts_with(&ID_END).then_some(rest),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Format, Mode};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::conformance::seeded;
+
+    fn place() -> impl Strategy<Value = (String, Vec<u8>)> {
+        let byte = prop::sample::select(vec![0u8, 1, 2, b'a', 255]);
+        ("[\\x00\\x01\\x02aé]{1,3}", prop::collection::vec(byte, 0..3))
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2_000))]
+
+        #[test]
+        fn keys_keep_order_prefixes_and_content(a in place(), b in place()) {
+            let ns = Namespace::new("n", Mode::Serial, Format::Json, 256);
+            let (key_a, key_b) = (item(&ns, &a.0, &a.1), item(&ns, &b.0, &b.1));
+            prop_assert_eq!(key_a.cmp(&key_b), a.cmp(&b));
+            prop_assert_eq!(scope(Table::Item, &ns, &a.0).contains(&key_b), b.0.starts_with(&a.0));
+            let record = items(&ns, &a.0, &[], None);
+            prop_assert_eq!(record.contains(&key_b), a.0 == b.0);
+
+            let parts = Scoped::parse(&key_a).unwrap();
+            prop_assert_eq!((parts.ns, parts.incarnation), ("n", 256));
+            prop_assert_eq!((&*parts.id, parts.rest), (&*a.0, Some(&*a.1)));
+            let end = Scoped::parse(&record.end).unwrap();
+            prop_assert_eq!((&*end.id, end.rest), (&*a.0, None));
+        }
+    }
+}

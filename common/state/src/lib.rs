@@ -1,0 +1,29 @@
+//! A replica over an ordered store: the key layout, apply, reads, overlays and the commit log.
+//!
+//! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
+//! and knows nothing of grants' holders, threads or the network.
+
+mod catalog;
+#[cfg(any(test, feature = "conformance"))]
+pub mod conformance;
+pub mod cut;
+pub mod keys;
+mod layer;
+mod log;
+pub mod outcomes;
+mod pending;
+mod reader;
+mod replica;
+mod scan;
+mod store;
+mod tombstones;
+
+pub use catalog::{Catalog, Entry};
+pub use keys::{Table, meta_key};
+pub use layer::{Layer, Layered, Overlay, SharedOverlay};
+pub use log::Retention;
+pub use pending::Pending;
+pub use reader::Reader;
+pub use replica::{Replica, View};
+pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
+pub use tombstones::Fragment;

@@ -1,0 +1,137 @@
+//! The commit log: the batches that a node has applied, bounded by size and age.
+//!
+//! Feeds and watches are cursors over it. They pin nothing, so a reader that falls behind the
+//! retained log is told so, and costs the node nothing.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
+use foreshore_model::commit::Batch;
+use foreshore_model::{Error, Position, Result, Timestamp};
+
+use crate::{Direction, Edit, Snapshot, Table};
+
+/// The most that one trim frees, so that lowering the retention does not stall writes.
+const MAX_TRIM_BYTES: u64 = 64 << 20;
+/// A trim goes this far below the bounds, so that it runs now and then and not for each batch.
+const SLACK_BYTES: u64 = 2 << 20;
+const SLACK_AGE: Duration = Duration::from_secs(1);
+
+/// How much of the commit log to keep. Whichever bound is reached first holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retention {
+    pub bytes: u64,
+    pub age: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Log {
+    pub floor: Position,
+    bytes: u64,
+    /// No retained batch is older.
+    oldest: Timestamp,
+}
+
+/// A row's key is its last sequence number, to sort by, then what trimming needs to know of it.
+fn key(batch: &Batch) -> Bytes {
+    [Table::Log.numbered(batch.through.seq), (batch.through, batch.time).to_bytes()].concat().into()
+}
+
+fn end_of(key: &Bytes) -> Result<(Position, Timestamp)> {
+    Decode::from_bytes(key.slice(key.len().min(1 + size_of::<u64>())..))
+}
+
+impl Log {
+    pub fn restart(floor: Position) -> (Self, Edit) {
+        (Self { floor, ..Self::default() }, Edit::Clear(Table::Log.range()))
+    }
+
+    pub fn append(&mut self, batch: &Batch, encoded: Bytes) -> Edit {
+        let key = key(batch);
+        self.bytes += (key.len() + encoded.len()) as u64;
+        Edit::Put(key, encoded)
+    }
+
+    /// Extends the empty `batch` with what follows it.
+    pub fn read(&self, snapshot: &impl Snapshot, batch: &mut Batch, max_bytes: usize) -> Result<()> {
+        let after = batch.after;
+        if after.seq < self.floor.seq {
+            return Err(Error::history_lost(format!(
+                "position {after} is too far behind: this node's log now starts after {}; \
+                 start again from the current state",
+                self.floor
+            )));
+        }
+        let mut bytes = 0;
+        for row in self.rows_after(snapshot, after) {
+            let (_, row) = row?;
+            bytes += row.len();
+            let stored = Batch::from_bytes(row)?;
+            if stored.after.seq > batch.through.seq {
+                break;
+            }
+            let unseen = stored.commits.into_iter().filter(|commit| commit.position.seq > after.seq);
+            batch.commits.extend(unseen);
+            (batch.through, batch.time) = (stored.through, stored.time);
+            if bytes >= max_bytes {
+                break;
+            }
+        }
+        if batch.through == after {
+            return Err(Error::internal(format!("the commit log has a gap after {after}")));
+        }
+        Ok(())
+    }
+
+    /// Returns whether anything went.
+    pub fn trim(
+        &mut self,
+        snapshot: &impl Snapshot,
+        retention: Retention,
+        now: Timestamp,
+        last_seq: u64,
+        edits: &mut Vec<Edit>,
+    ) -> Result<bool> {
+        let too_old = now - retention.age;
+        if self.bytes <= retention.bytes && self.oldest >= too_old - SLACK_AGE {
+            return Ok(false);
+        }
+        let before = self.bytes;
+        let target = retention.bytes - SLACK_BYTES.min(retention.bytes / 16);
+        for row in self.rows_after(snapshot, self.floor) {
+            let (key, row) = row?;
+            let (through, time) = end_of(&key)?;
+            self.oldest = time;
+            let within_bounds = self.bytes <= target && time >= too_old;
+            if within_bounds || through.seq > last_seq || before - self.bytes >= MAX_TRIM_BYTES {
+                break;
+            }
+            self.bytes = self.bytes.saturating_sub((key.len() + row.len()) as u64);
+            self.floor = through;
+            edits.push(Edit::Delete(key));
+        }
+        Ok(self.bytes < before)
+    }
+
+    fn rows_after<'a, S: Snapshot>(
+        &self,
+        snapshot: &'a S,
+        after: Position,
+    ) -> impl Iterator<Item = Result<crate::Row>> + use<'a, S> {
+        let start = Table::Log.numbered(after.seq.saturating_add(1));
+        snapshot.scan(start..Table::Log.range().end, Direction::Forward)
+    }
+}
+
+impl Encode for Log {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&self.floor).put(&self.bytes);
+    }
+}
+
+impl Decode for Log {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(Self { floor: input.take()?, bytes: input.take()?, ..Self::default() })
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads of single items, and the rule for what is visible.
+
+use std::cmp::Ordering;
+
+use bytes::{Bytes, BytesMut};
+use foreshore_model::codec::Decode;
+use foreshore_model::merge::Cell;
+use foreshore_model::{Error, Item, LargeValue, Namespace, Position, Result, Timestamp, Value, limits};
+
+use crate::keys::{self, Scoped};
+use crate::tombstones::Tombstones;
+use crate::{Catalog, Direction, Pending, Snapshot};
+
+/// Reads items at one position and one time.
+///
+/// An item is visible if it has content, has not expired, and lies under no range tombstone as
+/// late as itself. The sweeper frees the others eventually; no read depends on when.
+#[derive(Debug)]
+pub struct Reader<'a, S> {
+    pub snapshot: &'a S,
+    pub catalog: &'a Catalog,
+    pub pending: Option<&'a Pending>,
+    pub position: Position,
+    pub now: Timestamp,
+}
+
+/// The cell that wins at a key.
+pub(crate) struct Winner {
+    pub cell: Cell,
+    pub pending: bool,
+}
+
+impl<'a, S: Snapshot> Reader<'a, S> {
+    /// A large value is left for [`Reader::load`].
+    pub fn get(&self, ns: &Namespace, id: &str, key: &[u8]) -> Result<Option<Item>> {
+        let row_key = keys::item(ns, id, key);
+        let Some(winner) = self.winner(&row_key, self.snapshot.get(&row_key)?)? else {
+            return Ok(None);
+        };
+        if !self.is_visible(&winner.cell, self.tombstone_over(ns, &row_key)?) {
+            return Ok(None);
+        }
+        let key = row_key.slice(row_key.len() - key.len()..);
+        Ok(winner.cell.into_item(id.to_owned(), key, winner.pending))
+    }
+
+    /// The cell that wins at a key, whether or not it is visible.
+    pub fn cell(&self, key: &Bytes) -> Result<Option<Cell>> {
+        Ok(self.winner(key, self.snapshot.get(key)?)?.map(|winner| winner.cell))
+    }
+
+    pub fn is_visible(&self, cell: &Cell, tombstone: Option<Timestamp>) -> bool {
+        cell.content.is_some() && cell.expires_at > self.now && !cell.is_hidden_by(tombstone)
+    }
+
+    /// The timestamp of the latest range delete over an item's key.
+    pub fn tombstone_over(&self, ns: &Namespace, key: &Bytes) -> Result<Option<Timestamp>> {
+        let mut stored = None;
+        if self.catalog.may_have_range_tombstones(ns) {
+            let record = keys::prefixed(key.slice_ref(Scoped::parse(key)?.record));
+            stored = Tombstones::new(self.snapshot, record, Direction::Forward).over(key)?;
+        }
+        Ok(stored.max(self.pending_tombstone_over(key)?))
+    }
+
+    /// The latest timestamp among pending writes to a range of items.
+    pub fn latest_pending(&self, items: crate::KeyRange) -> Option<Timestamp> {
+        let pending = self.pending?;
+        let latest = |key| pending.contenders(&key).next().map(|cell| cell.timestamp);
+        pending.keys(items, Direction::Forward).filter_map(latest).max()
+    }
+
+    pub(crate) fn pending_tombstone_over(&self, key: &Bytes) -> Result<Option<Timestamp>> {
+        let Some(pending) = self.pending else { return Ok(None) };
+        Ok(pending.tombstone_over(&key.slice_ref(Scoped::parse(key)?.record), key))
+    }
+
+    pub(crate) fn winner(&self, key: &Bytes, stored: Option<Bytes>) -> Result<Option<Winner>> {
+        let stored = stored.map(Cell::from_bytes).transpose()?;
+        let mut winner = stored.map(|cell| Winner { cell, pending: false });
+        for cell in self.pending.iter().flat_map(|pending| pending.contenders(key)) {
+            let order = winner.as_ref().map(|winner| self.rank(key, cell, &winner.cell));
+            if order.transpose()?.is_none_or(Ordering::is_gt) {
+                winner = Some(Winner { cell: cell.clone(), pending: true });
+            }
+        }
+        Ok(winner)
+    }
+
+    /// The merge rule for two cells of the item at `key`.
+    pub fn rank(&self, key: &[u8], ours: &Cell, theirs: &Cell) -> Result<Ordering> {
+        ours.rank(theirs, |ours, theirs| {
+            if matches!((ours, theirs), (Value::Large(a), Value::Large(b)) if a.digest == b.digest) {
+                return Ok(Ordering::Equal);
+            }
+            // An inline value is no longer than a chunk, so the pieces of both line up.
+            let record = Scoped::parse(key)?.record;
+            let (mut ours, mut theirs) = (self.pieces(record, ours), self.pieces(record, theirs));
+            loop {
+                match (ours.next().transpose()?, theirs.next().transpose()?) {
+                    (Some(a), Some(b)) if a == b => {}
+                    (a, b) => return Ok(a.cmp(&b)),
+                }
+            }
+        })
+    }
+
+    fn pieces(&self, record: &[u8], value: &Value) -> impl Iterator<Item = Result<Bytes>> {
+        let (inline, chunks) = match value {
+            Value::Inline(bytes) => (Some(Ok(bytes.clone())), None),
+            Value::Large(large) => (None, Some(self.chunks(record, large))),
+        };
+        inline.into_iter().chain(chunks.into_iter().flatten())
+    }
+
+    /// The chunks of a large value in `record`, in order.
+    pub fn chunks(
+        &self,
+        record: &[u8],
+        large: &LargeValue,
+    ) -> impl Iterator<Item = Result<Bytes>> + use<'a, S> {
+        let (snapshot, upload) = (self.snapshot, keys::upload(record, large.upload));
+        (0..large.chunk_count()).map(move |index| {
+            let chunk = snapshot.get(&keys::chunk(&upload, index))?;
+            chunk.ok_or_else(|| Error::not_found(format!("chunk {index} of the value is missing")))
+        })
+    }
+
+    /// Puts a large value together in memory. Other items are left as they are.
+    pub fn load(&self, ns: &Namespace, item: &mut Item) -> Result<()> {
+        if let Some(large) = item.large.take() {
+            let mut value = BytesMut::with_capacity(limits::VALUE.max.min(large.len as usize));
+            for chunk in self.chunks(&keys::item(ns, &item.id, &[]), &large) {
+                value.extend_from_slice(&chunk?);
+            }
+            item.value = value.freeze();
+        }
+        Ok(())
+    }
+}

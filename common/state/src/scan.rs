@@ -1,0 +1,220 @@
+//! Reads of many items, a page at a time.
+
+use std::ops::ControlFlow;
+
+use bytes::Bytes;
+use foreshore_model::{
+    Error, Filter, Format, Item, Namespace, Page, PageToken, Query, Result, limits,
+};
+
+use crate::keys::{self, Scoped, successor};
+use crate::layer::join;
+use crate::tombstones::Tombstones;
+use crate::{Direction, KeyRange, Reader, Snapshot, Table};
+
+/// After stepping over this many unwanted keys in a row, a seek is cheaper.
+const STEPS_PER_SEEK: u32 = 8;
+/// How many bytes of rows are looked at between two questions to the caller about time.
+const BYTES_PER_CHECK: usize = 64 << 10;
+
+impl<S: Snapshot> Reader<'_, S> {
+    /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
+    pub fn page(&self, query: &Query, out_of_time: impl FnMut() -> bool) -> Result<Page> {
+        let ns = self.catalog.namespace(query.scope.ns())?;
+        if query.filter.is_some() && ns.format != Format::Json {
+            let name = &ns.name;
+            return Err(Error::invalid(format!("namespace {name:?} holds bytes; filters need JSON")));
+        }
+        let direction = if query.reverse { Direction::Backward } else { Direction::Forward };
+        let bounds = self.bounds(query)?;
+        let mut scan = Scan {
+            reader: self,
+            ns,
+            query,
+            direction,
+            wanted: Wanted::new(query),
+            tombstones: (self.catalog.may_have_range_tombstones(ns))
+                .then(|| Tombstones::new(self.snapshot, bounds.clone(), direction)),
+            left: bounds,
+            items: Vec::new(),
+            weight: 0,
+            unchecked: 0,
+            out_of_time,
+        };
+        if let Some(token) = &query.resume {
+            scan.resume(token)?;
+        }
+        let next = scan.run()?.then(|| scan.token());
+        Ok(Page { items: scan.items, next, position: self.position })
+    }
+
+    /// The item rows of the records that a query reads.
+    pub fn bounds(&self, query: &Query) -> Result<KeyRange> {
+        let (ns, prefix) = (self.catalog.namespace(query.scope.ns())?, query.scope.prefix());
+        Ok(if query.one_record {
+            keys::items(ns, prefix, &[], None)
+        } else {
+            keys::scope(Table::Item, ns, prefix)
+        })
+    }
+}
+
+/// The keys that a query wants of each record, as ascending disjoint ranges.
+struct Wanted(Vec<(Bytes, Option<Bytes>)>);
+
+impl Wanted {
+    fn new(query: &Query) -> Self {
+        let within = |key: &&Bytes| **key >= query.from && query.to.as_ref().is_none_or(|to| *key < to);
+        let mut ranges: Vec<_> = match &query.keys {
+            Some(keys) => keys.iter().filter(within).map(|k| (k.clone(), Some(successor(k)))).collect(),
+            None if within(&&query.from) => vec![(query.from.clone(), query.to.clone())],
+            None => Vec::new(),
+        };
+        ranges.sort();
+        ranges.dedup();
+        Self(ranges)
+    }
+
+    /// None if `key` is wanted. Otherwise the bound, in the key space, from which to go on.
+    fn skip(&self, record: &[u8], key: &[u8], direction: Direction) -> Option<Bytes> {
+        let next = self.0.partition_point(|(_, to)| to.as_ref().is_some_and(|to| to <= key));
+        if self.0.get(next).is_some_and(|(from, _)| from <= key) {
+            return None;
+        }
+        let bound = match direction {
+            Direction::Forward => self.0.get(next).map(|(from, _)| from),
+            Direction::Backward => self.0[..next].last().and_then(|(_, to)| to.as_ref()),
+        };
+        let record = Bytes::copy_from_slice(record);
+        Some(match (bound, direction) {
+            (Some(key), _) => [&record[..], key].concat().into(),
+            (None, Direction::Forward) => keys::prefixed(record).end,
+            (None, Direction::Backward) => record,
+        })
+    }
+}
+
+struct Scan<'a, S, F> {
+    reader: &'a Reader<'a, S>,
+    ns: &'a Namespace,
+    query: &'a Query,
+    direction: Direction,
+    wanted: Wanted,
+    tombstones: Option<Tombstones<'a, S>>,
+    /// What has not been looked at, as of the last seek or stop.
+    left: KeyRange,
+    items: Vec<Item>,
+    weight: usize,
+    unchecked: usize,
+    out_of_time: F,
+}
+
+impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
+    /// Returns whether it stopped short of the end.
+    fn run(&mut self) -> Result<bool> {
+        if self.query.limit == Some(0) || self.wanted.0.is_empty() {
+            return Ok(false);
+        }
+        loop {
+            if let ControlFlow::Break(stopped_short) = self.run_to_next_seek()? {
+                return Ok(stopped_short);
+            }
+        }
+    }
+
+    fn run_to_next_seek(&mut self) -> Result<ControlFlow<bool>> {
+        let (reader, direction, left) = (self.reader, self.direction, self.left.clone());
+        let stored = reader.snapshot.scan(left.clone(), direction);
+        let pending = reader.pending.map(|pending| pending.keys(left, direction));
+        let pending = pending.into_iter().flatten().map(|key| (key, ()));
+        let mut stepped_over = 0;
+        for joined in join(stored, pending, direction) {
+            let (key, row, _) = joined?;
+            self.unchecked += limits::ENVELOPE + row.as_ref().map_or(0, Bytes::len);
+            let parts = Scoped::parse(&key)?;
+            let skip = self.wanted.skip(parts.record, &key[parts.record.len()..], direction);
+            stepped_over = if skip.is_some() { stepped_over + 1 } else { 0 };
+            if skip.is_none() {
+                self.visit(&key, parts, row)?;
+            }
+            if self.must_stop() {
+                self.advance(if self.query.reverse { key } else { successor(&key) });
+                return Ok(ControlFlow::Break(true));
+            }
+            if let Some(bound) = skip.filter(|_| stepped_over == STEPS_PER_SEEK) {
+                self.advance(bound);
+                return Ok(ControlFlow::Continue(()));
+            }
+        }
+        Ok(ControlFlow::Break(false))
+    }
+
+    fn visit(&mut self, key: &Bytes, parts: Scoped, row: Option<Bytes>) -> Result<()> {
+        let Some(winner) = self.reader.winner(key, row)? else { return Ok(()) };
+        let stored = self.tombstones.as_mut().map_or(Ok(None), |tombstones| tombstones.over(key))?;
+        if !self.reader.is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)?)) {
+            return Ok(());
+        }
+        let item_key = key.slice(parts.record.len()..);
+        let Some(mut item) = winner.cell.into_item(parts.id.into(), item_key, winner.pending) else {
+            return Ok(());
+        };
+        if let Some(filter) = &self.query.filter
+            && !self.passes(filter, &item)?
+        {
+            return Ok(());
+        }
+        if self.query.keys_only {
+            item = Item { value: Bytes::new(), vector: None, large: None, ..item };
+        }
+        // The reader will fetch a large value, so it fills the page as if it were here.
+        self.weight += item.weight() + item.large.as_ref().map_or(0, |large| large.len as usize);
+        self.items.push(item);
+        Ok(())
+    }
+
+    fn passes(&mut self, filter: &Filter, item: &Item) -> Result<bool> {
+        if item.large.is_none() {
+            return Ok(filter.matches(&item.value));
+        }
+        let mut whole = item.clone();
+        self.reader.load(self.ns, &mut whole)?;
+        self.unchecked += whole.value.len();
+        Ok(filter.matches(&whole.value))
+    }
+
+    fn must_stop(&mut self) -> bool {
+        if self.weight >= limits::PAGE_BYTES || self.query.limit == Some(self.items.len() as u64) {
+            return true;
+        }
+        self.unchecked >= BYTES_PER_CHECK && {
+            self.unchecked = 0;
+            (self.out_of_time)()
+        }
+    }
+
+    /// Only ever narrows, so no token leads outside the query's scope.
+    fn advance(&mut self, bound: Bytes) {
+        match self.direction {
+            Direction::Forward => self.left.start = bound.max(self.left.start.clone()),
+            Direction::Backward => self.left.end = bound.min(self.left.end.clone()),
+        }
+    }
+
+    fn token(&self) -> PageToken {
+        let bound = if self.query.reverse { &self.left.end } else { &self.left.start };
+        PageToken([&[u8::from(self.query.reverse)], &bound[..]].concat().into())
+    }
+
+    fn resume(&mut self, PageToken(token): &PageToken) -> Result<()> {
+        let bound = token.slice(token.len().min(1)..);
+        let same_direction = token.first() == Some(&u8::from(self.query.reverse));
+        if !same_direction || !self.left.contains(&bound) {
+            return Err(Error::invalid(
+                "the page token is from another query, or the namespace has been dropped since",
+            ));
+        }
+        self.advance(bound);
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The little that a replica needs from a storage engine.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use foreshore_model::Result;
+
+/// Keys from `start` up to, and without, `end`. Empty if `start >= end`.
+pub type KeyRange = Range<Bytes>;
+
+/// A key and its row.
+pub type Row = (Bytes, Bytes);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+/// An ordered map of bytes as it stood at one moment.
+///
+/// The first byte of a key is its [`Table`](crate::Table). A store may keep tables apart, so a
+/// range never spans two: its end is at most the next table's first byte.
+pub trait Snapshot {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>>;
+
+    fn first(&self, range: KeyRange, direction: Direction) -> Result<Option<Row>> {
+        self.scan(range, direction).next().transpose()
+    }
+}
+
+impl<S: Snapshot> Snapshot for &S {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        (**self).get(key)
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        (**self).scan(range, direction)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    Put(Bytes, Bytes),
+    Delete(Bytes),
+    Clear(KeyRange),
+}
+
+impl Edit {
+    /// Sets the row, or removes it if there is none.
+    pub fn set(key: Bytes, row: Option<Bytes>) -> Self {
+        match row {
+            Some(row) => Self::Put(key, row),
+            None => Self::Delete(key),
+        }
+    }
+}
+
+pub trait Store {
+    type Snapshot: Snapshot + Send + Sync + 'static;
+
+    fn snapshot(&self) -> Result<Self::Snapshot>;
+
+    /// Makes the edits in order, and atomically. Each store says when they reach the disk.
+    fn write(&self, edits: &[Edit]) -> Result<()>;
+}

@@ -1,0 +1,242 @@
+//! Everything that peers say to each other. Requests refuse unknown fields; replies tolerate them.
+
+use bytes::Bytes;
+use foreshore_model::admin::{Admin, Invite};
+use foreshore_model::catalog::{Member, Plugin};
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::{
+    Call, CallResult, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace, OutboxEntry, Page, Position,
+    Query, ReadLevel, Receipt, Report, RequestId, Role, Status, Timestamp, UploadId, Watch, Write,
+};
+use serde::{Deserialize, Serialize};
+
+/// The protocol that this release speaks.
+pub const PROTOCOL: u32 = 1;
+
+/// The capability of reading frames compressed with zstd.
+pub const ZSTD: &str = "zstd";
+
+/// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,
+/// since it is sent before the versions are known.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The newest protocol that the client speaks.
+    pub protocol: u32,
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+    /// All that a peer without a certificate may ask for.
+    #[serde(default)]
+    pub enrol: Option<Enrol>,
+}
+
+/// Redeems a ticket.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrol {
+    pub secret: Bytes,
+    /// A PKCS #10 request in DER, which proves that the joiner holds the key.
+    pub signing_request: Bytes,
+    /// The role that the joiner needs, so that a ticket of another kind is refused unspent.
+    #[serde(default)]
+    pub role: Option<Role>,
+}
+
+/// The answer to a [`Hello`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Greeting {
+    Welcome(Welcome),
+    Enrolled(Enrolled),
+    Refused(Error),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The protocol that both will speak.
+    pub protocol: u32,
+    /// Those of the client's capabilities that the node has too.
+    pub capabilities: Vec<String>,
+    pub max_frame: u32,
+    /// What kind of node answered.
+    pub role: Role,
+    /// The core's time, as the node knows it.
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolled {
+    /// In DER.
+    pub certificate: Bytes,
+    pub member: Member,
+}
+
+/// A request on its way to a node. Many may be in flight on one stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RequestFrame {
+    /// Comes back on the reply; replies come in any order.
+    pub id: u64,
+    pub timeout_ms: u32,
+    #[serde(default, skip_serializing_if = "Context::is_empty")]
+    pub context: Context,
+    pub request: Request,
+}
+
+/// On whose behalf a request is made, and how fresh its reads must be.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Context {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<ReadLevel>,
+    /// The newest position that the caller has seen; no read goes behind it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen: Option<Position>,
+    /// For a forwarded request: its author, then each edge before the sender.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub via: Vec<String>,
+}
+
+impl Context {
+    fn is_empty(&self) -> bool {
+        self.level.is_none() && self.seen.is_none() && self.via.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// Answered by [`Reply::Item`].
+    Get(Get),
+    /// Answered by [`Reply::Page`].
+    Query(Box<Query>),
+    /// Reads part of a large value. Answered by [`Reply::Chunk`].
+    GetChunk(ChunkId),
+    /// Answered by [`Reply::Receipt`].
+    Write(Write),
+    /// Stages part of a large value. Answered by [`Reply::Position`].
+    PutChunk { chunk: ChunkId, bytes: Bytes },
+    /// Has the core check a staged value, after which one put may use it. Answered by
+    /// [`Reply::Position`].
+    Seal { ns: String, id: String, value: LargeValue },
+    /// Hands over writes from an outbox, to be decided in order. Answered by [`Reply::Delivered`].
+    Deliver(Vec<Delivery>),
+    /// Answered by [`Reply::Called`].
+    Call(Call),
+    /// Answered by [`Reply::Namespace`].
+    Namespace(String),
+    Namespaces,
+    Plugins,
+    Members,
+    Status,
+    /// Asks for the core's newest position, and with `within`, whether that one is in its history.
+    /// Answered by [`Reply::Position`].
+    Head { within: Option<Position> },
+    /// Waits for an edge to empty its outbox and catch up. Answered by [`Reply::Position`].
+    Sync,
+    /// Answered by [`Reply::Position`].
+    Admin { change: Box<Admin>, request: RequestId },
+    /// Answered by [`Reply::Ticket`].
+    Invite(Box<Invite>),
+    /// Sweeps a namespace now. Answered by [`Reply::Count`], the rows freed.
+    Compact { ns: String },
+    /// Lists the writes in an edge's outbox, or those rejected, after an entry. Answered by
+    /// [`Reply::Outbox`].
+    Outbox { rejected: bool, after: u64 },
+    /// Takes one entry, or all, off an edge's rejected list, and with `retry` queues it again.
+    /// Answered by [`Reply::Count`].
+    Dismiss { entry: Option<u64>, retry: bool },
+    /// Waits for the core's decision on an outbox entry. Answered by [`Reply::Receipt`].
+    Decision(u64),
+    /// Answered by [`Reply::Done`].
+    Report(Report),
+    /// Takes over its stream. Answered by many [`Reply::Event`]s, and `Done` if it ends.
+    Watch(Box<Watch>),
+    /// Takes over its stream. Answered by many [`Reply::Feed`]s.
+    Follow(Box<Follow>),
+}
+
+impl Request {
+    /// Whether a request that was sent and never answered may have changed data.
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Write(_) | Self::Deliver(_) | Self::Call(_) | Self::Admin { .. })
+    }
+
+    /// Whether the request or its reply is big or can wait, and so must keep out of the way of
+    /// small requests.
+    pub fn is_bulk(&self) -> bool {
+        match self {
+            Self::GetChunk(_) | Self::PutChunk { .. } | Self::Deliver(_) => true,
+            Self::Write(write) => !write.priority.is_foreground(),
+            _ => false,
+        }
+    }
+}
+
+/// A write that an edge has queued.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Delivery {
+    /// The write's author and the edges it came through, unless the edge itself wrote it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub via: Vec<String>,
+    pub write: Write,
+}
+
+/// One chunk of a large value. It belongs to a record, and so to that record's scopes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChunkId {
+    pub ns: String,
+    pub id: String,
+    pub upload: UploadId,
+    pub index: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplyFrame {
+    /// The request's id, or [`ReplyFrame::STREAM`].
+    pub id: u64,
+    pub reply: Reply,
+}
+
+impl ReplyFrame {
+    /// The id of an error about the stream itself, such as a frame that could not be read. The
+    /// node ends the stream after it.
+    pub const STREAM: u64 = u64::MAX;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Error(Error),
+    Done,
+    Item { item: Option<Item>, position: Position },
+    Page(Page),
+    /// None if the value has been replaced and its chunks freed.
+    Chunk(Option<Bytes>),
+    Receipt(Receipt),
+    /// One for each delivery. An error here is that write's rejection.
+    Delivered(Vec<Result<Receipt, Error>>),
+    Called(CallResult),
+    Position(Position),
+    Namespace(Namespace),
+    Namespaces(Vec<Namespace>),
+    Plugins(Vec<Plugin>),
+    Members(Vec<MemberStatus>),
+    Status(Box<Status>),
+    Ticket(String),
+    Count(u64),
+    /// Empty at the end of the list.
+    Outbox(Vec<OutboxEntry>),
+    Event(Event),
+    Feed(FeedEvent),
+}
+
+impl Reply {
+    /// The error for a reply of the wrong kind, or the error that the reply is.
+    pub fn unexpected(self) -> Error {
+        match self {
+            Self::Error(error) => error,
+            _ => Error::internal("the node's reply does not fit the request"),
+        }
+    }
+}
