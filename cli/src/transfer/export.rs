@@ -1,0 +1,131 @@
+//! The `export` command: streams a scope to standard output.
+
+use std::io::{self, IsTerminal, Write};
+
+use foreshore::{Db, Error, Format, Item, Query, Result};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::ExportArgs;
+use super::args::ExportFormat;
+use super::sheet::Sheet;
+use crate::item_json::write_item;
+
+const FLUSH_BYTES: usize = 64 << 10;
+/// The items that choose the columns of CSV weigh this much.
+const SAMPLE_BYTES: usize = 4 << 20;
+
+pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
+    match args.format {
+        ExportFormat::Csv if json => {
+            return Err(Error::invalid("give --json or --format csv, not both"));
+        }
+        ExportFormat::Jsonl if args.bom || !args.columns.is_empty() => {
+            return Err(Error::invalid("--bom and --columns need --format csv"));
+        }
+        _ => {}
+    }
+    let query = Query { filter: args.filter.clone(), ..Query::scope(args.scope.clone()) };
+    query.validate()?;
+    let format = db.namespace(args.scope.ns()).await?.format;
+    let mut items = db.scan(query).fuse().boxed();
+
+    let mut out = Vec::new();
+    let mut sheet = None;
+    if args.format == ExportFormat::Csv {
+        out.extend_from_slice(if args.bom { "\u{feff}".as_bytes() } else { b"" });
+        let columns;
+        (columns, items) = choose_columns(&args.columns, format, items).await?;
+        sheet.insert(columns).write_header(&mut out);
+    }
+
+    let bar = progress_bar();
+    let incomplete = |error: Error| match bar.position() {
+        0 => error,
+        _ => error.context("the export is incomplete"),
+    };
+    while let Some(item) = items.try_next().await.map_err(incomplete)? {
+        match &sheet {
+            Some(sheet) => sheet.write_item(&mut out, &item),
+            None => {
+                write_item(&mut out, &item, format);
+                out.push(b'\n');
+            }
+        }
+        bar.inc(1);
+        if out.len() >= FLUSH_BYTES && !print(std::mem::take(&mut out)).await? {
+            return Ok(());
+        }
+    }
+    print(out).await.map(drop)
+}
+
+type Items = BoxStream<'static, Result<Item>>;
+
+/// Gives back the items that it had to look at, followed by the rest.
+async fn choose_columns(
+    named: &[String],
+    format: Format,
+    mut items: Items,
+) -> Result<(Sheet, Items)> {
+    if !named.is_empty() {
+        return Ok((Sheet::with_fields(named, format), items));
+    }
+    let (mut sample, mut weight) = (Vec::new(), 0);
+    while weight < SAMPLE_BYTES
+        && let Some(item) = items.try_next().await?
+    {
+        weight += item.weight();
+        sample.push(item);
+    }
+    Ok((Sheet::fitting(&sample, format), stream::iter(sample).map(Ok).chain(items).boxed()))
+}
+
+fn progress_bar() -> ProgressBar {
+    let bar =
+        if io::stdout().is_terminal() { ProgressBar::hidden() } else { ProgressBar::no_length() };
+    let style = ProgressStyle::with_template("{spinner} {human_pos} items");
+    bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
+/// Returns whether anyone is still reading. A slow reader blocks another thread, so that this one
+/// can keep the connection alive.
+async fn print(text: Vec<u8>) -> Result<bool> {
+    let written = tokio::task::spawn_blocking(move || {
+        let mut stdout = io::stdout().lock();
+        let text = if stdout.is_terminal() { escape_controls(&text) } else { text };
+        stdout.write_all(&text).and_then(|()| stdout.flush())
+    });
+    match written.await.unwrap_or_else(|crash| Err(crash.into())) {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => {
+            Err(Error::internal(format!("the export is incomplete: cannot write it: {cause}")))
+        }
+    }
+}
+
+/// Spells out the characters that a terminal would obey, as JSON does.
+fn escape_controls(text: &[u8]) -> Vec<u8> {
+    let mut escaped = String::with_capacity(text.len());
+    for c in String::from_utf8_lossy(text).chars() {
+        if c.is_control() && !"\n\t".contains(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_is_not_sent_commands() {
+        let escaped = escape_controls("é\x1b[2J\u{9b}\r\n".as_bytes());
+        assert_eq!(escaped, "é\\u001b[2J\\u009b\\u000d\n".as_bytes());
+    }
+}

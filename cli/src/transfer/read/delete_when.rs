@@ -1,0 +1,138 @@
+//! `--delete-when` on a table, whose cells have no types and whose names have no fixed case.
+//!
+//! To a filter a missing field is null and `"0"` is not `0`, so `Stock != 0` would hold of every row
+//! as stored, and delete them all. The filter is therefore shown the row in its own terms: under
+//! the names that it uses, and as a number or a boolean where it compares with one.
+
+use std::collections::BTreeMap;
+use std::iter;
+
+use foreshore::{Filter, Result};
+
+use super::Fault;
+use super::cells::Cells;
+use super::fields::Column;
+use super::header::Header;
+use super::number::Numbers;
+use crate::item_json::write_json;
+
+pub struct DeleteWhen {
+    pub filter: Filter,
+    operands: Vec<(Column, Kind)>,
+}
+
+/// What a filter compares a field with.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Text,
+    /// Null alone, which an empty cell is.
+    Null,
+    Boolean,
+    Number,
+}
+
+impl DeleteWhen {
+    pub fn new(filter: &Filter, header: Option<&Header>) -> Result<Self> {
+        let operand = |(name, kind): (String, Kind)| {
+            Ok((Column { at: Column::find(&name, header)?.at, name }, kind))
+        };
+        let operands =
+            operands(&filter.to_string()).into_iter().map(operand).collect::<Result<_>>();
+        Ok(Self {
+            filter: filter.clone(),
+            operands: operands.map_err(|error| error.context("--delete-when"))?,
+        })
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.operands.iter().map(|(column, _)| column)
+    }
+
+    pub fn numeric_columns(&self) -> impl Iterator<Item = &Column> {
+        self.operands.iter().filter(|(_, kind)| *kind == Kind::Number).map(|(column, _)| column)
+    }
+
+    pub fn matches(&self, cells: &Cells, numbers: &Numbers) -> Result<bool, Fault> {
+        let mut json = vec![b'{'];
+        for (column, kind) in &self.operands {
+            json.extend((json.len() > 1).then_some(b','));
+            write_json(&mut json, &column.name);
+            json.push(b':');
+            let cell = column.at.map_or("", |at| cells.bare(at));
+            match kind {
+                Kind::Text => write_json(&mut json, cell),
+                Kind::Null => write_json(&mut json, &Some(cell).filter(|cell| !cell.is_empty())),
+                Kind::Boolean => {
+                    write_json(&mut json, &boolean(cell).map_err(|fault| column.blame(fault))?)
+                }
+                Kind::Number => {
+                    let number = numbers.read(cell).map_err(|fault| column.blame(fault))?;
+                    json.extend_from_slice(number.as_deref().unwrap_or("null").as_bytes());
+                }
+            }
+        }
+        json.push(b'}');
+        Ok(self.filter.matches(&json))
+    }
+}
+
+fn boolean(cell: &str) -> Result<Option<bool>, Fault> {
+    match cell.trim().to_lowercase().as_str() {
+        "" => Ok(None),
+        "true" | "t" | "yes" | "y" | "1" => Ok(Some(true)),
+        "false" | "f" | "no" | "n" | "0" => Ok(Some(false)),
+        _ => Err(Fault::new(format!("{} is neither true nor false", super::shown(cell)))),
+    }
+}
+
+/// The fields that a valid filter tests: one opens each test, and literals follow it.
+fn operands(filter: &str) -> Vec<(String, Kind)> {
+    let tokens = tokens(filter);
+    let mut operands = BTreeMap::new();
+    for test in tokens.split(|token| token.is("and") || token.is("or")) {
+        let is_prefix = |token: &&Token| ["not", "(", "$", "."].iter().any(|word| token.is(word));
+        let mut test = test.iter().skip_while(is_prefix);
+        let Some(field) = test.next() else { continue };
+        let kind = operands.entry(field.text.clone()).or_insert(Kind::Null);
+        *kind = test.find_map(Token::kind).unwrap_or(*kind);
+    }
+    operands.into_iter().collect()
+}
+
+struct Token {
+    text: String,
+    quoted: bool,
+}
+
+impl Token {
+    fn is(&self, word: &str) -> bool {
+        !self.quoted && self.text.eq_ignore_ascii_case(word)
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        match () {
+            () if self.quoted => Some(Kind::Text),
+            () if self.is("true") || self.is("false") => Some(Kind::Boolean),
+            () => self.text.contains(|c: char| c.is_ascii_digit()).then_some(Kind::Number),
+        }
+    }
+}
+
+fn tokens(filter: &str) -> Vec<Token> {
+    let in_word = |c: &char| c.is_alphanumeric() || "_-".contains(*c);
+    let (mut tokens, mut chars) = (Vec::new(), filter.chars().peekable());
+    while let Some(first) = chars.find(|c| !c.is_whitespace()) {
+        let quoted = "'\"`".contains(first);
+        let text = if quoted {
+            // A doubled quote stands for one.
+            let next =
+                || chars.next().filter(|c| *c != first || chars.next_if_eq(&first).is_some());
+            iter::from_fn(next).collect()
+        } else {
+            let rest = iter::from_fn(|| chars.next_if(|c| in_word(&first) && in_word(c)));
+            iter::once(first).chain(rest).collect()
+        };
+        tokens.push(Token { text, quoted });
+    }
+    tokens
+}

@@ -1,0 +1,218 @@
+//! Finds a table's delimiter and header, and names its fields.
+//!
+//! The header is the first row that has the `--id` columns and is as wide as the rows below it.
+//! That passes over titles and notes without a guess at what they look like.
+
+use std::collections::{HashMap, HashSet};
+
+use bytes::Bytes;
+use foreshore::{Error, Result};
+
+use super::cells::{Cells, Dialect};
+use super::text::{FENCE, Text, is_line_break, line_end};
+use super::{Notify, Options, listed, shown};
+
+/// The header is looked for in this many rows, or this many bytes if that comes first.
+const SEARCH_ROWS: usize = 200;
+pub const SEARCH_BYTES: usize = 1 << 20;
+/// In order of preference.
+const DELIMITERS: [u8; 4] = *b",\t;|";
+
+pub struct Header {
+    pub dialect: Dialect,
+    /// As the file spells them. A column may have none.
+    pub titles: Vec<String>,
+    /// The field that each column is stored as.
+    pub names: Vec<String>,
+    /// The lines that a file of rejected rows starts with.
+    pub preamble: Bytes,
+    /// How many cells most rows have, which trailing delimiters can make more than the titles.
+    pub usual_cells: usize,
+}
+
+/// The first rows that are not blank, as one delimiter splits them.
+struct Trial {
+    dialect: Dialect,
+    rows: Vec<(std::ops::Range<usize>, Cells)>,
+}
+
+impl Header {
+    /// Leaves `text` at the first row of data.
+    pub fn read(text: &mut Text, options: &Options, notify: &Notify) -> Result<Self> {
+        let declared = declared_delimiter(text)?;
+        let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.into(), |one| vec![one]);
+        let start = text.peek(SEARCH_BYTES)?;
+        let trial = |delimiter| {
+            Trial::of(start, Dialect { delimiter, quotes: !options.no_quotes, trim: options.trim })
+        };
+        // Of equals, `max_by_key` takes the last.
+        let trials: Vec<_> = delimiters.into_iter().rev().map(trial).collect();
+        let likeliest = trials.iter().max_by_key(|trial| trial.usual(0, Cells::width));
+        let likeliest = likeliest.expect("there is a delimiter to try");
+        if !options.columns.is_empty() {
+            return Ok(Self::new(likeliest, 0, options.columns.clone(), options));
+        }
+
+        let found = trials.iter().filter_map(|trial| Some((trial, trial.header(&options.id)?)));
+        let (trial, at) = found
+            .max_by_key(|(trial, at)| trial.rows[*at].1.width())
+            .ok_or_else(|| likeliest.no_header(&options.id))?;
+        let (span, cells) = &trial.rows[at];
+        let titles = cells.iter().map(|title| title.trim().to_owned()).collect();
+        let mut header = Self::new(trial, at + 1, titles, options);
+        header.dialect.trim |= cells.is_spaced();
+
+        text.skip(span.start);
+        let row = text.take(span.len());
+        let declaration = declared.map(|delimiter| format!("sep={}\n", char::from(delimiter)));
+        header.preamble =
+            [declaration.unwrap_or_default().as_bytes(), &row.text, b"\n"].concat().into();
+        if at > 0 {
+            notify(format!("line {} is the header; what is above it is skipped", row.line));
+        }
+        let recased = |(title, name): &(&String, &String)| {
+            title.chars().any(char::is_uppercase) && title != name
+        };
+        if let Some((title, name)) = header.titles.iter().zip(&header.names).find(recased) {
+            let (title, name) = (shown(title), shown(name));
+            notify(format!("column {title} is stored as field {name}; --keep-case keeps capitals"));
+        }
+        Ok(header)
+    }
+
+    fn new(trial: &Trial, first_row: usize, titles: Vec<String>, options: &Options) -> Self {
+        Self {
+            dialect: trial.dialect,
+            names: field_names(&titles, options.keep_case),
+            titles,
+            preamble: Bytes::new(),
+            usual_cells: trial.usual(first_row, Cells::len),
+        }
+    }
+
+    pub fn column(&self, wanted: &str) -> Result<usize> {
+        let among = |names: &[String]| position(names.iter().map(String::as_str), wanted);
+        among(&self.titles).or_else(|| among(&self.names)).ok_or_else(|| {
+            let columns = listed(self.titles.iter().map(String::as_str));
+            Error::invalid(format!(
+                "there is no column {}; the header has {columns}",
+                shown(wanted)
+            ))
+        })
+    }
+}
+
+impl Trial {
+    fn of(text: &[u8], dialect: Dialect) -> Self {
+        let (mut rows, mut at) = (Vec::new(), 0);
+        let ended = text.len() < SEARCH_BYTES;
+        while rows.len() < SEARCH_ROWS && at < text.len() {
+            let Some((len, cells)) = dialect.split(&text[at..], ended) else { break };
+            let is_row = |cells: &Cells| cells.width() > 0 && !text[at..].starts_with(FENCE);
+            rows.extend(cells.ok().filter(is_row).map(|cells| (at..at + len, cells)));
+            at += len;
+            at += text[at..].iter().take_while(|byte| is_line_break(**byte)).count();
+        }
+        Self { dialect, rows }
+    }
+
+    /// The commonest measure of the rows from `first` on; of equally common ones, the least.
+    fn usual(&self, first: usize, measure: fn(&Cells) -> usize) -> usize {
+        let mut counts = HashMap::<usize, usize>::new();
+        for (_, cells) in &self.rows[first..] {
+            *counts.entry(measure(cells)).or_default() += 1;
+        }
+        let commonest = counts.into_iter().max_by_key(|(size, count)| (*count, usize::MAX - size));
+        commonest.map_or(0, |(size, _)| size)
+    }
+
+    fn header(&self, id: &[String]) -> Option<usize> {
+        let has_id = |cells: &Cells| id.iter().all(|name| position(cells.iter(), name).is_some());
+        let mut candidates =
+            (0..self.rows.len()).filter(|at| !id.is_empty() && has_id(&self.rows[*at].1));
+        let first = candidates.clone().next();
+        candidates.find(|at| self.rows[*at].1.width() >= self.usual(at + 1, Cells::width)).or(first)
+    }
+
+    fn no_header(&self, id: &[String]) -> Error {
+        let width = self.usual(0, Cells::width);
+        let Some((_, cells)) = self.rows.iter().find(|(_, cells)| cells.width() >= width) else {
+            return Error::invalid(
+                "the file is not CSV, TSV or JSON: no row can be read from its start",
+            );
+        };
+        let columns = listed(cells.iter().take(cells.width()));
+        Error::invalid(match id.iter().find(|name| position(cells.iter(), name).is_none()) {
+            None => format!(
+                "say which column identifies a row with --id; the header has {columns}. \
+                 Only what `export` writes as JSON Lines needs no --id"
+            ),
+            Some(name) => format!(
+                "there is no column {}; the header seems to be {columns}. \
+                 If the file has no header, name its columns with --columns; \
+                 if it was split wrongly, pass --delimiter",
+                shown(name)
+            ),
+        })
+    }
+}
+
+/// Reads the `sep=;` line with which a file tells Excel its delimiter.
+fn declared_delimiter(text: &mut Text) -> Result<Option<u8>> {
+    let start = text.peek(SEARCH_BYTES)?;
+    let len = line_end(start).unwrap_or(start.len());
+    let line = start[..len].strip_prefix(b"\"").unwrap_or(&start[..len]);
+    let Some((keyword, [delimiter, rest @ ..])) = line.split_at_checked(4) else { return Ok(None) };
+    let is_padding = |byte: &u8| byte == delimiter || b"\" ".contains(byte);
+    let is_declaration = keyword.eq_ignore_ascii_case(b"sep=") && rest.iter().all(is_padding);
+    let declared =
+        Some(*delimiter).filter(|byte| is_declaration && byte.is_ascii() && *byte != b'"');
+    text.skip(if declared.is_some() { len } else { 0 });
+    Ok(declared)
+}
+
+/// Finds a name as it is spelled; failing that, in any case; failing that, by its letters and
+/// digits alone, if only one has them.
+fn position<'a>(mut names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Option<usize> {
+    let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let (folded, wanted_letters) = (fold(wanted), letters(wanted));
+    let mut alike = names
+        .clone()
+        .enumerate()
+        .filter(|(_, name)| !wanted_letters.is_empty() && letters(name) == wanted_letters);
+    (names.clone().position(|name| name == wanted))
+        .or_else(|| names.position(|name| !folded.is_empty() && fold(name) == folded))
+        .or_else(|| alike.next().filter(|_| alike.next().is_none()).map(|(at, _)| at))
+}
+
+pub fn fold(name: &str) -> String {
+    single_spaced(name).to_lowercase()
+}
+
+fn single_spaced(name: &str) -> String {
+    name.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Distinct names that do not depend on how the titles were typed.
+fn field_names(titles: &[String], keep_case: bool) -> Vec<String> {
+    let mut spellings = HashMap::<String, HashSet<String>>::new();
+    for title in titles {
+        spellings.entry(fold(title)).or_default().insert(single_spaced(title));
+    }
+    let (mut taken, mut copies) = (HashSet::new(), HashMap::new());
+    let name = |(at, title): (usize, &String)| {
+        let base = match fold(title) {
+            folded if folded.is_empty() => format!("column_{}", at + 1),
+            // Case is all that tells `t` from `T`.
+            folded if keep_case || spellings[&folded].len() > 1 => single_spaced(title),
+            folded => folded,
+        };
+        let (mut name, copy) = (base.clone(), copies.entry(base.clone()).or_insert(1));
+        while !taken.insert(name.clone()) {
+            *copy += 1;
+            name = format!("{base}_{copy}");
+        }
+        name
+    };
+    titles.iter().enumerate().map(name).collect()
+}

@@ -1,0 +1,193 @@
+//! Numbers as people and spreadsheets write them.
+//!
+//! A number is respelled as JSON digit by digit, never through a float, so none is rounded.
+
+use super::options::Decimal;
+use super::{Fault, Options, shown, unanimous};
+
+const CURRENCIES: [char; 7] = ['$', '€', '£', '¥', '₹', '₩', '₽'];
+/// Between thousands, whatever the decimal mark.
+const GAPS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '’'];
+
+pub struct Numbers {
+    stated: Option<Decimal>,
+    /// What the file's other numbers show.
+    evident: Option<Decimal>,
+    /// With nothing to go by, `1.234` is a little over one.
+    presume_point: bool,
+    nulls: Vec<String>,
+}
+
+impl Numbers {
+    pub fn learn<'a>(
+        options: &Options,
+        delimiter: Option<u8>,
+        sample: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        let evidence = |text| match [Decimal::Point, Decimal::Comma].map(|mark| respell(text, mark))
+        {
+            [Some(_), None] => Some(Decimal::Point),
+            [None, Some(_)] => Some(Decimal::Comma),
+            _ => None,
+        };
+        let marks: Vec<_> = sample.filter_map(evidence).collect();
+        Self {
+            stated: options.decimal,
+            // Semicolons are what a spreadsheet writes where the comma is the decimal mark.
+            presume_point: delimiter != Some(b';') && marks.is_empty(),
+            evident: unanimous(marks.into_iter()),
+            nulls: options.null.clone(),
+        }
+    }
+
+    /// Whether the file itself has shown that it writes decimal commas.
+    pub fn infers_comma(&self) -> bool {
+        self.stated.is_none() && self.evident == Some(Decimal::Comma)
+    }
+
+    /// The number in JSON's spelling, or `None` for a blank.
+    pub fn read(&self, text: &str) -> Result<Option<String>, Fault> {
+        let text = text.trim();
+        if text.is_empty() || self.nulls.iter().any(|null| null == text) {
+            return Ok(None);
+        }
+        let unreadable = |with: &str| {
+            Fault::new(format!(
+                "{} is not a number{with}; correct it, or pass it to --null if it means no value",
+                shown(text)
+            ))
+        };
+        if let Some(mark) = self.stated {
+            return respell(text, mark).map(Some).ok_or_else(|| unreadable(" with that --decimal"));
+        }
+        match (respell(text, Decimal::Point), respell(text, Decimal::Comma)) {
+            (Some(point), Some(comma)) if point != comma => match self.evident {
+                Some(Decimal::Point) => Ok(Some(point)),
+                Some(Decimal::Comma) => Ok(Some(comma)),
+                None if self.presume_point && text.contains('.') => Ok(Some(point)),
+                None => Err(Fault::ambiguous(format!(
+                    "{} could be {point} or {comma}; \
+                     pass --decimal point for the first or --decimal comma for the second",
+                    shown(text)
+                ))),
+            },
+            (point, comma) => point.or(comma).map(Some).ok_or_else(|| unreadable("")),
+        }
+    }
+}
+
+fn respell(text: &str, mark: Decimal) -> Option<String> {
+    let (negative, text) = unsigned(text);
+    let (decimal, thousands) = if mark == Decimal::Point { ('.', ',') } else { (',', '.') };
+    let (digits, exponent) = text.split_at(text.find(['e', 'E']).unwrap_or(text.len()));
+    let (whole, fraction) = digits.split_once(decimal).unwrap_or((digits, ""));
+    let whole = ungrouped(whole, thousands)?;
+    if !is_digits(fraction) || whole.len() + fraction.len() == 0 {
+        return None;
+    }
+    let whole = Some(whole.trim_start_matches('0')).filter(|whole| !whole.is_empty());
+    let sign = if negative { "-" } else { "" };
+    let point = if fraction.is_empty() { "" } else { "." };
+    let number = [sign, whole.unwrap_or("0"), point, fraction, exponent].concat();
+    (exponent.is_empty() || number.parse().is_ok_and(f64::is_finite)).then_some(number)
+}
+
+/// Takes off a currency and one sign: `-1`, `+1`, `−1`, `1-` or `(1)`.
+fn unsigned(text: &str) -> (bool, &str) {
+    let bare =
+        |text| str::trim_matches(text, |c: char| c.is_whitespace() || CURRENCIES.contains(&c));
+    let text = bare(text);
+    let negative = (text.strip_prefix(['-', '−']))
+        .or_else(|| text.strip_suffix(['-', '−']))
+        .or_else(|| text.strip_prefix('(')?.strip_suffix(')'));
+    let digits = bare(negative.or_else(|| text.strip_prefix('+')).unwrap_or(text));
+    (negative.is_some(), digits)
+}
+
+/// Digits in threes, or in the twos and a three of `12,34,567`.
+fn ungrouped(whole: &str, thousands: char) -> Option<String> {
+    let Some(gap) = whole.chars().find(|c| !c.is_ascii_digit()) else { return Some(whole.into()) };
+    let groups: Vec<_> = whole.split(gap).collect();
+    let [first, middle @ .., last] = &groups[..] else { return None };
+    let all_of = |len| middle.iter().all(|group| group.len() == len);
+    let is_grouped = (gap == thousands || GAPS.contains(&gap))
+        && (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && (all_of(3) || (gap == ',' && all_of(2)))
+        && last.len() == 3;
+    Some(groups.concat()).filter(|digits| is_grouped && is_digits(digits))
+}
+
+pub fn is_digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str, delimiter: u8, sample: &[&str]) -> Result<Option<String>, Fault> {
+        Numbers::learn(&Options::default(), Some(delimiter), sample.iter().copied()).read(text)
+    }
+
+    #[test]
+    fn every_digit_is_kept() {
+        for text in ["18446744073709551615", "-9007199254740993", "0.10", "1.2345E+03", "1e-7"] {
+            assert_eq!(read(text, b',', &[]), Ok(Some(text.into())));
+        }
+    }
+
+    #[test]
+    fn plain_spellings_need_no_flag() {
+        for (text, number) in [
+            (" +007 ", "7"),
+            (".5", "0.5"),
+            ("5.", "5"),
+            ("12,5", "12.5"),
+            ("0,125", "0.125"),
+            ("1,234.5", "1234.5"),
+            ("1.234.567", "1234567"),
+            ("1\u{202f}234,50 €", "1234.50"),
+            ("1'234", "1234"),
+            ("12,34,567", "1234567"),
+            ("−3", "-3"),
+            ("3-", "-3"),
+            ("($3.25)", "-3.25"),
+            ("$-3.25", "-3.25"),
+        ] {
+            assert_eq!(read(text, b';', &[]), Ok(Some(number.into())), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_number_is_refused() {
+        for text in
+            ["NA", "NaN", "inf", "-", "$", ".", "1e", "1e999", "5%", "--1", "1 2", "1.2.3", "0x1"]
+        {
+            assert!(read(text, b',', &[]).is_err_and(|fault| !fault.ambiguous), "{text}");
+        }
+    }
+
+    #[test]
+    fn other_numbers_settle_the_mark_or_it_is_asked_for() {
+        assert_eq!(read("1.234", b',', &[]), Ok(Some("1.234".into())));
+        assert_eq!(read("1.234", b';', &["2,5"]), Ok(Some("1234".into())));
+        assert_eq!(read("1,234", b';', &["2,5"]), Ok(Some("1.234".into())));
+        assert_eq!(read("1,234", b',', &["2.5"]), Ok(Some("1234".into())));
+        let mixed = ["2.5", "2,5"];
+        for (text, delimiter, sample) in
+            [("1,234", b',', &[][..]), ("1.234", b';', &[]), ("1.234", b',', &mixed)]
+        {
+            assert!(read(text, delimiter, sample).is_err_and(|fault| fault.ambiguous), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_stated_mark_is_held_to() {
+        let options = Options { decimal: Some(Decimal::Comma), ..Options::default() };
+        let numbers = Numbers::learn(&options, None, ["2.5"].into_iter());
+        assert_eq!(numbers.read("1.234"), Ok(Some("1234".into())));
+        assert_eq!(numbers.read("12"), Ok(Some("12".into())));
+        assert!(numbers.read("2.5").is_err());
+    }
+}

@@ -1,0 +1,140 @@
+//! The flags that say what a file's columns mean and how the file is written.
+
+use clap::{Args, ValueEnum};
+use encoding_rs::Encoding;
+use foreshore::Filter;
+use foreshore::units::TimeUnit;
+use jiff::tz::TimeZone;
+
+const SPELLING: &str = "When the file does not make it plain";
+
+#[derive(Args, Clone, Debug, Default)]
+#[group(id = "reading")]
+pub struct Options {
+    /// The columns that make a row's record id, joined with /. Without this, the file is an export
+    #[arg(long, value_name = "COL,...", value_delimiter = ',')]
+    pub id: Vec<String>,
+    /// The column that holds the item key
+    #[arg(long, value_name = "COL", requires = "id")]
+    pub key: Option<String>,
+    /// The column that holds the time of the write, in a timestamp namespace
+    #[arg(long, value_name = "COL", requires = "id")]
+    pub timestamp: Option<String>,
+    /// Columns to store as numbers instead of strings
+    #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
+    pub number: Vec<String>,
+    /// Numeric columns, or one that holds a JSON array, to attach as the item's vector
+    #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
+    pub vector: Vec<String>,
+    /// Rows that match delete their item instead
+    #[arg(long, value_name = "FILTER", requires = "id")]
+    pub delete_when: Option<Filter>,
+    /// Keep capitals in the names of columns, which are otherwise stored in lower case
+    #[arg(long)]
+    pub keep_case: bool,
+    /// Remove the spaces around every cell that is not in quotes
+    #[arg(long)]
+    pub trim: bool,
+
+    /// What a time that is a number counts: s, ms, us, ns, or excel for a spreadsheet's days
+    #[arg(long, value_name = "UNIT", value_parser = epoch, help_heading = SPELLING)]
+    pub timestamp_unit: Option<Epoch>,
+    /// Which comes first in a date like 03/04/2026
+    #[arg(long, value_name = "ORDER", value_enum, help_heading = SPELLING)]
+    pub date_order: Option<DateOrder>,
+    /// The zone of times that give no offset, as in Europe/Paris or +05:30 [default: UTC]
+    #[arg(long, value_name = "ZONE", value_parser = time_zone, allow_hyphen_values = true, help_heading = SPELLING)]
+    pub time_zone: Option<TimeZone>,
+    /// The decimal mark in a number like 1,234
+    #[arg(long, value_name = "MARK", value_enum, help_heading = SPELLING)]
+    pub decimal: Option<Decimal>,
+    /// Words that mean no value in a --number or --vector column, as in NA,n/a
+    #[arg(long, value_name = "TEXT,...", value_delimiter = ',', help_heading = SPELLING)]
+    pub null: Vec<String>,
+    /// The kind of file
+    #[arg(long, value_enum, help_heading = SPELLING)]
+    pub format: Option<FileFormat>,
+    /// The text encoding, as in utf-8, windows-1251 or shift_jis
+    #[arg(long, value_name = "NAME", value_parser = encoding, help_heading = SPELLING)]
+    pub encoding: Option<&'static Encoding>,
+    /// The character between cells, or tab
+    #[arg(long, value_name = "CHAR", value_parser = delimiter, help_heading = SPELLING)]
+    pub delimiter: Option<u8>,
+    /// The names of the columns, for a file with no header
+    #[arg(long, value_name = "COL,...", value_delimiter = ',', help_heading = SPELLING)]
+    pub columns: Vec<String>,
+    /// Take quotes as ordinary characters
+    #[arg(long, help_heading = SPELLING)]
+    pub no_quotes: bool,
+    /// Take the cells missing from the end of a short row as empty
+    #[arg(long, help_heading = SPELLING)]
+    pub pad_rows: bool,
+    /// What to do with a last row that looks like a row of totals
+    #[arg(long, value_name = "ACTION", value_enum, help_heading = SPELLING)]
+    pub totals: Option<Totals>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum FileFormat {
+    #[value(alias = "tsv")]
+    Csv,
+    #[value(alias = "jsonl", alias = "ndjson")]
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DateOrder {
+    Dmy,
+    Mdy,
+    Ymd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Decimal {
+    #[value(alias = ".")]
+    Point,
+    #[value(alias = ",")]
+    Comma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Totals {
+    Keep,
+    Skip,
+}
+
+/// What a time that is written as a number counts from, and in what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Epoch {
+    Unix(TimeUnit),
+    /// Days since the end of 1899.
+    Spreadsheet,
+}
+
+fn epoch(text: &str) -> Result<Epoch, &'static str> {
+    match text {
+        "excel" => Ok(Epoch::Spreadsheet),
+        _ => text.parse().map(Epoch::Unix).map_err(|_| "use s, ms, us, ns or excel"),
+    }
+}
+
+fn time_zone(text: &str) -> Result<TimeZone, &'static str> {
+    let offset = || super::date::offset(text).map(TimeZone::fixed);
+    let zone = offset().or_else(|| TimeZone::get(text).ok());
+    zone.ok_or("no such zone is known here; use a name like Europe/Paris, or an offset like +05:30")
+}
+
+fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    let known = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
+    known(label)
+        .or_else(|| known(&label.replace(['-', '_'], "")))
+        .ok_or("use a name like utf-8, utf-16le, windows-1252, macintosh or shift_jis")
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+        _ => Err("use tab, or one ASCII character other than a quote"),
+    }
+}

@@ -1,0 +1,287 @@
+//! The timestamp column: decides what each time in it means, or says which flag would.
+
+use foreshore::{Timestamp, units};
+use jiff::SignedDuration;
+use jiff::civil::{self, Date, DateTime};
+use jiff::tz::TimeZone;
+
+use super::date::{Written, Zone};
+use super::number::is_digits;
+use super::options::{DateOrder, Epoch};
+use super::{Fault, Options, shown, unanimous};
+
+/// The years 2000 to 2050 as a spreadsheet counts days.
+const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..55_154.0;
+
+pub struct Times {
+    epoch: Option<Epoch>,
+    stated: Option<DateOrder>,
+    /// What the file's other dates show.
+    evident: Option<DateOrder>,
+    zone: Option<TimeZone>,
+    /// Every time in the sample is like `20260304`.
+    all_compact: bool,
+    /// Every time in the sample is like `46085.43`.
+    all_days: bool,
+}
+
+impl Times {
+    pub fn learn<'a>(options: &Options, sample: impl Iterator<Item = &'a str> + Clone) -> Self {
+        let sample = sample.map(str::trim).filter(|text| !text.is_empty());
+        let all = |test: fn(&str) -> bool| unanimous(sample.clone().map(test)) == Some(true);
+        let evidence = |text| {
+            let written = Written::parse(text).filter(|written| !written.is_plain())?;
+            unanimous(written.readings().map(|(order, _)| order))
+        };
+        Self {
+            epoch: options.timestamp_unit,
+            stated: options.date_order,
+            evident: unanimous(sample.clone().filter_map(evidence)),
+            zone: options.time_zone.clone(),
+            all_compact: all(|text| compact(text).is_some()),
+            all_days: all(|text| days(text).is_some_and(|days| LIKELY_DAYS.contains(&days))),
+        }
+    }
+
+    /// The order of day and month, if it was the file itself that showed it.
+    pub fn inferred_order(&self) -> Option<DateOrder> {
+        self.evident.filter(|_| self.stated.is_none())
+    }
+
+    pub fn read(&self, text: &str) -> Result<Timestamp, Fault> {
+        let text = text.trim();
+        let unreadable = || {
+            Fault::new(format!(
+                "{} is not a date or time; write it like 2026-03-04 or 2026-03-04T10:20:30Z",
+                shown(text)
+            ))
+        };
+        if let Some(days) = days(text) {
+            return self.count(text, days)?.ok_or_else(unreadable);
+        }
+        if let Ok(time) = units::parse_time(text, None) {
+            return Ok(time);
+        }
+        let Some(written) = Written::parse(text) else {
+            // jiff would drop a zone that is named in brackets.
+            let local = text.parse().ok().filter(|_| !text.contains('['));
+            return local.and_then(|local| self.in_zone(local)).ok_or_else(unreadable);
+        };
+        let local = self.date(text, &written)?.ok_or_else(unreadable)?.to_datetime(written.time);
+        let time = match written.zone {
+            Zone::Unsaid => self.in_zone(local),
+            Zone::Offset(offset) => offset.to_timestamp(local).ok().map(micros),
+            Zone::Abbreviation(name) => Some(self.abbreviated(local, name)?),
+        };
+        time.ok_or_else(unreadable)
+    }
+
+    fn count(&self, text: &str, days: f64) -> Result<Option<Timestamp>, Fault> {
+        let text = &text.replace(',', ".");
+        match self.epoch {
+            Some(Epoch::Unix(unit)) => Ok(Some(units::parse_time(text, Some(unit))?)),
+            Some(Epoch::Spreadsheet) => {
+                // A spreadsheet keeps milliseconds; any finer digits are its rounding.
+                let since = SignedDuration::from_millis((days * 86_400_000.0).round() as i64);
+                let local = civil::datetime(1899, 12, 30, 0, 0, 0, 0).checked_add(since);
+                Ok(local.ok().and_then(|local| self.in_zone(local)))
+            }
+            None if self.all_compact => Ok(compact(text).and_then(|local| self.in_zone(local))),
+            None if self.all_days => Err(Fault::ambiguous(format!(
+                "{text} looks like a spreadsheet's count of days; \
+                 pass --timestamp-unit excel if it is, or --timestamp-unit us if it is not"
+            ))),
+            None => units::parse_time(text, None)
+                .map(Some)
+                .map_err(|error| Fault::ambiguous(error.message())),
+        }
+    }
+
+    fn date(&self, text: &str, written: &Written) -> Result<Option<Date>, Fault> {
+        if let Some(order) = self.stated.or(self.evident).filter(|_| !written.is_plain()) {
+            return written.date(order).map(Some).ok_or_else(|| {
+                let like =
+                    if self.stated.is_some() { "--date-order says" } else { "the first rows are" };
+                Fault::new(format!("{} is not a date when read as {like}", shown(text)))
+            });
+        }
+        let mut readings = written.readings();
+        let Some((_, date)) = readings.next() else { return Ok(None) };
+        match readings.find(|(_, other)| *other != date) {
+            None => Ok(Some(date)),
+            Some((_, other)) => Err(Fault::ambiguous(format!(
+                "{} is ambiguous: it could be {} or {}; pass --date-order dmy, mdy or ymd",
+                shown(text),
+                date.strftime("%-d %B %Y"),
+                other.strftime("%-d %B %Y"),
+            ))),
+        }
+    }
+
+    fn in_zone(&self, local: DateTime) -> Option<Timestamp> {
+        self.zone.as_ref().unwrap_or(&TimeZone::UTC).to_timestamp(local).ok().map(micros)
+    }
+
+    /// An abbreviation is believed only if it is the one that the given zone used then.
+    fn abbreviated(&self, local: DateTime, name: &str) -> Result<Timestamp, Fault> {
+        let time = self.zone.as_ref().and_then(|zone| {
+            let times = zone.to_ambiguous_timestamp(local);
+            let mut times = [times.earlier(), times.later()].into_iter().flatten();
+            times.find(|time| zone.to_offset_info(*time).abbreviation() == name)
+        });
+        time.map(micros).ok_or_else(|| {
+            Fault::ambiguous(format!(
+                "the abbreviation {} does not say which zone is meant; \
+                 pass one that used it on that day, as in --time-zone America/Chicago",
+                shown(name)
+            ))
+        })
+    }
+}
+
+fn micros(time: jiff::Timestamp) -> Timestamp {
+    Timestamp::from_micros(time.as_microsecond())
+}
+
+/// Any bare number, with a point or a comma.
+fn days(text: &str) -> Option<f64> {
+    let digits = text.strip_prefix('-').unwrap_or(text);
+    let (whole, fraction) = digits.split_once(['.', ',']).unwrap_or((digits, "0"));
+    let is_number = [whole, fraction].iter().all(|part| !part.is_empty() && is_digits(part));
+    is_number.then(|| text.replace(',', ".").parse().ok())?
+}
+
+/// `20260304` or `20260304102030`.
+fn compact(text: &str) -> Option<DateTime> {
+    let is_shaped = is_digits(text) && [8, 14].contains(&text.len());
+    let (date, time) = text.split_at_checked(8).filter(|_| is_shaped)?;
+    let local: DateTime = format!("{date}T{time:0<6}").parse().ok()?;
+    (1970..2100).contains(&local.year()).then_some(local)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_with(options: &Options, column: &[&str]) -> Result<String, Fault> {
+        Times::learn(options, column.iter().copied()).read(column[0]).map(|time| time.to_string())
+    }
+
+    fn read(column: &[&str]) -> Result<String, Fault> {
+        read_with(&Options::default(), column)
+    }
+
+    #[test]
+    fn the_usual_spellings_of_a_day_agree() {
+        for text in [
+            "2026-03-14",
+            "2026/3/14",
+            "2026.03.14",
+            "20260314",
+            "14.03.2026",
+            "14.3.26",
+            "14/03/2026",
+            "14-03-2026",
+            "3/14/2026",
+            "3/14/26",
+            "14 Mar 2026",
+            "14-MAR-26",
+            "March 14th, 2026",
+            "Saturday, 14 March 2026",
+            "2026年3月14日",
+            " 2026-Mar-14 ",
+        ] {
+            assert_eq!(read(&[text]), Ok("2026-03-14T00:00:00Z".into()), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_usual_spellings_of_an_instant_agree() {
+        for text in [
+            "2026-03-14T15:09:00Z",
+            "2026-03-14 15:09",
+            "2026-03-14T15:09:00.000",
+            "20260314T150900",
+            "20260314150900",
+            "2026-03-14T20:39:00+05:30",
+            "2026-03-14 16:09:00 +0100",
+            "2026-03-14 15:09:00 UTC",
+            "2026-03-14 16:09:00 +0100 CET",
+            "3/14/2026 3:09 PM",
+            "Mar 14, 2026 at 3:09\u{202f}pm",
+            "14.03.2026, 15:09:00",
+            "Sat, 14 Mar 2026 10:09:00 -0500",
+            "Sat Mar 14 15:09:00 UTC 2026",
+            "Sat Mar 14 2026 16:09:00 GMT+0100 (Central European Time)",
+            "1773500940000000",
+        ] {
+            assert_eq!(read(&[text]), Ok("2026-03-14T15:09:00Z".into()), "{text}");
+        }
+        assert_eq!(read(&["3/14/2026 12:00:01.25 AM"]), Ok("2026-03-14T00:00:01.25Z".into()));
+    }
+
+    #[test]
+    fn what_is_no_time_is_refused() {
+        for text in [
+            "",
+            "soon",
+            "2026-02-30",
+            "31/31/2026",
+            "10:20",
+            "3/14",
+            "2026-03-14 25:00",
+            "3/14/26 13:00 PM",
+            "é:é",
+        ] {
+            assert!(read(&[text]).is_err_and(|fault| !fault.ambiguous), "{text}");
+        }
+    }
+
+    #[test]
+    fn other_rows_settle_the_order_of_a_date() {
+        assert_eq!(read(&["03/04/2026", "13/04/2026"]), Ok("2026-04-03T00:00:00Z".into()));
+        assert_eq!(read(&["03/04/2026", "04/13/2026"]), Ok("2026-03-04T00:00:00Z".into()));
+        assert_eq!(read(&["03/03/2026"]), Ok("2026-03-03T00:00:00Z".into()));
+    }
+
+    #[test]
+    fn doubt_names_the_flag_that_settles_it() {
+        for (column, flag) in [
+            (&["03/04/2026"][..], "--date-order"),
+            (&["03/04/2026", "2026-04-13", "13 Apr 2026"], "--date-order"),
+            (&["03/04/2026", "13/04/2026", "04/13/2026"], "--date-order"),
+            (&["26-03-14"], "--date-order"),
+            (&["1773500940"], "--timestamp-unit s"),
+            (&["46095.5"], "--timestamp-unit excel"),
+            (&["2026-03-14 10:09 CDT"], "--time-zone"),
+        ] {
+            let fault = read(column).unwrap_err();
+            assert!(fault.ambiguous && fault.why.contains(flag), "{fault:?}");
+        }
+    }
+
+    #[test]
+    fn flags_settle_it() {
+        let options = Options {
+            date_order: Some(DateOrder::Mdy),
+            timestamp_unit: Some(Epoch::Spreadsheet),
+            time_zone: TimeZone::posix("CST6CDT,M3.2.0,M11.1.0").ok(),
+            ..Options::default()
+        };
+        for (text, time) in [
+            ("03/04/2026", "2026-03-04T06:00:00Z"),
+            ("2026-07-04", "2026-07-04T05:00:00Z"),
+            ("46085,4309027778", "2026-03-04T16:20:30Z"),
+            ("2026-11-01 1:30 CDT", "2026-11-01T06:30:00Z"),
+            ("2026-11-01 1:30 CST", "2026-11-01T07:30:00Z"),
+        ] {
+            assert_eq!(read_with(&options, &[text]), Ok(time.into()), "{text}");
+        }
+        assert!(read_with(&options, &["13/04/2026"]).is_err());
+    }
+
+    #[test]
+    fn a_counter_serves_as_a_clock() {
+        assert_eq!(read(&["46095", "7"]), Ok("1970-01-01T00:00:00.046095Z".into()));
+    }
+}
