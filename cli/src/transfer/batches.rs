@@ -121,9 +121,7 @@ impl Batching {
 }
 
 pub fn bad_row(origin: &Origin, error: Error) -> Error {
-    let message = format!(
-        "line {}: {error}\nTo set bad rows aside and go on, pass --rejects FILE.",
-        origin.line
-    );
+    let message =
+        format!("line {}: {error} (--rejects FILE sets bad rows aside and goes on)", origin.line);
     Error::new(error.kind(), message)
 }

@@ -72,7 +72,7 @@ async fn load(
     let batching = Batching { rate: args.rate, collect_rejects: args.rejects.is_some() };
     let (batches, preamble) = Batches::start(open, batching)
         .await
-        .map_err(|error| Error::new(error.kind(), format!("{error}\nNothing was committed.")))?;
+        .map_err(|error| Error::new(error.kind(), format!("{error}. Nothing was committed.")))?;
     let rejects =
         args.rejects.as_deref().map(|path| Rejects::create(path, preamble)).transpose()?;
     let interrupted = async {

@@ -131,7 +131,7 @@ impl<'a> Load<'a> {
         let failure = self.write_failure.or(self.end_of_input.and_then(Result::err));
         match failure.map_or_else(|| self.repeats.count().map_err(no_scratch), Err) {
             Ok(repeated) => Ok(Tally { repeated, ..self.tally }),
-            Err(error) => Err(Error::new(error.kind(), format!("{error}\n{}", self.progress))),
+            Err(error) => Err(Error::new(error.kind(), format!("{error}. {}", self.progress))),
         }
     }
 

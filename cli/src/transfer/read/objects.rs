@@ -105,8 +105,8 @@ impl Objects {
             return Ok(len);
         }
         let why = diagnose(self.text.peek(0)?);
-        let advice = "The row has no clear end, so none after it can be read.";
-        Err(at_line(self.text.line(), format!("{why}\n{advice}")))
+        let advice = "the row has no clear end, so none after it can be read";
+        Err(at_line(self.text.line(), format!("{why}; {advice}")))
     }
 
     fn rest_of_line(&mut self) -> Result<usize> {
