@@ -5,6 +5,7 @@ use std::time::Duration;
 use foreshore_model::Error;
 use quinn::{Connection, ConnectionError, TransportErrorCode, VarInt};
 
+use crate::congestion;
 use crate::transport::IDLE;
 
 /// The application's close codes. With the second, the reason is an [`Error`] in MessagePack.
@@ -16,7 +17,7 @@ const MAX_MESSAGE: usize = 800;
 
 /// Closes a connection at once, so that whatever the peer is waiting for fails with `error`.
 pub fn close_with(connection: &Connection, error: &Error) {
-    connection.close(WITH_ERROR, &reason(error));
+    end(connection, WITH_ERROR, &reason(error));
 }
 
 pub(crate) fn reason(error: &Error) -> Vec<u8> {
@@ -26,7 +27,15 @@ pub(crate) fn reason(error: &Error) -> Vec<u8> {
 }
 
 pub(crate) fn close(connection: &Connection) {
-    connection.close(GOODBYE, b"");
+    end(connection, GOODBYE, b"");
+}
+
+fn end(connection: &Connection, code: VarInt, reason: &[u8]) {
+    // Closing again would replace the reason that it first ended for.
+    if connection.close_reason().is_none() {
+        congestion::lift(connection);
+        connection.close(code, reason);
+    }
 }
 
 /// Closes a connection and waits for the packet that says so to leave, but not for an answer, so

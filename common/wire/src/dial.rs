@@ -127,6 +127,18 @@ pub(crate) async fn greet(
     })
 }
 
+/// Resolves when even keep-alives go unanswered. A node that died in the middle of a handshake
+/// cannot reset it after a restart, so it has to be given up.
+pub(crate) async fn falls_silent(connection: &Connection) {
+    loop {
+        let heard = connection.stats().udp_rx.datagrams;
+        sleep(transport::KEEP_ALIVE * 3 / 2 + connection.rtt() * 4).await;
+        if connection.stats().udp_rx.datagrams == heard {
+            return;
+        }
+    }
+}
+
 async fn after<T>(pause: Duration, work: impl Future<Output = T>) -> T {
     // Even a sleep of zero waits for the timer's next tick.
     if !pause.is_zero() {
@@ -162,8 +174,9 @@ impl Sockets {
         let endpoint = match self.0.entry(local) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(slot) => {
-                let opened =
-                    transport::endpoint((local, 0).into(), EndpointConfig::default(), None);
+                let opened = transport::socket((local, 0).into()).and_then(|socket| {
+                    transport::endpoint(socket, EndpointConfig::default(), None)
+                });
                 slot.insert(opened.map_err(|error| failed(&error))?)
             }
         };

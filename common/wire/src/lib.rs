@@ -7,6 +7,7 @@
 
 mod client;
 mod closing;
+mod congestion;
 mod dial;
 mod files;
 mod folder;

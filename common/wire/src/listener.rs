@@ -3,15 +3,16 @@
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
-use quinn::{Connection, Endpoint, EndpointConfig, Incoming};
+use quinn::{AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::congestion::Congestion;
 use crate::trust::tls;
 use crate::{
     Enrolled, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, OLDEST_PROTOCOL, PROTOCOL,
@@ -30,6 +31,8 @@ const CLOSING_TIME: Duration = Duration::from_millis(500);
 pub struct Listener {
     endpoint: Endpoint,
     address: SocketAddr,
+    socket: Weak<dyn AsyncUdpSocket>,
+    congestion: Arc<Congestion>,
 }
 
 impl Listener {
@@ -41,8 +44,10 @@ impl Listener {
                 "only a core or an edge can listen, and this member's role is {role}"
             )));
         }
+        let congestion = Arc::<Congestion>::default();
         let mut server = profile.credentials().server()?;
         server
+            .transport_config(transport::for_node(congestion.clone()))
             .max_incoming(4096)
             .incoming_buffer_size(16 << 10)
             .incoming_buffer_size_total(8 << 20);
@@ -56,9 +61,11 @@ impl Listener {
                 _ => format!("cannot listen on {address}: {error}"),
             })
         };
-        let endpoint = transport::endpoint(address, lasting_keys(profile), Some(server))
+        let socket = transport::socket(address).map_err(cannot_listen)?;
+        let endpoint = transport::endpoint(socket.clone(), lasting_keys(profile), Some(server))
             .map_err(cannot_listen)?;
-        Ok(Self { address: endpoint.local_addr().map_err(cannot_listen)?, endpoint })
+        let address = socket.local_addr().map_err(cannot_listen)?;
+        Ok(Self { endpoint, address, socket: Arc::downgrade(&socket), congestion })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -74,6 +81,7 @@ impl Listener {
     /// connections have been dropped.
     pub async fn close(&self) {
         let stopping = Error::unavailable(format!("the node at {} is stopping", self.address));
+        self.congestion.lift_all();
         self.endpoint.close(closing::WITH_ERROR, &closing::reason(&stopping));
         let _ = timeout(CLOSING_TIME, self.endpoint.wait_idle()).await;
         // An endpoint would let go of its port at some later time. It keeps its two latest
@@ -81,6 +89,10 @@ impl Listener {
         for _ in 0..2 {
             let spare = UdpSocket::bind((folder::loopback_like(self.address.ip()), 0));
             let _ = spare.and_then(|spare| self.endpoint.rebind(spare));
+        }
+        // Connections that are still winding down move over when they next run.
+        while self.socket.strong_count() > 0 && self.endpoint.open_connections() > 0 {
+            sleep(Duration::from_millis(1)).await;
         }
     }
 }

@@ -7,15 +7,18 @@ use std::time::Duration;
 
 use quinn::udp::UdpSocketState;
 use quinn::{
-    Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime,
+    TransportConfig, VarInt,
 };
+
+use crate::congestion::Congestion;
 
 const MIB: u32 = 1 << 20;
 
 /// A connection that is silent for this long is lost.
 pub(crate) const IDLE: Duration = Duration::from_secs(10);
 /// Also how soon a client finds that its node has restarted, since a ping draws the reset.
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
+pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// 100 Mbit/s at 300 ms keeps 3.75 MB in flight; the rest rides out a lost packet.
 const STREAM_WINDOW: u32 = 6 * MIB;
@@ -31,9 +34,10 @@ pub(crate) const MAX_HELLO: u32 = 16 << 10;
 /// The kernel grants less if its own limit is lower.
 const SOCKET_BUFFER: usize = 4 << 20;
 
-fn shared() -> TransportConfig {
+fn shared(congestion: Arc<Congestion>) -> TransportConfig {
     let mut config = TransportConfig::default();
     config
+        .congestion_controller_factory(congestion)
         .max_idle_timeout(IDLE.try_into().ok())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
         .stream_receive_window(STREAM_WINDOW.into())
@@ -43,7 +47,7 @@ fn shared() -> TransportConfig {
 }
 
 pub(crate) fn for_client() -> Arc<TransportConfig> {
-    let mut config = shared();
+    let mut config = shared(Arc::default());
     config
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
@@ -52,8 +56,8 @@ pub(crate) fn for_client() -> Arc<TransportConfig> {
 }
 
 /// Room for a hello and no more, until [`widen`].
-pub(crate) fn for_node() -> Arc<TransportConfig> {
-    let mut config = shared();
+pub(crate) fn for_node(congestion: Arc<Congestion>) -> Arc<TransportConfig> {
+    let mut config = shared(congestion);
     config.max_concurrent_bidi_streams(VarInt::from_u32(1)).receive_window((2 * MAX_HELLO).into());
     Arc::new(config)
 }
@@ -64,11 +68,7 @@ pub(crate) fn widen(connection: &Connection) {
     connection.set_receive_window(NODE_WINDOW.into());
 }
 
-pub(crate) fn endpoint(
-    address: SocketAddr,
-    config: EndpointConfig,
-    server: Option<ServerConfig>,
-) -> io::Result<Endpoint> {
+pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
     let socket = UdpSocket::bind(address)?;
     let options = UdpSocketState::new((&socket).into())?;
     let enlarged = options
@@ -77,5 +77,13 @@ pub(crate) fn endpoint(
     if let Err(error) = enlarged {
         tracing::debug!(%error, "the UDP socket keeps its default buffers");
     }
-    Endpoint::new(config, server, socket, Arc::new(TokioRuntime))
+    TokioRuntime.wrap_udp_socket(socket)
+}
+
+pub(crate) fn endpoint(
+    socket: Arc<dyn AsyncUdpSocket>,
+    config: EndpointConfig,
+    server: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
+    Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
 }

@@ -68,9 +68,16 @@ impl Outgoing {
 
 impl Session {
     pub(super) async fn open(profile: &Profile, address: &str) -> Result<Self> {
-        let connection = dial::reach(address, &profile.client_config()).await?;
+        let config = profile.client_config();
         let hello = Hello { protocol: PROTOCOL, capabilities: vec![ZSTD.into()], enrol: None };
-        let welcome = match dial::greet(&connection, address, &hello).await? {
+        let (connection, greeting) = loop {
+            let connection = dial::reach(address, &config).await?;
+            tokio::select! {
+                greeting = dial::greet(&connection, address, &hello) => break (connection, greeting?),
+                () = dial::falls_silent(&connection) => {}
+            }
+        };
+        let welcome = match greeting {
             Greeting::Welcome(welcome) => welcome,
             Greeting::Refused(error) => {
                 closing::say_goodbye(&connection).await;

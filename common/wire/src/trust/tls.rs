@@ -59,9 +59,7 @@ impl Credentials {
         tls.alpn_protocols = vec![ALPN.into()];
         tls.send_tls13_tickets = 0;
         let tls = QuicServerConfig::try_from(tls).map_err(unusable)?;
-        let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
-        config.transport_config(transport::for_node());
-        Ok(config)
+        Ok(quinn::ServerConfig::with_crypto(Arc::new(tls)))
     }
 
     /// A secret that is the same at every start, and tells nothing of the key.
