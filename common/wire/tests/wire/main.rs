@@ -1,0 +1,9 @@
+//! The wire against itself, over real QUIC on loopback.
+
+mod cluster;
+mod connecting;
+mod enrolment;
+mod folders;
+mod frames;
+mod requests;
+mod tickets;
