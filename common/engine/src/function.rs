@@ -11,9 +11,10 @@ use foreshore_host::{Component, Invocation, Limits, Sandbox, Transaction};
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
-    Call, Error, Get, Grant, Item, Op, Page, Position, Query, Result, Timestamp, Version, Write, limits,
+    Call, Error, Get, Grant, Item, Op, Page, Position, Query, Result, Timestamp, Version, Write,
+    limits,
 };
-use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
+use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 use parking_lot::Mutex;
 
 use crate::Txn;
@@ -47,7 +48,8 @@ impl Functions {
     /// Checks a component that is about to be deployed. Returns its hash and its functions. Blocks.
     pub fn check(&self, component: &[u8]) -> Result<(String, Vec<String>)> {
         limits::PLUGIN.check(component.len())?;
-        let (hash, compiled) = (blake3::hash(component).to_string(), self.sandbox.compile(component)?);
+        let (hash, compiled) =
+            (blake3::hash(component).to_string(), self.sandbox.compile(component)?);
         let functions = compiled.functions().to_vec();
         self.compiled.lock().insert(hash.clone(), Arc::new(Ok(compiled).into()));
         Ok((hash, functions))
@@ -83,7 +85,8 @@ impl Functions {
             ranges: Vec::new(),
         };
         let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, time);
-        let (value, Recorder { run, .. }) = component.call(invocation, Recorder { view, txn, run, written: 0 });
+        let (value, Recorder { run, .. }) =
+            component.call(invocation, Recorder { view, txn, run, written: 0 });
         Ok(Run { value: value?, ..run })
     }
 
@@ -98,9 +101,11 @@ impl Functions {
             compiled.entry(plugin.hash.clone()).or_default().clone()
         };
         let compile = || {
-            let (reader, ns) = (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
+            let (reader, ns) =
+                (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
             let stored = reader.get(ns, &plugin_record(&plugin.name), plugin.hash.as_bytes())?;
-            let mut stored = stored.ok_or_else(|| Error::internal("a deployed plugin has no component"))?;
+            let mut stored =
+                stored.ok_or_else(|| Error::internal("a deployed plugin has no component"))?;
             reader.load(ns, &mut stored)?;
             self.sandbox.compile(&stored.value)
         };
@@ -111,7 +116,8 @@ impl Functions {
 /// What a plugin may touch for a caller with this grant.
 fn reach(plugin: &Plugin, caller: &Grant) -> Grant {
     let settings = &plugin.settings;
-    let own = Grant { read: settings.read.clone(), write: settings.write.clone(), ..Grant::default() };
+    let own =
+        Grant { read: settings.read.clone(), write: settings.write.clone(), ..Grant::default() };
     if settings.as_owner { own } else { own.intersection(caller) }
 }
 
@@ -120,40 +126,38 @@ impl Run {
         self.write.ops.is_empty()
     }
 
-    /// Whether [`Run::conflict`] needs the effects since the run's position.
+    /// Whether [`Run::conflicts`] needs the effects since the run's position.
     pub fn has_scanned(&self) -> bool {
         !self.ranges.is_empty()
     }
 
-    /// The key of something that the run relied on and that is different now, if there is any.
-    pub fn conflict<'a, S: Snapshot>(
+    /// The namespace and id of each operation that it would write.
+    pub fn records(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.write.ops.iter().map(|op| (op.ns(), op.id()))
+    }
+
+    /// Whether anything that the run relied on is different `now`.
+    pub fn conflicts<'a, S: Snapshot>(
         &self,
         now: &Reader<S>,
-        caller: &Member,
-        effects_since: impl Iterator<Item = &'a Effect>,
-    ) -> Result<Option<Bytes>> {
-        let plugin = now.catalog.plugin(&self.plugin.name)?;
-        if *plugin != self.plugin || reach(plugin, &caller.grant) != self.grant {
-            return Ok(Some(Bytes::new()));
+        mut effects_since: impl Iterator<Item = &'a Effect>,
+    ) -> Result<bool> {
+        if *now.catalog.plugin(&self.plugin.name)? != self.plugin {
+            return Ok(true);
         }
         for (Get { ns, id, key }, version) in &self.items {
-            let ns = now.catalog.namespace(ns)?;
-            if now.get(ns, id, key)?.map(|item| item.version) != *version {
-                return Ok(Some(keys::item(ns, id, key)));
+            if now.get(now.catalog.namespace(ns)?, id, key)?.map(|item| item.version) != *version {
+                return Ok(true);
             }
         }
-        for effect in effects_since {
-            let touches = |range: &&KeyRange| match effect {
-                Effect::Item { key, .. } => range.contains(key),
-                Effect::RangeDeleted { key, end, .. } => *key < range.end && range.start < *end,
-                // A dropped namespace leaves no effect on its items.
-                Effect::Row { key, row } => row.is_none() && foreshore_state::Table::Catalog.holds(key),
-            };
-            if let Some(range) = self.ranges.iter().find(touches) {
-                return Ok(Some(range.start.clone()));
-            }
-        }
-        Ok(None)
+        let touches = |effect: &Effect, range: &KeyRange| match effect {
+            Effect::Item { key, .. } => range.contains(key),
+            Effect::RangeDeleted { key, end, .. } => *key < range.end && range.start < *end,
+            // A dropped namespace leaves no effect on its items.
+            Effect::Row { key, row } => row.is_none() && Table::Catalog.holds(key),
+        };
+        Ok(self.has_scanned()
+            && effects_since.any(|effect| self.ranges.iter().any(|range| touches(effect, range))))
     }
 
     /// Makes the run's writes in `txn`, which has no conflict with it.
@@ -184,7 +188,11 @@ impl<S: Snapshot> Recorder<S> {
 /// A function's memory is small, and a large value would have to fit in it whole.
 fn refuse_large(item: &Item) -> Result<()> {
     match item.large {
-        Some(_) => Err(Error::plugin(format!("a function cannot read {:?}: {}", item.id, limits::CHUNK.exceeded()))),
+        Some(_) => Err(Error::plugin(format!(
+            "a function cannot read {:?}: {}",
+            item.id,
+            limits::CHUNK.exceeded()
+        ))),
         None => Ok(()),
     }
 }
@@ -196,7 +204,11 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         let ns = self.view.catalog().namespace(&get.ns)?;
         let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
         let version = committed.as_ref().map(|item| item.version);
-        let item = if self.run.is_read_only() { committed } else { self.txn.reader().get(ns, &get.id, &get.key)? };
+        let item = if self.run.is_read_only() {
+            committed
+        } else {
+            self.txn.reader().get(ns, &get.id, &get.key)?
+        };
         item.iter().try_for_each(refuse_large)?;
         self.run.items.push((get, version));
         Ok(item)

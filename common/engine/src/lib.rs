@@ -20,6 +20,7 @@ mod write;
 pub use function::{Functions, Run};
 pub use once::{Once, Remembered};
 pub use queue::{is_queueable, pending_effects, prepare_to_queue};
+pub use stamp::settle;
 pub use sweep::Sweeper;
 pub use txn::Txn;
 pub use upload::check_upload;

@@ -78,16 +78,15 @@ impl<'a> Once<'a> {
         )))
     }
 
-    /// The key and row that keep an outcome decided at `now`.
-    pub fn row(&self, outcome: &Remembered, now: Timestamp) -> (Bytes, Bytes) {
-        (outcomes::key_for(self.request, &self.digest, now), outcome.to_bytes())
+    /// Where an outcome decided at `now` is kept.
+    pub fn key(&self, now: Timestamp) -> Bytes {
+        outcomes::key_for(self.request, &self.digest, now)
     }
 }
 
 impl<S: Snapshot> Txn<S> {
     pub fn remember(&mut self, once: &Once, outcome: &Remembered) -> Result<()> {
-        let (key, row) = once.row(outcome, self.now());
-        self.set_row(key, Some(row))
+        self.set_row(once.key(self.now()), Some(outcome.to_bytes()))
     }
 
     /// Runs `change` and keeps the value it returns, unless the request has been here before.
@@ -96,7 +95,9 @@ impl<S: Snapshot> Txn<S> {
         once: Option<&Once>,
         change: impl FnOnce(&mut Self) -> Result<Bytes>,
     ) -> Result<CallResult> {
-        if let Some(remembered) = once.map_or(Ok(None), |once| once.recall(&self.rows, self.now()))? {
+        if let Some(remembered) =
+            once.map_or(Ok(None), |once| once.recall(&self.rows, self.now()))?
+        {
             return remembered.into_result();
         }
         let value = change(self)?;
@@ -171,10 +172,11 @@ impl Decode for Kept {
             0 => Outcome::Applied(input.take()?),
             1 => Outcome::Superseded(input.take()?),
             2 => Outcome::Queued(input.take()?),
-            3 => Outcome::Rejected(
-                rmp_serde::from_slice(&input.take::<Bytes>()?)
-                    .map_err(|cause| Error::internal(format!("a kept outcome is damaged: {cause}")))?,
-            ),
+            3 => {
+                Outcome::Rejected(rmp_serde::from_slice(&input.take::<Bytes>()?).map_err(
+                    |cause| Error::internal(format!("a kept outcome is damaged: {cause}")),
+                )?)
+            }
             tag => return Err(Decoder::unknown("outcome", tag)),
         }))
     }

@@ -2,7 +2,9 @@
 
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Effect;
-use foreshore_model::{Grant, Mode, Op, Outcome, Position, Put, Result, Timestamp, Value, Version, Write};
+use foreshore_model::{
+    Grant, Mode, Op, Outcome, Position, Put, Result, Timestamp, Value, Version, Write,
+};
 use foreshore_state::{Catalog, Fragment, Reader, Snapshot, keys};
 
 use crate::check::{check_op, check_stamp, refusal};
@@ -27,18 +29,21 @@ pub fn prepare_to_queue<S: Snapshot>(
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
     let stamps = stamp::settle(reader, write, clock)?;
-    let decide = |(index, (op, stamp)): (usize, (&Op, Timestamp))| {
-        match check_op(reader.catalog, grant, op).and_then(|ns| check_stamp(ns, op.timestamp(), reader.now)) {
+    let decide =
+        |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check_op(reader.catalog, grant, op)
+            .and_then(|ns| check_stamp(ns, op.timestamp(), reader.now))
+        {
             Ok(()) => Ok(Outcome::Queued(stamp)),
             Err(error) => refusal(write, index, error).map(Outcome::Rejected),
-        }
-    };
-    let outcomes: Vec<_> = write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
+        };
+    let outcomes: Vec<_> =
+        write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
     let queued = |(op, outcome): (Op, &Outcome)| match outcome {
         Outcome::Queued(stamp) => Some((op, *stamp)),
         _ => None,
     };
-    (write.ops, write.stamps) = std::mem::take(&mut write.ops).into_iter().zip(&outcomes).filter_map(queued).unzip();
+    (write.ops, write.stamps) =
+        std::mem::take(&mut write.ops).into_iter().zip(&outcomes).filter_map(queued).unzip();
     Ok(outcomes)
 }
 

@@ -13,7 +13,7 @@ use foreshore_model::{Mode, Namespace, Op, Result, Timestamp, Write};
 use foreshore_state::{Fragment, Reader, Snapshot, Table, keys};
 
 /// One stamp for each operation. `clock` is the last time handed out, and moves on.
-pub(crate) fn settle<S: Snapshot>(
+pub fn settle<S: Snapshot>(
     reader: &Reader<S>,
     write: &Write,
     clock: &mut Timestamp,
@@ -29,7 +29,8 @@ pub(crate) fn settle<S: Snapshot>(
             (None, _) => *clock,
             (Some(_), Some(own)) => own,
             (Some(ns), None) => {
-                let overwritten = latest_overwritten(reader, ns, op)?.max(ahead.get(&record).copied());
+                let overwritten =
+                    latest_overwritten(reader, ns, op)?.max(ahead.get(&record).copied());
                 overwritten.map_or(*clock, |latest| latest.next().max(*clock))
             }
         };
@@ -87,7 +88,10 @@ fn break_ties(ops: &[Op], stamps: &mut [Timestamp]) {
             *stamp = later.items.range::<Bytes, _>(span).fold(*stamp, |low, (_, at)| low.min(*at));
             later.ranges.push((span, *stamp));
         } else {
-            let ranges = later.ranges.iter().filter(|(span, _)| RangeBounds::<Bytes>::contains(span, op.key()));
+            let ranges = later
+                .ranges
+                .iter()
+                .filter(|(span, _)| RangeBounds::<Bytes>::contains(span, op.key()));
             let over = ranges.map(|(_, at)| at).chain(later.items.get(op.key()));
             *stamp = over.fold(*stamp, |low, at| low.min(*at));
             let loses = if matches!(op, Op::Put(_)) { stamp.previous() } else { *stamp };

@@ -33,7 +33,10 @@ pub struct Sweeper {
 impl Sweeper {
     /// Must see every commit, since a write can file a chore that is already due.
     pub fn observe(&mut self, commit: &Commit) {
-        let filed = commit.effects.iter().filter_map(|effect| effect.write().filter(|(_, row)| row.is_some()));
+        let filed = commit
+            .effects
+            .iter()
+            .filter_map(|effect| effect.write().filter(|(_, row)| row.is_some()));
         for (key, _) in filed {
             if Table::Due.holds(key) && *key < self.due_from {
                 self.due_from = key.clone();
@@ -82,7 +85,8 @@ impl Sweeper {
 
     /// Moves one namespace's horizon on, and hands some of the tombstones below it to the chores.
     fn purge<S: Snapshot, F: FnMut(&str)>(&mut self, step: &mut Step<S, F>) -> Result<()> {
-        let (from, catalog) = (self.purge_from.take().unwrap_or_default(), step.txn.catalog().clone());
+        let (from, catalog) =
+            (self.purge_from.take().unwrap_or_default(), step.txn.catalog().clone());
         for ns in catalog.namespaces.values() {
             let Some(horizon) = ns.horizon_at(step.txn.now()) else { continue };
             let graves = keys::scope(Table::Grave, ns, "").start;
@@ -137,7 +141,11 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
     }
 
     /// Visits rows until the step is spent, taking them off `range`. Returns whether it is done.
-    fn drain(&mut self, range: &mut KeyRange, visit: impl Fn(&mut Self, Row) -> Result<()>) -> Result<bool> {
+    fn drain(
+        &mut self,
+        range: &mut KeyRange,
+        visit: impl Fn(&mut Self, Row) -> Result<()>,
+    ) -> Result<bool> {
         for (key, row) in self.peek(range.clone())? {
             self.spend(row.len());
             range.start = successor(&key);
@@ -185,8 +193,10 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             None => true,
         };
         // Until the horizon passes it, the item must keep its rank, or an older write would return.
-        let keeps_rank = |ns: &Namespace| ns.mode == Mode::Timestamp && ns.horizon <= Some(cell.timestamp);
-        let tombstone = (!hidden && ns.is_some_and(keeps_rank)).then(|| Cell { content: None, ..cell });
+        let keeps_rank =
+            |ns: &Namespace| ns.mode == Mode::Timestamp && ns.horizon <= Some(cell.timestamp);
+        let tombstone =
+            (!hidden && ns.is_some_and(keeps_rank)).then(|| Cell { content: None, ..cell });
         self.count(key)?;
         let audience = if hidden { Audience::Nobody } else { Audience::Watchers };
         self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
@@ -205,7 +215,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         if forget {
             // The fragments that end in the stretch just swept have nothing left to hide.
             let swept_to = if done { &hidden.items.end } else { &hidden.items.start };
-            let ended: Vec<_> = Fragment::after(&self.txn.rows, &swept_from, swept_to).collect::<Result<_>>()?;
+            let ended: Vec<_> =
+                Fragment::after(&self.txn.rows, &swept_from, swept_to).collect::<Result<_>>()?;
             for fragment in ended.iter().filter(|fragment| fragment.timestamp == timestamp) {
                 self.spend(0);
                 self.txn.remove_fragment(fragment)?;

@@ -149,7 +149,10 @@ impl<S: Snapshot> Txn<S> {
 
     pub(crate) fn add_fragment(&mut self, fragment: &Fragment) -> Result<()> {
         let purge = Chore::Bury { hidden: fragment.clone(), forget: true };
-        self.set_row(chore::grave_key(&fragment.key(), fragment.timestamp)?, Some(purge.to_bytes()))?;
+        self.set_row(
+            chore::grave_key(&fragment.key(), fragment.timestamp)?,
+            Some(purge.to_bytes()),
+        )?;
         self.set_row(fragment.key(), Some(fragment.row()))
     }
 
@@ -163,7 +166,8 @@ impl<S: Snapshot> Txn<S> {
         let ns = self.catalog.namespace(name)?;
         let rows = |table| keys::scope(table, ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
-        let others = [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Grave].map(rows);
+        let others =
+            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Grave].map(rows);
         for chore in [Chore::Bury { hidden, forget: false }, Chore::Free(others.into())] {
             let now = self.tick();
             self.schedule(now, &chore)?;

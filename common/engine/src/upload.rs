@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use foreshore_model::codec::{Decode, Encode};
-use foreshore_model::{Error, Format, LargeValue, Namespace, Result, Timestamp, UploadId, json, limits};
+use foreshore_model::{
+    Error, Format, LargeValue, Namespace, Result, Timestamp, UploadId, json, limits,
+};
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, Reader, Snapshot, Table};
 
@@ -54,7 +56,14 @@ fn gone() -> Error {
 
 impl<S: Snapshot> Txn<S> {
     /// Chunks are written once and never change, so what was checked for a seal is what is read.
-    pub fn put_chunk(&mut self, ns: &str, id: &str, upload: UploadId, index: u32, bytes: Bytes) -> Result<()> {
+    pub fn put_chunk(
+        &mut self,
+        ns: &str,
+        id: &str,
+        upload: UploadId,
+        index: u32,
+        bytes: Bytes,
+    ) -> Result<()> {
         limits::ID.check(id.len())?;
         limits::CHUNK.check(bytes.len())?;
         limits::VALUE.check((index as usize + 1).saturating_mul(limits::CHUNK.max))?;
@@ -65,9 +74,10 @@ impl<S: Snapshot> Txn<S> {
             (Some(stored), _) if stored == bytes => return Ok(()),
             (Some(_), _) => false,
             (None, Some((_, sealed))) => sealed.is_none(),
-            (None, None) => {
-                self.rows.first(keys::prefixed(upload.chunks.clone()), Direction::Forward)?.is_none()
-            }
+            (None, None) => self
+                .rows
+                .first(keys::prefixed(upload.chunks.clone()), Direction::Forward)?
+                .is_none(),
         };
         if !is_open {
             return Err(Error::invalid("this upload id is taken; draw a new one"));
@@ -83,7 +93,12 @@ impl<S: Snapshot> Txn<S> {
         self.touch(&upload, Some(state), Some(value))
     }
 
-    fn touch(&mut self, upload: &Upload, old: Option<State>, sealed: Option<LargeValue>) -> Result<()> {
+    fn touch(
+        &mut self,
+        upload: &Upload,
+        old: Option<State>,
+        sealed: Option<LargeValue>,
+    ) -> Result<()> {
         if let Some((due, _)) = old {
             self.set_row(upload.chore().due_key(due), None)?;
         }
@@ -93,7 +108,8 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub(crate) fn check_sealed(&self, item: &[u8], value: &LargeValue) -> Result<()> {
-        let sealed = Upload::for_item(item, value)?.state(&self.rows)?.and_then(|(_, sealed)| sealed);
+        let sealed =
+            Upload::for_item(item, value)?.state(&self.rows)?.and_then(|(_, sealed)| sealed);
         if sealed.as_ref() == Some(value) { Ok(()) } else { Err(gone()) }
     }
 
@@ -107,11 +123,17 @@ impl<S: Snapshot> Txn<S> {
 }
 
 /// Reads a whole upload, a chunk at a time, to check its length, its digest and its format.
-pub fn check_upload<S: Snapshot>(reader: &Reader<S>, ns: &Namespace, id: &str, value: &LargeValue) -> Result<()> {
+pub fn check_upload<S: Snapshot>(
+    reader: &Reader<S>,
+    ns: &Namespace,
+    id: &str,
+    value: &LargeValue,
+) -> Result<()> {
     limits::VALUE.check(value.len.try_into().unwrap_or(usize::MAX))?;
     let record = keys::item(ns, id, &[]);
     let (mut hasher, mut left) = (blake3::Hasher::new(), value.len);
-    let mismatch = || Error::invalid("the uploaded chunks do not add up to the value's length and digest");
+    let mismatch =
+        || Error::invalid("the uploaded chunks do not add up to the value's length and digest");
     for chunk in reader.chunks(&record, value) {
         let chunk = chunk?;
         if chunk.len() as u64 != left.min(limits::CHUNK.max as u64) {
@@ -138,7 +160,8 @@ struct Concatenation<I> {
 impl<I: Iterator<Item = Result<Bytes>>> Read for Concatenation<I> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.current.is_empty() {
-            self.current = self.chunks.next().transpose().map_err(io::Error::other)?.unwrap_or_default();
+            self.current =
+                self.chunks.next().transpose().map_err(io::Error::other)?.unwrap_or_default();
         }
         (&mut self.current).reader().read(into)
     }

@@ -8,10 +8,11 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Watch, limits,
+    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Watch,
+    limits,
 };
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Entry, Pending, Reader, Snapshot, View, cut};
+use foreshore_state::{Entry, Pending, Reader, Rejection, Snapshot, View, cut};
 
 /// Holds no buffer: each poll reads on from where the last one stopped.
 pub struct Watcher<S> {
@@ -23,10 +24,9 @@ pub struct Watcher<S> {
     end: Option<Position>,
     opened: bool,
     dropped: bool,
-    /// The outbox when it was last looked at, and how much of it has been dealt with.
-    outbox: Pending,
+    /// The last outbox entries that it has dealt with, as pending and as rejected.
     announced_through: u64,
-    retired_through: u64,
+    undone_through: u64,
 }
 
 impl<S: Snapshot> Watcher<S> {
@@ -49,9 +49,8 @@ impl<S: Snapshot> Watcher<S> {
             end: watch.finite.then(|| view.position()),
             opened: false,
             dropped: false,
-            outbox: view.pending.clone(),
             announced_through: known.map_or(0, |entries| *entries.end()),
-            retired_through: 0,
+            undone_through: view.pending.last_rejected(),
             watch,
         })
     }
@@ -74,12 +73,22 @@ impl<S: Snapshot> Watcher<S> {
     }
 
     /// About a page of events, which may be none at all. `None` once `view` has nothing more.
-    pub fn poll(&mut self, view: &View<S>, caller: &Member, now: Timestamp) -> Result<Option<Vec<Event>>> {
+    pub fn poll(
+        &mut self,
+        view: &View<S>,
+        caller: &Member,
+        now: Timestamp,
+    ) -> Result<Option<Vec<Event>>> {
         let scopes = Self::scopes(&self.watch, caller)?;
         if self.dropped {
-            return Err(Error::not_found(format!("namespace {:?} was dropped", self.watch.scope.ns())));
+            return Err(Error::not_found(format!(
+                "namespace {:?} was dropped",
+                self.watch.scope.ns()
+            )));
         }
-        if !view.replica.has_reached(self.position) || !scopes.iter().all(|s| view.holds(s.ns(), s.prefix())) {
+        if !view.replica.has_reached(self.position)
+            || !scopes.iter().all(|s| view.holds(s.ns(), s.prefix()))
+        {
             return Err(Error::history_lost(
                 "this node no longer holds what the watch was following; start again from the current state",
             ));
@@ -98,14 +107,24 @@ impl<S: Snapshot> Watcher<S> {
         self.read_outbox(&view.pending, &teller, now)
     }
 
-    fn read_state(&mut self, view: Arc<View<S>>, query: Query, now: Timestamp) -> Result<Vec<Event>> {
+    fn read_state(
+        &mut self,
+        view: Arc<View<S>>,
+        query: Query,
+        now: Timestamp,
+    ) -> Result<Vec<Event>> {
         // Pending writes are announced apart, so that each can be undone.
         let page = Reader { pending: None, ..view.reader(now) }.page(&query, || true)?;
         self.state = page.next.map(|token| (view, query.resume(token)));
         Ok(Vec::from_iter((!page.items.is_empty()).then_some(Event::State(page.items))))
     }
 
-    fn read_log(&mut self, view: &View<S>, teller: &Teller, with_catalog: bool) -> Result<Vec<Event>> {
+    fn read_log(
+        &mut self,
+        view: &View<S>,
+        teller: &Teller,
+        with_catalog: bool,
+    ) -> Result<Vec<Event>> {
         let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
         let drop = Effect::Row { key: Entry::Namespace(self.watch.scope.ns()).key(), row: None };
         let mut events = Vec::new();
@@ -115,7 +134,10 @@ impl<S: Snapshot> Watcher<S> {
                 return Ok(events);
             }
             let by_another = self.watch.by.as_ref().is_some_and(|by| *by != author);
-            if by_another || self.watch.since > Some(time) || self.end.is_some_and(|end| position.seq > end.seq) {
+            if by_another
+                || self.watch.since > Some(time)
+                || self.end.is_some_and(|end| position.seq > end.seq)
+            {
                 continue;
             }
             let mut changes = teller.changes(&effects, time, false)?;
@@ -132,19 +154,21 @@ impl<S: Snapshot> Watcher<S> {
     }
 
     /// Tells of one entry that has been rejected or added since the last look.
-    fn read_outbox(&mut self, outbox: &Pending, teller: &Teller, now: Timestamp) -> Result<Option<Vec<Event>>> {
-        let oldest = outbox.span().map_or(u64::MAX, |entries| *entries.start());
-        let retired = |(entry, _): &(u64, _)| *entry < oldest && *entry <= self.announced_through;
-        for (entry, effects) in self.outbox.entries_after(self.retired_through).take_while(retired) {
-            self.retired_through = entry;
+    fn read_outbox(
+        &mut self,
+        outbox: &Pending,
+        teller: &Teller,
+        now: Timestamp,
+    ) -> Result<Option<Vec<Event>>> {
+        for (&entry, Rejection { effects, cause }) in
+            outbox.rejections_after(self.undone_through)?
+        {
+            self.undone_through = entry;
             let changes = teller.changes(effects, now, true)?;
-            if !changes.is_empty()
-                && let Some(cause) = outbox.rejection(entry)?
-            {
+            if entry <= self.announced_through && !changes.is_empty() {
                 return Ok(Some(vec![Event::Undone { entry, changes, cause: cause.clone() }]));
             }
         }
-        self.outbox = outbox.clone();
         for (entry, effects) in outbox.entries_after(self.announced_through) {
             self.announced_through = entry;
             let changes = teller.changes(effects, now, true)?;
@@ -179,7 +203,9 @@ impl Teller {
                 Some(Change::DeleteRange { ns, id, from: key, to, timestamp: *timestamp })
             }
             Effect::Item { row, previous, .. } => {
-                let item = |cell: Cell| -> Option<Item> { cell.into_item(id.clone(), key.clone(), pending) };
+                let item = |cell: Cell| -> Option<Item> {
+                    cell.into_item(id.clone(), key.clone(), pending)
+                };
                 let previous = previous.clone().filter(|_| self.previous).map(Cell::from_bytes);
                 let previous = previous.transpose()?.and_then(item);
                 let cell = row.clone().map(Cell::from_bytes).transpose()?;

@@ -11,8 +11,8 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Condition, DeleteRange, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result,
-    Timestamp, Value, Version, Write,
+    Condition, DeleteRange, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt,
+    Result, Timestamp, Value, Version, Write,
 };
 use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
 
@@ -39,7 +39,9 @@ impl<S: Snapshot> Txn<S> {
         write.validate()?;
         let mut once = Once::for_write(&author.name, write, self.catalog());
         // A queued write may be older than any outcome kept. Its stamps make it safe to repeat.
-        once.take_if(|once| !write.stamps.is_empty() && !outcomes::within_window(once.request, self.now()));
+        once.take_if(|once| {
+            !write.stamps.is_empty() && !outcomes::within_window(once.request, self.now())
+        });
         if let Some(once) = &once
             && let Some(remembered) = once.recall(self.snapshot(), self.now())?
         {
@@ -60,8 +62,11 @@ impl<S: Snapshot> Txn<S> {
     pub fn apply(&mut self, grant: &Grant, write: &Write) -> Result<Vec<Outcome>> {
         let queued = !write.stamps.is_empty();
         let mut clock = self.now();
-        let stamps =
-            if queued { write.stamps.clone() } else { stamp::settle(&self.reader(), write, &mut clock)? };
+        let stamps = if queued {
+            write.stamps.clone()
+        } else {
+            stamp::settle(&self.reader(), write, &mut clock)?
+        };
         self.advance_to(clock);
         let catalog = self.catalog().clone();
         let evaluate = |(index, (op, stamp)): (usize, (&Op, Timestamp))| {
@@ -71,7 +76,9 @@ impl<S: Snapshot> Txn<S> {
                     ns.name
                 ))),
                 Mode::Serial => self.apply_serial(ns, op, stamp),
-                Mode::Timestamp => self.merge(ns, op, stamp, op.timestamp().or(queued.then_some(stamp))),
+                Mode::Timestamp => {
+                    self.merge(ns, op, stamp, op.timestamp().or(queued.then_some(stamp)))
+                }
             });
             outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))
         };
@@ -141,7 +148,9 @@ impl<S: Snapshot> Txn<S> {
     }
 
     fn replace(&mut self, place: &Place, new: Option<&Cell>) -> Result<()> {
-        if let Some(Content { value: Value::Large(large), .. }) = new.and_then(|new| new.content.as_ref()) {
+        if let Some(Content { value: Value::Large(large), .. }) =
+            new.and_then(|new| new.content.as_ref())
+        {
             self.claim_upload(&place.key, large)?;
         }
         let audience = match (&place.old, new) {
@@ -168,18 +177,29 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Lays the delete over the record's fragments wherever it is the later.
-    fn delete_range(&mut self, ns: &Namespace, delete: &DeleteRange, stamp: Timestamp) -> Result<Outcome> {
+    fn delete_range(
+        &mut self,
+        ns: &Namespace,
+        delete: &DeleteRange,
+        stamp: Timestamp,
+    ) -> Result<Outcome> {
         let new = Fragment::of(ns, delete, stamp);
         let record_end = keys::items(ns, &delete.id, &[], None).end;
-        let overlaps = |old: &Result<Fragment>| old.as_ref().map_or(true, |old| old.items.start < new.items.end);
-        let overlapped = Fragment::after(&self.rows, &new.items.start, &record_end).take_while(overlaps);
-        let (earlier, standing): (Vec<_>, Vec<_>) =
-            overlapped.collect::<Result<Vec<_>>>()?.into_iter().partition(|old| old.timestamp < stamp);
+        let overlaps = |old: &Result<Fragment>| {
+            old.as_ref().map_or(true, |old| old.items.start < new.items.end)
+        };
+        let overlapped =
+            Fragment::after(&self.rows, &new.items.start, &record_end).take_while(overlaps);
+        let (earlier, standing): (Vec<_>, Vec<_>) = overlapped
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .partition(|old| old.timestamp < stamp);
 
         let holes: Vec<_> = standing.iter().map(|old| old.items.clone()).collect();
         let won = new.without(&holes);
         if won.is_empty() {
-            let least = standing.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
+            let least =
+                standing.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
             return Ok(least.map_or(Outcome::Applied(stamp), Outcome::Superseded));
         }
         earlier.iter().try_for_each(|old| self.remove_fragment(old))?;
@@ -209,7 +229,11 @@ fn check_condition(op: &Op, condition: Condition, visible: Option<&Cell>) -> Res
         (Condition::Version(_), None) => "does not exist".to_owned(),
         (Condition::Version(wanted), Some(_)) => format!("is no longer at version {wanted}"),
     };
-    let key = if op.key().is_empty() { String::new() } else { format!(" key \"{}\"", op.key().escape_ascii()) };
+    let key = if op.key().is_empty() {
+        String::new()
+    } else {
+        format!(" key \"{}\"", op.key().escape_ascii())
+    };
     Err(Error::condition_failed(format!(
         "condition failed: {:?}{key} in namespace {:?} {why}; nothing was written",
         op.id(),

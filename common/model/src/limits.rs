@@ -49,6 +49,7 @@ pub const REQUEST_ID: Limit = Limit::new("request id", 256, "bytes");
 pub const SCOPES: Limit = Limit::new("list of scopes", 1_000, "entries");
 pub const CALL_BYTES: Limit = Limit::new("function argument or result", MIB, "bytes");
 pub const PLUGIN: Limit = Limit::new("plugin", 64 * MIB, "bytes");
+pub const PLUGIN_CONFIG: Limit = Limit::new("plugin config", 64 * KIB, "bytes");
 pub const RELAY_HOPS: Limit = Limit::new("chain of relays", 32, "hops");
 
 /// A page ends with the item that takes it past this many bytes.

@@ -59,6 +59,11 @@ pub struct Report {
     pub rejected: u64,
 }
 
+impl Report {
+    /// How often a connected edge sends one.
+    pub const INTERVAL: Duration = Duration::from_secs(2);
+}
+
 /// A member, and what the core has heard from it since the core started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberStatus {

@@ -35,7 +35,8 @@ impl Identity {
         match self {
             Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
             Self::Peer(peer) => {
-                let member = catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
+                let member =
+                    catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
                 member.cloned().ok_or_else(|| unknown(&peer.name, own))
             }
         }
@@ -87,7 +88,12 @@ impl Caller {
 
 fn unknown(name: &str, own: &Member) -> Error {
     Error::denied(match own.role {
-        Role::Core => format!("{name:?} is not a member any more: it was revoked; ask for a new ticket"),
-        _ => format!("edge {:?} does not serve {name:?}: it was revoked, or their grants share nothing", own.name),
+        Role::Core => {
+            format!("{name:?} is not a member any more: it was revoked; ask for a new ticket")
+        }
+        _ => format!(
+            "edge {:?} does not serve {name:?}: it was revoked, or their grants share nothing",
+            own.name
+        ),
     })
 }

@@ -5,6 +5,7 @@
 
 mod admission;
 mod caller;
+mod disk;
 mod feed;
 mod node;
 mod reads;
@@ -14,7 +15,8 @@ mod stream;
 mod watch;
 
 pub use caller::{Caller, Identity};
-pub use node::{Ask, Lane, Node, blocking, forward, wait_for};
+pub use disk::free_bytes;
+pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use server::Server;
 pub use service::Service;
 pub use watch::Watching;

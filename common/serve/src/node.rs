@@ -30,18 +30,28 @@ pub trait Node: Send + Sync + 'static {
     fn is_latest(&self) -> bool;
 
     /// The core's newest position. Fails as history lost if `within` is not in the core's history.
-    fn head(&self, within: Option<Position>, deadline: Instant) -> impl Future<Output = Result<Position>> + Send;
+    fn head(
+        &self,
+        within: Option<Position>,
+        deadline: Instant,
+    ) -> impl Future<Output = Result<Position>> + Send;
 
     /// The way to a node that knows more. Fails fast if there is none.
     fn upstream(&self, deadline: Instant) -> impl Future<Output = Result<Client>> + Send;
 
     /// Answers what is no read. The caller's grant has been checked as far as the request tells.
-    fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> impl Future<Output = Result<Reply>> + Send;
+    fn handle(
+        self: &Arc<Self>,
+        request: Request,
+        ask: Ask,
+    ) -> impl Future<Output = Result<Reply>> + Send;
 
     fn enrol(&self, enrol: Enrol) -> impl Future<Output = Result<Enrolled>> + Send;
 
-    /// Roughly what the store holds in these ranges.
-    fn approximate_bytes(&self, ranges: &[KeyRange]) -> u64;
+    /// Roughly what the store holds in these ranges, or zero if it cannot tell without reading them.
+    fn approximate_bytes(&self, _ranges: &[KeyRange]) -> u64 {
+        0
+    }
 
     /// Notes that a member has connected.
     fn greet(&self, _member: &str) {}
@@ -101,13 +111,15 @@ pub async fn wait_for<N: Node>(
 }
 
 /// Runs disk or CPU work away from the threads that serve the network.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|stopped| match stopped.is_panic() {
         true => Err(Error::internal(format!("the request failed on a bug: {stopped}"))),
         false => Err(stopping()),
     })
 }
 
-pub(crate) fn stopping() -> Error {
+pub fn stopping() -> Error {
     Error::unavailable("the node is stopping")
 }

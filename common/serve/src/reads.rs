@@ -21,11 +21,20 @@ type Subject<'a> = (&'a str, &'a str);
 
 impl<N: Node> Service<N> {
     /// Answers a get on the spot if nothing has to be waited for. It needs no runtime.
-    pub fn get_now(&self, identity: &Identity, get: &Get, context: &Context) -> Option<Result<(Option<Item>, Position)>> {
+    pub fn get_now(
+        &self,
+        identity: &Identity,
+        get: &Get,
+        context: &Context,
+    ) -> Option<Result<(Option<Item>, Position)>> {
         let fresh = !self.must_ask_for_head(context);
         let view = self.node.view();
         let reached = required(context).all(|position| view.replica.has_reached(position));
-        if !(fresh && reached && context.via.is_empty() && self.can_answer(&view, (&get.ns, &get.id))) {
+        if !(fresh
+            && reached
+            && context.via.is_empty()
+            && self.can_answer(&view, (&get.ns, &get.id)))
+        {
             return None;
         }
         let member = identity.member(self.node.member(), view.catalog());
@@ -42,11 +51,15 @@ impl<N: Node> Service<N> {
         };
         let Some(view) = view else {
             let ask = self.after_pending_writes(subject, ask).await?;
-            return forward(&*self.node, request, &ask).await.map_err(|error| not_here(error, &*self.node));
+            return forward(&*self.node, request, &ask)
+                .await
+                .map_err(|error| not_here(error, &*self.node));
         };
         let catalog = view.catalog();
         Ok(match request {
-            Request::Get(get) => Reply::Item { item: self.get(&view, &get)?, position: view.position() },
+            Request::Get(get) => {
+                Reply::Item { item: self.get(&view, &get)?, position: view.position() }
+            }
             Request::Query(query) => return self.page(view, query, ask.deadline).await,
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
@@ -58,7 +71,8 @@ impl<N: Node> Service<N> {
                 Reply::Namespaces(granted.map(|ns| (**ns).clone()).collect())
             }
             _ => {
-                let granted = catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
+                let granted =
+                    catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
                 Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
             }
         })
@@ -69,7 +83,12 @@ impl<N: Node> Service<N> {
         view.reader(self.node.now()).get(view.catalog().namespace(&get.ns)?, &get.id, &get.key)
     }
 
-    async fn page(&self, view: Arc<View<N::Snapshot>>, query: Box<Query>, deadline: Instant) -> Result<Reply> {
+    async fn page(
+        &self,
+        view: Arc<View<N::Snapshot>>,
+        query: Box<Query>,
+        deadline: Instant,
+    ) -> Result<Reply> {
         // A scan that gets no turn in half its time runs all the same, for the shortest slice.
         let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
         let turn = timeout_at(halfway, self.scans.clone().acquire_owned()).await;
@@ -101,9 +120,15 @@ impl<N: Node> Service<N> {
     }
 
     /// A view that is as fresh as asked and holds `subject`. None if the upstream has to answer.
-    pub(crate) async fn fresh_view(&self, subject: Option<Subject<'_>>, ask: &Ask) -> Result<Option<Arc<View<N::Snapshot>>>> {
+    pub(crate) async fn fresh_view(
+        &self,
+        subject: Option<Subject<'_>>,
+        ask: &Ask,
+    ) -> Result<Option<Arc<View<N::Snapshot>>>> {
         let node = &*self.node;
-        let holds = |view: &View<_>| view.held.is_some() && subject.is_none_or(|it| self.can_answer(view, it));
+        let holds = |view: &View<_>| {
+            view.held.is_some() && subject.is_none_or(|it| self.can_answer(view, it))
+        };
         if !holds(&node.view()) {
             return Ok(None);
         }
@@ -119,31 +144,45 @@ impl<N: Node> Service<N> {
             }
         }
         let patience = Instant::now() + CATCH_UP_PATIENCE.min(ask.time_left() / 2);
-        let reached = |view: &View<_>| positions.iter().all(|position| view.replica.has_reached(*position));
+        let reached =
+            |view: &View<_>| positions.iter().all(|position| view.replica.has_reached(*position));
         Ok(wait_for(node, patience, reached).await.filter(|view| holds(view)))
     }
 
     /// The upstream cannot show writes that are still in this edge's outbox, so they go first.
-    async fn after_pending_writes(&self, subject: Option<Subject<'_>>, mut ask: Ask) -> Result<Ask> {
+    async fn after_pending_writes(
+        &self,
+        subject: Option<Subject<'_>>,
+        mut ask: Ask,
+    ) -> Result<Ask> {
         let view = self.node.view();
-        let items = subject.and_then(|(ns, id)| Some(keys::scope(Table::Item, view.catalog().find_namespace(ns)?, id)));
-        let Some(entries) = view.pending.span().filter(|_| items.is_some_and(|it| view.pending.touches(it))) else {
+        let items = subject.and_then(|(ns, id)| {
+            Some(keys::scope(Table::Item, view.catalog().find_namespace(ns)?, id))
+        });
+        let Some(entries) =
+            view.pending.span().filter(|_| items.is_some_and(|it| view.pending.touches(it)))
+        else {
             return Ok(ask);
         };
         drop(view);
         self.node.upstream(ask.deadline).await.map_err(|error| not_here(error, &*self.node))?;
-        let sent = |view: &View<_>| view.pending.span().is_none_or(|left| left.start() > entries.end());
+        let sent =
+            |view: &View<_>| view.pending.span().is_none_or(|left| left.start() > entries.end());
         let view = wait_for(&*self.node, ask.deadline, sent).await.ok_or_else(|| {
-            Error::unavailable("this read has to go upstream, and the edge's own writes have yet to get there")
+            Error::unavailable(
+                "this read has to go upstream, and the edge's own writes have yet to get there",
+            )
         })?;
-        ask.context.seen = ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
+        ask.context.seen =
+            ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
         Ok(ask)
     }
 }
 
 /// The positions that a read must not be behind.
 fn required(context: &Context) -> impl Iterator<Item = Position> {
-    let asked = if let Some(ReadLevel::AtLeast(position)) = context.level { Some(position) } else { None };
+    let asked =
+        if let Some(ReadLevel::AtLeast(position)) = context.level { Some(position) } else { None };
     context.seen.into_iter().chain(asked)
 }
 
@@ -151,7 +190,9 @@ fn required(context: &Context) -> impl Iterator<Item = Position> {
 fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>> {
     let (ns, id) = match request {
         Request::Get(get) => get.validate().map(|()| (&*get.ns, &*get.id))?,
-        Request::Query(query) => query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?,
+        Request::Query(query) => {
+            query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?
+        }
         Request::GetChunk(chunk) => (&*chunk.ns, &*chunk.id),
         Request::Namespace(name) if !grant.touches(name) => (&**name, ""),
         _ => return Ok(None),

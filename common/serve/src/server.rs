@@ -50,11 +50,16 @@ struct Acceptor<N> {
 
 impl Server {
     /// `bytes_in_flight` bounds the requests and replies that the node holds at one time.
-    pub fn start<N: Node>(listener: Listener, service: Arc<Service<N>>, bytes_in_flight: u64) -> Self {
+    pub fn start<N: Node>(
+        listener: Listener,
+        service: Arc<Service<N>>,
+        bytes_in_flight: u64,
+    ) -> Self {
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
-        let acceptor = Acceptor { service, pool: Pool::new(bytes_in_flight), catalogs, tasks: tasks.clone() };
+        let acceptor =
+            Acceptor { service, pool: Pool::new(bytes_in_flight), catalogs, tasks: tasks.clone() };
         tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
         Self { listener, tasks }
     }
@@ -63,12 +68,15 @@ impl Server {
         self.listener.address()
     }
 
-    /// Tells every peer, and returns once nothing of the server is left running.
-    pub async fn close(&self) {
-        self.listener.close().await;
-        self.tasks.closing.cancel();
-        self.tasks.tracker.close();
-        self.tasks.tracker.wait().await;
+    /// Tells every peer, and resolves once nothing of the server is left running.
+    pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (listener, tasks) = (self.listener.clone(), self.tasks.clone());
+        async move {
+            listener.close().await;
+            tasks.closing.cancel();
+            tasks.tracker.close();
+            tasks.tracker.wait().await;
+        }
     }
 }
 
@@ -79,16 +87,22 @@ impl Drop for Server {
 }
 
 /// Lets idle connections wake for a change of members, and not for every write.
-async fn publish_catalogs<S>(mut views: watch::Receiver<Arc<View<S>>>, catalogs: watch::Sender<Arc<Catalog>>) {
+async fn publish_catalogs<S>(
+    mut views: watch::Receiver<Arc<View<S>>>,
+    catalogs: watch::Sender<Arc<Catalog>>,
+) {
     while views.changed().await.is_ok() {
         let latest = views.borrow_and_update().replica.catalog.clone();
-        catalogs.send_if_modified(|known| !std::mem::replace(known, latest.clone()).members.ptr_eq(&latest.members));
+        catalogs.send_if_modified(|known| {
+            !std::mem::replace(known, latest.clone()).members.ptr_eq(&latest.members)
+        });
     }
 }
 
 impl<N: Node> Acceptor<N> {
     async fn accept(self: Arc<Self>, listener: Arc<Listener>) {
-        let [connections, handshakes] = [MAX_CONNECTIONS, MAX_HANDSHAKES].map(|max| Arc::new(Semaphore::new(max)));
+        let [connections, handshakes] =
+            [MAX_CONNECTIONS, MAX_HANDSHAKES].map(|max| Arc::new(Semaphore::new(max)));
         while let Ok(handshake) = handshakes.clone().acquire_owned().await
             && let Some(arrival) = listener.accept().await
         {
@@ -108,7 +122,8 @@ impl<N: Node> Acceptor<N> {
 
     async fn serve(&self, arrival: Arrival, turn: OwnedSemaphorePermit) -> Result<()> {
         let handshake = arrival.handshake().await?;
-        let Some((identity, Accepted { connection, compress })) = self.greet(handshake).await? else {
+        let Some((identity, Accepted { connection, compress })) = self.greet(handshake).await?
+        else {
             return Ok(());
         };
         drop(turn);
@@ -151,10 +166,17 @@ impl<N: Node> Acceptor<N> {
                 Err(error) => error,
             },
             (None, Some(peer)) => match self.identify(Identity::of(peer, node.member())).await {
-                Ok(identity) => return Ok(Some((identity, handshake.welcome(node.member().role, node.now()).await?))),
+                Ok(identity) => {
+                    return Ok(Some((
+                        identity,
+                        handshake.welcome(node.member().role, node.now()).await?,
+                    )));
+                }
                 Err(error) => error,
             },
-            (None, None) => Error::denied("a connection needs a certificate; `login` with a ticket gets one"),
+            (None, None) => {
+                Error::denied("a connection needs a certificate; `login` with a ticket gets one")
+            }
         };
         handshake.refuse(refusal.clone()).await;
         Err(refusal)
@@ -169,7 +191,9 @@ impl<N: Node> Acceptor<N> {
         let view = node.view();
         match member(&view) {
             Ok(member) => node.greet(&member.name),
-            Err(_) if view.held.is_none() => return Err(Error::unavailable("this edge has not finished its first copy")),
+            Err(_) if view.held.is_none() => {
+                return Err(Error::unavailable("this edge has not finished its first copy"));
+            }
             Err(error) => return Err(error),
         }
         Ok(identity)

@@ -23,8 +23,15 @@ impl<N: Node> Service<N> {
         Arc::new(Self { node, scans: Arc::new(Semaphore::new(CONCURRENT_SCANS)) })
     }
 
-    pub(crate) fn ask(&self, identity: &Identity, context: Context, deadline: Instant, lane: Lane) -> Result<Ask> {
-        let caller = identity.caller(self.node.member(), self.node.view().catalog(), &context.via)?;
+    pub(crate) fn ask(
+        &self,
+        identity: &Identity,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Ask> {
+        let caller =
+            identity.caller(self.node.member(), self.node.view().catalog(), &context.via)?;
         Ok(Ask { caller, context, deadline, lane })
     }
 
@@ -54,19 +61,32 @@ impl<N: Node> Service<N> {
     }
 }
 
-/// The operations of a write are checked where it is evaluated, against the grant as it is then.
+/// The operations of a write are checked where it is evaluated.
 fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<()> {
     let grant = &caller.member.grant;
     match request {
-        Request::Write(_) | Request::Status | Request::Sync | Request::Decision(_) => Ok(()),
+        Request::Write(_) | Request::Status | Request::Sync => Ok(()),
         Request::PutChunk { chunk: ChunkId { ns, id, .. }, .. } | Request::Seal { ns, id, .. } => {
-            if ns == PLUGIN_NAMESPACE { caller.check_administers() } else { grant.check_write(ns, id) }
+            if ns == PLUGIN_NAMESPACE {
+                caller.check_administers()
+            } else {
+                grant.check_write(ns, id)
+            }
         }
         Request::Call(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
         Request::Deliver(_) | Request::Report(_) if caller.member.role == Role::Edge => Ok(()),
-        Request::Deliver(_) | Request::Report(_) => Err(Error::denied("only an edge may send this")),
-        // The outbox holds every client's writes.
-        Request::Outbox { .. } | Request::Dismiss { .. } if matches!(identity, Identity::Local) => Ok(()),
+        Request::Deliver(_) | Request::Report(_) => {
+            Err(Error::denied("only an edge may send this"))
+        }
+        // These concern all of an edge's clients, so they are for whoever runs it.
+        Request::Decision(_)
+        | Request::Outbox { .. }
+        | Request::Dismiss { .. }
+        | Request::SetScopes(_)
+            if matches!(identity, Identity::Local) =>
+        {
+            Ok(())
+        }
         _ => caller.check_administers(),
     }
 }

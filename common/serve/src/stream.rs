@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Item, Result, Watch, limits};
-use foreshore_wire::{Context, FrameReader, FrameWriter, Reply, ReplyFrame, Request, RequestFrame, close_with};
+use foreshore_wire::{
+    Context, FrameReader, FrameWriter, Reply, ReplyFrame, Request, RequestFrame, close_with,
+};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
@@ -33,10 +35,14 @@ type Replies = mpsc::UnboundedSender<(ReplyFrame, Admitted)>;
 
 impl<N: Node> Connection<N> {
     pub async fn serve(self: Arc<Self>, (send, receive): (quinn::SendStream, quinn::RecvStream)) {
-        let (mut reader, mut writer) = (FrameReader::new(receive), FrameWriter::new(send, self.compress));
+        let (mut reader, mut writer) =
+            (FrameReader::new(receive), FrameWriter::new(send, self.compress));
         let (replies, ready) = mpsc::unbounded_channel();
         let reading = async { Ok(self.read_requests(&mut reader, replies).await) };
-        let Ok((ended_by, ())) = tokio::try_join!(reading, self.write_replies(&mut writer, ready)) else { return };
+        let Ok((ended_by, ())) = tokio::try_join!(reading, self.write_replies(&mut writer, ready))
+        else {
+            return;
+        };
         let (id, outcome) = match ended_by {
             Ok(None) => return writer.finish(),
             Ok(Some(frame)) => (frame.id, self.subscription(frame, &mut writer).await),
@@ -49,7 +55,11 @@ impl<N: Node> Connection<N> {
     }
 
     /// Ends with the stream, or with a request that takes the stream over.
-    async fn read_requests(self: &Arc<Self>, reader: &mut FrameReader, replies: Replies) -> Result<Option<RequestFrame>> {
+    async fn read_requests(
+        self: &Arc<Self>,
+        reader: &mut FrameReader,
+        replies: Replies,
+    ) -> Result<Option<RequestFrame>> {
         while let Some(len) = reader.next_len().await? {
             limits::REQUEST.check(len)?;
             let arrived = Instant::now();
@@ -71,7 +81,8 @@ impl<N: Node> Connection<N> {
                 let RequestFrame { id, timeout_ms, context, request } = frame;
                 let deadline = arrived + Duration::from_millis(timeout_ms.into());
                 let Self { service, identity, .. } = &*connection;
-                let answer = service.answer(identity, request, context, deadline, admitted.lane()).await;
+                let answer =
+                    service.answer(identity, request, context, deadline, admitted.lane()).await;
                 connection.reply(&replies, id, answer, admitted).await;
             });
         }
@@ -85,7 +96,11 @@ impl<N: Node> Connection<N> {
         replies.send((ReplyFrame { id, reply }, admitted)).ok();
     }
 
-    async fn write_replies(&self, writer: &mut FrameWriter, mut ready: mpsc::UnboundedReceiver<(ReplyFrame, Admitted)>) -> Result<()> {
+    async fn write_replies(
+        &self,
+        writer: &mut FrameWriter,
+        mut ready: mpsc::UnboundedReceiver<(ReplyFrame, Admitted)>,
+    ) -> Result<()> {
         let mut in_flight = Vec::new();
         while let Some((frame, admitted)) = ready.recv().await {
             if let Err(error) = writer.push(&frame) {
@@ -106,11 +121,15 @@ impl<N: Node> Connection<N> {
 
     async fn subscription(&self, frame: RequestFrame, writer: &mut FrameWriter) -> Result<()> {
         let RequestFrame { id, timeout_ms, context, request } = frame;
-        let (deadline, stopped) = (Instant::now() + Duration::from_millis(timeout_ms.into()), writer.stopped());
+        let (deadline, stopped) =
+            (Instant::now() + Duration::from_millis(timeout_ms.into()), writer.stopped());
         let sending = async {
             match request {
                 Request::Watch(watch) => self.watch(*watch, context, deadline, (id, writer)).await,
-                Request::Follow(follow) => feed::run(&self.service.node, &self.identity, *follow, deadline, (id, writer)).await,
+                Request::Follow(follow) => {
+                    feed::run(&self.service.node, &self.identity, *follow, deadline, (id, writer))
+                        .await
+                }
                 _ => unreachable!("no other request takes over its stream"),
             }
         };
@@ -120,7 +139,13 @@ impl<N: Node> Connection<N> {
         }
     }
 
-    async fn watch(&self, watch: Watch, context: Context, deadline: Instant, (id, writer): (u64, &mut FrameWriter)) -> Result<()> {
+    async fn watch(
+        &self,
+        watch: Watch,
+        context: Context,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
         let mut watching = self.service.watch(&self.identity, watch, context, deadline).await?;
         while let Some(events) = watching.next().await? {
             // Sending the state pins a view. After that a watcher may be as slow as it likes.
@@ -131,7 +156,9 @@ impl<N: Node> Connection<N> {
             if !pins_a_view {
                 writer.flush().await?;
             } else if !flush_unless_stalled(writer).await? {
-                return Err(Error::history_lost("the watch fell too far behind while reading the state; start again"));
+                return Err(Error::history_lost(
+                    "the watch fell too far behind while reading the state; start again",
+                ));
             }
         }
         Ok(())
@@ -144,7 +171,9 @@ async fn read_body(reader: &mut FrameReader, len: usize) -> Result<Option<Reques
     }
     let allowed = STALL_LIMIT + Duration::from_secs((len / MIN_BYTES_PER_SECOND) as u64);
     let body = timeout(allowed, reader.next()).await;
-    body.unwrap_or_else(|_| Err(Error::unavailable("the rest of the request was too slow in coming")))
+    body.unwrap_or_else(|_| {
+        Err(Error::unavailable("the rest of the request was too slow in coming"))
+    })
 }
 
 async fn flush_unless_stalled(writer: &mut FrameWriter) -> Result<bool> {

@@ -38,7 +38,13 @@ struct Local<S> {
 }
 
 impl<N: Node> Service<N> {
-    pub async fn watch(&self, identity: &Identity, watch: Watch, mut context: Context, deadline: Instant) -> Result<Watching<N>> {
+    pub async fn watch(
+        &self,
+        identity: &Identity,
+        watch: Watch,
+        mut context: Context,
+        deadline: Instant,
+    ) -> Result<Watching<N>> {
         if let Start::After(position) = watch.start {
             context.level = Some(ReadLevel::AtLeast(position));
         }
@@ -46,7 +52,9 @@ impl<N: Node> Service<N> {
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &ask.caller.member)?;
         let subject = (!watch.scope.is_all()).then(|| (watch.scope.ns(), watch.scope.prefix()));
         let view = self.fresh_view(subject, &ask).await?;
-        let source = match view.filter(|view| scopes.iter().all(|it| view.holds(it.ns(), it.prefix()))) {
+        let source = match view
+            .filter(|view| scopes.iter().all(|it| view.holds(it.ns(), it.prefix())))
+        {
             Some(view) => {
                 // A finished watch is a reading of the log, where dropped namespaces still appear.
                 if let Some((ns, _)) = subject.filter(|_| !watch.finite) {
@@ -56,13 +64,23 @@ impl<N: Node> Service<N> {
                 Source::Local(Box::new(Local { watcher: Watcher::new(watch, &view)?, views, told }))
             }
             None => {
-                let upstream = self.node.upstream(deadline).await.map_err(|error| not_here(error, &*self.node))?;
+                let upstream = self
+                    .node
+                    .upstream(deadline)
+                    .await
+                    .map_err(|error| not_here(error, &*self.node))?;
                 let (watch, timeout) = (Box::new(watch), ask.time_left());
-                let subscription = upstream.subscribe(Request::Watch(watch.clone()), ask.onward(), timeout);
+                let subscription =
+                    upstream.subscribe(Request::Watch(watch.clone()), ask.onward(), timeout);
                 Source::Upstream(watch, Box::new(subscription.await?))
             }
         };
-        Ok(Watching { node: self.node.clone(), identity: identity.clone(), via: ask.context.via, source })
+        Ok(Watching {
+            node: self.node.clone(),
+            identity: identity.clone(),
+            via: ask.context.via,
+            source,
+        })
     }
 }
 
@@ -87,7 +105,8 @@ impl<N: Node> Watching<N> {
                 let view = local.views.borrow_and_update().clone();
                 local.watcher.poll(&view, &caller(&view)?.member, node.now())?
             };
-            let (position, progress_due) = (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);
+            let (position, progress_due) =
+                (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);
             let is_untold = local.told.0.is_some_and(|told| told != position);
             let events = match polled {
                 Some(events) if !events.is_empty() => events,
@@ -98,7 +117,11 @@ impl<N: Node> Watching<N> {
                 }
                 None => {
                     let changed = local.views.changed();
-                    let changed = if is_untold { timeout_at(progress_due, changed).await.unwrap_or(Ok(())) } else { changed.await };
+                    let changed = if is_untold {
+                        timeout_at(progress_due, changed).await.unwrap_or(Ok(()))
+                    } else {
+                        changed.await
+                    };
                     changed.map_err(|_| stopping())?;
                     continue;
                 }

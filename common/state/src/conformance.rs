@@ -12,7 +12,12 @@ use crate::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
 
 /// The settings of every property test: the same cases on each run, and no files left behind.
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(0xf05e), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0xf05e),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub type MemorySnapshot = BTreeMap<Bytes, Bytes>;
@@ -134,7 +139,9 @@ mod tests {
                     Edit::Delete(key) => vec![(key, None)],
                     Edit::Clear(range) => {
                         let now = self.snapshot()?;
-                        now.scan(range, Direction::Forward).map(|row| (row.unwrap().0, None)).collect()
+                        now.scan(range, Direction::Forward)
+                            .map(|row| (row.unwrap().0, None))
+                            .collect()
                     }
                 };
                 self.1.borrow_mut().extend(changes);

@@ -11,8 +11,9 @@ use foreshore_model::{Grant, Result, Scope, Scopes};
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View};
 
-pub(crate) static EVERYTHING: LazyLock<Arc<Scopes>> =
-    LazyLock::new(|| Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect()));
+pub(crate) static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
+    Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect())
+});
 
 /// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may call.
 pub fn granted(wanted: &Scopes, grant: &Grant) -> Cut {
@@ -60,10 +61,13 @@ pub fn cut_batch(batch: &mut Batch, cut: &Cut, copy: Option<&CopyPlan>) -> Resul
         for effect in commit.effects.drain(..) {
             match (Entry::parse(effect.key()), effect.write()) {
                 (Some(entry), Some((key, row))) if shares_entry(&cut.grant, entry) => {
-                    let row = row.clone().map_or(Ok(None), |row| shared_row(&cut.grant, entry, row))?;
+                    let row =
+                        row.clone().map_or(Ok(None), |row| shared_row(&cut.grant, entry, row))?;
                     effects.push(Effect::Row { key: key.clone(), row });
                 }
-                _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => effects.push(effect),
+                _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => {
+                    effects.push(effect)
+                }
                 _ => {}
             }
         }

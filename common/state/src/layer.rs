@@ -57,7 +57,8 @@ impl<L: Layer, S: Snapshot> Snapshot for Layered<L, S> {
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         let newer = (!range.is_empty()).then(|| self.layer.within(range.clone()));
-        let newer = direction.walk(newer.into_iter().flatten()).map(|(key, row)| (key.clone(), row));
+        let newer =
+            direction.walk(newer.into_iter().flatten()).map(|(key, row)| (key.clone(), row));
         join(self.base.scan(range, direction), newer, direction).filter_map(|joined| match joined {
             Ok((key, _, Some(newer))) => newer.clone().map(|row| Ok((key, row))),
             Ok((key, older, None)) => older.map(|row| Ok((key, row))),

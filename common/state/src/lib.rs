@@ -22,7 +22,7 @@ pub use catalog::{Catalog, Entry};
 pub use keys::{Table, meta_key};
 pub use layer::{Layer, Layered, Overlay, SharedOverlay};
 pub use log::Retention;
-pub use pending::Pending;
+pub use pending::{Pending, Rejection};
 pub use reader::Reader;
 pub use replica::{Replica, View};
 pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};

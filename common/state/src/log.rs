@@ -54,7 +54,12 @@ impl Log {
     }
 
     /// Extends the empty `batch` with what follows it.
-    pub fn read(&self, snapshot: &impl Snapshot, batch: &mut Batch, max_bytes: usize) -> Result<()> {
+    pub fn read(
+        &self,
+        snapshot: &impl Snapshot,
+        batch: &mut Batch,
+        max_bytes: usize,
+    ) -> Result<()> {
         let after = batch.after;
         if after.seq < self.floor.seq {
             return Err(Error::history_lost(format!(
@@ -71,7 +76,8 @@ impl Log {
             if stored.after.seq > batch.through.seq {
                 break;
             }
-            let unseen = stored.commits.into_iter().filter(|commit| commit.position.seq > after.seq);
+            let unseen =
+                stored.commits.into_iter().filter(|commit| commit.position.seq > after.seq);
             batch.commits.extend(unseen);
             (batch.through, batch.time) = (stored.through, stored.time);
             if bytes >= max_bytes {
@@ -84,6 +90,10 @@ impl Log {
         Ok(())
     }
 
+    pub fn has_outgrown(&self, retention: Retention, now: Timestamp) -> bool {
+        self.bytes > retention.bytes || self.oldest < now - retention.age - SLACK_AGE
+    }
+
     /// Returns whether anything went.
     pub fn trim(
         &mut self,
@@ -93,11 +103,10 @@ impl Log {
         last_seq: u64,
         edits: &mut Vec<Edit>,
     ) -> Result<bool> {
-        let too_old = now - retention.age;
-        if self.bytes <= retention.bytes && self.oldest >= too_old - SLACK_AGE {
+        if !self.has_outgrown(retention, now) {
             return Ok(false);
         }
-        let before = self.bytes;
+        let (before, too_old) = (self.bytes, now - retention.age);
         let target = retention.bytes - SLACK_BYTES.min(retention.bytes / 16);
         for row in self.rows_after(snapshot, self.floor) {
             let (key, row) = row?;

@@ -17,8 +17,23 @@ use imbl::OrdMap;
 use crate::keys::{Scoped, successor};
 use crate::{Direction, KeyRange};
 
-/// How many rejected entries are remembered for watchers that have yet to hear of them.
-const REJECTIONS_KEPT: usize = 10_000;
+/// How much of rejected entries is remembered for watchers that have yet to hear of them.
+const REJECTION_BYTES: usize = 16 << 20;
+
+/// What the core refused of an entry.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    pub effects: Arc<[Effect]>,
+    pub cause: Error,
+}
+
+impl Rejection {
+    fn weight(&self) -> usize {
+        self.effects.iter().map(Effect::weight).sum::<usize>()
+            + self.cause.message().len()
+            + size_of::<Self>()
+    }
+}
 
 /// An item's key or a record's, then the timestamp, then the entry and the place in it.
 type Claim = (Bytes, Timestamp, u64, usize);
@@ -38,7 +53,8 @@ pub struct Pending {
     entries: OrdMap<u64, Arc<[Effect]>>,
     cells: OrdMap<Claim, Cell>,
     ranges: OrdMap<Claim, KeyRange>,
-    rejections: OrdMap<u64, Error>,
+    rejections: OrdMap<u64, Rejection>,
+    rejection_bytes: usize,
     /// The newest entry whose rejection has been forgotten.
     forgotten: u64,
 }
@@ -80,18 +96,22 @@ impl Pending {
     }
 
     /// Forgets an entry that the core has decided, or with a `rejection`, refused.
-    pub fn remove(&mut self, entry: u64, rejection: Option<Error>) -> Result<()> {
+    pub fn remove(&mut self, entry: u64, rejection: Option<Rejection>) -> Result<()> {
         for claim in claims(entry, &self.entries.remove(&entry).unwrap_or_default()) {
             let (claim, _) = claim?;
             self.cells.remove(&claim);
             self.ranges.remove(&claim);
         }
-        self.rejections.extend(rejection.map(|cause| (entry, cause)));
-        if let Some((oldest, _)) = self.rejections.get_min()
-            && self.rejections.len() > REJECTIONS_KEPT
+        while self.rejection_bytes > REJECTION_BYTES
+            && let Some((oldest, forgotten)) = self.rejections.get_min().cloned()
         {
-            self.forgotten = *oldest;
-            self.rejections.remove(&self.forgotten);
+            self.rejections.remove(&oldest);
+            (self.forgotten, self.rejection_bytes) =
+                (oldest, self.rejection_bytes - forgotten.weight());
+        }
+        if let Some(rejection) = rejection {
+            self.rejection_bytes += rejection.weight();
+            self.rejections.insert(entry, rejection);
         }
         Ok(())
     }
@@ -104,21 +124,26 @@ impl Pending {
     /// Whether any pending write lies in this range of whole records.
     pub fn touches(&self, items: KeyRange) -> bool {
         let claims = claims_in(items);
-        self.cells.range(claims.clone()).next().is_some() || self.ranges.range(claims).next().is_some()
+        self.cells.range(claims.clone()).next().is_some()
+            || self.ranges.range(claims).next().is_some()
     }
 
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
         self.entries.range(entry + 1..).map(|(entry, effects)| (*entry, effects))
     }
 
-    /// Why an entry that is no longer pending was rejected, if it was.
-    pub fn rejection(&self, entry: u64) -> Result<Option<&Error>> {
-        if entry <= self.forgotten {
+    /// The newest entry that has been rejected, or zero.
+    pub fn last_rejected(&self) -> u64 {
+        self.rejections.get_max().map_or(0, |(entry, _)| *entry)
+    }
+
+    pub fn rejections_after(&self, entry: u64) -> Result<impl Iterator<Item = (&u64, &Rejection)>> {
+        if entry < self.forgotten {
             return Err(Error::history_lost(
                 "the watch is too far behind the outbox; start again from the current state",
             ));
         }
-        Ok(self.rejections.get(&entry))
+        Ok(self.rejections.range(entry + 1..))
     }
 
     /// The writes to an item that share its latest timestamp; the winner is among them.
@@ -129,9 +154,14 @@ impl Pending {
     }
 
     /// The keys in `range` that have a pending write, each once.
-    pub(crate) fn keys(&self, mut range: KeyRange, direction: Direction) -> impl Iterator<Item = Bytes> {
+    pub(crate) fn keys(
+        &self,
+        mut range: KeyRange,
+        direction: Direction,
+    ) -> impl Iterator<Item = Bytes> {
         std::iter::from_fn(move || {
-            let ((key, ..), _) = direction.walk(self.cells.range(claims_in(range.clone()))).next()?;
+            let ((key, ..), _) =
+                direction.walk(self.cells.range(claims_in(range.clone()))).next()?;
             match direction {
                 Direction::Forward => range.start = successor(key),
                 Direction::Backward => range.end = key.clone(),

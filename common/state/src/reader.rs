@@ -5,7 +5,9 @@ use std::cmp::Ordering;
 use bytes::{Bytes, BytesMut};
 use foreshore_model::codec::Decode;
 use foreshore_model::merge::Cell;
-use foreshore_model::{Error, Item, LargeValue, Namespace, Position, Result, Timestamp, Value, limits};
+use foreshore_model::{
+    Error, Item, LargeValue, Namespace, Position, Result, Timestamp, Value, limits,
+};
 
 use crate::keys::{self, Scoped};
 use crate::tombstones::Tombstones;
@@ -90,7 +92,8 @@ impl<'a, S: Snapshot> Reader<'a, S> {
     /// The merge rule for two cells of the item at `key`.
     pub fn rank(&self, key: &[u8], ours: &Cell, theirs: &Cell) -> Result<Ordering> {
         ours.rank(theirs, |ours, theirs| {
-            if matches!((ours, theirs), (Value::Large(a), Value::Large(b)) if a.digest == b.digest) {
+            if matches!((ours, theirs), (Value::Large(a), Value::Large(b)) if a.digest == b.digest)
+            {
                 return Ok(Ordering::Equal);
             }
             // An inline value is no longer than a chunk, so the pieces of both line up.

@@ -45,7 +45,9 @@ impl Replica {
     pub fn apply(&mut self, batch: &Batch, encoded: Bytes, edits: &mut Vec<Edit>) -> Result<()> {
         if !self.extends(batch) {
             let (after, position) = (batch.after, self.position);
-            return Err(Error::internal(format!("a batch after {after} does not extend {position}")));
+            return Err(Error::internal(format!(
+                "a batch after {after} does not extend {position}"
+            )));
         }
         for (key, row) in batch.effects().filter_map(Effect::write) {
             if Catalog::concerns(key) {
@@ -58,6 +60,10 @@ impl Replica {
         (self.position, self.time) = (batch.through, batch.time);
         edits.push(self.save());
         Ok(())
+    }
+
+    pub fn trim_is_due(&self, retention: Retention) -> bool {
+        self.log.has_outgrown(retention, self.time)
     }
 
     /// Drops the oldest of the commit log, if it has outgrown `retention`.

@@ -23,7 +23,9 @@ impl<S: Snapshot> Reader<'_, S> {
         let ns = self.catalog.namespace(query.scope.ns())?;
         if query.filter.is_some() && ns.format != Format::Json {
             let name = &ns.name;
-            return Err(Error::invalid(format!("namespace {name:?} holds bytes; filters need JSON")));
+            return Err(Error::invalid(format!(
+                "namespace {name:?} holds bytes; filters need JSON"
+            )));
         }
         let direction = if query.reverse { Direction::Backward } else { Direction::Forward };
         let bounds = self.bounds(query)?;
@@ -64,9 +66,12 @@ struct Wanted(Vec<(Bytes, Option<Bytes>)>);
 
 impl Wanted {
     fn new(query: &Query) -> Self {
-        let within = |key: &&Bytes| **key >= query.from && query.to.as_ref().is_none_or(|to| *key < to);
+        let within =
+            |key: &&Bytes| **key >= query.from && query.to.as_ref().is_none_or(|to| *key < to);
         let mut ranges: Vec<_> = match &query.keys {
-            Some(keys) => keys.iter().filter(within).map(|k| (k.clone(), Some(successor(k)))).collect(),
+            Some(keys) => {
+                keys.iter().filter(within).map(|k| (k.clone(), Some(successor(k)))).collect()
+            }
             None if within(&&query.from) => vec![(query.from.clone(), query.to.clone())],
             None => Vec::new(),
         };
@@ -151,12 +156,17 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
 
     fn visit(&mut self, key: &Bytes, parts: Scoped, row: Option<Bytes>) -> Result<()> {
         let Some(winner) = self.reader.winner(key, row)? else { return Ok(()) };
-        let stored = self.tombstones.as_mut().map_or(Ok(None), |tombstones| tombstones.over(key))?;
-        if !self.reader.is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)?)) {
+        let stored =
+            self.tombstones.as_mut().map_or(Ok(None), |tombstones| tombstones.over(key))?;
+        if !self
+            .reader
+            .is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)?))
+        {
             return Ok(());
         }
         let item_key = key.slice(parts.record.len()..);
-        let Some(mut item) = winner.cell.into_item(parts.id.into(), item_key, winner.pending) else {
+        let Some(mut item) = winner.cell.into_item(parts.id.into(), item_key, winner.pending)
+        else {
             return Ok(());
         };
         if let Some(filter) = &self.query.filter

@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 use foreshore_model::{Error, Result, Role};
 use serde::{Deserialize, Serialize};
 
-use crate::Profile;
 use crate::files::{self, FileLock};
+use crate::{Listener, Profile};
 
 const LABEL: &str = "folder.json";
 const LOCK: &str = "lock";
 const ADDRESS: &str = "address";
+const PORT: &str = "port";
 
 /// The version of everything in a data folder.
 const FORMAT: u32 = 1;
@@ -65,6 +66,23 @@ impl Folder {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Binds the node's socket and announces it. For port 0 it tries the port that it had last, so
+    /// that the members who know that one still find it after a restart.
+    pub fn listen(&self, address: SocketAddr, profile: &Profile) -> Result<Listener> {
+        let path = self.path.join(PORT);
+        let last = fs::read_to_string(&path).ok().and_then(|port| port.parse().ok());
+        let again =
+            last.filter(|_| address.port() == 0).map(|port| SocketAddr::new(address.ip(), port));
+        let listener = match again.map(|again| Listener::bind(again, profile)) {
+            Some(Ok(listener)) => listener,
+            _ => Listener::bind(address, profile)?,
+        };
+        if last != Some(listener.address().port()) {
+            files::write_atomically(&path, listener.address().port().to_string())?;
+        }
+        self.announce(listener.address()).map(|()| listener)
     }
 
     /// Records where clients on this machine can reach the node.

@@ -5,8 +5,9 @@ use foreshore_model::admin::{Admin, Invite};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{
-    Call, CallResult, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace, OutboxEntry, Page, Position,
-    Query, ReadLevel, Receipt, Report, RequestId, Role, Status, Timestamp, UploadId, Watch, Write,
+    Call, CallResult, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace, OutboxEntry,
+    Page, Position, Query, ReadLevel, Receipt, Report, RequestId, Role, Scopes, Status, Timestamp,
+    UploadId, Watch, Write,
 };
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +31,7 @@ pub struct Hello {
 }
 
 /// Redeems a ticket.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrol {
     pub secret: Bytes,
     /// A PKCS #10 request in DER, which proves that the joiner holds the key.
@@ -38,6 +39,13 @@ pub struct Enrol {
     /// The role that the joiner needs, so that a ticket of another kind is refused unspent.
     #[serde(default)]
     pub role: Option<Role>,
+}
+
+/// Leaves out the secret.
+impl std::fmt::Debug for Enrol {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Enrol").field("role", &self.role).finish_non_exhaustive()
+    }
 }
 
 /// The answer to a [`Hello`].
@@ -113,10 +121,17 @@ pub enum Request {
     /// Answered by [`Reply::Receipt`].
     Write(Write),
     /// Stages part of a large value. Answered by [`Reply::Position`].
-    PutChunk { chunk: ChunkId, bytes: Bytes },
+    PutChunk {
+        chunk: ChunkId,
+        bytes: Bytes,
+    },
     /// Has the core check a staged value, after which one put may use it. Answered by
     /// [`Reply::Position`].
-    Seal { ns: String, id: String, value: LargeValue },
+    Seal {
+        ns: String,
+        id: String,
+        value: LargeValue,
+    },
     /// Hands over writes from an outbox, to be decided in order. Answered by [`Reply::Delivered`].
     Deliver(Vec<Delivery>),
     /// Answered by [`Reply::Called`].
@@ -129,21 +144,36 @@ pub enum Request {
     Status,
     /// Asks for the core's newest position, and with `within`, whether that one is in its history.
     /// Answered by [`Reply::Position`].
-    Head { within: Option<Position> },
+    Head {
+        within: Option<Position>,
+    },
     /// Waits for an edge to empty its outbox and catch up. Answered by [`Reply::Position`].
     Sync,
     /// Answered by [`Reply::Position`].
-    Admin { change: Box<Admin>, request: RequestId },
+    Admin {
+        change: Box<Admin>,
+        request: RequestId,
+    },
     /// Answered by [`Reply::Ticket`].
     Invite(Box<Invite>),
     /// Sweeps a namespace now. Answered by [`Reply::Count`], the rows freed.
-    Compact { ns: String },
+    Compact {
+        ns: String,
+    },
     /// Lists the writes in an edge's outbox, or those rejected, after an entry. Answered by
     /// [`Reply::Outbox`].
-    Outbox { rejected: bool, after: u64 },
+    Outbox {
+        rejected: bool,
+        after: u64,
+    },
     /// Takes one entry, or all, off an edge's rejected list, and with `retry` queues it again.
     /// Answered by [`Reply::Count`].
-    Dismiss { entry: Option<u64>, retry: bool },
+    Dismiss {
+        entry: Option<u64>,
+        retry: bool,
+    },
+    /// Changes what an edge follows. Answered by [`Reply::Done`].
+    SetScopes(Scopes),
     /// Waits for the core's decision on an outbox entry. Answered by [`Reply::Receipt`].
     Decision(u64),
     /// Answered by [`Reply::Done`].
@@ -209,7 +239,10 @@ impl ReplyFrame {
 pub enum Reply {
     Error(Error),
     Done,
-    Item { item: Option<Item>, position: Position },
+    Item {
+        item: Option<Item>,
+        position: Position,
+    },
     Page(Page),
     /// None if the value has been replaced and its chunks freed.
     Chunk(Option<Bytes>),

@@ -10,13 +10,10 @@
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
-use std::{io, iter, mem};
+use std::{io, mem};
 
-use bytes::Bytes;
 use foreshore_model::{Error, Result};
-use foreshore_state::{
-    Direction, Edit, KeyRange, Replica, Retention, Row, Snapshot as _, Store, View, meta_key,
-};
+use foreshore_state::{Edit, Replica, Retention, Snapshot as _, Store, View, meta_key};
 use futures::{FutureExt, Stream, TryStreamExt};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
@@ -112,8 +109,7 @@ impl State {
 
     /// A trim that is due reads megabytes, and one that is not reads nothing.
     fn trim_is_due(&self) -> bool {
-        let mut replica = self.views.borrow().replica.clone();
-        replica.trim(&Unreadable, self.retention, &mut Vec::new()).is_err()
+        self.views.borrow().replica.trim_is_due(self.retention)
     }
 
     fn stage(&self, group: Vec<EntryResponder<Types>>, mut applied: Applied) -> Result<Staged> {
@@ -168,19 +164,6 @@ impl State {
         })?;
         self.views.send_replace(load(&store)?.0).snapshot.store().discard();
         Ok(())
-    }
-}
-
-/// Fails every read, to find out whether something would read.
-struct Unreadable;
-
-impl foreshore_state::Snapshot for Unreadable {
-    fn get(&self, _: &[u8]) -> Result<Option<Bytes>> {
-        Err(Error::unavailable("a read would block"))
-    }
-
-    fn scan(&self, _: KeyRange, _: Direction) -> impl Iterator<Item = Result<Row>> {
-        iter::once(Err(Error::unavailable("a read would block")))
     }
 }
 

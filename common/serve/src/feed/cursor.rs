@@ -29,7 +29,9 @@ impl Cursor {
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
-            (Some((position, plan)), _) if is_known(position) => at(position, plan.target.clone(), Some(plan)),
+            (Some((position, plan)), _) if is_known(position) => {
+                at(position, plan.target.clone(), Some(plan))
+            }
             (None, Some((position, held))) if is_known(position) => at(position, held, None),
             _ => {
                 let mut cursor = at(view.position(), cut.clone(), None);
@@ -57,7 +59,8 @@ impl Cursor {
     /// Follows a change of the edge's scopes or grant. What it holds already is not sent again.
     pub fn retarget(&mut self, cut: Cut) {
         if cut != self.cut {
-            let complete = self.copy.as_ref().map_or(Some(&self.cut.scopes), |copy| copy.kept.as_ref());
+            let complete =
+                self.copy.as_ref().map_or(Some(&self.cut.scopes), |copy| copy.kept.as_ref());
             let kept = complete.map(|complete| complete.intersection(&cut.scopes));
             self.cut = cut;
             self.begin_copy(kept);
@@ -100,7 +103,8 @@ impl Cursor {
     /// Brings the edge up to where the log has been read, if it is not there.
     pub fn mark(&mut self) -> Option<FeedEvent> {
         let next = Batch::starting(self.unsent.through, self.unsent.time);
-        self.owes_mark().then(|| FeedEvent::Batch(std::mem::replace(&mut self.unsent, next).to_bytes()))
+        self.owes_mark()
+            .then(|| FeedEvent::Batch(std::mem::replace(&mut self.unsent, next).to_bytes()))
     }
 
     /// The copy's next chunk, read from a view at exactly the feed's position.

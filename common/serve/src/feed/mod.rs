@@ -59,7 +59,8 @@ pub(crate) async fn run<N: Node>(
         let caught_up = cursor.position() == view.position();
         if caught_up && cursor.is_copying() && writer.buffered() == 0 {
             let chunk;
-            (cursor, chunk) = blocking(move || cursor.read_chunk(&view).map(|chunk| (cursor, chunk))).await?;
+            (cursor, chunk) =
+                blocking(move || cursor.read_chunk(&view).map(|chunk| (cursor, chunk))).await?;
             events.extend(chunk);
             heartbeat_due = now;
         } else {
@@ -78,7 +79,8 @@ pub(crate) async fn run<N: Node>(
             writer.push(&ReplyFrame { id, reply: Reply::Feed(event) })?;
         }
 
-        let has_room = writer.buffered() < if cursor.is_copying() { COPY_BUFFER } else { LIVE_BUFFER };
+        let has_room =
+            writer.buffered() < if cursor.is_copying() { COPY_BUFFER } else { LIVE_BUFFER };
         let (is_sending, is_copying) = (writer.buffered() > 0, cursor.is_copying());
         let wake = if cursor.owes_mark() { mark_due } else { heartbeat_due };
         tokio::select! {
@@ -117,15 +119,22 @@ impl<N: Node> Feed<'_, N> {
 
     /// What the edge should hold: what it wants, may read, and can get here.
     fn cut(&mut self, view: &View<N::Snapshot>) -> Result<Cut> {
-        let held = view.held.clone().ok_or_else(|| Error::unavailable("this relay has not finished its first copy"))?;
+        let held = view
+            .held
+            .clone()
+            .ok_or_else(|| Error::unavailable("this relay has not finished its first copy"))?;
         let member = self.identity.member(self.node.member(), view.catalog())?;
         if member.role != Role::Edge {
             let (name, role) = (&member.name, member.role);
-            return Err(Error::denied(format!("only an edge may follow the log, and {name:?} has role {role}")));
+            return Err(Error::denied(format!(
+                "only an edge may follow the log, and {name:?} has role {role}"
+            )));
         }
         let mut cut = cut::granted(&self.wanted, &member.grant);
         let named = self.wanted.intersection(&cut.scopes);
-        if let Some(lacking) = named.iter().find(|scope| self.wanted != Scopes::all() && !held.contains(scope)) {
+        if let Some(lacking) =
+            named.iter().find(|scope| self.wanted != Scopes::all() && !held.contains(scope))
+        {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
         cut.scopes = cut.scopes.intersection(&held);

@@ -1,0 +1,231 @@
+//! How members come and go: tickets, enrolment, grants and revocation.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use foreshore_engine::Txn;
+use foreshore_model::admin::Invite;
+use foreshore_model::catalog::{Invitation, Member};
+use foreshore_model::{
+    Error, Grant, MemberStatus, Priority, Report, Result, Role, Timestamp, limits,
+};
+use foreshore_serve::{Ask, Lane, Node};
+use foreshore_state::{Catalog, Direction, Entry, Snapshot, Table};
+use foreshore_wire::{Enrol, Enrolled, Ticket, key_fingerprint, secret_hash};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::node::{CoreNode, OWN_PATIENCE};
+use crate::sequencer::SYSTEM;
+
+impl CoreNode {
+    pub async fn invite(&self, invite: Invite, ask: Ask) -> Result<Ticket> {
+        let ticket = Ticket::new(self.view().catalog().cluster.addresses.clone(), &self.authority);
+        let key = invitation_key(ticket.secret());
+        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            sequencer.transact(&ask.caller.member.name, Priority::Foreground, |txn| {
+                add_invitation(txn, key, invite)
+            })
+        });
+        evaluated.await.map(|()| ticket)
+    }
+
+    pub async fn redeem(&self, enrol: Enrol) -> Result<Enrolled> {
+        let (key, public_key) =
+            (invitation_key(&enrol.secret), key_fingerprint(&enrol.signing_request)?);
+        // A stranger's guess never gets as far as the sequencer.
+        self.view().get(&key)?.ok_or_else(unknown_ticket)?;
+        let evaluated =
+            self.inbox.run(Lane::Light, Instant::now() + OWN_PATIENCE, move |sequencer| {
+                sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
+                    use_invitation(txn, key, public_key, enrol.role)
+                })
+            });
+        let member = evaluated.await?;
+        let certificate =
+            self.authority.issue(&member.name, member.role, &enrol.signing_request)?;
+        Ok(Enrolled { certificate, member })
+    }
+}
+
+/// Only the secret's hash is stored, so a copy of the core's data holds no usable ticket.
+fn invitation_key(secret: &[u8]) -> Bytes {
+    Table::Invitation.key(secret_hash(secret).as_bytes())
+}
+
+fn decode_invitation(row: &[u8]) -> Result<Invitation> {
+    serde_json::from_slice(row)
+        .map_err(|cause| Error::internal(format!("a stored ticket is damaged: {cause}")))
+}
+
+fn unknown_ticket() -> Error {
+    Error::denied(
+        "the core does not know this ticket: it has expired or was revoked; ask for a new one",
+    )
+}
+
+fn name_taken(name: &str) -> Error {
+    Error::condition_failed(format!(
+        "there is a member {name:?} already; revoke it, or choose another name"
+    ))
+}
+
+/// Returns how many went.
+fn remove_invitations(
+    txn: &mut Txn<impl Snapshot>,
+    is_void: impl Fn(&Invitation) -> bool,
+) -> Result<usize> {
+    let mut void = Vec::new();
+    for row in txn.snapshot().scan(Table::Invitation.range(), Direction::Forward) {
+        let (key, row) = row?;
+        void.extend(is_void(&decode_invitation(&row)?).then_some(key));
+    }
+    let count = void.len();
+    void.into_iter().try_for_each(|key| txn.set_row(key, None)).map(|()| count)
+}
+
+fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> Result<()> {
+    let Invite { name, role, grant, expires, uses } = invite;
+    limits::check_name("member", &name)?;
+    if uses > 1 {
+        limits::check_name("member", &format!("{name}-{uses}"))?;
+    }
+    grant.validate()?;
+    let grant = match role {
+        _ if uses == 0 => return Err(Error::invalid("a ticket needs at least one use")),
+        Role::Core => {
+            return Err(Error::invalid(
+                "this release runs a core of one voter, so no core can join",
+            ));
+        }
+        Role::Admin if grant != Grant::default() && grant != Grant::everything() => {
+            return Err(limited_admin());
+        }
+        Role::Admin => Grant::everything(),
+        Role::Client | Role::Edge => grant,
+    };
+    if uses == 1 && txn.catalog().members.contains_key(&name) {
+        return Err(name_taken(&name));
+    }
+    let now = txn.now();
+    remove_invitations(txn, |invitation| invitation.expires_at < now)?;
+    let invitation = Invitation { name, role, grant, expires_at: now + expires, uses, used: 0 };
+    txn.set_row(key, Some(Entry::encode(&invitation)))
+}
+
+fn limited_admin() -> Error {
+    Error::invalid("an administrator may do everything; use role client for a limited grant")
+}
+
+fn use_invitation(
+    txn: &mut Txn<impl Snapshot>,
+    key: Bytes,
+    public_key: String,
+    needs: Option<Role>,
+) -> Result<Member> {
+    let mut invitation = decode_invitation(&txn.snapshot().get(&key)?.ok_or_else(unknown_ticket)?)?;
+    let members = txn.catalog().members.clone();
+    // The same key again: the joiner never got its answer.
+    if let Some(member) = members.values().find(|member| member.key == public_key) {
+        return Ok(Member::clone(member));
+    }
+    let Invitation { role, expires_at, uses, used, .. } = invitation;
+    if used >= uses {
+        return Err(Error::denied("this ticket has already been used; ask for a new one"));
+    }
+    if expires_at < txn.now() {
+        return Err(Error::denied(format!(
+            "this ticket expired at {expires_at}; ask for a new one"
+        )));
+    }
+    if let Some(needed) = needs.filter(|needed| *needed != role) {
+        return Err(Error::denied(format!(
+            "this ticket is for role {role}; ask for one with `--role {needed}`"
+        )));
+    }
+    let mut numbered = (used + 1..).map(|number| format!("{}-{number}", invitation.name));
+    let name = if uses == 1 {
+        Some(invitation.name.clone())
+    } else {
+        numbered.find(|name| !members.contains_key(name))
+    };
+    let name = name
+        .filter(|name| !members.contains_key(name))
+        .ok_or_else(|| name_taken(&invitation.name))?;
+    invitation.used += 1;
+    txn.set_row(key, Some(Entry::encode(&invitation)))?;
+    let member = Member { name, role, grant: invitation.grant, key: public_key };
+    txn.set_entry(Entry::Member(&member.name), &member).map(|()| member)
+}
+
+fn no_such_member(name: &str) -> Error {
+    Error::not_found(format!("there is no member {name:?}; `member list` shows them"))
+}
+
+pub(crate) fn set_grant(txn: &mut Txn<impl Snapshot>, name: &str, grant: Grant) -> Result<()> {
+    grant.validate()?;
+    let member =
+        Member::clone(txn.catalog().members.get(name).ok_or_else(|| no_such_member(name))?);
+    if member.role.administers() {
+        return Err(limited_admin());
+    }
+    txn.set_entry(Entry::Member(name), &Member { grant, ..member })
+}
+
+/// Also voids the tickets made out to that name, used or not.
+pub(crate) fn revoke(txn: &mut Txn<impl Snapshot>, name: &str) -> Result<()> {
+    let tickets = remove_invitations(txn, |invitation| invitation.name == name)?;
+    match txn.catalog().members.get(name).map(|member| member.role) {
+        Some(Role::Core) => Err(Error::invalid("the core cannot be revoked")),
+        Some(_) => txn.set_row(Entry::Member(name).key(), None),
+        None if tickets > 0 => Ok(()),
+        None => Err(no_such_member(name)),
+    }
+}
+
+/// What the core has heard from each member. It is not worth a commit, so it starts empty.
+#[derive(Default)]
+pub(crate) struct Sightings(Mutex<HashMap<String, Sighting>>);
+
+#[derive(Default)]
+struct Sighting {
+    time: Timestamp,
+    report: Option<(Timestamp, Report)>,
+}
+
+impl Sightings {
+    pub fn note(&self, member: &str, time: Timestamp, report: Option<Report>) {
+        let mut sightings = self.0.lock();
+        let sighting = sightings.entry(member.to_owned()).or_default();
+        sighting.time = time;
+        sighting.report = report.map(|report| (time, report)).or(sighting.report.take());
+    }
+
+    pub fn forget_all_but(&self, catalog: &Catalog) {
+        self.0.lock().retain(|name, _| catalog.members.contains_key(name));
+    }
+
+    pub fn of(&self, catalog: &Catalog, now: Timestamp) -> Vec<MemberStatus> {
+        let sightings = self.0.lock();
+        let status = |member: &std::sync::Arc<Member>| {
+            let sighting = sightings.get(&member.name);
+            // An edge that has fallen silent has been falling behind since.
+            let aged = |(time, report): &(Timestamp, Report)| {
+                let silence =
+                    Some(now.since(*time)).filter(|silence| *silence > 2 * Report::INTERVAL);
+                Report {
+                    lag: report.lag.map(|lag| lag.saturating_add(silence.unwrap_or_default())),
+                    ..report.clone()
+                }
+            };
+            MemberStatus {
+                name: member.name.clone(),
+                role: member.role,
+                grant: member.grant.clone(),
+                last_seen: sighting.map(|sighting| sighting.time),
+                report: sighting.and_then(|sighting| sighting.report.as_ref()).map(aged),
+            }
+        };
+        catalog.members.values().map(status).collect()
+    }
+}

@@ -1,0 +1,56 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// How a core runs. None of it is stored, so any of it can change at a restart.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CoreOptions {
+    pub dir: PathBuf,
+    pub listen: SocketAddr,
+    /// The `HOST:PORT` that tickets name, if not the address listened on.
+    pub advertise: Option<String>,
+    /// How much of the commit log to keep. An edge that falls further behind copies anew.
+    pub log_bytes: u64,
+    pub log_age: Duration,
+    /// What caches, write buffers and requests in flight may take together.
+    pub memory_budget: u64,
+    /// With less free disk than this, puts are refused, so that deletes still have room.
+    pub disk_reserve: u64,
+}
+
+impl CoreOptions {
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            listen: (Ipv4Addr::LOCALHOST, 7400).into(),
+            advertise: None,
+            log_bytes: 1 << 30,
+            log_age: Duration::from_hours(7 * 24),
+            memory_budget: 1 << 30,
+            disk_reserve: 256 << 20,
+        }
+    }
+
+    // The last quarter is for what passes between the two: batches, feeds and QUIC's buffers.
+    pub(crate) fn cache_bytes(&self) -> u64 {
+        self.memory_budget / 2
+    }
+
+    pub(crate) fn bytes_in_flight(&self) -> u64 {
+        self.memory_budget / 4
+    }
+
+    pub(crate) fn public_address(&self, bound: SocketAddr) -> String {
+        if let Some(advertised) = &self.advertise {
+            return advertised.clone();
+        }
+        if !bound.ip().is_unspecified() {
+            return bound.to_string();
+        }
+        tracing::warn!(
+            "tickets will work on this machine only; use --advertise to name its address"
+        );
+        SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())).to_string()
+    }
+}

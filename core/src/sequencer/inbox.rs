@@ -1,0 +1,89 @@
+//! Handing work to the sequencer's thread, and waiting until its answer may be given.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use foreshore_model::{Error, Result};
+use foreshore_serve::{Lane, stopping};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Sequencer;
+use super::driver::{Driver, Job};
+use crate::raft::Consensus;
+use crate::rocks::RocksSnapshot;
+
+/// The queues are unbounded in count, but whoever submits holds admitted bytes until the answer.
+pub struct Inbox {
+    lanes: [mpsc::UnboundedSender<Job>; 3],
+    closing: CancellationToken,
+    stopped: CancellationToken,
+    _close_on_drop: DropGuard,
+}
+
+impl Inbox {
+    pub fn start(consensus: Consensus) -> Result<Self> {
+        let [(light, a), (heavy, b), (background, c)] =
+            std::array::from_fn(|_| mpsc::unbounded_channel());
+        let (closing, stopped) = (CancellationToken::new(), CancellationToken::new());
+        let (runtime, told, tell) =
+            (tokio::runtime::Handle::current(), closing.clone(), stopped.clone().drop_guard());
+        // A thread of its own, since evaluation reads the disk.
+        let thread = std::thread::Builder::new().name("sequencer".into()).spawn(move || {
+            let _tell = tell;
+            let driving = told.run_until_cancelled(Driver::run(consensus, [a, b, c]));
+            if let Some(Err(error)) = runtime.block_on(driving) {
+                tracing::error!("the sequencer has stopped: {error}");
+            }
+        });
+        thread.map_err(|cause| Error::internal(format!("cannot start the sequencer: {cause}")))?;
+        Ok(Self {
+            lanes: [light, heavy, background],
+            _close_on_drop: closing.clone().drop_guard(),
+            closing,
+            stopped,
+        })
+    }
+
+    /// Runs `work` in its turn. What it returns, an error too, comes back only once all that it
+    /// read and wrote has committed, under a leader confirmed since this call.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        deadline: Instant,
+        work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        // Whoever sets this first decides: the sequencer, to run the work, or we, to call it off.
+        let taken = Arc::new(AtomicBool::new(false));
+        let called_off = taken.clone();
+        let job: Job = Box::new(move |sequencer| {
+            if called_off.swap(true, Ordering::AcqRel) {
+                return None;
+            }
+            let outcome = work(sequencer);
+            Some(Box::new(move |committed| drop(answer.send(committed.and(outcome)))))
+        });
+        self.lanes[lane as usize].send(job).map_err(|_| stopping())?;
+        match (timeout_at(deadline, answered).await, taken.swap(true, Ordering::AcqRel)) {
+            (Ok(Ok(outcome)), _) => outcome,
+            (Ok(Err(_)), false) => Err(stopping()),
+            (Err(_), false) => Err(Error::unavailable(
+                "the core is overloaded and did not get to the request in time; nothing was written, so try again",
+            )),
+            (_, true) => Err(Error::outcome_unknown(
+                "the write was under way, and has not been seen to commit",
+            )),
+        }
+    }
+
+    pub async fn stopped(&self) {
+        self.stopped.cancelled().await;
+    }
+
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.stopped().await;
+    }
+}

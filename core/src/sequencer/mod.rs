@@ -1,0 +1,178 @@
+//! The sequencer: the one place where requests become commits.
+//!
+//! It evaluates each request against the applied state plus every commit still on its way through
+//! Raft, so it never waits for one batch before deciding the next. [`Sequencer`] is the decision
+//! alone, given its time and its views; [`Inbox`] runs it on a thread and proposes its batches.
+
+mod driver;
+mod inbox;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foreshore_engine::{Sweeper, Txn};
+use foreshore_model::commit::{Batch, Commit, Effect};
+use foreshore_model::{Epoch, Position, Priority, Result, Timestamp, limits};
+use foreshore_state::{Catalog, Entry, Layered, Overlay, Reader, Snapshot, View};
+
+pub use self::inbox::Inbox;
+
+/// The author of what the core commits of its own accord.
+pub const SYSTEM: &str = "$system";
+
+/// Applied rows are left in the overlay, where they do no harm, until there are this many bytes.
+const STALE_BYTES: usize = 1 << 20;
+/// The most log that is searched for a conflict. A call that is further behind runs again.
+const CONFLICT_SEARCH_BYTES: usize = 16 * limits::PAGE_BYTES;
+
+type Rows<S> = Layered<Overlay, Arc<View<S>>>;
+
+pub struct Sequencer<S> {
+    rows: Rows<S>,
+    catalog: Arc<Catalog>,
+    epoch: Epoch,
+    wall_clock: Timestamp,
+    /// Decided and not yet proposed.
+    open: Batch,
+    open_bytes: usize,
+    /// The effects that the view has yet to show, by sequence number.
+    unapplied: VecDeque<(u64, Effect)>,
+    stale_bytes: usize,
+    sweeper: Sweeper,
+}
+
+impl<S: Snapshot> Sequencer<S> {
+    /// Begins an epoch on top of `view`. Its first commit says so in the catalog.
+    pub fn begin(view: Arc<View<S>>, epoch: Epoch, wall_clock: Timestamp) -> Result<Self> {
+        let mut sequencer = Self {
+            catalog: view.replica.catalog.clone(),
+            epoch,
+            wall_clock,
+            open: Batch::starting(view.position(), view.replica.time),
+            open_bytes: 0,
+            unapplied: VecDeque::new(),
+            stale_bytes: 0,
+            sweeper: Sweeper::default(),
+            rows: Layered { layer: Overlay::new(), base: view },
+        };
+        let first = sequencer.next_position();
+        sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
+            txn.set_entry(Entry::Epoch(first.seq), &first)
+        })?;
+        Ok(sequencer)
+    }
+
+    pub fn set_wall_clock(&mut self, now: Timestamp) {
+        self.wall_clock = now;
+    }
+
+    /// The next commit's time. It follows the wall clock, but never back.
+    pub fn now(&self) -> Timestamp {
+        self.wall_clock.max(self.open.time.next())
+    }
+
+    fn next_position(&self) -> Position {
+        Position { epoch: self.epoch, seq: self.open.through.seq + 1 }
+    }
+
+    pub fn reader(&self) -> Reader<'_, Rows<S>> {
+        let (snapshot, catalog) = (&self.rows, &*self.catalog);
+        Reader { snapshot, catalog, pending: None, position: self.open.through, now: self.now() }
+    }
+
+    /// Makes what `work` changes the next commit. If it fails, nothing has changed.
+    pub fn transact<T>(
+        &mut self,
+        author: &str,
+        priority: Priority,
+        work: impl FnOnce(&mut Txn<&Rows<S>>) -> Result<T>,
+    ) -> Result<T> {
+        let mut txn = Txn::new(
+            &self.rows,
+            self.catalog.clone(),
+            self.open.through,
+            self.next_position(),
+            self.now(),
+        );
+        let value = work(&mut txn)?;
+        if let Some((commit, catalog)) = txn.finish(author, priority) {
+            self.catalog = catalog;
+            self.append(commit);
+        }
+        Ok(value)
+    }
+
+    fn append(&mut self, commit: Commit) {
+        lay(&mut self.rows.layer, commit.effects.iter());
+        self.unapplied
+            .extend(commit.effects.iter().map(|effect| (commit.position.seq, effect.clone())));
+        self.sweeper.observe(&commit);
+        self.open_bytes += commit.weight();
+        self.open.push(commit);
+    }
+
+    /// One step of [`Sweeper::step`], as a commit.
+    pub fn sweep(&mut self, until: Timestamp, freed: &mut impl FnMut(&str)) -> Result<bool> {
+        let mut sweeper = std::mem::take(&mut self.sweeper);
+        let before = self.open.commits.len();
+        let more =
+            self.transact(SYSTEM, Priority::Background, |txn| sweeper.step(txn, until, freed))?;
+        self.open.commits[before..].iter().for_each(|commit| sweeper.observe(commit));
+        self.sweeper = sweeper;
+        Ok(more)
+    }
+
+    pub fn start_purge(&mut self) {
+        self.sweeper.start_purge();
+    }
+
+    /// The effects of every commit after `position`. None if there are too many to look through.
+    pub fn effects_since(&self, position: Position) -> Result<Option<Vec<Effect>>> {
+        let view = &self.rows.base;
+        let mut effects = Vec::new();
+        if position.seq < view.position().seq {
+            if position.seq < view.replica.log_floor().seq {
+                return Ok(None);
+            }
+            let applied = view.log_after(position, CONFLICT_SEARCH_BYTES)?;
+            if applied.through != view.position() {
+                return Ok(None);
+            }
+            effects.extend(applied.commits.into_iter().flat_map(|commit| commit.effects));
+        }
+        let unapplied = self.unapplied.iter().filter(|(seq, _)| *seq > position.seq);
+        effects.extend(unapplied.map(|(_, effect)| effect.clone()));
+        Ok(Some(effects))
+    }
+
+    pub fn open_bytes(&self) -> usize {
+        self.open_bytes
+    }
+
+    /// Hands over the commits decided since the last call, to be proposed.
+    pub fn seal(&mut self) -> Option<Batch> {
+        let next = Batch::starting(self.open.through, self.open.time);
+        self.open_bytes = 0;
+        Some(std::mem::replace(&mut self.open, next)).filter(|batch| !batch.commits.is_empty())
+    }
+
+    /// Moves on to a view in which more of this sequencer's batches have been applied.
+    pub fn advance(&mut self, view: Arc<View<S>>) {
+        while let Some((_, effect)) =
+            self.unapplied.pop_front_if(|(seq, _)| *seq <= view.position().seq)
+        {
+            self.stale_bytes += effect.weight();
+        }
+        self.rows.base = view;
+        if self.unapplied.is_empty() || self.stale_bytes >= STALE_BYTES {
+            (self.rows.layer, self.stale_bytes) = (Overlay::new(), 0);
+            lay(&mut self.rows.layer, self.unapplied.iter().map(|(_, effect)| effect));
+        }
+    }
+}
+
+fn lay<'a>(overlay: &mut Overlay, effects: impl Iterator<Item = &'a Effect>) {
+    overlay.extend(effects.filter_map(Effect::write).map(|(key, row)| (key.clone(), row.clone())));
+}

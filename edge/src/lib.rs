@@ -1,0 +1,187 @@
+//! The Foreshore edge: a live copy of some scopes, which reads and takes writes with the network down.
+//!
+//! ```text
+//! upstream --feed--> link --> writer --> log file, overlay --fold--> state file
+//!     ^               |         |  ^
+//!     `---deliver-----'       views `-- queued writes
+//! ```
+//!
+//! One thread, the writer, owns the files and publishes a view after each sync. Everything else
+//! reads views. The edge runs on threads of its own, so its host needs no particular runtime.
+
+mod clock;
+mod link;
+mod local;
+mod node;
+mod options;
+mod store;
+mod wanted;
+mod writer;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Event, Get, Item, Position, Result, Timestamp, Watch};
+use foreshore_serve::{Identity, Lane, Node, Server, Service, stopping};
+use foreshore_wire::{Context, Reply, Request};
+use futures::stream::{self, BoxStream, StreamExt};
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Runtime};
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::local::LocalView;
+use self::node::EdgeNode;
+pub use self::options::EdgeOptions;
+
+/// A running edge. Dropping it stops it as a crash would, which loses nothing.
+pub struct Edge {
+    service: Arc<Service<EdgeNode>>,
+    server: Option<Server>,
+    link: Mutex<Option<AbortOnDropHandle<()>>>,
+    threads: Threads,
+}
+
+/// A runtime that may be dropped from inside another.
+struct Threads {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Threads {
+    fn start(options: &EdgeOptions) -> Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        if options.listen.is_none() {
+            builder.worker_threads(1);
+        }
+        let runtime = builder.thread_name("foreshore-edge").enable_all().build();
+        let runtime = runtime.map_err(|cause| {
+            Error::internal(format!("cannot start the edge's threads: {cause}"))
+        })?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// Runs `work` on the edge's threads, for as long as its result is awaited.
+async fn run_on<T: Send + 'static>(
+    threads: &Handle,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    AbortOnDropHandle::new(threads.spawn(work)).await.unwrap_or_else(|_| Err(stopping()))
+}
+
+fn deadline(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_millis(u32::MAX.into()))
+}
+
+impl Edge {
+    /// Opens the folder, enrolling first if it is new. An enrolled edge starts with or without a
+    /// network.
+    pub async fn start(options: EdgeOptions) -> Result<Self> {
+        let threads = Threads::start(&options)?;
+        let starting = run_on(&threads.handle, async move {
+            let (node, listener) = EdgeNode::open(&options).await?;
+            let link = AbortOnDropHandle::new(tokio::spawn(link::keep_up(node.clone())));
+            let service = Service::new(node);
+            let server =
+                listener.map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
+            Ok((service, server, link))
+        });
+        let (service, server, link) = starting.await?;
+        Ok(Self { service, server, link: Mutex::new(Some(link)), threads })
+    }
+
+    /// Where it serves others, if it does.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.server.as_ref().map(Server::address)
+    }
+
+    /// The core's time, as well as the edge knows it.
+    pub fn now(&self) -> Timestamp {
+        self.service.node.now()
+    }
+
+    /// What the edge shows at this moment.
+    pub fn view(&self) -> LocalView {
+        LocalView::new(self.service.node.view(), self.now())
+    }
+
+    /// Answers on the calling thread, unless the read has to wait or go upstream.
+    pub fn get_now(
+        &self,
+        get: &Get,
+        context: &Context,
+    ) -> Option<Result<(Option<Item>, Position)>> {
+        self.service.get_now(&Identity::Local, get, context)
+    }
+
+    /// Answers a request from the host application, which has the edge's own grant.
+    pub async fn request(
+        &self,
+        request: Request,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        let (service, writes) = (self.service.clone(), request.writes());
+        let answer = async move {
+            Ok(service
+                .answer(&Identity::Local, request, context, deadline(timeout), Lane::Light)
+                .await)
+        };
+        run_on(&self.threads.handle, answer).await.unwrap_or_else(|stopped| {
+            Err(if writes { Error::outcome_unknown(stopped.message()) } else { stopped })
+        })
+    }
+
+    /// The stream reads only when it is polled, and ends after an error.
+    pub async fn watch(
+        &self,
+        watch: Watch,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<BoxStream<'static, Result<Event>>> {
+        let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+        let opening =
+            async move { service.watch(&Identity::Local, watch, context, deadline(timeout)).await };
+        let watching = run_on(&threads, opening).await?;
+        let pages = stream::try_unfold((watching, threads), async |(mut watching, threads)| {
+            let next = async move { Ok(watching.next().await?.map(|events| (events, watching))) };
+            let page = run_on(&threads, next).await?;
+            Ok::<_, Error>(
+                page.map(|(events, watching)| (stream::iter(events).map(Ok), (watching, threads))),
+            )
+        });
+        Ok(futures::TryStreamExt::try_flatten(pages).boxed())
+    }
+
+    /// Resolves, with the cause, if the edge's disk fails and it must be shut down.
+    pub async fn failed(&self) -> Error {
+        match self.service.node.writer.stopped().await {
+            Ok(()) => std::future::pending().await,
+            Err(cause) => cause,
+        }
+    }
+
+    /// Stops serving and following, closes the files and releases the folder.
+    pub async fn shutdown(&self) -> Result<()> {
+        let link = self.link.lock().take();
+        drop(link);
+        let (node, server) = (self.service.node.clone(), self.server.as_ref().map(Server::close));
+        run_on(&self.threads.handle, async move {
+            if let Some(server) = server {
+                server.await;
+            }
+            node.close().await
+        })
+        .await
+    }
+}

@@ -1,0 +1,355 @@
+//! The edge as the shared server sees it: timestamp writes go to the outbox, and the rest upstream.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use foreshore_engine::is_queueable;
+use foreshore_model::catalog::Member;
+use foreshore_model::{
+    Error, ErrorKind, OutboxEntry, Outcome, Position, Receipt, Result, Role, Scopes, Status,
+    Timestamp, Write, limits,
+};
+use foreshore_serve::{Ask, Node, blocking, forward, wait_for};
+use foreshore_state::{Table, View};
+use foreshore_wire::{
+    Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Ticket,
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use crate::EdgeOptions;
+use crate::clock::Clock;
+use crate::link::Link;
+use crate::store::EdgeSnapshot;
+use crate::wanted::Wanted;
+use crate::writer::{Standing, WriterHandle, rows_after};
+
+const ENROL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a request waits for a connection, or for the feed, before the edge counts as offline.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// An edge that has had no heartbeat for this long is falling behind as the clock goes.
+const SILENCE: Duration = Duration::from_secs(3);
+
+pub(crate) struct EdgeNode {
+    pub dir: PathBuf,
+    pub client: Client,
+    pub clock: Arc<Clock>,
+    pub writer: WriterHandle,
+    pub wanted: Wanted,
+    pub link: Mutex<Link>,
+    member: Arc<Member>,
+    upstreams: Vec<String>,
+    /// How many times an upstream has failed, which decides the one to prefer.
+    failures: AtomicUsize,
+}
+
+async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
+    let Some(ticket) = &options.ticket else { return Profile::load(&options.dir) };
+    let ticket: Ticket = ticket.parse()?;
+    let enrol = async |addresses| {
+        Profile::enrol(&options.dir, &ticket, addresses, Some(Role::Edge), ENROL_TIMEOUT).await
+    };
+    match enrol(&[]).await {
+        // The core may be out of reach under its own address, and within reach under ours.
+        Err(error) if error.is_transient() && !options.upstreams.is_empty() => {
+            enrol(&options.upstreams).await.or(Err(error))
+        }
+        outcome => outcome,
+    }
+}
+
+impl EdgeNode {
+    pub async fn open(options: &EdgeOptions) -> Result<(Arc<Self>, Option<Listener>)> {
+        if options.ticket.is_none() && !Profile::exists(&options.dir) {
+            return Err(Error::invalid(format!(
+                "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
+                options.dir.display()
+            )));
+        }
+        let folder = Folder::lock(&options.dir, Role::Edge)?;
+        let wanted =
+            Wanted::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
+        let profile = enrolled_profile(options).await?;
+        let listener =
+            options.listen.map(|address| folder.listen(address, &profile)).transpose()?;
+        let clock = Arc::new(Clock::new());
+        let (for_writer, writers_clock) = (options.clone(), clock.clone());
+        let node = Self {
+            writer: blocking(move || WriterHandle::start(&for_writer, writers_clock, folder))
+                .await?,
+            dir: options.dir.clone(),
+            client: Client::new(&profile, Vec::new()),
+            clock,
+            wanted,
+            link: Mutex::default(),
+            member: Arc::new(profile.member().clone()),
+            upstreams: options.upstreams.clone(),
+            failures: AtomicUsize::new(0),
+        };
+        node.client.set_addresses(node.addresses());
+        Ok((Arc::new(node), listener))
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.client.close().await;
+        self.writer.stop();
+        self.writer.stopped().await
+    }
+
+    /// Those configured, or else the ticket's and those that the catalog has since given.
+    fn addresses(&self) -> Vec<String> {
+        if !self.upstreams.is_empty() {
+            return self.upstreams.clone();
+        }
+        let mut addresses = self.client.profile().addresses().to_vec();
+        let learned = self.view().catalog().cluster.clone();
+        addresses.extend(
+            learned
+                .addresses
+                .iter()
+                .filter(|it| !self.client.profile().addresses().contains(it))
+                .cloned(),
+        );
+        addresses
+    }
+
+    /// An upstream that answers and cannot feed must not be the only one ever asked.
+    pub fn try_another_upstream(&self) {
+        let mut addresses = self.addresses();
+        if let Some(session) = self.client.session().filter(|_| addresses.len() > 1) {
+            let turn = (self.failures.fetch_add(1, Ordering::Relaxed) + 1) % addresses.len();
+            addresses.rotate_left(turn);
+            session.close();
+        }
+        self.client.set_addresses(addresses);
+    }
+
+    pub fn status(&self) -> Status {
+        let (view, standing, link) =
+            (self.view(), self.writer.standing.borrow().clone(), self.link.lock().clone());
+        let connected = link.upstream.is_some() && self.client.session().is_some();
+        let age = standing.fresh_as_of.map(|as_of| self.now().since(as_of));
+        let own = |scope: &&foreshore_model::Scope| !scope.ns().starts_with(limits::SYSTEM_MARK);
+        Status {
+            name: self.member.name.clone(),
+            role: Role::Edge,
+            version: env!("CARGO_PKG_VERSION").into(),
+            position: view.held.as_ref().map(|_| view.position()),
+            connected,
+            upstream: link.upstream,
+            lag: if connected && standing.is_live && age < Some(SILENCE) {
+                standing.lag
+            } else {
+                age
+            },
+            pending: standing.pending,
+            rejected: standing.rejected,
+            scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
+            copy: standing.copy,
+            problem: link.problem.map(|problem| problem.to_string()),
+        }
+    }
+
+    async fn write(&self, write: Write, ask: &Ask) -> Result<Reply> {
+        write.validate()?;
+        let is_unheard_of = |view: &View<_>| {
+            write.ops.iter().any(|op| view.catalog().find_namespace(op.ns()).is_none())
+        };
+        if is_unheard_of(&self.view()) {
+            // Offline, the grant is the only thing that the edge can be sure of.
+            let grant = &ask.caller.member.grant;
+            match self.head(None, ask.deadline).await {
+                Ok(head) => self.catch_up(head, ask).await,
+                Err(offline) => {
+                    write.ops.iter().try_for_each(|op| grant.check_write(op.ns(), op.id()))?;
+                    return Err(offline.context("this edge has not heard of the namespace"));
+                }
+            }
+        }
+        if !write.stamps.is_empty() || !is_queueable(self.view().catalog(), &write) {
+            return self.forward_write(Request::Write(write), ask).await;
+        }
+        let write = Arc::new(write);
+        let queued = self.enqueue(&write, ask).await?;
+        let Some(entry) = queued.entry.filter(|_| write.wait) else {
+            return Ok(Reply::Receipt(queued));
+        };
+        let mut decided = self.decision(entry, ask).await?;
+        // The core never saw the operations that the edge itself rejected.
+        let mut by_core = decided.outcomes.into_iter();
+        let settle =
+            |outcome| if let Outcome::Queued(_) = outcome { by_core.next() } else { Some(outcome) };
+        decided.outcomes = queued.outcomes.into_iter().filter_map(settle).collect();
+        Ok(Reply::Receipt(decided))
+    }
+
+    /// While the outbox is draining, a full one makes the writer wait rather than fail.
+    async fn enqueue(&self, write: &Arc<Write>, ask: &Ask) -> Result<Receipt> {
+        loop {
+            let oldest = self.view().pending.span().map(|entries| *entries.start());
+            if let Some(receipt) = self.writer.enqueue(ask.caller.clone(), write.clone()).await? {
+                return Ok(receipt);
+            }
+            let has_drained =
+                |view: &View<_>| view.pending.span().map(|entries| *entries.start()) != oldest;
+            let status = self.status();
+            if !status.connected
+                || status.pending == 0 && oldest.is_none()
+                || wait_for(self, ask.deadline, has_drained).await.is_none()
+            {
+                return Err(Error::unavailable(format!(
+                    "the outbox is full, with {} writes pending and {} rejected; reconnect, discard rejected writes, \
+                     or raise outbox-limit",
+                    status.pending, status.rejected
+                )));
+            }
+        }
+    }
+
+    async fn decision(&self, entry: u64, ask: &Ask) -> Result<Receipt> {
+        timeout_at(ask.deadline, self.writer.decision(entry)).await.unwrap_or_else(|_| {
+            Err(Error::outcome_unknown(format!("the write is safe in the outbox as entry {entry}, and the core has yet to decide it")))
+        })
+    }
+
+    /// Holds the answer until the edge shows the write, so that its next reader sees it, whoever that is.
+    async fn forward_write(&self, request: Request, ask: &Ask) -> Result<Reply> {
+        let reply = forward(self, request, ask).await.map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => error.context("this needs the core"),
+            _ => error,
+        })?;
+        match &reply {
+            Reply::Receipt(receipt) => self.catch_up(receipt.position, ask).await,
+            Reply::Called(result) => self.catch_up(result.position, ask).await,
+            _ => {}
+        }
+        Ok(reply)
+    }
+
+    async fn catch_up(&self, position: Position, ask: &Ask) {
+        let patience = Instant::now() + PATIENCE.min(ask.time_left() / 2);
+        wait_for(self, patience, |view| view.replica.has_reached(position)).await;
+    }
+
+    /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
+    /// coming cannot put it off.
+    async fn sync(&self, deadline: Instant) -> Result<Position> {
+        let last = self.view().pending.span().map(|entries| *entries.end());
+        let synced = timeout_at(deadline, async {
+            let (mut standing, wanted) = (self.writer.standing.clone(), self.wanted.subscribe());
+            let is_live =
+                |standing: &Standing| standing.is_live && standing.wanted == *wanted.borrow();
+            wait_for(self, deadline, |view| {
+                view.pending.span().is_none_or(|left| Some(*left.start()) > last)
+            })
+            .await?;
+            let head = loop {
+                standing.wait_for(is_live).await.ok()?;
+                match self.head(None, deadline).await {
+                    Ok(head) => break head,
+                    Err(_) => standing.changed().await.ok()?,
+                }
+            };
+            wait_for(self, deadline, |view| view.replica.has_reached(head)).await?;
+            standing.wait_for(is_live).await.ok().map(|_| self.view().position())
+        });
+        synced.await.ok().flatten().ok_or_else(|| {
+            let status = self.status();
+            let cause = status.problem.unwrap_or_else(|| "it is still catching up".into());
+            Error::unavailable(format!(
+                "the edge did not sync in time, and has {} writes pending: {cause}",
+                status.pending
+            ))
+        })
+    }
+
+    fn outbox(&self, table: Table, after: u64) -> Result<Vec<OutboxEntry>> {
+        let (view, mut entries, mut bytes) = (self.view(), Vec::new(), 0);
+        for row in rows_after(&view.snapshot, table, after) {
+            let (entry, queued) = row?;
+            bytes += queued.write.weight();
+            let (author, queued_at, cause) = (queued.author, queued.queued_at, queued.cause);
+            entries.push(OutboxEntry { entry, author, queued_at, ops: queued.write.ops, cause });
+            if bytes >= limits::PAGE_BYTES {
+                break;
+            }
+        }
+        Ok(entries)
+    }
+}
+
+impl Node for EdgeNode {
+    type Snapshot = EdgeSnapshot;
+
+    fn member(&self) -> &Arc<Member> {
+        &self.member
+    }
+
+    fn views(&self) -> &watch::Receiver<Arc<View<EdgeSnapshot>>> {
+        &self.writer.views
+    }
+
+    fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    fn fresh_as_of(&self) -> Option<Timestamp> {
+        self.writer.standing.borrow().fresh_as_of
+    }
+
+    fn is_latest(&self) -> bool {
+        false
+    }
+
+    async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
+        let upstream = self.upstream(deadline).await?;
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        match upstream.request(Request::Head { within }, Context::default(), timeout).await? {
+            Reply::Position(position) => Ok(position),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    async fn upstream(&self, deadline: Instant) -> Result<Client> {
+        match self
+            .client
+            .connect(PATIENCE.min(deadline.saturating_duration_since(Instant::now())))
+            .await
+        {
+            Ok(_) => Ok(self.client.clone()),
+            Err(cause) => Err(Error::unavailable(format!("the edge is offline: {cause}"))),
+        }
+    }
+
+    async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+        Ok(match request {
+            Request::Write(write) => self.write(write, &ask).await?,
+            Request::Call(_) => self.forward_write(request, &ask).await?,
+            Request::PutChunk { .. }
+            | Request::Seal { .. }
+            | Request::Deliver(_)
+            | Request::Report(_) => forward(&**self, request, &ask).await?,
+            Request::Status => Reply::Status(Box::new(self.status())),
+            Request::Sync => Reply::Position(self.sync(ask.deadline).await?),
+            Request::Decision(entry) => Reply::Receipt(self.decision(entry, &ask).await?),
+            Request::Outbox { rejected: false, after } => {
+                Reply::Outbox(self.outbox(Table::Outbox, after)?)
+            }
+            Request::Outbox { rejected: true, after } => {
+                Reply::Outbox(self.outbox(Table::Rejected, after)?)
+            }
+            Request::Dismiss { entry, retry } => {
+                Reply::Count(self.writer.dismiss(entry, retry).await?)
+            }
+            Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
+            _ => return Err(Error::denied("an edge does not forward administration; ask a core")),
+        })
+    }
+
+    async fn enrol(&self, _: Enrol) -> Result<Enrolled> {
+        Err(Error::denied("only a core redeems tickets"))
+    }
+}

@@ -1,0 +1,65 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use foreshore_model::Scopes;
+
+/// How an edge runs. Any of it can change at a restart.
+#[derive(Clone)]
+#[non_exhaustive]
+#[must_use]
+pub struct EdgeOptions {
+    pub dir: PathBuf,
+    /// Needed at the first start. One that the folder has redeemed already is ignored.
+    pub ticket: Option<String>,
+    /// All that the grant allows, if none.
+    pub follow: Option<Scopes>,
+    /// Cores or relays as `HOST:PORT`, in order of preference. The core's own addresses, if empty.
+    pub upstreams: Vec<String>,
+    /// Where to serve clients and further edges, if anywhere.
+    pub listen: Option<SocketAddr>,
+    /// How much of the commit log to keep, for watchers and further edges.
+    pub log_bytes: u64,
+    pub log_age: Duration,
+    /// What the cache, the overlay and requests in flight may take together.
+    pub memory_budget: u64,
+    /// The bound on queued and rejected writes together.
+    pub outbox_bytes: u64,
+}
+
+impl EdgeOptions {
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            ticket: None,
+            follow: None,
+            upstreams: Vec::new(),
+            listen: None,
+            log_bytes: 128 << 20,
+            log_age: Duration::from_hours(7 * 24),
+            memory_budget: 512 << 20,
+            outbox_bytes: 128 << 20,
+        }
+    }
+
+    pub fn ticket(self, ticket: impl Into<String>) -> Self {
+        Self { ticket: Some(ticket.into()), ..self }
+    }
+
+    pub fn follow(self, scopes: Scopes) -> Self {
+        Self { follow: Some(scopes), ..self }
+    }
+
+    pub(crate) fn cache_bytes(&self) -> usize {
+        usize::try_from(self.memory_budget / 2).unwrap_or(usize::MAX)
+    }
+
+    /// There can be two: one being folded, and one filling.
+    pub(crate) fn overlay_bytes(&self) -> usize {
+        usize::try_from(self.memory_budget / 16).unwrap_or(usize::MAX)
+    }
+
+    pub(crate) fn bytes_in_flight(&self) -> u64 {
+        self.memory_budget / 4
+    }
+}

@@ -1,0 +1,185 @@
+//! One redb file as a [`Store`], and the snapshot that an edge makes of two of them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_model::{Error, Result};
+use foreshore_state::{
+    Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table,
+};
+use futures::future::Either;
+use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+type Raw = &'static [u8];
+const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
+
+/// What a restart after a crash costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recovery {
+    /// Nothing, at the price of a second sync for each write. For a file of any size.
+    Instant,
+    /// One walk over the file. For a file that is small and synced often.
+    Walk,
+}
+
+/// Each write is on the disk when it returns.
+#[derive(Clone)]
+pub(crate) struct RedbStore {
+    database: Arc<Database>,
+    path: Arc<PathBuf>,
+    recovery: Recovery,
+}
+
+#[derive(Clone)]
+pub(crate) struct RedbSnapshot(Arc<(ReadOnlyTable<Raw, Raw>, RedbStore)>);
+
+fn failed(path: &Path, cause: impl Into<redb::Error>) -> Error {
+    Error::internal(format!("{}: {}", path.display(), cause.into()))
+}
+
+impl RedbStore {
+    pub fn open(path: &Path, cache_bytes: usize, recovery: Recovery) -> Result<Self> {
+        if !path.exists() {
+            Self::create(path)?;
+        }
+        let database = Database::builder()
+            .set_cache_size(cache_bytes)
+            .open(path)
+            .map_err(|cause| failed(path, cause))?;
+        Ok(Self { database: Arc::new(database), path: Arc::new(path.into()), recovery })
+    }
+
+    /// Under another name at first, so that a crash never leaves a half-made file.
+    fn create(path: &Path) -> Result<()> {
+        let draft = path.with_extension("new");
+        let create = || -> Result<(), redb::Error> {
+            std::fs::File::create(&draft)?;
+            let database = Database::create(&draft)?;
+            let txn = database.begin_write()?;
+            txn.open_table(ROWS)?;
+            txn.commit()?;
+            drop(database);
+            std::fs::rename(&draft, path)?;
+            Ok(std::fs::File::open(path.with_file_name("."))?.sync_all()?)
+        };
+        create().map_err(|cause| failed(path, cause))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn try_write(&self, edits: &[Edit]) -> Result<(), redb::Error> {
+        let mut txn = self.database.begin_write()?;
+        txn.set_quick_repair(self.recovery == Recovery::Instant);
+        let mut rows = txn.open_table(ROWS)?;
+        for edit in edits {
+            match edit {
+                Edit::Put(key, row) => drop(rows.insert(&key[..], &row[..])?),
+                Edit::Delete(key) => drop(rows.remove(&key[..])?),
+                Edit::Clear(range) if range.is_empty() => {}
+                Edit::Clear(range) => {
+                    rows.retain_in(&range.start[..]..&range.end[..], |_, _| false)?
+                }
+            }
+        }
+        drop(rows);
+        Ok(txn.commit()?)
+    }
+}
+
+impl Store for RedbStore {
+    type Snapshot = RedbSnapshot;
+
+    fn snapshot(&self) -> Result<RedbSnapshot> {
+        let open =
+            || -> Result<_, redb::Error> { Ok(self.database.begin_read()?.open_table(ROWS)?) };
+        Ok(RedbSnapshot(Arc::new((
+            open().map_err(|cause| failed(&self.path, cause))?,
+            self.clone(),
+        ))))
+    }
+
+    fn write(&self, edits: &[Edit]) -> Result<()> {
+        self.try_write(edits).map_err(|cause| failed(&self.path, cause))
+    }
+}
+
+impl Snapshot for RedbSnapshot {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let (rows, store) = &*self.0;
+        let row = rows.get(key).map_err(|cause| failed(&store.path, cause))?;
+        Ok(row.map(|row| Bytes::copy_from_slice(row.value())))
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        let (rows, store) = &*self.0;
+        let opened =
+            (!range.is_empty()).then(|| rows.range(&range.start[..]..&range.end[..])).transpose();
+        let (found, failure) =
+            opened.map_or_else(|cause| (None, Some(Err(cause))), |found| (found, None));
+        direction.walk(found.into_iter().flatten()).chain(failure).map(|row| {
+            let (key, row) = row.map_err(|cause| failed(&store.path, cause))?;
+            Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(row.value())))
+        })
+    }
+}
+
+/// The state file, under the commits being folded into it, under the commits since.
+pub(crate) type StateSnapshot = Layered<SharedOverlay, Layered<SharedOverlay, RedbSnapshot>>;
+
+/// Replicated rows come from the state; the edge's own, from the log file.
+#[derive(Clone)]
+pub(crate) struct EdgeSnapshot {
+    /// None once the edge has stopped, so that a view left behind does not keep the files open.
+    pub files: Option<(StateSnapshot, RedbSnapshot)>,
+}
+
+pub(crate) fn is_replicated(key: &[u8]) -> bool {
+    key.first().is_some_and(|table| *table < Table::Outcome as u8)
+}
+
+impl Snapshot for EdgeSnapshot {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let (state, log) = self.files.as_ref().ok_or_else(foreshore_serve::stopping)?;
+        if is_replicated(key) { state.get(key) } else { log.get(key) }
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        let mut rows = self.files.as_ref().map(|(state, log)| match is_replicated(&range.start) {
+            true => Either::Left(state.scan(range, direction)),
+            false => Either::Right(log.scan(range, direction)),
+        });
+        std::iter::from_fn(move || match &mut rows {
+            Some(Either::Left(rows)) => rows.next(),
+            Some(Either::Right(rows)) => rows.next(),
+            None => Some(Err(foreshore_serve::stopping())),
+        })
+    }
+}
+
+/// The edge's own records are MessagePack with named fields, so that they can gain some.
+pub(crate) fn pack(record: &impl Serialize) -> Bytes {
+    rmp_serde::to_vec_named(record).expect("records are plain data").into()
+}
+
+pub(crate) fn unpack<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(row)
+        .map_err(|cause| Error::internal(format!("one of the edge's records is damaged: {cause}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn redb_holds_to_a_btreemap() {
+        foreshore_state::conformance::holds_to_a_btreemap(|| {
+            let dir = tempfile::tempdir().unwrap();
+            (RedbStore::open(&dir.path().join("rows.redb"), 1 << 20, Recovery::Walk).unwrap(), dir)
+        });
+    }
+}

@@ -1,0 +1,228 @@
+//! Receiving a copy.
+//!
+//! If the feed can continue from where the edge stands, the copy goes into the current state file,
+//! around the scopes that are kept, and those stay live throughout. Otherwise it is built apart in
+//! the next file, while the old one goes on answering reads, and one write to the log swaps them.
+
+use std::fs;
+use std::path::Path;
+
+use bytes::Bytes;
+use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::feed::{CopyPlan, Cut};
+use foreshore_model::{CopyStatus, Error, Position, Result, Timestamp};
+use foreshore_state::{Edit, KeyRange, Replica, Row, Store, Table, cut, keys};
+
+use super::Writer;
+use super::state::{self, Copying, State, StateMeta};
+use crate::store::{Recovery, RedbStore};
+
+/// A copy writes each page once and reads few, so a cache would only make memory grow with it.
+const CACHE_BYTES: usize = 8 << 20;
+
+/// A copy in a file of its own.
+pub(super) struct Apart {
+    store: RedbStore,
+    meta: StateMeta,
+    /// Waiting for the next sync.
+    edits: Option<Vec<Edit>>,
+}
+
+fn out_of_order(what: &str) -> Error {
+    Error::internal(format!("the upstream sent {what} out of order"))
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+            Err(Error::internal(format!("cannot remove {}: {cause}", path.display())))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Apart {
+    fn open(path: &Path) -> Result<Self> {
+        let store = RedbStore::open(path, CACHE_BYTES, Recovery::Instant)?;
+        Ok(Self { meta: StateMeta::load(&store.snapshot()?)?, store, edits: None })
+    }
+
+    pub fn meta(&self) -> &StateMeta {
+        &self.meta
+    }
+
+    pub fn progress(&self) -> Option<(Position, CopyPlan)> {
+        self.meta.copy.as_ref().map(|copy| (self.meta.position, copy.plan.clone()))
+    }
+
+    pub fn apply(&mut self, batch: &Batch) -> Result<()> {
+        if batch.after != self.meta.position {
+            return Err(out_of_order("a batch"));
+        }
+        self.meta.position = batch.through;
+        let writes = batch.effects().filter_map(Effect::write);
+        self.edits
+            .get_or_insert_default()
+            .extend(writes.map(|(key, row)| Edit::set(key.clone(), row.clone())));
+        Ok(())
+    }
+}
+
+impl StateMeta {
+    /// Moves the copy past one chunk. Returns the edits that make the chunk's range, outside `kept`,
+    /// hold just its rows.
+    fn take_chunk(
+        &mut self,
+        position: Position,
+        rows: Vec<Row>,
+        until: Option<Bytes>,
+        kept: &[KeyRange],
+    ) -> Result<Vec<Edit>> {
+        let copy = self.copy.take().filter(|_| position == self.position);
+        let Copying { plan, mut status } = copy.ok_or_else(|| out_of_order("a chunk"))?;
+        let end = until.clone().unwrap_or_else(|| Table::Chunk.range().end);
+        let mut edits: Vec<_> =
+            keys::without(plan.cursor.clone()..end, kept).into_iter().map(Edit::Clear).collect();
+        for (key, row) in rows {
+            (status.rows, status.bytes) =
+                (status.rows + 1, status.bytes + (key.len() + row.len()) as u64);
+            edits.push(Edit::Put(key, row));
+        }
+        match until {
+            Some(cursor) => self.copy = Some(Copying { plan: CopyPlan { cursor, ..plan }, status }),
+            None => self.held = Some(plan.target),
+        }
+        Ok(edits)
+    }
+}
+
+impl Writer {
+    fn next_path(&self) -> std::path::PathBuf {
+        state::path(&self.dir, self.meta.generation + 1)
+    }
+
+    /// At start: picks up a copy that was being built apart, and clears away a replaced file.
+    pub(super) fn resume_copy(&mut self) -> Result<()> {
+        if let Some(replaced) = self.meta.generation.checked_sub(1) {
+            remove(&state::path(&self.dir, replaced))?;
+        }
+        if !self.next_path().exists() {
+            return Ok(());
+        }
+        let apart = Apart::open(&self.next_path())?;
+        match (&apart.meta.held, &apart.meta.copy) {
+            (Some(_), _) => self.swap(apart),
+            (None, Some(_)) => {
+                self.next = Some(apart);
+                Ok(())
+            }
+            (None, None) => remove(&self.next_path()),
+        }
+    }
+
+    pub(super) fn begin_copy(
+        &mut self,
+        position: Position,
+        plan: CopyPlan,
+        status: CopyStatus,
+        forked: bool,
+    ) -> Result<()> {
+        self.standing.is_live = false;
+        let forked = forked || self.next.take().is_some_and(|abandoned| abandoned.meta.forked);
+        self.next = None;
+        remove(&self.next_path())?;
+        self.settle()?;
+
+        // What the edge may no longer hold stops being readable now, before the copy removes it.
+        let held = self.state.meta().held.clone();
+        let narrowed = held
+            .clone()
+            .map(|held| Cut { scopes: held.scopes.intersection(&plan.target.scopes), ..held });
+        if narrowed != held {
+            self.restart_log(self.replica.position, self.replica.time)?;
+        }
+        let (in_place, copy) = (plan.kept.is_some(), Copying { plan, status });
+        if in_place && position != self.replica.position {
+            return Err(out_of_order("a copy"));
+        }
+        self.state.rewrite(Vec::new(), |meta| {
+            (meta.held, meta.copy) = (narrowed, in_place.then(|| copy.clone()))
+        })?;
+        if !in_place {
+            if forked {
+                tracing::warn!(
+                    "the core has lost history that this edge holds, so the edge is copying anew"
+                );
+            }
+            let mut apart = Apart::open(&self.next_path())?;
+            apart.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
+            apart.edits = Some(Vec::new());
+            self.next = Some(apart);
+        }
+        self.publish();
+        Ok(())
+    }
+
+    pub(super) fn store_chunk(
+        &mut self,
+        position: Position,
+        time: Timestamp,
+        rows: Vec<Row>,
+        until: Option<Bytes>,
+    ) -> Result<()> {
+        if let Some(apart) = &mut self.next {
+            let edits = apart.meta.take_chunk(position, rows, until, &[])?;
+            apart.edits.get_or_insert_default().extend(edits);
+            apart.meta.copied_at = time;
+            if apart.meta.held.is_some() {
+                self.sync()?;
+                return self.next.take().map_or(Ok(()), |apart| self.swap(apart));
+            }
+            return Ok(());
+        }
+        self.settle()?;
+        let mut meta = self.state.meta().clone();
+        let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
+        let edits =
+            meta.take_chunk(position, rows, until, &cut::ranges(&kept, &self.replica.catalog))?;
+        // The log says nothing of a new scope's past, and must not seem to.
+        if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
+            self.restart_log(position, time)?;
+        }
+        self.state.rewrite(edits, |stored| *stored = meta)?;
+        self.reload_replica()?;
+        self.publish();
+        Ok(())
+    }
+
+    pub(super) fn sync_copy(&mut self) -> Result<()> {
+        let Some(Apart { store, meta, edits }) = &mut self.next else { return Ok(()) };
+        let Some(mut edits) = edits.take() else { return Ok(()) };
+        edits.push(meta.save());
+        store.write(&edits)
+    }
+
+    /// Brings both files to the position shown.
+    fn settle(&mut self) -> Result<()> {
+        self.sync()?;
+        self.state.fold_now(self.replica.position)
+    }
+
+    fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
+        self.edits.extend(Replica::restart_log(position, time));
+        self.write_log()?;
+        self.reload_replica()
+    }
+
+    fn swap(&mut self, Apart { store, meta, .. }: Apart) -> Result<()> {
+        drop(store);
+        self.meta.generation += 1;
+        let new =
+            State::open(&self.dir, self.meta.generation, self.cache_bytes, self.state.max_bytes())?;
+        let old = std::mem::replace(&mut self.state, new);
+        self.restart_log(meta.position, meta.copied_at)?;
+        self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        self.publish();
+        remove(old.file_path())
+    }
+}

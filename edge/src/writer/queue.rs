@@ -1,0 +1,179 @@
+//! How writes enter the outbox, and how they leave it.
+
+use std::time::Duration;
+
+use foreshore_engine::{Once, Remembered, prepare_to_queue, settle};
+use foreshore_model::codec::Encode;
+use foreshore_model::{Error, Op, Outcome, Receipt, Result, Timestamp, Write};
+use foreshore_serve::Caller;
+use foreshore_state::{Edit, Reader};
+
+use super::outbox::{Decision, Waiter};
+use super::{Queued, Writer};
+
+/// How far a burst of writes may push the stamps ahead of the clock.
+const STAMP_LEAD: Duration = Duration::from_secs(1);
+
+impl Writer {
+    /// Puts a write in the outbox. A failure changes nothing. None if the outbox is full.
+    pub(super) fn enqueue(&mut self, caller: &Caller, write: &Write) -> Result<Option<Receipt>> {
+        let (view, now, author) = (self.view(), self.clock.now(), &caller.member);
+        let once = Once::for_write(&author.name, write, view.catalog());
+        if let Some(once) = &once {
+            if let Some(receipt) = self.unsynced_outcomes.get(&once.key(now)) {
+                return Ok(Some(receipt.clone()));
+            }
+            if let Some(remembered) = once.recall(&view.snapshot, now)? {
+                return remembered.into_receipt().map(Some);
+            }
+        }
+        if !self.outbox.has_room_for(write) {
+            return Ok(None);
+        }
+        let mut write = write.clone();
+        let reader = view.reader(now);
+        let outcomes =
+            prepare_to_queue(&reader, &author.grant, &mut write, self.stamp_clock(reader.now))?;
+        let mut receipt =
+            Receipt { position: view.position(), version: None, outcomes, entry: None };
+        if !write.ops.is_empty() {
+            let queued = Queued {
+                author: author.name.clone(),
+                via: caller.chain.clone(),
+                queued_at: now,
+                write,
+                cause: None,
+            };
+            receipt.entry = Some(self.push(&queued)?);
+            if let Some(once) = once {
+                self.edits.push(Edit::Put(
+                    once.key(now),
+                    Remembered::Receipt(receipt.clone()).to_bytes(),
+                ));
+                self.unsynced_outcomes.insert(once.key(now), receipt.clone());
+            }
+        }
+        Ok(Some(receipt))
+    }
+
+    /// The last stamp handed out. Stamps keep rising, unless the clock has been set well back.
+    fn stamp_clock(&mut self, now: Timestamp) -> &mut Timestamp {
+        self.last_stamp = self.last_stamp.clamp(now, now + STAMP_LEAD);
+        &mut self.last_stamp
+    }
+
+    fn push(&mut self, queued: &Queued) -> Result<u64> {
+        self.meta.last_entry += 1;
+        self.outbox.push(self.meta.last_entry, queued, &self.replica.catalog, &mut self.edits)?;
+        Ok(self.meta.last_entry)
+    }
+
+    /// Takes decided entries off the front of the outbox. One that the core has applied goes in the
+    /// very sync that brings its position, so a read sees the write as pending or as committed, and
+    /// never neither.
+    pub(super) fn retire(&mut self) -> Result<()> {
+        while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
+            let refused = refused_part(&decision, || self.outbox.read(&self.log_snapshot, entry))?;
+            let again =
+                refused.clone().filter(|refused| self.was_stamped_by_a_wrong_clock(refused));
+            let mut waiters = self.outbox.retire(
+                entry,
+                &decision,
+                refused.as_ref(),
+                &self.replica.catalog,
+                &mut self.edits,
+            )?;
+            if let Some(new) = again.map(|queued| self.requeue(queued)).transpose()? {
+                self.outbox.dismiss(entry, &mut self.edits);
+                if decision.is_err() {
+                    waiters.drain(..).for_each(|waiter| self.outbox.wait_for(new, waiter));
+                }
+            }
+            self.after_sync.push(Box::new(move || {
+                waiters.into_iter().for_each(|to| drop(to.send(decision.clone())))
+            }));
+        }
+        Ok(())
+    }
+
+    /// A stamp that is still too far in the future can never have been accepted, so it is safe to
+    /// replace. It is the edge's fault, and not the writer's, if the edge chose it.
+    fn was_stamped_by_a_wrong_clock(&self, Queued { write, .. }: &Queued) -> bool {
+        let now = self.clock.now();
+        let is_wrong = |(op, stamp): (&Op, &Timestamp)| {
+            let ns = self.replica.catalog.find_namespace(op.ns());
+            op.timestamp().is_none() && ns.is_some_and(|ns| *stamp > now + ns.rules.max_future)
+        };
+        write.ops.iter().zip(&write.stamps).any(is_wrong)
+    }
+
+    /// Queues a rejected write as a new one: without its id, and with the edge's stamps made anew.
+    /// Whether it may go ahead this time is left to the core.
+    fn requeue(&mut self, mut queued: Queued) -> Result<u64> {
+        (queued.cause, queued.write.request) = (None, None);
+        // Pending writes may bear a wrong clock's stamps too, and must not be outbid.
+        let view = self.view();
+        let reader = Reader { pending: None, ..view.reader(self.clock.now()) };
+        queued.write.stamps = settle(&reader, &queued.write, self.stamp_clock(reader.now))?;
+        self.push(&queued)
+    }
+
+    /// Takes one entry or all off the rejected list, and says how many.
+    pub(super) fn dismiss(&mut self, entry: Option<u64>, retry: bool) -> Result<u64> {
+        // An entry that this sync is rejecting is not in the snapshot yet.
+        self.sync()?;
+        let entries = self.outbox.rejected(entry);
+        for &entry in &entries {
+            if retry {
+                self.requeue(self.outbox.read(&self.log_snapshot, entry)?)?;
+            }
+            self.outbox.dismiss(entry, &mut self.edits);
+        }
+        Ok(entries.len() as u64)
+    }
+
+    /// Tells `waiter` how an entry ends, or ended.
+    pub(super) fn await_decision(&mut self, entry: u64, waiter: Waiter) -> Result<()> {
+        if self.outbox.is_waiting(entry) {
+            self.outbox.wait_for(entry, waiter);
+            return Ok(());
+        }
+        let decision = match self.outbox.recent_decision(entry) {
+            Some(decision) => decision,
+            None if self.outbox.rejected(Some(entry)).is_empty() => Err(Error::not_found(format!(
+                "entry {entry} is not in the outbox or among the rejected writes"
+            ))),
+            None => Err(self
+                .outbox
+                .read(&self.log_snapshot, entry)?
+                .cause
+                .unwrap_or_else(|| Error::internal("no cause"))),
+        };
+        self.after_sync.push(Box::new(move || drop(waiter.send(decision))));
+        Ok(())
+    }
+}
+
+/// What the core refused of an entry, with the cause: all of it, or some of an independent write.
+fn refused_part(
+    decision: &Decision,
+    read: impl FnOnce() -> Result<Queued>,
+) -> Result<Option<Queued>> {
+    let outcomes = match decision {
+        Err(cause) => return Ok(Some(Queued { cause: Some(cause.clone()), ..read()? })),
+        Ok(receipt) => &receipt.outcomes,
+    };
+    let cause = |outcome: &Outcome| {
+        if let Outcome::Rejected(cause) = outcome { Some(cause.clone()) } else { None }
+    };
+    let Some(first) = outcomes.iter().find_map(cause) else { return Ok(None) };
+    let mut queued = read()?;
+    let write = &mut queued.write;
+    let decided = write.ops.drain(..).zip(write.stamps.drain(..)).zip(outcomes);
+    let refused = decided
+        .filter(|(_, outcome)| matches!(outcome, Outcome::Rejected(_)))
+        .map(|(op, _)| op)
+        .unzip();
+    (write.ops, write.stamps) = refused;
+    Ok(Some(Queued { cause: Some(first), ..queued }))
+}

@@ -1,0 +1,206 @@
+//! The state file, and the commits that are on their way into it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use foreshore_model::feed::{CopyPlan, Cut};
+use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
+use foreshore_state::{Edit, Layered, SharedOverlay, Snapshot, Store, meta_key};
+use serde::{Deserialize, Serialize};
+
+use crate::store::{Recovery, RedbSnapshot, RedbStore, StateSnapshot, pack, unpack};
+
+/// The longest that commits wait for company before they are folded.
+const FOLD_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a fold in progress is looked in on.
+const FOLD_POLL: Duration = Duration::from_millis(20);
+/// What a row takes in the overlay beyond its bytes.
+const ROW_BYTES: usize = 128;
+
+/// What a state file says about itself, written in the same transaction as its rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct StateMeta {
+    pub position: Position,
+    /// What is complete. None until the file's first copy is.
+    pub held: Option<Cut>,
+    pub copy: Option<Copying>,
+    /// The core's time when the first copy was complete.
+    pub copied_at: Timestamp,
+    /// This file was made because the core had lost the history of the one before.
+    pub forked: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Copying {
+    pub plan: CopyPlan,
+    pub status: CopyStatus,
+}
+
+impl StateMeta {
+    pub fn load(snapshot: &impl Snapshot) -> Result<Self> {
+        snapshot.get(&meta_key("state"))?.map_or(Ok(Self::default()), |row| unpack(&row))
+    }
+
+    pub fn save(&self) -> Edit {
+        Edit::Put(meta_key("state"), pack(self))
+    }
+}
+
+pub(super) fn path(dir: &Path, generation: u64) -> PathBuf {
+    dir.join(format!("state-{generation}.redb"))
+}
+
+pub(super) struct State {
+    store: RedbStore,
+    file: RedbSnapshot,
+    meta: StateMeta,
+    held: Option<Arc<Scopes>>,
+    /// Being written by `fold`, which will take the file to the position beside it.
+    folding: SharedOverlay,
+    fold: Option<(JoinHandle<Result<()>>, Position)>,
+    last_fold: Instant,
+    fresh: SharedOverlay,
+    fresh_bytes: usize,
+    max_bytes: usize,
+}
+
+impl State {
+    pub fn open(dir: &Path, generation: u64, cache_bytes: usize, max_bytes: usize) -> Result<Self> {
+        let store = RedbStore::open(&path(dir, generation), cache_bytes, Recovery::Instant)?;
+        let file = store.snapshot()?;
+        let meta = StateMeta::load(&file)?;
+        Ok(Self {
+            held: meta.held.as_ref().map(|cut| Arc::new(cut.scopes.clone())),
+            store,
+            file,
+            meta,
+            folding: SharedOverlay::new(),
+            fold: None,
+            last_fold: Instant::now(),
+            fresh: SharedOverlay::new(),
+            fresh_bytes: 0,
+            max_bytes,
+        })
+    }
+
+    pub fn meta(&self) -> &StateMeta {
+        &self.meta
+    }
+
+    /// Where the file stands, without the overlay.
+    pub fn position(&self) -> Position {
+        self.meta.position
+    }
+
+    pub fn held(&self) -> Option<Arc<Scopes>> {
+        self.held.clone()
+    }
+
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
+    pub fn snapshot(&self) -> StateSnapshot {
+        Layered {
+            layer: self.fresh.clone(),
+            base: Layered { layer: self.folding.clone(), base: self.file.clone() },
+        }
+    }
+
+    pub fn lay(&mut self, key: Bytes, row: Option<Bytes>) {
+        self.fresh_bytes += key.len() + row.as_ref().map_or(0, Bytes::len) + ROW_BYTES;
+        self.fresh.insert(key, row);
+    }
+
+    /// How long the writer may sleep before there is folding to see to. `shown` is its position.
+    pub fn next_look(&self, shown: Position) -> Option<Duration> {
+        match self.fold {
+            Some(_) => Some(FOLD_POLL),
+            None => (shown != self.position())
+                .then(|| FOLD_INTERVAL.saturating_sub(self.last_fold.elapsed())),
+        }
+    }
+
+    /// Collects a finished fold and starts the next if it is due. The overlay stands at `synced`.
+    /// With the overlay full it waits, which holds back the feed. Returns whether a fold finished.
+    pub fn fold_in_background(&mut self, synced: Position) -> Result<bool> {
+        let is_full = self.fresh_bytes >= self.max_bytes;
+        let finished = self.fold.as_ref().is_some_and(|(fold, _)| is_full || fold.is_finished());
+        if finished {
+            self.finish_fold()?;
+        }
+        let is_due =
+            self.fresh_bytes >= self.max_bytes / 2 || self.last_fold.elapsed() >= FOLD_INTERVAL;
+        if self.fold.is_none() && is_due {
+            self.start_fold(synced)?;
+        }
+        Ok(finished)
+    }
+
+    /// Brings the file up to `synced`, and waits for that.
+    pub fn fold_now(&mut self, synced: Position) -> Result<()> {
+        self.finish_fold()?;
+        self.start_fold(synced)?;
+        self.finish_fold()
+    }
+
+    fn start_fold(&mut self, position: Position) -> Result<()> {
+        if position == self.position() {
+            return Ok(());
+        }
+        (self.folding, self.fresh_bytes) = (std::mem::take(&mut self.fresh), 0);
+        let (store, rows, meta) =
+            (self.store.clone(), self.folding.clone(), StateMeta { position, ..self.meta.clone() });
+        let fold = thread::Builder::new().name("foreshore-fold".into()).spawn(move || {
+            let rows = rows.iter().map(|(key, row)| Edit::set(key.clone(), row.clone()));
+            store.write(&rows.chain([meta.save()]).collect::<Vec<_>>())
+        });
+        self.fold = Some((
+            fold.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?,
+            position,
+        ));
+        Ok(())
+    }
+
+    fn finish_fold(&mut self) -> Result<()> {
+        if let Some((fold, position)) = self.fold.take() {
+            fold.join()
+                .unwrap_or_else(|_| Err(Error::internal("folding the overlay failed on a bug")))?;
+            (self.file, self.folding) = (self.store.snapshot()?, SharedOverlay::new());
+            (self.meta.position, self.last_fold) = (position, Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Writes to the file directly. Only after [`State::fold_now`], or the overlay would hide it.
+    pub fn rewrite(
+        &mut self,
+        mut edits: Vec<Edit>,
+        change: impl FnOnce(&mut StateMeta),
+    ) -> Result<()> {
+        assert!(self.fold.is_none() && self.fresh.is_empty(), "the overlay is not folded");
+        change(&mut self.meta);
+        edits.push(self.meta.save());
+        self.store.write(&edits)?;
+        self.file = self.store.snapshot()?;
+        let held = self.meta.held.as_ref().map(|cut| &cut.scopes);
+        if held != self.held.as_deref() {
+            self.held = held.cloned().map(Arc::new);
+        }
+        Ok(())
+    }
+
+    pub fn file_path(&self) -> &Path {
+        self.store.path()
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // Whoever opens the folder next must find the file closed. The log covers a failed fold.
+        self.finish_fold().ok();
+    }
+}

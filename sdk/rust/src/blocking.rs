@@ -1,0 +1,109 @@
+//! The same API for programs that are not async. Do not call it from inside an async runtime.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{
+    Call, CallResult, Error, Event, Item, Page, Position, Query, ReadLevel, Receipt, Result,
+    Status, Watch, Write,
+};
+use futures::stream::{BoxStream, StreamExt};
+use tokio::runtime::{Builder, Runtime};
+
+/// A [`Db`](crate::Db) whose methods wait for their results.
+#[derive(Clone)]
+pub struct Db {
+    inner: crate::Db,
+    /// For a connection. An embedded edge brings its own.
+    runtime: Option<Arc<Runtime>>,
+}
+
+impl Db {
+    /// See [`Db::connect`](crate::Db::connect).
+    pub fn connect(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::remote(crate::Db::connect(dir))
+    }
+
+    /// See [`Db::login`](crate::Db::login).
+    pub fn login(ticket: &str, dir: impl AsRef<Path>, address: Option<&str>) -> Result<Self> {
+        Self::remote(crate::Db::login(ticket, dir, address))
+    }
+
+    /// See [`Db::open`](crate::Db::open).
+    #[cfg(feature = "edge")]
+    pub fn open(options: crate::EdgeOptions) -> Result<Self> {
+        Ok(Self { inner: futures::executor::block_on(crate::Db::open(options))?, runtime: None })
+    }
+
+    fn remote(connect: impl Future<Output = Result<crate::Db>>) -> Result<Self> {
+        // With a worker, so that the connection is kept alive between calls.
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let runtime =
+            runtime.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
+        Ok(Self { inner: runtime.block_on(connect)?, runtime: Some(Arc::new(runtime)) })
+    }
+
+    /// Waits for any method of the async handle: `db.run(async |db| db.namespaces().await)`.
+    pub fn run<T>(&self, work: impl AsyncFnOnce(&crate::Db) -> T) -> T {
+        match &self.runtime {
+            Some(runtime) => runtime.block_on(work(&self.inner)),
+            None => futures::executor::block_on(work(&self.inner)),
+        }
+    }
+
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { inner: self.inner.with_timeout(timeout), runtime: self.runtime.clone() }
+    }
+
+    #[must_use]
+    pub fn with_read_level(&self, level: ReadLevel) -> Self {
+        Self { inner: self.inner.with_read_level(level), runtime: self.runtime.clone() }
+    }
+
+    pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
+        self.run(async |db| db.get(ns, id, key).await)
+    }
+
+    pub fn page(&self, query: Query) -> Result<Page> {
+        self.run(async |db| db.page(query).await)
+    }
+
+    pub fn scan(&self, query: Query) -> impl Iterator<Item = Result<Item>> + use<> {
+        self.iterate(self.inner.scan(query))
+    }
+
+    pub fn watch(&self, watch: Watch) -> Result<impl Iterator<Item = Result<Event>> + use<>> {
+        Ok(self.iterate(self.run(async |db| db.watch(watch).await)?))
+    }
+
+    pub fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
+        self.run(async |db| db.write(write).await)
+    }
+
+    pub fn call(&self, call: Call) -> Result<CallResult> {
+        self.run(async |db| db.call(call).await)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        self.run(async |db| db.status().await)
+    }
+
+    pub fn ready(&self) -> Result<()> {
+        self.run(async |db| db.ready().await)
+    }
+
+    pub fn sync(&self) -> Result<Position> {
+        self.run(async |db| db.sync().await)
+    }
+
+    pub fn close(&self) {
+        self.run(async |db| db.close().await);
+    }
+
+    fn iterate<T>(&self, mut stream: BoxStream<'static, T>) -> impl Iterator<Item = T> + use<T> {
+        let db = self.clone();
+        std::iter::from_fn(move || db.run(async |_| stream.next().await))
+    }
+}

@@ -1,0 +1,298 @@
+//! The handle, and its reads and writes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+#[cfg(feature = "edge")]
+use foreshore_edge::{Edge, EdgeOptions, LocalView};
+use foreshore_model::{
+    Call, CallResult, ErrorKind, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
+    RequestId, Result, Status, Write,
+};
+use foreshore_wire::{Client, Context, Profile, Reply, Request};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use crate::remote::Remote;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Takes the payload out of the kind of reply that a request must get.
+macro_rules! payload {
+    ($reply:expr, $kind:pat => $payload:expr) => {
+        match $reply {
+            $kind => Ok($payload),
+            other => Err(foreshore_wire::Reply::unexpected(other)),
+        }
+    };
+}
+pub(crate) use payload;
+
+/// A handle on a node. Clones are cheap and share one connection, on which requests are pipelined.
+///
+/// A handle and its clones read their own writes, and never an older state than they have seen.
+/// Requests are retried until their timeout, and a retried write takes effect at most once.
+#[derive(Clone)]
+pub struct Db {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) timeout: Duration,
+    level: Option<ReadLevel>,
+}
+
+pub(crate) struct Shared {
+    pub backend: Backend,
+    /// The newest position that any reply has shown.
+    seen: Mutex<Option<Position>>,
+}
+
+pub(crate) enum Backend {
+    Remote(Remote),
+    #[cfg(feature = "edge")]
+    Embedded(Edge),
+}
+
+impl Db {
+    fn new(backend: Backend) -> Self {
+        Self {
+            shared: Arc::new(Shared { backend, seen: Mutex::new(None) }),
+            timeout: DEFAULT_TIMEOUT,
+            level: None,
+        }
+    }
+
+    /// Connects as the member that `dir` holds: a profile from [`Db::login`], or a running node's
+    /// data folder. It needs a tokio runtime.
+    pub async fn connect(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::connect_within(dir, DEFAULT_TIMEOUT).await
+    }
+
+    /// As [`Db::connect`], with a timeout for connecting and for each request.
+    pub async fn connect_within(dir: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
+        let client = Client::for_folder(dir)?;
+        client.connect(timeout).await?;
+        Ok(Self::new(Backend::Remote(Remote::new(client))).with_timeout(timeout))
+    }
+
+    /// Redeems a ticket into the profile folder `dir`, and connects. With `address`, the profile
+    /// talks to that node, such as a nearby edge, in place of the core that the ticket names.
+    pub async fn login(ticket: &str, dir: impl AsRef<Path>, address: Option<&str>) -> Result<Self> {
+        let (dir, ticket) = (dir.as_ref(), ticket.parse()?);
+        let enrol =
+            async |addresses| Profile::enrol(dir, &ticket, addresses, None, DEFAULT_TIMEOUT).await;
+        let addresses = Vec::from_iter(address.map(String::from));
+        if let Err(error) = enrol(&addresses).await {
+            // Only a core redeems tickets. Once it has, the address is merely saved.
+            if address.is_none() || error.kind() != ErrorKind::Denied {
+                return Err(error);
+            }
+            enrol(&[]).await?;
+            enrol(&addresses).await?;
+        }
+        Self::connect(dir).await
+    }
+
+    /// Starts an edge inside this process. It has threads of its own, so any executor will do.
+    #[cfg(feature = "edge")]
+    pub async fn open(options: EdgeOptions) -> Result<Self> {
+        Ok(Self::new(Backend::Embedded(Edge::start(options).await?)))
+    }
+
+    /// Ends the connection, or stops the embedded edge and releases its folder.
+    pub async fn close(&self) {
+        match &self.shared.backend {
+            Backend::Remote(remote) => remote.client.close().await,
+            // All that was acknowledged is on disk already, so a failure here loses nothing.
+            #[cfg(feature = "edge")]
+            Backend::Embedded(edge) => drop(edge.shutdown().await),
+        }
+    }
+
+    /// A clone whose requests, retries included, get this long each. The default is 10 seconds.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(Duration::from_millis(u32::MAX.into())), ..self.clone() }
+    }
+
+    /// A clone whose reads are this fresh.
+    #[must_use]
+    pub fn with_read_level(&self, level: ReadLevel) -> Self {
+        Self { level: Some(level), ..self.clone() }
+    }
+
+    /// The newest position that this handle has seen. Another process that reads with
+    /// [`ReadLevel::AtLeast`] this sees all that it has, apart from writes still queued.
+    pub fn position(&self) -> Option<Position> {
+        let seen = *self.shared.seen.lock();
+        #[cfg(feature = "edge")]
+        let seen = seen
+            .into_iter()
+            .chain(self.local().map(|view| view.position()))
+            .max_by_key(|at| at.seq);
+        seen
+    }
+
+    /// For an embedded edge: what it shows now, for synchronous reads at one position.
+    #[cfg(feature = "edge")]
+    pub fn local(&self) -> Option<LocalView> {
+        if let Backend::Embedded(edge) = &self.shared.backend { Some(edge.view()) } else { None }
+    }
+
+    /// Reads one item. Most records have only the item with the empty key, `""`.
+    pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
+        let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key.as_ref()) };
+        get.validate()?;
+        let mut item = match self.get_now(&get) {
+            Some(item) => item?,
+            // Boxed, so that a local read does not pay for moving the state of a remote one.
+            None => {
+                payload!(Box::pin(self.request(Request::Get(get))).await?, Reply::Item { item, .. } => item)?
+            }
+        };
+        if let Some(item) = item.as_mut().filter(|item| item.large.is_some()) {
+            Box::pin(self.fetch(ns, item)).await?;
+        }
+        Ok(item)
+    }
+
+    #[cfg(feature = "edge")]
+    fn get_now(&self, get: &Get) -> Option<Result<Option<Item>>> {
+        let Backend::Embedded(edge) = &self.shared.backend else { return None };
+        Some(edge.get_now(get, &self.context())?.map(|(item, _)| item))
+    }
+
+    #[cfg(not(feature = "edge"))]
+    fn get_now(&self, _: &Get) -> Option<Result<Option<Item>>> {
+        None
+    }
+
+    /// Reads one page of a query.
+    pub async fn page(&self, query: Query) -> Result<Page> {
+        query.validate()?;
+        let ns = query.scope.ns().to_owned();
+        let mut page = payload!(self.request(Request::Query(Box::new(query))).await?, Reply::Page(page) => page)?;
+        for item in &mut page.items {
+            self.fetch(&ns, item).await?;
+        }
+        Ok(page)
+    }
+
+    /// Reads all that a query matches, a page at a time. Later pages may see later commits.
+    pub fn scan(&self, query: Query) -> BoxStream<'static, Result<Item>> {
+        let pages = stream::try_unfold((self.clone(), Some(query)), async |(db, query)| {
+            let Some(query) = query else { return Ok::<_, crate::Error>(None) };
+            let page = db.page(query.clone()).await?;
+            let limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
+            let rest = page
+                .next
+                .filter(|_| limit != Some(0))
+                .map(|token| Query { limit, ..query }.resume(token));
+            Ok(Some((stream::iter(page.items).map(Ok), (db, rest))))
+        });
+        pages.try_flatten().boxed()
+    }
+
+    /// Makes a put, a delete, or a [`Write`] of many. Large values are uploaded first, in chunks.
+    pub async fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
+        let mut write: Write = write.into();
+        write.validate()?;
+        if !write.independent {
+            write.ops.iter().try_for_each(Op::validate)?;
+        }
+        let rejected = self.upload_large_values(&mut write).await?;
+        let mut receipt = if write.ops.is_empty() {
+            Receipt {
+                position: self.position().unwrap_or_default(),
+                version: None,
+                outcomes: Vec::new(),
+                entry: None,
+            }
+        } else {
+            if write.request.is_none() {
+                write.request = Some(self.new_request_id().await?);
+            }
+            payload!(self.request(Request::Write(write)).await?, Reply::Receipt(receipt) => receipt)?
+        };
+        for (index, outcome) in rejected {
+            receipt.outcomes.insert(index.min(receipt.outcomes.len()), outcome);
+        }
+        Ok(receipt)
+    }
+
+    /// Runs a plugin's function on the core, as one transaction.
+    pub async fn call(&self, mut call: Call) -> Result<CallResult> {
+        call.validate()?;
+        if call.request.is_none() {
+            call.request = Some(self.new_request_id().await?);
+        }
+        payload!(self.request(Request::Call(call)).await?, Reply::Called(result) => result)
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        payload!(self.request(Request::Status).await?, Reply::Status(status) => *status)
+    }
+
+    /// On an edge, waits until the writes queued so far are decided, and it has reached the position
+    /// that the core then has.
+    pub async fn sync(&self) -> Result<Position> {
+        payload!(self.request(Request::Sync).await?, Reply::Position(position) => position)
+    }
+
+    /// Waits until the node can answer reads by itself: on an edge, until its first copy is
+    /// complete. An edge that has had one is ready at once, online or not.
+    pub async fn ready(&self) -> Result<()> {
+        if self.status().await?.position.is_none() {
+            self.sync().await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn new_request_id(&self) -> Result<RequestId> {
+        let created = match &self.shared.backend {
+            Backend::Remote(remote) => remote.now(self.timeout).await?,
+            #[cfg(feature = "edge")]
+            Backend::Embedded(edge) => edge.now(),
+        };
+        Ok(RequestId::Generated { created, nonce: rand::random() })
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        Context { level: self.level, seen: *self.shared.seen.lock(), via: Vec::new() }
+    }
+
+    pub(crate) async fn request(&self, request: Request) -> Result<Reply> {
+        let context = if request.writes() { Context::default() } else { self.context() };
+        let seen = context.seen;
+        let reply = match &self.shared.backend {
+            Backend::Remote(remote) => remote.request(request, context, self.timeout).await,
+            #[cfg(feature = "edge")]
+            Backend::Embedded(edge) => edge.request(request, context, self.timeout).await,
+        };
+        match &reply {
+            Ok(reply) => self.saw(position_in(reply)),
+            // What the handle saw may be gone for good. It has been told so, and can now go on.
+            Err(error) if error.kind() == ErrorKind::HistoryLost => {
+                drop(self.shared.seen.lock().take_if(|now| Some(*now) == seen))
+            }
+            Err(_) => {}
+        }
+        reply
+    }
+
+    pub(crate) fn saw(&self, position: Option<Position>) {
+        let mut seen = self.shared.seen.lock();
+        *seen = position.into_iter().chain(*seen).max_by_key(|at| at.seq);
+    }
+}
+
+fn position_in(reply: &Reply) -> Option<Position> {
+    match reply {
+        Reply::Item { position, .. }
+        | Reply::Page(Page { position, .. })
+        | Reply::Receipt(Receipt { position, .. })
+        | Reply::Called(CallResult { position, .. })
+        | Reply::Position(position) => Some(*position),
+        _ => None,
+    }
+}

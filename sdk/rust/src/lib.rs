@@ -1,0 +1,31 @@
+//! One API over a remote Foreshore node or an edge embedded in the application.
+//!
+//! ```no_run
+//! use foreshore::{Db, EdgeOptions, Put};
+//!
+//! # async fn example(ticket: String) -> foreshore::Result<()> {
+//! let db = Db::open(EdgeOptions::new("till-data").ticket(ticket)).await?;
+//! db.ready().await?;
+//!
+//! // Both work with the network down.
+//! db.write(Put::new("sales", "shop-7/0001", r#"{"sku":"tea","pence":240}"#)).await?;
+//! let price = db.get("prices", "tea", "").await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`Db::connect`] gives the same API over the network, and [`blocking::Db`] gives it without async.
+
+mod administration;
+pub mod blocking;
+mod db;
+mod large;
+mod outbox;
+mod remote;
+mod watch;
+
+pub use bytes::Bytes;
+pub use db::Db;
+#[cfg(feature = "edge")]
+pub use foreshore_edge::{EdgeOptions, LocalView};
+pub use foreshore_model::*;

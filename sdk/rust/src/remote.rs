@@ -1,0 +1,134 @@
+//! Requests over the network: retried with backoff, hedged when slow, and honest about what is known.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
+use foreshore_wire::{Client, Context, Reply, Request};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+/// A read is slow after this long and a few round trips. It is more than a page's time slice.
+const HEDGE_AFTER: Duration = Duration::from_millis(100);
+/// If every read is slow the node is overloaded, and hedging them all would make that worse.
+const HEDGES_IN_FLIGHT: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct Remote {
+    pub client: Client,
+    hedges: Arc<Semaphore>,
+}
+
+/// The pauses between attempts that must end by a deadline.
+pub(crate) struct Retry {
+    deadline: Instant,
+    backoff: Duration,
+}
+
+impl Retry {
+    pub fn within(timeout: Duration) -> Self {
+        Self { deadline: Instant::now() + timeout, backoff: FIRST_BACKOFF }
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// Pauses and returns true, unless too little time would be left for another attempt.
+    pub async fn again(&mut self) -> bool {
+        if self.time_left() < self.backoff + LONGEST_BACKOFF / 2 {
+            return false;
+        }
+        sleep(self.backoff.mul_f64(rand::random_range(0.5..1.0))).await;
+        self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
+        true
+    }
+}
+
+impl Remote {
+    pub fn new(client: Client) -> Self {
+        Self { client, hedges: Arc::new(Semaphore::new(HEDGES_IN_FLIGHT)) }
+    }
+
+    /// The core's time. Request ids carry it, so that a wrong local clock does no harm.
+    pub async fn now(&self, timeout: Duration) -> Result<Timestamp> {
+        let mut retry = Retry::within(timeout);
+        loop {
+            match self.client.connect(retry.time_left()).await {
+                Err(error) if error.is_transient() && retry.again().await => {}
+                session => return session.map(|session| session.now()),
+            }
+        }
+    }
+
+    pub async fn request(
+        &self,
+        request: Request,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        let (mut retry, mut in_doubt) = (Retry::within(timeout), None);
+        loop {
+            let error = match self.attempt(&request, &context, retry.time_left()).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            if error.kind() == ErrorKind::OutcomeUnknown {
+                in_doubt = Some(error.clone());
+            }
+            if error.is_transient()
+                && (in_doubt.is_some() || self.may_recover())
+                && retry.again().await
+            {
+                continue;
+            }
+            return Err(last_word(error, in_doubt));
+        }
+    }
+
+    /// An edge that answers "unavailable" has done its own waiting, and is offline or full.
+    pub fn may_recover(&self) -> bool {
+        self.client.session().is_none_or(|session| session.welcome().role != Role::Edge)
+    }
+
+    async fn attempt(
+        &self,
+        request: &Request,
+        context: &Context,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        let first = self.client.request(request.clone(), context.clone(), timeout);
+        if !matches!(request, Request::Get(_) | Request::Query(_)) {
+            return first.await;
+        }
+        // On a stream of its own, a second try gets past a lost packet or a big reply ahead of it.
+        let hedge = async {
+            let started = Instant::now();
+            sleep(HEDGE_AFTER).await;
+            sleep(3 * self.client.session()?.rtt()).await;
+            let _hedging = self.hedges.try_acquire().ok()?;
+            let timeout = timeout.checked_sub(started.elapsed())?;
+            Box::pin(self.client.request_aside(request.clone(), context.clone(), timeout))
+                .await
+                .ok()
+        };
+        tokio::select! {
+            biased;
+            reply = first => reply,
+            Some(reply) = hedge => Ok(reply),
+        }
+    }
+}
+
+/// Once an attempt may have taken effect, only an answer that looked for its outcome can say that
+/// nothing did.
+fn last_word(error: Error, in_doubt: Option<Error>) -> Error {
+    match (error.kind(), in_doubt) {
+        (ErrorKind::Unavailable | ErrorKind::Denied | ErrorKind::Internal, Some(first)) => {
+            Error::outcome_unknown(format!("{first}; trying again failed too: {error}"))
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,115 @@
+//! One core or edge daemon.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use foreshore::Db;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Cli, PATIENCE};
+
+/// It is killed when dropped, so nothing is left running.
+#[derive(Debug)]
+pub struct Process {
+    pub dir: PathBuf,
+    /// The command line after `--data DIR`, used again by [`Process::start`].
+    pub args: Vec<String>,
+    /// Where it last said that it was ready.
+    pub address: SocketAddr,
+    kind: &'static str,
+    child: Option<Child>,
+}
+
+impl Process {
+    pub fn core(dir: impl AsRef<Path>, args: &[&str]) -> Self {
+        Self::spawn("core", dir.as_ref(), args)
+    }
+
+    pub fn edge(dir: impl AsRef<Path>, args: &[&str]) -> Self {
+        Self::spawn("edge", dir.as_ref(), args)
+    }
+
+    fn spawn(kind: &'static str, dir: &Path, args: &[&str]) -> Self {
+        let free_port = if args.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
+        let args = args.iter().chain(free_port).map(|arg| (*arg).to_owned()).collect();
+        let mut process = Self { dir: dir.into(), args, address: ([127, 0, 0, 1], 0).into(), kind, child: None };
+        process.start();
+        process
+    }
+
+    /// Starts it with the same command line as before, and waits until it is ready.
+    pub fn start(&mut self) {
+        assert!(self.child.is_none(), "it is running already");
+        let log = File::options().create(true).append(true).open(self.log_path()).expect("the log opens");
+        let mut command = Command::new(crate::binary());
+        command.args([self.kind, "--data"]).arg(&self.dir).args(&self.args);
+        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn();
+        let stdout = self.child.insert(child.expect("foreshore starts")).stdout.as_mut().expect("it is piped");
+        let mut line = String::new();
+        BufReader::new(stdout).read_line(&mut line).expect("its output is text");
+        let address = line.trim_end().strip_prefix("ready ").and_then(|address| address.parse().ok());
+        self.address = address.unwrap_or_else(|| panic!("the {} did not start:\n{}", self.kind, self.log()));
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            child.kill().ok();
+            child.wait().ok();
+        }
+    }
+
+    /// SIGTERM, after which it must exit cleanly.
+    pub fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        let status = self.child.take().and_then(|mut child| child.wait().ok());
+        assert!(status.is_some_and(|it| it.success()), "the {} ended with {status:?}:\n{}", self.kind, self.log());
+    }
+
+    /// Freezes it, with its sockets open.
+    pub fn pause(&self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn resume(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.child.as_ref().expect("it is running")), signal).expect("it is ours");
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.as_ref().expect("it is running").id()
+    }
+
+    pub fn cli(&self) -> Cli {
+        Cli::new(&self.dir)
+    }
+
+    /// A new connection, with the node's own identity.
+    pub async fn db(&self) -> Db {
+        Db::connect_within(&self.dir, PATIENCE).await.expect("the node answers")
+    }
+
+    /// All that it has written to stderr.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.log_path()).unwrap_or_default()
+    }
+
+    fn log_path(&self) -> PathBuf {
+        self.dir.with_added_extension("log")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("--- the log of {} ---\n{}", self.dir.display(), self.log());
+        }
+    }
+}

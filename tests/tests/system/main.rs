@@ -1,0 +1,5 @@
+//! The whole system, as users run it: real processes, QUIC, disks and components.
+//!
+//! It is one binary because each would link the whole of Foreshore again.
+
+mod spine;

@@ -1,0 +1,94 @@
+#!/usr/bin/env bash
+# Builds, tests and runs Foreshore, setting up what is missing outside the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+
+cache=${FORESHORE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/foreshore}
+target=${CARGO_TARGET_DIR:-$PWD/target}
+conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+
+fail() { echo "x: $*" >&2; exit 1; }
+
+# conda_env NAME PACKAGE...: makes the environment unless it already holds just those packages.
+conda_env() {
+    local dir=$cache/$1
+    shift
+    [ "$(cat "$dir/.packages" 2>/dev/null)" = "$*" ] && return
+    echo "x: installing $* into $dir" >&2
+    rm -rf "$dir"
+    "$conda" create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$@" >&2
+    echo "$*" >"$dir/.packages"
+}
+
+# The pinned toolchain, whose prebuilt RocksDB saves a quarter of an hour for each profile.
+use_conda() {
+    conda_env env rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0 rocksdb=11.8.1 libclang
+    local env=$cache/env host cc
+    export PATH=$env/bin:$PATH ROCKSDB_LIB_DIR=$env/lib LIBCLANG_PATH=$env/lib
+    host=$(rustc --print host-tuple)
+    cc=$(compgen -G "$env/bin/*-conda-*-cc" || command -v cc) || fail "no C compiler found"
+    BINDGEN_EXTRA_CLANG_ARGS="-isystem $("$cc" -print-file-name=include)"
+    export BINDGEN_EXTRA_CLANG_ARGS "CC_${host//-/_}=$cc"
+    host=$(echo "$host" | tr 'a-z-' 'A-Z_')
+    export "CARGO_TARGET_${host}_LINKER=$cc"
+    export "CARGO_TARGET_${host}_RUSTFLAGS=-Clink-arg=-Wl,-rpath,$env/lib"
+}
+
+use_rustup() {
+    local lacks=()
+    command -v cargo >/dev/null || lacks+=("Rust 1.95 or later (https://rustup.rs)")
+    command -v c++ >/dev/null || lacks+=("a C++ compiler (Debian: g++)")
+    [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
+        [ -n "$(find /usr/lib* /usr/local/lib -maxdepth 3 -name 'libclang[.-]*so*' ! -name 'libclang-cpp*' 2>/dev/null)" ] ||
+        lacks+=("libclang (Debian: libclang-dev)")
+    [ -d "$(rustc --print target-libdir --target wasm32-unknown-unknown 2>/dev/null)" ] ||
+        rustup target add wasm32-unknown-unknown >&2 ||
+        lacks+=("the wasm target (rustup target add wasm32-unknown-unknown)")
+    [ ${#lacks[@]} -eq 0 ] ||
+        fail "$(printf 'install micromamba, which brings everything, or else:'; printf '\n  - %s' "${lacks[@]}")"
+}
+
+# Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
+build() {
+    local profile=$1 folder=$2 plugin
+    shift 2
+    cargo build --workspace --locked --profile "$profile"
+    for plugin in plugins/guests "$@"; do
+        CARGO_TARGET_DIR=$target/guests "$target/$folder/foreshore" plugin build "$plugin" --out "$target/plugins" >&2
+    done
+}
+
+guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/guests/Cargo.toml "${@:2}"; }
+
+command=${1:-}
+case $command in
+build | test | demo | bench | lint | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | env COMMAND..." ;;
+esac
+if [ -n "$conda" ]; then use_conda; else use_rustup; fi
+export FORESHORE_PLUGINS=$target/plugins
+
+case $command in
+build) build release release ;;
+demo) build release release && exec "$target/release/demo" ;;
+test)
+    build dev debug plugins/guests/probe
+    cargo test --workspace --locked --no-fail-fast -- "$@"
+    guests test --workspace --locked --release -- "$@"
+    ;;
+bench)
+    build release release plugins/guests/probe
+    if [ -n "$conda" ]; then conda_env peers valkey-server; fi
+    PATH=$PATH:$cache/peers/bin exec "$target/release/bench" "$@"
+    ;;
+lint)
+    cargo fmt --all --check
+    guests fmt --all --check
+    cargo clippy --workspace --locked --all-targets -- -D warnings
+    guests clippy --workspace --locked --release --all-targets -- -D warnings
+    guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
+    if [ -n "$conda" ]; then conda_env linters shellcheck; fi
+    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run
+    ;;
+env) exec "$@" ;;
+esac
