@@ -1,0 +1,114 @@
+//! Every command, with one module for each group of them.
+
+mod batch;
+mod change;
+mod dev;
+mod member;
+mod namespace;
+mod node;
+mod plugin;
+mod read;
+mod status;
+mod watch;
+mod write;
+
+use clap::Subcommand;
+use clap_complete::Shell;
+use foreshore::Result;
+
+use crate::grammar::grammar;
+use crate::session::Session;
+use crate::{output, transfer};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a throw-away core and edge to try things on
+    Dev,
+    /// Run a core, which holds the authoritative copy
+    Core(node::CoreArgs),
+    /// Run an edge, which keeps a live copy and works offline
+    Edge(node::EdgeArgs),
+    /// Show how a node is doing
+    Status,
+    /// Wait until an edge has sent its outbox and caught up with the core
+    Sync,
+    /// Print a ticket with which a client, edge or administrator can join
+    Invite(member::InviteArgs),
+    /// Redeem a ticket, making the --node folder a profile
+    Login(member::LoginArgs),
+    /// List members, change their grants, or shut them out
+    #[command(subcommand)]
+    Member(member::Command),
+    /// Create, list, alter and drop namespaces
+    #[command(subcommand)]
+    Ns(namespace::Command),
+    /// Set an item
+    Put(write::PutArgs),
+    /// Print an item's value
+    Get(read::GetArgs),
+    /// Delete an item, a range of keys or a record
+    Delete(write::DeleteArgs),
+    /// Apply the puts and deletes in a JSON Lines file, all or none
+    Batch(batch::BatchArgs),
+    /// List the items of a scope
+    Scan(read::ScanArgs),
+    /// Print the changes to a scope as they happen
+    Watch(watch::WatchArgs),
+    /// Show who wrote what, as far back as the node's log reaches
+    Log(watch::LogArgs),
+    /// Load CSV, TSV, JSON Lines or a JSON array into a namespace
+    Import(transfer::ImportArgs),
+    /// Write out the items of a scope
+    Export(transfer::ExportArgs),
+    /// Free a namespace's expired and deleted data now
+    Compact { ns: String },
+    /// Build, deploy, list and remove plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
+    /// Run a plugin's function as one transaction, and print its result
+    Call(plugin::CallArgs),
+    /// Print a script that completes commands in a shell
+    Completions { shell: Shell },
+}
+
+impl Command {
+    /// Whether this runs a node, rather than talking to one.
+    pub fn serves(&self) -> bool {
+        matches!(self, Self::Dev | Self::Core(_) | Self::Edge(_))
+    }
+
+    pub async fn run(self, session: &Session) -> Result<()> {
+        match self {
+            Self::Dev => dev::run(session).await,
+            Self::Core(args) => node::core(args).await,
+            Self::Edge(args) => node::edge(args).await,
+            Self::Status => status::status(session).await,
+            Self::Sync => status::sync(session).await,
+            Self::Invite(args) => member::invite(session, args).await,
+            Self::Login(args) => member::login(session, args).await,
+            Self::Member(command) => member::run(session, command).await,
+            Self::Ns(command) => namespace::run(session, command).await,
+            Self::Put(args) => write::put(session, args).await,
+            Self::Get(args) => read::get(session, args).await,
+            Self::Delete(args) => write::delete(session, args).await,
+            Self::Batch(args) => batch::run(session, args).await,
+            Self::Scan(args) => read::scan(session, args).await,
+            Self::Watch(args) => watch::watch(session, args).await,
+            Self::Log(args) => watch::log(session, args).await,
+            Self::Import(args) => {
+                transfer::import(&session.connect().await?, args, session.json).await
+            }
+            Self::Export(args) => {
+                transfer::export(&session.connect().await?, args, session.json).await
+            }
+            Self::Compact { ns } => namespace::compact(session, &ns).await,
+            Self::Plugin(command) => plugin::run(session, command).await,
+            Self::Call(args) => plugin::call(session, args).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut grammar(), "foreshore", &mut script);
+                output::write(&script)
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! `ns` and `compact`: namespaces and their rules.
+
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Subcommand};
+use foreshore::admin::NewNamespace;
+use foreshore::units::{format_duration, parse_duration};
+use foreshore::{Error, Format, Mode, Namespace, Result, Rule};
+use serde_json::json;
+
+use crate::flags::Bound;
+use crate::output;
+use crate::session::Session;
+use crate::table::{Table, or_dash};
+
+const COMPACT_TIMEOUT: Duration = Duration::from_hours(1);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a namespace
+    Create {
+        ns: String,
+        /// Who stamps writes: the core (serial), or the writer, so that edges can write offline
+        #[arg(long, default_value = "serial")]
+        #[arg(value_parser = either(["serial", "timestamp"], [Mode::Serial, Mode::Timestamp]))]
+        mode: Mode,
+        /// What the values are
+        #[arg(long, default_value = "json")]
+        #[arg(value_parser = either(["json", "bytes"], [Format::Json, Format::Bytes]))]
+        format: Format,
+        #[command(flatten)]
+        rules: RuleFlags,
+    },
+    /// List the namespaces
+    List,
+    /// Show a namespace's rules
+    Show { ns: String },
+    /// Change a namespace's rules for later writes
+    Alter {
+        ns: String,
+        #[command(flatten)]
+        rules: RuleFlags,
+    },
+    /// Delete a namespace and all its items
+    Drop { ns: String },
+}
+
+fn either<T>(names: [&'static str; 2], values: [T; 2]) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(names).map(move |name| values[usize::from(name == names[1])])
+}
+
+#[derive(Args)]
+pub struct RuleFlags {
+    /// The lifetime of items written without one, or `none`
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Bound>,
+    /// Refuse timestamps further ahead of the core's clock than this [at first: 1m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_future: Option<Duration>,
+    /// Refuse timestamps older than this, or `none`
+    #[arg(long, value_name = "DURATION")]
+    accept_window: Option<Bound>,
+    /// Forget deletes after this long, and so refuse older writes, or `none`
+    #[arg(long, value_name = "DURATION")]
+    purge_after: Option<Bound>,
+    /// Refuse writes that bring no timestamp; =false lifts it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", hide_possible_values = true)]
+    require_timestamp: Option<bool>,
+}
+
+impl RuleFlags {
+    fn into_rules(self) -> Vec<Rule> {
+        let rules = [
+            self.ttl.map(|ttl| Rule::Ttl(ttl.0)),
+            self.max_future.map(Rule::MaxFuture),
+            self.accept_window.map(|window| Rule::AcceptWindow(window.0)),
+            self.purge_after.map(|age| Rule::PurgeAfter(age.0)),
+            self.require_timestamp.map(Rule::RequireTimestamp),
+        ];
+        rules.into_iter().flatten().collect()
+    }
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    let db = session.connect().await?;
+    let (done, name, position) = match command {
+        Command::List => return list(session, db.namespaces().await?),
+        Command::Show { ns } => return show(session, db.namespace(&ns).await?),
+        Command::Create { ns, mode, format, rules } => {
+            let new = NewNamespace { name: ns.clone(), mode, format, rules: rules.into_rules() };
+            ("created", ns, db.create_namespace(new).await?)
+        }
+        Command::Alter { ns, rules } => {
+            let rules = rules.into_rules();
+            if rules.is_empty() {
+                return Err(Error::invalid("nothing to alter; `ns alter --help` lists the rules"));
+            }
+            ("altered", ns.clone(), db.alter_namespace(&ns, rules).await?)
+        }
+        Command::Drop { ns } => ("dropped", ns.clone(), db.drop_namespace(&ns).await?),
+    };
+    let object = json!({"name": name, "position": position});
+    session.report(format_args!("{done} namespace {name}"), object)
+}
+
+fn list(session: &Session, namespaces: Vec<Namespace>) -> Result<()> {
+    if session.json {
+        return namespaces.iter().try_for_each(|namespace| output::json(&as_json(namespace)));
+    }
+    let mut table = Table::new(&["NAME", "MODE", "FORMAT", "TTL"]);
+    for Namespace { name, mode, format, rules, .. } in namespaces {
+        let ttl = or_dash(rules.ttl.map(format_duration));
+        table.push([name, mode.to_string(), format.to_string(), ttl]);
+    }
+    table.print()
+}
+
+fn show(session: &Session, namespace: Namespace) -> Result<()> {
+    if session.json {
+        return output::json(&as_json(&namespace));
+    }
+    let Namespace { name, mode, format, rules, horizon, .. } = namespace;
+    let bound = |bound: Option<Duration>| bound.map_or("none".into(), format_duration);
+    let if_stamped = |rule: String| (mode == Mode::Timestamp).then_some(rule);
+    Table::print_fields(&[
+        ("name", Some(name)),
+        ("mode", Some(mode.to_string())),
+        ("format", Some(format.to_string())),
+        ("ttl", Some(bound(rules.ttl))),
+        ("max-future", if_stamped(format_duration(rules.max_future))),
+        ("accept-window", if_stamped(bound(rules.accept_window))),
+        ("purge-after", if_stamped(bound(rules.purge_after))),
+        ("require-timestamp", if_stamped(rules.require_timestamp.to_string())),
+        ("horizon", horizon.map(|horizon| horizon.to_string())),
+    ])
+}
+
+fn as_json(Namespace { name, mode, format, rules, horizon, .. }: &Namespace) -> serde_json::Value {
+    json!({
+        "name": name,
+        "mode": mode,
+        "format": format,
+        "ttl": rules.ttl.map(format_duration),
+        "max_future": format_duration(rules.max_future),
+        "accept_window": rules.accept_window.map(format_duration),
+        "purge_after": rules.purge_after.map(format_duration),
+        "require_timestamp": rules.require_timestamp,
+        "horizon": horizon,
+    })
+}
+
+pub async fn compact(session: &Session, ns: &str) -> Result<()> {
+    let freed = session.connect_patiently(COMPACT_TIMEOUT).await?.compact(ns).await?;
+    session.report(format_args!("rows freed: {freed}"), json!({"name": ns, "freed": freed}))
+}

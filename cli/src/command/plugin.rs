@@ -1,0 +1,135 @@
+//! `plugin` and `call`.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use foreshore::catalog::{Plugin, PluginSettings};
+use foreshore::limits::{self, Limit};
+use foreshore::{Call, RequestId, Result};
+use serde_json::json;
+
+use crate::flags::AccessFlags;
+use crate::item_json::compact;
+use crate::session::Session;
+use crate::table::Table;
+use crate::{input, output, plugin_build};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a Rust plugin, or a workspace of them, into components
+    Build {
+        dir: PathBuf,
+        /// Where to leave NAME.wasm
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Install a component under a name, or replace the one that has it
+    Deploy(DeployArgs),
+    /// List the deployed plugins
+    List,
+    /// Remove a plugin
+    Remove { name: String },
+}
+
+#[derive(Args)]
+pub struct DeployArgs {
+    name: String,
+    /// The component, as `plugin build` made it
+    file: PathBuf,
+    #[command(flatten)]
+    access: AccessFlags,
+    /// Let calls use all of those scopes, whatever the caller's own grant
+    #[arg(long)]
+    as_owner: bool,
+    /// Settings that the plugin can read, or @FILE
+    #[arg(long, value_name = "JSON")]
+    config: Option<OsString>,
+}
+
+#[derive(Args)]
+pub struct CallArgs {
+    plugin: String,
+    function: String,
+    /// The argument, @FILE, or - for stdin
+    #[arg(value_name = "JSON", default_value = "null")]
+    argument: OsString,
+    /// Names the call, so that running it again gives the first result and takes no effect
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    let (done, name, position) = match command {
+        Command::Build { dir, out } => {
+            return plugin_build::build(&dir, out.as_deref())?.iter().try_for_each(|file| {
+                session.report(file.display(), json!({"file": file.to_string_lossy()}))
+            });
+        }
+        Command::List => return list(session, session.connect().await?.plugins().await?),
+        Command::Deploy(DeployArgs { name, file, access, as_owner, config }) => {
+            let component = input::read_file(&file, limits::PLUGIN)?.into();
+            let config = config.as_deref().map(read_config).transpose()?;
+            let (read, write) = access.into_scopes();
+            let settings = PluginSettings { read, write, as_owner, config };
+            let position = session.connect().await?.deploy(&name, component, settings).await?;
+            ("deployed", name, position)
+        }
+        Command::Remove { name } => {
+            let position = session.connect().await?.remove_plugin(&name).await?;
+            ("removed", name, position)
+        }
+    };
+    let object = json!({"name": name, "position": position});
+    session.report(format_args!("{done} plugin {name}"), object)
+}
+
+fn read_config(argument: &OsStr) -> Result<String> {
+    let config = input::text(argument, Limit { what: "plugin config", ..limits::CALL_BYTES })?;
+    foreshore::json::validate(config.as_bytes()).map_err(|error| error.context("--config"))?;
+    Ok(config)
+}
+
+fn list(session: &Session, plugins: Vec<Plugin>) -> Result<()> {
+    let mut table =
+        Table::new(&["NAME", "HASH", "FUNCTIONS", "READ", "WRITE", "RUNS AS", "DEPLOYED"]);
+    for Plugin { name, hash, functions, settings, deployed_at } in plugins {
+        if session.json {
+            output::json(&json!({
+                "name": name,
+                "hash": hash,
+                "functions": functions,
+                "read": settings.read,
+                "write": settings.write,
+                "as_owner": settings.as_owner,
+                "config": settings.config,
+                "deployed_at": deployed_at,
+            }))?;
+        } else {
+            table.push([
+                name,
+                format!("{hash:.12}"),
+                functions.join(", "),
+                settings.read.to_string(),
+                settings.write.to_string(),
+                if settings.as_owner { "owner" } else { "caller" }.into(),
+                deployed_at.to_string(),
+            ]);
+        }
+    }
+    table.print()
+}
+
+pub async fn call(session: &Session, args: CallArgs) -> Result<()> {
+    let argument = input::text(&args.argument, limits::CALL_BYTES)?;
+    let request = args.request_id.map(RequestId::Named);
+    let call = Call { request, ..Call::new(args.plugin, args.function, argument) };
+    call.validate()?;
+    let result = session.connect().await?.call(call).await?;
+    if !session.json {
+        return output::value(&result.value, true);
+    }
+    let mut line = format!(r#"{{"position":"{}","result":"#, result.position).into_bytes();
+    line.extend(compact(&result.value).chain(*b"}\n"));
+    output::write(&line)
+}

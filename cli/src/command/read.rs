@@ -1,0 +1,148 @@
+//! `get` and `scan`.
+
+use bytes::Bytes;
+use clap::Args;
+use foreshore::{Error, Filter, Format, Item, PageToken, Query, Result, Scope};
+
+use crate::flags::{self, FreshnessFlags};
+use crate::item_json::write_item;
+use crate::output;
+use crate::session::Session;
+use crate::table::{Table, preview};
+
+#[derive(Args)]
+pub struct GetArgs {
+    /// The namespace
+    ns: String,
+    /// The record
+    id: String,
+    /// The item's key within the record [default: the empty key]
+    #[arg(long, value_parser = flags::key())]
+    key: Option<Bytes>,
+    #[command(flatten)]
+    freshness: FreshnessFlags,
+}
+
+pub async fn get(session: &Session, args: GetArgs) -> Result<()> {
+    let GetArgs { ns, id, key, freshness } = args;
+    let key = key.unwrap_or_default();
+    let db = freshness.apply(session.connect().await?);
+    let (item, namespace) = tokio::join!(db.get(&ns, &id, &key), db.namespace(&ns));
+    let item = item?.ok_or_else(|| {
+        let key = match &key[..] {
+            b"" => "the empty key".into(),
+            key => format!("key \"{}\"", output::escape(key, &[])),
+        };
+        Error::not_found(format!("namespace {ns:?} has no item with id {id:?} and {key}"))
+    })?;
+    let format = namespace?.format;
+    if session.json {
+        print_json(&[item], format)
+    } else {
+        output::value(&item.value, format == Format::Json)
+    }
+}
+
+#[derive(Args)]
+pub struct ScanArgs {
+    /// NS, or NS/ID-PREFIX
+    scope: Scope,
+    /// Only the record with exactly this id
+    #[arg(long, value_name = "ID")]
+    record: Option<String>,
+    /// Only this key of each record; repeatable
+    #[arg(long, value_parser = flags::key())]
+    key: Vec<Bytes>,
+    /// In each record, only keys from this one on
+    #[arg(long, value_name = "KEY", value_parser = flags::key())]
+    from: Option<Bytes>,
+    /// In each record, only keys before this one
+    #[arg(long, value_name = "KEY", value_parser = flags::key())]
+    to: Option<Bytes>,
+    /// Only values that match, as in "country = 'FR' and price < 20"
+    #[arg(long = "where", value_name = "FILTER")]
+    filter: Option<String>,
+    /// Stop after this many items
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// Go from the last id and key to the first
+    #[arg(long)]
+    reverse: bool,
+    /// Leave out values and vectors
+    #[arg(long)]
+    keys_only: bool,
+    /// Go on where the same scan stopped
+    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
+    resume: Option<PageToken>,
+    #[command(flatten)]
+    freshness: FreshnessFlags,
+}
+
+impl ScanArgs {
+    fn query(&self) -> Result<Query> {
+        let whole = match &self.record {
+            None => Query::scope(self.scope.clone()),
+            Some(id) if self.scope.prefix().is_empty() => Query::record(self.scope.ns(), id),
+            Some(_) => {
+                return Err(Error::invalid(
+                    "--record takes a whole id, so name only the namespace",
+                ));
+            }
+        };
+        let query = Query {
+            keys: (!self.key.is_empty()).then(|| self.key.clone()),
+            from: self.from.clone().unwrap_or_default(),
+            to: self.to.clone(),
+            filter: self.filter.as_deref().map(str::parse::<Filter>).transpose()?,
+            reverse: self.reverse,
+            keys_only: self.keys_only,
+            limit: self.limit,
+            resume: self.resume.clone(),
+            ..whole
+        };
+        query.validate().map(|()| query)
+    }
+}
+
+pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
+    let mut query = args.query()?;
+    let db = args.freshness.apply(session.connect().await?);
+    // The JSON form leaves out a value that is empty, which no JSON is.
+    let format = match session.json && !query.keys_only {
+        true => db.namespace(query.scope.ns()).await?.format,
+        false => Format::Json,
+    };
+    let columns = ["ID", "KEY", "VALUE"];
+    let mut table = Table::new(if query.keys_only { &columns[..2] } else { &columns });
+    loop {
+        let page = db.page(query.clone()).await.inspect_err(|error| {
+            if let Some(token) = query.resume.as_ref().filter(|_| error.is_transient()) {
+                output::note(format_args!("to go on from here, add --resume {token}"));
+            }
+        })?;
+        if session.json {
+            print_json(&page.items, format)?;
+        } else {
+            for item in &page.items {
+                table.push([item.id.as_bytes(), &item.key, &preview(&item.value)]);
+            }
+            table.print()?;
+        }
+        let Some(token) = page.next else { return Ok(()) };
+        query.limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
+        if query.limit == Some(0) {
+            output::note(format_args!("for more, add --resume {token}"));
+            return Ok(());
+        }
+        query.resume = Some(token);
+    }
+}
+
+fn print_json(items: &[Item], format: Format) -> Result<()> {
+    let mut lines = Vec::new();
+    for item in items {
+        write_item(&mut lines, item, format);
+        lines.push(b'\n');
+    }
+    output::write(&lines)
+}

@@ -1,0 +1,135 @@
+//! `watch` and `log`: the commits of a scope, from now on or so far, one change to a line.
+
+use std::collections::HashMap;
+
+use clap::Args;
+use foreshore::{
+    Change, Db, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Watch,
+};
+use futures::StreamExt;
+
+use super::change::{self, Origin};
+use crate::flags::UnitFlag;
+use crate::output;
+use crate::session::Session;
+
+#[derive(Args)]
+pub struct WatchArgs {
+    /// NS, NS/ID-PREFIX, or '*' for all that you may read
+    scope: Scope,
+    /// Start with the commit after this position [default: the next commit]
+    #[arg(long, value_name = "POSITION")]
+    from: Option<Position>,
+    /// Start with every item that the scope holds now
+    #[arg(long, conflicts_with = "from")]
+    with_state: bool,
+    /// Also show what each put or delete replaced
+    #[arg(long)]
+    previous: bool,
+    /// Also show how far the watch has come while the scope is quiet
+    #[arg(long)]
+    progress: bool,
+}
+
+#[derive(Args)]
+pub struct LogArgs {
+    /// Only this member's commits
+    #[arg(long, value_name = "MEMBER")]
+    by: Option<String>,
+    /// Only commits from this time on, as RFC 3339 or microseconds
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only changes to NS or NS/ID-PREFIX
+    #[arg(long, default_value = "*")]
+    scope: Scope,
+    #[command(flatten)]
+    unit: UnitFlag,
+}
+
+pub async fn watch(session: &Session, args: WatchArgs) -> Result<()> {
+    let start =
+        if args.with_state { Start::State } else { args.from.map_or(Start::Now, Start::After) };
+    let watch = Watch { start, previous: args.previous, ..Watch::new(args.scope) };
+    follow(session, watch, args.progress).await
+}
+
+pub async fn log(session: &Session, args: LogArgs) -> Result<()> {
+    let since = args.unit.time(args.since.as_deref())?;
+    let watch = Watch { by: args.by, since, ..Watch::new(args.scope) };
+    follow(session, watch.start(Start::Oldest).finite(), false).await
+}
+
+async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<()> {
+    let db = session.connect().await?;
+    let mut events = db.watch(watch.clone()).await?;
+    let mut formats = Formats::default();
+    let mut table = change::table(watch.previous);
+    let mut opening = !watch.finite;
+    while let Some(event) = events.next().await {
+        let (origin, changes) = match event? {
+            Event::State(items) => {
+                let put = |item| Change::Put { ns: watch.scope.ns().into(), item, previous: None };
+                (Origin::State, items.into_iter().map(put).collect())
+            }
+            Event::Commit(mut commit) => {
+                let changes = std::mem::take(&mut commit.changes);
+                (Origin::Commit(commit), changes)
+            }
+            Event::Pending { entry, changes } => (Origin::Pending { entry }, changes),
+            Event::Undone { entry, changes, cause } => {
+                (Origin::Undone { entry, cause: cause.to_string() }, changes)
+            }
+            Event::Progress(position) => {
+                if show_progress {
+                    let object = serde_json::json!({"event": "progress", "position": position});
+                    session.report(position, object)?;
+                } else if std::mem::take(&mut opening) {
+                    output::note(format_args!("watching {} from {position}", watch.scope));
+                }
+                continue;
+            }
+            _ => continue,
+        };
+        if session.json {
+            formats.learn(&db, &changes).await?;
+            output::write(&change::json_lines(&origin, &changes, |ns, item| formats.of(ns, item)))?;
+        } else {
+            changes.iter().for_each(|change| table.push(change::row(&origin, change)));
+            table.print()?;
+            if let Origin::Undone { cause, .. } = origin {
+                output::warn(format_args!("the core rejected a pending write: {cause}"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The format of each namespace met so far.
+#[derive(Default)]
+struct Formats(HashMap<String, Format>);
+
+impl Formats {
+    async fn learn(&mut self, db: &Db, changes: &[Change]) -> Result<()> {
+        for change in changes {
+            match change {
+                Change::Put { ns, .. } | Change::Delete { ns, .. } if !self.0.contains_key(ns) => {
+                    let format = match db.namespace(ns).await {
+                        Err(dropped) if dropped.kind() == ErrorKind::NotFound => Format::Json,
+                        namespace => namespace?.format,
+                    };
+                    self.0.insert(ns.clone(), format);
+                }
+                Change::Catalog { .. } => self.0.clear(),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The log outlives a namespace, so today's format is not taken on trust.
+    fn of(&self, ns: &str, item: &Item) -> Format {
+        let is_json =
+            self.0.get(ns) == Some(&Format::Json) && foreshore::json::validate(&item.value).is_ok();
+        if is_json { Format::Json } else { Format::Bytes }
+    }
+}

@@ -1,0 +1,173 @@
+//! `put` and `delete`, and how any write is sent and reported.
+
+use std::ffi::{OsStr, OsString};
+
+use bytes::Bytes;
+use clap::Args;
+use foreshore::{
+    Condition, Db, Delete, DeleteRange, Error, Expiry, Format, Outcome, Put, Receipt, RequestId,
+    Result, Vector, Version, Write, limits,
+};
+use serde_json::json;
+
+use crate::flags::{self, Bound, UnitFlag};
+use crate::input;
+use crate::session::Session;
+
+#[derive(Args)]
+pub struct WriteFlags {
+    #[command(flatten)]
+    pub unit: UnitFlag,
+    /// Names the write, so that running it again takes no effect
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// On an edge, wait for the core's decision instead of answering `queued`
+    #[arg(long)]
+    wait: bool,
+}
+
+impl WriteFlags {
+    pub async fn send(self, session: &Session, db: &Db, write: Write) -> Result<()> {
+        let request = self.request_id.map(RequestId::Named);
+        let receipt = db.write(Write { request, wait: self.wait, ..write }).await?;
+        session.report(describe(&receipt), as_json(&receipt))
+    }
+}
+
+#[derive(Args)]
+pub struct PutArgs {
+    /// The namespace
+    ns: String,
+    /// The record
+    id: String,
+    /// The value, @FILE, or - for stdin
+    value: OsString,
+    /// The item's key within the record [default: the empty key]
+    #[arg(long, value_parser = flags::key())]
+    key: Option<Bytes>,
+    /// When the source knew this, as RFC 3339 or microseconds; for timestamp namespaces
+    #[arg(long, value_name = "TIME")]
+    timestamp: Option<String>,
+    /// How long the item lives, or `none` [default: the namespace's TTL]
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Bound>,
+    /// A list of numbers to keep with the item, or @FILE
+    #[arg(long, value_name = "JSON")]
+    vector: Option<OsString>,
+    /// Only if the item has this version
+    #[arg(long, value_name = "VERSION")]
+    if_version: Option<Version>,
+    /// Only if there is no such item
+    #[arg(long, conflicts_with = "if_version")]
+    if_absent: bool,
+    #[command(flatten)]
+    write: WriteFlags,
+}
+
+pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
+    let timestamp = args.write.unit.time(args.timestamp.as_deref())?;
+    let vector = args.vector.as_deref().map(vector).transpose()?;
+    let mut value = input::content(&args.value, limits::VALUE)?;
+    let db = session.connect().await?;
+    if !input::is_plain_utf8(&value) && db.namespace(&args.ns).await?.format == Format::Json {
+        value = input::decode(value)?.into();
+    }
+    let put = Put {
+        key: args.key.unwrap_or_default(),
+        vector,
+        timestamp,
+        expiry: args.ttl.map(expiry),
+        condition: args
+            .if_version
+            .map(Condition::Version)
+            .or(args.if_absent.then_some(Condition::Absent)),
+        ..Put::new(args.ns, args.id, value)
+    };
+    args.write.send(session, &db, put.into()).await
+}
+
+pub fn expiry(Bound(ttl): Bound) -> Expiry {
+    ttl.map_or(Expiry::Never, Expiry::After)
+}
+
+fn vector(argument: &OsStr) -> Result<Vector> {
+    let json = input::text(argument, limits::CHUNK)?;
+    match serde_json::from_str::<Vec<f32>>(&json) {
+        Ok(components) => Ok(components.as_slice().into()),
+        Err(cause) => Err(Error::invalid(format!("--vector takes a list like [0.5, 1]: {cause}"))),
+    }
+}
+
+#[derive(Args)]
+pub struct DeleteArgs {
+    /// The namespace
+    ns: String,
+    /// The record
+    id: String,
+    /// The item's key within the record [default: the empty key]
+    #[arg(long, value_parser = flags::key(), conflicts_with_all = ["from", "to", "all"])]
+    key: Option<Bytes>,
+    /// Delete the keys from this one on
+    #[arg(long, value_name = "KEY", value_parser = flags::key())]
+    from: Option<Bytes>,
+    /// Delete the keys before this one
+    #[arg(long, value_name = "KEY", value_parser = flags::key())]
+    to: Option<Bytes>,
+    /// Delete the whole record
+    #[arg(long, conflicts_with_all = ["from", "to"])]
+    all: bool,
+    /// When the source knew this, as RFC 3339 or microseconds; for timestamp namespaces
+    #[arg(long, value_name = "TIME")]
+    timestamp: Option<String>,
+    /// Only if the item has this version
+    #[arg(long, value_name = "VERSION", conflicts_with_all = ["from", "to", "all"])]
+    if_version: Option<Version>,
+    #[command(flatten)]
+    write: WriteFlags,
+}
+
+pub async fn delete(session: &Session, args: DeleteArgs) -> Result<()> {
+    let DeleteArgs { ns, id, key, from, to, all, timestamp, if_version, write: flags } = args;
+    let timestamp = flags.unit.time(timestamp.as_deref())?;
+    let write = if all || from.is_some() || to.is_some() {
+        DeleteRange { ns, id, from: from.unwrap_or_default(), to, timestamp }.into()
+    } else {
+        let condition = if_version.map(Condition::Version);
+        Delete { ns, id, key: key.unwrap_or_default(), timestamp, condition }.into()
+    };
+    flags.send(session, &session.connect().await?, write).await
+}
+
+fn describe(receipt: &Receipt) -> String {
+    let whole = match receipt.outcome() {
+        Outcome::Applied(_) => format!("applied at {}", receipt.position),
+        Outcome::Superseded(winner) => format!("superseded by a write with timestamp {winner}"),
+        Outcome::Queued(_) => "queued for the core".into(),
+        Outcome::Rejected(cause) => format!("rejected: {cause}"),
+    };
+    let lost = receipt.outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Superseded(_)));
+    match (receipt.outcomes.len(), lost.count()) {
+        (1, _) => whole,
+        (all, 0) => format!("{whole} ({all} operations)"),
+        (all, lost) => format!("{whole} ({all} operations, {lost} superseded)"),
+    }
+}
+
+fn as_json(receipt: &Receipt) -> serde_json::Value {
+    let outcome = receipt.outcome();
+    let mut object = json!({
+        "outcome": outcome.name(),
+        "position": receipt.position,
+        "outcomes": receipt.outcomes.iter().map(Outcome::name).collect::<Vec<_>>(),
+    });
+    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) = outcome {
+        object["timestamp"] = json!(time);
+    }
+    if let Some(version) = receipt.version {
+        object["version"] = json!(version);
+    }
+    if let Some(entry) = receipt.entry {
+        object["entry"] = json!(entry);
+    }
+    object
+}

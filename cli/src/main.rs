@@ -1,0 +1,64 @@
+//! The `foreshore` command: it runs nodes, and talks to them through the public `Db` alone.
+//!
+//! Results go to stdout and everything else to stderr. The exit code follows the kind of error.
+
+mod command;
+mod config;
+mod flags;
+mod grammar;
+mod input;
+mod item_json;
+mod output;
+mod plugin_build;
+mod session;
+mod table;
+mod transfer;
+
+use std::process::ExitCode;
+
+use foreshore::{Error, ErrorKind, Result};
+use tokio::runtime::Builder;
+
+use crate::grammar::Invocation;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    match grammar::parse(std::env::args_os().collect()).and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error}"));
+            ExitCode::from(exit_code(error.kind()))
+        }
+    }
+}
+
+fn run(Invocation { command, session }: Invocation) -> Result<()> {
+    // A client is done sooner than a pool of threads would pay for itself.
+    let mut builder =
+        if command.serves() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    let runtime = builder
+        .enable_all()
+        .build()
+        .map_err(|cause| Error::internal(format!("cannot start the async runtime: {cause}")))?;
+    let result = runtime.block_on(async move {
+        let result = command.run(&session).await;
+        session.close().await;
+        result
+    });
+    // A thread may still be waiting on stdin.
+    runtime.shutdown_background();
+    result
+}
+
+fn exit_code(kind: ErrorKind) -> u8 {
+    match kind {
+        ErrorKind::Invalid => 2,
+        ErrorKind::NotFound => 3,
+        ErrorKind::ConditionFailed => 4,
+        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown => 5,
+        ErrorKind::Denied => 6,
+        _ => 1,
+    }
+}

@@ -1,0 +1,64 @@
+//! The flags that every command takes: which node to talk to, how patiently, and how to answer.
+
+use std::cell::OnceCell;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use foreshore::units::parse_duration;
+use foreshore::{Db, Error, Result};
+
+use crate::output;
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Session {
+    /// Who to talk to, and as whom: a running node's data folder, or a profile made by `login`
+    #[arg(long, global = true, env = "FORESHORE_NODE", value_name = "DIR")]
+    node: Option<PathBuf>,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// How long to wait for each answer [default: 10s, longer for sync and compact]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    #[arg(skip)]
+    opened: OnceCell<Db>,
+}
+
+impl Session {
+    pub fn node(&self) -> Result<&Path> {
+        self.node.as_deref().ok_or_else(|| {
+            Error::invalid(
+                "no node is chosen: pass --node DIR or set FORESHORE_NODE, naming a running \
+                 node's data folder or the folder of a `login`",
+            )
+        })
+    }
+
+    pub async fn connect(&self) -> Result<Db> {
+        let db = match self.timeout {
+            Some(timeout) => Db::connect_within(self.node()?, timeout).await?,
+            None => Db::connect(self.node()?).await?,
+        };
+        Ok(self.opened.get_or_init(|| db).clone())
+    }
+
+    /// For work that takes long: `timeout` holds unless the user gave one.
+    pub async fn connect_patiently(&self, timeout: Duration) -> Result<Db> {
+        Ok(self.connect().await?.with_timeout(self.timeout.unwrap_or(timeout)))
+    }
+
+    /// Says goodbye, so that the node need not wait for the connection to time out.
+    pub async fn close(self) {
+        if let Some(db) = self.opened.into_inner() {
+            db.close().await;
+        }
+    }
+
+    /// Prints a result of one line, in the form that was asked for.
+    pub fn report(&self, text: impl Display, object: serde_json::Value) -> Result<()> {
+        if self.json { output::json(&object) } else { output::line(text) }
+    }
+}
