@@ -6,6 +6,7 @@ use bytes::Bytes;
 use foreshore_engine::{Once, Txn};
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::{Cluster, PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
+use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{
     Delete, Error, Grant, Item, Namespace, Position, Priority, Put, RequestId, Result, Rule, Scope,
     Timestamp, Value, Write, json, limits,
@@ -13,8 +14,8 @@ use foreshore_model::{
 use foreshore_serve::{Ask, Node, blocking};
 use foreshore_state::{Entry, Snapshot};
 
-use crate::members;
 use crate::node::CoreNode;
+use crate::{members, sweeper};
 
 /// The hash of a component that has compiled, and its functions.
 type Checked = (String, Vec<String>);
@@ -40,6 +41,14 @@ impl CoreNode {
             })
         });
         Ok(evaluated.await?.position)
+    }
+
+    pub async fn inquire(self: &Arc<Self>, inquiry: Inquiry, ask: Ask) -> Result<Finding> {
+        match inquiry {
+            Inquiry::Compact { ns } => {
+                sweeper::compact(self, ns, ask.deadline).await.map(Finding::Compacted)
+            }
+        }
     }
 
     /// Compiles the component, so that what cannot run is refused now and not at its first call.
@@ -69,7 +78,7 @@ impl CoreNode {
         blocking(move || {
             view.reader(Timestamp::MIN)
                 .load(view.catalog().namespace(PLUGIN_NAMESPACE)?, &mut stored)?;
-            node.calls.functions.check(&stored.value)
+            node.calls.plugins.check(&stored.value)
         })
         .await
     }

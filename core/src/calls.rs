@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use foreshore_engine::{Functions, Once, Run};
+use foreshore_engine::{Once, Plugins, Run};
 use foreshore_model::catalog::Member;
 use foreshore_model::{Call, CallResult, Error, Priority, Result};
 use foreshore_serve::{Ask, Node, blocking};
@@ -23,7 +24,7 @@ const LOCKS: usize = 1 << 14;
 const LOCKS_PER_CALL: usize = 16;
 
 pub(crate) struct Calls {
-    pub functions: Functions,
+    pub plugins: Plugins,
     running: Arc<Semaphore>,
     turns: parking_lot::Mutex<HashMap<[String; 3], Weak<Semaphore>>>,
     locks: Box<[Mutex<()>]>,
@@ -38,9 +39,9 @@ struct Held<'a> {
 }
 
 impl Calls {
-    pub fn new() -> Result<Self> {
+    pub fn new(dir: &Path) -> Result<Self> {
         Ok(Self {
-            functions: Functions::new()?,
+            plugins: Plugins::new(dir)?,
             running: Arc::new(Semaphore::new(RUNNING)),
             turns: parking_lot::Mutex::default(),
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
@@ -136,7 +137,7 @@ impl CoreNode {
         let (node, call, caller) = (self.clone(), call.clone(), ask.caller.member.clone());
         blocking(move || {
             let _while_running = (turn, slot);
-            node.calls.functions.run(node.view(), &caller, &call, node.now())
+            node.calls.plugins.run(node.view(), &caller, &call, node.now())
         })
         .await
     }

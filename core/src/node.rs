@@ -18,12 +18,12 @@ use foreshore_wire::{Authority, ChunkId, Client, Delivery, Enrol, Enrolled, Repl
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use crate::CoreOptions;
 use crate::calls::Calls;
 use crate::members::Sightings;
 use crate::raft::Consensus;
 use crate::rocks::RocksSnapshot;
 use crate::sequencer::{Inbox, SYSTEM};
-use crate::{CoreOptions, sweeper};
 
 /// How long the core's own work may wait for the sequencer.
 pub(crate) const OWN_PATIENCE: Duration = Duration::from_mins(1);
@@ -55,7 +55,7 @@ impl CoreNode {
             views: consensus.views(),
             consensus,
             authority,
-            calls: Calls::new()?,
+            calls: Calls::new(&options.dir)?,
             sightings: Sightings::default(),
             member: Arc::new(member.clone()),
             dir: options.dir.clone(),
@@ -243,9 +243,7 @@ impl Node for CoreNode {
                 Reply::Position(self.administer(*change, request, ask).await?)
             }
             Request::Invite(invite) => Reply::Ticket(self.invite(*invite, ask).await?.to_string()),
-            Request::Compact { ns } => {
-                Reply::Count(sweeper::compact(self, ns, ask.deadline).await?)
-            }
+            Request::Inquiry(inquiry) => Reply::Finding(self.inquire(inquiry, ask).await?),
             Request::Members => {
                 Reply::Members(self.sightings.of(self.view().catalog(), self.now()))
             }

@@ -32,7 +32,8 @@ impl Cluster {
 
     /// With further flags for `foreshore core`.
     pub async fn start_with(args: &[&str]) -> Self {
-        let dir = tempfile::Builder::new().prefix("foreshore-").tempdir().expect("a temporary folder");
+        let dir =
+            tempfile::Builder::new().prefix("foreshore-").tempdir().expect("a temporary folder");
         let core = Process::core(dir.path().join("core"), args);
         Self { admin: core.db().await, core, dir }
     }
@@ -44,7 +45,10 @@ impl Cluster {
 
     /// Creates a JSON namespace.
     pub async fn namespace(&self, name: &str, mode: Mode) {
-        self.admin.create_namespace(NewNamespace::new(name).mode(mode)).await.expect("the namespace is created");
+        self.admin
+            .create_namespace(NewNamespace::new(name).mode(mode))
+            .await
+            .expect("the namespace is created");
     }
 
     pub async fn ticket(&self, name: &str, role: Role, grant: Grant) -> String {
@@ -54,7 +58,10 @@ impl Cluster {
     /// Logs a new client in, at the core or at `address`. Its profile is at [`Cluster::path`].
     pub async fn client(&self, name: &str, grant: Grant, address: Option<&str>) -> Db {
         let ticket = self.ticket(name, Role::Client, grant).await;
-        Db::login(&ticket, self.path(name), address).await.expect("the client logs in").with_timeout(PATIENCE)
+        Db::login(&ticket, self.path(name), address)
+            .await
+            .expect("the client logs in")
+            .with_timeout(PATIENCE)
     }
 
     /// Starts a new edge daemon with further flags, without waiting for its copy.
@@ -70,7 +77,10 @@ impl Cluster {
 
     /// Starts a new edge in this process, and waits until it has caught up.
     pub async fn embedded(&self, name: &str, grant: Grant) -> Db {
-        let db = Db::open(self.edge_options(name, grant).await).await.expect("the edge opens").with_timeout(PATIENCE);
+        let db = Db::open(self.edge_options(name, grant).await)
+            .await
+            .expect("the edge opens")
+            .with_timeout(PATIENCE);
         db.sync().await.expect("the edge syncs");
         db
     }

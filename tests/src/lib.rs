@@ -19,13 +19,19 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The `foreshore` binary of the same build as this program.
 pub fn binary() -> PathBuf {
     let program = std::env::current_exe().expect("this program has a path");
-    let found = program.ancestors().skip(1).take(2).map(|dir| dir.join("foreshore")).find(|it| it.is_file());
+    let found = program
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|dir| dir.join("foreshore"))
+        .find(|it| it.is_file());
     found.expect("the foreshore binary has not been built; use ./x")
 }
 
 /// A built plugin, such as `counter`.
 pub fn plugin(name: &str) -> PathBuf {
-    let beside_binary = || binary().ancestors().nth(2).expect("it is in a target folder").join("plugins");
+    let beside_binary =
+        || binary().ancestors().nth(2).expect("it is in a target folder").join("plugins");
     let folder = std::env::var_os("FORESHORE_PLUGINS").map_or_else(beside_binary, PathBuf::from);
     let path = folder.join(name).with_extension("wasm");
     assert!(path.is_file(), "{} has not been built; use ./x", path.display());

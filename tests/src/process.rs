@@ -33,9 +33,11 @@ impl Process {
     }
 
     fn spawn(kind: &'static str, dir: &Path, args: &[&str]) -> Self {
-        let free_port = if args.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
+        let free_port =
+            if args.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
         let args = args.iter().chain(free_port).map(|arg| (*arg).to_owned()).collect();
-        let mut process = Self { dir: dir.into(), args, address: ([127, 0, 0, 1], 0).into(), kind, child: None };
+        let mut process =
+            Self { dir: dir.into(), args, address: ([127, 0, 0, 1], 0).into(), kind, child: None };
         process.start();
         process
     }
@@ -43,15 +45,23 @@ impl Process {
     /// Starts it with the same command line as before, and waits until it is ready.
     pub fn start(&mut self) {
         assert!(self.child.is_none(), "it is running already");
-        let log = File::options().create(true).append(true).open(self.log_path()).expect("the log opens");
+        let log =
+            File::options().create(true).append(true).open(self.log_path()).expect("the log opens");
         let mut command = Command::new(crate::binary());
         command.args([self.kind, "--data"]).arg(&self.dir).args(&self.args);
         let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn();
-        let stdout = self.child.insert(child.expect("foreshore starts")).stdout.as_mut().expect("it is piped");
+        let stdout = self
+            .child
+            .insert(child.expect("foreshore starts"))
+            .stdout
+            .as_mut()
+            .expect("it is piped");
         let mut line = String::new();
         BufReader::new(stdout).read_line(&mut line).expect("its output is text");
-        let address = line.trim_end().strip_prefix("ready ").and_then(|address| address.parse().ok());
-        self.address = address.unwrap_or_else(|| panic!("the {} did not start:\n{}", self.kind, self.log()));
+        let address =
+            line.trim_end().strip_prefix("ready ").and_then(|address| address.parse().ok());
+        self.address =
+            address.unwrap_or_else(|| panic!("the {} did not start:\n{}", self.kind, self.log()));
     }
 
     /// `kill -9`.
@@ -66,7 +76,12 @@ impl Process {
     pub fn stop(&mut self) {
         self.signal(Signal::TERM);
         let status = self.child.take().and_then(|mut child| child.wait().ok());
-        assert!(status.is_some_and(|it| it.success()), "the {} ended with {status:?}:\n{}", self.kind, self.log());
+        assert!(
+            status.is_some_and(|it| it.success()),
+            "the {} ended with {status:?}:\n{}",
+            self.kind,
+            self.log()
+        );
     }
 
     /// Freezes it, with its sockets open.
@@ -79,7 +94,8 @@ impl Process {
     }
 
     fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.child.as_ref().expect("it is running")), signal).expect("it is ours");
+        kill_process(Pid::from_child(self.child.as_ref().expect("it is running")), signal)
+            .expect("it is ours");
     }
 
     pub fn pid(&self) -> u32 {

@@ -3,28 +3,19 @@
 //! A function runs on a view, away from the sequencer, and leaves a record of what it read and what
 //! it would write. The sequencer commits the writes only if nothing read has changed since.
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::{Component, Invocation, Limits, Sandbox, Transaction};
-use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
+use foreshore_host::{Invocation, Transaction};
+use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
     Call, Error, Get, Grant, Item, Op, Page, Position, Query, Result, Timestamp, Version, Write,
     limits,
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
-use parking_lot::Mutex;
 
-use crate::Txn;
-
-/// Compiles each deployed component once, when it is first needed, and runs its functions.
-pub struct Functions {
-    sandbox: Sandbox,
-    /// By hash.
-    compiled: Mutex<HashMap<String, Arc<OnceLock<Result<Component>>>>>,
-}
+use crate::{Plugins, Txn};
 
 /// What one run of a function read, wrote and returned.
 #[derive(Debug)]
@@ -40,21 +31,7 @@ pub struct Run {
     ranges: Vec<KeyRange>,
 }
 
-impl Functions {
-    pub fn new() -> Result<Self> {
-        Ok(Self { sandbox: Sandbox::new(Limits::default())?, compiled: Mutex::default() })
-    }
-
-    /// Checks a component that is about to be deployed. Returns its hash and its functions. Blocks.
-    pub fn check(&self, component: &[u8]) -> Result<(String, Vec<String>)> {
-        limits::PLUGIN.check(component.len())?;
-        let (hash, compiled) =
-            (blake3::hash(component).to_string(), self.sandbox.compile(component)?);
-        let functions = compiled.functions().to_vec();
-        self.compiled.lock().insert(hash.clone(), Arc::new(Ok(compiled).into()));
-        Ok((hash, functions))
-    }
-
+impl Plugins {
     /// Blocks for as long as the function runs.
     pub fn run<S: Snapshot + Send + Sync + 'static>(
         &self,
@@ -64,7 +41,6 @@ impl Functions {
         now: Timestamp,
     ) -> Result<Run> {
         let plugin = view.catalog().plugin(&call.plugin)?.clone();
-        let component = self.component(&view, &plugin)?;
         let time = now.max(view.replica.time.next());
         let invocation = Invocation {
             plugin: call.plugin.clone(),
@@ -79,37 +55,19 @@ impl Functions {
             value: Bytes::new(),
             position,
             grant: reach(&plugin, &caller.grant),
-            plugin,
+            plugin: plugin.clone(),
             write: Write::new(),
             items: Vec::new(),
             ranges: Vec::new(),
         };
         let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, time);
-        let (value, Recorder { run, .. }) =
-            component.call(invocation, Recorder { view, txn, run, written: 0 });
+        let (value, Recorder { run, .. }) = self.invoke(
+            &view,
+            &plugin,
+            invocation,
+            Recorder { view: view.clone(), txn, run, written: 0 },
+        )?;
         Ok(Run { value: value?, ..run })
-    }
-
-    fn component<S: Snapshot>(&self, view: &View<S>, plugin: &Plugin) -> Result<Component> {
-        let slot = {
-            let mut compiled = self.compiled.lock();
-            let deployed = &view.catalog().plugins;
-            // Room for as many old and half-deployed versions as there are current ones.
-            if compiled.len() > 2 * deployed.len() {
-                compiled.retain(|hash, _| deployed.values().any(|plugin| plugin.hash == *hash));
-            }
-            compiled.entry(plugin.hash.clone()).or_default().clone()
-        };
-        let compile = || {
-            let (reader, ns) =
-                (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
-            let stored = reader.get(ns, &plugin_record(&plugin.name), plugin.hash.as_bytes())?;
-            let mut stored =
-                stored.ok_or_else(|| Error::internal("a deployed plugin has no component"))?;
-            reader.load(ns, &mut stored)?;
-            self.sandbox.compile(&stored.value)
-        };
-        slot.get_or_init(compile).clone()
     }
 }
 

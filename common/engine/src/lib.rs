@@ -8,6 +8,8 @@ mod chore;
 #[cfg(feature = "plugins")]
 mod function;
 mod once;
+#[cfg(feature = "plugins")]
+mod plugins;
 mod queue;
 mod stamp;
 mod sweep;
@@ -17,8 +19,10 @@ mod watch;
 mod write;
 
 #[cfg(feature = "plugins")]
-pub use function::{Functions, Run};
+pub use function::Run;
 pub use once::{Once, Remembered};
+#[cfg(feature = "plugins")]
+pub use plugins::Plugins;
 pub use queue::{is_queueable, pending_effects, prepare_to_queue};
 pub use stamp::settle;
 pub use sweep::Sweeper;

@@ -2,15 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Grant, Role, Scopes, Timestamp};
-
-/// Holds each plugin's component: record `NAME/`, keyed by the component's hash.
-pub const PLUGIN_NAMESPACE: &str = "$plugins";
-
-/// The record of [`PLUGIN_NAMESPACE`] for a plugin. The slash keeps one name from prefixing another.
-pub fn plugin_record(plugin: &str) -> String {
-    format!("{plugin}/")
-}
+pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
+use crate::{Grant, Role, Timestamp};
 
 /// Facts about the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,27 +34,4 @@ pub struct Invitation {
     pub expires_at: Timestamp,
     pub uses: u32,
     pub used: u32,
-}
-
-/// A deployed plugin.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plugin {
-    pub name: String,
-    /// The BLAKE3 hash of the component, in hex.
-    pub hash: String,
-    pub functions: Vec<String>,
-    pub settings: PluginSettings,
-    pub deployed_at: Timestamp,
-}
-
-/// What a plugin may touch, and what it is told.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PluginSettings {
-    pub read: Scopes,
-    pub write: Scopes,
-    /// Do not also hold calls to the caller's grant.
-    pub as_owner: bool,
-    /// JSON.
-    pub config: Option<String>,
 }

@@ -17,6 +17,7 @@ pub mod limits;
 pub mod merge;
 mod namespace;
 mod op;
+pub mod plugin;
 mod position;
 mod read;
 mod scope;

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{
     Call, CallResult, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace, OutboxEntry,
     Page, Position, Query, ReadLevel, Receipt, Report, RequestId, Role, Scopes, Status, Timestamp,
@@ -156,10 +157,8 @@ pub enum Request {
     },
     /// Answered by [`Reply::Ticket`].
     Invite(Box<Invite>),
-    /// Sweeps a namespace now. Answered by [`Reply::Count`], the rows freed.
-    Compact {
-        ns: String,
-    },
+    /// Answered by [`Reply::Finding`].
+    Inquiry(Inquiry),
     /// Lists the writes in an edge's outbox, or those rejected, after an entry. Answered by
     /// [`Reply::Outbox`].
     Outbox {
@@ -257,6 +256,7 @@ pub enum Reply {
     Members(Vec<MemberStatus>),
     Status(Box<Status>),
     Ticket(String),
+    Finding(Finding),
     Count(u64),
     /// Empty at the end of the list.
     Outbox(Vec<OutboxEntry>),

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
+use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Rule, limits};
 use foreshore_wire::{Reply, Request};
 
@@ -33,7 +34,7 @@ impl Db {
 
     /// Waits for the sweeper to free all that it can. Returns how many rows of `ns` that freed.
     pub async fn compact(&self, ns: &str) -> Result<u64> {
-        payload!(self.request(Request::Compact { ns: ns.into() }).await?, Reply::Count(rows) => rows)
+        payload!(self.request(Request::Inquiry(Inquiry::Compact { ns: ns.into() })).await?, Reply::Finding(Finding::Compacted(rows)) => rows)
     }
 
     /// Makes a ticket. Whoever holds it can become the member, so keep it as a secret.

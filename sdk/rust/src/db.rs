@@ -273,7 +273,7 @@ impl Db {
             Ok(reply) => self.saw(position_in(reply)),
             // What the handle saw may be gone for good. It has been told so, and can now go on.
             Err(error) if error.kind() == ErrorKind::HistoryLost => {
-                drop(self.shared.seen.lock().take_if(|now| Some(*now) == seen))
+                self.shared.seen.lock().take_if(|now| Some(*now) == seen);
             }
             Err(_) => {}
         }

@@ -28,8 +28,13 @@ async fn the_same_program_runs_on_a_core_an_edge_daemon_and_an_embedded_edge() {
     let cluster = Cluster::start().await;
     cluster.namespace("serial", Mode::Serial).await;
     cluster.namespace("stamped", Mode::Timestamp).await;
-    let settings = PluginSettings { read: scopes("serial"), write: scopes("serial"), ..Default::default() };
-    cluster.admin.deploy("counter", std::fs::read(plugin("counter")).unwrap().into(), settings).await.unwrap();
+    let settings =
+        PluginSettings { read: scopes("serial"), write: scopes("serial"), ..Default::default() };
+    cluster
+        .admin
+        .deploy("counter", std::fs::read(plugin("counter")).unwrap().into(), settings)
+        .await
+        .unwrap();
 
     use_it(&cluster.client("client", Grant::everything(), None).await, "remote").await;
     let daemon = cluster.edge("daemon", Grant::everything(), &[]).await;
