@@ -2,6 +2,7 @@
 //!
 //! Results go to stdout and everything else to stderr. The exit code follows the kind of error.
 
+mod authoring;
 mod command;
 mod config;
 mod flags;
@@ -9,7 +10,6 @@ mod grammar;
 mod input;
 mod item_json;
 mod output;
-mod plugin_build;
 mod session;
 mod table;
 mod transfer;

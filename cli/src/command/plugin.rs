@@ -13,17 +13,12 @@ use crate::flags::AccessFlags;
 use crate::item_json::compact;
 use crate::session::Session;
 use crate::table::Table;
-use crate::{input, output, plugin_build};
+use crate::{authoring, input, output};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Compile a Rust plugin, or a workspace of them, into components
-    Build {
-        dir: PathBuf,
-        /// Where to leave NAME.wasm
-        #[arg(long, value_name = "DIR")]
-        out: Option<PathBuf>,
-    },
+    #[command(flatten)]
+    Authoring(authoring::Command),
     /// Install a component under a name, or replace the one that has it
     Deploy(DeployArgs),
     /// List the deployed plugins
@@ -61,11 +56,7 @@ pub struct CallArgs {
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
-        Command::Build { dir, out } => {
-            return plugin_build::build(&dir, out.as_deref())?.iter().try_for_each(|file| {
-                session.report(file.display(), json!({"file": file.to_string_lossy()}))
-            });
-        }
+        Command::Authoring(command) => return authoring::run(session, command).await,
         Command::List => return list(session, session.connect().await?.plugins().await?),
         Command::Deploy(DeployArgs { name, file, access, as_owner, config }) => {
             let component = input::read_file(&file, limits::PLUGIN)?.into();
