@@ -157,7 +157,7 @@ impl<N: Node> Acceptor<N> {
     /// None for a peer that only came to enrol.
     async fn greet(&self, mut handshake: Handshake) -> Result<Option<(Identity, Accepted)>> {
         let node = &self.service.node;
-        let refusal = match (handshake.hello.enrol.take(), handshake.peer.take()) {
+        let refusal = match (handshake.hello.enrol.take(), handshake.peer.clone()) {
             (Some(enrol), _) => match node.enrol(enrol).await {
                 Ok(enrolled) => {
                     handshake.enrolled(enrolled).await;
