@@ -65,9 +65,8 @@ async fn load(
 ) -> Result<Tally> {
     let (options, shown) = (args.options.clone(), display.clone());
     let open = move || {
-        let bytes = shown.bar.wrap_read(file);
         let notify: Notify = Rc::new(move |note| shown.note(&note));
-        Reader::open(bytes, &namespace, &options, &notify)
+        Reader::open(file, &namespace, &options, &notify)
     };
     let batching = Batching { rate: args.rate, collect_rejects: args.rejects.is_some() };
     let (batches, preamble) = Batches::start(open, batching)
@@ -139,7 +138,8 @@ impl Observer for Display {
         self.bar.suspend(|| writeln!(io::stderr(), "{}: {note}", self.name).ok());
     }
 
-    fn advanced(&self, tally: &Tally) {
+    fn advanced(&self, tally: &Tally, file_bytes: u64) {
+        self.bar.set_position(file_bytes);
         self.bar.set_message(match tally.rejected {
             0 => format!("{} rows", HumanCount(tally.rows)),
             rejected => {

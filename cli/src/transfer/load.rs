@@ -25,7 +25,8 @@ const SHOWN_REJECTS: u64 = 5;
 
 pub trait Observer {
     fn note(&self, note: &str);
-    fn advanced(&self, tally: &Tally);
+    /// The rows in the first `file_bytes` have been dealt with.
+    fn advanced(&self, tally: &Tally, file_bytes: u64);
 }
 
 pub struct Load<'a> {
@@ -149,6 +150,8 @@ impl<'a> Load<'a> {
 
     fn settle(&mut self, mut batch: Batch, receipt: Option<Result<Receipt>>) {
         let mut rejects = std::mem::take(&mut batch.rejects);
+        let ends = batch.origins.last().into_iter().chain(rejects.last().map(|(origin, _)| origin));
+        let end = ends.map(|origin| origin.end).max();
         let mut outcomes = Vec::new();
         match receipt {
             None => {}
@@ -194,7 +197,9 @@ impl<'a> Load<'a> {
             }
             self.tally.count(&Outcome::Rejected(error));
         }
-        self.observer.advanced(&self.tally);
+        if let Some(end) = end {
+            self.observer.advanced(&self.tally, end);
+        }
     }
 }
 

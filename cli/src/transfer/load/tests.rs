@@ -64,7 +64,7 @@ impl Node {
 
 impl Observer for Node {
     fn note(&self, _: &str) {}
-    fn advanced(&self, _: &Tally) {}
+    fn advanced(&self, _: &Tally, _: u64) {}
 }
 
 #[tokio::test]

@@ -4,7 +4,9 @@
 //! byte that is not ASCII, however late it comes. Bytes that then do not fit the encoding are
 //! passed on as invalid UTF-8, and cost only their row.
 
+use std::cell::Cell;
 use std::io::{self, Cursor, Read};
+use std::rc::Rc;
 
 use bytes::BytesMut;
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
@@ -36,8 +38,17 @@ enum State {
     Converting(Decoder),
 }
 
+struct Counted<R>(R, Rc<Cell<u64>>);
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|len| self.1.update(|count| count + *len as u64))
+    }
+}
+
 pub struct Decoded {
     source: Box<dyn Read>,
+    file_bytes: Rc<Cell<u64>>,
     /// Read, and not yet converted.
     piece: Vec<u8>,
     state: State,
@@ -50,8 +61,10 @@ impl Decoded {
         named: Option<&'static Encoding>,
         notify: Notify,
     ) -> Result<Self> {
-        let source = Box::new(source);
-        let mut this = Self { source, piece: Vec::new(), state: State::AsciiSoFar, notify };
+        let file_bytes = Rc::default();
+        let source = Box::new(Counted(source, Rc::clone(&file_bytes)));
+        let mut this =
+            Self { source, file_bytes, piece: Vec::new(), state: State::AsciiSoFar, notify };
         this.read_piece()?;
         if this.piece.starts_with(GZIP) {
             let packed = Cursor::new(std::mem::take(&mut this.piece)).chain(this.source);
@@ -67,6 +80,11 @@ impl Decoded {
             this.state = State::reading(encoding);
         }
         Ok(this)
+    }
+
+    /// How much of the file, as it is stored, has been read.
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes.get()
     }
 
     /// Appends some more of the text, and returns whether any may follow.

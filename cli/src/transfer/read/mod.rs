@@ -52,6 +52,8 @@ pub type Notify = Rc<dyn Fn(String)>;
 #[derive(Clone, Debug)]
 pub struct Origin {
     pub line: u64,
+    /// About where it ends in the file as that is stored, compressed or not.
+    pub end: u64,
     pub text: Bytes,
 }
 

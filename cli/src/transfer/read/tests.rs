@@ -352,6 +352,15 @@ fn rows_that_straddle_the_window_are_whole() {
 }
 
 #[test]
+fn progress_follows_the_rows_and_not_the_reading_ahead() {
+    let text = format!("id\n{}", "row\n".repeat(1_000));
+    for file in [text.clone().into_bytes(), gzip(&utf16(&text, u16::to_le_bytes))] {
+        let halfway = rows(&file, "--id id").unwrap()[499].0.end;
+        assert!(halfway.abs_diff(file.len() as u64 / 2) <= 2, "{halfway} of {}", file.len());
+    }
+}
+
+#[test]
 fn exported_items_are_restored_with_their_times() {
     let (timestamp, expiry) = (Timestamp::from_micros(1_700_000_000), Timestamp::from_micros(9));
     let lasting = Item {

@@ -13,13 +13,22 @@ pub struct Text {
     source: Decoded,
     window: BytesMut,
     ended: bool,
+    /// The bytes of text behind the window.
+    passed: u64,
     line: u64,
     after_return: bool,
 }
 
 impl Text {
     pub fn new(source: Decoded) -> Self {
-        Self { source, window: BytesMut::new(), ended: false, line: 1, after_return: false }
+        Self {
+            source,
+            window: BytesMut::new(),
+            ended: false,
+            passed: 0,
+            line: 1,
+            after_return: false,
+        }
     }
 
     pub fn line(&self) -> u64 {
@@ -59,14 +68,15 @@ impl Text {
 
     pub fn take(&mut self, len: usize) -> Origin {
         let line = self.line;
-        self.count_lines(len);
+        self.pass(len);
         let text = self.window.split_to(len);
         let text = if len < SHARED_FROM { Bytes::copy_from_slice(&text) } else { text.freeze() };
-        Origin { line, text }
+        let share = self.passed as f64 / (self.passed + self.window.len() as u64) as f64;
+        Origin { line, end: (share * self.source.file_bytes() as f64) as u64, text }
     }
 
     pub fn skip(&mut self, len: usize) {
-        self.count_lines(len);
+        self.pass(len);
         self.window.advance(len);
     }
 
@@ -81,7 +91,8 @@ impl Text {
         }
     }
 
-    fn count_lines(&mut self, len: usize) {
+    fn pass(&mut self, len: usize) {
+        self.passed += len as u64;
         for &byte in &self.window[..len] {
             self.line += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));
             self.after_return = byte == b'\r';
