@@ -16,7 +16,7 @@ const CONFIG: Limit = Limit { what: "config file", unit: "bytes", max: 8 << 20 }
 
 /// The flags of `node` that the file sets and the command line has not `given`.
 pub fn flags(file: &Path, node: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
-    let text = input::decode(input::read_file(file, CONFIG)?)?;
+    let text = input::read_lines(file, CONFIG)?;
     let refuse = |offset: usize, why: &str| {
         let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
         Error::invalid(format!("{}, line {line}: {why}", file.display()))
@@ -102,10 +102,11 @@ mod tests {
     }
 
     #[test]
-    fn a_file_saved_on_windows_reads_the_same() {
+    fn a_file_reads_the_same_however_it_was_saved() {
         let content = "\u{feff}# shop\r\nfollow = 'café'\r\n";
         let utf16: Vec<u8> = content.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(added(content).unwrap(), "--follow=café");
+        assert_eq!(added(content.replace('\n', "")).unwrap(), "--follow=café");
         assert_eq!(added(utf16).unwrap(), "--follow=café");
     }
 

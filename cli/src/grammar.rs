@@ -34,8 +34,23 @@ fn with_negative_numbers(command: clap::Command) -> clap::Command {
     command.mut_args(allow).mut_subcommands(with_negative_numbers)
 }
 
+/// To clap `-1e-5` is no number. Any word with a hyphen can be let through, but a misspelt flag
+/// would be too, so that is kept for a line that needs it.
+fn grammar_for(words: &[OsString]) -> clap::Command {
+    let has_signed_exponent = |word: &str| {
+        word.starts_with('-') && word[1..].contains(['-', '+']) && word.parse::<f64>().is_ok()
+    };
+    if !words.iter().filter_map(|word| word.to_str()).any(has_signed_exponent) {
+        return grammar();
+    }
+    let allow = |arg: clap::Arg| arg.allow_hyphen_values(true);
+    grammar()
+        .mut_subcommand("put", |put| put.mut_arg("value", allow))
+        .mut_subcommand("call", |call| call.mut_arg("argument", allow))
+}
+
 pub fn parse(mut words: Vec<OsString>) -> Result<Invocation> {
-    let mut matches = grammar().try_get_matches_from(&words).map_err(misuse)?;
+    let mut matches = grammar_for(&words).try_get_matches_from(&words).map_err(misuse)?;
     if let Some((node @ ("core" | "edge"), given)) = matches.subcommand()
         && let Some(file) = given.get_one::<PathBuf>("config").cloned()
     {
@@ -81,7 +96,9 @@ mod tests {
     #[test]
     fn negative_numbers_are_values() {
         assert_eq!(check("put ns -1 -2.5 --key -3 --timestamp -4"), Ok(()));
-        assert_eq!(check("call plugin function -1"), Ok(()));
+        assert_eq!(check("put ns id --key k -1.5e-3 --json"), Ok(()));
+        assert_eq!(check("call plugin function -1e+9"), Ok(()));
+        assert!(check("put ns id --if-absnet").is_err());
     }
 
     #[test]

@@ -53,6 +53,12 @@ pub fn read_file(path: &Path, limit: Limit) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A text file whose lines all end in `\n`, whatever they were saved with.
+pub fn read_lines(path: &Path, limit: Limit) -> Result<String> {
+    let text = decode(read_file(path, limit)?).map_err(|error| error.context(name(path)))?;
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
 /// Whether [`decode`] would leave these bytes as they are.
 pub fn is_plain_utf8(bytes: &[u8]) -> bool {
     marked_encoding(bytes).is_none() && str::from_utf8(bytes).is_ok()

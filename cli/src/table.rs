@@ -15,6 +15,8 @@ pub struct Table {
     /// Until the first row has been printed.
     header: Option<Vec<String>>,
     rows: Vec<Vec<String>>,
+    /// The text in `rows`.
+    bytes: usize,
     /// Columns only ever widen.
     widths: Vec<usize>,
 }
@@ -24,14 +26,22 @@ impl Table {
         let widths = header.iter().map(|name| name.len()).collect();
         Self {
             header: Some(header.iter().map(|name| (*name).into()).collect()),
-            rows: vec![],
+            rows: Vec::new(),
+            bytes: 0,
             widths,
         }
     }
 
+    /// Makes room in the first columns, for rows that will be printed one by one.
+    #[must_use]
+    pub fn widened(mut self, widths: &[usize]) -> Self {
+        self.widths.iter_mut().zip(widths).for_each(|(width, least)| *width = *least.max(width));
+        self
+    }
+
     /// Prints names and values, one pair to a line, leaving out those with no value.
     pub fn print_fields(fields: &[(&str, Option<String>)]) -> Result<()> {
-        let mut table = Self { header: None, rows: Vec::new(), widths: vec![0; 2] };
+        let mut table = Self { header: None, rows: Vec::new(), bytes: 0, widths: vec![0; 2] };
         for (name, value) in fields {
             if let Some(value) = value {
                 table.push([*name, value]);
@@ -44,10 +54,16 @@ impl Table {
     pub fn push(&mut self, cells: impl IntoIterator<Item: AsRef<[u8]>>) {
         let measure = |(cell, width): (_, &mut usize)| {
             let cell = output::escape(AsRef::as_ref(&cell), &[]);
+            self.bytes += cell.len();
             *width = cell.width().min(WIDEST_COLUMN).max(*width);
             cell
         };
         self.rows.push(cells.into_iter().zip(&mut self.widths).map(measure).collect());
+    }
+
+    /// Whether the rows that wait, to be aligned with later ones, are enough to print.
+    pub fn is_full(&self) -> bool {
+        self.bytes >= foreshore::limits::PAGE_BYTES
     }
 
     /// Prints the rows added since the last time.
@@ -57,7 +73,7 @@ impl Table {
 
     fn render(&mut self) -> String {
         let header = self.header.take_if(|_| !self.rows.is_empty());
-        let mut text = String::new();
+        let mut text = String::with_capacity(std::mem::take(&mut self.bytes));
         for row in header.into_iter().chain(self.rows.drain(..)) {
             let mut gap = 0;
             for (cell, width) in row.iter().zip(&self.widths) {

@@ -41,8 +41,7 @@ pub struct BatchArgs {
 
 pub async fn run(session: &Session, args: BatchArgs) -> Result<()> {
     let name = input::name(&args.file);
-    let text = input::read_file(&args.file, FILE)?;
-    let text = input::decode(text).map_err(|error| error.context(&name))?;
+    let text = input::read_lines(&args.file, FILE)?;
     let db = session.connect().await?;
     let mut batch = Batch::default();
     for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {

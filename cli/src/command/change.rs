@@ -100,6 +100,7 @@ pub fn table(with_previous: bool) -> Table {
     let columns =
         ["POSITION", "TIME", "BY", "CHANGE", "NAMESPACE", "ID", "KEY", "VALUE", "PREVIOUS"];
     Table::new(&columns[..columns.len() - usize::from(!with_previous)])
+        .widened(&[22, 27, 8, 14, 9, 8])
 }
 
 pub fn row(origin: &Origin, change: &Change) -> Vec<Vec<u8>> {

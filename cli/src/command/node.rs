@@ -100,7 +100,7 @@ pub async fn core(CoreArgs { node, listen, advertise }: CoreArgs) -> Result<()> 
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
 
-    start_logging("warn,foreshore=info")?;
+    start_logging("info")?;
     let mut stop = Stop::on(&[])?;
     let Some(core) = stop.unless_asked(Core::start(options)).await.transpose()? else {
         return Ok(());
@@ -112,7 +112,7 @@ pub async fn core(CoreArgs { node, listen, advertise }: CoreArgs) -> Result<()> 
 
 pub async fn edge(args: EdgeArgs) -> Result<()> {
     let EdgeArgs { node, join, follow, upstream, listen, outbox_limit } = args;
-    start_logging("warn,foreshore=info")?;
+    start_logging("info")?;
     let mut options = EdgeOptions::new(node.data()?);
     // A spent ticket's file may well have been removed, and the same command must still restart.
     options.ticket = join.and_then(|join| {
@@ -140,10 +140,12 @@ fn announce(address: SocketAddr) {
     let _ = writeln!(io::stdout(), "ready {address}");
 }
 
-/// Logs to stderr what `FORESHORE_LOG` selects, or else `default`.
-pub fn start_logging(default: &str) -> Result<()> {
+/// Logs to stderr what `FORESHORE_LOG` selects, or else Foreshore's own events from `level` up.
+pub fn start_logging(level: &str) -> Result<()> {
+    // openraft warns of routine things, such as a vote that came late.
+    let default = format!("warn,openraft=error,foreshore={level}");
     let chosen = std::env::var("FORESHORE_LOG").ok().filter(|chosen| !chosen.is_empty());
-    let targets: Targets = (chosen.as_deref().unwrap_or(default).parse())
+    let targets: Targets = (chosen.as_deref().unwrap_or(&default).parse())
         .map_err(|cause| Error::invalid(format!("FORESHORE_LOG: {cause}")))?;
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(targets).init();

@@ -131,7 +131,7 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
         let Some(token) = page.next else { return Ok(()) };
         query.limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
         if query.limit == Some(0) {
-            output::note(format_args!("for more, add --resume {token}"));
+            output::note(format_args!("stopped at the limit; to go on, add --resume {token}"));
             return Ok(());
         }
         query.resume = Some(token);

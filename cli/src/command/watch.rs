@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use clap::Args;
 use foreshore::{
-    Change, Db, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Watch,
+    Change, Db, Error, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Watch,
 };
 use futures::StreamExt;
 
@@ -47,6 +47,9 @@ pub struct LogArgs {
 }
 
 pub async fn watch(session: &Session, args: WatchArgs) -> Result<()> {
+    if args.with_state && args.scope.is_all() {
+        return Err(Error::invalid("--with-state reads one namespace; name it instead of `*`"));
+    }
     let start =
         if args.with_state { Start::State } else { args.from.map_or(Start::Now, Start::After) };
     let watch = Watch { start, previous: args.previous, ..Watch::new(args.scope) };
@@ -66,7 +69,7 @@ async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<
     let mut table = change::table(watch.previous);
     let mut opening = !watch.finite;
     while let Some(event) = events.next().await {
-        let (origin, changes) = match event? {
+        let (origin, changes) = match event.or_else(|error| table.print().and(Err(error)))? {
             Event::State(items) => {
                 let put = |item| Change::Put { ns: watch.scope.ns().into(), item, previous: None };
                 (Origin::State, items.into_iter().map(put).collect())
@@ -95,13 +98,15 @@ async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<
             output::write(&change::json_lines(&origin, &changes, |ns, item| formats.of(ns, item)))?;
         } else {
             changes.iter().for_each(|change| table.push(change::row(&origin, change)));
-            table.print()?;
+            if !watch.finite || table.is_full() {
+                table.print()?;
+            }
             if let Origin::Undone { cause, .. } = origin {
                 output::warn(format_args!("the core rejected a pending write: {cause}"));
             }
         }
     }
-    Ok(())
+    table.print()
 }
 
 /// The format of each namespace met so far.
