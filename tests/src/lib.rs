@@ -5,6 +5,7 @@
 mod cli;
 mod cluster;
 mod process;
+mod proxy;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 pub use cli::{Cli, Output};
 pub use cluster::{Cluster, grant, scopes};
 pub use process::Process;
+pub use proxy::{Conditions, Proxy};
 
 /// How long anything that must happen may take. It is generous, since it is only reached on failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);

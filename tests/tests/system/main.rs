@@ -2,4 +2,7 @@
 //!
 //! It is one binary because each would link the whole of Foreshore again.
 
+mod data;
+mod edges;
+mod plugins;
 mod spine;

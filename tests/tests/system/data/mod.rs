@@ -1,0 +1,1 @@
+//! The data API, load, trust, and files, through real processes.

@@ -1,0 +1,1 @@
+//! Edges: copies, the outbox, relays, forks and fleets.

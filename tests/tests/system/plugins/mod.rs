@@ -1,0 +1,1 @@
+//! Functions and policies, as deployed components.
