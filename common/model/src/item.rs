@@ -19,6 +19,9 @@ pub struct Item {
     /// Written on this edge, and not yet decided by the core.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pending: bool,
+    /// The value is left out: as the read asked, or because a commit kept no more previous values.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub omitted: bool,
     /// Set, in place of `value`, while the value's chunks are still to be fetched. The SDK fetches
     /// them before it hands out an item.
     #[doc(hidden)]
@@ -31,6 +34,12 @@ impl Item {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.value)
             .map_err(|cause| Error::invalid(format!("the value of {:?}: {cause}", self.id)))
+    }
+
+    /// All but the value and the vector.
+    #[must_use]
+    pub fn without_content(self) -> Self {
+        Self { value: Bytes::new(), vector: None, large: None, omitted: true, ..self }
     }
 
     /// About what the item takes in a message; pages are bounded by this.

@@ -54,6 +54,8 @@ pub const RELAY_HOPS: Limit = Limit::new("chain of relays", 32, "hops");
 
 /// A page ends with the item that takes it past this many bytes.
 pub const PAGE_BYTES: usize = 256 * KIB;
+/// How much of the values that it replaces one commit keeps for watchers.
+pub const PREVIOUS_BYTES: usize = 8 * MIB;
 /// What an item or operation weighs beyond its id, key, value and vector.
 pub const ENVELOPE: usize = 96;
 

@@ -46,7 +46,18 @@ impl Cell {
             Value::Inline(bytes) => (bytes, None),
             Value::Large(large) => (Bytes::new(), Some(large)),
         };
-        Some(Item { id, key, value, timestamp, version, expires_at, vector, pending, large })
+        Some(Item {
+            id,
+            key,
+            value,
+            timestamp,
+            version,
+            expires_at,
+            vector,
+            pending,
+            omitted: false,
+            large,
+        })
     }
 
     /// Whether a range delete stamped `tombstone` hides this cell.
