@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::IoSliceMut;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
-use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -15,7 +14,6 @@ use quinn::udp::{RecvMeta, UdpSocketState};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
@@ -332,12 +330,12 @@ impl Socket {
     }
 
     async fn receive(&self, mut each: impl FnMut(SocketAddr, Payloads)) {
-        let watched = AsyncFd::with_interest(self.udp.as_fd(), Interest::READABLE);
+        let watched = self.udp.try_clone().and_then(tokio::net::UdpSocket::from_std);
         let watched = watched.expect("the socket can be polled");
         let mut buffer = vec![0; 1 << 16];
         let mut meta = [RecvMeta::default()];
         loop {
-            let received = watched.async_io(Interest::READABLE, |_| {
+            let received = watched.async_io(Interest::READABLE, || {
                 let buffers = &mut [IoSliceMut::new(&mut buffer)];
                 self.offload.recv((&self.udp).into(), buffers, &mut meta)
             });
