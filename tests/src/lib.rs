@@ -4,6 +4,7 @@
 
 mod cli;
 mod cluster;
+mod interrupt;
 mod process;
 mod proxy;
 
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use cli::{Cli, Output};
 pub use cluster::{Cluster, grant, scopes};
+pub use interrupt::unless_interrupted;
 pub use process::Process;
 pub use proxy::{Conditions, Proxy};
 
