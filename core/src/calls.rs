@@ -8,14 +8,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use foreshore_engine::{Once, Plugins, Run};
+use foreshore_engine::{Once, Plugins, Remembered, Run};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Call, CallResult, Error, Priority, Result};
-use foreshore_serve::{Ask, Node, blocking};
+use foreshore_model::{Call, CallResult, Error, ErrorKind, Made, Priority, Result};
+use foreshore_serve::{Ask, Lane, Node, blocking};
+use foreshore_state::Snapshot;
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use crate::node::CoreNode;
+use crate::sequencer::Sequencer;
 
 const RUNNING: usize = 32;
 /// Well under [`RUNNING`], so that one caller's spinning function leaves room for the rest.
@@ -84,91 +86,118 @@ impl Calls {
     }
 }
 
-fn once<'a>(caller: &Member, call: &'a Call) -> Option<Once<'a>> {
-    Some(Once::new(
-        &caller.name,
-        call.request.as_ref()?,
-        &(&call.plugin, &call.function, &call.argument),
-    ))
+/// A call, by a caller whose grant allows it.
+pub(crate) struct Asked {
+    pub caller: Arc<Member>,
+    pub call: Call,
+    /// For a call from an outbox.
+    pub made: Option<Made>,
 }
+
+/// What the function returned, or why it failed.
+type Verdict = Result<CallResult>;
 
 impl CoreNode {
     pub async fn call(self: &Arc<Self>, call: Call, ask: Ask) -> Result<CallResult> {
-        let (call, mut held) = (Arc::new(call), Held::default());
+        let asked = Asked { caller: ask.caller.member, call, made: None };
+        self.decide(asked, ask.lane, ask.deadline).await?
+    }
+
+    /// Fails if the call could not be decided, and is worth making again.
+    pub async fn decide(
+        self: &Arc<Self>,
+        asked: Asked,
+        lane: Lane,
+        deadline: Instant,
+    ) -> Result<Verdict> {
+        let (asked, mut held) = (Arc::new(asked), Held::default());
         let out_of_time =
             |_| Error::unavailable("the call did not get its turn in time; nothing was written");
         loop {
-            let run =
-                match timeout_at(ask.deadline, self.run(&call, &ask)).await.map_err(out_of_time)? {
-                    Ok(run)
-                        if run.is_read_only()
-                            && self.is_latest()
-                            && !self.has_been_made(&call, &ask)? =>
-                    {
-                        return Ok(CallResult { position: run.position, value: run.value });
-                    }
-                    run => run,
-                };
+            let run = timeout_at(deadline, self.run(&asked)).await.map_err(out_of_time)?;
             if let Ok(run) = &run {
                 if !run.is_read_only() {
                     self.check_room()?;
+                } else if self.is_latest() && !self.needs_an_outcome(&asked)? {
+                    let (position, value) = (run.position, run.value.clone());
+                    return Ok(Ok(CallResult { position, value, entry: None }));
                 }
-                if !timeout_at(ask.deadline, self.calls.lock(run, &mut held))
-                    .await
-                    .map_err(out_of_time)?
-                {
+                let locking = timeout_at(deadline, self.calls.lock(run, &mut held));
+                if !locking.await.map_err(out_of_time)? {
                     continue;
                 }
             }
-            if let Some(result) = self.commit(call.clone(), run, &ask).await? {
-                return Ok(result);
+            let asked = asked.clone();
+            let committed =
+                self.inbox.run(lane, deadline, move |sequencer| asked.commit(run, sequencer));
+            if let Some(verdict) = committed.await? {
+                return Ok(verdict);
             }
         }
     }
 
-    fn has_been_made(&self, call: &Call, ask: &Ask) -> Result<bool> {
-        let Some(once) = once(&ask.caller.member, call) else { return Ok(false) };
-        Ok(once.recall(&self.view(), self.now())?.is_some())
+    /// Whether a call that only read has a first outcome to repeat, or must leave one.
+    fn needs_an_outcome(&self, Asked { caller, call, made }: &Asked) -> Result<bool> {
+        let once = Once::for_call(&caller.name, call);
+        let first = once.map_or(Ok(None), |once| once.recall(&self.view(), self.now()))?;
+        Ok(made.is_some() || first.is_some())
     }
 
-    async fn run(self: &Arc<Self>, call: &Arc<Call>, ask: &Ask) -> Result<Run> {
-        let turn = self.calls.turns(&ask.caller.member, call).acquire_owned().await;
+    async fn run(self: &Arc<Self>, asked: &Arc<Asked>) -> Result<Run> {
+        let turn = self.calls.turns(&asked.caller, &asked.call).acquire_owned().await;
         let slot = self.calls.running.clone().acquire_owned().await;
-        let (node, call, caller) = (self.clone(), call.clone(), ask.caller.member.clone());
+        let (node, asked) = (self.clone(), asked.clone());
         blocking(move || {
-            let _while_running = (turn, slot);
-            node.calls.plugins.run(node.view(), &caller, &call, node.now())
+            let (_while_running, Asked { caller, call, made }) = ((turn, slot), &*asked);
+            node.calls.plugins.run(node.view(), caller, (call, made.as_ref()), node.now())
         })
         .await
     }
+}
 
+impl Asked {
     /// None on a conflict. A failed run comes here too: the failure may be that of a repeat, caused
     /// by the first attempt's own effects.
-    async fn commit(
+    fn commit<S: Snapshot>(
         &self,
-        call: Arc<Call>,
         run: Result<Run>,
-        ask: &Ask,
-    ) -> Result<Option<CallResult>> {
-        let caller = ask.caller.member.clone();
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            if let Ok(run) = &run {
-                let since = if run.has_scanned() {
-                    sequencer.effects_since(run.position)?
-                } else {
-                    Some(Vec::new())
-                };
-                if since
-                    .map_or(Ok(true), |since| run.conflicts(&sequencer.reader(), since.iter()))?
-                {
-                    return Ok(None);
-                }
+        sequencer: &mut Sequencer<S>,
+    ) -> Result<Option<Verdict>> {
+        let (author, queued_id) = (&self.caller.name, self.made.as_ref().map(Made::id));
+        let queued = queued_id.as_ref().map(|id| Once::new(author, id, &()));
+        if let Some(queued) = &queued
+            && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
+        {
+            return Ok(Some(first.into_result()));
+        }
+        if let Ok(run) = &run {
+            let since = match run.has_scanned() {
+                true => sequencer.effects_since(run.position)?,
+                false => Some(Vec::new()),
+            };
+            if since.map_or(Ok(true), |since| run.conflicts(&sequencer.reader(), since.iter()))? {
+                return Ok(None);
             }
-            let once = once(&caller, &call);
-            sequencer.transact(&caller.name, Priority::Foreground, |txn| {
-                txn.once(once.as_ref(), |txn| run?.commit(txn)).map(Some)
-            })
+        }
+        let own = Once::for_call(author, &self.call);
+        let verdict = sequencer.transact(author, Priority::Foreground, |txn| {
+            let result = txn.once(own.as_ref(), |txn| run?.commit(txn))?;
+            match &queued {
+                Some(queued) => txn.once(Some(queued), |_| Ok(result.value)),
+                None => Ok(result),
+            }
         });
-        evaluated.await
+        match (&verdict, &queued) {
+            (Err(error), _) if error.is_transient() || error.kind() == ErrorKind::Internal => {
+                return Err(error.clone());
+            }
+            (Err(error), Some(queued)) => {
+                sequencer.transact(author, Priority::Foreground, |txn| {
+                    txn.remember(queued, &Remembered::Failure(error.clone()))
+                })?
+            }
+            _ => {}
+        }
+        Ok(Some(verdict))
     }
 }

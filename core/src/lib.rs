@@ -7,12 +7,14 @@
 
 mod admin;
 mod calls;
+mod deliveries;
 mod members;
 mod node;
 mod options;
 mod raft;
 mod rocks;
 mod sequencer;
+mod sightings;
 mod sweeper;
 
 use std::net::SocketAddr;
@@ -47,7 +49,10 @@ impl Core {
         let address = options.public_address(listener.address());
         let node = CoreNode::open(&options, authority, profile.member().clone(), address).await?;
         let server = Server::start(listener, Service::new(node.clone()), options.bytes_in_flight());
-        let housekeeping = AbortOnDropHandle::new(tokio::spawn(sweeper::keep_house(node.clone())));
+        let chores = (sweeper::keep_house(node.clone()), sightings::keep_watch(node.clone()));
+        let housekeeping = AbortOnDropHandle::new(tokio::spawn(async {
+            tokio::join!(chores.0, chores.1);
+        }));
         Ok(Self { node, server, housekeeping, folder })
     }
 

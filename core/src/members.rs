@@ -1,22 +1,23 @@
 //! How members come and go: tickets, enrolment, grants and revocation.
 
-use std::collections::HashMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_engine::Txn;
 use foreshore_model::admin::Invite;
 use foreshore_model::catalog::{Invitation, Member};
-use foreshore_model::{
-    Error, Grant, MemberStatus, Priority, Report, Result, Role, Timestamp, limits,
-};
+use foreshore_model::units::format_duration;
+use foreshore_model::{Error, Grant, Priority, Result, Role, limits};
 use foreshore_serve::{Ask, Lane, Node};
-use foreshore_state::{Catalog, Direction, Entry, Snapshot, Table};
+use foreshore_state::{Direction, Entry, Snapshot, Table};
 use foreshore_wire::{Enrol, Enrolled, Ticket, key_fingerprint, secret_hash};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::node::{CoreNode, OWN_PATIENCE};
 use crate::sequencer::SYSTEM;
+
+/// More than two of the reports by which an edge vouches for itself and its clients.
+const SHORTEST_LAPSE: Duration = Duration::from_secs(5);
 
 impl CoreNode {
     pub async fn invite(&self, invite: Invite, ask: Ask) -> Result<Ticket> {
@@ -85,12 +86,16 @@ fn remove_invitations(
 }
 
 fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> Result<()> {
-    let Invite { name, role, grant, expires, uses } = invite;
+    let Invite { name, role, grant, expires, uses, lapses_after } = invite;
     limits::check_name("member", &name)?;
     if uses > 1 {
         limits::check_name("member", &format!("{name}-{uses}"))?;
     }
     grant.validate()?;
+    if lapses_after.is_some_and(|idle| idle < SHORTEST_LAPSE) {
+        let least = format_duration(SHORTEST_LAPSE);
+        return Err(Error::invalid(format!("an ephemeral member needs at least {least} to lapse")));
+    }
     let grant = match role {
         _ if uses == 0 => return Err(Error::invalid("a ticket needs at least one use")),
         Role::Core => {
@@ -109,7 +114,8 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
     }
     let now = txn.now();
     remove_invitations(txn, |invitation| invitation.expires_at < now)?;
-    let invitation = Invitation { name, role, grant, expires_at: now + expires, uses, used: 0 };
+    let invitation =
+        Invitation { name, role, grant, expires_at: now + expires, uses, used: 0, lapses_after };
     txn.set_row(key, Some(Entry::encode(&invitation)))
 }
 
@@ -129,7 +135,7 @@ fn use_invitation(
     if let Some(member) = members.values().find(|member| member.key == public_key) {
         return Ok(Member::clone(member));
     }
-    let Invitation { role, expires_at, uses, used, .. } = invitation;
+    let Invitation { role, expires_at, uses, used, lapses_after, .. } = invitation;
     if used >= uses {
         return Err(Error::denied("this ticket has already been used; ask for a new one"));
     }
@@ -154,7 +160,7 @@ fn use_invitation(
         .ok_or_else(|| name_taken(&invitation.name))?;
     invitation.used += 1;
     txn.set_row(key, Some(Entry::encode(&invitation)))?;
-    let member = Member { name, role, grant: invitation.grant, key: public_key };
+    let member = Member { name, role, grant: invitation.grant, key: public_key, lapses_after };
     txn.set_entry(Entry::Member(&member.name), &member).map(|()| member)
 }
 
@@ -180,52 +186,5 @@ pub(crate) fn revoke(txn: &mut Txn<impl Snapshot>, name: &str) -> Result<()> {
         Some(_) => txn.set_row(Entry::Member(name).key(), None),
         None if tickets > 0 => Ok(()),
         None => Err(no_such_member(name)),
-    }
-}
-
-/// What the core has heard from each member. It is not worth a commit, so it starts empty.
-#[derive(Default)]
-pub(crate) struct Sightings(Mutex<HashMap<String, Sighting>>);
-
-#[derive(Default)]
-struct Sighting {
-    time: Timestamp,
-    report: Option<(Timestamp, Report)>,
-}
-
-impl Sightings {
-    pub fn note(&self, member: &str, time: Timestamp, report: Option<Report>) {
-        let mut sightings = self.0.lock();
-        let sighting = sightings.entry(member.to_owned()).or_default();
-        sighting.time = time;
-        sighting.report = report.map(|report| (time, report)).or(sighting.report.take());
-    }
-
-    pub fn forget_all_but(&self, catalog: &Catalog) {
-        self.0.lock().retain(|name, _| catalog.members.contains_key(name));
-    }
-
-    pub fn of(&self, catalog: &Catalog, now: Timestamp) -> Vec<MemberStatus> {
-        let sightings = self.0.lock();
-        let status = |member: &std::sync::Arc<Member>| {
-            let sighting = sightings.get(&member.name);
-            // An edge that has fallen silent has been falling behind since.
-            let aged = |(time, report): &(Timestamp, Report)| {
-                let silence =
-                    Some(now.since(*time)).filter(|silence| *silence > 2 * Report::INTERVAL);
-                Report {
-                    lag: report.lag.map(|lag| lag.saturating_add(silence.unwrap_or_default())),
-                    ..report.clone()
-                }
-            };
-            MemberStatus {
-                name: member.name.clone(),
-                role: member.role,
-                grant: member.grant.clone(),
-                last_seen: sighting.map(|sighting| sighting.time),
-                report: sighting.and_then(|sighting| sighting.report.as_ref()).map(aged),
-            }
-        };
-        catalog.members.values().map(status).collect()
     }
 }

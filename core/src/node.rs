@@ -7,23 +7,24 @@ use std::time::{Duration, SystemTime};
 
 use foreshore_engine::{Txn, check_upload};
 use foreshore_model::catalog::{Cluster, Member};
+use foreshore_model::codec::Encode;
 use foreshore_model::units::format_size;
 use foreshore_model::{
-    Error, ErrorKind, LargeValue, Op, Position, Priority, Receipt, Result, Role, Scopes, Status,
-    Timestamp, Write,
+    Error, LargeValue, Op, Position, Priority, Receipt, Result, Role, Scopes, Status, Timestamp,
+    Write,
 };
-use foreshore_serve::{Ask, Lane, Node, blocking, free_bytes};
+use foreshore_serve::{Ask, Lane, Node, Presence, blocking, free_bytes, survey};
 use foreshore_state::{Entry, KeyRange, Retention, Snapshot, View};
-use foreshore_wire::{Authority, ChunkId, Client, Delivery, Enrol, Enrolled, Reply, Request};
+use foreshore_wire::{Authority, ChunkId, Client, Enrol, Enrolled, Reply, Request};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::CoreOptions;
 use crate::calls::Calls;
-use crate::members::Sightings;
 use crate::raft::Consensus;
 use crate::rocks::RocksSnapshot;
 use crate::sequencer::{Inbox, SYSTEM};
+use crate::sightings::Sightings;
 
 /// How long the core's own work may wait for the sequencer.
 pub(crate) const OWN_PATIENCE: Duration = Duration::from_mins(1);
@@ -34,6 +35,7 @@ pub(crate) struct CoreNode {
     pub authority: Authority,
     pub calls: Calls,
     pub sightings: Sightings,
+    presence: Presence,
     member: Arc<Member>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     dir: PathBuf,
@@ -57,6 +59,7 @@ impl CoreNode {
             authority,
             calls: Calls::new(&options.dir)?,
             sightings: Sightings::default(),
+            presence: Presence::default(),
             member: Arc::new(member.clone()),
             dir: options.dir.clone(),
             disk_reserve: options.disk_reserve,
@@ -87,7 +90,7 @@ impl CoreNode {
         )))
     }
 
-    fn check_room_for(&self, write: &Write) -> Result<()> {
+    pub fn check_room_for(&self, write: &Write) -> Result<()> {
         if write.ops.iter().any(|op| matches!(op, Op::Put(_))) { self.check_room() } else { Ok(()) }
     }
 
@@ -101,31 +104,6 @@ impl CoreNode {
         let author = caller.member;
         let evaluated = self.inbox.run(lane, deadline, move |sequencer| {
             sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write))
-        });
-        evaluated.await
-    }
-
-    /// One job, so that the writes are decided in order and none commits without those before it.
-    async fn deliver(&self, deliveries: Vec<Delivery>, ask: Ask) -> Result<Vec<Result<Receipt>>> {
-        deliveries.iter().try_for_each(|delivery| self.check_room_for(&delivery.write))?;
-        let is_urgent = deliveries.iter().any(|delivery| delivery.write.priority.is_foreground());
-        let (own, edge) = (self.member.clone(), ask.caller);
-        let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
-        let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
-            let decide = |Delivery { via, write }| {
-                let author = edge.on_behalf_of(&via, &own, sequencer.reader().catalog);
-                let decision = author.and_then(|author| {
-                    let author = author.member;
-                    sequencer
-                        .transact(&author.name, write.priority, |txn| txn.write(&author, &write))
-                });
-                match decision {
-                    // A fault of the core's is no reason to reject the write.
-                    Err(error) if error.kind() == ErrorKind::Internal => Err(error),
-                    decision => Ok(decision),
-                }
-            };
-            deliveries.into_iter().map(decide).collect()
         });
         evaluated.await
     }
@@ -244,12 +222,22 @@ impl Node for CoreNode {
             }
             Request::Invite(invite) => Reply::Ticket(self.invite(*invite, ask).await?.to_string()),
             Request::Inquiry(inquiry) => Reply::Finding(self.inquire(inquiry, ask).await?),
-            Request::Members => {
-                Reply::Members(self.sightings.of(self.view().catalog(), self.now()))
-            }
+            Request::Members => Reply::Members(self.member_statuses()),
             Request::Report(report) => {
-                self.sightings.note(&ask.caller.member.name, self.now(), Some(report));
+                self.take_report(&ask.caller.member.name, report);
                 Reply::Done
+            }
+            Request::Survey { scopes, from } => {
+                let (view, edge) = (self.view(), ask.caller.member);
+                let slice = blocking(move || survey::survey(&view, &edge.grant, &scopes, &from));
+                Reply::Survey(slice.await?)
+            }
+            Request::Rows(range) => {
+                let (view, edge) = (self.view(), ask.caller.member);
+                let position = view.position();
+                let (rows, until) =
+                    blocking(move || survey::rows(&view, &edge.grant, range)).await?;
+                Reply::Rows { position, rows: rows.to_bytes(), until }
             }
             Request::Status => Reply::Status(Box::new(self.status(ask.deadline).await)),
             Request::Sync => Reply::Position(self.head(None, ask.deadline).await?),
@@ -267,7 +255,7 @@ impl Node for CoreNode {
         ranges.iter().map(|range| self.consensus.approximate_bytes(range.clone())).sum()
     }
 
-    fn greet(&self, member: &str) {
-        self.sightings.note(member, self.now(), None);
+    fn presence(&self) -> &Presence {
+        &self.presence
     }
 }

@@ -9,14 +9,20 @@
 //! One thread, the writer, owns the files and publishes a view after each sync. Everything else
 //! reads views. The edge runs on threads of its own, so its host needs no particular runtime.
 
+mod calls;
 mod clock;
+#[cfg(feature = "plugins")]
+mod functions;
 mod link;
 mod local;
+mod lost;
 mod node;
 mod options;
 mod store;
+mod verify;
 mod wanted;
 mod writer;
+mod writes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

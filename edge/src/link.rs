@@ -4,15 +4,16 @@
 //! connection has to be remembered, and whatever was in flight is simply sent again.
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, ErrorKind, Report, Result, Scopes};
+use foreshore_model::{Error, ErrorKind, Report, Result, Scopes, Timestamp};
 use foreshore_serve::{Node, free_bytes, stopping, wait_for};
 use foreshore_state::Table;
-use foreshore_wire::{Context, Delivery, Reply, Request, Subscription};
+use foreshore_wire::{Context, Delivery, Reply, Request, Subscription, Work};
 use tokio::time::{Instant, sleep};
 
 use crate::node::EdgeNode;
@@ -24,6 +25,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
 const DELIVERY_BYTES: usize = 512 << 10;
 /// Decided entries that have not retired by now were decided in a history that has since been lost.
 const RESEND_AFTER: Duration = Duration::from_secs(10);
+/// A relay that brings no news of the core for this long is given up, if there is another way.
+const STALE_AFTER: Duration = Duration::from_secs(5);
 
 /// Whether the edge is being fed, and if not, why.
 #[derive(Clone, Debug, Default)]
@@ -79,8 +82,14 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
     *node.link.lock() = Link { upstream: Some(session.address().to_string()), problem: None };
     *backoff = Backoff::FIRST;
     let following = async {
+        let (mut last_news, mut known) = (Instant::now(), None);
         loop {
-            take_event(node, &mut feed).await?;
+            let as_of = take_event(node, &mut feed).await?;
+            if as_of.is_none_or(|as_of| std::mem::replace(&mut known, as_of) != as_of) {
+                last_news = Instant::now();
+            } else if last_news.elapsed() > STALE_AFTER && node.addresses().len() > 1 {
+                return Err(Error::unavailable(format!("{} has lost the core", session.address())));
+            }
         }
     };
     tokio::select! {
@@ -90,32 +99,35 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
     }
 }
 
-async fn take_event(node: &EdgeNode, feed: &mut Subscription) -> Result<()> {
+/// If it was a heartbeat, returns when the upstream last held all that the core had.
+async fn take_event(node: &EdgeNode, feed: &mut Subscription) -> Result<Option<Option<Timestamp>>> {
     let mut event = match feed.next().await? {
         Some(Reply::Feed(event)) => event,
         Some(other) => return Err(other.unexpected()),
         None => return Err(Error::unavailable("the upstream ended the feed")),
     };
+    let mut heartbeat = None;
     match &mut event {
-        FeedEvent::CaughtUp { now, .. } => {
+        FeedEvent::CaughtUp { now, as_of } => {
+            heartbeat = Some(*as_of);
             node.clock.hear(*now + feed.session().rtt() / 2);
             *now = node.clock.now();
         }
-        FeedEvent::Copy { expected_bytes, .. } => check_room(node, *expected_bytes)?,
+        FeedEvent::Copy { expected_bytes, .. } => check_room(&node.dir, *expected_bytes)?,
         _ => {}
     }
-    node.writer.feed(event).await
+    node.writer.feed(event).await.map(|()| heartbeat)
 }
 
 /// A B-tree takes about twice what its rows do.
-fn check_room(node: &EdgeNode, copy_bytes: u64) -> Result<()> {
+fn check_room(dir: &Path, copy_bytes: u64) -> Result<()> {
     let needed = copy_bytes.saturating_mul(2);
-    match free_bytes(&node.dir).filter(|free| *free < needed) {
+    match free_bytes(dir).filter(|free| *free < needed) {
         None => Ok(()),
         Some(free) => Err(Error::invalid(format!(
             "the copy needs about {} in {}, which has {} free; make room, or follow less",
             format_size(needed),
-            node.dir.display(),
+            dir.display(),
             format_size(free)
         ))),
     }
@@ -126,7 +138,7 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
     let (mut sent_through, mut backoff) = (0, Backoff::FIRST);
     loop {
         let (entries, deliveries) = next_delivery(node, sent_through)?;
-        let Some(&last) = entries.last() else {
+        if entries.is_empty() {
             let oldest = node.view().pending.span().map(|entries| *entries.start());
             let has_news = |view: &foreshore_state::View<_>| {
                 view.pending.span().is_some_and(|it| *it.end() > sent_through)
@@ -143,13 +155,14 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
                 }
             }
             continue;
-        };
+        }
         match node
             .client
             .request(Request::Deliver(deliveries), Context::default(), REQUEST_TIMEOUT)
             .await
         {
-            Ok(Reply::Delivered(decisions)) if decisions.len() == entries.len() => {
+            Ok(Reply::Delivered(decisions)) if (1..=entries.len()).contains(&decisions.len()) => {
+                let last = entries[decisions.len() - 1];
                 node.writer.decide(entries.into_iter().zip(decisions).collect()).await?;
                 (sent_through, backoff, node.link.lock().problem) = (last, Backoff::FIRST, None);
             }
@@ -168,12 +181,13 @@ fn next_delivery(node: &EdgeNode, after: u64) -> Result<(Vec<u64>, Vec<Delivery>
     let (mut entries, mut deliveries) = (Vec::new(), Vec::new());
     for row in rows_after(&view.snapshot, Table::Outbox, after) {
         let (entry, queued) = row?;
-        bytes += queued.write.weight();
+        bytes += queued.weight();
         if bytes > DELIVERY_BYTES && !entries.is_empty() {
             break;
         }
         entries.push(entry);
-        deliveries.push(Delivery { via: queued.via, write: queued.write });
+        let work = queued.call.map_or(Work::Write(queued.write), Work::Call);
+        deliveries.push(Delivery { via: queued.via, work });
     }
     Ok((entries, deliveries))
 }
@@ -181,13 +195,20 @@ fn next_delivery(node: &EdgeNode, after: u64) -> Result<(Vec<u64>, Vec<Delivery>
 async fn report(node: &EdgeNode) -> Result<Infallible> {
     loop {
         let status = node.status();
-        let (version, upstream) = (status.version, status.upstream);
+        if let Some(copy) = status.copy {
+            tracing::info!("copying: {copy}");
+        }
+        let (mut serving, members) =
+            (node.presence().take(), node.view().catalog().members.clone());
+        serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
         let report = Report {
-            version,
-            upstream,
+            version: status.version,
+            upstream: status.upstream,
             lag: status.lag,
             pending: status.pending,
             rejected: status.rejected,
+            problem: status.problem,
+            serving,
         };
         match node
             .client
@@ -198,5 +219,18 @@ async fn report(node: &EdgeNode) -> Result<Infallible> {
             // A report that is lost is soon out of date anyway.
             _ => sleep(Report::INTERVAL).await,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_cannot_fit_is_refused_before_it_starts() {
+        let dir = tempfile::tempdir().unwrap();
+        assert_eq!(check_room(dir.path(), 1_000), Ok(()));
+        let refusal = check_room(dir.path(), 1 << 60).unwrap_err();
+        assert!(refusal.message().contains("make room, or follow less"), "{refusal}");
     }
 }

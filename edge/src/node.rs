@@ -1,17 +1,15 @@
-//! The edge as the shared server sees it: timestamp writes go to the outbox, and the rest upstream.
+//! The edge as the shared server sees it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use foreshore_engine::is_queueable;
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Error, ErrorKind, OutboxEntry, Outcome, Position, Receipt, Result, Role, Scopes, Status,
-    Timestamp, Write, limits,
+    Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, limits,
 };
-use foreshore_serve::{Ask, Node, blocking, forward, wait_for};
+use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_wire::{
     Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Ticket,
@@ -23,13 +21,14 @@ use tokio::time::{Instant, timeout_at};
 use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::link::Link;
+use crate::lost;
 use crate::store::EdgeSnapshot;
 use crate::wanted::Wanted;
-use crate::writer::{Standing, WriterHandle, rows_after};
+use crate::writer::{Queued, Standing, WriterHandle, rows_after};
 
 const ENROL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 /// An edge that has had no heartbeat for this long is falling behind as the clock goes.
 const SILENCE: Duration = Duration::from_secs(3);
 
@@ -40,6 +39,10 @@ pub(crate) struct EdgeNode {
     pub writer: WriterHandle,
     pub wanted: Wanted,
     pub link: Mutex<Link>,
+    #[cfg(feature = "plugins")]
+    pub functions: crate::functions::Functions,
+    pub queueing_call: tokio::sync::Mutex<()>,
+    presence: Presence,
     member: Arc<Member>,
     upstreams: Vec<String>,
     /// How many times an upstream has failed, which decides the one to prefer.
@@ -85,6 +88,10 @@ impl EdgeNode {
             clock,
             wanted,
             link: Mutex::default(),
+            #[cfg(feature = "plugins")]
+            functions: crate::functions::Functions::new(&options.dir),
+            queueing_call: tokio::sync::Mutex::default(),
+            presence: Presence::default(),
             member: Arc::new(profile.member().clone()),
             upstreams: options.upstreams.clone(),
             failures: AtomicUsize::new(0),
@@ -100,7 +107,7 @@ impl EdgeNode {
     }
 
     /// Those configured, or else the ticket's and those that the catalog has since given.
-    fn addresses(&self) -> Vec<String> {
+    pub fn addresses(&self) -> Vec<String> {
         if !self.upstreams.is_empty() {
             return self.upstreams.clone();
         }
@@ -133,6 +140,11 @@ impl EdgeNode {
         let connected = link.upstream.is_some() && self.client.session().is_some();
         let age = standing.fresh_as_of.map(|as_of| self.now().since(as_of));
         let own = |scope: &&foreshore_model::Scope| !scope.ns().starts_with(limits::SYSTEM_MARK);
+        let fork = match standing.is_leaving_a_fork {
+            true => Some(lost::FORKED.to_owned()),
+            false => lost::notice(&self.dir),
+        };
+        let problems: Vec<_> = link.problem.iter().map(Error::to_string).chain(fork).collect();
         Status {
             name: self.member.name.clone(),
             role: Role::Edge,
@@ -149,89 +161,8 @@ impl EdgeNode {
             rejected: standing.rejected,
             scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
             copy: standing.copy,
-            problem: link.problem.map(|problem| problem.to_string()),
+            problem: (!problems.is_empty()).then(|| problems.join("; ")),
         }
-    }
-
-    async fn write(&self, write: Write, ask: &Ask) -> Result<Reply> {
-        write.validate()?;
-        let is_unheard_of = |view: &View<_>| {
-            write.ops.iter().any(|op| view.catalog().find_namespace(op.ns()).is_none())
-        };
-        if is_unheard_of(&self.view()) {
-            // Offline, the grant is the only thing that the edge can be sure of.
-            let grant = &ask.caller.member.grant;
-            match self.head(None, ask.deadline).await {
-                Ok(head) => self.catch_up(head, ask).await,
-                Err(offline) => {
-                    write.ops.iter().try_for_each(|op| grant.check_write(op.ns(), op.id()))?;
-                    return Err(offline.context("this edge has not heard of the namespace"));
-                }
-            }
-        }
-        if !write.stamps.is_empty() || !is_queueable(self.view().catalog(), &write) {
-            return self.forward_write(Request::Write(write), ask).await;
-        }
-        let write = Arc::new(write);
-        let queued = self.enqueue(&write, ask).await?;
-        let Some(entry) = queued.entry.filter(|_| write.wait) else {
-            return Ok(Reply::Receipt(queued));
-        };
-        let mut decided = self.decision(entry, ask).await?;
-        // The core never saw the operations that the edge itself rejected.
-        let mut by_core = decided.outcomes.into_iter();
-        let settle =
-            |outcome| if let Outcome::Queued(_) = outcome { by_core.next() } else { Some(outcome) };
-        decided.outcomes = queued.outcomes.into_iter().filter_map(settle).collect();
-        Ok(Reply::Receipt(decided))
-    }
-
-    /// While the outbox is draining, a full one makes the writer wait rather than fail.
-    async fn enqueue(&self, write: &Arc<Write>, ask: &Ask) -> Result<Receipt> {
-        loop {
-            let oldest = self.view().pending.span().map(|entries| *entries.start());
-            if let Some(receipt) = self.writer.enqueue(ask.caller.clone(), write.clone()).await? {
-                return Ok(receipt);
-            }
-            let has_drained =
-                |view: &View<_>| view.pending.span().map(|entries| *entries.start()) != oldest;
-            let status = self.status();
-            if !status.connected
-                || status.pending == 0 && oldest.is_none()
-                || wait_for(self, ask.deadline, has_drained).await.is_none()
-            {
-                return Err(Error::unavailable(format!(
-                    "the outbox is full, with {} writes pending and {} rejected; reconnect, discard rejected writes, \
-                     or raise outbox-limit",
-                    status.pending, status.rejected
-                )));
-            }
-        }
-    }
-
-    async fn decision(&self, entry: u64, ask: &Ask) -> Result<Receipt> {
-        timeout_at(ask.deadline, self.writer.decision(entry)).await.unwrap_or_else(|_| {
-            Err(Error::outcome_unknown(format!("the write is safe in the outbox as entry {entry}, and the core has yet to decide it")))
-        })
-    }
-
-    /// Holds the answer until the edge shows the write, so that its next reader sees it, whoever that is.
-    async fn forward_write(&self, request: Request, ask: &Ask) -> Result<Reply> {
-        let reply = forward(self, request, ask).await.map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => error.context("this needs the core"),
-            _ => error,
-        })?;
-        match &reply {
-            Reply::Receipt(receipt) => self.catch_up(receipt.position, ask).await,
-            Reply::Called(result) => self.catch_up(result.position, ask).await,
-            _ => {}
-        }
-        Ok(reply)
-    }
-
-    async fn catch_up(&self, position: Position, ask: &Ask) {
-        let patience = Instant::now() + PATIENCE.min(ask.time_left() / 2);
-        wait_for(self, patience, |view| view.replica.has_reached(position)).await;
     }
 
     /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
@@ -242,10 +173,7 @@ impl EdgeNode {
             let (mut standing, wanted) = (self.writer.standing.clone(), self.wanted.subscribe());
             let is_live =
                 |standing: &Standing| standing.is_live && standing.wanted == *wanted.borrow();
-            wait_for(self, deadline, |view| {
-                view.pending.span().is_none_or(|left| Some(*left.start()) > last)
-            })
-            .await?;
+            self.outbox_passed(last.unwrap_or(0), deadline).await?;
             let head = loop {
                 standing.wait_for(is_live).await.ok()?;
                 match self.head(None, deadline).await {
@@ -258,9 +186,10 @@ impl EdgeNode {
         });
         synced.await.ok().flatten().ok_or_else(|| {
             let status = self.status();
-            let cause = status.problem.unwrap_or_else(|| "it is still catching up".into());
+            let problem = self.link.lock().problem.as_ref().map(Error::to_string);
+            let cause = problem.unwrap_or_else(|| "it is still catching up".into());
             Error::unavailable(format!(
-                "the edge did not sync in time, and has {} writes pending: {cause}",
+                "the edge did not sync in time, with {} in its outbox: {cause}",
                 status.pending
             ))
         })
@@ -270,9 +199,10 @@ impl EdgeNode {
         let (view, mut entries, mut bytes) = (self.view(), Vec::new(), 0);
         for row in rows_after(&view.snapshot, table, after) {
             let (entry, queued) = row?;
-            bytes += queued.write.weight();
-            let (author, queued_at, cause) = (queued.author, queued.queued_at, queued.cause);
-            entries.push(OutboxEntry { entry, author, queued_at, ops: queued.write.ops, cause });
+            bytes += queued.weight();
+            let Queued { author, queued_at, write, call, cause, .. } = queued;
+            let call = call.map(|queued| queued.call);
+            entries.push(OutboxEntry { entry, author, queued_at, ops: write.ops, call, cause });
             if bytes >= limits::PAGE_BYTES {
                 break;
             }
@@ -326,15 +256,20 @@ impl Node for EdgeNode {
 
     async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
         Ok(match request {
-            Request::Write(write) => self.write(write, &ask).await?,
-            Request::Call(_) => self.forward_write(request, &ask).await?,
+            Request::Write(write) => self.write(write, ask).await?,
+            Request::Call(call) => self.call(call, ask).await?,
             Request::PutChunk { .. }
             | Request::Seal { .. }
             | Request::Deliver(_)
+            | Request::Survey { .. }
+            | Request::Rows(_)
             | Request::Report(_) => forward(&**self, request, &ask).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => Reply::Position(self.sync(ask.deadline).await?),
-            Request::Decision(entry) => Reply::Receipt(self.decision(entry, &ask).await?),
+            Request::Decision(entry) => Reply::Decided(self.decision(entry, &ask).await?),
+            Request::Verify { repair } => {
+                Reply::Verification(self.verify(repair, ask.deadline).await?)
+            }
             Request::Outbox { rejected: false, after } => {
                 Reply::Outbox(self.outbox(Table::Outbox, after)?)
             }
@@ -351,5 +286,9 @@ impl Node for EdgeNode {
 
     async fn enrol(&self, _: Enrol) -> Result<Enrolled> {
         Err(Error::denied("only a core redeems tickets"))
+    }
+
+    fn presence(&self) -> &Presence {
+        &self.presence
     }
 }

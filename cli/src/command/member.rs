@@ -9,11 +9,13 @@ use foreshore::units::parse_duration;
 use foreshore::{Db, Error, Grant, MemberStatus, Result, Role};
 use serde_json::json;
 
-use super::status::{format_lag, millis};
+use super::status::{format_lag, seconds};
 use crate::flags::AccessFlags;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
 use crate::{input, output};
+
+const LAPSE_AFTER: Duration = Duration::from_hours(1);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -61,6 +63,12 @@ pub struct InviteArgs {
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     uses: u32,
+    /// Its members are removed once they have been away for a while, and never queue writes
+    #[arg(long)]
+    ephemeral: bool,
+    /// How long an ephemeral member may be away [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "ephemeral")]
+    lapse_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -93,7 +101,8 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
     }
     let invite = Invite::new(args.name, role, grant);
     let expires = args.expires.unwrap_or(invite.expires);
-    let invite = Invite { expires, uses: args.uses, ..invite };
+    let lapses_after = args.ephemeral.then(|| args.lapse_after.unwrap_or(LAPSE_AFTER));
+    let invite = Invite { expires, uses: args.uses, lapses_after, ..invite };
     let ticket = session.connect().await?.invite(invite).await?;
     session.report(&ticket, json!({"ticket": ticket}))
 }
@@ -147,11 +156,14 @@ fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
         "GRANT",
     ]);
     let now = foreshore::Timestamp::from(std::time::SystemTime::now());
-    for MemberStatus { name, role, grant, last_seen, report } in members {
+    for MemberStatus { name, role, grant, lapses_after, last_seen, report } in members {
         let report = report.as_ref();
+        if let Some(problem) = report.and_then(|report| report.problem.as_ref()) {
+            output::warn(format_args!("{name}: {problem}"));
+        }
         table.push([
             name,
-            role.to_string(),
+            if lapses_after.is_some() { format!("{role} (ephemeral)") } else { role.to_string() },
             or_dash(last_seen.map(|seen| format_lag(now.since(seen)) + " ago")),
             or_dash(report.and_then(|report| report.lag).map(format_lag)),
             or_dash(report.map(|report| &report.version)),
@@ -175,11 +187,13 @@ fn as_json(member: &MemberStatus) -> serde_json::Value {
         "name": member.name,
         "role": member.role,
         "grant": member.grant,
+        "ephemeral": member.lapses_after.is_some(),
         "last_seen": member.last_seen,
-        "lag_ms": report.and_then(|report| report.lag).map(millis),
+        "lag": report.and_then(|report| report.lag).map(seconds),
         "version": report.map(|report| &report.version),
         "upstream": report.and_then(|report| report.upstream.as_ref()),
         "pending": report.map(|report| report.pending),
         "rejected": report.map(|report| report.rejected),
+        "problem": report.and_then(|report| report.problem.as_ref()),
     })
 }

@@ -1,20 +1,23 @@
 //! Every command, with one module for each group of them.
 
 mod batch;
+mod call;
 mod change;
 mod dev;
 mod member;
 mod namespace;
 mod node;
+mod outbox;
 mod plugin;
 mod read;
 mod status;
+mod verify;
 mod watch;
 mod write;
 
 use clap::Subcommand;
 use clap_complete::Shell;
-use foreshore::Result;
+use foreshore::{Result, Scope};
 
 use crate::grammar::grammar;
 use crate::session::Session;
@@ -32,6 +35,21 @@ pub enum Command {
     Status,
     /// Wait until an edge has sent its outbox and caught up with the core
     Sync,
+    /// Compare an edge with the core; exit 1 if they differ
+    Verify {
+        /// Copy again the ranges that differ
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Show what an edge has queued, and deal with what the core refused
+    #[command(subcommand)]
+    Outbox(outbox::Command),
+    /// Replace the scopes that a running edge follows
+    Follow {
+        /// NS, NS/ID-PREFIX, or '*' for all that it may read
+        #[arg(required = true, value_name = "SCOPE")]
+        scopes: Vec<Scope>,
+    },
     /// Print a ticket with which a client, edge or administrator can join
     Invite(member::InviteArgs),
     /// Redeem a ticket, making the --node folder a profile
@@ -66,7 +84,7 @@ pub enum Command {
     #[command(subcommand)]
     Plugin(plugin::Command),
     /// Run a plugin's function as one transaction, and print its result
-    Call(plugin::CallArgs),
+    Call(call::CallArgs),
     /// Print a script that completes commands in a shell
     Completions { shell: Shell },
 }
@@ -84,6 +102,9 @@ impl Command {
             Self::Edge(args) => node::edge(args).await,
             Self::Status => status::status(session).await,
             Self::Sync => status::sync(session).await,
+            Self::Verify { repair } => verify::run(session, repair).await,
+            Self::Outbox(command) => outbox::run(session, command).await,
+            Self::Follow { scopes } => status::follow(session, scopes.into()).await,
             Self::Invite(args) => member::invite(session, args).await,
             Self::Login(args) => member::login(session, args).await,
             Self::Member(command) => member::run(session, command).await,
@@ -103,7 +124,7 @@ impl Command {
             }
             Self::Compact { ns } => namespace::compact(session, &ns).await,
             Self::Plugin(command) => plugin::run(session, command).await,
-            Self::Call(args) => plugin::call(session, args).await,
+            Self::Call(args) => call::run(session, args).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut grammar(), "foreshore", &mut script);

@@ -1,16 +1,15 @@
-//! `plugin` and `call`.
+//! `plugin`.
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use foreshore::Result;
 use foreshore::catalog::{Plugin, PluginSettings};
 use foreshore::limits::{self, Limit};
-use foreshore::{Call, RequestId, Result};
 use serde_json::json;
 
 use crate::flags::AccessFlags;
-use crate::item_json::compact;
 use crate::session::Session;
 use crate::table::Table;
 use crate::{authoring, input, output};
@@ -40,18 +39,6 @@ pub struct DeployArgs {
     /// Settings that the plugin can read, or @FILE
     #[arg(long, value_name = "JSON")]
     config: Option<OsString>,
-}
-
-#[derive(Args)]
-pub struct CallArgs {
-    plugin: String,
-    function: String,
-    /// The argument, @FILE, or - for stdin
-    #[arg(value_name = "JSON", default_value = "null")]
-    argument: OsString,
-    /// Names the call, so that running it again gives the first result and takes no effect
-    #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
@@ -109,18 +96,4 @@ fn list(session: &Session, plugins: Vec<Plugin>) -> Result<()> {
         }
     }
     table.print()
-}
-
-pub async fn call(session: &Session, args: CallArgs) -> Result<()> {
-    let argument = input::text(&args.argument, limits::CALL_BYTES)?;
-    let request = args.request_id.map(RequestId::Named);
-    let call = Call { request, ..Call::new(args.plugin, args.function, argument) };
-    call.validate()?;
-    let result = session.connect().await?.call(call).await?;
-    if !session.json {
-        return output::value(&result.value, true);
-    }
-    let mut line = format!(r#"{{"position":"{}","result":"#, result.position).into_bytes();
-    line.extend(compact(&result.value).chain(*b"}\n"));
-    output::write(&line)
 }

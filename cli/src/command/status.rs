@@ -1,9 +1,11 @@
-//! `status` and `sync`: where a node stands.
+//! `status`, `sync` and `follow`: where a node stands.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use foreshore::units::{format_duration, format_size};
-use foreshore::{CopyStatus, Result, Status};
+use foreshore::units::format_duration;
+use foreshore::{Db, Result, Scopes, Status};
+use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
 use crate::output;
@@ -11,6 +13,7 @@ use crate::session::Session;
 use crate::table::{Table, or_dash};
 
 const SYNC_TIMEOUT: Duration = Duration::from_mins(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn status(session: &Session) -> Result<()> {
     let status = session.connect().await?.status().await?;
@@ -25,7 +28,7 @@ fn as_json(status: &Status) -> serde_json::Value {
         "position": status.position,
         "connected": status.connected,
         "upstream": status.upstream,
-        "lag_ms": status.lag.map(millis),
+        "lag": status.lag.map(seconds),
         "pending": status.pending,
         "rejected": status.rejected,
         "scopes": status.scopes,
@@ -35,9 +38,6 @@ fn as_json(status: &Status) -> serde_json::Value {
 }
 
 fn print(status: Status) -> Result<()> {
-    let progress = |CopyStatus { rows, bytes, expected_bytes }| {
-        format!("{rows} rows, {} of about {}", format_size(bytes), format_size(expected_bytes))
-    };
     Table::print_fields(&[
         ("name", Some(status.name)),
         ("role", Some(status.role.to_string())),
@@ -49,24 +49,51 @@ fn print(status: Status) -> Result<()> {
         ("pending", Some(status.pending.to_string())),
         ("rejected", Some(status.rejected.to_string())),
         ("scopes", Some(status.scopes.to_string())),
-        ("copy", status.copy.map(progress)),
+        ("copy", status.copy.map(|copy| copy.to_string())),
         ("problem", status.problem),
     ])
 }
 
-pub fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
+/// To the millisecond.
+pub fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1e3
 }
 
 /// Only as precise as a person cares for.
 pub fn format_lag(lag: Duration) -> String {
     format_duration(match lag.as_secs() {
-        0 => Duration::from_millis(millis(lag)),
+        0 => Duration::from_millis(lag.subsec_millis().into()),
         seconds => Duration::from_secs(seconds),
     })
 }
 
 pub async fn sync(session: &Session) -> Result<()> {
-    let position = session.connect_patiently(SYNC_TIMEOUT).await?.sync().await?;
+    let db = session.connect_patiently(SYNC_TIMEOUT).await?;
+    let position = tokio::select! {
+        position = db.sync() => position?,
+        never = show_progress(&db) => match never {},
+    };
     session.report(format_args!("in sync at {position}"), json!({"position": position}))
+}
+
+/// Keeps one line on a terminal up to date with what the edge is waiting for.
+async fn show_progress(db: &Db) -> Infallible {
+    let line = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    while !line.is_hidden() {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        let Ok(Status { copy, pending, connected, .. }) = db.status().await else { continue };
+        line.set_message(match copy {
+            _ if !connected => "waiting for a connection".into(),
+            Some(copy) => format!("copying: {copy}"),
+            None if pending > 0 => format!("sending the outbox: {pending} left"),
+            None => "catching up".into(),
+        });
+    }
+    std::future::pending().await
+}
+
+pub async fn follow(session: &Session, scopes: Scopes) -> Result<()> {
+    session.connect().await?.follow(scopes.clone()).await?;
+    let text = format!("the edge will follow {scopes}; `sync` waits until it does");
+    session.report(text, json!({"scopes": scopes}))
 }

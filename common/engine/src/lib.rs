@@ -19,7 +19,7 @@ mod watch;
 mod write;
 
 #[cfg(feature = "plugins")]
-pub use function::Run;
+pub use function::{Rehearsal, Run};
 pub use once::{Once, Remembered};
 #[cfg(feature = "plugins")]
 pub use plugins::Plugins;

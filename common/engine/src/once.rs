@@ -5,8 +5,8 @@ use bytes::Bytes;
 use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    CallResult, Error, Mode, Op, Outcome, Position, Put, Receipt, RequestId, Result, Timestamp,
-    UploadId, Value, Version, Write, limits,
+    Call, CallResult, Error, Made, Mode, Op, Outcome, Position, Put, Receipt, RequestId, Result,
+    Timestamp, UploadId, Value, Version, Write, limits,
 };
 use foreshore_state::outcomes::{self, Digest};
 use foreshore_state::{Catalog, Snapshot};
@@ -27,6 +27,8 @@ pub enum Remembered {
     Receipt(Receipt),
     /// Of a function or, with an empty value, of a change to the catalog.
     Result(CallResult),
+    /// Of a queued call, which must not succeed later because its rejection was lost on the way.
+    Failure(Error),
 }
 
 impl<'a> Once<'a> {
@@ -39,17 +41,24 @@ impl<'a> Once<'a> {
         Self { request, digest }
     }
 
+    /// None if the call has no id.
+    pub fn for_call(author: &str, call: &'a Call) -> Option<Self> {
+        let payload = (&call.plugin, &call.function, &call.argument);
+        Some(Self::new(author, call.request.as_ref()?, &payload))
+    }
+
     /// None if the write has no id, or if the merge rule already makes a repeat harmless.
     pub fn for_write(author: &str, write: &'a Write, catalog: &Catalog) -> Option<Self> {
         let request = write.request.as_ref()?;
+        let is_large = |op: &Op| matches!(op, Op::Put(Put { value: Value::Large(_), .. }));
+        // An upload serves one put, so the repeat of a large one would be refused, not merged.
         let merges = |op: &Op| {
             let mode = catalog.find_namespace(op.ns()).map(|ns| ns.mode);
-            op.timestamp().is_some() && mode == Some(Mode::Timestamp)
+            op.timestamp().is_some() && mode == Some(Mode::Timestamp) && !is_large(op)
         };
         if matches!(request, RequestId::Generated { .. }) && write.ops.iter().all(merges) {
             return None;
         }
-        let is_large = |op: &Op| matches!(op, Op::Put(Put { value: Value::Large(_), .. }));
         if !write.ops.iter().any(is_large) {
             return Some(Self::new(author, request, &write.ops));
         }
@@ -70,6 +79,13 @@ impl<'a> Once<'a> {
         }
         if outcomes::within_window(self.request, now) {
             return Ok(None);
+        }
+        if let RequestId::Queued { .. } = self.request {
+            return Err(Error::outcome_unknown(format!(
+                "the call was queued more than {} ago, and the core no longer knows whether it has \
+                 run it; if it has not, `outbox retry` will",
+                format_duration(Made::WINDOW)
+            )));
         }
         Err(Error::outcome_unknown(format!(
             "the request's id was made more than {} from now, so an earlier attempt would have \
@@ -101,8 +117,9 @@ impl<S: Snapshot> Txn<S> {
             return remembered.into_result();
         }
         let value = change(self)?;
-        let Some(once) = once else { return Ok(CallResult { position: self.position(), value }) };
-        let result = CallResult { position: self.version().0, value };
+        let mut result = CallResult { position: self.position(), value, entry: None };
+        let Some(once) = once else { return Ok(result) };
+        result.position = self.version().0;
         self.remember(once, &Remembered::Result(result.clone()))?;
         Ok(result)
     }
@@ -114,7 +131,11 @@ impl Remembered {
     }
 
     pub fn into_result(self) -> Result<CallResult> {
-        if let Self::Result(result) = self { Ok(result) } else { Err(mismatch()) }
+        match self {
+            Self::Result(result) => Ok(result),
+            Self::Failure(error) => Err(error),
+            Self::Receipt(_) => Err(mismatch()),
+        }
     }
 }
 
@@ -129,25 +150,44 @@ impl Encode for Remembered {
                 let outcomes: Vec<_> = outcomes.iter().cloned().map(Kept).collect();
                 out.put(&0u8).put(position).put(&version.is_some()).put(&outcomes).put(entry)
             }
-            Self::Result(CallResult { position, value }) => out.put(&1u8).put(position).put(value),
+            Self::Result(CallResult { position, value, entry }) => {
+                out.put(&1u8).put(position).put(value).put(entry)
+            }
+            Self::Failure(error) => out.put(&2u8).put(&pack(error)),
         };
     }
 }
 
 impl Decode for Remembered {
     fn decode(input: &mut Decoder) -> Result<Self> {
-        let (tag, position): (u8, Position) = input.take()?;
-        Ok(match tag {
-            0 => Self::Receipt(Receipt {
-                position,
-                version: input.take::<bool>()?.then_some(Version(position)),
-                outcomes: input.take::<Vec<Kept>>()?.into_iter().map(|kept| kept.0).collect(),
+        Ok(match input.take::<u8>()? {
+            0 => {
+                let position: Position = input.take()?;
+                Self::Receipt(Receipt {
+                    position,
+                    version: input.take::<bool>()?.then_some(Version(position)),
+                    outcomes: input.take::<Vec<Kept>>()?.into_iter().map(|kept| kept.0).collect(),
+                    entry: input.take()?,
+                })
+            }
+            1 => Self::Result(CallResult {
+                position: input.take()?,
+                value: input.take()?,
                 entry: input.take()?,
             }),
-            1 => Self::Result(CallResult { position, value: input.take()? }),
-            _ => return Err(Decoder::unknown("kept outcome", tag)),
+            2 => Self::Failure(unpack(input.take()?)?),
+            tag => return Err(Decoder::unknown("kept outcome", tag)),
         })
     }
+}
+
+fn pack(error: &Error) -> Bytes {
+    rmp_serde::to_vec_named(error).expect("errors are plain data").into()
+}
+
+fn unpack(packed: Bytes) -> Result<Error> {
+    rmp_serde::from_slice(&packed)
+        .map_err(|cause| Error::internal(format!("a kept outcome is damaged: {cause}")))
 }
 
 struct Kept(Outcome);
@@ -158,10 +198,7 @@ impl Encode for Kept {
             Outcome::Applied(time) => out.put(&0u8).put(time),
             Outcome::Superseded(time) => out.put(&1u8).put(time),
             Outcome::Queued(time) => out.put(&2u8).put(time),
-            Outcome::Rejected(error) => {
-                let packed = rmp_serde::to_vec_named(error).expect("errors are plain data");
-                out.put(&3u8).put(&Bytes::from(packed))
-            }
+            Outcome::Rejected(error) => out.put(&3u8).put(&pack(error)),
         };
     }
 }
@@ -172,11 +209,7 @@ impl Decode for Kept {
             0 => Outcome::Applied(input.take()?),
             1 => Outcome::Superseded(input.take()?),
             2 => Outcome::Queued(input.take()?),
-            3 => {
-                Outcome::Rejected(rmp_serde::from_slice(&input.take::<Bytes>()?).map_err(
-                    |cause| Error::internal(format!("a kept outcome is damaged: {cause}")),
-                )?)
-            }
+            3 => Outcome::Rejected(unpack(input.take()?)?),
             tag => return Err(Decoder::unknown("outcome", tag)),
         }))
     }

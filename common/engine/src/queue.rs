@@ -47,12 +47,14 @@ pub fn prepare_to_queue<S: Snapshot>(
     Ok(outcomes)
 }
 
-/// What reads show of outbox entry `entry` until the core has decided it.
-pub fn pending_effects(catalog: &Catalog, write: &Write, entry: u64) -> Vec<Effect> {
+/// What reads show of outbox entry `entry` until the core has decided it. Only a call can have
+/// effects in a serial namespace.
+pub fn pending_effects(catalog: &Catalog, write: &Write, is_call: bool, entry: u64) -> Vec<Effect> {
     // No commit has the origin's epoch, so this version is no committed item's.
     let version = Version(Position { seq: entry, ..Position::ORIGIN });
     let effect = |(op, &timestamp): (&Op, &Timestamp)| {
-        let ns = catalog.find_namespace(op.ns()).filter(|ns| ns.mode == Mode::Timestamp)?;
+        let ns =
+            catalog.find_namespace(op.ns()).filter(|ns| is_call || ns.mode == Mode::Timestamp)?;
         Some(if let Op::DeleteRange(delete) = op {
             let Fragment { items, .. } = Fragment::of(ns, delete, timestamp);
             Effect::RangeDeleted { key: items.start, end: items.end, timestamp }

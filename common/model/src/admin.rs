@@ -63,10 +63,15 @@ pub struct Invite {
     pub grant: Grant,
     pub expires: Duration,
     pub uses: u32,
+    /// Makes the members ephemeral: each is removed once it has been away for this long, and its
+    /// writes wait for their commit, since nothing may be left in an outbox that could vanish.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lapses_after: Option<Duration>,
 }
 
 impl Invite {
     pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
-        Self { name: name.into(), role, grant, expires: Duration::from_hours(24), uses: 1 }
+        let expires = Duration::from_hours(24);
+        Self { name: name.into(), role, grant, expires, uses: 1, lapses_after: None }
     }
 }

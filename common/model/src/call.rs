@@ -1,7 +1,9 @@
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Position, RequestId, Result, limits};
+use crate::{Position, RequestId, Result, Timestamp, limits};
 
 /// Runs a plugin's function as one transaction.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +16,8 @@ pub struct Call {
     pub argument: Bytes,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<RequestId>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queue: bool,
 }
 
 impl Call {
@@ -23,11 +27,17 @@ impl Call {
         argument: impl Into<Bytes>,
     ) -> Self {
         let (plugin, function) = (plugin.into(), function.into());
-        Self { plugin, function, argument: argument.into(), request: None }
+        Self { plugin, function, argument: argument.into(), request: None, queue: false }
     }
 
     pub fn request_id(self, name: impl Into<String>) -> Self {
         Self { request: Some(RequestId::Named(name.into())), ..self }
+    }
+
+    /// On an edge: answers at once with what the function gives there, shows its writes as pending,
+    /// and has the core run it once when it can. On a core it is an ordinary call.
+    pub fn queued(self) -> Self {
+        Self { queue: true, ..self }
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -43,6 +53,37 @@ impl Call {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallResult {
     pub position: Position,
-    /// JSON.
+    /// JSON. For a queued call it is tentative, and empty if the edge lacks the data to run it.
     pub value: Bytes,
+    /// The outbox entry that holds a queued call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<u64>,
+}
+
+/// A call in an edge's outbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QueuedCall {
+    pub call: Call,
+    pub made: Made,
+}
+
+/// The circumstances of a queued call, which the core runs it in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Made {
+    pub at: Timestamp,
+    /// Of the plugin's component at that time.
+    pub hash: String,
+    /// Random, so that two copies of an edge's folder never make the same call by accident.
+    pub nonce: u64,
+}
+
+impl Made {
+    /// How long the core keeps a queued call's outcome, and so how long one may wait on an edge.
+    pub const WINDOW: Duration = Duration::from_hours(30 * 24);
+
+    pub fn id(&self) -> RequestId {
+        RequestId::Queued { created: self.at, nonce: self.nonce }
+    }
 }

@@ -1,5 +1,7 @@
 //! The entries of the catalog, other than namespaces. They are stored as JSON and travel in the log.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
@@ -23,6 +25,15 @@ pub struct Member {
     pub grant: Grant,
     /// The fingerprint of its public key, so that a name can be revoked and given out again.
     pub key: String,
+    /// For an ephemeral member, how long it may be away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lapses_after: Option<Duration>,
+}
+
+impl Member {
+    pub fn is_ephemeral(&self) -> bool {
+        self.lapses_after.is_some()
+    }
 }
 
 /// A ticket as the core knows it, stored under the hash of its secret. It never leaves the core.
@@ -34,4 +45,6 @@ pub struct Invitation {
     pub expires_at: Timestamp,
     pub uses: u32,
     pub used: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lapses_after: Option<Duration>,
 }

@@ -1,8 +1,10 @@
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Grant, Op, Position, Role, Scopes, Timestamp};
+use crate::units::format_size;
+use crate::{Call, CallResult, Error, Grant, Op, Position, Receipt, Role, Scopes, Timestamp};
 
 /// How a node is doing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,9 +20,9 @@ pub struct Status {
     pub upstream: Option<String>,
     /// How long ago the node last held all that the core had. None if it cannot tell.
     pub lag: Option<Duration>,
-    /// Writes in the outbox.
+    /// Writes and calls in the outbox.
     pub pending: u64,
-    /// Queued writes that the core refused, and that nobody has retried or discarded.
+    /// Entries that the core refused, and that nobody has retried or discarded.
     pub rejected: u64,
     /// What the node holds.
     pub scopes: Scopes,
@@ -38,15 +40,45 @@ pub struct CopyStatus {
     pub expected_bytes: u64,
 }
 
-/// A write in an edge's outbox, or on its list of rejected writes.
+impl fmt::Display for CopyStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} rows, {}", self.rows, format_size(self.bytes))?;
+        // The estimate can be missing, or too low.
+        if self.expected_bytes > self.bytes {
+            write!(f, " of about {}", format_size(self.expected_bytes))?;
+        }
+        Ok(())
+    }
+}
+
+/// A write or a call in an edge's outbox, or on its rejected list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutboxEntry {
     pub entry: u64,
     pub author: String,
     pub queued_at: Timestamp,
+    /// For a call, what it wrote when the edge ran it.
     pub ops: Vec<Op>,
+    pub call: Option<Call>,
     /// Why the core refused it.
     pub cause: Option<Error>,
+}
+
+/// What the core made of an outbox entry that it did not reject.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Decided {
+    Write(Receipt),
+    Call(CallResult),
+}
+
+impl Decided {
+    /// A read at or beyond this shows the entry's effects.
+    pub fn position(&self) -> Position {
+        let (Self::Write(Receipt { position, .. }) | Self::Call(CallResult { position, .. })) =
+            self;
+        *position
+    }
 }
 
 /// What an edge tells the core about itself.
@@ -57,6 +89,9 @@ pub struct Report {
     pub lag: Option<Duration>,
     pub pending: u64,
     pub rejected: u64,
+    pub problem: Option<String>,
+    /// The ephemeral members that have used this edge since its last report.
+    pub serving: Vec<String>,
 }
 
 impl Report {
@@ -70,6 +105,7 @@ pub struct MemberStatus {
     pub name: String,
     pub role: Role,
     pub grant: Grant,
+    pub lapses_after: Option<Duration>,
     pub last_seen: Option<Timestamp>,
     pub report: Option<Report>,
 }

@@ -11,6 +11,9 @@ pub enum RequestId {
     Generated { created: Timestamp, nonce: u64 },
     /// The caller's own.
     Named(String),
+    /// Made by an edge for a call in its outbox.
+    #[doc(hidden)]
+    Queued { created: Timestamp, nonce: u64 },
 }
 
 impl RequestId {
@@ -18,6 +21,7 @@ impl RequestId {
         match self {
             Self::Named(name) => limits::REQUEST_ID.check(name.len()),
             Self::Generated { .. } => Ok(()),
+            Self::Queued { .. } => Err(Error::invalid("only an outbox gives a request such an id")),
         }
     }
 }

@@ -31,6 +31,13 @@ impl Identity {
         if peer.key == own.key { Self::Local } else { Self::Peer(Arc::new(peer)) }
     }
 
+    pub(crate) fn name<'a>(&'a self, own: &'a Member) -> &'a str {
+        match self {
+            Self::Local => &own.name,
+            Self::Peer(peer) => &peer.name,
+        }
+    }
+
     pub(crate) fn member(&self, own: &Arc<Member>, catalog: &Catalog) -> Result<Arc<Member>> {
         match self {
             Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
@@ -89,7 +96,9 @@ impl Caller {
 fn unknown(name: &str, own: &Member) -> Error {
     Error::denied(match own.role {
         Role::Core => {
-            format!("{name:?} is not a member any more: it was revoked; ask for a new ticket")
+            format!(
+                "{name:?} is not a member any more: it was revoked, or it lapsed; ask for a new ticket"
+            )
         }
         _ => format!(
             "edge {:?} does not serve {name:?}: it was revoked, or their grants share nothing",

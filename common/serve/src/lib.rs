@@ -8,15 +8,18 @@ mod caller;
 mod disk;
 mod feed;
 mod node;
+mod presence;
 mod reads;
 mod server;
 mod service;
 mod stream;
+pub mod survey;
 mod watch;
 
 pub use caller::{Caller, Identity};
 pub use disk::free_bytes;
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
+pub use presence::Presence;
 pub use server::Server;
 pub use service::Service;
 pub use watch::Watching;

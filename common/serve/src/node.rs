@@ -10,7 +10,7 @@ use foreshore_wire::{Client, Context, Enrol, Enrolled, Reply, Request};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::Caller;
+use crate::{Caller, Presence};
 
 pub trait Node: Send + Sync + 'static {
     type Snapshot: Snapshot + Send + Sync + 'static;
@@ -53,8 +53,7 @@ pub trait Node: Send + Sync + 'static {
         0
     }
 
-    /// Notes that a member has connected.
-    fn greet(&self, _member: &str) {}
+    fn presence(&self) -> &Presence;
 
     fn view(&self) -> Arc<View<Self::Snapshot>> {
         self.views().borrow().clone()

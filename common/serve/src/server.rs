@@ -127,6 +127,8 @@ impl<N: Node> Acceptor<N> {
             return Ok(());
         };
         drop(turn);
+        let node = &self.service.node;
+        let _visit = node.presence().enter(identity.name(node.member()));
         let shared = Arc::new(Connection {
             service: self.service.clone(),
             identity,
@@ -143,7 +145,6 @@ impl<N: Node> Acceptor<N> {
                     Err(_) => return Ok(()),
                 },
                 changed = catalogs.changed() => {
-                    let node = &self.service.node;
                     let member = shared.identity.member(node.member(), node.view().catalog());
                     if let Err(error) = changed.map_err(|_| stopping()).and(member) {
                         close_with(&shared.quic, &error);
@@ -190,12 +191,11 @@ impl<N: Node> Acceptor<N> {
         }
         let view = node.view();
         match member(&view) {
-            Ok(member) => node.greet(&member.name),
+            Ok(_) => Ok(identity),
             Err(_) if view.held.is_none() => {
-                return Err(Error::unavailable("this edge has not finished its first copy"));
+                Err(Error::unavailable("this edge has not finished its first copy"))
             }
-            Err(error) => return Err(error),
+            Err(error) => Err(error),
         }
-        Ok(identity)
     }
 }

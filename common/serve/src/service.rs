@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
-use foreshore_model::{Error, Result, Role};
+use foreshore_model::{Error, ReadLevel, Result, Role};
 use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -44,7 +44,7 @@ impl<N: Node> Service<N> {
         lane: Lane,
     ) -> Result<Reply> {
         let lane = if request.is_bulk() { Lane::Background } else { lane };
-        let ask = self.ask(identity, context, deadline, lane)?;
+        let mut ask = self.ask(identity, context, deadline, lane)?;
         match request {
             Request::Get(_)
             | Request::Query(_)
@@ -55,9 +55,22 @@ impl<N: Node> Service<N> {
             Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
             request => {
                 authorise(&request, &ask.caller, identity)?;
+                if matches!(&request, Request::Call(call) if !call.queue) {
+                    self.freshen_for_call(&mut ask).await?;
+                }
                 self.node.handle(request, ask).await
             }
         }
+    }
+
+    /// An edge may answer a call that only reads, if it is as fresh as a read would have to be.
+    /// Otherwise the call is marked as the core's.
+    async fn freshen_for_call(&self, ask: &mut Ask) -> Result<()> {
+        let is_for_core = self.node.is_core() || ask.context.level == Some(ReadLevel::Latest);
+        if !is_for_core && self.fresh_view(None, ask).await?.is_none() {
+            ask.context.level = Some(ReadLevel::Latest);
+        }
+        Ok(())
     }
 }
 
@@ -74,15 +87,16 @@ fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<
             }
         }
         Request::Call(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
-        Request::Deliver(_) | Request::Report(_) if caller.member.role == Role::Edge => Ok(()),
-        Request::Deliver(_) | Request::Report(_) => {
-            Err(Error::denied("only an edge may send this"))
+        Request::Deliver(_) | Request::Report(_) | Request::Survey { .. } | Request::Rows(_) => {
+            let is_edge = caller.member.role == Role::Edge;
+            if is_edge { Ok(()) } else { Err(Error::denied("only an edge may send this")) }
         }
         // These concern all of an edge's clients, so they are for whoever runs it.
         Request::Decision(_)
         | Request::Outbox { .. }
         | Request::Dismiss { .. }
         | Request::SetScopes(_)
+        | Request::Verify { .. }
             if matches!(identity, Identity::Local) =>
         {
             Ok(())

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::limits::{GENERATED_ID_WINDOW, NAMED_ID_WINDOW};
-use foreshore_model::{RequestId, Result, Timestamp};
+use foreshore_model::{Made, RequestId, Result, Timestamp};
 
 use crate::keys::sortable;
 use crate::{Edit, Snapshot, Table};
 
 const GENERATED: u8 = 0;
 const NAMED: u8 = 1;
+const QUEUED: u8 = 2;
 const MINUTE: Duration = Duration::from_mins(1);
 const DAY: Duration = Duration::from_hours(24);
 
@@ -34,6 +35,7 @@ pub fn key_for(request: &RequestId, digest: &Digest, now: Timestamp) -> Bytes {
     match request {
         RequestId::Generated { created, .. } => key(GENERATED, *created, digest),
         RequestId::Named(_) => key(NAMED, round_down(now, DAY), digest),
+        RequestId::Queued { created, .. } => key(QUEUED, *created, digest),
     }
 }
 
@@ -44,6 +46,7 @@ pub fn within_window(request: &RequestId, now: Timestamp) -> bool {
             (now - GENERATED_ID_WINDOW..=now + GENERATED_ID_WINDOW).contains(created)
         }
         RequestId::Named(_) => true,
+        RequestId::Queued { created, .. } => *created >= now - Made::WINDOW,
     }
 }
 
@@ -55,7 +58,7 @@ pub fn find(
 ) -> Result<Option<Bytes>> {
     // A caller's own id says nothing of its age, so each day of the window is tried.
     let days = match request {
-        RequestId::Generated { .. } => 0,
+        RequestId::Generated { .. } | RequestId::Queued { .. } => 0,
         RequestId::Named(_) => (NAMED_ID_WINDOW.as_secs() / DAY.as_secs()) as u32,
     };
     let on_day = |day| snapshot.get(&key_for(request, digest, now - DAY * day)).transpose();
@@ -64,11 +67,15 @@ pub fn find(
 
 /// The edits that drop what leaves the windows as time moves from `before` to `now`.
 pub(crate) fn forget(before: Timestamp, now: Timestamp) -> impl Iterator<Item = Edit> {
-    [(GENERATED, GENERATED_ID_WINDOW, MINUTE), (NAMED, NAMED_ID_WINDOW, DAY)]
-        .into_iter()
-        .filter(move |(_, _, step)| round_down(before, *step) != round_down(now, *step))
-        .map(move |(kind, window, step)| {
-            let oldest_kept = round_down(now - window, step);
-            Edit::Clear(key(kind, Timestamp::MIN, &[])..key(kind, oldest_kept, &[]))
-        })
+    [
+        (GENERATED, GENERATED_ID_WINDOW, MINUTE),
+        (NAMED, NAMED_ID_WINDOW, DAY),
+        (QUEUED, Made::WINDOW, DAY),
+    ]
+    .into_iter()
+    .filter(move |(_, _, step)| round_down(before, *step) != round_down(now, *step))
+    .map(move |(kind, window, step)| {
+        let oldest_kept = round_down(now - window, step);
+        Edit::Clear(key(kind, Timestamp::MIN, &[])..key(kind, oldest_kept, &[]))
+    })
 }

@@ -2,7 +2,7 @@
 //!
 //! They never touch the replicated rows. A read merges the two by the merge rule, which does not
 //! care for order, so a pending write is shown exactly when it would win on the core, and taking
-//! one back is only forgetting it.
+//! one back is only forgetting it. The tentative writes of queued calls are kept the same way.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -74,7 +74,7 @@ fn claims(entry: u64, effects: &[Effect]) -> impl Iterator<Item = Result<(Claim,
             let record = key.slice_ref(Scoped::parse(key)?.record);
             Ok(((record, *timestamp, entry, place), Claimed::Range(key.clone()..end.clone())))
         }
-        _ => Err(Error::internal("only effects of timestamp writes can be pending")),
+        _ => Err(Error::internal("only puts and deletes can be pending")),
     };
     effects.iter().enumerate().map(claim)
 }

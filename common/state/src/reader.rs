@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use foreshore_model::codec::Decode;
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    Error, Item, LargeValue, Namespace, Position, Result, Timestamp, Value, limits,
+    Error, Item, LargeValue, Mode, Namespace, Position, Result, Timestamp, Value, limits,
 };
 
 use crate::keys::{self, Scoped};
@@ -82,11 +82,17 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         let mut winner = stored.map(|cell| Winner { cell, pending: false });
         for cell in self.pending.iter().flat_map(|pending| pending.contenders(key)) {
             let order = winner.as_ref().map(|winner| self.rank(key, cell, &winner.cell));
-            if order.transpose()?.is_none_or(Ordering::is_gt) {
+            if order.transpose()?.is_none_or(Ordering::is_gt) || self.is_serial(key)? {
                 winner = Some(Winner { cell: cell.clone(), pending: true });
             }
         }
         Ok(winner)
+    }
+
+    /// There a queued call will come after all that is committed, whatever its tentative stamp.
+    fn is_serial(&self, key: &[u8]) -> Result<bool> {
+        let ns = self.catalog.find_namespace(Scoped::parse(key)?.ns);
+        Ok(ns.is_some_and(|ns| ns.mode == Mode::Serial))
     }
 
     /// The merge rule for two cells of the item at `key`.

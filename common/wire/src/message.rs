@@ -1,14 +1,17 @@
 //! Everything that peers say to each other. Requests refuse unknown fields; replies tolerate them.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::verify::{Survey, Verification};
 use foreshore_model::{
-    Call, CallResult, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace, OutboxEntry,
-    Page, Position, Query, ReadLevel, Receipt, Report, RequestId, Role, Scopes, Status, Timestamp,
-    UploadId, Watch, Write,
+    Call, CallResult, Decided, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace,
+    OutboxEntry, Page, Position, Query, QueuedCall, ReadLevel, Receipt, Report, RequestId, Role,
+    Scopes, Status, Timestamp, UploadId, Watch, Write,
 };
 use serde::{Deserialize, Serialize};
 
@@ -133,7 +136,7 @@ pub enum Request {
         id: String,
         value: LargeValue,
     },
-    /// Hands over writes from an outbox, to be decided in order. Answered by [`Reply::Delivered`].
+    /// Hands over entries of an outbox, to be decided in order. Answered by [`Reply::Delivered`].
     Deliver(Vec<Delivery>),
     /// Answered by [`Reply::Called`].
     Call(Call),
@@ -173,8 +176,19 @@ pub enum Request {
     },
     /// Changes what an edge follows. Answered by [`Reply::Done`].
     SetScopes(Scopes),
-    /// Waits for the core's decision on an outbox entry. Answered by [`Reply::Receipt`].
+    /// Waits for the core's decision on an outbox entry. Answered by [`Reply::Decided`].
     Decision(u64),
+    /// Has an edge compare itself with the core. Answered by [`Reply::Verification`].
+    Verify {
+        repair: bool,
+    },
+    /// Asks the core for digests of these scopes, from a key on. Answered by [`Reply::Survey`].
+    Survey {
+        scopes: Scopes,
+        from: Bytes,
+    },
+    /// Asks the core for a range that a survey named. Answered by [`Reply::Rows`].
+    Rows(Range<Bytes>),
     /// Answered by [`Reply::Done`].
     Report(Report),
     /// Takes over its stream. Answered by many [`Reply::Event`]s, and `Done` if it ends.
@@ -194,20 +208,28 @@ impl Request {
     pub fn is_bulk(&self) -> bool {
         match self {
             Self::GetChunk(_) | Self::PutChunk { .. } | Self::Deliver(_) => true,
+            Self::Survey { .. } | Self::Rows(_) => true,
             Self::Write(write) => !write.priority.is_foreground(),
             _ => false,
         }
     }
 }
 
-/// A write that an edge has queued.
+/// An entry of an outbox.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Delivery {
-    /// The write's author and the edges it came through, unless the edge itself wrote it.
+    /// Its author and the edges it came through, unless the edge itself is the author.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<String>,
-    pub write: Write,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Work {
+    Write(Write),
+    Call(QueuedCall),
 }
 
 /// One chunk of a large value. It belongs to a record, and so to that record's scopes.
@@ -246,8 +268,9 @@ pub enum Reply {
     /// None if the value has been replaced and its chunks freed.
     Chunk(Option<Bytes>),
     Receipt(Receipt),
-    /// One for each delivery. An error here is that write's rejection.
-    Delivered(Vec<Result<Receipt, Error>>),
+    /// One for each of the first deliveries, and at least one. An error here is a rejection.
+    Delivered(Vec<Result<Decided, Error>>),
+    Decided(Decided),
     Called(CallResult),
     Position(Position),
     Namespace(Namespace),
@@ -260,6 +283,14 @@ pub enum Reply {
     Count(u64),
     /// Empty at the end of the list.
     Outbox(Vec<OutboxEntry>),
+    Verification(Verification),
+    Survey(Survey),
+    /// The encoded rows from the range's start up to `until`, read at `position`.
+    Rows {
+        position: Position,
+        rows: Bytes,
+        until: Bytes,
+    },
     Event(Event),
     Feed(FeedEvent),
 }

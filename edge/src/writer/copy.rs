@@ -6,16 +6,18 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
-use foreshore_model::{CopyStatus, Error, Position, Result, Timestamp};
+use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, KeyRange, Replica, Row, Store, Table, cut, keys};
 
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
 use crate::store::{Recovery, RedbStore};
+use crate::{lost, verify};
 
 /// A copy writes each page once and reads few, so a cache would only make memory grow with it.
 const CACHE_BYTES: usize = 8 << 20;
@@ -150,9 +152,7 @@ impl Writer {
         })?;
         if !in_place {
             if forked {
-                tracing::warn!(
-                    "the core has lost history that this edge holds, so the edge is copying anew"
-                );
+                tracing::warn!("{}", lost::FORKED);
             }
             let mut apart = Apart::open(&self.next_path())?;
             apart.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
@@ -195,6 +195,28 @@ impl Writer {
         Ok(())
     }
 
+    /// Makes `range` hold just `rows`, which the core had at `position`, and what has come since.
+    pub(super) fn mend(
+        &mut self,
+        held: &Arc<Scopes>,
+        position: Position,
+        range: KeyRange,
+        rows: Vec<Row>,
+    ) -> Result<()> {
+        self.settle()?;
+        let view = self.view();
+        verify::check_still_holds(&view, held)?;
+        let since = verify::changes(&view, position, view.position())?;
+        let since =
+            since.range(range.clone()).map(|(key, row)| Edit::set(key.clone(), row.clone()));
+        let rows = rows.into_iter().map(|(key, row)| Edit::Put(key, row));
+        self.state
+            .rewrite([Edit::Clear(range)].into_iter().chain(rows).chain(since).collect(), |_| ())?;
+        self.reload_replica()?;
+        self.publish();
+        Ok(())
+    }
+
     pub(super) fn sync_copy(&mut self) -> Result<()> {
         let Some(Apart { store, meta, edits }) = &mut self.next else { return Ok(()) };
         let Some(mut edits) = edits.take() else { return Ok(()) };
@@ -215,6 +237,14 @@ impl Writer {
     }
 
     fn swap(&mut self, Apart { store, meta, .. }: Apart) -> Result<()> {
+        if meta.forked {
+            let mut new = Replica::load(&store.snapshot()?)?;
+            new.position = meta.position;
+            let count = lost::save(&self.dir, &self.view(), &new, self.clock.now())?;
+            tracing::warn!(
+                "the edge follows the core's new history, which lacks {count} of its items"
+            );
+        }
         drop(store);
         self.meta.generation += 1;
         let new =

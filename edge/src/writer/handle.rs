@@ -5,13 +5,15 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use foreshore_model::feed::{FeedEvent, Follow};
-use foreshore_model::{CopyStatus, Error, ErrorKind, Receipt, Result, Scopes, Timestamp, Write};
+use foreshore_model::{
+    CallResult, CopyStatus, Error, ErrorKind, Position, Receipt, Result, Scopes, Timestamp, Write,
+};
 use foreshore_serve::{Caller, stopping};
-use foreshore_state::View;
+use foreshore_state::{KeyRange, Row, View};
 use tokio::sync::{Semaphore, oneshot, watch};
 
-use super::Writer;
 use super::outbox::Decision;
+use super::{CallToQueue, Writer};
 use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::store::EdgeSnapshot;
@@ -34,6 +36,8 @@ pub(crate) struct Standing {
     pub pending: u64,
     pub rejected: u64,
     pub copy: Option<CopyStatus>,
+    /// That copy is being made because the core has lost the history that the edge shows.
+    pub is_leaving_a_fork: bool,
     /// How old `fresh_as_of` was when it was synced.
     pub lag: Option<Duration>,
 }
@@ -135,6 +139,27 @@ impl WriterHandle {
         self.call(write.weight(), move |writer| writer.enqueue(&caller, &write)).await
     }
 
+    /// None if the outbox is full.
+    pub async fn enqueue_call(
+        &self,
+        caller: Caller,
+        call: Arc<CallToQueue>,
+    ) -> Result<Option<CallResult>> {
+        let bytes = call.0.call.argument.len() + call.1.weight() + call.2.len();
+        self.call(bytes, move |writer| writer.enqueue_call(&caller, &call)).await
+    }
+
+    pub async fn mend(
+        &self,
+        held: Arc<Scopes>,
+        position: Position,
+        range: KeyRange,
+        rows: Vec<Row>,
+    ) -> Result<()> {
+        let bytes = rows.iter().map(|(key, row)| key.len() + row.len()).sum();
+        self.call(bytes, move |writer| writer.mend(&held, position, range, rows)).await
+    }
+
     pub async fn decide(&self, decisions: Vec<(u64, Decision)>) -> Result<()> {
         let decide = move |writer: &mut Writer| {
             decisions
@@ -150,7 +175,7 @@ impl WriterHandle {
         let (waiter, decision) = oneshot::channel();
         self.send(&self.write_room, 0, move |writer| writer.await_decision(entry, waiter)).await?;
         decision.await.unwrap_or_else(|_| {
-            Err(Error::outcome_unknown("the edge stopped; the write stays queued"))
+            Err(Error::outcome_unknown("the edge stopped; the entry stays queued"))
         })
     }
 

@@ -18,10 +18,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_engine::Remembered;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::feed::{FeedEvent, Follow};
-use foreshore_model::{CopyStatus, Error, Receipt, Result, Scopes, Timestamp};
+use foreshore_model::{CopyStatus, Error, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Replica, Retention, Snapshot, Store, View, meta_key};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -29,6 +30,7 @@ use tokio::sync::watch;
 pub(crate) use self::handle::{Standing, WriterHandle};
 use self::outbox::Outbox;
 pub(crate) use self::outbox::{Queued, rows_after};
+use self::queue::CallToQueue;
 use self::state::State;
 use crate::EdgeOptions;
 use crate::clock::Clock;
@@ -64,7 +66,7 @@ pub(crate) struct Writer {
     /// For the log file, at the next sync.
     edits: Vec<Edit>,
     /// The outcomes among `edits`, so that a repeat finds them before they are synced.
-    unsynced_outcomes: HashMap<Bytes, Receipt>,
+    unsynced_outcomes: HashMap<Bytes, Remembered>,
     after_sync: Vec<Box<dyn FnOnce() + Send>>,
     standing: Standing,
     views: watch::Sender<Arc<View<EdgeSnapshot>>>,
@@ -247,6 +249,7 @@ impl Writer {
         (self.standing.pending, self.standing.rejected) = self.outbox.counts();
         let copy = self.next.as_ref().map_or(self.state.meta(), copy::Apart::meta).copy.as_ref();
         self.standing.copy = copy.map(|copy| copy.status);
+        self.standing.is_leaving_a_fork = self.next.as_ref().is_some_and(|next| next.meta().forked);
         self.standings.send_if_modified(|known| {
             std::mem::replace(known, self.standing.clone()) != self.standing
         });

@@ -1,13 +1,14 @@
 //! The outbox's books: what waits, what the core has decided, and what it has rejected.
 //!
 //! Only the entries themselves are stored. A decision lives in memory until its entry retires; after
-//! a restart the entry is simply sent again, which its stamps make harmless.
+//! a restart the entry is simply sent again, which a write's stamps or a call's id make harmless.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use foreshore_engine::pending_effects;
-use foreshore_model::{Error, Receipt, Result, Timestamp, Write};
+use foreshore_model::commit::Effect;
+use foreshore_model::{Decided, Error, QueuedCall, Result, Timestamp, Write, limits};
 use foreshore_state::keys::number_in;
 use foreshore_state::{Catalog, Direction, Edit, Pending, Rejection, Replica, Snapshot, Table};
 use serde::{Deserialize, Serialize};
@@ -16,12 +17,12 @@ use tokio::sync::oneshot;
 use crate::store::{pack, unpack};
 
 /// What an entry counts towards the bound beyond its operations, for its place in memory.
-const ENTRY_BYTES: u64 = 256;
-/// Decisions are remembered, for those who ask late, up to this many outcomes.
-const RECENT_OUTCOMES: usize = 20_000;
+const ENTRY_BYTES: usize = 256;
+/// Decisions are remembered, for those who ask late, up to about this many bytes.
+const RECENT_BYTES: usize = 2 << 20;
 
 /// An error is a rejection.
-pub(crate) type Decision = Result<Receipt>;
+pub(crate) type Decision = Result<Decided>;
 pub(crate) type Waiter = oneshot::Sender<Decision>;
 
 /// One stored entry.
@@ -31,9 +32,23 @@ pub(crate) struct Queued {
     /// Empty if the edge itself is the author.
     pub via: Vec<String>,
     pub queued_at: Timestamp,
+    /// With a call, its tentative effects, which are shown and never sent.
     pub write: Write,
+    pub call: Option<QueuedCall>,
     /// Set on the rejected list.
     pub cause: Option<Error>,
+}
+
+impl Queued {
+    /// What it counts towards the outbox's bound.
+    pub fn weight(&self) -> usize {
+        let argument = self.call.as_ref().map_or(0, |queued| queued.call.argument.len());
+        self.write.weight() + argument + ENTRY_BYTES
+    }
+
+    fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
+        pending_effects(catalog, &self.write, self.call.is_some(), entry).into()
+    }
 }
 
 /// The entries of the outbox or of the rejected list, after entry `after`.
@@ -47,13 +62,18 @@ pub(crate) fn rows_after(
     rows.map(|row| row.and_then(|(key, row)| Ok((number_in(&key)?, unpack(&row)?))))
 }
 
-fn weight(write: &Write) -> u64 {
-    write.weight() as u64 + ENTRY_BYTES
+fn weight(decision: &Decision) -> usize {
+    limits::ENVELOPE
+        + match decision {
+            Ok(Decided::Write(receipt)) => size_of_val(&receipt.outcomes[..]),
+            Ok(Decided::Call(result)) => result.value.len(),
+            Err(cause) => cause.message().len(),
+        }
 }
 
 #[derive(Default)]
 struct Slot {
-    bytes: u64,
+    bytes: usize,
     decision: Option<Box<Decision>>,
     waiters: Vec<Waiter>,
 }
@@ -62,12 +82,12 @@ struct Slot {
 pub(super) struct Outbox {
     limit: u64,
     /// Of the waiting and the rejected together.
-    bytes: u64,
+    bytes: usize,
     waiting: BTreeMap<u64, Slot>,
-    rejected: BTreeMap<u64, u64>,
+    rejected: BTreeMap<u64, usize>,
     pending: Pending,
     recent: VecDeque<(u64, Decision)>,
-    recent_outcomes: usize,
+    recent_bytes: usize,
 }
 
 impl Outbox {
@@ -81,11 +101,11 @@ impl Outbox {
         for row in rows_after(snapshot, Table::Outbox, 0) {
             let (entry, queued) = row?;
             self.pending.remove(entry, None)?;
-            self.show(entry, &queued.write, catalog)?;
+            self.show(entry, &queued, catalog)?;
         }
         for row in rows_after(snapshot, Table::Rejected, 0) {
             let (entry, queued) = row?;
-            self.rejected.insert(entry, weight(&queued.write));
+            self.rejected.insert(entry, queued.weight());
         }
         self.bytes = self
             .waiting
@@ -96,9 +116,9 @@ impl Outbox {
         Ok(())
     }
 
-    fn show(&mut self, entry: u64, write: &Write, catalog: &Catalog) -> Result<()> {
-        self.waiting.entry(entry).or_default().bytes = weight(write);
-        self.pending.insert(entry, pending_effects(catalog, write, entry).into())
+    fn show(&mut self, entry: u64, queued: &Queued, catalog: &Catalog) -> Result<()> {
+        self.waiting.entry(entry).or_default().bytes = queued.weight();
+        self.pending.insert(entry, queued.effects(entry, catalog))
     }
 
     pub fn pending(&self) -> &Pending {
@@ -110,8 +130,8 @@ impl Outbox {
         (self.waiting.len() as u64, self.rejected.len() as u64)
     }
 
-    pub fn has_room_for(&self, write: &Write) -> bool {
-        self.bytes + weight(write) <= self.limit
+    pub fn has_room_for(&self, queued: &Queued) -> bool {
+        (self.bytes + queued.weight()) as u64 <= self.limit
     }
 
     pub fn is_waiting(&self, entry: u64) -> bool {
@@ -138,8 +158,8 @@ impl Outbox {
         edits: &mut Vec<Edit>,
     ) -> Result<()> {
         edits.push(Edit::Put(Table::Outbox.numbered(entry), pack(queued)));
-        self.bytes += weight(&queued.write);
-        self.show(entry, &queued.write, catalog)
+        self.bytes += queued.weight();
+        self.show(entry, queued, catalog)
     }
 
     pub fn decide(&mut self, entry: u64, decision: Decision) {
@@ -165,7 +185,7 @@ impl Outbox {
         let (entry, slot) = self.waiting.first_key_value()?;
         let decision = slot.decision.as_deref()?;
         let is_shown =
-            decision.as_ref().map_or(true, |receipt| replica.has_reached(receipt.position));
+            decision.as_ref().map_or(true, |decided| replica.has_reached(decided.position()));
         is_shown.then(|| (*entry, decision.clone()))
     }
 
@@ -182,12 +202,12 @@ impl Outbox {
         self.bytes -= slot.bytes;
         edits.push(Edit::Delete(Table::Outbox.numbered(entry)));
         let mut rejection = None;
-        if let Some(refused @ Queued { write, cause: Some(cause), .. }) = refused {
+        if let Some(refused @ Queued { cause: Some(cause), .. }) = refused {
             tracing::warn!("the core rejected outbox entry {entry}: {cause}");
             edits.push(Edit::Put(Table::Rejected.numbered(entry), pack(refused)));
-            self.rejected.insert(entry, weight(write));
-            self.bytes += weight(write);
-            let effects: Arc<[_]> = pending_effects(catalog, write, entry).into();
+            self.rejected.insert(entry, refused.weight());
+            self.bytes += refused.weight();
+            let effects = refused.effects(entry, catalog);
             rejection = Some(Rejection { effects, cause: cause.clone() });
         }
         self.pending.remove(entry, rejection)?;
@@ -196,14 +216,12 @@ impl Outbox {
     }
 
     fn remember(&mut self, entry: u64, decision: Decision) {
-        let outcomes =
-            |decision: &Decision| decision.as_ref().map_or(1, |receipt| receipt.outcomes.len());
-        while self.recent_outcomes > RECENT_OUTCOMES
+        while self.recent_bytes > RECENT_BYTES
             && let Some((_, forgotten)) = self.recent.pop_front()
         {
-            self.recent_outcomes -= outcomes(&forgotten);
+            self.recent_bytes -= weight(&forgotten);
         }
-        self.recent_outcomes += outcomes(&decision);
+        self.recent_bytes += weight(&decision);
         self.recent.push_back((entry, decision));
     }
 

@@ -1,10 +1,14 @@
-//! How writes enter the outbox, and how they leave it.
+//! How writes and calls enter the outbox, and how they leave it.
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use foreshore_engine::{Once, Remembered, prepare_to_queue, settle};
 use foreshore_model::codec::Encode;
-use foreshore_model::{Error, Op, Outcome, Receipt, Result, Timestamp, Write};
+use foreshore_model::{
+    CallResult, Decided, Error, Made, Op, Outcome, QueuedCall, Receipt, RequestId, Result,
+    Timestamp, Write,
+};
 use foreshore_serve::Caller;
 use foreshore_state::{Edit, Reader};
 
@@ -14,46 +18,74 @@ use super::{Queued, Writer};
 /// How far a burst of writes may push the stamps ahead of the clock.
 const STAMP_LEAD: Duration = Duration::from_secs(1);
 
+/// A call, with what it wrote and returned on the edge.
+pub(super) type CallToQueue = (QueuedCall, Write, Bytes);
+
+fn entry_by(caller: &Caller, now: Timestamp, write: Write, call: Option<QueuedCall>) -> Queued {
+    let (author, via) = (caller.member.name.clone(), caller.chain.clone());
+    Queued { author, via, queued_at: now, write, call, cause: None }
+}
+
 impl Writer {
     /// Puts a write in the outbox. A failure changes nothing. None if the outbox is full.
     pub(super) fn enqueue(&mut self, caller: &Caller, write: &Write) -> Result<Option<Receipt>> {
         let (view, now, author) = (self.view(), self.clock.now(), &caller.member);
         let once = Once::for_write(&author.name, write, view.catalog());
-        if let Some(once) = &once {
-            if let Some(receipt) = self.unsynced_outcomes.get(&once.key(now)) {
-                return Ok(Some(receipt.clone()));
-            }
-            if let Some(remembered) = once.recall(&view.snapshot, now)? {
-                return remembered.into_receipt().map(Some);
-            }
+        if let Some(first) = self.recall(once.as_ref(), now)? {
+            return first.into_receipt().map(Some);
         }
-        if !self.outbox.has_room_for(write) {
+        let mut queued = entry_by(caller, now, write.clone(), None);
+        if !self.outbox.has_room_for(&queued) {
             return Ok(None);
         }
-        let mut write = write.clone();
         let reader = view.reader(now);
-        let outcomes =
-            prepare_to_queue(&reader, &author.grant, &mut write, self.stamp_clock(reader.now))?;
+        let clock = self.stamp_clock(reader.now);
+        let outcomes = prepare_to_queue(&reader, &author.grant, &mut queued.write, clock)?;
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };
-        if !write.ops.is_empty() {
-            let queued = Queued {
-                author: author.name.clone(),
-                via: caller.chain.clone(),
-                queued_at: now,
-                write,
-                cause: None,
-            };
+        if !queued.write.ops.is_empty() {
             receipt.entry = Some(self.push(&queued)?);
-            if let Some(once) = once {
-                self.edits.push(Edit::Put(
-                    once.key(now),
-                    Remembered::Receipt(receipt.clone()).to_bytes(),
-                ));
-                self.unsynced_outcomes.insert(once.key(now), receipt.clone());
-            }
+            self.remember(once, now, Remembered::Receipt(receipt.clone()));
         }
         Ok(Some(receipt))
+    }
+
+    /// As [`Writer::enqueue`], for a call.
+    pub(super) fn enqueue_call(
+        &mut self,
+        caller: &Caller,
+        (call, write, value): &CallToQueue,
+    ) -> Result<Option<CallResult>> {
+        let (now, once) = (self.clock.now(), Once::for_call(&caller.member.name, &call.call));
+        if let Some(first) = self.recall(once.as_ref(), now)? {
+            return first.into_result().map(Some);
+        }
+        // A generated id would be out of date by the time that the core sees it.
+        let mut call = call.clone();
+        call.call.request.take_if(|id| !matches!(id, RequestId::Named(_)));
+        let queued = entry_by(caller, now, write.clone(), Some(call));
+        if !self.outbox.has_room_for(&queued) {
+            return Ok(None);
+        }
+        let (position, entry) = (self.replica.position, Some(self.push(&queued)?));
+        let result = CallResult { position, value: value.clone(), entry };
+        self.remember(once, now, Remembered::Result(result.clone()));
+        Ok(Some(result))
+    }
+
+    fn recall(&self, once: Option<&Once>, now: Timestamp) -> Result<Option<Remembered>> {
+        let Some(once) = once else { return Ok(None) };
+        match self.unsynced_outcomes.get(&once.key(now)) {
+            Some(first) => Ok(Some(first.clone())),
+            None => once.recall(&self.log_snapshot, now),
+        }
+    }
+
+    fn remember(&mut self, once: Option<Once>, now: Timestamp, outcome: Remembered) {
+        if let Some(key) = once.map(|once| once.key(now)) {
+            self.edits.push(Edit::Put(key.clone(), outcome.to_bytes()));
+            self.unsynced_outcomes.insert(key, outcome);
+        }
     }
 
     /// The last stamp handed out. Stamps keep rising, unless the clock has been set well back.
@@ -98,19 +130,25 @@ impl Writer {
 
     /// A stamp that is still too far in the future can never have been accepted, so it is safe to
     /// replace. It is the edge's fault, and not the writer's, if the edge chose it.
-    fn was_stamped_by_a_wrong_clock(&self, Queued { write, .. }: &Queued) -> bool {
+    fn was_stamped_by_a_wrong_clock(&self, Queued { write, call, .. }: &Queued) -> bool {
         let now = self.clock.now();
         let is_wrong = |(op, stamp): (&Op, &Timestamp)| {
             let ns = self.replica.catalog.find_namespace(op.ns());
             op.timestamp().is_none() && ns.is_some_and(|ns| *stamp > now + ns.rules.max_future)
         };
-        write.ops.iter().zip(&write.stamps).any(is_wrong)
+        call.is_none() && write.ops.iter().zip(&write.stamps).any(is_wrong)
     }
 
-    /// Queues a rejected write as a new one: without its id, and with the edge's stamps made anew.
+    /// Queues a rejected entry as a new one, made now. A call has no tentative effects this time.
     /// Whether it may go ahead this time is left to the core.
     fn requeue(&mut self, mut queued: Queued) -> Result<u64> {
         (queued.cause, queued.write.request) = (None, None);
+        if let Some(QueuedCall { call, made }) = &mut queued.call {
+            let current = self.replica.catalog.plugins.get(&call.plugin);
+            let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
+            *made = Made { at: self.clock.now(), hash, nonce: rand::random() };
+            queued.write = Write::new();
+        }
         // Pending writes may bear a wrong clock's stamps too, and must not be outbid.
         let view = self.view();
         let reader = Reader { pending: None, ..view.reader(self.clock.now()) };
@@ -141,7 +179,7 @@ impl Writer {
         let decision = match self.outbox.recent_decision(entry) {
             Some(decision) => decision,
             None if self.outbox.rejected(Some(entry)).is_empty() => Err(Error::not_found(format!(
-                "entry {entry} is not in the outbox or among the rejected writes"
+                "entry {entry} is not in the outbox or on the rejected list, and any decision on it is forgotten"
             ))),
             None => Err(self
                 .outbox
@@ -161,7 +199,8 @@ fn refused_part(
 ) -> Result<Option<Queued>> {
     let outcomes = match decision {
         Err(cause) => return Ok(Some(Queued { cause: Some(cause.clone()), ..read()? })),
-        Ok(receipt) => &receipt.outcomes,
+        Ok(Decided::Write(receipt)) => &receipt.outcomes,
+        Ok(Decided::Call(_)) => return Ok(None),
     };
     let cause = |outcome: &Outcome| {
         if let Outcome::Rejected(cause) = outcome { Some(cause.clone()) } else { None }

@@ -220,7 +220,8 @@ impl Db {
         Ok(receipt)
     }
 
-    /// Runs a plugin's function on the core, as one transaction.
+    /// Runs a plugin's function as one transaction. One that only reads is as fresh as this handle's
+    /// reads, so an edge that has the data answers it, online or not.
     pub async fn call(&self, mut call: Call) -> Result<CallResult> {
         call.validate()?;
         if call.request.is_none() {
@@ -262,7 +263,8 @@ impl Db {
     }
 
     pub(crate) async fn request(&self, request: Request) -> Result<Reply> {
-        let context = if request.writes() { Context::default() } else { self.context() };
+        let reads = !request.writes() || matches!(request, Request::Call(_));
+        let context = if reads { self.context() } else { Context::default() };
         let seen = context.seen;
         let reply = match &self.shared.backend {
             Backend::Remote(remote) => remote.request(request, context, self.timeout).await,

@@ -1,7 +1,8 @@
-//! Running an edge: its outbox and its scopes. For the application that embeds it, or whoever holds
+//! Running an edge: its outbox, its scopes and its health. For the application that embeds it, or whoever holds
 //! its folder.
 
-use foreshore_model::{OutboxEntry, Receipt, Result, Scopes};
+use foreshore_model::verify::Verification;
+use foreshore_model::{Decided, OutboxEntry, Result, Scopes};
 use foreshore_wire::{Reply, Request};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
@@ -9,28 +10,29 @@ use crate::Db;
 use crate::db::payload;
 
 impl Db {
-    /// The writes that wait for the core, oldest first.
+    /// The writes and calls that wait for the core, oldest first.
     pub fn outbox(&self) -> BoxStream<'static, Result<OutboxEntry>> {
         self.entries(false)
     }
 
-    /// The queued writes that the core refused. They count against the outbox's bound until they
+    /// The entries that the core refused. They count against the outbox's bound until they
     /// are retried or discarded.
     pub fn rejected(&self) -> BoxStream<'static, Result<OutboxEntry>> {
         self.entries(true)
     }
 
-    /// Waits for the core's decision on a [`Receipt::entry`]. A rejection is returned as its cause.
-    pub async fn decision(&self, entry: u64) -> Result<Receipt> {
-        payload!(self.request(Request::Decision(entry)).await?, Reply::Receipt(receipt) => receipt)
+    /// Waits for the core's decision on the entry that a queued write or call was given. A rejection
+    /// is returned as its cause.
+    pub async fn decision(&self, entry: u64) -> Result<Decided> {
+        payload!(self.request(Request::Decision(entry)).await?, Reply::Decided(decided) => decided)
     }
 
-    /// Queues one rejected write again, or all of them. Returns how many.
+    /// Queues one rejected entry again, or all of them. Returns how many.
     pub async fn retry_rejected(&self, entry: Option<u64>) -> Result<u64> {
         payload!(self.request(Request::Dismiss { entry, retry: true }).await?, Reply::Count(count) => count)
     }
 
-    /// Forgets one rejected write, or all of them. Returns how many.
+    /// Forgets one rejected entry, or all of them. Returns how many.
     pub async fn discard_rejected(&self, entry: Option<u64>) -> Result<u64> {
         payload!(self.request(Request::Dismiss { entry, retry: false }).await?, Reply::Count(count) => count)
     }
@@ -39,6 +41,12 @@ impl Db {
     /// change outlasts restarts, until the edge is started with different scopes.
     pub async fn follow(&self, scopes: Scopes) -> Result<()> {
         payload!(self.request(Request::SetScopes(scopes)).await?, Reply::Done => ())
+    }
+
+    /// Compares all that the edge holds with the core, and with `repair`, copies again what differs.
+    /// Both sides read all of it, so give it time.
+    pub async fn verify(&self, repair: bool) -> Result<Verification> {
+        payload!(self.request(Request::Verify { repair }).await?, Reply::Verification(found) => found)
     }
 
     fn entries(&self, rejected: bool) -> BoxStream<'static, Result<OutboxEntry>> {

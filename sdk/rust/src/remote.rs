@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
+use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_wire::{Client, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -66,7 +66,7 @@ impl Remote {
     pub async fn request(
         &self,
         request: Request,
-        context: Context,
+        mut context: Context,
         timeout: Duration,
     ) -> Result<Reply> {
         let (mut retry, mut in_doubt) = (Retry::within(timeout), None);
@@ -77,6 +77,8 @@ impl Remote {
             };
             if error.kind() == ErrorKind::OutcomeUnknown {
                 in_doubt = Some(error.clone());
+                // Only the core has the outcome. An edge might run the call anew, as one that reads.
+                context.level = Some(ReadLevel::Latest);
             }
             if error.is_transient()
                 && (in_doubt.is_some() || self.may_recover())

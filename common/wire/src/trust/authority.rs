@@ -99,7 +99,8 @@ impl Authority {
         let request = certificate::signing_request(&key)?;
         let grant = if role.administers() { Grant::everything() } else { Grant::default() };
         let key = certificate::key_fingerprint(&request)?;
-        let record = Record::new(Member { name: name.into(), role, grant, key }, Vec::new(), None);
+        let member = Member { name: name.into(), role, grant, key, lapses_after: None };
+        let record = Record::new(member, Vec::new(), None);
         Profile::create(dir, &self.certificate, &self.issue(name, role, &request)?, &record)
     }
 }

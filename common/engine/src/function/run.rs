@@ -6,16 +6,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::{Invocation, Transaction};
+use foreshore_host::Transaction;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
-    Call, Error, Get, Grant, Item, Op, Page, Position, Query, Result, Timestamp, Version, Write,
-    limits,
+    Call, Error, Get, Item, Made, Mode, Op, Page, Position, Query, Result, Timestamp, Version,
+    Write,
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
-use crate::{Plugins, Txn};
+use super::{Reach, invocation, refuse_large};
+use crate::{Plugins, Txn, settle};
 
 /// What one run of a function read, wrote and returned.
 #[derive(Debug)]
@@ -23,8 +24,10 @@ pub struct Run {
     pub value: Bytes,
     /// The view that it ran on.
     pub position: Position,
-    plugin: Arc<Plugin>,
-    grant: Grant,
+    /// The catalog's entry in that view. A queued call may have run an earlier version.
+    deployed: Arc<Plugin>,
+    reach: Reach,
+    queued_at: Option<Timestamp>,
     write: Write,
     /// Each item got, with the version that the view had.
     items: Vec<(Get, Option<Version>)>,
@@ -32,51 +35,45 @@ pub struct Run {
 }
 
 impl Plugins {
-    /// Blocks for as long as the function runs.
+    /// Blocks for as long as the function runs. A queued call runs as it was `made`.
     pub fn run<S: Snapshot + Send + Sync + 'static>(
         &self,
         view: Arc<View<S>>,
         caller: &Member,
-        call: &Call,
+        (call, made): (&Call, Option<&Made>),
         now: Timestamp,
     ) -> Result<Run> {
-        let plugin = view.catalog().plugin(&call.plugin)?.clone();
-        let time = now.max(view.replica.time.next());
-        let invocation = Invocation {
-            plugin: call.plugin.clone(),
-            function: call.function.clone(),
-            argument: call.argument.clone(),
-            caller: caller.name.clone(),
-            time,
-            config: plugin.settings.config.clone(),
-        };
+        let deployed = view.catalog().plugin(&call.plugin)?.clone();
+        let plugin = made.map_or(Ok(deployed.clone()), |made| version_for(&deployed, made))?;
+        let now = now.max(view.replica.time.next());
+        let queued_at = made.map(|made| made.at.min(now));
         let (position, catalog) = (view.position(), view.replica.catalog.clone());
         let run = Run {
             value: Bytes::new(),
             position,
-            grant: reach(&plugin, &caller.grant),
-            plugin: plugin.clone(),
+            deployed,
+            reach: Reach::new(plugin.clone(), caller),
+            queued_at,
             write: Write::new(),
             items: Vec::new(),
             ranges: Vec::new(),
         };
-        let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, time);
-        let (value, Recorder { run, .. }) = self.invoke(
-            &view,
-            &plugin,
-            invocation,
-            Recorder { view: view.clone(), txn, run, written: 0 },
-        )?;
+        let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, now);
+        let invocation = invocation(&plugin, caller, call, queued_at.unwrap_or(now));
+        let recorder = Recorder { view: view.clone(), txn, run };
+        let (value, Recorder { run, .. }) = self.invoke(&view, &plugin, invocation, recorder)?;
         Ok(Run { value: value?, ..run })
     }
 }
 
-/// What a plugin may touch for a caller with this grant.
-fn reach(plugin: &Plugin, caller: &Grant) -> Grant {
-    let settings = &plugin.settings;
-    let own =
-        Grant { read: settings.read.clone(), write: settings.write.clone(), ..Grant::default() };
-    if settings.as_owner { own } else { own.intersection(caller) }
+fn version_for(deployed: &Plugin, made: &Made) -> Result<Arc<Plugin>> {
+    deployed.version(&made.hash).map(Arc::new).ok_or_else(|| {
+        Error::not_found(format!(
+            "the version of plugin {:?} that this call was made with is no longer kept; \
+             `outbox retry` makes the call with the current one",
+            deployed.name
+        ))
+    })
 }
 
 impl Run {
@@ -100,7 +97,7 @@ impl Run {
         now: &Reader<S>,
         mut effects_since: impl Iterator<Item = &'a Effect>,
     ) -> Result<bool> {
-        if *now.catalog.plugin(&self.plugin.name)? != self.plugin {
+        if *now.catalog.plugin(&self.deployed.name)? != self.deployed {
             return Ok(true);
         }
         for (Get { ns, id, key }, version) in &self.items {
@@ -119,9 +116,19 @@ impl Run {
     }
 
     /// Makes the run's writes in `txn`, which has no conflict with it.
-    pub fn commit<S: Snapshot>(&self, txn: &mut Txn<S>) -> Result<Bytes> {
-        txn.apply(&self.grant, &self.write)?;
-        Ok(self.value.clone())
+    pub fn commit<S: Snapshot>(self, txn: &mut Txn<S>) -> Result<Bytes> {
+        let Self { mut write, reach, queued_at, value, .. } = self;
+        // A queued call's stamps count from when it was made, or it would beat the writes queued
+        // after it. A range delete needs the present time, to hide all that the function saw.
+        let deletes_range = write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
+        if let Some(mut clock) = queued_at.filter(|_| !deletes_range) {
+            let mode = |op: &Op| txn.catalog().find_namespace(op.ns()).map(|ns| ns.mode);
+            let mut merged: Write =
+                write.ops.extract_if(.., |op| mode(op) == Some(Mode::Timestamp)).collect();
+            merged.stamps = settle(&txn.reader(), &merged, &mut clock)?;
+            txn.apply(&reach.grant, &merged)?;
+        }
+        txn.apply(&reach.grant, &write).map(|_| value)
     }
 }
 
@@ -130,35 +137,11 @@ struct Recorder<S> {
     view: Arc<View<S>>,
     txn: Txn<Arc<View<S>>>,
     run: Run,
-    written: usize,
-}
-
-impl<S: Snapshot> Recorder<S> {
-    fn outside_reach(&self, error: Error) -> Error {
-        let scopes = match self.run.plugin.settings.as_owner {
-            true => "the scopes it was deployed with",
-            false => "the scopes it was deployed with and its caller's grant",
-        };
-        error.context(format_args!("plugin {:?} is held to {scopes}", self.run.plugin.name))
-    }
-}
-
-/// A function's memory is small, and a large value would have to fit in it whole.
-fn refuse_large(item: &Item) -> Result<()> {
-    match item.large {
-        Some(_) => Err(Error::plugin(format!(
-            "a function cannot read {:?}: {}",
-            item.id,
-            limits::CHUNK.exceeded()
-        ))),
-        None => Ok(()),
-    }
 }
 
 impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
-        get.validate()?;
-        self.run.grant.check_read(&get.ns, &get.id).map_err(|error| self.outside_reach(error))?;
+        self.run.reach.check_get(&get)?;
         let ns = self.view.catalog().namespace(&get.ns)?;
         let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
         let version = committed.as_ref().map(|item| item.version);
@@ -173,9 +156,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     }
 
     fn scan(&mut self, query: Query) -> Result<Page> {
-        query.validate()?;
-        let (ns, prefix) = (query.scope.ns(), query.scope.prefix());
-        self.run.grant.check_read(ns, prefix).map_err(|error| self.outside_reach(error))?;
+        self.run.reach.check_scan(&query)?;
         let reader = self.txn.reader();
         let bounds = reader.bounds(&query)?;
         if !self.run.ranges.contains(&bounds) {
@@ -188,12 +169,9 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
-        self.run.grant.check_write(op.ns(), op.id()).map_err(|error| self.outside_reach(error))?;
-        self.written += op.weight();
-        limits::BATCH_BYTES.check(self.written)?;
-        limits::BATCH_OPS.check(self.run.write.ops.len() + 1)?;
+        self.run.reach.check_write(&op)?;
         let mut write = Write::new().and(op);
-        self.txn.apply(&self.run.grant, &write)?;
+        self.txn.apply(&self.run.reach.grant, &write)?;
         self.run.write.ops.append(&mut write.ops);
         Ok(())
     }

@@ -1,0 +1,65 @@
+//! `call`.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use foreshore::item_json::compact;
+use foreshore::{Call, CallResult, RequestId, Result, limits};
+
+use crate::flags::FreshnessFlags;
+use crate::session::Session;
+use crate::{input, output};
+
+#[derive(Args)]
+pub struct CallArgs {
+    plugin: String,
+    function: String,
+    /// The argument, @FILE, or - for stdin
+    #[arg(value_name = "JSON", default_value = "null")]
+    argument: OsString,
+    /// Names the call, so that running it again gives the first result and takes no effect
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// On an edge: answer with a tentative result, online or not, and run it on the core later
+    #[arg(long)]
+    queue: bool,
+    #[command(flatten)]
+    freshness: FreshnessFlags,
+}
+
+pub async fn run(session: &Session, args: CallArgs) -> Result<()> {
+    let argument = input::text(&args.argument, limits::CALL_BYTES)?;
+    let (request, queue) = (args.request_id.map(RequestId::Named), args.queue);
+    let call = Call { request, queue, ..Call::new(args.plugin, args.function, argument) };
+    call.validate()?;
+    let result = args.freshness.apply(session.connect().await?).call(call).await?;
+    if session.json { output::write(&json_line(&result)) } else { print(&result) }
+}
+
+fn print(CallResult { value, entry, .. }: &CallResult) -> Result<()> {
+    match entry {
+        Some(entry) if value.is_empty() => {
+            output::note(format_args!(
+                "queued as entry {entry}; this edge lacks the data to try it"
+            ));
+            return Ok(());
+        }
+        Some(entry) => {
+            output::note(format_args!("queued as entry {entry}; the result is tentative"))
+        }
+        None => {}
+    }
+    output::value(value, true)
+}
+
+/// The result is spliced in as text, which keeps its numbers exact.
+fn json_line(CallResult { position, value, entry }: &CallResult) -> Vec<u8> {
+    let outcome =
+        entry.map_or(r#""applied""#.into(), |entry| format!(r#""queued","entry":{entry}"#));
+    let mut line = format!(r#"{{"outcome":{outcome},"position":"{position}""#).into_bytes();
+    if !value.is_empty() {
+        line.extend(br#","result":"#.iter().copied().chain(compact(value)));
+    }
+    line.extend(b"}\n");
+    line
+}

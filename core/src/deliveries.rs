@@ -1,0 +1,123 @@
+//! Deciding the entries of an edge's outbox, in order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_engine::{Once, Remembered};
+use foreshore_model::{Decided, ErrorKind, QueuedCall, Result, Write};
+use foreshore_serve::{Ask, Lane, Node};
+use foreshore_wire::{Delivery, Work};
+use tokio::time::Instant;
+
+use crate::calls::Asked;
+use crate::node::CoreNode;
+
+/// Calls run one by one, so the edge is told of those decided so far after this long, or once their
+/// results are this large.
+const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+const RESULT_BYTES: usize = 1 << 20;
+
+/// An error is a rejection.
+type Decision = Result<Decided>;
+
+impl CoreNode {
+    /// Decides the first of `deliveries`, and as many of the rest as it can.
+    pub async fn deliver(
+        self: &Arc<Self>,
+        deliveries: Vec<Delivery>,
+        ask: Ask,
+    ) -> Result<Vec<Decision>> {
+        let (started, mut result_bytes) = (Instant::now(), 0);
+        let (mut left, mut decisions) = (deliveries.into_iter().peekable(), Vec::new());
+        while result_bytes < RESULT_BYTES
+            && started.elapsed() < ANSWER_WITHIN
+            && let Some(Delivery { via, work }) = left.next()
+        {
+            let decided = match work {
+                Work::Call(call) => self.decide_call(via, call, &ask).await.map(|one| vec![one]),
+                Work::Write(write) => {
+                    let mut writes = vec![(via, write)];
+                    while let Some(Delivery { via, work: Work::Write(write) }) =
+                        left.next_if(|next| matches!(next.work, Work::Write(_)))
+                    {
+                        writes.push((via, write));
+                    }
+                    self.decide_writes(writes, &ask).await
+                }
+            };
+            match decided {
+                Ok(decided) => {
+                    result_bytes += decided.iter().map(result_len).sum::<usize>();
+                    decisions.extend(decided);
+                }
+                Err(error) if decisions.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(decisions)
+    }
+
+    /// One job, so that none commits without those before it.
+    async fn decide_writes(
+        &self,
+        writes: Vec<(Vec<String>, Write)>,
+        ask: &Ask,
+    ) -> Result<Vec<Decision>> {
+        writes.iter().try_for_each(|(_, write)| self.check_room_for(write))?;
+        let is_urgent = writes.iter().any(|(_, write)| write.priority.is_foreground());
+        let (own, edge) = (self.member().clone(), ask.caller.clone());
+        let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
+        let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
+            let decide = |(via, write): (Vec<String>, Write)| {
+                let author = edge.on_behalf_of(&via, &own, sequencer.reader().catalog);
+                let decision = author.and_then(|author| {
+                    let author = author.member;
+                    sequencer
+                        .transact(&author.name, write.priority, |txn| txn.write(&author, &write))
+                });
+                match decision {
+                    // A fault of the core's is no reason to reject the write.
+                    Err(error) if error.kind() == ErrorKind::Internal => Err(error),
+                    decision => Ok(decision.map(Decided::Write)),
+                }
+            };
+            writes.into_iter().map(decide).collect()
+        });
+        evaluated.await
+    }
+
+    async fn decide_call(
+        self: &Arc<Self>,
+        via: Vec<String>,
+        QueuedCall { call, made }: QueuedCall,
+        ask: &Ask,
+    ) -> Result<Decision> {
+        let (view, id) = (self.view(), made.id());
+        // Before the grant is looked at: a call that has run stays run, whatever became of its author.
+        let author = via.first().unwrap_or(&ask.caller.member.name);
+        match Once::new(author, &id, &()).recall(&view, self.now()) {
+            Ok(None) => {}
+            Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
+            Err(too_old) => return Ok(Err(too_old)),
+            Ok(Some(first)) => return Ok(Remembered::into_result(first).map(Decided::Call)),
+        }
+        let caller = ask.caller.on_behalf_of(&via, self.member(), view.catalog()).and_then(|it| {
+            call.validate()?;
+            it.member.grant.check_call(&call.plugin).map(|()| it.member)
+        });
+        drop(view);
+        let asked = match caller {
+            Ok(caller) => Asked { caller, call, made: Some(made) },
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
+    }
+}
+
+fn result_len(decision: &Decision) -> usize {
+    match decision {
+        Ok(Decided::Call(result)) => result.value.len(),
+        Ok(Decided::Write(_)) => 0,
+        Err(cause) => cause.message().len(),
+    }
+}

@@ -1,0 +1,147 @@
+//! Writes on an edge: timestamp writes go to the outbox, and the rest to the core.
+
+use std::sync::Arc;
+
+use foreshore_engine::is_queueable;
+use foreshore_model::{Decided, Error, ErrorKind, Op, Outcome, Position, Result, Write};
+use foreshore_serve::{Ask, Node, forward, wait_for};
+use foreshore_state::{View, keys};
+use foreshore_wire::{Reply, Request};
+use tokio::time::{Instant, timeout_at};
+
+use crate::node::{EdgeNode, PATIENCE};
+use crate::store::EdgeSnapshot;
+
+impl EdgeNode {
+    /// An ephemeral edge may vanish with its outbox, and an ephemeral author before it is delivered.
+    pub fn may_queue_for(&self, ask: &Ask) -> bool {
+        !self.member().is_ephemeral() && !ask.caller.member.is_ephemeral()
+    }
+
+    pub async fn write(&self, write: Write, ask: Ask) -> Result<Reply> {
+        write.validate()?;
+        let is_unheard_of = |op: &Op| self.view().catalog().find_namespace(op.ns()).is_none();
+        if write.ops.iter().any(is_unheard_of)
+            && let Err(offline) = self.learn_news(&ask).await
+        {
+            // Offline, the grant is the only thing that the edge can be sure of.
+            let grant = &ask.caller.member.grant;
+            write.ops.iter().try_for_each(|op| grant.check_write(op.ns(), op.id()))?;
+            return Err(offline.context("this edge has not heard of the namespace"));
+        }
+        let queues = write.stamps.is_empty()
+            && self.may_queue_for(&ask)
+            && is_queueable(self.view().catalog(), &write);
+        if !queues {
+            // Or a relay on the way might answer from its own outbox.
+            return self.forward_in_turn(Request::Write(write.wait()), ask).await;
+        }
+        let write = Arc::new(write);
+        let enqueue = || self.writer.enqueue(ask.caller.clone(), write.clone());
+        let queued = self.once_there_is_room(&ask, enqueue).await?;
+        let Some(entry) = queued.entry.filter(|_| write.wait) else {
+            return Ok(Reply::Receipt(queued));
+        };
+        let Decided::Write(mut decided) = self.decision(entry, &ask).await? else {
+            return Err(Error::internal("a write was decided as a call"));
+        };
+        // The core never saw the operations that the edge itself rejected.
+        let mut by_core = decided.outcomes.into_iter();
+        let settle =
+            |outcome| if let Outcome::Queued(_) = outcome { by_core.next() } else { Some(outcome) };
+        decided.outcomes = queued.outcomes.into_iter().filter_map(settle).collect();
+        Ok(Reply::Receipt(decided))
+    }
+
+    /// Catches up with the core, for a name that may have been created a moment ago.
+    pub async fn learn_news(&self, ask: &Ask) -> Result<()> {
+        let head = self.head(None, ask.deadline).await?;
+        self.catch_up(head, ask).await;
+        Ok(())
+    }
+
+    /// `enqueue` gives none if the outbox is full. While it is draining, that is waited out.
+    pub async fn once_there_is_room<T, F: Future<Output = Result<Option<T>>>>(
+        &self,
+        ask: &Ask,
+        enqueue: impl Fn() -> F,
+    ) -> Result<T> {
+        let oldest = |view: &View<_>| view.pending.span().map(|entries| *entries.start());
+        loop {
+            let before = oldest(&self.view());
+            if let Some(answer) = enqueue().await? {
+                return Ok(answer);
+            }
+            let status = self.status();
+            if !status.connected
+                || status.pending == 0 && before.is_none()
+                || wait_for(self, ask.deadline, |view| oldest(view) != before).await.is_none()
+            {
+                return Err(Error::unavailable(format!(
+                    "the outbox is full ({} pending, {} rejected); reconnect, discard rejected \
+                     entries, or raise outbox-limit",
+                    status.pending, status.rejected
+                )));
+            }
+        }
+    }
+
+    pub async fn decision(&self, entry: u64, ask: &Ask) -> Result<Decided> {
+        timeout_at(ask.deadline, self.writer.decision(entry)).await.unwrap_or_else(|_| {
+            Err(Error::outcome_unknown(format!(
+                "it is safe in the outbox as entry {entry}, and the core has yet to decide it"
+            )))
+        })
+    }
+
+    /// Sends a write or a call to the core, after whatever in the outbox it could depend on. Holds
+    /// the answer until the edge shows the effects, so that its next reader sees them.
+    pub async fn forward_in_turn(&self, request: Request, mut ask: Ask) -> Result<Reply> {
+        let needs_core = |error: Error| match error.kind() {
+            ErrorKind::Unavailable => error.context("this needs the core"),
+            _ => error,
+        };
+        let last = last_entry_before(&request, &self.view());
+        if let Some(last) = last {
+            self.upstream(ask.deadline).await.map_err(needs_core)?;
+            let view = self.outbox_passed(last, ask.deadline).await.ok_or_else(|| {
+                needs_core(Error::unavailable("what was queued before it has yet to get there"))
+            })?;
+            ask.context.seen =
+                ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
+        }
+        let reply = forward(self, request, &ask).await.map_err(needs_core)?;
+        match &reply {
+            Reply::Receipt(receipt) => self.catch_up(receipt.position, &ask).await,
+            Reply::Called(result) => self.catch_up(result.position, &ask).await,
+            _ => {}
+        }
+        Ok(reply)
+    }
+
+    /// The first view in which all entries up to `last` have been decided.
+    pub async fn outbox_passed(
+        &self,
+        last: u64,
+        deadline: Instant,
+    ) -> Option<Arc<View<EdgeSnapshot>>> {
+        wait_for(self, deadline, |view| view.pending.span().is_none_or(|left| *left.start() > last))
+            .await
+    }
+
+    async fn catch_up(&self, position: Position, ask: &Ask) {
+        let patience = Instant::now() + PATIENCE.min(ask.time_left() / 2);
+        wait_for(self, patience, |view| view.replica.has_reached(position)).await;
+    }
+}
+
+/// A function may read anything. A write depends only on pending writes to its own records.
+fn last_entry_before(request: &Request, view: &View<EdgeSnapshot>) -> Option<u64> {
+    let last = *view.pending.span()?.end();
+    let Request::Write(write) = request else { return Some(last) };
+    let is_pending = |op: &Op| {
+        let ns = view.catalog().find_namespace(op.ns());
+        ns.is_some_and(|ns| view.pending.touches(keys::items(ns, op.id(), &[], None)))
+    };
+    write.ops.iter().any(is_pending).then_some(last)
+}
