@@ -1,13 +1,21 @@
 //! When the sweeper runs: every second for what has fallen due, and in full on request.
 
+mod policies;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::Result;
-use foreshore_serve::{Lane, Node};
+use foreshore_engine::count_garbage;
+use foreshore_model::plugin::Compaction;
+use foreshore_model::{Priority, Result};
+use foreshore_serve::{Lane, Node, blocking};
 use tokio::time::{Instant, sleep};
 
+pub(crate) use self::policies::Turns;
+use self::policies::{Manner, Sweep};
+use crate::admin::plugins::{check_policy, forget_old_versions};
 use crate::node::{CoreNode, OWN_PATIENCE};
+use crate::sequencer::SYSTEM;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Each purge logs a new horizon, so purges are rarer.
@@ -17,7 +25,7 @@ pub(crate) async fn keep_house(node: Arc<CoreNode>) {
     let sweeping = async {
         for tick in 0u64.. {
             let purge = tick % TICKS_PER_PURGE == 0;
-            if let Err(error) = sweep(&node, "", purge, || Instant::now() + OWN_PATIENCE).await {
+            if let Err(error) = tidy(&node, purge).await {
                 tracing::warn!("the sweeper will try again: {error}");
             }
             node.sightings.forget_all_but(node.view().catalog());
@@ -31,15 +39,63 @@ pub(crate) async fn keep_house(node: Arc<CoreNode>) {
             sleep(TICK).await;
         }
     };
-    tokio::join!(sweeping, measuring);
+    tokio::join!(sweeping, measuring, policies::attend(&node), keep_warm(&node));
 }
 
-/// Frees all that can be freed now. Returns how many rows of `ns` this call freed.
-pub(crate) async fn compact(node: &CoreNode, ns: String, deadline: Instant) -> Result<u64> {
-    node.view().catalog().namespace(&ns)?;
-    sweep(node, &ns, true, || deadline).await
+async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {
+    let deadline = || Instant::now() + OWN_PATIENCE;
+    if purge {
+        let forgotten = node.inbox.run(Lane::Background, deadline(), |sequencer| {
+            sequencer.transact(SYSTEM, Priority::Background, forget_old_versions)
+        });
+        forgotten.await?;
+    }
+    sweep(node, "", purge, deadline).await.map(drop)
 }
 
+/// Has the plugins compiled before they are called, at the start and after each change to them.
+async fn keep_warm(node: &Arc<CoreNode>) {
+    let mut warmed = None;
+    loop {
+        let (view, warming) = (node.view(), node.clone());
+        let deployed = Some(view.catalog().plugins.clone());
+        if deployed == warmed {
+            drop(view);
+            sleep(TICK).await;
+            continue;
+        }
+        warmed = deployed;
+        tokio::task::spawn_blocking(move || warming.calls.plugins.warm(&view)).await.ok();
+    }
+}
+
+/// Runs the namespace's policy on every record, and frees all that can be freed now.
+pub(crate) async fn compact(
+    node: &Arc<CoreNode>,
+    ns: &str,
+    deadline: Instant,
+) -> Result<Compaction> {
+    node.view().catalog().namespace(ns)?;
+    // First, since an item that expires is a change that the policy must see.
+    let freed = sweep(node, ns, true, || deadline).await?;
+    Ok(Compaction { freed, ..Sweep::new(node, ns, Manner::Now(deadline)).in_full(None).await? })
+}
+
+/// What [`compact`] would do, with `policy` in place of the namespace's own.
+pub(crate) async fn dry_run(
+    node: &Arc<CoreNode>,
+    ns: &str,
+    policy: Option<String>,
+    deadline: Instant,
+) -> Result<Compaction> {
+    let (view, now) = (node.view(), node.now());
+    let namespace = view.catalog().namespace(ns)?.clone();
+    policy.iter().try_for_each(|policy| check_policy(view.catalog(), policy))?;
+    let freed = blocking(move || count_garbage(&view.reader(now), &namespace)).await?;
+    Ok(Compaction { freed, ..Sweep::new(node, ns, Manner::Dry(deadline)).in_full(policy).await? })
+}
+
+/// Frees what has fallen due. Returns how many rows of namespace `counted` that was.
 async fn sweep(
     node: &CoreNode,
     counted: &str,

@@ -3,6 +3,7 @@
 mod batch;
 mod call;
 mod change;
+mod compact;
 mod dev;
 mod member;
 mod namespace;
@@ -78,9 +79,9 @@ pub enum Command {
     Import(transfer::ImportArgs),
     /// Write out the items of a scope
     Export(transfer::ExportArgs),
-    /// Free a namespace's expired and deleted data now
-    Compact { ns: String },
-    /// Build, deploy, list and remove plugins
+    /// Run a namespace's policy, and free its expired and deleted data, now
+    Compact(compact::CompactArgs),
+    /// Write, test, deploy and look after plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
     /// Run a plugin's function as one transaction, and print its result
@@ -122,7 +123,7 @@ impl Command {
             Self::Export(args) => {
                 transfer::export(&session.connect().await?, args, session.json).await
             }
-            Self::Compact { ns } => namespace::compact(session, &ns).await,
+            Self::Compact(args) => compact::run(session, args).await,
             Self::Plugin(command) => plugin::run(session, command).await,
             Self::Call(args) => call::run(session, args).await,
             Self::Completions { shell } => {

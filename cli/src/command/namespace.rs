@@ -1,4 +1,4 @@
-//! `ns` and `compact`: namespaces and their rules.
+//! `ns`: namespaces and their rules.
 
 use std::time::Duration;
 
@@ -13,8 +13,6 @@ use crate::flags::Bound;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
-
-const COMPACT_TIMEOUT: Duration = Duration::from_hours(1);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -71,6 +69,9 @@ pub struct RuleFlags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", hide_possible_values = true)]
     require_timestamp: Option<bool>,
+    /// The plugin that decides which items to keep, or `none`; `compact --dry-run` tries one first
+    #[arg(long, value_name = "PLUGIN")]
+    policy: Option<String>,
 }
 
 impl RuleFlags {
@@ -81,6 +82,7 @@ impl RuleFlags {
             self.accept_window.map(|window| Rule::AcceptWindow(window.0)),
             self.purge_after.map(|age| Rule::PurgeAfter(age.0)),
             self.require_timestamp.map(Rule::RequireTimestamp),
+            self.policy.map(|name| Rule::Policy(Some(name).filter(|name| name != "none"))),
         ];
         rules.into_iter().flatten().collect()
     }
@@ -112,10 +114,10 @@ fn list(session: &Session, namespaces: Vec<Namespace>) -> Result<()> {
     if session.json {
         return namespaces.iter().try_for_each(|namespace| output::json(&as_json(namespace)));
     }
-    let mut table = Table::new(&["NAME", "MODE", "FORMAT", "TTL"]);
+    let mut table = Table::new(&["NAME", "MODE", "FORMAT", "TTL", "POLICY"]);
     for Namespace { name, mode, format, rules, .. } in namespaces {
         let ttl = or_dash(rules.ttl.map(format_duration));
-        table.push([name, mode.to_string(), format.to_string(), ttl]);
+        table.push([name, mode.to_string(), format.to_string(), ttl, or_dash(rules.policy)]);
     }
     table.print()
 }
@@ -132,6 +134,7 @@ fn show(session: &Session, namespace: Namespace) -> Result<()> {
         ("mode", Some(mode.to_string())),
         ("format", Some(format.to_string())),
         ("ttl", Some(bound(rules.ttl))),
+        ("policy", Some(rules.policy.unwrap_or("none".into()))),
         ("max-future", if_stamped(format_duration(rules.max_future))),
         ("accept-window", if_stamped(bound(rules.accept_window))),
         ("purge-after", if_stamped(bound(rules.purge_after))),
@@ -146,15 +149,11 @@ fn as_json(Namespace { name, mode, format, rules, horizon, .. }: &Namespace) -> 
         "mode": mode,
         "format": format,
         "ttl": rules.ttl.map(format_duration),
+        "policy": rules.policy,
         "max_future": format_duration(rules.max_future),
         "accept_window": rules.accept_window.map(format_duration),
         "purge_after": rules.purge_after.map(format_duration),
         "require_timestamp": rules.require_timestamp,
         "horizon": horizon,
     })
-}
-
-pub async fn compact(session: &Session, ns: &str) -> Result<()> {
-    let freed = session.connect_patiently(COMPACT_TIMEOUT).await?.compact(ns).await?;
-    session.report(format_args!("rows freed: {freed}"), json!({"name": ns, "freed": freed}))
 }

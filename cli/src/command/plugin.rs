@@ -2,17 +2,21 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use foreshore::Result;
 use foreshore::catalog::{Plugin, PluginSettings};
-use foreshore::limits::{self, Limit};
+use foreshore::limits;
+use foreshore::plugin::{LogLine, Usage};
 use serde_json::json;
 
 use crate::flags::AccessFlags;
 use crate::session::Session;
-use crate::table::Table;
+use crate::table::{Table, or_dash};
 use crate::{authoring, input, output};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -20,9 +24,18 @@ pub enum Command {
     Authoring(authoring::Command),
     /// Install a component under a name, or replace the one that has it
     Deploy(DeployArgs),
-    /// List the deployed plugins
+    /// List the deployed plugins, and how much each has run on this node
     List,
-    /// Remove a plugin
+    /// Show what a plugin has lately logged on this node, and why its calls failed
+    Logs {
+        name: String,
+        /// Go on printing lines as they come
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Bring back the version before this one, with the settings it had
+    Rollback { name: String },
+    /// Remove a plugin, unless it is a namespace's policy
     Remove { name: String },
 }
 
@@ -44,7 +57,8 @@ pub struct DeployArgs {
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
         Command::Authoring(command) => return authoring::run(session, command).await,
-        Command::List => return list(session, session.connect().await?.plugins().await?),
+        Command::List => return list(session).await,
+        Command::Logs { name, follow } => return logs(session, &name, follow).await,
         Command::Deploy(DeployArgs { name, file, access, as_owner, config }) => {
             let component = input::read_file(&file, limits::PLUGIN)?.into();
             let config = config.as_deref().map(read_config).transpose()?;
@@ -52,6 +66,10 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
             let settings = PluginSettings { read, write, as_owner, config };
             let position = session.connect().await?.deploy(&name, component, settings).await?;
             ("deployed", name, position)
+        }
+        Command::Rollback { name } => {
+            let position = session.connect().await?.roll_back_plugin(&name).await?;
+            ("rolled back", name, position)
         }
         Command::Remove { name } => {
             let position = session.connect().await?.remove_plugin(&name).await?;
@@ -63,18 +81,38 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 }
 
 fn read_config(argument: &OsStr) -> Result<String> {
-    let config = input::text(argument, Limit { what: "plugin config", ..limits::CALL_BYTES })?;
+    let config = input::text(argument, limits::PLUGIN_CONFIG)?;
     foreshore::json::validate(config.as_bytes()).map_err(|error| error.context("--config"))?;
     Ok(config)
 }
 
-fn list(session: &Session, plugins: Vec<Plugin>) -> Result<()> {
-    let mut table =
-        Table::new(&["NAME", "HASH", "FUNCTIONS", "READ", "WRITE", "RUNS AS", "DEPLOYED"]);
-    for Plugin { name, hash, functions, settings, deployed_at } in plugins {
+async fn list(session: &Session) -> Result<()> {
+    let db = session.connect().await?;
+    let plugins = db.plugins().await?;
+    // Anyone may list the plugins that they may call, but not learn how much others do.
+    let usage = match db.plugin_usage().await {
+        Err(error) if error.is_transient() => return Err(error),
+        usage => usage.ok(),
+    };
+    let mut table = Table::new(&[
+        "NAME",
+        "KIND",
+        "HASH",
+        "CALLS",
+        "ERRORS",
+        "TIME",
+        "FUNCTIONS",
+        "READ",
+        "WRITE",
+        "RUNS AS",
+    ]);
+    for Plugin { name, hash, kind, functions, settings, deployed_at, replaced } in plugins {
+        let usage: Option<Usage> =
+            usage.as_ref().map(|all| all.get(&name).copied().unwrap_or_default());
         if session.json {
             output::json(&json!({
                 "name": name,
+                "kind": kind,
                 "hash": hash,
                 "functions": functions,
                 "read": settings.read,
@@ -82,18 +120,41 @@ fn list(session: &Session, plugins: Vec<Plugin>) -> Result<()> {
                 "as_owner": settings.as_owner,
                 "config": settings.config,
                 "deployed_at": deployed_at,
+                "replaced": Vec::from_iter(replaced.iter().map(|old| &old.plugin.hash)),
+                "calls": usage.map(|usage| usage.calls),
+                "errors": usage.map(|usage| usage.errors),
+                "seconds": usage.map(|usage| usage.time.as_secs_f64()),
             }))?;
-        } else {
-            table.push([
-                name,
-                format!("{hash:.12}"),
-                functions.join(", "),
-                settings.read.to_string(),
-                settings.write.to_string(),
-                if settings.as_owner { "owner" } else { "caller" }.into(),
-                deployed_at.to_string(),
-            ]);
+            continue;
         }
+        let if_callable = |text: String| or_dash((!functions.is_empty()).then_some(text));
+        table.push([
+            name,
+            kind.to_string(),
+            format!("{hash:.12}"),
+            or_dash(usage.map(|usage| usage.calls)),
+            or_dash(usage.map(|usage| usage.errors)),
+            or_dash(usage.map(|usage| format!("{:.3}s", usage.time.as_secs_f64()))),
+            if_callable(functions.join(", ")),
+            if_callable(settings.read.to_string()),
+            if_callable(settings.write.to_string()),
+            if_callable(if settings.as_owner { "owner" } else { "caller" }.into()),
+        ]);
     }
     table.print()
+}
+
+async fn logs(session: &Session, name: &str, follow: bool) -> Result<()> {
+    let (db, mut after) = (session.connect().await?, None);
+    loop {
+        for line in db.plugin_logs(name, after).await? {
+            let LogLine { time, level, source, message } = &line;
+            session.report(format_args!("{time} {level:5} {source}: {message}"), json!(line))?;
+            after = Some(*time);
+        }
+        if !follow {
+            return Ok(());
+        }
+        tokio::time::sleep(FOLLOW_EVERY).await;
+    }
 }

@@ -10,6 +10,7 @@ mod function;
 mod once;
 #[cfg(feature = "plugins")]
 mod plugins;
+pub mod policy;
 mod queue;
 mod stamp;
 mod sweep;
@@ -22,10 +23,10 @@ mod write;
 pub use function::{Rehearsal, Run};
 pub use once::{Once, Remembered};
 #[cfg(feature = "plugins")]
-pub use plugins::Plugins;
+pub use plugins::{Checked, Plugins};
 pub use queue::{is_queueable, pending_effects, prepare_to_queue};
 pub use stamp::settle;
-pub use sweep::Sweeper;
+pub use sweep::{Sweeper, count_garbage};
 pub use txn::Txn;
 pub use upload::check_upload;
 pub use watch::Watcher;

@@ -1,39 +1,106 @@
 //! The deployed components, compiled.
+//!
+//! A component is found in memory, or else in the cache on disk, or else it is compiled. Whoever
+//! needs one waits for that one alone.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::{Component, Invocation, Limits, Sandbox, Transaction};
-use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, plugin_record};
+use foreshore_host::{Cache, Component, Invocation, Journal, Limits, Sandbox, Transaction};
+use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
+use foreshore_model::plugin::{LogLine, PluginKind, Usage};
 use foreshore_model::{Error, Result, Timestamp, limits};
-use foreshore_state::{Snapshot, View};
+use foreshore_state::{Catalog, Snapshot, View};
 use parking_lot::Mutex;
 
-/// Compiles each deployed component once, when it is first needed, and runs its functions.
+/// Within a node's data folder.
+const CACHE_DIR: &str = "compiled";
+
+/// Locked while its component is compiled. A failure leaves it empty, to be tried again.
+type Slot = Arc<Mutex<Option<Component>>>;
+
+/// Compiles each deployed component once, and runs it.
 pub struct Plugins {
     sandbox: Sandbox,
+    cache: Cache,
     /// By hash.
-    compiled: Mutex<HashMap<String, Arc<OnceLock<Result<Component>>>>>,
+    compiled: Mutex<HashMap<String, Slot>>,
+}
+
+/// A plugin that is fit to be deployed. It stays compiled for as long as this is held.
+#[derive(Clone)]
+pub struct Checked {
+    pub plugin: Plugin,
+    _compiled: Slot,
 }
 
 impl Plugins {
-    pub fn new(_data_dir: &Path) -> Result<Self> {
-        Ok(Self { sandbox: Sandbox::new(Limits::default())?, compiled: Mutex::default() })
+    pub fn new(data_dir: &Path) -> Result<Self> {
+        Ok(Self {
+            sandbox: Sandbox::new(Limits::default())?,
+            cache: Cache::new(data_dir.join(CACHE_DIR)),
+            compiled: Mutex::default(),
+        })
     }
 
-    /// Checks a component that is about to be deployed. Returns its hash and its functions. Blocks.
-    pub fn check(&self, component: &[u8]) -> Result<(String, Vec<String>)> {
+    /// Checks a component, its imports and its config. Blocks.
+    pub fn check(&self, name: &str, component: Bytes, settings: PluginSettings) -> Result<Checked> {
         limits::PLUGIN.check(component.len())?;
-        let (hash, compiled) =
-            (blake3::hash(component).to_string(), self.sandbox.compile(component)?);
-        let functions = compiled.functions().to_vec();
-        self.compiled.lock().insert(hash.clone(), Arc::new(Ok(compiled).into()));
-        Ok((hash, functions))
+        let hash = blake3::hash(&component).to_string();
+        let slot = self.slot(&hash);
+        let compiled = self.fill(&slot, &hash, || Ok(component))?;
+        compiled.check_config(settings.config.clone())?;
+        let (kind, functions) = (compiled.kind(), compiled.functions().to_vec());
+        let plugin =
+            Plugin { name: name.into(), hash, kind, functions, settings, ..Plugin::default() };
+        Ok(Checked { plugin, _compiled: slot })
     }
 
-    /// Runs a function of the version that `plugin` describes. Blocks.
+    /// Compiles every plugin that can be called, so that no call has to, and lets go of what is no
+    /// longer deployed. Blocks, for seconds if a component is large and new.
+    pub fn warm<S: Snapshot>(&self, view: &View<S>) {
+        self.forget_all_but(view.catalog());
+        // A policy is compiled by the sweeper, where no one waits, and so never on an edge.
+        for plugin in view.catalog().plugins.values().filter(|it| it.kind == PluginKind::Function) {
+            match self.component(view, plugin) {
+                Err(error) if !error.is_transient() => {
+                    tracing::warn!("cannot load plugin {:?}: {error}", plugin.name);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn forget_all_but(&self, catalog: &Catalog) {
+        self.journal().retain(|name| catalog.plugins.contains_key(name));
+        let current: HashSet<_> = catalog.plugins.values().map(|it| it.hash.as_str()).collect();
+        let mut kept: HashSet<_> =
+            catalog.plugins.values().flat_map(|it| it.hashes()).map(String::from).collect();
+        {
+            let mut compiled = self.compiled.lock();
+            compiled.retain(|hash, slot| current.contains(&**hash) || Arc::strong_count(slot) > 1);
+            kept.extend(compiled.keys().cloned());
+        }
+        self.cache.retain(|hash| kept.contains(hash));
+    }
+
+    /// Of each plugin that has run on this node since it started.
+    pub fn usage(&self) -> BTreeMap<String, Usage> {
+        self.journal().usage()
+    }
+
+    /// What a plugin has lately logged on this node, and why its calls failed.
+    pub fn logs(&self, plugin: &str, after: Option<Timestamp>) -> Vec<LogLine> {
+        self.journal().lines(plugin, after)
+    }
+
+    fn journal(&self) -> &Journal {
+        self.sandbox.journal()
+    }
+
+    /// Runs a function of the version that `plugin` describes, which may be a replaced one. Blocks.
     pub(crate) fn invoke<S: Snapshot, T: Transaction>(
         &self,
         view: &View<S>,
@@ -44,25 +111,42 @@ impl Plugins {
         Ok(self.component(view, plugin)?.call(invocation, transaction))
     }
 
-    fn component<S: Snapshot>(&self, view: &View<S>, plugin: &Plugin) -> Result<Component> {
-        let slot = {
-            let mut compiled = self.compiled.lock();
-            let deployed = &view.catalog().plugins;
-            // Room for as many old and half-deployed versions as there are current ones.
-            if compiled.len() > 2 * deployed.len() {
-                compiled.retain(|hash, _| deployed.values().any(|plugin| plugin.hash == *hash));
-            }
-            compiled.entry(plugin.hash.clone()).or_default().clone()
-        };
-        let compile = || {
+    pub(crate) fn component<S: Snapshot>(
+        &self,
+        view: &View<S>,
+        plugin: &Plugin,
+    ) -> Result<Component> {
+        self.fill(&self.slot(&plugin.hash), &plugin.hash, || {
             let (reader, ns) =
                 (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
             let stored = reader.get(ns, &plugin_record(&plugin.name), plugin.hash.as_bytes())?;
-            let mut stored =
-                stored.ok_or_else(|| Error::internal("a deployed plugin has no component"))?;
-            reader.load(ns, &mut stored)?;
-            self.sandbox.compile(&stored.value)
-        };
-        slot.get_or_init(compile).clone()
+            let mut stored = stored.ok_or_else(|| {
+                Error::unavailable(format!("this node does not hold plugin {:?} yet", plugin.name))
+            })?;
+            reader.load(ns, &mut stored).map(|()| stored.value)
+        })
+    }
+
+    fn slot(&self, hash: &str) -> Slot {
+        let mut compiled = self.compiled.lock();
+        compiled
+            .get(hash)
+            .cloned()
+            .unwrap_or_else(|| compiled.entry(hash.into()).or_default().clone())
+    }
+
+    fn fill(
+        &self,
+        slot: &Slot,
+        hash: &str,
+        read: impl FnOnce() -> Result<Bytes>,
+    ) -> Result<Component> {
+        let mut slot = slot.lock();
+        if let Some(component) = slot.clone().or_else(|| self.cache.load(&self.sandbox, hash)) {
+            return Ok(slot.insert(component).clone());
+        }
+        let component = self.sandbox.compile(&read()?)?;
+        self.cache.store(hash, &component);
+        Ok(slot.insert(component).clone())
     }
 }

@@ -10,7 +10,7 @@ use foreshore_model::commit::Commit;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Mode, Namespace, Result, Timestamp};
 use foreshore_state::keys::{self, Scoped, sortable, successor};
-use foreshore_state::{Direction, Entry, Fragment, KeyRange, Row, Snapshot, Table};
+use foreshore_state::{Direction, Entry, Fragment, KeyRange, Reader, Row, Snapshot, Table};
 
 use crate::Txn;
 use crate::chore::{Chore, due_key};
@@ -110,6 +110,20 @@ impl Sweeper {
     }
 }
 
+/// How many item rows of `ns` a sweep would free.
+pub fn count_garbage<S: Snapshot>(reader: &Reader<S>, ns: &Namespace) -> Result<u64> {
+    let (horizon, mut garbage) = (ns.horizon_at(reader.now), 0);
+    for row in reader.snapshot.scan(keys::scope(Table::Item, ns, ""), Direction::Forward) {
+        let (key, row) = row?;
+        let (cell, tombstone) = (Cell::from_bytes(row)?, reader.tombstone_over(ns, &key)?);
+        garbage += u64::from(match cell.content {
+            Some(_) => !reader.is_visible(&cell, tombstone),
+            None => Some(cell.timestamp) < horizon || cell.is_hidden_by(tombstone),
+        });
+    }
+    Ok(garbage)
+}
+
 struct Step<'a, S, F> {
     txn: &'a mut Txn<S>,
     rows: usize,
@@ -198,6 +212,9 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         let tombstone =
             (!hidden && ns.is_some_and(keeps_rank)).then(|| Cell { content: None, ..cell });
         self.count(key)?;
+        if let Some(ns) = ns.filter(|_| !hidden && cell.content.is_some()) {
+            self.txn.note_write(ns, &parts.id, true)?;
+        }
         let audience = if hidden { Audience::Nobody } else { Audience::Watchers };
         self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::{Cell, Content};
-use foreshore_model::{Position, Priority, Result, Timestamp, Value, Version};
+use foreshore_model::{Position, Priority, Result, Timestamp, Value, Version, limits};
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, Table};
 
@@ -24,6 +24,8 @@ pub struct Txn<S> {
     /// Where the commit will.
     position: Position,
     time: Timestamp,
+    /// How much of the rows that were replaced has been offered to watchers.
+    previous_bytes: usize,
 }
 
 /// Whether watchers hear of a change to an item.
@@ -44,7 +46,7 @@ impl<S: Snapshot> Txn<S> {
         time: Timestamp,
     ) -> Self {
         let rows = Layered { layer: Overlay::new(), base: snapshot };
-        Self { rows, catalog, effects: Vec::new(), after, position, time }
+        Self { rows, catalog, effects: Vec::new(), after, position, time, previous_bytes: 0 }
     }
 
     /// The commit, unless nothing was changed, and the catalog after it.
@@ -141,10 +143,21 @@ impl<S: Snapshot> Txn<S> {
         let (key, row) = (key.clone(), new.map(Encode::to_bytes));
         let seen = old.filter(|old| audience == Audience::Watchers && old.content.is_some());
         if seen.is_some() || new.is_some_and(|new| new.content.is_some()) {
-            self.push(Effect::Item { key, row, previous: seen.map(Encode::to_bytes) })
+            let previous = seen.map(|seen| self.previous_row(seen));
+            self.push(Effect::Item { key, row, previous })
         } else {
             self.set_row(key, row)
         }
+    }
+
+    /// What watchers are told that a write replaced: without the content, once the commit is full.
+    fn previous_row(&mut self, cell: &Cell) -> Bytes {
+        let row = cell.to_bytes();
+        self.previous_bytes += row.len();
+        if self.previous_bytes <= limits::PREVIOUS_BYTES {
+            return row;
+        }
+        Cell { content: None, ..*cell }.to_bytes()
     }
 
     pub(crate) fn add_fragment(&mut self, fragment: &Fragment) -> Result<()> {
@@ -163,8 +176,9 @@ impl<S: Snapshot> Txn<S> {
 
     /// Removes a namespace from the catalog at once, and leaves its rows to the sweeper.
     pub fn drop_namespace(&mut self, name: &str) -> Result<()> {
-        let ns = self.catalog.namespace(name)?;
-        let rows = |table| keys::scope(table, ns, "");
+        let ns = self.catalog.namespace(name)?.clone();
+        self.discard_agenda(&ns)?;
+        let rows = |table| keys::scope(table, &ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
         let others =
             [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Grave].map(rows);

@@ -30,7 +30,7 @@ pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: V
         Some(Expiry::Never) | None => Timestamp::MAX,
     };
     let content = Content { value: put.value.clone(), vector: put.vector.clone() };
-    Cell { timestamp, expires_at, version, content: Some(content) }
+    Cell { timestamp, expires_at, revision: 0, version, content: Some(content) }
 }
 
 impl<S: Snapshot> Txn<S> {
@@ -99,7 +99,7 @@ impl<S: Snapshot> Txn<S> {
         let cell = cell_for(ns, op, restored.unwrap_or(stamp), self.version());
         let timestamp = cell.timestamp;
         let new = Some(cell).filter(|cell| cell.expires_at > self.now());
-        self.replace(&place, new.as_ref())?;
+        self.replace(ns, op.id(), &place, new.as_ref())?;
         Ok(Outcome::Applied(timestamp))
     }
 
@@ -132,7 +132,7 @@ impl<S: Snapshot> Txn<S> {
         if new.expires_at <= self.now() {
             new.content = None;
         }
-        self.replace(&place, Some(&new))?;
+        self.replace(ns, op.id(), &place, Some(&new))?;
         if stamp > self.now() && new.content.is_some() {
             self.note_ahead(ns, op.id(), stamp)?;
         }
@@ -147,7 +147,13 @@ impl<S: Snapshot> Txn<S> {
         Ok(Place { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
     }
 
-    fn replace(&mut self, place: &Place, new: Option<&Cell>) -> Result<()> {
+    fn replace(
+        &mut self,
+        ns: &Namespace,
+        id: &str,
+        place: &Place,
+        new: Option<&Cell>,
+    ) -> Result<()> {
         if let Some(Content { value: Value::Large(large), .. }) =
             new.and_then(|new| new.content.as_ref())
         {
@@ -158,11 +164,12 @@ impl<S: Snapshot> Txn<S> {
             (Some(old), _) if old.is_hidden_by(place.tombstone) => Audience::Nobody,
             _ => Audience::Watchers,
         };
+        self.note_write(ns, id, new.is_none_or(|new| new.content.is_none()))?;
         self.set_cell(&place.key, place.old.as_ref(), new, audience)
     }
 
     /// Keeps the record's latest future stamp until the clock has passed it.
-    fn note_ahead(&mut self, ns: &Namespace, id: &str, stamp: Timestamp) -> Result<()> {
+    pub(crate) fn note_ahead(&mut self, ns: &Namespace, id: &str, stamp: Timestamp) -> Result<()> {
         let key = keys::scoped(Table::Ahead, ns, id, &[]);
         let known = self.rows.get(&key)?.map(Timestamp::from_bytes).transpose()?;
         if known >= Some(stamp) {
@@ -208,6 +215,7 @@ impl<S: Snapshot> Txn<S> {
 
         let (key, end) = (new.items.start.clone(), new.items.end.clone());
         self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
+        self.note_write(ns, &delete.id, true)?;
         let now = self.tick();
         self.schedule(now, &Chore::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
         Ok(Outcome::Applied(stamp))

@@ -16,6 +16,7 @@ pub enum Admin {
     SetGrant { member: String, grant: Grant },
     Revoke { member: String },
     Deploy { name: String, component: Value, settings: PluginSettings },
+    RollBackPlugin { name: String },
     RemovePlugin { name: String },
 }
 

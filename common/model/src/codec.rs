@@ -215,6 +215,7 @@ const EXPIRES: u8 = 1;
 const INLINE: u8 = 2;
 const LARGE: u8 = 4;
 const VECTOR: u8 = 8;
+const REVISED: u8 = 16;
 
 impl Encode for Cell {
     fn encode(&self, out: &mut Encoder) {
@@ -225,12 +226,18 @@ impl Encode for Cell {
             Some(Value::Large(_)) => (LARGE, 0),
             None => (0, 0),
         };
-        let flags =
-            value_flag | vector.map_or(0, |_| VECTOR) | self.expiry().map_or(0, |_| EXPIRES);
+        let revision = Some(self.revision).filter(|revision| *revision > 0);
+        let flags = value_flag
+            | vector.map_or(0, |_| VECTOR)
+            | self.expiry().map_or(0, |_| EXPIRES)
+            | revision.map_or(0, |_| REVISED);
         out.reserve(inline_len + 40);
         out.put(&flags).put(&self.timestamp).put(&self.version.0);
         if let Some(expires_at) = self.expiry() {
             out.put(&expires_at);
+        }
+        if let Some(revision) = revision {
+            out.put(&revision);
         }
         if let Some(vector) = vector {
             out.put(vector.packed());
@@ -249,14 +256,15 @@ impl Decode for Cell {
         let has = |flag| flags & flag != 0;
         let (timestamp, version) = (input.take()?, Version(input.take()?));
         let expires_at = if has(EXPIRES) { input.take()? } else { Timestamp::MAX };
+        let revision = if has(REVISED) { input.take()? } else { 0 };
         let vector = has(VECTOR).then(|| input.take().map(Vector::from_packed)).transpose()?;
-        let value = match flags & !(EXPIRES | VECTOR) {
+        let value = match flags & !(EXPIRES | REVISED | VECTOR) {
             0 => None,
             INLINE => Some(Value::Inline(input.take()?)),
             LARGE => Some(Value::Large(input.take()?)),
             _ => return Err(Decoder::unknown("item flags", flags)),
         };
         let content = value.map(|value| Content { value, vector });
-        Ok(Self { timestamp, expires_at, version, content })
+        Ok(Self { timestamp, expires_at, revision, version, content })
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! Writes to one item are totally ordered, and the item is the greatest that it has seen, so the
 //! order of arrival and repeats cannot matter. The later timestamp wins; then the earlier expiry,
-//! a delete being earliest and no expiry latest; then the greater value; then the greater vector.
+//! a delete being earliest and no expiry latest; then the later revision; then the greater value;
+//! then the greater vector. Only a compaction policy makes revisions, so what it has rewritten beats
+//! the original if that is delivered again, and loses to any newer write.
 //!
 //! Expiry ranks above the value because an expired item gives up its value. Whatever ties with it
 //! on timestamp and expiry has expired as well, so the lost value is never needed.
@@ -19,6 +21,8 @@ pub struct Cell {
     pub timestamp: Timestamp,
     /// [`Timestamp::MIN`] for a delete, [`Timestamp::MAX`] for an item that stays.
     pub expires_at: Timestamp,
+    /// How many times a policy has changed the item since it was written.
+    pub revision: u64,
     pub version: Version,
     pub content: Option<Content>,
 }
@@ -31,7 +35,7 @@ pub struct Content {
 
 impl Cell {
     pub fn deleted(timestamp: Timestamp, version: Version) -> Self {
-        Self { timestamp, expires_at: Timestamp::MIN, version, content: None }
+        Self { timestamp, expires_at: Timestamp::MIN, revision: 0, version, content: None }
     }
 
     pub fn expiry(&self) -> Option<Timestamp> {
@@ -72,11 +76,13 @@ impl Cell {
         other: &Self,
         compare_values: impl FnOnce(&Value, &Value) -> Result<Ordering, E>,
     ) -> Result<Ordering, E> {
-        let by_time =
-            self.timestamp.cmp(&other.timestamp).then(other.expires_at.cmp(&self.expires_at));
-        let (Ordering::Equal, Some(ours), Some(theirs)) = (by_time, &self.content, &other.content)
+        let by_header = (self.timestamp.cmp(&other.timestamp))
+            .then(other.expires_at.cmp(&self.expires_at))
+            .then(self.revision.cmp(&other.revision));
+        let (Ordering::Equal, Some(ours), Some(theirs)) =
+            (by_header, &self.content, &other.content)
         else {
-            return Ok(by_time);
+            return Ok(by_header);
         };
         let by_value = compare_values(&ours.value, &theirs.value)?;
         Ok(by_value.then_with(|| ours.packed_vector().cmp(&theirs.packed_vector())))

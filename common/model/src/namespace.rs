@@ -59,6 +59,8 @@ pub struct Rules {
     pub purge_after: Option<Duration>,
     /// Refuse writes that do not bring their own timestamp.
     pub require_timestamp: bool,
+    /// The plugin that decides which items to keep. It sees earlier writes too.
+    pub policy: Option<String>,
 }
 
 impl Default for Rules {
@@ -69,12 +71,13 @@ impl Default for Rules {
             accept_window: None,
             purge_after: None,
             require_timestamp: false,
+            policy: None,
         }
     }
 }
 
-/// One of [`Rules`], to set. All but `Ttl` are for timestamp namespaces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One of [`Rules`], to set. All but `Ttl` and `Policy` are for timestamp namespaces.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rule {
@@ -83,6 +86,7 @@ pub enum Rule {
     AcceptWindow(Option<Duration>),
     PurgeAfter(Option<Duration>),
     RequireTimestamp(bool),
+    Policy(Option<String>),
 }
 
 /// A namespace's entry in the catalog.
@@ -97,6 +101,10 @@ pub struct Namespace {
     /// Tells this namespace from dropped ones of the same name, whose rows may await the sweeper.
     #[doc(hidden)]
     pub incarnation: u32,
+    /// When the policy, its version or the rules last changed. No two namespaces share one.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy_since: Option<Timestamp>,
 }
 
 impl Namespace {
@@ -108,13 +116,14 @@ impl Namespace {
             rules: Rules::default(),
             horizon: None,
             incarnation,
+            policy_since: None,
         }
     }
 
     pub fn set(&mut self, rule: Rule) -> Result<()> {
-        if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_)) {
+        if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_) | Rule::Policy(_)) {
             return Err(Error::invalid(format!(
-                "namespace {:?} is serial, so its only rule is the TTL; the others need timestamp mode",
+                "namespace {:?} is serial, so its only rules are the TTL and the policy; the others need timestamp mode",
                 self.name
             )));
         }
@@ -132,6 +141,7 @@ impl Namespace {
             Rule::AcceptWindow(window) => self.rules.accept_window = window,
             Rule::PurgeAfter(age) => self.rules.purge_after = age,
             Rule::RequireTimestamp(required) => self.rules.require_timestamp = required,
+            Rule::Policy(policy) => self.rules.policy = policy,
         }
         Ok(())
     }

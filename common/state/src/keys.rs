@@ -39,6 +39,8 @@ pub enum Table {
     /// Tombstones by namespace and timestamp, for purging.
     Grave = 19,
     Outcome = 20,
+    /// The records that each namespace's policy has yet to look at.
+    Agenda = 21,
 
     // Each node's own.
     Log = 32,

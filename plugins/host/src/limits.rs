@@ -47,6 +47,10 @@ impl Allowance {
         Self { what, max, spent: 0 }
     }
 
+    pub fn renew(&mut self) {
+        self.spent = 0;
+    }
+
     pub fn spend(&mut self, amount: usize) -> wasmtime::Result<()> {
         self.spent = self.spent.saturating_add(amount);
         ensure!(self.spent <= self.max, "passed the limit of {} {}", self.max, self.what);

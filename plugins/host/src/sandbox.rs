@@ -1,15 +1,14 @@
 use std::sync::Arc;
-use std::time::Instant;
 
 use foreshore_model::{Error, Result, limits};
 use wasmtime::component::Linker;
-use wasmtime::{Config, Engine, Store, UpdateDeadline, ensure};
+use wasmtime::{Config, Engine, Store, UpdateDeadline};
 
 use crate::contract::{self, Exports};
-use crate::session::Session;
+use crate::session::{Access, Session};
 use crate::text::printable;
 use crate::ticker::Ticker;
-use crate::{Component, Invocation, Limits, Transaction};
+use crate::{Component, Invocation, Journal, Limits};
 
 /// Plugins run on the caller's stack. Of a 2 MiB thread, this leaves most to the transaction.
 const STACK_BYTES: usize = 512 << 10;
@@ -25,6 +24,7 @@ struct Shared {
     limits: Limits,
     linker: Linker<Session>,
     ticker: Ticker,
+    journal: Arc<Journal>,
 }
 
 impl Sandbox {
@@ -40,16 +40,28 @@ impl Sandbox {
             .and_then(|engine| contract::linker(&engine))
             .map_err(|cause| Error::internal(format!("cannot set up the sandbox: {cause:#}")))?;
         let ticker = Ticker::new(linker.engine().clone());
-        Ok(Self(Arc::new(Shared { limits, linker, ticker })))
+        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal: Arc::default() })))
+    }
+
+    /// What the plugins that ran here have spent and logged.
+    pub fn journal(&self) -> &Journal {
+        &self.0.journal
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        self.0.linker.engine()
     }
 
     /// Compiles a plugin and checks that it can run here. Blocks, for seconds if it is large.
     pub fn compile(&self, bytes: &[u8]) -> Result<Component> {
         limits::PLUGIN.check(bytes.len())?;
         check_header(bytes)?;
-        let compiled =
-            wasmtime::component::Component::from_binary(self.0.linker.engine(), bytes)
-                .map_err(|cause| refusal("the component is truncated or malformed", &cause))?;
+        let compiled = wasmtime::component::Component::from_binary(self.engine(), bytes)
+            .map_err(|cause| refusal("the component is truncated or malformed", &cause))?;
+        self.link(compiled)
+    }
+
+    pub(crate) fn link(&self, compiled: wasmtime::component::Component) -> Result<Component> {
         let linked = self.0.linker.instantiate_pre(&compiled).map_err(|cause| {
             refusal(
                 "the component imports what Foreshore does not provide (there is no WASI; \
@@ -59,34 +71,31 @@ impl Sandbox {
         })?;
         let exports = Exports::find(linked)
             .map_err(|cause| refusal("the component is not a Foreshore plugin", &cause))?;
-        Component::new(self.clone(), exports)
+        Component::new(self.clone(), compiled, exports)
     }
 
-    /// Gives `enter` a store of its own, held to the limits, and takes it apart afterwards.
-    pub(crate) fn run<T: Transaction, R>(
+    /// Gives `enter` a store of its own, held to the limits, and then what was left in it.
+    pub(crate) fn run<R>(
         &self,
         invocation: Invocation,
-        transaction: T,
+        access: Access,
         enter: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<R>,
-    ) -> (wasmtime::Result<R>, Invocation, T) {
-        let Shared { limits, linker, ticker } = &*self.0;
+    ) -> (wasmtime::Result<R>, Session) {
+        let Shared { limits, ticker, journal, .. } = &*self.0;
+        let session = Session::new(limits, journal.clone(), invocation, access);
         let _ticking = match ticker.start() {
             Ok(ticking) => ticking,
-            Err(error) => return (Err(error.into()), invocation, transaction),
+            Err(error) => return (Err(error.into()), session),
         };
-        let mut store = Store::new(linker.engine(), Session::new(limits, invocation, transaction));
+        let mut store = Store::new(self.engine(), session);
         store.limiter(|session| &mut session.memory);
         // Arguments may overlap in the plugin's memory, and must not cost the host a multiple of it.
         store.set_hostcall_fuel(limits.memory);
-        let (started, allowed) = (Instant::now(), limits.time);
         store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(move |_| {
-            ensure!(started.elapsed() < allowed, "passed the time limit of {allowed:?}");
-            Ok(UpdateDeadline::Continue(1))
+        store.epoch_deadline_callback(|store| {
+            store.data().check_time().map(|()| UpdateDeadline::Continue(1))
         });
-        let outcome = enter(&mut store);
-        let (invocation, transaction) = store.into_data().end();
-        (outcome, invocation, transaction)
+        (enter(&mut store), store.into_data())
     }
 }
 

@@ -4,55 +4,113 @@
 //! that way: the transaction's own [`foreshore_model::Error`], which the caller gets unchanged, and
 //! a plain message saying what the plugin did wrong.
 
+mod record;
+
 use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use foreshore_model::plugin::Level;
 use foreshore_model::{Get, Item, Op, Page, Put, Query, Value, limits};
-use tracing::Level;
-use wasmtime::{Error, Result};
+use wasmtime::{Error, Result, bail, ensure};
 
+use self::record::Pass;
+pub(crate) use self::record::{Entry, EntryPage};
 use crate::limits::{Allowance, Memory};
 use crate::text::printable;
-use crate::{Invocation, Limits, Transaction};
+use crate::{Invocation, Journal, Limits, Record, Transaction};
 
 /// What a log line weighs beyond its text, so that empty lines are not free.
 const LOG_LINE_OVERHEAD: usize = 64;
 
 /// A transaction whose type is forgotten for the length of a call, so that one linker serves all.
-trait Lent: Transaction + Any {}
+pub(crate) trait LentTransaction: Transaction + Any {}
 
-impl<T: Transaction> Lent for T {}
+impl<T: Transaction> LentTransaction for T {}
+
+pub(crate) trait LentRecord: Record + Any {}
+
+impl<R: Record> LentRecord for R {}
+
+/// A call's way to the data.
+pub(crate) enum Access {
+    /// While a plugin is loaded, or checks its config.
+    None,
+    Transaction(Box<dyn LentTransaction>),
+    Record(Box<dyn LentRecord>, Vec<Pass>),
+}
 
 pub(crate) struct Session {
     pub invocation: Invocation,
     pub memory: Memory,
-    transaction: Box<dyn Lent>,
+    access: Access,
+    journal: Arc<Journal>,
+    time_limit: Duration,
+    /// Since when the limit counts, and how long the call had run before that.
+    started: Instant,
+    time_before: Duration,
     host_calls: Allowance,
     host_bytes: Allowance,
     log_bytes: Allowance,
 }
 
 impl Session {
-    pub fn new(limits: &Limits, invocation: Invocation, transaction: impl Transaction) -> Self {
+    pub fn new(
+        limits: &Limits,
+        journal: Arc<Journal>,
+        invocation: Invocation,
+        access: Access,
+    ) -> Self {
         Self {
             invocation,
             memory: Memory(Allowance::new(limits.memory, "bytes of memory")),
-            transaction: Box::new(transaction),
+            access,
+            journal,
+            time_limit: limits.time,
+            started: Instant::now(),
+            time_before: Duration::ZERO,
             host_calls: Allowance::new(limits.host_calls, "reads and writes"),
             host_bytes: Allowance::new(limits.host_bytes, "bytes read and written"),
             log_bytes: Allowance::new(limits.log_bytes, "bytes logged"),
         }
     }
 
-    /// Gives back what [`Session::new`] was given.
-    pub fn end<T: Transaction>(self) -> (Invocation, T) {
-        let transaction: Box<dyn Any> = self.transaction;
-        (self.invocation, *transaction.downcast().expect("a session keeps its transaction"))
+    pub fn is_function(&self) -> bool {
+        matches!(self.access, Access::Transaction(_))
+    }
+
+    pub fn check_time(&self) -> Result<()> {
+        let allowed = self.time_limit;
+        ensure!(self.started.elapsed() < allowed, "passed the time limit of {allowed:?}");
+        Ok(())
+    }
+
+    /// Enters the call in the journal, and gives back the transaction or record that it was lent.
+    pub fn end<T: 'static>(self, failure: Option<String>) -> T {
+        let Invocation { plugin, function, .. } = &self.invocation;
+        self.journal.count(plugin, self.time_before + self.started.elapsed(), failure.is_some());
+        if let Some(cause) = failure {
+            self.journal.write(plugin, Level::Error, function, cause);
+        }
+        let lent: Box<dyn Any> = match self.access {
+            Access::None => Box::new(()),
+            Access::Transaction(transaction) => transaction,
+            Access::Record(record, _) => record,
+        };
+        *lent.downcast().expect("a session keeps what it was lent")
+    }
+
+    fn transaction(&mut self) -> Result<&mut dyn LentTransaction> {
+        match &mut self.access {
+            Access::Transaction(transaction) => Ok(&mut **transaction),
+            _ => bail!("it used the transaction outside a call of one of its functions"),
+        }
     }
 
     pub fn get(&mut self, get: Get) -> Result<Option<Item>> {
         get.validate().map_err(bad_request)?;
         self.admit(get.ns.len() + get.id.len() + get.key.len())?;
-        let item = self.transaction.get(get)?;
+        let item = self.transaction()?.get(get)?;
         item.iter().try_for_each(|item| self.hand_over(item))?;
         Ok(item)
     }
@@ -63,7 +121,7 @@ impl Session {
         let token = query.resume.as_ref().map_or(0, |token| token.0.len());
         self.admit(query.scope.ns().len() + query.scope.prefix().len() + keys + token)?;
         let keys_only = query.keys_only;
-        let mut page = self.transaction.scan(query)?;
+        let mut page = self.transaction()?.scan(query)?;
         for item in &mut page.items {
             item.large.take_if(|_| keys_only);
             self.hand_over(item)?;
@@ -79,7 +137,7 @@ impl Session {
             return Err(too_large("write", id));
         }
         self.admit(op.weight())?;
-        Ok(self.transaction.write(op)?)
+        Ok(self.transaction()?.write(op)?)
     }
 
     pub fn log(&mut self, level: Level, message: &str) -> Result<()> {
@@ -87,10 +145,13 @@ impl Session {
         self.log_bytes.spend(line.len() + LOG_LINE_OVERHEAD)?;
         let Invocation { plugin, function, .. } = &self.invocation;
         match level {
-            Level::ERROR => tracing::error!(target: "plugin", plugin, function, "{line}"),
-            Level::WARN => tracing::warn!(target: "plugin", plugin, function, "{line}"),
-            Level::INFO => tracing::info!(target: "plugin", plugin, function, "{line}"),
-            _ => tracing::debug!(target: "plugin", plugin, function, "{line}"),
+            Level::Error => tracing::error!(target: "plugin", plugin, function, "{line}"),
+            Level::Warn => tracing::warn!(target: "plugin", plugin, function, "{line}"),
+            Level::Info => tracing::info!(target: "plugin", plugin, function, "{line}"),
+            Level::Debug => tracing::debug!(target: "plugin", plugin, function, "{line}"),
+        }
+        if !matches!(self.access, Access::None) {
+            self.journal.write(plugin, level, function, line);
         }
         Ok(())
     }

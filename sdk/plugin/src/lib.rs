@@ -22,9 +22,12 @@
 //! assert_eq!(sell(&tx, "tea".into()).unwrap(), 0);
 //! assert_eq!(sell(&tx, "tea".into()).unwrap_err().to_string(), "sold out");
 //! ```
+//!
+//! A compaction policy takes a [`Record`] and its config.
 
 #[doc(hidden)]
 pub mod export;
+mod policy;
 mod read;
 mod transaction;
 mod write;
@@ -44,9 +47,22 @@ pub mod bindings {
     });
 }
 
+#[doc(hidden)]
+pub mod policy_bindings {
+    wit_bindgen::generate!({
+        path: "wit/0.1",
+        world: "policy-plugin",
+        pub_export_macro: true,
+        export_macro_name: "export_policy",
+        additional_derives: [PartialEq],
+        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
+    });
+}
+
 use bindings::foreshore::plugin::transaction as wit;
 
 pub use bindings::foreshore::plugin::runtime::Level;
+pub use policy::{Entry, Items, Record};
 pub use read::{Query, Scan};
 pub use transaction::Transaction;
 pub use wit::{Expiry, Item, Timestamp};

@@ -49,13 +49,18 @@ impl Transaction {
     /// Parses the JSON that the plugin was deployed with. Having none reads as `null`, so ask for
     /// an `Option` if the plugin can do without.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
-        match self.0.config() {
-            Some(json) => {
-                serde_json::from_str(&json).map_err(|cause| format!("bad config: {cause}"))
-            }
-            None => serde_json::from_str("null")
-                .map_err(|_| "the plugin needs a config; deploy it with --config".into()),
-        }
-        .map_err(Into::into)
+        Ok(parse_config(self.0.config())?)
     }
+}
+
+pub(crate) fn parse_config<T: DeserializeOwned>(json: Option<String>) -> Result<T, String> {
+    serde_json::from_str(json.as_deref().unwrap_or("null")).map_err(|cause| match json {
+        Some(_) => format!("bad config: {cause}"),
+        None => {
+            let cause = cause.to_string();
+            let wanted = cause.split_once(", expected ").map_or("JSON", |(_, wanted)| wanted);
+            let wanted = wanted.rsplit_once(" at line ").map_or(wanted, |(wanted, _)| wanted);
+            format!("the plugin needs a config; deploy it with --config and {wanted}")
+        }
+    })
 }

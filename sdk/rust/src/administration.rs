@@ -1,14 +1,20 @@
 //! The catalog. Anyone may read their share of it; changes take an administrator, at a core.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
-use foreshore_model::plugin::{Finding, Inquiry};
-use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Rule, limits};
+use foreshore_model::plugin::{Compaction, Finding, Inquiry, LogLine, Usage};
+use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Rule, Timestamp, limits};
 use foreshore_wire::{Reply, Request};
 
 use crate::Db;
 use crate::db::payload;
+
+/// What a deploy is allowed, beyond the timeout, for the core to compile the component.
+const COMPILE_TIME_PER_KIB: Duration = Duration::from_millis(30);
 
 impl Db {
     pub async fn namespace(&self, name: &str) -> Result<Namespace> {
@@ -32,9 +38,16 @@ impl Db {
         self.administer(Admin::DropNamespace { name: name.into() }).await
     }
 
-    /// Waits for the sweeper to free all that it can. Returns how many rows of `ns` that freed.
-    pub async fn compact(&self, ns: &str) -> Result<u64> {
-        payload!(self.request(Request::Inquiry(Inquiry::Compact { ns: ns.into() })).await?, Reply::Finding(Finding::Compacted(rows)) => rows)
+    /// Sweeps a namespace now: frees all that can be freed, and runs its policy on every record.
+    pub async fn compact(&self, ns: &str) -> Result<Compaction> {
+        let inquiry = Inquiry::Compact { ns: ns.into() };
+        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Compacted(done)) => *done)
+    }
+
+    /// What [`Db::compact`] would do, with `policy` in place of the namespace's own if one is named.
+    pub async fn compact_dry_run(&self, ns: &str, policy: Option<&str>) -> Result<Compaction> {
+        let inquiry = Inquiry::DryRun { ns: ns.into(), policy: policy.map(Into::into) };
+        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Compacted(done)) => *done)
     }
 
     /// Makes a ticket. Whoever holds it can become the member, so keep it as a secret.
@@ -56,7 +69,8 @@ impl Db {
         self.administer(Admin::Revoke { member: member.into() }).await
     }
 
-    /// Adds a plugin or replaces it. A component that cannot run is refused.
+    /// Adds a plugin or replaces it. A component that cannot run, or not with this config, is
+    /// refused. The timeout grows with the component's size, since the core compiles it first.
     pub async fn deploy(
         &self,
         name: &str,
@@ -65,16 +79,39 @@ impl Db {
     ) -> Result<Position> {
         limits::check_name("plugin", name)?;
         limits::PLUGIN.check(component.len())?;
+        let compiling = COMPILE_TIME_PER_KIB * (component.len() >> 10) as u32;
         let component = self.upload(PLUGIN_NAMESPACE, &plugin_record(name), component).await?;
-        self.administer(Admin::Deploy { name: name.into(), component, settings }).await
+        let deploy = Admin::Deploy { name: name.into(), component, settings };
+        self.with_timeout(self.timeout + compiling).administer(deploy).await
     }
 
     pub async fn plugins(&self) -> Result<Vec<Plugin>> {
         payload!(self.request(Request::Plugins).await?, Reply::Plugins(all) => all)
     }
 
+    /// By name, for the plugins that have run on this node since it started.
+    pub async fn plugin_usage(&self) -> Result<BTreeMap<String, Usage>> {
+        payload!(self.inquire(Inquiry::Usage).await?, Reply::Finding(Finding::Usage(all)) => all)
+    }
+
+    /// What a plugin has logged on this node later than `after`, and why its calls failed.
+    pub async fn plugin_logs(&self, name: &str, after: Option<Timestamp>) -> Result<Vec<LogLine>> {
+        let inquiry = Inquiry::Logs { plugin: name.into(), after };
+        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Logs(lines)) => lines)
+    }
+
+    /// Brings back the version before this one, with the settings that it had.
+    pub async fn roll_back_plugin(&self, name: &str) -> Result<Position> {
+        self.administer(Admin::RollBackPlugin { name: name.into() }).await
+    }
+
+    /// Refused while the plugin is a namespace's policy.
     pub async fn remove_plugin(&self, name: &str) -> Result<Position> {
         self.administer(Admin::RemovePlugin { name: name.into() }).await
+    }
+
+    async fn inquire(&self, inquiry: Inquiry) -> Result<Reply> {
+        self.request(Request::Inquiry(inquiry)).await
     }
 
     async fn administer(&self, change: Admin) -> Result<Position> {

@@ -2,13 +2,16 @@
 //!
 //! Each version is a module that translates between its generated types and a [`Session`]. Their
 //! imports have distinct names and share one linker; a component's exports say which it was built
-//! for. To add a version, add its module, a line in [`linker`] and a variant of [`Exports`].
+//! for. To add a version, add its module, a line in [`linker`] and variants of [`Exports`].
 
 mod v0_1;
 
+use foreshore_model::Timestamp;
+use foreshore_model::plugin::PluginKind;
 use wasmtime::component::{InstancePre, Linker};
 use wasmtime::{Engine, Result, Store, bail};
 
+use crate::Subject;
 use crate::session::Session;
 
 pub(crate) fn linker(engine: &Engine) -> Result<Linker<Session>> {
@@ -17,38 +20,71 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<Session>> {
     Ok(linker)
 }
 
+/// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
+pub(crate) type Returned<T> = Result<Result<T, String>>;
+
 /// The way into a linked component. Each method makes a new instance in the store it is given.
 pub(crate) enum Exports {
-    V0_1(v0_1::Exports),
+    FunctionsV0_1(v0_1::Functions),
+    PolicyV0_1(v0_1::Policy),
 }
 
 impl Exports {
     pub fn find(linked: InstancePre<Session>) -> Result<Self> {
-        let component = linked.component().component_type();
-        let names: Vec<_> =
-            component.exports(linked.engine()).map(|(name, _)| name.to_owned()).collect();
-        if names.iter().any(|name| name.starts_with(v0_1::FUNCTIONS)) {
-            return v0_1::Exports::new(linked).map(Self::V0_1);
+        let (component, engine) = (linked.component().component_type(), linked.engine().clone());
+        let exports: Vec<_> = component.exports(&engine).map(|(name, _)| name).collect();
+        let exports_one = |interface| exports.iter().any(|name| name.starts_with(interface));
+        let (found, foreign) = match (exports_one(v0_1::FUNCTIONS), exports_one(v0_1::POLICY)) {
+            (true, false) => (Self::FunctionsV0_1(v0_1::Functions::new(linked)?), v0_1::COMPACTION),
+            (false, true) => (Self::PolicyV0_1(v0_1::Policy::new(linked)?), v0_1::TRANSACTION),
+            _ => {
+                let found = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
+                let (functions, policy) = (v0_1::FUNCTIONS, v0_1::POLICY);
+                bail!("it must export either {functions}x or {policy}x, and exports {found}")
+            }
+        };
+        if let Some((name, _)) = component.imports(&engine).find(|it| it.0.starts_with(foreign)) {
+            bail!("it imports {name}, which a {} plugin cannot use", found.kind());
         }
-        let found = if names.is_empty() { "nothing".into() } else { names.join(", ") };
-        bail!("it must export {}x, and exports {found}", v0_1::FUNCTIONS)
+        Ok(found)
+    }
+
+    pub fn kind(&self) -> PluginKind {
+        match self {
+            Self::FunctionsV0_1(_) => PluginKind::Function,
+            Self::PolicyV0_1(_) => PluginKind::Policy,
+        }
     }
 
     pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
         match self {
-            Self::V0_1(exports) => exports.names(store),
+            Self::FunctionsV0_1(functions) => functions.names(store),
+            Self::PolicyV0_1(_) => Ok(Vec::new()),
         }
     }
 
-    /// The inner error is the function's own.
-    pub fn call(
+    pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
+        match self {
+            Self::FunctionsV0_1(functions) => functions.check_config(store),
+            Self::PolicyV0_1(policy) => policy.check_config(store),
+        }
+    }
+
+    pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
+        match self {
+            Self::FunctionsV0_1(functions) => functions.call(store, name, argument),
+            Self::PolicyV0_1(_) => bail!("it is a policy"),
+        }
+    }
+
+    pub fn compact(
         &self,
         store: &mut Store<Session>,
-        name: &str,
-        argument: &str,
-    ) -> Result<Result<String, String>> {
+        subject: &Subject,
+    ) -> Returned<Option<Timestamp>> {
         match self {
-            Self::V0_1(exports) => exports.call(store, name, argument),
+            Self::FunctionsV0_1(_) => bail!("it is no policy"),
+            Self::PolicyV0_1(policy) => policy.compact(store, subject),
         }
     }
 }

@@ -1,16 +1,20 @@
 //! Version 0.1 of the contract.
 
+mod policy;
+
 use std::time::Duration;
 
+use foreshore_model::plugin::Level;
 use foreshore_model::{
     Delete, DeleteRange, Expiry, Get, Item, Op, PageToken, Put, Query, Scope, Timestamp,
 };
-use tracing::Level;
 use wasmtime::component::{HasSelf, InstancePre, Linker};
 use wasmtime::{Error, Result, Store};
 
 use self::bindings::foreshore::plugin::{runtime, transaction as wit};
 use self::bindings::{FunctionPlugin, FunctionPluginPre};
+pub use self::policy::Policy;
+use super::Returned;
 use crate::session::{Session, bad_request};
 
 mod bindings {
@@ -21,16 +25,20 @@ mod bindings {
     });
 }
 
-/// The name of the exported interface, up to its patch number.
+// The names of interfaces, up to their patch number.
 pub const FUNCTIONS: &str = "foreshore:plugin/functions@0.1.";
+pub const TRANSACTION: &str = "foreshore:plugin/transaction@0.1.";
+pub const POLICY: &str = "foreshore:plugin/policy@0.1.";
+pub const COMPACTION: &str = "foreshore:plugin/compaction@0.1.";
 
 pub fn link(linker: &mut Linker<Session>) -> Result<()> {
-    FunctionPlugin::add_to_linker::<_, HasSelf<_>>(linker, |session| session)
+    FunctionPlugin::add_to_linker::<_, HasSelf<_>>(linker, |session| session)?;
+    policy::link(linker)
 }
 
-pub struct Exports(FunctionPluginPre<Session>);
+pub struct Functions(FunctionPluginPre<Session>);
 
-impl Exports {
+impl Functions {
     pub fn new(linked: InstancePre<Session>) -> Result<Self> {
         FunctionPluginPre::new(linked).map(Self)
     }
@@ -39,12 +47,11 @@ impl Exports {
         self.0.instantiate(&mut *store)?.foreshore_plugin_functions().call_names(store)
     }
 
-    pub fn call(
-        &self,
-        store: &mut Store<Session>,
-        name: &str,
-        argument: &str,
-    ) -> Result<Result<String, String>> {
+    pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
+        self.0.instantiate(&mut *store)?.foreshore_plugin_functions().call_check_config(store)
+    }
+
+    pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
         let plugin = self.0.instantiate(&mut *store)?;
         plugin.foreshore_plugin_functions().call_call(store, name, argument)
     }
@@ -53,10 +60,10 @@ impl Exports {
 impl runtime::Host for Session {
     fn log(&mut self, level: runtime::Level, message: String) -> Result<()> {
         let level = match level {
-            runtime::Level::Debug => Level::DEBUG,
-            runtime::Level::Info => Level::INFO,
-            runtime::Level::Warn => Level::WARN,
-            runtime::Level::Error => Level::ERROR,
+            runtime::Level::Debug => Level::Debug,
+            runtime::Level::Info => Level::Info,
+            runtime::Level::Warn => Level::Warn,
+            runtime::Level::Error => Level::Error,
         };
         Session::log(self, level, &message)
     }

@@ -32,6 +32,7 @@ fn handmade(name: char, extra: &str) -> Vec<u8> {
                 (func (export "realloc") (param i32 i32 i32 i32) (result i32) i32.const 64)
                 (func (export "names") (result i32) i32.const 0)
                 (func (export "call") (param i32 i32 i32 i32) (result i32) i32.const 16)
+                (func (export "check") (result i32) i32.const 16)
                 {extra})
             (core instance $core (instantiate $module))
             (alias core export $core "memory" (core memory $memory))
@@ -41,7 +42,10 @@ fn handmade(name: char, extra: &str) -> Vec<u8> {
             (func $call (param "name" string) (param "argument" string)
                 (result (result string (error string)))
                 (canon lift (core func $core "call") (memory $memory) (realloc $realloc)))
-            (instance $functions (export "names" (func $names)) (export "call" (func $call)))
+            (func $check (result (result (error string)))
+                (canon lift (core func $core "check") (memory $memory)))
+            (instance $functions (export "names" (func $names)) (export "call" (func $call))
+                (export "check-config" (func $check)))
             (export "foreshore:plugin/functions@0.1.0" (instance $functions)))"#
     ))
 }
@@ -76,7 +80,7 @@ fn an_import_that_the_host_lacks_is_named() {
 fn missing_exports_are_named() {
     let exporting =
         |name| wat(&format!(r#"(component (instance $i) (export "{name}" (instance $i)))"#));
-    let wanted = "must export foreshore:plugin/functions@0.1.x, and exports nothing";
+    let wanted = "functions@0.1.x or foreshore:plugin/policy@0.1.x, and exports nothing";
     assert_refused(&SANDBOX, &wat("(component)"), wanted);
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), "functions@0.9.0");
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.1.0"), "`names`");

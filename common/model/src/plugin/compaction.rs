@@ -1,0 +1,120 @@
+//! What a policy decides, and the account of a sweep.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, limits};
+
+/// How many items, and how many skipped records, an account names. Its counts take in all.
+/// With the longest ids and keys, that still fits in one reply.
+const ITEMS_NAMED: usize = 500;
+const SKIPS_NAMED: usize = 20;
+
+/// What a policy wants done within a record. It is carried out whole or not at all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Drop { key: Bytes },
+    Rewrite { key: Bytes, value: Bytes },
+    Summarise { sources: Vec<Bytes>, key: Bytes, value: Bytes },
+}
+
+impl Decision {
+    /// The key of every item that it removes or sets.
+    pub fn keys(&self) -> impl Iterator<Item = &Bytes> {
+        let (sources, key) = match self {
+            Self::Drop { key } | Self::Rewrite { key, .. } => (&[][..], key),
+            Self::Summarise { sources, key, .. } => (&sources[..], key),
+        };
+        sources.iter().chain([key])
+    }
+
+    /// The value that it sets.
+    pub fn value(&self) -> Option<&Bytes> {
+        match self {
+            Self::Drop { .. } => None,
+            Self::Rewrite { value, .. } | Self::Summarise { value, .. } => Some(value),
+        }
+    }
+
+    pub fn weight(&self) -> usize {
+        let keys = self.keys().map(|key| key.len() + limits::ENVELOPE);
+        keys.sum::<usize>() + self.value().map_or(0, Bytes::len)
+    }
+}
+
+/// What one sweep of a namespace did, or in a dry run would do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Compaction {
+    /// Rows that no read could see: expired and hidden items, and tombstones below the horizon.
+    pub freed: u64,
+    /// Records that the policy looked at.
+    pub records: u64,
+    pub dropped: u64,
+    pub rewritten: u64,
+    /// Items that went into a summary.
+    pub summarised: u64,
+    /// Records on which the policy failed.
+    pub failed: u64,
+    /// Records that were written to while the policy ran, and are left for the background sweep.
+    pub postponed: u64,
+    /// The first 500 items decided on.
+    pub verdicts: Vec<Verdict>,
+    /// The first twenty failures.
+    pub skipped: Vec<Skipped>,
+}
+
+/// What becomes of one item.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub id: String,
+    pub key: Bytes,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Drop,
+    Rewrite,
+    /// Into the item with this key.
+    Summarise(Bytes),
+}
+
+/// A record on which the policy failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skipped {
+    pub id: String,
+    pub error: Error,
+}
+
+impl Compaction {
+    /// How many items were decided on.
+    pub fn decided(&self) -> u64 {
+        self.dropped + self.rewritten + self.summarised
+    }
+
+    #[doc(hidden)]
+    pub fn count(&mut self, id: &str, decision: &Decision) {
+        use std::slice::from_ref;
+        let (count, keys, fate) = match decision {
+            Decision::Drop { key } => (&mut self.dropped, from_ref(key), Fate::Drop),
+            Decision::Rewrite { key, .. } => (&mut self.rewritten, from_ref(key), Fate::Rewrite),
+            Decision::Summarise { sources, key, .. } => {
+                (&mut self.summarised, &sources[..], Fate::Summarise(key.clone()))
+            }
+        };
+        *count += keys.len() as u64;
+        let named = |key: &Bytes| Verdict { id: id.into(), key: key.clone(), fate: fate.clone() };
+        let room = ITEMS_NAMED - self.verdicts.len();
+        self.verdicts.extend(keys.iter().take(room).map(named));
+    }
+
+    #[doc(hidden)]
+    pub fn count_failure(&mut self, id: &str, error: &Error) {
+        self.failed += 1;
+        if self.skipped.len() < SKIPS_NAMED {
+            self.skipped.push(Skipped { id: id.into(), error: error.clone() });
+        }
+    }
+}

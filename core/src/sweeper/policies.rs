@@ -1,0 +1,226 @@
+//! Running each namespace's policy: in the background on what its agenda lists, and in full on
+//! request.
+//!
+//! A round runs on a thread of its own and hands its steps to the task that started it. That task
+//! takes them to the sequencer's background lane, and by answering late, sets the round's pace.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use foreshore_engine::policy::{Agenda, Round, Step, records_from};
+use foreshore_model::plugin::Compaction;
+use foreshore_model::{Error, Namespace, Priority, Result, Timestamp};
+use foreshore_serve::{Lane, Node, blocking, stopping};
+use foreshore_state::View;
+use tokio::sync::{Mutex, Semaphore, mpsc, oneshot};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::TICK;
+use crate::node::{CoreNode, OWN_PATIENCE};
+use crate::rocks::RocksSnapshot;
+use crate::sequencer::SYSTEM;
+
+const ROUND_RECORDS: usize = 256;
+/// So that a policy that spins holds up no other, and many policies do not take every core.
+const BACKGROUND_ROUNDS: usize = 2;
+
+type CoreView = Arc<View<RocksSnapshot>>;
+
+/// Gives each namespace to one round at a time.
+#[derive(Default)]
+pub(crate) struct Turns(parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>);
+
+impl Turns {
+    fn of(&self, ns: &str) -> Arc<Mutex<()>> {
+        let mut turns = self.0.lock();
+        turns.get(ns).and_then(Weak::upgrade).unwrap_or_else(|| {
+            turns.retain(|_, others| others.strong_count() > 0);
+            let fresh = Arc::default();
+            turns.insert(ns.into(), Arc::downgrade(&fresh));
+            fresh
+        })
+    }
+}
+
+/// Keeps one task going for each namespace that has a policy.
+pub(super) async fn attend(node: &Arc<CoreNode>) {
+    let (mut tasks, slots) = (HashMap::new(), Arc::new(Semaphore::new(BACKGROUND_ROUNDS)));
+    loop {
+        let catalog = node.view().replica.catalog.clone();
+        let has_policy = |ns: &Namespace| ns.rules.policy.is_some();
+        tasks.retain(|ns: &String, _| catalog.find_namespace(ns).is_some_and(has_policy));
+        for ns in catalog.namespaces.values().filter(|ns| has_policy(ns)) {
+            tasks.entry(ns.name.clone()).or_insert_with(|| {
+                let sweep = Sweep::new(node, &ns.name, Manner::Background);
+                AbortOnDropHandle::new(tokio::spawn(sweep.follow_agenda(slots.clone())))
+            });
+        }
+        sleep(TICK).await;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Manner {
+    /// Rests for as long as it runs.
+    Background,
+    Now(Instant),
+    /// Counts the decisions, and commits none.
+    Dry(Instant),
+}
+
+/// A policy at work on one namespace.
+pub(super) struct Sweep {
+    node: Arc<CoreNode>,
+    ns: String,
+    manner: Manner,
+    account: Compaction,
+}
+
+impl Sweep {
+    pub fn new(node: &Arc<CoreNode>, ns: &str, manner: Manner) -> Self {
+        Self { node: node.clone(), ns: ns.into(), manner, account: Compaction::default() }
+    }
+
+    /// Looks at every record, with `policy` or else the namespace's own, if it has one.
+    pub async fn in_full(mut self, policy: Option<String>) -> Result<Compaction> {
+        let (turn, mut from) = (self.node.policy_turns.of(&self.ns), Some(String::new()));
+        while let Some(id) = from {
+            let _turn = turn.lock().await;
+            let view = self.node.view();
+            let ns = view.catalog().namespace(&self.ns)?;
+            let Some(policy) = policy.as_ref().or(ns.rules.policy.as_ref()) else { break };
+            from = self.walk(&view, policy, id).await?;
+        }
+        Ok(self.account)
+    }
+
+    async fn follow_agenda(mut self, slots: Arc<Semaphore>) {
+        let (turn, mut from) = (self.node.policy_turns.of(&self.ns), Timestamp::MIN);
+        loop {
+            let found_work = {
+                let (_turn, _slot) = (turn.lock().await, slots.acquire().await);
+                self.attend_once(&mut from).await
+            };
+            let Compaction { failed, skipped, .. } = std::mem::take(&mut self.account);
+            if let Some(first) = skipped.first() {
+                tracing::warn!(
+                    ns = self.ns,
+                    "records skipped: {failed}; the first: {}",
+                    first.error
+                );
+            }
+            if let Err(error) = &found_work {
+                tracing::warn!(ns = self.ns, "the policy will be tried again: {error}");
+            }
+            if found_work != Ok(true) {
+                sleep(TICK).await;
+            }
+        }
+    }
+
+    /// One round on the records that are due, and one on the walk. Returns whether either had any.
+    /// `from` spares it wading through the queue's deleted rows: nothing is due before it.
+    async fn attend_once(&mut self, from: &mut Timestamp) -> Result<bool> {
+        let (view, now) = (self.node.view(), self.node.now());
+        let Some((agenda, policy)) = self.policy_in(&view) else { return Ok(false) };
+        let (rows, earliest) = (view.clone(), *from);
+        let due = blocking(move || agenda.due(&rows, earliest, now, ROUND_RECORDS)).await?;
+        // What is filed after this view falls due after the view's own time.
+        *from = due.first().map_or(now, |(at, _)| *at).min(view.replica.time);
+        let had_due = !due.is_empty();
+        if had_due {
+            self.round(&view, &policy, due.into_iter().map(|(_, id)| id).collect()).await?;
+        }
+
+        let view = self.node.view();
+        let Some((agenda, policy)) = self.policy_in(&view) else { return Ok(false) };
+        let rows = view.clone();
+        let Some(id) = blocking(move || agenda.walk(&rows, now)).await? else { return Ok(had_due) };
+        let next = self.walk(&view, &policy, id).await?;
+        let (ns, seen) = (view.catalog().namespace(&self.ns)?.clone(), view.position());
+        let noted = self.node.inbox.run(Lane::Background, self.deadline(), move |sequencer| {
+            sequencer.transact(SYSTEM, Priority::Background, |txn| {
+                txn.walk_on(&ns, seen, next.as_deref())
+            })
+        });
+        noted.await.map(|()| true)
+    }
+
+    fn policy_in(&self, view: &CoreView) -> Option<(Agenda, String)> {
+        let ns = view.catalog().find_namespace(&self.ns)?;
+        Agenda::of(ns).zip(ns.rules.policy.clone())
+    }
+
+    /// One round on the records from id `from` on. Returns the id to go on from.
+    async fn walk(
+        &mut self,
+        view: &CoreView,
+        policy: &str,
+        from: String,
+    ) -> Result<Option<String>> {
+        let (rows, ns) = (view.clone(), view.catalog().namespace(&self.ns)?.clone());
+        let ids = blocking(move || records_from(&rows, &ns, &from, ROUND_RECORDS + 1)).await?;
+        if ids.is_empty() {
+            return Ok(None);
+        }
+        let done = self.round(view, policy, ids[..ids.len().min(ROUND_RECORDS)].into()).await?;
+        Ok(ids.into_iter().nth(done))
+    }
+
+    /// Returns how many of the records it dealt with.
+    async fn round(&mut self, view: &CoreView, policy: &str, ids: Vec<String>) -> Result<usize> {
+        let (node, ns) = (self.node.clone(), view.catalog().namespace(&self.ns)?.clone());
+        let round = Round { view: view.clone(), ns, policy: policy.into(), ids, now: node.now() };
+        let (hand_over, mut steps) = mpsc::channel(1);
+        // Once this task has gone, the thread's next step fails, which ends it.
+        let take = move |step| {
+            let (answer, answered) = oneshot::channel();
+            hand_over.blocking_send((step, answer)).map_err(|_| stopping())?;
+            answered.blocking_recv().map_err(|_| stopping())?
+        };
+        let running = blocking(move || node.calls.plugins.run_policy(round, take));
+        let taking = async {
+            let mut resumed = Instant::now();
+            while let Some((step, answer)) = steps.recv().await {
+                let ran = resumed.elapsed();
+                let stood = self.take(step).await;
+                if let Manner::Background = self.manner {
+                    sleep_until(resumed + 2 * ran).await;
+                }
+                resumed = Instant::now();
+                answer.send(stood).ok();
+            }
+        };
+        tokio::join!(running, taking).0
+    }
+
+    /// Returns whether the step's last part stood.
+    async fn take(&mut self, step: Step) -> Result<bool> {
+        if Instant::now() >= self.deadline() {
+            return Err(Error::unavailable(
+                "the sweep did not end in time; what it has done stays, and --timeout gives it longer",
+            ));
+        }
+        let (step, stood) = if step.parts.is_empty() || matches!(self.manner, Manner::Dry(_)) {
+            let all = vec![true; step.parts.len()];
+            (step, all)
+        } else {
+            let taken = self.node.inbox.run(Lane::Background, self.deadline(), move |sequencer| {
+                let stood =
+                    sequencer.transact(SYSTEM, Priority::Background, |txn| txn.take_step(&step))?;
+                Ok((step, stood))
+            });
+            taken.await?
+        };
+        step.count(&stood, &mut self.account);
+        Ok(stood.last() != Some(&false))
+    }
+
+    fn deadline(&self) -> Instant {
+        match self.manner {
+            Manner::Background => Instant::now() + OWN_PATIENCE,
+            Manner::Now(deadline) | Manner::Dry(deadline) => deadline,
+        }
+    }
+}

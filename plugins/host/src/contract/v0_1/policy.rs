@@ -1,0 +1,103 @@
+//! The world `policy-plugin`.
+
+use foreshore_model::Timestamp;
+use foreshore_model::plugin::Decision;
+use wasmtime::component::{HasSelf, InstancePre, Linker};
+use wasmtime::{Result, Store};
+
+use self::bindings::PolicyPluginPre;
+use self::bindings::exports::foreshore::plugin::policy;
+use self::bindings::foreshore::plugin::compaction as wit;
+use crate::Subject;
+use crate::contract::Returned;
+use crate::session::{Entry, EntryPage, Session};
+
+mod bindings {
+    wasmtime::component::bindgen!({
+        path: "wit/0.1",
+        world: "policy-plugin",
+        imports: { default: trappable },
+        with: {
+            "foreshore:plugin/runtime": crate::contract::v0_1::bindings::foreshore::plugin::runtime,
+        },
+    });
+}
+
+/// Adds what the other world has not linked already.
+pub fn link(linker: &mut Linker<Session>) -> Result<()> {
+    wit::add_to_linker::<_, HasSelf<_>>(linker, |session| session)
+}
+
+pub struct Policy(PolicyPluginPre<Session>);
+
+impl Policy {
+    pub fn new(linked: InstancePre<Session>) -> Result<Self> {
+        PolicyPluginPre::new(linked).map(Self)
+    }
+
+    pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
+        self.0.instantiate(&mut *store)?.foreshore_plugin_policy().call_check_config(store)
+    }
+
+    pub fn compact(
+        &self,
+        store: &mut Store<Session>,
+        subject: &Subject,
+    ) -> Returned<Option<Timestamp>> {
+        let subject = policy::Subject {
+            ns: subject.ns.clone(),
+            id: subject.id.clone(),
+            time: subject.time.as_micros(),
+            horizon: subject.horizon.map(Timestamp::as_micros),
+        };
+        let plugin = self.0.instantiate(&mut *store)?;
+        let returned = plugin.foreshore_plugin_policy().call_compact(store, &subject)?;
+        Ok(returned.map(|again| again.map(Timestamp::from_micros)))
+    }
+}
+
+impl wit::Host for Session {
+    fn get(&mut self, key: Vec<u8>) -> Result<Option<wit::Entry>> {
+        Ok(self.get_entry(&key)?.map(Into::into))
+    }
+
+    fn begin(&mut self, reverse: bool, keys_only: bool) -> Result<u32> {
+        self.begin_pass(reverse, keys_only)
+    }
+
+    fn read(&mut self, pass: u32) -> Result<wit::Page> {
+        let EntryPage { entries, more } = self.read_pass(pass)?;
+        Ok(wit::Page { entries: entries.into_iter().map(Into::into).collect(), more })
+    }
+
+    fn drop_item(&mut self, key: Vec<u8>) -> Result<()> {
+        self.decide(Decision::Drop { key: key.into() })
+    }
+
+    fn rewrite(&mut self, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
+        self.decide(Decision::Rewrite { key: key.into(), value: value.into() })
+    }
+
+    fn summarise(&mut self, sources: Vec<Vec<u8>>, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
+        let sources = sources.into_iter().map(Into::into).collect();
+        self.decide(Decision::Summarise { sources, key: key.into(), value: value.into() })
+    }
+
+    fn tolerate_puts(&mut self) -> Result<()> {
+        Session::tolerate_puts(self)
+    }
+}
+
+impl From<Entry> for wit::Entry {
+    fn from(Entry { item, keys_only }: Entry) -> Self {
+        let vector = item.vector.filter(|_| !keys_only);
+        Self {
+            key: item.key.into(),
+            size: item.large.as_ref().map_or(item.value.len() as u64, |large| large.len),
+            value: (!keys_only && item.large.is_none()).then(|| item.value.into()),
+            vector: vector.map(|vector| vector.components().collect()),
+            timestamp: item.timestamp.as_micros(),
+            expires_at: item.expires_at.map(Timestamp::as_micros),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Compaction policies.
+
+#[cfg_attr(target_arch = "wasm32", path = "node.rs")]
+#[cfg_attr(not(target_arch = "wasm32"), path = "memory.rs")]
+mod backend;
+
+use std::cell::Cell;
+
+use serde::de::DeserializeOwned;
+
+use self::backend::Backend;
+use crate::policy_bindings::exports::foreshore::plugin::policy::Subject;
+use crate::policy_bindings::foreshore::plugin::compaction as wit;
+use crate::{Result, Timestamp};
+
+pub use self::wit::Entry;
+
+/// The record that a policy is looking at.
+///
+/// Reads show it as it was when the call began. An item with no decision is kept. Decisions take
+/// effect only if no one has written to the record meanwhile; otherwise the policy is called again
+/// later. Those on a wide record are committed in steps, so each must make sense without the rest.
+///
+/// ```
+/// use foreshore_plugin::{Record, Result};
+///
+/// fn keep_three(record: &Record, _config: ()) -> Result<()> {
+///     for item in record.items().reverse().skip(3) {
+///         record.drop(&item.key);
+///     }
+///     Ok(())
+/// }
+///
+/// foreshore_plugin::policy!(keep_three);
+///
+/// let record = Record::in_memory([("a", "1"), ("b", "2"), ("c", "3"), ("d", "4")]);
+/// keep_three(&record, ()).unwrap();
+/// assert_eq!(record.compacted(), ["b=2", "c=3", "d=4"]);
+/// ```
+pub struct Record {
+    subject: Subject,
+    again: Cell<Option<Timestamp>>,
+    backend: Backend,
+}
+
+impl Record {
+    pub(crate) fn new(subject: Subject) -> Self {
+        Self { subject, again: Cell::default(), backend: Backend::default() }
+    }
+
+    pub fn ns(&self) -> &str {
+        &self.subject.ns
+    }
+
+    pub fn id(&self) -> &str {
+        &self.subject.id
+    }
+
+    /// The time of the call, which stands still while the policy runs.
+    pub fn time(&self) -> Timestamp {
+        self.subject.time
+    }
+
+    /// Items older than this may be summarised. In a serial namespace that is all of them. A
+    /// timestamp namespace has no horizon until it is given `--purge-after`.
+    pub fn horizon(&self) -> Option<Timestamp> {
+        self.subject.horizon
+    }
+
+    /// Reads the items in key order, a page at a time. A call may make up to eight such passes.
+    pub fn items(&self) -> Items<'_> {
+        Items {
+            backend: &self.backend,
+            reverse: false,
+            keys_only: false,
+            pass: None,
+            page: Default::default(),
+            more: true,
+        }
+    }
+
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Option<Entry> {
+        self.backend.get(key.as_ref())
+    }
+
+    /// Removes an item. If its write is delivered again, it stays removed.
+    pub fn drop(&self, key: impl AsRef<[u8]>) {
+        self.backend.drop_item(key.as_ref());
+    }
+
+    /// Replaces an item's value, and keeps its timestamp, expiry and vector.
+    pub fn rewrite(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.backend.rewrite(key.as_ref(), value.as_ref());
+    }
+
+    /// Removes up to 1,000 items and, in the same commit, sets the item at `key`. That takes the
+    /// latest timestamp and expiry among the items it replaces, any already at `key` included. All
+    /// of those must be older than the [horizon](Self::horizon).
+    pub fn summarise(&self, sources: &[Vec<u8>], key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.backend.summarise(sources, key.as_ref(), value.as_ref());
+    }
+
+    /// Asks to be called at this time even if the record has not changed. The earliest one counts.
+    pub fn look_again_at(&self, time: Timestamp) {
+        self.again.set(Some(self.again.get().map_or(time, |asked| asked.min(time))));
+    }
+
+    /// The earliest time given to [`Record::look_again_at`].
+    pub fn next_look(&self) -> Option<Timestamp> {
+        self.again.get()
+    }
+
+    /// Declares that the decisions stay right whatever is put into the record's other items
+    /// meanwhile. A record that is written without pause is then still compacted.
+    pub fn tolerate_puts(&self) {
+        self.backend.tolerate_puts();
+    }
+}
+
+impl Entry {
+    /// Parses the value as JSON.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        let fault = |cause| format!("the value at key \"{}\": {cause}", self.key.escape_ascii());
+        let absent = || fault("it is over 1 MiB, or the pass is for keys only".into());
+        let value = self.value.as_ref().ok_or_else(absent)?;
+        Ok(serde_json::from_slice(value).map_err(|cause| fault(cause.to_string()))?)
+    }
+}
+
+/// One pass over a record. Its options must be set before the first item is taken.
+#[must_use]
+pub struct Items<'a> {
+    backend: &'a Backend,
+    reverse: bool,
+    keys_only: bool,
+    pass: Option<u32>,
+    page: std::vec::IntoIter<Entry>,
+    more: bool,
+}
+
+impl Items<'_> {
+    /// From the greatest key down.
+    pub fn reverse(self) -> Self {
+        Self { reverse: true, ..self }
+    }
+
+    /// Leaves out values and vectors.
+    pub fn keys_only(self) -> Self {
+        Self { keys_only: true, ..self }
+    }
+}
+
+impl Iterator for Items<'_> {
+    type Item = Entry;
+
+    fn next(&mut self) -> Option<Entry> {
+        while self.page.len() == 0 && self.more {
+            let begin = || self.backend.begin(self.reverse, self.keys_only);
+            let wit::Page { entries, more } =
+                self.backend.read(*self.pass.get_or_insert_with(begin));
+            (self.page, self.more) = (entries.into_iter(), more);
+        }
+        self.page.next()
+    }
+}
