@@ -146,7 +146,8 @@ fn componentize(module: &Path) -> Result<Vec<u8>> {
     let described = wit_component::metadata::decode(&module);
     if described.is_ok_and(|(_, found)| found.resolve.worlds[found.world].exports.is_empty()) {
         return Err(Error::invalid(
-            "it exports no functions; list them in `foreshore_plugin::functions!(...)`",
+            "it exports nothing; name its functions in `foreshore_plugin::functions!(...)`, \
+             or its policy in `foreshore_plugin::policy!(...)`",
         ));
     }
     let encoder = ComponentEncoder::default().validate(true).module(&module);

@@ -1,17 +1,32 @@
 //! A plugin author's commands. They work on a project's folder and need no running node.
 
 mod build;
+mod cases;
+mod new;
+mod trial;
+mod verdict;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use foreshore::Result;
+use foreshore::{Error, Result, limits};
 use serde_json::json;
 
+use self::cases::Suite;
 use crate::session::Session;
+use crate::{input, output};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Start a Rust plugin, with an example, its tests and a copy of the SDK
+    New {
+        dir: PathBuf,
+        #[arg(long, default_value = "function")]
+        kind: new::Kind,
+        /// What to call it [default: the folder's name]
+        #[arg(long)]
+        name: Option<String>,
+    },
     /// Compile a Rust plugin, or a workspace of them, into components
     Build {
         dir: PathBuf,
@@ -19,14 +34,44 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
     },
+    /// Build a plugin, and run its cases.toml on a throw-away core
+    Test {
+        dir: PathBuf,
+        /// Test this component, in any language, and build nothing
+        #[arg(long, value_name = "FILE")]
+        component: Option<PathBuf>,
+    },
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     match command {
+        Command::New { dir, kind, name } => {
+            let name = new::create(&dir, name, kind)?;
+            if let Some(manifest) = new::claimed_by(&dir) {
+                output::warn(format_args!(
+                    "a plugin is a workspace of its own; add it to `exclude` in {}",
+                    manifest.display()
+                ));
+            }
+            let text = format!("created {name} in {}; `plugin test` tries it", dir.display());
+            session.report(text, json!({"name": name, "dir": dir.to_string_lossy()}))
+        }
         Command::Build { dir, out } => {
             build::build(&dir, out.as_deref())?.iter().try_for_each(|file| {
                 session.report(file.display(), json!({"file": file.to_string_lossy()}))
             })
         }
+        Command::Test { dir, component } => {
+            let suite = Suite::load(&dir.join("cases.toml"))?;
+            let component = component.map_or_else(|| build_one(&dir), Ok)?;
+            trial::run(session, &suite, input::read_file(&component, limits::PLUGIN)?.into()).await
+        }
     }
+}
+
+fn build_one(dir: &Path) -> Result<PathBuf> {
+    let [component] = build::build(dir, None)?.try_into().map_err(|_| {
+        Error::invalid(format!("{} holds several plugins; name the folder of one", dir.display()))
+    })?;
+    Ok(component)
 }

@@ -1,0 +1,226 @@
+//! A project's `cases.toml`: what to set up, what to do, and what must come of it.
+//!
+//! Values are JSON inside TOML strings, as on the command line, because TOML has no `null`. A
+//! misspelt field or a case that expects nothing is refused: either would pass for a success.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::Duration;
+
+use foreshore::limits::Limit;
+use foreshore::units::{parse_duration, parse_time};
+use foreshore::{Error, Format, Mode, Result, Scopes, Timestamp};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::input;
+
+const FILE: Limit = Limit { what: "cases file", unit: "bytes", max: 16 << 20 };
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Suite {
+    #[serde(default = "Scopes::all")]
+    pub read: Scopes,
+    #[serde(default = "Scopes::all")]
+    pub write: Scopes,
+    /// For cases with none of their own.
+    pub config: Option<Json>,
+    /// Once loaded, also every namespace that a scope or a case names.
+    #[serde(default)]
+    pub namespaces: BTreeMap<String, NamespaceSetup>,
+    #[serde(default, rename = "case")]
+    pub cases: Vec<Case>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NamespaceSetup {
+    pub mode: Mode,
+    pub format: Format,
+    #[serde(deserialize_with = "duration")]
+    pub purge_after: Option<Duration>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "WrittenCase")]
+pub struct Case {
+    pub name: String,
+    pub config: Option<Json>,
+    pub given: Vec<Given>,
+    pub action: Action,
+    pub ending: Ending,
+    /// All that the namespaces hold afterwards.
+    pub items: Option<Vec<Held>>,
+}
+
+pub enum Action {
+    Call { function: String, argument: String },
+    Compact { ns: String },
+}
+
+pub enum Ending {
+    Success,
+    Result(Json),
+    /// With a message that contains this.
+    Error(String),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Given {
+    pub ns: String,
+    pub id: String,
+    #[serde(default)]
+    pub key: String,
+    pub value: String,
+    #[serde(default, deserialize_with = "time")]
+    pub timestamp: Option<Timestamp>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Held {
+    pub ns: String,
+    pub id: String,
+    #[serde(default)]
+    pub key: String,
+    pub value: String,
+}
+
+/// Text that is known to be JSON.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Json(pub String);
+
+impl TryFrom<String> for Json {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        foreshore::json::validate(text.as_bytes()).map(|()| Self(text))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenCase {
+    name: String,
+    config: Option<Json>,
+    #[serde(default)]
+    given: Vec<Given>,
+    call: Option<String>,
+    argument: Option<Json>,
+    compact: Option<String>,
+    result: Option<Json>,
+    error: Option<String>,
+    items: Option<Vec<Held>>,
+}
+
+impl TryFrom<WrittenCase> for Case {
+    type Error = String;
+
+    fn try_from(written: WrittenCase) -> Result<Self, String> {
+        let WrittenCase { name, config, given, call, argument, compact, result, error, items } =
+            written;
+        let refuse = |fault| Err(format!("case {name:?} {fault}"));
+        let action = match (call, compact) {
+            (Some(function), None) => {
+                Action::Call { function, argument: argument.map_or("null".into(), |json| json.0) }
+            }
+            (None, Some(ns)) if argument.is_none() && result.is_none() => Action::Compact { ns },
+            (None, Some(_)) => return refuse("compacts, so it has no `argument` or `result`"),
+            _ => return refuse("needs either `call` or `compact`"),
+        };
+        let ending = match (result, error) {
+            (Some(result), None) => Ending::Result(result),
+            (None, Some(words)) => Ending::Error(words),
+            (None, None) if items.is_some() => Ending::Success,
+            (None, None) => return refuse("expects nothing; add `result`, `error` or `items`"),
+            (Some(_), Some(_)) => return refuse("cannot expect both a `result` and an `error`"),
+        };
+        Ok(Self { name, config, given, action, ending, items })
+    }
+}
+
+impl Case {
+    fn namespaces(&self) -> impl Iterator<Item = &str> {
+        let compacted = if let Action::Compact { ns } = &self.action { Some(ns) } else { None };
+        let given = self.given.iter().map(|item| &item.ns);
+        let held = self.items.iter().flatten().map(|item| &item.ns);
+        given.chain(held).chain(compacted).map(String::as_str)
+    }
+}
+
+impl Suite {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = input::decode(input::read_file(path, FILE)?);
+        text.and_then(|text| Self::parse(&text)).map_err(|error| error.context(path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let mut suite: Self =
+            toml::from_str(text).map_err(|cause| Error::invalid(cause.to_string().trim_end()))?;
+        if suite.cases.is_empty() {
+            return Err(Error::invalid("it has no cases; each starts with a line `[[case]]`"));
+        }
+        let scopes = suite.read.iter().chain(suite.write.iter()).filter(|scope| !scope.is_all());
+        let in_cases = suite.cases.iter().flat_map(Case::namespaces);
+        let named: BTreeSet<_> = scopes.map(|scope| scope.ns()).chain(in_cases).collect();
+        for ns in named {
+            suite.namespaces.entry(ns.into()).or_default();
+        }
+        Ok(suite)
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Duration>, D::Error> {
+    parse_duration(&String::deserialize(field)?).map(Some).map_err(D::Error::custom)
+}
+
+/// A TOML date-time, or a time as the command line takes it.
+fn time<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Timestamp>, D::Error> {
+    let text = match toml::Value::deserialize(field)? {
+        toml::Value::String(text) => text,
+        toml::Value::Datetime(time) => time.to_string(),
+        other => other.to_string(),
+    };
+    parse_time(&text, None).map(Some).map_err(D::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_case_that_could_pass_without_checking_what_was_meant_is_refused() {
+        for (fields, words) in [
+            ("call = 'f'", "expects nothing"),
+            ("call = 'f'\nreslut = '1'", "unknown field `reslut`"),
+            ("call = 'f'\nresult = '1'\nerror = 'no'", "both"),
+            ("call = 'f'\ncompact = 'n'\nitems = []", "either `call` or `compact`"),
+            ("compact = 'n'\nresult = '1'", "has no `argument` or `result`"),
+            ("call = 'f'\nresult = '{a: 1}'", "line 4"),
+        ] {
+            let error = Suite::parse(&format!("[[case]]\nname = 'c'\n{fields}")).err().unwrap();
+            assert!(error.message().contains(words), "{fields}: {error}");
+        }
+        assert!(Suite::parse("").err().unwrap().message().contains("no cases"));
+    }
+
+    #[test]
+    fn every_namespace_that_is_named_is_set_up() {
+        let text = "
+            write = ['a/shop/']
+            read = ['b/shop/']
+            namespaces.c = { mode = 'timestamp' }
+            [[case]]
+            name = 'c'
+            given = [{ ns = 'c', id = 'i', value = '1', timestamp = 1970-01-01T00:00:01Z }]
+            compact = 'd'
+            items = [{ ns = 'e', id = 'i', value = '1' }]";
+        let suite = Suite::parse(text).unwrap();
+        assert_eq!(Vec::from_iter(suite.namespaces.keys()), ["a", "b", "c", "d", "e"]);
+        assert_eq!(suite.namespaces["c"].mode, Mode::Timestamp);
+        assert_eq!(suite.cases[0].given[0].timestamp, Some(Timestamp::from_micros(1_000_000)));
+    }
+}

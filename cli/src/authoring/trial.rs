@@ -1,0 +1,166 @@
+//! `foreshore plugin test`: a project's cases, on a core that exists only for them.
+//!
+//! Nothing is simulated. The component is deployed and used through the public `Db`, so scopes,
+//! limits and rollback are those of production. Each case gets its namespaces anew.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore::admin::NewNamespace;
+use foreshore::catalog::PluginSettings;
+use foreshore::{Call, Db, Error, Put, Query, Result, Rule, Scope};
+use foreshore_core::{Core, CoreOptions};
+use futures::TryStreamExt;
+use serde_json::json;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use super::cases::{Action, Case, Given, Suite};
+use super::verdict::{self, Items};
+use crate::output;
+use crate::session::Session;
+
+/// The name that the component is deployed under.
+const PLUGIN: &str = "tested";
+
+/// Enough to compile a component that holds an interpreter.
+const TIMEOUT: Duration = Duration::from_mins(10);
+
+/// Reports on every case, and fails if one did.
+pub async fn run(session: &Session, suite: &Suite, component: Bytes) -> Result<()> {
+    show_plugin_logs();
+    let folder = tempfile::TempDir::with_prefix("foreshore-test-")
+        .map_err(|cause| Error::internal(format!("cannot make a temporary folder: {cause}")))?;
+    let mut options = CoreOptions::new(folder.path());
+    options.listen = (Ipv4Addr::LOCALHOST, 0).into();
+    let core = Core::start(options).await?;
+    let outcome = tokio::select! {
+        outcome = run_cases(session, suite, component, folder.path()) => outcome,
+        error = core.failed() => Err(error),
+        // Caught so that the folder goes too.
+        Ok(()) = tokio::signal::ctrl_c() => Err(Error::internal("interrupted")),
+    };
+    outcome.and(core.shutdown().await)
+}
+
+fn show_plugin_logs() {
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).without_time();
+    let plugin_only = Targets::new().with_target("plugin", LevelFilter::DEBUG);
+    tracing_subscriber::registry().with(lines.with_target(false)).with(plugin_only).init();
+}
+
+async fn run_cases(session: &Session, suite: &Suite, component: Bytes, core: &Path) -> Result<()> {
+    let db = Db::connect_within(core, session.timeout.unwrap_or(TIMEOUT)).await?;
+    let mut trial = Trial { db, suite, component, deployed: None };
+    let mut failed = 0;
+    for case in &suite.cases {
+        let faults = trial.run(case).await;
+        let faults = faults.map_err(|error| error.context(format_args!("case {:?}", case.name)))?;
+        failed += usize::from(!faults.is_empty());
+        report(session, &case.name, &faults)?;
+    }
+    trial.db.close().await;
+    let total = suite.cases.len();
+    if failed > 0 {
+        return Err(Error::plugin(format!("{failed} of {total} cases failed")));
+    }
+    output::note(format_args!("{total} of {total} cases passed"));
+    Ok(())
+}
+
+fn report(session: &Session, name: &str, faults: &[String]) -> Result<()> {
+    if session.json {
+        return output::json(&json!({"case": name, "passed": faults.is_empty(), "faults": faults}));
+    }
+    output::line(format_args!("{:6}  {name}", if faults.is_empty() { "ok" } else { "FAILED" }))?;
+    faults.iter().try_for_each(|fault| output::line(format_args!("{:8}{fault}", "")))
+}
+
+struct Trial<'a> {
+    db: Db,
+    suite: &'a Suite,
+    component: Bytes,
+    deployed: Option<PluginSettings>,
+}
+
+impl Trial<'_> {
+    /// Returns the ways in which the case failed. An error means that it could not be set up.
+    async fn run(&mut self, case: &Case) -> Result<Vec<String>> {
+        self.fill(&case.given).await?;
+        let outcome = match self.deploy(case).await {
+            Ok(()) => self.act(&case.action).await,
+            Err(refusal) => Err(refusal),
+        };
+        let mut faults = Vec::from_iter(verdict::ending(&case.ending, &outcome));
+        if let Some(expected) = &case.items {
+            let format = |ns: &str| self.suite.namespaces[ns].format;
+            faults.extend(verdict::items(expected, self.items().await?, format));
+        }
+        for ns in self.suite.namespaces.keys() {
+            self.db.drop_namespace(ns).await?;
+        }
+        Ok(faults)
+    }
+
+    async fn fill(&self, given: &[Given]) -> Result<()> {
+        for (ns, setup) in &self.suite.namespaces {
+            let new = NewNamespace::new(ns).mode(setup.mode).format(setup.format);
+            self.db.create_namespace(new).await?;
+        }
+        for Given { ns, id, key, value, timestamp } in given {
+            let put = Put::new(ns, id, value.clone()).key(key.clone());
+            let written = self.db.write(Put { timestamp: *timestamp, ..put }).await;
+            written.map_err(|error| error.context(format_args!("given {ns}/{id}")))?;
+        }
+        // Only now, because a horizon refuses writes that are older.
+        for (ns, setup) in &self.suite.namespaces {
+            if setup.purge_after.is_some() {
+                self.db.alter_namespace(ns, vec![Rule::PurgeAfter(setup.purge_after)]).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn deploy(&mut self, case: &Case) -> Result<()> {
+        let Suite { read, write, config, .. } = self.suite;
+        let settings = PluginSettings {
+            read: read.clone(),
+            write: write.clone(),
+            config: case.config.as_ref().or(config.as_ref()).map(|json| json.0.clone()),
+            ..PluginSettings::default()
+        };
+        if self.deployed.as_ref() != Some(&settings) {
+            self.db.deploy(PLUGIN, self.component.clone(), settings.clone()).await?;
+            self.deployed = Some(settings);
+        }
+        Ok(())
+    }
+
+    async fn act(&self, action: &Action) -> Result<Option<Bytes>> {
+        match action {
+            Action::Call { function, argument } => {
+                Ok(Some(self.db.call(Call::new(PLUGIN, function, argument.clone())).await?.value))
+            }
+            Action::Compact { ns } => {
+                self.db.alter_namespace(ns, vec![Rule::Policy(Some(PLUGIN.into()))]).await?;
+                let done = self.db.compact(ns).await;
+                // Or the background sweep could take a second look before the items are read.
+                self.db.alter_namespace(ns, vec![Rule::Policy(None)]).await?;
+                done?.skipped.into_iter().next().map_or(Ok(None), |skipped| Err(skipped.error))
+            }
+        }
+    }
+
+    async fn items(&self) -> Result<Items> {
+        let mut items = Items::new();
+        for ns in self.suite.namespaces.keys() {
+            let mut scan = self.db.scan(Query::scope(Scope::new(ns, "")));
+            while let Some(item) = scan.try_next().await? {
+                items.insert((ns.clone(), item.id, item.key), item.value);
+            }
+        }
+        Ok(items)
+    }
+}

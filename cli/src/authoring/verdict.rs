@@ -1,0 +1,105 @@
+//! How what happened differs from what a case expects, in words.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use foreshore::{Format, Result};
+use serde_json::Value;
+
+use super::cases::{Ending, Held, Json};
+use crate::output::escape;
+
+/// Values by namespace, id and key.
+pub type Items = BTreeMap<(String, String, Bytes), Bytes>;
+
+/// `outcome` holds the result of a call, and none for a compaction.
+pub fn ending(expected: &Ending, outcome: &Result<Option<Bytes>>) -> Option<String> {
+    let met = match (expected, outcome) {
+        (Ending::Success, Ok(_)) => true,
+        (Ending::Result(Json(json)), Ok(Some(result))) => same(json, result, Format::Json),
+        (Ending::Error(words), Err(error)) => error.message().contains(words),
+        _ => false,
+    };
+    let expected = match expected {
+        Ending::Success => "success".into(),
+        Ending::Result(Json(json)) => format!("the result {json}"),
+        Ending::Error(words) => format!("an error with {words:?}"),
+    };
+    let got = match outcome {
+        Ok(None) => "success".into(),
+        Ok(Some(result)) => format!("the result {}", escape(result, &[])),
+        Err(error) => format!("the error: {error}"),
+    };
+    (!met).then(|| format!("expected {expected}, got {got}"))
+}
+
+pub fn items(expected: &[Held], mut found: Items, format: impl Fn(&str) -> Format) -> Vec<String> {
+    let mut faults = Vec::new();
+    let mut differs = |(ns, id, key): &(String, String, Bytes), expected: &str, got: &[u8]| {
+        let key = if key.is_empty() { "".into() } else { format!(" key {}", escape(key, &[])) };
+        faults.push(format!("{ns}/{id}{key}: expected {expected}, got {}", escape(got, &[])));
+    };
+    for Held { ns, id, key, value } in expected {
+        let place = (ns.clone(), id.clone(), key.clone().into());
+        match found.remove(&place) {
+            Some(got) if same(value, &got, format(ns)) => {}
+            Some(got) => differs(&place, value, &got),
+            None => differs(&place, value, b"no item"),
+        }
+    }
+    found.iter().for_each(|(place, got)| differs(place, "no item", got));
+    faults
+}
+
+/// In JSON, spacing and the order of fields do not count.
+fn same(expected: &str, got: &[u8], format: Format) -> bool {
+    let parse = |json| serde_json::from_slice::<Value>(json).ok();
+    let expected = expected.as_bytes();
+    expected == got
+        || format == Format::Json && parse(got).is_some_and(|got| Some(got) == parse(expected))
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore::Error;
+
+    use super::*;
+
+    #[test]
+    fn an_ending_is_met_only_by_its_own_kind_of_outcome() {
+        let result = Ending::Result(Json(r#"{"a": 1, "b": 2}"#.into()));
+        let endings = [Ending::Success, result, Ending::Error("sold out".into())];
+        for (outcome, met) in [
+            (Ok(Some(r#"{"b":2,"a":1}"#.into())), [true, true, false]),
+            (Ok(Some(r#""sold out""#.into())), [true, false, false]),
+            (Ok(None), [true, false, false]),
+            (Err(Error::plugin("tea is sold out")), [false, false, true]),
+            (Err(Error::plugin("no such product")), [false, false, false]),
+        ] {
+            assert_eq!(endings.each_ref().map(|it| ending(it, &outcome).is_none()), met);
+        }
+    }
+
+    #[test]
+    fn changed_missing_and_extra_items_are_each_named() {
+        let held = |(ns, id, value): (&str, &str, &str)| Held {
+            ns: ns.into(),
+            id: id.into(),
+            key: String::new(),
+            value: value.into(),
+        };
+        let expected = [("json", "a", "[1, 2]"), ("bytes", "a", "[1, 2]"), ("json", "b", "1")];
+        let found =
+            [("json", "a", "", "[1,2]"), ("bytes", "a", "", "[1,2]"), ("json", "b", "k", "1")]
+                .map(|(ns, id, key, value)| ((ns.into(), id.into(), key.into()), value.into()));
+        let format = |ns: &str| if ns == "json" { Format::Json } else { Format::Bytes };
+        assert_eq!(
+            items(&expected.map(held), found.into(), format),
+            [
+                "bytes/a: expected [1, 2], got [1,2]",
+                "json/b: expected 1, got no item",
+                "json/b key k: expected no item, got 1",
+            ]
+        );
+    }
+}
