@@ -1,0 +1,99 @@
+//! Edges whose folders have been cloned or restored, or whose clocks are wrong.
+
+use std::time::SystemTime;
+
+use foreshore::Timestamp;
+
+use super::calls::{add, deploy_counter};
+use super::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_write_and_call_from_each_clone_of_a_folder_arrives_once() {
+    let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster).await;
+    let (mut original, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    put(&db, "notes", "before", 1).await;
+    db.call(add("total", 1).queued()).await.unwrap();
+    original.stop();
+    copy_folder(&original.dir, &cluster.path("clone"));
+    original.start();
+    let clone = Process::edge(cluster.path("clone"), &[]);
+
+    // Both give these the same entry numbers, and the calls are alike in every way.
+    for (edge, id) in [(&original, "original"), (&clone, "clone")] {
+        let db = edge.db().await;
+        put(&db, "notes", id, 1).await;
+        db.call(add("total", 10).queued()).await.unwrap();
+    }
+    cluster.core.start();
+    for edge in [&original, &clone] {
+        edge.cli().ok(&["sync"]);
+    }
+    assert_eq!(ids(&cluster.admin, "notes").await, ["before", "clone", "original"]);
+    assert_eq!(cluster.core.cli().json(&["log", "--scope", "notes"]).len(), 3);
+    assert_eq!(value(&cluster.admin, "stock", "total").await.unwrap(), "21");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_folder_restored_from_a_backup_repeats_nothing_and_loses_no_new_write() {
+    let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster).await;
+    let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    put(&db, "notes", "a", 1).await;
+    db.call(add("total", 1).queued()).await.unwrap();
+    edge.stop();
+    copy_folder(&edge.dir, &cluster.path("backup"));
+    cluster.core.start();
+    edge.start();
+    edge.cli().ok(&["put", "notes", "a", "2"]);
+    edge.cli().ok(&["sync"]);
+    edge.stop();
+
+    copy_folder(&cluster.path("backup"), &edge.dir);
+    edge.start();
+    let db = edge.db().await;
+    put(&db, "notes", "b", 3).await;
+    db.sync().await.unwrap();
+    for db in [&db, &cluster.admin] {
+        assert_eq!(value(db, "notes", "a").await.unwrap(), "2");
+        assert_eq!(value(db, "notes", "b").await.unwrap(), "3");
+        assert_eq!(value(db, "stock", "total").await.unwrap(), "1");
+    }
+}
+
+/// An edge never starts earlier than the time at which it last wrote, so moving that forward does
+/// what a wall clock years ahead would.
+fn put_clock_forward(edge: &Process, to: Timestamp) {
+    with_rows(edge, "log", |rows| {
+        let (key, field) = (&b"\x21edge"[..], b"\xa4time\xcf");
+        let mut record = rows.remove(key).unwrap().unwrap().value().to_vec();
+        let at = find(&record, field).unwrap() + field.len();
+        record[at..at + 8].copy_from_slice(&to.as_micros().to_be_bytes());
+        rows.insert(key, &record[..]).unwrap();
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_clock_years_ahead_poisons_nothing() {
+    let mut cluster = cluster(&[]).await;
+    let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    edge.stop();
+    let (now, year) = (Timestamp::from(SystemTime::now()), Duration::from_hours(365 * 24));
+    put_clock_forward(&edge, now + 3 * year);
+    edge.start();
+    for count in ["9", "2"] {
+        let queued = edge.cli().json(&["put", "notes", "a", count]).remove(0);
+        assert!(queued["timestamp"].as_i64().unwrap() > (now + year).as_micros());
+    }
+
+    cluster.core.start();
+    edge.cli().ok(&["sync"]);
+    let item = cluster.admin.get("notes", "a", "").await.unwrap().unwrap();
+    assert!(item.value == "2" && item.timestamp < now + Duration::from_hours(1), "{item:?}");
+    put(&cluster.admin, "notes", "a", 3).await;
+    assert_eq!(edge.cli().ok(&["get", "notes", "a", "--read", "latest"]), "3");
+    assert_eq!(edge.cli().json(&["status"])[0]["rejected"], 0);
+}
