@@ -3,32 +3,28 @@
 //! Validation alone makes calls serializable. Locks on the records that a call writes only keep it
 //! fair: callers of one hot counter queue up, where otherwise all would run and all but one lose.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use foreshore_engine::{Once, Plugins, Remembered, Run};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Call, CallResult, Error, ErrorKind, Made, Priority, Result};
-use foreshore_serve::{Ask, Lane, Node, blocking};
+use foreshore_model::{Call, CallResult, ErrorKind, Made, Priority, Result};
+use foreshore_serve::{Ask, Lane, Node, Turns, blocking};
 use foreshore_state::Snapshot;
-use tokio::sync::{Mutex, MutexGuard, Semaphore};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 
 use crate::node::CoreNode;
 use crate::sequencer::Sequencer;
 
-const RUNNING: usize = 32;
-/// Well under [`RUNNING`], so that one caller's spinning function leaves room for the rest.
-const RUNNING_PER_CALLER_AND_FUNCTION: usize = 4;
 const LOCKS: usize = 1 << 14;
 const LOCKS_PER_CALL: usize = 16;
 
 pub(crate) struct Calls {
     pub plugins: Plugins,
-    running: Arc<Semaphore>,
-    turns: parking_lot::Mutex<HashMap<[String; 3], Weak<Semaphore>>>,
+    turns: Turns,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
 }
@@ -44,21 +40,9 @@ impl Calls {
     pub fn new(dir: &Path) -> Result<Self> {
         Ok(Self {
             plugins: Plugins::new(dir)?,
-            running: Arc::new(Semaphore::new(RUNNING)),
-            turns: parking_lot::Mutex::default(),
+            turns: Turns::default(),
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::new(),
-        })
-    }
-
-    fn turns(&self, caller: &Member, call: &Call) -> Arc<Semaphore> {
-        let (mut turns, key) =
-            (self.turns.lock(), [&caller.name, &call.plugin, &call.function].map(String::clone));
-        turns.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            turns.retain(|_, others| others.strong_count() > 0);
-            let fresh = Arc::new(Semaphore::new(RUNNING_PER_CALLER_AND_FUNCTION));
-            turns.insert(key, Arc::downgrade(&fresh));
-            fresh
         })
     }
 
@@ -111,10 +95,10 @@ impl CoreNode {
         deadline: Instant,
     ) -> Result<Verdict> {
         let (asked, mut held) = (Arc::new(asked), Held::default());
-        let out_of_time =
-            |_| Error::unavailable("the call did not get its turn in time; nothing was written");
+        let out_of_time = |_| Turns::missed();
         loop {
-            let run = timeout_at(deadline, self.run(&asked)).await.map_err(out_of_time)?;
+            let turn = self.calls.turns.take(&asked.caller, &asked.call, deadline).await?;
+            let run = timeout_at(deadline, self.run(&asked, turn)).await.map_err(out_of_time)?;
             if let Ok(run) = &run {
                 if !run.is_read_only() {
                     self.check_room()?;
@@ -143,12 +127,10 @@ impl CoreNode {
         Ok(made.is_some() || first.is_some())
     }
 
-    async fn run(self: &Arc<Self>, asked: &Arc<Asked>) -> Result<Run> {
-        let turn = self.calls.turns(&asked.caller, &asked.call).acquire_owned().await;
-        let slot = self.calls.running.clone().acquire_owned().await;
+    async fn run(self: &Arc<Self>, asked: &Arc<Asked>, turn: impl Send + 'static) -> Result<Run> {
         let (node, asked) = (self.clone(), asked.clone());
         blocking(move || {
-            let (_while_running, Asked { caller, call, made }) = ((turn, slot), &*asked);
+            let (_while_running, Asked { caller, call, made }) = (turn, &*asked);
             node.calls.plugins.run(node.view(), caller, (call, made.as_ref()), node.now())
         })
         .await

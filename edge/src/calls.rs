@@ -5,16 +5,25 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_engine::Once;
 use foreshore_model::{
-    Call, CallResult, Error, ErrorKind, Made, QueuedCall, ReadLevel, RequestId, Result, Write,
+    Call, CallResult, ErrorKind, Made, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
-use foreshore_serve::{Ask, Node};
+use foreshore_serve::{Ask, Node, Turns};
+use foreshore_state::View;
 use foreshore_wire::{Reply, Request};
 use tokio::time::timeout_at;
 
 use crate::node::EdgeNode;
+use crate::store::EdgeSnapshot;
+use crate::writer::CallToQueue;
+
+enum Tried {
+    /// With the answer that it got the first time.
+    Before(CallResult),
+    Now(Arc<CallToQueue>),
+}
 
 impl EdgeNode {
-    pub async fn call(self: &Arc<Self>, mut call: Call, mut ask: Ask) -> Result<Reply> {
+    pub async fn call(&self, mut call: Call, mut ask: Ask) -> Result<Reply> {
         if call.queue && self.may_queue_for(&ask) {
             return self.queue_call(call, &ask).await.map(Reply::Called);
         }
@@ -24,7 +33,7 @@ impl EdgeNode {
             || matches!(call.request, Some(RequestId::Named(_)));
         let rehearsed = match is_for_core {
             true => None,
-            false => self.rehearse(&ask.caller.member, &call, self.now()).await,
+            false => self.functions.rehearse(self.view(), (&call, self.now()), &ask).await?,
         };
         if is_for_core || rehearsed.is_some() {
             ask.context.level = Some(ReadLevel::Latest);
@@ -44,46 +53,53 @@ impl EdgeNode {
         })
     }
 
-    async fn queue_call(self: &Arc<Self>, call: Call, ask: &Ask) -> Result<CallResult> {
+    async fn queue_call(&self, call: Call, ask: &Ask) -> Result<CallResult> {
         if !self.view().catalog().plugins.contains_key(&call.plugin) {
             let learned = self.learn_news(ask).await;
             learned.map_err(|offline| offline.context("this edge has not heard of the plugin"))?;
         }
-        // One at a time, so that each sees the tentative effects of all before it.
-        let _turn = timeout_at(ask.deadline, self.queueing_call.lock()).await.map_err(|_| {
-            Error::unavailable("the call did not get its turn in time; nothing was queued")
-        })?;
-        let (view, caller) = (self.view(), &ask.caller.member);
+        let newest = |view: &View<_>| view.pending.span().map(|entries| *entries.end());
+        let view = self.view();
+        let seen = newest(&view);
+        let mut tried = self.try_out(&call, view, ask).await?;
+        // Each must see the effects of all before it. The first try is outside the lock, so that a
+        // function that spins holds up no one else.
+        let turn = timeout_at(ask.deadline, self.queueing_call.lock()).await;
+        let _turn = turn.map_err(|_| Turns::missed())?;
+        if newest(&self.view()) != seen {
+            tried = self.try_out(&call, self.view(), ask).await?;
+        }
+        match tried {
+            Tried::Before(first) => Ok(first),
+            Tried::Now(call) => {
+                let enqueue = || self.writer.enqueue_call(ask.caller.clone(), call.clone());
+                self.once_there_is_room(ask, enqueue).await
+            }
+        }
+    }
+
+    async fn try_out(
+        &self,
+        call: &Call,
+        view: Arc<View<EdgeSnapshot>>,
+        ask: &Ask,
+    ) -> Result<Tried> {
         // A repeat must not run again: its own first effects could make it fail.
-        if let Some(once) = Once::for_call(&caller.name, &call)
+        if let Some(once) = Once::for_call(&ask.caller.member.name, call)
             && let Some(first) = once.recall(&view.snapshot, self.now())?
         {
-            return first.into_result();
+            return first.into_result().map(Tried::Before);
         }
         let made = Made {
             at: self.now().max(view.replica.time.next()),
             hash: view.catalog().plugin(&call.plugin)?.hash.clone(),
             nonce: rand::random(),
         };
-        drop(view);
-        let (value, write) = match self.rehearse(caller, &call, made.at).await {
+        let (value, write) = match self.functions.rehearse(view, (call, made.at), ask).await? {
             Some((value, write)) => (value?, write),
             None => (Bytes::new(), Write::new()),
         };
-        let queued = Arc::new((QueuedCall { call, made }, write, value));
-        self.once_there_is_room(ask, || {
-            self.writer.enqueue_call(ask.caller.clone(), queued.clone())
-        })
-        .await
-    }
-
-    #[cfg(not(feature = "plugins"))]
-    async fn rehearse(
-        &self,
-        _: &foreshore_model::catalog::Member,
-        _: &Call,
-        _: foreshore_model::Timestamp,
-    ) -> Option<(Result<Bytes>, Write)> {
-        None
+        let queued = QueuedCall { call: call.clone(), made };
+        Ok(Tried::Now(Arc::new(CallToQueue { queued, write, value })))
     }
 }

@@ -5,49 +5,39 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use foreshore_engine::{Plugins, Rehearsal};
-use foreshore_model::catalog::Member;
 use foreshore_model::{Call, ErrorKind, Result, Timestamp, Write};
-use foreshore_serve::{Node, blocking};
-use tokio::sync::Semaphore;
+use foreshore_serve::{Ask, Turns, blocking};
+use foreshore_state::View;
 
-use crate::node::EdgeNode;
-
-/// A spinning function holds one of these until its time is up.
-const RUNNING: usize = 8;
+use crate::store::EdgeSnapshot;
 
 pub(crate) struct Functions {
     dir: PathBuf,
     plugins: OnceLock<Result<Plugins>>,
-    running: Arc<Semaphore>,
+    turns: Turns,
 }
 
 impl Functions {
-    pub fn new(dir: &Path) -> Self {
-        Self {
-            dir: dir.into(),
-            plugins: OnceLock::new(),
-            running: Arc::new(Semaphore::new(RUNNING)),
-        }
+    pub fn new(dir: &Path) -> Arc<Self> {
+        Arc::new(Self { dir: dir.into(), plugins: OnceLock::new(), turns: Turns::default() })
     }
 
     fn plugins(&self) -> Result<&Plugins> {
         self.plugins.get_or_init(|| Plugins::new(&self.dir)).as_ref().map_err(Clone::clone)
     }
-}
 
-impl EdgeNode {
     /// The function's result and its writes. None if the edge cannot run it.
     pub async fn rehearse(
         self: &Arc<Self>,
-        caller: &Arc<Member>,
-        call: &Call,
-        time: Timestamp,
-    ) -> Option<(Result<Bytes>, Write)> {
-        let slot = self.functions.running.clone().acquire_owned().await;
-        let (node, caller, call) = (self.clone(), caller.clone(), call.clone());
+        view: Arc<View<EdgeSnapshot>>,
+        (call, time): (&Call, Timestamp),
+        ask: &Ask,
+    ) -> Result<Option<(Result<Bytes>, Write)>> {
+        let turn = self.turns.take(&ask.caller.member, call, ask.deadline).await?;
+        let (functions, caller, call) = (self.clone(), ask.caller.member.clone(), call.clone());
         let rehearsed = blocking(move || {
-            let _while_running = slot;
-            match node.functions.plugins()?.rehearse(node.view(), &caller, &call, time)? {
+            let _while_running = turn;
+            match functions.plugins()?.rehearse(view, &caller, &call, time)? {
                 Some(Rehearsal { value: Err(fault), .. })
                     if fault.kind() == ErrorKind::Internal =>
                 {
@@ -56,9 +46,9 @@ impl EdgeNode {
                 rehearsal => Ok(rehearsal.map(|Rehearsal { value, write }| (value, write))),
             }
         });
-        rehearsed
-            .await
-            .inspect_err(|fault| tracing::warn!("cannot run a function here: {fault}"))
-            .ok()?
+        Ok(rehearsed.await.unwrap_or_else(|fault| {
+            tracing::warn!("cannot run a function here, so it is left to the core: {fault}");
+            None
+        }))
     }
 }

@@ -11,7 +11,7 @@
 
 mod calls;
 mod clock;
-#[cfg(feature = "plugins")]
+#[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
 mod link;
 mod local;

@@ -20,6 +20,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::EdgeOptions;
 use crate::clock::Clock;
+use crate::functions::Functions;
 use crate::link::Link;
 use crate::lost;
 use crate::store::EdgeSnapshot;
@@ -39,8 +40,7 @@ pub(crate) struct EdgeNode {
     pub writer: WriterHandle,
     pub wanted: Wanted,
     pub link: Mutex<Link>,
-    #[cfg(feature = "plugins")]
-    pub functions: crate::functions::Functions,
+    pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
     presence: Presence,
     member: Arc<Member>,
@@ -88,8 +88,7 @@ impl EdgeNode {
             clock,
             wanted,
             link: Mutex::default(),
-            #[cfg(feature = "plugins")]
-            functions: crate::functions::Functions::new(&options.dir),
+            functions: Functions::new(&options.dir),
             queueing_call: tokio::sync::Mutex::default(),
             presence: Presence::default(),
             member: Arc::new(profile.member().clone()),

@@ -14,6 +14,7 @@ mod server;
 mod service;
 mod stream;
 pub mod survey;
+mod turns;
 mod watch;
 
 pub use caller::{Caller, Identity};
@@ -22,4 +23,5 @@ pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use server::Server;
 pub use service::Service;
+pub use turns::Turns;
 pub use watch::Watching;

@@ -145,7 +145,7 @@ impl WriterHandle {
         caller: Caller,
         call: Arc<CallToQueue>,
     ) -> Result<Option<CallResult>> {
-        let bytes = call.0.call.argument.len() + call.1.weight() + call.2.len();
+        let bytes = call.queued.call.argument.len() + call.write.weight() + call.value.len();
         self.call(bytes, move |writer| writer.enqueue_call(&caller, &call)).await
     }
 

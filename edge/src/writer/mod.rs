@@ -30,7 +30,7 @@ use tokio::sync::watch;
 pub(crate) use self::handle::{Standing, WriterHandle};
 use self::outbox::Outbox;
 pub(crate) use self::outbox::{Queued, rows_after};
-use self::queue::CallToQueue;
+pub(crate) use self::queue::CallToQueue;
 use self::state::State;
 use crate::EdgeOptions;
 use crate::clock::Clock;

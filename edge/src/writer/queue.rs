@@ -19,7 +19,11 @@ use super::{Queued, Writer};
 const STAMP_LEAD: Duration = Duration::from_secs(1);
 
 /// A call, with what it wrote and returned on the edge.
-pub(super) type CallToQueue = (QueuedCall, Write, Bytes);
+pub(crate) struct CallToQueue {
+    pub queued: QueuedCall,
+    pub write: Write,
+    pub value: Bytes,
+}
 
 fn entry_by(caller: &Caller, now: Timestamp, write: Write, call: Option<QueuedCall>) -> Queued {
     let (author, via) = (caller.member.name.clone(), caller.chain.clone());
@@ -54,7 +58,7 @@ impl Writer {
     pub(super) fn enqueue_call(
         &mut self,
         caller: &Caller,
-        (call, write, value): &CallToQueue,
+        CallToQueue { queued: call, write, value }: &CallToQueue,
     ) -> Result<Option<CallResult>> {
         let (now, once) = (self.clock.now(), Once::for_call(&caller.member.name, &call.call));
         if let Some(first) = self.recall(once.as_ref(), now)? {

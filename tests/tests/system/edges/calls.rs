@@ -207,3 +207,25 @@ async fn a_queued_call_runs_with_the_version_and_the_time_that_it_was_made_with(
     assert_eq!(db.status().await.unwrap().rejected, 0);
     assert_eq!(value(&cluster.admin, "notes", "a").await.unwrap(), r#""written after it""#);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_queued_at_once_each_see_the_others_and_one_that_spins_harms_none() {
+    let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster).await;
+    deploy(&cluster, "probe", "probe").await;
+    let db = cluster.embedded("edge", Grant::everything()).await;
+    go_offline(&mut cluster, &db).await;
+    let adds = futures::future::try_join_all((0..20).map(|_| db.call(add("n", 1).queued())));
+    let (spun, added) = tokio::join!(db.call(probe("spin", json!(null)).queued()), adds);
+    assert_eq!(spun.unwrap_err().kind(), ErrorKind::Plugin);
+    let mut added = added.unwrap();
+    added.sort_by_key(|queued| queued.entry);
+    assert!(
+        added.iter().zip(1..).all(|(queued, sum)| queued.value == sum.to_string()),
+        "{added:?}"
+    );
+
+    cluster.core.start();
+    db.sync().await.unwrap();
+    assert_eq!(value(&cluster.admin, "stock", "n").await.unwrap(), "20");
+}

@@ -48,7 +48,12 @@ impl Example {
     async fn start(cluster: &Cluster, example: &str, name: &str, grant: Grant) -> Self {
         let mut command = Command::new(binary().with_file_name("examples").join(example));
         command.arg(cluster.path(name)).arg(cluster.ticket(name, Role::Edge, grant).await);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
         Self(child, output)
     }
