@@ -72,7 +72,7 @@ case $command in
 build) build release release ;;
 demo) build release release && exec "$target/release/demo" ;;
 test)
-    build dev debug plugins/guests/probe{,-policy}
+    build dev debug plugins/guests/probe{,-policy} examples/till/plugin
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
     ;;

@@ -31,6 +31,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Event, Get, Item, Position, Result, Timestamp, Watch};
 use foreshore_serve::{Identity, Lane, Node, Server, Service, stopping};
 use foreshore_wire::{Context, Reply, Request};
+use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
@@ -96,7 +97,9 @@ impl Edge {
         let threads = Threads::start(&options)?;
         let starting = run_on(&threads.handle, async move {
             let (node, listener) = EdgeNode::open(&options).await?;
-            let link = AbortOnDropHandle::new(tokio::spawn(link::keep_up(node.clone())));
+            let compiling = node.functions.clone().keep_compiled(node.views().clone());
+            let chores = future::join(link::keep_up(node.clone()), compiling).map(drop);
+            let link = AbortOnDropHandle::new(tokio::spawn(chores));
             let service = Service::new(node);
             let server =
                 listener.map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::{Call, Result, Timestamp, Write};
+use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::{Call, Error, Result, Timestamp, Write};
 use foreshore_serve::Ask;
 use foreshore_state::View;
+use tokio::sync::watch;
 
 use crate::store::EdgeSnapshot;
 
@@ -15,6 +17,12 @@ pub(crate) struct Functions;
 impl Functions {
     pub fn new(_: &Path) -> Arc<Self> {
         Arc::new(Self)
+    }
+
+    pub async fn keep_compiled(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
+
+    pub fn inquire(&self, _: Inquiry) -> Result<Finding> {
+        Err(Error::denied("this edge was built without plugins; ask a core"))
     }
 
     pub async fn rehearse(

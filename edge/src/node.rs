@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
+use foreshore_model::plugin::Inquiry;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, limits,
 };
@@ -277,6 +278,12 @@ impl Node for EdgeNode {
             }
             Request::Dismiss { entry, retry } => {
                 Reply::Count(self.writer.dismiss(entry, retry).await?)
+            }
+            Request::Inquiry(inquiry) => {
+                if let Inquiry::Logs { plugin, .. } = &inquiry {
+                    self.view().catalog().plugin(plugin)?;
+                }
+                Reply::Finding(self.functions.inquire(inquiry)?)
             }
             Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
             _ => return Err(Error::denied("an edge does not forward administration; ask a core")),

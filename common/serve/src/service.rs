@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
+use foreshore_model::plugin::Inquiry;
 use foreshore_model::{Error, ReadLevel, Result, Role};
 use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
@@ -97,6 +98,7 @@ fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<
         | Request::Dismiss { .. }
         | Request::SetScopes(_)
         | Request::Verify { .. }
+        | Request::Inquiry(Inquiry::Usage | Inquiry::Logs { .. })
             if matches!(identity, Identity::Local) =>
         {
             Ok(())

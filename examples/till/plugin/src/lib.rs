@@ -11,7 +11,8 @@ struct Sale {
 
 /// Returns how many are left.
 fn sell(tx: &Transaction, Sale { product, count }: Sale) -> Result<u64> {
-    let stock: u64 = tx.get("stock", &product).ok_or_else(|| format!("there is no {product}"))?.json()?;
+    let stock: u64 =
+        tx.get("stock", &product).ok_or_else(|| format!("there is no {product}"))?.json()?;
     let left = stock
         .checked_sub(count)
         .ok_or_else(|| format!("only {stock} {product} left, so {count} cannot be sold"))?;

@@ -52,6 +52,8 @@ async fn a_call_that_only_reads_runs_offline_and_sees_pending_writes() {
     edge.cli().run(&["call", "probe", "sum", "[]x"]).fails(2, "JSON");
     edge.cli().run(&["call", "probe", "sum", "true"]).fails(1, "sum");
 
+    assert!(edge.cli().json(&["plugin", "list"])[0]["calls"].as_u64() >= Some(2));
+
     let writes = probe("sum", json!({"ns": "notes", "into": "total"}));
     let latest = db.with_read_level(ReadLevel::Latest);
     let (beyond, writes, latest) = tokio::join!(
