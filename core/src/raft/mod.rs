@@ -111,13 +111,15 @@ impl Consensus {
 
     async fn take_the_lead(&self) -> Result<()> {
         let raft = &self.0.raft;
-        if !raft.is_initialized().await.map_err(fatal)? {
+        if raft.is_initialized().await.map_err(fatal)? {
+            raft.trigger().elect(false).await.map_err(fatal)?;
+        } else {
+            // Founding holds an election of its own.
             let founder = BTreeMap::from([(*raft.node_id(), BasicNode::default())]);
             raft.initialize(founder)
                 .await
                 .map_err(|error| Error::internal(format!("cannot found a cluster: {error}")))?;
         }
-        raft.trigger().elect(false).await.map_err(fatal)?;
         match raft.wait(None).metrics(leads, "taking the lead").await {
             Ok(_) => Ok(()),
             Err(_) => Err(fatal(self.stopped().await)),

@@ -45,6 +45,18 @@ fn flushed(dir: &TempDir) -> Position {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn each_start_holds_one_election() {
+    let dir = TempDir::new().unwrap();
+    for start in 1..=2 {
+        let core = open(&dir).await.unwrap();
+        write(&core, start..=start, 1).await.unwrap();
+        let metrics = core.0.raft.wait(None).metrics(|_| true, "the term").await.unwrap();
+        assert_eq!(metrics.current_term, start);
+        core.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_batch_is_in_the_view_when_it_is_answered() {
     let on_any_thread = tokio::spawn(async {
         let dir = TempDir::new().unwrap();
