@@ -43,7 +43,7 @@ impl Folder {
     pub fn lock(dir: impl AsRef<Path>, kind: Role) -> Result<Self> {
         let dir = dir.as_ref();
         let in_use = || {
-            Error::invalid(format!(
+            Error::internal(format!(
                 "the folder {} is in use by a running node; stop it, or choose another folder",
                 dir.display()
             ))

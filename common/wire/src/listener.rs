@@ -52,14 +52,12 @@ impl Listener {
             .incoming_buffer_size(16 << 10)
             .incoming_buffer_size_total(8 << 20);
 
-        let cannot_listen = |error: std::io::Error| {
-            Error::invalid(match error.kind() {
-                ErrorKind::AddrInUse => format!(
-                    "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
-                     choose another"
-                ),
-                _ => format!("cannot listen on {address}: {error}"),
-            })
+        let cannot_listen = |error: std::io::Error| match error.kind() {
+            ErrorKind::AddrInUse => Error::internal(format!(
+                "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
+                 choose another"
+            )),
+            _ => Error::invalid(format!("cannot listen on {address}: {error}")),
         };
         let socket = transport::socket(address).map_err(cannot_listen)?;
         let endpoint = transport::endpoint(socket.clone(), lasting_keys(profile), Some(server))

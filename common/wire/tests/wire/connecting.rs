@@ -3,7 +3,7 @@ use std::fs;
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use foreshore_model::ErrorKind::{Denied, Invalid, Unavailable};
+use foreshore_model::ErrorKind::{Denied, Internal, Invalid, Unavailable};
 use foreshore_model::{Error, Result, Role};
 use foreshore_wire::{
     Client, FrameReader, FrameWriter, Greeting, Hello, Listener, MAX_FRAME, PROTOCOL, Profile,
@@ -207,7 +207,7 @@ async fn a_port_is_in_use_until_its_listener_closes() {
     let (listener, profile) = (cluster.listen(Role::Core), cluster.profile(Role::Core));
     let address = listener.address();
     let taken = format!("{address}: the UDP port is in use");
-    assert_fails(Listener::bind(address, &profile), Invalid, &taken);
+    assert_fails(Listener::bind(address, &profile), Internal, &taken);
 
     let client = cluster.client(address);
     let connection = connect(&client, &listener).await;

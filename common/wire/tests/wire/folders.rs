@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 
-use foreshore_model::ErrorKind::{Invalid, Unavailable};
+use foreshore_model::ErrorKind::{Internal, Invalid, Unavailable};
 use foreshore_model::Role;
 use foreshore_wire::{Client, Folder, write_atomically};
 
@@ -14,7 +14,7 @@ fn a_folder_is_private_and_held_by_one_node_of_one_kind() {
     let dir = cluster.path("new/data");
     let folder = Folder::lock(&dir, Role::Edge).unwrap();
     assert_eq!(fs::metadata(folder.path()).unwrap().permissions().mode() & 0o777, 0o700);
-    assert_fails(Folder::lock(&dir, Role::Edge), Invalid, &format!("{} is in use", dir.display()));
+    assert_fails(Folder::lock(&dir, Role::Edge), Internal, &format!("{} is in use", dir.display()));
     drop(folder);
     assert_fails(Folder::lock(&dir, Role::Core), Invalid, "is edge, not core");
     Folder::lock(&dir, Role::Edge).unwrap();
