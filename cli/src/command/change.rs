@@ -30,6 +30,15 @@ pub fn json_lines(
     changes: &[Change],
     format: impl Fn(&str, &Item) -> Format,
 ) -> Vec<u8> {
+    let write = |out: &mut Vec<u8>, ns: &str, item: &Item| {
+        if !item.omitted {
+            return write_item(out, item, format(ns, item));
+        }
+        // The JSON form leaves out a value that is empty, which no JSON is.
+        write_item(out, item, Format::Json);
+        out.pop();
+        out.extend_from_slice(b",\"omitted\":true}");
+    };
     let mut out = Vec::new();
     for (index, change) in changes.iter().enumerate() {
         write_json(&mut out, &fields(origin, change, index + 1 == changes.len()));
@@ -37,7 +46,7 @@ pub fn json_lines(
         // Items are spliced in as text, which keeps their values byte for byte.
         if let Change::Put { ns, item, .. } = change {
             let brace = out.len();
-            write_item(&mut out, item, format(ns, item));
+            write(&mut out, ns, item);
             out[brace] = b',';
             out.pop();
         }
@@ -45,7 +54,7 @@ pub fn json_lines(
         | Change::Delete { ns, previous: Some(item), .. } = change
         {
             out.extend_from_slice(b",\"previous\":");
-            write_item(&mut out, item, format(ns, item));
+            write(&mut out, ns, item);
         }
         out.extend_from_slice(b"}\n");
     }
@@ -116,7 +125,10 @@ pub fn row(origin: &Origin, change: &Change) -> Vec<Vec<u8>> {
         or_dash(commit.map(|commit| &commit.author)),
         event,
     ];
-    let value = |item: Option<&Item>| item.map(|item| preview(&item.value)).unwrap_or_default();
+    let value = |item: Option<&Item>| match item {
+        Some(item) if item.omitted => b"(omitted)".into(),
+        item => item.map(|item| preview(&item.value)).unwrap_or_default(),
+    };
     let what: [&[u8]; 5] = match change {
         Change::Put { ns, item, previous } => [
             ns.as_ref(),

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use clap::Args;
 use foreshore::{
-    Change, Db, Error, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Watch,
+    Change, Db, Error, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Values,
+    Watch,
 };
 use futures::StreamExt;
 
@@ -26,6 +27,9 @@ pub struct WatchArgs {
     /// Also show what each put or delete replaced
     #[arg(long)]
     previous: bool,
+    /// Leave out values and vectors
+    #[arg(long)]
+    keys_only: bool,
     /// Also show how far the watch has come while the scope is quiet
     #[arg(long)]
     progress: bool,
@@ -42,6 +46,9 @@ pub struct LogArgs {
     /// Only changes to NS or NS/ID-PREFIX
     #[arg(long, default_value = "*")]
     scope: Scope,
+    /// Leave out all values, and not only those over 1MiB
+    #[arg(long)]
+    keys_only: bool,
     #[command(flatten)]
     unit: UnitFlag,
 }
@@ -52,13 +59,16 @@ pub async fn watch(session: &Session, args: WatchArgs) -> Result<()> {
     }
     let start =
         if args.with_state { Start::State } else { args.from.map_or(Start::Now, Start::After) };
-    let watch = Watch { start, previous: args.previous, ..Watch::new(args.scope) };
+    let values = if args.keys_only { Values::None } else { Values::All };
+    let watch = Watch { start, values, previous: args.previous, ..Watch::new(args.scope) };
     follow(session, watch, args.progress).await
 }
 
 pub async fn log(session: &Session, args: LogArgs) -> Result<()> {
     let since = args.unit.time(args.since.as_deref())?;
-    let watch = Watch { by: args.by, since, ..Watch::new(args.scope) };
+    // The log outlasts the chunks of a large value that has been replaced.
+    let values = if args.keys_only { Values::None } else { Values::Small };
+    let watch = Watch { by: args.by, since, values, ..Watch::new(args.scope) };
     follow(session, watch.start(Start::Oldest).finite(), false).await
 }
 

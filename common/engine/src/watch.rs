@@ -8,8 +8,8 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Watch,
-    limits,
+    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Values,
+    Watch, limits,
 };
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Entry, Pending, Reader, Rejection, Snapshot, View, cut};
@@ -32,7 +32,8 @@ pub struct Watcher<S> {
 impl<S: Snapshot> Watcher<S> {
     /// `view` has reached the position that the watch starts after.
     pub fn new(watch: Watch, view: &Arc<View<S>>) -> Result<Self> {
-        let query = Query::scope(watch.scope.clone());
+        let keys_only = watch.values == Values::None;
+        let query = Query { keys_only, ..Query::scope(watch.scope.clone()) };
         if watch.start == Start::State || !watch.scope.is_all() {
             query.validate()?;
         }
@@ -99,7 +100,7 @@ impl<S: Snapshot> Watcher<S> {
         if !std::mem::replace(&mut self.opened, true) {
             return Ok(Some(vec![Event::Progress(self.position)]));
         }
-        let teller = Teller { scopes, previous: self.watch.previous };
+        let teller = Teller { scopes, previous: self.watch.previous, values: self.watch.values };
         if self.position != view.position() {
             let with_catalog = self.watch.scope.is_all() && caller.role.administers();
             return self.read_log(view, &teller, with_catalog).map(Some);
@@ -116,7 +117,8 @@ impl<S: Snapshot> Watcher<S> {
         // Pending writes are announced apart, so that each can be undone.
         let page = Reader { pending: None, ..view.reader(now) }.page(&query, || true)?;
         self.state = page.next.map(|token| (view, query.resume(token)));
-        Ok(Vec::from_iter((!page.items.is_empty()).then_some(Event::State(page.items))))
+        let items = Vec::from_iter(page.items.into_iter().map(|it| trim(it, self.watch.values)));
+        Ok(Vec::from_iter((!items.is_empty()).then_some(Event::State(items))))
     }
 
     fn read_log(
@@ -184,6 +186,7 @@ impl<S: Snapshot> Watcher<S> {
 struct Teller {
     scopes: Scopes,
     previous: bool,
+    values: Values,
 }
 
 impl Teller {
@@ -204,10 +207,19 @@ impl Teller {
             }
             Effect::Item { row, previous, .. } => {
                 let item = |cell: Cell| -> Option<Item> {
-                    cell.into_item(id.clone(), key.clone(), pending)
+                    cell.into_item(id.clone(), key.clone(), pending).map(|it| trim(it, self.values))
+                };
+                // A commit that has replaced a great deal keeps the later cells without content.
+                let replaced = |cell: Cell| {
+                    let (timestamp, version) = (cell.timestamp, cell.version);
+                    let known =
+                        Item { timestamp, version, expires_at: cell.expiry(), ..Item::default() };
+                    item(cell).unwrap_or_else(|| {
+                        Item { id: id.clone(), key: key.clone(), ..known }.without_content()
+                    })
                 };
                 let previous = previous.clone().filter(|_| self.previous).map(Cell::from_bytes);
-                let previous = previous.transpose()?.and_then(item);
+                let previous = previous.transpose()?.map(replaced);
                 let cell = row.clone().map(Cell::from_bytes).transpose()?;
                 let timestamp = cell.as_ref().map_or(time, |cell| cell.timestamp);
                 Some(match cell.and_then(item) {
@@ -216,6 +228,14 @@ impl Teller {
                 })
             }
         })
+    }
+}
+
+fn trim(item: Item, values: Values) -> Item {
+    match values {
+        Values::All => item,
+        Values::Small if item.large.is_none() => item,
+        Values::Small | Values::None => item.without_content(),
     }
 }
 

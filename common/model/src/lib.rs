@@ -41,5 +41,5 @@ pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;
-pub use watch::{Change, Changes, Event, Start, Watch};
+pub use watch::{Change, Changes, Event, Start, Values, Watch};
 pub use write::{Outcome, Priority, Receipt, RequestId, Write};

@@ -18,6 +18,17 @@ pub enum Start {
     Oldest,
 }
 
+/// Which values a watch brings. An item without its value is [`omitted`](Item::omitted).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Values {
+    #[default]
+    All,
+    /// Those of at most one chunk, which the log itself holds.
+    Small,
+    None,
+}
+
 /// Follows the commits that touch a scope: in order, whole, and with no gap.
 ///
 /// The scope `*` means all that the caller may read, with changes to the catalog for administrators.
@@ -31,6 +42,8 @@ pub struct Watch {
     #[serde(default)]
     pub previous: bool,
     #[serde(default)]
+    pub values: Values,
+    #[serde(default)]
     pub finite: bool,
     #[serde(default)]
     pub by: Option<String>,
@@ -40,7 +53,8 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(scope: Scope) -> Self {
-        Self { scope, start: Start::Now, previous: false, finite: false, by: None, since: None }
+        let (start, values) = Default::default();
+        Self { scope, start, previous: false, values, finite: false, by: None, since: None }
     }
 
     pub fn start(self, start: Start) -> Self {
@@ -50,6 +64,10 @@ impl Watch {
     /// Reports what each put or delete replaced.
     pub fn with_previous(self) -> Self {
         Self { previous: true, ..self }
+    }
+
+    pub fn values(self, values: Values) -> Self {
+        Self { values, ..self }
     }
 
     /// Ends at the position that the node has when the watch begins.

@@ -175,7 +175,7 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
             return Ok(());
         }
         if self.query.keys_only {
-            item = Item { value: Bytes::new(), vector: None, large: None, ..item };
+            item = item.without_content();
         }
         // The reader will fetch a large value, so it fills the page as if it were here.
         self.weight += item.weight() + item.large.as_ref().map_or(0, |large| large.len as usize);
