@@ -34,7 +34,10 @@ pub fn settle<S: Snapshot>(
                 overwritten.map_or(*clock, |latest| latest.next().max(*clock))
             }
         };
-        if stamp > *clock && ns.is_some_and(|ns| stamp <= *clock + ns.rules.max_future) {
+        // A writer's stamp that will be refused must not drag the later ones after it.
+        let stands =
+            |ns: &Namespace| op.timestamp().is_none() || stamp <= *clock + ns.rules.max_future;
+        if stamp > *clock && ns.is_some_and(stands) {
             ahead.entry(record).and_modify(|latest| *latest = stamp.max(*latest)).or_insert(stamp);
         }
         stamps.push(stamp);
