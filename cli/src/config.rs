@@ -1,10 +1,11 @@
 //! A node's `--config` file. Each setting is turned into the flag of the same name, so the two
 //! cannot drift apart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::path::Path;
 
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use foreshore::limits::Limit;
 use foreshore::{Error, Result};
@@ -16,27 +17,47 @@ const CONFIG: Limit = Limit { what: "config file", unit: "bytes", max: 8 << 20 }
 
 /// The flags of `node` that the file sets and the command line has not `given`.
 pub fn flags(file: &Path, node: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
+    // A file that was copied out of a manual may still have its fences.
     let text = input::read_lines(file, CONFIG)?;
+    let text = Vec::from_iter(text.lines().map(|it| if it.starts_with("```") { "" } else { it }));
+    let text = text.join("\n");
     let refuse = |offset: usize, why: &str| {
         let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
         Error::invalid(format!("{}, line {line}: {why}", file.display()))
     };
     // The parser's own report quotes the line, which may hold a ticket.
-    let settings: BTreeMap<Spanned<String>, Value> = toml::from_str(&text)
-        .map_err(|error| refuse(error.span().unwrap_or_default().start, error.message()))?;
+    let settings: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
+        let offset = error.span().unwrap_or_default().start;
+        refuse(offset, lookalike_near(&text, offset).unwrap_or(error.message()))
+    })?;
 
     let folder = file.parent().unwrap_or(file);
-    let mut flags = Vec::new();
+    let (mut flags, mut seen) = (Vec::new(), HashSet::new());
     for (key, value) in settings {
         let refuse = |error: Error| refuse(key.span().start, error.message());
-        let name = key.get_ref();
+        let name = &key.get_ref().replace('_', "-").to_lowercase();
         let setting = find_setting(node, name).map_err(refuse)?;
-        let values = values(setting, value).map_err(|error| refuse(error.context(name)))?;
-        if !given.contains_id(setting.get_id().as_str()) {
-            flags.extend(values.iter().map(|value| flag(name, value, folder)));
+        if !seen.insert(setting.get_id()) {
+            return Err(refuse(Error::invalid(format!("{name} is set twice"))));
+        }
+        let words = words(setting, value, folder).map_err(|error| refuse(error.context(name)))?;
+        if given.value_source(setting.get_id().as_str()) != Some(ValueSource::CommandLine) {
+            flags.extend(words);
         }
     }
     Ok(flags)
+}
+
+/// What a web page or a word processor has put on a line, and the eye cannot tell from TOML.
+fn lookalike_near(text: &str, offset: usize) -> Option<&'static str> {
+    let start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+    text[start..].lines().next()?.chars().find_map(|c| match c {
+        '‘' | '’' | '“' | '”' => Some("it has curly quotes; retype them as \" or '"),
+        _ if c.is_whitespace() && !c.is_ascii() => {
+            Some("it has a no-break space; retype its spaces")
+        }
+        _ => None,
+    })
 }
 
 fn find_setting<'a>(node: &'a Command, name: &str) -> Result<&'a Arg> {
@@ -47,15 +68,24 @@ fn find_setting<'a>(node: &'a Command, name: &str) -> Result<&'a Arg> {
     })
 }
 
-fn values(setting: &Arg, value: Value) -> Result<Vec<String>> {
-    let text = |value| match value {
-        Value::String(text) => Ok(text),
-        Value::Integer(number) => Ok(number.to_string()),
-        other => Err(Error::invalid(format!("expected a string, found {}", other.type_str()))),
+/// What stands for the setting on a command line.
+fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
+    let name = setting.get_long().unwrap_or_default();
+    let expected = |what: &str, found: &Value| {
+        Error::invalid(format!("expected {what}, found {}", found.type_str()))
+    };
+    let word = |value| match value {
+        Value::String(text) => Ok(flag(name, &text, folder)),
+        Value::Array(_) | Value::Table(_) => Err(expected("one value", &value)),
+        scalar => Ok(flag(name, &scalar.to_string(), folder)),
     };
     match (value, setting.get_action()) {
-        (Value::Array(list), ArgAction::Append) => list.into_iter().map(text).collect(),
-        (one, _) => Ok(vec![text(one)?]),
+        (Value::Boolean(on), ArgAction::SetTrue) => {
+            Ok(Vec::from_iter(on.then(|| format!("--{name}").into())))
+        }
+        (other, ArgAction::SetTrue) => Err(expected("true or false", &other)),
+        (Value::Array(list), ArgAction::Append) => list.into_iter().map(word).collect(),
+        (one, _) => Ok(vec![word(one)?]),
     }
 }
 
@@ -96,6 +126,23 @@ mod tests {
     }
 
     #[test]
+    fn a_setting_may_be_a_switch_a_fraction_or_a_time() {
+        let switch = |name: &'static str| Arg::new(name).long(name).action(ArgAction::SetTrue);
+        let valued = ["share", "since", "strict-mode"].map(|name| Arg::new(name).long(name));
+        let node = Command::new("node").args([switch("on"), switch("off")]).args(valued);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let added = |content: &str| {
+            std::fs::write(&file, content).unwrap();
+            flags(file.path(), &node, &node.clone().get_matches_from(["node"]))
+        };
+        let content = "on = true\noff = false\nshare = 0.5\nsince = 2026-03-01T12:00:00Z\nStrict_Mode = false";
+        let expected =
+            ["--strict-mode=false", "--on", "--share=0.5", "--since=2026-03-01T12:00:00Z"];
+        assert_eq!(added(content).unwrap(), expected);
+        assert!(added("on = 'yes'").unwrap_err().message().contains("expected true or false"));
+    }
+
+    #[test]
     fn paths_count_from_the_files_folder() {
         assert_eq!(added("data = 'd'\njoin = '@t'").unwrap(), "--data=DIR/d --join=@DIR/t");
         assert_eq!(added("data = '/d'").unwrap(), "--data=/d");
@@ -107,6 +154,7 @@ mod tests {
         let utf16: Vec<u8> = content.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(added(content).unwrap(), "--follow=café");
         assert_eq!(added(content.replace('\n', "")).unwrap(), "--follow=café");
+        assert_eq!(added("```toml\nfollow = 'café'\n```\n").unwrap(), "--follow=café");
         assert_eq!(added(utf16).unwrap(), "--follow=café");
     }
 
@@ -114,8 +162,11 @@ mod tests {
     fn a_mistake_names_its_line_and_never_the_ticket() {
         for (content, words) in [
             ("\nfolow = 'a'", "line 2: unknown setting \"folow\""),
+            ("log-max-age = '1d'\nlog_max_age = '2d'", "line 2: log-max-age is set twice"),
+            ("\ndata\u{a0}= 'a'", "line 2: it has a no-break space"),
+            ("data = “a”", "line 1: it has curly quotes"),
             ("config = 'other.toml'", "unknown setting"),
-            ("data = ['a', 'b']", "line 1: data: expected a string, found array"),
+            ("data = ['a', 'b']", "line 1: data: expected one value, found array"),
             ("\n\njoin = SECRET", "line 3"),
         ] {
             let error = added(content).unwrap_err().to_string();

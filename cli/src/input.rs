@@ -1,14 +1,18 @@
 //! Arguments that stand for content: the content itself, `@FILE`, or `-` for stdin.
 
+mod encoding;
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use bytes::BytesMut;
 use foreshore::limits::Limit;
 use foreshore::{Error, Result};
+
+pub use self::encoding::Converter;
 
 const TICKET: Limit = Limit { what: "ticket", unit: "bytes", max: 64 << 10 };
 
@@ -24,6 +28,23 @@ pub fn content(argument: &OsStr, limit: Limit) -> Result<Vec<u8>> {
 /// As [`content`], for text.
 pub fn text(argument: &OsStr, limit: Limit) -> Result<String> {
     decode(content(argument, limit)?)
+}
+
+/// As [`text`], for one JSON value, which messages call `what`.
+pub fn json(argument: &OsStr, limit: Limit, what: &str) -> Result<String> {
+    let json = text(argument, limit)?;
+    let checked = foreshore::json::validate(json.as_bytes());
+    checked.map(|()| json).map_err(|error| hint_at_quoting(argument, error).context(what))
+}
+
+/// JSON that is typed on the command line is mostly broken by the shell, which eats its quotes.
+pub fn hint_at_quoting(argument: &OsStr, error: Error) -> Error {
+    let is_typed = !matches!(argument.as_bytes(), b"-" | [b'@', ..]);
+    if !is_typed || !error.message().contains(foreshore::json::NOT_JSON) {
+        return error;
+    }
+    let hint = r#"in a shell, put single quotes around it, as in '{"a": 1}' or '"some text"'"#;
+    Error::new(error.kind(), format!("{error}; {hint}"))
 }
 
 pub fn ticket(argument: &OsStr) -> Result<String> {
@@ -61,34 +82,22 @@ pub fn read_lines(path: &Path, limit: Limit) -> Result<String> {
 
 /// Whether [`decode`] would leave these bytes as they are.
 pub fn is_plain_utf8(bytes: &[u8]) -> bool {
-    marked_encoding(bytes).is_none() && str::from_utf8(bytes).is_ok()
+    matches!(Converter::for_start(bytes, None), (Converter::AsciiSoFar, _))
+        && str::from_utf8(bytes).is_ok()
 }
 
 /// Text as an editor or a shell saved it: UTF-8, UTF-16 or Windows-1252.
-pub fn decode(bytes: Vec<u8>) -> Result<String> {
-    let damaged = |encoding: &str| {
-        Error::invalid(format!("the text is damaged {encoding}; save it again as UTF-8"))
-    };
-    if let Some((encoding, mark)) = marked_encoding(&bytes) {
-        let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-        return text.map(Into::into).ok_or_else(|| damaged(encoding.name()));
+pub fn decode(mut bytes: Vec<u8>) -> Result<String> {
+    let unreadable = |why: &str| Error::invalid(format!("{why}; save it again as UTF-8"));
+    if !is_plain_utf8(&bytes) {
+        let ((mut converter, mark_len), mut text) =
+            (Converter::for_start(&bytes, None), BytesMut::new());
+        let converted = converter.push(&bytes[mark_len..], true, &mut text);
+        converted.map_err(|error| unreadable(error.message()))?;
+        bytes = text.into();
     }
-    String::from_utf8(bytes).or_else(|error| {
-        // Windows-1252 can read anything, so it is not tried on text that is UTF-8 in part.
-        if error.as_bytes().utf8_chunks().any(|chunk| !chunk.valid().is_ascii()) {
-            return Err(damaged("UTF-8"));
-        }
-        Ok(WINDOWS_1252.decode_without_bom_handling(error.as_bytes()).0.into())
-    })
-}
-
-/// The encoding that the first bytes give away, and the length of its byte order mark.
-fn marked_encoding(bytes: &[u8]) -> Option<(&'static Encoding, usize)> {
-    Encoding::for_bom(bytes).or(match bytes {
-        [1..=255, 0, ..] => Some((UTF_16LE, 0)),
-        [0, 1..=255, ..] => Some((UTF_16BE, 0)),
-        _ => None,
-    })
+    String::from_utf8(bytes)
+        .map_err(|_| unreadable("the text has bytes that do not fit the encoding of the rest"))
 }
 
 #[cfg(test)]
@@ -116,6 +125,7 @@ mod tests {
     fn damaged_text_is_not_guessed_at() {
         assert!(decode(b"caf\xc3\xa9 caf\xe9".into()).is_err());
         assert!(decode(b"\xff\xfea\0b".into()).is_err());
+        assert!(decode(encoding_rs::WINDOWS_1251.encode("Москва").0.into()).is_err());
     }
 
     #[test]

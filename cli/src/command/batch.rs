@@ -121,7 +121,8 @@ impl<'a> Line<'a> {
     }
 
     fn into_op(self, format: Format, unit: &UnitFlag) -> Result<Op> {
-        let (ns, id, timestamp) = (self.ns.clone(), self.fields.id()?, self.timestamp(unit)?);
+        let (ns, id, timestamp) =
+            (self.ns.clone(), self.fields.id()?, self.time("timestamp", unit)?);
         let (key, condition) = (self.fields.key()?, self.condition()?);
         Ok(match self.kind {
             Kind::Put => {
@@ -131,7 +132,7 @@ impl<'a> Line<'a> {
                     foreshore::json::validate(&value)
                         .map_err(|error| error.context("the value"))?;
                 }
-                let (vector, expiry) = (self.fields.vector()?, self.expiry()?);
+                let (vector, expiry) = (self.fields.vector()?, self.expiry(unit)?);
                 Put { key, vector, timestamp, expiry, condition, ..Put::new(ns, id, value) }.into()
             }
             Kind::Delete => Delete { ns, id, key, timestamp, condition }.into(),
@@ -143,13 +144,13 @@ impl<'a> Line<'a> {
         })
     }
 
-    fn timestamp(&self, unit: &UnitFlag) -> Result<Option<Timestamp>> {
-        let json = self.fields.get::<&RawValue>("timestamp")?;
+    fn time(&self, field: &str, unit: &UnitFlag) -> Result<Option<Timestamp>> {
+        let json = self.fields.get::<&RawValue>(field)?;
         unit.time(json.map(|json| json.get().trim_matches('"')))
     }
 
-    fn expiry(&self) -> Result<Option<Expiry>> {
-        match (self.fields.get::<String>("ttl")?, self.fields.expires_at()?) {
+    fn expiry(&self, unit: &UnitFlag) -> Result<Option<Expiry>> {
+        match (self.fields.get::<String>("ttl")?, self.time("expires_at", unit)?) {
             (Some(_), Some(_)) => Err(Error::invalid(r#"give "ttl" or "expires_at", not both"#)),
             (Some(ttl), None) => Ok(Some(expiry(ttl.parse()?))),
             (None, time) => Ok(time.map(Expiry::At)),
@@ -214,6 +215,7 @@ mod tests {
             (r#""op":"get""#, "must be"),
             (r#""key":"k""#, r#"needs a "value""#),
             (r#""value":1,"timestamp":1700000000"#, "--timestamp-unit s"),
+            (r#""value":1,"expires_at":1900000000"#, "--timestamp-unit s"),
         ] {
             let error = op(fields).unwrap_err();
             assert!(error.message().contains(words), "{fields}: {error}");

@@ -40,7 +40,8 @@ struct NodeFlags {
     /// How long to keep commits in the log
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     log_max_age: Option<Duration>,
-    /// How many bytes of requests may be in flight
+    /// What caches, write buffers and requests in flight may take together
+    /// [default: 1GiB for a core, 512MiB for an edge]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_budget: Option<u64>,
 }
@@ -63,6 +64,9 @@ pub struct CoreArgs {
     /// The address that tickets carry, if others reach the core by another
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
+    /// With less disk free than this, refuse puts, so that deletes still have room [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk_reserve: Option<u64>,
 }
 
 #[derive(Args)]
@@ -92,10 +96,11 @@ fn resolve(address: &str) -> Result<SocketAddr> {
         .ok_or_else(|| Error::invalid("expected HOST:PORT, such as 127.0.0.1:7400 or 0.0.0.0:7400"))
 }
 
-pub async fn core(CoreArgs { node, listen, advertise }: CoreArgs) -> Result<()> {
+pub async fn core(CoreArgs { node, listen, advertise, disk_reserve }: CoreArgs) -> Result<()> {
     let mut options = CoreOptions::new(node.data()?);
     options.listen = listen.unwrap_or(CORE_ADDRESS);
     options.advertise = advertise;
+    options.disk_reserve = disk_reserve.unwrap_or(options.disk_reserve);
     options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use clap::Args;
-use foreshore::{Error, Filter, Format, Item, PageToken, Query, Result, Scope};
+use foreshore::{Db, Error, Filter, Format, Item, PageToken, Query, Result, Scope};
 
 use crate::flags::{self, FreshnessFlags};
 use crate::item_json::write_item;
@@ -114,6 +114,7 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
     };
     let columns = ["ID", "KEY", "VALUE"];
     let mut table = Table::new(if query.keys_only { &columns[..2] } else { &columns });
+    let mut found_none = query.resume.is_none();
     loop {
         let page = db.page(query.clone()).await.inspect_err(|error| {
             if let Some(token) = query.resume.as_ref().filter(|_| error.is_transient()) {
@@ -128,13 +129,32 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
             }
             table.print()?;
         }
-        let Some(token) = page.next else { return Ok(()) };
+        found_none &= page.items.is_empty();
+        let Some(token) = page.next else {
+            if found_none {
+                explain_no_match(&db, query).await;
+            }
+            return Ok(());
+        };
         query.limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
         if query.limit == Some(0) {
             output::note(format_args!("stopped at the limit; to go on, add --resume {token}"));
             return Ok(());
         }
         query.resume = Some(token);
+    }
+}
+
+/// Warns if a filter has found nothing because the numbers that it looks for are stored as text.
+async fn explain_no_match(db: &Db, query: Query) {
+    let Some(filter) = query.filter.clone() else { return };
+    let first = Query { filter: None, keys_only: false, limit: Some(1), resume: None, ..query };
+    let Ok(page) = db.page(first).await else { return };
+    if page.items.iter().any(|item| filter.meets_number_as_text(&item.value)) {
+        output::warn(
+            "nothing matches, and the filter compares a number with a field that holds text; \
+             `import --number COL` stores a column as numbers",
+        );
     }
 }
 

@@ -83,7 +83,8 @@ pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
             .or(args.if_absent.then_some(Condition::Absent)),
         ..Put::new(args.ns, args.id, value)
     };
-    args.write.send(session, &db, put.into()).await
+    let sent = args.write.send(session, &db, put.into()).await;
+    sent.map_err(|error| input::hint_at_quoting(&args.value, error))
 }
 
 pub fn expiry(Bound(ttl): Bound) -> Expiry {
@@ -91,7 +92,7 @@ pub fn expiry(Bound(ttl): Bound) -> Expiry {
 }
 
 fn vector(argument: &OsStr) -> Result<Vector> {
-    let json = input::text(argument, limits::CHUNK)?;
+    let json = input::json(argument, limits::CHUNK, "--vector")?;
     match serde_json::from_str::<Vec<f32>>(&json) {
         Ok(components) => Ok(components.as_slice().into()),
         Err(cause) => Err(Error::invalid(format!("--vector takes a list like [0.5, 1]: {cause}"))),

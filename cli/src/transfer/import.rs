@@ -36,6 +36,14 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
     display.bar.finish_and_clear();
     let tally = tally.map_err(|error| error.context(&name))?;
 
+    // With timestamps, several rows for one item are what a feed is made of.
+    if tally.repeated > 0 && args.options.timestamp.is_none() && !args.options.id.is_empty() {
+        display.note(&format!(
+            "{} replaced an earlier row with the same id and key; to keep each row, \
+             add a column to --id or name one with --key",
+            rows(tally.repeated)
+        ));
+    }
     if let Some(path) = args.rejects.filter(|path| tally.rejected > 0 && path.is_file()) {
         display.note(&format!(
             "{} set aside in {}, with the causes in {}; correct them and import that file",

@@ -9,6 +9,9 @@ use serde::de::IgnoredAny;
 
 use crate::{Error, Result, limits};
 
+/// What every refusal of bad syntax or encoding says.
+pub const NOT_JSON: &str = "not valid JSON";
+
 /// Accepts exactly one JSON value, in UTF-8, nested no deeper than [`limits::JSON_DEPTH`].
 pub fn validate(json: &[u8]) -> Result<()> {
     // Most values have too few brackets to be too deep, and counting them is far the quicker.
@@ -28,7 +31,7 @@ pub fn validate_reader(reader: impl Read) -> Result<()> {
 
 fn explain(cause: serde_json::Error) -> Error {
     if !cause.is_io() {
-        return Error::invalid(format!("not valid JSON: {cause}"));
+        return Error::invalid(format!("{NOT_JSON}: {cause}"));
     }
     let unreadable = |cause| Error::internal(format!("cannot read the value: {cause}"));
     io::Error::from(cause).downcast().unwrap_or_else(unreadable)
@@ -52,7 +55,7 @@ impl Screen {
         piece[..valid].iter().try_for_each(|byte| self.step(*byte))?;
         if fault.is_some_and(|fault| fault.error_len().is_some()) {
             self.column += 1;
-            return Err(self.refuse("not valid JSON: the text is not UTF-8"));
+            return Err(self.refuse(&format!("{NOT_JSON}: the text is not UTF-8")));
         }
         Ok(valid)
     }

@@ -128,16 +128,18 @@ impl Mapping {
         if self.format == Format::Json {
             json::validate(&value).map_err(|error| error.context("the value"))?;
         }
-        // A version shows that a node wrote the timestamp, so its unit is not in doubt.
-        let timestamp = match item.get::<&serde_json::value::RawValue>("timestamp")? {
-            Some(time) if item.get::<String>("version")?.is_none() => {
-                Some(self.times.read(time.get().trim_matches('"'))?)
-            }
-            _ => item.timestamp()?,
+        // A version shows that a node wrote the times, so their unit is not in doubt.
+        let by_hand = |field| -> Result<_, Fault> {
+            let time = item.get::<&serde_json::value::RawValue>(field)?;
+            time.map(|time| self.times.read(time.get().trim_matches('"'))).transpose()
+        };
+        let (timestamp, expires_at) = match item.get::<String>("version")? {
+            Some(_) => (item.timestamp()?, item.expires_at()?),
+            None => (by_hand("timestamp")?, by_hand("expires_at")?),
         };
         let put = Put {
             vector: item.vector()?,
-            expiry: item.expires_at()?.map(Expiry::At).or(timestamp.and(Some(Expiry::Never))),
+            expiry: expires_at.map(Expiry::At).or(timestamp.and(Some(Expiry::Never))),
             ..Put::new(&self.ns, id, value).key(item.key()?)
         };
         Ok(match timestamp {

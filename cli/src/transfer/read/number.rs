@@ -77,6 +77,9 @@ impl Numbers {
 }
 
 fn respell(text: &str, mark: Decimal) -> Option<String> {
+    if text.contains(|c| narrow(c) != c) {
+        return respell(&String::from_iter(text.chars().map(narrow)), mark);
+    }
     let (negative, text) = unsigned(text);
     let (decimal, thousands) = if mark == Decimal::Point { ('.', ',') } else { (',', '.') };
     let (digits, exponent) = text.split_at(text.find(['e', 'E']).unwrap_or(text.len()));
@@ -90,6 +93,15 @@ fn respell(text: &str, mark: Decimal) -> Option<String> {
     let point = if fraction.is_empty() { "" } else { "." };
     let number = [sign, whole.unwrap_or("0"), point, fraction, exponent].concat();
     (exponent.is_empty() || number.parse().is_ok_and(f64::is_finite)).then_some(number)
+}
+
+/// The ASCII form of a character as an East Asian keyboard types it.
+fn narrow(c: char) -> char {
+    if ('！'..='～').contains(&c) {
+        char::from((c as u32 - '！' as u32) as u8 + b'!')
+    } else {
+        c
+    }
 }
 
 /// Takes off a currency and one sign: `-1`, `+1`, `−1`, `1-` or `(1)`.
@@ -152,6 +164,7 @@ mod tests {
             ("12,34,567", "1234567"),
             ("−3", "-3"),
             ("3-", "-3"),
+            ("－１２．５", "-12.5"),
             ("($3.25)", "-3.25"),
             ("$-3.25", "-3.25"),
         ] {

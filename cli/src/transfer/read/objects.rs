@@ -134,8 +134,27 @@ fn diagnose(row: &[u8]) -> String {
         Err(error) => {
             let end = offset(row, &error);
             let near = String::from_utf8_lossy(&row[end.saturating_sub(30)..end]);
-            format!("not valid JSON: {} at the end of {near:?}", item_json::fault(&error))
+            let fault =
+                borrowed_syntax(row, end).map_or_else(|| item_json::fault(&error), Into::into);
+            format!("not valid JSON: {fault}, at the end of {near:?}")
         }
+    }
+}
+
+/// Names what Python or JavaScript allows and JSON does not, if that is what ends at `end`.
+fn borrowed_syntax(row: &[u8], end: usize) -> Option<&'static str> {
+    let (before, rest) = row.split_at(end.saturating_sub(1));
+    let starts = |words: &[&str]| words.iter().any(|word| rest.starts_with(word.as_bytes()));
+    if starts(&["NaN", "Infinity"]) {
+        Some("JSON has no NaN or Infinity; write null instead")
+    } else if starts(&["True", "False", "None"]) {
+        Some("JSON writes true, false and null, where Python has True, False and None")
+    } else if starts(&["'", "“"]) {
+        Some("JSON strings are in straight double quotes")
+    } else if starts(&["}", "]"]) && before.trim_ascii_end().ends_with(b",") {
+        Some("JSON has no comma before a closing bracket")
+    } else {
+        None
     }
 }
 

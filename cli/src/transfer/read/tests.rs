@@ -334,6 +334,21 @@ fn a_bad_json_row_costs_only_itself() {
 }
 
 #[test]
+fn syntax_from_another_language_is_named() {
+    for (value, cause) in [
+        ("NaN", "no NaN"),
+        ("-Infinity", "no NaN or Infinity"),
+        ("None", "Python"),
+        ("'a'", "double quotes"),
+        ("1, ", "no comma before"),
+        ("[1,]", "no comma before"),
+    ] {
+        assert_refused(format!(r#"{{"id":1,"n":{value}}}"#), "--id id", cause);
+        assert_refused(format!("[{{\n\"id\":1,\n\"n\":{value}\n}}]"), "--id id", cause);
+    }
+}
+
+#[test]
 fn an_array_that_is_cut_short_gives_its_rows_and_then_fails() {
     for file in ["[{\"id\":1},\n", "[{\"id\":1},\n{\"id\":"] {
         let mut reader = open(file.as_bytes(), "--id id").unwrap();
@@ -387,6 +402,7 @@ fn exported_items_are_restored_with_their_times() {
 fn items_written_by_hand_get_the_namespaces_ttl_and_the_unit_check() {
     assert_eq!(ops(r#"{"id":"a","value":1}"#, ""), [Put::new("ns", "a", "1").into()]);
     assert_refused(r#"{"id":"a","value":1,"timestamp":1700000000}"#, "", "--timestamp-unit s");
+    assert_refused(r#"{"id":"a","value":1,"expires_at":1900000000}"#, "", "--timestamp-unit s");
 }
 
 proptest! {

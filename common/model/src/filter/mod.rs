@@ -52,6 +52,15 @@ impl Filter {
     pub fn matches(&self, json: &[u8]) -> bool {
         self.0.paths.find(json).is_some_and(|fields| self.0.expression.holds(&fields))
     }
+
+    /// Whether it compares a number with a field of this value that holds one as text, such as
+    /// `"15"`. That is the usual reason why a filter finds nothing.
+    pub fn meets_number_as_text(&self, json: &[u8]) -> bool {
+        self.0
+            .paths
+            .find(json)
+            .is_some_and(|fields| self.0.expression.meets_number_as_text(&fields))
+    }
 }
 
 impl Expression {
@@ -62,6 +71,20 @@ impl Expression {
             Self::Not(term) => !term.holds(fields),
             Self::Test(path, test) => test.passes(&fields[*path]),
         }
+    }
+
+    fn meets_number_as_text(&self, fields: &[Field]) -> bool {
+        let (path, literals) = match self {
+            Self::Any(terms) | Self::All(terms) => {
+                return terms.iter().any(|term| term.meets_number_as_text(fields));
+            }
+            Self::Not(term) => return term.meets_number_as_text(fields),
+            Self::Test(_, Test::Contains(_)) => return false,
+            Self::Test(path, Test::OneOf(literals)) => (path, &literals[..]),
+            Self::Test(path, Test::Order(_, literal)) => (path, std::slice::from_ref(literal)),
+        };
+        matches!(&fields[*path], Field::Text(text) if Field::number(text).is_some())
+            && literals.iter().any(|it| matches!(it, Field::Integer(_) | Field::Float(_)))
     }
 }
 
