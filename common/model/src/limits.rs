@@ -16,10 +16,6 @@ pub struct Limit {
 }
 
 impl Limit {
-    const fn new(what: &'static str, max: usize, unit: &'static str) -> Self {
-        Self { what, unit, max }
-    }
-
     pub fn check(&self, size: usize) -> Result<()> {
         if size <= self.max { Ok(()) } else { Err(self.exceeded()) }
     }
@@ -30,27 +26,37 @@ impl Limit {
     }
 }
 
-pub const NAME: Limit = Limit::new("name", 64, "bytes");
-pub const ID: Limit = Limit::new("record id", 4 * KIB, "bytes");
-pub const KEY: Limit = Limit::new("item key", 4 * KIB, "bytes");
-pub const VALUE: Limit = Limit::new("value", 256 * MIB, "bytes");
-/// Larger values travel, and are stored, in chunks of this size.
-pub const CHUNK: Limit = Limit::new("value sent in one piece", MIB, "bytes");
-pub const VECTOR: Limit = Limit::new("vector", 16_384, "dimensions");
-pub const JSON_DEPTH: Limit = Limit::new("JSON nesting depth", 100, "levels");
-pub const BATCH_OPS: Limit = Limit::new("batch", 10_000, "operations");
-/// Values sent in chunks do not count.
-pub const BATCH_BYTES: Limit = Limit::new("batch size", 8 * MIB, "bytes");
-pub const REQUEST: Limit = Limit::new("request", 12 * MIB, "bytes");
-pub const KEYS: Limit = Limit::new("list of keys in a read", 10_000, "keys");
-pub const FILTER: Limit = Limit::new("filter", 64 * KIB, "bytes");
-pub const FILTER_DEPTH: Limit = Limit::new("filter nesting depth", 32, "levels");
-pub const REQUEST_ID: Limit = Limit::new("request id", 256, "bytes");
-pub const SCOPES: Limit = Limit::new("list of scopes", 1_000, "entries");
-pub const CALL_BYTES: Limit = Limit::new("function argument or result", MIB, "bytes");
-pub const PLUGIN: Limit = Limit::new("plugin", 64 * MIB, "bytes");
-pub const PLUGIN_CONFIG: Limit = Limit::new("plugin config", 64 * KIB, "bytes");
-pub const RELAY_HOPS: Limit = Limit::new("chain of relays", 32, "hops");
+macro_rules! limits {
+    ($($(#[$doc:meta])* $name:ident = ($what:expr, $max:expr, $unit:expr);)*) => {
+        $($(#[$doc])* pub const $name: Limit = Limit { what: $what, unit: $unit, max: $max };)*
+        /// Every limit that refuses a request.
+        pub const ALL: &[Limit] = &[$($name),*];
+    };
+}
+
+limits! {
+    NAME = ("name", 64, "bytes");
+    ID = ("record id", 4 * KIB, "bytes");
+    KEY = ("item key", 4 * KIB, "bytes");
+    VALUE = ("value", 256 * MIB, "bytes");
+    /// Larger values travel, and are stored, in chunks of this size.
+    CHUNK = ("value sent in one piece", MIB, "bytes");
+    VECTOR = ("vector", 16_384, "dimensions");
+    JSON_DEPTH = ("JSON nesting depth", 100, "levels");
+    BATCH_OPS = ("batch", 10_000, "operations");
+    /// Values sent in chunks do not count.
+    BATCH_BYTES = ("batch size", 8 * MIB, "bytes");
+    REQUEST = ("request", 12 * MIB, "bytes");
+    KEYS = ("list of keys in a read", 10_000, "keys");
+    FILTER = ("filter", 64 * KIB, "bytes");
+    FILTER_DEPTH = ("filter nesting depth", 32, "levels");
+    REQUEST_ID = ("request id", 256, "bytes");
+    SCOPES = ("list of scopes", 1_000, "entries");
+    CALL_BYTES = ("function argument or result", MIB, "bytes");
+    PLUGIN = ("plugin", 64 * MIB, "bytes");
+    PLUGIN_CONFIG = ("plugin config", 64 * KIB, "bytes");
+    RELAY_HOPS = ("chain of relays", 32, "hops");
+}
 
 /// A page ends with the item that takes it past this many bytes.
 pub const PAGE_BYTES: usize = 256 * KIB;

@@ -1,0 +1,98 @@
+//! A node under pressure: floods, and a disk that is nearly full.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use foreshore::ErrorKind::{OutcomeUnknown, Unavailable};
+use foreshore::{Delete, DeleteRange, Grant, Put, Query};
+use foreshore_tests::eventually;
+use futures::future::join_all;
+use tokio::task::JoinSet;
+
+use super::{assert_fails, cluster, cluster_with, contents, items, noise, scope, value};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_polite_client_does_not_queue_behind_a_flood() {
+    const BACKLOG: usize = 1_000;
+    const POLITE_WRITES: usize = 10;
+    let cluster = cluster_with(&["--memory-budget", "32MiB"]).await;
+    let flooder = cluster.client("flooder", Grant::everything(), None).await;
+    let polite = cluster.client("polite", Grant::everything(), None).await;
+    let (served, bytes, mut flood) =
+        (Arc::new(AtomicUsize::new(0)), noise(16 << 10, 1), JoinSet::new());
+    for id in 0..BACKLOG {
+        let (db, served, put) =
+            (flooder.clone(), served.clone(), Put::new("bytes", id.to_string(), bytes.clone()));
+        flood.spawn(async move {
+            while db.write(put.clone()).await.is_ok() {
+                served.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+    }
+    let served = || served.load(Ordering::Relaxed);
+    eventually("the flood is under way", async || (served() > 100).then_some(())).await;
+
+    let before = served();
+    for n in 0..POLITE_WRITES {
+        polite.write(Put::new("serial", "a", n.to_string())).await.unwrap();
+        assert_eq!(value(&polite, "serial", "a").await, Some(n.to_string()));
+    }
+    // In one queue with the flood, each write would have waited for the whole backlog.
+    let overtook = (served() - before) / POLITE_WRITES;
+    assert!(
+        overtook < BACKLOG / 4,
+        "{overtook} writes of the flood were served for each polite one"
+    );
+    assert!(
+        flood.try_join_next().is_none(),
+        "a write of the flood failed, and was not just slowed"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_flood_that_runs_out_of_time_is_told_truly_what_was_written() {
+    let cluster = cluster_with(&["--memory-budget", "16MiB"]).await;
+    let (hasty, bytes) =
+        (cluster.admin.with_timeout(Duration::from_millis(300)), noise(64 << 10, 1));
+    let write = |id: usize| hasty.write(Put::new("bytes", id.to_string(), bytes.clone()));
+    let answers = join_all((0..2_000).map(write)).await;
+
+    // On the same stream as the flood, so behind all of it that was sent.
+    cluster.admin.write(Put::new("bytes", "last", bytes)).await.unwrap();
+    let stored = items(&cluster.admin, Query::scope(scope("bytes")).keys_only()).await;
+    for (id, answer) in answers.iter().enumerate() {
+        let is_stored = stored.iter().any(|item| item.id == id.to_string());
+        match answer {
+            Ok(_) => assert!(is_stored),
+            Err(error) if error.kind() == Unavailable => assert!(!is_stored, "{error}"),
+            Err(error) => assert_eq!(error.kind(), OutcomeUnknown, "{error}"),
+        }
+    }
+    assert!(answers.iter().any(|answer| answer.as_ref().is_err_and(|it| it.kind() == Unavailable)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_nearly_full_disk_refuses_puts_and_still_takes_what_frees_or_protects_it() {
+    let mut cluster = cluster().await;
+    let db = cluster.admin.clone();
+    for id in ["a", "b", "c"] {
+        db.write(Put::new("serial", id, "1")).await.unwrap();
+    }
+    cluster.client("leaver", Grant::everything(), None).await;
+    cluster.core.stop();
+    cluster.core.args.extend(["--disk-reserve".into(), "1000000TiB".into()]);
+    cluster.core.start();
+
+    assert!(db.status().await.unwrap().problem.unwrap().contains("disk"));
+    let hasty = db.with_timeout(Duration::from_secs(1));
+    for bytes in [noise(1, 1), noise(2 << 20, 1)] {
+        assert_fails(hasty.write(Put::new("bytes", "d", bytes)).await, Unavailable, "disk");
+    }
+    db.write(Delete::new("serial", "a")).await.unwrap();
+    db.write(DeleteRange::record("serial", "b")).await.unwrap();
+    db.compact("serial").await.unwrap();
+    db.drop_namespace("bytes").await.unwrap();
+    db.revoke("leaver").await.unwrap();
+    assert_eq!(contents(&db, "serial").await, "c:=1");
+}

@@ -1,0 +1,121 @@
+//! Each way of getting in wrongly has a clear error, after which the node serves on.
+
+use std::time::Duration;
+
+use foreshore::admin::Invite;
+use foreshore::{Db, ErrorKind, Grant, Put, Role};
+use foreshore_tests::{Cli, Cluster};
+use foreshore_wire::{FrameReader, FrameWriter, Greeting, Hello, PROTOCOL, Profile, ReplyFrame};
+
+use super::{assert_fails, cluster, distant_client, value};
+
+/// A new connection can write and read.
+async fn assert_serves(cluster: &Cluster) {
+    let db = cluster.core.db().await;
+    db.write(Put::new("serial", "alive", "true")).await.unwrap();
+    assert_eq!(value(&db, "serial", "alive").await.unwrap(), "true");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_clusters_member_is_denied() {
+    let (ours, theirs) = (cluster().await, Cluster::start().await);
+    let (ticket, profile) =
+        (theirs.ticket("stranger", Role::Admin, Grant::default()).await, theirs.path("stranger"));
+    Cli::new(&profile).ok(&["login", &ticket]);
+
+    let address = ours.core.address.to_string();
+    Cli::new(&profile).run(&["login", &ticket, "--address", &address]).fails(6, "another cluster");
+    assert_serves(&ours).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_strangers_certificate_is_refused_even_if_the_stranger_trusts_the_node() {
+    let (ours, theirs) = (cluster().await, Cluster::start().await);
+    ours.client("shop", Grant::everything(), None).await.close().await;
+    theirs.client("shop", Grant::everything(), None).await.close().await;
+    for file in ["member.key", "member.pem"] {
+        std::fs::copy(theirs.path("shop").join(file), ours.path("shop").join(file)).unwrap();
+    }
+
+    Cli::new(ours.path("shop")).run(&["status"]).fails(6, "refused our certificate");
+    assert_serves(&ours).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_spent_expired_or_mistyped_ticket_lets_nobody_in() {
+    let cluster = cluster().await;
+    let login = |name: &str, ticket: &str| Cli::new(cluster.path(name)).run(&["login", ticket]);
+    let ticket = cluster.core.cli().ok(&["invite", "till", "--role", "client", "--read", "serial"]);
+
+    login("typo", &ticket[..ticket.len() - 1]).fails(2, "ticket");
+    login("first", &ticket).ok();
+    login("first", &ticket).ok();
+    login("second", &ticket).fails(6, "already been used");
+
+    let invite = Invite::new("late", Role::Client, Grant::everything());
+    let expired =
+        cluster.admin.invite(Invite { expires: Duration::from_micros(1), ..invite }).await;
+    login("late", &expired.unwrap()).fails(6, "expired");
+    assert_serves(&cluster).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_malformed_frame_ends_its_stream_with_the_cause() {
+    let cluster = cluster().await;
+    let config = Profile::load(&cluster.core.dir).unwrap().client_config();
+    let endpoint = quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
+    let connecting = endpoint.connect_with(config, cluster.core.address, "node.foreshore.internal");
+    let connection = connecting.unwrap().await.unwrap();
+    let (send, receive) = connection.open_bi().await.unwrap();
+    let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None };
+    FrameWriter::new(send, false).send(&hello).await.unwrap();
+    let greeting = FrameReader::new(receive).next().await.unwrap();
+    assert!(matches!(greeting, Some(Greeting::Welcome(_))));
+
+    for (bytes, cause) in [
+        (&b"\0\0\0\x05hello"[..], "malformed frame"),
+        (b"\0\0\0\x05\x81\xa2zz\x01", "unknown field `zz`"),
+        (b"\x80\0\0\x05hello", "not zstd"),
+        (b"\0\0\0\x09cut", "truncated frame"),
+        (b"\x7f\xff\xff\xff", "over the limit"),
+        (b"\x01\0\0\0", "request is over the limit"),
+    ] {
+        let (mut send, receive) = connection.open_bi().await.unwrap();
+        send.write_all(bytes).await.unwrap();
+        send.finish().unwrap();
+        let answer: ReplyFrame = FrameReader::new(receive).next().await.unwrap().unwrap();
+        assert_fails(Err::<(), _>(answer.reply.unexpected()), ErrorKind::Invalid, cause);
+    }
+    assert_serves(&cluster).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_folder_or_port_in_use_stops_the_second_node_and_not_the_first() {
+    let cluster = cluster().await;
+    let edge = cluster.edge("edge", Grant::everything(), &[]).await;
+    let start = |kind, dir: &std::path::Path, address: &str| {
+        cluster.core.cli().run(&[kind, "--data", dir.to_str().unwrap(), "--listen", address])
+    };
+    let taken = cluster.core.address.to_string();
+
+    start("core", &cluster.core.dir, "127.0.0.1:0").fails(1, "is in use by a running node");
+    start("edge", &edge.dir, "127.0.0.1:0").fails(1, "is in use by a running node");
+    start("core", &edge.dir, "127.0.0.1:0").fails(2, "role is edge");
+    start("core", &cluster.path("other"), &taken)
+        .fails(1, &format!("{taken}: the UDP port is in use"));
+
+    assert_serves(&cluster).await;
+    edge.cli().ok(&["sync"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn filtered_udp_is_named_with_the_address() {
+    let cluster = cluster().await;
+    let (_, proxy) = distant_client(&cluster).await;
+    proxy.partition(true);
+    let named = format!("no answer over UDP from {}", proxy.address());
+    Cli::new(cluster.path("far")).run(&["status", "--timeout", "300ms"]).fails(5, &named);
+
+    proxy.partition(false);
+    Db::connect(cluster.path("far")).await.unwrap();
+}
