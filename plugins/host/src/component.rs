@@ -1,12 +1,13 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::plugin::PluginKind;
 use foreshore_model::{Error, Result, Timestamp, json, limits};
-use wasmtime::{Trap, bail, ensure};
+use wasmtime::{Store, Trap, bail, ensure};
 
-use crate::contract::Exports;
+use crate::contract::{Exports, Instantiated, Returned};
 use crate::session::{Access, Session};
 use crate::text::printable;
 use crate::{Invocation, Record, Sandbox, Subject, Transaction};
@@ -19,6 +20,8 @@ const MAX_FUNCTIONS: usize = 256;
 pub struct Component(Arc<Compiled>);
 
 struct Compiled {
+    /// Tells its idle instances from those of other components.
+    number: u64,
     sandbox: Sandbox,
     code: wasmtime::component::Component,
     exports: Exports,
@@ -32,13 +35,15 @@ impl Component {
         code: wasmtime::component::Component,
         exports: Exports,
     ) -> Result<Self> {
-        let (names, _) =
-            sandbox.run(Invocation::default(), Access::None, |store| exports.names(store));
-        let functions = names.map_err(|stop| refuse("loading the plugin failed", &stop))?;
-        if exports.kind() == PluginKind::Function {
-            check_names(&functions)?;
+        static COMPILED: AtomicU64 = AtomicU64::new(0);
+        let number = COMPILED.fetch_add(1, Ordering::Relaxed);
+        let mut compiled = Compiled { number, sandbox, code, exports, functions: Vec::new() };
+        let names = compiled.ask(None, |instance, store| instance.names(store).map(Ok));
+        compiled.functions = names.map_err(|stop| refuse("loading the plugin failed", &stop))?;
+        if compiled.exports.kind() == PluginKind::Function {
+            check_names(&compiled.functions)?;
         }
-        Ok(Self(Arc::new(Compiled { sandbox, code, exports, functions })))
+        Ok(Self(Arc::new(compiled)))
     }
 
     pub(crate) fn code(&self) -> &wasmtime::component::Component {
@@ -51,10 +56,7 @@ impl Component {
 
     /// Asks the plugin whether it can work with this config.
     pub fn check_config(&self, config: Option<String>) -> Result<()> {
-        let invocation = Invocation { config, ..Invocation::default() };
-        let (outcome, _) = self.0.sandbox.run(invocation, Access::None, |store| {
-            self.0.exports.check_config(store)?.map_err(wasmtime::Error::msg)
-        });
+        let outcome = self.0.ask(config, Instantiated::check_config);
         outcome.map_err(|stop| refuse("the plugin refuses to be deployed", &stop))
     }
 
@@ -63,7 +65,7 @@ impl Component {
         &self.0.functions
     }
 
-    /// Runs a function in a fresh instance, blocking until it ends, and returns its JSON result.
+    /// Runs a function, blocking until it ends, and returns its JSON result.
     ///
     /// The transaction comes back either way. After an error, its writes must be discarded.
     pub fn call<T: Transaction>(
@@ -77,13 +79,15 @@ impl Component {
         };
         let name = invocation.function.clone();
         let access = Access::Transaction(Box::new(transaction));
-        let (outcome, session) = self.0.sandbox.run(invocation, access, |store| {
-            check_result(self.0.exports.call(store, &name, &argument)?)
-        });
-        conclude(outcome, session, "function")
+        self.0.serve(invocation, access, &name, |instance, store| {
+            match instance.call(store, &name, &argument)? {
+                Ok(result) => check_result(result).map(Ok),
+                Err(message) => Ok(Err(message)),
+            }
+        })
     }
 
-    /// Runs a policy on one record, in a fresh instance. Returns when it wants to look again.
+    /// Runs a policy on one record. Returns when it wants to look again.
     pub fn compact<R: Record>(
         &self,
         subject: &Subject,
@@ -92,14 +96,12 @@ impl Component {
         let invocation = Invocation {
             plugin: subject.plugin.clone(),
             function: format!("{}/{}", subject.ns, subject.id),
+            caller: subject.ns.clone(),
             config: subject.config.clone(),
             ..Invocation::default()
         };
         let access = Access::Record(Box::new(record), Vec::new());
-        let (outcome, session) = self.0.sandbox.run(invocation, access, |store| {
-            self.0.exports.compact(store, subject)?.map_err(wasmtime::Error::msg)
-        });
-        conclude(outcome, session, "record")
+        self.0.serve(invocation, access, "", |instance, store| instance.compact(store, subject))
     }
 
     /// Checks that the call can be made, and returns its argument as text.
@@ -120,6 +122,45 @@ impl Component {
         limits::CALL_BYTES.check(argument.len())?;
         String::from_utf8(argument.to_vec())
             .map_err(|_| Error::invalid("the argument is not UTF-8"))
+    }
+}
+
+impl Compiled {
+    /// Asks the plugin something about itself, in an instance with no data and no further use.
+    fn ask<V: Send>(
+        &self,
+        config: Option<String>,
+        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
+    ) -> wasmtime::Result<V> {
+        let (mut instance, _ticking) =
+            (self.sandbox.new_instance(), self.sandbox.ticker().start()?);
+        instance.session().begin(Invocation { config, ..Invocation::default() }, Access::None);
+        instance.run(&self.exports, "", enter)?.map_err(wasmtime::Error::msg)
+    }
+
+    /// Makes one call, and gives back the transaction or record in `access`.
+    fn serve<V: Send, T: 'static>(
+        &self,
+        invocation: Invocation,
+        access: Access,
+        task: &str,
+        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
+    ) -> (Result<V>, T) {
+        let warm = self.sandbox.idle().take(self.number, &invocation);
+        let mut instance = warm.unwrap_or_else(|| self.sandbox.new_instance());
+        instance.session().begin(invocation, access);
+        let outcome = self.sandbox.ticker().start().map_err(Into::into).and_then(|_ticking| {
+            instance.run(&self.exports, task, enter)?.map_err(wasmtime::Error::msg)
+        });
+        let concluded = conclude(outcome, instance.session());
+        self.sandbox.idle().offer(self.number, instance);
+        concluded
+    }
+}
+
+impl Drop for Compiled {
+    fn drop(&mut self) {
+        self.sandbox.idle().forget(self.number);
     }
 }
 
@@ -145,8 +186,7 @@ fn check_names(names: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn check_result(returned: Result<String, String>) -> wasmtime::Result<Bytes> {
-    let result = returned.map_err(wasmtime::Error::msg)?;
+fn check_result(result: String) -> wasmtime::Result<Bytes> {
     let max = limits::CALL_BYTES.max;
     ensure!(result.len() <= max, "returned a result over the limit of {max} bytes");
     if let Err(cause) = json::validate(result.as_bytes()) {
@@ -156,12 +196,8 @@ fn check_result(returned: Result<String, String>) -> wasmtime::Result<Bytes> {
 }
 
 /// Enters a call in the journal, and gives back what it was lent. An error of the node's own is
-/// passed on; any other is blamed on the plugin, at work on a `part` of this kind.
-fn conclude<V, T: 'static>(
-    outcome: wasmtime::Result<V>,
-    session: Session,
-    part: &str,
-) -> (Result<V>, T) {
+/// passed on; any other is blamed on the plugin.
+fn conclude<V, T: 'static>(outcome: wasmtime::Result<V>, session: &mut Session) -> (Result<V>, T) {
     let Invocation { plugin, function, .. } = &session.invocation;
     let (outcome, failure) = match outcome {
         Ok(value) => (Ok(value), None),
@@ -172,7 +208,8 @@ fn conclude<V, T: 'static>(
             (Err(error), failure)
         }
         Err(stop) => {
-            let cause = explain(&stop);
+            let (cause, part) =
+                (explain(&stop), if session.is_function() { "function" } else { "record" });
             let blame = format!("plugin {plugin:?}, {part} {function:?}: {cause}");
             (Err(Error::plugin(blame)), Some(cause))
         }

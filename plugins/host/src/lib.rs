@@ -1,14 +1,16 @@
 //! The sandbox that runs plugins.
 //!
-//! A [`Sandbox`] compiles bytes into a [`Component`], and each call of one gets a fresh instance,
-//! a [`Transaction`] or a [`Record`] as its only way to the data, and [`Limits`] on all that it can
-//! spend. Whatever a plugin does, the worst outcome is an error from its own call.
+//! A [`Sandbox`] compiles bytes into a [`Component`], and each call of one gets an instance that no
+//! other caller has used, a [`Transaction`] or a [`Record`] as its only way to the data, and
+//! [`Limits`] on all that it can spend. Whatever a plugin does, the worst outcome is an error from
+//! its own call.
 //!
 //! This crate knows nothing of storage, grants or commits: those are the transaction's business.
 
 mod cache;
 mod component;
 mod contract;
+mod instance;
 mod journal;
 mod limits;
 mod sandbox;

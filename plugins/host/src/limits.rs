@@ -47,6 +47,10 @@ impl Allowance {
         Self { what, max, spent: 0 }
     }
 
+    pub fn spent(&self) -> usize {
+        self.spent
+    }
+
     pub fn renew(&mut self) {
         self.spent = 0;
     }

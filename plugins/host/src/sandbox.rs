@@ -2,15 +2,16 @@ use std::sync::Arc;
 
 use foreshore_model::{Error, Result, limits};
 use wasmtime::component::Linker;
-use wasmtime::{Config, Engine, Store, UpdateDeadline};
+use wasmtime::{Config, Engine};
 
 use crate::contract::{self, Exports};
-use crate::session::{Access, Session};
+use crate::instance::{Idle, Instance};
+use crate::session::Session;
 use crate::text::printable;
 use crate::ticker::Ticker;
-use crate::{Component, Invocation, Journal, Limits};
+use crate::{Component, Journal, Limits};
 
-/// Plugins run on the caller's stack. Of a 2 MiB thread, this leaves most to the transaction.
+/// A plugin may run on the caller's stack. Of a 2 MiB thread, this leaves most to the transaction.
 const STACK_BYTES: usize = 512 << 10;
 
 const WASM_MAGIC: &[u8] = b"\0asm";
@@ -25,6 +26,7 @@ struct Shared {
     linker: Linker<Session>,
     ticker: Ticker,
     journal: Arc<Journal>,
+    idle: Idle,
 }
 
 impl Sandbox {
@@ -40,7 +42,8 @@ impl Sandbox {
             .and_then(|engine| contract::linker(&engine))
             .map_err(|cause| Error::internal(format!("cannot set up the sandbox: {cause:#}")))?;
         let ticker = Ticker::new(linker.engine().clone());
-        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal: Arc::default() })))
+        let (journal, idle) = Default::default();
+        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal, idle })))
     }
 
     /// What the plugins that ran here have spent and logged.
@@ -74,28 +77,17 @@ impl Sandbox {
         Component::new(self.clone(), compiled, exports)
     }
 
-    /// Gives `enter` a store of its own, held to the limits, and then what was left in it.
-    pub(crate) fn run<R>(
-        &self,
-        invocation: Invocation,
-        access: Access,
-        enter: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<R>,
-    ) -> (wasmtime::Result<R>, Session) {
-        let Shared { limits, ticker, journal, .. } = &*self.0;
-        let session = Session::new(limits, journal.clone(), invocation, access);
-        let _ticking = match ticker.start() {
-            Ok(ticking) => ticking,
-            Err(error) => return (Err(error.into()), session),
-        };
-        let mut store = Store::new(self.engine(), session);
-        store.limiter(|session| &mut session.memory);
-        // Arguments may overlap in the plugin's memory, and must not cost the host a multiple of it.
-        store.set_hostcall_fuel(limits.memory);
-        store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(|store| {
-            store.data().check_time().map(|()| UpdateDeadline::Continue(1))
-        });
-        (enter(&mut store), store.into_data())
+    pub(crate) fn ticker(&self) -> &Ticker {
+        &self.0.ticker
+    }
+
+    pub(crate) fn idle(&self) -> &Idle {
+        &self.0.idle
+    }
+
+    pub(crate) fn new_instance(&self) -> Instance {
+        let Shared { limits, journal, .. } = &*self.0;
+        Instance::new(self.engine(), limits, Session::new(limits, journal.clone()))
     }
 }
 

@@ -43,6 +43,8 @@ pub(crate) enum Access {
 pub(crate) struct Session {
     pub invocation: Invocation,
     pub memory: Memory,
+    /// Whether the call has its thread to itself, and that thread still has its priority.
+    pub may_step_down: bool,
     access: Access,
     journal: Arc<Journal>,
     time_limit: Duration,
@@ -55,16 +57,12 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn new(
-        limits: &Limits,
-        journal: Arc<Journal>,
-        invocation: Invocation,
-        access: Access,
-    ) -> Self {
+    pub fn new(limits: &Limits, journal: Arc<Journal>) -> Self {
         Self {
-            invocation,
+            invocation: Invocation::default(),
+            may_step_down: false,
             memory: Memory(Allowance::new(limits.memory, "bytes of memory")),
-            access,
+            access: Access::None,
             journal,
             time_limit: limits.time,
             started: Instant::now(),
@@ -73,6 +71,23 @@ impl Session {
             host_bytes: Allowance::new(limits.host_bytes, "bytes read and written"),
             log_bytes: Allowance::new(limits.log_bytes, "bytes logged"),
         }
+    }
+
+    pub fn begin(&mut self, invocation: Invocation, access: Access) {
+        (self.invocation, self.access) = (invocation, access);
+        self.renew(Duration::ZERO);
+    }
+
+    /// Starts every limit afresh but that on memory, for a call that has run this long.
+    fn renew(&mut self, time_before: Duration) {
+        (self.started, self.time_before) = (Instant::now(), time_before);
+        for allowance in [&mut self.host_calls, &mut self.host_bytes, &mut self.log_bytes] {
+            allowance.renew();
+        }
+    }
+
+    pub fn time_spent(&self) -> Duration {
+        self.time_before + self.started.elapsed()
     }
 
     pub fn is_function(&self) -> bool {
@@ -86,13 +101,13 @@ impl Session {
     }
 
     /// Enters the call in the journal, and gives back the transaction or record that it was lent.
-    pub fn end<T: 'static>(self, failure: Option<String>) -> T {
+    pub fn end<T: 'static>(&mut self, failure: Option<String>) -> T {
         let Invocation { plugin, function, .. } = &self.invocation;
-        self.journal.count(plugin, self.time_before + self.started.elapsed(), failure.is_some());
+        self.journal.count(plugin, self.time_spent(), failure.is_some());
         if let Some(cause) = failure {
             self.journal.write(plugin, Level::Error, function, cause);
         }
-        let lent: Box<dyn Any> = match self.access {
+        let lent: Box<dyn Any> = match std::mem::replace(&mut self.access, Access::None) {
             Access::None => Box::new(()),
             Access::Transaction(transaction) => transaction,
             Access::Record(record, _) => record,

@@ -89,6 +89,11 @@ pub fn write_then_fail(tx: &Transaction, write: Write) -> Result<()> {
     Err("failed after writing".into())
 }
 
+pub fn write_then_trap(tx: &Transaction, write: Write) -> Result<()> {
+    put(tx, write)?;
+    panic!("trapped after writing")
+}
+
 /// The record `id` if there is one, and otherwise all that start with `prefix`.
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -28,6 +28,12 @@ pub fn hog(_: &Transaction, _: IgnoredAny) -> Result<()> {
     }
 }
 
+/// Keeps this many bytes for as long as the instance lasts.
+pub fn leak(_: &Transaction, bytes: usize) -> Result<()> {
+    black_box(vec![1u8; bytes].leak());
+    Ok(())
+}
+
 pub fn recurse(_: &Transaction, _: IgnoredAny) -> Result<u64> {
     fn descend(depth: u64) -> u64 {
         if black_box(depth) == u64::MAX { 0 } else { black_box(descend(depth + 1)) + 1 }

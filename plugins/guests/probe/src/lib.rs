@@ -3,14 +3,16 @@
 mod data;
 mod faults;
 
-use data::{context, delete, delete_range, get, put, scan, sum, transfer, write_then_fail};
-use faults::{fail, hog, huge, log, log_flood, nested, panic, read_flood, recurse, spin};
+use data::{
+    context, delete, delete_range, get, put, scan, sum, transfer, write_then_fail, write_then_trap,
+};
+use faults::{fail, hog, huge, leak, log, log_flood, nested, panic, read_flood, recurse, spin};
 
 use foreshore_plugin::{Result, Transaction};
 use serde::de::IgnoredAny;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// How many calls this instance has served, this one included.
+/// How many times this instance has run this function, this one included.
 fn calls(_: &Transaction, _: IgnoredAny) -> Result<u32> {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     Ok(CALLS.fetch_add(1, Ordering::Relaxed) + 1)
@@ -25,6 +27,7 @@ foreshore_plugin::functions!(
     get,
     hog,
     huge,
+    leak,
     log,
     log_flood,
     nested,
@@ -37,4 +40,5 @@ foreshore_plugin::functions!(
     sum,
     transfer,
     write_then_fail,
+    write_then_trap,
 );

@@ -2,7 +2,8 @@
 //!
 //! Each version is a module that translates between its generated types and a [`Session`]. Their
 //! imports have distinct names and share one linker; a component's exports say which it was built
-//! for. To add a version, add its module, a line in [`linker`] and variants of [`Exports`].
+//! for. To add a version, add its module, a line in [`linker`] and variants of [`Exports`] and
+//! [`Instantiated`].
 
 mod v0_1;
 
@@ -23,10 +24,16 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<Session>> {
 /// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
 pub(crate) type Returned<T> = Result<Result<T, String>>;
 
-/// The way into a linked component. Each method makes a new instance in the store it is given.
+/// A linked component, ready to be instantiated.
 pub(crate) enum Exports {
-    FunctionsV0_1(v0_1::Functions),
-    PolicyV0_1(v0_1::Policy),
+    FunctionsV0_1(v0_1::FunctionPluginPre<Session>),
+    PolicyV0_1(v0_1::PolicyPluginPre<Session>),
+}
+
+/// The way into one instance. Each method takes the store that it was made in.
+pub(crate) enum Instantiated {
+    FunctionsV0_1(v0_1::FunctionPlugin),
+    PolicyV0_1(v0_1::PolicyPlugin),
 }
 
 impl Exports {
@@ -35,8 +42,12 @@ impl Exports {
         let exports: Vec<_> = component.exports(&engine).map(|(name, _)| name).collect();
         let exports_one = |interface| exports.iter().any(|name| name.starts_with(interface));
         let (found, foreign) = match (exports_one(v0_1::FUNCTIONS), exports_one(v0_1::POLICY)) {
-            (true, false) => (Self::FunctionsV0_1(v0_1::Functions::new(linked)?), v0_1::COMPACTION),
-            (false, true) => (Self::PolicyV0_1(v0_1::Policy::new(linked)?), v0_1::TRANSACTION),
+            (true, false) => {
+                (Self::FunctionsV0_1(v0_1::FunctionPluginPre::new(linked)?), v0_1::COMPACTION)
+            }
+            (false, true) => {
+                (Self::PolicyV0_1(v0_1::PolicyPluginPre::new(linked)?), v0_1::TRANSACTION)
+            }
             _ => {
                 let found = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
                 let (functions, policy) = (v0_1::FUNCTIONS, v0_1::POLICY);
@@ -56,6 +67,15 @@ impl Exports {
         }
     }
 
+    pub fn instantiate(&self, store: &mut Store<Session>) -> Result<Instantiated> {
+        match self {
+            Self::FunctionsV0_1(pre) => pre.instantiate(store).map(Instantiated::FunctionsV0_1),
+            Self::PolicyV0_1(pre) => pre.instantiate(store).map(Instantiated::PolicyV0_1),
+        }
+    }
+}
+
+impl Instantiated {
     pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
         match self {
             Self::FunctionsV0_1(functions) => functions.names(store),

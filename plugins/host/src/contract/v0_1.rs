@@ -8,12 +8,12 @@ use foreshore_model::plugin::Level;
 use foreshore_model::{
     Delete, DeleteRange, Expiry, Get, Item, Op, PageToken, Put, Query, Scope, Timestamp,
 };
-use wasmtime::component::{HasSelf, InstancePre, Linker};
+use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Error, Result, Store};
 
 use self::bindings::foreshore::plugin::{runtime, transaction as wit};
-use self::bindings::{FunctionPlugin, FunctionPluginPre};
-pub use self::policy::Policy;
+pub use self::bindings::{FunctionPlugin, FunctionPluginPre};
+pub use self::policy::{PolicyPlugin, PolicyPluginPre};
 use super::Returned;
 use crate::session::{Session, bad_request};
 
@@ -36,24 +36,22 @@ pub fn link(linker: &mut Linker<Session>) -> Result<()> {
     policy::link(linker)
 }
 
-pub struct Functions(FunctionPluginPre<Session>);
-
-impl Functions {
-    pub fn new(linked: InstancePre<Session>) -> Result<Self> {
-        FunctionPluginPre::new(linked).map(Self)
+impl FunctionPlugin {
+    pub(crate) fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
+        self.foreshore_plugin_functions().call_names(store)
     }
 
-    pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
-        self.0.instantiate(&mut *store)?.foreshore_plugin_functions().call_names(store)
+    pub(crate) fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
+        self.foreshore_plugin_functions().call_check_config(store)
     }
 
-    pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
-        self.0.instantiate(&mut *store)?.foreshore_plugin_functions().call_check_config(store)
-    }
-
-    pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
-        let plugin = self.0.instantiate(&mut *store)?;
-        plugin.foreshore_plugin_functions().call_call(store, name, argument)
+    pub(crate) fn call(
+        &self,
+        store: &mut Store<Session>,
+        name: &str,
+        argument: &str,
+    ) -> Returned<String> {
+        self.foreshore_plugin_functions().call_call(store, name, argument)
     }
 }
 

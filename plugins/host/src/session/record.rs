@@ -3,8 +3,6 @@
 //! Each page renews the call's allowances, so a record may be of any width. A call still ends,
 //! because a pass only moves forward and there are only so many passes.
 
-use std::time::Instant;
-
 use foreshore_model::plugin::Decision;
 use foreshore_model::{ErrorKind, Item, PageToken, limits};
 use wasmtime::{Error, Result, bail, ensure};
@@ -55,7 +53,7 @@ impl Session {
     }
 
     pub fn read_pass(&mut self, pass: u32) -> Result<EntryPage> {
-        let ran = self.started.elapsed();
+        let ran = self.time_spent();
         let (record, passes) = self.record()?;
         let Some(pass) = passes.get_mut(pass as usize).filter(|pass| !pass.ended) else {
             bail!("read from a pass that has ended, or was never begun");
@@ -66,10 +64,7 @@ impl Session {
             let entry = |item| Entry { item, keys_only: pass.keys_only };
             EntryPage { entries: page.items.into_iter().map(entry).collect(), more: !pass.ended }
         });
-        (self.started, self.time_before) = (Instant::now(), self.time_before + ran);
-        for allowance in [&mut self.host_calls, &mut self.host_bytes, &mut self.log_bytes] {
-            allowance.renew();
-        }
+        self.renew(ran);
         Ok(page?)
     }
 

@@ -5,21 +5,42 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use foreshore_host::{Limits, Sandbox};
+use foreshore_host::{Invocation, Limits, Sandbox};
 use foreshore_model::{Result, limits};
 use serde_json::{Value as Json, json};
 
-use crate::fixture::{PROBE, Table, assert_blamed, built};
+use crate::fixture::{PROBE, Table, assert_blamed, built, invocation};
 
 fn probe(function: &str, argument: Json) -> Result<Json> {
     let outcome = Table::of(&[("a", "1")]).call(&PROBE, function, argument);
-    assert_eq!(Table::default().call(&PROBE, "calls", Json::Null).unwrap(), 1);
+    assert_eq!(
+        Table::of(&[("a", "1")]).call(&PROBE, "get", json!({"ns": "n", "id": "a"})),
+        Ok(json!(1))
+    );
     outcome
 }
 
+/// Makes a call for this caller, whose name no other test uses.
+fn call_as(caller: &str, function: &str, argument: Json) -> Result<bytes::Bytes> {
+    let invocation = Invocation { caller: caller.into(), ..invocation(function, argument) };
+    PROBE.call(invocation, Table::default()).0
+}
+
 #[test]
-fn no_memory_passes_between_calls() {
-    assert_eq!(probe("calls", Json::Null).unwrap(), 1);
+fn no_memory_passes_between_callers_or_outlives_a_trap() {
+    let calls = |caller| call_as(caller, "calls", Json::Null).unwrap();
+    assert_eq!(["ann", "ann", "bob", "ann"].map(calls), ["1", "2", "1", "3"]);
+    call_as("ann", "panic", json!("oops")).unwrap_err();
+    assert_eq!(["ann", "bob"].map(calls), ["1", "2"]);
+}
+
+#[test]
+fn what_one_call_spends_is_not_held_against_the_next() {
+    let (leak, line) = (json!(1 << 20), json!("x".repeat(2000)));
+    for _ in 0..2 * (Limits::default().memory >> 20) {
+        call_as("leaker", "leak", leak.clone()).unwrap();
+        call_as("talker", "log", line.clone()).unwrap();
+    }
 }
 
 #[test]
@@ -48,7 +69,7 @@ fn endless_loops_are_stopped_while_other_calls_go_on() {
             assert_blamed(spin.join().unwrap(), "passed the time limit of 1s");
         }
     });
-    assert_eq!(call("calls").unwrap(), 1);
+    call("calls").unwrap();
 }
 
 #[test]

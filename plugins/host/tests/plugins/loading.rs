@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreshore_host::{Limits, Sandbox};
+use foreshore_host::{Cache, Limits, Sandbox};
 use foreshore_model::{ErrorKind, limits};
 use serde_json::Value as Json;
 
@@ -22,7 +22,11 @@ fn wat(text: &str) -> Vec<u8> {
 /// A plugin made without the SDK. Its one function has a one-letter `name` and returns `oops`;
 /// `extra` goes into its core module.
 fn handmade(name: char, extra: &str) -> Vec<u8> {
-    wat(&format!(
+    wat(&handmade_text(name, extra))
+}
+
+fn handmade_text(name: char, extra: &str) -> String {
+    format!(
         r#"(component
             (core module $module
                 (memory (export "memory") 1)
@@ -47,7 +51,7 @@ fn handmade(name: char, extra: &str) -> Vec<u8> {
             (instance $functions (export "names" (func $names)) (export "call" (func $call))
                 (export "check-config" (func $check)))
             (export "foreshore:plugin/functions@0.1.0" (instance $functions)))"#
-    ))
+    )
 }
 
 #[test]
@@ -84,6 +88,36 @@ fn missing_exports_are_named() {
     assert_refused(&SANDBOX, &wat("(component)"), wanted);
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), "functions@0.9.0");
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.1.0"), "`names`");
+}
+
+#[test]
+fn a_plugin_may_not_import_the_other_kinds_interface() {
+    let plugin = wat::parse_str(handmade_text('f', "").replacen(
+        "(component",
+        r#"(component (import "foreshore:plugin/compaction@0.1.0"
+            (instance (export "tolerate-puts" (func))))"#,
+        1,
+    ));
+    assert_refused(&SANDBOX, &plugin.unwrap(), "which a function plugin cannot use");
+}
+
+#[test]
+fn cached_code_is_used_only_whole_and_under_its_own_name() {
+    let dir = tempfile::tempdir().unwrap();
+    let (cache, path) = (Cache::new(dir.path().into()), |hash| dir.path().join(hash));
+    cache.store("a", &SANDBOX.compile(&handmade('f', "")).unwrap());
+    let restarted = Sandbox::new(Limits::default()).unwrap();
+    assert_eq!(cache.load(&restarted, "a").unwrap().functions(), ["f"]);
+
+    let whole = std::fs::read(path("a")).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for (hash, file) in [("b", &whole[..]), ("a", &flipped), ("a", &whole[..100]), ("a", &[])] {
+        std::fs::write(path(hash), file).unwrap();
+        assert!(cache.load(&restarted, hash).is_none());
+    }
+    cache.retain(|hash| hash == "b");
+    assert_eq!(["a", "b"].map(|hash| path(hash).exists()), [false, true]);
 }
 
 #[test]

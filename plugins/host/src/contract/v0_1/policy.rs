@@ -2,12 +2,12 @@
 
 use foreshore_model::Timestamp;
 use foreshore_model::plugin::Decision;
-use wasmtime::component::{HasSelf, InstancePre, Linker};
+use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Result, Store};
 
-use self::bindings::PolicyPluginPre;
 use self::bindings::exports::foreshore::plugin::policy;
 use self::bindings::foreshore::plugin::compaction as wit;
+pub use self::bindings::{PolicyPlugin, PolicyPluginPre};
 use crate::Subject;
 use crate::contract::Returned;
 use crate::session::{Entry, EntryPage, Session};
@@ -28,18 +28,12 @@ pub fn link(linker: &mut Linker<Session>) -> Result<()> {
     wit::add_to_linker::<_, HasSelf<_>>(linker, |session| session)
 }
 
-pub struct Policy(PolicyPluginPre<Session>);
-
-impl Policy {
-    pub fn new(linked: InstancePre<Session>) -> Result<Self> {
-        PolicyPluginPre::new(linked).map(Self)
+impl PolicyPlugin {
+    pub(crate) fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
+        self.foreshore_plugin_policy().call_check_config(store)
     }
 
-    pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
-        self.0.instantiate(&mut *store)?.foreshore_plugin_policy().call_check_config(store)
-    }
-
-    pub fn compact(
+    pub(crate) fn compact(
         &self,
         store: &mut Store<Session>,
         subject: &Subject,
@@ -50,8 +44,7 @@ impl Policy {
             time: subject.time.as_micros(),
             horizon: subject.horizon.map(Timestamp::as_micros),
         };
-        let plugin = self.0.instantiate(&mut *store)?;
-        let returned = plugin.foreshore_plugin_policy().call_compact(store, &subject)?;
+        let returned = self.foreshore_plugin_policy().call_compact(store, &subject)?;
         Ok(returned.map(|again| again.map(Timestamp::from_micros)))
     }
 }
