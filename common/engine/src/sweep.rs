@@ -238,6 +238,15 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
                 self.spend(0);
                 self.txn.remove_fragment(fragment)?;
             }
+            // Nor has the swept part of the next. Left, a later delete could split it off for good.
+            let next =
+                Fragment::after(&self.txn.rows, swept_to, &hidden.items.end).next().transpose()?;
+            if let Some(mut rest) =
+                next.filter(|it| it.timestamp == timestamp && it.items.start < *swept_to)
+            {
+                rest.items.start = swept_to.clone();
+                self.txn.set_row(rest.key(), Some(rest.row()))?;
+            }
         }
         Ok((!done).then_some(Chore::Bury { hidden, forget }))
     }
