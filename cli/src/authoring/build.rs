@@ -147,7 +147,7 @@ fn componentize(module: &Path) -> Result<Vec<u8>> {
     if described.is_ok_and(|(_, found)| found.resolve.worlds[found.world].exports.is_empty()) {
         return Err(Error::invalid(
             "it exports nothing; name its functions in `foreshore_plugin::functions!(...)`, \
-             or its policy in `foreshore_plugin::policy!(...)`",
+             or use `policy!` or `metric!`",
         ));
     }
     let encoder = ComponentEncoder::default().validate(true).module(&module);

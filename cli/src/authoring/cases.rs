@@ -57,11 +57,14 @@ pub struct Case {
 pub enum Action {
     Call { function: String, argument: String },
     Compact { ns: String },
+    Measure { from: Vec<f32>, to: Vec<f32> },
 }
 
 pub enum Ending {
     Success,
     Result(Json),
+    /// A distance, give or take rounding.
+    Near(f64),
     /// With a message that contains this.
     Error(String),
 }
@@ -111,6 +114,7 @@ struct WrittenCase {
     call: Option<String>,
     argument: Option<Json>,
     compact: Option<String>,
+    distance: Option<[Vec<f32>; 2]>,
     result: Option<Json>,
     error: Option<String>,
     items: Option<Vec<Held>>,
@@ -120,18 +124,43 @@ impl TryFrom<WrittenCase> for Case {
     type Error = String;
 
     fn try_from(written: WrittenCase) -> Result<Self, String> {
-        let WrittenCase { name, config, given, call, argument, compact, result, error, items } =
-            written;
+        let WrittenCase {
+            name,
+            config,
+            given,
+            call,
+            argument,
+            compact,
+            distance,
+            result,
+            error,
+            items,
+        } = written;
         let refuse = |fault| Err(format!("case {name:?} {fault}"));
-        let action = match (call, compact) {
-            (Some(function), None) => {
+        let action = match (call, compact, distance) {
+            (Some(function), None, None) => {
                 Action::Call { function, argument: argument.map_or("null".into(), |json| json.0) }
             }
-            (None, Some(ns)) if argument.is_none() && result.is_none() => Action::Compact { ns },
-            (None, Some(_)) => return refuse("compacts, so it has no `argument` or `result`"),
-            _ => return refuse("needs either `call` or `compact`"),
+            (None, Some(_), None) if argument.is_some() || result.is_some() => {
+                return refuse("compacts, so it has no `argument` or `result`");
+            }
+            (None, Some(ns), None) => Action::Compact { ns },
+            (None, None, Some(_)) if argument.is_some() || items.is_some() => {
+                return refuse("measures, so it has no `argument` or `items`");
+            }
+            (None, None, Some([from, to])) if from.is_empty() || from.len() != to.len() => {
+                return refuse("needs two vectors of the same length");
+            }
+            (None, None, Some([from, to])) => Action::Measure { from, to },
+            _ => return refuse("needs one of `call`, `compact` and `distance`"),
         };
         let ending = match (result, error) {
+            (Some(Json(number)), None) if matches!(action, Action::Measure { .. }) => {
+                let Ok(number) = number.trim().parse() else {
+                    return refuse("measures, so its `result` is a number");
+                };
+                Ending::Near(number)
+            }
             (Some(result), None) => Ending::Result(result),
             (None, Some(words)) => Ending::Error(words),
             (None, None) if items.is_some() => Ending::Success,
@@ -197,7 +226,8 @@ mod tests {
             ("call = 'f'", "expects nothing"),
             ("call = 'f'\nreslut = '1'", "unknown field `reslut`"),
             ("call = 'f'\nresult = '1'\nerror = 'no'", "both"),
-            ("call = 'f'\ncompact = 'n'\nitems = []", "either `call` or `compact`"),
+            ("call = 'f'\ncompact = 'n'\nitems = []", "one of `call`, `compact`"),
+            ("distance = [[1], [1, 2]]\nresult = '1'", "the same length"),
             ("compact = 'n'\nresult = '1'", "has no `argument` or `result`"),
             ("call = 'f'\nresult = '{a: 1}'", "line 4"),
         ] {

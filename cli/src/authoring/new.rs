@@ -16,6 +16,7 @@ use toml::{Table, Value};
 static SDK: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/authoring/embedded/sdk");
 static FUNCTION: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/authoring/embedded/function");
 static POLICY: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/authoring/embedded/policy");
+static METRIC: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/authoring/embedded/metric");
 // Under other names, since cargo leaves a folder with a Cargo.toml out of a package.
 const PROJECT_MANIFEST: &str = include_str!("embedded/project.toml");
 const SDK_MANIFEST: &str = include_str!("embedded/sdk.toml");
@@ -32,6 +33,8 @@ pub enum Kind {
     Function,
     /// Decides which of a record's items to keep
     Policy,
+    /// Says how far apart vectors are, for an index
+    Metric,
 }
 
 /// A path within the project, and what goes there.
@@ -108,6 +111,7 @@ fn project(name: &str, kind: Kind) -> Vec<ProjectFile> {
     let template = match kind {
         Kind::Function => &FUNCTION,
         Kind::Policy => &POLICY,
+        Kind::Metric => &METRIC,
     };
     unpack(template, Path::new(""), &mut files);
     unpack(&SDK, &vendored, &mut files);

@@ -12,6 +12,7 @@ use foreshore::admin::NewNamespace;
 use foreshore::catalog::PluginSettings;
 use foreshore::{Call, Db, Error, Put, Query, Result, Rule, Scope};
 use foreshore_core::{Core, CoreOptions};
+use foreshore_host::{Component, Limits, Sandbox};
 use futures::TryStreamExt;
 use serde_json::json;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -53,7 +54,7 @@ fn show_plugin_logs() {
 
 async fn run_cases(session: &Session, suite: &Suite, component: Bytes, core: &Path) -> Result<()> {
     let db = Db::connect_within(core, session.timeout.unwrap_or(TIMEOUT)).await?;
-    let mut trial = Trial { db, suite, component, deployed: None };
+    let mut trial = Trial { db, suite, component, deployed: None, metric: None };
     let mut failed = 0;
     for case in &suite.cases {
         let faults = trial.run(case).await;
@@ -83,6 +84,8 @@ struct Trial<'a> {
     suite: &'a Suite,
     component: Bytes,
     deployed: Option<PluginSettings>,
+    /// For single distances, which a core has no request for.
+    metric: Option<Component>,
 }
 
 impl Trial<'_> {
@@ -138,10 +141,20 @@ impl Trial<'_> {
         Ok(())
     }
 
-    async fn act(&self, action: &Action) -> Result<Option<Bytes>> {
+    async fn act(&mut self, action: &Action) -> Result<Option<Bytes>> {
         match action {
             Action::Call { function, argument } => {
                 Ok(Some(self.db.call(Call::new(PLUGIN, function, argument.clone())).await?.value))
+            }
+            Action::Measure { from, to } => {
+                let metric = match &mut self.metric {
+                    Some(metric) => metric,
+                    none => none.insert(Sandbox::new(Limits::default())?.compile(&self.component)?),
+                };
+                let config = self.deployed.as_ref().and_then(|it| it.config.as_deref());
+                let mut distances = Vec::new();
+                metric.measurer(PLUGIN, config, "")?.distances(from, to, &mut distances)?;
+                Ok(distances.first().map(|distance| distance.to_string().into()))
             }
             Action::Compact { ns } => {
                 self.db.alter_namespace(ns, vec![Rule::Policy(Some(PLUGIN.into()))]).await?;

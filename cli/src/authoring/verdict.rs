@@ -9,20 +9,26 @@ use serde_json::Value;
 use super::cases::{Ending, Held, Json};
 use crate::output::escape;
 
+/// How far a distance may be off, as a share of itself.
+const TOLERANCE: f64 = 1e-4;
+
 /// Values by namespace, id and key.
 pub type Items = BTreeMap<(String, String, Bytes), Bytes>;
 
-/// `outcome` holds the result of a call, and none for a compaction.
+/// `outcome` holds the result of a call or a distance, and none for a compaction.
 pub fn ending(expected: &Ending, outcome: &Result<Option<Bytes>>) -> Option<String> {
     let met = match (expected, outcome) {
         (Ending::Success, Ok(_)) => true,
         (Ending::Result(Json(json)), Ok(Some(result))) => same(json, result, Format::Json),
+        (Ending::Near(wanted), Ok(Some(result))) => serde_json::from_slice::<f64>(result)
+            .is_ok_and(|got| (got - wanted).abs() <= TOLERANCE * wanted.abs().max(TOLERANCE)),
         (Ending::Error(words), Err(error)) => error.message().contains(words),
         _ => false,
     };
     let expected = match expected {
         Ending::Success => "success".into(),
         Ending::Result(Json(json)) => format!("the result {json}"),
+        Ending::Near(number) => format!("the result {number}"),
         Ending::Error(words) => format!("an error with {words:?}"),
     };
     let got = match outcome {
@@ -78,6 +84,13 @@ mod tests {
         ] {
             assert_eq!(endings.each_ref().map(|it| ending(it, &outcome).is_none()), met);
         }
+    }
+
+    #[test]
+    fn a_distance_may_be_off_by_rounding_and_no_more() {
+        let is_met =
+            |got: &'static str| ending(&Ending::Near(-343.5), &Ok(Some(got.into()))).is_none();
+        assert_eq!(["-343.51", "-343.6", "343.5", "inf"].map(is_met), [true, false, false, false]);
     }
 
     #[test]

@@ -58,12 +58,12 @@ impl Plugins {
         Ok(Checked { plugin, _compiled: slot })
     }
 
-    /// Compiles every plugin that can be called, so that no call has to, and lets go of what is no
+    /// Compiles every function and metric, so that no request has to, and lets go of what is no
     /// longer deployed. Blocks, for seconds if a component is large and new.
     pub fn warm<S: Snapshot>(&self, view: &View<S>) {
         self.forget_all_but(view.catalog());
         // A policy is compiled by the sweeper, where no one waits, and so never on an edge.
-        for plugin in view.catalog().plugins.values().filter(|it| it.kind == PluginKind::Function) {
+        for plugin in view.catalog().plugins.values().filter(|it| it.kind != PluginKind::Policy) {
             match self.component(view, plugin) {
                 Err(error) if !error.is_transient() => {
                     tracing::warn!("cannot load plugin {:?}: {error}", plugin.name);
@@ -109,6 +109,11 @@ impl Plugins {
         transaction: T,
     ) -> Result<(Result<Bytes>, T)> {
         Ok(self.component(view, plugin)?.call(invocation, transaction))
+    }
+
+    /// A metric in the version that `plugin` describes, which may be a replaced one. Blocks.
+    pub fn metric<S: Snapshot>(&self, view: &View<S>, plugin: &Plugin) -> Result<Component> {
+        plugin.check_kind(PluginKind::Metric).and_then(|()| self.component(view, plugin))
     }
 
     pub(crate) fn component<S: Snapshot>(

@@ -33,6 +33,8 @@ pub enum PluginKind {
     Function,
     /// Decides which items of a namespace to keep.
     Policy,
+    /// Says how far apart vectors are.
+    Metric,
 }
 
 impl fmt::Display for PluginKind {
@@ -40,6 +42,7 @@ impl fmt::Display for PluginKind {
         f.write_str(match self {
             Self::Function => "function",
             Self::Policy => "policy",
+            Self::Metric => "metric",
         })
     }
 }
@@ -98,6 +101,15 @@ impl Plugin {
         Some(old)
     }
 
+    /// Refuses a plugin of any other kind.
+    pub fn check_kind(&self, wanted: PluginKind) -> Result<()> {
+        let Self { name, kind, .. } = self;
+        if *kind == wanted {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("plugin {name:?} is no {wanted}: it is a {kind} plugin")))
+    }
+
     /// The hash of every component that is kept, this version's first.
     pub fn hashes(&self) -> impl Iterator<Item = &str> {
         let replaced = self.replaced.iter().map(|old| &old.plugin);
@@ -144,7 +156,7 @@ impl Plugin {
 /// How much a plugin has run on one node since that node started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Runs of a function, or records that a policy looked at.
+    /// Runs of a function, records that a policy looked at, or searches and builds with a metric.
     pub calls: u64,
     pub errors: u64,
     /// Of all calls together.
@@ -178,7 +190,7 @@ pub struct LogLine {
     /// Later than that of the plugin's line before.
     pub time: Timestamp,
     pub level: Level,
-    /// The function, or for a policy the record as `NS/ID`.
+    /// The function, for a policy the record as `NS/ID`, or for a metric `distances`.
     pub source: String,
     pub message: String,
 }

@@ -91,10 +91,7 @@ pub(crate) fn forget_old_versions(txn: &mut Txn<&impl Snapshot>) -> Result<()> {
 
 /// Refuses a name that is not that of a deployed policy.
 pub(crate) fn check_policy(catalog: &Catalog, name: &str) -> Result<()> {
-    match catalog.plugin(name)?.kind {
-        PluginKind::Policy => Ok(()),
-        _ => Err(Error::invalid(format!("plugin {name:?} holds functions, and is no policy"))),
-    }
+    catalog.plugin(name)?.check_kind(PluginKind::Policy)
 }
 
 fn replace(txn: &mut Txn<impl Snapshot>, name: &str, new: Option<Plugin>) -> Result<()> {

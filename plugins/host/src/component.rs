@@ -8,9 +8,10 @@ use foreshore_model::{Error, Result, Timestamp, json, limits};
 use wasmtime::{Store, Trap, bail, ensure};
 
 use crate::contract::{Exports, Instantiated, Returned};
+use crate::instance::Instance;
 use crate::session::{Access, Session};
 use crate::text::printable;
-use crate::{Invocation, Record, Sandbox, Subject, Transaction};
+use crate::{Invocation, Measurer, Record, Sandbox, Subject, Transaction};
 
 /// The list of a plugin's functions is kept in the catalog, so it has to be small.
 const MAX_FUNCTIONS: usize = 256;
@@ -104,13 +105,44 @@ impl Component {
         self.0.serve(invocation, access, "", |instance, store| instance.compact(store, subject))
     }
 
+    /// An instance of a metric, for one search or one thread of a build. It may have served `caller`
+    /// before, and never anyone else.
+    pub fn measurer(&self, plugin: &str, config: Option<&str>, caller: &str) -> Result<Measurer> {
+        if self.kind() != PluginKind::Metric {
+            return Err(Error::invalid(format!("plugin {plugin:?} is no metric")));
+        }
+        let invocation = Invocation {
+            plugin: plugin.into(),
+            function: "distances".into(),
+            caller: caller.into(),
+            config: config.map(Into::into),
+            ..Invocation::default()
+        };
+        let ticking = self.0.sandbox.ticker().start()?;
+        Ok(Measurer::new(self.clone(), self.0.begin(invocation, Access::Vectors), ticking))
+    }
+
+    pub(crate) fn exports(&self) -> &Exports {
+        &self.0.exports
+    }
+
+    pub(crate) fn give_back(&self, instance: Instance) {
+        self.0.sandbox.idle().offer(self.0.number, instance);
+    }
+
     /// Checks that the call can be made, and returns its argument as text.
     fn admit(&self, invocation: &Invocation) -> Result<String> {
         let Invocation { plugin, function, argument, .. } = invocation;
-        if self.kind() == PluginKind::Policy {
+        let other_use = match self.kind() {
+            PluginKind::Function => None,
+            PluginKind::Policy => Some("ns alter NS --policy "),
+            PluginKind::Metric => Some("index create NS NAME --dim N --metric plugin:"),
+        };
+        if let Some(command) = other_use {
             return Err(Error::invalid(format!(
-                "plugin {plugin:?} is a policy, and has no functions to call; \
-                 `ns alter NS --policy {plugin}` puts it to work"
+                "plugin {plugin:?} is a {}, and has no functions to call; \
+                 `{command}{plugin}` puts it to work",
+                self.kind()
             )));
         }
         if !self.functions().contains(function) {
@@ -138,6 +170,14 @@ impl Compiled {
         instance.run(&self.exports, "", enter)?.map_err(wasmtime::Error::msg)
     }
 
+    /// An instance that is ready for a call, and warm if one is waiting for this caller.
+    fn begin(&self, invocation: Invocation, access: Access) -> Instance {
+        let warm = self.sandbox.idle().take(self.number, &invocation);
+        let mut instance = warm.unwrap_or_else(|| self.sandbox.new_instance());
+        instance.session().begin(invocation, access);
+        instance
+    }
+
     /// Makes one call, and gives back the transaction or record in `access`.
     fn serve<V: Send, T: 'static>(
         &self,
@@ -146,9 +186,7 @@ impl Compiled {
         task: &str,
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
     ) -> (Result<V>, T) {
-        let warm = self.sandbox.idle().take(self.number, &invocation);
-        let mut instance = warm.unwrap_or_else(|| self.sandbox.new_instance());
-        instance.session().begin(invocation, access);
+        let mut instance = self.begin(invocation, access);
         let outcome = self.sandbox.ticker().start().map_err(Into::into).and_then(|_ticking| {
             instance.run(&self.exports, task, enter)?.map_err(wasmtime::Error::msg)
         });
@@ -222,7 +260,7 @@ fn refuse(what: &str, stop: &wasmtime::Error) -> Error {
     own.unwrap_or_else(|| Error::invalid(format!("{what}: {}", explain(stop))))
 }
 
-fn explain(stop: &wasmtime::Error) -> String {
+pub(crate) fn explain(stop: &wasmtime::Error) -> String {
     match stop.downcast_ref::<Trap>() {
         Some(Trap::StackOverflow) => "overflowed its stack; is a recursion too deep?".into(),
         // Compiled languages keep a second stack in linear memory, which may run out first.

@@ -76,6 +76,16 @@ impl Instance {
         outcome
     }
 
+    /// One of very many small calls, on this thread and at the least cost.
+    pub fn run_again<R>(
+        &mut self,
+        exports: &Exports,
+        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R>,
+    ) -> Result<R> {
+        self.session().restarts_at_tick = true;
+        self.enter(exports, enter)
+    }
+
     fn enter<R>(
         &mut self,
         exports: &Exports,

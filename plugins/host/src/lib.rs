@@ -13,6 +13,7 @@ mod contract;
 mod instance;
 mod journal;
 mod limits;
+mod measurer;
 mod sandbox;
 mod session;
 mod text;
@@ -26,6 +27,7 @@ pub use cache::Cache;
 pub use component::Component;
 pub use journal::Journal;
 pub use limits::Limits;
+pub use measurer::Measurer;
 pub use sandbox::Sandbox;
 
 /// The data as one call sees it.

@@ -36,6 +36,8 @@ impl<R: Record> LentRecord for R {}
 pub(crate) enum Access {
     /// While a plugin is loaded, or checks its config.
     None,
+    /// A metric is given all that it needs.
+    Vectors,
     Transaction(Box<dyn LentTransaction>),
     Record(Box<dyn LentRecord>, Vec<Pass>),
 }
@@ -51,6 +53,8 @@ pub(crate) struct Session {
     /// Since when the limit counts, and how long the call had run before that.
     started: Instant,
     time_before: Duration,
+    /// The limit is to count afresh from the next tick, which spares a quick call reading the clock.
+    pub restarts_at_tick: bool,
     host_calls: Allowance,
     host_bytes: Allowance,
     log_bytes: Allowance,
@@ -67,6 +71,7 @@ impl Session {
             time_limit: limits.time,
             started: Instant::now(),
             time_before: Duration::ZERO,
+            restarts_at_tick: false,
             host_calls: Allowance::new(limits.host_calls, "reads and writes"),
             host_bytes: Allowance::new(limits.host_bytes, "bytes read and written"),
             log_bytes: Allowance::new(limits.log_bytes, "bytes logged"),
@@ -94,7 +99,10 @@ impl Session {
         matches!(self.access, Access::Transaction(_))
     }
 
-    pub fn check_time(&self) -> Result<()> {
+    pub fn check_time(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.restarts_at_tick) {
+            (self.time_before, self.started) = (self.time_spent(), Instant::now());
+        }
         let allowed = self.time_limit;
         ensure!(self.started.elapsed() < allowed, "passed the time limit of {allowed:?}");
         Ok(())
@@ -108,7 +116,7 @@ impl Session {
             self.journal.write(plugin, Level::Error, function, cause);
         }
         let lent: Box<dyn Any> = match std::mem::replace(&mut self.access, Access::None) {
-            Access::None => Box::new(()),
+            Access::None | Access::Vectors => Box::new(()),
             Access::Transaction(transaction) => transaction,
             Access::Record(record, _) => record,
         };

@@ -25,14 +25,14 @@ struct State {
 }
 
 /// Keeps the ticks coming until it is dropped.
-pub(crate) struct Ticking<'a>(&'a Ticker);
+pub(crate) struct Ticking(Arc<Mutex<State>>);
 
 impl Ticker {
     pub fn new(engine: Engine) -> Self {
         Self { engine, state: Arc::default() }
     }
 
-    pub fn start(&self) -> Result<Ticking<'_>> {
+    pub fn start(&self) -> Result<Ticking> {
         let mut state = self.state.lock();
         if !state.has_thread {
             let (engine, shared) = (self.engine.clone(), Arc::clone(&self.state));
@@ -43,13 +43,13 @@ impl Ticker {
             state.has_thread = true;
         }
         state.calls += 1;
-        Ok(Ticking(self))
+        Ok(Ticking(self.state.clone()))
     }
 }
 
-impl Drop for Ticking<'_> {
+impl Drop for Ticking {
     fn drop(&mut self) {
-        self.0.state.lock().calls -= 1;
+        self.0.lock().calls -= 1;
     }
 }
 
@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn the_thread_lives_only_while_calls_run() {
         let ticker = Ticker::new(Engine::default());
-        let has_thread = || Arc::strong_count(&ticker.state) > 1;
+        let has_thread = || ticker.state.lock().has_thread;
         assert!(!has_thread());
         for _ in 0..2 {
             let call = ticker.start().unwrap();

@@ -1,11 +1,14 @@
-//! What [`functions!`](crate::functions) and [`policy!`](crate::policy) expand to.
+//! What `functions!`, `policy!` and `metric!` expand to.
 
+use std::any::Any;
+use std::cell::RefCell;
 use std::fmt::Display;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use crate::bindings::exports::foreshore::plugin::functions::Guest as Functions;
+pub use crate::metric_bindings::exports::foreshore::plugin::metric::Guest as Metric;
 pub use crate::policy_bindings::exports::foreshore::plugin::policy::{Guest as Policy, Subject};
 use crate::transaction::parse_config;
 use crate::{Record, Timestamp, Transaction, backend};
@@ -88,6 +91,47 @@ macro_rules! policy {
     };
 }
 
+/// Makes the crate a similarity metric.
+///
+/// It is a `fn(&C, &[f32], &[f32]) -> Result<f32, E>`, where `E` is `Display` and `C` is
+/// `Deserialize`. It gives the distance between two vectors of the same length: smaller is nearer,
+/// and NaN is an error. `C` is the config, which is parsed once for many calls, and a deploy is
+/// refused unless its config can be read as one; `()` takes none.
+///
+/// ```
+/// fn manhattan(_config: &(), a: &[f32], b: &[f32]) -> foreshore_plugin::Result<f32> {
+///     Ok(a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum())
+/// }
+///
+/// foreshore_plugin::metric!(manhattan);
+/// ```
+#[macro_export]
+macro_rules! metric {
+    ($metric:path) => {
+        const _: () = {
+            use ::std::{result::Result, string::String, vec::Vec};
+
+            struct Exported;
+
+            impl $crate::export::Metric for Exported {
+                fn check_config() -> Result<(), String> {
+                    $crate::export::distances($metric, &[0.0], &[]).map(drop)
+                }
+
+                fn distances(query: Vec<f32>, points: Vec<f32>) -> Result<Vec<f32>, String> {
+                    $crate::export::distances($metric, &query, &points)
+                }
+            }
+
+            #[cfg(target_arch = "wasm32")]
+    $crate::metric_bindings::export_metric!(Exported with_types_in $crate::metric_bindings);
+
+            // Nothing is exported from a native build, where the metric would seem unused.
+            let _ = <Exported as $crate::export::Metric>::distances;
+        };
+    };
+}
+
 pub type AnyConfig = serde::de::IgnoredAny;
 
 /// The name that a function with this identifier is called by.
@@ -123,4 +167,28 @@ pub fn compact<C: DeserializeOwned, E: Display>(
     let (config, record) = (config()?, Record::new(subject));
     policy(&record, config).map_err(|error| error.to_string())?;
     Ok(record.next_look())
+}
+
+/// With no points, it only reads the config.
+pub fn distances<C: DeserializeOwned + 'static, E: Display>(
+    metric: impl Fn(&C, &[f32], &[f32]) -> Result<f32, E>,
+    query: &[f32],
+    points: &[f32],
+) -> Result<Vec<f32>, String> {
+    thread_local! {
+        // A static cannot be of a generic type.
+        static CONFIG: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
+    }
+    CONFIG.with_borrow_mut(|kept| {
+        let config = match kept {
+            Some(config) => config,
+            None => kept.insert(Box::new(config::<C>()?)),
+        };
+        let config = config.downcast_ref().expect("a plugin is one metric");
+        let mut distances = Vec::with_capacity(points.len() / query.len());
+        for point in points.chunks_exact(query.len()) {
+            distances.push(metric(config, query, point).map_err(|error| error.to_string())?);
+        }
+        Ok(distances)
+    })
 }

@@ -23,7 +23,8 @@
 //! assert_eq!(sell(&tx, "tea".into()).unwrap_err().to_string(), "sold out");
 //! ```
 //!
-//! A compaction policy takes a [`Record`] and its config.
+//! A compaction policy takes a [`Record`] and its config. A [`metric!`] takes its config and two
+//! vectors.
 
 #[doc(hidden)]
 pub mod export;
@@ -55,6 +56,17 @@ pub mod policy_bindings {
         pub_export_macro: true,
         export_macro_name: "export_policy",
         additional_derives: [PartialEq],
+        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
+    });
+}
+
+#[doc(hidden)]
+pub mod metric_bindings {
+    wit_bindgen::generate!({
+        path: "wit/0.1",
+        world: "metric-plugin",
+        pub_export_macro: true,
+        export_macro_name: "export_metric",
         with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
     });
 }

@@ -28,33 +28,41 @@ pub(crate) type Returned<T> = Result<Result<T, String>>;
 pub(crate) enum Exports {
     FunctionsV0_1(v0_1::FunctionPluginPre<Session>),
     PolicyV0_1(v0_1::PolicyPluginPre<Session>),
+    MetricV0_1(v0_1::MetricPluginPre<Session>),
 }
 
 /// The way into one instance. Each method takes the store that it was made in.
 pub(crate) enum Instantiated {
     FunctionsV0_1(v0_1::FunctionPlugin),
     PolicyV0_1(v0_1::PolicyPlugin),
+    MetricV0_1(v0_1::MetricPlugin),
 }
 
 impl Exports {
     pub fn find(linked: InstancePre<Session>) -> Result<Self> {
         let (component, engine) = (linked.component().component_type(), linked.engine().clone());
         let exports: Vec<_> = component.exports(&engine).map(|(name, _)| name).collect();
-        let exports_one = |interface| exports.iter().any(|name| name.starts_with(interface));
-        let (found, foreign) = match (exports_one(v0_1::FUNCTIONS), exports_one(v0_1::POLICY)) {
-            (true, false) => {
-                (Self::FunctionsV0_1(v0_1::FunctionPluginPre::new(linked)?), v0_1::COMPACTION)
+        let kinds = [v0_1::FUNCTIONS, v0_1::POLICY, v0_1::METRIC];
+        let (found, foreign): (_, &[_]) = match kinds
+            .map(|kind| exports.iter().any(|name| name.starts_with(kind)))
+        {
+            [true, false, false] => {
+                (Self::FunctionsV0_1(v0_1::FunctionPluginPre::new(linked)?), &[v0_1::COMPACTION])
             }
-            (false, true) => {
-                (Self::PolicyV0_1(v0_1::PolicyPluginPre::new(linked)?), v0_1::TRANSACTION)
+            [false, true, false] => {
+                (Self::PolicyV0_1(v0_1::PolicyPluginPre::new(linked)?), &[v0_1::TRANSACTION])
             }
+            [false, false, true] => (
+                Self::MetricV0_1(v0_1::MetricPluginPre::new(linked)?),
+                &[v0_1::COMPACTION, v0_1::TRANSACTION],
+            ),
             _ => {
                 let found = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
-                let (functions, policy) = (v0_1::FUNCTIONS, v0_1::POLICY);
-                bail!("it must export either {functions}x or {policy}x, and exports {found}")
+                bail!("it must export one of {}x, and exports {found}", kinds.join("x, "))
             }
         };
-        if let Some((name, _)) = component.imports(&engine).find(|it| it.0.starts_with(foreign)) {
+        let mut imports = component.imports(&engine).map(|(name, _)| name);
+        if let Some(name) = imports.find(|name| foreign.iter().any(|it| name.starts_with(it))) {
             bail!("it imports {name}, which a {} plugin cannot use", found.kind());
         }
         Ok(found)
@@ -64,6 +72,7 @@ impl Exports {
         match self {
             Self::FunctionsV0_1(_) => PluginKind::Function,
             Self::PolicyV0_1(_) => PluginKind::Policy,
+            Self::MetricV0_1(_) => PluginKind::Metric,
         }
     }
 
@@ -71,6 +80,7 @@ impl Exports {
         match self {
             Self::FunctionsV0_1(pre) => pre.instantiate(store).map(Instantiated::FunctionsV0_1),
             Self::PolicyV0_1(pre) => pre.instantiate(store).map(Instantiated::PolicyV0_1),
+            Self::MetricV0_1(pre) => pre.instantiate(store).map(Instantiated::MetricV0_1),
         }
     }
 }
@@ -79,7 +89,7 @@ impl Instantiated {
     pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
         match self {
             Self::FunctionsV0_1(functions) => functions.names(store),
-            Self::PolicyV0_1(_) => Ok(Vec::new()),
+            _ => Ok(Vec::new()),
         }
     }
 
@@ -87,13 +97,14 @@ impl Instantiated {
         match self {
             Self::FunctionsV0_1(functions) => functions.check_config(store),
             Self::PolicyV0_1(policy) => policy.check_config(store),
+            Self::MetricV0_1(metric) => metric.check_config(store),
         }
     }
 
     pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
         match self {
             Self::FunctionsV0_1(functions) => functions.call(store, name, argument),
-            Self::PolicyV0_1(_) => bail!("it is a policy"),
+            _ => bail!("it has no functions"),
         }
     }
 
@@ -103,8 +114,20 @@ impl Instantiated {
         subject: &Subject,
     ) -> Returned<Option<Timestamp>> {
         match self {
-            Self::FunctionsV0_1(_) => bail!("it is no policy"),
             Self::PolicyV0_1(policy) => policy.compact(store, subject),
+            _ => bail!("it is no policy"),
+        }
+    }
+
+    pub fn distances(
+        &self,
+        store: &mut Store<Session>,
+        query: &[f32],
+        points: &[f32],
+    ) -> Returned<Vec<f32>> {
+        match self {
+            Self::MetricV0_1(metric) => metric.distances(store, query, points),
+            _ => bail!("it is no metric"),
         }
     }
 }

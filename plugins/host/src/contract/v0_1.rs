@@ -1,5 +1,6 @@
 //! Version 0.1 of the contract.
 
+mod metric;
 mod policy;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use wasmtime::{Error, Result, Store};
 
 use self::bindings::foreshore::plugin::{runtime, transaction as wit};
 pub use self::bindings::{FunctionPlugin, FunctionPluginPre};
+pub use self::metric::{MetricPlugin, MetricPluginPre};
 pub use self::policy::{PolicyPlugin, PolicyPluginPre};
 use super::Returned;
 use crate::session::{Session, bad_request};
@@ -29,6 +31,7 @@ mod bindings {
 pub const FUNCTIONS: &str = "foreshore:plugin/functions@0.1.";
 pub const TRANSACTION: &str = "foreshore:plugin/transaction@0.1.";
 pub const POLICY: &str = "foreshore:plugin/policy@0.1.";
+pub const METRIC: &str = "foreshore:plugin/metric@0.1.";
 pub const COMPACTION: &str = "foreshore:plugin/compaction@0.1.";
 
 pub fn link(linker: &mut Linker<Session>) -> Result<()> {

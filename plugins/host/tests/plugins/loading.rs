@@ -84,7 +84,7 @@ fn an_import_that_the_host_lacks_is_named() {
 fn missing_exports_are_named() {
     let exporting =
         |name| wat(&format!(r#"(component (instance $i) (export "{name}" (instance $i)))"#));
-    let wanted = "functions@0.1.x or foreshore:plugin/policy@0.1.x, and exports nothing";
+    let wanted = "policy@0.1.x, foreshore:plugin/metric@0.1.x, and exports nothing";
     assert_refused(&SANDBOX, &wat("(component)"), wanted);
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), "functions@0.9.0");
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.1.0"), "`names`");

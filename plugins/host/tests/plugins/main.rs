@@ -1,7 +1,8 @@
-//! The sandbox against real components: the first-party counter, and a probe that misbehaves.
+//! The sandbox against real components: first-party plugins, and probes that misbehave.
 
 mod containment;
 mod counter;
 mod data;
 mod fixture;
 mod loading;
+mod metrics;

@@ -45,9 +45,9 @@ fn start_and_test(cluster: &Cluster, name: &str, kind: &str) -> String {
     run(&project, "foreshore plugin build .").ok()
 }
 
-/// One test, since two would only wait for each other at cargo's lock.
+/// One test, since three would only wait for each other at cargo's lock.
 #[tokio::test(flavor = "multi_thread")]
-async fn a_new_function_and_a_new_policy_are_tested_built_deployed_and_used() {
+async fn a_new_plugin_of_each_kind_is_tested_built_and_deployed() {
     let cluster = Cluster::start().await;
     let (cli, shop) = (cluster.core.cli(), cluster.path("shop"));
     let component = start_and_test(&cluster, "shop", "function");
@@ -80,6 +80,11 @@ async fn a_new_function_and_a_new_policy_are_tested_built_deployed_and_used() {
     }
     cli.ok(&["compact", "prices"]);
     assert_eq!(contents(&cluster.admin, "prices").await, ["tea/1=240", "tea/3=260"]);
+
+    let component = start_and_test(&cluster, "capped", "metric");
+    cli.ok(&["plugin", "deploy", "capped", &component, "--config", r#"{"cap":10}"#]);
+    cli.run(&["call", "capped", "distances"]).fails(2, "--metric plugin:capped");
+    cli.run(&["ns", "alter", "prices", "--policy", "capped"]).fails(2, "is no policy");
 }
 
 #[test]
