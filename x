@@ -58,6 +58,16 @@ build() {
     done
 }
 
+# The examples in other languages need Python, with venv, and Node.js.
+use_interpreters() {
+    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null &&
+        command -v npm >/dev/null &&
+        node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' && return
+    [ -n "$conda" ] || fail "install micromamba, or else Python 3.10 with venv and Node.js 20 with npm, or later ones"
+    conda_env interpreters python nodejs
+    export PATH=$cache/interpreters/bin:$PATH
+}
+
 guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/guests/Cargo.toml "${@:2}"; }
 
 command=${1:-}
@@ -72,7 +82,9 @@ case $command in
 build) build release release ;;
 demo) build release release && exec "$target/release/demo" ;;
 test)
-    build dev debug plugins/guests/probe{,-policy} examples/till/plugin
+    build dev debug plugins/guests/probe{,-policy,-metric} examples/till/plugin
+    use_interpreters
+    examples/build-components "$cache/tools" "$target/plugins"
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
     ;;
@@ -88,7 +100,9 @@ lint)
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi
-    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run
+    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components
+    use_interpreters
+    examples/build-components --lint "$cache/tools"
     ;;
 env) exec "$@" ;;
 esac

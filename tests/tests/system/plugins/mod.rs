@@ -3,6 +3,7 @@
 mod authoring;
 mod containment;
 mod functions;
+mod languages;
 mod lifecycle;
 mod policies;
 
