@@ -145,8 +145,7 @@ impl Asked {
         run: Result<Run>,
         sequencer: &mut Sequencer<S>,
     ) -> Result<Option<Verdict>> {
-        let (author, queued_id) = (&self.caller.name, self.made.as_ref().map(Made::id));
-        let queued = queued_id.as_ref().map(|id| Once::new(author, id, &()));
+        let (author, queued) = (&self.caller.name, self.made.as_ref().map(Once::for_queued));
         if let Some(queued) = &queued
             && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
         {

@@ -1,11 +1,13 @@
 //! Deciding the entries of an edge's outbox, in order.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_engine::{Once, Remembered};
-use foreshore_model::{Decided, ErrorKind, QueuedCall, Result, Write};
+use foreshore_model::{Decided, Error, ErrorKind, Grant, QueuedCall, Result, Write};
 use foreshore_serve::{Ask, Lane, Node};
+use foreshore_state::Catalog;
 use foreshore_wire::{Delivery, Work};
 use tokio::time::Instant;
 
@@ -19,6 +21,7 @@ const RESULT_BYTES: usize = 1 << 20;
 
 /// An error is a rejection.
 type Decision = Result<Decided>;
+type QueuedWrite = (Vec<String>, BTreeMap<String, u32>, Write);
 
 impl CoreNode {
     /// Decides the first of `deliveries`, and as many of the rest as it can.
@@ -31,16 +34,16 @@ impl CoreNode {
         let (mut left, mut decisions) = (deliveries.into_iter().peekable(), Vec::new());
         while result_bytes < RESULT_BYTES
             && started.elapsed() < ANSWER_WITHIN
-            && let Some(Delivery { via, work }) = left.next()
+            && let Some(Delivery { via, incarnations, work }) = left.next()
         {
             let decided = match work {
                 Work::Call(call) => self.decide_call(via, call, &ask).await.map(|one| vec![one]),
                 Work::Write(write) => {
-                    let mut writes = vec![(via, write)];
-                    while let Some(Delivery { via, work: Work::Write(write) }) =
+                    let mut writes = vec![(via, incarnations, write)];
+                    while let Some(Delivery { via, incarnations, work: Work::Write(write) }) =
                         left.next_if(|next| matches!(next.work, Work::Write(_)))
                     {
-                        writes.push((via, write));
+                        writes.push((via, incarnations, write));
                     }
                     self.decide_writes(writes, &ask).await
                 }
@@ -58,20 +61,17 @@ impl CoreNode {
     }
 
     /// One job, so that none commits without those before it.
-    async fn decide_writes(
-        &self,
-        writes: Vec<(Vec<String>, Write)>,
-        ask: &Ask,
-    ) -> Result<Vec<Decision>> {
-        writes.iter().try_for_each(|(_, write)| self.check_room_for(write))?;
-        let is_urgent = writes.iter().any(|(_, write)| write.priority.is_foreground());
+    async fn decide_writes(&self, writes: Vec<QueuedWrite>, ask: &Ask) -> Result<Vec<Decision>> {
+        writes.iter().try_for_each(|(.., write)| self.check_room_for(write))?;
+        let is_urgent = writes.iter().any(|(.., write)| write.priority.is_foreground());
         let (own, edge) = (self.member().clone(), ask.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
         let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
-            let decide = |(via, write): (Vec<String>, Write)| {
+            let decide = |(via, incarnations, write): QueuedWrite| {
                 let author = edge.on_behalf_of(&via, &own, sequencer.reader().catalog);
                 let decision = author.and_then(|author| {
                     let author = author.member;
+                    check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
                     sequencer
                         .transact(&author.name, write.priority, |txn| txn.write(&author, &write))
                 });
@@ -92,10 +92,9 @@ impl CoreNode {
         QueuedCall { call, made }: QueuedCall,
         ask: &Ask,
     ) -> Result<Decision> {
-        let (view, id) = (self.view(), made.id());
+        let view = self.view();
         // Before the grant is looked at: a call that has run stays run, whatever became of its author.
-        let author = via.first().unwrap_or(&ask.caller.member.name);
-        match Once::new(author, &id, &()).recall(&view, self.now()) {
+        match Once::for_queued(&made).recall(&view, self.now()) {
             Ok(None) => {}
             Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
             Err(too_old) => return Ok(Err(too_old)),
@@ -112,6 +111,24 @@ impl CoreNode {
         };
         Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
     }
+}
+
+/// Stamps make a repeat harmless only while the namespace remembers them.
+fn check_incarnations(
+    made_for: &BTreeMap<String, u32>,
+    grant: &Grant,
+    catalog: &Catalog,
+) -> Result<()> {
+    let is_new = |(name, incarnation): &(&String, &u32)| {
+        grant.touches(name)
+            && catalog.find_namespace(name).is_some_and(|ns| ns.incarnation != **incarnation)
+    };
+    made_for.iter().find(is_new).map_or(Ok(()), |(name, _)| {
+        Err(Error::condition_failed(format!(
+            "namespace {name:?} was dropped and made again after this was queued; \
+             `outbox retry` writes it to the new one"
+        )))
+    })
 }
 
 fn result_len(decision: &Decision) -> usize {

@@ -227,7 +227,7 @@ impl Node for CoreNode {
             Request::Members => Reply::Members(self.member_statuses()),
             Request::Report(report) => {
                 self.take_report(&ask.caller.member.name, report);
-                Reply::Done
+                Reply::Time(self.now())
             }
             Request::Survey { scopes, from } => {
                 let (view, edge) = (self.view(), ask.caller.member);

@@ -90,11 +90,8 @@ impl EdgeNode {
         {
             return first.into_result().map(Tried::Before);
         }
-        let made = Made {
-            at: self.now().max(view.replica.time.next()),
-            hash: view.catalog().plugin(&call.plugin)?.hash.clone(),
-            nonce: rand::random(),
-        };
+        let hash = view.catalog().plugin(&call.plugin)?.hash.clone();
+        let made = Made::new(self.now().max(view.replica.time.next()), hash, rand::random());
         let (value, write) = match self.functions.rehearse(view, (call, made.at), ask).await? {
             Some((value, write)) => (value?, write),
             None => (Bytes::new(), Write::new()),

@@ -1,22 +1,24 @@
 //! The core's time, kept on an edge.
 //!
-//! It is set from the upstream and then runs on the monotonic clock, so nothing that happens to the
+//! It is set from the core and then runs on a monotonic clock, so nothing that happens to the
 //! machine's wall clock touches it. Only across a restart without a network is the wall clock
-//! relied on, less the error that it was last known to have.
+//! relied on, less the error that it was last known to have. No relay's own idea of the time is used.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use foreshore_model::Timestamp;
+use nix::time::ClockId;
 
-/// A heartbeat that says it is earlier than we think was probably delayed. It may set the clock back
-/// by this many microseconds, which is still more than any clock drifts between two heartbeats.
-const SLEW: i64 = 1_000;
+/// Unlike `Instant`, these go on while the machine is suspended.
+#[cfg(target_os = "linux")]
+const STEADY: ClockId = ClockId::CLOCK_BOOTTIME;
+#[cfg(not(target_os = "linux"))]
+const STEADY: ClockId = ClockId::CLOCK_MONOTONIC;
 
 #[derive(Debug)]
 pub(crate) struct Clock {
-    started: Instant,
-    /// The core's time at `started`, in microseconds.
+    /// The core's time when the steady clock was at zero, in microseconds.
     origin: AtomicI64,
 }
 
@@ -24,26 +26,33 @@ fn wall_clock() -> i64 {
     Timestamp::from(SystemTime::now()).as_micros()
 }
 
+fn steady_clock() -> i64 {
+    Duration::from(STEADY.now().expect("every system has this clock")).as_micros() as i64
+}
+
 impl Clock {
     pub fn new() -> Self {
-        Self { started: Instant::now(), origin: AtomicI64::new(wall_clock()) }
-    }
-
-    fn elapsed(&self) -> i64 {
-        self.started.elapsed().as_micros() as i64
+        Self { origin: AtomicI64::new(wall_clock() - steady_clock()) }
     }
 
     pub fn now(&self) -> Timestamp {
-        Timestamp::from_micros(self.origin.load(Relaxed).saturating_add(self.elapsed()))
+        Timestamp::from_micros(self.origin.load(Relaxed).saturating_add(steady_clock()))
     }
 
-    pub fn set(&self, now: Timestamp) {
-        self.origin.store(now.as_micros().saturating_sub(self.elapsed()), Relaxed);
+    fn set(&self, now: Timestamp) {
+        self.origin.store(now.as_micros().saturating_sub(steady_clock()), Relaxed);
     }
 
-    /// Takes a reading that was made some unknown time ago.
+    /// Takes a reading that the core made some unknown time ago, and so can only move it forward.
     pub fn hear(&self, reading: Timestamp) {
-        self.set(reading.max(Timestamp::from_micros(self.now().as_micros() - SLEW)));
+        self.origin.fetch_max(reading.as_micros().saturating_sub(steady_clock()), Relaxed);
+    }
+
+    /// Takes a reading that the core made within the last `round_trip`.
+    pub fn check(&self, reading: Timestamp, round_trip: Duration) {
+        if !(reading..=reading + round_trip).contains(&self.now()) {
+            self.set(reading + round_trip / 2);
+        }
     }
 
     /// How many microseconds the wall clock is behind.
@@ -59,8 +68,6 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     const YEAR: Duration = Duration::from_hours(365 * 24);
@@ -82,12 +89,14 @@ mod tests {
     }
 
     #[test]
-    fn a_delayed_heartbeat_barely_moves_it() {
+    fn a_heartbeat_only_moves_it_forward_and_a_round_trip_moves_it_either_way() {
         let clock = Clock::new();
         let before = clock.now();
         clock.hear(before - YEAR);
-        assert!(clock.now() >= before - Duration::from_millis(2));
+        assert!(clock.now() >= before);
         clock.hear(before + YEAR);
         assert!(clock.now() >= before + YEAR);
+        clock.check(before, Duration::from_secs(2));
+        assert!((before..before + YEAR / 2).contains(&clock.now()));
     }
 }

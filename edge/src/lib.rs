@@ -11,6 +11,7 @@
 
 mod calls;
 mod clock;
+mod enrolment;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
 mod link;
@@ -19,6 +20,7 @@ mod lost;
 mod node;
 mod options;
 mod store;
+mod uplink;
 mod verify;
 mod wanted;
 mod writer;

@@ -12,15 +12,14 @@ use foreshore_model::{
 };
 use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
-use foreshore_wire::{
-    Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Ticket,
-};
+use foreshore_wire::{Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::EdgeOptions;
 use crate::clock::Clock;
+use crate::enrolment::enrolled_profile;
 use crate::functions::Functions;
 use crate::link::Link;
 use crate::lost;
@@ -28,7 +27,6 @@ use crate::store::EdgeSnapshot;
 use crate::wanted::Wanted;
 use crate::writer::{Queued, Standing, WriterHandle, rows_after};
 
-const ENROL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 /// An edge that has had no heartbeat for this long is falling behind as the clock goes.
@@ -48,21 +46,6 @@ pub(crate) struct EdgeNode {
     upstreams: Vec<String>,
     /// How many times an upstream has failed, which decides the one to prefer.
     failures: AtomicUsize,
-}
-
-async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
-    let Some(ticket) = &options.ticket else { return Profile::load(&options.dir) };
-    let ticket: Ticket = ticket.parse()?;
-    let enrol = async |addresses| {
-        Profile::enrol(&options.dir, &ticket, addresses, Some(Role::Edge), ENROL_TIMEOUT).await
-    };
-    match enrol(&[]).await {
-        // The core may be out of reach under its own address, and within reach under ours.
-        Err(error) if error.is_transient() && !options.upstreams.is_empty() => {
-            enrol(&options.upstreams).await.or(Err(error))
-        }
-        outcome => outcome,
-    }
 }
 
 impl EdgeNode {
@@ -107,7 +90,7 @@ impl EdgeNode {
     }
 
     /// Those configured, or else the ticket's and those that the catalog has since given.
-    pub fn addresses(&self) -> Vec<String> {
+    fn addresses(&self) -> Vec<String> {
         if !self.upstreams.is_empty() {
             return self.upstreams.clone();
         }
@@ -121,6 +104,10 @@ impl EdgeNode {
                 .cloned(),
         );
         addresses
+    }
+
+    pub fn has_alternatives(&self) -> bool {
+        self.addresses().len() > 1
     }
 
     /// An upstream that answers and cannot feed must not be the only one ever asked.

@@ -4,7 +4,7 @@
 
 use std::io::stdin;
 
-use foreshore::{Call, Db, EdgeOptions, Error, Result};
+use foreshore::{Call, Db, EdgeOptions, Error, ErrorKind, Result};
 use futures::TryStreamExt;
 use serde_json::json;
 
@@ -53,8 +53,19 @@ async fn settle(db: &Db) -> Result<String> {
     db.sync().await?;
     let (mut rejected, mut causes) = (db.rejected(), Vec::new());
     while let Some(sale) = rejected.try_next().await? {
-        causes.extend(sale.cause.map(|cause| format!("oversold: {cause}")));
-        db.discard_rejected(Some(sale.entry)).await?;
+        match sale.cause {
+            Some(cause)
+                if cause.kind() == ErrorKind::Plugin
+                    && cause.message().contains("cannot be sold") =>
+            {
+                causes.push(format!("oversold: {cause}"));
+                db.discard_rejected(Some(sale.entry)).await?;
+            }
+            // A sale that was refused for any other reason was still made, so it is kept.
+            cause => {
+                causes.extend(cause.map(|cause| format!("sale {} is held: {cause}", sale.entry)))
+            }
+        }
     }
     Ok(if causes.is_empty() { "all sales stand".into() } else { causes.join("; ") })
 }

@@ -41,6 +41,11 @@ impl<'a> Once<'a> {
         Self { request, digest }
     }
 
+    /// By the id alone, which stays the same if the edge joins again under another name.
+    pub fn for_queued(made: &'a Made) -> Self {
+        Self::new("", &made.id, &())
+    }
+
     /// None if the call has no id.
     pub fn for_call(author: &str, call: &'a Call) -> Option<Self> {
         let payload = (&call.plugin, &call.function, &call.argument);

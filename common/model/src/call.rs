@@ -72,18 +72,18 @@ pub struct QueuedCall {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Made {
+    /// Random, so that two copies of an edge's folder never make the same call by accident.
+    pub id: RequestId,
     pub at: Timestamp,
     /// Of the plugin's component at that time.
     pub hash: String,
-    /// Random, so that two copies of an edge's folder never make the same call by accident.
-    pub nonce: u64,
 }
 
 impl Made {
     /// How long the core keeps a queued call's outcome, and so how long one may wait on an edge.
     pub const WINDOW: Duration = Duration::from_hours(30 * 24);
 
-    pub fn id(&self) -> RequestId {
-        RequestId::Queued { created: self.at, nonce: self.nonce }
+    pub fn new(at: Timestamp, hash: String, nonce: u64) -> Self {
+        Self { id: RequestId::Queued { created: at, nonce }, at, hash }
     }
 }

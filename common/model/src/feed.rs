@@ -37,6 +37,8 @@ pub struct Follow {
     pub held: Option<(Position, Cut)>,
     /// An unfinished copy, and the position of what it has so far.
     pub copying: Option<(Position, CopyPlan)>,
+    /// The edge has other upstreams, and would rather try those than give up data that a relay lacks.
+    pub has_alternatives: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,8 +47,8 @@ pub enum FeedEvent {
     /// An encoded [`Batch`](crate::commit::Batch) that extends what was sent before.
     Batch(Bytes),
     /// All that was sent before held everything that the core had at `as_of`, by the core's clock.
-    /// Also the heartbeat; `now` is that clock as the upstream knows it.
-    CaughtUp { as_of: Option<Timestamp>, now: Timestamp },
+    /// Also the heartbeat.
+    CaughtUp { as_of: Option<Timestamp> },
     /// Begins a copy, in place of any unfinished one. The next batch extends `position`.
     Copy { position: Position, plan: CopyPlan, expected_bytes: u64, forked: bool },
     /// The encoded rows from the copy's cursor up to `until`, or to the end, read at `position`.

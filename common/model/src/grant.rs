@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result, Scope, Scopes, limits};
 
 const EVERY_PLUGIN: &str = "*";
+const LISTED_IN_A_DENIAL: usize = 5;
 
 /// What kind of member holds a certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +108,12 @@ fn check_covers(granted: &Scopes, verb: &str, ns: &str, id: &str) -> Result<()> 
         return Ok(());
     }
     let wanted = Scope::new(ns, id).to_string();
+    let listed: Scopes = granted.iter().take(LISTED_IN_A_DENIAL).cloned().collect();
+    let more = match granted.iter().len() - listed.iter().len() {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
     Err(Error::denied(format!(
-        "the grant does not allow a {verb} of {wanted:?}; it may {verb} {granted}"
+        "the grant does not allow a {verb} of {wanted:?}; it may {verb} {listed}{more}"
     )))
 }

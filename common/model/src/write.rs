@@ -116,6 +116,11 @@ impl Write {
         if !self.stamps.is_empty() && self.stamps.len() != self.ops.len() {
             return Err(Error::invalid("a queued write needs one stamp for each operation"));
         }
+        let is_overstamped =
+            |(op, stamp): (&Op, &Timestamp)| op.timestamp().is_some_and(|own| *stamp > own);
+        if self.ops.iter().zip(&self.stamps).any(is_overstamped) {
+            return Err(Error::invalid("a queued write's stamp is later than its own timestamp"));
+        }
         limits::BATCH_OPS.check(self.ops.len())?;
         limits::BATCH_BYTES.check(self.weight())?;
         self.request.as_ref().map_or(Ok(()), RequestId::validate)

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
-use foreshore_model::{Grant, Result, Scope, Scopes};
+use foreshore_model::{Grant, Result, Role, Scope, Scopes};
 
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View};
@@ -42,12 +42,14 @@ fn shares_entry(grant: &Grant, entry: Entry) -> bool {
 }
 
 /// A shared entry as the holder of `grant` sees it. Of other members it learns only what both may
-/// do, which is all that it needs to serve them, and nothing if that is nothing.
+/// do, which is all that it needs to serve them, and nothing if that is nothing. An edge is known
+/// all the same, so that its relay can still tell it to give up what it holds.
 fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> {
     let Entry::Member(_) = entry else { return Ok(Some(row)) };
     let mut member: Member = entry.decode(&row)?;
     member.grant = member.grant.intersection(grant);
-    Ok((member.grant != Grant::default()).then(|| Entry::encode(&member)))
+    let is_known = member.grant != Grant::default() || member.role == Role::Edge;
+    Ok(is_known.then(|| Entry::encode(&member)))
 }
 
 /// Leaves in `batch` what concerns an edge that holds `cut`, or is on its way there by `copy`.

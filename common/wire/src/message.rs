@@ -1,5 +1,6 @@
 //! Everything that peers say to each other. Requests refuse unknown fields; replies tolerate them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -189,7 +190,7 @@ pub enum Request {
     },
     /// Asks the core for a range that a survey named. Answered by [`Reply::Rows`].
     Rows(Range<Bytes>),
-    /// Answered by [`Reply::Done`].
+    /// Answered by [`Reply::Time`].
     Report(Report),
     /// Takes over its stream. Answered by many [`Reply::Event`]s, and `Done` if it ends.
     Watch(Box<Watch>),
@@ -222,6 +223,9 @@ pub struct Delivery {
     /// Its author and the edges it came through, unless the edge itself is the author.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<String>,
+    /// The incarnation of each namespace that a write was made for.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub incarnations: BTreeMap<String, u32>,
     pub work: Work,
 }
 
@@ -281,6 +285,8 @@ pub enum Reply {
     Ticket(String),
     Finding(Finding),
     Count(u64),
+    /// The core's.
+    Time(Timestamp),
     /// Empty at the end of the list.
     Outbox(Vec<OutboxEntry>),
     Verification(Verification),

@@ -136,10 +136,12 @@ impl Writer {
         self.settle()?;
 
         // What the edge may no longer hold stops being readable now, before the copy removes it.
+        // In a fork the grant may be what was lost, and the edge has the only copy of those items.
         let held = self.state.meta().held.clone();
-        let narrowed = held
-            .clone()
-            .map(|held| Cut { scopes: held.scopes.intersection(&plan.target.scopes), ..held });
+        let narrowed = held.clone().map(|held| match forked {
+            true => held,
+            false => Cut { scopes: held.scopes.intersection(&plan.target.scopes), ..held },
+        });
         if narrowed != held {
             self.restart_log(self.replica.position, self.replica.time)?;
         }

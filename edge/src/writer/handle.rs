@@ -160,6 +160,10 @@ impl WriterHandle {
         self.call(bytes, move |writer| writer.mend(&held, position, range, rows)).await
     }
 
+    pub async fn correct_stamps(&self) -> Result<()> {
+        self.call(0, Writer::correct_stamps).await
+    }
+
     pub async fn decide(&self, decisions: Vec<(u64, Decision)>) -> Result<()> {
         let decide = move |writer: &mut Writer| {
             decisions

@@ -160,6 +160,7 @@ impl Writer {
             wanted,
             held: self.state.meta().held.clone().map(|cut| (position, cut)),
             copying: self.next.as_ref().and_then(copy::Apart::progress).or(in_place),
+            has_alternatives: false,
         }
     }
 
@@ -172,8 +173,8 @@ impl Writer {
                     None => self.apply(&batch, encoded),
                 }
             }
-            FeedEvent::CaughtUp { as_of, now } => {
-                self.standing.caught_up(as_of, now);
+            FeedEvent::CaughtUp { as_of } => {
+                self.standing.caught_up(as_of, self.clock.now());
                 Ok(())
             }
             FeedEvent::Copy { position, plan, expected_bytes, forked } => self.begin_copy(

@@ -35,6 +35,8 @@ pub(crate) struct Queued {
     /// With a call, its tentative effects, which are shown and never sent.
     pub write: Write,
     pub call: Option<QueuedCall>,
+    /// Of the namespaces that `write` was made for.
+    pub incarnations: BTreeMap<String, u32>,
     /// Set on the rejected list.
     pub cause: Option<Error>,
 }
@@ -44,6 +46,13 @@ impl Queued {
     pub fn weight(&self) -> usize {
         let argument = self.call.as_ref().map_or(0, |queued| queued.call.argument.len());
         self.write.weight() + argument + ENTRY_BYTES
+    }
+
+    /// The latest time in it that came from the edge's clock.
+    pub fn latest_own_stamp(&self) -> Option<Timestamp> {
+        let stamps = self.write.ops.iter().zip(&self.write.stamps);
+        let own = stamps.filter(|(op, _)| op.timestamp().is_none()).map(|(_, stamp)| *stamp);
+        own.chain(self.call.as_ref().map(|queued| queued.made.at)).max()
     }
 
     fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
@@ -73,6 +82,7 @@ fn weight(decision: &Decision) -> usize {
 
 #[derive(Default)]
 struct Slot {
+    latest_own_stamp: Option<Timestamp>,
     bytes: usize,
     decision: Option<Box<Decision>>,
     waiters: Vec<Waiter>,
@@ -117,7 +127,8 @@ impl Outbox {
     }
 
     fn show(&mut self, entry: u64, queued: &Queued, catalog: &Catalog) -> Result<()> {
-        self.waiting.entry(entry).or_default().bytes = queued.weight();
+        let slot = self.waiting.entry(entry).or_default();
+        (slot.bytes, slot.latest_own_stamp) = (queued.weight(), queued.latest_own_stamp());
         self.pending.insert(entry, queued.effects(entry, catalog))
     }
 
@@ -160,6 +171,18 @@ impl Outbox {
         edits.push(Edit::Put(Table::Outbox.numbered(entry), pack(queued)));
         self.bytes += queued.weight();
         self.show(entry, queued, catalog)
+    }
+
+    /// The undecided entries that the edge's clock has stamped later than `time`.
+    pub fn stamped_after(&self, time: Timestamp) -> Vec<u64> {
+        let is_later = |slot: &Slot| slot.decision.is_none() && slot.latest_own_stamp > Some(time);
+        self.waiting.iter().filter(|(_, slot)| is_later(slot)).map(|(entry, _)| *entry).collect()
+    }
+
+    /// Stops showing an entry, which must then be pushed again under the same number.
+    pub fn withdraw(&mut self, entry: u64) -> Result<()> {
+        self.bytes -= self.waiting.get(&entry).map_or(0, |slot| slot.bytes);
+        self.pending.remove(entry, None)
     }
 
     pub fn decide(&mut self, entry: u64, decision: Decision) {

@@ -1,5 +1,6 @@
 //! How writes and calls enter the outbox, and how they leave it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -27,7 +28,7 @@ pub(crate) struct CallToQueue {
 
 fn entry_by(caller: &Caller, now: Timestamp, write: Write, call: Option<QueuedCall>) -> Queued {
     let (author, via) = (caller.member.name.clone(), caller.chain.clone());
-    Queued { author, via, queued_at: now, write, call, cause: None }
+    Queued { author, via, queued_at: now, write, call, incarnations: BTreeMap::new(), cause: None }
 }
 
 impl Writer {
@@ -48,7 +49,7 @@ impl Writer {
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };
         if !queued.write.ops.is_empty() {
-            receipt.entry = Some(self.push(&queued)?);
+            receipt.entry = Some(self.push(queued)?);
             self.remember(once, now, Remembered::Receipt(receipt.clone()));
         }
         Ok(Some(receipt))
@@ -71,7 +72,7 @@ impl Writer {
         if !self.outbox.has_room_for(&queued) {
             return Ok(None);
         }
-        let (position, entry) = (self.replica.position, Some(self.push(&queued)?));
+        let (position, entry) = (self.replica.position, Some(self.push(queued)?));
         let result = CallResult { position, value: value.clone(), entry };
         self.remember(once, now, Remembered::Result(result.clone()));
         Ok(Some(result))
@@ -98,9 +99,13 @@ impl Writer {
         &mut self.last_stamp
     }
 
-    fn push(&mut self, queued: &Queued) -> Result<u64> {
+    fn push(&mut self, mut queued: Queued) -> Result<u64> {
+        let names: BTreeSet<_> = queued.write.ops.iter().map(Op::ns).collect();
+        let namespaces =
+            names.into_iter().filter_map(|name| self.replica.catalog.find_namespace(name));
+        queued.incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
         self.meta.last_entry += 1;
-        self.outbox.push(self.meta.last_entry, queued, &self.replica.catalog, &mut self.edits)?;
+        self.outbox.push(self.meta.last_entry, &queued, &self.replica.catalog, &mut self.edits)?;
         Ok(self.meta.last_entry)
     }
 
@@ -110,21 +115,8 @@ impl Writer {
     pub(super) fn retire(&mut self) -> Result<()> {
         while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
             let refused = refused_part(&decision, || self.outbox.read(&self.log_snapshot, entry))?;
-            let again =
-                refused.clone().filter(|refused| self.was_stamped_by_a_wrong_clock(refused));
-            let mut waiters = self.outbox.retire(
-                entry,
-                &decision,
-                refused.as_ref(),
-                &self.replica.catalog,
-                &mut self.edits,
-            )?;
-            if let Some(new) = again.map(|queued| self.requeue(queued)).transpose()? {
-                self.outbox.dismiss(entry, &mut self.edits);
-                if decision.is_err() {
-                    waiters.drain(..).for_each(|waiter| self.outbox.wait_for(new, waiter));
-                }
-            }
+            let (catalog, edits) = (&self.replica.catalog, &mut self.edits);
+            let waiters = self.outbox.retire(entry, &decision, refused.as_ref(), catalog, edits)?;
             self.after_sync.push(Box::new(move || {
                 waiters.into_iter().for_each(|to| drop(to.send(decision.clone())))
             }));
@@ -132,15 +124,38 @@ impl Writer {
         Ok(())
     }
 
+    /// Once the clock has been checked: stamps anew, in their places, the entries that it stamped
+    /// while it was ahead. That is the edge's fault and not the writer's.
+    pub(super) fn correct_stamps(&mut self) -> Result<()> {
+        // All that is read here must be in the snapshot.
+        self.sync()?;
+        let (now, mut wrong) = (self.clock.now(), Vec::new());
+        for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
+            if self.is_beyond_acceptance(&self.outbox.read(&self.log_snapshot, entry)?, now) {
+                self.outbox.withdraw(entry)?;
+                wrong.push(entry);
+            }
+        }
+        for entry in wrong {
+            let (mut queued, view) = (self.outbox.read(&self.log_snapshot, entry)?, self.view());
+            let (reader, clock) = (view.reader(now), self.stamp_clock(now));
+            if let Some(QueuedCall { made, .. }) = &mut queued.call {
+                made.at = *clock;
+            }
+            queued.write.stamps = settle(&reader, &queued.write, clock)?;
+            self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.edits)?;
+        }
+        Ok(())
+    }
+
     /// A stamp that is still too far in the future can never have been accepted, so it is safe to
-    /// replace. It is the edge's fault, and not the writer's, if the edge chose it.
-    fn was_stamped_by_a_wrong_clock(&self, Queued { write, call, .. }: &Queued) -> bool {
-        let now = self.clock.now();
+    /// replace. A call is known by its id, whatever its time.
+    fn is_beyond_acceptance(&self, Queued { write, call, .. }: &Queued, now: Timestamp) -> bool {
         let is_wrong = |(op, stamp): (&Op, &Timestamp)| {
             let ns = self.replica.catalog.find_namespace(op.ns());
             op.timestamp().is_none() && ns.is_some_and(|ns| *stamp > now + ns.rules.max_future)
         };
-        call.is_none() && write.ops.iter().zip(&write.stamps).any(is_wrong)
+        call.is_some() || write.ops.iter().zip(&write.stamps).any(is_wrong)
     }
 
     /// Queues a rejected entry as a new one, made now. A call has no tentative effects this time.
@@ -150,14 +165,14 @@ impl Writer {
         if let Some(QueuedCall { call, made }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
             let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
-            *made = Made { at: self.clock.now(), hash, nonce: rand::random() };
+            *made = Made::new(self.clock.now(), hash, rand::random());
             queued.write = Write::new();
         }
         // Pending writes may bear a wrong clock's stamps too, and must not be outbid.
         let view = self.view();
         let reader = Reader { pending: None, ..view.reader(self.clock.now()) };
         queued.write.stamps = settle(&reader, &queued.write, self.stamp_clock(reader.now))?;
-        self.push(&queued)
+        self.push(queued)
     }
 
     /// Takes one entry or all off the rejected list, and says how many.

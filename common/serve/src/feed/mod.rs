@@ -27,6 +27,8 @@ struct Feed<'a, N> {
     node: &'a Arc<N>,
     identity: &'a Identity,
     wanted: Scopes,
+    /// What the edge has, and will not lose to a relay's limits.
+    insisted_on: Scopes,
     /// What the cut was last worked out from.
     basis: Option<(Arc<Catalog>, Arc<Scopes>)>,
 }
@@ -40,7 +42,10 @@ pub(crate) async fn run<N: Node>(
     (id, writer): (u64, &mut FrameWriter),
 ) -> Result<()> {
     limits::SCOPES.check(follow.wanted.iter().len())?;
-    let mut feed = Feed { node, identity, wanted: follow.wanted.clone(), basis: None };
+    let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
+    let insisted_on = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
+    let (wanted, insisted_on) = (follow.wanted.clone(), insisted_on.unwrap_or_default());
+    let mut feed = Feed { node, identity, wanted, insisted_on, basis: None };
     let cut = feed.cut(&node.view())?;
     let forked = match &follow.held {
         Some((position, _)) => has_forked(&**node, *position, deadline).await?,
@@ -72,7 +77,7 @@ pub(crate) async fn run<N: Node>(
         }
         if caught_up && now >= heartbeat_due && !cursor.is_copying() {
             events.extend(cursor.mark());
-            events.push(FeedEvent::CaughtUp { as_of, now: node.now() });
+            events.push(FeedEvent::CaughtUp { as_of });
             heartbeat_due = now + HEARTBEAT;
         }
         for event in events {
@@ -131,10 +136,11 @@ impl<N: Node> Feed<'_, N> {
             )));
         }
         let mut cut = cut::granted(&self.wanted, &member.grant);
-        let named = self.wanted.intersection(&cut.scopes);
-        if let Some(lacking) =
-            named.iter().find(|scope| self.wanted != Scopes::all() && !held.contains(scope))
-        {
+        let named = match self.wanted == Scopes::all() {
+            true => Scopes::default(),
+            false => self.wanted.intersection(&cut.scopes),
+        };
+        if let Some(lacking) = named.union(&self.insisted_on).iter().find(|it| !held.contains(it)) {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
         cut.scopes = cut.scopes.intersection(&held);

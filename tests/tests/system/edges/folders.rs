@@ -76,23 +76,35 @@ fn put_clock_forward(edge: &Process, to: Timestamp) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_clock_years_ahead_poisons_nothing() {
+async fn a_clock_years_ahead_poisons_nothing_reorders_nothing_and_infects_no_other_edge() {
     let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster).await;
     let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    let upstream = ["--upstream", &edge.address.to_string()];
+    let (behind, behind_db) = synced_edge(&cluster, "behind", Grant::everything(), &upstream).await;
     go_offline(&mut cluster, &db).await;
     edge.stop();
+    status_when(&behind_db, "it has lost its relay", |status| !status.connected).await;
     let (now, year) = (Timestamp::from(SystemTime::now()), Duration::from_hours(365 * 24));
     put_clock_forward(&edge, now + 3 * year);
     edge.start();
-    for count in ["9", "2"] {
-        let queued = edge.cli().json(&["put", "notes", "a", count]).remove(0);
-        assert!(queued["timestamp"].as_i64().unwrap() > (now + year).as_micros());
-    }
+    let stamp = |node: &Process, id, value| {
+        Timestamp::from_micros(
+            node.cli().json(&["put", "notes", id, value])[0]["timestamp"].as_i64().unwrap(),
+        )
+    };
+    assert!(stamp(&edge, "a", "900") > now + year && stamp(&edge, "a", "100") > now + year);
+    assert_eq!(
+        edge.cli().ok(&["call", "counter", "add", r#"{"ns":"notes","id":"a"}"#, "--queue"]),
+        "101"
+    );
+    status_when(&behind_db, "it has its relay again", |status| status.connected).await;
+    assert!(stamp(&behind, "b", "1") < now + year);
 
     cluster.core.start();
     edge.cli().ok(&["sync"]);
     let item = cluster.admin.get("notes", "a", "").await.unwrap().unwrap();
-    assert!(item.value == "2" && item.timestamp < now + Duration::from_hours(1), "{item:?}");
+    assert!(item.value == "101" && item.timestamp < now + Duration::from_hours(1), "{item:?}");
     put(&cluster.admin, "notes", "a", 3).await;
     assert_eq!(edge.cli().ok(&["get", "notes", "a", "--read", "latest"]), "3");
     assert_eq!(edge.cli().json(&["status"])[0]["rejected"], 0);

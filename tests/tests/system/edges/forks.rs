@@ -76,3 +76,48 @@ async fn a_new_cluster_at_the_same_address_is_not_trusted_and_wipes_nothing() {
     assert!(!status.connected && status.pending == 1 && status.lag > Some(Duration::ZERO));
     assert_eq!(value(&db, "stock", "tea").await.unwrap(), "1");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_that_also_loses_an_edges_grant_or_its_membership_loses_none_of_its_data() {
+    let mut cluster = cluster(&[]).await;
+    let (widened, _) =
+        synced_edge(&cluster, "widened", foreshore_tests::grant("notes", ""), &[]).await;
+    cluster.core.stop();
+    copy_folder(&cluster.core.dir, &cluster.path("backup"));
+    cluster.core.start();
+    cluster.admin.set_grant("widened", Grant::everything()).await.unwrap();
+    put(&cluster.admin, "stock", "lost", 1).await;
+    widened.cli().ok(&["sync"]);
+    let (mut late, db) = synced_edge(&cluster, "late", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    put(&db, "notes", "queued", 1).await;
+    copy_folder(&cluster.path("backup"), &cluster.core.dir);
+    cluster.core.start();
+
+    let is_unknown =
+        |status: &Status| status.problem.as_ref().is_some_and(|it| it.contains("new ticket"));
+    status_when(&db, "it is told that it is no member", is_unknown).await;
+    late.stop();
+    let invite = |name| {
+        cluster.core.cli().ok(&["invite", name, "--role", "edge", "--read", "*", "--write", "*"])
+    };
+    late.args[1] = invite("again");
+    late.start();
+    for edge in [&late, &widened] {
+        edge.cli().ok(&["sync"]);
+        let saved =
+            std::fs::read_dir(edge.dir.join("lost")).unwrap().next().unwrap().unwrap().path();
+        assert!(
+            std::fs::read_to_string(saved.join("stock.jsonl"))
+                .unwrap()
+                .starts_with(r#"{"id":"lost""#)
+        );
+    }
+    assert_eq!(cluster.core.cli().ok(&["get", "notes", "queued"]), "1");
+    widened.cli().run(&["get", "stock", "lost"]).fails(6, "grant");
+
+    late.stop();
+    late.args[1] = invite("needless");
+    late.start();
+    assert_eq!(late.cli().json(&["status"])[0]["name"], "again");
+}

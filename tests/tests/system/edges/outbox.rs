@@ -161,3 +161,22 @@ async fn an_entry_whose_reply_was_lost_takes_effect_once() {
     edge.cli().run(&["get", "notes", "a"]).fails(3, "no item");
     assert_eq!(edge.cli().json(&["status"])[0]["rejected"], 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_write_queued_for_a_namespace_that_was_dropped_does_not_land_in_its_successor() {
+    let cluster = cluster(&[]).await;
+    let (edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
+    db.sync().await.unwrap();
+    proxy.partition(true);
+    put(&db, "notes", "a", 1).await;
+    cluster.admin.drop_namespace("notes").await.unwrap();
+    cluster.namespace("notes", Mode::Timestamp).await;
+    proxy.partition(false);
+    db.sync().await.unwrap();
+    assert!(edge.cli().ok(&["outbox", "rejected"]).contains("dropped and made again"));
+    assert_eq!(items(&cluster.admin, "notes").await, []);
+
+    db.retry_rejected(None).await.unwrap();
+    db.sync().await.unwrap();
+    assert_eq!(ids(&cluster.admin, "notes").await, ["a"]);
+}

@@ -128,3 +128,60 @@ async fn an_edge_learns_the_cores_new_address_from_the_catalog() {
     edge.cli().ok(&["sync"]);
     assert_eq!(edge.cli().json(&["status"])[0]["upstream"], new);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_outage_never_costs_an_edge_the_data_that_its_fallback_lacks() {
+    let mut cluster = cluster(&[]).await;
+    put(&cluster.admin, "stock", "tea", 1).await;
+    let (relay, _) = synced_edge(&cluster, "relay", grant("notes", ""), &[]).await;
+    let line = Proxy::start(relay.address, Conditions::default());
+    line.partition(true);
+    let [first, fallback] =
+        [cluster.core.address, line.address()].map(|address| address.to_string());
+    let (_edge, db) = synced_edge(
+        &cluster,
+        "edge",
+        grant("notes stock", ""),
+        &["--upstream", &first, "--upstream", &fallback],
+    )
+    .await;
+    line.partition(false);
+    cluster.core.stop();
+    let is_refused = |status: &Status| {
+        status.problem.as_ref().is_some_and(|it| it.contains("does not follow stock"))
+    };
+    status_when(&db, "it has tried the relay", is_refused).await;
+    assert_eq!(ids(&db, "stock").await, ["tea"]);
+    cluster.core.start();
+    db.sync().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_relay_that_will_not_feed_an_edge_still_carries_its_outbox_and_its_complaint() {
+    let cluster = cluster(&[]).await;
+    let (relay, _) =
+        synced_edge(&cluster, "relay", Grant::everything(), &["--follow", "notes"]).await;
+    let (edge, db) = behind(&cluster, &relay, "edge", Grant::everything()).await;
+    edge.cli().ok(&["follow", "notes", "stock"]);
+    eventually("the core hears why", async || {
+        let members = cluster.admin.members().await.unwrap().into_iter();
+        members
+            .filter_map(|member| member.report?.problem)
+            .find(|it| it.contains("does not follow stock"))
+    })
+    .await;
+    put(&db, "notes", "a", 1).await;
+    eventually("the write arrives", async || value(&cluster.admin, "notes", "a").await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_gives_up_its_data_even_if_its_new_grant_shares_nothing_with_its_relay() {
+    let cluster = cluster(&[]).await;
+    put(&cluster.admin, "stock", "tea", 1).await;
+    let (relay, _) = synced_edge(&cluster, "relay", grant("stock", ""), &[]).await;
+    let (edge, db) = behind(&cluster, &relay, "edge", grant("stock", "")).await;
+    cluster.admin.set_grant("edge", grant("notes", "")).await.unwrap();
+    status_when(&db, "it holds nothing", |status| status.scopes.is_empty()).await;
+    db.sync().await.unwrap();
+    edge.cli().run(&["get", "stock", "tea"]).fails(6, "grant");
+}

@@ -1,0 +1,73 @@
+//! Getting an identity, and getting another when the core no longer knows the first.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use foreshore_model::{Error, ErrorKind, Result, Role};
+use foreshore_wire::{Client, Profile, Ticket, write_atomically};
+
+use crate::EdgeOptions;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// An enrolled edge must start promptly, online or not.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// Holds a new identity until all of it has replaced the old one.
+const NEXT: &str = "next-identity";
+
+pub(crate) async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
+    let dir = &options.dir;
+    adopt_next(dir)?;
+    let Some(ticket) = &options.ticket else { return Profile::load(dir) };
+    let ticket: Ticket = ticket.parse()?;
+    let refusal = match enrol(dir, &ticket, options).await {
+        Err(refusal) if Profile::exists(dir) => refusal,
+        outcome => return outcome,
+    };
+    let old = Profile::load(dir)?;
+    if old.cluster() != ticket.authority() {
+        return Err(refusal);
+    }
+    // It was revoked, it lapsed, or the core was restored from before it joined. Its outbox may
+    // hold writes that exist nowhere else, so it must not need a new folder.
+    if is_shut_out(&old, &ticket, options).await {
+        enrol(&dir.join(NEXT), &ticket, options).await?;
+        adopt_next(dir)?;
+    } else {
+        tracing::warn!("ignoring the ticket, since this edge is {:?} already", old.member().name);
+    }
+    Profile::load(dir)
+}
+
+async fn enrol(dir: &Path, ticket: &Ticket, options: &EdgeOptions) -> Result<Profile> {
+    let at =
+        async |addresses| Profile::enrol(dir, ticket, addresses, Some(Role::Edge), TIMEOUT).await;
+    match at(&[]).await {
+        // The core may be out of reach under its own address, and within reach under ours.
+        Err(error) if error.is_transient() && !options.upstreams.is_empty() => {
+            at(&options.upstreams).await.or(Err(error))
+        }
+        outcome => outcome,
+    }
+}
+
+async fn is_shut_out(profile: &Profile, ticket: &Ticket, options: &EdgeOptions) -> bool {
+    let client = Client::new(profile, [&ticket.addresses[..], &options.upstreams].concat());
+    let outcome = client.connect(CHECK_TIMEOUT).await;
+    client.close().await;
+    outcome.is_err_and(|error| error.kind() == ErrorKind::Denied)
+}
+
+/// Safe to interrupt: the files are copied, and the folder goes only once they all have been.
+fn adopt_next(dir: &Path) -> Result<()> {
+    let next = dir.join(NEXT);
+    if !Profile::exists(&next) {
+        return Ok(());
+    }
+    let failed = |cause: io::Error| Error::internal(format!("{}: {cause}", next.display()));
+    for file in fs::read_dir(&next).map_err(failed)? {
+        let file = file.map_err(failed)?;
+        write_atomically(dir.join(file.file_name()), fs::read(file.path()).map_err(failed)?)?;
+    }
+    fs::remove_dir_all(&next).map_err(failed)
+}
