@@ -155,6 +155,20 @@ async fn a_bad_row_names_its_place_and_what_was_committed_or_is_set_aside() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_rate_spreads_the_rows_over_small_commits() {
+    let cluster = cluster().await;
+    let (cli, started) = (cluster.core.cli(), super::now());
+    let rows = String::from_iter((0..20).map(|id| format!("{id}\n")));
+    import(&cli, "serial --id id --rate 50", format!("id\n{rows}")).ok();
+
+    let log = cli.json(&["log", "--scope", "serial"]);
+    let commits = Vec::from_iter(log.iter().filter(|change| change["last"] == true));
+    assert_eq!((log.len(), commits.len()), (20, 4));
+    let last = super::at(commits[3]["time"].as_i64().unwrap());
+    assert!(last.since(started) >= Duration::from_millis(400));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_import_on_an_edge_is_queued_with_the_core_down() {
     let mut cluster = cluster().await;
     let edge = cluster.edge("edge", Grant::everything(), &[]).await;
