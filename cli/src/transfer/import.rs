@@ -27,7 +27,8 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
     let (metadata, file) = file
         .and_then(|file| Ok((file.metadata()?, file)))
         .map_err(|cause| Error::invalid(format!("cannot open {name}: {cause}")))?;
-    check_rejects_spare(&args, &metadata)?;
+    let vectors = args.options.vectors.as_ref().and_then(|path| path.metadata().ok());
+    vectors.iter().chain([&metadata]).try_for_each(|input| check_rejects_spare(&args, input))?;
     let namespace = db.namespace(&args.namespace).await?;
     check_timestamps(&args, &namespace)?;
 
@@ -45,8 +46,12 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
         ));
     }
     if let Some(path) = args.rejects.filter(|path| tally.rejected > 0 && path.is_file()) {
+        let remedy = match args.options.vectors {
+            Some(_) => "their vectors are not, so correct the whole file and import it again",
+            None => "correct them and import that file",
+        };
         display.note(&format!(
-            "{} set aside in {}, with the causes in {}; correct them and import that file",
+            "{} set aside in {}, with the causes in {}; {remedy}",
             rows(tally.rejected),
             path.display(),
             Rejects::reasons_path(&path).display()
@@ -99,7 +104,7 @@ fn check_rejects_spare(args: &ImportArgs, input: &Metadata) -> Result<()> {
     };
     if is_input(rejects) || is_input(&Rejects::reasons_path(rejects)) {
         return Err(Error::invalid(
-            "--rejects would overwrite the file that is being imported; give it another name",
+            "--rejects would overwrite a file that is being imported; give it another name",
         ));
     }
     Ok(())

@@ -11,7 +11,7 @@ use super::fields::{self, Column, Field, Fields};
 use super::header::Header;
 use super::number::Numbers;
 use super::time::Times;
-use super::{Fault, Notify, Options, Row, listed, shown};
+use super::{Fault, Notify, Options, Row, finite, listed, shown, vectors};
 use crate::item_json::{self, ItemFields, Object, write_json};
 
 pub struct Mapping {
@@ -164,8 +164,9 @@ impl Mapping {
         };
         Ok(match kept {
             Some(value) => {
-                let put = Put::new(&self.ns, id, value).key(key);
-                Put { timestamp, vector: self.vector(fields)?, ..put }.into()
+                let blame = |fault: Fault| fault.context(format_args!("item {}", shown(&id)));
+                let vector = self.vector(fields).map_err(blame)?;
+                Put { timestamp, vector, ..Put::new(&self.ns, id, value).key(key) }.into()
             }
             None => Delete { timestamp, ..Delete::new(&self.ns, id).key(key) }.into(),
         })
@@ -237,33 +238,34 @@ impl Mapping {
     fn vector(&self, fields: &Fields) -> Result<Option<Vector>, Fault> {
         let (mut components, mut blank) = (Vec::new(), None);
         for column in &self.vector {
-            let field = fields.get(column)?;
-            let json = match &field {
-                Field::Missing => None,
-                Field::Json(json) => Some(Cow::from(*json)),
-                Field::Text(text) if text.trim_start().starts_with('[') => Some(text.trim().into()),
-                Field::Text(text) => {
-                    self.numbers.read(text).map_err(|fault| column.blame(fault))?.map(Cow::from)
-                }
-            };
-            let Some(json) = json else {
-                blank = Some(column);
-                continue;
-            };
-            let read = match json.starts_with('[') {
-                true => serde_json::from_str::<Vec<f32>>(&json).map(|list| components.extend(list)),
-                false => serde_json::from_str(&json).map(|component| components.push(component)),
-            };
-            let why = || format!("{} is not a 32-bit float or a list of them", shown(&json));
-            read.map_err(|_| column.blame(Fault::new(why())))?;
+            let read = self.components(fields.get(column)?).map_err(|fault| column.blame(fault))?;
+            blank = blank.or(read.is_empty().then_some(column));
+            components.extend(read);
         }
         match blank {
             _ if components.is_empty() => Ok(None),
             Some(column) => {
                 Err(column.blame(Fault::new("it is empty, and the rest of the vector is not")))
             }
-            None => Ok(Some(components.as_slice().into())),
+            None => finite(&components).map(Some),
         }
+    }
+
+    /// The numbers in a list, one number, or none for a blank.
+    fn components(&self, field: Field) -> Result<Vec<f32>, Fault> {
+        let text = match &field {
+            Field::Missing => return Ok(Vec::new()),
+            Field::Text(text) => text.as_ref(),
+            Field::Json(json) => json,
+        };
+        let number = match (vectors::list(text), &field) {
+            (Some(list), _) => return list.map_err(Fault::new),
+            (None, Field::Text(_)) => self.numbers.read(text)?,
+            (None, _) => Some(text.into()),
+        };
+        let unreadable =
+            |_| Fault::new(format!("{} is not a number or a list of them", shown(text)));
+        number.iter().map(|number| number.parse().map_err(unreadable)).collect()
     }
 }
 

@@ -23,6 +23,7 @@ mod table;
 mod tests;
 mod text;
 mod time;
+mod vectors;
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -30,7 +31,7 @@ use std::io::Read;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use foreshore::{Error, Namespace, Op, Result};
+use foreshore::{Error, Namespace, Op, Result, Vector};
 
 use self::cells::Cells;
 use self::decode::Decoded;
@@ -40,6 +41,7 @@ use self::options::FileFormat;
 pub use self::options::Options;
 use self::table::Table;
 use self::text::Text;
+use self::vectors::Vectors;
 
 /// Conventions are learned from this many rows, or this many bytes if that comes first.
 const SAMPLE_ROWS: usize = 10_000;
@@ -148,6 +150,7 @@ pub struct Reader {
     /// What stopped the reading of the sample, to be reported after the rows before it.
     broken: Option<Error>,
     mapping: Mapping,
+    vectors: Option<Vectors>,
 }
 
 impl Reader {
@@ -157,6 +160,7 @@ impl Reader {
         options: &Options,
         notify: &Notify,
     ) -> Result<Self> {
+        let vectors = options.vectors.as_deref().map(Vectors::open).transpose()?;
         let text = Text::new(Decoded::open(bytes, options.encoding, notify.clone())?);
         let mut rows = Rows::detect(text, options, notify)?;
         let (mut sample, mut size, mut broken) = (Vec::new(), 0, None);
@@ -166,7 +170,15 @@ impl Reader {
             sample.push(row);
         }
         let mapping = Mapping::learn(namespace, options, rows.header(), &sample, notify)?;
-        Ok(Self { rows, sample: sample.into(), broken, mapping })
+        // Rows and vectors that are out of step are all suspect, so say so now if it can be known.
+        let (read, is_whole) =
+            (sample.len() as u64, sample.len() < SAMPLE_ROWS && size < SAMPLE_BYTES);
+        if let Some(vectors) = vectors.as_ref().filter(|_| is_whole && broken.is_none())
+            && let Some(count) = vectors.count.filter(|count| *count != read)
+        {
+            return Err(out_of_step(read, count, vectors));
+        }
+        Ok(Self { rows, sample: sample.into(), broken, mapping, vectors })
     }
 
     /// Fails if any of the first rows needs a flag, so that the import stops before it writes.
@@ -184,14 +196,61 @@ impl Reader {
 
     /// The inner error concerns one row. After the outer one, no more can be read.
     pub fn next(&mut self) -> Result<Option<(Origin, Result<Op>)>> {
-        let row = match self.sample.pop_front() {
-            Some(row) => Some(row),
-            None => self.broken.take().map_or_else(|| self.rows.next(), Err)?,
-        };
+        let row = self.next_row()?;
+        let vector = self.vector_for(row.is_some())?;
         Ok(row.map(|row| {
-            let op = self.mapping.op(&row).map_err(|fault| Error::invalid(fault.why));
-            (row.origin, op)
+            let op = self.mapping.op(&row).and_then(|op| self.attach(op, vector));
+            (row.origin, op.map_err(|fault| Error::invalid(fault.why)))
         }))
+    }
+
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        match self.sample.pop_front() {
+            Some(row) => Ok(Some(row)),
+            None => self.broken.take().map_or_else(|| self.rows.next(), Err),
+        }
+    }
+
+    /// Every row takes a vector, a bad one or a delete too, and the two files must end together.
+    fn vector_for(&mut self, has_row: bool) -> Result<Option<Vec<f32>>> {
+        let Some(vectors) = &mut self.vectors else { return Ok(None) };
+        let (mut rows, vector) = (vectors.taken + u64::from(has_row), vectors.next()?);
+        if vector.is_some() == has_row {
+            return Ok(vector);
+        }
+        let count = vectors.total()?;
+        while has_row && self.next_row()?.is_some() {
+            rows += 1;
+        }
+        Err(out_of_step(rows, count, self.vectors.as_ref().expect("it was there above")))
+    }
+
+    fn attach(&self, mut op: Op, components: Option<Vec<f32>>) -> Result<Op, Fault> {
+        if let (Op::Put(put), Some(components), Some(vectors)) =
+            (&mut op, components, &self.vectors)
+        {
+            let place =
+                || format!("item {}: vector {} of {}", shown(&put.id), vectors.taken, vectors.name);
+            put.vector = Some(finite(&components).map_err(|fault| fault.context(place()))?);
+        }
+        Ok(op)
+    }
+}
+
+fn out_of_step(rows: u64, count: u64, vectors: &Vectors) -> Error {
+    Error::invalid(format!(
+        "the file has {rows} rows and {} has {count} vectors; each row needs one, in the same order",
+        vectors.name
+    ))
+}
+
+fn finite(components: &[f32]) -> Result<Vector, Fault> {
+    match components.iter().position(|component| !component.is_finite()) {
+        None => Ok(components.into()),
+        Some(at) => Err(Fault::new(format!(
+            "component {} is NaN, infinite, or too large for a 32-bit float",
+            at + 1
+        ))),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The flags that say what a file's columns mean and how the file is written.
 
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
 use foreshore::Filter;
@@ -23,9 +25,12 @@ pub struct Options {
     /// Columns to store as numbers instead of strings
     #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
     pub number: Vec<String>,
-    /// Numeric columns, or one that holds a JSON array, to attach as the item's vector
+    /// Numeric columns, or one that holds a list, to attach as the item's vector
     #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
     pub vector: Vec<String>,
+    /// A .npy or .fvecs file with one vector for each row, in the same order
+    #[arg(long, value_name = "FILE", conflicts_with = "vector")]
+    pub vectors: Option<PathBuf>,
     /// Rows that match delete their item instead
     #[arg(long, value_name = "FILTER", requires = "id")]
     pub delete_when: Option<Filter>,

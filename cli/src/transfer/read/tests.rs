@@ -261,6 +261,8 @@ fn flags_pick_the_id_key_and_vector_from_either_kind_of_row() {
         assert_eq!(put.vector, Some([0.5, -2.0][..].into()));
     }
     assert_eq!(outline("id,x,y\na,,\nb,1,\nc,1,1e39\n", "--id id --vector x,y"), "a !3 !4");
+    assert_refused("id,v\na,[1. nan]\n", "--id id --vector v", "item \"a\": component 2 is NaN");
+    assert_refused("id,x\na,inf\n", "--id id --vector x", "item \"a\": column \"x\"");
 }
 
 #[test]

@@ -155,6 +155,22 @@ async fn a_bad_row_names_its_place_and_what_was_committed_or_is_set_aside() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn vectors_from_a_pipe_go_with_their_rows_until_they_run_out() {
+    let cluster = cluster().await;
+    let (cli, rows) = (cluster.core.cli(), cluster.path("rows.csv"));
+    std::fs::write(&rows, "id\na\nb\nc\n").unwrap();
+    let fvecs = [0.5f32, -2.0].map(|only| [1u32.to_le_bytes(), only.to_le_bytes()]);
+
+    let import =
+        ["import", "serial", rows.to_str().unwrap(), "--id", "id", "--vectors", "/dev/stdin"];
+    let stopped = cli.run_with_input(&import, fvecs.as_flattened().as_flattened());
+    stopped.fails(2, "the file has 3 rows and /dev/stdin has 2 vectors");
+    stopped.fails(2, "Already committed: 2 rows");
+    let stored = cli.json(&["export", "serial"]);
+    assert_eq!(json!([stored[0]["vector"], stored[1]["vector"]]), json!([[0.5], [-2.0]]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_rate_spreads_the_rows_over_small_commits() {
     let cluster = cluster().await;
     let (cli, started) = (cluster.core.cli(), super::now());
