@@ -203,7 +203,7 @@ impl History {
             let reference = references.get_mut(op.ns()).unwrap();
             match reference.refusal(op, now) {
                 Some(expected) if expected == kind => return,
-                Some(_) => assert!(reference.is_repeat(op), "{op:?} is refused as {kind:?}"),
+                Some(_) => assert!(reference.is_repeat(op, now), "{op:?} is refused as {kind:?}"),
                 None => _ = reference.apply(op, op.timestamp().unwrap_or(now), unread),
             }
         }
@@ -216,10 +216,13 @@ impl History {
             (expected, Outcome::Rejected(error)) => {
                 return assert_eq!(Some(error.kind()), expected);
             }
-            (Some(_), _) => return assert!(reference.is_repeat(op), "{op:?} is not refused"),
+            (Some(_), _) => return assert!(reference.is_repeat(op, now), "{op:?} is not refused"),
             (None, _) => {}
         }
         match (op.timestamp(), outcome) {
+            (Some(time), Outcome::Applied(at)) if reference.is_repeat(op, now) => {
+                return assert_eq!(time, *at);
+            }
             (Some(time), _) => return assert_eq!(*outcome, reference.apply(op, time, version)),
             (None, Outcome::Applied(time)) => {
                 assert!(*time >= now);
@@ -323,8 +326,18 @@ fn follow(mirror: &mut BTreeMap<(String, String, Bytes), Item>, change: Change) 
     }
 }
 
+#[test]
+fn a_tombstone_that_is_split_while_half_swept_is_still_forgotten() {
+    let mut history = History::new();
+    history.take(Step::Fill("serial"));
+    history.write(DeleteRange::record("serial", "r").into());
+    history.take(Step::Sweep);
+    history.write(DeleteRange::record("serial", "r").from("a").into());
+    history.check_swept();
+}
+
 proptest! {
-    #![proptest_config(seeded(96))]
+    #![proptest_config(seeded(160))]
 
     #[test]
     fn any_history_agrees_with_the_reference(steps in vec(step(), 1..100)) {

@@ -89,13 +89,17 @@ impl Reference {
         }
     }
 
-    /// Whether the item stands as this very operation left it. Such a repeat may be called applied
-    /// however old it is.
-    pub fn is_repeat(&self, op: &Op) -> bool {
+    /// Whether the item stands as this very operation left it, or would have once expired. Such a
+    /// repeat may be called applied however old it is.
+    pub fn is_repeat(&self, op: &Op, now: Timestamp) -> bool {
         let winner = self.winners.get(&(op.id().into(), op.key().clone()));
         let new = op.timestamp().map(|time| self.item(op, time, Version::default()));
+        let left = |item: &Item| match item.expires_at {
+            Some(end) if end <= now => rank(&item.clone().without_content()),
+            _ => rank(item),
+        };
         !matches!(op, Op::DeleteRange(_))
-            && winner.zip(new).is_some_and(|(winner, new)| rank(winner) == rank(&new))
+            && winner.zip(new).is_some_and(|(winner, new)| left(winner) == left(&new))
     }
 
     /// Takes an accepted operation, stamped `time`, and says how it should have ended.
