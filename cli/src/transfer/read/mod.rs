@@ -176,7 +176,11 @@ impl Reader {
         if let Some(vectors) = vectors.as_ref().filter(|_| is_whole && broken.is_none())
             && let Some(count) = vectors.count.filter(|count| *count != read)
         {
-            return Err(out_of_step(read, count, vectors));
+            let bad = sample.iter().find_map(|row| Some((row.origin.line, mapping.op(row).err()?)));
+            let suspect =
+                bad.map(|(line, fault)| format!(". Line {line} counts too: {}", fault.why));
+            let error = out_of_step(read, count, vectors);
+            return Err(Error::invalid(format!("{error}{}", suspect.unwrap_or_default())));
         }
         Ok(Self { rows, sample: sample.into(), broken, mapping, vectors })
     }

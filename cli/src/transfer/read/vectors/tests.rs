@@ -99,6 +99,7 @@ fn a_bad_row_or_vector_costs_only_itself() {
 fn counts_that_differ_are_both_named() {
     assert_refused("a\nb\nc\n", &fvecs(&[&[1.0], &[2.0]]), "the file has 3 rows");
     assert_refused("a\n", &fvecs(&[&[1.0], &[2.0]]), "has 2 vectors");
+    assert_refused("a\nsum,1\n", &fvecs(&[&[1.0]]), "Line 3 counts too");
     // Too many rows to count before the first is written.
     let many = "a\n".repeat(10_005);
     for vectors in [10_002, 10_007] {
