@@ -1,5 +1,6 @@
 //! Changes to the catalog.
 
+mod indexes;
 pub(crate) mod plugins;
 
 use std::sync::Arc;
@@ -71,6 +72,8 @@ fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Result
         Admin::DropNamespace { name } => {
             limits::check_name("namespace", &name).and_then(|()| txn.drop_namespace(&name))
         }
+        Admin::CreateVectorIndex { ns, index } => indexes::create(txn, &ns, index),
+        Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
         Admin::SetGrant { member, grant } => members::set_grant(txn, &member, grant),
         Admin::Revoke { member } => members::revoke(txn, &member),
         Admin::Deploy { component, .. } => plugins::deploy(txn, checked, component),

@@ -23,7 +23,7 @@ const LOCKS: usize = 1 << 14;
 const LOCKS_PER_CALL: usize = 16;
 
 pub(crate) struct Calls {
-    pub plugins: Plugins,
+    pub plugins: Arc<Plugins>,
     turns: Turns,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
@@ -39,7 +39,7 @@ struct Held<'a> {
 impl Calls {
     pub fn new(dir: &Path) -> Result<Self> {
         Ok(Self {
-            plugins: Plugins::new(dir)?,
+            plugins: Arc::new(Plugins::new(dir)?),
             turns: Turns::default(),
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::new(),

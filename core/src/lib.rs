@@ -21,7 +21,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_serve::{Server, Service};
+use foreshore_serve::{Server, Service, keep_indexed};
 use foreshore_wire::{Authority, Folder};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -49,9 +49,13 @@ impl Core {
         let address = options.public_address(listener.address());
         let node = CoreNode::open(&options, authority, profile.member().clone(), address).await?;
         let server = Server::start(listener, Service::new(node.clone()), options.bytes_in_flight());
-        let chores = (sweeper::keep_house(node.clone()), sightings::keep_watch(node.clone()));
-        let housekeeping = AbortOnDropHandle::new(tokio::spawn(async {
-            tokio::join!(chores.0, chores.1);
+        let own = node.clone();
+        let housekeeping = AbortOnDropHandle::new(tokio::spawn(async move {
+            tokio::join!(
+                sweeper::keep_house(own.clone()),
+                sightings::keep_watch(own.clone()),
+                keep_indexed(own)
+            );
         }));
         Ok(Self { node, server, housekeeping, folder })
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
+use foreshore_engine::index::Indexes;
 use foreshore_engine::{Txn, check_upload};
 use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::codec::Encode;
@@ -36,6 +37,7 @@ pub(crate) struct CoreNode {
     pub calls: Calls,
     pub sightings: Sightings,
     presence: Presence,
+    indexes: Arc<Indexes<RocksSnapshot>>,
     pub policy_turns: crate::sweeper::Turns,
     member: Arc<Member>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
@@ -53,12 +55,18 @@ impl CoreNode {
     ) -> Result<Arc<Self>> {
         let retention = Retention { bytes: options.log_bytes, age: options.log_age };
         let consensus = Consensus::open(&options.dir, retention, options.cache_bytes()).await?;
+        let calls = Calls::new(&options.dir)?;
+        let plugins = calls.plugins.clone();
         let node = Arc::new(Self {
+            indexes: Indexes::new(
+                &options.dir,
+                Box::new(move |view, it| plugins.custom_metric(view, it)),
+            ),
             inbox: Inbox::start(consensus.clone())?,
             views: consensus.views(),
             consensus,
             authority,
-            calls: Calls::new(&options.dir)?,
+            calls,
             sightings: Sightings::default(),
             presence: Presence::default(),
             policy_turns: Default::default(),
@@ -255,6 +263,10 @@ impl Node for CoreNode {
 
     fn approximate_bytes(&self, ranges: &[KeyRange]) -> u64 {
         ranges.iter().map(|range| self.consensus.approximate_bytes(range.clone())).sum()
+    }
+
+    fn indexes(&self) -> &Arc<Indexes<RocksSnapshot>> {
+        &self.indexes
     }
 
     fn presence(&self) -> &Presence {

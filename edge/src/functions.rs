@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use foreshore_engine::index::Custom;
 use foreshore_engine::{Plugins, Rehearsal};
-use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::plugin::{Finding, Inquiry, Plugin};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
 use foreshore_serve::{Ask, Turns, blocking};
 use foreshore_state::View;
@@ -51,6 +52,10 @@ impl Functions {
                 tracing::warn!("cannot compile plugins: {fault}");
             }
         }
+    }
+
+    pub fn metric(&self, view: &View<EdgeSnapshot>, plugin: &Plugin) -> Result<Arc<dyn Custom>> {
+        self.plugins()?.custom_metric(view, plugin)
     }
 
     /// Of the calls that have run on this edge.

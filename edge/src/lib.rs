@@ -31,7 +31,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Get, Item, Position, Result, Timestamp, Watch};
-use foreshore_serve::{Identity, Lane, Node, Server, Service, stopping};
+use foreshore_serve::{Identity, Lane, Node, Server, Service, keep_indexed, stopping};
 use foreshore_wire::{Context, Reply, Request};
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
@@ -100,7 +100,9 @@ impl Edge {
         let starting = run_on(&threads.handle, async move {
             let (node, listener) = EdgeNode::open(&options).await?;
             let compiling = node.functions.clone().keep_compiled(node.views().clone());
-            let chores = future::join(link::keep_up(node.clone()), compiling).map(drop);
+            let chores =
+                future::join3(link::keep_up(node.clone()), compiling, keep_indexed(node.clone()))
+                    .map(drop);
             let link = AbortOnDropHandle::new(tokio::spawn(chores));
             let service = Service::new(node);
             let server =
@@ -123,7 +125,7 @@ impl Edge {
 
     /// What the edge shows at this moment.
     pub fn view(&self) -> LocalView {
-        LocalView::new(self.service.node.view(), self.now())
+        LocalView::new(&self.service.node)
     }
 
     /// Answers on the calling thread, unless the read has to wait or go upstream.
@@ -172,6 +174,11 @@ impl Edge {
             )
         });
         Ok(futures::TryStreamExt::try_flatten(pages).boxed())
+    }
+
+    /// Sleeps by the edge's own timers.
+    pub async fn pause(&self, duration: Duration) {
+        self.threads.handle.spawn(async move { tokio::time::sleep(duration).await }).await.ok();
     }
 
     /// Resolves, with the cause, if the edge's disk fails and it must be shut down.

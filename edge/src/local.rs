@@ -1,8 +1,14 @@
 use std::sync::Arc;
 
-use foreshore_model::{Error, Item, Namespace, Page, Position, Query, Result, Scope, Timestamp};
+use foreshore_engine::index::{Indexes, Searching, Shelf};
+use foreshore_model::catalog::Member;
+use foreshore_model::{
+    Error, Found, Item, Namespace, Page, Position, Query, Result, Scope, Search, Timestamp,
+};
+use foreshore_serve::Node;
 use foreshore_state::View;
 
+use crate::node::EdgeNode;
 use crate::store::EdgeSnapshot;
 
 /// An embedded edge at one moment, its pending writes included. Reads are plain calls that touch no
@@ -11,11 +17,17 @@ use crate::store::EdgeSnapshot;
 pub struct LocalView {
     view: Arc<View<EdgeSnapshot>>,
     now: Timestamp,
+    /// The edge as it enrolled.
+    member: Arc<Member>,
+    indexes: Arc<Indexes<EdgeSnapshot>>,
+    shelf: Shelf,
 }
 
 impl LocalView {
-    pub(crate) fn new(view: Arc<View<EdgeSnapshot>>, now: Timestamp) -> Self {
-        Self { view, now }
+    pub(crate) fn new(node: &EdgeNode) -> Self {
+        let (member, indexes, shelf) =
+            (node.member().clone(), node.indexes().clone(), node.indexes().shelf());
+        Self { view: node.view(), now: node.now(), member, indexes, shelf }
     }
 
     pub fn position(&self) -> Position {
@@ -38,6 +50,21 @@ impl LocalView {
         let mut page = reader.page(query, || false)?;
         page.items.iter_mut().try_for_each(|item| reader.load(ns, item))?;
         Ok(page)
+    }
+
+    /// Fails as unavailable unless the edge holds all of the scope that it may read.
+    pub fn search(&self, search: &Search) -> Result<Found> {
+        let own = self.view.catalog().members.get(&self.member.name).unwrap_or(&self.member);
+        let scopes = Searching::<EdgeSnapshot>::scopes(search, &own.grant)?;
+        scopes.iter().try_for_each(|scope| self.held(scope.ns(), scope.prefix()).map(drop))?;
+        let ns = self.view.catalog().namespace(search.scope.ns())?;
+        let searching = Searching::new(&self.view, search, scopes, self.now, None)?;
+        let (mut found, reader) = (
+            searching.run(&self.indexes, &self.shelf, &own.name, usize::MAX)?,
+            self.view.reader(self.now),
+        );
+        found.hits.iter_mut().flatten().try_for_each(|hit| reader.load(ns, &mut hit.item))?;
+        Ok(found)
     }
 
     fn held(&self, ns: &str, id: &str) -> Result<&Namespace> {

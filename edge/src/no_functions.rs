@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_engine::index::Custom;
+use foreshore_model::plugin::{Finding, Inquiry, Plugin};
 use foreshore_model::{Call, Error, Result, Timestamp, Write};
 use foreshore_serve::Ask;
 use foreshore_state::View;
@@ -20,6 +21,13 @@ impl Functions {
     }
 
     pub async fn keep_compiled(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
+
+    pub fn metric(&self, _: &View<EdgeSnapshot>, plugin: &Plugin) -> Result<Arc<dyn Custom>> {
+        let name = &plugin.name;
+        Err(Error::invalid(format!(
+            "this edge was built without plugins, so it cannot use metric {name:?}"
+        )))
+    }
 
     pub fn inquire(&self, _: Inquiry) -> Result<Finding> {
         Err(Error::denied("this edge was built without plugins; ask a core"))

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::plugin::Inquiry;
 use foreshore_model::{
@@ -42,6 +43,7 @@ pub(crate) struct EdgeNode {
     pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
     presence: Presence,
+    indexes: Arc<Indexes<EdgeSnapshot>>,
     member: Arc<Member>,
     upstreams: Vec<String>,
     /// How many times an upstream has failed, which decides the one to prefer.
@@ -64,7 +66,10 @@ impl EdgeNode {
             options.listen.map(|address| folder.listen(address, &profile)).transpose()?;
         let clock = Arc::new(Clock::new());
         let (for_writer, writers_clock) = (options.clone(), clock.clone());
+        let functions = Functions::new(&options.dir);
+        let metrics = functions.clone();
         let node = Self {
+            indexes: Indexes::new(&options.dir, Box::new(move |view, it| metrics.metric(view, it))),
             writer: blocking(move || WriterHandle::start(&for_writer, writers_clock, folder))
                 .await?,
             dir: options.dir.clone(),
@@ -72,7 +77,7 @@ impl EdgeNode {
             clock,
             wanted,
             link: Mutex::default(),
-            functions: Functions::new(&options.dir),
+            functions,
             queueing_call: tokio::sync::Mutex::default(),
             presence: Presence::default(),
             member: Arc::new(profile.member().clone()),
@@ -279,6 +284,10 @@ impl Node for EdgeNode {
 
     async fn enrol(&self, _: Enrol) -> Result<Enrolled> {
         Err(Error::denied("only a core redeems tickets"))
+    }
+
+    fn indexes(&self) -> &Arc<Indexes<EdgeSnapshot>> {
+        &self.indexes
     }
 
     fn presence(&self) -> &Presence {

@@ -29,6 +29,7 @@ impl EdgeNode {
     pub async fn verify(&self, repair: bool, deadline: Instant) -> Result<Verification> {
         let mut found = self.compare(repair, deadline).await?;
         if repair && !found.differences.is_empty() {
+            self.indexes().reread();
             found.repaired = self.compare(false, deadline).await?.differences.is_empty();
         }
         Ok(found)

@@ -8,7 +8,8 @@ mod interrupt;
 mod process;
 mod proxy;
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use cli::{Cli, Output};
@@ -40,6 +41,20 @@ pub fn plugin(name: &str) -> PathBuf {
     let path = folder.join(name).with_extension("wasm");
     assert!(path.is_file(), "{} has not been built; use ./x", path.display());
     path
+}
+
+/// A public file that is not in the repository: in `FORESHORE_DATA`, or else in `../shared/data`.
+pub fn real_file(name: &str) -> Option<String> {
+    let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data");
+    let named = std::env::var_os("FORESHORE_DATA").map(PathBuf::from);
+    let path = named.as_ref().unwrap_or(&beside_checkout).join(name);
+    if !path.is_file() {
+        assert!(named.is_none(), "FORESHORE_DATA is set, and there is no {}", path.display());
+        // Past the test harness, which would hide it.
+        writeln!(std::io::stderr(), "skipped: there is no {}", path.display()).ok();
+        return None;
+    }
+    Some(path.to_str().unwrap().into())
 }
 
 /// Waits until `check` gives something, and panics if it never does.

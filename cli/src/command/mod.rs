@@ -5,12 +5,14 @@ mod call;
 mod change;
 mod compact;
 mod dev;
+mod index;
 mod member;
 mod namespace;
 mod node;
 mod outbox;
 mod plugin;
 mod read;
+mod search;
 mod status;
 mod verify;
 mod watch;
@@ -71,6 +73,11 @@ pub enum Command {
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
+    /// Find the items nearest to a vector
+    Search(search::SearchArgs),
+    /// Create, list, wait for and drop vector indexes
+    #[command(subcommand)]
+    Index(index::Command),
     /// Print the changes to a scope as they happen
     Watch(watch::WatchArgs),
     /// Show who wrote what, as far back as the node's log reaches
@@ -115,6 +122,8 @@ impl Command {
             Self::Delete(args) => write::delete(session, args).await,
             Self::Batch(args) => batch::run(session, args).await,
             Self::Scan(args) => read::scan(session, args).await,
+            Self::Search(args) => search::run(session, args).await,
+            Self::Index(command) => index::run(session, command).await,
             Self::Watch(args) => watch::watch(session, args).await,
             Self::Log(args) => watch::log(session, args).await,
             Self::Import(args) => {

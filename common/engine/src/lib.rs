@@ -7,6 +7,7 @@ mod check;
 mod chore;
 #[cfg(feature = "plugins")]
 mod function;
+pub mod index;
 mod once;
 #[cfg(feature = "plugins")]
 mod plugins;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
-use crate::{Format, Grant, Mode, Role, Rule, Value};
+use crate::{Format, Grant, Mode, Role, Rule, Value, VectorIndex};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -13,6 +13,8 @@ pub enum Admin {
     CreateNamespace(NewNamespace),
     AlterNamespace { name: String, rules: Vec<Rule> },
     DropNamespace { name: String },
+    CreateVectorIndex { ns: String, index: VectorIndex },
+    DropIndex { ns: String, name: String },
     SetGrant { member: String, grant: Grant },
     Revoke { member: String },
     Deploy { name: String, component: Value, settings: PluginSettings },

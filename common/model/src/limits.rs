@@ -55,6 +55,10 @@ limits! {
     CALL_BYTES = ("function argument or result", MIB, "bytes");
     PLUGIN = ("plugin", 64 * MIB, "bytes");
     PLUGIN_CONFIG = ("plugin config", 64 * KIB, "bytes");
+    INDEXES = ("list of indexes on a namespace", 16, "indexes");
+    /// The number of queries, times `k`.
+    HITS = ("search", 10_000, "hits");
+    EFFORT = ("search effort", 10_000, "candidates");
     RELAY_HOPS = ("chain of relays", 32, "hops");
 }
 

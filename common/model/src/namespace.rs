@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_duration;
-use crate::{Error, Result, Timestamp};
+use crate::{Error, Result, Timestamp, VectorIndex};
 
 /// Who stamps a namespace's writes. Fixed at creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +96,9 @@ pub struct Namespace {
     pub mode: Mode,
     pub format: Format,
     pub rules: Rules,
+    /// An item has one vector, so they all have the same dimension.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vector_indexes: Vec<VectorIndex>,
     /// Tombstones below this may be gone, so writes below it are refused. It never retreats.
     pub horizon: Option<Timestamp>,
     /// Tells this namespace from dropped ones of the same name, whose rows may await the sweeper.
@@ -114,9 +117,31 @@ impl Namespace {
             mode,
             format,
             rules: Rules::default(),
+            vector_indexes: Vec::new(),
             horizon: None,
             incarnation,
             policy_since: None,
+        }
+    }
+
+    /// The index of that name, or with none, the only one.
+    pub fn vector_index(&self, name: Option<&str>) -> Result<&VectorIndex> {
+        let (ns, all) = (&self.name, &self.vector_indexes[..]);
+        let names = || all.iter().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
+        match (name, all) {
+            (_, []) => Err(Error::not_found(format!(
+                "namespace {ns:?} has no index; `index create` makes one"
+            ))),
+            (None, [only]) => Ok(only),
+            (None, _) => {
+                Err(Error::invalid(format!("name one of the indexes of {ns:?}: {}", names())))
+            }
+            (Some(name), _) => all.iter().find(|index| index.name == name).ok_or_else(|| {
+                Error::not_found(format!(
+                    "namespace {ns:?} has no index {name:?}, only {}",
+                    names()
+                ))
+            }),
         }
     }
 

@@ -88,6 +88,15 @@ impl Put {
         self.expiry(Expiry::After(ttl))
     }
 
+    /// Names the item in an error.
+    #[doc(hidden)]
+    pub fn place(&self) -> String {
+        match &self.key[..] {
+            b"" => format!("item {:?}", self.id),
+            key => format!("item {:?} key \"{}\"", self.id, key.escape_ascii()),
+        }
+    }
+
     pub fn if_absent(self) -> Self {
         Self { condition: Some(Condition::Absent), ..self }
     }
@@ -248,7 +257,8 @@ impl Op {
                 if put.expiry == Some(Expiry::After(Duration::ZERO)) {
                     return Err(Error::invalid("a TTL of zero would keep nothing"));
                 }
-                put.vector.as_ref().map_or(Ok(()), Vector::validate)
+                let validity = put.vector.as_ref().map_or(Ok(()), Vector::validate);
+                validity.map_err(|error| error.context(put.place()))
             }
             Self::DeleteRange(DeleteRange { from, to: Some(to), .. }) if to <= from => Err(
                 Error::invalid("the range is empty: `from` is inclusive and must sort before `to`"),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Position, Result, Role, Timestamp};
 use foreshore_state::{KeyRange, Snapshot, View};
@@ -54,6 +55,8 @@ pub trait Node: Send + Sync + 'static {
     }
 
     fn presence(&self) -> &Presence;
+
+    fn indexes(&self) -> &Arc<Indexes<Self::Snapshot>>;
 
     fn view(&self) -> Arc<View<Self::Snapshot>> {
         self.views().borrow().clone()

@@ -50,10 +50,7 @@ impl<N: Node> Service<N> {
             (view, _) => view,
         };
         let Some(view) = view else {
-            let ask = self.after_pending_writes(subject, ask).await?;
-            return forward(&*self.node, request, &ask)
-                .await
-                .map_err(|error| not_here(error, &*self.node));
+            return self.read_upstream(request.clone(), subject, ask).await;
         };
         let catalog = view.catalog();
         Ok(match request {
@@ -76,6 +73,16 @@ impl<N: Node> Service<N> {
                 Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
             }
         })
+    }
+
+    pub(crate) async fn read_upstream(
+        &self,
+        request: Request,
+        subject: Option<Subject<'_>>,
+        ask: Ask,
+    ) -> Result<Reply> {
+        let ask = self.after_pending_writes(subject, ask).await?;
+        forward(&*self.node, request, &ask).await.map_err(|error| not_here(error, &*self.node))
     }
 
     fn get(&self, view: &View<N::Snapshot>, get: &Get) -> Result<Option<Item>> {

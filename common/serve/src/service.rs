@@ -17,11 +17,16 @@ const CONCURRENT_SCANS: usize = 4;
 pub struct Service<N> {
     pub node: Arc<N>,
     pub(crate) scans: Arc<Semaphore>,
+    /// One for each processor. More would finish no sooner, and would slow everything else.
+    pub(crate) searches: Arc<Semaphore>,
 }
 
 impl<N: Node> Service<N> {
     pub fn new(node: Arc<N>) -> Arc<Self> {
-        Arc::new(Self { node, scans: Arc::new(Semaphore::new(CONCURRENT_SCANS)) })
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let [scans, searches] =
+            [CONCURRENT_SCANS, processors].map(|turns| Arc::new(Semaphore::new(turns)));
+        Arc::new(Self { node, scans, searches })
     }
 
     pub(crate) fn ask(
@@ -53,6 +58,8 @@ impl<N: Node> Service<N> {
             | Request::Namespace(_)
             | Request::Namespaces
             | Request::Plugins => self.read(request, ask).await,
+            Request::Search(search) => self.search(search, ask).await,
+            Request::Indexes => self.index_statuses(ask).await,
             Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
             request => {
                 authorise(&request, &ask.caller, identity)?;

@@ -19,6 +19,7 @@ pub fn survey<S: Snapshot>(
     scopes: &Scopes,
     from: &Bytes,
 ) -> Result<Survey> {
+    let grant = &cut::with_metrics(grant, view.catalog());
     if cut::granted(scopes, grant).scopes.intersection(scopes) != *scopes {
         return Err(Error::unavailable("the edge's grant has just been narrowed; try again"));
     }
@@ -64,6 +65,7 @@ pub fn rows<S: Snapshot>(
     grant: &Grant,
     range: KeyRange,
 ) -> Result<(Vec<Row>, Bytes)> {
+    let grant = &cut::with_metrics(grant, view.catalog());
     let granted = cut::ranges(&cut::granted(&Scopes::all(), grant).scopes, view.catalog());
     if !granted.iter().any(|whole| whole.start <= range.start && range.end <= whole.end) {
         return Err(Error::denied("the edge's grant does not cover the rows that it asked for"));

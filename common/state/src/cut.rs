@@ -26,6 +26,15 @@ pub fn granted(wanted: &Scopes, grant: &Grant) -> Cut {
     Cut { scopes: wanted.intersection(&grant.read).union(&plugins), grant: grant.clone() }
 }
 
+/// An edge's grant, and the metrics that it needs in order to search what it may read.
+pub fn with_metrics(grant: &Grant, catalog: &Catalog) -> Grant {
+    let readable = catalog.namespaces.values().filter(|ns| grant.read.touches(&ns.name));
+    let metrics = readable.flat_map(|ns| &ns.vector_indexes).filter_map(|index| index.plugin());
+    let mut extended = grant.clone();
+    extended.call.extend(metrics.filter(|name| !grant.may_call(name)).map(String::from));
+    extended
+}
+
 /// Whether a key is one of users' data, and inside `scopes`.
 pub fn covers(scopes: &Scopes, key: &[u8]) -> bool {
     Table::SCOPED.iter().any(|table| table.holds(key))

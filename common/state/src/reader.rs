@@ -65,6 +65,11 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         Ok(stored.max(self.pending_tombstone_over(key)?))
     }
 
+    /// The keys in a range of items that have a pending write, whether or not it wins.
+    pub fn pending_keys(&self, items: crate::KeyRange) -> impl Iterator<Item = Bytes> {
+        self.pending.map(|pending| pending.keys(items, Direction::Forward)).into_iter().flatten()
+    }
+
     /// The latest timestamp among pending writes to a range of items.
     pub fn latest_pending(&self, items: crate::KeyRange) -> Option<Timestamp> {
         let pending = self.pending?;

@@ -10,9 +10,9 @@ use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::verify::{Survey, Verification};
 use foreshore_model::{
-    Call, CallResult, Decided, Error, Event, Get, Item, LargeValue, MemberStatus, Namespace,
-    OutboxEntry, Page, Position, Query, QueuedCall, ReadLevel, Receipt, Report, RequestId, Role,
-    Scopes, Status, Timestamp, UploadId, Watch, Write,
+    Call, CallResult, Decided, Error, Event, Found, Get, IndexStatus, Item, LargeValue,
+    MemberStatus, Namespace, OutboxEntry, Page, Position, Query, QueuedCall, ReadLevel, Receipt,
+    Report, RequestId, Role, Scopes, Search, Status, Timestamp, UploadId, Watch, Write,
 };
 use serde::{Deserialize, Serialize};
 
@@ -121,6 +121,10 @@ pub enum Request {
     Get(Get),
     /// Answered by [`Reply::Page`].
     Query(Box<Query>),
+    /// Answered by [`Reply::Found`].
+    Search(Box<Search>),
+    /// Asks how this node's indexes stand. Answered by [`Reply::Indexes`].
+    Indexes,
     /// Reads part of a large value. Answered by [`Reply::Chunk`].
     GetChunk(ChunkId),
     /// Answered by [`Reply::Receipt`].
@@ -269,6 +273,9 @@ pub enum Reply {
         position: Position,
     },
     Page(Page),
+    /// Items beyond a reply's worth come without their content.
+    Found(Found),
+    Indexes(Vec<IndexStatus>),
     /// None if the value has been replaced and its chunks freed.
     Chunk(Option<Bytes>),
     Receipt(Receipt),

@@ -100,6 +100,9 @@ fn replace(txn: &mut Txn<impl Snapshot>, name: &str, new: Option<Plugin>) -> Res
     if old == new.as_ref() {
         return Ok(());
     }
+    if new.as_ref().is_none_or(|new| new.kind != PluginKind::Metric) {
+        super::indexes::check_unused(&catalog, name)?;
+    }
     let is_user = |ns: &&Arc<Namespace>| ns.rules.policy.as_deref() == Some(name);
     let users: Vec<_> = catalog.namespaces.values().filter(is_user).collect();
     if let [user, ..] = users[..]

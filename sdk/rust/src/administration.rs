@@ -114,7 +114,7 @@ impl Db {
         self.request(Request::Inquiry(inquiry)).await
     }
 
-    async fn administer(&self, change: Admin) -> Result<Position> {
+    pub(crate) async fn administer(&self, change: Admin) -> Result<Position> {
         let request =
             Request::Admin { change: Box::new(change), request: self.new_request_id().await? };
         payload!(self.request(request).await?, Reply::Position(position) => position)

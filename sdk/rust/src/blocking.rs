@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
-    Call, CallResult, Error, Event, Item, Page, Position, Query, ReadLevel, Receipt, Result,
-    Status, Watch, Write,
+    Call, CallResult, Error, Event, Found, Item, Page, Position, Query, ReadLevel, Receipt, Result,
+    Search, Status, Watch, Write,
 };
 use futures::stream::{BoxStream, StreamExt};
 use tokio::runtime::{Builder, Runtime};
@@ -72,6 +72,10 @@ impl Db {
 
     pub fn scan(&self, query: Query) -> impl Iterator<Item = Result<Item>> + use<> {
         self.iterate(self.inner.scan(query))
+    }
+
+    pub fn search(&self, search: Search) -> Result<Found> {
+        self.run(async |db| db.search(search).await)
     }
 
     pub fn watch(&self, watch: Watch) -> Result<impl Iterator<Item = Result<Event>> + use<>> {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 #[cfg(feature = "edge")]
 use foreshore_edge::{Edge, EdgeOptions, LocalView};
 use foreshore_model::{
-    Call, CallResult, ErrorKind, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
+    Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
     RequestId, Result, Status, Write,
 };
 use foreshore_wire::{Client, Context, Profile, Reply, Request};
@@ -258,6 +258,15 @@ impl Db {
         Ok(RequestId::Generated { created, nonce: rand::random() })
     }
 
+    /// An embedded edge's host may have no runtime with timers.
+    pub(crate) async fn pause(&self, duration: Duration) {
+        match &self.shared.backend {
+            Backend::Remote(_) => tokio::time::sleep(duration).await,
+            #[cfg(feature = "edge")]
+            Backend::Embedded(edge) => edge.pause(duration).await,
+        }
+    }
+
     pub(crate) fn context(&self) -> Context {
         Context { level: self.level, seen: *self.shared.seen.lock(), via: Vec::new() }
     }
@@ -292,6 +301,7 @@ fn position_in(reply: &Reply) -> Option<Position> {
     match reply {
         Reply::Item { position, .. }
         | Reply::Page(Page { position, .. })
+        | Reply::Found(Found { position, .. })
         | Reply::Receipt(Receipt { position, .. })
         | Reply::Called(CallResult { position, .. })
         | Reply::Position(position) => Some(*position),

@@ -22,6 +22,7 @@ mod db;
 mod large;
 mod outbox;
 mod remote;
+mod search;
 mod watch;
 
 pub use bytes::Bytes;

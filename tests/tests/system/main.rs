@@ -5,4 +5,5 @@
 mod data;
 mod edges;
 mod plugins;
+mod search;
 mod spine;

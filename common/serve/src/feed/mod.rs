@@ -135,7 +135,7 @@ impl<N: Node> Feed<'_, N> {
                 "only an edge may follow the log, and {name:?} has role {role}"
             )));
         }
-        let mut cut = cut::granted(&self.wanted, &member.grant);
+        let mut cut = cut::granted(&self.wanted, &cut::with_metrics(&member.grant, view.catalog()));
         let named = match self.wanted == Scopes::all() {
             true => Scopes::default(),
             false => self.wanted.intersection(&cut.scopes),

@@ -2,27 +2,12 @@
 //! in `../shared/data`; without them these tests say so and check nothing.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::{Path, PathBuf};
 
 use foreshore::{Grant, Query};
-use foreshore_tests::Cli;
+use foreshore_tests::{Cli, real_file};
 use serde_json::{Value, json};
 
 use super::{cluster, items, scope, text};
-
-fn find(name: &str) -> Option<String> {
-    let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data");
-    let named = std::env::var_os("FORESHORE_DATA").map(PathBuf::from);
-    let path = named.as_ref().unwrap_or(&beside_checkout).join(name);
-    if !path.is_file() {
-        assert!(named.is_none(), "FORESHORE_DATA is set, and there is no {}", path.display());
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped: there is no {}", path.display()).ok();
-        return None;
-    }
-    Some(path.to_str().unwrap().into())
-}
 
 /// The rows as an independent reader has them.
 fn rows_of(path: &str) -> Vec<Value> {
@@ -36,7 +21,7 @@ fn count(cli: &Cli, ns: &str, filter: &str) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_airports_are_exported_identically_from_an_edge_with_the_core_down() {
-    let Some(file) = find("airports.csv") else { return };
+    let Some(file) = real_file("airports.csv") else { return };
     let mut cluster = cluster().await;
     let (mut edge, core) =
         (cluster.edge("edge", Grant::everything(), &[]).await, cluster.core.cli());
@@ -60,7 +45,7 @@ async fn the_airports_are_exported_identically_from_an_edge_with_the_core_down()
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_shops_read_back_equal_with_their_nested_fields() {
-    let Some(file) = find("bestbuy-stores.json") else { return };
+    let Some(file) = real_file("bestbuy-stores.json") else { return };
     let cluster = cluster().await;
     let cli = cluster.core.cli();
     cli.ok(&["import", "serial", &file, "--id", "id"]);
@@ -82,7 +67,7 @@ async fn the_shops_read_back_equal_with_their_nested_fields() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_questions_read_back_equal_with_their_line_breaks() {
-    let Some(file) = find("banking77-train.csv") else { return };
+    let Some(file) = real_file("banking77-train.csv") else { return };
     let cluster = cluster().await;
     let import = ["import", "serial", &file, "--id", "category", "--key", "text"];
     let tally = cluster.core.cli().json(&import).remove(0);

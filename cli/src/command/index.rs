@@ -1,0 +1,113 @@
+//! `index`.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+use foreshore::{IndexStatus, Metric, Result, VectorIndex};
+use indicatif::{ProgressBar, ProgressFinish};
+use serde_json::json;
+
+use crate::output;
+use crate::session::Session;
+use crate::table::Table;
+
+const WAIT_TIMEOUT: Duration = Duration::from_hours(24);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Index a namespace's vectors; each node builds it in the background
+    Create {
+        ns: String,
+        name: String,
+        /// How many components each vector has
+        #[arg(long, value_name = "N")]
+        dim: u32,
+        /// What distance means
+        #[arg(long, value_name = "cosine|dot|l2|plugin:NAME")]
+        metric: Metric,
+        /// Search by exact vectors alone, with no 8-bit codes
+        #[arg(long)]
+        unquantised: bool,
+    },
+    /// Show how the indexes stand on this node
+    List { ns: Option<String> },
+    /// Wait until this node has built an index, or all of a namespace's, or all
+    Wait { ns: Option<String>, name: Option<String> },
+    /// Remove an index; the items and their vectors stay
+    Drop { ns: String, name: String },
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    let db = session.connect().await?;
+    let (done, position, ns, name) = match command {
+        Command::List { ns } => {
+            let mut all = db.indexes().await?;
+            if let Some(ns) = ns {
+                db.namespace(&ns).await.map(|_| all.retain(|it| it.ns == ns))?;
+            }
+            return print(session, &all);
+        }
+        Command::Wait { ns, name } => return wait(session, ns, name).await,
+        Command::Create { ns, name, dim, metric, unquantised } => {
+            let index = VectorIndex::new(&name, dim, metric);
+            let index = if unquantised { index.unquantised() } else { index };
+            ("created", db.create_vector_index(&ns, index).await?, ns, name)
+        }
+        Command::Drop { ns, name } => ("dropped", db.drop_index(&ns, &name).await?, ns, name),
+    };
+    session.report(
+        format_args!("{done} index {name} of {ns}"),
+        json!({"ns": ns, "name": name, "position": position}),
+    )
+}
+
+async fn wait(session: &Session, ns: Option<String>, name: Option<String>) -> Result<()> {
+    let db = session.connect_patiently(WAIT_TIMEOUT).await?;
+    let mut namespaces = match ns {
+        Some(ns) => vec![ns],
+        None => db.indexes().await?.into_iter().map(|it| it.ns).collect(),
+    };
+    namespaces.dedup();
+    let (line, mut all) =
+        (ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear), Vec::new());
+    let show = |it: &IndexStatus| {
+        line.set_message(format!(
+            "{} {}: {} of {} built",
+            it.stage, it.index.name, it.built, it.items
+        ))
+    };
+    for ns in namespaces {
+        all.extend(db.wait_for_indexes(&ns, name.as_deref(), show).await?);
+    }
+    drop(line);
+    print(session, &all)
+}
+
+fn print(session: &Session, statuses: &[IndexStatus]) -> Result<()> {
+    let mut table =
+        Table::new(&["NAMESPACE", "NAME", "DIM", "METRIC", "STAGE", "ITEMS", "BUILT", "UNFIT"]);
+    for IndexStatus { ns, index, stage, items, built, unfit, problem } in statuses {
+        if session.json {
+            output::json(&json!({
+                "ns": ns,
+                "name": index.name,
+                "dim": index.dim,
+                "metric": index.metric,
+                "quantise": index.quantise,
+                "stage": stage,
+                "items": items,
+                "built": built,
+                "unfit": unfit,
+                "problem": problem,
+            }))?;
+            continue;
+        }
+        let cells: [&dyn ToString; 8] =
+            [ns, &index.name, &index.dim, &index.metric, stage, items, built, unfit];
+        table.push(cells.map(ToString::to_string));
+        if let Some(problem) = problem {
+            output::warn(format_args!("index {} of {ns}: {problem}", index.name));
+        }
+    }
+    table.print()
+}

@@ -1,0 +1,114 @@
+//! `search`.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use foreshore::item_json::{write_field, write_item};
+use foreshore::limits::{self, Limit};
+use foreshore::{Error, Filter, Format, Hit, Result, Scope, Search, Vector};
+use serde::Deserialize;
+
+use crate::flags::FreshnessFlags;
+use crate::session::Session;
+use crate::table::{Table, preview};
+use crate::{input, output};
+
+/// As text, a vector is a few times its size.
+const VECTORS: Limit = Limit {
+    what: "file of query vectors",
+    max: 4 * limits::BATCH_BYTES.max,
+    ..limits::BATCH_BYTES
+};
+
+#[derive(Args)]
+pub struct SearchArgs {
+    /// NS, or NS/ID-PREFIX; only as much of it as you may read is searched
+    scope: Scope,
+    /// A list of numbers, or several such lists; or @FILE, or - for stdin
+    #[arg(long, value_name = "JSON")]
+    vector: OsString,
+    /// Which index, if the namespace has several
+    #[arg(long, value_name = "NAME")]
+    index: Option<String>,
+    /// How many items to find
+    #[arg(long, value_name = "N", default_value_t = Search::DEFAULT_K)]
+    k: u32,
+    /// Only items whose values match
+    #[arg(long = "where", value_name = "FILTER")]
+    filter: Option<Filter>,
+    /// Measure every item, and so miss none
+    #[arg(long)]
+    exact: bool,
+    /// How many candidates to keep; more is slower, and misses fewer
+    #[arg(long, value_name = "N", default_value_t = Search::DEFAULT_EFFORT, conflicts_with = "exact")]
+    effort: u32,
+    /// Leave out values and vectors
+    #[arg(long, visible_alias = "ids-only")]
+    keys_only: bool,
+    #[command(flatten)]
+    freshness: FreshnessFlags,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list of numbers like [0.5, -1], or a list of such lists")]
+enum Queries {
+    One(Vec<f32>),
+    Many(Vec<Vec<f32>>),
+}
+
+/// One JSON value, or one to a line.
+fn parse(text: &str) -> Result<Vec<Vector>> {
+    let mut vectors = Vec::new();
+    for queries in serde_json::Deserializer::from_str(text).into_iter() {
+        match queries.map_err(|cause| Error::invalid(format!("--vector: {cause}")))? {
+            Queries::One(one) => vectors.push(one[..].into()),
+            Queries::Many(many) => vectors.extend(many.iter().map(|one| Vector::from(&one[..]))),
+        }
+    }
+    Ok(vectors)
+}
+
+pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
+    let ns = args.scope.ns().to_owned();
+    let mut search = Search::many(args.scope, parse(&input::text(&args.vector, VECTORS)?)?)
+        .k(args.k)
+        .effort(args.effort);
+    (search.index, search.filter) = (args.index, args.filter);
+    (search.exact, search.keys_only) = (args.exact, args.keys_only);
+    search.validate()?;
+    let db = args.freshness.apply(session.connect().await?);
+    let found = db.search(search).await?;
+    let is_many = found.hits.len() > 1;
+    let numbered = (1..)
+        .zip(&found.hits)
+        .flat_map(|(query, hits)| hits.iter().map(move |hit| (is_many.then_some(query), hit)));
+    if session.json {
+        let format = db.namespace(&ns).await?.format;
+        return output::write(
+            &numbered.flat_map(|(query, hit)| json_line(query, hit, format)).collect::<Vec<_>>(),
+        );
+    }
+    let columns = ["QUERY", "DISTANCE", "ID", "KEY", "VALUE"];
+    let mut table =
+        Table::new(&columns[usize::from(!is_many)..columns.len() - usize::from(args.keys_only)]);
+    for (query, Hit { item, distance }) in numbered {
+        let cells = [
+            distance.to_string().into(),
+            item.id.clone().into(),
+            item.key.to_vec(),
+            preview(&item.value),
+        ];
+        table.push(query.map(|query| query.to_string().into_bytes()).into_iter().chain(cells));
+    }
+    table.print()
+}
+
+fn json_line(query: Option<u32>, Hit { item, distance }: &Hit, format: Format) -> Vec<u8> {
+    let mut line = Vec::new();
+    write_item(&mut line, item, format);
+    line.pop();
+    write_field(&mut line, "distance", distance);
+    query.iter().for_each(|query| write_field(&mut line, "query", query));
+    line.extend(b"}\n");
+    line
+}

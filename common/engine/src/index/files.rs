@@ -1,0 +1,134 @@
+//! An index's folder: `N.points` and `N.graph` for each segment, and a manifest that lists them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_model::{Error, Position, Result, Scopes};
+use foreshore_vector::{Bits, Graph, Points, SectionWriter, Sections};
+use serde::{Deserialize, Serialize};
+
+use super::state::{Segment, State};
+
+const MANIFEST: &str = "manifest";
+
+/// The manifest's first section. Each segment's dead points follow, a section each.
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    position: Position,
+    held: Scopes,
+    segments: Vec<Listed>,
+    /// Their vectors are in the store.
+    head: Vec<Bytes>,
+    unfit: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Listed {
+    number: u64,
+    has_graph: bool,
+    must_shed: bool,
+}
+
+pub(super) struct Folder(pub PathBuf);
+
+/// Whatever cannot be removed now is tried again at the next start.
+pub(super) fn remove_all_but(dir: &Path, is_wanted: impl Fn(&str) -> bool) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        if !is_wanted(&entry.file_name().to_string_lossy()) {
+            fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path())).ok();
+        }
+    }
+}
+
+impl Folder {
+    pub fn points(&self, segment: u64) -> PathBuf {
+        self.0.join(format!("{segment}.points"))
+    }
+
+    pub fn graph(&self, segment: u64) -> PathBuf {
+        self.0.join(format!("{segment}.graph"))
+    }
+
+    fn failed(&self, cause: impl std::fmt::Display) -> Error {
+        Error::internal(format!("{}: {cause}", self.0.display()))
+    }
+
+    /// Puts into `state` what the folder has that is sound. Returns the keys of the head, unless
+    /// something is missing, so that the namespace must be gone through.
+    pub fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
+        fs::create_dir_all(&self.0).map_err(|cause| self.failed(cause))?;
+        let path = self.0.join(MANIFEST);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let Some(file) = sound(Sections::open(&path)) else { return Ok(None) };
+        let manifest = rmp_serde::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
+        let Some(Manifest { position, held, segments, head, unfit }) = sound(manifest) else {
+            return Ok(None);
+        };
+        (state.position, state.held, state.unfit) = (position, Arc::new(held), unfit);
+        for (section, &Listed { number, has_graph, must_shed }) in (1..).zip(&segments) {
+            let dim = state.spec.index.dim as usize;
+            let Some(points) = sound(Points::open(&self.points(number), dim)) else { continue };
+            // Without its graph it is a flat segment, and will be given one again.
+            let graph = has_graph.then(|| sound(Graph::open(&self.graph(number)))).flatten();
+            let dead = Bits(file.get(section).to_vec());
+            let (live, points) = (points.count() - dead.count(), Arc::new(points));
+            state.segments.push(Segment {
+                number,
+                points,
+                graph: graph.map(Arc::new),
+                dead: Arc::new(dead),
+                live,
+                must_shed,
+            });
+        }
+        Ok((state.segments.len() == segments.len()).then_some(head))
+    }
+
+    /// Writes the manifest, and removes the files of other segments than its own and `building`.
+    pub fn save(&self, state: &State, building: Option<u64>) -> Result<()> {
+        let listed = |it: &Segment| Listed {
+            number: it.number,
+            has_graph: it.graph.is_some(),
+            must_shed: it.must_shed,
+        };
+        let manifest = Manifest {
+            position: state.position,
+            held: Scopes::clone(&state.held),
+            segments: state.segments.iter().map(listed).collect(),
+            head: state.head.keys().cloned().collect(),
+            unfit: state.unfit,
+        };
+        let draft = self.0.join("manifest.new");
+        fs::remove_file(&draft).ok();
+        let mut out = SectionWriter::create(&draft)?;
+        out.section(&rmp_serde::to_vec_named(&manifest).expect("it is plain data"))?;
+        state.segments.iter().try_for_each(|segment| out.section(&segment.dead.0))?;
+        out.finish()?;
+        fs::rename(draft, self.0.join(MANIFEST)).map_err(|cause| self.failed(cause))?;
+        self.tidy(state, building);
+        Ok(())
+    }
+
+    pub fn tidy(&self, state: &State, building: Option<u64>) {
+        let wanted: Vec<_> = state.segments.iter().map(|it| it.number).chain(building).collect();
+        let number = |name: &str| name.split_once('.')?.0.parse().ok();
+        remove_all_but(&self.0, |name| {
+            name == MANIFEST || number(name).is_some_and(|it| wanted.contains(&it))
+        });
+    }
+
+    /// So that the next start goes through the namespace.
+    pub fn distrust(&self) {
+        fs::remove_file(self.0.join(MANIFEST)).ok();
+    }
+}
+
+fn sound<T>(opened: Result<T>) -> Option<T> {
+    opened
+        .inspect_err(|damage| tracing::warn!("part of an index will be made again: {damage}"))
+        .ok()
+}

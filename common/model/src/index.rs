@@ -1,0 +1,165 @@
+//! Vector indexes, as the catalog defines them and as a node reports on them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, Vector, limits};
+
+/// Sums of squares must stay within a 32-bit float, at either end.
+const LARGEST_COMPONENT: f32 = 1e15;
+const SMALLEST_LENGTH: f32 = 1e-15;
+
+/// What distance means. Less is nearer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub enum Metric {
+    /// One less the cosine of the angle.
+    Cosine,
+    /// The inner product, negated.
+    Dot,
+    /// Euclidean.
+    L2,
+    Plugin(String),
+}
+
+impl FromStr for Metric {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match (text, text.strip_prefix("plugin:")) {
+            (_, Some(name)) => {
+                limits::check_name("plugin", name).map(|()| Self::Plugin(name.into()))
+            }
+            ("cosine", _) => Ok(Self::Cosine),
+            ("dot", _) => Ok(Self::Dot),
+            ("l2", _) => Ok(Self::L2),
+            _ => Err(Error::invalid(format!(
+                "{text:?} is not a metric: use cosine, dot, l2 or plugin:NAME"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for Metric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cosine => f.write_str("cosine"),
+            Self::Dot => f.write_str("dot"),
+            Self::L2 => f.write_str("l2"),
+            Self::Plugin(name) => write!(f, "plugin:{name}"),
+        }
+    }
+}
+
+impl TryFrom<String> for Metric {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Metric> for String {
+    fn from(metric: Metric) -> Self {
+        metric.to_string()
+    }
+}
+
+/// An index of the vectors in one namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[must_use]
+pub struct VectorIndex {
+    pub name: String,
+    pub dim: u32,
+    pub metric: Metric,
+    /// Whether to look for candidates by 8-bit codes, where the metric and the data allow it.
+    pub quantise: bool,
+}
+
+impl VectorIndex {
+    pub fn new(name: impl Into<String>, dim: u32, metric: Metric) -> Self {
+        Self { name: name.into(), dim, metric, quantise: true }
+    }
+
+    pub fn unquantised(self) -> Self {
+        Self { quantise: false, ..self }
+    }
+
+    pub fn plugin(&self) -> Option<&str> {
+        if let Metric::Plugin(name) = &self.metric { Some(name) } else { None }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        limits::check_name("index", &self.name)?;
+        if self.dim == 0 {
+            return Err(Error::invalid("an index needs at least one dimension"));
+        }
+        limits::VECTOR.check(self.dim as usize)
+    }
+
+    /// Refuses a vector that has no place in this index.
+    pub fn check(&self, vector: &Vector) -> Result<()> {
+        let (name, len) = (&self.name, vector.components().len());
+        if len != self.dim as usize {
+            return Err(Error::invalid(format!(
+                "the vector has {len} dimensions, and index {name:?} has {}",
+                self.dim
+            )));
+        }
+        // Without their signs, the bits sort as the numbers do, with NaN above all.
+        let largest =
+            vector.components().map(|component| component.abs().to_bits()).max().unwrap_or(0);
+        if largest > LARGEST_COMPONENT.to_bits() {
+            return Err(Error::invalid(format!(
+                "index {name:?} takes only components between -1e15 and 1e15"
+            )));
+        }
+        if self.metric == Metric::Cosine && largest < SMALLEST_LENGTH.to_bits() {
+            return Err(Error::invalid(format!(
+                "the vector is zero, and so has no direction for index {name:?}, which uses cosine"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// How an index stands on one node. Searches are correct at every stage, and fast once it is ready.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IndexStatus {
+    pub ns: String,
+    pub index: VectorIndex,
+    pub stage: IndexStage,
+    /// The vectors that it has taken in.
+    pub items: u64,
+    /// How many of those it has linked into a graph, or has no need to.
+    pub built: u64,
+    /// Items from before the index whose vectors do not fit it. No search finds them.
+    pub unfit: u64,
+    /// Why it has failed, or else what is wrong with one of the unfit.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IndexStage {
+    /// Going through the namespace.
+    Reading,
+    Building,
+    Ready,
+    /// It will be tried again.
+    Failed,
+}
+
+impl fmt::Display for IndexStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Reading => "reading",
+            Self::Building => "building",
+            Self::Ready => "ready",
+            Self::Failed => "failed",
+        })
+    }
+}

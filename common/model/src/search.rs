@@ -1,0 +1,116 @@
+//! Asking for the items nearest to a vector.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Filter, Item, Position, Query, Result, Scope, Vector, limits};
+
+/// Finds the nearest items in as much of a scope as the caller may read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+#[must_use]
+pub struct Search {
+    pub scope: Scope,
+    /// Needed only if the namespace has several.
+    #[serde(default)]
+    pub index: Option<String>,
+    pub queries: Vec<Vector>,
+    pub k: u32,
+    #[serde(default)]
+    pub filter: Option<Filter>,
+    #[serde(default)]
+    pub exact: bool,
+    #[serde(default)]
+    pub effort: Option<u32>,
+    #[serde(default)]
+    pub keys_only: bool,
+}
+
+impl Search {
+    pub const DEFAULT_K: u32 = 10;
+    pub const DEFAULT_EFFORT: u32 = 64;
+
+    pub fn new(scope: Scope, vector: &[f32]) -> Self {
+        Self::many(scope, [vector.into()])
+    }
+
+    /// Several queries, all answered at one position.
+    pub fn many(scope: Scope, queries: impl IntoIterator<Item = Vector>) -> Self {
+        let queries = queries.into_iter().collect();
+        Self {
+            scope,
+            index: None,
+            queries,
+            k: Self::DEFAULT_K,
+            filter: None,
+            exact: false,
+            effort: None,
+            keys_only: false,
+        }
+    }
+
+    pub fn index(self, name: impl Into<String>) -> Self {
+        Self { index: Some(name.into()), ..self }
+    }
+
+    /// How many items to find. There are that many whenever that many match.
+    pub fn k(self, k: u32) -> Self {
+        Self { k, ..self }
+    }
+
+    pub fn filter(self, filter: Filter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    /// Measures every item, and so misses none.
+    pub fn exact(self) -> Self {
+        Self { exact: true, ..self }
+    }
+
+    /// How many candidates to keep while walking a graph. More is slower, and misses fewer.
+    pub fn effort(self, effort: u32) -> Self {
+        Self { effort: Some(effort), ..self }
+    }
+
+    /// Leaves out values and vectors, which saves reading each item.
+    pub fn keys_only(self) -> Self {
+        Self { keys_only: true, ..self }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        Query::scope(self.scope.clone()).validate()?;
+        if self.k == 0 || self.queries.is_empty() {
+            return Err(Error::invalid("a search needs a vector, and k of at least 1"));
+        }
+        limits::HITS.check(self.queries.len().saturating_mul(self.k as usize))?;
+        limits::EFFORT.check(self.effort.unwrap_or(0) as usize)?;
+        self.each_query(Vector::validate)
+    }
+
+    /// Names the query that fails `check`.
+    #[doc(hidden)]
+    pub fn each_query(&self, check: impl Fn(&Vector) -> Result<()>) -> Result<()> {
+        let named = |(number, query)| {
+            check(query).map_err(|error| match self.queries.len() {
+                1 => error.context("the query"),
+                _ => error.context(format_args!("query {number}")),
+            })
+        };
+        (1..).zip(&self.queries).try_for_each(named)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hit {
+    pub item: Item,
+    /// Exact, however the item was found.
+    pub distance: f32,
+}
+
+/// The answer to a [`Search`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub position: Position,
+    /// For each query, nearest first.
+    pub hits: Vec<Vec<Hit>>,
+}

@@ -1,0 +1,161 @@
+//! A navigable small-world graph, frozen into arrays.
+
+use std::path::Path;
+
+use foreshore_model::Result;
+
+use crate::codes::Codes;
+use crate::kernels::prefetch;
+use crate::metric::{from_sortable, sortable};
+use crate::{Bits, SectionWriter, Sections};
+
+pub(crate) const UPPER_DEGREE: usize = 16;
+pub(crate) const DEGREE: usize = 2 * UPPER_DEGREE;
+/// Fills the slots after a point's last link.
+pub(crate) const NO_LINK: u32 = u32::MAX;
+
+const CENTRE: usize = 0;
+const TERMS: usize = 1;
+const CODES: usize = 2;
+const ENTRY: usize = 3;
+const BOTTOM: usize = 4;
+/// From here on, the members and then the links of each upper layer, the highest first.
+const UPPER: usize = 5;
+
+/// One of the sparse layers that lead a search to the right part of the bottom one.
+#[derive(Default)]
+pub(crate) struct Layer {
+    /// Ascending.
+    pub members: Vec<u32>,
+    pub links: Vec<[u32; UPPER_DEGREE]>,
+}
+
+/// A point and its score, packed so that they sort by score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Scored(u64);
+
+impl Scored {
+    #[inline]
+    pub fn new(score: f32, point: u32) -> Self {
+        Self(u64::from(sortable(score)) << 32 | u64::from(point))
+    }
+
+    pub fn score(self) -> f32 {
+        from_sortable((self.0 >> 32) as u32)
+    }
+
+    #[inline]
+    pub fn point(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// Replaces its second argument with the score of each point in its first.
+pub(crate) trait Scorer: FnMut(&[u32], &mut Vec<f32>) -> Result<()> {}
+impl<F: FnMut(&[u32], &mut Vec<f32>) -> Result<()>> Scorer for F {}
+
+pub(crate) fn linked(slots: &[u32]) -> impl Iterator<Item = u32> {
+    slots.iter().copied().take_while(|link| *link != NO_LINK)
+}
+
+pub struct Graph(Sections);
+
+impl Graph {
+    /// Every point can be reached from `entry` in `bottom`. `upper` starts with the highest layer.
+    pub(crate) fn write(
+        path: &Path,
+        codes: Option<&Codes>,
+        entry: u32,
+        bottom: &[[u32; DEGREE]],
+        upper: &[Layer],
+    ) -> Result<Self> {
+        let mut out = SectionWriter::create(path)?;
+        out.section(codes.map_or(&[][..], |codes| &codes.centre))?;
+        out.section(codes.map_or(&[][..], |codes| &codes.terms))?;
+        out.section(codes.map_or(&[][..], |codes| &codes.codes))?;
+        out.section(&[entry])?;
+        out.section(bottom)?;
+        for layer in upper {
+            out.section(&layer.members)?;
+            out.section(&layer.links)?;
+        }
+        out.finish().map(Self)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        Sections::open(path).map(Self)
+    }
+
+    pub(crate) fn codes(&self) -> Option<Codes<'_>> {
+        let (centre, terms, codes) = (self.0.get(CENTRE), self.0.get(TERMS), self.0.get(CODES));
+        (!centre.is_empty()).then(|| Codes {
+            centre: centre.into(),
+            terms: terms.into(),
+            codes: codes.into(),
+        })
+    }
+
+    fn entry(&self) -> u32 {
+        self.0.get(ENTRY)[0]
+    }
+
+    /// Goes greedily down the upper layers, to a point near the query.
+    fn descend(&self, score: &mut impl Scorer) -> Result<u32> {
+        let (mut scores, mut batch, mut tried) = (Vec::new(), Vec::new(), vec![self.entry()]);
+        score(&tried, &mut scores)?;
+        let mut best = Scored::new(scores[0], self.entry());
+        for layer in (UPPER..self.0.count()).step_by(2) {
+            let (members, links) =
+                (self.0.get::<u32>(layer), self.0.get::<[u32; UPPER_DEGREE]>(layer + 1));
+            while let Ok(at) = members.binary_search(&best.point()) {
+                batch.clear();
+                batch.extend(linked(&links[at]).filter(|link| !tried.contains(link)));
+                tried.extend(&batch);
+                score(&batch, &mut scores)?;
+                let scored =
+                    scores.iter().zip(&batch).map(|(score, point)| Scored::new(*score, *point));
+                let Some(nearer) = scored.min().filter(|nearest| *nearest < best) else { break };
+                best = nearer;
+            }
+        }
+        Ok(best.point())
+    }
+
+    /// The best `breadth` points that a walk finds, best first.
+    pub(crate) fn walk(&self, breadth: usize, score: &mut impl Scorer) -> Result<Vec<Scored>> {
+        let links: &[[u32; DEGREE]] = self.0.get(BOTTOM);
+        let (mut seen, mut followed) =
+            (Bits::new(links.len() as u32), Bits::new(links.len() as u32));
+        // The entry as well, since it is from there that everything is sure to be reachable.
+        let mut batch = vec![self.descend(score)?, self.entry()];
+        batch.retain(|point| seen.insert(*point));
+        let (mut best, mut scores) = (Vec::<Scored>::with_capacity(breadth + 1), Vec::new());
+        // Every point before this place in `best` has had its links followed.
+        let mut next = 0;
+        loop {
+            score(&batch, &mut scores)?;
+            for found in scores.iter().zip(&batch).map(|(score, point)| Scored::new(*score, *point))
+            {
+                if best.get(breadth - 1).is_none_or(|worst| found < *worst) {
+                    let place = best.partition_point(|other| *other < found);
+                    best.insert(place, found);
+                    best.truncate(breadth);
+                    prefetch(&links[found.point() as usize]);
+                    next = next.min(place);
+                }
+            }
+            let Some(ahead) = best[next..].iter().position(|it| followed.insert(it.point())) else {
+                return Ok(best);
+            };
+            next += ahead;
+            // Without a branch, which no processor could predict.
+            let mut fresh = 0;
+            batch.resize(DEGREE, 0);
+            for link in linked(&links[best[next].point() as usize]) {
+                batch[fresh] = link;
+                fresh += usize::from(seen.insert(link));
+            }
+            batch.truncate(fresh);
+        }
+    }
+}

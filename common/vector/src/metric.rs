@@ -1,0 +1,106 @@
+//! Exact distances. Less is nearer.
+
+use std::sync::Arc;
+
+use foreshore_model::Result;
+
+use crate::kernels::{KERNELS, prefetch};
+
+/// How much is handed to a custom metric at a time.
+const BATCH_FLOATS: usize = 16 << 10;
+
+#[derive(Clone)]
+pub enum Metric {
+    /// One less the cosine.
+    Cosine,
+    /// The negated inner product.
+    Dot,
+    /// Euclidean.
+    L2,
+    Custom(Arc<dyn Custom>),
+}
+
+/// A metric from elsewhere. It need not be symmetric or positive.
+pub trait Custom: Send + Sync {
+    /// For one search by `caller`, or for one thread of a build.
+    fn start(&self, caller: &str) -> Result<Box<dyn Instance>>;
+}
+
+pub trait Instance {
+    /// Replaces `out` with the distance, never NaN, to each of `points`, which lie end to end.
+    fn distances(&mut self, query: &[f32], points: &[f32], out: &mut Vec<f32>) -> Result<()>;
+}
+
+/// A metric in use by one thread.
+pub struct Ruler {
+    pub(crate) metric: Metric,
+    instance: Option<Box<dyn Instance>>,
+    gathered: Vec<f32>,
+    answered: Vec<f32>,
+}
+
+impl Ruler {
+    pub fn new(metric: &Metric, caller: &str) -> Result<Self> {
+        let instance =
+            if let Metric::Custom(custom) = metric { Some(custom.start(caller)?) } else { None };
+        Ok(Self { metric: metric.clone(), instance, gathered: Vec::new(), answered: Vec::new() })
+    }
+
+    /// Replaces `out` with the distance from `query` to each of `points`.
+    pub fn measure<'a>(
+        &mut self,
+        query: &[f32],
+        points: impl Iterator<Item = &'a [f32]>,
+        out: &mut Vec<f32>,
+    ) -> Result<()> {
+        out.clear();
+        let mut points = points.peekable();
+        let Some(instance) = &mut self.instance else {
+            let query_norm = if let Metric::Cosine = self.metric { norm(query) } else { 1.0 };
+            while let Some(point) = points.next() {
+                points.peek().copied().map(prefetch);
+                out.push(self.metric.built_in(query, query_norm, point));
+            }
+            return Ok(());
+        };
+        while let Some(point) = points.next() {
+            let next = points.peek().copied().map(prefetch);
+            self.gathered.extend_from_slice(point);
+            if next.is_none() || self.gathered.len() >= BATCH_FLOATS {
+                let answer = instance.distances(query, &self.gathered, &mut self.answered);
+                self.gathered.clear();
+                answer.map(|()| out.extend(&self.answered))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn norm(vector: &[f32]) -> f32 {
+    (KERNELS.dot)(vector, vector).sqrt()
+}
+
+impl Metric {
+    fn built_in(&self, query: &[f32], query_norm: f32, point: &[f32]) -> f32 {
+        match self {
+            Self::Cosine => {
+                (1.0 - (KERNELS.dot)(query, point) / query_norm / norm(point)).clamp(0.0, 2.0)
+            }
+            // Subtracted, so that no distance is a negative zero.
+            Self::Dot => 0.0 - (KERNELS.dot)(query, point),
+            Self::L2 | Self::Custom(_) => (KERNELS.squared_distance)(query, point).sqrt(),
+        }
+    }
+}
+
+/// Bits that sort as the numbers do.
+#[inline]
+pub(crate) fn sortable(distance: f32) -> u32 {
+    let bits = distance.to_bits();
+    bits ^ ((bits as i32 >> 31) as u32 | 1 << 31)
+}
+
+#[inline]
+pub(crate) fn from_sortable(bits: u32) -> f32 {
+    f32::from_bits(bits ^ ((!bits as i32 >> 31) as u32 | 1 << 31))
+}
