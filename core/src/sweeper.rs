@@ -53,19 +53,20 @@ async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {
     sweep(node, "", purge, deadline).await.map(drop)
 }
 
-/// Has the plugins compiled before they are called, at the start and after each change to them.
+/// Has the plugins compiled before they are called, at the start and after each change to them. It
+/// also looks now and then, to let go of what was compiled for a deploy that was then refused.
 async fn keep_warm(node: &Arc<CoreNode>) {
     let mut warmed = None;
-    loop {
+    for tick in 0u64.. {
         let (view, warming) = (node.view(), node.clone());
         let deployed = Some(view.catalog().plugins.clone());
-        if deployed == warmed {
+        if deployed != warmed || tick % TICKS_PER_PURGE == 0 {
+            warmed = deployed;
+            tokio::task::spawn_blocking(move || warming.calls.plugins.warm(&view)).await.ok();
+        } else {
             drop(view);
-            sleep(TICK).await;
-            continue;
         }
-        warmed = deployed;
-        tokio::task::spawn_blocking(move || warming.calls.plugins.warm(&view)).await.ok();
+        sleep(TICK).await;
     }
 }
 

@@ -17,6 +17,7 @@ use crate::Plugins;
 use crate::check::not_json;
 
 const SUMMARY: Limit = Limit { what: "summary", unit: "items", max: 1000 };
+const SUMMARY_BYTES: Limit = Limit { what: "what a summary replaces", ..limits::BATCH_BYTES };
 /// What one step may change, give or take a decision. Other writes wait for it, so it is small.
 const STEP_ROWS: usize = 128;
 const STEP_BYTES: usize = 256 << 10;
@@ -211,6 +212,7 @@ impl<S: Snapshot> Look<S> {
                     let item = item?;
                     self.check_settled(&item)?;
                     bytes += item.value.len();
+                    SUMMARY_BYTES.check(bytes)?;
                 }
             }
         }

@@ -17,9 +17,9 @@ use self::summary::Summary;
 
 const SUMMARY_PREFIX: &str = "rollup/";
 
-/// How many items, or bytes of their keys, are gathered before they are handed over.
+/// How many items, or bytes of them, are gathered before they are handed over.
 const BATCH_ITEMS: usize = 128;
-const BATCH_BYTES: usize = 64 << 10;
+const BATCH_BYTES: u64 = 256 << 10;
 /// How many intervals one call folds, which bounds its memory. The next call goes on.
 const INTERVALS: usize = 100_000;
 
@@ -39,7 +39,7 @@ fn rollup(record: &Record, config: Config) -> Result<()> {
         let start = interval.start_of(item.timestamp);
         match start.saturating_add(interval.micros).saturating_add(wait) {
             ripe if ripe > now => record.look_again_at(ripe),
-            _ => folding.add(start, item.key, number)?,
+            _ => folding.add(start, item, number)?,
         }
     }
     folding.hand_over()
@@ -64,11 +64,11 @@ struct Folding<'a> {
 struct Batch {
     keys: BTreeMap<Timestamp, Vec<Vec<u8>>>,
     items: usize,
-    bytes: usize,
+    bytes: u64,
 }
 
 impl Folding<'_> {
-    fn add(&mut self, start: Timestamp, key: Vec<u8>, number: Number) -> Result<()> {
+    fn add(&mut self, start: Timestamp, item: Entry, number: Number) -> Result<()> {
         let (record, is_full) = (self.record, self.totals.len() >= INTERVALS);
         let mut summary = Summary::of(number);
         match self.totals.entry(start) {
@@ -91,8 +91,9 @@ impl Folding<'_> {
             }
         }
         let batch = &mut self.batch;
-        (batch.items, batch.bytes) = (batch.items + 1, batch.bytes + key.len());
-        batch.keys.entry(start).or_default().push(key);
+        (batch.items, batch.bytes) =
+            (batch.items + 1, batch.bytes + item.key.len() as u64 + item.size);
+        batch.keys.entry(start).or_default().push(item.key);
         if batch.items < BATCH_ITEMS && batch.bytes < BATCH_BYTES {
             Ok(())
         } else {

@@ -64,6 +64,7 @@ async fn a_new_plugin_of_each_kind_is_tested_built_and_deployed() {
         r#".ok_or(format!("only {held} left"))?"#,
         r#".expect("oversold")"#,
     );
+    edit(shop.join("src/lib.rs"), "functions!(", "functions!(config: Option<u32>; ");
     let cases = run(&shop, "foreshore plugin test .");
     cases.fails(1, "1 of 2 cases failed");
     assert!(String::from_utf8_lossy(&cases.stdout).contains("FAILED  an oversale"), "{cases:?}");
@@ -71,6 +72,7 @@ async fn a_new_plugin_of_each_kind_is_tested_built_and_deployed() {
     let oversale = cli.run(&["call", "shop", "sell", r#"{"sku":"tea","count":9}"#]);
     oversale.fails(1, "panicked at src/lib.rs:");
     oversale.fails(1, ": oversold");
+    cli.run(&[&deploy[..], &["--config", "[]"]].concat()).fails(2, "expected u32");
 
     let component = start_and_test(&cluster, "thin-out", "policy");
     cli.ok(&["plugin", "deploy", "thin-out", &component, "--config", r#"{"step":5}"#]);

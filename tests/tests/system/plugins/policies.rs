@@ -175,6 +175,20 @@ async fn a_record_may_hold_more_than_a_call_may_read_write_or_keep_in_memory() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn rollup_folds_a_field_of_more_heavy_items_than_one_summary_may_replace() {
+    let config = json!({"interval": "10ms", "after": "0s", "field": "n"});
+    let cluster = governed(Mode::Timestamp, "rollup", Some(config)).await;
+    let (db, heavy) = (&cluster.admin, json!({"n": 2, "photo": "x".repeat(900_000)}));
+    for key in 0..10 {
+        db.write(put("a", key, &heavy).timestamp(Timestamp::from_micros(key))).await.unwrap();
+    }
+    db.alter_namespace("n", vec![Rule::PurgeAfter(Some(HOUR))]).await.unwrap();
+    assert_eq!(db.compact("n").await.unwrap().skipped, []);
+    let summary = r#"a/rollup/10ms/1970-01-01T00:00:00Z={"count":10,"sum":20,"min":2,"max":2}"#;
+    assert_eq!(contents(db, "n").await, [summary]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn keep_latest_trims_a_record_that_is_written_without_pause() {
     let cluster = governed(Mode::Serial, "keep-latest", Some(json!({"count": 3}))).await;
     let (db, is_trimmed) = (&cluster.admin, AtomicBool::new(false));
