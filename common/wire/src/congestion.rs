@@ -1,9 +1,12 @@
-//! Congestion control: Cubic, with a way out for a connection's last packet.
+//! Congestion control: Cubic, told only of losses that mean congestion, and with a way out for a
+//! connection's last packet.
 //!
 //! quinn holds back the packet that closes a connection while data waits on a full congestion
 //! window, and a closed connection reads no acknowledgements that would free it. So a busy peer
 //! would never hear why it was cut off, and would wait out the idle timeout instead. Lifting the
 //! window at that moment lets the packet go.
+
+mod loss;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -13,6 +16,8 @@ use std::time::Instant;
 use quinn::Connection;
 use quinn::congestion::{Controller, ControllerFactory, CubicConfig};
 use quinn_proto::RttEstimator;
+
+use self::loss::LossJudge;
 
 /// quinn does not pace a window of this size.
 const UNLIMITED: u64 = 1 << 32;
@@ -32,7 +37,7 @@ impl Congestion {
 
 /// To be called just before closing `connection`.
 pub(crate) fn lift(connection: &Connection) {
-    if let Ok(controller) = connection.congestion_state().into_any().downcast::<Liftable>() {
+    if let Ok(controller) = connection.congestion_state().into_any().downcast::<Steering>() {
         controller.closing.store(true, Ordering::Relaxed);
     }
 }
@@ -40,18 +45,20 @@ pub(crate) fn lift(connection: &Connection) {
 impl ControllerFactory for Congestion {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let inner = Arc::new(CubicConfig::default()).build(now, mtu);
-        Box::new(Liftable { inner, closing: Arc::default(), all_closing: self.all_closing.clone() })
+        let (closing, all_closing) = (Arc::default(), self.all_closing.clone());
+        Box::new(Steering { inner, judge: LossJudge::default(), closing, all_closing })
     }
 }
 
-struct Liftable {
+struct Steering {
     inner: Box<dyn Controller>,
+    judge: LossJudge,
     /// Shared with clones, which are all that quinn hands out.
     closing: Arc<AtomicBool>,
     all_closing: Arc<AtomicBool>,
 }
 
-impl Controller for Liftable {
+impl Controller for Steering {
     fn window(&self) -> u64 {
         if self.closing.load(Ordering::Relaxed) || self.all_closing.load(Ordering::Relaxed) {
             return UNLIMITED;
@@ -68,6 +75,7 @@ impl Controller for Liftable {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
+        self.judge.delivered(bytes, rtt.get(), rtt.min());
         self.inner.on_ack(now, sent, bytes, idle, rtt);
     }
 
@@ -76,7 +84,10 @@ impl Controller for Liftable {
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
-        self.inner.on_congestion_event(now, sent, persistent, lost);
+        // With nothing lost, a router has said outright that it is congested.
+        if self.judge.is_congestion(lost, self.inner.window()) || persistent || lost == 0 {
+            self.inner.on_congestion_event(now, sent, persistent, lost);
+        }
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
@@ -85,7 +96,12 @@ impl Controller for Liftable {
 
     fn clone_box(&self) -> Box<dyn Controller> {
         let (closing, all_closing) = (self.closing.clone(), self.all_closing.clone());
-        Box::new(Self { inner: self.inner.clone_box(), closing, all_closing })
+        Box::new(Self {
+            inner: self.inner.clone_box(),
+            judge: self.judge.clone(),
+            closing,
+            all_closing,
+        })
     }
 
     fn into_any(self: Box<Self>) -> Box<dyn Any> {
