@@ -2,6 +2,7 @@
 //!
 //! Results go to stdout and everything else to stderr. The exit code follows the kind of error.
 
+mod allocator;
 mod authoring;
 mod command;
 mod config;
@@ -21,9 +22,6 @@ use tokio::runtime::Builder;
 
 use crate::grammar::Invocation;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
     match grammar::parse(std::env::args_os().collect()).and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
@@ -42,6 +40,9 @@ fn run(Invocation { command, session }: Invocation) -> Result<()> {
         .enable_all()
         .build()
         .map_err(|cause| Error::internal(format!("cannot start the async runtime: {cause}")))?;
+    if command.serves() {
+        runtime.spawn(allocator::give_back_freed_memory());
+    }
     let result = runtime.block_on(async move {
         let result = command.run(&session).await;
         session.close().await;
