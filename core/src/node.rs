@@ -217,21 +217,28 @@ impl Node for CoreNode {
     }
 
     async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+        // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
             Request::Write(write) => Reply::Receipt(self.write(write, ask).await?),
-            Request::Deliver(deliveries) => Reply::Delivered(self.deliver(deliveries, ask).await?),
+            Request::Deliver(deliveries) => {
+                Reply::Delivered(Box::pin(self.deliver(deliveries, ask)).await?)
+            }
             Request::PutChunk { chunk, bytes } => {
-                Reply::Position(self.put_chunk(chunk, bytes, ask).await?)
+                Reply::Position(Box::pin(self.put_chunk(chunk, bytes, ask)).await?)
             }
             Request::Seal { ns, id, value } => {
-                Reply::Position(self.seal(ns, id, value, ask).await?)
+                Reply::Position(Box::pin(self.seal(ns, id, value, ask)).await?)
             }
             Request::Call(call) => Reply::Called(self.call(call, ask).await?),
             Request::Admin { change, request } => {
-                Reply::Position(self.administer(*change, request, ask).await?)
+                Reply::Position(Box::pin(self.administer(*change, request, ask)).await?)
             }
-            Request::Invite(invite) => Reply::Ticket(self.invite(*invite, ask).await?.to_string()),
-            Request::Inquiry(inquiry) => Reply::Finding(self.inquire(inquiry, ask).await?),
+            Request::Invite(invite) => {
+                Reply::Ticket(Box::pin(self.invite(*invite, ask)).await?.to_string())
+            }
+            Request::Inquiry(inquiry) => {
+                Reply::Finding(Box::pin(self.inquire(inquiry, ask)).await?)
+            }
             Request::Members => Reply::Members(self.member_statuses()),
             Request::Report(report) => {
                 self.take_report(&ask.caller.member.name, report);

@@ -37,7 +37,8 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(task));
+        // Boxed first, or each wrapper on the way to the runtime would copy all of its state.
+        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(task)));
     }
 }
 

@@ -58,13 +58,14 @@ impl<N: Node> Service<N> {
             | Request::Namespace(_)
             | Request::Namespaces
             | Request::Plugins => self.read(request, ask).await,
-            Request::Search(search) => self.search(search, ask).await,
-            Request::Indexes => self.index_statuses(ask).await,
+            // Boxed, or every request would move futures of their size.
+            Request::Search(search) => Box::pin(self.search(search, ask)).await,
+            Request::Indexes => Box::pin(self.index_statuses(ask)).await,
             Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
             request => {
                 authorise(&request, &ask.caller, identity)?;
-                if matches!(&request, Request::Call(call) if !call.queue) {
-                    self.freshen_for_call(&mut ask).await?;
+                if matches!(&request, Request::Call(call) if !call.queue && !self.node.is_core()) {
+                    Box::pin(self.freshen_for_call(&mut ask)).await?;
                 }
                 self.node.handle(request, ask).await
             }
@@ -74,7 +75,7 @@ impl<N: Node> Service<N> {
     /// An edge may answer a call that only reads, if it is as fresh as a read would have to be.
     /// Otherwise the call is marked as the core's.
     async fn freshen_for_call(&self, ask: &mut Ask) -> Result<()> {
-        let is_for_core = self.node.is_core() || ask.context.level == Some(ReadLevel::Latest);
+        let is_for_core = ask.context.level == Some(ReadLevel::Latest);
         if !is_for_core && self.fresh_view(None, ask).await?.is_none() {
             ask.context.level = Some(ReadLevel::Latest);
         }

@@ -192,7 +192,11 @@ fn expected_reply_bytes(request: &Request) -> usize {
     match request {
         Request::GetChunk(_) => limits::CHUNK.max,
         Request::Query(query) if query.limit.is_none_or(|items| items > 100) => limits::PAGE_BYTES,
-        Request::Query(_) | Request::Get(_) | Request::Call(_) => 32 << 10,
+        Request::Search(search) if search.queries.len().saturating_mul(search.k as usize) > 100 => {
+            limits::PAGE_BYTES
+        }
+        Request::Survey { .. } | Request::Rows(_) => limits::CHUNK.max,
+        Request::Query(_) | Request::Get(_) | Request::Call(_) | Request::Search(_) => 32 << 10,
         _ => 0,
     }
 }
@@ -201,6 +205,7 @@ fn reply_bytes(reply: &Reply) -> usize {
     match reply {
         Reply::Item { item, .. } => item.as_ref().map_or(0, Item::weight),
         Reply::Page(page) => page.items.iter().map(Item::weight).sum(),
+        Reply::Found(found) => found.hits.iter().flatten().map(|hit| hit.item.weight()).sum(),
         Reply::Called(result) => result.value.len(),
         _ => 0,
     }
