@@ -19,7 +19,7 @@ use crate::{Bits, Graph, Metric, Points, Ruler, reach};
 /// How many candidates are weighed for each point's links. A few dimensions need only the least.
 const BREADTH_PER_DIMENSION: usize = 4;
 const LEAST_BREADTH: usize = 48;
-const MOST_BREADTH: usize = 200;
+const MOST_BREADTH: usize = 112;
 /// Who a metric is measuring for during a build. No member has such a name.
 const BUILDER: &str = "$index";
 const MAX_LAYERS: usize = 16;
