@@ -68,6 +68,19 @@ use_interpreters() {
     export PATH=$cache/interpreters/bin:$PATH
 }
 
+# The search benchmarks' corpora and peers. PostgreSQL is only to be had through conda.
+use_search_peers() {
+    local python=$cache/search-peers
+    use_interpreters
+    if ! cmp -s tests/peers/requirements.txt "$python/requirements.txt"; then
+        python3 -m venv --clear "$python"
+        "$python/bin/pip" install --quiet -r tests/peers/requirements.txt
+        cp tests/peers/requirements.txt "$python"
+    fi
+    if [ -n "$conda" ]; then conda_env postgres postgresql pgvector; fi
+    export FORESHORE_PEERS_PYTHON=$python/bin/python FORESHORE_CORPORA=$cache/corpora PATH=$cache/postgres/bin:$PATH
+}
+
 guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/guests/Cargo.toml "${@:2}"; }
 
 command=${1:-}
@@ -91,6 +104,7 @@ test)
 bench)
     build release release plugins/guests/probe
     if [ -n "$conda" ]; then conda_env peers valkey-server; fi
+    case ${*/--quick/} in "" | *search*) use_search_peers ;; esac
     PATH=$PATH:$cache/peers/bin exec "$target/release/bench" "$@"
     ;;
 lint)
@@ -103,6 +117,10 @@ lint)
     PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components
     use_interpreters
     examples/build-components --lint "$cache/tools"
+    linters=$cache/tools/python-linters/bin
+    "$linters/ruff" format --no-cache --line-length 100 --check tests/peers
+    "$linters/ruff" check --no-cache tests/peers
+    "$linters/mypy" --strict --ignore-missing-imports --no-warn-return-any --cache-dir /dev/null tests/peers
     ;;
 env) exec "$@" ;;
 esac

@@ -1,0 +1,77 @@
+//! The benchmarks, a file each.
+
+mod copy;
+mod copy_memory;
+mod counter;
+mod durable_put;
+mod embedded_get;
+mod fleet;
+mod idle_edge;
+mod import_memory;
+mod lag;
+mod long_copy;
+mod overload;
+mod partial_edge;
+mod pipelined_get;
+mod policy_sweep;
+mod record_delete;
+mod recovery;
+mod relay;
+mod search;
+mod search_plugin;
+mod search_scale;
+mod spinning_plugin;
+mod stalled_edge;
+
+use futures::future::LocalBoxFuture;
+
+use self::search::{search_fashion, search_wordnet};
+use crate::report::Bench;
+
+pub struct Benchmark {
+    module: &'static str,
+    pub about: &'static str,
+    pub run: fn(&Bench) -> LocalBoxFuture<'_, ()>,
+}
+
+impl Benchmark {
+    pub fn name(&self) -> String {
+        self.module.replace('_', "-")
+    }
+}
+
+macro_rules! benchmarks {
+    ($($module:ident: $about:literal,)*) => {
+        &[$(Benchmark {
+            module: stringify!($module),
+            about: $about,
+            run: |bench| Box::pin($module::run(bench)),
+        }),*]
+    };
+}
+
+pub const ALL: &[Benchmark] = benchmarks! {
+    embedded_get: "warm random reads of an embedded edge, on one thread",
+    pipelined_get: "random reads over one connection",
+    durable_put: "puts over one connection, each acknowledged once it is synced",
+    lag: "from sending a put to the core until an edge's watcher hears of it",
+    record_delete: "how soon the delete of a whole record is acknowledged",
+    import_memory: "the peak heap of `foreshore import`",
+    overload: "a core under ten times the load that saturates it",
+    copy: "a new edge's first copy, on loopback",
+    long_copy: "a first copy over 100 Mbit/s with a 230 ms round trip",
+    copy_memory: "an edge's peak heap during its first copy",
+    idle_edge: "the resident memory of an edge daemon with nothing to do",
+    partial_edge: "the bytes sent to an edge that follows 1% of the data",
+    relay: "the core's traffic for ten edges behind a relay",
+    recovery: "how soon an edge is fed again, at worst of three tries",
+    stalled_edge: "an edge's lag while another is frozen",
+    fleet: "many edges on one core",
+    counter: "the plugin call `counter.add` on spread keys, each synced",
+    spinning_plugin: "ordinary puts while another caller's function spins",
+    policy_sweep: "ordinary puts while a compaction policy sweeps",
+    search_fashion: "the ten nearest of 60,000 Fashion-MNIST images, by Euclidean distance",
+    search_wordnet: "the ten nearest of 50,000 embedded WordNet glosses, by cosine",
+    search_plugin: "a plugin metric on 20,000 embedded glosses",
+    search_scale: "an index of 500,000 vectors",
+};

@@ -1,0 +1,42 @@
+//! Edge daemons that read everything they follow, and links that count their bytes.
+
+use std::time::Duration;
+
+use foreshore::Db;
+use foreshore_tests::{Cluster, Conditions, Process, Proxy, grant};
+
+/// Half of a 230 ms round trip.
+pub const LONG_DELAY: Duration = Duration::from_millis(115);
+const LONGEST_COPY: Duration = Duration::from_mins(20);
+
+pub struct Edge {
+    pub process: Process,
+    ready: tokio::sync::OnceCell<Db>,
+}
+
+impl Edge {
+    /// Does not wait for its copy.
+    pub async fn start(cluster: &Cluster, name: &str, args: &[&str]) -> Self {
+        Self { process: cluster.edge(name, grant("*", ""), args).await, ready: Default::default() }
+    }
+
+    /// One that reaches the core only through a link of its own.
+    pub async fn behind(
+        cluster: &Cluster,
+        name: &str,
+        conditions: Conditions,
+        args: &[&str],
+    ) -> (Self, Proxy) {
+        let link = Proxy::start(cluster.core.address, conditions);
+        let upstream = link.address().to_string();
+        (Self::start(cluster, name, &[&["--upstream", &upstream], args].concat()).await, link)
+    }
+
+    /// Waits until it has all that the core has now.
+    pub async fn synced(&self) -> &Db {
+        let connect = async || self.process.db().await.with_timeout(LONGEST_COPY);
+        let db = self.ready.get_or_init(connect).await;
+        db.sync().await.expect("the edge syncs");
+        db
+    }
+}
