@@ -50,6 +50,16 @@ impl Header {
         let likeliest = trials.iter().max_by_key(|trial| trial.usual(0, Cells::width));
         let likeliest = likeliest.expect("there is a delimiter to try");
         if !options.columns.is_empty() {
+            let fits = |trial: &&Trial| trial.usual(0, Cells::width) == options.columns.len();
+            let fitting: Vec<_> = trials.iter().filter(fits).collect();
+            if let ([.., one, other], 2..) = (&fitting[..], options.columns.len()) {
+                let [one, other] = [one, other].map(|it| char::from(it.dialect.delimiter));
+                return Err(Error::invalid(format!(
+                    "the rows have as many cells as --columns names when split at {other:?}, and \
+                     also at {one:?}; say which with --delimiter"
+                )));
+            }
+            let likeliest = fitting.last().unwrap_or(&likeliest);
             return Ok(Self::new(likeliest, 0, options.columns.clone(), options));
         }
 

@@ -179,6 +179,12 @@ fn every_column_gets_a_name_of_its_own() {
 }
 
 #[test]
+fn without_a_header_the_columns_settle_the_delimiter_or_the_user_is_asked() {
+    assert_refused("A;1,5\nB;2,5\n", "--id a --columns a,b", "--delimiter");
+    assert_eq!(values("A;1,5,0\n", "--id a --columns a,b"), [r#"{"a":"A","b":"1,5,0"}"#]);
+}
+
+#[test]
 fn a_wrong_column_name_is_answered_with_the_right_ones() {
     for flags in ["", "--id code", "--id sku --key code", "--id sku --delete-when code = 1"] {
         assert_refused(format!("Title\n{CLEAN}"), flags, r#""sku", "shop name", "price""#);
