@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use foreshore_engine::index::Indexes;
-use foreshore_engine::{Txn, check_upload};
+use foreshore_engine::{Txn, check_upload, free_bytes};
 use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::codec::Encode;
 use foreshore_model::units::format_size;
@@ -14,7 +14,7 @@ use foreshore_model::{
     Error, LargeValue, Op, Position, Priority, Receipt, Result, Role, Scopes, Status, Timestamp,
     Write,
 };
-use foreshore_serve::{Ask, Lane, Node, Presence, blocking, free_bytes, survey};
+use foreshore_serve::{Ask, Lane, Node, Presence, blocking, survey};
 use foreshore_state::{Entry, KeyRange, Retention, Snapshot, View};
 use foreshore_wire::{Authority, ChunkId, Client, Enrol, Enrolled, Reply, Request};
 use tokio::sync::watch;
@@ -60,6 +60,7 @@ impl CoreNode {
         let node = Arc::new(Self {
             indexes: Indexes::new(
                 &options.dir,
+                options.disk_reserve,
                 Box::new(move |view, it| plugins.custom_metric(view, it)),
             ),
             inbox: Inbox::start(consensus.clone())?,

@@ -8,10 +8,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_engine::free_bytes;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Scopes, Timestamp};
-use foreshore_serve::free_bytes;
 use foreshore_wire::{Context, Reply, Request, Session, Subscription};
 use tokio::time::{Instant, sleep};
 

@@ -12,7 +12,8 @@ use crate::node::EdgeNode;
 use crate::store::EdgeSnapshot;
 
 /// An embedded edge at one moment, its pending writes included. Reads are plain calls that touch no
-/// network and take no lock. Keep it briefly: while it lives, the file cannot reuse its pages.
+/// network and never wait for a writer. Keep it briefly: while it lives, the file cannot reuse
+/// its pages.
 #[derive(Clone)]
 pub struct LocalView {
     view: Arc<View<EdgeSnapshot>>,
@@ -60,7 +61,7 @@ impl LocalView {
         let ns = self.view.catalog().namespace(search.scope.ns())?;
         let searching = Searching::new(&self.view, search, scopes, self.now, None)?;
         let (mut found, reader) = (
-            searching.run(&self.indexes, &self.shelf, &own.name, usize::MAX)?,
+            searching.run(&self.indexes, &self.shelf, own, usize::MAX)?,
             self.view.reader(self.now),
         );
         found.hits.iter_mut().flatten().try_for_each(|hit| reader.load(ns, &mut hit.item))?;

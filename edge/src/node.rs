@@ -33,6 +33,9 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 /// An edge that has had no heartbeat for this long is falling behind as the clock goes.
 const SILENCE: Duration = Duration::from_secs(3);
 
+/// What indexes leave free, for the log and the outbox.
+const DISK_RESERVE: u64 = 64 << 20;
+
 pub(crate) struct EdgeNode {
     pub dir: PathBuf,
     pub client: Client,
@@ -69,7 +72,11 @@ impl EdgeNode {
         let functions = Functions::new(&options.dir);
         let metrics = functions.clone();
         let node = Self {
-            indexes: Indexes::new(&options.dir, Box::new(move |view, it| metrics.metric(view, it))),
+            indexes: Indexes::new(
+                &options.dir,
+                DISK_RESERVE,
+                Box::new(move |view, it| metrics.metric(view, it)),
+            ),
             writer: blocking(move || WriterHandle::start(&for_writer, writers_clock, folder))
                 .await?,
             dir: options.dir.clone(),

@@ -25,11 +25,19 @@ type EdgeView = View<EdgeSnapshot>;
 /// The core's summary of a range, and the edge's, which is not the same.
 type Mismatch = (Summary, Summary);
 
+/// Tells the indexes, when dropped, that rows have changed with no commit.
+struct Reread<'a>(&'a EdgeNode);
+
+impl Drop for Reread<'_> {
+    fn drop(&mut self) {
+        self.0.indexes().reread();
+    }
+}
+
 impl EdgeNode {
     pub async fn verify(&self, repair: bool, deadline: Instant) -> Result<Verification> {
         let mut found = self.compare(repair, deadline).await?;
         if repair && !found.differences.is_empty() {
-            self.indexes().reread();
             found.repaired = self.compare(false, deadline).await?.differences.is_empty();
         }
         Ok(found)
@@ -79,6 +87,9 @@ impl EdgeNode {
                 };
             self.view_at(position, held, deadline).await?;
             let start = std::mem::replace(&mut range.start, until.clone());
+            // Before, in case of a crash, and after, however this request ends.
+            self.indexes().reread();
+            let _after = Reread(self);
             self.writer.mend(held.clone(), position, start..until, rows).await?;
         }
         Ok(())

@@ -5,6 +5,7 @@
 
 mod check;
 mod chore;
+mod disk;
 #[cfg(feature = "plugins")]
 mod function;
 pub mod index;
@@ -20,6 +21,7 @@ mod upload;
 mod watch;
 mod write;
 
+pub use disk::free_bytes;
 #[cfg(feature = "plugins")]
 pub use function::{Rehearsal, Run};
 pub use once::{Once, Remembered};

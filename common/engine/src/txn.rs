@@ -26,7 +26,12 @@ pub struct Txn<S> {
     time: Timestamp,
     /// How much of the rows that were replaced has been offered to watchers.
     previous_bytes: usize,
+    /// At least what the effects take when encoded.
+    pub(crate) bytes: usize,
 }
+
+/// The tag and the lengths of an encoded effect.
+const EFFECT_FRAMING: usize = 16;
 
 /// Whether watchers hear of a change to an item.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +51,16 @@ impl<S: Snapshot> Txn<S> {
         time: Timestamp,
     ) -> Self {
         let rows = Layered { layer: Overlay::new(), base: snapshot };
-        Self { rows, catalog, effects: Vec::new(), after, position, time, previous_bytes: 0 }
+        Self {
+            rows,
+            catalog,
+            effects: Vec::new(),
+            after,
+            position,
+            time,
+            previous_bytes: 0,
+            bytes: 0,
+        }
     }
 
     /// The commit, unless nothing was changed, and the catalog after it.
@@ -104,6 +118,7 @@ impl<S: Snapshot> Txn<S> {
             }
             self.rows.layer.insert(key.clone(), row.clone());
         }
+        self.bytes += EFFECT_FRAMING + effect.weight();
         self.effects.push(effect);
         Ok(())
     }

@@ -12,7 +12,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
     Condition, DeleteRange, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt,
-    Result, Timestamp, Value, Version, Write,
+    Result, Timestamp, Value, Version, Write, limits,
 };
 use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
 
@@ -80,6 +80,7 @@ impl<S: Snapshot> Txn<S> {
                     self.merge(ns, op, stamp, op.timestamp().or(queued.then_some(stamp)))
                 }
             });
+            limits::COMMIT.check(self.bytes)?;
             outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))
         };
         write.ops.iter().zip(stamps).enumerate().map(evaluate).collect()

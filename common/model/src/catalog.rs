@@ -1,5 +1,6 @@
 //! The entries of the catalog, other than namespaces. They are stored as JSON and travel in the log.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,12 @@ pub struct Member {
 }
 
 impl Member {
+    /// Changes when the name is given out again, or its grant is changed. What a plugin has kept in
+    /// memory under one clearance must not reach another.
+    pub fn clearance(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.grant))
+    }
+
     pub fn is_ephemeral(&self) -> bool {
         self.lapses_after.is_some()
     }

@@ -38,7 +38,7 @@ impl fmt::Display for Role {
 }
 
 /// What a member may read, write and call. Writing does not imply reading.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Grant {
     pub read: Scopes,

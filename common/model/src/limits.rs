@@ -46,6 +46,8 @@ limits! {
     BATCH_OPS = ("batch", 10_000, "operations");
     /// Values sent in chunks do not count.
     BATCH_BYTES = ("batch size", 8 * MIB, "bytes");
+    /// Keeps a commit within one message of a feed, however many tombstones it splits.
+    COMMIT = ("all that one write changes", 24 * MIB, "bytes");
     REQUEST = ("request", 12 * MIB, "bytes");
     KEYS = ("list of keys in a read", 10_000, "keys");
     FILTER = ("filter", 64 * KIB, "bytes");

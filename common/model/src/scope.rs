@@ -90,7 +90,7 @@ impl fmt::Display for Scope {
 }
 
 /// A set of scopes, sorted and with none inside another, so that equal sets compare equal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(from = "Vec<Scope>")]
 pub struct Scopes(Vec<Scope>);
 

@@ -78,13 +78,13 @@ impl Gate {
         }
     }
 
-    /// Exchanges `admitted` for at least `bytes`. It lets go first, since waiting while holding
-    /// could deadlock.
+    /// Exchanges `admitted` for at least `bytes`. A place in the allowance is kept meanwhile, so
+    /// that no further request takes it. Waiting while holding part of the pool could deadlock.
     pub async fn grow(&self, admitted: Admitted, bytes: usize) -> Admitted {
         if bytes.min(self.largest) <= admitted.connection.num_permits() {
             return admitted;
         }
-        drop(admitted);
+        let _kept = admitted.pool.is_none().then_some(admitted);
         self.admit(bytes).await
     }
 }
@@ -103,6 +103,17 @@ mod tests {
 
     fn flood(gate: &Gate) -> Vec<Admitted> {
         std::iter::from_fn(|| gate.admit(OVERHEAD).now_or_never()).collect()
+    }
+
+    #[test]
+    fn a_reply_that_waits_for_room_lets_no_further_request_in() {
+        let gate = Pool::new(1 << 20).gate();
+        let mut admitted = flood(&gate);
+        let mut waiting = Box::pin(gate.grow(admitted.remove(0), 1 << 20));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        assert_eq!(flood(&gate).len(), 0);
+        drop(admitted);
+        assert!(waiting.now_or_never().is_some());
     }
 
     #[test]

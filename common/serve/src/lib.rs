@@ -5,7 +5,6 @@
 
 mod admission;
 mod caller;
-mod disk;
 mod feed;
 mod indexer;
 mod node;
@@ -20,7 +19,6 @@ mod turns;
 mod watch;
 
 pub use caller::{Caller, Identity};
-pub use disk::free_bytes;
 pub use indexer::keep_indexed;
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;

@@ -31,7 +31,7 @@ impl<N: Node> Service<N> {
             let found = Searching::new(&view, &search, scopes, now, deadline)?.run(
                 &indexes,
                 &shelf,
-                &ask.caller.member.name,
+                &ask.caller.member,
                 CONTENT_BYTES,
             )?;
             let bytes: usize = found.hits.iter().flatten().map(|hit| hit.item.weight()).sum();

@@ -169,10 +169,9 @@ impl<N: Node> Acceptor<N> {
             },
             (None, Some(peer)) => match self.identify(Identity::of(peer, node.member())).await {
                 Ok(identity) => {
-                    return Ok(Some((
-                        identity,
-                        handshake.welcome(node.member().role, node.now()).await?,
-                    )));
+                    // Request ids are judged by commit time, which a clock set back leaves ahead.
+                    let now = node.now().max(node.view().replica.time);
+                    return Ok(Some((identity, handshake.welcome(node.member().role, now).await?)));
                 }
                 Err(error) => error,
             },

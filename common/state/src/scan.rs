@@ -51,13 +51,26 @@ impl<S: Snapshot> Reader<'_, S> {
     }
 
     /// The item rows of the records that a query reads.
-    pub fn bounds(&self, query: &Query) -> Result<KeyRange> {
+    fn bounds(&self, query: &Query) -> Result<KeyRange> {
         let (ns, prefix) = (self.catalog.namespace(query.scope.ns())?, query.scope.prefix());
         Ok(if query.one_record {
             keys::items(ns, prefix, &[], None)
         } else {
             keys::scope(Table::Item, ns, prefix)
         })
+    }
+
+    /// The item rows in which a change could have made `page` another.
+    pub fn behind(&self, query: &Query, page: &Page) -> Result<KeyRange> {
+        let mut range = self.bounds(query)?;
+        if query.one_record {
+            let ns = self.catalog.namespace(query.scope.ns())?;
+            range = keys::items(ns, query.scope.prefix(), &query.from, query.to.as_deref());
+        }
+        let bound = |token: &Option<PageToken>| token.as_ref().map(|token| token.0.slice(1..));
+        let (began, ended) = (bound(&query.resume), bound(&page.next));
+        let (start, end) = if query.reverse { (ended, began) } else { (began, ended) };
+        Ok(start.unwrap_or(range.start)..end.unwrap_or(range.end))
     }
 }
 

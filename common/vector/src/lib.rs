@@ -22,7 +22,7 @@ mod tests;
 pub use bits::Bits;
 pub use build::{Build, Progress};
 pub use graph::Graph;
-pub use metric::{Custom, Instance, Metric, Ruler};
+pub use metric::{Custom, Instance, Metric, Ruler, check_deadline};
 pub use nearest::Nearest;
 pub use points::{Point, Points, Stamp};
 pub use sections::{SectionWriter, Sections};

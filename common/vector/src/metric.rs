@@ -1,8 +1,9 @@
 //! Exact distances. Less is nearer.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use foreshore_model::Result;
+use foreshore_model::{Error, Result};
 
 use crate::kernels::{KERNELS, prefetch};
 
@@ -34,6 +35,8 @@ pub trait Instance {
 /// A metric in use by one thread.
 pub struct Ruler {
     pub(crate) metric: Metric,
+    /// Checked before each batch of a custom metric, which may be slow.
+    pub deadline: Option<Instant>,
     instance: Option<Box<dyn Instance>>,
     gathered: Vec<f32>,
     answered: Vec<f32>,
@@ -43,7 +46,8 @@ impl Ruler {
     pub fn new(metric: &Metric, caller: &str) -> Result<Self> {
         let instance =
             if let Metric::Custom(custom) = metric { Some(custom.start(caller)?) } else { None };
-        Ok(Self { metric: metric.clone(), instance, gathered: Vec::new(), answered: Vec::new() })
+        let (gathered, answered) = Default::default();
+        Ok(Self { metric: metric.clone(), deadline: None, instance, gathered, answered })
     }
 
     /// Replaces `out` with the distance from `query` to each of `points`.
@@ -67,12 +71,22 @@ impl Ruler {
             let next = points.peek().copied().map(prefetch);
             self.gathered.extend_from_slice(point);
             if next.is_none() || self.gathered.len() >= BATCH_FLOATS {
-                let answer = instance.distances(query, &self.gathered, &mut self.answered);
+                let answer = check_deadline(self.deadline)
+                    .and_then(|()| instance.distances(query, &self.gathered, &mut self.answered));
                 self.gathered.clear();
                 answer.map(|()| out.extend(&self.answered))?;
             }
         }
         Ok(())
+    }
+}
+
+pub fn check_deadline(deadline: Option<Instant>) -> Result<()> {
+    match deadline.filter(|deadline| Instant::now() >= *deadline) {
+        None => Ok(()),
+        Some(_) => Err(Error::unavailable(
+            "the search ran out of time; give it longer, or if its index is being built, wait for that",
+        )),
     }
 }
 

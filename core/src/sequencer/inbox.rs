@@ -1,10 +1,10 @@
 //! Handing work to the sequencer's thread, and waiting until its answer may be given.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use foreshore_model::{Error, Result};
 use foreshore_serve::{Lane, stopping};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -55,18 +55,18 @@ impl Inbox {
         work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
-        // Whoever sets this first decides: the sequencer, to run the work, or we, to call it off.
-        let taken = Arc::new(AtomicBool::new(false));
-        let called_off = taken.clone();
+        // Whoever takes it first decides: the sequencer, to run it, or we, to call it off and free it.
+        let ours = Arc::new(Mutex::new(Some(work)));
+        let theirs = ours.clone();
         let job: Job = Box::new(move |sequencer| {
-            if called_off.swap(true, Ordering::AcqRel) {
-                return None;
-            }
+            let work = theirs.lock().take()?;
             let outcome = work(sequencer);
             Some(Box::new(move |committed| drop(answer.send(committed.and(outcome)))))
         });
         self.lanes[lane as usize].send(job).map_err(|_| stopping())?;
-        match (timeout_at(deadline, answered).await, taken.swap(true, Ordering::AcqRel)) {
+        let answer = timeout_at(deadline, answered).await;
+        let was_run = ours.lock().take().is_none();
+        match (answer, was_run) {
             (Ok(Ok(outcome)), _) => outcome,
             (Ok(Err(_)), false) => Err(stopping()),
             (Err(_), false) => Err(Error::unavailable(

@@ -112,6 +112,7 @@ impl Instance {
     fn has_served(&self, next: &Invocation) -> bool {
         let last = &self.store.data().invocation;
         (&last.caller, &last.plugin, &last.config) == (&next.caller, &next.plugin, &next.config)
+            && last.clearance == next.clearance
     }
 }
 

@@ -50,6 +50,8 @@ pub struct Invocation {
     /// JSON.
     pub argument: Bytes,
     pub caller: String,
+    /// An instance is used again only for the same caller with the same clearance.
+    pub clearance: u64,
     pub time: Timestamp,
     /// JSON.
     pub config: Option<String>,

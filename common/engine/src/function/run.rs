@@ -3,6 +3,7 @@
 //! A function runs on a view, away from the sequencer, and leaves a record of what it read and what
 //! it would write. The sequencer commits the writes only if nothing read has changed since.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -30,8 +31,11 @@ pub struct Run {
     queued_at: Option<Timestamp>,
     write: Write,
     /// Each item got, with the version that the view had.
-    items: Vec<(Get, Option<Version>)>,
+    items: HashMap<Get, Option<Version>>,
+    /// What it scanned. Once it has returned, these are ascending and disjoint.
     ranges: Vec<KeyRange>,
+    /// When the first of the scanned items expires, which leaves no effect at that moment.
+    first_expiry: Timestamp,
 }
 
 impl Plugins {
@@ -55,15 +59,29 @@ impl Plugins {
             reach: Reach::new(plugin.clone(), caller),
             queued_at,
             write: Write::new(),
-            items: Vec::new(),
+            items: HashMap::new(),
             ranges: Vec::new(),
+            first_expiry: Timestamp::MAX,
         };
         let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, now);
         let invocation = invocation(&plugin, caller, call, queued_at.unwrap_or(now));
         let recorder = Recorder { view: view.clone(), txn, run };
         let (value, Recorder { run, .. }) = self.invoke(&view, &plugin, invocation, recorder)?;
-        Ok(Run { value: value?, ..run })
+        Ok(Run { value: value?, ranges: merged(run.ranges), ..run })
     }
+}
+
+fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_by(|a, b| a.start.cmp(&b.start));
+    ranges.dedup_by(|next, last| {
+        let adjoins = next.start <= last.end;
+        if adjoins && next.end > last.end {
+            last.end = next.end.clone();
+        }
+        adjoins
+    });
+    ranges
 }
 
 fn version_for(deployed: &Plugin, made: &Made) -> Result<Arc<Plugin>> {
@@ -97,7 +115,9 @@ impl Run {
         now: &Reader<S>,
         mut effects_since: impl Iterator<Item = &'a Effect>,
     ) -> Result<bool> {
-        if *now.catalog.plugin(&self.deployed.name)? != self.deployed {
+        if *now.catalog.plugin(&self.deployed.name)? != self.deployed
+            || self.first_expiry <= now.now
+        {
             return Ok(true);
         }
         for (Get { ns, id, key }, version) in &self.items {
@@ -105,14 +125,16 @@ impl Run {
                 return Ok(true);
             }
         }
-        let touches = |effect: &Effect, range: &KeyRange| match effect {
-            Effect::Item { key, .. } => range.contains(key),
-            Effect::RangeDeleted { key, end, .. } => *key < range.end && range.start < *end,
+        let first_past = |key| self.ranges.get(self.ranges.partition_point(|it| it.end <= key));
+        let touches = |effect: &'a Effect| match effect {
+            Effect::Item { key, .. } => first_past(key).is_some_and(|it| it.start <= key),
+            Effect::RangeDeleted { key, end, .. } => {
+                first_past(key).is_some_and(|it| it.start < end)
+            }
             // A dropped namespace leaves no effect on its items.
             Effect::Row { key, row } => row.is_none() && Table::Catalog.holds(key),
         };
-        Ok(self.has_scanned()
-            && effects_since.any(|effect| self.ranges.iter().any(|range| touches(effect, range))))
+        Ok(self.has_scanned() && effects_since.any(touches))
     }
 
     /// Makes the run's writes in `txn`, which has no conflict with it.
@@ -151,20 +173,19 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
             self.txn.reader().get(ns, &get.id, &get.key)?
         };
         item.iter().try_for_each(refuse_large)?;
-        self.run.items.push((get, version));
+        self.run.items.insert(get, version);
         Ok(item)
     }
 
     fn scan(&mut self, query: Query) -> Result<Page> {
         self.run.reach.check_scan(&query)?;
         let reader = self.txn.reader();
-        let bounds = reader.bounds(&query)?;
-        if !self.run.ranges.contains(&bounds) {
-            self.run.ranges.push(bounds);
-        }
         // Nothing can interrupt a host call, so it looks at little and lets the guest come back.
         let page = reader.page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large)?;
+        let expiries = page.items.iter().filter_map(|item| item.expires_at);
+        self.run.first_expiry = expiries.fold(self.run.first_expiry, Timestamp::min);
+        self.run.ranges.push(reader.behind(&query, &page)?);
         Ok(page)
     }
 

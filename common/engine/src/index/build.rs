@@ -54,16 +54,21 @@ pub(super) fn choose(state: &State) -> Vec<&Segment> {
 impl Worker {
     /// Makes one merge. Blocks, for minutes if it is large, and searches and writes go on meanwhile.
     pub fn build<S: Snapshot>(&self, indexes: &Indexes<S>, threads: usize) -> Result<()> {
-        let (number, sources, metric) = {
+        let (number, sources, metric, room) = {
             let mut desk = self.desk.lock();
             let Some(state) = &desk.state else { return Ok(()) };
             let (sources, metric): (Vec<_>, _) =
                 (choose(state).into_iter().cloned().collect(), state.metric.clone());
+            // Codes and links come to less than the points.
+            let room = 2 * state.bytes_of(sources.iter().map(|it| it.live as usize).sum());
             desk.last_number += 1;
             desk.building = Some((desk.last_number, sources.iter().map(|it| it.number).collect()));
-            (desk.last_number, sources, metric)
+            (desk.last_number, sources, metric, room)
         };
-        let built = self.merge(number, &sources, &metric, threads);
+        let built = self
+            .folder
+            .check_room(room)
+            .and_then(|()| self.merge(number, &sources, &metric, threads));
         let mut desk = self.desk.lock();
         desk.building = None;
         self.progress.linked.store(0, Relaxed);

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_model::units::format_size;
 use foreshore_model::{Error, Position, Result, Scopes};
 use foreshore_vector::{Bits, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
 
 use super::state::{Segment, State};
+use crate::free_bytes;
 
 const MANIFEST: &str = "manifest";
 
@@ -31,7 +33,10 @@ struct Listed {
     must_shed: bool,
 }
 
-pub(super) struct Folder(pub PathBuf);
+pub(super) struct Folder {
+    pub path: PathBuf,
+    pub disk_reserve: u64,
+}
 
 /// Whatever cannot be removed now is tried again at the next start.
 pub(super) fn remove_all_but(dir: &Path, is_wanted: impl Fn(&str) -> bool) {
@@ -44,22 +49,35 @@ pub(super) fn remove_all_but(dir: &Path, is_wanted: impl Fn(&str) -> bool) {
 
 impl Folder {
     pub fn points(&self, segment: u64) -> PathBuf {
-        self.0.join(format!("{segment}.points"))
+        self.path.join(format!("{segment}.points"))
     }
 
     pub fn graph(&self, segment: u64) -> PathBuf {
-        self.0.join(format!("{segment}.graph"))
+        self.path.join(format!("{segment}.graph"))
+    }
+
+    /// An index can be made again, so it never takes the room that the node's own data needs.
+    pub fn check_room(&self, bytes: usize) -> Result<()> {
+        let needed = self.disk_reserve.saturating_add(bytes as u64);
+        match free_bytes(&self.path).filter(|free| *free < needed) {
+            None => Ok(()),
+            Some(free) => Err(self.failed(format_args!(
+                "the disk has {} free, and the index needs {} with the reserve",
+                format_size(free),
+                format_size(needed)
+            ))),
+        }
     }
 
     fn failed(&self, cause: impl std::fmt::Display) -> Error {
-        Error::internal(format!("{}: {cause}", self.0.display()))
+        Error::internal(format!("{}: {cause}", self.path.display()))
     }
 
     /// Puts into `state` what the folder has that is sound. Returns the keys of the head, unless
     /// something is missing, so that the namespace must be gone through.
     pub fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
-        fs::create_dir_all(&self.0).map_err(|cause| self.failed(cause))?;
-        let path = self.0.join(MANIFEST);
+        fs::create_dir_all(&self.path).map_err(|cause| self.failed(cause))?;
+        let path = self.path.join(MANIFEST);
         if !path.exists() {
             return Ok(None);
         }
@@ -85,7 +103,12 @@ impl Folder {
                 must_shed,
             });
         }
-        Ok((state.segments.len() == segments.len()).then_some(head))
+        if state.segments.len() < segments.len() {
+            // A lost segment's number may be used again, and this manifest would misdescribe it.
+            self.distrust();
+            return Ok(None);
+        }
+        Ok(Some(head))
     }
 
     /// Writes the manifest, and removes the files of other segments than its own and `building`.
@@ -102,13 +125,13 @@ impl Folder {
             head: state.head.keys().cloned().collect(),
             unfit: state.unfit,
         };
-        let draft = self.0.join("manifest.new");
+        let draft = self.path.join("manifest.new");
         fs::remove_file(&draft).ok();
         let mut out = SectionWriter::create(&draft)?;
         out.section(&rmp_serde::to_vec_named(&manifest).expect("it is plain data"))?;
         state.segments.iter().try_for_each(|segment| out.section(&segment.dead.0))?;
         out.finish()?;
-        fs::rename(draft, self.0.join(MANIFEST)).map_err(|cause| self.failed(cause))?;
+        fs::rename(draft, self.path.join(MANIFEST)).map_err(|cause| self.failed(cause))?;
         self.tidy(state, building);
         Ok(())
     }
@@ -116,14 +139,14 @@ impl Folder {
     pub fn tidy(&self, state: &State, building: Option<u64>) {
         let wanted: Vec<_> = state.segments.iter().map(|it| it.number).chain(building).collect();
         let number = |name: &str| name.split_once('.')?.0.parse().ok();
-        remove_all_but(&self.0, |name| {
+        remove_all_but(&self.path, |name| {
             name == MANIFEST || number(name).is_some_and(|it| wanted.contains(&it))
         });
     }
 
     /// So that the next start goes through the namespace.
     pub fn distrust(&self) {
-        fs::remove_file(self.0.join(MANIFEST)).ok();
+        fs::remove_file(self.path.join(MANIFEST)).ok();
     }
 }
 

@@ -25,7 +25,7 @@ const POINT_BYTES: usize = 160;
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 impl State {
-    fn bytes_of(&self, points: usize) -> usize {
+    pub fn bytes_of(&self, points: usize) -> usize {
         points * (self.spec.index.dim as usize * size_of::<f32>() + POINT_BYTES)
     }
 }
@@ -61,7 +61,7 @@ impl Worker {
         let must_read = self.must_reread.swap(false, Relaxed)
             || !is_whole
             || !state.leads_to(view)
-            || state.unfit_is_stale && is_quiet;
+            || state.unfit_is_stale && is_quiet && desk.take_turn_to_recount();
         if must_read {
             self.read_namespace(desk, &mut state, view)?;
         }
@@ -74,9 +74,13 @@ impl Worker {
                 self.spill(desk, &mut state, true)?;
             }
         }
-        if state.head.len() >= LEAST_FOR_A_GRAPH as usize && self.news.lock().is_quiet() {
+        let is_enough = state.head.len() >= LEAST_FOR_A_GRAPH as usize;
+        desk.enough_since = is_enough.then(|| desk.enough_since.unwrap_or_else(Instant::now));
+        if desk.enough_since.is_some_and(|since| self.news.lock().has_waited(since)) {
             self.spill(desk, &mut state, true)?;
         }
+        // A build would drop these too, but builds may be failing.
+        state.segments.retain(|it| it.live > 0 || desk.is_merging(it));
         let is_due =
             desk.is_unsaved && desk.saved_at.is_none_or(|at| at.elapsed() >= SAVE_INTERVAL);
         if is_due || must_read || desk.last_number != before {
@@ -189,17 +193,15 @@ impl Worker {
     /// go with it, so that there are few of them however long a build takes.
     fn spill(&self, desk: &mut Desk, state: &mut State, merge: bool) -> Result<()> {
         let (mut merged, mut count) = (Vec::new(), state.head.len());
-        let is_taken = |it: &Segment| {
-            desk.building.as_ref().is_some_and(|(_, sources)| sources.contains(&it.number))
-        };
         while let Some(last) =
-            state.segments.last().filter(|it| merge && it.graph.is_none() && !is_taken(it))
+            state.segments.last().filter(|it| merge && it.graph.is_none() && !desk.is_merging(it))
             && (last.live <= LEAST_FOR_A_GRAPH || last.live as usize <= count)
             && state.bytes_of(count + last.live as usize) <= FLAT_BYTES
         {
             count += last.live as usize;
             merged.extend(state.segments.pop());
         }
+        self.folder.check_room(state.bytes_of(count))?;
         let head = std::mem::take(&mut state.head);
         let older = merged.iter().flat_map(|it| it.living().map(|point| it.points.point(point)));
         let mut points: Vec<Point> =

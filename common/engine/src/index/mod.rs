@@ -40,6 +40,7 @@ pub struct Shelf(Arc<Vec<Arc<State>>>);
 
 pub struct Indexes<S> {
     dir: PathBuf,
+    disk_reserve: u64,
     load_metric: LoadMetric<S>,
     /// Oldest first.
     workers: Mutex<Vec<Arc<Worker>>>,
@@ -80,9 +81,9 @@ fn held<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = (&Namespace, &Vecto
 }
 
 impl<S: Snapshot> Indexes<S> {
-    pub fn new(data_dir: &Path, load_metric: LoadMetric<S>) -> Arc<Self> {
+    pub fn new(data_dir: &Path, disk_reserve: u64, load_metric: LoadMetric<S>) -> Arc<Self> {
         let (workers, shelf) = Default::default();
-        Arc::new(Self { dir: data_dir.join("indexes"), load_metric, workers, shelf })
+        Arc::new(Self { dir: data_dir.join("indexes"), disk_reserve, load_metric, workers, shelf })
     }
 
     /// Take it before the view that it is to be used with, so that it is not ahead.
@@ -109,7 +110,8 @@ impl<S: Snapshot> Indexes<S> {
         for spec in held(view).filter_map(|(ns, index)| Spec::new(view.catalog(), ns, index).ok()) {
             let serving = before.iter().find(|it| it.spec.serves(&spec.ns, &spec.index));
             let current = before.iter().find(|it| it.spec.folder == spec.folder).cloned();
-            let current = current.unwrap_or_else(|| Worker::new(&self.dir, spec));
+            let current =
+                current.unwrap_or_else(|| Worker::new(&self.dir, self.disk_reserve, spec));
             let outgoing =
                 serving.filter(|old| !Arc::ptr_eq(old, &current) && old.state().is_some());
             let outgoing = outgoing.filter(|_| !current.has_been_ready());

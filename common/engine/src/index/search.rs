@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use foreshore_model::catalog::{PLUGIN_NAMESPACE, plugin_record};
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
     Error, Format, Found, Grant, Hit, Item, Namespace, Query, Result, Scopes, Search, Timestamp,
     Vector, VectorIndex,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
-use foreshore_vector::{Nearest, Point, Ruler, Stamp};
+use foreshore_vector::{Nearest, Point, Ruler, Stamp, check_deadline};
 
 use super::state::{Fresh, Segment, State, stamp_of};
 use super::{Indexes, Shelf, Spec};
@@ -117,7 +117,7 @@ impl<'a, S: Snapshot> Searching<'a, S> {
         &self,
         indexes: &Indexes<S>,
         shelf: &Shelf,
-        caller: &str,
+        caller: &Member,
         mut content_bytes: usize,
     ) -> Result<Found> {
         let shelved = shelf.0.iter().find(|state| state.spec.serves(self.ns, self.index));
@@ -127,7 +127,8 @@ impl<'a, S: Snapshot> Searching<'a, S> {
                 indexes.metric(self.view, &Spec::new(self.view.catalog(), self.ns, self.index)?)?
             }
         };
-        let mut ruler = Ruler::new(&metric, caller)?;
+        let mut ruler = Ruler::new(&metric, &format!("{}/{}", caller.name, caller.clearance()))?;
+        ruler.deadline = self.deadline;
         let ranking =
             |query: &Vector| Ranking { query: query.components().collect(), best: Vec::new() };
         let mut rankings: Vec<_> = self.search.queries.iter().map(ranking).collect();
@@ -149,12 +150,7 @@ impl<'a, S: Snapshot> Searching<'a, S> {
     }
 
     fn check_time(&self) -> Result<()> {
-        match self.deadline.filter(|deadline| Instant::now() >= *deadline) {
-            None => Ok(()),
-            Some(_) => Err(Error::unavailable(
-                "the search ran out of time; give it longer, or if its index is being built, wait for that",
-            )),
-        }
+        check_deadline(self.deadline)
     }
 
     fn rank_indexed(

@@ -13,13 +13,15 @@ use foreshore_vector::Progress;
 use parking_lot::Mutex;
 
 use super::files::Folder;
-use super::state::State;
+use super::state::{Segment, State};
 use super::{Spec, build};
 
 /// How long the namespace must be left alone before a burst of writes counts as over.
 const QUIET: Duration = Duration::from_millis(300);
 /// The longest that flat segments wait for that.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// Counting the unfit items anew takes a pass over the namespace.
+const RECOUNT_INTERVAL: Duration = Duration::from_mins(1);
 
 pub struct Worker {
     pub(super) spec: Arc<Spec>,
@@ -41,6 +43,23 @@ pub(super) struct Desk {
     pub building: Option<(u64, Vec<u64>)>,
     pub saved_at: Option<Instant>,
     pub is_unsaved: bool,
+    /// Since when the head has had enough points for a graph.
+    pub enough_since: Option<Instant>,
+    recounted_at: Option<Instant>,
+}
+
+impl Desk {
+    pub fn is_merging(&self, segment: &Segment) -> bool {
+        self.building.as_ref().is_some_and(|(_, sources)| sources.contains(&segment.number))
+    }
+
+    pub fn take_turn_to_recount(&mut self) -> bool {
+        let is_due = self.recounted_at.is_none_or(|at| at.elapsed() >= RECOUNT_INTERVAL);
+        if is_due {
+            self.recounted_at = Some(Instant::now());
+        }
+        is_due
+    }
 }
 
 /// What others may know without waiting for the desk.
@@ -59,12 +78,16 @@ impl News {
     pub fn is_quiet(&self) -> bool {
         self.changed_at.is_none_or(|at| at.elapsed() >= QUIET)
     }
+
+    pub fn has_waited(&self, since: Instant) -> bool {
+        self.is_quiet() || since.elapsed() >= LONGEST_WAIT
+    }
 }
 
 impl Worker {
-    pub(super) fn new(dir: &Path, spec: Spec) -> Arc<Self> {
+    pub(super) fn new(dir: &Path, disk_reserve: u64, spec: Spec) -> Arc<Self> {
         Arc::new(Self {
-            folder: Folder(dir.join(&spec.folder)),
+            folder: Folder { path: dir.join(&spec.folder), disk_reserve },
             spec: Arc::new(spec),
             desk: Mutex::default(),
             news: Mutex::default(),
@@ -111,8 +134,7 @@ impl Worker {
 
     pub fn wants_to_build(&self) -> bool {
         let news = self.news.lock();
-        let is_due = |since: Instant| news.is_quiet() || since.elapsed() >= LONGEST_WAIT;
-        news.state.is_some() && news.waiting_since.is_some_and(is_due)
+        news.state.is_some() && news.waiting_since.is_some_and(|since| news.has_waited(since))
     }
 
     pub(super) fn describe<S: Snapshot>(&self, view: &View<S>, status: &mut IndexStatus) {

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, Timestamp};
+use foreshore_model::{Error, ErrorKind, Result, Timestamp};
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::time::{Instant, timeout_at};
@@ -140,6 +140,11 @@ impl Session {
         closing::close(&self.0.connection);
     }
 
+    /// Lets what is in flight finish, and has the client's next request make a new connection.
+    pub fn retire(&self) {
+        self.0.ending.noticed.store(true, Ordering::Relaxed);
+    }
+
     pub(super) async fn say_goodbye(&self) {
         closing::say_goodbye(&self.0.connection).await;
     }
@@ -162,8 +167,7 @@ impl Session {
 
     pub(super) fn is_open(&self) -> bool {
         let open = self.0.connection.close_reason().is_none();
-        self.0.ending.noticed.fetch_or(!open, Ordering::Relaxed);
-        open
+        !self.0.ending.noticed.fetch_or(!open, Ordering::Relaxed) && open
     }
 
     /// Cheaper than [`Self::is_open`], and at most a moment behind it.
@@ -183,7 +187,13 @@ impl Session {
         let outgoing = self.encode(request, context, deadline)?;
         let (lane, writes) = (self.lane_for(&outgoing), outgoing.writes);
         match lane.exchange(outgoing.id, outgoing.frame, deadline).await {
-            Ok(Reply::Error(error)) => Err(error),
+            Ok(Reply::Error(error)) => {
+                // The node's clock may have jumped, and only a new greeting would tell its time.
+                if error.kind() == ErrorKind::OutcomeUnknown {
+                    self.retire();
+                }
+                Err(error)
+            }
             Ok(reply) => Ok(reply),
             Err(failure) => Err(self.judge(failure, writes)),
         }

@@ -6,7 +6,7 @@ use foreshore::ErrorKind::Invalid;
 use foreshore::admin::NewNamespace;
 use foreshore::limits::{self, Limit};
 use foreshore::units::{format_duration, format_size};
-use foreshore::{Filter, Grant, Put, Query, Result, Scope, Write};
+use foreshore::{DeleteRange, Filter, Grant, Mode, Put, Query, Result, Scope, Timestamp, Write};
 use foreshore_tests::PATIENCE;
 use foreshore_wire::{Client, Context, Request};
 
@@ -43,6 +43,26 @@ async fn the_node_itself_holds_writes_to_their_limits() {
         Write::from_iter(vec![put(each); 15]).and(put(bytes - 15 * each))
     };
     holds(limits::BATCH_BYTES, async |bytes| send(weighing(bytes)).await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_small_batch_that_would_split_tombstones_without_end_is_refused_whole() {
+    let cluster = cluster().await;
+    cluster.namespace("merged", Mode::Timestamp).await;
+    let now = Timestamp::from(std::time::SystemTime::now());
+    let delete = |from: String, to: Option<String>, age: u64| DeleteRange {
+        ns: "merged".into(),
+        id: "i".repeat(1_000),
+        from: from.into(),
+        to: to.map(Into::into),
+        timestamp: Some(now - Duration::from_millis(age)),
+    };
+    // Each of the older, wide deletes has to step around every one of the newer.
+    let narrow = (0..200).map(|n| delete(format!("{n:03}"), Some(format!("{n:03}x")), 0));
+    let wide = (1..200).rev().map(|age| delete(String::new(), None, age));
+    let write = Write::from_iter(narrow.chain(wide)).and(Put::new("merged", "a", "1"));
+    assert_fails(cluster.admin.write(write).await, Invalid, limits::COMMIT.exceeded().message());
+    assert_eq!(cluster.admin.get("merged", "a", "").await.unwrap(), None);
 }
 
 #[tokio::test(flavor = "multi_thread")]

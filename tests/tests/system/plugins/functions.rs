@@ -84,6 +84,16 @@ async fn a_function_is_told_its_caller_and_the_config() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn what_an_instance_remembers_does_not_outlast_its_callers_grant() {
+    let cluster = core_with("probe").await;
+    let db = cluster.client("ann", calling("probe", "n"), None).await;
+    let calls = async || call(&db, "probe", "calls", json!(null)).await.unwrap();
+    assert_eq!([calls().await, calls().await], [1, 2]);
+    cluster.admin.set_grant("ann", calling("probe", "n/public/")).await.unwrap();
+    assert_eq!(calls().await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_call_needs_a_grant_and_reaches_past_the_callers_only_as_owner() {
     let cluster = core_with("counter").await;
     cluster.client("stranger", grant("n", "n"), None).await;

@@ -54,3 +54,16 @@ async fn any_damaged_file_of_an_index_is_named_and_made_again() {
         assert!(cluster.core.log().contains(&format!("{}: its checksum is wrong", path.display())));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_index_leaves_the_disk_reserve_alone_and_searches_are_answered_without_it() {
+    let mut cluster = cluster(1_500).await;
+    cluster.core.stop();
+    cluster.core.args.extend(["--disk-reserve".into(), "1000TiB".into()]);
+    cluster.core.start();
+    create_index(&cluster, "near", Metric::L2).await;
+    let failure = cluster.admin.wait_for_indexes(NS, None, |_| ()).await.unwrap_err();
+    assert!(failure.message().contains("with the reserve"), "{failure}");
+    assert_eq!(files_ending(&cluster, "points"), [] as [PathBuf; 0]);
+    assert_like_brute_force(&cluster.admin, NS, None).await;
+}

@@ -37,7 +37,8 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
         clients.push(cluster.client(&format!("client-{n}"), grant("", items.ns), None).await);
     }
     let put = async || items.put(&clients[items.written() as usize % CLIENTS]).await;
-    let rate = throughput(callers, bench.seconds(3), put).await;
+    // The warm-up must outlast the making of every caller's first request.
+    let rate = throughput(callers, bench.seconds(if callers > 4096 { 20 } else { 3 }), put).await;
     let resident = memory::peak_resident(cluster.core.pid());
     items.check(&cluster.admin).await;
     (rate, resident)
