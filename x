@@ -70,15 +70,17 @@ use_interpreters() {
 
 # The search benchmarks' corpora and peers. PostgreSQL is only to be had through conda.
 use_search_peers() {
-    local python=$cache/search-peers
+    local python=$cache/search-peers shared=$cache
+    # For root, PostgreSQL runs as another user, who cannot enter root's home.
+    [ "$EUID" != 0 ] || shared=/var/cache/foreshore
     use_interpreters
     if ! cmp -s tests/peers/requirements.txt "$python/requirements.txt"; then
         python3 -m venv --clear "$python"
         "$python/bin/pip" install --quiet -r tests/peers/requirements.txt
         cp tests/peers/requirements.txt "$python"
     fi
-    if [ -n "$conda" ]; then conda_env postgres postgresql pgvector; fi
-    export FORESHORE_PEERS_PYTHON=$python/bin/python FORESHORE_CORPORA=$cache/corpora PATH=$cache/postgres/bin:$PATH
+    if [ -n "$conda" ]; then cache=$shared conda_env postgres postgresql pgvector; fi
+    export FORESHORE_PEERS_PYTHON=$python/bin/python FORESHORE_CORPORA=$cache/corpora PATH=$shared/postgres/bin:$PATH
 }
 
 guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/guests/Cargo.toml "${@:2}"; }
