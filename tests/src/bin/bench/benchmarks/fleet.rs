@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use foreshore::admin::Invite;
 use foreshore::{Db, EdgeOptions, Role};
-use foreshore_tests::{Cluster, eventually, grant};
+use foreshore_tests::{Cluster, PATIENCE, eventually, grant};
+use foreshore_wire::Profile;
 use futures::stream::{self, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -68,12 +69,18 @@ pub async fn run(bench: &Bench) {
 async fn enrol(cluster: &Cluster, size: u32) -> Vec<Db> {
     let invite = Invite { uses: size, ..Invite::new("shop", Role::Edge, grant("items", "")) };
     let ticket = cluster.admin.invite(invite).await.expect("the ticket is made");
+    let (ticket, dir) = (ticket.parse().expect("a ticket"), |n| cluster.path(&format!("shop-{n}")));
+    // Before any runs: each that joins is a commit for all the others to sync, here on one disk.
+    let redeem = async |n| {
+        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), PATIENCE).await;
+        drop(enrolled.expect("the edge enrols"));
+    };
+    stream::iter(0..size).for_each_concurrent(8, &redeem).await;
     let join = async |n| {
-        let options = EdgeOptions::new(cluster.path(&format!("shop-{n}"))).ticket(&ticket);
-        let edge = Db::open(options).await.expect("the edge opens");
+        let edge = Db::open(EdgeOptions::new(dir(n))).await.expect("the edge opens");
         let edge = edge.with_timeout(Duration::from_mins(5));
         edge.ready().await.expect("the edge copies");
         edge
     };
-    stream::iter(0..size).map(join).buffer_unordered(32).collect().await
+    stream::iter(0..size).map(join).buffer_unordered(8).collect().await
 }
