@@ -92,7 +92,10 @@ fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
 /// Paths count from the file's folder, so that it means the same from wherever it is named.
 fn flag(name: &str, value: &str, folder: &Path) -> OsString {
     let (mark, value) = match (name, value.strip_prefix('@')) {
-        ("data", _) => ("", folder.join(value).into_os_string()),
+        ("backup-to", _) if value.contains(':') || value.starts_with("~/") => ("", value.into()),
+        ("data" | "backup-to" | "backup-passphrase-file", _) => {
+            ("", folder.join(value).into_os_string())
+        }
         ("join", Some(path)) => ("@", folder.join(path).into_os_string()),
         _ => ("", value.into()),
     };

@@ -18,6 +18,8 @@ use crate::node::CoreNode;
 /// results are this large.
 const ANSWER_WITHIN: Duration = Duration::from_secs(1);
 const RESULT_BYTES: usize = 1 << 20;
+/// One job is one Raft entry, and small deletes can carry large previous values.
+const JOB_BYTES: usize = 1 << 20;
 
 /// An error is a rejection.
 type Decision = Result<Decided>;
@@ -36,6 +38,7 @@ impl CoreNode {
             && started.elapsed() < ANSWER_WITHIN
             && let Some(Delivery { via, incarnations, work }) = left.next()
         {
+            let mut asked = 1;
             let decided = match work {
                 Work::Call(call) => self.decide_call(via, call, &ask).await.map(|one| vec![one]),
                 Work::Write(write) => {
@@ -45,13 +48,18 @@ impl CoreNode {
                     {
                         writes.push((via, incarnations, write));
                     }
+                    asked = writes.len();
                     self.decide_writes(writes, &ask).await
                 }
             };
             match decided {
                 Ok(decided) => {
                     result_bytes += decided.iter().map(result_len).sum::<usize>();
+                    let is_short = decided.len() < asked;
                     decisions.extend(decided);
+                    if is_short {
+                        break;
+                    }
                 }
                 Err(error) if decisions.is_empty() => return Err(error),
                 Err(_) => break,
@@ -60,14 +68,15 @@ impl CoreNode {
         Ok(decisions)
     }
 
-    /// One job, so that none commits without those before it.
+    /// One job, so that none commits without those before it. It may leave the last undecided.
     async fn decide_writes(&self, writes: Vec<QueuedWrite>, ask: &Ask) -> Result<Vec<Decision>> {
         writes.iter().try_for_each(|(.., write)| self.check_room_for(write))?;
         let is_urgent = writes.iter().any(|(.., write)| write.priority.is_foreground());
         let (own, edge) = (self.member().clone(), ask.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
         let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
-            let decide = |(via, incarnations, write): QueuedWrite| {
+            let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
+            for (via, incarnations, write) in writes {
                 let author = edge.on_behalf_of(&via, &own, sequencer.reader().catalog);
                 let decision = author.and_then(|author| {
                     let author = author.member;
@@ -77,11 +86,14 @@ impl CoreNode {
                 });
                 match decision {
                     // A fault of the core's is no reason to reject the write.
-                    Err(error) if error.kind() == ErrorKind::Internal => Err(error),
-                    decision => Ok(decision.map(Decided::Write)),
+                    Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
+                    decision => decisions.push(decision.map(Decided::Write)),
                 }
-            };
-            writes.into_iter().map(decide).collect()
+                if sequencer.open_bytes() >= most {
+                    break;
+                }
+            }
+            Ok(decisions)
         });
         evaluated.await
     }

@@ -6,12 +6,16 @@
 //! ```
 
 mod admin;
+pub mod backup;
 mod calls;
+mod cluster;
 mod deliveries;
+mod hold;
 mod members;
 mod node;
 mod options;
 mod raft;
+mod recover;
 mod rocks;
 mod sequencer;
 mod sightings;
@@ -19,45 +23,87 @@ mod sweeper;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_serve::{Server, Service, keep_indexed};
-use foreshore_wire::{Authority, Folder};
+use foreshore_serve::{Node, Server, Service, keep_indexed};
+use foreshore_state::Retention;
+use foreshore_wire::{Authority, Folder, Profile};
+use futures::FutureExt;
+use futures::future::{join, join3};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::backup::Schedule;
+use self::cluster::Fellowship;
+use self::hold::Hold;
 use self::node::CoreNode;
 pub use self::options::CoreOptions;
+use self::raft::{Consensus, Peers, Seat};
+pub use self::recover::{Recovery, recover};
 
-/// The name of the core's own identity, which its folder gives to whoever can read it.
-const OWN_NAME: &str = "core";
+/// The name of a founder's own identity, which its folder gives to whoever can read it.
+const FOUNDER: &str = "core";
+const ENROLMENT_TIME: Duration = Duration::from_secs(10);
 
 /// A running core. It lives on the tokio runtime that started it.
 pub struct Core {
     node: Arc<CoreNode>,
     server: Server,
-    housekeeping: AbortOnDropHandle<()>,
+    chores: AbortOnDropHandle<()>,
+    shut_out: watch::Receiver<Option<Error>>,
+    backups: Option<Schedule>,
     folder: Folder,
 }
 
 impl Core {
-    /// Opens the data folder, or founds a cluster in it. Returns once requests are being served.
+    /// Opens the data folder, or in a new one, founds or joins a cluster. Returns once requests are
+    /// being served, which among several voters may be before there is a leader.
     pub async fn start(options: CoreOptions) -> Result<Self> {
         let folder = Folder::lock(&options.dir, Role::Core)?;
-        let authority = Authority::open_or_create(folder.path())?;
-        let profile = authority.profile_for(folder.path(), OWN_NAME, Role::Core)?;
+        let dir = folder.path();
+        Hold::check_none(dir)?;
+        let (profile, authority) = identify(&options).await?;
+        let (member, joins) = (profile.member().clone(), authority.is_none());
         let listener = folder.listen(options.listen, &profile)?;
         let address = options.public_address(listener.address());
-        let node = CoreNode::open(&options, authority, profile.member().clone(), address).await?;
+        let seat = Seat { name: member.name.clone(), address, standby: joins && options.standby };
+
+        let (peers, founder) =
+            (Peers::new(profile.clone()), (!profile.was_invited()).then(|| seat.clone()));
+        let retention = Retention { bytes: options.log_bytes, age: options.log_age };
+        let consensus =
+            Consensus::open(dir, (peers.clone(), founder), retention, options.cache_bytes())
+                .await?;
+        let mut authority = match authority {
+            Some(authority) => authority,
+            None => Authority::adopt(
+                dir,
+                &cluster::ask_for_seat(&profile, consensus.id(), &seat).await?,
+            )?,
+        };
+        authority.certificate_life = options.certificate_life;
+        let node =
+            CoreNode::new(&options, consensus, Fellowship::new(peers, seat), authority, member)?;
+        if node.is_latest() {
+            node.settle_alone().await?;
+        } else {
+            // Until its clock has been compared.
+            node.consensus.stand_for_election(false);
+        }
+        node.publish_notice();
+
         let server = Server::start(listener, Service::new(node.clone()), options.bytes_in_flight());
-        let own = node.clone();
-        let housekeeping = AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::join!(
-                sweeper::keep_house(own.clone()),
-                sightings::keep_watch(own.clone()),
-                keep_indexed(own)
-            );
-        }));
-        Ok(Self { node, server, housekeeping, folder })
+        let (tell, shut_out) = watch::channel(None);
+        let chores = AbortOnDropHandle::new(tokio::spawn(chores(
+            node.clone(),
+            options.backups.clone(),
+            tell,
+        )));
+        if joins {
+            cluster::wait_until_seated(&node).await;
+        }
+        Ok(Self { node, server, chores, shut_out, backups: options.backups, folder })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -66,23 +112,93 @@ impl Core {
 
     /// Resolves, with the cause, if the core cannot go on and must be shut down.
     pub async fn failed(&self) -> Error {
+        let mut shut_out = self.shut_out.clone();
         tokio::select! {
             biased;
             cause = self.node.consensus.failed() => cause,
             () = self.node.inbox.stopped() => Error::internal("the sequencer has stopped"),
+            _ = shut_out.changed() => {
+                shut_out.borrow().clone().unwrap_or_else(|| Error::internal("the core's chores have stopped"))
+            }
         }
     }
 
-    /// Stops serving, and releases the folder.
+    /// Hands the lead and its callers to the other cores, stops serving, and releases the folder.
     pub async fn shutdown(self) -> Result<()> {
-        let Self { node, server, housekeeping, folder } = self;
-        housekeeping.abort();
-        housekeeping.await.ok();
+        let has_failed = self.failed().now_or_never().is_some();
+        let Self { node, server, chores, backups, folder, .. } = self;
+        if !has_failed && node.take_leave().await {
+            server.drain().await;
+        }
+        chores.abort();
+        chores.await.ok();
         server.close().await;
         node.inbox.close().await;
+        node.backups.ended().await;
+        if let Some(schedule) = backups.filter(|_| node.is_latest()) {
+            backup::archive_rest(&node, &schedule).await;
+        }
         let outcome = node.consensus.shutdown().await;
         drop((server, node));
         drop(folder);
         outcome
+    }
+}
+
+/// A core that has yet to be given a seat has no authority.
+async fn identify(options: &CoreOptions) -> Result<(Profile, Option<Authority>)> {
+    let dir = &options.dir;
+    let is_new = !Authority::is_in(dir);
+    match &options.ticket {
+        Some(ticket) if is_new => {
+            return Ok((
+                Profile::enrol(dir, ticket, &[], Some(Role::Core), ENROLMENT_TIME).await?,
+                None,
+            ));
+        }
+        None if is_new && Profile::exists(dir) && Profile::load(dir)?.was_invited() => {
+            return Ok((Profile::load(dir)?, None));
+        }
+        _ => {}
+    }
+    let mut authority = Authority::open_or_create(dir)?;
+    if options.ticket.as_ref().is_some_and(|it| it.authority() != authority.fingerprint()) {
+        let dir = dir.display();
+        return Err(Error::invalid(format!(
+            "{dir} holds a core of another cluster; use a new folder for this ticket"
+        )));
+    }
+    authority.certificate_life = options.certificate_life;
+    Ok((authority.profile_for(dir, FOUNDER, Role::Core)?, Some(authority)))
+}
+
+async fn chores(
+    node: Arc<CoreNode>,
+    backups: Option<Schedule>,
+    shut_out: watch::Sender<Option<Error>>,
+) {
+    let (mut rosters, own) = (node.consensus.rosters(), Some(node.consensus.id()));
+    let while_leading = async {
+        while rosters.wait_for(|roster| roster.leader == own).await.is_ok() {
+            let duties =
+                join(sweeper::keep_house(&node), backup::keep_schedule(&node, backups.as_ref()));
+            tokio::select! {
+                _ = duties => {}
+                _ = rosters.wait_for(|roster| roster.leader != own) => {}
+            }
+        }
+    };
+    let always = join3(
+        sweeper::keep_ready(&node),
+        sightings::keep_watch(node.clone()),
+        keep_indexed(node.clone()),
+    );
+    tokio::select! {
+        _ = join(while_leading, always) => {}
+        cause = node.keep_in_touch() => {
+            // Or a restart out of the others' hearing could bring it back.
+            let held = Hold::ShutOut.place(node.dir());
+            shut_out.send_replace(Some(held.err().unwrap_or(cause)));
+        }
     }
 }

@@ -34,6 +34,8 @@ impl CoreNode {
     pub async fn redeem(&self, enrol: Enrol) -> Result<Enrolled> {
         let (key, public_key) =
             (invitation_key(&enrol.secret), key_fingerprint(&enrol.signing_request)?);
+        // A new leader's view may not have the ticket until it has been confirmed.
+        self.consensus.confirm_leader().await?;
         // A stranger's guess never gets as far as the sequencer.
         self.view().get(&key)?.ok_or_else(unknown_ticket)?;
         let evaluated =
@@ -46,6 +48,14 @@ impl CoreNode {
         let certificate =
             self.authority.issue(&member.name, member.role, &enrol.signing_request)?;
         Ok(Enrolled { certificate, member })
+    }
+
+    pub fn renew(&self, signing_request: &[u8], ask: &Ask) -> Result<Bytes> {
+        let Member { name, role, key, .. } = &*ask.caller.member;
+        if key_fingerprint(signing_request)? != *key {
+            return Err(Error::denied("a certificate is renewed only for the caller's own key"));
+        }
+        self.authority.issue(name, *role, signing_request)
     }
 }
 
@@ -98,15 +108,13 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
     }
     let grant = match role {
         _ if uses == 0 => return Err(Error::invalid("a ticket needs at least one use")),
-        Role::Core => {
-            return Err(Error::invalid(
-                "this release runs a core of one voter, so no core can join",
-            ));
+        Role::Core if lapses_after.is_some() => {
+            return Err(Error::invalid("a core cannot be ephemeral"));
         }
-        Role::Admin if grant != Grant::default() && grant != Grant::everything() => {
+        Role::Admin | Role::Core if grant != Grant::default() && grant != Grant::everything() => {
             return Err(limited_admin());
         }
-        Role::Admin => Grant::everything(),
+        Role::Admin | Role::Core => Grant::everything(),
         Role::Client | Role::Edge => grant,
     };
     if uses == 1 && txn.catalog().members.contains_key(&name) {
@@ -182,7 +190,9 @@ pub(crate) fn set_grant(txn: &mut Txn<impl Snapshot>, name: &str, grant: Grant) 
 pub(crate) fn revoke(txn: &mut Txn<impl Snapshot>, name: &str) -> Result<()> {
     let tickets = remove_invitations(txn, |invitation| invitation.name == name)?;
     match txn.catalog().members.get(name).map(|member| member.role) {
-        Some(Role::Core) => Err(Error::invalid("the core cannot be revoked")),
+        Some(Role::Core) => {
+            Err(Error::invalid("a core cannot be revoked; `cluster remove` takes one out"))
+        }
         Some(_) => txn.set_row(Entry::Member(name).key(), None),
         None if tickets > 0 => Ok(()),
         None => Err(no_such_member(name)),

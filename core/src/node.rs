@@ -1,41 +1,50 @@
 //! The core as the shared server sees it: each request, turned into work for the sequencer.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use foreshore_engine::index::Indexes;
-use foreshore_engine::{Txn, check_upload, free_bytes};
-use foreshore_model::catalog::{Cluster, Member};
+use foreshore_engine::{check_upload, free_bytes};
+use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
 use foreshore_model::units::format_size;
 use foreshore_model::{
     Error, LargeValue, Op, Position, Priority, Receipt, Result, Role, Scopes, Status, Timestamp,
     Write,
 };
-use foreshore_serve::{Ask, Lane, Node, Presence, blocking, survey};
-use foreshore_state::{Entry, KeyRange, Retention, Snapshot, View};
-use foreshore_wire::{Authority, ChunkId, Client, Enrol, Enrolled, Reply, Request};
+use foreshore_serve::{Ask, Node, Presence, blocking, survey, wait_for};
+use foreshore_state::{KeyRange, View};
+use foreshore_wire::{
+    Authority, ChunkId, Client, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request,
+    Topic,
+};
+use futures::TryFutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::CoreOptions;
 use crate::calls::Calls;
+use crate::cluster::Fellowship;
 use crate::raft::Consensus;
 use crate::rocks::RocksSnapshot;
-use crate::sequencer::{Inbox, SYSTEM};
+use crate::sequencer::Inbox;
 use crate::sightings::Sightings;
+use crate::{CoreOptions, backup};
 
 /// How long the core's own work may wait for the sequencer.
 pub(crate) const OWN_PATIENCE: Duration = Duration::from_mins(1);
+/// A stranger holds one of the node's handshakes for this long at most.
+const ENROLMENT_TIME: Duration = Duration::from_secs(8);
 
 pub(crate) struct CoreNode {
     pub consensus: Consensus,
+    pub fellowship: Fellowship,
     pub inbox: Inbox,
     pub authority: Authority,
     pub calls: Calls,
     pub sightings: Sightings,
+    pub backups: backup::Progress,
     presence: Presence,
     indexes: Arc<Indexes<RocksSnapshot>>,
     pub policy_turns: crate::sweeper::Turns,
@@ -47,14 +56,13 @@ pub(crate) struct CoreNode {
 }
 
 impl CoreNode {
-    pub async fn open(
+    pub fn new(
         options: &CoreOptions,
+        consensus: Consensus,
+        fellowship: Fellowship,
         authority: Authority,
         member: Member,
-        address: String,
     ) -> Result<Arc<Self>> {
-        let retention = Retention { bytes: options.log_bytes, age: options.log_age };
-        let consensus = Consensus::open(&options.dir, retention, options.cache_bytes()).await?;
         let calls = Calls::new(&options.dir)?;
         let plugins = calls.plugins.clone();
         let node = Arc::new(Self {
@@ -63,26 +71,23 @@ impl CoreNode {
                 options.disk_reserve,
                 Box::new(move |view, it| plugins.custom_metric(view, it)),
             ),
-            inbox: Inbox::start(consensus.clone())?,
+            inbox: Inbox::start(consensus.clone(), fellowship.clock.clone())?,
+            fellowship,
             views: consensus.views(),
             consensus,
             authority,
             calls,
             sightings: Sightings::default(),
+            backups: backup::Progress::default(),
             presence: Presence::default(),
             policy_turns: Default::default(),
-            member: Arc::new(member.clone()),
+            member: Arc::new(member),
             dir: options.dir.clone(),
             disk_reserve: options.disk_reserve,
             disk_is_low: AtomicBool::new(false),
         });
         node.measure_disk();
-        let announce =
-            node.inbox.run(Lane::Light, Instant::now() + OWN_PATIENCE, move |sequencer| {
-                sequencer
-                    .transact(SYSTEM, Priority::Foreground, |txn| announce(txn, &member, address))
-            });
-        announce.await.map(|()| node)
+        Ok(node)
     }
 
     pub fn measure_disk(&self) {
@@ -146,59 +151,39 @@ impl CoreNode {
         evaluated.await
     }
 
-    async fn status(&self, deadline: Instant) -> Status {
-        let leads = self.head(None, deadline).await;
+    fn status(&self) -> Status {
+        let (roster, lag) =
+            (self.consensus.roster(), self.fresh_as_of().map(|at| self.now().since(at)));
+        let leader = roster.leader.filter(|_| !self.fellowship.is_cut_off());
+        let follows = leader.filter(|id| *id != self.consensus.id());
         Status {
             name: self.member.name.clone(),
             role: Role::Core,
             version: env!("CARGO_PKG_VERSION").into(),
             position: Some(self.view().position()),
-            connected: leads.is_ok(),
-            upstream: None,
-            lag: leads.is_ok().then_some(Duration::ZERO),
+            connected: leader.is_some(),
+            upstream: follows.and_then(|id| roster.seats.get(&id)).map(|seat| seat.address.clone()),
+            lag: if self.is_latest() { Some(Duration::ZERO) } else { lag },
             pending: 0,
             rejected: 0,
             scopes: Scopes::all(),
             copy: None,
-            problem: leads.and(self.check_room()).err().map(|error| error.to_string()),
+            problem: self.problem(),
         }
     }
-}
 
-/// Puts the core itself, and where to find it, into the catalog.
-fn announce(txn: &mut Txn<impl Snapshot>, member: &Member, address: String) -> Result<()> {
-    let catalog = txn.catalog().clone();
-    if !catalog.members.contains_key(&member.name) {
-        txn.set_entry(Entry::Member(&member.name), member)?;
-    }
-    let cluster = Cluster { addresses: vec![address], ..Cluster::clone(&catalog.cluster) };
-    if cluster == *catalog.cluster { Ok(()) } else { txn.set_entry(Entry::Cluster, &cluster) }
-}
-
-impl Node for CoreNode {
-    type Snapshot = RocksSnapshot;
-
-    fn member(&self) -> &Arc<Member> {
-        &self.member
+    pub async fn sync(&self, deadline: Instant) -> Result<Position> {
+        let head = self.head(None, deadline).await?;
+        let view = wait_for(self, deadline, |view| view.replica.has_reached(head)).await;
+        view.map(|_| head).ok_or_else(|| Error::unavailable("this core did not catch up in time"))
     }
 
-    fn views(&self) -> &watch::Receiver<Arc<View<RocksSnapshot>>> {
-        &self.views
-    }
-
-    fn now(&self) -> Timestamp {
-        SystemTime::now().into()
-    }
-
-    fn fresh_as_of(&self) -> Option<Timestamp> {
-        self.is_latest().then(|| self.now())
-    }
-
-    fn is_latest(&self) -> bool {
-        self.consensus.leads_alone()
-    }
-
-    async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
+    /// The newest position, if this core leads.
+    pub async fn confirmed_head(
+        &self,
+        within: Option<Position>,
+        deadline: Instant,
+    ) -> Result<Position> {
         let confirmed = timeout_at(deadline, self.consensus.confirm_leader()).await;
         confirmed.map_err(|_| {
             Error::unavailable("no majority confirmed this core as leader in time")
@@ -213,11 +198,24 @@ impl Node for CoreNode {
         }
     }
 
-    async fn upstream(&self, _: Instant) -> Result<Client> {
-        Err(Error::unavailable("the core has not reached the position that was asked for"))
+    async fn route(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+        let request = match request {
+            Request::ChangeCluster(change) => Request::ChangeCluster(self.pin_down(change).await?),
+            request => request,
+        };
+        self.at_leader(request, ask, |request, ask| self.answer_as_leader(request, ask)).await
     }
 
-    async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+    /// Answers what only the leader can.
+    async fn answer_as_leader(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+        // These may be refused by the view alone, which on a new or a deposed leader is stale.
+        let reads_the_view = matches!(
+            request,
+            Request::Call(_) | Request::Deliver(_) | Request::Seal { .. } | Request::Admin { .. }
+        );
+        if reads_the_view && !self.is_latest() {
+            Box::pin(self.confirmed_head(None, ask.deadline)).await?;
+        }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
             Request::Write(write) => Reply::Receipt(self.write(write, ask).await?),
@@ -257,16 +255,100 @@ impl Node for CoreNode {
                     blocking(move || survey::rows(&view, &edge.grant, range)).await?;
                 Reply::Rows { position, rows: rows.to_bytes(), until }
             }
-            Request::Status => Reply::Status(Box::new(self.status(ask.deadline).await)),
-            Request::Sync => Reply::Position(self.head(None, ask.deadline).await?),
+            Request::ChangeCluster(change) => {
+                Box::pin(self.change_cluster(change, ask)).await.map(|()| Reply::Done)?
+            }
+            Request::Join(join) => Box::pin(self.seat(join, ask))
+                .await
+                .map(|()| Reply::Authority(self.authority.key()))?,
+            Request::Enrol(enrol) => Reply::Enrolled(Box::pin(self.redeem(*enrol)).await?.into()),
             _ => {
                 return Err(Error::invalid("this request is for an edge, and this node is a core"));
             }
         })
     }
+}
+
+impl Node for CoreNode {
+    type Snapshot = RocksSnapshot;
+
+    fn member(&self) -> &Arc<Member> {
+        &self.member
+    }
+
+    fn views(&self) -> &watch::Receiver<Arc<View<RocksSnapshot>>> {
+        &self.views
+    }
+
+    fn now(&self) -> Timestamp {
+        SystemTime::now().into()
+    }
+
+    fn fresh_as_of(&self) -> Option<Timestamp> {
+        if self.is_latest() { Some(self.now()) } else { self.fellowship.fresh_as_of() }
+    }
+
+    fn is_latest(&self) -> bool {
+        self.consensus.leads_alone()
+    }
+
+    async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
+        let here = |_, _| self.confirmed_head(within, deadline).map_ok(Reply::Position);
+        match Box::pin(self.at_leader(Request::Head { within }, Ask::own(self, deadline), here))
+            .await?
+        {
+            Reply::Position(head) => Ok(head),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    async fn upstream(&self, _: Instant) -> Result<Client> {
+        self.line_to_leader().map(|line| line.requests)
+    }
+
+    async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+        match request {
+            Request::Status => Ok(Reply::Status(Box::new(self.status()))),
+            Request::Sync => Box::pin(self.sync(ask.deadline)).await.map(Reply::Position),
+            Request::Cores => Ok(Reply::Cores(Box::pin(self.core_statuses()).await)),
+            Request::Pulse(theirs) => Ok(Reply::Pulse(self.exchange_pulses(*theirs).into())),
+            Request::Renew { signing_request } => {
+                self.renew(&signing_request, &ask).map(Reply::Certificate)
+            }
+            request if self.is_latest() && !matches!(request, Request::ChangeCluster(_)) => {
+                self.answer_as_leader(request, ask).await
+            }
+            request => Box::pin(self.route(request, ask)).await,
+        }
+    }
 
     async fn enrol(&self, enrol: Enrol) -> Result<Enrolled> {
-        self.redeem(enrol).await
+        let here = |_, _| self.redeem(enrol.clone()).map_ok(|it| Reply::Enrolled(it.into()));
+        let ask = Ask::own(self, Instant::now() + ENROLMENT_TIME);
+        match self.at_leader(Request::Enrol(enrol.clone().into()), ask, here).await? {
+            Reply::Enrolled(enrolled) => Ok(*enrolled),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    async fn converse(
+        self: &Arc<Self>,
+        topic: Topic,
+        reader: &mut FrameReader,
+        writer: &mut FrameWriter,
+    ) -> Result<()> {
+        match topic {
+            Topic::Raft => self.consensus.answer(reader, writer).await,
+            Topic::Backup => backup::serve(self, reader, writer).await,
+        }
+    }
+
+    fn notices(&self) -> Option<watch::Receiver<Notice>> {
+        Some(self.fellowship.notices.subscribe())
+    }
+
+    fn dir(&self) -> &Path {
+        &self.dir
     }
 
     fn approximate_bytes(&self, ranges: &[KeyRange]) -> u64 {

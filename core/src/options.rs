@@ -2,6 +2,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use foreshore_wire::{Authority, Ticket};
+
+use crate::backup::Schedule;
+
 /// How a core runs. None of it is stored, so any of it can change at a restart.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -17,6 +21,14 @@ pub struct CoreOptions {
     pub memory_budget: u64,
     /// With less free disk than this, puts are refused, so that deletes still have room.
     pub disk_reserve: u64,
+    /// Makes a new folder join that ticket's cluster, where it would otherwise found one.
+    pub ticket: Option<Ticket>,
+    /// Joins without a vote. It counts only for the first start.
+    pub standby: bool,
+    /// Of the certificates that this core issues. Nodes renew theirs a third of the way through.
+    pub certificate_life: Duration,
+    /// What this core backs up while it leads.
+    pub backups: Option<Schedule>,
 }
 
 impl CoreOptions {
@@ -29,6 +41,10 @@ impl CoreOptions {
             log_age: Duration::from_hours(7 * 24),
             memory_budget: 1 << 30,
             disk_reserve: 256 << 20,
+            ticket: None,
+            standby: false,
+            certificate_life: Authority::DEFAULT_CERTIFICATE_LIFE,
+            backups: None,
         }
     }
 

@@ -1,6 +1,6 @@
 //! What the core has heard from each member, and the removal of ephemeral ones that have gone.
 //!
-//! None of it is worth a commit, so it starts empty, and a restart gives every member a new lease.
+//! None of it is worth a commit, so it starts empty, and a new leader gives every member a new lease.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,18 +27,43 @@ struct Sighting {
     /// Counted in ticks, so that neither a frozen core nor a jump of its clock ages anyone.
     away: Duration,
     report: Option<(Timestamp, Report)>,
+    /// When it was last connected to this very core.
+    visited: Option<Instant>,
 }
 
 impl Sightings {
     fn note(&self, members: impl IntoIterator<Item = String>, time: Timestamp) {
+        self.mark(members, time, Some(Instant::now()));
+    }
+
+    pub fn note_elsewhere(&self, members: Vec<String>, time: Timestamp) {
+        self.mark(members, time, None);
+    }
+
+    fn mark(
+        &self,
+        members: impl IntoIterator<Item = String>,
+        time: Timestamp,
+        visited: Option<Instant>,
+    ) {
         let mut sightings = self.0.lock();
         for member in members {
             let sighting = sightings.entry(member).or_default();
             (sighting.time, sighting.away) = (Some(time), Duration::ZERO);
+            sighting.visited = visited.or(sighting.visited);
         }
     }
 
-    pub fn forget_all_but(&self, catalog: &Catalog) {
+    /// Those that the leader must not let lapse, since they have been here lately.
+    pub fn ephemeral_visitors(&self, catalog: &Catalog) -> Vec<String> {
+        let is_visitor = |(name, sighting): &(&String, &Sighting)| {
+            sighting.visited.is_some_and(|at| at.elapsed() < 3 * TICK)
+                && catalog.members.get(*name).is_some_and(|member| member.is_ephemeral())
+        };
+        self.0.lock().iter().filter(is_visitor).map(|(name, _)| name.clone()).collect()
+    }
+
+    fn forget_all_but(&self, catalog: &Catalog) {
         self.0.lock().retain(|name, _| catalog.members.contains_key(name));
     }
 
@@ -109,6 +134,11 @@ pub(crate) async fn keep_watch(node: Arc<CoreNode>) {
     loop {
         sleep(TICK).await;
         node.sightings.note(node.presence().take(), node.now());
+        node.sightings.forget_all_but(node.view().catalog());
+        if !node.leads() || node.fellowship.is_cut_off() {
+            node.sightings.0.lock().values_mut().for_each(|it| it.away = Duration::ZERO);
+            continue;
+        }
         let lapsed = node.sightings.age(node.view().catalog());
         if !lapsed.is_empty()
             && let Err(error) = node.remove_lapsed(lapsed).await

@@ -15,31 +15,38 @@ pub(crate) use self::policies::Turns;
 use self::policies::{Manner, Sweep};
 use crate::admin::plugins::{check_policy, forget_old_versions};
 use crate::node::{CoreNode, OWN_PATIENCE};
+use crate::raft::not_leading;
 use crate::sequencer::SYSTEM;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Each purge logs a new horizon, so purges are rarer.
 const TICKS_PER_PURGE: u64 = 60;
 
-pub(crate) async fn keep_house(node: Arc<CoreNode>) {
+/// What the leader alone does.
+pub(crate) async fn keep_house(node: &Arc<CoreNode>) {
     let sweeping = async {
         for tick in 0u64.. {
             let purge = tick % TICKS_PER_PURGE == 0;
-            if let Err(error) = tidy(&node, purge).await {
+            if let Err(error) = tidy(node, purge).await
+                && error != not_leading()
+            {
                 tracing::warn!("the sweeper will try again: {error}");
             }
-            node.sightings.forget_all_but(node.view().catalog());
             sleep(TICK).await;
         }
     };
-    // Beside the sweep, which can be long.
+    tokio::join!(sweeping, policies::attend(node));
+}
+
+/// What any core does, so that it can take the lead at once.
+pub(crate) async fn keep_ready(node: &Arc<CoreNode>) {
     let measuring = async {
         loop {
             node.measure_disk();
             sleep(TICK).await;
         }
     };
-    tokio::join!(sweeping, measuring, policies::attend(&node), keep_warm(&node));
+    tokio::join!(measuring, keep_warm(node));
 }
 
 async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {

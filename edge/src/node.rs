@@ -1,6 +1,6 @@
 //! The edge as the shared server sees it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,7 +13,9 @@ use foreshore_model::{
 };
 use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
-use foreshore_wire::{Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request};
+use foreshore_wire::{
+    Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Roaming,
+};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -71,6 +73,8 @@ impl EdgeNode {
         let (for_writer, writers_clock) = (options.clone(), clock.clone());
         let functions = Functions::new(&options.dir);
         let metrics = functions.clone();
+        let roaming =
+            if options.upstreams.is_empty() { Roaming::AmongCores } else { Roaming::Never };
         let node = Self {
             indexes: Indexes::new(
                 &options.dir,
@@ -80,7 +84,7 @@ impl EdgeNode {
             writer: blocking(move || WriterHandle::start(&for_writer, writers_clock, folder))
                 .await?,
             dir: options.dir.clone(),
-            client: Client::new(&profile, Vec::new()),
+            client: Client::roaming(&profile, Vec::new(), roaming),
             clock,
             wanted,
             link: Mutex::default(),
@@ -92,6 +96,15 @@ impl EdgeNode {
             failures: AtomicUsize::new(0),
         };
         node.client.set_addresses(node.addresses());
+        let views = node.views().clone();
+        node.client.vet_nodes(move |peer| {
+            let is_retired = views.borrow().catalog().cluster.retired_cores.contains(&peer.key);
+            if is_retired {
+                Err(Error::unavailable("that core is no longer in the cluster"))
+            } else {
+                Ok(())
+            }
+        });
         Ok((Arc::new(node), listener))
     }
 
@@ -128,7 +141,7 @@ impl EdgeNode {
         if let Some(session) = self.client.session().filter(|_| addresses.len() > 1) {
             let turn = (self.failures.fetch_add(1, Ordering::Relaxed) + 1) % addresses.len();
             addresses.rotate_left(turn);
-            session.close();
+            session.retire();
         }
         self.client.set_addresses(addresses);
     }
@@ -229,6 +242,10 @@ impl Node for EdgeNode {
         self.writer.standing.borrow().fresh_as_of
     }
 
+    fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     fn is_latest(&self) -> bool {
         false
     }
@@ -262,6 +279,7 @@ impl Node for EdgeNode {
             | Request::Deliver(_)
             | Request::Survey { .. }
             | Request::Rows(_)
+            | Request::Renew { .. }
             | Request::Report(_) => forward(&**self, request, &ask).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => Reply::Position(self.sync(ask.deadline).await?),

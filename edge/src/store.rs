@@ -40,7 +40,25 @@ fn failed(path: &Path, cause: impl Into<redb::Error>) -> Error {
     Error::internal(format!("{}: {}", path.display(), cause.into()))
 }
 
+/// Follows each row, since redb checks its own only when it recovers from a crash.
+fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(key);
+    crc.update(row);
+    crc.finalize().to_le_bytes()
+}
+
 impl RedbStore {
+    fn checked(&self, key: &[u8], stored: &[u8]) -> Result<Bytes> {
+        match stored.split_last_chunk() {
+            Some((row, sum)) if *sum == checksum(key, row) => Ok(Bytes::copy_from_slice(row)),
+            _ => Err(Error::internal(format!(
+                "{} is corrupt: a row fails its checksum; if the edge runs, try `verify --repair`",
+                self.path.display()
+            ))),
+        }
+    }
+
     pub fn open(path: &Path, cache_bytes: usize, recovery: Recovery) -> Result<Self> {
         if !path.exists() {
             Self::create(path)?;
@@ -76,9 +94,15 @@ impl RedbStore {
         let mut txn = self.database.begin_write()?;
         txn.set_quick_repair(self.recovery == Recovery::Instant);
         let mut rows = txn.open_table(ROWS)?;
+        let mut stored = Vec::new();
         for edit in edits {
             match edit {
-                Edit::Put(key, row) => drop(rows.insert(&key[..], &row[..])?),
+                Edit::Put(key, row) => {
+                    stored.clear();
+                    stored.extend_from_slice(row);
+                    stored.extend(checksum(key, row));
+                    rows.insert(&key[..], &stored[..])?;
+                }
                 Edit::Delete(key) => drop(rows.remove(&key[..])?),
                 Edit::Clear(range) if range.is_empty() => {}
                 Edit::Clear(range) => {
@@ -112,7 +136,7 @@ impl Snapshot for RedbSnapshot {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let (rows, store) = &*self.0;
         let row = rows.get(key).map_err(|cause| failed(&store.path, cause))?;
-        Ok(row.map(|row| Bytes::copy_from_slice(row.value())))
+        row.map(|row| store.checked(key, row.value())).transpose()
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
@@ -123,7 +147,7 @@ impl Snapshot for RedbSnapshot {
             opened.map_or_else(|cause| (None, Some(Err(cause))), |found| (found, None));
         direction.walk(found.into_iter().flatten()).chain(failure).map(|row| {
             let (key, row) = row.map_err(|cause| failed(&store.path, cause))?;
-            Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(row.value())))
+            Ok((Bytes::copy_from_slice(key.value()), store.checked(key.value(), row.value())?))
         })
     }
 }

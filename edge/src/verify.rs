@@ -9,7 +9,7 @@ use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::verify::{Difference, Summary, Survey, Verification};
-use foreshore_model::{Error, Position, Result, Scopes, limits};
+use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
 use foreshore_serve::survey::summarise;
 use foreshore_serve::{Node, blocking, wait_for};
 use foreshore_state::keys::Scoped;
@@ -138,7 +138,13 @@ fn mismatches(before: &EdgeView, after: &EdgeView, survey: Survey) -> Result<Vec
     let layer = changes(after, before.position(), survey.position)?;
     let (state, mut mismatches) = (Layered { layer, base: &before.snapshot }, Vec::new());
     for core in survey.summaries {
-        let (edge, _) = summarise(&state, core.range.clone(), usize::MAX)?;
+        let edge = match summarise(&state, core.range.clone(), usize::MAX) {
+            // What cannot be read differs, and is mended like the rest.
+            Err(error) if error.kind() == ErrorKind::Internal => {
+                Summary { digest: Bytes::new(), ..core.clone() }
+            }
+            summary => summary?.0,
+        };
         if edge != core {
             mismatches.push((core, edge));
         }

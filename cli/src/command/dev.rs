@@ -9,7 +9,8 @@ use foreshore_edge::{Edge, EdgeOptions};
 use serde_json::json;
 use tokio::signal::unix::SignalKind;
 
-use super::node::{ANY_LOOPBACK_PORT, Stop, start_logging};
+use super::node::{ANY_LOOPBACK_PORT, start_logging};
+use super::stop::Stop;
 use crate::session::Session;
 
 pub async fn run(session: &Session) -> Result<()> {

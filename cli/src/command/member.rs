@@ -15,6 +15,7 @@ use crate::session::Session;
 use crate::table::{Table, or_dash};
 use crate::{input, output};
 
+pub const TICKET_VARIABLE: &str = "FORESHORE_TICKET";
 const LAPSE_AFTER: Duration = Duration::from_hours(1);
 
 #[derive(Subcommand)]
@@ -75,12 +76,14 @@ pub struct InviteArgs {
 enum InvitedRole {
     Client,
     Edge,
+    Core,
     Admin,
 }
 
 #[derive(Args)]
 pub struct LoginArgs {
     /// A ticket from `invite`, @FILE, or - for stdin
+    #[arg(env = TICKET_VARIABLE, hide_env_values = true)]
     ticket: OsString,
     /// Talk to the node at this address, instead of the core that the ticket names
     #[arg(long, value_name = "ADDR")]
@@ -91,13 +94,14 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
     let role = match args.role {
         InvitedRole::Client => Role::Client,
         InvitedRole::Edge => Role::Edge,
+        InvitedRole::Core => Role::Core,
         InvitedRole::Admin => Role::Admin,
     };
     let grant = args.grant.into_grant();
     if !role.administers() {
         warn_if_empty(&args.name, &grant);
     } else if grant != Grant::default() {
-        output::warn("an admin may do everything; to limit a member, use --role client");
+        output::warn("an admin or a core may do everything; to limit a member, use --role client");
     }
     let invite = Invite::new(args.name, role, grant);
     let expires = args.expires.unwrap_or(invite.expires);
@@ -176,7 +180,7 @@ fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
     table.print()
 }
 
-fn describe(Grant { read, write, call }: Grant) -> String {
+pub fn describe(Grant { read, write, call }: Grant) -> String {
     let call = if call.is_empty() { "nothing".into() } else { Vec::from_iter(call).join(", ") };
     format!("read {read}; write {write}; call {call}")
 }

@@ -1,8 +1,10 @@
 //! Every command, with one module for each group of them.
 
+mod backup;
 mod batch;
 mod call;
 mod change;
+mod cluster;
 mod compact;
 mod dev;
 mod index;
@@ -12,11 +14,15 @@ mod node;
 mod outbox;
 mod plugin;
 mod read;
+mod restore;
 mod search;
 mod status;
+mod stop;
 mod verify;
 mod watch;
 mod write;
+
+use std::path::PathBuf;
 
 use clap::Subcommand;
 use clap_complete::Shell;
@@ -31,7 +37,7 @@ pub enum Command {
     /// Run a throw-away core and edge to try things on
     Dev,
     /// Run a core, which holds the authoritative copy
-    Core(node::CoreArgs),
+    Core(Box<node::CoreArgs>),
     /// Run an edge, which keeps a live copy and works offline
     Edge(node::EdgeArgs),
     /// Show how a node is doing
@@ -53,13 +59,27 @@ pub enum Command {
         #[arg(required = true, value_name = "SCOPE")]
         scopes: Vec<Scope>,
     },
-    /// Print a ticket with which a client, edge or administrator can join
+    /// Print a ticket with which a client, edge, core or administrator can join
     Invite(member::InviteArgs),
     /// Redeem a ticket, making the --node folder a profile
     Login(member::LoginArgs),
     /// List members, change their grants, or shut them out
     #[command(subcommand)]
     Member(member::Command),
+    /// Show the cores, change which of them vote, or move the lead
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Make a stopped core the only voter, when the others are gone for good
+    Recover {
+        /// The surviving core's folder
+        #[arg(long, value_name = "DIR")]
+        data: PathBuf,
+    },
+    /// Take, list, check and prune backups
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Make a core's folder from backups
+    Restore(restore::RestoreArgs),
     /// Create, list, alter and drop namespaces
     #[command(subcommand)]
     Ns(namespace::Command),
@@ -106,7 +126,7 @@ impl Command {
     pub async fn run(self, session: &Session) -> Result<()> {
         match self {
             Self::Dev => dev::run(session).await,
-            Self::Core(args) => node::core(args).await,
+            Self::Core(args) => node::core(*args).await,
             Self::Edge(args) => node::edge(args).await,
             Self::Status => status::status(session).await,
             Self::Sync => status::sync(session).await,
@@ -116,6 +136,10 @@ impl Command {
             Self::Invite(args) => member::invite(session, args).await,
             Self::Login(args) => member::login(session, args).await,
             Self::Member(command) => member::run(session, command).await,
+            Self::Cluster(command) => cluster::run(session, command).await,
+            Self::Recover { data } => cluster::recover(session, &data),
+            Self::Backup(command) => backup::run(session, command).await,
+            Self::Restore(args) => restore::run(session, args).await,
             Self::Ns(command) => namespace::run(session, command).await,
             Self::Put(args) => write::put(session, args).await,
             Self::Get(args) => read::get(session, args).await,

@@ -11,11 +11,13 @@ use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result, Scope};
 use foreshore_core::{Core, CoreOptions};
 use foreshore_edge::{Edge, EdgeOptions};
-use futures::future::select_all;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use foreshore_wire::Profile;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::backup::ScheduleFlags;
+use super::member::TICKET_VARIABLE;
+use super::stop::{Stop, outlast_full_disk};
 use crate::input;
 
 pub const ANY_LOOPBACK_PORT: SocketAddr = loopback(0);
@@ -34,6 +36,9 @@ struct NodeFlags {
     /// A TOML file of settings, named as these flags are; flags win
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// A ticket from `invite`, or @FILE; ignored once this folder has redeemed it
+    #[arg(long, value_name = "TICKET", env = TICKET_VARIABLE, hide_env_values = true)]
+    join: Option<OsString>,
     /// How much of the commit log to keep for edges and watchers that fall behind
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     log_retention: Option<u64>,
@@ -52,6 +57,17 @@ impl NodeFlags {
             || Error::invalid("no data folder: pass --data DIR, or set `data` in the config");
         self.data.clone().ok_or_else(missing)
     }
+
+    /// A spent ticket's file may well have been removed, and the same command must still restart.
+    fn ticket(&self) -> Result<Option<String>> {
+        match self.join.as_deref().map(input::ticket).transpose() {
+            Err(error) if Profile::exists(self.data()?) => {
+                tracing::warn!("ignoring --join: {error}");
+                Ok(None)
+            }
+            ticket => ticket,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -67,15 +83,20 @@ pub struct CoreArgs {
     /// With less disk free than this, refuse puts, so that deletes still have room [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     disk_reserve: Option<u64>,
+    /// Join as a standby: a full copy with no vote, until `cluster promote`
+    #[arg(long)]
+    standby: bool,
+    /// How long the certificates that it issues last; nodes renew theirs by themselves [default: 365d]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    certificate_life: Option<Duration>,
+    #[command(flatten)]
+    backups: ScheduleFlags,
 }
 
 #[derive(Args)]
 pub struct EdgeArgs {
     #[command(flatten)]
     node: NodeFlags,
-    /// A ticket from `invite`, or @FILE; ignored once this folder has redeemed it
-    #[arg(long, value_name = "TICKET")]
-    join: Option<OsString>,
     /// Keep only this scope; repeatable [default: all that the edge may read]
     #[arg(long, value_name = "SCOPE")]
     follow: Vec<Scope>,
@@ -96,33 +117,40 @@ fn resolve(address: &str) -> Result<SocketAddr> {
         .ok_or_else(|| Error::invalid("expected HOST:PORT, such as 127.0.0.1:7400 or 0.0.0.0:7400"))
 }
 
-pub async fn core(CoreArgs { node, listen, advertise, disk_reserve }: CoreArgs) -> Result<()> {
+pub async fn core(args: CoreArgs) -> Result<()> {
+    let CoreArgs { node, listen, advertise, disk_reserve, standby, certificate_life, backups } =
+        args;
+    start_logging("info")?;
     let mut options = CoreOptions::new(node.data()?);
+    options.ticket = node.ticket()?.map(|ticket| ticket.parse()).transpose()?;
+    options.standby = standby;
     options.listen = listen.unwrap_or(CORE_ADDRESS);
     options.advertise = advertise;
     options.disk_reserve = disk_reserve.unwrap_or(options.disk_reserve);
+    options.certificate_life = certificate_life.unwrap_or(options.certificate_life);
+    options.backups = backups.into_schedule()?;
     options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
 
-    start_logging("info")?;
     let mut stop = Stop::on(&[])?;
-    let Some(core) = stop.unless_asked(Core::start(options)).await.transpose()? else {
-        return Ok(());
+    let running = async {
+        let Some(core) = stop.unless_asked(Core::start(options)).await.transpose()? else {
+            return Ok(());
+        };
+        announce(core.address());
+        let failure = stop.unless_asked(core.failed()).await;
+        stop.finish(failure, core.shutdown()).await
     };
-    announce(core.address());
-    let failure = stop.unless_asked(core.failed()).await;
-    stop.finish(failure, core.shutdown()).await
+    let outcome = running.await;
+    outlast_full_disk(outcome, &node.data()?, stop).await
 }
 
 pub async fn edge(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, join, follow, upstream, listen, outbox_limit } = args;
+    let EdgeArgs { node, follow, upstream, listen, outbox_limit } = args;
     start_logging("info")?;
     let mut options = EdgeOptions::new(node.data()?);
-    // A spent ticket's file may well have been removed, and the same command must still restart.
-    options.ticket = join.and_then(|join| {
-        input::ticket(&join).inspect_err(|error| tracing::warn!("ignoring --join: {error}")).ok()
-    });
+    options.ticket = node.ticket()?;
     options.follow = (!follow.is_empty()).then(|| follow.into());
     options.upstreams = upstream;
     options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT));
@@ -132,12 +160,16 @@ pub async fn edge(args: EdgeArgs) -> Result<()> {
     options.outbox_bytes = outbox_limit.unwrap_or(options.outbox_bytes);
 
     let mut stop = Stop::on(&[])?;
-    let Some(edge) = stop.unless_asked(Edge::start(options)).await.transpose()? else {
-        return Ok(());
+    let running = async {
+        let Some(edge) = stop.unless_asked(Edge::start(options)).await.transpose()? else {
+            return Ok(());
+        };
+        announce(edge.address().expect("the edge was told to listen"));
+        let failure = stop.unless_asked(edge.failed()).await;
+        stop.finish(failure, edge.shutdown()).await
     };
-    announce(edge.address().expect("the edge was told to listen"));
-    let failure = stop.unless_asked(edge.failed()).await;
-    stop.finish(failure, edge.shutdown()).await
+    let outcome = running.await;
+    outlast_full_disk(outcome, &node.data()?, stop).await
 }
 
 fn announce(address: SocketAddr) {
@@ -155,37 +187,4 @@ pub fn start_logging(level: &str) -> Result<()> {
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(targets).init();
     Ok(())
-}
-
-/// The signals that ask a node to stop.
-pub struct Stop(Vec<Signal>);
-
-impl Stop {
-    /// SIGTERM, SIGINT and `others`.
-    pub fn on(others: &[SignalKind]) -> Result<Self> {
-        let kinds = [&[SignalKind::terminate(), SignalKind::interrupt()], others].concat();
-        (kinds.into_iter().map(signal).collect::<io::Result<_>>().map(Self))
-            .map_err(|cause| Error::internal(format!("cannot listen for signals: {cause}")))
-    }
-
-    /// The output of `work`, or `None` if a signal comes first.
-    pub async fn unless_asked<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        let asked = select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv())));
-        tokio::select! {
-            output = work => Some(output),
-            _ = asked => None,
-        }
-    }
-
-    /// Waits for `shutdown`, which another signal cuts short, and returns the first thing to fail.
-    pub async fn finish(
-        mut self,
-        failure: Option<Error>,
-        shutdown: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
-        tracing::info!("stopping");
-        let cut_short = || Err(Error::internal("stopped at once; the next start will recover"));
-        let stopped = self.unless_asked(shutdown).await.unwrap_or_else(cut_short);
-        failure.map_or(stopped, Err)
-    }
 }

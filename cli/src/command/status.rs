@@ -1,10 +1,13 @@
 //! `status`, `sync` and `follow`: where a node stands.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use foreshore::units::format_duration;
-use foreshore::{Db, Result, Scopes, Status};
+use foreshore::cluster::DiskUse;
+use foreshore::units::{format_duration, format_size};
+use foreshore::{Db, ErrorKind, Result, Scopes, Status};
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
@@ -12,15 +15,25 @@ use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
 
+const SIZES_SHOWN: usize = 8;
 const SYNC_TIMEOUT: Duration = Duration::from_mins(5);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn status(session: &Session) -> Result<()> {
-    let status = session.connect().await?.status().await?;
-    if session.json { output::json(&as_json(&status)) } else { print(status) }
+    let db = session.connect().await?;
+    let status = db.status().await?;
+    let disk = match db.disk_use().await {
+        Err(error) if error.kind() == ErrorKind::Denied => None,
+        disk => Some(disk?),
+    };
+    if session.json {
+        output::json(&as_json(&status, disk.as_ref()))
+    } else {
+        print(status, disk.as_ref())
+    }
 }
 
-fn as_json(status: &Status) -> serde_json::Value {
+fn as_json(status: &Status, disk: Option<&DiskUse>) -> serde_json::Value {
     json!({
         "name": status.name,
         "role": status.role,
@@ -33,11 +46,12 @@ fn as_json(status: &Status) -> serde_json::Value {
         "rejected": status.rejected,
         "scopes": status.scopes,
         "copy": status.copy,
+        "disk": disk,
         "problem": status.problem,
     })
 }
 
-fn print(status: Status) -> Result<()> {
+fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
     Table::print_fields(&[
         ("name", Some(status.name)),
         ("role", Some(status.role.to_string())),
@@ -50,8 +64,22 @@ fn print(status: Status) -> Result<()> {
         ("rejected", Some(status.rejected.to_string())),
         ("scopes", Some(status.scopes.to_string())),
         ("copy", status.copy.map(|copy| copy.to_string())),
+        ("disk", disk.and_then(|disk| largest_first(&disk.parts))),
+        ("namespaces", disk.and_then(|disk| largest_first(&disk.namespaces))),
+        ("free", disk.and_then(|disk| disk.free).map(format_size)),
         ("problem", status.problem),
     ])
+}
+
+fn largest_first(sizes: &BTreeMap<String, u64>) -> Option<String> {
+    let mut sizes = Vec::from_iter(sizes.iter().filter(|(_, bytes)| **bytes > 0));
+    sizes.sort_by_key(|(_, bytes)| Reverse(**bytes));
+    let shown = sizes
+        .iter()
+        .take(SIZES_SHOWN)
+        .map(|(name, bytes)| format!("{name} {}", format_size(**bytes)));
+    let rest = (sizes.len() > SIZES_SHOWN).then(|| "and more, which --json lists".into());
+    Some(Vec::from_iter(shown.chain(rest)).join(", ")).filter(|text| !text.is_empty())
 }
 
 /// To the millisecond.

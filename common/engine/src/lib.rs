@@ -14,6 +14,7 @@ mod once;
 mod plugins;
 pub mod policy;
 mod queue;
+mod redo;
 mod stamp;
 mod sweep;
 mod txn;

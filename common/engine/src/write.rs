@@ -11,8 +11,8 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Condition, DeleteRange, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt,
-    Result, Timestamp, Value, Version, Write, limits,
+    Condition, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result, Timestamp,
+    Value, Version, Write, limits,
 };
 use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
 
@@ -88,7 +88,7 @@ impl<S: Snapshot> Txn<S> {
 
     fn apply_serial(&mut self, ns: &Namespace, op: &Op, stamp: Timestamp) -> Result<Outcome> {
         if let Op::DeleteRange(delete) = op {
-            return self.delete_range(ns, delete, stamp);
+            return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
         let place = self.look(ns, op)?;
         if let Some(condition) = op.condition() {
@@ -114,7 +114,7 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<Outcome> {
         if let Op::DeleteRange(delete) = op {
             check_stamp(ns, chosen, self.now())?;
-            return self.delete_range(ns, delete, stamp);
+            return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
         let place = self.look(ns, op)?;
         let mut new = cell_for(ns, op, stamp, self.version());
@@ -185,14 +185,13 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Lays the delete over the record's fragments wherever it is the later.
-    fn delete_range(
+    pub(crate) fn delete_range(
         &mut self,
         ns: &Namespace,
-        delete: &DeleteRange,
-        stamp: Timestamp,
+        id: &str,
+        new: Fragment,
     ) -> Result<Outcome> {
-        let new = Fragment::of(ns, delete, stamp);
-        let record_end = keys::items(ns, &delete.id, &[], None).end;
+        let (stamp, record_end) = (new.timestamp, keys::items(ns, id, &[], None).end);
         let overlaps = |old: &Result<Fragment>| {
             old.as_ref().map_or(true, |old| old.items.start < new.items.end)
         };
@@ -216,7 +215,7 @@ impl<S: Snapshot> Txn<S> {
 
         let (key, end) = (new.items.start.clone(), new.items.end.clone());
         self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
-        self.note_write(ns, &delete.id, true)?;
+        self.note_write(ns, id, true)?;
         let now = self.tick();
         self.schedule(now, &Chore::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
         Ok(Outcome::Applied(stamp))

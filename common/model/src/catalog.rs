@@ -1,5 +1,6 @@
 //! The entries of the catalog, other than namespaces. They are stored as JSON and travel in the log.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
@@ -12,10 +13,14 @@ use crate::{Grant, Role, Timestamp};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cluster {
-    /// Where the core can be reached.
+    /// Where the cores can be reached.
     pub addresses: Vec<String>,
     /// How many namespaces were ever created.
     pub incarnations: u32,
+    /// The keys of the cores that are gone for good. A core may be too far behind to know the
+    /// others as members, so it talks to any core but these.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub retired_cores: BTreeSet<String>,
 }
 
 /// Someone who holds a certificate of the cluster.

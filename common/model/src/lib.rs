@@ -5,6 +5,7 @@
 pub mod admin;
 mod call;
 pub mod catalog;
+pub mod cluster;
 pub mod codec;
 pub mod commit;
 mod error;

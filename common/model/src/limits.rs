@@ -61,6 +61,8 @@ limits! {
     /// The number of queries, times `k`.
     HITS = ("search", 10_000, "hits");
     EFFORT = ("search effort", 10_000, "candidates");
+    /// Standbys included.
+    CORES = ("cluster", 9, "cores");
     RELAY_HOPS = ("chain of relays", 32, "hops");
 }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Result, Role, limits};
+use foreshore_model::{Error, Grant, Result, Role, cluster, limits};
 use foreshore_state::Catalog;
 use foreshore_wire::Peer;
 
@@ -44,7 +44,11 @@ impl Identity {
             Self::Peer(peer) => {
                 let member =
                     catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
-                member.cloned().ok_or_else(|| unknown(&peer.name, own))
+                match member {
+                    Some(member) => Ok(member.clone()),
+                    None if [peer.role, own.role] == [Role::Core; 2] => fellow_core(peer, catalog),
+                    None => Err(unknown(&peer.name, own)),
+                }
             }
         }
     }
@@ -64,21 +68,26 @@ impl Caller {
     /// An edge can claim any author, but gains nothing by it: its own grant still bounds the request.
     pub fn on_behalf_of(&self, via: &[String], own: &Member, catalog: &Catalog) -> Result<Self> {
         let Some(author) = via.first() else { return Ok(self.clone()) };
-        if self.member.role != Role::Edge {
-            return Err(Error::denied("only an edge may forward another member's request"));
+        if !matches!(self.member.role, Role::Edge | Role::Core) {
+            return Err(Error::denied("only a node may forward another member's request"));
         }
         limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
         let lookup = |name: &String| catalog.members.get(name).ok_or_else(|| unknown(name, own));
         let mut member = Member::clone(lookup(author)?);
-        for hop in &via[1..] {
-            member.grant = member.grant.intersection(&lookup(hop)?.grant);
-        }
-        member.grant = member.grant.intersection(&self.member.grant);
-        // Administration is never forwarded.
-        if member.role.administers() {
-            member.role = Role::Client;
+        for hop in via[1..].iter().map(lookup).chain([Ok(&self.member)]) {
+            let hop = hop?;
+            member.grant = member.grant.intersection(&hop.grant);
+            // Administration never passes through an edge.
+            if hop.role != Role::Core && member.role.administers() {
+                member.role = Role::Client;
+            }
         }
         Ok(Self { member: Arc::new(member), chain: [via, &self.chain].concat() })
+    }
+
+    pub fn check_is_core(&self) -> Result<()> {
+        let is_core = self.member.role == Role::Core;
+        if is_core { Ok(()) } else { Err(Error::denied("only a core may send this")) }
     }
 
     pub fn check_administers(&self) -> Result<()> {
@@ -91,6 +100,15 @@ impl Caller {
              use the core's folder or an admin's profile"
         )))
     }
+}
+
+/// A core that is behind may not have heard of the one that is to bring it up to date.
+fn fellow_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
+    if catalog.cluster.retired_cores.contains(&peer.key) {
+        return Err(cluster::shut_out());
+    }
+    let Peer { name, role, key } = peer.clone();
+    Ok(Arc::new(Member { name, role, grant: Grant::everything(), key, lapses_after: None }))
 }
 
 fn unknown(name: &str, own: &Member) -> Error {

@@ -106,7 +106,7 @@ async fn keep_building<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &
 }
 
 /// Lets this thread, and those that it starts, run only when no request wants the processor.
-fn give_way() {
+pub fn give_way() {
     // Elsewhere it would be the whole process that did.
     #[cfg(target_os = "linux")]
     rustix::process::setpriority_process(None, 19).ok();

@@ -5,11 +5,13 @@
 
 mod admission;
 mod caller;
+mod disk;
 mod feed;
 mod indexer;
 mod node;
 mod presence;
 mod reads;
+mod renewal;
 mod search;
 mod server;
 mod service;
@@ -19,7 +21,7 @@ mod turns;
 mod watch;
 
 pub use caller::{Caller, Identity};
-pub use indexer::keep_indexed;
+pub use indexer::{give_way, keep_indexed};
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use server::Server;

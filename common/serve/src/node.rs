@@ -1,5 +1,6 @@
 //! The seam between what all nodes share and what a core or an edge does its own way.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,9 @@ use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Position, Result, Role, Timestamp};
 use foreshore_state::{KeyRange, Snapshot, View};
-use foreshore_wire::{Client, Context, Enrol, Enrolled, Reply, Request};
+use foreshore_wire::{
+    Client, Context, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request, Topic,
+};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -49,6 +52,23 @@ pub trait Node: Send + Sync + 'static {
 
     fn enrol(&self, enrol: Enrol) -> impl Future<Output = Result<Enrolled>> + Send;
 
+    /// Carries on a conversation that the caller may have. Each frame that it sends is a `Result`.
+    fn converse(
+        self: &Arc<Self>,
+        _topic: Topic,
+        _reader: &mut FrameReader,
+        _writer: &mut FrameWriter,
+    ) -> impl Future<Output = Result<()>> + Send {
+        std::future::ready(Err(Error::invalid("this is for a core, and the node is an edge")))
+    }
+
+    /// What callers are to be told of other nodes, if this one knows of any.
+    fn notices(&self) -> Option<watch::Receiver<Notice>> {
+        None
+    }
+
+    fn dir(&self) -> &Path;
+
     /// Roughly what the store holds in these ranges, or zero if it cannot tell without reading them.
     fn approximate_bytes(&self, _ranges: &[KeyRange]) -> u64 {
         0
@@ -86,12 +106,18 @@ pub enum Lane {
 }
 
 impl Ask {
+    /// For a request that the node makes of its own accord.
+    pub fn own(node: &impl Node, deadline: Instant) -> Self {
+        let caller = Caller { member: node.member().clone(), chain: Vec::new() };
+        Self { caller, context: Context::default(), deadline, lane: Lane::Light }
+    }
+
     pub fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
     /// The context to forward with, which names the author and every hop so far.
-    pub(crate) fn onward(&self) -> Context {
+    pub fn onward(&self) -> Context {
         Context { via: self.caller.chain.clone(), ..self.context.clone() }
     }
 }

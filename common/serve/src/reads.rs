@@ -109,11 +109,12 @@ impl<N: Node> Service<N> {
 
     /// A namespace that an edge has not heard of may have been created a moment ago.
     fn knows(&self, view: &View<N::Snapshot>, ns: &str) -> bool {
-        self.node.is_core() || view.catalog().find_namespace(ns).is_some()
+        self.node.is_core() && view.position() != Position::ORIGIN
+            || view.catalog().find_namespace(ns).is_some()
     }
 
     fn can_answer(&self, view: &View<N::Snapshot>, (ns, id): Subject) -> bool {
-        self.node.is_core() || (view.holds(ns, id) && self.knows(view, ns))
+        (self.node.is_core() || view.holds(ns, id)) && self.knows(view, ns)
     }
 
     fn must_ask_for_head(&self, context: &Context) -> bool {
@@ -210,7 +211,7 @@ fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>>
 /// Says why a read that failed upstream could not be served here either.
 pub(crate) fn not_here<N: Node>(error: Error, node: &N) -> Error {
     match node.view().held {
-        _ if !error.is_transient() => error,
+        _ if !error.is_transient() || node.is_core() => error,
         Some(_) => error.context("this edge does not hold what was asked for"),
         None => error.context("this edge has not finished its first copy"),
     }

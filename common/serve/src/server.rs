@@ -4,23 +4,27 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Result, cluster};
 use foreshore_state::{Catalog, View};
-use foreshore_wire::{Accepted, Arrival, Handshake, Listener, close_with};
+use foreshore_wire::{Accepted, Arrival, FrameWriter, Handshake, Listener, Notice, close_with};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Pool;
 use crate::node::stopping;
+use crate::renewal::keep_certified;
 use crate::stream::Connection;
 use crate::{Identity, Node, Service, wait_for};
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HANDSHAKES: usize = 256;
-/// How long an edge waits for a member that it does not know, who may have enrolled a moment ago.
+/// How long a node waits to hear of a member that it does not know, who may have just enrolled.
 const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+/// Time for what is on its way, in either direction, to cross an ocean.
+const STRAGGLERS: Duration = Duration::from_millis(300);
 
 /// A [`Service`] on the network.
 pub struct Server {
@@ -32,6 +36,9 @@ pub struct Server {
 #[derive(Clone, Default)]
 pub(crate) struct Tasks {
     tracker: TaskTracker,
+    /// Counts the requests that have yet to be answered.
+    pub requests: TaskTracker,
+    draining: CancellationToken,
     closing: CancellationToken,
 }
 
@@ -59,6 +66,7 @@ impl Server {
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
+        tasks.spawn(keep_certified(service.node.clone(), listener.clone()));
         let acceptor =
             Acceptor { service, pool: Pool::new(bytes_in_flight), catalogs, tasks: tasks.clone() };
         tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
@@ -67,6 +75,15 @@ impl Server {
 
     pub fn address(&self) -> SocketAddr {
         self.listener.address()
+    }
+
+    /// Turns new connections away, and gives the requests on the others a while to be answered.
+    pub async fn drain(&self) {
+        self.tasks.draining.cancel();
+        sleep(STRAGGLERS).await;
+        self.tasks.requests.close();
+        timeout(DRAIN_TIME, self.tasks.requests.wait()).await.ok();
+        sleep(STRAGGLERS).await;
     }
 
     /// Tells every peer, and resolves once nothing of the server is left running.
@@ -100,6 +117,24 @@ async fn publish_catalogs<S>(
     }
 }
 
+/// Sends each notice after the one that the welcome carried.
+async fn send_notices(connection: quinn::Connection, mut notices: watch::Receiver<Notice>) {
+    let sending = async {
+        notices.changed().await.ok()?;
+        let mut writer = FrameWriter::new(connection.open_uni().await.ok()?, false);
+        writer.set_priority(1);
+        loop {
+            let notice = notices.borrow_and_update().clone();
+            writer.send(&notice).await.ok()?;
+            notices.changed().await.ok()?;
+        }
+    };
+    tokio::select! {
+        _ = connection.closed() => {}
+        None::<()> = sending => {}
+    }
+}
+
 impl<N: Node> Acceptor<N> {
     async fn accept(self: Arc<Self>, listener: Arc<Listener>) {
         let [connections, handshakes] =
@@ -122,8 +157,11 @@ impl<N: Node> Acceptor<N> {
     }
 
     async fn serve(&self, arrival: Arrival, turn: OwnedSemaphorePermit) -> Result<()> {
-        let handshake = arrival.handshake().await?;
-        let Some((identity, Accepted { connection, compress })) = self.greet(handshake).await?
+        let mut handshake = arrival.handshake().await?;
+        let mut notices = self.service.node.notices();
+        handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
+        let Some((identity, Accepted { connection, compress, reads_notices })) =
+            self.greet(handshake).await?
         else {
             return Ok(());
         };
@@ -138,6 +176,9 @@ impl<N: Node> Acceptor<N> {
             quic: connection,
             tasks: self.tasks.clone(),
         });
+        if let Some(notices) = notices.filter(|_| reads_notices) {
+            self.tasks.spawn(send_notices(shared.quic.clone(), notices));
+        }
         let mut catalogs = self.catalogs.clone();
         loop {
             tokio::select! {
@@ -160,6 +201,7 @@ impl<N: Node> Acceptor<N> {
     async fn greet(&self, mut handshake: Handshake) -> Result<Option<(Identity, Accepted)>> {
         let node = &self.service.node;
         let refusal = match (handshake.hello.enrol.take(), handshake.peer.clone()) {
+            _ if self.tasks.draining.is_cancelled() => stopping(),
             (Some(enrol), _) => match node.enrol(enrol).await {
                 Ok(enrolled) => {
                     handshake.enrolled(enrolled).await;
@@ -186,8 +228,13 @@ impl<N: Node> Acceptor<N> {
     async fn identify(&self, identity: Identity) -> Result<Identity> {
         let node = &*self.service.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
+        let deadline = Instant::now() + NEW_MEMBER_PATIENCE;
         if !node.is_core() {
-            wait_for(node, Instant::now() + NEW_MEMBER_PATIENCE, |view| member(view).is_ok()).await;
+            wait_for(node, deadline, |view| member(view).is_ok()).await;
+        } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
+            let head = node.head(None, deadline).await?;
+            let caught_up = wait_for(node, deadline, |view| view.replica.has_reached(head)).await;
+            caught_up.ok_or_else(|| Error::unavailable("this core is still catching up"))?;
         }
         let view = node.view();
         match member(&view) {

@@ -9,7 +9,7 @@ use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use crate::{Ask, Caller, Identity, Lane, Node};
+use crate::{Ask, Caller, Identity, Lane, Node, blocking, disk};
 
 /// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
 const CONCURRENT_SCANS: usize = 4;
@@ -64,6 +64,10 @@ impl<N: Node> Service<N> {
             Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
             request => {
                 authorise(&request, &ask.caller, identity)?;
+                if matches!(request, Request::Disk) {
+                    let node = self.node.clone();
+                    return blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await;
+                }
                 if matches!(&request, Request::Call(call) if !call.queue && !self.node.is_core()) {
                     Box::pin(self.freshen_for_call(&mut ask)).await?;
                 }
@@ -87,7 +91,8 @@ impl<N: Node> Service<N> {
 fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<()> {
     let grant = &caller.member.grant;
     match request {
-        Request::Write(_) | Request::Status | Request::Sync => Ok(()),
+        Request::Write(_) | Request::Status | Request::Sync | Request::Renew { .. } => Ok(()),
+        Request::Join(_) | Request::Enrol(_) | Request::Pulse(_) => caller.check_is_core(),
         Request::PutChunk { chunk: ChunkId { ns, id, .. }, .. } | Request::Seal { ns, id, .. } => {
             if ns == PLUGIN_NAMESPACE {
                 caller.check_administers()
@@ -102,6 +107,7 @@ fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<
         }
         // These concern all of an edge's clients, so they are for whoever runs it.
         Request::Decision(_)
+        | Request::Disk
         | Request::Outbox { .. }
         | Request::Dismiss { .. }
         | Request::SetScopes(_)

@@ -1,11 +1,11 @@
-//! One QUIC stream: pipelined requests, or a single watch or feed.
+//! One QUIC stream: pipelined requests, or a single watch, feed or conversation.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Item, Result, Watch, limits};
 use foreshore_wire::{
-    Context, FrameReader, FrameWriter, Reply, ReplyFrame, Request, RequestFrame, close_with,
+    Context, FrameReader, FrameWriter, Reply, ReplyFrame, Request, RequestFrame, Topic, close_with,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
@@ -45,6 +45,12 @@ impl<N: Node> Connection<N> {
         };
         let (id, outcome) = match ended_by {
             Ok(None) => return writer.finish(),
+            Ok(Some(RequestFrame { request: Request::Converse(topic), .. })) => {
+                if let Err(error) = Box::pin(self.converse(topic, &mut reader, &mut writer)).await {
+                    writer.send(&Err::<(), _>(error)).await.ok();
+                }
+                return writer.finish();
+            }
             Ok(Some(frame)) => (frame.id, self.subscription(frame, &mut writer).await),
             Err(error) => (ReplyFrame::STREAM, Err(error)),
         };
@@ -66,7 +72,7 @@ impl<N: Node> Connection<N> {
             let admitted = self.gate.admit(request_cost(len)).await;
             let Some(frame) = read_body(reader, len).await? else { break };
             let answered = match &frame.request {
-                Request::Watch(_) | Request::Follow(_) => return Ok(Some(frame)),
+                request if request.takes_over_its_stream() => return Ok(Some(frame)),
                 Request::Get(get) => self.service.get_now(&self.identity, get, &frame.context),
                 _ => None,
             };
@@ -77,7 +83,9 @@ impl<N: Node> Connection<N> {
             }
             let admitted = self.gate.grow(admitted, expected_reply_bytes(&frame.request)).await;
             let (connection, replies) = (self.clone(), replies.clone());
+            let unanswered = self.tasks.requests.token();
             self.tasks.spawn(async move {
+                let _unanswered = unanswered;
                 let RequestFrame { id, timeout_ms, context, request } = frame;
                 let deadline = arrived + Duration::from_millis(timeout_ms.into());
                 let Self { service, identity, .. } = &*connection;
@@ -117,6 +125,21 @@ impl<N: Node> Connection<N> {
             }
         }
         Ok(())
+    }
+
+    async fn converse(
+        &self,
+        topic: Topic,
+        reader: &mut FrameReader,
+        writer: &mut FrameWriter,
+    ) -> Result<()> {
+        let node = &self.service.node;
+        let caller = self.identity.caller(node.member(), node.view().catalog(), &[])?;
+        match topic {
+            Topic::Raft => caller.check_is_core()?,
+            Topic::Backup => caller.check_administers()?,
+        }
+        node.converse(topic, reader, writer).await
     }
 
     async fn subscription(&self, frame: RequestFrame, writer: &mut FrameWriter) -> Result<()> {

@@ -17,7 +17,7 @@ mod message;
 mod transport;
 mod trust;
 
-pub use client::{Client, Session, Subscription};
+pub use client::{Client, Conversation, Roaming, Session, Subscription};
 pub use closing::close_with;
 pub use files::write_atomically;
 pub use folder::Folder;

@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
-use quinn::{AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming};
+use parking_lot::Mutex;
+use quinn::{AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming, ServerConfig};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -15,8 +16,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::congestion::Congestion;
 use crate::trust::tls;
 use crate::{
-    Enrolled, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, OLDEST_PROTOCOL, PROTOCOL,
-    Peer, Profile, Welcome, ZSTD, close_with, closing, folder, transport,
+    Enrolled, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, NOTICES, Notice,
+    OLDEST_PROTOCOL, PROTOCOL, Peer, Profile, Welcome, ZSTD, close_with, closing, folder,
+    transport,
 };
 
 /// For TLS and the hello together.
@@ -33,6 +35,7 @@ pub struct Listener {
     address: SocketAddr,
     socket: Weak<dyn AsyncUdpSocket>,
     congestion: Arc<Congestion>,
+    profile: Mutex<Profile>,
 }
 
 impl Listener {
@@ -45,13 +48,7 @@ impl Listener {
             )));
         }
         let congestion = Arc::<Congestion>::default();
-        let mut server = profile.credentials().server()?;
-        server
-            .transport_config(transport::for_node(congestion.clone()))
-            .max_incoming(4096)
-            .incoming_buffer_size(16 << 10)
-            .incoming_buffer_size_total(8 << 20);
-
+        let server = server_config(profile, &congestion)?;
         let cannot_listen = |error: std::io::Error| match error.kind() {
             ErrorKind::AddrInUse => Error::internal(format!(
                 "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
@@ -63,7 +60,21 @@ impl Listener {
         let endpoint = transport::endpoint(socket.clone(), lasting_keys(profile), Some(server))
             .map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
-        Ok(Self { endpoint, address, socket: Arc::downgrade(&socket), congestion })
+        let profile = Mutex::new(profile.clone());
+        Ok(Self { endpoint, address, socket: Arc::downgrade(&socket), congestion, profile })
+    }
+
+    /// The identity that new connections are shown.
+    pub fn profile(&self) -> Profile {
+        self.profile.lock().clone()
+    }
+
+    /// Saves a renewed certificate, and shows it from now on. Open connections go on as they are.
+    pub fn present(&self, certificate: &[u8]) -> Result<()> {
+        let renewed = self.profile().renewed(certificate)?;
+        self.endpoint.set_server_config(Some(server_config(&renewed, &self.congestion)?));
+        *self.profile.lock() = renewed;
+        Ok(())
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -93,6 +104,16 @@ impl Listener {
             sleep(Duration::from_millis(1)).await;
         }
     }
+}
+
+fn server_config(profile: &Profile, congestion: &Arc<Congestion>) -> Result<ServerConfig> {
+    let mut server = profile.credentials().server()?;
+    server
+        .transport_config(transport::for_node(congestion.clone()))
+        .max_incoming(4096)
+        .incoming_buffer_size(16 << 10)
+        .incoming_buffer_size_total(8 << 20);
+    Ok(server)
 }
 
 /// With the same keys after a restart, a node recognises packets meant for its former self and
@@ -142,7 +163,7 @@ impl Arrival {
         let introduction = timeout_at(deadline, introduction(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match introduction.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => Ok(Handshake { peer, hello, caller }),
+            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, caller }),
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)
@@ -174,6 +195,8 @@ pub struct Handshake {
     /// None if it showed no certificate, and so can only enrol.
     pub peer: Option<Peer>,
     pub hello: Hello,
+    /// For the node to set, if its welcome is to carry one.
+    pub notice: Option<Notice>,
     caller: Caller,
 }
 
@@ -183,6 +206,7 @@ pub struct Accepted {
     pub connection: Connection,
     /// Whether the member reads compressed frames.
     pub compress: bool,
+    pub reads_notices: bool,
 }
 
 impl Handshake {
@@ -198,10 +222,12 @@ impl Handshake {
             self.refuse(error.clone()).await;
             return Err(error);
         }
-        let compress = self.hello.capabilities.iter().any(|capability| capability == ZSTD);
+        let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
+        let (compress, reads_notices) = (has(&ZSTD), has(&NOTICES));
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
-            capabilities: Vec::from_iter(compress.then(|| ZSTD.to_owned())),
+            capabilities: [ZSTD, NOTICES].into_iter().filter(has).map(String::from).collect(),
+            notice: self.notice,
             max_frame: MAX_FRAME as u32,
             role,
             time,
@@ -212,7 +238,7 @@ impl Handshake {
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
-        Ok(Accepted { connection, compress })
+        Ok(Accepted { connection, compress, reads_notices })
     }
 
     /// Hands a joiner its certificate, and closes.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite};
 use foreshore_model::catalog::{Member, Plugin};
+use foreshore_model::cluster::{ClusterChange, CoreStatus, DiskUse, Join, Pulse};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::verify::{Survey, Verification};
@@ -21,6 +22,8 @@ pub const PROTOCOL: u32 = 1;
 
 /// The capability of reading frames compressed with zstd.
 pub const ZSTD: &str = "zstd";
+/// The capability of reading [`Notice`]s, as frames on a one-way stream that the node opens.
+pub const NOTICES: &str = "notices";
 
 /// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,
 /// since it is sent before the versions are known.
@@ -73,6 +76,20 @@ pub struct Welcome {
     pub role: Role,
     /// The core's time, as the node knows it.
     pub time: Timestamp,
+    /// From a core.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<Notice>,
+}
+
+/// Where else a core's callers can turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notice {
+    /// The address of every core.
+    pub cores: Vec<String>,
+    pub leader: Option<String>,
+    /// This core is stopping, or is cut off from the majority.
+    pub go_elsewhere: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,13 +213,44 @@ pub enum Request {
     Rows(Range<Bytes>),
     /// Answered by [`Reply::Time`].
     Report(Report),
+    /// Answered by [`Reply::Disk`].
+    Disk,
+    /// Asks for a new certificate for the caller's key. Answered by [`Reply::Certificate`].
+    Renew {
+        signing_request: Bytes,
+    },
+    /// Answered by [`Reply::Cores`].
+    Cores,
+    /// Answered by [`Reply::Done`].
+    ChangeCluster(ClusterChange),
+    /// From a core. Answered by [`Reply::Authority`].
+    Join(Join),
+    /// From a core that a joiner has come to. Answered by [`Reply::Enrolled`].
+    Enrol(Box<Enrol>),
+    /// From a core. Answered by [`Reply::Pulse`].
+    Pulse(Box<Pulse>),
+    /// Takes over its stream, both ways, for messages that are the core's own.
+    Converse(Topic),
     /// Takes over its stream. Answered by many [`Reply::Event`]s, and `Done` if it ends.
     Watch(Box<Watch>),
     /// Takes over its stream. Answered by many [`Reply::Feed`]s.
     Follow(Box<Follow>),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    /// For cores.
+    Raft,
+    /// For administrators.
+    Backup,
+}
+
 impl Request {
+    pub fn takes_over_its_stream(&self) -> bool {
+        matches!(self, Self::Watch(_) | Self::Follow(_) | Self::Converse(_))
+    }
+
     /// Whether a request that was sent and never answered may have changed data.
     pub fn writes(&self) -> bool {
         matches!(self, Self::Write(_) | Self::Deliver(_) | Self::Call(_) | Self::Admin { .. })
@@ -304,8 +352,26 @@ pub enum Reply {
         rows: Bytes,
         until: Bytes,
     },
+    Disk(DiskUse),
+    /// In DER.
+    Certificate(Bytes),
+    Cores(Vec<CoreStatus>),
+    /// The authority's private key, which every core needs in order to lead.
+    Authority(Secret),
+    Enrolled(Box<Enrolled>),
+    Pulse(Box<Pulse>),
     Event(Event),
     Feed(FeedEvent),
+}
+
+/// Text that no log shows.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<secret>")
+    }
 }
 
 impl Reply {

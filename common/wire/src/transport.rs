@@ -51,6 +51,7 @@ pub(crate) fn for_client() -> Arc<TransportConfig> {
     config
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
+        .max_concurrent_uni_streams(VarInt::from_u32(1))
         .receive_window(CLIENT_WINDOW.into());
     Arc::new(config)
 }

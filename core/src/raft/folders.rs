@@ -2,17 +2,20 @@
 //!
 //! ```text
 //! state/<generation>/   a RocksDB; the highest number is the state
-//! checkpoints/<name>/   a snapshot on its way to or from a peer; none survives a restart
+//! checkpoints/<name>/   a snapshot on its way to a backup, or to or from a peer;
+//!                       none survives a restart
 //! ```
 //!
 //! A snapshot is installed by renaming it to the next generation, which a crash cannot half do.
 //! The old generation keeps its path, as an open RocksDB needs, until its last view is dropped.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use foreshore_model::{Error, Result};
+use bytes::Bytes;
+use foreshore_model::{Error, Result, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use crate::rocks::{Memory, RocksStore};
 
@@ -23,6 +26,43 @@ impl Checkpoint {
     pub fn path(&self) -> &Path {
         &self.0
     }
+
+    /// Names come from peers and from backups, and none may lead out of the folder.
+    pub fn file_in(dir: &Path, name: &str) -> Result<PathBuf> {
+        match Path::new(name).file_name() {
+            Some(plain) if plain == name => Ok(dir.join(name)),
+            _ => Err(Error::invalid(format!("{name:?} is not the name of a store's file"))),
+        }
+    }
+
+    pub fn list(&self) -> Result<Vec<StoreFile>> {
+        let describe = |entry: io::Result<fs::DirEntry>| {
+            let (name, about) = entry.and_then(|it| Ok((it.file_name(), it.metadata()?)))?;
+            let modified = about.modified()?.into();
+            Ok(StoreFile { name: name.to_string_lossy().into(), len: about.len(), modified })
+        };
+        let files: io::Result<_> =
+            fs::read_dir(&self.0).and_then(|all| all.map(describe).collect());
+        files.map_err(failed("list", &self.0))
+    }
+
+    /// Fewer bytes only at the file's end.
+    pub async fn read(&self, name: &str, offset: u64, len: usize) -> Result<Bytes> {
+        let path = Self::file_in(&self.0, name)?;
+        let read = move |path: &Path| {
+            let (mut file, mut bytes) = (File::open(path)?, Vec::with_capacity(len));
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(len as u64).read_to_end(&mut bytes).map(|_| bytes.into())
+        };
+        super::blocking(move || read(&path).map_err(failed("read", &path))).await
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoreFile {
+    pub name: String,
+    pub len: u64,
+    pub modified: Timestamp,
 }
 
 impl Drop for Checkpoint {
@@ -55,11 +95,18 @@ impl Folders {
     }
 
     pub fn checkpoint(&self, store: &RocksStore) -> Result<Checkpoint> {
+        let checkpoint = self.new_place()?;
+        store.checkpoint(checkpoint.path()).map(|()| checkpoint)
+    }
+
+    pub fn empty_checkpoint(&self) -> Result<Checkpoint> {
+        let checkpoint = self.new_place()?;
+        create(checkpoint.path()).map(|()| checkpoint)
+    }
+
+    fn new_place(&self) -> Result<Checkpoint> {
         create(&self.checkpoints)?;
-        let name = format!("{:016x}", rand::random::<u64>());
-        let checkpoint = Checkpoint(self.checkpoints.join(name));
-        store.checkpoint(checkpoint.path())?;
-        Ok(checkpoint)
+        Ok(Checkpoint(self.checkpoints.join(format!("{:016x}", rand::random::<u64>()))))
     }
 
     /// Makes `checkpoint` the state, if it opens and passes `check`. Its files must be synced.
@@ -97,17 +144,17 @@ pub fn create(dir: &Path) -> Result<()> {
     sync(&dir.join(".."))
 }
 
-fn sync(dir: &Path) -> Result<()> {
+pub fn sync(dir: &Path) -> Result<()> {
     File::open(dir).and_then(|dir| dir.sync_all()).map_err(failed("sync", dir))
 }
 
-fn remove(dir: &Path) -> Result<()> {
+pub fn remove(dir: &Path) -> Result<()> {
     match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.map_err(failed("remove", dir)),
     }
 }
 
-fn failed(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+pub fn failed(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| Error::internal(format!("cannot {verb} {}: {error}", path.display()))
 }

@@ -44,7 +44,7 @@ pub struct Machine {
 /// The part that blocking threads share.
 struct State {
     views: watch::Sender<Arc<View<RocksSnapshot>>>,
-    folders: Folders,
+    folders: Arc<Folders>,
     retention: Retention,
     _open: TaskTrackerToken,
 }
@@ -67,12 +67,17 @@ impl Machine {
     ) -> Result<Self> {
         let (folders, store) = Folders::open(dir, memory)?;
         let (view, applied) = load(&store)?;
-        let state = State { views: watch::Sender::new(view), folders, retention, _open: open };
+        let (views, folders) = (watch::Sender::new(view), Arc::new(folders));
+        let state = State { views, folders, retention, _open: open };
         Ok(Self { state: Arc::new(state), applied, has_snapshot: false })
     }
 
     pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
         self.state.views.subscribe()
+    }
+
+    pub fn folders(&self) -> Arc<Folders> {
+        self.state.folders.clone()
     }
 
     pub fn last_applied(&self) -> Option<LogId> {

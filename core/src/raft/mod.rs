@@ -8,12 +8,18 @@
 //! as far as the last flush, and a restart replays the difference. Nothing outside this module
 //! names an openraft type.
 
+mod answer;
 mod folders;
+mod identity;
 mod log;
 mod machine;
+mod message;
 mod network;
+mod offline;
 mod purge;
 mod record;
+mod seats;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -31,17 +37,23 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, Fatal};
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::WatchReceiverOf;
-use openraft::{BasicNode, Config, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use openraft::{Config, RaftMetrics, ReadPolicy, SnapshotPolicy};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use self::folders::Folders;
+pub use self::folders::{Checkpoint, StoreFile, failed};
 use self::log::LogStore;
 use self::machine::Machine;
-use self::network::NoPeers;
+pub use self::network::{Line, Peers, client_of_cores};
+pub use self::offline::Offline;
+pub use self::seats::Roster;
 use self::types::{ENTRY_OVERHEAD, Proposal, Types, Verdict};
+pub use self::types::{NodeId, Seat};
 use crate::rocks::{Memory, RocksSnapshot, RocksStore};
 
+const LOG_DIR: &str = "raft";
 /// The size at which the log is purged, and so about the most that a restart replays.
 const LOG_BYTES: u64 = 128 << 20;
 /// The most that may be proposed and not yet applied. A larger batch goes alone.
@@ -56,6 +68,8 @@ struct Inner {
     raft: Raft,
     metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
+    rosters: watch::Receiver<Roster>,
+    folders: Arc<Folders>,
     in_flight: Arc<Semaphore>,
     /// Counts what still has the log open or may write to the state.
     open: TaskTracker,
@@ -64,14 +78,22 @@ struct Inner {
 }
 
 impl Consensus {
-    /// Opens the core's data in `dir`, or founds a cluster of one voter there. Returns once this
-    /// node leads and has applied its whole log. Caches and memtables keep within `cache_bytes`.
-    pub async fn open(dir: &Path, retention: Retention, cache_bytes: u64) -> Result<Self> {
-        Self::start(dir, retention, Memory::within(cache_bytes), LOG_BYTES).await
+    /// Opens the core's data in `dir`. With none there, a `founder` starts a cluster of one voter,
+    /// and any other core waits to be called. Caches and memtables keep within `cache_bytes`.
+    ///
+    /// An only voter returns once it leads and has applied its whole log.
+    pub async fn open(
+        dir: &Path,
+        (peers, founder): (Peers, Option<Seat>),
+        retention: Retention,
+        cache_bytes: u64,
+    ) -> Result<Self> {
+        Self::start(dir, (peers, founder), retention, Memory::within(cache_bytes), LOG_BYTES).await
     }
 
     async fn start(
         dir: &Path,
+        (peers, founder): (Peers, Option<Seat>),
         retention: Retention,
         memory: Memory,
         log_bytes: u64,
@@ -79,21 +101,29 @@ impl Consensus {
         let (dir, open) = (dir.to_owned(), TaskTracker::new());
         let (log_open, state_open) = (open.token(), open.token());
         let (log, machine) = blocking(move || {
-            let log_dir = dir.join("raft");
+            let log_dir = dir.join(LOG_DIR);
             folders::create(&log_dir)?;
             let log = LogStore::open(&log_dir, &memory, log_bytes, log_open)?;
             let machine = Machine::open(&dir, memory, retention, state_open)?;
             check_pair(&dir, &log, &machine)?;
+            identity::check(&dir, log.node())?;
             Ok((log, machine))
         })
         .await?;
 
-        let (reader, views) = (log.reader(), machine.views());
-        let raft = Raft::new(log.node(), config()?, NoPeers, log, machine).await.map_err(fatal)?;
+        let (reader, views, folders) = (log.reader(), machine.views(), machine.folders());
+        let snapshots = peers.snapshots.clone();
+        let raft = Raft::new(log.node(), config()?, peers, log, machine).await.map_err(fatal)?;
         let stop = CancellationToken::new();
-        let purging = purge::keep_bounded(raft.clone(), reader);
+        let purging = purge::keep_bounded(raft.clone(), reader, snapshots);
         open.spawn(stop.clone().run_until_cancelled_owned(purging));
+        let (publish, rosters) = watch::channel(Roster::default());
+        open.spawn(
+            stop.clone().run_until_cancelled_owned(seats::publish_rosters(raft.clone(), publish)),
+        );
         let this = Self(Arc::new(Inner {
+            rosters,
+            folders,
             metrics: raft.metrics(),
             raft,
             views,
@@ -102,23 +132,25 @@ impl Consensus {
             _stop_on_drop: stop.clone().drop_guard(),
             stop,
         }));
-        if let Err(error) = this.take_the_lead().await {
+        if let Err(error) = this.lead_if_alone(founder).await {
             this.stop().await;
             return Err(error);
         }
         Ok(this)
     }
 
-    async fn take_the_lead(&self) -> Result<()> {
-        let raft = &self.0.raft;
-        if raft.is_initialized().await.map_err(fatal)? {
-            raft.trigger().elect(false).await.map_err(fatal)?;
-        } else {
+    async fn lead_if_alone(&self, founder: Option<Seat>) -> Result<()> {
+        let (raft, id) = (&self.0.raft, self.id());
+        let voters =
+            raft.with_raft_state(|it| Vec::from_iter(it.membership_state.effective().voter_ids()));
+        match (&voters.await.map_err(fatal)?[..], founder) {
+            ([only], _) if *only == id => raft.trigger().elect(false).await.map_err(fatal)?,
             // Founding holds an election of its own.
-            let founder = BTreeMap::from([(*raft.node_id(), BasicNode::default())]);
-            raft.initialize(founder)
+            ([], Some(seat)) => raft
+                .initialize(BTreeMap::from([(id, seat)]))
                 .await
-                .map_err(|error| Error::internal(format!("cannot found a cluster: {error}")))?;
+                .map_err(|error| Error::internal(format!("cannot found a cluster: {error}")))?,
+            _ => return Ok(()),
         }
         match raft.wait(None).metrics(leads, "taking the lead").await {
             Ok(_) => Ok(()),
@@ -136,6 +168,12 @@ impl Consensus {
     /// See [`RocksStore::approximate_bytes`].
     pub fn approximate_bytes(&self, range: KeyRange) -> u64 {
         self.store().approximate_bytes(range)
+    }
+
+    /// A copy of the state as it is now, by hard links.
+    pub async fn checkpoint(&self) -> Result<Checkpoint> {
+        let (folders, store) = (self.0.folders.clone(), self.store());
+        blocking(move || folders.checkpoint(&store)).await
     }
 
     /// Queues a batch behind those proposed before it, waiting if too many bytes are in flight.
@@ -228,10 +266,16 @@ impl Consensus {
 fn config() -> Result<Arc<Config>> {
     let config = Config {
         cluster_name: "foreshore".into(),
-        // Also the deadline of each call to a peer, so it must outlast a round trip over an ocean.
-        heartbeat_interval: 400,
-        election_timeout_min: 1000,
-        election_timeout_max: 1500,
+        // Also the deadline of each heartbeat, so it must outlast a round trip over an ocean.
+        heartbeat_interval: 350,
+        // A follower waits out the leader's lease, which is the longer of these, and then a time
+        // between the two: 1.3 to 1.6 s in all.
+        election_timeout_min: 500,
+        election_timeout_max: 800,
+        // A core that returns from a partition does not unseat a leader that is doing well.
+        enable_pre_vote: Some(true),
+        // Otherwise a follower whose disk was rolled back would make the leader panic.
+        allow_log_reversion: Some(true),
         // `purge` decides both, by bytes.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
@@ -251,10 +295,14 @@ fn check_pair(dir: &Path, log: &LogStore, machine: &Machine) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::internal(format!(
+    Err(lost_part(dir, lost))
+}
+
+fn lost_part(dir: &Path, part: &str) -> Error {
+    Error::internal(format!(
         "{} is missing or older than the rest of the data folder; restore the whole folder",
-        dir.join(lost).display()
-    )))
+        dir.join(part).display()
+    ))
 }
 
 /// A leader has applied all that earlier leaders committed once it applies an entry of its own.
@@ -263,7 +311,7 @@ fn leads(metrics: &RaftMetrics<Types>) -> bool {
         && metrics.last_applied.is_some_and(|last| last.leader_id == metrics.vote.leader_id)
 }
 
-fn not_leading() -> Error {
+pub fn not_leading() -> Error {
     Error::unavailable("this core does not lead the cluster, or cannot reach a majority of it")
 }
 

@@ -1,59 +1,238 @@
-//! The network of a cluster with one member, in which there is nobody to reach.
+//! Calling the other cores.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use foreshore_model::{Error, Result, Role};
+use foreshore_wire::{Client, Conversation, FrameWriter, Profile, Topic};
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
+    StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
+use openraft::{RaftNetworkFactory, RaftNetworkV2};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio_util::task::TaskTracker;
 
 use super::machine::{Snapshot, SnapshotData};
-use super::types::{NodeId, Types, Vote};
+use super::message::{Append, Appended, Ballot, Call, Opening, Row};
+use super::snapshot;
+use super::types::{NodeId, Seat, Types, Vote};
 
-pub struct NoPeers;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A core whose disk hangs keeps its connection, and openraft would keep the log for it for ever.
+const ANSWER_TIME: Duration = Duration::from_secs(30);
 
-impl RaftNetworkFactory<Types> for NoPeers {
-    type Network = Absent;
+/// The ways to the other cores.
+#[derive(Clone)]
+pub struct Peers {
+    profile: Profile,
+    lines: Arc<Mutex<HashMap<NodeId, Line>>>,
+    /// The snapshots that are on their way.
+    pub(super) snapshots: TaskTracker,
+}
 
-    async fn new_client(&mut self, peer: NodeId, _: &BasicNode) -> Absent {
-        Absent(peer)
+/// Two connections, so that no load of forwarded requests can hold up a heartbeat.
+#[derive(Clone)]
+pub struct Line {
+    pub control: Client,
+    pub requests: Client,
+}
+
+/// An edge's certificate is good for serving too, and one may come to answer at a core's address.
+pub fn client_of_cores(profile: &Profile, addresses: Vec<String>) -> Client {
+    let client = Client::new(profile, addresses);
+    client.vet_nodes(|node| match node.role {
+        Role::Core => Ok(()),
+        _ => Err(Error::unavailable(format!("{:?} answers there, and is no core", node.name))),
+    });
+    client
+}
+
+impl Peers {
+    pub fn new(profile: Profile) -> Self {
+        Self { profile, lines: Arc::default(), snapshots: TaskTracker::new() }
+    }
+
+    /// `address` counts only for a core that has not been called or heard from.
+    pub fn line(&self, id: NodeId, address: &str) -> Line {
+        let client = || client_of_cores(&self.profile, vec![address.into()]);
+        let mut lines = self.lines.lock();
+        lines.entry(id).or_insert_with(|| Line { control: client(), requests: client() }).clone()
+    }
+
+    /// A core says itself where it is, since recording a move takes a majority that it may be
+    /// needed for.
+    pub fn locate(&self, id: NodeId, address: &str) {
+        let Line { control, requests } = self.line(id, address);
+        [control, requests].iter().for_each(|client| client.set_addresses(vec![address.into()]));
+    }
+
+    pub fn forget_all_but(&self, is_member: impl Fn(NodeId) -> bool) {
+        self.lines.lock().retain(|id, _| is_member(*id));
     }
 }
 
-pub struct Absent(NodeId);
+impl RaftNetworkFactory<Types> for Peers {
+    type Network = Peer;
 
-impl Absent {
-    fn unreachable(&self) -> Unreachable<Types> {
-        Unreachable::from_string(format!("this core has no connection to member {}", self.0))
+    async fn new_client(&mut self, id: NodeId, seat: &Seat) -> Peer {
+        Peer { id, address: seat.address.clone(), peers: self.clone() }
     }
 }
 
-impl RaftNetworkV2<Types> for Absent {
+pub struct Peer {
+    id: NodeId,
+    address: String,
+    peers: Peers,
+}
+
+fn unreachable<E: From<Unreachable<Types>>>(cause: Error) -> E {
+    Unreachable::from_string(cause).into()
+}
+
+impl Peer {
+    async fn open(&self) -> Result<Conversation> {
+        self.peers.line(self.id, &self.address).control.converse(Topic::Raft, CONNECT_TIMEOUT).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T, RPCError<Types>> {
+        let asking = async {
+            let mut talk = self.open().await?;
+            talk.writer.set_priority(1);
+            talk.ask(&Opening { to: self.id, call }).await
+        };
+        asking.await.map_err(unreachable)
+    }
+}
+
+type Appends = Result<StreamAppendResult<Types>, RPCError<Types>>;
+
+async fn send_appends(
+    mut writer: FrameWriter,
+    mut requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
+) -> Result<()> {
+    while let Some(request) = requests.next().await {
+        // A heartbeat has a stream of its own, and goes ahead of the entries on another.
+        writer.set_priority(request.entries.is_empty().into());
+        writer.send(&Append::from(request)).await?;
+    }
+    writer.finish();
+    Ok(())
+}
+
+impl RaftNetworkV2<Types> for Peer {
     type SnapshotData = SnapshotData;
 
     async fn append_entries(
         &mut self,
-        _: AppendEntriesRequest<Types>,
-        _: RPCOption,
+        request: AppendEntriesRequest<Types>,
+        option: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Err(self.unreachable().into())
+        let answer = self.stream_append(stream::iter([request]), option).await?.next().await;
+        Ok(
+            match answer
+                .ok_or_else(|| Error::unavailable("no answer"))
+                .map_err(unreachable::<RPCError<_>>)??
+            {
+                Ok(_) => AppendEntriesResponse::Success,
+                Err(StreamAppendError::Conflict(_)) => AppendEntriesResponse::Conflict,
+                Err(StreamAppendError::HigherVote(vote)) => AppendEntriesResponse::HigherVote(vote),
+            },
+        )
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Appends>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let opening = async {
+            let Conversation { reader, mut writer, session } = self.open().await?;
+            writer.push(&Opening { to: self.id, call: Call::Append })?;
+            // A peer that stops reading has answered why, or has broken the stream both ways.
+            let unanswered = Arc::new(AtomicU64::new(0));
+            let count = unanswered.clone();
+            let requests = requests.inspect(move |_| _ = count.fetch_add(1, Ordering::Relaxed));
+            let sending = send_appends(writer, requests).boxed().fuse();
+            let answers = stream::try_unfold(
+                (reader, sending, unanswered, session),
+                async |mut talk| {
+                    let mut was_waiting = talk.2.load(Ordering::Relaxed) > 0;
+                    let answer = loop {
+                        tokio::select! {
+                            answer = talk.0.next::<Result<Appended>>() => break answer?,
+                            sent = &mut talk.1 => if let Err(own) = sent && !own.is_transient() {
+                                tracing::error!("cannot send the log to another core: {own}");
+                            },
+                            () = tokio::time::sleep(ANSWER_TIME) => {
+                                if std::mem::replace(&mut was_waiting, talk.2.load(Ordering::Relaxed) > 0) {
+                                    return Err(Error::unavailable("it has stopped storing the log"));
+                                }
+                            }
+                        }
+                    };
+                    talk.2.fetch_sub(1, Ordering::Relaxed);
+                    Ok(answer.transpose()?.map(|answer| (answer.into(), talk)))
+                },
+            );
+            Ok(answers.map(|answer| answer.map_err(unreachable)).boxed())
+        };
+        opening.map_err(unreachable).boxed()
     }
 
     async fn vote(
         &mut self,
-        _: VoteRequest<Types>,
+        request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(self.unreachable().into())
+        self.ask(Call::vote(request, false)).await.map(Ballot::into)
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask(Call::vote(request, true)).await.map(Ballot::into)
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let (vote, last) = (Row(*request.from_leader()), Row(request.last_log_id().copied()));
+        self.ask(Call::Transfer { vote, to: *request.to_node_id(), last }).await.map(Ok)
     }
 
     async fn full_snapshot(
         &mut self,
-        _: Vote,
-        _: Snapshot,
-        _: impl Future<Output = ReplicationClosed> + Send + 'static,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        Err(self.unreachable().into())
+        let _on_its_way = self.peers.snapshots.token();
+        let sending = async {
+            let files =
+                snapshot.snapshot.ok_or_else(|| Error::internal("a snapshot has no files"))?;
+            let call = Call::Snapshot { vote: Row(vote), applied: Row(snapshot.meta) };
+            snapshot::send(self.open().await?, &Opening { to: self.id, call }, &files).await
+        };
+        tokio::select! {
+            vote = sending => vote.map(SnapshotResponse::new).map_err(unreachable),
+            closed = cancel => Err(closed.into()),
+        }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use openraft::errors::Fatal;
 use openraft::metrics::WaitError;
 use openraft::{LogIdOptionExt, RaftMetrics};
+use tokio_util::task::TaskTracker;
 
 use super::Raft;
 use super::log::LogReader;
@@ -15,11 +16,23 @@ use super::types::{LogId, Types};
 /// openraft drops a request for a snapshot while it builds another, so one may need repeating.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
+const MOST_FOR_A_SNAPSHOT: u64 = 4 << 30;
+const SNAPSHOT_POLL: Duration = Duration::from_secs(1);
+
 type Progress = fn(&RaftMetrics<Types>) -> Option<LogId>;
 
 /// Runs until Raft stops or the future is dropped.
-pub async fn keep_bounded(raft: Raft, log: LogReader) -> Result<Infallible, Fatal<Types>> {
+pub async fn keep_bounded(
+    raft: Raft,
+    log: LogReader,
+    snapshots: TaskTracker,
+) -> Result<Infallible, Fatal<Types>> {
     loop {
+        log.overgrown().await;
+        // A core that is sent a snapshot needs all the log since, or it will be sent another.
+        while !snapshots.is_empty() && log.bytes() < MOST_FOR_A_SNAPSHOT {
+            tokio::time::sleep(SNAPSHOT_POLL).await;
+        }
         let index = log.overgrown().await;
         let reaches = async |progress: Progress, patience| {
             let reached = |metrics: &RaftMetrics<Types>| progress(metrics).index() >= Some(index);

@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
 use foreshore_model::{Error, Result};
+use openraft::EntryPayload;
 use openraft::impls::leader_id_adv::LeaderId;
-use openraft::{BasicNode, EntryPayload};
 
-use super::types::{Applied, Entry, LogId, Membership, NodeId, Proposal, StoredMembership, Vote};
+use super::types::{
+    Applied, Entry, LogId, Membership, NodeId, Proposal, Seat, StoredMembership, Vote,
+};
 
 const FORMAT: u8 = 1;
 
@@ -101,21 +103,32 @@ impl Record for Vote {
     }
 }
 
-/// The sets of voters (two during a change), then every member with its address.
+impl Encode for Seat {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&self.name).put(&self.address).put(&self.standby);
+    }
+}
+
+impl Decode for Seat {
+    fn decode(input: &mut Decoder) -> Result<Self> {
+        Ok(Self { name: input.take()?, address: input.take()?, standby: input.take()? })
+    }
+}
+
+/// The sets of voters (two during a change), then every member with its seat.
 impl Record for Membership {
     fn put(&self, out: &mut Encoder) {
         let voters = self.get_joint_config().iter().map(|set| Vec::from_iter(set.iter().copied()));
-        let members = self.nodes().map(|(id, node)| (*id, node.addr.clone()));
+        let members = self.nodes().map(|(id, node)| (*id, node.clone()));
         out.put(&Vec::from_iter(voters)).put(&Vec::from_iter(members));
     }
 
     fn take(input: &mut Decoder) -> Result<Self> {
-        let (voters, members): (Vec<Vec<NodeId>>, Vec<(NodeId, String)>) = input.take()?;
+        let (voters, members): (Vec<Vec<NodeId>>, Vec<(NodeId, Seat)>) = input.take()?;
         if voters.is_empty() && members.is_empty() {
             return Ok(Self::default());
         }
         let voters = voters.into_iter().map(FromIterator::from_iter).collect();
-        let members = members.into_iter().map(|(id, addr)| (id, BasicNode { addr }));
         Self::new(voters, BTreeMap::from_iter(members))
             .map_err(|error| Error::internal(format!("a stored membership is damaged: {error}")))
     }
@@ -176,7 +189,9 @@ mod tests {
 
     #[test]
     fn a_changing_membership_keeps_its_voters_and_standbys() {
-        let members = BTreeMap::from_iter((1..=4).map(|id| (id, BasicNode::new(id))));
+        let seat =
+            |id| Seat { name: format!("c{id}"), address: format!("h:{id}"), standby: id == 4 };
+        let members = BTreeMap::from_iter((1..=4).map(|id| (id, seat(id))));
         let membership = Membership::new(vec![[1].into(), [1, 2, 3].into()], members).unwrap();
         let last_membership = StoredMembership::new(Some(log_id()), membership);
         let applied = Applied { last_log_id: Some(log_id()), last_membership };

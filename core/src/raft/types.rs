@@ -13,16 +13,25 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 
-openraft::declare_raft_types!(pub Types: D = Proposal, R = Verdict);
+openraft::declare_raft_types!(pub Types: D = Proposal, R = Verdict, Node = Seat);
 
 pub type NodeId = u64;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
-pub type Membership = openraft::Membership<NodeId, openraft::BasicNode>;
+pub type Membership = openraft::Membership<NodeId, Seat>;
 pub type StoredMembership = alias::StoredMembershipOf<Types>;
 /// How far a state has come through the log, and who the members were there.
 pub type Applied = alias::SnapshotMetaOf<Types>;
+
+/// A core's place among the members.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub name: String,
+    pub address: String,
+    /// Any other core that has no vote gets one once it has caught up.
+    pub standby: bool,
+}
 
 /// An encoded [`Batch`].
 #[derive(Clone, Serialize, Deserialize)]

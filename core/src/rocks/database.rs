@@ -28,6 +28,16 @@ impl Database {
         Ok(Arc::new(Self { db, folder }))
     }
 
+    /// Changes nothing in the folder.
+    pub fn open_to_read(dir: &Path, families: [&str; 2]) -> Result<Arc<Self>> {
+        let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
+        let mut options = Options::default();
+        options.set_max_open_files(16);
+        let db = DB::open_cf_for_read_only(&options, dir, families, false);
+        let db = db.map_err(|error| folder.failed("open", &error))?;
+        Ok(Arc::new(Self { db, folder }))
+    }
+
     pub fn raw(&self) -> &DB {
         &self.db
     }

@@ -42,6 +42,10 @@ impl RocksStore {
         Ok(Self { db: Database::open(dir, &options, families)? })
     }
 
+    pub fn open_to_read(dir: &Path) -> Result<Self> {
+        Ok(Self { db: Database::open_to_read(dir, [ROWS, COMMITS])? })
+    }
+
     /// Like [`Store::write`], but writes nothing and says so if it would have to wait for a flush
     /// or a compaction to catch up.
     pub fn try_write(&self, edits: &[Edit]) -> Result<bool> {

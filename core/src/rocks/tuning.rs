@@ -69,7 +69,11 @@ impl Memory {
     }
 
     fn state_family(&self, table: &BlockBasedOptions) -> Options {
-        let mut options = Options::default();
+        // RocksDB would rewrite a new bottom file at once, only to clear its sequence numbers, and
+        // the next backup would have to copy it all again. This waits a week.
+        let mut options = Options::default()
+            .get_options_from_string("bottommost_file_compaction_delay=604800")
+            .expect("RocksDB knows the option");
         options.set_block_based_table_factory(table);
         options.set_compression_type(DBCompressionType::Lz4);
         options.set_write_buffer_size(self.share);

@@ -4,16 +4,18 @@
 //! busy one shares each sync among more requests the busier it is.
 
 use std::collections::VecDeque;
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::Duration;
 
-use foreshore_model::{Epoch, Error, Result};
+use foreshore_model::{Error, Position, Result};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Sequencer;
-use crate::raft::Consensus;
+use super::{Sequencer, new_epoch};
+use crate::cluster::Clock;
+use crate::raft::{Consensus, not_leading};
 use crate::rocks::RocksSnapshot;
 
 /// One batch syncs while the next is evaluated. More would only make them smaller.
@@ -26,48 +28,79 @@ const BACKGROUND_BYTES: usize = 256 << 10;
 const BACKGROUND_REST: u32 = 8;
 /// Foreground work this recent is likely to go on.
 const FOREGROUND_LINGER: Duration = Duration::from_millis(100);
+/// Between attempts to begin an epoch, for a leader that no majority confirms.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Evaluates a request, unless it has been called off.
 pub(super) type Job = Box<dyn FnOnce(&mut Sequencer<RocksSnapshot>) -> Option<Answer> + Send>;
 /// Is told whether the request's batch committed.
 pub(super) type Answer = Box<dyn FnOnce(Result<()>) + Send>;
 
+type Lanes = [UnboundedReceiver<Job>; 3];
+
+/// Answers that wait for a batch to commit, or for a quorum to confirm the leader.
+struct Flight {
+    committed: BoxFuture<'static, Result<()>>,
+    has_batch: bool,
+    answers: Vec<Answer>,
+}
+
+impl Flight {
+    fn answer(self, committed: &Result<()>) {
+        self.answers.into_iter().for_each(|answer| answer(committed.clone()));
+    }
+}
+
 pub(super) struct Driver {
     consensus: Consensus,
+    clock: Arc<Clock>,
+    began_after: Position,
     sequencer: Sequencer<RocksSnapshot>,
     /// For the requests in the open batch.
     answers: Vec<Answer>,
-    in_flight: VecDeque<(BoxFuture<'static, Result<()>>, Vec<Answer>)>,
+    in_flight: VecDeque<Flight>,
     foreground_until: Instant,
     background_from: Instant,
 }
 
 impl Driver {
-    /// Ends when the queues close, or this core can no longer lead.
-    pub async fn run(consensus: Consensus, mut lanes: [UnboundedReceiver<Job>; 3]) -> Result<()> {
+    /// Evaluates jobs whenever this core leads, and drops them when it does not. Ends when the
+    /// queues close.
+    pub async fn run(consensus: Consensus, clock: Arc<Clock>, mut lanes: Lanes) -> Result<()> {
+        let (mut rosters, own) = (consensus.rosters(), Some(consensus.id()));
         loop {
-            consensus.confirm_leader().await?;
-            let (view, epoch) =
-                (consensus.views().borrow().clone(), Epoch(rand::random_range(1..=u64::MAX)));
+            if consensus.confirm_leader().await.is_err() {
+                let leads_again = async {
+                    sleep(RETRY_PAUSE).await;
+                    rosters.wait_for(|roster| roster.leader == own).await.is_ok()
+                };
+                tokio::select! {
+                    true = leads_again => {}
+                    () = refuse_all(&mut lanes) => return Ok(()),
+                }
+                continue;
+            }
+            let view = consensus.views().borrow().clone();
             let mut driver = Self {
                 consensus: consensus.clone(),
-                sequencer: Sequencer::begin(view, epoch, SystemTime::now().into())?,
+                began_after: view.position(),
+                sequencer: Sequencer::begin(view, new_epoch(), clock.now())?,
+                clock: clock.clone(),
                 answers: Vec::new(),
                 in_flight: VecDeque::new(),
                 foreground_until: Instant::now(),
                 background_from: Instant::now(),
             };
             let Err(error) = driver.lead(&mut lanes).await else { return Ok(()) };
-            tracing::warn!("a batch did not commit, so a new epoch begins: {error}");
+            tracing::debug!("an epoch has ended: {error}");
             driver.abandon(&error).await;
         }
     }
 
-    async fn lead(
-        &mut self,
-        [light, heavy, background]: &mut [UnboundedReceiver<Job>; 3],
-    ) -> Result<()> {
-        let mut views = self.consensus.views();
+    async fn lead(&mut self, [light, heavy, background]: &mut Lanes) -> Result<()> {
+        let (mut views, mut rosters) = (self.consensus.views(), self.consensus.rosters());
+        let own = Some(self.consensus.id());
+        rosters.mark_changed();
         loop {
             let has_room = self.in_flight.len() < BATCHES_IN_FLIGHT;
             let is_resting = Instant::now() < self.background_from;
@@ -75,11 +108,14 @@ impl Driver {
                 biased;
                 committed = oldest(&mut self.in_flight) => {
                     self.sequencer.advance(views.borrow_and_update().clone());
-                    let answers = self.in_flight.pop_front().into_iter().flat_map(|(_, answers)| answers);
-                    answers.for_each(|answer| answer(committed.clone()));
+                    self.in_flight.pop_front().into_iter().for_each(|flight| flight.answer(&committed));
                     committed?;
                     continue;
                 }
+                Ok(()) = rosters.changed() => match self.consensus.roster().leader == own {
+                    true => continue,
+                    false => return Err(not_leading()),
+                },
                 job = light.recv(), if has_room => (job, false),
                 job = heavy.recv(), if has_room => (job, false),
                 job = background.recv(), if has_room && !is_resting => (job, true),
@@ -115,7 +151,7 @@ impl Driver {
         fraction: usize,
     ) -> bool {
         let before = self.answers.len();
-        self.sequencer.set_wall_clock(SystemTime::now().into());
+        self.sequencer.set_wall_clock(self.clock.now());
         loop {
             let has_room = self.sequencer.open_bytes() < BATCH_BYTES / fraction
                 && self.answers.len() < BATCH_JOBS / fraction;
@@ -128,34 +164,50 @@ impl Driver {
 
     /// A commit confirms the leader for every answer in its batch. Answers without one ask a quorum.
     async fn propose(&mut self) -> Result<()> {
-        let committed = match self.sequencer.seal() {
-            Some(batch) => self.consensus.propose(batch).await?.boxed(),
+        let (batch, consensus) = (self.sequencer.seal(), self.consensus.clone());
+        let has_batch = batch.is_some();
+        let committed = match batch {
+            Some(batch) => consensus.propose(batch).await?.boxed(),
             None if self.answers.is_empty() => return Ok(()),
             None => {
-                let consensus = self.consensus.clone();
-                async move { consensus.confirm_leader().await }.boxed()
+                let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
+                // This core may lead again after another has, and then the answers are stale.
+                let is_unbroken = move |at: Position| at == began_after || at.epoch == epoch;
+                let confirmed = async move {
+                    consensus.confirm_leader().await?;
+                    let position = consensus.views().borrow().position();
+                    is_unbroken(position).then_some(()).ok_or_else(not_leading)
+                };
+                confirmed.boxed()
             }
         };
-        self.in_flight.push_back((committed, std::mem::take(&mut self.answers)));
+        let answers = std::mem::take(&mut self.answers);
+        self.in_flight.push_back(Flight { committed, has_batch, answers });
         Ok(())
     }
 
-    /// Everything still unanswered was evaluated on top of the batch that failed with `error`.
+    /// A batch that is on its way may yet commit, and then so has all that it was evaluated on.
+    /// Any other answer may rest on a batch that did not.
     async fn abandon(self, error: &Error) {
-        let unproposed = Error::unavailable(error.message());
-        self.answers.into_iter().for_each(|answer| answer(Err(unproposed.clone())));
-        for (committed, answers) in self.in_flight {
-            committed.await.ok();
-            answers.into_iter().for_each(|answer| answer(Err(error.clone())));
+        let unwritten = Err(Error::unavailable(error.message()));
+        self.answers.into_iter().for_each(|answer| answer(unwritten.clone()));
+        for mut flight in self.in_flight {
+            let own =
+                if flight.has_batch { (&mut flight.committed).await } else { unwritten.clone() };
+            flight.answer(&own);
         }
     }
 }
 
-async fn oldest(
-    in_flight: &mut VecDeque<(BoxFuture<'static, Result<()>>, Vec<Answer>)>,
-) -> Result<()> {
+async fn oldest(in_flight: &mut VecDeque<Flight>) -> Result<()> {
     match in_flight.front_mut() {
-        Some((committed, _)) => committed.await,
+        Some(flight) => (&mut flight.committed).await,
         None => std::future::pending().await,
     }
+}
+
+/// Ends when the queues close.
+async fn refuse_all([light, heavy, background]: &mut Lanes) {
+    let refuse = async |lane: &mut UnboundedReceiver<Job>| while lane.recv().await.is_some() {};
+    tokio::join!(refuse(light), refuse(heavy), refuse(background));
 }

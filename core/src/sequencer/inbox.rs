@@ -11,7 +11,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Sequencer;
 use super::driver::{Driver, Job};
-use crate::raft::Consensus;
+use crate::cluster::Clock;
+use crate::raft::{Consensus, not_leading};
 use crate::rocks::RocksSnapshot;
 
 /// The queues are unbounded in count, but whoever submits holds admitted bytes until the answer.
@@ -23,7 +24,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn start(consensus: Consensus) -> Result<Self> {
+    pub fn start(consensus: Consensus, clock: Arc<Clock>) -> Result<Self> {
         let [(light, a), (heavy, b), (background, c)] =
             std::array::from_fn(|_| mpsc::unbounded_channel());
         let (closing, stopped) = (CancellationToken::new(), CancellationToken::new());
@@ -32,7 +33,7 @@ impl Inbox {
         // A thread of its own, since evaluation reads the disk.
         let thread = std::thread::Builder::new().name("sequencer".into()).spawn(move || {
             let _tell = tell;
-            let driving = told.run_until_cancelled(Driver::run(consensus, [a, b, c]));
+            let driving = told.run_until_cancelled(Driver::run(consensus, clock, [a, b, c]));
             if let Some(Err(error)) = runtime.block_on(driving) {
                 tracing::error!("the sequencer has stopped: {error}");
             }
@@ -68,7 +69,7 @@ impl Inbox {
         let was_run = ours.lock().take().is_none();
         match (answer, was_run) {
             (Ok(Ok(outcome)), _) => outcome,
-            (Ok(Err(_)), false) => Err(stopping()),
+            (Ok(Err(_)), false) => Err(not_leading()),
             (Err(_), false) => Err(Error::unavailable(
                 "the core is overloaded and did not get to the request in time; nothing was written, so try again",
             )),

@@ -21,6 +21,8 @@ pub use self::inbox::Inbox;
 
 /// The author of what the core commits of its own accord.
 pub const SYSTEM: &str = "$system";
+/// The author of what compaction policies commit.
+pub const POLICY: &str = "$policy";
 
 /// Applied rows are left in the overlay, where they do no harm, until there are this many bytes.
 const STALE_BYTES: usize = 1 << 20;
@@ -171,6 +173,10 @@ impl<S: Snapshot> Sequencer<S> {
             lay(&mut self.rows.layer, self.unapplied.iter().map(|(_, effect)| effect));
         }
     }
+}
+
+pub fn new_epoch() -> Epoch {
+    Epoch(rand::random_range(1..=u64::MAX))
 }
 
 fn lay<'a>(overlay: &mut Overlay, effects: impl Iterator<Item = &'a Effect>) {

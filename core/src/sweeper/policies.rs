@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::TICK;
 use crate::node::{CoreNode, OWN_PATIENCE};
 use crate::rocks::RocksSnapshot;
-use crate::sequencer::SYSTEM;
+use crate::sequencer::{POLICY, SYSTEM};
 
 const ROUND_RECORDS: usize = 256;
 /// So that a policy that spins holds up no other, and many policies do not take every core.
@@ -208,7 +208,7 @@ impl Sweep {
         } else {
             let taken = self.node.inbox.run(Lane::Background, self.deadline(), move |sequencer| {
                 let stood =
-                    sequencer.transact(SYSTEM, Priority::Background, |txn| txn.take_step(&step))?;
+                    sequencer.transact(POLICY, Priority::Background, |txn| txn.take_step(&step))?;
                 Ok((step, stood))
             });
             taken.await?

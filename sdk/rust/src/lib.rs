@@ -18,6 +18,7 @@
 
 mod administration;
 pub mod blocking;
+mod cores;
 mod db;
 mod large;
 mod outbox;

@@ -106,6 +106,7 @@ async fn has_forked<N: Node>(node: &N, position: Position, deadline: Instant) ->
     }
     match node.head(Some(position), deadline).await {
         Err(error) if error.kind() == ErrorKind::HistoryLost => Ok(true),
+        Err(error) if node.is_core() => Err(error),
         Err(error) => Err(error.context("this relay is behind the edge, and cannot ask the core")),
         Ok(_) => match wait_for(node, deadline, |view| view.replica.has_reached(position)).await {
             Some(_) => Ok(false),

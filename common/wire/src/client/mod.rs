@@ -4,6 +4,7 @@
 //! side of the wire it failed on: `Unavailable` if nothing can have been written, else
 //! `OutcomeUnknown`.
 
+mod failover;
 mod lane;
 mod session;
 mod subscription;
@@ -19,11 +20,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use failover::Roaming;
 pub use session::Session;
-pub use subscription::Subscription;
+pub use subscription::{Conversation, Subscription};
 use target::Target;
 
-use crate::{Context, Profile, Reply, Request, folder};
+use crate::{Context, Peer, Profile, Reply, Request, Topic, folder};
 
 /// How long an attempt to connect goes on by itself. It outlasts its callers, so that even those
 /// with little patience find a connection in the end.
@@ -40,6 +42,34 @@ struct Shared {
     profile: Profile,
     target: watch::Sender<Target>,
     link: Mutex<Link>,
+    roaming: Roaming,
+    last_leader: Mutex<Option<String>>,
+    vet: Mutex<Vet>,
+}
+
+type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
+
+/// Which of the cluster's nodes a client will talk to. By default, any.
+#[derive(Clone, Default)]
+struct Vet(Option<Arc<Check>>);
+
+impl Vet {
+    fn check(&self, node: &Peer) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |check| check(node))
+    }
+}
+
+impl std::fmt::Debug for Vet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Vet")
+    }
+}
+
+impl Shared {
+    fn aim(&self, addresses: Vec<String>) {
+        let target = Target::Addresses(addresses);
+        self.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
+    }
 }
 
 #[derive(Debug)]
@@ -56,7 +86,11 @@ enum Link {
 impl Client {
     /// A client of whichever of `addresses` (`HOST:PORT`) answers, preferring the earlier.
     pub fn new(profile: &Profile, addresses: Vec<String>) -> Self {
-        Self::aimed_at(profile.clone(), Target::Addresses(addresses))
+        Self::roaming(profile, addresses, Roaming::Never)
+    }
+
+    pub fn roaming(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
+        Self::aimed_at(profile.clone(), Target::Addresses(addresses), roaming)
     }
 
     /// For a node's data folder, a client of the node that runs in it, with that node's identity.
@@ -65,7 +99,7 @@ impl Client {
         let dir = dir.as_ref();
         if !folder::belongs_to_node(dir) {
             let profile = Profile::load(dir)?;
-            return Ok(Self::new(&profile, profile.addresses().to_vec()));
+            return Ok(Self::roaming(&profile, profile.known_addresses(), Roaming::ToLeader));
         }
         if !Profile::exists(dir) {
             return Err(Error::unavailable(format!(
@@ -73,12 +107,25 @@ impl Client {
                 dir.display()
             )));
         }
-        Ok(Self::aimed_at(Profile::load(dir)?, Target::Folder(dir.into())))
+        Ok(Self::aimed_at(Profile::load(dir)?, Target::Folder(dir.into()), Roaming::Never))
     }
 
-    fn aimed_at(profile: Profile, target: Target) -> Self {
+    fn aimed_at(profile: Profile, target: Target, roaming: Roaming) -> Self {
         let target = watch::Sender::new(target);
-        Self(Arc::new(Shared { profile, target, link: Mutex::new(Link::Down) }))
+        let (link, last_leader) = (Mutex::new(Link::Down), Mutex::default());
+        Self(Arc::new(Shared {
+            profile,
+            target,
+            link,
+            roaming,
+            last_leader,
+            vet: Mutex::default(),
+        }))
+    }
+
+    /// From now on, a node whose certificate fails `check` is told nothing and not believed.
+    pub fn vet_nodes(&self, check: impl Fn(&Peer) -> Result<()> + Send + Sync + 'static) {
+        *self.0.vet.lock() = Vet(Some(Arc::new(check)));
     }
 
     pub fn profile(&self) -> &Profile {
@@ -87,8 +134,7 @@ impl Client {
 
     /// Changes where to connect. A live session stays until it is lost or closed.
     pub fn set_addresses(&self, addresses: Vec<String>) {
-        let target = Target::Addresses(addresses);
-        self.0.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
+        self.0.aim(addresses);
     }
 
     /// The live session, if there is one.
@@ -141,6 +187,12 @@ impl Client {
         self.session_by(deadline).await?.subscribe(request, context, deadline).await
     }
 
+    /// Opens a stream on which both sides then send frames of the topic's own.
+    pub async fn converse(&self, topic: Topic, timeout: Duration) -> Result<Conversation> {
+        let opening = self.subscribe(Request::Converse(topic), Context::default(), timeout);
+        opening.await.map(Subscription::into_conversation)
+    }
+
     /// Ends the connection and tells the node, failing what is in flight. A later request would
     /// connect again.
     pub async fn close(&self) {
@@ -164,7 +216,9 @@ impl Client {
                     _ => {
                         let (outcome, attempt) = watch::channel(None);
                         let (profile, target) = (self.profile().clone(), self.0.target.subscribe());
-                        let task = tokio::spawn(dial(Arc::downgrade(&self.0), profile, target));
+                        let vet = self.0.vet.lock().clone();
+                        let task =
+                            tokio::spawn(dial(Arc::downgrade(&self.0), profile, vet, target));
                         *link = Link::Dialling { outcome, task: AbortOnDropHandle::new(task) };
                         attempt
                     }
@@ -181,9 +235,17 @@ impl Client {
 }
 
 /// One attempt to connect, on behalf of everyone who is waiting.
-async fn dial(client: Weak<Shared>, profile: Profile, target: watch::Receiver<Target>) {
-    let result = timeout(ATTEMPT, target::connect(&profile, target)).await.ok();
+async fn dial(client: Weak<Shared>, profile: Profile, vet: Vet, target: watch::Receiver<Target>) {
+    let result = timeout(ATTEMPT, target::connect(&profile, &vet, target)).await.ok();
     let Some(client) = client.upgrade() else { return };
+    if let Some(Ok(session)) = &result {
+        let put_off = session
+            .welcome()
+            .notice
+            .as_ref()
+            .and_then(|notice| client.heed_welcome(notice, session.tether()));
+        tokio::spawn(failover::attend(Arc::downgrade(&client), session.tether().clone(), put_off));
+    }
     let mut link = client.link.lock();
     // The client may have been closed, and even be dialling anew, since this task last waited.
     if let Link::Dialling { outcome, task } = &*link

@@ -10,9 +10,11 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Subscription;
 use super::lane::{Failure, Lane};
+use crate::trust::tls;
 use crate::{
-    Context, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, OLDEST_PROTOCOL, PROTOCOL,
-    Profile, Reply, Request, RequestFrame, Welcome, ZSTD, closing, dial, frame, transport,
+    Context, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, NOTICES, OLDEST_PROTOCOL,
+    PROTOCOL, Peer, Profile, Reply, Request, RequestFrame, Welcome, ZSTD, closing, dial, frame,
+    transport,
 };
 
 /// A frame this big would hold up the small ones behind it.
@@ -26,7 +28,8 @@ pub struct Session(Arc<Greeted>);
 
 #[derive(Debug)]
 struct Greeted {
-    connection: Connection,
+    tether: Tether,
+    peer: Peer,
     address: SocketAddr,
     welcome: Welcome,
     welcomed_at: Instant,
@@ -35,7 +38,27 @@ struct Greeted {
     next_id: AtomicU64,
     foreground: Mutex<Option<Arc<Lane>>>,
     bulk: Mutex<Option<Arc<Lane>>>,
+}
+
+/// A hold on a session's connection that does not keep it open.
+#[derive(Clone, Debug)]
+pub(super) struct Tether {
+    pub connection: Connection,
+    /// The address as it was given.
+    pub dialled: String,
     ending: Arc<Ending>,
+}
+
+impl Tether {
+    pub fn retire(&self) {
+        self.ending.noticed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn close_for(&self, cause: Error) {
+        let _ = self.ending.cause.set(cause);
+        self.retire();
+        closing::close(&self.connection);
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +71,7 @@ struct Ending {
 
 impl Drop for Greeted {
     fn drop(&mut self) {
-        closing::close(&self.connection);
+        closing::close(&self.tether.connection);
     }
 }
 
@@ -67,13 +90,19 @@ impl Outgoing {
 }
 
 impl Session {
-    pub(super) async fn open(profile: &Profile, address: &str) -> Result<Self> {
+    pub(super) async fn open(profile: &Profile, vet: &super::Vet, address: &str) -> Result<Self> {
         let config = profile.client_config();
-        let hello = Hello { protocol: PROTOCOL, capabilities: vec![ZSTD.into()], enrol: None };
-        let (connection, greeting) = loop {
+        let hello = Hello {
+            protocol: PROTOCOL,
+            capabilities: vec![ZSTD.into(), NOTICES.into()],
+            enrol: None,
+        };
+        let (connection, peer, greeting) = loop {
             let connection = dial::reach(address, &config).await?;
+            let peer = Peer::of(tls::chain_of(&connection).first().map_or(&[], |shown| shown))?;
+            vet.check(&peer).map_err(|why| why.context(address))?;
             tokio::select! {
-                greeting = dial::greet(&connection, address, &hello) => break (connection, greeting?),
+                greeting = dial::greet(&connection, address, &hello) => break (connection, peer, greeting?),
                 () = dial::falls_silent(&connection) => {}
             }
         };
@@ -102,9 +131,9 @@ impl Session {
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),
             bulk: Mutex::default(),
-            ending: Arc::default(),
+            peer,
             welcome,
-            connection,
+            tether: Tether { connection, dialled: address.into(), ending: Arc::default() },
         }));
         session.close_when(std::future::pending());
         Ok(session)
@@ -113,6 +142,11 @@ impl Session {
     /// The node's address.
     pub fn address(&self) -> SocketAddr {
         self.0.address
+    }
+
+    /// Who the node's certificate says that it is.
+    pub fn peer(&self) -> &Peer {
+        &self.0.peer
     }
 
     pub fn welcome(&self) -> &Welcome {
@@ -125,54 +159,54 @@ impl Session {
     }
 
     pub fn rtt(&self) -> Duration {
-        self.0.connection.rtt()
+        self.0.tether.connection.rtt()
     }
 
     /// Waits for the connection to end, and says why it did.
     pub async fn closed(&self) -> Error {
-        let cause = self.0.connection.closed().await;
+        let cause = self.0.tether.connection.closed().await;
         self.explain(closing::explain(&cause))
     }
 
     /// Ends the connection, failing what is in flight. The client's next request makes a new one.
     pub fn close(&self) {
-        self.0.ending.noticed.store(true, Ordering::Relaxed);
-        closing::close(&self.0.connection);
+        self.0.tether.retire();
+        closing::close(&self.0.tether.connection);
     }
 
     /// Lets what is in flight finish, and has the client's next request make a new connection.
     pub fn retire(&self) {
-        self.0.ending.noticed.store(true, Ordering::Relaxed);
+        self.0.tether.retire();
     }
 
     pub(super) async fn say_goodbye(&self) {
-        closing::say_goodbye(&self.0.connection).await;
+        closing::say_goodbye(&self.0.tether.connection).await;
     }
 
     /// Watches for the connection's end, and brings it about if `cause` resolves first.
     pub(super) fn close_when(&self, cause: impl Future<Output = Error> + Send + 'static) {
-        let (connection, ending) = (self.0.connection.clone(), self.0.ending.clone());
+        let tether = self.0.tether.clone();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = connection.closed() => {}
-                cause = cause => {
-                    let _ = ending.cause.set(cause);
-                    closing::close(&connection);
-                }
+                _ = tether.connection.closed() => tether.retire(),
+                cause = cause => tether.close_for(cause),
             }
-            ending.noticed.store(true, Ordering::Relaxed);
         });
     }
 
+    pub(super) fn tether(&self) -> &Tether {
+        &self.0.tether
+    }
+
     pub(super) fn is_open(&self) -> bool {
-        let open = self.0.connection.close_reason().is_none();
-        !self.0.ending.noticed.fetch_or(!open, Ordering::Relaxed) && open
+        let open = self.0.tether.connection.close_reason().is_none();
+        !self.0.tether.ending.noticed.fetch_or(!open, Ordering::Relaxed) && open
     }
 
     /// Cheaper than [`Self::is_open`], and at most a moment behind it.
     pub(super) fn is_known_closed(&self) -> bool {
-        self.0.ending.noticed.load(Ordering::Relaxed)
+        self.0.tether.ending.noticed.load(Ordering::Relaxed)
     }
 
     pub(super) async fn request(
@@ -181,7 +215,7 @@ impl Session {
         context: Context,
         deadline: Instant,
     ) -> Result<Reply> {
-        if matches!(request, Request::Watch(_) | Request::Follow(_)) {
+        if request.takes_over_its_stream() {
             return Err(Error::invalid("a watch or a feed needs a subscription"));
         }
         let outgoing = self.encode(request, context, deadline)?;
@@ -229,7 +263,7 @@ impl Session {
 
     async fn send_aside(&self, outgoing: Outgoing, deadline: Instant) -> Result<Subscription> {
         let unsent = |cause| self.judge(Failure::unsent(cause), outgoing.writes);
-        let (send, receive) = timeout_at(deadline, self.0.connection.open_bi())
+        let (send, receive) = timeout_at(deadline, self.0.tether.connection.open_bi())
             .await
             .map_err(|_| {
                 let limit = transport::MAX_STREAMS;
@@ -270,8 +304,10 @@ impl Session {
     fn lane_for(&self, outgoing: &Outgoing) -> Arc<Lane> {
         let mut slot = if outgoing.bulk { &self.0.bulk } else { &self.0.foreground }.lock();
         slot.take_if(|lane| lane.is_broken());
-        slot.get_or_insert_with(|| Lane::open(self.0.connection.clone(), outgoing.priority()))
-            .clone()
+        slot.get_or_insert_with(|| {
+            Lane::open(self.0.tether.connection.clone(), outgoing.priority())
+        })
+        .clone()
     }
 
     /// The error for a request that got no reply.
@@ -286,8 +322,8 @@ impl Session {
 
     /// Why the connection was closed, if either side said; otherwise `error`, with the address.
     pub(super) fn explain(&self, error: Error) -> Error {
-        let ending = &self.0.ending;
-        let cause = self.0.connection.close_reason();
+        let ending = &self.0.tether.ending;
+        let cause = self.0.tether.connection.close_reason();
         ending.noticed.fetch_or(cause.is_some(), Ordering::Relaxed);
         let stated = ending.cause.get().cloned().or_else(|| closing::stated(&cause?));
         stated.unwrap_or_else(|| error.context(format_args!("node {}", self.0.address)))

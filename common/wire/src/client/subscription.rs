@@ -1,4 +1,6 @@
-use foreshore_model::Result;
+use foreshore_model::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Session;
 use crate::{FrameReader, FrameWriter, Reply, ReplyFrame};
@@ -9,14 +11,40 @@ use crate::{FrameReader, FrameWriter, Reply, ReplyFrame};
 pub struct Subscription {
     reader: FrameReader,
     /// Kept open, so that the node does not take its end for a loss of interest.
-    _writer: FrameWriter,
+    writer: FrameWriter,
     session: Session,
     done: bool,
 }
 
+/// A stream on which both sides send frames. The node's are each a `Result`.
+#[derive(Debug)]
+pub struct Conversation {
+    pub reader: FrameReader,
+    pub writer: FrameWriter,
+    /// Keeps the connection open.
+    pub session: Session,
+}
+
+impl Conversation {
+    /// Sends one message, and reads its answer.
+    pub async fn ask<T: DeserializeOwned>(&mut self, message: &impl Serialize) -> Result<T> {
+        let sent = self.writer.send(message).await;
+        // A node that has refused the topic stops reading, and its reason is the better one.
+        match self.reader.next::<Result<T>>().await {
+            Ok(Some(answer)) => answer,
+            Ok(None) => Err(sent.err().unwrap_or(Error::unavailable("the node gave no answer"))),
+            Err(error) => Err(self.session.explain(error)),
+        }
+    }
+}
+
 impl Subscription {
+    pub(super) fn into_conversation(self) -> Conversation {
+        Conversation { reader: self.reader, writer: self.writer, session: self.session }
+    }
+
     pub(super) fn new(session: Session, reader: FrameReader, writer: FrameWriter) -> Self {
-        Self { reader, _writer: writer, session, done: false }
+        Self { reader, writer, session, done: false }
     }
 
     /// The next reply, or None once the node has finished. Cancel-safe.

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::Session;
+use super::Vet;
 use crate::{Profile, dial, folder};
 
 /// How often to look at a node's folder while waiting for it to listen, and afterwards.
@@ -41,14 +42,15 @@ impl Target {
 /// Goes on until a node answers, starting over whenever the target changes.
 pub(super) async fn connect(
     profile: &Profile,
+    vet: &Vet,
     mut target: watch::Receiver<Target>,
 ) -> Result<Session> {
     loop {
         let current = target.borrow_and_update().clone();
         let attempt = async {
             match &current {
-                Target::Addresses(addresses) => connect_to_any(profile, addresses).await,
-                Target::Folder(dir) => connect_to_folder(profile, dir).await,
+                Target::Addresses(addresses) => connect_to_any(profile, vet, addresses).await,
+                Target::Folder(dir) => connect_to_folder(profile, vet, dir).await,
             }
         };
         tokio::select! {
@@ -58,12 +60,13 @@ pub(super) async fn connect(
     }
 }
 
-async fn connect_to_any(profile: &Profile, addresses: &[String]) -> Result<Session> {
+async fn connect_to_any(profile: &Profile, vet: &Vet, addresses: &[String]) -> Result<Session> {
     dial::check_addresses(addresses)?;
-    dial::first_of(addresses.iter().map(|address| Session::open(profile, address)).collect()).await
+    dial::first_of(addresses.iter().map(|address| Session::open(profile, vet, address)).collect())
+        .await
 }
 
-async fn connect_to_folder(profile: &Profile, dir: &Path) -> Result<Session> {
+async fn connect_to_folder(profile: &Profile, vet: &Vet, dir: &Path) -> Result<Session> {
     loop {
         let Some(address) = folder::announced(dir)? else {
             sleep(STARTING_POLL).await;
@@ -71,7 +74,7 @@ async fn connect_to_folder(profile: &Profile, dir: &Path) -> Result<Session> {
         };
         let text = address.to_string();
         tokio::select! {
-            session = Session::open(profile, &text) => {
+            session = Session::open(profile, vet, &text) => {
                 // A node that is killed says no goodbye, and if it returns on another port, sends
                 // no reset either.
                 return session.inspect(|session| session.close_when(departed(dir.into(), address)));

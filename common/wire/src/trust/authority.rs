@@ -1,10 +1,10 @@
 use std::fmt;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Grant, Result, Role};
-use jiff::tz::TimeZone;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, date_time_ymd,
@@ -14,23 +14,41 @@ use rustls::pki_types::CertificateDer;
 use super::certificate::{self, Fingerprint, cannot_sign};
 use super::profile::{self, Profile, Record};
 use super::tls;
-use crate::files;
+use crate::{Secret, files};
 
 pub(super) const CERTIFICATE: &str = "ca.pem";
 pub(super) const KEY: &str = "ca.key";
 
-const VALID_YEARS: i32 = 10;
-/// A core whose clock reads earlier than this is wrong, and must not issue what has expired.
-const EARLIEST_YEAR: i32 = 2026;
+/// The start of 2026. A core whose clock reads earlier is wrong, and must not issue what has expired.
+const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
 
 /// A cluster's certificate authority. Its key is the cluster's identity.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: CertificateDer<'static>,
     pub(super) fingerprint: Fingerprint,
+    /// How long the certificates that it issues are good for.
+    pub certificate_life: Duration,
 }
 
 impl Authority {
+    pub const DEFAULT_CERTIFICATE_LIFE: Duration = Duration::from_hours(365 * 24);
+
+    pub fn is_in(dir: impl AsRef<Path>) -> bool {
+        dir.as_ref().join(KEY).exists()
+    }
+
+    /// Puts the [key](Self::key) of an existing cluster's authority into a folder.
+    pub fn adopt(dir: impl AsRef<Path>, key: &Secret) -> Result<Self> {
+        files::write_atomically(dir.as_ref().join(KEY), &key.0)?;
+        Self::open_or_create(dir)
+    }
+
+    /// The private key, in PEM.
+    pub fn key(&self) -> Secret {
+        Secret(self.issuer.key().serialize_pem())
+    }
+
     /// Opens the authority in a core's folder, or founds a cluster if the folder has none.
     pub fn open_or_create(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
@@ -49,7 +67,8 @@ impl Authority {
         }
         let issuer = Issuer::from_ca_cert_der(&certificate, key)
             .map_err(|error| files::damaged(&certificate_path, error))?;
-        Ok(Self { issuer, certificate, fingerprint })
+        let certificate_life = Self::DEFAULT_CERTIFICATE_LIFE;
+        Ok(Self { issuer, certificate, fingerprint, certificate_life })
     }
 
     /// The fingerprint of the authority's public key, in hex.
@@ -74,10 +93,9 @@ impl Authority {
 
         // A device without a battery wakes up in 1970, and must still get in to learn the time.
         params.not_before = date_time_ymd(1970, 1, 1);
-        let today = jiff::Timestamp::now().to_zoned(TimeZone::UTC).date();
-        let year = i32::from(today.year()).max(EARLIEST_YEAR) + VALID_YEARS;
-        let day = today.day().min(28); // Every month of every year has one.
-        params.not_after = date_time_ymd(year, today.month().cast_unsigned(), day.cast_unsigned());
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().max(EARLIEST);
+        params.not_after = params.not_before + now + self.certificate_life;
+        params.serial_number = Some(certificate::serial_number(now).into());
 
         let issued = params.signed_by(&key, &self.issuer).map_err(cannot_sign)?;
         Ok(Bytes::copy_from_slice(issued.der()))
@@ -92,7 +110,12 @@ impl Authority {
                 let dir = dir.display();
                 return Err(Error::invalid(format!("{dir} is enrolled in another cluster")));
             }
-            return Ok(profile);
+            // Others would refuse a certificate that ran out while this core was stopped.
+            if profile.renewal_time() > SystemTime::now().into() {
+                return Ok(profile);
+            }
+            let Member { name, role, .. } = profile.member();
+            return profile.renewed(&self.issue(name, *role, &profile.signing_request()?)?);
         }
         files::create_folder(dir)?;
         let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;

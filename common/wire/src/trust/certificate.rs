@@ -1,10 +1,11 @@
 //! Keys and certificates: what they say, and how they are kept in files.
 
 use std::path::Path;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use foreshore_model::{Error, Result, Role};
+use foreshore_model::{Error, Result, Role, Timestamp};
 use rcgen::{CertificateParams, CertificateSigningRequestParams, KeyPair, PublicKeyData};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -53,6 +54,21 @@ pub(super) fn requested_key(signing_request: &[u8]) -> Result<rcgen::PublicKey> 
 pub(super) fn signing_request(key: &KeyPair) -> Result<Vec<u8>> {
     let request = CertificateParams::default().serialize_request(key).map_err(cannot_sign)?;
     Ok(request.der().to_vec())
+}
+
+/// Every certificate is valid from 1970, so its serial number says when it was issued: seconds, and
+/// then eight random bytes.
+pub(super) fn serial_number(issued: Duration) -> Vec<u8> {
+    [issued.as_secs().to_be_bytes(), rand::random()].concat()
+}
+
+/// A third of the way through its life, so that a node can be away for most of it.
+pub(super) fn renewal_time(certificate: &[u8]) -> Result<Timestamp> {
+    let certificate = parse(certificate)?;
+    let seconds = certificate.raw_serial().iter().rev().skip(8).rev();
+    let issued = seconds.fold(0, |sum: i64, byte| sum << 8 | i64::from(*byte));
+    let life = certificate.validity().not_after.timestamp().saturating_sub(issued);
+    Ok(Timestamp::from_micros(issued.saturating_add(life / 3).saturating_mul(1_000_000)))
 }
 
 /// The BLAKE3 hash of a public key, as a DER `SubjectPublicKeyInfo`.

@@ -1,9 +1,10 @@
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::tls::Credentials;
@@ -14,6 +15,8 @@ pub(super) const KEY: &str = "member.key";
 const CERTIFICATE: &str = "member.pem";
 /// Written last: a folder is enrolled once it has this file.
 const RECORD: &str = "profile.json";
+/// The addresses of the record on one line, and then each core that they led to.
+const CORES: &str = "cores";
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +43,8 @@ impl Record {
 pub struct Profile(Arc<Loaded>);
 
 struct Loaded {
+    dir: PathBuf,
+    renewal_time: Timestamp,
     record: Record,
     cluster: String,
     credentials: Credentials,
@@ -68,7 +73,15 @@ impl Profile {
         };
         let cluster = certificate::hex(certificate::fingerprint(&credentials.authority)?);
         let client = credentials.client().map_err(|error| error.context(dir.display()))?;
-        Ok(Self(Arc::new(Loaded { record, cluster, credentials, client })))
+        let renewal_time = certificate::renewal_time(&credentials.certificate)?;
+        Ok(Self(Arc::new(Loaded {
+            dir: dir.into(),
+            renewal_time,
+            record,
+            cluster,
+            credentials,
+            client,
+        })))
     }
 
     /// Completes a folder that already has its key.
@@ -77,6 +90,49 @@ impl Profile {
         certificate::save(&dir.join(CERTIFICATE), issued)?;
         record.save(dir)?;
         Self::load(dir)
+    }
+
+    /// When its certificate should be replaced.
+    pub fn renewal_time(&self) -> Timestamp {
+        self.0.renewal_time
+    }
+
+    /// Asks for a certificate for the key that it has.
+    pub fn signing_request(&self) -> Result<Bytes> {
+        certificate::signing_request(&certificate::load_key(&self.0.dir.join(KEY))?).map(Into::into)
+    }
+
+    /// The new certificate may have come by way of a relay, so it is checked before it is kept.
+    pub(crate) fn renewed(&self, issued: &[u8]) -> Result<Self> {
+        self.0.credentials.check_successor(issued)?;
+        certificate::save(&self.0.dir.join(CERTIFICATE), issued)?;
+        Self::load(&self.0.dir)
+    }
+
+    /// Whether it redeemed a ticket, as every member does but the core that founds a cluster.
+    pub fn was_invited(&self) -> bool {
+        self.0.record.ticket.is_some()
+    }
+
+    /// The cores that a client was last told of, and then where it enrolled.
+    pub(crate) fn known_addresses(&self) -> Vec<String> {
+        let saved = std::fs::read_to_string(self.0.dir.join(CORES)).unwrap_or_default();
+        let mut addresses = Vec::from_iter(saved.lines().map(String::from));
+        // The profile has been pointed elsewhere since.
+        if addresses.drain(..addresses.len().min(1)).next() != Some(self.addresses().join(" ")) {
+            return self.addresses().to_vec();
+        }
+        let others = self.addresses().iter().filter(|it| !addresses.contains(it)).cloned();
+        addresses.extend(others.collect::<Vec<_>>());
+        addresses
+    }
+
+    /// A folder that cannot be written only costs the next start some time.
+    pub(crate) fn remember_cores(&self, cores: &[String]) {
+        if !self.known_addresses().starts_with(cores) {
+            let text = format!("{}\n{}\n", self.addresses().join(" "), cores.join("\n"));
+            files::write_atomically(self.0.dir.join(CORES), text).ok();
+        }
     }
 
     /// The member as it was enrolled. Its grant may have changed since.

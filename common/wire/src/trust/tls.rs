@@ -4,25 +4,30 @@
 //! session is resumed, which also rules out 0-RTT and its replays.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foreshore_model::{Error, Result};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::client::{Resumption, WantsClientCert, WebPkiServerVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::version::TLS13;
 use rustls::{
-    CertificateError, DigitallySignedStruct, PeerIncompatible, RootCertStore, SignatureScheme,
+    CertificateError, DigitallySignedStruct, DistinguishedName, PeerIncompatible, RootCertStore,
+    SignatureScheme,
 };
 
-use super::certificate::{self, Fingerprint};
+use super::certificate::{self, Fingerprint, Peer};
 use crate::transport;
 
 /// The host name in the certificate of every core and edge, and of nobody else.
 pub(crate) const NODE_NAME: &str = "node.foreshore.internal";
 const ALPN: &[u8] = b"foreshore";
+/// A moment at which every certificate of the cluster is good, since all start in 1970.
+const ALWAYS_VALID: UnixTime = UnixTime::since_unix_epoch(Duration::from_secs(1));
 
 pub(crate) struct Credentials {
     pub(super) authority: CertificateDer<'static>,
@@ -32,20 +37,35 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub(super) fn client(&self) -> Result<quinn::ClientConfig> {
-        let tls = client_builder()?
-            .with_root_certificates(roots(&self.authority).map_err(unusable)?)
+        let tls = client_builder(self.verifier()?)?
             .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())
             .map_err(unusable)?;
         over_quic(tls)
     }
 
-    pub(crate) fn server(&self) -> Result<quinn::ServerConfig> {
+    fn verifier(&self) -> Result<PinnedAuthority> {
+        let authority = certificate::fingerprint(&self.authority)?;
+        let own_key = Some(certificate::fingerprint(&self.certificate)?);
+        Ok(PinnedAuthority { authority, own_key, provider: provider() })
+    }
+
+    /// Passes a certificate from the same authority, for the same member and key.
+    pub(super) fn check_successor(&self, issued: &[u8]) -> Result<()> {
+        if Peer::of(issued)? != Peer::of(&self.certificate)? {
+            return Err(Error::denied("the renewed certificate is another member's"));
+        }
+        let verified = self.members()?.verify_client_cert(&issued.into(), &[], ALWAYS_VALID);
+        verified.map(drop).map_err(unusable)
+    }
+
+    fn members(&self) -> Result<Members> {
         let roots = roots(&self.authority).map_err(unusable)?;
-        // A joiner has no certificate yet. One that is shown must be the cluster's.
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider())
-            .allow_unauthenticated()
-            .build()
-            .map_err(unusable)?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider()).build();
+        verifier.map(Members).map_err(unusable)
+    }
+
+    pub(crate) fn server(&self) -> Result<quinn::ServerConfig> {
+        let verifier = Arc::new(self.members()?);
         // The authority's certificate goes too, since a joiner has only its fingerprint.
         let chain = vec![self.certificate.clone(), self.authority.clone()];
         let mut tls = rustls::ServerConfig::builder_with_provider(provider())
@@ -70,9 +90,8 @@ impl Credentials {
 
 /// For one who has no certificate, and knows the authority only by its fingerprint.
 pub(super) fn joiner(authority: Fingerprint) -> Result<quinn::ClientConfig> {
-    let verifier = Arc::new(PinnedAuthority { authority, provider: provider() });
-    let builder = client_builder()?.dangerous().with_custom_certificate_verifier(verifier);
-    over_quic(builder.with_no_client_auth())
+    let verifier = PinnedAuthority { authority, own_key: None, provider: provider() };
+    over_quic(client_builder(verifier)?.with_no_client_auth())
 }
 
 /// The certificates that the peer showed and TLS verified, its own first.
@@ -99,9 +118,12 @@ fn roots(authority: &CertificateDer<'_>) -> Result<Arc<RootCertStore>, rustls::E
     Ok(Arc::new(roots))
 }
 
-fn client_builder() -> Result<rustls::ConfigBuilder<rustls::ClientConfig, rustls::WantsVerifier>> {
+fn client_builder(
+    verifier: PinnedAuthority,
+) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>> {
     let builder = rustls::ClientConfig::builder_with_provider(provider());
-    builder.with_protocol_versions(&[&TLS13]).map_err(unusable)
+    let builder = builder.with_protocol_versions(&[&TLS13]).map_err(unusable)?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
 fn over_quic(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig> {
@@ -122,6 +144,8 @@ fn unusable(error: impl std::fmt::Display) -> Error {
 #[derive(Debug)]
 struct PinnedAuthority {
     authority: Fingerprint,
+    /// A node that has been offline past its certificate's end still serves its own folder.
+    own_key: Option<Fingerprint>,
     provider: Arc<CryptoProvider>,
 }
 
@@ -135,6 +159,8 @@ impl ServerCertVerifier for PinnedAuthority {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let ca = find_authority(others, self.authority).ok_or(CertificateError::UnknownIssuer)?;
+        let is_own = self.own_key.is_some_and(|own| certificate::fingerprint(server) == Ok(own));
+        let now = if is_own { ALWAYS_VALID } else { now };
         WebPkiServerVerifier::builder_with_provider(roots(ca)?, self.provider.clone())
             .build()
             .map_err(|_| CertificateError::UnknownIssuer)?
@@ -162,5 +188,52 @@ impl ServerCertVerifier for PinnedAuthority {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+/// Checks that a caller's certificate is the cluster's, but not its dates. Whether its key is still
+/// welcome is for the catalog, which says so at once, and lets a member return from any absence.
+#[derive(Debug)]
+struct Members(Arc<dyn ClientCertVerifier>);
+
+impl ClientCertVerifier for Members {
+    /// A joiner has no certificate yet.
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.0.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        caller: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.0.verify_client_cert(caller, others, ALWAYS_VALID)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(PeerIncompatible::Tls13RequiredForQuic.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        caller: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0.verify_tls13_signature(message, caller, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
     }
 }

@@ -174,7 +174,8 @@ fn a_certificate_takes_only_the_key_from_its_request() {
     assert!(certificate.subject_alternative_name().unwrap().is_none());
     assert!(!certificate.extended_key_usage().unwrap().unwrap().value.server_auth);
     assert_eq!(certificate.validity().not_before.timestamp(), 0);
-    assert!(certificate.validity().time_to_expiration().unwrap().whole_days() > 3_640);
+    let days = certificate.validity().time_to_expiration().unwrap().whole_days();
+    assert!((364..=365).contains(&days), "{days}");
 
     *request.last_mut().unwrap() ^= 1;
     assert_fails(key_fingerprint(&request), Invalid, "signing request");

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use self::disk::{Change, Disk};
+pub use self::disk::{Change, Disk};
 use self::extent::Extent;
 use self::writer::Writer;
 use super::types::{Entry, LogId, NodeId, Types, Vote, weight};
@@ -162,6 +162,10 @@ impl RaftLogStorage<Types> for LogStore {
 pub struct LogReader(Arc<Log>);
 
 impl LogReader {
+    pub fn bytes(&self) -> u64 {
+        self.0.state.lock().extent.bytes()
+    }
+
     /// Waits until the log is over its limit, and returns the index to purge through. That leaves a
     /// quarter of the limit, from which a member that is a little behind can still catch up.
     pub async fn overgrown(&self) -> u64 {

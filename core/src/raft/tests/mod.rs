@@ -9,15 +9,23 @@ use std::{fs, io};
 
 use bytes::Bytes;
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Epoch, Position, Priority, Timestamp};
+use foreshore_model::{Epoch, Position, Priority, Role, Timestamp};
 use foreshore_state::{Direction, Retention, Snapshot, Table, View};
+use foreshore_wire::Authority;
 
+use super::{Peers, Seat};
 use crate::rocks::{Memory, RocksSnapshot};
 
 const KEEP_ALL: Retention = Retention { bytes: u64::MAX, age: Duration::from_hours(1) };
 
 fn memory() -> Memory {
     Memory::within(16 << 20)
+}
+
+fn founder() -> (Peers, Option<Seat>) {
+    let dir = tempfile::tempdir().unwrap();
+    let profile = Authority::open_or_create(&dir).unwrap().profile_for(&dir, "core", Role::Core);
+    (Peers::new(profile.unwrap()), Some(Seat::default()))
 }
 
 fn at(seq: u64) -> Position {

@@ -1,0 +1,93 @@
+//! `cluster` and `recover`: which cores there are, and which of them vote.
+
+use std::path::Path;
+use std::time::Duration;
+
+use clap::Subcommand;
+use foreshore::cluster::CoreStatus;
+use foreshore::{Db, Result};
+use serde_json::json;
+
+use crate::output;
+use crate::session::Session;
+use crate::table::{Table, or_dash};
+
+const CHANGE_TIMEOUT: Duration = Duration::from_mins(1);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show each core; it works without a majority
+    Status,
+    /// Give a standby a vote
+    Promote { name: String },
+    /// Take a core out for good
+    Remove { name: String },
+    /// Hand the lead to another voter
+    TransferLeader {
+        /// [default: the one that is furthest along]
+        name: Option<String>,
+    },
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    let db = session.connect_patiently(CHANGE_TIMEOUT).await?;
+    match command {
+        Command::Status => return list(session, db.cores().await?),
+        Command::Promote { name } => {
+            db.promote_core(&name).await?;
+            session.report(format_args!("{name} is a voter"), json!({"name": name}))?;
+        }
+        Command::Remove { name } => {
+            db.remove_core(&name).await?;
+            session.report(format_args!("removed {name}"), json!({"name": name}))?;
+        }
+        Command::TransferLeader { name } => {
+            db.transfer_leader(name.as_deref()).await?;
+            let name = name.or(leader(&db).await);
+            session.report(
+                format_args!("{} leads", name.as_deref().unwrap_or("another core")),
+                json!({"name": name}),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+async fn leader(db: &Db) -> Option<String> {
+    let mut cores = db.cores().await.ok()?.into_iter();
+    cores.find(|core| core.standing == foreshore::cluster::Standing::Leader).map(|core| core.name)
+}
+
+fn list(session: &Session, cores: Vec<CoreStatus>) -> Result<()> {
+    if session.json {
+        return cores.iter().try_for_each(|core| output::json(&json!(core)));
+    }
+    if cores.iter().filter(|core| core.standing.votes()).count() == 2 {
+        output::warn("with two voters, the loss of either stops writes; add a third");
+    }
+    let mut table = Table::new(&["NAME", "STANDING", "ADDRESS", "POSITION", "VERSION", "PROBLEM"]);
+    for CoreStatus { name, address, standing, position, version, problem } in cores {
+        table.push([
+            name,
+            standing.to_string(),
+            address,
+            or_dash(position),
+            or_dash(version),
+            or_dash(problem),
+        ]);
+    }
+    table.print()
+}
+
+pub fn recover(session: &Session, data: &Path) -> Result<()> {
+    let foreshore_core::Recovery { position, time, shut_out, .. } = foreshore_core::recover(data)?;
+    output::warn(format_args!(
+        "any write after {time} is lost, even if the other cores acknowledged it. Edges that hold \
+         such writes save them to a file when they reconnect"
+    ));
+    let others = if shut_out.is_empty() { "none".into() } else { shut_out.join(", ") };
+    session.report(
+        format_args!("this core is now the only voter, with everything through {position}; shut out: {others}"),
+        json!({"position": position, "time": time, "shut_out": shut_out}),
+    )
+}

@@ -1,0 +1,117 @@
+//! `restore`, and what it tells of the state that it has brought back.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use foreshore::{Position, Result};
+use foreshore_core::backup::{Overlap, Repository, RestoreOptions, Restored, Until};
+use foreshore_model::catalog::Member;
+use serde_json::json;
+
+use super::backup::{PassphraseFlag, PlaceArg};
+use super::member::describe;
+use crate::flags::UnitFlag;
+use crate::output;
+use crate::session::Session;
+use crate::table::Table;
+
+#[derive(Args)]
+pub struct RestoreArgs {
+    #[command(flatten)]
+    place: PlaceArg,
+    /// The new core's folder, which must be empty or missing
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// The last commit to restore, or a time [default: the newest]
+    #[arg(long, value_name = "TIME|POSITION")]
+    until: Option<String>,
+    #[command(flatten)]
+    unit: UnitFlag,
+    /// Leave out this commit, and keep those after it; repeatable
+    #[arg(long, value_name = "POSITION")]
+    skip: Vec<Position>,
+    /// Begin with this backup, of which the name's start is enough [default: the newest that will do]
+    #[arg(long, value_name = "NAME")]
+    from: Option<String>,
+    #[command(flatten)]
+    passphrase: PassphraseFlag,
+}
+
+pub async fn run(session: &Session, args: RestoreArgs) -> Result<()> {
+    let until = match args.until.as_deref().map(str::parse) {
+        Some(Ok(position)) => Until::Position(position),
+        _ => (args.unit.time(args.until.as_deref()))
+            .map_err(|error| error.context("--until takes a position or a time"))?
+            .map_or(Until::Latest, Until::Time),
+    };
+    let mut options = RestoreOptions::new(args.passphrase.require()?);
+    (options.until, options.skip, options.from) = (until, args.skip, args.from);
+    let restored = Repository::open(&args.place.url)?.restore(&args.data, &options).await?;
+    if restored.is_newest && matches!(until, Until::Time(asked) if asked > restored.time) {
+        output::warn(format_args!(
+            "the backups end at {}; any write after that is not in them",
+            restored.time
+        ));
+    }
+    if session.json {
+        return output::json(&as_json(&restored, &options.skip));
+    }
+    let Restored { position, time, members, overlaps, .. } = restored;
+    output::line(format_args!("restored through {position}, of {time}"))?;
+    options.skip.iter().try_for_each(|commit| output::line(format_args!("left out {commit}")))?;
+    print_overlaps(overlaps.first, overlaps.count)?;
+    print_members(members)?;
+    output::note(format_args!("start it with: foreshore core --data {}", args.data.display()));
+    Ok(())
+}
+
+fn print_overlaps(first: Vec<Overlap>, count: u64) -> Result<()> {
+    if count == 0 {
+        return Ok(());
+    }
+    output::write(
+        b"\nThese later commits touched the same things, and were kept as written unless marked:\n",
+    )?;
+    let (mut table, more) =
+        (Table::new(&["POSITION", "TIME", "BY", "TOUCHED"]), count - first.len() as u64);
+    for Overlap { position, time, author, touched, .. } in first {
+        table.push([position.to_string(), time.to_string(), author, touched.join(", ")]);
+    }
+    table.print()?;
+    if more > 0 { output::line(format_args!("and {more} more")) } else { Ok(()) }
+}
+
+fn print_members(members: Vec<Member>) -> Result<()> {
+    if members.is_empty() {
+        return Ok(());
+    }
+    output::write(b"\nThese members have access, even if it was revoked or narrowed later:\n")?;
+    let mut table = Table::new(&["NAME", "ROLE", "GRANT"]);
+    for Member { name, role, grant, .. } in members {
+        table.push([
+            name,
+            role.to_string(),
+            if role.administers() { "everything".into() } else { describe(grant) },
+        ]);
+    }
+    table.print()
+}
+
+fn as_json(restored: &Restored, skipped: &[Position]) -> serde_json::Value {
+    let members = restored
+        .members
+        .iter()
+        .map(|it| json!({"name": it.name, "role": it.role, "grant": it.grant}));
+    let overlaps = restored.overlaps.first.iter().map(|it| {
+        json!({"position": it.position, "time": it.time, "by": it.author, "touched": it.touched})
+    });
+    json!({
+        "from": restored.from,
+        "position": restored.position,
+        "time": restored.time,
+        "skipped": skipped,
+        "overlaps": Vec::from_iter(overlaps),
+        "overlap_count": restored.overlaps.count,
+        "members": Vec::from_iter(members),
+    })
+}

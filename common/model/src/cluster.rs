@@ -1,0 +1,95 @@
+//! The cores of a cluster: how they stand, and how they are changed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Position, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum ClusterChange {
+    /// Makes a standby a voter.
+    Promote { core: String },
+    /// Takes a core out for good.
+    Remove { core: String },
+    /// To the voter that is furthest along, unless one is named.
+    TransferLeader { to: Option<String> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Standing {
+    Leader,
+    Voter,
+    /// Becomes a voter once it has caught up.
+    Joining,
+    /// Holds a full copy, and has no vote.
+    Standby,
+}
+
+impl Standing {
+    pub fn votes(self) -> bool {
+        matches!(self, Self::Leader | Self::Voter)
+    }
+}
+
+impl std::fmt::Display for Standing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// One core, as the core that was asked finds it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CoreStatus {
+    pub name: String,
+    pub address: String,
+    pub standing: Standing,
+    /// None, as is `version`, if it did not answer.
+    pub position: Option<Position>,
+    pub version: Option<String>,
+    pub problem: Option<String>,
+}
+
+/// What takes the space in a node's folder, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskUse {
+    /// On the whole disk.
+    pub free: Option<u64>,
+    pub parts: BTreeMap<String, u64>,
+    /// Estimates of each one's share of the data. Only a core has them.
+    pub namespaces: BTreeMap<String, u64>,
+}
+
+/// What cores tell each other about themselves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pulse {
+    pub id: u64,
+    pub address: String,
+    /// By its own clock.
+    pub time: Timestamp,
+    pub position: Position,
+    pub version: String,
+    pub problem: Option<String>,
+    /// The ephemeral members that it has served lately.
+    pub serving: Vec<String>,
+}
+
+/// A new core's request for a place among the others.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Join {
+    pub id: u64,
+    pub address: String,
+    pub standby: bool,
+}
+
+/// What a core is told once the cluster has gone on without it.
+pub fn shut_out() -> Error {
+    Error::denied(
+        "this core is no longer in the cluster: it was removed, or another was recovered or \
+         restored in its place; join again with a new ticket and an empty folder",
+    )
+}

@@ -1,0 +1,24 @@
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+/// Holds a transfer to a number of bytes a second. Time spent idle earns no burst.
+pub struct Pace {
+    rate: u64,
+    last: Instant,
+}
+
+impl Pace {
+    /// A rate of zero is no limit.
+    pub fn new(rate: u64) -> Self {
+        Self { rate, last: Instant::now() }
+    }
+
+    /// Waits until the `bytes` that have just moved were due.
+    pub async fn after(&mut self, bytes: usize) {
+        if self.rate > 0 {
+            sleep_until(self.last + Duration::from_secs_f64(bytes as f64 / self.rate as f64)).await;
+            self.last = Instant::now();
+        }
+    }
+}

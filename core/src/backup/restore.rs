@@ -1,0 +1,219 @@
+//! Making a core's folder out of a backup and the log after it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use foreshore_engine::free_bytes;
+use foreshore_model::catalog::Member;
+use foreshore_model::units::format_size;
+use foreshore_model::{Error, Position, Result, Role, Timestamp};
+use foreshore_wire::{Authority, Folder, Secret};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::history::{History, Route, Until};
+use super::manifest::Backup;
+use super::replay::{Overlaps, Replay};
+use super::repository::{Contents, Repository, TRANSFERS};
+use super::seal::Passphrase;
+use crate::FOUNDER;
+use crate::hold::Hold;
+use crate::raft::{Checkpoint, Offline, failed};
+use crate::recover::stand_alone;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RestoreOptions {
+    pub passphrase: Passphrase,
+    pub until: Until,
+    pub skip: Vec<Position>,
+    /// The start of the name of the backup to begin with, if not the newest that will do.
+    pub from: Option<String>,
+}
+
+impl RestoreOptions {
+    pub fn new(passphrase: Passphrase) -> Self {
+        Self { passphrase, until: Until::Latest, skip: Vec::new(), from: None }
+    }
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Restored {
+    /// The backup that it began with. None if it replayed the log from the first commit.
+    pub from: Option<String>,
+    /// The last commit that was read.
+    pub position: Position,
+    pub time: Timestamp,
+    /// Whether the repository has no later one.
+    pub is_newest: bool,
+    /// Who has access again, even if it has since been revoked.
+    pub members: Vec<Member>,
+    pub overlaps: Overlaps,
+}
+
+impl Repository {
+    /// Fills `dir`, which must be empty or missing, and leaves it empty if it fails. It blocks
+    /// between its downloads, so it wants a thread of its own.
+    pub async fn restore(&self, dir: &Path, options: &RestoreOptions) -> Result<Restored> {
+        if !entries(dir)?.is_empty() {
+            let dir = dir.display();
+            return Err(Error::invalid(format!(
+                "{dir} is not empty; a restore needs an empty or new folder"
+            )));
+        }
+        let contents = self.contents().await?;
+        let newest = contents.backups.last().ok_or_else(|| self.holds_no_backup(&contents))?;
+        let route = self.plan(&contents, options).await?;
+        // Every backup has the same key, so either passphrase will do if it has been changed.
+        let key = newest.authority.open(&options.passphrase).or_else(|error| {
+            let older = route.base.filter(|base| base.name != newest.name);
+            older.ok_or(error)?.authority.open(&options.passphrase)
+        })?;
+
+        let _folder = Folder::lock(dir, Role::Core)?;
+        if Authority::is_in(dir) {
+            return Err(Error::invalid(format!("a core has just been made in {}", dir.display())));
+        }
+        let restored = self.fill(dir, route, &key, options).await;
+        if restored.is_err() {
+            empty(dir).ok();
+        }
+        restored.map(|it| Restored { is_newest: it.position == contents.log_wanted_after(), ..it })
+    }
+
+    async fn plan<'a>(
+        &self,
+        contents: &'a Contents,
+        options: &RestoreOptions,
+    ) -> Result<Route<'a>> {
+        let is_named =
+            |it: &&Backup| options.from.as_ref().is_none_or(|from| it.name.starts_with(from));
+        let mut bases = Vec::from_iter(contents.backups.iter().filter(is_named));
+        let Some(newest) = bases.last() else {
+            return Err(Error::not_found(
+                "no complete backup has that name; `backup list` shows them",
+            ));
+        };
+        // Quietly going back to an older one would lose data that the user counts on.
+        let hidden = contents
+            .damaged
+            .iter()
+            .find(|(name, _)| name.split('_').next() >= newest.name.split('_').next());
+        if let Some((_, error)) = hidden.filter(|_| options.from.is_none()) {
+            return Err(Error::internal(format!(
+                "{error}; to begin with an older backup, name it with --from"
+            )));
+        }
+
+        let target = self.find(contents, options.until).await?;
+        let first_skipped = options.skip.iter().map(|it| it.seq).min();
+        bases.retain(|it| first_skipped.is_none_or(|seq| it.position.seq < seq));
+        let route = History::of(&contents.log).route(target, &bases, options.from.is_none()).ok_or_else(|| {
+            let start = if first_skipped.is_some() { "a backup from before the skipped commits" } else { "a backup" };
+            Error::not_found(format!(
+                "in {} no unbroken log leads from {start} to {target}; `backup list` shows the positions \
+                 that --until can restore without one",
+                self.url
+            ))
+        })?;
+        match options
+            .skip
+            .iter()
+            .find(|commit| !route.steps.iter().any(|step| step.holds(**commit)))
+        {
+            Some(stray) => {
+                Err(Error::not_found(format!("{stray} is not among the commits up to {target}")))
+            }
+            None => Ok(route),
+        }
+    }
+
+    async fn fill(
+        &self,
+        dir: &Path,
+        route: Route<'_>,
+        key: &Secret,
+        options: &RestoreOptions,
+    ) -> Result<Restored> {
+        Hold::Restoring.place(dir)?;
+        if let Some(base) = route.base {
+            self.download(base, dir).await?;
+        }
+        let data = Offline::open(dir)?;
+        data.read_everything()?;
+        let mut replay = Replay::onto(data, options.skip.clone())?;
+        if replay.reached.0 != route.base.map_or(Position::ORIGIN, |base| base.position) {
+            return Err(Error::internal(
+                "the backup's files do not hold the position that it names",
+            ));
+        }
+        let fetch = route
+            .steps
+            .iter()
+            .map(async |step| Result::<_>::Ok((self.segment(step.segment).await?, step.through)));
+        let mut batches = stream::iter(fetch).buffered(TRANSFERS);
+        while let Some((batch, through)) = batches.try_next().await? {
+            replay.apply(batch, through)?;
+        }
+
+        let ((position, time), (data, overlaps)) = (replay.reached, replay.finish());
+        let members = data.view()?.catalog().members.clone();
+        let members = members
+            .values()
+            .filter(|it| it.role != Role::Core)
+            .map(|it| Member::clone(it))
+            .collect();
+        let profile = Authority::adopt(dir, key)?.profile_for(dir, FOUNDER, Role::Core)?;
+        stand_alone(data, profile.member())?;
+        Hold::Restoring.lift(dir)?;
+        Ok(Restored {
+            from: route.base.map(|it| it.name.clone()),
+            position,
+            time,
+            is_newest: false,
+            members,
+            overlaps,
+        })
+    }
+
+    async fn download(&self, backup: &Backup, dir: &Path) -> Result<()> {
+        if free_bytes(dir).is_some_and(|free| free < backup.bytes()) {
+            let (size, dir) = (format_size(backup.bytes()), dir.display());
+            return Err(Error::invalid(format!("the backup's {size} do not fit in {dir}")));
+        }
+        let state = Offline::first_state(dir)?;
+        let mut chunks =
+            stream::iter(backup.chunks()).map(|hash| self.chunk(hash)).buffered(TRANSFERS);
+        for saved in &backup.files {
+            let path = Checkpoint::file_in(&state, &saved.file.name)?;
+            let mut file = File::create_new(&path).map_err(failed("create", &path))?;
+            let mut own = chunks.by_ref().take(saved.chunks.len());
+            while let Some(chunk) = own.try_next().await? {
+                file.write_all(&chunk).map_err(failed("write", &path))?;
+            }
+            file.sync_all().map_err(failed("sync", &path))?;
+        }
+        Ok(())
+    }
+}
+
+/// A disk of its own comes with a `lost+found`, and is empty all the same.
+fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
+    let listed: io::Result<Vec<_>> = match fs::read_dir(dir) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        all => all.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()),
+    };
+    let listed =
+        listed.map_err(|cause| Error::invalid(format!("cannot use {}: {cause}", dir.display())))?;
+    Ok(listed.into_iter().filter(|path| !path.ends_with("lost+found")).collect())
+}
+
+/// The hold goes last, so that what an interruption leaves is not taken for a core.
+fn empty(dir: &Path) -> Result<()> {
+    for path in entries(dir)?.iter().filter(|path| !path.ends_with(Hold::Restoring.file())) {
+        let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+        removed.map_err(failed("remove", path))?;
+    }
+    Hold::Restoring.lift(dir)
+}

@@ -1,0 +1,236 @@
+//! The backups that a core takes by itself while it leads, and its archiving of the log.
+
+use std::num::NonZeroUsize;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Position, Result};
+use foreshore_serve::{Node, give_way};
+use futures::FutureExt;
+use futures::future::{join, pending, select};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::TaskTracker;
+
+use super::create::CreateOptions;
+use super::manifest::Backup;
+use super::pace::Pace;
+use super::place::Place;
+use super::repository::Repository;
+use super::segment::SEGMENT_BYTES;
+use super::source::{Offer, Source, log_leads_on};
+use crate::node::CoreNode;
+
+const RETRY: Duration = Duration::from_mins(1);
+const PARTING_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Schedule {
+    url: String,
+    pub options: CreateOptions,
+    pub every: Duration,
+    pub keep: NonZeroUsize,
+    /// How often to archive the log, which is how much the loss of every core can cost.
+    pub log_every: Duration,
+}
+
+impl Schedule {
+    /// Daily, keeping a week. `url` is as for [`Repository::open`].
+    pub fn new(url: &str, options: CreateOptions) -> Result<Self> {
+        Place::parse(url).map(|_| Self {
+            url: url.into(),
+            options,
+            every: Duration::from_hours(24),
+            keep: NonZeroUsize::new(7).expect("not zero"),
+            log_every: Duration::from_secs(10),
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Duty {
+    Backups,
+    Archiving,
+    Pruning,
+}
+
+/// How a core's scheduled work is going.
+#[derive(Default)]
+pub struct Progress {
+    failures: Mutex<[Option<Error>; 3]>,
+    threads: TaskTracker,
+}
+
+impl Progress {
+    pub fn problem(&self) -> Option<String> {
+        self.failures
+            .lock()
+            .iter()
+            .flatten()
+            .next()
+            .map(|error| format!("backups are failing: {error}"))
+    }
+
+    fn note(&self, duty: Duty, failure: Option<Error>) {
+        let last = &mut self.failures.lock()[duty as usize];
+        if let (Some(error), None) = (&failure, &last) {
+            tracing::error!("backups are failing: {error}");
+        }
+        *last = failure;
+    }
+
+    /// Waits until work that was dropped has let go of the store.
+    pub async fn ended(&self) {
+        self.threads.close();
+        self.threads.wait().await;
+    }
+}
+
+/// Runs until it is dropped. The work is on a thread of its own, which gives way to requests.
+pub async fn keep_schedule(node: &Arc<CoreNode>, schedule: Option<&Schedule>) {
+    let Some(schedule) = schedule.cloned() else { return };
+    let (keeper, token) = (Keeper::new(node, schedule), node.backups.threads.token());
+    let (_running, dropped) = oneshot::channel::<()>();
+    let started =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+            std::thread::Builder::new().name("backup".into()).spawn(move || {
+                give_way();
+                runtime.block_on(
+                    select(pin!(join(keeper.take_backups(), keeper.archive())), dropped).map(drop),
+                );
+                *keeper.node.backups.failures.lock() = Default::default();
+                drop((runtime, keeper, token));
+            })
+        });
+    node.backups.note(Duty::Backups, started.err().map(|cause| Error::internal(cause.to_string())));
+    pending().await
+}
+
+/// For a core that is stopping, with no other to carry on.
+pub async fn archive_rest(node: &Arc<CoreNode>, schedule: &Schedule) {
+    let keeper = Keeper::new(node, schedule.clone());
+    let late = |_| Err(Error::unavailable("the time to stop in ran out"));
+    let archived = timeout(PARTING_TIME, keeper.catch_up(&mut None)).await.unwrap_or_else(late);
+    if let Err(error) = archived {
+        tracing::warn!("the end of the log is not archived: {error}");
+    }
+}
+
+struct Keeper {
+    node: Arc<CoreNode>,
+    schedule: Schedule,
+    /// The commit from which archiving goes on. None until the repository has told.
+    archived: Mutex<Option<Position>>,
+    /// The log no longer leads on from what the repository has.
+    has_gap: Notify,
+}
+
+impl Keeper {
+    fn new(node: &Arc<CoreNode>, schedule: Schedule) -> Self {
+        Self { node: node.clone(), schedule, archived: Mutex::default(), has_gap: Notify::new() }
+    }
+
+    async fn take_backups(&self) {
+        loop {
+            let outcome = self.back_up_if_due().await;
+            self.node.backups.note(Duty::Backups, outcome.clone().err());
+            match outcome {
+                Ok(wait) => _ = timeout(wait, self.has_gap.notified()).await,
+                Err(_) => {
+                    sleep(
+                        RETRY
+                            .min(self.schedule.every)
+                            .min(self.schedule.log_every.saturating_mul(6)),
+                    )
+                    .await
+                }
+            }
+        }
+    }
+
+    /// Returns how long it is until the next is due.
+    async fn back_up_if_due(&self) -> Result<Duration> {
+        let (node, Schedule { url, options, every, keep, .. }) = (&self.node, &self.schedule);
+        let repository = Repository::open_or_create(url)?;
+        let contents = repository.contents().await?;
+        // A new leader has yet to apply all that the last one may have archived.
+        node.sync(Instant::now() + RETRY).await?;
+        let since = contents.log_wanted_after();
+        let has_log = log_leads_on(&node.view().replica, self.archived.lock().unwrap_or(since));
+        let age = contents.backups.last().map(|last| node.now().since(last.taken));
+        if let Some(wait) = age.and_then(|age| every.checked_sub(age)).filter(|_| has_log) {
+            return Ok(wait);
+        }
+
+        let (offer, about) = Offer::take(node, since).await?;
+        let backup = repository.save(&contents, Source::Here(offer), about, options).await?.backup;
+        tracing::info!("backed up through {} as {}", backup.position, backup.name);
+        self.archived.lock().get_or_insert(backup.position);
+        // A run of extra backups must not push out the days that the schedule promises.
+        let promised = every.saturating_mul(u32::try_from(keep.get()).unwrap_or(u32::MAX));
+        let is_recent = |it: &&Backup| backup.taken.since(it.taken) < promised;
+        let recent =
+            NonZeroUsize::MIN.saturating_add(contents.backups.iter().filter(is_recent).count());
+        node.backups.note(Duty::Pruning, repository.prune(recent.max(*keep)).await.err());
+        // If the log is outrun during each backup, they must still not run back to back.
+        sleep(node.now().since(backup.taken)).await;
+        Ok(every.saturating_sub(node.now().since(backup.taken)))
+    }
+
+    async fn archive(&self) {
+        let mut repository = None;
+        // A new leader may not yet have all that the last one archived.
+        self.node.sync(Instant::now() + RETRY).await.ok();
+        loop {
+            self.node.backups.note(Duty::Archiving, self.catch_up(&mut repository).await.err());
+            sleep(self.schedule.log_every).await;
+        }
+    }
+
+    async fn catch_up(&self, opened: &mut Option<Repository>) -> Result<()> {
+        let repository = match opened {
+            Some(repository) => repository,
+            None => opened.insert(Repository::open_or_create(&self.schedule.url)?),
+        };
+        let head = self.node.view().position();
+        let mut known = *self.archived.lock();
+        // The place may have been emptied, or unmounted.
+        if known.is_some_and(|it| it != head) && repository.cluster().await?.is_none() {
+            (known, *self.archived.lock()) = (None, None);
+        }
+        let mut after = match known {
+            Some(position) => position,
+            None => {
+                let contents = repository.contents().await?;
+                if contents.backups.is_empty() {
+                    self.has_gap.notify_one();
+                    return Ok(());
+                }
+                repository.claim(&contents, &self.node.authority.fingerprint()).await?;
+                contents.log_wanted_after()
+            }
+        };
+        let mut pace = Pace::new(self.schedule.options.rate);
+        loop {
+            let view = self.node.view();
+            *self.archived.lock() = log_leads_on(&view.replica, after).then_some(after);
+            if !log_leads_on(&view.replica, after) {
+                self.has_gap.notify_one();
+                return Err(Error::unavailable(
+                    "the archived log has a gap, and resumes after the backup that is now due",
+                ));
+            }
+            if after.seq >= head.seq {
+                return Ok(());
+            }
+            let batch = view.log_after(after, SEGMENT_BYTES)?;
+            drop(view);
+            repository.put_log(&batch).await?;
+            pace.after(batch.weight()).await;
+            after = batch.through;
+        }
+    }
+}

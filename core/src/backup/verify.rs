@@ -1,0 +1,103 @@
+//! Reading all of a repository, to learn of damage before the day on which it matters.
+
+use std::collections::BTreeSet;
+
+use foreshore_model::{Position, Result};
+use futures::{StreamExt, TryStreamExt, future, stream};
+
+use super::history::History;
+use super::repository::{Contents, LABEL, Repository, TRANSFERS};
+use super::seal::Passphrase;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verdict {
+    pub contents: Contents,
+    /// The names of the backups that can be restored.
+    pub whole: Vec<String>,
+    pub faults: Vec<String>,
+}
+
+impl Repository {
+    /// Checks every checksum, that the log has no gap, and that `passphrase` opens the newest backup.
+    pub async fn verify(&self, passphrase: Option<&Passphrase>) -> Result<Verdict> {
+        loop {
+            let verdict = self.check_all(passphrase).await?;
+            // What went missing may only have been pruned meanwhile.
+            let oldest = |contents: &Contents| contents.backups.first().map(|it| it.name.clone());
+            if verdict.faults.is_empty()
+                || oldest(&self.contents().await?) == oldest(&verdict.contents)
+            {
+                return Ok(verdict);
+            }
+        }
+    }
+
+    async fn check_all(&self, passphrase: Option<&Passphrase>) -> Result<Verdict> {
+        let contents = self.contents().await?;
+        let newest = contents.backups.last().ok_or_else(|| self.holds_no_backup(&contents))?;
+        passphrase.map(|it| newest.authority.open(it)).transpose()?;
+        let mut faults =
+            Vec::from_iter(contents.damaged.iter().map(|(_, error)| error.to_string()));
+        if contents.cluster.as_ref() != Some(&newest.cluster) {
+            faults.push(format!("{LABEL} is missing or damaged; the next backup writes it anew"));
+        }
+
+        let chunks = BTreeSet::from_iter(contents.backups.iter().flat_map(|it| it.chunks()));
+        let bad_chunks = failures(chunks, async |hash| self.chunk(hash).await.map(drop)).await?;
+        let bad_log = failures(&contents.log, async |it| self.segment(it).await.map(drop)).await?;
+        let bad = BTreeSet::from_iter(bad_chunks.iter().map(|(hash, _)| *hash));
+        let whole =
+            contents.backups.iter().filter(|it| !it.chunks().any(|hash| bad.contains(hash)));
+        let whole = whole.map(|it| it.name.clone()).collect();
+        faults.extend(bad_chunks.into_iter().map(|(_, fault)| fault));
+        faults.extend(bad_log.into_iter().map(|(_, fault)| fault));
+        faults.extend(
+            gaps(&contents)
+                .into_iter()
+                .map(|before| format!("the log that leads up to {before} is missing")),
+        );
+        Ok(Verdict { contents, whole, faults })
+    }
+}
+
+/// A store that cannot be reached says nothing about what is in it, so that ends the check.
+async fn failures<T: Copy>(
+    all: impl IntoIterator<Item = T>,
+    check: impl AsyncFn(T) -> Result<()>,
+) -> Result<Vec<(T, String)>> {
+    let check = async |one| match check(one).await {
+        Err(error) if error.is_transient() => Err(error),
+        outcome => Ok(outcome.err().map(|fault| (one, fault.to_string()))),
+    };
+    let checked = stream::iter(all).map(&check).buffered(TRANSFERS);
+    checked.try_filter_map(future::ok).try_collect().await
+}
+
+fn gaps(contents: &Contents) -> Vec<Position> {
+    let (history, backups) = (History::of(&contents.log), &contents.backups);
+    let adrift = contents.log.iter().filter(|it| {
+        it.after != Position::ORIGIN
+            && history.holding(it.after).is_none()
+            && !backups
+                .iter()
+                .any(|backup| backup.position == it.after || it.holds(backup.position))
+    });
+    let mut gaps = Vec::from_iter(adrift.map(|it| it.after));
+    for backup in backups {
+        // Pruning takes the log from before the oldest backup.
+        let kept =
+            |since: &Position| *since == Position::ORIGIN || since.seq >= backups[0].position.seq;
+        let Some(since) = backup.log_since.filter(kept) else { continue };
+        let starts = history.back_from(backup.position).map(|step| step.segment.after);
+        let reached = starts.last().unwrap_or(backup.position);
+        let is_moored = reached == Position::ORIGIN
+            || reached.seq <= backups[0].position.seq && since != Position::ORIGIN
+            || reached.seq < since.seq
+            || backups.iter().any(|it| it.taken < backup.taken && it.position == reached);
+        if (reached.seq > since.seq || !is_moored) && !gaps.contains(&reached) {
+            gaps.push(reached);
+        }
+    }
+    gaps
+}

@@ -1,0 +1,58 @@
+//! A core among others: what it knows of them, where it sends what only the leader can decide, and
+//! how cores come and go.
+
+mod changes;
+mod clock;
+mod joining;
+mod pulse;
+mod routing;
+
+use std::sync::Arc;
+
+use foreshore_model::Timestamp;
+use foreshore_wire::Notice;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub(crate) use self::changes::retire;
+pub(crate) use self::clock::Clock;
+pub(crate) use self::joining::{ask_for_seat, wait_until_seated};
+use crate::raft::{Peers, Seat};
+
+pub(crate) struct Fellowship {
+    pub peers: Peers,
+    pub clock: Arc<Clock>,
+    /// As this core was started, which the roster may not say yet.
+    pub seat: Seat,
+    pub notices: watch::Sender<Notice>,
+    /// Whether no majority has been heard from for longer than an election takes.
+    is_cut_off: watch::Sender<bool>,
+    is_leaving: watch::Sender<bool>,
+    /// This core has applied all that was committed by then.
+    fresh_as_of: Mutex<Option<Timestamp>>,
+    /// Held through each change of the cores, which takes several steps.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Fellowship {
+    pub fn new(peers: Peers, seat: Seat) -> Self {
+        Self {
+            peers,
+            seat,
+            clock: Arc::default(),
+            notices: watch::Sender::default(),
+            is_cut_off: watch::Sender::default(),
+            is_leaving: watch::Sender::default(),
+            fresh_as_of: Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn fresh_as_of(&self) -> Option<Timestamp> {
+        *self.fresh_as_of.lock()
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        *self.is_cut_off.borrow()
+    }
+}

@@ -1,0 +1,63 @@
+//! A file in a core's folder that keeps the core from starting, and says why.
+
+use std::path::Path;
+
+use foreshore_model::{Error, Result, cluster};
+use foreshore_wire::write_atomically;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Hold {
+    Restoring,
+    Recovering,
+    ShutOut,
+}
+
+impl Hold {
+    pub fn file(self) -> &'static str {
+        match self {
+            Self::Restoring => "restoring",
+            Self::Recovering => "recovering",
+            Self::ShutOut => "shut-out",
+        }
+    }
+
+    fn refusal(self) -> Error {
+        match self {
+            Self::Restoring => Error::invalid(
+                "a restore into this folder did not finish; empty it, and restore again",
+            ),
+            Self::Recovering => {
+                Error::invalid("`recover` did not finish on this folder; run it again")
+            }
+            Self::ShutOut => cluster::shut_out(),
+        }
+    }
+
+    pub fn place(self, dir: &Path) -> Result<()> {
+        write_atomically(dir.join(self.file()), format!("{}\n", self.refusal()))
+    }
+
+    pub fn lift(self, dir: &Path) -> Result<()> {
+        let path = dir.join(self.file());
+        match std::fs::remove_file(&path).and_then(|()| std::fs::File::open(dir)?.sync_all()) {
+            Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+                Err(Error::internal(format!("cannot remove {}: {cause}", path.display())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check(self, dir: &Path) -> Result<()> {
+        if dir.join(self.file()).exists() {
+            Err(self.refusal().context(dir.display()))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn check_none(dir: &Path) -> Result<()> {
+        [Self::Restoring, Self::Recovering, Self::ShutOut]
+            .into_iter()
+            .try_for_each(|hold| hold.check(dir))
+    }
+}

@@ -1,0 +1,89 @@
+//! Answering the other cores.
+
+use std::sync::Arc;
+
+use foreshore_model::{Error, Result};
+use foreshore_wire::{FrameReader, FrameWriter};
+use futures::{StreamExt, stream};
+use openraft::raft::{TransferLeaderRequest, VoteRequest};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::machine::Snapshot;
+use super::message::{Append, Appended, Ballot, Call, Opening, Row};
+use super::{Consensus, not_running, snapshot};
+
+/// The most that one stream of appends may have waiting for the disk. A larger one goes alone.
+const UNANSWERED_BYTES: u32 = 32 << 20;
+
+fn refused(cause: impl std::fmt::Display) -> Error {
+    Error::unavailable(cause.to_string())
+}
+
+impl Consensus {
+    pub async fn answer(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {
+        let Some(Opening { to, call }) = reader.next().await? else { return Ok(()) };
+        if to != self.id() {
+            return Err(Error::unavailable("another core has taken this one's address"));
+        }
+        let raft = &self.0.raft;
+        writer.set_priority(1);
+        match call {
+            Call::Append => self.append(reader, writer).await,
+            Call::Vote { vote, last, is_trial, is_transfer } => {
+                let request = VoteRequest {
+                    leadership_transfer: is_transfer,
+                    ..VoteRequest::new(vote.0, last.0)
+                };
+                let vote =
+                    if is_trial { raft.pre_vote(request).await } else { raft.vote(request).await };
+                writer.send(&Result::<_>::Ok(Ballot::from(vote.map_err(refused)?))).await
+            }
+            Call::Transfer { vote, to, last } => {
+                let request = TransferLeaderRequest::new(vote.0, to, last.0);
+                raft.handle_transfer_leader(request)
+                    .await
+                    .map_err(not_running)?
+                    .map_err(refused)?;
+                writer.send(&Result::<_>::Ok(())).await
+            }
+            Call::Snapshot { vote, applied } => {
+                let files = self.0.folders.empty_checkpoint()?;
+                let received = snapshot::receive(reader, &files).await;
+                received
+                    .inspect_err(|cause| tracing::warn!("no snapshot was installed: {cause}"))?;
+                let snapshot = Snapshot { meta: applied.0, snapshot: Some(files) };
+                let installed = raft.install_full_snapshot(vote.0, snapshot).await;
+                tracing::info!("installed a snapshot");
+                writer.send(&Result::<_>::Ok(Row(installed.map_err(not_running)?.vote))).await
+            }
+        }
+    }
+
+    async fn append(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {
+        let room = Arc::new(Semaphore::new(UNANSWERED_BYTES as usize));
+        let ((requests, mut queued), (held, mut holding)) =
+            (mpsc::channel(1), mpsc::unbounded_channel());
+        let reading = async move {
+            while let Some(append) = reader.next::<Append>().await? {
+                let bytes = append.weight().min(UNANSWERED_BYTES.into()) as u32;
+                held.send(room.clone().acquire_many_owned(bytes).await).ok();
+                requests.send(append.into()).await.ok();
+            }
+            drop(requests);
+            std::future::pending().await
+        };
+        let answers = self.0.raft.stream_append(stream::poll_fn(move |cx| queued.poll_recv(cx)));
+        let answering = async {
+            let mut answers = std::pin::pin!(answers);
+            while let Some(answer) = answers.next().await {
+                drop(holding.try_recv());
+                writer.send(&Result::<_>::Ok(Appended::from(answer.map_err(not_running)?))).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            broken = reading => broken,
+            done = answering => done,
+        }
+    }
+}

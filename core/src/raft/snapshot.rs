@@ -1,0 +1,71 @@
+//! Sending a checkpoint's files to a core that the log no longer reaches.
+
+use std::fs::File;
+use std::io::Write;
+
+use foreshore_engine::free_bytes;
+use foreshore_model::units::format_size;
+use foreshore_model::{Error, Result};
+use foreshore_wire::{Conversation, FrameReader};
+
+use super::blocking;
+use super::folders::{Checkpoint, failed};
+use super::message::{Opening, Piece, Row};
+use super::types::Vote;
+
+const PIECE_BYTES: usize = 1 << 20;
+
+/// Returns the receiver's vote.
+pub async fn send(mut talk: Conversation, opening: &Opening, files: &Checkpoint) -> Result<Vote> {
+    let sending = async {
+        talk.writer.set_priority(-1);
+        talk.writer.send(opening).await?;
+        let listed = files.list()?;
+        talk.writer.send(&listed.iter().map(|file| file.len).sum::<u64>()).await?;
+        for file in listed {
+            talk.writer.send(&Piece::File(file.name.clone())).await?;
+            for offset in (0..file.len).step_by(PIECE_BYTES) {
+                let bytes = files.read(&file.name, offset, PIECE_BYTES).await?;
+                talk.writer.send(&Piece::Bytes(bytes)).await?;
+            }
+        }
+        Ok(())
+    };
+    match sending.await {
+        Err(own) if !Error::is_transient(&own) => Err(own),
+        // A receiver that has stopped reading has answered why.
+        _ => talk.ask(&Piece::End).await.map(|Row(vote)| vote),
+    }
+}
+
+/// Fills `into`, and syncs it.
+pub async fn receive(reader: &mut FrameReader, into: &Checkpoint) -> Result<()> {
+    let cut_short = || Error::unavailable("a snapshot was cut short");
+    let bytes: u64 = reader.next().await?.ok_or_else(cut_short)?;
+    if free_bytes(into.path()).is_some_and(|free| free < bytes) {
+        let (bytes, dir) = (format_size(bytes), into.path().display());
+        return Err(Error::unavailable(format!("a snapshot of {bytes} does not fit in {dir}")));
+    }
+    let mut current = None::<File>;
+    loop {
+        let (piece, dir) = (reader.next().await?.ok_or_else(cut_short)?, into.path().to_owned());
+        let is_last = matches!(piece, Piece::End);
+        let writing = move || {
+            let unwritten = || failed("write a snapshot to", &dir);
+            if let (Piece::Bytes(bytes), Some(mut file)) = (&piece, current.as_ref()) {
+                return file.write_all(bytes).map(|()| current).map_err(unwritten());
+            }
+            current.iter().try_for_each(File::sync_all).map_err(unwritten())?;
+            match piece {
+                Piece::File(name) => File::create_new(Checkpoint::file_in(&dir, &name)?)
+                    .map(Some)
+                    .map_err(unwritten()),
+                _ => super::folders::sync(&dir).map(|()| None),
+            }
+        };
+        current = blocking(writing).await?;
+        if is_last {
+            return Ok(());
+        }
+    }
+}

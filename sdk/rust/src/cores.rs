@@ -1,0 +1,39 @@
+//! The cores of a cluster, and a node's disk. These take an administrator.
+
+use foreshore_model::Result;
+use foreshore_model::cluster::{ClusterChange, CoreStatus, DiskUse};
+use foreshore_wire::{Reply, Request};
+
+use crate::Db;
+use crate::db::payload;
+
+impl Db {
+    /// Every core, as the one that this handle talks to finds them now. It needs no majority.
+    pub async fn cores(&self) -> Result<Vec<CoreStatus>> {
+        payload!(self.request(Request::Cores).await?, Reply::Cores(all) => all)
+    }
+
+    /// Makes a standby a voter.
+    pub async fn promote_core(&self, name: &str) -> Result<()> {
+        self.change_cluster(ClusterChange::Promote { core: name.into() }).await
+    }
+
+    /// Takes a core out for good. Refused if too few of the remaining voters answer.
+    pub async fn remove_core(&self, name: &str) -> Result<()> {
+        self.change_cluster(ClusterChange::Remove { core: name.into() }).await
+    }
+
+    /// Hands the lead to this voter, or else to the one that is furthest along.
+    pub async fn transfer_leader(&self, to: Option<&str>) -> Result<()> {
+        self.change_cluster(ClusterChange::TransferLeader { to: to.map(Into::into) }).await
+    }
+
+    /// What takes the space in the node's folder. An edge tells whoever has that folder.
+    pub async fn disk_use(&self) -> Result<DiskUse> {
+        payload!(self.request(Request::Disk).await?, Reply::Disk(usage) => usage)
+    }
+
+    async fn change_cluster(&self, change: ClusterChange) -> Result<()> {
+        payload!(self.request(Request::ChangeCluster(change)).await?, Reply::Done => ())
+    }
+}
