@@ -87,8 +87,8 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | demo | bench | lint | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | env COMMAND..." ;;
+build | test | demo | bench | lint | fixtures | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | fixtures NAME | env COMMAND..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
 export FORESHORE_PLUGINS=$target/plugins
@@ -100,6 +100,10 @@ test)
     build dev debug plugins/guests/probe{,-policy,-metric} examples/till/plugin
     use_interpreters
     examples/build-components "$cache/tools" "$target/plugins"
+    if [ -n "$conda" ]; then
+        conda_env s3 seaweedfs
+        export FORESHORE_SEAWEEDFS=$cache/s3/bin/weed
+    fi
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
     ;;
@@ -124,5 +128,6 @@ lint)
     "$linters/ruff" check --no-cache tests/peers
     "$linters/mypy" --strict --ignore-missing-imports --no-warn-return-any --cache-dir /dev/null tests/peers
     ;;
+fixtures) build dev debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
 env) exec "$@" ;;
 esac

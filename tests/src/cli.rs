@@ -10,6 +10,7 @@ use serde_json::Value;
 #[derive(Clone, Debug)]
 pub struct Cli {
     node: PathBuf,
+    variables: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug)]
@@ -22,12 +23,18 @@ pub struct Output {
 
 impl Cli {
     pub fn new(node: impl AsRef<Path>) -> Self {
-        Self { node: node.as_ref().into() }
+        Self { node: node.as_ref().into(), variables: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn with_env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(crate::binary());
-        command.args(args).env("FORESHORE_NODE", &self.node);
+        command.args(args).env("FORESHORE_NODE", &self.node).envs(self.variables.clone());
         command
     }
 

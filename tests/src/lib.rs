@@ -4,6 +4,7 @@
 
 mod cli;
 mod cluster;
+mod cores;
 mod interrupt;
 mod process;
 mod proxy;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use cli::{Cli, Output};
 pub use cluster::{Cluster, grant, scopes};
+pub use cores::Cores;
 pub use interrupt::unless_interrupted;
 pub use process::Process;
 pub use proxy::{Conditions, Proxy};

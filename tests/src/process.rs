@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use foreshore::Db;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Cli, PATIENCE};
+use crate::{Cli, PATIENCE, eventually};
 
 /// It is killed when dropped, so nothing is left running.
 #[derive(Debug)]
@@ -20,24 +20,26 @@ pub struct Process {
     /// Where it last said that it was ready.
     pub address: SocketAddr,
     kind: &'static str,
+    command: Cli,
     child: Option<Child>,
 }
 
 impl Process {
     pub fn core(dir: impl AsRef<Path>, args: &[&str]) -> Self {
-        Self::spawn("core", dir.as_ref(), args)
+        Self::spawn(Cli::new(&dir), "core", dir.as_ref(), args)
     }
 
     pub fn edge(dir: impl AsRef<Path>, args: &[&str]) -> Self {
-        Self::spawn("edge", dir.as_ref(), args)
+        Self::spawn(Cli::new(&dir), "edge", dir.as_ref(), args)
     }
 
-    fn spawn(kind: &'static str, dir: &Path, args: &[&str]) -> Self {
+    /// A `core` or an `edge`, with the environment of `command`.
+    pub fn spawn(command: Cli, kind: &'static str, dir: &Path, args: &[&str]) -> Self {
         let free_port =
             if args.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
         let args = args.iter().chain(free_port).map(|arg| (*arg).to_owned()).collect();
-        let mut process =
-            Self { dir: dir.into(), args, address: ([127, 0, 0, 1], 0).into(), kind, child: None };
+        let address = ([127, 0, 0, 1], 0).into();
+        let mut process = Self { dir: dir.into(), args, address, kind, command, child: None };
         process.start();
         process
     }
@@ -47,8 +49,8 @@ impl Process {
         assert!(self.child.is_none(), "it is running already");
         let log =
             File::options().create(true).append(true).open(self.log_path()).expect("the log opens");
-        let mut command = Command::new(crate::binary());
-        command.args([self.kind, "--data"]).arg(&self.dir).args(&self.args);
+        let mut command = self.command.command(&[self.kind, "--data"]);
+        command.arg(&self.dir).args(&self.args);
         let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn();
         let stdout = self
             .child
@@ -84,9 +86,31 @@ impl Process {
         );
     }
 
+    /// Waits for it to end by itself, and gives its exit code.
+    pub async fn ended(&mut self) -> Option<i32> {
+        let child = self.child.as_mut().expect("it was started");
+        let status = eventually("the node ends", async || child.try_wait().ok().flatten()).await;
+        self.child = None;
+        status.code()
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.child.is_some()
+    }
+
     /// Freezes it, with its sockets open.
     pub fn pause(&self) {
         self.signal(Signal::STOP);
+    }
+
+    /// `kill -9`, without waiting.
+    pub fn doom(&self) {
+        self.signal(Signal::KILL);
+    }
+
+    /// SIGTERM, without waiting.
+    pub fn ask_to_stop(&self) {
+        self.signal(Signal::TERM);
     }
 
     pub fn resume(&self) {

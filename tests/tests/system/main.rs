@@ -2,8 +2,13 @@
 //!
 //! It is one binary because each would link the whole of Foreshore again.
 
+mod backups;
+mod cores;
 mod data;
 mod edges;
 mod plugins;
+mod releases;
+mod scene;
 mod search;
 mod spine;
+mod upkeep;

@@ -3,6 +3,7 @@
 //! Each benchmark checks that its work was done, and fails if not. A missed target is only reported.
 
 mod benchmarks;
+mod bystander;
 mod child;
 mod edges;
 mod items;

@@ -6,6 +6,8 @@ use std::process::{Child, Stdio};
 use foreshore::Role;
 use foreshore_tests::{binary, grant, plugin};
 
+use std::process::Command;
+
 use super::*;
 
 fn dependencies(package: &str, flags: &[&str]) -> Vec<String> {

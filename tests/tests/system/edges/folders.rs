@@ -71,7 +71,7 @@ fn put_clock_forward(edge: &Process, to: Timestamp) {
         let mut record = rows.remove(key).unwrap().unwrap().value().to_vec();
         let at = find(&record, field).unwrap() + field.len();
         record[at..at + 8].copy_from_slice(&to.as_micros().to_be_bytes());
-        rows.insert(key, &record[..]).unwrap();
+        forge(rows, key, &record);
     });
 }
 

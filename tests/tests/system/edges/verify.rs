@@ -40,13 +40,13 @@ async fn a_changed_a_missing_and_an_extra_item_are_named_and_repaired_under_live
     edge.stop();
     with_rows(&edge, "state", |rows| {
         let (key, mut row) = stored(rows, "s00100");
-        let letter = row.len() - 10;
+        let letter = row.len() - 14;
         row[letter] ^= 0x20;
-        rows.insert(&key[..], &row[..]).unwrap();
+        forge(rows, &key, &row);
         let (key, _) = stored(rows, "s01200");
         rows.remove(&key[..]).unwrap();
         let (key, row) = stored(rows, "n00003");
-        rows.insert(&[&key[..], b"extra"].concat()[..], &row[..]).unwrap();
+        forge(rows, &[&key[..], b"extra"].concat(), &row);
     });
     edge.start();
 

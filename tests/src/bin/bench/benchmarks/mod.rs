@@ -1,10 +1,12 @@
 //! The benchmarks, a file each.
 
+mod backup;
 mod copy;
 mod copy_memory;
 mod counter;
 mod durable_put;
 mod embedded_get;
+mod failover;
 mod fleet;
 mod idle_edge;
 mod import_memory;
@@ -67,6 +69,8 @@ pub const ALL: &[Benchmark] = benchmarks! {
     recovery: "how soon an edge is fed again, at worst of three tries",
     stalled_edge: "an edge's lag while another is frozen",
     fleet: "many edges on one core",
+    failover: "the longest that a client's writes pause when the leader of three goes",
+    backup: "ordinary puts during a backup, and the time to restore it",
     counter: "the plugin call `counter.add` on spread keys, each synced",
     spinning_plugin: "ordinary puts while another caller's function spins",
     policy_sweep: "ordinary puts while a compaction policy sweeps",

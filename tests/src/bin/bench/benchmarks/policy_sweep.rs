@@ -5,10 +5,11 @@ use std::time::Duration;
 use foreshore::{Mode, Put, Scope};
 use foreshore_tests::Cluster;
 
+use crate::bystander::Bystander;
 use crate::child::Child;
 use crate::items::{count, ordered_id, write_all};
 use crate::load::timed;
-use crate::plugins::{Bystander, deploy};
+use crate::plugins::deploy;
 use crate::report::{Bench, Figure};
 
 pub async fn run(bench: &Bench) {

@@ -3,8 +3,9 @@
 use foreshore::{Call, ErrorKind, Grant};
 use foreshore_tests::Cluster;
 
+use crate::bystander::Bystander;
 use crate::load::repeat;
-use crate::plugins::{Bystander, deploy};
+use crate::plugins::deploy;
 use crate::report::Bench;
 
 pub async fn run(bench: &Bench) {

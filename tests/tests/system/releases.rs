@@ -1,0 +1,151 @@
+//! What earlier releases stored and said, from `tests/fixtures`. Those files never change.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use foreshore_tests::{Cli, PATIENCE, Process};
+use foreshore_wire::{Client, Context, Reply, Request};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::scene::files_in;
+
+fn releases() -> impl Iterator<Item = TempDir> {
+    let archives = files_in(Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"));
+    assert!(!archives.is_empty());
+    archives.into_iter().map(|archive| {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(
+            Command::new("tar")
+                .arg("-xzf")
+                .arg(archive)
+                .current_dir(&dir)
+                .status()
+                .unwrap()
+                .success()
+        );
+        dir
+    })
+}
+
+/// Later releases may show more of an item, and never less.
+fn assert_is_whole(cli: &Cli, release: &TempDir) {
+    let found = cli.json(&["scan", "stock"]);
+    for line in fs::read_to_string(release.path().join("scan.jsonl")).unwrap().lines() {
+        let fields: serde_json::Map<String, Value> = serde_json::from_str(line).unwrap();
+        assert!(
+            found.iter().any(|item| fields.iter().all(|(name, value)| item[name] == *value)),
+            "{line:.200}"
+        );
+    }
+    assert_eq!(cli.ok(&["get", "stock", "large"]), format!("{:?}", "large ".repeat(300_000)));
+    assert_eq!(cli.ok(&["get", "notes", "kept"]), "1");
+    cli.ok(&["index", "wait", "stock", "near"]);
+    assert_eq!(cli.json(&["search", "stock", "--vector", "[1,0]"])[0]["key"], "green");
+}
+
+fn assert_takes_writes(cli: &Cli) {
+    assert_eq!(cli.ok(&["call", "counter", "add", r#"{"ns":"stock","id":"count","by":1}"#]), "2");
+    let late = cli.json(&["put", "notes", "deleted", "1", "--timestamp", "2026-01-01T00:00:00Z"]);
+    assert_eq!(late[0]["outcome"], "superseded");
+}
+
+#[test]
+fn folders_open_whole_and_an_outbox_is_delivered() {
+    for release in releases() {
+        let core = Process::core(release.path().join("core"), &[]);
+        assert_is_whole(&core.cli(), &release);
+        core.pause();
+        let edge =
+            Process::edge(release.path().join("edge"), &["--upstream", &core.address.to_string()]);
+        assert_is_whole(&edge.cli(), &release);
+        assert_eq!(edge.cli().json(&["status"])[0]["pending"], 1);
+        core.resume();
+        edge.cli().ok(&["sync"]);
+        edge.cli().ok(&["verify"]);
+        assert_eq!(core.cli().ok(&["get", "notes", "pending"]), "2");
+
+        let component = release.path().join("counter.wasm");
+        core.cli().ok(&[
+            "plugin",
+            "deploy",
+            "again",
+            component.to_str().unwrap(),
+            "--read",
+            "stock",
+            "--write",
+            "stock",
+        ]);
+        assert_eq!(
+            core.cli().ok(&["call", "again", "add", r#"{"ns":"stock","id":"new","by":5}"#]),
+            "5"
+        );
+        assert_takes_writes(&core.cli());
+    }
+}
+
+#[test]
+fn backups_and_their_log_restore_whole() {
+    for release in releases() {
+        let [backups, latest, replayed] = ["backups", "latest", "replayed"]
+            .map(|it| release.path().join(it).display().to_string());
+        let cli = Cli::new(&latest).with_env("FORESHORE_BACKUP_PASSPHRASE", "fixture");
+        cli.ok(&["backup", "verify", &backups]);
+        let first = cli.json(&["backup", "list", &backups]).remove(0);
+        for (dir, from) in
+            [(latest, &[][..]), (replayed, &["--from", first["name"].as_str().unwrap()])]
+        {
+            cli.ok(&[&["restore", &backups, "--data", &dir], from].concat());
+            let core = Process::core(dir, &[]);
+            assert_is_whole(&core.cli(), &release);
+            assert_takes_writes(&core.cli());
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn messages_are_understood_both_ways() {
+    for release in releases() {
+        let core = Process::core(release.path().join("core"), &[]);
+        let profile = foreshore_wire::Profile::load(release.path().join("client")).unwrap();
+        let client = Client::new(&profile, vec![core.address.to_string()]);
+        client.request(Request::Status, Context::default(), PATIENCE).await.unwrap();
+
+        let admin = Client::for_folder(&core.dir).unwrap();
+        for file in files_in(release.path().join("wire")) {
+            let bytes = fs::read(&file).unwrap();
+            let mut rest = &bytes[..];
+            let request: Request = rmp_serde::from_read(&mut rest).unwrap();
+            // An old node refuses a field that it does not know.
+            assert_eq!(
+                rmp_serde::to_vec_named(&request).unwrap(),
+                bytes[..bytes.len() - rest.len()]
+            );
+            let then: Reply = rmp_serde::from_slice(rest).unwrap();
+            let now = admin.request(request, Context::default(), PATIENCE).await.unwrap();
+            assert_eq!(
+                std::mem::discriminant(&now),
+                std::mem::discriminant(&then),
+                "{}",
+                file.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_folder_of_a_later_format_is_refused_untouched() {
+    let release = releases().next().unwrap();
+    for kind in ["core", "edge"] {
+        let dir = release.path().join(kind);
+        fs::write(dir.join("folder.json"), r#"{"format":1000,"layout":"unheard of"}"#).unwrap();
+        let contents = || {
+            Vec::from_iter(files_in(&dir).into_iter().map(|file| (fs::read(&file).unwrap(), file)))
+        };
+        let (before, data) = (contents(), dir.to_str().unwrap());
+        Cli::new(&dir).run(&[kind, "--data", data, "--listen", "127.0.0.1:0"]).fails(2, "1000");
+        Cli::new(&dir).run(&["recover", "--data", data]).fails(2, "");
+        assert!(contents() == before);
+    }
+}
