@@ -59,7 +59,7 @@ impl CoreNode {
 }
 
 /// `checked` is the plugin that a deploy brings.
-fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Result<()> {
+pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Result<()> {
     match change {
         Admin::CreateNamespace(new) => create_namespace(txn, new),
         Admin::AlterNamespace { name, rules } => {

@@ -71,7 +71,7 @@ impl Calls {
 }
 
 /// A call, by a caller whose grant allows it.
-pub(crate) struct Asked {
+pub struct Asked {
     pub caller: Arc<Member>,
     pub call: Call,
     /// For a call from an outbox.
@@ -140,7 +140,7 @@ impl CoreNode {
 impl Asked {
     /// None on a conflict. A failed run comes here too: the failure may be that of a repeat, caused
     /// by the first attempt's own effects.
-    fn commit<S: Snapshot>(
+    pub fn commit<S: Snapshot>(
         &self,
         run: Result<Run>,
         sequencer: &mut Sequencer<S>,

@@ -1,18 +1,21 @@
 //! Deciding the entries of an edge's outbox, in order.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_engine::{Once, Remembered};
-use foreshore_model::{Decided, Error, ErrorKind, Grant, QueuedCall, Result, Write};
-use foreshore_serve::{Ask, Lane, Node};
-use foreshore_state::Catalog;
+use foreshore_engine::Once;
+use foreshore_model::catalog::Member;
+use foreshore_model::{Decided, Error, ErrorKind, Grant, QueuedCall, Result, Timestamp, Write};
+use foreshore_serve::{Ask, Caller, Lane, Node};
+use foreshore_state::{Catalog, Snapshot, View};
 use foreshore_wire::{Delivery, Work};
 use tokio::time::Instant;
 
 use crate::calls::Asked;
 use crate::node::CoreNode;
+use crate::sequencer::Sequencer;
 
 /// Calls run one by one, so the edge is told of those decided so far after this long, or once their
 /// results are this large.
@@ -76,19 +79,8 @@ impl CoreNode {
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
         let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
             let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
-            for (via, incarnations, write) in writes {
-                let author = edge.on_behalf_of(&via, &own, sequencer.reader().catalog);
-                let decision = author.and_then(|author| {
-                    let author = author.member;
-                    check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
-                    sequencer
-                        .transact(&author.name, write.priority, |txn| txn.write(&author, &write))
-                });
-                match decision {
-                    // A fault of the core's is no reason to reject the write.
-                    Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
-                    decision => decisions.push(decision.map(Decided::Write)),
-                }
+            for write in writes {
+                decisions.push(decide_write(sequencer, (&own, &edge), write)?);
                 if sequencer.open_bytes() >= most {
                     break;
                 }
@@ -101,28 +93,60 @@ impl CoreNode {
     async fn decide_call(
         self: &Arc<Self>,
         via: Vec<String>,
-        QueuedCall { call, made }: QueuedCall,
+        call: QueuedCall,
         ask: &Ask,
     ) -> Result<Decision> {
-        let view = self.view();
-        // Before the grant is looked at: a call that has run stays run, whatever became of its author.
-        match Once::for_queued(&made).recall(&view, self.now()) {
-            Ok(None) => {}
-            Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
-            Err(too_old) => return Ok(Err(too_old)),
-            Ok(Some(first)) => return Ok(Remembered::into_result(first).map(Decided::Call)),
+        let admitted =
+            admit_call(&self.view(), self.now(), (self.member(), &ask.caller), (via, call));
+        match admitted? {
+            ControlFlow::Break(decision) => Ok(decision),
+            ControlFlow::Continue(asked) => {
+                Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
+            }
         }
-        let caller = ask.caller.on_behalf_of(&via, self.member(), view.catalog()).and_then(|it| {
-            call.validate()?;
-            it.member.grant.check_call(&call.plugin).map(|()| it.member)
-        });
-        drop(view);
-        let asked = match caller {
-            Ok(caller) => Asked { caller, call, made: Some(made) },
-            Err(refusal) => return Ok(Err(refusal)),
-        };
-        Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
     }
+}
+
+/// Decides a write that `edge` has delivered to core `own`.
+pub fn decide_write<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    (own, edge): (&Member, &Caller),
+    (via, incarnations, write): QueuedWrite,
+) -> Result<Decision> {
+    let decision = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
+        let author = author.member;
+        check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
+        sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write))
+    });
+    match decision {
+        // A fault of the core's is no reason to reject the write.
+        Err(error) if error.kind() == ErrorKind::Internal => Err(error),
+        decision => Ok(decision.map(Decided::Write)),
+    }
+}
+
+/// Says what to run for a call that `edge` has delivered to core `own`, unless `view` decides it.
+pub fn admit_call<S: Snapshot>(
+    view: &View<S>,
+    now: Timestamp,
+    (own, edge): (&Member, &Caller),
+    (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
+) -> Result<ControlFlow<Decision, Asked>> {
+    // Before the grant is looked at: a call that has run stays run, whatever became of its author.
+    match Once::for_queued(&made).recall(&view.snapshot, now) {
+        Ok(None) => {}
+        Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
+        Err(too_old) => return Ok(ControlFlow::Break(Err(too_old))),
+        Ok(Some(first)) => return Ok(ControlFlow::Break(first.into_result().map(Decided::Call))),
+    }
+    let caller = edge.on_behalf_of(&via, own, view.catalog()).and_then(|it| {
+        call.validate()?;
+        it.member.grant.check_call(&call.plugin).map(|()| it.member)
+    });
+    Ok(match caller {
+        Ok(caller) => ControlFlow::Continue(Asked { caller, call, made: Some(made) }),
+        Err(refusal) => ControlFlow::Break(Err(refusal)),
+    })
 }
 
 /// Stamps make a repeat harmless only while the namespace remembers them.

@@ -42,6 +42,16 @@ pub use self::options::CoreOptions;
 use self::raft::{Consensus, Peers, Seat};
 pub use self::recover::{Recovery, recover};
 
+/// The parts that are given their time, chance and messages, for the simulation. No stable API.
+#[doc(hidden)]
+pub mod machines {
+    pub use crate::admin::apply as administer;
+    pub use crate::calls::Asked;
+    pub use crate::deliveries::{admit_call, decide_write};
+    pub use crate::raft::not_leading;
+    pub use crate::sequencer::{Job, Landing, Log, POLICY, SYSTEM, Sequencer, Term};
+}
+
 /// The name of a founder's own identity, which its folder gives to whoever can read it.
 const FOUNDER: &str = "core";
 const ENROLMENT_TIME: Duration = Duration::from_secs(10);

@@ -11,6 +11,7 @@
 
 mod calls;
 mod clock;
+mod courier;
 mod enrolment;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
@@ -19,6 +20,7 @@ mod local;
 mod lost;
 mod node;
 mod options;
+mod platform;
 mod store;
 mod uplink;
 mod verify;
@@ -43,6 +45,18 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::local::LocalView;
 use self::node::EdgeNode;
 pub use self::options::EdgeOptions;
+
+/// The parts that are given their time, chance and messages, for the simulation. No stable API.
+#[doc(hidden)]
+pub mod machines {
+    pub use crate::clock::Clock;
+    pub use crate::courier::{Courier, Parcel};
+    pub use crate::platform::{Background, Draft, Platform, Work};
+    pub use crate::store::EdgeSnapshot;
+    pub use crate::writer::{
+        CallToQueue, Decision, Desk, Queued, Standing, WriterHandle, rows_after,
+    };
+}
 
 /// A running edge. Dropping it stops it as a crash would, which loses nothing.
 pub struct Edge {

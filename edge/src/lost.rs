@@ -3,13 +3,14 @@
 //! The files are `lost/POSITION/NS.jsonl`, in the form that `import` reads. They are the operator's
 //! to look through and remove, and the edge's status points to them until then.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::fs;
 use std::path::Path;
 
 use foreshore_model::item_json::write_item;
 use foreshore_model::{Error, Namespace, Query, Result, Scope, Scopes, Timestamp};
 use foreshore_state::{Reader, Replica, Snapshot, View};
+
+use crate::platform::Platform;
 
 const FOLDER: &str = "lost";
 pub(crate) const FORKED: &str =
@@ -29,6 +30,7 @@ pub(crate) fn notice(dir: &Path) -> Option<String> {
 /// Saves the items of `old` that were written by commits outside the history of `new`. Doing it
 /// again after a crash writes the same files. Returns how many there were.
 pub(crate) fn save<S: Snapshot>(
+    platform: &dyn Platform,
     dir: &Path,
     old: &View<S>,
     new: &Replica,
@@ -47,12 +49,13 @@ pub(crate) fn save<S: Snapshot>(
                 total += 1;
                 let file = match &mut file {
                     Some(file) => file,
-                    None => file.insert(create(&path).map_err(failed)?),
+                    None => file.insert(platform.write_file(&path).map_err(failed)?),
                 };
                 file.write_all(line).map_err(failed)
             })?;
         }
-        file.map_or(Ok(()), |file| finish(file, &path)).map_err(failed)?;
+        // The old state is deleted next.
+        file.map_or(Ok(()), |file| file.finish()).map_err(failed)?;
     }
     Ok(total)
 }
@@ -77,15 +80,4 @@ fn each_lost<S: Snapshot>(
         rest = page.next.map(|token| query.resume(token));
     }
     Ok(())
-}
-
-fn create(path: &Path) -> io::Result<BufWriter<File>> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    File::create(path).map(BufWriter::new)
-}
-
-/// The old state is deleted next, so the file and the way to it must be on the disk.
-fn finish(file: BufWriter<File>, path: &Path) -> io::Result<()> {
-    file.into_inner()?.sync_all()?;
-    path.ancestors().skip(1).take(3).try_for_each(|folder| File::open(folder)?.sync_all())
 }

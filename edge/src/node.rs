@@ -69,8 +69,8 @@ impl EdgeNode {
         let profile = enrolled_profile(options).await?;
         let listener =
             options.listen.map(|address| folder.listen(address, &profile)).transpose()?;
-        let clock = Arc::new(Clock::new());
-        let (for_writer, writers_clock) = (options.clone(), clock.clone());
+        let for_writer = options.clone();
+        let writer = blocking(move || WriterHandle::start(&for_writer, folder)).await?;
         let functions = Functions::new(&options.dir);
         let metrics = functions.clone();
         let roaming =
@@ -81,11 +81,10 @@ impl EdgeNode {
                 DISK_RESERVE,
                 Box::new(move |view, it| metrics.metric(view, it)),
             ),
-            writer: blocking(move || WriterHandle::start(&for_writer, writers_clock, folder))
-                .await?,
+            clock: writer.clock.clone(),
+            writer,
             dir: options.dir.clone(),
             client: Client::roaming(&profile, Vec::new(), roaming),
-            clock,
             wanted,
             link: Mutex::default(),
             functions,

@@ -13,6 +13,8 @@ use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefini
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::platform::Platform;
+
 type Raw = &'static [u8];
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
 
@@ -59,31 +61,29 @@ impl RedbStore {
         }
     }
 
-    pub fn open(path: &Path, cache_bytes: usize, recovery: Recovery) -> Result<Self> {
-        if !path.exists() {
-            Self::create(path)?;
+    pub fn open(
+        platform: &dyn Platform,
+        path: &Path,
+        cache_bytes: usize,
+        recovery: Recovery,
+    ) -> Result<Self> {
+        if !platform.exists(path) {
+            Self::create(platform, path).map_err(|cause| failed(path, cause))?;
         }
-        let database = Database::builder()
-            .set_cache_size(cache_bytes)
-            .open(path)
-            .map_err(|cause| failed(path, cause))?;
-        Ok(Self { database: Arc::new(database), path: Arc::new(path.into()), recovery })
+        let database = platform.open(path, Database::builder().set_cache_size(cache_bytes));
+        let database = Arc::new(database.map_err(|cause| failed(path, cause))?);
+        Ok(Self { database, path: Arc::new(path.into()), recovery })
     }
 
     /// Under another name at first, so that a crash never leaves a half-made file.
-    fn create(path: &Path) -> Result<()> {
+    fn create(platform: &dyn Platform, path: &Path) -> Result<(), redb::Error> {
         let draft = path.with_extension("new");
-        let create = || -> Result<(), redb::Error> {
-            std::fs::File::create(&draft)?;
-            let database = Database::create(&draft)?;
-            let txn = database.begin_write()?;
-            txn.open_table(ROWS)?;
-            txn.commit()?;
-            drop(database);
-            std::fs::rename(&draft, path)?;
-            Ok(std::fs::File::open(path.with_file_name("."))?.sync_all()?)
-        };
-        create().map_err(|cause| failed(path, cause))
+        let database = platform.create(&draft)?;
+        let txn = database.begin_write()?;
+        txn.open_table(ROWS)?;
+        txn.commit()?;
+        drop(database);
+        Ok(platform.rename(&draft, path)?)
     }
 
     pub fn path(&self) -> &Path {
@@ -157,9 +157,9 @@ pub(crate) type StateSnapshot = Layered<SharedOverlay, Layered<SharedOverlay, Re
 
 /// Replicated rows come from the state; the edge's own, from the log file.
 #[derive(Clone)]
-pub(crate) struct EdgeSnapshot {
+pub struct EdgeSnapshot {
     /// None once the edge has stopped, so that a view left behind does not keep the files open.
-    pub files: Option<(StateSnapshot, RedbSnapshot)>,
+    pub(crate) files: Option<(StateSnapshot, RedbSnapshot)>,
 }
 
 pub(crate) fn is_replicated(key: &[u8]) -> bool {
@@ -198,12 +198,14 @@ pub(crate) fn unpack<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::platform::Native;
 
     #[test]
     fn redb_holds_to_a_btreemap() {
         foreshore_state::conformance::holds_to_a_btreemap(|| {
             let dir = tempfile::tempdir().unwrap();
-            (RedbStore::open(&dir.path().join("rows.redb"), 1 << 20, Recovery::Walk).unwrap(), dir)
+            let path = dir.path().join("rows.redb");
+            (RedbStore::open(&Native, &path, 1 << 20, Recovery::Walk).unwrap(), dir)
         });
     }
 }

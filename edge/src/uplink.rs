@@ -5,21 +5,18 @@ use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Report, Result, Status};
 use foreshore_serve::{Node, stopping, wait_for};
-use foreshore_state::Table;
-use foreshore_wire::{Context, Delivery, Reply, Request, Work};
+use foreshore_wire::{Context, Reply, Request};
 use tokio::time::{Instant, sleep};
 
+use crate::courier::{Courier, Parcel};
 use crate::link::{Backoff, CONNECT_TIMEOUT};
 use crate::node::EdgeNode;
-use crate::writer::rows_after;
 
 /// Deliveries are about this size, unless one entry is larger.
 const DELIVERY_BYTES: usize = 512 << 10;
 /// A delivery gets this long, and what the slowest of links would take. A dead one ends sooner.
 const DELIVERY_TIMEOUT: Duration = Duration::from_mins(1);
 const SLOWEST_BYTES_PER_SECOND: usize = 1 << 10;
-/// Decided entries that have not retired by now were decided in a history that has since been lost.
-const RESEND_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run(node: &EdgeNode) -> Result<Infallible> {
     // Nothing is delivered with stamps from a clock that the core has not checked.
@@ -48,41 +45,32 @@ pub(crate) async fn run(node: &EdgeNode) -> Result<Infallible> {
     }
 }
 
-/// Sends the outbox from its oldest entry. One delivery is in flight at a time, which keeps the order.
 async fn deliver(node: &EdgeNode) -> Result<Infallible> {
-    let (mut sent_through, mut backoff) = (0, Backoff::FIRST);
+    let (mut courier, mut backoff, started) = (Courier::default(), Backoff::FIRST, Instant::now());
     loop {
-        let (entries, deliveries, bytes) = next_delivery(node, sent_through)?;
-        if entries.is_empty() {
-            let oldest = node.view().pending.span().map(|entries| *entries.start());
-            let has_news = |view: &foreshore_state::View<_>| {
-                view.pending.span().is_some_and(|it| *it.end() > sent_through)
-            };
-            if wait_for(node, Instant::now() + RESEND_AFTER, has_news).await.is_none() {
-                node.views().has_changed().map_err(|_| stopping())?;
-                let is_stuck = node
-                    .view()
-                    .pending
-                    .span()
-                    .is_some_and(|entries| Some(*entries.start()) == oldest);
-                if is_stuck && node.writer.standing.borrow().is_live {
-                    sent_through = 0;
-                }
-            }
+        let is_live = node.writer.standing.borrow().is_live;
+        courier.review(&node.view(), is_live, started.elapsed());
+        let parcel = courier.pack(&node.view(), DELIVERY_BYTES)?;
+        let Some(Parcel { entries, deliveries, bytes }) = parcel else {
+            wait_for(node, Instant::now() + Courier::REVIEW, |view| courier.has_news(view)).await;
+            node.views().has_changed().map_err(|_| stopping())?;
             continue;
-        }
+        };
         let timeout =
             DELIVERY_TIMEOUT + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
-        match node.client.request(Request::Deliver(deliveries), Context::default(), timeout).await {
-            Ok(Reply::Delivered(decisions)) if (1..=entries.len()).contains(&decisions.len()) => {
-                let last = entries[decisions.len() - 1];
-                node.writer.decide(entries.into_iter().zip(decisions).collect()).await?;
-                (sent_through, backoff) = (last, Backoff::FIRST);
+        let reply = node.client.request(Request::Deliver(deliveries), Context::default(), timeout);
+        let decided = reply.await.and_then(|reply| match reply {
+            Reply::Delivered(decisions) => courier.delivered(entries, decisions),
+            other => Err(other.unexpected()),
+        });
+        match decided {
+            Ok(decisions) => {
+                node.writer.decide(decisions).await?;
+                backoff = Backoff::FIRST;
                 note_hold_up(node, None);
             }
             // The upstream may be a relay that has lost the core and still feeds us.
-            failure => {
-                let cause = failure.map_or_else(|cause| cause, Reply::unexpected);
+            Err(cause) => {
                 note_hold_up(node, Some(cause.clone().context("the outbox is held up")));
                 backoff.wait(&cause).await;
             }
@@ -96,22 +84,6 @@ fn note_hold_up(node: &EdgeNode, cause: Option<Error>) {
     if link.upstream.is_some() {
         link.problem = cause;
     }
-}
-
-fn next_delivery(node: &EdgeNode, after: u64) -> Result<(Vec<u64>, Vec<Delivery>, usize)> {
-    let (view, mut bytes) = (node.view(), 0);
-    let (mut entries, mut deliveries) = (Vec::new(), Vec::new());
-    for row in rows_after(&view.snapshot, Table::Outbox, after) {
-        let (entry, queued) = row?;
-        bytes += queued.weight();
-        if bytes > DELIVERY_BYTES && !entries.is_empty() {
-            break;
-        }
-        entries.push(entry);
-        let work = queued.call.map_or(Work::Write(queued.write), Work::Call);
-        deliveries.push(Delivery { via: queued.via, incarnations: queued.incarnations, work });
-    }
-    Ok((entries, deliveries, bytes))
 }
 
 /// The answer is the core's time, whatever relays it came through.

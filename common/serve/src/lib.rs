@@ -21,6 +21,7 @@ mod turns;
 mod watch;
 
 pub use caller::{Caller, Identity};
+pub use feed::{Cursor, Share, has_forked};
 pub use indexer::{give_way, keep_indexed};
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;

@@ -158,6 +158,10 @@ impl Consensus {
         }
     }
 
+    pub fn view(&self) -> Arc<View<RocksSnapshot>> {
+        self.0.views.borrow().clone()
+    }
+
     /// The latest view, and each one after it.
     pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
         let mut views = self.0.views.clone();

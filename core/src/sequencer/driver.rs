@@ -3,23 +3,22 @@
 //! A batch is whatever is waiting when there is room for one. So an idle core adds no delay, and a
 //! busy one shares each sync among more requests the busier it is.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Position, Result};
+use foreshore_model::Result;
+use foreshore_model::commit::Batch;
+use foreshore_state::View;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Sequencer, new_epoch};
+use super::new_epoch;
+use super::term::{self, Landing, Log, Term};
 use crate::cluster::Clock;
 use crate::raft::{Consensus, not_leading};
 use crate::rocks::RocksSnapshot;
 
-/// One batch syncs while the next is evaluated. More would only make them smaller.
-const BATCHES_IN_FLIGHT: usize = 2;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_JOBS: usize = 2048;
 /// Background work is let in only while a batch is under this size.
@@ -31,34 +30,29 @@ const FOREGROUND_LINGER: Duration = Duration::from_millis(100);
 /// Between attempts to begin an epoch, for a leader that no majority confirms.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-/// Evaluates a request, unless it has been called off.
-pub(super) type Job = Box<dyn FnOnce(&mut Sequencer<RocksSnapshot>) -> Option<Answer> + Send>;
-/// Is told whether the request's batch committed.
-pub(super) type Answer = Box<dyn FnOnce(Result<()>) + Send>;
-
+pub(super) type Job = term::Job<RocksSnapshot>;
 type Lanes = [UnboundedReceiver<Job>; 3];
 
-/// Answers that wait for a batch to commit, or for a quorum to confirm the leader.
-struct Flight {
-    committed: BoxFuture<'static, Result<()>>,
-    has_batch: bool,
-    answers: Vec<Answer>,
-}
+impl Log for Consensus {
+    type Snapshot = RocksSnapshot;
 
-impl Flight {
-    fn answer(self, committed: &Result<()>) {
-        self.answers.into_iter().for_each(|answer| answer(committed.clone()));
+    fn view(&self) -> Arc<View<RocksSnapshot>> {
+        Consensus::view(self)
+    }
+
+    async fn propose(&self, batch: Batch) -> Result<Landing> {
+        Consensus::propose(self, batch).await.map(FutureExt::boxed_local)
+    }
+
+    async fn confirm_leader(&self) -> Result<()> {
+        Consensus::confirm_leader(self).await
     }
 }
 
 pub(super) struct Driver {
     consensus: Consensus,
     clock: Arc<Clock>,
-    began_after: Position,
-    sequencer: Sequencer<RocksSnapshot>,
-    /// For the requests in the open batch.
-    answers: Vec<Answer>,
-    in_flight: VecDeque<Flight>,
+    term: Term<Consensus>,
     foreground_until: Instant,
     background_from: Instant,
 }
@@ -80,35 +74,28 @@ impl Driver {
                 }
                 continue;
             }
-            let view = consensus.views().borrow().clone();
             let mut driver = Self {
                 consensus: consensus.clone(),
-                began_after: view.position(),
-                sequencer: Sequencer::begin(view, new_epoch(), clock.now())?,
+                term: Term::begin(consensus.clone(), new_epoch(), clock.now())?,
                 clock: clock.clone(),
-                answers: Vec::new(),
-                in_flight: VecDeque::new(),
                 foreground_until: Instant::now(),
                 background_from: Instant::now(),
             };
             let Err(error) = driver.lead(&mut lanes).await else { return Ok(()) };
             tracing::debug!("an epoch has ended: {error}");
-            driver.abandon(&error).await;
+            driver.term.abandon(&error).await;
         }
     }
 
     async fn lead(&mut self, [light, heavy, background]: &mut Lanes) -> Result<()> {
-        let (mut views, mut rosters) = (self.consensus.views(), self.consensus.rosters());
-        let own = Some(self.consensus.id());
+        let (mut rosters, own) = (self.consensus.rosters(), Some(self.consensus.id()));
         rosters.mark_changed();
         loop {
-            let has_room = self.in_flight.len() < BATCHES_IN_FLIGHT;
+            let has_room = self.term.has_room();
             let is_resting = Instant::now() < self.background_from;
             let (first, is_background) = tokio::select! {
                 biased;
-                committed = oldest(&mut self.in_flight) => {
-                    self.sequencer.advance(views.borrow_and_update().clone());
-                    self.in_flight.pop_front().into_iter().for_each(|flight| flight.answer(&committed));
+                committed = self.term.land() => {
                     committed?;
                     continue;
                 }
@@ -139,7 +126,7 @@ impl Driver {
                     self.background_from = Instant::now() + started.elapsed() * BACKGROUND_REST;
                 }
             }
-            self.propose().await?;
+            self.term.propose().await?;
         }
     }
 
@@ -150,59 +137,16 @@ impl Driver {
         lane: &mut UnboundedReceiver<Job>,
         fraction: usize,
     ) -> bool {
-        let before = self.answers.len();
-        self.sequencer.set_wall_clock(self.clock.now());
+        let before = self.term.open_jobs();
+        self.term.sequencer.set_wall_clock(self.clock.now());
         loop {
-            let has_room = self.sequencer.open_bytes() < BATCH_BYTES / fraction
-                && self.answers.len() < BATCH_JOBS / fraction;
+            let has_room = self.term.sequencer.open_bytes() < BATCH_BYTES / fraction
+                && self.term.open_jobs() < BATCH_JOBS / fraction;
             let Some(job) = first.take().or_else(|| has_room.then(|| lane.try_recv().ok())?) else {
-                return self.answers.len() > before;
+                return self.term.open_jobs() > before;
             };
-            self.answers.extend(job(&mut self.sequencer));
+            self.term.run(job);
         }
-    }
-
-    /// A commit confirms the leader for every answer in its batch. Answers without one ask a quorum.
-    async fn propose(&mut self) -> Result<()> {
-        let (batch, consensus) = (self.sequencer.seal(), self.consensus.clone());
-        let has_batch = batch.is_some();
-        let committed = match batch {
-            Some(batch) => consensus.propose(batch).await?.boxed(),
-            None if self.answers.is_empty() => return Ok(()),
-            None => {
-                let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
-                // This core may lead again after another has, and then the answers are stale.
-                let is_unbroken = move |at: Position| at == began_after || at.epoch == epoch;
-                let confirmed = async move {
-                    consensus.confirm_leader().await?;
-                    let position = consensus.views().borrow().position();
-                    is_unbroken(position).then_some(()).ok_or_else(not_leading)
-                };
-                confirmed.boxed()
-            }
-        };
-        let answers = std::mem::take(&mut self.answers);
-        self.in_flight.push_back(Flight { committed, has_batch, answers });
-        Ok(())
-    }
-
-    /// A batch that is on its way may yet commit, and then so has all that it was evaluated on.
-    /// Any other answer may rest on a batch that did not.
-    async fn abandon(self, error: &Error) {
-        let unwritten = Err(Error::unavailable(error.message()));
-        self.answers.into_iter().for_each(|answer| answer(unwritten.clone()));
-        for mut flight in self.in_flight {
-            let own =
-                if flight.has_batch { (&mut flight.committed).await } else { unwritten.clone() };
-            flight.answer(&own);
-        }
-    }
-}
-
-async fn oldest(in_flight: &mut VecDeque<Flight>) -> Result<()> {
-    match in_flight.front_mut() {
-        Some(flight) => (&mut flight.committed).await,
-        None => std::future::pending().await,
     }
 }
 

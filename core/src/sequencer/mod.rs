@@ -2,10 +2,12 @@
 //!
 //! It evaluates each request against the applied state plus every commit still on its way through
 //! Raft, so it never waits for one batch before deciding the next. [`Sequencer`] is the decision
-//! alone, given its time and its views; [`Inbox`] runs it on a thread and proposes its batches.
+//! alone, given its time and its views. A [`Term`] proposes its batches and holds back its answers,
+//! and [`Inbox`] runs that on a thread.
 
 mod driver;
 mod inbox;
+mod term;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +20,7 @@ use foreshore_model::{Epoch, Position, Priority, Result, Timestamp, limits};
 use foreshore_state::{Catalog, Entry, Layered, Overlay, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
+pub use self::term::{Job, Landing, Log, Term};
 
 /// The author of what the core commits of its own accord.
 pub const SYSTEM: &str = "$system";

@@ -4,7 +4,6 @@
 //! around the scopes that are kept, and those stay live throughout. Otherwise it is built apart in
 //! the next file, while the old one goes on answering reads, and one write to the log swaps them.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,6 +15,7 @@ use foreshore_state::{Edit, KeyRange, Replica, Row, Store, Table, cut, keys};
 
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
+use crate::platform::Platform;
 use crate::store::{Recovery, RedbStore};
 use crate::{lost, verify};
 
@@ -34,18 +34,9 @@ fn out_of_order(what: &str) -> Error {
     Error::internal(format!("the upstream sent {what} out of order"))
 }
 
-fn remove(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
-            Err(Error::internal(format!("cannot remove {}: {cause}", path.display())))
-        }
-        _ => Ok(()),
-    }
-}
-
 impl Apart {
-    fn open(path: &Path) -> Result<Self> {
-        let store = RedbStore::open(path, CACHE_BYTES, Recovery::Instant)?;
+    fn open(platform: &dyn Platform, path: &Path) -> Result<Self> {
+        let store = RedbStore::open(platform, path, CACHE_BYTES, Recovery::Instant)?;
         Ok(Self { meta: StateMeta::load(&store.snapshot()?)?, store, edits: None })
     }
 
@@ -103,22 +94,27 @@ impl Writer {
         state::path(&self.dir, self.meta.generation + 1)
     }
 
+    fn remove(&self, path: &Path) -> Result<()> {
+        let failed = |cause| Error::internal(format!("cannot remove {}: {cause}", path.display()));
+        self.platform.remove(path).map_err(failed)
+    }
+
     /// At start: picks up a copy that was being built apart, and clears away a replaced file.
     pub(super) fn resume_copy(&mut self) -> Result<()> {
         if let Some(replaced) = self.meta.generation.checked_sub(1) {
-            remove(&state::path(&self.dir, replaced))?;
+            self.remove(&state::path(&self.dir, replaced))?;
         }
-        if !self.next_path().exists() {
+        if !self.platform.exists(&self.next_path()) {
             return Ok(());
         }
-        let apart = Apart::open(&self.next_path())?;
+        let apart = Apart::open(&*self.platform, &self.next_path())?;
         match (&apart.meta.held, &apart.meta.copy) {
             (Some(_), _) => self.swap(apart),
             (None, Some(_)) => {
                 self.next = Some(apart);
                 Ok(())
             }
-            (None, None) => remove(&self.next_path()),
+            (None, None) => self.remove(&self.next_path()),
         }
     }
 
@@ -132,7 +128,7 @@ impl Writer {
         self.standing.is_live = false;
         let forked = forked || self.next.take().is_some_and(|abandoned| abandoned.meta.forked);
         self.next = None;
-        remove(&self.next_path())?;
+        self.remove(&self.next_path())?;
         self.settle()?;
 
         // What the edge may no longer hold stops being readable now, before the copy removes it.
@@ -156,7 +152,7 @@ impl Writer {
             if forked {
                 tracing::warn!("{}", lost::FORKED);
             }
-            let mut apart = Apart::open(&self.next_path())?;
+            let mut apart = Apart::open(&*self.platform, &self.next_path())?;
             apart.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
             apart.edits = Some(Vec::new());
             self.next = Some(apart);
@@ -242,19 +238,20 @@ impl Writer {
         if meta.forked {
             let mut new = Replica::load(&store.snapshot()?)?;
             new.position = meta.position;
-            let count = lost::save(&self.dir, &self.view(), &new, self.clock.now())?;
+            let count =
+                lost::save(&*self.platform, &self.dir, &self.view(), &new, self.clock.now())?;
             tracing::warn!(
                 "the edge follows the core's new history, which lacks {count} of its items"
             );
         }
         drop(store);
+        let (platform, path) = (self.platform.clone(), self.next_path());
+        let new = State::open(platform, &path, self.cache_bytes, self.state.max_bytes())?;
         self.meta.generation += 1;
-        let new =
-            State::open(&self.dir, self.meta.generation, self.cache_bytes, self.state.max_bytes())?;
         let old = std::mem::replace(&mut self.state, new);
         self.restart_log(meta.position, meta.copied_at)?;
         self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
         self.publish();
-        remove(old.file_path())
+        self.remove(old.file_path())
     }
 }

@@ -16,6 +16,7 @@ use super::outbox::Decision;
 use super::{CallToQueue, Writer};
 use crate::EdgeOptions;
 use crate::clock::Clock;
+use crate::platform::{Native, Platform};
 use crate::store::EdgeSnapshot;
 
 /// How much may wait for the writer, of the feed and of writes each. It is also about the most
@@ -26,7 +27,7 @@ const TASK_BYTES: usize = 512;
 
 /// How the edge stands, as of its last sync.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Standing {
+pub struct Standing {
     /// What the present feed was asked for.
     pub wanted: Scopes,
     /// The present feed has brought all that was asked of it, copies included.
@@ -52,34 +53,47 @@ impl Standing {
 /// An error stops the edge. None asks the writer to stop.
 type Task = Option<Box<dyn FnOnce(&mut Writer) -> Result<()> + Send>>;
 
-pub(crate) struct WriterHandle {
+pub struct WriterHandle {
     tasks: mpsc::Sender<Task>,
     feed_room: Arc<Semaphore>,
     write_room: Arc<Semaphore>,
+    pub clock: Arc<Clock>,
     pub views: watch::Receiver<Arc<View<EdgeSnapshot>>>,
     pub standing: watch::Receiver<Standing>,
     outcome: watch::Receiver<Option<Result<()>>>,
 }
 
+/// The writer with its queue, for whoever gives it its turns.
+pub struct Desk {
+    queue: mpsc::Receiver<Task>,
+    writer: Writer,
+    report: watch::Sender<Option<Result<()>>>,
+}
+
 impl WriterHandle {
-    /// Blocks while the files are opened. `held` is dropped once they are closed again.
-    pub fn start(
-        options: &EdgeOptions,
-        clock: Arc<Clock>,
-        held: impl Send + 'static,
-    ) -> Result<Self> {
-        let mut writer = Writer::open(options, clock)?;
+    /// Blocks while the files are opened. Nothing is done until the desk takes a turn.
+    pub fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<(Self, Desk)> {
+        let writer = Writer::open(options, platform)?;
         let (views, standing) = (writer.views.subscribe(), writer.standings.subscribe());
         let ((tasks, queue), (report, outcome)) = (mpsc::channel(), watch::channel(None));
+        let [feed_room, write_room] = [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
+        let clock = writer.clock.clone();
+        let handle = Self { tasks, feed_room, write_room, clock, views, standing, outcome };
+        Ok((handle, Desk { queue, writer, report }))
+    }
+
+    /// Opens the files, and gives the writer a thread. `held` is dropped once they are closed again.
+    pub(crate) fn start(options: &EdgeOptions, held: impl Send + 'static) -> Result<Self> {
+        let (handle, mut desk) = Self::open(options, Arc::new(Native))?;
         let thread = std::thread::Builder::new().name("foreshore-writer".into()).spawn(move || {
-            let outcome = writer.run(&queue);
+            let outcome = desk.run();
+            let Desk { queue, writer, report } = desk;
             drop((queue, writer, held));
             report.send_replace(Some(outcome));
         });
         thread
             .map_err(|cause| Error::internal(format!("cannot start the edge's writer: {cause}")))?;
-        let [feed_room, write_room] = [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        Ok(Self { tasks, feed_room, write_room, views, standing, outcome })
+        Ok(handle)
     }
 
     /// Queues `task` once there is `room` for its `bytes`, which it holds until it is synced.
@@ -204,21 +218,31 @@ impl WriterHandle {
     }
 }
 
-impl Writer {
-    fn run(&mut self, queue: &mpsc::Receiver<Task>) -> Result<()> {
+impl Desk {
+    fn run(&mut self) -> Result<()> {
         loop {
-            let first = match queue
-                .recv_timeout(self.state.next_look(self.replica.position).unwrap_or(Duration::MAX))
-            {
+            let patience = self.writer.state.next_look(self.writer.replica.position);
+            let first = match self.queue.recv_timeout(patience.unwrap_or(Duration::MAX)) {
                 Ok(task) => Some(task),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             };
-            for task in first.into_iter().chain(queue.try_iter()) {
-                let Some(task) = task else { return self.sync() };
-                task(self)?;
+            if !self.turn_from(first)? {
+                return Ok(());
             }
-            self.sync()?;
         }
+    }
+
+    /// Does all that is waiting, in one sync. False once the writer has been asked to stop.
+    pub fn turn(&mut self) -> Result<bool> {
+        self.turn_from(None)
+    }
+
+    fn turn_from(&mut self, first: Option<Task>) -> Result<bool> {
+        for task in first.into_iter().chain(self.queue.try_iter()) {
+            let Some(task) = task else { return self.writer.sync().map(|()| false) };
+            task(&mut self.writer)?;
+        }
+        self.writer.sync().map(|()| true)
     }
 }

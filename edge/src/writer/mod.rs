@@ -27,13 +27,14 @@ use foreshore_state::{Edit, Replica, Retention, Snapshot, Store, View, meta_key}
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-pub(crate) use self::handle::{Standing, WriterHandle};
+pub use self::handle::{Desk, Standing, WriterHandle};
 use self::outbox::Outbox;
-pub(crate) use self::outbox::{Queued, rows_after};
-pub(crate) use self::queue::CallToQueue;
+pub use self::outbox::{Decision, Queued, rows_after};
+pub use self::queue::CallToQueue;
 use self::state::State;
 use crate::EdgeOptions;
 use crate::clock::Clock;
+use crate::platform::Platform;
 use crate::store::{EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, is_replicated, pack, unpack};
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
@@ -50,6 +51,7 @@ struct Meta {
 }
 
 pub(crate) struct Writer {
+    platform: Arc<dyn Platform>,
     dir: PathBuf,
     cache_bytes: usize,
     retention: Retention,
@@ -74,19 +76,21 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    fn open(options: &EdgeOptions, clock: Arc<Clock>) -> Result<Self> {
-        let log = RedbStore::open(&options.dir.join("log.redb"), LOG_CACHE_BYTES, Recovery::Walk)?;
+    fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<Self> {
+        let (clock, path) = (Arc::new(Clock::new(platform.clone())), options.dir.join("log.redb"));
+        let log = RedbStore::open(&*platform, &path, LOG_CACHE_BYTES, Recovery::Walk)?;
         let log_snapshot = log.snapshot()?;
         let meta: Meta =
             log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;
         clock.resume(meta.clock_correction, meta.time);
         let mut writer = Self {
             state: State::open(
-                &options.dir,
-                meta.generation,
+                platform.clone(),
+                &state::path(&options.dir, meta.generation),
                 options.cache_bytes(),
                 options.overlay_bytes(),
             )?,
+            platform,
             dir: options.dir.clone(),
             cache_bytes: options.cache_bytes(),
             retention: Retention { bytes: options.log_bytes, age: options.log_age },

@@ -22,12 +22,12 @@ const ENTRY_BYTES: usize = 256;
 const RECENT_BYTES: usize = 2 << 20;
 
 /// An error is a rejection.
-pub(crate) type Decision = Result<Decided>;
+pub type Decision = Result<Decided>;
 pub(crate) type Waiter = oneshot::Sender<Decision>;
 
 /// One stored entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Queued {
+pub struct Queued {
     pub author: String,
     /// Empty if the edge itself is the author.
     pub via: Vec<String>,
@@ -61,7 +61,7 @@ impl Queued {
 }
 
 /// The entries of the outbox or of the rejected list, after entry `after`.
-pub(crate) fn rows_after(
+pub fn rows_after(
     snapshot: &impl Snapshot,
     table: Table,
     after: u64,

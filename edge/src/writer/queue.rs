@@ -20,7 +20,7 @@ use super::{Queued, Writer};
 const STAMP_LEAD: Duration = Duration::from_secs(1);
 
 /// A call, with what it wrote and returned on the edge.
-pub(crate) struct CallToQueue {
+pub struct CallToQueue {
     pub queued: QueuedCall,
     pub write: Write,
     pub value: Bytes,
@@ -165,7 +165,7 @@ impl Writer {
         if let Some(QueuedCall { call, made }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
             let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
-            *made = Made::new(self.clock.now(), hash, rand::random());
+            *made = Made::new(self.clock.now(), hash, self.platform.random());
             queued.write = Write::new();
         }
         // Pending writes may bear a wrong clock's stamps too, and must not be outbid.

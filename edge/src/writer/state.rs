@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::feed::{CopyPlan, Cut};
-use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
+use foreshore_model::{CopyStatus, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Layered, SharedOverlay, Snapshot, Store, meta_key};
 use serde::{Deserialize, Serialize};
 
+use crate::platform::{Background, Platform};
 use crate::store::{Recovery, RedbSnapshot, RedbStore, StateSnapshot, pack, unpack};
 
 /// The longest that commits wait for company before they are folded.
@@ -54,22 +54,29 @@ pub(super) fn path(dir: &Path, generation: u64) -> PathBuf {
 }
 
 pub(super) struct State {
+    platform: Arc<dyn Platform>,
     store: RedbStore,
     file: RedbSnapshot,
     meta: StateMeta,
     held: Option<Arc<Scopes>>,
     /// Being written by `fold`, which will take the file to the position beside it.
     folding: SharedOverlay,
-    fold: Option<(JoinHandle<Result<()>>, Position)>,
-    last_fold: Instant,
+    fold: Option<(Box<dyn Background>, Position)>,
+    /// By the steady clock.
+    last_fold: Duration,
     fresh: SharedOverlay,
     fresh_bytes: usize,
     max_bytes: usize,
 }
 
 impl State {
-    pub fn open(dir: &Path, generation: u64, cache_bytes: usize, max_bytes: usize) -> Result<Self> {
-        let store = RedbStore::open(&path(dir, generation), cache_bytes, Recovery::Instant)?;
+    pub fn open(
+        platform: Arc<dyn Platform>,
+        path: &Path,
+        cache_bytes: usize,
+        max_bytes: usize,
+    ) -> Result<Self> {
+        let store = RedbStore::open(&*platform, path, cache_bytes, Recovery::Instant)?;
         let file = store.snapshot()?;
         let meta = StateMeta::load(&file)?;
         Ok(Self {
@@ -79,10 +86,11 @@ impl State {
             meta,
             folding: SharedOverlay::new(),
             fold: None,
-            last_fold: Instant::now(),
+            last_fold: platform.steady_clock(),
             fresh: SharedOverlay::new(),
             fresh_bytes: 0,
             max_bytes,
+            platform,
         })
     }
 
@@ -119,9 +127,12 @@ impl State {
     pub fn next_look(&self, shown: Position) -> Option<Duration> {
         match self.fold {
             Some(_) => Some(FOLD_POLL),
-            None => (shown != self.position())
-                .then(|| FOLD_INTERVAL.saturating_sub(self.last_fold.elapsed())),
+            None => (shown != self.position()).then(|| self.until_next_fold()),
         }
+    }
+
+    fn until_next_fold(&self) -> Duration {
+        (self.last_fold + FOLD_INTERVAL).saturating_sub(self.platform.steady_clock())
     }
 
     /// Collects a finished fold and starts the next if it is due. The overlay stands at `synced`.
@@ -132,8 +143,7 @@ impl State {
         if finished {
             self.finish_fold()?;
         }
-        let is_due =
-            self.fresh_bytes >= self.max_bytes / 2 || self.last_fold.elapsed() >= FOLD_INTERVAL;
+        let is_due = self.fresh_bytes >= self.max_bytes / 2 || self.until_next_fold().is_zero();
         if self.fold.is_none() && is_due {
             self.start_fold(synced)?;
         }
@@ -154,23 +164,19 @@ impl State {
         (self.folding, self.fresh_bytes) = (std::mem::take(&mut self.fresh), 0);
         let (store, rows, meta) =
             (self.store.clone(), self.folding.clone(), StateMeta { position, ..self.meta.clone() });
-        let fold = thread::Builder::new().name("foreshore-fold".into()).spawn(move || {
+        let fold = self.platform.spawn(Box::new(move || {
             let rows = rows.iter().map(|(key, row)| Edit::set(key.clone(), row.clone()));
             store.write(&rows.chain([meta.save()]).collect::<Vec<_>>())
-        });
-        self.fold = Some((
-            fold.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?,
-            position,
-        ));
+        }))?;
+        self.fold = Some((fold, position));
         Ok(())
     }
 
     fn finish_fold(&mut self) -> Result<()> {
         if let Some((fold, position)) = self.fold.take() {
-            fold.join()
-                .unwrap_or_else(|_| Err(Error::internal("folding the overlay failed on a bug")))?;
+            fold.join()?;
             (self.file, self.folding) = (self.store.snapshot()?, SharedOverlay::new());
-            (self.meta.position, self.last_fold) = (position, Instant::now());
+            (self.meta.position, self.last_fold) = (position, self.platform.steady_clock());
         }
         Ok(())
     }

@@ -7,10 +7,9 @@ use foreshore_model::feed::{CopyPlan, Cut, FeedEvent, Follow};
 use foreshore_model::{Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{KeyRange, Snapshot, View, cut};
 
-const BATCH_BYTES: usize = 512 << 10;
-const CHUNK_BYTES: usize = 512 << 10;
-
-pub(super) struct Cursor {
+pub struct Cursor {
+    /// About how large a batch or a chunk is.
+    message_bytes: usize,
     cut: Cut,
     copy: Option<CopyPlan>,
     /// The edge has yet to hear that `copy` has begun.
@@ -22,10 +21,16 @@ pub(super) struct Cursor {
 
 impl Cursor {
     /// Carries on from what the edge has, as far as `view` allows.
-    pub fn new<S: Snapshot>(follow: Follow, cut: Cut, forked: bool, view: &View<S>) -> Self {
+    pub fn new<S: Snapshot>(
+        follow: Follow,
+        cut: Cut,
+        forked: bool,
+        view: &View<S>,
+        message_bytes: usize,
+    ) -> Self {
         let at = |position, cut, copy| {
             let unsent = Batch::starting(position, Timestamp::MIN);
-            Self { cut, copy, unannounced: false, forked, unsent }
+            Self { message_bytes, cut, copy, unannounced: false, forked, unsent }
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
@@ -91,7 +96,7 @@ impl Cursor {
             let (position, forked) = (self.unsent.after, std::mem::take(&mut self.forked));
             events.push(FeedEvent::Copy { position, plan, expected_bytes, forked });
         }
-        let mut batch = view.log_after(self.position(), BATCH_BYTES)?;
+        let mut batch = view.log_after(self.position(), self.message_bytes)?;
         cut::cut_batch(&mut batch, &self.cut, self.copy.as_ref())?;
         self.unsent = Batch { after: self.unsent.after, ..batch };
         if !self.unsent.commits.is_empty() {
@@ -111,7 +116,7 @@ impl Cursor {
     pub fn read_chunk<S: Snapshot>(&mut self, view: &View<S>) -> Result<Vec<FeedEvent>> {
         assert_eq!(view.position(), self.position(), "a chunk from elsewhere would mix two states");
         let Some(plan) = self.copy.take() else { return Ok(Vec::new()) };
-        let (rows, until) = cut::read_chunk(view, &plan, CHUNK_BYTES)?;
+        let (rows, until) = cut::read_chunk(view, &plan, self.message_bytes)?;
         self.copy = until.clone().map(|cursor| CopyPlan { cursor, ..plan });
         let (position, time) = (view.position(), view.replica.time);
         let chunk = FeedEvent::Chunk { position, time, rows: rows.to_bytes(), until };

@@ -1,20 +1,23 @@
 //! Feeding one edge: the commits that touch its scopes, and a copy whenever commits will not do.
 
 mod cursor;
+mod share;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::feed::{Cut, FeedEvent, Follow};
-use foreshore_model::{Error, ErrorKind, Position, Result, Role, Scopes, limits};
-use foreshore_state::{Catalog, View, cut};
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::{Error, ErrorKind, Position, Result};
 use foreshore_wire::{FrameWriter, Reply, ReplyFrame};
 use tokio::time::{Instant, sleep_until};
 
-use self::cursor::Cursor;
+pub use self::cursor::Cursor;
+pub use self::share::Share;
 use crate::node::stopping;
 use crate::{Identity, Node, blocking, wait_for};
 
+/// About how large a batch or a chunk is.
+const MESSAGE_BYTES: usize = 512 << 10;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// An edge syncs each position that it is sent, so one with nothing to apply gets few of them.
 const MARK_INTERVAL: Duration = Duration::from_millis(100);
@@ -22,16 +25,6 @@ const MARK_INTERVAL: Duration = Duration::from_millis(100);
 /// without it while the edge stores a chunk.
 const LIVE_BUFFER: usize = 256 << 10;
 const COPY_BUFFER: usize = 8 << 20;
-
-struct Feed<'a, N> {
-    node: &'a Arc<N>,
-    identity: &'a Identity,
-    wanted: Scopes,
-    /// What the edge has, and will not lose to a relay's limits.
-    insisted_on: Scopes,
-    /// What the cut was last worked out from.
-    basis: Option<(Arc<Catalog>, Arc<Scopes>)>,
-}
 
 /// Runs until the edge goes away, or can no longer be fed.
 pub(crate) async fn run<N: Node>(
@@ -41,24 +34,31 @@ pub(crate) async fn run<N: Node>(
     deadline: Instant,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Result<()> {
-    limits::SCOPES.check(follow.wanted.iter().len())?;
-    let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
-    let insisted_on = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
-    let (wanted, insisted_on) = (follow.wanted.clone(), insisted_on.unwrap_or_default());
-    let mut feed = Feed { node, identity, wanted, insisted_on, basis: None };
-    let cut = feed.cut(&node.view())?;
-    let forked = match &follow.held {
-        Some((position, _)) => has_forked(&**node, *position, deadline).await?,
-        None => false,
+    let mut share = Share::new(node.member().clone(), identity.clone(), &follow)?;
+    let cut = share.cut(&node.view())?;
+    let head = |within| async move {
+        node.head(within, deadline).await.map_err(|error| match node.is_core() {
+            true => error,
+            false => error.context("this relay is behind the edge, and cannot ask the core"),
+        })
     };
-    let mut cursor = Cursor::new(follow, cut, forked, &node.view());
+    let reaches = |position| async move {
+        wait_for(&**node, deadline, |view| view.replica.has_reached(position)).await.is_some()
+    };
+    let forked = match follow.held {
+        Some((position, _)) if !node.view().replica.has_reached(position) => {
+            has_forked(position, head, reaches).await?
+        }
+        _ => false,
+    };
+    let mut cursor = Cursor::new(follow, cut, forked, &node.view(), MESSAGE_BYTES);
     let mut views = node.views().clone();
     let (mut mark_due, mut heartbeat_due) = (Instant::now(), Instant::now());
     loop {
         let (now, as_of) = (Instant::now(), node.fresh_as_of());
         let view = views.borrow_and_update().clone();
-        if !feed.is_current(&view) {
-            cursor.retarget(feed.cut(&view)?);
+        if !share.is_current(&view) {
+            cursor.retarget(share.cut(&view)?);
         }
         let mut events = cursor.read_log(&view, |ranges| node.approximate_bytes(ranges))?;
         let caught_up = cursor.position() == view.position();
@@ -99,53 +99,19 @@ pub(crate) async fn run<N: Node>(
     }
 }
 
-/// Only the core can say that a position is not in its history. A relay may merely be behind.
-async fn has_forked<N: Node>(node: &N, position: Position, deadline: Instant) -> Result<bool> {
-    if node.view().replica.has_reached(position) {
-        return Ok(false);
-    }
-    match node.head(Some(position), deadline).await {
-        Err(error) if error.kind() == ErrorKind::HistoryLost => Ok(true),
-        Err(error) if node.is_core() => Err(error),
-        Err(error) => Err(error.context("this relay is behind the edge, and cannot ask the core")),
-        Ok(_) => match wait_for(node, deadline, |view| view.replica.has_reached(position)).await {
-            Some(_) => Ok(false),
-            None => Err(Error::unavailable("this relay is behind the edge")),
-        },
-    }
-}
-
-impl<N: Node> Feed<'_, N> {
-    fn is_current(&self, view: &View<N::Snapshot>) -> bool {
-        let same = |((catalog, held), now): (&(Arc<_>, Arc<_>), &Arc<_>)| {
-            Arc::ptr_eq(catalog, &view.replica.catalog) && Arc::ptr_eq(held, now)
-        };
-        self.basis.as_ref().zip(view.held.as_ref()).is_some_and(same)
-    }
-
-    /// What the edge should hold: what it wants, may read, and can get here.
-    fn cut(&mut self, view: &View<N::Snapshot>) -> Result<Cut> {
-        let held = view
-            .held
-            .clone()
-            .ok_or_else(|| Error::unavailable("this relay has not finished its first copy"))?;
-        let member = self.identity.member(self.node.member(), view.catalog())?;
-        if member.role != Role::Edge {
-            let (name, role) = (&member.name, member.role);
-            return Err(Error::denied(format!(
-                "only an edge may follow the log, and {name:?} has role {role}"
-            )));
-        }
-        let mut cut = cut::granted(&self.wanted, &cut::with_metrics(&member.grant, view.catalog()));
-        let named = match self.wanted == Scopes::all() {
-            true => Scopes::default(),
-            false => self.wanted.intersection(&cut.scopes),
-        };
-        if let Some(lacking) = named.union(&self.insisted_on).iter().find(|it| !held.contains(it)) {
-            return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
-        }
-        cut.scopes = cut.scopes.intersection(&held);
-        self.basis = Some((view.replica.catalog.clone(), held));
-        Ok(cut)
+/// Whether the core has lost `position`, which this node has not reached. Only the core can say so,
+/// through `head`: a relay may merely be behind. `reaches` waits a while for a position to arrive.
+pub async fn has_forked<H: Future<Output = Result<Position>>, R: Future<Output = bool>>(
+    position: Position,
+    head: impl Fn(Option<Position>) -> H,
+    reaches: impl Fn(Position) -> R,
+) -> Result<bool> {
+    let forked = match head(Some(position)).await {
+        Err(error) if error.kind() == ErrorKind::HistoryLost => true,
+        known => known.map(|_| false)?,
+    };
+    match forked || reaches(position).await {
+        true => Ok(forked),
+        false => Err(Error::unavailable("this node is behind the edge")),
     }
 }

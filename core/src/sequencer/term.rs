@@ -1,0 +1,135 @@
+//! One spell of leading: which answers wait for what, and what they are told if it ends.
+//!
+//! An answer is given only once all that its request read and wrote has committed, under a leader
+//! that a majority has confirmed since the request arrived. It keeps no time and needs no runtime.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foreshore_model::commit::Batch;
+use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
+use foreshore_state::{Snapshot, View};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use super::Sequencer;
+use crate::raft::not_leading;
+
+/// One batch syncs while the next is evaluated. More would only make them smaller.
+const BATCHES_IN_FLIGHT: usize = 2;
+
+/// Evaluates a request, unless it has been called off.
+pub type Job<S> = Box<dyn FnOnce(&mut Sequencer<S>) -> Option<Answer> + Send>;
+/// Is told whether the request's batch committed.
+pub type Answer = Box<dyn FnOnce(Result<()>) + Send>;
+/// Resolves once something has committed, or is not known to have.
+pub type Landing = LocalBoxFuture<'static, Result<()>>;
+
+/// What a term needs of consensus.
+pub trait Log: Clone + 'static {
+    type Snapshot: Snapshot;
+
+    /// The state with all that this core has applied.
+    fn view(&self) -> Arc<View<Self::Snapshot>>;
+
+    /// Queues a batch behind those proposed before it. When it lands, the view holds it.
+    fn propose(&self, batch: Batch) -> impl Future<Output = Result<Landing>>;
+
+    /// Succeeds if a majority confirms, after the call began, that this core leads. The view then
+    /// holds all that was committed before the call.
+    fn confirm_leader(&self) -> impl Future<Output = Result<()>>;
+}
+
+/// Answers that wait for a batch to commit, or for a majority to confirm the leader.
+struct Flight {
+    landing: Landing,
+    has_batch: bool,
+    answers: Vec<Answer>,
+}
+
+impl Flight {
+    fn answer(self, committed: &Result<()>) {
+        self.answers.into_iter().for_each(|answer| answer(committed.clone()));
+    }
+}
+
+pub struct Term<L: Log> {
+    log: L,
+    began_after: Position,
+    pub sequencer: Sequencer<L::Snapshot>,
+    /// For the requests in the open batch.
+    answers: Vec<Answer>,
+    in_flight: VecDeque<Flight>,
+}
+
+impl<L: Log> Term<L> {
+    /// For a core that has just been confirmed as leader.
+    pub fn begin(log: L, epoch: Epoch, wall_clock: Timestamp) -> Result<Self> {
+        let view = log.view();
+        Ok(Self {
+            log,
+            began_after: view.position(),
+            sequencer: Sequencer::begin(view, epoch, wall_clock)?,
+            answers: Vec::new(),
+            in_flight: VecDeque::new(),
+        })
+    }
+
+    /// Whether another batch may be proposed now.
+    pub fn has_room(&self) -> bool {
+        self.in_flight.len() < BATCHES_IN_FLIGHT
+    }
+
+    /// How many requests are in the open batch.
+    pub fn open_jobs(&self) -> usize {
+        self.answers.len()
+    }
+
+    pub fn run(&mut self, job: Job<L::Snapshot>) {
+        self.answers.extend(job(&mut self.sequencer));
+    }
+
+    /// A commit confirms the leader for every answer in its batch. Answers without one ask a majority.
+    pub async fn propose(&mut self) -> Result<()> {
+        let (batch, log) = (self.sequencer.seal(), self.log.clone());
+        let has_batch = batch.is_some();
+        let landing = match batch {
+            Some(batch) => log.propose(batch).await?,
+            None if self.answers.is_empty() => return Ok(()),
+            None => {
+                let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
+                // This core may lead again after another has, and then the answers are stale.
+                let is_unbroken = move |at: Position| at == began_after || at.epoch == epoch;
+                let confirmed = async move {
+                    log.confirm_leader().await?;
+                    is_unbroken(log.view().position()).then_some(()).ok_or_else(not_leading)
+                };
+                confirmed.boxed_local()
+            }
+        };
+        let answers = std::mem::take(&mut self.answers);
+        self.in_flight.push_back(Flight { landing, has_batch, answers });
+        Ok(())
+    }
+
+    /// Waits for the oldest flight, and answers it. An error ends the term. Cancel-safe.
+    pub async fn land(&mut self) -> Result<()> {
+        let Some(oldest) = self.in_flight.front_mut() else { return std::future::pending().await };
+        let committed = (&mut oldest.landing).await;
+        self.sequencer.advance(self.log.view());
+        self.in_flight.pop_front().into_iter().for_each(|flight| flight.answer(&committed));
+        committed
+    }
+
+    /// A batch that is on its way may yet commit, and then so has all that it was evaluated on.
+    /// Any other answer may rest on a batch that did not.
+    pub async fn abandon(self, error: &Error) {
+        let unwritten = Err(Error::unavailable(error.message()));
+        self.answers.into_iter().for_each(|answer| answer(unwritten.clone()));
+        for mut flight in self.in_flight {
+            let own =
+                if flight.has_batch { (&mut flight.landing).await } else { unwritten.clone() };
+            flight.answer(&own);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! All that the writer needs of the machine: files, clocks, chance and a second thread.
+//!
+//! It goes through [`Platform`] so that a simulation can cut the power between any two writes.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, SystemTime};
+
+use foreshore_model::{Error, Result, Timestamp};
+use nix::time::ClockId;
+use redb::{Builder, Database, DatabaseError};
+
+/// Unlike `Instant`, these go on while the machine is suspended.
+#[cfg(target_os = "linux")]
+const STEADY: ClockId = ClockId::CLOCK_BOOTTIME;
+#[cfg(not(target_os = "linux"))]
+const STEADY: ClockId = ClockId::CLOCK_MONOTONIC;
+
+pub type Work = Box<dyn FnOnce() -> Result<()> + Send>;
+
+pub trait Platform: Send + Sync + 'static {
+    fn wall_clock(&self) -> Timestamp;
+
+    /// The time since some moment, whatever happens to the wall clock.
+    fn steady_clock(&self) -> Duration;
+
+    fn random(&self) -> u64;
+
+    fn exists(&self, path: &Path) -> bool;
+
+    /// Makes an empty database, in place of any file.
+    fn create(&self, path: &Path) -> Result<Database, DatabaseError>;
+
+    fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError>;
+
+    /// It is on the disk when this returns.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+
+    /// A file that is not there is no failure.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// Makes a file two folders down from the edge's own, and those folders.
+    fn write_file(&self, path: &Path) -> io::Result<Box<dyn Draft>>;
+
+    fn spawn(&self, work: Work) -> Result<Box<dyn Background>>;
+}
+
+/// A file that is being written.
+pub trait Draft: Write {
+    /// Puts it on the disk, and the way to it.
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+/// Work that goes on beside the writer.
+pub trait Background: Send {
+    fn is_finished(&self) -> bool;
+
+    fn join(self: Box<Self>) -> Result<()>;
+}
+
+/// The machine that this process runs on.
+pub(crate) struct Native;
+
+impl Platform for Native {
+    fn wall_clock(&self) -> Timestamp {
+        SystemTime::now().into()
+    }
+
+    fn steady_clock(&self) -> Duration {
+        STEADY.now().expect("every system has this clock").into()
+    }
+
+    fn random(&self) -> u64 {
+        rand::random()
+    }
+
+    fn exists(&self, path: &Path) -> bool {
+        path.exists()
+    }
+
+    fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
+        File::create(path)?;
+        Database::create(path)
+    }
+
+    fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
+        builder.open(path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)?;
+        sync_folders(to, 1)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        match fs::remove_file(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    fn write_file(&self, path: &Path) -> io::Result<Box<dyn Draft>> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = File::create(path)?;
+        sync_folders(path, 3)?;
+        Ok(Box::new(BufWriter::new(file)))
+    }
+
+    fn spawn(&self, work: Work) -> Result<Box<dyn Background>> {
+        match thread::Builder::new().name("foreshore-fold".into()).spawn(work) {
+            Ok(thread) => Ok(Box::new(thread)),
+            Err(cause) => Err(Error::internal(format!("cannot start a thread: {cause}"))),
+        }
+    }
+}
+
+/// Syncs the nearest `levels` folders that `path` is in.
+fn sync_folders(path: &Path, levels: usize) -> io::Result<()> {
+    let mut folders = path.ancestors().skip(1).take(levels);
+    folders.try_for_each(|folder| File::open(folder.join("."))?.sync_all())
+}
+
+impl Draft for BufWriter<File> {
+    fn finish(self: Box<Self>) -> io::Result<()> {
+        self.into_inner()?.sync_all()
+    }
+}
+
+impl Background for JoinHandle<Result<()>> {
+    fn is_finished(&self) -> bool {
+        JoinHandle::is_finished(self)
+    }
+
+    fn join(self: Box<Self>) -> Result<()> {
+        JoinHandle::join(*self).unwrap_or_else(|_| Err(Error::internal("a thread failed on a bug")))
+    }
+}

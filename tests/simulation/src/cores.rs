@@ -1,0 +1,230 @@
+//! A core's process: its terms as leader, and the requests that it answers.
+
+use std::ops::ControlFlow;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_core::machines::{
+    Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write, not_leading,
+};
+use foreshore_edge::machines::Decision;
+use foreshore_model::admin::Admin;
+use foreshore_model::catalog::Plugin;
+use foreshore_model::{
+    Call, CallResult, Decided, Error, ErrorKind, Position, Priority, Receipt, Result, Role, Write,
+};
+use foreshore_serve::Caller;
+use foreshore_state::Catalog;
+use foreshore_wire::{Delivery, Work};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::consensus::{Seat, VOTERS};
+use crate::oracle::Ticket;
+use crate::rows::Rows;
+use crate::scheduler::Host;
+use crate::setting::{identity, member};
+use crate::world::World;
+use crate::{sweeper, workload};
+
+impl World {
+    pub fn start_core(self: &Rc<Self>, voter: usize) {
+        let jobs = self.cluster.borrow_mut().voters[voter].start();
+        let (host, seat) = (Host::Core(voter), Seat { world: self.clone(), voter });
+        let views = seat.process(|process| process.views.subscribe());
+        self.scheduler.spawn(host, self.clone().keep_applying(voter));
+        self.scheduler.spawn(host, seat.clone().keep_leading(jobs));
+        self.scheduler.spawn(host, sweeper::keep_house(seat));
+        self.scheduler.spawn(host, workload::watch(self.clone(), views));
+    }
+
+    pub fn stop_core(&self, voter: usize) {
+        self.scheduler.kill(|host| host == Host::Core(voter));
+        self.cluster.borrow_mut().voters[voter].process = None;
+    }
+
+    /// Asks some core, which is mostly the leader.
+    pub async fn ask_core<T: 'static>(
+        self: &Rc<Self>,
+        from: Host,
+        answer: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+    ) -> Result<T> {
+        let leader = self.cluster.borrow().leader;
+        let voter = if self.dice.chance(0.6) { leader } else { self.dice.below(VOTERS) };
+        let answer = async move |world| answer(Seat { world, voter }).await;
+        let answer = self.ask((from, Host::Core(voter)), answer).await;
+        answer.inspect_err(|error| assert_ne!(error.kind(), ErrorKind::Internal, "{error}"))
+    }
+}
+
+impl Seat {
+    async fn keep_leading(self, mut jobs: mpsc::UnboundedReceiver<Job<Rows>>) {
+        let Self { world, voter } = &self;
+        loop {
+            if self.confirm_leader().await.is_err() {
+                while jobs.try_recv().is_ok() {}
+                world.pause(20..40).await;
+                continue;
+            }
+            let term = Term::begin(self.clone(), world.new_epoch(), world.core_clock(*voter));
+            let mut term = term.unwrap();
+            let Err(end) = self.lead(&mut term, &mut jobs).await else { return };
+            term.abandon(&end).await;
+        }
+    }
+
+    async fn lead(
+        &self,
+        term: &mut Term<Self>,
+        jobs: &mut mpsc::UnboundedReceiver<Job<Rows>>,
+    ) -> Result<()> {
+        let Self { world, voter } = self;
+        loop {
+            let has_room = term.has_room();
+            tokio::select! {
+                biased;
+                landed = term.land() => landed?,
+                job = jobs.recv(), if has_room => {
+                    let Some(first) = job else { return Ok(()) };
+                    term.sequencer.set_wall_clock(world.core_clock(*voter));
+                    let waiting = std::iter::from_fn(|| jobs.try_recv().ok());
+                    std::iter::once(first).chain(waiting).for_each(|job| term.run(job));
+                    term.propose().await?;
+                }
+                () = world.pause(20..500) => if !world.believes_it_leads(*voter) {
+                    return Err(not_leading());
+                },
+            }
+        }
+    }
+
+    /// Has the sequencer run `work`, and gives its outcome when the term allows.
+    pub async fn sequence<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Sequencer<Rows>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        let job: Job<Rows> = Box::new(move |sequencer| {
+            let outcome = work(sequencer);
+            Some(Box::new(move |committed| drop(answer.send(committed.and(outcome)))))
+        });
+        self.process(|process| process.inbox.send(job).ok());
+        answered.await.unwrap_or_else(|_| Err(not_leading()))
+    }
+
+    pub async fn head(&self, within: Option<Position>) -> Result<Position> {
+        self.confirm_leader().await?;
+        let view = self.view();
+        match within.is_none_or(|position| view.replica.has_reached(position)) {
+            true => Ok(view.position()),
+            false => Err(Error::history_lost("the position is not in the core's history")),
+        }
+    }
+
+    pub async fn administer(&self, change: Admin, checked: Plugin) -> Result<()> {
+        self.sequence(move |sequencer| {
+            sequencer.transact(SYSTEM, Priority::Foreground, |txn| administer(txn, change, checked))
+        })
+        .await
+    }
+
+    pub async fn write(&self, write: Write) -> Result<Receipt> {
+        let (oracle, author) = (self.world.oracle.clone(), member("admin", Role::Admin));
+        self.sequence(move |sequencer| {
+            let receipt = sequencer
+                .transact(&author.name, write.priority, |txn| txn.write(&author, &write))?;
+            oracle.lock().accept(&sequencer.reader(), &write, &receipt);
+            Ok(receipt)
+        })
+        .await
+    }
+
+    pub async fn call(&self, call: Call) -> Result<CallResult> {
+        self.confirm_leader().await?;
+        self.decide(Asked { caller: member("admin", Role::Admin), call, made: None }).await?
+    }
+
+    async fn decide(&self, asked: Asked) -> Result<Result<CallResult>> {
+        let (asked, world) = (Arc::new(asked), &self.world);
+        loop {
+            let (call, now) = ((&asked.call, asked.made.as_ref()), world.core_clock(self.voter));
+            let run = world.components.plugins.run(self.view(), &asked.caller, call, now);
+            world.pause(0..30).await;
+            let asked = asked.clone();
+            match self.sequence(move |sequencer| asked.commit(run, sequencer)).await? {
+                Some(verdict) => return Ok(verdict),
+                None => world.note("call conflicted", &now),
+            }
+        }
+    }
+
+    /// `hops` are the edge whose outbox it is, and any relay.
+    pub async fn deliver(
+        &self,
+        hops: Vec<String>,
+        deliveries: Vec<(Ticket, Delivery)>,
+    ) -> Result<Vec<Decision>> {
+        self.confirm_leader().await?;
+        let (sender, via) = hops.split_last().expect("someone sent it");
+        let own = member("core", Role::Core);
+        let edge = identity(sender, Role::Edge).caller(&own, self.view().catalog(), via)?;
+        let granted = self.view().replica.catalog.clone();
+        let (mut decisions, most) = (Vec::new(), 1 + self.world.dice.below(8));
+        for (ticket, delivery) in deliveries.into_iter().take(most) {
+            let chain = [&delivery.via[..], &hops].concat();
+            let decision = match self
+                .decide_delivery(edge.clone(), delivery, (chain, granted.clone()))
+                .await
+            {
+                Ok(decision) => decision,
+                Err(error) if decisions.is_empty() => return Err(error),
+                Err(_) => break,
+            };
+            if let Ok(decided) = &decision {
+                self.world.oracle.lock().decided(ticket, decided.position());
+            }
+            decisions.push(decision);
+        }
+        Ok(decisions)
+    }
+
+    async fn decide_delivery(
+        &self,
+        edge: Caller,
+        Delivery { via, incarnations, work }: Delivery,
+        (chain, granted): (Vec<String>, Arc<Catalog>),
+    ) -> Result<Decision> {
+        let (own, oracle) = (member("core", Role::Core), self.world.oracle.clone());
+        let write = match work {
+            Work::Write(write) => write,
+            Work::Call(call) => {
+                let now = self.world.core_clock(self.voter);
+                return match admit_call(&self.view(), now, (&own, &edge), (via, call))? {
+                    ControlFlow::Break(decision) => Ok(decision),
+                    ControlFlow::Continue(asked) => {
+                        Ok(self.decide(asked).await?.map(Decided::Call))
+                    }
+                };
+            }
+        };
+        self.sequence(move |sequencer| {
+            let before = sequencer.reader().position;
+            let queued = (via, incarnations, write.clone());
+            let decision = decide_write(sequencer, (&own, &edge), queued)?;
+            if let Ok(Decided::Write(receipt)) = &decision {
+                let (mut oracle, reader) = (oracle.lock(), sequencer.reader());
+                if reader.position != before {
+                    oracle.check_may_write([&granted, reader.catalog], &chain, &write);
+                }
+                oracle.accept(&reader, &write, receipt);
+            }
+            Ok(decision)
+        })
+        .await
+    }
+}
+
+/// Stands in for a component, whose compiled form every node shares, and keeps copies small.
+pub fn component_of(plugin: &Plugin) -> Bytes {
+    plugin.hash.clone().into()
+}

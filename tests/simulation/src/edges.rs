@@ -1,0 +1,285 @@
+//! An edge's process, around its real writer: its starts and stops, its session, and its outbox.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_core::machines::Log;
+use foreshore_edge::EdgeOptions;
+use foreshore_edge::machines::{Courier, Desk, Parcel, WriterHandle};
+use foreshore_model::catalog::Member;
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::{Error, Result, Role, Scopes};
+
+use crate::consensus::{Seat, VOTERS};
+use crate::disk::Disk;
+use crate::oracle::Witness;
+use crate::scheduler::Host;
+use crate::setting::{RELAY, identity, member, some_scopes};
+use crate::world::World;
+use crate::{feeds, workload};
+
+pub const THE_RELAY: Host = Host::Edge(0);
+
+/// Whom an edge follows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Cores,
+    Relay,
+    Either,
+}
+
+pub struct Edge {
+    pub index: usize,
+    pub member: Arc<Member>,
+    pub disk: Disk,
+    pub wanted: RefCell<Scopes>,
+    pub witness: RefCell<Witness>,
+    pub options: EdgeOptions,
+    route: Route,
+    writer: RefCell<Option<Rc<WriterHandle>>>,
+    /// Whether its power goes too, when its disk next fails.
+    pub will_lose_power: Cell<bool>,
+}
+
+impl Edge {
+    pub fn add(world: &Rc<World>, name: &str, route: Route) -> Rc<Self> {
+        let disk = Disk::new(world.dice.clone(), world.scheduler.time.clone());
+        Self::with_disk(world, member(name, Role::Edge), route, (disk, Witness::default()))
+    }
+
+    /// A second edge with this one's folder as it is now, and so its name and its outbox.
+    pub fn duplicate(&self, world: &Rc<World>) -> Rc<Self> {
+        let folder = (self.disk.duplicate(), self.witness.borrow().clone());
+        Self::with_disk(world, self.member.clone(), self.route, folder)
+    }
+
+    fn with_disk(
+        world: &Rc<World>,
+        member: Arc<Member>,
+        route: Route,
+        (disk, witness): (Disk, Witness),
+    ) -> Rc<Self> {
+        let (dice, mut options) = (&world.dice, EdgeOptions::new("edge"));
+        options.log_bytes = dice.pick(&[1 << 10, 8 << 10, 1 << 20]);
+        options.memory_budget = dice.pick(&[32 << 10, 16 << 20]);
+        options.outbox_bytes = dice.pick(&[4 << 10, 1 << 20, 1 << 20]);
+        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(dice) };
+        let index = world.edges.borrow().len();
+        let edge = Rc::new(Self {
+            index,
+            member,
+            disk,
+            wanted: wanted.into(),
+            witness: witness.into(),
+            options,
+            route,
+            writer: RefCell::default(),
+            will_lose_power: Cell::new(false),
+        });
+        world.edges.borrow_mut().push(edge.clone());
+        world.scheduler.spawn(Host::Outside, workload::use_edge(world.clone(), edge.clone()));
+        edge
+    }
+
+    pub fn host(&self) -> Host {
+        Host::Edge(self.index)
+    }
+
+    /// None while it is down.
+    pub fn writer(&self) -> Option<Rc<WriterHandle>> {
+        self.writer.borrow().clone()
+    }
+
+    pub fn start(self: &Rc<Self>, world: &Rc<World>) {
+        let (writer, desk) = match WriterHandle::open(&self.options, Arc::new(self.disk.boot())) {
+            _ if self.disk.has_failed() => return self.stop(world),
+            Ok((writer, desk)) => (Rc::new(writer), desk),
+            Err(error) => panic!("G1: edge {} does not start: {error}", self.index),
+        };
+        world.note("edge started", self.index);
+        *self.writer.borrow_mut() = Some(writer.clone());
+        self.check(world, &writer);
+        let (spawn, host) = (&world.scheduler, self.host());
+        spawn.spawn(host, workload::watch(world.clone(), writer.views.clone()));
+        spawn.spawn(host, self.clone().keep_writing(world.clone(), writer.clone(), desk));
+        spawn.spawn(host, self.clone().keep_up(world.clone(), writer));
+    }
+
+    /// Kills the process, and has it started again in a while.
+    pub fn stop(self: &Rc<Self>, world: &Rc<World>) {
+        if let Some(writer) = self.writer.take() {
+            let view = writer.views.borrow().clone();
+            self.witness.borrow_mut().check_progress(&world.oracle.lock(), self.index, &view);
+        }
+        let how = match (self.disk.has_failed(), self.will_lose_power.get()) {
+            (true, true) => "edge lost power in a write",
+            (true, false) => "edge's disk filled",
+            (false, true) => "edge lost power",
+            (false, false) => "edge crashed",
+        };
+        world.note(how, self.index);
+        self.disk.halt();
+        world.scheduler.kill(|host| host == self.host());
+        if self.will_lose_power.take() {
+            self.disk.lose_power();
+        }
+        let edge = self.clone();
+        world.spawn(Host::Outside, async move |world| {
+            world.pause(10..1500).await;
+            edge.start(&world);
+        });
+    }
+
+    fn check(&self, world: &World, writer: &WriterHandle) {
+        let view = writer.views.borrow().clone();
+        let mut witness = self.witness.borrow_mut();
+        witness.check(&mut world.oracle.lock(), self.index, &view, self.options.outbox_bytes);
+    }
+
+    async fn keep_writing(
+        self: Rc<Self>,
+        world: Rc<World>,
+        writer: Rc<WriterHandle>,
+        mut desk: Desk,
+    ) {
+        let mut views = writer.views.clone();
+        loop {
+            world.pause(if world.dice.chance(0.02) { 50..400 } else { 1..30 }).await;
+            let turn = desk.turn();
+            if self.disk.has_failed() {
+                return self.stop(&world);
+            }
+            turn.unwrap_or_else(|error| panic!("edge {} has stopped: {error}", self.index));
+            if views.has_changed().unwrap() {
+                let view = views.borrow_and_update().clone();
+                let (position, pending) = (view.position(), view.pending.span());
+                let held = view.held.as_deref().map(Scopes::to_string);
+                let shown = format_args!("{} {position} {pending:?} {held:?}", self.index);
+                world.note("edge view checked", shown);
+                self.check(&world, &writer);
+            }
+        }
+    }
+
+    async fn keep_up(self: Rc<Self>, world: Rc<World>, writer: Rc<WriterHandle>) {
+        loop {
+            let upstream = match self.route {
+                Route::Relay => THE_RELAY,
+                Route::Either if world.dice.chance(0.5) => THE_RELAY,
+                _ => Host::Core(world.dice.below(VOTERS)),
+            };
+            let Err(cause) = tokio::select! {
+                biased;
+                ended = self.follow(&world, &writer, upstream) => ended,
+                ended = self.deliver(&world, &writer, upstream) => ended,
+            };
+            world.note("session ended", format_args!("{} with {upstream:?}: {cause}", self.index));
+            writer.end_feed(Scopes::default()).await.unwrap();
+            world.pause(20..200).await;
+        }
+    }
+
+    async fn follow(
+        &self,
+        world: &Rc<World>,
+        writer: &WriterHandle,
+        upstream: Host,
+    ) -> Result<Infallible> {
+        let wanted = self.wanted.borrow().clone();
+        let has_alternatives = self.route != Route::Relay;
+        let follow = Follow { has_alternatives, ..writer.end_feed(wanted.clone()).await? };
+        let mut feed = feeds::open(world, (self, upstream), follow).await?;
+        while *self.wanted.borrow() == wanted {
+            let event = world.within(2_000, feed.recv()).await.flatten();
+            let event = event.ok_or_else(|| Error::unavailable("the feed broke"))??;
+            match &event {
+                FeedEvent::CaughtUp { as_of: Some(as_of) } => writer.clock.hear(*as_of),
+                FeedEvent::Copy { position, plan, forked, .. } => {
+                    let kind = match (forked, &plan.kept) {
+                        (true, _) => "copy after a fork",
+                        (false, Some(_)) => "copy in place",
+                        (false, None) => "copy apart",
+                    };
+                    let target = &plan.target.scopes;
+                    world.note(
+                        kind,
+                        format_args!("{} from {upstream:?} at {position}: {target}", self.index),
+                    );
+                }
+                _ => {}
+            }
+            writer.feed(event).await?;
+        }
+        Err(Error::unavailable("the scopes changed"))
+    }
+
+    async fn deliver(
+        &self,
+        world: &Rc<World>,
+        writer: &WriterHandle,
+        upstream: Host,
+    ) -> Result<Infallible> {
+        self.check_clock(world, writer, upstream).await;
+        writer.correct_stamps().await?;
+        let (mut courier, mut views) = (Courier::default(), writer.views.clone());
+        loop {
+            courier.review(&views.borrow(), writer.standing.borrow().is_live, world.elapsed());
+            let parcel = courier.pack(&views.borrow(), world.dice.pick(&[0, 2 << 10]))?;
+            let Some(Parcel { entries, deliveries, .. }) = parcel else {
+                let news = views.wait_for(|view| courier.has_news(view));
+                world.within(Courier::REVIEW.as_millis() as u64, news).await;
+                continue;
+            };
+            let tickets = entries.iter().map(|entry| (self.index, *entry));
+            let deliveries: Vec<_> = tickets.zip(deliveries).collect();
+            let deliver = async move |seat: Seat, hops| seat.deliver(hops, deliveries).await;
+            match self.ask_core(world, upstream, deliver).await {
+                Ok(decisions) => {
+                    world.note(
+                        "outbox delivered",
+                        format_args!("{} {entries:?} {decisions:?}", self.index),
+                    );
+                    writer.decide(courier.delivered(entries, decisions)?).await?
+                }
+                Err(_) => world.pause(20..200).await,
+            }
+        }
+    }
+
+    async fn check_clock(&self, world: &Rc<World>, writer: &WriterHandle, upstream: Host) {
+        let time = async |seat: Seat, _| {
+            seat.confirm_leader().await.map(|()| seat.world.core_clock(seat.voter))
+        };
+        loop {
+            let sent: Duration = world.elapsed();
+            match self.ask_core(world, upstream, time).await {
+                Ok(reading) => return writer.clock.check(reading, world.elapsed() - sent),
+                Err(_) => world.pause(20..200).await,
+            }
+        }
+    }
+
+    /// `answer` is told the edges that the request came through.
+    async fn ask_core<T: 'static>(
+        &self,
+        world: &Rc<World>,
+        upstream: Host,
+        answer: impl AsyncFnOnce(Seat, Vec<String>) -> Result<T> + Clone + 'static,
+    ) -> Result<T> {
+        let name = self.member.name.clone();
+        if upstream != THE_RELAY {
+            return world.ask_core(self.host(), async |seat| answer(seat, vec![name]).await).await;
+        }
+        let forward = async move |world: Rc<World>| {
+            let relay = world.edge(0);
+            let view = relay.writer().expect("it is up").views.borrow().clone();
+            let caller = identity(&name, Role::Edge).caller(&relay.member, view.catalog(), &[])?;
+            let hops = [caller.chain, vec![RELAY.into()]].concat();
+            world.ask_core(THE_RELAY, async |seat| answer(seat, hops).await).await
+        };
+        world.ask((self.host(), THE_RELAY), forward).await
+    }
+}

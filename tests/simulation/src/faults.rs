@@ -1,0 +1,164 @@
+//! What goes wrong. Each run has only some kinds of fault, so that none hides the others for ever.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foreshore_model::admin::Admin;
+use foreshore_model::catalog::Plugin;
+
+use crate::consensus::VOTERS;
+use crate::scheduler::Host;
+use crate::setting::{EDGES, EVENTS, TILL, events, some_grant, some_scopes};
+use crate::world::World;
+
+const MOST_EDGES: usize = 6;
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Election,
+    CoreCrash,
+    CoreClockJump,
+    Restore,
+    Partition,
+    LeaderCutOff,
+    Mischief,
+    EdgeCrash,
+    EdgeDiskFailure,
+    EdgeClockJump,
+    Clone,
+    GrantChange,
+    ScopeChange,
+    NamespaceRemade,
+}
+
+/// The more often a fault is here, the more often it comes.
+const FAULTS: &[Fault] = &[
+    Fault::Election,
+    Fault::CoreCrash,
+    Fault::CoreClockJump,
+    Fault::Restore,
+    Fault::Partition,
+    Fault::Partition,
+    Fault::LeaderCutOff,
+    Fault::Mischief,
+    Fault::EdgeCrash,
+    Fault::EdgeDiskFailure,
+    Fault::EdgeDiskFailure,
+    Fault::EdgeClockJump,
+    Fault::Clone,
+    Fault::GrantChange,
+    Fault::GrantChange,
+    Fault::ScopeChange,
+    Fault::NamespaceRemade,
+];
+
+pub async fn rage(world: &Rc<World>, duration: Duration) {
+    let (end, founded) = (world.elapsed() + duration, world.cluster.borrow().log_len());
+    let faults: Vec<_> = FAULTS.iter().copied().filter(|_| world.dice.chance(0.6)).collect();
+    let calm = world.dice.pick(&[300, 800, 2000]);
+    while world.elapsed() < end && !faults.is_empty() {
+        world.pause(0..calm).await;
+        if world.dice.chance(0.3) {
+            world.network.borrow_mut().mend();
+        }
+        strike(world, world.dice.pick(&faults), founded);
+    }
+}
+
+/// No restore goes back beyond the first `founded` entries.
+fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
+    let (dice, edges) = (&world.dice, world.edges.borrow().len());
+    let (voter, edge) = (dice.below(VOTERS), world.edge(dice.below(edges)));
+    let hosts: Vec<_> = (0..VOTERS).map(Host::Core).chain((0..edges).map(Host::Edge)).collect();
+    match fault {
+        Fault::Election => world.hold_election(),
+        Fault::CoreCrash => crash_core(world, voter),
+        Fault::CoreClockJump => {
+            let skew = dice.millis(0..dice.pick(&[500, 5_000, 100_000]));
+            world.note("core's clock jumped", format_args!("{voter} to +{skew:?}"));
+            world.cluster.borrow_mut().voters[voter].skew = skew;
+        }
+        Fault::Restore if dice.chance(0.5) => {
+            (0..VOTERS).for_each(|voter| crash_core(world, voter));
+            let entries = world.cluster.borrow().log_len().saturating_sub(dice.below(60));
+            world.note("restore", entries.max(founded));
+            world.restore(entries.max(founded));
+        }
+        Fault::Partition => {
+            let (cut_off, share) = (dice.pick(&hosts), dice.pick(&[0.5, 1.0]));
+            world.note("partition", format_args!("{cut_off:?}"));
+            for other in hosts.into_iter().filter(|it| *it != cut_off && dice.chance(share)) {
+                world.network.borrow_mut().cut(cut_off, other);
+            }
+        }
+        Fault::LeaderCutOff => {
+            let leader = world.cluster.borrow().leader;
+            world.note("leader cut off", leader);
+            for other in (0..VOTERS).filter(|other| *other != leader) {
+                world.network.borrow_mut().cut(Host::Core(leader), Host::Core(other));
+            }
+        }
+        Fault::Mischief => world.network.borrow_mut().mischief = dice.pick(&[0.0, 0.02, 0.1]),
+        Fault::EdgeCrash if edge.writer().is_some() => {
+            edge.will_lose_power.set(dice.chance(0.5));
+            edge.stop(world);
+        }
+        Fault::EdgeDiskFailure => {
+            edge.will_lose_power.set(dice.chance(0.8));
+            edge.disk.fail_after(Some(2 + dice.below(dice.pick(&[20, 300]))));
+        }
+        Fault::EdgeClockJump => {
+            let hours = dice.pick(&[-24 * 400, -1, 0, 1, 24 * 400]);
+            world.note("edge's clock jumped", format_args!("{} by {hours} h", edge.index));
+            edge.disk.skew_wall_clock(hours * 3_600_000_000);
+        }
+        Fault::Clone if edges < MOST_EDGES && edge.index > 0 => {
+            world.note("edge cloned", format_args!("{} as {edges}", edge.index));
+            world.oracle.lock().cloned(edge.index, edges);
+            edge.duplicate(world).start(world);
+        }
+        Fault::GrantChange => {
+            let member = if dice.chance(0.2) { TILL } else { dice.pick(&EDGES) }.to_owned();
+            let grant = some_grant(dice);
+            world.note("grant changed", format_args!("{member} {grant:?}"));
+            attempt(world, vec![Admin::SetGrant { member, grant }]);
+        }
+        Fault::ScopeChange => {
+            let scopes = some_scopes(dice);
+            world.note("scopes changed", format_args!("{} {scopes}", edge.index));
+            *edge.wanted.borrow_mut() = scopes;
+        }
+        Fault::NamespaceRemade => {
+            world.note("namespace remade", EVENTS);
+            let drop = Admin::DropNamespace { name: EVENTS.into() };
+            attempt(world, vec![drop, Admin::CreateNamespace(events())]);
+        }
+        Fault::Restore | Fault::EdgeCrash | Fault::Clone => {}
+    }
+}
+
+fn crash_core(world: &Rc<World>, voter: usize) {
+    if world.is_up(Host::Core(voter)) {
+        world.note("core crashed", voter);
+        world.stop_core(voter);
+        world.spawn(Host::Outside, async move |world| {
+            world.pause(10..1000).await;
+            world.start_core(voter);
+        });
+    }
+}
+
+fn attempt(world: &Rc<World>, changes: Vec<Admin>) {
+    world.spawn(Host::Outside, async |world| {
+        for change in changes {
+            let change = async |seat: crate::consensus::Seat| {
+                seat.administer(change, Plugin::default()).await
+            };
+            for _ in 0..3 {
+                if world.ask_core(Host::Outside, change.clone()).await.is_ok() {
+                    break;
+                }
+            }
+        }
+    });
+}

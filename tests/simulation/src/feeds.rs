@@ -1,0 +1,123 @@
+//! Feeding an edge from a core or the relay, down a stream that keeps its order and may break.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
+use foreshore_serve::{Cursor, Share, has_forked};
+use foreshore_state::{Snapshot, View};
+use tokio::sync::{mpsc, watch};
+
+use crate::consensus::Seat;
+use crate::edges::Edge;
+use crate::scheduler::Host;
+use crate::setting::{RELAY, identity, member};
+use crate::world::World;
+
+struct Feed {
+    world: Rc<World>,
+    from: Host,
+    to: Host,
+    /// Of the edge.
+    name: String,
+    stream: mpsc::Sender<Result<FeedEvent>>,
+}
+
+pub async fn open(
+    world: &Rc<World>,
+    (edge, from): (&Edge, Host),
+    follow: Follow,
+) -> Result<mpsc::Receiver<Result<FeedEvent>>> {
+    if !world.carry(edge.host(), from).await {
+        return Err(Error::unavailable("no answer"));
+    }
+    let (stream, events) = mpsc::channel(4);
+    let (to, name) = (edge.host(), edge.member.name.clone());
+    let feed = Feed { world: world.clone(), from, to, name, stream };
+    world.spawn(from, async move |world| {
+        let Err(end) = match from {
+            Host::Core(voter) => {
+                let views = Seat { world, voter }.process(|process| process.views.subscribe());
+                feed.run(views, follow).await
+            }
+            _ => feed.run(world.edge(0).writer().expect("it is up").views.clone(), follow).await,
+        };
+        assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
+        feed.stream.send(Err(end)).await.ok();
+    });
+    Ok(events)
+}
+
+impl Feed {
+    async fn run<S: Snapshot>(
+        &self,
+        mut views: watch::Receiver<Arc<View<S>>>,
+        follow: Follow,
+    ) -> Result<Infallible> {
+        let (world, dice) = (&self.world, &self.world.dice);
+        let own = match self.from {
+            Host::Core(_) => member("core", Role::Core),
+            _ => member(RELAY, Role::Edge),
+        };
+        let mut share = Share::new(own, identity(&self.name, Role::Edge), &follow)?;
+        let cut = share.cut(&views.borrow())?;
+        let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
+        let reaches = |position| {
+            let mut views = views.clone();
+            async move {
+                let reached = views.wait_for(|view| view.replica.has_reached(position));
+                world.within(1_000, reached).await.is_some()
+            }
+        };
+        let unknown = follow.held.as_ref().map(|(position, _)| *position);
+        let unknown = unknown.filter(|position| !views.borrow().replica.has_reached(*position));
+        let forked = match unknown {
+            Some(position) => has_forked(position, head, reaches).await?,
+            None => false,
+        };
+        let message_bytes = dice.pick(&[200, 1 << 10, 1 << 20]);
+        let mut cursor = Cursor::new(follow, cut, forked, &views.borrow(), message_bytes);
+        loop {
+            let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
+            if !share.is_current(&view) {
+                cursor.retarget(share.cut(&view)?);
+            }
+            let mut events = cursor.read_log(&view, |_| 0)?;
+            let caught_up = cursor.position() == view.position();
+            if caught_up && cursor.is_copying() {
+                events.extend(cursor.read_chunk(&view)?);
+            } else if caught_up && dice.chance(0.5) {
+                events.extend(cursor.mark().into_iter().chain([FeedEvent::CaughtUp { as_of }]));
+            }
+            world.oracle.lock().check_may_read(&self.name, view.position(), &events);
+            drop(view);
+            self.send(events).await?;
+            if cursor.is_copying() || !caught_up {
+                world.pause(0..40).await;
+            } else {
+                world.within(200, views.changed()).await;
+            }
+        }
+    }
+
+    fn fresh_as_of(&self) -> Option<Timestamp> {
+        match self.from {
+            Host::Core(voter) => Some(self.world.core_clock(voter)),
+            _ => self.world.edge(0).writer()?.standing.borrow().fresh_as_of,
+        }
+    }
+
+    async fn send(&self, events: Vec<FeedEvent>) -> Result<()> {
+        for event in events {
+            // A stream repairs most losses.
+            let arrives = self.world.carry(self.from, self.to).await
+                || self.world.carry(self.from, self.to).await;
+            if !arrives || self.stream.send(Ok(event)).await.is_err() {
+                return Err(Error::unavailable("the feed broke"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! G1, G4, G5 and G6: what one edge has shown and promised, held against each of its views.
+
+use std::collections::BTreeSet;
+
+use foreshore_edge::machines::{Queued, rows_after};
+use foreshore_model::{Position, Scope, Scopes};
+use foreshore_state::{Snapshot, Table, View, cut};
+
+use super::Oracle;
+use crate::rows::rows_in;
+use crate::setting::{FACTS, NAMESPACES};
+
+/// It outlives the edge's crashes.
+#[derive(Clone, Default)]
+pub struct Witness {
+    shown: Position,
+    /// Acknowledged as queued, and not yet seen to have ended.
+    owed: BTreeSet<u64>,
+}
+
+fn entries(view: &View<impl Snapshot>, table: Table) -> Vec<(u64, Queued)> {
+    rows_after(&view.snapshot, table, 0).map(Result::unwrap).collect()
+}
+
+impl Witness {
+    pub fn acknowledged(&mut self, entry: u64) {
+        self.owed.insert(entry);
+    }
+
+    /// All that can be checked without reading the edge's disk.
+    pub fn check_progress<S: Snapshot>(&mut self, oracle: &Oracle, edge: usize, view: &View<S>) {
+        let (history, before, now) = (&oracle.history, self.shown, view.position());
+        let left_a_fork = history.has_lost(before) && !history.leads_to(now, before);
+        let is_onward = history.leads_to(before, now) || left_a_fork;
+        assert!(is_onward, "G4: edge {edge} went back from {before} to {now}");
+        self.shown = now;
+    }
+
+    pub fn check<S: Snapshot>(
+        &mut self,
+        oracle: &mut Oracle,
+        edge: usize,
+        view: &View<S>,
+        bound: u64,
+    ) {
+        self.check_progress(oracle, edge, view);
+        let [waiting, rejected] = [Table::Outbox, Table::Rejected].map(|it| entries(view, it));
+        let bytes: usize = waiting.iter().chain(&rejected).map(|(_, it)| it.weight()).sum();
+        assert!(bytes as u64 <= bound, "G10: the outbox of edge {edge} is over its bound");
+        for (entry, queued) in rejected {
+            if self.owed.remove(&entry) {
+                oracle.rejected_calls.extend(queued.call.map(|queued| queued.call.argument));
+            }
+        }
+        let is_waiting = |entry: &u64| waiting.iter().any(|(waiting, _)| waiting == entry);
+        for entry in self.owed.extract_if(.., |entry| !is_waiting(entry)) {
+            let is_shown = |at: &Position| {
+                oracle.history.leads_to(*at, view.position()) || oracle.history.has_lost(*at)
+            };
+            let decided = oracle.decided.get(&(edge, entry));
+            let decided = decided.unwrap_or_else(|| panic!("G1: edge {edge} lost entry {entry}"));
+            let is_shown = decided.iter().any(is_shown);
+            assert!(is_shown, "G5: edge {edge} shows entry {entry} neither pending nor committed");
+        }
+        if let Some(held) = &view.held {
+            check_prefix(oracle, edge, view, held);
+            check_pending(oracle, edge, view, held, &waiting);
+        }
+    }
+}
+
+/// Whatever an edge says that it holds is, row for row, what the core had at the edge's position.
+fn check_prefix<S: Snapshot>(oracle: &Oracle, edge: usize, view: &View<S>, held: &Scopes) {
+    let (state, position) = (oracle.history.at(view.position()), view.position());
+    assert_eq!(view.replica.time, state.time, "G4: edge {edge} has the wrong time at {position}");
+    for ns in NAMESPACES.into_iter().filter(|ns| held.touches(ns)) {
+        let (ours, theirs) = (view.catalog().find_namespace(ns), state.catalog.find_namespace(ns));
+        assert_eq!(ours, theirs, "G4: edge {edge} has another {ns} than the core at {position}");
+    }
+    for range in cut::ranges(held, &state.catalog) {
+        let (ours, theirs) = (rows_in(&view.snapshot, range.clone()), rows_in(&state.rows, range));
+        assert_eq!(ours, theirs, "G4: edge {edge} has other rows than the core at {position}");
+    }
+}
+
+/// Reads show the outbox on top of that.
+fn check_pending<S: Snapshot>(
+    oracle: &Oracle,
+    edge: usize,
+    view: &View<S>,
+    held: &Scopes,
+    waiting: &[(u64, Queued)],
+) {
+    let writes = waiting.iter().map(|(_, queued)| &queued.write);
+    let pending: Vec<_> = writes.flat_map(|it| it.ops.iter().zip(it.stamps.clone())).collect();
+    for scope in held.intersection(&vec![Scope::new(FACTS, "")].into()).iter() {
+        let reader = view.reader(view.replica.time);
+        oracle.check_merge(&format!("edge {edge}"), &reader, scope, &pending);
+    }
+}

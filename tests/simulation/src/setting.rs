@@ -1,0 +1,118 @@
+//! The cluster that every run begins with, and the grants and scopes that it chooses among.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_core::machines::SYSTEM;
+use foreshore_model::admin::{Admin, NewNamespace};
+use foreshore_model::catalog::{Member, Plugin};
+use foreshore_model::{Format, Grant, Mode, Priority, Role, Rule, Scope, Scopes, Value};
+use foreshore_serve::Identity;
+use foreshore_state::Entry;
+use foreshore_wire::Peer;
+
+use crate::consensus::VOTERS;
+use crate::cores::component_of;
+use crate::dice::Dice;
+use crate::edges::{Edge, Route};
+use crate::scheduler::Host;
+use crate::world::World;
+
+/// Serial, with conditions.
+pub const REGISTERS: &str = "registers";
+/// Serial, and written by a function. Each call adds a bit of its own.
+pub const COUNTERS: &str = "counters";
+/// Timestamp mode, with many ties.
+pub const FACTS: &str = "facts";
+/// Timestamp mode, with a horizon. It is sometimes dropped and made again.
+pub const EVENTS: &str = "events";
+/// In either mode, with a policy.
+pub const TRAIL: &str = "trail";
+pub const NAMESPACES: [&str; 5] = [REGISTERS, COUNTERS, FACTS, EVENTS, TRAIL];
+/// Every id begins with one of these.
+pub const SHOPS: [&str; 2] = ["a/", "b/"];
+
+pub const RELAY: &str = "relay";
+pub const EDGES: [&str; 4] = [RELAY, "north", "east", "south"];
+/// A client that writes through edges.
+pub const TILL: &str = "till";
+
+/// As it enrolled. The catalog has its grant of the moment.
+pub fn member(name: &str, role: Role) -> Arc<Member> {
+    let (name, key, grant) = (name.into(), name.into(), Grant::everything());
+    Arc::new(Member { name, role, grant, key, lapses_after: None })
+}
+
+pub fn identity(name: &str, role: Role) -> Identity {
+    Identity::Peer(Arc::new(Peer { name: name.into(), role, key: name.into() }))
+}
+
+pub fn some_scopes(dice: &Dice) -> Scopes {
+    let shop = dice.pick(&SHOPS);
+    match dice.below(6) {
+        0..3 => Scopes::all(),
+        3 => NAMESPACES.iter().map(|ns| Scope::new(*ns, shop)).collect(),
+        _ => NAMESPACES.iter().filter(|_| dice.chance(0.6)).map(|ns| Scope::new(*ns, "")).collect(),
+    }
+}
+
+pub fn some_grant(dice: &Dice) -> Grant {
+    let call = dice.pick(&[&["*"][..], &["*"], &["counter"], &[]]);
+    let call = call.iter().map(|plugin| plugin.to_string()).collect();
+    let read = some_scopes(dice);
+    Grant { write: if dice.chance(0.6) { read.clone() } else { some_scopes(dice) }, read, call }
+}
+
+fn namespace(name: &str, mode: Mode) -> NewNamespace {
+    NewNamespace::new(name).mode(mode).format(Format::Bytes)
+}
+
+pub fn events() -> NewNamespace {
+    namespace(EVENTS, Mode::Timestamp).rule(Rule::PurgeAfter(Some(Duration::from_secs(4))))
+}
+
+/// Makes a change, unless it has been made.
+pub async fn insist(world: &Rc<World>, change: Admin, checked: Plugin) {
+    let change = async move |seat: crate::consensus::Seat| seat.administer(change, checked).await;
+    while world.ask_core(Host::Outside, change.clone()).await.is_err_and(|it| it.is_transient()) {
+        world.pause(5..50).await;
+    }
+}
+
+pub async fn found(world: &Rc<World>) {
+    world.scheduler.spawn(Host::Outside, world.clone().keep_consensus());
+    (0..VOTERS).for_each(|voter| world.start_core(voter));
+    for plugin in world.components.checked.iter().map(|checked| checked.plugin.clone()) {
+        let (name, settings) = (plugin.name.clone(), plugin.settings.clone());
+        let component = Value::Inline(component_of(&plugin));
+        insist(world, Admin::Deploy { name, component, settings }, plugin).await;
+    }
+    let trail = namespace(TRAIL, world.dice.pick(&[Mode::Serial, Mode::Timestamp]));
+    let namespaces = [
+        namespace(REGISTERS, Mode::Serial),
+        NewNamespace::new(COUNTERS),
+        namespace(FACTS, Mode::Timestamp),
+        events(),
+        trail.rule(Rule::Policy(Some("keep-latest".into()))),
+    ];
+    for new in namespaces {
+        insist(world, Admin::CreateNamespace(new), Plugin::default()).await;
+    }
+    let enrol = async |seat: crate::consensus::Seat| {
+        let edges = EDGES.map(|name| member(name, Role::Edge));
+        let mut members = edges.into_iter().chain([member(TILL, Role::Client)]);
+        let enrolled = seat.sequence(move |sequencer| {
+            sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
+                members.try_for_each(|it| txn.set_entry(Entry::Member(&it.name), &it))
+            })
+        });
+        enrolled.await
+    };
+    while world.ask_core(Host::Outside, enrol).await.is_err() {}
+    for (name, route) in
+        EDGES.into_iter().zip([Route::Cores, Route::Cores, Route::Relay, Route::Either])
+    {
+        Edge::add(world, name, route).start(world);
+    }
+}

@@ -1,0 +1,65 @@
+//! Once the faults stop, everything must converge.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foreshore_model::admin::Admin;
+use foreshore_model::catalog::Plugin;
+use foreshore_model::{Grant, Position, Scopes};
+use foreshore_state::cut;
+
+use crate::edges::Edge;
+use crate::setting::{RELAY, insist};
+use crate::world::World;
+
+/// Longer than any message or retry is on its way.
+const ECHOES: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_mins(1);
+
+pub async fn converge(world: &Rc<World>) {
+    world.note("faults stopped", "");
+    world.is_winding_down.set(true);
+    *world.network.borrow_mut() = Default::default();
+    world.edges.borrow().iter().for_each(|edge| edge.disk.fail_after(None));
+    // What was filed under a fast clock is not due before the others have caught up with it.
+    world.cluster.borrow_mut().voters.iter_mut().for_each(|it| it.skew = Duration::from_secs(101));
+    world.scheduler.sleep(ECHOES).await;
+    // Edges that name what their only relay lacks would wait for ever, and rightly.
+    *world.edge(0).wanted.borrow_mut() = Scopes::all();
+    let widen = Admin::SetGrant { member: RELAY.into(), grant: Grant::everything() };
+    insist(world, widen, Plugin::default()).await;
+
+    let deadline = world.elapsed() + PATIENCE;
+    let edges = world.edges.borrow().clone();
+    loop {
+        let head = world.oracle.lock().history.head();
+        world.pause(900..1000).await;
+        let lagging = edges.iter().find_map(|edge| lag_of(world, edge, head));
+        let Some(lag) = lagging.or_else(|| world.oracle.lock().unfinished_policy()) else { break };
+        assert!(world.elapsed() < deadline, "no convergence: {lag}");
+    }
+    let oracle = world.oracle.lock();
+    oracle.check_rejected_calls();
+    for edge in edges {
+        oracle.check_nothing_lingers(edge.index, &edge.writer().unwrap().views.borrow());
+    }
+}
+
+/// What an edge has yet to do.
+fn lag_of(world: &World, edge: &Edge, head: Position) -> Option<String> {
+    let lag = |what: String| Some(format!("edge {} {what}", edge.index));
+    let Some(writer) = edge.writer() else { return lag("is down".into()) };
+    let (view, standing) = (writer.views.borrow().clone(), writer.standing.borrow().clone());
+    let oracle = world.oracle.lock();
+    let grant = &oracle.history.at(head).catalog.members[&edge.member.name].grant;
+    let due = cut::granted(&edge.wanted.borrow(), grant).scopes;
+    if !standing.is_live || standing.pending > 0 || standing.copy.is_some() {
+        lag(format!("stands thus: {standing:?}"))
+    } else if !oracle.history.leads_to(head, view.position()) {
+        lag(format!("is at {}, and not yet at {head}", view.position()))
+    } else if view.held.as_deref() != Some(&due) {
+        lag(format!("holds {:?}, and should hold {due}", view.held))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,233 @@
+//! What clients and applications do: write, call, read and watch.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_core::machines::Log;
+use foreshore_edge::machines::{CallToQueue, WriterHandle, rows_after};
+use foreshore_engine::{Watcher, is_queueable};
+use foreshore_model::{
+    Call, Condition, Delete, DeleteRange, ErrorKind, Event, Expiry, Made, Op, Put, QueuedCall,
+    RequestId, Result, Role, Scope, Timestamp, Watch, Write,
+};
+use foreshore_serve::{Caller, Identity};
+use foreshore_state::{Snapshot, Table, View};
+use tokio::sync::watch;
+
+use crate::consensus::Seat;
+use crate::edges::Edge;
+use crate::scheduler::Host;
+use crate::setting::{
+    COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, TILL, TRAIL, identity, member,
+};
+use crate::world::{START, World};
+
+const CLIENTS: usize = 3;
+
+pub fn start(world: &Rc<World>) {
+    for _ in 0..CLIENTS {
+        world.spawn(Host::Outside, async |world| {
+            while !world.is_winding_down.get() {
+                match world.dice.below(5) {
+                    0 | 1 => use_register(&world).await,
+                    2 => call(&world).await,
+                    _ => write(&world).await,
+                }
+                world.pause(0..250).await;
+            }
+        });
+    }
+}
+
+/// Repeats a request until it has an answer.
+async fn persist<T: 'static>(
+    world: &Rc<World>,
+    request: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+) -> Result<T> {
+    loop {
+        match world.ask_core(Host::Outside, request.clone()).await {
+            Err(error) if error.is_transient() => world.pause(1..40).await,
+            answer => return answer,
+        }
+    }
+}
+
+fn some_id(world: &World) -> String {
+    format!("{}{}", world.dice.pick(&SHOPS), world.dice.below(2))
+}
+
+fn request_id(world: &World) -> Option<RequestId> {
+    let (created, nonce) = (START + world.elapsed(), world.dice.number());
+    Some(match world.dice.chance(0.2) {
+        true => RequestId::Named(nonce.to_string()),
+        false => RequestId::Generated { created, nonce },
+    })
+}
+
+fn unique_value(world: &World) -> String {
+    format!("{:016x}", world.dice.number())
+}
+
+/// Reads the latest, then writes on the condition that nothing has changed, or on none.
+async fn use_register(world: &Rc<World>) {
+    let (id, asked) = (some_id(world), world.oracle.lock().moment());
+    let wanted = id.clone();
+    let read = persist(world, async move |seat| {
+        seat.confirm_leader().await?;
+        let view = seat.view();
+        let item =
+            view.reader(Timestamp::MIN).get(view.catalog().namespace(REGISTERS)?, &wanted, b"");
+        Ok((view.position(), item?))
+    });
+    let (position, item) = read.await.unwrap();
+    world.oracle.lock().check_latest(asked, position);
+    let condition = item.map_or(Condition::Absent, |item| Condition::Version(item.version));
+    let condition = Some(condition).filter(|_| world.dice.chance(0.8));
+    let put = Put { condition, ..Put::new(REGISTERS, id, unique_value(world)) };
+    world.pause(0..150).await;
+    let asked = world.oracle.lock().will_put(&put);
+    let write = Write { request: request_id(world), ..put.clone().into() };
+    let answer = persist(world, async |seat| seat.write(write).await).await;
+    world.note(if answer.is_ok() { "register written" } else { "condition failed" }, &put.id);
+    world.oracle.lock().check_put(asked, &put, answer);
+}
+
+fn some_call(world: &World) -> (Call, (String, i64)) {
+    let (id, bit) = world.oracle.lock().new_bit(world.dice.pick(&SHOPS));
+    let argument = format!(r#"{{"ns":"{COUNTERS}","id":"{id}","by":{bit}}}"#);
+    (Call { request: request_id(world), ..Call::new("counter", "add", argument) }, (id, bit))
+}
+
+async fn call(world: &Rc<World>) {
+    let ((call, bit), asked) = (some_call(world), world.oracle.lock().moment());
+    let result = persist(world, async |seat| seat.call(call).await).await.unwrap();
+    world.note("call answered", result.position);
+    world.oracle.lock().check_call(asked, &bit, &result);
+}
+
+/// Timestamps and expiries come from few values, so that they often tie.
+fn some_write(world: &World) -> Write {
+    let (dice, seconds) = (&world.dice, |count: usize| Duration::from_secs(count as u64));
+    let (ns, id) = (dice.pick(&[FACTS, FACTS, EVENTS, TRAIL]), some_id(world));
+    let key = || dice.pick(&["", "k", "l", "m"]);
+    let around_now = START + seconds(world.elapsed().as_secs() as usize / 2 * 2 + 2);
+    let timestamp =
+        (ns != TRAIL && dice.chance(0.7)).then(|| around_now - seconds(2 * dice.below(3)));
+    let op: Op = match dice.below(12) {
+        0 => {
+            let items = [("k", unique_value(world)), ("m", unique_value(world))];
+            return Write { request: request_id(world), ..Write::replace(ns, &id, None, items) };
+        }
+        1 => DeleteRange { timestamp, ..DeleteRange::record(ns, id).from(key()) }.into(),
+        2 | 3 => Delete { timestamp, ..Delete::new(ns, id).key(key()) }.into(),
+        _ => {
+            let expires = ns != TRAIL && dice.chance(0.3);
+            let expiry = expires.then(|| Expiry::After(seconds(2 + 2 * dice.below(3))));
+            Put { timestamp, expiry, ..Put::new(ns, id, unique_value(world)).key(key()) }.into()
+        }
+    };
+    Write { request: request_id(world), ..Write::new().and(op) }
+}
+
+async fn write(world: &Rc<World>) {
+    let write = some_write(world);
+    if let Ok(receipt) = persist(world, async |seat| seat.write(write).await).await {
+        world.note("write answered", format_args!("{:?}", receipt.outcomes));
+        world.oracle.lock().check_committed(receipt.position);
+    }
+}
+
+/// An application on an edge, and a till that writes through it. It outlives the edge's crashes, so
+/// that it hears an acknowledgement given just before one.
+pub async fn use_edge(world: Rc<World>, edge: Rc<Edge>) {
+    while !world.is_winding_down.get() {
+        if let Some(writer) = edge.writer() {
+            let identity = match world.dice.chance(0.3) {
+                true => identity(TILL, Role::Client),
+                false => Identity::Local,
+            };
+            let caller = identity.caller(&edge.member, writer.views.borrow().catalog(), &[]);
+            let queued = match (caller, world.dice.below(10)) {
+                (Err(_), _) => Ok(None),
+                (_, 0) => dismiss(&world, &writer).await.map(|()| None),
+                (Ok(caller), 1..4) => queue_call(&world, &writer, caller).await,
+                (Ok(caller), _) => queue_write(&world, &writer, caller).await,
+            };
+            match queued {
+                Ok(Some(entry)) => edge.witness.borrow_mut().acknowledged(entry),
+                Err(error) => assert_ne!(error.kind(), ErrorKind::Internal, "{error}"),
+                Ok(None) => {}
+            }
+        }
+        world.pause(0..500).await;
+    }
+}
+
+async fn queue_write(world: &World, writer: &WriterHandle, caller: Caller) -> Result<Option<u64>> {
+    let write = some_write(world);
+    if !is_queueable(writer.views.borrow().catalog(), &write) {
+        return Ok(None);
+    }
+    let Some(receipt) = writer.enqueue(caller, write.into()).await? else {
+        world.note("outbox full", "");
+        return Ok(None);
+    };
+    world.note("write queued", format_args!("{:?}", receipt.entry));
+    Ok(receipt.entry)
+}
+
+async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Result<Option<u64>> {
+    let ((call, _), view) = (some_call(world), writer.views.borrow().clone());
+    caller.member.grant.check_call(&call.plugin)?;
+    let hash = view.catalog().plugin(&call.plugin)?.hash.clone();
+    let made =
+        Made::new(writer.clock.now().max(view.replica.time.next()), hash, world.dice.number());
+    let (value, write) =
+        match world.components.plugins.rehearse(view, &caller.member, &call, made.at)? {
+            Some(rehearsal) => (rehearsal.value?, rehearsal.write),
+            None => Default::default(),
+        };
+    let call = CallToQueue { queued: QueuedCall { call, made }, write, value };
+    let entry = writer.enqueue_call(caller, call.into()).await?.and_then(|result| result.entry);
+    world.note("call queued", format_args!("{entry:?}"));
+    Ok(entry)
+}
+
+/// A call is not tried again, since a clone of the edge might try it too.
+async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
+    let view = writer.views.borrow().clone();
+    let first = rows_after(&view.snapshot, Table::Rejected, 0).next().transpose()?;
+    let Some((entry, rejected)) = first else { return Ok(()) };
+    world.note("rejected entry dismissed", entry);
+    writer.dismiss(Some(entry), rejected.call.is_none() && world.dice.chance(0.5)).await.map(drop)
+}
+
+/// Watches one scope after another on a node, slowly.
+pub async fn watch<S: Snapshot>(world: Rc<World>, views: watch::Receiver<Arc<View<S>>>) {
+    let admin = member("admin", Role::Admin);
+    loop {
+        world.pause(50..300).await;
+        let scope = Scope::new(world.dice.pick(&NAMESPACES), world.dice.pick(&["", "a/"]));
+        let view = views.borrow().clone();
+        if !view.holds(scope.ns(), scope.prefix()) {
+            continue;
+        }
+        let mut watcher = Watcher::new(Watch::new(scope.clone()), &view).unwrap();
+        drop(view);
+        loop {
+            world.pause(10..1000).await;
+            let after = watcher.position();
+            let events = match watcher.poll(&views.borrow(), &admin, START) {
+                Ok(events) => events.unwrap_or_default(),
+                Err(end) => {
+                    assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
+                    break world.note("watch ended", end);
+                }
+            };
+            let commits = events.iter().filter(|event| matches!(event, Event::Commit(_)));
+            let told: Vec<_> = commits.filter_map(Event::position).collect();
+            world.oracle.lock().check_watch(&scope, (after, watcher.position()), &told);
+        }
+    }
+}
