@@ -87,8 +87,9 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | demo | bench | lint | fixtures | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | fixtures NAME | env COMMAND..." ;;
+build | test | demo | bench | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | fixtures NAME | env COMMAND...
+       ./x simulate [--help] | plant | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
 export FORESHORE_PLUGINS=$target/plugins
@@ -113,6 +114,8 @@ bench)
     case ${*/--quick/} in "" | *search*) use_search_peers ;; esac
     PATH=$PATH:$cache/peers/bin exec "$target/release/bench" "$@"
     ;;
+simulate) build release release && exec "$target/release/simulate" "$@" ;;
+plant) build dev debug && exec tests/simulation/plant "$cache/planted" ;;
 lint)
     cargo fmt --all --check
     guests fmt --all --check
@@ -120,7 +123,8 @@ lint)
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi
-    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components
+    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components tests/simulation/plant
+    tests/simulation/plant --check
     use_interpreters
     examples/build-components --lint "$cache/tools"
     linters=$cache/tools/python-linters/bin

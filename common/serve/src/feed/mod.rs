@@ -106,11 +106,12 @@ pub async fn has_forked<H: Future<Output = Result<Position>>, R: Future<Output =
     head: impl Fn(Option<Position>) -> H,
     reaches: impl Fn(Position) -> R,
 ) -> Result<bool> {
-    let forked = match head(Some(position)).await {
-        Err(error) if error.kind() == ErrorKind::HistoryLost => true,
-        known => known.map(|_| false)?,
+    let (forked, needed) = match head(Some(position)).await {
+        // A copy from before the fork would take the edge back in the history that both share.
+        Err(error) if error.kind() == ErrorKind::HistoryLost => (true, head(None).await?),
+        known => (false, known.map(|_| position)?),
     };
-    match forked || reaches(position).await {
+    match reaches(needed).await {
         true => Ok(forked),
         false => Err(Error::unavailable("this node is behind the edge")),
     }

@@ -1,0 +1,52 @@
+use foreshore_simulation::{Components, run};
+
+/// Each of these once broke a guarantee.
+const FOUND: &[u64] = &[18];
+const ORDINARY: std::ops::Range<u64> = 0..18;
+
+/// A run without these would show little.
+const MUST_HAPPEN: &[&str] = &[
+    "batch fenced",
+    "call conflicted",
+    "call queued",
+    "condition failed",
+    "copy after a fork",
+    "copy apart",
+    "copy in place",
+    "core crashed",
+    "core's clock jumped",
+    "edge cloned",
+    "edge lost power in a write",
+    "edge's clock jumped",
+    "edge's disk filled",
+    "grant changed",
+    "message delayed",
+    "message lost",
+    "message repeated",
+    "outbox full",
+    "partition",
+    "policy step taken",
+    "rejected entry dismissed",
+    "rows swept",
+    "uncommitted entries lost",
+];
+
+#[test]
+fn the_guarantees_hold_through_every_kind_of_fault() {
+    let (components, mut unseen) = (Components::load(), MUST_HAPPEN.to_vec());
+    for seed in ORDINARY.chain(FOUND.iter().copied()) {
+        let report = run(seed, &components, false).unwrap_or_else(|broken| {
+            panic!("{broken}\nreplay it with `./x simulate --seed {seed} --trace`")
+        });
+        unseen.retain(|kind| !report.tally.contains_key(kind));
+    }
+    assert!(unseen.is_empty(), "no seed brought about {unseen:?}");
+}
+
+#[test]
+fn one_seed_replays_one_run_exactly() {
+    let components = Components::load();
+    let [first, again, other] = [100, 100, 101].map(|seed| run(seed, &components, false).unwrap());
+    assert_eq!(first, again);
+    assert_ne!(first.digest, other.digest);
+}
