@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use foreshore_model::{Error, Result, Timestamp};
+use foreshore_serve::SyncMark;
 use nix::time::ClockId;
 use redb::{Builder, Database, DatabaseError};
 
@@ -34,6 +35,11 @@ pub trait Platform: Send + Sync + 'static {
     fn create(&self, path: &Path) -> Result<Database, DatabaseError>;
 
     fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError>;
+
+    /// Checks a database that has had `count` writes against its mark, if marks are kept.
+    fn sync_mark(&self, _database: &Path, _count: u64) -> Result<Option<SyncMark>> {
+        Ok(None)
+    }
 
     /// It is on the disk when this returns.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
@@ -87,6 +93,10 @@ impl Platform for Native {
 
     fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
         builder.open(path)
+    }
+
+    fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {
+        SyncMark::check(&database.with_extension("synced"), database, count).map(Some)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

@@ -1,12 +1,16 @@
 //! One redb file as a [`Store`], and the snapshot that an edge makes of two of them.
 
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
+use foreshore_serve::SyncMark;
 use foreshore_state::{
-    Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table,
+    Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table, meta_key,
 };
 use futures::future::Either;
 use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
@@ -17,13 +21,18 @@ use crate::platform::Platform;
 
 type Raw = &'static [u8];
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
+/// The row that counts a file's writes, for its [`SyncMark`].
+const WRITES: &str = "writes";
+/// A check reads each page once or twice, and a cache would only keep them all in memory.
+const CHECK_CACHE_BYTES: usize = 1 << 20;
 
 /// What a restart after a crash costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Recovery {
     /// Nothing, at the price of a second sync for each write. For a file of any size.
     Instant,
-    /// One walk over the file. For a file that is small and synced often.
+    /// One walk over the file, which every start makes. For a file that is small and synced often.
+    /// redb takes a damaged last write for an unfinished one, so the file has a [`SyncMark`].
     Walk,
 }
 
@@ -33,6 +42,8 @@ pub(crate) struct RedbStore {
     database: Arc<Database>,
     path: Arc<PathBuf>,
     recovery: Recovery,
+    /// With the count of writes so far.
+    mark: Option<Arc<(SyncMark, AtomicU64)>>,
 }
 
 #[derive(Clone)]
@@ -42,7 +53,41 @@ fn failed(path: &Path, cause: impl Into<redb::Error>) -> Error {
     Error::internal(format!("{}: {}", path.display(), cause.into()))
 }
 
-/// Follows each row, since redb checks its own only when it recovers from a crash.
+/// Opens a file and checks every page. A read trusts the pages that lead to a row, so damage to
+/// one could hide the row, or bring back an old one.
+fn open_checked(
+    platform: &dyn Platform,
+    path: &Path,
+    cache_bytes: usize,
+) -> Result<Database, redb::Error> {
+    let mut builder = Database::builder();
+    builder.set_cache_size(cache_bytes).set_check_integrity_on_open(true);
+    // No checksum covers the sizes in redb's header.
+    match catch_unwind(AssertUnwindSafe(|| platform.open(path, &builder))) {
+        Ok(opened) => Ok(opened?),
+        Err(_) => Err(redb::Error::Corrupted("its layout makes no sense".into())),
+    }
+}
+
+/// Checks every page of a file that can be copied again, and removes it if one is damaged.
+pub(crate) fn discard_if_corrupt(platform: &dyn Platform, path: &Path) -> Result<()> {
+    let is_damage = |cause: &redb::Error| match cause {
+        redb::Error::Io(cause) => {
+            matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+        }
+        cause => matches!(cause, redb::Error::Corrupted(_)),
+    };
+    match platform.exists(path).then(|| open_checked(platform, path, CHECK_CACHE_BYTES)) {
+        Some(Err(cause)) if is_damage(&cause) => {
+            tracing::error!("{} is corrupt, so the edge copies anew: {cause}", path.display());
+            platform.remove(path).map_err(|cause| failed(path, cause))
+        }
+        Some(Err(cause)) => Err(failed(path, cause)),
+        _ => Ok(()),
+    }
+}
+
+/// Follows each row, since redb checks its own only when a file is opened.
 fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
     crc.update(key);
@@ -70,9 +115,20 @@ impl RedbStore {
         if !platform.exists(path) {
             Self::create(platform, path).map_err(|cause| failed(path, cause))?;
         }
-        let database = platform.open(path, Database::builder().set_cache_size(cache_bytes));
+        let database = match recovery {
+            Recovery::Walk => open_checked(platform, path, cache_bytes),
+            Recovery::Instant => platform
+                .open(path, Database::builder().set_cache_size(cache_bytes))
+                .map_err(redb::Error::from),
+        };
         let database = Arc::new(database.map_err(|cause| failed(path, cause))?);
-        Ok(Self { database, path: Arc::new(path.into()), recovery })
+        let mut store = Self { database, path: Arc::new(path.into()), recovery, mark: None };
+        if recovery == Recovery::Walk {
+            let count = store.snapshot()?.get(&meta_key(WRITES))?;
+            let count = count.map_or(Ok(0), |row| unpack(&row))?;
+            store.mark = platform.sync_mark(path, count)?.map(|it| Arc::new((it, count.into())));
+        }
+        Ok(store)
     }
 
     /// Under another name at first, so that a crash never leaves a half-made file.
@@ -90,7 +146,7 @@ impl RedbStore {
         &self.path
     }
 
-    fn try_write(&self, edits: &[Edit]) -> Result<(), redb::Error> {
+    fn try_write<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<(), redb::Error> {
         let mut txn = self.database.begin_write()?;
         txn.set_quick_repair(self.recovery == Recovery::Instant);
         let mut rows = txn.open_table(ROWS)?;
@@ -128,7 +184,15 @@ impl Store for RedbStore {
     }
 
     fn write(&self, edits: &[Edit]) -> Result<()> {
-        self.try_write(edits).map_err(|cause| failed(&self.path, cause))
+        let failed = |cause| failed(&self.path, cause);
+        let Some((mark, count)) = self.mark.as_deref() else {
+            return self.try_write(edits.iter()).map_err(failed);
+        };
+        let count = count.fetch_add(1, Ordering::Relaxed) + 1;
+        let counting = Edit::Put(meta_key(WRITES), pack(&count));
+        self.try_write(edits.iter().chain([&counting])).map_err(failed)?;
+        mark.advance(count);
+        Ok(())
     }
 }
 
@@ -205,7 +269,7 @@ mod tests {
         foreshore_state::conformance::holds_to_a_btreemap(|| {
             let dir = tempfile::tempdir().unwrap();
             let path = dir.path().join("rows.redb");
-            (RedbStore::open(&Native, &path, 1 << 20, Recovery::Walk).unwrap(), dir)
+            (RedbStore::open(&Native, &path, 1 << 20, Recovery::Instant).unwrap(), dir)
         });
     }
 }

@@ -17,6 +17,7 @@ mod server;
 mod service;
 mod stream;
 pub mod survey;
+mod sync_mark;
 mod turns;
 mod watch;
 
@@ -27,5 +28,6 @@ pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use server::Server;
 pub use service::Service;
+pub use sync_mark::SyncMark;
 pub use turns::Turns;
 pub use watch::Watching;

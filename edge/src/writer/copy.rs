@@ -187,8 +187,13 @@ impl Writer {
         if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
             self.restart_log(position, time)?;
         }
+        let ends_a_loss = self.state.held().is_none() && meta.held.is_some();
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
+        if ends_a_loss {
+            // Pending writes could not be shown without the catalog.
+            self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        }
         self.publish();
         Ok(())
     }
@@ -228,7 +233,7 @@ impl Writer {
         self.state.fold_now(self.replica.position)
     }
 
-    fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
+    pub(super) fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
         self.edits.extend(Replica::restart_log(position, time));
         self.write_log()?;
         self.reload_replica()

@@ -21,8 +21,8 @@ use bytes::Bytes;
 use foreshore_engine::Remembered;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{FeedEvent, Follow};
-use foreshore_model::{CopyStatus, Error, Result, Scopes, Timestamp};
+use foreshore_model::feed::{Cut, FeedEvent, Follow};
+use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Replica, Retention, Snapshot, Store, View, meta_key};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -35,7 +35,7 @@ use self::state::State;
 use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::platform::Platform;
-use crate::store::{EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, is_replicated, pack, unpack};
+use crate::store::{EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, discard_if_corrupt, is_replicated, pack, unpack};
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
 const META: &str = "edge";
@@ -83,6 +83,9 @@ impl Writer {
         let meta: Meta =
             log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;
         clock.resume(meta.clock_correction, meta.time);
+        for generation in [meta.generation, meta.generation + 1] {
+            discard_if_corrupt(&*platform, &state::path(&options.dir, generation))?;
+        }
         let mut writer = Self {
             state: State::open(
                 platform.clone(),
@@ -119,6 +122,12 @@ impl Writer {
     /// Rebuilds the overlay from the commits that the state file has yet to receive.
     fn replay(&mut self) -> Result<()> {
         self.reload_replica()?;
+        let Replica { position, time, .. } = self.replica;
+        if self.state.position() == Position::ORIGIN && position != Position::ORIGIN {
+            // The state file was lost. The edge holds nothing, and goes on from where it stood.
+            self.restart_log(position, time)?;
+            self.state.rewrite(Vec::new(), |meta| meta.position = position)?;
+        }
         let (view, mut position) = (self.view(), self.state.position());
         if position.seq > view.position().seq || position.seq < view.replica.log_floor().seq {
             let dir = self.dir.display();
@@ -160,9 +169,11 @@ impl Writer {
     fn follow(&self, wanted: Scopes) -> Follow {
         let position = self.replica.position;
         let in_place = self.state.meta().copy.as_ref().map(|copy| (position, copy.plan.clone()));
+        // An edge that has lost its state must still not be taken back, nor miss a fork.
+        let nothing = (position != Position::ORIGIN).then(Cut::default);
         Follow {
             wanted,
-            held: self.state.meta().held.clone().map(|cut| (position, cut)),
+            held: self.state.meta().held.clone().or(nothing).map(|cut| (position, cut)),
             copying: self.next.as_ref().and_then(copy::Apart::progress).or(in_place),
             has_alternatives: false,
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::Result;
+use foreshore_serve::SyncMark;
 use foreshore_state::Direction;
 use rocksdb::{WriteBatch, WriteOptions};
 
@@ -28,17 +29,22 @@ pub enum Change {
     Purge(Range<u64>, LogId),
 }
 
-pub struct Disk(Arc<Database>);
+pub struct Disk {
+    db: Arc<Database>,
+    mark: SyncMark,
+}
 
 impl Disk {
     pub fn open(dir: &Path, memory: &Memory) -> Result<Self> {
         let families = [SINGLES, ENTRIES].map(|name| (name, memory.raft_family()));
-        Database::open(dir, &memory.raft_database(), families).map(Self)
+        let db = Database::open(dir, &memory.raft_database(), families)?;
+        let mark = SyncMark::check(&dir.join("synced"), dir, db.raw().latest_sequence_number())?;
+        Ok(Self { db, mark })
     }
 
     /// Makes the changes atomically, with one sync.
     pub fn write<'a>(&self, changes: impl IntoIterator<Item = &'a Change>) -> Result<()> {
-        let (entries, singles) = (self.0.family(ENTRIES), self.0.family(SINGLES));
+        let (entries, singles) = (self.db.family(ENTRIES), self.db.family(SINGLES));
         let mut batch = WriteBatch::default();
         let remove = |batch: &mut WriteBatch, gone: &Range<u64>| {
             batch.delete_range_cf(entries, key(gone.start), key(gone.end));
@@ -61,11 +67,14 @@ impl Disk {
         }
         let mut options = WriteOptions::default();
         options.set_sync(true);
-        self.0.raw().write_opt(batch, &options).map_err(|error| self.0.failed("write to", &error))
+        let db = self.db.raw();
+        db.write_opt(batch, &options).map_err(|error| self.db.failed("write to", &error))?;
+        self.mark.advance(db.latest_sequence_number());
+        Ok(())
     }
 
     pub fn contents(&self) -> Contents {
-        Contents(Moment::of(&self.0))
+        Contents(Moment::of(&self.db))
     }
 }
 

@@ -203,9 +203,11 @@ async fn half_of_a_data_folder_is_refused() {
 async fn a_torn_last_write_is_dropped_but_damage_before_it_is_refused() {
     let dir = TempDir::new().unwrap();
     let core = open(&dir).await.unwrap();
-    for seq in 1..=10 {
+    for seq in 1..=9 {
         write(&core, seq..=seq, 1000).await.unwrap();
     }
+    let mark_before_the_last = fs::read(dir.path().join("raft/synced")).unwrap();
+    write(&core, 10..=10, 1000).await.unwrap();
     let crash = |damage: fn(&mut Vec<u8>)| {
         let crashed = TempDir::new().unwrap();
         copy(dir.path(), crashed.path());
@@ -218,6 +220,9 @@ async fn a_torn_last_write_is_dropped_but_damage_before_it_is_refused() {
     };
 
     let torn = crash(|wal| wal.truncate(wal.len() - 100));
+    let error = open(&torn).await.err().unwrap();
+    assert!(error.message().contains("lost writes that were synced"), "{error}");
+    fs::write(torn.path().join("raft/synced"), mark_before_the_last).unwrap();
     let restarted = open(&torn).await.unwrap();
     assert_holds(&restarted.views().borrow(), 9, 1000);
 
