@@ -1,7 +1,5 @@
 //! Arguments that stand for content: the content itself, `@FILE`, or `-` for stdin.
 
-mod encoding;
-
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,8 +9,7 @@ use std::path::Path;
 use bytes::BytesMut;
 use foreshore::limits::Limit;
 use foreshore::{Error, Result};
-
-pub use self::encoding::Converter;
+use foreshore_import::Converter;
 
 const TICKET: Limit = Limit { what: "ticket", unit: "bytes", max: 64 << 10 };
 

@@ -9,7 +9,6 @@ mod config;
 mod flags;
 mod grammar;
 mod input;
-mod item_json;
 mod output;
 mod session;
 mod table;

@@ -9,12 +9,12 @@ use foreshore::limits::{self, Limit};
 use foreshore::{
     Condition, Db, Delete, DeleteRange, Error, Expiry, Format, Op, Put, Result, Timestamp, Write,
 };
+use foreshore_import::item_json::{ItemFields, Object};
 use serde_json::value::RawValue;
 
 use super::write::{WriteFlags, expiry};
 use crate::flags::UnitFlag;
 use crate::input;
-use crate::item_json::{ItemFields, Object};
 use crate::session::Session;
 
 /// Large values do not count towards a batch's size, so the file needs a bound of its own.

@@ -1,10 +1,10 @@
 //! One change of a watch, as a line of JSON or a row of a table.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use foreshore::item_json::{as_text, write_item, write_json};
 use foreshore::{Change, Changes, Format, Item};
 use serde_json::{Value, json};
 
-use crate::item_json::{as_text, write_item, write_json};
 use crate::table::{Table, or_dash, preview};
 
 /// What the changes of one event have in common.

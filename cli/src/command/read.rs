@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use clap::Args;
+use foreshore::item_json::write_item;
 use foreshore::{Db, Error, Filter, Format, Item, PageToken, Query, Result, Scope};
 
 use crate::flags::{self, FreshnessFlags};
-use crate::item_json::write_item;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, preview};

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use foreshore::{Filter, Scope};
-
-use super::read::Options;
+use foreshore_import::Options;
 
 #[derive(Args, Clone, Debug)]
 pub struct ImportArgs {

@@ -6,10 +6,9 @@ use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use foreshore::{Error, Op, Result};
+use foreshore_import::{Origin, Reader};
 use futures::executor::block_on;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-
-use super::read::{Origin, Reader};
 
 const BATCH_ROWS: usize = 1_000;
 const BATCH_BYTES: usize = 512 << 10;
@@ -101,7 +100,7 @@ impl Batching {
         let rows =
             self.rate.map_or(BATCH_ROWS, |rate| (rate.get() as usize / 10).clamp(1, BATCH_ROWS));
         while batch.ops.len() + batch.rejects.len() < rows && batch.bytes < BATCH_BYTES {
-            let Some((mut origin, op)) = reader.next()? else { return Ok(false) };
+            let Some((mut origin, op)) = reader.next_op()? else { return Ok(false) };
             // The weight leaves out a value that travels in chunks, which the row's length covers.
             batch.bytes += origin.text.len().max(op.as_ref().map_or(0, Op::weight));
             match op {

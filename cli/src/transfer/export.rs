@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use foreshore::item_json::write_item;
 use foreshore::{Db, Error, Format, Item, Query, Result};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -10,7 +11,6 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::ExportArgs;
 use super::args::ExportFormat;
 use super::sheet::Sheet;
-use crate::item_json::write_item;
 
 const FLUSH_BYTES: usize = 64 << 10;
 /// The items that choose the columns of CSV weigh this much.

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::rc::Rc;
 
 use foreshore::{Db, Error, Mode, Namespace, Result};
+use foreshore_import::{Notify, Reader};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::ImportArgs;
 use super::batches::{Batches, Batching};
 use super::load::{Load, Observer};
-use super::read::{Notify, Reader};
 use super::rejects::Rejects;
 use super::tally::{Tally, rows};
 

@@ -3,8 +3,8 @@
 //! An import is a pipeline whose every stage holds a bounded piece of the file:
 //!
 //! ```text
-//! file -> read (bytes, text, rows, operations) -> batches -> load -> node
-//!         `------------- a thread of its own ----------'
+//! file -> foreshore_import (rows as operations) -> batches -> load -> node
+//!         `------------- a thread of its own -----------'
 //! ```
 //!
 //! Only [`import`] and [`export`] know of a `Db`.
@@ -14,7 +14,6 @@ mod batches;
 mod export;
 mod import;
 mod load;
-mod read;
 mod rejects;
 mod repeats;
 mod sheet;

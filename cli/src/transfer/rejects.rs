@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreshore::{Error, Result};
-
-use super::read::Origin;
+use foreshore_import::Origin;
 
 pub struct Rejects {
     path: PathBuf,

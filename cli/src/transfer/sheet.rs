@@ -7,9 +7,9 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use foreshore::item_json::{as_text, write_json};
 use foreshore::{Format, Item};
-
-use crate::item_json::{Object, Text, as_text, write_json};
+use foreshore_import::item_json::{Object, Text};
 
 const BEFORE_FIELDS: [&str; 3] = ["id", "key", "timestamp"];
 const AFTER_FIELDS: [&str; 3] = ["value", "expires_at", "vector"];

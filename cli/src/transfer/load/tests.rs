@@ -6,10 +6,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use foreshore::{Format, Mode, Namespace, Op, Position, Put, Timestamp, Value};
+use foreshore_import::{Notify, Options, Reader};
 
 use super::*;
 use crate::transfer::batches::Batching;
-use crate::transfer::read::{Notify, Options, Reader};
 
 /// Keeps what it is sent, unless the id says otherwise.
 #[derive(Default)]

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use bytes::BytesMut;
 use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
-use foreshore::{Error, Result};
+use foreshore_model::{Error, Result};
 
 use super::Notify;
-use crate::input::Converter;
+use crate::Converter;
 
 const PIECE: u64 = 64 << 10;
 const GZIP: &[u8] = b"\x1f\x8b";

@@ -9,7 +9,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use foreshore::{Error, Result, limits};
+use foreshore_model::{Error, Result, limits};
 
 use self::npy::{Header, Number};
 

@@ -2,10 +2,10 @@
 
 use std::io::Read;
 
-use foreshore::{Error, Result};
+use foreshore_model::{Error, Result};
 
 use super::unreadable;
-use crate::transfer::read::shown;
+use crate::shown;
 
 pub const MAGIC: &[u8] = b"\x93NUM";
 /// Far more than any array of plain numbers needs.

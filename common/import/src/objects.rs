@@ -3,7 +3,7 @@
 //! serde finds where each row ends, so a broken one is noticed at its first wrong byte, not at the
 //! end of the file. Reading then resumes at the next line, or after the row's closing bracket.
 
-use foreshore::{Error, Result, json, limits};
+use foreshore_model::{Error, Result, json, limits};
 use serde::de::IgnoredAny;
 
 use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break};

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
-use foreshore::Filter;
-use foreshore::units::TimeUnit;
+use foreshore_model::Filter;
+use foreshore_model::units::TimeUnit;
 use jiff::tz::TimeZone;
 
 const SPELLING: &str = "When the file does not make it plain";

@@ -1,7 +1,7 @@
 //! A window that slides over the decoded text and counts the lines that it leaves behind.
 
 use bytes::{Buf, Bytes, BytesMut};
-use foreshore::Result;
+use foreshore_model::Result;
 
 use super::Origin;
 use super::decode::Decoded;

@@ -7,13 +7,17 @@
 //!
 //! What the flags leave open is worked out from the start of the file: its format, its header, its
 //! decimal mark and the order of its dates. What the file does not settle is never guessed.
+//!
+//! Nothing here knows of a node.
 
 mod cells;
 mod date;
 mod decode;
 mod delete_when;
+mod encoding;
 mod fields;
 mod header;
+pub mod item_json;
 mod mapping;
 mod number;
 mod objects;
@@ -31,10 +35,11 @@ use std::io::Read;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use foreshore::{Error, Namespace, Op, Result, Vector};
+use foreshore_model::{Error, Namespace, Op, Result, Vector};
 
 use self::cells::Cells;
 use self::decode::Decoded;
+pub use self::encoding::Converter;
 use self::mapping::Mapping;
 use self::objects::Objects;
 use self::options::FileFormat;
@@ -199,7 +204,7 @@ impl Reader {
     }
 
     /// The inner error concerns one row. After the outer one, no more can be read.
-    pub fn next(&mut self) -> Result<Option<(Origin, Result<Op>)>> {
+    pub fn next_op(&mut self) -> Result<Option<(Origin, Result<Op>)>> {
         let row = self.next_row()?;
         let vector = self.vector_for(row.is_some())?;
         Ok(row.map(|row| {

@@ -5,13 +5,13 @@ use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-pub use foreshore::item_json::{as_text, compact, has_line_break, write_item, write_json};
-use foreshore::{Error, Format, Result, Timestamp, Vector};
+pub(crate) use foreshore_model::item_json::{compact, has_line_break, write_json};
+use foreshore_model::{Error, Format, Result, Timestamp, Vector};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-/// Every field that [`write_item`] can write.
+/// Every field that `write_item` can write.
 const ITEM_FIELDS: [&str; 11] = [
     "id",
     "key",
@@ -83,7 +83,7 @@ impl<'de> Deserialize<'de> for Object<'de> {
     }
 }
 
-/// Reads the parts of an item back from an object like those of [`write_item`].
+/// Reads the parts of an item back from an object like those of `write_item`.
 pub struct ItemFields<'a>(Object<'a>);
 
 impl<'a> ItemFields<'a> {
@@ -172,7 +172,8 @@ impl<'a> ItemFields<'a> {
 
 #[cfg(test)]
 mod tests {
-    use foreshore::Item;
+    use foreshore_model::Item;
+    use foreshore_model::item_json::write_item;
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
 

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
-use foreshore::{Error, Result};
+use foreshore_model::{Error, Result};
 
 use super::cells::{Cells, Dialect};
 use super::text::{FENCE, Text, is_line_break, line_end};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use foreshore::{Delete, Error, Expiry, Format, Namespace, Op, Put, Result, Vector, json};
+use foreshore_model::{Delete, Error, Expiry, Format, Namespace, Op, Put, Result, Vector, json};
 
 use super::cells::Cells;
 use super::delete_when::DeleteWhen;

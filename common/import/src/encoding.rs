@@ -6,7 +6,7 @@
 
 use bytes::BytesMut;
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use foreshore::{Error, Result};
+use foreshore_model::{Error, Result};
 
 const NEVER_UTF8: u8 = 0xff;
 

@@ -1,6 +1,6 @@
 //! The rows of CSV and TSV, held to the shape of their header.
 
-use foreshore::Result;
+use foreshore_model::Result;
 
 use super::cells::{Cells, UNCLOSED};
 use super::header::{Header, fold};
@@ -76,7 +76,7 @@ impl Table {
         if let Some(row) = self.text.search(ROW_BYTES, |text, ended| dialect.split(text, ended))? {
             return Ok(row);
         }
-        let limit = foreshore::units::format_size(ROW_BYTES as u64);
+        let limit = foreshore_model::units::format_size(ROW_BYTES as u64);
         match self.text.line_len(ROW_BYTES)? {
             Some(len) => Ok((len, Err(Fault::new(UNCLOSED).context(format!("within {limit}"))))),
             None => Err(at_line(

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use foreshore::Result;
+use foreshore_model::Result;
 use serde_json::value::RawValue;
 
 use super::cells::Cells;

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use foreshore::{Filter, Result};
+use foreshore_model::{Filter, Result};
 
 use super::Fault;
 use super::cells::Cells;

@@ -1,6 +1,6 @@
 //! The timestamp column: decides what each time in it means, or says which flag would.
 
-use foreshore::{Timestamp, units};
+use foreshore_model::{Timestamp, units};
 use jiff::SignedDuration;
 use jiff::civil::{self, Date, DateTime};
 use jiff::tz::TimeZone;

@@ -2,12 +2,12 @@ use std::cell::Cell;
 use std::io::{Cursor, Write};
 
 use clap::Parser;
-use foreshore::{Delete, Expiry, Format, Item, Mode, Put, Timestamp, Value};
+use foreshore_model::item_json::write_item;
+use foreshore_model::{Delete, Expiry, Format, Item, Mode, Put, Timestamp, Value};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::item_json::write_item;
 
 #[derive(Parser)]
 struct Command {
@@ -27,7 +27,7 @@ fn open(file: impl Read + 'static, flags: &str) -> Result<Reader> {
 fn rows(file: impl AsRef<[u8]>, flags: &str) -> Result<Vec<(Origin, Result<Op>)>> {
     let mut reader = open(Cursor::new(file.as_ref().to_vec()), flags)?;
     reader.check_unambiguous()?;
-    std::iter::from_fn(|| reader.next().transpose()).collect()
+    std::iter::from_fn(|| reader.next_op().transpose()).collect()
 }
 
 fn ops(file: impl AsRef<[u8]>, flags: &str) -> Vec<Op> {
@@ -227,8 +227,8 @@ fn an_unclosed_row_does_not_swallow_the_file() {
         let taken = Rc::default();
         let file = Cursor::new(start).chain(Endless(row.as_bytes(), Rc::clone(&taken)));
         let mut reader = open(file, "--id id").unwrap();
-        assert!(reader.next().unwrap().unwrap().1.is_err());
-        assert_eq!(reader.next().unwrap().unwrap().1.unwrap().id(), "2");
+        assert!(reader.next_op().unwrap().unwrap().1.is_err());
+        assert_eq!(reader.next_op().unwrap().unwrap().1.unwrap().id(), "2");
         assert!(taken.get() < most, "{} bytes for {start:?}", taken.get());
     }
 }
@@ -360,8 +360,8 @@ fn syntax_from_another_language_is_named() {
 fn an_array_that_is_cut_short_gives_its_rows_and_then_fails() {
     for file in ["[{\"id\":1},\n", "[{\"id\":1},\n{\"id\":"] {
         let mut reader = open(file.as_bytes(), "--id id").unwrap();
-        assert_eq!(reader.next().unwrap().unwrap().1.unwrap().id(), "1");
-        assert!(reader.next().unwrap_err().message().starts_with("line 2"));
+        assert_eq!(reader.next_op().unwrap().unwrap().1.unwrap().id(), "1");
+        assert!(reader.next_op().unwrap_err().message().starts_with("line 2"));
     }
 }
 
@@ -439,7 +439,7 @@ proptest! {
     ) {
         let file = format!("{start}{rest}");
         let mut reader = open(Cursor::new(file.clone()), "--id id --timestamp at --number n").unwrap();
-        let rows = std::iter::from_fn(|| reader.next().ok()?).take(file.len());
+        let rows = std::iter::from_fn(|| reader.next_op().ok()?).take(file.len());
         let lines: Vec<_> = rows.map(|(origin, _)| origin.line).collect();
         prop_assert!(lines.len() < file.len() && lines.is_sorted());
     }

@@ -1,9 +1,9 @@
 use std::rc::Rc;
 
-use foreshore::{Format, Mode, Namespace, Op};
+use foreshore_model::{Format, Mode, Namespace, Op};
 
 use super::*;
-use crate::transfer::read::{Notify, Options, Reader};
+use crate::{Notify, Options, Reader};
 
 fn npy(kind: &str, by_column: bool, shape: &str, data: impl IntoIterator<Item = u8>) -> Vec<u8> {
     let order = if by_column { "True" } else { "False" };
@@ -33,7 +33,7 @@ fn import(rows: &str, file: &[u8]) -> Result<Vec<Result<Vec<f32>>>> {
         Op::Put(put) => put.vector.unwrap().components().collect(),
         other => panic!("{other:?}"),
     };
-    std::iter::from_fn(|| reader.next().transpose()).map(|row| Ok(row?.1.map(vector))).collect()
+    std::iter::from_fn(|| reader.next_op().transpose()).map(|row| Ok(row?.1.map(vector))).collect()
 }
 
 #[track_caller]
