@@ -1,7 +1,7 @@
 use foreshore_model::{Error, Result};
 use quinn::{ReadError, RecvStream};
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::{Header, MAX_FRAME, PREFIX, RESTING_BUFFER};
 use crate::closing;
@@ -10,20 +10,20 @@ const FIRST_BUFFER: usize = 2 << 10;
 
 /// Reads frames from a stream. Its buffer grows only as bytes arrive, whatever a header promises.
 #[derive(Debug)]
-pub struct FrameReader {
-    stream: RecvStream,
+pub struct FrameReader<S = RecvStream> {
+    stream: S,
     buffer: Vec<u8>,
     /// Where the next frame starts in the buffer.
     start: usize,
     limit: usize,
 }
 
-impl FrameReader {
-    pub fn new(stream: RecvStream) -> Self {
+impl<S: AsyncRead + Unpin> FrameReader<S> {
+    pub fn new(stream: S) -> Self {
         Self::with_limit(stream, MAX_FRAME)
     }
 
-    pub(crate) fn with_limit(stream: RecvStream, limit: usize) -> Self {
+    pub(crate) fn with_limit(stream: S, limit: usize) -> Self {
         Self { stream, buffer: Vec::new(), start: 0, limit }
     }
 

@@ -1,0 +1,3 @@
+#![no_main]
+
+foreshore_fuzz::fuzz!(PAGE_TOKENS);

@@ -1,0 +1,3 @@
+#![no_main]
+
+foreshore_fuzz::fuzz!(VECTOR_SEGMENTS, BACKUP_SEGMENTS);

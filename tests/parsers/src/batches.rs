@@ -1,0 +1,64 @@
+//! A batch of commits: an entry of the Raft log, a row of a commit log, a message of a feed.
+
+use std::fmt::Debug;
+
+use bytes::Bytes;
+use foreshore_model::ErrorKind::Internal;
+use foreshore_model::codec::{Decode, Encode};
+use foreshore_model::commit::Batch;
+use foreshore_model::{Grant, Scope, Scopes};
+use foreshore_state::{Replica, Table, cut};
+
+use crate::{Budget, Parser, accepted, samples};
+
+pub const BATCHES: Parser = Parser { seeds, check };
+
+/// An effect of three bytes is over a hundred in memory, in a list that grows by doubling.
+pub const CODEC: Budget = Budget { fixed: 4 << 10, per_byte: 80 };
+
+fn seeds() -> Vec<Vec<u8>> {
+    samples::batches().iter().map(|batch| batch.to_bytes().into()).collect()
+}
+
+/// Holds anything in the model's codec to what all of it must do.
+pub fn decoded<T: Decode + Encode + Debug + PartialEq>(input: &[u8]) -> Option<T> {
+    let input = Bytes::copy_from_slice(input);
+    let value = accepted(CODEC.hold(input.len(), || T::from_bytes(input.clone())), Internal)?;
+    let again = value.to_bytes();
+    assert!(again.len() <= input.len());
+    assert_eq!(T::from_bytes(again).as_ref(), Ok(&value));
+    assert!(T::from_bytes(input.slice(..input.len() - 1)).is_err(), "its end is not needed");
+    assert!(T::from_bytes([&input[..], &[0]].concat().into()).is_err(), "its end is not noticed");
+    Some(value)
+}
+
+fn check(input: &[u8]) -> bool {
+    let Some(batch) = decoded::<Batch>(input) else { return false };
+    apply(&batch);
+    cut_to_a_scope(batch);
+    true
+}
+
+fn apply(batch: &Batch) {
+    let mut replica = Replica::default();
+    replica.position = batch.after;
+    let applied = accepted(replica.apply(batch, batch.to_bytes(), &mut Vec::new()), Internal);
+    assert_eq!(replica.position, if applied.is_some() { batch.through } else { batch.after });
+    assert!(applied.is_none() || !replica.extends(batch), "it could be applied twice");
+}
+
+/// However odd its keys, an edge is sent none but the catalog's and those stored in its scope.
+fn cut_to_a_scope(mut batch: Batch) {
+    let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
+    let cut = cut::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
+    if accepted(cut::cut_batch(&mut batch, &cut, None), Internal).is_none() {
+        return;
+    }
+    for key in batch.effects().map(|effect| effect.key()) {
+        // The table, the namespace, four bytes of incarnation, the id.
+        let is_in_scope = Table::SCOPED.iter().any(|table| table.holds(key))
+            && key[1..].starts_with(b"stock\0")
+            && key[11..].starts_with(b"shop/");
+        assert!(is_in_scope || Table::Catalog.holds(key), "{key:?} is outside the grant");
+    }
+}
