@@ -83,6 +83,15 @@ use_search_peers() {
     export FORESHORE_PEERS_PYTHON=$python/bin/python FORESHORE_CORPORA=$cache/corpora PATH=$shared/postgres/bin:$PATH
 }
 
+checker() { (cd tests/checker && GOFLAGS=-buildvcs=false go "$@"); }
+
+# Builds the program that hands histories to Porcupine. Fails where there is no Go.
+use_checker() {
+    command -v go >/dev/null || return
+    export FORESHORE_CHECKER=$target/checker
+    checker build -o "$FORESHORE_CHECKER" . || fail "tests/checker does not build"
+}
+
 guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/guests/Cargo.toml "${@:2}"; }
 
 command=${1:-}
@@ -105,8 +114,10 @@ test)
         conda_env s3 seaweedfs
         export FORESHORE_SEAWEEDFS=$cache/s3/bin/weed
     fi
+    if use_checker; then checker test .; fi
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
+    [ -n "${FORESHORE_CHECKER:-}" ] || echo "x: skipped the check of serial histories, which needs Go" >&2
     ;;
 bench)
     build release release plugins/guests/probe
@@ -115,15 +126,26 @@ bench)
     PATH=$PATH:$cache/peers/bin exec "$target/release/bench" "$@"
     ;;
 simulate) build release release && exec "$target/release/simulate" "$@" ;;
+ordeal)
+    use_checker || fail "install Go, for the check of serial histories"
+    build release release plugins/guests/probe
+    exec "$target/release/ordeal" "$@"
+    ;;
+fuzz) exec fuzz/run "$@" ;;
 plant) build dev debug && exec tests/simulation/plant "$cache/planted" ;;
 lint)
     cargo fmt --all --check
     guests fmt --all --check
+    cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi
-    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components tests/simulation/plant
+    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components fuzz/run tests/simulation/plant
+    if command -v go >/dev/null; then
+        checker vet .
+        ! gofmt -l tests/checker | grep . || fail "run gofmt on those files"
+    fi
     tests/simulation/plant --check
     use_interpreters
     examples/build-components --lint "$cache/tools"

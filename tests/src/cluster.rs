@@ -43,6 +43,12 @@ impl Cluster {
         self.dir.path().join(name)
     }
 
+    /// Leaves the folders and logs behind, and says where.
+    pub fn keep(&mut self) -> PathBuf {
+        self.dir.disable_cleanup(true);
+        self.dir.path().into()
+    }
+
     /// Creates a JSON namespace.
     pub async fn namespace(&self, name: &str, mode: Mode) {
         self.admin

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 
 use foreshore::Db;
 use rustix::process::{Pid, Signal, kill_process};
@@ -94,6 +94,11 @@ impl Process {
         status.code()
     }
 
+    /// How it ended, if it has and nobody has waited for that.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.as_mut()?.try_wait().ok()?
+    }
+
     pub fn is_started(&self) -> bool {
         self.child.is_some()
     }
@@ -124,6 +129,23 @@ impl Process {
 
     pub fn pid(&self) -> u32 {
         self.child.as_ref().expect("it is running").id()
+    }
+
+    /// A test for the UDP addresses that it sends from. Only on Linux does any address pass.
+    pub fn sends_from(&self) -> impl Fn(SocketAddr) -> bool + Send + use<> {
+        let process = PathBuf::from(format!("/proc/{}", self.pid()));
+        move |address| {
+            let table = fs::read_to_string(process.join("net/udp")).unwrap_or_default();
+            let port = format!(":{:04X}", address.port());
+            let socket = table.lines().find_map(|line| {
+                let mut columns = line.split_whitespace();
+                let (local, inode) = (columns.nth(1)?, columns.nth(7)?);
+                local.ends_with(&port).then(|| PathBuf::from(format!("socket:[{inode}]")))
+            });
+            let open = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
+            let mut targets = open.filter_map(|file| fs::read_link(file.path()).ok());
+            socket.is_some_and(|socket| targets.any(|target| target == socket))
+        }
     }
 
     pub fn cli(&self) -> Cli {

@@ -1,4 +1,5 @@
-//! A bad network on loopback: a UDP proxy with delay, loss, reordering, a rate cap and partition.
+//! A bad network on loopback: a UDP proxy with delay, loss, reordering, duplication, a rate cap
+//! and partition.
 //!
 //! One thread receives every datagram and decides at once whether and when it will arrive. Another
 //! sleeps until the earliest is due and sends it, because tokio's timers are too coarse for that.
@@ -62,6 +63,8 @@ impl Proxy {
             in_flight: BTreeMap::new(),
             bytes_in_flight: 0,
             admitted: 0,
+            duplication: 0.0,
+            unwelcome: Vec::new(),
             stopped: false,
         };
         let shared =
@@ -100,6 +103,35 @@ impl Proxy {
     /// Cuts only the way back, so that requests arrive and their replies do not.
     pub fn lose_replies(&self, cut: bool) {
         self.shared.state().down.cut = cut;
+    }
+
+    /// Sends this share of datagrams twice, from 0 to 1.
+    pub fn duplicate(&self, share: f64) {
+        self.shared.state().duplication = share;
+    }
+
+    /// Cuts both directions for the clients, present and future, whose address passes `test`.
+    pub fn shut_out(&self, test: impl Fn(SocketAddr) -> bool + Send + 'static) {
+        let mut state = self.shared.state();
+        for (address, client) in &mut state.clients {
+            client.is_shut_out |= test(*address);
+        }
+        state.unwelcome.push(Box::new(test));
+    }
+
+    /// Makes the link perfect again, for every client.
+    pub fn mend(&self) {
+        let mut state = self.shared.state();
+        (state.conditions, state.duplication) = Default::default();
+        (state.up.cut, state.down.cut) = (false, false);
+        state.unwelcome.clear();
+        state.clients.values_mut().for_each(|client| client.is_shut_out = false);
+    }
+
+    /// How many datagrams have been dropped on arrival, delayed or sent twice.
+    pub fn disturbed(&self) -> u64 {
+        let state = self.shared.state();
+        state.up.disturbed + state.down.disturbed
     }
 
     /// Gives every client a new address in the target's eyes. The old ones go dead.
@@ -146,6 +178,8 @@ struct State {
     in_flight: BTreeMap<(Instant, u64), Datagram>,
     bytes_in_flight: usize,
     admitted: u64,
+    duplication: f64,
+    unwelcome: Vec<Box<dyn Fn(SocketAddr) -> bool + Send>>,
     stopped: bool,
 }
 
@@ -166,6 +200,7 @@ struct Client {
     upstream: Arc<Socket>,
     receiver: AbortHandle,
     last_heard: Instant,
+    is_shut_out: bool,
 }
 
 impl Drop for Client {
@@ -183,13 +218,13 @@ impl Shared {
         self.front
             .receive(|client, payloads| {
                 let upstream = self.upstream_of(client);
-                self.admit(Direction::Up, &upstream, self.target, payloads);
+                self.admit(Direction::Up, &upstream, client, payloads);
             })
             .await;
     }
 
     fn upstream_of(self: &Arc<Self>, address: SocketAddr) -> Arc<Socket> {
-        let clients = &mut self.state().clients;
+        let State { clients, unwelcome, .. } = &mut *self.state();
         if let Some(client) = clients.get_mut(&address) {
             client.last_heard = Instant::now();
             return client.upstream.clone();
@@ -207,19 +242,37 @@ impl Shared {
                 .await;
         });
         let (receiver, last_heard) = (receiver.abort_handle(), Instant::now());
-        clients.insert(address, Client { upstream: upstream.clone(), receiver, last_heard });
+        let is_shut_out = unwelcome.iter().any(|test| test(address));
+        let client = Client { upstream: upstream.clone(), receiver, last_heard, is_shut_out };
+        clients.insert(address, client);
         upstream
     }
 
-    fn admit(&self, direction: Direction, from: &Arc<Socket>, to: SocketAddr, payloads: Payloads) {
+    fn admit(
+        &self,
+        direction: Direction,
+        from: &Arc<Socket>,
+        client: SocketAddr,
+        payloads: Payloads,
+    ) {
         let now = Instant::now();
+        let to = if let Direction::Up = direction { self.target } else { client };
         let mut state = self.state();
-        let conditions = state.conditions;
+        if state.clients.get(&client).is_some_and(|client| client.is_shut_out) {
+            state.lane(direction).disturbed += payloads.len() as u64;
+            return;
+        }
+        let (conditions, duplication) = (state.conditions, state.duplication);
         let first_due = state.first_due();
         for payload in payloads {
-            if state.bytes_in_flight + payload.len() <= MAX_BYTES_IN_FLIGHT
-                && let Some(due) = state.lane(direction).arrival(now, payload.len(), &conditions)
-            {
+            let lane = state.lane(direction);
+            let copies = 1 + u64::from(duplication > 0.0 && lane.random.random_bool(duplication));
+            for copy in 0..copies {
+                let has_room = state.bytes_in_flight + payload.len() <= MAX_BYTES_IN_FLIGHT;
+                let lane = state.lane(direction);
+                let due = has_room.then(|| lane.arrival(now, payload.len(), &conditions)).flatten();
+                lane.disturbed += u64::from(copy > 0 || due != Some(now));
+                let Some(due) = due else { continue };
                 state.admitted += 1;
                 state.bytes_in_flight += payload.len();
                 let key = (due, state.admitted);
@@ -278,6 +331,7 @@ impl State {
 struct Lane {
     cut: bool,
     delivered: u64,
+    disturbed: u64,
     /// When a capped link will have sent all that is queued.
     busy_until: Instant,
     random: SmallRng,
@@ -286,7 +340,7 @@ struct Lane {
 impl Lane {
     fn new(seed: u64) -> Self {
         let random = SmallRng::seed_from_u64(seed);
-        Self { cut: false, delivered: 0, busy_until: Instant::now(), random }
+        Self { cut: false, delivered: 0, disturbed: 0, busy_until: Instant::now(), random }
     }
 
     /// When a datagram that is sent `now` arrives, if it does.
