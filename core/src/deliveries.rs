@@ -1,13 +1,14 @@
 //! Deciding the entries of an edge's outbox, in order.
 
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_engine::Once;
+use foreshore_engine::{Once, Remembered};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Decided, Error, ErrorKind, Grant, QueuedCall, Result, Timestamp, Write};
+use foreshore_model::{
+    Decided, Error, ErrorKind, Grant, Made, Priority, QueuedCall, Result, Timestamp, Write,
+};
 use foreshore_serve::{Ask, Caller, Lane, Node};
 use foreshore_state::{Catalog, Snapshot, View};
 use foreshore_wire::{Delivery, Work};
@@ -15,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::calls::Asked;
 use crate::node::CoreNode;
-use crate::sequencer::Sequencer;
+use crate::sequencer::{SYSTEM, Sequencer};
 
 /// Calls run one by one, so the edge is told of those decided so far after this long, or once their
 /// results are this large.
@@ -99,8 +100,12 @@ impl CoreNode {
         let admitted =
             admit_call(&self.view(), self.now(), (self.member(), &ask.caller), (via, call));
         match admitted? {
-            ControlFlow::Break(decision) => Ok(decision),
-            ControlFlow::Continue(asked) => {
+            Admitted::Decided(decision) => Ok(decision),
+            Admitted::Refused(refusal) => {
+                self.check_room()?;
+                self.inbox.run(Lane::Heavy, ask.deadline, |it| refusal.commit(it)).await
+            }
+            Admitted::ToRun(asked) => {
                 Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
             }
         }
@@ -125,27 +130,53 @@ pub fn decide_write<S: Snapshot>(
     }
 }
 
-/// Says what to run for a call that `edge` has delivered to core `own`, unless `view` decides it.
+/// What is left to do for a delivered call.
+pub enum Admitted {
+    Decided(Decision),
+    Refused(Refusal),
+    ToRun(Asked),
+}
+
+/// Why a call may not run. It is kept, or a stray repeat could run under a later grant, after the
+/// edge has listed the call as rejected.
+pub struct Refusal {
+    made: Made,
+    cause: Error,
+}
+
+impl Refusal {
+    pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
+        let once = Once::for_queued(&self.made);
+        if let Some(first) = once.recall(sequencer.reader().snapshot, sequencer.now())? {
+            return Ok(first.into_result().map(Decided::Call));
+        }
+        let failure = Remembered::Failure(self.cause.clone());
+        sequencer.transact(SYSTEM, Priority::Foreground, |txn| txn.remember(&once, &failure))?;
+        Ok(Err(self.cause))
+    }
+}
+
+/// Looks at a call that `edge` has delivered to core `own`.
 pub fn admit_call<S: Snapshot>(
     view: &View<S>,
     now: Timestamp,
     (own, edge): (&Member, &Caller),
     (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
-) -> Result<ControlFlow<Decision, Asked>> {
+) -> Result<Admitted> {
     // Before the grant is looked at: a call that has run stays run, whatever became of its author.
     match Once::for_queued(&made).recall(&view.snapshot, now) {
         Ok(None) => {}
         Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
-        Err(too_old) => return Ok(ControlFlow::Break(Err(too_old))),
-        Ok(Some(first)) => return Ok(ControlFlow::Break(first.into_result().map(Decided::Call))),
+        Err(too_old) => return Ok(Admitted::Decided(Err(too_old))),
+        Ok(Some(first)) => return Ok(Admitted::Decided(first.into_result().map(Decided::Call))),
     }
     let caller = edge.on_behalf_of(&via, own, view.catalog()).and_then(|it| {
         call.validate()?;
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
     Ok(match caller {
-        Ok(caller) => ControlFlow::Continue(Asked { caller, call, made: Some(made) }),
-        Err(refusal) => ControlFlow::Break(Err(refusal)),
+        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made) }),
+        Err(cause) => Admitted::Refused(Refusal { made, cause }),
     })
 }
 

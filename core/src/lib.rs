@@ -47,7 +47,7 @@ pub use self::recover::{Recovery, recover};
 pub mod machines {
     pub use crate::admin::apply as administer;
     pub use crate::calls::Asked;
-    pub use crate::deliveries::{admit_call, decide_write};
+    pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::raft::not_leading;
     pub use crate::sequencer::{Job, Landing, Log, POLICY, SYSTEM, Sequencer, Term};
 }

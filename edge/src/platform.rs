@@ -44,7 +44,7 @@ pub trait Platform: Send + Sync + 'static {
     /// It is on the disk when this returns.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
 
-    /// A file that is not there is no failure.
+    /// It is gone from the disk when this returns. A file that is not there is no failure.
     fn remove(&self, path: &Path) -> io::Result<()>;
 
     /// Makes a file two folders down from the edge's own, and those folders.
@@ -106,8 +106,8 @@ impl Platform for Native {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         match fs::remove_file(path) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed,
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
+            _ => sync_folders(path, 1),
         }
     }
 

@@ -187,11 +187,11 @@ impl Writer {
         if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
             self.restart_log(position, time)?;
         }
-        let ends_a_loss = self.state.held().is_none() && meta.held.is_some();
+        let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.scopes != kept);
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
-        if ends_a_loss {
-            // Pending writes could not be shown without the catalog.
+        if widens {
+            // A pending write to a namespace that the catalog lacked could not be shown.
             self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
         }
         self.publish();

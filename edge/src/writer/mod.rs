@@ -35,7 +35,10 @@ use self::state::State;
 use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::platform::Platform;
-use crate::store::{EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, discard_if_corrupt, is_replicated, pack, unpack};
+use crate::store::{
+    EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, discard_if_corrupt, is_replicated, pack,
+    unpack,
+};
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
 const META: &str = "edge";

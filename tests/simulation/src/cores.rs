@@ -1,12 +1,12 @@
 //! A core's process: its terms as leader, and the requests that it answers.
 
-use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write, not_leading,
+    Admitted, Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write,
+    not_leading,
 };
 use foreshore_edge::machines::Decision;
 use foreshore_model::admin::Admin;
@@ -200,10 +200,9 @@ impl Seat {
             Work::Call(call) => {
                 let now = self.world.core_clock(self.voter);
                 return match admit_call(&self.view(), now, (&own, &edge), (via, call))? {
-                    ControlFlow::Break(decision) => Ok(decision),
-                    ControlFlow::Continue(asked) => {
-                        Ok(self.decide(asked).await?.map(Decided::Call))
-                    }
+                    Admitted::Decided(decision) => Ok(decision),
+                    Admitted::Refused(refusal) => self.sequence(|it| refusal.commit(it)).await,
+                    Admitted::ToRun(asked) => Ok(self.decide(asked).await?.map(Decided::Call)),
                 };
             }
         };

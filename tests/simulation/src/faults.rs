@@ -24,6 +24,7 @@ enum Fault {
     Mischief,
     EdgeCrash,
     EdgeDiskFailure,
+    EdgeRot,
     EdgeClockJump,
     Clone,
     GrantChange,
@@ -44,6 +45,7 @@ const FAULTS: &[Fault] = &[
     Fault::EdgeCrash,
     Fault::EdgeDiskFailure,
     Fault::EdgeDiskFailure,
+    Fault::EdgeRot,
     Fault::EdgeClockJump,
     Fault::Clone,
     Fault::GrantChange,
@@ -107,6 +109,11 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
             edge.will_lose_power.set(dice.chance(0.8));
             edge.disk.fail_after(Some(2 + dice.below(dice.pick(&[20, 300]))));
         }
+        Fault::EdgeRot if edge.writer().is_some() => {
+            edge.stop(world);
+            world.note("edge's file rotted", edge.index);
+            edge.disk.rot();
+        }
         Fault::EdgeClockJump => {
             let hours = dice.pick(&[-24 * 400, -1, 0, 1, 24 * 400]);
             world.note("edge's clock jumped", format_args!("{} by {hours} h", edge.index));
@@ -133,7 +140,7 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
             let drop = Admin::DropNamespace { name: EVENTS.into() };
             attempt(world, vec![drop, Admin::CreateNamespace(events())]);
         }
-        Fault::Restore | Fault::EdgeCrash | Fault::Clone => {}
+        Fault::Restore | Fault::EdgeCrash | Fault::EdgeRot | Fault::Clone => {}
     }
 }
 

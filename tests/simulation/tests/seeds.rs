@@ -19,6 +19,7 @@ const MUST_HAPPEN: &[&str] = &[
     "edge lost power in a write",
     "edge's clock jumped",
     "edge's disk filled",
+    "edge's file rotted",
     "grant changed",
     "message delayed",
     "message lost",

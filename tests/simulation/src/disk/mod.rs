@@ -1,7 +1,9 @@
 //! An edge's machine, with a disk that tells written from synced.
 //!
 //! When the power goes, each sector written since its file's last sync is kept or lost by itself,
-//! and a file removed since the folder's last sync may be back.
+//! and a file made since the folder's last sync is gone.
+
+mod file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,91 +13,13 @@ use std::{fmt, io};
 
 use foreshore_edge::machines::{Background, Draft, Platform, Work};
 use foreshore_model::{Result, Timestamp};
-use imbl::OrdMap;
 use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, Builder, Database, DatabaseError, StorageBackend};
 
+use self::file::{Change, File};
 use crate::dice::Dice;
 use crate::scheduler::Time;
 use crate::world::START;
-
-const PAGE: usize = 4096;
-const SECTOR: usize = 512;
-
-/// A file's bytes. Pages of zeros are left out.
-#[derive(Clone, Default)]
-struct Image {
-    len: u64,
-    pages: OrdMap<u64, Arc<[u8; PAGE]>>,
-}
-
-/// The parts of `len` bytes from `offset`: each page, the range in it, and the range in the bytes.
-fn spans(offset: u64, len: usize) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
-    let mut done = 0;
-    std::iter::from_fn(move || {
-        let at = offset + done as u64;
-        let within = at as usize % PAGE;
-        let part = done..len.min(done + PAGE - within);
-        done = part.end;
-        (!part.is_empty()).then_some((at / PAGE as u64, within, part))
-    })
-}
-
-impl Image {
-    fn read(&self, offset: u64, out: &mut [u8]) {
-        for (page, within, part) in spans(offset, out.len()) {
-            let page = self.pages.get(&page).map_or(&[0; PAGE], |page| page);
-            out[part.clone()].copy_from_slice(&page[within..][..part.len()]);
-        }
-    }
-
-    fn change(&mut self, change: &Change) {
-        match change {
-            Change::Write(offset, bytes) => {
-                self.len = self.len.max(offset + bytes.len() as u64);
-                for (page, within, part) in spans(*offset, bytes.len()) {
-                    let page = self.pages.entry(page).or_insert_with(|| Arc::new([0; PAGE]));
-                    Arc::make_mut(page)[within..][..part.len()].copy_from_slice(&bytes[part]);
-                }
-            }
-            Change::Resize(len) => {
-                self.len = *len;
-                self.pages = self.pages.split(&len.div_ceil(PAGE as u64)).0;
-            }
-        }
-    }
-}
-
-#[derive(Clone)]
-enum Change {
-    Write(u64, Vec<u8>),
-    Resize(u64),
-}
-
-#[derive(Clone, Default)]
-struct File {
-    written: Image,
-    synced: Image,
-    unsynced: Vec<Change>,
-}
-
-impl File {
-    fn lose_power(&mut self, dice: &Dice) {
-        let survival = dice.pick(&[0.0, 0.5, 0.95]);
-        for change in self.unsynced.drain(..) {
-            let parts = match change {
-                Change::Write(offset, bytes) => (offset..)
-                    .step_by(SECTOR)
-                    .zip(bytes.chunks(SECTOR))
-                    .map(|(offset, sector)| Change::Write(offset, sector.into()))
-                    .collect(),
-                resize => vec![resize],
-            };
-            parts.iter().filter(|_| dice.chance(survival)).for_each(|it| self.synced.change(it));
-        }
-        self.written = self.synced.clone();
-    }
-}
 
 #[derive(Clone, Default)]
 struct Platter {
@@ -153,8 +77,17 @@ impl Disk {
     pub fn lose_power(&self) {
         let Platter { files, names, synced_names, .. } = &mut *self.platter.lock();
         files.iter_mut().for_each(|file| file.lose_power(&self.dice));
-        synced_names.retain(|path, _| names.contains_key(path) || self.dice.chance(0.5));
         names.clone_from(synced_names);
+    }
+
+    /// Damages one of the files that hold replicated rows, which an edge can copy again.
+    pub fn rot(&self) {
+        let Platter { files, names, .. } = &mut *self.platter.lock();
+        let is_state = |path: &Path| {
+            path.to_string_lossy().contains("state-") && path.extension() == Some("redb".as_ref())
+        };
+        let states: Vec<_> = names.iter().filter(|(path, _)| is_state(path)).collect();
+        files[*self.dice.pick(&states).1].rot(&self.dice);
     }
 
     pub fn skew_wall_clock(&self, micros: i64) {
@@ -214,7 +147,9 @@ impl Platform for Disk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.to_change()?.names.remove(path);
+        let mut platter = self.to_change()?;
+        platter.names.remove(path);
+        platter.synced_names = platter.names.clone();
         Ok(())
     }
 
@@ -235,9 +170,7 @@ struct Handle {
 
 impl Handle {
     fn change(&self, change: Change) -> Result<(), BackendError> {
-        let file = &mut self.disk.to_change()?.files[self.file];
-        file.written.change(&change);
-        file.unsynced.push(change);
+        self.disk.to_change()?.files[self.file].change(change);
         Ok(())
     }
 }
@@ -250,15 +183,15 @@ impl fmt::Debug for Handle {
 
 impl StorageBackend for Handle {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.disk.platter.lock().files[self.file].written.len)
+        Ok(self.disk.platter.lock().files[self.file].len())
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let image = &self.disk.platter.lock().files[self.file].written;
-        if offset + out.len() as u64 > image.len {
+        let file = &self.disk.platter.lock().files[self.file];
+        if offset + out.len() as u64 > file.len() {
             return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
         }
-        image.read(offset, out);
+        file.read(offset, out);
         Ok(())
     }
 
@@ -271,9 +204,7 @@ impl StorageBackend for Handle {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        let file = &mut self.disk.to_change()?.files[self.file];
-        file.synced = file.written.clone();
-        file.unsynced.clear();
+        self.disk.to_change()?.files[self.file].sync();
         Ok(())
     }
 }

@@ -1,0 +1,113 @@
+//! One file, as it was written and as it was synced.
+
+use std::sync::Arc;
+
+use imbl::OrdMap;
+
+use crate::dice::Dice;
+
+const PAGE: usize = 4096;
+const SECTOR: usize = 512;
+
+/// A file's bytes. Pages of zeros are left out.
+#[derive(Clone, Default)]
+struct Image {
+    len: u64,
+    pages: OrdMap<u64, Arc<[u8; PAGE]>>,
+}
+
+/// The parts of `len` bytes from `offset`: each page, the range in it, and the range in the bytes.
+fn spans(offset: u64, len: usize) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let at = offset + done as u64;
+        let within = at as usize % PAGE;
+        let part = done..len.min(done + PAGE - within);
+        done = part.end;
+        (!part.is_empty()).then_some((at / PAGE as u64, within, part))
+    })
+}
+
+impl Image {
+    fn read(&self, offset: u64, out: &mut [u8]) {
+        for (page, within, part) in spans(offset, out.len()) {
+            let page = self.pages.get(&page).map_or(&[0; PAGE], |page| page);
+            out[part.clone()].copy_from_slice(&page[within..][..part.len()]);
+        }
+    }
+
+    fn change(&mut self, change: &Change) {
+        match change {
+            Change::Write(offset, bytes) => {
+                self.len = self.len.max(offset + bytes.len() as u64);
+                for (page, within, part) in spans(*offset, bytes.len()) {
+                    let page = self.pages.entry(page).or_insert_with(|| Arc::new([0; PAGE]));
+                    Arc::make_mut(page)[within..][..part.len()].copy_from_slice(&bytes[part]);
+                }
+            }
+            Change::Resize(len) => {
+                self.len = *len;
+                self.pages = self.pages.split(&len.div_ceil(PAGE as u64)).0;
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub enum Change {
+    Write(u64, Vec<u8>),
+    Resize(u64),
+}
+
+#[derive(Clone, Default)]
+pub struct File {
+    written: Image,
+    synced: Image,
+    unsynced: Vec<Change>,
+}
+
+impl File {
+    pub fn len(&self) -> u64 {
+        self.written.len
+    }
+
+    pub fn read(&self, offset: u64, out: &mut [u8]) {
+        self.written.read(offset, out);
+    }
+
+    pub fn change(&mut self, change: Change) {
+        self.written.change(&change);
+        self.unsynced.push(change);
+    }
+
+    pub fn sync(&mut self) {
+        self.synced = self.written.clone();
+        self.unsynced.clear();
+    }
+
+    /// Flips one bit, mostly near the start of a page, where it means most.
+    pub fn rot(&mut self, dice: &Dice) {
+        let page = dice.pick(&self.written.pages.keys().copied().collect::<Vec<_>>());
+        let offset = page * PAGE as u64 + dice.below(dice.pick(&[64, 320, PAGE])) as u64;
+        let mut byte = [0];
+        self.read(offset, &mut byte);
+        self.change(Change::Write(offset, vec![byte[0] ^ 1 << dice.below(8)]));
+        self.sync();
+    }
+
+    pub fn lose_power(&mut self, dice: &Dice) {
+        let survival = dice.pick(&[0.0, 0.5, 0.95]);
+        for change in self.unsynced.drain(..) {
+            let parts = match change {
+                Change::Write(offset, bytes) => (offset..)
+                    .step_by(SECTOR)
+                    .zip(bytes.chunks(SECTOR))
+                    .map(|(offset, sector)| Change::Write(offset, sector.into()))
+                    .collect(),
+                resize => vec![resize],
+            };
+            parts.iter().filter(|_| dice.chance(survival)).for_each(|it| self.synced.change(it));
+        }
+        self.written = self.synced.clone();
+    }
+}
