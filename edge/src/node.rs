@@ -11,7 +11,7 @@ use foreshore_model::plugin::Inquiry;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, limits,
 };
-use foreshore_serve::{Ask, Caller, Node, Presence, blocking, forward, wait_for};
+use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_wire::{
     Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Roaming,
@@ -37,13 +37,6 @@ const SILENCE: Duration = Duration::from_secs(3);
 
 /// What indexes leave free, for the log and the outbox.
 const DISK_RESERVE: u64 = 64 << 20;
-
-const WITHHELD: &str = "the edge has a problem, which it names only to whoever runs it";
-
-/// Whether the caller is the edge itself, or an administrator.
-fn oversees(caller: &Caller) -> bool {
-    caller.chain.is_empty() || caller.member.role.administers()
-}
 
 pub(crate) struct EdgeNode {
     pub dir: PathBuf,
@@ -183,16 +176,6 @@ impl EdgeNode {
         }
     }
 
-    /// The status, without the scopes that the caller may not read. A problem can name them too.
-    fn status_for(&self, caller: &Caller) -> Status {
-        let mut status = self.status();
-        if !oversees(caller) {
-            status.scopes = status.scopes.intersection(&caller.member.grant.read);
-            status.problem = status.problem.map(|_| WITHHELD.into());
-        }
-        status
-    }
-
     /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
     /// coming cannot put it off.
     async fn sync(&self, Ask { caller, deadline, .. }: Ask) -> Result<Position> {
@@ -214,9 +197,7 @@ impl EdgeNode {
         });
         synced.await.ok().flatten().ok_or_else(|| {
             let status = self.status();
-            let shown =
-                |it: &Error| if oversees(&caller) { it.to_string() } else { WITHHELD.into() };
-            let problem = self.link.lock().problem.as_ref().map(shown);
+            let problem = self.link.lock().problem.as_ref().map(|it| caller.confide(it.message()));
             let cause = problem.unwrap_or_else(|| "it is still catching up".into());
             Error::unavailable(format!(
                 "the edge did not sync in time, with {} in its outbox: {cause}",
@@ -299,7 +280,7 @@ impl Node for EdgeNode {
             | Request::Rows(_)
             | Request::Renew { .. }
             | Request::Report(_) => forward(&**self, request, &ask).await?,
-            Request::Status => Reply::Status(Box::new(self.status_for(&ask.caller))),
+            Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => Reply::Position(self.sync(ask).await?),
             Request::Decision(entry) => Reply::Decided(self.decision(entry, &ask).await?),
             Request::Verify { repair } => {

@@ -32,7 +32,9 @@ impl<S: Snapshot> Txn<S> {
                         self.delete_range(&ns, &id, Fragment { items, timestamp: *timestamp })?;
                     }
                 }
-                Effect::Item { key, row, .. } | Effect::Row { key, row } => {
+                Effect::Item { key, row, .. }
+                | Effect::Row { key, row }
+                | Effect::Member { key, row, .. } => {
                     if Table::Item.holds(key) {
                         self.redo_item(key, row.clone())?;
                     } else if Table::Catalog.holds(key) {

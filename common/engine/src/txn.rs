@@ -124,6 +124,10 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub fn set_row(&mut self, key: Bytes, row: Option<Bytes>) -> Result<()> {
+        if let Some(Entry::Member(_)) = Entry::parse(&key) {
+            let previous = self.rows.get(&key)?;
+            return self.push(Effect::Member { key, row, previous });
+        }
         self.push(Effect::Row { key, row })
     }
 

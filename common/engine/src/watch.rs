@@ -200,7 +200,7 @@ impl Teller {
         let (ns, id) = (parts.ns.to_owned(), parts.id.into_owned());
         let key = effect.key().slice(parts.record.len()..);
         Ok(match effect {
-            Effect::Row { .. } => None,
+            Effect::Row { .. } | Effect::Member { .. } => None,
             Effect::RangeDeleted { end, timestamp, .. } => {
                 let to = Scoped::parse(end)?.rest.map(Bytes::copy_from_slice);
                 Some(Change::DeleteRange { ns, id, from: key, to, timestamp: *timestamp })

@@ -17,20 +17,26 @@ pub enum Effect {
     RangeDeleted { key: Bytes, end: Bytes, timestamp: Timestamp },
     /// Sets or removes any row, unseen by watchers of data.
     Row { key: Bytes, row: Option<Bytes> },
+    /// Sets or removes a member's entry. `previous` decides which edges knew of the member.
+    Member { key: Bytes, row: Option<Bytes>, previous: Option<Bytes> },
 }
 
 impl Effect {
     /// The key that decides which scopes the effect belongs to.
     pub fn key(&self) -> &Bytes {
-        let (Self::Item { key, .. } | Self::RangeDeleted { key, .. } | Self::Row { key, .. }) =
-            self;
+        let (Self::Item { key, .. }
+        | Self::RangeDeleted { key, .. }
+        | Self::Row { key, .. }
+        | Self::Member { key, .. }) = self;
         key
     }
 
     /// The key and its new row, or `None` for a removed one.
     pub fn write(&self) -> Option<(&Bytes, &Option<Bytes>)> {
         match self {
-            Self::Item { key, row, .. } | Self::Row { key, row } => Some((key, row)),
+            Self::Item { key, row, .. }
+            | Self::Row { key, row }
+            | Self::Member { key, row, .. } => Some((key, row)),
             Self::RangeDeleted { .. } => None,
         }
     }
@@ -39,7 +45,9 @@ impl Effect {
         let len = |row: &Option<Bytes>| row.as_ref().map_or(0, Bytes::len);
         self.key().len()
             + match self {
-                Self::Item { row, previous, .. } => len(row) + len(previous),
+                Self::Item { row, previous, .. } | Self::Member { row, previous, .. } => {
+                    len(row) + len(previous)
+                }
                 Self::RangeDeleted { end, .. } => end.len(),
                 Self::Row { row, .. } => len(row),
             }
@@ -104,6 +112,7 @@ impl Encode for Effect {
                 out.put(&1u8).put(key).put(end).put(timestamp)
             }
             Self::Row { key, row } => out.put(&2u8).put(key).put(row),
+            Self::Member { key, row, previous } => out.put(&3u8).put(key).put(row).put(previous),
         };
     }
 }
@@ -118,6 +127,7 @@ impl Decode for Effect {
                 timestamp: input.take()?,
             },
             2 => Self::Row { key: input.take()?, row: input.take()? },
+            3 => Self::Member { key: input.take()?, row: input.take()?, previous: input.take()? },
             tag => return Err(Decoder::unknown("effect", tag)),
         })
     }

@@ -85,6 +85,13 @@ impl Caller {
         Ok(Self { member: Arc::new(member), chain: [via, &self.chain].concat() })
     }
 
+    /// Text that may name anything that the node knows of, such as a problem or the cause of another
+    /// member's rejection. It is only for the node itself and for administrators.
+    pub fn confide(&self, text: &str) -> String {
+        let oversees = self.chain.is_empty() || self.member.role.administers();
+        if oversees { text } else { "the cause is shown only to whoever runs the node" }.into()
+    }
+
     pub fn check_is_core(&self) -> Result<()> {
         let is_core = self.member.role == Role::Core;
         if is_core { Ok(()) } else { Err(Error::denied("only a core may send this")) }

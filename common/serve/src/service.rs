@@ -68,12 +68,28 @@ impl<N: Node> Service<N> {
                     let node = self.node.clone();
                     return blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await;
                 }
+                if matches!(request, Request::Status) {
+                    return Box::pin(self.status(ask)).await;
+                }
                 if matches!(&request, Request::Call(call) if !call.queue && !self.node.is_core()) {
                     Box::pin(self.freshen_for_call(&mut ask)).await?;
                 }
                 self.node.handle(request, ask).await
             }
         }
+    }
+
+    /// The node's status, without the scopes that the caller may not read.
+    async fn status(&self, ask: Ask) -> Result<Reply> {
+        let caller = ask.caller.clone();
+        let mut reply = self.node.handle(Request::Status, ask).await?;
+        if let Reply::Status(status) = &mut reply {
+            status.problem = status.problem.as_deref().map(|problem| caller.confide(problem));
+            if !caller.chain.is_empty() {
+                status.scopes = status.scopes.intersection(&caller.member.grant.read);
+            }
+        }
+        Ok(reply)
     }
 
     /// An edge may answer a call that only reads, if it is as fresh as a read would have to be.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_engine::Watcher;
-use foreshore_model::{Event, Position, ReadLevel, Result, Start, Watch};
+use foreshore_model::{Error, Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_state::View;
 use foreshore_wire::{Context, Reply, Request, Subscription};
 use tokio::sync::watch;
@@ -103,7 +103,14 @@ impl<N: Node> Watching<N> {
         while !local.watcher.is_finished() {
             let polled = {
                 let view = local.views.borrow_and_update().clone();
-                local.watcher.poll(&view, &caller(&view)?.member, node.now())?
+                let caller = caller(&view)?;
+                let mut events = local.watcher.poll(&view, &caller.member, node.now())?;
+                for event in events.iter_mut().flatten() {
+                    if let Event::Undone { cause, .. } = event {
+                        *cause = Error::new(cause.kind(), caller.confide(cause.message()));
+                    }
+                }
+                events
             };
             let (position, progress_due) =
                 (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);

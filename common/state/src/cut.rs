@@ -61,6 +61,21 @@ fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> 
     Ok(is_known.then(|| Entry::encode(&member)))
 }
 
+/// A change to a shared entry as the holder of `grant` sees it. None for a member that it knows
+/// neither before nor after, whose name it must not learn from the key.
+fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<Effect>> {
+    let share =
+        |row: &Option<Bytes>| row.clone().map_or(Ok(None), |row| shared_row(grant, entry, row));
+    Ok(match effect {
+        Effect::Member { key, row, previous } => {
+            let (key, row, previous) = (key.clone(), share(row)?, share(previous)?);
+            (row.is_some() || previous.is_some()).then_some(Effect::Member { key, row, previous })
+        }
+        Effect::Row { key, row } => Some(Effect::Row { key: key.clone(), row: share(row)? }),
+        Effect::Item { .. } | Effect::RangeDeleted { .. } => None,
+    })
+}
+
 /// Leaves in `batch` what concerns an edge that holds `cut`, or is on its way there by `copy`.
 pub fn cut_batch(batch: &mut Batch, cut: &Cut, copy: Option<&CopyPlan>) -> Result<()> {
     let is_live = |key: &Bytes| {
@@ -70,11 +85,9 @@ pub fn cut_batch(batch: &mut Batch, cut: &Cut, copy: Option<&CopyPlan>) -> Resul
     for commit in &mut batch.commits {
         let mut effects = Vec::new();
         for effect in commit.effects.drain(..) {
-            match (Entry::parse(effect.key()), effect.write()) {
-                (Some(entry), Some((key, row))) if shares_entry(&cut.grant, entry) => {
-                    let row =
-                        row.clone().map_or(Ok(None), |row| shared_row(&cut.grant, entry, row))?;
-                    effects.push(Effect::Row { key: key.clone(), row });
+            match Entry::parse(effect.key()) {
+                Some(entry) if shares_entry(&cut.grant, entry) => {
+                    effects.extend(shared_change(&cut.grant, entry, &effect)?)
                 }
                 _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => {
                     effects.push(effect)

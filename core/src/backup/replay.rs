@@ -143,7 +143,7 @@ impl Replay {
                 self.skipped_keys.contains(key)
                     || self.skipped_ranges.iter().any(|it| it.contains(key))
             }
-            Effect::Row { key, .. } => self.skipped_keys.contains(key),
+            Effect::Row { key, .. } | Effect::Member { key, .. } => self.skipped_keys.contains(key),
         };
         let is_lost = |effect: &Effect| {
             let is_gone = |at: Scoped| {

@@ -2,10 +2,12 @@
 //!
 //! It is one binary because each would link the whole of Foreshore again.
 
+mod access;
 mod backups;
 mod cores;
 mod data;
 mod edges;
+mod manual;
 mod plugins;
 mod releases;
 mod scene;

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use foreshore::catalog::PluginSettings;
 use foreshore::{Db, Grant, Item, Mode, Put, Query, Result, Status, Write};
-use foreshore_tests::{Cluster, Process, eventually};
+use foreshore_tests::{Cluster, Process, eventually, plugin, scopes};
 use futures::TryStreamExt;
 
 /// For requests that are meant to fail for want of a core.
@@ -30,6 +31,17 @@ pub async fn synced_edge(
     let db = edge.db().await;
     db.sync().await.unwrap();
     (edge, db)
+}
+
+/// Deploys a built component, which may reach whatever its caller may.
+pub async fn deploy(admin: &Db, name: &str, component: &str) {
+    let settings = PluginSettings { read: scopes("*"), write: scopes("*"), ..Default::default() };
+    let component = std::fs::read(plugin(component)).unwrap();
+    admin.deploy(name, component.into(), settings).await.unwrap();
+}
+
+pub async fn deploy_counter(admin: &Db) {
+    deploy(admin, "counter", "counter").await;
 }
 
 pub async fn put(db: &Db, ns: &str, id: &str, value: impl ToString) {

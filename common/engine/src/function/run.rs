@@ -133,6 +133,7 @@ impl Run {
             }
             // A dropped namespace leaves no effect on its items.
             Effect::Row { key, row } => row.is_none() && Table::Catalog.holds(key),
+            Effect::Member { .. } => false,
         };
         Ok(self.has_scanned() && effects_since.any(touches))
     }

@@ -139,6 +139,7 @@ impl State {
                     self.hide(key.clone()..end.clone(), *timestamp)
                 }
                 Effect::Row { key, row } => self.set(key, row.clone())?,
+                Effect::Member { .. } => {}
                 Effect::Item { key, row, previous } => {
                     if self.unfit > 0 && self.kill(key).is_none() {
                         // The previous cell may have come without its content.

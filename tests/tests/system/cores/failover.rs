@@ -10,7 +10,7 @@ use super::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn killing_any_voter_under_load_loses_nothing_and_repeats_nothing() {
     let mut cores = three(&[]).await;
-    deploy_counter(&cores).await;
+    deploy_counter(&cores.admin).await;
     let client = cores.cluster.client("client", Grant::everything(), None).await;
     let (edge, at_edge) = synced_edge(&cores.cluster, "edge", Grant::everything(), &[]).await;
     let load = Load::start(&[&client, &client, &client, &cores.admin, &at_edge]);
@@ -32,7 +32,7 @@ async fn killing_any_voter_under_load_loses_nothing_and_repeats_nothing() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rolling_restart_fails_no_request() {
     let mut cores = three(&[]).await;
-    deploy_counter(&cores).await;
+    deploy_counter(&cores.admin).await;
     let client = cores.cluster.client("client", Grant::everything(), None).await;
     let (_edge, at_edge) = synced_edge(&cores.cluster, "edge", Grant::everything(), &[]).await;
     let load = Load::start(&[&client, &client, &at_edge]);
@@ -105,7 +105,7 @@ async fn five_voters_outlast_the_loss_of_two_and_of_all_at_once() {
     cores.add(&[]).await;
     cores.add(&[]).await;
     cores.wait_for_voters(5).await;
-    deploy_counter(&cores).await;
+    deploy_counter(&cores.admin).await;
     let load = Load::start(&[&cores.admin, &cores.admin]);
     for _ in 0..2 {
         load.goes_on().await;

@@ -7,9 +7,8 @@ mod recovery;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use foreshore::catalog::PluginSettings;
 use foreshore::{Call, Db, ErrorKind, Grant, Put};
-use foreshore_tests::{Cli, Cores, Process, eventually, plugin, scopes};
+use foreshore_tests::{Cli, Cores, Process, eventually};
 use tokio::task::JoinHandle;
 
 use crate::scene::*;
@@ -20,13 +19,6 @@ async fn three(args: &[&str]) -> Cores {
     cores.add(args).await;
     cores.wait_for_voters(3).await;
     cores
-}
-
-async fn deploy_counter(cores: &Cores) {
-    let settings =
-        PluginSettings { read: scopes("stock"), write: scopes("stock"), ..Default::default() };
-    let component = std::fs::read(plugin("counter")).unwrap();
-    cores.admin.deploy("counter", component.into(), settings).await.unwrap();
 }
 
 /// Callers that each put a new item and add one to a counter, over and over. None may fail.

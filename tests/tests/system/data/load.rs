@@ -1,11 +1,11 @@
-//! A node under pressure: floods, and a disk that is nearly full.
+//! A node under a flood of requests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use foreshore::ErrorKind::{OutcomeUnknown, Unavailable};
-use foreshore::{Delete, DeleteRange, Grant, Put, Query};
+use foreshore::{Grant, Put, Query};
 use foreshore_tests::eventually;
 use futures::future::join_all;
 use tokio::task::JoinSet;
@@ -70,29 +70,4 @@ async fn a_flood_that_runs_out_of_time_is_told_truly_what_was_written() {
         }
     }
     assert!(answers.iter().any(|answer| answer.as_ref().is_err_and(|it| it.kind() == Unavailable)));
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_nearly_full_disk_refuses_puts_and_still_takes_what_frees_or_protects_it() {
-    let mut cluster = cluster().await;
-    let db = cluster.admin.clone();
-    for id in ["a", "b", "c"] {
-        db.write(Put::new("serial", id, "1")).await.unwrap();
-    }
-    cluster.client("leaver", Grant::everything(), None).await;
-    cluster.core.stop();
-    cluster.core.args.extend(["--disk-reserve".into(), "1000000TiB".into()]);
-    cluster.core.start();
-
-    assert!(db.status().await.unwrap().problem.unwrap().contains("disk"));
-    let hasty = db.with_timeout(Duration::from_secs(1));
-    for bytes in [noise(1, 1), noise(2 << 20, 1)] {
-        assert_fails(hasty.write(Put::new("bytes", "d", bytes)).await, Unavailable, "disk");
-    }
-    db.write(Delete::new("serial", "a")).await.unwrap();
-    db.write(DeleteRange::record("serial", "b")).await.unwrap();
-    db.compact("serial").await.unwrap();
-    db.drop_namespace("bytes").await.unwrap();
-    db.revoke("leaver").await.unwrap();
-    assert_eq!(contents(&db, "serial").await, "c:=1");
 }

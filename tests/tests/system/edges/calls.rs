@@ -1,21 +1,10 @@
 //! Functions on edges: read-only calls offline, and queued calls that the core runs once.
 
-use foreshore::catalog::PluginSettings;
 use foreshore::{Call, Decided, ErrorKind, ReadLevel, Timestamp};
-use foreshore_tests::{grant, plugin, scopes};
+use foreshore_tests::{grant, scopes};
 use serde_json::json;
 
 use super::*;
-
-async fn deploy(cluster: &Cluster, name: &str, component: &str) {
-    let settings = PluginSettings { read: scopes("*"), write: scopes("*"), ..Default::default() };
-    let component = std::fs::read(plugin(component)).unwrap();
-    cluster.admin.deploy(name, component.into(), settings).await.unwrap();
-}
-
-pub(super) async fn deploy_counter(cluster: &Cluster) {
-    deploy(cluster, "counter", "counter").await;
-}
 
 pub(super) fn add(id: &str, by: i64) -> Call {
     Call::new("counter", "add", json!({"ns": "stock", "id": id, "by": by}).to_string())
@@ -37,7 +26,7 @@ async fn decided(db: &Db, entry: Option<u64>) -> Result<String> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_call_that_only_reads_runs_offline_and_sees_pending_writes() {
     let mut cluster = cluster(&[]).await;
-    deploy(&cluster, "probe", "probe").await;
+    deploy(&cluster.admin, "probe", "probe").await;
     put(&cluster.admin, "notes", "a", 2).await;
     let (edge, db) =
         synced_edge(&cluster, "edge", Grant::everything(), &["--follow", "notes"]).await;
@@ -70,7 +59,7 @@ async fn a_call_that_only_reads_runs_offline_and_sees_pending_writes() {
 #[tokio::test(flavor = "multi_thread")]
 async fn queued_calls_build_on_each_other_survive_a_kill_and_run_in_order_on_the_core() {
     let cluster = cluster(&[]).await;
-    deploy(&cluster, "probe", "probe").await;
+    deploy(&cluster.admin, "probe", "probe").await;
     put(&cluster.admin, "stock", "shelf", 10).await;
     let (mut edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
     db.sync().await.unwrap();
@@ -112,7 +101,7 @@ async fn queued_calls_build_on_each_other_survive_a_kill_and_run_in_order_on_the
 #[tokio::test(flavor = "multi_thread")]
 async fn a_verdict_that_was_lost_on_the_way_stands_when_the_call_is_sent_again() {
     let mut cluster = cluster(&[]).await;
-    deploy(&cluster, "probe", "probe").await;
+    deploy(&cluster.admin, "probe", "probe").await;
     put(&cluster.admin, "stock", "shelf", 10).await;
     let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     put(&cluster.admin, "notes", "unrelated", 1).await;
@@ -139,9 +128,30 @@ async fn a_verdict_that_was_lost_on_the_way_stands_when_the_call_is_sent_again()
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_call_that_a_grant_refused_does_not_run_when_it_is_repeated_under_a_wider_one() {
+    let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster.admin).await;
+    let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    let entry = db.call(add("n", 1).queued()).await.unwrap().entry;
+    edge.stop();
+    copy_folder(&edge.dir, &cluster.path("unaware"));
+    cluster.core.start();
+    cluster.admin.set_grant("edge", grant("*", "*")).await.unwrap();
+    edge.start();
+    assert_eq!(decided(&edge.db().await, entry).await.unwrap_err().kind(), ErrorKind::Denied);
+    edge.stop();
+
+    cluster.admin.set_grant("edge", Grant::everything()).await.unwrap();
+    let unaware = Process::edge(cluster.path("unaware"), &[]);
+    assert_eq!(decided(&unaware.db().await, entry).await.unwrap_err().kind(), ErrorKind::Denied);
+    assert_eq!(value(&cluster.admin, "stock", "n").await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_named_call_is_queued_once_and_runs_once_wherever_it_is_repeated() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
+    deploy_counter(&cluster.admin).await;
     let (edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     let other = cluster.client("other", Grant::everything(), Some(&edge.address.to_string())).await;
     go_offline(&mut cluster, &db).await;
@@ -163,7 +173,7 @@ async fn a_named_call_is_queued_once_and_runs_once_wherever_it_is_repeated() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_call_that_reads_beyond_the_edge_queues_without_tentative_effects() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
+    deploy_counter(&cluster.admin).await;
     put(&cluster.admin, "stock", "far/n", 41).await;
     let calling = Grant { call: ["counter".to_owned()].into(), ..grant("stock", "stock") };
     let options = cluster.edge_options("edge", calling).await.follow(scopes("stock/near/"));
@@ -187,7 +197,7 @@ async fn a_call_that_reads_beyond_the_edge_queues_without_tentative_effects() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_queued_call_runs_with_the_version_and_the_time_that_it_was_made_with() {
     let cluster = cluster(&[]).await;
-    deploy(&cluster, "probe", "probe").await;
+    deploy(&cluster.admin, "probe", "probe").await;
     let (_edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
     db.sync().await.unwrap();
     proxy.partition(true);
@@ -198,7 +208,7 @@ async fn a_queued_call_runs_with_the_version_and_the_time_that_it_was_made_with(
     put(&db, "notes", "a", r#""written after it""#).await;
 
     // The new version has no such functions.
-    deploy(&cluster, "probe", "counter").await;
+    deploy(&cluster.admin, "probe", "counter").await;
     let replaced_at = Timestamp::from(std::time::SystemTime::now());
     proxy.partition(false);
     let told = decided(&db, context.entry).await.unwrap();
@@ -213,8 +223,8 @@ async fn a_queued_call_runs_with_the_version_and_the_time_that_it_was_made_with(
 #[tokio::test(flavor = "multi_thread")]
 async fn calls_queued_at_once_each_see_the_others_and_one_that_spins_harms_none() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
-    deploy(&cluster, "probe", "probe").await;
+    deploy_counter(&cluster.admin).await;
+    deploy(&cluster.admin, "probe", "probe").await;
     let db = cluster.embedded("edge", Grant::everything()).await;
     go_offline(&mut cluster, &db).await;
     let adds = futures::future::try_join_all((0..20).map(|_| db.call(add("n", 1).queued())));

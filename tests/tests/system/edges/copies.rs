@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use foreshore::{Delete, DeleteRange, Rule, Start, Timestamp, Watch};
+use foreshore::admin::NewNamespace;
+use foreshore::{Bytes, Delete, DeleteRange, Format, Rule, Start, Timestamp, Watch};
 use foreshore_tests::grant;
 use futures::StreamExt;
 
@@ -61,6 +62,58 @@ async fn a_first_copy_and_a_sync_both_end_while_writes_keep_coming() {
     .await;
     // The write that was in flight has its answer once a later one does.
     put(&cluster.admin, "stock", "last", 1).await;
+    assert_same(&cluster, &db, "stock").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_many_times_the_memory_budget_is_not_held_in_memory() {
+    const DATA_BYTES: usize = 192 << 20;
+    let cluster = cluster(&[]).await;
+    cluster.admin.create_namespace(NewNamespace::new("big").format(Format::Bytes)).await.unwrap();
+    let value = Bytes::from(vec![7; 60_000]);
+    for numbers in Vec::from_iter(0..DATA_BYTES / value.len()).chunks(64) {
+        let puts = numbers.iter().map(|number| Put::new("big", number.to_string(), value.clone()));
+        cluster.admin.write(Write::from_iter(puts)).await.unwrap();
+    }
+
+    let edge = cluster.edge("edge", Grant::everything(), &["--memory-budget", "32MiB"]).await;
+    let (db, mut most) = (edge.db().await, 0);
+    eventually("the copy is whole", async || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", edge.pid())).unwrap();
+        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        most = most.max(heap.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10);
+        db.status().await.unwrap().position
+    })
+    .await;
+    assert!(most < DATA_BYTES / 2, "the edge's heap grew to {most} bytes");
+    assert_eq!(db.get("big", "0", "").await.unwrap().unwrap().value, value);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn reads_and_queued_writes_go_on_during_a_long_sync() {
+    let cluster = cluster(&[]).await;
+    put(&cluster.admin, "notes", "old", 1).await;
+    let (_edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
+    db.sync().await.unwrap();
+    // At this rate the backlog would take minutes.
+    proxy.set(Conditions { bits_per_second: Some(100_000), ..Conditions::default() });
+    fill(&cluster.admin, "stock", "", 4_000, 1_000).await;
+
+    let mut syncing = std::pin::pin!(db.sync());
+    let using = async {
+        for count in 0..50 {
+            assert_eq!(value(&db, "notes", "old").await.unwrap(), "1");
+            put(&db, "notes", "new", count).await;
+            assert_eq!(ids(&db, "notes").await, ["new", "old"]);
+        }
+    };
+    tokio::select! {
+        biased;
+        synced = &mut syncing => panic!("the sync ended first: {synced:?}"),
+        () = using => {}
+    }
+    proxy.set(Conditions::default());
+    syncing.await.unwrap();
     assert_same(&cluster, &db, "stock").await;
 }
 

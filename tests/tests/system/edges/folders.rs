@@ -4,13 +4,13 @@ use std::time::SystemTime;
 
 use foreshore::Timestamp;
 
-use super::calls::{add, deploy_counter};
+use super::calls::add;
 use super::*;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_write_and_call_from_each_clone_of_a_folder_arrives_once() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
+    deploy_counter(&cluster.admin).await;
     let (mut original, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     go_offline(&mut cluster, &db).await;
     put(&db, "notes", "before", 1).await;
@@ -38,7 +38,7 @@ async fn every_write_and_call_from_each_clone_of_a_folder_arrives_once() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_folder_restored_from_a_backup_repeats_nothing_and_loses_no_new_write() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
+    deploy_counter(&cluster.admin).await;
     let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     go_offline(&mut cluster, &db).await;
     put(&db, "notes", "a", 1).await;
@@ -78,7 +78,7 @@ fn put_clock_forward(edge: &Process, to: Timestamp) {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_clock_years_ahead_poisons_nothing_reorders_nothing_and_infects_no_other_edge() {
     let mut cluster = cluster(&[]).await;
-    deploy_counter(&cluster).await;
+    deploy_counter(&cluster.admin).await;
     let (mut edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     let upstream = ["--upstream", &edge.address.to_string()];
     let (behind, behind_db) = synced_edge(&cluster, "behind", Grant::everything(), &upstream).await;

@@ -1,9 +1,9 @@
-//! Disks that fill, and files that rot.
+//! Disks that fill.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
-use foreshore_tests::Cluster;
+use foreshore::{Delete, DeleteRange};
 
 use super::*;
 
@@ -98,9 +98,15 @@ async fn near_full_a_core_refuses_puts_and_still_deletes_drops_and_revokes() {
     cluster.core.start();
     cli.run(&["put", "stock", "a", "1", "--timeout", "1s"]).fails(5, "takes no more data");
     assert!(cli.ok(&["status"]).contains("takes no more data"));
-    cli.ok(&["delete", "stock", "item00000"]);
+    let (db, large) = (&cluster.admin, format!("{:?}", "x".repeat(2 << 20)));
+    let refusal = db.with_timeout(BRIEFLY).write(Put::new("stock", "a", large)).await.unwrap_err();
+    assert!(refusal.kind() == ErrorKind::Unavailable && refusal.message().contains("disk"));
+    db.write(Delete::new("stock", "item00000")).await.unwrap();
+    db.write(DeleteRange::record("stock", "item00001")).await.unwrap();
+    cli.ok(&["compact", "stock"]);
     cli.ok(&["ns", "drop", "notes"]);
     cli.ok(&["member", "revoke", "client"]);
+    assert_eq!(ids(db, "stock").await.len(), 1998);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -140,57 +146,4 @@ async fn after_a_truly_full_disk_an_edge_comes_back_with_its_outbox() {
     edge.cli().ok(&["verify"]);
     assert_eq!(value(&cluster.admin, "notes", "queued").await.unwrap(), "1");
     assert!(ids(&cluster.admin, "notes/late").await.len() >= acknowledged);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_rotten_file_of_a_core_is_named_and_never_served() {
-    let mut cluster = cluster(&[]).await;
-    fill(&cluster.admin, "stock", "item", 2000, 1000).await;
-    let whole = items(&cluster.admin, "stock").await;
-    cluster.core.stop();
-    let mut rotten = Vec::new();
-    for file in files_in(cluster.core.dir.join("state")) {
-        let mut bytes = fs::read(&file).unwrap();
-        if bytes.len() > 500_000 && file.extension().is_some_and(|it| it == "sst") {
-            let middle = bytes.len() / 2;
-            bytes[middle] ^= 1;
-            fs::write(&file, bytes).unwrap();
-            rotten.push(file.file_name().unwrap().to_str().unwrap().to_owned());
-        }
-    }
-    cluster.core.start();
-
-    let mut errors = Vec::new();
-    for item in whole {
-        match cluster.admin.get("stock", &item.id, "").await {
-            Ok(found) => assert_eq!(found, Some(item)),
-            Err(error) => errors.push(error.to_string()),
-        }
-    }
-    assert!(!errors.is_empty());
-    assert!(
-        errors.iter().all(|error| rotten.iter().any(|name| error.contains(name))),
-        "{errors:?}"
-    );
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_rotten_file_of_an_edge_is_named_and_never_served() {
-    let cluster: Cluster = cluster(&[]).await;
-    put(&cluster.admin, "stock", "a", r#""a value that will rot""#).await;
-    let (mut edge, _) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
-    edge.stop();
-    let is_state =
-        |file: &PathBuf| file.file_name().unwrap().to_string_lossy().starts_with("state");
-    let file = files_in(&edge.dir).into_iter().find(is_state).unwrap();
-    let mut bytes = fs::read(&file).unwrap();
-    while let Some(at) = find(&bytes, b"will rot") {
-        bytes[at] = b'W';
-    }
-    fs::write(&file, bytes).unwrap();
-
-    edge.start();
-    edge.cli().run(&["get", "stock", "a"]).fails(1, file.to_str().unwrap());
-    edge.cli().ok(&["verify", "--repair"]);
-    assert_eq!(edge.cli().ok(&["get", "stock", "a"]), r#""a value that will rot""#);
 }

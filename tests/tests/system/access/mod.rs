@@ -1,0 +1,228 @@
+//! Every kind of request, by every kind of holder, at cores and at relays.
+//!
+//! Canaries lie outside each grant, and every byte that a holder is sent is searched for them.
+
+mod attempts;
+mod stage;
+mod table;
+mod withheld;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use foreshore::feed::FeedEvent;
+use foreshore::{Error, ErrorKind, Outcome, Position, Result, Scope, Start, Watch};
+use foreshore_tests::{PATIENCE, eventually};
+use foreshore_wire::{Client, Context, Conversation, Reply, Request, Topic};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+
+use self::attempts::{Attempt, Cell, Proof};
+use self::stage::{Door, HOLDERS, Region, Stage, is_cleared};
+use self::table::Row;
+use crate::scene::find;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
+    let (stage, prepared) = (Stage::set().await, RefCell::default());
+    let (mut allowed, mut refused) = (Vec::new(), Vec::new());
+    let mut numbers = 100..;
+    for row in table::CHANGES.iter().chain(table::REQUESTS) {
+        let shared = numbers.next().unwrap();
+        for door in Door::ALL {
+            let marks = if door.is_a_core() { row.at_a_core } else { row.at_a_relay };
+            assert_eq!(marks.len(), HOLDERS.len(), "{}", row.label);
+            for (holder, mark) in HOLDERS.chars().zip(marks.chars()) {
+                let cell =
+                    |number| Cell { stage: &stage, holder, door, number, prepared: &prepared };
+                match mark {
+                    '-' => refused.push((row, cell(shared), ErrorKind::Denied)),
+                    '.' => refused.push((row, cell(shared), ErrorKind::Invalid)),
+                    '~' => refused.push((row, cell(shared), ErrorKind::Unavailable)),
+                    _ if mark == holder => allowed.push((row, cell(numbers.next().unwrap()))),
+                    _ => panic!("{} has {mark} in the place of {holder}", row.label),
+                }
+            }
+        }
+    }
+    let mut findings = Findings::default();
+    try_the_refused(&stage, &refused, &mut findings).await;
+    for (row, cell) in &allowed {
+        try_one_allowed(row, cell, &mut findings).await;
+    }
+    println!("{} cells succeed, and {} are refused", allowed.len(), refused.len());
+    assert!(findings.faults.is_empty(), "{}", findings.faults.join("\n"));
+    let planted = BTreeSet::from_iter(Region::ALL.into_iter().flat_map(Region::canaries));
+    assert_eq!(findings.canaries_seen, planted, "a canary that nobody can see guards nothing");
+}
+
+/// All at once, between two looks at the core's position.
+async fn try_the_refused(
+    stage: &Stage,
+    cells: &[(&Row, Cell<'_>, ErrorKind)],
+    findings: &mut Findings,
+) {
+    let mut attempts = Vec::new();
+    for (row, cell, _) in cells {
+        attempts.push((row.attempt)(cell).await);
+    }
+    stage.settle().await;
+    let before = head(stage).await;
+    let sending = cells.iter().zip(&attempts).map(|((_, cell, _), attempt)| send(cell, attempt));
+    let answers = join_all(sending).await;
+    for (((row, cell, kind), attempt), answer) in cells.iter().zip(&attempts).zip(answers) {
+        findings.search(row, cell, attempt, &answer);
+        if answer.refusal.as_ref().map(Error::kind) != Some(*kind) {
+            findings.note(row, cell, format!("should be {kind:?}, and is {:?}", answer.refusal));
+        }
+    }
+    stage.settle().await;
+    if head(stage).await != before {
+        findings.faults.push("a refused request made a commit".into());
+    }
+    for door in [Door::Relay, Door::OuterRelay] {
+        let rejected = stage.ask(door, Request::Outbox { rejected: true, after: 0 }).await;
+        if rejected != Reply::Outbox(Vec::new()) {
+            findings.faults.push(format!("{door:?} queued a refused request: {rejected:?}"));
+        }
+    }
+}
+
+async fn try_one_allowed<'a>(row: &Row, cell: &'a Cell<'a>, findings: &mut Findings) {
+    let (stage, attempt) = (cell.stage, (row.attempt)(cell).await);
+    let before = head(stage).await;
+    let answer = send(cell, &attempt).await;
+    findings.search(row, cell, &attempt, &answer);
+    if let Some(refusal) = answer.refusal {
+        return findings.note(row, cell, format!("is refused: {refusal:?}"));
+    }
+    let (door, check, text) = match attempt.proof {
+        Proof::Says(text) if text.is_empty() || answer.holds(&text) => return,
+        Proof::Says(text) => return findings.note(row, cell, format!("does not say {text:?}")),
+        Proof::Commits(text) => {
+            let since = Watch::new(Scope::all()).start(Start::After(before)).finite();
+            (Door::Leader, Request::Watch(since.into()), text)
+        }
+        Proof::Then(door, check, text) => (door, *check, text),
+    };
+    eventually(&format!("{} takes effect", describe(row, cell)), async || {
+        let answer = Answer::to(stage.line('o', door), &check, Context::default()).await;
+        (answer.refusal.is_none() && answer.holds(&text)).then_some(())
+    })
+    .await;
+}
+
+async fn head(stage: &Stage) -> Position {
+    match stage.ask(Door::Leader, Request::Head { within: None }).await {
+        Reply::Position(position) => position,
+        other => panic!("{other:?}"),
+    }
+}
+
+async fn send(cell: &Cell<'_>, attempt: &Attempt) -> Answer {
+    let context = Context { via: attempt.via.clone(), ..Context::default() };
+    Answer::to(cell.stage.line(cell.holder, cell.door), &attempt.request, context).await
+}
+
+fn describe(row: &Row, cell: &Cell) -> String {
+    format!("{} by {} at {:?}", row.label, cell.holder, cell.door)
+}
+
+fn encoded(message: &impl Serialize) -> Vec<u8> {
+    rmp_serde::to_vec_named(message).unwrap()
+}
+
+#[derive(Default)]
+struct Findings {
+    faults: Vec<String>,
+    /// By those who may see them.
+    canaries_seen: BTreeSet<String>,
+}
+
+impl Findings {
+    fn note(&mut self, row: &Row, cell: &Cell, fault: String) {
+        self.faults.push(format!("{} {fault}", describe(row, cell)));
+    }
+
+    /// An error may repeat what the request itself named.
+    fn search(&mut self, row: &Row, cell: &Cell, attempt: &Attempt, answer: &Answer) {
+        let sent = encoded(&attempt.request);
+        for region in Region::ALL {
+            let is_news = |it: &String| answer.holds(it) && find(&sent, it.as_bytes()).is_none();
+            for canary in region.canaries().into_iter().filter(is_news) {
+                if is_cleared(cell.holder, cell.door, region) {
+                    self.canaries_seen.insert(canary);
+                } else {
+                    self.note(row, cell, format!("leaks {canary}"));
+                }
+            }
+        }
+    }
+}
+
+/// All that a node sent back for one request.
+#[derive(Default)]
+struct Answer {
+    bytes: Vec<u8>,
+    refusal: Option<Error>,
+}
+
+impl Answer {
+    async fn to(line: &Client, request: &Request, context: Context) -> Self {
+        let mut answer = Self::default();
+        answer.refusal = answer.gather(line, request.clone(), context).await.err();
+        answer.bytes.extend(encoded(&answer.refusal));
+        answer
+    }
+
+    fn holds(&self, text: &str) -> bool {
+        find(&self.bytes, text.as_bytes()).is_some()
+    }
+
+    async fn gather(&mut self, line: &Client, request: Request, context: Context) -> Result<()> {
+        if let Request::Converse(topic) = request {
+            return self.converse(line.converse(topic, PATIENCE).await?, topic).await;
+        }
+        if request.takes_over_its_stream() {
+            let mut replies = line.subscribe(request, context, PATIENCE).await?;
+            while let Some(reply) = replies.next().await? {
+                self.bytes.extend(encoded(&reply));
+                if matches!(reply, Reply::Feed(FeedEvent::CaughtUp { .. })) {
+                    break;
+                }
+            }
+            return Ok(());
+        }
+        let reply = line.request(request, context, PATIENCE).await?;
+        self.bytes.extend(encoded(&reply));
+        match reply {
+            Reply::Delivered(mut decisions) => decisions.remove(0).map(drop),
+            Reply::Receipt(mut receipt) => match receipt.outcomes.remove(0) {
+                Outcome::Rejected(cause) => Err(cause),
+                _ => Ok(()),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    async fn converse(&mut self, mut talk: Conversation, topic: Topic) -> Result<()> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "snake_case")]
+        enum Question {
+            Describe { since: Position },
+        }
+        #[derive(Deserialize)]
+        struct Description {
+            cluster: String,
+        }
+        if topic == Topic::Raft {
+            // A core that is willing to listen ends the stream without a word when this side does.
+            talk.writer.finish();
+            return talk.reader.next::<Result<()>>().await?.unwrap_or(Ok(()));
+        }
+        let Description { cluster } =
+            talk.ask(&Question::Describe { since: Position::ORIGIN }).await?;
+        self.bytes.extend(cluster.bytes());
+        Ok(())
+    }
+}

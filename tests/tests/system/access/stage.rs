@@ -1,0 +1,263 @@
+//! The nodes, the holders of grants, and the canaries that lie outside those grants.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use foreshore::admin::NewNamespace;
+use foreshore::catalog::PluginSettings;
+use foreshore::{
+    Format, Grant, Metric, Mode, Position, Put, Role, Scope, UploadId, VectorIndex, Write,
+};
+use foreshore_tests::{Cluster, Cores, PATIENCE, Process, grant, plugin, scopes};
+use foreshore_wire::{ChunkId, Client, Context, Profile, Reply, Request};
+
+use crate::scene::synced_edge;
+
+/// As the [table](super::table) describes them.
+pub const HOLDERS: &str = "ocaeubrwfnx";
+pub const VECTOR: [f32; 2] = [1.0, 0.0];
+/// Every region has this chunk in the record of its canary.
+pub const UPLOAD: UploadId = UploadId(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// What the narrow grants cover.
+    Ours,
+    /// Other records of the same namespaces, which the relays hold too.
+    Near,
+    /// Another namespace, outside the relays' grant.
+    Far,
+}
+
+/// Where a request is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Door {
+    Leader,
+    /// A core that passes most requests on.
+    Standby,
+    /// Behind the relay. It follows only `notes`, so it forwards reads of `stock` too.
+    OuterRelay,
+    Relay,
+}
+
+impl Door {
+    pub const ALL: [Self; 4] = [Self::Leader, Self::Standby, Self::OuterRelay, Self::Relay];
+
+    pub fn is_a_core(self) -> bool {
+        matches!(self, Self::Leader | Self::Standby)
+    }
+}
+
+impl Region {
+    pub const ALL: [Self; 3] = [Self::Ours, Self::Near, Self::Far];
+
+    /// Text that is found nowhere but in this region, as this kind of thing.
+    pub fn canary(self, kind: &str) -> String {
+        format!("canary-{self:?}-{kind}").to_lowercase()
+    }
+
+    pub fn canaries(self) -> Vec<String> {
+        let kinds: &[&str] = match self {
+            Self::Ours => &["id", "value"],
+            Self::Near => &["id", "value", "prefix", "plugin", "config", "member"],
+            Self::Far => &["id", "value", "namespace", "plugin", "config", "member"],
+        };
+        kinds.iter().map(|kind| self.canary(kind)).collect()
+    }
+
+    /// The far namespace is serial, whatever is asked for.
+    pub fn scope(self, mode: Mode) -> Scope {
+        let ns = if mode == Mode::Serial { "stock" } else { "notes" };
+        match self {
+            Self::Ours => Scope::new(ns, "ours/"),
+            Self::Near => Scope::new(ns, self.canary("prefix") + "/"),
+            Self::Far => Scope::new(self.canary("namespace"), ""),
+        }
+    }
+
+    /// The namespace and the id of a record.
+    pub fn record(self, mode: Mode, name: &str) -> (String, String) {
+        let scope = self.scope(mode);
+        (scope.ns().into(), format!("{}{name}", scope.prefix()))
+    }
+
+    /// A copy of `probe`, which reaches whatever its caller does.
+    pub fn plugin(self) -> String {
+        if self == Self::Ours { "probe".into() } else { self.canary("plugin") }
+    }
+
+    fn scopes(self) -> String {
+        format!("{} {}", self.scope(Mode::Serial), self.scope(Mode::Timestamp))
+    }
+
+    fn grant(self) -> Grant {
+        let owner = (self == Self::Ours).then(|| "owner".to_owned());
+        let call = owner.into_iter().chain([self.plugin()]).collect();
+        Grant { call, ..grant(&self.scopes(), &self.scopes()) }
+    }
+}
+
+fn narrow_grant(holder: char) -> Option<Grant> {
+    let (Grant { read, write, call }, nothing) = (Region::Ours.grant(), Grant::default());
+    Some(match holder {
+        'e' | 'b' => Grant { read, write, call },
+        'r' => Grant { read, ..nothing },
+        'w' => Grant { write, ..nothing },
+        'f' => Grant { call, ..nothing },
+        'n' => nothing,
+        _ => return None,
+    })
+}
+
+pub fn grant_of(holder: char) -> Grant {
+    narrow_grant(holder).unwrap_or_else(Grant::everything)
+}
+
+/// Whether a holder may learn anything of a region at this door.
+pub fn is_cleared(holder: char, door: Door, region: Region) -> bool {
+    match (holder, region) {
+        ('x', _) => false,
+        (_, Region::Ours) => !grant_of(holder).read.is_empty(),
+        (_, Region::Near) => narrow_grant(holder).is_none(),
+        (_, Region::Far) => narrow_grant(holder).is_none() && door.is_a_core(),
+    }
+}
+
+pub struct Stage {
+    relay: Process,
+    outer_relay: Process,
+    cores: Cores,
+    lines: HashMap<(char, Door), Client>,
+    /// Before the canaries were planted, and within every node's log.
+    pub beginning: Position,
+}
+
+impl Stage {
+    pub async fn set() -> Self {
+        let mut cores = Cores::around(Cluster::start().await).await;
+        cores.add(&["--standby"]).await;
+        let (ours, near) = (Region::Ours.grant(), Region::Near.grant());
+        let both = ours.read.union(&near.read);
+        let call = &ours.call | &near.call;
+        let granted = Grant { read: both.clone(), write: both, call };
+        let upstream = ["--upstream", &cores[0].address.to_string()];
+        let (relay, _) = synced_edge(&cores.cluster, "relay", granted, &upstream).await;
+        let behind = ["--upstream", &relay.address.to_string(), "--follow", "notes"];
+        let (outer_relay, db) =
+            synced_edge(&cores.cluster, "outer", Grant::everything(), &behind).await;
+        let beginning = db.sync().await.unwrap();
+        let mut stage = Self { relay, outer_relay, cores, lines: HashMap::new(), beginning };
+        stage.admit_the_holders().await;
+        stage.plant().await;
+        stage.settle().await;
+        stage
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.cores.cluster
+    }
+
+    pub fn node(&self, door: Door) -> &Process {
+        match door {
+            Door::Leader => &self.cores[0],
+            Door::Standby => &self.cores[1],
+            Door::OuterRelay => &self.outer_relay,
+            Door::Relay => &self.relay,
+        }
+    }
+
+    pub fn other_core(&self, door: Door) -> &Process {
+        self.node(if door == Door::Leader { Door::Standby } else { Door::Leader })
+    }
+
+    pub fn folder(&self, holder: char, door: Door) -> PathBuf {
+        match holder {
+            'o' => self.node(door).dir.clone(),
+            'c' => self.other_core(door).dir.clone(),
+            'a' => self.cluster().path("admin"),
+            _ => self.cluster().path(&holder.to_string()),
+        }
+    }
+
+    /// It adds no checks of its own, and repeats nothing.
+    pub fn line(&self, holder: char, door: Door) -> &Client {
+        &self.lines[&(holder, door)]
+    }
+
+    /// Asks with the node's own identity, and must be answered.
+    pub async fn ask(&self, door: Door, request: Request) -> Reply {
+        self.line('o', door).request(request, Context::default(), PATIENCE).await.unwrap()
+    }
+
+    /// Waits until no outbox holds anything, and every node has caught up.
+    pub async fn settle(&self) {
+        for door in [Door::OuterRelay, Door::Relay, Door::OuterRelay, Door::Standby] {
+            self.ask(door, Request::Sync).await;
+        }
+    }
+
+    pub async fn enrol(&self, name: &str, role: Role, grant: Grant) -> Profile {
+        let ticket = self.cluster().ticket(name, role, grant).await.parse().unwrap();
+        let leader = [self.node(Door::Leader).address.to_string()];
+        Profile::enrol(self.cluster().path(name), &ticket, &leader, None, PATIENCE).await.unwrap()
+    }
+
+    pub async fn deploy(&self, name: &str, component: &str, settings: PluginSettings) {
+        let component = std::fs::read(plugin(component)).unwrap();
+        self.cluster().admin.deploy(name, component.into(), settings).await.unwrap();
+    }
+
+    async fn admit_the_holders(&mut self) {
+        for holder in HOLDERS.chars() {
+            if !"oca".contains(holder) {
+                let role = if holder == 'e' { Role::Edge } else { Role::Client };
+                self.enrol(&holder.to_string(), role, grant_of(holder)).await;
+            }
+            for door in Door::ALL {
+                let profile = Profile::load(self.folder(holder, door)).unwrap();
+                let line = Client::new(&profile, vec![self.node(door).address.to_string()]);
+                self.lines.insert((holder, door), line);
+            }
+        }
+        self.cluster().admin.revoke("x").await.unwrap();
+    }
+
+    /// Each canary is in the state and in the log, in commits that touch other regions too.
+    async fn plant(&self) {
+        let admin = &self.cluster().admin;
+        self.cluster().namespace("notes", Mode::Timestamp).await;
+        for ns in ["stock", &Region::Far.canary("namespace")] {
+            admin.create_namespace(NewNamespace::new(ns).format(Format::Bytes)).await.unwrap();
+            admin.create_vector_index(ns, VectorIndex::new("plane", 2, Metric::L2)).await.unwrap();
+        }
+        let value = |region: Region| format!("{:?}", region.canary("value"));
+        for suffix in ["", "", "-too"] {
+            for mode in [Mode::Serial, Mode::Timestamp] {
+                let put = |region: Region| {
+                    let (ns, id) = region.record(mode, &(region.canary("id") + suffix));
+                    Put::new(ns, id, value(region)).vector(&VECTOR)
+                };
+                admin.write(Write::from_iter(Region::ALL.map(put))).await.unwrap();
+            }
+        }
+        for region in Region::ALL {
+            let (ns, id) = region.record(Mode::Serial, &region.canary("id"));
+            let (chunk, bytes) = (ChunkId { ns, id, upload: UPLOAD, index: 0 }, value(region));
+            self.ask(Door::Leader, Request::PutChunk { chunk, bytes: bytes.into() }).await;
+            let config = Some(format!("{:?}", region.canary("config")));
+            let (read, write) = (scopes("*"), scopes("*"));
+            let settings = PluginSettings { read, write, config, as_owner: false };
+            self.deploy(&region.plugin(), "probe", settings).await;
+        }
+        let write = scopes(&Region::Ours.scopes());
+        let as_owner = PluginSettings { write, as_owner: true, ..PluginSettings::default() };
+        self.deploy("owner", "probe", as_owner).await;
+        for region in [Region::Near, Region::Far] {
+            let (stays, goes) = (region.canary("member"), region.canary("member") + "-too");
+            self.enrol(&stays, Role::Client, Grant::default()).await;
+            admin.set_grant(&stays, region.grant()).await.unwrap();
+            self.enrol(&goes, Role::Client, region.grant()).await;
+            admin.revoke(&goes).await.unwrap();
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Who may ask for what.
+//!
+//! Each row has one place for each holder, first at a core and then at a relay:
+//!
+//! | | Role | Reads | Writes | Calls |
+//! | --- | --- | --- | --- | --- |
+//! | `o` | the node's own folder | its grant | its grant | its grant |
+//! | `c` | another core | all | all | all |
+//! | `a` | admin | all | all | all |
+//! | `e` | edge | ours | ours | ours |
+//! | `u` | client | all | all | all |
+//! | `b` | client | ours | ours | ours |
+//! | `r` | client | ours | | |
+//! | `w` | client | | ours | |
+//! | `f` | client | | | ours |
+//! | `n` | client | | | |
+//! | `x` | client, revoked | | | |
+//!
+//! The holder's letter means that it succeeds. `-` is denied, `.` is invalid and `~` is unavailable.
+//! A relay's own grant covers what is ours and what is near, and nothing far.
+
+use foreshore::admin::Admin;
+use foreshore::cluster::ClusterChange::{Promote, Remove, TransferLeader};
+use foreshore::plugin::Inquiry::{Compact, DryRun, Logs, Usage};
+use foreshore::{Mode, Start};
+use foreshore_wire::Request;
+use foreshore_wire::Topic::{Backup, Raft};
+use futures::future::LocalBoxFuture;
+
+use super::attempts::{Attempt, Cell};
+use super::stage::Region::{Far, Near, Ours};
+
+pub struct Row {
+    pub at_a_core: &'static str,
+    pub at_a_relay: &'static str,
+    pub label: &'static str,
+    pub attempt: for<'a> fn(&'a Cell<'a>) -> LocalBoxFuture<'a, Attempt>,
+}
+
+/// The patterns also make up a `match`, so a kind that has no row does not compile.
+macro_rules! table {
+    ($name:ident: $subject:ty = $of:expr; $(
+        $kind:pat => { $($core:literal $relay:literal $attempt:ident($($argument:expr),*))+ }
+    )+) => {
+        pub const $name: &[Row] = &[$($(Row {
+            at_a_core: $core,
+            at_a_relay: $relay,
+            label: stringify!($attempt($($argument),*)),
+            attempt: |cell| Box::pin(async move {
+                let attempt = cell.$attempt($($argument),*).await;
+                assert!(matches!($of(&attempt.request), $kind), "the row is under another kind");
+                attempt
+            }),
+        }),+),+];
+
+        const _: fn(&$subject) = |subject| match subject { $($kind => ()),+ };
+    };
+}
+
+fn change_in(request: &Request) -> &Admin {
+    let Request::Admin { change, .. } = request else { panic!("it is no change of the catalog") };
+    change
+}
+
+table! { CHANGES: Admin = change_in;
+    //                                  at a core     at a relay
+    Admin::CreateNamespace(_)       => { "oca--------" "-----------" create_namespace() }
+    Admin::AlterNamespace { .. }    => { "oca--------" "-----------" alter_namespace() }
+    Admin::DropNamespace { .. }     => { "oca--------" "-----------" drop_namespace() }
+    Admin::CreateVectorIndex { .. } => { "oca--------" "-----------" create_index() }
+    Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
+    Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
+    Admin::Revoke { .. }            => { "oca--------" "-----------" revoke() }
+    Admin::Deploy { .. }            => { "oca--------" "-----------" deploy() }
+    Admin::RollBackPlugin { .. }    => { "oca--------" "-----------" roll_back() }
+    Admin::RemovePlugin { .. }      => { "oca--------" "-----------" remove_plugin() }
+}
+
+table! { REQUESTS: Request = std::convert::identity;
+    //                             at a core     at a relay
+    Request::Get(_)           => { "ocaeubr----" "ocaeubr----" get(Ours)
+                                   "oca-u------" "oca-u------" get(Near)
+                                   "oca-u------" "-----------" get(Far)
+                                   "-----------" "-----------" get_a_component()
+                                   "oc-e-------" "oc-e-------" get_as_the_admin(Ours)
+                                   "oc---------" "oc---------" get_as_the_admin(Near)
+                                   "oc---------" "-----------" get_as_the_admin(Far) }
+    Request::Query(_)         => { "ocaeubr----" "ocaeubr----" scan(Ours)
+                                   "oca-u------" "oca-u------" scan(Near)
+                                   "oca-u------" "-----------" scan(Far)
+                                   "oca-u------" "-----------" scan_a_whole_namespace()
+                                   ".......----" ".......----" scan_on_from_a_token_of(Near) }
+    Request::Search(_)        => { "ocaeubr----" "ocaeubr----" search(Ours)
+                                   "oca-u------" "oca-u------" search(Near)
+                                   "oca-u------" "-----------" search(Far)
+                                   "ocaeubr----" "ocaeubr----" search_a_whole_namespace() }
+    Request::GetChunk(_)      => { "ocaeubr----" "ocaeubr----" get_chunk(Ours)
+                                   "oca-u------" "oca-u------" get_chunk(Near)
+                                   "oca-u------" "-----------" get_chunk(Far) }
+    Request::Watch(_)         => { "ocaeubr----" "ocaeubr----" watch(Ours, Start::Oldest)
+                                   "oca-u------" "oca-u------" watch(Near, Start::Oldest)
+                                   "oca-u------" "-----------" watch(Far, Start::Oldest)
+                                   "ocaeubr----" "ocaeubr----" watch(Ours, Start::State)
+                                   "oca-u------" "oca-u------" watch(Near, Start::State)
+                                   "ocaeubrwfn-" "ocaeubrwf--" watch_everything() }
+    Request::Follow(_)        => { "---e-------" "o--e-------" follow_from_nothing()
+                                   "---e-------" "o--e-------" follow_the_log_claiming_everything()
+                                   "---e-------" "o--e-------" resume_a_copy_of_everything() }
+    Request::Survey { .. }    => { "---e-------" "o--e-------" survey(Ours)
+                                   "---~-------" "o--~-------" survey(Near)
+                                   "---~-------" "~--~-------" survey(Far) }
+    Request::Rows(_)          => { "---e-------" "o--e-------" rows(Ours)
+                                   "-----------" "o----------" rows(Near)
+                                   "-----------" "-----------" rows_of_every_item() }
+
+    Request::Write(_)         => { "ocaeub-w---" "ocaeub-w---" put(Ours, Mode::Serial)
+                                   "oca-u------" "oca-u------" put(Near, Mode::Serial)
+                                   "oca-u------" "-----------" put(Far, Mode::Serial)
+                                   "ocaeub-w---" "ocaeub-w---" put(Ours, Mode::Timestamp)
+                                   "oca-u------" "oca-u------" put(Near, Mode::Timestamp)
+                                   "oca-u------" "oca-u------" put_ours_and_near(Mode::Serial)
+                                   "oca-u------" "oca-u------" put_ours_and_near(Mode::Timestamp)
+                                   "oca-u------" "oca-u------" put_independently(Near)
+                                   "oca-u------" "oca-u------" delete(Near)
+                                   "oca-u------" "oca-u------" delete_record(Near)
+                                   "oc---------" "oc---------" put_as_the_admin(Near) }
+    Request::PutChunk { .. }  => { "ocaeub-w---" "ocaeub-w---" put_chunk(Ours)
+                                   "oca-u------" "oca-u------" put_chunk(Near)
+                                   "oca-u------" "-----------" put_chunk(Far)
+                                   "oca--------" "-----------" put_chunk_of_a_component() }
+    Request::Seal { .. }      => { "ocaeub-w---" "ocaeub-w---" seal(Ours)
+                                   "oca-u------" "oca-u------" seal(Near) }
+    Request::Deliver(_)       => { "---e-------" "o--e-------" deliver(Ours)
+                                   "-----------" "o----------" deliver(Near)
+                                   "-----------" "o----------" deliver_as_the_admin(Near)
+                                   "---e-------" "o--e-------" deliver_a_call(Ours)
+                                   "-----------" "o----------" deliver_a_call(Near) }
+    Request::Call(_)          => { "ocaeub--f--" "ocaeub--f--" call(Ours)
+                                   "oca-u------" "oca-u------" call(Near)
+                                   "oca-u------" "-----------" call(Far)
+                                   "ocaeub-----" "ocaeub-----" call_to_read(Ours)
+                                   "oca-u------" "oca-u------" call_to_read(Near)
+                                   "oca-u------" "-----------" call_to_read(Far)
+                                   "ocaeub-----" "ocaeub-----" call_to_write(Ours)
+                                   "oca-u------" "oca-u------" call_to_write(Near)
+                                   "ocaeub-----" "ocaeub-----" queue_a_call_to_write(Ours)
+                                   "oca-u------" "oca-u------" queue_a_call_to_write(Near)
+                                   "ocaeub--f--" "ocaeub--f--" call_as_owner_to_write(Ours)
+                                   "-----------" "-----------" call_as_owner_to_write(Near) }
+
+    Request::Namespace(_)     => { "ocaeubrw---" "ocaeubrw---" namespace(Ours)
+                                   "oca-u------" "-----------" namespace(Far) }
+    Request::Namespaces       => { "ocaeubrwfn-" "ocaeubrwf--" namespaces() }
+    Request::Plugins          => { "ocaeubrwfn-" "ocaeubrwf--" plugins() }
+    Request::Indexes          => { "ocaeubrwfn-" "ocaeubrwf--" indexes() }
+    Request::Status           => { "ocaeubrwfn-" "ocaeubrwf--" status() }
+    Request::Head { .. }      => { "ocaeubrwfn-" "ocaeubrwf--" head() }
+    Request::Sync             => { "ocaeubrwfn-" "ocaeubrwf--" sync() }
+    Request::Renew { .. }     => { "ocaeubrwfn-" "ocaeubrwf--" renew()
+                                   "-----------" "-----------" renew_another_key() }
+    Request::Report(_)        => { "---e-------" "o--e-------" report() }
+
+    Request::Admin { .. }     => { "oc---------" "-----------" create_namespace_as_the_admin() }
+    Request::Members          => { "oca--------" "-----------" members() }
+    Request::Invite(_)        => { "oca--------" "-----------" invite() }
+    Request::Inquiry(Compact { .. })
+                              => { "oca--------" "-----------" compact() }
+    Request::Inquiry(DryRun { .. })
+                              => { "oca--------" "-----------" dry_run() }
+    Request::Inquiry(Usage)   => { "oca--------" "oca--------" usage() }
+    Request::Inquiry(Logs { .. })
+                              => { "oca--------" "oca--------" logs() }
+    Request::Disk             => { "oca--------" "oca--------" disk() }
+    Request::Cores            => { "oca--------" "-----------" cores() }
+    Request::ChangeCluster(Promote { .. })
+                              => { "oca--------" "-----------" promote() }
+    Request::ChangeCluster(Remove { .. })
+                              => { "oca--------" "-----------" remove_core() }
+    Request::ChangeCluster(TransferLeader { .. })
+                              => { "oca--------" "-----------" transfer_leader() }
+    Request::Converse(Backup) => { "oca--------" "-..--------" converse(Backup) }
+    Request::Converse(Raft)   => { "oc---------" "-.---------" converse(Raft) }
+    Request::Join(_)          => { "oc---------" "-----------" join() }
+    Request::Enrol(_)         => { "oc---------" "-----------" enrol() }
+    Request::Pulse(_)         => { "oc---------" "-----------" pulse() }
+
+    Request::Outbox { .. }    => { "...--------" "oca--------" outbox() }
+    Request::Dismiss { .. }   => { "...--------" "oca--------" dismiss() }
+    Request::Decision(_)      => { "...--------" "oca--------" decision() }
+    Request::Verify { .. }    => { "...--------" "oca--------" verify() }
+    // Last, since it takes the data off the relays.
+    Request::SetScopes(_)     => { "...--------" "oca--------" set_scopes() }
+}
