@@ -1,3 +1,3 @@
 #![no_main]
 
-foreshore_fuzz::fuzz!(FILTERS);
+foreshore_fuzz::fuzz!(FILTERS, TEXT_FORMS);

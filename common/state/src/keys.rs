@@ -192,14 +192,12 @@ impl<'a> Scoped<'a> {
         let (incarnation, tail) = key[ns_end + 1..].split_first_chunk()?;
         let id_len = tail.windows(2).position(|pair| pair == ID_END || pair == RECORD_END)?;
         let (escaped, rest) = (&tail[..id_len], &tail[id_len + ID_END.len()..]);
-        let id = match str::from_utf8(escaped) {
-            Ok(id) => Cow::Borrowed(id),
-            // 255 occurs in no UTF-8, so dropping it undoes the escapes.
-            Err(_) => {
-                let id = escaped.iter().copied().filter(|byte| *byte != ESCAPED_ZERO[1]);
-                Cow::Owned(String::from_utf8(id.collect()).ok()?)
-            }
-        };
+        let mut parts = escaped.split(|byte| *byte == ESCAPED_ZERO[0]);
+        let mut id = Cow::Borrowed(str::from_utf8(parts.next()?).ok()?);
+        for part in parts {
+            let part = str::from_utf8(part.strip_prefix(&ESCAPED_ZERO[1..])?).ok()?;
+            id.to_mut().extend(["\0", part]);
+        }
         Some(Self {
             ns: str::from_utf8(key.get(1..ns_end)?).ok()?,
             incarnation: u32::from_be_bytes(*incarnation),

@@ -20,6 +20,12 @@ impl Bits {
         std::mem::replace(word, *word | bit) & bit == 0
     }
 
+    /// Whether it has room for just so many points, and holds no other.
+    pub fn are_of(&self, points: u32) -> bool {
+        let mut beyond = points..points.next_multiple_of(64);
+        self.0.len() == points.div_ceil(64) as usize && !beyond.any(|point| self.contains(point))
+    }
+
     pub fn count(&self) -> u32 {
         self.0.iter().map(|word| word.count_ones()).sum()
     }

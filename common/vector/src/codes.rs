@@ -125,6 +125,12 @@ impl Codes<'_> {
         (coarse.count() < count / 2).then_some((codes, coarse))
     }
 
+    pub fn are_of(&self, points: &Points) -> bool {
+        let count = points.count() as usize;
+        (self.centre.len(), self.terms.len(), self.codes.len())
+            == (points.dim(), count, count * self.stride())
+    }
+
     fn stride(&self) -> usize {
         self.centre.len().next_multiple_of(CODE_LANES)
     }

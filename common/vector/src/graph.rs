@@ -7,7 +7,7 @@ use foreshore_model::Result;
 use crate::codes::Codes;
 use crate::kernels::prefetch;
 use crate::metric::{from_sortable, sortable};
-use crate::{Bits, SectionWriter, Sections};
+use crate::{Bits, Points, SectionWriter, Sections};
 
 pub(crate) const UPPER_DEGREE: usize = 16;
 pub(crate) const DEGREE: usize = 2 * UPPER_DEGREE;
@@ -58,6 +58,14 @@ pub(crate) fn linked(slots: &[u32]) -> impl Iterator<Item = u32> {
     slots.iter().copied().take_while(|link| *link != NO_LINK)
 }
 
+fn codes_in(file: &Sections) -> Option<Codes<'_>> {
+    Some(Codes {
+        centre: file.try_get(CENTRE)?.into(),
+        terms: file.try_get(TERMS)?.into(),
+        codes: file.try_get(CODES)?.into(),
+    })
+}
+
 pub struct Graph(Sections);
 
 impl Graph {
@@ -82,17 +90,29 @@ impl Graph {
         out.finish().map(Self)
     }
 
-    pub fn open(path: &Path) -> Result<Self> {
-        Sections::open(path).map(Self)
+    /// Refuses a graph that is not over `points`.
+    pub fn open(path: &Path, points: &Points) -> Result<Self> {
+        let count = points.count();
+        let leads_somewhere =
+            |links: &[u32]| links.iter().all(|link| *link < count || *link == NO_LINK);
+        let has_shape = |file: &Sections| {
+            let (codes, bottom) = (codes_in(file)?, file.try_get::<[u32; DEGREE]>(BOTTOM)?);
+            let mut fits = (codes.centre.is_empty() || codes.are_of(points))
+                && *file.try_get::<u32>(ENTRY)?.first()? < count
+                && bottom.len() == count as usize
+                && leads_somewhere(bottom.as_flattened());
+            for layer in (UPPER..file.count()).step_by(2) {
+                let links = file.try_get::<[u32; UPPER_DEGREE]>(layer + 1)?;
+                fits &= file.try_get::<u32>(layer)?.len() == links.len()
+                    && leads_somewhere(links.as_flattened());
+            }
+            Some(fits)
+        };
+        Sections::open(path, has_shape).map(Self)
     }
 
     pub(crate) fn codes(&self) -> Option<Codes<'_>> {
-        let (centre, terms, codes) = (self.0.get(CENTRE), self.0.get(TERMS), self.0.get(CODES));
-        (!centre.is_empty()).then(|| Codes {
-            centre: centre.into(),
-            terms: terms.into(),
-            codes: codes.into(),
-        })
+        codes_in(&self.0).filter(|codes| !codes.centre.is_empty())
     }
 
     fn entry(&self) -> u32 {

@@ -57,7 +57,18 @@ impl Points {
     }
 
     pub fn open(path: &Path, dim: usize) -> Result<Self> {
-        Ok(Self { file: Sections::open(path)?, dim })
+        let has_shape = |file: &Sections| {
+            let count = file.try_get::<[u64; 4]>(STAMPS)?.len();
+            let (keys, bounds) = (file.try_get::<u8>(KEYS)?, file.try_get::<u64>(KEY_BOUNDS)?);
+            let key = |bounds: &[u64]| keys.get(bounds[0] as usize..bounds[1] as usize);
+            Some(
+                file.try_get::<f32>(VECTORS)?.len() == count * dim
+                    && bounds.len() == count + 1
+                    && bounds.windows(2).all(|bounds| key(bounds).is_some())
+                    && bounds.windows(2).map(key).is_sorted_by(|a, b| a < b),
+            )
+        };
+        Ok(Self { file: Sections::open(path, has_shape)?, dim })
     }
 
     pub fn count(&self) -> u32 {

@@ -72,16 +72,19 @@ pub struct Sections {
 }
 
 impl Sections {
-    /// Reads the whole file once, to check it.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Reads the whole file once, to check it. A checksum says nothing of a file that is sound and
+    /// in the wrong place, so it must also have the shape that its reader relies on.
+    pub fn open(path: &Path, has_shape: impl FnOnce(&Self) -> Option<bool>) -> Result<Self> {
         let file = File::open(path)
             .and_then(|file| Self::map(&file))
             .map_err(|cause| failed(path, cause))?;
         let (content, checksum) = file.map.split_at(file.map.len() - blake3::OUT_LEN);
-        if blake3::hash(content) == *checksum {
-            Ok(file)
-        } else {
-            Err(failed(path, "its checksum is wrong"))
+        if blake3::hash(content) != *checksum {
+            return Err(failed(path, "its checksum is wrong"));
+        }
+        match has_shape(&file) {
+            Some(true) => Ok(file),
+            _ => Err(failed(path, "its parts do not fit together")),
         }
     }
 
@@ -96,6 +99,11 @@ impl Sections {
 
     pub(crate) fn count(&self) -> usize {
         self.sections.len()
+    }
+
+    /// None if there is no such section, or it is no list of `T`.
+    pub fn try_get<T: Pod>(&self, section: usize) -> Option<&[T]> {
+        bytemuck::try_cast_slice(self.map.get(self.sections.get(section)?.clone())?).ok()
     }
 
     #[inline]

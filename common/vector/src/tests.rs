@@ -82,7 +82,7 @@ impl Built {
         let progress = &Progress::default();
         Build { points: &points, metric: &metric, quantise: true, threads: 2, progress }
             .run(&dir.path().join("graph"))?;
-        Ok(Self { graph: Graph::open(&dir.path().join("graph"))?, metric, points, dir })
+        Ok(Self { graph: Graph::open(&dir.path().join("graph"), &points)?, metric, points, dir })
     }
 
     /// Checks that every answer is whole and exact, and returns how much of the truth they hold.

@@ -16,6 +16,7 @@ mod page_tokens;
 mod raft_records;
 mod samples;
 mod stored_items;
+mod text_forms;
 mod tickets;
 mod vector_segments;
 
@@ -32,6 +33,7 @@ pub use self::messages::MESSAGES;
 pub use self::page_tokens::PAGE_TOKENS;
 pub use self::raft_records::RAFT_RECORDS;
 pub use self::stored_items::STORED_ITEMS;
+pub use self::text_forms::TEXT_FORMS;
 pub use self::tickets::TICKETS;
 pub use self::vector_segments::VECTOR_SEGMENTS;
 

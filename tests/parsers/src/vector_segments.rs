@@ -66,7 +66,7 @@ fn check(input: &[u8]) -> bool {
     search(&points, None, metric, dim);
 
     let file = with_checksum(graph);
-    let graph = BUDGET.hold(graph.len(), || Graph::open(file.path()));
+    let graph = BUDGET.hold(graph.len(), || Graph::open(file.path(), &points));
     accepted(graph, Internal).inspect(|graph| search(&points, Some(graph), metric, dim)).is_some()
 }
 

@@ -81,7 +81,8 @@ impl Folder {
         if !path.exists() {
             return Ok(None);
         }
-        let Some(file) = sound(Sections::open(&path)) else { return Ok(None) };
+        let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);
+        let Some(file) = sound(Sections::open(&path, has_shape)) else { return Ok(None) };
         let manifest = rmp_serde::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
         let Some(Manifest { position, held, segments, head, unfit }) = sound(manifest) else {
             return Ok(None);
@@ -91,8 +92,10 @@ impl Folder {
             let dim = state.spec.index.dim as usize;
             let Some(points) = sound(Points::open(&self.points(number), dim)) else { continue };
             // Without its graph it is a flat segment, and will be given one again.
-            let graph = has_graph.then(|| sound(Graph::open(&self.graph(number)))).flatten();
-            let dead = Bits(file.get(section).to_vec());
+            let graph =
+                has_graph.then(|| sound(Graph::open(&self.graph(number), &points))).flatten();
+            let dead = file.try_get(section).map(|words| Bits(words.to_vec()));
+            let Some(dead) = dead.filter(|dead| dead.are_of(points.count())) else { continue };
             let (live, points) = (points.count() - dead.count(), Arc::new(points));
             state.segments.push(Segment {
                 number,

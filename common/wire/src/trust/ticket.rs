@@ -48,7 +48,8 @@ impl Ticket {
         }
         let (authority, rest) = body.split_first_chunk()?;
         let (secret, addresses) = rest.split_first_chunk()?;
-        let addresses = str::from_utf8(addresses).ok()?.lines().map(String::from).collect();
+        let addresses =
+            str::from_utf8(addresses).ok()?.split_terminator('\n').map(String::from).collect();
         Some(Self { addresses, authority: *authority, secret: *secret })
     }
 }

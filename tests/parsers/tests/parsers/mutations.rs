@@ -97,6 +97,7 @@ mutations! {
     tickets: TICKETS, 2_000;
     page_tokens: PAGE_TOKENS, 2_000;
     filters: FILTERS, 2_000;
+    text_forms: TEXT_FORMS, 2_000;
     vector_segments: VECTOR_SEGMENTS, 1_000;
     backup_segments: BACKUP_SEGMENTS, 1_000;
     import_rows: IMPORT_ROWS, 1_000;
