@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-use foreshore_model::{Error, ErrorKind, Result};
-use foreshore_serve::Ask;
+use foreshore_model::cluster::{ClusterChange, shut_out};
+use foreshore_model::{Error, ErrorKind, Result, Role};
+use foreshore_serve::{Ask, Node};
 use foreshore_wire::{Reply, Request};
 use tokio::time::{Instant, timeout_at};
 
@@ -70,7 +71,18 @@ impl CoreNode {
     }
 
     async fn forward_to(&self, leader: NodeId, request: Request, ask: &Ask) -> Result<Reply> {
-        self.line_to(leader)?.requests.request(request, ask.onward(), ask.time_left()).await
+        let own_removal = ClusterChange::Remove { core: self.member().name.clone() };
+        let removes_this_core =
+            matches!(&request, Request::ChangeCluster(it) if *it == own_removal);
+        match self.line_to(leader)?.requests.request(request, ask.onward(), ask.time_left()).await {
+            // The removal cuts the line that its answer would have come down.
+            Err(error) if error == shut_out() && removes_this_core => Ok(Reply::Done),
+            // That is no verdict on the caller, whom another core will serve.
+            Err(error) if error == shut_out() && ask.caller.member.role != Role::Core => {
+                Err(Error::unavailable(error.message()))
+            }
+            reply => reply,
+        }
     }
 
     /// The way to the leader, if that is another core.

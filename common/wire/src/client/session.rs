@@ -314,7 +314,8 @@ impl Session {
     fn judge(&self, failure: Failure, writes: bool) -> Error {
         // Whatever broke a stream, it was not shown to be this request's fault.
         let error = self.explain(Error::unavailable(failure.cause.message()));
-        if error.is_transient() && failure.sent && writes {
+        // Even if the connection was cut by a revocation, which may have come after the write.
+        if failure.sent && writes {
             return Error::outcome_unknown(format!("{error}; the write may have taken effect"));
         }
         error

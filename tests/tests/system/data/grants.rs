@@ -77,6 +77,25 @@ async fn a_new_grant_holds_on_an_open_connection_and_its_watches() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_write_whose_reply_a_revocation_cuts_off_is_not_called_denied() {
+    let cluster = cluster().await;
+    let proxy = foreshore_tests::Proxy::start(cluster.core.address, Default::default());
+    let db =
+        cluster.client("leaver", Grant::everything(), Some(&proxy.address().to_string())).await;
+    db.sync().await.unwrap();
+    proxy.lose_replies(true);
+    let revoking = async {
+        let is_there = async || cluster.admin.get("serial", "a", "").await.unwrap();
+        foreshore_tests::eventually("the write has committed", is_there).await;
+        cluster.admin.revoke("leaver").await.unwrap();
+        proxy.lose_replies(false);
+    };
+    let (written, ()) = tokio::join!(db.write(Put::new("serial", "a", "1")), revoking);
+    let kind = written.err().map(|error| error.kind());
+    assert!(matches!(kind, None | Some(foreshore::ErrorKind::OutcomeUnknown)), "{kind:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn revocation_closes_open_connections_and_outlasts_the_name() {
     let cluster = cluster().await;
     let db = cluster.client("till", Grant::everything(), None).await;

@@ -10,7 +10,7 @@ use foreshore_tests::eventually;
 use futures::future::join_all;
 use tokio::task::JoinSet;
 
-use super::{assert_fails, cluster, cluster_with, contents, items, noise, scope, value};
+use super::{cluster_with, items, noise, scope, value};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_polite_client_does_not_queue_behind_a_flood() {
