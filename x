@@ -50,9 +50,11 @@ use_rustup() {
 
 # Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
 build() {
-    local profile=$1 folder=$2 plugin
+    local profile=$1 folder=$2 targets=(--bins) plugin
     shift 2
-    cargo build --workspace --locked --profile "$profile"
+    # With the examples, the features are those that the tests will need.
+    [ "$profile" != dev ] || targets+=(--examples)
+    cargo build --workspace --locked --profile "$profile" "${targets[@]}"
     for plugin in plugins/guests "$@"; do
         CARGO_TARGET_DIR=$target/guests "$target/$folder/foreshore" plugin build "$plugin" --out "$target/plugins" >&2
     done
@@ -132,7 +134,7 @@ ordeal)
     exec "$target/release/ordeal" "$@"
     ;;
 fuzz) exec fuzz/run "$@" ;;
-plant) build dev debug && exec tests/simulation/plant "$cache/planted" ;;
+plant) build dev debug && exec tests/simulation/plant "$cache/planted" "$target" ;;
 lint)
     cargo fmt --all --check
     guests fmt --all --check

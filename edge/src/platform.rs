@@ -96,7 +96,9 @@ impl Platform for Native {
     }
 
     fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {
-        SyncMark::check(&database.with_extension("synced"), database, count).map(Some)
+        let mark = database.with_extension("synced");
+        let remedy = format!("to go on without them, remove {}", mark.display());
+        SyncMark::check(&mark, database, count, &remedy).map(Some)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

@@ -24,8 +24,11 @@ pub fn settle<S: Snapshot>(
     for op in &write.ops {
         *clock = clock.next();
         let record = (op.ns(), op.id());
-        let ns = reader.catalog.find_namespace(op.ns()).filter(|ns| ns.mode == Mode::Timestamp);
+        let known = reader.catalog.find_namespace(op.ns());
+        let ns = known.filter(|ns| ns.mode == Mode::Timestamp);
         let stamp = match (ns, op.timestamp()) {
+            // An edge may retry a write to a namespace that has left its catalog.
+            (None, Some(own)) if known.is_none() => own,
             (None, _) => *clock,
             (Some(_), Some(own)) => own,
             (Some(ns), None) => {

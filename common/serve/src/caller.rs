@@ -72,6 +72,8 @@ impl Caller {
             return Err(Error::denied("only a node may forward another member's request"));
         }
         limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
+        // A refusal repeats the name, and may be kept.
+        via.iter().try_for_each(|name| limits::NAME.check(name.len()))?;
         let lookup = |name: &String| catalog.members.get(name).ok_or_else(|| unknown(name, own));
         let mut member = Member::clone(lookup(author)?);
         for hop in via[1..].iter().map(lookup).chain([Ok(&self.member)]) {

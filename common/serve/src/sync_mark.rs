@@ -15,15 +15,15 @@ pub struct SyncMark(File);
 
 impl SyncMark {
     /// Opens the mark at `path`, and refuses a `log` whose `count` of writes falls short of it.
-    pub fn check(path: &Path, log: &Path, count: u64) -> Result<Self> {
+    /// The refusal ends with the `remedy`.
+    pub fn check(path: &Path, log: &Path, count: u64, remedy: &str) -> Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
         let cannot_open = |cause| Error::internal(format!("{}: {cause}", path.display()));
         let mark = Self(file.map_err(cannot_open)?);
         if mark.read().is_some_and(|synced| count < synced) {
             return Err(Error::internal(format!(
-                "{} is corrupt: it has lost writes that were synced; to go on without them, remove {}",
-                log.display(),
-                path.display()
+                "{} is corrupt: it has lost writes that were synced; {remedy}",
+                log.display()
             )));
         }
         Ok(mark)

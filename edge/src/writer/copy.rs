@@ -240,7 +240,11 @@ impl Writer {
     }
 
     fn swap(&mut self, Apart { store, meta, .. }: Apart) -> Result<()> {
-        if meta.forked {
+        if meta.forked && self.state.held().is_none() {
+            tracing::error!(
+                "the core has lost history, and the edge's own copy of it was damaged, so no items were saved"
+            );
+        } else if meta.forked {
             let mut new = Replica::load(&store.snapshot()?)?;
             new.position = meta.position;
             let count =

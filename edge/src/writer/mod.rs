@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::Remembered;
+use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::feed::{Cut, FeedEvent, Follow};
@@ -42,6 +43,7 @@ use crate::store::{
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
 const META: &str = "edge";
+const CLUSTER: &str = "cluster";
 
 /// The log file's record of everything that is not a row of its own.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -66,6 +68,8 @@ pub(crate) struct Writer {
     /// A copy that is being built apart.
     next: Option<copy::Apart>,
     replica: Replica,
+    /// Kept in the log file too, so that an edge that has lost its state still finds the true cores.
+    cluster: Arc<Cluster>,
     outbox: Outbox,
     last_stamp: Timestamp,
     /// For the log file, at the next sync.
@@ -85,6 +89,7 @@ impl Writer {
         let log_snapshot = log.snapshot()?;
         let meta: Meta =
             log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;
+        let cluster = log_snapshot.get(&meta_key(CLUSTER))?.map(|row| unpack(&row)).transpose()?;
         clock.resume(meta.clock_correction, meta.time);
         for generation in [meta.generation, meta.generation + 1] {
             discard_if_corrupt(&*platform, &state::path(&options.dir, generation))?;
@@ -106,6 +111,7 @@ impl Writer {
             log_snapshot,
             next: None,
             replica: Replica::default(),
+            cluster: Arc::new(cluster.unwrap_or_default()),
             outbox: Outbox::new(options.outbox_bytes),
             last_stamp: Timestamp::MIN,
             edits: Vec::new(),
@@ -151,6 +157,9 @@ impl Writer {
 
     fn reload_replica(&mut self) -> Result<()> {
         self.replica = Replica::load(&self.snapshot())?;
+        if *self.replica.catalog.cluster == Cluster::default() {
+            Arc::make_mut(&mut self.replica.catalog).cluster = self.cluster.clone();
+        }
         Ok(())
     }
 
@@ -224,6 +233,10 @@ impl Writer {
     fn sync(&mut self) -> Result<()> {
         self.sync_copy()?;
         self.retire()?;
+        if self.cluster != self.replica.catalog.cluster {
+            self.cluster = self.replica.catalog.cluster.clone();
+            self.edits.push(Edit::Put(meta_key(CLUSTER), pack(&*self.cluster)));
+        }
         if !self.edits.is_empty() {
             // Trimming reads the log as it was last synced, so it never touches what is new.
             self.replica.trim_through(

@@ -78,7 +78,7 @@ impl Schedule {
             let faults = Vec::from_iter((0..count).map(|number| self.deal(number == 0)));
             let is_long = self.random.random_ratio(1, 12);
             let lasts = if is_long { LONG_OUTAGE } else { self.millis(200..4_000) };
-            planned += lasts + faults.iter().map(|fault| fault.after).sum();
+            planned += lasts + faults.iter().map(|fault| fault.after).sum::<Duration>();
             episodes.push(Episode { faults, lasts });
         }
         episodes

@@ -112,6 +112,7 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
         Fault::EdgeRot if edge.writer().is_some() => {
             edge.stop(world);
             world.note("edge's file rotted", edge.index);
+            edge.witness.borrow_mut().has_rotted = true;
             edge.disk.rot();
         }
         Fault::EdgeClockJump => {

@@ -38,7 +38,9 @@ impl Disk {
     pub fn open(dir: &Path, memory: &Memory) -> Result<Self> {
         let families = [SINGLES, ENTRIES].map(|name| (name, memory.raft_family()));
         let db = Database::open(dir, &memory.raft_database(), families)?;
-        let mark = SyncMark::check(&dir.join("synced"), dir, db.raw().latest_sequence_number())?;
+        let count = db.raw().latest_sequence_number();
+        let remedy = "replace this core, or restore from a backup if it is the only one";
+        let mark = SyncMark::check(&dir.join("synced"), dir, count, remedy)?;
         Ok(Self { db, mark })
     }
 

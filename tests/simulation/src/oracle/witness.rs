@@ -1,4 +1,4 @@
-//! G1, G4, G5 and G6: what one edge has shown and promised, held against each of its views.
+//! G1, G4, G5 and G10: what one edge has shown and promised, held against each of its views.
 
 use std::collections::BTreeSet;
 
@@ -16,6 +16,9 @@ pub struct Witness {
     shown: Position,
     /// Acknowledged as queued, and not yet seen to have ended.
     owed: BTreeSet<u64>,
+    has_held_a_copy: bool,
+    /// The only excuse for losing that copy.
+    pub has_rotted: bool,
 }
 
 fn entries(view: &View<impl Snapshot>, table: Table) -> Vec<(u64, Queued)> {
@@ -62,7 +65,10 @@ impl Witness {
             let is_shown = decided.iter().any(is_shown);
             assert!(is_shown, "G5: edge {edge} shows entry {entry} neither pending nor committed");
         }
+        let is_excused = !self.has_held_a_copy || self.has_rotted;
+        assert!(view.held.is_some() || is_excused, "G4: edge {edge} has lost its copy");
         if let Some(held) = &view.held {
+            self.has_held_a_copy = true;
             check_prefix(oracle, edge, view, held);
             check_pending(oracle, edge, view, held, &waiting);
         }

@@ -9,11 +9,13 @@ mod withheld;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use foreshore::feed::FeedEvent;
-use foreshore::{Error, ErrorKind, Outcome, Position, Result, Scope, Start, Watch};
+use foreshore::{Error, ErrorKind, Event, Outcome, Position, Result, Scope, Start, Watch};
 use foreshore_tests::{PATIENCE, eventually};
 use foreshore_wire::{Client, Context, Conversation, Reply, Request, Topic};
+use futures::StreamExt;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +48,15 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
         }
     }
     let mut findings = Findings::default();
-    try_the_refused(&stage, &refused, &mut findings).await;
+    // The core keeps its refusal of a queued call, in a commit that changes nothing else.
+    let (kept, unkept): (Vec<_>, Vec<_>) =
+        refused.iter().partition(|(row, ..)| row.label.starts_with("deliver_a_call"));
+    let moved = try_the_refused(&stage, &unkept, &mut findings).await;
+    assert_eq!(moved.start, moved.end, "a refused request made a commit");
+    let moved = try_the_refused(&stage, &kept, &mut findings).await;
+    let since = Watch::new(Scope::all()).start(Start::After(moved.start)).finite();
+    let events: Vec<_> = stage.cluster().admin.watch(since).await.unwrap().collect().await;
+    assert!(events.iter().all(|it| matches!(it, Ok(Event::Progress(_)))), "{events:?}");
     for (row, cell) in &allowed {
         try_one_allowed(row, cell, &mut findings).await;
     }
@@ -59,9 +69,9 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
 /// All at once, between two looks at the core's position.
 async fn try_the_refused(
     stage: &Stage,
-    cells: &[(&Row, Cell<'_>, ErrorKind)],
+    cells: &[&(&Row, Cell<'_>, ErrorKind)],
     findings: &mut Findings,
-) {
+) -> Range<Position> {
     let mut attempts = Vec::new();
     for (row, cell, _) in cells {
         attempts.push((row.attempt)(cell).await);
@@ -77,15 +87,13 @@ async fn try_the_refused(
         }
     }
     stage.settle().await;
-    if head(stage).await != before {
-        findings.faults.push("a refused request made a commit".into());
-    }
     for door in [Door::Relay, Door::OuterRelay] {
         let rejected = stage.ask(door, Request::Outbox { rejected: true, after: 0 }).await;
         if rejected != Reply::Outbox(Vec::new()) {
             findings.faults.push(format!("{door:?} queued a refused request: {rejected:?}"));
         }
     }
+    before..head(stage).await
 }
 
 async fn try_one_allowed<'a>(row: &Row, cell: &'a Cell<'a>, findings: &mut Findings) {

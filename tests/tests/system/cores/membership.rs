@@ -31,7 +31,7 @@ async fn a_standby_serves_edges_has_no_vote_and_can_be_promoted() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_moves_to_other_machines_and_its_members_follow() {
     let mut cores = Cores::around(cluster(&[]).await).await;
-    let (edge, at_edge) = synced_edge(&cores.cluster, "edge", Grant::everything(), &[]).await;
+    let (mut edge, at_edge) = synced_edge(&cores.cluster, "edge", Grant::everything(), &[]).await;
     let cli = admin_cli(&cores);
     cli.run(&["cluster", "remove", "core"]).fails(4, "no majority");
     cores.add(&[]).await;
@@ -48,6 +48,14 @@ async fn a_cluster_moves_to_other_machines_and_its_members_follow() {
     cli.ok(&["put", "stock", "b", "2"]);
     edge.cli().ok(&["sync"]);
     assert_eq!(ids(&at_edge, "stock").await, ["a", "b"]);
+
+    // Its ticket names only the first core, and its catalog goes with its state.
+    edge.kill();
+    std::fs::write(edge.dir.join("state-1.redb"), [7; 4096]).unwrap();
+    edge.start();
+    assert!(edge.log().contains("copies anew"));
+    edge.cli().ok(&["sync"]);
+    assert_eq!(ids(&edge.db().await, "stock").await, ["a", "b"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

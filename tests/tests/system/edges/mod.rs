@@ -39,7 +39,10 @@ type Raw = &'static [u8];
 /// Opens the rows of a stopped edge's file, `log` or `state`, and keeps what `work` changes.
 fn with_rows<T>(edge: &Process, file: &str, work: impl FnOnce(&mut Table<Raw, Raw>) -> T) -> T {
     let mut paths = std::fs::read_dir(&edge.dir).unwrap().map(|entry| entry.unwrap().path());
-    let path = paths.find(|path| path.file_name().unwrap().to_string_lossy().starts_with(file));
+    let path = paths.find(|path| {
+        let name = path.file_name().unwrap().to_string_lossy();
+        name.starts_with(file) && name.ends_with(".redb")
+    });
     let database = redb::Database::open(path.unwrap()).unwrap();
     let txn = database.begin_write().unwrap();
     let outcome = work(&mut txn.open_table(TableDefinition::new("rows")).unwrap());

@@ -103,6 +103,28 @@ async fn a_refused_write_is_undone_and_set_aside_while_the_rest_flow() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_write_retried_while_its_namespace_is_unknown_keeps_its_own_timestamp() {
+    let cluster = cluster(&[]).await;
+    let (_edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
+    db.sync().await.unwrap();
+    proxy.partition(true);
+    let then = foreshore::Timestamp::from(std::time::SystemTime::now());
+    db.write(Put::new("notes", "a", "1").timestamp(then)).await.unwrap();
+    cluster.admin.set_grant("edge", foreshore_tests::grant("stock", "stock")).await.unwrap();
+    cluster.admin.write(foreshore::Delete::new("notes", "a")).await.unwrap();
+    proxy.partition(false);
+    db.sync().await.unwrap();
+
+    proxy.partition(true);
+    cluster.admin.set_grant("edge", Grant::everything()).await.unwrap();
+    assert_eq!(db.retry_rejected(None).await.unwrap(), 1);
+    proxy.partition(false);
+    db.sync().await.unwrap();
+    assert_eq!(db.status().await.unwrap().rejected, 0);
+    assert_eq!(value(&cluster.admin, "notes", "a").await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_queued_write_that_loses_to_a_later_one_ends_superseded() {
     let mut cluster = cluster(&[]).await;
     let db = cluster.embedded("edge", grant("stock", "notes")).await;

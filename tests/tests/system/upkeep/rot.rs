@@ -214,6 +214,8 @@ fn rot_the_value(file: &Path) {
 async fn a_row_that_rots_under_a_running_edge_is_named_and_repaired() {
     let cluster = cluster(&[]).await;
     let (mut edge, file) = edge_to_rot(&cluster).await;
+    // With room to cache the row, it would be read from memory, unharmed.
+    edge.args.extend(["--memory-budget".into(), "16KiB".into()]);
     edge.start();
     rot_the_value(&file);
 
