@@ -115,7 +115,9 @@ async fn goes_unanswered(connection: &Connection) {
     loop {
         sleep(POLL).await;
         let now = connection.stats();
-        let [sent, sent_before] = [&now, &before].map(|it| it.frame_tx.stream + it.frame_tx.ping);
+        // QUIC probes for a lost packet with either of the last two, and need not send it again.
+        let [sent, sent_before] =
+            [now.frame_tx, before.frame_tx].map(|it| it.stream + it.ping + it.immediate_ack);
         if now.udp_rx.datagrams > before.udp_rx.datagrams {
             waiting_since = None;
         } else if sent > sent_before {
