@@ -5,12 +5,13 @@ use std::thread;
 use std::time::Duration;
 
 use foreshore_engine::index::Worker;
-use foreshore_model::{Error, Result};
+use foreshore_model::Result;
 use foreshore_state::View;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::background::in_background;
 use crate::{Node, blocking};
 
 /// Commits are taken in a few at a time. A search reads the rest from the log by itself.
@@ -86,30 +87,14 @@ async fn keep_building<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &
         while !worker.wants_to_build() {
             sleep(TICK).await;
         }
-        let (turn, (done, outcome)) = (building.clone().lock_owned().await, oneshot::channel());
+        let turn = building.clone().lock_owned().await;
         let (indexes, worker) = (node.indexes().clone(), worker.clone());
-        // A thread of its own, since a pool's thread could never have its priority back.
-        let started = thread::Builder::new().name("foreshore-build".into()).spawn(move || {
-            give_way();
-            let threads = thread::available_parallelism().map_or(1, usize::from);
-            done.send(worker.build(&indexes, threads)).ok();
-            drop(turn);
+        let build = in_background("build", move || {
+            let _while_building = turn;
+            worker.build(&indexes, thread::available_parallelism().map_or(1, usize::from))
         });
-        let outcome = match started {
-            Ok(_) => {
-                outcome.await.unwrap_or_else(|_| Err(Error::internal("a build failed on a bug")))
-            }
-            Err(cause) => Err(Error::internal(format!("cannot start a thread: {cause}"))),
-        };
-        pause_after(outcome, &mut retry).await;
+        pause_after(build.await, &mut retry).await;
     }
-}
-
-/// Lets this thread, and those that it starts, run only when no request wants the processor.
-pub fn give_way() {
-    // Elsewhere it would be the whole process that did.
-    #[cfg(target_os = "linux")]
-    rustix::process::setpriority_process(None, 19).ok();
 }
 
 async fn pause_after(outcome: Result<()>, retry: &mut Duration) {

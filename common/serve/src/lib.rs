@@ -4,6 +4,7 @@
 //! application with an embedded edge calls the same [`Service`] that [`Server`] puts on the network.
 
 mod admission;
+mod background;
 mod caller;
 mod disk;
 mod feed;
@@ -21,9 +22,10 @@ mod sync_mark;
 mod turns;
 mod watch;
 
+pub use background::{give_way, in_background};
 pub use caller::{Caller, Identity};
 pub use feed::{Cursor, Share, has_forked};
-pub use indexer::{give_way, keep_indexed};
+pub use indexer::keep_indexed;
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use server::Server;

@@ -14,7 +14,6 @@ use tokio::task::JoinSet;
 
 use super::manifest::{Backup, CHUNK_BYTES, SavedFile};
 use super::marker::{Job, Marker};
-use super::pace::Pace;
 use super::repository::{CHUNKS, Contents, Repository, TRANSFERS, hash, path};
 use super::seal::{Passphrase, Sealed};
 use super::source::{Description, Part, Source};
@@ -120,7 +119,7 @@ impl Contents {
 struct Transfer<'a> {
     repository: &'a Repository,
     source: Source,
-    pace: Pace,
+    rate: u64,
     /// The length of each chunk that need not be written.
     present: HashMap<String, u64>,
     uploads: JoinSet<Result<()>>,
@@ -135,8 +134,8 @@ impl<'a> Transfer<'a> {
     ) -> Result<Self> {
         let listed = if options.full { HashMap::new() } else { repository.list(CHUNKS).await? };
         let present = listed.into_iter().map(|(hash, object)| (hash, object.size)).collect();
-        let pace = Pace::new(options.rate);
-        Ok(Self { repository, source, pace, present, uploads: JoinSet::new(), bytes_added: 0 })
+        let rate = options.rate;
+        Ok(Self { repository, source, rate, present, uploads: JoinSet::new(), bytes_added: 0 })
     }
 
     async fn file(&mut self, file: StoreFile, contents: &Contents) -> Result<SavedFile> {
@@ -153,7 +152,8 @@ impl<'a> Transfer<'a> {
 
         let mut chunks = Vec::new();
         for offset in (0..file.len).step_by(CHUNK_BYTES as usize) {
-            let bytes = self.source.read(Part::Chunk { file: file.name.clone(), offset }).await?;
+            let part = Part::Chunk { file: file.name.clone(), offset };
+            let bytes = self.source.read(part, self.rate).await?;
             let (hash, len) = (hash(&bytes), bytes.len());
             if len as u64 != CHUNK_BYTES.min(file.len - offset) {
                 return Err(Error::internal(format!(
@@ -168,15 +168,13 @@ impl<'a> Transfer<'a> {
                 self.bytes_added += len as u64;
             }
             chunks.push(hash);
-            self.pace.after(len).await;
         }
         Ok(SavedFile { file, chunks })
     }
 
     async fn log(&mut self, mut after: Position, through: Position) -> Result<()> {
         while after != through {
-            let bytes = self.source.read(Part::Log { after }).await?;
-            self.pace.after(bytes.len()).await;
+            let bytes = self.source.read(Part::Log { after }, self.rate).await?;
             let batch = Batch::from_bytes(bytes)?;
             self.bytes_added += self.repository.put_log(&batch).await?;
             after = batch.through;

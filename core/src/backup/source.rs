@@ -5,29 +5,31 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
-use foreshore_model::{Position, Result, Timestamp};
-use foreshore_serve::blocking;
+use foreshore_model::{Error, Position, Result, Timestamp};
+use foreshore_serve::{blocking, in_background};
 use foreshore_state::{Replica, Store, View};
 use foreshore_wire::{Conversation, FrameReader, FrameWriter, Secret};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::manifest::CHUNK_BYTES;
+use super::pace::Pace;
 use super::segment::SEGMENT_BYTES;
 use crate::node::CoreNode;
 use crate::raft::{Checkpoint, StoreFile};
 use crate::rocks::{RocksSnapshot, RocksStore};
 
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
+/// A part is sent in pieces, evenly spaced. Whole, it would hold up a thread that serves requests.
+const PIECE_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum Question {
     /// Always the first. `since` is the newest commit that the asker has.
-    Describe {
-        since: Position,
-    },
-    Read(Part),
+    Describe { since: Position },
+    /// Answered with the part's length, and then with its pieces, at `rate` bytes a second.
+    Read { part: Part, rate: u64 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,11 +92,13 @@ impl Offer {
     async fn read(&self, part: Part) -> Result<Bytes> {
         match part {
             Part::Chunk { file, offset } => {
-                self.checkpoint.read(&file, offset, CHUNK_BYTES as usize).await
+                let read = self.checkpoint.reading(&file, offset, CHUNK_BYTES as usize);
+                in_background("read", read).await
             }
             Part::Log { after } => {
                 let view = self.view.clone();
-                blocking(move || Ok(view.log_after(after, SEGMENT_BYTES)?.to_bytes())).await
+                let read = move || Ok(view.log_after(after, SEGMENT_BYTES)?.to_bytes());
+                in_background("read", read).await
             }
         }
     }
@@ -115,11 +119,23 @@ impl Source {
         Ok((Self::There(talk.into()), description))
     }
 
-    pub async fn read(&mut self, part: Part) -> Result<Bytes> {
-        match self {
-            Self::Here(offer) => offer.read(part).await,
-            Self::There(talk) => talk.ask(&Question::Read(part)).await,
+    /// Takes as long as `rate` bytes a second demand.
+    pub async fn read(&mut self, part: Part, rate: u64) -> Result<Bytes> {
+        let talk = match self {
+            Self::There(talk) => talk,
+            Self::Here(offer) => {
+                let (mut pace, bytes) = (Pace::new(rate), offer.read(part).await?);
+                pace.after(bytes.len()).await;
+                return Ok(bytes);
+            }
+        };
+        let len: usize = talk.ask(&Question::Read { part, rate }).await?;
+        let mut bytes = Vec::with_capacity(len.min(CHUNK_BYTES as usize));
+        while bytes.len() < len {
+            let piece: Option<Bytes> = talk.reader.next().await?;
+            bytes.extend_from_slice(&piece.ok_or(Error::unavailable("the core stopped sending"))?);
         }
+        Ok(bytes.into())
     }
 }
 
@@ -133,8 +149,18 @@ pub async fn serve(
     let Some(Question::Describe { since }) = reader.next().await? else { return Ok(()) };
     let (offer, description) = Offer::take(node, since).await?;
     writer.send(&Result::<_>::Ok(description)).await?;
-    while let Some(Question::Read(part)) = reader.next().await? {
-        writer.send(&offer.read(part).await).await?;
+    while let Some(Question::Read { part, rate }) = reader.next().await? {
+        let bytes = offer.read(part).await;
+        writer.send(&bytes.as_ref().map(Bytes::len)).await?;
+        let (mut pace, mut rest) = (Pace::new(rate), bytes.unwrap_or_default());
+        while !rest.is_empty() {
+            let piece = rest.split_to(PIECE_BYTES.min(rest.len()));
+            writer.send(&piece).await?;
+            tokio::select! {
+                () = pace.after(piece.len()) => {}
+                () = writer.stopped() => return Ok(()),
+            }
+        }
     }
     Ok(())
 }

@@ -46,15 +46,20 @@ impl Checkpoint {
         files.map_err(failed("list", &self.0))
     }
 
-    /// Fewer bytes only at the file's end.
-    pub async fn read(&self, name: &str, offset: u64, len: usize) -> Result<Bytes> {
-        let path = Self::file_in(&self.0, name)?;
+    /// A read, for a thread that may block. It gives fewer bytes only at the file's end.
+    pub fn reading(
+        &self,
+        name: &str,
+        offset: u64,
+        len: usize,
+    ) -> impl FnOnce() -> Result<Bytes> + use<> {
+        let path = Self::file_in(&self.0, name);
         let read = move |path: &Path| {
             let (mut file, mut bytes) = (File::open(path)?, Vec::with_capacity(len));
             file.seek(SeekFrom::Start(offset))?;
             file.take(len as u64).read_to_end(&mut bytes).map(|_| bytes.into())
         };
-        super::blocking(move || read(&path).map_err(failed("read", &path))).await
+        move || path.and_then(|path| read(&path).map_err(failed("read", &path)))
     }
 }
 

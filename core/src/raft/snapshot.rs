@@ -25,7 +25,7 @@ pub async fn send(mut talk: Conversation, opening: &Opening, files: &Checkpoint)
         for file in listed {
             talk.writer.send(&Piece::File(file.name.clone())).await?;
             for offset in (0..file.len).step_by(PIECE_BYTES) {
-                let bytes = files.read(&file.name, offset, PIECE_BYTES).await?;
+                let bytes = super::blocking(files.reading(&file.name, offset, PIECE_BYTES)).await?;
                 talk.writer.send(&Piece::Bytes(bytes)).await?;
             }
         }

@@ -1,0 +1,27 @@
+//! Work that takes the processor only when no request wants it.
+
+use std::thread;
+
+use foreshore_model::{Error, Result};
+use tokio::sync::oneshot;
+
+/// Lowers the priority of this thread, and of those that it starts, for good.
+pub fn give_way() {
+    // Elsewhere it would be the whole process that did.
+    #[cfg(target_os = "linux")]
+    rustix::process::setpriority_process(None, 19).ok();
+}
+
+/// Runs `work` on a thread of its own, since a pool's thread could never have its priority back.
+pub async fn in_background<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (done, outcome) = oneshot::channel();
+    let started = thread::Builder::new().name(format!("foreshore-{name}")).spawn(move || {
+        give_way();
+        done.send(work()).ok();
+    });
+    started.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
+    outcome.await.unwrap_or_else(|_| Err(Error::internal(format!("a {name} failed on a bug"))))
+}
