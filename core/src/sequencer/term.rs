@@ -97,12 +97,11 @@ impl<L: Log> Term<L> {
             Some(batch) => log.propose(batch).await?,
             None if self.answers.is_empty() => return Ok(()),
             None => {
-                let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
                 // This core may lead again after another has, and then the answers are stale.
-                let is_unbroken = move |at: Position| at == began_after || at.epoch == epoch;
+                let check_unbroken = self.unbroken_check();
                 let confirmed = async move {
                     log.confirm_leader().await?;
-                    is_unbroken(log.view().position()).then_some(()).ok_or_else(not_leading)
+                    check_unbroken(log.view().position())
                 };
                 confirmed.boxed_local()
             }
@@ -116,9 +115,18 @@ impl<L: Log> Term<L> {
     pub async fn land(&mut self) -> Result<()> {
         let Some(oldest) = self.in_flight.front_mut() else { return std::future::pending().await };
         let committed = (&mut oldest.landing).await;
-        self.sequencer.advance(self.log.view());
+        let view = self.log.view();
         self.in_flight.pop_front().into_iter().for_each(|flight| flight.answer(&committed));
-        committed
+        // The sequencer must never lay its own commits over another leader's.
+        committed.and(self.unbroken_check()(view.position()))?;
+        self.sequencer.advance(view);
+        Ok(())
+    }
+
+    /// Fails for a position that shows that another core has led since this term began.
+    fn unbroken_check(&self) -> impl Fn(Position) -> Result<()> + use<L> {
+        let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
+        move |at| (at == began_after || at.epoch == epoch).then_some(()).ok_or_else(not_leading)
     }
 
     /// A batch that is on its way may yet commit, and then so has all that it was evaluated on.

@@ -134,9 +134,11 @@ impl Writer {
         // What the edge may no longer hold stops being readable now, before the copy removes it.
         // In a fork the grant may be what was lost, and the edge has the only copy of those items.
         let held = self.state.meta().held.clone();
+        // Around a copy in place, only what is kept stays live.
+        let staying = plan.kept.as_ref().unwrap_or(&plan.target.scopes);
         let narrowed = held.clone().map(|held| match forked {
             true => held,
-            false => Cut { scopes: held.scopes.intersection(&plan.target.scopes), ..held },
+            false => Cut { scopes: held.scopes.intersection(staying), ..held },
         });
         if narrowed != held {
             self.restart_log(self.replica.position, self.replica.time)?;
@@ -262,5 +264,36 @@ impl Writer {
         self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
         self.publish();
         self.remove(old.file_path())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::Grant;
+    use foreshore_model::codec::Encode;
+    use foreshore_model::feed::FeedEvent;
+
+    use super::*;
+    use crate::EdgeOptions;
+    use crate::platform::Native;
+
+    /// A grant that narrows and widens again between two messages is announced as one copy.
+    #[test]
+    fn a_scope_that_a_copy_does_not_keep_is_not_held_until_the_copy_ends() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = Writer::open(&EdgeOptions::new(dir.path()), Arc::new(Native)).unwrap();
+        let stock = Scopes::from(vec!["stock".parse().unwrap()]);
+        let (position, time) = (Position::ORIGIN, Timestamp::MIN);
+        for kept in [None, Some(stock)] {
+            let target = Cut { scopes: Scopes::all(), grant: Grant::everything() };
+            let plan = CopyPlan { target, kept: kept.clone(), cursor: Bytes::new() };
+            writer
+                .feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false })
+                .unwrap();
+            assert_eq!(writer.view().held.as_deref(), kept.as_ref());
+            let rows = Vec::<Row>::new().to_bytes();
+            writer.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
+            assert_eq!(writer.view().held.as_deref(), Some(&Scopes::all()));
+        }
     }
 }
