@@ -34,9 +34,13 @@ impl CoreNode {
         let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
             let author = &ask.caller.member.name;
             let once = Once::new(author, &request, &change);
-            sequencer.transact(author, Priority::Foreground, |txn| {
+            let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
                 txn.once(Some(&once), |txn| apply(txn, change, plugin).map(|()| Bytes::new()))
-            })
+            });
+            match ask.context.repeat {
+                true => sequencer.make_final(&once, outcome)?.into_result(),
+                false => outcome,
+            }
         });
         Ok(evaluated.await?.position)
     }

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
-use foreshore_engine::{Once, Plugins, Remembered, Run};
+use foreshore_engine::{Once, Plugins, Run};
 use foreshore_model::catalog::Member;
 use foreshore_model::{Call, CallResult, ErrorKind, Made, Priority, Result};
 use foreshore_serve::{Ask, Lane, Node, Turns, blocking};
@@ -76,6 +76,8 @@ pub struct Asked {
     pub call: Call,
     /// For a call from an outbox.
     pub made: Option<Made>,
+    /// An earlier attempt may still be on its way.
+    pub is_repeat: bool,
 }
 
 /// What the function returned, or why it failed.
@@ -83,7 +85,8 @@ type Verdict = Result<CallResult>;
 
 impl CoreNode {
     pub async fn call(self: &Arc<Self>, call: Call, ask: Ask) -> Result<CallResult> {
-        let asked = Asked { caller: ask.caller.member, call, made: None };
+        let (caller, is_repeat) = (ask.caller.member, ask.context.repeat);
+        let asked = Asked { caller, call, made: None, is_repeat };
         self.decide(asked, ask.lane, ask.deadline).await?
     }
 
@@ -121,16 +124,16 @@ impl CoreNode {
     }
 
     /// Whether a call that only read has a first outcome to repeat, or must leave one.
-    fn needs_an_outcome(&self, Asked { caller, call, made }: &Asked) -> Result<bool> {
+    fn needs_an_outcome(&self, Asked { caller, call, made, is_repeat }: &Asked) -> Result<bool> {
         let once = Once::for_call(&caller.name, call);
         let first = once.map_or(Ok(None), |once| once.recall(&self.view(), self.now()))?;
-        Ok(made.is_some() || first.is_some())
+        Ok(made.is_some() || *is_repeat || first.is_some())
     }
 
     async fn run(self: &Arc<Self>, asked: &Arc<Asked>, turn: impl Send + 'static) -> Result<Run> {
         let (node, asked) = (self.clone(), asked.clone());
         blocking(move || {
-            let (_while_running, Asked { caller, call, made }) = (turn, &*asked);
+            let (_while_running, Asked { caller, call, made, .. }) = (turn, &*asked);
             node.calls.plugins.run(node.view(), caller, (call, made.as_ref()), node.now())
         })
         .await
@@ -168,17 +171,14 @@ impl Asked {
                 None => Ok(result),
             }
         });
-        match (&verdict, &queued) {
+        match (verdict, queued.or(own.filter(|_| self.is_repeat))) {
             (Err(error), _) if error.is_transient() || error.kind() == ErrorKind::Internal => {
-                return Err(error.clone());
+                Err(error)
             }
-            (Err(error), Some(queued)) => {
-                sequencer.transact(author, Priority::Foreground, |txn| {
-                    txn.remember(queued, &Remembered::Failure(error.clone()))
-                })?
+            (failure @ Err(_), Some(once)) => {
+                Ok(Some(sequencer.make_final(&once, failure)?.into_result()))
             }
-            _ => {}
+            (verdict, _) => Ok(Some(verdict)),
         }
-        Ok(Some(verdict))
     }
 }

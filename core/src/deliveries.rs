@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore_engine::{Once, Remembered};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Decided, Error, ErrorKind, Grant, Made, Priority, QueuedCall, Result, Timestamp, Write,
+    Decided, Error, ErrorKind, Grant, Made, QueuedCall, Result, Timestamp, Write,
 };
 use foreshore_serve::{Ask, Caller, Lane, Node};
 use foreshore_state::{Catalog, Snapshot, View};
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::calls::Asked;
 use crate::node::CoreNode;
-use crate::sequencer::{SYSTEM, Sequencer};
+use crate::sequencer::Sequencer;
 
 /// Calls run one by one, so the edge is told of those decided so far after this long, or once their
 /// results are this large.
@@ -146,13 +146,9 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
-        let once = Once::for_queued(&self.made);
-        if let Some(first) = once.recall(sequencer.reader().snapshot, sequencer.now())? {
-            return Ok(first.into_result().map(Decided::Call));
-        }
-        let failure = Remembered::Failure(self.cause.clone());
-        sequencer.transact(SYSTEM, Priority::Foreground, |txn| txn.remember(&once, &failure))?;
-        Ok(Err(self.cause))
+        let refusal = Err::<Remembered, _>(self.cause);
+        let outcome = sequencer.make_final(&Once::for_queued(&self.made), refusal)?;
+        Ok(outcome.into_result().map(Decided::Call))
     }
 }
 
@@ -175,7 +171,7 @@ pub fn admit_call<S: Snapshot>(
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
     Ok(match caller {
-        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made) }),
+        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made), is_repeat: false }),
         Err(cause) => Admitted::Refused(Refusal { made, cause }),
     })
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
+use foreshore_engine::Once;
 use foreshore_engine::index::Indexes;
 use foreshore_engine::{check_upload, free_bytes};
 use foreshore_model::catalog::Member;
@@ -113,13 +114,19 @@ impl CoreNode {
     async fn write(
         &self,
         write: Write,
-        Ask { caller, deadline, lane, .. }: Ask,
+        Ask { caller, deadline, lane, context, .. }: Ask,
     ) -> Result<Receipt> {
         write.validate()?;
         self.check_room_for(&write)?;
         let author = caller.member;
         let evaluated = self.inbox.run(lane, deadline, move |sequencer| {
-            sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write))
+            let outcome =
+                sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
+            let once = || Once::for_write(&author.name, &write, sequencer.reader().catalog);
+            match context.repeat.then(once).flatten() {
+                Some(once) => sequencer.make_final(&once, outcome)?.into_receipt(),
+                None => outcome,
+            }
         });
         evaluated.await
     }

@@ -27,7 +27,7 @@ pub enum Remembered {
     Receipt(Receipt),
     /// Of a function or, with an empty value, of a change to the catalog.
     Result(CallResult),
-    /// Of a queued call, which must not succeed later because its rejection was lost on the way.
+    /// Of a queued call or a repeat, which must not succeed later through a stray attempt.
     Failure(Error),
 }
 
@@ -130,9 +130,25 @@ impl<S: Snapshot> Txn<S> {
     }
 }
 
+impl From<Receipt> for Remembered {
+    fn from(receipt: Receipt) -> Self {
+        Self::Receipt(receipt)
+    }
+}
+
+impl From<CallResult> for Remembered {
+    fn from(result: CallResult) -> Self {
+        Self::Result(result)
+    }
+}
+
 impl Remembered {
     pub fn into_receipt(self) -> Result<Receipt> {
-        if let Self::Receipt(receipt) = self { Ok(receipt) } else { Err(mismatch()) }
+        match self {
+            Self::Receipt(receipt) => Ok(receipt),
+            Self::Failure(error) => Err(error),
+            Self::Result(_) => Err(mismatch()),
+        }
     }
 
     pub fn into_result(self) -> Result<CallResult> {

@@ -123,11 +123,15 @@ pub struct Context {
     /// For a forwarded request: its author, then each edge before the sender.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<String>,
+    /// An earlier attempt had no answer, and may still be on its way. The core then keeps even a
+    /// refusal, so that the stray attempt cannot succeed after the caller was told otherwise.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub repeat: bool,
 }
 
 impl Context {
     fn is_empty(&self) -> bool {
-        self.level.is_none() && self.seen.is_none() && self.via.is_empty()
+        *self == Self::default()
     }
 }
 

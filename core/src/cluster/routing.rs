@@ -22,7 +22,7 @@ impl CoreNode {
     pub async fn at_leader<F: Future<Output = Result<Reply>>>(
         &self,
         request: Request,
-        ask: Ask,
+        mut ask: Ask,
         here: impl Fn(Request, Ask) -> F,
     ) -> Result<Reply> {
         let (mut rosters, mut in_doubt) = (self.consensus.rosters(), None);
@@ -62,7 +62,7 @@ impl CoreNode {
                     || error == not_leading())
                 && Instant::now() < ask.deadline;
             if is_unknown {
-                in_doubt = Some(error.clone());
+                (in_doubt, ask.context.repeat) = (Some(error.clone()), true);
             }
             if !is_worth_repeating {
                 return Err(in_doubt.unwrap_or(error));

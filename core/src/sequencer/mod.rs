@@ -14,9 +14,9 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use foreshore_engine::{Sweeper, Txn};
+use foreshore_engine::{Once, Remembered, Sweeper, Txn};
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Epoch, Position, Priority, Result, Timestamp, limits};
+use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, limits};
 use foreshore_state::{Catalog, Entry, Layered, Overlay, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
@@ -107,6 +107,26 @@ impl<S: Snapshot> Sequencer<S> {
             self.append(commit);
         }
         Ok(value)
+    }
+
+    /// Makes `outcome` the request's last word, though it may have changed nothing. Gives the earlier
+    /// one instead, if there is one. Fails if `outcome` is no verdict on the request.
+    pub fn make_final(
+        &mut self,
+        once: &Once,
+        outcome: Result<impl Into<Remembered>>,
+    ) -> Result<Remembered> {
+        let outcome = match outcome {
+            Err(error) if error.is_transient() || error.kind() == ErrorKind::Internal => {
+                return Err(error);
+            }
+            outcome => outcome.map_or_else(Remembered::Failure, Into::into),
+        };
+        if let Some(first) = once.recall(&self.rows, self.now())? {
+            return Ok(first);
+        }
+        self.transact(SYSTEM, Priority::Foreground, |txn| txn.remember(once, &outcome))?;
+        Ok(outcome)
     }
 
     fn append(&mut self, commit: Commit) {

@@ -268,7 +268,7 @@ impl Db {
     }
 
     pub(crate) fn context(&self) -> Context {
-        Context { level: self.level, seen: *self.shared.seen.lock(), via: Vec::new() }
+        Context { level: self.level, seen: *self.shared.seen.lock(), ..Context::default() }
     }
 
     pub(crate) async fn request(&self, request: Request) -> Result<Reply> {

@@ -78,7 +78,7 @@ impl Remote {
             if error.kind() == ErrorKind::OutcomeUnknown {
                 in_doubt = Some(error.clone());
                 // Only the core has the outcome. An edge might run the call anew, as one that reads.
-                context.level = Some(ReadLevel::Latest);
+                (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
             }
             if error.is_transient()
                 && (in_doubt.is_some() || self.may_recover())

@@ -137,6 +137,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         Request::Follow(follow.into()),
     ];
     let forwarded = Context {
+        repeat: true,
         level: Some(ReadLevel::MaxStale(minute)),
         seen: Some(position(3)),
         via: vec!["till".into()],

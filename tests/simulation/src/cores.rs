@@ -141,7 +141,13 @@ impl Seat {
 
     pub async fn call(&self, call: Call) -> Result<CallResult> {
         self.confirm_leader().await?;
-        self.decide(Asked { caller: member("admin", Role::Admin), call, made: None }).await?
+        self.decide(Asked {
+            caller: member("admin", Role::Admin),
+            call,
+            made: None,
+            is_repeat: false,
+        })
+        .await?
     }
 
     async fn decide(&self, asked: Asked) -> Result<Result<CallResult>> {

@@ -47,26 +47,31 @@ pub struct Edge {
 impl Edge {
     pub fn add(world: &Rc<World>, name: &str, route: Route) -> Rc<Self> {
         let disk = Disk::new(world.dice.clone(), world.scheduler.time.clone());
-        Self::with_disk(world, member(name, Role::Edge), route, (disk, Witness::default()))
-    }
-
-    /// A second edge with this one's folder as it is now, and so its name and its outbox.
-    pub fn duplicate(&self, world: &Rc<World>) -> Rc<Self> {
-        let folder = (self.disk.duplicate(), self.witness.borrow().clone());
-        Self::with_disk(world, self.member.clone(), self.route, folder)
-    }
-
-    fn with_disk(
-        world: &Rc<World>,
-        member: Arc<Member>,
-        route: Route,
-        (disk, witness): (Disk, Witness),
-    ) -> Rc<Self> {
         let (dice, mut options) = (&world.dice, EdgeOptions::new("edge"));
         options.log_bytes = dice.pick(&[1 << 10, 8 << 10, 1 << 20]);
         options.memory_budget = dice.pick(&[32 << 10, 16 << 20]);
         options.outbox_bytes = dice.pick(&[4 << 10, 1 << 20, 1 << 20]);
-        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(dice) };
+        Self::on_machine(
+            world,
+            member(name, Role::Edge),
+            route,
+            (disk, options, Witness::default()),
+        )
+    }
+
+    /// A second edge with this one's folder as it is now, and so its name and its outbox.
+    pub fn duplicate(&self, world: &Rc<World>) -> Rc<Self> {
+        let machine = (self.disk.duplicate(), self.options.clone(), self.witness.borrow().clone());
+        Self::on_machine(world, self.member.clone(), self.route, machine)
+    }
+
+    fn on_machine(
+        world: &Rc<World>,
+        member: Arc<Member>,
+        route: Route,
+        (disk, options, witness): (Disk, EdgeOptions, Witness),
+    ) -> Rc<Self> {
+        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(&world.dice) };
         let index = world.edges.borrow().len();
         let edge = Rc::new(Self {
             index,

@@ -1,8 +1,8 @@
 use foreshore_simulation::{Components, run};
 
-/// Each of these once broke a guarantee.
-const FOUND: &[u64] = &[18];
-const ORDINARY: std::ops::Range<u64> = 0..18;
+/// A seed takes another course whenever the code changes, so a fault that one has found is kept as a
+/// test of its own, or as a patch in `planted`.
+const SEEDS: std::ops::Range<u64> = 0..30;
 
 /// A run without these would show little.
 const MUST_HAPPEN: &[&str] = &[
@@ -35,7 +35,7 @@ const MUST_HAPPEN: &[&str] = &[
 #[test]
 fn the_guarantees_hold_through_every_kind_of_fault() {
     let (components, mut unseen) = (Components::load(), MUST_HAPPEN.to_vec());
-    for seed in ORDINARY.chain(FOUND.iter().copied()) {
+    for seed in SEEDS {
         let report = run(seed, &components, false).unwrap_or_else(|broken| {
             panic!("{broken}\nreplay it with `./x simulate --seed {seed} --trace`")
         });

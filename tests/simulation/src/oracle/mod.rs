@@ -114,7 +114,7 @@ impl Oracle {
         assert_eq!(
             merge::as_read(items_in(reader, scope)),
             merge::as_written(&writes, reader.now),
-            "G3: {node} reads {scope} at {} otherwise than it was written",
+            "G3: {node} reads {scope} at {} otherwise than it was written: {writes:?}",
             reader.position
         );
     }

@@ -62,6 +62,47 @@ async fn a_write_whose_reply_died_with_the_core_is_retried_and_not_repeated() {
     assert_eq!(value(&admin, "serial", "a").await.unwrap(), "2");
 }
 
+/// Has the first attempt at `request` go unanswered, and gives the outcome of the second.
+async fn repeated<T>(
+    cluster: &mut Cluster,
+    proxy: &foreshore_tests::Proxy,
+    request: impl Future<Output = T>,
+) -> T {
+    let (mut request, lost) = (std::pin::pin!(request), proxy.disturbed());
+    proxy.lose_replies(true);
+    let is_lost = async || (proxy.disturbed() > lost).then_some(());
+    tokio::select! {
+        biased;
+        _ = &mut request => panic!("it was answered"),
+        () = eventually("a reply is lost", is_lost) => {}
+    }
+    cluster.core.kill();
+    proxy.lose_replies(false);
+    cluster.core.start();
+    request.await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn once_a_repeat_is_refused_a_stray_earlier_attempt_cannot_succeed() {
+    let mut cluster = cluster().await;
+    let (admin, (db, proxy)) = (cluster.admin.clone(), distant_client(&cluster).await);
+    crate::scene::deploy(&admin, "probe", "probe").await;
+    admin.write(Put::new("serial", "a", "0")).await.unwrap();
+    let write = create("1").request_id("create");
+    let transfer = r#"{"ns": "serial", "from": "a", "to": "b", "amount": 5}"#;
+    let call = foreshore::Call::new("probe", "transfer", transfer).request_id("transfer");
+
+    let refusal = repeated(&mut cluster, &proxy, db.write(write.clone())).await.unwrap_err();
+    assert_eq!(refusal.kind(), ConditionFailed);
+    let failure = repeated(&mut cluster, &proxy, db.call(call.clone())).await.unwrap_err();
+    assert!(failure.message().contains("insufficient"), "{failure}");
+
+    admin.write(Put::new("serial", "a", "10")).await.unwrap();
+    assert_eq!(db.call(call).await.unwrap_err(), failure);
+    admin.write(foreshore::Delete::new("serial", "a")).await.unwrap();
+    assert_eq!(db.write(write).await.unwrap_err(), refusal);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_large_value_whose_reply_is_lost_is_still_called_applied() {
     let mut cluster = cluster().await;
