@@ -130,8 +130,8 @@ bench)
 simulate) build release release && exec "$target/release/simulate" "$@" ;;
 ordeal)
     use_checker || fail "install Go, for the check of serial histories"
-    build release release plugins/guests/probe
-    exec "$target/release/ordeal" "$@"
+    build dev debug plugins/guests/probe
+    exec "$target/debug/ordeal" "$@"
     ;;
 fuzz) exec fuzz/run "$@" ;;
 plant) build dev debug && exec tests/simulation/plant "$cache/planted" "$target" ;;

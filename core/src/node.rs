@@ -118,8 +118,9 @@ impl CoreNode {
     ) -> Result<Receipt> {
         write.validate()?;
         self.check_room_for(&write)?;
-        let author = caller.member;
+        let own = self.member().clone();
         let evaluated = self.inbox.run(lane, deadline, move |sequencer| {
+            let author = caller.member_in(&own, sequencer.reader().catalog)?;
             let outcome =
                 sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
             let once = || Once::for_write(&author.name, &write, sequencer.reader().catalog);
@@ -215,13 +216,21 @@ impl CoreNode {
 
     /// Answers what only the leader can.
     async fn answer_as_leader(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
-        // These may be refused by the view alone, which on a new or a deposed leader is stale.
+        // These may be allowed or refused by the view alone, which on a new or a deposed leader is stale.
         let reads_the_view = matches!(
             request,
-            Request::Call(_) | Request::Deliver(_) | Request::Seal { .. } | Request::Admin { .. }
+            Request::Call(_)
+                | Request::Deliver(_)
+                | Request::Seal { .. }
+                | Request::Admin { .. }
+                | Request::Invite(_)
+                | Request::ChangeCluster(_)
         );
         if reads_the_view && !self.is_latest() {
             Box::pin(self.confirmed_head(None, ask.deadline)).await?;
+            if ask.caller.member_in(self.member(), self.view().catalog())? != ask.caller.member {
+                return Err(Error::unavailable("the caller's grant has just changed; try again"));
+            }
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {

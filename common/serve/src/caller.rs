@@ -87,6 +87,14 @@ impl Caller {
         Ok(Self { member: Arc::new(member), chain: [via, &self.chain].concat() })
     }
 
+    /// The author by a later catalog. A core that has just started may have admitted it by an old one.
+    pub fn member_in(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
+        let Some((sender, via)) = self.chain.split_last() else { return Ok(self.member.clone()) };
+        let member = catalog.members.get(sender).ok_or_else(|| unknown(sender, own))?.clone();
+        let member = Self { member, chain: Vec::new() }.on_behalf_of(via, own, catalog)?.member;
+        if member.key == self.member.key { Ok(member) } else { Err(unknown(&member.name, own)) }
+    }
+
     /// Text that may name anything that the node knows of, such as a problem or the cause of another
     /// member's rejection. It is only for the node itself and for administrators.
     pub fn confide(&self, text: &str) -> String {

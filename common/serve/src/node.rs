@@ -138,6 +138,13 @@ pub async fn wait_for<N: Node>(
     Some(passed.ok()?.ok()?.clone())
 }
 
+/// Waits until a core shows all that is committed now.
+pub(crate) async fn catch_up<N: Node>(node: &N, deadline: Instant) -> Result<()> {
+    let head = node.head(None, deadline).await?;
+    let caught_up = wait_for(node, deadline, |view| view.replica.has_reached(head)).await;
+    caught_up.map(drop).ok_or_else(|| Error::unavailable("this core is still catching up"))
+}
+
 /// Runs disk or CPU work away from the threads that serve the network.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,

@@ -232,9 +232,7 @@ impl<N: Node> Acceptor<N> {
         if !node.is_core() {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
         } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
-            let head = node.head(None, deadline).await?;
-            let caught_up = wait_for(node, deadline, |view| view.replica.has_reached(head)).await;
-            caught_up.ok_or_else(|| Error::unavailable("this core is still catching up"))?;
+            crate::node::catch_up(node, deadline).await?;
         }
         let view = node.view();
         match member(&view) {

@@ -9,6 +9,7 @@ use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use crate::node::catch_up;
 use crate::{Ask, Caller, Identity, Lane, Node, blocking, disk};
 
 /// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
@@ -29,15 +30,23 @@ impl<N: Node> Service<N> {
         Arc::new(Self { node, scans, searches })
     }
 
-    pub(crate) fn ask(
+    pub(crate) async fn ask(
         &self,
         identity: &Identity,
         context: Context,
         deadline: Instant,
         lane: Lane,
     ) -> Result<Ask> {
-        let caller =
-            identity.caller(self.node.member(), self.node.view().catalog(), &context.via)?;
+        let node = &*self.node;
+        let identify = || identity.caller(node.member(), node.view().catalog(), &context.via);
+        let caller = match identify() {
+            // The author may be newer than this core's view.
+            Err(_) if node.is_core() && !context.via.is_empty() => {
+                Box::pin(catch_up(node, deadline)).await?;
+                identify()?
+            }
+            caller => caller?,
+        };
         Ok(Ask { caller, context, deadline, lane })
     }
 
@@ -50,7 +59,7 @@ impl<N: Node> Service<N> {
         lane: Lane,
     ) -> Result<Reply> {
         let lane = if request.is_bulk() { Lane::Background } else { lane };
-        let mut ask = self.ask(identity, context, deadline, lane)?;
+        let mut ask = self.ask(identity, context, deadline, lane).await?;
         match request {
             Request::Get(_)
             | Request::Query(_)

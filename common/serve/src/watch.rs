@@ -48,7 +48,7 @@ impl<N: Node> Service<N> {
         if let Start::After(position) = watch.start {
             context.level = Some(ReadLevel::AtLeast(position));
         }
-        let ask = self.ask(identity, context, deadline, Lane::Light)?;
+        let ask = self.ask(identity, context, deadline, Lane::Light).await?;
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &ask.caller.member)?;
         let subject = (!watch.scope.is_all()).then(|| (watch.scope.ns(), watch.scope.prefix()));
         let view = self.fresh_view(subject, &ask).await?;

@@ -35,11 +35,12 @@ fn check(input: &[u8]) -> bool {
     let Some(parts) = accepted(Scoped::parse(key), Internal) else { return false };
     let mut ns = stock();
     (ns.name, ns.incarnation) = (parts.ns.into(), parts.incarnation);
-    let rebuilt = match parts.rest {
-        Some(rest) => keys::item(&ns, &parts.id, rest),
-        None => keys::items(&ns, &parts.id, &[], None).end,
-    };
-    assert_eq!(rebuilt, Table::Item.twin(key), "two keys name one item");
+    let twin = Table::Item.twin(key);
+    match parts.rest {
+        Some(rest) => assert_eq!(keys::item(&ns, &parts.id, rest), twin, "two keys name one item"),
+        // Such a key is a bound, and names no item.
+        None => assert!(twin.starts_with(&keys::items(&ns, &parts.id, &[], None).end)),
+    }
 
     let stored = (Bytes::copy_from_slice(key), Bytes::copy_from_slice(row));
     match parts.rest {

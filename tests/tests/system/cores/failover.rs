@@ -29,6 +29,29 @@ async fn killing_any_voter_under_load_loses_nothing_and_repeats_nothing() {
     assert_eq!(at_edge.status().await.unwrap().problem, None);
 }
 
+/// A killed core starts from its last flush, and learns the rest only once there is a leader.
+#[tokio::test(flavor = "multi_thread")]
+async fn cores_that_restart_together_judge_callers_by_the_latest_catalog() {
+    let mut cores = three(&[]).await;
+    let address = cores[0].address.to_string();
+    let narrowed = cores.cluster.client("narrowed", Grant::everything(), Some(&address)).await;
+    for number in 0..3 {
+        cores[number].stop();
+        cores[number].start();
+        cores.wait_for_voters(3).await;
+    }
+    cores.admin.set_grant("narrowed", foreshore_tests::grant("*", "notes")).await.unwrap();
+    let newcomer = cores.cluster.client("newcomer", Grant::everything(), None).await;
+    for _ in 0..2 {
+        (0..3).for_each(|number| cores[number].kill());
+        (0..3).for_each(|number| cores[number].start());
+        let write = || Put::new("stock", "a", "1");
+        let (refused, allowed) = tokio::join!(narrowed.write(write()), newcomer.write(write()));
+        assert!(refused.is_err_and(|error| error.message().contains("grant")));
+        allowed.unwrap();
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rolling_restart_fails_no_request() {
     let mut cores = three(&[]).await;
