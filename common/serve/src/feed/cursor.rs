@@ -30,7 +30,7 @@ impl Cursor {
     ) -> Self {
         let at = |position, cut, copy| {
             let unsent = Batch::starting(position, Timestamp::MIN);
-            Self { message_bytes, cut, copy, unannounced: false, forked, unsent }
+            Self { message_bytes, cut, copy, unannounced: false, forked: false, unsent }
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
@@ -41,7 +41,8 @@ impl Cursor {
             _ => {
                 let mut cursor = at(view.position(), cut.clone(), None);
                 cursor.begin_copy(None);
-                cursor
+                // An edge that resumes a copy has been told, and must not hear it of the next one.
+                Self { forked, ..cursor }
             }
         };
         cursor.retarget(cut);
@@ -121,5 +122,40 @@ impl Cursor {
         let (position, time) = (view.position(), view.replica.time);
         let chunk = FeedEvent::Chunk { position, time, rows: rows.to_bytes(), until };
         Ok(self.mark().into_iter().chain([chunk]).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::Grant;
+    use foreshore_state::{Direction, Replica, Row};
+
+    use super::*;
+
+    struct Empty;
+
+    impl Snapshot for Empty {
+        fn get(&self, _: &[u8]) -> Result<Option<Bytes>> {
+            Ok(None)
+        }
+
+        fn scan(&self, _: KeyRange, _: Direction) -> impl Iterator<Item = Result<Row>> {
+            std::iter::empty()
+        }
+    }
+
+    #[test]
+    fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
+        let view = View::new(Empty, Replica::default());
+        let target = Cut { scopes: Scopes::all(), grant: Grant::everything() };
+        let plan = CopyPlan { target: target.clone(), kept: None, cursor: Bytes::new() };
+        for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
+            let wanted = Scopes::all();
+            let follow = Follow { wanted, held: None, copying, has_alternatives: false };
+            let mut cursor = Cursor::new(follow, target.clone(), true, &view, 1 << 10);
+            cursor.retarget(Cut::default());
+            let events = cursor.read_log(&view, |_| 0).unwrap();
+            assert!(matches!(events[..], [FeedEvent::Copy { forked, .. }] if forked == is_news));
+        }
     }
 }
