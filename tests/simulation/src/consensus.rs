@@ -109,7 +109,10 @@ impl Cluster {
             let Some(encoded) = batch.as_ref().map(Batch::to_bytes) else { continue };
             let batch = Batch::from_bytes(encoded.clone()).unwrap();
             let verdict = match replica.extends(&batch) {
-                true => Ok(replica.apply(&batch, encoded, &mut edits).unwrap()),
+                true => {
+                    replica.apply(&batch, encoded, &mut edits).unwrap();
+                    Ok(())
+                }
                 false => Err(Error::unavailable("the batch was fenced")),
             };
             answers.extend(process.proposers.remove(id).map(|proposer| (proposer, verdict)));

@@ -159,7 +159,7 @@ impl Seat {
             let asked = asked.clone();
             match self.sequence(move |sequencer| asked.commit(run, sequencer)).await? {
                 Some(verdict) => return Ok(verdict),
-                None => world.note("call conflicted", &now),
+                None => world.note("call conflicted", now),
             }
         }
     }
