@@ -125,12 +125,15 @@ async fn a_revocation_reaches_everyone_who_waits() {
     let (client, connection) = connected().await;
     let session = client.session().unwrap();
     let (mut subscription, _feed, _) = subscribe(&client, &connection).await;
-    let asked = ask(&client, write("x"), LONG);
-    let _stream = Stream::accept(&connection).await;
+    let (writing, reading) = (ask(&client, write("x"), LONG), ask(&client, read("x"), LONG));
+    let mut stream = Stream::accept(&connection).await;
+    stream.request().await;
+    stream.request().await;
 
     let revoked = Error::denied("member \"till\" is revoked");
     close_with(&connection, &revoked);
-    assert_eq!(asked.await.unwrap(), Err(revoked.clone()));
+    assert_fails(writing.await.unwrap(), OutcomeUnknown, revoked.message());
+    assert_eq!(reading.await.unwrap(), Err(revoked.clone()));
     assert_eq!(subscription.next().await, Err(revoked.clone()));
     session.close();
     assert_eq!(session.closed().await, revoked);
