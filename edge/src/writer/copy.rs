@@ -269,31 +269,69 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::Grant;
+    use foreshore_model::catalog::Member;
     use foreshore_model::codec::Encode;
     use foreshore_model::feed::FeedEvent;
+    use foreshore_model::{Format, Grant, Mode, Namespace, Put, Role};
+    use foreshore_serve::Caller;
+    use foreshore_state::Entry;
 
     use super::*;
     use crate::EdgeOptions;
     use crate::platform::Native;
 
+    fn open(dir: &Path) -> Writer {
+        Writer::open(&EdgeOptions::new(dir), Arc::new(Native)).unwrap()
+    }
+
+    fn stock() -> Scopes {
+        vec!["stock".parse().unwrap()].into()
+    }
+
+    fn begin(writer: &mut Writer, scopes: Scopes, kept: Option<Scopes>) {
+        let target = Cut { scopes, grant: Grant::everything() };
+        let (position, plan) = (Position::ORIGIN, CopyPlan { target, kept, cursor: Bytes::new() });
+        writer.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    }
+
+    fn finish(writer: &mut Writer, rows: Vec<Row>) {
+        let (position, time, rows) = (Position::ORIGIN, Timestamp::MIN, rows.to_bytes());
+        writer.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
+    }
+
     /// A grant that narrows and widens again between two messages is announced as one copy.
     #[test]
     fn a_scope_that_a_copy_does_not_keep_is_not_held_until_the_copy_ends() {
         let dir = tempfile::tempdir().unwrap();
-        let mut writer = Writer::open(&EdgeOptions::new(dir.path()), Arc::new(Native)).unwrap();
-        let stock = Scopes::from(vec!["stock".parse().unwrap()]);
-        let (position, time) = (Position::ORIGIN, Timestamp::MIN);
-        for kept in [None, Some(stock)] {
-            let target = Cut { scopes: Scopes::all(), grant: Grant::everything() };
-            let plan = CopyPlan { target, kept: kept.clone(), cursor: Bytes::new() };
-            writer
-                .feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false })
-                .unwrap();
+        let mut writer = open(dir.path());
+        for kept in [None, Some(stock())] {
+            begin(&mut writer, Scopes::all(), kept.clone());
             assert_eq!(writer.view().held.as_deref(), kept.as_ref());
-            let rows = Vec::<Row>::new().to_bytes();
-            writer.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
+            finish(&mut writer, Vec::new());
             assert_eq!(writer.view().held.as_deref(), Some(&Scopes::all()));
         }
+    }
+
+    #[test]
+    fn a_pending_write_shows_again_when_a_copy_brings_its_namespace_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = open(dir.path());
+        let notes = Namespace::new("notes", Mode::Timestamp, Format::Bytes, 1);
+        let catalog = vec![(Entry::Namespace("notes").key(), Entry::encode(&notes))];
+        begin(&mut writer, Scopes::all(), None);
+        finish(&mut writer, catalog.clone());
+        let (name, grant, key) = ("till".into(), Grant::everything(), String::new());
+        let member = Member { name, role: Role::Edge, grant, key, lapses_after: None }.into();
+        let caller = Caller { member, chain: Vec::new() };
+        writer.enqueue(&caller, &Put::new("notes", "a", "pending").into()).unwrap().unwrap();
+        writer.sync().unwrap();
+
+        begin(&mut writer, stock(), None);
+        finish(&mut writer, Vec::new());
+        begin(&mut writer, Scopes::all(), Some(stock()));
+        finish(&mut writer, catalog);
+
+        let item = writer.view().reader(Timestamp::MIN).get(&notes, "a", b"").unwrap();
+        assert_eq!(item.map(|item| item.value), Some("pending".into()));
     }
 }

@@ -1,7 +1,7 @@
 use foreshore_simulation::{Components, run};
 
 /// A seed takes another course whenever the code changes, so a fault that one has found is kept as a
-/// test of its own, or as a patch in `planted`.
+/// test of its own.
 const SEEDS: std::ops::Range<u64> = 0..30;
 
 /// A run without these would show little.

@@ -116,3 +116,24 @@ pub async fn has_forked<H: Future<Output = Result<Position>>, R: Future<Output =
         false => Err(Error::unavailable("this node is behind the edge")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use futures::executor::block_on;
+
+    use super::*;
+
+    #[test]
+    fn a_forked_edge_is_not_copied_from_a_node_that_is_short_of_the_cores_head() {
+        let at = |seq| Position { seq, ..Position::ORIGIN };
+        let head = |asked: Option<Position>| {
+            ready(asked.map_or(Ok(at(7)), |_| Err(Error::history_lost("it was restored"))))
+        };
+        let from_a_node_at =
+            |seq| block_on(has_forked(at(9), head, |needed| ready(needed.seq <= seq)));
+        assert_eq!(from_a_node_at(6).unwrap_err().kind(), ErrorKind::Unavailable);
+        assert_eq!(from_a_node_at(7), Ok(true));
+    }
+}
