@@ -51,6 +51,15 @@ impl World {
     ) -> Result<T> {
         let leader = self.cluster.borrow().leader;
         let voter = if self.dice.chance(0.6) { leader } else { self.dice.below(VOTERS) };
+        self.ask_voter(from, voter, answer).await
+    }
+
+    pub async fn ask_voter<T: 'static>(
+        self: &Rc<Self>,
+        from: Host,
+        voter: usize,
+        answer: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+    ) -> Result<T> {
         let answer = async move |world| answer(Seat { world, voter }).await;
         let answer = self.ask((from, Host::Core(voter)), answer).await;
         answer.inspect_err(|error| assert_ne!(error.kind(), ErrorKind::Internal, "{error}"))

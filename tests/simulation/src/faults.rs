@@ -9,6 +9,7 @@ use foreshore_model::catalog::Plugin;
 use crate::consensus::VOTERS;
 use crate::scheduler::Host;
 use crate::setting::{EDGES, EVENTS, TILL, events, some_grant, some_scopes};
+use crate::workload::return_to;
 use crate::world::World;
 
 const MOST_EDGES: usize = 6;
@@ -21,6 +22,7 @@ enum Fault {
     Restore,
     Partition,
     LeaderCutOff,
+    LeaderDeposed,
     Mischief,
     EdgeCrash,
     EdgeDiskFailure,
@@ -41,6 +43,7 @@ const FAULTS: &[Fault] = &[
     Fault::Partition,
     Fault::Partition,
     Fault::LeaderCutOff,
+    Fault::LeaderDeposed,
     Fault::Mischief,
     Fault::EdgeCrash,
     Fault::EdgeDiskFailure,
@@ -93,12 +96,13 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
                 world.network.borrow_mut().cut(cut_off, other);
             }
         }
-        Fault::LeaderCutOff => {
-            let leader = world.cluster.borrow().leader;
-            world.note("leader cut off", leader);
-            for other in (0..VOTERS).filter(|other| *other != leader) {
-                world.network.borrow_mut().cut(Host::Core(leader), Host::Core(other));
-            }
+        Fault::LeaderCutOff => _ = cut_off_leader(world),
+        // One that is merely cut off is soon stuck behind a batch that cannot commit, and so never
+        // has the chance to give a stale answer.
+        Fault::LeaderDeposed => {
+            let former = cut_off_leader(world);
+            (0..VOTERS).for_each(|_| world.hold_election());
+            world.spawn(Host::Outside, async move |world| return_to(&world, former).await);
         }
         Fault::Mischief => world.network.borrow_mut().mischief = dice.pick(&[0.0, 0.02, 0.1]),
         Fault::EdgeCrash if edge.writer().is_some() => {
@@ -143,6 +147,15 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
         }
         Fault::Restore | Fault::EdgeCrash | Fault::EdgeRot | Fault::Clone => {}
     }
+}
+
+fn cut_off_leader(world: &World) -> usize {
+    let leader = world.cluster.borrow().leader;
+    world.note("leader cut off", leader);
+    for other in (0..VOTERS).filter(|other| *other != leader) {
+        world.network.borrow_mut().cut(Host::Core(leader), Host::Core(other));
+    }
+    leader
 }
 
 fn crash_core(world: &Rc<World>, voter: usize) {

@@ -8,8 +8,8 @@ use foreshore_core::machines::Log;
 use foreshore_edge::machines::{CallToQueue, WriterHandle, rows_after};
 use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::{
-    Call, Condition, Delete, DeleteRange, ErrorKind, Event, Expiry, Made, Op, Put, QueuedCall,
-    RequestId, Result, Role, Scope, Timestamp, Watch, Write,
+    Call, Condition, Delete, DeleteRange, Error, ErrorKind, Event, Expiry, Made, Op, Put,
+    QueuedCall, RequestId, Result, Role, Scope, Timestamp, Version, Watch, Write,
 };
 use foreshore_serve::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
@@ -84,13 +84,40 @@ async fn use_register(world: &Rc<World>) {
     world.oracle.lock().check_latest(asked, position);
     let condition = item.map_or(Condition::Absent, |item| Condition::Version(item.version));
     let condition = Some(condition).filter(|_| world.dice.chance(0.8));
-    let put = Put { condition, ..Put::new(REGISTERS, id, unique_value(world)) };
     world.pause(0..150).await;
+    put_register(world, id, condition, None).await;
+}
+
+/// Writes a register, and then asks a `former` leader to write it if it is still the same.
+pub async fn return_to(world: &Rc<World>, former: usize) {
+    let id = some_id(world);
+    let version = put_register(world, id.clone(), None, None).await;
+    world.note("former leader asked", former);
+    put_register(world, id, version.map(Condition::Version), Some(former)).await;
+}
+
+async fn put_register(
+    world: &Rc<World>,
+    id: String,
+    condition: Option<Condition>,
+    first_asked: Option<usize>,
+) -> Option<Version> {
+    let put = Put { condition, ..Put::new(REGISTERS, id, unique_value(world)) };
     let asked = world.oracle.lock().will_put(&put);
     let write = Write { request: request_id(world), ..put.clone().into() };
-    let answer = persist(world, async |seat| seat.write(write).await).await;
+    let request = async |seat: Seat| seat.write(write).await;
+    let answer = match first_asked {
+        Some(voter) => Some(world.ask_voter(Host::Outside, voter, request.clone()).await),
+        None => None,
+    };
+    let answer = match answer.filter(|it| !it.as_ref().is_err_and(Error::is_transient)) {
+        Some(answer) => answer,
+        None => persist(world, request).await,
+    };
     world.note(if answer.is_ok() { "register written" } else { "condition failed" }, &put.id);
+    let version = answer.as_ref().ok().and_then(|receipt| receipt.version);
     world.oracle.lock().check_put(asked, &put, answer);
+    version
 }
 
 fn some_call(world: &World) -> (Call, (String, i64)) {

@@ -20,6 +20,7 @@ const MUST_HAPPEN: &[&str] = &[
     "edge's clock jumped",
     "edge's disk filled",
     "edge's file rotted",
+    "former leader asked",
     "grant changed",
     "message delayed",
     "message lost",
