@@ -2,7 +2,10 @@ use foreshore_simulation::{Components, run};
 
 /// A seed takes another course whenever the code changes, so a fault that one has found is kept as a
 /// test of its own.
-const SEEDS: std::ops::Range<u64> = 0..30;
+const SEEDS: std::ops::Range<u64> = 230..260;
+
+/// Only about one seed in forty fences a batch, so more are run while something has yet to happen.
+const MOST_SEEDS: usize = 400;
 
 /// A run without these would show little.
 const MUST_HAPPEN: &[&str] = &[
@@ -36,7 +39,10 @@ const MUST_HAPPEN: &[&str] = &[
 #[test]
 fn the_guarantees_hold_through_every_kind_of_fault() {
     let (components, mut unseen) = (Components::load(), MUST_HAPPEN.to_vec());
-    for seed in SEEDS {
+    for seed in (SEEDS.start..).take(MOST_SEEDS) {
+        if seed >= SEEDS.end && unseen.is_empty() {
+            break;
+        }
         let report = run(seed, &components, false).unwrap_or_else(|broken| {
             panic!("{broken}\nreplay it with `./x simulate --seed {seed} --trace`")
         });
