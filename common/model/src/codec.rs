@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 
 use crate::merge::{Cell, Content};
 use crate::{
-    Epoch, Error, LargeValue, Position, Result, Timestamp, UploadId, Value, Vector, Version,
+    Epoch, Error, LargeValue, Position, Result, Timestamp, UploadId, Value, Vector, Version, limits,
 };
 
 pub trait Encode {
@@ -122,11 +122,12 @@ codec!(
     LargeValue,
     |large, out| out.raw(&large.upload.0.to_le_bytes()).put(&large.len).put(&large.digest),
     |input| {
-        Ok(LargeValue {
-            upload: UploadId(input.fixed()?),
-            len: input.take()?,
-            digest: input.take()?,
-        })
+        let (upload, len) = (UploadId(input.fixed()?), input.take()?);
+        // Readers size their buffers, pages and fetches by it.
+        if len > limits::VALUE.max as u64 {
+            return Err(damaged("a value is longer than any that can be written"));
+        }
+        Ok(LargeValue { upload, len, digest: input.take()? })
     }
 );
 

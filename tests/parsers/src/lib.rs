@@ -14,7 +14,7 @@ mod memory;
 mod messages;
 mod page_tokens;
 mod raft_records;
-mod samples;
+pub mod samples;
 mod stored_items;
 mod text_forms;
 mod tickets;
