@@ -15,6 +15,7 @@ mod courier;
 mod enrolment;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
+mod guard;
 mod link;
 mod local;
 mod lost;

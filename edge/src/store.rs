@@ -1,7 +1,6 @@
 //! One redb file as a [`Store`], and the snapshot that an edge makes of two of them.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,6 +16,7 @@ use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefini
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::guard::{Guarded, guarded};
 use crate::platform::Platform;
 
 type Raw = &'static [u8];
@@ -39,7 +39,7 @@ pub(crate) enum Recovery {
 /// Each write is on the disk when it returns.
 #[derive(Clone)]
 pub(crate) struct RedbStore {
-    database: Arc<Database>,
+    database: Arc<Guarded>,
     path: Arc<PathBuf>,
     recovery: Recovery,
     /// With the count of writes so far.
@@ -59,14 +59,10 @@ fn open_checked(
     platform: &dyn Platform,
     path: &Path,
     cache_bytes: usize,
-) -> Result<Database, redb::Error> {
+) -> Result<Guarded, redb::Error> {
     let mut builder = Database::builder();
     builder.set_cache_size(cache_bytes).set_check_integrity_on_open(true);
-    // No checksum covers the sizes in redb's header.
-    match catch_unwind(AssertUnwindSafe(|| platform.open(path, &builder))) {
-        Ok(opened) => Ok(opened?),
-        Err(_) => Err(redb::Error::Corrupted("its layout makes no sense".into())),
-    }
+    Guarded::open(platform, path, &builder)
 }
 
 /// Checks every page of a file that can be copied again, and removes it if one is damaged.
@@ -117,9 +113,9 @@ impl RedbStore {
         }
         let database = match recovery {
             Recovery::Walk => open_checked(platform, path, cache_bytes),
-            Recovery::Instant => platform
-                .open(path, Database::builder().set_cache_size(cache_bytes))
-                .map_err(redb::Error::from),
+            Recovery::Instant => {
+                Guarded::open(platform, path, Database::builder().set_cache_size(cache_bytes))
+            }
         };
         let database = Arc::new(database.map_err(|cause| failed(path, cause))?);
         let mut store = Self { database, path: Arc::new(path.into()), recovery, mark: None };
@@ -144,6 +140,10 @@ impl RedbStore {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    fn attempt<T>(&self, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
+        guarded(work).map_err(|cause| failed(&self.path, cause))
     }
 
     fn try_write<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<(), redb::Error> {
@@ -175,22 +175,17 @@ impl Store for RedbStore {
     type Snapshot = RedbSnapshot;
 
     fn snapshot(&self) -> Result<RedbSnapshot> {
-        let open =
-            || -> Result<_, redb::Error> { Ok(self.database.begin_read()?.open_table(ROWS)?) };
-        Ok(RedbSnapshot(Arc::new((
-            open().map_err(|cause| failed(&self.path, cause))?,
-            self.clone(),
-        ))))
+        let rows = self.attempt(|| Ok(self.database.begin_read()?.open_table(ROWS)?))?;
+        Ok(RedbSnapshot(Arc::new((rows, self.clone()))))
     }
 
     fn write(&self, edits: &[Edit]) -> Result<()> {
-        let failed = |cause| failed(&self.path, cause);
         let Some((mark, count)) = self.mark.as_deref() else {
-            return self.try_write(edits.iter()).map_err(failed);
+            return self.attempt(|| self.try_write(edits.iter()));
         };
         let count = count.fetch_add(1, Ordering::Relaxed) + 1;
         let counting = Edit::Put(meta_key(WRITES), pack(&count));
-        self.try_write(edits.iter().chain([&counting])).map_err(failed)?;
+        self.attempt(|| self.try_write(edits.iter().chain([&counting])))?;
         mark.advance(count);
         Ok(())
     }
@@ -199,20 +194,31 @@ impl Store for RedbStore {
 impl Snapshot for RedbSnapshot {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let (rows, store) = &*self.0;
-        let row = rows.get(key).map_err(|cause| failed(&store.path, cause))?;
-        row.map(|row| store.checked(key, row.value())).transpose()
+        store.attempt(|| Ok(rows.get(key)?.map(|row| store.checked(key, row.value()))))?.transpose()
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         let (rows, store) = &*self.0;
-        let opened =
-            (!range.is_empty()).then(|| rows.range(&range.start[..]..&range.end[..])).transpose();
-        let (found, failure) =
-            opened.map_or_else(|cause| (None, Some(Err(cause))), |found| (found, None));
-        direction.walk(found.into_iter().flatten()).chain(failure).map(|row| {
-            let (key, row) = row.map_err(|cause| failed(&store.path, cause))?;
-            Ok((Bytes::copy_from_slice(key.value()), store.checked(key.value(), row.value())?))
-        })
+        let open = || store.attempt(|| Ok(rows.range(&range.start[..]..&range.end[..])?));
+        let (found, failure) = match (!range.is_empty()).then(open).transpose() {
+            Ok(found) => (found, None),
+            Err(cause) => (None, Some(Err(cause))),
+        };
+        let mut walk = found.map(|found| direction.walk(found));
+        failure.into_iter().chain(std::iter::from_fn(move || {
+            let step = store.attempt(|| {
+                let Some((key, row)) = walk.as_mut().and_then(Iterator::next).transpose()? else {
+                    return Ok(None);
+                };
+                let row = store.checked(key.value(), row.value());
+                Ok(Some(row.map(|row| (Bytes::copy_from_slice(key.value()), row))))
+            });
+            step.unwrap_or_else(|cause| {
+                // redb no longer knows where it was.
+                walk = None;
+                Some(Err(cause))
+            })
+        }))
     }
 }
 
@@ -261,6 +267,9 @@ pub(crate) fn unpack<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::os::unix::fs::FileExt;
+
     use super::*;
     use crate::platform::Native;
 
@@ -271,5 +280,54 @@ mod tests {
             let path = dir.path().join("rows.redb");
             (RedbStore::open(&Native, &path, 1 << 20, Recovery::Instant).unwrap(), dir)
         });
+    }
+
+    #[test]
+    fn damage_to_an_open_file_is_named_and_no_panic_reaches_the_caller() {
+        const PAGE: usize = 4096;
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("rows.redb");
+        let open = || RedbStore::open(&Native, &path, 0, Recovery::Instant).unwrap();
+        let key = |n: u8| Bytes::from(vec![1, n]);
+        let rows: Vec<_> = (0..60).map(|n| Edit::Put(key(n), vec![n; 100].into())).collect();
+        open().write(&rows).unwrap();
+        let whole = fs::read(&path).unwrap();
+        let open_and_damage = |offset: usize| {
+            fs::write(&path, &whole).unwrap();
+            let store = open();
+            let snapshot = store.snapshot().unwrap();
+            let file = fs::OpenOptions::new().write(true).open(&path).unwrap();
+            file.write_all_at(&[whole[offset] ^ 0x10], offset as u64).unwrap();
+            (snapshot, store)
+        };
+
+        // How often redb was seen to panic in a get, a scan and a write.
+        let mut panics = [0; 3];
+        let pages = (0..).step_by(PAGE).zip(whole.chunks(PAGE)).skip(1);
+        let offsets = pages.filter(|(_, page)| page[0] != 0).flat_map(|(start, page)| {
+            // A page starts with its kind, then its count and offsets. Wrong offsets in redb's list
+            // of free pages abort the process, so they are damaged only where there are rows.
+            let has_rows =
+                page.windows(100).any(|it| (1..60).contains(&it[0]) && *it == [it[0]; 100]);
+            let within: &[usize] = if has_rows { &[0, 3, 6, 10] } else { &[0] };
+            within.iter().map(move |within| start + within)
+        });
+        for offset in offsets {
+            // Only a file that no write has failed on is tidied as it closes.
+            drop(open_and_damage(offset));
+
+            let (snapshot, store) = open_and_damage(offset);
+            let outcomes = [
+                (0..60).try_for_each(|n| snapshot.get(&key(n)).map(drop)),
+                snapshot.scan(key(0)..key(60), Direction::Forward).try_for_each(|it| it.map(drop)),
+                store.write(&rows),
+            ];
+            for (outcome, panics) in outcomes.into_iter().zip(&mut panics) {
+                let Err(error) = outcome.map_err(|error| error.to_string()) else { continue };
+                assert!(error.contains("rows.redb"), "{error}");
+                *panics += usize::from(error.contains("makes no sense"));
+            }
+        }
+        assert!(!panics.contains(&0), "too little was damaged: {panics:?}");
     }
 }

@@ -1,0 +1,43 @@
+//! Keeping redb's panics from the program that embeds an edge.
+//!
+//! redb trusts the sizes in its header, which no checksum covers, and every page once a file is
+//! open. Damage to either can make it panic. Where it panics again as it unwinds, the process
+//! aborts all the same.
+
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use redb::{Builder, Database, Error};
+
+use crate::platform::Platform;
+
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::Corrupted("its layout makes no sense".into())))
+}
+
+/// A database that is opened and closed under guard. Closing one reads and writes its pages, on
+/// whichever thread drops the last view.
+pub(crate) struct Guarded(Option<Database>);
+
+impl Guarded {
+    pub fn open(platform: &dyn Platform, path: &Path, builder: &Builder) -> Result<Self, Error> {
+        guarded(|| Ok(Self(Some(platform.open(path, builder)?))))
+    }
+}
+
+impl Deref for Guarded {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        self.0.as_ref().expect("it is open until it is dropped")
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        // Every write is on the disk already, and the next start names the damage.
+        catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))).ok();
+    }
+}
