@@ -8,7 +8,7 @@ use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
 
 use crate::batches::CODEC;
-use crate::core_sources::segment::Segment;
+use crate::core_sources::segment::{SEGMENT_BYTES, Segment};
 use crate::{Budget, Parser, accepted, first_line, samples};
 
 pub const BACKUP_SEGMENTS: Parser = Parser { seeds, check };
@@ -16,7 +16,7 @@ pub const BACKUP_SEGMENTS: Parser = Parser { seeds, check };
 /// By the size of the content once it is decompressed.
 const BUDGET: Budget = Budget { fixed: 256 << 10, ..CODEC };
 /// No segment is this large.
-const BOMB_BYTES: usize = 256 << 20;
+const BOMB_BYTES: usize = 64 * SEGMENT_BYTES;
 
 fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();

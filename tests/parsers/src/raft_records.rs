@@ -1,17 +1,19 @@
 //! What the Raft log stores: entries, the vote, how far it is purged, and how far it is applied.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::Encode;
 use openraft::EntryPayload;
 use openraft::impls::leader_id_adv::LeaderId;
+use tokio::sync::Semaphore;
 
 use crate::batches::CODEC;
 use crate::core_sources::record::Record;
 use crate::core_sources::types::{
-    Applied, Entry, LogId, Membership, Proposal, Seat, StoredMembership, Vote, proposal,
+    Applied, Entry, LogId, Membership, Proposal, Seat, StoredMembership, Vote, proposal, weight,
 };
 use crate::{Budget, Parser, accepted, samples};
 
@@ -28,9 +30,11 @@ fn seeds() -> Vec<Vec<u8>> {
     let membership = Membership::new(vec![[1].into(), [1, 2, 3].into()], members).unwrap();
     let last_membership = StoredMembership::new(Some(log_id), membership.clone());
     let entry = |payload| Entry { log_id, payload }.to_row();
+    let batch = &samples::batches()[0];
+    let room = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
     let rows = [
         entry(EntryPayload::Blank),
-        entry(EntryPayload::Normal(Proposal::from_encoded(samples::batches()[0].to_bytes()))),
+        entry(EntryPayload::Normal(Proposal::new(batch.clone(), batch.to_bytes(), room))),
         entry(EntryPayload::Membership(membership)),
         Vote { leader_id, committed: true }.to_row(),
         Some(log_id).to_row(),
@@ -41,7 +45,11 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn check(input: &[u8]) -> bool {
     let entry = read::<Entry>(input);
-    if let Some(proposal) = entry.as_ref().and_then(proposal) {
+    if let Some(entry) = &entry
+        && let Some(proposal) = proposal(entry)
+    {
+        assert!(!proposal.is_in_flight(), "a stored entry holds room among those in flight");
+        assert!(weight(entry) >= entry.to_row().len() as u64, "the log's bound undercounts it");
         accepted(proposal.take_batch(), Internal);
     }
     if let Some(Entry { payload: EntryPayload::Membership(membership), .. }) = &entry {

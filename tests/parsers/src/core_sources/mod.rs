@@ -1,6 +1,5 @@
 //! The core's own parsers, compiled from its files, since linking it would bring in wasmtime and
 //! RocksDB.
-#![allow(dead_code)]
 
 #[path = "../../../../core/src/raft/record.rs"]
 pub mod record;
