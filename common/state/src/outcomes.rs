@@ -27,7 +27,7 @@ fn key(kind: u8, time: Timestamp, digest: &[u8]) -> Bytes {
 
 fn round_down(time: Timestamp, step: Duration) -> Timestamp {
     let step = step.as_micros() as i64;
-    Timestamp::from_micros(time.as_micros().div_euclid(step) * step)
+    Timestamp::from_micros(time.as_micros().div_euclid(step).saturating_mul(step))
 }
 
 /// Where the outcome of a request decided at `now` goes.

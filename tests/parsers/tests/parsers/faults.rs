@@ -1,8 +1,9 @@
 //! Inputs that once broke a check.
 
 use foreshore_model::codec::Encode;
+use foreshore_model::commit::Batch;
 use foreshore_model::merge::{Cell, Content};
-use foreshore_model::{LargeValue, Value, limits};
+use foreshore_model::{LargeValue, Timestamp, Value, limits};
 use foreshore_parsers::*;
 use foreshore_state::keys;
 
@@ -23,4 +24,12 @@ fn a_stored_value_that_claims_to_be_over_the_limit_is_damaged() {
     };
     let limit = limits::VALUE.max as u64;
     assert_eq!([limit, limit + 1, u64::MAX].map(is_read), [true, false, false]);
+}
+
+#[test]
+fn a_batch_from_either_end_of_time_is_applied() {
+    for time in [Timestamp::MIN, Timestamp::MIN.next(), Timestamp::MAX] {
+        let batch = Batch { time, ..samples::batches()[0].clone() };
+        assert!((BATCHES.check)(&batch.to_bytes()), "{time}");
+    }
 }
