@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use foreshore::units::{TimeUnit, parse_duration, parse_time};
 use foreshore::{Db, Position, ReadLevel, Result, Scope, Scopes, Timestamp};
@@ -13,6 +13,14 @@ use crate::output;
 /// A key is any bytes, text or not.
 pub fn key() -> impl TypedValueParser<Value = Bytes> {
     OsStringValueParser::new().map(|key| key.into_encoded_bytes().into())
+}
+
+/// One of two values, each by its name.
+pub fn either<T>(names: [&'static str; 2], values: [T; 2]) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(names).map(move |name| values[usize::from(name == names[1])])
 }
 
 /// A duration, or `none` for no bound.

@@ -4,6 +4,7 @@
 
 mod allocator;
 mod authoring;
+mod bench;
 mod command;
 mod config;
 mod flags;

@@ -28,9 +28,10 @@ use clap::Subcommand;
 use clap_complete::Shell;
 use foreshore::{Result, Scope};
 
+pub use self::stop::Stop;
 use crate::grammar::grammar;
 use crate::session::Session;
-use crate::{output, transfer};
+use crate::{bench, output, transfer};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -113,6 +114,8 @@ pub enum Command {
     Plugin(plugin::Command),
     /// Run a plugin's function as one transaction, and print its result
     Call(call::CallArgs),
+    /// Measure a node with the YCSB workloads A to F, on data of its own
+    Bench(bench::BenchArgs),
     /// Print a script that completes commands in a shell
     Completions { shell: Shell },
 }
@@ -159,6 +162,7 @@ impl Command {
             Self::Compact(args) => compact::run(session, args).await,
             Self::Plugin(command) => plugin::run(session, command).await,
             Self::Call(args) => call::run(session, args).await,
+            Self::Bench(args) => bench::run(session, args).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut grammar(), "foreshore", &mut script);

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use foreshore::admin::NewNamespace;
 use foreshore::units::{format_duration, parse_duration};
 use foreshore::{Error, Format, Mode, Namespace, Result, Rule};
 use serde_json::json;
 
-use crate::flags::Bound;
+use crate::flags::{Bound, either};
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
@@ -42,13 +41,6 @@ pub enum Command {
     },
     /// Delete a namespace and all its items
     Drop { ns: String },
-}
-
-fn either<T>(names: [&'static str; 2], values: [T; 2]) -> impl TypedValueParser<Value = T>
-where
-    T: Copy + Send + Sync + 'static,
-{
-    PossibleValuesParser::new(names).map(move |name| values[usize::from(name == names[1])])
 }
 
 #[derive(Args)]

@@ -14,7 +14,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 const ROOM_TO_RESTART: u64 = 16 << 20;
 const DISK_POLL: Duration = Duration::from_secs(1);
 
-/// The signals that ask a node to stop.
+/// The signals that ask a node, or a command that has to clean up, to stop.
 pub struct Stop(Vec<Signal>);
 
 impl Stop {
