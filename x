@@ -70,19 +70,57 @@ use_interpreters() {
     export PATH=$cache/interpreters/bin:$PATH
 }
 
-# The search benchmarks' corpora and peers. PostgreSQL is only to be had through conda.
-use_search_peers() {
-    local python=$cache/search-peers shared=$cache
+# python_env NAME REQUIREMENTS: makes the environment unless it already holds just those.
+python_env() {
+    local dir=$cache/$1
+    cmp -s "$2" "$dir/requirements.txt" && return
+    python3 -m venv --clear "$dir"
+    "$dir/bin/pip" install --quiet -r "$2"
+    cp "$2" "$dir/requirements.txt"
+}
+
+# The clients of etcd and PostgreSQL need Go 1.23. Fails where that is not to be had.
+use_recent_go() {
+    go env GOVERSION 2>/dev/null | awk -F '[^0-9]+' '{ recent = $3 >= 23 } END { exit !recent }' && return
+    [ -n "$conda" ] || return
+    conda_env go go-nocgo
+    export PATH=$cache/go/bin:$PATH
+}
+
+peer_load() { (cd tests/peers/load && CGO_ENABLED=0 GOFLAGS=-buildvcs=false go "$@"); }
+
+# conda-forge has no memcached. Debian's is unpacked rather than installed, which would start it.
+unpack_memcached() (
+    local dir=$cache/memcached packages package libraries
+    read -ra packages <<<"$(apt-get --simulate --no-install-recommends install memcached | awk '/^Inst/ { printf "%s ", $2 }')"
+    [ ${#packages[@]} -gt 0 ] && mkdir -p "$dir/bin" && cd "$dir" && apt-get -qq download "${packages[@]}" || return
+    for package in *.deb; do dpkg --extract "$package" . || return; done
+    libraries=$(printf '%s:' "$dir"/usr/lib/*-linux-*)
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "${libraries%:}" "$dir/usr/bin/memcached" >bin/memcached
+    chmod +x bin/memcached
+)
+
+# The servers that the benchmarks start, and what draws the figures. A missing peer is left out.
+use_peers() {
+    local shared=$cache
     # For root, PostgreSQL runs as another user, who cannot enter root's home.
     [ "$EUID" != 0 ] || shared=/var/cache/foreshore
-    use_interpreters
-    if ! cmp -s tests/peers/requirements.txt "$python/requirements.txt"; then
-        python3 -m venv --clear "$python"
-        "$python/bin/pip" install --quiet -r tests/peers/requirements.txt
-        cp tests/peers/requirements.txt "$python"
+    if [ -n "$conda" ]; then
+        conda_env peers 'valkey-server>=9.1' etcd
+        cache=$shared conda_env postgres postgresql pgvector
     fi
-    if [ -n "$conda" ]; then cache=$shared conda_env postgres postgresql pgvector; fi
-    export FORESHORE_PEERS_PYTHON=$python/bin/python FORESHORE_CORPORA=$cache/corpora PATH=$shared/postgres/bin:$PATH
+    use_interpreters
+    python_env plots tests/peers/requirements-plots.txt
+    export FORESHORE_PLOTS_PYTHON=$cache/plots/bin/python
+    export PATH=$target/peers:$cache/peers/bin:$shared/postgres/bin:$PATH:$cache/memcached/bin
+    if use_recent_go; then peer_load build -o "$target/peers/peer-load" .; fi
+    command -v memcached >/dev/null || unpack_memcached || echo "x: install memcached to measure against it" >&2
+}
+
+# The search benchmarks' corpora and peers.
+use_search_peers() {
+    python_env search-peers tests/peers/requirements.txt
+    export FORESHORE_PEERS_PYTHON=$cache/search-peers/bin/python FORESHORE_CORPORA=$cache/corpora
 }
 
 checker() { (cd tests/checker && GOFLAGS=-buildvcs=false go "$@"); }
@@ -99,7 +137,7 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 command=${1:-}
 case $command in
 build | test | demo | bench | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | demo | bench [NAME]... | lint | fixtures NAME | env COMMAND...
+*) fail "usage: ./x build | test [FILTER] | demo | bench [--help] | lint | fixtures NAME | env COMMAND...
        ./x simulate [--help] | plant | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
@@ -123,9 +161,11 @@ test)
     ;;
 bench)
     build release release plugins/guests/probe
-    if [ -n "$conda" ]; then conda_env peers valkey-server; fi
-    case ${*/--quick/} in "" | *search*) use_search_peers ;; esac
-    PATH=$PATH:$cache/peers/bin exec "$target/release/bench" "$@"
+    use_peers
+    names=
+    for word; do [[ $word = -* && $word != -h && $word != --help ]] || names+=" $word"; done
+    case $names in "" | *search*) use_search_peers ;; esac
+    exec "$target/release/bench" "$@"
     ;;
 simulate) build release release && exec "$target/release/simulate" "$@" ;;
 ordeal)
@@ -139,6 +179,7 @@ lint)
     cargo fmt --all --check
     guests fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
+    cargo fmt --manifest-path tests/bench/embedder/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
@@ -146,7 +187,8 @@ lint)
     PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components fuzz/run tests/simulation/plant
     if command -v go >/dev/null; then
         checker vet .
-        ! gofmt -l tests/checker | grep . || fail "run gofmt on those files"
+        ! gofmt -l tests/checker tests/peers | grep . || fail "run gofmt on those files"
+        if use_recent_go; then peer_load vet .; fi
     fi
     tests/simulation/plant --check
     use_interpreters

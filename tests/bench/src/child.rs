@@ -1,7 +1,7 @@
 //! A process other than a node, which must not outlive its benchmark.
 
 use std::io::read_to_string;
-use std::process::{self, Stdio};
+use std::process::{self, Command, Stdio};
 use std::time::Duration;
 
 use foreshore_tests::Cli;
@@ -12,8 +12,17 @@ pub struct Child(pub process::Child);
 impl Child {
     /// Starts a long `foreshore` command with a short answer, so that a benchmark can go on beside it.
     pub fn foreshore(cli: &Cli, args: &[&str]) -> Self {
-        let mut command = cli.command(&[&["--json", "--timeout", "30m"], args].concat());
-        Self(command.stdout(Stdio::piped()).spawn().expect("foreshore starts"))
+        Self::start(&mut cli.command(&[&["--json", "--timeout", "30m"], args].concat()))
+    }
+
+    /// Starts a command whose output fits in a pipe.
+    pub fn start(command: &mut Command) -> Self {
+        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+        Self(
+            child.unwrap_or_else(|cause| {
+                panic!("{:?} does not start: {cause}", command.get_program())
+            }),
+        )
     }
 
     /// Waits for it to succeed, and returns what it printed.

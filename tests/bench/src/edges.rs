@@ -1,9 +1,17 @@
-//! Edge daemons that read everything they follow, and links that count their bytes.
+//! Edges that read everything they follow, and links that count their bytes.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use foreshore::Db;
-use foreshore_tests::{Cluster, Conditions, Process, Proxy, grant};
+use foreshore::admin::Invite;
+use foreshore::{Db, EdgeOptions, Role};
+use foreshore_tests::{Cluster, Conditions, PATIENCE, Process, Proxy, grant};
+use foreshore_wire::Profile;
+use futures::stream::{self, StreamExt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::items::Items;
+use crate::report::Bench;
+use crate::rounds::settle;
 
 /// Half of a 230 ms round trip.
 pub const LONG_DELAY: Duration = Duration::from_millis(115);
@@ -32,6 +40,30 @@ impl Edge {
         (Self::start(cluster, name, &[&["--upstream", &upstream], args].concat()).await, link)
     }
 
+    /// A new one, and the seconds until its copy was on disk. It is then killed and restarted, to
+    /// show that the copy was.
+    pub async fn copy(bench: &Bench, cluster: &Cluster, name: &str, items: &Items) -> (Self, f64) {
+        settle(bench).await;
+        let started = Instant::now();
+        let mut edge = Self::start(cluster, name, &[]).await;
+        edge.synced().await;
+        let time = started.elapsed();
+
+        edge.process.kill();
+        edge.ready.take();
+        cluster.core.pause();
+        edge.process.start();
+        items.check_sample(&edge.process.db().await).await;
+        cluster.core.resume();
+        (edge, time.as_secs_f64())
+    }
+
+    /// Drops the connection too, so that no time goes on finding that it is dead.
+    pub fn stop(&mut self) {
+        self.ready.take();
+        self.process.stop();
+    }
+
     /// Waits until it has all that the core has now.
     pub async fn synced(&self) -> &Db {
         let connect = async || self.process.db().await.with_timeout(LONGEST_COPY);
@@ -39,4 +71,26 @@ impl Edge {
         db.sync().await.expect("the edge syncs");
         db
     }
+}
+
+/// Edges in this process that follow `items`, each with its own threads, files and connection.
+pub async fn embedded_fleet(cluster: &Cluster, size: u32) -> Vec<Db> {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
+    let invite = Invite { uses: size, ..Invite::new("shop", Role::Edge, grant("items", "")) };
+    let ticket = cluster.admin.invite(invite).await.expect("the ticket is made");
+    let (ticket, dir) = (ticket.parse().expect("a ticket"), |n| cluster.path(&format!("shop-{n}")));
+    // Before any runs: each that joins is a commit for all the others to sync, here on one disk.
+    let redeem = async |n| {
+        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), PATIENCE).await;
+        drop(enrolled.expect("the edge enrols"));
+    };
+    stream::iter(0..size).for_each_concurrent(8, &redeem).await;
+    let join = async |n| {
+        let edge = Db::open(EdgeOptions::new(dir(n))).await.expect("the edge opens");
+        let edge = edge.with_timeout(Duration::from_mins(5));
+        edge.ready().await.expect("the edge copies");
+        edge
+    };
+    stream::iter(0..size).map(join).buffer_unordered(8).collect().await
 }

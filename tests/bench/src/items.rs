@@ -1,9 +1,10 @@
 //! Generated items. Each follows from its number, so whatever is read back can be checked.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::time::SystemTime;
 
 use foreshore::admin::NewNamespace;
-use foreshore::{Bytes, Db, Format, Put, Query, Scope, Write};
+use foreshore::{Db, Format, Mode, Outcome, Put, Query, Scope, Timestamp, Write};
 use futures::TryStreamExt;
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
@@ -13,6 +14,8 @@ use crate::load::repeat;
 pub const VALUE_BYTES: usize = 100;
 const BATCH: u64 = 1_000;
 const SAMPLES: u64 = 1_000;
+/// A prime, so that steps of it visit every item before any twice.
+const STRIDE: u64 = 2_654_435_761;
 
 /// Sixteen characters, in the order of the numbers.
 pub fn ordered_id(n: u64) -> String {
@@ -31,6 +34,11 @@ pub fn value(n: u64, bytes: usize) -> Vec<u8> {
     value
 }
 
+fn now() -> Timestamp {
+    let elapsed = SystemTime::UNIX_EPOCH.elapsed().expect("the clock is set");
+    Timestamp::from_micros(elapsed.as_micros() as i64)
+}
+
 /// Counts the items of a scope by reading their keys.
 pub async fn count(db: &Db, scope: Scope) -> u64 {
     let items = db.scan(Query::scope(scope).keys_only());
@@ -46,19 +54,40 @@ pub async fn write_all(db: &Db, count: u64, put: impl Fn(u64) -> Put) {
     .await;
 }
 
-/// A serial namespace of bytes, and how many items have been put in it.
+/// A namespace of bytes, and what has been put in it.
 pub struct Items {
     pub ns: &'static str,
     id: fn(u64) -> String,
+    mode: Mode,
     value_bytes: usize,
     written: Cell<u64>,
+    overwritten: Cell<u64>,
+    /// How often each item has been overwritten, which shows in the last byte of its value.
+    generations: RefCell<Vec<u8>>,
 }
 
 impl Items {
     pub async fn create(admin: &Db, ns: &'static str, id: fn(u64) -> String) -> Self {
-        let new = NewNamespace::new(ns).format(Format::Bytes);
+        Self::create_in(Mode::Serial, admin, ns, id).await
+    }
+
+    pub async fn create_in(
+        mode: Mode,
+        admin: &Db,
+        ns: &'static str,
+        id: fn(u64) -> String,
+    ) -> Self {
+        let new = NewNamespace::new(ns).mode(mode).format(Format::Bytes);
         admin.create_namespace(new).await.expect("the namespace is created");
-        Self { ns, id, value_bytes: VALUE_BYTES, written: Cell::new(0) }
+        let (written, overwritten, generations) = Default::default();
+        Self { ns, id, mode, value_bytes: VALUE_BYTES, written, overwritten, generations }
+    }
+
+    /// `count` items in namespace `items`, among which new ones will fall at random.
+    pub async fn scattered(admin: &Db, count: u64) -> Self {
+        let items = Self::create(admin, "items", scattered_id).await;
+        items.load(admin, count).await;
+        items
     }
 
     /// The usual data: `count` items with ordered ids in namespace `items`.
@@ -80,8 +109,22 @@ impl Items {
         Scope::new(self.ns, "")
     }
 
+    pub fn id(&self, n: u64) -> String {
+        (self.id)(n)
+    }
+
+    fn value(&self, n: u64) -> Vec<u8> {
+        let mut value = value(n, self.value_bytes);
+        value[self.value_bytes - 1] ^= self.generations.borrow().get(n as usize).unwrap_or(&0);
+        value
+    }
+
     fn item(&self, n: u64) -> Put {
-        Put::new(self.ns, (self.id)(n), value(n, self.value_bytes))
+        let put = Put::new(self.ns, self.id(n), self.value(n));
+        match self.mode {
+            Mode::Serial => put,
+            Mode::Timestamp => put.timestamp(now()),
+        }
     }
 
     /// Adds `count` items, in batches.
@@ -96,10 +139,28 @@ impl Items {
         db.write(self.item(n)).await.expect("the put is acknowledged");
     }
 
+    /// Gives new values to `count` items that lie far apart, in one commit.
+    pub async fn overwrite(&self, db: &Db, count: u64) {
+        let (first, held) =
+            (self.overwritten.replace(self.overwritten.get() + count), self.written());
+        let renew = |step: u64| {
+            let (n, mut generations) = (step % held * STRIDE % held, self.generations.borrow_mut());
+            generations.resize(held as usize, 0);
+            generations[n as usize] = generations[n as usize].wrapping_add(1);
+            drop(generations);
+            self.item(n)
+        };
+        let write: Write = (first..first + count).map(renew).collect();
+        let receipt = db.write(write).await.expect("the write is acknowledged");
+        assert!(matches!(receipt.outcome(), Outcome::Applied(_)), "the write took no effect");
+    }
+
     pub async fn check_item(&self, db: &Db, n: u64) {
-        let item = db.get(self.ns, &(self.id)(n), "").await.expect("the get is answered");
-        let expected = Bytes::from(value(n, self.value_bytes));
-        assert!(item.is_some_and(|item| item.value == expected), "item {n} is missing or wrong");
+        let item = db.get(self.ns, &self.id(n), "").await.expect("the get is answered");
+        assert!(
+            item.is_some_and(|item| item.value == self.value(n)),
+            "item {n} is missing or wrong"
+        );
     }
 
     /// Reads back a spread of the items, the first and the last among them.

@@ -1,50 +1,62 @@
-//! How long a write takes from being sent to being seen on a replica.
+//! How long a write takes from being due to being seen on a replica.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
-use foreshore::{Db, Event, Watch};
+use foreshore::{Change, Db, Event, Watch};
 use futures::TryStreamExt;
 
 use crate::items::Items;
-use crate::load::{Times, paced};
+use crate::load::{Schedule, Times, paced, warm_up};
 
-const INTERVAL: Duration = Duration::from_millis(5);
+fn writes_in(duration: Duration, interval: Duration) -> u32 {
+    (duration.as_nanos() / interval.as_nanos()) as u32
+}
 
-/// Writes 200 times a second. `arrival` waits until the replica shows one more write.
+/// Writes at a fixed rate. `arrival` waits until the replica shows one more, and gives its number.
 pub async fn measure(
+    interval: Duration,
     duration: Duration,
-    write: impl AsyncFn(),
-    mut arrival: impl AsyncFnMut(),
+    write: impl AsyncFn(u32),
+    mut arrival: impl AsyncFnMut() -> u32,
 ) -> Times {
-    let (sent, mut lags) = (RefCell::new(VecDeque::<Instant>::new()), Times::default());
+    let unmeasured = writes_in(warm_up(duration), interval);
+    let count = writes_in(warm_up(duration) + duration, interval);
+    let (schedule, mut lags) = (Schedule::every(interval).times(count), Times::default());
     let arrivals = async {
-        for _ in 0..duration.div_duration_f64(INTERVAL) as u32 {
-            arrival().await;
-            lags.push(sent.borrow_mut().pop_front().expect("only writes arrive").elapsed());
+        for _ in 0..count {
+            let n = arrival().await;
+            if n >= unmeasured {
+                lags.push(schedule.due(n).elapsed());
+            }
         }
     };
-    paced(INTERVAL, arrivals, async || {
-        sent.borrow_mut().push_back(Instant::now());
-        write().await;
-    })
-    .await;
+    paced(schedule, arrivals, write).await;
     lags
 }
 
-/// From sending a put to the core until a watcher of the edge hears of it.
-pub async fn of_edge(duration: Duration, items: &Items, core: &Db, edge: &Db) -> Times {
+/// Of puts to the core, as a watcher of the edge hears of them.
+pub async fn of_edge(
+    interval: Duration,
+    duration: Duration,
+    items: &Items,
+    core: &Db,
+    edge: &Db,
+) -> Times {
     edge.sync().await.expect("the edge syncs");
+    let writes = 0..writes_in(warm_up(duration) + duration, interval);
+    let mut unseen: HashMap<_, _> =
+        writes.map(|n| (items.id(items.written() + u64::from(n)), n)).collect();
     let mut events = edge.watch(Watch::new(items.scope())).await.expect("the watch opens");
+    let mut heard = VecDeque::new();
     let arrival = async || loop {
+        if let Some(Change::Put { item, .. }) = heard.pop_front() {
+            break unseen.remove(&item.id).expect("each write arrives once");
+        }
         let event = events.try_next().await.expect("the watch goes on");
-        if let Event::Commit(_) = event.expect("the watch has no end") {
-            break;
+        if let Event::Commit(commit) = event.expect("the watch has no end") {
+            heard = commit.changes.into();
         }
     };
-    let lags = measure(duration, async || items.put(core).await, arrival).await;
-    edge.sync().await.expect("the edge syncs");
-    items.check(edge).await;
-    lags
+    measure(interval, duration, async |_| items.put(core).await, arrival).await
 }

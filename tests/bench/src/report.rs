@@ -1,107 +1,41 @@
-//! Figures, what they are compared with, and whether they meet their targets.
+//! One run of the suite: its scale, its score so far, and the files that it leaves.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
-#[derive(Clone, Copy)]
-pub enum Unit {
-    Seconds,
-    PerSecond,
-    Bytes,
-    BitsPerSecond,
-    Share,
-}
+use serde_json::{Value, json};
 
-impl Unit {
-    fn format(self, value: f64) -> String {
-        let scales: &[_] = match self {
-            Self::Seconds => &[(1.0, " s"), (1e-3, " ms"), (1e-6, " µs")],
-            Self::PerSecond => &[(1e6, "M/s"), (1e3, "k/s"), (1.0, "/s")],
-            Self::Bytes => &[(1e9, " GB"), (1e6, " MB"), (1e3, " kB")],
-            Self::Share => &[(1.0, "")],
-            Self::BitsPerSecond => &[(1e6, " Mbit/s")],
-        };
-        let fitting = scales.iter().find(|(scale, _)| value >= *scale);
-        let (scale, suffix) = fitting.unwrap_or(&scales[scales.len() - 1]);
-        format!("{}{suffix}", three_digits(value / scale))
-    }
-}
+pub use crate::figure::{Figure, Target, Unit};
+use crate::peers;
 
-fn three_digits(value: f64) -> String {
-    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
-    format!("{value:.decimals$}")
-}
-
-#[derive(Clone, Copy)]
-pub enum Target {
-    /// These two are in the figure's own unit.
-    AtMost(f64),
-    AtLeast(f64),
-    /// These two are multiples of the first thing that the figure is set against.
-    RatioAtMost(f64),
-    RatioAtLeast(f64),
-}
-
-#[must_use]
-pub struct Figure {
-    label: String,
-    value: f64,
-    unit: Unit,
-    others: Vec<(&'static str, f64)>,
-    target: Option<Target>,
-}
-
-impl Figure {
-    pub fn new(label: impl Into<String>, value: f64, unit: Unit) -> Self {
-        Self { label: label.into(), value, unit, others: Vec::new(), target: None }
-    }
-
-    pub fn time(label: impl Into<String>, time: Duration) -> Self {
-        Self::new(label, time.as_secs_f64(), Unit::Seconds)
-    }
-
-    /// Adds a ratio to a peer or a baseline in the same unit, if that could be measured.
-    pub fn against(mut self, name: &'static str, value: impl Into<Option<f64>>) -> Self {
-        self.others.extend(value.into().map(|value| (name, value)));
-        self
-    }
-
-    pub fn target(self, target: impl Into<Option<Target>>) -> Self {
-        Self { target: target.into(), ..self }
-    }
-
-    /// The target in words, and whether it is met. That is unknown without the peer.
-    fn verdict(&self) -> Option<(String, Option<bool>)> {
-        let ratio = self.others.first().map(|(_, other)| self.value / other);
-        Some(match self.target? {
-            Target::AtMost(most) => {
-                (format!("at most {}", self.unit.format(most)), Some(self.value <= most))
-            }
-            Target::AtLeast(least) => {
-                (format!("at least {}", self.unit.format(least)), Some(self.value >= least))
-            }
-            Target::RatioAtMost(most) => (format!("at most {most}x"), ratio.map(|it| it <= most)),
-            Target::RatioAtLeast(least) => {
-                (format!("at least {least}x"), ratio.map(|it| it >= least))
-            }
-        })
-    }
-}
-
-/// One run of the suite: its scale, and its score so far.
 pub struct Bench {
     quick: bool,
+    rounds: u32,
     met: Cell<u32>,
     missed: Cell<u32>,
+    /// These two are of the benchmark that is running.
+    figures: RefCell<Vec<Value>>,
+    notes: RefCell<Vec<String>>,
 }
 
 impl Bench {
-    pub fn new(quick: bool) -> Self {
-        Self { quick, met: Cell::new(0), missed: Cell::new(0) }
+    pub fn new(quick: bool, rounds: Option<u32>) -> Self {
+        let rounds = rounds.unwrap_or(if quick { 1 } else { 3 });
+        let (met, missed, figures, notes) = Default::default();
+        Self { quick, rounds, met, missed, figures, notes }
     }
 
     pub fn scale<T>(&self, full: T, quick: T) -> T {
         if self.quick { quick } else { full }
+    }
+
+    /// How many items a store usually holds.
+    pub fn items(&self) -> u64 {
+        self.scale(1_000_000, 5_000)
     }
 
     /// How long to measure for.
@@ -109,23 +43,53 @@ impl Bench {
         Duration::from_secs(full) / self.scale(1, 10)
     }
 
+    /// In each of these, every side has one turn.
+    pub fn rounds(&self) -> Range<u32> {
+        0..self.rounds
+    }
+
+    /// Says how the sides differ.
+    pub fn note(&self, note: impl Into<String>) {
+        let note = note.into();
+        println!("  Note: {note}");
+        self.notes.borrow_mut().push(note);
+    }
+
     pub fn show(&self, figure: Figure) {
-        let Figure { label, value, unit, others, .. } = &figure;
-        let mut line = format!("  {label:<40} {:>11}", unit.format(*value));
-        for (name, other) in others {
-            line += &format!("  {}x {name} ({})", three_digits(value / other), unit.format(*other));
+        println!("{}", figure.describe(!self.quick));
+        for met in figure.verdicts() {
+            (if met { &self.met } else { &self.missed }).update(|count| count + 1);
         }
-        if let Some((target, met)) = figure.verdict() {
-            let met = met.filter(|_| !self.quick);
-            let verdict = met.map_or("not judged", |met| if met { "met" } else { "MISSED" });
-            line += &format!("  [target {target}: {verdict}]");
-            self.met.update(|count| count + u32::from(met == Some(true)));
-            self.missed.update(|count| count + u32::from(met == Some(false)));
+        self.figures.borrow_mut().push(figure.to_json());
+    }
+
+    fn folder(&self) -> PathBuf {
+        let program = std::env::current_exe().expect("this program has a path");
+        program.with_file_name(self.scale("figures", "quick-figures"))
+    }
+
+    /// Replaces the benchmark's file. One that failed leaves none, so that nothing stale is drawn.
+    pub fn close(&self, benchmark: &str, has_passed: bool) {
+        let (figures, notes) = (self.figures.take(), self.notes.take());
+        let path = self.folder().join(benchmark).with_extension("json");
+        fs::remove_file(&path).ok();
+        if has_passed {
+            let saved = json!({"benchmark": benchmark, "notes": notes, "figures": figures});
+            fs::create_dir_all(self.folder()).expect("the figures have a folder");
+            fs::write(path, format!("{saved:#}\n")).expect("the figures are saved");
         }
-        println!("{line}");
+    }
+
+    /// Draws the latest figures of every benchmark, and returns whether that worked.
+    pub fn draw(&self) -> bool {
+        let Some(python) = std::env::var_os("FORESHORE_PLOTS_PYTHON") else { return true };
+        let mut command = Command::new(python);
+        command.arg(peers::script("plot_figures.py")).arg(self.folder());
+        command.status().is_ok_and(|status| status.success())
     }
 
     pub fn summarise(&self) {
+        println!("Figures and plots are in {}.", self.folder().display());
         if self.quick {
             println!("--quick only shows that the benchmarks run; its figures mean little.");
         } else {

@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_hours(1);
 
 pub fn peer_script(name: &str, args: &[&str]) -> String {
     let python = std::env::var_os("FORESHORE_PEERS_PYTHON").expect("use ./x bench");
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(name);
+    let script = crate::peers::script(name);
     let output = Command::new(python).arg(script).args(args).stderr(Stdio::inherit()).output();
     let output = output.expect("Python starts");
     assert!(output.status.success(), "{name} failed");

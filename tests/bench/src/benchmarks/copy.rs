@@ -1,31 +1,39 @@
 //! A first copy against the full sync of a Valkey replica.
 
-use std::time::Instant;
-
 use foreshore_tests::Cluster;
 
 use crate::edges::Edge;
-use crate::items::Items;
+use crate::items::{Items, scattered_id};
 use crate::load::timed;
-use crate::report::{Bench, Figure};
-use crate::valkey::Valkey;
+use crate::peers::Valkey;
+use crate::report::{Bench, Figure, Target, Unit};
+use crate::rounds::Series;
 
 pub async fn run(bench: &Bench) {
-    let count = bench.scale(1_000_000, 5_000);
-    let peer = valkey(count).await;
+    bench.note(
+        "The edge's time includes starting, enrolling and syncing to disk. Valkey's replica is \
+         already running, has no TLS, and loads its copy from the socket into memory only.",
+    );
+    let count = bench.items();
+    let primary = Valkey::loaded(count, scattered_id).await;
     let cluster = Cluster::start().await;
-    let items = Items::loaded(&cluster.admin, count).await;
-    let started = Instant::now();
-    let edge = Edge::start(&cluster, "edge", &[]).await;
-    let (db, time) = (edge.synced().await, started.elapsed());
-    items.check(db).await;
-    bench.show(Figure::time(format!("{count} items"), time).against("Valkey", peer));
-}
+    let items = Items::scattered(&cluster.admin, count).await;
 
-async fn valkey(count: u64) -> Option<f64> {
-    let (primary, replica) = (Valkey::start().await?, Valkey::start().await?);
-    primary.load(count).await;
-    let time = timed(replica.follow(&primary)).await;
-    replica.check_count(count).await;
-    Some(time.as_secs_f64())
+    let [mut ours, mut on_valkey] = Series::several();
+    for round in bench.rounds() {
+        let (edge, time) = Edge::copy(bench, &cluster, &format!("edge-{round}"), &items).await;
+        ours.push(time);
+        items.check(edge.synced().await).await;
+        drop(edge);
+        if let Some(primary) = &primary {
+            let replica = Valkey::start().await.expect("it is installed");
+            replica.command("CONFIG SET appendonly no").await;
+            let sync = async { timed(replica.follow(primary)).await.as_secs_f64() };
+            on_valkey.measure(bench, sync).await;
+            assert_eq!(replica.count().await, count, "Valkey's replica lacks keys");
+        }
+    }
+    let figure = Figure::new(format!("{count} items"), ours, Unit::Seconds);
+    let figure = figure.against("Valkey", on_valkey).target(Target::RatioAtMost(1.5));
+    bench.show(figure.aim(Target::RatioAtMost(1.0)));
 }

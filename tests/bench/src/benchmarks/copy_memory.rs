@@ -6,15 +6,15 @@ use foreshore_tests::Cluster;
 
 use crate::edges::Edge;
 use crate::items::Items;
-use crate::memory;
 use crate::report::{Bench, Figure, Target, Unit};
+use crate::usage;
 
 pub async fn run(bench: &Bench) {
     let (cluster, count) = (Cluster::start().await, bench.scale(1_000_000, 2_000));
     let items = Items::loaded(&cluster.admin, count).await;
     let copy = async |name| {
         let (edge, started) = (Edge::start(&cluster, name, &[]).await, Instant::now());
-        let heap = memory::peak_heap(edge.process.pid(), edge.synced()).await;
+        let heap = usage::peak_heap(edge.process.pid(), edge.synced()).await;
         let time = started.elapsed();
         items.check_sample(edge.synced().await).await;
         (heap, time)

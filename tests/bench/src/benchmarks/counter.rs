@@ -8,9 +8,9 @@ use futures::TryStreamExt;
 
 use crate::items::scattered_id;
 use crate::load::{repeat, throughput};
+use crate::peers::Valkey;
 use crate::plugins::deploy;
 use crate::report::{Bench, Figure, Target, Unit};
-use crate::valkey::Valkey;
 
 const COUNTERS: u64 = 100_000;
 const LUA: &str = "local sum = (tonumber(redis.call('GET', KEYS[1])) or 0) + tonumber(ARGV[1])

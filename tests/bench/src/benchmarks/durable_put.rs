@@ -1,36 +1,49 @@
-//! Single puts of new items, against Valkey's SET with `appendfsync always`.
-
-use std::cell::Cell;
+//! Single puts of new items, scattered among those already held.
 
 use foreshore_tests::Cluster;
 
 use crate::items::{Items, scattered_id};
 use crate::load::throughput;
+use crate::peers::{Etcd, Valkey};
+use crate::report::Target::RatioAtLeast;
 use crate::report::{Bench, Figure, Unit};
-use crate::valkey::Valkey;
+use crate::rounds::Series;
 
 pub async fn run(bench: &Bench) {
-    for callers in [1, 64, 256] {
-        let peer = valkey(bench, callers).await;
-        let mut cluster = Cluster::start().await;
-        let items = Items::create(&cluster.admin, "items", scattered_id).await;
-        let put = async || items.put(&cluster.admin).await;
-        let rate = throughput(callers, bench.seconds(3), put).await;
-        cluster.core.kill();
-        cluster.core.start();
-        items.check(&cluster.core.db().await).await;
-        let figure = Figure::new(format!("{callers} in flight"), rate, Unit::PerSecond);
-        bench.show(figure.against("Valkey", peer));
-    }
-}
+    bench.note(
+        "All sync before they answer, and the peers have no TLS. Valkey keeps its data in memory, \
+         never rewrites its log, and has the better of this client and valkey-benchmark on 1 to 8 \
+         connections. etcd has its own Go client.",
+    );
+    let (count, turn) = (bench.items(), bench.seconds(2));
+    let (valkey, etcd) =
+        (Valkey::loaded(count, scattered_id).await, Etcd::loaded::<1>(count).await);
+    let mut cluster = Cluster::start().await;
+    let items = Items::scattered(&cluster.admin, count).await;
 
-async fn valkey(bench: &Bench, callers: usize) -> Option<f64> {
-    let (valkey, written) = (Valkey::start().await?, Cell::new(0));
-    let set = async || {
-        let n = written.replace(written.get() + 1);
-        valkey.set(&scattered_id(n), n).await;
+    let measure = async |in_flight: usize| {
+        let [mut ours, mut on_valkey, mut on_etcd] = Series::several();
+        for _ in bench.rounds() {
+            let put = async || items.put(&cluster.admin).await;
+            ours.measure(bench, throughput(in_flight, turn, put)).await;
+            if let Some(valkey) = &valkey {
+                on_valkey.measure(bench, valkey.puts(in_flight, turn / 2)).await;
+            }
+            if let Some(etcd) = &etcd {
+                on_etcd.measure(bench, etcd.puts(in_flight, turn)).await;
+            }
+        }
+        (Figure::new(format!("{in_flight} in flight"), ours, Unit::PerSecond), on_valkey, on_etcd)
     };
-    let rate = throughput(callers, bench.seconds(3), set).await;
-    valkey.check_count(written.get()).await;
-    Some(rate)
+    let (figure, on_valkey, on_etcd) = measure(1).await;
+    let figure = figure.against("etcd", on_etcd).target(RatioAtLeast(1.0));
+    bench.show(figure.against("Valkey", on_valkey).aim(RatioAtLeast(1.0)));
+    let (figure, on_valkey, on_etcd) = measure(256).await;
+    let figure =
+        figure.against("Valkey", on_valkey).target(RatioAtLeast(1.0)).aim(RatioAtLeast(2.0));
+    bench.show(figure.against("etcd", on_etcd).target(RatioAtLeast(10.0)));
+
+    cluster.core.kill();
+    cluster.core.start();
+    items.check(&cluster.core.db().await).await;
 }

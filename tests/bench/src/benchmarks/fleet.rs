@@ -3,31 +3,26 @@
 //! The thousand are embedded in this process, each with its own threads, files and connection. They
 //! share the machine with the core, so the times are mostly theirs.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use foreshore::admin::Invite;
-use foreshore::{Db, EdgeOptions, Role};
-use foreshore_tests::{Cluster, PATIENCE, eventually, grant};
-use foreshore_wire::Profile;
+use foreshore::Db;
+use foreshore_tests::{Cluster, eventually};
 use futures::stream::{self, StreamExt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::edges::Edge;
+use crate::edges::{Edge, embedded_fleet};
 use crate::items::{Items, count};
 use crate::load::{Times, timed};
-use crate::memory;
 use crate::report::{Bench, Figure, Target, Unit};
+use crate::usage;
 
 const ROUNDS: usize = 5;
 const ITEMS_A_ROUND: u64 = 100;
 
 pub async fn run(bench: &Bench) {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     let (cluster, size) = (Cluster::start().await, bench.scale(1_000, 10));
     let items = Items::loaded(&cluster.admin, ITEMS_A_ROUND).await;
     let started = Instant::now();
-    let fleet = enrol(&cluster, size).await;
+    let fleet = embedded_fleet(&cluster, size).await;
     bench.show(Figure::time(format!("{size} edges enrol and copy"), started.elapsed()));
 
     let odd_one = Edge::start(&cluster, "stalled", &[]).await;
@@ -61,26 +56,7 @@ pub async fn run(bench: &Bench) {
     bench.show(Figure::new("a commit of 100 items reaches all", running.median(), Unit::Seconds));
     let figure = Figure::new("  with one more edge frozen", stalled.median(), Unit::Seconds);
     bench.show(figure.against("without", running.median()).target(Target::RatioAtMost(1.2)));
-    let resident = memory::peak_resident(cluster.core.pid());
+    let resident = usage::peak_resident(cluster.core.pid());
     bench.show(Figure::new("the core's peak resident memory", resident, Unit::Bytes));
     stream::iter(&fleet).for_each_concurrent(64, Db::close).await;
-}
-
-async fn enrol(cluster: &Cluster, size: u32) -> Vec<Db> {
-    let invite = Invite { uses: size, ..Invite::new("shop", Role::Edge, grant("items", "")) };
-    let ticket = cluster.admin.invite(invite).await.expect("the ticket is made");
-    let (ticket, dir) = (ticket.parse().expect("a ticket"), |n| cluster.path(&format!("shop-{n}")));
-    // Before any runs: each that joins is a commit for all the others to sync, here on one disk.
-    let redeem = async |n| {
-        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), PATIENCE).await;
-        drop(enrolled.expect("the edge enrols"));
-    };
-    stream::iter(0..size).for_each_concurrent(8, &redeem).await;
-    let join = async |n| {
-        let edge = Db::open(EdgeOptions::new(dir(n))).await.expect("the edge opens");
-        let edge = edge.with_timeout(Duration::from_mins(5));
-        edge.ready().await.expect("the edge copies");
-        edge
-    };
-    stream::iter(0..size).map(join).buffer_unordered(8).collect().await
 }

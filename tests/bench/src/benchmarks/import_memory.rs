@@ -11,8 +11,8 @@ use serde_json::Value;
 
 use crate::child::Child;
 use crate::items::{ordered_id, scattered_id};
-use crate::memory;
 use crate::report::{Bench, Figure, Target, Unit};
+use crate::usage;
 
 const ROW_BYTES: u64 = 200;
 
@@ -34,7 +34,7 @@ async fn import(megabytes: u64) -> (f64, f64) {
 
     let args = ["import", "rows", &file.to_string_lossy(), "--id", "id", "--number", "pence"];
     let (importer, started) = (Child::foreshore(&cluster.core.cli(), &args), Instant::now());
-    let heap = memory::peak_heap(importer.0.id(), async {
+    let heap = usage::peak_heap(importer.0.id(), async {
         let tally: Value = serde_json::from_str(&importer.finish().await).expect("it is JSON");
         assert_eq!(tally["applied"], rows, "{tally}");
     });

@@ -1,6 +1,6 @@
 //! Replication lag on loopback, against a Valkey replica, and then through a long link.
 
-use std::cell::Cell;
+use std::time::Duration;
 
 use foreshore_tests::{Cluster, Conditions};
 
@@ -8,15 +8,20 @@ use crate::edges::{Edge, LONG_DELAY};
 use crate::items::{Items, VALUE_BYTES, scattered_id, value};
 use crate::lag;
 use crate::load::Times;
+use crate::peers::Valkey;
 use crate::report::{Bench, Figure, Target, Unit};
-use crate::valkey::Valkey;
+
+const INTERVAL: Duration = Duration::from_millis(5);
 
 pub async fn run(bench: &Bench) {
     let peer = valkey(bench).await;
     let cluster = Cluster::start().await;
     let items = Items::create(&cluster.admin, "items", scattered_id).await;
     let measure = async |edge: Edge| {
-        lag::of_edge(bench.seconds(4), &items, &cluster.admin, edge.synced().await).await
+        let edge = edge.synced().await;
+        let lags = lag::of_edge(INTERVAL, bench.seconds(4), &items, &cluster.admin, edge).await;
+        items.check(edge).await;
+        lags
     };
 
     let near = measure(Edge::start(&cluster, "near", &[]).await).await;
@@ -41,15 +46,15 @@ async fn valkey(bench: &Bench) -> Option<Times> {
     replica.follow(&primary).await;
     primary.command("SET warm up").await;
     assert_eq!(primary.command("WAIT 1 60000").await, "1", "Valkey's replica is not being fed");
-    let (written, mut seen) = (Cell::new(0), 0);
-    let write = async || {
-        written.update(|n| n + 1);
-        let (id, value) = (format!("0-{}", written.get()), value(written.get(), VALUE_BYTES));
+    let write = async |n: u32| {
+        let (id, value) = (format!("0-{}", n + 1), value(n.into(), VALUE_BYTES));
         primary.call(&[b"XADD", b"items", id.as_bytes(), b"value", &value]).await;
     };
+    let mut seen = 0;
     let arrival = async || {
         replica.command(&format!("XREAD COUNT 1 BLOCK 0 STREAMS items 0-{seen}")).await;
         seen += 1;
+        seen - 1
     };
-    Some(lag::measure(bench.seconds(4), write, arrival).await)
+    Some(lag::measure(INTERVAL, bench.seconds(4), write, arrival).await)
 }

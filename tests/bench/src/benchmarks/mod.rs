@@ -1,6 +1,8 @@
 //! The benchmarks, a file each.
 
 mod backup;
+mod binary_size;
+mod catch_up;
 mod copy;
 mod copy_memory;
 mod counter;
@@ -8,6 +10,9 @@ mod durable_put;
 mod embedded_get;
 mod failover;
 mod fleet;
+mod get_under_writes;
+mod growth_edges;
+mod growth_items;
 mod idle_edge;
 mod import_memory;
 mod lag;
@@ -19,11 +24,14 @@ mod policy_sweep;
 mod record_delete;
 mod recovery;
 mod relay;
+mod replicated_put;
 mod search;
 mod search_plugin;
 mod search_scale;
 mod spinning_plugin;
 mod stalled_edge;
+mod timestamp_put;
+mod visible;
 
 use futures::future::LocalBoxFuture;
 
@@ -52,15 +60,34 @@ macro_rules! benchmarks {
     };
 }
 
-pub const ALL: &[Benchmark] = benchmarks! {
+pub const GROUPS: [(&str, &[Benchmark]); 4] =
+    [("peers", PEERS), ("growth", GROWTH), ("scenarios", SCENARIOS), ("search", SEARCH)];
+
+pub fn all() -> impl Iterator<Item = &'static Benchmark> {
+    GROUPS.into_iter().flat_map(|(_, group)| group)
+}
+
+const PEERS: &[Benchmark] = benchmarks! {
     embedded_get: "warm random reads of an embedded edge, on one thread",
+    get_under_writes: "the same at 10,000 a second, while the edge applies 20,000 writes a second",
     pipelined_get: "random reads over one connection",
-    durable_put: "puts over one connection, each acknowledged once it is synced",
+    durable_put: "puts of new items over one connection, each acknowledged once it is synced",
+    replicated_put: "the same with three voters, 256 in flight",
+    timestamp_put: "durable puts that replace an item if they are newer, 256 in flight",
+    visible: "from when a put is due until an edge's watcher hears of it, at 5,000 a second",
+    catch_up: "an edge applies the commits that it missed, of one new item each",
+    copy: "a new edge's first copy, on loopback",
+};
+
+const GROWTH: &[Benchmark] = benchmarks! {
+growth_items: "copies, gets, puts, memory and disk, with 1M items and with 10M",
+growth_edges: "commits, lag and the core's costs, with 1, 100 and 1,000 edges",};
+
+const SCENARIOS: &[Benchmark] = benchmarks! {
     lag: "from sending a put to the core until an edge's watcher hears of it",
     record_delete: "how soon the delete of a whole record is acknowledged",
     import_memory: "the peak heap of `foreshore import`",
     overload: "a core under ten times the load that saturates it",
-    copy: "a new edge's first copy, on loopback",
     long_copy: "a first copy over 100 Mbit/s with a 230 ms round trip",
     copy_memory: "an edge's peak heap during its first copy",
     idle_edge: "the resident memory of an edge daemon with nothing to do",
@@ -74,6 +101,10 @@ pub const ALL: &[Benchmark] = benchmarks! {
     counter: "the plugin call `counter.add` on spread keys, each synced",
     spinning_plugin: "ordinary puts while another caller's function spins",
     policy_sweep: "ordinary puts while a compaction policy sweeps",
+    binary_size: "what an embedded edge adds to a program, from four release builds",
+};
+
+const SEARCH: &[Benchmark] = benchmarks! {
     search_fashion: "the ten nearest of 60,000 Fashion-MNIST images, by Euclidean distance",
     search_wordnet: "the ten nearest of 50,000 embedded WordNet glosses, by cosine",
     search_plugin: "a plugin metric on 20,000 embedded glosses",

@@ -4,8 +4,8 @@ use foreshore_tests::{Cluster, grant};
 
 use crate::items::{Items, scattered_id};
 use crate::load::throughput;
-use crate::memory;
 use crate::report::{Bench, Figure, Target, Unit};
+use crate::usage;
 
 const BUDGET: u64 = 256 << 20;
 const CLIENTS: usize = 8;
@@ -39,7 +39,7 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
     let put = async || items.put(&clients[items.written() as usize % CLIENTS]).await;
     // The warm-up must outlast the making of every caller's first request.
     let rate = throughput(callers, bench.seconds(if callers > 4096 { 20 } else { 3 }), put).await;
-    let resident = memory::peak_resident(cluster.core.pid());
+    let resident = usage::peak_resident(cluster.core.pid());
     items.check(&cluster.admin).await;
     (rate, resident)
 }

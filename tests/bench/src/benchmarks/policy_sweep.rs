@@ -26,7 +26,10 @@ pub async fn run(bench: &Bench) {
         Child::foreshore(&cli, &alter).finish().await;
         time = timed(Child::foreshore(&cli, &["compact", "readings"]).finish()).await;
     };
-    Bystander::join(&cluster).await.compare(bench, "p99", sweep).await;
+    // One round, since a second sweep would find nothing to drop.
+    let mut bystander = Bystander::join(&cluster).await;
+    bystander.write_beside(bench, sweep).await;
+    bystander.show(bench, "p99", 2.0).await;
     assert_eq!(count(&cluster.admin, Scope::new("readings", "")).await, items / 10);
     bench.show(Figure::time(format!("the sweep of {items} items"), time));
 }

@@ -5,8 +5,8 @@ use foreshore_tests::Cluster;
 
 use crate::items::{Items, count, ordered_id, write_all};
 use crate::load::{Times, repeat, timed};
+use crate::peers::Valkey;
 use crate::report::{Bench, Figure, Target, Unit};
-use crate::valkey::Valkey;
 
 const NARROW: u64 = 10;
 const ROUNDS: u64 = 3;
@@ -34,8 +34,8 @@ pub async fn run(bench: &Bench) {
     }
     others.check(db).await;
     let figure = Figure::new(format!("{wide} items"), times[1].median(), Unit::Seconds);
-    let figure = figure.against("10 items", times[0].median()).against("Valkey", peer);
-    bench.show(figure.target(Target::RatioAtMost(2.0)));
+    let figure = figure.against("10 items", times[0].median()).target(Target::RatioAtMost(2.0));
+    bench.show(figure.against("Valkey", peer));
 }
 
 async fn valkey(bench: &Bench, fields: u64) -> Option<f64> {

@@ -3,8 +3,8 @@
 use foreshore::Metric;
 
 use super::search::reopen;
-use crate::memory::peak_heap;
 use crate::report::{Bench, Figure, Unit};
+use crate::usage::peak_heap;
 use crate::vectors::{self, Corpus, speed_at_recall};
 
 pub async fn run(bench: &Bench) {

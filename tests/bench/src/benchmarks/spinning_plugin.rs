@@ -11,7 +11,7 @@ use crate::report::Bench;
 pub async fn run(bench: &Bench) {
     let cluster = Cluster::start().await;
     deploy(&cluster, "probe", &[]);
-    let bystander = Bystander::join(&cluster).await;
+    let mut bystander = Bystander::join(&cluster).await;
     let caller = cluster.client("caller", Grant::everything(), None).await;
     let spin = async |_| {
         let error =
@@ -20,6 +20,9 @@ pub async fn run(bench: &Bench) {
     };
     for (label, at_once) in [("p99, beside one call at a time", 1), ("p99, beside four", 4)] {
         let calls = at_once as u64 * bench.scale(3, 1);
-        bystander.compare(bench, label, repeat(calls, at_once, &spin)).await;
+        for _ in bench.rounds() {
+            bystander.write_beside(bench, repeat(calls, at_once, &spin)).await;
+        }
+        bystander.show(bench, label, 2.0).await;
     }
 }

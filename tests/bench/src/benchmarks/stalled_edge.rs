@@ -1,5 +1,7 @@
 //! Freezes one edge while more is written than all the buffers on the way to it can hold.
 
+use std::time::Duration;
+
 use foreshore_tests::Cluster;
 
 use crate::edges::Edge;
@@ -7,12 +9,17 @@ use crate::items::{Items, scattered_id};
 use crate::lag;
 use crate::report::{Bench, Figure, Target, Unit};
 
+const INTERVAL: Duration = Duration::from_millis(5);
+
 pub async fn run(bench: &Bench) {
     let cluster = Cluster::start().await;
     let items = Items::create(&cluster.admin, "items", scattered_id).await.with_values_of(16 << 10);
     let healthy = Edge::start(&cluster, "healthy", &[]).await;
     let measure = async || {
-        lag::of_edge(bench.seconds(5), &items, &cluster.admin, healthy.synced().await).await
+        let edge = healthy.synced().await;
+        let lags = lag::of_edge(INTERVAL, bench.seconds(5), &items, &cluster.admin, edge).await;
+        items.check(edge).await;
+        lags
     };
 
     // With no second edge at all, since a running one would take its share of this machine.

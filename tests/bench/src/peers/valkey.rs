@@ -1,10 +1,13 @@
-//! Valkey as a peer: every write synced, and one pipelined connection, as Foreshore's SDK has.
+//! Valkey as a peer, with every write synced. It is driven over one pipelined connection, as
+//! Foreshore is, and by its own `valkey-benchmark`.
 //!
 //! It is spared TLS, which Foreshore never is.
 
-use std::io::{ErrorKind, Write};
-use std::net::{Ipv4Addr, TcpListener};
+use std::cell::Cell;
+use std::io::Write;
+use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use foreshore_tests::eventually;
 use tempfile::TempDir;
@@ -13,9 +16,11 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot};
 
+use super::{free_port, is_installed};
 use crate::child::Child;
-use crate::items::{VALUE_BYTES, ordered_id, value};
-use crate::load::repeat;
+use crate::items::{VALUE_BYTES, scattered_id, value};
+use crate::load::{repeat, throughput};
+use crate::reads::Reads;
 
 /// With the last two, a full sync waits for none of its timers.
 const SETTINGS: &str = "--bind 127.0.0.1 --appendonly yes --appendfsync always \
@@ -27,24 +32,20 @@ pub struct Valkey {
     server: Child,
     port: u16,
     requests: mpsc::UnboundedSender<(Vec<u8>, Waiter)>,
+    /// How many items have been added by number.
+    written: Cell<u64>,
     _dir: TempDir,
 }
 
 impl Valkey {
     /// None if it is not installed.
     pub async fn start() -> Option<Self> {
+        is_installed("valkey-server").then_some(())?;
         let dir = TempDir::with_prefix("foreshore-valkey-").expect("a temporary folder");
-        let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| it.local_addr());
-        let port = free.expect("a free port").port();
-        let mut command = Command::new("valkey-server");
+        let (port, mut command) = (free_port(), Command::new("valkey-server"));
         command.args(SETTINGS.split(' ')).args(["--save", "", "--port", &port.to_string()]);
-        let server = match command.current_dir(&dir).stdout(Stdio::null()).spawn() {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                println!("  valkey-server is not on the PATH, so there is no ratio to it");
-                return None;
-            }
-            server => Child(server.expect("Valkey starts")),
-        };
+        let server = command.current_dir(&dir).stdout(Stdio::null()).spawn();
+        let server = Child(server.expect("Valkey starts"));
         let connect = async || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.ok();
         let stream = eventually("Valkey listens", connect).await;
         stream.set_nodelay(true).expect("it is TCP");
@@ -53,7 +54,7 @@ impl Valkey {
         let (sent, to_answer) = mpsc::unbounded_channel();
         tokio::spawn(send(writer, to_send, sent));
         tokio::spawn(receive(BufReader::with_capacity(64 << 10, reader), to_answer));
-        Some(Self { server, port, requests, _dir: dir })
+        Some(Self { server, port, requests, written: Cell::new(0), _dir: dir })
     }
 
     pub fn pid(&self) -> u32 {
@@ -84,13 +85,68 @@ impl Valkey {
         assert_eq!(self.call(&[b"SET", id.as_bytes(), &value(n, VALUE_BYTES)]).await, b"OK");
     }
 
-    /// The same data as [`Items::loaded`](crate::items::Items::loaded).
-    pub async fn load(&self, count: u64) {
-        repeat(count, 4096, async |n| self.set(&ordered_id(n), n).await).await;
+    /// The same data as [`Items::load`](crate::items::Items::load) writes.
+    pub async fn loaded(count: u64, id: fn(u64) -> String) -> Option<Self> {
+        let valkey = Self::start().await?;
+        repeat(count, 4096, async |n| valkey.set(&id(n), n).await).await;
+        valkey.written.set(count);
+        assert_eq!(valkey.count().await, count, "Valkey lacks keys");
+        Some(valkey)
     }
 
-    pub async fn check_count(&self, expected: u64) {
-        assert_eq!(self.command("DBSIZE").await, expected.to_string(), "Valkey lacks keys");
+    pub async fn count(&self) -> u64 {
+        self.command("DBSIZE").await.parse().expect("a number")
+    }
+
+    /// Random gets a second among the ordered items, from whichever client is fastest.
+    pub async fn gets(&self, in_flight: usize, duration: Duration, reads: &Reads) -> f64 {
+        let get = async || {
+            let read = reads.next();
+            read.check(&self.call(&[b"GET", read.id().as_bytes()]).await);
+        };
+        let mut best = throughput(in_flight, duration, get).await;
+        for connections in connections_for(in_flight) {
+            let get = ["GET", "0000__rand_int__"];
+            best = best.max(self.own_tool(in_flight, connections, self.written.get(), &get).await);
+        }
+        assert!(self.command("INFO stats").await.contains("keyspace_misses:0\r"), "a get missed");
+        best
+    }
+
+    /// Puts of new, scattered items a second, from whichever client is fastest.
+    pub async fn puts(&self, in_flight: usize, duration: Duration) -> f64 {
+        let others = self.count().await - self.written.get();
+        let put = async || {
+            let n = self.written.replace(self.written.get() + 1);
+            self.set(&scattered_id(n), n).await;
+        };
+        let mut best = throughput(in_flight, duration, put).await;
+        assert_eq!(self.count().await, others + self.written.get(), "Valkey lacks keys");
+        for connections in connections_for(in_flight) {
+            let (before, set) = (self.count().await, ["SET", "tool__rand_int__", "__data__"]);
+            let rate = self.own_tool(in_flight, connections, i32::MAX as u64, &set).await;
+            assert!((self.count().await - before) as f64 > 0.9 * rate, "Valkey lacks keys");
+            best = best.max(rate);
+        }
+        best
+    }
+
+    /// Requests a second, over one second. `__rand_int__` becomes twelve digits, below `keys`.
+    async fn own_tool(
+        &self,
+        in_flight: usize,
+        connections: usize,
+        keys: u64,
+        words: &[&str],
+    ) -> f64 {
+        let (port, depth) = (self.port, in_flight / connections);
+        let flags = format!(
+            "-h 127.0.0.1 -p {port} -c {connections} -P {depth} -r {keys} -d {VALUE_BYTES} --duration 1 --csv"
+        );
+        let mut command = Command::new("valkey-benchmark");
+        let table = Child::start(command.args(flags.split(' ')).args(words)).finish().await;
+        let rate = table.lines().last().and_then(|row| row.split('"').nth(3)?.parse().ok());
+        rate.unwrap_or_else(|| panic!("valkey-benchmark gave no rate: {table}"))
     }
 
     /// Becomes a replica, and waits for the full copy.
@@ -99,6 +155,11 @@ impl Valkey {
         let is_up = async || self.command("INFO replication").await.find("master_link_status:up");
         eventually("Valkey's replica has its copy", is_up).await;
     }
+}
+
+/// The tool sends each connection's requests as a batch, so which split is best depends on the work.
+fn connections_for(in_flight: usize) -> impl Iterator<Item = usize> {
+    [1, 2, 8].into_iter().filter(move |connections| *connections <= in_flight)
 }
 
 async fn send(

@@ -1,15 +1,18 @@
-//! A process's memory in bytes, as Linux reports it.
+//! What a node takes of the machine, as Linux reports it. Sizes are in bytes.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 /// None once the process has ended.
 fn read(pid: u32, field: &str) -> Option<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix(field))?;
     Some(line.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0)
 }
 
-const NEEDS: &str = "memory is read from /proc, which takes Linux and a process that is running";
+const NEEDS: &str = "usage is read from /proc, which takes Linux and a process that is running";
 
 /// Its code and libraries count.
 pub fn resident(pid: u32) -> f64 {
@@ -41,4 +44,19 @@ pub async fn peak_heap(pid: u32, done: impl Future) -> f64 {
         _ = done => {}
     }
     peak.expect(NEEDS)
+}
+
+/// Seconds on any processor, of all its threads, to the nearest 10 ms.
+pub fn processor_time(pid: u32) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).expect(NEEDS);
+    let (_, after_name) = stat.rsplit_once(") ").expect(NEEDS);
+    let user_and_system = after_name.split(' ').skip(11).take(2);
+    user_and_system.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum()
+}
+
+/// The blocks that a file or a folder takes. A file that is removed meanwhile counts for nothing.
+pub fn on_disk(path: &Path) -> f64 {
+    let own = fs::symlink_metadata(path).map_or(0, |it| it.blocks() * 512) as f64;
+    let inside = fs::read_dir(path).into_iter().flatten().flatten();
+    own + inside.map(|entry| on_disk(&entry.path())).sum::<f64>()
 }

@@ -1,0 +1,141 @@
+//! The same work on the usual store and on one ten times its size, in turn.
+
+use std::fs;
+
+use foreshore::{Db, EdgeOptions};
+use foreshore_tests::Cluster;
+
+use crate::edges::Edge;
+use crate::items::Items;
+use crate::load::throughput;
+use crate::reads::Reads;
+use crate::report::{Bench, Figure, Unit};
+use crate::rounds::{Series, settle};
+use crate::usage;
+
+const IN_FLIGHT: usize = 256;
+
+struct Store {
+    cluster: Cluster,
+    items: Items,
+    reads: Reads,
+}
+
+impl Store {
+    async fn loaded(count: u64) -> Self {
+        let cluster = Cluster::start().await;
+        let items = Items::loaded(&cluster.admin, count).await;
+        Self { cluster, items, reads: Reads::among(count) }
+    }
+
+    async fn gets(&self, bench: &Bench, db: &Db) -> f64 {
+        let get = async || self.reads.next().from(db, self.items.ns).await;
+        throughput(IN_FLIGHT, bench.seconds(2), get).await
+    }
+
+    fn per_item(&self, bytes: f64) -> f64 {
+        bytes / self.items.written() as f64
+    }
+}
+
+/// The small store and the large one, each known by its place.
+struct Pair<'a> {
+    bench: &'a Bench,
+    stores: [Store; 2],
+}
+
+impl Pair<'_> {
+    async fn alternate(&self, label: &str, unit: Unit, turn: impl AsyncFn(usize, &Store) -> f64) {
+        let mut series = Series::several();
+        for _ in self.bench.rounds() {
+            for (place, series) in series.iter_mut().enumerate() {
+                series.measure(self.bench, turn(place, &self.stores[place])).await;
+            }
+        }
+        self.show(label, unit, series);
+    }
+
+    fn show_bytes(&self, label: &str, bytes: impl Fn(usize, &Store) -> f64) {
+        self.show(label, Unit::Bytes, [0, 1].map(|at| bytes(at, &self.stores[at]).into()));
+    }
+
+    fn show(&self, label: &str, unit: Unit, [small, large]: [Series; 2]) {
+        let figure = |series, at: usize| {
+            Figure::new(label, series, unit).with(self.stores[at].items.written(), "items")
+        };
+        self.bench.show(figure(small.clone(), 0));
+        self.bench.show(figure(large, 1).against("a tenth as many", small));
+    }
+
+    /// Returns the edges of the last round.
+    async fn copy(&self) -> Vec<Edge> {
+        let (mut times, mut edges) = (Series::several(), Vec::<Edge>::new());
+        for round in self.bench.rounds() {
+            for mut edge in edges.drain(..) {
+                edge.process.kill();
+                fs::remove_dir_all(&edge.process.dir).expect("its folder is removed");
+            }
+            for (Store { cluster, items, .. }, times) in self.stores.iter().zip(&mut times) {
+                let name = format!("edge-{round}");
+                let (edge, time) = Edge::copy(self.bench, cluster, &name, items).await;
+                times.push(time);
+                edges.push(edge);
+            }
+        }
+        self.show("first copy", Unit::Seconds, times);
+        edges
+    }
+}
+
+pub async fn run(bench: &Bench) {
+    bench.note(
+        "Every node has its default memory budget. Memory is read after the gets. An item is 116 \
+         bytes with its id, and the core's folder also holds its log of commits.",
+    );
+    let stores = [Store::loaded(bench.items()).await, Store::loaded(10 * bench.items()).await];
+    let pair = Pair { bench, stores };
+    let mut edges = pair.copy().await;
+    for (store, edge) in pair.stores.iter().zip(&edges) {
+        // Which also warms its cache.
+        store.items.check(edge.synced().await).await;
+    }
+    let on_edge =
+        async |at: usize, store: &Store| store.gets(bench, edges[at].synced().await).await;
+    pair.alternate("gets from an edge, 256 in flight", Unit::PerSecond, on_edge).await;
+    let on_core = async |_, store: &Store| store.gets(bench, &store.cluster.admin).await;
+    pair.alternate("gets from the core, 256 in flight", Unit::PerSecond, on_core).await;
+
+    settle(bench).await;
+    let cores = pair.stores.each_ref().map(|store| &store.cluster.core);
+    for (node, processes) in [("core", cores), ("edge", [0, 1].map(|at| &edges[at].process))] {
+        let resident = |at: usize| usage::resident(processes[at].pid());
+        pair.show_bytes(&format!("{node}, resident"), |at, _| resident(at));
+        pair.show_bytes(&format!("{node}, resident per item"), |at, it| it.per_item(resident(at)));
+        let on_disk = |at: usize, it: &Store| it.per_item(usage::on_disk(&processes[at].dir));
+        pair.show_bytes(&format!("{node}, on disk per item"), on_disk);
+    }
+
+    let mut embedded = Vec::new();
+    for (store, edge) in pair.stores.iter().zip(&mut edges) {
+        edge.stop();
+        let db = Db::open(EdgeOptions::new(&edge.process.dir)).await.expect("the edge opens");
+        store.items.check(&db).await;
+        embedded.push(db);
+    }
+    let get = async |at: usize, Store { items, reads, .. }: &Store| {
+        reads.time(bench.seconds(1), async |read| read.from(&embedded[at], items.ns).await).await
+    };
+    pair.alternate("get on an embedded edge", Unit::Seconds, get).await;
+    for db in embedded {
+        db.close().await;
+    }
+
+    let puts = async |_, Store { cluster, items, .. }: &Store| {
+        let put = async || items.overwrite(&cluster.admin, 1).await;
+        throughput(IN_FLIGHT, bench.seconds(2), put).await
+    };
+    pair.alternate("durable puts over items, 256 in flight", Unit::PerSecond, puts).await;
+    for Store { cluster, items, .. } in &pair.stores {
+        items.check_sample(&cluster.admin).await;
+    }
+}
