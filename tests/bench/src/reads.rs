@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use foreshore::{Db, Item};
 
 use crate::items::{VALUE_BYTES, ordered_id, value};
-use crate::load::warm_up;
+use crate::load::{repeat, warm_up};
 
 const ID_BYTES: usize = 16;
 const CHECKED_BYTES: usize = 8;
+const MOST_READS: u64 = 16_000_000;
+const MOST_WARMING_READS: u64 = 4_000_000;
 const READS_A_GLANCE: u32 = 256;
 
 #[derive(Clone, Copy)]
@@ -46,10 +48,10 @@ pub struct Reads {
 }
 
 impl Reads {
-    /// As many as there are items.
+    /// Several for each item, or a cache would only have to hold the two thirds that were drawn.
     pub fn among(items: u64) -> Self {
         let (mut ids, mut starts) = (String::new(), Vec::new());
-        for _ in 0..items {
+        for _ in 0..(4 * items).min(MOST_READS) {
             let n = rand::random_range(0..items);
             ids += &ordered_id(n);
             starts.push(*value(n, VALUE_BYTES).first_chunk().expect("it is longer"));
@@ -62,6 +64,12 @@ impl Reads {
         let at = self.next.load(Relaxed);
         self.next.store(if at + 1 == self.starts.len() { 0 } else { at + 1 }, Relaxed);
         Read { id: &self.ids[at * ID_BYTES..][..ID_BYTES], start: self.starts[at] }
+    }
+
+    /// Brings a node's caches to where these reads will keep them, which a scan may not.
+    pub async fn warm(&self, db: &Db, ns: &str) {
+        let count = (self.starts.len() as u64).min(MOST_WARMING_READS);
+        repeat(count, 256, async |_| self.next().from(db, ns).await).await;
     }
 
     /// Seconds a read, one after another, after a warm-up.

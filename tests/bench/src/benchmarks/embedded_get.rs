@@ -19,10 +19,10 @@ pub async fn run(bench: &Bench) {
     let sqlite = Sqlite::loaded(&cluster.path("peer.sqlite"), count).expect("SQLite works");
     let redb = Redb::loaded(&cluster.path("peer.redb"), count).expect("redb works");
     let lmdb = Lmdb::loaded(&cluster.path("peer.lmdb"), count);
-    // Which also warms its cache.
-    items.check(&edge).await;
-
     let (reads, turn) = (Reads::among(count), bench.seconds(1));
+    items.check(&edge).await;
+    reads.warm(&edge, items.ns).await;
+
     let [mut by_db, mut by_view, mut on_sqlite, mut on_redb, mut on_lmdb] = Series::several();
     for _ in bench.rounds() {
         by_db.measure(bench, reads.time(turn, async |read| read.from(&edge, items.ns).await)).await;

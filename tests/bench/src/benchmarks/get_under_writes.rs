@@ -26,9 +26,10 @@ pub async fn run(bench: &Bench) {
     let (cluster, count) = (Cluster::start().await, bench.items());
     let items = Items::loaded(&cluster.admin, count).await;
     let edge = cluster.embedded("edge", grant("*", "")).await;
-    items.check(&edge).await;
-
     let (reads, turn) = (Arc::new(Reads::among(count)), bench.seconds(2));
+    items.check(&edge).await;
+    reads.warm(&edge, items.ns).await;
+
     let read = async |[call, since_due]: &mut [Series; 2]| {
         let (edge, ns, reads) = (edge.clone(), items.ns, reads.clone());
         let reading =

@@ -96,8 +96,9 @@ pub async fn run(bench: &Bench) {
     let pair = Pair { bench, stores };
     let mut edges = pair.copy().await;
     for (store, edge) in pair.stores.iter().zip(&edges) {
-        // Which also warms its cache.
-        store.items.check(edge.synced().await).await;
+        let edge = edge.synced().await;
+        store.items.check(edge).await;
+        store.reads.warm(edge, store.items.ns).await;
     }
     let on_edge =
         async |at: usize, store: &Store| store.gets(bench, edges[at].synced().await).await;
@@ -119,7 +120,7 @@ pub async fn run(bench: &Bench) {
     for (store, edge) in pair.stores.iter().zip(&mut edges) {
         edge.stop();
         let db = Db::open(EdgeOptions::new(&edge.process.dir)).await.expect("the edge opens");
-        store.items.check(&db).await;
+        store.reads.warm(&db, store.items.ns).await;
         embedded.push(db);
     }
     let get = async |at: usize, Store { items, reads, .. }: &Store| {

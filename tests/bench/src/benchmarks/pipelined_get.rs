@@ -30,6 +30,7 @@ pub async fn run(bench: &Bench) {
         // Which also warms its cache.
         items.check(db).await;
     }
+    reads.warm(edge, items.ns).await;
 
     let gets = async |db: &Db| {
         throughput(IN_FLIGHT, turn, async || reads.next().from(db, items.ns).await).await
