@@ -20,6 +20,7 @@ mod rocks;
 mod sequencer;
 mod sightings;
 mod sweeper;
+mod writes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

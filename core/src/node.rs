@@ -5,21 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use foreshore_engine::Once;
+use foreshore_engine::free_bytes;
 use foreshore_engine::index::Indexes;
-use foreshore_engine::{check_upload, free_bytes};
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
 use foreshore_model::units::format_size;
-use foreshore_model::{
-    Error, LargeValue, Op, Position, Priority, Receipt, Result, Role, Scopes, Status, Timestamp,
-    Write,
-};
+use foreshore_model::{Error, Op, Position, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_serve::{Ask, Node, Presence, blocking, survey, wait_for};
 use foreshore_state::{KeyRange, View};
 use foreshore_wire::{
-    Authority, ChunkId, Client, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request,
-    Topic,
+    Authority, Client, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request, Topic,
 };
 use futures::TryFutureExt;
 use tokio::sync::watch;
@@ -111,54 +106,6 @@ impl CoreNode {
         if write.ops.iter().any(|op| matches!(op, Op::Put(_))) { self.check_room() } else { Ok(()) }
     }
 
-    async fn write(
-        &self,
-        write: Write,
-        Ask { caller, deadline, lane, context, .. }: Ask,
-    ) -> Result<Receipt> {
-        write.validate()?;
-        self.check_room_for(&write)?;
-        let own = self.member().clone();
-        let evaluated = self.inbox.run(lane, deadline, move |sequencer| {
-            let author = caller.member_in(&own, sequencer.reader().catalog)?;
-            let outcome =
-                sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
-            let once = || Once::for_write(&author.name, &write, sequencer.reader().catalog);
-            match context.repeat.then(once).flatten() {
-                Some(once) => sequencer.make_final(&once, outcome)?.into_receipt(),
-                None => outcome,
-            }
-        });
-        evaluated.await
-    }
-
-    async fn put_chunk(&self, chunk: ChunkId, bytes: bytes::Bytes, ask: Ask) -> Result<Position> {
-        self.check_room()?;
-        let ChunkId { ns, id, upload, index } = chunk;
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
-                txn.put_chunk(&ns, &id, upload, index, bytes).map(|()| txn.position())
-            })
-        });
-        evaluated.await
-    }
-
-    async fn seal(&self, ns: String, id: String, value: LargeValue, ask: Ask) -> Result<Position> {
-        let view = self.view();
-        let (ns, id, value) = blocking(move || {
-            let ns = view.catalog().namespace(&ns)?;
-            check_upload(&view.reader(Timestamp::MIN), ns, &id, &value)
-                .map(|()| (ns.clone(), id, value))
-        })
-        .await?;
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
-                txn.seal(&ns, &id, value).map(|()| txn.position())
-            })
-        });
-        evaluated.await
-    }
-
     fn status(&self) -> Status {
         let (roster, lag) =
             (self.consensus.roster(), self.fresh_as_of().map(|at| self.now().since(at)));
@@ -234,7 +181,7 @@ impl CoreNode {
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
-            Request::Write(write) => Reply::Receipt(self.write(write, ask).await?),
+            Request::Write(write) => Reply::Receipt(self.commit_write(write, ask).await?),
             Request::Deliver(deliveries) => {
                 Reply::Delivered(Box::pin(self.deliver(deliveries, ask)).await?)
             }
@@ -320,6 +267,13 @@ impl Node for CoreNode {
 
     async fn upstream(&self, _: Instant) -> Result<Client> {
         self.line_to_leader().map(|line| line.requests)
+    }
+
+    async fn write(self: &Arc<Self>, write: Write, ask: Ask) -> Result<Reply> {
+        match self.is_latest() {
+            true => self.commit_write(write, ask).await.map(Reply::Receipt),
+            false => Box::pin(self.route(Request::Write(write), ask)).await,
+        }
     }
 
     async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {

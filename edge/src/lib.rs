@@ -22,6 +22,7 @@ mod lost;
 mod node;
 mod options;
 mod platform;
+mod row_cache;
 mod store;
 mod uplink;
 mod verify;
@@ -33,7 +34,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Get, Item, Position, Result, Timestamp, Watch};
+use foreshore_model::{Error, Event, Item, Result, Timestamp, Watch};
 use foreshore_serve::{Identity, Lane, Node, Server, Service, keep_indexed, stopping};
 use foreshore_wire::{Context, Reply, Request};
 use futures::future::{self, FutureExt};
@@ -146,10 +147,12 @@ impl Edge {
     /// Answers on the calling thread, unless the read has to wait or go upstream.
     pub fn get_now(
         &self,
-        get: &Get,
+        ns: &str,
+        id: &str,
+        key: &[u8],
         context: &Context,
-    ) -> Option<Result<(Option<Item>, Position)>> {
-        self.service.get_now(&Identity::Local, get, context)
+    ) -> Option<Result<Option<Item>>> {
+        self.service.at_once(&Identity::Local).get(ns, id, key, context)
     }
 
     /// Answers a request from the host application, which has the edge's own grant.

@@ -9,7 +9,7 @@ use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::plugin::Inquiry;
 use foreshore_model::{
-    Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, limits,
+    Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
 use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
@@ -269,9 +269,12 @@ impl Node for EdgeNode {
         }
     }
 
+    async fn write(self: &Arc<Self>, write: Write, ask: Ask) -> Result<Reply> {
+        self.queue_or_forward(write, ask).await
+    }
+
     async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
         Ok(match request {
-            Request::Write(write) => self.write(write, ask).await?,
             Request::Call(call) => self.call(call, ask).await?,
             Request::PutChunk { .. }
             | Request::Seal { .. }

@@ -21,7 +21,7 @@ pub struct EdgeOptions {
     /// How much of the commit log to keep, for watchers and further edges.
     pub log_bytes: u64,
     pub log_age: Duration,
-    /// What the cache, the overlay and requests in flight may take together.
+    /// What the caches, the overlay and requests in flight may take together.
     pub memory_budget: u64,
     /// The bound on queued and rejected writes together.
     pub outbox_bytes: u64,
@@ -50,16 +50,23 @@ impl EdgeOptions {
         Self { follow: Some(scopes), ..self }
     }
 
-    pub(crate) fn cache_bytes(&self) -> usize {
-        usize::try_from(self.memory_budget / 2).unwrap_or(usize::MAX)
-    }
-
-    /// There can be two: one being folded, and one filling.
-    pub(crate) fn overlay_bytes(&self) -> usize {
-        usize::try_from(self.memory_budget / 16).unwrap_or(usize::MAX)
+    pub(crate) fn memory(&self) -> Memory {
+        let sixteenth = usize::try_from(self.memory_budget).unwrap_or(usize::MAX) / 16;
+        Memory { rows: 6 * sixteenth, pages: 2 * sixteenth, overlay: sixteenth }
     }
 
     pub(crate) fn bytes_in_flight(&self) -> u64 {
         self.memory_budget / 4
     }
+}
+
+/// The bytes that a state file may take in memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Memory {
+    /// The cache for gets.
+    pub rows: usize,
+    /// redb's cache, for scans, folds and the way down to a row.
+    pub pages: usize,
+    /// There can be two: one being folded, and one filling.
+    pub overlay: usize,
 }

@@ -1,6 +1,8 @@
 //! One redb file as a [`Store`], and the snapshot that an edge makes of two of them.
 
 use std::io;
+use std::iter::Peekable;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,6 +20,7 @@ use serde::de::DeserializeOwned;
 
 use crate::guard::{Guarded, guarded};
 use crate::platform::Platform;
+use crate::row_cache::CachedSnapshot;
 
 type Raw = &'static [u8];
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
@@ -91,6 +94,34 @@ fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
     crc.finalize().to_le_bytes()
 }
 
+/// The row as it is stored.
+fn seal<'a>(key: &[u8], row: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    buffer.clear();
+    buffer.extend_from_slice(row);
+    buffer.extend(checksum(key, row));
+    buffer
+}
+
+/// Takes the puts that go into the `empty` range in ascending order, as those of a copy do. A
+/// cursor builds their pages whole, where each insert would walk down the tree and rewrite one.
+fn refill<'a>(
+    rows: &mut redb::Table<Raw, Raw>,
+    empty: &KeyRange,
+    edits: &mut Peekable<impl Iterator<Item = &'a Edit>>,
+) -> Result<(), redb::Error> {
+    let mut cursor = rows.lower_bound_mut(Bound::Included(&empty.start[..]))?;
+    let (mut last, mut stored) = (None, Vec::new());
+    while let Some(Edit::Put(key, row)) = edits.peek()
+        && empty.contains(key)
+        && last < Some(key)
+    {
+        cursor.insert_before(&key[..], seal(key, row, &mut stored))?;
+        last = Some(key);
+        edits.next();
+    }
+    Ok(cursor.close()?)
+}
+
 impl RedbStore {
     fn checked(&self, key: &[u8], stored: &[u8]) -> Result<Bytes> {
         match stored.split_last_chunk() {
@@ -150,19 +181,15 @@ impl RedbStore {
         let mut txn = self.database.begin_write()?;
         txn.set_quick_repair(self.recovery == Recovery::Instant);
         let mut rows = txn.open_table(ROWS)?;
-        let mut stored = Vec::new();
-        for edit in edits {
+        let (mut edits, mut stored) = (edits.peekable(), Vec::new());
+        while let Some(edit) = edits.next() {
             match edit {
-                Edit::Put(key, row) => {
-                    stored.clear();
-                    stored.extend_from_slice(row);
-                    stored.extend(checksum(key, row));
-                    rows.insert(&key[..], &stored[..])?;
-                }
+                Edit::Put(key, row) => drop(rows.insert(&key[..], seal(key, row, &mut stored))?),
                 Edit::Delete(key) => drop(rows.remove(&key[..])?),
                 Edit::Clear(range) if range.is_empty() => {}
                 Edit::Clear(range) => {
-                    rows.retain_in(&range.start[..]..&range.end[..], |_, _| false)?
+                    rows.retain_in(&range.start[..]..&range.end[..], |_, _| false)?;
+                    refill(&mut rows, range, &mut edits)?;
                 }
             }
         }
@@ -223,7 +250,8 @@ impl Snapshot for RedbSnapshot {
 }
 
 /// The state file, under the commits being folded into it, under the commits since.
-pub(crate) type StateSnapshot = Layered<SharedOverlay, Layered<SharedOverlay, RedbSnapshot>>;
+pub(crate) type StateSnapshot =
+    Layered<SharedOverlay, Layered<SharedOverlay, CachedSnapshot<RedbSnapshot>>>;
 
 /// Replicated rows come from the state; the edge's own, from the log file.
 #[derive(Clone)]

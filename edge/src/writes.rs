@@ -18,7 +18,7 @@ impl EdgeNode {
         !self.member().is_ephemeral() && !ask.caller.member.is_ephemeral()
     }
 
-    pub async fn write(&self, write: Write, ask: Ask) -> Result<Reply> {
+    pub async fn queue_or_forward(&self, write: Write, ask: Ask) -> Result<Reply> {
         write.validate()?;
         let is_unheard_of = |op: &Op| self.view().catalog().find_namespace(op.ns()).is_none();
         if write.ops.iter().any(is_unheard_of)

@@ -33,9 +33,14 @@ pub struct Get {
 
 impl Get {
     pub fn validate(&self) -> Result<()> {
-        limits::NAME.check(self.ns.len())?;
-        limits::ID.check(self.id.len())?;
-        limits::KEY.check(self.key.len())
+        Self::check(&self.ns, &self.id, &self.key)
+    }
+
+    /// As [`Get::validate`], for parts that are borrowed.
+    pub fn check(ns: &str, id: &str, key: &[u8]) -> Result<()> {
+        limits::NAME.check(ns.len())?;
+        limits::ID.check(id.len())?;
+        limits::KEY.check(key.len())
     }
 }
 

@@ -63,10 +63,32 @@ async fn take(bytes: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePermit {
     bytes.clone().acquire_many_owned(count as u32).await.expect("never closed")
 }
 
+fn try_take(bytes: &Arc<Semaphore>, count: usize) -> Option<OwnedSemaphorePermit> {
+    let has_room = bytes.available_permits() >= count;
+    has_room.then(|| bytes.clone().try_acquire_many_owned(count as u32).ok())?
+}
+
 impl Gate {
     /// Waits for room. What is larger than a share takes the whole share, and so runs alone.
     pub async fn admit(&self, bytes: usize) -> Admitted {
         let bytes = bytes.min(self.largest);
+        match self.try_admit(bytes) {
+            Some(admitted) => admitted,
+            // Boxed, or every request would carry room for it.
+            None => Box::pin(self.wait_for_room(bytes)).await,
+        }
+    }
+
+    /// It passes nobody who waits, since they are handed each byte that comes free.
+    fn try_admit(&self, bytes: usize) -> Option<Admitted> {
+        if let Some(connection) = try_take(&self.allowance, bytes) {
+            return Some(Admitted { connection, pool: None });
+        }
+        let connection = try_take(&self.share, bytes)?;
+        Some(Admitted { connection, pool: Some(try_take(&self.pool, bytes)?) })
+    }
+
+    async fn wait_for_room(&self, bytes: usize) -> Admitted {
         let from_pool = async {
             let connection = take(&self.share, bytes).await;
             Admitted { connection, pool: Some(take(&self.pool, bytes).await) }

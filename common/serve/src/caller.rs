@@ -60,7 +60,8 @@ impl Identity {
             Self::Local => Vec::new(),
             Self::Peer(peer) => vec![peer.name.clone()],
         };
-        Caller { member, chain }.on_behalf_of(via, own, catalog)
+        let sender = Caller { member, chain };
+        if via.is_empty() { Ok(sender) } else { sender.on_behalf_of(via, own, catalog) }
     }
 }
 

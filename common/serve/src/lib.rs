@@ -4,12 +4,16 @@
 //! application with an embedded edge calls the same [`Service`] that [`Server`] puts on the network.
 
 mod admission;
+mod at_once;
 mod background;
 mod caller;
 mod disk;
 mod feed;
+mod freshness;
 mod indexer;
+mod intake;
 mod node;
+mod pipeline;
 mod presence;
 mod reads;
 mod renewal;
@@ -22,6 +26,7 @@ mod sync_mark;
 mod turns;
 mod watch;
 
+pub use at_once::AtOnce;
 pub use background::{give_way, in_background};
 pub use caller::{Caller, Identity};
 pub use feed::{Cursor, Share, has_forked};

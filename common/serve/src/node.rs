@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Position, Result, Role, Timestamp};
+use foreshore_model::{Error, Position, Result, Role, Timestamp, Write};
 use foreshore_state::{KeyRange, Snapshot, View};
 use foreshore_wire::{
     Client, Context, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request, Topic,
@@ -43,7 +43,14 @@ pub trait Node: Send + Sync + 'static {
     /// The way to a node that knows more. Fails fast if there is none.
     fn upstream(&self, deadline: Instant) -> impl Future<Output = Result<Client>> + Send;
 
-    /// Answers what is no read. The caller's grant has been checked as far as the request tells.
+    /// The caller's grant is checked where the write is evaluated.
+    fn write(
+        self: &Arc<Self>,
+        write: Write,
+        ask: Ask,
+    ) -> impl Future<Output = Result<Reply>> + Send;
+
+    /// Answers what is neither a read nor a write. The caller's grant has been checked as far as the request tells.
     fn handle(
         self: &Arc<Self>,
         request: Request,

@@ -4,12 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Get, Grant, Item, Position, Query, ReadLevel, Result};
+use foreshore_model::{Error, Get, Grant, Item, Position, Query, Result};
 use foreshore_state::{Snapshot, Table, View, keys};
-use foreshore_wire::{ChunkId, Context, Reply, Request};
+use foreshore_wire::{ChunkId, Reply, Request};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Ask, Identity, Node, Service, blocking, forward, wait_for};
+use crate::freshness::{Freshness, required};
+use crate::{Ask, Node, Service, blocking, forward, wait_for};
 
 /// How long an edge waits for its feed to bring a position, before it asks its upstream instead.
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(1);
@@ -20,28 +21,6 @@ const SCAN_SLICE: Duration = Duration::from_millis(50);
 type Subject<'a> = (&'a str, &'a str);
 
 impl<N: Node> Service<N> {
-    /// Answers a get on the spot if nothing has to be waited for. It needs no runtime.
-    pub fn get_now(
-        &self,
-        identity: &Identity,
-        get: &Get,
-        context: &Context,
-    ) -> Option<Result<(Option<Item>, Position)>> {
-        let fresh = !self.must_ask_for_head(context);
-        let view = self.node.view();
-        let reached = required(context).all(|position| view.replica.has_reached(position));
-        if !(fresh
-            && reached
-            && context.via.is_empty()
-            && self.can_answer(&view, (&get.ns, &get.id)))
-        {
-            return None;
-        }
-        let member = identity.member(self.node.member(), view.catalog());
-        let allowed = member.and_then(|member| member.grant.check_read(&get.ns, &get.id));
-        Some(allowed.and_then(|()| self.get(&view, get)).map(|item| (item, view.position())))
-    }
-
     pub(crate) async fn read(&self, request: Request, ask: Ask) -> Result<Reply> {
         let grant = &ask.caller.member.grant;
         let subject = check(&request, grant)?;
@@ -117,16 +96,6 @@ impl<N: Node> Service<N> {
         (self.node.is_core() || view.holds(ns, id)) && self.knows(view, ns)
     }
 
-    fn must_ask_for_head(&self, context: &Context) -> bool {
-        let default = if self.node.is_core() { ReadLevel::Latest } else { ReadLevel::Local };
-        match context.level.unwrap_or(default) {
-            ReadLevel::Local | ReadLevel::AtLeast(_) => false,
-            _ if self.node.is_latest() => false,
-            ReadLevel::MaxStale(age) => self.node.fresh_as_of() < Some(self.node.now() - age),
-            ReadLevel::Latest => true,
-        }
-    }
-
     /// A view that is as fresh as asked and holds `subject`. None if the upstream has to answer.
     pub(crate) async fn fresh_view(
         &self,
@@ -141,7 +110,7 @@ impl<N: Node> Service<N> {
             return Ok(None);
         }
         let mut positions: Vec<_> = required(&ask.context).collect();
-        if self.must_ask_for_head(&ask.context) {
+        if !Freshness::of(node).meets(&ask.context, node.now()) {
             positions.push(node.head(None, ask.deadline).await?);
         }
         if node.is_core() {
@@ -185,13 +154,6 @@ impl<N: Node> Service<N> {
             ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
         Ok(ask)
     }
-}
-
-/// The positions that a read must not be behind.
-fn required(context: &Context) -> impl Iterator<Item = Position> {
-    let asked =
-        if let Some(ReadLevel::AtLeast(position)) = context.level { Some(position) } else { None };
-    context.seen.into_iter().chain(asked)
 }
 
 /// Checks a read against limits and the grant, and returns what data it needs.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::plugin::Inquiry;
-use foreshore_model::{Error, ReadLevel, Result, Role};
+use foreshore_model::{Error, ReadLevel, Result, Role, Write};
 use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -50,6 +50,20 @@ impl<N: Node> Service<N> {
         Ok(Ask { caller, context, deadline, lane })
     }
 
+    /// As [`Service::answer`], in a fraction of the memory.
+    pub(crate) async fn write(
+        &self,
+        identity: &Identity,
+        write: Write,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Reply> {
+        let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
+        let ask = self.ask(identity, context, deadline, lane).await?;
+        self.node.write(write, ask).await
+    }
+
     pub async fn answer(
         &self,
         identity: &Identity,
@@ -67,6 +81,7 @@ impl<N: Node> Service<N> {
             | Request::Namespace(_)
             | Request::Namespaces
             | Request::Plugins => self.read(request, ask).await,
+            Request::Write(write) => self.node.write(write, ask).await,
             // Boxed, or every request would move futures of their size.
             Request::Search(search) => Box::pin(self.search(search, ask)).await,
             Request::Indexes => Box::pin(self.index_statuses(ask)).await,
@@ -112,11 +127,10 @@ impl<N: Node> Service<N> {
     }
 }
 
-/// The operations of a write are checked where it is evaluated.
 fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<()> {
     let grant = &caller.member.grant;
     match request {
-        Request::Write(_) | Request::Status | Request::Sync | Request::Renew { .. } => Ok(()),
+        Request::Status | Request::Sync | Request::Renew { .. } => Ok(()),
         Request::Join(_) | Request::Enrol(_) | Request::Pulse(_) => caller.check_is_core(),
         Request::PutChunk { chunk: ChunkId { ns, id, .. }, .. } | Request::Seal { ns, id, .. } => {
             if ns == PLUGIN_NAMESPACE {

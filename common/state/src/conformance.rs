@@ -131,7 +131,8 @@ mod tests {
         }
 
         fn write(&self, edits: &[Edit]) -> Result<()> {
-            let earlier = self.1.take().into_iter().map(|(key, row)| Edit::set(key, row));
+            let earlier = self.1.take();
+            let earlier = earlier.iter().map(|(key, row)| Edit::set(key.clone(), row.clone()));
             self.0.write(&earlier.collect::<Vec<_>>())?;
             for edit in edits {
                 let changes: Vec<_> = match edit.clone() {
@@ -144,7 +145,7 @@ mod tests {
                             .collect()
                     }
                 };
-                self.1.borrow_mut().extend(changes);
+                changes.into_iter().for_each(|(key, row)| self.1.borrow_mut().insert(key, row));
             }
             Ok(())
         }

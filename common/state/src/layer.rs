@@ -12,9 +12,6 @@ use crate::{Direction, KeyRange, Row, Snapshot};
 /// Newer rows by key, with `None` for a removed one.
 pub type Overlay = BTreeMap<Bytes, Option<Bytes>>;
 
-/// An [`Overlay`] that is cloned in constant time, so that each view can hold one.
-pub type SharedOverlay = imbl::OrdMap<Bytes, Option<Bytes>>;
-
 pub trait Layer {
     fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>>;
 
@@ -22,23 +19,15 @@ pub trait Layer {
     fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)>;
 }
 
-macro_rules! layer {
-    ($($map:ty),*) => {$(
-        impl Layer for $map {
-            fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
-                self.get(key)
-            }
+impl Layer for Overlay {
+    fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
+        self.get(key)
+    }
 
-            fn within(
-                &self,
-                range: KeyRange,
-            ) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
-                self.range(range)
-            }
-        }
-    )*};
+    fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
+        self.range(range)
+    }
 }
-layer!(Overlay, SharedOverlay);
 
 /// A snapshot as it will be once it has received a layer.
 #[derive(Clone, Debug)]

@@ -15,15 +15,17 @@ mod pending;
 mod reader;
 mod replica;
 mod scan;
+mod shared_overlay;
 mod store;
 mod tombstones;
 
 pub use catalog::{Catalog, Entry};
 pub use keys::{Table, meta_key};
-pub use layer::{Layer, Layered, Overlay, SharedOverlay};
+pub use layer::{Layer, Layered, Overlay};
 pub use log::Retention;
 pub use pending::{Pending, Rejection};
 pub use reader::Reader;
 pub use replica::{Replica, View};
+pub use shared_overlay::SharedOverlay;
 pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
 pub use tombstones::Fragment;

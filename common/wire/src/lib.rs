@@ -17,11 +17,11 @@ mod message;
 mod transport;
 mod trust;
 
-pub use client::{Client, Conversation, Roaming, Session, Subscription};
+pub use client::{Client, Conversation, Roaming, Sent, Session, Subscription};
 pub use closing::close_with;
 pub use files::write_atomically;
 pub use folder::Folder;
-pub use frame::{FrameReader, FrameWriter, MAX_FRAME};
+pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
 pub use message::*;
 pub use trust::{Authority, Peer, Profile, Ticket, key_fingerprint, secret_hash};

@@ -102,13 +102,13 @@ pub struct Enrolled {
 /// A request on its way to a node. Many may be in flight on one stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct RequestFrame {
+pub struct RequestFrame<R = Request> {
     /// Comes back on the reply; replies come in any order.
     pub id: u64,
     pub timeout_ms: u32,
     #[serde(default, skip_serializing_if = "Context::is_empty")]
     pub context: Context,
-    pub request: Request,
+    pub request: R,
 }
 
 /// On whose behalf a request is made, and how fresh its reads must be.

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use quinn::udp::UdpSocketState;
 use quinn::{
-    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime,
-    TransportConfig, VarInt,
+    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime,
+    ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 
 use crate::congestion::Congestion;
@@ -34,9 +34,15 @@ pub(crate) const MAX_HELLO: u32 = 16 << 10;
 /// The kernel grants less if its own limit is lower.
 const SOCKET_BUFFER: usize = 4 << 20;
 
+/// The largest packet that is tried. Where a path takes it, as in most data centres, a quarter as
+/// many are needed. quinn hands the kernel ten at a time, and those must come to less than 64 KiB.
+const LARGEST_PACKET: u16 = 6_400;
+
 fn shared(congestion: Arc<Congestion>) -> TransportConfig {
-    let mut config = TransportConfig::default();
+    let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
+    discovery.upper_bound(LARGEST_PACKET);
     config
+        .mtu_discovery_config(Some(discovery))
         .congestion_controller_factory(congestion)
         .max_idle_timeout(IDLE.try_into().ok())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
@@ -83,8 +89,9 @@ pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>>
 
 pub(crate) fn endpoint(
     socket: Arc<dyn AsyncUdpSocket>,
-    config: EndpointConfig,
+    mut config: EndpointConfig,
     server: Option<ServerConfig>,
 ) -> io::Result<Endpoint> {
+    config.max_udp_payload_size(LARGEST_PACKET).map_err(io::Error::other)?;
     Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
 }

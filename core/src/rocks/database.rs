@@ -17,10 +17,10 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn open(
+    pub fn open<const N: usize>(
         dir: &Path,
         options: &Options,
-        families: [(&str, Options); 2],
+        families: [(&str, Options); N],
     ) -> Result<Arc<Self>> {
         let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
         let db = DB::open_cf_with_opts(options, dir, families);
@@ -29,7 +29,7 @@ impl Database {
     }
 
     /// Changes nothing in the folder.
-    pub fn open_to_read(dir: &Path, families: [&str; 2]) -> Result<Arc<Self>> {
+    pub fn open_to_read(dir: &Path, families: [&str; 3]) -> Result<Arc<Self>> {
         let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
         let mut options = Options::default();
         options.set_max_open_files(16);

@@ -22,9 +22,16 @@ pub use self::tuning::Memory;
 const ROWS: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 /// The commit log is written once and deleted in order. Kept apart, it is not compacted with rows.
 const COMMITS: &str = "commits";
+/// So are the outcomes of requests, of which there is one for most writes.
+const OUTCOMES: &str = "outcomes";
+const FAMILIES: [&str; 3] = [ROWS, COMMITS, OUTCOMES];
 
 fn family_of(key: &[u8]) -> &'static str {
-    if Table::Log.holds(key) { COMMITS } else { ROWS }
+    match key {
+        _ if Table::Log.holds(key) => COMMITS,
+        _ if Table::Outcome.holds(key) => OUTCOMES,
+        _ => ROWS,
+    }
 }
 
 /// The database closes when the last clone and the last snapshot are dropped.
@@ -38,12 +45,13 @@ impl RocksStore {
     pub fn open(dir: &Path, memory: &Memory) -> Result<Self> {
         let mut options = tuning::database();
         options.set_atomic_flush(true);
-        let families = [(ROWS, memory.rows()), (COMMITS, memory.commits())];
+        let families =
+            [(ROWS, memory.rows()), (COMMITS, memory.commits()), (OUTCOMES, memory.outcomes())];
         Ok(Self { db: Database::open(dir, &options, families)? })
     }
 
     pub fn open_to_read(dir: &Path) -> Result<Self> {
-        Ok(Self { db: Database::open_to_read(dir, [ROWS, COMMITS])? })
+        Ok(Self { db: Database::open_to_read(dir, FAMILIES)? })
     }
 
     /// Like [`Store::write`], but writes nothing and says so if it would have to wait for a flush
@@ -60,7 +68,7 @@ impl RocksStore {
 
     /// Returns once every earlier write is on disk.
     pub fn flush(&self) -> Result<()> {
-        let families = [self.db.family(ROWS), self.db.family(COMMITS)];
+        let families = FAMILIES.map(|name| self.db.family(name));
         let flushed = self.db.raw().flush_cfs_opt(&families, &FlushOptions::default());
         flushed.map_err(|error| self.db.failed("flush", &error))
     }

@@ -2,7 +2,7 @@
 //!
 //! | use | share, at most |
 //! | --- | --- |
-//! | memtables of the state: two column families of three | 6/16 |
+//! | memtables of the state: three each for rows and commits, and smaller ones for outcomes | 8/16 |
 //! | memtables of the Raft log: two | 1/16 |
 //! | recent Raft entries | 1/16 |
 //! | block cache, with indexes and filters | the rest |
@@ -25,7 +25,7 @@ impl Memory {
     pub fn within(bytes: u64) -> Self {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(16 * MIB);
         let share = (bytes / 16).min(32 * MIB);
-        Self { blocks: Cache::new_hyper_clock_cache(bytes - 8 * share, 0), share }
+        Self { blocks: Cache::new_hyper_clock_cache(bytes - 10 * share, 0), share }
     }
 
     pub(crate) fn recent_entry_bytes(&self) -> u64 {
@@ -46,6 +46,15 @@ impl Memory {
 
     pub(super) fn commits(&self) -> Options {
         self.state_family(&self.table(32 * KIB))
+    }
+
+    /// A new request's key is among the latest, so its search passes few files and stays in cache.
+    pub(super) fn outcomes(&self) -> Options {
+        let mut table = self.table(4 * KIB);
+        table.set_bloom_filter(10.0, false);
+        let mut options = self.state_family(&table);
+        options.set_write_buffer_size(self.share * 2 / 3);
+        options
     }
 
     pub(crate) fn raft_database(&self) -> Options {

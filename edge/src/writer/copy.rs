@@ -257,7 +257,7 @@ impl Writer {
         }
         drop(store);
         let (platform, path) = (self.platform.clone(), self.next_path());
-        let new = State::open(platform, &path, self.cache_bytes, self.state.max_bytes())?;
+        let new = State::open(platform, &path, self.state.memory())?;
         self.meta.generation += 1;
         let old = std::mem::replace(&mut self.state, new);
         self.restart_log(meta.position, meta.copied_at)?;

@@ -58,7 +58,6 @@ struct Meta {
 pub(crate) struct Writer {
     platform: Arc<dyn Platform>,
     dir: PathBuf,
-    cache_bytes: usize,
     retention: Retention,
     clock: Arc<Clock>,
     meta: Meta,
@@ -98,12 +97,10 @@ impl Writer {
             state: State::open(
                 platform.clone(),
                 &state::path(&options.dir, meta.generation),
-                options.cache_bytes(),
-                options.overlay_bytes(),
+                options.memory(),
             )?,
             platform,
             dir: options.dir.clone(),
-            cache_bytes: options.cache_bytes(),
             retention: Retention { bytes: options.log_bytes, age: options.log_age },
             clock,
             meta,

@@ -10,7 +10,9 @@ use foreshore_model::{CopyStatus, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Layered, SharedOverlay, Snapshot, Store, meta_key};
 use serde::{Deserialize, Serialize};
 
+use crate::options::Memory;
 use crate::platform::{Background, Platform};
+use crate::row_cache::{Cached, CachedSnapshot};
 use crate::store::{Recovery, RedbSnapshot, RedbStore, StateSnapshot, pack, unpack};
 
 /// The longest that commits wait for company before they are folded.
@@ -55,8 +57,8 @@ pub(super) fn path(dir: &Path, generation: u64) -> PathBuf {
 
 pub(super) struct State {
     platform: Arc<dyn Platform>,
-    store: RedbStore,
-    file: RedbSnapshot,
+    store: Cached<RedbStore>,
+    file: CachedSnapshot<RedbSnapshot>,
     meta: StateMeta,
     held: Option<Arc<Scopes>>,
     /// Being written by `fold`, which will take the file to the position beside it.
@@ -66,17 +68,13 @@ pub(super) struct State {
     last_fold: Duration,
     fresh: SharedOverlay,
     fresh_bytes: usize,
-    max_bytes: usize,
+    memory: Memory,
 }
 
 impl State {
-    pub fn open(
-        platform: Arc<dyn Platform>,
-        path: &Path,
-        cache_bytes: usize,
-        max_bytes: usize,
-    ) -> Result<Self> {
-        let store = RedbStore::open(&*platform, path, cache_bytes, Recovery::Instant)?;
+    pub fn open(platform: Arc<dyn Platform>, path: &Path, memory: Memory) -> Result<Self> {
+        let store = RedbStore::open(&*platform, path, memory.pages, Recovery::Instant)?;
+        let store = Cached::new(store, memory.rows);
         let file = store.snapshot()?;
         let meta = StateMeta::load(&file)?;
         Ok(Self {
@@ -84,12 +82,12 @@ impl State {
             store,
             file,
             meta,
-            folding: SharedOverlay::new(),
+            folding: SharedOverlay::default(),
             fold: None,
             last_fold: platform.steady_clock(),
-            fresh: SharedOverlay::new(),
+            fresh: SharedOverlay::default(),
             fresh_bytes: 0,
-            max_bytes,
+            memory,
             platform,
         })
     }
@@ -107,8 +105,8 @@ impl State {
         self.held.clone()
     }
 
-    pub fn max_bytes(&self) -> usize {
-        self.max_bytes
+    pub fn memory(&self) -> Memory {
+        self.memory
     }
 
     pub fn snapshot(&self) -> StateSnapshot {
@@ -138,12 +136,13 @@ impl State {
     /// Collects a finished fold and starts the next if it is due. The overlay stands at `synced`.
     /// With the overlay full it waits, which holds back the feed. Returns whether a fold finished.
     pub fn fold_in_background(&mut self, synced: Position) -> Result<bool> {
-        let is_full = self.fresh_bytes >= self.max_bytes;
+        let is_full = self.fresh_bytes >= self.memory.overlay;
         let finished = self.fold.as_ref().is_some_and(|(fold, _)| is_full || fold.is_finished());
         if finished {
             self.finish_fold()?;
         }
-        let is_due = self.fresh_bytes >= self.max_bytes / 2 || self.until_next_fold().is_zero();
+        let is_due =
+            self.fresh_bytes >= self.memory.overlay / 2 || self.until_next_fold().is_zero();
         if self.fold.is_none() && is_due {
             self.start_fold(synced)?;
         }
@@ -175,7 +174,7 @@ impl State {
     fn finish_fold(&mut self) -> Result<()> {
         if let Some((fold, position)) = self.fold.take() {
             fold.join()?;
-            (self.file, self.folding) = (self.store.snapshot()?, SharedOverlay::new());
+            (self.file, self.folding) = (self.store.snapshot()?, SharedOverlay::default());
             (self.meta.position, self.last_fold) = (position, self.platform.steady_clock());
         }
         Ok(())
@@ -200,7 +199,7 @@ impl State {
     }
 
     pub fn file_path(&self) -> &Path {
-        self.store.path()
+        self.store.inner.path()
     }
 }
 

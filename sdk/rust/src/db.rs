@@ -15,6 +15,7 @@ use foreshore_wire::{Client, Context, Profile, Reply, Request};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
+use crate::large::needs_upload;
 use crate::remote::Remote;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -141,12 +142,13 @@ impl Db {
 
     /// Reads one item. Most records have only the item with the empty key, `""`.
     pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key.as_ref()) };
-        get.validate()?;
-        let mut item = match self.get_now(&get) {
+        Get::check(ns, id, key.as_ref())?;
+        let mut item = match self.get_now(ns, id, key.as_ref()) {
             Some(item) => item?,
-            // Boxed, so that a local read does not pay for moving the state of a remote one.
             None => {
+                let key = Bytes::copy_from_slice(key.as_ref());
+                let get = Get { ns: ns.into(), id: id.into(), key };
+                // Boxed, so that a local read does not pay for moving the state of a remote one.
                 payload!(Box::pin(self.request(Request::Get(get))).await?, Reply::Item { item, .. } => item)?
             }
         };
@@ -157,13 +159,13 @@ impl Db {
     }
 
     #[cfg(feature = "edge")]
-    fn get_now(&self, get: &Get) -> Option<Result<Option<Item>>> {
+    fn get_now(&self, ns: &str, id: &str, key: &[u8]) -> Option<Result<Option<Item>>> {
         let Backend::Embedded(edge) = &self.shared.backend else { return None };
-        Some(edge.get_now(get, &self.context())?.map(|(item, _)| item))
+        edge.get_now(ns, id, key, &self.context())
     }
 
     #[cfg(not(feature = "edge"))]
-    fn get_now(&self, _: &Get) -> Option<Result<Option<Item>>> {
+    fn get_now(&self, _: &str, _: &str, _: &[u8]) -> Option<Result<Option<Item>>> {
         None
     }
 
@@ -200,7 +202,10 @@ impl Db {
         if !write.independent {
             write.ops.iter().try_for_each(Op::validate)?;
         }
-        let rejected = self.upload_large_values(&mut write).await?;
+        let rejected = match write.ops.iter().any(needs_upload) {
+            true => Box::pin(self.upload_large_values(&mut write)).await?,
+            false => Vec::new(),
+        };
         let mut receipt = if write.ops.is_empty() {
             Receipt {
                 position: self.position().unwrap_or_default(),
@@ -273,12 +278,12 @@ impl Db {
 
     pub(crate) async fn request(&self, request: Request) -> Result<Reply> {
         let reads = !request.writes() || matches!(request, Request::Call(_));
-        let context = if reads { self.context() } else { Context::default() };
+        let mut context = if reads { self.context() } else { Context::default() };
         let seen = context.seen;
         let reply = match &self.shared.backend {
-            Backend::Remote(remote) => remote.request(request, context, self.timeout).await,
+            Backend::Remote(remote) => remote.request(&request, &mut context, self.timeout).await,
             #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => edge.request(request, context, self.timeout).await,
+            Backend::Embedded(edge) => Box::pin(edge.request(request, context, self.timeout)).await,
         };
         match &reply {
             Ok(reply) => self.saw(position_in(reply)),

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use foreshore_model::{
-    Error, ErrorKind, Item, LargeValue, Op, Outcome, ReadLevel, Result, UploadId, Value, Write,
-    limits,
+    Error, ErrorKind, Item, LargeValue, Op, Outcome, Put, ReadLevel, Result, UploadId, Value,
+    Write, limits,
 };
 use foreshore_wire::{ChunkId, Reply, Request};
 use futures::stream::{self, StreamExt, TryStreamExt};
@@ -17,6 +17,10 @@ const CHUNKS_IN_FLIGHT: usize = 4;
 /// What the core is allowed, beyond the timeout, for checking each chunk of a whole value.
 const SEAL_TIME_PER_CHUNK: Duration = Duration::from_millis(200);
 
+pub(crate) fn needs_upload(op: &Op) -> bool {
+    matches!(op, Op::Put(Put { value: Value::Inline(bytes), .. }) if bytes.len() > limits::CHUNK.max)
+}
+
 impl Db {
     /// Leaves references in place of the large values. An independent write loses the operations
     /// whose values were refused; they are returned in order, with their places.
@@ -25,13 +29,10 @@ impl Db {
         write: &mut Write,
     ) -> Result<Vec<(usize, Outcome)>> {
         let mut rejected = Vec::new();
-        for (index, op) in write.ops.iter_mut().enumerate() {
+        for (index, op) in write.ops.iter_mut().enumerate().filter(|(_, op)| needs_upload(op)) {
             let Op::Put(put) = op else { continue };
             let Value::Inline(bytes) = &put.value else { continue };
-            if bytes.len() <= limits::CHUNK.max {
-                continue;
-            }
-            match Box::pin(self.upload(&put.ns, &put.id, bytes.clone())).await {
+            match self.upload(&put.ns, &put.id, bytes.clone()).await {
                 Ok(value) => put.value = value,
                 Err(error)
                     if write.independent

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
-use foreshore_wire::{Client, Context, Reply, Request};
+use foreshore_wire::{Client, Context, Reply, Request, Sent};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -54,6 +54,13 @@ impl Remote {
 
     /// The core's time. Request ids carry it, so that a wrong local clock does no harm.
     pub async fn now(&self, timeout: Duration) -> Result<Timestamp> {
+        match self.client.now() {
+            Some(now) => Ok(now),
+            None => Box::pin(self.connect_for_time(timeout)).await,
+        }
+    }
+
+    async fn connect_for_time(&self, timeout: Duration) -> Result<Timestamp> {
         let mut retry = Retry::within(timeout);
         loop {
             match self.client.connect(retry.time_left()).await {
@@ -65,13 +72,13 @@ impl Remote {
 
     pub async fn request(
         &self,
-        request: Request,
-        mut context: Context,
+        request: &Request,
+        context: &mut Context,
         timeout: Duration,
     ) -> Result<Reply> {
         let (mut retry, mut in_doubt) = (Retry::within(timeout), None);
         loop {
-            let error = match self.attempt(&request, &context, retry.time_left()).await {
+            let error = match self.attempt(request, context, retry.deadline).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
@@ -99,27 +106,36 @@ impl Remote {
         &self,
         request: &Request,
         context: &Context,
-        timeout: Duration,
+        deadline: Instant,
     ) -> Result<Reply> {
-        let first = self.client.request(request.clone(), context.clone(), timeout);
+        let mut sent = self.client.send(request, context, deadline).await?;
         if !matches!(request, Request::Get(_) | Request::Query(_)) {
-            return first.await;
+            return sent.reply().await;
         }
-        // On a stream of its own, a second try gets past a lost packet or a big reply ahead of it.
-        let hedge = async {
-            let started = Instant::now();
-            sleep(HEDGE_AFTER).await;
+        if let Some(reply) = sent.reply_by(Instant::now() + HEDGE_AFTER).await {
+            return reply;
+        }
+        Box::pin(self.hedge(sent, request, context, deadline)).await
+    }
+
+    /// On a stream of its own, a second try gets past a lost packet or a big reply ahead of it.
+    async fn hedge(
+        &self,
+        mut first: Sent,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Reply> {
+        let second = async {
             sleep(3 * self.client.session()?.rtt()).await;
             let _hedging = self.hedges.try_acquire().ok()?;
-            let timeout = timeout.checked_sub(started.elapsed())?;
-            Box::pin(self.client.request_aside(request.clone(), context.clone(), timeout))
-                .await
-                .ok()
+            let timeout = deadline.checked_duration_since(Instant::now())?;
+            self.client.request_aside(request.clone(), context.clone(), timeout).await.ok()
         };
         tokio::select! {
             biased;
-            reply = first => reply,
-            Some(reply) = hedge => Ok(reply),
+            reply = first.reply() => reply,
+            Some(reply) = second => Ok(reply),
         }
     }
 }

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
 use foreshore_model::{Error, Result};
 use parking_lot::Mutex;
 use quinn::Connection;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Notify, Semaphore, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{FrameReader, FrameWriter, Reply, ReplyFrame, closing};
@@ -53,13 +54,17 @@ type Caller = oneshot::Sender<Result<Reply, Failure>>;
 struct Queued {
     frame: Vec<u8>,
     caller: Caller,
-    _room: OwnedSemaphorePermit,
+}
+
+/// The room that a frame takes in the queue.
+fn room_for(frame: &[u8]) -> usize {
+    frame.len().min(QUEUE_BYTES)
 }
 
 #[derive(Debug, Default)]
 struct Requests {
     queued: BTreeMap<u64, Queued>,
-    awaiting: HashMap<u64, Caller>,
+    awaiting: HashMap<u64, Caller, FixedState>,
     /// Why no more can be sent.
     broken: Option<Error>,
 }
@@ -67,13 +72,13 @@ struct Requests {
 #[derive(Debug)]
 pub(super) struct Lane {
     requests: Mutex<Requests>,
-    room: Arc<Semaphore>,
+    room: Semaphore,
     work: Notify,
 }
 
 impl Lane {
     pub(super) fn open(connection: Connection, priority: i32) -> Arc<Self> {
-        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        let room = Semaphore::new(QUEUE_BYTES);
         let lane = Arc::new(Self { requests: Mutex::default(), room, work: Notify::new() });
         tokio::spawn(lane.clone().run(connection, priority));
         lane
@@ -83,40 +88,35 @@ impl Lane {
         self.room.is_closed()
     }
 
-    pub(super) async fn exchange(
-        &self,
+    /// Queues a frame, once there is room for it.
+    pub(super) async fn enter(
+        self: Arc<Self>,
         id: u64,
         frame: Vec<u8>,
         deadline: Instant,
-    ) -> Result<Reply, Failure> {
-        let bytes = frame.len().min(QUEUE_BYTES) as u32;
-        let room = timeout_at(deadline, self.room.clone().acquire_many_owned(bytes))
-            .await
-            .map_err(|_| Failure::unsent(Failure::congested()))?;
+    ) -> Result<Place, Failure> {
+        let bytes = room_for(&frame) as u32;
+        let room = match self.room.try_acquire_many(bytes) {
+            Ok(room) => Some(room),
+            Err(_) => {
+                let waiting = Box::pin(timeout_at(deadline, self.room.acquire_many(bytes)));
+                waiting.await.ok().and_then(Result::ok)
+            }
+        };
         let (caller, reply) = oneshot::channel();
-        {
-            let mut requests = self.requests.lock();
-            match (room, requests.broken.clone()) {
-                (Ok(room), None) => {
-                    requests.queued.insert(id, Queued { frame, caller, _room: room })
-                }
-                (_, cause) => {
-                    return Err(Failure::unsent(cause.unwrap_or_else(Failure::congested)));
-                }
-            };
+        let mut requests = self.requests.lock();
+        match (room, requests.broken.clone()) {
+            // Whoever takes the frame out gives it back.
+            (Some(room), None) => room.forget(),
+            (_, cause) => return Err(Failure::unsent(cause.unwrap_or_else(Failure::congested))),
         }
-        self.work.notify_one();
-
-        let mut place = Place { lane: self, id: Some(id) };
-        if let Ok(Ok(outcome)) = timeout_at(deadline, reply).await {
-            place.id = None;
-            return outcome;
+        let is_first = requests.queued.is_empty();
+        requests.queued.insert(id, Queued { frame, caller });
+        drop(requests);
+        if is_first {
+            self.work.notify_one();
         }
-        Err(if place.leave() {
-            Failure::unsent(Failure::congested())
-        } else {
-            Failure::sent(Failure::no_reply())
-        })
+        Ok(Place { lane: self, id: Some(id), reply })
     }
 
     async fn run(self: Arc<Self>, connection: Connection, priority: i32) {
@@ -146,8 +146,10 @@ impl Lane {
     async fn write(&self, mut writer: FrameWriter) -> Result<Infallible> {
         loop {
             self.work.notified().await;
-            // Let callers that are ready to run add their frames to this write.
-            tokio::task::yield_now().await;
+            // Where there are other callers, let those that are ready add their frames to this write.
+            if !self.requests.lock().awaiting.is_empty() {
+                tokio::task::yield_now().await;
+            }
             while self.gather(&mut writer) {
                 writer.flush().await?;
             }
@@ -156,13 +158,15 @@ impl Lane {
 
     /// Moves frames from the queue to the writer. False if there were none.
     fn gather(&self, writer: &mut FrameWriter) -> bool {
-        let mut requests = self.requests.lock();
+        let (mut requests, mut freed) = (self.requests.lock(), 0);
         while writer.buffered() < WRITE_BYTES
             && let Some((id, queued)) = requests.queued.pop_first()
         {
+            freed += room_for(&queued.frame);
             writer.push_encoded(queued.frame);
             requests.awaiting.insert(id, queued.caller);
         }
+        self.room.add_permits(freed);
         writer.buffered() > 0
     }
 
@@ -190,22 +194,39 @@ impl Lane {
 }
 
 /// A request's entry in a lane, which goes when its caller does.
-struct Place<'a> {
-    lane: &'a Lane,
+pub(super) struct Place {
+    lane: Arc<Lane>,
     id: Option<u64>,
+    reply: oneshot::Receiver<Result<Reply, Failure>>,
 }
 
-impl Place<'_> {
+impl Place {
+    /// Cancel-safe, and not to be awaited again once it has resolved.
+    pub(super) async fn reply(&mut self) -> Result<Reply, Failure> {
+        let Ok(outcome) = (&mut self.reply).await else { return Err(self.give_up()) };
+        self.id = None;
+        outcome
+    }
+
+    pub(super) fn give_up(&mut self) -> Failure {
+        match self.leave() {
+            true => Failure::unsent(Failure::congested()),
+            false => Failure::sent(Failure::no_reply()),
+        }
+    }
+
     /// True if the frame was still in the queue.
     fn leave(&mut self) -> bool {
         let Some(id) = self.id.take() else { return false };
         let mut requests = self.lane.requests.lock();
         requests.awaiting.remove(&id);
-        requests.queued.remove(&id).is_some()
+        let Some(unsent) = requests.queued.remove(&id) else { return false };
+        self.lane.room.add_permits(room_for(&unsent.frame));
+        true
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Place {
     fn drop(&mut self) {
         self.leave();
     }

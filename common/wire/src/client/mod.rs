@@ -6,6 +6,7 @@
 
 mod failover;
 mod lane;
+mod sent;
 mod session;
 mod subscription;
 mod target;
@@ -14,13 +15,14 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Result, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use failover::Roaming;
+pub use sent::Sent;
 pub use session::Session;
 pub use subscription::{Conversation, Subscription};
 use target::Target;
@@ -160,8 +162,22 @@ impl Client {
         context: Context,
         timeout: Duration,
     ) -> Result<Reply> {
-        let deadline = deadline(timeout);
-        self.session_by(deadline).await?.request(request, context, deadline).await
+        self.send(&request, &context, deadline(timeout)).await?.reply().await
+    }
+
+    /// The first half of [`Self::request`].
+    pub async fn send(
+        &self,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Sent> {
+        self.session_by(deadline).await?.send(request, context, deadline).await
+    }
+
+    /// The core's time, as the node last connected to gave it. None if that connection has ended.
+    pub fn now(&self) -> Option<Timestamp> {
+        self.presumed_session().map(|session| session.now())
     }
 
     /// Like [`Self::request`], on a stream of its own, where no other request can hold it up.
@@ -206,7 +222,23 @@ impl Client {
         }
     }
 
+    /// Cheaper than [`Self::session`], and at most a moment behind it.
+    fn presumed_session(&self) -> Option<Session> {
+        match &*self.0.link.lock() {
+            Link::Up(session) if !session.is_known_closed() => Some(session.clone()),
+            _ => None,
+        }
+    }
+
     async fn session_by(&self, deadline: Instant) -> Result<Session> {
+        match self.presumed_session() {
+            Some(session) => Ok(session),
+            // Boxed, or every request would carry room for it.
+            None => Box::pin(self.new_session_by(deadline)).await,
+        }
+    }
+
+    async fn new_session_by(&self, deadline: Instant) -> Result<Session> {
         loop {
             let mut attempt = {
                 let mut link = self.0.link.lock();

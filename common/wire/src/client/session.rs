@@ -3,13 +3,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foreshore_model::{Error, ErrorKind, Result, Timestamp};
+use foreshore_model::{Error, Result, Timestamp};
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::time::{Instant, timeout_at};
 
-use super::Subscription;
 use super::lane::{Failure, Lane};
+use super::{Sent, Subscription};
 use crate::trust::tls;
 use crate::{
     Context, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, NOTICES, OLDEST_PROTOCOL,
@@ -209,26 +209,19 @@ impl Session {
         self.0.tether.ending.noticed.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn request(
-        &self,
-        request: Request,
-        context: Context,
+    pub(super) async fn send(
+        self,
+        request: &Request,
+        context: &Context,
         deadline: Instant,
-    ) -> Result<Reply> {
+    ) -> Result<Sent> {
         if request.takes_over_its_stream() {
             return Err(Error::invalid("a watch or a feed needs a subscription"));
         }
         let outgoing = self.encode(request, context, deadline)?;
         let (lane, writes) = (self.lane_for(&outgoing), outgoing.writes);
-        match lane.exchange(outgoing.id, outgoing.frame, deadline).await {
-            Ok(Reply::Error(error)) => {
-                // The node's clock may have jumped, and only a new greeting would tell its time.
-                if error.kind() == ErrorKind::OutcomeUnknown {
-                    self.retire();
-                }
-                Err(error)
-            }
-            Ok(reply) => Ok(reply),
+        match lane.enter(outgoing.id, outgoing.frame, deadline).await {
+            Ok(place) => Ok(Sent { session: self, place, writes, deadline }),
             Err(failure) => Err(self.judge(failure, writes)),
         }
     }
@@ -239,7 +232,7 @@ impl Session {
         context: Context,
         deadline: Instant,
     ) -> Result<Reply> {
-        let outgoing = self.encode(request, context, deadline)?;
+        let outgoing = self.encode(&request, &context, deadline)?;
         let writes = outgoing.writes;
         let mut stream = self.send_aside(outgoing, deadline).await?;
         let cause = match timeout_at(deadline, stream.read()).await {
@@ -258,7 +251,7 @@ impl Session {
         context: Context,
         deadline: Instant,
     ) -> Result<Subscription> {
-        self.send_aside(self.encode(request, context, deadline)?, deadline).await
+        self.send_aside(self.encode(&request, &context, deadline)?, deadline).await
     }
 
     async fn send_aside(&self, outgoing: Outgoing, deadline: Instant) -> Result<Subscription> {
@@ -281,7 +274,7 @@ impl Session {
         Ok(Subscription::new(self.clone(), FrameReader::new(receive), writer))
     }
 
-    fn encode(&self, request: Request, context: Context, deadline: Instant) -> Result<Outgoing> {
+    fn encode(&self, request: &Request, context: &Context, deadline: Instant) -> Result<Outgoing> {
         // The node gives up first, since it can say what it was waiting for.
         let left = deadline.saturating_duration_since(Instant::now());
         let margin = (self.0.first_rtt + (left / 10).min(MAX_MARGIN)).min(left / 2);
@@ -290,8 +283,8 @@ impl Session {
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         let (writes, bulk) = (request.writes(), request.is_bulk());
         let limit = MAX_FRAME.min(self.0.welcome.max_frame as usize);
-        let mut frame = Vec::with_capacity(256);
-        let message = RequestFrame { id, timeout_ms, context, request };
+        let mut frame = Vec::with_capacity(frame::SMALL_FRAME);
+        let message = RequestFrame { id, timeout_ms, context: context.clone(), request };
         frame::encode(&mut frame, &message, self.0.compress, limit)?;
         let big = frame.len() >= BIG_FRAME;
         if frame.capacity() >= BIG_FRAME {
@@ -311,7 +304,7 @@ impl Session {
     }
 
     /// The error for a request that got no reply.
-    fn judge(&self, failure: Failure, writes: bool) -> Error {
+    pub(super) fn judge(&self, failure: Failure, writes: bool) -> Error {
         // Whatever broke a stream, it was not shown to be this request's fault.
         let error = self.explain(Error::unavailable(failure.cause.message()));
         // Even if the connection was cut by a revocation, which may have come after the write.

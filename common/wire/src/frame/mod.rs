@@ -26,6 +26,8 @@ const COMPRESS_FROM: usize = 4 << 10;
 const MAX_DEPTH: usize = 128;
 /// A body this short cannot nest deeply enough to harm the stack.
 const SHALLOW: usize = 512;
+/// Room for most requests and replies.
+pub(crate) const SMALL_FRAME: usize = 256;
 /// The most that a stream's buffer keeps between frames.
 const RESTING_BUFFER: usize = 64 << 10;
 
@@ -78,6 +80,34 @@ impl Header {
             malformed(format_args!("it does not decompress ({})", zstd_safe::get_error_name(code)))
         })?;
         unpack(&plain)
+    }
+}
+
+/// Frames that are encoded apart from their stream, for [`FrameWriter::append`].
+#[derive(Debug)]
+pub struct Frames {
+    bytes: Vec<u8>,
+    compress: bool,
+}
+
+impl Frames {
+    /// `compress` says whether the peer can read zstd.
+    pub fn new(compress: bool) -> Self {
+        Self { bytes: Vec::with_capacity(SMALL_FRAME), compress }
+    }
+
+    /// Adds nothing if the frame is over [`MAX_FRAME`].
+    pub fn push(&mut self, message: &impl Serialize) -> Result<()> {
+        let before = self.bytes.capacity();
+        let pushed = encode(&mut self.bytes, message, self.compress, MAX_FRAME);
+        if self.bytes.capacity() > before.max(RESTING_BUFFER) {
+            self.bytes.shrink_to_fit();
+        }
+        pushed
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
     }
 }
 

@@ -41,19 +41,32 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
                 return Err(self.truncated());
             }
         }
+        self.take(header).map(Some)
+    }
+
+    /// The next message, if all of it is buffered and it needs no more than `max_bytes`.
+    pub fn next_now<T: DeserializeOwned>(&mut self, max_bytes: usize) -> Option<Result<T>> {
+        self.whole_frame().filter(|next| next.weight() <= max_bytes).map(|next| self.take(next))
+    }
+
+    fn take<T: DeserializeOwned>(&mut self, header: Header) -> Result<T> {
         let message = header.decode(&self.arrived()[PREFIX..header.end()]);
         self.start += header.end();
         if self.buffer.capacity() > RESTING_BUFFER {
             self.discard_read();
             self.buffer.shrink_to(RESTING_BUFFER);
         }
-        message.map(Some)
+        message
     }
 
     /// Whether a whole frame is buffered, so that [`Self::next`] will not wait.
     pub fn has_frame(&self) -> bool {
+        self.whole_frame().is_some()
+    }
+
+    fn whole_frame(&self) -> Option<Header> {
         let arrived = self.arrived();
-        matches!(Header::parse(arrived, self.limit), Ok(Some(next)) if next.end() <= arrived.len())
+        Header::parse(arrived, self.limit).ok()?.filter(|next| next.end() <= arrived.len())
     }
 
     fn arrived(&self) -> &[u8] {

@@ -2,7 +2,7 @@ use foreshore_model::{Error, Result};
 use quinn::{SendStream, VarInt, WriteError};
 use serde::Serialize;
 
-use super::{MAX_FRAME, RESTING_BUFFER};
+use super::{Frames, MAX_FRAME, RESTING_BUFFER};
 use crate::{closing, transport};
 
 /// Writes frames to a stream. Frames that are pushed together leave in one write.
@@ -31,6 +31,10 @@ impl FrameWriter {
         }
         super::encode(&mut self.buffer, message, self.compress, MAX_FRAME)
             .inspect_err(|_| self.buffer.shrink_to(RESTING_BUFFER))
+    }
+
+    pub fn append(&mut self, frames: Frames) {
+        self.push_encoded(frames.bytes);
     }
 
     pub(crate) fn push_encoded(&mut self, frame: Vec<u8>) {

@@ -1,0 +1,60 @@
+//! Gets that are answered on the spot, with no runtime and nothing to wait for.
+
+use std::sync::Arc;
+
+use foreshore_model::catalog::Member;
+use foreshore_model::{Get, Item, Position, Result, Timestamp};
+use foreshore_state::View;
+use foreshore_wire::Context;
+
+use crate::freshness::{Freshness, required};
+use crate::{Identity, Node, Service};
+
+/// A node at one moment, as one caller may read it. It is for gets that were asked before then.
+pub struct AtOnce<'a, N: Node> {
+    node: &'a N,
+    /// Known before the view was taken, and so true of it.
+    freshness: Freshness,
+    view: Arc<View<N::Snapshot>>,
+    member: Result<Arc<Member>>,
+    now: Timestamp,
+}
+
+impl<N: Node> Service<N> {
+    pub fn at_once(&self, identity: &Identity) -> AtOnce<'_, N> {
+        let node = &*self.node;
+        let (freshness, view) = (Freshness::of(node), node.view());
+        let member = identity.member(node.member(), view.catalog());
+        AtOnce { node, freshness, view, member, now: node.now() }
+    }
+}
+
+impl<N: Node> AtOnce<'_, N> {
+    pub fn position(&self) -> Position {
+        self.view.position()
+    }
+
+    /// None if the get has to wait, or to go upstream.
+    pub fn get(
+        &self,
+        ns: &str,
+        id: &str,
+        key: &[u8],
+        context: &Context,
+    ) -> Option<Result<Option<Item>>> {
+        let (view, node) = (&*self.view, self.node);
+        let is_fresh = self.freshness.meets(context, self.now);
+        let has_reached = required(context).all(|position| view.replica.has_reached(position));
+        let is_held = node.is_core() || view.holds(ns, id);
+        if !(is_fresh && has_reached && is_held && context.via.is_empty()) {
+            return None;
+        }
+        let namespace = view.catalog().find_namespace(ns)?;
+        let read = || {
+            self.member.as_ref().map_err(Clone::clone)?.grant.check_read(ns, id)?;
+            Get::check(ns, id, key)?;
+            view.reader(self.now).get(namespace, id, key)
+        };
+        Some(read())
+    }
+}

@@ -1,0 +1,61 @@
+//! Writes and the chunks of their large values, as work for the sequencer.
+
+use bytes::Bytes;
+use foreshore_engine::{Once, check_upload};
+use foreshore_model::{LargeValue, Position, Priority, Receipt, Result, Timestamp, Write};
+use foreshore_serve::{Ask, Node, blocking};
+use foreshore_wire::ChunkId;
+
+use crate::node::CoreNode;
+
+impl CoreNode {
+    pub async fn commit_write(&self, write: Write, ask: Ask) -> Result<Receipt> {
+        write.validate()?;
+        self.check_room_for(&write)?;
+        let (own, caller, is_repeat) = (self.member().clone(), ask.caller, ask.context.repeat);
+        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            let author = caller.member_in(&own, sequencer.reader().catalog)?;
+            let outcome =
+                sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
+            let once = || Once::for_write(&author.name, &write, sequencer.reader().catalog);
+            match is_repeat.then(once).flatten() {
+                Some(once) => sequencer.make_final(&once, outcome)?.into_receipt(),
+                None => outcome,
+            }
+        });
+        evaluated.await
+    }
+
+    pub async fn put_chunk(&self, chunk: ChunkId, bytes: Bytes, ask: Ask) -> Result<Position> {
+        self.check_room()?;
+        let ChunkId { ns, id, upload, index } = chunk;
+        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
+                txn.put_chunk(&ns, &id, upload, index, bytes).map(|()| txn.position())
+            })
+        });
+        evaluated.await
+    }
+
+    pub async fn seal(
+        &self,
+        ns: String,
+        id: String,
+        value: LargeValue,
+        ask: Ask,
+    ) -> Result<Position> {
+        let view = self.view();
+        let (ns, id, value) = blocking(move || {
+            let ns = view.catalog().namespace(&ns)?;
+            check_upload(&view.reader(Timestamp::MIN), ns, &id, &value)
+                .map(|()| (ns.clone(), id, value))
+        })
+        .await?;
+        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
+                txn.seal(&ns, &id, value).map(|()| txn.position())
+            })
+        });
+        evaluated.await
+    }
+}

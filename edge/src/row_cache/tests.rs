@@ -1,0 +1,67 @@
+use std::collections::BTreeMap;
+
+use foreshore_state::conformance::{MemoryStore, holds_to_a_btreemap};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+const BYTES: usize = 100 << 10;
+
+fn key(n: u32) -> Bytes {
+    Bytes::copy_from_slice(&n.to_be_bytes())
+}
+
+fn holds(store: &Cached<MemoryStore>, key: &[u8]) -> bool {
+    let (shard, hash) = store.rows.shard(key);
+    shard.lock().get(hash, key, store.rows.newest()).is_some()
+}
+
+#[test]
+fn a_cached_store_holds_to_a_btreemap() {
+    holds_to_a_btreemap(|| (Cached::new(MemoryStore::default(), BYTES), ()));
+}
+
+#[test]
+fn old_and_new_snapshots_read_their_own_rows_while_the_cache_overflows() {
+    let (store, mut random) =
+        (Cached::new(MemoryStore::default(), BYTES), StdRng::seed_from_u64(9));
+    let (mut snapshots, mut hits) = (Vec::new(), 0);
+    for round in 0..200u8 {
+        let mut edit = || match (random.random_range(0..600), random.random_range(0..2_000)) {
+            (n, 0) => Edit::Clear(key(n)..key(n + 50)),
+            (n, 1..200) => Edit::Delete(key(n)),
+            (n, dice) => Edit::Put(key(n), vec![round; [0, 300, 300, 700, 3_000][dice % 5]].into()),
+        };
+        store.write(&Vec::from_iter((0..40).map(|_| edit()))).unwrap();
+        snapshots.push((store.snapshot().unwrap(), store.inner.snapshot().unwrap()));
+        for _ in 0..500 {
+            let age = [0, 0, 1, 5][random.random_range(0..4)].min(snapshots.len() - 1);
+            let (cached, plain) = &snapshots[snapshots.len() - 1 - age];
+            let key = key(random.random_range(0..600));
+            hits += u32::from(holds(&store, &key));
+            assert_eq!(cached.get(&key).unwrap().as_ref(), BTreeMap::get(plain, &key));
+        }
+    }
+    assert!((10_000..90_000).contains(&hits), "{hits} hits do not try both ways");
+}
+
+#[test]
+fn a_row_in_use_outlasts_a_flood_and_a_write_and_the_cache_keeps_to_its_size() {
+    let store = Cached::new(MemoryStore::default(), BYTES);
+    let put = |n, row: &'static str| Edit::Put(key(n), row.into());
+    store.write(&Vec::from_iter((0..50_000).map(|n| put(n, "old")))).unwrap();
+    let snapshot = store.snapshot().unwrap();
+    snapshot.get(&key(0)).unwrap();
+    for n in 1..50_000 {
+        assert!(holds(&store, &key(0)));
+        snapshot.get(&key(n)).unwrap();
+    }
+    assert!(!holds(&store, &key(1)) && holds(&store, &key(49_999)));
+    assert!(store.rows.shards[0].lock().bytes() <= BYTES);
+
+    store.write(&[put(0, "new")]).unwrap();
+    assert!(holds(&store, &key(0)));
+    assert_eq!(snapshot.get(&key(0)).unwrap().unwrap(), "old");
+    assert_eq!(store.snapshot().unwrap().get(&key(0)).unwrap().unwrap(), "new");
+}
