@@ -50,7 +50,7 @@ pub mod machines {
     pub use crate::calls::Asked;
     pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::raft::not_leading;
-    pub use crate::sequencer::{Job, Landing, Log, POLICY, SYSTEM, Sequencer, Term};
+    pub use crate::sequencer::{Job, Log, POLICY, Proposed, SYSTEM, Sequencer, Term};
 }
 
 /// The name of a founder's own identity, which its folder gives to whoever can read it.

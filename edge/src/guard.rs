@@ -6,11 +6,8 @@
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 
-use redb::{Builder, Database, Error};
-
-use crate::platform::Platform;
+use redb::{Database, DatabaseError, Error};
 
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     catch_unwind(AssertUnwindSafe(work))
@@ -22,8 +19,8 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, E
 pub(crate) struct Guarded(Option<Database>);
 
 impl Guarded {
-    pub fn open(platform: &dyn Platform, path: &Path, builder: &Builder) -> Result<Self, Error> {
-        guarded(|| Ok(Self(Some(platform.open(path, builder)?))))
+    pub fn open(open: impl FnOnce() -> Result<Database, DatabaseError>) -> Result<Self, Error> {
+        guarded(|| Ok(Self(Some(open()?))))
     }
 }
 

@@ -21,6 +21,7 @@ mod local;
 mod lost;
 mod node;
 mod options;
+mod paced_file;
 mod platform;
 mod row_cache;
 mod store;
@@ -35,7 +36,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Item, Result, Timestamp, Watch};
-use foreshore_serve::{Identity, Lane, Node, Server, Service, keep_indexed, stopping};
+use foreshore_serve::{
+    Identity, Lane, Node, Server, Service, keep_indexed, network_threads, stopping,
+};
 use foreshore_wire::{Context, Reply, Request};
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
@@ -77,9 +80,7 @@ struct Threads {
 impl Threads {
     fn start(options: &EdgeOptions) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        if options.listen.is_none() {
-            builder.worker_threads(1);
-        }
+        builder.worker_threads(options.listen.map_or(1, |_| network_threads()));
         let runtime = builder.thread_name("foreshore-edge").enable_all().build();
         let runtime = runtime.map_err(|cause| {
             Error::internal(format!("cannot start the edge's threads: {cause}"))

@@ -13,6 +13,8 @@ use foreshore_serve::SyncMark;
 use nix::time::ClockId;
 use redb::{Builder, Database, DatabaseError};
 
+use crate::paced_file::PacedFile;
+
 /// Unlike `Instant`, these go on while the machine is suspended.
 #[cfg(target_os = "linux")]
 const STEADY: ClockId = ClockId::CLOCK_BOOTTIME;
@@ -35,6 +37,11 @@ pub trait Platform: Send + Sync + 'static {
     fn create(&self, path: &Path) -> Result<Database, DatabaseError>;
 
     fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError>;
+
+    /// As [`Platform::open`], for a sound database whose large writes are not to hold up another's.
+    fn open_paced(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
+        self.open(path, builder)
+    }
 
     /// Checks a database that has had `count` writes against its mark, if marks are kept.
     fn sync_mark(&self, _database: &Path, _count: u64) -> Result<Option<SyncMark>> {
@@ -93,6 +100,10 @@ impl Platform for Native {
 
     fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
         builder.open(path)
+    }
+
+    fn open_paced(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
+        builder.create_with_backend(PacedFile::open(path)?)
     }
 
     fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {

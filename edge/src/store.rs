@@ -29,14 +29,16 @@ const WRITES: &str = "writes";
 /// A check reads each page once or twice, and a cache would only keep them all in memory.
 const CHECK_CACHE_BYTES: usize = 1 << 20;
 
-/// What a restart after a crash costs.
+/// What a file is for, which decides how it is written and what a crash costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Recovery {
-    /// Nothing, at the price of a second sync for each write. For a file of any size.
-    Instant,
-    /// One walk over the file, which every start makes. For a file that is small and synced often.
+pub(crate) enum Purpose {
+    /// Small and synced often. A crash costs one walk over the file, which every start makes.
     /// redb takes a damaged last write for an unfinished one, so the file has a [`SyncMark`].
-    Walk,
+    Log,
+    /// Of any size. A crash costs nothing, at the price of a second sync for each write.
+    Copy,
+    /// As a copy, but written beside the log, for which it makes way.
+    State,
 }
 
 /// Each write is on the disk when it returns.
@@ -44,7 +46,7 @@ pub(crate) enum Recovery {
 pub(crate) struct RedbStore {
     database: Arc<Guarded>,
     path: Arc<PathBuf>,
-    recovery: Recovery,
+    purpose: Purpose,
     /// With the count of writes so far.
     mark: Option<Arc<(SyncMark, AtomicU64)>>,
 }
@@ -65,7 +67,7 @@ fn open_checked(
 ) -> Result<Guarded, redb::Error> {
     let mut builder = Database::builder();
     builder.set_cache_size(cache_bytes).set_check_integrity_on_open(true);
-    Guarded::open(platform, path, &builder)
+    Guarded::open(|| platform.open(path, &builder))
 }
 
 /// Checks every page of a file that can be copied again, and removes it if one is damaged.
@@ -137,20 +139,21 @@ impl RedbStore {
         platform: &dyn Platform,
         path: &Path,
         cache_bytes: usize,
-        recovery: Recovery,
+        purpose: Purpose,
     ) -> Result<Self> {
         if !platform.exists(path) {
             Self::create(platform, path).map_err(|cause| failed(path, cause))?;
         }
-        let database = match recovery {
-            Recovery::Walk => open_checked(platform, path, cache_bytes),
-            Recovery::Instant => {
-                Guarded::open(platform, path, Database::builder().set_cache_size(cache_bytes))
-            }
+        let mut builder = Database::builder();
+        builder.set_cache_size(cache_bytes);
+        let database = match purpose {
+            Purpose::Log => open_checked(platform, path, cache_bytes),
+            Purpose::Copy => Guarded::open(|| platform.open(path, &builder)),
+            Purpose::State => Guarded::open(|| platform.open_paced(path, &builder)),
         };
         let database = Arc::new(database.map_err(|cause| failed(path, cause))?);
-        let mut store = Self { database, path: Arc::new(path.into()), recovery, mark: None };
-        if recovery == Recovery::Walk {
+        let mut store = Self { database, path: Arc::new(path.into()), purpose, mark: None };
+        if purpose == Purpose::Log {
             let count = store.snapshot()?.get(&meta_key(WRITES))?;
             let count = count.map_or(Ok(0), |row| unpack(&row))?;
             store.mark = platform.sync_mark(path, count)?.map(|it| Arc::new((it, count.into())));
@@ -179,7 +182,7 @@ impl RedbStore {
 
     fn try_write<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<(), redb::Error> {
         let mut txn = self.database.begin_write()?;
-        txn.set_quick_repair(self.recovery == Recovery::Instant);
+        txn.set_quick_repair(self.purpose != Purpose::Log);
         let mut rows = txn.open_table(ROWS)?;
         let (mut edits, mut stored) = (edits.peekable(), Vec::new());
         while let Some(edit) = edits.next() {
@@ -306,7 +309,7 @@ mod tests {
         foreshore_state::conformance::holds_to_a_btreemap(|| {
             let dir = tempfile::tempdir().unwrap();
             let path = dir.path().join("rows.redb");
-            (RedbStore::open(&Native, &path, 1 << 20, Recovery::Instant).unwrap(), dir)
+            (RedbStore::open(&Native, &path, 1 << 20, Purpose::State).unwrap(), dir)
         });
     }
 
@@ -315,7 +318,7 @@ mod tests {
         const PAGE: usize = 4096;
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("rows.redb");
-        let open = || RedbStore::open(&Native, &path, 0, Recovery::Instant).unwrap();
+        let open = || RedbStore::open(&Native, &path, 0, Purpose::State).unwrap();
         let key = |n: u8| Bytes::from(vec![1, n]);
         let rows: Vec<_> = (0..60).map(|n| Edit::Put(key(n), vec![n; 100].into())).collect();
         open().write(&rows).unwrap();

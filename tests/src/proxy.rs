@@ -22,6 +22,8 @@ use tokio::task::AbortHandle;
 const TICK: Duration = Duration::from_micros(250);
 /// The queue of a capped link holds a round trip's worth, and at least this.
 const SHORTEST_QUEUE: Duration = Duration::from_millis(20);
+/// As on Ethernet. Loopback would carry larger packets than a long link does.
+const LARGEST_PAYLOAD: usize = 1_472;
 const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
 /// So that the kernel adds no loss of its own. It may grant less.
 const SOCKET_BUFFER: usize = 8 << 20;
@@ -264,7 +266,7 @@ impl Shared {
         }
         let (conditions, duplication) = (state.conditions, state.duplication);
         let first_due = state.first_due();
-        for payload in payloads {
+        for payload in payloads.filter(|payload| payload.len() <= LARGEST_PAYLOAD) {
             let lane = state.lane(direction);
             let copies = 1 + u64::from(duplication > 0.0 && lane.random.random_bool(duplication));
             for copy in 0..copies {

@@ -34,9 +34,11 @@ pub enum Remembered {
 impl<'a> Once<'a> {
     pub fn new(author: &str, request: &'a RequestId, payload: &impl Serialize) -> Self {
         // Named fields, so that a field added later and left unset changes no hash.
-        let identity = rmp_serde::to_vec_named(&(author, request, payload));
+        let mut identity = Vec::with_capacity(512);
+        rmp_serde::encode::write_named(&mut identity, &(author, request, payload))
+            .expect("requests are plain data");
         let mut digest = Digest::default();
-        let hash = blake3::hash(&identity.expect("requests are plain data"));
+        let hash = blake3::hash(&identity);
         digest.copy_from_slice(&hash.as_bytes()[..size_of::<Digest>()]);
         Self { request, digest }
     }

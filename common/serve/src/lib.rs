@@ -27,9 +27,9 @@ mod turns;
 mod watch;
 
 pub use at_once::AtOnce;
-pub use background::{give_way, in_background};
+pub use background::{give_way, in_background, network_threads};
 pub use caller::{Caller, Identity};
-pub use feed::{Cursor, Share, has_forked};
+pub use feed::{Cursor, Share, Stretches, has_forked};
 pub use indexer::keep_indexed;
 pub use node::{Ask, Lane, Node, blocking, forward, stopping, wait_for};
 pub use presence::Presence;

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::node::catch_up;
-use crate::{Ask, Caller, Identity, Lane, Node, blocking, disk};
+use crate::{Ask, Caller, Identity, Lane, Node, Stretches, blocking, disk};
 
 /// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
 const CONCURRENT_SCANS: usize = 4;
@@ -20,6 +20,7 @@ pub struct Service<N> {
     pub(crate) scans: Arc<Semaphore>,
     /// One for each processor. More would finish no sooner, and would slow everything else.
     pub(crate) searches: Arc<Semaphore>,
+    pub(crate) stretches: Stretches,
 }
 
 impl<N: Node> Service<N> {
@@ -27,7 +28,7 @@ impl<N: Node> Service<N> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let [scans, searches] =
             [CONCURRENT_SCANS, processors].map(|turns| Arc::new(Semaphore::new(turns)));
-        Arc::new(Self { node, scans, searches })
+        Arc::new(Self { node, scans, searches, stretches: Stretches::default() })
     }
 
     pub(crate) async fn ask(

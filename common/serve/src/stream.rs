@@ -83,8 +83,7 @@ impl<N: Node> Connection<N> {
             match request {
                 Request::Watch(watch) => self.watch(*watch, context, deadline, (id, writer)).await,
                 Request::Follow(follow) => {
-                    feed::run(&self.service.node, &self.identity, *follow, deadline, (id, writer))
-                        .await
+                    feed::run(&self.service, &self.identity, *follow, deadline, (id, writer)).await
                 }
                 _ => unreachable!("no other request takes over its stream"),
             }

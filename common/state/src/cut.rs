@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
-use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
 use foreshore_model::{Grant, Result, Role, Scope, Scopes};
 
@@ -76,29 +76,31 @@ fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<
     })
 }
 
-/// Leaves in `batch` what concerns an edge that holds `cut`, or is on its way there by `copy`.
-pub fn cut_batch(batch: &mut Batch, cut: &Cut, copy: Option<&CopyPlan>) -> Result<()> {
+/// What of `commits` concerns an edge that holds `cut`, or is on its way there by `copy`.
+pub fn cut_commits(commits: &[Commit], cut: &Cut, copy: Option<&CopyPlan>) -> Result<Vec<Commit>> {
     let is_live = |key: &Bytes| {
         let Some(copy) = copy else { return true };
         *key < copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, key))
     };
-    for commit in &mut batch.commits {
+    let mut concerning = Vec::new();
+    for commit in commits {
         let mut effects = Vec::new();
-        for effect in commit.effects.drain(..) {
+        for effect in &commit.effects {
             match Entry::parse(effect.key()) {
                 Some(entry) if shares_entry(&cut.grant, entry) => {
-                    effects.extend(shared_change(&cut.grant, entry, &effect)?)
+                    effects.extend(shared_change(&cut.grant, entry, effect)?)
                 }
                 _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => {
-                    effects.push(effect)
+                    effects.push(effect.clone())
                 }
                 _ => {}
             }
         }
-        commit.effects = effects;
+        if !effects.is_empty() {
+            concerning.push(Commit { effects, author: commit.author.clone(), ..*commit });
+        }
     }
-    batch.commits.retain(|commit| !commit.effects.is_empty());
-    Ok(())
+    Ok(concerning)
 }
 
 /// The rows of `scopes`, as ascending disjoint ranges.

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use foreshore_model::limits::{GENERATED_ID_WINDOW, NAMED_ID_WINDOW};
 use foreshore_model::{Made, RequestId, Result, Timestamp};
 
-use crate::keys::sortable;
-use crate::{Edit, Snapshot, Table};
+use crate::keys::{prefixed, sortable};
+use crate::{Edit, KeyRange, Snapshot, Table};
 
 const GENERATED: u8 = 0;
 const NAMED: u8 = 1;
@@ -37,6 +37,11 @@ pub fn key_for(request: &RequestId, digest: &Digest, now: Timestamp) -> Bytes {
         RequestId::Named(_) => key(NAMED, round_down(now, DAY), digest),
         RequestId::Queued { created, .. } => key(QUEUED, *created, digest),
     }
+}
+
+/// The keys of all outcomes of requests with generated ids, which sort by when the ids were made.
+pub fn of_generated_ids() -> KeyRange {
+    prefixed(Table::Outcome.key(&[GENERATED]))
 }
 
 /// Whether an earlier outcome of this request, if it had one, is sure to be found at `now`.

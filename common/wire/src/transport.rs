@@ -21,7 +21,7 @@ pub(crate) const IDLE: Duration = Duration::from_secs(10);
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// 100 Mbit/s at 300 ms keeps 3.75 MB in flight; the rest rides out a lost packet.
-const STREAM_WINDOW: u32 = 6 * MIB;
+pub(crate) const STREAM_WINDOW: u32 = 6 * MIB;
 /// Several streams' worth, so that a bulk stream never takes all of it.
 const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 /// Wider, because a subscription that the application neglects holds a stream's worth.

@@ -29,7 +29,7 @@ use crate::rocks::{Memory, RocksSnapshot, RocksStore};
 /// A group ends with the entry that takes it to this many bytes.
 const GROUP_BYTES: u64 = 8 << 20;
 /// A group this small is applied on the spot: handing it to a thread would take about as long.
-const INLINE_BYTES: u64 = 16 << 10;
+const INLINE_BYTES: u64 = 4 << 10;
 
 /// A snapshot's files. One that is only a flush has none.
 pub type SnapshotData = Option<Checkpoint>;

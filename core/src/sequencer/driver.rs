@@ -8,19 +8,22 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_model::commit::Batch;
+use foreshore_serve::stopping;
 use foreshore_state::View;
 use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::new_epoch;
-use super::term::{self, Landing, Log, Term};
+use super::term::{self, Landing, Log, Proposed, Term};
 use crate::cluster::Clock;
 use crate::raft::{Consensus, not_leading};
 use crate::rocks::RocksSnapshot;
 
 const BATCH_BYTES: usize = 1 << 20;
-const BATCH_JOBS: usize = 2048;
+/// Few, so that one client's requests are spread over the stages, and keep every thread at work.
+/// Batches that reach the log together share a sync.
+const BATCH_JOBS: usize = 64;
 /// Background work is let in only while a batch is under this size.
 const BACKGROUND_BYTES: usize = 256 << 10;
 /// While there is foreground work, background work rests this many times as long as it ran.
@@ -40,8 +43,12 @@ impl Log for Consensus {
         Consensus::view(self)
     }
 
-    async fn propose(&self, batch: Batch) -> Result<Landing> {
-        Consensus::propose(self, batch).await.map(FutureExt::boxed_local)
+    async fn propose(&self, batch: Batch) -> Result<Proposed> {
+        Consensus::propose(self, batch).await.map(FutureExt::boxed)
+    }
+
+    fn detach(&self, work: Proposed) -> Landing {
+        tokio::spawn(work).map(|done| done.unwrap_or_else(|_| Err(stopping()))).boxed_local()
     }
 
     async fn confirm_leader(&self) -> Result<()> {
@@ -91,7 +98,8 @@ impl Driver {
         let (mut rosters, own) = (self.consensus.rosters(), Some(self.consensus.id()));
         rosters.mark_changed();
         loop {
-            let has_room = self.term.has_room();
+            let is_full = light.len() + heavy.len() >= BATCH_JOBS;
+            let has_room = self.term.has_room() || is_full && self.term.has_room_for_full_batch();
             let is_resting = Instant::now() < self.background_from;
             let (first, is_background) = tokio::select! {
                 biased;

@@ -7,32 +7,29 @@
 
 mod driver;
 mod inbox;
+mod rows;
 mod term;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foreshore_engine::{Once, Remembered, Sweeper, Txn};
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, limits};
-use foreshore_state::{Catalog, Entry, Layered, Overlay, Reader, Snapshot, View};
+use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
-pub use self::term::{Job, Landing, Log, Term};
+use self::rows::Rows;
+pub use self::term::{Job, Log, Proposed, Term};
 
 /// The author of what the core commits of its own accord.
 pub const SYSTEM: &str = "$system";
 /// The author of what compaction policies commit.
 pub const POLICY: &str = "$policy";
 
-/// Applied rows are left in the overlay, where they do no harm, until there are this many bytes.
-const STALE_BYTES: usize = 1 << 20;
 /// The most log that is searched for a conflict. A call that is further behind runs again.
 const CONFLICT_SEARCH_BYTES: usize = 16 * limits::PAGE_BYTES;
-
-type Rows<S> = Layered<Overlay, Arc<View<S>>>;
 
 pub struct Sequencer<S> {
     rows: Rows<S>,
@@ -42,9 +39,6 @@ pub struct Sequencer<S> {
     /// Decided and not yet proposed.
     open: Batch,
     open_bytes: usize,
-    /// The effects that the view has yet to show, by sequence number.
-    unapplied: VecDeque<(u64, Effect)>,
-    stale_bytes: usize,
     sweeper: Sweeper,
 }
 
@@ -57,10 +51,8 @@ impl<S: Snapshot> Sequencer<S> {
             wall_clock,
             open: Batch::starting(view.position(), view.replica.time),
             open_bytes: 0,
-            unapplied: VecDeque::new(),
-            stale_bytes: 0,
             sweeper: Sweeper::default(),
-            rows: Layered { layer: Overlay::new(), base: view },
+            rows: Rows::over(view)?,
         };
         let first = sequencer.next_position();
         sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
@@ -130,9 +122,7 @@ impl<S: Snapshot> Sequencer<S> {
     }
 
     fn append(&mut self, commit: Commit) {
-        lay(&mut self.rows.layer, commit.effects.iter());
-        self.unapplied
-            .extend(commit.effects.iter().map(|effect| (commit.position.seq, effect.clone())));
+        self.rows.lay(&commit);
         self.sweeper.observe(&commit);
         self.open_bytes += commit.weight();
         self.open.push(commit);
@@ -155,7 +145,7 @@ impl<S: Snapshot> Sequencer<S> {
 
     /// The effects of every commit after `position`. None if there are too many to look through.
     pub fn effects_since(&self, position: Position) -> Result<Option<Vec<Effect>>> {
-        let view = &self.rows.base;
+        let view = self.rows.view();
         let mut effects = Vec::new();
         if position.seq < view.position().seq {
             if position.seq < view.replica.log_floor().seq {
@@ -167,8 +157,7 @@ impl<S: Snapshot> Sequencer<S> {
             }
             effects.extend(applied.commits.into_iter().flat_map(|commit| commit.effects));
         }
-        let unapplied = self.unapplied.iter().filter(|(seq, _)| *seq > position.seq);
-        effects.extend(unapplied.map(|(_, effect)| effect.clone()));
+        effects.extend(self.rows.unapplied_after(position.seq).cloned());
         Ok(Some(effects))
     }
 
@@ -185,23 +174,10 @@ impl<S: Snapshot> Sequencer<S> {
 
     /// Moves on to a view in which more of this sequencer's batches have been applied.
     pub fn advance(&mut self, view: Arc<View<S>>) {
-        while let Some((_, effect)) =
-            self.unapplied.pop_front_if(|(seq, _)| *seq <= view.position().seq)
-        {
-            self.stale_bytes += effect.weight();
-        }
-        self.rows.base = view;
-        if self.unapplied.is_empty() || self.stale_bytes >= STALE_BYTES {
-            (self.rows.layer, self.stale_bytes) = (Overlay::new(), 0);
-            lay(&mut self.rows.layer, self.unapplied.iter().map(|(_, effect)| effect));
-        }
+        self.rows.advance(view);
     }
 }
 
 pub fn new_epoch() -> Epoch {
     Epoch(rand::random_range(1..=u64::MAX))
-}
-
-fn lay<'a>(overlay: &mut Overlay, effects: impl Iterator<Item = &'a Effect>) {
-    overlay.extend(effects.filter_map(Effect::write).map(|(key, row)| (key.clone(), row.clone())));
 }

@@ -4,19 +4,23 @@
 //! that a majority has confirmed since the request arrived. It keeps no time and needs no runtime.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::Arc;
 
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
 use foreshore_state::{Snapshot, View};
 use futures::FutureExt;
-use futures::future::LocalBoxFuture;
+use futures::future::{BoxFuture, LocalBoxFuture};
 
 use super::Sequencer;
 use crate::raft::not_leading;
 
 /// One batch syncs while the next is evaluated. More would only make them smaller.
 const BATCHES_IN_FLIGHT: usize = 2;
+/// Batches that are full lose nothing by going at once, until those in flight come to this.
+const JOBS_IN_FLIGHT: usize = 4096;
+const BYTES_IN_FLIGHT: usize = 2 << 20;
 
 /// Evaluates a request, unless it has been called off.
 pub type Job<S> = Box<dyn FnOnce(&mut Sequencer<S>) -> Option<Answer> + Send>;
@@ -24,6 +28,7 @@ pub type Job<S> = Box<dyn FnOnce(&mut Sequencer<S>) -> Option<Answer> + Send>;
 pub type Answer = Box<dyn FnOnce(Result<()>) + Send>;
 /// Resolves once something has committed, or is not known to have.
 pub type Landing = LocalBoxFuture<'static, Result<()>>;
+pub type Proposed = BoxFuture<'static, Result<()>>;
 
 /// What a term needs of consensus.
 pub trait Log: Clone + 'static {
@@ -33,24 +38,29 @@ pub trait Log: Clone + 'static {
     fn view(&self) -> Arc<View<Self::Snapshot>>;
 
     /// Queues a batch behind those proposed before it. When it lands, the view holds it.
-    fn propose(&self, batch: Batch) -> impl Future<Output = Result<Landing>>;
+    fn propose(&self, batch: Batch) -> impl Future<Output = Result<Proposed>>;
+
+    /// Lets `work` go on while the sequencer is busy or asleep, if there is anywhere for it to run.
+    fn detach(&self, work: Proposed) -> Landing {
+        work
+    }
 
     /// Succeeds if a majority confirms, after the call began, that this core leads. The view then
     /// holds all that was committed before the call.
     fn confirm_leader(&self) -> impl Future<Output = Result<()>>;
 }
 
-/// Answers that wait for a batch to commit, or for a majority to confirm the leader.
+/// A batch on its way, or a question to the majority of whether this core still leads.
 struct Flight {
     landing: Landing,
-    has_batch: bool,
-    answers: Vec<Answer>,
+    jobs: usize,
+    bytes: usize,
+    /// None for a batch, whose landing gives its answers.
+    answers: Option<Vec<Answer>>,
 }
 
-impl Flight {
-    fn answer(self, committed: &Result<()>) {
-        self.answers.into_iter().for_each(|answer| answer(committed.clone()));
-    }
+fn give(answers: Vec<Answer>, committed: &Result<()>) {
+    answers.into_iter().for_each(|answer| answer(committed.clone()));
 }
 
 pub struct Term<L: Log> {
@@ -80,6 +90,11 @@ impl<L: Log> Term<L> {
         self.in_flight.len() < BATCHES_IN_FLIGHT
     }
 
+    pub fn has_room_for_full_batch(&self) -> bool {
+        let total = |of: fn(&Flight) -> usize| self.in_flight.iter().map(of).sum::<usize>();
+        total(|it| it.jobs) < JOBS_IN_FLIGHT && total(|it| it.bytes) < BYTES_IN_FLIGHT
+    }
+
     /// How many requests are in the open batch.
     pub fn open_jobs(&self) -> usize {
         self.answers.len()
@@ -91,10 +106,14 @@ impl<L: Log> Term<L> {
 
     /// A commit confirms the leader for every answer in its batch. Answers without one ask a majority.
     pub async fn propose(&mut self) -> Result<()> {
+        let (jobs, bytes) = (self.open_jobs(), self.sequencer.open_bytes());
         let (batch, log) = (self.sequencer.seal(), self.log.clone());
-        let has_batch = batch.is_some();
-        let landing = match batch {
-            Some(batch) => log.propose(batch).await?,
+        let (landing, answers) = match batch {
+            // It commits only on top of all before it, so its answers need wait for nothing else.
+            Some(batch) => {
+                let (proposed, answers) = (log.propose(batch).await?, take(&mut self.answers));
+                (log.detach(proposed.inspect(|committed| give(answers, committed)).boxed()), None)
+            }
             None if self.answers.is_empty() => return Ok(()),
             None => {
                 // This core may lead again after another has, and then the answers are stale.
@@ -103,11 +122,10 @@ impl<L: Log> Term<L> {
                     log.confirm_leader().await?;
                     check_unbroken(log.view().position())
                 };
-                confirmed.boxed_local()
+                (confirmed.boxed_local(), Some(take(&mut self.answers)))
             }
         };
-        let answers = std::mem::take(&mut self.answers);
-        self.in_flight.push_back(Flight { landing, has_batch, answers });
+        self.in_flight.push_back(Flight { landing, jobs, bytes, answers });
         Ok(())
     }
 
@@ -116,7 +134,7 @@ impl<L: Log> Term<L> {
         let Some(oldest) = self.in_flight.front_mut() else { return std::future::pending().await };
         let committed = (&mut oldest.landing).await;
         let view = self.log.view();
-        self.in_flight.pop_front().into_iter().for_each(|flight| flight.answer(&committed));
+        give(self.in_flight.pop_front().and_then(|it| it.answers).unwrap_or_default(), &committed);
         // The sequencer must never lay its own commits over another leader's.
         committed.and(self.unbroken_check()(view.position()))?;
         self.sequencer.advance(view);
@@ -133,11 +151,12 @@ impl<L: Log> Term<L> {
     /// Any other answer may rest on a batch that did not.
     pub async fn abandon(self, error: &Error) {
         let unwritten = Err(Error::unavailable(error.message()));
-        self.answers.into_iter().for_each(|answer| answer(unwritten.clone()));
-        for mut flight in self.in_flight {
-            let own =
-                if flight.has_batch { (&mut flight.landing).await } else { unwritten.clone() };
-            flight.answer(&own);
+        give(self.answers, &unwritten);
+        for flight in self.in_flight {
+            match flight.answers {
+                Some(answers) => give(answers, &unwritten),
+                None => drop(flight.landing.await),
+            }
         }
     }
 }

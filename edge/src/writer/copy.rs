@@ -16,7 +16,7 @@ use foreshore_state::{Edit, KeyRange, Replica, Row, Store, Table, cut, keys};
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
 use crate::platform::Platform;
-use crate::store::{Recovery, RedbStore};
+use crate::store::{Purpose, RedbStore};
 use crate::{lost, verify};
 
 /// A copy writes each page once and reads few, so a cache would only make memory grow with it.
@@ -36,7 +36,7 @@ fn out_of_order(what: &str) -> Error {
 
 impl Apart {
     fn open(platform: &dyn Platform, path: &Path) -> Result<Self> {
-        let store = RedbStore::open(platform, path, CACHE_BYTES, Recovery::Instant)?;
+        let store = RedbStore::open(platform, path, CACHE_BYTES, Purpose::Copy)?;
         Ok(Self { meta: StateMeta::load(&store.snapshot()?)?, store, edits: None })
     }
 

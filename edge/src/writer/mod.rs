@@ -37,8 +37,7 @@ use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::platform::Platform;
 use crate::store::{
-    EdgeSnapshot, Recovery, RedbSnapshot, RedbStore, discard_if_corrupt, is_replicated, pack,
-    unpack,
+    EdgeSnapshot, Purpose, RedbSnapshot, RedbStore, discard_if_corrupt, is_replicated, pack, unpack,
 };
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
@@ -84,7 +83,7 @@ pub(crate) struct Writer {
 impl Writer {
     fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<Self> {
         let (clock, path) = (Arc::new(Clock::new(platform.clone())), options.dir.join("log.redb"));
-        let log = RedbStore::open(&*platform, &path, LOG_CACHE_BYTES, Recovery::Walk)?;
+        let log = RedbStore::open(&*platform, &path, LOG_CACHE_BYTES, Purpose::Log)?;
         let log_snapshot = log.snapshot()?;
         let meta: Meta =
             log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;

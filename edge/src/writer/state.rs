@@ -13,10 +13,13 @@ use serde::{Deserialize, Serialize};
 use crate::options::Memory;
 use crate::platform::{Background, Platform};
 use crate::row_cache::{Cached, CachedSnapshot};
-use crate::store::{Recovery, RedbSnapshot, RedbStore, StateSnapshot, pack, unpack};
+use crate::store::{Purpose, RedbSnapshot, RedbStore, StateSnapshot, pack, unpack};
 
-/// The longest that commits wait for company before they are folded.
-const FOLD_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that commits wait for company before they are folded. Scattered rows cost a page
+/// each until there are enough to share pages.
+const FOLD_INTERVAL: Duration = Duration::from_secs(10);
+/// After this long without a commit, no company is expected.
+const LULL: Duration = Duration::from_secs(1);
 /// How often a fold in progress is looked in on.
 const FOLD_POLL: Duration = Duration::from_millis(20);
 /// What a row takes in the overlay beyond its bytes.
@@ -66,6 +69,8 @@ pub(super) struct State {
     fold: Option<(Box<dyn Background>, Position)>,
     /// By the steady clock.
     last_fold: Duration,
+    /// The newest position, and when it came.
+    last_commit: (Position, Duration),
     fresh: SharedOverlay,
     fresh_bytes: usize,
     memory: Memory,
@@ -73,12 +78,13 @@ pub(super) struct State {
 
 impl State {
     pub fn open(platform: Arc<dyn Platform>, path: &Path, memory: Memory) -> Result<Self> {
-        let store = RedbStore::open(&*platform, path, memory.pages, Recovery::Instant)?;
+        let store = RedbStore::open(&*platform, path, memory.pages, Purpose::State)?;
         let store = Cached::new(store, memory.rows);
         let file = store.snapshot()?;
         let meta = StateMeta::load(&file)?;
         Ok(Self {
             held: meta.held.as_ref().map(|cut| Arc::new(cut.scopes.clone())),
+            last_commit: (meta.position, platform.steady_clock()),
             store,
             file,
             meta,
@@ -130,12 +136,16 @@ impl State {
     }
 
     fn until_next_fold(&self) -> Duration {
-        (self.last_fold + FOLD_INTERVAL).saturating_sub(self.platform.steady_clock())
+        let due = (self.last_fold + FOLD_INTERVAL).min(self.last_commit.1 + LULL);
+        due.saturating_sub(self.platform.steady_clock())
     }
 
     /// Collects a finished fold and starts the next if it is due. The overlay stands at `synced`.
     /// With the overlay full it waits, which holds back the feed. Returns whether a fold finished.
     pub fn fold_in_background(&mut self, synced: Position) -> Result<bool> {
+        if synced != self.last_commit.0 {
+            self.last_commit = (synced, self.platform.steady_clock());
+        }
         let is_full = self.fresh_bytes >= self.memory.overlay;
         let finished = self.fold.as_ref().is_some_and(|(fold, _)| is_full || fold.is_finished());
         if finished {

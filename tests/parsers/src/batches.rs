@@ -51,9 +51,10 @@ fn apply(batch: &Batch) {
 fn cut_to_a_scope(mut batch: Batch) {
     let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
     let cut = cut::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
-    if accepted(cut::cut_batch(&mut batch, &cut, None), Internal).is_none() {
+    let Some(commits) = accepted(cut::cut_commits(&batch.commits, &cut, None), Internal) else {
         return;
-    }
+    };
+    batch.commits = commits;
     for key in batch.effects().map(|effect| effect.key()) {
         // The table, the namespace, four bytes of incarnation, the id.
         let is_in_scope = Table::SCOPED.iter().any(|table| table.holds(key))

@@ -9,10 +9,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_core::machines::{Job, Landing, Log, Sequencer, not_leading};
+use foreshore_core::machines::{Job, Log, Proposed, Sequencer, not_leading};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
+use foreshore_serve::Stretches;
 use foreshore_state::{Replica, Retention, View};
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -43,6 +44,7 @@ pub struct Voter {
 pub struct Process {
     pub views: watch::Sender<Arc<View<Rows>>>,
     pub inbox: mpsc::UnboundedSender<Job<Rows>>,
+    pub stretches: Rc<Stretches>,
     /// The term in which it believes that it leads.
     leads: Option<u64>,
     applied: usize,
@@ -58,7 +60,14 @@ impl Voter {
         let ((applied, rows), (inbox, jobs)) = (self.flushed.clone(), mpsc::unbounded_channel());
         let replica = Replica::load(&rows).unwrap();
         let views = watch::Sender::new(Arc::new(View::new(rows, replica)));
-        self.process = Some(Process { views, inbox, leads: None, applied, proposers: [].into() });
+        self.process = Some(Process {
+            stretches: Rc::default(),
+            views,
+            inbox,
+            leads: None,
+            applied,
+            proposers: [].into(),
+        });
         jobs
     }
 }
@@ -266,7 +275,7 @@ impl Log for Seat {
         self.process(|process| process.views.borrow().clone())
     }
 
-    async fn propose(&self, batch: Batch) -> Result<Landing> {
+    async fn propose(&self, batch: Batch) -> Result<Proposed> {
         let (proposer, verdict) = oneshot::channel();
         let mut cluster = self.world.cluster.borrow_mut();
         let term = cluster.leads(self.voter).ok_or_else(not_leading)?;
@@ -278,7 +287,7 @@ impl Log for Seat {
         drop(cluster);
         self.process(|process| process.proposers.insert(id, proposer));
         let unknown = |_| Err(Error::outcome_unknown("this core stopped leading"));
-        Ok(verdict.map(move |verdict| verdict.unwrap_or_else(unknown)).boxed_local())
+        Ok(verdict.map(move |verdict| verdict.unwrap_or_else(unknown)).boxed())
     }
 
     async fn confirm_leader(&self) -> Result<()> {

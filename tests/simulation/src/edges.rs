@@ -38,6 +38,7 @@ pub struct Edge {
     pub wanted: RefCell<Scopes>,
     pub witness: RefCell<Witness>,
     pub options: EdgeOptions,
+    pub stretches: Stretches,
     route: Route,
     writer: RefCell<Option<Rc<WriterHandle>>>,
     /// Whether its power goes too, when its disk next fails.
@@ -82,6 +83,7 @@ impl Edge {
             options,
             route,
             writer: RefCell::default(),
+            stretches: Stretches::default(),
             will_lose_power: Cell::new(false),
         });
         world.edges.borrow_mut().push(edge.clone());

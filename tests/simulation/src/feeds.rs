@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
-use foreshore_serve::{Cursor, Share, has_forked};
+use foreshore_serve::{Cursor, Share, Stretches, has_forked};
 use foreshore_state::{Snapshot, View};
 use tokio::sync::{mpsc, watch};
 
@@ -39,10 +39,15 @@ pub async fn open(
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
-                let views = Seat { world, voter }.process(|process| process.views.subscribe());
-                feed.run(views, follow).await
+                let (views, stretches) = Seat { world, voter }
+                    .process(|process| (process.views.subscribe(), process.stretches.clone()));
+                feed.run(views, &stretches, follow).await
             }
-            _ => feed.run(world.edge(0).writer().expect("it is up").views.clone(), follow).await,
+            _ => {
+                let relay = world.edge(0);
+                let views = relay.writer().expect("it is up").views.clone();
+                feed.run(views, &relay.stretches, follow).await
+            }
         };
         assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
         feed.stream.send(Err(end)).await.ok();
@@ -54,6 +59,7 @@ impl Feed {
     async fn run<S: Snapshot>(
         &self,
         mut views: watch::Receiver<Arc<View<S>>>,
+        stretches: &Stretches,
         follow: Follow,
     ) -> Result<Infallible> {
         let (world, dice) = (&self.world, &self.world.dice);
@@ -84,7 +90,7 @@ impl Feed {
             if !share.is_current(&view) {
                 cursor.retarget(share.cut(&view)?);
             }
-            let mut events = cursor.read_log(&view, |_| 0)?;
+            let mut events = cursor.read_log(&view, stretches, |_| 0)?;
             let caught_up = cursor.position() == view.position();
             if caught_up && cursor.is_copying() {
                 events.extend(cursor.read_chunk(&view)?);

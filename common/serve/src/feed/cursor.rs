@@ -7,6 +7,8 @@ use foreshore_model::feed::{CopyPlan, Cut, FeedEvent, Follow};
 use foreshore_model::{Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{KeyRange, Snapshot, View, cut};
 
+use super::Stretches;
+
 pub struct Cursor {
     /// About how large a batch or a chunk is.
     message_bytes: usize,
@@ -82,6 +84,7 @@ impl Cursor {
     pub fn read_log<S: Snapshot>(
         &mut self,
         view: &View<S>,
+        stretches: &Stretches,
         estimate: impl Fn(&[KeyRange]) -> u64,
     ) -> Result<Vec<FeedEvent>> {
         if !view.replica.has_reached(self.position()) {
@@ -97,11 +100,11 @@ impl Cursor {
             let (position, forked) = (self.unsent.after, std::mem::take(&mut self.forked));
             events.push(FeedEvent::Copy { position, plan, expected_bytes, forked });
         }
-        let mut batch = view.log_after(self.position(), self.message_bytes)?;
-        cut::cut_batch(&mut batch, &self.cut, self.copy.as_ref())?;
-        self.unsent = Batch { after: self.unsent.after, ..batch };
-        if !self.unsent.commits.is_empty() {
-            events.extend(self.mark());
+        let stretch = stretches.after(self.position(), view, self.message_bytes)?;
+        (self.unsent.through, self.unsent.time) = (stretch.batch.through, stretch.batch.time);
+        if let Some(message) = stretch.message(self.unsent.after, &self.cut, self.copy.as_ref())? {
+            self.unsent.after = self.unsent.through;
+            events.push(FeedEvent::Batch(message));
         }
         Ok(events)
     }
@@ -154,7 +157,7 @@ mod tests {
             let follow = Follow { wanted, held: None, copying, has_alternatives: false };
             let mut cursor = Cursor::new(follow, target.clone(), true, &view, 1 << 10);
             cursor.retarget(Cut::default());
-            let events = cursor.read_log(&view, |_| 0).unwrap();
+            let events = cursor.read_log(&view, &Stretches::default(), |_| 0).unwrap();
             assert!(matches!(events[..], [FeedEvent::Copy { forked, .. }] if forked == is_news));
         }
     }

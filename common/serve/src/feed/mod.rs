@@ -2,8 +2,8 @@
 
 mod cursor;
 mod share;
+mod stretch;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::feed::{FeedEvent, Follow};
@@ -13,8 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::cursor::Cursor;
 pub use self::share::Share;
+pub use self::stretch::Stretches;
 use crate::node::stopping;
-use crate::{Identity, Node, blocking, wait_for};
+use crate::{Identity, Node, Service, blocking, wait_for};
 
 /// About how large a batch or a chunk is.
 const MESSAGE_BYTES: usize = 512 << 10;
@@ -28,7 +29,7 @@ const COPY_BUFFER: usize = 8 << 20;
 
 /// Runs until the edge goes away, or can no longer be fed.
 pub(crate) async fn run<N: Node>(
-    node: &Arc<N>,
+    Service { node, stretches, .. }: &Service<N>,
     identity: &Identity,
     follow: Follow,
     deadline: Instant,
@@ -60,7 +61,8 @@ pub(crate) async fn run<N: Node>(
         if !share.is_current(&view) {
             cursor.retarget(share.cut(&view)?);
         }
-        let mut events = cursor.read_log(&view, |ranges| node.approximate_bytes(ranges))?;
+        let mut events =
+            cursor.read_log(&view, stretches, |ranges| node.approximate_bytes(ranges))?;
         let caught_up = cursor.position() == view.position();
         if caught_up && cursor.is_copying() && writer.buffered() == 0 {
             let chunk;
@@ -81,7 +83,9 @@ pub(crate) async fn run<N: Node>(
             heartbeat_due = now + HEARTBEAT;
         }
         for event in events {
-            writer.push(&ReplyFrame { id, reply: Reply::Feed(event) })?;
+            let is_chunk = matches!(event, FeedEvent::Chunk { .. });
+            let frame = ReplyFrame { id, reply: Reply::Feed(event) };
+            if is_chunk { writer.push_bulk(&frame) } else { writer.push(&frame) }?;
         }
 
         let has_room =

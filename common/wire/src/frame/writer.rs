@@ -1,9 +1,15 @@
+use std::pin::pin;
+
 use foreshore_model::{Error, Result};
+use futures::FutureExt;
 use quinn::{SendStream, VarInt, WriteError};
 use serde::Serialize;
 
 use super::{Frames, MAX_FRAME, RESTING_BUFFER};
 use crate::{closing, transport};
+
+/// More than a stream's window, so that it cannot all be waiting in buffers.
+const KEEPS_UP_BYTES: usize = 2 * transport::STREAM_WINDOW as usize;
 
 /// Writes frames to a stream. Frames that are pushed together leave in one write.
 #[derive(Debug)]
@@ -15,21 +21,40 @@ pub struct FrameWriter {
     written: usize,
     /// Whether a flush stopped part of the way, perhaps inside a frame.
     interrupted: bool,
+    /// How much the stream has taken since it last held some back.
+    unhindered_bytes: usize,
 }
 
 impl FrameWriter {
     /// `compress` says whether the peer can read zstd.
     pub fn new(stream: SendStream, compress: bool) -> Self {
-        Self { stream, compress, buffer: Vec::new(), written: 0, interrupted: false }
+        Self {
+            stream,
+            compress,
+            buffer: Vec::new(),
+            written: 0,
+            interrupted: false,
+            unhindered_bytes: 0,
+        }
     }
 
     /// Buffers a frame. If it is over [`MAX_FRAME`], nothing is buffered and the stream is intact.
     pub fn push(&mut self, message: &impl Serialize) -> Result<()> {
+        self.encode(message, self.compress)
+    }
+
+    /// As [`Self::push`], for one of many that are made as fast as they can be. While the link keeps
+    /// up with them, compressing would only slow them down.
+    pub fn push_bulk(&mut self, message: &impl Serialize) -> Result<()> {
+        self.encode(message, self.compress && self.unhindered_bytes < KEEPS_UP_BYTES)
+    }
+
+    fn encode(&mut self, message: &impl Serialize, compress: bool) -> Result<()> {
         if self.written > self.buffered() {
             self.buffer.drain(..self.written);
             self.written = 0;
         }
-        super::encode(&mut self.buffer, message, self.compress, MAX_FRAME)
+        super::encode(&mut self.buffer, message, compress, MAX_FRAME)
             .inspect_err(|_| self.buffer.shrink_to(RESTING_BUFFER))
     }
 
@@ -53,7 +78,18 @@ impl FrameWriter {
     /// Hands the buffer to QUIC, waiting while the peer's window is full. Cancel-safe.
     pub async fn flush(&mut self) -> Result<()> {
         while self.buffered() > 0 {
-            let taken = self.stream.write(&self.buffer[self.written..]).await;
+            // It stays at zero if the write waits or is cut short.
+            let (unhindered, offered) =
+                (std::mem::take(&mut self.unhindered_bytes), self.buffered());
+            let mut writing = pin!(self.stream.write(&self.buffer[self.written..]));
+            let taken = match writing.as_mut().now_or_never() {
+                Some(Ok(taken)) if taken == offered => {
+                    self.unhindered_bytes = unhindered + taken;
+                    Ok(taken)
+                }
+                Some(taken) => taken,
+                None => writing.await,
+            };
             self.written += taken.map_err(|error| match error {
                 WriteError::ConnectionLost(cause) => closing::explain(&cause),
                 _ => Error::unavailable("the peer stopped reading the stream"),

@@ -26,7 +26,8 @@ pub async fn run(bench: &Bench) {
     let (cluster, count) = (Cluster::start().await, bench.items());
     let items = Items::loaded(&cluster.admin, count).await;
     let edge = cluster.embedded("edge", grant("*", "")).await;
-    let (reads, turn) = (Arc::new(Reads::among(count)), bench.seconds(2));
+    // Long enough for the edge to fold into its state file meanwhile.
+    let (reads, turn) = (Arc::new(Reads::among(count)), bench.seconds(6));
     items.check(&edge).await;
     reads.warm(&edge, items.ns).await;
 

@@ -17,7 +17,8 @@ pub async fn run(bench: &Bench) {
          watch is on the member that took the write, which is a hop less. PostgreSQL's subscriber \
          notifies a listener from a trigger, and 32 connections write. The peers have no TLS.",
     );
-    let (count, turn) = (bench.items(), bench.seconds(2));
+    // Long enough for the edge to fold into its state file meanwhile.
+    let (count, turn) = (bench.items(), bench.seconds(12));
     let interval = Duration::from_micros(bench.scale(200, 2_000));
     let etcd = Etcd::loaded::<1>(count).await;
     let postgres = match Replication::loaded(count).await {
