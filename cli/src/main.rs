@@ -18,7 +18,6 @@ mod transfer;
 use std::process::ExitCode;
 
 use foreshore::{Error, ErrorKind, Result};
-use foreshore_core::CoreOptions;
 use tokio::runtime::Builder;
 
 use crate::grammar::Invocation;
@@ -38,7 +37,6 @@ fn run(Invocation { command, session }: Invocation) -> Result<()> {
     let mut builder =
         if command.serves() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = builder
-        .worker_threads(CoreOptions::worker_threads())
         .enable_all()
         .build()
         .map_err(|cause| Error::internal(format!("cannot start the async runtime: {cause}")))?;

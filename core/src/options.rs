@@ -48,11 +48,6 @@ impl CoreOptions {
         }
     }
 
-    /// How many worker threads suit the runtime that a core is started on.
-    pub fn worker_threads() -> usize {
-        foreshore_serve::network_threads()
-    }
-
     // The last quarter is for what passes between the two: batches, feeds and QUIC's buffers.
     pub(crate) fn cache_bytes(&self) -> u64 {
         self.memory_budget / 2

@@ -36,9 +36,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Item, Result, Timestamp, Watch};
-use foreshore_serve::{
-    Identity, Lane, Node, Server, Service, keep_indexed, network_threads, stopping,
-};
+use foreshore_serve::{Identity, Lane, Node, Server, Service, keep_indexed, stopping};
 use foreshore_wire::{Context, Reply, Request};
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
@@ -79,8 +77,11 @@ struct Threads {
 
 impl Threads {
     fn start(options: &EdgeOptions) -> Result<Self> {
+        // The writer, folds, scans and searches have threads of their own. With no processor to
+        // spare, more workers would only wake each other.
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(options.listen.map_or(1, |_| network_threads()));
+        builder.worker_threads(options.listen.map_or(1, |_| processors.div_ceil(2)));
         let runtime = builder.thread_name("foreshore-edge").enable_all().build();
         let runtime = runtime.map_err(|cause| {
             Error::internal(format!("cannot start the edge's threads: {cause}"))

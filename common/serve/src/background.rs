@@ -1,15 +1,9 @@
-//! Sharing the processors between requests and the work that can wait.
+//! Work that takes the processor only when no request wants it.
 
 use std::thread;
 
 use foreshore_model::{Error, Result};
 use tokio::sync::oneshot;
-
-/// How many threads a node serves its connections on. Deciding, storing, scanning and searching have
-/// threads of their own, and with no processor to spare, more here would only wake each other.
-pub fn network_threads() -> usize {
-    thread::available_parallelism().map_or(1, usize::from).div_ceil(2)
-}
 
 /// Lowers the priority of this thread, and of those that it starts, for good.
 pub fn give_way() {

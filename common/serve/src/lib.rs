@@ -27,7 +27,7 @@ mod turns;
 mod watch;
 
 pub use at_once::AtOnce;
-pub use background::{give_way, in_background, network_threads};
+pub use background::{give_way, in_background};
 pub use caller::{Caller, Identity};
 pub use feed::{Cursor, Share, Stretches, has_forked};
 pub use indexer::keep_indexed;

@@ -4,7 +4,6 @@
 //! So the stream's own task answers gets and waits for writes. Only the rest get tasks.
 
 use std::future::{pending, ready};
-use std::pin::pin;
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result, Write};
@@ -73,7 +72,8 @@ impl<N: Node> Connection<N> {
         writer: &mut FrameWriter,
     ) -> Option<Result<Option<RequestFrame>>> {
         let mut intake = Intake { connection: self, reader, ahead: None };
-        let mut taken = pin!(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
+        let mut taken =
+            Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
         // Unbounded in count, but each answer in it still holds its admitted bytes.
         let (answers, mut from_tasks) = mpsc::unbounded_channel();
         let (mut answers, mut writes) = (Some(answers), FuturesUnordered::new());
@@ -98,7 +98,7 @@ impl<N: Node> Connection<N> {
                 },
                 () = ready(()), if !out.held.is_empty() => {
                     if out.flush(&mut writes, &self.quic).await.is_none() {
-                        drop(out);
+                        drop((out, taken, from_tasks));
                         // A write that is on its way takes up memory, and must stay admitted.
                         writes.count().await;
                         return None;

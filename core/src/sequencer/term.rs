@@ -115,6 +115,7 @@ impl<L: Log> Term<L> {
                 (log.detach(proposed.inspect(|committed| give(answers, committed)).boxed()), None)
             }
             None if self.answers.is_empty() => return Ok(()),
+            None if self.join_next_question() => return Ok(()),
             None => {
                 // This core may lead again after another has, and then the answers are stale.
                 let check_unbroken = self.unbroken_check();
@@ -127,6 +128,19 @@ impl<L: Log> Term<L> {
         };
         self.in_flight.push_back(Flight { landing, jobs, bytes, answers });
         Ok(())
+    }
+
+    /// A question is asked only once it is the oldest flight. Until then later answers can share it,
+    /// where each batch of them would otherwise add a round trip to every request's wait.
+    fn join_next_question(&mut self) -> bool {
+        let Some(Flight { answers: Some(answers), jobs, .. }) =
+            self.in_flight.iter_mut().skip(1).next_back()
+        else {
+            return false;
+        };
+        *jobs += self.answers.len();
+        answers.append(&mut self.answers);
+        true
     }
 
     /// Waits for the oldest flight, and answers it. An error ends the term. Cancel-safe.

@@ -12,6 +12,7 @@ use foreshore_edge::machines::{Courier, Desk, Parcel, WriterHandle};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
+use foreshore_serve::Stretches;
 
 use crate::consensus::{Seat, VOTERS};
 use crate::disk::Disk;

@@ -100,13 +100,20 @@ impl Cursor {
             let (position, forked) = (self.unsent.after, std::mem::take(&mut self.forked));
             events.push(FeedEvent::Copy { position, plan, expected_bytes, forked });
         }
-        let stretch = stretches.after(self.position(), view, self.message_bytes)?;
-        (self.unsent.through, self.unsent.time) = (stretch.batch.through, stretch.batch.time);
-        if let Some(message) = stretch.message(self.unsent.after, &self.cut, self.copy.as_ref())? {
-            self.unsent.after = self.unsent.through;
-            events.push(FeedEvent::Batch(message));
+        let mut read_bytes = 0;
+        loop {
+            let stretch = stretches.after(self.position(), view, self.message_bytes)?;
+            (self.unsent.through, self.unsent.time) = (stretch.batch.through, stretch.batch.time);
+            let message = stretch.message(self.unsent.after, &self.cut, self.copy.as_ref())?;
+            if let Some(message) = message {
+                self.unsent.after = self.unsent.through;
+                events.push(FeedEvent::Batch(message));
+            }
+            read_bytes += stretch.weight;
+            if self.position() == view.position() || read_bytes >= self.message_bytes {
+                return Ok(events);
+            }
         }
-        Ok(events)
     }
 
     /// Brings the edge up to where the log has been read, if it is not there.

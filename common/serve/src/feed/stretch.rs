@@ -24,7 +24,7 @@ pub struct Stretches(Mutex<VecDeque<Arc<Stretch>>>);
 
 pub(super) struct Stretch {
     pub batch: Batch,
-    weight: usize,
+    pub weight: usize,
     messages: Mutex<Vec<Message>>,
 }
 

@@ -1,5 +1,6 @@
 //! The sequencer over a store in memory, with a clock and a log that move only when told to.
 
+mod answering;
 mod freeing;
 mod layout;
 mod merging;

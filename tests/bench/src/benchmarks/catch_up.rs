@@ -14,9 +14,10 @@ const IN_FLIGHT: usize = 256;
 pub async fn run(bench: &Bench) {
     bench.note(
         "The edge's time includes starting and connecting. PostgreSQL's runs only from the first row \
-         of the backlog to the last, over a Unix socket, and its subscriber does not wait for syncs.",
+         of the backlog to the last, over a Unix socket, and its subscriber does not wait for syncs. \
+         The edge has synced and shows all of the backlog, but may have yet to fold its last third.",
     );
-    let (count, backlog) = (bench.items(), bench.scale(200_000, 2_000));
+    let (count, backlog) = (bench.items(), bench.scale(500_000, 2_000));
     let mut postgres = Replication::loaded(count).await;
     let cluster = Cluster::start().await;
     let items = Items::scattered(&cluster.admin, count).await;

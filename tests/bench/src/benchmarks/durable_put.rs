@@ -43,6 +43,11 @@ pub async fn run(bench: &Bench) {
         figure.against("Valkey", on_valkey).target(RatioAtLeast(1.0)).aim(RatioAtLeast(2.0));
     bench.show(figure.against("etcd", on_etcd).target(RatioAtLeast(10.0)));
 
+    // A short turn leaves much of its flushing and compaction for afterwards.
+    let (put, mut sustained) = (async || items.put(&cluster.admin).await, Series::default());
+    sustained.measure(bench, throughput(256, bench.seconds(30), put)).await;
+    bench.show(Figure::new("256 in flight, for 30 s", sustained, Unit::PerSecond));
+
     cluster.core.kill();
     cluster.core.start();
     items.check(&cluster.core.db().await).await;

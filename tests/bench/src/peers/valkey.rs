@@ -34,6 +34,7 @@ pub struct Valkey {
     requests: mpsc::UnboundedSender<(Vec<u8>, Waiter)>,
     /// How many items have been added by number.
     written: Cell<u64>,
+    tool_runs: Cell<u32>,
     _dir: TempDir,
 }
 
@@ -54,7 +55,14 @@ impl Valkey {
         let (sent, to_answer) = mpsc::unbounded_channel();
         tokio::spawn(send(writer, to_send, sent));
         tokio::spawn(receive(BufReader::with_capacity(64 << 10, reader), to_answer));
-        Some(Self { server, port, requests, written: Cell::new(0), _dir: dir })
+        Some(Self {
+            server,
+            port,
+            requests,
+            written: Cell::new(0),
+            tool_runs: Cell::new(0),
+            _dir: dir,
+        })
     }
 
     pub fn pid(&self) -> u32 {
@@ -123,7 +131,10 @@ impl Valkey {
         let mut best = throughput(in_flight, duration, put).await;
         assert_eq!(self.count().await, others + self.written.get(), "Valkey lacks keys");
         for connections in connections_for(in_flight) {
-            let (before, set) = (self.count().await, ["SET", "tool__rand_int__", "__data__"]);
+            // The tool seeds itself with the time XOR its process id, so two runs can draw the same keys.
+            let key =
+                format!("t{:03x}__rand_int__", self.tool_runs.replace(self.tool_runs.get() + 1));
+            let (before, set) = (self.count().await, ["SET", &key, "__data__"]);
             let rate = self.own_tool(in_flight, connections, i32::MAX as u64, &set).await;
             assert!((self.count().await - before) as f64 > 0.9 * rate, "Valkey lacks keys");
             best = best.max(rate);

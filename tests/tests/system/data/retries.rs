@@ -180,7 +180,7 @@ async fn a_busy_core_is_asked_again_under_the_same_id_until_it_decides() {
     for error in
         [Error::unavailable("busy"), Error::unavailable("busy"), Error::condition_failed("no")]
     {
-        let RequestFrame { id, request, .. } = reader.next().await.unwrap().unwrap();
+        let RequestFrame { id, request, .. }: RequestFrame = reader.next().await.unwrap().unwrap();
         attempts.push(request);
         writer.send(&ReplyFrame { id, reply: Reply::Error(error) }).await.unwrap();
     }
@@ -197,7 +197,7 @@ async fn a_slow_read_is_tried_again_on_another_stream() {
 
     let _never_answered = next_stream(&connection).await;
     let (mut reader, mut writer) = next_stream(&connection).await;
-    let RequestFrame { id, .. } = reader.next().await.unwrap().unwrap();
+    let RequestFrame { id, .. }: RequestFrame = reader.next().await.unwrap().unwrap();
     let item = Some(Item { value: "hedged".into(), ..Item::default() });
     let reply = Reply::Item { item, position: Position::ORIGIN };
     writer.send(&ReplyFrame { id, reply }).await.unwrap();
