@@ -5,9 +5,13 @@ import (
 	"errors"
 	"log"
 	"sync/atomic"
+	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
+
+const shedPause = 100 * time.Millisecond
 
 // The server's --max-txn-ops must allow it.
 const fillBatch = 500
@@ -53,9 +57,15 @@ func (e *etcd) fill(ctx context.Context, held, items uint64) result {
 	return result{Held: end}
 }
 
+// A member that is too far behind sheds puts. The time that they then take counts against it.
 func (e *etcd) put(ctx context.Context, n uint64) error {
-	_, err := e.client.Put(ctx, id(n), string(value()))
-	return err
+	for {
+		_, err := e.client.Put(ctx, id(n), string(value()))
+		if !errors.Is(err, rpctypes.ErrTooManyRequests) {
+			return err
+		}
+		time.Sleep(shedPause)
+	}
 }
 
 func (e *etcd) watch(ctx context.Context, seen func(id string)) error {
