@@ -11,6 +11,8 @@ use serde_json::Value;
 pub struct Cli {
     node: PathBuf,
     variables: Vec<(String, String)>,
+    /// A program that runs the command, and its arguments.
+    wrapper: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -23,7 +25,7 @@ pub struct Output {
 
 impl Cli {
     pub fn new(node: impl AsRef<Path>) -> Self {
-        Self { node: node.as_ref().into(), variables: Vec::new() }
+        Self { node: node.as_ref().into(), variables: Vec::new(), wrapper: Vec::new() }
     }
 
     #[must_use]
@@ -32,9 +34,17 @@ impl Cli {
         self
     }
 
+    /// Has another program, such as a profiler, run the command.
+    #[must_use]
+    pub fn under(self, wrapper: Vec<String>) -> Self {
+        Self { wrapper, ..self }
+    }
+
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(crate::binary());
-        command.args(args).env("FORESHORE_NODE", &self.node).envs(self.variables.clone());
+        let mut words = self.wrapper.iter().map(PathBuf::from).chain([crate::binary()]);
+        let mut command = Command::new(words.next().expect("the binary, at least"));
+        command.args(words).args(args);
+        command.env("FORESHORE_NODE", &self.node).envs(self.variables.clone());
         command
     }
 

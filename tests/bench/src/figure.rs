@@ -16,6 +16,7 @@ pub enum Unit {
     Bytes,
     BitsPerSecond,
     Share,
+    Count,
 }
 
 impl Unit {
@@ -25,6 +26,7 @@ impl Unit {
             Self::PerSecond => &[(1e6, "M/s"), (1e3, "k/s"), (1.0, "/s")],
             Self::Bytes => &[(1e9, " GB"), (1e6, " MB"), (1e3, " kB"), (1.0, " B")],
             Self::Share => &[(1.0, "")],
+            Self::Count => &[(1e6, "M"), (1e3, "k"), (1.0, "")],
             Self::BitsPerSecond => &[(1e6, " Mbit/s")],
         };
         let fitting = scales.iter().find(|(scale, _)| value >= *scale);

@@ -4,6 +4,7 @@
 
 mod benchmarks;
 mod bystander;
+mod callgrind;
 mod child;
 mod edges;
 mod figure;

@@ -25,6 +25,7 @@ mod record_delete;
 mod recovery;
 mod relay;
 mod replicated_put;
+mod request_cost;
 mod search;
 mod search_plugin;
 mod search_scale;
@@ -80,8 +81,9 @@ const PEERS: &[Benchmark] = benchmarks! {
 };
 
 const GROWTH: &[Benchmark] = benchmarks! {
-growth_items: "copies, gets, puts, memory and disk, with 1M items and with 10M",
-growth_edges: "commits, lag and the core's costs, with 1, 100 and 1,000 edges",};
+    growth_items: "copies, gets, puts, memory and disk, with 1M items and with 10M",
+    growth_edges: "commits, lag and the core's costs, with 1, 100 and 1,000 edges",
+};
 
 const SCENARIOS: &[Benchmark] = benchmarks! {
     lag: "from sending a put to the core until an edge's watcher hears of it",
@@ -101,6 +103,7 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     counter: "the plugin call `counter.add` on spread keys, each synced",
     spinning_plugin: "ordinary puts while another caller's function spins",
     policy_sweep: "ordinary puts while a compaction policy sweeps",
+    request_cost: "the instructions and allocations of one request, under Callgrind",
     binary_size: "what an embedded edge adds to a program, from four release builds",
 };
 

@@ -24,11 +24,11 @@ pub fn script(name: &str) -> PathBuf {
 }
 
 /// Says so if it is not.
-fn is_installed(program: &str) -> bool {
+pub fn is_installed(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_found = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
     if !is_found {
-        println!("  {program} is not on the PATH, so a peer is left out");
+        println!("  {program} is not on the PATH, so what needs it is left out");
     }
     is_found
 }
