@@ -12,6 +12,7 @@ use foreshore::{Error, Result};
 use toml::{Spanned, Value};
 
 use crate::input;
+use crate::suggest::nearest;
 
 const CONFIG: Limit = Limit { what: "config file", unit: "bytes", max: 8 << 20 };
 
@@ -63,8 +64,11 @@ fn lookalike_near(text: &str, offset: usize) -> Option<&'static str> {
 fn find_setting<'a>(node: &'a Command, name: &str) -> Result<&'a Arg> {
     let settings = || node.get_arguments().filter(|arg| arg.get_id() != "config");
     settings().find(|arg| arg.get_long() == Some(name)).ok_or_else(|| {
-        let known = settings().filter_map(Arg::get_long).collect::<Vec<_>>().join(", ");
-        Error::invalid(format!("unknown setting {name:?}; `{}` takes {known}", node.get_name()))
+        let known = Vec::from_iter(settings().filter_map(Arg::get_long));
+        Error::invalid(match nearest(name, known.iter().copied()) {
+            Some(meant) => format!("unknown setting {name:?}; did you mean {meant:?}?"),
+            None => format!("unknown setting {name:?}; `{}` takes {}", node.get_name(), known.join(", ")),
+        })
     })
 }
 
@@ -93,7 +97,7 @@ fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
 fn flag(name: &str, value: &str, folder: &Path) -> OsString {
     let (mark, value) = match (name, value.strip_prefix('@')) {
         ("backup-to", _) if value.contains(':') || value.starts_with("~/") => ("", value.into()),
-        ("data" | "backup-to" | "backup-passphrase-file", _) => {
+        ("data" | "backup-to" | "backup-passphrase-file" | "http-cert" | "http-key", _) => {
             ("", folder.join(value).into_os_string())
         }
         ("join", Some(path)) => ("@", folder.join(path).into_os_string()),
@@ -164,7 +168,7 @@ mod tests {
     #[test]
     fn a_mistake_names_its_line_and_never_the_ticket() {
         for (content, words) in [
-            ("\nfolow = 'a'", "line 2: unknown setting \"folow\""),
+            ("\nfolow = 'a'", "line 2: unknown setting \"folow\"; did you mean \"follow\"?"),
             ("log-max-age = '1d'\nlog_max_age = '2d'", "line 2: log-max-age is set twice"),
             ("\ndata\u{a0}= 'a'", "line 2: it has a no-break space"),
             ("data = “a”", "line 1: it has curly quotes"),

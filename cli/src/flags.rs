@@ -44,7 +44,11 @@ pub struct UnitFlag {
 
 impl UnitFlag {
     pub fn time(&self, text: Option<&str>) -> Result<Option<Timestamp>> {
-        text.map(|text| parse_time(text, self.timestamp_unit)).transpose()
+        text.map(|text| self.read(text)).transpose()
+    }
+
+    pub fn read(&self, text: &str) -> Result<Timestamp> {
+        parse_time(text, self.timestamp_unit)
     }
 }
 

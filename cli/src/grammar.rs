@@ -7,8 +7,9 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use foreshore::{Error, Result};
 
 use crate::command::Command;
-use crate::config;
 use crate::session::Session;
+use crate::suggest::Named;
+use crate::{config, examples};
 
 /// A database with one authoritative core and live copies at the edge
 #[derive(Parser)]
@@ -19,10 +20,12 @@ pub struct Invocation {
     pub command: Command,
     #[command(flatten)]
     pub session: Session,
+    #[arg(skip)]
+    pub named: Named,
 }
 
 pub fn grammar() -> clap::Command {
-    with_negative_numbers(Invocation::command())
+    examples::add_to(with_negative_numbers(Invocation::command()), "")
 }
 
 /// No flag starts with a digit, so `-5` is a value wherever it stands.
@@ -63,7 +66,8 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Invocation> {
                 .context(file.display())
         })?;
     }
-    Invocation::from_arg_matches(&matches).map_err(misuse)
+    let invocation = Invocation::from_arg_matches(&matches).map_err(misuse)?;
+    Ok(Invocation { named: Named::in_line(&matches), ..invocation })
 }
 
 /// Help and the version are printed here and now. Anything else quotes the user's words, so it is

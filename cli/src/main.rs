@@ -7,11 +7,14 @@ mod authoring;
 mod bench;
 mod command;
 mod config;
+mod examples;
 mod flags;
 mod grammar;
 mod input;
+mod logging;
 mod output;
 mod session;
+mod suggest;
 mod table;
 mod transfer;
 
@@ -32,7 +35,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Invocation { command, session }: Invocation) -> Result<()> {
+fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
     // A client is done sooner than a pool of threads would pay for itself.
     let mut builder =
         if command.serves() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
@@ -44,7 +47,10 @@ fn run(Invocation { command, session }: Invocation) -> Result<()> {
         runtime.spawn(allocator::give_back_freed_memory());
     }
     let result = runtime.block_on(async move {
-        let result = command.run(&session).await;
+        let result = match (command.run(&session).await, session.opened()) {
+            (Err(error), Some(db)) => Err(named.explain(error, db).await),
+            (result, _) => result,
+        };
         session.close().await;
         result
     });

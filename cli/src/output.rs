@@ -27,6 +27,11 @@ pub fn json(object: &serde_json::Value) -> Result<()> {
     write(format!("{object}\n").as_bytes())
 }
 
+pub fn json_text(mut object: Vec<u8>) -> Result<()> {
+    object.push(b'\n');
+    write(&object)
+}
+
 /// A value alone: byte for byte to a program, harmless to a terminal. JSON ends its line.
 pub fn value(value: &[u8], is_json: bool) -> Result<()> {
     if is_terminal() {

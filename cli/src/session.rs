@@ -45,6 +45,11 @@ impl Session {
         Ok(self.opened.get_or_init(|| db).clone())
     }
 
+    /// The connection, if the command has made one.
+    pub fn opened(&self) -> Option<&Db> {
+        self.opened.get()
+    }
+
     /// For work that takes long: `timeout` holds unless the user gave one.
     pub async fn connect_patiently(&self, timeout: Duration) -> Result<Db> {
         Ok(self.connect().await?.with_timeout(self.timeout.unwrap_or(timeout)))

@@ -78,6 +78,9 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         }
         Admin::CreateVectorIndex { ns, index } => indexes::create(txn, &ns, index),
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
+        Admin::AddBearer { name, role, grant, secret_hash } => {
+            members::add_bearer(txn, name, role, grant, &secret_hash)
+        }
         Admin::SetGrant { member, grant } => members::set_grant(txn, &member, grant),
         Admin::Revoke { member } => members::revoke(txn, &member),
         Admin::Deploy { component, .. } => plugins::deploy(txn, checked, component),

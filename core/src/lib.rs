@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_serve::{Node, Server, Service, keep_indexed};
+use foreshore_serve::{Door, Node, Server, Service, keep_indexed};
 use foreshore_state::Retention;
 use foreshore_wire::{Authority, Folder, Profile};
 use futures::FutureExt;
@@ -119,6 +119,11 @@ impl Core {
 
     pub fn address(&self) -> SocketAddr {
         self.server.address()
+    }
+
+    /// For serving another protocol. Whoever holds it must let go before [`Core::shutdown`].
+    pub fn door(&self) -> Arc<dyn Door> {
+        self.server.door()
     }
 
     /// Resolves, with the cause, if the core cannot go on and must be shut down.

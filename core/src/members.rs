@@ -1,4 +1,4 @@
-//! How members come and go: tickets, enrolment, grants and revocation.
+//! How members come and go: tickets, enrolment, tokens, grants and revocation.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use foreshore_model::units::format_duration;
 use foreshore_model::{Error, Grant, Priority, Result, Role, limits};
 use foreshore_serve::{Ask, Lane, Node};
 use foreshore_state::{Direction, Entry, Snapshot, Table};
-use foreshore_wire::{Enrol, Enrolled, Ticket, key_fingerprint, secret_hash};
+use foreshore_wire::{Enrol, Enrolled, Ticket, Token, key_fingerprint, secret_hash};
 use tokio::time::Instant;
 
 use crate::node::{CoreNode, OWN_PATIENCE};
@@ -106,17 +106,13 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
         let least = format_duration(SHORTEST_LAPSE);
         return Err(Error::invalid(format!("an ephemeral member needs at least {least} to lapse")));
     }
-    let grant = match role {
-        _ if uses == 0 => return Err(Error::invalid("a ticket needs at least one use")),
-        Role::Core if lapses_after.is_some() => {
-            return Err(Error::invalid("a core cannot be ephemeral"));
-        }
-        Role::Admin | Role::Core if grant != Grant::default() && grant != Grant::everything() => {
-            return Err(limited_admin());
-        }
-        Role::Admin | Role::Core => Grant::everything(),
-        Role::Client | Role::Edge => grant,
-    };
+    if uses == 0 {
+        return Err(Error::invalid("a ticket needs at least one use"));
+    }
+    if role == Role::Core && lapses_after.is_some() {
+        return Err(Error::invalid("a core cannot be ephemeral"));
+    }
+    let grant = grant_for(role, grant)?;
     if uses == 1 && txn.catalog().members.contains_key(&name) {
         return Err(name_taken(&name));
     }
@@ -125,6 +121,37 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
     let invitation =
         Invitation { name, role, grant, expires_at: now + expires, uses, used: 0, lapses_after };
     txn.set_row(key, Some(Entry::encode(&invitation)))
+}
+
+fn grant_for(role: Role, asked: Grant) -> Result<Grant> {
+    match role.administers() {
+        false => Ok(asked),
+        true if asked == Grant::default() || asked == Grant::everything() => Ok(Grant::everything()),
+        true => Err(limited_admin()),
+    }
+}
+
+pub(crate) fn add_bearer(
+    txn: &mut Txn<impl Snapshot>,
+    name: String,
+    role: Role,
+    grant: Grant,
+    secret_hash: &str,
+) -> Result<()> {
+    limits::check_name("member", &name)?;
+    grant.validate()?;
+    if !matches!(role, Role::Client | Role::Admin) {
+        return Err(Error::invalid("a token is for a client or an admin; a node needs a ticket"));
+    }
+    if secret_hash.len() != 64 || !secret_hash.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return Err(Error::invalid("the hash of a token's secret is 64 hex digits"));
+    }
+    if txn.catalog().members.contains_key(&name) {
+        return Err(name_taken(&name));
+    }
+    let (grant, key) = (grant_for(role, grant)?, Token::member_key(secret_hash));
+    let member = Member { name, role, grant, key, lapses_after: None };
+    txn.set_entry(Entry::Member(&member.name), &member)
 }
 
 fn limited_admin() -> Error {

@@ -15,6 +15,17 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Holds a new identity until all of it has replaced the old one.
 const NEXT: &str = "next-identity";
 
+/// Refuses, before its folder is made, an edge that has no way to get an identity.
+pub(crate) fn check_can_start(options: &EdgeOptions) -> Result<()> {
+        if options.ticket.is_none() && !Profile::exists(&options.dir) {
+            return Err(Error::invalid(format!(
+                "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
+                options.dir.display()
+            )));
+        }
+    Ok(())
+}
+
 pub(crate) async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
     let dir = &options.dir;
     adopt_next(dir)?;

@@ -35,9 +35,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Item, Result, Timestamp, Watch};
-use foreshore_serve::{Identity, Lane, Node, Server, Service, keep_indexed, stopping};
-use foreshore_wire::{Context, Reply, Request};
+use foreshore_model::{Error, Event, Found, Item, Result, Role, Search, Timestamp, Watch};
+use foreshore_serve::{Door, Identity, Lane, Node, Server, Service, keep_indexed, stopping};
+use foreshore_wire::{Context, Folder, Reply, Request};
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
 use parking_lot::Mutex;
@@ -114,9 +114,21 @@ impl Edge {
     /// Opens the folder, enrolling first if it is new. An enrolled edge starts with or without a
     /// network.
     pub async fn start(options: EdgeOptions) -> Result<Self> {
+        enrolment::check_can_start(&options)?;
+        Self::start_in(Folder::lock(&options.dir, Role::Edge)?, options).await
+    }
+
+    /// As [`Edge::start`]. None if a node is running in the folder.
+    pub async fn start_unless_running(options: &EdgeOptions) -> Result<Option<Self>> {
+        enrolment::check_can_start(options)?;
+        let Some(folder) = Folder::try_lock(&options.dir, Role::Edge)? else { return Ok(None) };
+        Self::start_in(folder, options.clone()).await.map(Some)
+    }
+
+    async fn start_in(folder: Folder, options: EdgeOptions) -> Result<Self> {
         let threads = Threads::start(&options)?;
         let starting = run_on(&threads.handle, async move {
-            let (node, listener) = EdgeNode::open(&options).await?;
+            let (node, listener) = EdgeNode::open(&options, folder).await?;
             let compiling = node.functions.clone().keep_compiled(node.views().clone());
             let chores =
                 future::join3(link::keep_up(node.clone()), compiling, keep_indexed(node.clone()))
@@ -134,6 +146,11 @@ impl Edge {
     /// Where it serves others, if it does.
     pub fn address(&self) -> Option<SocketAddr> {
         self.server.as_ref().map(Server::address)
+    }
+
+    /// For serving another protocol, if the edge serves at all.
+    pub fn door(&self) -> Option<Arc<dyn Door>> {
+        self.server.as_ref().map(Server::door)
     }
 
     /// The core's time, as well as the edge knows it.
@@ -155,6 +172,12 @@ impl Edge {
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
         self.service.at_once(&Identity::Local).get(ns, id, key, context)
+    }
+
+    /// Searches on the calling thread. None if it has to wait or go upstream, or fails here.
+    pub fn search_now(&self, search: &Search, context: &Context) -> Option<Found> {
+        let is_fresh = self.service.at_once(&Identity::Local).is_fresh_for(context);
+        is_fresh.then(|| self.view().search(search).ok())?
     }
 
     /// Answers a request from the host application, which has the edge's own grant.

@@ -56,14 +56,7 @@ pub(crate) struct EdgeNode {
 }
 
 impl EdgeNode {
-    pub async fn open(options: &EdgeOptions) -> Result<(Arc<Self>, Option<Listener>)> {
-        if options.ticket.is_none() && !Profile::exists(&options.dir) {
-            return Err(Error::invalid(format!(
-                "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
-                options.dir.display()
-            )));
-        }
-        let folder = Folder::lock(&options.dir, Role::Edge)?;
+    pub async fn open(options: &EdgeOptions, folder: Folder) -> Result<(Arc<Self>, Option<Listener>)> {
         let wanted =
             Wanted::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let profile = enrolled_profile(options).await?;

@@ -94,8 +94,10 @@ async fn report(node: &EdgeNode) -> Result<()> {
     }
     let (mut serving, members) = (node.presence().take(), node.view().catalog().members.clone());
     serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
+    let session = node.client.session().filter(|_| upstream.is_some());
+    let upstream_name = session.map(|session| session.peer().name.clone());
     let report =
-        Request::Report(Report { version, upstream, lag, pending, rejected, problem, serving });
+        Request::Report(Report { version, upstream, upstream_name, lag, pending, rejected, problem, serving });
     let sent = Instant::now();
     match node.client.request(report, Context::default(), CONNECT_TIMEOUT).await? {
         Reply::Time(reading) => node.clock.check(reading, sent.elapsed()),

@@ -1,20 +1,22 @@
 //! A plugin author's commands. They work on a project's folder and need no running node.
 
 mod build;
+#[cfg(feature = "core")]
 mod cases;
 mod new;
+#[cfg(feature = "core")]
 mod trial;
+#[cfg(feature = "core")]
 mod verdict;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Subcommand;
-use foreshore::{Error, Result, limits};
+use foreshore::Result;
 use serde_json::json;
 
-use self::cases::Suite;
 use crate::session::Session;
-use crate::{input, output};
+use crate::output;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -35,6 +37,7 @@ pub enum Command {
         out: Option<PathBuf>,
     },
     /// Build a plugin, and run its cases.toml on a throw-away core
+    #[cfg(feature = "core")]
     Test {
         dir: PathBuf,
         /// Test this component, in any language, and build nothing
@@ -61,17 +64,9 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
                 session.report(file.display(), json!({"file": file.to_string_lossy()}))
             })
         }
+        #[cfg(feature = "core")]
         Command::Test { dir, component } => {
-            let suite = Suite::load(&dir.join("cases.toml"))?;
-            let component = component.map_or_else(|| build_one(&dir), Ok)?;
-            trial::run(session, &suite, input::read_file(&component, limits::PLUGIN)?.into()).await
+            trial::test(session, &dir, component).await
         }
     }
-}
-
-fn build_one(dir: &Path) -> Result<PathBuf> {
-    let [component] = build::build(dir, None)?.try_into().map_err(|_| {
-        Error::invalid(format!("{} holds several plugins; name the folder of one", dir.display()))
-    })?;
-    Ok(component)
 }

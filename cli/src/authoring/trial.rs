@@ -4,13 +4,13 @@
 //! limits and rollback are those of production. Each case gets its namespaces anew.
 
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore::admin::NewNamespace;
 use foreshore::catalog::PluginSettings;
-use foreshore::{Call, Db, Error, Put, Query, Result, Rule, Scope};
+use foreshore::{Call, Db, Error, Put, Query, Result, Rule, Scope, limits};
 use foreshore_core::{Core, CoreOptions};
 use foreshore_host::{Component, Limits, Sandbox};
 use futures::TryStreamExt;
@@ -18,9 +18,10 @@ use serde_json::json;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
+use super::build;
 use super::cases::{Action, Case, Given, Suite};
 use super::verdict::{self, Items};
-use crate::output;
+use crate::{input, output};
 use crate::session::Session;
 
 /// The name that the component is deployed under.
@@ -29,8 +30,22 @@ const PLUGIN: &str = "tested";
 /// Enough to compile a component that holds an interpreter.
 const TIMEOUT: Duration = Duration::from_mins(10);
 
+/// Tests `component`, or else what the project in `dir` builds.
+pub async fn test(session: &Session, dir: &Path, component: Option<PathBuf>) -> Result<()> {
+    let suite = Suite::load(&dir.join("cases.toml"))?;
+    let component = component.map_or_else(|| build_one(dir), Ok)?;
+    run(session, &suite, input::read_file(&component, limits::PLUGIN)?.into()).await
+}
+
+fn build_one(dir: &Path) -> Result<PathBuf> {
+    let [component] = build::build(dir, None)?.try_into().map_err(|_| {
+        Error::invalid(format!("{} holds several plugins; name the folder of one", dir.display()))
+    })?;
+    Ok(component)
+}
+
 /// Reports on every case, and fails if one did.
-pub async fn run(session: &Session, suite: &Suite, component: Bytes) -> Result<()> {
+async fn run(session: &Session, suite: &Suite, component: Bytes) -> Result<()> {
     show_plugin_logs();
     let folder = tempfile::TempDir::with_prefix("foreshore-test-")
         .map_err(|cause| Error::internal(format!("cannot make a temporary folder: {cause}")))?;
@@ -48,6 +63,7 @@ pub async fn run(session: &Session, suite: &Suite, component: Bytes) -> Result<(
 
 fn show_plugin_logs() {
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).without_time();
+    let lines = lines.with_ansi(crate::logging::is_in_colour());
     let plugin_only = Targets::new().with_target("plugin", LevelFilter::DEBUG);
     tracing_subscriber::registry().with(lines.with_target(false)).with(plugin_only).init();
 }

@@ -3,28 +3,18 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use bytes::Bytes;
 use clap::Args;
 use foreshore::limits::{self, Limit};
-use foreshore::{
-    Condition, Db, Delete, DeleteRange, Error, Expiry, Format, Op, Put, Result, Timestamp, Write,
-};
-use foreshore_import::item_json::{ItemFields, Object};
-use serde_json::value::RawValue;
+use foreshore::{Db, Format, Result, Write};
+use foreshore_json::Operation;
 
-use super::write::{WriteFlags, expiry};
+use super::write::WriteFlags;
 use crate::flags::UnitFlag;
 use crate::input;
 use crate::session::Session;
 
 /// Large values do not count towards a batch's size, so the file needs a bound of its own.
 const FILE: Limit = Limit { what: "batch file", ..limits::VALUE };
-
-const ANY_FIELDS: &[&str] = &["op", "ns", "id", "timestamp"];
-const ITEM_FIELDS: &[&str] = &["key", "key_base64", "if_version"];
-const PUT_FIELDS: &[&str] =
-    &["value", "value_text", "value_base64", "vector", "ttl", "expires_at", "if_absent"];
-const RANGE_FIELDS: &[&str] = &["from", "to", "all"];
 
 #[derive(Args)]
 #[command(after_help = r#"Each line is a put, unless "op" says otherwise:
@@ -63,162 +53,17 @@ struct Batch {
 
 impl Batch {
     async fn add(&mut self, db: &Db, line: &str, unit: &UnitFlag) -> Result<()> {
-        let line = Line::parse(line)?;
-        if !self.formats.contains_key(&line.ns) {
-            self.formats.insert(line.ns.clone(), db.namespace(&line.ns).await?.format);
+        let operation = Operation::parse(line)?;
+        let ns = operation.ns();
+        if !self.formats.contains_key(ns) {
+            self.formats.insert(ns.into(), db.namespace(ns).await?.format);
         }
-        let format = self.formats[&line.ns];
-        let op = line.into_op(format, unit)?;
+        let format = self.formats[ns];
+        let op = operation.into_op(format, &|text| unit.read(text))?;
         op.validate()?;
         self.weight += op.weight();
         self.write.ops.push(op);
         limits::BATCH_OPS.check(self.write.ops.len())?;
         limits::BATCH_BYTES.check(self.weight)
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Put,
-    Delete,
-    DeleteRange,
-}
-
-struct Line<'a> {
-    kind: Kind,
-    ns: String,
-    fields: ItemFields<'a>,
-}
-
-impl<'a> Line<'a> {
-    /// Refuses a field that the operation has no use for: it may be a misspelt condition.
-    fn parse(json: &'a str) -> Result<Self> {
-        let object = Object::parse(json)?;
-        let names: Vec<_> = object.names().collect();
-        let fields =
-            ItemFields::parse(json, &[ANY_FIELDS, ITEM_FIELDS, PUT_FIELDS, RANGE_FIELDS].concat())?;
-        let (from, to) = (fields.get::<String>("from")?, fields.get::<String>("to")?);
-        let (all, bounded) = (fields.get("all")? == Some(true), from.is_some() || to.is_some());
-        let (kind, what, own) = match fields.get::<String>("op")?.as_deref() {
-            None | Some("put") => (Kind::Put, "a put", [ITEM_FIELDS, PUT_FIELDS]),
-            Some("delete") if all => {
-                (Kind::DeleteRange, "a delete of a record", [&["all"][..], &[]])
-            }
-            Some("delete") if bounded => {
-                (Kind::DeleteRange, "a delete of a range", [RANGE_FIELDS, &[]])
-            }
-            Some("delete") => (Kind::Delete, "a delete", [ITEM_FIELDS, &["all"]]),
-            Some(_) => return Err(Error::invalid(r#""op" must be "put" or "delete""#)),
-        };
-        let allowed = [ANY_FIELDS, own[0], own[1]].concat();
-        if let Some(name) = names.iter().find(|name| !allowed.contains(name)) {
-            let allowed = allowed.join(", ");
-            return Err(Error::invalid(format!("{what} has no {name:?}; it takes {allowed}")));
-        }
-        let ns =
-            fields.get("ns")?.ok_or_else(|| Error::invalid(r#"an operation needs an "ns""#))?;
-        Ok(Self { kind, ns, fields })
-    }
-
-    fn into_op(self, format: Format, unit: &UnitFlag) -> Result<Op> {
-        let (ns, id, timestamp) =
-            (self.ns.clone(), self.fields.id()?, self.time("timestamp", unit)?);
-        let (key, condition) = (self.fields.key()?, self.condition()?);
-        Ok(match self.kind {
-            Kind::Put => {
-                let value = self.fields.value(format)?;
-                let value = value.ok_or_else(|| Error::invalid(r#"a put needs a "value""#))?;
-                if format == Format::Json {
-                    foreshore::json::validate(&value)
-                        .map_err(|error| error.context("the value"))?;
-                }
-                let (vector, expiry) = (self.fields.vector()?, self.expiry(unit)?);
-                Put { key, vector, timestamp, expiry, condition, ..Put::new(ns, id, value) }.into()
-            }
-            Kind::Delete => Delete { ns, id, key, timestamp, condition }.into(),
-            Kind::DeleteRange => {
-                let bound = |name| self.fields.get::<String>(name).map(|key| key.map(Bytes::from));
-                let (from, to) = (bound("from")?.unwrap_or_default(), bound("to")?);
-                DeleteRange { ns, id, from, to, timestamp }.into()
-            }
-        })
-    }
-
-    fn time(&self, field: &str, unit: &UnitFlag) -> Result<Option<Timestamp>> {
-        let json = self.fields.get::<&RawValue>(field)?;
-        unit.time(json.map(|json| json.get().trim_matches('"')))
-    }
-
-    fn expiry(&self, unit: &UnitFlag) -> Result<Option<Expiry>> {
-        match (self.fields.get::<String>("ttl")?, self.time("expires_at", unit)?) {
-            (Some(_), Some(_)) => Err(Error::invalid(r#"give "ttl" or "expires_at", not both"#)),
-            (Some(ttl), None) => Ok(Some(expiry(ttl.parse()?))),
-            (None, time) => Ok(time.map(Expiry::At)),
-        }
-    }
-
-    fn condition(&self) -> Result<Option<Condition>> {
-        match (
-            self.fields.get::<String>("if_version")?,
-            self.fields.get("if_absent")? == Some(true),
-        ) {
-            (Some(_), true) => Err(Error::invalid(r#"give "if_version" or "if_absent", not both"#)),
-            (Some(version), false) => Ok(Some(Condition::Version(version.parse()?))),
-            (None, absent) => Ok(absent.then_some(Condition::Absent)),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    fn op(fields: &str) -> Result<Op> {
-        let line = format!(r#"{{"ns":"n","id":"i",{fields}}}"#);
-        Line::parse(&line)?.into_op(Format::Json, &UnitFlag::default())
-    }
-
-    #[test]
-    fn a_line_is_a_put_unless_it_says_otherwise() {
-        let put =
-            Put::new("n", "i", "{\"a\": 1.0}").key("k").ttl(Duration::from_secs(5)).if_absent();
-        assert_eq!(
-            op(r#""key":"k","value":{"a": 1.0},"ttl":"5s","if_absent":true"#),
-            Ok(put.into())
-        );
-    }
-
-    #[test]
-    fn a_delete_takes_an_item_a_range_or_a_record() {
-        let record = || DeleteRange::record("n", "i");
-        assert_eq!(op(r#""op":"delete","all":false"#), Ok(Delete::new("n", "i").into()));
-        assert_eq!(
-            op(r#""op":"delete","from":"a","to":"b""#),
-            Ok(record().from("a").to("b").into())
-        );
-        let stamped = record().timestamp(Timestamp::from_micros(1_000_000));
-        let fields = r#""op":"delete","all":true,"timestamp":"1970-01-01T00:00:01Z""#;
-        assert_eq!(op(fields), Ok(stamped.into()));
-    }
-
-    #[test]
-    fn no_field_is_ignored() {
-        for (fields, words) in [
-            (r#""value":1,"if_absnet":true"#, "if_absnet"),
-            (r#""value":1,"version":"v""#, r#"a put has no "version""#),
-            (r#""all":true"#, r#"a put has no "all""#),
-            (r#""op":"delete","value":1"#, r#"a delete has no "value""#),
-            (r#""op":"delete","all":true,"to":"b""#, r#"has no "to""#),
-            (r#""op":"delete","from":"a","if_version":"v""#, r#"has no "if_version""#),
-            (r#""op":"get""#, "must be"),
-            (r#""key":"k""#, r#"needs a "value""#),
-            (r#""value":1,"timestamp":1700000000"#, "--timestamp-unit s"),
-            (r#""value":1,"expires_at":1900000000"#, "--timestamp-unit s"),
-        ] {
-            let error = op(fields).unwrap_err();
-            assert!(error.message().contains(words), "{fields}: {error}");
-        }
     }
 }

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use foreshore::item_json::compact;
 use foreshore::{Call, CallResult, RequestId, Result, limits};
+use foreshore_json::results;
 
 use crate::flags::FreshnessFlags;
 use crate::session::Session;
@@ -33,7 +33,7 @@ pub async fn run(session: &Session, args: CallArgs) -> Result<()> {
     let call = Call { request, queue, ..Call::new(args.plugin, args.function, argument) };
     call.validate()?;
     let result = args.freshness.apply(session.connect().await?).call(call).await?;
-    if session.json { output::write(&json_line(&result)) } else { print(&result) }
+    if session.json { output::json_text(results::call(&result)) } else { print(&result) }
 }
 
 fn print(CallResult { value, entry, .. }: &CallResult) -> Result<()> {
@@ -50,16 +50,4 @@ fn print(CallResult { value, entry, .. }: &CallResult) -> Result<()> {
         None => {}
     }
     output::value(value, true)
-}
-
-/// The result is spliced in as text, which keeps its numbers exact.
-fn json_line(CallResult { position, value, entry }: &CallResult) -> Vec<u8> {
-    let outcome =
-        entry.map_or(r#""applied""#.into(), |entry| format!(r#""queued","entry":{entry}"#));
-    let mut line = format!(r#"{{"outcome":{outcome},"position":"{position}""#).into_bytes();
-    if !value.is_empty() {
-        line.extend(br#","result":"#.iter().copied().chain(compact(value)));
-    }
-    line.extend(b"}\n");
-    line
 }

@@ -1,6 +1,5 @@
-//! `cluster` and `recover`: which cores there are, and which of them vote.
+//! `cluster`: which cores there are, and which of them vote.
 
-use std::path::Path;
 use std::time::Duration;
 
 use clap::Subcommand;
@@ -77,17 +76,4 @@ fn list(session: &Session, cores: Vec<CoreStatus>) -> Result<()> {
         ]);
     }
     table.print()
-}
-
-pub fn recover(session: &Session, data: &Path) -> Result<()> {
-    let foreshore_core::Recovery { position, time, shut_out, .. } = foreshore_core::recover(data)?;
-    output::warn(format_args!(
-        "any write after {time} is lost, even if the other cores acknowledged it. Edges that hold \
-         such writes save them to a file when they reconnect"
-    ));
-    let others = if shut_out.is_empty() { "none".into() } else { shut_out.join(", ") };
-    session.report(
-        format_args!("this core is now the only voter, with everything through {position}; shut out: {others}"),
-        json!({"position": position, "time": time, "shut_out": shut_out}),
-    )
 }

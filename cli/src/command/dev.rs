@@ -6,15 +6,17 @@ use foreshore::admin::Invite;
 use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_core::{Core, CoreOptions};
 use foreshore_edge::{Edge, EdgeOptions};
+use foreshore_http::HttpPort;
 use serde_json::json;
 use tokio::signal::unix::SignalKind;
 
-use super::node::{ANY_LOOPBACK_PORT, start_logging};
+use super::node::ANY_LOOPBACK_PORT;
 use super::stop::Stop;
+use crate::logging;
 use crate::session::Session;
 
 pub async fn run(session: &Session) -> Result<()> {
-    start_logging("warn")?;
+    logging::start("warn", None)?;
     // Closing the terminal should clean up too.
     let mut stop = Stop::on(&[SignalKind::hangup()])?;
     let folder = tempfile::TempDir::with_prefix("foreshore-dev-")
@@ -24,12 +26,21 @@ pub async fn run(session: &Session) -> Result<()> {
     let mut options = CoreOptions::new(&core_dir);
     options.listen = ANY_LOOPBACK_PORT;
     let core = Core::start(options).await?;
-    let edge = start_edge(&core_dir, &edge_dir).await?;
+    let admin = Db::connect(&core_dir).await?;
+    let ticket = admin.invite(Invite::new("edge", Role::Edge, Grant::everything())).await?;
+    let token = admin.create_token("console", Role::Admin, Grant::everything()).await?;
+    admin.close().await;
+    let mut options = EdgeOptions::new(&edge_dir).ticket(ticket);
+    options.listen = Some(ANY_LOOPBACK_PORT);
+    let edge = Edge::start(options).await?;
+    let port = HttpPort::bind(ANY_LOOPBACK_PORT, None).await?;
+    let (url, http) = (port.url(), port.serve(core.door()));
 
     let welcome = if session.json {
-        json!({"core": core_dir.to_string_lossy(), "edge": edge_dir.to_string_lossy()}).to_string()
+        json!({"core": core_dir.to_string_lossy(), "edge": edge_dir.to_string_lossy(), "http": url, "token": token}).to_string()
     } else {
-        format!("ready {}\n{}", core.address(), tour(&core_dir, &edge_dir))
+        let (address, tour) = (core.address(), tour(&core_dir, &edge_dir));
+        format!("ready {address}\n{tour}\nThe console is at {url}/#token={token}")
     };
     // Not through `output`, which would exit on a closed pipe and leave the folder behind.
     let _ = std::io::Write::write_all(&mut std::io::stdout(), (welcome + "\n").as_bytes());
@@ -41,17 +52,11 @@ pub async fn run(session: &Session) -> Result<()> {
         }
     };
     let failure = stop.unless_asked(either_failed).await;
-    stop.finish(failure, async { edge.shutdown().await.and(core.shutdown().await) }).await
-}
-
-async fn start_edge(core_dir: &Path, edge_dir: &Path) -> Result<Edge> {
-    let admin = Db::connect(core_dir).await?;
-    let ticket = admin.invite(Invite::new("edge", Role::Edge, Grant::everything())).await;
-    admin.close().await;
-    let mut options = EdgeOptions::new(edge_dir);
-    options.ticket = Some(ticket?);
-    options.listen = Some(ANY_LOOPBACK_PORT);
-    Edge::start(options).await
+    let shutdown = async {
+        http.close().await;
+        edge.shutdown().await.and(core.shutdown().await)
+    };
+    stop.finish(failure, shutdown).await
 }
 
 fn tour(core_dir: &Path, edge_dir: &Path) -> String {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use foreshore::{IndexStatus, Metric, Result, VectorIndex};
+use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
@@ -86,20 +87,9 @@ async fn wait(session: &Session, ns: Option<String>, name: Option<String>) -> Re
 fn print(session: &Session, statuses: &[IndexStatus]) -> Result<()> {
     let mut table =
         Table::new(&["NAMESPACE", "NAME", "DIM", "METRIC", "STAGE", "ITEMS", "BUILT", "UNFIT"]);
-    for IndexStatus { ns, index, stage, items, built, unfit, problem } in statuses {
+    for status @ IndexStatus { ns, index, stage, items, built, unfit, problem } in statuses {
         if session.json {
-            output::json(&json!({
-                "ns": ns,
-                "name": index.name,
-                "dim": index.dim,
-                "metric": index.metric,
-                "quantise": index.quantise,
-                "stage": stage,
-                "items": items,
-                "built": built,
-                "unfit": unfit,
-                "problem": problem,
-            }))?;
+            output::json(&reports::index(status))?;
             continue;
         }
         let cells: [&dyn ToString; 8] =

@@ -1,4 +1,4 @@
-//! `invite`, `login` and `member`: who belongs to a cluster, and what they may do.
+//! `invite`, `token`, `login` and `member`: who belongs to a cluster, and what they may do.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -7,10 +7,11 @@ use clap::{Args, Subcommand, ValueEnum};
 use foreshore::admin::Invite;
 use foreshore::units::parse_duration;
 use foreshore::{Db, Error, Grant, MemberStatus, Result, Role};
+use foreshore_json::reports;
 use serde_json::json;
 
-use super::status::{format_lag, seconds};
-use crate::flags::AccessFlags;
+use super::status::format_lag;
+use crate::flags::{AccessFlags, either};
 use crate::session::Session;
 use crate::table::{Table, or_dash};
 use crate::{input, output};
@@ -45,6 +46,16 @@ impl GrantFlags {
     fn into_grant(self) -> Grant {
         let (read, write) = self.access.into_scopes();
         Grant { read, write, call: self.call.into_iter().collect() }
+    }
+
+    fn for_new_member(self, name: &str, role: Role) -> Grant {
+        let grant = self.into_grant();
+        if !role.administers() {
+            warn_if_empty(name, &grant);
+        } else if grant != Grant::default() {
+            output::warn("an admin or a core may do everything; to limit a member, use --role client");
+        }
+        grant
     }
 }
 
@@ -81,6 +92,18 @@ enum InvitedRole {
 }
 
 #[derive(Args)]
+pub struct TokenArgs {
+    /// The new member's name; `member revoke NAME` ends the token
+    name: String,
+    /// What kind of member it is
+    #[arg(long, default_value = "client")]
+    #[arg(value_parser = either(["client", "admin"], [Role::Client, Role::Admin]))]
+    role: Role,
+    #[command(flatten)]
+    grant: GrantFlags,
+}
+
+#[derive(Args)]
 pub struct LoginArgs {
     /// A ticket from `invite`, @FILE, or - for stdin
     #[arg(env = TICKET_VARIABLE, hide_env_values = true)]
@@ -97,18 +120,19 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
         InvitedRole::Core => Role::Core,
         InvitedRole::Admin => Role::Admin,
     };
-    let grant = args.grant.into_grant();
-    if !role.administers() {
-        warn_if_empty(&args.name, &grant);
-    } else if grant != Grant::default() {
-        output::warn("an admin or a core may do everything; to limit a member, use --role client");
-    }
+    let grant = args.grant.for_new_member(&args.name, role);
     let invite = Invite::new(args.name, role, grant);
     let expires = args.expires.unwrap_or(invite.expires);
     let lapses_after = args.ephemeral.then(|| args.lapse_after.unwrap_or(LAPSE_AFTER));
     let invite = Invite { expires, uses: args.uses, lapses_after, ..invite };
     let ticket = session.connect().await?.invite(invite).await?;
     session.report(&ticket, json!({"ticket": ticket}))
+}
+
+pub async fn token(session: &Session, TokenArgs { name, role, grant }: TokenArgs) -> Result<()> {
+    let grant = grant.for_new_member(&name, role);
+    let token = session.connect().await?.create_token(&name, role, grant).await?;
+    session.report(&token, json!({"token": token}))
 }
 
 fn warn_if_empty(name: &str, grant: &Grant) {
@@ -146,7 +170,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 
 fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
     if session.json {
-        return members.iter().try_for_each(|member| output::json(&as_json(member)));
+        return members.iter().try_for_each(|member| output::json(&reports::member(member)));
     }
     let mut table = Table::new(&[
         "NAME",
@@ -183,21 +207,4 @@ fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
 pub fn describe(Grant { read, write, call }: Grant) -> String {
     let call = if call.is_empty() { "nothing".into() } else { Vec::from_iter(call).join(", ") };
     format!("read {read}; write {write}; call {call}")
-}
-
-fn as_json(member: &MemberStatus) -> serde_json::Value {
-    let report = member.report.as_ref();
-    json!({
-        "name": member.name,
-        "role": member.role,
-        "grant": member.grant,
-        "ephemeral": member.lapses_after.is_some(),
-        "last_seen": member.last_seen,
-        "lag": report.and_then(|report| report.lag).map(seconds),
-        "version": report.map(|report| &report.version),
-        "upstream": report.and_then(|report| report.upstream.as_ref()),
-        "pending": report.map(|report| report.pending),
-        "rejected": report.map(|report| report.rejected),
-        "problem": report.and_then(|report| report.problem.as_ref()),
-    })
 }

@@ -1,12 +1,17 @@
 //! Every command, with one module for each group of them.
 
+#[cfg(feature = "core")]
 mod backup;
 mod batch;
 mod call;
 mod change;
 mod cluster;
 mod compact;
+#[cfg(feature = "core")]
+mod core;
+#[cfg(feature = "core")]
 mod dev;
+mod edge;
 mod index;
 mod member;
 mod namespace;
@@ -14,6 +19,9 @@ mod node;
 mod outbox;
 mod plugin;
 mod read;
+#[cfg(feature = "core")]
+mod recover;
+#[cfg(feature = "core")]
 mod restore;
 mod search;
 mod status;
@@ -21,8 +29,6 @@ mod stop;
 mod verify;
 mod watch;
 mod write;
-
-use std::path::PathBuf;
 
 use clap::Subcommand;
 use clap_complete::Shell;
@@ -36,11 +42,13 @@ use crate::{bench, output, transfer};
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a throw-away core and edge to try things on
+    #[cfg(feature = "core")]
     Dev,
     /// Run a core, which holds the authoritative copy
-    Core(Box<node::CoreArgs>),
+    #[cfg(feature = "core")]
+    Core(Box<core::CoreArgs>),
     /// Run an edge, which keeps a live copy and works offline
-    Edge(node::EdgeArgs),
+    Edge(Box<edge::EdgeArgs>),
     /// Show how a node is doing
     Status,
     /// Wait until an edge has sent its outbox and caught up with the core
@@ -62,6 +70,8 @@ pub enum Command {
     },
     /// Print a ticket with which a client, edge, core or administrator can join
     Invite(member::InviteArgs),
+    /// Add a member that uses the HTTP API or the console, and print its bearer token
+    Token(member::TokenArgs),
     /// Redeem a ticket, making the --node folder a profile
     Login(member::LoginArgs),
     /// List members, change their grants, or shut them out
@@ -71,15 +81,18 @@ pub enum Command {
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Make a stopped core the only voter, when the others are gone for good
+    #[cfg(feature = "core")]
     Recover {
         /// The surviving core's folder
         #[arg(long, value_name = "DIR")]
-        data: PathBuf,
+        data: std::path::PathBuf,
     },
     /// Take, list, check and prune backups
+    #[cfg(feature = "core")]
     #[command(subcommand)]
     Backup(backup::Command),
     /// Make a core's folder from backups
+    #[cfg(feature = "core")]
     Restore(restore::RestoreArgs),
     /// Create, list, alter and drop namespaces
     #[command(subcommand)]
@@ -123,25 +136,35 @@ pub enum Command {
 impl Command {
     /// Whether this runs a node, rather than talking to one.
     pub fn serves(&self) -> bool {
-        matches!(self, Self::Dev | Self::Core(_) | Self::Edge(_))
+        match self {
+            #[cfg(feature = "core")]
+            Self::Dev | Self::Core(_) => true,
+            command => matches!(command, Self::Edge(_)),
+        }
     }
 
     pub async fn run(self, session: &Session) -> Result<()> {
         match self {
+            #[cfg(feature = "core")]
             Self::Dev => dev::run(session).await,
-            Self::Core(args) => node::core(*args).await,
-            Self::Edge(args) => node::edge(args).await,
+            #[cfg(feature = "core")]
+            Self::Core(args) => core::run(*args).await,
+            Self::Edge(args) => edge::run(*args).await,
             Self::Status => status::status(session).await,
             Self::Sync => status::sync(session).await,
             Self::Verify { repair } => verify::run(session, repair).await,
             Self::Outbox(command) => outbox::run(session, command).await,
             Self::Follow { scopes } => status::follow(session, scopes.into()).await,
             Self::Invite(args) => member::invite(session, args).await,
+            Self::Token(args) => member::token(session, args).await,
             Self::Login(args) => member::login(session, args).await,
             Self::Member(command) => member::run(session, command).await,
             Self::Cluster(command) => cluster::run(session, command).await,
-            Self::Recover { data } => cluster::recover(session, &data),
+            #[cfg(feature = "core")]
+            Self::Recover { data } => recover::run(session, &data),
+            #[cfg(feature = "core")]
             Self::Backup(command) => backup::run(session, command).await,
+            #[cfg(feature = "core")]
             Self::Restore(args) => restore::run(session, args).await,
             Self::Ns(command) => namespace::run(session, command).await,
             Self::Put(args) => write::put(session, args).await,

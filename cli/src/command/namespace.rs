@@ -6,6 +6,7 @@ use clap::{Args, Subcommand};
 use foreshore::admin::NewNamespace;
 use foreshore::units::{format_duration, parse_duration};
 use foreshore::{Error, Format, Mode, Namespace, Result, Rule};
+use foreshore_json::reports;
 use serde_json::json;
 
 use crate::flags::{Bound, either};
@@ -104,7 +105,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 
 fn list(session: &Session, namespaces: Vec<Namespace>) -> Result<()> {
     if session.json {
-        return namespaces.iter().try_for_each(|namespace| output::json(&as_json(namespace)));
+        return namespaces.iter().try_for_each(|namespace| output::json(&reports::namespace(namespace)));
     }
     let mut table = Table::new(&["NAME", "MODE", "FORMAT", "TTL", "POLICY"]);
     for Namespace { name, mode, format, rules, .. } in namespaces {
@@ -116,7 +117,7 @@ fn list(session: &Session, namespaces: Vec<Namespace>) -> Result<()> {
 
 fn show(session: &Session, namespace: Namespace) -> Result<()> {
     if session.json {
-        return output::json(&as_json(&namespace));
+        return output::json(&reports::namespace(&namespace));
     }
     let Namespace { name, mode, format, rules, horizon, .. } = namespace;
     let bound = |bound: Option<Duration>| bound.map_or("none".into(), format_duration);
@@ -133,19 +134,4 @@ fn show(session: &Session, namespace: Namespace) -> Result<()> {
         ("require-timestamp", if_stamped(rules.require_timestamp.to_string())),
         ("horizon", horizon.map(|horizon| horizon.to_string())),
     ])
-}
-
-fn as_json(Namespace { name, mode, format, rules, horizon, .. }: &Namespace) -> serde_json::Value {
-    json!({
-        "name": name,
-        "mode": mode,
-        "format": format,
-        "ttl": rules.ttl.map(format_duration),
-        "policy": rules.policy,
-        "max_future": format_duration(rules.max_future),
-        "accept_window": rules.accept_window.map(format_duration),
-        "purge_after": rules.purge_after.map(format_duration),
-        "require_timestamp": rules.require_timestamp,
-        "horizon": horizon,
-    })
 }

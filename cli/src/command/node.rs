@@ -1,35 +1,30 @@
-//! `core` and `edge`: run a node until it is told to stop, or must.
+//! What `core` and `edge` share: their common flags, and running until told to stop, or forced to.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use foreshore::units::{parse_duration, parse_size};
-use foreshore::{Error, Result, Scope};
-use foreshore_core::{Core, CoreOptions};
-use foreshore_edge::{Edge, EdgeOptions};
+use foreshore::{Error, Result};
+use foreshore_http::{HttpPort, HttpServer, TlsFiles};
+use foreshore_serve::Door;
 use foreshore_wire::Profile;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use futures::future::OptionFuture;
 
-use super::backup::ScheduleFlags;
 use super::member::TICKET_VARIABLE;
 use super::stop::{Stop, outlast_full_disk};
 use crate::input;
+use crate::logging::LogFormat;
 
-pub const ANY_LOOPBACK_PORT: SocketAddr = loopback(0);
-const CORE_ADDRESS: SocketAddr = loopback(7400);
-
-const fn loopback(port: u16) -> SocketAddr {
-    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), port)
-}
+pub const ANY_LOOPBACK_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 // No flag has a default that clap knows of: `config` takes a flag that is present as given.
 #[derive(Args)]
-struct NodeFlags {
+pub struct NodeFlags {
     /// The node's folder, made if it is missing
     #[arg(long, value_name = "DIR", required_unless_present = "config")]
     data: Option<PathBuf>,
@@ -41,25 +36,47 @@ struct NodeFlags {
     join: Option<OsString>,
     /// How much of the commit log to keep for edges and watchers that fall behind
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    log_retention: Option<u64>,
+    pub log_retention: Option<u64>,
     /// How long to keep commits in the log
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    log_max_age: Option<Duration>,
+    pub log_max_age: Option<Duration>,
     /// What caches, write buffers and requests in flight may take together
     /// [default: 1GiB for a core, 512MiB for an edge]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    memory_budget: Option<u64>,
+    pub memory_budget: Option<u64>,
+    /// The TCP address to serve the JSON API, metrics and the console on
+    #[arg(long, value_name = "ADDR", value_parser = resolve)]
+    http: Option<SocketAddr>,
+    /// The HTTP port's certificate chain, in PEM; needed unless it is on loopback
+    #[arg(long, value_name = "FILE")]
+    http_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    http_key: Option<PathBuf>,
+    /// How to write the log on stderr [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    pub log_format: Option<LogFormat>,
 }
 
 impl NodeFlags {
-    fn data(&self) -> Result<PathBuf> {
+    async fn http_port(&self) -> Result<Option<HttpPort>> {
+        let (address, tls) = match (self.http, self.http_cert.clone(), self.http_key.clone()) {
+            (None, None, None) => return Ok(None),
+            (Some(address), None, None) => (address, None),
+            (Some(address), Some(certificate), Some(key)) => (address, Some(TlsFiles { certificate, key })),
+            _ => return Err(Error::invalid("TLS takes all of --http, --http-cert and --http-key")),
+        };
+        HttpPort::bind(address, tls).await.map(Some)
+    }
+
+    pub fn data(&self) -> Result<PathBuf> {
         let missing =
             || Error::invalid("no data folder: pass --data DIR, or set `data` in the config");
         self.data.clone().ok_or_else(missing)
     }
 
     /// A spent ticket's file may well have been removed, and the same command must still restart.
-    fn ticket(&self) -> Result<Option<String>> {
+    pub fn ticket(&self) -> Result<Option<String>> {
         match self.join.as_deref().map(input::ticket).transpose() {
             Err(error) if Profile::exists(self.data()?) => {
                 tracing::warn!("ignoring --join: {error}");
@@ -70,121 +87,40 @@ impl NodeFlags {
     }
 }
 
-#[derive(Args)]
-pub struct CoreArgs {
-    #[command(flatten)]
-    node: NodeFlags,
-    /// The UDP address to serve on; port 0 picks a free one [default: 127.0.0.1:7400]
-    #[arg(long, value_name = "ADDR", value_parser = resolve)]
-    listen: Option<SocketAddr>,
-    /// The address that tickets carry, if others reach the core by another
-    #[arg(long, value_name = "HOST:PORT")]
-    advertise: Option<String>,
-    /// With less disk free than this, refuse puts, so that deletes still have room [default: 256MiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    disk_reserve: Option<u64>,
-    /// Join as a standby: a full copy with no vote, until `cluster promote`
-    #[arg(long)]
-    standby: bool,
-    /// How long the certificates that it issues last; nodes renew theirs by themselves [default: 365d]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    certificate_life: Option<Duration>,
-    #[command(flatten)]
-    backups: ScheduleFlags,
-}
-
-#[derive(Args)]
-pub struct EdgeArgs {
-    #[command(flatten)]
-    node: NodeFlags,
-    /// Keep only this scope; repeatable [default: all that the edge may read]
-    #[arg(long, value_name = "SCOPE")]
-    follow: Vec<Scope>,
-    /// The core or edge to follow; repeatable [default: the core]
-    #[arg(long, value_name = "ADDR")]
-    upstream: Vec<String>,
-    /// The UDP address to serve on [default: 127.0.0.1:0, any free port]
-    #[arg(long, value_name = "ADDR", value_parser = resolve)]
-    listen: Option<SocketAddr>,
-    /// How many bytes of writes may wait for the core
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    outbox_limit: Option<u64>,
-}
-
-fn resolve(address: &str) -> Result<SocketAddr> {
+pub fn resolve(address: &str) -> Result<SocketAddr> {
     let found = address.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found
         .ok_or_else(|| Error::invalid("expected HOST:PORT, such as 127.0.0.1:7400 or 0.0.0.0:7400"))
 }
 
-pub async fn core(args: CoreArgs) -> Result<()> {
-    let CoreArgs { node, listen, advertise, disk_reserve, standby, certificate_life, backups } =
-        args;
-    start_logging("info")?;
-    let mut options = CoreOptions::new(node.data()?);
-    options.ticket = node.ticket()?.map(|ticket| ticket.parse()).transpose()?;
-    options.standby = standby;
-    options.listen = listen.unwrap_or(CORE_ADDRESS);
-    options.advertise = advertise;
-    options.disk_reserve = disk_reserve.unwrap_or(options.disk_reserve);
-    options.certificate_life = certificate_life.unwrap_or(options.certificate_life);
-    options.backups = backups.into_schedule()?;
-    options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
-    options.log_age = node.log_max_age.unwrap_or(options.log_age);
-    options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
+/// Either kind of node, once it runs.
+pub trait Running {
+    fn address(&self) -> SocketAddr;
+    fn door(&self) -> Arc<dyn Door>;
+    async fn failed(&self) -> Error;
+    async fn shutdown(self) -> Result<()>;
+}
 
+/// Runs the node that `starting` gives, with its HTTP port if it has one.
+pub async fn run<N: Running>(
+    flags: &NodeFlags,
+    starting: impl Future<Output = Result<N>>,
+) -> Result<()> {
     let mut stop = Stop::on(&[])?;
     let running = async {
-        let Some(core) = stop.unless_asked(Core::start(options)).await.transpose()? else {
-            return Ok(());
+        let port = flags.http_port().await?;
+        let Some(node) = stop.unless_asked(starting).await.transpose()? else { return Ok(()) };
+        let url = port.as_ref().map(|port| format!("http {}\n", port.url())).unwrap_or_default();
+        let http = port.map(|port| port.serve(node.door()));
+        // A node serves on whether or not anyone reads its output.
+        let _ = io::stdout().write_all(format!("ready {}\n{url}", node.address()).as_bytes());
+        let failure = stop.unless_asked(node.failed()).await;
+        let shutdown = async {
+            OptionFuture::from(http.map(HttpServer::close)).await;
+            node.shutdown().await
         };
-        announce(core.address());
-        let failure = stop.unless_asked(core.failed()).await;
-        stop.finish(failure, core.shutdown()).await
+        stop.finish(failure, shutdown).await
     };
     let outcome = running.await;
-    outlast_full_disk(outcome, &node.data()?, stop).await
-}
-
-pub async fn edge(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, follow, upstream, listen, outbox_limit } = args;
-    start_logging("info")?;
-    let mut options = EdgeOptions::new(node.data()?);
-    options.ticket = node.ticket()?;
-    options.follow = (!follow.is_empty()).then(|| follow.into());
-    options.upstreams = upstream;
-    options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT));
-    options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
-    options.log_age = node.log_max_age.unwrap_or(options.log_age);
-    options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
-    options.outbox_bytes = outbox_limit.unwrap_or(options.outbox_bytes);
-
-    let mut stop = Stop::on(&[])?;
-    let running = async {
-        let Some(edge) = stop.unless_asked(Edge::start(options)).await.transpose()? else {
-            return Ok(());
-        };
-        announce(edge.address().expect("the edge was told to listen"));
-        let failure = stop.unless_asked(edge.failed()).await;
-        stop.finish(failure, edge.shutdown()).await
-    };
-    let outcome = running.await;
-    outlast_full_disk(outcome, &node.data()?, stop).await
-}
-
-fn announce(address: SocketAddr) {
-    // A node serves on whether or not anyone reads its output.
-    let _ = writeln!(io::stdout(), "ready {address}");
-}
-
-/// Logs to stderr what `FORESHORE_LOG` selects, or else Foreshore's own events from `level` up.
-pub fn start_logging(level: &str) -> Result<()> {
-    // openraft warns of routine things, such as a vote that came late.
-    let default = format!("warn,openraft=error,foreshore={level}");
-    let chosen = std::env::var("FORESHORE_LOG").ok().filter(|chosen| !chosen.is_empty());
-    let targets: Targets = (chosen.as_deref().unwrap_or(&default).parse())
-        .map_err(|cause| Error::invalid(format!("FORESHORE_LOG: {cause}")))?;
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(targets).init();
-    Ok(())
+    outlast_full_disk(outcome, &flags.data()?, stop).await
 }

@@ -1,8 +1,9 @@
 //! `outbox`: what an edge has queued, and what the core has refused of it.
 
 use clap::Subcommand;
-use foreshore::item_json::{compact, write_bytes, write_field, write_json};
-use foreshore::{Call, Error, Op, OutboxEntry, Result, Value};
+use foreshore::item_json::compact;
+use foreshore::{Call, Error, OutboxEntry, Result};
+use foreshore_json::results::{outbox_entry, verb};
 use futures::stream::{BoxStream, TryStreamExt};
 use serde_json::json;
 
@@ -54,7 +55,7 @@ async fn list(
     let mut table = Table::new(&columns[..columns.len() - usize::from(!with_cause)]);
     while let Some(entry) = entries.try_next().await? {
         if session.json {
-            output::write(&json_line(&entry))?;
+            output::json_text(outbox_entry(&entry))?;
             continue;
         }
         let cause = entry.cause.as_ref().map(Error::to_string).unwrap_or_default();
@@ -73,14 +74,6 @@ async fn list(
     table.print()
 }
 
-fn verb(op: &Op) -> &'static str {
-    match op {
-        Op::Put(_) => "put",
-        Op::Delete(_) => "delete",
-        Op::DeleteRange(_) => "delete_range",
-    }
-}
-
 fn summary(entry: &OutboxEntry) -> Vec<u8> {
     match (&entry.call, &entry.ops[..]) {
         (Some(Call { plugin, function, argument, .. }), _) => {
@@ -94,55 +87,4 @@ fn summary(entry: &OutboxEntry) -> Vec<u8> {
         }
         (None, []) => Vec::new(),
     }
-}
-
-/// All of the entry, so that a rejected one can be saved before it is discarded.
-fn json_line(OutboxEntry { entry, author, queued_at, ops, call, cause }: &OutboxEntry) -> Vec<u8> {
-    let mut line = format!(r#"{{"entry":{entry}"#).into_bytes();
-    write_field(&mut line, "author", author);
-    write_field(&mut line, "queued_at", queued_at);
-    if let Some(Call { plugin, function, argument, .. }) = call {
-        write_field(&mut line, "plugin", plugin);
-        write_field(&mut line, "function", function);
-        line.extend(br#","argument":"#.iter().copied().chain(compact(argument)));
-    }
-    line.extend(br#","ops":["#);
-    for (index, op) in ops.iter().enumerate() {
-        line.extend((index > 0).then_some(b','));
-        write_op(&mut line, op);
-    }
-    line.push(b']');
-    if let Some(cause) = cause {
-        write_field(&mut line, "cause", cause.message());
-    }
-    line.extend(b"}\n");
-    line
-}
-
-fn write_op(out: &mut Vec<u8>, op: &Op) {
-    out.extend(br#"{"op":"#);
-    write_json(out, verb(op));
-    write_field(out, "ns", op.ns());
-    write_field(out, "id", op.id());
-    if let Some(timestamp) = op.timestamp() {
-        write_field(out, "timestamp", &timestamp);
-    }
-    match op {
-        Op::DeleteRange(range) => {
-            write_bytes(out, "from", &range.from);
-            range.to.iter().for_each(|to| write_bytes(out, "to", to));
-        }
-        Op::Delete(delete) => write_bytes(out, "key", &delete.key),
-        Op::Put(put) => {
-            write_bytes(out, "key", &put.key);
-            // As a string, since the namespace that knew its format may be gone.
-            if let Value::Inline(value) = &put.value {
-                write_bytes(out, "value", value);
-            }
-            if let Some(vector) = &put.vector {
-                write_field(out, "vector", &vector.components().collect::<Vec<_>>());
-            }
-        }
-    }
-    out.push(b'}');
 }

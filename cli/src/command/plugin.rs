@@ -9,6 +9,7 @@ use foreshore::Result;
 use foreshore::catalog::{Plugin, PluginSettings};
 use foreshore::limits;
 use foreshore::plugin::{LogLine, Usage};
+use foreshore_json::reports;
 use serde_json::json;
 
 use crate::flags::AccessFlags;
@@ -106,27 +107,14 @@ async fn list(session: &Session) -> Result<()> {
         "WRITE",
         "RUNS AS",
     ]);
-    for Plugin { name, hash, kind, functions, settings, deployed_at, replaced } in plugins {
+    for plugin in plugins {
         let usage: Option<Usage> =
-            usage.as_ref().map(|all| all.get(&name).copied().unwrap_or_default());
+            usage.as_ref().map(|all| all.get(&plugin.name).copied().unwrap_or_default());
         if session.json {
-            output::json(&json!({
-                "name": name,
-                "kind": kind,
-                "hash": hash,
-                "functions": functions,
-                "read": settings.read,
-                "write": settings.write,
-                "as_owner": settings.as_owner,
-                "config": settings.config,
-                "deployed_at": deployed_at,
-                "replaced": Vec::from_iter(replaced.iter().map(|old| &old.plugin.hash)),
-                "calls": usage.map(|usage| usage.calls),
-                "errors": usage.map(|usage| usage.errors),
-                "seconds": usage.map(|usage| usage.time.as_secs_f64()),
-            }))?;
+            output::json(&reports::plugin(&plugin, usage))?;
             continue;
         }
+        let Plugin { name, hash, kind, functions, settings, .. } = plugin;
         let if_callable = |text: String| or_dash((!functions.is_empty()).then_some(text));
         table.push([
             name,

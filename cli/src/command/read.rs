@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use clap::Args;
 use foreshore::item_json::write_item;
-use foreshore::{Db, Error, Filter, Format, Item, PageToken, Query, Result, Scope};
+use foreshore::{Db, Error, Filter, Format, Get, Item, PageToken, Query, Result, Scope};
 
 use crate::flags::{self, FreshnessFlags};
 use crate::output;
@@ -28,13 +28,7 @@ pub async fn get(session: &Session, args: GetArgs) -> Result<()> {
     let key = key.unwrap_or_default();
     let db = freshness.apply(session.connect().await?);
     let (item, namespace) = tokio::join!(db.get(&ns, &id, &key), db.namespace(&ns));
-    let item = item?.ok_or_else(|| {
-        let key = match &key[..] {
-            b"" => "the empty key".into(),
-            key => format!("key \"{}\"", output::escape(key, &[])),
-        };
-        Error::not_found(format!("namespace {ns:?} has no item with id {id:?} and {key}"))
-    })?;
+    let item = item?.ok_or_else(|| Get { ns, id, key }.not_found())?;
     let format = namespace?.format;
     if session.json {
         print_json(&[item], format)

@@ -3,9 +3,10 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use foreshore::item_json::{write_field, write_item};
+use foreshore::item_json::write_field;
 use foreshore::limits::{self, Limit};
 use foreshore::{Error, Filter, Format, Hit, Result, Scope, Search, Vector};
+use foreshore_json::results::write_hit;
 use serde::Deserialize;
 
 use crate::flags::FreshnessFlags;
@@ -103,11 +104,10 @@ pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     table.print()
 }
 
-fn json_line(query: Option<u32>, Hit { item, distance }: &Hit, format: Format) -> Vec<u8> {
+fn json_line(query: Option<u32>, hit: &Hit, format: Format) -> Vec<u8> {
     let mut line = Vec::new();
-    write_item(&mut line, item, format);
+    write_hit(&mut line, hit, format);
     line.pop();
-    write_field(&mut line, "distance", distance);
     query.iter().for_each(|query| write_field(&mut line, "query", query));
     line.extend(b"}\n");
     line

@@ -8,6 +8,7 @@ use std::time::Duration;
 use foreshore::cluster::DiskUse;
 use foreshore::units::{format_duration, format_size};
 use foreshore::{Db, ErrorKind, Result, Scopes, Status};
+use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
@@ -27,28 +28,10 @@ pub async fn status(session: &Session) -> Result<()> {
         disk => Some(disk?),
     };
     if session.json {
-        output::json(&as_json(&status, disk.as_ref()))
+        output::json(&reports::status(&status, disk.as_ref()))
     } else {
         print(status, disk.as_ref())
     }
-}
-
-fn as_json(status: &Status, disk: Option<&DiskUse>) -> serde_json::Value {
-    json!({
-        "name": status.name,
-        "role": status.role,
-        "version": status.version,
-        "position": status.position,
-        "connected": status.connected,
-        "upstream": status.upstream,
-        "lag": status.lag.map(seconds),
-        "pending": status.pending,
-        "rejected": status.rejected,
-        "scopes": status.scopes,
-        "copy": status.copy,
-        "disk": disk,
-        "problem": status.problem,
-    })
 }
 
 fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
@@ -80,11 +63,6 @@ fn largest_first(sizes: &BTreeMap<String, u64>) -> Option<String> {
         .map(|(name, bytes)| format!("{name} {}", format_size(**bytes)));
     let rest = (sizes.len() > SIZES_SHOWN).then(|| "and more, which --json lists".into());
     Some(Vec::from_iter(shown.chain(rest)).join(", ")).filter(|text| !text.is_empty())
-}
-
-/// To the millisecond.
-pub fn seconds(duration: Duration) -> f64 {
-    duration.as_millis() as f64 / 1e3
 }
 
 /// Only as precise as a person cares for.

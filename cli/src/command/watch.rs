@@ -1,15 +1,11 @@
 //! `watch` and `log`: the commits of a scope, from now on or so far, one change to a line.
 
-use std::collections::HashMap;
-
 use clap::Args;
-use foreshore::{
-    Change, Db, Error, ErrorKind, Event, Format, Item, Position, Result, Scope, Start, Values,
-    Watch,
-};
+use foreshore::{Error, Event, Position, Result, Scope, Start, Values, Watch};
+use foreshore_json::changes::{self, Formats, Origin};
 use futures::StreamExt;
 
-use super::change::{self, Origin};
+use super::change;
 use crate::flags::UnitFlag;
 use crate::output;
 use crate::session::Session;
@@ -79,33 +75,21 @@ async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<
     let mut table = change::table(watch.previous);
     let mut opening = !watch.finite;
     while let Some(event) = events.next().await {
-        let (origin, changes) = match event.or_else(|error| table.print().and(Err(error)))? {
-            Event::State(items) => {
-                let put = |item| Change::Put { ns: watch.scope.ns().into(), item, previous: None };
-                (Origin::State, items.into_iter().map(put).collect())
+        let event = event.or_else(|error| table.print().and(Err(error)))?;
+        if let Event::Progress(position) = event {
+            if show_progress {
+                session.report(position, changes::progress(position))?;
+            } else if std::mem::take(&mut opening) {
+                output::note(format_args!("watching {} from {position}", watch.scope));
             }
-            Event::Commit(mut commit) => {
-                let changes = std::mem::take(&mut commit.changes);
-                (Origin::Commit(commit), changes)
-            }
-            Event::Pending { entry, changes } => (Origin::Pending { entry }, changes),
-            Event::Undone { entry, changes, cause } => {
-                (Origin::Undone { entry, cause: cause.to_string() }, changes)
-            }
-            Event::Progress(position) => {
-                if show_progress {
-                    let object = serde_json::json!({"event": "progress", "position": position});
-                    session.report(position, object)?;
-                } else if std::mem::take(&mut opening) {
-                    output::note(format_args!("watching {} from {position}", watch.scope));
-                }
-                continue;
-            }
-            _ => continue,
-        };
+        }
+        let Some((origin, changes)) = Origin::split(event, watch.scope.ns()) else { continue };
         if session.json {
-            formats.learn(&db, &changes).await?;
-            output::write(&change::json_lines(&origin, &changes, |ns, item| formats.of(ns, item)))?;
+            for ns in formats.wanted_for(&changes) {
+                let format = db.namespace(&ns).await.map(|it| it.format);
+                formats.learn(ns, format)?;
+            }
+            output::write(&changes::lines(&origin, &changes, &formats))?;
         } else {
             changes.iter().for_each(|change| table.push(change::row(&origin, change)));
             if !watch.finite || table.is_full() {
@@ -117,34 +101,4 @@ async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<
         }
     }
     table.print()
-}
-
-/// The format of each namespace met so far.
-#[derive(Default)]
-struct Formats(HashMap<String, Format>);
-
-impl Formats {
-    async fn learn(&mut self, db: &Db, changes: &[Change]) -> Result<()> {
-        for change in changes {
-            match change {
-                Change::Put { ns, .. } | Change::Delete { ns, .. } if !self.0.contains_key(ns) => {
-                    let format = match db.namespace(ns).await {
-                        Err(dropped) if dropped.kind() == ErrorKind::NotFound => Format::Json,
-                        namespace => namespace?.format,
-                    };
-                    self.0.insert(ns.clone(), format);
-                }
-                Change::Catalog { .. } => self.0.clear(),
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// The log outlives a namespace, so today's format is not taken on trust.
-    fn of(&self, ns: &str, item: &Item) -> Format {
-        let is_json =
-            self.0.get(ns) == Some(&Format::Json) && foreshore::json::validate(&item.value).is_ok();
-        if is_json { Format::Json } else { Format::Bytes }
-    }
 }

@@ -8,9 +8,9 @@ use foreshore::{
     Condition, Db, Delete, DeleteRange, Error, Expiry, Format, Outcome, Put, Receipt, RequestId,
     Result, Vector, Version, Write, limits,
 };
-use serde_json::json;
+use foreshore_json::results;
 
-use crate::flags::{self, Bound, UnitFlag};
+use crate::flags::{self, UnitFlag};
 use crate::input;
 use crate::session::Session;
 
@@ -30,7 +30,7 @@ impl WriteFlags {
     pub async fn send(self, session: &Session, db: &Db, write: Write) -> Result<()> {
         let request = self.request_id.map(RequestId::Named);
         let receipt = db.write(Write { request, wait: self.wait, ..write }).await?;
-        session.report(describe(&receipt), as_json(&receipt))
+        session.report(describe(&receipt), results::receipt(&receipt))
     }
 }
 
@@ -50,7 +50,7 @@ pub struct PutArgs {
     timestamp: Option<String>,
     /// How long the item lives, or `none` [default: the namespace's TTL]
     #[arg(long, value_name = "DURATION")]
-    ttl: Option<Bound>,
+    ttl: Option<Expiry>,
     /// A list of numbers to keep with the item, or @FILE
     #[arg(long, value_name = "JSON")]
     vector: Option<OsString>,
@@ -76,7 +76,7 @@ pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
         key: args.key.unwrap_or_default(),
         vector,
         timestamp,
-        expiry: args.ttl.map(expiry),
+        expiry: args.ttl,
         condition: args
             .if_version
             .map(Condition::Version)
@@ -85,10 +85,6 @@ pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
     };
     let sent = args.write.send(session, &db, put.into()).await;
     sent.map_err(|error| input::hint_at_quoting(&args.value, error))
-}
-
-pub fn expiry(Bound(ttl): Bound) -> Expiry {
-    ttl.map_or(Expiry::Never, Expiry::After)
 }
 
 fn vector(argument: &OsStr) -> Result<Vector> {
@@ -152,23 +148,4 @@ fn describe(receipt: &Receipt) -> String {
         (all, 0) => format!("{whole} ({all} operations)"),
         (all, lost) => format!("{whole} ({all} operations, {lost} superseded)"),
     }
-}
-
-fn as_json(receipt: &Receipt) -> serde_json::Value {
-    let outcome = receipt.outcome();
-    let mut object = json!({
-        "outcome": outcome.name(),
-        "position": receipt.position,
-        "outcomes": receipt.outcomes.iter().map(Outcome::name).collect::<Vec<_>>(),
-    });
-    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) = outcome {
-        object["timestamp"] = json!(time);
-    }
-    if let Some(version) = receipt.version {
-        object["version"] = json!(version);
-    }
-    if let Some(entry) = receipt.entry {
-        object["entry"] = json!(entry);
-    }
-    object
 }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use foreshore::item_json::{as_text, write_json};
 use foreshore::{Format, Item};
-use foreshore_import::item_json::{Object, Text};
+use foreshore_json::fields::{Object, Text};
 
 const BEFORE_FIELDS: [&str; 3] = ["id", "key", "timestamp"];
 const AFTER_FIELDS: [&str; 3] = ["value", "expires_at", "vector"];

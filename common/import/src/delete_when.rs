@@ -14,7 +14,7 @@ use super::cells::Cells;
 use super::fields::Column;
 use super::header::Header;
 use super::number::Numbers;
-use crate::item_json::write_json;
+use foreshore_model::item_json::write_json;
 
 pub struct DeleteWhen {
     pub filter: Filter,

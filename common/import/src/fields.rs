@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::cells::Cells;
 use super::header::{Header, fold};
 use super::{Content, Fault, Row, shown};
-use crate::item_json::{self, Object, Text};
+use foreshore_json::fields::{Object, Text, fault};
 
 pub struct Column {
     pub name: String,
@@ -48,7 +48,7 @@ impl<'a> Field<'a> {
             "null" => Ok(Self::Missing),
             _ if json.starts_with('"') => match serde_json::from_str(json) {
                 Ok(Text(text)) => Ok(Self::Text(text)),
-                Err(error) => Err(Fault::new(item_json::fault(&error))),
+                Err(error) => Err(Fault::new(fault(&error))),
             },
             _ => Ok(Self::Json(json)),
         }

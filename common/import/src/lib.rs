@@ -17,7 +17,6 @@ mod delete_when;
 mod encoding;
 mod fields;
 mod header;
-pub mod item_json;
 mod mapping;
 mod number;
 mod objects;

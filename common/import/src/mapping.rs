@@ -12,7 +12,8 @@ use super::header::Header;
 use super::number::Numbers;
 use super::time::Times;
 use super::{Fault, Notify, Options, Row, finite, listed, shown, vectors};
-use crate::item_json::{self, ItemFields, Object, write_json};
+use foreshore_json::fields::{ItemFields, Object};
+use foreshore_model::item_json::{self, write_json};
 
 pub struct Mapping {
     ns: String,

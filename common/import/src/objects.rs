@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 
 use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break};
 use super::{Content, Fault, Row, at_line};
-use crate::item_json;
+use foreshore_json::fields::fault;
 
 /// An exported value can take three times its size: once as JSON, and once more, escaped, as text.
 const ROW_BYTES: usize = 3 * limits::VALUE.max + (1 << 20);
@@ -135,7 +135,7 @@ fn diagnose(row: &[u8]) -> String {
             let end = offset(row, &error);
             let near = String::from_utf8_lossy(&row[end.saturating_sub(30)..end]);
             let fault =
-                borrowed_syntax(row, end).map_or_else(|| item_json::fault(&error), Into::into);
+                borrowed_syntax(row, end).map_or_else(|| fault(&error), Into::into);
             format!("not valid JSON: {fault}, at the end of {near:?}")
         }
     }

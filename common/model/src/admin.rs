@@ -15,6 +15,7 @@ pub enum Admin {
     DropNamespace { name: String },
     CreateVectorIndex { ns: String, index: VectorIndex },
     DropIndex { ns: String, name: String },
+    AddBearer { name: String, role: Role, grant: Grant, secret_hash: String },
     SetGrant { member: String, grant: Grant },
     Revoke { member: String },
     Deploy { name: String, component: Value, settings: PluginSettings },

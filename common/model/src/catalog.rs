@@ -23,13 +23,13 @@ pub struct Cluster {
     pub retired_cores: BTreeSet<String>,
 }
 
-/// Someone who holds a certificate of the cluster.
+/// Someone who holds a certificate of the cluster, or a bearer token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
     pub role: Role,
     pub grant: Grant,
-    /// The fingerprint of its public key, so that a name can be revoked and given out again.
+    /// The fingerprint of its public key or token, so that a name can be revoked and given out again.
     pub key: String,
     /// For an ephemeral member, how long it may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]

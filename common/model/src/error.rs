@@ -28,6 +28,23 @@ pub enum ErrorKind {
     Internal,
 }
 
+impl ErrorKind {
+    /// As it is written in JSON and on the wire.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid",
+            Self::NotFound => "not_found",
+            Self::ConditionFailed => "condition_failed",
+            Self::Denied => "denied",
+            Self::Unavailable => "unavailable",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::HistoryLost => "history_lost",
+            Self::Plugin => "plugin",
+            Self::Internal => "internal",
+        }
+    }
+}
+
 /// A failure, with a message for people that names the cause.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
@@ -74,6 +91,13 @@ impl Error {
     #[must_use]
     pub fn context(self, doing: impl std::fmt::Display) -> Self {
         Self::new(self.kind, format!("{doing}: {}", self.message))
+    }
+
+    /// For a failure in preparing a write: whatever became of that step, nothing has been written.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn before_the_write(self) -> Self {
+        if self.is_transient() { Self::unavailable(self.message) } else { self }
     }
 
     /// Whether sending the same request again could end differently with no one intervening.

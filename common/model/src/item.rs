@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -111,5 +113,10 @@ pub struct LargeValue {
 impl LargeValue {
     pub fn chunk_count(&self) -> u32 {
         self.len.div_ceil(limits::CHUNK.max as u64).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// What the core is allowed, beyond a request's timeout, for checking the whole value.
+    pub fn time_to_seal(&self) -> Duration {
+        Duration::from_millis(200) * self.chunk_count()
     }
 }

@@ -3,6 +3,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::units::parse_duration;
 use crate::{Error, Result, Timestamp, Value, Vector, Version, limits};
 
 /// What must hold of an item for a write in a serial namespace to go ahead.
@@ -21,6 +22,15 @@ pub enum Expiry {
     After(Duration),
     At(Timestamp),
     Never,
+}
+
+/// Reads a TTL: a duration, or `none`.
+impl std::str::FromStr for Expiry {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text == "none" { Ok(Self::Never) } else { parse_duration(text).map(Self::After) }
+    }
 }
 
 /// Sets one item.

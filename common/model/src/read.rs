@@ -36,6 +36,16 @@ impl Get {
         Self::check(&self.ns, &self.id, &self.key)
     }
 
+    /// For callers to whom a missing item is an error.
+    pub fn not_found(&self) -> Error {
+        let key = match &self.key[..] {
+            b"" => "the empty key".into(),
+            key => str::from_utf8(key)
+                .map_or_else(|_| format!("key \"{}\"", key.escape_ascii()), |it| format!("key {it:?}")),
+        };
+        Error::not_found(format!("namespace {:?} has no item with id {:?} and {key}", self.ns, self.id))
+    }
+
     /// As [`Get::validate`], for parts that are borrowed.
     pub fn check(ns: &str, id: &str, key: &[u8]) -> Result<()> {
         limits::NAME.check(ns.len())?;

@@ -85,7 +85,11 @@ impl Decided {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub version: String,
+    /// The address that it is fed from.
     pub upstream: Option<String>,
+    /// The name of the core or relay there.
+    #[serde(default)]
+    pub upstream_name: Option<String>,
     pub lag: Option<Duration>,
     pub pending: u64,
     pub rejected: u64,

@@ -162,13 +162,22 @@ impl FromStr for TimeUnit {
 /// refused, because a write stamped in the wrong unit always loses, or always wins. Numbers too
 /// small to be a date in any unit pass, so a counter can serve as a clock.
 pub fn parse_time(text: &str, unit: Option<TimeUnit>) -> Result<Timestamp> {
+    read_time(text, unit, |flag| format!("say which it is, as in --timestamp-unit {flag}"))
+}
+
+/// As [`parse_time`], for a caller who has no way to name a unit.
+pub fn parse_plain_time(text: &str) -> Result<Timestamp> {
+    read_time(text, None, |_| "convert it, or give a date and time with a zone".into())
+}
+
+fn read_time(text: &str, unit: Option<TimeUnit>, advice: fn(&str) -> String) -> Result<Timestamp> {
     let text = text.trim();
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
     let Some((number, "")) = Decimal::split(digits) else {
         return parse_rfc3339(text);
     };
     if unit.is_none() {
-        check_is_micros(text, &number)?;
+        check_is_micros(text, &number, advice)?;
     }
     let nanos = i128::try_from(number.times(unit.unwrap_or(TimeUnit::Micros).nanos())).ok();
     let micros = nanos.and_then(|nanos| (sign * nanos).div_euclid(1_000).try_into().ok());
@@ -177,7 +186,7 @@ pub fn parse_time(text: &str, unit: Option<TimeUnit>) -> Result<Timestamp> {
         .ok_or_else(|| Error::invalid(format!("the time {text} is out of range; check its unit")))
 }
 
-fn check_is_micros(text: &str, number: &Decimal) -> Result<()> {
+fn check_is_micros(text: &str, number: &Decimal, advice: fn(&str) -> String) -> Result<()> {
     let (name, flag) = match number.times(1).checked_ilog10().unwrap_or(0) {
         8..11 => ("seconds", "s"),
         11..14 => ("milliseconds", "ms"),
@@ -186,8 +195,8 @@ fn check_is_micros(text: &str, number: &Decimal) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::invalid(format!(
-        "the time {text} looks like {name}, and times are microseconds; \
-         say which it is, as in --timestamp-unit {flag}"
+        "the time {text} looks like {name}, and times are microseconds; {}",
+        advice(flag)
     )))
 }
 

@@ -7,7 +7,10 @@
 //! However many others are flooding, a client that stays within its allowance never waits for them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use foreshore_model::limits;
+use foreshore_wire::Request;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Lane;
@@ -20,25 +23,43 @@ const ALLOWANCE: usize = 64 << 10;
 /// One connection may take this fraction of the pool.
 const SHARES: usize = 8;
 
-pub(crate) fn request_cost(frame_bytes: usize) -> usize {
+pub fn request_cost(frame_bytes: usize) -> usize {
     OVERHEAD + frame_bytes * COPIES
 }
 
-pub(crate) struct Pool {
+/// What to set aside before making a reply, so that few big ones are made at a time.
+pub fn expected_reply_bytes(request: &Request) -> usize {
+    match request {
+        Request::GetChunk(_) => limits::CHUNK.max,
+        Request::Query(query) if query.limit.is_none_or(|items| items > 100) => limits::PAGE_BYTES,
+        Request::Search(search) if search.queries.len().saturating_mul(search.k as usize) > 100 => {
+            limits::PAGE_BYTES
+        }
+        Request::Survey { .. } | Request::Rows(_) => limits::CHUNK.max,
+        Request::Query(_) | Request::Get(_) | Request::Call(_) | Request::Search(_) => 32 << 10,
+        _ => 0,
+    }
+}
+
+/// The bytes that all of a node's connections share.
+#[derive(Clone)]
+pub struct Pool {
     bytes: Arc<Semaphore>,
     share: usize,
+    waits: Arc<AtomicU64>,
 }
 
 /// One connection's way in.
-pub(crate) struct Gate {
+pub struct Gate {
     allowance: Arc<Semaphore>,
     share: Arc<Semaphore>,
     pool: Arc<Semaphore>,
     largest: usize,
+    waits: Arc<AtomicU64>,
 }
 
 /// Bytes in flight, given back when dropped.
-pub(crate) struct Admitted {
+pub struct Admitted {
     connection: OwnedSemaphorePermit,
     pool: Option<OwnedSemaphorePermit>,
 }
@@ -46,7 +67,20 @@ pub(crate) struct Admitted {
 impl Pool {
     pub fn new(bytes: u64) -> Self {
         let share = (bytes / SHARES as u64).clamp(ALLOWANCE as u64, u32::MAX.into()) as usize;
-        Self { bytes: Arc::new(Semaphore::new(share * SHARES)), share }
+        Self { bytes: Arc::new(Semaphore::new(share * SHARES)), share, waits: Arc::default() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.share * SHARES
+    }
+
+    pub fn taken(&self) -> usize {
+        self.size() - self.bytes.available_permits()
+    }
+
+    /// How often a request or a reply has had to wait for room.
+    pub fn waits(&self) -> u64 {
+        self.waits.load(Relaxed)
     }
 
     pub fn gate(&self) -> Gate {
@@ -55,6 +89,7 @@ impl Pool {
             share: Arc::new(Semaphore::new(self.share)),
             pool: self.bytes.clone(),
             largest: self.share,
+            waits: self.waits.clone(),
         }
     }
 }
@@ -89,6 +124,7 @@ impl Gate {
     }
 
     async fn wait_for_room(&self, bytes: usize) -> Admitted {
+        self.waits.fetch_add(1, Relaxed);
         let from_pool = async {
             let connection = take(&self.share, bytes).await;
             Admitted { connection, pool: Some(take(&self.pool, bytes).await) }

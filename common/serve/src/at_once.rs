@@ -34,6 +34,11 @@ impl<N: Node> AtOnce<'_, N> {
         self.view.position()
     }
 
+    pub fn is_fresh_for(&self, context: &Context) -> bool {
+        self.freshness.meets(context, self.now)
+            && required(context).all(|position| self.view.replica.has_reached(position))
+    }
+
     /// None if the get has to wait, or to go upstream.
     pub fn get(
         &self,
@@ -43,10 +48,8 @@ impl<N: Node> AtOnce<'_, N> {
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
         let (view, node) = (&*self.view, self.node);
-        let is_fresh = self.freshness.meets(context, self.now);
-        let has_reached = required(context).all(|position| view.replica.has_reached(position));
         let is_held = node.is_core() || view.holds(ns, id);
-        if !(is_fresh && has_reached && is_held && context.via.is_empty()) {
+        if !(is_held && self.is_fresh_for(context) && context.via.is_empty()) {
             return None;
         }
         let namespace = view.catalog().find_namespace(ns)?;

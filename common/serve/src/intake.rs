@@ -6,8 +6,8 @@ use foreshore_model::{Error, Result, limits};
 use foreshore_wire::{FrameReader, Frames, Reply, Request, RequestFrame};
 use tokio::time::{Instant, timeout};
 
-use crate::Node;
-use crate::admission::{Admitted, request_cost};
+use crate::{Activity, Node};
+use crate::admission::{Admitted, expected_reply_bytes, request_cost};
 use crate::stream::{Answer, Connection, STALL_LIMIT, push_reply};
 
 /// The slowest that the body of an admitted request may arrive.
@@ -53,7 +53,7 @@ impl<N: Node> Intake<'_, N> {
         if frame.request.takes_over_its_stream() {
             return Ok(Taken::End(Some(frame)));
         }
-        if let Some(frames) = self.answer_gets(&frame) {
+        if let Some(frames) = self.answer_gets(&frame, arrived) {
             let admitted = gate.grow(admitted, frames.bytes()).await;
             return Ok(Taken::Answered(Answer { frames, admitted }));
         }
@@ -64,13 +64,18 @@ impl<N: Node> Intake<'_, N> {
 
     /// Answers `first` and the gets right behind it, if it is a get that need not wait. They have
     /// all arrived, so one view is fresh enough for them all.
-    fn answer_gets(&mut self, first: &RequestFrame) -> Option<Frames> {
+    fn answer_gets(&mut self, first: &RequestFrame, arrived: Instant) -> Option<Frames> {
         let Request::Get(_) = first.request else { return None };
         let Connection { service, identity, compress, .. } = self.connection;
         let (instant, mut frames) = (service.at_once(identity), Frames::new(*compress));
-        let answer = |frame: &RequestFrame, frames: &mut Frames| {
+        let mut count = 0;
+        let mut answer = |frame: &RequestFrame, frames: &mut Frames| {
             let Request::Get(get) = &frame.request else { return None };
             let item = instant.get(&get.ns, &get.id, &get.key, &frame.context)?;
+            if let Err(error) = &item {
+                service.meters.record_error(Activity::Get, error);
+            }
+            count += 1;
             let reply = item.map(|item| Reply::Item { item, position: instant.position() });
             push_reply(frames, frame.id, reply);
             Some(())
@@ -84,28 +89,19 @@ impl<N: Node> Intake<'_, N> {
                 break;
             }
         }
+        service.meters.record(Activity::Get, arrived.elapsed(), count);
         Some(frames)
     }
 }
 
+/// How long the body of an admitted request may take.
+pub fn time_to_arrive(bytes: usize) -> Duration {
+    STALL_LIMIT + Duration::from_secs((bytes / MIN_BYTES_PER_SECOND) as u64)
+}
+
 async fn read_body(reader: &mut FrameReader, len: usize) -> Result<Option<RequestFrame>> {
-    let allowed = STALL_LIMIT + Duration::from_secs((len / MIN_BYTES_PER_SECOND) as u64);
-    let body = timeout(allowed, reader.next()).await;
+    let body = timeout(time_to_arrive(len), reader.next()).await;
     body.unwrap_or_else(|_| {
         Err(Error::unavailable("the rest of the request was too slow in coming"))
     })
-}
-
-/// What to set aside before making a reply, so that few big ones are made at a time.
-fn expected_reply_bytes(request: &Request) -> usize {
-    match request {
-        Request::GetChunk(_) => limits::CHUNK.max,
-        Request::Query(query) if query.limit.is_none_or(|items| items > 100) => limits::PAGE_BYTES,
-        Request::Search(search) if search.queries.len().saturating_mul(search.k as usize) > 100 => {
-            limits::PAGE_BYTES
-        }
-        Request::Survey { .. } | Request::Rows(_) => limits::CHUNK.max,
-        Request::Query(_) | Request::Get(_) | Request::Call(_) | Request::Search(_) => 32 << 10,
-        _ => 0,
-    }
 }

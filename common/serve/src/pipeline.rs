@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::Instant;
 
-use crate::Node;
+use crate::{Activity, Node};
 use crate::admission::Admitted;
 use crate::intake::{Intake, Taken};
 use crate::stream::{Answer, Connection, flush_unless_stalled, push_reply};
@@ -123,8 +123,10 @@ impl<N: Node> Connection<N> {
         admitted: Admitted,
     ) -> Answer {
         let _unanswered = self.tasks.requests.token();
+        let timing = self.service.meters.start(Activity::Write);
         let reply =
             self.service.write(&self.identity, write, context, deadline, admitted.lane()).await;
+        timing.stop(&reply);
         self.encode(id, reply, admitted).await
     }
 
@@ -150,7 +152,9 @@ impl<N: Node> Connection<N> {
         self.tasks.spawn(async move {
             let _unanswered = unanswered;
             let Self { service, identity, .. } = &*connection;
+            let timing = service.meters.start(Activity::of(&request));
             let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
+            timing.stop(&reply);
             // If the stream has gone, so has anyone who wanted this.
             answers.send(connection.encode(id, reply, admitted).await).ok();
         });

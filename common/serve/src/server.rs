@@ -4,24 +4,23 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, cluster};
+use foreshore_model::{Error, Result};
 use foreshore_state::{Catalog, View};
 use foreshore_wire::{Accepted, Arrival, FrameWriter, Handshake, Listener, Notice, close_with};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Pool;
+use crate::door::Doorway;
 use crate::node::stopping;
 use crate::renewal::keep_certified;
 use crate::stream::Connection;
-use crate::{Identity, Node, Service, wait_for};
+use crate::{Door, Identity, Node, Service};
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HANDSHAKES: usize = 256;
-/// How long a node waits to hear of a member that it does not know, who may have just enrolled.
-const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(2);
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// Time for what is on its way, in either direction, to cross an ocean.
 const STRAGGLERS: Duration = Duration::from_millis(300);
@@ -29,6 +28,7 @@ const STRAGGLERS: Duration = Duration::from_millis(300);
 /// A [`Service`] on the network.
 pub struct Server {
     listener: Arc<Listener>,
+    door: Arc<dyn Door>,
     tasks: Tasks,
 }
 
@@ -67,10 +67,16 @@ impl Server {
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
         tasks.spawn(keep_certified(service.node.clone(), listener.clone()));
-        let acceptor =
-            Acceptor { service, pool: Pool::new(bytes_in_flight), catalogs, tasks: tasks.clone() };
+        let pool = Pool::new(bytes_in_flight);
+        let door = Arc::new(Doorway { service: service.clone(), pool: pool.clone() });
+        let acceptor = Acceptor { service, pool, catalogs, tasks: tasks.clone() };
         tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
-        Self { listener, tasks }
+        Self { listener, door, tasks }
+    }
+
+    /// Whoever holds it must let go before the node is shut down.
+    pub fn door(&self) -> Arc<dyn Door> {
+        self.door.clone()
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -209,10 +215,9 @@ impl<N: Node> Acceptor<N> {
                 }
                 Err(error) => error,
             },
-            (None, Some(peer)) => match self.identify(Identity::of(peer, node.member())).await {
+            (None, Some(peer)) => match self.service.identify(Identity::of(peer, node.member())).await {
                 Ok(identity) => {
-                    // Request ids are judged by commit time, which a clock set back leaves ahead.
-                    let now = node.now().max(node.view().replica.time);
+                    let now = self.service.request_time();
                     return Ok(Some((identity, handshake.welcome(node.member().role, now).await?)));
                 }
                 Err(error) => error,
@@ -223,24 +228,5 @@ impl<N: Node> Acceptor<N> {
         };
         handshake.refuse(refusal.clone()).await;
         Err(refusal)
-    }
-
-    async fn identify(&self, identity: Identity) -> Result<Identity> {
-        let node = &*self.service.node;
-        let member = |view: &View<_>| identity.member(node.member(), view.catalog());
-        let deadline = Instant::now() + NEW_MEMBER_PATIENCE;
-        if !node.is_core() {
-            wait_for(node, deadline, |view| member(view).is_ok()).await;
-        } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
-            crate::node::catch_up(node, deadline).await?;
-        }
-        let view = node.view();
-        match member(&view) {
-            Ok(_) => Ok(identity),
-            Err(_) if view.held.is_none() => {
-                Err(Error::unavailable("this edge has not finished its first copy"))
-            }
-            Err(error) => Err(error),
-        }
     }
 }

@@ -1,19 +1,23 @@
-//! The one door for requests, whether they come over QUIC or from the embedding application.
+//! The one way in for requests, whether they come over the network or from the embedding application.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::plugin::Inquiry;
-use foreshore_model::{Error, ReadLevel, Result, Role, Write};
+use foreshore_model::{Error, ReadLevel, Result, Role, Timestamp, Write, cluster};
+use foreshore_state::View;
 use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::node::catch_up;
-use crate::{Ask, Caller, Identity, Lane, Node, Stretches, blocking, disk};
+use crate::{Ask, Caller, Identity, Lane, Meters, Node, Stretches, blocking, disk, wait_for};
 
 /// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
 const CONCURRENT_SCANS: usize = 4;
+/// How long a node waits to hear of a member that it does not know, who may have just enrolled.
+const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Service<N> {
     pub node: Arc<N>,
@@ -21,6 +25,7 @@ pub struct Service<N> {
     /// One for each processor. More would finish no sooner, and would slow everything else.
     pub(crate) searches: Arc<Semaphore>,
     pub(crate) stretches: Stretches,
+    pub(crate) meters: Meters,
 }
 
 impl<N: Node> Service<N> {
@@ -28,7 +33,33 @@ impl<N: Node> Service<N> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let [scans, searches] =
             [CONCURRENT_SCANS, processors].map(|turns| Arc::new(Semaphore::new(turns)));
-        Arc::new(Self { node, scans, searches, stretches: Stretches::default() })
+        let (stretches, meters) = Default::default();
+        Arc::new(Self { node, scans, searches, stretches, meters })
+    }
+
+    /// Request ids are judged by commit time, which a clock set back leaves ahead.
+    pub(crate) fn request_time(&self) -> Timestamp {
+        self.node.now().max(self.node.view().replica.time)
+    }
+
+    /// Passes a member that this node serves.
+    pub(crate) async fn identify(&self, identity: Identity) -> Result<Identity> {
+        let node = &*self.node;
+        let member = |view: &View<_>| identity.member(node.member(), view.catalog());
+        let deadline = Instant::now() + NEW_MEMBER_PATIENCE;
+        if !node.is_core() {
+            wait_for(node, deadline, |view| member(view).is_ok()).await;
+        } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
+            catch_up(node, deadline).await?;
+        }
+        let view = node.view();
+        match member(&view) {
+            Ok(_) => Ok(identity),
+            Err(_) if view.held.is_none() => {
+                Err(Error::unavailable("this edge has not finished its first copy"))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     pub(crate) async fn ask(

@@ -14,7 +14,7 @@ use crate::server::Tasks;
 use crate::{Identity, Node, Service, feed};
 
 /// A peer that moves no byte for this long, while it holds something of the node's, is cut off.
-pub(crate) const STALL_LIMIT: Duration = Duration::from_secs(30);
+pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Connection<N> {
     pub service: Arc<Service<N>>,

@@ -42,26 +42,30 @@ impl Folder {
     /// later format is refused untouched.
     pub fn lock(dir: impl AsRef<Path>, kind: Role) -> Result<Self> {
         let dir = dir.as_ref();
-        let in_use = || {
+        Self::try_lock(dir, kind)?.ok_or_else(|| {
             Error::internal(format!(
                 "the folder {} is in use by a running node; stop it, or choose another folder",
                 dir.display()
             ))
-        };
+        })
+    }
+
+    /// As [`Folder::lock`]. None if a node has it.
+    pub fn try_lock(dir: &Path, kind: Role) -> Result<Option<Self>> {
         check_kind(dir, kind)?;
         files::create_folder(dir)?;
-        let lock = FileLock::take(&dir.join(LOCK))?.ok_or_else(in_use)?;
+        let Some(lock) = FileLock::take(&dir.join(LOCK))? else { return Ok(None) };
         // Another node may have come and gone since the first look.
         check_kind(dir, kind)?;
 
         let path = dir.join(ADDRESS);
         let draft = path.with_added_extension("tmp");
-        let address = FileLock::take(&draft)?.ok_or_else(in_use)?;
+        let Some(address) = FileLock::take(&draft)? else { return Ok(None) };
         fs::rename(&draft, &path).map_err(|error| files::failed("write", &path, &error))?;
         if !belongs_to_node(dir) {
             files::write_json(&dir.join(LABEL), &Label { format: FORMAT, kind })?;
         }
-        Ok(Self { path: dir.into(), address, _lock: lock })
+        Ok(Some(Self { path: dir.into(), address, _lock: lock }))
     }
 
     pub fn path(&self) -> &Path {

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, Finding, Inquiry, LogLine, Usage};
-use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Rule, Timestamp, limits};
-use foreshore_wire::{Reply, Request};
+use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits};
+use foreshore_wire::{Reply, Request, Token};
 
 use crate::Db;
 use crate::db::payload;
@@ -53,6 +53,15 @@ impl Db {
     /// Makes a ticket. Whoever holds it can become the member, so keep it as a secret.
     pub async fn invite(&self, invite: Invite) -> Result<String> {
         payload!(self.request(Request::Invite(Box::new(invite))).await?, Reply::Ticket(ticket) => ticket)
+    }
+
+    /// Adds a client or an admin that uses the HTTP API, and returns its bearer token. No node keeps
+    /// the token, so it cannot be shown again.
+    pub async fn create_token(&self, name: &str, role: Role, grant: Grant) -> Result<String> {
+        let token = Token::new(name);
+        let secret_hash = token.secret_hash();
+        self.administer(Admin::AddBearer { name: name.into(), role, grant, secret_hash }).await?;
+        Ok(token.to_string())
     }
 
     pub async fn members(&self) -> Result<Vec<MemberStatus>> {

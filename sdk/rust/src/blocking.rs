@@ -36,6 +36,12 @@ impl Db {
         Ok(Self { inner: futures::executor::block_on(crate::Db::open(options))?, runtime: None })
     }
 
+    /// See [`Db::share`](crate::Db::share).
+    #[cfg(feature = "edge")]
+    pub fn share(options: crate::EdgeOptions) -> Result<Self> {
+        Self::remote(crate::Db::share(options))
+    }
+
     fn remote(connect: impl Future<Output = Result<crate::Db>>) -> Result<Self> {
         // With a worker, so that the connection is kept alive between calls.
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
@@ -75,6 +81,10 @@ impl Db {
     }
 
     pub fn search(&self, search: Search) -> Result<Found> {
+        #[cfg(feature = "edge")]
+        if let Some(found) = self.inner.search_now(&search) {
+            return Ok(found);
+        }
         self.run(async |db| db.search(search).await)
     }
 

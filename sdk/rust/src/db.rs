@@ -42,25 +42,44 @@ pub struct Db {
     level: Option<ReadLevel>,
 }
 
+/// It has a connection or an edge. It has both once it has taken over a shared folder.
+#[derive(Default)]
 pub(crate) struct Shared {
-    pub backend: Backend,
+    pub remote: Option<Remote>,
+    #[cfg(feature = "edge")]
+    pub edge: std::sync::OnceLock<Edge>,
+    #[cfg(feature = "edge")]
+    pub standby: Mutex<Option<crate::sharing::Standby>>,
     /// The newest position that any reply has shown.
     seen: Mutex<Option<Position>>,
 }
 
-pub(crate) enum Backend {
-    Remote(Remote),
+pub(crate) enum Backend<'a> {
+    Remote(&'a Remote),
     #[cfg(feature = "edge")]
-    Embedded(Edge),
+    Embedded(&'a Edge),
 }
 
 impl Db {
-    fn new(backend: Backend) -> Self {
-        Self {
-            shared: Arc::new(Shared { backend, seen: Mutex::new(None) }),
-            timeout: DEFAULT_TIMEOUT,
-            level: None,
+    fn new(shared: Shared) -> Self {
+        Self { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, level: None }
+    }
+
+    pub(crate) fn remote(client: Client) -> Self {
+        Self::new(Shared { remote: Some(Remote::new(client)), ..Shared::default() })
+    }
+
+    #[cfg(feature = "edge")]
+    pub(crate) fn embedded(edge: Edge) -> Self {
+        Self::new(Shared { edge: edge.into(), ..Shared::default() })
+    }
+
+    pub(crate) fn backend(&self) -> Backend<'_> {
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get() {
+            return Backend::Embedded(edge);
         }
+        Backend::Remote(self.shared.remote.as_ref().expect("it has one or the other"))
     }
 
     /// Connects as the member that `dir` holds: a profile from [`Db::login`], or a running node's
@@ -73,7 +92,7 @@ impl Db {
     pub async fn connect_within(dir: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
         let client = Client::for_folder(dir)?;
         client.connect(timeout).await?;
-        Ok(Self::new(Backend::Remote(Remote::new(client))).with_timeout(timeout))
+        Ok(Self::remote(client).with_timeout(timeout))
     }
 
     /// Redeems a ticket into the profile folder `dir`, and connects. With `address`, the profile
@@ -97,16 +116,20 @@ impl Db {
     /// Starts an edge inside this process. It has threads of its own, so any executor will do.
     #[cfg(feature = "edge")]
     pub async fn open(options: EdgeOptions) -> Result<Self> {
-        Ok(Self::new(Backend::Embedded(Edge::start(options).await?)))
+        Edge::start(options).await.map(Self::embedded)
     }
 
     /// Ends the connection, or stops the embedded edge and releases its folder.
     pub async fn close(&self) {
-        match &self.shared.backend {
-            Backend::Remote(remote) => remote.client.close().await,
+        #[cfg(feature = "edge")]
+        self.stop_standing_by().await;
+        if let Some(remote) = &self.shared.remote {
+            remote.client.close().await;
+        }
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get() {
             // All that was acknowledged is on disk already, so a failure here loses nothing.
-            #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => drop(edge.shutdown().await),
+            edge.shutdown().await.ok();
         }
     }
 
@@ -137,7 +160,7 @@ impl Db {
     /// For an embedded edge: what it shows now, for synchronous reads at one position.
     #[cfg(feature = "edge")]
     pub fn local(&self) -> Option<LocalView> {
-        if let Backend::Embedded(edge) = &self.shared.backend { Some(edge.view()) } else { None }
+        self.shared.edge.get().map(Edge::view)
     }
 
     /// Reads one item. Most records have only the item with the empty key, `""`.
@@ -158,10 +181,11 @@ impl Db {
         Ok(item)
     }
 
+    /// What an embedded edge can say on the calling thread. A large value has yet to be fetched.
+    #[doc(hidden)]
     #[cfg(feature = "edge")]
-    fn get_now(&self, ns: &str, id: &str, key: &[u8]) -> Option<Result<Option<Item>>> {
-        let Backend::Embedded(edge) = &self.shared.backend else { return None };
-        edge.get_now(ns, id, key, &self.context())
+    pub fn get_now(&self, ns: &str, id: &str, key: &[u8]) -> Option<Result<Option<Item>>> {
+        self.shared.edge.get()?.get_now(ns, id, key, &self.context())
     }
 
     #[cfg(not(feature = "edge"))]
@@ -255,7 +279,7 @@ impl Db {
     }
 
     pub(crate) async fn new_request_id(&self) -> Result<RequestId> {
-        let created = match &self.shared.backend {
+        let created = match self.backend() {
             Backend::Remote(remote) => remote.now(self.timeout).await?,
             #[cfg(feature = "edge")]
             Backend::Embedded(edge) => edge.now(),
@@ -265,7 +289,7 @@ impl Db {
 
     /// An embedded edge's host may have no runtime with timers.
     pub(crate) async fn pause(&self, duration: Duration) {
-        match &self.shared.backend {
+        match self.backend() {
             Backend::Remote(_) => tokio::time::sleep(duration).await,
             #[cfg(feature = "edge")]
             Backend::Embedded(edge) => edge.pause(duration).await,
@@ -280,7 +304,7 @@ impl Db {
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
         let seen = context.seen;
-        let reply = match &self.shared.backend {
+        let reply = match self.backend() {
             Backend::Remote(remote) => remote.request(&request, &mut context, self.timeout).await,
             #[cfg(feature = "edge")]
             Backend::Embedded(edge) => Box::pin(edge.request(request, context, self.timeout)).await,

@@ -1,7 +1,5 @@
 //! Values over a chunk in size, which travel in pieces on a stream where they hold up nothing else.
 
-use std::time::Duration;
-
 use bytes::{Bytes, BytesMut};
 use foreshore_model::{
     Error, ErrorKind, Item, LargeValue, Op, Outcome, Put, ReadLevel, Result, UploadId, Value,
@@ -14,8 +12,6 @@ use crate::Db;
 use crate::db::payload;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
-/// What the core is allowed, beyond the timeout, for checking each chunk of a whole value.
-const SEAL_TIME_PER_CHUNK: Duration = Duration::from_millis(200);
 
 pub(crate) fn needs_upload(op: &Op) -> bool {
     matches!(op, Op::Put(Put { value: Value::Inline(bytes), .. }) if bytes.len() > limits::CHUNK.max)
@@ -65,14 +61,14 @@ impl Db {
             .buffer_unordered(CHUNKS_IN_FLIGHT)
             .try_for_each(async |_| Ok(()))
             .await
-            .map_err(not_written)?;
+            .map_err(Error::before_the_write)?;
         let digest = Bytes::copy_from_slice(hasher.finalize().as_bytes());
         let value = LargeValue { upload, len: bytes.len() as u64, digest };
-        let patient = self.with_timeout(self.timeout + SEAL_TIME_PER_CHUNK * value.chunk_count());
+        let patient = self.with_timeout(self.timeout + value.time_to_seal());
         patient
             .request(Request::Seal { ns: ns.into(), id: id.into(), value: value.clone() })
             .await
-            .map_err(not_written)?;
+            .map_err(Error::before_the_write)?;
         Ok(Value::Large(value))
     }
 
@@ -110,9 +106,4 @@ impl Db {
         item.value = value.freeze();
         Ok(())
     }
-}
-
-/// Whatever became of a chunk, the value has not appeared.
-fn not_written(error: Error) -> Error {
-    if error.is_transient() { Error::unavailable(error.message()) } else { error }
 }

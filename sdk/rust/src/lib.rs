@@ -24,6 +24,8 @@ mod large;
 mod outbox;
 mod remote;
 mod search;
+#[cfg(feature = "edge")]
+mod sharing;
 mod watch;
 
 pub use bytes::Bytes;

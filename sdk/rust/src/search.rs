@@ -35,6 +35,14 @@ impl Db {
         Ok(found)
     }
 
+    /// As [`Db::search`], on the calling thread. None unless an embedded edge can answer at once,
+    /// and as freshly as this handle reads.
+    #[cfg(feature = "edge")]
+    pub fn search_now(&self, search: &Search) -> Option<Found> {
+        search.validate().ok()?;
+        self.shared.edge.get()?.search_now(search, &self.context())
+    }
+
     /// Searches work from the moment that this returns. Each node builds the index in the background.
     pub async fn create_vector_index(&self, ns: &str, index: VectorIndex) -> Result<Position> {
         index.validate()?;

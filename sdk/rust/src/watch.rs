@@ -15,7 +15,7 @@ impl Db {
     /// watch can start [`After`](Start::After) the last [`Event::position`].
     pub async fn watch(&self, watch: Watch) -> Result<BoxStream<'static, Result<Event>>> {
         let ns = watch.scope.ns().to_owned();
-        let events = match &self.shared.backend {
+        let events = match self.backend() {
             Backend::Remote(remote) => {
                 let resumable = Resumable {
                     db: self.clone(),

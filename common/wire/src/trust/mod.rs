@@ -7,8 +7,10 @@ mod enrol;
 mod profile;
 mod ticket;
 pub(crate) mod tls;
+mod token;
 
 pub use authority::Authority;
 pub use certificate::{Peer, key_fingerprint};
 pub use profile::Profile;
 pub use ticket::{Ticket, secret_hash};
+pub use token::Token;

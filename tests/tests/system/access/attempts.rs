@@ -354,7 +354,7 @@ impl Cell<'_> {
 
     pub async fn report(&self) -> Attempt {
         let (version, upstream, lag, pending, rejected, problem, serving) = Default::default();
-        let report = Report { version, upstream, lag, pending, rejected, problem, serving };
+        let report = Report { version, upstream, upstream_name: None, lag, pending, rejected, problem, serving };
         says(Request::Report(report), "time")
     }
 }
@@ -418,6 +418,11 @@ impl Cell<'_> {
 
     pub async fn drop_index(&self) -> Attempt {
         self.change(Admin::DropIndex { ns: self.old_namespace().await, name: "old".into() })
+    }
+
+    pub async fn add_bearer(&self) -> Attempt {
+        let (name, grant, secret_hash) = (self.name(), Grant::default(), "0".repeat(64));
+        self.change(Admin::AddBearer { name, role: Role::Client, grant, secret_hash })
     }
 
     pub async fn set_grant(&self) -> Attempt {

@@ -69,6 +69,7 @@ table! { CHANGES: Admin = change_in;
     Admin::DropNamespace { .. }     => { "oca--------" "-----------" drop_namespace() }
     Admin::CreateVectorIndex { .. } => { "oca--------" "-----------" create_index() }
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
+    Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
     Admin::Revoke { .. }            => { "oca--------" "-----------" revoke() }
     Admin::Deploy { .. }            => { "oca--------" "-----------" deploy() }

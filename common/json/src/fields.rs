@@ -5,7 +5,7 @@ use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-pub(crate) use foreshore_model::item_json::{compact, has_line_break, write_json};
+use foreshore_model::item_json::compact;
 use foreshore_model::{Error, Format, Result, Timestamp, Vector};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -173,7 +173,7 @@ impl<'a> ItemFields<'a> {
 #[cfg(test)]
 mod tests {
     use foreshore_model::Item;
-    use foreshore_model::item_json::write_item;
+    use foreshore_model::item_json::{has_line_break, write_item};
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
 

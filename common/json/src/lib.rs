@@ -1,0 +1,12 @@
+//! The one JSON form of each thing, for `--json`, the HTTP API and the Python package.
+//!
+//! Stored values are spliced in as text and never parsed, which keeps them byte for byte. The form
+//! of an item itself is in [`foreshore_model::item_json`], since an edge writes it too.
+
+pub mod changes;
+pub mod fields;
+mod operation;
+pub mod reports;
+pub mod results;
+
+pub use operation::Operation;

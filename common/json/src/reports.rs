@@ -1,0 +1,101 @@
+//! How nodes, members and the catalog stand.
+
+use std::time::Duration;
+
+use foreshore_model::catalog::Plugin;
+use foreshore_model::cluster::DiskUse;
+use foreshore_model::plugin::Usage;
+use foreshore_model::units::format_duration;
+use foreshore_model::{IndexStatus, MemberStatus, Namespace, Status};
+use serde_json::{Value, json};
+
+/// To the millisecond.
+fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1e3
+}
+
+pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
+    json!({
+        "name": status.name,
+        "role": status.role,
+        "version": status.version,
+        "position": status.position,
+        "connected": status.connected,
+        "upstream": status.upstream,
+        "lag": status.lag.map(seconds),
+        "pending": status.pending,
+        "rejected": status.rejected,
+        "scopes": status.scopes,
+        "copy": status.copy,
+        "disk": disk,
+        "problem": status.problem,
+    })
+}
+
+pub fn member(member: &MemberStatus) -> Value {
+    let report = member.report.as_ref();
+    json!({
+        "name": member.name,
+        "role": member.role,
+        "grant": member.grant,
+        "ephemeral": member.lapses_after.is_some(),
+        "last_seen": member.last_seen,
+        "lag": report.and_then(|report| report.lag).map(seconds),
+        "version": report.map(|report| &report.version),
+        "upstream": report.and_then(|report| report.upstream.as_ref()),
+        "upstream_name": report.and_then(|report| report.upstream_name.as_ref()),
+        "pending": report.map(|report| report.pending),
+        "rejected": report.map(|report| report.rejected),
+        "problem": report.and_then(|report| report.problem.as_ref()),
+    })
+}
+
+pub fn namespace(Namespace { name, mode, format, rules, horizon, .. }: &Namespace) -> Value {
+    json!({
+        "name": name,
+        "mode": mode,
+        "format": format,
+        "ttl": rules.ttl.map(format_duration),
+        "policy": rules.policy,
+        "max_future": format_duration(rules.max_future),
+        "accept_window": rules.accept_window.map(format_duration),
+        "purge_after": rules.purge_after.map(format_duration),
+        "require_timestamp": rules.require_timestamp,
+        "horizon": horizon,
+    })
+}
+
+/// Not every caller may know of its `usage`.
+pub fn plugin(plugin: &Plugin, usage: Option<Usage>) -> Value {
+    let Plugin { name, hash, kind, functions, settings, deployed_at, replaced } = plugin;
+    json!({
+        "name": name,
+        "kind": kind,
+        "hash": hash,
+        "functions": functions,
+        "read": settings.read,
+        "write": settings.write,
+        "as_owner": settings.as_owner,
+        "config": settings.config,
+        "deployed_at": deployed_at,
+        "replaced": Vec::from_iter(replaced.iter().map(|old| &old.plugin.hash)),
+        "calls": usage.map(|usage| usage.calls),
+        "errors": usage.map(|usage| usage.errors),
+        "seconds": usage.map(|usage| usage.time.as_secs_f64()),
+    })
+}
+
+pub fn index(IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus) -> Value {
+    json!({
+        "ns": ns,
+        "name": index.name,
+        "dim": index.dim,
+        "metric": index.metric,
+        "quantise": index.quantise,
+        "stage": stage,
+        "items": items,
+        "built": built,
+        "unfit": unfit,
+        "problem": problem,
+    })
+}

@@ -1,0 +1,125 @@
+//! What reads, writes and calls give back.
+
+use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
+use foreshore_model::{
+    Call, CallResult, Format, Hit, Item, Op, OutboxEntry, Outcome, Receipt, Value, json,
+};
+use serde_json::json;
+
+/// As [`write_item`], for an item that may have come without its value.
+pub fn write_found(out: &mut Vec<u8>, item: &Item, format: Format) {
+    if !item.omitted && item.large.is_none() {
+        // The namespace may have been made anew, in another format, since the item was written.
+        let is_json = format == Format::Json && json::validate(&item.value).is_ok();
+        return write_item(out, item, if is_json { Format::Json } else { Format::Bytes });
+    }
+    // The JSON form leaves out a value that is empty, which no JSON is.
+    write_item(out, item, Format::Json);
+    out.pop();
+    out.extend_from_slice(b",\"omitted\":true}");
+}
+
+pub fn write_hit(out: &mut Vec<u8>, Hit { item, distance }: &Hit, format: Format) {
+    write_found(out, item, format);
+    out.pop();
+    write_field(out, "distance", distance);
+    out.push(b'}');
+}
+
+pub fn receipt(receipt: &Receipt) -> serde_json::Value {
+    let outcome = receipt.outcome();
+    let mut object = json!({
+        "outcome": outcome.name(),
+        "position": receipt.position,
+        "outcomes": receipt.outcomes.iter().map(Outcome::name).collect::<Vec<_>>(),
+    });
+    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) = outcome {
+        object["timestamp"] = json!(time);
+    }
+    if let Some(version) = receipt.version {
+        object["version"] = json!(version);
+    }
+    if let Some(entry) = receipt.entry {
+        object["entry"] = json!(entry);
+    }
+    let causes = receipt.outcomes.iter().enumerate().filter_map(|(index, outcome)| match outcome {
+        Outcome::Rejected(cause) => {
+            Some(json!({"index": index, "kind": cause.kind(), "message": cause.message()}))
+        }
+        _ => None,
+    });
+    if let rejected @ [_, ..] = &Vec::from_iter(causes)[..] {
+        object["rejected"] = json!(rejected);
+    }
+    object
+}
+
+pub fn call(CallResult { position, value, entry }: &CallResult) -> Vec<u8> {
+    let outcome =
+        entry.map_or(r#""applied""#.into(), |entry| format!(r#""queued","entry":{entry}"#));
+    let mut line = format!(r#"{{"outcome":{outcome},"position":"{position}""#).into_bytes();
+    if !value.is_empty() {
+        line.extend(br#","result":"#.iter().copied().chain(compact(value)));
+    }
+    line.push(b'}');
+    line
+}
+
+pub fn verb(op: &Op) -> &'static str {
+    match op {
+        Op::Put(_) => "put",
+        Op::Delete(_) => "delete",
+        Op::DeleteRange(_) => "delete_range",
+    }
+}
+
+/// All of the entry, so that a rejected one can be saved before it is discarded.
+pub fn outbox_entry(OutboxEntry { entry, author, queued_at, ops, call, cause }: &OutboxEntry) -> Vec<u8> {
+    let mut line = format!(r#"{{"entry":{entry}"#).into_bytes();
+    write_field(&mut line, "author", author);
+    write_field(&mut line, "queued_at", queued_at);
+    if let Some(Call { plugin, function, argument, .. }) = call {
+        write_field(&mut line, "plugin", plugin);
+        write_field(&mut line, "function", function);
+        line.extend(br#","argument":"#.iter().copied().chain(compact(argument)));
+    }
+    line.extend(br#","ops":["#);
+    for (index, op) in ops.iter().enumerate() {
+        line.extend((index > 0).then_some(b','));
+        write_op(&mut line, op);
+    }
+    line.push(b']');
+    if let Some(cause) = cause {
+        write_field(&mut line, "cause", cause.message());
+    }
+    line.push(b'}');
+    line
+}
+
+fn write_op(out: &mut Vec<u8>, op: &Op) {
+    out.extend(br#"{"op":"#);
+    write_json(out, verb(op));
+    write_field(out, "ns", op.ns());
+    write_field(out, "id", op.id());
+    if let Some(timestamp) = op.timestamp() {
+        write_field(out, "timestamp", &timestamp);
+    }
+    match op {
+        Op::DeleteRange(range) => {
+            write_bytes(out, "from", &range.from);
+            range.to.iter().for_each(|to| write_bytes(out, "to", to));
+        }
+        Op::Delete(delete) => write_bytes(out, "key", &delete.key),
+        Op::Put(put) => {
+            write_bytes(out, "key", &put.key);
+            // As a string, since the namespace that knew its format may be gone.
+            if let Value::Inline(value) = &put.value {
+                write_bytes(out, "value", value);
+            }
+            if let Some(vector) = &put.vector {
+                write_field(out, "vector", &vector.components().collect::<Vec<_>>());
+            }
+        }
+    }
+    out.push(b'}');
+}

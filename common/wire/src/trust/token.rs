@@ -1,0 +1,71 @@
+//! Bearer tokens, with which a member that has no certificate uses the HTTP port.
+
+use std::fmt;
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use foreshore_model::{Error, Result, Role};
+
+use super::{Peer, certificate};
+
+/// Names the layout, and lets a scanner find one that has leaked.
+const MARK: &str = "fsb1";
+
+/// As text it is `fsb1` and then, in URL-safe base64, the secret and the member's name.
+#[derive(Clone)]
+pub struct Token {
+    name: String,
+    secret: [u8; 32],
+}
+
+impl Token {
+    /// A token with a new random secret.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), secret: rand::random() }
+    }
+
+    /// All that any node keeps of the secret, in hex.
+    pub fn secret_hash(&self) -> String {
+        certificate::hex(blake3::derive_key("foreshore bearer token", &self.secret))
+    }
+
+    /// What stands in the catalog in place of a key's fingerprint, and can never be taken for one.
+    pub fn member_key(secret_hash: &str) -> String {
+        format!("token:{secret_hash}")
+    }
+
+    /// Who its bearer is, if the catalog agrees. The role that counts is the catalog's.
+    pub fn bearer(&self) -> Peer {
+        let key = Self::member_key(&self.secret_hash());
+        Peer { name: self.name.clone(), role: Role::Client, key }
+    }
+
+    fn decode(text: &str) -> Option<Self> {
+        let bytes = URL_SAFE_NO_PAD.decode(text.strip_prefix(MARK)?).ok()?;
+        let (secret, name) = bytes.split_first_chunk()?;
+        let name = str::from_utf8(name).ok()?;
+        foreshore_model::limits::check_name("member", name).ok()?;
+        Some(Self { name: name.into(), secret: *secret })
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = [&self.secret, self.name.as_bytes()].concat();
+        write!(f, "{MARK}{}", URL_SAFE_NO_PAD.encode(bytes))
+    }
+}
+
+impl FromStr for Token {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::decode(text.trim()).ok_or_else(|| {
+            Error::denied(format!(
+                "this is not a token, or it is cut short: a token starts with {MARK} and comes \
+                 from `foreshore token`"
+            ))
+        })
+    }
+}

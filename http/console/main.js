@@ -1,0 +1,82 @@
+// Signing in, choosing a page, and keeping it up to date.
+
+import { get, token } from "./api.js";
+import { charts, forgetSamples, sample } from "./charts.js";
+import { data } from "./data.js";
+import { plugins, rejected } from "./lists.js";
+import { topology } from "./topology.js";
+
+const REFRESH_MS = 1000;
+
+/** A page is drawn again whenever its `stamp` changes. */
+const PAGES = new Map([
+  ["#overview", { draw: async (status) => [charts(), await topology(status)], stamp: Date.now }],
+  ["#data", { draw: data, stamp: () => 0 }],
+  ["#plugins", { draw: plugins, stamp: Date.now }],
+  ["#rejected", { draw: rejected, stamp: (status) => (status.role === "edge" ? status.rejected : Date.now()) }],
+]);
+
+const [main, nav, form, node, trouble] = ["main", "nav", "#sign-in", "#node", "#trouble"].map((selector) =>
+  document.querySelector(selector),
+);
+
+/** Counts changes of page or token, so that an answer that comes after one is dropped. */
+let visit = 0;
+
+function complain(message) {
+  trouble.textContent = message;
+  trouble.hidden = !message;
+}
+
+async function keepShowing(page) {
+  const own = visit;
+  let drawn;
+  while (own === visit) {
+    try {
+      const [status] = await Promise.all([get("v1/status"), sample()]);
+      const stamp = page.stamp(status);
+      const content = stamp === drawn ? null : await page.draw(status);
+      if (own !== visit) return;
+      if (content) main.replaceChildren(...[content].flat());
+      drawn = stamp;
+      node.textContent = `${status.name} · ${status.role} · ${status.version}`;
+      complain("");
+    } catch (error) {
+      if (own !== visit) return;
+      if (error.status === 401) signOut();
+      complain(error.message);
+    }
+    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+  }
+}
+
+function route() {
+  // A fragment is never sent to a server, and this one does not stay in the history either.
+  if (location.hash.startsWith("#token=")) {
+    token.set(location.hash.slice("#token=".length));
+    history.replaceState(null, "", "#overview");
+  }
+  visit += 1;
+  main.replaceChildren();
+  complain("");
+  [nav.hidden, form.hidden] = [!token.get(), Boolean(token.get())];
+  const name = PAGES.has(location.hash) ? location.hash : "#overview";
+  for (const link of nav.querySelectorAll("a")) link.ariaCurrent = link.hash === name ? "page" : null;
+  if (token.get()) keepShowing(PAGES.get(name));
+}
+
+function signOut() {
+  token.forget();
+  forgetSamples();
+  route();
+}
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  token.set(form.elements.token.value);
+  form.reset();
+  route();
+};
+document.querySelector("#sign-out").onclick = signOut;
+window.onhashchange = route;
+route();

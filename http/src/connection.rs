@@ -1,0 +1,107 @@
+//! One TCP connection, which is cut if its peer stalls.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::Router;
+use foreshore_serve::{Door, Gate, STALL_LIMIT};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::health::BuiltIndexes;
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(8);
+/// Bounds a request's head, which is all that a stranger can make the node hold.
+const BUFFER_BYTES: usize = 80 << 10;
+
+/// What all connections to one port share.
+pub(crate) struct Site {
+    pub door: Arc<dyn Door>,
+    pub is_on_loopback: bool,
+    pub stopping: CancellationToken,
+    pub built_indexes: BuiltIndexes,
+}
+
+/// Each request carries its connection as an extension.
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub site: Arc<Site>,
+    pub gate: Arc<Gate>,
+}
+
+/// A failure here is the peer's, and ends only its own connection.
+pub(crate) async fn serve(
+    socket: TcpStream,
+    tls: Option<TlsAcceptor>,
+    site: Arc<Site>,
+    router: Router,
+) {
+    socket.set_nodelay(true).ok();
+    let socket = Impatient { socket, stalled: None };
+    let Some(tls) = tls else { return converse(socket, site, router).await };
+    let handshake = site.stopping.run_until_cancelled(timeout(HANDSHAKE_TIME, tls.accept(socket)));
+    if let Some(Ok(Ok(secured))) = handshake.await {
+        converse(secured, site, router).await;
+    }
+}
+
+async fn converse(io: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>, router: Router) {
+    let own = Connection { gate: Arc::new(site.door.pool().gate()), site: site.clone() };
+    let router = TowerToHyperService::new(router);
+    let answer = service_fn(move |mut request| {
+        request.extensions_mut().insert(own.clone());
+        router.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(STALL_LIMIT).max_buf_size(BUFFER_BYTES);
+    let mut conversation = pin!(http.serve_connection(TokioIo::new(io), answer));
+    if site.stopping.run_until_cancelled(conversation.as_mut()).await.is_none() {
+        conversation.as_mut().graceful_shutdown();
+        conversation.await.ok();
+    }
+}
+
+/// A socket whose writes fail once the peer has taken nothing for [`STALL_LIMIT`]. Until then, the
+/// reply holds its admitted bytes, and perhaps a view.
+struct Impatient {
+    socket: TcpStream,
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+type Polled<T> = Poll<io::Result<T>>;
+
+impl AsyncRead for Impatient {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Polled<()> {
+        Pin::new(&mut self.socket).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for Impatient {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Polled<usize> {
+        let written = Pin::new(&mut self.socket).poll_write(cx, bytes);
+        if written.is_ready() {
+            self.stalled = None;
+            return written;
+        }
+        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(STALL_LIMIT))).as_mut().poll(cx));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<()> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<()> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,224 @@
+//! One authenticated request, from its admission until its reply has left.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, FromRequestParts, Path};
+use axum::http::HeaderMap;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::response::IntoResponse;
+use bytes::{Bytes, BytesMut};
+use foreshore_model::limits::Limit;
+use foreshore_model::units::parse_duration;
+use foreshore_model::{Error, Format, ReadLevel, RequestId, Result, Watch};
+use foreshore_serve::{
+    Admitted, Errand, Events, Identity, expected_reply_bytes, request_cost, time_to_arrive,
+};
+use foreshore_wire::{Context, Reply, Request, Token};
+use futures::{Stream, StreamExt, stream};
+use serde_json::Value;
+use tokio::time::{Instant, timeout};
+
+use crate::connection::{Connection, Site};
+use crate::failure::{Answer, Failure, JSON};
+use crate::params::Params;
+
+pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_TIMEOUT: Duration = Duration::from_hours(24);
+/// A reply is handed over in pieces, so that it is admitted until the last one has been.
+const PIECE: usize = 64 << 10;
+
+/// Takes the payload out of the kind of reply that a request must get.
+macro_rules! ask {
+    ($exchange:expr, $request:expr, $kind:pat => $payload:expr) => {
+        match $exchange.ask($request).await {
+            Ok($kind) => Ok($payload),
+            Ok(other) => Err(other.unexpected()),
+            Err(error) => Err(error),
+        }
+    };
+}
+pub(crate) use ask;
+
+pub(crate) struct Exchange {
+    pub connection: Connection,
+    pub identity: Identity,
+    pub params: Params,
+    pub headers: HeaderMap,
+    pub context: Context,
+    /// For each request that it makes of the node.
+    pub timeout: Duration,
+    path: HashMap<String, String>,
+    body: BodyDataStream,
+    /// The size of the body, if the client has said.
+    pub declared: Option<usize>,
+    admitted: Option<Admitted>,
+}
+
+/// None if the request brings no credentials at all.
+pub(crate) async fn identify(site: &Site, headers: &HeaderMap) -> Result<Option<Identity>, Failure> {
+    let Some(credentials) = headers.get(AUTHORIZATION) else { return Ok(None) };
+    let identified = async {
+        let credentials = credentials.to_str().ok().and_then(|it| it.split_once(' '));
+        let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let token: Token = bearer.ok_or_else(no_token)?.1.parse()?;
+        site.door.identify(token.bearer()).await
+    };
+    identified.await.map(Some).map_err(Failure::of_stranger)
+}
+
+pub(crate) fn no_token() -> Error {
+    Error::denied("send the header `Authorization: Bearer TOKEN`; `foreshore token` makes one")
+}
+
+impl FromRequest<()> for Exchange {
+    type Rejection = Failure;
+
+    async fn from_request(request: axum::extract::Request, (): &()) -> Result<Self, Failure> {
+        let (mut head, body) = request.into_parts();
+        let connection: Connection = head.extensions.remove().expect("the connection adds itself");
+        let identity = identify(&connection.site, &head.headers).await?;
+        let identity = identity.ok_or_else(|| Failure::of_stranger(no_token()))?;
+        let Path(path) = Path::from_request_parts(&mut head, &())
+            .await
+            .map_err(|_| Error::invalid("the path is not UTF-8, once it is unescaped"))?;
+        let mut params = Params::parse(head.uri.query().unwrap_or_default());
+        let timeout = params.read("timeout", parse_duration)?.unwrap_or(DEFAULT_TIMEOUT);
+        Ok(Self {
+            connection,
+            identity,
+            params,
+            headers: head.headers,
+            context: Context::default(),
+            timeout: timeout.min(LONGEST_TIMEOUT),
+            path,
+            declared: body.size_hint().exact().map(|it| it.try_into().unwrap_or(usize::MAX)),
+            body: body.into_data_stream(),
+            admitted: None,
+        })
+    }
+}
+
+impl Exchange {
+    /// The part of the path that the route gives this name.
+    pub fn path(&self, name: &str) -> String {
+        self.path[name].clone()
+    }
+
+    /// Has its reads be as fresh as the parameters ask.
+    pub fn read_freshness(&mut self) -> Result<()> {
+        self.params.freshness().map(|level| self.context.level = level)
+    }
+
+    /// It lets the node repeat the request across an election.
+    pub fn new_request_id(&self) -> RequestId {
+        RequestId::Generated { created: self.connection.site.door.now(), nonce: rand::random() }
+    }
+
+    async fn make_room(&mut self, bytes: usize) -> &Admitted {
+        let gate = &self.connection.gate;
+        let admitted = match self.admitted.take() {
+            Some(admitted) => gate.grow(admitted, bytes).await,
+            None => gate.admit(bytes.max(request_cost(0))).await,
+        };
+        self.admitted.insert(admitted)
+    }
+
+    /// For a reply that goes on for as long as the client likes.
+    pub fn give_back_room(&mut self) {
+        self.admitted = None;
+    }
+
+    /// Adds to `buffer` until it holds more than `bytes`, or the body ends.
+    pub async fn fill(&mut self, buffer: &mut BytesMut, bytes: usize) -> Result<()> {
+        let expected = self.declared.unwrap_or(bytes).min(bytes);
+        self.make_room(request_cost(expected)).await;
+        let reading = async {
+            while buffer.len() <= bytes
+                && let Some(part) = self.body.next().await
+            {
+                let broken = |cause| Error::invalid(format!("the body was cut short: {cause}"));
+                buffer.extend_from_slice(&part.map_err(broken)?);
+            }
+            Ok(())
+        };
+        let late = |_| Error::unavailable("the rest of the request was too slow in coming");
+        timeout(time_to_arrive(expected), reading).await.map_err(late)?
+    }
+
+    /// The whole body, which is to be JSON.
+    pub async fn json_body(&mut self, limit: Limit) -> Result<Bytes> {
+        limit.check(self.declared.unwrap_or(0))?;
+        let mut body = BytesMut::new();
+        self.fill(&mut body, limit.max).await?;
+        limit.check(body.len())?;
+        let body = body.freeze();
+        Ok(body.slice_ref(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&body)))
+    }
+
+    pub async fn ask(&mut self, request: Request) -> Result<Reply> {
+        self.ask_in(self.context.clone(), request).await
+    }
+
+    async fn ask_in(&mut self, context: Context, request: Request) -> Result<Reply> {
+        self.params.finish()?;
+        let deadline = Instant::now() + self.timeout;
+        let lane = self.make_room(expected_reply_bytes(&request)).await.lane();
+        let errand = Errand { identity: &self.identity, context, deadline, lane };
+        self.connection.site.door.answer(request, errand).await
+    }
+
+    pub async fn watch(&mut self, watch: Watch) -> Result<Events> {
+        self.params.finish()?;
+        let (context, deadline) = (self.context.clone(), Instant::now() + self.timeout);
+        let lane = self.make_room(0).await.lane();
+        let errand = Errand { identity: &self.identity, context, deadline, lane };
+        self.connection.site.door.watch(watch, errand).await
+    }
+
+    pub async fn format(&mut self, ns: &str) -> Result<Format> {
+        // A format never changes, so only a node that has not heard of the namespace asks another.
+        let local = Context { level: Some(ReadLevel::Local), ..Context::default() };
+        let request = || Request::Namespace(ns.into());
+        let reply = match self.ask_in(local, request()).await {
+            Err(error) if error.kind() == foreshore_model::ErrorKind::NotFound => {
+                self.ask_in(Context::default(), request()).await
+            }
+            reply => reply,
+        };
+        match reply? {
+            Reply::Namespace(namespace) => Ok(namespace.format),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    pub async fn reply(self, object: Value) -> Answer {
+        self.reply_with_json(object.to_string().into_bytes()).await
+    }
+
+    pub async fn reply_with_json(self, mut object: Vec<u8>) -> Answer {
+        object.push(b'\n');
+        self.reply_as(JSON, object.into()).await
+    }
+
+    pub async fn reply_as(mut self, media_type: &'static str, bytes: Bytes) -> Answer {
+        let body = if bytes.len() <= PIECE {
+            Body::from(bytes)
+        } else {
+            self.make_room(bytes.len()).await;
+            Body::from_stream(pieces(bytes, self.admitted))
+        };
+        Ok(([(CONTENT_TYPE, media_type)], body).into_response())
+    }
+}
+
+/// `held` is kept until they have all been taken.
+pub(crate) fn pieces<T>(bytes: Bytes, held: T) -> impl Stream<Item = Result<Bytes, Infallible>> {
+    stream::unfold((bytes, held), |(mut rest, held)| async move {
+        let piece = rest.split_to(PIECE.min(rest.len()));
+        (!piece.is_empty()).then_some((Ok(piece), (rest, held)))
+    })
+}

@@ -1,0 +1,87 @@
+//! `/health` and `/ready`. They take no token, so they name nothing that the node holds.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use axum::Extension;
+use foreshore_model::{Error, IndexStage, IndexStatus, ReadLevel, Result, Role};
+use foreshore_serve::{Errand, Identity, Lane};
+use foreshore_wire::{Context, Reply, Request};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::connection::{Connection, Site};
+use crate::exchange::ask;
+use crate::failure::{Answer, json_response};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The indexes that have been ready. Ordinary writes send one back to building now and then, and
+/// that must not take the node out of service.
+#[derive(Default)]
+pub(crate) struct BuiltIndexes(Mutex<HashSet<(String, String)>>);
+
+impl BuiltIndexes {
+    fn are_all_of(&self, indexes: Vec<IndexStatus>) -> bool {
+        let (mut built, count) = (self.0.lock(), indexes.len());
+        let named = indexes.into_iter().map(|it| ((it.ns, it.index.name), it.stage));
+        let is_built = |(name, stage): &(_, IndexStage)| {
+            *stage == IndexStage::Ready || *stage == IndexStage::Building && built.contains(name)
+        };
+        *built = named.filter(is_built).map(|(name, _)| name).collect();
+        built.len() == count
+    }
+}
+
+impl Site {
+    /// Asks the node about itself, with its own rights.
+    pub async fn ask(&self, request: Request) -> Result<Reply> {
+        let context = Context { level: Some(ReadLevel::Local), ..Context::default() };
+        let (identity, deadline) = (&Identity::Local, Instant::now() + PATIENCE);
+        self.door.answer(request, Errand { identity, context, deadline, lane: Lane::Light }).await
+    }
+
+    /// What keeps the node from being ready, if anything.
+    async fn hindrance(&self) -> Result<Option<&'static str>> {
+        let status = ask!(self, Request::Status, Reply::Status(status) => status)?;
+        if status.position.is_none() {
+            return Ok(Some("the edge has not finished its first copy"));
+        }
+        if status.role == Role::Core && !status.connected {
+            return Ok(Some("the cores have no leader"));
+        }
+        let indexes = ask!(self, Request::Indexes, Reply::Indexes(all) => all)?;
+        Ok((!self.built_indexes.are_all_of(indexes)).then_some("an index has not been built"))
+    }
+}
+
+pub(crate) async fn health() -> Answer {
+    Ok(json_response(&json!({"status": "ok"})))
+}
+
+pub(crate) async fn ready(Extension(connection): Extension<Connection>) -> Answer {
+    match connection.site.hindrance().await.unwrap_or(Some("the node cannot tell how it stands")) {
+        None => Ok(json_response(&json!({"status": "ready"}))),
+        Some(hindrance) => Err(Error::unavailable(hindrance).into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Metric, VectorIndex};
+
+    use super::*;
+
+    #[test]
+    fn an_index_is_waited_for_until_it_has_been_ready_once() {
+        use IndexStage::{Building, Failed, Reading, Ready};
+        let built = BuiltIndexes::default();
+        let verdicts = [Reading, Building, Ready, Building, Failed, Building].map(|stage| {
+            let (ns, index) = ("n".into(), VectorIndex::new("i", 1, Metric::L2));
+            let status = IndexStatus { ns, index, stage, items: 0, built: 0, unfit: 0, problem: None };
+            built.are_all_of(vec![status])
+        });
+        assert_eq!(verdicts, [false, false, true, true, false, false]);
+    }
+}

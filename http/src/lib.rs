@@ -1,0 +1,21 @@
+//! A node's HTTP port: the JSON API, health, metrics and the console.
+//!
+//! It only translates. Each request goes through the node's [`Door`](foreshore_serve::Door), so
+//! grants, limits, admission and errors are those of QUIC.
+
+mod connection;
+mod data;
+mod exchange;
+mod failure;
+mod health;
+mod large;
+mod metrics;
+mod params;
+mod reports;
+mod routes;
+mod server;
+mod tls;
+mod watch;
+
+pub use server::{HttpPort, HttpServer};
+pub use tls::TlsFiles;

@@ -1,0 +1,133 @@
+//! `/metrics`, for Prometheus. Each scrape asks the node how it stands.
+
+mod sheet;
+
+use axum::Extension;
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use foreshore_model::plugin::{Finding, Inquiry, Usage};
+use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, Status};
+use foreshore_serve::Activity;
+use foreshore_wire::{Reply, Request};
+use prometheus_client::encoding::prometheus_text;
+
+use self::sheet::{Labels, Sheet};
+use crate::connection::{Connection, Site};
+use crate::exchange::{ask, identify, no_token};
+use crate::failure::{Answer, Failure};
+
+pub(crate) async fn metrics(
+    Extension(Connection { site, .. }): Extension<Connection>,
+    headers: HeaderMap,
+) -> Answer {
+    let identity = identify(&site, &headers).await?;
+    if identity.is_none() && !site.is_on_loopback {
+        return Err(Failure::of_stranger(no_token()));
+    }
+    let names = Names { are_shown: identity.is_some_and(|it| site.door.administers(&it)) };
+    let mut sheet = Sheet::default();
+    let status = ask!(site, Request::Status, Reply::Status(status) => status)?;
+    add_status(&mut sheet, &status);
+    add_requests(&mut sheet, &site);
+    // A part that cannot be had, as on an edge with no copy yet, must not hide the others.
+    add_disk(&mut sheet, &site).await.ok();
+    add_plugins(&mut sheet, &site, names).await.ok();
+    add_indexes(&mut sheet, &site, names).await.ok();
+    if leads(&status) {
+        add_edges(&mut sheet, &site, names).await.ok();
+    }
+    Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], sheet.into_text()).into_response())
+}
+
+/// Only an administrator learns what there is. For anyone else, such series merge into one.
+#[derive(Clone, Copy)]
+struct Names {
+    are_shown: bool,
+}
+
+impl Names {
+    fn of<const N: usize>(self, labels: [(&'static str, &str); N]) -> Labels {
+        labels.into_iter().filter(|_| self.are_shown).map(|(name, it)| (name, it.into())).collect()
+    }
+}
+
+fn leads(status: &Status) -> bool {
+    status.role == Role::Core && status.connected && status.upstream.is_none()
+}
+
+fn add_status(sheet: &mut Sheet, status: &Status) {
+    let plain = |value: Option<f64>| value.map(|value| (Labels::new(), value));
+    let about = vec![("role", status.role.to_string()), ("version", status.version.clone())];
+    sheet.gauge("info", "What kind of node this is", [(about, 1.0)]);
+    let commits = status.position.map(|position| position.seq as f64);
+    sheet.counter("commits", "The commits of the core's history that it has reached", plain(commits));
+    for (name, help, value) in [
+        ("connected", "1 if an edge is being fed, or a core has a leader", Some(status.connected.into())),
+        ("leader", "1 on the core that leads", Some(leads(status).into())),
+        ("problem", "1 if its status shows a problem", Some(status.problem.is_some().into())),
+        ("lag_seconds", "How long ago it last held all that the core had", status.lag.map(|it| it.as_secs_f64())),
+        ("outbox_pending", "Entries that wait for the core", Some(status.pending as f64)),
+        ("outbox_rejected", "Entries that the core refused", Some(status.rejected as f64)),
+        ("copy_bytes", "How far a copy in progress has come", status.copy.map(|it| it.bytes as f64)),
+    ] {
+        sheet.gauge(name, help, plain(value));
+    }
+}
+
+fn add_requests(sheet: &mut Sheet, site: &Site) {
+    let (meters, pool) = (site.door.meters(), site.door.pool());
+    let times = Activity::ALL.map(|it| (vec![("op", it.name())], meters.times(it)));
+    sheet.histogram("request_duration_seconds", "The time to answer, over QUIC or HTTP", times);
+    let errors = meters.errors().into_iter().map(|((activity, kind), count)| {
+        (vec![("op", activity.name()), ("kind", kind.into())], count as f64)
+    });
+    sheet.counter("request_errors", "Requests that were answered with an error", errors);
+    let plain = |value: f64| [(Labels::new(), value)];
+    sheet.gauge("admission_bytes", "What requests in flight hold of the shared pool", plain(pool.taken() as f64));
+    sheet.gauge("admission_limit_bytes", "The size of that pool", plain(pool.size() as f64));
+    sheet.counter("admission_waits", "Requests and replies that waited for room", plain(pool.waits() as f64));
+}
+
+async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
+    let disk = ask!(site, Request::Disk, Reply::Disk(disk) => disk)?;
+    let parts = disk.parts.into_iter().map(|(part, bytes)| (vec![("part", part)], bytes as f64));
+    sheet.gauge("disk_bytes", "What takes the space in its folder", parts);
+    sheet.gauge("disk_free_bytes", "What is left on that disk", disk.free.map(|it| (Labels::new(), it as f64)));
+    Ok(())
+}
+
+async fn add_plugins(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
+    let inquiry = Request::Inquiry(Inquiry::Usage);
+    let all = ask!(site, inquiry, Reply::Finding(Finding::Usage(all)) => all)?;
+    let each = |part: fn(&Usage) -> f64| {
+        all.iter().map(move |(name, usage)| (names.of([("plugin", name)]), part(usage)))
+    };
+    sheet.counter("plugin_calls", "Runs of a plugin on this node", each(|it| it.calls as f64));
+    sheet.counter("plugin_errors", "Those that failed", each(|it| it.errors as f64));
+    sheet.counter("plugin_seconds", "The time that they took", each(|it| it.time.as_secs_f64()));
+    Ok(())
+}
+
+async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
+    let all = ask!(site, Request::Indexes, Reply::Indexes(all) => all)?;
+    let each = |part: fn(&IndexStatus) -> u64| {
+        let labels = move |it: &IndexStatus| names.of([("ns", &it.ns), ("index", &it.index.name)]);
+        all.iter().map(move |it| (labels(it), part(it) as f64))
+    };
+    sheet.gauge("index_items", "The vectors that an index has taken in", each(|it| it.items));
+    sheet.gauge("index_unbuilt_items", "Those that it has yet to link", each(|it| it.items.saturating_sub(it.built)));
+    sheet.gauge("index_failed", "Indexes that cannot be built", each(|it| (it.stage == IndexStage::Failed).into()));
+    Ok(())
+}
+
+async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
+    let members = ask!(site, Request::Members, Reply::Members(all) => all)?;
+    let each = |part: fn(&Report) -> Option<f64>| {
+        members.iter().filter_map(move |it| Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?)?)))
+    };
+    sheet.greatest("edge_lag_seconds", "An edge's lag, as it reports it", each(|it| it.lag.map(|lag| lag.as_secs_f64())));
+    sheet.gauge("edge_pending", "The entries in an edge's outbox", each(|it| Some(it.pending as f64)));
+    sheet.gauge("edge_rejected", "The entries on its rejected list", each(|it| Some(it.rejected as f64)));
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! How the node, its catalog and its cluster stand.
+
+use foreshore_json::{reports, results};
+use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::{ErrorKind, Result};
+use foreshore_wire::{Reply, Request};
+use serde_json::json;
+
+use crate::data::open_list;
+use crate::exchange::{Exchange, ask};
+use crate::failure::Answer;
+
+/// For a part of an answer that is only for administrators.
+fn if_allowed<T>(part: Result<T>) -> Result<Option<T>> {
+    match part {
+        Err(error) if error.kind() == ErrorKind::Denied => Ok(None),
+        part => part.map(Some),
+    }
+}
+
+pub(crate) async fn status(mut exchange: Exchange) -> Answer {
+    let status = ask!(exchange, Request::Status, Reply::Status(status) => status)?;
+    let disk = if_allowed(ask!(exchange, Request::Disk, Reply::Disk(disk) => disk))?;
+    exchange.reply(reports::status(&status, disk.as_ref())).await
+}
+
+pub(crate) async fn sync(mut exchange: Exchange) -> Answer {
+    let position = ask!(exchange, Request::Sync, Reply::Position(position) => position)?;
+    exchange.reply(json!({"position": position})).await
+}
+
+pub(crate) async fn namespaces(mut exchange: Exchange) -> Answer {
+    let all = ask!(exchange, Request::Namespaces, Reply::Namespaces(all) => all)?;
+    exchange.reply(json!({"namespaces": Vec::from_iter(all.iter().map(reports::namespace))})).await
+}
+
+pub(crate) async fn indexes(mut exchange: Exchange) -> Answer {
+    let all = ask!(exchange, Request::Indexes, Reply::Indexes(all) => all)?;
+    exchange.reply(json!({"indexes": Vec::from_iter(all.iter().map(reports::index))})).await
+}
+
+pub(crate) async fn plugins(mut exchange: Exchange) -> Answer {
+    let all = ask!(exchange, Request::Plugins, Reply::Plugins(all) => all)?;
+    let inquiry = Request::Inquiry(Inquiry::Usage);
+    let usage = if_allowed(ask!(exchange, inquiry, Reply::Finding(Finding::Usage(all)) => all))?;
+    let plugins = all.iter().map(|plugin| {
+        let own = usage.as_ref().map(|all| all.get(&plugin.name).copied().unwrap_or_default());
+        reports::plugin(plugin, own)
+    });
+    exchange.reply(json!({"plugins": Vec::from_iter(plugins)})).await
+}
+
+pub(crate) async fn members(mut exchange: Exchange) -> Answer {
+    let all = ask!(exchange, Request::Members, Reply::Members(all) => all)?;
+    exchange.reply(json!({"members": Vec::from_iter(all.iter().map(reports::member))})).await
+}
+
+pub(crate) async fn cores(mut exchange: Exchange) -> Answer {
+    let all = ask!(exchange, Request::Cores, Reply::Cores(all) => all)?;
+    exchange.reply(json!({"cores": all})).await
+}
+
+pub(crate) async fn outbox(mut exchange: Exchange) -> Answer {
+    let rejected = exchange.params.switch("rejected")?;
+    let request = Request::Outbox { rejected, after: exchange.params.get("after")?.unwrap_or(0) };
+    let page = ask!(exchange, request, Reply::Outbox(page) => page)?;
+    let mut object = open_list("entries", &page, |out, it| out.extend(results::outbox_entry(it)));
+    object.push(b'}');
+    exchange.reply_with_json(object).await
+}

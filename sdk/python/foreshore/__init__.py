@@ -1,0 +1,56 @@
+"""One API over a remote Foreshore node, or an edge inside this process.
+
+    with foreshore.open("till-data", ticket=ticket) as db:
+        db.ready()
+        db.put("sales", "shop-7/0001", {"sku": "tea"})  # also with the network down
+        price = db.get("prices", "tea")
+
+`foreshore.aio` has the same for asyncio.
+"""
+
+from . import aio
+from ._blocking import Db, Watch, connect, login, open
+from ._errors import (
+    ConditionFailedError,
+    DeniedError,
+    Error,
+    HistoryLostError,
+    InternalError,
+    InvalidError,
+    NotFoundError,
+    OutcomeUnknownError,
+    PluginError,
+    UnavailableError,
+)
+from ._native import VERSION as __version__
+from ._native import Item
+from ._operations import Delete, DeleteRange, Put
+from ._results import CallResult, Change, Event, Receipt
+
+__all__ = [
+    "CallResult",
+    "Change",
+    "ConditionFailedError",
+    "Db",
+    "Delete",
+    "DeleteRange",
+    "DeniedError",
+    "Error",
+    "Event",
+    "HistoryLostError",
+    "InternalError",
+    "InvalidError",
+    "Item",
+    "NotFoundError",
+    "OutcomeUnknownError",
+    "PluginError",
+    "Put",
+    "Receipt",
+    "UnavailableError",
+    "Watch",
+    "__version__",
+    "aio",
+    "connect",
+    "login",
+    "open",
+]

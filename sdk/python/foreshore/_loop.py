@@ -1,0 +1,70 @@
+"""Driving native tasks from an event loop, which they wake through a socket."""
+
+import asyncio
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Protocol, TypeVar
+
+from ._native import Mailbox, Task
+
+T = TypeVar("T")
+
+
+class _Waiting:
+    """The tasks that wait on one loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.mailbox = Mailbox()
+        self.by_ticket: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self.mailbox.fileno(), self._wake)
+
+    def _wake(self) -> None:
+        for ticket in self.mailbox.collect():
+            if (woken := self.by_ticket.get(ticket)) and not woken.done():
+                woken.set_result(None)
+
+
+_loops: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting] = weakref.WeakKeyDictionary()
+_tickets = itertools.count()
+os.register_at_fork(after_in_child=_loops.clear)
+
+
+async def run(task: Task[T]) -> T:
+    loop, ticket = asyncio.get_running_loop(), next(_tickets)
+    if (waiting := _loops.get(loop)) is None:
+        waiting = _loops[loop] = _Waiting(loop)
+    try:
+        while (done := task.poll(waiting.mailbox, ticket)) is None:
+            woken = waiting.by_ticket[ticket] = loop.create_future()
+            await woken
+        return done[0]
+    finally:
+        waiting.by_ticket.pop(ticket, None)
+        task.cancel()
+
+
+class Closing(Protocol):
+    async def close(self) -> None: ...
+
+
+Opened = TypeVar("Opened", bound=Closing)
+
+
+class Opening(Generic[Opened]):
+    """Gives what it opens to `await`, or to `async with`, which also closes it."""
+
+    def __init__(self, task: Task[T], wrap: Callable[[T], Opened]) -> None:
+        self._task: Task[Any] = task
+        self._wrap: Callable[[Any], Opened] = wrap
+
+    def __await__(self) -> Generator[Any, None, Opened]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Opened:
+        self._opened = self._wrap(await run(self._task))
+        return self._opened
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._opened.close()

@@ -1,0 +1,76 @@
+"""The parts of a write."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from . import _arguments as arguments
+from ._arguments import Duration, Key, Time
+from ._native import Operation
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True, slots=True)
+class Put:
+    """Sets one item. A value that is not bytes is stored as JSON."""
+
+    ns: str
+    id: str
+    value: Any
+    _: KW_ONLY
+    key: Key = b""
+    vector: ArrayLike | None = None
+    timestamp: Time | None = None
+    ttl: Duration | None = None
+    if_version: str | None = None
+    if_absent: bool = False
+
+    def _encode(self) -> Operation:
+        return Operation.put(
+            (self.ns, self.id, arguments.key(self.key)),
+            arguments.value(self.value),
+            None if self.vector is None else arguments.vectors(self.vector),
+            arguments.time(self.timestamp),
+            arguments.optional_duration(self.ttl),
+            self.if_version,
+            self.if_absent,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Delete:
+    """Deletes one item."""
+
+    ns: str
+    id: str
+    _: KW_ONLY
+    key: Key = b""
+    timestamp: Time | None = None
+    if_version: str | None = None
+
+    def _encode(self) -> Operation:
+        place = (self.ns, self.id, arguments.key(self.key))
+        return Operation.delete(place, arguments.time(self.timestamp), self.if_version)
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteRange:
+    """Deletes a record's keys from `start` up to but without `stop`: by default, all of them."""
+
+    ns: str
+    id: str
+    _: KW_ONLY
+    start: Key = b""
+    stop: Key | None = None
+    timestamp: Time | None = None
+
+    def _encode(self) -> Operation:
+        place = (self.ns, self.id, arguments.key(self.start))
+        stop = arguments.optional_key(self.stop)
+        return Operation.delete_range(place, stop, arguments.time(self.timestamp))
+
+
+Op: TypeAlias = Put | Delete | DeleteRange

@@ -1,0 +1,84 @@
+"""What writes, calls and watches give back. Times are microseconds since 1970."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
+
+from ._errors import Error, of_kind
+from ._native import Item
+
+Outcome: TypeAlias = Literal["applied", "superseded", "queued", "rejected"]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The answer to a write."""
+
+    outcome: Outcome
+    """That of the first operation to take effect, if any did."""
+    outcomes: list[Outcome]
+    position: str
+    """A read at or beyond this shows the write. For a queued one, where the edge stood."""
+    rejected: dict[int, Error]
+    """The operations of an independent write that were refused, by their index."""
+    timestamp: int | None = None
+    """The write's own, or the winner's if it was superseded."""
+    version: str | None = None
+    entry: int | None = None
+    """The outbox entry that holds a queued write."""
+
+    @classmethod
+    def _parse(cls, text: str) -> Self:
+        fields = json.loads(text)
+        causes = fields.pop("rejected", [])
+        rejected = {it["index"]: of_kind(it["kind"], it["message"]) for it in causes}
+        return cls(rejected=rejected, **fields)
+
+
+@dataclass(frozen=True, slots=True)
+class CallResult:
+    """The answer to a call."""
+
+    outcome: Literal["applied", "queued"]
+    position: str
+    result: Any = None
+    """For a queued call it is tentative, and None if the edge lacks the data to run it."""
+    entry: int | None = None
+
+    @classmethod
+    def _parse(cls, text: bytes) -> Self:
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What happened to one item, or to the keys from `key` up to `stop`."""
+
+    op: Literal["put", "delete", "delete_range"]
+    ns: str
+    id: str
+    key: bytes
+    stop: bytes | None
+    timestamp: int
+    item: Item | None
+    previous: Item | None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One step of a watch. `pending` and `undone` are an edge's queued and refused writes."""
+
+    kind: Literal["state", "commit", "progress", "pending", "undone"]
+    changes: list[Change]
+    position: str | None
+    """Where to resume `after`, once the event has been dealt with."""
+    time: int | None
+    author: str | None
+    background: bool
+    entry: int | None
+    cause: str | None
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any]) -> Self:
+        changes = [Change(**change) for change in fields.pop("changes")]
+        return cls(changes=changes, **fields)

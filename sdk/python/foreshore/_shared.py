@@ -1,0 +1,234 @@
+"""What the blocking and the asyncio handle have in common: all but the waiting."""
+
+from __future__ import annotations
+
+import atexit
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+
+from . import _arguments as arguments
+from . import _fork, _native
+from ._arguments import Duration, Folder, Key, Time
+from ._errors import InvalidError
+from ._operations import Op
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+class EdgeOptions(TypedDict, total=False):
+    ticket: str | None
+    follow: Iterable[str]
+    upstreams: Iterable[str]
+    memory_budget: int | str
+    outbox_limit: int | str
+
+
+class DeleteOptions(TypedDict, total=False):
+    key: Key
+    timestamp: Time | None
+    if_version: str | None
+
+
+class PutOptions(DeleteOptions, total=False):
+    vector: ArrayLike | None
+    ttl: Duration | None
+    if_absent: bool
+
+
+class WriteOptions(TypedDict, total=False):
+    request_id: str | None
+    wait: bool
+    independent: bool
+    background: bool
+
+
+class ScanOptions(TypedDict, total=False):
+    record: str | None
+    start: Key
+    stop: Key | None
+    where: str | None
+    reverse: bool
+    keys_only: bool
+
+
+class SearchOptions(TypedDict, total=False):
+    k: int
+    index: str | None
+    where: str | None
+    exact: bool
+    effort: int | None
+    keys_only: bool
+
+
+class WatchOptions(TypedDict, total=False):
+    after: str | None
+    with_state: bool
+    previous: bool
+    keys_only: bool
+
+
+class Grant(TypedDict, total=False):
+    read: Iterable[str]
+    write: Iterable[str]
+    call: Iterable[str]
+
+
+def share(
+    folder: Folder,
+    *,
+    ticket: str | None = None,
+    follow: Iterable[str] | None = None,
+    upstreams: Iterable[str] = (),
+    memory_budget: int | str | None = None,
+    outbox_limit: int | str | None = None,
+) -> _native.Task[_native.Handle]:
+    # The program may change its directory long before it takes the edge over.
+    path = Path(folder).absolute()
+    _fork.folders.add(path)
+    scopes = None if follow is None else arguments.names(follow)
+    budget, limit = (None if size is None else str(size) for size in (memory_budget, outbox_limit))
+    return _native.share(path, ticket, scopes, arguments.names(upstreams), budget, limit)
+
+
+def scan(
+    scope: str,
+    *,
+    record: str | None = None,
+    start: Key = b"",
+    stop: Key | None = None,
+    where: str | None = None,
+    reverse: bool = False,
+    keys_only: bool = False,
+) -> _native.Scan:
+    bounds = (arguments.key(start), arguments.optional_key(stop))
+    return _native.Scan(scope, record, bounds, where, reverse, keys_only)
+
+
+def search(
+    scope: str,
+    vectors: ArrayLike,
+    dimensions: int,
+    *,
+    k: int = 10,
+    index: str | None = None,
+    where: str | None = None,
+    exact: bool = False,
+    effort: int | None = None,
+    keys_only: bool = False,
+) -> _native.VectorSearch:
+    array = arguments.vectors(vectors)
+    if array.ndim != dimensions:
+        raise InvalidError(
+            f"the array has shape {array.shape}: search takes a vector, and search_many a matrix"
+        )
+    return _native.VectorSearch(scope, array, (k, effort, exact), index, where, keys_only)
+
+
+class Pages:
+    """Where a scan stands."""
+
+    def __init__(self, handle: _native.Handle, query: _native.Scan, limit: int | None) -> None:
+        self._handle, self._query, self._left = handle, query, limit
+        self._token: str | None = None
+        self.has_more = limit != 0
+
+    def request(self) -> _native.Task[tuple[list[_native.Item], str | None]]:
+        return self._handle.page(self._query, self._left, self._token)
+
+    def take(self, page: tuple[list[_native.Item], str | None]) -> list[_native.Item]:
+        items, self._token = page
+        if self._left is not None:
+            self._left -= len(items)
+        self.has_more = self._token is not None and self._left != 0
+        return items
+
+
+class Base:
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: _native.Handle) -> None:
+        self._handle = handle
+        _in_use.add(self)
+
+    def with_timeout(self, timeout: Duration) -> Self:
+        """A view of this handle whose requests, retries included, get this long each."""
+        return type(self)(self._handle.with_timeout(arguments.duration(timeout)))
+
+    def reading(
+        self,
+        level: Literal["local", "latest"] | None = None,
+        *,
+        at_least: str | None = None,
+        max_stale: Duration | None = None,
+    ) -> Self:
+        """A view of this handle whose reads are this fresh."""
+        match level, at_least, arguments.optional_duration(max_stale):
+            case str(named), None, None:
+                return type(self)(self._handle.with_read_level(named, ""))
+            case None, str(position), None:
+                return type(self)(self._handle.with_read_level("at_least", position))
+            case None, None, str(age):
+                return type(self)(self._handle.with_read_level("max_stale", age))
+        raise InvalidError("give one of a level, at_least and max_stale")
+
+    @property
+    def position(self) -> str | None:
+        """The newest that this handle has seen, for another's `reading(at_least=...)`."""
+        return self._handle.position()
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether the edge runs in this very process, just now."""
+        return self._handle.is_embedded()
+
+    def _write(
+        self,
+        ops: Iterable[Op],
+        *,
+        request_id: str | None = None,
+        wait: bool = False,
+        independent: bool = False,
+        background: bool = False,
+    ) -> _native.Task[str]:
+        encoded = [op._encode() for op in ops]
+        return self._handle.write(encoded, request_id, wait, independent, background)
+
+    def _call(
+        self, plugin: str, function: str, argument: Any, request_id: str | None, queue: bool
+    ) -> _native.Task[bytes]:
+        return self._handle.call((plugin, function, arguments.value(argument)), request_id, queue)
+
+    def _watch(
+        self,
+        scope: str,
+        *,
+        after: str | None = None,
+        with_state: bool = False,
+        previous: bool = False,
+        keys_only: bool = False,
+    ) -> _native.Task[_native.Events]:
+        return self._handle.watch(scope, after, with_state, previous, keys_only)
+
+    def _invite(
+        self,
+        name: str,
+        role: str,
+        *,
+        read: Iterable[str] = (),
+        write: Iterable[str] = (),
+        call: Iterable[str] = (),
+    ) -> _native.Task[str]:
+        return self._handle.invite(name, role, [arguments.names(it) for it in (read, write, call)])
+
+
+_in_use: weakref.WeakSet[Base] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Nothing would be lost without this, but the next start would have to recover."""
+    for db in list(_in_use):
+        db._handle.close().wait()

@@ -1,0 +1,140 @@
+//! An open watch, and its events as the fields of the Python half's classes.
+
+use std::sync::Arc;
+
+use foreshore::{Event, Priority, Result};
+use futures::stream::{BoxStream, TryStreamExt};
+use pyo3::prelude::*;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::item::Item;
+use crate::process::Own;
+use crate::task::Task;
+
+#[pyclass(frozen, module = "foreshore._native")]
+pub struct Events(Own<Arc<Open>>);
+
+struct Open {
+    ns: String,
+    stream: Mutex<Option<BoxStream<'static, Result<Event>>>>,
+    closed: CancellationToken,
+}
+
+impl Events {
+    pub fn new(ns: String, stream: BoxStream<'static, Result<Event>>, closed: CancellationToken) -> Self {
+        Self(Own::new(Arc::new(Open { ns, stream: Mutex::new(Some(stream)), closed })))
+    }
+}
+
+#[pymethods]
+impl Events {
+    /// None once it has been closed. To cancel the task loses no event.
+    fn next(&self) -> PyResult<Task> {
+        let open = self.0.get()?.clone();
+        Ok(Task::new(async move {
+            let mut slot = open.stream.lock().await;
+            while let Some(stream) = slot.as_mut() {
+                let next = open.closed.run_until_cancelled(stream.try_next()).await;
+                match next.filter(|_| !open.closed.is_cancelled()).transpose()?.flatten() {
+                    Some(event) => match Fields::of(event, &open.ns) {
+                        None => {}
+                        known => return Ok(known),
+                    },
+                    None => *slot = None,
+                }
+            }
+            Ok(None)
+        }))
+    }
+
+    /// Also ends a wait on another thread.
+    fn close(&self) {
+        let Some(open) = self.0.if_own() else { return };
+        open.closed.cancel();
+        if let Ok(mut stream) = open.stream.try_lock() {
+            *stream = None;
+        }
+    }
+}
+
+#[derive(Default, IntoPyObject)]
+struct Fields {
+    kind: &'static str,
+    changes: Vec<Change>,
+    position: Option<String>,
+    time: Option<i64>,
+    author: Option<String>,
+    background: bool,
+    entry: Option<u64>,
+    cause: Option<String>,
+}
+
+#[derive(Default, IntoPyObject)]
+struct Change {
+    op: &'static str,
+    ns: String,
+    id: String,
+    key: Vec<u8>,
+    stop: Option<Vec<u8>>,
+    timestamp: i64,
+    item: Option<Item>,
+    previous: Option<Item>,
+}
+
+impl Fields {
+    /// None for a kind of event that a later release has added.
+    fn of(event: Event, ns: &str) -> Option<Self> {
+        let position = event.position().map(|position| position.to_string());
+        let with = |kind, changes: Vec<_>| {
+            let changes = changes.into_iter().filter_map(Change::of).collect();
+            Self { kind, changes, position, ..Self::default() }
+        };
+        Some(match event {
+            Event::State(items) => {
+                let put = |item| foreshore::Change::Put { ns: ns.into(), item, previous: None };
+                with("state", items.into_iter().map(put).collect())
+            }
+            Event::Progress(_) => with("progress", Vec::new()),
+            Event::Commit(commit) => Self {
+                time: Some(commit.time.as_micros()),
+                author: Some(commit.author),
+                background: commit.priority == Priority::Background,
+                ..with("commit", commit.changes)
+            },
+            Event::Pending { entry, changes } => Self { entry: Some(entry), ..with("pending", changes) },
+            Event::Undone { entry, changes, cause } => {
+                Self { entry: Some(entry), cause: Some(cause.to_string()), ..with("undone", changes) }
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Change {
+    /// None for a change to the catalog.
+    fn of(change: foreshore::Change) -> Option<Self> {
+        use foreshore::Change::{Delete, DeleteRange, Put};
+        let at = |op, ns, id, key: &[u8], timestamp: foreshore::Timestamp| Self {
+            op,
+            ns,
+            id,
+            key: key.into(),
+            timestamp: timestamp.as_micros(),
+            ..Self::default()
+        };
+        Some(match change {
+            Put { ns, item, previous } => {
+                let put = at("put", ns, item.id.clone(), &item.key, item.timestamp);
+                Self { item: Some(item.into()), previous: previous.map(Item::from), ..put }
+            }
+            Delete { ns, id, key, timestamp, previous } => {
+                Self { previous: previous.map(Item::from), ..at("delete", ns, id, &key, timestamp) }
+            }
+            DeleteRange { ns, id, from, to, timestamp } => {
+                Self { stop: to.map(Vec::from), ..at("delete_range", ns, id, &from, timestamp) }
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,282 @@
+//! A [`Db`] for Python. Results that are seldom asked for cross as JSON, in the form of `--json`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use foreshore::admin::{Invite, NewNamespace};
+use foreshore::units::{parse_duration, parse_size};
+use foreshore::{
+    Bytes, Call, Db, EdgeOptions, Error, Found, Get, Priority, Query, ReadLevel, RequestId, Result,
+    Rule, Scope, Start, Values, VectorIndex, Watch, Write,
+};
+use foreshore_json::{reports, results};
+use futures::TryStreamExt;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::events::Events;
+use crate::item::Item;
+use crate::process::Own;
+use crate::requests::{Operation, Scan, VectorSearch};
+use crate::task::Task;
+use crate::{parse, raised};
+
+/// Nothing interrupts a search on the calling thread, so only a short one runs there.
+const SHORT_SEARCH_HITS: usize = 1_000;
+
+#[pyclass(frozen, module = "foreshore._native")]
+pub struct Handle(Own<Open>);
+
+#[derive(Clone)]
+struct Open {
+    db: Db,
+    closed: CancellationToken,
+}
+
+/// On a thread of the runtime, since the caller's may have random state from before a fork.
+fn opening(db: impl Future<Output = Result<Db>> + Send + 'static) -> Task {
+    Task::new(async {
+        let opened = AbortOnDropHandle::new(tokio::spawn(db)).await;
+        let db = opened.map_err(|cause| Error::internal(cause.to_string()))??;
+        Ok(Handle(Own::new(Open { db, closed: CancellationToken::new() })))
+    })
+}
+
+fn duration(text: &str) -> PyResult<Duration> {
+    parse_duration(text).map_err(raised)
+}
+
+/// One of the words that stand for a kind of thing in JSON.
+fn word<T: for<'a> serde::Deserialize<'a>>(word: &str) -> PyResult<T> {
+    serde_json::from_value(json!(word)).map_err(|cause| raised(Error::invalid(cause.to_string())))
+}
+
+fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
+    texts.iter().map(|text| text.parse::<Scope>()).collect::<Result<_>>().map_err(raised)
+}
+
+fn hits(found: Found) -> Vec<Vec<Item>> {
+    found.hits.into_iter().map(|hits| hits.into_iter().map(Item::from).collect()).collect()
+}
+
+#[pyfunction]
+pub fn connect(dir: PathBuf, timeout: &str) -> PyResult<Task> {
+    Ok(opening(Db::connect_within(dir, duration(timeout)?)))
+}
+
+#[pyfunction]
+pub fn login(ticket: String, dir: PathBuf, address: Option<String>) -> Task {
+    opening(async move { Db::login(&ticket, dir, address.as_deref()).await })
+}
+
+#[pyfunction]
+pub fn share(
+    dir: PathBuf,
+    ticket: Option<String>,
+    follow: Option<Vec<String>>,
+    upstreams: Vec<String>,
+    memory_budget: Option<&str>,
+    outbox_limit: Option<&str>,
+) -> PyResult<Task> {
+    let size = |text: Option<&str>, default| text.map_or(Ok(default), parse_size).map_err(raised);
+    let mut options = EdgeOptions::new(dir);
+    (options.ticket, options.upstreams) = (ticket, upstreams);
+    options.follow = follow.as_deref().map(scopes).transpose()?;
+    options.memory_budget = size(memory_budget, options.memory_budget)?;
+    options.outbox_bytes = size(outbox_limit, options.outbox_bytes)?;
+    Ok(opening(Db::share(options)))
+}
+
+impl Handle {
+    fn open(&self) -> PyResult<&Open> {
+        let open = self.0.get()?;
+        match open.closed.is_cancelled() {
+            true => Err(raised(Error::invalid("the handle has been closed"))),
+            false => Ok(open),
+        }
+    }
+
+    fn task<T, F>(&self, work: impl FnOnce(Db) -> F) -> PyResult<Task>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Ok(Task::new(work(self.open()?.db.clone())))
+    }
+}
+
+#[pymethods]
+impl Handle {
+    fn with_timeout(&self, timeout: &str) -> PyResult<Self> {
+        let open = self.open()?;
+        Ok(Self(Own::new(Open { db: open.db.with_timeout(duration(timeout)?), ..open.clone() })))
+    }
+
+    fn with_read_level(&self, level: &str, bound: &str) -> PyResult<Self> {
+        let level = match level {
+            "at_least" => ReadLevel::AtLeast(bound.parse().map_err(raised)?),
+            "max_stale" => ReadLevel::MaxStale(duration(bound)?),
+            named => word(named)?,
+        };
+        let open = self.open()?;
+        Ok(Self(Own::new(Open { db: open.db.with_read_level(level), ..open.clone() })))
+    }
+
+    fn position(&self) -> PyResult<Option<String>> {
+        Ok(self.open()?.db.position().map(|position| position.to_string()))
+    }
+
+    fn is_embedded(&self) -> PyResult<bool> {
+        Ok(self.open()?.db.local().is_some())
+    }
+
+    /// It does nothing in a fork, and may be repeated.
+    fn close(&self) -> Task {
+        let open = self.0.if_own().filter(|open| !open.closed.is_cancelled()).cloned();
+        open.iter().for_each(|open| open.closed.cancel());
+        Task::new(async move {
+            if let Some(open) = open {
+                // It goes on even if whoever waits for it is interrupted.
+                tokio::spawn(async move { open.db.close().await }).await.ok();
+            }
+            Ok(())
+        })
+    }
+
+    /// The item, or None, or else a task that will give one of those.
+    fn get(&self, py: Python, ns: &str, id: &str, key: &[u8]) -> PyResult<Py<PyAny>> {
+        let db = &self.open()?.db;
+        if let Some(Ok(item)) = py.detach(|| db.get_now(ns, id, key))
+            && item.as_ref().is_none_or(|item| item.large.is_none())
+        {
+            return item.map(Item::from).into_py_any(py);
+        }
+        let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
+        let task = self.task(async move |db| Ok(db.get(&get.ns, &get.id, &get.key).await?.map(Item::from)))?;
+        task.into_py_any(py)
+    }
+
+    /// The items, and the token of the next page if there is one.
+    fn page(&self, scan: &Scan, limit: Option<u64>, resume: Option<&str>) -> PyResult<Task> {
+        let query = Query { limit, resume: parse(resume)?, ..scan.0.clone() };
+        self.task(async move |db| {
+            let page = db.page(query).await?;
+            let items = Vec::from_iter(page.items.into_iter().map(Item::from));
+            Ok((items, page.next.map(|token| token.to_string())))
+        })
+    }
+
+    fn search(&self, search: &VectorSearch) -> PyResult<Task> {
+        let search = search.0.clone();
+        self.task(async move |db| db.search(search).await.map(hits))
+    }
+
+    /// None unless it could be answered on this thread.
+    fn search_now(&self, py: Python, search: &VectorSearch) -> PyResult<Option<Vec<Vec<Item>>>> {
+        let (db, search) = (&self.open()?.db, &search.0);
+        let is_short = !search.exact
+            && search.filter.is_none()
+            && search.queries.len().saturating_mul(search.k as usize) <= SHORT_SEARCH_HITS;
+        Ok(is_short.then(|| py.detach(|| db.search_now(search))).flatten().map(hits))
+    }
+
+    fn write(
+        &self,
+        ops: Vec<PyRef<Operation>>,
+        request_id: Option<String>,
+        wait: bool,
+        independent: bool,
+        background: bool,
+    ) -> PyResult<Task> {
+        let priority = if background { Priority::Background } else { Priority::Foreground };
+        let (request, ops) = (request_id.map(RequestId::Named), ops.iter().map(|op| op.0.clone()));
+        let write = Write { request, wait, independent, priority, ..ops.collect() };
+        self.task(async move |db| Ok(results::receipt(&db.write(write).await?).to_string()))
+    }
+
+    fn call(
+        &self,
+        call: (String, String, Vec<u8>),
+        request_id: Option<String>,
+        queue: bool,
+    ) -> PyResult<Task> {
+        let ((plugin, function, argument), request) = (call, request_id.map(RequestId::Named));
+        let call = Call { request, queue, ..Call::new(plugin, function, argument) };
+        self.task(async move |db| Ok(results::call(&db.call(call).await?)))
+    }
+
+    fn watch(
+        &self,
+        scope: &str,
+        after: Option<&str>,
+        with_state: bool,
+        previous: bool,
+        keys_only: bool,
+    ) -> PyResult<Task> {
+        let start = match (parse(after)?, with_state) {
+            (Some(_), true) => return Err(raised(Error::invalid("give after or with_state, not both"))),
+            (Some(position), false) => Start::After(position),
+            (None, true) => Start::State,
+            (None, false) => Start::Now,
+        };
+        let values = if keys_only { Values::None } else { Values::All };
+        let watch = Watch { start, previous, values, ..Watch::new(scope.parse().map_err(raised)?) };
+        let (ns, closed) = (watch.scope.ns().to_owned(), self.open()?.closed.child_token());
+        self.task(async move |db| Ok(Events::new(ns, db.watch(watch).await?, closed)))
+    }
+
+    fn ready(&self) -> PyResult<Task> {
+        self.task(async |db| db.ready().await)
+    }
+
+    fn sync(&self) -> PyResult<Task> {
+        self.task(async |db| Ok(db.sync().await?.to_string()))
+    }
+
+    fn status(&self) -> PyResult<Task> {
+        self.task(async |db| Ok(reports::status(&db.status().await?, None).to_string()))
+    }
+
+    fn outbox(&self, rejected: bool) -> PyResult<Task> {
+        self.task(async move |db| {
+            let entries = if rejected { db.rejected() } else { db.outbox() };
+            entries.map_ok(|entry| results::outbox_entry(&entry)).try_collect::<Vec<_>>().await
+        })
+    }
+
+    fn dismiss(&self, entry: Option<u64>, retry: bool) -> PyResult<Task> {
+        self.task(async move |db| match retry {
+            true => db.retry_rejected(entry).await,
+            false => db.discard_rejected(entry).await,
+        })
+    }
+
+    fn namespaces(&self) -> PyResult<Task> {
+        self.task(async |db| Ok(Value::from_iter(db.namespaces().await?.iter().map(reports::namespace)).to_string()))
+    }
+
+    fn create_namespace(&self, name: String, mode: &str, format: &str, ttl: Option<&str>) -> PyResult<Task> {
+        let rules = Vec::from_iter(ttl.map(duration).transpose()?.map(|ttl| Rule::Ttl(Some(ttl))));
+        let new = NewNamespace { name, mode: word(mode)?, format: word(format)?, rules };
+        self.task(async move |db| db.create_namespace(new).await.map(drop))
+    }
+
+    fn create_index(&self, ns: String, name: String, dim: u32, metric: &str) -> PyResult<Task> {
+        let index = VectorIndex::new(name, dim, metric.parse().map_err(raised)?);
+        self.task(async move |db| db.create_vector_index(&ns, index).await.map(drop))
+    }
+
+    fn wait_for_indexes(&self, ns: String) -> PyResult<Task> {
+        self.task(async move |db| db.wait_for_indexes(&ns, None, |_| {}).await.map(drop))
+    }
+
+    fn invite(&self, name: String, role: &str, grant: [Vec<String>; 3]) -> PyResult<Task> {
+        let [read, write, call] = grant;
+        let grant = foreshore::Grant { read: scopes(&read)?, write: scopes(&write)?, call: call.into_iter().collect() };
+        let invite = Invite::new(name, word(role)?, grant);
+        self.task(async move |db| db.invite(invite).await)
+    }
+}

@@ -1,0 +1,71 @@
+//! What belongs to one process, and must be left alone in a fork of it.
+//!
+//! A child has its parent's memory and none of its threads. To use an inherited handle would hang,
+//! and to drop one would release the parent's locks.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use foreshore::Error;
+use pyo3::prelude::*;
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use crate::raised;
+
+/// How many forks lie between this process and the one that loaded the module.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+/// Locked only with the GIL held, and so never across a fork.
+static RUNTIME: Mutex<Option<Own<Runtime>>> = Mutex::new(None);
+
+#[pyfunction]
+pub fn after_fork() -> PyResult<()> {
+    FORKS.fetch_add(1, Relaxed);
+    // Or siblings would draw the same request ids.
+    let reseeded = rand::rng().reseed();
+    reseeded.map_err(|cause| raised(Error::internal(format!("no randomness: {cause}"))))
+}
+
+/// A value that only the process that made it can use or drop.
+pub struct Own<T> {
+    forks: u64,
+    value: Option<T>,
+}
+
+impl<T> Own<T> {
+    pub fn new(value: T) -> Self {
+        Self { forks: FORKS.load(Relaxed), value: Some(value) }
+    }
+
+    pub fn if_own(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.forks == FORKS.load(Relaxed))
+    }
+
+    pub fn get(&self) -> PyResult<&T> {
+        self.if_own().ok_or_else(|| {
+            raised(Error::invalid(
+                "this was opened before the process forked, and only the parent can use it; \
+                 call foreshore.open or foreshore.connect again in the child",
+            ))
+        })
+    }
+}
+
+impl<T> Drop for Own<T> {
+    fn drop(&mut self) {
+        if self.if_own().is_none() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}
+
+/// For connections and timers. An embedded edge has threads of its own.
+pub fn runtime() -> PyResult<Handle> {
+    let mut slot = RUNTIME.lock().expect("nothing panics with it held");
+    if let Some(runtime) = slot.as_ref().and_then(Own::if_own) {
+        return Ok(runtime.handle().clone());
+    }
+    let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("foreshore").enable_all().build()?;
+    let handle = runtime.handle().clone();
+    *slot = Some(Own::new(runtime));
+    Ok(handle)
+}

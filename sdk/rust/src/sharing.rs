@@ -1,0 +1,79 @@
+//! One edge for several processes. Whoever holds the folder's lock runs it, and the others are its
+//! clients on loopback until they get the lock themselves.
+//!
+//! The edge shows and acknowledges only what it has synced, so the next owner has all of that. A
+//! request that was in flight is repeated there under the same id, as after any restart.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foreshore_edge::{Edge, EdgeOptions};
+use foreshore_model::Result;
+use foreshore_wire::Client;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Db;
+use crate::db::Shared;
+use crate::remote::Retry;
+
+/// Long enough for the owner to enrol, and to check its files.
+const OWNER_START_TIME: Duration = Duration::from_secs(30);
+const ATTEMPT: Duration = Duration::from_millis(500);
+const LOCK_POLL: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+pub(crate) type Standby = AbortOnDropHandle<()>;
+
+impl Db {
+    /// As [`Db::open`], for a folder that other processes open too. The first runs the edge, the
+    /// others attach to it, and one of those takes over when it stops. [`Db::local`] tells which
+    /// this is. It needs a tokio runtime.
+    pub async fn share(mut options: EdgeOptions) -> Result<Self> {
+        options.listen.get_or_insert((Ipv4Addr::LOCALHOST, 0).into());
+        let mut retry = Retry::within(OWNER_START_TIME);
+        let client = loop {
+            if let Some(edge) = Edge::start_unless_running(&options).await? {
+                return Ok(Self::embedded(edge));
+            }
+            let attaching = async {
+                let client = Client::for_folder(&options.dir)?;
+                client.connect(ATTEMPT).await.map(|_| client)
+            };
+            match attaching.await {
+                Err(error) if error.is_transient() && retry.again().await => {}
+                attached => break attached?,
+            }
+        };
+        let db = Self::remote(client);
+        let standing_by = tokio::spawn(stand_by(Arc::downgrade(&db.shared), options));
+        *db.shared.standby.lock() = Some(AbortOnDropHandle::new(standing_by));
+        Ok(db)
+    }
+
+    pub(crate) async fn stop_standing_by(&self) {
+        let standby = self.shared.standby.lock().take();
+        if let Some(standby) = standby {
+            standby.abort();
+            standby.await.ok();
+        }
+    }
+}
+
+/// The connection stays, for the requests and watches that are on it, and finds the new edge.
+async fn stand_by(shared: Weak<Shared>, options: EdgeOptions) {
+    let edge = loop {
+        match Edge::start_unless_running(&options).await {
+            Ok(Some(edge)) => break edge,
+            Ok(None) => sleep(LOCK_POLL).await,
+            Err(error) => {
+                tracing::warn!("cannot take over {}: {error}", options.dir.display());
+                sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        }
+    };
+    if let Some(shared) = shared.upgrade() {
+        shared.edge.get_or_init(|| edge);
+    }
+}
