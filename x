@@ -50,7 +50,7 @@ use_rustup() {
 
 # Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
 build() {
-    local profile=$1 folder=$2 targets=(--bins) plugin
+    local profile=$1 folder=$2 targets=(--bins --lib) plugin
     shift 2
     # With the examples, the features are those that the tests will need.
     [ "$profile" != dev ] || targets+=(--examples)
@@ -58,25 +58,44 @@ build() {
     for plugin in plugins/guests "$@"; do
         CARGO_TARGET_DIR=$target/guests "$target/$folder/foreshore" plugin build "$plugin" --out "$target/plugins" >&2
     done
+    # The Python package, as a wheel would lay it out.
+    export PYTHONPATH=$target/$folder/python PYTHONDONTWRITEBYTECODE=1
+    rm -rf "$PYTHONPATH" && mkdir "$PYTHONPATH" && cp -R sdk/python/foreshore "$PYTHONPATH"
+    ln "$(compgen -G "$target/$folder/libforeshore_native.[sd][oy]*")" "$PYTHONPATH/foreshore/_native.abi3.so"
 }
 
-# The examples in other languages need Python, with venv, and Node.js.
+# The Python package and the examples in other languages need Python, with venv, and Node.js.
 use_interpreters() {
-    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null &&
+    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null &&
         command -v npm >/dev/null &&
         node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' && return
-    [ -n "$conda" ] || fail "install micromamba, or else Python 3.10 with venv and Node.js 20 with npm, or later ones"
+    [ -n "$conda" ] || fail "install micromamba, or else Python 3.11 with venv and Node.js 20 with npm, or later ones"
     conda_env interpreters python nodejs
     export PATH=$cache/interpreters/bin:$PATH
 }
 
-# python_env NAME REQUIREMENTS: makes the environment unless it already holds just those.
+# python_env NAME REQUIREMENTS [INCLUDED...]: makes the environment unless it holds just those.
 python_env() {
     local dir=$cache/$1
-    cmp -s "$2" "$dir/requirements.txt" && return
+    cat "${@:2}" | cmp -s - "$dir/requirements.txt" && return
     python3 -m venv --clear "$dir"
     "$dir/bin/pip" install --quiet -r "$2"
-    cp "$2" "$dir/requirements.txt"
+    cat "${@:2}" >"$dir/requirements.txt"
+}
+
+use_python_tools() {
+    use_interpreters
+    python_env python tests/python/requirements.txt examples/{protocol-client,semantic-search}/requirements.txt
+    python_tools=$cache/python/bin
+}
+
+# test_python [FILTER]
+test_python() {
+    use_python_tools
+    if [ -n "$conda" ]; then conda_env prometheus prometheus; fi
+    # Code 5 is for a filter that matches no test.
+    PATH=$target/debug:$PATH:$cache/prometheus/bin "$python_tools/pytest" --quiet ${1:+-k "${1//::/ and }"} ||
+        { [ $? = 5 ] && [ -n "${1:-}" ]; }
 }
 
 # The clients of etcd and PostgreSQL need Go 1.23. Fails where that is not to be had.
@@ -136,12 +155,14 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | demo | bench | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | demo | bench [--help] | lint | fixtures NAME | env COMMAND...
+build | test | pytest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | demo | bench [--help] | lint | env COMMAND...
+       ./x dist | installs [WAY]... | fixtures NAME
        ./x simulate [--help] | plant | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
-export FORESHORE_PLUGINS=$target/plugins
+# The module needs no interpreter to build, since it keeps to the stable ABI.
+export FORESHORE_PLUGINS=$target/plugins PYO3_NO_PYTHON=1
 
 case $command in
 build) build release release ;;
@@ -157,14 +178,22 @@ test)
     if use_checker; then checker test .; fi
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
+    test_python "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || echo "x: skipped the check of serial histories, which needs Go" >&2
     ;;
+pytest) build dev debug && test_python "$@" ;;
+dist)
+    build release release
+    if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
+    PATH=$PATH:$cache/patchelf/bin exec packaging/dist "$target"
+    ;;
+installs) use_interpreters && exec packaging/try-installs "$target" "$@" ;;
 bench)
     build release release plugins/guests/probe
     use_peers
     names=
     for word; do [[ $word = -* && $word != -h && $word != --help ]] || names+=" $word"; done
-    case $names in "" | *search*) use_search_peers ;; esac
+    case $names in "" | *search* | *python*) use_search_peers ;; esac
     exec "$target/release/bench" "$@"
     ;;
 simulate) build release release && exec "$target/release/simulate" "$@" ;;
@@ -184,19 +213,20 @@ lint)
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi
-    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components fuzz/run tests/simulation/plant
+    PATH=$PATH:$cache/linters/bin shellcheck x .ci/run examples/build-components fuzz/run packaging/{dist,try-installs} tests/simulation/plant
     if command -v go >/dev/null; then
         checker vet .
         ! gofmt -l tests/checker tests/peers | grep . || fail "run gofmt on those files"
         if use_recent_go; then peer_load vet .; fi
     fi
     tests/simulation/plant --check
-    use_interpreters
+    RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --locked --no-deps --lib
+    use_python_tools
     examples/build-components --lint "$cache/tools"
-    linters=$cache/tools/python-linters/bin
-    "$linters/ruff" format --no-cache --line-length 100 --check tests/peers
-    "$linters/ruff" check --no-cache tests/peers
-    "$linters/mypy" --strict --ignore-missing-imports --no-warn-return-any --cache-dir /dev/null tests/peers
+    "$python_tools/ruff" format --no-cache --check
+    "$python_tools/ruff" check --no-cache
+    "$python_tools/mypy" --cache-dir "$target/mypy"
+    for script in http/console/*.js; do node --input-type=module --check <"$script"; done
     ;;
 fixtures) build dev debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
 env) exec "$@" ;;

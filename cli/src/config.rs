@@ -67,7 +67,11 @@ fn find_setting<'a>(node: &'a Command, name: &str) -> Result<&'a Arg> {
         let known = Vec::from_iter(settings().filter_map(Arg::get_long));
         Error::invalid(match nearest(name, known.iter().copied()) {
             Some(meant) => format!("unknown setting {name:?}; did you mean {meant:?}?"),
-            None => format!("unknown setting {name:?}; `{}` takes {}", node.get_name(), known.join(", ")),
+            None => format!(
+                "unknown setting {name:?}; `{}` takes {}",
+                node.get_name(),
+                known.join(", ")
+            ),
         })
     })
 }

@@ -38,7 +38,9 @@ mod tests {
                     panic!("{line}: {error}");
                 }
             }
-            command.get_subcommands().for_each(|it| check(it, &format!("{path}{} ", it.get_name())));
+            command
+                .get_subcommands()
+                .for_each(|it| check(it, &format!("{path}{} ", it.get_name())));
         }
         grammar().get_subcommands().for_each(|it| check(it, &format!("{} ", it.get_name())));
     }

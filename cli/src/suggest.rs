@@ -43,7 +43,9 @@ impl Named {
         let is_quoted = |(_, name): &&(_, String)| error.message().contains(&format!("\"{name}"));
         for (kind, name) in self.0.iter().filter(is_quoted) {
             let known = self.known(*kind, db).await.unwrap_or_default();
-            if let Some(meant) = nearest(name, known.iter().map(String::as_str)).filter(|it| it != name) {
+            if let Some(meant) =
+                nearest(name, known.iter().map(String::as_str)).filter(|it| it != name)
+            {
                 return Error::new(error.kind(), format!("{error}\ndid you mean {meant:?}?"));
             }
         }
@@ -66,7 +68,8 @@ impl Named {
 /// The name that the fewest slips of the hand would have turned into `typed`, if few would.
 pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let (lower, most) = (typed.to_lowercase(), (typed.chars().count() / 3).max(1));
-    let slips = names.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name != typed, name));
+    let slips =
+        names.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name != typed, name));
     slips.filter(|(slips, ..)| *slips <= most).min().map(|(.., name)| name)
 }
 
@@ -77,6 +80,9 @@ mod tests {
     #[test]
     fn only_a_near_name_is_suggested() {
         let meant = |typed| nearest(typed, ["Stock", "stock", "prices", "sales"].into_iter());
-        assert_eq!(["pirces", "SALES", "stock", "orders"].map(meant), [Some("prices"), Some("sales"), Some("stock"), None]);
+        assert_eq!(
+            ["pirces", "SALES", "stock", "orders"].map(meant),
+            [Some("prices"), Some("sales"), Some("stock"), None]
+        );
     }
 }

@@ -126,7 +126,9 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
 fn grant_for(role: Role, asked: Grant) -> Result<Grant> {
     match role.administers() {
         false => Ok(asked),
-        true if asked == Grant::default() || asked == Grant::everything() => Ok(Grant::everything()),
+        true if asked == Grant::default() || asked == Grant::everything() => {
+            Ok(Grant::everything())
+        }
         true => Err(limited_admin()),
     }
 }

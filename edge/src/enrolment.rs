@@ -17,12 +17,12 @@ const NEXT: &str = "next-identity";
 
 /// Refuses, before its folder is made, an edge that has no way to get an identity.
 pub(crate) fn check_can_start(options: &EdgeOptions) -> Result<()> {
-        if options.ticket.is_none() && !Profile::exists(&options.dir) {
-            return Err(Error::invalid(format!(
-                "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
-                options.dir.display()
-            )));
-        }
+    if options.ticket.is_none() && !Profile::exists(&options.dir) {
+        return Err(Error::invalid(format!(
+            "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
+            options.dir.display()
+        )));
+    }
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use foreshore_model::{
 use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_wire::{
-    Client, Context, Enrol, Enrolled, Folder, Listener, Profile, Reply, Request, Roaming,
+    Client, Context, Enrol, Enrolled, Folder, Listener, Reply, Request, Roaming,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -56,7 +56,10 @@ pub(crate) struct EdgeNode {
 }
 
 impl EdgeNode {
-    pub async fn open(options: &EdgeOptions, folder: Folder) -> Result<(Arc<Self>, Option<Listener>)> {
+    pub async fn open(
+        options: &EdgeOptions,
+        folder: Folder,
+    ) -> Result<(Arc<Self>, Option<Listener>)> {
         let wanted =
             Wanted::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let profile = enrolled_profile(options).await?;

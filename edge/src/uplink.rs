@@ -96,8 +96,16 @@ async fn report(node: &EdgeNode) -> Result<()> {
     serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
     let session = node.client.session().filter(|_| upstream.is_some());
     let upstream_name = session.map(|session| session.peer().name.clone());
-    let report =
-        Request::Report(Report { version, upstream, upstream_name, lag, pending, rejected, problem, serving });
+    let report = Request::Report(Report {
+        version,
+        upstream,
+        upstream_name,
+        lag,
+        pending,
+        rejected,
+        problem,
+        serving,
+    });
     let sent = Instant::now();
     match node.client.request(report, Context::default(), CONNECT_TIMEOUT).await? {
         Reply::Time(reading) => node.clock.check(reading, sent.elapsed()),

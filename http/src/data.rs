@@ -6,8 +6,8 @@ use foreshore_json::{Operation, results};
 use foreshore_model::item_json::write_field;
 use foreshore_model::units::parse_plain_time;
 use foreshore_model::{
-    Call, Condition, Delete, DeleteRange, Error, Filter, Format, Get, Item, Position, Priority, Put,
-    Query, RequestId, Result, Scope, Search, Write, limits,
+    Call, Condition, Delete, DeleteRange, Error, Filter, Format, Get, Item, Position, Priority,
+    Put, Query, RequestId, Result, Scope, Search, Write, limits,
 };
 use foreshore_wire::{ChunkId, Reply, Request};
 use serde::Deserialize;
@@ -22,8 +22,7 @@ async fn find(exchange: &mut Exchange) -> Result<(Item, Position, Format)> {
     let key = exchange.params.bytes("key")?.unwrap_or_default();
     let get = Get { ns: exchange.path("ns"), id: exchange.path("id"), key };
     exchange.read_freshness()?;
-    let (item, position) =
-        ask!(exchange, Request::Get(get.clone()), Reply::Item { item, position } => (item, position))?;
+    let (item, position) = ask!(exchange, Request::Get(get.clone()), Reply::Item { item, position } => (item, position))?;
     let item = item.ok_or_else(|| get.not_found())?;
     Ok((item, position, exchange.format(&get.ns).await?))
 }
@@ -63,7 +62,8 @@ pub(crate) async fn scan(mut exchange: Exchange) -> Answer {
     exchange.read_freshness()?;
     let page = ask!(exchange, Request::Query(query.into()), Reply::Page(page) => page)?;
     let format = exchange.format(&ns).await?;
-    let mut object = open_list("items", &page.items, |out, it| results::write_found(out, it, format));
+    let mut object =
+        open_list("items", &page.items, |out, it| results::write_found(out, it, format));
     write_field(&mut object, "next", &page.next.map(|token| token.to_string()));
     exchange.reply_with_json(closed_at(page.position, object)).await
 }
@@ -88,7 +88,8 @@ fn closed_at(position: Position, mut object: Vec<u8>) -> Vec<u8> {
 /// A write with no operations yet. These are the last of a write's parameters, so that a wrong one
 /// is refused before the body is read.
 fn begin_write(exchange: &mut Exchange) -> Result<Write> {
-    let (request, wait) = (exchange.params.get("request_id")?.map(RequestId::Named), exchange.params.switch("wait")?);
+    let (request, wait) =
+        (exchange.params.get("request_id")?.map(RequestId::Named), exchange.params.switch("wait")?);
     exchange.params.finish().map(|()| Write { request, wait, ..Write::new() })
 }
 
@@ -99,7 +100,8 @@ async fn commit(mut exchange: Exchange, mut write: Write) -> Answer {
 }
 
 pub(crate) async fn put(mut exchange: Exchange) -> Answer {
-    let (empty, params) = (Put::new(exchange.path("ns"), exchange.path("id"), ""), &mut exchange.params);
+    let (empty, params) =
+        (Put::new(exchange.path("ns"), exchange.path("id"), ""), &mut exchange.params);
     let conditions = [
         params.get("if_version")?.map(Condition::Version),
         params.switch("if_absent")?.then_some(Condition::Absent),
@@ -118,8 +120,10 @@ pub(crate) async fn put(mut exchange: Exchange) -> Answer {
 
 pub(crate) async fn delete(mut exchange: Exchange) -> Answer {
     let (ns, id, params) = (exchange.path("ns"), exchange.path("id"), &mut exchange.params);
-    let (key, condition) = (params.bytes("key")?, params.get("if_version")?.map(Condition::Version));
-    let (from, to, timestamp) = (params.bytes("from")?, params.bytes("to")?, params.time("timestamp")?);
+    let (key, condition) =
+        (params.bytes("key")?, params.get("if_version")?.map(Condition::Version));
+    let (from, to, timestamp) =
+        (params.bytes("from")?, params.bytes("to")?, params.time("timestamp")?);
     let (is_one, is_range) = (key.is_some() || condition.is_some(), from.is_some() || to.is_some());
     let is_all = params.switch("all")?;
     let extents = [is_one, is_range, is_all].map(|given| given.then_some(()));
@@ -156,7 +160,8 @@ pub(crate) async fn batch(mut exchange: Exchange) -> Answer {
     limits::BATCH_OPS.check(ops.len())?;
     let (mut write, mut formats) = (Write { independent, priority, ..write }, HashMap::new());
     for (index, op) in ops.into_iter().enumerate() {
-        let placed = |error: Error| error.context(format_args!("nothing was written: ops[{index}]"));
+        let placed =
+            |error: Error| error.context(format_args!("nothing was written: ops[{index}]"));
         let operation = Operation::parse(op.get()).map_err(placed)?;
         let ns = operation.ns();
         if !formats.contains_key(ns) {
@@ -192,7 +197,8 @@ pub(crate) async fn search(mut exchange: Exchange) -> Answer {
     exchange.params.finish()?;
     let (ns, body) = (exchange.path("ns"), exchange.json_body(limits::CHUNK).await?);
     let Wanted { vector, k, index, prefix, filter, exact, effort, keys_only } = parse(&body)?;
-    let mut search = Search::new(Scope::new(&ns, prefix), &vector).k(k.unwrap_or(Search::DEFAULT_K));
+    let mut search =
+        Search::new(Scope::new(&ns, prefix), &vector).k(k.unwrap_or(Search::DEFAULT_K));
     (search.index, search.filter, search.effort) = (index, filter, effort);
     (search.exact, search.keys_only) = (exact, keys_only);
     let found = ask!(exchange, Request::Search(search.into()), Reply::Found(found) => found)?;
@@ -202,7 +208,10 @@ pub(crate) async fn search(mut exchange: Exchange) -> Answer {
 }
 
 pub(crate) async fn call(mut exchange: Exchange) -> Answer {
-    let (request, queue) = (exchange.params.get("request_id")?.map(RequestId::Named), exchange.params.switch("queue")?);
+    let (request, queue) = (
+        exchange.params.get("request_id")?.map(RequestId::Named),
+        exchange.params.switch("queue")?,
+    );
     exchange.read_freshness()?;
     exchange.params.finish()?;
     let argument = exchange.json_body(limits::CALL_BYTES).await?;

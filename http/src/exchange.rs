@@ -59,7 +59,10 @@ pub(crate) struct Exchange {
 }
 
 /// None if the request brings no credentials at all.
-pub(crate) async fn identify(site: &Site, headers: &HeaderMap) -> Result<Option<Identity>, Failure> {
+pub(crate) async fn identify(
+    site: &Site,
+    headers: &HeaderMap,
+) -> Result<Option<Identity>, Failure> {
     let Some(credentials) = headers.get(AUTHORIZATION) else { return Ok(None) };
     let identified = async {
         let credentials = credentials.to_str().ok().and_then(|it| it.split_once(' '));

@@ -52,7 +52,9 @@ impl IntoResponse for Failure {
             StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
             _ => None,
         };
-        response.headers_mut().extend(advice.map(|(name, it)| (name, HeaderValue::from_static(it))));
+        response
+            .headers_mut()
+            .extend(advice.map(|(name, it)| (name, HeaderValue::from_static(it))));
         response
     }
 }

@@ -79,7 +79,8 @@ mod tests {
         let built = BuiltIndexes::default();
         let verdicts = [Reading, Building, Ready, Building, Failed, Building].map(|stage| {
             let (ns, index) = ("n".into(), VectorIndex::new("i", 1, Metric::L2));
-            let status = IndexStatus { ns, index, stage, items: 0, built: 0, unfit: 0, problem: None };
+            let status =
+                IndexStatus { ns, index, stage, items: 0, built: 0, unfit: 0, problem: None };
             built.are_all_of(vec![status])
         });
         assert_eq!(verdicts, [false, false, true, true, false, false]);

@@ -71,7 +71,9 @@ pub(crate) fn router() -> Router {
     let routes = api().into_iter().chain(console());
     routes
         .fold(Router::new(), |router, (path, methods)| router.route(path, methods))
-        .fallback(async || Failure::from(Error::not_found("there is no such route; see /openapi.json")))
+        .fallback(async || {
+            Failure::from(Error::not_found("there is no such route; see /openapi.json"))
+        })
         .method_not_allowed_fallback(async |method: Method| {
             let error = Error::invalid(format!("this route takes no {method}; see /openapi.json"));
             Failure(StatusCode::METHOD_NOT_ALLOWED, error)

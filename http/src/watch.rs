@@ -26,7 +26,10 @@ pub(crate) async fn watch(mut exchange: Exchange) -> Answer {
         return Err(Error::invalid("a prefix needs one namespace, and not `*`").into());
     }
     let from = params.get("from")?.map(Start::After);
-    let start = one_of("from and with_state", [from, params.switch("with_state")?.then_some(Start::State)])?;
+    let start = one_of(
+        "from and with_state",
+        [from, params.switch("with_state")?.then_some(Start::State)],
+    )?;
     let previous = params.switch("previous")?;
     let values = if params.switch("keys_only")? { Values::None } else { Values::Small };
     // A client that reconnects repeats its first request, and adds how far it came.
@@ -40,7 +43,9 @@ pub(crate) async fn watch(mut exchange: Exchange) -> Answer {
         let mut relay = relay?;
         Some(match relay.next_text().await {
             Ok(text) => (text, Some(relay)),
-            Err(error) => (format!("data: {}\n\n", json!({"event": "error", "error": error})).into(), None),
+            Err(error) => {
+                (format!("data: {}\n\n", json!({"event": "error", "error": error})).into(), None)
+            }
         })
     });
     let body = Body::from_stream(texts.flat_map(|text: Vec<u8>| pieces(text.into(), ())));

@@ -114,7 +114,7 @@ def with_usearch(task: Task) -> None:
     task.report("usearch", timed(lambda: index.add(keys, task.base, threads=THREADS)), search)
 
 
-def with_qdrant(task: Task) -> None:
+def load_qdrant(task: Task) -> qdrant.EdgeShard:
     distance = qdrant.Distance.Dot if task.is_cosine else qdrant.Distance.Euclid
     config = qdrant.EdgeConfig(
         vectors=qdrant.EdgeVectorParams(task.dim, distance),
@@ -127,11 +127,20 @@ def with_qdrant(task: Task) -> None:
     for some in np.array_split(np.arange(len(task.base)), 50):
         points = [qdrant.Point(int(id), task.base[id].tolist()) for id in some]
         shard.update(qdrant.UpdateOperation.upsert_points(points))
+    return shard
+
+
+def rescoring(effort: int) -> qdrant.SearchParams:
+    quantization = qdrant.QuantizationSearchParams(rescore=True, oversampling=1.4)
+    return qdrant.SearchParams(hnsw_ef=effort, quantization=quantization)
+
+
+def with_qdrant(task: Task) -> None:
+    shard = load_qdrant(task)
     queries = [qdrant.Query.Nearest(query.tolist()) for query in task.queries]
-    rescoring = qdrant.QuantizationSearchParams(rescore=True, oversampling=1.4)
 
     def search(effort: int) -> Neighbours:
-        params = qdrant.SearchParams(hnsw_ef=effort, quantization=rescoring)
+        params = rescoring(effort)
         asked = [qdrant.QueryRequest(K, query=query, params=params) for query in queries]
         found = shard.query_batch(qdrant.QueryBatchRequest(asked))
         return [[point.id for point in points] for points in found]

@@ -15,8 +15,8 @@ use clap::Subcommand;
 use foreshore::Result;
 use serde_json::json;
 
-use crate::session::Session;
 use crate::output;
+use crate::session::Session;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -65,8 +65,6 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
             })
         }
         #[cfg(feature = "core")]
-        Command::Test { dir, component } => {
-            trial::test(session, &dir, component).await
-        }
+        Command::Test { dir, component } => trial::test(session, &dir, component).await,
     }
 }

@@ -21,8 +21,8 @@ use tracing_subscriber::prelude::*;
 use super::build;
 use super::cases::{Action, Case, Given, Suite};
 use super::verdict::{self, Items};
-use crate::{input, output};
 use crate::session::Session;
+use crate::{input, output};
 
 /// The name that the component is deployed under.
 const PLUGIN: &str = "tested";

@@ -53,7 +53,9 @@ impl GrantFlags {
         if !role.administers() {
             warn_if_empty(name, &grant);
         } else if grant != Grant::default() {
-            output::warn("an admin or a core may do everything; to limit a member, use --role client");
+            output::warn(
+                "an admin or a core may do everything; to limit a member, use --role client",
+            );
         }
         grant
     }

@@ -105,7 +105,9 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 
 fn list(session: &Session, namespaces: Vec<Namespace>) -> Result<()> {
     if session.json {
-        return namespaces.iter().try_for_each(|namespace| output::json(&reports::namespace(namespace)));
+        return namespaces
+            .iter()
+            .try_for_each(|namespace| output::json(&reports::namespace(namespace)));
     }
     let mut table = Table::new(&["NAME", "MODE", "FORMAT", "TTL", "POLICY"]);
     for Namespace { name, mode, format, rules, .. } in namespaces {

@@ -63,7 +63,9 @@ impl NodeFlags {
         let (address, tls) = match (self.http, self.http_cert.clone(), self.http_key.clone()) {
             (None, None, None) => return Ok(None),
             (Some(address), None, None) => (address, None),
-            (Some(address), Some(certificate), Some(key)) => (address, Some(TlsFiles { certificate, key })),
+            (Some(address), Some(certificate), Some(key)) => {
+                (address, Some(TlsFiles { certificate, key }))
+            }
             _ => return Err(Error::invalid("TLS takes all of --http, --http-cert and --http-key")),
         };
         HttpPort::bind(address, tls).await.map(Some)

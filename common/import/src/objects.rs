@@ -134,8 +134,7 @@ fn diagnose(row: &[u8]) -> String {
         Err(error) => {
             let end = offset(row, &error);
             let near = String::from_utf8_lossy(&row[end.saturating_sub(30)..end]);
-            let fault =
-                borrowed_syntax(row, end).map_or_else(|| fault(&error), Into::into);
+            let fault = borrowed_syntax(row, end).map_or_else(|| fault(&error), Into::into);
             format!("not valid JSON: {fault}, at the end of {near:?}")
         }
     }

@@ -85,7 +85,9 @@ pub fn plugin(plugin: &Plugin, usage: Option<Usage>) -> Value {
     })
 }
 
-pub fn index(IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus) -> Value {
+pub fn index(
+    IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus,
+) -> Value {
     json!({
         "ns": ns,
         "name": index.name,

@@ -74,7 +74,9 @@ pub fn verb(op: &Op) -> &'static str {
 }
 
 /// All of the entry, so that a rejected one can be saved before it is discarded.
-pub fn outbox_entry(OutboxEntry { entry, author, queued_at, ops, call, cause }: &OutboxEntry) -> Vec<u8> {
+pub fn outbox_entry(
+    OutboxEntry { entry, author, queued_at, ops, call, cause }: &OutboxEntry,
+) -> Vec<u8> {
     let mut line = format!(r#"{{"entry":{entry}"#).into_bytes();
     write_field(&mut line, "author", author);
     write_field(&mut line, "queued_at", queued_at);

@@ -40,10 +40,15 @@ impl Get {
     pub fn not_found(&self) -> Error {
         let key = match &self.key[..] {
             b"" => "the empty key".into(),
-            key => str::from_utf8(key)
-                .map_or_else(|_| format!("key \"{}\"", key.escape_ascii()), |it| format!("key {it:?}")),
+            key => str::from_utf8(key).map_or_else(
+                |_| format!("key \"{}\"", key.escape_ascii()),
+                |it| format!("key {it:?}"),
+            ),
         };
-        Error::not_found(format!("namespace {:?} has no item with id {:?} and {key}", self.ns, self.id))
+        Error::not_found(format!(
+            "namespace {:?} has no item with id {:?} and {key}",
+            self.ns, self.id
+        ))
     }
 
     /// As [`Get::validate`], for parts that are borrowed.

@@ -6,9 +6,9 @@ use foreshore_model::{Error, Result, limits};
 use foreshore_wire::{FrameReader, Frames, Reply, Request, RequestFrame};
 use tokio::time::{Instant, timeout};
 
-use crate::{Activity, Node};
 use crate::admission::{Admitted, expected_reply_bytes, request_cost};
 use crate::stream::{Answer, Connection, STALL_LIMIT, push_reply};
+use crate::{Activity, Node};
 
 /// The slowest that the body of an admitted request may arrive.
 const MIN_BYTES_PER_SECOND: usize = 8 << 10;

@@ -15,10 +15,10 @@ use tokio::sync::mpsc;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::Instant;
 
-use crate::{Activity, Node};
 use crate::admission::Admitted;
 use crate::intake::{Intake, Taken};
 use crate::stream::{Answer, Connection, flush_unless_stalled, push_reply};
+use crate::{Activity, Node};
 
 /// Replies leave once they come to this, so that the client works on some while the node does on others.
 const WRITE_BYTES: usize = 12 << 10;

@@ -215,7 +215,11 @@ impl<N: Node> Acceptor<N> {
                 }
                 Err(error) => error,
             },
-            (None, Some(peer)) => match self.service.identify(Identity::of(peer, node.member())).await {
+            (None, Some(peer)) => match self
+                .service
+                .identify(Identity::of(peer, node.member()))
+                .await
+            {
                 Ok(identity) => {
                     let now = self.service.request_time();
                     return Ok(Some((identity, handshake.welcome(node.member().role, now).await?)));

@@ -61,15 +61,31 @@ fn add_status(sheet: &mut Sheet, status: &Status) {
     let about = vec![("role", status.role.to_string()), ("version", status.version.clone())];
     sheet.gauge("info", "What kind of node this is", [(about, 1.0)]);
     let commits = status.position.map(|position| position.seq as f64);
-    sheet.counter("commits", "The commits of the core's history that it has reached", plain(commits));
+    sheet.counter(
+        "commits",
+        "The commits of the core's history that it has reached",
+        plain(commits),
+    );
     for (name, help, value) in [
-        ("connected", "1 if an edge is being fed, or a core has a leader", Some(status.connected.into())),
+        (
+            "connected",
+            "1 if an edge is being fed, or a core has a leader",
+            Some(status.connected.into()),
+        ),
         ("leader", "1 on the core that leads", Some(leads(status).into())),
         ("problem", "1 if its status shows a problem", Some(status.problem.is_some().into())),
-        ("lag_seconds", "How long ago it last held all that the core had", status.lag.map(|it| it.as_secs_f64())),
+        (
+            "lag_seconds",
+            "How long ago it last held all that the core had",
+            status.lag.map(|it| it.as_secs_f64()),
+        ),
         ("outbox_pending", "Entries that wait for the core", Some(status.pending as f64)),
         ("outbox_rejected", "Entries that the core refused", Some(status.rejected as f64)),
-        ("copy_bytes", "How far a copy in progress has come", status.copy.map(|it| it.bytes as f64)),
+        (
+            "copy_bytes",
+            "How far a copy in progress has come",
+            status.copy.map(|it| it.bytes as f64),
+        ),
     ] {
         sheet.gauge(name, help, plain(value));
     }
@@ -84,16 +100,28 @@ fn add_requests(sheet: &mut Sheet, site: &Site) {
     });
     sheet.counter("request_errors", "Requests that were answered with an error", errors);
     let plain = |value: f64| [(Labels::new(), value)];
-    sheet.gauge("admission_bytes", "What requests in flight hold of the shared pool", plain(pool.taken() as f64));
+    sheet.gauge(
+        "admission_bytes",
+        "What requests in flight hold of the shared pool",
+        plain(pool.taken() as f64),
+    );
     sheet.gauge("admission_limit_bytes", "The size of that pool", plain(pool.size() as f64));
-    sheet.counter("admission_waits", "Requests and replies that waited for room", plain(pool.waits() as f64));
+    sheet.counter(
+        "admission_waits",
+        "Requests and replies that waited for room",
+        plain(pool.waits() as f64),
+    );
 }
 
 async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
     let disk = ask!(site, Request::Disk, Reply::Disk(disk) => disk)?;
     let parts = disk.parts.into_iter().map(|(part, bytes)| (vec![("part", part)], bytes as f64));
     sheet.gauge("disk_bytes", "What takes the space in its folder", parts);
-    sheet.gauge("disk_free_bytes", "What is left on that disk", disk.free.map(|it| (Labels::new(), it as f64)));
+    sheet.gauge(
+        "disk_free_bytes",
+        "What is left on that disk",
+        disk.free.map(|it| (Labels::new(), it as f64)),
+    );
     Ok(())
 }
 
@@ -116,18 +144,40 @@ async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
         all.iter().map(move |it| (labels(it), part(it) as f64))
     };
     sheet.gauge("index_items", "The vectors that an index has taken in", each(|it| it.items));
-    sheet.gauge("index_unbuilt_items", "Those that it has yet to link", each(|it| it.items.saturating_sub(it.built)));
-    sheet.gauge("index_failed", "Indexes that cannot be built", each(|it| (it.stage == IndexStage::Failed).into()));
+    sheet.gauge(
+        "index_unbuilt_items",
+        "Those that it has yet to link",
+        each(|it| it.items.saturating_sub(it.built)),
+    );
+    sheet.gauge(
+        "index_failed",
+        "Indexes that cannot be built",
+        each(|it| (it.stage == IndexStage::Failed).into()),
+    );
     Ok(())
 }
 
 async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
     let members = ask!(site, Request::Members, Reply::Members(all) => all)?;
     let each = |part: fn(&Report) -> Option<f64>| {
-        members.iter().filter_map(move |it| Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?)?)))
+        members.iter().filter_map(move |it| {
+            Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?)?))
+        })
     };
-    sheet.greatest("edge_lag_seconds", "An edge's lag, as it reports it", each(|it| it.lag.map(|lag| lag.as_secs_f64())));
-    sheet.gauge("edge_pending", "The entries in an edge's outbox", each(|it| Some(it.pending as f64)));
-    sheet.gauge("edge_rejected", "The entries on its rejected list", each(|it| Some(it.rejected as f64)));
+    sheet.greatest(
+        "edge_lag_seconds",
+        "An edge's lag, as it reports it",
+        each(|it| it.lag.map(|lag| lag.as_secs_f64())),
+    );
+    sheet.gauge(
+        "edge_pending",
+        "The entries in an edge's outbox",
+        each(|it| Some(it.pending as f64)),
+    );
+    sheet.gauge(
+        "edge_rejected",
+        "The entries on its rejected list",
+        each(|it| Some(it.rejected as f64)),
+    );
     Ok(())
 }

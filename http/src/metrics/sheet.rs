@@ -43,13 +43,24 @@ impl Sheet {
         self.0.push(Family { name, help, kind: MetricType::Gauge, series: merged(all, f64::max) });
     }
 
-    pub fn counter(&mut self, name: Name, help: Name, all: impl IntoIterator<Item = (Labels, f64)>) {
+    pub fn counter(
+        &mut self,
+        name: Name,
+        help: Name,
+        all: impl IntoIterator<Item = (Labels, f64)>,
+    ) {
         let series = merged(all, |a, b| a + b);
         self.0.push(Family { name, help, kind: MetricType::Counter, series });
     }
 
-    pub fn histogram(&mut self, name: Name, help: Name, all: impl IntoIterator<Item = (Labels, Times)>) {
-        let series = all.into_iter().map(|(labels, times)| (labels, Sample::Times(times))).collect();
+    pub fn histogram(
+        &mut self,
+        name: Name,
+        help: Name,
+        all: impl IntoIterator<Item = (Labels, Times)>,
+    ) {
+        let series =
+            all.into_iter().map(|(labels, times)| (labels, Sample::Times(times))).collect();
         self.0.push(Family { name, help, kind: MetricType::Histogram, series });
     }
 
@@ -61,7 +72,10 @@ impl Sheet {
     }
 }
 
-fn merged(all: impl IntoIterator<Item = (Labels, f64)>, merge: fn(f64, f64) -> f64) -> Vec<(Labels, Sample)> {
+fn merged(
+    all: impl IntoIterator<Item = (Labels, f64)>,
+    merge: fn(f64, f64) -> f64,
+) -> Vec<(Labels, Sample)> {
     let mut series = BTreeMap::new();
     for (labels, value) in all {
         series.entry(labels).and_modify(|sum| *sum = merge(*sum, value)).or_insert(value);
@@ -71,7 +85,8 @@ fn merged(all: impl IntoIterator<Item = (Labels, f64)>, merge: fn(f64, f64) -> f
 
 impl Collector for Sheet {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for Family { name, help, kind, series } in self.0.iter().filter(|it| !it.series.is_empty()) {
+        for Family { name, help, kind, series } in self.0.iter().filter(|it| !it.series.is_empty())
+        {
             let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
             for (labels, sample) in series {
                 match labels.is_empty() {
@@ -91,8 +106,15 @@ impl Sample {
             Self::Number(value) => encoder.encode_gauge(value),
             Self::Times((sum, buckets)) => {
                 let count = buckets.iter().map(|(_, count)| count).sum();
-                let bounded = buckets.iter().filter_map(|(bound, n)| Some((bound.as_ref()?.as_secs_f64(), *n)));
-                encoder.encode_histogram::<NoLabelSet>(sum.as_secs_f64(), count, &Vec::from_iter(bounded), None)
+                let bounded = buckets
+                    .iter()
+                    .filter_map(|(bound, n)| Some((bound.as_ref()?.as_secs_f64(), *n)));
+                encoder.encode_histogram::<NoLabelSet>(
+                    sum.as_secs_f64(),
+                    count,
+                    &Vec::from_iter(bounded),
+                    None,
+                )
             }
         }
     }

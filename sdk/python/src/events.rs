@@ -22,7 +22,11 @@ struct Open {
 }
 
 impl Events {
-    pub fn new(ns: String, stream: BoxStream<'static, Result<Event>>, closed: CancellationToken) -> Self {
+    pub fn new(
+        ns: String,
+        stream: BoxStream<'static, Result<Event>>,
+        closed: CancellationToken,
+    ) -> Self {
         Self(Own::new(Arc::new(Open { ns, stream: Mutex::new(Some(stream)), closed })))
     }
 }
@@ -102,10 +106,14 @@ impl Fields {
                 background: commit.priority == Priority::Background,
                 ..with("commit", commit.changes)
             },
-            Event::Pending { entry, changes } => Self { entry: Some(entry), ..with("pending", changes) },
-            Event::Undone { entry, changes, cause } => {
-                Self { entry: Some(entry), cause: Some(cause.to_string()), ..with("undone", changes) }
+            Event::Pending { entry, changes } => {
+                Self { entry: Some(entry), ..with("pending", changes) }
             }
+            Event::Undone { entry, changes, cause } => Self {
+                entry: Some(entry),
+                cause: Some(cause.to_string()),
+                ..with("undone", changes)
+            },
             _ => return None,
         })
     }

@@ -155,7 +155,8 @@ impl Handle {
             return item.map(Item::from).into_py_any(py);
         }
         let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
-        let task = self.task(async move |db| Ok(db.get(&get.ns, &get.id, &get.key).await?.map(Item::from)))?;
+        let task = self
+            .task(async move |db| Ok(db.get(&get.ns, &get.id, &get.key).await?.map(Item::from)))?;
         task.into_py_any(py)
     }
 
@@ -217,7 +218,9 @@ impl Handle {
         keys_only: bool,
     ) -> PyResult<Task> {
         let start = match (parse(after)?, with_state) {
-            (Some(_), true) => return Err(raised(Error::invalid("give after or with_state, not both"))),
+            (Some(_), true) => {
+                return Err(raised(Error::invalid("give after or with_state, not both")));
+            }
             (Some(position), false) => Start::After(position),
             (None, true) => Start::State,
             (None, false) => Start::Now,
@@ -255,10 +258,18 @@ impl Handle {
     }
 
     fn namespaces(&self) -> PyResult<Task> {
-        self.task(async |db| Ok(Value::from_iter(db.namespaces().await?.iter().map(reports::namespace)).to_string()))
+        self.task(async |db| {
+            Ok(Value::from_iter(db.namespaces().await?.iter().map(reports::namespace)).to_string())
+        })
     }
 
-    fn create_namespace(&self, name: String, mode: &str, format: &str, ttl: Option<&str>) -> PyResult<Task> {
+    fn create_namespace(
+        &self,
+        name: String,
+        mode: &str,
+        format: &str,
+        ttl: Option<&str>,
+    ) -> PyResult<Task> {
         let rules = Vec::from_iter(ttl.map(duration).transpose()?.map(|ttl| Rule::Ttl(Some(ttl))));
         let new = NewNamespace { name, mode: word(mode)?, format: word(format)?, rules };
         self.task(async move |db| db.create_namespace(new).await.map(drop))
@@ -275,7 +286,11 @@ impl Handle {
 
     fn invite(&self, name: String, role: &str, grant: [Vec<String>; 3]) -> PyResult<Task> {
         let [read, write, call] = grant;
-        let grant = foreshore::Grant { read: scopes(&read)?, write: scopes(&write)?, call: call.into_iter().collect() };
+        let grant = foreshore::Grant {
+            read: scopes(&read)?,
+            write: scopes(&write)?,
+            call: call.into_iter().collect(),
+        };
         let invite = Invite::new(name, word(role)?, grant);
         self.task(async move |db| db.invite(invite).await)
     }

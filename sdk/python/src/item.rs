@@ -90,7 +90,8 @@ impl Item {
     }
 
     fn __repr__(&self, py: Python) -> PyResult<String> {
-        let (id, key) = (self.id().into_pyobject(py)?.repr()?, PyBytes::new(py, self.key()).repr()?);
+        let (id, key) =
+            (self.id().into_pyobject(py)?.repr()?, PyBytes::new(py, self.key()).repr()?);
         let shown = &self.value()[..self.value().len().min(200)];
         let (value, more) = (PyBytes::new(py, shown).repr()?, shown.len() < self.value().len());
         Ok(format!("Item(id={id}, key={key}, value={value}{})", if more { "..." } else { "" }))
@@ -104,7 +105,11 @@ struct Memory(Bytes);
 #[allow(unsafe_code)]
 #[pymethods]
 impl Memory {
-    unsafe fn __getbuffer__(this: Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(
+        this: Bound<Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
         let bytes = &this.get().0;
         let (start, len) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as isize);
         // SAFETY: Python passes a view to be filled. The view takes a reference to `this`, which

@@ -16,7 +16,9 @@ use pyo3::prelude::*;
 fn raised(error: foreshore::Error) -> PyErr {
     let made = Python::attach(|py| {
         let errors = py.import("foreshore._errors")?;
-        errors.call_method1("of_kind", (error.kind().name(), error.message())).map(PyErr::from_value)
+        errors
+            .call_method1("of_kind", (error.kind().name(), error.message()))
+            .map(PyErr::from_value)
     });
     made.unwrap_or_else(|failure| failure)
 }

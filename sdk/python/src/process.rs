@@ -64,7 +64,11 @@ pub fn runtime() -> PyResult<Handle> {
     if let Some(runtime) = slot.as_ref().and_then(Own::if_own) {
         return Ok(runtime.handle().clone());
     }
-    let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("foreshore").enable_all().build()?;
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(1)
+        .thread_name("foreshore")
+        .enable_all()
+        .build()?;
     let handle = runtime.handle().clone();
     *slot = Some(Own::new(runtime));
     Ok(handle)

@@ -25,8 +25,12 @@ fn time(text: Option<&str>) -> PyResult<Option<Timestamp>> {
 /// since Python may change it as soon as the GIL is released.
 fn rows(py: Python, array: &PyBuffer<f32>) -> PyResult<Vec<Vector>> {
     match array.shape() {
-        [dim] | [_, dim] if *dim > 0 => Ok(array.to_vec(py)?.chunks(*dim).map(Vector::from).collect()),
-        shape => Err(raised(Error::invalid(format!("an array of shape {shape:?} holds no vectors")))),
+        [dim] | [_, dim] if *dim > 0 => {
+            Ok(array.to_vec(py)?.chunks(*dim).map(Vector::from).collect())
+        }
+        shape => {
+            Err(raised(Error::invalid(format!("an array of shape {shape:?} holds no vectors"))))
+        }
     }
 }
 
@@ -50,13 +54,19 @@ impl Operation {
         let (ns, id, key) = place;
         limits::VALUE.check(value.len()).map_err(raised)?;
         let condition = match (parse(if_version)?, if_absent) {
-            (Some(_), true) => return Err(raised(Error::invalid("give if_version or if_absent, not both"))),
-            (version, absent) => version.map(Condition::Version).or(absent.then_some(Condition::Absent)),
+            (Some(_), true) => {
+                return Err(raised(Error::invalid("give if_version or if_absent, not both")));
+            }
+            (version, absent) => {
+                version.map(Condition::Version).or(absent.then_some(Condition::Absent))
+            }
         };
         let vector = match vector.map(|array| rows(py, &array)).transpose()?.as_deref() {
             None => None,
             Some([one]) => Some(one.clone()),
-            Some(_) => return Err(raised(Error::invalid("an item has one vector, and this is a matrix"))),
+            Some(_) => {
+                return Err(raised(Error::invalid("an item has one vector, and this is a matrix")));
+            }
         };
         let (timestamp, expiry) = (time(timestamp)?, parse(ttl)?);
         let put = Put { vector, timestamp, expiry, condition, ..Put::new(ns, id, bytes(value)) };
@@ -64,22 +74,14 @@ impl Operation {
     }
 
     #[staticmethod]
-    fn delete(
-        place: Place,
-        timestamp: Option<&str>,
-        if_version: Option<&str>,
-    ) -> PyResult<Self> {
+    fn delete(place: Place, timestamp: Option<&str>, if_version: Option<&str>) -> PyResult<Self> {
         let (ns, id, key) = place;
         let (timestamp, condition) = (time(timestamp)?, parse(if_version)?.map(Condition::Version));
         Ok(Self(Delete { ns, id, key: key.into(), timestamp, condition }.into()))
     }
 
     #[staticmethod]
-    fn delete_range(
-        place: Place,
-        to: Option<&[u8]>,
-        timestamp: Option<&str>,
-    ) -> PyResult<Self> {
+    fn delete_range(place: Place, to: Option<&[u8]>, timestamp: Option<&str>) -> PyResult<Self> {
         let (ns, id, from) = place;
         let (from, to, timestamp) = (from.into(), to.map(bytes), time(timestamp)?);
         Ok(Self(DeleteRange { ns, id, from, to, timestamp }.into()))
@@ -104,7 +106,11 @@ impl Scan {
         let whole = match record {
             None => Query::scope(scope),
             Some(id) if scope.prefix().is_empty() => Query::record(scope.ns(), id),
-            Some(_) => return Err(raised(Error::invalid("a record is a whole id, so name only the namespace"))),
+            Some(_) => {
+                return Err(raised(Error::invalid(
+                    "a record is a whole id, so name only the namespace",
+                )));
+            }
         };
         let (from, to, filter) = (bounds.0.into(), bounds.1.map(Into::into), parse(filter)?);
         let query = Query { from, to, filter, reverse, keys_only, ..whole };

@@ -34,7 +34,8 @@ impl Task {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        let work = work.map(|result| result.map(|it| Box::new(|py: Python| it.into_py_any(py)) as Output));
+        let work =
+            work.map(|result| result.map(|it| Box::new(|py: Python| it.into_py_any(py)) as Output));
         Self(Mutex::new(Some(Own::new(Mutex::new(work.boxed())))))
     }
 

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, Finding, Inquiry, LogLine, Usage};
-use foreshore_model::{Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits};
+use foreshore_model::{
+    Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits,
+};
 use foreshore_wire::{Reply, Request, Token};
 
 use crate::Db;

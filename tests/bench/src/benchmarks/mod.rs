@@ -21,6 +21,7 @@ mod overload;
 mod partial_edge;
 mod pipelined_get;
 mod policy_sweep;
+mod python;
 mod record_delete;
 mod recovery;
 mod relay;
@@ -36,6 +37,7 @@ mod visible;
 
 use futures::future::LocalBoxFuture;
 
+use self::python::{python_get, python_search};
 use self::search::{search_fashion, search_wordnet};
 use crate::report::Bench;
 
@@ -61,8 +63,13 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 4] =
-    [("peers", PEERS), ("growth", GROWTH), ("scenarios", SCENARIOS), ("search", SEARCH)];
+pub const GROUPS: [(&str, &[Benchmark]); 5] = [
+    ("peers", PEERS),
+    ("growth", GROWTH),
+    ("scenarios", SCENARIOS),
+    ("search", SEARCH),
+    ("python", PYTHON),
+];
 
 pub fn all() -> impl Iterator<Item = &'static Benchmark> {
     GROUPS.into_iter().flat_map(|(_, group)| group)
@@ -112,4 +119,9 @@ const SEARCH: &[Benchmark] = benchmarks! {
     search_wordnet: "the ten nearest of 50,000 embedded WordNet glosses, by cosine",
     search_plugin: "a plugin metric on 20,000 embedded glosses",
     search_scale: "an index of 500,000 vectors",
+};
+
+const PYTHON: &[Benchmark] = benchmarks! {
+    python_get: "warm random reads of an embedded edge from Python, on one thread",
+    python_search: "the ten nearest of 60,000 Fashion-MNIST images, from Python",
 };

@@ -354,7 +354,16 @@ impl Cell<'_> {
 
     pub async fn report(&self) -> Attempt {
         let (version, upstream, lag, pending, rejected, problem, serving) = Default::default();
-        let report = Report { version, upstream, upstream_name: None, lag, pending, rejected, problem, serving };
+        let report = Report {
+            version,
+            upstream,
+            upstream_name: None,
+            lag,
+            pending,
+            rejected,
+            problem,
+            serving,
+        };
         says(Request::Report(report), "time")
     }
 }
