@@ -17,9 +17,11 @@ mod enrolment;
 mod functions;
 mod guard;
 mod link;
+#[warn(missing_docs)]
 mod local;
 mod lost;
 mod node;
+#[warn(missing_docs)]
 mod options;
 mod paced_file;
 mod platform;

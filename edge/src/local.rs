@@ -31,6 +31,7 @@ impl LocalView {
         Self { view: node.view(), now: node.now(), member, indexes, shelf }
     }
 
+    /// What it shows, beneath its pending writes.
     pub fn position(&self) -> Position {
         self.view.position()
     }

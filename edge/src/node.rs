@@ -13,9 +13,7 @@ use foreshore_model::{
 };
 use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
-use foreshore_wire::{
-    Client, Context, Enrol, Enrolled, Folder, Listener, Reply, Request, Roaming,
-};
+use foreshore_wire::{Client, Context, Enrol, Enrolled, Folder, Listener, Reply, Request, Roaming};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};

@@ -9,6 +9,7 @@ use foreshore_model::Scopes;
 #[non_exhaustive]
 #[must_use]
 pub struct EdgeOptions {
+    /// The edge's folder, made if it is missing.
     pub dir: PathBuf,
     /// Needed at the first start. One that the folder has redeemed already is ignored.
     pub ticket: Option<String>,
@@ -20,6 +21,7 @@ pub struct EdgeOptions {
     pub listen: Option<SocketAddr>,
     /// How much of the commit log to keep, for watchers and further edges.
     pub log_bytes: u64,
+    /// How long commits stay in that log.
     pub log_age: Duration,
     /// What the caches, the overlay and requests in flight may take together.
     pub memory_budget: u64,
@@ -28,6 +30,7 @@ pub struct EdgeOptions {
 }
 
 impl EdgeOptions {
+    /// The defaults, for an edge in `dir`.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         Self {
             dir: dir.into(),
@@ -42,10 +45,12 @@ impl EdgeOptions {
         }
     }
 
+    /// Sets the ticket to join with.
     pub fn ticket(self, ticket: impl Into<String>) -> Self {
         Self { ticket: Some(ticket.into()), ..self }
     }
 
+    /// Has it keep only these scopes.
     pub fn follow(self, scopes: Scopes) -> Self {
         Self { follow: Some(scopes), ..self }
     }

@@ -58,7 +58,10 @@ impl TlsFiles {
         let chain = chain.ok_or_else(|| lacks(&self.certificate, "certificate"))?;
         let key = PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?)
             .map_err(|_| lacks(&self.key, "unencrypted private key"))?;
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, as docs/security.md says"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()

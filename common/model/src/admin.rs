@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::PluginSettings;
 use crate::{Format, Grant, Mode, Role, Rule, Value, VectorIndex};
 
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Admin {
@@ -28,28 +29,36 @@ pub enum Admin {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct NewNamespace {
+    /// Letters, digits and `_`, and after the first also `-`, `.` and `@`.
     pub name: String,
+    /// Who stamps its writes.
     #[serde(default)]
     pub mode: Mode,
+    /// What its values are.
     #[serde(default)]
     pub format: Format,
+    /// Those that differ from the defaults.
     #[serde(default)]
     pub rules: Vec<Rule>,
 }
 
 impl NewNamespace {
+    /// Serial and JSON, with the default rules.
     pub fn new(name: impl Into<String>) -> Self {
         Self { name: name.into(), mode: Mode::default(), format: Format::default(), rules: vec![] }
     }
 
+    /// Sets who stamps its writes.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
 
+    /// Sets what its values are.
     pub fn format(self, format: Format) -> Self {
         Self { format, ..self }
     }
 
+    /// Adds a rule.
     pub fn rule(mut self, rule: Rule) -> Self {
         self.rules.push(rule);
         self
@@ -63,9 +72,13 @@ impl NewNamespace {
 pub struct Invite {
     /// With several uses, the members are `NAME-1`, `NAME-2` and so on.
     pub name: String,
+    /// What the members will be.
     pub role: Role,
+    /// What they may do. An administrator may do everything.
     pub grant: Grant,
+    /// How long the ticket can be redeemed for.
     pub expires: Duration,
+    /// How many members can join with it.
     pub uses: u32,
     /// Makes the members ephemeral: each is removed once it has been away for this long, and its
     /// writes wait for their commit, since nothing may be left in an outbox that could vanish.
@@ -74,6 +87,7 @@ pub struct Invite {
 }
 
 impl Invite {
+    /// For one use within a day.
     pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
         let expires = Duration::from_hours(24);
         Self { name: name.into(), role, grant, expires, uses: 1, lapses_after: None }

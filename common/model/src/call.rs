@@ -10,17 +10,22 @@ use crate::{Position, RequestId, Result, Timestamp, limits};
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Call {
+    /// The name that it was deployed under.
     pub plugin: String,
+    /// One that the plugin exports.
     pub function: String,
     /// JSON.
     pub argument: Bytes,
+    /// The SDK makes one if there is none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<RequestId>,
+    /// See [`Call::queued`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub queue: bool,
 }
 
 impl Call {
+    /// `argument` is JSON.
     pub fn new(
         plugin: impl Into<String>,
         function: impl Into<String>,
@@ -30,6 +35,7 @@ impl Call {
         Self { plugin, function, argument: argument.into(), request: None, queue: false }
     }
 
+    /// Makes a repeat, from any process, give the first result and take no effect.
     pub fn request_id(self, name: impl Into<String>) -> Self {
         Self { request: Some(RequestId::Named(name.into())), ..self }
     }
@@ -40,6 +46,7 @@ impl Call {
         Self { queue: true, ..self }
     }
 
+    /// Checks the names, the limits and the argument's syntax.
     pub fn validate(&self) -> Result<()> {
         limits::check_name("plugin", &self.plugin)?;
         limits::check_name("function", &self.function)?;
@@ -52,6 +59,7 @@ impl Call {
 /// The answer to a [`Call`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallResult {
+    /// A read at or beyond this shows the call's writes.
     pub position: Position,
     /// JSON. For a queued call it is tentative, and empty if the edge lacks the data to run it.
     pub value: Bytes,
@@ -64,7 +72,9 @@ pub struct CallResult {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct QueuedCall {
+    /// What was asked for.
     pub call: Call,
+    /// When, and of which version.
     pub made: Made,
 }
 
@@ -74,6 +84,7 @@ pub struct QueuedCall {
 pub struct Made {
     /// Random, so that two copies of an edge's folder never make the same call by accident.
     pub id: RequestId,
+    /// The time that the function is told.
     pub at: Timestamp,
     /// Of the plugin's component at that time.
     pub hash: String,
@@ -83,6 +94,7 @@ impl Made {
     /// How long the core keeps a queued call's outcome, and so how long one may wait on an edge.
     pub const WINDOW: Duration = Duration::from_hours(30 * 24);
 
+    /// `nonce` is random.
     pub fn new(at: Timestamp, hash: String, nonce: u64) -> Self {
         Self { id: RequestId::Queued { created: at, nonce }, at, hash }
     }

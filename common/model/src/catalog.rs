@@ -26,8 +26,11 @@ pub struct Cluster {
 /// Someone who holds a certificate of the cluster, or a bearer token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
+    /// Unique in the cluster.
     pub name: String,
+    /// Fixed when it joins.
     pub role: Role,
+    /// What it may do now.
     pub grant: Grant,
     /// The fingerprint of its public key or token, so that a name can be revoked and given out again.
     pub key: String,
@@ -43,6 +46,7 @@ impl Member {
         BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.grant))
     }
 
+    /// Whether it lapses when it stays away.
     pub fn is_ephemeral(&self) -> bool {
         self.lapses_after.is_some()
     }
@@ -51,12 +55,19 @@ impl Member {
 /// A ticket as the core knows it, stored under the hash of its secret. It never leaves the core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invitation {
+    /// Of the member, or the stem of the members' names.
     pub name: String,
+    /// What they will be.
     pub role: Role,
+    /// What they will be granted.
     pub grant: Grant,
+    /// By the core's clock.
     pub expires_at: Timestamp,
+    /// How many may join with it.
     pub uses: u32,
+    /// How many have.
     pub used: u32,
+    /// For ephemeral members, how long each may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lapses_after: Option<Duration>,
 }

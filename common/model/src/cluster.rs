@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Position, Timestamp};
 
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum ClusterChange {
@@ -17,11 +18,14 @@ pub enum ClusterChange {
     TransferLeader { to: Option<String> },
 }
 
+/// A core's part in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Standing {
+    /// Decides every write.
     Leader,
+    /// Counts towards a majority, and may come to lead.
     Voter,
     /// Becomes a voter once it has caught up.
     Joining,
@@ -30,6 +34,7 @@ pub enum Standing {
 }
 
 impl Standing {
+    /// Whether it counts towards a majority.
     pub fn votes(self) -> bool {
         matches!(self, Self::Leader | Self::Voter)
     }
@@ -44,12 +49,17 @@ impl std::fmt::Display for Standing {
 /// One core, as the core that was asked finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoreStatus {
+    /// Its name as a member.
     pub name: String,
+    /// The one that it advertises.
     pub address: String,
+    /// Its part in the cluster.
     pub standing: Standing,
     /// None, as is `version`, if it did not answer.
     pub position: Option<Position>,
+    /// Of its software.
     pub version: Option<String>,
+    /// What needs an operator, if anything does.
     pub problem: Option<String>,
 }
 
@@ -58,6 +68,7 @@ pub struct CoreStatus {
 pub struct DiskUse {
     /// On the whole disk.
     pub free: Option<u64>,
+    /// By what they hold, such as `data` and `commit log`.
     pub parts: BTreeMap<String, u64>,
     /// Estimates of each one's share of the data. Only a core has them.
     pub namespaces: BTreeMap<String, u64>,
@@ -66,12 +77,17 @@ pub struct DiskUse {
 /// What cores tell each other about themselves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulse {
+    /// In Raft.
     pub id: u64,
+    /// The one that it advertises.
     pub address: String,
     /// By its own clock.
     pub time: Timestamp,
+    /// What it has applied.
     pub position: Position,
+    /// Of its software.
     pub version: String,
+    /// As in its status.
     pub problem: Option<String>,
     /// The ephemeral members that it has served lately.
     pub serving: Vec<String>,
@@ -81,8 +97,11 @@ pub struct Pulse {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Join {
+    /// In Raft.
     pub id: u64,
+    /// The one that it advertises.
     pub address: String,
+    /// It wants no vote.
     pub standby: bool,
 }
 

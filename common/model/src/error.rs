@@ -1,5 +1,6 @@
 use serde::{Deserialize, Serialize};
 
+/// What all of Foreshore returns.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, grouped by what the caller should do about it.
@@ -63,6 +64,7 @@ macro_rules! constructors {
 }
 
 impl Error {
+    /// `message` names the cause, for people.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
@@ -79,10 +81,12 @@ impl Error {
         internal => Internal,
     }
 
+    /// What the caller should do about it follows from this.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
+    /// For people. Its words may change between releases.
     pub fn message(&self) -> &str {
         &self.message
     }

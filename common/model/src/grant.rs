@@ -12,10 +12,13 @@ const LISTED_IN_A_DENIAL: usize = 5;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
+    /// Reads, writes and calls within its grant.
     Client,
     /// May also follow the log, serve other members and forward their requests.
     Edge,
+    /// Holds all the data, and the cluster's key.
     Core,
+    /// May do everything, and change the catalog.
     Admin,
 }
 
@@ -41,21 +44,26 @@ impl fmt::Display for Role {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Grant {
+    /// For gets, scans, searches and watches.
     pub read: Scopes,
+    /// For puts and deletes.
     pub write: Scopes,
     /// Plugin names, or `*` for all.
     pub call: BTreeSet<String>,
 }
 
 impl Grant {
+    /// Every namespace and plugin, present and future.
     pub fn everything() -> Self {
         Self { read: Scopes::all(), write: Scopes::all(), call: [EVERY_PLUGIN.into()].into() }
     }
 
+    /// Whether `call` has `*`.
     pub fn calls_every_plugin(&self) -> bool {
         self.call.contains(EVERY_PLUGIN)
     }
 
+    /// Whether `call` has this plugin, or `*`.
     pub fn may_call(&self, plugin: &str) -> bool {
         self.calls_every_plugin() || self.call.contains(plugin)
     }
@@ -65,6 +73,7 @@ impl Grant {
         self.read.touches(ns) || self.write.touches(ns)
     }
 
+    /// What both allow.
     #[must_use]
     pub fn intersection(&self, other: &Self) -> Self {
         let both = |plugin: &&String| self.may_call(plugin) && other.may_call(plugin);
@@ -80,10 +89,12 @@ impl Grant {
         check_covers(&self.read, "read", ns, id)
     }
 
+    /// Checks a write to record `id`.
     pub fn check_write(&self, ns: &str, id: &str) -> Result<()> {
         check_covers(&self.write, "write", ns, id)
     }
 
+    /// Checks a call of any of the plugin's functions.
     pub fn check_call(&self, plugin: &str) -> Result<()> {
         if self.may_call(plugin) {
             return Ok(());

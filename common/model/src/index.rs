@@ -21,6 +21,7 @@ pub enum Metric {
     Dot,
     /// Euclidean.
     L2,
+    /// As the metric plugin of this name says.
     Plugin(String),
 }
 
@@ -72,26 +73,33 @@ impl From<Metric> for String {
 #[non_exhaustive]
 #[must_use]
 pub struct VectorIndex {
+    /// Unique among its namespace's indexes.
     pub name: String,
+    /// How many components each vector has.
     pub dim: u32,
+    /// What distance means.
     pub metric: Metric,
     /// Whether to look for candidates by 8-bit codes, where the metric and the data allow it.
     pub quantise: bool,
 }
 
 impl VectorIndex {
+    /// One that is quantised where it can be.
     pub fn new(name: impl Into<String>, dim: u32, metric: Metric) -> Self {
         Self { name: name.into(), dim, metric, quantise: true }
     }
 
+    /// Has it go by exact vectors alone.
     pub fn unquantised(self) -> Self {
         Self { quantise: false, ..self }
     }
 
+    /// The name of its metric, if that is a plugin.
     pub fn plugin(&self) -> Option<&str> {
         if let Metric::Plugin(name) = &self.metric { Some(name) } else { None }
     }
 
+    /// Checks its name and its dimension.
     pub fn validate(&self) -> Result<()> {
         limits::check_name("index", &self.name)?;
         if self.dim == 0 {
@@ -129,8 +137,11 @@ impl VectorIndex {
 /// How an index stands on one node. Searches are correct at every stage, and fast once it is ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IndexStatus {
+    /// The namespace that it indexes.
     pub ns: String,
+    /// Its definition.
     pub index: VectorIndex,
+    /// How far it has come.
     pub stage: IndexStage,
     /// The vectors that it has taken in.
     pub items: u64,
@@ -142,12 +153,15 @@ pub struct IndexStatus {
     pub problem: Option<String>,
 }
 
+/// How far a node has come with an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IndexStage {
     /// Going through the namespace.
     Reading,
+    /// Linking what it has read.
     Building,
+    /// Searches are at full speed.
     Ready,
     /// It will be tried again.
     Failed,

@@ -9,13 +9,20 @@ use crate::{Error, Result, Timestamp, Version, limits};
 /// A value as a read returns it, with its place in a namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
+    /// Of its record.
     pub id: String,
+    /// Within the record. It may be empty.
     pub key: Bytes,
+    /// Byte for byte as it was written.
     pub value: Bytes,
+    /// The writer's in a timestamp namespace, and the core's in a serial one.
     pub timestamp: Timestamp,
+    /// For [`Put::if_version`](crate::Put::if_version).
     pub version: Version,
+    /// When reads stop showing it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
+    /// What searches find it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
     /// Written on this edge, and not yet decided by the core.
@@ -57,14 +64,17 @@ impl Item {
 pub struct Vector(Bytes);
 
 impl Vector {
+    /// Takes four little-endian bytes for each component.
     pub fn from_packed(bytes: Bytes) -> Self {
         Self(bytes)
     }
 
+    /// Four little-endian bytes for each component.
     pub fn packed(&self) -> &Bytes {
         &self.0
     }
 
+    /// In order.
     pub fn components(&self) -> impl ExactSizeIterator<Item = f32> {
         self.0.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes))
     }
@@ -91,6 +101,7 @@ impl From<&[f32]> for Vector {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Value {
+    /// The bytes themselves. The SDK uploads them if they are too many for one message.
     Inline(Bytes),
     /// Uploaded beforehand, because it is over [`limits::CHUNK`].
     Large(LargeValue),
@@ -104,13 +115,16 @@ pub struct UploadId(pub u64);
 /// A value kept as chunks of [`limits::CHUNK`] bytes, the last one perhaps shorter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LargeValue {
+    /// Names its chunks.
     pub upload: UploadId,
+    /// In bytes.
     pub len: u64,
     /// The BLAKE3 hash of the whole value.
     pub digest: Bytes,
 }
 
 impl LargeValue {
+    /// How many chunks it has.
     pub fn chunk_count(&self) -> u32 {
         self.len.div_ceil(limits::CHUNK.max as u64).try_into().unwrap_or(u32::MAX)
     }

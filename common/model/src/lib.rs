@@ -1,22 +1,31 @@
 //! Foreshore's vocabulary: items, writes, commits, positions, scopes, filters and the merge rule.
 //!
-//! Nothing here does I/O, reads a clock or draws a random number.
+//! Nothing here does I/O, reads a clock or draws a random number. The hidden modules are for
+//! Foreshore's own crates, and are no part of its API.
+
+#![warn(missing_docs)]
 
 pub mod admin;
 mod call;
 pub mod catalog;
 pub mod cluster;
+#[doc(hidden)]
 pub mod codec;
+#[doc(hidden)]
 pub mod commit;
 mod error;
+#[doc(hidden)]
 pub mod feed;
 mod filter;
 mod grant;
 mod index;
 mod item;
+#[doc(hidden)]
 pub mod item_json;
+#[doc(hidden)]
 pub mod json;
 pub mod limits;
+#[doc(hidden)]
 pub mod merge;
 mod namespace;
 mod op;

@@ -10,16 +10,21 @@ const MIB: usize = 1 << 20;
 /// An upper bound that can name itself in an error.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
+    /// What is bounded, as an error names it.
     pub what: &'static str,
+    /// What `max` counts.
     pub unit: &'static str,
+    /// The most that is allowed.
     pub max: usize,
 }
 
 impl Limit {
+    /// Refuses a size over the limit, as invalid.
     pub fn check(&self, size: usize) -> Result<()> {
         if size <= self.max { Ok(()) } else { Err(self.exceeded()) }
     }
 
+    /// The error for a size over the limit.
     pub fn exceeded(&self) -> Error {
         let Self { what, unit, max } = self;
         Error::invalid(format!("{what} is over the limit of {max} {unit}"))
@@ -28,7 +33,7 @@ impl Limit {
 
 macro_rules! limits {
     ($($(#[$doc:meta])* $name:ident = ($what:expr, $max:expr, $unit:expr);)*) => {
-        $($(#[$doc])* pub const $name: Limit = Limit { what: $what, unit: $unit, max: $max };)*
+        $(#[doc = concat!("The ", $what, ", in ", $unit, ".\n")] $(#[$doc])* pub const $name: Limit = Limit { what: $what, unit: $unit, max: $max };)*
         /// Every limit that refuses a request.
         pub const ALL: &[Limit] = &[$($name),*];
     };

@@ -33,6 +33,7 @@ pub enum Format {
     /// Validated, kept byte for byte, and open to filters.
     #[default]
     Json,
+    /// Anything.
     Bytes,
 }
 
@@ -81,20 +82,30 @@ impl Default for Rules {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rule {
+    /// Sets [`Rules::ttl`].
     Ttl(Option<Duration>),
+    /// Sets [`Rules::max_future`].
     MaxFuture(Duration),
+    /// Sets [`Rules::accept_window`].
     AcceptWindow(Option<Duration>),
+    /// Sets [`Rules::purge_after`].
     PurgeAfter(Option<Duration>),
+    /// Sets [`Rules::require_timestamp`].
     RequireTimestamp(bool),
+    /// Sets [`Rules::policy`].
     Policy(Option<String>),
 }
 
 /// A namespace's entry in the catalog.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Namespace {
+    /// Unique in the cluster.
     pub name: String,
+    /// Who stamps its writes.
     pub mode: Mode,
+    /// What its values are.
     pub format: Format,
+    /// The settings that can be altered.
     pub rules: Rules,
     /// An item has one vector, so they all have the same dimension.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -111,6 +122,7 @@ pub struct Namespace {
 }
 
 impl Namespace {
+    #[doc(hidden)]
     pub fn new(name: impl Into<String>, mode: Mode, format: Format, incarnation: u32) -> Self {
         Self {
             name: name.into(),
@@ -145,6 +157,7 @@ impl Namespace {
         }
     }
 
+    /// Refuses a rule that does not fit the mode.
     pub fn set(&mut self, rule: Rule) -> Result<()> {
         if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_) | Rule::Policy(_)) {
             return Err(Error::invalid(format!(

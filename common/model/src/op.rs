@@ -10,7 +10,9 @@ use crate::{Error, Result, Timestamp, Value, Vector, Version, limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Condition {
+    /// No read would find it.
     Absent,
+    /// It has not changed since it had this version.
     Version(Version),
 }
 
@@ -20,7 +22,9 @@ pub enum Condition {
 pub enum Expiry {
     /// Counted from the write's timestamp.
     After(Duration),
+    /// At a fixed time.
     At(Timestamp),
+    /// Whatever the namespace's TTL.
     Never,
 }
 
@@ -38,19 +42,28 @@ impl std::str::FromStr for Expiry {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Put {
+    /// The namespace.
     pub ns: String,
+    /// The record.
     pub id: String,
+    /// Within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
+    /// It must be JSON if the namespace is.
     pub value: Value,
+    /// What searches find the item by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
+    /// See [`Put::timestamp`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timestamp: Option<Timestamp>,
+    /// Without one, the namespace's TTL applies.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expiry: Option<Expiry>,
+    /// For serial namespaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub condition: Option<Condition>,
+    /// See [`Put::restore`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restore: bool,
 }
@@ -71,10 +84,12 @@ impl Put {
         }
     }
 
+    /// Sets the item with this key instead.
     pub fn key(self, key: impl Into<Bytes>) -> Self {
         Self { key: key.into(), ..self }
     }
 
+    /// Keeps a vector with the item, for searches.
     pub fn vector(self, components: &[f32]) -> Self {
         Self { vector: Some(components.into()), ..self }
     }
@@ -90,10 +105,12 @@ impl Put {
         Self { restore: true, ..self.timestamp(timestamp) }
     }
 
+    /// Says when the item ends, in place of the namespace's TTL.
     pub fn expiry(self, expiry: Expiry) -> Self {
         Self { expiry: Some(expiry), ..self }
     }
 
+    /// Has the item end this long after its timestamp.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.expiry(Expiry::After(ttl))
     }
@@ -107,10 +124,12 @@ impl Put {
         }
     }
 
+    /// Fails the write if there is such an item. For serial namespaces.
     pub fn if_absent(self) -> Self {
         Self { condition: Some(Condition::Absent), ..self }
     }
 
+    /// Fails the write if the item has changed or gone. For serial namespaces.
     pub fn if_version(self, version: Version) -> Self {
         Self { condition: Some(Condition::Version(version)), ..self }
     }
@@ -121,12 +140,17 @@ impl Put {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Delete {
+    /// The namespace.
     pub ns: String,
+    /// The record.
     pub id: String,
+    /// Within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
+    /// See [`Delete::timestamp`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timestamp: Option<Timestamp>,
+    /// For serial namespaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub condition: Option<Condition>,
 }
@@ -137,14 +161,17 @@ impl Delete {
         Self { ns: ns.into(), id: id.into(), key: Bytes::new(), timestamp: None, condition: None }
     }
 
+    /// Deletes the item with this key instead.
     pub fn key(self, key: impl Into<Bytes>) -> Self {
         Self { key: key.into(), ..self }
     }
 
+    /// When the source knew of the delete. For timestamp namespaces.
     pub fn timestamp(self, timestamp: Timestamp) -> Self {
         Self { timestamp: Some(timestamp), ..self }
     }
 
+    /// Fails the write if the item has changed or gone. For serial namespaces.
     pub fn if_version(self, version: Version) -> Self {
         Self { condition: Some(Condition::Version(version)), ..self }
     }
@@ -155,12 +182,17 @@ impl Delete {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct DeleteRange {
+    /// The namespace.
     pub ns: String,
+    /// The record.
     pub id: String,
+    /// The first key.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub from: Bytes,
+    /// The key after the last. None for the record's end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<Bytes>,
+    /// See [`DeleteRange::timestamp`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timestamp: Option<Timestamp>,
 }
@@ -181,6 +213,7 @@ impl DeleteRange {
         Self { to: Some(key.into()), ..self }
     }
 
+    /// Spares the items that are newer than this. For timestamp namespaces.
     pub fn timestamp(self, timestamp: Timestamp) -> Self {
         Self { timestamp: Some(timestamp), ..self }
     }
@@ -190,12 +223,16 @@ impl DeleteRange {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
+    /// Sets an item.
     Put(Put),
+    /// Deletes an item.
     Delete(Delete),
+    /// Deletes many of a record's items.
     DeleteRange(DeleteRange),
 }
 
 impl Op {
+    /// The namespace that it writes to.
     pub fn ns(&self) -> &str {
         let (Self::Put(Put { ns, .. })
         | Self::Delete(Delete { ns, .. })
@@ -203,6 +240,7 @@ impl Op {
         ns
     }
 
+    /// The record that it writes to.
     pub fn id(&self) -> &str {
         let (Self::Put(Put { id, .. })
         | Self::Delete(Delete { id, .. })
@@ -218,6 +256,7 @@ impl Op {
         key
     }
 
+    /// The writer's own, if it gave one.
     pub fn timestamp(&self) -> Option<Timestamp> {
         let (Self::Put(Put { timestamp, .. })
         | Self::Delete(Delete { timestamp, .. })
@@ -225,6 +264,7 @@ impl Op {
         *timestamp
     }
 
+    /// What must hold for it to go ahead.
     pub fn condition(&self) -> Option<Condition> {
         match self {
             Self::Put(Put { condition, .. }) | Self::Delete(Delete { condition, .. }) => *condition,

@@ -50,12 +50,17 @@ impl fmt::Display for PluginKind {
 /// A deployed plugin.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plugin {
+    /// The one that it was deployed under.
     pub name: String,
     /// The BLAKE3 hash of the component, in hex.
     pub hash: String,
+    /// What it exports.
     pub kind: PluginKind,
+    /// The names that can be called.
     pub functions: Vec<String>,
+    /// As they were given at the deploy.
     pub settings: PluginSettings,
+    /// By the core's clock.
     pub deployed_at: Timestamp,
     /// The versions that are still kept, the last one replaced first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -65,7 +70,9 @@ pub struct Plugin {
 /// A version of a plugin that another has taken the place of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replaced {
+    /// As it was.
     pub plugin: Plugin,
+    /// When it was replaced.
     pub at: Timestamp,
     /// It was rolled back, so a further rollback passes over it.
     pub withdrawn: bool,
@@ -75,7 +82,9 @@ pub struct Replaced {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PluginSettings {
+    /// What its functions may read.
     pub read: Scopes,
+    /// What they may write.
     pub write: Scopes,
     /// Do not also hold calls to the caller's grant.
     pub as_owner: bool,
@@ -158,6 +167,7 @@ impl Plugin {
 pub struct Usage {
     /// Runs of a function, records that a policy looked at, or searches and builds with a metric.
     pub calls: u64,
+    /// The calls that failed.
     pub errors: u64,
     /// Of all calls together.
     pub time: Duration,
@@ -167,9 +177,13 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
+    /// Detail for the plugin's author.
     Debug,
+    /// An ordinary event.
     Info,
+    /// Something unexpected.
     Warn,
+    /// A failure.
     Error,
 }
 
@@ -189,9 +203,11 @@ impl fmt::Display for Level {
 pub struct LogLine {
     /// Later than that of the plugin's line before.
     pub time: Timestamp,
+    /// How much it matters.
     pub level: Level,
     /// The function, for a policy the record as `NS/ID`, or for a metric `distances`.
     pub source: String,
+    /// The plugin's own text.
     pub message: String,
 }
 
@@ -200,21 +216,38 @@ pub struct LogLine {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Inquiry {
     /// Sweeps a namespace now.
-    Compact { ns: String },
+    /// Sweeps a namespace now.
+    Compact {
+        /// The namespace.
+        ns: String,
+    },
     /// What a sweep would do, under the namespace's own policy or under this one.
-    DryRun { ns: String, policy: Option<String> },
+    DryRun {
+        /// The namespace.
+        ns: String,
+        /// In place of its own.
+        policy: Option<String>,
+    },
     /// Of every plugin that has run.
     Usage,
     /// The lines that are still held, from after this time.
-    Logs { plugin: String, after: Option<Timestamp> },
+    Logs {
+        /// Its name.
+        plugin: String,
+        /// Only later lines.
+        after: Option<Timestamp>,
+    },
 }
 
 /// The answer to an [`Inquiry`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
+    /// For a sweep or a dry run.
     Compacted(Box<Compaction>),
+    /// By plugin.
     Usage(std::collections::BTreeMap<String, Usage>),
+    /// Oldest first.
     Logs(Vec<LogLine>),
 }
 

@@ -25,13 +25,17 @@ pub enum ReadLevel {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Get {
+    /// The namespace.
     pub ns: String,
+    /// The record.
     pub id: String,
+    /// Within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
 }
 
 impl Get {
+    /// Checks the limits on its parts.
     pub fn validate(&self) -> Result<()> {
         Self::check(&self.ns, &self.id, &self.key)
     }
@@ -69,29 +73,39 @@ pub struct PageToken(#[doc(hidden)] pub Bytes);
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Query {
+    /// What to read.
     pub scope: Scope,
     /// The scope's prefix is a whole id.
     #[serde(default)]
     pub one_record: bool,
+    /// See [`Query::keys`].
     #[serde(default)]
     pub keys: Option<Vec<Bytes>>,
+    /// See [`Query::from`].
     #[serde(default)]
     pub from: Bytes,
+    /// See [`Query::to`].
     #[serde(default)]
     pub to: Option<Bytes>,
+    /// See [`Query::filter`].
     #[serde(default)]
     pub filter: Option<Filter>,
+    /// See [`Query::reverse`].
     #[serde(default)]
     pub reverse: bool,
+    /// See [`Query::keys_only`].
     #[serde(default)]
     pub keys_only: bool,
+    /// See [`Query::limit`].
     #[serde(default)]
     pub limit: Option<u64>,
+    /// See [`Query::resume`].
     #[serde(default)]
     pub resume: Option<PageToken>,
 }
 
 impl Query {
+    /// Every item of a scope.
     pub fn scope(scope: Scope) -> Self {
         Self {
             scope,
@@ -107,6 +121,7 @@ impl Query {
         }
     }
 
+    /// Every item of the record with exactly this id.
     pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
         Self { one_record: true, ..Self::scope(Scope::new(ns, id)) }
     }
@@ -126,10 +141,12 @@ impl Query {
         Self { to: Some(key.into()), ..self }
     }
 
+    /// Only the items whose values match.
     pub fn filter(self, filter: Filter) -> Self {
         Self { filter: Some(filter), ..self }
     }
 
+    /// From the last id and key to the first.
     pub fn reverse(self) -> Self {
         Self { reverse: true, ..self }
     }
@@ -139,6 +156,7 @@ impl Query {
         Self { keys_only: true, ..self }
     }
 
+    /// Stops after this many items.
     pub fn limit(self, items: u64) -> Self {
         Self { limit: Some(items), ..self }
     }
@@ -148,6 +166,7 @@ impl Query {
         Self { resume: Some(token), ..self }
     }
 
+    /// Checks the limits on its parts.
     pub fn validate(&self) -> Result<()> {
         if self.scope.is_all() {
             return Err(Error::invalid("a scan reads one namespace; name it instead of `*`"));
@@ -164,8 +183,11 @@ impl Query {
 /// Part of a query's answer, all read at one position. It may be empty and still have a `next`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
+    /// In the query's order.
     pub items: Vec<Item>,
+    /// For [`Query::resume`]. None once there is no more.
     pub next: Option<PageToken>,
+    /// Where it was read.
     pub position: Position,
 }
 

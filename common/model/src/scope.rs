@@ -17,22 +17,27 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// An empty prefix takes in the whole namespace.
     pub fn new(ns: impl Into<String>, prefix: impl Into<String>) -> Self {
         Self { ns: ns.into(), prefix: prefix.into() }
     }
 
+    /// Every namespace, present and future.
     pub fn all() -> Self {
         Self::new(EVERY_NAMESPACE, "")
     }
 
+    /// Whether this is `*`.
     pub fn is_all(&self) -> bool {
         self.ns == EVERY_NAMESPACE
     }
 
+    /// The namespace's name, or `*`.
     pub fn ns(&self) -> &str {
         &self.ns
     }
 
+    /// What the ids start with.
     pub fn prefix(&self) -> &str {
         &self.prefix
     }
@@ -47,6 +52,7 @@ impl Scope {
         self.touches(ns) && id.starts_with(&self.prefix)
     }
 
+    /// Whether all of `other` is inside.
     pub fn contains(&self, other: &Scope) -> bool {
         self.covers(&other.ns, &other.prefix)
     }
@@ -95,30 +101,37 @@ impl fmt::Display for Scope {
 pub struct Scopes(Vec<Scope>);
 
 impl Scopes {
+    /// Only `*`.
     pub fn all() -> Self {
         Self(vec![Scope::all()])
     }
 
+    /// Whether nothing is inside.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// In order.
     pub fn iter(&self) -> std::slice::Iter<'_, Scope> {
         self.0.iter()
     }
 
+    /// Whether any record of `ns` is inside.
     pub fn touches(&self, ns: &str) -> bool {
         self.iter().any(|scope| scope.touches(ns))
     }
 
+    /// Whether record `id` of `ns` is inside, and so every id that starts with `id`.
     pub fn covers(&self, ns: &str, id: &str) -> bool {
         self.iter().any(|scope| scope.covers(ns, id))
     }
 
+    /// Whether all of `scope` is inside.
     pub fn contains(&self, scope: &Scope) -> bool {
         self.covers(&scope.ns, &scope.prefix)
     }
 
+    /// What is inside both.
     #[must_use]
     pub fn intersection(&self, other: &Self) -> Self {
         // Two scopes that overlap are nested, so their intersection is the inner one.
@@ -127,6 +140,7 @@ impl Scopes {
         ours.chain(theirs).cloned().collect()
     }
 
+    /// What is inside either.
     #[must_use]
     pub fn union(&self, other: &Self) -> Self {
         self.iter().chain(other.iter()).cloned().collect()

@@ -10,26 +10,36 @@ use crate::{Error, Filter, Item, Position, Query, Result, Scope, Vector, limits}
 #[non_exhaustive]
 #[must_use]
 pub struct Search {
+    /// Where to look.
     pub scope: Scope,
     /// Needed only if the namespace has several.
     #[serde(default)]
     pub index: Option<String>,
+    /// Each gets its own hits.
     pub queries: Vec<Vector>,
+    /// See [`Search::k`].
     pub k: u32,
+    /// See [`Search::filter`].
     #[serde(default)]
     pub filter: Option<Filter>,
+    /// See [`Search::exact`].
     #[serde(default)]
     pub exact: bool,
+    /// See [`Search::effort`].
     #[serde(default)]
     pub effort: Option<u32>,
+    /// See [`Search::keys_only`].
     #[serde(default)]
     pub keys_only: bool,
 }
 
 impl Search {
+    /// How many items a search finds, unless it is told.
     pub const DEFAULT_K: u32 = 10;
+    /// How many candidates a search keeps, unless it is told.
     pub const DEFAULT_EFFORT: u32 = 64;
 
+    /// Finds the ten nearest to one vector.
     pub fn new(scope: Scope, vector: &[f32]) -> Self {
         Self::many(scope, [vector.into()])
     }
@@ -49,6 +59,7 @@ impl Search {
         }
     }
 
+    /// Chooses among a namespace's indexes.
     pub fn index(self, name: impl Into<String>) -> Self {
         Self { index: Some(name.into()), ..self }
     }
@@ -58,6 +69,7 @@ impl Search {
         Self { k, ..self }
     }
 
+    /// Only the items whose values match.
     pub fn filter(self, filter: Filter) -> Self {
         Self { filter: Some(filter), ..self }
     }
@@ -77,6 +89,7 @@ impl Search {
         Self { keys_only: true, ..self }
     }
 
+    /// Checks the limits, and that every component is finite.
     pub fn validate(&self) -> Result<()> {
         Query::scope(self.scope.clone()).validate()?;
         if self.k == 0 || self.queries.is_empty() {
@@ -100,8 +113,10 @@ impl Search {
     }
 }
 
+/// An item that a search found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hit {
+    /// Without its value and vector, if the search was for keys only.
     pub item: Item,
     /// Exact, however the item was found.
     pub distance: f32,
@@ -110,6 +125,7 @@ pub struct Hit {
 /// The answer to a [`Search`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Found {
+    /// Where it was read.
     pub position: Position,
     /// For each query, nearest first.
     pub hits: Vec<Vec<Hit>>,

@@ -9,7 +9,9 @@ use crate::{Call, CallResult, Error, Grant, Op, Position, Receipt, Role, Scopes,
 /// How a node is doing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
+    /// Its name as a member.
     pub name: String,
+    /// Core or edge.
     pub role: Role,
     /// The software's version.
     pub version: String,
@@ -17,6 +19,7 @@ pub struct Status {
     pub position: Option<Position>,
     /// Whether an edge is being fed, or a core leads.
     pub connected: bool,
+    /// The address that an edge is fed from, or that of a core's leader.
     pub upstream: Option<String>,
     /// How long ago the node last held all that the core had. None if it cannot tell.
     pub lag: Option<Duration>,
@@ -26,6 +29,7 @@ pub struct Status {
     pub rejected: u64,
     /// What the node holds.
     pub scopes: Scopes,
+    /// An edge's copy, while one is in progress.
     pub copy: Option<CopyStatus>,
     /// Why the node is not connected, or what else needs an operator.
     pub problem: Option<String>,
@@ -34,7 +38,9 @@ pub struct Status {
 /// How far an edge's copy has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyStatus {
+    /// How many have arrived.
     pub rows: u64,
+    /// What those take.
     pub bytes: u64,
     /// The upstream's estimate of the whole.
     pub expected_bytes: u64,
@@ -54,11 +60,15 @@ impl fmt::Display for CopyStatus {
 /// A write or a call in an edge's outbox, or on its rejected list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutboxEntry {
+    /// Its number, which rises with each entry.
     pub entry: u64,
+    /// The member that made it.
     pub author: String,
+    /// By the edge's idea of the core's clock.
     pub queued_at: Timestamp,
     /// For a call, what it wrote when the edge ran it.
     pub ops: Vec<Op>,
+    /// None for a write.
     pub call: Option<Call>,
     /// Why the core refused it.
     pub cause: Option<Error>,
@@ -68,7 +78,9 @@ pub struct OutboxEntry {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Decided {
+    /// Of a write.
     Write(Receipt),
+    /// Of a queued call.
     Call(CallResult),
 }
 
@@ -84,15 +96,20 @@ impl Decided {
 /// What an edge tells the core about itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
+    /// Of its software.
     pub version: String,
     /// The address that it is fed from.
     pub upstream: Option<String>,
     /// The name of the core or relay there.
     #[serde(default)]
     pub upstream_name: Option<String>,
+    /// As in its [`Status`].
     pub lag: Option<Duration>,
+    /// The entries in its outbox.
     pub pending: u64,
+    /// Those on its rejected list.
     pub rejected: u64,
+    /// As in its [`Status`].
     pub problem: Option<String>,
     /// The ephemeral members that have used this edge since its last report.
     pub serving: Vec<String>,
@@ -106,10 +123,16 @@ impl Report {
 /// A member, and what the core has heard from it since the core started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberStatus {
+    /// Unique in the cluster.
     pub name: String,
+    /// Fixed when it joined.
     pub role: Role,
+    /// What it may do now.
     pub grant: Grant,
+    /// For an ephemeral member, how long it may be away.
     pub lapses_after: Option<Duration>,
+    /// None if it has not been heard from.
     pub last_seen: Option<Timestamp>,
+    /// For an edge, the last that it sent.
     pub report: Option<Report>,
 }

@@ -11,22 +11,28 @@ use serde::{Deserialize, Serialize};
 pub struct Timestamp(i64);
 
 impl Timestamp {
+    /// Before every other.
     pub const MIN: Self = Self(i64::MIN);
+    /// After every other.
     pub const MAX: Self = Self(i64::MAX);
 
+    /// Counted from the start of 1970, in UTC.
     pub const fn from_micros(micros: i64) -> Self {
         Self(micros)
     }
 
+    /// Counted from the start of 1970, in UTC.
     pub const fn as_micros(self) -> i64 {
         self.0
     }
 
+    /// A microsecond later.
     #[must_use]
     pub const fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }
 
+    /// A microsecond earlier.
     #[must_use]
     pub const fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))

@@ -125,9 +125,13 @@ pub fn format_size(bytes: u64) -> String {
 /// What a time that is written as a number counts, since the Unix epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeUnit {
+    /// Written `s`.
     Seconds,
+    /// Written `ms`.
     Millis,
+    /// Written `us`.
     Micros,
+    /// Written `ns`.
     Nanos,
 }
 

@@ -21,6 +21,7 @@ pub struct Verification {
 }
 
 impl Verification {
+    /// How many differences are reported.
     pub const MOST_LISTED: usize = 1_000;
 
     /// Whether the edge now holds just what the core does.
@@ -32,10 +33,15 @@ impl Verification {
 /// A stretch of records somewhere in which the edge differs from the core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Difference {
+    /// The namespace.
     pub ns: String,
+    /// The first record of the stretch.
     pub first_id: String,
+    /// The last.
     pub last_id: String,
+    /// How many rows the core has there.
     pub core_rows: u64,
+    /// How many the edge has.
     pub edge_rows: u64,
 }
 

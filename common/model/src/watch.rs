@@ -22,10 +22,12 @@ pub enum Start {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Values {
+    /// Large ones too.
     #[default]
     All,
     /// Those of at most one chunk, which the log itself holds.
     Small,
+    /// Neither values nor vectors.
     None,
 }
 
@@ -36,27 +38,36 @@ pub enum Values {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Watch {
+    /// What to follow.
     pub scope: Scope,
+    /// See [`Watch::start`].
     #[serde(default)]
     pub start: Start,
+    /// See [`Watch::with_previous`].
     #[serde(default)]
     pub previous: bool,
+    /// See [`Watch::values`].
     #[serde(default)]
     pub values: Values,
+    /// See [`Watch::finite`].
     #[serde(default)]
     pub finite: bool,
+    /// See [`Watch::by`].
     #[serde(default)]
     pub by: Option<String>,
+    /// See [`Watch::since`].
     #[serde(default)]
     pub since: Option<Timestamp>,
 }
 
 impl Watch {
+    /// From the next commit on, with all values.
     pub fn new(scope: Scope) -> Self {
         let (start, values) = Default::default();
         Self { scope, start, previous: false, values, finite: false, by: None, since: None }
     }
 
+    /// Says where it begins.
     pub fn start(self, start: Start) -> Self {
         Self { start, ..self }
     }
@@ -66,6 +77,7 @@ impl Watch {
         Self { previous: true, ..self }
     }
 
+    /// Says which values it brings.
     pub fn values(self, values: Values) -> Self {
         Self { values, ..self }
     }
@@ -98,9 +110,21 @@ pub enum Event {
     /// Nothing more touched the scope up to here. It also opens every watch, after any state.
     Progress(Position),
     /// On an edge: a write has entered the outbox, and reads show it.
-    Pending { entry: u64, changes: Vec<Change> },
+    Pending {
+        /// Its number in the outbox.
+        entry: u64,
+        /// What reads show of it.
+        changes: Vec<Change>,
+    },
     /// On an edge: the core rejected a pending write, and reads no longer show it.
-    Undone { entry: u64, changes: Vec<Change>, cause: Error },
+    Undone {
+        /// Its number in the outbox.
+        entry: u64,
+        /// What reads had shown of it.
+        changes: Vec<Change>,
+        /// Why it was rejected.
+        cause: Error,
+    },
 }
 
 impl Event {
@@ -118,40 +142,61 @@ impl Event {
 pub struct Changes {
     /// Resume with [`Start::After`] this.
     pub position: Position,
+    /// The core's.
     pub time: Timestamp,
+    /// The member that made it.
     pub author: String,
+    /// Tells a backfill from live traffic.
     pub priority: Priority,
+    /// In the order in which they took effect.
     pub changes: Vec<Change>,
 }
 
+/// One thing that a commit did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Change {
+    /// An item was set.
     Put {
+        /// The namespace.
         ns: String,
+        /// As it now is.
         item: Item,
+        /// What it replaced, if the watch asked.
         previous: Option<Item>,
     },
     /// Deleted, or freed by the sweeper after it expired.
     Delete {
+        /// The namespace.
         ns: String,
+        /// The record.
         id: String,
+        /// Within the record.
         key: Bytes,
+        /// The delete's.
         timestamp: Timestamp,
+        /// What it removed, if the watch asked.
         previous: Option<Item>,
     },
     /// The record's items in `from..to` whose timestamp is at most `timestamp` are gone.
     DeleteRange {
+        /// The namespace.
         ns: String,
+        /// The record.
         id: String,
+        /// The first key.
         from: Bytes,
+        /// The key after the last. None for the record's end.
         to: Option<Bytes>,
+        /// The delete's.
         timestamp: Timestamp,
     },
     /// An entry of the catalog, such as `namespace/stock`, was set or removed.
     Catalog {
+        /// Its kind and its name.
         entry: String,
+        /// False if it was set.
         removed: bool,
     },
 }

@@ -8,7 +8,12 @@ use crate::{Delete, DeleteRange, Error, Op, Position, Put, Result, Timestamp, Ve
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum RequestId {
     /// Made by the client, with the core's time as it knows it.
-    Generated { created: Timestamp, nonce: u64 },
+    Generated {
+        /// When it was made.
+        created: Timestamp,
+        /// Random.
+        nonce: u64,
+    },
     /// The caller's own.
     Named(String),
     /// Made by an edge for a call in its outbox.
@@ -26,9 +31,11 @@ impl RequestId {
     }
 }
 
+/// How urgent a write is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Priority {
+    /// Live traffic.
     #[default]
     Foreground,
     /// Yields to foreground work, and is marked so for watchers.
@@ -36,6 +43,7 @@ pub enum Priority {
 }
 
 impl Priority {
+    /// Whether this is the default.
     pub fn is_foreground(&self) -> bool {
         *self == Self::Foreground
     }
@@ -46,13 +54,18 @@ impl Priority {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Write {
+    /// In order.
     pub ops: Vec<Op>,
+    /// The SDK makes one if there is none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<RequestId>,
+    /// See [`Write::independent`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub independent: bool,
+    /// See [`Write::background`].
     #[serde(default, skip_serializing_if = "Priority::is_foreground")]
     pub priority: Priority,
+    /// See [`Write::wait`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub wait: bool,
     /// The timestamp of each operation, as the edge that queued the write settled it.
@@ -62,6 +75,7 @@ pub struct Write {
 }
 
 impl Write {
+    /// With no operations yet.
     pub fn new() -> Self {
         Self::default()
     }
@@ -79,6 +93,7 @@ impl Write {
         })
     }
 
+    /// Adds an operation.
     pub fn and(mut self, op: impl Into<Op>) -> Self {
         self.ops.push(op.into());
         self
@@ -95,6 +110,7 @@ impl Write {
         Self { independent: true, ..self }
     }
 
+    /// Has it yield to foreground work, and marks it so for watchers.
     pub fn background(self) -> Self {
         Self { priority: Priority::Background, ..self }
     }
@@ -104,6 +120,7 @@ impl Write {
         Self { wait: true, ..self }
     }
 
+    /// What it counts towards [`limits::BATCH_BYTES`].
     pub fn weight(&self) -> usize {
         self.ops.iter().map(Op::weight).sum()
     }
@@ -165,6 +182,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// As it is written in JSON.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Applied(_) => "applied",

@@ -26,6 +26,8 @@
 //! A compaction policy takes a [`Record`] and its config. A [`metric!`] takes its config and two
 //! vectors.
 
+#![warn(missing_docs)]
+
 #[doc(hidden)]
 pub mod export;
 mod policy;
@@ -83,6 +85,7 @@ pub use write::{Delete, DeleteRange, Put};
 /// Any error at all: `?` converts other errors, and `.into()` a message.
 pub type Error = Box<dyn std::error::Error>;
 
+/// What a plugin's functions return.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Writes a line to the log of the node that runs the plugin.

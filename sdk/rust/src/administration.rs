@@ -19,18 +19,22 @@ use crate::db::payload;
 const COMPILE_TIME_PER_KIB: Duration = Duration::from_millis(30);
 
 impl Db {
+    /// Its mode, format, rules and indexes.
     pub async fn namespace(&self, name: &str) -> Result<Namespace> {
         payload!(self.request(Request::Namespace(name.into())).await?, Reply::Namespace(ns) => ns)
     }
 
+    /// Those that the grant touches, by name.
     pub async fn namespaces(&self) -> Result<Vec<Namespace>> {
         payload!(self.request(Request::Namespaces).await?, Reply::Namespaces(all) => all)
     }
 
+    /// Fails as a failed condition if the name is taken.
     pub async fn create_namespace(&self, new: NewNamespace) -> Result<Position> {
         self.administer(Admin::CreateNamespace(new)).await
     }
 
+    /// Sets these rules, and leaves the others as they are.
     pub async fn alter_namespace(&self, name: &str, rules: Vec<Rule>) -> Result<Position> {
         self.administer(Admin::AlterNamespace { name: name.into(), rules }).await
     }
@@ -66,6 +70,7 @@ impl Db {
         Ok(token.to_string())
     }
 
+    /// Every member, with what the core has heard from it. For administrators.
     pub async fn members(&self) -> Result<Vec<MemberStatus>> {
         payload!(self.request(Request::Members).await?, Reply::Members(all) => all)
     }
@@ -96,6 +101,7 @@ impl Db {
         self.with_timeout(self.timeout + compiling).administer(deploy).await
     }
 
+    /// Those that the grant allows calling, by name.
     pub async fn plugins(&self) -> Result<Vec<Plugin>> {
         payload!(self.request(Request::Plugins).await?, Reply::Plugins(all) => all)
     }

@@ -58,28 +58,34 @@ impl Db {
         }
     }
 
+    /// See [`Db::with_timeout`](crate::Db::with_timeout).
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { inner: self.inner.with_timeout(timeout), runtime: self.runtime.clone() }
     }
 
+    /// See [`Db::with_read_level`](crate::Db::with_read_level).
     #[must_use]
     pub fn with_read_level(&self, level: ReadLevel) -> Self {
         Self { inner: self.inner.with_read_level(level), runtime: self.runtime.clone() }
     }
 
+    /// See [`Db::get`](crate::Db::get).
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
         self.run(async |db| db.get(ns, id, key).await)
     }
 
+    /// See [`Db::page`](crate::Db::page).
     pub fn page(&self, query: Query) -> Result<Page> {
         self.run(async |db| db.page(query).await)
     }
 
+    /// See [`Db::scan`](crate::Db::scan).
     pub fn scan(&self, query: Query) -> impl Iterator<Item = Result<Item>> + use<> {
         self.iterate(self.inner.scan(query))
     }
 
+    /// See [`Db::search`](crate::Db::search).
     pub fn search(&self, search: Search) -> Result<Found> {
         #[cfg(feature = "edge")]
         if let Some(found) = self.inner.search_now(&search) {
@@ -88,30 +94,37 @@ impl Db {
         self.run(async |db| db.search(search).await)
     }
 
+    /// See [`Db::watch`](crate::Db::watch).
     pub fn watch(&self, watch: Watch) -> Result<impl Iterator<Item = Result<Event>> + use<>> {
         Ok(self.iterate(self.run(async |db| db.watch(watch).await)?))
     }
 
+    /// See [`Db::write`](crate::Db::write).
     pub fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
         self.run(async |db| db.write(write).await)
     }
 
+    /// See [`Db::call`](crate::Db::call).
     pub fn call(&self, call: Call) -> Result<CallResult> {
         self.run(async |db| db.call(call).await)
     }
 
+    /// See [`Db::status`](crate::Db::status).
     pub fn status(&self) -> Result<Status> {
         self.run(async |db| db.status().await)
     }
 
+    /// See [`Db::ready`](crate::Db::ready).
     pub fn ready(&self) -> Result<()> {
         self.run(async |db| db.ready().await)
     }
 
+    /// See [`Db::sync`](crate::Db::sync).
     pub fn sync(&self) -> Result<Position> {
         self.run(async |db| db.sync().await)
     }
 
+    /// See [`Db::close`](crate::Db::close).
     pub fn close(&self) {
         self.run(async |db| db.close().await);
     }

@@ -259,6 +259,7 @@ impl Db {
         payload!(self.request(Request::Call(call)).await?, Reply::Called(result) => result)
     }
 
+    /// How the node is doing.
     pub async fn status(&self) -> Result<Status> {
         payload!(self.request(Request::Status).await?, Reply::Status(status) => *status)
     }

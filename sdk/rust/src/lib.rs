@@ -16,6 +16,8 @@
 //!
 //! [`Db::connect`] gives the same API over the network, and [`blocking::Db`] gives it without async.
 
+#![warn(missing_docs)]
+
 mod administration;
 pub mod blocking;
 mod cores;

@@ -49,6 +49,7 @@ impl Db {
         self.administer(Admin::CreateVectorIndex { ns: ns.into(), index }).await
     }
 
+    /// Removes an index. The items stay as they are.
     pub async fn drop_index(&self, ns: &str, name: &str) -> Result<Position> {
         self.administer(Admin::DropIndex { ns: ns.into(), name: name.into() }).await
     }

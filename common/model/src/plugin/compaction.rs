@@ -13,9 +13,27 @@ const SKIPS_NAMED: usize = 20;
 /// What a policy wants done within a record. It is carried out whole or not at all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decision {
-    Drop { key: Bytes },
-    Rewrite { key: Bytes, value: Bytes },
-    Summarise { sources: Vec<Bytes>, key: Bytes, value: Bytes },
+    /// Removes an item.
+    Drop {
+        /// The item's.
+        key: Bytes,
+    },
+    /// Replaces an item's value.
+    Rewrite {
+        /// The item's.
+        key: Bytes,
+        /// The new one.
+        value: Bytes,
+    },
+    /// Replaces several items with one.
+    Summarise {
+        /// Their keys.
+        sources: Vec<Bytes>,
+        /// The summary's.
+        key: Bytes,
+        /// The summary.
+        value: Bytes,
+    },
 }
 
 impl Decision {
@@ -36,6 +54,7 @@ impl Decision {
         }
     }
 
+    /// About what it takes in a commit.
     pub fn weight(&self) -> usize {
         let keys = self.keys().map(|key| key.len() + limits::ENVELOPE);
         keys.sum::<usize>() + self.value().map_or(0, Bytes::len)
@@ -50,7 +69,9 @@ pub struct Compaction {
     pub freed: u64,
     /// Records that the policy looked at.
     pub records: u64,
+    /// Items that the policy removed.
     pub dropped: u64,
+    /// Items whose value it replaced.
     pub rewritten: u64,
     /// Items that went into a summary.
     pub summarised: u64,
@@ -67,15 +88,21 @@ pub struct Compaction {
 /// What becomes of one item.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
+    /// The item's record.
     pub id: String,
+    /// The item's key.
     pub key: Bytes,
+    /// What the policy decided.
     pub fate: Fate,
 }
 
+/// What a policy can decide for an item.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
+    /// It is removed.
     Drop,
+    /// Its value is replaced.
     Rewrite,
     /// Into the item with this key.
     Summarise(Bytes),
@@ -84,7 +111,9 @@ pub enum Fate {
 /// A record on which the policy failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skipped {
+    /// The record's.
     pub id: String,
+    /// What the policy returned, or why it was stopped.
     pub error: Error,
 }
 
