@@ -92,9 +92,10 @@ use_python_tools() {
 # test_python [FILTER]
 test_python() {
     use_python_tools
-    if [ -n "$conda" ]; then conda_env prometheus prometheus; fi
+    export PATH=$target/debug:$PATH:$cache/promtool/bin
+    command -v promtool >/dev/null || unpack_debian prometheus promtool || echo "x: there is no promtool" >&2
     # Code 5 is for a filter that matches no test.
-    PATH=$target/debug:$PATH:$cache/prometheus/bin "$python_tools/pytest" --quiet ${1:+-k "${1//::/ and }"} ||
+    "$python_tools/pytest" --quiet ${1:+-k "${1//::/ and }"} ||
         { [ $? = 5 ] && [ -n "${1:-}" ]; }
 }
 
@@ -108,15 +109,15 @@ use_recent_go() {
 
 peer_load() { (cd tests/peers/load && CGO_ENABLED=0 GOFLAGS=-buildvcs=false go "$@"); }
 
-# conda-forge has no memcached. Debian's is unpacked rather than installed, which would start it.
-unpack_memcached() (
-    local dir=$cache/memcached packages package libraries
-    read -ra packages <<<"$(apt-get --simulate --no-install-recommends install memcached | awk '/^Inst/ { printf "%s ", $2 }')"
+# unpack_debian PACKAGE PROGRAM: for a server that conda-forge lacks. To install it would start it.
+unpack_debian() (
+    local dir=$cache/$2 packages package libraries
+    read -ra packages <<<"$(apt-get --simulate --no-install-recommends install "$1" | awk '/^Inst/ { printf "%s ", $2 }')"
     [ ${#packages[@]} -gt 0 ] && mkdir -p "$dir/bin" && cd "$dir" && apt-get -qq download "${packages[@]}" || return
     for package in *.deb; do dpkg --extract "$package" . || return; done
     libraries=$(printf '%s:' "$dir"/usr/lib/*-linux-*)
-    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "${libraries%:}" "$dir/usr/bin/memcached" >bin/memcached
-    chmod +x bin/memcached
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "${libraries%:}" "$dir/usr/bin/$2" >"bin/$2"
+    chmod +x "bin/$2"
 )
 
 # The servers that the benchmarks start, and what draws the figures. A missing peer is left out.
@@ -133,7 +134,7 @@ use_peers() {
     export FORESHORE_PLOTS_PYTHON=$cache/plots/bin/python
     export PATH=$target/peers:$cache/peers/bin:$shared/postgres/bin:$PATH:$cache/memcached/bin
     if use_recent_go; then peer_load build -o "$target/peers/peer-load" .; fi
-    command -v memcached >/dev/null || unpack_memcached || echo "x: install memcached to measure against it" >&2
+    command -v memcached >/dev/null || unpack_debian memcached memcached || echo "x: install memcached to measure against it" >&2
 }
 
 # The search benchmarks' corpora and peers.

@@ -14,12 +14,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import foreshore
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+
+import foreshore
 
 MODEL, DIMENSIONS, LONGEST_TEXT = "Xenova/all-MiniLM-L6-v2", 384, 256
 NS = "texts"

@@ -71,11 +71,16 @@ def compare_searches(edge: foreshore.Db, task: Task, rounds: int) -> None:
 
     def on_edge(effort: int) -> Neighbours:
         options: Any = {"k": K, "effort": effort, "keys_only": True}
-        return [[int(it.id) for it in edge.search("vectors", query, **options)] for query in task.queries]
+        return [
+            [int(it.id) for it in edge.search("vectors", query, **options)]
+            for query in task.queries
+        ]
 
     def on_qdrant(effort: int) -> Neighbours:
         params = rescoring(effort)
-        asked = (qdrant.QueryRequest(K, query=qdrant.Query.Nearest(it), params=params) for it in lists)
+        asked = (
+            qdrant.QueryRequest(K, query=qdrant.Query.Nearest(it), params=params) for it in lists
+        )
         return [[point.id for point in shard.query(request)] for request in asked]
 
     for _ in range(rounds):

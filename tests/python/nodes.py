@@ -3,11 +3,14 @@
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 import foreshore
 
@@ -22,6 +25,14 @@ def eventually(what, check):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.02)
     return found
+
+
+def program(name):
+    """Its path. Only in CI does a test fail for want of it."""
+    if not (path := shutil.which(name)):
+        assert not os.environ.get("CI"), f"there is no {name}"
+        pytest.skip(f"there is no {name} on the PATH")
+    return path
 
 
 def plugin(name):

@@ -20,7 +20,10 @@ def test_a_mistyped_name_gets_a_suggestion_from_within_the_grant(site):
         "member revoke cor": "core",
     }.items():
         assert f'did you mean "{meant}"?' in site.core.run(*words.split()).stderr, words
-    assert "status" in command("stauts").stderr and "--limit" in command("scan", "a", "--limt=1").stderr
+    assert (
+        "status" in command("stauts").stderr
+        and "--limit" in command("scan", "a", "--limt=1").stderr
+    )
 
     profile = site.folder / "narrow"
     command("login", site.admin.invite("narrow", "client", read="notes"), "--node", profile)
@@ -28,7 +31,9 @@ def test_a_mistyped_name_gets_a_suggestion_from_within_the_grant(site):
     assert refused.returncode == 6 and "stock" not in refused.stderr
 
 
-@pytest.mark.parametrize("words", ["scan stock", "export stock", "watch stock --with-state", "--help"])
+@pytest.mark.parametrize(
+    "words", ["scan stock", "export stock", "watch stock --with-state", "--help"]
+)
 def test_a_closed_pipe_ends_it_quietly(site, words):
     site.admin.write(Put("stock", str(n), "x" * 100) for n in range(3_000))
     reader, writer = os.pipe()

@@ -1,11 +1,10 @@
 """The console in headless Chromium. With FORESHORE_SCREENSHOTS, each page is saved there."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from nodes import PATIENCE, eventually
+from nodes import PATIENCE, eventually, program
 from playwright.sync_api import expect, sync_playwright
 
 from foreshore import Put
@@ -17,12 +16,10 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        assert not os.environ.get("CI"), "there is no chromium"
-        pytest.skip("there is no chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+        yield playwright.chromium.launch(
+            executable_path=program("chromium"), args=["--disable-gpu"]
+        )
 
 
 @pytest.fixture
@@ -32,7 +29,10 @@ def page(browser, site):
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     page.on("console", lambda it: "Content Security Policy" in it.text and faults.append(it.text))
-    page.on("request", lambda it: it.url.startswith(tuple(n.url for n in site.nodes)) or faults.append(it))
+    page.on(
+        "request",
+        lambda it: it.url.startswith(tuple(n.url for n in site.nodes)) or faults.append(it),
+    )
     yield page
     page.close()
     assert faults == []

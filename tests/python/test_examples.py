@@ -12,13 +12,17 @@ SLOW = 500
 
 
 def run(*words, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=SLOW, **options)
+    done = subprocess.run(
+        list(map(str, words)), capture_output=True, text=True, timeout=SLOW, **options
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 def test_the_listings_pipeline_ends_with_the_truth_however_often_it_runs(site):
@@ -37,7 +41,15 @@ def test_semantic_search_answers_from_its_edge_with_the_core_stopped(site, tmp_p
     (tmp_path / "faq.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     search = [sys.executable, ROOT / "examples/semantic-search/search.py"]
     edge = ["--edge", tmp_path / "replica"]
-    run(*search, "index", tmp_path / "faq.csv", "--column=question", "--node", site.core.folder, *edge)
+    run(
+        *search,
+        "index",
+        tmp_path / "faq.csv",
+        "--column=question",
+        "--node",
+        site.core.folder,
+        *edge,
+    )
     site.core.stop()
     questions = "cannot sign in\nprice of an international transfer\n"
     found = run(*search, "ask", "--k=1", *edge, input=questions).splitlines()
@@ -58,12 +70,21 @@ def test_the_readme_works_as_it_is_written(tmp_path):
 def test_the_python_page_works_as_it_is_written(site, tmp_path):
     site.deploy_counter()
     prelude = f"ticket = {site.ticket('app')!r}\n"
-    run(sys.executable, "-c", prelude + "\n".join(snippets("docs/python.md", "python")), cwd=tmp_path)
+    run(
+        sys.executable,
+        "-c",
+        prelude + "\n".join(snippets("docs/python.md", "python")),
+        cwd=tmp_path,
+    )
 
 
 def test_the_http_page_works_as_it_is_written(site):
     site.deploy_counter()
     site.admin.create_index("stock", "near", dim=2, metric="l2")
-    script = "\n".join(snippets("docs/http.md", "sh")[1:]).replace("http://127.0.0.1:7480", site.core.url)
-    said = run("bash", "-eu", "-c", script, env={**os.environ, "FORESHORE_NODE": str(site.core.folder)})
+    script = "\n".join(snippets("docs/http.md", "sh")[1:]).replace(
+        "http://127.0.0.1:7480", site.core.url
+    )
+    said = run(
+        "bash", "-eu", "-c", script, env={**os.environ, "FORESHORE_NODE": str(site.core.folder)}
+    )
     assert '"count": 12' in said and '"error"' not in said

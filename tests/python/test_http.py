@@ -78,8 +78,15 @@ def test_search_calls_and_reports(site, web):
     web("POST", "/v1/call/counter/add", [1]).fails(422, "plugin", "counter")
 
     site.edge("shop")
-    eventually("it reports", lambda: any(it["version"] for it in web.get("/v1/members").ok()["members"]))
-    for name, first in [("namespaces", "blobs"), ("indexes", "near"), ("plugins", "counter"), ("cores", "core")]:
+    eventually(
+        "it reports", lambda: any(it["version"] for it in web.get("/v1/members").ok()["members"])
+    )
+    for name, first in [
+        ("namespaces", "blobs"),
+        ("indexes", "near"),
+        ("plugins", "counter"),
+        ("cores", "core"),
+    ]:
         assert web.get(f"/v1/{name}").ok()[name][0]["name"] == first
     assert web.get("/v1/status").ok()["disk"]["parts"]
 
@@ -133,7 +140,9 @@ def test_a_token_has_its_grant_on_every_node_until_it_is_revoked(site):
         assert web.get("/v1/status").ok()["disk"] is None
         assert [it["name"] for it in web.get("/v1/namespaces").ok()["namespaces"]] == ["stock"]
     assert site.core.json("log", "--by=till")[0]["id"] == "mine/a"
-    assert not any(token.encode() in it.read_bytes() for it in edge.folder.rglob("*") if it.is_file())
+    assert not any(
+        token.encode() in it.read_bytes() for it in edge.folder.rglob("*") if it.is_file()
+    )
 
     other = token[:10] + ("A" if token[10] != "A" else "B") + token[11:]
     assert [Web(site.core.url, it).get("/v1/status").status for it in (other, "x")] == [401, 401]
@@ -152,9 +161,16 @@ def test_a_watch_keeps_text_as_text_and_resumes_after_whole_commits(site, web):
         ops = [{"ns": "stock", "id": it, "value": hostile} for it in (hostile, "b")]
         position = web("POST", "/v1/batch", {"ops": ops}).ok()["position"]
         (first_id, first), (last_id, _) = next_event(stream), next_event(stream)
-        assert (first_id, first["id"], first["value"], last_id) == (None, hostile, hostile, position)
+        assert (first_id, first["id"], first["value"], last_id) == (
+            None,
+            hostile,
+            hostile,
+            position,
+        )
     site.admin.put("stock", "c", b"[\r\n1]")
-    with web.open("GET", "/v1/watch/stock", None, {"Last-Event-ID": position}, with_state="") as stream:
+    with web.open(
+        "GET", "/v1/watch/stock", None, {"Last-Event-ID": position}, with_state=""
+    ) as stream:
         next_event(stream)
         assert next_event(stream)[1]["value"] == [1]
         site.core.stop()

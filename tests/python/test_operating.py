@@ -11,7 +11,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from nodes import ROOT, command, eventually
+from nodes import ROOT, command, eventually, program
 from web import Web
 
 import foreshore
@@ -33,7 +33,9 @@ def certify(folder):
 
 def test_tls_follows_its_files(site, web, tmp_path):
     first = certify(tmp_path)
-    edge = site.edge("shop", "--http-cert", tmp_path / "cert.pem", "--http-key", tmp_path / "key.pem")
+    edge = site.edge(
+        "shop", "--http-cert", tmp_path / "cert.pem", "--http-key", tmp_path / "key.pem"
+    )
     assert edge.url.startswith("https://")
     Web(edge.url, web.token, first).get("/v1/status").ok()
     Web(edge.url, web.token, certify(tmp_path)).get("/v1/status").ok()
@@ -72,7 +74,9 @@ def test_an_edge_is_healthy_at_once_and_ready_once_it_has_its_copy(site):
 
 def scrape(web):
     text = web.get("/metrics").body.decode()
-    checked = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
+    checked = subprocess.run(
+        [program("promtool"), "check", "metrics"], input=text, text=True, capture_output=True
+    )
     assert checked.returncode == 0, checked.stdout + checked.stderr
     samples = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
     return {name.removeprefix("foreshore_"): float(value) for name, value in samples}
@@ -89,7 +93,9 @@ def test_metrics_count_what_happened_and_name_things_only_to_administrators(site
     web.get("/v1/items/nothing/a")
     site.admin.call("counter", "add", {"ns": "stock", "id": "n", "by": 1})
     site.admin.wait_for_indexes("stock")
-    after = eventually("it reports", lambda: 'edge_lag_seconds{edge="shop"}' in (it := scrape(web)) and it)
+    after = eventually(
+        "it reports", lambda: 'edge_lag_seconds{edge="shop"}' in (it := scrape(web)) and it
+    )
     for name, rise in {
         'request_duration_seconds_count{op="write"}': 3,
         'request_duration_seconds_count{op="get"}': 4,

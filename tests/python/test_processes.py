@@ -24,6 +24,7 @@ def test_workers_share_a_folder_and_one_takes_over_with_nothing_lost(site):
     assert [worker.ask("db.ready()") for worker in workers] == ["None"] * 3
     site.core.stop()
     for written in range(3):
+
         def owners():
             return [it for it in workers if it.ask("db.is_embedded") == "True"]
 
@@ -147,6 +148,8 @@ db.ready()
 threading.Thread(target=list, args=[db.watch("notes")], daemon=True).start()
 db.put("notes", "last", 1)
 """
-    assert site.python(source, site.folder / "edge", site.ticket("edge")).process.wait(PATIENCE) == 0
+    assert (
+        site.python(source, site.folder / "edge", site.ticket("edge")).process.wait(PATIENCE) == 0
+    )
     with foreshore.open(site.folder / "edge") as db:
         assert db.get("notes", "last").json() == 1

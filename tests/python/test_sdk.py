@@ -43,7 +43,10 @@ def test_a_scan_goes_through_its_pages_and_stops_at_its_limit(db):
 
 def test_a_batch_is_whole_unless_it_is_independent(db):
     db.write(Put("stock", "r", 0, key=key) for key in "abcd")
-    ops = [DeleteRange("stock", "r", start="b", stop="d"), Put("stock", "r", 1, key="a", if_absent=True)]
+    ops = [
+        DeleteRange("stock", "r", start="b", stop="d"),
+        Put("stock", "r", 1, key="a", if_absent=True),
+    ]
     with pytest.raises(foreshore.ConditionFailedError, match="exists"):
         db.write(ops)
     assert len(list(db.scan("stock", record="r"))) == 4
@@ -84,7 +87,12 @@ def test_search_takes_arrays_and_lends_vectors(site, db):
         assert ids(db.search("stock", query, k=5)) == order[:5]
     even = [it for it in order if int(it) % 2 == 0]
     assert ids(db.search("stock", vectors[7], k=3, where="odd = 0")) == even[:3]
-    assert [it[0].id for it in db.search_many("stock", vectors[::-50])] == ["199", "149", "099", "049"]
+    assert [it[0].id for it in db.search_many("stock", vectors[::-50])] == [
+        "199",
+        "149",
+        "099",
+        "049",
+    ]
 
     [hit] = db.search("stock", vectors[7], k=1)
     lent = hit.vector
@@ -92,7 +100,11 @@ def test_search_takes_arrays_and_lends_vectors(site, db):
     del hit
     gc.collect()
     assert (lent == vectors[7]).all()
-    for wrong, cause in [(vectors, "shape"), (vectors[7, :3], "3 dimensions"), ([np.nan] * 8, "NaN")]:
+    for wrong, cause in [
+        (vectors, "shape"),
+        (vectors[7, :3], "3 dimensions"),
+        ([np.nan] * 8, "NaN"),
+    ]:
         with pytest.raises(foreshore.InvalidError, match=cause):
             db.search("stock", wrong)
 

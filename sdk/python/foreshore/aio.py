@@ -132,7 +132,9 @@ class Db(shared.Base):
         request_id: str | None = None,
         queue: bool = False,
     ) -> CallResult:
-        return CallResult._parse(await run(self._call(plugin, function, argument, request_id, queue)))
+        return CallResult._parse(
+            await run(self._call(plugin, function, argument, request_id, queue))
+        )
 
     async def ready(self) -> None:
         await run(self._handle.ready())
@@ -166,7 +168,9 @@ class Db(shared.Base):
         format: Literal["json", "bytes"] = "json",
         ttl: Duration | None = None,
     ) -> None:
-        await run(self._handle.create_namespace(name, mode, format, arguments.optional_duration(ttl)))
+        await run(
+            self._handle.create_namespace(name, mode, format, arguments.optional_duration(ttl))
+        )
 
     async def create_index(self, ns: str, name: str, *, dim: int, metric: str) -> None:
         await run(self._handle.create_index(ns, name, dim, metric))

@@ -26,7 +26,7 @@ type Output = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
 type Work = BoxFuture<'static, Result<Output>>;
 
 /// It does nothing until it is waited for or polled, and dropping it cancels it.
-#[pyclass(frozen, module = "foreshore._native")]
+#[pyclass(frozen, generic, module = "foreshore._native")]
 pub struct Task(Mutex<Option<Own<Mutex<Work>>>>);
 
 impl Task {
