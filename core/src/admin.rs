@@ -2,17 +2,18 @@
 
 mod indexes;
 pub(crate) mod plugins;
+mod sinks;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::{Once, Txn};
 use foreshore_model::admin::{Admin, NewNamespace};
-use foreshore_model::catalog::{Cluster, Plugin};
+use foreshore_model::catalog::Plugin;
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, Rule, limits};
 use foreshore_serve::{Ask, Node};
-use foreshore_state::{Entry, Snapshot};
+use foreshore_state::Snapshot;
 
 use crate::node::CoreNode;
 use crate::{members, sweeper};
@@ -77,6 +78,7 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
             limits::check_name("namespace", &name).and_then(|()| txn.drop_namespace(&name))
         }
         Admin::CreateVectorIndex { ns, index } => indexes::create(txn, &ns, index),
+        Admin::CreateFieldIndex { ns, name, field } => indexes::create_on_field(txn, &ns, name, field),
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
         Admin::AddBearer { name, role, grant, secret_hash } => {
             members::add_bearer(txn, name, role, grant, &secret_hash)
@@ -86,6 +88,10 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         Admin::Deploy { component, .. } => plugins::deploy(txn, checked, component),
         Admin::RollBackPlugin { name } => plugins::roll_back(txn, &name),
         Admin::RemovePlugin { name } => plugins::remove(txn, &name),
+        Admin::CreateSink { sink, key } => sinks::create(txn, sink, key),
+        Admin::ReplaySink { name } => sinks::replay(txn, &name),
+        Admin::DiscardDeadLetters { name } => sinks::named(txn, &name).and_then(|it| txn.discard_dead_letters(&it)),
+        Admin::DropSink { name } => sinks::named(txn, &name).and_then(|it| txn.drop_sink(&it)),
     }
 }
 
@@ -95,10 +101,8 @@ pub(crate) fn create_namespace(txn: &mut Txn<impl Snapshot>, new: NewNamespace) 
     if txn.catalog().find_namespace(&name).is_some() {
         return Err(Error::condition_failed(format!("namespace {name:?} exists already")));
     }
-    let mut cluster = Cluster::clone(&txn.catalog().cluster);
-    cluster.incarnations += 1;
-    txn.set_entry(Entry::Cluster, &cluster)?;
-    set_rules(txn, Namespace::new(name, mode, format, cluster.incarnations), rules)
+    let incarnation = txn.new_number()?;
+    set_rules(txn, Namespace::new(name, mode, format, incarnation), rules)
 }
 
 fn set_rules(txn: &mut Txn<impl Snapshot>, mut ns: Namespace, rules: Vec<Rule>) -> Result<()> {

@@ -8,14 +8,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
+use foreshore_engine::delayed::Slot;
 use foreshore_engine::{Once, Plugins, Run};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Call, CallResult, ErrorKind, Made, Priority, Result};
+use foreshore_model::{Call, CallResult, Error, ErrorKind, Made, Priority, Result};
 use foreshore_serve::{Ask, Lane, Node, Turns, blocking};
 use foreshore_state::Snapshot;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 
+use crate::delayed;
 use crate::node::CoreNode;
 use crate::sequencer::Sequencer;
 
@@ -78,6 +80,8 @@ pub struct Asked {
     pub made: Option<Made>,
     /// An earlier attempt may still be on its way.
     pub is_repeat: bool,
+    /// For a call that has fallen due.
+    pub delayed: Option<Slot>,
 }
 
 /// What the function returned, or why it failed.
@@ -86,7 +90,7 @@ type Verdict = Result<CallResult>;
 impl CoreNode {
     pub async fn call(self: &Arc<Self>, call: Call, ask: Ask) -> Result<CallResult> {
         let (caller, is_repeat) = (ask.caller.member, ask.context.repeat);
-        let asked = Asked { caller, call, made: None, is_repeat };
+        let asked = Asked { caller, call, made: None, is_repeat, delayed: None };
         self.decide(asked, ask.lane, ask.deadline).await?
     }
 
@@ -124,10 +128,10 @@ impl CoreNode {
     }
 
     /// Whether a call that only read has a first outcome to repeat, or must leave one.
-    fn needs_an_outcome(&self, Asked { caller, call, made, is_repeat }: &Asked) -> Result<bool> {
+    fn needs_an_outcome(&self, Asked { caller, call, made, is_repeat, delayed }: &Asked) -> Result<bool> {
         let once = Once::for_call(&caller.name, call);
         let first = once.map_or(Ok(None), |once| once.recall(&self.view(), self.now()))?;
-        Ok(made.is_some() || *is_repeat || first.is_some())
+        Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
     }
 
     async fn run(self: &Arc<Self>, asked: &Arc<Asked>, turn: impl Send + 'static) -> Result<Run> {
@@ -163,6 +167,9 @@ impl Asked {
                 return Ok(None);
             }
         }
+        if let Some(slot) = &self.delayed {
+            return self.commit_delayed(slot, run, sequencer).map(Some);
+        }
         let own = Once::for_call(author, &self.call);
         let verdict = sequencer.transact(author, Priority::Foreground, |txn| {
             let result = txn.once(own.as_ref(), |txn| run?.commit(txn))?;
@@ -180,5 +187,19 @@ impl Asked {
             }
             (verdict, _) => Ok(Some(verdict)),
         }
+    }
+
+    fn commit_delayed<S: Snapshot>(&self, slot: &Slot, run: Result<Run>, sequencer: &mut Sequencer<S>) -> Result<Verdict> {
+        let Some(part) = delayed::due_part(sequencer, slot)? else {
+            return Ok(Err(Error::not_found("the call has been cancelled")));
+        };
+        let verdict = sequencer.transact(&self.caller.name, Priority::Foreground, |txn| {
+            let result = txn.once(None, |txn| run?.commit(txn))?;
+            txn.vacate(slot).map(|()| result)
+        });
+        if let Err(cause) = &verdict {
+            delayed::fail(sequencer, slot, part, cause.clone())?;
+        }
+        Ok(verdict)
     }
 }

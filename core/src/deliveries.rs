@@ -171,7 +171,7 @@ pub fn admit_call<S: Snapshot>(
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
     Ok(match caller {
-        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made), is_repeat: false }),
+        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made), is_repeat: false, delayed: None }),
         Err(cause) => Admitted::Refused(Refusal { made, cause }),
     })
 }
@@ -182,16 +182,21 @@ fn check_incarnations(
     grant: &Grant,
     catalog: &Catalog,
 ) -> Result<()> {
-    let is_new = |(name, incarnation): &(&String, &u32)| {
-        grant.touches(name)
-            && catalog.find_namespace(name).is_some_and(|ns| ns.incarnation != **incarnation)
-    };
-    made_for.iter().find(is_new).map_or(Ok(()), |(name, _)| {
+    was_made_again(made_for, grant, catalog).map_or(Ok(()), |name| {
         Err(Error::condition_failed(format!(
             "namespace {name:?} was dropped and made again after this was queued; \
              `outbox retry` writes it to the new one"
         )))
     })
+}
+
+/// The first of these namespaces whose name now belongs to another.
+pub(crate) fn was_made_again<'a>(made_for: &'a BTreeMap<String, u32>, grant: &Grant, catalog: &Catalog) -> Option<&'a str> {
+    let is_new = |(name, incarnation): &(&String, &u32)| {
+        grant.touches(name)
+            && catalog.find_namespace(name).is_some_and(|ns| ns.incarnation != **incarnation)
+    };
+    made_for.iter().find(is_new).map(|(name, _)| &**name)
 }
 
 fn result_len(decision: &Decision) -> usize {

@@ -9,8 +9,10 @@ mod admin;
 pub mod backup;
 mod calls;
 mod cluster;
+mod delayed;
 mod deliveries;
 mod hold;
+mod leader;
 mod members;
 mod node;
 mod options;
@@ -19,6 +21,7 @@ mod recover;
 mod rocks;
 mod sequencer;
 mod sightings;
+mod sinks;
 mod sweeper;
 mod writes;
 
@@ -31,7 +34,7 @@ use foreshore_serve::{Door, Node, Server, Service, keep_indexed};
 use foreshore_state::Retention;
 use foreshore_wire::{Authority, Folder, Profile};
 use futures::FutureExt;
-use futures::future::{join, join3};
+use futures::future::{join, join3, join4};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -48,6 +51,10 @@ pub use self::recover::{Recovery, recover};
 pub mod machines {
     pub use crate::admin::apply as administer;
     pub use crate::calls::Asked;
+    pub use crate::delayed::{due_call, fire_writes};
+    pub use crate::leader::Leader;
+    pub use crate::sinks::{Endpoint, Letter, keep_sending};
+    pub use crate::sweeper::retire_events;
     pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::raft::not_leading;
     pub use crate::sequencer::{Job, Log, POLICY, Proposed, SYSTEM, Sequencer, Term};
@@ -60,6 +67,7 @@ const ENROLMENT_TIME: Duration = Duration::from_secs(10);
 /// A running core. It lives on the tokio runtime that started it.
 pub struct Core {
     node: Arc<CoreNode>,
+    service: Arc<Service<CoreNode>>,
     server: Server,
     chores: AbortOnDropHandle<()>,
     shut_out: watch::Receiver<Option<Error>>,
@@ -104,7 +112,8 @@ impl Core {
         }
         node.publish_notice();
 
-        let server = Server::start(listener, Service::new(node.clone()), options.bytes_in_flight());
+        let service = Service::new(node.clone());
+        let server = Server::start(listener, service.clone(), options.bytes_in_flight());
         let (tell, shut_out) = watch::channel(None);
         let chores = AbortOnDropHandle::new(tokio::spawn(chores(
             node.clone(),
@@ -114,7 +123,7 @@ impl Core {
         if joins {
             cluster::wait_until_seated(&node).await;
         }
-        Ok(Self { node, server, chores, shut_out, backups: options.backups, folder })
+        Ok(Self { node, service, server, chores, shut_out, backups: options.backups, folder })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -142,7 +151,8 @@ impl Core {
     /// Hands the lead and its callers to the other cores, stops serving, and releases the folder.
     pub async fn shutdown(self) -> Result<()> {
         let has_failed = self.failed().now_or_never().is_some();
-        let Self { node, server, chores, backups, folder, .. } = self;
+        let Self { node, service, server, chores, backups, folder, .. } = self;
+        service.close_buffer().await;
         if !has_failed && node.take_leave().await {
             server.drain().await;
         }
@@ -155,7 +165,7 @@ impl Core {
             backup::archive_rest(&node, &schedule).await;
         }
         let outcome = node.consensus.shutdown().await;
-        drop((server, node));
+        drop((server, service, node));
         drop(folder);
         outcome
     }
@@ -197,7 +207,7 @@ async fn chores(
     let while_leading = async {
         while rosters.wait_for(|roster| roster.leader == own).await.is_ok() {
             let duties =
-                join(sweeper::keep_house(&node), backup::keep_schedule(&node, backups.as_ref()));
+                join4(sweeper::keep_house(&node), delayed::keep_firing(&node), sinks::attend(&node), backup::keep_schedule(&node, backups.as_ref()));
             tokio::select! {
                 _ = duties => {}
                 _ = rosters.wait_for(|roster| roster.leader != own) => {}

@@ -41,6 +41,8 @@ pub(crate) struct CoreNode {
     pub calls: Calls,
     pub sightings: Sightings,
     pub backups: backup::Progress,
+    pub newly_delayed: watch::Sender<()>,
+    pub sink_problems: crate::sinks::Problems,
     presence: Presence,
     indexes: Arc<Indexes<RocksSnapshot>>,
     pub policy_turns: crate::sweeper::Turns,
@@ -75,6 +77,8 @@ impl CoreNode {
             calls,
             sightings: Sightings::default(),
             backups: backup::Progress::default(),
+            newly_delayed: watch::Sender::default(),
+            sink_problems: Default::default(),
             presence: Presence::default(),
             policy_turns: Default::default(),
             member: Arc::new(member),
@@ -169,6 +173,9 @@ impl CoreNode {
             Request::Call(_)
                 | Request::Deliver(_)
                 | Request::Seal { .. }
+                | Request::Delayed { .. }
+                | Request::Sinks
+                | Request::DeadLetters { .. }
                 | Request::Admin { .. }
                 | Request::Invite(_)
                 | Request::ChangeCluster(_)
@@ -192,6 +199,11 @@ impl CoreNode {
                 Reply::Position(Box::pin(self.seal(ns, id, value, ask)).await?)
             }
             Request::Call(call) => Reply::Called(self.call(call, ask).await?),
+            Request::Delay { task, delay } => Reply::Scheduled(Box::pin(self.delay(*task, delay, ask)).await?),
+            Request::Delayed { failed, resume } => Reply::Delayed(Box::pin(self.delayed(failed, resume, ask)).await?),
+            Request::CancelDelayed { id, request } => Reply::Count(Box::pin(self.cancel_delayed(id, request, ask)).await?),
+            Request::Sinks => Reply::Sinks(Box::pin(self.sink_statuses()).await?),
+            Request::DeadLetters { sink, from } => Reply::DeadLetters(Box::pin(self.dead_letters(sink, from)).await?),
             Request::Admin { change, request } => {
                 Reply::Position(Box::pin(self.administer(*change, request, ask)).await?)
             }

@@ -1,6 +1,7 @@
 //! When the sweeper runs: every second for what has fallen due, and in full on request.
 
 mod policies;
+mod retention;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,16 +10,20 @@ use foreshore_engine::count_garbage;
 use foreshore_model::plugin::Compaction;
 use foreshore_model::{Priority, Result};
 use foreshore_serve::{Lane, Node, blocking};
+use foreshore_state::Catalog;
 use tokio::time::{Instant, sleep};
 
 pub(crate) use self::policies::Turns;
 use self::policies::{Manner, Sweep};
+pub use self::retention::retire_events;
 use crate::admin::plugins::{check_policy, forget_old_versions};
 use crate::node::{CoreNode, OWN_PATIENCE};
 use crate::raft::not_leading;
 use crate::sequencer::SYSTEM;
 
 const TICK: Duration = Duration::from_secs(1);
+/// How long indexes are built for between two ticks.
+const BUILD_SPELL: Duration = Duration::from_secs(30);
 /// Each purge logs a new horizon, so purges are rarer.
 const TICKS_PER_PURGE: u64 = 60;
 
@@ -27,15 +32,17 @@ pub(crate) async fn keep_house(node: &Arc<CoreNode>) {
     let sweeping = async {
         for tick in 0u64.. {
             let purge = tick % TICKS_PER_PURGE == 0;
-            if let Err(error) = tidy(node, purge).await
-                && error != not_leading()
-            {
-                tracing::warn!("the sweeper will try again: {error}");
-            }
+            complain(tidy(node, purge).await);
             sleep(TICK).await;
         }
     };
-    tokio::join!(sweeping, policies::attend(node));
+    tokio::join!(sweeping, policies::attend(node), retention::attend(node));
+}
+
+fn complain(outcome: Result<()>) {
+    if let Some(error) = outcome.err().filter(|error| *error != not_leading()) {
+        tracing::warn!("the sweeper will try again: {error}");
+    }
 }
 
 /// What any core does, so that it can take the lead at once.
@@ -50,14 +57,23 @@ pub(crate) async fn keep_ready(node: &Arc<CoreNode>) {
 }
 
 async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {
-    let deadline = || Instant::now() + OWN_PATIENCE;
+    let (deadline, next_tick) = (|| Instant::now() + OWN_PATIENCE, Instant::now() + BUILD_SPELL);
     if purge {
         let forgotten = node.inbox.run(Lane::Background, deadline(), |sequencer| {
             sequencer.transact(SYSTEM, Priority::Background, forget_old_versions)
         });
         forgotten.await?;
     }
-    sweep(node, "", purge, deadline).await.map(drop)
+    sweep(node, "", purge, deadline).await?;
+    // Each step of a build is filed anew, behind whatever has fallen due meanwhile.
+    while is_building(&node.view().replica.catalog) && Instant::now() < next_tick {
+        sweep(node, "", false, deadline).await?;
+    }
+    Ok(())
+}
+
+fn is_building(catalog: &Catalog) -> bool {
+    catalog.namespaces.values().flat_map(|ns| &ns.field_indexes).any(|index| !index.is_built)
 }
 
 /// Has the plugins compiled before they are called, at the start and after each change to them. It
@@ -84,6 +100,7 @@ pub(crate) async fn compact(
     deadline: Instant,
 ) -> Result<Compaction> {
     node.view().catalog().namespace(ns)?;
+    retire_events(&**node, ns).await?;
     // First, since an item that expires is a change that the policy must see.
     let freed = sweep(node, ns, true, || deadline).await?;
     Ok(Compaction { freed, ..Sweep::new(node, ns, Manner::Now(deadline)).in_full(None).await? })

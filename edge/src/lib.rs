@@ -236,6 +236,9 @@ impl Edge {
 
     /// Stops serving and following, closes the files and releases the folder.
     pub async fn shutdown(&self) -> Result<()> {
+        let service = self.service.clone();
+        let closing = async move { service.close_buffer().await };
+        run_on(&self.threads.handle, closing.map(Ok)).await?;
         let link = self.link.lock().take();
         drop(link);
         let (node, server) = (self.service.node.clone(), self.server.as_ref().map(Server::close));

@@ -270,7 +270,10 @@ impl Node for EdgeNode {
     async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
         Ok(match request {
             Request::Call(call) => self.call(call, ask).await?,
-            Request::PutChunk { .. }
+            Request::Delay { .. } => self.forward_in_turn(request, ask).await?,
+            Request::Delayed { .. }
+            | Request::CancelDelayed { .. }
+            | Request::PutChunk { .. }
             | Request::Seal { .. }
             | Request::Deliver(_)
             | Request::Survey { .. }

@@ -23,6 +23,8 @@ pub(crate) enum Chore {
     Bury { hidden: Fragment, forget: bool },
     /// Frees these rows, in this order.
     Free(Vec<KeyRange>),
+    /// Adds these items to the index of a field that has this number, which is then built.
+    Index { number: u32, items: KeyRange },
 }
 
 impl Chore {
@@ -30,7 +32,7 @@ impl Chore {
     pub fn subject(&self) -> &[u8] {
         match self {
             Self::Expire(key) => key,
-            Self::Bury { hidden, .. } => &hidden.items.start,
+            Self::Bury { hidden: Fragment { items, .. }, .. } | Self::Index { items, .. } => &items.start,
             Self::Free(ranges) => ranges.first().map_or(&[], |range| &range.start),
         }
     }
@@ -67,6 +69,7 @@ impl Encode for Chore {
                 out.put(&1u8).put(&hidden.items).put(&hidden.timestamp).put(forget)
             }
             Self::Free(ranges) => out.put(&2u8).put(ranges),
+            Self::Index { number, items } => out.put(&3u8).put(&u64::from(*number)).put(items),
         };
     }
 }
@@ -80,6 +83,7 @@ impl Decode for Chore {
                 forget: input.take()?,
             },
             2 => Self::Free(input.take()?),
+            3 => Self::Index { number: input.take::<u64>()? as u32, items: input.take()? },
             tag => return Err(Decoder::unknown("chore", tag)),
         })
     }

@@ -5,16 +5,21 @@
 
 mod check;
 mod chore;
+pub mod delayed;
 mod disk;
+mod fields;
 #[cfg(feature = "plugins")]
 mod function;
 pub mod index;
 mod once;
+pub mod packed;
 #[cfg(feature = "plugins")]
 mod plugins;
 pub mod policy;
 mod queue;
 mod redo;
+pub mod retention;
+pub mod sink;
 mod stamp;
 mod sweep;
 mod txn;

@@ -12,7 +12,7 @@ use foreshore_state::outcomes::{self, Digest};
 use foreshore_state::{Catalog, Snapshot};
 use serde::Serialize;
 
-use crate::Txn;
+use crate::{Txn, packed};
 
 /// The identity of a request whose outcome is worth keeping.
 #[derive(Clone, Debug)]
@@ -176,7 +176,7 @@ impl Encode for Remembered {
             Self::Result(CallResult { position, value, entry }) => {
                 out.put(&1u8).put(position).put(value).put(entry)
             }
-            Self::Failure(error) => out.put(&2u8).put(&pack(error)),
+            Self::Failure(error) => out.put(&2u8).put(&packed::row(error)),
         };
     }
 }
@@ -198,19 +198,10 @@ impl Decode for Remembered {
                 value: input.take()?,
                 entry: input.take()?,
             }),
-            2 => Self::Failure(unpack(input.take()?)?),
+            2 => Self::Failure(packed::read(&input.take::<Bytes>()?)?),
             tag => return Err(Decoder::unknown("kept outcome", tag)),
         })
     }
-}
-
-fn pack(error: &Error) -> Bytes {
-    rmp_serde::to_vec_named(error).expect("errors are plain data").into()
-}
-
-fn unpack(packed: Bytes) -> Result<Error> {
-    rmp_serde::from_slice(&packed)
-        .map_err(|cause| Error::internal(format!("a kept outcome is damaged: {cause}")))
 }
 
 struct Kept(Outcome);
@@ -220,8 +211,8 @@ impl Encode for Kept {
         match &self.0 {
             Outcome::Applied(time) => out.put(&0u8).put(time),
             Outcome::Superseded(time) => out.put(&1u8).put(time),
-            Outcome::Queued(time) => out.put(&2u8).put(time),
-            Outcome::Rejected(error) => out.put(&3u8).put(&pack(error)),
+            Outcome::Queued(time) | Outcome::Buffered(time) => out.put(&2u8).put(time),
+            Outcome::Rejected(error) => out.put(&3u8).put(&packed::row(error)),
         };
     }
 }
@@ -232,7 +223,7 @@ impl Decode for Kept {
             0 => Outcome::Applied(input.take()?),
             1 => Outcome::Superseded(input.take()?),
             2 => Outcome::Queued(input.take()?),
-            3 => Outcome::Rejected(unpack(input.take()?)?),
+            3 => Outcome::Rejected(packed::read(&input.take::<Bytes>()?)?),
             tag => return Err(Decoder::unknown("outcome", tag)),
         }))
     }

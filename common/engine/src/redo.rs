@@ -20,7 +20,7 @@ impl<S: Snapshot> Txn<S> {
         let mut writes = commit.effects.iter().filter_map(Effect::write);
         let stages_upload = writes.any(|(key, row)| Table::Upload.holds(key) && row.is_some());
         let is_plain = |key: &[u8]| {
-            [Table::Chunk, Table::Upload, Table::Invitation, Table::Outcome]
+            [Table::Chunk, Table::Upload, Table::Invitation, Table::Outcome, Table::Delayed]
                 .iter()
                 .any(|it| it.holds(key))
         };
@@ -53,8 +53,7 @@ impl<S: Snapshot> Txn<S> {
     /// None if the namespace was made by a commit that is missing.
     fn record_of(&self, key: &[u8]) -> Result<Option<(Namespace, String)>> {
         let parts = Scoped::parse(key)?;
-        let ns = self.catalog().find_namespace(parts.ns);
-        let ns = ns.filter(|ns| ns.incarnation == parts.incarnation);
+        let ns = self.catalog().namespace_of(&parts);
         Ok(ns.map(|ns| (ns.clone(), parts.id.into_owned())))
     }
 
@@ -85,7 +84,8 @@ impl<S: Snapshot> Txn<S> {
                     "it makes or alters a new namespace {name:?}, and the old one is still there"
                 )))
             }
-            (old, Some(new)) => {
+            (old, Some(mut new)) => {
+                self.plan_field_indexes(&mut new)?;
                 let policy_since = old.and_then(|old| old.policy_since);
                 self.set_namespace(Namespace { policy_since, ..new })
             }

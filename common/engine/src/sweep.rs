@@ -1,5 +1,5 @@
 //! Freeing what no read can see any more: expired, hidden and dropped items, abandoned uploads, and
-//! tombstones below the horizon.
+//! tombstones below the horizon. It also builds indexes of fields.
 //!
 //! The sweeper works in small transactions that go through the log like any other, so every
 //! replica frees the same rows at the same position.
@@ -10,7 +10,7 @@ use foreshore_model::commit::Commit;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Mode, Namespace, Result, Timestamp};
 use foreshore_state::keys::{self, Scoped, sortable, successor};
-use foreshore_state::{Direction, Entry, Fragment, KeyRange, Reader, Row, Snapshot, Table};
+use foreshore_state::{Direction, Entry, Fragment, KeyRange, Reader, Row, Snapshot, Table, fields};
 
 use crate::Txn;
 use crate::chore::{Chore, due_key};
@@ -19,6 +19,8 @@ use crate::txn::Audience;
 /// What one step may look at. It holds up other writes, so it is small.
 const STEP_ROWS: usize = 256;
 const STEP_BYTES: usize = 1 << 20;
+/// And what it may change, since a small item can have many entries in indexes.
+const STEP_EFFECT_BYTES: usize = 4 << 20;
 
 /// Remembers only where to look, so that it does not wade through rows that it has deleted. Losing
 /// it loses nothing.
@@ -77,7 +79,15 @@ impl Sweeper {
             // An earlier chore of this step may have taken this one's item, and the chore with it.
             if step.txn.rows.get(&key)?.is_some() {
                 let left = step.run(Chore::from_bytes(row)?)?;
-                step.txn.set_row(key, left.as_ref().map(Encode::to_bytes))?;
+                match left {
+                    // It goes to the back of the queue, or nothing would expire until it is done.
+                    Some(build @ Chore::Index { .. }) => {
+                        step.txn.set_row(key, None)?;
+                        let now = step.txn.tick();
+                        step.txn.schedule(now, &build)?;
+                    }
+                    left => step.txn.set_row(key, left.as_ref().map(Encode::to_bytes))?,
+                }
             }
         }
         Ok(true)
@@ -133,7 +143,7 @@ struct Step<'a, S, F> {
 
 impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
     fn is_spent(&self) -> bool {
-        self.rows == 0 || self.bytes == 0
+        self.rows == 0 || self.bytes == 0 || self.txn.bytes >= STEP_EFFECT_BYTES
     }
 
     fn spend(&mut self, bytes: usize) {
@@ -164,6 +174,9 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             self.spend(row.len());
             range.start = successor(&key);
             visit(self, (key, row))?;
+            if self.txn.bytes >= STEP_EFFECT_BYTES {
+                break;
+            }
         }
         Ok(!self.is_spent())
     }
@@ -180,6 +193,7 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         match chore {
             Chore::Expire(key) => self.expire(&key).map(|()| None),
             Chore::Bury { hidden, forget } => self.bury(hidden, forget),
+            Chore::Index { number, items } => self.index(number, items),
             Chore::Free(mut ranges) => {
                 let free = |step: &mut Self, (key, _): Row| {
                     step.count(&key)?;
@@ -196,12 +210,29 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         }
     }
 
+    fn index(&mut self, number: u32, mut items: KeyRange) -> Result<Option<Chore>> {
+        let catalog = self.txn.catalog().clone();
+        let place = |ns: &Namespace| ns.field_indexes.iter().position(|it| it.number == number);
+        let found = catalog.namespaces.values().find_map(|ns| Some((ns, place(ns)?)));
+        let Some((ns, place)) = found else { return Ok(None) };
+        let done = self.drain(&mut items, |step, (key, row)| {
+            let entries = fields::entries_in(ns, &ns.field_indexes[place], &key, &Cell::from_bytes(row)?);
+            entries.into_iter().try_for_each(|entry| step.txn.set_row(entry, Some(Bytes::new())))
+        })?;
+        if !done {
+            return Ok(Some(Chore::Index { number, items }));
+        }
+        let mut built = Namespace::clone(ns);
+        built.field_indexes[place].is_built = true;
+        self.txn.set_entry(Entry::Namespace(&ns.name), &built).map(|()| None)
+    }
+
     fn expire(&mut self, key: &Bytes) -> Result<()> {
         let row = self.txn.rows.get(key)?;
         self.spend(row.as_ref().map_or(0, Bytes::len));
         let Some(cell) = row.map(Cell::from_bytes).transpose()? else { return Ok(()) };
         let (catalog, parts) = (self.txn.catalog().clone(), Scoped::parse(key)?);
-        let ns = catalog.find_namespace(parts.ns).filter(|ns| ns.incarnation == parts.incarnation);
+        let ns = catalog.namespace_of(&parts);
         let hidden = match ns {
             Some(ns) => cell.is_hidden_by(self.txn.reader().tombstone_over(ns, key)?),
             None => true,

@@ -139,7 +139,7 @@ impl<S: Snapshot> Txn<S> {
         self.set_row(chore.due_key(time), Some(chore.to_bytes()))
     }
 
-    /// Replaces an item's cell, and keeps the sweeper's indexes and the chunks in step with it.
+    /// Replaces an item's cell, and keeps its entries, its chores and its chunks in step with it.
     pub(crate) fn set_cell(
         &mut self,
         key: &Bytes,
@@ -147,6 +147,7 @@ impl<S: Snapshot> Txn<S> {
         new: Option<&Cell>,
         audience: Audience,
     ) -> Result<()> {
+        self.reindex(key, old, new)?;
         if let Some(old) = old {
             if let Some(index) = chore::index_key(key, old)? {
                 self.set_row(index, None)?;
@@ -200,7 +201,7 @@ impl<S: Snapshot> Txn<S> {
         let rows = |table| keys::scope(table, &ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
         let others =
-            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Grave].map(rows);
+            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Field, Table::Grave].map(rows);
         for chore in [Chore::Bury { hidden, forget: false }, Chore::Free(others.into())] {
             let now = self.tick();
             self.schedule(now, &chore)?;

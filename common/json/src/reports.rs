@@ -6,7 +6,7 @@ use foreshore_model::catalog::Plugin;
 use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
-use foreshore_model::{IndexStatus, MemberStatus, Namespace, Status};
+use foreshore_model::{Index, IndexStatus, MemberStatus, Namespace, NewSink, SinkStatus, Status, VectorIndex};
 use serde_json::{Value, json};
 
 /// To the millisecond.
@@ -60,6 +60,7 @@ pub fn namespace(Namespace { name, mode, format, rules, horizon, .. }: &Namespac
         "max_future": format_duration(rules.max_future),
         "accept_window": rules.accept_window.map(format_duration),
         "purge_after": rules.purge_after.map(format_duration),
+        "retention": rules.retention.map(format_duration),
         "require_timestamp": rules.require_timestamp,
         "horizon": horizon,
     })
@@ -85,19 +86,33 @@ pub fn plugin(plugin: &Plugin, usage: Option<Usage>) -> Value {
     })
 }
 
-pub fn index(
-    IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus,
-) -> Value {
+pub fn index(IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus) -> Value {
+    let mut object = match index {
+        Index::Vector(VectorIndex { dim, metric, quantise, .. }) => json!({
+            "dim": dim, "metric": metric, "quantise": quantise,
+            "items": items, "built": built, "unfit": unfit,
+        }),
+        Index::Field(index) => json!({"field": index.field}),
+        _ => json!({}),
+    };
+    (object["ns"], object["name"]) = (json!(ns), json!(index.name()));
+    (object["stage"], object["problem"]) = (json!(stage), json!(problem));
+    object
+}
+
+pub fn sink(status: &SinkStatus) -> Value {
+    let NewSink { name, scope, url, attempts, dead_limit, .. } = &status.settings;
     json!({
-        "ns": ns,
-        "name": index.name,
-        "dim": index.dim,
-        "metric": index.metric,
-        "quantise": index.quantise,
-        "stage": stage,
-        "items": items,
-        "built": built,
-        "unfit": unfit,
-        "problem": problem,
+        "name": name,
+        "scope": scope,
+        "url": url,
+        "attempts": attempts,
+        "dead_limit": dead_limit,
+        "position": status.position,
+        "dead": status.dead,
+        "dead_bytes": status.dead_bytes,
+        "replaying": status.is_replaying,
+        "gaps": status.gaps,
+        "problem": status.problem,
     })
 }

@@ -2,7 +2,7 @@
 
 use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
 use foreshore_model::{
-    Call, CallResult, Format, Hit, Item, Op, OutboxEntry, Outcome, Receipt, Value, json,
+    Aggregated, DeadLetter, Delayed, Scheduled, SeriesEvent, Task, Call, CallResult, Format, Hit, Item, Op, OutboxEntry, Outcome, Receipt, Value, json,
 };
 use serde_json::json;
 
@@ -33,7 +33,7 @@ pub fn receipt(receipt: &Receipt) -> serde_json::Value {
         "position": receipt.position,
         "outcomes": receipt.outcomes.iter().map(Outcome::name).collect::<Vec<_>>(),
     });
-    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) = outcome {
+    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) | Outcome::Buffered(time) = outcome {
         object["timestamp"] = json!(time);
     }
     if let Some(version) = receipt.version {
@@ -80,22 +80,70 @@ pub fn outbox_entry(
     let mut line = format!(r#"{{"entry":{entry}"#).into_bytes();
     write_field(&mut line, "author", author);
     write_field(&mut line, "queued_at", queued_at);
-    if let Some(Call { plugin, function, argument, .. }) = call {
-        write_field(&mut line, "plugin", plugin);
-        write_field(&mut line, "function", function);
-        line.extend(br#","argument":"#.iter().copied().chain(compact(argument)));
-    }
-    line.extend(br#","ops":["#);
-    for (index, op) in ops.iter().enumerate() {
-        line.extend((index > 0).then_some(b','));
-        write_op(&mut line, op);
-    }
-    line.push(b']');
+    write_work(&mut line, call.as_ref(), ops);
     if let Some(cause) = cause {
         write_field(&mut line, "cause", cause.message());
     }
     line.push(b'}');
     line
+}
+
+pub fn scheduled(Scheduled { id, due }: &Scheduled) -> serde_json::Value {
+    json!({"outcome": "delayed", "id": id, "due": due, "position": id})
+}
+
+pub fn delayed(Delayed { id, due, author, task, cause }: &Delayed) -> Vec<u8> {
+    let mut line = format!(r#"{{"id":"{id}""#).into_bytes();
+    write_field(&mut line, "due", due);
+    write_field(&mut line, "author", author);
+    match task {
+        Task::Write(write) => write_work(&mut line, None, &write.ops),
+        Task::Call(call) => write_work(&mut line, Some(call), &[]),
+    }
+    cause.iter().for_each(|cause| write_field(&mut line, "cause", cause.message()));
+    line.push(b'}');
+    line
+}
+
+pub fn aggregated(Aggregated { value, matched, skipped, position, index }: &Aggregated) -> Vec<u8> {
+    let mut line = format!(r#"{{"value":{value}"#).into_bytes();
+    write_field(&mut line, "matched", matched);
+    write_field(&mut line, "skipped", skipped);
+    write_field(&mut line, "index", index);
+    write_field(&mut line, "position", position);
+    line.push(b'}');
+    line
+}
+
+pub fn write_event(out: &mut Vec<u8>, SeriesEvent { time, id, item, .. }: &SeriesEvent, format: Format) {
+    // An item's form, which keeps the value byte for byte, under the event's id.
+    write_found(out, &Item { id: id.clone(), ..item.clone() }, format);
+    out.pop();
+    write_field(out, "series", &item.id);
+    write_field(out, "time", time);
+    out.push(b'}');
+}
+
+pub fn dead_letter(DeadLetter { number, id, time, cause, body }: &DeadLetter) -> Vec<u8> {
+    let mut line = format!(r#"{{"number":{number}"#).into_bytes();
+    write_field(&mut line, "id", id);
+    write_field(&mut line, "time", time);
+    write_field(&mut line, "cause", cause);
+    [&line, &br#","body":"#[..], body, b"}"].concat()
+}
+
+fn write_work(line: &mut Vec<u8>, call: Option<&Call>, ops: &[Op]) {
+    if let Some(Call { plugin, function, argument, .. }) = call {
+        write_field(line, "plugin", plugin);
+        write_field(line, "function", function);
+        line.extend(br#","argument":"#.iter().copied().chain(compact(argument)));
+    }
+    line.extend(br#","ops":["#);
+    for (index, op) in ops.iter().enumerate() {
+        line.extend((index > 0).then_some(b','));
+        write_op(line, op);
+    }
+    line.push(b']');
 }
 
 fn write_op(out: &mut Vec<u8>, op: &Op) {

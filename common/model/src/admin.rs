@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
-use crate::{Format, Grant, Mode, Role, Rule, Value, VectorIndex};
+use crate::{FieldPath, Format, Grant, Mode, NewSink, Role, Rule, Value, VectorIndex};
 
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +16,7 @@ pub enum Admin {
     AlterNamespace { name: String, rules: Vec<Rule> },
     DropNamespace { name: String },
     CreateVectorIndex { ns: String, index: VectorIndex },
+    CreateFieldIndex { ns: String, name: String, field: FieldPath },
     DropIndex { ns: String, name: String },
     AddBearer { name: String, role: Role, grant: Grant, secret_hash: String },
     SetGrant { member: String, grant: Grant },
@@ -22,6 +24,10 @@ pub enum Admin {
     Deploy { name: String, component: Value, settings: PluginSettings },
     RollBackPlugin { name: String },
     RemovePlugin { name: String },
+    CreateSink { sink: NewSink, key: Bytes },
+    ReplaySink { name: String },
+    DiscardDeadLetters { name: String },
+    DropSink { name: String },
 }
 
 /// A namespace to create: serial and JSON unless told otherwise.

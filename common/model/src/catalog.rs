@@ -15,7 +15,7 @@ use crate::{Grant, Role, Timestamp};
 pub struct Cluster {
     /// Where the cores can be reached.
     pub addresses: Vec<String>,
-    /// How many namespaces were ever created.
+    /// How many namespaces, indexes of fields and sinks were ever created. Each has its number.
     pub incarnations: u32,
     /// The keys of the cores that are gone for good. A core may be too far behind to know the
     /// others as members, so it talks to any core but these.

@@ -1,11 +1,11 @@
-//! Vector indexes, as the catalog defines them and as a node reports on them.
+//! Indexes, as the catalog defines them and as a node reports on them.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Vector, limits};
+use crate::{Error, FieldPath, Result, Vector, limits};
 
 /// Sums of squares must stay within a 32-bit float, at either end.
 const LARGEST_COMPONENT: f32 = 1e15;
@@ -134,16 +134,49 @@ impl VectorIndex {
     }
 }
 
-/// How an index stands on one node. Searches are correct at every stage, and fast once it is ready.
+/// An index of one JSON field in one namespace. Filters use it unasked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FieldIndex {
+    /// Unique among its namespace's indexes.
+    pub name: String,
+    /// What it indexes: the field's value, or if that is a list, its elements.
+    pub field: FieldPath,
+    /// It has every item, and so is in use.
+    pub is_built: bool,
+    /// Tells its rows from those of any other index that there has been.
+    #[doc(hidden)]
+    pub number: u32,
+}
+
+/// An index of either kind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Index {
+    /// For searches.
+    Vector(VectorIndex),
+    /// For filters.
+    Field(FieldIndex),
+}
+
+impl Index {
+    /// Unique among its namespace's indexes.
+    pub fn name(&self) -> &str {
+        let (Self::Vector(VectorIndex { name, .. }) | Self::Field(FieldIndex { name, .. })) = self;
+        name
+    }
+}
+
+/// How an index stands on one node. Answers are correct at every stage, and fast once it is ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IndexStatus {
     /// The namespace that it indexes.
     pub ns: String,
     /// Its definition.
-    pub index: VectorIndex,
+    pub index: Index,
     /// How far it has come.
     pub stage: IndexStage,
-    /// The vectors that it has taken in.
+    /// The vectors that it has taken in. An index of a field keeps none of these counts.
     pub items: u64,
     /// How many of those it has linked into a graph, or has no need to.
     pub built: u64,
@@ -151,6 +184,13 @@ pub struct IndexStatus {
     pub unfit: u64,
     /// Why it has failed, or else what is wrong with one of the unfit.
     pub problem: Option<String>,
+}
+
+impl IndexStatus {
+    /// With nothing counted, and no problem.
+    pub fn new(ns: &str, index: Index, stage: IndexStage) -> Self {
+        Self { ns: ns.into(), index, stage, items: 0, built: 0, unfit: 0, problem: None }
+    }
 }
 
 /// How far a node has come with an index.

@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 
 pub mod admin;
+mod aggregate;
 mod call;
 pub mod catalog;
 pub mod cluster;
@@ -13,6 +14,7 @@ pub mod cluster;
 pub mod codec;
 #[doc(hidden)]
 pub mod commit;
+mod delay;
 mod error;
 #[doc(hidden)]
 pub mod feed;
@@ -34,6 +36,8 @@ mod position;
 mod read;
 mod scope;
 mod search;
+mod series;
+mod sink;
 mod status;
 mod time;
 pub mod units;
@@ -41,11 +45,17 @@ pub mod verify;
 mod watch;
 mod write;
 
+#[doc(hidden)]
+pub use aggregate::Tally;
+pub use aggregate::{Aggregate, Aggregated, Statistic};
 pub use call::{Call, CallResult, Made, QueuedCall};
+pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
-pub use filter::Filter;
+pub use filter::{FieldPath, Filter};
+#[doc(hidden)]
+pub use filter::{Lookup, Span, UNLISTED, term_len};
 pub use grant::{Grant, Role};
-pub use index::{IndexStage, IndexStatus, Metric, VectorIndex};
+pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};
 pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
@@ -53,6 +63,8 @@ pub use position::{Epoch, Position, Version};
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};
+pub use series::{Append, Interval, SeriesEvent, event_keys_before};
+pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;
 pub use watch::{Change, Changes, Event, Start, Values, Watch};

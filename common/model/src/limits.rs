@@ -57,12 +57,17 @@ limits! {
     KEYS = ("list of keys in a read", 10_000, "keys");
     FILTER = ("filter", 64 * KIB, "bytes");
     FILTER_DEPTH = ("filter nesting depth", 32, "levels");
+    FIELD = ("path of a field", KIB, "bytes");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
     CALL_BYTES = ("function argument or result", MIB, "bytes");
     PLUGIN = ("plugin", 64 * MIB, "bytes");
     PLUGIN_CONFIG = ("plugin config", 64 * KIB, "bytes");
     INDEXES = ("list of indexes on a namespace", 16, "indexes");
+    /// Their JSON, with [`ENVELOPE`] for each.
+    DISTINCT = ("list of distinct values", 4 * MIB, "bytes");
+    SINKS = ("list of sinks", 64, "sinks");
+    URL = ("URL", 4 * KIB, "bytes");
     /// The number of queries, times `k`.
     HITS = ("search", 10_000, "hits");
     EFFORT = ("search effort", 10_000, "candidates");

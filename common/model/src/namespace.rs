@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_duration;
-use crate::{Error, Result, Timestamp, VectorIndex};
+use crate::{Error, FieldIndex, Result, Timestamp, VectorIndex};
 
 /// Who stamps a namespace's writes. Fixed at creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +58,8 @@ pub struct Rules {
     pub accept_window: Option<Duration>,
     /// How long tombstones are kept. Writes older than this are refused.
     pub purge_after: Option<Duration>,
+    /// How long events are kept, from their own time. Older writes are refused.
+    pub retention: Option<Duration>,
     /// Refuse writes that do not bring their own timestamp.
     pub require_timestamp: bool,
     /// The plugin that decides which items to keep. It sees earlier writes too.
@@ -71,6 +73,7 @@ impl Default for Rules {
             max_future: Duration::from_mins(1),
             accept_window: None,
             purge_after: None,
+            retention: None,
             require_timestamp: false,
             policy: None,
         }
@@ -90,6 +93,8 @@ pub enum Rule {
     AcceptWindow(Option<Duration>),
     /// Sets [`Rules::purge_after`].
     PurgeAfter(Option<Duration>),
+    /// Sets [`Rules::retention`].
+    Retention(Option<Duration>),
     /// Sets [`Rules::require_timestamp`].
     RequireTimestamp(bool),
     /// Sets [`Rules::policy`].
@@ -110,6 +115,9 @@ pub struct Namespace {
     /// An item has one vector, so they all have the same dimension.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub vector_indexes: Vec<VectorIndex>,
+    /// Its indexes of JSON fields.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub field_indexes: Vec<FieldIndex>,
     /// Tombstones below this may be gone, so writes below it are refused. It never retreats.
     pub horizon: Option<Timestamp>,
     /// Tells this namespace from dropped ones of the same name, whose rows may await the sweeper.
@@ -130,19 +138,38 @@ impl Namespace {
             format,
             rules: Rules::default(),
             vector_indexes: Vec::new(),
+            field_indexes: Vec::new(),
             horizon: None,
             incarnation,
             policy_since: None,
         }
     }
 
-    /// The index of that name, or with none, the only one.
+    /// Those of its indexes of both kinds.
+    pub fn index_names(&self) -> impl Iterator<Item = &str> {
+        let of_fields = self.field_indexes.iter().map(|index| &*index.name);
+        self.vector_indexes.iter().map(|index| &*index.name).chain(of_fields)
+    }
+
+    /// Fails as not found unless it has this index, of either kind, or with no name, any.
+    pub fn check_has_index(&self, name: Option<&str>) -> Result<()> {
+        if self.index_names().any(|own| name.is_none_or(|name| name == own)) {
+            return Ok(());
+        }
+        let (ns, all) = (&self.name, Vec::from_iter(self.index_names()).join(", "));
+        Err(Error::not_found(match name.filter(|_| !all.is_empty()) {
+            Some(name) => format!("namespace {ns:?} has no index {name:?}, only {all}"),
+            None => format!("namespace {ns:?} has no index; `index create` makes one"),
+        }))
+    }
+
+    /// The vector index of that name, or with none, the only one.
     pub fn vector_index(&self, name: Option<&str>) -> Result<&VectorIndex> {
         let (ns, all) = (&self.name, &self.vector_indexes[..]);
         let names = || all.iter().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
         match (name, all) {
             (_, []) => Err(Error::not_found(format!(
-                "namespace {ns:?} has no index; `index create` makes one"
+                "namespace {ns:?} has no index of vectors; `index create` makes one"
             ))),
             (None, [only]) => Ok(only),
             (None, _) => {
@@ -167,6 +194,7 @@ impl Namespace {
         }
         if let Rule::Ttl(Some(Duration::ZERO))
         | Rule::AcceptWindow(Some(Duration::ZERO))
+        | Rule::Retention(Some(Duration::ZERO))
         | Rule::PurgeAfter(Some(Duration::ZERO)) = rule
         {
             return Err(Error::invalid(
@@ -178,15 +206,17 @@ impl Namespace {
             Rule::MaxFuture(ahead) => self.rules.max_future = ahead,
             Rule::AcceptWindow(window) => self.rules.accept_window = window,
             Rule::PurgeAfter(age) => self.rules.purge_after = age,
+            Rule::Retention(age) => self.rules.retention = age,
             Rule::RequireTimestamp(required) => self.rules.require_timestamp = required,
             Rule::Policy(policy) => self.rules.policy = policy,
         }
         Ok(())
     }
 
-    /// The horizon as `purge_after` has moved it by `now`.
+    /// The horizon as `purge_after` and `retention` have moved it by `now`.
     pub fn horizon_at(&self, now: Timestamp) -> Option<Timestamp> {
-        self.horizon.max(self.rules.purge_after.map(|age| now - age))
+        let ages = [self.rules.purge_after, self.rules.retention];
+        self.horizon.max(ages.into_iter().flatten().min().map(|age| now - age))
     }
 
     /// Refuses a writer's timestamp that is too far ahead of `now`, or behind it.
@@ -213,7 +243,7 @@ impl Namespace {
         }
         if let Some(horizon) = self.horizon_at(now).filter(|horizon| timestamp < *horizon) {
             return refuse(format!(
-                "is older than the horizon ({horizon}), below which purge_after has let deletes be forgotten"
+                "is older than the horizon ({horizon}), below which purge_after or retention has let things be forgotten"
             ));
         }
         Ok(())

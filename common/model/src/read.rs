@@ -189,6 +189,9 @@ pub struct Page {
     pub next: Option<PageToken>,
     /// Where it was read.
     pub position: Position,
+    /// The index of a field that the filter was looked up in, or several with commas between.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index: Option<String>,
 }
 
 impl std::fmt::Display for PageToken {

@@ -129,4 +129,7 @@ pub struct Found {
     pub position: Position,
     /// For each query, nearest first.
     pub hits: Vec<Vec<Hit>>,
+    /// The index of a field that the filter was looked up in, or several with commas between.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub field_index: Option<String>,
 }

@@ -68,6 +68,9 @@ pub struct Write {
     /// See [`Write::wait`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub wait: bool,
+    /// See [`Write::buffered`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub buffered: bool,
     /// The timestamp of each operation, as the edge that queued the write settled it.
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -120,6 +123,13 @@ impl Write {
         Self { wait: true, ..self }
     }
 
+    /// Gives up the acknowledgement for speed: the node answers [`Outcome::Buffered`] at once, and
+    /// writes it soon, with others. Reads may not show it yet, and a crash loses it. This is for
+    /// events and other writes that bring their own timestamps; any other is made as usual.
+    pub fn buffered(self) -> Self {
+        Self { buffered: true, ..self }
+    }
+
     /// What it counts towards [`limits::BATCH_BYTES`].
     pub fn weight(&self) -> usize {
         self.ops.iter().map(Op::weight).sum()
@@ -137,6 +147,9 @@ impl Write {
             |(op, stamp): (&Op, &Timestamp)| op.timestamp().is_some_and(|own| *stamp > own);
         if self.ops.iter().zip(&self.stamps).any(is_overstamped) {
             return Err(Error::invalid("a queued write's stamp is later than its own timestamp"));
+        }
+        if self.buffered && self.wait {
+            return Err(Error::invalid("a write cannot both be buffered and wait for the core"));
         }
         limits::BATCH_OPS.check(self.ops.len())?;
         limits::BATCH_BYTES.check(self.weight())?;
@@ -177,6 +190,8 @@ pub enum Outcome {
     Superseded(Timestamp),
     /// Synced to an edge's outbox with this timestamp, for the core to decide.
     Queued(Timestamp),
+    /// Checked, and held only in the node's memory. It is not yet durable.
+    Buffered(Timestamp),
     /// Refused. Only in an independent write; any other fails whole.
     Rejected(Error),
 }
@@ -188,6 +203,7 @@ impl Outcome {
             Self::Applied(_) => "applied",
             Self::Superseded(_) => "superseded",
             Self::Queued(_) => "queued",
+            Self::Buffered(_) => "buffered",
             Self::Rejected(_) => "rejected",
         }
     }
@@ -212,7 +228,7 @@ impl Receipt {
     /// The outcome of the write as a whole: that of its first operation to take effect, if any did.
     pub fn outcome(&self) -> &Outcome {
         let took_effect =
-            |outcome: &&Outcome| matches!(outcome, Outcome::Applied(_) | Outcome::Queued(_));
+            |outcome: &&Outcome| matches!(outcome, Outcome::Applied(_) | Outcome::Queued(_) | Outcome::Buffered(_));
         self.outcomes.iter().find(took_effect).unwrap_or(&self.outcomes[0])
     }
 }

@@ -25,7 +25,8 @@ pub(crate) fn usage(node: &impl Node) -> DiskUse {
         *data -= log;
         usage.parts.insert("commit log".into(), log);
         for ns in node.view().catalog().namespaces.values() {
-            let rows = Table::SCOPED.map(|table| keys::scope(table, ns, ""));
+            let tables = Table::SCOPED.into_iter().chain([Table::Field]);
+            let rows = Vec::from_iter(tables.map(|table| keys::scope(table, ns, "")));
             usage.namespaces.insert(ns.name.clone(), node.approximate_bytes(&rows));
         }
     }

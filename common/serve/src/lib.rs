@@ -4,8 +4,10 @@
 //! application with an embedded edge calls the same [`Service`] that [`Server`] puts on the network.
 
 mod admission;
+mod aggregate;
 mod at_once;
 mod background;
+mod buffer;
 mod caller;
 mod disk;
 mod door;

@@ -23,19 +23,21 @@ pub enum Activity {
     Call,
     /// A part of an edge's outbox.
     Delivery,
+    /// Has only errors: the operations that were answered as buffered, and then lost.
+    Buffered,
     Other,
 }
 
 impl Activity {
-    pub const ALL: [Self; 7] =
-        [Self::Get, Self::Scan, Self::Search, Self::Write, Self::Call, Self::Delivery, Self::Other];
+    pub const ALL: [Self; 8] =
+        [Self::Get, Self::Scan, Self::Search, Self::Write, Self::Call, Self::Delivery, Self::Buffered, Self::Other];
 
     pub(crate) fn of(request: &Request) -> Self {
         match request {
             Request::Get(_) => Self::Get,
-            Request::Query(_) => Self::Scan,
+            Request::Query(_) | Request::Aggregate(_) => Self::Scan,
             Request::Search(_) => Self::Search,
-            Request::Write(_) => Self::Write,
+            Request::Write(_) | Request::Delay { .. } => Self::Write,
             Request::Call(_) => Self::Call,
             Request::Deliver(_) => Self::Delivery,
             _ => Self::Other,

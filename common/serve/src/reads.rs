@@ -37,6 +37,7 @@ impl<N: Node> Service<N> {
                 Reply::Item { item: self.get(&view, &get)?, position: view.position() }
             }
             Request::Query(query) => return self.page(view, query, ask.deadline).await,
+            Request::Aggregate(asked) => Reply::Aggregated(Box::pin(self.aggregate(view, *asked, ask.deadline)).await?),
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
                 Reply::Chunk(blocking(move || view.get(&keys::chunk(&upload, index))).await?)
@@ -75,13 +76,23 @@ impl<N: Node> Service<N> {
         query: Box<Query>,
         deadline: Instant,
     ) -> Result<Reply> {
+        let now = self.node.now();
+        let page = move |stop| view.reader(now).page(&query, || Instant::now() >= stop);
+        self.scan_slice(deadline, page).await.map(Reply::Page)
+    }
+
+    /// Runs `work` in a scan's turn, and tells it when to stop.
+    pub(crate) async fn scan_slice<T: Send + 'static>(
+        &self,
+        deadline: Instant,
+        work: impl FnOnce(Instant) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         // A scan that gets no turn in half its time runs all the same, for the shortest slice.
         let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
         let turn = timeout_at(halfway, self.scans.clone().acquire_owned()).await;
-        let now = self.node.now();
         blocking(move || {
-            let (_turn, stop) = (turn, halfway.min(Instant::now() + SCAN_SLICE));
-            view.reader(now).page(&query, || Instant::now() >= stop).map(Reply::Page)
+            let _turn = turn;
+            work(halfway.min(Instant::now() + SCAN_SLICE))
         })
         .await
     }
@@ -163,6 +174,7 @@ fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>>
         Request::Query(query) => {
             query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?
         }
+        Request::Aggregate(asked) => asked.validate().map(|()| (asked.query.scope.ns(), asked.query.scope.prefix()))?,
         Request::GetChunk(chunk) => (&*chunk.ns, &*chunk.id),
         Request::Namespace(name) if !grant.touches(name) => (&**name, ""),
         _ => return Ok(None),

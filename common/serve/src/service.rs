@@ -11,6 +11,7 @@ use foreshore_wire::{ChunkId, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use crate::buffer::Buffer;
 use crate::node::catch_up;
 use crate::{Ask, Caller, Identity, Lane, Meters, Node, Stretches, blocking, disk, wait_for};
 
@@ -25,7 +26,8 @@ pub struct Service<N> {
     /// One for each processor. More would finish no sooner, and would slow everything else.
     pub(crate) searches: Arc<Semaphore>,
     pub(crate) stretches: Stretches,
-    pub(crate) meters: Meters,
+    pub(crate) meters: Arc<Meters>,
+    pub(crate) buffer: Arc<Buffer>,
 }
 
 impl<N: Node> Service<N> {
@@ -33,8 +35,8 @@ impl<N: Node> Service<N> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let [scans, searches] =
             [CONCURRENT_SCANS, processors].map(|turns| Arc::new(Semaphore::new(turns)));
-        let (stretches, meters) = Default::default();
-        Arc::new(Self { node, scans, searches, stretches, meters })
+        let (stretches, meters, buffer) = Default::default();
+        Arc::new(Self { node, scans, searches, stretches, meters, buffer })
     }
 
     /// Request ids are judged by commit time, which a clock set back leaves ahead.
@@ -93,7 +95,14 @@ impl<N: Node> Service<N> {
     ) -> Result<Reply> {
         let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
         let ask = self.ask(identity, context, deadline, lane).await?;
-        self.node.write(write, ask).await
+        self.take_write(write, ask).await
+    }
+
+    async fn take_write(&self, write: Write, ask: Ask) -> Result<Reply> {
+        match self.can_buffer(&write) {
+            true => Box::pin(self.buffer(write, ask)).await.map(Reply::Receipt),
+            false => self.node.write(Write { buffered: false, ..write }, ask).await,
+        }
     }
 
     pub async fn answer(
@@ -109,11 +118,12 @@ impl<N: Node> Service<N> {
         match request {
             Request::Get(_)
             | Request::Query(_)
+            | Request::Aggregate(_)
             | Request::GetChunk(_)
             | Request::Namespace(_)
             | Request::Namespaces
             | Request::Plugins => self.read(request, ask).await,
-            Request::Write(write) => self.node.write(write, ask).await,
+            Request::Write(write) => self.take_write(write, ask).await,
             // Boxed, or every request would move futures of their size.
             Request::Search(search) => Box::pin(self.search(search, ask)).await,
             Request::Indexes => Box::pin(self.index_statuses(ask)).await,
@@ -123,6 +133,9 @@ impl<N: Node> Service<N> {
                 if matches!(request, Request::Disk) {
                     let node = self.node.clone();
                     return blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await;
+                }
+                if matches!(request, Request::Sync) {
+                    self.empty_buffer(ask.deadline).await?;
                 }
                 if matches!(request, Request::Status) {
                     return Box::pin(self.status(ask)).await;
@@ -163,6 +176,8 @@ fn authorise(request: &Request, caller: &Caller, identity: &Identity) -> Result<
     let grant = &caller.member.grant;
     match request {
         Request::Status | Request::Sync | Request::Renew { .. } => Ok(()),
+        // The core holds these to the grant, and to the caller's own tasks.
+        Request::Delay { .. } | Request::Delayed { .. } | Request::CancelDelayed { .. } => Ok(()),
         Request::Join(_) | Request::Enrol(_) | Request::Pulse(_) => caller.check_is_core(),
         Request::PutChunk { chunk: ChunkId { ns, id, .. }, .. } | Request::Seal { ns, id, .. } => {
             if ns == PLUGIN_NAMESPACE {

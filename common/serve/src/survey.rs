@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use foreshore_model::verify::{Summary, Survey};
 use foreshore_model::{Error, Grant, Result, Scopes, limits};
-use foreshore_state::{Direction, KeyRange, Row, Snapshot, View, cut};
+use foreshore_state::{Direction, KeyRange, Row, Snapshot, View, cut, fields};
 
 /// A difference is narrowed down to, and mended in, about this much.
 const SUMMARY_BYTES: usize = 128 << 10;
@@ -72,7 +72,22 @@ pub fn rows<S: Snapshot>(
     }
     let mut rows = Vec::new();
     let (until, _) = walk(&view.snapshot, range, REPLY_BYTES, |row| rows.push(row))?;
+    let until = with_entries(view, &mut rows)?.unwrap_or(until);
     Ok((rows, until))
+}
+
+/// Adds the entries that go with items. If not all fit, cuts the rows short, and says at which key.
+fn with_entries<S: Snapshot>(view: &View<S>, rows: &mut Vec<Row>) -> Result<Option<Bytes>> {
+    let mut bytes = 0;
+    for row in std::mem::take(rows) {
+        if bytes >= REPLY_BYTES {
+            return Ok(Some(row.0));
+        }
+        let entries = fields::derived_from(view.catalog(), &row)?;
+        bytes += entries.iter().map(|(key, _)| key.len()).sum::<usize>();
+        rows.extend(entries.into_iter().chain([row]));
+    }
+    Ok(None)
 }
 
 /// Visits rows until it has passed `max_bytes`. Returns where it stopped, and the bytes visited.

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
-use foreshore_model::{Epoch, Error, Format, Mode, Namespace, Position, Result};
+use foreshore_model::{Epoch, Error, Format, Mode, Namespace, Position, Result, Sink};
 use imbl::{OrdMap, OrdSet};
 use serde::de::DeserializeOwned;
 
@@ -23,6 +23,7 @@ pub enum Entry<'a> {
     Member(&'a str),
     Namespace(&'a str),
     Plugin(&'a str),
+    Sink(&'a str),
 }
 
 impl<'a> Entry<'a> {
@@ -39,6 +40,7 @@ impl<'a> Entry<'a> {
             Some(("member", name)) => Some(Self::Member(name)),
             Some(("namespace", name)) => Some(Self::Namespace(name)),
             Some(("plugin", name)) => Some(Self::Plugin(name)),
+            Some(("sink", name)) => Some(Self::Sink(name)),
             _ => None,
         }
     }
@@ -61,6 +63,7 @@ impl std::fmt::Display for Entry<'_> {
             Self::Member(name) => write!(f, "member/{name}"),
             Self::Namespace(name) => write!(f, "namespace/{name}"),
             Self::Plugin(name) => write!(f, "plugin/{name}"),
+            Self::Sink(name) => write!(f, "sink/{name}"),
         }
     }
 }
@@ -72,6 +75,8 @@ pub struct Catalog {
     pub members: OrdMap<String, Arc<Member>>,
     pub namespaces: OrdMap<String, Arc<Namespace>>,
     pub plugins: OrdMap<String, Arc<Plugin>>,
+    /// An edge has none.
+    pub sinks: OrdMap<String, Arc<Sink>>,
     epochs: OrdMap<u64, Epoch>,
     /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
     range_deleted: OrdSet<u32>,
@@ -112,6 +117,7 @@ impl Catalog {
             (Entry::Member(name), _) => set(&mut self.members, name, entry, row)?,
             (Entry::Namespace(name), _) => set(&mut self.namespaces, name, entry, row)?,
             (Entry::Plugin(name), _) => set(&mut self.plugins, name, entry, row)?,
+            (Entry::Sink(name), _) => set(&mut self.sinks, name, entry, row)?,
         }
         Ok(())
     }
@@ -131,6 +137,17 @@ impl Catalog {
         self.plugins.get(name).ok_or_else(|| {
             Error::not_found(format!("there is no plugin {name:?}; `plugin deploy` adds one"))
         })
+    }
+
+    pub fn sink(&self, name: &str) -> Result<&Arc<Sink>> {
+        self.sinks.get(name).ok_or_else(|| {
+            Error::not_found(format!("there is no sink {name:?}; `sink create` makes one"))
+        })
+    }
+
+    /// The namespace of a scoped key, unless it has been dropped.
+    pub fn namespace_of(&self, key: &Scoped) -> Option<&Namespace> {
+        self.find_namespace(key.ns).filter(|ns| ns.incarnation == key.incarnation)
     }
 
     pub(crate) fn may_have_range_tombstones(&self, ns: &Namespace) -> bool {

@@ -9,7 +9,7 @@ use foreshore_model::feed::{CopyPlan, Cut};
 use foreshore_model::{Grant, Result, Role, Scope, Scopes};
 
 use crate::keys::{self, Scoped};
-use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View};
+use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View, fields};
 
 pub(crate) static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
     Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect())
@@ -47,6 +47,7 @@ fn shares_entry(grant: &Grant, entry: Entry) -> bool {
         Entry::Cluster | Entry::Epoch(_) | Entry::Member(_) => true,
         Entry::Namespace(name) => grant.touches(name),
         Entry::Plugin(name) => grant.may_call(name),
+        Entry::Sink(_) => false,
     }
 }
 
@@ -90,10 +91,13 @@ pub fn cut_commits(commits: &[Commit], cut: &Cut, copy: Option<&CopyPlan>) -> Re
                 Some(entry) if shares_entry(&cut.grant, entry) => {
                     effects.extend(shared_change(&cut.grant, entry, effect)?)
                 }
-                _ if covers(&cut.scopes, effect.key()) && is_live(effect.key()) => {
-                    effects.push(effect.clone())
+                _ => {
+                    let indexed = fields::parse(effect.key()).map(|(_, item)| item);
+                    let subject = indexed.as_ref().unwrap_or(effect.key());
+                    if covers(&cut.scopes, subject) && is_live(subject) {
+                        effects.push(effect.clone());
+                    }
                 }
-                _ => {}
             }
         }
         if !effects.is_empty() {
@@ -148,8 +152,11 @@ pub fn read_chunk<S: Snapshot>(
                 if bytes >= max_bytes {
                     return Ok((rows, Some(key)));
                 }
-                bytes += key.len() + row.len();
-                rows.push((key, row));
+                let row = (key, row);
+                for (key, row) in fields::derived_from(view.catalog(), &row)?.into_iter().chain([row]) {
+                    bytes += key.len() + row.len();
+                    rows.push((key, row));
+                }
             }
         }
     }

@@ -30,6 +30,9 @@ pub enum Table {
     Ahead = 4,
     Chunk = 5,
 
+    /// The entries of indexes of fields. Each goes wherever its item does.
+    Field = 6,
+
     // These travel in the core's log and never leave the core. An edge keeps outcomes of its own.
     Invitation = 16,
     /// Large values that no item refers to yet.
@@ -41,6 +44,10 @@ pub enum Table {
     Outcome = 20,
     /// The records that each namespace's policy has yet to look at.
     Agenda = 21,
+    /// Writes and calls for a later time.
+    Delayed = 22,
+    /// Each sink's cursor and dead letters.
+    Sink = 23,
 
     // Each node's own.
     Log = 32,

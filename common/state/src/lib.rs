@@ -3,10 +3,12 @@
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
 //! and knows nothing of grants' holders, threads or the network.
 
+mod candidates;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 pub mod cut;
+pub mod fields;
 pub mod keys;
 mod layer;
 mod log;
@@ -19,6 +21,7 @@ mod shared_overlay;
 mod store;
 mod tombstones;
 
+pub use candidates::Candidates;
 pub use catalog::{Catalog, Entry};
 pub use keys::{Table, meta_key};
 pub use layer::{Layer, Layered, Overlay};

@@ -10,12 +10,15 @@ use foreshore_model::{
 use crate::keys::{self, Scoped, successor};
 use crate::layer::join;
 use crate::tombstones::Tombstones;
-use crate::{Direction, KeyRange, Reader, Snapshot, Table};
+use crate::{Candidates, Direction, KeyRange, Reader, Snapshot, Table};
 
 /// After stepping over this many unwanted keys in a row, a seek is cheaper.
 const STEPS_PER_SEEK: u32 = 8;
 /// How many bytes of rows are looked at between two questions to the caller about time.
 const BYTES_PER_CHECK: usize = 64 << 10;
+
+/// How many candidates are asked of an index at a time.
+const WINDOW: usize = 1_024;
 
 impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
@@ -41,13 +44,14 @@ impl<S: Snapshot> Reader<'_, S> {
             items: Vec::new(),
             weight: 0,
             unchecked: 0,
+            index: None,
             out_of_time,
         };
         if let Some(token) = &query.resume {
             scan.resume(token)?;
         }
         let next = scan.run()?.then(|| scan.token());
-        Ok(Page { items: scan.items, next, position: self.position })
+        Ok(Page { items: scan.items, next, position: self.position, index: scan.index })
     }
 
     /// The item rows of the records that a query reads.
@@ -124,6 +128,8 @@ struct Scan<'a, S, F> {
     items: Vec<Item>,
     weight: usize,
     unchecked: usize,
+    /// The first index that was of use.
+    index: Option<String>,
     out_of_time: F,
 }
 
@@ -133,11 +139,45 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
         if self.query.limit == Some(0) || self.wanted.0.is_empty() {
             return Ok(false);
         }
+        if self.query.one_record {
+            let keys = keys::items(self.ns, self.query.scope.prefix(), &self.query.from, self.query.to.as_deref());
+            self.left = keys.start.max(self.left.start.clone())..keys.end.min(self.left.end.clone());
+        }
+        let mut window = self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
+        while let Some(candidates) = self.candidates(window)? {
+            if let ControlFlow::Break(stopped_short) = self.run_through(candidates)? {
+                return Ok(stopped_short);
+            }
+            window = WINDOW.min(2 * window);
+        }
         loop {
             if let ControlFlow::Break(stopped_short) = self.run_to_next_seek()? {
                 return Ok(stopped_short);
             }
         }
+    }
+
+    fn candidates(&self, window: usize) -> Result<Option<Candidates>> {
+        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.left.is_empty()) else { return Ok(None) };
+        self.reader.candidates(self.ns, filter, (&self.left, self.direction), window)
+    }
+
+    fn run_through(&mut self, Candidates { keys, rest, index }: Candidates) -> Result<ControlFlow<bool>> {
+        self.index.get_or_insert(index);
+        for key in self.direction.walk(keys.into_iter()) {
+            let (parts, row) = (Scoped::parse(&key)?, self.reader.snapshot.get(&key)?);
+            self.unchecked += limits::ENVELOPE + row.as_ref().map_or(0, Bytes::len);
+            if self.wanted.skip(parts.record, &key[parts.record.len()..], self.direction).is_none() {
+                self.visit(&key, parts, row)?;
+            }
+            if self.must_stop() {
+                self.advance(if self.query.reverse { key } else { successor(&key) });
+                return Ok(ControlFlow::Break(true));
+            }
+        }
+        let Some(rest) = rest else { return Ok(ControlFlow::Break(false)) };
+        self.advance(rest);
+        Ok(ControlFlow::Continue(()))
     }
 
     fn run_to_next_seek(&mut self) -> Result<ControlFlow<bool>> {

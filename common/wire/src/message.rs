@@ -11,7 +11,7 @@ use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::verify::{Survey, Verification};
 use foreshore_model::{
-    Call, CallResult, Decided, Error, Event, Found, Get, IndexStatus, Item, LargeValue,
+    Aggregate, Aggregated, DeadLetter, Delay, DelayedId, DelayedPage, PageToken, Scheduled, SinkStatus, Task, Call, CallResult, Decided, Error, Event, Found, Get, IndexStatus, Item, LargeValue,
     MemberStatus, Namespace, OutboxEntry, Page, Position, Query, QueuedCall, ReadLevel, Receipt,
     Report, RequestId, Role, Scopes, Search, Status, Timestamp, UploadId, Watch, Write,
 };
@@ -144,6 +144,8 @@ pub enum Request {
     Query(Box<Query>),
     /// Answered by [`Reply::Found`].
     Search(Box<Search>),
+    /// Answered by [`Reply::Aggregated`].
+    Aggregate(Box<Aggregate>),
     /// Asks how this node's indexes stand. Answered by [`Reply::Indexes`].
     Indexes,
     /// Reads part of a large value. Answered by [`Reply::Chunk`].
@@ -166,6 +168,31 @@ pub enum Request {
     Deliver(Vec<Delivery>),
     /// Answered by [`Reply::Called`].
     Call(Call),
+    /// Answered by [`Reply::Scheduled`].
+    Delay {
+        task: Box<Task>,
+        delay: Delay,
+    },
+    /// Lists the delayed tasks that wait, or those that have failed. Answered by [`Reply::Delayed`].
+    Delayed {
+        #[serde(default)]
+        failed: bool,
+        #[serde(default)]
+        resume: Option<PageToken>,
+    },
+    /// Answered by [`Reply::Count`], with the number of its parts that were left.
+    CancelDelayed {
+        id: DelayedId,
+        #[serde(default)]
+        request: Option<RequestId>,
+    },
+    /// Answered by [`Reply::Sinks`].
+    Sinks,
+    /// Answered by [`Reply::DeadLetters`].
+    DeadLetters {
+        sink: String,
+        from: u64,
+    },
     /// Answered by [`Reply::Namespace`].
     Namespace(String),
     Namespaces,
@@ -257,7 +284,7 @@ impl Request {
 
     /// Whether a request that was sent and never answered may have changed data.
     pub fn writes(&self) -> bool {
-        matches!(self, Self::Write(_) | Self::Deliver(_) | Self::Call(_) | Self::Admin { .. })
+        matches!(self, Self::Write(_) | Self::Deliver(_) | Self::Call(_) | Self::Admin { .. } | Self::Delay { .. } | Self::CancelDelayed { .. })
     }
 
     /// Whether the request or its reply is big or can wait, and so must keep out of the way of
@@ -327,6 +354,7 @@ pub enum Reply {
     Page(Page),
     /// Items beyond a reply's worth come without their content.
     Found(Found),
+    Aggregated(Aggregated),
     Indexes(Vec<IndexStatus>),
     /// None if the value has been replaced and its chunks freed.
     Chunk(Option<Bytes>),
@@ -335,6 +363,11 @@ pub enum Reply {
     Delivered(Vec<Result<Decided, Error>>),
     Decided(Decided),
     Called(CallResult),
+    Scheduled(Scheduled),
+    Delayed(DelayedPage),
+    Sinks(Vec<SinkStatus>),
+    /// Empty at the end of the list.
+    DeadLetters(Vec<DeadLetter>),
     Position(Position),
     Namespace(Namespace),
     Namespaces(Vec<Namespace>),

@@ -1,24 +1,37 @@
-//! Creating and dropping indexes. The catalog only defines them; each node builds its own.
+//! Creating and dropping indexes. Each node builds its own of vectors, and the sweeper those of fields.
 
 use foreshore_engine::Txn;
 use foreshore_model::plugin::PluginKind;
-use foreshore_model::{Error, Namespace, Result, VectorIndex, limits};
+use foreshore_model::{Error, FieldIndex, FieldPath, Format, Namespace, Result, VectorIndex, limits};
 use foreshore_state::{Catalog, Entry, Snapshot};
 
 fn namespace(catalog: &Catalog, name: &str) -> Result<Namespace> {
     limits::check_name("namespace", name).and_then(|()| catalog.namespace(name).cloned())
 }
 
+fn with_room_for(catalog: &Catalog, ns: &str, index: &str) -> Result<Namespace> {
+    limits::check_name("index", index)?;
+    let ns = namespace(catalog, ns)?;
+    limits::INDEXES.check(ns.index_names().count() + 1)?;
+    if ns.index_names().any(|other| other == index) {
+        return Err(Error::condition_failed(format!("namespace {:?} has an index {index:?} already", ns.name)));
+    }
+    Ok(ns)
+}
+
+pub(super) fn create_on_field(txn: &mut Txn<impl Snapshot>, ns: &str, name: String, field: FieldPath) -> Result<()> {
+    let mut ns = with_room_for(txn.catalog(), ns, &name)?;
+    if ns.format != Format::Json {
+        return Err(Error::invalid(format!("namespace {:?} holds bytes, which have no fields", ns.name)));
+    }
+    ns.field_indexes.push(FieldIndex { name, field, is_built: false, number: txn.new_number()? });
+    txn.plan_field_indexes(&mut ns)?;
+    txn.set_entry(Entry::Namespace(&ns.name), &ns)
+}
+
 pub(super) fn create(txn: &mut Txn<impl Snapshot>, ns: &str, index: VectorIndex) -> Result<()> {
     index.validate()?;
-    let mut ns = namespace(txn.catalog(), ns)?;
-    limits::INDEXES.check(ns.vector_indexes.len() + 1)?;
-    if ns.vector_indexes.iter().any(|other| other.name == index.name) {
-        return Err(Error::condition_failed(format!(
-            "namespace {:?} has an index {:?} already",
-            ns.name, index.name
-        )));
-    }
+    let mut ns = with_room_for(txn.catalog(), ns, &index.name)?;
     if let Some(VectorIndex { name, dim, .. }) =
         ns.vector_indexes.iter().find(|other| other.dim != index.dim)
     {
@@ -36,8 +49,10 @@ pub(super) fn create(txn: &mut Txn<impl Snapshot>, ns: &str, index: VectorIndex)
 
 pub(super) fn drop(txn: &mut Txn<impl Snapshot>, ns: &str, name: &str) -> Result<()> {
     let mut ns = namespace(txn.catalog(), ns)?;
-    let _exists = ns.vector_index(Some(name))?;
+    ns.check_has_index(Some(name))?;
     ns.vector_indexes.retain(|index| index.name != name);
+    ns.field_indexes.retain(|index| index.name != name);
+    txn.plan_field_indexes(&mut ns)?;
     txn.set_entry(Entry::Namespace(&ns.name), &ns)
 }
 

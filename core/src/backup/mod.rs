@@ -26,6 +26,7 @@ mod segment;
 mod source;
 mod verify;
 
+pub(crate) use self::place::install_tls;
 pub use self::create::{CreateOptions, Created};
 pub use self::history::Until;
 pub use self::manifest::Backup;

@@ -82,9 +82,7 @@ fn bucket(name: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
     {
         return Err(Error::invalid("AWS_ENDPOINT_URL must start with https:// or http://"));
     }
-    // It fails only if the process has one already.
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
-    rustls::crypto::ring::default_provider().install_default().ok();
+    install_tls();
     let store = builder
         .with_bucket_name(name)
         .with_allow_http(endpoint.is_some_and(|it| it.starts_with("http://")))
@@ -94,6 +92,14 @@ fn bucket(name: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
     let prefix = object_store::path::Path::from_url_path(prefix)
         .map_err(|cause| Error::invalid(cause.to_string()))?;
     Ok(Arc::new(PrefixStore::new(store, prefix)))
+}
+
+
+/// Has HTTP clients use the TLS that QUIC does.
+pub(crate) fn install_tls() {
+    // It fails only if the process has one already.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
+    rustls::crypto::ring::default_provider().install_default().ok();
 }
 
 #[cfg(test)]

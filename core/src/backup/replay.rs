@@ -4,13 +4,16 @@
 //! no further carry on. From there it is another history: each commit is made anew, in a new epoch.
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
 
 use bytes::Bytes;
+use foreshore_engine::delayed::List;
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Position, Priority, Result, Timestamp};
+use foreshore_model::{Error, Position, Priority, Result, Timestamp, limits};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, KeyRange, Table};
 
+use crate::delayed::{due_part, fail};
 use crate::raft::Offline;
 use crate::rocks::RocksSnapshot;
 use crate::sequencer::{POLICY, SYSTEM, Sequencer, new_epoch};
@@ -146,9 +149,7 @@ impl Replay {
             Effect::Row { key, .. } | Effect::Member { key, .. } => self.skipped_keys.contains(key),
         };
         let is_lost = |effect: &Effect| {
-            let is_gone = |at: Scoped| {
-                catalog.find_namespace(at.ns).is_none_or(|ns| ns.incarnation != at.incarnation)
-            };
+            let is_gone = |at: Scoped| catalog.namespace_of(&at).is_none();
             !matches!(effect, Effect::Row { .. }) && Scoped::parse(effect.key()).is_ok_and(is_gone)
         };
         let touched = commit.effects.iter().filter_map(|effect| match is_lost(effect) {
@@ -172,12 +173,34 @@ impl Replay {
     }
 }
 
+/// Lists as failed the delayed tasks that are overdue. One of them may be the very mistake that the
+/// restore undoes, and would run again as soon as the core started. Returns how many there were.
+pub(super) fn hold_back_overdue(data: &mut Offline) -> Result<u64> {
+    let (before, now, mut count) = (data.view()?, SystemTime::now().into(), 0);
+    let cause = Error::condition_failed("it fell due in history that a restore left out, and was not run again");
+    let mut sequencer = Sequencer::begin(before.clone(), new_epoch(), now)?;
+    for list in [List::Writes, List::Calls] {
+        for slot in list.slots(&before, Bytes::new()) {
+            let slot = slot?;
+            let Some(part) = due_part(&sequencer, &slot)? else { break };
+            fail(&mut sequencer, &slot, part, cause.clone())?;
+            count += 1;
+            if sequencer.open_bytes() >= limits::CHUNK.max {
+                sequencer.seal().iter().try_for_each(|batch| data.apply(batch))?;
+                sequencer.advance(data.view()?);
+            }
+        }
+    }
+    sequencer.seal().iter().filter(|_| count > 0).try_for_each(|batch| data.apply(batch)).map(|()| count)
+}
+
 fn describe(effect: &Effect) -> String {
     let key = effect.key();
     match (Entry::parse(key).filter(|_| Table::Catalog.holds(key)), Scoped::parse(key)) {
         (Some(Entry::Namespace(name)), _) => format!("namespace {name}"),
         (Some(Entry::Member(name)), _) => format!("member {name}"),
         (Some(Entry::Plugin(name)), _) => format!("plugin {name}"),
+        (Some(Entry::Sink(name)), _) => format!("sink {name}"),
         (None, Ok(Scoped { ns, id, rest, .. })) => match (effect, rest.unwrap_or_default()) {
             (Effect::RangeDeleted { .. }, _) | (_, []) => format!("{ns}/{id}"),
             (_, key) => format!("{ns}/{id} key {}", String::from_utf8_lossy(key)),

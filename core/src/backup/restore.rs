@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::history::{History, Route, Until};
 use super::manifest::Backup;
-use super::replay::{Overlaps, Replay};
+use super::replay::{hold_back_overdue, Overlaps, Replay};
 use super::repository::{Contents, Repository, TRANSFERS};
 use super::seal::Passphrase;
 use crate::FOUNDER;
@@ -50,6 +50,8 @@ pub struct Restored {
     /// Who has access again, even if it has since been revoked.
     pub members: Vec<Member>,
     pub overlaps: Overlaps,
+    /// Delayed tasks that were overdue, and have been listed as failed.
+    pub held_back: u64,
 }
 
 impl Repository {
@@ -157,7 +159,9 @@ impl Repository {
             replay.apply(batch, through)?;
         }
 
-        let ((position, time), (data, overlaps)) = (replay.reached, replay.finish());
+        let ((position, time), (mut data, overlaps)) = (replay.reached, replay.finish());
+        let goes_back = !matches!(options.until, Until::Latest) || !options.skip.is_empty();
+        let held_back = if goes_back { hold_back_overdue(&mut data)? } else { 0 };
         let members = data.view()?.catalog().members.clone();
         let members = members
             .values()
@@ -174,6 +178,7 @@ impl Repository {
             is_newest: false,
             members,
             overlaps,
+            held_back,
         })
     }
 

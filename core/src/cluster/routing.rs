@@ -113,6 +113,8 @@ fn is_safe_to_repeat(request: &Request) -> bool {
     match request {
         Request::Write(write) => write.request.is_some(),
         Request::Call(call) => call.request.is_some(),
+        Request::Delay { task, .. } => task.request().is_some(),
+        Request::CancelDelayed { request, .. } => request.is_some(),
         _ => true,
     }
 }

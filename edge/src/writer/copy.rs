@@ -4,6 +4,7 @@
 //! around the scopes that are kept, and those stay live throughout. Otherwise it is built apart in
 //! the next file, while the old one goes on answering reads, and one write to the log swaps them.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{Edit, KeyRange, Replica, Row, Store, Table, cut, keys};
+use foreshore_state::{Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, cut, fields, keys};
 
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
@@ -21,6 +22,8 @@ use crate::{lost, verify};
 
 /// A copy writes each page once and reads few, so a cache would only make memory grow with it.
 const CACHE_BYTES: usize = 8 << 20;
+
+const STRAYS_AT_A_TIME: usize = 4_096;
 
 /// A copy in a file of its own.
 pub(super) struct Apart {
@@ -189,6 +192,9 @@ impl Writer {
         if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
             self.restart_log(position, time)?;
         }
+        if let Some(held) = meta.held.as_ref().filter(|_| meta.copy.is_none()) {
+            self.drop_stray_entries(&held.scopes)?;
+        }
         let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.scopes != kept);
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
@@ -198,6 +204,27 @@ impl Writer {
         }
         self.publish();
         Ok(())
+    }
+
+    /// Clearing a scope's items leaves their entries in indexes, which lie elsewhere. Those go before
+    /// the copy counts as complete, so a crash cannot leave any.
+    fn drop_stray_entries(&mut self, scopes: &Scopes) -> Result<()> {
+        let catalog = self.replica.catalog.clone();
+        let indexes = catalog.namespaces.values().flat_map(|ns| &ns.field_indexes);
+        let numbers = BTreeSet::from_iter(indexes.map(|index| index.number));
+        let belongs = |key: &Bytes| {
+            fields::parse(key).is_some_and(|(number, item)| numbers.contains(&number) && cut::covers(scopes, &item))
+        };
+        let mut left = Table::Field.range();
+        loop {
+            let snapshot = self.state.snapshot();
+            let keys = snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
+            let strays = keys.filter(|key| !key.as_ref().is_ok_and(belongs)).take(STRAYS_AT_A_TIME);
+            let strays = strays.collect::<Result<Vec<_>>>()?;
+            let Some(last) = strays.last() else { return Ok(()) };
+            left.start = keys::successor(last);
+            self.state.rewrite(strays.into_iter().map(Edit::Delete).collect(), |_| ())?;
+        }
     }
 
     /// Makes `range` hold just `rows`, which the core had at `position`, and what has come since.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
-    Call, CallResult, Error, Event, Found, Item, Page, Position, Query, ReadLevel, Receipt, Result,
+    Aggregate, Aggregated, Delay, Scheduled, SeriesEvent, Task, Call, CallResult, Error, Event, Found, Item, Page, Position, Query, ReadLevel, Receipt, Result,
     Search, Status, Watch, Write,
 };
 use futures::stream::{BoxStream, StreamExt};
@@ -107,6 +107,21 @@ impl Db {
     /// See [`Db::call`](crate::Db::call).
     pub fn call(&self, call: Call) -> Result<CallResult> {
         self.run(async |db| db.call(call).await)
+    }
+
+    /// See [`Db::events`](crate::Db::events).
+    pub fn events(&self, query: Query) -> impl Iterator<Item = Result<SeriesEvent>> + use<> {
+        self.iterate(self.inner.events(query))
+    }
+
+    /// See [`Db::aggregate`](crate::Db::aggregate).
+    pub fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
+        self.run(async |db| db.aggregate(aggregate).await)
+    }
+
+    /// See [`Db::delay`](crate::Db::delay).
+    pub fn delay(&self, task: impl Into<Task>, delay: Delay) -> Result<Scheduled> {
+        self.run(async |db| db.delay(task, delay).await)
     }
 
     /// See [`Db::status`](crate::Db::status).

@@ -8,7 +8,7 @@ use bytes::Bytes;
 #[cfg(feature = "edge")]
 use foreshore_edge::{Edge, EdgeOptions, LocalView};
 use foreshore_model::{
-    Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
+    Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
     RequestId, Result, Status, Write,
 };
 use foreshore_wire::{Client, Context, Profile, Reply, Request};
@@ -219,7 +219,13 @@ impl Db {
         pages.try_flatten().boxed()
     }
 
-    /// Makes a put, a delete, or a [`Write`] of many. Large values are uploaded first, in chunks.
+    /// Works out a count, a sum or the like over all that a query matches, on the node.
+    pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
+        aggregate.validate()?;
+        payload!(self.request(Request::Aggregate(aggregate.into())).await?, Reply::Aggregated(done) => done)
+    }
+
+    /// Makes a put, a delete, an [`Append`](crate::Append), or a [`Write`] of many. Large values are uploaded first, in chunks.
     pub async fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
         let mut write: Write = write.into();
         write.validate()?;
@@ -331,6 +337,7 @@ fn position_in(reply: &Reply) -> Option<Position> {
     match reply {
         Reply::Item { position, .. }
         | Reply::Page(Page { position, .. })
+        | Reply::Aggregated(Aggregated { position, .. })
         | Reply::Found(Found { position, .. })
         | Reply::Receipt(Receipt { position, .. })
         | Reply::Called(CallResult { position, .. })

@@ -22,12 +22,16 @@ mod administration;
 pub mod blocking;
 mod cores;
 mod db;
+mod indexes;
+mod delayed;
 mod large;
 mod outbox;
 mod remote;
 mod search;
+mod series;
 #[cfg(feature = "edge")]
 mod sharing;
+mod sinks;
 mod watch;
 
 pub use bytes::Bytes;

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foreshore_model::catalog::Plugin;
-use foreshore_model::{IndexStage, IndexStatus, Namespace, Result, VectorIndex};
+use foreshore_model::{FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, VectorIndex};
 use foreshore_state::{Catalog, Snapshot, View};
 pub use foreshore_vector::Custom;
 use foreshore_vector::Metric;
@@ -140,15 +140,7 @@ impl<S: Snapshot> Indexes<S> {
     pub fn statuses(&self, view: &View<S>) -> Vec<IndexStatus> {
         let workers = self.workers.lock().clone();
         let status = |(ns, index): (&Namespace, &VectorIndex)| {
-            let mut status = IndexStatus {
-                ns: ns.name.clone(),
-                index: index.clone(),
-                stage: IndexStage::Reading,
-                items: 0,
-                built: 0,
-                unfit: 0,
-                problem: None,
-            };
+            let mut status = IndexStatus::new(&ns.name, Index::Vector(index.clone()), IndexStage::Reading);
             let folder =
                 Spec::new(view.catalog(), ns, index).map(|spec| spec.folder).unwrap_or_default();
             let mut generations = workers.iter().filter(|it| it.spec.serves(ns, index)).enumerate();
@@ -160,6 +152,15 @@ impl<S: Snapshot> Indexes<S> {
             }
             status
         };
-        held(view).map(status).collect()
+        let of_field = |ns: &Namespace, index: &FieldIndex| {
+            let stage = if index.is_built { IndexStage::Ready } else { IndexStage::Building };
+            IndexStatus::new(&ns.name, Index::Field(index.clone()), stage)
+        };
+        let namespaces = view.catalog().namespaces.values();
+        let namespaces = namespaces.filter(|ns| view.held.as_ref().is_some_and(|it| it.touches(&ns.name)));
+        let of_fields = namespaces.flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
+        let mut all = Vec::from_iter(held(view).map(status).chain(of_fields));
+        all.sort_by(|a, b| a.ns.cmp(&b.ns));
+        all
     }
 }

@@ -1,6 +1,7 @@
 //! Answering a search from an index's segments and head, and from an edge's pending writes.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,14 +9,19 @@ use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
     Error, Format, Found, Grant, Hit, Item, Namespace, Query, Result, Scopes, Search, Timestamp,
-    Vector, VectorIndex,
+    Vector, VectorIndex, limits,
 };
 use foreshore_state::keys::{self, Scoped};
-use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
+use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
 use foreshore_vector::{Nearest, Point, Ruler, Stamp, check_deadline};
 
 use super::state::{Fresh, Segment, State, stamp_of};
 use super::{Indexes, Shelf, Spec};
+
+/// A walk of a graph reads about this many items for each that passes a filter so rare.
+const RARE: usize = 32;
+/// The bounds on how many items are few enough to measure one by one.
+const FEW: RangeInclusive<usize> = 2_048..=50_000;
 
 /// One search, in a view that holds all that it needs.
 pub struct Searching<'a, S> {
@@ -132,15 +138,21 @@ impl<'a, S: Snapshot> Searching<'a, S> {
         let ranking =
             |query: &Vector| Ranking { query: query.components().collect(), best: Vec::new() };
         let mut rankings: Vec<_> = self.search.queries.iter().map(ranking).collect();
-        match shelved.map_or(Ok(None), |state| state.at(self.view))? {
-            Some(state) => self.rank_indexed(&state, &mut ruler, &mut rankings)?,
-            None => self.rank_stored(&mut ruler, &mut rankings)?,
+        let segments = shelved.iter().flat_map(|state| &state.segments);
+        let points: usize = segments.map(|segment| segment.points.count() as usize).sum();
+        let field_index = self.rank_candidates(points, &mut ruler, &mut rankings)?;
+        if field_index.is_none() {
+            match shelved.map_or(Ok(None), |state| state.at(self.view))? {
+                Some(state) => self.rank_indexed(&state, &mut ruler, &mut rankings)?,
+                None => self.rank_stored(&mut ruler, &mut rankings)?,
+            }
         }
         let mut hits = |ranking: Ranking| {
             ranking.best.into_iter().map(|it| self.hit(it, &mut content_bytes)).collect()
         };
         Ok(Found {
             position: self.view.position(),
+            field_index,
             hits: rankings.into_iter().map(&mut hits).collect::<Result<_>>()?,
         })
     }
@@ -151,6 +163,38 @@ impl<'a, S: Snapshot> Searching<'a, S> {
 
     fn check_time(&self) -> Result<()> {
         check_deadline(self.deadline)
+    }
+
+    /// Measures every item that passes the filter, if an index of a field finds them to be few of
+    /// the `points`. Returns that index's name if it did.
+    fn rank_candidates(&self, points: usize, ruler: &mut Ruler, rankings: &mut [Ranking]) -> Result<Option<String>> {
+        let Some(filter) = &self.search.filter else { return Ok(None) };
+        let most = (points / RARE).clamp(*FEW.start(), *FEW.end());
+        let (mut keys, mut used) = (Vec::new(), None);
+        for range in &self.ranges {
+            match self.reader.candidates(self.ns, filter, (range, Direction::Forward), most)? {
+                Some(found) if found.rest.is_none() && keys.len() + found.keys.len() <= most => {
+                    keys.extend(found.keys);
+                    used = Some(found.index);
+                }
+                _ => return Ok(None),
+            }
+        }
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        for key in keys {
+            self.check_time()?;
+            if let Some(item) = self.item(&key)?
+                && self.matches(&item)?
+            {
+                bytes += item.weight();
+                items.push(item);
+            }
+            if bytes >= limits::PAGE_BYTES {
+                self.rank_items(&std::mem::take(&mut items), ruler, rankings)?;
+                bytes = 0;
+            }
+        }
+        self.rank_items(&items, ruler, rankings).map(|()| used)
     }
 
     fn rank_indexed(

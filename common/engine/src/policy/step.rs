@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::plugin::{Compaction, Decision};
-use foreshore_model::{Error, Mode, Namespace, Position, Result, Timestamp, Value};
+use foreshore_model::{Error, Mode, Namespace, Position, Result, Timestamp, Value, limits};
 use foreshore_state::{Snapshot, keys};
 
 use super::agenda::{Agenda, Mark, SETTLE};
@@ -72,7 +72,8 @@ impl<S: Snapshot> Txn<S> {
         let agenda = self.current_agenda(&step.ns, step.seen)?;
         // The horizon follows the clock, and must not fall behind the one that the policy was told.
         self.advance_to(step.time);
-        step.parts.iter().map(|part| self.take_part(step, agenda, part)).collect()
+        let stood = step.parts.iter().map(|part| self.take_part(step, agenda, part)).collect();
+        limits::COMMIT.check(self.bytes).and(stood)
     }
 
     /// Notes that the walk, in a view at `seen`, has dealt with the records before id `from`, or

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 /// A field of a value, or a literal of a filter. Lists and objects stay as their JSON text.
 #[derive(Clone)]
-pub(super) enum Field<'a> {
+pub(crate) enum Field<'a> {
     Null,
     Bool(bool),
     Integer(i128),
@@ -21,7 +21,7 @@ pub(super) enum Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    pub(super) fn read(json: &'a str) -> Option<Self> {
+    pub(crate) fn read(json: &'a str) -> Option<Self> {
         match json.as_bytes() {
             b"null" => Some(Self::Null),
             b"true" => Some(Self::Bool(true)),
@@ -42,7 +42,7 @@ impl<'a> Field<'a> {
     }
 
     /// Fields of different types have no order.
-    pub(super) fn compare(&self, other: &Field) -> Option<Ordering> {
+    pub(crate) fn compare(&self, other: &Field) -> Option<Ordering> {
         match (self, other) {
             (Self::Null, Field::Null) => Some(Ordering::Equal),
             (Self::Bool(ours), Field::Bool(theirs)) => Some(ours.cmp(theirs)),

@@ -6,6 +6,7 @@
 mod field;
 mod parse;
 mod paths;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -16,8 +17,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::field::Field;
+pub(crate) use self::field::Field;
 use self::paths::{PathId, Paths};
+pub use self::terms::{FieldPath, Lookup, Span, UNLISTED, term_len};
 use crate::{Error, Result};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.

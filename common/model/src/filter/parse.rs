@@ -21,7 +21,7 @@ const QUOTES: [char; 3] = ['\'', '"', '`'];
 
 pub(super) fn parse(source: &str) -> Result<(Paths, Expression)> {
     limits::FILTER.check(source.len())?;
-    let mut parser = Parser { source, rest: source.trim_start(), paths: Paths::new() };
+    let mut parser = Parser::of("filter", source);
     let expression = parser.any(0)?;
     if !parser.rest.is_empty() {
         return Err(parser.expected("`and`, `or` or the end"));
@@ -29,7 +29,18 @@ pub(super) fn parse(source: &str) -> Result<(Paths, Expression)> {
     Ok((parser.paths, expression))
 }
 
+pub(super) fn parse_path(source: &str) -> Result<Paths> {
+    limits::FIELD.check(source.len())?;
+    let mut parser = Parser::of("field", source);
+    parser.path()?;
+    if !parser.rest.is_empty() {
+        return Err(parser.expected("the end (a name with spaces needs quotes)"));
+    }
+    Ok(parser.paths)
+}
+
 struct Parser<'a> {
+    what: &'static str,
     source: &'a str,
     /// What is still to be read. It never starts with a space.
     rest: &'a str,
@@ -37,6 +48,10 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    fn of(what: &'static str, source: &'a str) -> Self {
+        Self { what, source, rest: source.trim_start(), paths: Paths::new() }
+    }
+
     fn any(&mut self, depth: usize) -> Result<Expression> {
         self.separated(|parser| parser.all(depth), |parser| parser.keyword("or"))
             .map(Expression::Any)
@@ -213,7 +228,7 @@ impl<'a> Parser<'a> {
 
     fn refuse(&self, why: &str) -> Error {
         let column = self.source[..self.source.len() - self.rest.len()].chars().count() + 1;
-        Error::invalid(format!("the filter, at column {column}: {why}"))
+        Error::invalid(format!("the {}, at column {column}: {why}", self.what))
     }
 }
 

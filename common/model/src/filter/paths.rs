@@ -37,6 +37,15 @@ impl Paths {
         path
     }
 
+    /// Where the one path of `chain` ends in this tree, if the tree has it.
+    pub(super) fn end_of(&self, chain: &Self) -> Option<PathId> {
+        chain.0.iter().try_fold(ROOT, |at, step| match (step.by_name.keys().next(), step.by_index.keys().next()) {
+            (Some(name), _) => self.0[at].by_name.get(name).copied(),
+            (_, Some(index)) => self.0[at].by_index.get(index).copied(),
+            _ => Some(at),
+        })
+    }
+
     /// The field at each path, or `None` if what had to be read was not JSON.
     pub(super) fn find<'a>(&self, json: &'a [u8]) -> Option<Vec<Field<'a>>> {
         let mut fields = vec![Field::Null; self.0.len()];

@@ -1,0 +1,253 @@
+//! The rows of delayed tasks.
+//!
+//! A task is taken out in the very commit that carries it out, so under any leader it runs once.
+//! Each part of one has a row under its id, and a key in a list that is in order of time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_model::catalog::Member;
+use foreshore_model::{
+    Delay, Delayed, DelayedId, DelayedPage, Epoch, Error, Op, PageToken, Position, Result, Scheduled,
+    Task, Timestamp, Write, limits,
+};
+use foreshore_state::keys::{self, sortable, successor};
+use foreshore_state::{Direction, KeyRange, Snapshot, Table};
+use serde::{Deserialize, Serialize};
+
+use crate::check::{check_op, refusal};
+use crate::chore::Chore;
+use crate::{Once, Txn, packed};
+
+/// How long a task that has failed stays listed.
+const FAILED_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
+/// How many keys one page of a list looks at.
+const PAGE_KEYS: usize = 4_096;
+
+/// What follows the table in a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum List {
+    Writes = 1,
+    Calls = 2,
+    Failed = 3,
+}
+
+const PARTS: u8 = 0;
+/// The table, the list and the time.
+const LIST_PREFIX: usize = 10;
+
+/// Who a task runs as, and through which edges it came.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Author {
+    pub name: String,
+    /// So that whoever is given the name next has nothing to do with it.
+    pub key: String,
+    /// From the author on. Empty for a core's own folder.
+    pub chain: Vec<String>,
+}
+
+/// What is stored of one part of a task.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub due: Timestamp,
+    pub author: Author,
+    pub task: Task,
+    /// The incarnation of each namespace that a write was made for.
+    pub incarnations: BTreeMap<String, u32>,
+    cause: Option<Error>,
+}
+
+/// A part's key in a list.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot(pub Bytes);
+
+impl List {
+    /// The key before all that fall due at `time` or later.
+    pub fn bound(self, time: Timestamp) -> Bytes {
+        Table::Delayed.key(&[&[self as u8][..], &sortable(time)].concat())
+    }
+
+    /// Its slots from `from` on, soonest first.
+    pub fn slots<'a, S: Snapshot>(self, rows: &'a S, from: Bytes) -> impl Iterator<Item = Result<Slot>> + use<'a, S> {
+        let all = keys::prefixed(Table::Delayed.key(&[self as u8]));
+        rows.scan(all.start.max(from)..all.end, Direction::Forward).map(|row| Ok(Slot(row?.0)))
+    }
+}
+
+fn parts_of(DelayedId(at): DelayedId) -> KeyRange {
+    keys::prefixed(Table::Delayed.key(&[&[PARTS][..], &at.seq.to_be_bytes(), &at.epoch.0.to_be_bytes()].concat()))
+}
+
+impl Slot {
+    fn of(part_key: &[u8], part: &Part) -> Self {
+        let list = match (&part.cause, &part.task) {
+            (Some(_), _) => List::Failed,
+            (None, Task::Write(_)) => List::Writes,
+            (None, Task::Call(_)) => List::Calls,
+        };
+        Self([&list.bound(part.due), &part_key[2..]].concat().into())
+    }
+
+    fn number_at(&self, offset: usize) -> u64 {
+        self.0.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |it| u64::from_be_bytes(*it))
+    }
+
+    pub fn due(&self) -> Timestamp {
+        Timestamp::from_micros(self.number_at(2).cast_signed() ^ i64::MIN)
+    }
+
+    pub fn id(&self) -> DelayedId {
+        let (seq, epoch) = (self.number_at(LIST_PREFIX), Epoch(self.number_at(LIST_PREFIX + 8)));
+        DelayedId(Position { epoch, seq })
+    }
+
+    fn part_key(&self) -> Bytes {
+        Table::Delayed.key(&[&[PARTS], self.0.get(LIST_PREFIX..).unwrap_or_default()].concat())
+    }
+
+    /// None if it has left this slot: it has run, failed or been cancelled.
+    pub fn part(&self, rows: &impl Snapshot) -> Result<Option<Part>> {
+        let key = self.part_key();
+        let part = rows.get(&key)?.map(|row| packed::read::<Part>(&row)).transpose()?;
+        Ok(part.filter(|part| Self::of(&key, part) == *self))
+    }
+}
+
+impl Part {
+    fn is_open_to(&self, caller: &Member) -> bool {
+        caller.role.administers() || self.author.key == caller.key
+    }
+}
+
+/// One page of the tasks that `caller` may know of: those that wait, or those that have failed.
+pub fn page(rows: &impl Snapshot, caller: &Member, failed: bool, resume: Option<PageToken>) -> Result<DelayedPage> {
+    let lists: &[_] = if failed { &[List::Failed] } else { &[List::Writes, List::Calls] };
+    // A token is the part of a key after its list, so it serves for both.
+    let from = resume.map(|token| token.0).unwrap_or_default();
+    let mut slots = Vec::new();
+    for list in lists {
+        let start = Table::Delayed.key(&[&[*list as u8], &from[..]].concat());
+        list.slots(rows, start).take(PAGE_KEYS + 1).try_for_each(|slot| slot.map(|it| slots.push(it)))?;
+    }
+    slots.sort_by(|a, b| a.0[2..].cmp(&b.0[2..]));
+    let (mut tasks, mut bytes, mut read) = (Vec::new(), 0, 0);
+    for (count, slot) in slots.iter().enumerate() {
+        if count == PAGE_KEYS || bytes >= limits::PAGE_BYTES || read >= limits::BATCH_BYTES.max {
+            return Ok(DelayedPage { tasks, next: Some(PageToken(slot.0.slice(2..))) });
+        }
+        let Some(part) = slot.part(rows)? else { continue };
+        let weight = match &part.task {
+            Task::Write(write) => write.weight(),
+            Task::Call(call) => call.argument.len() + limits::ENVELOPE,
+        };
+        read += weight;
+        if part.is_open_to(caller) {
+            bytes += weight + part.cause.as_ref().map_or(0, |cause| cause.message().len());
+            let Part { due, author, task, cause, .. } = part;
+            tasks.push(Delayed { id: slot.id(), due, author: author.name, task, cause });
+        }
+    }
+    Ok(DelayedPage { tasks, next: None })
+}
+
+/// With jitter, an independent write is a part for each record, so that its own operations keep their order.
+fn split(task: Task, delay: Delay) -> Vec<Task> {
+    match task {
+        Task::Write(write) if write.independent && !delay.jitter.is_zero() => {
+            let mut records = BTreeMap::<_, Vec<Op>>::new();
+            let like = Write { independent: true, priority: write.priority, ..Write::new() };
+            for op in write.ops {
+                records.entry((op.ns().to_owned(), op.id().to_owned())).or_default().push(op);
+            }
+            records.into_values().map(|ops| Task::Write(Write { ops, ..like.clone() })).collect()
+        }
+        task => vec![task],
+    }
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// Keeps a task for later, or recalls that it has been kept. It is checked now, so that a mistake
+    /// shows at once, and again when it runs.
+    pub fn delay(&mut self, (member, chain): (&Member, Vec<String>), mut task: Task, delay: Delay) -> Result<Scheduled> {
+        task.validate()?;
+        let request = task.request_mut().take();
+        let once = request.as_ref().map(|id| Once::new(&member.name, id, &(&task, delay)));
+        let kept = self.once(once.as_ref(), |txn| {
+            txn.check_task(member, &task)?;
+            let author = Author { name: member.name.clone(), key: member.key.clone(), chain };
+            txn.keep_task(author, task, delay).map(|scheduled| packed::row(&scheduled))
+        })?;
+        packed::read(&kept.value)
+    }
+
+    fn check_task(&self, member: &Member, task: &Task) -> Result<()> {
+        match task {
+            Task::Write(write) => write.ops.iter().enumerate().try_for_each(|(index, op)| {
+                let checked = check_op(self.catalog(), &member.grant, op).map(drop);
+                checked.or_else(|error| refusal(write, index, error).and_then(|error| Err(error.context(format_args!("operation {}", index + 1)))))
+            }),
+            Task::Call(call) => {
+                member.grant.check_call(&call.plugin)?;
+                let functions = &self.catalog().plugin(&call.plugin)?.functions;
+                match functions.contains(&call.function) {
+                    true => Ok(()),
+                    false => Err(Error::not_found(format!("plugin {:?} has no function {:?}", call.plugin, call.function))),
+                }
+            }
+        }
+    }
+
+    fn keep_task(&mut self, author: Author, task: Task, delay: Delay) -> Result<Scheduled> {
+        let id = DelayedId(self.version().0);
+        let earliest = (delay.at.unwrap_or(self.now()) + delay.after).max(self.now());
+        for (number, task) in (0u32..).zip(split(task, delay)) {
+            let key = Bytes::from([&parts_of(id).start[..], &number.to_be_bytes()].concat());
+            // The id's epoch is random, so this needs no source of chance.
+            let drawn = blake3::hash(&key).as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
+            let due = earliest + delay.jitter.min(Duration::from_secs(u32::MAX.into())).mul_f64(f64::from(drawn) / f64::from(u32::MAX));
+            let ops = if let Task::Write(write) = &task { &write.ops[..] } else { &[] };
+            let namespaces = ops.iter().filter_map(|op| self.catalog().find_namespace(op.ns()));
+            let incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
+            self.file_part(key, &Part { due, author: author.clone(), task, incarnations, cause: None })?;
+            limits::COMMIT.check(self.bytes)?;
+        }
+        Ok(Scheduled { id, due: earliest })
+    }
+
+    fn file_part(&mut self, key: Bytes, part: &Part) -> Result<Slot> {
+        let slot = Slot::of(&key, part);
+        self.set_row(slot.0.clone(), Some(Bytes::new()))?;
+        self.set_row(key, Some(packed::row(part))).map(|()| slot)
+    }
+
+    /// Takes a part out, as it runs or is cancelled.
+    pub fn vacate(&mut self, slot: &Slot) -> Result<()> {
+        self.set_row(slot.0.clone(), None)?;
+        self.set_row(slot.part_key(), None)
+    }
+
+    /// Moves a part to the list of those that have failed, for a while.
+    pub fn fail_delayed(&mut self, slot: &Slot, part: Part, cause: Error) -> Result<()> {
+        self.set_row(slot.0.clone(), None)?;
+        let failed = self.file_part(slot.part_key(), &Part { cause: Some(cause), ..part })?;
+        let rows = [failed.part_key(), failed.0].map(|key| key.clone()..successor(&key));
+        self.schedule(self.now() + FAILED_KEPT_FOR, &Chore::Free(rows.into()))
+    }
+
+    /// Takes out every part of a task that has yet to run, or has failed. Returns how many there were.
+    pub fn cancel_delayed(&mut self, caller: &Member, id: DelayedId) -> Result<u64> {
+        let mut slots = Vec::new();
+        for row in self.rows.scan(parts_of(id), Direction::Forward) {
+            let (key, row) = row?;
+            let part: Part = packed::read(&row)?;
+            slots.extend(part.is_open_to(caller).then(|| Slot::of(&key, &part)));
+        }
+        if slots.is_empty() {
+            return Err(Error::not_found(format!(
+                "nothing of yours is delayed as {id}; it may have run or been cancelled"
+            )));
+        }
+        slots.iter().try_for_each(|slot| self.vacate(slot)).map(|()| slots.len() as u64)
+    }
+}

@@ -1,0 +1,14 @@
+//! Rows in MessagePack with named fields, for what is too varied to earn an encoding of its own.
+
+use bytes::Bytes;
+use foreshore_model::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub fn row(value: &impl Serialize) -> Bytes {
+    rmp_serde::to_vec_named(value).expect("it is plain data").into()
+}
+
+pub fn read<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(row).map_err(|cause| Error::internal(format!("a stored row is damaged: {cause}")))
+}

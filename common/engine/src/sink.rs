@@ -1,0 +1,116 @@
+//! The rows of a sink: its progress, and its dead letters by number.
+//!
+//! A sink is a cursor over the commit log, and pins none of it. So all that a dead endpoint can cost
+//! is its dead letters, which are bounded.
+
+use bytes::Bytes;
+use foreshore_model::{DeadLetter, Position, Result, Sink, limits};
+use foreshore_state::keys;
+use foreshore_state::{Direction, Entry, Snapshot, Table};
+use serde::{Deserialize, Serialize};
+
+use crate::chore::Chore;
+use crate::{Txn, packed};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// All up to here has been sent, or is a dead letter.
+    pub position: Position,
+    /// The numbers of the dead letters.
+    pub dead: std::ops::Range<u64>,
+    pub dead_bytes: u64,
+    /// How many of the replays that were asked for have ended.
+    pub replayed: u64,
+    pub gaps: u64,
+}
+
+fn progress_key(sink: &Sink) -> Bytes {
+    Table::Sink.key(&sink.number.to_be_bytes())
+}
+
+fn letter_key(sink: &Sink, number: u64) -> Bytes {
+    [&progress_key(sink)[..], &number.to_be_bytes()].concat().into()
+}
+
+fn weight(letter: &DeadLetter) -> u64 {
+    (letter.body.len() + letter.cause.len() + limits::ENVELOPE) as u64
+}
+
+impl Progress {
+    pub fn of(rows: &impl Snapshot, sink: &Sink) -> Result<Self> {
+        let fresh = || Ok(Self { position: sink.start, ..Self::default() });
+        rows.get(&progress_key(sink))?.map_or_else(fresh, |row| packed::read(&row))
+    }
+}
+
+/// About a page of dead letters, from number `from` on.
+pub fn dead_letters(rows: &impl Snapshot, sink: &Sink, from: u64) -> Result<Vec<DeadLetter>> {
+    let dead = Progress::of(rows, sink)?.dead;
+    let range = letter_key(sink, from.max(dead.start))..letter_key(sink, dead.end);
+    let (mut letters, mut bytes) = (Vec::new(), 0);
+    for row in rows.scan(range, Direction::Forward) {
+        let (_, row) = row?;
+        letters.push(packed::read(&row)?);
+        bytes += row.len();
+        if bytes >= limits::PAGE_BYTES {
+            break;
+        }
+    }
+    Ok(letters)
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// Fails as not found if the sink has been dropped.
+    pub fn update_sink<T>(&mut self, sink: &Sink, change: impl FnOnce(&mut Self, &mut Progress) -> Result<T>) -> Result<T> {
+        if self.catalog().sink(&sink.settings.name)?.number != sink.number {
+            return Err(foreshore_model::Error::not_found("the sink has been dropped"));
+        }
+        let before = Progress::of(&self.rows, sink)?;
+        let mut progress = before.clone();
+        let value = change(self, &mut progress)?;
+        if progress != before {
+            self.set_row(progress_key(sink), Some(packed::row(&progress)))?;
+        }
+        Ok(value)
+    }
+
+    /// Returns false, and keeps nothing, if the sink has no room for it.
+    pub fn add_dead_letter(&mut self, sink: &Sink, id: String, body: Bytes, cause: String) -> Result<bool> {
+        self.update_sink(sink, |txn, progress| {
+            let letter = DeadLetter { number: progress.dead.end, id, time: txn.now(), cause, body };
+            if progress.dead_bytes + weight(&letter) > sink.settings.dead_limit {
+                return Ok(false);
+            }
+            progress.dead.end += 1;
+            progress.dead_bytes += weight(&letter);
+            txn.set_row(letter_key(sink, letter.number), Some(packed::row(&letter))).map(|()| true)
+        })
+    }
+
+    /// For the oldest, once it has been delivered.
+    pub fn remove_dead_letter(&mut self, sink: &Sink, letter: &DeadLetter) -> Result<()> {
+        self.update_sink(sink, |txn, progress| {
+            if !progress.dead.contains(&letter.number) || progress.dead.start != letter.number {
+                return Ok(());
+            }
+            progress.dead.start += 1;
+            progress.dead_bytes -= weight(letter);
+            txn.set_row(letter_key(sink, letter.number), None)
+        })
+    }
+
+    pub fn discard_dead_letters(&mut self, sink: &Sink) -> Result<()> {
+        self.update_sink(sink, |txn, progress| {
+            let letters = letter_key(sink, 0)..letter_key(sink, progress.dead.end);
+            (progress.dead.start, progress.dead_bytes) = (progress.dead.end, 0);
+            let now = txn.tick();
+            txn.schedule(now, &Chore::Free(vec![letters]))
+        })
+    }
+
+    pub fn drop_sink(&mut self, sink: &Sink) -> Result<()> {
+        let now = self.tick();
+        self.schedule(now, &Chore::Free(vec![keys::prefixed(progress_key(sink))]))?;
+        self.set_row(Entry::Sink(&sink.settings.name).key(), None)
+    }
+}

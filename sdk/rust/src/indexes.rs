@@ -1,0 +1,82 @@
+//! Indexes of vectors and of fields.
+
+use std::time::{Duration, Instant};
+
+use foreshore_model::admin::Admin;
+use foreshore_model::{Error, FieldPath, IndexStage, IndexStatus, Position, ReadLevel, Result, VectorIndex};
+use foreshore_wire::{Reply, Request};
+
+use crate::Db;
+use crate::db::payload;
+
+const WAIT_INTERVAL: Duration = Duration::from_millis(50);
+
+impl Db {
+    /// Indexes a JSON field. It is built in the background, and filters use it once it is.
+    pub async fn create_field_index(&self, ns: &str, name: &str, field: FieldPath) -> Result<Position> {
+        self.administer(Admin::CreateFieldIndex { ns: ns.into(), name: name.into(), field }).await
+    }
+
+    /// Searches work from the moment that this returns. Each node builds the index in the background.
+    pub async fn create_vector_index(&self, ns: &str, index: VectorIndex) -> Result<Position> {
+        index.validate()?;
+        self.administer(Admin::CreateVectorIndex { ns: ns.into(), index }).await
+    }
+
+    /// Removes an index. The items stay as they are.
+    pub async fn drop_index(&self, ns: &str, name: &str) -> Result<Position> {
+        self.administer(Admin::DropIndex { ns: ns.into(), name: name.into() }).await
+    }
+
+    /// How the indexes stand on the node that this handle talks to.
+    pub async fn indexes(&self) -> Result<Vec<IndexStatus>> {
+        payload!(self.request(Request::Indexes).await?, Reply::Indexes(all) => all)
+    }
+
+    /// Waits until this node has built the named index of `ns`, or all of them, and tells `progress`
+    /// of the first that it has not.
+    pub async fn wait_for_indexes(
+        &self,
+        ns: &str,
+        name: Option<&str>,
+        mut progress: impl FnMut(&IndexStatus),
+    ) -> Result<Vec<IndexStatus>> {
+        let started = Instant::now();
+        loop {
+            let mut all = self.indexes().await?;
+            all.retain(|it| it.ns == ns && name.is_none_or(|name| it.index.name() == name));
+            let waited_for = match all.iter().find(|it| it.stage != IndexStage::Ready) {
+                None if !all.is_empty() => return Ok(all),
+                Some(IndexStatus { stage: IndexStage::Failed, index, problem, .. }) => {
+                    let problem = problem.as_deref().unwrap_or("see the node's status");
+                    return Err(Error::internal(format!(
+                        "index {:?} cannot be built: {problem}",
+                        index.name()
+                    )));
+                }
+                Some(status) => {
+                    progress(status);
+                    format!("index {:?} is still {}", status.index.name(), status.stage)
+                }
+                None => self.check_index_is_coming(ns, name).await?,
+            };
+            if started.elapsed() >= self.timeout {
+                return Err(Error::unavailable(format!("gave up waiting: {waited_for}")));
+            }
+            self.pause(WAIT_INTERVAL).await;
+        }
+    }
+
+    /// An edge may simply not have heard of it yet.
+    async fn check_index_is_coming(&self, ns: &str, name: Option<&str>) -> Result<String> {
+        let defined = self.with_read_level(ReadLevel::Latest).namespace(ns).await?;
+        defined.check_has_index(name)?;
+        let status = self.status().await?;
+        if status.copy.is_none() && !status.scopes.touches(ns) {
+            return Err(Error::not_found(format!(
+                "this edge holds none of {ns:?}, so it has no index of it"
+            )));
+        }
+        Ok("the edge has yet to receive the index".into())
+    }
+}
