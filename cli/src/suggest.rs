@@ -8,6 +8,7 @@ enum Kind {
     Namespace,
     Plugin,
     Member,
+    Sink,
     /// Of the plugin that the line names.
     Function,
 }
@@ -23,6 +24,7 @@ impl Named {
         let arguments: &[_] = match (command, action) {
             ("call", _) => &[("plugin", Kind::Plugin), ("function", Kind::Function)],
             ("plugin", "logs" | "rollback" | "remove") => &[("name", Kind::Plugin)],
+            ("sink", "dead" | "replay" | "drop") => &[("name", Kind::Sink)],
             ("member", _) => &[("name", Kind::Member)],
             ("ns", "create") => &[("policy", Kind::Plugin)],
             _ => &[("ns", Kind::Namespace), ("scope", Kind::Namespace), ("policy", Kind::Plugin)],
@@ -56,6 +58,7 @@ impl Named {
         Some(match kind {
             Kind::Namespace => db.namespaces().await.ok()?.into_iter().map(|it| it.name).collect(),
             Kind::Member => db.members().await.ok()?.into_iter().map(|it| it.name).collect(),
+            Kind::Sink => db.sinks().await.ok()?.into_iter().map(|it| it.settings.name).collect(),
             Kind::Plugin => db.plugins().await.ok()?.into_iter().map(|it| it.name).collect(),
             Kind::Function => {
                 let mut plugins = db.plugins().await.ok()?.into_iter();

@@ -78,7 +78,9 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
             limits::check_name("namespace", &name).and_then(|()| txn.drop_namespace(&name))
         }
         Admin::CreateVectorIndex { ns, index } => indexes::create(txn, &ns, index),
-        Admin::CreateFieldIndex { ns, name, field } => indexes::create_on_field(txn, &ns, name, field),
+        Admin::CreateFieldIndex { ns, name, field } => {
+            indexes::create_on_field(txn, &ns, name, field)
+        }
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
         Admin::AddBearer { name, role, grant, secret_hash } => {
             members::add_bearer(txn, name, role, grant, &secret_hash)
@@ -90,7 +92,9 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         Admin::RemovePlugin { name } => plugins::remove(txn, &name),
         Admin::CreateSink { sink, key } => sinks::create(txn, sink, key),
         Admin::ReplaySink { name } => sinks::replay(txn, &name),
-        Admin::DiscardDeadLetters { name } => sinks::named(txn, &name).and_then(|it| txn.discard_dead_letters(&it)),
+        Admin::DiscardDeadLetters { name } => {
+            sinks::named(txn, &name).and_then(|it| txn.discard_dead_letters(&it))
+        }
         Admin::DropSink { name } => sinks::named(txn, &name).and_then(|it| txn.drop_sink(&it)),
     }
 }

@@ -128,7 +128,10 @@ impl CoreNode {
     }
 
     /// Whether a call that only read has a first outcome to repeat, or must leave one.
-    fn needs_an_outcome(&self, Asked { caller, call, made, is_repeat, delayed }: &Asked) -> Result<bool> {
+    fn needs_an_outcome(
+        &self,
+        Asked { caller, call, made, is_repeat, delayed }: &Asked,
+    ) -> Result<bool> {
         let once = Once::for_call(&caller.name, call);
         let first = once.map_or(Ok(None), |once| once.recall(&self.view(), self.now()))?;
         Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
@@ -189,7 +192,12 @@ impl Asked {
         }
     }
 
-    fn commit_delayed<S: Snapshot>(&self, slot: &Slot, run: Result<Run>, sequencer: &mut Sequencer<S>) -> Result<Verdict> {
+    fn commit_delayed<S: Snapshot>(
+        &self,
+        slot: &Slot,
+        run: Result<Run>,
+        sequencer: &mut Sequencer<S>,
+    ) -> Result<Verdict> {
         let Some(part) = delayed::due_part(sequencer, slot)? else {
             return Ok(Err(Error::not_found("the call has been cancelled")));
         };

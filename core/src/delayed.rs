@@ -12,8 +12,8 @@ use foreshore_engine::delayed::{self, Author, List, Part, Slot};
 use foreshore_engine::{Once, packed};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Delay, DelayedId, DelayedPage, Error, ErrorKind, Grant, Outcome, PageToken, Priority, RequestId,
-    Result, Role, Scheduled, Task, Timestamp, Write,
+    Delay, DelayedId, DelayedPage, Error, ErrorKind, Grant, Outcome, PageToken, Priority,
+    RequestId, Result, Role, Scheduled, Task, Timestamp, Write,
 };
 use foreshore_serve::{Ask, Caller, Lane, Node};
 use foreshore_state::{Catalog, Snapshot};
@@ -43,9 +43,12 @@ impl CoreNode {
             let catalog = sequencer.reader().catalog;
             let author = caller.member_in(&own, catalog)?;
             // A core narrows no grant, and may be replaced long before the task is due.
-            let is_core = |name: &String| catalog.members.get(name).is_some_and(|it| it.role == Role::Core);
+            let is_core =
+                |name: &String| catalog.members.get(name).is_some_and(|it| it.role == Role::Core);
             let chain = Vec::from_iter(caller.chain.iter().filter(|name| !is_core(name)).cloned());
-            sequencer.transact(&author.name, Priority::Foreground, |txn| txn.delay((&author, chain), task, delay))
+            sequencer.transact(&author.name, Priority::Foreground, |txn| {
+                txn.delay((&author, chain), task, delay)
+            })
         });
         // Even after a timeout, since it may have been kept.
         let kept = kept.await;
@@ -53,17 +56,29 @@ impl CoreNode {
         kept
     }
 
-    pub async fn delayed(&self, failed: bool, resume: Option<PageToken>, ask: Ask) -> Result<DelayedPage> {
+    pub async fn delayed(
+        &self,
+        failed: bool,
+        resume: Option<PageToken>,
+        ask: Ask,
+    ) -> Result<DelayedPage> {
         self.read(move |view| delayed::page(&view, &ask.caller.member, failed, resume)).await
     }
 
-    pub async fn cancel_delayed(&self, id: DelayedId, request: Option<RequestId>, ask: Ask) -> Result<u64> {
+    pub async fn cancel_delayed(
+        &self,
+        id: DelayedId,
+        request: Option<RequestId>,
+        ask: Ask,
+    ) -> Result<u64> {
         let (own, caller) = (self.member().clone(), ask.caller);
         let cancelled = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
             let member = caller.member_in(&own, sequencer.reader().catalog)?;
             let once = request.as_ref().map(|request| Once::new(&member.name, request, &id));
             sequencer.transact(&member.name, Priority::Foreground, |txn| {
-                txn.once(once.as_ref(), |txn| txn.cancel_delayed(&member, id).map(|count| packed::row(&count)))
+                txn.once(once.as_ref(), |txn| {
+                    txn.cancel_delayed(&member, id).map(|count| packed::row(&count))
+                })
             })
         });
         packed::read(&cancelled.await?.value)
@@ -73,13 +88,19 @@ impl CoreNode {
 /// The author with its grant of now, cut to that of each edge that the task came through.
 fn author_now(Author { name, key, chain }: &Author, catalog: &Catalog) -> Result<Arc<Member>> {
     let (name, key) = (name.clone(), key.clone());
-    let core = Member { name, role: Role::Core, grant: Grant::everything(), key, lapses_after: None };
+    let core =
+        Member { name, role: Role::Core, grant: Grant::everything(), key, lapses_after: None };
     Caller { member: Arc::new(core.clone()), chain: chain.clone() }.member_in(&core, catalog)
 }
 
 /// The first slots of a list that are due, and when the next one will be. It moves `from` on past
 /// the rows that have been deleted, and never past where a new task could be filed.
-async fn look<L: Leader>(leader: &L, list: List, from: &mut Bytes, most: usize) -> Result<(Vec<Slot>, Timestamp)> {
+async fn look<L: Leader>(
+    leader: &L,
+    list: List,
+    from: &mut Bytes,
+    most: usize,
+) -> Result<(Vec<Slot>, Timestamp)> {
     let (start, now) = (from.clone(), leader.clock());
     let found = leader.read(move |view| {
         let (mut due, mut next, now) = (Vec::new(), Timestamp::MAX, now.max(view.replica.time));
@@ -105,39 +126,51 @@ pub async fn fire_writes<L: Leader>(leader: &L, from: &mut Bytes) -> Result<Time
     if due.is_empty() {
         return Ok(next);
     }
-    leader.commit(Lane::Heavy, move |sequencer| {
-        let most = sequencer.open_bytes() + JOB_BYTES;
-        for slot in &due {
-            if sequencer.open_bytes() >= most {
-                return Ok(Timestamp::MIN);
+    leader
+        .commit(Lane::Heavy, move |sequencer| {
+            let most = sequencer.open_bytes() + JOB_BYTES;
+            for slot in &due {
+                if sequencer.open_bytes() >= most {
+                    return Ok(Timestamp::MIN);
+                }
+                fire_write(sequencer, slot)?;
             }
-            fire_write(sequencer, slot)?;
-        }
-        Ok(Timestamp::MIN)
-    }).await
+            Ok(Timestamp::MIN)
+        })
+        .await
 }
 
 fn fire_write<S: Snapshot>(sequencer: &mut Sequencer<S>, slot: &Slot) -> Result<()> {
     let Some(part) = due_part(sequencer, slot)? else { return Ok(()) };
-    let Task::Write(write) = &part.task else { return Err(Error::internal("a call is listed as a write")) };
+    let Task::Write(write) = &part.task else {
+        return Err(Error::internal("a call is listed as a write"));
+    };
     let catalog = sequencer.reader().catalog;
     let author = author_now(&part.author, catalog).and_then(|author| {
         match was_made_again(&part.incarnations, &author.grant, catalog) {
-            Some(ns) => Err(Error::condition_failed(format!("namespace {ns:?} was dropped and made again meanwhile"))),
+            Some(ns) => Err(Error::condition_failed(format!(
+                "namespace {ns:?} was dropped and made again meanwhile"
+            ))),
             None => Ok(author),
         }
     });
     let fired = author.and_then(|author| {
         sequencer.transact(&author.name, write.priority, |txn| {
             let outcomes = txn.apply(&author.grant, write)?;
-            let refused = write.ops.iter().zip(outcomes).filter_map(|(op, outcome)| match outcome {
-                Outcome::Rejected(cause) => Some((op.clone(), cause)),
-                _ => None,
-            });
+            let refused =
+                write.ops.iter().zip(outcomes).filter_map(|(op, outcome)| match outcome {
+                    Outcome::Rejected(cause) => Some((op.clone(), cause)),
+                    _ => None,
+                });
             let (ops, causes): (Vec<_>, Vec<_>) = refused.unzip();
             let Some(cause) = causes.into_iter().next() else { return txn.vacate(slot) };
             let mut left = part.clone();
-            left.task = Task::Write(Write { ops, independent: true, priority: write.priority, ..Write::new() });
+            left.task = Task::Write(Write {
+                ops,
+                independent: true,
+                priority: write.priority,
+                ..Write::new()
+            });
             txn.fail_delayed(slot, left, cause)
         })
     });
@@ -149,7 +182,12 @@ pub(crate) fn due_part<S: Snapshot>(sequencer: &Sequencer<S>, slot: &Slot) -> Re
 }
 
 /// A fault of the core's is no reason to give a task up.
-pub(crate) fn fail<S: Snapshot>(sequencer: &mut Sequencer<S>, slot: &Slot, part: Part, cause: Error) -> Result<()> {
+pub(crate) fn fail<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    slot: &Slot,
+    part: Part,
+    cause: Error,
+) -> Result<()> {
     if cause.is_transient() || cause.kind() == ErrorKind::Internal {
         return Err(cause);
     }
@@ -158,15 +196,25 @@ pub(crate) fn fail<S: Snapshot>(sequencer: &mut Sequencer<S>, slot: &Slot, part:
 
 /// The call to run for a slot that is due. None if it has gone, or has just been failed.
 pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<Asked>> {
-    leader.commit(Lane::Heavy, move |sequencer| {
-        let Some(part) = due_part(sequencer, &slot)? else { return Ok(None) };
-        let Task::Call(call) = part.task.clone() else { return Err(Error::internal("a write is listed as a call")) };
-        let caller = author_now(&part.author, sequencer.reader().catalog);
-        match caller.and_then(|caller| caller.grant.check_call(&call.plugin).map(|()| caller)) {
-            Ok(caller) => Ok(Some(Asked { caller, call, made: None, is_repeat: false, delayed: Some(slot) })),
-            Err(cause) => fail(sequencer, &slot, part, cause).map(|()| None),
-        }
-    }).await
+    leader
+        .commit(Lane::Heavy, move |sequencer| {
+            let Some(part) = due_part(sequencer, &slot)? else { return Ok(None) };
+            let Task::Call(call) = part.task.clone() else {
+                return Err(Error::internal("a write is listed as a call"));
+            };
+            let caller = author_now(&part.author, sequencer.reader().catalog);
+            match caller.and_then(|caller| caller.grant.check_call(&call.plugin).map(|()| caller)) {
+                Ok(caller) => Ok(Some(Asked {
+                    caller,
+                    call,
+                    made: None,
+                    is_repeat: false,
+                    delayed: Some(slot),
+                })),
+                Err(cause) => fail(sequencer, &slot, part, cause).map(|()| None),
+            }
+        })
+        .await
 }
 
 /// What the leader alone does.
@@ -207,7 +255,9 @@ async fn keep_calling(node: &Arc<CoreNode>) {
 
 async fn run_call(node: Arc<CoreNode>, slot: Slot) -> Slot {
     let ran = match due_call(&*node, slot.clone()).await {
-        Ok(Some(asked)) => node.decide(asked, Lane::Heavy, Instant::now() + OWN_PATIENCE).await.map(drop),
+        Ok(Some(asked)) => {
+            node.decide(asked, Lane::Heavy, Instant::now() + OWN_PATIENCE).await.map(drop)
+        }
         other => other.map(drop),
     };
     if let Err(error) = ran {

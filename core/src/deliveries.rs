@@ -171,7 +171,13 @@ pub fn admit_call<S: Snapshot>(
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
     Ok(match caller {
-        Ok(caller) => Admitted::ToRun(Asked { caller, call, made: Some(made), is_repeat: false, delayed: None }),
+        Ok(caller) => Admitted::ToRun(Asked {
+            caller,
+            call,
+            made: Some(made),
+            is_repeat: false,
+            delayed: None,
+        }),
         Err(cause) => Admitted::Refused(Refusal { made, cause }),
     })
 }
@@ -191,7 +197,11 @@ fn check_incarnations(
 }
 
 /// The first of these namespaces whose name now belongs to another.
-pub(crate) fn was_made_again<'a>(made_for: &'a BTreeMap<String, u32>, grant: &Grant, catalog: &Catalog) -> Option<&'a str> {
+pub(crate) fn was_made_again<'a>(
+    made_for: &'a BTreeMap<String, u32>,
+    grant: &Grant,
+    catalog: &Catalog,
+) -> Option<&'a str> {
     let is_new = |(name, incarnation): &(&String, &u32)| {
         grant.touches(name)
             && catalog.find_namespace(name).is_some_and(|ns| ns.incarnation != **incarnation)

@@ -52,12 +52,12 @@ pub mod machines {
     pub use crate::admin::apply as administer;
     pub use crate::calls::Asked;
     pub use crate::delayed::{due_call, fire_writes};
+    pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::leader::Leader;
+    pub use crate::raft::not_leading;
+    pub use crate::sequencer::{Job, Log, POLICY, Proposed, Rows, SYSTEM, Sequencer, Term};
     pub use crate::sinks::{Endpoint, Letter, keep_sending};
     pub use crate::sweeper::retire_events;
-    pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
-    pub use crate::raft::not_leading;
-    pub use crate::sequencer::{Job, Log, POLICY, Proposed, SYSTEM, Sequencer, Term};
 }
 
 /// The name of a founder's own identity, which its folder gives to whoever can read it.
@@ -206,8 +206,12 @@ async fn chores(
     let (mut rosters, own) = (node.consensus.rosters(), Some(node.consensus.id()));
     let while_leading = async {
         while rosters.wait_for(|roster| roster.leader == own).await.is_ok() {
-            let duties =
-                join4(sweeper::keep_house(&node), delayed::keep_firing(&node), sinks::attend(&node), backup::keep_schedule(&node, backups.as_ref()));
+            let duties = join4(
+                sweeper::keep_house(&node),
+                delayed::keep_firing(&node),
+                sinks::attend(&node),
+                backup::keep_schedule(&node, backups.as_ref()),
+            );
             tokio::select! {
                 _ = duties => {}
                 _ = rosters.wait_for(|roster| roster.leader != own) => {}

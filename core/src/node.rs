@@ -199,11 +199,19 @@ impl CoreNode {
                 Reply::Position(Box::pin(self.seal(ns, id, value, ask)).await?)
             }
             Request::Call(call) => Reply::Called(self.call(call, ask).await?),
-            Request::Delay { task, delay } => Reply::Scheduled(Box::pin(self.delay(*task, delay, ask)).await?),
-            Request::Delayed { failed, resume } => Reply::Delayed(Box::pin(self.delayed(failed, resume, ask)).await?),
-            Request::CancelDelayed { id, request } => Reply::Count(Box::pin(self.cancel_delayed(id, request, ask)).await?),
+            Request::Delay { task, delay } => {
+                Reply::Scheduled(Box::pin(self.delay(*task, delay, ask)).await?)
+            }
+            Request::Delayed { failed, resume } => {
+                Reply::Delayed(Box::pin(self.delayed(failed, resume, ask)).await?)
+            }
+            Request::CancelDelayed { id, request } => {
+                Reply::Count(Box::pin(self.cancel_delayed(id, request, ask)).await?)
+            }
             Request::Sinks => Reply::Sinks(Box::pin(self.sink_statuses()).await?),
-            Request::DeadLetters { sink, from } => Reply::DeadLetters(Box::pin(self.dead_letters(sink, from)).await?),
+            Request::DeadLetters { sink, from } => {
+                Reply::DeadLetters(Box::pin(self.dead_letters(sink, from)).await?)
+            }
             Request::Admin { change, request } => {
                 Reply::Position(Box::pin(self.administer(*change, request, ask)).await?)
             }

@@ -116,9 +116,13 @@ impl Exchange {
         self.params.freshness().map(|level| self.context.level = level)
     }
 
-    /// It lets the node repeat the request across an election.
-    pub fn new_request_id(&self) -> RequestId {
-        RequestId::Generated { created: self.connection.site.door.now(), nonce: rand::random() }
+    /// The caller's own, or else a new one, which lets the node repeat the request across an election.
+    pub fn request_id(&mut self) -> Result<RequestId> {
+        let generated = || RequestId::Generated {
+            created: self.connection.site.door.now(),
+            nonce: rand::random(),
+        };
+        Ok(self.params.get("request_id")?.map_or_else(generated, RequestId::Named))
     }
 
     async fn make_room(&mut self, bytes: usize) -> &Admitted {
@@ -224,4 +228,10 @@ pub(crate) fn pieces<T>(bytes: Bytes, held: T) -> impl Stream<Item = Result<Byte
         let piece = rest.split_to(PIECE.min(rest.len()));
         (!piece.is_empty()).then_some((Ok(piece), (rest, held)))
     })
+}
+
+pub(crate) fn parse<'a, T: serde::Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
+    // serde quotes what it did not expect, which may be megabytes of anything.
+    let refuse = |cause: serde_json::Error| format!("the body: {:.400}", cause.to_string());
+    serde_json::from_slice(body).map_err(|cause| Error::invalid(refuse(cause)))
 }

@@ -25,7 +25,7 @@ pub(crate) struct BuiltIndexes(Mutex<HashSet<(String, String)>>);
 impl BuiltIndexes {
     fn are_all_of(&self, indexes: Vec<IndexStatus>) -> bool {
         let (mut built, count) = (self.0.lock(), indexes.len());
-        let named = indexes.into_iter().map(|it| ((it.ns, it.index.name), it.stage));
+        let named = indexes.into_iter().map(|it| ((it.ns, it.index.name().to_owned()), it.stage));
         let is_built = |(name, stage): &(_, IndexStage)| {
             *stage == IndexStage::Ready || *stage == IndexStage::Building && built.contains(name)
         };
@@ -69,7 +69,7 @@ pub(crate) async fn ready(Extension(connection): Extension<Connection>) -> Answe
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::{Metric, VectorIndex};
+    use foreshore_model::{Index, Metric, VectorIndex};
 
     use super::*;
 
@@ -78,10 +78,8 @@ mod tests {
         use IndexStage::{Building, Failed, Reading, Ready};
         let built = BuiltIndexes::default();
         let verdicts = [Reading, Building, Ready, Building, Failed, Building].map(|stage| {
-            let (ns, index) = ("n".into(), VectorIndex::new("i", 1, Metric::L2));
-            let status =
-                IndexStatus { ns, index, stage, items: 0, built: 0, unfit: 0, problem: None };
-            built.are_all_of(vec![status])
+            let index = Index::Vector(VectorIndex::new("i", 1, Metric::L2));
+            built.are_all_of(vec![IndexStatus::new("n", index, stage)])
         });
         assert_eq!(verdicts, [false, false, true, true, false, false]);
     }

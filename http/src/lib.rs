@@ -3,19 +3,23 @@
 //! It only translates. Each request goes through the node's [`Door`](foreshore_serve::Door), so
 //! grants, limits, admission and errors are those of QUIC.
 
+mod administration;
 mod connection;
-mod data;
+mod delayed;
+mod events;
 mod exchange;
 mod failure;
 mod health;
 mod large;
 mod metrics;
 mod params;
+mod reads;
 mod reports;
 mod routes;
 mod server;
 mod tls;
 mod watch;
+mod writes;
 
 pub use server::{HttpPort, HttpServer};
 pub use tls::TlsFiles;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use bytes::Bytes;
 use foreshore_model::units::{parse_duration, parse_plain_time};
-use foreshore_model::{Error, ReadLevel, Result, Timestamp};
+use foreshore_model::{Delay, Error, ReadLevel, Result, Timestamp};
 use percent_encoding::percent_decode_str;
 
 pub(crate) struct Params {
@@ -83,6 +83,12 @@ impl Params {
         let at_least = self.get("at_least")?.map(ReadLevel::AtLeast);
         let max_stale = self.read("max_stale", parse_duration)?.map(ReadLevel::MaxStale);
         one_of("read, at_least and max_stale", [named?, at_least, max_stale])
+    }
+
+    pub fn delay(&mut self) -> Result<Option<Delay>> {
+        let (after, at) = (self.read("delay", parse_duration)?, self.time("at")?);
+        one_of("delay and at", [after.map(drop), at.map(drop)])?;
+        Ok(Delay::if_any(at, after, self.read("jitter", parse_duration)?))
     }
 
     /// Refuses whatever the route has not asked for.

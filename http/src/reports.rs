@@ -6,9 +6,9 @@ use foreshore_model::{ErrorKind, Result};
 use foreshore_wire::{Reply, Request};
 use serde_json::json;
 
-use crate::data::open_list;
 use crate::exchange::{Exchange, ask};
 use crate::failure::Answer;
+use crate::reads::open_list;
 
 /// For a part of an answer that is only for administrators.
 fn if_allowed<T>(part: Result<T>) -> Result<Option<T>> {

@@ -7,11 +7,11 @@ use axum::http::header::{
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post, put};
 use foreshore_model::Error;
 
 use crate::failure::{Failure, JSON};
-use crate::{data, health, metrics, reports, watch};
+use crate::{administration, delayed, events, health, metrics, reads, reports, watch, writes};
 
 const OPENAPI: &str = include_str!("../openapi.json");
 
@@ -25,13 +25,28 @@ fn api() -> Vec<(&'static str, MethodRouter)> {
         ("/ready", get(health::ready)),
         ("/metrics", get(metrics::metrics)),
         ("/openapi.json", file(JSON, OPENAPI)),
-        ("/v1/items/{ns}", get(data::scan)),
-        ("/v1/items/{ns}/{*id}", get(data::item).put(data::put).delete(data::delete)),
-        ("/v1/values/{ns}/{*id}", get(data::value)),
-        ("/v1/batch", post(data::batch)),
-        ("/v1/search/{ns}", post(data::search)),
-        ("/v1/call/{plugin}/{function}", post(data::call)),
+        ("/v1/items/{ns}", get(reads::scan)),
+        ("/v1/items/{ns}/{*id}", get(reads::item).put(writes::put).delete(writes::delete)),
+        ("/v1/values/{ns}/{*id}", get(reads::value)),
+        ("/v1/batch", post(writes::batch)),
+        ("/v1/search/{ns}", post(reads::search)),
+        ("/v1/call/{plugin}/{function}", post(writes::call)),
         ("/v1/watch/{ns}", get(watch::watch)),
+        ("/v1/aggregate/{ns}", get(reads::aggregate)),
+        ("/v1/events/{ns}/{*series}", get(events::read).post(events::append)),
+        ("/v1/delayed", get(delayed::list)),
+        ("/v1/delayed/{task}", delete(delayed::cancel)),
+        (
+            "/v1/indexes/{ns}/{name}",
+            put(administration::create_index).delete(administration::drop_index),
+        ),
+        ("/v1/sinks", get(administration::sinks)),
+        ("/v1/sinks/{name}", put(administration::create_sink).delete(administration::drop_sink)),
+        (
+            "/v1/sinks/{name}/dead",
+            get(administration::dead_letters).delete(administration::discard_dead_letters),
+        ),
+        ("/v1/sinks/{name}/replay", post(administration::replay_sink)),
         ("/v1/status", get(reports::status)),
         ("/v1/sync", post(reports::sync)),
         ("/v1/namespaces", get(reports::namespaces)),

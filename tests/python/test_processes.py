@@ -44,11 +44,11 @@ def test_a_watch_goes_on_across_a_takeover(site):
     owner = site.python(WORKER, site.folder / "shared", site.ticket("shared"))
     owner.ask("db.sync()")
     with foreshore.open(site.folder / "shared").with_timeout(PATIENCE) as db:
-        with db.watch("stock") as watch:
-            assert not db.is_embedded
-            owner.end()
-            site.admin.put("stock", "after", 1)
-            assert next(it for it in watch if it.changes).changes[0].id == "after"
+        watch = db.watch("stock")
+        assert not db.is_embedded
+        owner.end()
+        site.admin.put("stock", "after", 1)
+        assert next(it for it in watch if it.changes).changes[0].id == "after"
 
 
 FORKING = """

@@ -33,7 +33,7 @@ def resolve(part):
 
 def described(method, path):
     for template, operations in DESCRIPTION["paths"].items():
-        if re.fullmatch(re.sub(r"{\w+}", "[^/]+", template.replace("{id}", ".+")), path):
+        if re.fullmatch(re.sub(r"{\w+}", "[^/]+", re.sub("{id}|{series}", ".+", template)), path):
             return operations.get(method.lower())
     return None
 

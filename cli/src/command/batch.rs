@@ -25,6 +25,9 @@ const FILE: Limit = Limit { what: "batch file", ..limits::VALUE };
 pub struct BatchArgs {
     /// The file, or - for stdin
     file: PathBuf,
+    /// Decide each line by itself, instead of all or none; --jitter then spreads them
+    #[arg(long)]
+    independent: bool,
     #[command(flatten)]
     write: WriteFlags,
 }
@@ -41,7 +44,7 @@ pub async fn run(session: &Session, args: BatchArgs) -> Result<()> {
         })?;
     }
     drop(text);
-    args.write.send(session, &db, batch.write).await
+    args.write.send(session, &db, Write { independent: args.independent, ..batch.write }).await
 }
 
 #[derive(Default)]

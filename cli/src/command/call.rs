@@ -6,7 +6,8 @@ use clap::Args;
 use foreshore::{Call, CallResult, RequestId, Result, limits};
 use foreshore_json::results;
 
-use crate::flags::FreshnessFlags;
+use super::delayed::{self, DelayFlags};
+use crate::flags::{FreshnessFlags, UnitFlag};
 use crate::session::Session;
 use crate::{input, output};
 
@@ -25,6 +26,10 @@ pub struct CallArgs {
     queue: bool,
     #[command(flatten)]
     freshness: FreshnessFlags,
+    #[command(flatten)]
+    later: DelayFlags,
+    #[command(flatten)]
+    unit: UnitFlag,
 }
 
 pub async fn run(session: &Session, args: CallArgs) -> Result<()> {
@@ -32,6 +37,9 @@ pub async fn run(session: &Session, args: CallArgs) -> Result<()> {
     let (request, queue) = (args.request_id.map(RequestId::Named), args.queue);
     let call = Call { request, queue, ..Call::new(args.plugin, args.function, argument) };
     call.validate()?;
+    if let Some(delay) = args.later.delay(&args.unit)? {
+        return delayed::send(session, &session.connect().await?, call.into(), delay).await;
+    }
     let result = args.freshness.apply(session.connect().await?).call(call).await?;
     if session.json { output::json_text(results::call(&result)) } else { print(&result) }
 }

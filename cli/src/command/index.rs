@@ -3,29 +3,32 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use foreshore::{IndexStatus, Metric, Result, VectorIndex};
+use foreshore::{FieldPath, Index, IndexStatus, Metric, Result, VectorIndex};
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
 use crate::output;
 use crate::session::Session;
-use crate::table::Table;
+use crate::table::{Table, or_dash};
 
 const WAIT_TIMEOUT: Duration = Duration::from_hours(24);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Index a namespace's vectors; each node builds it in the background
+    /// Index a namespace's vectors, or a field of its values; it is built in the background
     Create {
         ns: String,
         name: String,
+        /// The field to index, named as in a filter
+        #[arg(long, value_name = "PATH", conflicts_with_all = ["dim", "metric", "unquantised"])]
+        field: Option<FieldPath>,
         /// How many components each vector has
-        #[arg(long, value_name = "N")]
-        dim: u32,
+        #[arg(long, value_name = "N", required_unless_present = "field")]
+        dim: Option<u32>,
         /// What distance means
-        #[arg(long, value_name = "cosine|dot|l2|plugin:NAME")]
-        metric: Metric,
+        #[arg(long, value_name = "cosine|dot|l2|plugin:NAME", required_unless_present = "field")]
+        metric: Option<Metric>,
         /// Search by exact vectors alone, with no 8-bit codes
         #[arg(long)]
         unquantised: bool,
@@ -34,7 +37,7 @@ pub enum Command {
     List { ns: Option<String> },
     /// Wait until this node has built an index, or all of a namespace's, or all
     Wait { ns: Option<String>, name: Option<String> },
-    /// Remove an index; the items and their vectors stay
+    /// Remove an index; the items stay
     Drop { ns: String, name: String },
 }
 
@@ -49,7 +52,11 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
             return print(session, &all);
         }
         Command::Wait { ns, name } => return wait(session, ns, name).await,
-        Command::Create { ns, name, dim, metric, unquantised } => {
+        Command::Create { ns, name, field: Some(field), .. } => {
+            ("created", db.create_field_index(&ns, &name, field).await?, ns, name)
+        }
+        Command::Create { ns, name, dim, metric, unquantised, .. } => {
+            let (dim, metric) = dim.zip(metric).expect("the grammar asks for both");
             let index = VectorIndex::new(&name, dim, metric);
             let index = if unquantised { index.unquantised() } else { index };
             ("created", db.create_vector_index(&ns, index).await?, ns, name)
@@ -74,7 +81,10 @@ async fn wait(session: &Session, ns: Option<String>, name: Option<String>) -> Re
     let show = |it: &IndexStatus| {
         line.set_message(format!(
             "{} {}: {} of {} built",
-            it.stage, it.index.name, it.built, it.items
+            it.stage,
+            it.index.name(),
+            it.built,
+            it.items
         ))
     };
     for ns in namespaces {
@@ -85,18 +95,27 @@ async fn wait(session: &Session, ns: Option<String>, name: Option<String>) -> Re
 }
 
 fn print(session: &Session, statuses: &[IndexStatus]) -> Result<()> {
-    let mut table =
-        Table::new(&["NAMESPACE", "NAME", "DIM", "METRIC", "STAGE", "ITEMS", "BUILT", "UNFIT"]);
+    let mut table = Table::new(&["NAMESPACE", "NAME", "OF", "STAGE", "ITEMS", "BUILT", "UNFIT"]);
     for status @ IndexStatus { ns, index, stage, items, built, unfit, problem } in statuses {
         if session.json {
             output::json(&reports::index(status))?;
             continue;
         }
-        let cells: [&dyn ToString; 8] =
-            [ns, &index.name, &index.dim, &index.metric, stage, items, built, unfit];
-        table.push(cells.map(ToString::to_string));
+        let (of, counts) = match index {
+            Index::Vector(it) => (
+                format!("vectors of {}, by {}", it.dim, it.metric),
+                [items, built, unfit].map(Some),
+            ),
+            Index::Field(it) => (format!("field {}", it.field), [None; 3]),
+            _ => Default::default(),
+        };
+        table.push(
+            [ns.clone(), index.name().into(), of, stage.to_string()]
+                .into_iter()
+                .chain(counts.map(or_dash)),
+        );
         if let Some(problem) = problem {
-            output::warn(format_args!("index {} of {ns}: {problem}", index.name));
+            output::warn(format_args!("index {} of {ns}: {problem}", index.name()));
         }
     }
     table.print()

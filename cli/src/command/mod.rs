@@ -1,5 +1,6 @@
 //! Every command, with one module for each group of them.
 
+mod aggregate;
 #[cfg(feature = "core")]
 mod backup;
 mod batch;
@@ -9,9 +10,11 @@ mod cluster;
 mod compact;
 #[cfg(feature = "core")]
 mod core;
+mod delayed;
 #[cfg(feature = "core")]
 mod dev;
 mod edge;
+mod events;
 mod index;
 mod member;
 mod namespace;
@@ -24,6 +27,7 @@ mod recover;
 #[cfg(feature = "core")]
 mod restore;
 mod search;
+mod sink;
 mod status;
 mod stop;
 mod verify;
@@ -107,9 +111,20 @@ pub enum Command {
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
+    /// Count, sum or otherwise sum up the items of a scope
+    Aggregate(aggregate::AggregateArgs),
+    /// Append events to a series, and read them by time
+    #[command(subcommand)]
+    Events(events::Command),
+    /// List and cancel the writes and calls that were given a --delay
+    #[command(subcommand)]
+    Delayed(delayed::Command),
+    /// Send a scope's changes to an HTTP endpoint
+    #[command(subcommand)]
+    Sink(sink::Command),
     /// Find the items nearest to a vector
     Search(search::SearchArgs),
-    /// Create, list, wait for and drop vector indexes
+    /// Create, list, wait for and drop indexes of vectors and of fields
     #[command(subcommand)]
     Index(index::Command),
     /// Print the changes to a scope as they happen
@@ -172,6 +187,10 @@ impl Command {
             Self::Delete(args) => write::delete(session, args).await,
             Self::Batch(args) => batch::run(session, args).await,
             Self::Scan(args) => read::scan(session, args).await,
+            Self::Aggregate(args) => aggregate::run(session, args).await,
+            Self::Events(command) => events::run(session, command).await,
+            Self::Delayed(command) => delayed::run(session, command).await,
+            Self::Sink(command) => sink::run(session, command).await,
             Self::Search(args) => search::run(session, args).await,
             Self::Index(command) => index::run(session, command).await,
             Self::Watch(args) => watch::watch(session, args).await,

@@ -58,6 +58,9 @@ pub struct RuleFlags {
     /// Forget deletes after this long, and so refuse older writes, or `none`
     #[arg(long, value_name = "DURATION")]
     purge_after: Option<Bound>,
+    /// Free events once they are this old, and refuse older writes, or `none`
+    #[arg(long, value_name = "DURATION")]
+    retention: Option<Bound>,
     /// Refuse writes that bring no timestamp; =false lifts it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", hide_possible_values = true)]
@@ -74,6 +77,7 @@ impl RuleFlags {
             self.max_future.map(Rule::MaxFuture),
             self.accept_window.map(|window| Rule::AcceptWindow(window.0)),
             self.purge_after.map(|age| Rule::PurgeAfter(age.0)),
+            self.retention.map(|age| Rule::Retention(age.0)),
             self.require_timestamp.map(Rule::RequireTimestamp),
             self.policy.map(|name| Rule::Policy(Some(name).filter(|name| name != "none"))),
         ];
@@ -133,6 +137,7 @@ fn show(session: &Session, namespace: Namespace) -> Result<()> {
         ("max-future", if_stamped(format_duration(rules.max_future))),
         ("accept-window", if_stamped(bound(rules.accept_window))),
         ("purge-after", if_stamped(bound(rules.purge_after))),
+        ("retention", if_stamped(bound(rules.retention))),
         ("require-timestamp", if_stamped(rules.require_timestamp.to_string())),
         ("horizon", horizon.map(|horizon| horizon.to_string())),
     ])

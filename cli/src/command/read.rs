@@ -4,6 +4,7 @@ use bytes::Bytes;
 use clap::Args;
 use foreshore::item_json::write_item;
 use foreshore::{Db, Error, Filter, Format, Get, Item, PageToken, Query, Result, Scope};
+use serde_json::json;
 
 use crate::flags::{self, FreshnessFlags};
 use crate::output;
@@ -68,6 +69,9 @@ pub struct ScanArgs {
     /// Go on where the same scan stopped
     #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
     resume: Option<PageToken>,
+    /// Print which index the filter uses, if any, instead
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     freshness: FreshnessFlags,
 }
@@ -99,8 +103,11 @@ impl ScanArgs {
 }
 
 pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
-    let mut query = args.query()?;
+    let query = args.query()?;
     let db = args.freshness.apply(session.connect().await?);
+    if args.explain {
+        return explain(session, db.page(query).await?.index);
+    }
     // The JSON form leaves out a value that is empty, which no JSON is.
     let format = match session.json && !query.keys_only {
         true => db.namespace(query.scope.ns()).await?.format,
@@ -108,6 +115,30 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
     };
     let columns = ["ID", "KEY", "VALUE"];
     let mut table = Table::new(if query.keys_only { &columns[..2] } else { &columns });
+    each_page(&db, query, |items| {
+        if session.json {
+            return print_json(&items, format);
+        }
+        items
+            .iter()
+            .for_each(|item| table.push([item.id.as_bytes(), &item.key, &preview(&item.value)]));
+        table.print()
+    })
+    .await
+}
+
+pub fn explain(session: &Session, index: Option<String>) -> Result<()> {
+    let text =
+        index.as_ref().map_or("scans, and uses no index".into(), |it| format!("uses index {it}"));
+    session.report(text, json!({"index": index}))
+}
+
+/// Tells the user how to go on, if it stops early.
+pub async fn each_page(
+    db: &Db,
+    mut query: Query,
+    mut show: impl FnMut(Vec<Item>) -> Result<()>,
+) -> Result<()> {
     let mut found_none = query.resume.is_none();
     loop {
         let page = db.page(query.clone()).await.inspect_err(|error| {
@@ -115,22 +146,16 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
                 output::note(format_args!("to go on from here, add --resume {token}"));
             }
         })?;
-        if session.json {
-            print_json(&page.items, format)?;
-        } else {
-            for item in &page.items {
-                table.push([item.id.as_bytes(), &item.key, &preview(&item.value)]);
-            }
-            table.print()?;
-        }
-        found_none &= page.items.is_empty();
+        let count = page.items.len() as u64;
+        show(page.items)?;
+        found_none &= count == 0;
         let Some(token) = page.next else {
             if found_none {
-                explain_no_match(&db, query).await;
+                explain_no_match(db, query).await;
             }
             return Ok(());
         };
-        query.limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
+        query.limit = query.limit.map(|limit| limit.saturating_sub(count));
         if query.limit == Some(0) {
             output::note(format_args!("stopped at the limit; to go on, add --resume {token}"));
             return Ok(());

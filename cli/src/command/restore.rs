@@ -53,6 +53,12 @@ pub async fn run(session: &Session, args: RestoreArgs) -> Result<()> {
             restored.time
         ));
     }
+    if restored.held_back > 0 {
+        output::warn(format_args!(
+            "{} delayed tasks were overdue, and will not run; `delayed list --failed` shows them",
+            restored.held_back
+        ));
+    }
     if session.json {
         return output::json(&as_json(&restored, &options.skip));
     }
@@ -112,6 +118,7 @@ fn as_json(restored: &Restored, skipped: &[Position]) -> serde_json::Value {
         "skipped": skipped,
         "overlaps": Vec::from_iter(overlaps),
         "overlap_count": restored.overlaps.count,
+        "held_back": restored.held_back,
         "members": Vec::from_iter(members),
     })
 }

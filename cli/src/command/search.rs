@@ -46,6 +46,9 @@ pub struct SearchArgs {
     /// Leave out values and vectors
     #[arg(long, visible_alias = "ids-only")]
     keys_only: bool,
+    /// Print which index of a field the filter uses, if any, instead
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     freshness: FreshnessFlags,
 }
@@ -79,6 +82,9 @@ pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     search.validate()?;
     let db = args.freshness.apply(session.connect().await?);
     let found = db.search(search).await?;
+    if args.explain {
+        return super::read::explain(session, found.field_index);
+    }
     let is_many = found.hits.len() > 1;
     let numbered = (1..)
         .zip(&found.hits)

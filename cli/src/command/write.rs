@@ -10,6 +10,7 @@ use foreshore::{
 };
 use foreshore_json::results;
 
+use super::delayed::{self, DelayFlags};
 use crate::flags::{self, UnitFlag};
 use crate::input;
 use crate::session::Session;
@@ -24,13 +25,33 @@ pub struct WriteFlags {
     /// On an edge, wait for the core's decision instead of answering `queued`
     #[arg(long)]
     wait: bool,
+    /// Yield to other writes, and be marked as a backfill for watchers and sinks
+    #[arg(long)]
+    background: bool,
+    #[command(flatten)]
+    later: DelayFlags,
 }
 
 impl WriteFlags {
     pub async fn send(self, session: &Session, db: &Db, write: Write) -> Result<()> {
         let request = self.request_id.map(RequestId::Named);
-        let receipt = db.write(Write { request, wait: self.wait, ..write }).await?;
-        session.report(describe(&receipt), results::receipt(&receipt))
+        let write = Write {
+            request,
+            wait: self.wait,
+            ..if self.background { write.background() } else { write }
+        };
+        if let Some(delay) = self.later.delay(&self.unit)? {
+            return delayed::send(session, db, write.into(), delay).await;
+        }
+        let receipt = db.write(write).await?;
+        session.report(describe(&receipt), results::receipt(&receipt))?;
+        (1..).zip(receipt.outcomes).try_for_each(|(number, outcome)| match outcome {
+            Outcome::Rejected(cause) => {
+                Err(cause
+                    .context(format_args!("the first that was rejected is operation {number}")))
+            }
+            _ => Ok(()),
+        })
     }
 }
 
@@ -67,11 +88,7 @@ pub struct PutArgs {
 pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
     let timestamp = args.write.unit.time(args.timestamp.as_deref())?;
     let vector = args.vector.as_deref().map(vector).transpose()?;
-    let mut value = input::content(&args.value, limits::VALUE)?;
-    let db = session.connect().await?;
-    if !input::is_plain_utf8(&value) && db.namespace(&args.ns).await?.format == Format::Json {
-        value = input::decode(value)?.into();
-    }
+    let (db, value) = read_value(session, &args.ns, &args.value).await?;
     let put = Put {
         key: args.key.unwrap_or_default(),
         vector,
@@ -85,6 +102,16 @@ pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
     };
     let sent = args.write.send(session, &db, put.into()).await;
     sent.map_err(|error| input::hint_at_quoting(&args.value, error))
+}
+
+/// Connects only once the value has been read, and decodes it if the namespace holds text.
+pub async fn read_value(session: &Session, ns: &str, argument: &OsStr) -> Result<(Db, Vec<u8>)> {
+    let mut value = input::content(argument, limits::VALUE)?;
+    let db = session.connect().await?;
+    if !input::is_plain_utf8(&value) && db.namespace(ns).await?.format == Format::Json {
+        value = input::decode(value)?.into();
+    }
+    Ok((db, value))
 }
 
 fn vector(argument: &OsStr) -> Result<Vector> {
@@ -140,12 +167,13 @@ fn describe(receipt: &Receipt) -> String {
         Outcome::Applied(_) => format!("applied at {}", receipt.position),
         Outcome::Superseded(winner) => format!("superseded by a write with timestamp {winner}"),
         Outcome::Queued(_) => "queued for the core".into(),
+        Outcome::Buffered(_) => "buffered: not yet durable, and lost if the node crashes".into(),
         Outcome::Rejected(cause) => format!("rejected: {cause}"),
     };
-    let lost = receipt.outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Superseded(_)));
-    match (receipt.outcomes.len(), lost.count()) {
-        (1, _) => whole,
-        (all, 0) => format!("{whole} ({all} operations)"),
-        (all, lost) => format!("{whole} ({all} operations, {lost} superseded)"),
+    let mut parts = vec![format!("{} operations", receipt.outcomes.len())];
+    for name in ["superseded", "rejected"] {
+        let count = receipt.outcomes.iter().filter(|outcome| outcome.name() == name).count();
+        parts.extend((count > 0).then(|| format!("{count} {name}")));
     }
+    if receipt.outcomes.len() == 1 { whole } else { format!("{whole} ({})", parts.join(", ")) }
 }

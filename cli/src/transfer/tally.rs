@@ -26,7 +26,7 @@ impl Tally {
         *match outcome {
             Outcome::Applied(_) => &mut self.applied,
             Outcome::Superseded(_) => &mut self.superseded,
-            Outcome::Queued(_) => &mut self.queued,
+            Outcome::Queued(_) | Outcome::Buffered(_) => &mut self.queued,
             Outcome::Rejected(_) => &mut self.rejected,
         } += 1;
     }

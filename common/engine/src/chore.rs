@@ -32,7 +32,9 @@ impl Chore {
     pub fn subject(&self) -> &[u8] {
         match self {
             Self::Expire(key) => key,
-            Self::Bury { hidden: Fragment { items, .. }, .. } | Self::Index { items, .. } => &items.start,
+            Self::Bury { hidden: Fragment { items, .. }, .. } | Self::Index { items, .. } => {
+                &items.start
+            }
             Self::Free(ranges) => ranges.first().map_or(&[], |range| &range.start),
         }
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Delay, Delayed, DelayedId, DelayedPage, Epoch, Error, Op, PageToken, Position, Result, Scheduled,
-    Task, Timestamp, Write, limits,
+    Delay, Delayed, DelayedId, DelayedPage, Epoch, Error, Op, PageToken, Position, Result,
+    Scheduled, Task, Timestamp, Write, limits,
 };
 use foreshore_state::keys::{self, sortable, successor};
 use foreshore_state::{Direction, KeyRange, Snapshot, Table};
@@ -69,14 +69,21 @@ impl List {
     }
 
     /// Its slots from `from` on, soonest first.
-    pub fn slots<'a, S: Snapshot>(self, rows: &'a S, from: Bytes) -> impl Iterator<Item = Result<Slot>> + use<'a, S> {
+    pub fn slots<'a, S: Snapshot>(
+        self,
+        rows: &'a S,
+        from: Bytes,
+    ) -> impl Iterator<Item = Result<Slot>> + use<'a, S> {
         let all = keys::prefixed(Table::Delayed.key(&[self as u8]));
         rows.scan(all.start.max(from)..all.end, Direction::Forward).map(|row| Ok(Slot(row?.0)))
     }
 }
 
 fn parts_of(DelayedId(at): DelayedId) -> KeyRange {
-    keys::prefixed(Table::Delayed.key(&[&[PARTS][..], &at.seq.to_be_bytes(), &at.epoch.0.to_be_bytes()].concat()))
+    keys::prefixed(
+        Table::Delayed
+            .key(&[&[PARTS][..], &at.seq.to_be_bytes(), &at.epoch.0.to_be_bytes()].concat()),
+    )
 }
 
 impl Slot {
@@ -121,14 +128,21 @@ impl Part {
 }
 
 /// One page of the tasks that `caller` may know of: those that wait, or those that have failed.
-pub fn page(rows: &impl Snapshot, caller: &Member, failed: bool, resume: Option<PageToken>) -> Result<DelayedPage> {
+pub fn page(
+    rows: &impl Snapshot,
+    caller: &Member,
+    failed: bool,
+    resume: Option<PageToken>,
+) -> Result<DelayedPage> {
     let lists: &[_] = if failed { &[List::Failed] } else { &[List::Writes, List::Calls] };
     // A token is the part of a key after its list, so it serves for both.
     let from = resume.map(|token| token.0).unwrap_or_default();
     let mut slots = Vec::new();
     for list in lists {
         let start = Table::Delayed.key(&[&[*list as u8], &from[..]].concat());
-        list.slots(rows, start).take(PAGE_KEYS + 1).try_for_each(|slot| slot.map(|it| slots.push(it)))?;
+        list.slots(rows, start)
+            .take(PAGE_KEYS + 1)
+            .try_for_each(|slot| slot.map(|it| slots.push(it)))?;
     }
     slots.sort_by(|a, b| a.0[2..].cmp(&b.0[2..]));
     let (mut tasks, mut bytes, mut read) = (Vec::new(), 0, 0);
@@ -169,7 +183,12 @@ fn split(task: Task, delay: Delay) -> Vec<Task> {
 impl<S: Snapshot> Txn<S> {
     /// Keeps a task for later, or recalls that it has been kept. It is checked now, so that a mistake
     /// shows at once, and again when it runs.
-    pub fn delay(&mut self, (member, chain): (&Member, Vec<String>), mut task: Task, delay: Delay) -> Result<Scheduled> {
+    pub fn delay(
+        &mut self,
+        (member, chain): (&Member, Vec<String>),
+        mut task: Task,
+        delay: Delay,
+    ) -> Result<Scheduled> {
         task.validate()?;
         let request = task.request_mut().take();
         let once = request.as_ref().map(|id| Once::new(&member.name, id, &(&task, delay)));
@@ -185,14 +204,21 @@ impl<S: Snapshot> Txn<S> {
         match task {
             Task::Write(write) => write.ops.iter().enumerate().try_for_each(|(index, op)| {
                 let checked = check_op(self.catalog(), &member.grant, op).map(drop);
-                checked.or_else(|error| refusal(write, index, error).and_then(|error| Err(error.context(format_args!("operation {}", index + 1)))))
+                checked.or_else(|error| {
+                    refusal(write, index, error).and_then(|error| {
+                        Err(error.context(format_args!("operation {}", index + 1)))
+                    })
+                })
             }),
             Task::Call(call) => {
                 member.grant.check_call(&call.plugin)?;
                 let functions = &self.catalog().plugin(&call.plugin)?.functions;
                 match functions.contains(&call.function) {
                     true => Ok(()),
-                    false => Err(Error::not_found(format!("plugin {:?} has no function {:?}", call.plugin, call.function))),
+                    false => Err(Error::not_found(format!(
+                        "plugin {:?} has no function {:?}",
+                        call.plugin, call.function
+                    ))),
                 }
             }
         }
@@ -204,12 +230,20 @@ impl<S: Snapshot> Txn<S> {
         for (number, task) in (0u32..).zip(split(task, delay)) {
             let key = Bytes::from([&parts_of(id).start[..], &number.to_be_bytes()].concat());
             // The id's epoch is random, so this needs no source of chance.
-            let drawn = blake3::hash(&key).as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
-            let due = earliest + delay.jitter.min(Duration::from_secs(u32::MAX.into())).mul_f64(f64::from(drawn) / f64::from(u32::MAX));
+            let drawn =
+                blake3::hash(&key).as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
+            let due = earliest
+                + delay
+                    .jitter
+                    .min(Duration::from_secs(u32::MAX.into()))
+                    .mul_f64(f64::from(drawn) / f64::from(u32::MAX));
             let ops = if let Task::Write(write) = &task { &write.ops[..] } else { &[] };
             let namespaces = ops.iter().filter_map(|op| self.catalog().find_namespace(op.ns()));
             let incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
-            self.file_part(key, &Part { due, author: author.clone(), task, incarnations, cause: None })?;
+            self.file_part(
+                key,
+                &Part { due, author: author.clone(), task, incarnations, cause: None },
+            )?;
             limits::COMMIT.check(self.bytes)?;
         }
         Ok(Scheduled { id, due: earliest })

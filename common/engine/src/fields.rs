@@ -31,7 +31,10 @@ impl<S: Snapshot> Txn<S> {
             match old.iter().find(|old| old.number == index.number) {
                 Some(old) => index.is_built = old.is_built,
                 None => {
-                    index.is_built = self.rows.first(items.clone(), foreshore_state::Direction::Forward)?.is_none();
+                    index.is_built = self
+                        .rows
+                        .first(items.clone(), foreshore_state::Direction::Forward)?
+                        .is_none();
                     let build = Chore::Index { number: index.number, items: items.clone() };
                     chores.extend((!index.is_built).then_some(build));
                 }
@@ -44,11 +47,17 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Changes the entries of the item at `key` from those for one cell to those for another.
-    pub(crate) fn reindex(&mut self, key: &Bytes, old: Option<&Cell>, new: Option<&Cell>) -> Result<()> {
+    pub(crate) fn reindex(
+        &mut self,
+        key: &Bytes,
+        old: Option<&Cell>,
+        new: Option<&Cell>,
+    ) -> Result<()> {
         let catalog = self.catalog().clone();
         let Some(ns) = catalog.namespace_of(&Scoped::parse(key)?) else { return Ok(()) };
         for index in &ns.field_indexes {
-            let entries = |cell: Option<&Cell>| cell.map(|it| fields::entries_in(ns, index, key, it));
+            let entries =
+                |cell: Option<&Cell>| cell.map(|it| fields::entries_in(ns, index, key, it));
             let [old, new] = [old, new].map(|cell| entries(cell).unwrap_or_default());
             for gone in old.iter().filter(|entry| new.binary_search(entry).is_err()) {
                 self.set_row(gone.clone(), None)?;

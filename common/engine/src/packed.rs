@@ -10,5 +10,6 @@ pub fn row(value: &impl Serialize) -> Bytes {
 }
 
 pub fn read<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(row).map_err(|cause| Error::internal(format!("a stored row is damaged: {cause}")))
+    rmp_serde::from_slice(row)
+        .map_err(|cause| Error::internal(format!("a stored row is damaged: {cause}")))
 }

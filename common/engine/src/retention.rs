@@ -14,7 +14,11 @@ const STEP_SERIES: usize = 128;
 
 /// Looks at some series from id `from` on. Returns those that have events to free, and the id to
 /// go on from.
-pub fn overdue<S: Snapshot>(reader: &Reader<S>, ns: &Namespace, from: &str) -> Result<(Vec<String>, Option<String>)> {
+pub fn overdue<S: Snapshot>(
+    reader: &Reader<S>,
+    ns: &Namespace,
+    from: &str,
+) -> Result<(Vec<String>, Option<String>)> {
     let Some(retention) = ns.rules.retention else { return Ok((Vec::new(), None)) };
     let mut ids = records_from(reader.snapshot, ns, from, STEP_SERIES + 1)?;
     let next = (ids.len() > STEP_SERIES).then(|| ids.pop()).flatten();
@@ -34,11 +38,14 @@ impl<S: Snapshot> Txn<S> {
     pub fn retire_events(&mut self, ns: &str, series: &[String]) -> Result<()> {
         let catalog = self.catalog().clone();
         let ns = catalog.find_namespace(ns);
-        let Some((ns, retention)) = ns.and_then(|ns| Some((ns, ns.rules.retention?))) else { return Ok(()) };
+        let Some((ns, retention)) = ns.and_then(|ns| Some((ns, ns.rules.retention?))) else {
+            return Ok(());
+        };
         let kept_from: Timestamp = self.now() - retention;
         let old = event_keys_before(kept_from);
         for id in series.iter().filter(|_| !old.is_empty()) {
-            let range = DeleteRange::record(&ns.name, id).from(old.start.clone()).to(old.end.clone());
+            let range =
+                DeleteRange::record(&ns.name, id).from(old.start.clone()).to(old.end.clone());
             self.delete_range(ns, id, Fragment::of(ns, &range, kept_from.previous()))?;
         }
         Ok(())

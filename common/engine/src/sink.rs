@@ -61,7 +61,11 @@ pub fn dead_letters(rows: &impl Snapshot, sink: &Sink, from: u64) -> Result<Vec<
 
 impl<S: Snapshot> Txn<S> {
     /// Fails as not found if the sink has been dropped.
-    pub fn update_sink<T>(&mut self, sink: &Sink, change: impl FnOnce(&mut Self, &mut Progress) -> Result<T>) -> Result<T> {
+    pub fn update_sink<T>(
+        &mut self,
+        sink: &Sink,
+        change: impl FnOnce(&mut Self, &mut Progress) -> Result<T>,
+    ) -> Result<T> {
         if self.catalog().sink(&sink.settings.name)?.number != sink.number {
             return Err(foreshore_model::Error::not_found("the sink has been dropped"));
         }
@@ -75,7 +79,13 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Returns false, and keeps nothing, if the sink has no room for it.
-    pub fn add_dead_letter(&mut self, sink: &Sink, id: String, body: Bytes, cause: String) -> Result<bool> {
+    pub fn add_dead_letter(
+        &mut self,
+        sink: &Sink,
+        id: String,
+        body: Bytes,
+        cause: String,
+    ) -> Result<bool> {
         self.update_sink(sink, |txn, progress| {
             let letter = DeadLetter { number: progress.dead.end, id, time: txn.now(), cause, body };
             if progress.dead_bytes + weight(&letter) > sink.settings.dead_limit {

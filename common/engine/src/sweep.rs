@@ -216,7 +216,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         let found = catalog.namespaces.values().find_map(|ns| Some((ns, place(ns)?)));
         let Some((ns, place)) = found else { return Ok(None) };
         let done = self.drain(&mut items, |step, (key, row)| {
-            let entries = fields::entries_in(ns, &ns.field_indexes[place], &key, &Cell::from_bytes(row)?);
+            let entries =
+                fields::entries_in(ns, &ns.field_indexes[place], &key, &Cell::from_bytes(row)?);
             entries.into_iter().try_for_each(|entry| step.txn.set_row(entry, Some(Bytes::new())))
         })?;
         if !done {

@@ -201,7 +201,8 @@ impl<S: Snapshot> Txn<S> {
         let rows = |table| keys::scope(table, &ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
         let others =
-            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Field, Table::Grave].map(rows);
+            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Field, Table::Grave]
+                .map(rows);
         for chore in [Chore::Bury { hidden, forget: false }, Chore::Free(others.into())] {
             let now = self.tick();
             self.schedule(now, &chore)?;

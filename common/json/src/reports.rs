@@ -6,7 +6,9 @@ use foreshore_model::catalog::Plugin;
 use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
-use foreshore_model::{Index, IndexStatus, MemberStatus, Namespace, NewSink, SinkStatus, Status, VectorIndex};
+use foreshore_model::{
+    Index, IndexStatus, MemberStatus, Namespace, NewSink, SinkStatus, Status, VectorIndex,
+};
 use serde_json::{Value, json};
 
 /// To the millisecond.
@@ -86,7 +88,9 @@ pub fn plugin(plugin: &Plugin, usage: Option<Usage>) -> Value {
     })
 }
 
-pub fn index(IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus) -> Value {
+pub fn index(
+    IndexStatus { ns, index, stage, items, built, unfit, problem }: &IndexStatus,
+) -> Value {
     let mut object = match index {
         Index::Vector(VectorIndex { dim, metric, quantise, .. }) => json!({
             "dim": dim, "metric": metric, "quantise": quantise,

@@ -2,7 +2,8 @@
 
 use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
 use foreshore_model::{
-    Aggregated, DeadLetter, Delayed, Scheduled, SeriesEvent, Task, Call, CallResult, Format, Hit, Item, Op, OutboxEntry, Outcome, Receipt, Value, json,
+    Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Hit, Item, Op, OutboxEntry, Outcome,
+    Receipt, Scheduled, SeriesEvent, Task, Value, json,
 };
 use serde_json::json;
 
@@ -33,7 +34,11 @@ pub fn receipt(receipt: &Receipt) -> serde_json::Value {
         "position": receipt.position,
         "outcomes": receipt.outcomes.iter().map(Outcome::name).collect::<Vec<_>>(),
     });
-    if let Outcome::Applied(time) | Outcome::Superseded(time) | Outcome::Queued(time) | Outcome::Buffered(time) = outcome {
+    if let Outcome::Applied(time)
+    | Outcome::Superseded(time)
+    | Outcome::Queued(time)
+    | Outcome::Buffered(time) = outcome
+    {
         object["timestamp"] = json!(time);
     }
     if let Some(version) = receipt.version {
@@ -115,7 +120,11 @@ pub fn aggregated(Aggregated { value, matched, skipped, position, index }: &Aggr
     line
 }
 
-pub fn write_event(out: &mut Vec<u8>, SeriesEvent { time, id, item, .. }: &SeriesEvent, format: Format) {
+pub fn write_event(
+    out: &mut Vec<u8>,
+    SeriesEvent { time, id, item, .. }: &SeriesEvent,
+    format: Format,
+) {
     // An item's form, which keeps the value byte for byte, under the event's id.
     write_found(out, &Item { id: id.clone(), ..item.clone() }, format);
     out.pop();

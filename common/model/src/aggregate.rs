@@ -1,7 +1,7 @@
 //! One figure over all the items that a query matches.
 
-use std::collections::BTreeSet;
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,9 @@ impl Aggregate {
     /// Checks the query.
     pub fn validate(&self) -> Result<()> {
         if self.query.limit.is_some() || self.query.resume.is_some() {
-            return Err(Error::invalid("an aggregate takes in every match, so it has no limit or token"));
+            return Err(Error::invalid(
+                "an aggregate takes in every match, so it has no limit or token",
+            ));
         }
         self.query.validate()
     }
@@ -87,6 +89,7 @@ pub struct Aggregated {
 }
 
 /// An aggregate in the making.
+#[doc(hidden)]
 pub struct Tally {
     statistic: Statistic,
     field: Option<FieldPath>,
@@ -110,6 +113,7 @@ struct Sum {
     floats: Option<(f64, f64)>,
 }
 
+#[doc(hidden)]
 impl Tally {
     pub fn new(aggregate: &Aggregate) -> Self {
         let itself = || "$".parse().expect("it is a path");
@@ -129,14 +133,17 @@ impl Tally {
     pub fn add(&mut self, json: &[u8]) -> Result<()> {
         self.matched += 1;
         match self.field.clone() {
-            Some(path) => path.visit(json, self.statistic == Statistic::Distinct, |it, _| self.take(it)),
+            Some(path) => {
+                path.visit(json, self.statistic == Statistic::Distinct, |it, _| self.take(it))
+            }
             None => self.present += 1,
         }
         limits::DISTINCT.check(self.distinct_bytes)
     }
 
     fn take(&mut self, field: &Field) {
-        let wanted = if self.statistic == Statistic::Min { Ordering::Less } else { Ordering::Greater };
+        let wanted =
+            if self.statistic == Statistic::Min { Ordering::Less } else { Ordering::Greater };
         match (self.statistic, field) {
             (_, Field::Null) => return,
             (Statistic::Count, _) => {}
@@ -161,11 +168,18 @@ impl Tally {
             Statistic::Distinct => (in_order(&self.distinct), self.present),
             Statistic::Sum => (self.sum.total()?, self.numbers.1),
             Statistic::Min | Statistic::Max => {
-                let Extreme(best, count) = if self.numbers.1 > 0 { self.numbers } else { self.texts };
+                let Extreme(best, count) =
+                    if self.numbers.1 > 0 { self.numbers } else { self.texts };
                 (as_json(&best.unwrap_or(Field::Null)), count)
             }
         };
-        Ok(Aggregated { value, matched: self.matched, skipped: self.present - counted, position, index })
+        Ok(Aggregated {
+            value,
+            matched: self.matched,
+            skipped: self.present - counted,
+            position,
+            index,
+        })
     }
 }
 
@@ -198,7 +212,8 @@ impl Sum {
     /// Neumaier's summation.
     fn add_float(&mut self, float: f64) {
         let (total, lost) = self.floats.get_or_insert_default();
-        let (large, small) = if total.abs() >= float.abs() { (*total, float) } else { (float, *total) };
+        let (large, small) =
+            if total.abs() >= float.abs() { (*total, float) } else { (float, *total) };
         *total = large + small;
         *lost += (large - *total) + small;
     }
@@ -220,7 +235,9 @@ fn as_json(field: &Field) -> String {
         Field::Null => "null".into(),
         Field::Bool(truth) => truth.to_string(),
         Field::Integer(integer) => integer.to_string(),
-        Field::Float(float) if float.fract() == 0.0 && float.abs() < 1e38 => (*float as i128).to_string(),
+        Field::Float(float) if float.fract() == 0.0 && float.abs() < 1e38 => {
+            (*float as i128).to_string()
+        }
         Field::Float(float) if float.is_infinite() => format!("{}e999", float.signum()),
         Field::Float(float) => serde_json::Value::from(*float).to_string(),
         Field::Text(text) => serde_json::Value::from(&**text).to_string(),
@@ -238,7 +255,8 @@ fn in_order(values: &BTreeSet<String>) -> String {
         Field::Text(_) => 2,
         _ => 3,
     };
-    let mut fields = Vec::from_iter(values.iter().filter_map(|json| Some((Field::read(json)?, &**json))));
+    let mut fields =
+        Vec::from_iter(values.iter().filter_map(|json| Some((Field::read(json)?, &**json))));
     fields.sort_by(|(a, _), (b, _)| a.compare(b).unwrap_or(rank(a).cmp(&rank(b))));
     format!("[{}]", Vec::from_iter(fields.iter().map(|(_, json)| *json)).join(","))
 }
@@ -271,7 +289,11 @@ mod tests {
             ("sum", &[], "0", 0),
             ("min", &["null"], "null", 0),
         ] {
-            assert_eq!(of(statistic, values), Ok((value.into(), skipped)), "{statistic} {values:?}");
+            assert_eq!(
+                of(statistic, values),
+                Ok((value.into(), skipped)),
+                "{statistic} {values:?}"
+            );
         }
         assert!(of("sum", &["1e308", "1e308"]).is_err());
     }

@@ -32,6 +32,18 @@ impl Delay {
         Self { at: Some(time), ..Self::default() }
     }
 
+    /// For a caller that takes the three as options. None if it was given none of them.
+    #[doc(hidden)]
+    pub fn if_any(
+        at: Option<Timestamp>,
+        after: Option<Duration>,
+        jitter: Option<Duration>,
+    ) -> Option<Self> {
+        let delay =
+            Self { at, after: after.unwrap_or_default(), jitter: jitter.unwrap_or_default() };
+        (at.is_some() || after.is_some() || jitter.is_some()).then_some(delay)
+    }
+
     /// Adds a random time up to this. In an [independent](Write::independent) write, each record
     /// draws its own, which spreads a bulk delete.
     pub fn jitter(self, jitter: Duration) -> Self {
@@ -111,7 +123,8 @@ impl FromStr for DelayedId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let unknown = |_| format!("{text:?} is not the id of anything delayed; `delayed list` shows them");
+        let unknown =
+            |_| format!("{text:?} is not the id of anything delayed; `delayed list` shows them");
         text.parse().map(Self).map_err(unknown).map_err(Error::invalid)
     }
 }

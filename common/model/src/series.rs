@@ -72,7 +72,8 @@ impl Query {
     /// The events of a series in an interval, newest first. Filters, limits and pages work on it
     /// as on any query, and [`SeriesEvent::of`] reads its items.
     pub fn events(ns: impl Into<String>, series: impl Into<String>, interval: Interval) -> Self {
-        let (since, until) = (interval.since.unwrap_or(Timestamp::MIN), interval.until.unwrap_or(Timestamp::MAX));
+        let (since, until) =
+            (interval.since.unwrap_or(Timestamp::MIN), interval.until.unwrap_or(Timestamp::MAX));
         Self::record(ns, series).from(time_key(since)).to(time_key(until)).reverse()
     }
 }

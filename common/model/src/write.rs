@@ -227,8 +227,9 @@ pub struct Receipt {
 impl Receipt {
     /// The outcome of the write as a whole: that of its first operation to take effect, if any did.
     pub fn outcome(&self) -> &Outcome {
-        let took_effect =
-            |outcome: &&Outcome| matches!(outcome, Outcome::Applied(_) | Outcome::Queued(_) | Outcome::Buffered(_));
+        let took_effect = |outcome: &&Outcome| {
+            matches!(outcome, Outcome::Applied(_) | Outcome::Queued(_) | Outcome::Buffered(_))
+        };
         self.outcomes.iter().find(took_effect).unwrap_or(&self.outcomes[0])
     }
 }

@@ -35,7 +35,9 @@ pub fn expected_reply_bytes(request: &Request) -> usize {
         Request::Search(search) if search.queries.len().saturating_mul(search.k as usize) > 100 => {
             limits::PAGE_BYTES
         }
-        Request::Delayed { .. } | Request::DeadLetters { .. } | Request::Aggregate(_) => limits::PAGE_BYTES,
+        Request::Delayed { .. } | Request::DeadLetters { .. } | Request::Aggregate(_) => {
+            limits::PAGE_BYTES
+        }
         Request::Survey { .. } | Request::Rows(_) => limits::CHUNK.max,
         Request::Query(_) | Request::Get(_) | Request::Call(_) | Request::Search(_) => 32 << 10,
         _ => 0,

@@ -9,28 +9,40 @@ use tokio::time::Instant;
 use crate::{Node, Service};
 
 impl<N: Node> Service<N> {
-    pub(crate) async fn aggregate(&self, view: Arc<View<N::Snapshot>>, asked: Aggregate, deadline: Instant) -> Result<Aggregated> {
+    pub(crate) async fn aggregate(
+        &self,
+        view: Arc<View<N::Snapshot>>,
+        asked: Aggregate,
+        deadline: Instant,
+    ) -> Result<Aggregated> {
         let ns = Arc::new(view.catalog().namespace(asked.query.scope.ns())?.clone());
         if asked.reads_values() && ns.format != Format::Json {
-            return Err(Error::invalid(format!("namespace {:?} holds bytes, so its items can only be counted", ns.name)));
+            return Err(Error::invalid(format!(
+                "namespace {:?} holds bytes, so its items can only be counted",
+                ns.name
+            )));
         }
         let (mut tally, now, mut index) = (Tally::new(&asked), self.node.now(), None);
         let mut rest = Some(Query { keys_only: !asked.reads_values(), ..asked.query });
         while let Some(query) = rest {
             if Instant::now() >= deadline {
-                return Err(Error::unavailable("the aggregate did not end in time; give it a longer timeout"));
+                return Err(Error::unavailable(
+                    "the aggregate did not end in time; give it a longer timeout",
+                ));
             }
             let (view, ns) = (view.clone(), ns.clone());
             let used;
-            (tally, rest, used) = self.scan_slice(deadline, move |stop| {
-                let reader = view.reader(now);
-                let page = reader.page(&query, || Instant::now() >= stop)?;
-                for mut item in page.items {
-                    reader.load(&ns, &mut item)?;
-                    tally.add(&item.value)?;
-                }
-                Ok((tally, page.next.map(|token| query.resume(token)), page.index))
-            }).await?;
+            (tally, rest, used) = self
+                .scan_slice(deadline, move |stop| {
+                    let reader = view.reader(now);
+                    let page = reader.page(&query, || Instant::now() >= stop)?;
+                    for mut item in page.items {
+                        reader.load(&ns, &mut item)?;
+                        tally.add(&item.value)?;
+                    }
+                    Ok((tally, page.next.map(|token| query.resume(token)), page.index))
+                })
+                .await?;
             index = index.or(used);
         }
         tally.finish(view.position(), index)

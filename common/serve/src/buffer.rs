@@ -47,31 +47,60 @@ impl Default for Buffer {
 impl<N: Node> Service<N> {
     pub(crate) fn can_buffer(&self, write: &Write) -> bool {
         let fits = |op: &Op| op.timestamp().is_some() && !matches!(op, Op::DeleteRange(_));
-        write.buffered && write.stamps.is_empty() && write.ops.iter().all(fits) && is_queueable(self.node.view().catalog(), write)
+        write.buffered
+            && write.stamps.is_empty()
+            && write.ops.iter().all(fits)
+            && is_queueable(self.node.view().catalog(), write)
     }
 
     pub(crate) async fn buffer(&self, mut write: Write, ask: Ask) -> Result<Receipt> {
         let (position, outcomes) = {
             let (view, mut now) = (self.node.view(), self.node.now());
-            (view.position(), prepare_to_queue(&view.reader(now), &ask.caller.member.grant, &mut write, &mut now)?)
+            (
+                view.position(),
+                prepare_to_queue(
+                    &view.reader(now),
+                    &ask.caller.member.grant,
+                    &mut write,
+                    &mut now,
+                )?,
+            )
         };
         // Ties within the write have been settled into these.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {
-            if let Op::Put(foreshore_model::Put { timestamp, .. }) | Op::Delete(foreshore_model::Delete { timestamp, .. }) = op {
+            if let Op::Put(foreshore_model::Put { timestamp, .. })
+            | Op::Delete(foreshore_model::Delete { timestamp, .. }) = op
+            {
                 *timestamp = Some(*stamp);
             }
         }
         if !write.ops.is_empty() {
-            let room = timeout_at(ask.deadline, self.buffer.room.clone().acquire_many_owned(write.weight() as u32)).await;
+            let room = timeout_at(
+                ask.deadline,
+                self.buffer.room.clone().acquire_many_owned(write.weight() as u32),
+            )
+            .await;
             let room = room.ok().and_then(Result::ok).ok_or_else(|| {
                 Error::unavailable("the node's buffer is full; nothing was written, so try again")
             })?;
-            if self.buffer.add(Batch { caller: ask.caller, priority: write.priority, ops: write.ops, room }) {
+            if self.buffer.add(Batch {
+                caller: ask.caller,
+                priority: write.priority,
+                ops: write.ops,
+                room,
+            }) {
                 tokio::spawn(self.buffer.clone().write_out(self.node.clone(), self.meters.clone()));
             }
         }
-        let buffered = |outcome| if let Outcome::Queued(time) = outcome { Outcome::Buffered(time) } else { outcome };
-        Ok(Receipt { position, version: None, outcomes: outcomes.into_iter().map(buffered).collect(), entry: None })
+        let buffered = |outcome| {
+            if let Outcome::Queued(time) = outcome { Outcome::Buffered(time) } else { outcome }
+        };
+        Ok(Receipt {
+            position,
+            version: None,
+            outcomes: outcomes.into_iter().map(buffered).collect(),
+            entry: None,
+        })
     }
 
     /// Waits until all that has been buffered so far has been written, or given up on.
@@ -83,7 +112,9 @@ impl<N: Node> Service<N> {
     /// For a node that is about to stop.
     pub async fn close_buffer(&self) {
         if self.empty_buffer(Instant::now() + LAST_CALL).await.is_err() {
-            tracing::error!("buffered writes are lost, since they could not be written before the node stopped");
+            tracing::error!(
+                "buffered writes are lost, since they could not be written before the node stopped"
+            );
         }
         self.buffer.room.close();
     }
@@ -97,7 +128,8 @@ impl Buffer {
         let batches = waiting.get_or_insert_default();
         let takes_it = |batch: &&mut Batch| {
             batch.ops.len() + new.ops.len() <= BATCH_OPS
-                && (&batch.caller.chain, &batch.caller.member.key, batch.priority) == (&new.caller.chain, &new.caller.member.key, new.priority)
+                && (&batch.caller.chain, &batch.caller.member.key, batch.priority)
+                    == (&new.caller.chain, &new.caller.member.key, new.priority)
         };
         match batches.iter_mut().rev().take(64).find(takes_it) {
             Some(batch) => {
@@ -125,21 +157,44 @@ impl Buffer {
     }
 
     async fn write<N: Node>(&self, node: &Arc<N>, meters: &Meters, batch: Batch) {
-        let write = Write { ops: batch.ops, independent: true, priority: batch.priority, ..Write::new() };
-        let ask = Ask { caller: batch.caller, context: Context::default(), deadline: Instant::now() + PATIENCE, lane: Lane::Heavy };
+        let write =
+            Write { ops: batch.ops, independent: true, priority: batch.priority, ..Write::new() };
+        let ask = Ask {
+            caller: batch.caller,
+            context: Context::default(),
+            deadline: Instant::now() + PATIENCE,
+            lane: Lane::Heavy,
+        };
         let causes = loop {
             match node.write(write.clone(), ask.clone()).await {
-                Err(error) if error.is_transient() && !self.room.is_closed() && Instant::now() < ask.deadline => sleep(PAUSE).await,
+                Err(error)
+                    if error.is_transient()
+                        && !self.room.is_closed()
+                        && Instant::now() < ask.deadline =>
+                {
+                    sleep(PAUSE).await
+                }
                 Ok(Reply::Receipt(receipt)) => {
-                    let cause = |outcome| if let Outcome::Rejected(cause) = outcome { Some(cause) } else { None };
+                    let cause = |outcome| {
+                        if let Outcome::Rejected(cause) = outcome { Some(cause) } else { None }
+                    };
                     break Vec::from_iter(receipt.outcomes.into_iter().filter_map(cause));
                 }
-                other => break vec![other.map_or_else(|error| error, Reply::unexpected); write.ops.len()],
+                other => {
+                    break vec![
+                        other.map_or_else(|error| error, Reply::unexpected);
+                        write.ops.len()
+                    ];
+                }
             }
         };
         causes.iter().for_each(|cause| meters.record_error(Activity::Buffered, cause));
         if let Some(first) = causes.first() {
-            tracing::error!("{} buffered writes by {:?} are lost: {first}", causes.len(), ask.caller.member.name);
+            tracing::error!(
+                "{} buffered writes by {:?} are lost: {first}",
+                causes.len(),
+                ask.caller.member.name
+            );
         }
         drop(batch.room);
     }

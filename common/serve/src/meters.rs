@@ -29,8 +29,16 @@ pub enum Activity {
 }
 
 impl Activity {
-    pub const ALL: [Self; 8] =
-        [Self::Get, Self::Scan, Self::Search, Self::Write, Self::Call, Self::Delivery, Self::Buffered, Self::Other];
+    pub const ALL: [Self; 8] = [
+        Self::Get,
+        Self::Scan,
+        Self::Search,
+        Self::Write,
+        Self::Call,
+        Self::Delivery,
+        Self::Buffered,
+        Self::Other,
+    ];
 
     pub(crate) fn of(request: &Request) -> Self {
         match request {

@@ -37,7 +37,9 @@ impl<N: Node> Service<N> {
                 Reply::Item { item: self.get(&view, &get)?, position: view.position() }
             }
             Request::Query(query) => return self.page(view, query, ask.deadline).await,
-            Request::Aggregate(asked) => Reply::Aggregated(Box::pin(self.aggregate(view, *asked, ask.deadline)).await?),
+            Request::Aggregate(asked) => {
+                Reply::Aggregated(Box::pin(self.aggregate(view, *asked, ask.deadline)).await?)
+            }
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
                 Reply::Chunk(blocking(move || view.get(&keys::chunk(&upload, index))).await?)
@@ -174,7 +176,9 @@ fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>>
         Request::Query(query) => {
             query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?
         }
-        Request::Aggregate(asked) => asked.validate().map(|()| (asked.query.scope.ns(), asked.query.scope.prefix()))?,
+        Request::Aggregate(asked) => {
+            asked.validate().map(|()| (asked.query.scope.ns(), asked.query.scope.prefix()))?
+        }
         Request::GetChunk(chunk) => (&*chunk.ns, &*chunk.id),
         Request::Namespace(name) if !grant.touches(name) => (&**name, ""),
         _ => return Ok(None),

@@ -133,7 +133,11 @@ impl<S: Snapshot> Inquiry<'_, S> {
         for (count, row) in entries.enumerate() {
             let item = Bytes::from([&namespace, &row?.0[term.len()..]].concat());
             if count == most {
-                found.rest = Some(if self.direction == Direction::Forward { item } else { successor(&item) });
+                found.rest = Some(if self.direction == Direction::Forward {
+                    item
+                } else {
+                    successor(&item)
+                });
                 break;
             }
             found.keys.insert(item);
@@ -142,13 +146,21 @@ impl<S: Snapshot> Inquiry<'_, S> {
     }
 
     /// Returns false if it gave up.
-    fn add_range(&self, entries: KeyRange, most: &mut usize, found: &mut Candidates) -> Result<bool> {
+    fn add_range(
+        &self,
+        entries: KeyRange,
+        most: &mut usize,
+        found: &mut Candidates,
+    ) -> Result<bool> {
         let mut scan = None;
         for (count, row) in self.snapshot.scan(entries, Direction::Forward).enumerate() {
-            let is_overtaken = count >= FEW_ENTRIES.max(self.window) && count.is_multiple_of(4) && {
-                let scan = scan.get_or_insert_with(|| self.snapshot.scan(self.items.clone(), Direction::Forward));
-                scan.next().transpose()?.is_none()
-            };
+            let is_overtaken =
+                count >= FEW_ENTRIES.max(self.window) && count.is_multiple_of(4) && {
+                    let scan = scan.get_or_insert_with(|| {
+                        self.snapshot.scan(self.items.clone(), Direction::Forward)
+                    });
+                    scan.next().transpose()?.is_none()
+                };
             if *most == 0 || is_overtaken {
                 return Ok(false);
             }

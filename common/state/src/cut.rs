@@ -153,7 +153,9 @@ pub fn read_chunk<S: Snapshot>(
                     return Ok((rows, Some(key)));
                 }
                 let row = (key, row);
-                for (key, row) in fields::derived_from(view.catalog(), &row)?.into_iter().chain([row]) {
+                for (key, row) in
+                    fields::derived_from(view.catalog(), &row)?.into_iter().chain([row])
+                {
                     bytes += key.len() + row.len();
                     rows.push((key, row));
                 }

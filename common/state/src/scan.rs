@@ -140,10 +140,17 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
             return Ok(false);
         }
         if self.query.one_record {
-            let keys = keys::items(self.ns, self.query.scope.prefix(), &self.query.from, self.query.to.as_deref());
-            self.left = keys.start.max(self.left.start.clone())..keys.end.min(self.left.end.clone());
+            let keys = keys::items(
+                self.ns,
+                self.query.scope.prefix(),
+                &self.query.from,
+                self.query.to.as_deref(),
+            );
+            self.left =
+                keys.start.max(self.left.start.clone())..keys.end.min(self.left.end.clone());
         }
-        let mut window = self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
+        let mut window =
+            self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
         while let Some(candidates) = self.candidates(window)? {
             if let ControlFlow::Break(stopped_short) = self.run_through(candidates)? {
                 return Ok(stopped_short);
@@ -158,16 +165,22 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
     }
 
     fn candidates(&self, window: usize) -> Result<Option<Candidates>> {
-        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.left.is_empty()) else { return Ok(None) };
+        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.left.is_empty()) else {
+            return Ok(None);
+        };
         self.reader.candidates(self.ns, filter, (&self.left, self.direction), window)
     }
 
-    fn run_through(&mut self, Candidates { keys, rest, index }: Candidates) -> Result<ControlFlow<bool>> {
+    fn run_through(
+        &mut self,
+        Candidates { keys, rest, index }: Candidates,
+    ) -> Result<ControlFlow<bool>> {
         self.index.get_or_insert(index);
         for key in self.direction.walk(keys.into_iter()) {
             let (parts, row) = (Scoped::parse(&key)?, self.reader.snapshot.get(&key)?);
             self.unchecked += limits::ENVELOPE + row.as_ref().map_or(0, Bytes::len);
-            if self.wanted.skip(parts.record, &key[parts.record.len()..], self.direction).is_none() {
+            if self.wanted.skip(parts.record, &key[parts.record.len()..], self.direction).is_none()
+            {
                 self.visit(&key, parts, row)?;
             }
             if self.must_stop() {

@@ -24,7 +24,9 @@ pub use folder::Folder;
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
 pub use message::*;
-pub use trust::{SigningKey, Authority, Peer, Profile, Ticket, Token, key_fingerprint, secret_hash};
+pub use trust::{
+    Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
+};
 
 /// The oldest protocol that this release still speaks; [`PROTOCOL`] is the newest.
 const OLDEST_PROTOCOL: u32 = 1;

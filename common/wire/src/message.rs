@@ -11,9 +11,10 @@ use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::verify::{Survey, Verification};
 use foreshore_model::{
-    Aggregate, Aggregated, DeadLetter, Delay, DelayedId, DelayedPage, PageToken, Scheduled, SinkStatus, Task, Call, CallResult, Decided, Error, Event, Found, Get, IndexStatus, Item, LargeValue,
-    MemberStatus, Namespace, OutboxEntry, Page, Position, Query, QueuedCall, ReadLevel, Receipt,
-    Report, RequestId, Role, Scopes, Search, Status, Timestamp, UploadId, Watch, Write,
+    Aggregate, Aggregated, Call, CallResult, DeadLetter, Decided, Delay, DelayedId, DelayedPage,
+    Error, Event, Found, Get, IndexStatus, Item, LargeValue, MemberStatus, Namespace, OutboxEntry,
+    Page, PageToken, Position, Query, QueuedCall, ReadLevel, Receipt, Report, RequestId, Role,
+    Scheduled, Scopes, Search, SinkStatus, Status, Task, Timestamp, UploadId, Watch, Write,
 };
 use serde::{Deserialize, Serialize};
 
@@ -284,7 +285,15 @@ impl Request {
 
     /// Whether a request that was sent and never answered may have changed data.
     pub fn writes(&self) -> bool {
-        matches!(self, Self::Write(_) | Self::Deliver(_) | Self::Call(_) | Self::Admin { .. } | Self::Delay { .. } | Self::CancelDelayed { .. })
+        matches!(
+            self,
+            Self::Write(_)
+                | Self::Deliver(_)
+                | Self::Call(_)
+                | Self::Admin { .. }
+                | Self::Delay { .. }
+                | Self::CancelDelayed { .. }
+        )
     }
 
     /// Whether the request or its reply is big or can wait, and so must keep out of the way of

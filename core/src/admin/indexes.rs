@@ -2,7 +2,9 @@
 
 use foreshore_engine::Txn;
 use foreshore_model::plugin::PluginKind;
-use foreshore_model::{Error, FieldIndex, FieldPath, Format, Namespace, Result, VectorIndex, limits};
+use foreshore_model::{
+    Error, FieldIndex, FieldPath, Format, Namespace, Result, VectorIndex, limits,
+};
 use foreshore_state::{Catalog, Entry, Snapshot};
 
 fn namespace(catalog: &Catalog, name: &str) -> Result<Namespace> {
@@ -14,15 +16,26 @@ fn with_room_for(catalog: &Catalog, ns: &str, index: &str) -> Result<Namespace> 
     let ns = namespace(catalog, ns)?;
     limits::INDEXES.check(ns.index_names().count() + 1)?;
     if ns.index_names().any(|other| other == index) {
-        return Err(Error::condition_failed(format!("namespace {:?} has an index {index:?} already", ns.name)));
+        return Err(Error::condition_failed(format!(
+            "namespace {:?} has an index {index:?} already",
+            ns.name
+        )));
     }
     Ok(ns)
 }
 
-pub(super) fn create_on_field(txn: &mut Txn<impl Snapshot>, ns: &str, name: String, field: FieldPath) -> Result<()> {
+pub(super) fn create_on_field(
+    txn: &mut Txn<impl Snapshot>,
+    ns: &str,
+    name: String,
+    field: FieldPath,
+) -> Result<()> {
     let mut ns = with_room_for(txn.catalog(), ns, &name)?;
     if ns.format != Format::Json {
-        return Err(Error::invalid(format!("namespace {:?} holds bytes, which have no fields", ns.name)));
+        return Err(Error::invalid(format!(
+            "namespace {:?} holds bytes, which have no fields",
+            ns.name
+        )));
     }
     ns.field_indexes.push(FieldIndex { name, field, is_built: false, number: txn.new_number()? });
     txn.plan_field_indexes(&mut ns)?;

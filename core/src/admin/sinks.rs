@@ -25,12 +25,15 @@ pub(super) fn create(txn: &mut Txn<impl Snapshot>, settings: NewSink, key: Bytes
         txn.catalog().namespace(settings.scope.ns())?;
     }
     if settings.attempts == 0 || !KEY_BYTES.contains(&key.len()) {
-        return Err(Error::invalid("a sink needs at least one attempt, and a key of 24 to 64 bytes"));
+        return Err(Error::invalid(
+            "a sink needs at least one attempt, and a key of 24 to 64 bytes",
+        ));
     }
     if txn.catalog().sinks.contains_key(&name) {
         return Err(Error::condition_failed(format!("sink {name:?} exists already")));
     }
-    let sink = Sink { settings, key, start: txn.version().0, number: txn.new_number()?, replays: 0 };
+    let sink =
+        Sink { settings, key, start: txn.version().0, number: txn.new_number()?, replays: 0 };
     txn.set_entry(Entry::Sink(&name), &sink)
 }
 

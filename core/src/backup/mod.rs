@@ -26,10 +26,10 @@ mod segment;
 mod source;
 mod verify;
 
-pub(crate) use self::place::install_tls;
 pub use self::create::{CreateOptions, Created};
 pub use self::history::Until;
 pub use self::manifest::Backup;
+pub(crate) use self::place::install_tls;
 pub use self::prune::Pruned;
 pub use self::replay::{Overlap, Overlaps};
 pub use self::repository::{Contents, Repository};

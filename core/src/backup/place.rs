@@ -94,7 +94,6 @@ fn bucket(name: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
     Ok(Arc::new(PrefixStore::new(store, prefix)))
 }
 
-
 /// Has HTTP clients use the TLS that QUIC does.
 pub(crate) fn install_tls() {
     // It fails only if the process has one already.

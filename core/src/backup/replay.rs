@@ -177,7 +177,9 @@ impl Replay {
 /// restore undoes, and would run again as soon as the core started. Returns how many there were.
 pub(super) fn hold_back_overdue(data: &mut Offline) -> Result<u64> {
     let (before, now, mut count) = (data.view()?, SystemTime::now().into(), 0);
-    let cause = Error::condition_failed("it fell due in history that a restore left out, and was not run again");
+    let cause = Error::condition_failed(
+        "it fell due in history that a restore left out, and was not run again",
+    );
     let mut sequencer = Sequencer::begin(before.clone(), new_epoch(), now)?;
     for list in [List::Writes, List::Calls] {
         for slot in list.slots(&before, Bytes::new()) {
@@ -191,7 +193,12 @@ pub(super) fn hold_back_overdue(data: &mut Offline) -> Result<u64> {
             }
         }
     }
-    sequencer.seal().iter().filter(|_| count > 0).try_for_each(|batch| data.apply(batch)).map(|()| count)
+    sequencer
+        .seal()
+        .iter()
+        .filter(|_| count > 0)
+        .try_for_each(|batch| data.apply(batch))
+        .map(|()| count)
 }
 
 fn describe(effect: &Effect) -> String {

@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::history::{History, Route, Until};
 use super::manifest::Backup;
-use super::replay::{hold_back_overdue, Overlaps, Replay};
+use super::replay::{Overlaps, Replay, hold_back_overdue};
 use super::repository::{Contents, Repository, TRANSFERS};
 use super::seal::Passphrase;
 use crate::FOUNDER;

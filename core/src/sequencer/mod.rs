@@ -20,7 +20,7 @@ use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, l
 use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
-pub(crate) use self::rows::Rows;
+pub use self::rows::Rows;
 pub use self::term::{Job, Log, Proposed, Term};
 
 /// The author of what the core commits of its own accord.

@@ -30,7 +30,8 @@ fn is_loopback(url: &Url) -> bool {
 
 pub(crate) fn check_url(NewSink { url, allow_http, .. }: &NewSink) -> Result<Url> {
     limits::URL.check(url.len())?;
-    let url = Url::parse(url).map_err(|cause| Error::invalid(format!("the sink's URL: {cause}")))?;
+    let url =
+        Url::parse(url).map_err(|cause| Error::invalid(format!("the sink's URL: {cause}")))?;
     match url.scheme() {
         "https" => Ok(url),
         "http" if *allow_http || is_loopback(&url) => Ok(url),

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use foreshore_engine::Watcher;
 use foreshore_json::changes::{self, Formats, Origin};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Grant, Position, Result, Role, Scope, Sink, Start, Timestamp, Values, Watch};
+use foreshore_model::{
+    Grant, Position, Result, Role, Scope, Sink, Start, Timestamp, Values, Watch,
+};
 use foreshore_state::{Snapshot, View};
 use serde_json::json;
 
@@ -35,11 +37,21 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
         // Not from the floor, which would move on again while this is being sent.
         let through = view.position();
         let gap = json!({"event": "gap", "after": after, "position": through});
-        return Ok(Mail { letters: letters(sink, format!("{gap}\n").as_bytes()), through, is_gap: true });
+        return Ok(Mail {
+            letters: letters(sink, format!("{gap}\n").as_bytes()),
+            through,
+            is_gap: true,
+        });
     }
     // As a watch of all that it may read, it outlasts its namespace being dropped and made again.
     let grant = Grant { read: vec![sink.settings.scope.clone()].into(), ..Grant::default() };
-    let reader = Member { name: String::new(), role: Role::Client, grant, key: String::new(), lapses_after: None };
+    let reader = Member {
+        name: String::new(),
+        role: Role::Client,
+        grant,
+        key: String::new(),
+        lapses_after: None,
+    };
     let watch = Watch::new(Scope::all()).start(Start::After(after)).values(Values::Small);
     let mut watcher = Watcher::new(watch, view)?;
     let _opening = watcher.poll(view, &reader, Timestamp::MIN)?;
@@ -56,9 +68,11 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
 }
 
 fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {
-    let (mut lines, mut letters) = (lines.split(|byte| *byte == b'\n').filter(|it| !it.is_empty()).peekable(), Vec::new());
+    let (mut lines, mut letters) =
+        (lines.split(|byte| *byte == b'\n').filter(|it| !it.is_empty()).peekable(), Vec::new());
     while lines.peek().is_some() {
-        let mut body = format!(r#"{{"sink":{},"changes":["#, json!(sink.settings.name)).into_bytes();
+        let mut body =
+            format!(r#"{{"sink":{},"changes":["#, json!(sink.settings.name)).into_bytes();
         while body.len() < BODY_BYTES
             && let Some(line) = lines.next()
         {
@@ -68,7 +82,8 @@ fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {
         body.pop();
         body.extend(b"]}");
         // Counted as well, since one commit can make the very same change many times over.
-        let hash = blake3::Hasher::new().update(&letters.len().to_le_bytes()).update(&body).finalize();
+        let hash =
+            blake3::Hasher::new().update(&letters.len().to_le_bytes()).update(&body).finalize();
         letters.push(Letter { id: format!("msg_{}", &hash.to_hex()[..32]), body: body.into() });
     }
     letters

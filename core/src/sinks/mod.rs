@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::endpoint::check_url;
 use self::endpoint::Webhook;
+pub(crate) use self::endpoint::check_url;
 pub use self::letters::Letter;
 pub use self::sending::{Endpoint, keep_sending};
 use crate::leader::Leader;
@@ -41,7 +41,10 @@ pub(crate) async fn attend(node: &Arc<CoreNode>) {
             tasks.entry(name).or_insert_with(|| (sink.clone(), start()));
         }
         sleep(TICK).await;
-        wait_for(&**node, Instant::now() + Duration::from_hours(1), |view| view.position() != position).await;
+        wait_for(&**node, Instant::now() + Duration::from_hours(1), |view| {
+            view.position() != position
+        })
+        .await;
     }
 }
 
@@ -65,7 +68,8 @@ impl CoreNode {
         let problems = self.sink_problems.lock().clone();
         self.read(move |view| {
             let status = |sink: &Arc<Sink>| {
-                let Progress { position, dead, dead_bytes, replayed, gaps } = Progress::of(&view, sink)?;
+                let Progress { position, dead, dead_bytes, replayed, gaps } =
+                    Progress::of(&view, sink)?;
                 Ok(SinkStatus {
                     settings: sink.settings.clone(),
                     position,
@@ -77,7 +81,8 @@ impl CoreNode {
                 })
             };
             view.catalog().sinks.values().map(status).collect()
-        }).await
+        })
+        .await
     }
 
     pub async fn dead_letters(&self, name: String, from: u64) -> Result<Vec<DeadLetter>> {

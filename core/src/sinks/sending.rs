@@ -39,7 +39,11 @@ struct Sending<'a, L, E> {
 }
 
 /// Goes on until the sink is dropped, or this core cannot commit.
-pub async fn keep_sending<L: Leader, E: Endpoint>(leader: &L, endpoint: &E, sink: &Arc<Sink>) -> Result<Infallible> {
+pub async fn keep_sending<L: Leader, E: Endpoint>(
+    leader: &L,
+    endpoint: &E,
+    sink: &Arc<Sink>,
+) -> Result<Infallible> {
     let sending = Sending { leader, endpoint, sink };
     // Through the sequencer, since a new leader's view may be behind.
     let progress = sending.update(|_, progress| Ok(progress.clone())).await?;
@@ -57,11 +61,13 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(leader: &L, endpoint: &E, sink
         (position, has_sent) = (mail.through, has_sent || !mail.letters.is_empty());
         let is_level = leader.latest().position() == position;
         if mail.is_gap || is_worth_noting(noted, (position, leader.clock()), has_sent) {
-            sending.update(move |_, progress| {
-                progress.position = position;
-                progress.gaps += u64::from(mail.is_gap);
-                Ok(())
-            }).await?;
+            sending
+                .update(move |_, progress| {
+                    progress.position = position;
+                    progress.gaps += u64::from(mail.is_gap);
+                    Ok(())
+                })
+                .await?;
             (noted, has_sent) = ((position, leader.clock()), false);
         }
         if is_level {
@@ -71,7 +77,11 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(leader: &L, endpoint: &E, sink
     }
 }
 
-fn is_worth_noting((noted, then): (Position, Timestamp), (position, now): (Position, Timestamp), has_sent: bool) -> bool {
+fn is_worth_noting(
+    (noted, then): (Position, Timestamp),
+    (position, now): (Position, Timestamp),
+    has_sent: bool,
+) -> bool {
     // A clock that has been set back must not put it off.
     let age = now.since(then).max(then.since(now));
     let has_news = has_sent || position.seq >= noted.seq + QUIET_COMMITS;
@@ -84,7 +94,11 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
         work: impl FnOnce(&mut Txn<&Rows<L::Snapshot>>, &Sink) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let sink = self.sink.clone();
-        self.leader.commit(Lane::Heavy, move |sequencer| sequencer.transact(SYSTEM, Priority::Background, |txn| work(txn, &sink))).await
+        self.leader
+            .commit(Lane::Heavy, move |sequencer| {
+                sequencer.transact(SYSTEM, Priority::Background, |txn| work(txn, &sink))
+            })
+            .await
     }
 
     async fn update<T: Send + 'static>(
@@ -116,7 +130,8 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
         let mut pause = FIRST_PAUSE;
         while let Err(cause) = self.deliver(letter, &mut pause).await {
             let Letter { id, body } = letter.clone();
-            let is_kept = self.commit(|txn, sink| txn.add_dead_letter(sink, id, body, cause)).await?;
+            let is_kept =
+                self.commit(|txn, sink| txn.add_dead_letter(sink, id, body, cause)).await?;
             self.back_off(&mut pause).await;
             if is_kept {
                 break;
@@ -144,6 +159,7 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
         self.update(|sink, progress| {
             progress.replayed = sink.replays;
             Ok(())
-        }).await
+        })
+        .await
     }
 }

@@ -23,11 +23,15 @@ pub(super) async fn attend(node: &CoreNode) {
     let mut last_passes = HashMap::<u32, (Instant, Duration)>::new();
     loop {
         let catalog = node.view().replica.catalog.clone();
-        last_passes.retain(|number, _| catalog.namespaces.values().any(|ns| ns.incarnation == *number));
+        last_passes
+            .retain(|number, _| catalog.namespaces.values().any(|ns| ns.incarnation == *number));
         for ns in catalog.namespaces.values() {
             let Some(retention) = ns.rules.retention else { continue };
             let wait = LONGEST_WAIT.min(retention / PASSES_PER_RETENTION);
-            if last_passes.get(&ns.incarnation).is_none_or(|(ended, took)| ended.elapsed() >= wait.max(*took * REST)) {
+            if last_passes
+                .get(&ns.incarnation)
+                .is_none_or(|(ended, took)| ended.elapsed() >= wait.max(*took * REST))
+            {
                 let started = Instant::now();
                 complain(retire_events(node, &ns.name).await);
                 last_passes.insert(ns.incarnation, (Instant::now(), started.elapsed()));
@@ -43,15 +47,21 @@ pub async fn retire_events<L: Leader>(leader: &L, ns: &str) -> Result<()> {
     while let Some(from) = next {
         let (name, now, series);
         (name, now) = (ns.to_owned(), leader.clock());
-        (series, next) = leader.read(move |view| match view.catalog().find_namespace(&name) {
-            Some(ns) => overdue(&view.reader(now), ns, &from),
-            None => Ok((Vec::new(), None)),
-        }).await?;
+        (series, next) = leader
+            .read(move |view| match view.catalog().find_namespace(&name) {
+                Some(ns) => overdue(&view.reader(now), ns, &from),
+                None => Ok((Vec::new(), None)),
+            })
+            .await?;
         if !series.is_empty() {
             let name = ns.to_owned();
-            leader.commit(Lane::Background, move |sequencer| {
-                sequencer.transact(SYSTEM, Priority::Background, |txn| txn.retire_events(&name, &series))
-            }).await?;
+            leader
+                .commit(Lane::Background, move |sequencer| {
+                    sequencer.transact(SYSTEM, Priority::Background, |txn| {
+                        txn.retire_events(&name, &series)
+                    })
+                })
+                .await?;
         }
     }
     Ok(())

@@ -12,7 +12,9 @@ use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, cut, fields, keys};
+use foreshore_state::{
+    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, cut, fields, keys,
+};
 
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
@@ -213,12 +215,15 @@ impl Writer {
         let indexes = catalog.namespaces.values().flat_map(|ns| &ns.field_indexes);
         let numbers = BTreeSet::from_iter(indexes.map(|index| index.number));
         let belongs = |key: &Bytes| {
-            fields::parse(key).is_some_and(|(number, item)| numbers.contains(&number) && cut::covers(scopes, &item))
+            fields::parse(key).is_some_and(|(number, item)| {
+                numbers.contains(&number) && cut::covers(scopes, &item)
+            })
         };
         let mut left = Table::Field.range();
         loop {
             let snapshot = self.state.snapshot();
-            let keys = snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
+            let keys =
+                snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
             let strays = keys.filter(|key| !key.as_ref().is_ok_and(belongs)).take(STRAYS_AT_A_TIME);
             let strays = strays.collect::<Result<Vec<_>>>()?;
             let Some(last) = strays.last() else { return Ok(()) };

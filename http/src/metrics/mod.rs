@@ -7,7 +7,7 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_model::plugin::{Finding, Inquiry, Usage};
-use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, Status};
+use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, SinkStatus, Status};
 use foreshore_serve::Activity;
 use foreshore_wire::{Reply, Request};
 use prometheus_client::encoding::prometheus_text;
@@ -36,6 +36,7 @@ pub(crate) async fn metrics(
     add_indexes(&mut sheet, &site, names).await.ok();
     if leads(&status) {
         add_edges(&mut sheet, &site, names).await.ok();
+        add_sinks(&mut sheet, &site, names).await.ok();
     }
     Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], sheet.into_text()).into_response())
 }
@@ -140,7 +141,7 @@ async fn add_plugins(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
 async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
     let all = ask!(site, Request::Indexes, Reply::Indexes(all) => all)?;
     let each = |part: fn(&IndexStatus) -> u64| {
-        let labels = move |it: &IndexStatus| names.of([("ns", &it.ns), ("index", &it.index.name)]);
+        let labels = move |it: &IndexStatus| names.of([("ns", &it.ns), ("index", it.index.name())]);
         all.iter().map(move |it| (labels(it), part(it) as f64))
     };
     sheet.gauge("index_items", "The vectors that an index has taken in", each(|it| it.items));
@@ -178,6 +179,25 @@ async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
         "edge_rejected",
         "The entries on its rejected list",
         each(|it| Some(it.rejected as f64)),
+    );
+    Ok(())
+}
+
+async fn add_sinks(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
+    let all = ask!(site, Request::Sinks, Reply::Sinks(all) => all)?;
+    let each = |part: fn(&SinkStatus) -> u64| {
+        all.iter().map(move |it| (names.of([("sink", &it.settings.name)]), part(it) as f64))
+    };
+    sheet.gauge(
+        "sink_failing",
+        "1 if its last attempt failed",
+        each(|it| it.problem.is_some().into()),
+    );
+    sheet.gauge("sink_dead_letters", "The messages that it has given up on", each(|it| it.dead));
+    sheet.counter(
+        "sink_gaps",
+        "Times that the log moved on past changes yet to be sent",
+        each(|it| it.gaps),
     );
     Ok(())
 }

@@ -24,10 +24,12 @@ from ._errors import (
 )
 from ._native import VERSION as __version__
 from ._native import Item
-from ._operations import Delete, DeleteRange, Put
-from ._results import CallResult, Change, Event, Receipt
+from ._operations import Append, Delete, DeleteRange, Put
+from ._results import Aggregated, CallResult, Change, Event, Receipt, Scheduled, SeriesEvent
 
 __all__ = [
+    "Aggregated",
+    "Append",
     "CallResult",
     "Change",
     "ConditionFailedError",
@@ -46,6 +48,8 @@ __all__ = [
     "PluginError",
     "Put",
     "Receipt",
+    "Scheduled",
+    "SeriesEvent",
     "UnavailableError",
     "Watch",
     "__version__",

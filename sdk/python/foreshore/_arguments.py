@@ -46,10 +46,12 @@ def value(given: Any) -> bytes:
         raise InvalidError(f"the value cannot be written as JSON: {cause}") from None
 
 
-def time(given: Time | None) -> str | None:
-    if given is None:
-        return None
+def time(given: Time) -> str:
     return given.isoformat() if isinstance(given, datetime) else str(given)
+
+
+def optional_time(given: Time | None) -> str | None:
+    return None if given is None else time(given)
 
 
 def duration(given: Duration) -> str:

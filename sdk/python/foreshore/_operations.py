@@ -33,7 +33,7 @@ class Put:
             (self.ns, self.id, arguments.key(self.key)),
             arguments.value(self.value),
             None if self.vector is None else arguments.vectors(self.vector),
-            arguments.time(self.timestamp),
+            arguments.optional_time(self.timestamp),
             arguments.optional_duration(self.ttl),
             self.if_version,
             self.if_absent,
@@ -53,7 +53,7 @@ class Delete:
 
     def _encode(self) -> Operation:
         place = (self.ns, self.id, arguments.key(self.key))
-        return Operation.delete(place, arguments.time(self.timestamp), self.if_version)
+        return Operation.delete(place, arguments.optional_time(self.timestamp), self.if_version)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,23 @@ class DeleteRange:
     def _encode(self) -> Operation:
         place = (self.ns, self.id, arguments.key(self.start))
         stop = arguments.optional_key(self.stop)
-        return Operation.delete_range(place, stop, arguments.time(self.timestamp))
+        return Operation.delete_range(place, stop, arguments.optional_time(self.timestamp))
 
 
-Op: TypeAlias = Put | Delete | DeleteRange
+@dataclass(frozen=True, slots=True)
+class Append:
+    """Adds an event to a series. Its time and id name it, so a repeat changes nothing."""
+
+    ns: str
+    series: str
+    value: Any
+    _: KW_ONLY
+    time: Time
+    id: str
+
+    def _encode(self) -> Operation:
+        time, value = arguments.time(self.time), arguments.value(self.value)
+        return Operation.append(self.ns, self.series, time, self.id, value)
+
+
+Op: TypeAlias = Put | Delete | DeleteRange | Append

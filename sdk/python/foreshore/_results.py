@@ -1,4 +1,4 @@
-"""What writes, calls and watches give back. Times are microseconds since 1970."""
+"""What requests give back. Times are microseconds since 1970."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from ._errors import Error, of_kind
 from ._native import Item
 
-Outcome: TypeAlias = Literal["applied", "superseded", "queued", "rejected"]
+Outcome: TypeAlias = Literal["applied", "superseded", "queued", "buffered", "rejected"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,3 +82,37 @@ class Event:
     def _parse(cls, fields: dict[str, Any]) -> Self:
         changes = [Change(**change) for change in fields.pop("changes")]
         return cls(changes=changes, **fields)
+
+
+@dataclass(frozen=True, slots=True)
+class SeriesEvent:
+    """An event of a series. `item.value` and `item.json()` are its value."""
+
+    time: int
+    id: str
+    item: Item
+
+    @classmethod
+    def _among(cls, items: list[Item]) -> list[Self]:
+        return [cls(*name, item) for item in items if (name := item._event())]
+
+
+@dataclass(frozen=True, slots=True)
+class Aggregated:
+    """The answer to an aggregate."""
+
+    value: Any
+    matched: int
+    skipped: int
+    """Items whose field has a type that does not count, such as text in a sum."""
+    index: str | None
+    position: str
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduled:
+    """Says that the core has a delayed task, durably."""
+
+    id: str
+    due: int
+    """No part of it runs before this."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _arguments as arguments
 from . import _fork, _native
@@ -16,64 +16,6 @@ from ._operations import Op
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-
-class EdgeOptions(TypedDict, total=False):
-    ticket: str | None
-    follow: Iterable[str]
-    upstreams: Iterable[str]
-    memory_budget: int | str
-    outbox_limit: int | str
-
-
-class DeleteOptions(TypedDict, total=False):
-    key: Key
-    timestamp: Time | None
-    if_version: str | None
-
-
-class PutOptions(DeleteOptions, total=False):
-    vector: ArrayLike | None
-    ttl: Duration | None
-    if_absent: bool
-
-
-class WriteOptions(TypedDict, total=False):
-    request_id: str | None
-    wait: bool
-    independent: bool
-    background: bool
-
-
-class ScanOptions(TypedDict, total=False):
-    record: str | None
-    start: Key
-    stop: Key | None
-    where: str | None
-    reverse: bool
-    keys_only: bool
-
-
-class SearchOptions(TypedDict, total=False):
-    k: int
-    index: str | None
-    where: str | None
-    exact: bool
-    effort: int | None
-    keys_only: bool
-
-
-class WatchOptions(TypedDict, total=False):
-    after: str | None
-    with_state: bool
-    previous: bool
-    keys_only: bool
-
-
-class Grant(TypedDict, total=False):
-    read: Iterable[str]
-    write: Iterable[str]
-    call: Iterable[str]
 
 
 def share(
@@ -125,6 +67,42 @@ def search(
             f"the array has shape {array.shape}: search takes a vector, and search_many a matrix"
         )
     return _native.VectorSearch(scope, array, (k, effort, exact), index, where, keys_only)
+
+
+def events(
+    ns: str,
+    series: str,
+    *,
+    since: Time | None = None,
+    until: Time | None = None,
+    where: str | None = None,
+    oldest_first: bool = False,
+) -> _native.Scan:
+    start, end = arguments.optional_time(since), arguments.optional_time(until)
+    return _native.Scan.events(ns, series, start, end, where, oldest_first)
+
+
+def write(
+    ops: Iterable[Op],
+    *,
+    request_id: str | None = None,
+    wait: bool = False,
+    independent: bool = False,
+    background: bool = False,
+    buffered: bool = False,
+) -> _native.Operations:
+    encoded = [op._encode() for op in ops]
+    return _native.Operations(encoded, request_id, wait, independent, background, buffered)
+
+
+def call(
+    plugin: str, function: str, argument: Any, request_id: str | None, queue: bool = False
+) -> _native.FunctionCall:
+    return _native.FunctionCall(plugin, function, arguments.value(argument), request_id, queue)
+
+
+def rules(given: Mapping[str, Any]) -> list[tuple[str, str | None]]:
+    return [(name, arguments.optional_duration(bound)) for name, bound in given.items()]
 
 
 class Pages:
@@ -184,22 +162,33 @@ class Base:
         """Whether the edge runs in this very process, just now."""
         return self._handle.is_embedded()
 
-    def _write(
-        self,
-        ops: Iterable[Op],
-        *,
-        request_id: str | None = None,
-        wait: bool = False,
-        independent: bool = False,
-        background: bool = False,
-    ) -> _native.Task[str]:
-        encoded = [op._encode() for op in ops]
-        return self._handle.write(encoded, request_id, wait, independent, background)
+    @property
+    def _catalog(self) -> _native.Administration:
+        return self._handle.administration()
 
-    def _call(
-        self, plugin: str, function: str, argument: Any, request_id: str | None, queue: bool
-    ) -> _native.Task[bytes]:
-        return self._handle.call((plugin, function, arguments.value(argument)), request_id, queue)
+    def _delay(
+        self,
+        work: _native.Operations | _native.FunctionCall,
+        *,
+        after: Duration | None = None,
+        at: Time | None = None,
+        jitter: Duration | None = None,
+    ) -> _native.Task[tuple[str, int]]:
+        wait, spread = arguments.optional_duration(after), arguments.optional_duration(jitter)
+        return _native.delay(self._handle, work, wait, arguments.optional_time(at), spread)
+
+    def _create_sink(
+        self,
+        name: str,
+        scope: str,
+        url: str,
+        *,
+        attempts: int | None = None,
+        dead_limit: int | str | None = None,
+        allow_http: bool = False,
+    ) -> _native.Task[str]:
+        limit = None if dead_limit is None else str(dead_limit)
+        return self._catalog.create_sink(name, scope, url, attempts, limit, allow_http)
 
     def _watch(
         self,
@@ -221,7 +210,7 @@ class Base:
         write: Iterable[str] = (),
         call: Iterable[str] = (),
     ) -> _native.Task[str]:
-        return self._handle.invite(name, role, [arguments.names(it) for it in (read, write, call)])
+        return self._catalog.invite(name, role, [arguments.names(it) for it in (read, write, call)])
 
 
 _in_use: weakref.WeakSet[Base] = weakref.WeakSet()

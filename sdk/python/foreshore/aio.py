@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from . import _arguments as arguments
 from . import _native
+from . import _options as takes
 from . import _shared as shared
-from ._arguments import Duration, Folder, Key
+from ._arguments import Duration, Folder, Key, Time
 from ._loop import Opening, run
 from ._native import Item, Task
-from ._operations import Delete, Op, Put
-from ._results import CallResult, Event, Receipt
+from ._operations import Append, Delete, Op, Put
+from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -38,7 +39,7 @@ def login(ticket: str, folder: Folder, *, address: str | None = None) -> Opening
     return Opening(_native.login(ticket, Path(folder).absolute(), address), Db)
 
 
-def open(folder: Folder, **options: Unpack[shared.EdgeOptions]) -> Opening[Db]:
+def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Opening[Db]:
     """As `foreshore.open`, for `await` or `async with`."""
     return Opening(shared.share(folder, **options), Db)
 
@@ -77,7 +78,7 @@ class Db(shared.Base):
         return await run(found) if isinstance(found, Task) else found
 
     async def scan(
-        self, scope: str, *, limit: int | None = None, **options: Unpack[shared.ScanOptions]
+        self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
     ) -> AsyncIterator[Item]:
         pages = shared.Pages(self._handle, shared.scan(scope, **options), limit)
         while pages.has_more:
@@ -85,16 +86,16 @@ class Db(shared.Base):
                 yield item
 
     async def search(
-        self, scope: str, vector: ArrayLike, **options: Unpack[shared.SearchOptions]
+        self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
         return (await run(self._handle.search(shared.search(scope, vector, 1, **options))))[0]
 
     async def search_many(
-        self, scope: str, vectors: ArrayLike, **options: Unpack[shared.SearchOptions]
+        self, scope: str, vectors: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[list[Item]]:
         return await run(self._handle.search(shared.search(scope, vectors, 2, **options)))
 
-    def watch(self, scope: str, **options: Unpack[shared.WatchOptions]) -> Opening[Watch]:
+    def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Opening[Watch]:
         return Opening(self._watch(scope, **options), Watch)
 
     async def put(
@@ -105,7 +106,7 @@ class Db(shared.Base):
         *,
         request_id: str | None = None,
         wait: bool = False,
-        **options: Unpack[shared.PutOptions],
+        **options: Unpack[takes.PutOptions],
     ) -> Receipt:
         return await self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
 
@@ -116,12 +117,12 @@ class Db(shared.Base):
         *,
         request_id: str | None = None,
         wait: bool = False,
-        **options: Unpack[shared.DeleteOptions],
+        **options: Unpack[takes.DeleteOptions],
     ) -> Receipt:
         return await self.write([Delete(ns, id, **options)], request_id=request_id, wait=wait)
 
-    async def write(self, ops: Iterable[Op], **options: Unpack[shared.WriteOptions]) -> Receipt:
-        return Receipt._parse(await run(self._write(ops, **options)))
+    async def write(self, ops: Iterable[Op], **options: Unpack[takes.WriteOptions]) -> Receipt:
+        return Receipt._parse(await run(self._handle.write(shared.write(ops, **options))))
 
     async def call(
         self,
@@ -132,9 +133,82 @@ class Db(shared.Base):
         request_id: str | None = None,
         queue: bool = False,
     ) -> CallResult:
-        return CallResult._parse(
-            await run(self._call(plugin, function, argument, request_id, queue))
+        call = shared.call(plugin, function, argument, request_id, queue)
+        return CallResult._parse(await run(self._handle.call(call)))
+
+    async def aggregate(
+        self,
+        scope: str,
+        statistic: takes.Statistic,
+        field: str | None = None,
+        **options: Unpack[takes.ScanOptions],
+    ) -> Aggregated:
+        asked = self._handle.aggregate(shared.scan(scope, **options), statistic, field)
+        return Aggregated(**json.loads(await run(asked)))
+
+    async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
+        return await run(self._handle.explain(shared.scan(scope, **options)))
+
+    async def append(
+        self,
+        ns: str,
+        series: str,
+        value: Any,
+        *,
+        time: Time,
+        id: str,
+        **options: Unpack[takes.WriteOptions],
+    ) -> Receipt:
+        return await self.write([Append(ns, series, value, time=time, id=id)], **options)
+
+    async def events(
+        self,
+        ns: str,
+        series: str,
+        *,
+        limit: int | None = None,
+        **options: Unpack[takes.EventOptions],
+    ) -> AsyncIterator[SeriesEvent]:
+        pages = shared.Pages(self._handle, shared.events(ns, series, **options), limit)
+        while pages.has_more:
+            for event in SeriesEvent._among(pages.take(await run(pages.request()))):
+                yield event
+
+    async def delay(
+        self,
+        ops: Iterable[Op],
+        *,
+        request_id: str | None = None,
+        independent: bool = False,
+        background: bool = False,
+        **when: Unpack[takes.When],
+    ) -> Scheduled:
+        write = shared.write(
+            ops, request_id=request_id, independent=independent, background=background
         )
+        return Scheduled(*await run(self._delay(write, **when)))
+
+    async def delay_call(
+        self,
+        plugin: str,
+        function: str,
+        argument: Any = None,
+        *,
+        request_id: str | None = None,
+        **when: Unpack[takes.When],
+    ) -> Scheduled:
+        call = shared.call(plugin, function, argument, request_id)
+        return Scheduled(*await run(self._delay(call, **when)))
+
+    async def delayed(
+        self, *, failed: bool = False, limit: int | None = None
+    ) -> list[dict[str, Any]]:
+        return [
+            json.loads(task) for task in await run(_native.delayed(self._handle, failed, limit))
+        ]
+
+    async def cancel_delayed(self, id: str) -> int:
+        return await run(_native.cancel_delayed(self._handle, id))
 
     async def ready(self) -> None:
         await run(self._handle.ready())
@@ -158,7 +232,7 @@ class Db(shared.Base):
         return await run(self._handle.dismiss(entry, False))
 
     async def namespaces(self) -> list[dict[str, Any]]:
-        return list(json.loads(await run(self._handle.namespaces())))
+        return list(json.loads(await run(self._catalog.namespaces())))
 
     async def create_namespace(
         self,
@@ -166,23 +240,55 @@ class Db(shared.Base):
         *,
         mode: Literal["serial", "timestamp"] = "serial",
         format: Literal["json", "bytes"] = "json",
-        ttl: Duration | None = None,
+        **rules: Unpack[takes.Rules],
     ) -> None:
-        await run(
-            self._handle.create_namespace(name, mode, format, arguments.optional_duration(ttl))
-        )
+        await run(self._catalog.create_namespace(name, mode, format, shared.rules(rules)))
 
-    async def create_index(self, ns: str, name: str, *, dim: int, metric: str) -> None:
-        await run(self._handle.create_index(ns, name, dim, metric))
+    async def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
+        await run(self._catalog.alter_namespace(name, shared.rules(rules)))
+
+    async def create_index(
+        self,
+        ns: str,
+        name: str,
+        *,
+        field: str | None = None,
+        dim: int | None = None,
+        metric: str | None = None,
+    ) -> None:
+        await run(self._catalog.create_index(ns, name, field, dim, metric))
+
+    async def drop_index(self, ns: str, name: str) -> None:
+        await run(self._catalog.drop_index(ns, name))
 
     async def wait_for_indexes(self, ns: str) -> None:
-        await run(self._handle.wait_for_indexes(ns))
+        await run(self._catalog.wait_for_indexes(ns))
+
+    async def create_sink(
+        self, name: str, scope: str, url: str, **options: Unpack[takes.SinkOptions]
+    ) -> str:
+        return await run(self._create_sink(name, scope, url, **options))
+
+    async def sinks(self) -> list[dict[str, Any]]:
+        return list(json.loads(await run(self._catalog.sinks())))
+
+    async def dead_letters(self, sink: str) -> list[dict[str, Any]]:
+        return [json.loads(letter) for letter in await run(self._catalog.dead_letters(sink))]
+
+    async def replay_sink(self, sink: str) -> None:
+        await run(self._catalog.replay_sink(sink))
+
+    async def discard_dead_letters(self, sink: str) -> None:
+        await run(self._catalog.discard_dead_letters(sink))
+
+    async def drop_sink(self, sink: str) -> None:
+        await run(self._catalog.drop_sink(sink))
 
     async def invite(
         self,
         name: str,
         role: Literal["client", "edge", "core", "admin"],
-        **grant: Unpack[shared.Grant],
+        **grant: Unpack[takes.Grant],
     ) -> str:
         return await run(self._invite(name, role, **grant))
 

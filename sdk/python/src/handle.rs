@@ -3,24 +3,24 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreshore::admin::{Invite, NewNamespace};
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{
-    Bytes, Call, Db, EdgeOptions, Error, Found, Get, Priority, Query, ReadLevel, RequestId, Result,
-    Rule, Scope, Start, Values, VectorIndex, Watch, Write,
+    Aggregate, Bytes, Db, EdgeOptions, Error, Found, Get, Query, ReadLevel, Result, Scope, Start,
+    Values, Watch,
 };
 use foreshore_json::{reports, results};
 use futures::TryStreamExt;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::administration::Administration;
 use crate::events::Events;
 use crate::item::Item;
 use crate::process::Own;
-use crate::requests::{Operation, Scan, VectorSearch};
+use crate::requests::{FunctionCall, Operations, Scan, VectorSearch};
 use crate::task::Task;
 use crate::{parse, raised};
 
@@ -45,16 +45,16 @@ fn opening(db: impl Future<Output = Result<Db>> + Send + 'static) -> Task {
     })
 }
 
-fn duration(text: &str) -> PyResult<Duration> {
+pub fn duration(text: &str) -> PyResult<Duration> {
     parse_duration(text).map_err(raised)
 }
 
 /// One of the words that stand for a kind of thing in JSON.
-fn word<T: for<'a> serde::Deserialize<'a>>(word: &str) -> PyResult<T> {
+pub fn word<T: for<'a> serde::Deserialize<'a>>(word: &str) -> PyResult<T> {
     serde_json::from_value(json!(word)).map_err(|cause| raised(Error::invalid(cause.to_string())))
 }
 
-fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
+pub fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
     texts.iter().map(|text| text.parse::<Scope>()).collect::<Result<_>>().map_err(raised)
 }
 
@@ -99,7 +99,7 @@ impl Handle {
         }
     }
 
-    fn task<T, F>(&self, work: impl FnOnce(Db) -> F) -> PyResult<Task>
+    pub fn task<T, F>(&self, work: impl FnOnce(Db) -> F) -> PyResult<Task>
     where
         F: Future<Output = Result<T>> + Send + 'static,
         T: for<'py> IntoPyObject<'py> + Send + 'static,
@@ -184,28 +184,13 @@ impl Handle {
         Ok(is_short.then(|| py.detach(|| db.search_now(search))).flatten().map(hits))
     }
 
-    fn write(
-        &self,
-        ops: Vec<PyRef<Operation>>,
-        request_id: Option<String>,
-        wait: bool,
-        independent: bool,
-        background: bool,
-    ) -> PyResult<Task> {
-        let priority = if background { Priority::Background } else { Priority::Foreground };
-        let (request, ops) = (request_id.map(RequestId::Named), ops.iter().map(|op| op.0.clone()));
-        let write = Write { request, wait, independent, priority, ..ops.collect() };
+    fn write(&self, operations: &Operations) -> PyResult<Task> {
+        let write = operations.0.clone();
         self.task(async move |db| Ok(results::receipt(&db.write(write).await?).to_string()))
     }
 
-    fn call(
-        &self,
-        call: (String, String, Vec<u8>),
-        request_id: Option<String>,
-        queue: bool,
-    ) -> PyResult<Task> {
-        let ((plugin, function, argument), request) = (call, request_id.map(RequestId::Named));
-        let call = Call { request, queue, ..Call::new(plugin, function, argument) };
+    fn call(&self, call: &FunctionCall) -> PyResult<Task> {
+        let call = call.0.clone();
         self.task(async move |db| Ok(results::call(&db.call(call).await?)))
     }
 
@@ -257,41 +242,18 @@ impl Handle {
         })
     }
 
-    fn namespaces(&self) -> PyResult<Task> {
-        self.task(async |db| {
-            Ok(Value::from_iter(db.namespaces().await?.iter().map(reports::namespace)).to_string())
-        })
+    fn aggregate(&self, scan: &Scan, statistic: &str, field: Option<&str>) -> PyResult<Task> {
+        let asked =
+            Aggregate::new(scan.0.clone(), statistic.parse().map_err(raised)?, parse(field)?);
+        self.task(async move |db| Ok(results::aggregated(&db.aggregate(asked).await?)))
     }
 
-    fn create_namespace(
-        &self,
-        name: String,
-        mode: &str,
-        format: &str,
-        ttl: Option<&str>,
-    ) -> PyResult<Task> {
-        let rules = Vec::from_iter(ttl.map(duration).transpose()?.map(|ttl| Rule::Ttl(Some(ttl))));
-        let new = NewNamespace { name, mode: word(mode)?, format: word(format)?, rules };
-        self.task(async move |db| db.create_namespace(new).await.map(drop))
+    fn explain(&self, scan: &Scan) -> PyResult<Task> {
+        let query = scan.0.clone().keys_only();
+        self.task(async move |db| Ok(db.page(query).await?.index))
     }
 
-    fn create_index(&self, ns: String, name: String, dim: u32, metric: &str) -> PyResult<Task> {
-        let index = VectorIndex::new(name, dim, metric.parse().map_err(raised)?);
-        self.task(async move |db| db.create_vector_index(&ns, index).await.map(drop))
-    }
-
-    fn wait_for_indexes(&self, ns: String) -> PyResult<Task> {
-        self.task(async move |db| db.wait_for_indexes(&ns, None, |_| {}).await.map(drop))
-    }
-
-    fn invite(&self, name: String, role: &str, grant: [Vec<String>; 3]) -> PyResult<Task> {
-        let [read, write, call] = grant;
-        let grant = foreshore::Grant {
-            read: scopes(&read)?,
-            write: scopes(&write)?,
-            call: call.into_iter().collect(),
-        };
-        let invite = Invite::new(name, word(role)?, grant);
-        self.task(async move |db| db.invite(invite).await)
+    fn administration(this: Py<Self>) -> Administration {
+        Administration(this)
     }
 }

@@ -89,6 +89,12 @@ impl Item {
         self.item.omitted
     }
 
+    /// Its time and id, if it is an event.
+    fn _event(&self) -> Option<(i64, String)> {
+        let key_alone = foreshore::Item { key: self.item.key.clone(), ..Default::default() };
+        foreshore::SeriesEvent::of(key_alone).map(|event| (event.time.as_micros(), event.id))
+    }
+
     fn __repr__(&self, py: Python) -> PyResult<String> {
         let (id, key) =
             (self.id().into_pyobject(py)?.repr()?, PyBytes::new(py, self.key()).repr()?);

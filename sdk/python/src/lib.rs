@@ -3,6 +3,8 @@
 //! Every request is a [`Task`](task::Task) that Python drives, by blocking on it or from an event
 //! loop. So no thread of Foreshore's ever enters the interpreter, which may be shutting down.
 
+mod administration;
+mod delayed;
 mod events;
 mod handle;
 mod item;
@@ -30,6 +32,10 @@ fn parse<T: std::str::FromStr<Err = foreshore::Error>>(text: Option<&str>) -> Py
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::administration::Administration;
+    #[pymodule_export]
+    use crate::delayed::{cancel_delayed, delay, delayed};
+    #[pymodule_export]
     use crate::events::Events;
     #[pymodule_export]
     use crate::handle::{Handle, connect, login, share};
@@ -38,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use crate::process::after_fork;
     #[pymodule_export]
-    use crate::requests::{Operation, Scan, VectorSearch};
+    use crate::requests::{FunctionCall, Operation, Operations, Scan, VectorSearch};
     #[pymodule_export]
     use crate::task::{Mailbox, Task};
 

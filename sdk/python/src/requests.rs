@@ -2,8 +2,8 @@
 
 use foreshore::units::parse_plain_time;
 use foreshore::{
-    Bytes, Condition, Delete, DeleteRange, Error, Op, Put, Query, Scope, Search, Timestamp, Vector,
-    limits,
+    Append, Bytes, Call, Condition, Delete, DeleteRange, Error, Interval, Op, Priority, Put, Query,
+    RequestId, Scope, Search, Timestamp, Vector, Write, limits,
 };
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -17,7 +17,7 @@ fn bytes(borrowed: &[u8]) -> Bytes {
     Bytes::copy_from_slice(borrowed)
 }
 
-fn time(text: Option<&str>) -> PyResult<Option<Timestamp>> {
+pub fn time(text: Option<&str>) -> PyResult<Option<Timestamp>> {
     text.map(parse_plain_time).transpose().map_err(raised)
 }
 
@@ -74,6 +74,14 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn append(ns: String, series: String, at: &str, id: &str, value: &[u8]) -> PyResult<Self> {
+        limits::VALUE.check(value.len()).map_err(raised)?;
+        let append =
+            parse_plain_time(at).and_then(|at| Append::new(ns, series, (at, id), bytes(value)));
+        append.map(|append| Self(append.into())).map_err(raised)
+    }
+
+    #[staticmethod]
     fn delete(place: Place, timestamp: Option<&str>, if_version: Option<&str>) -> PyResult<Self> {
         let (ns, id, key) = place;
         let (timestamp, condition) = (time(timestamp)?, parse(if_version)?.map(Condition::Version));
@@ -85,6 +93,47 @@ impl Operation {
         let (ns, id, from) = place;
         let (from, to, timestamp) = (from.into(), to.map(bytes), time(timestamp)?);
         Ok(Self(DeleteRange { ns, id, from, to, timestamp }.into()))
+    }
+}
+
+#[pyclass(frozen, module = "foreshore._native")]
+pub struct Operations(pub Write);
+
+#[pymethods]
+impl Operations {
+    #[new]
+    fn new(
+        ops: Vec<PyRef<Operation>>,
+        request_id: Option<String>,
+        wait: bool,
+        independent: bool,
+        background: bool,
+        buffered: bool,
+    ) -> Self {
+        let priority = if background { Priority::Background } else { Priority::Foreground };
+        let (request, ops) = (request_id.map(RequestId::Named), ops.iter().map(|op| op.0.clone()));
+        Self(Write { request, wait, independent, priority, buffered, ..ops.collect() })
+    }
+}
+
+#[pyclass(frozen, module = "foreshore._native")]
+pub struct FunctionCall(pub Call);
+
+#[pymethods]
+impl FunctionCall {
+    #[new]
+    fn new(
+        plugin: String,
+        function: String,
+        argument: &[u8],
+        request_id: Option<String>,
+        queue: bool,
+    ) -> Self {
+        Self(Call {
+            request: request_id.map(RequestId::Named),
+            queue,
+            ..Call::new(plugin, function, bytes(argument))
+        })
     }
 }
 
@@ -115,6 +164,20 @@ impl Scan {
         let (from, to, filter) = (bounds.0.into(), bounds.1.map(Into::into), parse(filter)?);
         let query = Query { from, to, filter, reverse, keys_only, ..whole };
         query.validate().map_err(raised).map(|()| Self(query))
+    }
+
+    #[staticmethod]
+    fn events(
+        ns: String,
+        series: String,
+        since: Option<&str>,
+        until: Option<&str>,
+        filter: Option<&str>,
+        oldest_first: bool,
+    ) -> PyResult<Self> {
+        let events =
+            Query::events(ns, series, Interval { since: time(since)?, until: time(until)? });
+        Ok(Self(Query { filter: parse(filter)?, reverse: !oldest_first, ..events }))
     }
 }
 

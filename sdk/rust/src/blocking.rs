@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
-    Aggregate, Aggregated, Delay, Scheduled, SeriesEvent, Task, Call, CallResult, Error, Event, Found, Item, Page, Position, Query, ReadLevel, Receipt, Result,
-    Search, Status, Watch, Write,
+    Aggregate, Aggregated, Call, CallResult, Delay, Error, Event, Found, Item, Page, Position,
+    Query, ReadLevel, Receipt, Result, Scheduled, Search, SeriesEvent, Status, Task, Watch, Write,
 };
 use futures::stream::{BoxStream, StreamExt};
 use tokio::runtime::{Builder, Runtime};

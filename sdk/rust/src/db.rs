@@ -8,8 +8,8 @@ use bytes::Bytes;
 #[cfg(feature = "edge")]
 use foreshore_edge::{Edge, EdgeOptions, LocalView};
 use foreshore_model::{
-    Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position, Query, ReadLevel, Receipt,
-    RequestId, Result, Status, Write,
+    Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position,
+    Query, ReadLevel, Receipt, RequestId, Result, Status, Write,
 };
 use foreshore_wire::{Client, Context, Profile, Reply, Request};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};

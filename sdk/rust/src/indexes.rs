@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use foreshore_model::admin::Admin;
-use foreshore_model::{Error, FieldPath, IndexStage, IndexStatus, Position, ReadLevel, Result, VectorIndex};
+use foreshore_model::{
+    Error, FieldPath, IndexStage, IndexStatus, Position, ReadLevel, Result, VectorIndex,
+};
 use foreshore_wire::{Reply, Request};
 
 use crate::Db;
@@ -13,7 +15,12 @@ const WAIT_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Db {
     /// Indexes a JSON field. It is built in the background, and filters use it once it is.
-    pub async fn create_field_index(&self, ns: &str, name: &str, field: FieldPath) -> Result<Position> {
+    pub async fn create_field_index(
+        &self,
+        ns: &str,
+        name: &str,
+        field: FieldPath,
+    ) -> Result<Position> {
         self.administer(Admin::CreateFieldIndex { ns: ns.into(), name: name.into(), field }).await
     }
 

@@ -23,12 +23,13 @@ impl Db {
 
     /// The messages that a sink has given up on, oldest first.
     pub fn dead_letters(&self, sink: &str) -> BoxStream<'static, Result<DeadLetter>> {
-        let pages = stream::try_unfold((self.clone(), sink.to_owned(), 0), async |(db, sink, from)| {
-            let request = Request::DeadLetters { sink: sink.clone(), from };
-            let page = payload!(db.request(request).await?, Reply::DeadLetters(page) => page)?;
-            let next = page.last().map(|last| (db, sink, last.number + 1));
-            Ok::<_, Error>(next.map(|next| (stream::iter(page).map(Ok), next)))
-        });
+        let pages =
+            stream::try_unfold((self.clone(), sink.to_owned(), 0), async |(db, sink, from)| {
+                let request = Request::DeadLetters { sink: sink.clone(), from };
+                let page = payload!(db.request(request).await?, Reply::DeadLetters(page) => page)?;
+                let next = page.last().map(|last| (db, sink, last.number + 1));
+                Ok::<_, Error>(next.map(|next| (stream::iter(page).map(Ok), next)))
+            });
         pages.try_flatten().boxed()
     }
 

@@ -7,7 +7,7 @@ use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Grant, Scope, Scopes};
-use foreshore_state::{Replica, Table, cut};
+use foreshore_state::{Replica, Table, cut, fields};
 
 use crate::{Budget, Parser, accepted, samples};
 
@@ -56,6 +56,7 @@ fn cut_to_a_scope(mut batch: Batch) {
     };
     batch.commits = commits;
     for key in batch.effects().map(|effect| effect.key()) {
+        let key = &fields::parse(key).map_or(key.clone(), |(_, item)| item);
         // The table, the namespace, four bytes of incarnation, the id.
         let is_in_scope = Table::SCOPED.iter().any(|table| table.holds(key))
             && key[1..].starts_with(b"stock\0")

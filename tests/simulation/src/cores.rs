@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    Admitted, Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write,
+    self, Admitted, Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write,
     not_leading,
 };
 use foreshore_edge::machines::Decision;
+use foreshore_engine::Txn;
 use foreshore_model::admin::Admin;
-use foreshore_model::catalog::Plugin;
+use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{
     Call, CallResult, Decided, Error, ErrorKind, Position, Priority, Receipt, Result, Role, Write,
 };
@@ -25,7 +26,7 @@ use crate::rows::Rows;
 use crate::scheduler::Host;
 use crate::setting::{identity, member};
 use crate::world::World;
-use crate::{sweeper, workload};
+use crate::{duties, sweeper, workload};
 
 impl World {
     pub fn start_core(self: &Rc<Self>, voter: usize) {
@@ -34,6 +35,8 @@ impl World {
         let views = seat.process(|process| process.views.subscribe());
         self.scheduler.spawn(host, self.clone().keep_applying(voter));
         self.scheduler.spawn(host, seat.clone().keep_leading(jobs));
+        self.scheduler.spawn(host, duties::keep_firing(seat.clone()));
+        self.scheduler.spawn(host, duties::keep_posting(seat.clone()));
         self.scheduler.spawn(host, sweeper::keep_house(seat));
         self.scheduler.spawn(host, workload::watch(self.clone(), views));
     }
@@ -137,6 +140,17 @@ impl Seat {
         .await
     }
 
+    pub async fn as_admin<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Txn<&machines::Rows<Rows>>, &Member) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let admin = member("admin", Role::Admin);
+        self.sequence(move |sequencer| {
+            sequencer.transact(&admin.name, Priority::Foreground, |txn| work(txn, &admin))
+        })
+        .await
+    }
+
     pub async fn write(&self, write: Write) -> Result<Receipt> {
         let (oracle, author) = (self.world.oracle.clone(), member("admin", Role::Admin));
         self.sequence(move |sequencer| {
@@ -155,11 +169,12 @@ impl Seat {
             call,
             made: None,
             is_repeat: false,
+            delayed: None,
         })
         .await?
     }
 
-    async fn decide(&self, asked: Asked) -> Result<Result<CallResult>> {
+    pub async fn decide(&self, asked: Asked) -> Result<Result<CallResult>> {
         let (asked, world) = (Arc::new(asked), &self.world);
         loop {
             let (call, now) = ((&asked.call, asked.made.as_ref()), world.core_clock(self.voter));

@@ -9,6 +9,7 @@ mod consensus;
 mod cores;
 mod dice;
 mod disk;
+mod duties;
 mod edges;
 mod faults;
 mod feeds;

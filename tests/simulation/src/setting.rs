@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore_core::machines::SYSTEM;
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::{Member, Plugin};
-use foreshore_model::{Format, Grant, Mode, Priority, Role, Rule, Scope, Scopes, Value};
+use foreshore_model::{Format, Grant, Mode, NewSink, Priority, Role, Rule, Scope, Scopes, Value};
 use foreshore_serve::Identity;
 use foreshore_state::Entry;
 use foreshore_wire::Peer;
@@ -29,7 +29,13 @@ pub const FACTS: &str = "facts";
 pub const EVENTS: &str = "events";
 /// In either mode, with a policy.
 pub const TRAIL: &str = "trail";
-pub const NAMESPACES: [&str; 5] = [REGISTERS, COUNTERS, FACTS, EVENTS, TRAIL];
+/// Series of events, with a retention, and indexes of their fields that come and go.
+pub const VISITS: &str = "visits";
+pub const NAMESPACES: [&str; 6] = [REGISTERS, COUNTERS, FACTS, EVENTS, TRAIL, VISITS];
+pub const RETENTION: Duration = Duration::from_secs(6);
+
+/// It sends the changes of [`FACTS`].
+pub const SINK: &str = "sink";
 /// Every id begins with one of these.
 pub const SHOPS: [&str; 2] = ["a/", "b/"];
 
@@ -94,11 +100,15 @@ pub async fn found(world: &Rc<World>) {
         NewNamespace::new(COUNTERS),
         namespace(FACTS, Mode::Timestamp),
         events(),
+        NewNamespace::new(VISITS).mode(Mode::Timestamp).rule(Rule::Retention(Some(RETENTION))),
         trail.rule(Rule::Policy(Some("keep-latest".into()))),
     ];
     for new in namespaces {
         insist(world, Admin::CreateNamespace(new), Plugin::default()).await;
     }
+    let mut sink = NewSink::new(SINK, Scope::new(FACTS, ""), "https://endpoint.invalid");
+    (sink.attempts, sink.dead_limit) = (2, 3_000);
+    insist(world, Admin::CreateSink { sink, key: vec![0; 32].into() }, Plugin::default()).await;
     let enrol = async |seat: crate::consensus::Seat| {
         let edges = EDGES.map(|name| member(name, Role::Edge));
         let mut members = edges.into_iter().chain([member(TILL, Role::Client)]);

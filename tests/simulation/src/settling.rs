@@ -9,7 +9,7 @@ use foreshore_model::{Grant, Position, Scopes};
 use foreshore_state::cut;
 
 use crate::edges::Edge;
-use crate::setting::{RELAY, insist};
+use crate::setting::{RELAY, SINK, insist};
 use crate::world::World;
 
 /// Longer than any message or retry is on its way.
@@ -35,11 +35,23 @@ pub async fn converge(world: &Rc<World>) {
         let head = world.oracle.lock().history.head();
         world.pause(900..1000).await;
         let lagging = edges.iter().find_map(|edge| lag_of(world, edge, head));
-        let Some(lag) = lagging.or_else(|| world.oracle.lock().unfinished_policy()) else { break };
+        if world.oracle.lock().has_dead_letters() {
+            world.note("dead letters replayed", "");
+            insist(world, Admin::ReplaySink { name: SINK.into() }, Plugin::default()).await;
+        }
+        let unfinished = || {
+            let oracle = world.oracle.lock();
+            oracle
+                .unfinished_policy()
+                .or(oracle.unfinished_duty())
+                .or(oracle.unfinished_retention(world.core_clock(0)))
+        };
+        let Some(lag) = lagging.or_else(unfinished) else { break };
         assert!(world.elapsed() < deadline, "no convergence: {lag}");
     }
     let oracle = world.oracle.lock();
     oracle.check_rejected_calls();
+    oracle.check_delayed();
     for edge in edges {
         oracle.check_nothing_lingers(edge.index, &edge.writer().unwrap().views.borrow());
     }

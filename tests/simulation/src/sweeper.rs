@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foreshore_core::machines::{Log, POLICY, SYSTEM};
+use foreshore_core::machines::{Log, POLICY, SYSTEM, retire_events};
 use foreshore_engine::policy::{Agenda, Round, records_from};
 use foreshore_model::{ErrorKind, Namespace, Priority, Result, Timestamp};
 use foreshore_state::View;
@@ -10,13 +10,16 @@ use parking_lot::Mutex;
 
 use crate::consensus::Seat;
 use crate::rows::Rows;
-use crate::setting::TRAIL;
+use crate::setting::{TRAIL, VISITS};
 
 pub async fn keep_house(seat: Seat) {
     loop {
         seat.world.pause(100..900).await;
         if seat.world.believes_it_leads(seat.voter) {
-            for error in [sweep(&seat).await, attend(&seat).await].into_iter().flat_map(Result::err)
+            for error in
+                [retire_events(&seat, VISITS).await, sweep(&seat).await, attend(&seat).await]
+                    .into_iter()
+                    .flat_map(Result::err)
             {
                 assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
             }

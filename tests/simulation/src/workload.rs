@@ -7,9 +7,10 @@ use std::time::Duration;
 use foreshore_core::machines::Log;
 use foreshore_edge::machines::{CallToQueue, WriterHandle, rows_after};
 use foreshore_engine::{Watcher, is_queueable};
+use foreshore_model::admin::Admin;
 use foreshore_model::{
-    Call, Condition, Delete, DeleteRange, Error, ErrorKind, Event, Expiry, Made, Op, Put,
-    QueuedCall, RequestId, Result, Role, Scope, Timestamp, Version, Watch, Write,
+    Append, Call, Condition, Delay, Delete, DeleteRange, Error, ErrorKind, Event, Expiry, Made, Op,
+    Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
 };
 use foreshore_serve::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
@@ -17,9 +18,11 @@ use tokio::sync::watch;
 
 use crate::consensus::Seat;
 use crate::edges::Edge;
+use crate::oracle::Trace;
 use crate::scheduler::Host;
 use crate::setting::{
-    COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, TILL, TRAIL, identity, member,
+    COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, SINK, TILL, TRAIL, VISITS, identity,
+    member,
 };
 use crate::world::{START, World};
 
@@ -29,9 +32,11 @@ pub fn start(world: &Rc<World>) {
     for _ in 0..CLIENTS {
         world.spawn(Host::Outside, async |world| {
             while !world.is_winding_down.get() {
-                match world.dice.below(5) {
+                match world.dice.below(7) {
                     0 | 1 => use_register(&world).await,
                     2 => call(&world).await,
+                    3 if world.dice.chance(0.3) => administer(&world).await,
+                    3 => delay(&world).await,
                     _ => write(&world).await,
                 }
                 world.pause(0..250).await;
@@ -133,8 +138,62 @@ async fn call(world: &Rc<World>) {
     world.oracle.lock().check_call(asked, &bit, &result);
 }
 
+/// Has a register written or a counter added to later, and sometimes calls that off.
+async fn delay(world: &Rc<World>) {
+    let (task, trace): (Task, _) = if world.dice.chance(0.5) {
+        let put = Put::new(REGISTERS, some_id(world), unique_value(world));
+        world.oracle.lock().will_put(&put);
+        (Write { request: request_id(world), ..put.clone().into() }.into(), Trace::Put(put))
+    } else {
+        let (call, bit) = some_call(world);
+        (call.into(), Trace::Bit(bit))
+    };
+    let delay = Delay::after(world.dice.millis(0..2_000)).jitter(world.dice.millis(0..500));
+    let kept = persist(world, async move |seat| {
+        seat.as_admin(move |txn, admin| txn.delay((admin, Vec::new()), task, delay)).await
+    });
+    let kept = kept.await.unwrap();
+    world.note("task delayed", kept.id);
+    let mut must_run = Some(true);
+    if world.dice.chance(0.3) {
+        world.pause(0..1_000).await;
+        let cancel = async move |seat: Seat| {
+            seat.as_admin(move |txn, admin| txn.cancel_delayed(admin, kept.id)).await
+        };
+        must_run = world.ask_core(Host::Outside, cancel).await.is_ok().then_some(false);
+        world.note("task cancelled", must_run.is_some());
+    }
+    world.oracle.lock().delayed(kept, trace, must_run);
+}
+
+/// Creates or drops an index, or has the sink replay.
+async fn administer(world: &Rc<World>) {
+    let (ns, name) = (VISITS.to_owned(), world.dice.pick(&["n", "tags"]).to_owned());
+    let change = match world.dice.below(5) {
+        0 => Admin::DropIndex { ns, name },
+        1 => Admin::ReplaySink { name: SINK.into() },
+        _ => Admin::CreateFieldIndex { ns, field: name.parse().unwrap(), name },
+    };
+    let change = async |seat: Seat| seat.administer(change, Default::default()).await;
+    world.note("catalog changed", world.ask_core(Host::Outside, change).await.is_ok());
+}
+
+/// Events often repeat, and not always with the same value.
+fn some_event(world: &World) -> Write {
+    let dice = &world.dice;
+    let time = START + Duration::from_secs(world.elapsed().as_secs())
+        - Duration::from_secs(dice.below(8) as u64);
+    let value =
+        format!(r#"{{"n":{},"tags":[{},{}]}}"#, dice.below(4), dice.below(3), dice.below(3));
+    let event = Append::new(VISITS, some_id(world), (time, dice.pick(&["a", "b"])), value).unwrap();
+    Write { request: request_id(world), ..event.into() }
+}
+
 /// Timestamps and expiries come from few values, so that they often tie.
 fn some_write(world: &World) -> Write {
+    if world.dice.chance(0.25) {
+        return some_event(world);
+    }
     let (dice, seconds) = (&world.dice, |count: usize| Duration::from_secs(count as u64));
     let (ns, id) = (dice.pick(&[FACTS, FACTS, EVENTS, TRAIL]), some_id(world));
     let key = || dice.pick(&["", "k", "l", "m"]);

@@ -18,6 +18,8 @@ const MUST_HAPPEN: &[&str] = &[
     "copy in place",
     "core crashed",
     "core's clock jumped",
+    "dead letters replayed",
+    "delayed call run",
     "edge cloned",
     "edge lost power in a write",
     "edge's clock jumped",
@@ -31,8 +33,10 @@ const MUST_HAPPEN: &[&str] = &[
     "outbox full",
     "partition",
     "policy step taken",
+    "post refused",
     "rejected entry dismissed",
     "rows swept",
+    "task cancelled",
     "uncommitted entries lost",
 ];
 

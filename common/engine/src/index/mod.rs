@@ -140,7 +140,8 @@ impl<S: Snapshot> Indexes<S> {
     pub fn statuses(&self, view: &View<S>) -> Vec<IndexStatus> {
         let workers = self.workers.lock().clone();
         let status = |(ns, index): (&Namespace, &VectorIndex)| {
-            let mut status = IndexStatus::new(&ns.name, Index::Vector(index.clone()), IndexStage::Reading);
+            let mut status =
+                IndexStatus::new(&ns.name, Index::Vector(index.clone()), IndexStage::Reading);
             let folder =
                 Spec::new(view.catalog(), ns, index).map(|spec| spec.folder).unwrap_or_default();
             let mut generations = workers.iter().filter(|it| it.spec.serves(ns, index)).enumerate();
@@ -157,8 +158,10 @@ impl<S: Snapshot> Indexes<S> {
             IndexStatus::new(&ns.name, Index::Field(index.clone()), stage)
         };
         let namespaces = view.catalog().namespaces.values();
-        let namespaces = namespaces.filter(|ns| view.held.as_ref().is_some_and(|it| it.touches(&ns.name)));
-        let of_fields = namespaces.flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
+        let namespaces =
+            namespaces.filter(|ns| view.held.as_ref().is_some_and(|it| it.touches(&ns.name)));
+        let of_fields =
+            namespaces.flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
         let mut all = Vec::from_iter(held(view).map(status).chain(of_fields));
         all.sort_by(|a, b| a.ns.cmp(&b.ns));
         all

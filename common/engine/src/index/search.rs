@@ -167,7 +167,12 @@ impl<'a, S: Snapshot> Searching<'a, S> {
 
     /// Measures every item that passes the filter, if an index of a field finds them to be few of
     /// the `points`. Returns that index's name if it did.
-    fn rank_candidates(&self, points: usize, ruler: &mut Ruler, rankings: &mut [Ranking]) -> Result<Option<String>> {
+    fn rank_candidates(
+        &self,
+        points: usize,
+        ruler: &mut Ruler,
+        rankings: &mut [Ranking],
+    ) -> Result<Option<String>> {
         let Some(filter) = &self.search.filter else { return Ok(None) };
         let most = (points / RARE).clamp(*FEW.start(), *FEW.end());
         let (mut keys, mut used) = (Vec::new(), None);

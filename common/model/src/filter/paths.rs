@@ -39,10 +39,12 @@ impl Paths {
 
     /// Where the one path of `chain` ends in this tree, if the tree has it.
     pub(super) fn end_of(&self, chain: &Self) -> Option<PathId> {
-        chain.0.iter().try_fold(ROOT, |at, step| match (step.by_name.keys().next(), step.by_index.keys().next()) {
-            (Some(name), _) => self.0[at].by_name.get(name).copied(),
-            (_, Some(index)) => self.0[at].by_index.get(index).copied(),
-            _ => Some(at),
+        chain.0.iter().try_fold(ROOT, |at, step| {
+            match (step.by_name.keys().next(), step.by_index.keys().next()) {
+                (Some(name), _) => self.0[at].by_name.get(name).copied(),
+                (_, Some(index)) => self.0[at].by_index.get(index).copied(),
+                _ => Some(at),
+            }
         })
     }
 

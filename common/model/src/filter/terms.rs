@@ -32,6 +32,7 @@ pub struct FieldPath(Arc<(String, Paths)>);
 
 /// Some terms of one of the indexes that were offered to [`Filter::lookups`], by its place there.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Span {
     Term(usize, Vec<u8>),
     /// From the first term, through all that start with the second.
@@ -80,7 +81,9 @@ impl FieldPath {
     pub(crate) fn visit(&self, json: &[u8], in_lists: bool, mut visit: impl FnMut(&Field, bool)) {
         match self.0.1.find(json).and_then(|mut fields| fields.pop()) {
             Some(Field::List(list)) if in_lists => {
-                let element = |_: super::field::Step, json| Field::read(json).iter().for_each(|it| visit(it, true));
+                let element = |_: super::field::Step, json| {
+                    Field::read(json).iter().for_each(|it| visit(it, true))
+                };
                 for_each_child(list, element).ok();
             }
             field => visit(&field.unwrap_or(Field::Null), false),
@@ -137,7 +140,8 @@ impl Expression {
 
 /// Two bounds on one field are one range. Returns whether these were such.
 fn narrow(ours: &mut Lookup, theirs: &Lookup) -> bool {
-    let ([Span::Between(index, from, to)], [Span::Between(other, low, high)]) = (&mut ours[..], &theirs[..])
+    let ([Span::Between(index, from, to)], [Span::Between(other, low, high)]) =
+        (&mut ours[..], &theirs[..])
     else {
         return false;
     };
@@ -161,12 +165,14 @@ impl Test {
             Self::Order(accepts, literal) => {
                 let bound = term(literal, false)?;
                 let open = vec![bound[0]];
-                let (from, to) = if accepts(Ordering::Less) { (open, bound) } else { (bound, open) };
+                let (from, to) =
+                    if accepts(Ordering::Less) { (open, bound) } else { (bound, open) };
                 Some(vec![Span::Between(index, from, to)])
             }
             Self::Contains(literal) => {
                 // Any text may contain it too. A field of lists has none.
-                let texts = matches!(literal, Field::Text(_)).then(|| Span::Between(index, vec![TEXT], vec![TEXT]));
+                let texts = matches!(literal, Field::Text(_))
+                    .then(|| Span::Between(index, vec![TEXT], vec![TEXT]));
                 Some(texts.into_iter().chain([Span::Term(index, term(literal, true)?)]).collect())
             }
         }

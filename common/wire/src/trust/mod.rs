@@ -13,6 +13,6 @@ mod token;
 pub use authority::Authority;
 pub use certificate::{Peer, key_fingerprint};
 pub use profile::Profile;
+pub use signing_key::SigningKey;
 pub use ticket::{Ticket, secret_hash};
 pub use token::Token;
-pub use signing_key::SigningKey;

@@ -1,21 +1,24 @@
 //! The all-seeing judge. Each failure names the guarantee that it breaks.
 
 mod history;
+mod later;
 mod merge;
 mod reach;
 mod serial;
+mod visits;
 mod witness;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use foreshore_core::machines::POLICY;
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Op, Outcome, Position, Receipt, Scope, Timestamp, Write};
+use foreshore_model::{Op, Outcome, Position, Receipt, Scheduled, Scope, Timestamp, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Reader, Retention, Snapshot, Table, View, cut};
 
 use self::history::{History, State, items_in};
+pub use self::later::Trace;
 use self::serial::Register;
 pub use self::witness::Witness;
 use crate::plugins::KEPT;
@@ -44,6 +47,9 @@ pub struct Oracle {
     bits_given: usize,
     /// The argument of each queued call that an edge has listed as rejected.
     rejected_calls: Vec<Bytes>,
+    delayed: Vec<(Scheduled, Trace, Option<bool>)>,
+    /// The commits that the sink's endpoint has been told of.
+    posted: HashSet<Position>,
 }
 
 impl Oracle {
@@ -60,6 +66,7 @@ impl Oracle {
         for ns in [FACTS, EVENTS] {
             self.check_merge("the core", &state.reader(), &Scope::new(ns, ""), &[]);
         }
+        self.check_visits(&state.reader());
     }
 
     /// Notes a write that the sequencer has just evaluated.
@@ -104,15 +111,29 @@ impl Oracle {
         scope: &Scope,
         pending: &[(&Op, Timestamp)],
     ) {
+        self.check_merge_since(node, reader, scope, pending, Timestamp::MIN);
+    }
+
+    /// As far as items from `since` on go.
+    fn check_merge_since(
+        &self,
+        node: &str,
+        reader: &Reader<impl Snapshot>,
+        scope: &Scope,
+        pending: &[(&Op, Timestamp)],
+        since: Timestamp,
+    ) {
         let Some(ns) = reader.catalog.find_namespace(scope.ns()) else { return };
         let counts = |it: &&Accepted| {
             it.incarnation == ns.incarnation && self.history.leads_to(it.position, reader.position)
         };
         let accepted = self.accepted.iter().filter(counts).map(|it| (&it.op, it.stamp));
         let mut writes: Vec<_> = accepted.chain(pending.iter().copied()).collect();
-        writes.retain(|(op, _)| scope.covers(op.ns(), op.id()));
+        writes.retain(|(op, stamp)| scope.covers(op.ns(), op.id()) && *stamp >= since);
+        let mut items = items_in(reader, scope);
+        items.retain(|item| item.timestamp >= since);
         assert_eq!(
-            merge::as_read(items_in(reader, scope)),
+            merge::as_read(items),
             merge::as_written(&writes, reader.now),
             "G3: {node} reads {scope} at {} otherwise than it was written: {writes:?}",
             reader.position
@@ -122,7 +143,12 @@ impl Oracle {
     /// A voter holds just what was committed, and a log within its bound.
     pub fn check_core(&self, view: &View<Rows>, retention: Retention) {
         let state = self.history.at(view.position());
-        for table in Table::SCOPED.into_iter().chain([Table::Catalog]) {
+        for table in Table::SCOPED.into_iter().chain([
+            Table::Catalog,
+            Table::Field,
+            Table::Delayed,
+            Table::Sink,
+        ]) {
             let is_same =
                 rows_in(&view.snapshot, table.range()) == rows_in(&state.rows, table.range());
             assert!(is_same, "G1: a core differs from history at {}", view.position());

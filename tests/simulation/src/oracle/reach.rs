@@ -6,7 +6,7 @@ use foreshore_model::commit::Batch;
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, cut};
+use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, cut, fields};
 
 use super::Oracle;
 use crate::rows::rows_in;
@@ -25,9 +25,11 @@ impl Oracle {
             _ => Vec::new(),
         });
         for key in keys {
+            let key = fields::parse(&key).map_or(key, |(_, item)| item);
             let is_granted = match Entry::parse(&key) {
                 Some(Entry::Namespace(ns)) => grant.touches(ns),
                 Some(Entry::Plugin(plugin)) => grant.may_call(plugin),
+                Some(Entry::Sink(_)) => false,
                 Some(_) => true,
                 None if !Table::SCOPED.iter().any(|table| table.holds(&key)) => false,
                 None => match Scoped::parse(&key).unwrap() {
@@ -55,6 +57,10 @@ impl Oracle {
         for (key, row) in Table::SCOPED.iter().flat_map(|it| rows_in(&view.snapshot, it.range())) {
             let belongs = cut::covers(held, &key) && state.rows.get(&key).unwrap() == Some(row);
             assert!(belongs, "G9: edge {edge} still has {key:?}");
+        }
+        for (key, _) in rows_in(&view.snapshot, Table::Field.range()) {
+            let (_, item) = fields::parse(&key).unwrap();
+            assert!(cut::covers(held, &item), "G9: edge {edge} still has {key:?}");
         }
     }
 }

@@ -33,7 +33,7 @@ fn holds(condition: Option<Condition>, state: &State, id: &str) -> bool {
     })
 }
 
-fn count(state: &State, id: &str) -> i64 {
+pub(super) fn count(state: &State, id: &str) -> i64 {
     state.item(COUNTERS, id).map_or(0, |item| item.json().unwrap())
 }
 

@@ -8,7 +8,7 @@ use foreshore_state::{Snapshot, Table, View, cut};
 
 use super::Oracle;
 use crate::rows::rows_in;
-use crate::setting::{FACTS, NAMESPACES};
+use crate::setting::{FACTS, NAMESPACES, VISITS};
 
 /// It outlives the edge's crashes.
 #[derive(Clone, Default)]
@@ -102,5 +102,12 @@ fn check_pending<S: Snapshot>(
     for scope in held.intersection(&vec![Scope::new(FACTS, "")].into()).iter() {
         let reader = view.reader(view.replica.time);
         oracle.check_merge(&format!("edge {edge}"), &reader, scope, &pending);
+    }
+    for scope in held.intersection(&vec![Scope::new(VISITS, "")].into()).iter() {
+        super::visits::check_indexes(
+            &format!("edge {edge}"),
+            &view.reader(view.replica.time),
+            scope,
+        );
     }
 }

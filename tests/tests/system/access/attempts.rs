@@ -11,9 +11,9 @@ use foreshore::cluster::{ClusterChange, Join, Pulse};
 use foreshore::feed::{CopyPlan, Cut, Follow};
 use foreshore::plugin::Inquiry;
 use foreshore::{
-    Call, Delete, DeleteRange, Get, Grant, LargeValue, Made, Metric, Mode, Position, Put, Query,
-    QueuedCall, Report, RequestId, Role, Rule, Scope, Scopes, Search, Start, UploadId, Value,
-    VectorIndex, Watch, Write,
+    Aggregate, Append, Call, Delete, DeleteRange, Get, Grant, Interval, LargeValue, Made, Metric,
+    Mode, Position, Put, Query, QueuedCall, Report, RequestId, Role, Rule, Scope, Scopes, Search,
+    Start, Statistic, UploadId, Value, VectorIndex, Watch, Write,
 };
 use foreshore_tests::{grant, plugin, scopes};
 use foreshore_wire::{ChunkId, Delivery, Enrol, Profile, Reply, Request, Ticket, Topic, Work};
@@ -52,7 +52,7 @@ pub enum Proof {
     Then(Door, Box<Request>, String),
 }
 
-fn says(request: Request, text: impl Into<String>) -> Attempt {
+pub fn says(request: Request, text: impl Into<String>) -> Attempt {
     Attempt { request, via: Vec::new(), proof: Proof::Says(text.into()) }
 }
 
@@ -82,17 +82,17 @@ fn follow(held: Option<(Position, Cut)>, copying: Option<(Position, CopyPlan)>) 
 }
 
 impl Cell<'_> {
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         format!("cell{:05}", self.number)
     }
 
-    async fn prepare(&self, work: impl Future) {
+    pub async fn prepare(&self, work: impl Future) {
         if self.prepared.borrow_mut().insert(self.number) {
             work.await;
         }
     }
 
-    fn commits(&self, request: Request) -> Attempt {
+    pub fn commits(&self, request: Request) -> Attempt {
         Attempt { request, via: Vec::new(), proof: Proof::Commits(self.name()) }
     }
 
@@ -120,6 +120,35 @@ impl Cell<'_> {
 
     pub async fn scan(&self, region: Region) -> Attempt {
         shows_the_value(Request::Query(Query::scope(region.scope(Mode::Serial)).into()), region)
+    }
+
+    pub async fn scan_by_an_index(&self, region: Region) -> Attempt {
+        let query =
+            Query::scope(region.scope(Mode::Timestamp)).filter("$ > 'canary'".parse().unwrap());
+        shows_the_value(Request::Query(query.into()), region)
+    }
+
+    pub async fn read_events(&self, region: Region) -> Attempt {
+        let (ns, series) = region.record(Mode::Timestamp, "series");
+        shows_the_value(
+            Request::Query(Query::events(ns, series, Interval::default()).into()),
+            region,
+        )
+    }
+
+    pub async fn aggregate(&self, region: Region) -> Attempt {
+        let query = Query::scope(region.scope(Mode::Timestamp));
+        match region {
+            // It holds bytes, which can only be counted.
+            Region::Far => says(
+                Request::Aggregate(Aggregate::new(query, Statistic::Count, None).into()),
+                "matched",
+            ),
+            _ => shows_the_value(
+                Request::Aggregate(Aggregate::new(query, Statistic::Distinct, None).into()),
+                region,
+            ),
+        }
     }
 
     pub async fn scan_a_whole_namespace(&self) -> Attempt {
@@ -190,7 +219,7 @@ impl Cell<'_> {
 
 /// Writes and calls.
 impl Cell<'_> {
-    fn new_item(&self, region: Region, mode: Mode) -> Put {
+    pub fn new_item(&self, region: Region, mode: Mode) -> Put {
         let (ns, id) = region.record(mode, &self.name());
         Put::new(ns, id, "1")
     }
@@ -201,6 +230,19 @@ impl Cell<'_> {
 
     pub async fn put(&self, region: Region, mode: Mode) -> Attempt {
         self.write(self.new_item(region, mode))
+    }
+
+    fn event(&self, region: Region) -> Write {
+        let (ns, series) = region.record(Mode::Timestamp, &self.name());
+        Append::new(ns, series, (SystemTime::now().into(), "id"), "1").unwrap().into()
+    }
+
+    pub async fn append(&self, region: Region) -> Attempt {
+        self.write(self.event(region))
+    }
+
+    pub async fn append_buffered(&self, region: Region) -> Attempt {
+        self.write(self.event(region).buffered())
     }
 
     pub async fn put_ours_and_near(&self, mode: Mode) -> Attempt {
@@ -370,12 +412,12 @@ impl Cell<'_> {
 
 /// Changes to the catalog.
 impl Cell<'_> {
-    fn change(&self, change: Admin) -> Attempt {
+    pub fn change(&self, change: Admin) -> Attempt {
         let request = RequestId::Named(self.name());
         self.commits(Request::Admin { change: change.into(), request })
     }
 
-    async fn old_namespace(&self) -> String {
+    pub async fn old_namespace(&self) -> String {
         let (cluster, name) = (self.stage.cluster(), self.name());
         self.prepare(async {
             cluster.namespace(&name, Mode::Serial).await;
@@ -423,6 +465,11 @@ impl Cell<'_> {
     pub async fn create_index(&self) -> Attempt {
         let index = VectorIndex::new("new", 2, Metric::Dot);
         self.change(Admin::CreateVectorIndex { ns: self.old_namespace().await, index })
+    }
+
+    pub async fn create_field_index(&self) -> Attempt {
+        let (ns, name) = (self.old_namespace().await, "new".into());
+        self.change(Admin::CreateFieldIndex { ns, name, field: "a".parse().unwrap() })
     }
 
     pub async fn drop_index(&self) -> Attempt {

@@ -3,6 +3,7 @@
 //! Canaries lie outside each grant, and every byte that a holder is sent is searched for them.
 
 mod attempts;
+mod later;
 mod stage;
 mod table;
 mod withheld;
@@ -40,6 +41,7 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
                 match mark {
                     '-' => refused.push((row, cell(shared), ErrorKind::Denied)),
                     '.' => refused.push((row, cell(shared), ErrorKind::Invalid)),
+                    '?' => refused.push((row, cell(shared), ErrorKind::NotFound)),
                     '~' => refused.push((row, cell(shared), ErrorKind::Unavailable)),
                     _ if mark == holder => allowed.push((row, cell(numbers.next().unwrap()))),
                     _ => panic!("{} has {mark} in the place of {holder}", row.label),

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use foreshore::admin::NewNamespace;
 use foreshore::catalog::PluginSettings;
 use foreshore::{
-    Format, Grant, Metric, Mode, Position, Put, Role, Scope, UploadId, VectorIndex, Write,
+    Append, Delay, Format, Grant, Metric, Mode, Position, Put, Role, Scope, Timestamp, UploadId,
+    VectorIndex, Write,
 };
 use foreshore_tests::{Cluster, Cores, PATIENCE, Process, grant, plugin, scopes};
 use foreshore_wire::{ChunkId, Client, Context, Profile, Reply, Request};
@@ -230,7 +231,13 @@ impl Stage {
             admin.create_namespace(NewNamespace::new(ns).format(Format::Bytes)).await.unwrap();
             admin.create_vector_index(ns, VectorIndex::new("plane", 2, Metric::L2)).await.unwrap();
         }
+        admin.create_field_index("notes", "whole", "$".parse().unwrap()).await.unwrap();
         let value = |region: Region| format!("{:?}", region.canary("value"));
+        for region in [Region::Ours, Region::Near] {
+            let (ns, series) = region.record(Mode::Timestamp, "series");
+            let event = Append::new(ns, series, (Timestamp::default(), "id"), value(region));
+            admin.write(event.unwrap()).await.unwrap();
+        }
         for suffix in ["", "", "-too"] {
             for mode in [Mode::Serial, Mode::Timestamp] {
                 let put = |region: Region| {
@@ -242,6 +249,10 @@ impl Stage {
         }
         for region in Region::ALL {
             let (ns, id) = region.record(Mode::Serial, &region.canary("id"));
+            admin
+                .delay(Put::new(&ns, &id, value(region)), Delay::after(super::later::NEVER))
+                .await
+                .unwrap();
             let (chunk, bytes) = (ChunkId { ns, id, upload: UPLOAD, index: 0 }, value(region));
             self.ask(Door::Leader, Request::PutChunk { chunk, bytes: bytes.into() }).await;
             let config = Some(format!("{:?}", region.canary("config")));

@@ -16,7 +16,8 @@
 //! | `n` | client | | | |
 //! | `x` | client, revoked | | | |
 //!
-//! The holder's letter means that it succeeds. `-` is denied, `.` is invalid and `~` is unavailable.
+//! The holder's letter means that it succeeds. `-` is denied, `.` is invalid, `?` is not found and
+//! `~` is unavailable.
 //! A relay's own grant covers what is ours and what is near, and nothing far.
 
 use foreshore::admin::Admin;
@@ -68,6 +69,7 @@ table! { CHANGES: Admin = change_in;
     Admin::AlterNamespace { .. }    => { "oca--------" "-----------" alter_namespace() }
     Admin::DropNamespace { .. }     => { "oca--------" "-----------" drop_namespace() }
     Admin::CreateVectorIndex { .. } => { "oca--------" "-----------" create_index() }
+    Admin::CreateFieldIndex { .. }  => { "oca--------" "-----------" create_field_index() }
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
     Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
@@ -75,6 +77,11 @@ table! { CHANGES: Admin = change_in;
     Admin::Deploy { .. }            => { "oca--------" "-----------" deploy() }
     Admin::RollBackPlugin { .. }    => { "oca--------" "-----------" roll_back() }
     Admin::RemovePlugin { .. }      => { "oca--------" "-----------" remove_plugin() }
+    Admin::CreateSink { .. }        => { "oca--------" "-----------" create_sink() }
+    Admin::ReplaySink { .. }        => { "oca--------" "-----------" replay_sink() }
+    Admin::DiscardDeadLetters { .. }
+                                    => { "oca--------" "-----------" discard_dead_letters() }
+    Admin::DropSink { .. }          => { "oca--------" "-----------" drop_sink() }
 }
 
 table! { REQUESTS: Request = std::convert::identity;
@@ -90,11 +97,18 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "oca-u------" "oca-u------" scan(Near)
                                    "oca-u------" "-----------" scan(Far)
                                    "oca-u------" "-----------" scan_a_whole_namespace()
+                                   "ocaeubr----" "ocaeubr----" scan_by_an_index(Ours)
+                                   "oca-u------" "oca-u------" scan_by_an_index(Near)
+                                   "ocaeubr----" "ocaeubr----" read_events(Ours)
+                                   "oca-u------" "oca-u------" read_events(Near)
                                    ".......----" ".......----" scan_on_from_a_token_of(Near) }
     Request::Search(_)        => { "ocaeubr----" "ocaeubr----" search(Ours)
                                    "oca-u------" "oca-u------" search(Near)
                                    "oca-u------" "-----------" search(Far)
                                    "ocaeubr----" "ocaeubr----" search_a_whole_namespace() }
+    Request::Aggregate(_)     => { "ocaeubr----" "ocaeubr----" aggregate(Ours)
+                                   "oca-u------" "oca-u------" aggregate(Near)
+                                   "oca-u------" "-----------" aggregate(Far) }
     Request::GetChunk(_)      => { "ocaeubr----" "ocaeubr----" get_chunk(Ours)
                                    "oca-u------" "oca-u------" get_chunk(Near)
                                    "oca-u------" "-----------" get_chunk(Far) }
@@ -124,6 +138,10 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "oca-u------" "oca-u------" put_independently(Near)
                                    "oca-u------" "oca-u------" delete(Near)
                                    "oca-u------" "oca-u------" delete_record(Near)
+                                   "ocaeub-w---" "ocaeub-w---" append(Ours)
+                                   "oca-u------" "oca-u------" append(Near)
+                                   "ocaeub-w---" "ocaeub-w---" append_buffered(Ours)
+                                   "oca-u------" "oca-u------" append_buffered(Near)
                                    "oc---------" "oc---------" put_as_the_admin(Near) }
     Request::PutChunk { .. }  => { "ocaeub-w---" "ocaeub-w---" put_chunk(Ours)
                                    "oca-u------" "oca-u------" put_chunk(Near)
@@ -149,6 +167,17 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "ocaeub--f--" "ocaeub--f--" call_as_owner_to_write(Ours)
                                    "-----------" "-----------" call_as_owner_to_write(Near) }
 
+    Request::Delay { .. }     => { "ocaeub-w---" "ocaeub-w---" delay_a_put(Ours)
+                                   "oca-u------" "oca-u------" delay_a_put(Near)
+                                   "oca-u------" "-----------" delay_a_put(Far)
+                                   "ocaeub--f--" "ocaeub--f--" delay_a_call(Ours)
+                                   "oca-u------" "oca-u------" delay_a_call(Near) }
+    Request::Delayed { .. }   => { "ocaeubrwfn-" "ocaeubrwf--" delayed() }
+    Request::CancelDelayed { .. }
+                              => { "oca???????-" "?????????--" cancel_anothers_task() }
+    Request::Sinks            => { "oca--------" "-----------" sinks() }
+    Request::DeadLetters { .. }
+                              => { "oca--------" "-----------" dead_letters() }
     Request::Namespace(_)     => { "ocaeubrw---" "ocaeubrw---" namespace(Ours)
                                    "oca-u------" "-----------" namespace(Far) }
     Request::Namespaces       => { "ocaeubrwfn-" "ocaeubrwf--" namespaces() }

@@ -1,0 +1,131 @@
+//! `events`.
+
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use clap::{Args, Subcommand};
+use foreshore::{Append, Filter, Interval, PageToken, Query, Result, SeriesEvent, Write};
+use foreshore_json::results;
+
+use super::read::{each_page, explain};
+use super::write::{WriteFlags, read_value};
+use crate::flags::{FreshnessFlags, UnitFlag};
+use crate::output;
+use crate::session::Session;
+use crate::table::{Table, preview};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Add an event to a series in a timestamp namespace; a repeat changes nothing
+    Append(AppendArgs),
+    /// List a series' events, newest first
+    Read(ReadArgs),
+}
+
+#[derive(Args)]
+pub struct AppendArgs {
+    /// The namespace
+    ns: String,
+    /// The series
+    series: String,
+    /// The value, @FILE, or - for stdin
+    value: OsString,
+    /// When it happened, as RFC 3339 or microseconds [default: now]
+    #[arg(long, value_name = "TIME")]
+    time: Option<String>,
+    /// Together with its time, names the event [default: a random one]
+    #[arg(long, requires = "time")]
+    id: Option<String>,
+    /// Be answered before it is durable, and so lose it if the node crashes
+    #[arg(long, conflicts_with_all = ["wait", "delay", "at", "jitter", "request_id"])]
+    buffered: bool,
+    #[command(flatten)]
+    write: WriteFlags,
+}
+
+#[derive(Args)]
+pub struct ReadArgs {
+    /// The namespace
+    ns: String,
+    /// The series
+    series: String,
+    /// Only events from this time on
+    #[arg(long, value_name = "TIME", visible_alias = "from")]
+    since: Option<String>,
+    /// Only events before this time
+    #[arg(long, value_name = "TIME", visible_alias = "to")]
+    until: Option<String>,
+    /// Only values that match
+    #[arg(long = "where", value_name = "FILTER")]
+    filter: Option<Filter>,
+    /// Stop after this many events
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// Go forwards in time
+    #[arg(long)]
+    oldest_first: bool,
+    /// Go on where the same read stopped
+    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
+    resume: Option<PageToken>,
+    /// Print which index the filter uses, if any, instead
+    #[arg(long)]
+    explain: bool,
+    #[command(flatten)]
+    unit: UnitFlag,
+    #[command(flatten)]
+    freshness: FreshnessFlags,
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    match command {
+        Command::Append(args) => append(session, args).await,
+        Command::Read(args) => read(session, args).await,
+    }
+}
+
+async fn append(session: &Session, args: AppendArgs) -> Result<()> {
+    let time =
+        args.write.unit.time(args.time.as_deref())?.unwrap_or_else(|| SystemTime::now().into());
+    let id = args.id.unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
+    let (db, value) = read_value(session, &args.ns, &args.value).await?;
+    let write = Write {
+        buffered: args.buffered,
+        ..Append::new(args.ns, args.series, (time, &id), value)?.into()
+    };
+    args.write.send(session, &db, write).await
+}
+
+async fn read(session: &Session, args: ReadArgs) -> Result<()> {
+    let (since, until) =
+        (args.unit.time(args.since.as_deref())?, args.unit.time(args.until.as_deref())?);
+    let query = Query {
+        filter: args.filter,
+        limit: args.limit,
+        resume: args.resume,
+        reverse: !args.oldest_first,
+        ..Query::events(&args.ns, args.series, Interval { since, until })
+    };
+    let db = args.freshness.apply(session.connect().await?);
+    if args.explain {
+        return explain(session, db.page(query).await?.index);
+    }
+    let (format, mut table) =
+        (db.namespace(&args.ns).await?.format, Table::new(&["TIME", "ID", "VALUE"]));
+    each_page(&db, query, |items| {
+        let mut lines = Vec::new();
+        for event in items.into_iter().filter_map(SeriesEvent::of) {
+            if session.json {
+                results::write_event(&mut lines, &event, format);
+                lines.push(b'\n');
+            } else {
+                table.push([
+                    event.time.to_string().as_bytes(),
+                    event.id.as_bytes(),
+                    &preview(&event.item.value),
+                ]);
+            }
+        }
+        if session.json { output::write(&lines) } else { table.print() }
+    })
+    .await
+}

@@ -1,0 +1,112 @@
+//! `sink`.
+
+use clap::Subcommand;
+use foreshore::units::{format_size, parse_size};
+use foreshore::{Db, NewSink, Result, Scope, SinkStatus};
+use foreshore_json::{reports, results};
+use futures::TryStreamExt;
+use serde_json::json;
+
+use crate::output;
+use crate::session::Session;
+use crate::table::{Table, or_dash};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Post every later change of a scope to a URL, and print the secret that signs them
+    Create {
+        name: String,
+        /// NS, NS/ID-PREFIX, or '*' for every namespace
+        scope: Scope,
+        url: String,
+        /// How often to try a message before it becomes a dead letter [default: 10]
+        #[arg(long, value_name = "N")]
+        attempts: Option<u32>,
+        /// With this much in dead letters, wait for the endpoint instead [default: 64MiB]
+        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+        dead_limit: Option<u64>,
+        /// Allow plain http to another machine
+        #[arg(long)]
+        allow_http: bool,
+    },
+    /// Show how each sink stands
+    List,
+    /// Show the messages that a sink has given up on
+    Dead {
+        name: String,
+        /// Forget them instead
+        #[arg(long)]
+        discard: bool,
+    },
+    /// Have a sink send its dead letters again
+    Replay { name: String },
+    /// Remove a sink, and its dead letters
+    Drop { name: String },
+}
+
+pub async fn run(session: &Session, command: Command) -> Result<()> {
+    let db = session.connect().await?;
+    let (done, position, name) = match command {
+        Command::Create { name, scope, url, attempts, dead_limit, allow_http } => {
+            let mut sink = NewSink::new(&name, scope, url);
+            sink.attempts = attempts.unwrap_or(sink.attempts);
+            (sink.dead_limit, sink.allow_http) =
+                (dead_limit.unwrap_or(sink.dead_limit), allow_http);
+            let secret = db.create_sink(sink).await?;
+            return session.report(&secret, json!({"name": name, "secret": secret}));
+        }
+        Command::List => return list(session, db.sinks().await?),
+        Command::Dead { name, discard: false } => return dead(session, &db, &name).await,
+        Command::Dead { name, .. } => {
+            ("discarded the dead letters of", db.discard_dead_letters(&name).await?, name)
+        }
+        Command::Replay { name } => {
+            ("replaying the dead letters of", db.replay_sink(&name).await?, name)
+        }
+        Command::Drop { name } => ("dropped", db.drop_sink(&name).await?, name),
+    };
+    session.report(format_args!("{done} sink {name}"), json!({"name": name, "position": position}))
+}
+
+fn list(session: &Session, sinks: Vec<SinkStatus>) -> Result<()> {
+    if session.json {
+        return sinks.iter().try_for_each(|sink| output::json(&reports::sink(sink)));
+    }
+    let mut table = Table::new(&["NAME", "SCOPE", "URL", "POSITION", "DEAD", "GAPS", "PROBLEM"]);
+    for SinkStatus {
+        settings: NewSink { name, scope, url, .. },
+        position,
+        dead,
+        is_replaying,
+        gaps,
+        problem,
+        ..
+    } in sinks
+    {
+        let dead = format!("{dead}{}", if is_replaying { ", replaying" } else { "" });
+        table.push([
+            name,
+            scope.to_string(),
+            url,
+            position.to_string(),
+            dead,
+            gaps.to_string(),
+            or_dash(problem),
+        ]);
+    }
+    table.print()
+}
+
+async fn dead(session: &Session, db: &Db, sink: &str) -> Result<()> {
+    let (mut table, mut letters) =
+        (Table::new(&["NUMBER", "TIME", "SIZE", "CAUSE"]), db.dead_letters(sink));
+    while let Some(letter) = letters.try_next().await? {
+        if session.json {
+            output::json_text(results::dead_letter(&letter))?;
+        } else {
+            let size = format_size(letter.body.len() as u64);
+            table.push([letter.number.to_string(), letter.time.to_string(), size, letter.cause]);
+        }
+    }
+    table.print()
+}

@@ -1,0 +1,98 @@
+"""The keyword arguments that both kinds of handle take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+
+from ._arguments import Duration, Key, Time
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+Statistic: TypeAlias = Literal["count", "distinct", "sum", "min", "max"]
+
+
+class EdgeOptions(TypedDict, total=False):
+    ticket: str | None
+    follow: Iterable[str]
+    upstreams: Iterable[str]
+    memory_budget: int | str
+    outbox_limit: int | str
+
+
+class DeleteOptions(TypedDict, total=False):
+    key: Key
+    timestamp: Time | None
+    if_version: str | None
+
+
+class PutOptions(DeleteOptions, total=False):
+    vector: ArrayLike | None
+    ttl: Duration | None
+    if_absent: bool
+
+
+class WriteOptions(TypedDict, total=False):
+    request_id: str | None
+    wait: bool
+    independent: bool
+    background: bool
+    buffered: bool
+
+
+class ScanOptions(TypedDict, total=False):
+    record: str | None
+    start: Key
+    stop: Key | None
+    where: str | None
+    reverse: bool
+    keys_only: bool
+
+
+class SearchOptions(TypedDict, total=False):
+    k: int
+    index: str | None
+    where: str | None
+    exact: bool
+    effort: int | None
+    keys_only: bool
+
+
+class WatchOptions(TypedDict, total=False):
+    after: str | None
+    with_state: bool
+    previous: bool
+    keys_only: bool
+
+
+class Grant(TypedDict, total=False):
+    read: Iterable[str]
+    write: Iterable[str]
+    call: Iterable[str]
+
+
+class EventOptions(TypedDict, total=False):
+    since: Time | None
+    until: Time | None
+    where: str | None
+    oldest_first: bool
+
+
+class When(TypedDict, total=False):
+    after: Duration | None
+    at: Time | None
+    jitter: Duration | None
+
+
+class Rules(TypedDict, total=False):
+    ttl: Duration | None
+    retention: Duration | None
+    accept_window: Duration | None
+    purge_after: Duration | None
+
+
+class SinkOptions(TypedDict, total=False):
+    attempts: int
+    dead_limit: int | str
+    allow_http: bool

@@ -1,0 +1,125 @@
+//! The leader's standing duties, on the core's own code: delayed tasks, and a sink.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_core::machines::{
+    Endpoint, Leader, Letter, Log, Sequencer, due_call, fire_writes, keep_sending,
+};
+use foreshore_engine::delayed::List;
+use foreshore_model::{ErrorKind, Position, Result, Timestamp};
+use foreshore_serve::Lane;
+use foreshore_state::View;
+
+use crate::consensus::Seat;
+use crate::rows::Rows;
+use crate::setting::SINK;
+
+impl Leader for Seat {
+    type Snapshot = Rows;
+
+    fn latest(&self) -> Arc<View<Rows>> {
+        self.view()
+    }
+
+    fn clock(&self) -> Timestamp {
+        self.world.core_clock(self.voter)
+    }
+
+    async fn commit<T: Send + 'static>(
+        &self,
+        _: Lane,
+        work: impl FnOnce(&mut Sequencer<Rows>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.sequence(work).await
+    }
+
+    /// Slowly, so that what it has read is often stale by the time that it is used.
+    async fn read<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Arc<View<Rows>>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let found = work(self.view());
+        self.world.pause(0..60).await;
+        found
+    }
+
+    async fn pause(&self, duration: Duration) {
+        self.world.scheduler.sleep(duration.min(Duration::from_secs(1))).await;
+    }
+
+    async fn await_commit(&self, _: Position, _: Duration) {
+        self.world.pause(50..400).await;
+    }
+}
+
+fn tolerate<T>(outcome: Result<T>) {
+    if let Err(error) = outcome {
+        assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
+    }
+}
+
+pub async fn keep_firing(seat: Seat) {
+    let mut from = Bytes::new();
+    loop {
+        seat.world.pause(50..400).await;
+        if seat.world.believes_it_leads(seat.voter) {
+            tolerate(fire_writes(&seat, &mut from).await);
+            tolerate(fire_calls(&seat).await);
+        } else {
+            from = Bytes::new();
+        }
+    }
+}
+
+/// It offers the first few whether or not they are due, which is for the sequencer to say.
+async fn fire_calls(seat: &Seat) -> Result<()> {
+    let slots: Result<Vec<_>> = List::Calls.slots(&seat.view(), Bytes::new()).take(3).collect();
+    for slot in slots? {
+        if let Some(asked) = due_call(seat, slot).await? {
+            seat.world.note("delayed call run", seat.decide(asked).await?.is_ok());
+        }
+    }
+    Ok(())
+}
+
+impl Endpoint for Seat {
+    async fn post(&self, letter: &Letter) -> Result<(), String> {
+        let world = &self.world;
+        let fails = || !world.is_winding_down.get() && world.dice.chance(0.3);
+        world.pause(1..100).await;
+        if fails() {
+            world.note("post refused", &letter.id);
+            return Err("refused".into());
+        }
+        world.oracle.lock().receive(&letter.body);
+        world.note("post received", &letter.id);
+        if fails() { Err("the answer was lost".into()) } else { Ok(()) }
+    }
+}
+
+pub async fn keep_posting(seat: Seat) {
+    let current = || {
+        seat.view()
+            .catalog()
+            .sinks
+            .get(SINK)
+            .cloned()
+            .filter(|_| seat.world.believes_it_leads(seat.voter))
+    };
+    loop {
+        seat.world.pause(100..300).await;
+        let Some(sink) = current() else { continue };
+        let outdated = async {
+            while current().as_ref() == Some(&sink) {
+                seat.world.pause(100..300).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = outdated => {}
+            stopped = keep_sending(&seat, &seat, &sink) => tolerate(stopped),
+        }
+    }
+}
