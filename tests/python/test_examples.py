@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from nodes import ROOT
 
 SLOW = 500
@@ -75,6 +76,19 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
         "-c",
         prelude + "\n".join(snippets("docs/python.md", "python")),
         cwd=tmp_path,
+    )
+
+
+@pytest.mark.parametrize("page", ["events.md", "filters.md", "delayed.md"])
+def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):
+    site.deploy_counter()
+    (tmp_path / "products.csv").write_text("sku,price,stock\ntea,15,3\n")
+    (tmp_path / "deletes.jsonl").write_text('{"op": "delete", "ns": "stock", "id": "a"}\n')
+    for name in ("products", "sessions"):
+        site.admin.create_namespace(name)
+    variables = {**os.environ, "FORESHORE_NODE": str(site.core.folder)}
+    assert run(
+        "bash", "-eu", "-c", "".join(snippets(f"docs/{page}", "sh")), env=variables, cwd=tmp_path
     )
 
 

@@ -97,7 +97,12 @@ impl Replica {
 
     /// Whether this replica is at `position`, or has passed through it.
     pub fn has_reached(&self, position: Position) -> bool {
-        position.seq <= self.position.seq && self.catalog.epoch_of(position.seq) == position.epoch
+        // Most are of the current epoch, and every read asks.
+        let is_ours = || {
+            position.epoch == self.position.epoch
+                || self.catalog.epoch_of(position.seq) == position.epoch
+        };
+        position.seq <= self.position.seq && is_ours()
     }
 
     fn save(&self) -> Edit {

@@ -7,7 +7,9 @@ use std::process::Command;
 
 use foreshore::admin::Invite;
 use foreshore::cluster::ClusterChange;
-use foreshore::{Call, Get, Grant, Mode, Put, Query, Role, Search, Timestamp, Write};
+use foreshore::{
+    Aggregate, Call, Get, Grant, Mode, Put, Query, Role, Search, Statistic, Timestamp, Write,
+};
 use foreshore_tests::{Cluster, PATIENCE, eventually, plugin};
 use foreshore_wire::{Client, Context, Request};
 
@@ -32,7 +34,14 @@ async fn main() {
         &["put", "notes", "kept", "1", "--timestamp", "2026-01-02T00:00:00Z", "--ttl", "36500d"],
         &["delete", "notes", "deleted", "--all", "--timestamp", "2026-01-02T00:00:00Z"],
         &["call", "counter", "add", r#"{"ns":"stock","id":"count","by":1}"#],
-        &["index", "wait", "stock", "near"],
+        &["index", "create", "stock", "by-price", "--field", "price"],
+        &["ns", "create", "visits", "--mode", "timestamp", "--retention", "36500d"],
+        &["events", "append", "visits", "door", "2", "--time", "2026-01-02T00:00:00Z", "--id", "a"],
+        &["put", "stock", "later", "1", "--at", "2126-01-01T00:00:00Z"],
+        &["ns", "create", "quiet"],
+        // Nothing is ever written there, so it never posts.
+        &["sink", "create", "out", "quiet", "https://endpoint.invalid"],
+        &["index", "wait", "stock"],
         &["backup", "create", &backups],
     ] {
         cli.ok(command);
@@ -83,6 +92,9 @@ async fn record_messages(core: &Path, dir: &Path) {
         Request::Status,
         Request::Sync,
         Request::Cores,
+        Request::Aggregate(Aggregate::new(Query::scope(stock()), Statistic::Count, None).into()),
+        Request::Delayed { failed: false, resume: None },
+        Request::Sinks,
     ];
     let client = Client::for_folder(core).expect("the core is running");
     std::fs::create_dir(dir).expect("the folder is made");

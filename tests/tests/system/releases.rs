@@ -43,9 +43,15 @@ fn assert_is_whole(cli: &Cli, release: &TempDir) {
     assert_eq!(cli.ok(&["get", "notes", "kept"]), "1");
     cli.ok(&["index", "wait", "stock", "near"]);
     assert_eq!(cli.json(&["search", "stock", "--vector", "[1,0]"])[0]["key"], "green");
+    let cheap = ["scan", "stock", "--where", "price < 4"];
+    assert_eq!(cli.ok(&[&cheap[..], &["--explain"]].concat()), "uses index by-price");
+    assert_eq!(cli.json(&cheap)[0]["key"], "green");
+    assert_eq!(cli.json(&["events", "read", "visits", "door"])[0]["id"], "a");
 }
 
 fn assert_takes_writes(cli: &Cli) {
+    assert_eq!(cli.json(&["delayed", "list"])[0]["ops"][0]["id"], "later");
+    assert_eq!(cli.json(&["sink", "list"])[0]["name"], "out");
     assert_eq!(cli.ok(&["call", "counter", "add", r#"{"ns":"stock","id":"count","by":1}"#]), "2");
     let late = cli.json(&["put", "notes", "deleted", "1", "--timestamp", "2026-01-01T00:00:00Z"]);
     assert_eq!(late[0]["outcome"], "superseded");

@@ -1,11 +1,13 @@
 //! The sequencer over a store in memory, with a clock and a log that move only when told to.
 
 mod answering;
+mod fields;
 mod freeing;
 mod layout;
 mod merging;
 mod model;
 mod reference;
+mod series;
 mod strategies;
 
 use std::collections::VecDeque;

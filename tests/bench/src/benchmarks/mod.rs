@@ -1,11 +1,14 @@
 //! The benchmarks, a file each.
 
+mod append;
 mod backup;
 mod binary_size;
 mod catch_up;
 mod copy;
 mod copy_memory;
 mod counter;
+mod dead_sink;
+mod delayed;
 mod durable_put;
 mod embedded_get;
 mod failover;
@@ -15,6 +18,7 @@ mod growth_edges;
 mod growth_items;
 mod idle_edge;
 mod import_memory;
+mod indexed_query;
 mod lag;
 mod long_copy;
 mod overload;
@@ -110,6 +114,10 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     counter: "the plugin call `counter.add` on spread keys, each synced",
     spinning_plugin: "ordinary puts while another caller's function spins",
     policy_sweep: "ordinary puts while a compaction policy sweeps",
+    indexed_query: "a query through an index of a field, with 100,000 items and with 10M",
+    append: "appending events, durably and buffered",
+    delayed: "how late delayed writes are, with 1M waiting",
+    dead_sink: "ordinary puts beside a sink whose endpoint hangs",
     request_cost: "the instructions and allocations of one request, under Callgrind",
     binary_size: "what an embedded edge adds to a program, from four release builds",
 };

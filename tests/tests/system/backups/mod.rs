@@ -1,6 +1,7 @@
 //! Backups, the archived log, and restores.
 
 mod damage;
+mod later;
 mod restores;
 mod s3;
 mod schedules;

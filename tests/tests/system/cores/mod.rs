@@ -1,5 +1,6 @@
 //! Several cores: losing them, changing them, and recovering from the loss of most.
 
+mod delayed;
 mod failover;
 mod membership;
 mod recovery;

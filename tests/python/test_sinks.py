@@ -1,0 +1,189 @@
+"""Sinks, against a server on loopback that checks each signature with the standard's own library."""
+
+import random
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from nodes import PATIENCE, eventually
+from standardwebhooks import Webhook
+from test_operating import certify, scrape
+
+import foreshore
+from foreshore import Put
+
+
+class Endpoint(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook"
+        self.status, self.secret, self.attempts, self.changes = 200, None, [], []
+        self.is_awake = threading.Event()
+        self.is_awake.set()
+
+    def ids(self):
+        """In the order in which each first came."""
+        return list(dict.fromkeys(change.get("id", "gap") for change in self.changes))
+
+    def wait_for(self, id):
+        eventually(f"{id} arrives", lambda: id in self.ids())
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        server.attempts.append((self.path, self.headers["webhook-id"]))
+        server.is_awake.wait(PATIENCE)
+        if (status := server.status) == 200:
+            server.changes += Webhook(server.secret).verify(body, dict(self.headers))["changes"]
+        self.send_response(status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        self.wfile.write(b"as it pleases")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def endpoint():
+    with Endpoint() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.is_awake.set()
+        server.shutdown()
+
+
+def status(site):
+    return site.admin.sinks()[0]
+
+
+def test_it_posts_its_scope_in_order_signed_and_with_backfills_marked(site, endpoint, tmp_path):
+    site.admin.put("stock", "a/before", 0)
+    endpoint.secret = site.core.ok("sink", "create", "out", "stock/a/", endpoint.url)
+    for n in range(200):
+        site.admin.write([Put("stock", f"a/{n}", {"n": n}), Put("stock", f"b/{n}", n)])
+    (tmp_path / "old.csv").write_text("id\na/imported\n")
+    site.core.ok("import", "stock", tmp_path / "old.csv", "--id=id")
+    site.admin.write(Put("stock", f"a/wide{n}", "x" * 500_000) for n in range(5))
+    site.admin.delete("stock", "a/before")
+    endpoint.wait_for("a/before")
+    wide = [f"a/wide{n}" for n in range(5)]
+    assert endpoint.ids() == [*(f"a/{n}" for n in range(200)), "a/imported", *wide, "a/before"]
+    assert [it["id"] for it in endpoint.changes if it["priority"] == "background"] == ["a/imported"]
+    assert (endpoint.changes[7]["value"], endpoint.changes[-1]["op"]) == ({"n": 7}, "delete")
+
+    edge = site.edge("shop")
+    edge.stop()
+    assert not any(endpoint.url.encode() in it.read_bytes() for it in edge.folder.glob("*.redb"))
+
+
+def test_it_waits_out_an_outage_and_goes_on_under_another_leader(site, endpoint):
+    cores = [site.node("core", name, "--join", site.admin.invite(name, "core")) for name in "ab"]
+    eventually("all vote", lambda: site.core.ok("cluster", "status").count("voter") == 2)
+    admin = foreshore.login(site.ticket("boss", "admin"), site.folder / "boss").with_timeout(
+        PATIENCE
+    )
+    endpoint.secret = admin.create_sink("out", "*", endpoint.url)
+    first = admin.put("stock", "first", 1)
+    eventually("its cursor is durable", lambda: status(site)["position"] == first.position)
+
+    endpoint.status = 503
+    admin.put("notes", "second", 2)
+    eventually("it tries again", lambda: len(endpoint.attempts) >= 3)
+    assert len(set(endpoint.attempts[1:])) == 1 and "503" in status(site)["problem"]
+    site.core.child.end()
+    admin.put("stock", "third", 3)
+    endpoint.status = 200
+    endpoint.wait_for("third")
+    assert [change["id"] for change in endpoint.changes] == ["first", "second", "third"]
+    assert cores[0].json("sink", "list")[0]["dead"] == 0
+
+
+def test_dead_letters_are_kept_and_can_be_replayed_or_discarded(site, web, endpoint):
+    settings = {"scope": "stock", "url": endpoint.url, "attempts": 2}
+    endpoint.secret, endpoint.status = web("PUT", "/v1/sinks/out", settings).ok()["secret"], 307
+
+    def put_until_dead(id, count):
+        site.admin.put("stock", id, 1)
+        eventually(
+            "it is dead", lambda: len(web.get("/v1/sinks/out/dead").ok()["letters"]) == count
+        )
+
+    put_until_dead("discarded", 1)
+    web("DELETE", "/v1/sinks/out/dead").ok()
+    put_until_dead("a", 1)
+    put_until_dead("b", 2)
+    assert {path for path, _ in endpoint.attempts} == {"/hook"} and len(endpoint.attempts) == 6
+    letters = site.core.json("sink", "dead", "out")
+    assert [it["body"]["changes"][0]["id"] for it in letters] == ["a", "b"]
+    assert "307 Temporary Redirect as it pleases" in letters[0]["cause"]
+    assert (
+        scrape(web)['sink_dead_letters{sink="out"}']
+        == web.get("/v1/sinks").ok()["sinks"][0]["dead"]
+        == 2
+    )
+
+    web("POST", "/v1/sinks/out/replay").ok()
+    eventually("the replay gives up", lambda: not status(site)["replaying"])
+    assert site.admin.dead_letters("out") == letters
+    endpoint.status = 200
+    site.core.ok("sink", "replay", "out")
+    eventually("none is left", lambda: status(site)["dead_bytes"] == 0)
+    assert endpoint.ids() == ["a", "b"]
+    site.core.ok("sink", "drop", "out")
+    assert site.admin.sinks() == []
+
+
+def test_a_dead_endpoint_holds_up_no_write_pins_no_log_and_is_told_what_it_missed(site, endpoint):
+    site.core.stop()
+    site.core.flags = ("--log-retention=1MiB",)
+    site.core.start()
+    endpoint.secret = site.admin.create_sink(
+        "out", "blobs", endpoint.url, attempts=1, dead_limit=1_000
+    )
+    endpoint.is_awake.clear()
+    for n in range(60):
+        site.admin.put("blobs", str(n), random.randbytes(100_000))
+        eventually("it hangs", lambda: endpoint.attempts)
+    assert len(endpoint.attempts) == 1 and len(site.core.json("log", "--keys-only")) < 20
+
+    endpoint.status = 500
+    endpoint.is_awake.set()
+    eventually("it tries again", lambda: len(endpoint.attempts) >= 3)
+    assert status(site)["dead"] == 0
+    endpoint.status = 200
+    endpoint.wait_for("gap")
+    site.admin.put("blobs", "after", b"1")
+    endpoint.wait_for("after")
+    assert endpoint.ids() == ["0", "gap", "after"] and status(site)["gaps"] == 1
+
+
+def test_https_trusts_only_the_machines_roots(site, endpoint, tmp_path, monkeypatch):
+    certify(tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    accept = endpoint.get_request
+    endpoint.get_request = lambda: (
+        tls.wrap_socket((pair := accept())[0], server_side=True),
+        pair[1],
+    )
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url.replace("http", "https"))
+    site.admin.put("stock", "a", 1)
+    assert "certificate" in eventually("it refuses", lambda: status(site)["problem"])
+    site.core.stop()
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+    site.core.start()
+    endpoint.wait_for("a")
+
+
+def test_a_sink_that_could_not_work_is_refused(site):
+    for scope, url, cause in [
+        ("stock", "http://endpoint.invalid/", "in the clear"),
+        ("stock", "file:///tmp/out", "starts with https"),
+        ("stock", "nonsense", "URL"),
+        ("stok", "http://127.0.0.1:9/", 'did you mean "stock"'),
+    ]:
+        assert cause in site.core.run("sink", "create", "out", scope, url).stderr
+    assert site.admin.sinks() == []
