@@ -3,12 +3,12 @@
 //! Whether one is due is decided by the sequencer's time, which is that of the commit. So none runs early,
 //! whatever the clock that woke the leader said.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_engine::delayed::{self, Author, List, Part, Slot};
+use foreshore_engine::delayed::{self, Author, AuthorTag, List, Part, Slot};
 use foreshore_engine::{Once, packed};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
@@ -17,7 +17,7 @@ use foreshore_model::{
 };
 use foreshore_serve::{Ask, Caller, Lane, Node};
 use foreshore_state::{Catalog, Snapshot};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
@@ -31,7 +31,12 @@ use crate::sequencer::{SYSTEM, Sequencer};
 /// What one job runs. It is one Raft entry, and other writes wait for it.
 const JOB_WRITES: usize = 256;
 const JOB_BYTES: usize = 1 << 20;
-const CALLS_AT_ONCE: usize = 32;
+const CALLS_AT_ONCE: usize = 64;
+/// So that one member's slow calls leave turns for the others.
+const AUTHOR_CALLS_AT_ONCE: usize = 16;
+/// How many calls that are due are kept in memory, waiting for a turn.
+const CALLS_IN_LINE: usize = 1 << 16;
+const PAUSE_IF_EARLY: Duration = Duration::from_millis(10);
 /// A clock can be set, so no sleep goes by it for longer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -93,43 +98,45 @@ fn author_now(Author { name, key, chain }: &Author, catalog: &Catalog) -> Result
     Caller { member: Arc::new(core.clone()), chain: chain.clone() }.member_in(&core, catalog)
 }
 
-/// The first slots of a list that are due, and when the next one will be. It moves `from` on past
-/// the rows that have been deleted, and never past where a new task could be filed.
-async fn look<L: Leader>(
-    leader: &L,
-    list: List,
-    from: &mut Bytes,
-    most: usize,
-) -> Result<(Vec<Slot>, Timestamp)> {
-    let (start, now) = (from.clone(), leader.clock());
-    let found = leader.read(move |view| {
-        let (mut due, mut next, now) = (Vec::new(), Timestamp::MAX, now.max(view.replica.time));
-        for slot in list.slots(&view, start) {
-            let slot = slot?;
-            if slot.due() > now || due.len() == most {
-                next = slot.due();
-                break;
-            }
-            due.push(slot);
-        }
-        let first = due.first().map_or_else(|| list.bound(next), |slot| slot.0.clone());
-        Ok((due, next, first.min(list.bound(view.replica.time))))
-    });
-    let (due, next, first) = found.await?;
-    *from = first;
-    Ok((due, next))
+/// The first slots of a list that are due.
+struct Due {
+    slots: Vec<(Slot, AuthorTag)>,
+    /// When the next one is or will be.
+    next: Timestamp,
+    /// Every slot before this, now or later, is among them or behind where the look began.
+    seen_through: Bytes,
 }
 
-/// Runs some of the writes that are due. Returns when it is worth looking again.
+async fn look<L: Leader>(leader: &L, list: List, from: Bytes, most: usize) -> Result<Due> {
+    let now = leader.clock();
+    let found = leader.read(move |view| {
+        let (mut slots, now) = (Vec::new(), now.max(view.replica.time));
+        let (mut next, mut seen_through) = (Timestamp::MAX, list.bound(view.replica.time));
+        for row in list.tagged_slots(&view, from) {
+            let (slot, tag) = row?;
+            if slot.due() > now || slots.len() == most {
+                (next, seen_through) = (slot.due(), seen_through.min(slot.0));
+                break;
+            }
+            slots.push((slot, tag));
+        }
+        Ok(Due { slots, next, seen_through })
+    });
+    found.await
+}
+
+/// Runs some of the writes that are due. Returns when it is worth looking again. It moves `from` on
+/// past the rows that have been deleted.
 pub async fn fire_writes<L: Leader>(leader: &L, from: &mut Bytes) -> Result<Timestamp> {
-    let (due, next) = look(leader, List::Writes, from, JOB_WRITES).await?;
-    if due.is_empty() {
-        return Ok(next);
-    }
+    let Due { slots, next, seen_through } =
+        look(leader, List::Writes, from.clone(), JOB_WRITES).await?;
+    *from = seen_through;
+    let Some((first, _)) = slots.first() else { return Ok(next) };
+    *from = first.0.clone().min(from.clone());
     leader
         .commit(Lane::Heavy, move |sequencer| {
             let most = sequencer.open_bytes() + JOB_BYTES;
-            for slot in &due {
+            for (slot, _) in &slots {
                 if sequencer.open_bytes() >= most {
                     return Ok(Timestamp::MIN);
                 }
@@ -232,39 +239,54 @@ pub(crate) async fn keep_firing(node: &Arc<CoreNode>) {
 /// Calls run side by side, so that one that is slow makes no other late.
 async fn keep_calling(node: &Arc<CoreNode>) {
     let (mut from, mut news) = (Bytes::new(), node.newly_delayed.subscribe());
-    let (mut running, mut calls) = (BTreeSet::new(), JoinSet::new());
+    let (mut in_line, mut calls) = (HashSet::new(), JoinSet::new());
+    let turns = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+    let mut authors = HashMap::<AuthorTag, Weak<Semaphore>>::new();
     loop {
-        let next = look(&**node, List::Calls, &mut from, CALLS_AT_ONCE).await.map(|(due, next)| {
-            let is_full = due.len() == CALLS_AT_ONCE;
-            for slot in due {
-                if running.len() < CALLS_AT_ONCE && running.insert(slot.clone()) {
-                    calls.spawn(run_call(node.clone(), slot));
-                }
-            }
-            if is_full { Timestamp::MAX } else { next }
-        });
-        tokio::select! {
-            Some(Ok(slot)) = calls.join_next() => drop(running.remove(&slot)),
-            () = sleep_until_due(node, next, &mut news) => {}
-        }
         while let Some(Ok(slot)) = calls.try_join_next() {
-            running.remove(&slot);
+            in_line.remove(&slot);
+        }
+        authors.retain(|_, turns| turns.strong_count() > 0);
+        if in_line.len() >= CALLS_IN_LINE {
+            sleep(PAUSE_IF_EARLY).await;
+            continue;
+        }
+        let next = look(&**node, List::Calls, from.clone(), CALLS_IN_LINE).await.map(|due| {
+            for (slot, tag) in due.slots.into_iter().filter(|it| in_line.insert(it.0.clone())) {
+                let known = authors.get(&tag).and_then(Weak::upgrade);
+                let own = known.unwrap_or_else(|| Arc::new(Semaphore::new(AUTHOR_CALLS_AT_ONCE)));
+                authors.insert(tag, Arc::downgrade(&own));
+                calls.spawn(run_call(node.clone(), slot, [own, turns.clone()]));
+            }
+            from = due.seen_through;
+            due.next
+        });
+        sleep_until_due(node, next, &mut news).await;
+    }
+}
+
+/// Goes on until the slot is empty, since nothing will look at it again.
+async fn run_call(node: Arc<CoreNode>, slot: Slot, [own, all]: [Arc<Semaphore>; 2]) -> Slot {
+    let _turns = (own.acquire().await, all.acquire().await);
+    loop {
+        // Boxed, so that a call that waits in line takes little memory.
+        match Box::pin(try_call(&node, slot.clone())).await {
+            Ok(true) => return slot,
+            Ok(false) => sleep(PAUSE_IF_EARLY).await,
+            Err(error) => {
+                complain(&error);
+                sleep(LONGEST_SLEEP).await;
+            }
         }
     }
 }
 
-async fn run_call(node: Arc<CoreNode>, slot: Slot) -> Slot {
-    let ran = match due_call(&*node, slot.clone()).await {
-        Ok(Some(asked)) => {
-            node.decide(asked, Lane::Heavy, Instant::now() + OWN_PATIENCE).await.map(drop)
-        }
-        other => other.map(drop),
-    };
-    if let Err(error) = ran {
-        complain(&error);
-        sleep(LONGEST_SLEEP).await;
+/// Returns whether the call has left its slot.
+async fn try_call(node: &Arc<CoreNode>, slot: Slot) -> Result<bool> {
+    if let Some(asked) = due_call(&**node, slot.clone()).await? {
+        node.decide(asked, Lane::Heavy, Instant::now() + OWN_PATIENCE).await.map(drop)?;
     }
-    slot
+    node.read(move |view| Ok(view.get(&slot.0)?.is_none())).await
 }
 
 async fn sleep_until_due(node: &CoreNode, next: Result<Timestamp>, news: &mut watch::Receiver<()>) {

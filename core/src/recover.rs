@@ -57,6 +57,7 @@ pub(crate) fn stand_alone(mut data: Offline, own: &Member) -> Result<Recovery> {
     let mut sequencer = Sequencer::begin(view, new_epoch(), SystemTime::now().into())?;
     sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
         others.iter().try_for_each(|core| retire(txn, core))?;
+        txn.owe_sinks_a_gap()?;
         txn.set_entry(Entry::Member(&own.name), own)
     })?;
     sequencer.seal().iter().try_for_each(|batch| data.apply(batch))?;

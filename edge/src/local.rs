@@ -60,7 +60,7 @@ impl LocalView {
         let scopes = Searching::<EdgeSnapshot>::scopes(search, &own.grant)?;
         scopes.iter().try_for_each(|scope| self.held(scope.ns(), scope.prefix()).map(drop))?;
         let ns = self.view.catalog().namespace(search.scope.ns())?;
-        let searching = Searching::new(&self.view, search, scopes, self.now, None)?;
+        let searching = Searching::new(&self.view, search, &own.grant, self.now, None)?;
         let (mut found, reader) = (
             searching.run(&self.indexes, &self.shelf, own, usize::MAX)?,
             self.view.reader(self.now),

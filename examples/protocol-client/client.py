@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
-from aioquic.asyncio import QuicConnectionProtocol, connect
+from aioquic.asyncio.client import connect
+from aioquic.asyncio.protocol import QuicConnectionProtocol
 from aioquic.quic.configuration import QuicConfiguration
 from blake3 import blake3
 from cryptography import x509
@@ -81,7 +82,8 @@ def frame(message: Any) -> bytes:
 
 
 def payload(choice: Any, expected: str) -> Any:
-    [(name, content)] = {choice: None}.items() if isinstance(choice, str) else choice.items()
+    named: dict[str, Any] = {choice: None} if isinstance(choice, str) else choice
+    [(name, content)] = named.items()
     if name in ("error", "refused"):
         raise NodeError(content["kind"], content["message"])
     if name != expected:

@@ -23,7 +23,8 @@ from tokenizers import Tokenizer
 import foreshore
 
 MODEL, DIMENSIONS, LONGEST_TEXT = "Xenova/all-MiniLM-L6-v2", 384, 256
-NS = "texts"
+# Rows are imported into the one, and copied with their vectors into the other.
+ROWS, NS = "text-rows", "texts"
 BATCH = 32
 PATIENCE = "10m"
 
@@ -47,17 +48,18 @@ class Embedder:
 
 def index(file: Path, column: str, node: Path, edge: Path) -> None:
     with foreshore.connect(node, timeout=PATIENCE) as core:
-        with suppress(foreshore.ConditionFailedError):
-            core.create_namespace(NS)
+        for name in (ROWS, NS):
+            with suppress(foreshore.ConditionFailedError):
+                core.create_namespace(name)
         with suppress(foreshore.ConditionFailedError):
             core.create_index(NS, "meaning", dim=DIMENSIONS, metric="cosine")
         # The text is its row's id, so a second run, or a repeated text, adds nothing.
         command = shutil.which("foreshore") or sys.exit("the foreshore command is not on the PATH")
-        arguments = [f"--node={node}", "import", f"--id={column}", "--", NS, str(file)]
+        arguments = [f"--node={node}", "import", f"--id={column}", "--", ROWS, str(file)]
         outcome = subprocess.run([command, *arguments])
-        if outcome.returncode and not any(core.scan(NS, limit=1)):
+        if outcome.returncode and not any(core.scan(ROWS, limit=1)):
             sys.exit(outcome.returncode)
-        embed_all(core, (item for item in core.scan(NS) if item.vector is None))
+        embed_all(core, (row for row in core.scan(ROWS) if is_new_or_changed(core, row)))
         is_new = not (edge / "profile.json").exists()
         ticket = core.invite(edge.name, "edge", read=NS) if is_new else None
         with foreshore.open(edge, ticket=ticket).with_timeout(PATIENCE) as replica:
@@ -65,6 +67,11 @@ def index(file: Path, column: str, node: Path, edge: Path) -> None:
             replica.wait_for_indexes(NS)
     print(f"{edge} can now answer by itself")
     sys.exit(outcome.returncode)
+
+
+def is_new_or_changed(core: foreshore.Db, row: foreshore.Item) -> bool:
+    embedded = core.get(NS, row.id)
+    return embedded is None or embedded.value != row.value
 
 
 def embed_all(core: foreshore.Db, items: Iterable[foreshore.Item]) -> None:

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Path};
-use axum::http::HeaderMap;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::header::{
+    AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE,
+};
+use axum::http::{HeaderMap, HeaderName};
 use axum::response::IntoResponse;
 use bytes::{Bytes, BytesMut};
 use foreshore_model::limits::Limit;
@@ -19,7 +21,7 @@ use foreshore_serve::{
 use foreshore_wire::{Context, Reply, Request, Token};
 use futures::{Stream, StreamExt, stream};
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::connection::{Connection, Site};
 use crate::failure::{Answer, Failure, JSON};
@@ -28,6 +30,15 @@ use crate::params::Params;
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_TIMEOUT: Duration = Duration::from_hours(24);
+/// A body holds its room while it is awaited, so one that has stopped coming is not awaited for long.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// To ignore one of these would be to write what the client did not mean.
+const UNSUPPORTED: [(HeaderName, &str); 4] = [
+    (IF_MATCH, "use the parameter if_version"),
+    (IF_NONE_MATCH, "use the parameter if_absent"),
+    (IF_UNMODIFIED_SINCE, "use the parameter if_version"),
+    (CONTENT_ENCODING, "send the body as it is"),
+];
 /// A reply is handed over in pieces, so that it is admitted until the last one has been.
 const PIECE: usize = 64 << 10;
 
@@ -85,6 +96,14 @@ impl FromRequest<()> for Exchange {
         let connection: Connection = head.extensions.remove().expect("the connection adds itself");
         let identity = identify(&connection.site, &head.headers).await?;
         let identity = identity.ok_or_else(|| Failure::of_stranger(no_token()))?;
+        let is_given = |name| head.headers.get(name).is_some_and(|it| it != "identity");
+        if let Some((name, hint)) = UNSUPPORTED.into_iter().find(|(name, _)| is_given(name.clone()))
+            && !head.method.is_safe()
+        {
+            return Err(
+                Error::invalid(format!("the header {name} is not supported; {hint}")).into()
+            );
+        }
         let Path(path) = Path::from_request_parts(&mut head, &())
             .await
             .map_err(|_| Error::invalid("the path is not UTF-8, once it is unescaped"))?;
@@ -122,7 +141,11 @@ impl Exchange {
             created: self.connection.site.door.now(),
             nonce: rand::random(),
         };
-        Ok(self.params.get("request_id")?.map_or_else(generated, RequestId::Named))
+        match self.params.get::<String>("request_id")? {
+            // An unset variable in a script would make every write a repeat of the first.
+            Some(name) if name.is_empty() => Err(Error::invalid("request_id is empty")),
+            name => Ok(name.map_or_else(generated, RequestId::Named)),
+        }
     }
 
     async fn make_room(&mut self, bytes: usize) -> &Admitted {
@@ -134,6 +157,11 @@ impl Exchange {
         self.admitted.insert(admitted)
     }
 
+    async fn make_room_by(&mut self, bytes: usize, deadline: Instant) -> Result<&Admitted> {
+        let busy = |_| Error::unavailable("the node had no room for the request in time");
+        timeout_at(deadline, self.make_room(bytes)).await.map_err(busy)
+    }
+
     /// For a reply that goes on for as long as the client likes.
     pub fn give_back_room(&mut self) {
         self.admitted = None;
@@ -142,17 +170,18 @@ impl Exchange {
     /// Adds to `buffer` until it holds more than `bytes`, or the body ends.
     pub async fn fill(&mut self, buffer: &mut BytesMut, bytes: usize) -> Result<()> {
         let expected = self.declared.unwrap_or(bytes).min(bytes);
-        self.make_room(request_cost(expected)).await;
+        self.make_room_by(request_cost(expected), Instant::now() + self.timeout).await?;
+        let late = |_| Error::unavailable("the rest of the request was too slow in coming");
         let reading = async {
             while buffer.len() <= bytes
-                && let Some(part) = self.body.next().await
+                && let Some(part) =
+                    timeout(LONGEST_SILENCE, self.body.next()).await.map_err(late)?
             {
                 let broken = |cause| Error::invalid(format!("the body was cut short: {cause}"));
                 buffer.extend_from_slice(&part.map_err(broken)?);
             }
             Ok(())
         };
-        let late = |_| Error::unavailable("the rest of the request was too slow in coming");
         timeout(time_to_arrive(expected), reading).await.map_err(late)?
     }
 
@@ -173,7 +202,7 @@ impl Exchange {
     async fn ask_in(&mut self, context: Context, request: Request) -> Result<Reply> {
         self.params.finish()?;
         let deadline = Instant::now() + self.timeout;
-        let lane = self.make_room(expected_reply_bytes(&request)).await.lane();
+        let lane = self.make_room_by(expected_reply_bytes(&request), deadline).await?.lane();
         let errand = Errand { identity: &self.identity, context, deadline, lane };
         self.connection.site.door.answer(request, errand).await
     }
@@ -181,7 +210,7 @@ impl Exchange {
     pub async fn watch(&mut self, watch: Watch) -> Result<Events> {
         self.params.finish()?;
         let (context, deadline) = (self.context.clone(), Instant::now() + self.timeout);
-        let lane = self.make_room(0).await.lane();
+        let lane = self.make_room_by(0, deadline).await?.lane();
         let errand = Errand { identity: &self.identity, context, deadline, lane };
         self.connection.site.door.watch(watch, errand).await
     }

@@ -61,6 +61,9 @@ pub(crate) async fn delete(mut exchange: Exchange) -> Answer {
     let (from, to, timestamp) =
         (params.bytes("from")?, params.bytes("to")?, params.time("timestamp")?);
     let (is_one, is_range) = (key.is_some() || condition.is_some(), from.is_some() || to.is_some());
+    if to.is_none() && from.as_ref().is_some_and(|from| from.is_empty()) {
+        return Err(Error::invalid("from is empty; to delete the whole record, give all").into());
+    }
     let is_all = params.switch("all")?;
     let extents = [is_one, is_range, is_all].map(|given| given.then_some(()));
     one_of("an item (key, if_version), a range (from, to) and all", extents)?;

@@ -47,7 +47,7 @@ def fashion(cache: Path) -> tuple[Vectors, Vectors]:
 
 
 def unit(vectors: Vectors) -> Vectors:
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), np.float32)
 
 
 def embed(texts: list[str]) -> Vectors:

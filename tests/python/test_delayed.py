@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from nodes import eventually
+from nodes import eventually, plugin
 
 import foreshore
 from foreshore import Delete, Put
@@ -98,3 +98,15 @@ def test_what_fails_when_it_runs_is_listed_with_its_cause(site):
     ]
     site.core.ok("delayed", "cancel", *(task["id"] for task in failed))
     assert site.admin.delayed(failed=True) == []
+
+
+def test_one_members_slow_calls_do_not_hold_up_anothers(site):
+    site.deploy_counter()
+    site.core.ok("plugin", "deploy", "probe", plugin("probe"))
+    ticket = site.admin.invite("hog", "client", call="probe")
+    with foreshore.login(ticket, site.folder / "hog") as hog:
+        for _ in range(300):
+            hog.delay_call("probe", "spin", None)
+        site.admin.delay_call("counter", "add", ADD)
+        eventually("the quick one has run", lambda: site.admin.get("stock", "n"))
+        assert len(list(hog.delayed())) > 100

@@ -113,6 +113,10 @@ def test_bad_requests_name_their_cause_and_write_nothing(site, web):
         "unknown field": web("POST", "/v1/batch", {"ops": [put], "atomic": False}),
         "seconds": web("PUT", "/v1/items/notes/a", 1, timestamp=1_700_000_000),
         "column 4": web.get("/v1/items/stock", where="n >"),
+        "if_version": web("PUT", "/v1/items/stock/a", 1, {"If-Match": '"1"'}),
+        "content-encoding": web("PUT", "/v1/items/stock/a", 1, {"Content-Encoding": "gzip"}),
+        "request_id is empty": web("PUT", "/v1/items/stock/a", 1, request_id=""),
+        "from is empty": web("DELETE", "/v1/items/stock/a", from_=""),
         "parameter limit": web.get("/v1/items/stock", limit=-1),
     }.items():
         response.fails(400, "invalid", cause)

@@ -153,3 +153,42 @@ db.put("notes", "last", 1)
     )
     with foreshore.open(site.folder / "edge") as db:
         assert db.get("notes", "last").json() == 1
+
+
+def test_daemon_threads_that_are_busy_at_exit_do_not_abort_it(site):
+    source = """
+import contextlib, sys, threading, foreshore
+db = foreshore.connect(sys.argv[1])
+db.put("stock", "a", {"n": list(range(999))}, vector=[1, 2])
+item, busy = db.get("stock", "a"), threading.Semaphore(0)
+
+def repeat(work):
+    while True:
+        with contextlib.suppress(foreshore.Error):
+            work()
+        busy.release()
+
+for work in (item.json, lambda: item.vector, lambda: db.reading("nonsense")):
+    threading.Thread(target=repeat, args=[work], daemon=True).start()
+for _ in range(300):
+    busy.acquire()
+"""
+    for _ in range(10):
+        assert site.python(source, site.core.folder).process.wait(PATIENCE) == 0
+
+
+def test_buffered_writes_outlive_a_handle_that_is_dropped(site):
+    source = """
+import sys, foreshore
+from foreshore import Append
+def main():
+    db = foreshore.open(sys.argv[1], ticket=sys.argv[2]).with_timeout(60)
+    db.ready()
+    ops = [Append("notes", "door", n, time=16 * 10**14, id=str(n)) for n in range(999)]
+    db.write(ops, buffered=True)
+main()
+"""
+    folder = site.folder / "edge"
+    assert site.python(source, folder, site.ticket("edge")).process.wait(PATIENCE) == 0
+    with foreshore.open(folder) as db:
+        assert db.aggregate("notes", "count").value == 999

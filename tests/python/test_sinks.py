@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from nodes import PATIENCE, eventually
+from nodes import PATIENCE, command, eventually
 from standardwebhooks import Webhook
 from test_operating import certify, scrape
 
@@ -59,6 +59,10 @@ def status(site):
     return site.admin.sinks()[0]
 
 
+def seq(position):
+    return int(position.split("-")[1])
+
+
 def test_it_posts_its_scope_in_order_signed_and_with_backfills_marked(site, endpoint, tmp_path):
     site.admin.put("stock", "a/before", 0)
     endpoint.secret = site.core.ok("sink", "create", "out", "stock/a/", endpoint.url)
@@ -87,7 +91,9 @@ def test_it_waits_out_an_outage_and_goes_on_under_another_leader(site, endpoint)
     )
     endpoint.secret = admin.create_sink("out", "*", endpoint.url)
     first = admin.put("stock", "first", 1)
-    eventually("its cursor is durable", lambda: status(site)["position"] == first.position)
+    eventually(
+        "its cursor is durable", lambda: seq(status(site)["position"]) >= seq(first.position)
+    )
 
     endpoint.status = 503
     admin.put("notes", "second", 2)
@@ -158,6 +164,32 @@ def test_a_dead_endpoint_holds_up_no_write_pins_no_log_and_is_told_what_it_misse
     site.admin.put("blobs", "after", b"1")
     endpoint.wait_for("after")
     assert endpoint.ids() == ["0", "gap", "after"] and status(site)["gaps"] == 1
+
+
+def test_a_quiet_scope_has_no_gap_when_the_log_moves_on(site, endpoint):
+    site.core.stop()
+    site.core.flags = ("--log-retention=1MiB",)
+    site.core.start()
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    for n in range(4):
+        newest = site.admin.put("blobs", str(n), random.randbytes(400_000)).position
+
+    eventually("its cursor is in the log", lambda: seq(status(site)["position"]) >= seq(newest) - 1)
+    site.core.stop()
+    site.core.start()
+    site.admin.put("stock", "after", 1)
+    endpoint.wait_for("after")
+    assert endpoint.ids() == ["after"]
+
+
+def test_a_recovery_is_told_as_a_gap(site, endpoint):
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    site.core.stop()
+    assert command("recover", "--data", site.core.folder).returncode == 0
+    site.core.start()
+    site.admin.put("stock", "after", 1)
+    endpoint.wait_for("after")
+    assert endpoint.ids() == ["gap", "after"] and status(site)["gaps"] == 1
 
 
 def test_https_trusts_only_the_machines_roots(site, endpoint, tmp_path, monkeypatch):

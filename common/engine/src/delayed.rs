@@ -22,7 +22,7 @@ use crate::{Once, Txn, packed};
 
 /// How long a task that has failed stays listed.
 const FAILED_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
-/// How many keys one page of a list looks at.
+/// How many tasks one page of a list holds.
 const PAGE_KEYS: usize = 4_096;
 
 /// What follows the table in a key.
@@ -74,8 +74,27 @@ impl List {
         rows: &'a S,
         from: Bytes,
     ) -> impl Iterator<Item = Result<Slot>> + use<'a, S> {
+        self.tagged_slots(rows, from).map(|row| Ok(row?.0))
+    }
+
+    pub fn tagged_slots<'a, S: Snapshot>(
+        self,
+        rows: &'a S,
+        from: Bytes,
+    ) -> impl Iterator<Item = Result<(Slot, AuthorTag)>> + use<'a, S> {
         let all = keys::prefixed(Table::Delayed.key(&[self as u8]));
-        rows.scan(all.start.max(from)..all.end, Direction::Forward).map(|row| Ok(Slot(row?.0)))
+        let rows = rows.scan(all.start.max(from)..all.end, Direction::Forward);
+        rows.map(|row| row.map(|(key, tag)| (Slot(key), AuthorTag(tag))))
+    }
+}
+
+/// The row of a slot. It tells whose a part is, without reading what may be megabytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AuthorTag(Bytes);
+
+impl AuthorTag {
+    fn of(key: &str) -> Self {
+        Self(Bytes::copy_from_slice(&blake3::hash(key.as_bytes()).as_bytes()[..8]))
     }
 }
 
@@ -137,17 +156,21 @@ pub fn page(
     let lists: &[_] = if failed { &[List::Failed] } else { &[List::Writes, List::Calls] };
     // A token is the part of a key after its list, so it serves for both.
     let from = resume.map(|token| token.0).unwrap_or_default();
+    // Others' slots are passed over here, so that no token tells of one.
+    let own = (!caller.role.administers()).then(|| AuthorTag::of(&caller.key));
+    let is_anothers = |tag: &AuthorTag| own.as_ref().is_some_and(|own| own != tag);
     let mut slots = Vec::new();
     for list in lists {
         let start = Table::Delayed.key(&[&[*list as u8], &from[..]].concat());
-        list.slots(rows, start)
+        list.tagged_slots(rows, start)
+            .filter(|row| !row.as_ref().is_ok_and(|(_, tag)| is_anothers(tag)))
             .take(PAGE_KEYS + 1)
-            .try_for_each(|slot| slot.map(|it| slots.push(it)))?;
+            .try_for_each(|row| row.map(|(slot, _)| slots.push(slot)))?;
     }
     slots.sort_by(|a, b| a.0[2..].cmp(&b.0[2..]));
-    let (mut tasks, mut bytes, mut read) = (Vec::new(), 0, 0);
+    let (mut tasks, mut bytes) = (Vec::new(), 0);
     for (count, slot) in slots.iter().enumerate() {
-        if count == PAGE_KEYS || bytes >= limits::PAGE_BYTES || read >= limits::BATCH_BYTES.max {
+        if count == PAGE_KEYS || bytes >= limits::PAGE_BYTES {
             return Ok(DelayedPage { tasks, next: Some(PageToken(slot.0.slice(2..))) });
         }
         let Some(part) = slot.part(rows)? else { continue };
@@ -155,7 +178,6 @@ pub fn page(
             Task::Write(write) => write.weight(),
             Task::Call(call) => call.argument.len() + limits::ENVELOPE,
         };
-        read += weight;
         if part.is_open_to(caller) {
             bytes += weight + part.cause.as_ref().map_or(0, |cause| cause.message().len());
             let Part { due, author, task, cause, .. } = part;
@@ -251,7 +273,7 @@ impl<S: Snapshot> Txn<S> {
 
     fn file_part(&mut self, key: Bytes, part: &Part) -> Result<Slot> {
         let slot = Slot::of(&key, part);
-        self.set_row(slot.0.clone(), Some(Bytes::new()))?;
+        self.set_row(slot.0.clone(), Some(AuthorTag::of(&part.author.key).0))?;
         self.set_row(key, Some(packed::row(part))).map(|()| slot)
     }
 

@@ -11,6 +11,8 @@ use crate::policy::records_from;
 
 /// How many series are looked at, and perhaps cut, at a time.
 const STEP_SERIES: usize = 128;
+/// How many items of one are read at a time.
+const PEEK: u64 = 8;
 
 /// Looks at some series from id `from` on. Returns those that have events to free, and the id to
 /// go on from.
@@ -22,12 +24,19 @@ pub fn overdue<S: Snapshot>(
     let Some(retention) = ns.rules.retention else { return Ok((Vec::new(), None)) };
     let mut ids = records_from(reader.snapshot, ns, from, STEP_SERIES + 1)?;
     let next = (ids.len() > STEP_SERIES).then(|| ids.pop()).flatten();
-    let (old, mut overdue) = (event_keys_before(reader.now - retention), Vec::new());
+    let kept_from = reader.now - retention;
+    let (old, mut overdue) = (event_keys_before(kept_from), Vec::new());
     for id in ids {
-        let newest = Query::record(&ns.name, &id).from(old.start.clone()).to(old.end.clone());
-        let page = reader.page(&newest.reverse().keys_only().limit(1), || true)?;
-        if !page.items.is_empty() || page.next.is_some() {
-            overdue.push(id);
+        let events = Query::record(&ns.name, &id).from(old.start.clone()).to(old.end.clone());
+        let mut rest = Some(events.reverse().keys_only().limit(PEEK));
+        while let Some(query) = rest.take() {
+            let page = reader.page(&query, || false)?;
+            // A plain put can have such a key and a later timestamp, which no cut would remove.
+            if page.items.iter().any(|item| item.timestamp < kept_from) {
+                overdue.push(id.clone());
+            } else {
+                rest = page.next.map(|token| query.resume(token));
+            }
         }
     }
     Ok((overdue, next))

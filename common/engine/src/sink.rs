@@ -22,6 +22,8 @@ pub struct Progress {
     /// How many of the replays that were asked for have ended.
     pub replayed: u64,
     pub gaps: u64,
+    /// The cluster has been restored or recovered, so the endpoint may hold changes that it lacks.
+    pub owes_gap: bool,
 }
 
 fn progress_key(sink: &Sink) -> Bytes {
@@ -76,6 +78,15 @@ impl<S: Snapshot> Txn<S> {
             self.set_row(progress_key(sink), Some(packed::row(&progress)))?;
         }
         Ok(value)
+    }
+
+    pub fn owe_sinks_a_gap(&mut self) -> Result<()> {
+        self.catalog().clone().sinks.values().try_for_each(|sink| {
+            self.update_sink(sink, |_, progress| {
+                progress.owes_gap = true;
+                Ok(())
+            })
+        })
     }
 
     /// Returns false, and keeps nothing, if the sink has no room for it.

@@ -80,7 +80,14 @@ impl<S: Snapshot> Txn<S> {
 
     pub fn reader(&self) -> Reader<'_, impl Snapshot> {
         let (snapshot, catalog) = (&self.rows, &*self.catalog);
-        Reader { snapshot, catalog, pending: None, position: self.position(), now: self.time }
+        Reader {
+            snapshot,
+            catalog,
+            pending: None,
+            position: self.position(),
+            now: self.time,
+            is_confined: false,
+        }
     }
 
     /// A position that shows everything this transaction has read and written so far.

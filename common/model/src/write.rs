@@ -124,7 +124,8 @@ impl Write {
     }
 
     /// Gives up the acknowledgement for speed: the node answers [`Outcome::Buffered`] at once, and
-    /// writes it soon, with others. Reads may not show it yet, and a crash loses it. This is for
+    /// writes it soon, with others. Reads may not show it yet, and a crash loses it, as does dropping
+    /// an embedded edge without closing it. This is for
     /// events and other writes that bring their own timestamps; any other is made as usual.
     pub fn buffered(self) -> Self {
         Self { buffered: true, ..self }

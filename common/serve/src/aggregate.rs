@@ -6,14 +6,14 @@ use foreshore_model::{Aggregate, Aggregated, Error, Format, Query, Result, Tally
 use foreshore_state::View;
 use tokio::time::Instant;
 
-use crate::{Node, Service};
+use crate::{Ask, Node, Service};
 
 impl<N: Node> Service<N> {
     pub(crate) async fn aggregate(
         &self,
         view: Arc<View<N::Snapshot>>,
         asked: Aggregate,
-        deadline: Instant,
+        ask: &Ask,
     ) -> Result<Aggregated> {
         let ns = Arc::new(view.catalog().namespace(asked.query.scope.ns())?.clone());
         if asked.reads_values() && ns.format != Format::Json {
@@ -25,16 +25,16 @@ impl<N: Node> Service<N> {
         let (mut tally, now, mut index) = (Tally::new(&asked), self.node.now(), None);
         let mut rest = Some(Query { keys_only: !asked.reads_values(), ..asked.query });
         while let Some(query) = rest {
-            if Instant::now() >= deadline {
+            if Instant::now() >= ask.deadline {
                 return Err(Error::unavailable(
                     "the aggregate did not end in time; give it a longer timeout",
                 ));
             }
-            let (view, ns) = (view.clone(), ns.clone());
+            let (view, ns, caller) = (view.clone(), ns.clone(), ask.caller.member.clone());
             let used;
             (tally, rest, used) = self
-                .scan_slice(deadline, move |stop| {
-                    let reader = view.reader(now);
+                .scan_slice(ask.deadline, move |stop| {
+                    let reader = view.reader_for(&caller.grant.read, &ns.name, now);
                     let page = reader.page(&query, || Instant::now() >= stop)?;
                     for mut item in page.items {
                         reader.load(&ns, &mut item)?;

@@ -36,9 +36,9 @@ impl<N: Node> Service<N> {
             Request::Get(get) => {
                 Reply::Item { item: self.get(&view, &get)?, position: view.position() }
             }
-            Request::Query(query) => return self.page(view, query, ask.deadline).await,
+            Request::Query(query) => return self.page(view, query, &ask).await,
             Request::Aggregate(asked) => {
-                Reply::Aggregated(Box::pin(self.aggregate(view, *asked, ask.deadline)).await?)
+                Reply::Aggregated(Box::pin(self.aggregate(view, *asked, &ask)).await?)
             }
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
@@ -76,11 +76,14 @@ impl<N: Node> Service<N> {
         &self,
         view: Arc<View<N::Snapshot>>,
         query: Box<Query>,
-        deadline: Instant,
+        ask: &Ask,
     ) -> Result<Reply> {
-        let now = self.node.now();
-        let page = move |stop| view.reader(now).page(&query, || Instant::now() >= stop);
-        self.scan_slice(deadline, page).await.map(Reply::Page)
+        let (now, caller) = (self.node.now(), ask.caller.member.clone());
+        let page = move |stop| {
+            let reader = view.reader_for(&caller.grant.read, query.scope.ns(), now);
+            reader.page(&query, || Instant::now() >= stop)
+        };
+        self.scan_slice(ask.deadline, page).await.map(Reply::Page)
     }
 
     /// Runs `work` in a scan's turn, and tells it when to stop.

@@ -28,12 +28,8 @@ impl<N: Node> Service<N> {
         }
         blocking(move || {
             let (_turn, deadline) = (turn, Some(ask.deadline.into_std()));
-            let found = Searching::new(&view, &search, scopes, now, deadline)?.run(
-                &indexes,
-                &shelf,
-                &ask.caller.member,
-                CONTENT_BYTES,
-            )?;
+            let found = Searching::new(&view, &search, &ask.caller.member.grant, now, deadline)?
+                .run(&indexes, &shelf, &ask.caller.member, CONTENT_BYTES)?;
             let bytes: usize = found.hits.iter().flatten().map(|hit| hit.item.weight()).sum();
             if bytes > limits::BATCH_BYTES.max {
                 return Err(Error::invalid(

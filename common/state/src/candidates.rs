@@ -28,6 +28,8 @@ pub struct Candidates {
     pub rest: Option<Bytes>,
     /// The names of the indexes.
     pub index: String,
+    /// How many entries of ranges were read for them, as they would be again for the next page.
+    pub range_entries: usize,
 }
 
 /// One question to a namespace's indexes.
@@ -56,8 +58,9 @@ impl<S: Snapshot> Reader<'_, S> {
         let ways = filter.lookups(indexes.iter().map(|index| &index.field));
         let inquiry = Inquiry { snapshot: self.snapshot, ns, indexes, items, direction, window };
         let mut best: Option<Candidates> = None;
-        for way in ways.iter().take(MOST_WAYS) {
+        for way in ways.iter().filter(|way| !self.is_confined || !has_bounds(way)).take(MOST_WAYS) {
             let most_entries = match &best {
+                _ if self.is_confined => 0,
                 None => MOST_ENTRIES.max(window),
                 Some(Candidates { rest: None, keys, .. }) => keys.len(),
                 Some(_) => FEW_ENTRIES.max(window),
@@ -71,6 +74,11 @@ impl<S: Snapshot> Reader<'_, S> {
         best.keys.extend(self.pending_keys(covered));
         Ok(Some(best))
     }
+}
+
+/// The range of all texts, which `contains` adds, has none. In a field of lists it is empty.
+fn has_bounds(way: &Lookup) -> bool {
+    way.iter().any(|span| matches!(span, Span::Between(_, from, to) if from.len() + to.len() > 2))
 }
 
 impl<S: Snapshot> Inquiry<'_, S> {
@@ -97,7 +105,12 @@ impl<S: Snapshot> Inquiry<'_, S> {
     }
 
     fn look_up(&self, way: &Lookup, mut most_entries: usize) -> Result<Option<Candidates>> {
-        let mut found = Candidates { keys: BTreeSet::new(), rest: None, index: String::new() };
+        let mut found = Candidates {
+            keys: BTreeSet::new(),
+            rest: None,
+            index: String::new(),
+            range_entries: 0,
+        };
         let (each, mut used) = (self.window.div_ceil(way.len()).max(4), BTreeSet::new());
         for span in way {
             let (Span::Term(index, _) | Span::Between(index, ..)) = span;
@@ -165,6 +178,7 @@ impl<S: Snapshot> Inquiry<'_, S> {
                 return Ok(false);
             }
             *most -= 1;
+            found.range_entries += 1;
             let item = fields::parse(&row?.0).map(|(_, item)| item);
             found.keys.extend(item.filter(|item| self.items.contains(item)));
         }

@@ -24,6 +24,9 @@ pub struct Reader<'a, S> {
     pub pending: Option<&'a Pending>,
     pub position: Position,
     pub now: Timestamp,
+    /// The caller may not read all that is here of the namespace. Whether an index serves a range
+    /// depends on every item's value, so for such a caller none does.
+    pub is_confined: bool,
 }
 
 /// The cell that wins at a key.

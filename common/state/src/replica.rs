@@ -148,7 +148,16 @@ impl<S: Snapshot> View<S> {
             pending: Some(&self.pending).filter(|pending| !pending.is_empty()),
             position: self.position(),
             now: now.max(self.replica.time),
+            is_confined: false,
         }
+    }
+
+    /// As [`Self::reader`], for a caller that may read only `readable`, and asks about `ns`.
+    pub fn reader_for(&self, readable: &Scopes, ns: &str, now: Timestamp) -> Reader<'_, S> {
+        let mut held = self.held.iter().flat_map(|held| held.iter());
+        let is_confined =
+            held.any(|it| (it.is_all() || it.ns() == ns) && !readable.covers(ns, it.prefix()));
+        Reader { is_confined, ..self.reader(now) }
     }
 
     /// The commits after `position`, which this view has reached, up to about `max_bytes` of them.

@@ -19,6 +19,13 @@ const BYTES_PER_CHECK: usize = 64 << 10;
 
 /// How many candidates are asked of an index at a time.
 const WINDOW: usize = 1_024;
+/// A range is looked up again for the next page only if that is no more than this many times the
+/// work of a scan.
+const ENTRIES_PER_ROW: usize = 4;
+
+/// The bits of a token's first byte.
+const REVERSE: u8 = 1;
+const NO_RANGES: u8 = 2;
 
 impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
@@ -45,6 +52,7 @@ impl<S: Snapshot> Reader<'_, S> {
             weight: 0,
             unchecked: 0,
             index: None,
+            skips_ranges: false,
             out_of_time,
         };
         if let Some(token) = &query.resume {
@@ -130,6 +138,8 @@ struct Scan<'a, S, F> {
     unchecked: usize,
     /// The first index that was of use.
     index: Option<String>,
+    /// An earlier page found that looking a range up does not pay.
+    skips_ranges: bool,
     out_of_time: F,
 }
 
@@ -152,11 +162,14 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
         let mut window =
             self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
         while let Some(candidates) = self.candidates(window)? {
+            let (before, entries) = (self.left.clone(), candidates.range_entries);
             if let ControlFlow::Break(stopped_short) = self.run_through(candidates)? {
+                self.skips_ranges |= stopped_short && self.has_passed_few(before, entries);
                 return Ok(stopped_short);
             }
             window = WINDOW.min(2 * window);
         }
+        self.skips_ranges |= self.query.filter.is_some() && !self.ns.field_indexes.is_empty();
         loop {
             if let ControlFlow::Break(stopped_short) = self.run_to_next_seek()? {
                 return Ok(stopped_short);
@@ -168,12 +181,29 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
         let Some(filter) = self.query.filter.as_ref().filter(|_| !self.left.is_empty()) else {
             return Ok(None);
         };
-        self.reader.candidates(self.ns, filter, (&self.left, self.direction), window)
+        let is_confined = self.reader.is_confined || self.skips_ranges;
+        let reader = Reader { is_confined, ..*self.reader };
+        reader.candidates(self.ns, filter, (&self.left, self.direction), window)
+    }
+
+    /// Whether a scan would have come this far from `before` for less than `entries` cost.
+    fn has_passed_few(&self, before: KeyRange, entries: usize) -> bool {
+        let passed = match self.direction {
+            Direction::Forward => before.start..self.left.start.clone(),
+            Direction::Backward => self.left.end.clone()..before.end,
+        };
+        entries > WINDOW
+            && self
+                .reader
+                .snapshot
+                .scan(passed, self.direction)
+                .nth(entries / ENTRIES_PER_ROW)
+                .is_none()
     }
 
     fn run_through(
         &mut self,
-        Candidates { keys, rest, index }: Candidates,
+        Candidates { keys, rest, index, .. }: Candidates,
     ) -> Result<ControlFlow<bool>> {
         self.index.get_or_insert(index);
         for key in self.direction.walk(keys.into_iter()) {
@@ -279,12 +309,16 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
 
     fn token(&self) -> PageToken {
         let bound = if self.query.reverse { &self.left.end } else { &self.left.start };
-        PageToken([&[u8::from(self.query.reverse)], &bound[..]].concat().into())
+        let flags =
+            (u8::from(self.query.reverse) * REVERSE) | (u8::from(self.skips_ranges) * NO_RANGES);
+        PageToken([&[flags], &bound[..]].concat().into())
     }
 
     fn resume(&mut self, PageToken(token): &PageToken) -> Result<()> {
         let bound = token.slice(token.len().min(1)..);
-        let same_direction = token.first() == Some(&u8::from(self.query.reverse));
+        let flags = token.first().copied().unwrap_or(u8::MAX);
+        let same_direction = flags & !NO_RANGES == u8::from(self.query.reverse) * REVERSE;
+        self.skips_ranges = flags & NO_RANGES != 0;
         if !same_direction || !self.left.contains(&bound) {
             return Err(Error::invalid(
                 "the page token is from another query, or the namespace has been dropped since",

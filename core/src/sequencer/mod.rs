@@ -76,7 +76,14 @@ impl<S: Snapshot> Sequencer<S> {
 
     pub fn reader(&self) -> Reader<'_, Rows<S>> {
         let (snapshot, catalog) = (&self.rows, &*self.catalog);
-        Reader { snapshot, catalog, pending: None, position: self.open.through, now: self.now() }
+        Reader {
+            snapshot,
+            catalog,
+            pending: None,
+            position: self.open.through,
+            now: self.now(),
+            is_confined: false,
+        }
     }
 
     /// Makes what `work` changes the next commit. If it fails, nothing has changed.

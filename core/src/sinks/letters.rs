@@ -35,13 +35,7 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
     let floor = view.replica.log_floor();
     if after.seq < floor.seq || !view.replica.has_reached(after) {
         // Not from the floor, which would move on again while this is being sent.
-        let through = view.position();
-        let gap = json!({"event": "gap", "after": after, "position": through});
-        return Ok(Mail {
-            letters: letters(sink, format!("{gap}\n").as_bytes()),
-            through,
-            is_gap: true,
-        });
+        return Ok(gap(sink, after, view.position()));
     }
     // As a watch of all that it may read, it outlasts its namespace being dropped and made again.
     let grant = Grant { read: vec![sink.settings.scope.clone()].into(), ..Grant::default() };
@@ -65,6 +59,11 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
         lines.extend(changes::lines(&origin, &changes, &formats));
     }
     Ok(Mail { letters: letters(sink, &lines), through: watcher.position(), is_gap: false })
+}
+
+pub(super) fn gap(sink: &Sink, after: Position, through: Position) -> Mail {
+    let gap = json!({"event": "gap", "after": after, "position": through});
+    Mail { letters: letters(sink, format!("{gap}\n").as_bytes()), through, is_gap: true }
 }
 
 fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {

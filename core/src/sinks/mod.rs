@@ -68,7 +68,7 @@ impl CoreNode {
         let problems = self.sink_problems.lock().clone();
         self.read(move |view| {
             let status = |sink: &Arc<Sink>| {
-                let Progress { position, dead, dead_bytes, replayed, gaps } =
+                let Progress { position, dead, dead_bytes, replayed, gaps, .. } =
                     Progress::of(&view, sink)?;
                 Ok(SinkStatus {
                     settings: sink.settings.clone(),

@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use foreshore_engine::Txn;
 use foreshore_engine::sink::{Progress, dead_letters};
+use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Priority, Result, Sink, Timestamp};
 use foreshore_serve::Lane;
+use foreshore_state::Table;
 
 use super::letters::{self, Letter};
 use crate::leader::Leader;
@@ -52,26 +54,35 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
     }
     let (mut position, mut noted) = (progress.position, (progress.position, leader.clock()));
     let mut has_sent = false;
+    let mut owed = progress.owes_gap.then(|| letters::gap(sink, position, position));
     loop {
         let own = sink.clone();
-        let mail = leader.read(move |view| letters::next(&view, &own, position)).await?;
+        let mail = match owed.take() {
+            Some(gap) => gap,
+            None => leader.read(move |view| letters::next(&view, &own, position)).await?,
+        };
         for letter in &mail.letters {
             sending.deliver_or_keep(letter).await?;
         }
         (position, has_sent) = (mail.through, has_sent || !mail.letters.is_empty());
-        let is_level = leader.latest().position() == position;
-        if mail.is_gap || is_worth_noting(noted, (position, leader.clock()), has_sent) {
-            sending
-                .update(move |_, progress| {
-                    progress.position = position;
-                    progress.gaps += u64::from(mail.is_gap);
-                    Ok(())
-                })
-                .await?;
-            (noted, has_sent) = ((position, leader.clock()), false);
+        let (head, floor) = {
+            let view = leader.latest();
+            (view.position(), view.replica.log_floor())
+        };
+        let (is_level, is_ageing) =
+            (head == position, noted.0.seq < floor.seq.midpoint(position.seq));
+        if mail.is_gap || is_worth_noting(noted, (position, leader.clock()), has_sent || is_ageing)
+        {
+            (noted, has_sent) =
+                ((sending.note(position, is_level, mail.is_gap).await?, leader.clock()), false);
         }
         if is_level {
-            leader.await_commit(position, if has_sent { BUSY_NOTES } else { QUIET_NOTES }).await;
+            leader
+                .await_commit(
+                    position,
+                    if has_sent || is_ageing { BUSY_NOTES } else { QUIET_NOTES },
+                )
+                .await;
             leader.pause(LINGER).await;
         }
     }
@@ -80,11 +91,11 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
 fn is_worth_noting(
     (noted, then): (Position, Timestamp),
     (position, now): (Position, Timestamp),
-    has_sent: bool,
+    is_pressing: bool,
 ) -> bool {
     // A clock that has been set back must not put it off.
     let age = now.since(then).max(then.since(now));
-    let has_news = has_sent || position.seq >= noted.seq + QUIET_COMMITS;
+    let has_news = is_pressing || position.seq >= noted.seq + QUIET_COMMITS;
     age >= if has_news { BUSY_NOTES } else { QUIET_NOTES }
 }
 
@@ -106,6 +117,27 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
         change: impl FnOnce(&Sink, &mut Progress) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.commit(|txn, sink| txn.update_sink(sink, |_, progress| change(sink, progress))).await
+    }
+
+    /// Commits the cursor, and returns it. If nothing has happened since `position` but bookkeeping, it
+    /// is put at this very commit. Otherwise a quiet log could be trimmed past it, and cause a gap.
+    async fn note(&self, position: Position, is_level: bool, is_gap: bool) -> Result<Position> {
+        let sink = self.sink.clone();
+        let noted = self.leader.commit(Lane::Heavy, move |sequencer| {
+            let is_own =
+                |it: &Effect| matches!(it, Effect::Row { key, .. } if Table::Sink.holds(key));
+            let since = if is_level { sequencer.effects_since(position)? } else { None };
+            let is_quiet = since.is_some_and(|effects| effects.iter().all(is_own));
+            sequencer.transact(SYSTEM, Priority::Background, |txn| {
+                txn.update_sink(&sink, |txn, progress| {
+                    progress.position = if is_quiet { txn.version().0 } else { position };
+                    progress.gaps += u64::from(is_gap);
+                    progress.owes_gap &= !is_gap;
+                    Ok(progress.position)
+                })
+            })
+        });
+        noted.await
     }
 
     /// Makes the sink's attempts, and fails with the last one's reason.

@@ -8,6 +8,7 @@
 `foreshore.aio` has the same for asyncio.
 """
 
+from . import _item as _item
 from . import aio
 from ._blocking import Db, Watch, connect, login, open
 from ._errors import (

@@ -128,7 +128,7 @@ class Db(shared.Base):
 
     def write(self, ops: Iterable[Op], **options: Unpack[takes.WriteOptions]) -> Receipt:
         """Applies operations in order and, unless they are `independent`, all or none."""
-        return Receipt._parse(self._handle.write(shared.write(ops, **options)).wait())
+        return Receipt._parse(self._write(ops, **options).wait())
 
     def call(
         self,
@@ -324,7 +324,7 @@ class Db(shared.Base):
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""
-        self._handle.close().wait()
+        self._close().wait()
 
     def __enter__(self) -> Self:
         return self

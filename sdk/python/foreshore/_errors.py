@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from ._native import set_errors
+
 
 class Error(Exception):
     """Any failure of Foreshore's. `kind` is its name in JSON and on the wire."""
@@ -64,6 +66,7 @@ class InternalError(Error):
 
 
 _BY_KIND = {error.kind: error for error in Error.__subclasses__()}
+set_errors(_BY_KIND)
 
 for _error in (Error, *_BY_KIND.values()):
     # The name that tracebacks show.

@@ -125,15 +125,15 @@ class Pages:
 
 
 class Base:
-    __slots__ = ("__weakref__", "_handle")
+    __slots__ = ("__weakref__", "_handle", "_root")
 
-    def __init__(self, handle: _native.Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: _native.Handle, root: _native.Handle | None = None) -> None:
+        self._handle, self._root = handle, root or handle
         _in_use.add(self)
 
     def with_timeout(self, timeout: Duration) -> Self:
         """A view of this handle whose requests, retries included, get this long each."""
-        return type(self)(self._handle.with_timeout(arguments.duration(timeout)))
+        return type(self)(self._handle.with_timeout(arguments.duration(timeout)), self._root)
 
     def reading(
         self,
@@ -145,11 +145,11 @@ class Base:
         """A view of this handle whose reads are this fresh."""
         match level, at_least, arguments.optional_duration(max_stale):
             case str(named), None, None:
-                return type(self)(self._handle.with_read_level(named, ""))
+                return type(self)(self._handle.with_read_level(named, ""), self._root)
             case None, str(position), None:
-                return type(self)(self._handle.with_read_level("at_least", position))
+                return type(self)(self._handle.with_read_level("at_least", position), self._root)
             case None, None, str(age):
-                return type(self)(self._handle.with_read_level("max_stale", age))
+                return type(self)(self._handle.with_read_level("max_stale", age), self._root)
         raise InvalidError("give one of a level, at_least and max_stale")
 
     @property
@@ -165,6 +165,15 @@ class Base:
     @property
     def _catalog(self) -> _native.Administration:
         return self._handle.administration()
+
+    def _write(self, ops: Iterable[Op], **options: Any) -> _native.Task[str]:
+        if options.get("buffered") and self.is_embedded:
+            _buffering.add(self._root)
+        return self._handle.write(write(ops, **options))
+
+    def _close(self) -> _native.Task[None]:
+        _buffering.discard(self._root)
+        return self._handle.close()
 
     def _delay(
         self,
@@ -214,10 +223,12 @@ class Base:
 
 
 _in_use: weakref.WeakSet[Base] = weakref.WeakSet()
+# Only closing flushes what an embedded edge has buffered, so these outlive their last reference.
+_buffering: set[_native.Handle] = set()
 
 
 @atexit.register
 def _close_all() -> None:
-    """Nothing would be lost without this, but the next start would have to recover."""
-    for db in list(_in_use):
-        db._handle.close().wait()
+    """Flushes buffered writes, and spares the next start a recovery."""
+    for handle in [*_buffering, *(db._handle for db in _in_use)]:
+        handle.close().wait()

@@ -122,7 +122,7 @@ class Db(shared.Base):
         return await self.write([Delete(ns, id, **options)], request_id=request_id, wait=wait)
 
     async def write(self, ops: Iterable[Op], **options: Unpack[takes.WriteOptions]) -> Receipt:
-        return Receipt._parse(await run(self._handle.write(shared.write(ops, **options))))
+        return Receipt._parse(await run(self._write(ops, **options)))
 
     async def call(
         self,
@@ -293,7 +293,7 @@ class Db(shared.Base):
         return await run(self._invite(name, role, **grant))
 
     async def close(self) -> None:
-        await run(self._handle.close())
+        await run(self._close())
 
     async def __aenter__(self) -> Self:
         return self

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 
 use foreshore::{Bytes, Hit};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use pyo3::{ffi, intern};
 
 /// A value as a read returns it, with its place in a namespace.
 #[pyclass(frozen, eq, module = "foreshore")]
@@ -47,17 +47,9 @@ impl Item {
         &self.item.value
     }
 
-    /// The value, parsed.
-    fn json<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        py.import(intern!(py, "json"))?.call_method1(intern!(py, "loads"), (self.value(),))
-    }
-
-    /// A read-only array of float32 over the item's own memory.
-    #[getter]
-    fn vector<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let Some(vector) = &self.item.vector else { return Ok(None) };
-        let (numpy, memory) = (py.import(intern!(py, "numpy"))?, Memory(vector.packed().clone()));
-        numpy.call_method1(intern!(py, "frombuffer"), (memory, intern!(py, "<f4"))).map(Some)
+    /// Packed. `json` and `vector` are added in Python; see the crate's note on threads.
+    fn _vector(&self) -> Option<Memory> {
+        self.item.vector.as_ref().map(|vector| Memory(vector.packed().clone()))
     }
 
     /// In microseconds since 1970.

@@ -2,6 +2,9 @@
 //!
 //! Every request is a [`Task`](task::Task) that Python drives, by blocking on it or from an event
 //! loop. So no thread of Foreshore's ever enters the interpreter, which may be shutting down.
+//!
+//! Nor does this call code written in Python, if it can be helped. That may let go of the GIL, and a
+//! daemon thread that asks for it back at exit is unwound on the spot, which aborts in a Rust frame.
 
 mod administration;
 mod delayed;
@@ -12,17 +15,29 @@ mod process;
 mod requests;
 mod task;
 
+use std::collections::HashMap;
+
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+static ERRORS: PyOnceLock<HashMap<String, Py<PyType>>> = PyOnceLock::new();
 
 /// The package's exception for an error of that kind.
 fn raised(error: foreshore::Error) -> PyErr {
-    let made = Python::attach(|py| {
-        let errors = py.import("foreshore._errors")?;
-        errors
-            .call_method1("of_kind", (error.kind().name(), error.message()))
-            .map(PyErr::from_value)
-    });
-    made.unwrap_or_else(|failure| failure)
+    Python::attach(|py| {
+        let class = ERRORS.get(py).and_then(|errors| errors.get(error.kind().name()));
+        match class {
+            Some(class) => PyErr::from_type(class.bind(py).clone(), error.message().to_owned()),
+            None => PyRuntimeError::new_err(error.to_string()),
+        }
+    })
+}
+
+#[pyfunction]
+fn set_errors(py: Python, by_kind: HashMap<String, Py<PyType>>) {
+    ERRORS.get_or_init(py, || by_kind);
 }
 
 fn parse<T: std::str::FromStr<Err = foreshore::Error>>(text: Option<&str>) -> PyResult<Option<T>> {
@@ -45,6 +60,8 @@ mod _native {
     use crate::process::after_fork;
     #[pymodule_export]
     use crate::requests::{FunctionCall, Operation, Operations, Scan, VectorSearch};
+    #[pymodule_export]
+    use crate::set_errors;
     #[pymodule_export]
     use crate::task::{Mailbox, Task};
 

@@ -277,10 +277,18 @@ impl Db {
     }
 
     /// Waits until the node can answer reads by itself: on an edge, until its first copy is
-    /// complete. An edge that has had one is ready at once, online or not.
+    /// complete. An edge that has had one is ready at once, online or not. It gives up only once
+    /// the copy has stood still for a whole timeout.
     pub async fn ready(&self) -> Result<()> {
-        if self.status().await?.position.is_none() {
-            self.sync().await?;
+        let rows = |status: &Status| status.copy.map(|copy| copy.rows);
+        let mut status = self.status().await?;
+        while status.position.is_none() {
+            let Err(error) = self.sync().await else { break };
+            let before = std::mem::replace(&mut status, self.status().await?);
+            if !error.is_transient() || status.position.is_none() && rows(&status) <= rows(&before)
+            {
+                return Err(error);
+            }
         }
         Ok(())
     }

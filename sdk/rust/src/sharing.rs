@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foreshore_edge::{Edge, EdgeOptions};
 use foreshore_model::Result;
-use foreshore_wire::Client;
+use foreshore_wire::{Client, Ticket};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -31,6 +31,7 @@ impl Db {
     /// others attach to it, and one of those takes over when it stops. [`Db::local`] tells which
     /// this is. It needs a tokio runtime.
     pub async fn share(mut options: EdgeOptions) -> Result<Self> {
+        options.ticket.as_deref().map(str::parse::<Ticket>).transpose()?;
         options.listen.get_or_insert((Ipv4Addr::LOCALHOST, 0).into());
         let mut retry = Retry::within(OWNER_START_TIME);
         let client = loop {
@@ -62,14 +63,17 @@ impl Db {
 }
 
 /// The connection stays, for the requests and watches that are on it, and finds the new edge.
-async fn stand_by(shared: Weak<Shared>, options: EdgeOptions) {
+async fn stand_by(shared: Weak<Shared>, mut options: EdgeOptions) {
     let edge = loop {
         match Edge::start_unless_running(&options).await {
             Ok(Some(edge)) => break edge,
             Ok(None) => sleep(LOCK_POLL).await,
             Err(error) => {
                 tracing::warn!("cannot take over {}: {error}", options.dir.display());
-                sleep(PAUSE_AFTER_FAILURE).await;
+                // The folder is enrolled already, and the ticket may be what it refuses.
+                if options.ticket.take().is_none() {
+                    sleep(PAUSE_AFTER_FAILURE).await;
+                }
             }
         }
     };

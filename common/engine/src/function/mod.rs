@@ -8,6 +8,7 @@ use std::sync::Arc;
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{Call, Error, Get, Grant, Item, Op, Query, Result, Timestamp, limits};
+use foreshore_state::Reader;
 
 pub use self::rehearsal::Rehearsal;
 pub use self::run::Run;
@@ -51,6 +52,10 @@ impl Reach {
         query.validate()?;
         let (ns, prefix) = (query.scope.ns(), query.scope.prefix());
         self.grant.check_read(ns, prefix).map_err(|error| self.exceeded(error))
+    }
+
+    fn confine<'a, S>(&self, reader: Reader<'a, S>, query: &Query) -> Reader<'a, S> {
+        Reader { is_confined: !self.grant.read.covers(query.scope.ns(), ""), ..reader }
     }
 
     fn check_write(&mut self, op: &Op) -> Result<()> {

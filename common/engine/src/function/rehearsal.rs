@@ -102,7 +102,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Stage<S> {
     fn scan(&mut self, query: Query) -> Result<Page> {
         self.reach.check_scan(&query)?;
         self.require(query.scope.ns(), Some(query.scope.prefix()))?;
-        let page = self.reader().page(&query, || true)?;
+        let page = self.reach.confine(self.reader(), &query).page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large).map(|()| page)
     }
 

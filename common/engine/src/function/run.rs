@@ -180,7 +180,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
 
     fn scan(&mut self, query: Query) -> Result<Page> {
         self.run.reach.check_scan(&query)?;
-        let reader = self.txn.reader();
+        let reader = self.run.reach.confine(self.txn.reader(), &query);
         // Nothing can interrupt a host call, so it looks at little and lets the guest come back.
         let page = reader.page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large)?;

@@ -88,10 +88,11 @@ impl<'a, S: Snapshot> Searching<'a, S> {
     pub fn new(
         view: &'a View<S>,
         search: &'a Search,
-        scopes: Scopes,
+        grant: &Grant,
         now: Timestamp,
         deadline: Option<Instant>,
     ) -> Result<Self> {
+        let scopes = Self::scopes(search, grant)?;
         let ns = view.catalog().namespace(search.scope.ns())?;
         let index = ns.vector_index(search.index.as_deref())?;
         search.each_query(|query| index.check(query))?;
@@ -106,7 +107,7 @@ impl<'a, S: Snapshot> Searching<'a, S> {
         let must_read =
             search.filter.is_some() || ranges.iter().any(|it| view.pending.touches(it.clone()));
         Ok(Self {
-            reader: view.reader(now),
+            reader: view.reader_for(&grant.read, &ns.name, now),
             view,
             ns,
             index,

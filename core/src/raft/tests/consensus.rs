@@ -144,14 +144,19 @@ async fn the_log_is_purged_by_bytes_and_only_as_far_as_the_state_is_flushed() {
     // The bytes written before a restart still count.
     let core = open_with_small_log(&dir).await;
     write(&core, 8..=8, 32 << 10).await.unwrap();
-    purged_through(&core, 8).await;
-    write(&core, 9..=10, 32 << 10).await.unwrap();
+    let first = purged_through(&core, 1).await;
+
+    // That purge may have needed no more than the shutdown flushed. The next one does.
+    write(&core, 9..=15, 32 << 10).await.unwrap();
+    let purged = purged_through(&core, first + 1).await;
+    write(&core, 16..=16, 32 << 10).await.unwrap();
     let crashed = TempDir::new().unwrap();
     copy(dir.path(), crashed.path());
-    assert!((8..10).contains(&flushed(&crashed).seq));
+    let state = flushed(&crashed).seq;
+    assert!((8..16).contains(&state), "flushed through {state}, purged through index {purged}");
 
     let restarted = open_with_small_log(&crashed).await;
-    assert_holds(&restarted.views().borrow(), 10, 32 << 10);
+    assert_holds(&restarted.views().borrow(), 16, 32 << 10);
     assert!(names(crashed.path()).iter().eq(["raft", "state", "voter"]), "no checkpoint is kept");
     try_join_all([core.shutdown(), restarted.shutdown()]).await.unwrap();
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::{Delete, DeleteRange, Filter, Mode, Op, Page, Put, Query, Scope, Write};
-use foreshore_state::Table;
+use foreshore_state::{Reader, Table};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
@@ -162,6 +162,44 @@ fn an_index_is_used_once_it_is_whole_and_only_where_it_helps() {
     ] {
         let page = rig.page_where(scope, filter);
         assert_eq!((page.index.as_deref(), page.items.len()), (index, count), "{filter}");
+    }
+}
+
+#[test]
+fn a_wide_range_is_not_looked_up_again_for_every_page() {
+    let mut rig = with_thousands();
+    rig.write(Write::from_iter((0..4_000).map(|n| Put::new("n", format!("z{n}"), "{}")))).unwrap();
+    rig.index("n");
+    rig.compact();
+    for (filter, later_index) in [("n >= 1000", None), ("n >= 3900", Some("n"))] {
+        let query = Query::scope("n".parse().unwrap()).filter(filter.parse().unwrap()).limit(10);
+        let page = |query: Query| rig.sequencer.reader().page(&query, || false).unwrap();
+        let mut pages = vec![page(query.clone())];
+        for _ in 0..2 {
+            pages.push(page(query.clone().resume(pages.last().unwrap().next.clone().unwrap())));
+        }
+        assert_eq!(
+            (pages[0].index.as_deref(), pages[2].index.as_deref()),
+            (Some("n"), later_index)
+        );
+        let first: usize = filter[5..].parse().unwrap();
+        let ids =
+            pages.iter().flat_map(|page| &page.items).map(|it| it.id.parse::<usize>().unwrap());
+        assert!(ids.eq(first..first + 30));
+    }
+}
+
+#[test]
+fn how_a_confined_caller_is_served_tells_nothing_of_the_values_of_others() {
+    let mut rig = with_thousands();
+    rig.index("n");
+    rig.compact();
+    let confined = Reader { is_confined: true, ..rig.sequencer.reader() };
+    for (filter, index) in
+        [("n > 5000", None), ("n > 3990", None), ("n > 200", None), ("n = 3990", Some("n"))]
+    {
+        let query = Query::scope("n/00".parse().unwrap()).filter(filter.parse().unwrap());
+        assert_eq!(confined.page(&query, || false).unwrap().index.as_deref(), index, "{filter}");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use foreshore_engine::retention::overdue;
-use foreshore_model::{Append, Mode, Put, Rule, Write};
+use foreshore_model::{Append, Mode, Op, Put, Rule, Write};
 use foreshore_state::Table;
 
 use super::{Rig, START};
@@ -43,4 +43,14 @@ fn old_events_go_with_one_tombstone_for_a_series_and_at_last_with_none() {
     rig.wait(MINUTE);
     rig.compact();
     assert_eq!([Table::Item, Table::Range, Table::Grave].map(|table| rig.rows(table)), [1, 0, 0]);
+}
+
+#[test]
+fn a_later_put_under_the_key_of_an_old_event_causes_no_cut() {
+    let mut rig = Rig::new();
+    rig.create("n", Mode::Timestamp, &[Rule::Retention(Some(MINUTE * 20))]);
+    let Op::Put(Put { key: old_key, .. }) = event(0, 60).into() else { unreachable!() };
+    rig.write(Put::new("n", "0", "1").key(old_key)).unwrap();
+    retire(&mut rig);
+    assert_eq!([Table::Item, Table::Range].map(|table| rig.rows(table)), [1, 0]);
 }

@@ -117,7 +117,11 @@ impl Write for Captured {
 fn logged(function: &str, argument: Json) -> (Result<Json>, String) {
     let captured = Captured::default();
     let writer = captured.clone();
-    let log = tracing_subscriber::fmt().without_time().with_writer(move || writer.clone()).finish();
+    let log = tracing_subscriber::fmt()
+        .without_time()
+        .with_ansi(false)
+        .with_writer(move || writer.clone())
+        .finish();
     let outcome = tracing::subscriber::with_default(log, || probe(function, argument));
     let text = String::from_utf8(captured.0.lock().unwrap().clone()).unwrap();
     (outcome, text)

@@ -24,7 +24,14 @@ pub struct State {
 impl State {
     pub fn reader(&self) -> Reader<'_, Rows> {
         let Self { rows, catalog, position, time, .. } = self;
-        Reader { snapshot: rows, catalog, pending: None, position: *position, now: *time }
+        Reader {
+            snapshot: rows,
+            catalog,
+            pending: None,
+            position: *position,
+            now: *time,
+            is_confined: false,
+        }
     }
 
     pub fn item(&self, ns: &str, id: &str) -> Option<Item> {
