@@ -3,10 +3,14 @@
 //! Canaries lie outside each grant, and every byte that a holder is sent is searched for them.
 
 mod attempts;
+mod catalog;
 mod later;
+mod reads;
 mod stage;
 mod table;
+mod upkeep;
 mod withheld;
+mod writes;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

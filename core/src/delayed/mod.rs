@@ -1,0 +1,160 @@
+//! Taking tasks for later, and as the leader, running them when they fall due.
+//!
+//! Whether one is due is decided by the sequencer's time, which is that of the commit. So none runs early,
+//! whatever the clock that woke the leader said.
+
+mod calls;
+mod writes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_engine::delayed::{self, Author, AuthorTag, List, Part, Slot};
+use foreshore_engine::{Once, packed};
+use foreshore_model::catalog::Member;
+use foreshore_model::{
+    Delay, DelayedId, DelayedPage, Error, ErrorKind, Grant, PageToken, Priority, RequestId, Result,
+    Role, Scheduled, Task, Timestamp,
+};
+use foreshore_serve::{Ask, Caller, Node};
+use foreshore_state::{Catalog, Snapshot};
+use tokio::sync::watch;
+
+pub use self::calls::due_call;
+use self::calls::keep_calling;
+pub use self::writes::fire_writes;
+use crate::leader::Leader;
+use crate::node::CoreNode;
+use crate::raft::not_leading;
+use crate::sequencer::{SYSTEM, Sequencer};
+
+/// A clock can be set, so no sleep goes by it for longer.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+impl CoreNode {
+    pub async fn delay(&self, task: Task, delay: Delay, ask: Ask) -> Result<Scheduled> {
+        self.check_room()?;
+        let (own, caller) = (self.member().clone(), ask.caller);
+        let kept = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            let catalog = sequencer.reader().catalog;
+            let author = caller.member_in(&own, catalog)?;
+            // A core narrows no grant, and may be replaced long before the task is due.
+            let is_core =
+                |name: &String| catalog.members.get(name).is_some_and(|it| it.role == Role::Core);
+            let chain = Vec::from_iter(caller.chain.iter().filter(|name| !is_core(name)).cloned());
+            sequencer.transact(&author.name, Priority::Foreground, |txn| {
+                txn.delay((&author, chain), task, delay)
+            })
+        });
+        // Even after a timeout, since it may have been kept.
+        let kept = kept.await;
+        self.newly_delayed.send_replace(());
+        kept
+    }
+
+    pub async fn delayed(
+        &self,
+        failed: bool,
+        resume: Option<PageToken>,
+        ask: Ask,
+    ) -> Result<DelayedPage> {
+        self.read(move |view| delayed::page(&view, &ask.caller.member, failed, resume)).await
+    }
+
+    pub async fn cancel_delayed(
+        &self,
+        id: DelayedId,
+        request: Option<RequestId>,
+        ask: Ask,
+    ) -> Result<u64> {
+        let (own, caller) = (self.member().clone(), ask.caller);
+        let cancelled = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            let member = caller.member_in(&own, sequencer.reader().catalog)?;
+            let once = request.as_ref().map(|request| Once::new(&member.name, request, &id));
+            sequencer.transact(&member.name, Priority::Foreground, |txn| {
+                txn.once(once.as_ref(), |txn| {
+                    txn.cancel_delayed(&member, id).map(|count| packed::row(&count))
+                })
+            })
+        });
+        packed::read(&cancelled.await?.value)
+    }
+}
+
+/// The author with its grant of now, cut to that of each edge that the task came through.
+fn author_now(Author { name, key, chain }: &Author, catalog: &Catalog) -> Result<Arc<Member>> {
+    let (name, key) = (name.clone(), key.clone());
+    let core =
+        Member { name, role: Role::Core, grant: Grant::everything(), key, lapses_after: None };
+    Caller { member: Arc::new(core.clone()), chain: chain.clone() }.member_in(&core, catalog)
+}
+
+/// The first slots of a list that are due.
+struct Due {
+    slots: Vec<(Slot, AuthorTag)>,
+    /// When the next one is or will be.
+    next: Timestamp,
+    /// Every slot before this, now or later, is among them or behind where the look began.
+    seen_through: Bytes,
+}
+
+async fn look<L: Leader>(leader: &L, list: List, from: Bytes, most: usize) -> Result<Due> {
+    let now = leader.clock();
+    let found = leader.read(move |view| {
+        let (mut slots, now) = (Vec::new(), now.max(view.replica.time));
+        let (mut next, mut seen_through) = (Timestamp::MAX, list.bound(view.replica.time));
+        for row in list.tagged_slots(&view, from) {
+            let (slot, tag) = row?;
+            if slot.due() > now || slots.len() == most {
+                (next, seen_through) = (slot.due(), seen_through.min(slot.0));
+                break;
+            }
+            slots.push((slot, tag));
+        }
+        Ok(Due { slots, next, seen_through })
+    });
+    found.await
+}
+
+pub(crate) fn due_part<S: Snapshot>(sequencer: &Sequencer<S>, slot: &Slot) -> Result<Option<Part>> {
+    Ok(slot.part(sequencer.reader().snapshot)?.filter(|part| part.due <= sequencer.now()))
+}
+
+/// A fault of the core's is no reason to give a task up.
+pub(crate) fn fail<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    slot: &Slot,
+    part: Part,
+    cause: Error,
+) -> Result<()> {
+    if cause.is_transient() || cause.kind() == ErrorKind::Internal {
+        return Err(cause);
+    }
+    sequencer.transact(SYSTEM, Priority::Foreground, |txn| txn.fail_delayed(slot, part, cause))
+}
+
+/// What the leader alone does.
+pub(crate) async fn keep_firing(node: &Arc<CoreNode>) {
+    let writes = async {
+        let (mut from, mut news) = (Bytes::new(), node.newly_delayed.subscribe());
+        loop {
+            let next = fire_writes(&**node, &mut from).await;
+            sleep_until_due(node, next, &mut news).await;
+        }
+    };
+    tokio::join!(writes, keep_calling(node));
+}
+
+async fn sleep_until_due(node: &CoreNode, next: Result<Timestamp>, news: &mut watch::Receiver<()>) {
+    let wait = next.inspect_err(complain).map_or(LONGEST_SLEEP, |next| next.since(node.now()));
+    if !wait.is_zero() {
+        tokio::time::timeout(wait.min(LONGEST_SLEEP), news.changed()).await.ok();
+    }
+}
+
+fn complain(error: &Error) {
+    if *error != not_leading() {
+        tracing::warn!("a delayed task will be tried again: {error}");
+    }
+}
