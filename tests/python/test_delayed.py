@@ -106,7 +106,7 @@ def test_one_members_slow_calls_do_not_hold_up_anothers(site):
     ticket = site.admin.invite("hog", "client", call="probe")
     with foreshore.login(ticket, site.folder / "hog") as hog:
         for _ in range(300):
-            hog.delay_call("probe", "spin", None)
-        site.admin.delay_call("counter", "add", ADD)
+            hog.delay_call("probe", "spin", None, after=0)
+        site.admin.delay_call("counter", "add", ADD, after=0)
         eventually("the quick one has run", lambda: site.admin.get("stock", "n"))
         assert len(list(hog.delayed())) > 100

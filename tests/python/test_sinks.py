@@ -171,15 +171,16 @@ def test_a_quiet_scope_has_no_gap_when_the_log_moves_on(site, endpoint):
     site.core.flags = ("--log-retention=1MiB",)
     site.core.start()
     endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
-    for n in range(4):
-        newest = site.admin.put("blobs", str(n), random.randbytes(400_000)).position
-
-    eventually("its cursor is in the log", lambda: seq(status(site)["position"]) >= seq(newest) - 1)
+    for n in range(30):
+        newest = site.admin.put("blobs", str(n), random.randbytes(100_000)).position
+    # The log holds ten of those.
+    eventually("its cursor keeps up", lambda: seq(status(site)["position"]) >= seq(newest) - 6)
     site.core.stop()
+    so_far = len(endpoint.changes)
     site.core.start()
     site.admin.put("stock", "after", 1)
     endpoint.wait_for("after")
-    assert endpoint.ids() == ["after"]
+    assert [change.get("id") for change in endpoint.changes[so_far:]] == ["after"]
 
 
 def test_a_recovery_is_told_as_a_gap(site, endpoint):

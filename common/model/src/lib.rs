@@ -63,7 +63,7 @@ pub use position::{Epoch, Position, Version};
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};
-pub use series::{Append, Interval, SeriesEvent, event_keys_before};
+pub use series::{Append, Interval, SeriesEvent, event_keys_before, event_name};
 pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;

@@ -96,6 +96,9 @@ pub struct Query {
     /// See [`Query::keys_only`].
     #[serde(default)]
     pub keys_only: bool,
+    /// Passes over the items that are no events; see [`Query::events`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub events_only: bool,
     /// See [`Query::limit`].
     #[serde(default)]
     pub limit: Option<u64>,
@@ -116,6 +119,7 @@ impl Query {
             filter: None,
             reverse: false,
             keys_only: false,
+            events_only: false,
             limit: None,
             resume: None,
         }

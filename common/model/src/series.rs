@@ -74,7 +74,8 @@ impl Query {
     pub fn events(ns: impl Into<String>, series: impl Into<String>, interval: Interval) -> Self {
         let (since, until) =
             (interval.since.unwrap_or(Timestamp::MIN), interval.until.unwrap_or(Timestamp::MAX));
-        Self::record(ns, series).from(time_key(since)).to(time_key(until)).reverse()
+        let keys = Self::record(ns, series).from(time_key(since)).to(time_key(until));
+        Self { events_only: true, ..keys.reverse() }
     }
 }
 
@@ -93,10 +94,17 @@ pub struct SeriesEvent {
 impl SeriesEvent {
     /// None for an item that is no event.
     pub fn of(item: Item) -> Option<Self> {
-        let (time, rest) = str::from_utf8(&item.key).ok()?.split_at_checked(TIME_LEN)?;
-        let time = Timestamp::from_micros(time.parse::<jiff::Timestamp>().ok()?.as_microsecond());
-        Some(Self { time, id: rest.strip_prefix('/')?.into(), item })
+        let (time, id) = event_name(&item.key)?;
+        Some(Self { time, id: id.into(), item })
     }
+}
+
+/// The time and id in the key of an event.
+#[doc(hidden)]
+pub fn event_name(key: &[u8]) -> Option<(Timestamp, &str)> {
+    let (time, rest) = str::from_utf8(key).ok()?.split_at_checked(TIME_LEN)?;
+    let time = Timestamp::from_micros(time.parse::<jiff::Timestamp>().ok()?.as_microsecond());
+    Some((time, rest.strip_prefix('/')?))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use foreshore_model::{
-    Error, Filter, Format, Item, Namespace, Page, PageToken, Query, Result, limits,
+    Error, Filter, Format, Item, Namespace, Page, PageToken, Query, Result, event_name, limits,
 };
 
 use crate::keys::{self, Scoped, successor};
@@ -261,6 +261,9 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
             return Ok(());
         }
         let item_key = key.slice(parts.record.len()..);
+        if self.query.events_only && event_name(&item_key).is_none() {
+            return Ok(());
+        }
         let Some(mut item) = winner.cell.into_item(parts.id.into(), item_key, winner.pending)
         else {
             return Ok(());
