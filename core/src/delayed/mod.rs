@@ -39,10 +39,7 @@ impl CoreNode {
         let kept = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
             let catalog = sequencer.reader().catalog;
             let author = caller.member_in(&own, catalog)?;
-            // A core narrows no grant, and may be replaced long before the task is due.
-            let is_core =
-                |name: &String| catalog.members.get(name).is_some_and(|it| it.role == Role::Core);
-            let chain = Vec::from_iter(caller.chain.iter().filter(|name| !is_core(name)).cloned());
+            let chain = lasting_chain(&caller.chain, catalog);
             sequencer.transact(&author.name, Priority::Foreground, |txn| {
                 txn.delay((&author, chain), task, delay)
             })
@@ -79,6 +76,18 @@ impl CoreNode {
             })
         });
         packed::read(&cancelled.await?.value)
+    }
+}
+
+/// A core narrows no grant, and may be replaced long before the task is due. So none is kept, unless
+/// it is the author of what came through an edge.
+fn lasting_chain(chain: &[String], catalog: &Catalog) -> Vec<String> {
+    let is_core = |name: &String| catalog.members.get(name).is_some_and(|it| it.role == Role::Core);
+    match chain.split_first() {
+        Some((author, hops)) if !chain.iter().all(is_core) => {
+            [author].into_iter().chain(hops.iter().filter(|it| !is_core(it))).cloned().collect()
+        }
+        _ => Vec::new(),
     }
 }
 
