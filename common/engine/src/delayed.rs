@@ -141,15 +141,27 @@ impl Slot {
 }
 
 impl Part {
-    fn is_open_to(&self, caller: &Member) -> bool {
-        caller.role.administers() || self.author.key == caller.key
+    /// An edge that it did not come through may pass it on only if it is within the grant, which has
+    /// been cut to that edge's.
+    fn is_open_to(&self, (caller, chain): Asker) -> bool {
+        let is_granted = || match &self.task {
+            Task::Write(write) => {
+                write.ops.iter().all(|op| caller.grant.write.covers(op.ns(), op.id()))
+            }
+            Task::Call(call) => caller.grant.may_call(&call.plugin),
+        };
+        let has_seen_it = chain.iter().skip(1).all(|edge| self.author.chain.contains(edge));
+        caller.role.administers() || self.author.key == caller.key && (has_seen_it || is_granted())
     }
 }
+
+/// A member, and the chain that its request came by, as in [`Author`].
+pub type Asker<'a> = (&'a Member, &'a [String]);
 
 /// One page of the tasks that `caller` may know of: those that wait, or those that have failed.
 pub fn page(
     rows: &impl Snapshot,
-    caller: &Member,
+    asker @ (caller, _): Asker,
     failed: bool,
     resume: Option<PageToken>,
 ) -> Result<DelayedPage> {
@@ -178,7 +190,7 @@ pub fn page(
             Task::Write(write) => write.weight(),
             Task::Call(call) => call.argument.len() + limits::ENVELOPE,
         };
-        if part.is_open_to(caller) {
+        if part.is_open_to(asker) {
             bytes += weight + part.cause.as_ref().map_or(0, |cause| cause.message().len());
             let Part { due, author, task, cause, .. } = part;
             tasks.push(Delayed { id: slot.id(), due, author: author.name, task, cause });
@@ -292,12 +304,12 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Takes out every part of a task that has yet to run, or has failed. Returns how many there were.
-    pub fn cancel_delayed(&mut self, caller: &Member, id: DelayedId) -> Result<u64> {
+    pub fn cancel_delayed(&mut self, asker: Asker, id: DelayedId) -> Result<u64> {
         let mut slots = Vec::new();
         for row in self.rows.scan(parts_of(id), Direction::Forward) {
             let (key, row) = row?;
             let part: Part = packed::read(&row)?;
-            slots.extend(part.is_open_to(caller).then(|| Slot::of(&key, &part)));
+            slots.extend(part.is_open_to(asker).then(|| Slot::of(&key, &part)));
         }
         if slots.is_empty() {
             return Err(Error::not_found(format!(

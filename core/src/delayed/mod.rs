@@ -56,7 +56,11 @@ impl CoreNode {
         resume: Option<PageToken>,
         ask: Ask,
     ) -> Result<DelayedPage> {
-        self.read(move |view| delayed::page(&view, &ask.caller.member, failed, resume)).await
+        self.read(move |view| {
+            let chain = lasting_chain(&ask.caller.chain, view.catalog());
+            delayed::page(&view, (&ask.caller.member, &chain), failed, resume)
+        })
+        .await
     }
 
     pub async fn cancel_delayed(
@@ -68,10 +72,11 @@ impl CoreNode {
         let (own, caller) = (self.member().clone(), ask.caller);
         let cancelled = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
             let member = caller.member_in(&own, sequencer.reader().catalog)?;
+            let chain = lasting_chain(&caller.chain, sequencer.reader().catalog);
             let once = request.as_ref().map(|request| Once::new(&member.name, request, &id));
             sequencer.transact(&member.name, Priority::Foreground, |txn| {
                 txn.once(once.as_ref(), |txn| {
-                    txn.cancel_delayed(&member, id).map(|count| packed::row(&count))
+                    txn.cancel_delayed((&member, &chain), id).map(|count| packed::row(&count))
                 })
             })
         });

@@ -158,7 +158,7 @@ async fn delay(world: &Rc<World>) {
     if world.dice.chance(0.3) {
         world.pause(0..1_000).await;
         let cancel = async move |seat: Seat| {
-            seat.as_admin(move |txn, admin| txn.cancel_delayed(admin, kept.id)).await
+            seat.as_admin(move |txn, admin| txn.cancel_delayed((admin, &[]), kept.id)).await
         };
         must_run = world.ask_core(Host::Outside, cancel).await.is_ok().then_some(false);
         world.note("task cancelled", must_run.is_some());

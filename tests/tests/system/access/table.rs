@@ -174,7 +174,7 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "oca-u------" "oca-u------" delay_a_call(Near) }
     Request::Delayed { .. }   => { "ocaeubrwfn-" "ocaeubrwf--" delayed() }
     Request::CancelDelayed { .. }
-                              => { "oca???????-" "?c???????--" cancel_anothers_task() }
+                              => { "oca???????-" "?????????--" cancel_anothers_task() }
     Request::Sinks            => { "oca--------" "-----------" sinks() }
     Request::DeadLetters { .. }
                               => { "oca--------" "-----------" dead_letters() }
