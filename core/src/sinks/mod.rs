@@ -55,7 +55,8 @@ async fn run(node: Arc<CoreNode>, sink: Arc<Sink>) {
             Err(error) => Err(error),
         };
         let Err(error) = stopped;
-        if error != not_leading() {
+        let is_current = node.view().catalog().sinks.get(&sink.settings.name) == Some(&sink);
+        if is_current && error != not_leading() {
             tracing::warn!(sink = sink.settings.name, "the sink will start again: {error}");
             node.sink_problems.lock().insert(sink.number, error.to_string());
         }
