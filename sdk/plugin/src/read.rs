@@ -27,7 +27,7 @@ impl Query {
         Self::new(ns.into(), wit::Records::Prefix(prefix.into()))
     }
 
-/// Every item of the record with exactly this id.
+    /// Every item of the record with exactly this id.
     pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
         Self::new(ns.into(), wit::Records::Id(id.into()))
     }
@@ -62,7 +62,7 @@ impl Query {
         Self(wit::Query { filter: Some(filter.into()), ..self.0 })
     }
 
-/// From the last id and key to the first.
+    /// From the last id and key to the first.
     pub fn reverse(self) -> Self {
         Self(wit::Query { reverse: true, ..self.0 })
     }

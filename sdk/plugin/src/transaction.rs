@@ -15,7 +15,7 @@ impl Transaction {
         self.get_key(ns, id, [])
     }
 
-/// Reads one item of a record that has several.
+    /// Reads one item of a record that has several.
     pub fn get_key(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Option<Item> {
         self.0.get(ns, id, key.as_ref())
     }
@@ -25,17 +25,17 @@ impl Transaction {
         Scan::new(&self.0, query)
     }
 
-/// Sets an item, once the function has succeeded. Its own later reads show it.
+    /// Sets an item, once the function has succeeded. Its own later reads show it.
     pub fn put(&self, put: Put) {
         self.0.put(put.0);
     }
 
-/// Deletes an item, once the function has succeeded.
+    /// Deletes an item, once the function has succeeded.
     pub fn delete(&self, delete: Delete) {
         self.0.delete(delete);
     }
 
-/// Deletes a range of a record's keys, once the function has succeeded.
+    /// Deletes a range of a record's keys, once the function has succeeded.
     pub fn delete_range(&self, range: DeleteRange) {
         self.0.delete_range(range);
     }

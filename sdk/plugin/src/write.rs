@@ -32,12 +32,12 @@ impl Put {
         Ok(Self::new(ns, id, serde_json::to_vec(value)?))
     }
 
-/// Sets the item with this key instead.
+    /// Sets the item with this key instead.
     pub fn key(self, key: impl Into<Vec<u8>>) -> Self {
         Self(wit::NewItem { key: key.into(), ..self.0 })
     }
 
-/// Keeps a vector with the item, for searches.
+    /// Keeps a vector with the item, for searches.
     pub fn vector(self, components: impl Into<Vec<f32>>) -> Self {
         Self(wit::NewItem { vector: Some(components.into()), ..self.0 })
     }
@@ -47,12 +47,12 @@ impl Put {
         Self(wit::NewItem { timestamp: Some(timestamp), ..self.0 })
     }
 
-/// Says when the item ends, in place of the namespace's TTL.
+    /// Says when the item ends, in place of the namespace's TTL.
     pub fn expiry(self, expiry: Expiry) -> Self {
         Self(wit::NewItem { expiry, ..self.0 })
     }
 
-/// Has the item end this long after its timestamp.
+    /// Has the item end this long after its timestamp.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.expiry(Expiry::After(ttl.as_micros().try_into().unwrap_or(u64::MAX)))
     }
@@ -62,13 +62,13 @@ impl Put {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Delete {
-/// The namespace.
+    /// The namespace.
     pub ns: String,
-/// The record.
+    /// The record.
     pub id: String,
-/// Within the record.
+    /// Within the record.
     pub key: Vec<u8>,
-/// When the source knew of the delete. For timestamp namespaces.
+    /// When the source knew of the delete. For timestamp namespaces.
     pub timestamp: Option<Timestamp>,
 }
 
@@ -78,7 +78,7 @@ impl Delete {
         Self { ns: ns.into(), id: id.into(), key: Vec::new(), timestamp: None }
     }
 
-/// Deletes the item with this key instead.
+    /// Deletes the item with this key instead.
     pub fn key(self, key: impl Into<Vec<u8>>) -> Self {
         Self { key: key.into(), ..self }
     }
@@ -93,15 +93,15 @@ impl Delete {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeleteRange {
-/// The namespace.
+    /// The namespace.
     pub ns: String,
-/// The record.
+    /// The record.
     pub id: String,
-/// The first key.
+    /// The first key.
     pub from: Vec<u8>,
-/// The key after the last. None for the record's end.
+    /// The key after the last. None for the record's end.
     pub to: Option<Vec<u8>>,
-/// Spares the items that are newer than this. For timestamp namespaces.
+    /// Spares the items that are newer than this. For timestamp namespaces.
     pub timestamp: Option<Timestamp>,
 }
 

@@ -17,7 +17,7 @@ impl Transaction {
         Self(Backend::begin())
     }
 
-/// Sets the member that the function is told has called it.
+    /// Sets the member that the function is told has called it.
     #[must_use]
     pub fn with_caller(self, caller: impl Into<String>) -> Self {
         Self(Backend { caller: caller.into(), ..self.0 })
@@ -29,7 +29,7 @@ impl Transaction {
         Self(Backend { time, ..self.0 })
     }
 
-/// Sets the config that the function is given.
+    /// Sets the config that the function is given.
     #[must_use]
     pub fn with_config(self, json: impl Into<String>) -> Self {
         Self(Backend { config: Some(json.into()), ..self.0 })

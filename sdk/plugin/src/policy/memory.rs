@@ -16,7 +16,7 @@ impl Record {
         items.into_iter().fold(Self::new(subject), add)
     }
 
-/// Adds an item, for a test.
+    /// Adds an item, for a test.
     #[must_use]
     pub fn with_item(mut self, key: &str, value: &str, timestamp: Timestamp) -> Self {
         let entry = Entry {
@@ -38,7 +38,7 @@ impl Record {
         Self { subject: Subject { time, horizon: Some(time), ..self.subject }, ..self }
     }
 
-/// Sets the horizon that the policy is told.
+    /// Sets the horizon that the policy is told.
     #[must_use]
     pub fn with_horizon(self, horizon: Option<Timestamp>) -> Self {
         Self { subject: Subject { horizon, ..self.subject }, ..self }

@@ -48,12 +48,12 @@ impl Record {
         Self { subject, again: Cell::default(), backend: Backend::default() }
     }
 
-/// The record's namespace.
+    /// The record's namespace.
     pub fn ns(&self) -> &str {
         &self.subject.ns
     }
 
-/// The record's id.
+    /// The record's id.
     pub fn id(&self) -> &str {
         &self.subject.id
     }
@@ -81,7 +81,7 @@ impl Record {
         }
     }
 
-/// One of its items, whatever has been decided about it.
+    /// One of its items, whatever has been decided about it.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Option<Entry> {
         self.backend.get(key.as_ref())
     }
