@@ -1,6 +1,8 @@
 //! Queries through an index of a field, in a small namespace and in one a hundred times its size.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use foreshore::{Db, Mode, Put, Query, Scope};
 use foreshore_tests::Cluster;
@@ -25,10 +27,14 @@ pub async fn run(bench: &Bench) {
         ("equality", |n| format!("group = {n}")),
         ("a range", |n| format!("group >= {n} and group < {n}.5")),
     ];
-    for (label, filter) in kinds {
+    for (is_warm, (kind, filter)) in [false, true].into_iter().flat_map(|it| kinds.map(|k| (it, k)))
+    {
         let mut times: [Series; 2] = Series::several();
         for _ in bench.rounds() {
             for ((site, count), times) in sites.iter().zip(counts).zip(&mut times) {
+                if is_warm {
+                    read_through(&site.path("core"));
+                }
                 let query = async || {
                     find(&site.admin, filter(rand::random_range(0..count / MATCHES))).await
                 };
@@ -38,8 +44,9 @@ pub async fn run(bench: &Bench) {
             }
         }
         let [small, large] = times;
-        let figure =
-            Figure::new(format!("{label}, among {} items", counts[1]), large, Unit::Seconds);
+        let files = if is_warm { "just read" } else { "as left" };
+        let label = format!("{kind}, among {} items, files {files}", counts[1]);
+        let figure = Figure::new(label, large, Unit::Seconds);
         bench.show(
             figure.against("among a hundredth of them", small).target(Target::RatioAtMost(2.0)),
         );
@@ -64,6 +71,15 @@ async fn load(bench: &Bench, count: u64) -> Cluster {
     cluster.admin.wait_for_indexes("items", None, |_| ()).await.expect("it is built");
     bench.show(Figure::time(format!("building it on {count} items"), started.elapsed()));
     cluster
+}
+
+/// Some kernels drop idle files from the page cache though memory is free, and then the larger store
+/// alone waits for the disk. A file that the core deletes meanwhile does not matter.
+fn read_through(path: &Path) {
+    match fs::read_dir(path) {
+        Ok(inside) => inside.flatten().for_each(|entry| read_through(&entry.path())),
+        Err(_) => drop(fs::File::open(path).and_then(|mut it| io::copy(&mut it, &mut io::sink()))),
+    }
 }
 
 async fn find(db: &Db, filter: String) {
