@@ -1,7 +1,7 @@
 //! Checks that a value is JSON without building it, so that it can be kept byte for byte.
 //!
 //! `serde_json` skips over the syntax, which takes numbers of any size. When it skips it looks at
-//! neither encoding nor depth, so a [`Screen`] sees the bytes first.
+//! neither encoding nor depth, so a `Screen` sees the bytes first.
 
 use std::io::{self, BufReader, Read};
 

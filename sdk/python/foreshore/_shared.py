@@ -171,7 +171,7 @@ class Base:
             _buffering.add(self._root)
         return self._handle.write(write(ops, **options))
 
-    def _close(self) -> _native.Task[None]:
+    def _close(self) -> _native.Task[tuple[()]]:
         _buffering.discard(self._root)
         return self._handle.close()
 

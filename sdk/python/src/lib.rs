@@ -1,6 +1,6 @@
 //! The native half of the Python package, which is `foreshore._native`.
 //!
-//! Every request is a [`Task`](task::Task) that Python drives, by blocking on it or from an event
+//! Every request is a `Task` that Python drives, by blocking on it or from an event
 //! loop. So no thread of Foreshore's ever enters the interpreter, which may be shutting down.
 //!
 //! Nor does this call code written in Python, if it can be helped. That may let go of the GIL, and a

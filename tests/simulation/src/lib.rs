@@ -2,7 +2,7 @@
 //!
 //! What decides is the product's own code: the sequencer and its terms, apply, functions, policies,
 //! the sweeper, feeds, watches, and the edge's writer on redb. What waits is simulated: time, the
-//! network, disks and consensus. An [`oracle`] sees every commit, and holds each node to the
+//! network, disks and consensus. An oracle sees every commit, and holds each node to the
 //! guarantees whenever it shows or answers anything. A broken guarantee is a panic.
 
 mod consensus;

@@ -4,7 +4,7 @@
 //! commit log --follow--> head --spill--> flat segments --build--> segments with graphs
 //! ```
 //!
-//! Each index has a [`Worker`], which publishes immutable [`State`]s on the [`Shelf`]. A search takes
+//! Each index has a [`Worker`], which publishes immutable `State`s on the [`Shelf`]. A search takes
 //! the shelf and then a view, and brings its own copy of the state up to that view. So it waits for
 //! no one and sees every write. Without a state, it reads the namespace itself.
 
