@@ -41,8 +41,9 @@ pub async fn send(session: &Session, db: &Db, task: Task, delay: Delay) -> Resul
         );
     }
     let kept = db.delay(task, delay).await?;
+    let spread = if delay.jitter.is_zero() { "" } else { " at the earliest" };
     session.report(
-        format_args!("delayed as {}, until {}", kept.id, kept.due),
+        format_args!("delayed as {}, until {}{spread}", kept.id, kept.due),
         results::scheduled(&kept),
     )
 }
