@@ -159,7 +159,7 @@ case $command in
 build | test | pytest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
 *) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | demo | bench [--help] | lint | env COMMAND...
        ./x dist | installs [WAY]... | fixtures NAME
-       ./x simulate [--help] | plant | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
+       ./x simulate [--help] | plant [BUG]... | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
 # The module needs no interpreter to build, since it keeps to the stable ABI.
@@ -204,7 +204,7 @@ ordeal)
     exec "$target/debug/ordeal" "$@"
     ;;
 fuzz) exec fuzz/run "$@" ;;
-plant) build dev debug && exec tests/simulation/plant "$cache/planted" "$target" ;;
+plant) build dev debug && exec tests/simulation/plant "$cache/planted" "$target" "$@" ;;
 lint)
     cargo fmt --all --check
     guests fmt --all --check
