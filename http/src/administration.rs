@@ -3,7 +3,7 @@
 use foreshore_json::{reports, results};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
-    Error, FieldPath, Metric, NewSink, Position, RequestId, Result, Scope, VectorIndex, limits,
+    Error, FieldPath, Metric, NewSink, Position, Result, Scope, VectorIndex, limits,
 };
 use foreshore_wire::{Reply, Request, SigningKey};
 use serde::Deserialize;
@@ -15,10 +15,7 @@ use crate::failure::Answer;
 use crate::reads::open_list;
 
 async fn administer(exchange: &mut Exchange, change: Admin) -> Result<Position> {
-    let request = RequestId::Generated {
-        created: exchange.connection.site.door.now(),
-        nonce: rand::random(),
-    };
+    let request = exchange.generated_id();
     ask!(exchange, Request::Admin { change: change.into(), request }, Reply::Position(at) => at)
 }
 

@@ -22,9 +22,7 @@ struct Events<'a> {
 fn event(ns: &str, series: &str, json: &str, format: Format) -> Result<Append> {
     let fields = ItemFields::parse(json, &["time"])?;
     let known = ["id", "time", "value", "value_base64", "value_text"];
-    if let Some(name) =
-        foreshore_json::fields::Object::parse(json)?.names().find(|it| !known.contains(it))
-    {
+    if let Some(name) = fields.names().find(|it| !known.contains(it)) {
         return Err(Error::invalid(format!("an event has no {name:?}")));
     }
     let lacks = |name| Error::invalid(format!("an event needs {name:?}"));

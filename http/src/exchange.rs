@@ -137,15 +137,15 @@ impl Exchange {
 
     /// The caller's own, or else a new one, which lets the node repeat the request across an election.
     pub fn request_id(&mut self) -> Result<RequestId> {
-        let generated = || RequestId::Generated {
-            created: self.connection.site.door.now(),
-            nonce: rand::random(),
-        };
         match self.params.get::<String>("request_id")? {
             // An unset variable in a script would make every write a repeat of the first.
             Some(name) if name.is_empty() => Err(Error::invalid("request_id is empty")),
-            name => Ok(name.map_or_else(generated, RequestId::Named)),
+            name => Ok(name.map_or_else(|| self.generated_id(), RequestId::Named)),
         }
+    }
+
+    pub fn generated_id(&self) -> RequestId {
+        RequestId::Generated { created: self.connection.site.door.now(), nonce: rand::random() }
     }
 
     async fn make_room(&mut self, bytes: usize) -> &Admitted {

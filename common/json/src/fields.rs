@@ -106,6 +106,10 @@ impl<'a> ItemFields<'a> {
         })
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.names()
+    }
+
     pub fn id(&self) -> Result<String> {
         self.get("id")?.ok_or_else(|| Error::invalid("an item needs an \"id\""))
     }

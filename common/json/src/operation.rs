@@ -6,7 +6,7 @@ use foreshore_model::{
 };
 use serde_json::value::RawValue;
 
-use crate::fields::{ItemFields, Object};
+use crate::fields::ItemFields;
 
 const ANY_FIELDS: &[&str] = &["op", "ns", "id", "timestamp"];
 const ITEM_FIELDS: &[&str] = &["key", "key_base64", "if_version"];
@@ -33,8 +33,6 @@ pub struct Operation<'a> {
 impl<'a> Operation<'a> {
     /// Refuses a field that the operation has no use for: it may be a misspelt condition.
     pub fn parse(json: &'a str) -> Result<Self> {
-        let object = Object::parse(json)?;
-        let names: Vec<_> = object.names().collect();
         let fields =
             ItemFields::parse(json, &[ANY_FIELDS, ITEM_FIELDS, PUT_FIELDS, RANGE_FIELDS].concat())?;
         let (from, to) = (fields.get::<String>("from")?, fields.get::<String>("to")?);
@@ -51,7 +49,7 @@ impl<'a> Operation<'a> {
             Some(_) => return Err(Error::invalid(r#""op" must be "put" or "delete""#)),
         };
         let allowed = [ANY_FIELDS, own[0], own[1]].concat();
-        if let Some(name) = names.iter().find(|name| !allowed.contains(name)) {
+        if let Some(name) = fields.names().find(|name| !allowed.contains(name)) {
             let allowed = allowed.join(", ");
             return Err(Error::invalid(format!("{what} has no {name:?}; it takes {allowed}")));
         }

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use foreshore_engine::sink::{self, Progress};
 use foreshore_model::{DeadLetter, Result, Sink, SinkStatus, limits};
-use foreshore_serve::{Node, wait_for};
+use foreshore_serve::Node;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::endpoint::Webhook;
@@ -41,10 +41,7 @@ pub(crate) async fn attend(node: &Arc<CoreNode>) {
             tasks.entry(name).or_insert_with(|| (sink.clone(), start()));
         }
         sleep(TICK).await;
-        wait_for(&**node, Instant::now() + Duration::from_hours(1), |view| {
-            view.position() != position
-        })
-        .await;
+        node.await_commit(position, Duration::from_hours(1)).await;
     }
 }
 
