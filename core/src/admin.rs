@@ -9,11 +9,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_engine::{Once, Txn};
 use foreshore_model::admin::{Admin, NewNamespace};
-use foreshore_model::catalog::Plugin;
+use foreshore_model::catalog::{Cluster, Plugin};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, Rule, limits};
 use foreshore_serve::{Ask, Node};
-use foreshore_state::Snapshot;
+use foreshore_state::{Entry, Snapshot};
 
 use crate::node::CoreNode;
 use crate::{members, sweeper};
@@ -96,6 +96,10 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
             sinks::named(txn, &name).and_then(|it| txn.discard_dead_letters(&it))
         }
         Admin::DropSink { name } => sinks::named(txn, &name).and_then(|it| txn.drop_sink(&it)),
+        Admin::Activate => {
+            let cluster = Cluster::clone(&txn.catalog().cluster);
+            txn.set_entry(Entry::Cluster, &Cluster { awaits_activation: false, ..cluster })
+        }
     }
 }
 

@@ -26,6 +26,8 @@ pub enum Command {
         /// [default: the one that is furthest along]
         name: Option<String>,
     },
+    /// Say that a restored cluster is the real one: start its sinks, delayed tasks and backups
+    Activate,
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
@@ -35,6 +37,10 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         Command::Promote { name } => {
             db.promote_core(&name).await?;
             session.report(format_args!("{name} is a voter"), json!({"name": name}))?;
+        }
+        Command::Activate => {
+            db.activate().await?;
+            session.report("sinks, delayed tasks and backups run", json!({"active": true}))?;
         }
         Command::Remove { name } => {
             db.remove_core(&name).await?;

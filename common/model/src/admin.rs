@@ -28,6 +28,7 @@ pub enum Admin {
     ReplaySink { name: String },
     DiscardDeadLetters { name: String },
     DropSink { name: String },
+    Activate,
 }
 
 /// A namespace to create: serial and JSON unless told otherwise.

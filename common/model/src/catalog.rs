@@ -21,6 +21,10 @@ pub struct Cluster {
     /// others as members, so it talks to any core but these.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub retired_cores: BTreeSet<String>,
+    /// Set by a restore, until an administrator says that this is the real cluster and no practice
+    /// copy. Meanwhile it runs no sinks, delayed tasks or scheduled backups.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_activation: bool,
 }
 
 /// Someone who holds a certificate of the cluster, or a bearer token.

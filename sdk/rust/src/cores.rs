@@ -1,6 +1,7 @@
 //! The cores of a cluster, and a node's disk. These take an administrator.
 
 use foreshore_model::Result;
+use foreshore_model::admin::Admin;
 use foreshore_model::cluster::{ClusterChange, CoreStatus, DiskUse};
 use foreshore_wire::{Reply, Request};
 
@@ -26,6 +27,12 @@ impl Db {
     /// Hands the lead to this voter, or else to the one that is furthest along.
     pub async fn transfer_leader(&self, to: Option<&str>) -> Result<()> {
         self.change_cluster(ClusterChange::TransferLeader { to: to.map(Into::into) }).await
+    }
+
+    /// Says that a restored cluster is the real one, which starts its sinks, delayed tasks and
+    /// scheduled backups. It changes nothing on any other cluster.
+    pub async fn activate(&self) -> Result<()> {
+        self.administer(Admin::Activate).await
     }
 
     /// What takes the space in the node's folder. An edge tells whoever has that folder.

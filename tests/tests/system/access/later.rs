@@ -72,6 +72,10 @@ impl Cell<'_> {
         self.change(Admin::DropSink { name: self.old_sink().await })
     }
 
+    pub async fn activate(&self) -> Attempt {
+        self.change(Admin::Activate)
+    }
+
     pub async fn sinks(&self) -> Attempt {
         says(Request::Sinks, self.old_sink().await)
     }

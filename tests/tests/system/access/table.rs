@@ -82,6 +82,7 @@ table! { CHANGES: Admin = change_in;
     Admin::DiscardDeadLetters { .. }
                                     => { "oca--------" "-----------" discard_dead_letters() }
     Admin::DropSink { .. }          => { "oca--------" "-----------" drop_sink() }
+    Admin::Activate                 => { "oca--------" "-----------" activate() }
 }
 
 table! { REQUESTS: Request = std::convert::identity;
