@@ -16,6 +16,7 @@ mod leader;
 mod members;
 mod node;
 mod options;
+mod problems;
 mod raft;
 mod recover;
 mod rocks;

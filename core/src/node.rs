@@ -75,7 +75,7 @@ impl CoreNode {
             consensus,
             authority,
             calls,
-            sightings: Sightings::default(),
+            sightings: Sightings::open(&options.dir),
             backups: backup::Progress::default(),
             newly_delayed: watch::Sender::default(),
             sink_problems: Default::default(),

@@ -138,14 +138,16 @@ impl CoreNode {
         self.consensus.roster().leader == Some(self.consensus.id())
     }
 
-    /// What needs an operator.
-    pub fn problem(&self) -> Option<String> {
+    /// What is wrong with this core itself: its place in the cluster, its clock or its disk.
+    pub fn node_problems(&self) -> Vec<String> {
         let fellowship = &self.fellowship;
         let wrong_clock = "this core's clock disagrees with the majority's, so it does not lead";
-        (fellowship.is_cut_off().then(|| NO_MAJORITY.into()))
-            .or_else(|| fellowship.clock.is_outvoted().then(|| wrong_clock.into()))
-            .or_else(|| self.check_room().err().map(|error| error.to_string()))
-            .or_else(|| self.backups.problem())
+        let problems = [
+            fellowship.is_cut_off().then(|| NO_MAJORITY.into()),
+            fellowship.clock.is_outvoted().then(|| wrong_clock.into()),
+            self.check_room().err().map(|error| error.to_string()),
+        ];
+        problems.into_iter().flatten().collect()
     }
 
     fn pulse(&self) -> Pulse {
