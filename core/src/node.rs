@@ -127,6 +127,7 @@ impl CoreNode {
             rejected: 0,
             scopes: Scopes::all(),
             copy: None,
+            is_compiling: false,
             problem: self.problem(),
         }
     }

@@ -194,6 +194,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             Chore::Expire(key) => self.expire(&key).map(|()| None),
             Chore::Bury { hidden, forget } => self.bury(hidden, forget),
             Chore::Index { number, items } => self.index(number, items),
+            // Format 1 filed this for each failed delayed task. Those stay until they are cancelled.
+            Chore::Free(_) if Table::Delayed.holds(chore.subject()) => Ok(None),
             Chore::Free(mut ranges) => {
                 let free = |step: &mut Self, (key, _): Row| {
                     step.count(&key)?;
