@@ -8,8 +8,6 @@ use clap::{Args, ValueEnum};
 use foreshore::units::{TimeUnit, parse_duration, parse_time};
 use foreshore::{Db, Position, ReadLevel, Result, Scope, Scopes, Timestamp};
 
-use crate::output;
-
 /// A key is any bytes, text or not.
 pub fn key() -> impl TypedValueParser<Value = Bytes> {
     OsStringValueParser::new().map(|key| key.into_encoded_bytes().into())
@@ -89,7 +87,8 @@ impl FreshnessFlags {
 
 #[derive(Args)]
 pub struct AccessFlags {
-    /// May read NS, NS/ID-PREFIX, or '*' for every namespace; repeatable
+    /// May read NS; NS/ID, which is that record and all under ID/; 'NS/PREFIX*'; or '*' for every
+    /// namespace; repeatable
     #[arg(long, value_name = "SCOPE")]
     read: Vec<Scope>,
     /// May write this scope, which does not imply reading it; repeatable
@@ -98,16 +97,8 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
-    /// What may be read and what may be written. Warns of a prefix that may cover too much.
+    /// What may be read and what may be written.
     pub fn into_scopes(self) -> (Scopes, Scopes) {
-        let (read, write) = (Scopes::from(self.read), Scopes::from(self.write));
-        let is_open = |scope: &&Scope| !scope.prefix().is_empty() && !scope.prefix().ends_with('/');
-        for scope in read.union(&write).iter().filter(is_open) {
-            output::warn(format_args!(
-                "{scope} covers every id that starts so, such as {}0; end it with / to stop there",
-                scope.prefix()
-            ));
-        }
-        (read, write)
+        (self.read.into(), self.write.into())
     }
 }

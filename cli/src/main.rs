@@ -14,6 +14,7 @@ mod input;
 mod logging;
 mod output;
 mod session;
+mod spool;
 mod suggest;
 mod table;
 mod transfer;

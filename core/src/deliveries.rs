@@ -42,7 +42,7 @@ impl CoreNode {
             && started.elapsed() < ANSWER_WITHIN
             && let Some(Delivery { via, incarnations, work }) = left.next()
         {
-            let mut asked = 1;
+            let mut authors = vec![via.clone()];
             let decided = match work {
                 Work::Call(call) => self.decide_call(via, call, &ask).await.map(|one| vec![one]),
                 Work::Write(write) => {
@@ -52,15 +52,16 @@ impl CoreNode {
                     {
                         writes.push((via, incarnations, write));
                     }
-                    asked = writes.len();
+                    authors = writes.iter().map(|(via, ..)| via.clone()).collect();
                     self.decide_writes(writes, &ask).await
                 }
             };
             match decided {
                 Ok(decided) => {
                     result_bytes += decided.iter().map(result_len).sum::<usize>();
-                    let is_short = decided.len() < asked;
-                    decisions.extend(decided);
+                    let is_short = decided.len() < authors.len();
+                    let decided = decided.into_iter().zip(authors);
+                    decisions.extend(decided.map(|(it, via)| self.attributed(it, &via, &ask)));
                     if is_short {
                         break;
                     }
@@ -70,6 +71,20 @@ impl CoreNode {
             }
         }
         Ok(decisions)
+    }
+
+    /// Has each denial in a decision name the grant that caused it.
+    fn attributed(&self, decision: Decision, via: &[String], ask: &Ask) -> Decision {
+        let attribute =
+            |error| match ask.caller.on_behalf_of(via, self.member(), self.view().catalog()) {
+                Ok(author) => author.attribute(error, self),
+                Err(_) => error,
+            };
+        let mut decided = decision.map_err(attribute)?;
+        if let Decided::Write(receipt) = &mut decided {
+            receipt.map_rejections(attribute);
+        }
+        Ok(decided)
     }
 
     /// One job, so that none commits without those before it. It may leave the last undecided.

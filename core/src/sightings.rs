@@ -1,37 +1,109 @@
 //! What the core has heard from each member, and the removal of ephemeral ones that have gone.
 //!
-//! None of it is worth a commit, so it starts empty, and a new leader gives every member a new lease.
+//! None of it is worth a commit. Each core keeps it in a file, and a follower copies it from the
+//! leader, so that an edge that is down still shows after a restart or a failover. A new leader gives
+//! every ephemeral member a new lease.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::{MemberStatus, Priority, Report, Result, Timestamp};
-use foreshore_serve::{Lane, Node};
+use foreshore_serve::{Lane, Node, blocking};
 use foreshore_state::{Catalog, Entry};
+use foreshore_wire::{Context, Reply, Request, read_if_there, write_atomically};
+use futures::future::join3;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::node::{CoreNode, OWN_PATIENCE};
 use crate::sequencer::SYSTEM;
 
 const TICK: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(crate) struct Sightings(Mutex<HashMap<String, Sighting>>);
+const FILE: &str = "last-seen.json";
+/// How old the times in the file may be. A new member or a new rejection is saved at once.
+const SAVE_INTERVAL: Duration = Duration::from_secs(5);
+/// Keeps a whole fleet's news from rewriting the file without a break.
+const SAVE_PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
+pub(crate) struct Sightings {
+    members: Mutex<HashMap<String, Sighting>>,
+    path: PathBuf,
+    news: Notify,
+}
+
+#[derive(Default, Serialize, Deserialize)]
 struct Sighting {
     time: Option<Timestamp>,
     /// Counted in ticks, so that neither a frozen core nor a jump of its clock ages anyone.
+    #[serde(skip)]
     away: Duration,
     report: Option<(Timestamp, Report)>,
     /// When it was last connected to this very core.
+    #[serde(skip)]
     visited: Option<Instant>,
 }
 
 impl Sightings {
+    /// A file that cannot be read is no reason not to start: edges report again, and until then
+    /// they show as never seen.
+    pub fn open(dir: &Path) -> Self {
+        let path = dir.join(FILE);
+        let saved = read_if_there(&path).map_err(|error| error.to_string()).and_then(|json| {
+            let decoded = json.map(|json| serde_json::from_slice(&json)).transpose();
+            decoded.map_err(|cause| format!("{} is damaged: {cause}", path.display()))
+        });
+        let saved = saved.inspect_err(|cause| tracing::warn!("{cause}")).ok().flatten();
+        Self { members: Mutex::new(saved.unwrap_or_default()), path, news: Notify::new() }
+    }
+
+    async fn keep_saved(&self) {
+        let mut saved = Vec::new();
+        loop {
+            timeout(SAVE_INTERVAL, self.news.notified()).await.ok();
+            let json = Entry::encode(&*self.members.lock());
+            if json != saved {
+                let (path, bytes) = (self.path.clone(), json.clone());
+                match blocking(move || write_atomically(path, bytes)).await {
+                    Ok(()) => saved = json.into(),
+                    Err(error) => tracing::warn!("{error}"),
+                }
+            }
+            sleep(SAVE_PAUSE).await;
+        }
+    }
+
+    fn set_report(&self, edge: &str, time: Timestamp, report: Report) {
+        let mut members = self.members.lock();
+        let (rejected, known) = (report.rejected, members.entry(edge.into()).or_default());
+        if known.report.replace((time, report)).is_none_or(|(_, last)| last.rejected != rejected) {
+            self.news.notify_one();
+        }
+    }
+
+    /// Takes on what the leader has heard. It has brought each report's lag up to `now`.
+    fn copy(&self, statuses: Vec<MemberStatus>, now: Timestamp) {
+        for MemberStatus { name, last_seen, report, .. } in statuses {
+            report.into_iter().for_each(|report| self.set_report(&name, now, report));
+            let mut members = self.members.lock();
+            let known = members.entry(name).or_default();
+            known.time = known.time.max(last_seen);
+        }
+    }
+
+    /// For the core's status, if any edge has reported such writes.
+    pub fn rejected_writes(&self) -> Option<String> {
+        let members = self.members.lock();
+        let reports = members.values().filter_map(|it| it.report.as_ref());
+        let count = reports.fold(0u64, |sum, (_, report)| sum.saturating_add(report.rejected));
+        (count > 0).then(|| format!("edges hold rejected writes ({count}); see `member list`"))
+    }
+
     fn note(&self, members: impl IntoIterator<Item = String>, time: Timestamp) {
         self.mark(members, time, Some(Instant::now()));
     }
@@ -46,10 +118,13 @@ impl Sightings {
         time: Timestamp,
         visited: Option<Instant>,
     ) {
-        let mut sightings = self.0.lock();
+        let mut sightings = self.members.lock();
         for member in members {
             let sighting = sightings.entry(member).or_default();
-            (sighting.time, sighting.away) = (Some(time), Duration::ZERO);
+            if sighting.time.replace(time).is_none() {
+                self.news.notify_one();
+            }
+            sighting.away = Duration::ZERO;
             sighting.visited = visited.or(sighting.visited);
         }
     }
@@ -60,16 +135,16 @@ impl Sightings {
             sighting.visited.is_some_and(|at| at.elapsed() < 3 * TICK)
                 && catalog.members.get(*name).is_some_and(|member| member.is_ephemeral())
         };
-        self.0.lock().iter().filter(is_visitor).map(|(name, _)| name.clone()).collect()
+        self.members.lock().iter().filter(is_visitor).map(|(name, _)| name.clone()).collect()
     }
 
     fn forget_all_but(&self, catalog: &Catalog) {
-        self.0.lock().retain(|name, _| catalog.members.contains_key(name));
+        self.members.lock().retain(|name, _| catalog.members.contains_key(name));
     }
 
     /// Ages the ephemeral members by a tick, and returns those whose time is up.
     fn age(&self, catalog: &Catalog) -> Vec<Arc<Member>> {
-        let mut sightings = self.0.lock();
+        let mut sightings = self.members.lock();
         let has_lapsed = |member: &&Arc<Member>| {
             member.lapses_after.is_some_and(|limit| {
                 let sighting = sightings.entry(member.name.clone()).or_default();
@@ -87,7 +162,7 @@ impl CoreNode {
         let served = std::mem::take(&mut report.serving).into_iter();
         let served = served.filter(|name| view.catalog().members.contains_key(name));
         self.sightings.note(served.chain([edge.to_owned()]), now);
-        self.sightings.0.lock().entry(edge.into()).or_default().report = Some((now, report));
+        self.sightings.set_report(edge, now, report);
     }
 
     pub fn member_statuses(&self) -> Vec<MemberStatus> {
@@ -99,7 +174,7 @@ impl CoreNode {
             let lag = report.lag.map(|lag| lag.saturating_add(silence.unwrap_or_default()));
             Report { lag, ..report.clone() }
         };
-        let sightings = self.sightings.0.lock();
+        let sightings = self.sightings.members.lock();
         let status = |member: &Arc<Member>| {
             let sighting = sightings.get(&member.name);
             MemberStatus {
@@ -131,12 +206,30 @@ impl CoreNode {
 }
 
 pub(crate) async fn keep_watch(node: Arc<CoreNode>) {
+    join3(remove_lapsed_members(&node), copy_from_leader(&node), node.sightings.keep_saved()).await;
+}
+
+async fn copy_from_leader(node: &CoreNode) {
+    loop {
+        sleep(Report::INTERVAL).await;
+        let Some(leader) = node.line_to_leader().ok().filter(|_| !node.leads()) else { continue };
+        let asked = leader.requests.request(Request::Members, Context::default(), SAVE_INTERVAL);
+        // Once this core leads, its own reports are the newer.
+        if let Ok(Reply::Members(statuses)) = asked.await
+            && !node.leads()
+        {
+            node.sightings.copy(statuses, node.now());
+        }
+    }
+}
+
+async fn remove_lapsed_members(node: &CoreNode) {
     loop {
         sleep(TICK).await;
         node.sightings.note(node.presence().take(), node.now());
         node.sightings.forget_all_but(node.view().catalog());
         if !node.leads() || node.fellowship.is_cut_off() {
-            node.sightings.0.lock().values_mut().for_each(|it| it.away = Duration::ZERO);
+            node.sightings.members.lock().values_mut().for_each(|it| it.away = Duration::ZERO);
             continue;
         }
         let lapsed = node.sightings.age(node.view().catalog());

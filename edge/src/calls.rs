@@ -28,13 +28,20 @@ impl EdgeNode {
             return self.queue_call(call, &ask).await.map(Reply::Called);
         }
         // Only the core knows whether a named call has been made before.
-        let is_for_core = std::mem::take(&mut call.queue)
+        let mut is_for_core = std::mem::take(&mut call.queue)
             || ask.context.level == Some(ReadLevel::Latest)
             || matches!(call.request, Some(RequestId::Named(_)));
-        let rehearsed = match is_for_core {
-            true => None,
-            false => self.functions.rehearse(self.view(), (&call, self.now()), &ask).await?,
-        };
+        let (view, mut rehearsed) = (self.view(), None);
+        if !is_for_core && let Some(current) = view.catalog().plugins.get(&call.plugin) {
+            let plugin = self.functions.ready_version(current).await;
+            // The core has the new version compiled already.
+            is_for_core = plugin.hash != current.hash && self.client.session().is_some();
+            if !is_for_core {
+                let run = (plugin, &call, self.now());
+                rehearsed = self.functions.rehearse(view.clone(), run, &ask).await?;
+            }
+        }
+        drop(view);
         if is_for_core || rehearsed.is_some() {
             ask.context.level = Some(ReadLevel::Latest);
         }
@@ -90,9 +97,10 @@ impl EdgeNode {
         {
             return first.into_result().map(Tried::Before);
         }
-        let hash = view.catalog().plugin(&call.plugin)?.hash.clone();
-        let made = Made::new(self.now().max(view.replica.time.next()), hash, rand::random());
-        let (value, write) = match self.functions.rehearse(view, (call, made.at), ask).await? {
+        let plugin = self.functions.ready_version(view.catalog().plugin(&call.plugin)?).await;
+        let time = self.now().max(view.replica.time.next());
+        let made = Made::new(time, plugin.hash.clone(), rand::random());
+        let (value, write) = match self.functions.rehearse(view, (plugin, call, time), ask).await? {
             Some((value, write)) => (value?, write),
             None => (Bytes::new(), Write::new()),
         };

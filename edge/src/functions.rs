@@ -1,6 +1,7 @@
 //! The edge's own sandbox. It is started on first need, so an edge without plugins never pays for it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use foreshore_engine::{Plugins, Rehearsal};
 use foreshore_model::plugin::{Finding, Inquiry, Plugin};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
 use foreshore_serve::{Ask, Turns, blocking};
-use foreshore_state::View;
+use foreshore_state::{Catalog, View};
 use tokio::sync::watch;
 
 use crate::store::EdgeSnapshot;
@@ -18,11 +19,16 @@ pub(crate) struct Functions {
     dir: PathBuf,
     plugins: OnceLock<Result<Plugins>>,
     turns: Turns,
+    /// At some time since the edge started, it has been able to run every plugin that it held.
+    has_been_ready: AtomicBool,
+    /// The last catalog whose plugins have all been compiled.
+    compiled: watch::Sender<Arc<Catalog>>,
 }
 
 impl Functions {
     pub fn new(dir: &Path) -> Arc<Self> {
-        Arc::new(Self { dir: dir.into(), plugins: OnceLock::new(), turns: Turns::default() })
+        let (plugins, turns, has_been_ready, compiled) = Default::default();
+        Arc::new(Self { dir: dir.into(), plugins, turns, has_been_ready, compiled })
     }
 
     fn plugins(&self) -> Result<&Plugins> {
@@ -43,15 +49,50 @@ impl Functions {
             };
             let Ok(view) = views.wait_for(is_news).await.map(|view| view.clone()) else { return };
             known = (view.catalog().plugins.clone(), view.held.clone());
-            if known.0.is_empty() && self.plugins.get().is_none() {
-                continue;
-            }
-            let functions = self.clone();
-            if let Err(fault) = blocking(move || functions.plugins().map(|it| it.warm(&view))).await
-            {
+            let (functions, catalog) = (self.clone(), view.replica.catalog.clone());
+            if let Err(fault) = blocking(move || functions.compile(&view)).await {
                 tracing::warn!("cannot compile plugins: {fault}");
             }
+            self.has_been_ready.fetch_or(known.1.is_some(), Relaxed);
+            self.compiled.send_replace(catalog);
         }
+    }
+
+    fn compile(&self, view: &View<EdgeSnapshot>) -> Result<()> {
+        if view.catalog().plugins.is_empty() && self.plugins.get().is_none() {
+            return Ok(());
+        }
+        let plugins = self.plugins()?;
+        // After a restart, the versions from before it will do until the new ones are compiled.
+        if self.is_starting(view) && plugins.can_run_all(view.catalog()) {
+            self.has_been_ready.store(true, Relaxed);
+        }
+        plugins.warm(view);
+        Ok(())
+    }
+
+    /// Whether the edge holds plugins, and has yet to be able to run them.
+    pub fn is_starting(&self, view: &View<EdgeSnapshot>) -> bool {
+        !self.has_been_ready.load(Relaxed) && !view.catalog().plugins.is_empty()
+    }
+
+    /// Waits until the plugins of `view` have been compiled.
+    pub async fn compiled(&self, view: &View<EdgeSnapshot>) {
+        let plugins = &view.catalog().plugins;
+        self.compiled.subscribe().wait_for(|compiled| compiled.plugins == *plugins).await.ok();
+    }
+
+    /// The newest version that can run without waiting for the compiler, or else the current one.
+    pub async fn ready_version(self: &Arc<Self>, current: &Arc<Plugin>) -> Arc<Plugin> {
+        let is_compiled = |plugin: &Arc<Plugin>| plugin.hash == current.hash;
+        if current.replaced.is_empty()
+            || self.compiled.borrow().plugins.get(&current.name).is_some_and(is_compiled)
+        {
+            return current.clone();
+        }
+        let (functions, plugin) = (self.clone(), current.clone());
+        let ready = blocking(move || Ok(functions.plugins()?.ready_version(&plugin))).await;
+        ready.ok().flatten().map_or_else(|| current.clone(), Arc::new)
     }
 
     pub fn metric(&self, view: &View<EdgeSnapshot>, plugin: &Plugin) -> Result<Arc<dyn Custom>> {
@@ -73,14 +114,14 @@ impl Functions {
     pub async fn rehearse(
         self: &Arc<Self>,
         view: Arc<View<EdgeSnapshot>>,
-        (call, time): (&Call, Timestamp),
+        (plugin, call, time): (Arc<Plugin>, &Call, Timestamp),
         ask: &Ask,
     ) -> Result<Option<(Result<Bytes>, Write)>> {
         let turn = self.turns.take(&ask.caller.member, call, ask.deadline).await?;
         let (functions, caller, call) = (self.clone(), ask.caller.member.clone(), call.clone());
         let rehearsed = blocking(move || {
             let _while_running = turn;
-            match functions.plugins()?.rehearse(view, &caller, &call, time)? {
+            match functions.plugins()?.rehearse(view, (&plugin, &caller), &call, time)? {
                 Some(Rehearsal { value: Err(fault), .. })
                     if fault.kind() == ErrorKind::Internal =>
                 {

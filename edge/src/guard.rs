@@ -1,8 +1,7 @@
 //! Keeping redb's panics from the program that embeds an edge.
 //!
-//! redb trusts the sizes in its header, which no checksum covers, and every page once a file is
-//! open. Damage to either can make it panic. Where it panics again as it unwinds, the process
-//! aborts all the same.
+//! redb trusts the sizes in its header, which no checksum covers, so damage to them can make it
+//! panic as it opens a file. Damaged pages are kept from it by a `CheckedFile`.
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};

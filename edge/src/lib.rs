@@ -10,6 +10,7 @@
 //! reads views. The edge runs on threads of its own, so its host needs no particular runtime.
 
 mod calls;
+mod checked_file;
 mod clock;
 mod courier;
 mod enrolment;
@@ -37,11 +38,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Found, Item, Result, Role, Search, Timestamp, Watch};
-use foreshore_serve::{Door, Identity, Lane, Node, Server, Service, keep_indexed, stopping};
+use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
+use foreshore_serve::{Door, Identity, Lane, Node, Pages, Server, Service, keep_indexed, stopping};
 use foreshore_wire::{Context, Folder, Reply, Request};
 use futures::future::{self, FutureExt};
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::Instant;
@@ -106,6 +107,18 @@ async fn run_on<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     AbortOnDropHandle::new(threads.spawn(work)).await.unwrap_or_else(|_| Err(stopping()))
+}
+
+/// Polls `items` on the edge's threads. The stream ends after an error.
+fn poll_on<T: Send + 'static>(
+    threads: Handle,
+    items: BoxStream<'static, Result<T>>,
+) -> BoxStream<'static, Result<T>> {
+    let polled = stream::try_unfold((items, threads), async |(mut items, threads)| {
+        let next = async move { Ok(items.try_next().await?.map(|item| (item, items))) };
+        Ok(run_on(&threads, next).await?.map(|(item, items)| (item, (items, threads))))
+    });
+    polled.boxed()
 }
 
 fn deadline(timeout: Duration) -> Instant {
@@ -210,15 +223,23 @@ impl Edge {
         let (service, threads) = (self.service.clone(), self.threads.handle.clone());
         let opening =
             async move { service.watch(&Identity::Local, watch, context, deadline(timeout)).await };
-        let watching = run_on(&threads, opening).await?;
-        let pages = stream::try_unfold((watching, threads), async |(mut watching, threads)| {
-            let next = async move { Ok(watching.next().await?.map(|events| (events, watching))) };
-            let page = run_on(&threads, next).await?;
-            Ok::<_, Error>(
-                page.map(|(events, watching)| (stream::iter(events).map(Ok), (watching, threads))),
-            )
-        });
-        Ok(futures::TryStreamExt::try_flatten(pages).boxed())
+        let events = run_on(&threads, opening).await?.into_events();
+        Ok(poll_on(threads, events).map_ok(|it| stream::iter(it).map(Ok)).try_flatten().boxed())
+    }
+
+    /// Every page of a query, read at one position.
+    pub async fn snapshot(
+        &self,
+        query: Query,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Pages> {
+        let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+        let opening = async move {
+            service.snapshot(&Identity::Local, query, context, deadline(timeout)).await
+        };
+        let pages = run_on(&threads, opening).await?;
+        Ok(poll_on(threads, pages))
     }
 
     /// Sleeps by the edge's own timers.

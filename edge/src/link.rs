@@ -11,7 +11,7 @@ use std::time::Duration;
 use foreshore_engine::free_bytes;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, ErrorKind, Result, Scopes, Timestamp};
+use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
 use foreshore_wire::{Context, Reply, Request, Session, Subscription};
 use tokio::time::{Instant, sleep};
 
@@ -69,6 +69,8 @@ fn note_failure(node: &EdgeNode, cause: &Error) {
 
 async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Result<Infallible> {
     let session = node.client.connect(CONNECT_TIMEOUT).await?;
+    let peer = session.peer();
+    *node.relay.lock() = (peer.role == Role::Edge).then(|| format!("its relay {:?}", peer.name));
     let following = async {
         let feed = loop {
             match open_feed(node, &wanted).await {
@@ -95,6 +97,8 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
 
 /// A refusal comes as the feed's first event.
 async fn open_feed(node: &EdgeNode, wanted: &Scopes) -> Result<Subscription> {
+    // Only now, with an upstream in reach. Until then, what is cached can still be read.
+    node.writer.discard_damaged_state().await?;
     let follow = node.writer.end_feed(wanted.clone()).await?;
     let follow =
         Request::Follow(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }));
@@ -108,6 +112,9 @@ async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> R
     let (mut last_news, mut known) = (Instant::now(), None);
     loop {
         let heartbeat = take_event(node, &mut feed).await?;
+        if node.writer.standing.borrow().is_damaged {
+            return Err(Error::unavailable("the edge needs a new copy"));
+        }
         if heartbeat.is_none_or(|as_of| std::mem::replace(&mut known, as_of) != as_of) {
             last_news = Instant::now();
         } else if last_news.elapsed() > STALE_AFTER && node.has_alternatives() {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use foreshore_engine::index::{Indexes, Searching, Shelf};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Error, Found, Item, Namespace, Page, Position, Query, Result, Scope, Search, Timestamp,
+    Error, Found, Item, Page, Position, Query, Result, Scope, Search, Timestamp,
 };
 use foreshore_serve::Node;
 use foreshore_state::View;
@@ -38,7 +38,9 @@ impl LocalView {
 
     /// Fails as unavailable if the edge does not hold the record.
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        let (ns, reader) = (self.held(ns, id)?, self.view.reader(self.now));
+        let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
+        let ns = held.ok_or_else(|| not_held(&Scope::new(ns, id)))?;
+        let reader = self.view.reader(self.now);
         let mut item = reader.get(ns, id, key.as_ref())?;
         item.iter_mut().try_for_each(|item| reader.load(ns, item))?;
         Ok(item)
@@ -47,19 +49,23 @@ impl LocalView {
     /// Every page of one view is at the same position.
     pub fn page(&self, query: &Query) -> Result<Page> {
         query.validate()?;
-        let (ns, reader) =
-            (self.held(query.scope.ns(), query.scope.prefix())?, self.view.reader(self.now));
-        let mut page = reader.page(query, || false)?;
+        let (mut query, reader) = (query.clone(), self.view.reader(self.now));
+        let records = self.own().grant.confine_query(&mut query).ok();
+        let held = records.filter(|records| self.view.holds_all(records));
+        let ns = held.and_then(|records| self.view.catalog().find_namespace(records.ns()));
+        let ns = ns.ok_or_else(|| not_held(&query.scope))?;
+        let mut page = reader.page(&query, || false)?;
         page.items.iter_mut().try_for_each(|item| reader.load(ns, item))?;
         Ok(page)
     }
 
     /// Fails as unavailable unless the edge holds all of the scope that it may read.
     pub fn search(&self, search: &Search) -> Result<Found> {
-        let own = self.view.catalog().members.get(&self.member.name).unwrap_or(&self.member);
+        let own = self.own();
         let scopes = Searching::<EdgeSnapshot>::scopes(search, &own.grant)?;
-        scopes.iter().try_for_each(|scope| self.held(scope.ns(), scope.prefix()).map(drop))?;
-        let ns = self.view.catalog().namespace(search.scope.ns())?;
+        let is_held = scopes.iter().all(|scope| self.view.holds_all(scope));
+        let ns = self.view.catalog().find_namespace(search.scope.ns()).filter(|_| is_held);
+        let ns = ns.ok_or_else(|| not_held(&search.scope))?;
         let searching = Searching::new(&self.view, search, &own.grant, self.now, None)?;
         let (mut found, reader) = (
             searching.run(&self.indexes, &self.shelf, own, usize::MAX)?,
@@ -69,10 +75,11 @@ impl LocalView {
         Ok(found)
     }
 
-    fn held(&self, ns: &str, id: &str) -> Result<&Namespace> {
-        let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
-        held.ok_or_else(|| {
-            Error::unavailable(format!("this edge does not hold {}", Scope::new(ns, id)))
-        })
+    fn own(&self) -> &Member {
+        self.view.catalog().members.get(&self.member.name).unwrap_or(&self.member)
     }
+}
+
+fn not_held(scope: &Scope) -> Error {
+    Error::unavailable(format!("this edge does not hold {scope}"))
 }

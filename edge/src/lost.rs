@@ -1,14 +1,28 @@
 //! What an edge held and the core has lost, saved before the edge follows the core's new history.
 //!
-//! The files are `lost/POSITION/NS.jsonl`, in the form that `import` reads. They are the operator's
-//! to look through and remove, and the edge's status points to them until then.
+//! The files are `lost/POSITION/NS.jsonl`, which `foreshore lost apply` reads. Each line is an item
+//! that the lost commits put or deleted, and the last position that both histories share:
+//!
+//! ```text
+//! {"since":"5f3a9c0d12e4b687-42","put":{"id":"tea","key":"","value":7,...}}
+//! ```
+//!
+//! A line is no item itself, so that `import` cannot write it over something newer. The edge's status
+//! points to the files until the operator removes them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use bytes::Bytes;
+use foreshore_model::codec::Decode;
+use foreshore_model::commit::Effect;
 use foreshore_model::item_json::write_item;
-use foreshore_model::{Error, Namespace, Query, Result, Scope, Scopes, Timestamp};
-use foreshore_state::{Reader, Replica, Snapshot, View};
+use foreshore_model::merge::Cell;
+use foreshore_model::{
+    Error, Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits,
+};
+use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
 
 use crate::platform::Platform;
 
@@ -20,64 +34,152 @@ pub(crate) fn notice(dir: &Path) -> Option<String> {
     let folder = dir.join(FOLDER);
     fs::read_dir(&folder).ok()?.next().map(|_| {
         format!(
-            "the core lost items that this edge held, and they are saved under {}; \
-             import those that you want back, then remove that folder",
+            "the core lost writes that this edge held, and they are saved under {}; \
+             run `lost apply` on that folder at a core, then remove it",
             folder.display()
         )
     })
 }
 
-/// Saves the items of `old` that were written by commits outside the history of `new`. Doing it
-/// again after a crash writes the same files. Returns how many there were.
-pub(crate) fn save<S: Snapshot>(
+/// Saves what the commits that are in the history of `old`, and not of `new`, did to items. Doing it
+/// again after a crash writes the same files. Returns how many items there were.
+pub(crate) fn save(
     platform: &dyn Platform,
     dir: &Path,
-    old: &View<S>,
-    new: &Replica,
+    (old, new): (&View<impl Snapshot>, &View<impl Snapshot>),
     now: Timestamp,
 ) -> Result<u64> {
     let folder = dir.join(FOLDER).join(old.position().to_string());
-    let (reader, mut total) = (Reader { pending: None, ..old.reader(now) }, 0);
+    let since = old.replica.last_shared_with(&new.replica);
+    let (fork, mut total) = (Fork { old, new, now, deleted: Deleted::after(since, old)? }, 0);
     for ns in old.catalog().namespaces.values() {
-        let whole = Scopes::from(vec![Scope::new(&ns.name, "")]);
-        let held = old.held.as_ref().map(|held| held.intersection(&whole)).unwrap_or_default();
         let path = folder.join(format!("{}.jsonl", ns.name));
         let failed = |cause| Error::internal(format!("cannot write {}: {cause}", path.display()));
         let mut file = None;
-        for scope in held.iter() {
-            each_lost(&reader, ns, scope, new, |line| {
-                total += 1;
-                let file = match &mut file {
-                    Some(file) => file,
-                    None => file.insert(platform.write_file(&path).map_err(failed)?),
-                };
-                file.write_all(line).map_err(failed)
-            })?;
-        }
+        let mut keep = |verb: &str, item: &Item| {
+            let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
+            write_item(&mut line, item, ns.format);
+            line.extend(b"}\n");
+            total += 1;
+            let file = match &mut file {
+                Some(file) => file,
+                None => file.insert(platform.write_file(&path).map_err(failed)?),
+            };
+            file.write_all(&line).map_err(failed)
+        };
+        fork.lost_puts(ns, |item| keep("put", item))?;
+        fork.lost_deletes(ns, |item| keep("delete", item))?;
         // The old state is deleted next.
         file.map_or(Ok(()), |file| file.finish()).map_err(failed)?;
     }
     Ok(total)
 }
 
-fn each_lost<S: Snapshot>(
-    reader: &Reader<S>,
-    ns: &Namespace,
-    scope: &Scope,
-    new: &Replica,
-    mut keep: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let mut rest = Some(Query::scope(scope.clone()));
-    while let Some(query) = rest {
-        let page = reader.page(&query, || false)?;
-        for mut item in page.items.into_iter().filter(|item| !new.has_reached(item.version.0)) {
-            reader.load(ns, &mut item)?;
-            let mut line = Vec::new();
-            write_item(&mut line, &item, ns.format);
-            line.push(b'\n');
-            keep(&line)?;
+/// The states at the ends of two histories.
+struct Fork<'a, Old, New> {
+    old: &'a View<Old>,
+    new: &'a View<New>,
+    now: Timestamp,
+    deleted: Deleted,
+}
+
+impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
+    fn old_reader(&self) -> Reader<'_, Old> {
+        Reader { pending: None, ..self.old.reader(self.now) }
+    }
+
+    fn lost_puts(&self, ns: &Namespace, mut keep: impl FnMut(&Item) -> Result<()>) -> Result<()> {
+        let reader = self.old_reader();
+        each_item(&reader, &held_of(self.old, ns), |mut item| {
+            if self.new.replica.has_reached(item.version.0) {
+                return Ok(());
+            }
+            reader.load(ns, &mut item).and_then(|()| keep(&item))
+        })
+    }
+
+    /// An item that only the new state has was deleted if both histories have its version. If the
+    /// new history has written it, only the old log can tell that from a new item.
+    fn lost_deletes(
+        &self,
+        ns: &Namespace,
+        mut keep: impl FnMut(&Item) -> Result<()>,
+    ) -> Result<()> {
+        let successor = self.new.catalog().find_namespace(&ns.name);
+        if successor.is_none_or(|it| it.incarnation != ns.incarnation) {
+            return Ok(());
         }
-        rest = page.next.map(|token| query.resume(token));
+        let (old, both) = (self.old_reader(), held_of(self.old, ns));
+        let both = both.intersection(&held_of(self.new, ns));
+        each_item(&self.new.reader(self.now), &both, |item| {
+            let key = keys::item(ns, &item.id, &item.key);
+            let was_there = self.old.replica.has_reached(item.version.0) || self.deleted.has(&key);
+            if !was_there || old.get(ns, &item.id, &item.key)?.is_some() {
+                return Ok(());
+            }
+            let tombstone = old.cell(&key)?.map(|cell| cell.timestamp);
+            // With its tombstone purged, the delete was at least as late as the item.
+            let timestamp = tombstone.max(old.tombstone_over(ns, &key)?).unwrap_or(item.timestamp);
+            let Item { id, key, version, .. } = item;
+            keep(&Item { id, key, timestamp, version, ..Item::default() })
+        })
+    }
+}
+
+fn held_of<S>(view: &View<S>, ns: &Namespace) -> Scopes {
+    let whole = Scopes::only(Scope::new(&ns.name, ""));
+    view.held.as_ref().map(|held| held.intersection(&whole)).unwrap_or_default()
+}
+
+fn each_item(
+    reader: &Reader<impl Snapshot>,
+    scopes: &Scopes,
+    mut visit: impl FnMut(Item) -> Result<()>,
+) -> Result<()> {
+    for scope in scopes.iter() {
+        let mut rest = Some(Query::scope(scope.clone()));
+        while let Some(query) = rest {
+            let page = reader.page(&query, || false)?;
+            page.items.into_iter().try_for_each(&mut visit)?;
+            rest = page.next.map(|token| query.resume(token));
+        }
     }
     Ok(())
+}
+
+/// The items that the lost commits deleted, as far as the edge's log still has those.
+#[derive(Default)]
+struct Deleted {
+    keys: BTreeSet<Bytes>,
+    ranges: Vec<KeyRange>,
+}
+
+impl Deleted {
+    fn after(since: Position, view: &View<impl Snapshot>) -> Result<Self> {
+        let mut deleted = Self::default();
+        let mut position = std::cmp::max_by_key(since, view.replica.log_floor(), |it| it.seq);
+        while position != view.position() {
+            let batch = view.log_after(position, limits::PAGE_BYTES)?;
+            for effect in batch.effects() {
+                match effect {
+                    Effect::Item { key, row, .. } => {
+                        let cell = row.clone().map(Cell::from_bytes).transpose()?;
+                        if cell.is_none_or(|cell| cell.content.is_none()) {
+                            deleted.keys.insert(Bytes::copy_from_slice(key));
+                        }
+                    }
+                    Effect::RangeDeleted { key, end, .. } => {
+                        deleted.ranges.push(key.clone()..end.clone());
+                    }
+                    _ => {}
+                }
+            }
+            position = batch.through;
+        }
+        Ok(deleted)
+    }
+
+    fn has(&self, key: &Bytes) -> bool {
+        self.keys.contains(key) || self.ranges.iter().any(|range| range.contains(key))
+    }
 }

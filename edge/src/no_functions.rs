@@ -22,6 +22,16 @@ impl Functions {
 
     pub async fn keep_compiled(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
 
+    pub fn is_starting(&self, _: &View<EdgeSnapshot>) -> bool {
+        false
+    }
+
+    pub async fn compiled(&self, _: &View<EdgeSnapshot>) {}
+
+    pub async fn ready_version(&self, current: &Arc<Plugin>) -> Arc<Plugin> {
+        current.clone()
+    }
+
     pub fn metric(&self, _: &View<EdgeSnapshot>, plugin: &Plugin) -> Result<Arc<dyn Custom>> {
         let name = &plugin.name;
         Err(Error::invalid(format!(
@@ -36,7 +46,7 @@ impl Functions {
     pub async fn rehearse(
         &self,
         _: Arc<View<EdgeSnapshot>>,
-        _: (&Call, Timestamp),
+        _: (Arc<Plugin>, &Call, Timestamp),
         _: &Ask,
     ) -> Result<Option<(Result<Bytes>, Write)>> {
         Ok(None)

@@ -16,7 +16,7 @@ use foreshore_state::{Table, View};
 use foreshore_wire::{Client, Context, Enrol, Enrolled, Folder, Listener, Reply, Request, Roaming};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::EdgeOptions;
 use crate::clock::Clock;
@@ -43,6 +43,8 @@ pub(crate) struct EdgeNode {
     pub writer: WriterHandle,
     pub wanted: Wanted,
     pub link: Mutex<Link>,
+    /// See [`Node::relay`].
+    pub relay: Mutex<Option<String>>,
     pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
     presence: Presence,
@@ -81,6 +83,7 @@ impl EdgeNode {
             client: Client::roaming(&profile, Vec::new(), roaming),
             wanted,
             link: Mutex::default(),
+            relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
             functions,
             queueing_call: tokio::sync::Mutex::default(),
             presence: Presence::default(),
@@ -149,7 +152,14 @@ impl EdgeNode {
             true => Some(lost::FORKED.to_owned()),
             false => lost::notice(&self.dir),
         };
-        let problems: Vec<_> = link.problem.iter().map(Error::to_string).chain(fork).collect();
+        let damage = standing.is_damaged.then(|| {
+            "its state file is corrupt, so it copies anew as soon as it is connected".to_owned()
+        });
+        let rejected = (standing.rejected > 0).then(|| {
+            format!("the core rejected {} of its writes; see `outbox rejected`", standing.rejected)
+        });
+        let problems = [link.problem.as_ref().map(Error::to_string), fork, damage, rejected];
+        let problems = Vec::from_iter(problems.into_iter().flatten());
         Status {
             name: self.member.name.clone(),
             role: Role::Edge,
@@ -166,13 +176,14 @@ impl EdgeNode {
             rejected: standing.rejected,
             scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
             copy: standing.copy,
+            is_compiling: self.functions.is_starting(&view),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
         }
     }
 
     /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
     /// coming cannot put it off.
-    async fn sync(&self, Ask { caller, deadline, .. }: Ask) -> Result<Position> {
+    pub async fn sync(&self, Ask { caller, deadline, .. }: Ask) -> Result<Position> {
         let last = self.view().pending.span().map(|entries| *entries.end());
         let synced = timeout_at(deadline, async {
             let (mut standing, wanted) = (self.writer.standing.clone(), self.wanted.subscribe());
@@ -235,6 +246,10 @@ impl Node for EdgeNode {
         self.writer.standing.borrow().fresh_as_of
     }
 
+    fn relay(&self) -> Option<String> {
+        self.relay.lock().clone()
+    }
+
     fn dir(&self) -> &Path {
         &self.dir
     }
@@ -281,7 +296,13 @@ impl Node for EdgeNode {
             | Request::Renew { .. }
             | Request::Report(_) => forward(&**self, request, &ask).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
-            Request::Sync => Reply::Position(self.sync(ask).await?),
+            Request::Sync => {
+                let position = self.sync(ask.clone()).await?;
+                // So that the next call runs the version that was just deployed. One that takes
+                // long to compile is no reason to fail.
+                timeout(ask.time_left() / 2, self.functions.compiled(&self.view())).await.ok();
+                Reply::Position(position)
+            }
             Request::Decision(entry) => Reply::Decided(self.decision(entry, &ask).await?),
             Request::Verify { repair } => {
                 Reply::Verification(self.verify(repair, ask.deadline).await?)
@@ -292,8 +313,8 @@ impl Node for EdgeNode {
             Request::Outbox { rejected: true, after } => {
                 Reply::Outbox(self.outbox(Table::Rejected, after)?)
             }
-            Request::Dismiss { entry, retry } => {
-                Reply::Count(self.writer.dismiss(entry, retry).await?)
+            Request::Dismiss { entry, retry, request } => {
+                Reply::Count(self.writer.dismiss(entry, retry, request).await?)
             }
             Request::Inquiry(inquiry) => {
                 if let Inquiry::Logs { plugin, .. } = &inquiry {

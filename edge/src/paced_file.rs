@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
+use crate::checked_file::delegate_to_file;
+
 const SYNC_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
@@ -27,14 +29,6 @@ impl PacedFile {
     }
 }
 
-macro_rules! as_the_file_does {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
-        fn $name(&self, $($argument: $type),*) -> Result<$output, BackendError> {
-            self.file.$name($($argument),*)
-        }
-    )*};
-}
-
 impl StorageBackend for PacedFile {
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         if self.unsynced_bytes.fetch_add(data.len(), Relaxed) >= SYNC_BYTES {
@@ -48,18 +42,12 @@ impl StorageBackend for PacedFile {
         self.file.sync_data()
     }
 
-    as_the_file_does! {
-        len() -> u64;
+    delegate_to_file! {
         read(offset: u64, out: &mut [u8]) -> ();
         set_len(len: u64) -> ();
-        close() -> ();
-        try_lock_range(start: Bound<u64>, end: Bound<u64>) -> bool;
-        try_lock_shared_range(start: Bound<u64>, end: Bound<u64>) -> bool;
-        lock_range(start: Bound<u64>, end: Bound<u64>) -> ();
-        lock_shared_range(start: Bound<u64>, end: Bound<u64>) -> ();
-        unlock_range(start: Bound<u64>, end: Bound<u64>) -> ();
-        query_lock_range(start: Bound<u64>, end: Bound<u64>) -> bool;
     }
+
+    delegate_to_file!();
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
@@ -11,7 +12,8 @@ use std::time::{Duration, SystemTime};
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_serve::SyncMark;
 use nix::time::ClockId;
-use redb::{Builder, Database, DatabaseError};
+use redb::backends::FileBackend;
+use redb::{Database, DatabaseError, StorageBackend};
 
 use crate::paced_file::PacedFile;
 
@@ -31,16 +33,16 @@ pub trait Platform: Send + Sync + 'static {
 
     fn random(&self) -> u64;
 
-    fn exists(&self, path: &Path) -> bool;
+    fn exists(&self, path: &Path) -> io::Result<bool>;
 
     /// Makes an empty database, in place of any file.
     fn create(&self, path: &Path) -> Result<Database, DatabaseError>;
 
-    fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError>;
+    fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>>;
 
-    /// As [`Platform::open`], for a sound database whose large writes are not to hold up another's.
-    fn open_paced(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
-        self.open(path, builder)
+    /// As [`Platform::open`], for a file whose large writes are not to hold up another's.
+    fn open_paced(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
+        self.open(path)
     }
 
     /// Checks a database that has had `count` writes against its mark, if marks are kept.
@@ -89,21 +91,21 @@ impl Platform for Native {
         rand::random()
     }
 
-    fn exists(&self, path: &Path) -> bool {
-        path.exists()
+    fn exists(&self, path: &Path) -> io::Result<bool> {
+        path.try_exists()
     }
 
     fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
-        File::create(path)?;
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
         Database::create(path)
     }
 
-    fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
-        builder.open(path)
+    fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
+        Ok(Box::new(FileBackend::new(File::options().read(true).write(true).open(path)?)))
     }
 
-    fn open_paced(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
-        builder.create_with_backend(PacedFile::open(path)?)
+    fn open_paced(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
+        Ok(Box::new(PacedFile::open(path)?))
     }
 
     fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {
@@ -125,8 +127,10 @@ impl Platform for Native {
     }
 
     fn write_file(&self, path: &Path) -> io::Result<Box<dyn Draft>> {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let file = File::create(path)?;
+        let mut folders = fs::DirBuilder::new();
+        path.parent().map_or(Ok(()), |dir| folders.recursive(true).mode(0o700).create(dir))?;
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
         sync_folders(path, 3)?;
         Ok(Box::new(BufWriter::new(file)))
     }

@@ -14,10 +14,13 @@ use foreshore_state::{
     Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table, meta_key,
 };
 use futures::future::Either;
-use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{
+    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checked_file::{CheckedFile, Damage};
 use crate::guard::{Guarded, guarded};
 use crate::platform::Platform;
 use crate::row_cache::CachedSnapshot;
@@ -47,6 +50,7 @@ pub(crate) struct RedbStore {
     database: Arc<Guarded>,
     path: Arc<PathBuf>,
     purpose: Purpose,
+    damage: Damage,
     /// With the count of writes so far.
     mark: Option<Arc<(SyncMark, AtomicU64)>>,
 }
@@ -58,16 +62,30 @@ fn failed(path: &Path, cause: impl Into<redb::Error>) -> Error {
     Error::internal(format!("{}: {}", path.display(), cause.into()))
 }
 
-/// Opens a file and checks every page. A read trusts the pages that lead to a row, so damage to
-/// one could hide the row, or bring back an old one.
-fn open_checked(
-    platform: &dyn Platform,
-    path: &Path,
+pub(crate) fn exists(platform: &dyn Platform, path: &Path) -> Result<bool> {
+    platform.exists(path).map_err(|cause| failed(path, cause))
+}
+
+/// Opens a file, and with `check` has redb check every page. A read trusts the pages that lead to a
+/// row, so damage to one could hide the row, or bring back an old one.
+fn open_database(
+    file: io::Result<Box<dyn StorageBackend>>,
     cache_bytes: usize,
+    check: bool,
+    damage: Damage,
 ) -> Result<Guarded, redb::Error> {
+    let file = CheckedFile::new(file?, damage);
+    // redb would make a new database of it.
+    if file.len().map_err(io::Error::other)? == 0 {
+        return Err(redb::Error::Corrupted("it is empty".into()));
+    }
+    // A check reads every page that is in use.
+    if !check {
+        file.read_all().map_err(io::Error::other)?;
+    }
     let mut builder = Database::builder();
-    builder.set_cache_size(cache_bytes).set_check_integrity_on_open(true);
-    Guarded::open(|| platform.open(path, &builder))
+    builder.set_cache_size(cache_bytes).set_check_integrity_on_open(check);
+    Guarded::open(|| builder.create_with_backend(file))
 }
 
 /// Checks every page of a file that can be copied again, and removes it if one is damaged.
@@ -78,7 +96,8 @@ pub(crate) fn discard_if_corrupt(platform: &dyn Platform, path: &Path) -> Result
         }
         cause => matches!(cause, redb::Error::Corrupted(_)),
     };
-    match platform.exists(path).then(|| open_checked(platform, path, CHECK_CACHE_BYTES)) {
+    let check = || open_database(platform.open(path), CHECK_CACHE_BYTES, true, Damage::default());
+    match exists(platform, path)?.then(check) {
         Some(Err(cause)) if is_damage(&cause) => {
             tracing::error!("{} is corrupt, so the edge copies anew: {cause}", path.display());
             platform.remove(path).map_err(|cause| failed(path, cause))
@@ -88,7 +107,7 @@ pub(crate) fn discard_if_corrupt(platform: &dyn Platform, path: &Path) -> Result
     }
 }
 
-/// Follows each row, since redb checks its own only when a file is opened.
+/// Follows each row, and so also covers its time in redb's cache.
 fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
     crc.update(key);
@@ -141,18 +160,17 @@ impl RedbStore {
         cache_bytes: usize,
         purpose: Purpose,
     ) -> Result<Self> {
-        if !platform.exists(path) {
+        if !exists(platform, path)? {
             Self::create(platform, path).map_err(|cause| failed(path, cause))?;
         }
-        let mut builder = Database::builder();
-        builder.set_cache_size(cache_bytes);
-        let database = match purpose {
-            Purpose::Log => open_checked(platform, path, cache_bytes),
-            Purpose::Copy => Guarded::open(|| platform.open(path, &builder)),
-            Purpose::State => Guarded::open(|| platform.open_paced(path, &builder)),
+        let file = match purpose {
+            Purpose::Log | Purpose::Copy => platform.open(path),
+            Purpose::State => platform.open_paced(path),
         };
+        let damage = Damage::default();
+        let database = open_database(file, cache_bytes, purpose == Purpose::Log, damage.clone());
         let database = Arc::new(database.map_err(|cause| failed(path, cause))?);
-        let mut store = Self { database, path: Arc::new(path.into()), purpose, mark: None };
+        let mut store = Self { database, path: Arc::new(path.into()), purpose, damage, mark: None };
         if purpose == Purpose::Log {
             let count = store.snapshot()?.get(&meta_key(WRITES))?;
             let count = count.map_or(Ok(0), |row| unpack(&row))?;
@@ -176,8 +194,22 @@ impl RedbStore {
         &self.path
     }
 
+    pub fn is_damaged(&self) -> bool {
+        self.damage.is_found()
+    }
+
+    pub fn check_sound(&self) -> Result<()> {
+        match self.is_damaged() {
+            true => Err(Error::internal(format!(
+                "{} is corrupt: a page cannot be read as it was written",
+                self.path.display()
+            ))),
+            false => Ok(()),
+        }
+    }
+
     fn attempt<T>(&self, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
-        guarded(work).map_err(|cause| failed(&self.path, cause))
+        guarded(work).or_else(|cause| self.check_sound().and(Err(failed(&self.path, cause))))
     }
 
     fn try_write<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<(), redb::Error> {
@@ -314,13 +346,13 @@ mod tests {
     }
 
     #[test]
-    fn damage_to_an_open_file_is_named_and_no_panic_reaches_the_caller() {
+    fn damage_to_any_page_of_an_open_file_is_named_and_changes_no_answer() {
         const PAGE: usize = 4096;
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("rows.redb");
         let open = || RedbStore::open(&Native, &path, 0, Purpose::State).unwrap();
-        let key = |n: u8| Bytes::from(vec![1, n]);
-        let rows: Vec<_> = (0..60).map(|n| Edit::Put(key(n), vec![n; 100].into())).collect();
+        let (key, row) = (|n: u8| Bytes::from(vec![1, n]), |n: u8| Bytes::from(vec![n; 100]));
+        let rows: Vec<_> = (0..60).map(|n| Edit::Put(key(n), row(n))).collect();
         open().write(&rows).unwrap();
         let whole = fs::read(&path).unwrap();
         let open_and_damage = |offset: usize| {
@@ -332,33 +364,33 @@ mod tests {
             (snapshot, store)
         };
 
-        // How often redb was seen to panic in a get, a scan and a write.
-        let mut panics = [0; 3];
+        // How often the damage was met in a get, a scan and a write.
+        let mut named = [0; 3];
         let pages = (0..).step_by(PAGE).zip(whole.chunks(PAGE)).skip(1);
-        let offsets = pages.filter(|(_, page)| page[0] != 0).flat_map(|(start, page)| {
-            // A page starts with its kind, then its count and offsets. Wrong offsets in redb's list
-            // of free pages abort the process, so they are damaged only where there are rows.
-            let has_rows =
-                page.windows(100).any(|it| (1..60).contains(&it[0]) && *it == [it[0]; 100]);
-            let within: &[usize] = if has_rows { &[0, 3, 6, 10] } else { &[0] };
-            within.iter().map(move |within| start + within)
-        });
-        for offset in offsets {
+        // A page starts with its kind, then its count and offsets. Some are redb's lists of free pages.
+        let offsets = pages.filter(|(_, page)| page[0] != 0);
+        for offset in offsets.flat_map(|(start, _)| [0, 3, 6, 10].map(|within| start + within)) {
             // Only a file that no write has failed on is tidied as it closes.
             drop(open_and_damage(offset));
-
-            let (snapshot, store) = open_and_damage(offset);
-            let outcomes = [
-                (0..60).try_for_each(|n| snapshot.get(&key(n)).map(drop)),
-                snapshot.scan(key(0)..key(60), Direction::Forward).try_for_each(|it| it.map(drop)),
-                store.write(&rows),
-            ];
-            for (outcome, panics) in outcomes.into_iter().zip(&mut panics) {
-                let Err(error) = outcome.map_err(|error| error.to_string()) else { continue };
-                assert!(error.contains("rows.redb"), "{error}");
-                *panics += usize::from(error.contains("makes no sense"));
+            for (kind, named) in named.iter_mut().enumerate() {
+                let (snapshot, store) = open_and_damage(offset);
+                let outcome = match kind {
+                    0 => (0..60).try_for_each(|n| {
+                        snapshot.get(&key(n)).map(|found| assert_eq!(found, Some(row(n))))
+                    }),
+                    1 => Result::from_iter(snapshot.scan(key(0)..key(60), Direction::Forward)).map(
+                        |all: Vec<_>| {
+                            assert_eq!(all, Vec::from_iter((0..60).map(|n| (key(n), row(n)))))
+                        },
+                    ),
+                    _ => store.write(&rows),
+                };
+                if let Err(error) = outcome {
+                    assert!(error.message().contains("rows.redb is corrupt: a page"), "{error}");
+                    *named += 1;
+                }
             }
         }
-        assert!(!panics.contains(&0), "too little was damaged: {panics:?}");
+        assert!(!named.contains(&0), "too little was damaged: {named:?}");
     }
 }

@@ -11,7 +11,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::verify::{Difference, Summary, Survey, Verification};
 use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
 use foreshore_serve::survey::summarise;
-use foreshore_serve::{Node, blocking, wait_for};
+use foreshore_serve::{Ask, Node, blocking, wait_for};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{KeyRange, Layered, Overlay, View};
 use foreshore_wire::{Context, Reply, Request};
@@ -36,7 +36,18 @@ impl Drop for Reread<'_> {
 
 impl EdgeNode {
     pub async fn verify(&self, repair: bool, deadline: Instant) -> Result<Verification> {
-        let mut found = self.compare(repair, deadline).await?;
+        let held = self.view().held.clone();
+        let found = self.compare(repair, deadline).await;
+        let is_replaced = self.writer.standing.borrow().is_damaged
+            || held.is_some_and(|held| check_still_holds(&self.view(), &held).is_err());
+        let mut found = match found {
+            // A damaged file cannot be mended in place, and the edge is making a new copy.
+            Err(_) if repair && is_replaced => {
+                self.sync(Ask::own(self, deadline)).await?;
+                self.compare(repair, deadline).await?
+            }
+            found => found?,
+        };
         if repair && !found.differences.is_empty() {
             found.repaired = self.compare(false, deadline).await?.differences.is_empty();
         }

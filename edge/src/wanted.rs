@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use foreshore_model::{Grant, Result, Scopes};
-use foreshore_wire::write_atomically;
+use foreshore_wire::{read_if_there, write_atomically};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -28,9 +28,10 @@ fn validate(scopes: &Scopes) -> Result<()> {
 
 impl Wanted {
     pub fn load(dir: &Path, configured: Scopes) -> Result<Self> {
+        let configured = configured.as_prefixes();
         validate(&configured)?;
         let path = dir.join("follow");
-        let change = std::fs::read(&path).ok().map(|row| unpack::<Change>(&row)).transpose()?;
+        let change = read_if_there(&path)?.map(|row| unpack::<Change>(&row)).transpose()?;
         let wanted = Self { path, scopes: watch::Sender::new(configured.clone()), configured };
         match change {
             Some(change) if change.configured == wanted.configured => {

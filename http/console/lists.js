@@ -55,9 +55,11 @@ async function rejectedHere() {
 async function rejectedOnEdges() {
   const listed = await getIfAllowed("v1/members");
   if (!listed) return [note(FOR_ADMINISTRATORS)];
-  const edges = listed.members.filter((member) => member.rejected > 0);
+  // An edge that has never reported may hold any number.
+  const edges = listed.members.filter((member) => member.role === "edge" && member.rejected !== 0);
   if (edges.length === 0) return [note("No edge reports a rejected write.")];
-  const rows = edges.map((edge) => [stored(edge.name), edge.rejected, edge.pending, moment(edge.last_seen)]);
+  const seen = (edge) => (edge.last_seen === null ? "never" : moment(edge.last_seen));
+  const rows = edges.map((edge) => [stored(edge.name), edge.rejected ?? "unknown", edge.pending, seen(edge)]);
   const where = "Each edge keeps its own. Its console lists them, as does “foreshore outbox rejected”.";
   return [table(["Edge", "Rejected", "Pending", "Last seen"], rows), note(where)];
 }

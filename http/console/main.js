@@ -7,6 +7,8 @@ import { plugins, rejected } from "./lists.js";
 import { topology } from "./topology.js";
 
 const REFRESH_MS = 1000;
+/** A frozen node keeps its connections open, so only silence tells that it is down. */
+const SILENCE_MS = 3000;
 
 /** A page is drawn again whenever its `stamp` changes. */
 const PAGES = new Map([
@@ -31,7 +33,14 @@ function complain(message) {
 async function keepShowing(page) {
   const own = visit;
   let drawn;
+  // What was drawn says how things were, and must not pass for how they are.
+  const fail = (message) => {
+    if (own !== visit) return;
+    if (page.draw !== data) [drawn, main.textContent] = [undefined, ""];
+    complain(message);
+  };
   while (own === visit) {
+    const silence = setTimeout(fail, SILENCE_MS, "The node does not answer.");
     try {
       const [status] = await Promise.all([get("v1/status"), sample()]);
       const stamp = page.stamp(status);
@@ -43,8 +52,13 @@ async function keepShowing(page) {
       complain("");
     } catch (error) {
       if (own !== visit) return;
-      if (error.status === 401) signOut();
-      complain(error.message);
+      fail(error.message);
+      if (error.status === 401) {
+        signOut();
+        complain(error.message);
+      }
+    } finally {
+      clearTimeout(silence);
     }
     await new Promise((wake) => setTimeout(wake, REFRESH_MS));
   }

@@ -21,13 +21,14 @@ function line({ name, kind, health, detail, pending, rejected, problem, lag }) {
 }
 
 function follower(node, kind) {
-  const health = node.lag === null || node.lag > AWAY ? "away" : node.lag > BEHIND ? "behind" : "";
+  const isAway = node.lag === null || node.lag > AWAY;
+  const health = isAway ? "away" : node.lag > BEHIND || node.problem ? "behind" : "";
   const lag = node.lag === null ? "lag unknown" : `lag ${seconds(node.lag)}`;
   return { ...node, kind, health, lag };
 }
 
 function core({ name, standing, address, position, problem }) {
-  const [health, lag] = position ? ["", `at ${position}`] : ["away", "no answer"];
+  const [health, lag] = position ? [problem ? "behind" : "", `at ${position}`] : ["away", "no answer"];
   return { name, kind: standing, detail: address, problem, health, lag };
 }
 

@@ -79,7 +79,7 @@ pub(crate) async fn identify(
         let credentials = credentials.to_str().ok().and_then(|it| it.split_once(' '));
         let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let token: Token = bearer.ok_or_else(no_token)?.1.parse()?;
-        site.door.identify(token.bearer()).await
+        site.door.identify(token.bearer()).await.map_err(|error| token.explain(error))
     };
     identified.await.map(Some).map_err(Failure::of_stranger)
 }

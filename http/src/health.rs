@@ -48,6 +48,9 @@ impl Site {
         if status.position.is_none() {
             return Ok(Some("the edge has not finished its first copy"));
         }
+        if status.is_compiling {
+            return Ok(Some("the edge is compiling its plugins"));
+        }
         if status.role == Role::Core && !status.connected {
             return Ok(Some("the cores have no leader"));
         }

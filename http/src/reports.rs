@@ -26,7 +26,8 @@ pub(crate) async fn status(mut exchange: Exchange) -> Answer {
 
 pub(crate) async fn sync(mut exchange: Exchange) -> Answer {
     let position = ask!(exchange, Request::Sync, Reply::Position(position) => position)?;
-    exchange.reply(json!({"position": position})).await
+    let rejected = ask!(exchange, Request::Status, Reply::Status(status) => status.rejected)?;
+    exchange.reply(json!({"position": position, "rejected": rejected})).await
 }
 
 pub(crate) async fn namespaces(mut exchange: Exchange) -> Answer {

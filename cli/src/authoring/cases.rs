@@ -20,9 +20,9 @@ const FILE: Limit = Limit { what: "cases file", unit: "bytes", max: 16 << 20 };
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Suite {
-    #[serde(default = "Scopes::all")]
+    #[serde(default = "Scopes::all", deserialize_with = "granted")]
     pub read: Scopes,
-    #[serde(default = "Scopes::all")]
+    #[serde(default = "Scopes::all", deserialize_with = "granted")]
     pub write: Scopes,
     /// For cases with none of their own.
     pub config: Option<Json>,
@@ -31,6 +31,11 @@ pub struct Suite {
     pub namespaces: BTreeMap<String, NamespaceSetup>,
     #[serde(default, rename = "case")]
     pub cases: Vec<Case>,
+}
+
+/// Scopes as `plugin deploy` takes them.
+fn granted<'de, D: serde::Deserializer<'de>>(scopes: D) -> Result<Scopes, D::Error> {
+    Vec::<foreshore::Scope>::deserialize(scopes).map(Scopes::from)
 }
 
 #[derive(Default, Deserialize)]

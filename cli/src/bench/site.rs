@@ -34,9 +34,11 @@ impl Site {
         }
         let namespace = db.namespace(scope.ns()).await?;
         check_rules(&namespace)?;
+        // Under the scope both as a prefix and as a grant reads it.
+        let slash = if Scope::around(scope.ns(), scope.prefix()).is_subtree() { "/" } else { "" };
         let site = Self {
             ns: namespace.name,
-            id: format!("{}{fresh}/{RECORD}", scope.prefix()),
+            id: format!("{}{slash}{fresh}/{RECORD}", scope.prefix()),
             mode: namespace.mode,
             owns_namespace: false,
             expiry: namespace.rules.ttl.map(|_| Expiry::Never),

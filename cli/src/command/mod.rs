@@ -16,6 +16,7 @@ mod dev;
 mod edge;
 mod events;
 mod index;
+mod lost;
 mod member;
 mod namespace;
 mod node;
@@ -55,7 +56,7 @@ pub enum Command {
     Edge(Box<edge::EdgeArgs>),
     /// Show how a node is doing
     Status,
-    /// Wait until an edge has sent its outbox and caught up with the core
+    /// Wait until an edge has sent its outbox and caught up; exit 1 if it holds a rejected write
     Sync,
     /// Compare an edge with the core; exit 1 if they differ
     Verify {
@@ -98,6 +99,9 @@ pub enum Command {
     /// Make a core's folder from backups
     #[cfg(feature = "core")]
     Restore(restore::RestoreArgs),
+    /// Bring back the writes that an edge saved when the core lost history
+    #[command(subcommand)]
+    Lost(lost::Command),
     /// Create, list, alter and drop namespaces
     #[command(subcommand)]
     Ns(namespace::Command),
@@ -181,6 +185,7 @@ impl Command {
             Self::Backup(command) => backup::run(session, command).await,
             #[cfg(feature = "core")]
             Self::Restore(args) => restore::run(session, args).await,
+            Self::Lost(command) => lost::run(session, command).await,
             Self::Ns(command) => namespace::run(session, command).await,
             Self::Put(args) => write::put(session, args).await,
             Self::Get(args) => read::get(session, args).await,

@@ -11,7 +11,7 @@ use clap::Args;
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result};
 use foreshore_http::{HttpPort, HttpServer, TlsFiles};
-use foreshore_serve::Door;
+use foreshore_serve::{Door, raise_open_file_limit};
 use foreshore_wire::Profile;
 use futures::future::OptionFuture;
 
@@ -108,6 +108,7 @@ pub async fn run<N: Running>(
     flags: &NodeFlags,
     starting: impl Future<Output = Result<N>>,
 ) -> Result<()> {
+    raise_open_file_limit();
     let mut stop = Stop::on(&[])?;
     let running = async {
         let port = flags.http_port().await?;

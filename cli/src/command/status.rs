@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foreshore::cluster::DiskUse;
 use foreshore::units::{format_duration, format_size};
-use foreshore::{Db, ErrorKind, Result, Scopes, Status};
+use foreshore::{Db, Error, ErrorKind, Result, Scopes, Status};
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
@@ -79,7 +79,13 @@ pub async fn sync(session: &Session) -> Result<()> {
         position = db.sync() => position?,
         never = show_progress(&db) => match never {},
     };
-    session.report(format_args!("in sync at {position}"), json!({"position": position}))
+    match db.status().await?.rejected {
+        0 => session.report(format_args!("in sync at {position}"), json!({"position": position})),
+        rejected => Err(Error::internal(format!(
+            "the edge has caught up at {position}, but the core rejected {rejected} of its writes; \
+             `outbox rejected` says why, and `outbox retry` or `outbox discard` deals with them"
+        ))),
+    }
 }
 
 /// Keeps one line on a terminal up to date with what the edge is waiting for.
@@ -99,7 +105,8 @@ async fn show_progress(db: &Db) -> Infallible {
 }
 
 pub async fn follow(session: &Session, scopes: Scopes) -> Result<()> {
+    let scopes = scopes.as_prefixes();
     session.connect().await?.follow(scopes.clone()).await?;
     let text = format!("the edge will follow {scopes}; `sync` waits until it does");
-    session.report(text, json!({"scopes": scopes}))
+    session.report(text, json!({"scopes": reports::scopes(&scopes)}))
 }

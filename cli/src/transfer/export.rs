@@ -1,6 +1,6 @@
-//! The `export` command: streams a scope to standard output.
+//! The `export` command: streams a snapshot of a scope to standard output.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 
 use foreshore::item_json::write_item;
 use foreshore::{Db, Error, Format, Item, Query, Result};
@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::ExportArgs;
 use super::args::ExportFormat;
 use super::sheet::Sheet;
+use crate::spool::Spool;
 
 const FLUSH_BYTES: usize = 64 << 10;
 /// The items that choose the columns of CSV weigh this much.
@@ -29,9 +30,11 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
     let query = Query { filter: args.filter.clone(), ..Query::scope(args.scope.clone()) };
     query.validate()?;
     let format = db.namespace(args.scope.ns()).await?.format;
-    let mut items = db.scan(query).fuse().boxed();
+    let mut items = db.snapshot(query).await?.fuse().boxed();
 
-    let mut out = Vec::new();
+    let (mut out, mut spool, is_terminal) =
+        (Vec::new(), Spool::new(io::stdout()), io::stdout().is_terminal());
+    let shown = |text: Vec<u8>| if is_terminal { escape_controls(&text) } else { text };
     let mut sheet = None;
     if args.format == ExportFormat::Csv {
         out.extend_from_slice(if args.bom { "\u{feff}".as_bytes() } else { b"" });
@@ -54,11 +57,12 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
             }
         }
         bar.inc(1);
-        if out.len() >= FLUSH_BYTES && !print(std::mem::take(&mut out)).await? {
+        if out.len() >= FLUSH_BYTES && !is_read(spool.write(shown(std::mem::take(&mut out))).await)?
+        {
             return Ok(());
         }
     }
-    print(out).await.map(drop)
+    is_read(spool.finish(shown(out)).await).map(drop)
 }
 
 type Items = BoxStream<'static, Result<Item>>;
@@ -89,15 +93,9 @@ fn progress_bar() -> ProgressBar {
     bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
 }
 
-/// Returns whether anyone is still reading. A slow reader blocks another thread, so that this one
-/// can keep the connection alive.
-async fn print(text: Vec<u8>) -> Result<bool> {
-    let written = tokio::task::spawn_blocking(move || {
-        let mut stdout = io::stdout().lock();
-        let text = if stdout.is_terminal() { escape_controls(&text) } else { text };
-        stdout.write_all(&text).and_then(|()| stdout.flush())
-    });
-    match written.await.unwrap_or_else(|crash| Err(crash.into())) {
+/// Whether anyone is still reading.
+fn is_read(written: io::Result<()>) -> Result<bool> {
+    match written {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         Err(cause) => {

@@ -18,8 +18,14 @@ use parking_lot::Mutex;
 /// Within a node's data folder.
 const CACHE_DIR: &str = "compiled";
 
-/// Locked while its component is compiled. A failure leaves it empty, to be tried again.
-type Slot = Arc<Mutex<Option<Component>>>;
+type Slot = Arc<Compiled>;
+
+#[derive(Default)]
+struct Compiled {
+    /// A failure leaves it empty, to be tried again.
+    component: Mutex<Option<Component>>,
+    compiling: Mutex<()>,
+}
 
 /// Compiles each deployed component once, and runs it.
 pub struct Plugins {
@@ -71,6 +77,21 @@ impl Plugins {
                 _ => {}
             }
         }
+    }
+
+    /// The newest version that is in memory or in the cache on disk. It waits for no compiler.
+    pub fn ready_version(&self, plugin: &Plugin) -> Option<Plugin> {
+        let is_ready = |hash: &&str| self.load(&self.slot(hash), hash).is_some();
+        plugin.version(plugin.hashes().find(is_ready)?)
+    }
+
+    /// Whether each function has a [ready version](Self::ready_version), and each metric is compiled.
+    pub fn can_run_all(&self, catalog: &Catalog) -> bool {
+        catalog.plugins.values().all(|plugin| match plugin.kind {
+            PluginKind::Policy => true,
+            PluginKind::Metric => self.load(&self.slot(&plugin.hash), &plugin.hash).is_some(),
+            _ => self.ready_version(plugin).is_some(),
+        })
     }
 
     fn forget_all_but(&self, catalog: &Catalog) {
@@ -146,12 +167,20 @@ impl Plugins {
         hash: &str,
         read: impl FnOnce() -> Result<Bytes>,
     ) -> Result<Component> {
-        let mut slot = slot.lock();
-        if let Some(component) = slot.clone().or_else(|| self.cache.load(&self.sandbox, hash)) {
-            return Ok(slot.insert(component).clone());
+        let _compiling = slot.compiling.lock();
+        if let Some(component) = self.load(slot, hash) {
+            return Ok(component);
         }
         let component = self.sandbox.compile(&read()?)?;
         self.cache.store(hash, &component);
-        Ok(slot.insert(component).clone())
+        Ok(slot.component.lock().insert(component).clone())
+    }
+
+    fn load(&self, slot: &Slot, hash: &str) -> Option<Component> {
+        let mut component = slot.component.lock();
+        if component.is_none() {
+            *component = self.cache.load(&self.sandbox, hash);
+        }
+        component.clone()
     }
 }

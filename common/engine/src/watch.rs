@@ -12,7 +12,7 @@ use foreshore_model::{
     Watch, limits,
 };
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Entry, Pending, Reader, Rejection, Snapshot, View, cut};
+use foreshore_state::{Entry, Pending, Reader, Snapshot, Undone, View, cut};
 
 /// Holds no buffer: each poll reads on from where the last one stopped.
 pub struct Watcher<S> {
@@ -24,9 +24,11 @@ pub struct Watcher<S> {
     end: Option<Position>,
     opened: bool,
     dropped: bool,
-    /// The last outbox entries that it has dealt with, as pending and as rejected.
+    /// The last outbox entries that it has dealt with, as pending and as undone.
     announced_through: u64,
     undone_through: u64,
+    /// For a watch that resumes, the last entry that it may have been told of before.
+    resumed_through: u64,
 }
 
 impl<S: Snapshot> Watcher<S> {
@@ -43,15 +45,23 @@ impl<S: Snapshot> Watcher<S> {
             Start::Oldest => view.replica.log_floor(),
         };
         view.log_after(position, 0)?;
-        let known = view.pending.span().filter(|_| watch.start == Start::Now);
+        let (outbox, last_undone) = (&view.pending, view.pending.last_undone());
+        let last_pending = outbox.span().map_or(0, |entries| *entries.end());
+        let (undone_through, resumed_through) = match watch.start {
+            Start::After(_) => {
+                (outbox.last_undone_before(position, &view.replica), last_pending.max(last_undone))
+            }
+            _ => (last_undone, 0),
+        };
         Ok(Self {
             state: (watch.start == Start::State).then(|| (view.clone(), query)),
             position,
             end: watch.finite.then(|| view.position()),
             opened: false,
             dropped: false,
-            announced_through: known.map_or(0, |entries| *entries.end()),
-            undone_through: view.pending.last_rejected(),
+            announced_through: if watch.start == Start::Now { last_pending } else { 0 },
+            undone_through,
+            resumed_through,
             watch,
         })
     }
@@ -61,8 +71,7 @@ impl<S: Snapshot> Watcher<S> {
         if watch.scope.is_all() {
             return Ok(caller.grant.read.clone());
         }
-        caller.grant.check_read(watch.scope.ns(), watch.scope.prefix())?;
-        Ok(Scopes::from(vec![watch.scope.clone()]))
+        caller.grant.check_scope(&watch.scope).map(|()| Scopes::only(watch.scope.clone()))
     }
 
     pub fn position(&self) -> Position {
@@ -87,9 +96,7 @@ impl<S: Snapshot> Watcher<S> {
                 self.watch.scope.ns()
             )));
         }
-        if !view.replica.has_reached(self.position)
-            || !scopes.iter().all(|s| view.holds(s.ns(), s.prefix()))
-        {
+        if !view.replica.has_reached(self.position) || !scopes.iter().all(|it| view.holds_all(it)) {
             return Err(Error::history_lost(
                 "this node no longer holds what the watch was following; start again from the current state",
             ));
@@ -101,11 +108,17 @@ impl<S: Snapshot> Watcher<S> {
             return Ok(Some(vec![Event::Progress(self.position)]));
         }
         let teller = Teller { scopes, previous: self.watch.previous, values: self.watch.values };
+        // Before the log, so that a position tells a resumed watch what it has heard of already.
+        if self.end.is_none()
+            && let Some(undone) = self.next_undone(&view.pending, &teller, now)?
+        {
+            return Ok(Some(vec![undone]));
+        }
         if self.position != view.position() {
             let with_catalog = self.watch.scope.is_all() && caller.role.administers();
             return self.read_log(view, &teller, with_catalog).map(Some);
         }
-        self.read_outbox(&view.pending, &teller, now)
+        self.next_pending(&view.pending, &teller, now)
     }
 
     fn read_state(
@@ -155,22 +168,30 @@ impl<S: Snapshot> Watcher<S> {
         Ok(events)
     }
 
-    /// Tells of one entry that has been rejected or added since the last look.
-    fn read_outbox(
+    /// The next entry that the watcher may have shown, and that has been undone since.
+    fn next_undone(
+        &mut self,
+        outbox: &Pending,
+        teller: &Teller,
+        now: Timestamp,
+    ) -> Result<Option<Event>> {
+        for (&entry, Undone { effects, cause, .. }) in outbox.undone_after(self.undone_through)? {
+            self.undone_through = entry;
+            let changes = teller.changes(effects, now, true)?;
+            if entry <= self.announced_through.max(self.resumed_through) && !changes.is_empty() {
+                return Ok(Some(Event::Undone { entry, changes, cause: cause.clone() }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tells of one entry that has been added since the last look.
+    fn next_pending(
         &mut self,
         outbox: &Pending,
         teller: &Teller,
         now: Timestamp,
     ) -> Result<Option<Vec<Event>>> {
-        for (&entry, Rejection { effects, cause }) in
-            outbox.rejections_after(self.undone_through)?
-        {
-            self.undone_through = entry;
-            let changes = teller.changes(effects, now, true)?;
-            if entry <= self.announced_through && !changes.is_empty() {
-                return Ok(Some(vec![Event::Undone { entry, changes, cause: cause.clone() }]));
-            }
-        }
         for (entry, effects) in outbox.entries_after(self.announced_through) {
             self.announced_through = entry;
             let changes = teller.changes(effects, now, true)?;

@@ -7,13 +7,23 @@ use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    Index, IndexStatus, MemberStatus, Namespace, NewSink, SinkStatus, Status, VectorIndex,
+    Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SinkStatus, Status,
+    VectorIndex,
 };
 use serde_json::{Value, json};
 
 /// To the millisecond.
 fn seconds(duration: Duration) -> f64 {
     duration.as_millis() as f64 / 1e3
+}
+
+/// Each as it would be written in a grant.
+pub fn scopes(scopes: &Scopes) -> Value {
+    scopes.iter().map(ToString::to_string).collect()
+}
+
+pub fn grant(Grant { read, write, call }: &Grant) -> Value {
+    json!({"read": scopes(read), "write": scopes(write), "call": call})
 }
 
 pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
@@ -27,7 +37,7 @@ pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
         "lag": status.lag.map(seconds),
         "pending": status.pending,
         "rejected": status.rejected,
-        "scopes": status.scopes,
+        "scopes": scopes(&status.scopes),
         "copy": status.copy,
         "disk": disk,
         "problem": status.problem,
@@ -39,7 +49,7 @@ pub fn member(member: &MemberStatus) -> Value {
     json!({
         "name": member.name,
         "role": member.role,
-        "grant": member.grant,
+        "grant": grant(&member.grant),
         "ephemeral": member.lapses_after.is_some(),
         "last_seen": member.last_seen,
         "lag": report.and_then(|report| report.lag).map(seconds),
@@ -76,8 +86,8 @@ pub fn plugin(plugin: &Plugin, usage: Option<Usage>) -> Value {
         "kind": kind,
         "hash": hash,
         "functions": functions,
-        "read": settings.read,
-        "write": settings.write,
+        "read": scopes(&settings.read),
+        "write": scopes(&settings.write),
         "as_owner": settings.as_owner,
         "config": settings.config,
         "deployed_at": deployed_at,

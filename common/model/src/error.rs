@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::grant::Access;
+
 /// What all of Foreshore returns.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -47,11 +49,20 @@ impl ErrorKind {
 }
 
 /// A failure, with a message for people that names the cause.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// What a grant refused. It stays on the node, which uses it to say whose grant that was.
+    #[serde(skip)]
+    refused: Option<Box<Access>>,
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message) == (other.kind, &other.message)
+    }
 }
 
 macro_rules! constructors {
@@ -66,7 +77,7 @@ macro_rules! constructors {
 impl Error {
     /// `message` names the cause, for people.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), refused: None }
     }
 
     constructors! {
@@ -94,7 +105,17 @@ impl Error {
     /// Puts what was being done in front of the message.
     #[must_use]
     pub fn context(self, doing: impl std::fmt::Display) -> Self {
-        Self::new(self.kind, format!("{doing}: {}", self.message))
+        Self { message: format!("{doing}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn refusing(self, access: Access) -> Self {
+        Self { refused: Some(access.into()), ..self }
+    }
+
+    /// What a grant refused, if this node made the error for that reason.
+    #[doc(hidden)]
+    pub fn refused(&self) -> Option<&Access> {
+        self.refused.as_deref()
     }
 
     /// For a failure in preparing a write: whatever became of that step, nothing has been written.

@@ -3,7 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Scope, Scopes, limits};
+use crate::{Error, Query, Result, Scope, Scopes, limits};
 
 const EVERY_PLUGIN: &str = "*";
 const LISTED_IN_A_DENIAL: usize = 5;
@@ -40,7 +40,27 @@ impl fmt::Display for Role {
     }
 }
 
-/// What a member may read, write and call. Writing does not imply reading.
+/// One thing that a grant may allow.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read(Scope),
+    Write(Scope),
+    Call(String),
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Read(scope) => write!(f, "a read of {:?}", scope.to_string()),
+            Self::Write(scope) => write!(f, "a write of {:?}", scope.to_string()),
+            Self::Call(plugin) => write!(f, "calling plugin {plugin:?}"),
+        }
+    }
+}
+
+/// What a member may read, write and call. Writing does not imply reading. [`Scopes`] says how far
+/// a scope such as `stock/shop1` reaches.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Grant {
@@ -84,22 +104,70 @@ impl Grant {
         }
     }
 
-    /// Checks a read of record `id`, or of every record whose id starts with it.
+    /// Checks a read of record `id`.
     pub fn check_read(&self, ns: &str, id: &str) -> Result<()> {
-        check_covers(&self.read, "read", ns, id)
+        let denial = || self.denial(Access::Read(Scope::around(ns, id)));
+        self.read.covers(ns, id).then_some(()).ok_or_else(denial)
     }
 
     /// Checks a write to record `id`.
     pub fn check_write(&self, ns: &str, id: &str) -> Result<()> {
-        check_covers(&self.write, "write", ns, id)
+        let denial = || self.denial(Access::Write(Scope::around(ns, id)));
+        self.write.covers(ns, id).then_some(()).ok_or_else(denial)
     }
 
     /// Checks a call of any of the plugin's functions.
     pub fn check_call(&self, plugin: &str) -> Result<()> {
-        if self.may_call(plugin) {
-            return Ok(());
+        self.may_call(plugin).then_some(()).ok_or_else(|| self.denial(Access::Call(plugin.into())))
+    }
+
+    /// Checks a read of all of `scope`.
+    #[doc(hidden)]
+    pub fn check_scope(&self, scope: &Scope) -> Result<()> {
+        let denial = || self.denial(Access::Read(scope.clone()));
+        self.read.contains(scope).then_some(()).ok_or_else(denial)
+    }
+
+    /// What a read of `scope` takes in for the holder; see [`Scopes::confine`].
+    #[doc(hidden)]
+    pub fn confine(&self, scope: &Scope) -> Result<Scope> {
+        self.read.confine(scope).ok_or_else(|| self.denial(Access::Read(scope.clone())))
+    }
+
+    /// Holds a query to the grant, and returns a scope around all that it reads.
+    #[doc(hidden)]
+    pub fn confine_query(&self, query: &mut Query) -> Result<Scope> {
+        query.validate()?;
+        if query.one_record {
+            return self.confine(&Scope::around(query.scope.ns(), query.scope.prefix()));
         }
-        Err(Error::denied(format!("the grant does not allow calling plugin {plugin:?}")))
+        query.scope = self.confine(&query.scope)?;
+        Ok(query.scope.clone())
+    }
+
+    #[doc(hidden)]
+    pub fn allows(&self, access: &Access) -> bool {
+        match access {
+            Access::Read(scope) => self.read.confine(scope).is_some(),
+            Access::Write(scope) => self.write.contains(scope),
+            Access::Call(plugin) => self.may_call(plugin),
+        }
+    }
+
+    fn denial(&self, access: Access) -> Error {
+        let listing = |verb: &str, granted: &Scopes| {
+            let listed: Scopes = granted.iter().take(LISTED_IN_A_DENIAL).cloned().collect();
+            match granted.iter().len() - listed.iter().len() {
+                0 => format!("; it may {verb} {listed}"),
+                more => format!("; it may {verb} {listed} and {more} more"),
+            }
+        };
+        let allowed = match access {
+            Access::Read(_) => listing("read", &self.read),
+            Access::Write(_) => listing("write", &self.write),
+            Access::Call(_) => String::new(),
+        };
+        Error::denied(format!("the grant does not allow {access}{allowed}")).refusing(access)
     }
 
     /// Refuses a grant that is too large or that names the system's namespaces.
@@ -108,23 +176,10 @@ impl Grant {
         limits::SCOPES.check(scopes().count() + self.call.len())?;
         for scope in scopes().filter(|scope| !scope.is_all()) {
             limits::check_name("namespace", scope.ns())?;
+            // A subtree is stored with a `/` after it.
+            limits::ID.check(scope.prefix().len() + usize::from(scope.is_subtree()))?;
         }
         let mut plugins = self.call.iter().filter(|plugin| *plugin != EVERY_PLUGIN);
         plugins.try_for_each(|plugin| limits::check_name("plugin", plugin))
     }
-}
-
-fn check_covers(granted: &Scopes, verb: &str, ns: &str, id: &str) -> Result<()> {
-    if granted.covers(ns, id) {
-        return Ok(());
-    }
-    let wanted = Scope::new(ns, id).to_string();
-    let listed: Scopes = granted.iter().take(LISTED_IN_A_DENIAL).cloned().collect();
-    let more = match granted.iter().len() - listed.iter().len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    Err(Error::denied(format!(
-        "the grant does not allow a {verb} of {wanted:?}; it may {verb} {listed}{more}"
-    )))
 }

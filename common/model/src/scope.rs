@@ -1,25 +1,46 @@
+//! Scopes: the parts of a namespace that reads, grants and edges name.
+//!
+//! The text `stock/shop1` has two readings. A scan, a search or a watch takes it as a prefix, so
+//! that `stock/app` finds `apples`. A grant must not let `shop1` into `shop10`, so in a set of
+//! [`Scopes`] it is a *subtree*: the record `shop1` and all under `shop1/`. There a prefix is
+//! written `stock/shop1*`.
+//!
+//! Two scopes are either nested or disjoint, which keeps the operations on sets simple.
+
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{Error, Result, limits};
 
 const EVERY_NAMESPACE: &str = "*";
+const SEPARATOR: char = '/';
+const WILDCARD: char = '*';
 
 /// The records of one namespace whose ids start with a prefix. Written `NS` or `NS/PREFIX`;
-/// `*` stands for every namespace, present and future.
+/// `*` stands for every namespace, present and future. [`Scopes`] reads the text more strictly.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Scope {
     ns: String,
     prefix: String,
+    extent: Extent,
+}
+
+/// How a scope's text is read. A wider extent sorts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Extent {
+    /// A prefix, until a set decides. Both readings agree on one that is empty or ends in `/`.
+    AsWritten,
+    Prefix,
+    Subtree,
 }
 
 impl Scope {
     /// An empty prefix takes in the whole namespace.
     pub fn new(ns: impl Into<String>, prefix: impl Into<String>) -> Self {
-        Self { ns: ns.into(), prefix: prefix.into() }
+        Self { ns: ns.into(), prefix: prefix.into(), extent: Extent::AsWritten }
     }
 
     /// Every namespace, present and future.
@@ -27,9 +48,20 @@ impl Scope {
         Self::new(EVERY_NAMESPACE, "")
     }
 
+    /// The smallest scope that has record `id` inside.
+    #[doc(hidden)]
+    pub fn around(ns: &str, id: &str) -> Self {
+        Self::new(ns, id).with_extent(Extent::Subtree)
+    }
+
     /// Whether this is `*`.
     pub fn is_all(&self) -> bool {
         self.ns == EVERY_NAMESPACE
+    }
+
+    /// Whether it has only the record named by its prefix, and those under that name and a `/`.
+    pub fn is_subtree(&self) -> bool {
+        self.extent == Extent::Subtree
     }
 
     /// The namespace's name, or `*`.
@@ -47,14 +79,34 @@ impl Scope {
         self.ns == ns || (self.is_all() && !ns.starts_with(limits::SYSTEM_MARK))
     }
 
-    /// Whether record `id` of `ns` is inside, and so every id that starts with `id`.
+    /// Whether record `id` of `ns` is inside.
     pub fn covers(&self, ns: &str, id: &str) -> bool {
-        self.touches(ns) && id.starts_with(&self.prefix)
+        let is_inside =
+            |rest: &str| !self.is_subtree() || rest.is_empty() || rest.starts_with(SEPARATOR);
+        self.touches(ns) && id.strip_prefix(&self.prefix).is_some_and(is_inside)
     }
 
     /// Whether all of `other` is inside.
     pub fn contains(&self, other: &Scope) -> bool {
-        self.covers(&other.ns, &other.prefix)
+        let is_wider = self.is_subtree() && !other.is_subtree() && self.prefix == other.prefix;
+        self.covers(&other.ns, &other.prefix) && !is_wider
+    }
+
+    fn with_extent(self, extent: Extent) -> Self {
+        let is_unambiguous = self.prefix.is_empty() || self.prefix.ends_with(SEPARATOR);
+        Self { extent: if is_unambiguous { Extent::AsWritten } else { extent }, ..self }
+    }
+
+    /// As a grant reads the text.
+    fn in_a_set(mut self) -> Self {
+        match self.extent {
+            Extent::AsWritten if self.prefix.ends_with(WILDCARD) => {
+                self.prefix.pop();
+                self.with_extent(Extent::Prefix)
+            }
+            Extent::AsWritten => self.with_extent(Extent::Subtree),
+            _ => self,
+        }
     }
 }
 
@@ -65,7 +117,7 @@ impl FromStr for Scope {
         if text == EVERY_NAMESPACE {
             return Ok(Self::all());
         }
-        let (ns, prefix) = text.split_once('/').unwrap_or((text, ""));
+        let (ns, prefix) = text.split_once(SEPARATOR).unwrap_or((text, ""));
         limits::check_name("namespace", ns.strip_prefix(limits::SYSTEM_MARK).unwrap_or(ns))?;
         limits::ID.check(prefix.len())?;
         Ok(Self::new(ns, prefix))
@@ -80,30 +132,41 @@ impl TryFrom<String> for Scope {
     }
 }
 
+/// The namespace and the prefix, as a query names them.
 impl From<Scope> for String {
     fn from(scope: Scope) -> Self {
-        scope.to_string()
+        Scope { extent: Extent::AsWritten, ..scope }.to_string()
     }
 }
 
 impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.prefix.as_str() {
-            "" => f.write_str(&self.ns),
-            prefix => write!(f, "{}/{prefix}", self.ns),
+        match (self.prefix.as_str(), self.extent) {
+            ("", _) => f.write_str(&self.ns),
+            (prefix, Extent::Prefix) => write!(f, "{}/{prefix}{WILDCARD}", self.ns),
+            (prefix, _) => write!(f, "{}/{prefix}", self.ns),
         }
     }
 }
 
 /// A set of scopes, sorted and with none inside another, so that equal sets compare equal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "Vec<Scope>")]
+///
+/// A scope that is put into a set is read as a grant means it: `stock/shop1` is the record `shop1`
+/// and all under `shop1/`, `stock/shop1/` is only the latter, and `stock/shop1*` is every id that
+/// starts so.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scopes(Vec<Scope>);
 
 impl Scopes {
     /// Only `*`.
     pub fn all() -> Self {
         Self(vec![Scope::all()])
+    }
+
+    /// Just what a query of `scope` reads.
+    #[doc(hidden)]
+    pub fn only(scope: Scope) -> Self {
+        Self(vec![if scope.is_subtree() { scope } else { scope.with_extent(Extent::Prefix) }])
     }
 
     /// Whether nothing is inside.
@@ -121,14 +184,29 @@ impl Scopes {
         self.iter().any(|scope| scope.touches(ns))
     }
 
-    /// Whether record `id` of `ns` is inside, and so every id that starts with `id`.
+    /// Whether record `id` of `ns` is inside.
     pub fn covers(&self, ns: &str, id: &str) -> bool {
         self.iter().any(|scope| scope.covers(ns, id))
     }
 
     /// Whether all of `scope` is inside.
     pub fn contains(&self, scope: &Scope) -> bool {
-        self.covers(&scope.ns, &scope.prefix)
+        self.iter().any(|outer| outer.contains(scope))
+    }
+
+    /// `scope`, if it is inside. Otherwise the subtree with the same text, if that is: whoever was
+    /// granted `stock/shop1` expects to be able to scan `stock/shop1`.
+    #[doc(hidden)]
+    pub fn confine(&self, scope: &Scope) -> Option<Scope> {
+        let readings = [scope.clone(), scope.clone().with_extent(Extent::Subtree)];
+        readings.into_iter().find(|reading| self.contains(reading))
+    }
+
+    /// With each subtree widened to every id that starts so, which is how an edge follows scopes.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn as_prefixes(&self) -> Self {
+        self.iter().map(|scope| scope.clone().with_extent(Extent::Prefix)).collect()
     }
 
     /// What is inside both.
@@ -148,17 +226,64 @@ impl Scopes {
 }
 
 impl From<Vec<Scope>> for Scopes {
-    fn from(mut scopes: Vec<Scope>) -> Self {
-        // A scope sorts directly before those inside it, and `*` before every user's namespace.
-        scopes.sort();
-        scopes.dedup_by(|inner, outer| outer.contains(inner));
-        Self(scopes)
+    fn from(scopes: Vec<Scope>) -> Self {
+        scopes.into_iter().collect()
     }
 }
 
 impl FromIterator<Scope> for Scopes {
     fn from_iter<I: IntoIterator<Item = Scope>>(scopes: I) -> Self {
-        Vec::from_iter(scopes).into()
+        let mut scopes = Vec::from_iter(scopes.into_iter().map(Scope::in_a_set));
+        // A scope sorts before those inside it, and `*` before every user's namespace. Others may
+        // come between, as `a-b` does between the subtree `a` and `a/b`.
+        scopes.sort();
+        let mut enclosing = Vec::<Scope>::new();
+        scopes.retain(|scope| {
+            let is_past = |outer: &mut Scope| {
+                !outer.touches(&scope.ns) || !scope.prefix.starts_with(&outer.prefix)
+            };
+            while enclosing.pop_if(is_past).is_some() {}
+            let is_new = !enclosing.iter().any(|outer| outer.contains(scope));
+            enclosing.extend(is_new.then(|| scope.clone()));
+            is_new
+        });
+        Self(scopes)
+    }
+}
+
+/// Ends the entry that marks a subtree in an encoded set.
+const SUBTREE_END: char = '\0';
+
+/// On disk and between nodes a set is a list of prefixes, with no `*` after them. A subtree is the
+/// prefix `NS/ID/` and the mark `$NS/ID\0`. An edge that knows no subtrees takes that mark for a
+/// namespace that does not exist, so it allows less than the grant does, and never more.
+impl Serialize for Scopes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut entries = Vec::new();
+        for scope in self.iter() {
+            let text = String::from(scope.clone());
+            if scope.is_subtree() {
+                entries.push(format!("{}{text}{SUBTREE_END}", limits::SYSTEM_MARK));
+                entries.push(format!("{text}{SEPARATOR}"));
+            } else {
+                entries.push(text);
+            }
+        }
+        entries.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Scopes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let decode = |entry: &String| -> Result<Scope> {
+            let marked = entry.strip_prefix(limits::SYSTEM_MARK);
+            Ok(match marked.and_then(|it| it.strip_suffix(SUBTREE_END)) {
+                Some(subtree) => subtree.parse::<Scope>()?.with_extent(Extent::Subtree),
+                None => entry.parse::<Scope>()?.with_extent(Extent::Prefix),
+            })
+        };
+        let entries = Vec::<String>::deserialize(deserializer)?;
+        entries.iter().map(decode).collect::<Result<_>>().map_err(de::Error::custom)
     }
 }
 
@@ -183,6 +308,8 @@ mod tests {
     fn nested_scopes_collapse() {
         assert_eq!(scopes("b/x/1 a b/x/ a/z").to_string(), "a, b/x/");
         assert_eq!(scopes("a * $plugins/p/").to_string(), "$plugins/p/, *");
+        assert_eq!(scopes("n/a/b n/a-b n/a n/ab").to_string(), "n/a, n/a-b, n/ab");
+        assert_eq!(scopes("n/a/b n/a-b n/a n/a*").to_string(), "n/a*");
     }
 
     #[test]
@@ -195,5 +322,42 @@ mod tests {
     fn every_namespace_leaves_out_the_systems() {
         assert!(Scopes::all().covers("stock", "anything"));
         assert!(!Scopes::all().covers("$plugins", "counter/"));
+    }
+
+    #[test]
+    fn a_set_reads_a_name_as_a_subtree_and_a_star_as_a_prefix() {
+        let ids = ["shop1", "shop1/tea", "shop10", "shop1-b/tea", "shop"];
+        let covered = |text| ids.map(|id| scopes(text).covers("stock", id));
+        assert_eq!(covered("stock/shop1"), [true, true, false, false, false]);
+        assert_eq!(covered("stock/shop1/"), [false, true, false, false, false]);
+        assert_eq!(covered("stock/shop1*"), [true, true, true, true, false]);
+        assert_eq!(scopes("stock/* notes/a/*"), scopes("stock notes/a/"));
+    }
+
+    #[test]
+    fn a_stored_prefix_keeps_its_reach_and_shows_a_star() {
+        let stored: Scopes = serde_json::from_str(r#"["stock/shop1", "notes/a*"]"#).unwrap();
+        assert_eq!(stored.to_string(), "notes/a**, stock/shop1*");
+        assert!(stored.covers("stock", "shop10") && !stored.covers("notes", "ab"));
+    }
+
+    #[test]
+    fn every_pair_of_small_sets_agrees_with_the_ids_that_it_covers() {
+        let texts = ["", "n", "n/a", "n/a*", "n/a/", "n/a-", "n/a/b", "n/a/b*", "n/ab"];
+        let ids = ["a", "a/", "a-", "a-x", "a/b", "a/bc", "a/b/c", "a/x", "ab", "ac", "b"];
+        let sets = Vec::from_iter(
+            texts.iter().flat_map(|a| texts.iter().map(move |b| scopes(&format!("{a} {b}")))),
+        );
+        for a in &sets {
+            let encoded = serde_json::to_string(a).unwrap();
+            assert_eq!(&serde_json::from_str::<Scopes>(&encoded).unwrap(), a);
+            assert_eq!(&a.iter().map(|it| it.to_string().parse().unwrap()).collect::<Scopes>(), a);
+            for (b, id) in sets.iter().flat_map(|b| ids.map(|id| (b, id))) {
+                let (in_a, in_b) = (a.covers("n", id), b.covers("n", id));
+                assert_eq!(a.intersection(b).covers("n", id), in_a && in_b, "{a}; {b}; {id}");
+                let holders = a.union(b).iter().filter(|scope| scope.covers("n", id)).count();
+                assert_eq!(holders, usize::from(in_a || in_b), "{a}; {b}; {id}");
+            }
+        }
     }
 }

@@ -31,6 +31,9 @@ pub struct Status {
     pub scopes: Scopes,
     /// An edge's copy, while one is in progress.
     pub copy: Option<CopyStatus>,
+    /// An edge that has just started, or made its first copy, cannot run its plugins yet.
+    #[serde(default)]
+    pub is_compiling: bool,
     /// Why the node is not connected, or what else needs an operator.
     pub problem: Option<String>,
 }
@@ -120,7 +123,7 @@ impl Report {
     pub const INTERVAL: Duration = Duration::from_secs(2);
 }
 
-/// A member, and what the core has heard from it since the core started.
+/// A member, and what the cores last heard from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberStatus {
     /// Unique in the cluster.

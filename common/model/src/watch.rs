@@ -116,13 +116,15 @@ pub enum Event {
         /// What reads show of it.
         changes: Vec<Change>,
     },
-    /// On an edge: the core rejected a pending write, and reads no longer show it.
+    /// On an edge: pending changes did not come true, and reads no longer show them. The core
+    /// rejected them, a later write superseded them, or a queued call did not make them on the core.
+    /// A watch that resumes may be told again, or of changes that it had not heard of.
     Undone {
         /// Its number in the outbox.
         entry: u64,
         /// What reads had shown of it.
         changes: Vec<Change>,
-        /// Why it was rejected.
+        /// Why they did not come true.
         cause: Error,
     },
 }

@@ -226,6 +226,16 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// Replaces the cause of each rejected operation.
+    #[doc(hidden)]
+    pub fn map_rejections(&mut self, reword: impl Fn(Error) -> Error) {
+        for outcome in &mut self.outcomes {
+            if let Outcome::Rejected(cause) = outcome {
+                *cause = reword(cause.clone());
+            }
+        }
+    }
+
     /// The outcome of the write as a whole: that of its first operation to take effect, if any did.
     pub fn outcome(&self) -> &Outcome {
         let took_effect = |outcome: &&Outcome| {

@@ -39,7 +39,7 @@ impl<N: Node> AtOnce<'_, N> {
             && required(context).all(|position| self.view.replica.has_reached(position))
     }
 
-    /// None if the get has to wait, or to go upstream.
+    /// None if the get has to wait, to go upstream, or to be denied.
     pub fn get(
         &self,
         ns: &str,
@@ -53,11 +53,8 @@ impl<N: Node> AtOnce<'_, N> {
             return None;
         }
         let namespace = view.catalog().find_namespace(ns)?;
-        let read = || {
-            self.member.as_ref().map_err(Clone::clone)?.grant.check_read(ns, id)?;
-            Get::check(ns, id, key)?;
-            view.reader(self.now).get(namespace, id, key)
-        };
-        Some(read())
+        // A denial is worded by the full path, which knows whose grant is to blame.
+        self.member.as_ref().ok().filter(|member| member.grant.read.covers(ns, id))?;
+        Some(Get::check(ns, id, key).and_then(|()| view.reader(self.now).get(namespace, id, key)))
     }
 }

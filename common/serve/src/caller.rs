@@ -10,6 +10,8 @@ use foreshore_model::{Error, Grant, Result, Role, cluster, limits};
 use foreshore_state::Catalog;
 use foreshore_wire::Peer;
 
+use crate::Node;
+
 /// The other end of a connection, as TLS has proved it.
 #[derive(Clone, Debug)]
 pub enum Identity {
@@ -101,6 +103,35 @@ impl Caller {
     pub fn confide(&self, text: &str) -> String {
         let oversees = self.chain.is_empty() || self.member.role.administers();
         if oversees { text } else { "the cause is shown only to whoever runs the node" }.into()
+    }
+
+    /// A request has only what its author and each edge on its way may all do. If `error` is a
+    /// denial for want of an edge's grant, this names that edge. Other errors pass unchanged.
+    pub fn attribute(&self, error: Error, node: &impl Node) -> Error {
+        let Some(access) = error.refused() else { return error };
+        let (view, own) = (node.view(), &node.member().name);
+        let lacks = |name: &&String| {
+            view.catalog().members.get(*name).is_some_and(|member| !member.grant.allows(access))
+        };
+        // An edge knows every grant only as cut to its own, and its own as cut to its relay's.
+        let edge = match Some(own).filter(|own| !node.is_core() && lacks(own)) {
+            Some(own) => own,
+            None => match self.chain.iter().find(lacks) {
+                Some(hop) if *hop != self.member.name => hop,
+                _ => return error,
+            },
+        };
+        match node.relay().filter(|_| edge == own) {
+            Some(relay) => Error::denied(format!(
+                "edge {edge:?} has only what its own grant and that of {relay} both allow, and \
+                 one of them does not allow {access}; `member list` at a core shows them"
+            )),
+            None if self.chain.is_empty() => error,
+            None => Error::denied(format!(
+                "the grant of edge {edge:?}, which the request came through, does not allow \
+                 {access}; a request needs that grant as well as its author's"
+            )),
+        }
     }
 
     pub fn check_is_core(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foreshore_model::{Event, Result, Timestamp, Watch};
 use foreshore_wire::{Context, Peer, Reply, Request};
 use futures::future::BoxFuture;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::BoxStream;
 use tokio::time::Instant;
 
 use crate::admission::Pool;
@@ -86,11 +86,7 @@ impl<N: Node> Door for Doorway<N> {
     fn watch<'a>(&'a self, watch: Watch, errand: Errand<'a>) -> BoxFuture<'a, Result<Events>> {
         let Errand { identity, context, deadline, .. } = errand;
         Box::pin(async move {
-            let watching = self.service.watch(identity, watch, context, deadline).await?;
-            let events = stream::try_unfold(watching, |mut watching| async move {
-                Ok(watching.next().await?.map(|events| (events, watching)))
-            });
-            Ok(events.boxed())
+            Ok(self.service.watch(identity, watch, context, deadline).await?.into_events())
         })
     }
 }

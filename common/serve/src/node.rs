@@ -74,6 +74,11 @@ pub trait Node: Send + Sync + 'static {
         None
     }
 
+    /// How a message names the relay that feeds this node, if one does or may.
+    fn relay(&self) -> Option<String> {
+        None
+    }
+
     fn dir(&self) -> &Path;
 
     /// Roughly what the store holds in these ranges, or zero if it cannot tell without reading them.

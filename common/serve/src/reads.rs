@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Get, Grant, Item, Position, Query, Result};
+use foreshore_model::{Error, Get, Grant, Item, Position, Query, Result, Scope};
 use foreshore_state::{Snapshot, Table, View, keys};
 use foreshore_wire::{ChunkId, Reply, Request};
 use tokio::time::{Instant, timeout_at};
@@ -17,19 +17,17 @@ const CATCH_UP_PATIENCE: Duration = Duration::from_secs(1);
 /// How long one page may search.
 const SCAN_SLICE: Duration = Duration::from_millis(50);
 
-/// A namespace and an id, or a prefix of ids.
-type Subject<'a> = (&'a str, &'a str);
-
 impl<N: Node> Service<N> {
-    pub(crate) async fn read(&self, request: Request, ask: Ask) -> Result<Reply> {
+    pub(crate) async fn read(&self, mut request: Request, ask: Ask) -> Result<Reply> {
         let grant = &ask.caller.member.grant;
-        let subject = check(&request, grant)?;
+        let subject = confine(&mut request, grant)?;
+        let subject = subject.as_ref();
         let view = match (self.fresh_view(subject, &ask).await?, &request) {
             (Some(view), Request::Namespace(name)) if !self.knows(&view, name) => None,
             (view, _) => view,
         };
         let Some(view) = view else {
-            return self.read_upstream(request.clone(), subject, ask).await;
+            return self.read_upstream(request, subject, ask).await;
         };
         let catalog = view.catalog();
         Ok(match request {
@@ -60,7 +58,7 @@ impl<N: Node> Service<N> {
     pub(crate) async fn read_upstream(
         &self,
         request: Request,
-        subject: Option<Subject<'_>>,
+        subject: Option<&Scope>,
         ask: Ask,
     ) -> Result<Reply> {
         let ask = self.after_pending_writes(subject, ask).await?;
@@ -108,14 +106,14 @@ impl<N: Node> Service<N> {
             || view.catalog().find_namespace(ns).is_some()
     }
 
-    fn can_answer(&self, view: &View<N::Snapshot>, (ns, id): Subject) -> bool {
-        (self.node.is_core() || view.holds(ns, id)) && self.knows(view, ns)
+    fn can_answer(&self, view: &View<N::Snapshot>, subject: &Scope) -> bool {
+        (self.node.is_core() || view.holds_all(subject)) && self.knows(view, subject.ns())
     }
 
     /// A view that is as fresh as asked and holds `subject`. None if the upstream has to answer.
     pub(crate) async fn fresh_view(
         &self,
-        subject: Option<Subject<'_>>,
+        subject: Option<&Scope>,
         ask: &Ask,
     ) -> Result<Option<Arc<View<N::Snapshot>>>> {
         let node = &*self.node;
@@ -143,14 +141,15 @@ impl<N: Node> Service<N> {
     }
 
     /// The upstream cannot show writes that are still in this edge's outbox, so they go first.
-    async fn after_pending_writes(
+    pub(crate) async fn after_pending_writes(
         &self,
-        subject: Option<Subject<'_>>,
+        subject: Option<&Scope>,
         mut ask: Ask,
     ) -> Result<Ask> {
         let view = self.node.view();
-        let items = subject.and_then(|(ns, id)| {
-            Some(keys::scope(Table::Item, view.catalog().find_namespace(ns)?, id))
+        let items = subject.and_then(|scope| {
+            let ns = view.catalog().find_namespace(scope.ns())?;
+            Some(keys::scope(Table::Item, ns, scope.prefix()))
         });
         let Some(entries) =
             view.pending.span().filter(|_| items.is_some_and(|it| view.pending.touches(it)))
@@ -172,21 +171,21 @@ impl<N: Node> Service<N> {
     }
 }
 
-/// Checks a read against limits and the grant, and returns what data it needs.
-fn check<'a>(request: &'a Request, grant: &Grant) -> Result<Option<Subject<'a>>> {
-    let (ns, id) = match request {
-        Request::Get(get) => get.validate().map(|()| (&*get.ns, &*get.id))?,
-        Request::Query(query) => {
-            query.validate().map(|()| (query.scope.ns(), query.scope.prefix()))?
+/// Holds a read to the limits and the grant, and returns what data it needs.
+fn confine(request: &mut Request, grant: &Grant) -> Result<Option<Scope>> {
+    let subject = match request {
+        Request::Get(get) => {
+            get.validate().and_then(|()| grant.confine(&Scope::around(&get.ns, &get.id)))
         }
+        Request::Query(query) => grant.confine_query(query),
         Request::Aggregate(asked) => {
-            asked.validate().map(|()| (asked.query.scope.ns(), asked.query.scope.prefix()))?
+            asked.validate().and_then(|()| grant.confine_query(&mut asked.query))
         }
-        Request::GetChunk(chunk) => (&*chunk.ns, &*chunk.id),
-        Request::Namespace(name) if !grant.touches(name) => (&**name, ""),
+        Request::GetChunk(chunk) => grant.confine(&Scope::around(&chunk.ns, &chunk.id)),
+        Request::Namespace(name) if !grant.touches(name) => grant.confine(&Scope::new(&*name, "")),
         _ => return Ok(None),
     };
-    grant.check_read(ns, id).map(|()| Some((ns, id)))
+    subject.map(Some)
 }
 
 /// Says why a read that failed upstream could not be served here either.

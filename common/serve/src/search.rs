@@ -22,9 +22,7 @@ impl<N: Node> Service<N> {
         if !is_fresh || !self.node.is_core() && !Searching::is_possible(&view, &search, &scopes) {
             drop((turn, view));
             let scope = search.scope.clone();
-            return self
-                .read_upstream(Request::Search(search), Some((scope.ns(), scope.prefix())), ask)
-                .await;
+            return self.read_upstream(Request::Search(search), Some(&scope), ask).await;
         }
         blocking(move || {
             let (_turn, deadline) = (turn, Some(ask.deadline.into_std()));

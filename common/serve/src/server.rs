@@ -7,6 +7,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result};
 use foreshore_state::{Catalog, View};
 use foreshore_wire::{Accepted, Arrival, FrameWriter, Handshake, Listener, Notice, close_with};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -24,6 +25,14 @@ const MAX_HANDSHAKES: usize = 256;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// Time for what is on its way, in either direction, to cross an ocean.
 const STRAGGLERS: Duration = Duration::from_millis(300);
+
+/// For a process that is a node. The usual 1,024 files are too few for a store and its HTTP clients.
+pub fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!("cannot raise the limit on open files: {cause}");
+    }
+}
 
 /// A [`Service`] on the network.
 pub struct Server {
@@ -148,6 +157,11 @@ impl<N: Node> Acceptor<N> {
         while let Ok(handshake) = handshakes.clone().acquire_owned().await
             && let Some(arrival) = listener.accept().await
         {
+            // A forged address would hold a handshake until its time ran out.
+            let is_busy = handshakes.available_permits() < MAX_HANDSHAKES / 2;
+            let Some(arrival) = (if is_busy { arrival.validated() } else { Some(arrival) }) else {
+                continue;
+            };
             let Ok(slot) = connections.clone().try_acquire_owned() else {
                 arrival.refuse();
                 continue;
@@ -193,7 +207,7 @@ impl<N: Node> Acceptor<N> {
                     Err(_) => return Ok(()),
                 },
                 changed = catalogs.changed() => {
-                    let member = shared.identity.member(node.member(), node.view().catalog());
+                    let member = self.service.member(&shared.identity);
                     if let Err(error) = changed.map_err(|_| stopping()).and(member) {
                         close_with(&shared.quic, &error);
                         return Ok(());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::catalog::PLUGIN_NAMESPACE;
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE};
 use foreshore_model::plugin::Inquiry;
 use foreshore_model::{Error, ReadLevel, Result, Role, Timestamp, Write, cluster};
 use foreshore_state::View;
@@ -54,14 +54,15 @@ impl<N: Node> Service<N> {
         } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
             catch_up(node, deadline).await?;
         }
-        let view = node.view();
-        match member(&view) {
-            Ok(_) => Ok(identity),
-            Err(_) if view.held.is_none() => {
-                Err(Error::unavailable("this edge has not finished its first copy"))
-            }
-            Err(error) => Err(error),
-        }
+        self.member(&identity).map(|_| identity)
+    }
+
+    pub(crate) fn member(&self, identity: &Identity) -> Result<Arc<Member>> {
+        let view = self.node.view();
+        identity.member(self.node.member(), view.catalog()).map_err(|error| match view.held {
+            Some(_) => error,
+            None => Error::unavailable("this edge has not finished its first copy"),
+        })
     }
 
     pub(crate) async fn ask(
@@ -95,7 +96,24 @@ impl<N: Node> Service<N> {
     ) -> Result<Reply> {
         let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
         let ask = self.ask(identity, context, deadline, lane).await?;
-        self.take_write(write, ask).await
+        let relayed = self.if_relayed(&ask);
+        self.attributed(self.take_write(write, ask).await, relayed)
+    }
+
+    /// The caller, if an edge's grant bounds the request besides the author's.
+    fn if_relayed(&self, ask: &Ask) -> Option<Caller> {
+        (!self.node.is_core() || ask.caller.chain.len() > 1).then(|| ask.caller.clone())
+    }
+
+    /// Has each denial in a reply name the grant that caused it.
+    fn attributed(&self, reply: Result<Reply>, relayed: Option<Caller>) -> Result<Reply> {
+        let Some(caller) = relayed else { return reply };
+        let attribute = |error| caller.attribute(error, &*self.node);
+        let mut reply = reply.map_err(attribute)?;
+        if let Reply::Receipt(receipt) = &mut reply {
+            receipt.map_rejections(attribute);
+        }
+        Ok(reply)
     }
 
     async fn take_write(&self, write: Write, ask: Ask) -> Result<Reply> {
@@ -114,7 +132,12 @@ impl<N: Node> Service<N> {
         lane: Lane,
     ) -> Result<Reply> {
         let lane = if request.is_bulk() { Lane::Background } else { lane };
-        let mut ask = self.ask(identity, context, deadline, lane).await?;
+        let ask = self.ask(identity, context, deadline, lane).await?;
+        let relayed = self.if_relayed(&ask);
+        self.attributed(self.dispatch(identity, request, ask).await, relayed)
+    }
+
+    async fn dispatch(&self, identity: &Identity, request: Request, mut ask: Ask) -> Result<Reply> {
         match request {
             Request::Get(_)
             | Request::Query(_)
@@ -127,7 +150,9 @@ impl<N: Node> Service<N> {
             // Boxed, or every request would move futures of their size.
             Request::Search(search) => Box::pin(self.search(search, ask)).await,
             Request::Indexes => Box::pin(self.index_statuses(ask)).await,
-            Request::Head { within } => self.node.head(within, deadline).await.map(Reply::Position),
+            Request::Head { within } => {
+                self.node.head(within, ask.deadline).await.map(Reply::Position)
+            }
             request => {
                 authorise(&request, &ask.caller, identity)?;
                 if matches!(request, Request::Disk) {

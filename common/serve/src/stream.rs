@@ -1,12 +1,13 @@
-//! One QUIC stream: pipelined requests, or a single watch, feed or conversation.
+//! One QUIC stream: pipelined requests, or a single watch, snapshot, feed or conversation.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Result, Watch};
+use foreshore_model::{Error, Event, Query, Result, Watch};
 use foreshore_wire::{
     Context, FrameReader, FrameWriter, Frames, Reply, ReplyFrame, Request, RequestFrame, Topic,
 };
+use futures::TryStreamExt;
 use tokio::time::{Instant, timeout};
 
 use crate::admission::{Admitted, Gate};
@@ -82,6 +83,9 @@ impl<N: Node> Connection<N> {
         let sending = async {
             match request {
                 Request::Watch(watch) => self.watch(*watch, context, deadline, (id, writer)).await,
+                Request::Snapshot(query) => {
+                    self.snapshot(*query, context, deadline, (id, writer)).await
+                }
                 Request::Follow(follow) => {
                     feed::run(&self.service, &self.identity, *follow, deadline, (id, writer)).await
                 }
@@ -92,6 +96,25 @@ impl<N: Node> Connection<N> {
             outcome = sending => outcome,
             _ = stopped => Ok(()),
         }
+    }
+
+    async fn snapshot(
+        &self,
+        query: Query,
+        context: Context,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
+        let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
+        while let Some(page) = pages.try_next().await? {
+            writer.push(&ReplyFrame { id, reply: Reply::Page(page) })?;
+            if !flush_unless_stalled(writer).await? {
+                return Err(Error::history_lost(
+                    "the snapshot was not read for too long, so the node has let it go; start again",
+                ));
+            }
+        }
+        Ok(())
     }
 
     async fn watch(

@@ -7,12 +7,13 @@ use foreshore_engine::Watcher;
 use foreshore_model::{Error, Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_state::View;
 use foreshore_wire::{Context, Reply, Request, Subscription};
+use futures::stream::{self, StreamExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::node::stopping;
 use crate::reads::not_here;
-use crate::{Identity, Lane, Node, Service};
+use crate::{Events, Identity, Lane, Node, Service};
 
 /// How often a watcher of a quiet scope on a busy node is given a newer position to resume from.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ impl<N: Node> Service<N> {
     pub async fn watch(
         &self,
         identity: &Identity,
-        watch: Watch,
+        mut watch: Watch,
         mut context: Context,
         deadline: Instant,
     ) -> Result<Watching<N>> {
@@ -49,16 +50,18 @@ impl<N: Node> Service<N> {
             context.level = Some(ReadLevel::AtLeast(position));
         }
         let ask = self.ask(identity, context, deadline, Lane::Light).await?;
+        if !watch.scope.is_all() {
+            let confined = ask.caller.member.grant.confine(&watch.scope);
+            watch.scope = confined.map_err(|error| ask.caller.attribute(error, &*self.node))?;
+        }
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &ask.caller.member)?;
-        let subject = (!watch.scope.is_all()).then(|| (watch.scope.ns(), watch.scope.prefix()));
+        let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
         let view = self.fresh_view(subject, &ask).await?;
-        let source = match view
-            .filter(|view| scopes.iter().all(|it| view.holds(it.ns(), it.prefix())))
-        {
+        let source = match view.filter(|view| scopes.iter().all(|it| view.holds_all(it))) {
             Some(view) => {
                 // A finished watch is a reading of the log, where dropped namespaces still appear.
-                if let Some((ns, _)) = subject.filter(|_| !watch.finite) {
-                    view.catalog().namespace(ns)?;
+                if let Some(scope) = subject.filter(|_| !watch.finite) {
+                    view.catalog().namespace(scope.ns())?;
                 }
                 let (views, told) = (self.node.views().clone(), (None, Instant::now()));
                 Source::Local(Box::new(Local { watcher: Watcher::new(watch, &view)?, views, told }))
@@ -85,6 +88,13 @@ impl<N: Node> Service<N> {
 }
 
 impl<N: Node> Watching<N> {
+    pub fn into_events(self) -> Events {
+        let events = stream::try_unfold(self, |mut watching| async move {
+            Ok(watching.next().await?.map(|events| (events, watching)))
+        });
+        events.boxed()
+    }
+
     /// Waits for at least one event. None once a finite watch is over.
     pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
         let Self { node, identity, via, source } = self;
@@ -104,7 +114,8 @@ impl<N: Node> Watching<N> {
             let polled = {
                 let view = local.views.borrow_and_update().clone();
                 let caller = caller(&view)?;
-                let mut events = local.watcher.poll(&view, &caller.member, node.now())?;
+                let events = local.watcher.poll(&view, &caller.member, node.now());
+                let mut events = events.map_err(|error| caller.attribute(error, &**node))?;
                 for event in events.iter_mut().flatten() {
                     if let Event::Undone { cause, .. } = event {
                         *cause = Error::new(cause.kind(), caller.confide(cause.message()));

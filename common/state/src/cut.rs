@@ -117,7 +117,7 @@ pub fn ranges(scopes: &Scopes, catalog: &Catalog) -> Vec<KeyRange> {
             Vec::from_iter(catalog.find_namespace(scope.ns()))
         };
         for ns in namespaces {
-            ranges.extend(Table::SCOPED.map(|table| keys::scope(table, ns, scope.prefix())));
+            ranges.extend(Table::SCOPED.iter().flat_map(|table| keys::within(*table, ns, scope)));
         }
     }
     ranges.sort_by(|a, b| a.start.cmp(&b.start));

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 
 use bytes::{BufMut, Bytes};
-use foreshore_model::{Error, Namespace, Result, Timestamp, UploadId};
+use foreshore_model::{Error, Namespace, Result, Scope, Timestamp, UploadId};
 
 use crate::KeyRange;
 
@@ -54,6 +54,8 @@ pub enum Table {
     Meta = 33,
     Outbox = 34,
     Rejected = 35,
+    /// Pending writes that did not come true, for watches that resume.
+    Undone = 36,
 }
 
 impl Table {
@@ -140,6 +142,18 @@ fn scope_prefix(table: Table, ns: &Namespace, id: &str, room: usize) -> Vec<u8> 
 /// The rows of the records whose ids start with `prefix`.
 pub fn scope(table: Table, ns: &Namespace, prefix: &str) -> KeyRange {
     prefixed(scope_prefix(table, ns, prefix, 0).into())
+}
+
+/// The rows of a scope's records in `ns`, as ascending disjoint ranges.
+pub fn within(table: Table, ns: &Namespace, records: &Scope) -> Vec<KeyRange> {
+    let id = records.prefix();
+    if !records.is_subtree() {
+        return vec![scope(table, ns, id)];
+    }
+    // A range tombstone that ends with the record is stored under the key that bounds it.
+    let first = scoped(table, ns, id, &[]);
+    let record = first.clone()..successor(&prefixed(first).end);
+    vec![record, scope(table, ns, &format!("{id}/"))]
 }
 
 pub fn scoped(table: Table, ns: &Namespace, id: &str, rest: &[u8]) -> Bytes {

@@ -26,7 +26,7 @@ pub use catalog::{Catalog, Entry};
 pub use keys::{Table, meta_key};
 pub use layer::{Layer, Layered, Overlay};
 pub use log::Retention;
-pub use pending::{Pending, Rejection};
+pub use pending::{Pending, Undone};
 pub use reader::Reader;
 pub use replica::{Replica, View};
 pub use shared_overlay::SharedOverlay;

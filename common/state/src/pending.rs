@@ -11,23 +11,25 @@ use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
-use foreshore_model::{Error, Result, Timestamp};
+use foreshore_model::{Error, Position, Result, Timestamp};
 use imbl::OrdMap;
 
 use crate::keys::{Scoped, successor};
-use crate::{Direction, KeyRange};
+use crate::{Direction, KeyRange, Replica};
 
-/// How much of rejected entries is remembered for watchers that have yet to hear of them.
-const REJECTION_BYTES: usize = 16 << 20;
+/// How much of undone entries is remembered for watchers that have yet to hear of them.
+const UNDONE_BYTES: usize = 16 << 20;
 
-/// What the core refused of an entry.
+/// The changes that an entry showed, and that did not come true.
 #[derive(Clone, Debug)]
-pub struct Rejection {
+pub struct Undone {
     pub effects: Arc<[Effect]>,
     pub cause: Error,
+    /// Where the edge stood when it took them back.
+    pub position: Position,
 }
 
-impl Rejection {
+impl Undone {
     fn weight(&self) -> usize {
         self.effects.iter().map(Effect::weight).sum::<usize>()
             + self.cause.message().len()
@@ -53,10 +55,10 @@ pub struct Pending {
     entries: OrdMap<u64, Arc<[Effect]>>,
     cells: OrdMap<Claim, Cell>,
     ranges: OrdMap<Claim, KeyRange>,
-    rejections: OrdMap<u64, Rejection>,
-    rejection_bytes: usize,
-    /// The newest entry whose rejection has been forgotten.
-    forgotten: u64,
+    undone: OrdMap<u64, Undone>,
+    undone_bytes: usize,
+    /// The newest undone entry that has been forgotten, and its position.
+    pub forgotten: Option<(u64, Position)>,
 }
 
 enum Claimed {
@@ -95,25 +97,31 @@ impl Pending {
         Ok(())
     }
 
-    /// Forgets an entry that the core has decided, or with a `rejection`, refused.
-    pub fn remove(&mut self, entry: u64, rejection: Option<Rejection>) -> Result<()> {
+    /// Stops showing an entry.
+    pub fn remove(&mut self, entry: u64) -> Result<()> {
         for claim in claims(entry, &self.entries.remove(&entry).unwrap_or_default()) {
             let (claim, _) = claim?;
             self.cells.remove(&claim);
             self.ranges.remove(&claim);
         }
-        while self.rejection_bytes > REJECTION_BYTES
-            && let Some((oldest, forgotten)) = self.rejections.get_min().cloned()
-        {
-            self.rejections.remove(&oldest);
-            (self.forgotten, self.rejection_bytes) =
-                (oldest, self.rejection_bytes - forgotten.weight());
-        }
-        if let Some(rejection) = rejection {
-            self.rejection_bytes += rejection.weight();
-            self.rejections.insert(entry, rejection);
-        }
         Ok(())
+    }
+
+    /// Keeps what was undone of an entry for watchers, and forgets the oldest to make room.
+    pub fn add_undone(&mut self, entry: u64, undone: Undone) {
+        while self.undone_bytes > UNDONE_BYTES
+            && let Some((oldest, forgotten)) = self.undone.get_min().cloned()
+        {
+            self.undone.remove(&oldest);
+            self.undone_bytes -= forgotten.weight();
+            self.forgotten = Some((oldest, forgotten.position));
+        }
+        self.undone_bytes += undone.weight();
+        self.undone.insert(entry, undone);
+    }
+
+    pub fn effects_of(&self, entry: u64) -> &[Effect] {
+        self.entries.get(&entry).map_or(&[], |effects| effects)
     }
 
     /// The oldest entry and the newest.
@@ -132,18 +140,27 @@ impl Pending {
         self.entries.range(entry + 1..).map(|(entry, effects)| (*entry, effects))
     }
 
-    /// The newest entry that has been rejected, or zero.
-    pub fn last_rejected(&self) -> u64 {
-        self.rejections.get_max().map_or(0, |(entry, _)| *entry)
+    /// The newest entry that has been undone, or zero.
+    pub fn last_undone(&self) -> u64 {
+        self.undone.get_max().map_or(0, |(entry, _)| *entry)
     }
 
-    pub fn rejections_after(&self, entry: u64) -> Result<impl Iterator<Item = (&u64, &Rejection)>> {
-        if entry < self.forgotten {
+    /// The newest entry that was undone before `replica` reached `position`, or zero.
+    pub fn last_undone_before(&self, position: Position, replica: &Replica) -> u64 {
+        // What was undone in a history that is lost came before all of the present log.
+        let seq = |at: Position| if replica.has_reached(at) { at } else { replica.log_floor() }.seq;
+        let kept = self.undone.iter().map(|(entry, undone)| (*entry, undone.position));
+        let all = self.forgotten.into_iter().chain(kept);
+        all.take_while(|(_, at)| seq(*at) < position.seq).last().map_or(0, |(entry, _)| entry)
+    }
+
+    pub fn undone_after(&self, entry: u64) -> Result<impl Iterator<Item = (&u64, &Undone)>> {
+        if self.forgotten.is_some_and(|(forgotten, _)| entry < forgotten) {
             return Err(Error::history_lost(
                 "the watch is too far behind the outbox; start again from the current state",
             ));
         }
-        Ok(self.rejections.range(entry + 1..))
+        Ok(self.undone.range(entry + 1..))
     }
 
     /// The writes to an item that share its latest timestamp; the winner is among them.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::{Error, Position, Result, Scopes, Timestamp};
+use foreshore_model::{Error, Position, Result, Scope, Scopes, Timestamp};
 
 use crate::log::Log;
 use crate::{Catalog, Direction, Edit, KeyRange, Pending, Reader, Retention, Row, Snapshot};
@@ -105,6 +105,17 @@ impl Replica {
         position.seq <= self.position.seq && is_ours()
     }
 
+    /// The last position that is in the history of both replicas.
+    pub fn last_shared_with(&self, other: &Self) -> Position {
+        let at = |seq| Position { epoch: self.catalog.epoch_of(seq), seq };
+        let (mut shared, mut beyond) = (0, self.position.seq + 1);
+        while beyond - shared > 1 {
+            let middle = shared.midpoint(beyond);
+            if other.has_reached(at(middle)) { shared = middle } else { beyond = middle }
+        }
+        at(shared)
+    }
+
     fn save(&self) -> Edit {
         Edit::Put(meta_key(META), ((self.position, self.time), self.log).to_bytes())
     }
@@ -135,9 +146,14 @@ impl<S: Snapshot> View<S> {
         &self.replica.catalog
     }
 
-    /// Whether this view can answer for record `id` of `ns`, and every id that starts with it.
+    /// Whether this view can answer for record `id` of `ns`.
     pub fn holds(&self, ns: &str, id: &str) -> bool {
         self.held.as_ref().is_some_and(|held| held.covers(ns, id))
+    }
+
+    /// Whether it can answer for every record of `scope`.
+    pub fn holds_all(&self, scope: &Scope) -> bool {
+        self.held.as_ref().is_some_and(|held| held.contains(scope))
     }
 
     /// Reads items as they are at `now`, or at the last commit's time if that is later.
@@ -155,8 +171,8 @@ impl<S: Snapshot> View<S> {
     /// As [`Self::reader`], for a caller that may read only `readable`, and asks about `ns`.
     pub fn reader_for(&self, readable: &Scopes, ns: &str, now: Timestamp) -> Reader<'_, S> {
         let mut held = self.held.iter().flat_map(|held| held.iter());
-        let is_confined =
-            held.any(|it| (it.is_all() || it.ns() == ns) && !readable.covers(ns, it.prefix()));
+        let is_confined = !readable.covers(ns, "")
+            && held.any(|it| it.is_all() || it.ns() == ns && !readable.contains(it));
         Reader { is_confined, ..self.reader(now) }
     }
 

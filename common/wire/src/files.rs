@@ -32,13 +32,21 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write_atomically(path, json + "\n")
 }
 
+fn is_absence(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// False only if there is certainly no such file. One that cannot be looked at must not be made
+/// anew, and reading it will name the cause.
+pub(crate) fn may_exist(path: &Path) -> bool {
+    !path.symlink_metadata().is_err_and(|error| is_absence(&error))
+}
+
 /// None if there is no such file.
-pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+pub fn read_if_there(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Ok(bytes) => Ok(Some(bytes)),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
+        Err(error) if is_absence(&error) => Ok(None),
         Err(error) => Err(failed("read", path, &error)),
     }
 }
@@ -50,7 +58,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, known: u32) -> Result<
         format: u32,
     }
 
-    let Some(bytes) = read(path)? else { return Ok(None) };
+    let Some(bytes) = read_if_there(path)? else { return Ok(None) };
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let Versioned { format } = serde_json::from_slice(json).map_err(|why| damaged(path, why))?;
     if format > known {

@@ -21,9 +21,9 @@ const ADDRESS: &str = "address";
 const PORT: &str = "port";
 
 /// The version of everything in a data folder.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 struct Label {
     format: u32,
     kind: Role,
@@ -62,8 +62,10 @@ impl Folder {
         let draft = path.with_added_extension("tmp");
         let Some(address) = FileLock::take(&draft)? else { return Ok(None) };
         fs::rename(&draft, &path).map_err(|error| files::failed("write", &path, &error))?;
-        if !belongs_to_node(dir) {
-            files::write_json(&dir.join(LABEL), &Label { format: FORMAT, kind })?;
+        // Before anything of this format is written, so that an earlier release refuses the folder.
+        let label = Label { format: FORMAT, kind };
+        if files::read_json(&dir.join(LABEL), FORMAT)?.as_ref() != Some(&label) {
+            files::write_json(&dir.join(LABEL), &label)?;
         }
         Ok(Some(Self { path: dir.into(), address, _lock: lock }))
     }
@@ -120,7 +122,7 @@ pub(crate) fn loopback_like(ip: IpAddr) -> IpAddr {
 }
 
 pub(crate) fn belongs_to_node(dir: &Path) -> bool {
-    dir.join(LABEL).exists()
+    files::may_exist(&dir.join(LABEL))
 }
 
 /// Where the node that holds `dir` listens; None if it does not yet.

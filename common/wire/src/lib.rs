@@ -19,7 +19,7 @@ mod trust;
 
 pub use client::{Client, Conversation, Roaming, Sent, Session, Subscription};
 pub use closing::close_with;
-pub use files::write_atomically;
+pub use files::{read_if_there, write_atomically};
 pub use folder::Folder;
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
 pub use listener::{Accepted, Arrival, Handshake, Listener};

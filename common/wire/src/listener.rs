@@ -140,6 +140,15 @@ impl Arrival {
         self.0.remote_address()
     }
 
+    /// The arrival, if it has shown that it receives at its address. Otherwise it is asked to, with
+    /// QUIC's Retry, and arrives again a round trip later.
+    pub fn validated(self) -> Option<Self> {
+        if self.0.remote_address_validated() {
+            return Some(self);
+        }
+        self.0.retry().err().map(|refused| Self(refused.into_incoming()))
+    }
+
     /// Turns the peer away as unavailable, without the work of a handshake.
     pub fn refuse(self) {
         self.0.refuse();

@@ -227,6 +227,8 @@ pub enum Request {
     Dismiss {
         entry: Option<u64>,
         retry: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request: Option<RequestId>,
     },
     /// Changes what an edge follows. Answered by [`Reply::Done`].
     SetScopes(Scopes),
@@ -265,6 +267,8 @@ pub enum Request {
     Converse(Topic),
     /// Takes over its stream. Answered by many [`Reply::Event`]s, and `Done` if it ends.
     Watch(Box<Watch>),
+    /// Takes over its stream. Answered by every [`Reply::Page`] of the query, all at one position.
+    Snapshot(Box<Query>),
     /// Takes over its stream. Answered by many [`Reply::Feed`]s.
     Follow(Box<Follow>),
 }
@@ -280,7 +284,7 @@ pub enum Topic {
 
 impl Request {
     pub fn takes_over_its_stream(&self) -> bool {
-        matches!(self, Self::Watch(_) | Self::Follow(_) | Self::Converse(_))
+        matches!(self, Self::Watch(_) | Self::Snapshot(_) | Self::Follow(_) | Self::Converse(_))
     }
 
     /// Whether a request that was sent and never answered may have changed data.
@@ -293,6 +297,8 @@ impl Request {
                 | Self::Admin { .. }
                 | Self::Delay { .. }
                 | Self::CancelDelayed { .. }
+                | Self::Dismiss { .. }
+                | Self::SetScopes(_)
         )
     }
 

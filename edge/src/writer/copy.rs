@@ -13,13 +13,13 @@ use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Cut};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{
-    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, cut, fields, keys,
+    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, cut, fields, keys,
 };
 
 use super::Writer;
 use super::state::{self, Copying, State, StateMeta};
 use crate::platform::Platform;
-use crate::store::{Purpose, RedbStore};
+use crate::store::{self, Purpose, RedbStore};
 use crate::{lost, verify};
 
 /// A copy writes each page once and reads few, so a cache would only make memory grow with it.
@@ -99,7 +99,7 @@ impl Writer {
         state::path(&self.dir, self.meta.generation + 1)
     }
 
-    fn remove(&self, path: &Path) -> Result<()> {
+    pub(super) fn remove(&self, path: &Path) -> Result<()> {
         let failed = |cause| Error::internal(format!("cannot remove {}: {cause}", path.display()));
         self.platform.remove(path).map_err(failed)
     }
@@ -109,7 +109,7 @@ impl Writer {
         if let Some(replaced) = self.meta.generation.checked_sub(1) {
             self.remove(&state::path(&self.dir, replaced))?;
         }
-        if !self.platform.exists(&self.next_path()) {
+        if !store::exists(&*self.platform, &self.next_path())? {
             return Ok(());
         }
         let apart = Apart::open(&*self.platform, &self.next_path())?;
@@ -279,12 +279,14 @@ impl Writer {
                 "the core has lost history, and the edge's own copy of it was damaged, so no items were saved"
             );
         } else if meta.forked {
-            let mut new = Replica::load(&store.snapshot()?)?;
-            new.position = meta.position;
-            let count =
-                lost::save(&*self.platform, &self.dir, &self.view(), &new, self.clock.now())?;
+            let snapshot = store.snapshot()?;
+            let mut replica = Replica::load(&snapshot)?;
+            replica.position = meta.position;
+            let held = meta.held.as_ref().map(|cut| Arc::new(cut.scopes.clone()));
+            let (old, new) = (self.view(), View { held, ..View::new(snapshot, replica) });
+            let count = lost::save(&*self.platform, &self.dir, (&old, &new), self.clock.now())?;
             tracing::warn!(
-                "the edge follows the core's new history, which lacks {count} of its items"
+                "the edge follows the core's new history, which lacks writes to {count} of its items"
             );
         }
         drop(store);

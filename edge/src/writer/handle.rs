@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{
-    CallResult, CopyStatus, Error, ErrorKind, Position, Receipt, Result, Scopes, Timestamp, Write,
+    CallResult, CopyStatus, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes,
+    Timestamp, Write,
 };
 use foreshore_serve::{Caller, stopping};
 use foreshore_state::{KeyRange, Row, View};
@@ -39,6 +40,8 @@ pub struct Standing {
     pub copy: Option<CopyStatus>,
     /// That copy is being made because the core has lost the history that the edge shows.
     pub is_leaving_a_fork: bool,
+    /// The state file has been found damaged, and the edge has yet to begin a new one.
+    pub is_damaged: bool,
     /// How old `fresh_as_of` was when it was synced.
     pub lag: Option<Duration>,
 }
@@ -111,7 +114,8 @@ impl WriterHandle {
         self.tasks.send(Some(Box::new(task))).map_err(|_| stopping())
     }
 
-    /// Returns what `task` does, once that is synced. Only an internal error stops the edge.
+    /// Returns what `task` does, once that is synced. Only an internal error stops the edge, unless
+    /// it comes of a damaged state file, which the edge replaces by itself.
     async fn call<T: Send + 'static>(
         &self,
         bytes: usize,
@@ -119,7 +123,9 @@ impl WriterHandle {
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
         let task = move |writer: &mut Writer| match task(writer) {
-            Err(error) if error.kind() == ErrorKind::Internal => Err(error),
+            Err(error) if error.kind() == ErrorKind::Internal && !writer.state.is_damaged() => {
+                Err(error)
+            }
             outcome => {
                 writer.after_sync.push(Box::new(move || drop(answer.send(outcome))));
                 Ok(())
@@ -138,6 +144,11 @@ impl WriterHandle {
             Ok(writer.follow(wanted))
         })
         .await
+    }
+
+    /// Puts an empty state file in the place of a damaged one, so that the next feed is a copy.
+    pub async fn discard_damaged_state(&self) -> Result<()> {
+        self.send(&self.write_room, 0, Writer::discard_damaged_state).await
     }
 
     pub async fn feed(&self, event: FeedEvent) -> Result<()> {
@@ -197,8 +208,13 @@ impl WriterHandle {
         })
     }
 
-    pub async fn dismiss(&self, entry: Option<u64>, retry: bool) -> Result<u64> {
-        self.call(0, move |writer| writer.dismiss(entry, retry)).await
+    pub async fn dismiss(
+        &self,
+        entry: Option<u64>,
+        retry: bool,
+        request: Option<RequestId>,
+    ) -> Result<u64> {
+        self.call(0, move |writer| writer.dismiss(entry, retry, request.as_ref())).await
     }
 
     pub fn stop(&self) {

@@ -12,6 +12,7 @@ mod handle;
 mod outbox;
 mod queue;
 mod state;
+mod undo;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -92,6 +93,7 @@ impl Writer {
         for generation in [meta.generation, meta.generation + 1] {
             discard_if_corrupt(&*platform, &state::path(&options.dir, generation))?;
         }
+        let outbox = Outbox::open(options.outbox_bytes, &log_snapshot)?;
         let mut writer = Self {
             state: State::open(
                 platform.clone(),
@@ -108,7 +110,7 @@ impl Writer {
             next: None,
             replica: Replica::default(),
             cluster: Arc::new(cluster.unwrap_or_default()),
-            outbox: Outbox::new(options.outbox_bytes),
+            outbox,
             last_stamp: Timestamp::MIN,
             edits: Vec::new(),
             unsynced_outcomes: HashMap::new(),
@@ -149,6 +151,22 @@ impl Writer {
             position = batch.through;
         }
         self.reload_replica()
+    }
+
+    fn discard_damaged_state(&mut self) -> Result<()> {
+        if !self.state.is_damaged() {
+            return Ok(());
+        }
+        self.sync()?;
+        let path = self.state.file_path().to_owned();
+        tracing::error!("{} is corrupt, so the edge copies anew", path.display());
+        self.remove(&path)?;
+        self.state = State::open(self.platform.clone(), &path, self.state.memory())?;
+        self.standing.is_live = false;
+        self.replay()?;
+        self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        self.publish();
+        Ok(())
     }
 
     fn reload_replica(&mut self) -> Result<()> {
@@ -275,6 +293,8 @@ impl Writer {
 
     fn publish_standing(&mut self) {
         (self.standing.pending, self.standing.rejected) = self.outbox.counts();
+        self.standing.is_damaged = self.state.is_damaged();
+        self.standing.is_live &= !self.standing.is_damaged;
         let copy = self.next.as_ref().map_or(self.state.meta(), copy::Apart::meta).copy.as_ref();
         self.standing.copy = copy.map(|copy| copy.status);
         self.standing.is_leaving_a_fork = self.next.as_ref().is_some_and(|next| next.meta().forked);

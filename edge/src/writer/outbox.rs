@@ -6,11 +6,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use foreshore_engine::pending_effects;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
-use foreshore_model::{Decided, Error, QueuedCall, Result, Timestamp, Write, limits};
+use foreshore_model::{Decided, Error, Position, QueuedCall, Result, Timestamp, Write, limits};
 use foreshore_state::keys::number_in;
-use foreshore_state::{Catalog, Direction, Edit, Pending, Rejection, Replica, Snapshot, Table};
+use foreshore_state::{
+    Catalog, Direction, Edit, Pending, Replica, Snapshot, Table, Undone, meta_key,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -20,6 +24,8 @@ use crate::store::{pack, unpack};
 const ENTRY_BYTES: usize = 256;
 /// Decisions are remembered, for those who ask late, up to about this many bytes.
 const RECENT_BYTES: usize = 2 << 20;
+/// The meta row with the newest undone entry that has been forgotten.
+const FORGOTTEN: &str = "undone";
 
 /// An error is a rejection.
 pub type Decision = Result<Decided>;
@@ -55,9 +61,17 @@ impl Queued {
         own.chain(self.call.as_ref().map(|queued| queued.made.at)).max()
     }
 
-    fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
+    pub(super) fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
         pending_effects(catalog, &self.write, self.call.is_some(), entry).into()
     }
+}
+
+/// An [`Undone`] on disk, where it outlasts a restart and the dismissal of a rejected entry.
+#[derive(Serialize, Deserialize)]
+struct StoredUndone {
+    effects: Bytes,
+    cause: Error,
+    position: Position,
 }
 
 /// The entries of the outbox or of the rejected list, after entry `after`.
@@ -101,8 +115,18 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(limit: u64) -> Self {
-        Self { limit, ..Self::default() }
+    /// With what has been undone. The entries themselves are left to [`Outbox::load`].
+    pub fn open(limit: u64, snapshot: &impl Snapshot) -> Result<Self> {
+        let mut pending = Pending::default();
+        pending.forgotten =
+            snapshot.get(&meta_key(FORGOTTEN))?.map_or(Ok(None), |it| unpack(&it))?;
+        for row in snapshot.scan(Table::Undone.range(), Direction::Forward) {
+            let (key, row) = row?;
+            let StoredUndone { effects, cause, position } = unpack(&row)?;
+            let effects = Vec::<Effect>::from_bytes(effects)?.into();
+            pending.add_undone(number_in(&key)?, Undone { effects, cause, position });
+        }
+        Ok(Self { limit, pending, ..Self::default() })
     }
 
     /// Reads the stored entries. Called again when a copy has replaced the catalog that they are
@@ -110,7 +134,7 @@ impl Outbox {
     pub fn load(&mut self, snapshot: &impl Snapshot, catalog: &Catalog) -> Result<()> {
         for row in rows_after(snapshot, Table::Outbox, 0) {
             let (entry, queued) = row?;
-            self.pending.remove(entry, None)?;
+            self.pending.remove(entry)?;
             self.show(entry, &queued, catalog)?;
         }
         for row in rows_after(snapshot, Table::Rejected, 0) {
@@ -182,7 +206,7 @@ impl Outbox {
     /// Stops showing an entry, which must then be pushed again under the same number.
     pub fn withdraw(&mut self, entry: u64) -> Result<()> {
         self.bytes -= self.waiting.get(&entry).map_or(0, |slot| slot.bytes);
-        self.pending.remove(entry, None)
+        self.pending.remove(entry)
     }
 
     pub fn decide(&mut self, entry: u64, decision: Decision) {
@@ -217,25 +241,34 @@ impl Outbox {
         &mut self,
         entry: u64,
         decision: &Decision,
-        refused: Option<&Queued>,
-        catalog: &Catalog,
+        (refused, undone): (Option<Queued>, Option<Undone>),
         edits: &mut Vec<Edit>,
     ) -> Result<Vec<Waiter>> {
         let slot = self.waiting.remove(&entry).unwrap_or_default();
         self.bytes -= slot.bytes;
         edits.push(Edit::Delete(Table::Outbox.numbered(entry)));
-        let mut rejection = None;
-        if let Some(refused @ Queued { cause: Some(cause), .. }) = refused {
+        if let Some(refused @ Queued { cause: Some(cause), .. }) = &refused {
             tracing::warn!("the core rejected outbox entry {entry}: {cause}");
             edits.push(Edit::Put(Table::Rejected.numbered(entry), pack(refused)));
             self.rejected.insert(entry, refused.weight());
             self.bytes += refused.weight();
-            let effects = refused.effects(entry, catalog);
-            rejection = Some(Rejection { effects, cause: cause.clone() });
         }
-        self.pending.remove(entry, rejection)?;
+        self.pending.remove(entry)?;
+        undone.into_iter().for_each(|undone| self.add_undone(entry, undone, edits));
         self.remember(entry, decision.clone());
         Ok(slot.waiters)
+    }
+
+    fn add_undone(&mut self, entry: u64, undone: Undone, edits: &mut Vec<Edit>) {
+        let (effects, cause) = (undone.effects.to_vec().to_bytes(), undone.cause.clone());
+        let stored = StoredUndone { effects, cause, position: undone.position };
+        edits.push(Edit::Put(Table::Undone.numbered(entry), pack(&stored)));
+        let before = self.pending.forgotten;
+        self.pending.add_undone(entry, undone);
+        if let Some((last, _)) = self.pending.forgotten.filter(|now| Some(*now) != before) {
+            edits.push(Edit::Clear(Table::Undone.numbered(0)..Table::Undone.numbered(last + 1)));
+            edits.push(Edit::Put(meta_key(FORGOTTEN), pack(&self.pending.forgotten)));
+        }
     }
 
     fn remember(&mut self, entry: u64, decision: Decision) {

@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_engine::{Once, Remembered, prepare_to_queue, settle};
-use foreshore_model::codec::Encode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::{
-    CallResult, Decided, Error, Made, Op, Outcome, QueuedCall, Receipt, RequestId, Result,
-    Timestamp, Write,
+    CallResult, Error, Made, Op, QueuedCall, Receipt, RequestId, Result, Timestamp, Write,
 };
 use foreshore_serve::Caller;
 use foreshore_state::{Edit, Reader};
 
-use super::outbox::{Decision, Waiter};
+use super::outbox::Waiter;
 use super::{Queued, Writer};
 
 /// How far a burst of writes may push the stamps ahead of the clock.
@@ -114,9 +113,10 @@ impl Writer {
     /// never neither.
     pub(super) fn retire(&mut self) -> Result<()> {
         while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
-            let refused = refused_part(&decision, || self.outbox.read(&self.log_snapshot, entry))?;
-            let (catalog, edits) = (&self.replica.catalog, &mut self.edits);
-            let waiters = self.outbox.retire(entry, &decision, refused.as_ref(), catalog, edits)?;
+            let refused = self.refused_part(entry, &decision)?;
+            let undone = self.undone(entry, &decision, refused.as_ref())?;
+            let waiters =
+                self.outbox.retire(entry, &decision, (refused, undone), &mut self.edits)?;
             self.after_sync.push(Box::new(move || {
                 waiters.into_iter().for_each(|to| drop(to.send(decision.clone())))
             }));
@@ -175,8 +175,18 @@ impl Writer {
         self.push(queued)
     }
 
-    /// Takes one entry or all off the rejected list, and says how many.
-    pub(super) fn dismiss(&mut self, entry: Option<u64>, retry: bool) -> Result<u64> {
+    /// Takes one entry or all off the rejected list, and says how many. A repeat of `request` takes
+    /// none, since the list may have gained entries that its sender has not seen.
+    pub(super) fn dismiss(
+        &mut self,
+        entry: Option<u64>,
+        retry: bool,
+        request: Option<&RequestId>,
+    ) -> Result<u64> {
+        let (now, once) = (self.clock.now(), request.map(|id| Once::new("", id, &(entry, retry))));
+        if let Some(first) = self.recall(once.as_ref(), now)? {
+            return u64::from_bytes(first.into_result()?.value);
+        }
         // An entry that this sync is rejecting is not in the snapshot yet.
         self.sync()?;
         let entries = self.outbox.rejected(entry);
@@ -186,7 +196,10 @@ impl Writer {
             }
             self.outbox.dismiss(entry, &mut self.edits);
         }
-        Ok(entries.len() as u64)
+        let (count, position) = (entries.len() as u64, self.replica.position);
+        let result = CallResult { position, value: count.to_bytes(), entry: None };
+        self.remember(once, now, Remembered::Result(result));
+        Ok(count)
     }
 
     /// Tells `waiter` how an entry ends, or ended.
@@ -209,29 +222,4 @@ impl Writer {
         self.after_sync.push(Box::new(move || drop(waiter.send(decision))));
         Ok(())
     }
-}
-
-/// What the core refused of an entry, with the cause: all of it, or some of an independent write.
-fn refused_part(
-    decision: &Decision,
-    read: impl FnOnce() -> Result<Queued>,
-) -> Result<Option<Queued>> {
-    let outcomes = match decision {
-        Err(cause) => return Ok(Some(Queued { cause: Some(cause.clone()), ..read()? })),
-        Ok(Decided::Write(receipt)) => &receipt.outcomes,
-        Ok(Decided::Call(_)) => return Ok(None),
-    };
-    let cause = |outcome: &Outcome| {
-        if let Outcome::Rejected(cause) = outcome { Some(cause.clone()) } else { None }
-    };
-    let Some(first) = outcomes.iter().find_map(cause) else { return Ok(None) };
-    let mut queued = read()?;
-    let write = &mut queued.write;
-    let decided = write.ops.drain(..).zip(write.stamps.drain(..)).zip(outcomes);
-    let refused = decided
-        .filter(|(_, outcome)| matches!(outcome, Outcome::Rejected(_)))
-        .map(|(op, _)| op)
-        .unzip();
-    (write.ops, write.stamps) = refused;
-    Ok(Some(Queued { cause: Some(first), ..queued }))
 }

@@ -111,6 +111,11 @@ impl State {
         self.held.clone()
     }
 
+    /// A damaged file takes no more folds. What the overlay and the caches hold is still read.
+    pub fn is_damaged(&self) -> bool {
+        self.store.inner.is_damaged()
+    }
+
     pub fn memory(&self) -> Memory {
         self.memory
     }
@@ -130,6 +135,7 @@ impl State {
     /// How long the writer may sleep before there is folding to see to. `shown` is its position.
     pub fn next_look(&self, shown: Position) -> Option<Duration> {
         match self.fold {
+            _ if self.is_damaged() => None,
             Some(_) => Some(FOLD_POLL),
             None => (shown != self.position()).then(|| self.until_next_fold()),
         }
@@ -148,9 +154,11 @@ impl State {
         }
         let is_full = self.fresh_bytes >= self.memory.overlay;
         let finished = self.fold.as_ref().is_some_and(|(fold, _)| is_full || fold.is_finished());
-        if finished {
-            self.finish_fold()?;
+        let collected = if finished { self.finish_fold() } else { Ok(()) };
+        if self.is_damaged() {
+            return Ok(false);
         }
+        collected?;
         let is_due =
             self.fresh_bytes >= self.memory.overlay / 2 || self.until_next_fold().is_zero();
         if self.fold.is_none() && is_due {
@@ -167,6 +175,7 @@ impl State {
     }
 
     fn start_fold(&mut self, position: Position) -> Result<()> {
+        self.store.inner.check_sound()?;
         if position == self.position() {
             return Ok(());
         }

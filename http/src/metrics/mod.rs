@@ -160,26 +160,19 @@ async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
 
 async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
     let members = ask!(site, Request::Members, Reply::Members(all) => all)?;
-    let each = |part: fn(&Report) -> Option<f64>| {
+    let each = |part: fn(&Report) -> u64| {
         members.iter().filter_map(move |it| {
-            Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?)?))
+            Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?) as f64))
         })
     };
-    sheet.greatest(
-        "edge_lag_seconds",
-        "An edge's lag, as it reports it",
-        each(|it| it.lag.map(|lag| lag.as_secs_f64())),
-    );
-    sheet.gauge(
-        "edge_pending",
-        "The entries in an edge's outbox",
-        each(|it| Some(it.pending as f64)),
-    );
-    sheet.gauge(
-        "edge_rejected",
-        "The entries on its rejected list",
-        each(|it| Some(it.rejected as f64)),
-    );
+    // An alert on the lag must also fire for an edge that cannot tell it, or has never reported.
+    let lags = members.iter().filter(|it| it.role == Role::Edge).map(|edge| {
+        let lag = edge.report.as_ref().and_then(|report| report.lag);
+        (names.of([("edge", &edge.name)]), lag.map_or(f64::INFINITY, |lag| lag.as_secs_f64()))
+    });
+    sheet.greatest("edge_lag_seconds", "An edge's lag, or infinity if it is not known", lags);
+    sheet.gauge("edge_pending", "The entries in an edge's outbox", each(|it| it.pending));
+    sheet.gauge("edge_rejected", "The entries on its rejected list", each(|it| it.rejected));
     Ok(())
 }
 

@@ -8,8 +8,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from . import _native
-
 _LOCKED_FILES = ("lock", "enrol.lock", "address", "address.tmp", "*.redb")
 
 folders: set[Path] = set()
@@ -26,7 +24,6 @@ def _identities() -> set[tuple[int, int]]:
 
 
 def _let_go() -> None:
-    _native.after_fork()
     if not (locked := _identities()):
         return
     # Each number stays taken, since an inherited object still takes it for its own.

@@ -57,8 +57,6 @@ mod _native {
     #[pymodule_export]
     use crate::item::Item;
     #[pymodule_export]
-    use crate::process::after_fork;
-    #[pymodule_export]
     use crate::requests::{FunctionCall, Operation, Operations, Scan, VectorSearch};
     #[pymodule_export]
     use crate::set_errors;

@@ -1,10 +1,12 @@
 //! What belongs to one process, and must be left alone in a fork of it.
 //!
 //! A child has its parent's memory and none of its threads. To use an inherited handle would hang,
-//! and to drop one would release the parent's locks.
+//! and to drop one would release the parent's locks. A fork is told by the process id, since a server
+//! that forks from C, such as uWSGI, runs none of Python's hooks.
 
+use std::cell::Cell;
+use std::process;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foreshore::Error;
 use pyo3::prelude::*;
@@ -12,32 +14,36 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::raised;
 
-/// How many forks lie between this process and the one that loaded the module.
-static FORKS: AtomicU64 = AtomicU64::new(0);
 /// Locked only with the GIL held, and so never across a fork.
 static RUNTIME: Mutex<Option<Own<Runtime>>> = Mutex::new(None);
 
-#[pyfunction]
-pub fn after_fork() -> PyResult<()> {
-    FORKS.fetch_add(1, Relaxed);
-    // Or siblings would draw the same request ids.
+thread_local! {
+    /// The process in which this thread's random numbers were seeded.
+    static SEEDED_IN: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Or the children of one parent would draw the same request ids.
+fn reseed_after_fork() -> PyResult<()> {
+    if SEEDED_IN.replace(process::id()) == process::id() {
+        return Ok(());
+    }
     let reseeded = rand::rng().reseed();
     reseeded.map_err(|cause| raised(Error::internal(format!("no randomness: {cause}"))))
 }
 
 /// A value that only the process that made it can use or drop.
 pub struct Own<T> {
-    forks: u64,
+    process: u32,
     value: Option<T>,
 }
 
 impl<T> Own<T> {
     pub fn new(value: T) -> Self {
-        Self { forks: FORKS.load(Relaxed), value: Some(value) }
+        Self { process: process::id(), value: Some(value) }
     }
 
     pub fn if_own(&self) -> Option<&T> {
-        self.value.as_ref().filter(|_| self.forks == FORKS.load(Relaxed))
+        self.value.as_ref().filter(|_| self.process == process::id())
     }
 
     pub fn get(&self) -> PyResult<&T> {
@@ -60,6 +66,7 @@ impl<T> Drop for Own<T> {
 
 /// For connections and timers. An embedded edge has threads of its own.
 pub fn runtime() -> PyResult<Handle> {
+    reseed_after_fork()?;
     let mut slot = RUNTIME.lock().expect("nothing panics with it held");
     if let Some(runtime) = slot.as_ref().and_then(Own::if_own) {
         return Ok(runtime.handle().clone());

@@ -85,6 +85,11 @@ impl Db {
         self.iterate(self.inner.scan(query))
     }
 
+    /// See [`Db::snapshot`](crate::Db::snapshot).
+    pub fn snapshot(&self, query: Query) -> Result<impl Iterator<Item = Result<Item>> + use<>> {
+        Ok(self.iterate(self.run(async |db| db.snapshot(query).await)?))
+    }
+
     /// See [`Db::search`](crate::Db::search).
     pub fn search(&self, search: Search) -> Result<Found> {
         #[cfg(feature = "edge")]

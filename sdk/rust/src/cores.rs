@@ -1,8 +1,8 @@
 //! The cores of a cluster, and a node's disk. These take an administrator.
 
-use foreshore_model::Result;
 use foreshore_model::admin::Admin;
 use foreshore_model::cluster::{ClusterChange, CoreStatus, DiskUse};
+use foreshore_model::{Position, Result};
 use foreshore_wire::{Reply, Request};
 
 use crate::Db;
@@ -31,7 +31,7 @@ impl Db {
 
     /// Says that a restored cluster is the real one, which starts its sinks, delayed tasks and
     /// scheduled backups. It changes nothing on any other cluster.
-    pub async fn activate(&self) -> Result<()> {
+    pub async fn activate(&self) -> Result<Position> {
         self.administer(Admin::Activate).await
     }
 

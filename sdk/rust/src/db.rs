@@ -19,6 +19,7 @@ use crate::large::needs_upload;
 use crate::remote::Remote;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const COMPILING_POLL: Duration = Duration::from_millis(20);
 
 /// Takes the payload out of the kind of reply that a request must get.
 macro_rules! payload {
@@ -204,7 +205,8 @@ impl Db {
         Ok(page)
     }
 
-    /// Reads all that a query matches, a page at a time. Later pages may see later commits.
+    /// Reads all that a query matches, a page at a time, and at any pace. Later pages may see
+    /// later commits; [`Db::snapshot`] reads at one position.
     pub fn scan(&self, query: Query) -> BoxStream<'static, Result<Item>> {
         let pages = stream::try_unfold((self.clone(), Some(query)), async |(db, query)| {
             let Some(query) = query else { return Ok::<_, crate::Error>(None) };
@@ -271,14 +273,14 @@ impl Db {
     }
 
     /// On an edge, waits until the writes queued so far are decided, and it has reached the position
-    /// that the core then has.
+    /// that the core then has. [`Db::rejected`] lists those that the core refused.
     pub async fn sync(&self) -> Result<Position> {
         payload!(self.request(Request::Sync).await?, Reply::Position(position) => position)
     }
 
     /// Waits until the node can answer reads by itself: on an edge, until its first copy is
-    /// complete. An edge that has had one is ready at once, online or not. It gives up only once
-    /// the copy has stood still for a whole timeout.
+    /// complete and it can run its plugins. An edge that has been ready is so again as it starts,
+    /// online or not. It gives up only once the copy has stood still for a whole timeout.
     pub async fn ready(&self) -> Result<()> {
         let rows = |status: &Status| status.copy.map(|copy| copy.rows);
         let mut status = self.status().await?;
@@ -289,6 +291,9 @@ impl Db {
             {
                 return Err(error);
             }
+        }
+        while self.status().await?.is_compiling {
+            self.pause(COMPILING_POLL).await;
         }
         Ok(())
     }

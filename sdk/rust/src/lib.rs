@@ -32,6 +32,7 @@ mod series;
 #[cfg(feature = "edge")]
 mod sharing;
 mod sinks;
+mod snapshot;
 mod watch;
 
 pub use bytes::Bytes;

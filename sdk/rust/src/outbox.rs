@@ -29,24 +29,31 @@ impl Db {
 
     /// Queues one rejected entry again, or all of them. Returns how many.
     pub async fn retry_rejected(&self, entry: Option<u64>) -> Result<u64> {
-        payload!(self.request(Request::Dismiss { entry, retry: true }).await?, Reply::Count(count) => count)
+        self.dismiss(entry, true).await
     }
 
     /// Forgets one rejected entry, or all of them. Returns how many.
     pub async fn discard_rejected(&self, entry: Option<u64>) -> Result<u64> {
-        payload!(self.request(Request::Dismiss { entry, retry: false }).await?, Reply::Count(count) => count)
+        self.dismiss(entry, false).await
     }
 
     /// Changes what the edge follows, from its next contact on; [`Db::sync`] waits for that. The
-    /// change outlasts restarts, until the edge is started with different scopes.
+    /// change outlasts restarts, until the edge is started with different scopes. Each scope is
+    /// taken as a prefix, as in a scan.
     pub async fn follow(&self, scopes: Scopes) -> Result<()> {
-        payload!(self.request(Request::SetScopes(scopes)).await?, Reply::Done => ())
+        payload!(self.request(Request::SetScopes(scopes.as_prefixes())).await?, Reply::Done => ())
     }
 
     /// Compares all that the edge holds with the core, and with `repair`, copies again what differs.
     /// Both sides read all of it, so give it time.
     pub async fn verify(&self, repair: bool) -> Result<Verification> {
         payload!(self.request(Request::Verify { repair }).await?, Reply::Verification(found) => found)
+    }
+
+    async fn dismiss(&self, entry: Option<u64>, retry: bool) -> Result<u64> {
+        let request =
+            Request::Dismiss { entry, retry, request: Some(self.new_request_id().await?) };
+        payload!(self.request(request).await?, Reply::Count(count) => count)
     }
 
     fn entries(&self, rejected: bool) -> BoxStream<'static, Result<OutboxEntry>> {

@@ -266,11 +266,12 @@ async fn queue_write(world: &World, writer: &WriterHandle, caller: Caller) -> Re
 async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Result<Option<u64>> {
     let ((call, _), view) = (some_call(world), writer.views.borrow().clone());
     caller.member.grant.check_call(&call.plugin)?;
-    let hash = view.catalog().plugin(&call.plugin)?.hash.clone();
+    let plugin = view.catalog().plugin(&call.plugin)?.clone();
+    let hash = plugin.hash.clone();
     let made =
         Made::new(writer.clock.now().max(view.replica.time.next()), hash, world.dice.number());
     let (value, write) =
-        match world.components.plugins.rehearse(view, &caller.member, &call, made.at)? {
+        match world.components.plugins.rehearse(view, (&plugin, &caller.member), &call, made.at)? {
             Some(rehearsal) => (rehearsal.value?, rehearsal.write),
             None => Default::default(),
         };
@@ -286,7 +287,8 @@ async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
     let first = rows_after(&view.snapshot, Table::Rejected, 0).next().transpose()?;
     let Some((entry, rejected)) = first else { return Ok(()) };
     world.note("rejected entry dismissed", entry);
-    writer.dismiss(Some(entry), rejected.call.is_none() && world.dice.chance(0.5)).await.map(drop)
+    let retry = rejected.call.is_none() && world.dice.chance(0.5);
+    writer.dismiss(Some(entry), retry, None).await.map(drop)
 }
 
 /// Watches one scope after another on a node, slowly.

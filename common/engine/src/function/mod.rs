@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
-use foreshore_model::{Call, Error, Get, Grant, Item, Op, Query, Result, Timestamp, limits};
+use foreshore_model::{Call, Error, Get, Grant, Item, Op, Query, Result, Scope, Timestamp, limits};
 use foreshore_state::Reader;
 
 pub use self::rehearsal::Rehearsal;
@@ -25,6 +25,10 @@ fn invocation(plugin: &Plugin, caller: &Member, call: &Call, time: Timestamp) ->
     }
 }
 
+fn deployed_grant(Plugin { settings, .. }: &Plugin) -> Grant {
+    Grant { read: settings.read.clone(), write: settings.write.clone(), ..Grant::default() }
+}
+
 /// What one call may touch, and how much it may still write.
 #[derive(Debug)]
 struct Reach {
@@ -36,10 +40,8 @@ struct Reach {
 
 impl Reach {
     fn new(plugin: Arc<Plugin>, caller: &Member) -> Self {
-        let settings = &plugin.settings;
-        let (read, write) = (settings.read.clone(), settings.write.clone());
-        let own = Grant { read, write, ..Grant::default() };
-        let grant = if settings.as_owner { own } else { own.intersection(&caller.grant) };
+        let own = deployed_grant(&plugin);
+        let grant = if plugin.settings.as_owner { own } else { own.intersection(&caller.grant) };
         Self { plugin, grant, written_bytes: 0, written_ops: 0 }
     }
 
@@ -48,10 +50,10 @@ impl Reach {
         self.grant.check_read(&get.ns, &get.id).map_err(|error| self.exceeded(error))
     }
 
-    fn check_scan(&self, query: &Query) -> Result<()> {
+    /// Returns a scope around all that the query reads.
+    fn check_scan(&self, query: &mut Query) -> Result<Scope> {
         query.validate()?;
-        let (ns, prefix) = (query.scope.ns(), query.scope.prefix());
-        self.grant.check_read(ns, prefix).map_err(|error| self.exceeded(error))
+        self.grant.confine_query(query).map_err(|error| self.exceeded(error))
     }
 
     fn confine<'a, S>(&self, reader: Reader<'a, S>, query: &Query) -> Reader<'a, S> {
@@ -71,7 +73,13 @@ impl Reach {
             true => "the scopes it was deployed with",
             false => "the scopes it was deployed with and its caller's grant",
         };
-        error.context(format_args!("plugin {:?} is held to {scopes}", self.plugin.name))
+        let error =
+            error.context(format_args!("plugin {:?} is held to {scopes}", self.plugin.name));
+        // Where the plugin's own scopes fall short, no member's grant is to blame.
+        match error.refused().is_some_and(|access| deployed_grant(&self.plugin).allows(access)) {
+            true => error,
+            false => Error::new(error.kind(), error.message()),
+        }
     }
 }
 

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_host::Transaction;
-use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
 use foreshore_model::{
-    Call, Error, Get, Item, Mode, Namespace, Op, Page, Query, Result, Timestamp, Write,
+    Call, Error, Get, Item, Mode, Namespace, Op, Page, Query, Result, Scope, Timestamp, Write,
 };
 use foreshore_state::{Fragment, Pending, Reader, Snapshot, View, keys};
 
@@ -30,19 +30,18 @@ pub struct Rehearsal {
 }
 
 impl Plugins {
-    /// Blocks for as long as the function runs. None if it needs anything that the view lacks.
+    /// Runs the version that `plugin` describes, and blocks meanwhile. None if it needs anything
+    /// that the view lacks.
     pub fn rehearse<S: Snapshot + Send + Sync + 'static>(
         &self,
         view: Arc<View<S>>,
-        caller: &Member,
+        (plugin, caller): (&Arc<Plugin>, &Member),
         call: &Call,
         time: Timestamp,
     ) -> Result<Option<Rehearsal>> {
-        let has_component = view.holds(PLUGIN_NAMESPACE, &plugin_record(&call.plugin));
-        let Some(plugin) = view.catalog().plugins.get(&call.plugin).filter(|_| has_component)
-        else {
+        if !view.holds(PLUGIN_NAMESPACE, &plugin_record(&plugin.name)) {
             return Ok(None);
-        };
+        }
         let stage = Stage {
             view: view.clone(),
             pending: view.pending.clone(),
@@ -72,10 +71,10 @@ impl<S: Snapshot> Stage<S> {
         Reader { pending: Some(&self.pending), ..self.view.reader(self.clock) }
     }
 
-    /// Ends the call unless the view knows the namespace and, for a read, holds the record.
-    fn require(&mut self, ns: &str, record: Option<&str>) -> Result<()> {
+    /// Ends the call unless the view knows the namespace and, for a read, holds the records.
+    fn require(&mut self, ns: &str, read: Option<Scope>) -> Result<()> {
         self.lacks_data |= self.view.catalog().find_namespace(ns).is_none()
-            || record.is_some_and(|id| !self.view.holds(ns, id));
+            || read.is_some_and(|records| !self.view.holds_all(&records));
         if self.lacks_data { Err(Error::unavailable("the edge lacks the data")) } else { Ok(()) }
     }
 
@@ -94,14 +93,14 @@ impl<S: Snapshot> Stage<S> {
 impl<S: Snapshot + Send + Sync + 'static> Transaction for Stage<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
         self.reach.check_get(&get)?;
-        self.require(&get.ns, Some(&get.id))?;
+        self.require(&get.ns, Some(Scope::around(&get.ns, &get.id)))?;
         let item = self.reader().get(self.view.catalog().namespace(&get.ns)?, &get.id, &get.key)?;
         item.iter().try_for_each(refuse_large).map(|()| item)
     }
 
-    fn scan(&mut self, query: Query) -> Result<Page> {
-        self.reach.check_scan(&query)?;
-        self.require(query.scope.ns(), Some(query.scope.prefix()))?;
+    fn scan(&mut self, mut query: Query) -> Result<Page> {
+        let records = self.reach.check_scan(&mut query)?;
+        self.require(query.scope.ns(), Some(records))?;
         let page = self.reach.confine(self.reader(), &query).page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large).map(|()| page)
     }

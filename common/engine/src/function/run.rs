@@ -178,8 +178,8 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         Ok(item)
     }
 
-    fn scan(&mut self, query: Query) -> Result<Page> {
-        self.run.reach.check_scan(&query)?;
+    fn scan(&mut self, mut query: Query) -> Result<Page> {
+        self.run.reach.check_scan(&mut query)?;
         let reader = self.run.reach.confine(self.txn.reader(), &query);
         // Nothing can interrupt a host call, so it looks at little and lets the guest come back.
         let page = reader.page(&query, || true)?;

@@ -78,7 +78,7 @@ impl Folder {
     pub fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
         fs::create_dir_all(&self.path).map_err(|cause| self.failed(cause))?;
         let path = self.path.join(MANIFEST);
-        if !path.exists() {
+        if !path.try_exists().map_err(|cause| self.failed(cause))? {
             return Ok(None);
         }
         let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);

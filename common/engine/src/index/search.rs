@@ -66,9 +66,9 @@ impl<'a, S: Snapshot> Searching<'a, S> {
     /// As much of the search's scope as `grant` allows.
     pub fn scopes(search: &Search, grant: &Grant) -> Result<Scopes> {
         search.validate()?;
-        let scopes = grant.read.intersection(&vec![search.scope.clone()].into());
+        let scopes = grant.read.intersection(&Scopes::only(search.scope.clone()));
         if scopes.is_empty() {
-            grant.check_read(search.scope.ns(), search.scope.prefix())?;
+            grant.check_scope(&search.scope)?;
         }
         Ok(scopes)
     }
@@ -82,7 +82,7 @@ impl<'a, S: Snapshot> Searching<'a, S> {
         };
         let index = ns.and_then(|ns| ns.vector_index(search.index.as_deref()).ok());
         index.is_some_and(|index| index.plugin().is_none_or(has_metric))
-            && scopes.iter().all(|scope| view.holds(scope.ns(), scope.prefix()))
+            && scopes.iter().all(|scope| view.holds_all(scope))
     }
 
     pub fn new(
@@ -102,8 +102,9 @@ impl<'a, S: Snapshot> Searching<'a, S> {
                 ns.name
             )));
         }
-        let ranges: Vec<_> =
-            scopes.iter().map(|scope| keys::scope(Table::Item, ns, scope.prefix())).collect();
+        let mut ranges =
+            Vec::from_iter(scopes.iter().flat_map(|scope| keys::within(Table::Item, ns, scope)));
+        ranges.sort_by(|a, b| a.start.cmp(&b.start));
         let must_read =
             search.filter.is_some() || ranges.iter().any(|it| view.pending.touches(it.clone()));
         Ok(Self {

@@ -1,4 +1,5 @@
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Page, Result};
+use futures::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -60,6 +61,23 @@ impl Subscription {
             }
             reply => Ok(reply),
         }
+    }
+
+    /// The replies to a snapshot. The last page is the one with no token, so a stream that ends
+    /// before it is an error.
+    pub fn into_pages(self) -> BoxStream<'static, Result<Page>> {
+        let pages = stream::try_unfold(Some(self), async |replies| {
+            let Some(mut replies) = replies else { return Ok(None) };
+            match replies.next().await? {
+                Some(Reply::Page(page)) => {
+                    let rest = page.next.is_some().then_some(replies);
+                    Ok(Some((page, rest)))
+                }
+                Some(other) => Err(other.unexpected()),
+                None => Err(Error::unavailable("the node ended the snapshot early")),
+            }
+        });
+        pages.boxed()
     }
 
     /// Whether a reply has arrived, so that [`Self::next`] will not wait.

@@ -35,7 +35,7 @@ impl Authority {
     pub const DEFAULT_CERTIFICATE_LIFE: Duration = Duration::from_hours(365 * 24);
 
     pub fn is_in(dir: impl AsRef<Path>) -> bool {
-        dir.as_ref().join(KEY).exists()
+        files::may_exist(&dir.as_ref().join(KEY))
     }
 
     /// Puts the [key](Self::key) of an existing cluster's authority into a folder.
@@ -54,7 +54,7 @@ impl Authority {
         let dir = dir.as_ref();
         let (certificate_path, key_path) = (dir.join(CERTIFICATE), dir.join(KEY));
         // A folder that has lost one of the two files must not quietly become another cluster.
-        if !certificate_path.exists() && !Profile::exists(dir) {
+        if !files::may_exist(&certificate_path) && !Profile::exists(dir) {
             files::create_folder(dir)?;
             let key = certificate::load_or_create_key(&key_path)?;
             certificate::save(&certificate_path, self_signed(&key)?.der())?;

@@ -98,7 +98,7 @@ pub(super) fn cannot_sign(error: rcgen::Error) -> Error {
 }
 
 pub(super) fn load(path: &Path) -> Result<CertificateDer<'static>> {
-    let pem = files::read(path)?.ok_or_else(|| missing(path))?;
+    let pem = files::read_if_there(path)?.ok_or_else(|| missing(path))?;
     let certificate = CertificateDer::from_pem_slice(&pem).ok().filter(|der| parse(der).is_ok());
     certificate.ok_or_else(|| files::damaged(path, "it holds no certificate"))
 }
@@ -113,14 +113,14 @@ pub(super) fn save(path: &Path, certificate: &[u8]) -> Result<()> {
 }
 
 pub(super) fn load_key(path: &Path) -> Result<KeyPair> {
-    let pem = files::read(path)?.ok_or_else(|| missing(path))?;
+    let pem = files::read_if_there(path)?.ok_or_else(|| missing(path))?;
     KeyPair::from_pem(&String::from_utf8_lossy(&pem))
         .map_err(|_| files::damaged(path, "it holds no private key"))
 }
 
 /// A new key is on disk before anyone can have heard of it.
 pub(super) fn load_or_create_key(path: &Path) -> Result<KeyPair> {
-    if path.exists() {
+    if files::may_exist(path) {
         return load_key(path);
     }
     let key = KeyPair::generate().map_err(cannot_sign)?;

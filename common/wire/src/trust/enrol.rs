@@ -76,7 +76,7 @@ fn enrolled_before(
         Err(Error::invalid(format!("{} {how}; use a new folder for this ticket", dir.display())))
     };
     if !Profile::exists(dir) {
-        let founded = dir.join(authority::KEY).exists();
+        let founded = crate::files::may_exist(&dir.join(authority::KEY));
         return if founded { taken("holds a cluster's authority") } else { Ok(None) };
     }
     let profile = Profile::load(dir)?;

@@ -54,7 +54,7 @@ struct Loaded {
 impl Profile {
     /// Whether `dir` has been enrolled.
     pub fn exists(dir: impl AsRef<Path>) -> bool {
-        dir.as_ref().join(RECORD).exists()
+        files::may_exist(&dir.as_ref().join(RECORD))
     }
 
     pub fn load(dir: impl AsRef<Path>) -> Result<Self> {

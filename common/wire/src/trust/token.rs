@@ -5,12 +5,15 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use foreshore_model::{Error, Result, Role};
+use foreshore_model::{Error, ErrorKind, Result, Role};
 
 use super::{Peer, certificate};
 
 /// Names the layout, and lets a scanner find one that has leaked.
 const MARK: &str = "fsb1";
+
+/// The secret ends with a checksum of its random part and the name.
+const RANDOM_BYTES: usize = 28;
 
 /// As text it is `fsb1` and then, in URL-safe base64, the secret and the member's name.
 #[derive(Clone)]
@@ -22,7 +25,24 @@ pub struct Token {
 impl Token {
     /// A token with a new random secret.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), secret: rand::random() }
+        let mut token = Self { name: name.into(), secret: rand::random() };
+        let checksum = token.checksum();
+        token.secret[RANDOM_BYTES..].copy_from_slice(&checksum);
+        token
+    }
+
+    fn checksum(&self) -> [u8; 32 - RANDOM_BYTES] {
+        let hash = blake3::hash(&[&self.secret[..RANDOM_BYTES], self.name.as_bytes()].concat());
+        std::array::from_fn(|byte| hash.as_bytes()[byte])
+    }
+
+    /// Rewords a node's denial of this token if the fault may lie in the text. A token from format 1
+    /// has no checksum, so only the catalog can refuse one.
+    pub fn explain(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Denied || self.secret[RANDOM_BYTES..] == self.checksum() {
+            return error;
+        }
+        Error::denied("this node knows no such token; check that it was copied whole and unchanged")
     }
 
     /// All that any node keeps of the secret, in hex.

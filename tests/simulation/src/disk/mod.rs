@@ -120,8 +120,8 @@ impl Platform for Disk {
         self.dice.number()
     }
 
-    fn exists(&self, path: &Path) -> bool {
-        self.platter.lock().names.contains_key(path)
+    fn exists(&self, path: &Path) -> io::Result<bool> {
+        Ok(self.platter.lock().names.contains_key(path))
     }
 
     fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
@@ -130,12 +130,12 @@ impl Platform for Disk {
         platter.files.push(File::default());
         platter.names.insert(path.into(), file);
         drop(platter);
-        self.open(path, &Builder::new())
+        Builder::new().create_with_backend(Handle { disk: self.clone(), file })
     }
 
-    fn open(&self, path: &Path, builder: &Builder) -> Result<Database, DatabaseError> {
+    fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
         let file = self.platter.lock().names[path];
-        builder.create_with_backend(Handle { disk: self.clone(), file })
+        Ok(Box::new(Handle { disk: self.clone(), file }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

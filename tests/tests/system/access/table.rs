@@ -103,6 +103,9 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "ocaeubr----" "ocaeubr----" read_events(Ours)
                                    "oca-u------" "oca-u------" read_events(Near)
                                    ".......----" ".......----" scan_on_from_a_token_of(Near) }
+    Request::Snapshot(_)      => { "ocaeubr----" "ocaeubr----" snapshot(Ours)
+                                   "oca-u------" "oca-u------" snapshot(Near)
+                                   "oca-u------" "-----------" snapshot(Far) }
     Request::Search(_)        => { "ocaeubr----" "ocaeubr----" search(Ours)
                                    "oca-u------" "oca-u------" search(Near)
                                    "oca-u------" "-----------" search(Far)

@@ -118,7 +118,7 @@ impl Cell<'_> {
     }
 
     pub async fn dismiss(&self) -> Attempt {
-        says(Request::Dismiss { entry: None, retry: false }, "count")
+        says(Request::Dismiss { entry: None, retry: false, request: None }, "count")
     }
 
     pub async fn decision(&self) -> Attempt {

@@ -1,0 +1,53 @@
+//! Output that never keeps its writer waiting for long.
+//!
+//! A node lets go of a snapshot that is not being read. So once the reader of the output pauses, as
+//! a pager does, the rest goes to a temporary file, and from there to the reader at the end.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
+
+/// Well within the time for which a node keeps a snapshot that is not read.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+pub struct Spool<W> {
+    /// The last write, on a thread that gives the output back.
+    writing: JoinHandle<io::Result<W>>,
+    overflow: Option<File>,
+}
+
+impl<W: Write + Send + 'static> Spool<W> {
+    pub fn new(output: W) -> Self {
+        Self { writing: tokio::spawn(async { Ok(output) }), overflow: None }
+    }
+
+    pub async fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
+        if let Some(file) = &mut self.overflow {
+            return file.write_all(&bytes);
+        }
+        let Ok(written) = timeout(LONGEST_PAUSE, &mut self.writing).await else {
+            return self.overflow.insert(tempfile::tempfile()?).write_all(&bytes);
+        };
+        let mut output = written??;
+        self.writing = spawn_blocking(move || {
+            output.write_all(&bytes).and_then(|()| output.flush()).map(|()| output)
+        });
+        Ok(())
+    }
+
+    /// Writes the last bytes, and waits until the reader has taken everything.
+    pub async fn finish(self, bytes: Vec<u8>) -> io::Result<()> {
+        let (mut output, overflow) = (self.writing.await??, self.overflow);
+        let rest = spawn_blocking(move || {
+            if let Some(mut file) = overflow {
+                file.rewind()?;
+                io::copy(&mut file, &mut output)?;
+            }
+            output.write_all(&bytes).and_then(|()| output.flush())
+        });
+        rest.await?
+    }
+}

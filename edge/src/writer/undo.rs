@@ -1,0 +1,127 @@
+//! Which of an entry's pending changes did not come true, once the core has decided it.
+//!
+//! A watcher has shown those changes, and no commit will correct them. So it is sent an `undone`
+//! event for them: for what was rejected, what lost to a later write, and what a function did here
+//! and did not do on the core.
+
+use foreshore_model::codec::Decode;
+use foreshore_model::commit::Effect;
+use foreshore_model::merge::Cell;
+use foreshore_model::{Decided, Error, Outcome, Result, Write};
+use foreshore_state::keys::Scoped;
+use foreshore_state::{Direction, Reader, Snapshot, Undone, cut};
+
+use super::outbox::Decision;
+use super::{Queued, Writer};
+
+impl Writer {
+    /// What the core refused of an entry, with the cause: all of it, or some of an independent write.
+    pub(super) fn refused_part(&self, entry: u64, decision: &Decision) -> Result<Option<Queued>> {
+        let outcomes = match decision {
+            Err(cause) => {
+                let queued = self.outbox.read(&self.log_snapshot, entry)?;
+                return Ok(Some(Queued { cause: Some(cause.clone()), ..queued }));
+            }
+            Ok(Decided::Write(receipt)) => &receipt.outcomes,
+            Ok(Decided::Call(_)) => return Ok(None),
+        };
+        let cause = |outcome: &Outcome| match outcome {
+            Outcome::Rejected(cause) => Some(cause.clone()),
+            _ => None,
+        };
+        let refused = self.part(entry, outcomes, |outcome| cause(outcome).is_some())?;
+        Ok(refused.map(|it| Queued { cause: outcomes.iter().find_map(cause), ..it }))
+    }
+
+    /// None if all that the entry showed is committed, or is corrected by a commit.
+    pub(super) fn undone(
+        &self,
+        entry: u64,
+        decision: &Decision,
+        refused: Option<&Queued>,
+    ) -> Result<Option<Undone>> {
+        let catalog = &self.replica.catalog;
+        let (mut effects, corrected_from, cause) = match decision {
+            Err(_) => (Vec::new(), 0, ""),
+            Ok(Decided::Write(receipt)) => {
+                let is_superseded = |outcome: &Outcome| matches!(outcome, Outcome::Superseded(_));
+                let superseded = self.part(entry, &receipt.outcomes, is_superseded)?;
+                let effects = superseded.map(|it| it.effects(entry, catalog).to_vec());
+                (
+                    effects.unwrap_or_default(),
+                    receipt.position.seq + 1,
+                    "a later write superseded it",
+                )
+            }
+            Ok(Decided::Call(result)) => (
+                self.outbox.pending().effects_of(entry).to_vec(),
+                result.position.seq,
+                "the core ran the call, and the function did not write this there",
+            ),
+        };
+        if !effects.is_empty() {
+            let view = self.view();
+            let committed = Reader { pending: None, ..view.reader(self.clock.now()) };
+            effects.retain(|effect| {
+                view.held.as_ref().is_some_and(|held| cut::covers(held, effect.key()))
+                    // What cannot be read is taken back too, which only has a watcher read again.
+                    && !came_true(&committed, effect, corrected_from).unwrap_or(false)
+            });
+        }
+        let cause = match refused {
+            Some(refused @ Queued { cause: Some(cause), .. }) => {
+                effects.extend_from_slice(&refused.effects(entry, catalog));
+                cause.clone()
+            }
+            _ => Error::condition_failed(cause),
+        };
+        let position = self.replica.position;
+        Ok((!effects.is_empty()).then(|| Undone { effects: effects.into(), cause, position }))
+    }
+
+    /// The entry with only the operations whose outcomes pass `test`. None if there are none.
+    fn part(
+        &self,
+        entry: u64,
+        outcomes: &[Outcome],
+        test: impl Fn(&Outcome) -> bool,
+    ) -> Result<Option<Queued>> {
+        if !outcomes.iter().any(&test) {
+            return Ok(None);
+        }
+        let mut queued = self.outbox.read(&self.log_snapshot, entry)?;
+        let Write { ops, stamps, .. } = &mut queued.write;
+        let decided = ops.drain(..).zip(stamps.drain(..)).zip(outcomes);
+        (*ops, *stamps) = decided.filter(|(_, outcome)| test(outcome)).map(|(op, _)| op).unzip();
+        Ok(Some(queued))
+    }
+}
+
+/// Whether the committed state has what `effect` showed, or was written by a commit from `seq` on.
+fn came_true(committed: &Reader<impl Snapshot>, effect: &Effect, seq: u64) -> Result<bool> {
+    let Some(ns) = committed.catalog.namespace_of(&Scoped::parse(effect.key())?) else {
+        return Ok(true);
+    };
+    let visible = |key, cell: Cell| -> Result<_> {
+        let is_visible = committed.is_visible(&cell, committed.tombstone_over(ns, &key)?);
+        Ok(cell.content.filter(|_| is_visible))
+    };
+    match effect {
+        Effect::Item { key, row: Some(row), .. } => {
+            let shown = Cell::from_bytes(row.clone())?.content;
+            let Some(cell) = committed.cell(key)? else { return Ok(shown.is_none()) };
+            Ok(cell.version.0.seq >= seq || visible(key.clone(), cell)? == shown)
+        }
+        Effect::RangeDeleted { key, end, .. } => {
+            for row in committed.snapshot.scan(key.clone()..end.clone(), Direction::Forward) {
+                let (key, row) = row?;
+                let cell = Cell::from_bytes(row)?;
+                if cell.version.0.seq < seq && visible(key, cell)?.is_some() {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        }
+        _ => Ok(true),
+    }
+}
