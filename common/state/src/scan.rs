@@ -58,7 +58,15 @@ impl<S: Snapshot> Reader<'_, S> {
         if let Some(token) = &query.resume {
             scan.resume(token)?;
         }
-        let next = scan.run()?.then(|| scan.token());
+        // A subtree is two ranges, and the records between them are not the caller's to see.
+        let (left, mut next) = (scan.left.clone(), None);
+        for part in direction.walk(keys::within(Table::Item, ns, &query.scope).into_iter()) {
+            scan.left = part.start.max(left.start.clone())..part.end.min(left.end.clone());
+            if !scan.left.is_empty() && scan.run()? {
+                next = Some(scan.token());
+                break;
+            }
+        }
         Ok(Page { items: scan.items, next, position: self.position, index: scan.index })
     }
 
