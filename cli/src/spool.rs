@@ -17,18 +17,20 @@ pub struct Spool<W> {
     /// The last write, on a thread that gives the output back.
     writing: JoinHandle<io::Result<W>>,
     overflow: Option<File>,
+    longest_pause: Duration,
 }
 
 impl<W: Write + Send + 'static> Spool<W> {
     pub fn new(output: W) -> Self {
-        Self { writing: tokio::spawn(async { Ok(output) }), overflow: None }
+        let writing = tokio::spawn(async { Ok(output) });
+        Self { writing, overflow: None, longest_pause: LONGEST_PAUSE }
     }
 
     pub async fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
         if let Some(file) = &mut self.overflow {
             return file.write_all(&bytes);
         }
-        let Ok(written) = timeout(LONGEST_PAUSE, &mut self.writing).await else {
+        let Ok(written) = timeout(self.longest_pause, &mut self.writing).await else {
             return self.overflow.insert(tempfile::tempfile()?).write_all(&bytes);
         };
         let mut output = written??;
@@ -49,5 +51,23 @@ impl<W: Write + Send + 'static> Spool<W> {
             output.write_all(&bytes).and_then(|()| output.flush())
         });
         rest.await?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_that_pauses_holds_up_no_write_and_gets_everything_in_order() {
+        let (reader, writer) = io::pipe().unwrap();
+        let mut spool = Spool { longest_pause: Duration::from_millis(10), ..Spool::new(writer) };
+        let parts = ["a", "b", "c", "d"].map(|letter| letter.repeat(1 << 20));
+        for part in &parts[..3] {
+            spool.write(part.clone().into()).await.unwrap();
+        }
+        let reading = spawn_blocking(|| io::read_to_string(reader).unwrap());
+        spool.finish(parts[3].clone().into()).await.unwrap();
+        assert!(reading.await.unwrap() == parts.concat());
     }
 }

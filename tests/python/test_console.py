@@ -1,11 +1,16 @@
 """The console in headless Chromium. With FORESHORE_SCREENSHOTS, each page is saved there."""
 
+import json
+import math
 import os
+import re
+import signal
 from pathlib import Path
 
 import pytest
 from nodes import PATIENCE, eventually, program
 from playwright.sync_api import expect, sync_playwright
+from web import Web
 
 from foreshore import Put
 
@@ -85,6 +90,43 @@ def test_the_overview_has_the_tree_live_lag_and_charts(site, web, page):
     photograph(page, "overview")
 
 
+def test_a_frozen_node_does_not_stay_green(site, web, page):
+    site.edge("shop")
+    page.goto(f"{web.url}/#token={web.token}")
+    expect(page.locator("[data-name=shop]")).to_contain_text("lag")
+    site.core.child.process.send_signal(signal.SIGSTOP)
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    expect(page.locator(".member")).to_have_count(0)
+    site.core.child.process.send_signal(signal.SIGCONT)
+    expect(page.locator("[data-name=shop]")).to_be_visible()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_an_edge_that_is_down_shows_after_the_core_restarts(site, web, page):
+    shop = site.edge("shop")
+    site.core.stop()
+    shop.ok("put", "notes", "refused", "1")
+    shop.stop()
+    site.core.start()
+    site.core.ok("member", "grant", "shop", "--read=*")
+    shop.start()
+    saved = site.core.folder / "last-seen.json"
+    eventually("it has reported", lambda: saved.exists() and '"rejected":1' in saved.read_text())
+    shop.stop()
+    site.edge("silent").stop()
+    site.core.stop()
+    known = json.loads(saved.read_text())
+    saved.write_text(json.dumps({"shop": known["shop"]}))
+    site.core.start()
+
+    metrics = Web(site.core.url, web.token).open("GET", "/metrics").read().decode()
+    lags = dict(re.findall(r'edge_lag_seconds{edge="(\w+)"} (\S+)', metrics))
+    assert math.isfinite(float(lags["shop"])) and float(lags["silent"]) == math.inf
+    page.goto(f"{site.core.url}/#token={web.token}")
+    page.get_by_role("link", name="Rejected writes").click()
+    expect(page.locator("tbody td:nth-child(2)")).to_have_text(["1", "unknown"])
+
+
 def test_the_browser_shows_stored_text_as_text_and_numbers_as_stored(site, web, page):
     exact = b'{"z": 1.10, "value": 12345678901234567890}'
     site.admin.write([Put("stock", HOSTILE, HOSTILE, key=HOSTILE), Put("stock", "=exact", exact)])
@@ -117,7 +159,7 @@ def test_plugins_and_rejected_writes(site, web, page):
     edge.start()
     edge.ok("put", "notes", HOSTILE, "1")
     site.core.start()
-    edge.ok("sync")
+    assert edge.run("sync").returncode == 1
     page.goto(f"{site.core.url}/#token={web.token}")
     page.get_by_role("link", name="Plugins").click()
     expect(page.locator("tbody td").first).to_have_text("counter")

@@ -191,3 +191,13 @@ def test_an_offline_edge_queues_what_it_can_and_says_what_it_cannot(site, web):
     assert edge.get("/v1/outbox").ok()["entries"][0]["author"] == "boss"
     refused = edge.get("/v1/items/notes/a", read="latest", timeout="300ms")
     assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+
+
+def test_a_mistyped_token_is_not_told_that_it_was_revoked(site):
+    token = site.token("website", "--read=stock")
+    for at in (10, len(token) - 4):
+        mistyped = token[:at] + ("A" if token[at] != "A" else "B") + token[at + 1 :]
+        answer = Web(site.core.url, mistyped).get("/v1/status")
+        assert answer.status == 401 and "revoked" not in answer.json()["error"]["message"]
+    site.core.ok("member", "revoke", "website")
+    Web(site.core.url, token).get("/v1/status").fails(401, "denied", "revoked")

@@ -52,10 +52,10 @@ def test_a_watch_goes_on_across_a_takeover(site):
 
 
 FORKING = """
-import os, sys, foreshore
+import ctypes, os, sys, foreshore
 db = foreshore.open(sys.argv[1], ticket=sys.argv[2]).with_timeout(60)
 db.sync()
-if os.fork() == 0:
+if eval(sys.argv[3]) == 0:
     try:
         db.get("stock", "tea")
     except foreshore.InvalidError as error:
@@ -69,9 +69,11 @@ else:
 """
 
 
-def test_a_fork_is_told_to_open_again_and_can_outlive_its_parent(site):
+# The second runs none of Python's hooks, as in uWSGI.
+@pytest.mark.parametrize("fork", ["os.fork()", "ctypes.PyDLL(None).fork()"])
+def test_a_fork_is_told_to_open_again_and_can_outlive_its_parent(site, fork):
     site.admin.put("stock", "tea", 240)
-    family = site.python(FORKING, site.folder / "edge", site.ticket("edge"))
+    family = site.python(FORKING, site.folder / "edge", site.ticket("edge"), fork)
     assert "opened before the process forked" in family.line()
     assert family.ask("db.is_embedded, db.get('stock', 'tea').json()") == "(False, 240)"
     family.process.kill()

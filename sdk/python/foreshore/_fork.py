@@ -1,19 +1,30 @@
 """Keeping a fork from holding its parent's edge folders.
 
 A child inherits the parent's open files, and with them its locks. If the parent then died, nobody
-could take the edge over for as long as the child lived.
+could take the edge over for as long as the child lived. A server that forks from C runs no hooks,
+so its children let go when they first open an edge themselves.
 """
 
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 _LOCKED_FILES = ("lock", "enrol.lock", "address", "address.tmp", "*.redb")
 
-folders: set[Path] = set()
+# By the id of the process that opened them.
+_folders: dict[int, set[Path]] = {}
+_lock = threading.Lock()
 
 
-def _identities() -> set[tuple[int, int]]:
+def register(folder: Path) -> None:
+    """To be called before this process opens the folder."""
+    with _lock:
+        _let_go()
+        _folders.setdefault(os.getpid(), set()).add(folder)
+
+
+def _identities(folders: set[Path]) -> set[tuple[int, int]]:
     found = set()
     for folder in folders:
         for file in (file for pattern in _LOCKED_FILES for file in folder.glob(pattern)):
@@ -24,7 +35,8 @@ def _identities() -> set[tuple[int, int]]:
 
 
 def _let_go() -> None:
-    if not (locked := _identities()):
+    ancestors = [process for process in _folders if process != os.getpid()]
+    if not (locked := _identities({it for process in ancestors for it in _folders.pop(process)})):
         return
     # Each number stays taken, since an inherited object still takes it for its own.
     with open(os.devnull, "rb") as nothing:
@@ -35,4 +47,7 @@ def _let_go() -> None:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 os.register_at_fork(after_in_child=_let_go)

@@ -16,7 +16,7 @@ class _Waiting:
     """The tasks that wait on one loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.mailbox = Mailbox()
+        self.mailbox, self.process = Mailbox(), os.getpid()
         self.by_ticket: dict[int, asyncio.Future[None]] = {}
         loop.add_reader(self.mailbox.fileno(), self._wake)
 
@@ -28,12 +28,12 @@ class _Waiting:
 
 _loops: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting] = weakref.WeakKeyDictionary()
 _tickets = itertools.count()
-os.register_at_fork(after_in_child=_loops.clear)
 
 
 async def run(task: Task[T]) -> T:
     loop, ticket = asyncio.get_running_loop(), next(_tickets)
-    if (waiting := _loops.get(loop)) is None:
+    # A fork must not share its parent's socket.
+    if (waiting := _loops.get(loop)) is None or waiting.process != os.getpid():
         waiting = _loops[loop] = _Waiting(loop)
     try:
         while (done := task.poll(waiting.mailbox, ticket)) is None:

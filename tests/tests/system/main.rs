@@ -13,5 +13,6 @@ mod plugins;
 mod releases;
 mod scene;
 mod search;
+mod snapshots;
 mod spine;
 mod upkeep;

@@ -71,6 +71,11 @@ fn folders_open_whole_and_an_outbox_is_delivered() {
         edge.cli().ok(&["sync"]);
         edge.cli().ok(&["verify"]);
         assert_eq!(core.cli().ok(&["get", "notes", "pending"]), "2");
+        // So that the release which made them no longer opens them.
+        for node in [&core, &edge] {
+            let label = fs::read(node.dir.join("folder.json")).unwrap();
+            assert_eq!(serde_json::from_slice::<Value>(&label).unwrap()["format"], 2);
+        }
 
         let component = release.path().join("counter.wasm");
         core.cli().ok(&[

@@ -33,6 +33,13 @@ pub fn get(tx: &Transaction, Place { ns, id, key }: Place) -> Result<Option<Json
     tx.get_key(&ns, &id, key).map(|item| item.json()).transpose()
 }
 
+/// Writes to the record that this item's value names.
+pub fn mark(tx: &Transaction, Place { ns, id, key }: Place) -> Result<()> {
+    let named: Option<String> = tx.get_key(&ns, &id, key).map(|item| item.json()).transpose()?;
+    named.iter().for_each(|id| tx.put(Put::new(&ns, id, "true")));
+    Ok(())
+}
+
 pub fn delete(tx: &Transaction, Place { ns, id, key }: Place) -> Result<()> {
     tx.delete(Delete::new(ns, id).key(key));
     Ok(())

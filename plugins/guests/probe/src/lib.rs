@@ -4,7 +4,8 @@ mod data;
 mod faults;
 
 use data::{
-    context, delete, delete_range, get, put, scan, sum, transfer, write_then_fail, write_then_trap,
+    context, delete, delete_range, get, mark, put, scan, sum, transfer, write_then_fail,
+    write_then_trap,
 };
 use faults::{fail, hog, huge, leak, log, log_flood, nested, panic, read_flood, recurse, spin};
 
@@ -30,6 +31,7 @@ foreshore_plugin::functions!(
     leak,
     log,
     log_flood,
+    mark,
     nested,
     panic,
     put,

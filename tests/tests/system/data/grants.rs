@@ -2,10 +2,14 @@
 
 use foreshore::ErrorKind::Denied;
 use foreshore::admin::NewNamespace;
-use foreshore::{Change, DeleteRange, Grant, Put, Query, Scope, Start, Watch, Write};
+use foreshore::{
+    Change, Db, DeleteRange, EdgeOptions, Event, Grant, Put, Query, Scope, Search, Start, Watch,
+    Write,
+};
 use foreshore_tests::{Cli, grant};
 
-use super::{assert_fails, cluster, contents, next_commit, scope, value};
+use super::{assert_fails, cluster, contents, next_commit, next_event, scope, value};
+use crate::scene::find;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_client_reads_and_writes_only_within_its_scopes() {
@@ -111,4 +115,66 @@ async fn revocation_closes_open_connections_and_outlasts_the_name() {
     successor.ok(&["login", &ticket]);
     assert_eq!(successor.ok(&["get", "serial", "secret"]), "1");
     Cli::new(cluster.path("till")).run(&["get", "serial", "secret"]).fails(6, "revoked");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_grant_of_a_name_reaches_that_record_and_those_under_it_and_no_neighbour() {
+    let cluster = cluster().await;
+    let all = ["shop", "shop1", "shop1-b", "shop1/a", "shop1/b", "shop10", "shop10/a"];
+    let puts = all.map(|id| Put::new("serial", id, "1").vector(&[1.0]));
+    cluster.admin.write(Write::from_iter(puts)).await.unwrap();
+    cluster.core.cli().ok(&["index", "create", "serial", "near", "--dim", "1", "--metric", "l2"]);
+    let own = ["shop1", "shop1/a", "shop1/b"];
+    for (name, written, reached) in [
+        ("name", "serial/shop1", &own[..]),
+        ("slash", "serial/shop1/", &own[1..]),
+        ("star", "serial/shop1*", &all[1..]),
+    ] {
+        let invite = ["invite", name, "--role", "edge", "--read", written, "--write", written];
+        let ticket = cluster.core.cli().ok(&invite);
+        let edge = Db::open(EdgeOptions::new(cluster.path(name)).ticket(ticket)).await.unwrap();
+        edge.ready().await.unwrap();
+        let client = cluster.client(&format!("{name}-client"), grant(written, written), None).await;
+        let members = cluster.core.cli().json(&["member", "list"]);
+        let member = members.iter().find(|it| it["name"] == name).unwrap();
+        assert_eq!(member["grant"]["read"], serde_json::json!([written]));
+
+        let text = written.trim_end_matches('*');
+        for db in [&edge, &client] {
+            for id in all {
+                let (read, put) = (db.get("serial", id, "").await, Put::new("serial", id, "1"));
+                let kinds = [read.err(), db.write(put.vector(&[1.0])).await.err()];
+                let expected = (!reached.contains(&id)).then_some(Denied);
+                assert_eq!(kinds.map(|it| it.map(|it| it.kind())), [expected; 2], "{name} {id}");
+            }
+            for reverse in [false, true] {
+                let query = Query { reverse, ..Query::scope(scope(text)).limit(1) };
+                assert_eq!(one_at_a_time(db, query).await, reached);
+            }
+            let found = db.search(Search::new(scope("serial"), &[1.0]).k(10)).await.unwrap();
+            assert_eq!(Vec::from_iter(found.hits[0].iter().map(|hit| &hit.item.id)), reached);
+            let mut events = db.watch(Watch::new(scope(text)).start(Start::State)).await.unwrap();
+            let Event::State(items) = next_event(&mut events).await.unwrap() else { panic!() };
+            assert_eq!(Vec::from_iter(items.iter().map(|item| &item.id)), reached);
+        }
+        assert_eq!(edge.verify(false).await.unwrap().differences, []);
+        let held = edge.local().unwrap();
+        let ids = all.into_iter().filter(|id| held.get("serial", id, "").is_ok());
+        assert_eq!(Vec::from_iter(ids), reached);
+        edge.close().await;
+    }
+}
+
+/// The ids of all pages, sorted. No token may name a neighbour either.
+async fn one_at_a_time(db: &Db, query: Query) -> Vec<String> {
+    let (mut ids, mut rest) = (Vec::new(), Some(query));
+    while let Some(query) = rest {
+        let page = db.page(query.clone()).await.unwrap();
+        let last = page.items.last().map(|item| item.id.as_bytes());
+        assert!(page.next.as_ref().is_none_or(|token| find(&token.0, last.unwrap()).is_some()));
+        ids.extend(page.items.into_iter().map(|item| item.id));
+        rest = page.next.map(|token| query.resume(token));
+    }
+    ids.sort();
+    ids
 }

@@ -119,3 +119,43 @@ async fn filtered_udp_is_named_with_the_address() {
     proxy.partition(false);
     Db::connect(cluster.path("far")).await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn handshakes_from_addresses_that_never_answer_keep_nobody_out() {
+    let cluster = cluster().await;
+    let proxy = foreshore_tests::Proxy::start(cluster.core.address, Default::default());
+    proxy.lose_replies(true);
+    let (profile, address) =
+        (Profile::load(&cluster.core.dir).unwrap(), proxy.address().to_string());
+    let mut flood = tokio::task::JoinSet::new();
+    // More than the node runs at a time. Each would hold its place for eight seconds.
+    for _ in 0..600 {
+        let client = foreshore_wire::Client::new(&profile, vec![address.clone()]);
+        flood.spawn(async move { client.connect(Duration::from_secs(1)).await.is_err() });
+    }
+    assert!(flood.join_all().await.into_iter().all(|has_failed| has_failed));
+
+    Db::connect_within(&cluster.core.dir, Duration::from_secs(5)).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_raises_its_limit_on_open_files() {
+    let dir = tempfile::tempdir().unwrap();
+    let shell = ["sh", "-c", r#"ulimit -Sn 256 && exec "$@""#, "sh"].map(String::from);
+    let (dir, shell) = (dir.path().join("core"), shell.to_vec());
+    let core = foreshore_tests::Process::spawn(Cli::new(&dir).under(shell), "core", &dir, &[]);
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", core.pid())).unwrap();
+    let line = limits.lines().find(|line| line.starts_with("Max open files")).unwrap();
+    let words = Vec::from_iter(line.split_whitespace());
+    assert_eq!(words[3], words[4]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_cannot_be_looked_at_is_never_made_anew() {
+    let dir = tempfile::tempdir().unwrap();
+    let key = dir.path().join("ca.key");
+    std::os::unix::fs::symlink("/on/a/volume/that/is/not/mounted", &key).unwrap();
+    let start = ["core", "--listen", "127.0.0.1:0", "--data", dir.path().to_str().unwrap()];
+    Cli::new(dir.path()).run(&start).fails(2, "ca.key");
+    assert!(key.is_symlink());
+}

@@ -90,3 +90,37 @@ async fn an_ephemeral_edge_never_holds_a_write_that_could_vanish_with_it() {
     assert!(refusal.message().contains("needs the core"), "{refusal}");
     assert_eq!(pod.status().await.unwrap().pending + relay_db.status().await.unwrap().pending, 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_an_edge_last_reported_outlasts_a_restart_and_a_failover() {
+    let mut cores = foreshore_tests::Cores::around(cluster(&[]).await).await;
+    let (mut edge, db, proxy) = distant_edge(&cores.cluster, "edge", Conditions::default()).await;
+    db.sync().await.unwrap();
+    proxy.partition(true);
+    put(&db, "notes", "refused", 1).await;
+    cores.admin.set_grant("edge", foreshore_tests::grant("*", "")).await.unwrap();
+    proxy.partition(false);
+    let is_told = |it: &Status| it.problem.as_ref().is_some_and(|it| it.contains("rejected"));
+    status_when(&cores.admin, "the core is told", is_told).await;
+    edge.kill();
+    let assert_is_known = async |core: &Process| {
+        let edge =
+            core.db().await.members().await.unwrap().into_iter().find(|it| it.name == "edge");
+        let foreshore::MemberStatus { last_seen, report, .. } = edge.unwrap();
+        assert!(last_seen.is_some_and(|_| report.is_some_and(|it| it.rejected == 1)));
+    };
+
+    let file = cores[0].dir.join("last-seen.json");
+    eventually("it is saved", async || find(&std::fs::read(&file).ok()?, br#""rejected":1"#)).await;
+    cores[0].kill();
+    cores[0].start();
+    assert_is_known(&cores[0]).await;
+
+    for _ in 0..2 {
+        let joined = cores.add(&[]).await;
+        status_when(&cores[joined].db().await, "a follower is told", is_told).await;
+    }
+    cores.wait_for_voters(3).await;
+    cores[0].kill();
+    assert_is_known(&cores[1]).await;
+}

@@ -36,7 +36,7 @@ async fn after_a_restore_the_edge_saves_what_was_lost_copies_anew_and_keeps_its_
         let db = node.db().await;
         assert_eq!(items(&db, "stock").await, items(&core, "stock").await);
         let problem = db.status().await.unwrap().problem.unwrap();
-        assert!(problem.contains("the core lost items"), "{problem}");
+        assert!(problem.contains("the core lost writes"), "{problem}");
     }
     assert_eq!(ids(&core, "stock").await, ["backed up", "changed", "new"]);
     assert_eq!(value(&core, "notes", "queued").await.unwrap(), "3");
@@ -44,16 +44,13 @@ async fn after_a_restore_the_edge_saves_what_was_lost_copies_anew_and_keeps_its_
         let members = cluster.core.cli().json(&["member", "list"]);
         members.iter().find(|member| member["name"] == "edge")?["problem"]
             .as_str()?
-            .find("lost items")
+            .find("lost writes")
     })
     .await;
 
-    let saved = std::fs::read_dir(edge.dir.join("lost")).unwrap().next().unwrap().unwrap().path();
-    let file = saved.join("stock.jsonl");
-    assert_eq!(
-        cluster.core.cli().json(&["import", "stock", file.to_str().unwrap()])[0]["applied"],
-        2
-    );
+    let saved = edge.dir.join("lost");
+    let applied = cluster.core.cli().json(&["lost", "apply", saved.to_str().unwrap()]);
+    assert_eq!(applied[0]["applied"], 2);
     assert_eq!(value(&core, "stock", "changed").await.unwrap(), "2");
     assert_eq!(value(&core, "stock", "lost").await.unwrap(), "2");
     std::fs::remove_dir_all(edge.dir.join("lost")).unwrap();
@@ -110,7 +107,7 @@ async fn a_restore_that_also_loses_an_edges_grant_or_its_membership_loses_none_o
         assert!(
             std::fs::read_to_string(saved.join("stock.jsonl"))
                 .unwrap()
-                .starts_with(r#"{"id":"lost""#)
+                .contains(r#""put":{"id":"lost""#)
         );
     }
     assert_eq!(cluster.core.cli().ok(&["get", "notes", "queued"]), "1");

@@ -2,13 +2,16 @@
 
 mod calls;
 mod copies;
+mod deploys;
 mod embedding;
 mod fleets;
 mod folders;
 mod forks;
+mod lost;
 mod outbox;
 mod relays;
 mod scopes;
+mod undone;
 mod verify;
 
 use std::time::Duration;

@@ -202,3 +202,28 @@ async fn a_write_queued_for_a_namespace_that_was_dropped_does_not_land_in_its_su
     db.sync().await.unwrap();
     assert_eq!(ids(&cluster.admin, "notes").await, ["a"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repeated_discard_gives_its_first_count_and_spares_later_rejections() {
+    use foreshore_wire::{Client, Context, Reply, Request};
+
+    let cluster = cluster(&[]).await;
+    let (edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
+    let request = Some(foreshore::RequestId::Named("once".into()));
+    let discard = Request::Dismiss { entry: None, retry: false, request };
+    assert!(discard.writes());
+    for left in [0, 1] {
+        cluster.admin.set_grant("edge", Grant::everything()).await.unwrap();
+        db.sync().await.unwrap();
+        proxy.partition(true);
+        put(&db, "notes", "refused", 1).await;
+        cluster.admin.set_grant("edge", grant("*", "")).await.unwrap();
+        proxy.partition(false);
+        db.sync().await.unwrap();
+
+        let client = Client::for_folder(&edge.dir).unwrap();
+        let reply = client.request(discard.clone(), Context::default(), foreshore_tests::PATIENCE);
+        assert_eq!(reply.await, Ok(Reply::Count(1)));
+        assert_eq!(db.status().await.unwrap().rejected, left);
+    }
+}

@@ -185,3 +185,33 @@ async fn an_edge_gives_up_its_data_even_if_its_new_grant_shares_nothing_with_its
     db.sync().await.unwrap();
     edge.cli().run(&["get", "stock", "tea"]).fails(6, "grant");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_denial_names_the_grant_that_caused_it() {
+    use foreshore_tests::{Cli, grant};
+
+    let mut cluster = cluster(&[]).await;
+    let (relay, relay_db) = synced_edge(&cluster, "relay", grant("notes", "notes"), &[]).await;
+    let address = relay.address.to_string();
+    cluster.client("wide", Grant::everything(), Some(&address)).await;
+    cluster.client("narrow", grant("notes/a/", "notes/a/"), Some(&address)).await;
+    let upstream = ["--upstream", &address];
+    let (till, _) = synced_edge(&cluster, "till", Grant::everything(), &upstream).await;
+
+    let (wide, narrow) = (Cli::new(cluster.path("wide")), Cli::new(cluster.path("narrow")));
+    for words in [&["get", "stock", "a"][..], &["put", "stock", "a", "1"], &["watch", "stock"]] {
+        wide.run(words).fails(6, r#"the grant of edge "relay""#);
+    }
+    till.cli().run(&["get", "stock", "a"]).fails(6, r#"its relay "relay""#);
+    narrow.run(&["get", "notes", "b"]).fails(6, "it may read notes/a/");
+
+    // The core refuses what was queued under the relay's earlier grant.
+    go_offline(&mut cluster, &relay_db).await;
+    wide.ok(&["put", "notes", "a", "1"]);
+    relay.pause();
+    cluster.core.start();
+    cluster.admin.set_grant("relay", grant("notes", "")).await.unwrap();
+    relay.resume();
+    relay_db.sync().await.unwrap();
+    assert!(relay.cli().ok(&["outbox", "rejected"]).contains(r#"the grant of edge "relay""#));
+}

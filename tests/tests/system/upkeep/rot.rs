@@ -225,6 +225,30 @@ async fn a_row_that_rots_under_a_running_edge_is_named_and_repaired() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_embedded_edge_whose_every_page_rots_hides_nothing_and_copies_anew_by_itself() {
+    let mut cluster = cluster(&[]).await;
+    let (edge, file) = edge_to_rot(&cluster).await;
+    let whole = items(&cluster.admin, "stock").await;
+    cluster.core.stop();
+    let mut options = foreshore::EdgeOptions::new(&edge.dir);
+    options.memory_budget = 16 << 10;
+    let db = Db::open(options).await.unwrap().with_timeout(PATIENCE);
+    put(&db, "notes", "queued", 1).await;
+    // Each page's count of rows and first offsets, redb's own lists included.
+    let pages = (4096..file.metadata().unwrap().len() as usize).step_by(4096);
+    flip(&file, &Vec::from_iter(pages.flat_map(|page| [page + 3, page + 6, page + 10])));
+
+    let error = db.get("stock", "a", "").await.unwrap_err();
+    assert!(error.message().contains(file.to_str().unwrap()), "{error}");
+    status_when(&db, "it says so", |it| it.problem.iter().any(|it| it.contains("corrupt"))).await;
+    cluster.core.start();
+    db.sync().await.unwrap();
+    assert_eq!(value(&cluster.admin, "notes", "queued").await.unwrap(), "1");
+    cluster.core.stop();
+    assert_eq!(items(&db, "stock").await, whole);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_edge_whose_state_has_rotted_copies_anew_and_keeps_its_outbox() {
     let mut cluster = cluster(&[]).await;
     let (mut edge, file) = edge_to_rot(&cluster).await;
