@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use clap::Args;
-use foreshore::Result;
 use foreshore::plugin::{Compaction, Fate, Skipped, Verdict};
+use foreshore::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::output::{self, escape};
@@ -37,12 +37,22 @@ pub async fn run(
         output::warn(format_args!("a record was skipped: {error}"));
     }
     if session.json {
-        return output::json(&as_json(&ns, dry_run, &done));
+        output::json(&as_json(&ns, dry_run, &done))?;
+    } else {
+        print(&done, dry_run)?;
     }
+    match done.failed {
+        0 => Ok(()),
+        failed => Err(Error::plugin(format!("the policy failed on {failed} of the records"))),
+    }
+}
+
+fn print(done: &Compaction, dry_run: bool) -> Result<()> {
     if dry_run && !done.verdicts.is_empty() {
-        list(&done)?;
+        list(done)?;
     }
-    let Compaction { freed, records, dropped, rewritten, summarised, failed, postponed, .. } = done;
+    let Compaction { freed, records, dropped, rewritten, summarised, failed, postponed, .. } =
+        *done;
     let has_policy = records > 0;
     let counts = [
         ("records seen", records, has_policy),

@@ -96,7 +96,7 @@ async fn follow(session: &Session, watch: Watch, show_progress: bool) -> Result<
                 table.print()?;
             }
             if let Origin::Undone { cause, .. } = origin {
-                output::warn(format_args!("the core rejected a pending write: {cause}"));
+                output::warn(format_args!("a pending write was undone: {cause}"));
             }
         }
     }

@@ -141,7 +141,9 @@ async fn a_record_that_a_policy_fails_on_is_skipped_and_reported() {
     put_all(&cluster.admin, records.chain([put("sound", 1, r#""drop""#)])).await;
 
     let cli = cluster.core.cli();
-    let done = cli.json(&["compact", "n"]).remove(0);
+    let compacted = cli.run(&["--json", "compact", "n"]);
+    compacted.fails(1, "the policy failed");
+    let done: Value = serde_json::from_slice(&compacted.stdout).unwrap();
     assert_eq!(done["failed"], faults.len());
     let logs = cli.ok(&["plugin", "logs", "probe-policy"]);
     for (n, (_, cause)) in faults.iter().enumerate() {
