@@ -93,15 +93,15 @@ async fn an_ephemeral_edge_never_holds_a_write_that_could_vanish_with_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_an_edge_last_reported_outlasts_a_restart_and_a_failover() {
-    let mut cores = foreshore_tests::Cores::around(cluster(&[]).await).await;
-    let (mut edge, db, proxy) = distant_edge(&cores.cluster, "edge", Conditions::default()).await;
+    let mut cluster = cluster(&[]).await;
+    let (mut edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;
     db.sync().await.unwrap();
     proxy.partition(true);
     put(&db, "notes", "refused", 1).await;
-    cores.admin.set_grant("edge", foreshore_tests::grant("*", "")).await.unwrap();
+    cluster.admin.set_grant("edge", foreshore_tests::grant("*", "")).await.unwrap();
     proxy.partition(false);
     let is_told = |it: &Status| it.problem.as_ref().is_some_and(|it| it.contains("rejected"));
-    status_when(&cores.admin, "the core is told", is_told).await;
+    status_when(&cluster.admin, "the core is told", is_told).await;
     edge.kill();
     let assert_is_known = async |core: &Process| {
         let edge =
@@ -110,17 +110,16 @@ async fn what_an_edge_last_reported_outlasts_a_restart_and_a_failover() {
         assert!(last_seen.is_some_and(|_| report.is_some_and(|it| it.rejected == 1)));
     };
 
-    let file = cores[0].dir.join("last-seen.json");
+    let file = cluster.core.dir.join("last-seen.json");
     eventually("it is saved", async || find(&std::fs::read(&file).ok()?, br#""rejected":1"#)).await;
-    cores[0].kill();
-    cores[0].start();
-    assert_is_known(&cores[0]).await;
+    cluster.core.kill();
+    cluster.core.start();
+    assert_is_known(&cluster.core).await;
 
-    for _ in 0..2 {
-        let joined = cores.add(&[]).await;
-        status_when(&cores[joined].db().await, "a follower is told", is_told).await;
+    let mut cores = foreshore_tests::Cores::around(cluster).await;
+    for follower in [1, 2] {
+        status_when(&cores[follower].db().await, "a follower is told", is_told).await;
     }
-    cores.wait_for_voters(3).await;
     cores[0].kill();
     assert_is_known(&cores[1]).await;
 }
