@@ -1,5 +1,6 @@
 //! Many members from one ticket, members that come and go, and the view of them from the core.
 
+use foreshore::cluster::CoreStatus;
 use foreshore::{EdgeOptions, Outcome};
 use foreshore_tests::{Cli, PATIENCE};
 
@@ -117,9 +118,12 @@ async fn what_an_edge_last_reported_outlasts_a_restart_and_a_failover() {
     assert_is_known(&cluster.core).await;
 
     let mut cores = foreshore_tests::Cores::around(cluster).await;
-    for follower in [1, 2] {
+    for _ in 0..2 {
+        let follower = cores.add(&[]).await;
         status_when(&cores[follower].db().await, "a follower is told", is_told).await;
     }
+    let all_vote = |all: &Vec<CoreStatus>| all.iter().all(|core| core.standing.votes());
+    eventually("all three vote", async || cores.admin.cores().await.ok().filter(all_vote)).await;
     cores[0].kill();
     assert_is_known(&cores[1]).await;
 }
