@@ -15,7 +15,7 @@ use clap::{Args, Subcommand};
 use foreshore::item_json::write_item;
 use foreshore::{
     Change, Condition, Db, Delete, Error, ErrorKind, Event, Expiry, Format, Item, Mode, Namespace,
-    Op, Outcome, Position, Put, Result, Role, Scope, Start, Values, Watch, Write,
+    Op, Outcome, Position, Put, Result, Scope, Start, Values, Watch, Write,
 };
 use foreshore_json::fields::{ItemFields, Object};
 use futures::future::try_join_all;
@@ -54,9 +54,9 @@ pub async fn run(session: &Session, Command::Apply(args): Command) -> Result<()>
         return Err(Error::not_found(format!("{} holds no lost writes", args.path.display())));
     }
     let db = session.connect().await?;
-    if db.status().await?.role != Role::Core {
-        return Err(Error::invalid("only a core knows what has changed since; give --node one"));
-    }
+    // Nobody else is shown all that has changed since.
+    let needs = "this takes an administrator at a core";
+    db.cores().await.map_err(|error| error.context(needs))?;
     let table = Table::new(&["NAMESPACE", "ID", "KEY", "LOST", "NOW", "CONFLICT"]);
     let mut recovery = Recovery { db: &db, session, args, table, counts: Counts::default() };
     for file in files {
@@ -111,7 +111,9 @@ impl Lost {
 
     fn is_in_effect(&self, current: Option<&Item>) -> bool {
         current.map_or(self.is_delete, |it| {
-            !self.is_delete && (&it.value, &it.vector) == (&self.item.value, &self.item.vector)
+            let Item { value, vector, expires_at, .. } = &self.item;
+            !self.is_delete
+                && (&it.value, &it.vector, &it.expires_at) == (value, vector, expires_at)
         })
     }
 
@@ -131,6 +133,7 @@ impl Lost {
 struct Deletes {
     /// How far the log has been read. None if it does not reach back far enough.
     through: Option<Position>,
+    was_dropped: bool,
     items: HashSet<(String, Bytes)>,
     ranges: HashMap<String, Vec<Keys>>,
 }
@@ -167,6 +170,9 @@ impl Deletes {
                 let keys = (Bound::Included(from), to.map_or(Bound::Unbounded, Bound::Excluded));
                 self.ranges.entry(id).or_default().push(keys);
             }
+            Change::Catalog { entry, removed: true } => {
+                self.was_dropped |= entry.strip_prefix("namespace/") == Some(namespace);
+            }
             _ => {}
         }
     }
@@ -196,8 +202,16 @@ const WRITTEN_SINCE: &str = "it has been written since";
 
 impl Recovery<'_> {
     async fn apply_file(&mut self, path: &Path) -> Result<()> {
-        let ns = self.db.namespace(&path.file_stem().unwrap_or_default().to_string_lossy()).await?;
         let lines = BufReader::new(File::open(path).map_err(unreadable(path))?).lines();
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let ns = match self.db.namespace(&name).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                output::warn(format_args!("all of {} is in conflict: {error}", path.display()));
+                self.counts.conflicts += lines.count() as u64;
+                return Ok(());
+            }
+            ns => ns?,
+        };
         let (mut batch, mut bytes, mut fork) = (Vec::new(), 0, None);
         let mut lines = (1..).zip(lines).peekable();
         while let Some((number, line)) = lines.next() {
@@ -245,7 +259,7 @@ impl Recovery<'_> {
         let gets = batch.iter().map(|Lost { item, .. }| self.db.get(&ns.name, &item.id, &item.key));
         let current = try_join_all(gets).await?;
         // After the reads, so that it has the delete of each item that they found absent.
-        if ns.mode == Mode::Serial && current.iter().any(Option::is_none) {
+        if current.iter().any(Option::is_none) {
             deletes.catch_up(self.db, &ns.name).await?;
         }
         let (mut write, mut written) = (Write::new().independent(), Vec::new());
@@ -341,6 +355,9 @@ fn unless_changed(
     ns: &Namespace,
     (since, deletes): (Option<Position>, &Deletes),
 ) -> Result<Op, &'static str> {
+    if deletes.was_dropped {
+        return Err("its namespace has been dropped since");
+    }
     if ns.mode == Mode::Timestamp {
         let is_superseded = current.is_some_and(|it| it.timestamp > lost.item.timestamp);
         return if is_superseded { Err(WRITTEN_SINCE) } else { Ok(lost.op(&ns.name, true, None)) };

@@ -82,7 +82,10 @@ impl Plugins {
     /// The newest version that is in memory or in the cache on disk. It waits for no compiler.
     pub fn ready_version(&self, plugin: &Plugin) -> Option<Plugin> {
         let is_ready = |hash: &&str| self.load(&self.slot(hash), hash).is_some();
-        plugin.version(plugin.hashes().find(is_ready)?)
+        // One that was rolled back must get no new calls.
+        let earlier = plugin.replaced.iter().filter(|old| !old.withdrawn).map(|old| &old.plugin);
+        let mut hashes = std::iter::once(plugin).chain(earlier).map(|version| &*version.hash);
+        plugin.version(hashes.find(is_ready)?)
     }
 
     /// Whether each function has a [ready version](Self::ready_version), and each metric is compiled.

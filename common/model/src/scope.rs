@@ -18,8 +18,8 @@ const EVERY_NAMESPACE: &str = "*";
 const SEPARATOR: char = '/';
 const WILDCARD: char = '*';
 
-/// The records of one namespace whose ids start with a prefix. Written `NS` or `NS/PREFIX`;
-/// `*` stands for every namespace, present and future. [`Scopes`] reads the text more strictly.
+/// The records of one namespace whose ids start with a prefix. Written `NS`, `NS/PREFIX` or
+/// `NS/PREFIX*`; `*` alone stands for every namespace, present and future. [`Scopes`] reads the text more strictly.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Scope {
@@ -97,23 +97,25 @@ impl Scope {
         Self { extent: if is_unambiguous { Extent::AsWritten } else { extent }, ..self }
     }
 
+    /// Takes a final `*` as saying that the text before it is a prefix.
+    fn with_wildcard(mut self) -> Self {
+        if self.extent != Extent::AsWritten || !self.prefix.ends_with(WILDCARD) {
+            return self;
+        }
+        self.prefix.pop();
+        self.with_extent(Extent::Prefix)
+    }
+
     /// As a grant reads the text.
-    fn in_a_set(mut self) -> Self {
-        match self.extent {
-            Extent::AsWritten if self.prefix.ends_with(WILDCARD) => {
-                self.prefix.pop();
-                self.with_extent(Extent::Prefix)
-            }
-            Extent::AsWritten => self.with_extent(Extent::Subtree),
-            _ => self,
+    fn in_a_set(self) -> Self {
+        match self.with_wildcard() {
+            scope @ Self { extent: Extent::AsWritten, .. } => scope.with_extent(Extent::Subtree),
+            scope => scope,
         }
     }
-}
 
-impl FromStr for Scope {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
+    /// Takes every character of the prefix as it is.
+    fn decode(text: &str) -> Result<Self> {
         if text == EVERY_NAMESPACE {
             return Ok(Self::all());
         }
@@ -124,11 +126,20 @@ impl FromStr for Scope {
     }
 }
 
+impl FromStr for Scope {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::decode(text).map(Self::with_wildcard)
+    }
+}
+
+/// As on the wire, where a `*` at the end is part of the prefix.
 impl TryFrom<String> for Scope {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        text.parse()
+        Self::decode(&text)
     }
 }
 
@@ -194,12 +205,26 @@ impl Scopes {
         self.iter().any(|outer| outer.contains(scope))
     }
 
-    /// `scope`, if it is inside. Otherwise the subtree with the same text, if that is: whoever was
-    /// granted `stock/shop1` expects to be able to scan `stock/shop1`.
+    /// `scope`, if it is inside. Otherwise the subtree with the same text, if that is all of `scope`
+    /// that is inside: whoever was granted `stock/shop1` expects to be able to scan `stock/shop1`.
     #[doc(hidden)]
     pub fn confine(&self, scope: &Scope) -> Option<Scope> {
-        let readings = [scope.clone(), scope.clone().with_extent(Extent::Subtree)];
-        readings.into_iter().find(|reading| self.contains(reading))
+        if self.contains(scope) {
+            return Some(scope.clone());
+        }
+        let subtree = Scope::around(&scope.ns, &scope.prefix);
+        self.iter().filter(|part| scope.contains(part)).eq([&subtree]).then_some(subtree)
+    }
+
+    /// With each subtree narrowed to the records under its own.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_subtrees(&self) -> Self {
+        let narrowed = |scope: &Scope| match scope.extent {
+            Extent::Subtree => Scope::new(&scope.ns, format!("{}{SEPARATOR}", scope.prefix)),
+            _ => scope.clone(),
+        };
+        self.iter().map(narrowed).collect()
     }
 
     /// With each subtree widened to every id that starts so, which is how an edge follows scopes.
@@ -278,8 +303,8 @@ impl<'de> Deserialize<'de> for Scopes {
         let decode = |entry: &String| -> Result<Scope> {
             let marked = entry.strip_prefix(limits::SYSTEM_MARK);
             Ok(match marked.and_then(|it| it.strip_suffix(SUBTREE_END)) {
-                Some(subtree) => subtree.parse::<Scope>()?.with_extent(Extent::Subtree),
-                None => entry.parse::<Scope>()?.with_extent(Extent::Prefix),
+                Some(subtree) => Scope::decode(subtree)?.with_extent(Extent::Subtree),
+                None => Scope::decode(entry)?.with_extent(Extent::Prefix),
             })
         };
         let entries = Vec::<String>::deserialize(deserializer)?;
@@ -332,6 +357,14 @@ mod tests {
         assert_eq!(covered("stock/shop1/"), [false, true, false, false, false]);
         assert_eq!(covered("stock/shop1*"), [true, true, true, true, false]);
         assert_eq!(scopes("stock/* notes/a/*"), scopes("stock notes/a/"));
+    }
+
+    #[test]
+    fn a_query_is_confined_to_a_subtree_only_if_that_leaves_out_nothing_readable() {
+        let confined = |granted, asked: &str| scopes(granted).confine(&asked.parse().unwrap());
+        assert_eq!(confined("n/a n/b", "n/a"), Some(Scope::around("n", "a")));
+        assert_eq!(confined("n/a n/ab", "n/a"), None);
+        assert_eq!(confined("n/a*", "n/a*").unwrap().prefix(), "a");
     }
 
     #[test]

@@ -180,7 +180,7 @@ impl<N: Node> Acceptor<N> {
         let mut handshake = arrival.handshake().await?;
         let mut notices = self.service.node.notices();
         handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
-        let Some((identity, Accepted { connection, compress, reads_notices })) =
+        let Some((identity, Accepted { connection, compress, reads_notices, holds_subtrees })) =
             self.greet(handshake).await?
         else {
             return Ok(());
@@ -193,6 +193,7 @@ impl<N: Node> Acceptor<N> {
             identity,
             gate: self.pool.gate(),
             compress,
+            holds_subtrees,
             quic: connection,
             tasks: self.tasks.clone(),
         });

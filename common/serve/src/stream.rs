@@ -22,6 +22,7 @@ pub(crate) struct Connection<N> {
     pub identity: Identity,
     pub gate: Gate,
     pub compress: bool,
+    pub holds_subtrees: bool,
     pub quic: quinn::Connection,
     pub tasks: Tasks,
 }
@@ -87,7 +88,14 @@ impl<N: Node> Connection<N> {
                     self.snapshot(*query, context, deadline, (id, writer)).await
                 }
                 Request::Follow(follow) => {
-                    feed::run(&self.service, &self.identity, *follow, deadline, (id, writer)).await
+                    feed::run(
+                        &self.service,
+                        (&self.identity, self.holds_subtrees),
+                        *follow,
+                        deadline,
+                        (id, writer),
+                    )
+                    .await
                 }
                 _ => unreachable!("no other request takes over its stream"),
             }

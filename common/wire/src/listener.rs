@@ -17,7 +17,7 @@ use crate::congestion::Congestion;
 use crate::trust::tls;
 use crate::{
     Enrolled, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, NOTICES, Notice,
-    OLDEST_PROTOCOL, PROTOCOL, Peer, Profile, Welcome, ZSTD, close_with, closing, folder,
+    OLDEST_PROTOCOL, PROTOCOL, Peer, Profile, SUBTREES, Welcome, ZSTD, close_with, closing, folder,
     transport,
 };
 
@@ -216,6 +216,7 @@ pub struct Accepted {
     /// Whether the member reads compressed frames.
     pub compress: bool,
     pub reads_notices: bool,
+    pub holds_subtrees: bool,
 }
 
 impl Handshake {
@@ -232,10 +233,11 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let (compress, reads_notices) = (has(&ZSTD), has(&NOTICES));
+        let known = [ZSTD, NOTICES, SUBTREES];
+        let [compress, reads_notices, holds_subtrees] = known.each_ref().map(has);
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
-            capabilities: [ZSTD, NOTICES].into_iter().filter(has).map(String::from).collect(),
+            capabilities: known.into_iter().filter(has).map(String::from).collect(),
             notice: self.notice,
             max_frame: MAX_FRAME as u32,
             role,
@@ -247,7 +249,7 @@ impl Handshake {
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
-        Ok(Accepted { connection, compress, reads_notices })
+        Ok(Accepted { connection, compress, reads_notices, holds_subtrees })
     }
 
     /// Hands a joiner its certificate, and closes.

@@ -25,6 +25,8 @@ pub const PROTOCOL: u32 = 1;
 pub const ZSTD: &str = "zstd";
 /// The capability of reading [`Notice`]s, as frames on a one-way stream that the node opens.
 pub const NOTICES: &str = "notices";
+/// An edge's capability of holding a scope that is one record and those under it.
+pub const SUBTREES: &str = "subtrees";
 
 /// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,
 /// since it is sent before the versions are known.

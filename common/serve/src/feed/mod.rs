@@ -30,12 +30,13 @@ const COPY_BUFFER: usize = 8 << 20;
 /// Runs until the edge goes away, or can no longer be fed.
 pub(crate) async fn run<N: Node>(
     Service { node, stretches, .. }: &Service<N>,
-    identity: &Identity,
+    (identity, holds_subtrees): (&Identity, bool),
     follow: Follow,
     deadline: Instant,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Result<()> {
     let mut share = Share::new(node.member().clone(), identity.clone(), &follow)?;
+    share.holds_subtrees = holds_subtrees;
     let cut = share.cut(&node.view())?;
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| match node.is_core() {

@@ -12,6 +12,8 @@ use crate::Identity;
 pub struct Share {
     own: Arc<Member>,
     edge: Identity,
+    /// If not, the edge is given only the records under a subtree's own.
+    pub holds_subtrees: bool,
     wanted: Scopes,
     /// What the edge has, and will not lose to a relay's limits.
     insisted_on: Scopes,
@@ -26,7 +28,7 @@ impl Share {
         let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
         let insisted_on = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
         let (wanted, insisted_on) = (follow.wanted.clone(), insisted_on.unwrap_or_default());
-        Ok(Self { own, edge, wanted, insisted_on, basis: None })
+        Ok(Self { own, edge, holds_subtrees: true, wanted, insisted_on, basis: None })
     }
 
     /// Whether the last cut still holds in `view`.
@@ -59,6 +61,9 @@ impl Share {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
         cut.scopes = cut.scopes.intersection(&held);
+        if !self.holds_subtrees {
+            cut.scopes = cut.scopes.without_subtrees();
+        }
         self.basis = Some((view.replica.catalog.clone(), held));
         Ok(cut)
     }

@@ -13,8 +13,8 @@ use super::{Sent, Subscription};
 use crate::trust::tls;
 use crate::{
     Context, FrameReader, FrameWriter, Greeting, Hello, MAX_FRAME, NOTICES, OLDEST_PROTOCOL,
-    PROTOCOL, Peer, Profile, Reply, Request, RequestFrame, Welcome, ZSTD, closing, dial, frame,
-    transport,
+    PROTOCOL, Peer, Profile, Reply, Request, RequestFrame, SUBTREES, Welcome, ZSTD, closing, dial,
+    frame, transport,
 };
 
 /// A frame this big would hold up the small ones behind it.
@@ -94,7 +94,7 @@ impl Session {
         let config = profile.client_config();
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: vec![ZSTD.into(), NOTICES.into()],
+            capabilities: vec![ZSTD.into(), NOTICES.into(), SUBTREES.into()],
             enrol: None,
         };
         let (connection, peer, greeting) = loop {

@@ -59,7 +59,7 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
     assert!(accepted.compress);
     let welcome = sessions[0].welcome();
     assert_eq!((welcome.role, welcome.max_frame as usize), (Role::Edge, MAX_FRAME));
-    assert_eq!(welcome.capabilities, [ZSTD, foreshore_wire::NOTICES]);
+    assert_eq!(welcome.capabilities, [ZSTD, foreshore_wire::NOTICES, foreshore_wire::SUBTREES]);
     assert!((TIME..TIME + LONG).contains(&sessions[0].now()));
 
     sessions[0].close();

@@ -59,10 +59,9 @@ async fn a_spent_expired_or_mistyped_ticket_lets_nobody_in() {
     assert_serves(&cluster).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_malformed_frame_ends_its_stream_with_the_cause() {
-    let cluster = cluster().await;
-    let config = Profile::load(&cluster.core.dir).unwrap().client_config();
+/// A connection to the core as the member in this folder, with no capabilities.
+async fn raw_connection(cluster: &Cluster, folder: &str) -> quinn::Connection {
+    let config = Profile::load(cluster.path(folder)).unwrap().client_config();
     let endpoint = quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
     let connecting = endpoint.connect_with(config, cluster.core.address, "node.foreshore.internal");
     let connection = connecting.unwrap().await.unwrap();
@@ -71,7 +70,13 @@ async fn a_malformed_frame_ends_its_stream_with_the_cause() {
     FrameWriter::new(send, false).send(&hello).await.unwrap();
     let greeting = FrameReader::new(receive).next().await.unwrap();
     assert!(matches!(greeting, Some(Greeting::Welcome(_))));
+    connection
+}
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_malformed_frame_ends_its_stream_with_the_cause() {
+    let cluster = cluster().await;
+    let connection = raw_connection(&cluster, "core").await;
     for (bytes, cause) in [
         (&b"\0\0\0\x05hello"[..], "malformed frame"),
         (b"\0\0\0\x05\x81\xa2zz\x01", "unknown field `zz`"),
@@ -118,6 +123,26 @@ async fn filtered_udp_is_named_with_the_address() {
 
     proxy.partition(false);
     Db::connect(cluster.path("far")).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_that_knows_no_subtrees_is_not_told_that_it_holds_one() {
+    use foreshore::feed::{FeedEvent, Follow};
+    use foreshore_tests::{grant, scopes};
+    use foreshore_wire::{Reply, Request, RequestFrame};
+
+    let cluster = cluster().await;
+    cluster.embedded("edge", grant("serial/shop1", "")).await.close().await;
+    let connection = raw_connection(&cluster, "edge").await;
+    let (send, receive) = connection.open_bi().await.unwrap();
+    let follow = Follow { wanted: scopes("*"), held: None, copying: None, has_alternatives: false };
+    let (request, context) = (Request::Follow(follow.into()), Default::default());
+    let mut writer = FrameWriter::new(send, false);
+    writer.send(&RequestFrame { id: 1, timeout_ms: 60_000, context, request }).await.unwrap();
+
+    let first = FrameReader::new(receive).next::<ReplyFrame>().await.unwrap().unwrap().reply;
+    let Reply::Feed(FeedEvent::Copy { plan, .. }) = first else { panic!("{first:?}") };
+    assert_eq!(plan.target.scopes, scopes("serial/shop1/"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -97,6 +97,30 @@ async fn lost_writes_are_applied_unless_their_items_have_changed_since() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn writes_to_a_namespace_that_is_gone_are_conflicts_and_hold_up_no_others() {
+    let mut cluster = cluster(&[]).await;
+    cluster.namespace("gone", Mode::Serial).await;
+    let lasting = || Put::new("stock", "a", "1").ttl(Duration::from_hours(2));
+    cluster.admin.write(lasting().ttl(Duration::from_hours(1))).await.unwrap();
+    let lost = async |db: &Db| {
+        let puts = ["gone", "notes"].map(|ns| Put::new(ns, "a", "1"));
+        db.write(Write::from_iter(puts).and(lasting())).await.unwrap();
+    };
+    let since = async |db: &Db| {
+        db.drop_namespace("gone").await.unwrap();
+        db.drop_namespace("notes").await.unwrap();
+        let again = foreshore::admin::NewNamespace::new("notes").mode(Mode::Timestamp);
+        db.create_namespace(again).await.unwrap();
+    };
+    let folder = fork(&mut cluster, lost, since).await;
+
+    let output = cluster.core.cli().run(&["lost", "apply", &folder]);
+    output.fails(4, "there is no namespace");
+    assert!(output.stdout.ends_with(b"applied 1; 0 in effect already; 2 in conflict\n"));
+    assert_eq!(contents(&cluster.admin, "notes").await, "");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_file_of_format_1_overwrites_nothing_unasked() {
     let cluster = cluster(&[]).await;
     put(&cluster.admin, "stock", "tea", 9).await;
