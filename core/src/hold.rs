@@ -5,6 +5,8 @@ use std::path::Path;
 use foreshore_model::{Error, Result, cluster};
 use foreshore_wire::write_atomically;
 
+use crate::raft::failed;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Hold {
     Restoring,
@@ -48,7 +50,8 @@ impl Hold {
     }
 
     pub fn check(self, dir: &Path) -> Result<()> {
-        if dir.join(self.file()).exists() {
+        let path = dir.join(self.file());
+        if path.try_exists().map_err(failed("look for", &path))? {
             Err(self.refusal().context(dir.display()))
         } else {
             Ok(())

@@ -35,7 +35,7 @@ use foreshore_serve::{Door, Node, Server, Service, keep_indexed};
 use foreshore_state::Retention;
 use foreshore_wire::{Authority, Folder, Profile};
 use futures::FutureExt;
-use futures::future::{join, join3, join4};
+use futures::future::{join, join4};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -219,7 +219,8 @@ async fn chores(
             }
         }
     };
-    let always = join3(
+    let always = join4(
+        backup::remember_folder(&node, backups.as_ref()),
         sweeper::keep_ready(&node),
         sightings::keep_watch(node.clone()),
         keep_indexed(node.clone()),

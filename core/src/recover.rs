@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use foreshore_model::catalog::Member;
+use foreshore_engine::Txn;
+use foreshore_model::catalog::{Invitation, Member};
 use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
-use foreshore_state::Entry;
+use foreshore_state::{Direction, Entry, Snapshot, Table};
 use foreshore_wire::{Authority, Folder, Profile};
 
 use crate::cluster::retire;
@@ -21,6 +22,8 @@ pub struct Recovery {
     pub time: Timestamp,
     /// The names of the other cores.
     pub shut_out: Vec<String>,
+    /// How many tickets could still have been used.
+    pub voided_tickets: u64,
 }
 
 /// Makes the stopped core in `dir` the only voter, with all that it ever received. Blocks.
@@ -52,16 +55,31 @@ pub(crate) fn stand_alone(mut data: Offline, own: &Member) -> Result<Recovery> {
     let others =
         Vec::from_iter(members.filter(|it| it.role == Role::Core && it.key != own.key).cloned());
     let shut_out = others.iter().map(|core| core.name.clone()).collect();
-    let recovery = Recovery { position: view.position(), time: view.replica.time, shut_out };
+    let (position, time) = (view.position(), view.replica.time);
 
     let mut sequencer = Sequencer::begin(view, new_epoch(), SystemTime::now().into())?;
-    sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
+    let voided_tickets = sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
         others.iter().try_for_each(|core| retire(txn, core))?;
         txn.owe_sinks_a_gap()?;
-        txn.set_entry(Entry::Member(&own.name), own)
+        txn.set_entry(Entry::Member(&own.name), own)?;
+        void_tickets(txn)
     })?;
     sequencer.seal().iter().try_for_each(|batch| data.apply(batch))?;
     drop(sequencer);
     // It records its address when it starts.
-    data.found_anew(Seat { name: own.name.clone(), ..Seat::default() }).map(|()| recovery)
+    data.found_anew(Seat { name: own.name.clone(), ..Seat::default() })?;
+    Ok(Recovery { position, time, shut_out, voided_tickets })
+}
+
+/// Any of them may have been used or revoked in the commits that are lost. Returns how many were unspent.
+fn void_tickets(txn: &mut Txn<impl Snapshot>) -> Result<u64> {
+    let rows: Result<Vec<_>> =
+        txn.snapshot().scan(Table::Invitation.range(), Direction::Forward).collect();
+    let mut unspent = 0;
+    for (key, row) in rows? {
+        let is_unspent = |it: Invitation| it.used < it.uses && it.expires_at >= txn.now();
+        unspent += u64::from(serde_json::from_slice(&row).is_ok_and(is_unspent));
+        txn.set_row(key, None)?;
+    }
+    Ok(unspent)
 }

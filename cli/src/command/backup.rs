@@ -33,10 +33,13 @@ pub enum Command {
         /// Write everything again, which repairs damaged parts
         #[arg(long)]
         full: bool,
+        /// Use a folder whose earlier backups were removed on purpose
+        #[arg(long)]
+        start_anew: bool,
     },
     /// Show the complete backups, oldest first
     List(PlaceArg),
-    /// Read every backup and the log, and try the passphrase if there is one; exit 1 on damage
+    /// Read every backup and the log, and decrypt them if there is a passphrase; exit 1 on damage
     Verify {
         #[command(flatten)]
         place: PlaceArg,
@@ -61,7 +64,7 @@ pub struct PlaceArg {
 
 #[derive(Args)]
 pub struct PassphraseFlag {
-    /// Holds the passphrase that guards the cluster's key [default: $FORESHORE_BACKUP_PASSPHRASE]
+    /// Holds the passphrase that backups are encrypted under [default: $FORESHORE_BACKUP_PASSPHRASE]
     #[arg(long, value_name = "FILE")]
     passphrase_file: Option<PathBuf>,
 }
@@ -85,7 +88,7 @@ fn passphrase(file: Option<&Path>) -> Result<Option<Passphrase>> {
 
 fn no_passphrase(flag: &str) -> Error {
     Error::invalid(format!(
-        "a backup holds the cluster's key, under a passphrase: set {PASSPHRASE_VARIABLE}, or pass {flag} FILE"
+        "backups are encrypted under a passphrase: set {PASSPHRASE_VARIABLE}, or pass {flag} FILE"
     ))
 }
 
@@ -107,7 +110,7 @@ pub struct ScheduleFlags {
     /// The most to read each second; 0 is no limit [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     backup_rate: Option<u64>,
-    /// Holds the passphrase that guards the cluster's key [default: $FORESHORE_BACKUP_PASSPHRASE]
+    /// Holds the passphrase that they are encrypted under [default: $FORESHORE_BACKUP_PASSPHRASE]
     #[arg(long, value_name = "FILE")]
     backup_passphrase_file: Option<PathBuf>,
 }
@@ -144,10 +147,11 @@ impl ScheduleFlags {
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     match command {
-        Command::Create { place, passphrase, rate, full } => {
+        Command::Create { place, passphrase, rate, full, start_anew } => {
             let mut options = CreateOptions::new(passphrase.require()?);
             (options.rate, options.full) = (rate.unwrap_or(options.rate), full);
-            create(session, &place.url, &options).await
+            let repository = Repository::open_to_write(&place.url, session.node()?, start_anew)?;
+            create(session, &repository, &options).await
         }
         Command::List(place) => list(session, &Repository::open(&place.url)?.contents().await?),
         Command::Verify { place, passphrase: flag } => {
@@ -162,9 +166,9 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     }
 }
 
-async fn create(session: &Session, url: &str, options: &CreateOptions) -> Result<()> {
+async fn create(session: &Session, repository: &Repository, options: &CreateOptions) -> Result<()> {
     let (node, timeout) = (session.node()?, session.timeout.unwrap_or(CONNECT_TIME));
-    let created = Repository::open_or_create(url)?.create(node, timeout, options).await?;
+    let created = repository.create(node, timeout, options).await?;
     if !created.is_current {
         output::warn(
             "the core could not reach a majority, so the backup may lack the newest commits",
@@ -185,12 +189,19 @@ fn as_json(backup: &Backup) -> serde_json::Value {
         "taken": backup.taken,
         "position": backup.position,
         "bytes": backup.bytes(),
+        "encrypted": backup.is_encrypted(),
     })
 }
 
 fn list(session: &Session, contents: &Contents) -> Result<()> {
     contents.damaged.iter().for_each(|(_, error)| output::warn(error));
     warn_of_unfinished(contents);
+    let plain = contents.backups.iter().filter(|backup| !backup.is_encrypted()).count();
+    if plain > 0 {
+        output::warn(format_args!(
+            "backups of an earlier release, which are not encrypted: {plain}; pruning removes them in turn"
+        ));
+    }
     if session.json {
         return contents.backups.iter().try_for_each(|backup| output::json(&as_json(backup)));
     }

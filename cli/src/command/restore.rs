@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 use foreshore::{Position, Result};
-use foreshore_core::backup::{Overlap, Repository, RestoreOptions, Restored, Until};
+use foreshore_core::backup::{
+    KeptRevocations, Overlap, Repository, RestoreOptions, Restored, Until,
+};
+use foreshore_json::reports;
 use foreshore_model::catalog::Member;
 use serde_json::json;
 
@@ -59,16 +62,46 @@ pub async fn run(session: &Session, args: RestoreArgs) -> Result<()> {
             restored.held_back
         ));
     }
-    if session.json {
-        return output::json(&as_json(&restored, &options.skip));
+    for damage in &restored.revocations.unread {
+        output::warn(format_args!("{damage}; check the members, as it may have held a revocation"));
     }
-    let Restored { position, time, members, overlaps, .. } = restored;
-    output::line(format_args!("restored through {position}, of {time}"))?;
-    options.skip.iter().try_for_each(|commit| output::line(format_args!("left out {commit}")))?;
-    print_overlaps(overlaps.first, overlaps.count)?;
-    print_members(members)?;
-    output::note(format_args!("start it with: foreshore core --data {}", args.data.display()));
+    warn_of_voided(restored.voided_tickets);
+    if session.json {
+        output::json(&as_json(&restored, &options.skip))?;
+    } else {
+        print(restored, &options.skip)?;
+    }
+    let dir = args.data.display();
+    output::note(format_args!(
+        "start it with: foreshore core --data {dir}\n\
+         It runs no sinks, delayed tasks or backups, which is safe for practice.\n\
+         If it is the real cluster, then run: foreshore --node {dir} cluster activate"
+    ));
     Ok(())
+}
+
+pub fn warn_of_voided(tickets: u64) {
+    if tickets > 0 {
+        output::warn(format_args!("unspent tickets are void: {tickets}; `invite` makes new ones"));
+    }
+}
+
+fn print(restored: Restored, skipped: &[Position]) -> Result<()> {
+    let Restored { position, time, members, overlaps, revocations, .. } = restored;
+    output::line(format_args!("restored through {position}, of {time}"))?;
+    skipped.iter().try_for_each(|commit| output::line(format_args!("left out {commit}")))?;
+    let KeptRevocations { revoked, narrowed, dropped_sinks, .. } = revocations;
+    for (what, names) in [
+        ("members that stay revoked", revoked),
+        ("grants that stay narrowed", narrowed),
+        ("sinks that stay dropped", dropped_sinks),
+    ] {
+        if !names.is_empty() {
+            output::line(format_args!("{what}: {}", names.join(", ")))?;
+        }
+    }
+    print_overlaps(overlaps.first, overlaps.count)?;
+    print_members(members)
 }
 
 fn print_overlaps(first: Vec<Overlap>, count: u64) -> Result<()> {
@@ -91,7 +124,9 @@ fn print_members(members: Vec<Member>) -> Result<()> {
     if members.is_empty() {
         return Ok(());
     }
-    output::write(b"\nThese members have access, even if it was revoked or narrowed later:\n")?;
+    output::write(
+        b"\nThese members have access. Repeat any revocation that is newer than the backups:\n",
+    )?;
     let mut table = Table::new(&["NAME", "ROLE", "GRANT"]);
     for Member { name, role, grant, .. } in members {
         table.push([
@@ -107,7 +142,7 @@ fn as_json(restored: &Restored, skipped: &[Position]) -> serde_json::Value {
     let members = restored
         .members
         .iter()
-        .map(|it| json!({"name": it.name, "role": it.role, "grant": it.grant}));
+        .map(|it| json!({"name": it.name, "role": it.role, "grant": reports::grant(&it.grant)}));
     let overlaps = restored.overlaps.first.iter().map(|it| {
         json!({"position": it.position, "time": it.time, "by": it.author, "touched": it.touched})
     });
@@ -120,5 +155,10 @@ fn as_json(restored: &Restored, skipped: &[Position]) -> serde_json::Value {
         "overlap_count": restored.overlaps.count,
         "held_back": restored.held_back,
         "members": Vec::from_iter(members),
+        "revoked": restored.revocations.revoked,
+        "narrowed": restored.revocations.narrowed,
+        "dropped_sinks": restored.revocations.dropped_sinks,
+        "unread": restored.revocations.unread,
+        "voided_tickets": restored.voided_tickets,
     })
 }

@@ -8,14 +8,14 @@ use std::time::{Duration, SystemTime};
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Timestamp};
-use foreshore_serve::blocking;
 use foreshore_wire::{Client, Topic};
 use tokio::task::JoinSet;
 
+use super::keys::OVERHEAD;
 use super::manifest::{Backup, CHUNK_BYTES, SavedFile};
 use super::marker::{Job, Marker};
-use super::repository::{CHUNKS, Contents, Repository, TRANSFERS, hash, path};
-use super::seal::{Passphrase, Sealed};
+use super::repository::{CHUNKS, Contents, Repository, TRANSFERS, path};
+use super::seal::Passphrase;
 use super::source::{Description, Part, Source};
 use crate::raft::StoreFile;
 
@@ -60,7 +60,7 @@ impl Repository {
         let created = async {
             let talk = client.converse(Topic::Backup, timeout).await?;
             let (source, about) = Source::over(talk, contents.log_wanted_after()).await?;
-            self.save(&contents, source, about, options).await
+            self.save(&contents, source, about, SystemTime::now().into(), options).await
         };
         let created = created.await;
         client.close().await;
@@ -72,39 +72,30 @@ impl Repository {
         contents: &Contents,
         source: Source,
         about: Description,
+        taken: Timestamp,
         options: &CreateOptions,
     ) -> Result<Created> {
-        self.claim(contents, &about.cluster).await?;
-        let (key, passphrase) = (about.authority.clone(), options.passphrase.clone());
-        let authority = blocking(move || Sealed::new(&key, &passphrase)).await?;
-        let taken = Timestamp::from(SystemTime::now());
+        let claimed = self.claim(contents, &about.cluster, &options.passphrase).await?;
+        // Chunks in plain text are never reused, so that they go when their backups do.
+        let last = contents.backups.last().filter(|last| last.is_encrypted());
+        let earlier = last.and_then(|last| claimed.files(last).ok()).unwrap_or_default();
         let marker = Marker::place(self, Job::Backup, taken).await?;
         let saving = async {
             while marker.meets(Job::Pruning).await? {
                 tokio::time::sleep(PRUNING_POLL).await;
             }
-            let mut transfer = Transfer::begin(self, source, options).await?;
+            let mut transfer = Transfer::begin(&claimed, source, options).await?;
             let mut files = Vec::new();
-            for file in about.files {
-                files.push(transfer.file(file, contents).await?);
+            for file in &about.files {
+                files.push(transfer.file(file.clone(), &earlier).await?);
             }
             let log_since = about.has_log.then(|| contents.log_wanted_after());
             if let Some(since) = log_since {
                 transfer.log(since, about.position).await?;
             }
-            let bytes_added = transfer.finish().await?;
-            let Description { cluster, position, time, is_current, .. } = about;
-            let backup = Backup {
-                name: String::new(),
-                taken,
-                position,
-                time,
-                cluster,
-                log_since,
-                authority,
-                files,
-            };
-            Ok(Created { backup: self.put_backup(backup).await?, bytes_added, is_current })
+            let (bytes_added, is_current) = (transfer.finish().await?, about.is_current);
+            let backup = claimed.put_backup(about, taken, log_since, files).await?;
+            Ok(Created { backup, bytes_added, is_current })
         };
         marker.during(saving).await
     }
@@ -120,7 +111,7 @@ struct Transfer<'a> {
     repository: &'a Repository,
     source: Source,
     rate: u64,
-    /// The length of each chunk that need not be written.
+    /// The stored length of each chunk that need not be written.
     present: HashMap<String, u64>,
     uploads: JoinSet<Result<()>>,
     bytes_added: u64,
@@ -138,15 +129,15 @@ impl<'a> Transfer<'a> {
         Ok(Self { repository, source, rate, present, uploads: JoinSet::new(), bytes_added: 0 })
     }
 
-    async fn file(&mut self, file: StoreFile, contents: &Contents) -> Result<SavedFile> {
+    async fn file(&mut self, file: StoreFile, earlier: &[SavedFile]) -> Result<SavedFile> {
         // Tables never change, and a checkpoint links to them, so one that looks the same is.
         let is_table =
             Path::new(&file.name).extension().is_some_and(|it| it == "sst" || it == "blob");
-        let mut earlier = contents.backups.last().into_iter().flat_map(|backup| &backup.files);
         let is_whole = |it: &&SavedFile| {
-            it.sized_chunks().all(|(hash, len)| self.present.get(hash) == Some(&len))
+            it.sized_chunks().all(|(hash, len)| self.present.get(hash) == Some(&(len + OVERHEAD)))
         };
-        if let Some(saved) = earlier.find(|saved| is_table && saved.file == file).filter(is_whole) {
+        let same = earlier.iter().find(|saved| is_table && saved.file == file);
+        if let Some(saved) = same.filter(is_whole) {
             return Ok(saved.clone());
         }
 
@@ -154,18 +145,19 @@ impl<'a> Transfer<'a> {
         for offset in (0..file.len).step_by(CHUNK_BYTES as usize) {
             let part = Part::Chunk { file: file.name.clone(), offset };
             let bytes = self.source.read(part, self.rate).await?;
-            let (hash, len) = (hash(&bytes), bytes.len());
-            if len as u64 != CHUNK_BYTES.min(file.len - offset) {
+            if bytes.len() as u64 != CHUNK_BYTES.min(file.len - offset) {
                 return Err(Error::internal(format!(
                     "the core's {} changed while it was read",
                     file.name
                 )));
             }
-            if self.present.insert(hash.clone(), len as u64) != Some(len as u64) {
+            let (hash, bytes) = self.repository.encrypt_chunk(&bytes)?;
+            let len = bytes.len() as u64;
+            if self.present.insert(hash.clone(), len) != Some(len) {
                 self.await_uploads(TRANSFERS - 1).await?;
                 let (repository, path) = (self.repository.clone(), path(CHUNKS, &hash));
                 self.uploads.spawn(async move { repository.put(&path, bytes).await });
-                self.bytes_added += len as u64;
+                self.bytes_added += len;
             }
             chunks.push(hash);
         }

@@ -96,6 +96,17 @@ impl<'a> History<'a> {
 }
 
 impl Repository {
+    /// The last commit of `route`, and its time.
+    pub(super) async fn end_of(&self, route: &Route<'_>) -> Result<(Position, Timestamp)> {
+        let end = match route.steps.last() {
+            None => route.base.map(|base| (base.position, base.time)),
+            Some(step) => (self.segment(step.segment).await?.commits.iter())
+                .map(|commit| (commit.position, commit.time))
+                .find(|(position, _)| *position == step.through),
+        };
+        end.ok_or_else(|| Error::internal("the log lacks a commit that its names promise"))
+    }
+
     pub(super) async fn find(&self, contents: &Contents, until: Until) -> Result<Position> {
         let (newest_time, newest) =
             contents.newest().ok_or_else(|| self.holds_no_backup(contents))?;
@@ -103,13 +114,14 @@ impl Repository {
             Until::Time(time) if time < newest_time => time,
             Until::Latest | Until::Time(_) => return Ok(newest),
             Until::Position(position) => {
-                let is_held = contents.backups.iter().any(|it| it.position == position)
-                    || contents.log.iter().any(|it| it.holds(position));
                 let absent = format!(
                     "{} does not hold position {position}; its newest is {newest}",
                     self.url
                 );
-                return is_held.then_some(position).ok_or(Error::not_found(absent));
+                return contents
+                    .holds(position)
+                    .then_some(position)
+                    .ok_or(Error::not_found(absent));
             }
         };
 

@@ -8,9 +8,8 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result, Timestamp};
 use object_store::path::Path;
 
-use super::repository::{Repository, path};
+use super::repository::{RUNNING, Repository, path};
 
-const RUNNING: &str = "running";
 const RENEWAL: Duration = Duration::from_secs(30);
 /// A marker that has not been renewed for this long was left by a process that is gone.
 const LIFE: Duration = Duration::from_mins(10);
@@ -37,6 +36,10 @@ impl Job {
     }
 }
 
+pub fn is_marker(name: &str) -> bool {
+    [Job::Backup, Job::Pruning].iter().any(|job| job.began(name).is_some())
+}
+
 pub struct Marker<'a> {
     repository: &'a Repository,
     name: String,
@@ -56,9 +59,7 @@ impl<'a> Marker<'a> {
     /// Whether another process is at `job`. Clears away the markers that have lapsed.
     pub async fn meets(&self, job: Job) -> Result<bool> {
         let mut all = self.repository.list(RUNNING).await?;
-        all.retain(|name, _| {
-            [Job::Backup, Job::Pruning].iter().any(|job| job.began(name).is_some())
-        });
+        all.retain(|name, _| is_marker(name));
         // The store's own clock dates them all.
         let Some(now) = all.get(&self.name).map(|own| own.last_modified) else {
             return Err(lapsed());

@@ -1,21 +1,17 @@
 //! From what a user calls a place for backups to the store that it is.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use foreshore_model::{Error, Result};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::ObjectStore;
 use object_store::local::LocalFileSystem;
-use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, RetryConfig};
 use reqwest::Url;
 
+use super::bucket;
+use super::folder::BackupFolder;
 use crate::raft::failed;
-
-const RETRY_TIME: Duration = Duration::from_mins(1);
 
 pub enum Place {
     Folder(PathBuf),
@@ -40,65 +36,34 @@ impl Place {
         match url.scheme() {
             "file" => url.to_file_path().map(Self::Folder).map_err(|()| unknown()),
             "s3" if url.username().is_empty() && url.password().is_none() => {
-                bucket(url.host_str().ok_or_else(unknown)?, url.path()).map(Self::Bucket)
+                bucket::open(url.host_str().ok_or_else(unknown)?, url.path()).map(Self::Bucket)
             }
             _ => Err(unknown()),
         }
     }
 
-    pub fn make(&self) -> Result<()> {
-        let Self::Folder(dir) = self else { return Ok(()) };
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed("create", dir))
+    /// None for a bucket.
+    pub fn folder(&self) -> Result<Option<BackupFolder>> {
+        let Self::Folder(dir) = self else { return Ok(None) };
+        BackupFolder::new(dir).map(Some)
     }
 
     pub fn open(self) -> Result<Arc<dyn ObjectStore>> {
-        match self {
-            Self::Bucket(store) => Ok(store),
-            Self::Folder(dir) if dir.is_dir() => match LocalFileSystem::new_with_prefix(&dir) {
+        let dir = match self {
+            Self::Bucket(store) => return Ok(store),
+            Self::Folder(dir) => dir,
+        };
+        match std::fs::read_dir(&dir) {
+            Ok(_) => match LocalFileSystem::new_with_prefix(&dir) {
                 Ok(store) => Ok(Arc::new(store.with_fsync(true))),
                 Err(cause) => Err(Error::internal(cause.to_string())),
             },
-            Self::Folder(dir) => {
+            Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => {
                 Err(Error::not_found(format!("there is no folder {}", dir.display())))
             }
+            Err(cause) => Err(failed("open", &dir)(cause)),
         }
     }
-}
-
-fn bucket(name: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
-    let builder = AmazonS3Builder::from_env();
-    let setting = |key| builder.get_config_value(&key).filter(|value| !value.is_empty());
-    // Without keys, the library would go asking the network for some.
-    if setting(AmazonS3ConfigKey::AccessKeyId)
-        .and(setting(AmazonS3ConfigKey::SecretAccessKey))
-        .is_none()
-    {
-        return Err(Error::invalid(
-            "for S3, set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION or AWS_ENDPOINT_URL",
-        ));
-    }
-    let endpoint = setting(AmazonS3ConfigKey::S3Endpoint).or(setting(AmazonS3ConfigKey::Endpoint));
-    if endpoint.as_ref().is_some_and(|it| !it.starts_with("http://") && !it.starts_with("https://"))
-    {
-        return Err(Error::invalid("AWS_ENDPOINT_URL must start with https:// or http://"));
-    }
-    install_tls();
-    let store = builder
-        .with_bucket_name(name)
-        .with_allow_http(endpoint.is_some_and(|it| it.starts_with("http://")))
-        .with_retry(RetryConfig { max_retries: 6, retry_timeout: RETRY_TIME, ..Default::default() })
-        .build()
-        .map_err(|cause| Error::invalid(format!("the S3 settings are wrong: {cause}")))?;
-    let prefix = object_store::path::Path::from_url_path(prefix)
-        .map_err(|cause| Error::invalid(cause.to_string()))?;
-    Ok(Arc::new(PrefixStore::new(store, prefix)))
-}
-
-/// Has HTTP clients use the TLS that QUIC does.
-pub(crate) fn install_tls() {
-    // It fails only if the process has one already.
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
-    rustls::crypto::ring::default_provider().install_default().ok();
 }
 
 #[cfg(test)]

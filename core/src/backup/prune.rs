@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use foreshore_model::{Position, Result};
 
+use super::folder::is_draft;
 use super::marker::{Job, Marker};
 use super::repository::{CHUNKS, LOG, Repository, backup_path, is_hash, path};
 
@@ -28,6 +29,7 @@ impl Repository {
         if let Some((_, error)) = contents.damaged.pop() {
             return Err(error.context("nothing is pruned until this is repaired or deleted"));
         }
+        self.prepare().await?;
         let marker = Marker::place(self, Job::Pruning, SystemTime::now().into()).await?;
         let pruning = async {
             let is_alone = !marker.meets(Job::Backup).await?;
@@ -54,7 +56,7 @@ impl Repository {
             let listed = self.list(CHUNKS).await?.into_iter();
             unused.extend(
                 listed
-                    .filter(|(name, _)| is_hash(name) && !used.contains(&**name))
+                    .filter(|(name, _)| is_draft(name) || is_hash(name) && !used.contains(&**name))
                     .map(|(_, it)| it),
             );
         }

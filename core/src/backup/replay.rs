@@ -91,9 +91,11 @@ impl Replay {
             self.reached = (commit.position, commit.time);
             if self.skip.contains(&commit.position) {
                 self.note_skipped(&commit);
-            // The sweeper finds its work again, in the state as it now is.
-            } else if (&*commit.author, commit.priority) != (SYSTEM, Priority::Background) {
-                if commit.author == POLICY {
+            } else {
+                if (&*commit.author, commit.priority) == (SYSTEM, Priority::Background) {
+                    // The sweeper finds its work again, but a member that has lapsed stays out.
+                    commit.effects.retain(|it| matches!(it, Effect::Member { .. }));
+                } else if commit.author == POLICY {
                     // A policy may have dropped good items to make room for the mistake.
                     let is_tainted = |key| {
                         Scoped::parse(key).is_ok_and(|it| self.skipped_records.contains(it.record))

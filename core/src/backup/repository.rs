@@ -6,25 +6,32 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, ErrorKind, Position, Result, Timestamp};
+use foreshore_serve::blocking;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
+use super::folder::BackupFolder;
+use super::keys::{DataKey, WrappedKey, is_encrypted};
 use super::manifest::Backup;
 use super::place::Place;
+use super::seal::Passphrase;
 use super::segment::Segment;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const HASH_DIGITS: usize = 40;
 pub const LABEL: &str = "foreshore-backup.json";
 pub const BACKUPS: &str = "backups";
 pub const CHUNKS: &str = "chunks";
+pub const KEYS: &str = "keys";
 pub const LOG: &str = "log";
+pub const RUNNING: &str = "running";
+pub const SUBFOLDERS: [&str; 5] = [BACKUPS, CHUNKS, KEYS, LOG, RUNNING];
 /// How many objects are on their way at once.
 pub const TRANSFERS: usize = 4;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Label {
     format: u32,
     #[serde(default)]
@@ -35,7 +42,11 @@ struct Label {
 #[derive(Clone, Debug)]
 pub struct Repository {
     store: Arc<dyn ObjectStore>,
+    /// None for a bucket.
+    folder: Option<BackupFolder>,
     pub(super) url: Arc<str>,
+    /// Empty until it is unlocked.
+    pub(super) keys: Arc<[DataKey]>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -47,7 +58,9 @@ pub struct Contents {
     pub damaged: Vec<(String, Error)>,
     /// When each backup began that is newer than all those, and is running or was interrupted.
     pub unfinished: Vec<Timestamp>,
-    pub(super) cluster: Option<String>,
+    label: Option<Label>,
+    pub(super) keys: Vec<WrappedKey>,
+    pub(super) damaged_keys: Vec<Error>,
     pub(super) log: Vec<Segment>,
 }
 
@@ -58,25 +71,43 @@ impl Contents {
         let log = self.log.iter().map(|it| (it.last_time, it.through));
         backups.chain(log).max_by_key(|(time, position)| (*time, position.seq))
     }
+
+    pub(super) fn holds(&self, commit: Position) -> bool {
+        self.backups.iter().any(|it| it.position == commit)
+            || self.log.iter().any(|it| it.holds(commit))
+    }
+
+    /// The one that its label names.
+    pub(super) fn cluster(&self) -> Option<&String> {
+        self.label.as_ref().map(|label| &label.cluster)
+    }
+
+    pub(super) fn has_format_1(&self) -> bool {
+        self.label.as_ref().is_some_and(|label| label.format == 1)
+            || !self.backups.iter().all(Backup::is_encrypted)
+    }
 }
 
 impl Repository {
     /// `url` is a path, `file:///PATH` or `s3://BUCKET/PREFIX`. S3's keys, region and endpoint come
     /// from the usual `AWS_` variables.
     pub fn open(url: &str) -> Result<Self> {
-        Ok(Self { store: Place::parse(url)?.open()?, url: url.into() })
+        let place = Place::parse(url)?;
+        Ok(Self { folder: place.folder()?, store: place.open()?, url: url.into(), keys: [].into() })
     }
 
-    /// Makes a folder that is missing, but not a bucket.
-    pub fn open_or_create(url: &str) -> Result<Self> {
+    /// Makes a folder that is missing, but not a bucket. The node or profile in `node` remembers
+    /// each folder that it has used, and refuses one whose backups are gone, unless told to `start_anew`.
+    pub fn open_to_write(url: &str, node: &std::path::Path, start_anew: bool) -> Result<Self> {
         let place = Place::parse(url)?;
-        place.make()?;
-        Ok(Self { store: place.open()?, url: url.into() })
+        let folder = place.folder()?.map(|folder| folder.used_by(node));
+        folder.iter().try_for_each(|folder| folder.make(start_anew))?;
+        Ok(Self { folder, store: place.open()?, url: url.into(), keys: [].into() })
     }
 
     /// Refuses a later format.
     pub async fn contents(&self) -> Result<Contents> {
-        let mut contents = Contents { cluster: self.cluster().await?, ..Contents::default() };
+        let mut contents = Contents { label: self.label().await?, ..Contents::default() };
         let listed = self.list(BACKUPS).await?.into_keys();
         let mut names =
             Vec::from_iter(listed.filter_map(|it| Some(it.strip_suffix(".json")?.to_owned())));
@@ -98,7 +129,11 @@ impl Repository {
         contents.backups.sort_by_key(|backup| backup.taken);
         contents.log =
             self.list(LOG).await?.keys().filter_map(|name| Segment::parse(name)).collect();
+        // A file that is still being written has a suffix.
+        contents.log.retain(|it| is_hash(&it.hash));
         contents.log.sort_by_key(|it| (it.first_time, it.last_time));
+        // After the objects, since a key is written before anything that needs it.
+        (contents.keys, contents.damaged_keys) = self.wrapped_keys().await?;
         contents.unfinished = self.unfinished_backups().await?;
         contents
             .unfinished
@@ -106,64 +141,91 @@ impl Repository {
         Ok(contents)
     }
 
-    /// None if the label is missing or damaged, which only `verify` minds.
-    pub(super) async fn cluster(&self) -> Result<Option<String>> {
-        let label = match self.get(&LABEL.into()).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => serde_json::from_slice::<Label>(&bytes?).ok(),
-        };
-        match label {
+    /// None if it is missing or damaged, which only `verify` minds.
+    async fn label(&self) -> Result<Option<Label>> {
+        let bytes = self.get_if_there(&LABEL.into()).await?;
+        match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             Some(Label { format, .. }) if format > FORMAT => Err(Error::invalid(format!(
                 "{} has format {format}, and this release reads up to {FORMAT}; use a later release",
                 self.url
             ))),
-            label => Ok(label.filter(|it| it.format == FORMAT).map(|it| it.cluster)),
+            label => Ok(label.filter(|it| it.format > 0)),
         }
     }
 
-    /// Takes the place for `cluster`, unless it is another's.
-    pub(super) async fn claim(&self, contents: &Contents, cluster: &str) -> Result<()> {
-        let owner = contents.backups.last().map(|it| &it.cluster).or(contents.cluster.as_ref());
+    /// Takes the place for `cluster`, unless it is another's, and gives it with the key to write with.
+    pub(super) async fn claim(
+        &self,
+        contents: &Contents,
+        cluster: &str,
+        passphrase: &Passphrase,
+    ) -> Result<Self> {
+        let owner = contents.backups.last().map(|it| &it.cluster).or(contents.cluster());
         if owner.is_some_and(|owner| owner != cluster) {
             let url = &self.url;
             return Err(Error::invalid(format!(
                 "{url} holds another cluster's backups; choose another place"
             )));
         }
-        if contents.cluster.as_deref() == Some(cluster) {
-            return Ok(());
+        let unlocked = self.unlock(contents, passphrase).await?;
+        self.prepare().await?;
+        let claimed = unlocked.ensure_key(contents, passphrase).await?;
+        // The format in it keeps an earlier release from adding plain text.
+        let label = Label { format: FORMAT, cluster: cluster.into() };
+        if contents.label.as_ref() != Some(&label) {
+            self.put(&LABEL.into(), json(&label)).await?;
         }
-        self.put(&LABEL.into(), json(&Label { format: FORMAT, cluster: cluster.into() })).await
+        Ok(claimed)
     }
 
-    async fn backup(&self, name: &str) -> Result<Backup> {
-        let (path, expected) = (backup_path(name), name.rsplit('_').next().unwrap_or_default());
-        let backup = serde_json::from_slice(&self.get_checked(&path, expected).await?);
-        Ok(Backup { name: name.into(), ..backup.map_err(|why| self.damaged(&path, why))? })
+    /// False if the place has been emptied, unmounted or exchanged since it was claimed.
+    pub(super) async fn is_still_claimed(&self) -> Result<bool> {
+        Ok(self.label().await?.is_some() && self.still_has_key().await?)
     }
 
-    /// Gives it its name.
-    pub(super) async fn put_backup(&self, backup: Backup) -> Result<Backup> {
-        let (bytes, time) = (json(&backup), backup.taken.to_string());
-        let second = time.split(['.', 'Z']).next().unwrap_or_default().replace(['-', ':'], "");
-        let name = format!("{second}Z_{}", hash(&bytes));
-        self.put(&backup_path(&name), bytes).await.map(|()| Backup { name, ..backup })
+    /// Makes it ready for writing.
+    pub(super) async fn prepare(&self) -> Result<()> {
+        let Some(folder) = self.folder.clone() else { return Ok(()) };
+        blocking(move || folder.prepare()).await
     }
 
-    pub(super) async fn chunk(&self, hash: &str) -> Result<Bytes> {
-        self.get_checked(&path(CHUNKS, hash), hash).await
+    pub(super) fn with_keys(&self, keys: Vec<DataKey>) -> Self {
+        Self { keys: keys.into(), ..self.clone() }
+    }
+
+    /// A chunk's name, and the bytes to store under it.
+    pub(super) fn encrypt_chunk(&self, plain: &[u8]) -> Result<(String, Bytes)> {
+        self.encrypt(CHUNKS.as_bytes(), plain).map(|object| (hash(&object), object))
+    }
+
+    pub(super) async fn chunk(&self, name: &str, decrypt: bool) -> Result<Bytes> {
+        let path = path(CHUNKS, name);
+        let object = self.get_checked(&path, name).await?;
+        if decrypt { self.decrypt(&path, CHUNKS.as_bytes(), &object) } else { Ok(object) }
+    }
+
+    /// As it is stored.
+    pub(super) async fn segment_object(&self, segment: &Segment) -> Result<Bytes> {
+        self.get_checked(&path(LOG, &segment.to_string()), &segment.hash).await
     }
 
     pub(super) async fn segment(&self, segment: &Segment) -> Result<Batch> {
-        segment.unpack(&self.get_checked(&path(LOG, &segment.to_string()), &segment.hash).await?)
+        let (path, object) = (path(LOG, &segment.to_string()), self.segment_object(segment).await?);
+        if is_encrypted(&object) {
+            segment.unpack(&self.decrypt(&path, LOG.as_bytes(), &object)?)
+        } else {
+            self.check_plain_text(&path).and_then(|()| segment.unpack(&object))
+        }
     }
 
     /// Returns how many bytes that took.
     pub(super) async fn put_log(&self, batch: &Batch) -> Result<u64> {
         let mut stored = 0;
-        for (segment, bytes) in Segment::pack(batch)? {
-            stored += bytes.len() as u64;
-            self.put(&path(LOG, &segment.to_string()), bytes).await?;
+        for (segment, plain) in Segment::pack(batch)? {
+            let object = self.encrypt(LOG.as_bytes(), &plain)?;
+            let name = Segment { hash: hash(&object), ..segment }.to_string();
+            stored += object.len() as u64;
+            self.put(&path(LOG, &name), object).await?;
         }
         Ok(stored)
     }
@@ -181,6 +243,10 @@ impl Repository {
     }
 
     pub(super) async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        if let Some(folder) = self.folder.clone() {
+            let object = path.to_string();
+            return blocking(move || folder.write(&object, &bytes)).await;
+        }
         let put = self.store.put(path, bytes.into()).await;
         put.map(drop).map_err(|cause| self.failed("write", path, &cause))
     }
@@ -195,24 +261,22 @@ impl Repository {
         stream::iter(paths).map(delete).buffer_unordered(TRANSFERS).try_collect().await
     }
 
-    async fn get(&self, path: &Path) -> Result<Bytes> {
-        let read = async { self.store.get(path).await?.bytes().await };
-        read.await.map_err(|cause| self.failed("read", path, &cause))
-    }
-
-    async fn get_checked(&self, path: &Path, expected: &str) -> Result<Bytes> {
-        match self.get(path).await {
-            Ok(bytes) if hash(&bytes) != expected => {
-                Err(self.damaged(path, "its checksum is wrong"))
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Err(self.damaged(path, "it is missing"))
-            }
-            outcome => outcome,
+    pub(super) async fn get_if_there(&self, path: &Path) -> Result<Option<Bytes>> {
+        match async { self.store.get(path).await?.bytes().await }.await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            read => read.map(Some).map_err(|cause| self.failed("read", path, &cause)),
         }
     }
 
-    fn damaged(&self, path: &Path, why: impl std::fmt::Display) -> Error {
+    pub(super) async fn get_checked(&self, path: &Path, expected: &str) -> Result<Bytes> {
+        match self.get_if_there(path).await? {
+            Some(bytes) if hash(&bytes) == expected => Ok(bytes),
+            Some(_) => Err(self.damaged(path, "its checksum is wrong")),
+            None => Err(self.damaged(path, "it is missing")),
+        }
+    }
+
+    pub(super) fn damaged(&self, path: &Path, why: impl std::fmt::Display) -> Error {
         Error::internal(format!("{path} in {} is damaged: {why}", self.url))
     }
 
@@ -255,6 +319,6 @@ pub fn is_hash(name: &str) -> bool {
     name.len() == HASH_DIGITS && name.bytes().all(|it| it.is_ascii_hexdigit())
 }
 
-fn json(value: &impl Serialize) -> Bytes {
+pub fn json(value: &impl Serialize) -> Bytes {
     serde_json::to_vec(value).expect("its keys are strings").into()
 }

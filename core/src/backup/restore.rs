@@ -3,23 +3,29 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use foreshore_engine::free_bytes;
-use foreshore_model::catalog::Member;
+use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, Position, Result, Role, Timestamp};
+use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
+use foreshore_serve::Node;
+use foreshore_state::Entry;
 use foreshore_wire::{Authority, Folder, Secret};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::history::{History, Route, Until};
-use super::manifest::Backup;
+use super::manifest::{Backup, chunks_of};
 use super::replay::{Overlaps, Replay, hold_back_overdue};
 use super::repository::{Contents, Repository, TRANSFERS};
+use super::revocations::{KeptRevocations, Revocations};
 use super::seal::Passphrase;
 use crate::FOUNDER;
 use crate::hold::Hold;
+use crate::node::CoreNode;
 use crate::raft::{Checkpoint, Offline, failed};
 use crate::recover::stand_alone;
+use crate::sequencer::{SYSTEM, Sequencer, new_epoch};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -47,8 +53,11 @@ pub struct Restored {
     pub time: Timestamp,
     /// Whether the repository has no later one.
     pub is_newest: bool,
-    /// Who has access again, even if it has since been revoked.
+    /// Who has access.
     pub members: Vec<Member>,
+    pub revocations: KeptRevocations,
+    /// How many tickets could still have been used.
+    pub voided_tickets: u64,
     pub overlaps: Overlaps,
     /// Delayed tasks that were overdue, and have been listed as failed.
     pub held_back: u64,
@@ -66,18 +75,19 @@ impl Repository {
         }
         let contents = self.contents().await?;
         let newest = contents.backups.last().ok_or_else(|| self.holds_no_backup(&contents))?;
-        let route = self.plan(&contents, options).await?;
-        // Every backup has the same key, so either passphrase will do if it has been changed.
-        let key = newest.authority.open(&options.passphrase).or_else(|error| {
+        let unlocked = self.unlock(&contents, &options.passphrase).await?;
+        let route = unlocked.plan(&contents, options).await?;
+        // Every backup has the same key, and in format 1 each has a passphrase of its own.
+        let key = unlocked.authority(newest, &options.passphrase).or_else(|error| {
             let older = route.base.filter(|base| base.name != newest.name);
-            older.ok_or(error)?.authority.open(&options.passphrase)
+            unlocked.authority(older.ok_or(error)?, &options.passphrase)
         })?;
 
         let _folder = Folder::lock(dir, Role::Core)?;
         if Authority::is_in(dir) {
             return Err(Error::invalid(format!("a core has just been made in {}", dir.display())));
         }
-        let restored = self.fill(dir, route, &key, options).await;
+        let restored = unlocked.fill(dir, &contents, route, &key, options).await;
         if restored.is_err() {
             empty(dir).ok();
         }
@@ -134,13 +144,15 @@ impl Repository {
     async fn fill(
         &self,
         dir: &Path,
+        contents: &Contents,
         route: Route<'_>,
         key: &Secret,
         options: &RestoreOptions,
     ) -> Result<Restored> {
         Hold::Restoring.place(dir)?;
+        let revocations = self.revocations_after(contents, self.end_of(&route).await?, dir).await?;
         if let Some(base) = route.base {
-            self.download(base, dir).await?;
+            self.download(base, &Offline::first_state(dir)?).await?;
         }
         let data = Offline::open(dir)?;
         data.read_everything()?;
@@ -162,6 +174,7 @@ impl Repository {
         let ((position, time), (mut data, overlaps)) = (replay.reached, replay.finish());
         let goes_back = !matches!(options.until, Until::Latest) || !options.skip.is_empty();
         let held_back = if goes_back { hold_back_overdue(&mut data)? } else { 0 };
+        let revocations = revoke_and_hold(&mut data, revocations)?;
         let members = data.view()?.catalog().members.clone();
         let members = members
             .values()
@@ -169,7 +182,7 @@ impl Repository {
             .map(|it| Member::clone(it))
             .collect();
         let profile = Authority::adopt(dir, key)?.profile_for(dir, FOUNDER, Role::Core)?;
-        stand_alone(data, profile.member())?;
+        let voided_tickets = stand_alone(data, profile.member())?.voided_tickets;
         Hold::Restoring.lift(dir)?;
         Ok(Restored {
             from: route.base.map(|it| it.name.clone()),
@@ -177,21 +190,25 @@ impl Repository {
             time,
             is_newest: false,
             members,
+            revocations,
+            voided_tickets,
             overlaps,
             held_back,
         })
     }
 
-    async fn download(&self, backup: &Backup, dir: &Path) -> Result<()> {
-        if free_bytes(dir).is_some_and(|free| free < backup.bytes()) {
-            let (size, dir) = (format_size(backup.bytes()), dir.display());
+    /// Writes the store's files into the folder `state`.
+    pub(super) async fn download(&self, backup: &Backup, state: &Path) -> Result<()> {
+        let files = self.files(backup)?;
+        if free_bytes(state).is_some_and(|free| free < backup.bytes()) {
+            let (size, dir) = (format_size(backup.bytes()), state.display());
             return Err(Error::invalid(format!("the backup's {size} do not fit in {dir}")));
         }
-        let state = Offline::first_state(dir)?;
-        let mut chunks =
-            stream::iter(backup.chunks()).map(|hash| self.chunk(hash)).buffered(TRANSFERS);
-        for saved in &backup.files {
-            let path = Checkpoint::file_in(&state, &saved.file.name)?;
+        let mut chunks = stream::iter(chunks_of(&files))
+            .map(|name| self.chunk(name, backup.is_encrypted()))
+            .buffered(TRANSFERS);
+        for saved in &files {
+            let path = Checkpoint::file_in(state, &saved.file.name)?;
             let mut file = File::create_new(&path).map_err(failed("create", &path))?;
             let mut own = chunks.by_ref().take(saved.chunks.len());
             while let Some(chunk) = own.try_next().await? {
@@ -200,6 +217,31 @@ impl Repository {
             file.sync_all().map_err(failed("sync", &path))?;
         }
         Ok(())
+    }
+}
+
+/// Commits the later revocations, and that the cluster awaits activation.
+fn revoke_and_hold(data: &mut Offline, revocations: Revocations) -> Result<KeptRevocations> {
+    let mut sequencer = Sequencer::begin(data.view()?, new_epoch(), SystemTime::now().into())?;
+    let kept = sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
+        let kept = revocations.apply(txn)?;
+        let cluster = Cluster { awaits_activation: true, ..Cluster::clone(&txn.catalog().cluster) };
+        txn.set_entry(Entry::Cluster, &cluster).map(|()| kept)
+    })?;
+    sequencer.seal().iter().try_for_each(|batch| data.apply(batch)).map(|()| kept)
+}
+
+impl CoreNode {
+    /// Whether it was restored and may be a practice copy, which must touch nothing outside itself.
+    pub(crate) fn awaits_activation(&self) -> bool {
+        self.view().catalog().cluster.awaits_activation
+    }
+
+    pub(crate) async fn activated(&self) {
+        let mut views = self.views().clone();
+        if views.wait_for(|view| !view.catalog().cluster.awaits_activation).await.is_err() {
+            std::future::pending().await
+        }
     }
 }
 

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Position, Result};
-use foreshore_serve::{Node, give_way};
+use foreshore_model::{Error, ErrorKind, Position, Result};
+use foreshore_serve::{Node, give_way, in_background};
 use futures::FutureExt;
 use futures::future::{join, pending, select};
 use parking_lot::Mutex;
@@ -65,18 +65,20 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// For `status`, which any member may read. The error itself can name paths and access keys.
     pub fn problem(&self) -> Option<String> {
-        self.failures
-            .lock()
-            .iter()
-            .flatten()
-            .next()
-            .map(|error| format!("backups are failing: {error}"))
+        let why = match self.failures.lock().iter().flatten().next()?.kind() {
+            ErrorKind::NotFound => ": their place is gone, or no longer mounted",
+            ErrorKind::Denied => ": the passphrase or the credentials are refused",
+            _ => "",
+        };
+        Some(format!("backups are failing{why}; the leader's log has the cause"))
     }
 
     fn note(&self, duty: Duty, failure: Option<Error>) {
         let last = &mut self.failures.lock()[duty as usize];
-        if let (Some(error), None) = (&failure, &last) {
+        let last_kind = last.as_ref().map(Error::kind);
+        if let Some(error) = failure.as_ref().filter(|error| Some(error.kind()) != last_kind) {
             tracing::error!("backups are failing: {error}");
         }
         *last = failure;
@@ -92,6 +94,7 @@ impl Progress {
 /// Runs until it is dropped. The work is on a thread of its own, which gives way to requests.
 pub async fn keep_schedule(node: &Arc<CoreNode>, schedule: Option<&Schedule>) {
     let Some(schedule) = schedule.cloned() else { return };
+    node.activated().await;
     let (keeper, token) = (Keeper::new(node, schedule), node.backups.threads.token());
     let (_running, dropped) = oneshot::channel::<()>();
     let started =
@@ -109,8 +112,26 @@ pub async fn keep_schedule(node: &Arc<CoreNode>, schedule: Option<&Schedule>) {
     pending().await
 }
 
+/// Waits until some core has put backups in the schedule's folder, and records that. Otherwise a
+/// core that leads for the first time would take an unmounted folder for a new one.
+pub async fn remember_folder(node: &CoreNode, schedule: Option<&Schedule>) {
+    let Some(Schedule { url, log_every, .. }) = schedule else { return };
+    let Ok(Some(folder)) = Place::parse(url).and_then(|place| place.folder()) else { return };
+    loop {
+        let folder = folder.clone().used_by(node.dir());
+        let look = move || Ok(folder.holds_backups()?.then(|| folder.remember()));
+        if let Ok(Some(())) = in_background("backup", look).await {
+            return;
+        }
+        sleep(RETRY.min(*log_every)).await;
+    }
+}
+
 /// For a core that is stopping, with no other to carry on.
 pub async fn archive_rest(node: &Arc<CoreNode>, schedule: &Schedule) {
+    if node.awaits_activation() {
+        return;
+    }
     let keeper = Keeper::new(node, schedule.clone());
     let late = |_| Err(Error::unavailable("the time to stop in ran out"));
     let archived = timeout(PARTING_TIME, keeper.catch_up(&mut None)).await.unwrap_or_else(late);
@@ -153,20 +174,24 @@ impl Keeper {
 
     /// Returns how long it is until the next is due.
     async fn back_up_if_due(&self) -> Result<Duration> {
-        let (node, Schedule { url, options, every, keep, .. }) = (&self.node, &self.schedule);
-        let repository = Repository::open_or_create(url)?;
+        let (node, Schedule { options, every, keep, .. }) = (&self.node, &self.schedule);
+        let repository = self.open()?;
         let contents = repository.contents().await?;
         // A new leader has yet to apply all that the last one may have archived.
         node.sync(Instant::now() + RETRY).await?;
         let since = contents.log_wanted_after();
         let has_log = log_leads_on(&node.view().replica, self.archived.lock().unwrap_or(since));
-        let age = contents.backups.last().map(|last| node.now().since(last.taken));
+        // A backup in plain text, or one whose key is lost, does not count.
+        let last =
+            contents.backups.last().filter(|it| it.is_encrypted() && !contents.keys.is_empty());
+        let age = last.map(|last| node.now().since(last.taken));
         if let Some(wait) = age.and_then(|age| every.checked_sub(age)).filter(|_| has_log) {
             return Ok(wait);
         }
 
         let (offer, about) = Offer::take(node, since).await?;
-        let backup = repository.save(&contents, Source::Here(offer), about, options).await?.backup;
+        let saving = repository.save(&contents, Source::Here(offer), about, node.now(), options);
+        let backup = saving.await?.backup;
         tracing::info!("backed up through {} as {}", backup.position, backup.name);
         self.archived.lock().get_or_insert(backup.position);
         // A run of extra backups must not push out the days that the schedule promises.
@@ -190,28 +215,36 @@ impl Keeper {
         }
     }
 
-    async fn catch_up(&self, opened: &mut Option<Repository>) -> Result<()> {
-        let repository = match opened {
-            Some(repository) => repository,
-            None => opened.insert(Repository::open_or_create(&self.schedule.url)?),
-        };
-        let head = self.node.view().position();
-        let mut known = *self.archived.lock();
-        // The place may have been emptied, or unmounted.
-        if known.is_some_and(|it| it != head) && repository.cluster().await?.is_none() {
-            (known, *self.archived.lock()) = (None, None);
+    fn open(&self) -> Result<Repository> {
+        Repository::open_to_write(&self.schedule.url, self.node.dir(), false)
+    }
+
+    /// The place with its key, and the commit to go on from. None if it needs a backup first.
+    async fn reopen(&self) -> Result<Option<(Repository, Position)>> {
+        let repository = self.open()?;
+        let contents = repository.contents().await?;
+        if contents.backups.is_empty() || contents.keys.is_empty() {
+            return Ok(None);
         }
-        let mut after = match known {
-            Some(position) => position,
-            None => {
-                let contents = repository.contents().await?;
-                if contents.backups.is_empty() {
-                    self.has_gap.notify_one();
-                    return Ok(());
-                }
-                repository.claim(&contents, &self.node.authority.fingerprint()).await?;
-                contents.log_wanted_after()
+        let (cluster, options) = (self.node.authority.fingerprint(), &self.schedule.options);
+        let claimed = repository.claim(&contents, &cluster, &options.passphrase).await?;
+        let known = self.archived.lock().filter(|position| contents.holds(*position));
+        Ok(Some((claimed, known.unwrap_or(contents.log_wanted_after()))))
+    }
+
+    /// `claimed` is kept from one call to the next, for as long as all goes well.
+    async fn catch_up(&self, claimed: &mut Option<Repository>) -> Result<()> {
+        let (head, known) = (self.node.view().position(), *self.archived.lock());
+        let resumed = match claimed.take().zip(known) {
+            Some((repository, after)) if after == head || repository.is_still_claimed().await? => {
+                Some((repository, after))
             }
+            _ => self.reopen().await?,
+        };
+        let Some((repository, mut after)) = resumed else {
+            *self.archived.lock() = None;
+            self.has_gap.notify_one();
+            return Ok(());
         };
         let mut pace = Pace::new(self.schedule.options.rate);
         loop {
@@ -224,6 +257,7 @@ impl Keeper {
                 ));
             }
             if after.seq >= head.seq {
+                *claimed = Some(repository);
                 return Ok(());
             }
             let batch = view.log_after(after, SEGMENT_BYTES)?;

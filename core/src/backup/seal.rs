@@ -1,4 +1,4 @@
-//! The cluster's key under a passphrase: Argon2id, then ChaCha20-Poly1305.
+//! A key under a passphrase: Argon2id, then ChaCha20-Poly1305.
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use base64::prelude::*;
@@ -37,7 +37,7 @@ impl Sealed {
             Self { memory_kib: MEMORY_KIB, passes: PASSES, salt, ciphertext: String::new() };
         let mut bytes = secret.0.clone().into_bytes();
         (blank.key(passphrase)?.seal_in_place_append_tag(nonce(), Aad::empty(), &mut bytes))
-            .map_err(|_| Error::internal("cannot encrypt the cluster's key"))?;
+            .map_err(|_| Error::internal("cannot encrypt the key"))?;
         Ok(Self { ciphertext: BASE64_STANDARD.encode(bytes), ..blank })
     }
 

@@ -66,6 +66,12 @@ pub struct Offer {
 
 impl Offer {
     pub async fn take(node: &CoreNode, since: Position) -> Result<(Self, Description)> {
+        if node.awaits_activation() {
+            return Err(Error::condition_failed(
+                "this cluster was restored and may be a practice copy, whose backups would pass for \
+                 the real ones; if it is the real cluster, run `cluster activate` first",
+            ));
+        }
         // A core that has lost its majority is the one most worth a backup.
         let is_current = node.sync(Instant::now() + CATCH_UP_TIME).await.is_ok();
         let checkpoint = node.consensus.checkpoint().await?;

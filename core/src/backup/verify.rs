@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use foreshore_model::{Position, Result};
+use foreshore_model::{Error, Position, Result};
 use futures::{StreamExt, TryStreamExt, future, stream};
 
 use super::history::History;
-use super::repository::{Contents, LABEL, Repository, TRANSFERS};
+use super::keys::is_encrypted;
+use super::repository::{Contents, KEYS, LABEL, Repository, TRANSFERS};
 use super::seal::Passphrase;
 
 #[derive(Clone, Debug)]
@@ -19,7 +20,7 @@ pub struct Verdict {
 }
 
 impl Repository {
-    /// Checks every checksum, that the log has no gap, and that `passphrase` opens the newest backup.
+    /// Checks every checksum, and that the log has no gap. With `passphrase`, it also decrypts everything.
     pub async fn verify(&self, passphrase: Option<&Passphrase>) -> Result<Verdict> {
         loop {
             let verdict = self.check_all(passphrase).await?;
@@ -36,19 +37,45 @@ impl Repository {
     async fn check_all(&self, passphrase: Option<&Passphrase>) -> Result<Verdict> {
         let contents = self.contents().await?;
         let newest = contents.backups.last().ok_or_else(|| self.holds_no_backup(&contents))?;
-        passphrase.map(|it| newest.authority.open(it)).transpose()?;
-        let mut faults =
-            Vec::from_iter(contents.damaged.iter().map(|(_, error)| error.to_string()));
-        if contents.cluster.as_ref() != Some(&newest.cluster) {
+        let place = match passphrase {
+            Some(passphrase) => self.unlock(&contents, passphrase).await?,
+            None => self.clone(),
+        };
+        let is_unlocked = !place.keys.is_empty();
+        if let Some(passphrase) = passphrase.filter(|_| !is_unlocked && !newest.is_encrypted()) {
+            place.authority(newest, passphrase)?;
+        }
+        let damaged = contents.damaged.iter().map(|(_, error)| error).chain(&contents.damaged_keys);
+        let mut faults = Vec::from_iter(damaged.map(Error::to_string));
+        if contents.cluster() != Some(&newest.cluster) {
             faults.push(format!("{LABEL} is missing or damaged; the next backup writes it anew"));
         }
+        let mut readable = Vec::new();
+        for backup in &contents.backups {
+            if backup.is_encrypted() && contents.keys.is_empty() {
+                faults.push(format!("the key of {} is missing from {KEYS}/", backup.name));
+            } else if is_unlocked && let Err(fault) = place.files(backup) {
+                faults.push(fault.to_string());
+            } else {
+                readable.push(backup);
+            }
+        }
 
-        let chunks = BTreeSet::from_iter(contents.backups.iter().flat_map(|it| it.chunks()));
-        let bad_chunks = failures(chunks, async |hash| self.chunk(hash).await.map(drop)).await?;
-        let bad_log = failures(&contents.log, async |it| self.segment(it).await.map(drop)).await?;
-        let bad = BTreeSet::from_iter(bad_chunks.iter().map(|(hash, _)| *hash));
-        let whole =
-            contents.backups.iter().filter(|it| !it.chunks().any(|hash| bad.contains(hash)));
+        let chunks = BTreeSet::from_iter(readable.iter().flat_map(|backup| {
+            backup.chunks().into_iter().map(|name| (name, is_unlocked && backup.is_encrypted()))
+        }));
+        let check_chunk = async |(name, decrypt)| place.chunk(name, decrypt).await.map(drop);
+        let bad_chunks = failures(chunks, check_chunk).await?;
+        let check_segment = async |segment| {
+            if is_unlocked {
+                return place.segment(segment).await.map(drop);
+            }
+            let object = place.segment_object(segment).await?;
+            if is_encrypted(&object) { Ok(()) } else { segment.unpack(&object).map(drop) }
+        };
+        let bad_log = failures(&contents.log, check_segment).await?;
+        let bad = BTreeSet::from_iter(bad_chunks.iter().map(|((name, _), _)| *name));
+        let whole = readable.iter().filter(|it| !it.chunks().iter().any(|name| bad.contains(name)));
         let whole = whole.map(|it| it.name.clone()).collect();
         faults.extend(bad_chunks.into_iter().map(|(_, fault)| fault));
         faults.extend(bad_log.into_iter().map(|(_, fault)| fault));

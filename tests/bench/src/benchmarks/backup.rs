@@ -27,8 +27,8 @@ pub async fn run(bench: &Bench) {
     for _ in bench.rounds() {
         // So that each is a first backup.
         std::fs::remove_dir_all(&url).ok();
-        let backup =
-            async { took.push(timed(run(&["backup", "create", &url])).await.as_secs_f64()) };
+        let create = ["backup", "create", &url, "--start-anew"];
+        let backup = async { took.push(timed(run(&create)).await.as_secs_f64()) };
         bystander.write_beside(bench, backup).await;
     }
     bystander.show(bench, "p99, during the backup", 1.5).await;

@@ -1,8 +1,10 @@
 //! Backups, the archived log, and restores.
 
 mod damage;
+mod encryption;
 mod later;
 mod restores;
+mod revocations;
 mod s3;
 mod schedules;
 

@@ -188,12 +188,13 @@ async fn members_trust_a_restored_core_and_edges_converge_on_it() {
     assert_eq!(error.kind(), foreshore::ErrorKind::HistoryLost);
     let at_edge = edge.db().await;
     assert_eq!(ids(&at_edge, "stock").await, ["kept"]);
-    assert!(at_edge.status().await.unwrap().problem.unwrap().contains("the core lost items"));
+    assert!(at_edge.status().await.unwrap().problem.unwrap().contains("the core lost writes"));
     assert_eq!(value(&core.db().await, "notes", "queued").await.unwrap(), "3");
     assert_eq!(ids(&client, "stock").await, ["kept"]);
 
     // The new history goes on in the same place.
     put(&client, "stock", "new", 4).await;
+    site.cli.ok(&["cluster", "activate"]);
     site.back_up();
     site.backup("verify", &[]).ok();
     assert_eq!(site.stock_after_restore(&[]).await, ["kept=1", "new=4"]);
@@ -229,7 +230,7 @@ async fn mistakes_are_refused_and_change_nothing() {
         .cli
         .run(&["backup", "create", &format!("file://{}", site.url)])
         .fails(2, "another cluster");
-    std::fs::write(Path::new(&site.url).join("foreshore-backup.json"), r#"{"format":2}"#).unwrap();
+    std::fs::write(Path::new(&site.url).join("foreshore-backup.json"), r#"{"format":3}"#).unwrap();
     site.backup("create", &[]).fails(2, "later release");
     site.try_restore("later", &[]).fails(2, "later release");
     assert_eq!(files_in(&site.url), before);

@@ -92,6 +92,64 @@ async fn the_next_leader_carries_the_archive_on() {
     site.backup("verify", &[]).ok();
 }
 
+async fn told_of_unmounting(db: &Db) {
+    let says_so = |problem: &String| problem.contains("no longer mounted");
+    status_when(db, "it is reported", |status| status.problem.as_ref().is_some_and(says_so)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_unmounted_folder_is_made_anew_only_on_request() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut site = scheduled(dir.path(), "backup-log-every = '100ms'").await;
+    archived(&site, &site.put("a", 1).await).await;
+    let disk = dir.path().join("disk");
+    std::fs::rename(&site.url, &disk).unwrap();
+    site.put("a", 2).await;
+    told_of_unmounting(site.db()).await;
+    assert!(!Path::new(&site.url).try_exists().unwrap());
+
+    // As an empty mount point, and across a restart.
+    std::fs::create_dir(&site.url).unwrap();
+    site.cluster.core.stop();
+    site.cluster.core.start();
+    told_of_unmounting(site.db()).await;
+    site.backup("create", &[]).fails(3, "--start-anew");
+    assert_eq!(std::fs::read_dir(&site.url).unwrap().count(), 0);
+
+    std::fs::rename(&disk, &site.url).unwrap();
+    archived(&site, &site.put("a", 3).await).await;
+    assert_eq!(site.stock_after_restore(&[]).await, ["a=3"]);
+
+    // The new place has another key, which the archiving must take up.
+    std::fs::rename(&site.url, &disk).unwrap();
+    site.backup("create", &["--start-anew"]).ok();
+    archived(&site, &site.put("a", 4).await).await;
+    assert_eq!(site.stock_after_restore(&[]).await, ["a=4"]);
+    status_when(site.db(), "all is well", |status| status.problem.is_none()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_core_that_has_never_led_does_not_make_an_unmounted_folder_anew() {
+    let dir = tempfile::tempdir().unwrap();
+    let flags = configured(dir.path(), "backup-log-every = '100ms'");
+    let site = scheduled(dir.path(), "backup-log-every = '100ms'").await;
+    archived(&site, &site.put("a", 1).await).await;
+    let mut cores = Cores::around(site.cluster).await;
+    let next = cores.add(&flags.each_ref().map(String::as_str)).await;
+    cores.wait_for_voters(2).await;
+    let is_record = |file: PathBuf| file.to_str().unwrap().contains("backup-folder-");
+    eventually("it has seen the folder", async || {
+        let files = std::fs::read_dir(&cores[next].dir).unwrap();
+        files.map(|it| it.unwrap().path()).any(is_record).then_some(())
+    })
+    .await;
+
+    std::fs::rename(&site.url, dir.path().join("disk")).unwrap();
+    cores.admin.transfer_leader(Some(&Cores::name(next))).await.unwrap();
+    told_of_unmounting(&cores[next].db().await).await;
+    assert!(!Path::new(&site.url).try_exists().unwrap());
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_failing_schedule_shows_in_the_status_until_it_works() {
     let dir = tempfile::tempdir().unwrap();
@@ -103,10 +161,6 @@ async fn a_failing_schedule_shows_in_the_status_until_it_works() {
     std::fs::remove_file(&site.url).unwrap();
     archived(&site, &position).await;
     status_when(site.db(), "all is well", |status| status.problem.is_none()).await;
-
-    std::fs::rename(&site.url, dir.path().join("unmounted")).unwrap();
-    archived(&site, &site.put("a", 2).await).await;
-    assert_eq!(site.stock_after_restore(&[]).await, ["a=2"]);
 
     let other = site.cluster.path("other");
     site.cli
