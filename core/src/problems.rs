@@ -12,6 +12,8 @@ impl CoreNode {
         let others = [
             self.view().catalog().cluster.awaits_activation.then(|| NOT_ACTIVATED.into()),
             self.backups.problem(),
+            crate::sinks::problem(self),
+            crate::delayed::problem(self),
             self.sightings.rejected_writes(),
         ];
         let mut problems = self.node_problems();

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from nodes import eventually, plugin
+from test_sinks import problem
 
 import foreshore
 from foreshore import Delete, Put
@@ -96,8 +97,10 @@ def test_what_fails_when_it_runs_is_listed_with_its_cause(site):
     assert [op["id"] for task in failed for op in task["ops"] if "exists" in task["cause"]] == [
         "taken"
     ]
+    eventually("status counts them", lambda: "failed delayed tasks: 4" in problem(site))
     site.core.ok("delayed", "cancel", *(task["id"] for task in failed))
     assert site.admin.delayed(failed=True) == []
+    eventually("all is well", lambda: not problem(site))
 
 
 def test_one_members_slow_calls_do_not_hold_up_anothers(site):

@@ -1,12 +1,16 @@
 """Sinks, against a server on loopback that checks each signature with the standard's own library."""
 
+import json
 import random
 import ssl
 import threading
+import time
+from collections.abc import Callable
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from nodes import PATIENCE, command, eventually
+from nodes import PATIENCE, Site, command, eventually
 from standardwebhooks import Webhook
 from test_operating import certify, scrape
 
@@ -19,6 +23,11 @@ class Endpoint(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook"
         self.status, self.secret, self.attempts, self.changes = 200, None, [], []
+        # Gives the status for a body.
+        self.answer: Callable[[bytes], int] = lambda _: self.status
+        self.headers: dict[str, str] = {}
+        self.times: list[float] = []
+        self.sizes: list[int] = []
         self.is_awake = threading.Event()
         self.is_awake.set()
 
@@ -33,12 +42,16 @@ class Endpoint(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        server.times.append(time.time())
+        server.sizes.append(len(body))
         server.attempts.append((self.path, self.headers["webhook-id"]))
         server.is_awake.wait(PATIENCE)
-        if (status := server.status) == 200:
+        if (status := server.answer(body)) == 200:
             server.changes += Webhook(server.secret).verify(body, dict(self.headers))["changes"]
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
+        for name, value in server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"as it pleases")
 
@@ -57,6 +70,10 @@ def endpoint():
 
 def status(site):
     return site.admin.sinks()[0]
+
+
+def problem(site: Site) -> str:
+    return site.core.json("status")[0]["problem"] or ""
 
 
 def seq(position):
@@ -105,6 +122,118 @@ def test_it_waits_out_an_outage_and_goes_on_under_another_leader(site, endpoint)
     endpoint.wait_for("third")
     assert [change["id"] for change in endpoint.changes] == ["first", "second", "third"]
     assert cores[0].json("sink", "list")[0]["dead"] == 0
+
+
+@pytest.mark.parametrize("cap", [100_000, 5_000])
+def test_messages_are_small_and_are_split_until_they_fit(
+    site: Site, endpoint: Endpoint, cap: int
+) -> None:
+    endpoint.answer = lambda body: 413 if len(body) > cap else 200
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    ids = [f"{n:04}" for n in range(1_000)]
+    site.admin.write(Put("stock", id, {"n": id}) for id in ids)
+    endpoint.wait_for(ids[-1])
+    assert [it["id"] for it in endpoint.changes] == ids
+    assert [it["id"] for it in endpoint.changes if it["last"]] == ids[-1:]
+    assert max(endpoint.sizes) <= 64 << 10 and sum(size > cap for size in endpoint.sizes) <= 6
+    assert len(set(endpoint.attempts)) == len(endpoint.attempts) and status(site)["dead"] == 0
+
+
+def test_only_the_changes_that_the_endpoint_refuses_are_set_aside(
+    site: Site, endpoint: Endpoint
+) -> None:
+    refused = {b'"id":"17"': 422, b'"id":"40"': 400, b'"id":"63"': 413}
+    endpoint.answer = lambda body: next((refused[it] for it in refused if it in body), 200)
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    site.admin.write(Put("stock", str(n), n) for n in range(100))
+    endpoint.wait_for("99")
+
+    def dead() -> list[str]:
+        letters = site.admin.dead_letters("out")
+        return [change["id"] for it in letters for change in it["body"]["changes"]]
+
+    assert endpoint.ids() == [str(n) for n in range(100) if n not in (17, 40, 63)]
+    assert dead() == ["17", "40", "63"] and status(site)["problem"] is None
+    eventually("status counts them", lambda: "dead letters: 3" in problem(site))
+
+    del refused[b'"id":"40"']
+    site.admin.replay_sink("out")
+    eventually("the replay ends", lambda: not status(site)["replaying"])
+    assert dead() == ["17", "63"] and status(site)["dead"] == 2 and "40" in endpoint.ids()
+    site.admin.discard_dead_letters("out")
+    eventually("all is well", lambda: not problem(site))
+
+
+def test_an_outage_of_any_kind_is_waited_out_in_order(site: Site, endpoint: Endpoint) -> None:
+    codes = [401, 404, 500]
+    endpoint.answer = lambda _: codes.pop() if codes else 200
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    for id in "abc":
+        site.admin.put("stock", id, 1)
+    endpoint.wait_for("c")
+    assert [it["id"] for it in endpoint.changes] == list("abc")
+    assert (status(site)["attempts"], status(site)["dead"]) == (0, 0)
+
+
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_retry_after_is_heeded(site: Site, endpoint: Endpoint, form: str) -> None:
+    earliest = []
+
+    def answer(_: bytes) -> int:
+        if earliest:
+            return 200
+        earliest.append(int(time.time()) + 2)
+        when = "2" if form == "seconds" else formatdate(earliest[0], usegmt=True)
+        endpoint.headers = {"Retry-After": when}
+        return 429
+
+    endpoint.answer = answer
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    site.admin.put("stock", "a", 1)
+    endpoint.wait_for("a")
+    assert endpoint.times[1] >= earliest[0]
+
+
+def test_410_stops_it_across_a_restart_until_a_replay(site: Site, endpoint: Endpoint) -> None:
+    endpoint.secret, endpoint.status = site.admin.create_sink("out", "stock", endpoint.url), 410
+    for id in "ab":
+        site.admin.put("stock", id, 1)
+        assert "stopped" in eventually("it says so", lambda: status(site)["problem"])
+        site.core.stop()
+        site.core.start()
+    eventually("it is still stopped", lambda: status(site)["problem"])
+    assert len(endpoint.attempts) == 1
+    assert problem(site) == "failing sinks: 1; `sink list` shows them"
+
+    endpoint.status = 200
+    site.admin.replay_sink("out")
+    endpoint.wait_for("b")
+    assert endpoint.ids() == ["a", "b"] and status(site)["problem"] is None
+
+
+def test_its_scope_is_a_prefix_of_ids(site: Site, endpoint: Endpoint) -> None:
+    endpoint.secret = site.core.ok("sink", "create", "out", "stock/app", endpoint.url)
+    for id in ("apples", "pears", "app/1"):
+        site.admin.put("stock", id, 1)
+    endpoint.wait_for("app/1")
+    assert endpoint.ids() == ["apples", "app/1"]
+
+
+def test_it_tells_of_its_namespace_being_dropped_and_follows_the_new_one(
+    site: Site, endpoint: Endpoint
+) -> None:
+    endpoint.secret = site.admin.create_sink("out", "stock/a/", endpoint.url)
+    site.admin.put("stock", "a/old", 1)
+    site.token("unmentioned", "--read=stock")
+    for ns in ("notes", "stock"):
+        site.core.ok("ns", "drop", ns)
+    site.admin.create_namespace("stock")
+    site.admin.put("stock", "a/new", 2)
+    endpoint.wait_for("a/new")
+    old, dropped, new = endpoint.changes
+    assert (old["id"], new["id"]) == ("a/old", "a/new")
+    told = {"op": "catalog", "name": "namespace/stock", "removed": True, "last": True}
+    assert told.items() <= dropped.items(), json.dumps(dropped)
 
 
 def test_dead_letters_are_kept_and_can_be_replayed_or_discarded(site, web, endpoint):
@@ -185,8 +314,10 @@ def test_a_quiet_scope_has_no_gap_when_the_log_moves_on(site, endpoint):
 
 def test_a_recovery_is_told_as_a_gap(site, endpoint):
     endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    site.ticket("late")
     site.core.stop()
-    assert command("recover", "--data", site.core.folder).returncode == 0
+    recovery = command("recover", "--data", site.core.folder)
+    assert recovery.returncode == 0 and "tickets are void: 1" in recovery.stderr
     site.core.start()
     site.admin.put("stock", "after", 1)
     endpoint.wait_for("after")

@@ -19,7 +19,7 @@ pub enum Command {
         /// NS, NS/ID-PREFIX, or '*' for every namespace
         scope: Scope,
         url: String,
-        /// How often to try a message before it becomes a dead letter [default: 10]
+        /// Set a message aside after this many failures, and let later ones overtake it [default: wait]
         #[arg(long, value_name = "N")]
         attempts: Option<u32>,
         /// With this much in dead letters, wait for the endpoint instead [default: 64MiB]
@@ -31,14 +31,14 @@ pub enum Command {
     },
     /// Show how each sink stands
     List,
-    /// Show the messages that a sink has given up on
+    /// Show the messages that a sink has set aside
     Dead {
         name: String,
         /// Forget them instead
         #[arg(long)]
         discard: bool,
     },
-    /// Have a sink send its dead letters again
+    /// Have a sink send its dead letters again, and go on if its endpoint had stopped it
     Replay { name: String },
     /// Remove a sink, and its dead letters
     Drop { name: String },

@@ -12,16 +12,13 @@ use foreshore_model::{
     Delay, Delayed, DelayedId, DelayedPage, Epoch, Error, Op, PageToken, Position, Result,
     Scheduled, Task, Timestamp, Write, limits,
 };
-use foreshore_state::keys::{self, sortable, successor};
+use foreshore_state::keys::{self, sortable};
 use foreshore_state::{Direction, KeyRange, Snapshot, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::check::{check_op, refusal};
-use crate::chore::Chore;
 use crate::{Once, Txn, packed};
 
-/// How long a task that has failed stays listed.
-const FAILED_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
 /// How many tasks one page of a list holds.
 const PAGE_KEYS: usize = 4_096;
 
@@ -283,10 +280,9 @@ impl<S: Snapshot> Txn<S> {
         Ok(Scheduled { id, due: earliest })
     }
 
-    fn file_part(&mut self, key: Bytes, part: &Part) -> Result<Slot> {
-        let slot = Slot::of(&key, part);
-        self.set_row(slot.0.clone(), Some(AuthorTag::of(&part.author.key).0))?;
-        self.set_row(key, Some(packed::row(part))).map(|()| slot)
+    fn file_part(&mut self, key: Bytes, part: &Part) -> Result<()> {
+        self.set_row(Slot::of(&key, part).0, Some(AuthorTag::of(&part.author.key).0))?;
+        self.set_row(key, Some(packed::row(part)))
     }
 
     /// Takes a part out, as it runs or is cancelled.
@@ -295,12 +291,10 @@ impl<S: Snapshot> Txn<S> {
         self.set_row(slot.part_key(), None)
     }
 
-    /// Moves a part to the list of those that have failed, for a while.
+    /// Moves a part to the list of those that have failed, where it stays until it is cancelled.
     pub fn fail_delayed(&mut self, slot: &Slot, part: Part, cause: Error) -> Result<()> {
         self.set_row(slot.0.clone(), None)?;
-        let failed = self.file_part(slot.part_key(), &Part { cause: Some(cause), ..part })?;
-        let rows = [failed.part_key(), failed.0].map(|key| key.clone()..successor(&key));
-        self.schedule(self.now() + FAILED_KEPT_FOR, &Chore::Free(rows.into()))
+        self.file_part(slot.part_key(), &Part { cause: Some(cause), ..part })
     }
 
     /// Takes out every part of a task that has yet to run, or has failed. Returns how many there were.
@@ -317,5 +311,39 @@ impl<S: Snapshot> Txn<S> {
             )));
         }
         slots.iter().try_for_each(|slot| self.vacate(slot)).map(|()| slots.len() as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::Call;
+    use foreshore_state::conformance::MemorySnapshot;
+
+    use super::*;
+    use crate::Sweeper;
+    use crate::chore::Chore;
+
+    #[test]
+    fn a_failed_task_is_never_swept_even_by_the_chore_that_format_1_left() {
+        let (start, first) = (Timestamp::from_micros(1), Position { epoch: Epoch(1), seq: 1 });
+        let mut txn =
+            Txn::new(MemorySnapshot::new(), Default::default(), Position::ORIGIN, first, start);
+        let author = Author { name: "till".into(), key: "key".into(), chain: Vec::new() };
+        txn.keep_task(author, Call::new("counter", "add", "{}").into(), Delay::default()).unwrap();
+        let only = |list: List, txn: &Txn<_>| {
+            let slot = list.slots(&txn.rows, Bytes::new()).next()?.unwrap();
+            Some((slot.part(&txn.rows).unwrap()?, slot))
+        };
+        let (part, slot) = only(List::Calls, &txn).unwrap();
+        txn.fail_delayed(&slot, part, Error::plugin("it trapped")).unwrap();
+        let (_, failed) = only(List::Failed, &txn).unwrap();
+        let rows = [failed.part_key(), failed.0].map(|key| key.clone()..keys::successor(&key));
+        txn.schedule(start + Duration::from_hours(7 * 24), &Chore::Free(rows.into())).unwrap();
+
+        let (mut sweeper, next_year) = (Sweeper::default(), start + Duration::from_hours(365 * 24));
+        txn.advance_to(next_year);
+        while sweeper.step(&mut txn, next_year, &mut |_| {}).unwrap() {}
+        assert_eq!(txn.rows.first(Table::Due.range(), Direction::Forward).unwrap(), None);
+        assert_eq!(only(List::Failed, &txn).unwrap().0.cause, Some(Error::plugin("it trapped")));
     }
 }

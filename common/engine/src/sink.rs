@@ -3,6 +3,8 @@
 //! A sink is a cursor over the commit log, and pins none of it. So all that a dead endpoint can cost
 //! is its dead letters, which are bounded.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use foreshore_model::{DeadLetter, Position, Result, Sink, limits};
 use foreshore_state::keys;
@@ -16,14 +18,52 @@ use crate::{Txn, packed};
 pub struct Progress {
     /// All up to here has been sent, or is a dead letter.
     pub position: Position,
-    /// The numbers of the dead letters.
+    /// The dead letters have numbers in this range.
     pub dead: std::ops::Range<u64>,
+    /// How many of those numbers are vacant, since a replay has delivered their letters.
+    #[serde(default)]
+    vacant: u64,
     pub dead_bytes: u64,
     /// How many of the replays that were asked for have ended.
     pub replayed: u64,
     pub gaps: u64,
     /// The cluster has been restored or recovered, so the endpoint may hold changes that it lacks.
     pub owes_gap: bool,
+    /// How many replays had been asked for when the endpoint said to stop. One more resumes it.
+    #[serde(default)]
+    pub stopped_at: Option<u64>,
+}
+
+/// Why a message was not delivered.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// For people.
+    pub cause: String,
+    /// How long the endpoint asked to be left alone.
+    pub retry_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// Any other message would have failed too.
+    Unavailable,
+    TooLarge,
+    /// The endpoint does not accept something in this message.
+    Refused,
+    /// The endpoint wants no more messages.
+    Gone,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), retry_after: Duration::ZERO }
+    }
+
+    /// Whether the message itself is the cause.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.kind, FailureKind::TooLarge | FailureKind::Refused)
+    }
 }
 
 fn progress_key(sink: &Sink) -> Bytes {
@@ -42,6 +82,18 @@ impl Progress {
     pub fn of(rows: &impl Snapshot, sink: &Sink) -> Result<Self> {
         let fresh = || Ok(Self { position: sink.start, ..Self::default() });
         rows.get(&progress_key(sink))?.map_or_else(fresh, |row| packed::read(&row))
+    }
+
+    pub fn dead_count(&self) -> u64 {
+        self.dead.end - self.dead.start - self.vacant
+    }
+
+    pub fn is_stopped(&self, sink: &Sink) -> bool {
+        self.stopped_at == Some(sink.replays)
+    }
+
+    fn clear_dead(&mut self) {
+        (self.dead.start, self.vacant, self.dead_bytes) = (self.dead.end, 0, 0);
     }
 }
 
@@ -108,22 +160,26 @@ impl<S: Snapshot> Txn<S> {
         })
     }
 
-    /// For the oldest, once it has been delivered.
+    /// For one that has been delivered.
     pub fn remove_dead_letter(&mut self, sink: &Sink, letter: &DeadLetter) -> Result<()> {
         self.update_sink(sink, |txn, progress| {
-            if !progress.dead.contains(&letter.number) || progress.dead.start != letter.number {
+            let key = letter_key(sink, letter.number);
+            if !progress.dead.contains(&letter.number) || txn.rows.get(&key)?.is_none() {
                 return Ok(());
             }
-            progress.dead.start += 1;
+            progress.vacant += 1;
             progress.dead_bytes -= weight(letter);
-            txn.set_row(letter_key(sink, letter.number), None)
+            if progress.dead_count() == 0 {
+                progress.clear_dead();
+            }
+            txn.set_row(key, None)
         })
     }
 
     pub fn discard_dead_letters(&mut self, sink: &Sink) -> Result<()> {
         self.update_sink(sink, |txn, progress| {
             let letters = letter_key(sink, 0)..letter_key(sink, progress.dead.end);
-            (progress.dead.start, progress.dead_bytes) = (progress.dead.end, 0);
+            progress.clear_dead();
             let now = txn.tick();
             txn.schedule(now, &Chore::Free(vec![letters]))
         })

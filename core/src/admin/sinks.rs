@@ -24,10 +24,8 @@ pub(super) fn create(txn: &mut Txn<impl Snapshot>, settings: NewSink, key: Bytes
         limits::check_name("namespace", settings.scope.ns())?;
         txn.catalog().namespace(settings.scope.ns())?;
     }
-    if settings.attempts == 0 || !KEY_BYTES.contains(&key.len()) {
-        return Err(Error::invalid(
-            "a sink needs at least one attempt, and a key of 24 to 64 bytes",
-        ));
+    if !KEY_BYTES.contains(&key.len()) {
+        return Err(Error::invalid("a sink needs a key of 24 to 64 bytes"));
     }
     if txn.catalog().sinks.contains_key(&name) {
         return Err(Error::condition_failed(format!("sink {name:?} exists already")));

@@ -31,6 +31,9 @@ use crate::sequencer::{SYSTEM, Sequencer};
 
 /// A clock can be set, so no sleep goes by it for longer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// Counting the failed tasks stops here.
+const MOST_COUNTED: usize = 1_000;
+const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
 impl CoreNode {
     pub async fn delay(&self, task: Task, delay: Delay, ask: Ask) -> Result<Scheduled> {
@@ -157,7 +160,37 @@ pub(crate) async fn keep_firing(node: &Arc<CoreNode>) {
             sleep_until_due(node, next, &mut news).await;
         }
     };
-    tokio::join!(writes, keep_calling(node));
+    let firing = async {
+        node.activated().await;
+        tokio::join!(writes, keep_calling(node));
+    };
+    tokio::join!(firing, count_failed(node));
+}
+
+/// Keeps a count for [`problem`], which must not read the disk.
+async fn count_failed(node: &CoreNode) {
+    let _reset = node.sink_problems.reset_on_drop();
+    loop {
+        let position = node.view().position();
+        let counted = node.read(|view| {
+            let mut slots = List::Failed.slots(&view, Bytes::new()).take(MOST_COUNTED);
+            slots.try_fold(0, |count, slot| slot.map(|_| count + 1))
+        });
+        match counted.await {
+            Ok(count) => node.sink_problems.lock().failed_tasks = count,
+            Err(error) => tracing::warn!("cannot count the failed delayed tasks: {error}"),
+        }
+        tokio::time::sleep(COUNT_INTERVAL).await;
+        node.await_commit(position, Duration::from_hours(1)).await;
+    }
+}
+
+/// For `status`, which any member may read. Only the leader has one.
+pub(crate) fn problem(node: &CoreNode) -> Option<String> {
+    let count = node.sink_problems.lock().failed_tasks;
+    let more = if count == MOST_COUNTED { " or more" } else { "" };
+    (count > 0)
+        .then(|| format!("failed delayed tasks: {count}{more}; `delayed list --failed` shows them"))
 }
 
 async fn sleep_until_due(node: &CoreNode, next: Result<Timestamp>, news: &mut watch::Receiver<()>) {

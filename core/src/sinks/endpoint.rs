@@ -1,17 +1,21 @@
 //! Posting a message, signed as the Standard Webhooks specification has it.
 
-use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use foreshore_engine::sink::{Failure, FailureKind};
 use foreshore_model::{Error, NewSink, Result, Sink, limits};
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Client, Url, redirect};
+use jiff::fmt::rfc2822::DateTimeParser;
+use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::{Client, StatusCode, Url, redirect};
 use ring::hmac;
 
 use super::{Endpoint, Letter, Problems};
+use crate::backup::{install_tls, is_loopback};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// So that one mistaken header does not stop a sink for good.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// How much of a refusal's body is kept with its status.
 const QUOTED_BYTES: usize = 200;
 
@@ -21,11 +25,6 @@ pub(super) struct Webhook {
     key: hmac::Key,
     sink: (u32, String),
     problems: Problems,
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 pub(crate) fn check_url(NewSink { url, allow_http, .. }: &NewSink) -> Result<Url> {
@@ -56,10 +55,30 @@ fn explain(error: reqwest::Error) -> String {
     Vec::from_iter(causes.map(ToString::to_string)).join(": ")
 }
 
+/// A wrong key or address, such as 401 or 404, is the same for every message, so it is an outage.
+fn failure_kind(status: StatusCode) -> FailureKind {
+    match status {
+        StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => FailureKind::Refused,
+        StatusCode::PAYLOAD_TOO_LARGE => FailureKind::TooLarge,
+        StatusCode::GONE => FailureKind::Gone,
+        _ => FailureKind::Unavailable,
+    }
+}
+
+/// The header is a number of seconds, or a date.
+fn parse_retry_after(text: &str) -> Option<Duration> {
+    let until_date = || {
+        let date = DateTimeParser::new().parse_timestamp(text).ok()?;
+        SystemTime::from(date).duration_since(SystemTime::now()).ok()
+    };
+    let wait = text.parse().ok().map(Duration::from_secs).or_else(until_date)?;
+    Some(wait.min(LONGEST_RETRY_AFTER))
+}
+
 impl Webhook {
     pub fn new(sink: &Sink, problems: Problems) -> Result<Self> {
         let url = check_url(&sink.settings)?;
-        crate::backup::install_tls();
+        install_tls();
         // A redirect would take the data to somewhere that no administrator named.
         let mut client = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
         if is_loopback(&url) {
@@ -78,15 +97,18 @@ impl Webhook {
             problems,
         })
     }
+}
 
-    async fn attempt(&self, letter: &Letter) -> Result<(), String> {
+impl Endpoint for Webhook {
+    async fn post(&self, letter: &Letter) -> Result<(), Failure> {
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let request = (self.client.post(self.url.clone()))
             .header(CONTENT_TYPE, "application/json")
             .header("webhook-id", &letter.id)
             .header("webhook-timestamp", seconds)
             .header("webhook-signature", signature(&self.key, letter, seconds));
-        let mut response = request.body(letter.body.clone()).send().await.map_err(explain)?;
+        let mut response = (request.body(letter.body.clone()).send().await)
+            .map_err(|error| Failure::new(FailureKind::Unavailable, explain(error)))?;
         let status = response.status();
         // A short body is read whole by this, which lets the connection be used again.
         let body = response.chunk().await.ok().flatten().unwrap_or_default();
@@ -94,22 +116,22 @@ impl Webhook {
             return Ok(());
         }
         let quoted = String::from_utf8_lossy(&body[..body.len().min(QUOTED_BYTES)]);
-        Err(format!("the endpoint answered {status} {}", quoted.trim()).trim_end().into())
+        let cause = format!("the endpoint answered {status} {}", quoted.trim());
+        let header = response.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok());
+        let retry_after = header.and_then(parse_retry_after).unwrap_or_default();
+        Err(Failure { retry_after, ..Failure::new(failure_kind(status), cause.trim_end()) })
     }
-}
 
-impl Endpoint for Webhook {
-    async fn post(&self, letter: &Letter) -> Result<(), String> {
-        let (outcome, (number, sink)) = (self.attempt(letter).await, &self.sink);
-        let before = match &outcome {
-            Ok(()) => self.problems.lock().remove(number),
-            Err(cause) => self.problems.lock().insert(*number, cause.clone()),
+    fn report(&self, problem: Option<&str>) {
+        let (number, sink) = &self.sink;
+        let before = match problem {
+            None => self.problems.lock().causes.remove(number),
+            Some(cause) => self.problems.lock().causes.insert(*number, cause.into()),
         };
-        match (before, &outcome) {
-            (None, Err(cause)) => tracing::warn!(sink, ?cause, "the sink cannot deliver"),
-            (Some(_), Ok(())) => tracing::info!(sink, "the sink delivers again"),
+        match (before, problem) {
+            (None, Some(cause)) => tracing::warn!(sink, ?cause, "the sink cannot deliver"),
+            (Some(_), None) => tracing::info!(sink, "the sink goes on"),
             _ => {}
         }
-        outcome
     }
 }

@@ -7,13 +7,15 @@ use foreshore_engine::Watcher;
 use foreshore_json::changes::{self, Formats, Origin};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Grant, Position, Result, Role, Scope, Sink, Start, Timestamp, Values, Watch,
+    Change, Grant, Position, Result, Role, Scope, Scopes, Sink, Start, Timestamp, Values, Watch,
 };
-use foreshore_state::{Snapshot, View};
+use foreshore_state::{Entry, Snapshot, Table, View};
+use serde::Deserialize;
 use serde_json::json;
+use serde_json::value::RawValue;
 
-/// A message ends with the change that takes it past this.
-const BODY_BYTES: usize = 1 << 20;
+/// Only a message of one change is larger. Many endpoints take no more than 100 KB.
+pub(super) const BODY_BYTES: usize = 64 << 10;
 
 /// One message.
 #[derive(Clone, Debug)]
@@ -21,6 +23,32 @@ pub struct Letter {
     /// The same only for the same body.
     pub id: String,
     pub body: Bytes,
+}
+
+impl Letter {
+    /// `place` tells it from others with the same body, since one commit can repeat a change.
+    fn new(sink: &str, changes: &[&[u8]], place: &str) -> Self {
+        let head = format!(r#"{{"sink":{},"changes":["#, json!(sink));
+        let body = [head.as_bytes(), &changes.join(&b','), b"]}"].concat();
+        let hash = blake3::Hasher::new().update(place.as_bytes()).update(&body).finalize();
+        Self { id: format!("msg_{}", &hash.to_hex()[..32]), body: body.into() }
+    }
+
+    /// Two messages that share its changes, in order. None if it has only one.
+    pub(super) fn halves(&self) -> Option<[Self; 2]> {
+        #[derive(Deserialize)]
+        struct Body<'a> {
+            sink: String,
+            #[serde(borrow)]
+            changes: Vec<&'a RawValue>,
+        }
+
+        let Body { sink, changes } = serde_json::from_slice(&self.body).ok()?;
+        let changes = Vec::from_iter(changes.iter().map(|change| change.get().as_bytes()));
+        let (first, second) = changes.split_at(changes.len() / 2);
+        let half = |changes, side| Self::new(&sink, changes, &format!("{}/{side}", self.id));
+        (!first.is_empty()).then(|| [half(first, 0), half(second, 1)])
+    }
 }
 
 /// What there is to send for the commits after a position.
@@ -37,11 +65,11 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
         // Not from the floor, which would move on again while this is being sent.
         return Ok(gap(sink, after, view.position()));
     }
-    // As a watch of all that it may read, it outlasts its namespace being dropped and made again.
-    let grant = Grant { read: vec![sink.settings.scope.clone()].into(), ..Grant::default() };
+    // As an administrator's watch of all that it may read, it hears of a dropped namespace and goes on.
+    let grant = Grant { read: Scopes::only(sink.settings.scope.clone()), ..Grant::default() };
     let reader = Member {
         name: String::new(),
-        role: Role::Client,
+        role: Role::Admin,
         grant,
         key: String::new(),
         lapses_after: None,
@@ -51,7 +79,8 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
     let _opening = watcher.poll(view, &reader, Timestamp::MIN)?;
     let (mut lines, mut formats) = (Vec::new(), Formats::default());
     for event in watcher.poll(view, &reader, Timestamp::MIN)?.unwrap_or_default() {
-        let Some((origin, changes)) = Origin::split(event, "") else { continue };
+        let Some((origin, mut changes)) = Origin::split(event, "") else { continue };
+        changes.retain(|change| concerns(sink, change));
         for ns in formats.wanted_for(&changes) {
             let format = view.catalog().namespace(&ns).map(|ns| ns.format);
             formats.learn(ns, format)?;
@@ -61,29 +90,32 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
     Ok(Mail { letters: letters(sink, &lines), through: watcher.position(), is_gap: false })
 }
 
+/// Of the catalog, a sink tells only that a namespace of its scope was dropped.
+fn concerns(sink: &Sink, change: &Change) -> bool {
+    let Change::Catalog { entry, removed } = change else { return true };
+    match Entry::parse(&Table::Catalog.key(entry.as_bytes())) {
+        Some(Entry::Namespace(name)) => *removed && sink.settings.scope.touches(name),
+        _ => false,
+    }
+}
+
 pub(super) fn gap(sink: &Sink, after: Position, through: Position) -> Mail {
     let gap = json!({"event": "gap", "after": after, "position": through});
     Mail { letters: letters(sink, format!("{gap}\n").as_bytes()), through, is_gap: true }
 }
 
 fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {
-    let (mut lines, mut letters) =
-        (lines.split(|byte| *byte == b'\n').filter(|it| !it.is_empty()).peekable(), Vec::new());
-    while lines.peek().is_some() {
-        let mut body =
-            format!(r#"{{"sink":{},"changes":["#, json!(sink.settings.name)).into_bytes();
-        while body.len() < BODY_BYTES
-            && let Some(line) = lines.next()
-        {
-            body.extend_from_slice(line);
-            body.push(b',');
+    let name = &sink.settings.name;
+    let room = BODY_BYTES - Letter::new(name, &[], "").body.len();
+    let mut lines = lines.split(|byte| *byte == b'\n').filter(|it| !it.is_empty()).peekable();
+    let mut letters = Vec::new();
+    while let Some(first) = lines.next() {
+        let (mut changes, mut bytes) = (vec![first], first.len());
+        while let Some(line) = lines.next_if(|line| bytes + 1 + line.len() <= room) {
+            bytes += 1 + line.len();
+            changes.push(line);
         }
-        body.pop();
-        body.extend(b"]}");
-        // Counted as well, since one commit can make the very same change many times over.
-        let hash =
-            blake3::Hasher::new().update(&letters.len().to_le_bytes()).update(&body).finalize();
-        letters.push(Letter { id: format!("msg_{}", &hash.to_hex()[..32]), body: body.into() });
+        letters.push(Letter::new(name, &changes, &letters.len().to_string()));
     }
     letters
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use foreshore_engine::sink::{self, Progress};
 use foreshore_model::{DeadLetter, Result, Sink, SinkStatus, limits};
 use foreshore_serve::Node;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -25,20 +25,64 @@ use crate::raft::not_leading;
 
 const TICK: Duration = Duration::from_millis(250);
 
-/// By each sink's number, why its last attempt on this core failed.
-pub(crate) type Problems = Arc<Mutex<HashMap<u32, String>>>;
+/// What is wrong with sinks and delayed tasks. The leader keeps it in memory, so that `status` reads no disk.
+#[derive(Clone, Default)]
+pub(crate) struct Problems(Arc<Mutex<Findings>>);
+
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// By each sink's number, why it cannot deliver.
+    causes: HashMap<u32, String>,
+    dead_letters: u64,
+    pub failed_tasks: usize,
+}
+
+impl Problems {
+    pub fn lock(&self) -> MutexGuard<'_, Findings> {
+        self.0.lock()
+    }
+
+    /// For the leader's duties to hold, so that a former leader reports nothing stale.
+    pub fn reset_on_drop(&self) -> impl Drop {
+        struct Reset(Problems);
+
+        impl Drop for Reset {
+            fn drop(&mut self) {
+                *self.0.lock() = Findings::default();
+            }
+        }
+
+        Reset(self.clone())
+    }
+}
+
+/// For `status`, which any member may read, so it names no sink and no cause. Only the leader has one.
+pub(crate) fn problem(node: &CoreNode) -> Option<String> {
+    let findings = node.sink_problems.lock();
+    let counts =
+        [("failing sinks", findings.causes.len() as u64), ("dead letters", findings.dead_letters)];
+    let counts = counts.iter().filter(|(_, count)| *count > 0);
+    let counts = Vec::from_iter(counts.map(|(what, count)| format!("{what}: {count}")));
+    (!counts.is_empty()).then(|| format!("{}; `sink list` shows them", counts.join(", ")))
+}
 
 /// A sink whose entry changes starts again, so a replay does not wait behind a pause.
 pub(crate) async fn attend(node: &Arc<CoreNode>) {
+    node.activated().await;
+    let _reset = node.sink_problems.reset_on_drop();
     let mut tasks = HashMap::<String, (Arc<Sink>, AbortOnDropHandle<()>)>::new();
-    node.sink_problems.lock().clear();
     loop {
         let (position, sinks) = (node.view().position(), node.view().catalog().sinks.clone());
         tasks.retain(|name, (sink, _)| sinks.get(name) == Some(sink));
-        node.sink_problems.lock().retain(|number, _| sinks.values().any(|it| it.number == *number));
+        let exists = |number: u32| sinks.values().any(|it| it.number == number);
+        node.sink_problems.lock().causes.retain(|number, _| exists(*number));
         for (name, sink) in sinks {
             let start = || AbortOnDropHandle::new(tokio::spawn(run(node.clone(), sink.clone())));
             tasks.entry(name).or_insert_with(|| (sink.clone(), start()));
+        }
+        match node.sink_statuses().await {
+            Ok(all) => node.sink_problems.lock().dead_letters = all.iter().map(|it| it.dead).sum(),
+            Err(error) => tracing::warn!("cannot count the dead letters: {error}"),
         }
         sleep(TICK).await;
         node.await_commit(position, Duration::from_hours(1)).await;
@@ -55,7 +99,7 @@ async fn run(node: Arc<CoreNode>, sink: Arc<Sink>) {
         let is_current = node.view().catalog().sinks.get(&sink.settings.name) == Some(&sink);
         if is_current && error != not_leading() {
             tracing::warn!(sink = sink.settings.name, "the sink will start again: {error}");
-            node.sink_problems.lock().insert(sink.number, error.to_string());
+            node.sink_problems.lock().causes.insert(sink.number, error.to_string());
         }
         sleep(4 * TICK).await;
     }
@@ -63,19 +107,21 @@ async fn run(node: Arc<CoreNode>, sink: Arc<Sink>) {
 
 impl CoreNode {
     pub async fn sink_statuses(&self) -> Result<Vec<SinkStatus>> {
-        let problems = self.sink_problems.lock().clone();
+        let problems = self.sink_problems.lock().causes.clone();
         self.read(move |view| {
             let status = |sink: &Arc<Sink>| {
-                let Progress { position, dead, dead_bytes, replayed, gaps, .. } =
+                let progress @ Progress { position, dead_bytes, replayed, gaps, .. } =
                     Progress::of(&view, sink)?;
+                let is_held = view.catalog().cluster.awaits_activation;
+                let held = is_held.then(|| "held until `cluster activate`".into());
                 Ok(SinkStatus {
                     settings: sink.settings.clone(),
                     position,
-                    dead: dead.end - dead.start,
+                    dead: progress.dead_count(),
                     dead_bytes,
                     is_replaying: replayed < sink.replays,
                     gaps,
-                    problem: problems.get(&sink.number).cloned(),
+                    problem: held.or_else(|| problems.get(&sink.number).cloned()),
                 })
             };
             view.catalog().sinks.values().map(status).collect()

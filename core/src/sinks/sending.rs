@@ -4,11 +4,12 @@
 //! repeat messages, and never skips one.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_engine::Txn;
-use foreshore_engine::sink::{Progress, dead_letters};
+use foreshore_engine::sink::{Failure, FailureKind, Progress, dead_letters};
 use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Priority, Result, Sink, Timestamp};
 use foreshore_serve::Lane;
@@ -29,15 +30,23 @@ const BUSY_NOTES: Duration = Duration::from_secs(1);
 const QUIET_COMMITS: u64 = 256;
 const QUIET_NOTES: Duration = Duration::from_hours(1);
 
+const STOPPED: &str = "stopped, since the endpoint answered 410 Gone; `sink replay` resumes it";
+
 pub trait Endpoint {
-    /// Fails with the reason, for people.
-    fn post(&self, letter: &Letter) -> impl Future<Output = Result<(), String>>;
+    fn post(&self, letter: &Letter) -> impl Future<Output = Result<(), Failure>>;
+
+    /// Tells the operator why the sink cannot deliver, or that it can.
+    fn report(&self, problem: Option<&str>);
 }
 
 struct Sending<'a, L, E> {
     leader: &'a L,
     endpoint: &'a E,
     sink: &'a Arc<Sink>,
+    /// A larger message is split before it is sent. Each 413 lowers it.
+    max_bytes: usize,
+    /// How long to wait after the next failure.
+    pause: Duration,
 }
 
 /// Goes on until the sink is dropped, or this core cannot commit.
@@ -46,9 +55,14 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
     endpoint: &E,
     sink: &Arc<Sink>,
 ) -> Result<Infallible> {
-    let sending = Sending { leader, endpoint, sink };
+    let mut sending =
+        Sending { leader, endpoint, sink, max_bytes: letters::BODY_BYTES, pause: FIRST_PAUSE };
     // Through the sequencer, since a new leader's view may be behind.
     let progress = sending.update(|_, progress| Ok(progress.clone())).await?;
+    if progress.is_stopped(sink) {
+        return sending.stop().await;
+    }
+    endpoint.report(None);
     if progress.replayed < sink.replays {
         sending.replay().await?;
     }
@@ -61,8 +75,10 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
             Some(gap) => gap,
             None => leader.read(move |view| letters::next(&view, &own, position)).await?,
         };
+        // Noted at once, so that a restart does not count the gap or keep the letter twice.
+        let mut must_note = mail.is_gap;
         for letter in &mail.letters {
-            sending.deliver_or_keep(letter).await?;
+            must_note |= sending.deliver_or_keep(letter.clone()).await?;
         }
         (position, has_sent) = (mail.through, has_sent || !mail.letters.is_empty());
         let (head, floor) = {
@@ -71,8 +87,7 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
         };
         let (is_level, is_ageing) =
             (head == position, noted.0.seq < floor.seq.midpoint(position.seq));
-        if mail.is_gap || is_worth_noting(noted, (position, leader.clock()), has_sent || is_ageing)
-        {
+        if must_note || is_worth_noting(noted, (position, leader.clock()), has_sent || is_ageing) {
             (noted, has_sent) =
                 ((sending.note(position, is_level, mail.is_gap).await?, leader.clock()), false);
         }
@@ -140,52 +155,121 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
         noted.await
     }
 
-    /// Makes the sink's attempts, and fails with the last one's reason.
-    async fn deliver(&self, letter: &Letter, pause: &mut Duration) -> Result<(), String> {
-        let mut attempts = self.sink.settings.attempts;
-        loop {
-            let outcome = self.endpoint.post(letter).await;
-            attempts -= 1;
-            if outcome.is_ok() || attempts == 0 {
-                return outcome;
+    /// Sends the messages on `stack`, last first, until one fails for good. Returns that one. What the
+    /// endpoint refuses is split first, so that only the changes at fault fail.
+    async fn deliver(&mut self, stack: &mut Vec<Letter>) -> Result<Option<(Letter, Failure)>> {
+        let mut failures = 0u32;
+        while let Some(letter) = stack.pop() {
+            if letter.body.len() > self.max_bytes
+                && let Some([first, second]) = letter.halves()
+            {
+                stack.extend([second, first]);
+                continue;
             }
-            self.back_off(pause).await;
+            let Err(failure) = self.endpoint.post(&letter).await else {
+                self.carry_on();
+                failures = 0;
+                continue;
+            };
+            if failure.kind == FailureKind::Gone {
+                match self.stop().await? {}
+            }
+            if failure.is_refusal()
+                && let Some([first, second]) = letter.halves()
+            {
+                if failure.kind == FailureKind::TooLarge {
+                    self.max_bytes = letter.body.len() * 3 / 4;
+                }
+                stack.extend([second, first]);
+                self.heed_retry_after(&failure).await;
+                continue;
+            }
+            failures = failures.saturating_add(1);
+            let attempts = self.sink.settings.attempts;
+            if failures >= attempts && (attempts > 0 || failure.is_refusal()) {
+                return Ok(Some((letter, failure)));
+            }
+            stack.push(letter);
+            self.back_off(&failure).await;
+        }
+        Ok(None)
+    }
+
+    fn carry_on(&mut self) {
+        self.endpoint.report(None);
+        self.pause = FIRST_PAUSE;
+    }
+
+    async fn back_off(&mut self, failure: &Failure) {
+        self.endpoint.report(Some(&failure.cause));
+        self.leader.pause(self.pause.max(failure.retry_after)).await;
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+    }
+
+    async fn heed_retry_after(&self, failure: &Failure) {
+        if !failure.retry_after.is_zero() {
+            self.endpoint.report(Some(&failure.cause));
+            self.leader.pause(failure.retry_after).await;
         }
     }
 
-    async fn back_off(&self, pause: &mut Duration) {
-        self.leader.pause(*pause).await;
-        *pause = LONGEST_PAUSE.min(2 * *pause);
+    /// Goes on past a message that is a dead letter.
+    async fn pass_over(&mut self, failure: &Failure) {
+        self.heed_retry_after(failure).await;
+        self.endpoint.report((!failure.is_refusal()).then_some(&failure.cause));
+        self.pause = FIRST_PAUSE;
     }
 
-    async fn deliver_or_keep(&self, letter: &Letter) -> Result<()> {
-        let mut pause = FIRST_PAUSE;
-        while let Err(cause) = self.deliver(letter, &mut pause).await {
-            let Letter { id, body } = letter.clone();
+    /// Waits to be started again by a replay, under this leader or a later one.
+    async fn stop(&self) -> Result<Infallible> {
+        self.update(|sink, progress| {
+            (progress.stopped_at, progress.replayed) = (Some(sink.replays), sink.replays);
+            Ok(())
+        })
+        .await?;
+        self.endpoint.report(Some(STOPPED));
+        pending().await
+    }
+
+    /// Returns whether any of it has become a dead letter.
+    async fn deliver_or_keep(&mut self, letter: Letter) -> Result<bool> {
+        let (mut stack, mut has_kept) = (vec![letter], false);
+        while let Some((letter, failure)) = self.deliver(&mut stack).await? {
+            let (Letter { id, body }, cause) = (letter.clone(), failure.cause.clone());
             let is_kept =
                 self.commit(|txn, sink| txn.add_dead_letter(sink, id, body, cause)).await?;
-            self.back_off(&mut pause).await;
             if is_kept {
-                break;
+                has_kept = true;
+                self.pass_over(&failure).await;
+            } else {
+                stack.push(letter);
+                self.back_off(&failure).await;
             }
         }
-        Ok(())
+        Ok(has_kept)
     }
 
-    /// Oldest first, and no further than one that fails again.
-    async fn replay(&self) -> Result<()> {
+    /// Oldest first. One that is refused again stays, and one that runs out of attempts ends it.
+    async fn replay(&mut self) -> Result<()> {
+        let mut from = 0;
         'letters: loop {
             let sink = self.sink.clone();
-            let letters = self.leader.read(move |view| dead_letters(&view, &sink, 0)).await?;
-            if letters.is_empty() {
-                break;
-            }
+            let letters = self.leader.read(move |view| dead_letters(&view, &sink, from)).await?;
+            let Some(last) = letters.last() else { break };
+            from = last.number + 1;
             for dead in letters {
-                let letter = Letter { id: dead.id.clone(), body: dead.body.clone() };
-                if self.deliver(&letter, &mut { FIRST_PAUSE }).await.is_err() {
-                    break 'letters;
+                let mut stack = vec![Letter { id: dead.id.clone(), body: dead.body.clone() }];
+                let mut is_delivered = true;
+                while let Some((_, failure)) = self.deliver(&mut stack).await? {
+                    is_delivered = false;
+                    self.pass_over(&failure).await;
+                    if !failure.is_refusal() {
+                        break 'letters;
+                    }
                 }
-                self.commit(move |txn, sink| txn.remove_dead_letter(sink, &dead)).await?;
+                if is_delivered {
+                    self.commit(move |txn, sink| txn.remove_dead_letter(sink, &dead)).await?;
+                }
             }
         }
         self.update(|sink, progress| {

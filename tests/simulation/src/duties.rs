@@ -8,6 +8,7 @@ use foreshore_core::machines::{
     Endpoint, Leader, Letter, Log, Sequencer, due_call, fire_writes, keep_sending,
 };
 use foreshore_engine::delayed::List;
+use foreshore_engine::sink::{Failure, FailureKind};
 use foreshore_model::{ErrorKind, Position, Result, Timestamp};
 use foreshore_serve::Lane;
 use foreshore_state::View;
@@ -15,6 +16,9 @@ use foreshore_state::View;
 use crate::consensus::Seat;
 use crate::rows::Rows;
 use crate::setting::SINK;
+
+/// The cause of a post that the endpoint never answered.
+pub const OUTAGE: &str = "post unanswered";
 
 impl Leader for Seat {
     type Snapshot = Rows;
@@ -85,18 +89,27 @@ async fn fire_calls(seat: &Seat) -> Result<()> {
 }
 
 impl Endpoint for Seat {
-    async fn post(&self, letter: &Letter) -> Result<(), String> {
+    async fn post(&self, letter: &Letter) -> Result<(), Failure> {
         let world = &self.world;
-        let fails = || !world.is_winding_down.get() && world.dice.chance(0.3);
+        let happens = |chance| !world.is_winding_down.get() && world.dice.chance(chance);
         world.pause(1..100).await;
-        if fails() {
-            world.note("post refused", &letter.id);
-            return Err("refused".into());
+        for (chance, kind, cause) in [
+            (0.2, FailureKind::Unavailable, OUTAGE),
+            (0.1, FailureKind::Refused, "post refused"),
+            (0.1, FailureKind::TooLarge, "post too large"),
+            (0.01, FailureKind::Gone, "endpoint gone"),
+        ] {
+            if happens(chance) {
+                world.note(cause, &letter.id);
+                return Err(Failure::new(kind, cause));
+            }
         }
         world.oracle.lock().receive(&letter.body);
         world.note("post received", &letter.id);
-        if fails() { Err("the answer was lost".into()) } else { Ok(()) }
+        if happens(0.3) { Err(Failure::new(FailureKind::Unavailable, OUTAGE)) } else { Ok(()) }
     }
+
+    fn report(&self, _: Option<&str>) {}
 }
 
 pub async fn keep_posting(seat: Seat) {

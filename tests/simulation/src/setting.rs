@@ -107,7 +107,7 @@ pub async fn found(world: &Rc<World>) {
         insist(world, Admin::CreateNamespace(new), Plugin::default()).await;
     }
     let mut sink = NewSink::new(SINK, Scope::new(FACTS, ""), "https://endpoint.invalid");
-    (sink.attempts, sink.dead_limit) = (2, 3_000);
+    (sink.attempts, sink.dead_limit) = (world.dice.pick(&[0, 0, 2]), 3_000);
     insist(world, Admin::CreateSink { sink, key: vec![0; 32].into() }, Plugin::default()).await;
     let enrol = async |seat: crate::consensus::Seat| {
         let edges = EDGES.map(|name| member(name, Role::Edge));

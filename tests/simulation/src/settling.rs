@@ -35,7 +35,7 @@ pub async fn converge(world: &Rc<World>) {
         let head = world.oracle.lock().history.head();
         world.pause(900..1000).await;
         let lagging = edges.iter().find_map(|edge| lag_of(world, edge, head));
-        if world.oracle.lock().has_dead_letters() {
+        if world.oracle.lock().sink_needs_replay() {
             world.note("dead letters replayed", "");
             insist(world, Admin::ReplaySink { name: SINK.into() }, Plugin::default()).await;
         }

@@ -12,6 +12,7 @@ use foreshore_state::cut;
 use super::Oracle;
 use super::history::State;
 use super::serial::count;
+use crate::duties::OUTAGE;
 use crate::setting::{FACTS, REGISTERS, SINK};
 
 /// What a delayed task leaves when it runs. That it leaves it only once is checked for every write.
@@ -91,7 +92,13 @@ impl Oracle {
         else {
             return;
         };
-        let dead = dead_letters(&head.rows, &head.catalog.sinks[SINK], 0).unwrap();
+        let sink = &head.catalog.sinks[SINK];
+        let dead = dead_letters(&head.rows, sink, 0).unwrap();
+        assert_eq!(Progress::of(&head.rows, sink).unwrap().dead_count(), dead.len() as u64);
+        assert!(
+            sink.settings.attempts > 0 || dead.iter().all(|letter| letter.cause != OUTAGE),
+            "G4: a sink set aside a message that its endpoint had not refused"
+        );
         let dead = dead.iter().flat_map(|letter| self.told_of(&letter.body)).collect();
         assert_eq!(
             self.first_untold(*last, &dead),
@@ -100,9 +107,11 @@ impl Oracle {
         );
     }
 
-    pub fn has_dead_letters(&self) -> bool {
+    pub fn sink_needs_replay(&self) -> bool {
         let head = self.history.at(self.history.head());
-        !Progress::of(&head.rows, &head.catalog.sinks[SINK]).unwrap().dead.is_empty()
+        let sink = &head.catalog.sinks[SINK];
+        let progress = Progress::of(&head.rows, sink).unwrap();
+        progress.dead_count() > 0 || progress.is_stopped(sink)
     }
 
     /// A task that has yet to run, or a commit that has yet to be posted.
