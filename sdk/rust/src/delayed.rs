@@ -24,7 +24,7 @@ impl Db {
         self.delayed_tasks(false)
     }
 
-    /// As [`Db::delayed`], for what failed when it ran. Each stays for a week, with its cause.
+    /// As [`Db::delayed`], for what failed when it ran. Each stays, with its cause, until cancelled.
     pub fn failed_delayed(&self) -> BoxStream<'static, Result<Delayed>> {
         self.delayed_tasks(true)
     }
