@@ -9,7 +9,7 @@ use foreshore::{Error, Result};
 use crate::command::Command;
 use crate::session::Session;
 use crate::suggest::Named;
-use crate::{config, examples};
+use crate::{config, examples, input};
 
 /// A database with one authoritative core and live copies at the edge
 #[derive(Parser)]
@@ -54,6 +54,9 @@ fn grammar_for(words: &[OsString]) -> clap::Command {
 
 pub fn parse(mut words: Vec<OsString>) -> Result<Invocation> {
     let mut matches = grammar_for(&words).try_get_matches_from(&words).map_err(misuse)?;
+    if let Some(encoding) = matches.get_one("encoding") {
+        input::ENCODING.get_or_init(|| *encoding);
+    }
     if let Some((node @ ("core" | "edge"), given)) = matches.subcommand()
         && let Some(file) = given.get_one::<PathBuf>("config").cloned()
     {

@@ -5,26 +5,54 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::OnceLock;
 
-use bytes::BytesMut;
 use foreshore::limits::Limit;
 use foreshore::{Error, Result};
-use foreshore_import::Converter;
+use foreshore_import::Encoding;
 
 const TICKET: Limit = Limit { what: "ticket", unit: "bytes", max: 64 << 10 };
 
+/// The global flag `--encoding`, which holds for every text file that the command reads.
+pub static ENCODING: OnceLock<&'static Encoding> = OnceLock::new();
+
+/// The file that `@FILE` or `-` names.
+fn path_of(argument: &OsStr) -> Option<&Path> {
+    match argument.as_bytes() {
+        b"-" => Some(argument.as_ref()),
+        [b'@', path @ ..] => Some(OsStr::from_bytes(path).as_ref()),
+        _ => None,
+    }
+}
+
 /// The bytes of `CONTENT`, `@FILE` or `-`.
 pub fn content(argument: &OsStr, limit: Limit) -> Result<Vec<u8>> {
-    match argument.as_bytes() {
-        b"-" => read_file(argument.as_ref(), limit),
-        [b'@', path @ ..] => read_file(OsStr::from_bytes(path).as_ref(), limit),
-        literal => limit.check(literal.len()).map(|()| literal.into()),
+    match path_of(argument) {
+        Some(path) => read_file(path, limit),
+        None => limit.check(argument.len()).map(|()| argument.as_bytes().into()),
     }
 }
 
 /// As [`content`], for text.
 pub fn text(argument: &OsStr, limit: Limit) -> Result<String> {
-    decode(content(argument, limit)?)
+    text_of(argument, content(argument, limit)?)
+}
+
+/// Decodes the [`content`] of this argument. `--encoding` is for files, and not for what is typed.
+pub fn text_of(argument: &OsStr, content: Vec<u8>) -> Result<String> {
+    match path_of(argument) {
+        Some(path) => decode(content).map_err(|error| error.context(name(path))),
+        None => String::from_utf8(content).map_err(|_| {
+            Error::invalid("the argument is not UTF-8; pass it as @FILE, with --encoding")
+        }),
+    }
+}
+
+/// Whether [`text_of`] would leave these bytes as they are.
+pub fn is_plain_utf8(bytes: &[u8]) -> bool {
+    ENCODING.get().is_none()
+        && !bytes.contains(&0)
+        && str::from_utf8(bytes).is_ok_and(|text| !text.starts_with('\u{feff}'))
 }
 
 /// As [`text`], for one JSON value, which messages call `what`.
@@ -36,8 +64,7 @@ pub fn json(argument: &OsStr, limit: Limit, what: &str) -> Result<String> {
 
 /// JSON that is typed on the command line is mostly broken by the shell, which eats its quotes.
 pub fn hint_at_quoting(argument: &OsStr, error: Error) -> Error {
-    let is_typed = !matches!(argument.as_bytes(), b"-" | [b'@', ..]);
-    if !is_typed || !error.message().contains(foreshore::json::NOT_JSON) {
+    if path_of(argument).is_some() || !error.message().contains(foreshore::json::NOT_JSON) {
         return error;
     }
     let hint = r#"in a shell, put single quotes around it, as in '{"a": 1}' or '"some text"'"#;
@@ -77,53 +104,14 @@ pub fn read_lines(path: &Path, limit: Limit) -> Result<String> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-/// Whether [`decode`] would leave these bytes as they are.
-pub fn is_plain_utf8(bytes: &[u8]) -> bool {
-    matches!(Converter::for_start(bytes, None), (Converter::AsciiSoFar, _))
-        && str::from_utf8(bytes).is_ok()
-}
-
-/// Text as an editor or a shell saved it: UTF-8, UTF-16 or Windows-1252.
-pub fn decode(mut bytes: Vec<u8>) -> Result<String> {
-    let unreadable = |why: &str| Error::invalid(format!("{why}; save it again as UTF-8"));
-    if !is_plain_utf8(&bytes) {
-        let ((mut converter, mark_len), mut text) =
-            (Converter::for_start(&bytes, None), BytesMut::new());
-        let converted = converter.push(&bytes[mark_len..], true, &mut text);
-        converted.map_err(|error| unreadable(error.message()))?;
-        bytes = text.into();
-    }
-    String::from_utf8(bytes)
-        .map_err(|_| unreadable("the text has bytes that do not fit the encoding of the rest"))
+/// The text of a file: UTF-8, unless a byte-order mark or `--encoding` says otherwise.
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
+    foreshore_import::decode(&bytes, ENCODING.get().copied())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_reads_the_same_however_it_was_saved() {
-        let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| -> Vec<u8> {
-            text.encode_utf16().flat_map(order).collect()
-        };
-        for bytes in [
-            "café €".into(),
-            "\u{feff}café €".into(),
-            b"caf\xe9 \x80".into(),
-            utf16("\u{feff}café €", u16::to_le_bytes),
-            utf16("\u{feff}café €", u16::to_be_bytes),
-            utf16("café €", u16::to_le_bytes),
-        ] {
-            assert_eq!(decode(bytes).unwrap(), "café €");
-        }
-    }
-
-    #[test]
-    fn damaged_text_is_not_guessed_at() {
-        assert!(decode(b"caf\xc3\xa9 caf\xe9".into()).is_err());
-        assert!(decode(b"\xff\xfea\0b".into()).is_err());
-        assert!(decode(encoding_rs::WINDOWS_1251.encode("Москва").0.into()).is_err());
-    }
 
     #[test]
     fn content_past_the_limit_is_refused_even_without_an_end() {

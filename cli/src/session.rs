@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use foreshore::units::parse_duration;
 use foreshore::{Db, Error, Result};
+use foreshore_import::{Encoding, encoding_named};
 
 use crate::output;
 
@@ -23,6 +24,9 @@ pub struct Session {
     /// How long to wait for each answer [default: 10s, longer for sync and compact]
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
+    /// The encoding of the text files that it reads [default: UTF-8, or as a byte-order mark says]
+    #[arg(long, global = true, value_name = "NAME", value_parser = encoding_named)]
+    encoding: Option<&'static Encoding>,
     #[arg(skip)]
     opened: OnceCell<Db>,
 }

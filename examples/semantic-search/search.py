@@ -55,7 +55,8 @@ def index(file: Path, column: str, node: Path, edge: Path) -> None:
             core.create_index(NS, "meaning", dim=DIMENSIONS, metric="cosine")
         # The text is its row's id, so a second run, or a repeated text, adds nothing.
         command = shutil.which("foreshore") or sys.exit("the foreshore command is not on the PATH")
-        arguments = [f"--node={node}", "import", f"--id={column}", "--", ROWS, str(file)]
+        flags = [f"--id={column}", "--allow-repeats"]
+        arguments = [f"--node={node}", "import", *flags, "--", ROWS, str(file)]
         outcome = subprocess.run([command, *arguments])
         if outcome.returncode and not any(core.scan(ROWS, limit=1)):
             sys.exit(outcome.returncode)

@@ -109,7 +109,7 @@ pub async fn read_value(session: &Session, ns: &str, argument: &OsStr) -> Result
     let mut value = input::content(argument, limits::VALUE)?;
     let db = session.connect().await?;
     if !input::is_plain_utf8(&value) && db.namespace(ns).await?.format == Format::Json {
-        value = input::decode(value)?.into();
+        value = input::text_of(argument, value)?.into();
     }
     Ok((db, value))
 }

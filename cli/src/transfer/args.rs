@@ -17,7 +17,7 @@ pub struct ImportArgs {
     /// Write at most this many rows a second
     #[arg(long, value_name = "N")]
     pub rate: Option<NonZeroU32>,
-    /// Go on past bad rows, saving them here and the causes in FILE.reasons
+    /// Go on past bad rows, saving them here and the causes in FILE.reasons; exit 2 if there are any
     #[arg(long, value_name = "FILE")]
     pub rejects: Option<PathBuf>,
     #[command(flatten)]

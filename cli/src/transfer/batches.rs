@@ -34,31 +34,42 @@ pub struct Batching {
     pub collect_rejects: bool,
 }
 
+/// What the [`Reader`] knows of a file before any of it is written.
+pub struct Checked {
+    pub preamble: Bytes,
+    pub repeated: u64,
+    pub mixed_columns: Option<String>,
+}
+
 pub struct Batches {
     receiver: mpsc::Receiver<Result<Batch>>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Batches {
-    /// Returns once the start of the file is understood, with [`Reader::preamble`].
+    /// Returns once the whole file has been checked.
     pub async fn start(
         open: impl FnOnce() -> Result<Reader> + Send + 'static,
         batching: Batching,
-    ) -> Result<(Self, Bytes)> {
-        let (opened, preamble) = oneshot::channel();
+    ) -> Result<(Self, Checked)> {
+        let (opened, checked) = oneshot::channel();
         let (sender, receiver) = mpsc::channel(1);
         let thread = thread::spawn(move || {
-            let reader = open().and_then(|reader| match batching.collect_rejects {
-                true => Ok(reader),
-                false => reader.check_unambiguous().map(|()| reader),
+            let reader = open();
+            let checked = reader.as_ref().map_err(Error::clone).and_then(|reader| {
+                Ok(Checked {
+                    repeated: reader.check(batching.collect_rejects)?,
+                    preamble: reader.preamble(),
+                    mixed_columns: reader.mixed_columns(),
+                })
             });
-            let preamble = reader.as_ref().map(Reader::preamble).map_err(Error::clone);
-            if let (Ok(()), Ok(reader)) = (opened.send(preamble), reader) {
+            let is_sound = checked.is_ok();
+            if let (Ok(()), Ok(reader), true) = (opened.send(checked), reader, is_sound) {
                 batching.send_all(reader, &sender);
             }
         });
-        let preamble = preamble.await.map_err(|_| crashed())??;
-        Ok((Self { receiver, thread: Some(thread) }, preamble))
+        let checked = checked.await.map_err(|_| crashed())??;
+        Ok((Self { receiver, thread: Some(thread) }, checked))
     }
 
     /// Safe to cancel.

@@ -8,11 +8,11 @@ use std::path::Path;
 use std::rc::Rc;
 
 use foreshore::{Db, Error, Mode, Namespace, Result};
-use foreshore_import::{Notify, Reader};
+use foreshore_import::{Notify, Reader, Source};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::ImportArgs;
-use super::batches::{Batches, Batching};
+use super::batches::{Batches, Batching, Checked};
 use super::load::{Load, Observer};
 use super::rejects::Rejects;
 use super::tally::{Tally, rows};
@@ -35,28 +35,8 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
     let display = Display::new(name.clone(), metadata.is_file().then_some(metadata.len()));
     let tally = load(db, &args, namespace, file, &display).await;
     display.bar.finish_and_clear();
-    let tally = tally.map_err(|error| error.context(&name))?;
+    let (tally, mixed_columns) = tally.map_err(|error| error.context(&name))?;
 
-    // With timestamps, several rows for one item are what a feed is made of.
-    if tally.repeated > 0 && args.options.timestamp.is_none() && !args.options.id.is_empty() {
-        display.note(&format!(
-            "{} replaced an earlier row with the same id and key; to keep each row, \
-             add a column to --id or name one with --key",
-            rows(tally.repeated)
-        ));
-    }
-    if let Some(path) = args.rejects.filter(|path| tally.rejected > 0 && path.is_file()) {
-        let remedy = match args.options.vectors {
-            Some(_) => "their vectors are not, so correct the whole file and import it again",
-            None => "correct them and import that file",
-        };
-        display.note(&format!(
-            "{} set aside in {}, with the causes in {}; {remedy}",
-            rows(tally.rejected),
-            path.display(),
-            Rejects::reasons_path(&path).display()
-        ));
-    }
     let report = match json {
         true => serde_json::to_string(&tally).expect("a tally is plain data"),
         false => tally.to_string(),
@@ -65,26 +45,52 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::internal(format!("imported {tally}, but cannot print that: {cause}")))
         }
-        _ => Ok(()),
+        _ => check_rejected(&args, &tally, mixed_columns).map_err(|error| error.context(&name)),
     }
 }
 
+/// An import that set rows aside has not stored the whole file, and so fails.
+fn check_rejected(args: &ImportArgs, tally: &Tally, mixed_columns: Option<String>) -> Result<()> {
+    let Some(path) = args.rejects.as_ref().filter(|_| tally.rejected > 0) else { return Ok(()) };
+    let rejected = rows(tally.rejected);
+    if !path.is_file() {
+        return Err(Error::invalid(format!("{rejected} rejected")));
+    }
+    let remedy = match (&args.options.vectors, mixed_columns) {
+        (Some(_), _) => {
+            "their vectors are not, so correct the whole file and import it again".into()
+        }
+        (None, Some(columns)) => {
+            format!("correct them and import that file, with --text for {columns}")
+        }
+        (None, None) => "correct them and import that file".to_owned(),
+    };
+    Err(Error::invalid(format!(
+        "{rejected} rejected and set aside in {}, with the causes in {}; {remedy}",
+        path.display(),
+        Rejects::reasons_path(path).display()
+    )))
+}
+
+/// Also returns [`Reader::mixed_columns`].
 async fn load(
     db: &Db,
     args: &ImportArgs,
     namespace: Namespace,
     file: File,
     display: &Display,
-) -> Result<Tally> {
+) -> Result<(Tally, Option<String>)> {
     let (options, shown) = (args.options.clone(), display.clone());
     let open = move || {
         let notify: Notify = Rc::new(move |note| shown.note(&note));
-        Reader::open(file, &namespace, &options, &notify)
+        Reader::open(Source::file(file), &namespace, &options, &notify)
     };
+    display.bar.set_message("checking the file");
     let batching = Batching { rate: args.rate, collect_rejects: args.rejects.is_some() };
-    let (batches, preamble) = Batches::start(open, batching)
+    let (batches, Checked { preamble, repeated, mixed_columns }) = Batches::start(open, batching)
         .await
         .map_err(|error| Error::new(error.kind(), format!("{error}. Nothing was committed.")))?;
+    display.bar.reset_eta();
     let rejects =
         args.rejects.as_deref().map(|path| Rejects::create(path, preamble)).transpose()?;
     let interrupted = async {
@@ -93,7 +99,8 @@ async fn load(
         }
     };
     let write = async |write| db.write(write).await;
-    Load::new(args.rate, rejects, display).run(batches, write, interrupted).await
+    let tally = Load::new(args.rate, rejects, display).run(batches, write, interrupted).await?;
+    Ok((Tally { repeated, ..tally }, mixed_columns))
 }
 
 fn check_rejects_spare(args: &ImportArgs, input: &Metadata) -> Result<()> {

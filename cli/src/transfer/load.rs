@@ -4,17 +4,17 @@
 //! any of its items. The outcome is then the one that writing row by row would give.
 
 use std::collections::{HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use foreshore::{Error, ErrorKind, Outcome, Receipt, Result, Write};
+use foreshore::{Error, ErrorKind, Op, Outcome, Receipt, Result, Write};
 use futures::StreamExt;
 use futures::stream::FuturesOrdered;
 use tokio::time::{Instant, sleep_until};
 
 use super::batches::{Batch, Batches, bad_row};
 use super::rejects::Rejects;
-use super::repeats::{Repeats, fingerprint};
 use super::tally::{Progress, Tally};
 
 const IN_FLIGHT: usize = 4;
@@ -35,7 +35,6 @@ pub struct Load<'a> {
     observer: &'a dyn Observer,
     tally: Tally,
     progress: Progress,
-    repeats: Repeats,
     /// When the rate last let a batch go.
     last_due: Instant,
     /// Set once the file has given all that it will.
@@ -57,14 +56,13 @@ impl<'a> Load<'a> {
         rejects: Option<Rejects>,
         observer: &'a dyn Observer,
     ) -> Self {
-        let (tally, progress, repeats) = Default::default();
+        let (tally, progress) = Default::default();
         Self {
             rate,
             rejects,
             observer,
             tally,
             progress,
-            repeats,
             last_due: Instant::now(),
             end_of_input: None,
             write_failure: None,
@@ -130,19 +128,15 @@ impl<'a> Load<'a> {
 
     fn finish(self) -> Result<Tally> {
         let failure = self.write_failure.or(self.end_of_input.and_then(Result::err));
-        match failure.map_or_else(|| self.repeats.count().map_err(no_scratch), Err) {
-            Ok(repeated) => Ok(Tally { repeated, ..self.tally }),
-            Err(error) => Err(Error::new(error.kind(), format!("{error}. {}", self.progress))),
+        match failure {
+            None => Ok(self.tally),
+            Some(error) => Err(Error::new(error.kind(), format!("{error}. {}", self.progress))),
         }
     }
 
-    fn prepare(&mut self, batch: Result<Option<Batch>>) -> Result<Option<Next>> {
+    fn prepare(&self, batch: Result<Option<Batch>>) -> Result<Option<Next>> {
         let Some(batch) = batch? else { return Ok(None) };
-        let mut items = HashSet::with_capacity(batch.ops.len());
-        for item in batch.ops.iter().map(fingerprint) {
-            self.repeats.add(item).map_err(no_scratch)?;
-            items.insert(item);
-        }
+        let items = batch.ops.iter().map(fingerprint).collect();
         let rows = batch.ops.len() as u64;
         let pause = self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(rows) / rate.get());
         Ok(Some(Next { batch, items, due: self.last_due + pause }))
@@ -203,10 +197,10 @@ impl<'a> Load<'a> {
     }
 }
 
-fn no_scratch(cause: std::io::Error) -> Error {
-    Error::internal(format!(
-        "cannot use a temporary file to count repeated ids: {cause}; set TMPDIR to a folder with room"
-    ))
+fn fingerprint(op: &Op) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (op.id(), op.key()).hash(&mut hasher);
+    hasher.finish()
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! `import` and `export`.
 //!
-//! An import is a pipeline whose every stage holds a bounded piece of the file:
+//! An import checks the whole file, and then writes it through a pipeline whose every stage holds a
+//! bounded piece of it:
 //!
 //! ```text
 //! file -> foreshore_import (rows as operations) -> batches -> load -> node
@@ -15,9 +16,9 @@ mod export;
 mod import;
 mod load;
 mod rejects;
-mod repeats;
-mod sheet;
 mod tally;
+
+use foreshore_import::sheet;
 
 pub use args::{ExportArgs, ImportArgs};
 pub use export::export;

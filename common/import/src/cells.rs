@@ -51,6 +51,13 @@ impl Cells {
         (0..self.len()).rfind(|at| !self.get(*at).trim().is_empty()).map_or(0, |at| at + 1)
     }
 
+    /// Replaces each cell with the end of it that `shorten` gives.
+    pub fn drop_prefixes(&mut self, shorten: fn(&str) -> &str) {
+        for Cell { span, .. } in &mut self.cells {
+            span.start = span.end - shorten(&self.text[span.clone()]).len();
+        }
+    }
+
     /// Whether the row is written `a, b, c`.
     pub fn is_spaced(&self) -> bool {
         let mut rest = self.cells.iter().take(self.width()).skip(1);

@@ -1,4 +1,4 @@
-//! Unpacks a file and converts it to UTF-8. Bytes that do not fit its encoding cost only their row.
+//! One pass over a file: unpacks it and converts it to UTF-8.
 
 use std::cell::Cell;
 use std::io::{self, Cursor, Read};
@@ -9,8 +9,8 @@ use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
 use foreshore_model::{Error, Result};
 
-use super::Notify;
-use crate::Converter;
+use crate::Source;
+use crate::encoding::Charset;
 
 const PIECE: u64 = 64 << 10;
 const GZIP: &[u8] = b"\x1f\x8b";
@@ -28,51 +28,44 @@ const FOREIGN: [(&[u8], &str); 9] = [
     (b"\0\0\xfe\xff", "UTF-32; save it as UTF-8"),
 ];
 
-struct Counted<R>(R, Rc<Cell<u64>>);
+struct Pass {
+    source: Source,
+    offset: Rc<Cell<u64>>,
+}
 
-impl<R: Read> Read for Counted<R> {
+impl Read for Pass {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|len| self.1.update(|count| count + *len as u64))
+        let len = self.source.read_at(buffer, self.offset.get())?;
+        self.offset.update(|offset| offset + len as u64);
+        Ok(len)
     }
 }
 
 pub struct Decoded {
-    source: Box<dyn Read>,
+    text: Box<dyn Read>,
     file_bytes: Rc<Cell<u64>>,
-    /// Read, and not yet converted.
-    piece: Vec<u8>,
-    converter: Converter,
-    notify: Notify,
+    pub charset: Charset,
 }
 
 impl Decoded {
-    pub fn open(
-        source: impl Read + 'static,
-        named: Option<&'static Encoding>,
-        notify: Notify,
-    ) -> Result<Self> {
+    pub fn open(source: &Source, named: Option<&'static Encoding>) -> Result<Self> {
         let file_bytes = Rc::default();
-        let source = Box::new(Counted(source, Rc::clone(&file_bytes)));
-        let mut this = Self {
-            source,
-            file_bytes,
-            piece: Vec::new(),
-            converter: Converter::AsciiSoFar,
-            notify,
-        };
-        this.read_piece()?;
-        if this.piece.starts_with(GZIP) {
-            let packed = Cursor::new(std::mem::take(&mut this.piece)).chain(this.source);
-            this.source = Box::new(MultiGzDecoder::new(packed));
-            this.read_piece()?;
+        let mut bytes: Box<dyn Read> =
+            Box::new(Pass { source: source.clone(), offset: Rc::clone(&file_bytes) });
+        let mut start = read_piece(&mut bytes)?;
+        if start.starts_with(GZIP) {
+            bytes = Box::new(MultiGzDecoder::new(Cursor::new(start).chain(bytes)));
+            start = read_piece(&mut bytes)?;
         }
-        if let Some((_, what)) = FOREIGN.iter().find(|(magic, _)| this.piece.starts_with(magic)) {
+        if let Some((_, what)) = FOREIGN.iter().find(|(magic, _)| start.starts_with(magic)) {
             return Err(Error::invalid(format!("the file is {what}")));
         }
-        let mark_len;
-        (this.converter, mark_len) = Converter::for_start(&this.piece, named);
-        this.piece.drain(..mark_len);
-        Ok(this)
+        let charset = Charset::of(&start, named)?;
+        Ok(Self {
+            text: Box::new(charset.reader(Cursor::new(start).chain(bytes))),
+            file_bytes,
+            charset,
+        })
     }
 
     /// How much of the file, as it is stored, has been read.
@@ -82,36 +75,21 @@ impl Decoded {
 
     /// Appends some more of the text, and returns whether any may follow.
     pub fn read(&mut self, out: &mut BytesMut) -> Result<bool> {
-        self.read_piece()?;
-        let chooses = self.converter.chooses_by(&self.piece);
-        if chooses {
-            self.read_piece()?;
-        }
-        let last = self.piece.is_empty();
-        self.converter.push(&self.piece, last, out).map_err(|error| {
-            Error::invalid(format!(
-                "{error}; name its encoding, as in --encoding windows-1251, gbk, shift_jis or euc-kr"
-            ))
-        })?;
-        if chooses && matches!(self.converter, Converter::Other(_)) {
-            (self.notify)(
-                "the file is not UTF-8, so it is read as Windows-1252; \
-                 if letters come out wrong, import it again with --encoding"
-                    .into(),
-            );
-        }
-        self.piece.clear();
-        Ok(!last)
+        let piece = read_piece(&mut self.text)?;
+        out.extend_from_slice(&piece);
+        Ok(!piece.is_empty())
     }
+}
 
-    fn read_piece(&mut self) -> Result<usize> {
-        self.source.by_ref().take(PIECE).read_to_end(&mut self.piece).map_err(|cause| {
-            Error::invalid(match cause.kind() {
-                io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput => {
-                    format!("the gzip data is damaged or cut short ({cause}); copy the file again")
-                }
-                _ => format!("cannot read it: {cause}"),
-            })
+fn read_piece(source: &mut impl Read) -> Result<Vec<u8>> {
+    let mut piece = Vec::with_capacity(PIECE as usize);
+    source.take(PIECE).read_to_end(&mut piece).map_err(|cause| {
+        Error::invalid(match cause.kind() {
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput => {
+                format!("the gzip data is damaged or cut short ({cause}); copy the file again")
+            }
+            _ => format!("cannot read it: {cause}"),
         })
-    }
+    })?;
+    Ok(piece)
 }

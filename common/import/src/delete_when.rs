@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use foreshore_model::{Filter, Result};
+use foreshore_model::{Error, Filter, Result};
 
 use super::Fault;
 use super::cells::Cells;
@@ -17,7 +17,7 @@ use super::number::Numbers;
 use foreshore_model::item_json::write_json;
 
 pub struct DeleteWhen {
-    pub filter: Filter,
+    filter: Filter,
     operands: Vec<(Column, Kind)>,
 }
 
@@ -33,6 +33,12 @@ enum Kind {
 
 impl DeleteWhen {
     pub fn new(filter: &Filter, header: Option<&Header>) -> Result<Self> {
+        if header.is_some() && tests_a_type(&filter.to_string()) {
+            return Err(Error::invalid(
+                "--delete-when: the cells of a table have no types for `is` to test; \
+                 compare with a value or with null",
+            ));
+        }
         let operand = |(name, kind): (String, Kind)| {
             Ok((Column { at: Column::find(&name, header)?.at, name }, kind))
         };
@@ -44,12 +50,30 @@ impl DeleteWhen {
         })
     }
 
-    pub fn columns(&self) -> impl Iterator<Item = &Column> {
-        self.operands.iter().map(|(column, _)| column)
+    /// The names along each path that the filter tests, up to any index.
+    pub fn paths(&self) -> Vec<Vec<String>> {
+        let tokens = tokens(&self.filter.to_string());
+        let path = |test: &[Token]| {
+            let steps = test[1..].chunks_exact(2).take_while(|step| step[0].is("."));
+            let names = iter::once(&test[0]).chain(steps.map(|step| &step[1]));
+            names.map(|name| name.text.clone()).collect()
+        };
+        tests(&tokens).map(path).collect()
     }
 
     pub fn numeric_columns(&self) -> impl Iterator<Item = &Column> {
         self.operands.iter().filter(|(_, kind)| *kind == Kind::Number).map(|(column, _)| column)
+    }
+
+    /// For a row of JSON, whose fields have types of their own.
+    pub fn matches_json(&self, json: &[u8]) -> Result<bool, Fault> {
+        if self.filter.meets_number_as_text(json) {
+            return Err(Fault::ambiguous(
+                "--delete-when compares a number with a field that holds one as text; \
+                 name that field with --number, or put the number in quotes",
+            ));
+        }
+        Ok(self.filter.matches(json))
     }
 
     pub fn matches(&self, cells: &Cells, numbers: &Numbers) -> Result<bool, Fault> {
@@ -85,16 +109,25 @@ fn boolean(cell: &str) -> Result<Option<bool>, Fault> {
     }
 }
 
-/// The fields that a valid filter tests: one opens each test, and literals follow it.
+fn tests_a_type(filter: &str) -> bool {
+    let words = Vec::from_iter(tokens(filter).into_iter().filter(|token| !token.is("not")));
+    let types = ["number", "text", "boolean", "list", "object", "present"];
+    words.windows(2).any(|pair| pair[0].is("is") && types.iter().any(|name| pair[1].is(name)))
+}
+
+/// The tests of a valid filter: a field opens each, and literals follow it.
+fn tests(tokens: &[Token]) -> impl Iterator<Item = &[Token]> {
+    let is_prefix = |token: &Token| ["not", "(", "$", "."].iter().any(|word| token.is(word));
+    let tests = tokens.split(|token| token.is("and") || token.is("or"));
+    tests.filter_map(move |test| Some(&test[test.iter().position(|token| !is_prefix(token))?..]))
+}
+
 fn operands(filter: &str) -> Vec<(String, Kind)> {
     let tokens = tokens(filter);
     let mut operands = BTreeMap::new();
-    for test in tokens.split(|token| token.is("and") || token.is("or")) {
-        let is_prefix = |token: &&Token| ["not", "(", "$", "."].iter().any(|word| token.is(word));
-        let mut test = test.iter().skip_while(is_prefix);
-        let Some(field) = test.next() else { continue };
-        let kind = operands.entry(field.text.clone()).or_insert(Kind::Null);
-        *kind = test.find_map(Token::kind).unwrap_or(*kind);
+    for test in tests(&tokens) {
+        let kind = operands.entry(test[0].text.clone()).or_insert(Kind::Null);
+        *kind = test[1..].iter().find_map(Token::kind).unwrap_or(*kind);
     }
     operands.into_iter().collect()
 }

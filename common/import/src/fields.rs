@@ -22,6 +22,10 @@ impl Column {
         Ok(Self { name: name.trim().into(), at })
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        self.at == other.at && (self.at.is_some() || fold(&self.name) == fold(&other.name))
+    }
+
     pub fn blame(&self, fault: Fault) -> Fault {
         let kind = if self.at.is_some() { "column" } else { "field" };
         fault.context(format_args!("{kind} {}", shown(&self.name)))

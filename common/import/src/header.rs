@@ -1,7 +1,7 @@
 //! Finds a table's delimiter and header, and names its fields.
 //!
 //! The header is the first row that has the `--id` columns and is as wide as the rows below it.
-//! That passes over titles and notes without a guess at what they look like.
+//! Titles and comments above it are skipped. Anything else there may be data, and is an error.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,8 +9,9 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result};
 
 use super::cells::{Cells, Dialect};
+use super::sheet::Layout;
 use super::text::{FENCE, Text, is_line_break, line_end};
-use super::{Notify, Options, listed, shown};
+use super::{Notify, Options, at_line, listed, shown};
 
 /// The header is looked for in this many rows, or this many bytes if that comes first.
 const SEARCH_ROWS: usize = 200;
@@ -28,6 +29,8 @@ pub struct Header {
     pub preamble: Bytes,
     /// How many cells most rows have, which trailing delimiters can make more than the titles.
     pub usual_cells: usize,
+    /// If `export` wrote the table.
+    pub sheet: Option<Layout>,
 }
 
 /// The first rows that are not blank, as one delimiter splits them.
@@ -41,6 +44,7 @@ impl Header {
     pub fn read(text: &mut Text, options: &Options, notify: &Notify) -> Result<Self> {
         let declared = declared_delimiter(text)?;
         let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.into(), |one| vec![one]);
+        let (charset, first_line) = (text.charset(), text.line());
         let start = text.peek(SEARCH_BYTES)?;
         let trial = |delimiter| {
             Trial::of(start, Dialect { delimiter, quotes: !options.no_quotes, trim: options.trim })
@@ -63,15 +67,36 @@ impl Header {
             return Ok(Self::new(likeliest, 0, options.columns.clone(), options));
         }
 
+        let sheet = trials.iter().find_map(|trial| Some((trial, trial.sheet()?)));
         let found = trials.iter().filter_map(|trial| Some((trial, trial.header(&options.id)?)));
-        let (trial, at) = found
-            .max_by_key(|(trial, at)| trial.rows[*at].1.width())
-            .ok_or_else(|| likeliest.no_header(&options.id))?;
+        let found = found.max_by_key(|(trial, at)| trial.rows[*at].1.width());
+        let Some((trial, at)) = sheet.as_ref().map(|(trial, _)| (*trial, 0)).or(found) else {
+            // A header in another encoding cannot be read, and so is not found.
+            let lines = start.iter().rposition(|byte| is_line_break(*byte));
+            charset.check_lines(&start[..lines.unwrap_or(start.len())], first_line)?;
+            return Err(likeliest.no_header(&options.id));
+        };
         let (span, cells) = &trial.rows[at];
+        charset.check_lines(&start[..span.end], first_line)?;
         let titles = cells.iter().map(|title| title.trim().to_owned()).collect();
         let mut header = Self::new(trial, at + 1, titles, options);
         header.dialect.trim |= cells.is_spaced();
+        header.sheet = sheet.map(|(_, layout)| layout);
 
+        let earlier = trials.iter().filter_map(|trial| trial.first_naming(&options.id));
+        let data = earlier.chain(trial.first_data(&start[..span.start], cells.width())).min();
+        if let Some(offset) = data.filter(|offset| *offset < span.start) {
+            text.skip(offset);
+            let data_line = text.line();
+            text.skip(span.start - offset);
+            let why = format!(
+                "this seems to be the header, but line {data_line} above it may be part of a \
+                 table too; import each table from a file of its own, with its header first, or \
+                 pass --skip-lines {} to leave out all above this line",
+                text.line() - 1
+            );
+            return Err(at_line(text.line(), why));
+        }
         text.skip(span.start);
         let row = text.take(span.len());
         let declaration = declared.map(|delimiter| format!("sep={}\n", char::from(delimiter)));
@@ -83,7 +108,9 @@ impl Header {
         let recased = |(title, name): &(&String, &String)| {
             title.chars().any(char::is_uppercase) && title != name
         };
-        if let Some((title, name)) = header.titles.iter().zip(&header.names).find(recased) {
+        // Without --id the table is an export, whose fields keep their names.
+        let first_recased = header.titles.iter().zip(&header.names).find(recased);
+        if let Some((title, name)) = first_recased.filter(|_| !options.id.is_empty()) {
             let (title, name) = (shown(title), shown(name));
             notify(format!("column {title} is stored as field {name}; --keep-case keeps capitals"));
         }
@@ -97,6 +124,7 @@ impl Header {
             titles,
             preamble: Bytes::new(),
             usual_cells: trial.usual(first_row, Cells::len),
+            sheet: None,
         }
     }
 
@@ -144,6 +172,38 @@ impl Trial {
         candidates.find(|at| self.rows[*at].1.width() >= self.usual(at + 1, Cells::width)).or(first)
     }
 
+    /// A spreadsheet that saves an export with another delimiter also respells its numbers.
+    fn sheet(&self) -> Option<Layout> {
+        Layout::of(&self.rows.first().filter(|_| self.dialect.delimiter == b',')?.1)
+    }
+
+    /// Where the first row starts that has the names of the `--id` columns as its cells.
+    fn first_naming(&self, id: &[String]) -> Option<usize> {
+        let names = |cells: &Cells| {
+            id.iter().map(|name| fold(name)).all(|name| cells.iter().any(|it| fold(it) == name))
+        };
+        self.rows.iter().find(|(_, cells)| !id.is_empty() && names(cells)).map(|row| row.0.start)
+    }
+
+    /// Where the first line starts that could be data, of those above a header of this width.
+    fn first_data(&self, above: &[u8], width: usize) -> Option<usize> {
+        let mut at = 0;
+        while at < above.len() {
+            let (len, cells) = self.dialect.split(&above[at..], true)?;
+            let line = &above[at..at + len];
+            let is_title = |cells: Cells| {
+                let filled = cells.iter().filter(|cell| !cell.trim().is_empty()).count();
+                let is_labelled = filled == 2 && cells.bare(0).ends_with(':');
+                filled == 0 || is_labelled || (filled < width && (filled == 1 || line[0] == b'#'))
+            };
+            if !(line.starts_with(b"# ") || line.starts_with(FENCE) || cells.is_ok_and(is_title)) {
+                return Some(at);
+            }
+            at += len + 1;
+        }
+        None
+    }
+
     fn no_header(&self, id: &[String]) -> Error {
         let width = self.usual(0, Cells::width);
         let Some((_, cells)) = self.rows.iter().find(|(_, cells)| cells.width() >= width) else {
@@ -155,7 +215,7 @@ impl Trial {
         Error::invalid(match id.iter().find(|name| position(cells.iter(), name).is_none()) {
             None => format!(
                 "say which column identifies a row with --id; the header has {columns}. \
-                 Only what `export` writes as JSON Lines needs no --id"
+                 Only what `export` writes needs no --id"
             ),
             Some(name) => format!(
                 "there is no column {}; the header seems to be {columns}. \

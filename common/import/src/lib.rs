@@ -1,13 +1,18 @@
-//! Turns the bytes of a file into operations.
+//! Turns the bytes of a file into operations, and items into CSV.
 //!
 //! ```text
-//! decode -> text -> table or objects -> mapping
-//! (UTF-8)  (lines)       (rows)         (operations)
+//! source -> decode -> text -> table or objects -> mapping
+//! (bytes)   (UTF-8)  (lines)       (rows)         (operations)
 //! ```
 //!
-//! What the flags leave open is worked out from the start of the file: its format, its header, its
-//! decimal mark and the order of its dates. What the file does not settle is never guessed.
+//! A file is read three times, in bounded memory:
 //!
+//! 1. [`Reader::open`] learns what the flags leave open: the format, the header, the type of each
+//!    column, the decimal mark and the order of dates.
+//! 2. [`Reader::check`] looks for rows that read two ways or would overwrite each other.
+//! 3. [`Reader::next_op`] gives the operations.
+//!
+//! What the file does not settle is never guessed: the error names the line and a flag.
 //! Nothing here knows of a node.
 
 mod cells;
@@ -21,35 +26,37 @@ mod mapping;
 mod number;
 mod objects;
 mod options;
+mod presence;
+mod repeats;
+pub mod sheet;
+mod source;
 mod table;
 #[cfg(test)]
 mod tests;
 mod text;
 mod time;
+mod types;
 mod vectors;
 
-use std::collections::VecDeque;
 use std::fmt::Display;
-use std::io::Read;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use foreshore_model::{Error, Namespace, Op, Result, Vector};
+pub use encoding_rs::Encoding;
+use foreshore_model::{Error, Mode, Namespace, Op, Result, Vector};
 
 use self::cells::Cells;
 use self::decode::Decoded;
-pub use self::encoding::Converter;
+pub use self::encoding::{decode, encoding_named};
 use self::mapping::Mapping;
 use self::objects::Objects;
 use self::options::FileFormat;
 pub use self::options::Options;
+use self::repeats::Repeats;
+pub use self::source::Source;
 use self::table::Table;
 use self::text::Text;
 use self::vectors::Vectors;
-
-/// Conventions are learned from this many rows, or this many bytes if that comes first.
-const SAMPLE_ROWS: usize = 10_000;
-const SAMPLE_BYTES: usize = 1 << 20;
 
 /// Tells the user of something that was worked out or left out on their behalf.
 pub type Notify = Rc<dyn Fn(String)>;
@@ -80,11 +87,9 @@ impl Fault {
         Self { why: why.into(), ambiguous: true }
     }
 
+    /// [`Rows::next`] replaces this with a fault that names the encoding.
     fn not_utf8() -> Self {
-        Self::new(
-            "the row has bytes that do not fit the encoding of the rest of the file; \
-             retype them, or name the file's encoding with --encoding",
-        )
+        Self::new("the row is not UTF-8")
     }
 
     fn context(self, place: impl Display) -> Self {
@@ -115,7 +120,10 @@ enum Rows {
 }
 
 impl Rows {
-    fn detect(mut text: Text, options: &Options, notify: &Notify) -> Result<Self> {
+    /// Starts a pass over the file.
+    fn open(source: &Source, options: &Options, notify: &Notify) -> Result<Self> {
+        let mut text = Text::new(Decoded::open(source, options.encoding)?);
+        text.skip_lines(options.skip_lines)?;
         let start = text.peek(header::SEARCH_BYTES)?;
         if start.trim_ascii().is_empty() {
             notify("the file is empty".into());
@@ -133,10 +141,14 @@ impl Rows {
     }
 
     fn next(&mut self) -> Result<Option<Row>> {
-        match self {
-            Self::Table(table) => table.next(),
-            Self::Objects(objects) => objects.next(),
-        }
+        let (row, charset) = match self {
+            Self::Table(table) => (table.next()?, table.charset()),
+            Self::Objects(objects) => (objects.next()?, objects.charset()),
+        };
+        Ok(row.map(|row| match charset.check(&row.origin.text).err() {
+            Some(error) => Row { content: Err(Fault::ambiguous(error.message())), ..row },
+            None => row,
+        }))
     }
 
     fn header(&self) -> Option<&header::Header> {
@@ -149,52 +161,76 @@ impl Rows {
 
 /// The operation that each row of a file stands for.
 pub struct Reader {
+    source: Source,
+    options: Options,
+    mode: Mode,
     rows: Rows,
-    sample: VecDeque<Row>,
-    /// What stopped the reading of the sample, to be reported after the rows before it.
-    broken: Option<Error>,
     mapping: Mapping,
     vectors: Option<Vectors>,
+    /// How many rows the file has, if it has vectors.
+    count: u64,
 }
 
 impl Reader {
     pub fn open(
-        bytes: impl Read + 'static,
+        source: Source,
         namespace: &Namespace,
         options: &Options,
         notify: &Notify,
     ) -> Result<Self> {
         let vectors = options.vectors.as_deref().map(Vectors::open).transpose()?;
-        let text = Text::new(Decoded::open(bytes, options.encoding, notify.clone())?);
-        let mut rows = Rows::detect(text, options, notify)?;
-        let (mut sample, mut size, mut broken) = (Vec::new(), 0, None);
-        while sample.len() < SAMPLE_ROWS && size < SAMPLE_BYTES {
-            let Ok(Some(row)) = rows.next().map_err(|error| broken = Some(error)) else { break };
-            size += row.origin.text.len();
-            sample.push(row);
-        }
-        let mapping = Mapping::learn(namespace, options, rows.header(), &sample, notify)?;
-        // Rows and vectors that are out of step are all suspect, so say so now if it can be known.
-        let (read, is_whole) =
-            (sample.len() as u64, sample.len() < SAMPLE_ROWS && size < SAMPLE_BYTES);
-        if let Some(vectors) = vectors.as_ref().filter(|_| is_whole && broken.is_none())
-            && let Some(count) = vectors.count.filter(|count| *count != read)
+        let mut rows = Rows::open(&source, options, notify)?;
+        let mut mapping = Mapping::new(namespace, options, rows.header())?;
+        let (mut count, mut first_bad) = (0, None);
+        while (vectors.is_some() || mapping.is_learning())
+            && let Some(row) = rows.next()?
         {
-            let bad = sample.iter().find_map(|row| Some((row.origin.line, mapping.op(row).err()?)));
-            let suspect =
-                bad.map(|(line, fault)| format!(". Line {line} counts too: {}", fault.why));
-            let error = out_of_step(read, count, vectors);
-            return Err(Error::invalid(format!("{error}{}", suspect.unwrap_or_default())));
+            mapping.learn(&row);
+            count += 1;
+            if let (None, Err(fault)) = (&first_bad, row.content) {
+                first_bad = Some(format!(". Line {} counts too: {}", row.origin.line, fault.why));
+            }
         }
-        Ok(Self { rows, sample: sample.into(), broken, mapping, vectors })
+        mapping.settle(notify)?;
+        if let Some(vectors) = &vectors
+            && let Some(other) = vectors.count.filter(|other| *other != count)
+        {
+            let error = out_of_step(count, other, vectors);
+            return Err(Error::invalid(format!("{error}{}", first_bad.unwrap_or_default())));
+        }
+        rows = Rows::open(&source, options, &silent())?;
+        let (options, mode) = (options.clone(), namespace.mode);
+        Ok(Self { source, options, mode, rows, mapping, vectors, count })
     }
 
-    /// Fails if any of the first rows needs a flag, so that the import stops before it writes.
-    pub fn check_unambiguous(&self) -> Result<()> {
-        self.sample.iter().try_for_each(|row| match self.mapping.op(row) {
-            Err(fault) if fault.ambiguous => Err(at_line(row.origin.line, fault.why)),
-            _ => Ok(()),
-        })
+    /// Fails if a row needs a flag, so that the import stops before it writes. Otherwise returns
+    /// how many rows name the same item as an earlier one.
+    ///
+    /// With `sets_aside`, the caller goes on past bad rows, and an ambiguous row is one of those.
+    pub fn check(&self, sets_aside: bool) -> Result<u64> {
+        let mut rows = Rows::open(&self.source, &self.options, &silent())?;
+        let mut repeats = Repeats::new(self.mode);
+        while let Some(row) = rows.next()? {
+            match self.mapping.op(&row) {
+                Ok(op) => repeats.add(&op, row.origin.line)?,
+                Err(_) if sets_aside => {}
+                Err(fault) if fault.ambiguous => return Err(at_line(row.origin.line, fault.why)),
+                // The import will end at this row.
+                Err(_) => break,
+            }
+        }
+        let (count, conflict) = repeats.finish()?;
+        match conflict.filter(|_| !self.options.allow_repeats) {
+            Some(conflict) => Err(conflict.error(&self.options)),
+            None => Ok(count),
+        }
+    }
+
+    /// The columns that are stored as text though some of their cells are plain numbers, for a
+    /// message. A few of the file's rows, imported on their own, need them named with `--text`.
+    pub fn mixed_columns(&self) -> Option<String> {
+        let names = self.mapping.mixed_columns();
+        (!names.is_empty()).then(|| listed(names.into_iter()))
     }
 
     /// What must stand above some of this file's rows for them to be imported on their own.
@@ -204,7 +240,7 @@ impl Reader {
 
     /// The inner error concerns one row. After the outer one, no more can be read.
     pub fn next_op(&mut self) -> Result<Option<(Origin, Result<Op>)>> {
-        let row = self.next_row()?;
+        let row = self.rows.next()?;
         let vector = self.vector_for(row.is_some())?;
         Ok(row.map(|row| {
             let op = self.mapping.op(&row).and_then(|op| self.attach(op, vector));
@@ -212,25 +248,14 @@ impl Reader {
         }))
     }
 
-    fn next_row(&mut self) -> Result<Option<Row>> {
-        match self.sample.pop_front() {
-            Some(row) => Ok(Some(row)),
-            None => self.broken.take().map_or_else(|| self.rows.next(), Err),
-        }
-    }
-
     /// Every row takes a vector, a bad one or a delete too, and the two files must end together.
     fn vector_for(&mut self, has_row: bool) -> Result<Option<Vec<f32>>> {
         let Some(vectors) = &mut self.vectors else { return Ok(None) };
-        let (mut rows, vector) = (vectors.taken + u64::from(has_row), vectors.next()?);
+        let vector = vectors.next()?;
         if vector.is_some() == has_row {
             return Ok(vector);
         }
-        let count = vectors.total()?;
-        while has_row && self.next_row()?.is_some() {
-            rows += 1;
-        }
-        Err(out_of_step(rows, count, self.vectors.as_ref().expect("it was there above")))
+        Err(out_of_step(self.count, vectors.total()?, vectors))
     }
 
     fn attach(&self, mut op: Op, components: Option<Vec<f32>>) -> Result<Op, Fault> {
@@ -280,7 +305,29 @@ fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.take(MOST + 1).enumerate().map(name).collect::<Vec<_>>().join(", ")
 }
 
-/// The one answer that all the evidence gives, if there is any and it agrees.
-fn unanimous<T: PartialEq>(mut evidence: impl Iterator<Item = T>) -> Option<T> {
-    evidence.next().filter(|first| evidence.all(|other| other == *first))
+/// For the passes after the first, which would repeat its notes.
+fn silent() -> Notify {
+    Rc::new(drop)
+}
+
+/// What the rows so far say about one question.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Evidence<T> {
+    #[default]
+    None,
+    Unanimous(T),
+    Mixed,
+}
+
+impl<T: Copy + PartialEq> Evidence<T> {
+    fn add(&mut self, answers: impl IntoIterator<Item = T>) {
+        for answer in answers {
+            let agrees = *self == Self::None || *self == Self::Unanimous(answer);
+            *self = if agrees { Self::Unanimous(answer) } else { Self::Mixed };
+        }
+    }
+
+    fn answer(self) -> Option<T> {
+        if let Self::Unanimous(answer) = self { Some(answer) } else { None }
+    }
 }

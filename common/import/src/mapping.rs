@@ -1,19 +1,23 @@
 //! Makes an operation of each row, as the flags direct.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
-use foreshore_model::{Delete, Error, Expiry, Format, Namespace, Op, Put, Result, Vector, json};
+use foreshore_json::fields::{ItemFields, Object};
+use foreshore_model::item_json::{self, write_json};
+use foreshore_model::{
+    Delete, Error, Expiry, Format, Namespace, Op, Put, Result, Timestamp, Vector, json,
+};
 
 use super::cells::Cells;
 use super::delete_when::DeleteWhen;
 use super::fields::{self, Column, Field, Fields};
 use super::header::Header;
 use super::number::Numbers;
+use super::options::Decimal;
+use super::presence::Presence;
+use super::sheet::Layout;
 use super::time::Times;
-use super::{Fault, Notify, Options, Row, finite, listed, shown, vectors};
-use foreshore_json::fields::{ItemFields, Object};
-use foreshore_model::item_json::{self, write_json};
+use super::types::Types;
+use super::{Content, Fault, Notify, Options, Row, finite, shown, vectors};
 
 pub struct Mapping {
     ns: String,
@@ -23,9 +27,16 @@ pub struct Mapping {
     key: Option<Column>,
     timestamp: Option<Column>,
     number: Vec<Column>,
+    text: Vec<Column>,
     vector: Vec<Column>,
     delete_when: Option<DeleteWhen>,
     stored: Vec<Stored>,
+    /// If `export` wrote the table.
+    sheet: Option<Layout>,
+    /// For any other table.
+    types: Option<Types>,
+    /// For JSON.
+    presence: Presence,
     numbers: Numbers,
     times: Times,
 }
@@ -38,78 +49,111 @@ struct Stored {
     titled: bool,
     /// Its place among the `--number` columns.
     number: Option<usize>,
+    /// `--text` names it.
+    text: bool,
 }
 
 impl Mapping {
-    pub fn learn(
-        namespace: &Namespace,
-        options: &Options,
-        header: Option<&Header>,
-        sample: &[Row],
-        notify: &Notify,
-    ) -> Result<Self> {
+    /// It must [`learn`](Self::learn) from the rows and [`settle`](Self::settle) before it is used.
+    pub fn new(namespace: &Namespace, options: &Options, header: Option<&Header>) -> Result<Self> {
         let find = |name: &String| Column::find(name, header);
         let all = |names: &[String]| names.iter().map(find).collect::<Result<Vec<_>>>();
-        let (id, number, vector) =
-            (all(&options.id)?, all(&options.number)?, all(&options.vector)?);
+        let (id, vector) = (all(&options.id)?, all(&options.vector)?);
+        let (number, text) = (all(&options.number)?, all(&options.text)?);
         let key = options.key.as_ref().map(find).transpose()?;
         let timestamp = options.timestamp.as_ref().map(find).transpose()?;
         let delete_when =
             options.delete_when.as_ref().map(|filter| DeleteWhen::new(filter, header));
         let delete_when = delete_when.transpose()?;
-        if header.is_some() && id.is_empty() {
+        let sheet = header.and_then(|header| header.sheet.clone());
+        if header.is_some() && id.is_empty() && sheet.is_none() {
             return Err(Error::invalid("say which column identifies a row with --id"));
         }
-
-        let parse = |row| Fields::of(row).ok().filter(|_| !id.is_empty());
-        let sample: Vec<_> = sample.iter().filter_map(parse).collect();
-        for column in id.iter().chain(&key).chain(&timestamp) {
-            check_present(column, &sample)?;
+        if let Some(both) = text.iter().find(|text| number.iter().any(|it| it.is(text))) {
+            let name = shown(&both.name);
+            return Err(Error::invalid(format!("--number and --text both name {name}")));
         }
-        let filtered = delete_when.iter().flat_map(DeleteWhen::columns);
-        for column in number.iter().chain(&vector).chain(filtered) {
-            check_present(column, &sample).unwrap_or_else(|error| notify(error.to_string()));
-        }
-
-        let compared = delete_when.iter().flat_map(DeleteWhen::numeric_columns);
-        let numeric = number.iter().chain(&vector).chain(compared);
-        let numeric = numeric.flat_map(|column| sample.iter().map(|row| row.get(column)));
-        let numeric: Vec<_> = numeric
-            .filter_map(|field| if let Ok(Field::Text(text)) = field { Some(text) } else { None })
-            .collect();
-        let dates =
-            timestamp.iter().flat_map(|column| sample.iter().flat_map(|row| row.scalar(column)));
-        let dates: Vec<_> = dates.collect();
-        let delimiter = header.map(|header| header.dialect.delimiter);
-        let numbers = Numbers::learn(options, delimiter, numeric.iter().map(Cow::as_ref));
-        let times = Times::learn(options, dates.iter().map(Cow::as_ref));
-        if numbers.infers_comma() {
-            notify("going by the first rows, numbers are read as with --decimal comma".into());
-        }
-        if let Some(order) = times.inferred_order() {
-            let order = format!("{order:?}").to_lowercase();
-            notify(format!("going by the first rows, dates are read as with --date-order {order}"));
-        }
+        let places = |columns: Vec<&Column>| Vec::from_iter(columns.iter().filter_map(|it| it.at));
+        let as_text = places(id.iter().chain(&key).chain(&text).collect());
+        let as_numbers = places(number.iter().collect());
+        let types = header.filter(|_| sheet.is_none());
         Ok(Self {
             ns: namespace.name.clone(),
             format: namespace.format,
-            stored: header.map(|header| stored(header, &number)).unwrap_or_default(),
-            numbers,
-            times,
+            stored: header.map(|header| stored(header, &number, &text)).unwrap_or_default(),
+            types: types.map(|header| Types::new(header, options, &as_text, &as_numbers)),
+            presence: match header {
+                Some(_) => Presence::default(),
+                None => Presence::new(options, delete_when.as_ref()),
+            },
+            numbers: Numbers::new(options),
+            times: Times::new(options),
+            sheet,
             id,
             key,
             timestamp,
             number,
+            text,
             vector,
             delete_when,
         })
     }
 
+    /// Whether a further row could change how the others are read.
+    pub fn is_learning(&self) -> bool {
+        let has_conventions = self.timestamp.is_some()
+            || self.delete_when.is_some()
+            || !(self.number.is_empty() && self.vector.is_empty());
+        self.types.is_some() || has_conventions || self.presence.is_waiting()
+    }
+
+    pub fn learn(&mut self, row: &Row) {
+        let Ok(fields) = Fields::of(row) else { return };
+        match (&fields, &mut self.types) {
+            (Fields::Cells(cells), Some(types)) => {
+                types.learn(cells, row.origin.line, &self.numbers)
+            }
+            (Fields::Cells(_), None) => {}
+            (Fields::Object(_, object), _) => self.presence.learn(object),
+        }
+        let compared = self.delete_when.iter().flat_map(DeleteWhen::numeric_columns);
+        for column in self.number.iter().chain(&self.vector).chain(compared) {
+            if let Ok(Field::Text(text)) = fields.get(column) {
+                self.numbers.learn(&text);
+            }
+        }
+        if let Some(Ok(time)) = self.timestamp.as_ref().map(|column| fields.scalar(column)) {
+            self.times.learn(&time);
+        }
+    }
+
+    pub fn settle(&mut self, notify: &Notify) -> Result<()> {
+        self.presence.check()?;
+        let mut infers_comma = self.numbers.infers_comma();
+        if let Some(types) = &mut self.types {
+            types.settle(notify)?;
+            self.numbers.presume_point = types.file_mark() == Some(Decimal::Point);
+            infers_comma |= types.infers_comma();
+        }
+        if infers_comma {
+            notify("going by the rows, numbers are read as with --decimal comma".into());
+        }
+        if let Some(order) = self.times.inferred_order() {
+            let order = format!("{order:?}").to_lowercase();
+            notify(format!("going by the rows, dates are read as with --date-order {order}"));
+        }
+        Ok(())
+    }
+
+    pub fn mixed_columns(&self) -> Vec<&str> {
+        self.types.iter().flat_map(Types::mixed_columns).collect()
+    }
+
     pub fn op(&self, row: &Row) -> Result<Op, Fault> {
-        let op = if self.id.is_empty() {
-            self.item(fields::json_text(row)?)?.into()
-        } else {
-            self.row(&Fields::of(row)?)?
+        let op = match (&row.content, &self.sheet) {
+            _ if !self.id.is_empty() => self.row(&Fields::of(row)?)?,
+            (Ok(Content::Cells(cells)), Some(sheet)) => self.sheet_item(sheet, cells)?.into(),
+            _ => self.item(fields::json_text(row)?)?.into(),
         };
         op.validate()?;
         Ok(op)
@@ -138,15 +182,17 @@ impl Mapping {
             Some(_) => (item.timestamp()?, item.expires_at()?),
             None => (by_hand("timestamp")?, by_hand("expires_at")?),
         };
-        let put = Put {
-            vector: item.vector()?,
-            expiry: expires_at.map(Expiry::At).or(timestamp.and(Some(Expiry::Never))),
-            ..Put::new(&self.ns, id, value).key(item.key()?)
-        };
-        Ok(match timestamp {
-            Some(timestamp) => put.restore(timestamp),
-            None => put,
-        })
+        let put = Put { vector: item.vector()?, ..Put::new(&self.ns, id, value).key(item.key()?) };
+        Ok(restored(put, timestamp, expires_at))
+    }
+
+    fn sheet_item(&self, sheet: &Layout, cells: &Cells) -> Result<Put, Fault> {
+        let item = sheet.item(cells, self.format)?;
+        let time = |text: &str| (!text.is_empty()).then(|| self.times.read(text)).transpose();
+        let components = self.components(Field::Text(item.vector.into()))?;
+        let vector = (!components.is_empty()).then(|| finite(&components)).transpose()?;
+        let put = Put { vector, ..Put::new(&self.ns, item.id, item.value).key(item.key) };
+        Ok(restored(put, time(item.timestamp)?, time(item.expires_at)?))
     }
 
     fn row(&self, fields: &Fields) -> Result<Op, Fault> {
@@ -160,8 +206,11 @@ impl Mapping {
         let kept = match (fields, &self.delete_when) {
             (Fields::Cells(cells), Some(when)) if when.matches(cells, &self.numbers)? => None,
             (Fields::Cells(cells), _) => Some(self.value_of_cells(cells)?),
-            (Fields::Object(json, object), when) => Some(self.value_of_object(json, object)?)
-                .filter(|value| !when.as_ref().is_some_and(|when| when.filter.matches(value))),
+            (Fields::Object(json, object), when) => {
+                let value = self.value_of_object(json, object)?;
+                let deletes = when.as_ref().map_or(Ok(false), |when| when.matches_json(&value))?;
+                (!deletes).then_some(value)
+            }
         };
         Ok(match kept {
             Some(value) => {
@@ -186,15 +235,23 @@ impl Mapping {
     fn value_of_cells(&self, cells: &Cells) -> Result<Vec<u8>, Fault> {
         let mut json = Vec::with_capacity(256);
         json.push(b'{');
+        let typed = self.sheet.as_ref().map(|sheet| sheet.fields(cells));
         for (at, stored) in self.stored.iter().enumerate() {
             let cell = cells.get(at);
-            if !stored.titled && cell.trim().is_empty() {
+            let is_absent = typed.as_ref().is_some_and(|typed| typed.lacks(at));
+            if is_absent || (!stored.titled && cell.trim().is_empty()) {
                 continue;
             }
             json.extend((json.len() > 1).then_some(b','));
             json.extend_from_slice(&stored.label);
-            match stored.number {
-                Some(column) => json.extend(self.json_number(&self.number[column], cell)?.bytes()),
+            let value = match (stored.number, &self.types) {
+                (Some(column), _) => Some(self.json_number(&self.number[column], cell)?.into()),
+                _ if stored.text => None,
+                (None, Some(types)) => types.json(at, cell, &self.numbers)?,
+                (None, None) => typed.as_ref().and_then(|typed| typed.get(at)),
+            };
+            match value {
+                Some(value) => json.extend_from_slice(value.as_bytes()),
                 None => write_json(&mut json, cell),
             }
         }
@@ -202,17 +259,24 @@ impl Mapping {
         Ok(json)
     }
 
-    /// The row as written, but for the strings that `--number` names and, if it is spread over
-    /// lines, its indentation.
+    /// The row as written, but for the fields that `--number` and `--text` convert and, if it is
+    /// spread over lines, its indentation.
     fn value_of_object(&self, json: &str, object: &Object) -> Result<Vec<u8>, Fault> {
         let mut edits = Vec::new();
-        for column in &self.number {
-            let Some(field) = fields::find(object, &column.name).map(|field| field.get()) else {
-                continue;
-            };
-            if let Field::Text(text) = Field::of(field).map_err(|fault| column.blame(fault))? {
+        for (columns, to_number) in [(&self.number, true), (&self.text, false)] {
+            for column in columns {
+                let Some(field) = fields::find(object, &column.name).map(|it| it.get()) else {
+                    continue;
+                };
+                let converted = match Field::of(field).map_err(|fault| column.blame(fault))? {
+                    Field::Text(text) if to_number => self.json_number(column, &text)?,
+                    Field::Json(scalar) if !to_number && !scalar.starts_with(['{', '[']) => {
+                        format!("\"{scalar}\"")
+                    }
+                    _ => continue,
+                };
                 let start = field.as_ptr().addr() - json.as_ptr().addr();
-                edits.push((start, start + field.len(), self.json_number(column, &text)?));
+                edits.push((start, start + field.len(), converted));
             }
         }
         edits.sort();
@@ -270,37 +334,24 @@ impl Mapping {
     }
 }
 
-fn stored(header: &Header, numbers: &[Column]) -> Vec<Stored> {
+/// An item that has a timestamp comes back as it was, and so does not get the namespace's TTL.
+fn restored(put: Put, timestamp: Option<Timestamp>, expires_at: Option<Timestamp>) -> Put {
+    let expiry = expires_at.map(Expiry::At).or(timestamp.and(Some(Expiry::Never)));
+    let put = Put { expiry, ..put };
+    match timestamp {
+        Some(timestamp) => put.restore(timestamp),
+        None => put,
+    }
+}
+
+fn stored(header: &Header, numbers: &[Column], texts: &[Column]) -> Vec<Stored> {
     let stored = |(at, (name, title)): (usize, (&String, &String))| {
         let mut label = Vec::new();
         write_json(&mut label, name);
         label.push(b':');
         let number = numbers.iter().position(|column| column.at == Some(at));
-        Stored { label, titled: !title.is_empty(), number }
+        let text = texts.iter().any(|column| column.at == Some(at));
+        Stored { label, titled: !title.is_empty(), number, text }
     };
     header.names.iter().zip(&header.titles).enumerate().map(stored).collect()
-}
-
-/// Objects have no header, so a mistyped name shows only in that none of them has it.
-fn check_present(column: &Column, sample: &[Fields]) -> Result<()> {
-    let mut objects = sample.iter().filter_map(|fields| match fields {
-        Fields::Object(_, object) => Some(object),
-        Fields::Cells(_) => None,
-    });
-    let Some(first) = objects.clone().next() else { return Ok(()) };
-    if objects.any(|object| fields::find(object, &column.name).is_some()) {
-        return Ok(());
-    }
-    let holds_rows =
-        |json: &str| json.strip_prefix('[').is_some_and(|it| it.trim_start().starts_with('{'));
-    let wrapper = first.0.iter().find(|(_, value)| sample.len() == 1 && holds_rows(value.get()));
-    let advice = wrapper.map(|(name, _)| {
-        format!(". If the rows are those inside {0}, pipe them in from `jq '.[{0}]'`", shown(name))
-    });
-    Err(Error::invalid(format!(
-        "none of the first rows has a field {}; the first has {}{}",
-        shown(&column.name),
-        listed(first.names()),
-        advice.unwrap_or_default()
-    )))
 }

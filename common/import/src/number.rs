@@ -3,52 +3,50 @@
 //! A number is respelled as JSON digit by digit, never through a float, so none is rounded.
 
 use super::options::Decimal;
-use super::{Fault, Options, shown, unanimous};
+use super::{Evidence, Fault, Options, shown};
 
 const CURRENCIES: [char; 7] = ['$', '€', '£', '¥', '₹', '₩', '₽'];
 /// Between thousands, whatever the decimal mark.
 const GAPS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '’'];
 
+/// Reads the columns that a flag says are numeric.
 pub struct Numbers {
     stated: Option<Decimal>,
-    /// What the file's other numbers show.
-    evident: Option<Decimal>,
+    /// What the other numbers in those columns show.
+    evident: Evidence<Decimal>,
     /// With nothing to go by, `1.234` is a little over one.
-    presume_point: bool,
+    pub presume_point: bool,
     nulls: Vec<String>,
 }
 
 impl Numbers {
-    pub fn learn<'a>(
-        options: &Options,
-        delimiter: Option<u8>,
-        sample: impl Iterator<Item = &'a str>,
-    ) -> Self {
-        let evidence = |text| match [Decimal::Point, Decimal::Comma].map(|mark| respell(text, mark))
-        {
-            [Some(_), None] => Some(Decimal::Point),
-            [None, Some(_)] => Some(Decimal::Comma),
-            _ => None,
-        };
-        let marks: Vec<_> = sample.filter_map(evidence).collect();
+    pub fn new(options: &Options) -> Self {
         Self {
             stated: options.decimal,
-            // Semicolons are what a spreadsheet writes where the comma is the decimal mark.
-            presume_point: delimiter != Some(b';') && marks.is_empty(),
-            evident: unanimous(marks.into_iter()),
+            evident: Evidence::None,
+            presume_point: true,
             nulls: options.null.clone(),
         }
     }
 
+    pub fn learn(&mut self, text: &str) {
+        self.evident.add(evident_mark(text));
+    }
+
     /// Whether the file itself has shown that it writes decimal commas.
     pub fn infers_comma(&self) -> bool {
-        self.stated.is_none() && self.evident == Some(Decimal::Comma)
+        self.stated.is_none() && self.evident.answer() == Some(Decimal::Comma)
+    }
+
+    pub fn is_null(&self, text: &str) -> bool {
+        let text = text.trim();
+        text.is_empty() || self.nulls.iter().any(|null| null == text)
     }
 
     /// The number in JSON's spelling, or `None` for a blank.
     pub fn read(&self, text: &str) -> Result<Option<String>, Fault> {
         let text = text.trim();
-        if text.is_empty() || self.nulls.iter().any(|null| null == text) {
+        if self.is_null(text) {
             return Ok(None);
         }
         let unreadable = |with: &str| {
@@ -62,21 +60,41 @@ impl Numbers {
         }
         match (respell(text, Decimal::Point), respell(text, Decimal::Comma)) {
             (Some(point), Some(comma)) if point != comma => match self.evident {
-                Some(Decimal::Point) => Ok(Some(point)),
-                Some(Decimal::Comma) => Ok(Some(comma)),
-                None if self.presume_point && text.contains('.') => Ok(Some(point)),
-                None => Err(Fault::ambiguous(format!(
-                    "{} could be {point} or {comma}; \
-                     pass --decimal point for the first or --decimal comma for the second",
-                    shown(text)
-                ))),
+                Evidence::Unanimous(Decimal::Point) => Ok(Some(point)),
+                Evidence::Unanimous(Decimal::Comma) => Ok(Some(comma)),
+                Evidence::None if self.presume_point && text.contains('.') => Ok(Some(point)),
+                _ => Err(ambiguous(text)),
             },
             (point, comma) => point.or(comma).map(Some).ok_or_else(|| unreadable("")),
         }
     }
 }
 
-fn respell(text: &str, mark: Decimal) -> Option<String> {
+/// For a number that reads differently with each mark.
+pub fn ambiguous(text: &str) -> Fault {
+    let [point, comma] = readings(text).map(Option::unwrap_or_default);
+    Fault::ambiguous(format!(
+        "{} could be {point} or {comma}; \
+         pass --decimal point for the first or --decimal comma for the second",
+        shown(text)
+    ))
+}
+
+/// The number with a decimal point, and with a decimal comma.
+pub fn readings(text: &str) -> [Option<String>; 2] {
+    [Decimal::Point, Decimal::Comma].map(|mark| respell(text, mark))
+}
+
+/// The only decimal mark with which this is a number.
+pub fn evident_mark(text: &str) -> Option<Decimal> {
+    match readings(text) {
+        [Some(_), None] => Some(Decimal::Point),
+        [None, Some(_)] => Some(Decimal::Comma),
+        _ => None,
+    }
+}
+
+pub fn respell(text: &str, mark: Decimal) -> Option<String> {
     if text.contains(|c| narrow(c) != c) {
         return respell(&String::from_iter(text.chars().map(narrow)), mark);
     }
@@ -139,7 +157,10 @@ mod tests {
     use super::*;
 
     fn read(text: &str, delimiter: u8, sample: &[&str]) -> Result<Option<String>, Fault> {
-        Numbers::learn(&Options::default(), Some(delimiter), sample.iter().copied()).read(text)
+        let mut numbers = Numbers::new(&Options::default());
+        numbers.presume_point = delimiter != b';';
+        sample.iter().for_each(|text| numbers.learn(text));
+        numbers.read(text)
     }
 
     #[test]
@@ -198,7 +219,8 @@ mod tests {
     #[test]
     fn a_stated_mark_is_held_to() {
         let options = Options { decimal: Some(Decimal::Comma), ..Options::default() };
-        let numbers = Numbers::learn(&options, None, ["2.5"].into_iter());
+        let mut numbers = Numbers::new(&options);
+        numbers.learn("2.5");
         assert_eq!(numbers.read("1.234"), Ok(Some("1234".into())));
         assert_eq!(numbers.read("12"), Ok(Some("12".into())));
         assert!(numbers.read("2.5").is_err());

@@ -6,6 +6,7 @@
 use foreshore_model::{Error, Result, json, limits};
 use serde::de::IgnoredAny;
 
+use super::encoding::Charset;
 use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break};
 use super::{Content, Fault, Row, at_line};
 use foreshore_json::fields::fault;
@@ -45,6 +46,10 @@ fn is_comment(line: &[u8]) -> bool {
 impl Objects {
     pub fn new(text: Text) -> Self {
         Self { text, array: None, bare_rows: false }
+    }
+
+    pub fn charset(&self) -> Charset {
+        self.text.charset()
     }
 
     pub fn next(&mut self) -> Result<Option<Row>> {

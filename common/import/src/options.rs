@@ -8,6 +8,8 @@ use foreshore_model::Filter;
 use foreshore_model::units::TimeUnit;
 use jiff::tz::TimeZone;
 
+use crate::encoding_named;
+
 const SPELLING: &str = "When the file does not make it plain";
 
 #[derive(Args, Clone, Debug, Default)]
@@ -22,9 +24,12 @@ pub struct Options {
     /// The column that holds the time of the write, in a timestamp namespace
     #[arg(long, value_name = "COL", requires = "id")]
     pub timestamp: Option<String>,
-    /// Columns to store as numbers instead of strings
+    /// Columns to store as numbers however they are written, as in $1,200 or 007
     #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
     pub number: Vec<String>,
+    /// Columns to store as text even if they hold only numbers
+    #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
+    pub text: Vec<String>,
     /// Numeric columns, or one that holds a list, to attach as the item's vector
     #[arg(long, value_name = "COL,...", value_delimiter = ',', requires = "id")]
     pub vector: Vec<String>,
@@ -34,6 +39,9 @@ pub struct Options {
     /// Rows that match delete their item instead
     #[arg(long, value_name = "FILTER", requires = "id")]
     pub delete_when: Option<Filter>,
+    /// Let rows with the same id and key overwrite each other
+    #[arg(long)]
+    pub allow_repeats: bool,
     /// Keep capitals in the names of columns, which are otherwise stored in lower case
     #[arg(long)]
     pub keep_case: bool,
@@ -50,17 +58,23 @@ pub struct Options {
     /// The zone of times that give no offset, as in Europe/Paris or +05:30 [default: UTC]
     #[arg(long, value_name = "ZONE", value_parser = time_zone, allow_hyphen_values = true, help_heading = SPELLING)]
     pub time_zone: Option<TimeZone>,
+    /// Which offset a local time has if a change of clocks repeats or skips it
+    #[arg(long, value_name = "SIDE", value_enum, help_heading = SPELLING)]
+    pub clock_change: Option<ClockChange>,
     /// The decimal mark in a number like 1,234
     #[arg(long, value_name = "MARK", value_enum, help_heading = SPELLING)]
     pub decimal: Option<Decimal>,
-    /// Words that mean no value in a --number or --vector column, as in NA,n/a
+    /// Words that mean no value in a column of numbers, as in NA,n/a
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',', help_heading = SPELLING)]
     pub null: Vec<String>,
+    /// Fields that another flag names, and that a JSON file may lack in every row
+    #[arg(long, value_name = "FIELD,...", value_delimiter = ',', help_heading = SPELLING)]
+    pub optional: Vec<String>,
     /// The kind of file
     #[arg(long, value_enum, help_heading = SPELLING)]
     pub format: Option<FileFormat>,
-    /// The text encoding, as in utf-8, windows-1251 or shift_jis
-    #[arg(long, value_name = "NAME", value_parser = encoding, help_heading = SPELLING)]
+    /// The text encoding, as in windows-1252 or shift_jis [default: UTF-8, or as a byte-order mark says]
+    #[arg(long, value_name = "NAME", value_parser = encoding_named, help_heading = SPELLING)]
     pub encoding: Option<&'static Encoding>,
     /// The character between cells, or tab
     #[arg(long, value_name = "CHAR", value_parser = delimiter, help_heading = SPELLING)]
@@ -68,6 +82,12 @@ pub struct Options {
     /// The names of the columns, for a file with no header
     #[arg(long, value_name = "COL,...", value_delimiter = ',', help_heading = SPELLING)]
     pub columns: Vec<String>,
+    /// Leave out this many lines at the start of the file
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = SPELLING)]
+    pub skip_lines: u64,
+    /// Take quotes as enclosing one cell, even around lines that look like rows
+    #[arg(long, conflicts_with = "no_quotes", help_heading = SPELLING)]
+    pub quotes: bool,
     /// Take quotes as ordinary characters
     #[arg(long, help_heading = SPELLING)]
     pub no_quotes: bool,
@@ -76,7 +96,10 @@ pub struct Options {
     pub pad_rows: bool,
     /// What to do with a last row that looks like a row of totals
     #[arg(long, value_name = "ACTION", value_enum, help_heading = SPELLING)]
-    pub totals: Option<Totals>,
+    pub totals: Option<Action>,
+    /// What to do with a later row that looks like the header
+    #[arg(long, value_name = "ACTION", value_enum, help_heading = SPELLING)]
+    pub header_rows: Option<Action>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -103,7 +126,14 @@ pub enum Decimal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Totals {
+pub enum ClockChange {
+    Before,
+    After,
+}
+
+/// What to do with a row that may not be data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Action {
     Keep,
     Skip,
 }
@@ -127,13 +157,6 @@ fn time_zone(text: &str) -> Result<TimeZone, &'static str> {
     let offset = || super::date::offset(text).map(TimeZone::fixed);
     let zone = offset().or_else(|| TimeZone::get(text).ok());
     zone.ok_or("no such zone is known here; use a name like Europe/Paris, or an offset like +05:30")
-}
-
-fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
-    let known = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
-    known(label)
-        .or_else(|| known(&label.replace(['-', '_'], "")))
-        .ok_or("use a name like utf-8, utf-16le, windows-1252, macintosh or shift_jis")
 }
 
 fn delimiter(text: &str) -> Result<u8, &'static str> {

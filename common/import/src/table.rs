@@ -1,12 +1,15 @@
 //! The rows of CSV and TSV, held to the shape of their header.
 
+use std::collections::HashSet;
+
 use foreshore_model::Result;
 
-use super::cells::{Cells, UNCLOSED};
+use super::cells::{Cells, Dialect, UNCLOSED};
+use super::encoding::Charset;
 use super::header::{Header, fold};
-use super::options::Totals;
-use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break};
-use super::{Content, Fault, Notify, Options, Row, at_line, shown};
+use super::options::Action;
+use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break, line_end};
+use super::{Content, Fault, Notify, Options, Row, at_line, sheet, shown};
 
 /// Also how far an unclosed quote is followed.
 const ROW_BYTES: usize = 16 << 20;
@@ -20,21 +23,39 @@ pub struct Table {
     header: Header,
     /// The number of columns up to the last with a title.
     width: usize,
+    /// The first of the `--id` columns.
+    id: Option<usize>,
+    /// Quotes are known to enclose cells, so a line break inside them is part of the cell.
+    trusts_quotes: bool,
     pad_rows: bool,
-    totals: Option<Totals>,
+    totals: Option<Action>,
+    header_rows: Option<Action>,
     notify: Notify,
 }
 
 impl Table {
     pub fn open(mut text: Text, options: &Options, notify: Notify) -> Result<Self> {
         let header = Header::read(&mut text, options, &notify)?;
-        let width =
-            header.titles.iter().rposition(|title| !title.is_empty()).map_or(0, |at| at + 1);
-        Ok(Self { text, header, width, pad_rows: options.pad_rows, totals: options.totals, notify })
+        let is_sheet = header.sheet.is_some();
+        Ok(Self {
+            width: header.titles.iter().rposition(|it| !it.is_empty()).map_or(0, |at| at + 1),
+            id: options.id.first().and_then(|id| header.column(id).ok()).filter(|_| !is_sheet),
+            trusts_quotes: options.quotes || is_sheet,
+            pad_rows: options.pad_rows,
+            totals: options.totals,
+            header_rows: options.header_rows,
+            text,
+            header,
+            notify,
+        })
     }
 
     pub fn header(&self) -> &Header {
         &self.header
+    }
+
+    pub fn charset(&self) -> Charset {
+        self.text.charset()
     }
 
     pub fn next(&mut self) -> Result<Option<Row>> {
@@ -44,7 +65,7 @@ impl Table {
             }
             let (len, cells) = self.split()?;
             let origin = self.text.take(len);
-            let cells = match cells {
+            let mut cells = match cells {
                 Ok(cells) if cells.width() == 0 => continue,
                 Ok(_) if [FENCE, END_OF_FILE].contains(&origin.text.trim_ascii()) => continue,
                 Ok(cells) if self.repeats_header(&cells) => {
@@ -54,8 +75,24 @@ impl Table {
                     ));
                     continue;
                 }
-                Ok(cells) if self.totals != Some(Totals::Keep) && self.is_totals(&cells)? => {
-                    if self.totals == Some(Totals::Skip) {
+                // The rows below it would be stored under the wrong names, so none is read.
+                Ok(cells) if self.is_like_header(&cells) => {
+                    let why = format!(
+                        "{} looks like a second header; import each table from a file of its own. \
+                         Pass --header-rows skip if it names the same columns in the same order, \
+                         or --header-rows keep if it is data",
+                        shown(&String::from_utf8_lossy(&origin.text))
+                    );
+                    return Err(at_line(origin.line, why));
+                }
+                Ok(_) if self.hides_rows(&origin.text) => Err(Fault::ambiguous(format!(
+                    "a quote opens here and closes on line {}, around what look like rows; pass \
+                     --no-quotes if quotes are ordinary characters in this file, or --quotes if \
+                     this is one cell",
+                    self.text.line()
+                ))),
+                Ok(cells) if self.totals != Some(Action::Keep) && self.is_totals(&cells)? => {
+                    if self.totals == Some(Action::Skip) {
                         continue;
                     }
                     Err(Fault::ambiguous(format!(
@@ -66,6 +103,9 @@ impl Table {
                 }
                 cells => cells.and_then(|cells| self.check_shape(cells)),
             };
+            if let (Ok(cells), Some(_)) = (&mut cells, &self.header.sheet) {
+                cells.drop_prefixes(sheet::unescaped);
+            }
             return Ok(Some(Row { origin, content: cells.map(Content::Cells) }));
         }
         Ok(None)
@@ -89,9 +129,42 @@ impl Table {
     /// As it does in files that were joined end to end.
     fn repeats_header(&self, cells: &Cells) -> bool {
         let mut pairs = cells.iter().zip(&self.header.titles);
-        self.width > 1
-            && cells.width() == self.width
-            && pairs.all(|(cell, title)| cell.trim() == title)
+        cells.width() == self.width
+            && match self.header_rows {
+                None => self.width > 1 && pairs.all(|(cell, title)| cell.trim() == title),
+                Some(Action::Skip) => pairs.all(|(cell, title)| fold(cell) == fold(title)),
+                Some(Action::Keep) => false,
+            }
+    }
+
+    /// The id's title stands in its own column, or anywhere along with another title. One match
+    /// elsewhere proves little: `ID` is also Idaho.
+    fn is_like_header(&self, cells: &Cells) -> bool {
+        let Some(id) = self.id.filter(|_| self.header_rows != Some(Action::Keep)) else {
+            return false;
+        };
+        let titles = &self.header.titles;
+        if !cells.iter().any(|cell| cell.trim().eq_ignore_ascii_case(&titles[id])) {
+            return false;
+        }
+        let folded: HashSet<_> = cells.iter().map(fold).filter(|cell| !cell.is_empty()).collect();
+        cells.get(id).trim() == titles[id]
+            || titles.iter().filter(|title| folded.contains(&fold(title))).count() > 1
+    }
+
+    /// Whether a row of several lines starts and ends with lines that are whole rows themselves.
+    /// That is what two stray quotes, as in `"big` and `15"`, make of the rows between them.
+    fn hides_rows(&self, row: &[u8]) -> bool {
+        let Some(first_len) = line_end(row).filter(|_| !self.trusts_quotes) else { return false };
+        let last = row.rsplit(|byte| is_line_break(*byte)).next().unwrap_or_default();
+        let Dialect { delimiter, trim, .. } = self.header.dialect;
+        // A comma before a space is prose, unless the whole table is written so.
+        let is_prose = |pair: &&[u8]| *pair == b", " && delimiter == b',' && !trim;
+        let cells = |line: &[u8]| {
+            line.split(|byte| *byte == delimiter).count() - line.windows(2).filter(is_prose).count()
+        };
+        let least = if self.pad_rows { self.width.min(2) } else { self.width };
+        cells(&row[..first_len]) >= least && cells(last) >= least
     }
 
     /// A last row of a label such as "Total", then sums, with gaps where a column has no sum.

@@ -1,5 +1,5 @@
 use std::cell::Cell;
-use std::io::{Cursor, Write};
+use std::io::{Cursor, Read, Write};
 
 use clap::Parser;
 use foreshore_model::item_json::write_item;
@@ -16,18 +16,29 @@ struct Command {
 }
 
 /// Flags are split at ` --` and then at the first space.
-fn open(file: impl Read + 'static, flags: &str) -> Result<Reader> {
+fn options(flags: &str) -> Options {
     let flags =
         flags.split("--").skip(1).map(|flag| format!("--{}", flag.trim().replacen(' ', "=", 1)));
-    let options = Command::parse_from(["import".into()].into_iter().chain(flags)).options;
+    Command::parse_from(["import".into()].into_iter().chain(flags)).options
+}
+
+fn open(file: impl AsRef<[u8]>, flags: &str) -> Result<Reader> {
     let namespace = Namespace::new("ns", Mode::Timestamp, Format::Json, 0);
-    Reader::open(file, &namespace, &options, &(Rc::new(drop) as Notify))
+    let source = Source::pipe(Cursor::new(file.as_ref().to_vec()));
+    Reader::open(source, &namespace, &options(flags), &silent())
 }
 
 fn rows(file: impl AsRef<[u8]>, flags: &str) -> Result<Vec<(Origin, Result<Op>)>> {
-    let mut reader = open(Cursor::new(file.as_ref().to_vec()), flags)?;
-    reader.check_unambiguous()?;
+    let mut reader = open(file, flags)?;
+    reader.check(false)?;
     std::iter::from_fn(|| reader.next_op().transpose()).collect()
+}
+
+/// The import fails before it gives any row.
+#[track_caller]
+fn assert_stopped(file: impl AsRef<[u8]>, flags: &str, line: u64, flag: &str) {
+    let error = open(file, flags).and_then(|reader| reader.check(false)).unwrap_err().to_string();
+    assert!(error.starts_with(&format!("line {line}: ")) && error.contains(flag), "{error}");
 }
 
 fn ops(file: impl AsRef<[u8]>, flags: &str) -> Vec<Op> {
@@ -78,7 +89,7 @@ const CLEAN: &str = "sku,shop name,price\n007,Café €,1234.5\nNA,\"a, \"\"b\"\
 const FLAGS: &str = "--id sku --number price";
 
 #[test]
-fn cells_are_stored_as_the_strings_they_were() {
+fn cells_of_text_are_stored_as_they_were() {
     assert_eq!(
         values(CLEAN, FLAGS),
         [
@@ -93,14 +104,11 @@ fn cells_are_stored_as_the_strings_they_were() {
 }
 
 #[test]
-fn any_encoding_gives_the_same_items() {
+fn any_marked_encoding_gives_the_same_items() {
     let marked = format!("\u{feff}{CLEAN}");
     let (head, tail) = CLEAN.as_bytes().split_at(30);
     for file in [
         marked.clone().into_bytes(),
-        western(CLEAN),
-        utf16(CLEAN, u16::to_le_bytes),
-        utf16(CLEAN, u16::to_be_bytes),
         utf16(&marked, u16::to_be_bytes),
         gzip(&utf16(&marked, u16::to_le_bytes)),
         [gzip(head), gzip(tail)].concat(),
@@ -121,7 +129,7 @@ fn any_layout_gives_the_same_items() {
         &CLEAN.replace("sku,shop name,price", "SKU ,Shop  Name , PRICE"),
         &CLEAN.replace("\nNA", "\n\u{feff}sku,shop name,price\nNA"),
         &format!("Stock report,,\n,,\n{CLEAN}"),
-        &format!("# \"Exported\nsku\nSKU:,all\nDetails,,Values\n{CLEAN}"),
+        &format!("# \"Exported\nStock\nSKU:,all\n{CLEAN}"),
         &format!("```csv\n{CLEAN}```\n"),
         &format!("{CLEAN}\x1a"),
         "sku, shop name, price\n007, Café €, 1234.5\nNA, \"a, \"\"b\"\"\" , -3\n",
@@ -135,22 +143,200 @@ fn any_layout_gives_the_same_items() {
 }
 
 #[test]
-fn the_encoding_is_settled_by_the_first_accent_however_late() {
-    let file = format!("id,a\n{}z,Zoë\n", format!("a,{}\n", "x".repeat(999)).repeat(1_500));
-    for file in [western(&file), file.into_bytes()] {
-        assert_eq!(values(file, "--id id").last().unwrap(), r#"{"id":"z","a":"Zoë"}"#);
+fn any_other_encoding_is_refused_however_late_until_it_is_named() {
+    let rows = String::from_iter((0..1_500).map(|id| format!("{id},{}\n", "x".repeat(999))));
+    let late = western(&format!("id,a\n{rows}z,Zoë\n"));
+    assert_stopped(&late, "--id id", 1_502, "--encoding");
+    assert_eq!(values(late, "--id id --encoding cp1252")[1_500], r#"{"id":"z","a":"Zoë"}"#);
+
+    assert_stopped(western("Title\nid,café\n1,x\n"), "--id id", 2, "--encoding");
+    assert_stopped(western("{\"id\":1}\n{\"id\":\"é\"}"), "--id id", 2, "--encoding");
+    for (order, name) in
+        [(u16::to_le_bytes as fn(_) -> _, "utf-16le"), (u16::to_be_bytes, "utf-16be")]
+    {
+        assert_stopped(utf16("id\na\n", order), "--id id", 1, "--encoding");
+        assert_eq!(outline(utf16("id\na\n", order), &format!("--id id --encoding {name}")), "a");
     }
 }
 
 #[test]
-fn text_is_never_garbled_in_silence() {
-    assert_eq!(
-        outline(["id\né\n".as_bytes(), b"\xe9\n", "ü\n".as_bytes()].concat(), "--id id"),
-        "é !3 ü"
+fn bytes_that_do_not_fit_the_encoding_are_never_stored() {
+    let marked = utf16("\u{feff}id\na\nb", u16::to_le_bytes);
+    for (file, flags) in [
+        (b"\xef\xbb\xbfid\na\nb\xe9\n".to_vec(), "--id id"),
+        (b"id\na\nb\xe9\n".to_vec(), "--id id --encoding utf-8"),
+        (b"id\na\nb\x82".to_vec(), "--id id --encoding shift_jis"),
+        ([&marked[..], b"\x00\xd8\n\0"].concat(), "--id id"),
+        ([&marked[..], b"c"].concat(), "--id id"),
+    ] {
+        assert_stopped(&file, flags, 3, "--encoding");
+        let mut reader = open(&file, flags).unwrap();
+        reader.check(true).unwrap();
+        assert!(reader.next_op().unwrap().unwrap().1.is_ok());
+        assert!(reader.next_op().unwrap().unwrap().1.is_err());
+    }
+    assert_eq!(outline("id\n\u{fffd}\n", "--id id"), "\u{fffd}");
+}
+
+#[test]
+fn characters_that_straddle_the_pieces_are_whole() {
+    let cell = "a€😀".repeat(50_000);
+    let file = utf16(&format!("\u{feff}id,a\n1,{cell}\n"), u16::to_le_bytes);
+    assert!(values(file, "--id id") == [format!(r#"{{"id":"1","a":"{cell}"}}"#)]);
+}
+
+#[test]
+fn rows_above_the_header_are_never_skipped_unasked() {
+    for (above, lines) in [
+        ("id,a\nr1,1\n", 2),
+        ("id\r\nr1\r\n", 2),
+        ("id;a\nr1;1\n\n", 3),
+        ("code,a\nr1,1\n", 2),
+        ("#1001,1,2\n", 1),
+        ("r1,\"1,2\n", 1),
+    ] {
+        let file = format!("{above}id,a,b\nr2,1,2\nr3,1,2\n");
+        assert_stopped(&file, "--id id", lines + 1, &format!("--skip-lines {lines} "));
+        assert_eq!(outline(&file, &format!("--id id --skip-lines {lines}")), "r2 r3");
+    }
+    assert_stopped("a\nid\nz\n", "--id id", 2, "--skip-lines 1");
+}
+
+#[test]
+fn a_second_header_is_not_taken_for_a_row() {
+    for header in ["id,b,a", "b,a,id", "ID,A,B", "id,x,y", "id,a"] {
+        let file = format!("id,a,b\nr1,1,2\n{header}\nr2,3,4\n");
+        assert_stopped(file, "--id id", 3, "--header-rows");
+    }
+    assert_stopped("id\na\nid\nb\n", "--id id", 3, "--header-rows");
+    assert_eq!(outline("id\na\nID\nb\n", "--id id --header-rows skip"), "a b");
+    assert_eq!(outline("id,a\nid,Indonesian\n", "--id id --header-rows keep"), "id");
+    assert_eq!(outline("id,state\nID,Idaho\n7,id\n", "--id id"), "ID 7");
+}
+
+#[test]
+fn stray_quotes_do_not_hide_the_rows_between_them() {
+    for delimiter in ["\t", ",", ";"] {
+        let file = "id|title\n1|\"big\n2|plain, I think\n3|15\"\n".replace('|', delimiter);
+        assert_stopped(&file, "--id id", 2, "--no-quotes");
+        assert_eq!(outline(&file, "--id id --quotes"), "1");
+    }
+    assert_eq!(outline("id\tt\n1\t\"big\n2\tx\n3\t15\"\n", "--id id --no-quotes"), "1 2 3");
+    assert_eq!(outline("id,at\n1,\"12 Main St\nSpringfield, IL\"\n", "--id id"), "1");
+    assert_eq!(outline("text,id\n\"Hello, you\n\",1\n", "--id id"), "1");
+}
+
+#[test]
+fn rows_that_would_overwrite_each_other_are_refused() {
+    let file = "shop,sku,at\nnorth,tea,3\nnorth,jam,3\nsouth,tea,9\nsouth,jam,3\n";
+    assert_stopped(file, "--id sku", 4, "as line 2");
+    assert_stopped(file, "--id sku --timestamp at", 5, "--allow-repeats");
+    assert_stopped("a,b\nx/y,z\nx,y/z\n", "--id a,b", 3, "--key");
+    assert_stopped("{\"id\":1}\n{\"id\":\"1\"}", "--id id", 2, "--key");
+    assert_stopped(
+        "{\"id\":\"a\",\"value\":1}\n{\"id\":\"a\",\"value\":2}",
+        "",
+        2,
+        "--allow-repeats",
     );
-    let russian = encoding_rs::WINDOWS_1251.encode("id\nМосква\n").0;
-    assert_refused(&russian, "--id id", "--encoding");
-    assert_eq!(outline(&russian, "--id id --encoding windows-1251"), "Москва");
+    assert!(open(file, "--id sku").unwrap().check(true).is_err());
+
+    let repeated = |file, flags| open(file, flags).unwrap().check(false).unwrap();
+    assert_eq!(repeated(file, "--id sku --key shop"), 0);
+    assert_eq!(repeated(file, "--id sku --allow-repeats"), 2);
+    assert_eq!(repeated("id,n\na,1\na,1\n", "--id id"), 1);
+    assert_eq!(repeated("id,at\na,2\na,1\n", "--id id --timestamp at"), 1);
+}
+
+/// The JSON that each of these cells becomes, when they make a column.
+fn column(title: &str, cells: &[&str], delimiter: char, flags: &str) -> String {
+    let rows = cells.iter().enumerate().map(|(at, cell)| format!("r{at}{delimiter}\"{cell}\"\n"));
+    let file = format!("sku{delimiter}{title}\n{}", String::from_iter(rows));
+    let last =
+        |value: &String| value.rsplit_once("\":").unwrap().1.trim_end_matches('}').to_owned();
+    Vec::from_iter(values(file, &format!("--id sku {flags}")).iter().map(last)).join(" ")
+}
+
+#[test]
+fn a_column_of_plain_numbers_is_numbers_with_every_digit() {
+    let cells = ["5", "15.50", "-0.5", "0", "18446744073709551617", "1e-7", "1.2E3", "1.234"];
+    assert_eq!(column("n", &cells, ',', ""), cells.join(" "));
+    assert_eq!(column("n", &[" 5 ", "", "NA"], ',', "--null NA"), "5 null null");
+    assert_eq!(column("paid", &["1.234"], ',', ""), "1.234");
+    assert_eq!(column("n", &["", ""], ',', ""), r#""" """#);
+}
+
+#[test]
+fn one_cell_that_is_no_plain_number_keeps_its_column_text() {
+    for cell in ["01234", "+336", "12E3", "1.5e999", "NA", "1,5", "$5", "1.2.3", "5.", "-", "١"] {
+        assert_eq!(column("n", &["5", cell, "7"], ',', ""), format!(r#""5" "{cell}" "7""#));
+    }
+    let rows = String::from_iter((0..150_000).map(|id| format!("{id},90210,1\n")));
+    let mut reader = open(format!("id,zip,n\n{rows}z,01234,2\n"), "--id id").unwrap();
+    let first = Put::new("ns", "0", r#"{"id":"0","zip":"90210","n":1}"#);
+    assert_eq!(reader.next_op().unwrap().unwrap().1, Ok(first.into()));
+    assert_eq!(reader.mixed_columns().unwrap(), "\"zip\"");
+}
+
+#[test]
+fn ids_stay_text_unless_a_flag_says_otherwise() {
+    for title in ["id", "user_id", "Order ID", "shopId"] {
+        assert_eq!(column(title, &["7"], ',', ""), "\"7\"");
+        assert_eq!(column(title, &["7"], ',', &format!("--number {title}")), "7");
+    }
+    assert_eq!(column("n", &["7"], ',', "--key n"), "\"7\"");
+    assert_eq!(column("n", &["7"], ',', "--text n"), "\"7\"");
+    assert_eq!(values(r#"{"id":1,"n":2.50}"#, "--id id --text n"), [r#"{"id":1,"n":"2.50"}"#]);
+    assert_refused("id,n\n", "--id id --text n --number N", "both name");
+}
+
+#[test]
+fn a_decimal_comma_is_plain_only_where_the_file_or_a_flag_shows_it() {
+    assert_eq!(column("n", &["1.234", "15,50", "1.234.567,5"], ';', ""), "1234 15.50 1234567.5");
+    assert_eq!(column("n", &["1.234", "15.50"], ';', ""), "1.234 15.50");
+    assert_eq!(column("n", &["1.234", "2,5"], '\t', "--decimal comma"), "1234 2.5");
+    assert_eq!(column("n", &["192.168.100.200"], ';', ""), "\"192.168.100.200\"");
+    assert_eq!(values("id;a;b\nx;1.234;2,5\n", "--id id"), [r#"{"id":"x","a":1234,"b":2.5}"#]);
+    for file in ["id;a\nx;1.234\n", "id;a\nx;1,234\n", "id\ta\tb\nx\t1.234\t2,5\n"] {
+        assert_stopped(file, "--id id", 2, "--decimal");
+    }
+    assert_stopped("id\ta\tb\nx\t1.234\t2,5\n", "--id id --number a", 2, "--decimal");
+}
+
+#[test]
+fn the_last_row_can_settle_how_the_first_is_read() {
+    let rows = String::from_iter((0..11_000).map(|id| format!("{id}\t1\t2026-01-01\n")));
+    let file = format!("id\tn\tat\na\t1.234\t03/04/2026\n{rows}z\t2,5\t13/04/2026\n");
+    let Op::Put(first) = ops(file, "--id id --number n --timestamp at").remove(0) else { panic!() };
+    assert_eq!(first.value, Value::Inline(r#"{"id":"a","n":1234,"at":"03/04/2026"}"#.into()));
+    assert_eq!(first.timestamp.unwrap().to_string(), "2026-04-03T00:00:00Z");
+}
+
+#[test]
+fn a_flag_that_cannot_apply_to_the_rows_is_an_error() {
+    let file = r#"{"id":"a","stock":"0"}"#;
+    for flag in ["--number stok", "--text stok", "--vector stok", "--delete-when Stock != 0"] {
+        assert_refused(file, &format!("--id id {flag}"), "--optional");
+    }
+    let nested = r#"{"id":"a","x":[{"n":0}]}"#;
+    assert_refused(nested, "--id id --delete-when x.m != 0", r#"no row has a field "x.m""#);
+    assert_eq!(outline(nested, "--id id --delete-when x.n = 1"), "a");
+    assert_eq!(values(file, "--id id --delete-when gone = true --optional gone"), [file]);
+    assert_stopped(file, "--id id --delete-when stock != 0", 1, "--number");
+    assert_eq!(outline(file, "--id id --delete-when stock != 0 --number stock"), "a");
+}
+
+#[test]
+fn a_file_is_read_as_it_was_when_the_import_began() {
+    let mut saved = tempfile::NamedTempFile::new().unwrap();
+    saved.write_all(b"id,n\na,1\n").unwrap();
+    let namespace = Namespace::new("ns", Mode::Serial, Format::Json, 0);
+    let source = Source::file(saved.reopen().unwrap());
+    let reader = Reader::open(source, &namespace, &options("--id id"), &silent()).unwrap();
+    saved.write_all(b"a,2\n").unwrap();
+    assert_eq!(reader.check(false), Ok(0));
+    saved.as_file().set_len(7).unwrap();
+    assert!(reader.check(false).unwrap_err().message().contains("became shorter"));
 }
 
 #[test]
@@ -172,10 +358,10 @@ fn every_column_gets_a_name_of_its_own() {
     let file = ",ID,t,T,Note,Note,\n0,a,1,2,3,4,\n";
     assert_eq!(
         values(file, "--id id"),
-        [r#"{"column_1":"0","id":"a","t":"1","T":"2","note":"3","note_2":"4"}"#]
+        [r#"{"column_1":0,"id":"a","t":1,"T":2,"note":3,"note_2":4}"#]
     );
     assert_eq!(values("Part No.\n1\n", "--id part_no --keep-case"), [r#"{"Part No.":"1"}"#]);
-    assert_eq!(values("1;2\n", "--id b --columns a,b"), [r#"{"a":"1","b":"2"}"#]);
+    assert_eq!(values("1;2\n", "--id b --columns a,b"), [r#"{"a":1,"b":"2"}"#]);
 }
 
 #[test]
@@ -226,9 +412,9 @@ fn an_unclosed_row_does_not_swallow_the_file() {
     ] {
         let taken = Rc::default();
         let file = Cursor::new(start).chain(Endless(row.as_bytes(), Rc::clone(&taken)));
-        let mut reader = open(file, "--id id").unwrap();
-        assert!(reader.next_op().unwrap().unwrap().1.is_err());
-        assert_eq!(reader.next_op().unwrap().unwrap().1.unwrap().id(), "2");
+        let mut rows = Rows::open(&Source::pipe(file), &options("--id id"), &silent()).unwrap();
+        assert!(rows.next().unwrap().unwrap().content.is_err());
+        assert_eq!(rows.next().unwrap().unwrap().origin.text, row.trim_end());
         assert!(taken.get() < most, "{} bytes for {start:?}", taken.get());
     }
 }
@@ -238,7 +424,7 @@ fn a_last_row_of_totals_is_asked_about() {
     let file = "id,a,n\nTotal,,1\nb,x,2\nTotal,,3\n,,\n";
     assert_refused(file, "--id id", "line 4: the last row");
     assert_eq!(outline(file, "--id id --totals skip"), "Total b");
-    assert_eq!(outline(file, "--id id --totals keep"), "Total b Total");
+    assert_eq!(outline(file, "--id id --totals keep --allow-repeats"), "Total b Total");
     assert_eq!(outline("id,n\nTotal,3\n", "--id id"), "Total");
 }
 
@@ -357,11 +543,9 @@ fn syntax_from_another_language_is_named() {
 }
 
 #[test]
-fn an_array_that_is_cut_short_gives_its_rows_and_then_fails() {
+fn an_array_that_is_cut_short_gives_no_rows() {
     for file in ["[{\"id\":1},\n", "[{\"id\":1},\n{\"id\":"] {
-        let mut reader = open(file.as_bytes(), "--id id").unwrap();
-        assert_eq!(reader.next_op().unwrap().unwrap().1.unwrap().id(), "1");
-        assert!(reader.next_op().unwrap_err().message().starts_with("line 2"));
+        assert_stopped(file, "--id id", 2, "cut short");
     }
 }
 
@@ -377,7 +561,9 @@ fn rows_that_straddle_the_window_are_whole() {
 #[test]
 fn progress_follows_the_rows_and_not_the_reading_ahead() {
     let text = format!("id\n{}", "row\n".repeat(1_000));
-    for file in [text.clone().into_bytes(), gzip(&utf16(&text, u16::to_le_bytes))] {
+    for file in
+        [text.clone().into_bytes(), gzip(&utf16(&format!("\u{feff}{text}"), u16::to_le_bytes))]
+    {
         let halfway = rows(&file, "--id id").unwrap()[499].0.end;
         assert!(halfway.abs_diff(file.len() as u64 / 2) <= 2, "{halfway} of {}", file.len());
     }
@@ -403,7 +589,7 @@ fn exported_items_are_restored_with_their_times() {
     let put = Put::new("ns", "a", " null\n").key(vec![0xff]).restore(timestamp);
     let expected =
         [put.clone().expiry(Expiry::Never), put.expiry(Expiry::At(expiry)).vector(&[0.1])];
-    assert_eq!(ops(file, ""), expected.map(Op::from));
+    assert_eq!(ops(file, "--allow-repeats"), expected.map(Op::from));
 }
 
 #[test]
@@ -429,7 +615,7 @@ proptest! {
         writer.write_record(["a", "b", "id"]).unwrap();
         cells.iter().for_each(|[a, b]| writer.write_record([a, b, "1"]).unwrap());
         let expected = cells.iter().map(|[a, b]| serde_json::json!({"a": a, "b": b, "id": "1"}).to_string());
-        prop_assert_eq!(values(writer.into_inner().unwrap(), "--id id"), expected.collect::<Vec<_>>());
+        prop_assert_eq!(values(writer.into_inner().unwrap(), "--id id --quotes --allow-repeats"), expected.collect::<Vec<_>>());
     }
 
     #[test]
@@ -438,9 +624,13 @@ proptest! {
         rest in "[\\[\\]{}\",:\r\n 01/.é\\\\#T+-]{0,60}",
     ) {
         let file = format!("{start}{rest}");
-        let mut reader = open(Cursor::new(file.clone()), "--id id --timestamp at --number n").unwrap();
-        let rows = std::iter::from_fn(|| reader.next_op().ok()?).take(file.len());
-        let lines: Vec<_> = rows.map(|(origin, _)| origin.line).collect();
+        let flags = "--id id --timestamp at --number n --optional n";
+        let checked = open(&file, flags).and_then(|reader| reader.check(true));
+        prop_assert!(checked.err().is_none_or(|error| error.message().starts_with("line ")));
+        let source = Source::pipe(Cursor::new(file.clone()));
+        let mut rows = Rows::open(&source, &options(flags), &silent()).unwrap();
+        let rows = std::iter::from_fn(|| rows.next().ok()?).take(file.len());
+        let lines: Vec<_> = rows.map(|row| row.origin.line).collect();
         prop_assert!(lines.len() < file.len() && lines.is_sorted());
     }
 }

@@ -5,6 +5,7 @@ use foreshore_model::Result;
 
 use super::Origin;
 use super::decode::Decoded;
+use super::encoding::Charset;
 
 /// Shorter rows are copied out, so that they do not pin the window's memory.
 const SHARED_FROM: usize = 1 << 20;
@@ -33,6 +34,10 @@ impl Text {
 
     pub fn line(&self) -> u64 {
         self.line
+    }
+
+    pub fn charset(&self) -> Charset {
+        self.source.charset
     }
 
     /// At least `len` bytes of what comes next, or all of it.
@@ -89,6 +94,14 @@ impl Text {
                 return Ok(self.window.first().copied());
             }
         }
+    }
+
+    pub fn skip_lines(&mut self, count: u64) -> Result<()> {
+        while self.line <= count && self.skip_while(|byte| !is_line_break(byte))?.is_some() {
+            let len = if self.peek(2)?.starts_with(b"\r\n") { 2 } else { 1 };
+            self.skip(len);
+        }
+        Ok(())
     }
 
     fn pass(&mut self, len: usize) {

@@ -3,12 +3,12 @@
 use foreshore_model::{Timestamp, units};
 use jiff::SignedDuration;
 use jiff::civil::{self, Date, DateTime};
-use jiff::tz::TimeZone;
+use jiff::tz::{AmbiguousOffset, TimeZone};
 
 use super::date::{Written, Zone};
 use super::number::is_digits;
-use super::options::{DateOrder, Epoch};
-use super::{Fault, Options, shown, unanimous};
+use super::options::{ClockChange, DateOrder, Epoch};
+use super::{Evidence, Fault, Options, shown};
 
 /// The years 2000 to 2050 as a spreadsheet counts days.
 const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..55_154.0;
@@ -17,35 +17,43 @@ pub struct Times {
     epoch: Option<Epoch>,
     stated: Option<DateOrder>,
     /// What the file's other dates show.
-    evident: Option<DateOrder>,
+    evident: Evidence<DateOrder>,
     zone: Option<TimeZone>,
-    /// Every time in the sample is like `20260304`.
-    all_compact: bool,
-    /// Every time in the sample is like `46085.43`.
-    all_days: bool,
+    clock_change: Option<ClockChange>,
+    /// Whether the times that are bare numbers are like `20260304`.
+    are_compact: Evidence<bool>,
+    /// Whether they are like `46085.43`.
+    are_days: Evidence<bool>,
 }
 
 impl Times {
-    pub fn learn<'a>(options: &Options, sample: impl Iterator<Item = &'a str> + Clone) -> Self {
-        let sample = sample.map(str::trim).filter(|text| !text.is_empty());
-        let all = |test: fn(&str) -> bool| unanimous(sample.clone().map(test)) == Some(true);
-        let evidence = |text| {
-            let written = Written::parse(text).filter(|written| !written.is_plain())?;
-            unanimous(written.readings().map(|(order, _)| order))
-        };
+    pub fn new(options: &Options) -> Self {
         Self {
             epoch: options.timestamp_unit,
             stated: options.date_order,
-            evident: unanimous(sample.clone().filter_map(evidence)),
+            evident: Evidence::None,
             zone: options.time_zone.clone(),
-            all_compact: all(|text| compact(text).is_some()),
-            all_days: all(|text| days(text).is_some_and(|days| LIKELY_DAYS.contains(&days))),
+            clock_change: options.clock_change,
+            are_compact: Evidence::None,
+            are_days: Evidence::None,
+        }
+    }
+
+    pub fn learn(&mut self, text: &str) {
+        let text = text.trim();
+        if let Some(days) = days(text) {
+            self.are_compact.add([compact(text).is_some()]);
+            self.are_days.add([LIKELY_DAYS.contains(&days)]);
+        } else if let Some(written) = Written::parse(text).filter(|written| !written.is_plain()) {
+            let mut orders = Evidence::None;
+            orders.add(written.readings().map(|(order, _)| order));
+            self.evident.add(orders.answer());
         }
     }
 
     /// The order of day and month, if it was the file itself that showed it.
     pub fn inferred_order(&self) -> Option<DateOrder> {
-        self.evident.filter(|_| self.stated.is_none())
+        self.evident.answer().filter(|_| self.stated.is_none())
     }
 
     pub fn read(&self, text: &str) -> Result<Timestamp, Fault> {
@@ -65,11 +73,11 @@ impl Times {
         let Some(written) = Written::parse(text) else {
             // jiff would drop a zone that is named in brackets.
             let local = text.parse().ok().filter(|_| !text.contains('['));
-            return local.and_then(|local| self.in_zone(local)).ok_or_else(unreadable);
+            return self.in_zone(local)?.ok_or_else(unreadable);
         };
         let local = self.date(text, &written)?.ok_or_else(unreadable)?.to_datetime(written.time);
         let time = match written.zone {
-            Zone::Unsaid => self.in_zone(local),
+            Zone::Unsaid => self.in_zone(Some(local))?,
             Zone::Offset(offset) => offset.to_timestamp(local).ok().map(micros),
             Zone::Abbreviation(name) => Some(self.abbreviated(local, name)?),
         };
@@ -84,10 +92,14 @@ impl Times {
                 // A spreadsheet keeps milliseconds; any finer digits are its rounding.
                 let since = SignedDuration::from_millis((days * 86_400_000.0).round() as i64);
                 let local = civil::datetime(1899, 12, 30, 0, 0, 0, 0).checked_add(since);
-                Ok(local.ok().and_then(|local| self.in_zone(local)))
+                self.in_zone(local.ok())
             }
-            None if self.all_compact => Ok(compact(text).and_then(|local| self.in_zone(local))),
-            None if self.all_days => Err(Fault::ambiguous(format!(
+            None if self.are_compact.answer() == Some(true) => self.in_zone(compact(text)),
+            None if compact(text).is_some() => Err(Fault::ambiguous(format!(
+                "{text} looks like a date, but other numbers in the column do not; correct \
+                 those, or pass --timestamp-unit us if they are all counts"
+            ))),
+            None if self.are_days.answer() == Some(true) => Err(Fault::ambiguous(format!(
                 "{text} looks like a spreadsheet's count of days; \
                  pass --timestamp-unit excel if it is, or --timestamp-unit us if it is not"
             ))),
@@ -98,10 +110,10 @@ impl Times {
     }
 
     fn date(&self, text: &str, written: &Written) -> Result<Option<Date>, Fault> {
-        if let Some(order) = self.stated.or(self.evident).filter(|_| !written.is_plain()) {
+        if let Some(order) = self.stated.or(self.evident.answer()).filter(|_| !written.is_plain()) {
             return written.date(order).map(Some).ok_or_else(|| {
                 let like =
-                    if self.stated.is_some() { "--date-order says" } else { "the first rows are" };
+                    if self.stated.is_some() { "--date-order says" } else { "the other rows are" };
                 Fault::new(format!("{} is not a date when read as {like}", shown(text)))
             });
         }
@@ -118,8 +130,25 @@ impl Times {
         }
     }
 
-    fn in_zone(&self, local: DateTime) -> Option<Timestamp> {
-        self.zone.as_ref().unwrap_or(&TimeZone::UTC).to_timestamp(local).ok().map(micros)
+    fn in_zone(&self, local: Option<DateTime>) -> Result<Option<Timestamp>, Fault> {
+        let Some(local) = local else { return Ok(None) };
+        let zone = self.zone.clone().unwrap_or(TimeZone::UTC);
+        let offset = match zone.to_ambiguous_timestamp(local).offset() {
+            AmbiguousOffset::Unambiguous { offset } => offset,
+            AmbiguousOffset::Gap { before, after } | AmbiguousOffset::Fold { before, after } => {
+                match self.clock_change {
+                    Some(ClockChange::Before) => before,
+                    Some(ClockChange::After) => after,
+                    None => {
+                        return Err(Fault::ambiguous(format!(
+                            "a change of clocks repeats or skips {local}; pass --clock-change \
+                             before to read it at {before}, or --clock-change after for {after}"
+                        )));
+                    }
+                }
+            }
+        };
+        Ok(offset.to_timestamp(local).ok().map(micros))
     }
 
     /// An abbreviation is believed only if it is the one that the given zone used then.
@@ -164,7 +193,9 @@ mod tests {
     use super::*;
 
     fn read_with(options: &Options, column: &[&str]) -> Result<String, Fault> {
-        Times::learn(options, column.iter().copied()).read(column[0]).map(|time| time.to_string())
+        let mut times = Times::new(options);
+        column.iter().for_each(|text| times.learn(text));
+        times.read(column[0]).map(|time| time.to_string())
     }
 
     fn read(column: &[&str]) -> Result<String, Fault> {
@@ -253,6 +284,8 @@ mod tests {
             (&["26-03-14"], "--date-order"),
             (&["1773500940"], "--timestamp-unit s"),
             (&["46095.5"], "--timestamp-unit excel"),
+            (&["46095.5", "n/a"], "--timestamp-unit excel"),
+            (&["20260314", "20261345"], "--timestamp-unit us"),
             (&["2026-03-14 10:09 CDT"], "--time-zone"),
         ] {
             let fault = read(column).unwrap_err();
@@ -278,6 +311,23 @@ mod tests {
             assert_eq!(read_with(&options, &[text]), Ok(time.into()), "{text}");
         }
         assert!(read_with(&options, &["13/04/2026"]).is_err());
+    }
+
+    #[test]
+    fn a_time_at_a_change_of_clocks_needs_a_flag() {
+        let time_zone = TimeZone::posix("CST6CDT,M3.2.0,M11.1.0").ok();
+        for (text, before, after) in [
+            ("2026-11-01 1:30", "2026-11-01T06:30:00Z", "2026-11-01T07:30:00Z"),
+            ("2026-03-08 2:30", "2026-03-08T08:30:00Z", "2026-03-08T07:30:00Z"),
+        ] {
+            let read = |clock_change| {
+                let time_zone = time_zone.clone();
+                read_with(&Options { time_zone, clock_change, ..Options::default() }, &[text])
+            };
+            assert!(read(None).is_err_and(|it| it.ambiguous && it.why.contains("--clock-change")));
+            assert_eq!(read(Some(ClockChange::Before)), Ok(before.into()));
+            assert_eq!(read(Some(ClockChange::After)), Ok(after.into()));
+        }
     }
 
     #[test]

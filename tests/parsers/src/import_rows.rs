@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use foreshore_import::{Notify, Options, Reader};
+use foreshore_import::{Notify, Options, Reader, Source};
 use foreshore_model::ErrorKind::Invalid;
 use foreshore_model::item_json::write_item;
 use foreshore_model::{Expiry, Format, Item, Namespace, Op, Value, json};
@@ -17,7 +17,7 @@ use crate::{Budget, Parser, accepted};
 
 pub const IMPORT_ROWS: Parser = Parser { seeds, check };
 
-/// A row of two bytes is held, with room for its cells, while the first ones are sampled.
+/// A row of two bytes is held, with room for its cells, while the header is looked for.
 const BUDGET: Budget = Budget { fixed: 1 << 20, per_byte: 512 };
 const GZIP_MARK: &[u8] = b"\x1f\x8b";
 /// The most that deflate can shrink anything by.
@@ -29,7 +29,7 @@ const AS_BYTES: u8 = 1;
 const GZIPPED_TOO: u8 = 2;
 
 /// Flags, and a file that they suit.
-const FILES: [(&str, &str); 12] = [
+const FILES: [(&str, &str); 14] = [
     (
         "",
         r#"{"id":"a","key":"k","value":[1],"value_text":"[\n1]","timestamp":5,"version":"v"}
@@ -59,6 +59,12 @@ const FILES: [(&str, &str); 12] = [
         "--id=id --vector=v",
         "[\n {\"id\": \"a\",\n  \"v\": [1, 2]},\n {\"id\": \"\\u00e9\", \"o\": {}}\n]",
     ),
+    ("--id=id --text=t --skip-lines=1", "a,b\nid;n;t;zip\na;1.234,5;1;01234\nb;-2;2;9\n"),
+    (
+        "",
+        "id,key,timestamp,n,value.id,value,expires_at,vector\n\
+         '-a,base64:/w==,2026-01-01T00:00:00Z,1.5,7,\"{\"\"id\"\":\"\"7\"\"}\",,[1]\n",
+    ),
 ];
 
 static OPTIONS: LazyLock<[Options; FILES.len()]> = LazyLock::new(|| {
@@ -82,7 +88,7 @@ fn seeds() -> Vec<Vec<u8>> {
         [&[0, AS_BYTES], export].concat(),
         [&[1, GZIPPED_TOO, 0xff, 0xfe], &utf16[..]].concat(),
         [&[1, 0], &gzip(table.as_bytes())[..]].concat(),
-        b"\x01\0id\ncaf\xe9\n".into(),
+        b"\x01\0id\ntea\ncaf\xe9\n".into(),
     ];
     (0..).zip(FILES).map(plain).chain(others).collect()
 }
@@ -117,10 +123,10 @@ fn check(input: &[u8]) -> bool {
 pub fn import(file: &[u8], options: &Options, format: Format) -> Vec<Op> {
     let (namespace, notify) = (Namespace { format, ..stock() }, Rc::new(drop) as Notify);
     let most_text = file.len() * if file.starts_with(GZIP_MARK) { GZIP_RATIO } else { 1 };
-    let source = Cursor::new(file.to_vec());
+    let source = Source::pipe(Cursor::new(file.to_vec()));
     let opened = BUDGET.hold(most_text, || Reader::open(source, &namespace, options, &notify));
     let Some(mut reader) = accepted(opened, Invalid) else { return Vec::new() };
-    accepted(reader.check_unambiguous(), Invalid);
+    accepted(BUDGET.hold(most_text, || reader.check(false)), Invalid);
 
     let (mut ops, mut last_line) = (Vec::new(), 1);
     for rows in 0..MOST_ROWS {

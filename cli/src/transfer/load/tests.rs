@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use foreshore::{Format, Mode, Namespace, Op, Position, Put, Timestamp, Value};
-use foreshore_import::{Notify, Options, Reader};
+use foreshore_import::{Notify, Options, Reader, Source};
 
 use super::*;
 use crate::transfer::batches::Batching;
@@ -51,12 +51,13 @@ impl Node {
         let file = Cursor::new(file.into());
         let open = || {
             let namespace = Namespace::new("ns", Mode::Serial, Format::Json, 0);
-            let options = Options { id: vec!["id".into()], ..Options::default() };
-            Reader::open(file, &namespace, &options, &(Rc::new(drop) as Notify))
+            let options =
+                Options { id: vec!["id".into()], allow_repeats: true, ..Options::default() };
+            Reader::open(Source::pipe(file), &namespace, &options, &(Rc::new(drop) as Notify))
         };
         let batching = Batching { rate: None, collect_rejects: rejects.is_some() };
-        let (batches, preamble) = Batches::start(open, batching).await?;
-        let rejects = rejects.map(|path| Rejects::create(path, preamble).unwrap());
+        let (batches, checked) = Batches::start(open, batching).await?;
+        let rejects = rejects.map(|path| Rejects::create(path, checked.preamble).unwrap());
         let write = async |write| self.write(write).await;
         Load::new(None, rejects, self).run(batches, write, std::future::pending()).await
     }
@@ -72,8 +73,8 @@ async fn the_last_row_for_an_item_wins_across_batches() {
     let rows: String = (0..3_000).map(|row| format!("{},{row}\n", row % 1_000)).collect();
     let node = Node::default();
     let tally = node.import(format!("id,n\n{rows}"), None).await.unwrap();
-    assert_eq!((tally.rows, tally.applied, tally.repeated), (3_000, 3_000, 2_000));
-    assert_eq!(node.items.borrow()["7"], r#"{"id":"7","n":"2007"}"#);
+    assert_eq!((tally.rows, tally.applied), (3_000, 3_000));
+    assert_eq!(node.items.borrow()["7"], r#"{"id":"7","n":2007}"#);
     assert_eq!(node.most_in_flight.get(), 1);
 }
 
@@ -124,7 +125,7 @@ async fn rejected_rows_can_be_corrected_and_imported() {
 
     let corrected = rows.replace("denied", "d").replace('"', "").replace("\n;", "\ne;");
     assert_eq!(node.import(corrected, Some(&path)).await.unwrap().applied, 3);
-    assert_eq!(node.items.borrow()["b"], r#"{"id":"b","n":"3"}"#);
+    assert_eq!(node.items.borrow()["b"], r#"{"id":"b","n":3}"#);
     assert!(std::fs::read(&path).unwrap().is_empty() && !reasons.exists());
 }
 

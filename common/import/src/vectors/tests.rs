@@ -3,7 +3,7 @@ use std::rc::Rc;
 use foreshore_model::{Format, Mode, Namespace, Op};
 
 use super::*;
-use crate::{Notify, Options, Reader};
+use crate::{Notify, Options, Reader, Source};
 
 fn npy(kind: &str, by_column: bool, shape: &str, data: impl IntoIterator<Item = u8>) -> Vec<u8> {
     let order = if by_column { "True" } else { "False" };
@@ -27,7 +27,7 @@ fn import(rows: &str, file: &[u8]) -> Result<Vec<Result<Vec<f32>>>> {
     let options =
         Options { id: vec!["id".into()], vectors: Some(saved.path().into()), ..Options::default() };
     let namespace = Namespace::new("ns", Mode::Serial, Format::Json, 0);
-    let rows = io::Cursor::new(format!("id\n{rows}"));
+    let rows = Source::pipe(io::Cursor::new(format!("id\n{rows}")));
     let mut reader = Reader::open(rows, &namespace, &options, &(Rc::new(drop) as Notify))?;
     let vector = |op| match op {
         Op::Put(put) => put.vector.unwrap().components().collect(),
@@ -100,7 +100,6 @@ fn counts_that_differ_are_both_named() {
     assert_refused("a\nb\nc\n", &fvecs(&[&[1.0], &[2.0]]), "the file has 3 rows");
     assert_refused("a\n", &fvecs(&[&[1.0], &[2.0]]), "has 2 vectors");
     assert_refused("a\nsum,1\n", &fvecs(&[&[1.0]]), "Line 3 counts too");
-    // Too many rows to count before the first is written.
     let many = "a\n".repeat(10_005);
     for vectors in [10_002, 10_007] {
         let file = fvecs(&vec![&[1.0][..]; vectors]);

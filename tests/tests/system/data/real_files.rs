@@ -30,6 +30,11 @@ async fn the_airports_are_exported_identically_from_an_edge_with_the_core_down()
 
     let exported = core.ok(&["export", "stamped"]);
     let mut rows = rows_of(&file);
+    for row in &mut rows {
+        for name in ["elevation", "lat", "lon"] {
+            row[name] = row[name].as_str().unwrap().parse().unwrap();
+        }
+    }
     rows.sort_by_key(|row| row["icao"].as_str().map(String::from));
     let values = exported.lines().map(|line| line.parse::<Value>().unwrap()["value"].take());
     assert!(values.eq(rows));

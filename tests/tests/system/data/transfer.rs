@@ -122,16 +122,81 @@ async fn a_feed_out_of_order_is_counted_and_safe_to_import_again() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_two_usual_slips_of_a_first_import_are_pointed_out() {
+async fn a_file_that_would_lose_or_garble_a_row_writes_nothing_until_a_flag_settles_it() {
     let cluster = cluster().await;
-    let (cli, file) = (cluster.core.cli(), "shop,sku,price\nparis,a,5\nparis,b,30\n");
-    let cheap = || cli.run(&["scan", "serial", "--where", "price < 1"]);
+    let cli = cluster.core.cli();
+    for (ns, file, line, flag, stored) in [
+        (
+            "headers",
+            &b"sku,a\nx,1\nsku,a,b\ny,2,3\n"[..],
+            3,
+            "--skip-lines 2",
+            r#"y:={"sku":"y","a":2,"b":3}"#,
+        ),
+        (
+            "quotes",
+            b"sku\tt\nx\t\"tall\ny\t9\"\n",
+            2,
+            "--no-quotes",
+            r#"x:={"sku":"x","t":"\"tall"} y:={"sku":"y","t":"9\""}"#,
+        ),
+        ("repeats", b"sku,n\nx,1\nx,2\n", 3, "--allow-repeats", r#"x:={"sku":"x","n":2}"#),
+        (
+            "encoded",
+            b"sku\nx\n\xa3\xf3d\x9f\n",
+            3,
+            "--encoding windows-1250",
+            r#"x:={"sku":"x"} Łódź:={"sku":"Łódź"}"#,
+        ),
+    ] {
+        cluster.namespace(ns, Mode::Serial).await;
+        let refused = import(&cli, &format!("{ns} --id sku"), file);
+        refused.fails(2, &format!("line {line}: "));
+        flag.split(' ').for_each(|word| refused.fails(2, word));
+        assert_eq!(contents(&cluster.admin, ns).await, "");
+        import(&cli, &format!("{ns} --id sku {flag}"), file).ok();
+        assert_eq!(contents(&cluster.admin, ns).await, stored);
+    }
+}
 
-    import(&cli, "serial --id shop", file).fails(0, "1 row replaced an earlier row");
-    cheap().fails(0, "--number");
-    assert_eq!(import(&cli, "serial --id shop --key sku --number price", file).stderr, "");
-    cli.ok(&["delete", "serial", "paris"]);
-    assert_eq!(cheap().stderr, "");
+#[tokio::test(flavor = "multi_thread")]
+async fn columns_of_numbers_compare_as_numbers_and_keep_their_types_through_csv() {
+    let cluster = cluster().await;
+    let cli = cluster.core.cli();
+    let file = "sku,Price,zip\n1,9,75001\n2,19.90,02134\n3,250,\n";
+    import(&cli, "serial --id sku", file).ok();
+    assert_eq!(cli.ok(&["aggregate", "serial", "count", "--where", "price < 20"]), "2");
+    assert_eq!(cli.ok(&["aggregate", "serial", "max", "price"]), "250");
+    assert_eq!(cli.ok(&["get", "serial", "1"]), r#"{"sku":"1","price":9,"zip":"75001"}"#);
+
+    import(&cli, "stamped", cli.ok(&["export", "serial", "--format", "csv"])).ok();
+    let db = &cluster.admin;
+    assert_eq!(without_versions(db, "stamped").await, without_versions(db, "serial").await);
+
+    import(&cli, "serial --id sku --text price", file).ok();
+    assert_eq!(cli.ok(&["get", "serial", "2"]), r#"{"sku":"2","price":"19.90","zip":"02134"}"#);
+    import(&cli, "serial --id sku", "sku,price\n1,5\n2,NA\n").fails(0, "line 3 has \"NA\"");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn other_text_files_are_utf8_unless_a_mark_or_the_flag_says_otherwise() {
+    let cluster = cluster().await;
+    let (cli, path) = (cluster.core.cli(), cluster.path("value.json"));
+    std::fs::write(&path, b"\"\xa3\xf3d\x9f\"").unwrap();
+    let file = format!("@{}", path.display());
+
+    cli.run(&["put", "serial", "a", &file]).fails(2, "value.json: line 1: ");
+    cli.run(&["put", "serial", "a", &file]).fails(2, "--encoding");
+    cli.ok(&["put", "serial", "a", &file, "--encoding", "windows-1250"]);
+    cli.ok(&["--encoding", "windows-1250", "put", "serial", "b", "\"Łódź\""]);
+    let batch = b"{\"ns\":\"serial\",\"id\":\"c\",\"value\":\"\xa3\xf3d\x9f\"}";
+    cli.run_with_input(&["batch", "-"], batch).fails(2, "--encoding");
+    cli.run_with_input(&["batch", "-", "--encoding", "windows-1250"], batch).ok();
+    assert_eq!(contents(&cluster.admin, "serial").await, r#"a:="Łódź" b:="Łódź" c:="Łódź""#);
+
+    cli.ok(&["put", "bytes", "a", &file]);
+    let stored = cluster.admin.get("bytes", "a", "").await.unwrap().unwrap();
+    assert_eq!(stored.value, std::fs::read(&path).unwrap());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -148,8 +213,11 @@ async fn a_bad_row_names_its_place_and_what_was_committed_or_is_set_aside() {
     stopped.fails(2, "Already committed: 1 row, up to line 2");
     assert_eq!(cli.json(&["export", "stamped"]).len(), 1);
 
-    let count = cli.ok(&[&import[..], &["--rejects", &rejects]].concat());
-    assert_eq!(count, "4 rows: 2 applied, 0 superseded, 0 queued, 2 rejected; 0 repeated");
+    let partial = cli.run(&[&import[..], &["--rejects", &rejects]].concat());
+    partial.fails(2, "2 rows rejected and set aside in");
+    let count = super::text(&partial.stdout);
+    assert_eq!(count, "4 rows: 2 applied, 0 superseded, 0 queued, 2 rejected; 0 repeated\n");
+    cli.run(&[&import[..], &["--rejects", "/dev/null"]].concat()).fails(2, "2 rows rejected");
     assert_eq!(std::fs::read_to_string(&rejects).unwrap(), "id,at\nb,2,3\nc,2999-01-01\n");
     assert!(std::fs::read_to_string(rejects + ".reasons").unwrap().contains("max_future"));
 }
