@@ -2,60 +2,89 @@
 //!
 //! No event carries its own end, so the retention can be changed afterwards. Each series is cut by
 //! one range delete, which takes the place of the one before, and is forgotten below the horizon.
+//! Where an item that is no event sorts among the old events, the range is split around it.
 
-use foreshore_model::{DeleteRange, Namespace, Query, Result, Timestamp, event_keys_before};
-use foreshore_state::{Fragment, Reader, Snapshot};
+use std::mem::{replace, take};
+
+use foreshore_model::{
+    DeleteRange, Namespace, Query, Result, Timestamp, event_keys_before, event_name,
+};
+use foreshore_state::keys::successor;
+use foreshore_state::{Fragment, KeyRange, Reader, Snapshot};
 
 use crate::Txn;
-use crate::policy::records_from;
+use crate::policy::{Agenda, records_from};
 
-/// How many series are looked at, and perhaps cut, at a time.
-const STEP_SERIES: usize = 128;
-/// How many items of one are read at a time.
-const PEEK: u64 = 8;
+/// How many series are looked at, and how many ranges are cut, at a time.
+const STEP: usize = 128;
 
-/// Looks at some series from id `from` on. Returns those that have events to free, and the id to
-/// go on from.
+/// Keys of one series, among which every item from before `kept_from` is an event.
+pub struct Overdue {
+    series: String,
+    keys: KeyRange,
+    kept_from: Timestamp,
+}
+
+/// Looks at some series from id `from` on. Returns the ranges that have events to free, and the id
+/// to go on from once they are cut.
 pub fn overdue<S: Snapshot>(
     reader: &Reader<S>,
     ns: &Namespace,
     from: &str,
-) -> Result<(Vec<String>, Option<String>)> {
+) -> Result<(Vec<Overdue>, Option<String>)> {
     let Some(retention) = ns.rules.retention else { return Ok((Vec::new(), None)) };
-    let mut ids = records_from(reader.snapshot, ns, from, STEP_SERIES + 1)?;
-    let next = (ids.len() > STEP_SERIES).then(|| ids.pop()).flatten();
+    let mut ids = records_from(reader.snapshot, ns, from, STEP + 1)?;
+    let next = (ids.len() > STEP).then(|| ids.pop()).flatten();
     let kept_from = reader.now - retention;
     let (old, mut overdue) = (event_keys_before(kept_from), Vec::new());
     for id in ids {
+        // The policy goes first, since it may be there to keep totals of these very events.
+        if let Some(agenda) = Agenda::of(ns)
+            && agenda.awaits(reader.snapshot, &id, reader.now)?
+        {
+            continue;
+        }
+        let range = |keys| Overdue { series: id.clone(), keys, kept_from };
+        let (mut start, mut has_events) = (old.start.clone(), false);
         let events = Query::record(&ns.name, &id).from(old.start.clone()).to(old.end.clone());
-        let mut rest = Some(events.reverse().keys_only().limit(PEEK));
-        while let Some(query) = rest.take() {
+        let mut rest = Some(events.keys_only());
+        while let Some(query) = rest {
             let page = reader.page(&query, || false)?;
             // A plain put can have such a key and a later timestamp, which no cut would remove.
-            if page.items.iter().any(|item| item.timestamp < kept_from) {
-                overdue.push(id.clone());
-            } else {
-                rest = page.next.map(|token| query.resume(token));
+            for item in page.items.into_iter().filter(|item| item.timestamp < kept_from) {
+                if overdue.len() >= STEP {
+                    return Ok((overdue, Some(id)));
+                }
+                if event_name(&item.key).is_some() {
+                    has_events = true;
+                } else {
+                    let keys = replace(&mut start, successor(&item.key))..item.key;
+                    overdue.extend(take(&mut has_events).then(|| range(keys)));
+                }
             }
+            rest = page.next.map(|token| query.resume(token));
         }
+        overdue.extend(has_events.then(|| range(start..old.end.clone())));
     }
     Ok((overdue, next))
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Cuts these series by the retention that the namespace has now, if it still has one.
-    pub fn retire_events(&mut self, ns: &str, series: &[String]) -> Result<()> {
+    /// Cuts these ranges, as far as the retention that the namespace has now still allows.
+    pub fn retire_events(&mut self, ns: &str, overdue: &[Overdue]) -> Result<()> {
         let catalog = self.catalog().clone();
         let ns = catalog.find_namespace(ns);
         let Some((ns, retention)) = ns.and_then(|ns| Some((ns, ns.rules.retention?))) else {
             return Ok(());
         };
-        let kept_from: Timestamp = self.now() - retention;
-        let old = event_keys_before(kept_from);
-        for id in series.iter().filter(|_| !old.is_empty()) {
-            let range =
-                DeleteRange::record(&ns.name, id).from(old.start.clone()).to(old.end.clone());
-            self.delete_range(ns, id, Fragment::of(ns, &range, kept_from.previous()))?;
+        let allowed = self.now() - retention;
+        for Overdue { series, keys, kept_from } in overdue {
+            let kept_from = allowed.min(*kept_from);
+            let end = event_keys_before(kept_from).end.min(keys.end.clone());
+            if keys.start < end {
+                let range = DeleteRange::record(&ns.name, series).from(keys.start.clone()).to(end);
+                self.delete_range(ns, series, Fragment::of(ns, &range, kept_from.previous()))?;
+            }
         }
         Ok(())
     }

@@ -45,8 +45,10 @@ pub(super) async fn attend(node: &CoreNode) {
 pub async fn retire_events<L: Leader>(leader: &L, ns: &str) -> Result<()> {
     let mut next = Some(String::new());
     while let Some(from) = next {
-        let (name, now, series);
-        (name, now) = (ns.to_owned(), leader.clock());
+        // The read shows every write that was decided before this, and no later one may be overdue.
+        let now = leader.commit(Lane::Background, |sequencer| Ok(sequencer.now())).await?;
+        let name = ns.to_owned();
+        let series;
         (series, next) = leader
             .read(move |view| match view.catalog().find_namespace(&name) {
                 Some(ns) => overdue(&view.reader(now), ns, &from),

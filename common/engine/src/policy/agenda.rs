@@ -82,6 +82,12 @@ impl Agenda {
             .collect()
     }
 
+    /// Whether the policy is due to look at a record by `now`, or its walk has yet to reach it.
+    pub(crate) fn awaits(self, rows: &impl Snapshot, id: &str, now: Timestamp) -> Result<bool> {
+        Ok(self.walk(rows, Timestamp::MAX)?.is_some_and(|from| *from <= *id)
+            || self.mark(rows, id)?.is_some_and(|mark| mark.due <= now))
+    }
+
     /// The id that the walk over every record goes on from, if it is under way at `now`.
     pub fn walk(self, rows: &impl Snapshot, now: Timestamp) -> Result<Option<String>> {
         let row = rows.get(&self.key(Section::Walk, &[]))?;

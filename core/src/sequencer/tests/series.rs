@@ -46,6 +46,24 @@ fn old_events_go_with_one_tombstone_for_a_series_and_at_last_with_none() {
 }
 
 #[test]
+fn items_that_are_no_events_stay_wherever_their_keys_sort() {
+    let mut rig = Rig::new();
+    rig.create("n", Mode::Timestamp, &[Rule::Retention(Some(MINUTE * 500))]);
+    // One after each event, which makes more ranges than one step cuts.
+    let beside = |age| {
+        let Op::Put(Put { key, .. }) = event(0, age).into() else { unreachable!() };
+        Put::new("n", "0", "note").key([&key[..19], b"Z"].concat())
+    };
+    rig.write(Write::from_iter((0..300).map(|age| event(0, age)))).unwrap();
+    rig.write(Write::from_iter((0..300).map(beside)).and(Put::new("n", "0", "note").key("1")))
+        .unwrap();
+    rig.wait(MINUTE * 600);
+    retire(&mut rig);
+    let values = Vec::from_iter(rig.items("n").into_iter().map(|item| item.value));
+    assert_eq!(values, ["note"; 301]);
+}
+
+#[test]
 fn a_later_put_under_the_key_of_an_old_event_causes_no_cut() {
     let mut rig = Rig::new();
     rig.create("n", Mode::Timestamp, &[Rule::Retention(Some(MINUTE * 20))]);
