@@ -1,31 +1,64 @@
 //! Vector search.
 
-use foreshore_model::{Found, ReadLevel, Result, Search};
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use foreshore_model::{Error, Found, Item, ReadLevel, Result, Search};
 use foreshore_wire::{Reply, Request};
 
 use crate::Db;
 use crate::db::payload;
+
+/// How often a search is made, if its hits keep changing before they are fetched.
+const ATTEMPTS: usize = 5;
 
 impl Db {
     /// Finds the items nearest to each query. On an embedded edge,
     /// [`LocalView::search`](crate::LocalView::search) does the same without leaving the thread.
     pub async fn search(&self, search: Search) -> Result<Found> {
         search.validate()?;
-        let (ns, keys_only) = (search.scope.ns().to_owned(), search.keys_only);
-        let mut found = payload!(self.request(Request::Search(Box::new(search))).await?, Reply::Found(found) => found)?;
-        for item in found.hits.iter_mut().flatten().map(|hit| &mut hit.item).filter(|_| !keys_only)
-        {
-            // It did not fit in the reply. If it has changed since, it stays without its content.
-            if item.omitted
-                && let Some(whole) =
-                    self.with_read_level(ReadLevel::Local).get(&ns, &item.id, &item.key).await?
-                && whole.version == item.version
+        let mut fetched = HashMap::new();
+        for _ in 0..ATTEMPTS {
+            let request = Request::Search(Box::new(search.clone()));
+            let mut found = payload!(self.request(request).await?, Reply::Found(found) => found)?;
+            if search.keys_only
+                || self.fetch_hits(search.scope.ns(), &mut found, &mut fetched).await?
             {
-                *item = whole;
+                return Ok(found);
             }
-            self.fetch(&ns, item).await?;
         }
-        Ok(found)
+        Err(Error::unavailable(
+            "the hits kept changing while their values were fetched; ask for fewer, or for keys only",
+        ))
+    }
+
+    /// Fills in the hits that did not fit in the reply. Returns false if one has changed since.
+    /// `fetched` spares the next attempt those that have not.
+    async fn fetch_hits(
+        &self,
+        ns: &str,
+        found: &mut Found,
+        fetched: &mut HashMap<(String, Bytes), Item>,
+    ) -> Result<bool> {
+        let mut is_whole = true;
+        for hit in found.hits.iter_mut().flatten() {
+            let item = &mut hit.item;
+            if !item.omitted {
+                self.fetch(ns, item).await?;
+                continue;
+            }
+            let name = (item.id.clone(), item.key.clone());
+            if fetched.get(&name).is_none_or(|whole| whole.version != item.version) {
+                let whole =
+                    self.with_read_level(ReadLevel::Local).get(ns, &name.0, &name.1).await?;
+                fetched.extend(whole.map(|whole| (name.clone(), whole)));
+            }
+            match fetched.get(&name).filter(|whole| whole.version == item.version) {
+                Some(whole) => *item = whole.clone(),
+                None => is_whole = false,
+            }
+        }
+        Ok(is_whole)
     }
 
     /// As [`Db::search`], on the calling thread. None unless an embedded edge can answer at once,

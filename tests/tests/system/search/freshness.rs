@@ -7,6 +7,33 @@ use foreshore_tests::{eventually, grant};
 
 use super::*;
 
+/// Ten hits of a megabyte do not fit in one reply, and the furthest keeps being rewritten.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_hit_that_changes_while_it_is_fetched_never_comes_without_its_value() {
+    let cluster = cluster(0).await;
+    let (db, value) = (&cluster.admin, format!("{:?}", "x".repeat(1_000_000)));
+    for number in 0..9 {
+        db.write(Put::new(NS, number.to_string(), value.clone()).vector(&vector(0))).await.unwrap();
+    }
+    create_index(&cluster, "near", Metric::L2).await;
+    let rewrite = async || db.write(Put::new(NS, "hot", "1").vector(&vector(1))).await.unwrap();
+    rewrite().await;
+    let rewriting = async {
+        loop {
+            rewrite().await;
+        }
+    };
+    tokio::select! {
+        _ = rewriting => {}
+        found = db.search(near(NS, 0)) => match found {
+            Ok(found) => assert_eq!(found.hits[0][9].item.value, "1"),
+            Err(error) => assert!(error.message().contains("kept changing"), "{error}"),
+        }
+    }
+    let sizes = hits(db, near(NS, 0)).await.into_iter().map(|hit| hit.item.value.len());
+    assert_eq!(sizes.sum::<usize>(), 9 * value.len() + 1);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn an_index_over_existing_items_is_right_before_and_after_it_is_built_for_any_scope_and_filter()
  {
