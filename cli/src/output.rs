@@ -9,10 +9,15 @@ pub fn is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
-/// Writes to stdout as is. A reader that has gone has all it wanted, so that ends the command.
+/// Writes to stdout as is.
 pub fn write(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+    check_written(stdout.write_all(bytes).and_then(|()| stdout.flush()))
+}
+
+/// A reader that has gone has all it wanted, so that ends the command.
+pub fn check_written(result: io::Result<()>) -> Result<()> {
+    match result {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
         result => result.map_err(|cause| Error::internal(format!("cannot write output: {cause}"))),
     }

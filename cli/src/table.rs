@@ -71,7 +71,8 @@ impl Table {
         output::write(self.render().as_bytes())
     }
 
-    fn render(&mut self) -> String {
+    /// The text of the rows added since the last time.
+    pub fn render(&mut self) -> String {
         let header = self.header.take_if(|_| !self.rows.is_empty());
         let mut text = String::with_capacity(std::mem::take(&mut self.bytes));
         for row in header.into_iter().chain(self.rows.drain(..)) {

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use foreshore_engine::count_garbage;
 use foreshore_model::plugin::Compaction;
-use foreshore_model::{Priority, Result};
+use foreshore_model::{FieldIndex, Priority, Result};
 use foreshore_serve::{Lane, Node, blocking};
-use foreshore_state::Catalog;
 use tokio::time::{Instant, sleep};
 
 pub(crate) use self::policies::Turns;
@@ -64,16 +63,23 @@ async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {
         });
         forgotten.await?;
     }
+    if has_field_index(node, FieldIndex::is_outdated) {
+        // In the foreground, since a restore that skips a commit does not redo background work.
+        let rebuilding = node.inbox.run(Lane::Background, deadline(), |sequencer| {
+            sequencer.transact(SYSTEM, Priority::Foreground, |txn| txn.rebuild_outdated_indexes())
+        });
+        rebuilding.await?;
+    }
     sweep(node, "", purge, deadline).await?;
     // Each step of a build is filed anew, behind whatever has fallen due meanwhile.
-    while is_building(&node.view().replica.catalog) && Instant::now() < next_tick {
+    while has_field_index(node, |index| !index.is_built) && Instant::now() < next_tick {
         sweep(node, "", false, deadline).await?;
     }
     Ok(())
 }
 
-fn is_building(catalog: &Catalog) -> bool {
-    catalog.namespaces.values().flat_map(|ns| &ns.field_indexes).any(|index| !index.is_built)
+fn has_field_index(node: &CoreNode, test: impl Fn(&FieldIndex) -> bool) -> bool {
+    node.view().catalog().namespaces.values().flat_map(|ns| &ns.field_indexes).any(test)
 }
 
 /// Has the plugins compiled before they are called, at the start and after each change to them. It

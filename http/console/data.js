@@ -29,6 +29,8 @@ async function browse({ name, format }, query, into) {
       items.tBodies[0].append(...parsed.items.map((item, at) => row(cells(item, values[at], format))));
       [left, next] = [left - parsed.items.length, parsed.next];
       query.set("resume", next);
+      // The first page with an item has settled it.
+      if (parsed.items.length) query.delete("check_fields");
     } while (next && left > 0 && items.isConnected);
     const more = html("button", { type: "button" }, "More");
     more.onclick = attempt;
@@ -56,7 +58,10 @@ export async function data() {
   const results = html("div");
   const show = () => {
     const query = new URLSearchParams({ prefix: prefix.value });
-    if (where.value.trim()) query.set("where", where.value);
+    if (where.value.trim()) {
+      query.set("where", where.value);
+      query.set("check_fields", true);
+    }
     browse(namespaces[ns.selectedIndex], query, results);
   };
   ns.onchange = show;

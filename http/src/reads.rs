@@ -3,8 +3,8 @@
 use foreshore_json::results;
 use foreshore_model::item_json::write_field;
 use foreshore_model::{
-    Aggregate, Error, Filter, Format, Get, Item, Page, Position, Query, Result, Scope, Search,
-    limits,
+    Aggregate, Error, Filter, Format, Get, Interval, Item, ItemSource, Namespace, Page, Position,
+    Query, Result, Scope, Search, check_filter, limits,
 };
 use foreshore_wire::{ChunkId, Reply, Request};
 use serde::Deserialize;
@@ -78,17 +78,32 @@ pub(crate) async fn page(
         resume: exchange.params.get("resume")?,
         ..query
     };
+    let checks_fields = exchange.params.switch("check_fields")?;
     exchange.read_freshness()?;
-    let Page { items, next, position, index } =
-        ask!(exchange, Request::Query(query.into()), Reply::Page(page) => page)?;
+    let Page { items, next, position, index } = exchange.page(query.clone()).await?;
+    if checks_fields && (!items.is_empty() || next.is_none()) {
+        check_filter(&mut exchange, &query, !items.is_empty()).await?;
+    }
     let mut object = list(items, exchange.format(&exchange.path("ns")).await?);
     write_field(&mut object, "next", &next.map(|token| token.to_string()));
     write_field(&mut object, "index", &index);
     exchange.reply_with_json(closed_at(position, object)).await
 }
 
+impl ItemSource for Exchange {
+    async fn page(&mut self, query: Query) -> Result<Page> {
+        ask!(self, Request::Query(query.into()), Reply::Page(page) => page)
+    }
+
+    async fn namespace(&mut self, name: &str) -> Result<Namespace> {
+        ask!(self, Request::Namespace(name.into()), Reply::Namespace(ns) => ns)
+    }
+}
+
 pub(crate) async fn aggregate(mut exchange: Exchange) -> Answer {
     let (query, params) = (selection(&mut exchange)?, &mut exchange.params);
+    let interval = Interval { since: params.time("since")?, until: params.time("until")? };
+    let query = if interval == Interval::default() { query } else { query.during(interval) };
     let (statistic, field) = (params.get("statistic")?, params.get("field")?);
     exchange.read_freshness()?;
     exchange.params.finish()?;

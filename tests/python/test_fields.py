@@ -122,8 +122,6 @@ def test_aggregates(site, db, web):
     assert db.aggregate("notes", "max", "n").value is None
 
     assert site.core.ok("aggregate", "stock/b/", "count", "--where", "n < 10") == "5"
-    of_text = site.core.run("aggregate", "stock", "sum", "text")
-    assert of_text.stdout == "0\n" and "3000 of 3000 items are left out" in of_text.stderr
     assert web.get("/v1/aggregate/stock", statistic="distinct", field="country").ok()["value"] == [
         "DE",
         "FR",
@@ -131,6 +129,26 @@ def test_aggregates(site, db, web):
     ]
     web.get("/v1/aggregate/blobs", statistic="sum").fails(400, "invalid", "bytes")
     web.get("/v1/aggregate/stock", statistic="mean").fails(400, "invalid", "expected count")
+
+
+def test_a_wrong_type_is_an_error_and_a_missing_field_is_not(db, web):
+    prices = {"a": 0.1, "b": "n/a", "c": 0.2}
+    db.write((Put("stock", id, {"price": price}) for id, price in prices.items()), wait=True)
+    cause = 'the item with id "b" has the text "n/a"'
+    for statistic in ("sum", "min", "max"):
+        with pytest.raises(foreshore.InvalidError, match=cause):
+            db.aggregate("stock", statistic, "price")
+        web.get("/v1/aggregate/stock", statistic=statistic, field="price").fails(
+            400, "invalid", cause
+        )
+    assert db.aggregate("stock", "sum", "price", where="price is number").value == 0.3
+
+    assert db.aggregate("stock", "sum", "totl").value == 0
+    assert list(db.scan("stock", where="Price < 20")) == []
+    assert web.get("/v1/items/stock", where="Price < 20").ok()["items"] == []
+    for where in ("Price < 20", "Price != 20"):
+        web.get("/v1/items/stock", where=where, check_fields=True).fails(400, "invalid", "`price`")
+    assert web.get("/v1/items/stock", where="price > 20", check_fields=True).ok()["items"] == []
 
 
 def test_too_many_distinct_values_are_refused(site):

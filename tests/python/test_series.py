@@ -43,6 +43,29 @@ def test_a_series_is_read_by_time_newest_first_and_a_repeat_changes_nothing(site
         db.append("stock", "door", 1, time=NOON, id="e")
 
 
+def test_an_aggregate_takes_an_interval_or_a_range_of_keys(site, db, web):
+    db.write(
+        [Append("notes", door, 2**n, time=at(n), id="e") for n in range(4) for door in ("a", "ab")],
+        wait=True,
+    )
+    db.put("notes", "a", "no event", key="2025-03-01T12:01:30", wait=True)
+    assert db.aggregate("notes", "sum", since=at(1), until=at(3)).value == 12
+    assert db.aggregate("notes", "sum", record="a", until=at(1)).value == 1
+    assert db.aggregate("notes", "sum", record="a", start="2025-03-01T12:02").value == 12
+
+    def by_http(**range):
+        return web.get("/v1/aggregate/notes", statistic="sum", record="a", **range).ok()["value"]
+
+    assert by_http(since=at(1).isoformat(), until=at(3).isoformat()) == 6
+    assert by_http(from_="2025-03-01T12:02", to="2025-03-01T12:03") == 4
+
+    def by_command(*range):
+        return site.core.ok("aggregate", "notes", "sum", "--record=a", *range)
+
+    assert by_command("--since", at(1).isoformat(), "--until", at(3).isoformat()) == "6"
+    assert by_command("--from=2025-03-01T12:02", "--to=2025-03-01T12:03") == "4"
+
+
 def test_an_offline_edge_takes_events_that_the_core_has_too(site, web):
     edge = site.edge("shop")
     same = [
@@ -115,6 +138,15 @@ def test_rollup_sums_events_up_and_its_summaries_outlast_them(site):
     assert list(site.admin.events("notes", "door")) == []
     summaries = [item.json() for item in site.admin.scan("notes", start="rollup/")]
     assert [(it["count"], it["sum"]) for it in summaries] == [(3, 3), (2, 7)]
+
+
+def test_retention_waits_for_a_rollup_that_was_attached_with_it(site):
+    config = json.dumps({"interval": "1h", "after": "0s"})
+    site.core.ok("plugin", "deploy", "rollup", plugin("rollup"), "--config", config)
+    site.admin.write(Append("notes", "door", n, time=at(n), id="e") for n in range(5))
+    site.core.ok("ns", "alter", "notes", "--purge-after=1h", "--policy=rollup", "--retention=1d")
+    site.core.ok("compact", "notes")
+    assert [item.json()["sum"] for item in site.admin.scan("notes")] == [10]
 
 
 def test_a_buffered_write_says_so_is_checked_and_is_there_after_a_sync(db):

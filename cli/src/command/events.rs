@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use foreshore::{Append, Filter, Interval, PageToken, Query, Result, SeriesEvent, Write};
 use foreshore_json::results;
 
-use super::read::{each_page, explain};
+use super::read::{each_page, explain_query};
 use super::write::{WriteFlags, read_value};
 use crate::flags::{FreshnessFlags, UnitFlag};
 use crate::output;
@@ -107,7 +107,7 @@ async fn read(session: &Session, args: ReadArgs) -> Result<()> {
     };
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
-        return explain(session, db.page(query).await?.index);
+        return explain_query(session, &db, query).await;
     }
     let (format, mut table) =
         (db.namespace(&args.ns).await?.format, Table::new(&["TIME", "ID", "VALUE"]));

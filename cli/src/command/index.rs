@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use foreshore::{FieldPath, Index, IndexStatus, Metric, Result, VectorIndex};
+use foreshore::{
+    ErrorKind, FieldPath, Index, IndexStatus, Metric, Query, Result, Scope, VectorIndex,
+    check_field,
+};
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
+use super::read::Scanned;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
@@ -53,7 +57,12 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Wait { ns, name } => return wait(session, ns, name).await,
         Command::Create { ns, name, field: Some(field), .. } => {
-            ("created", db.create_field_index(&ns, &name, field).await?, ns, name)
+            let position = db.create_field_index(&ns, &name, field.clone()).await?;
+            // No error, since an index may be made ahead of the items that will have its field.
+            let items = Query::scope(Scope::new(&ns, ""));
+            let slip = check_field(&mut Scanned(&db), &items, &field).await.err();
+            slip.into_iter().filter(|it| it.kind() == ErrorKind::Invalid).for_each(output::warn);
+            ("created", position, ns, name)
         }
         Command::Create { ns, name, dim, metric, unquantised, .. } => {
             let (dim, metric) = dim.zip(metric).expect("the grammar asks for both");

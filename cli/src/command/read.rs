@@ -3,13 +3,21 @@
 use bytes::Bytes;
 use clap::Args;
 use foreshore::item_json::write_item;
-use foreshore::{Db, Error, Filter, Format, Get, Item, PageToken, Query, Result, Scope};
+use foreshore::{
+    Db, Error, Filter, Format, Get, Item, ItemSource, Namespace, Page, PageToken, Query, Result,
+    Scope, check_filter,
+};
+use futures::StreamExt;
 use serde_json::json;
 
 use crate::flags::{self, FreshnessFlags};
 use crate::output;
 use crate::session::Session;
+use crate::spool::Spool;
 use crate::table::{Table, preview};
+
+/// The most items that are printed, and so aligned, together.
+const PRINTED_AT_ONCE: usize = 4_096;
 
 #[derive(Args)]
 pub struct GetArgs {
@@ -32,14 +40,15 @@ pub async fn get(session: &Session, args: GetArgs) -> Result<()> {
     let item = item?.ok_or_else(|| Get { ns, id, key }.not_found())?;
     let format = namespace?.format;
     if session.json {
-        print_json(&[item], format)
+        output::write(&json_lines(&[item], format))
     } else {
         output::value(&item.value, format == Format::Json)
     }
 }
 
+/// Which items a scan or an aggregate reads.
 #[derive(Args)]
-pub struct ScanArgs {
+pub struct Selection {
     /// NS, or NS/ID-PREFIX
     scope: Scope,
     /// Only the record with exactly this id
@@ -57,6 +66,12 @@ pub struct ScanArgs {
     /// Only values that match, as in "country = 'FR' and price < 20"
     #[arg(long = "where", value_name = "FILTER")]
     filter: Option<String>,
+}
+
+#[derive(Args)]
+pub struct ScanArgs {
+    #[command(flatten)]
+    selection: Selection,
     /// Stop after this many items
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
@@ -76,8 +91,8 @@ pub struct ScanArgs {
     freshness: FreshnessFlags,
 }
 
-impl ScanArgs {
-    fn query(&self) -> Result<Query> {
+impl Selection {
+    pub fn query(&self) -> Result<Query> {
         let whole = match &self.record {
             None => Query::scope(self.scope.clone()),
             Some(id) if self.scope.prefix().is_empty() => Query::record(self.scope.ns(), id),
@@ -92,10 +107,6 @@ impl ScanArgs {
             from: self.from.clone().unwrap_or_default(),
             to: self.to.clone(),
             filter: self.filter.as_deref().map(str::parse::<Filter>).transpose()?,
-            reverse: self.reverse,
-            keys_only: self.keys_only,
-            limit: self.limit,
-            resume: self.resume.clone(),
             ..whole
         };
         query.validate().map(|()| query)
@@ -103,10 +114,11 @@ impl ScanArgs {
 }
 
 pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
-    let query = args.query()?;
+    let ScanArgs { reverse, keys_only, limit, resume, .. } = args;
+    let query = Query { reverse, keys_only, limit, resume, ..args.selection.query()? };
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
-        return explain(session, db.page(query).await?.index);
+        return explain_query(session, &db, query).await;
     }
     // The JSON form leaves out a value that is empty, which no JSON is.
     let format = match session.json && !query.keys_only {
@@ -115,16 +127,52 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
     };
     let columns = ["ID", "KEY", "VALUE"];
     let mut table = Table::new(if query.keys_only { &columns[..2] } else { &columns });
-    each_page(&db, query, |items| {
+    let mut render = |items: Vec<Item>| {
         if session.json {
-            return print_json(&items, format);
+            return json_lines(&items, format);
         }
         items
             .iter()
             .for_each(|item| table.push([item.id.as_bytes(), &item.key, &preview(&item.value)]));
-        table.print()
-    })
-    .await
+        table.render().into_bytes()
+    };
+    if query.limit.is_none() && query.resume.is_none() {
+        return print_snapshot(&db, query, render).await;
+    }
+    each_page(&db, query, |items| output::write(&render(items))).await
+}
+
+/// Prints all that a query matches, as it was at one position.
+async fn print_snapshot(
+    db: &Db,
+    query: Query,
+    mut render: impl FnMut(Vec<Item>) -> Vec<u8>,
+) -> Result<()> {
+    // The fields that a match would not prove, and before the snapshot, which must keep being read.
+    check_filter(&mut Scanned(db), &query, true).await?;
+    let mut chunks = db.snapshot(query.clone()).await?.ready_chunks(PRINTED_AT_ONCE);
+    let (mut spool, mut has_matches) = (Spool::new(std::io::stdout()), false);
+    let mut outcome = Ok(());
+    while outcome.is_ok()
+        && let Some(chunk) = chunks.next().await
+    {
+        let mut items = Vec::new();
+        outcome = chunk.into_iter().try_for_each(|item| item.map(|item| items.push(item)));
+        has_matches |= !items.is_empty();
+        output::check_written(spool.write(render(items)).await)?;
+    }
+    output::check_written(spool.finish(Vec::new()).await)?;
+    match outcome {
+        Ok(()) if !has_matches => check_fields(db, &query).await,
+        Err(error) if has_matches => Err(error.context("the scan is incomplete")),
+        outcome => outcome,
+    }
+}
+
+pub async fn explain_query(session: &Session, db: &Db, query: Query) -> Result<()> {
+    let page = db.page(query.clone().keys_only()).await?;
+    check_filter(&mut Scanned(db), &query, !page.items.is_empty()).await?;
+    explain(session, page.index)
 }
 
 pub fn explain(session: &Session, index: Option<String>) -> Result<()> {
@@ -139,7 +187,7 @@ pub async fn each_page(
     mut query: Query,
     mut show: impl FnMut(Vec<Item>) -> Result<()>,
 ) -> Result<()> {
-    let mut found_none = query.resume.is_none();
+    let mut is_checked = false;
     loop {
         let page = db.page(query.clone()).await.inspect_err(|error| {
             if let Some(token) = query.resume.as_ref().filter(|_| error.is_transient()) {
@@ -147,14 +195,15 @@ pub async fn each_page(
             }
         })?;
         let count = page.items.len() as u64;
-        show(page.items)?;
-        found_none &= count == 0;
-        let Some(token) = page.next else {
-            if found_none {
-                explain_no_match(db, query).await;
-            }
-            return Ok(());
-        };
+        // Before anything is shown, since `Price != 5` matches every item that lacks the field.
+        if !is_checked && (count > 0 || page.next.is_none()) {
+            check_typed(&mut Scanned(db), &query, count > 0).await?;
+            is_checked = true;
+        }
+        if is_checked {
+            show(page.items)?;
+        }
+        let Some(token) = page.next else { return Ok(()) };
         query.limit = query.limit.map(|limit| limit.saturating_sub(count));
         if query.limit == Some(0) {
             output::note(format_args!("stopped at the limit; to go on, add --resume {token}"));
@@ -164,24 +213,45 @@ pub async fn each_page(
     }
 }
 
-/// Warns if a filter has found nothing because the numbers that it looks for are stored as text.
-async fn explain_no_match(db: &Db, query: Query) {
-    let Some(filter) = query.filter.clone() else { return };
-    let first = Query { filter: None, keys_only: false, limit: Some(1), resume: None, ..query };
-    let Ok(page) = db.page(first).await else { return };
-    if page.items.iter().any(|item| filter.meets_number_as_text(&item.value)) {
-        output::warn(
-            "nothing matches, and the filter compares a number with a field that holds text; \
-             `import --number COL` stores a column as numbers",
-        );
+/// Items as a scan reads them.
+pub struct Scanned<'a>(pub &'a Db);
+
+impl ItemSource for Scanned<'_> {
+    async fn page(&mut self, query: Query) -> Result<Page> {
+        self.0.page(query).await
+    }
+
+    async fn namespace(&mut self, name: &str) -> Result<Namespace> {
+        self.0.namespace(name).await
     }
 }
 
-fn print_json(items: &[Item], format: Format) -> Result<()> {
+/// For a query that is not known to match anything: fails if its filter has a field that none of its items has.
+pub async fn check_fields(db: &Db, query: &Query) -> Result<()> {
+    check_typed(&mut Scanned(db), query, false).await
+}
+
+/// As [`check_filter`]. Unless there are matches, it also warns if the first item has a field of
+/// another type than the filter looks for.
+pub async fn check_typed(
+    source: &mut impl ItemSource,
+    query: &Query,
+    has_matches: bool,
+) -> Result<()> {
+    check_filter(source, query, has_matches).await?;
+    if let Some(filter) = query.filter.as_ref().filter(|_| !has_matches) {
+        let first = Query { filter: None, keys_only: false, resume: None, ..query.clone() };
+        let items = source.page(first.limit(1)).await.map(|page| page.items).unwrap_or_default();
+        items.iter().filter_map(|item| filter.type_mismatch(&item.value)).for_each(output::warn);
+    }
+    Ok(())
+}
+
+fn json_lines(items: &[Item], format: Format) -> Vec<u8> {
     let mut lines = Vec::new();
     for item in items {
         write_item(&mut lines, item, format);
         lines.push(b'\n');
     }
-    output::write(&lines)
+    lines
 }

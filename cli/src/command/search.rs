@@ -5,10 +5,14 @@ use std::ffi::OsString;
 use clap::Args;
 use foreshore::item_json::write_field;
 use foreshore::limits::{self, Limit};
-use foreshore::{Error, Filter, Format, Hit, Result, Scope, Search, Vector};
+use foreshore::{
+    Db, Error, Filter, Format, Hit, ItemSource, Namespace, Page, Query, Result, Scope, Search,
+    Vector,
+};
 use foreshore_json::results::write_hit;
 use serde::Deserialize;
 
+use super::read::{check_typed, explain};
 use crate::flags::FreshnessFlags;
 use crate::session::Session;
 use crate::table::{Table, preview};
@@ -20,6 +24,9 @@ const VECTORS: Limit = Limit {
     max: 4 * limits::BATCH_BYTES.max,
     ..limits::BATCH_BYTES
 };
+
+/// How many items are read for the names of their fields, after a slip in the filter.
+const SAMPLE: u32 = 100;
 
 #[derive(Args)]
 pub struct SearchArgs {
@@ -72,6 +79,28 @@ fn parse(text: &str) -> Result<Vec<Vector>> {
     Ok(vectors)
 }
 
+/// Items as a search reads them: those with vectors, in as much of the scope as the caller may read.
+struct Searched<'a>(&'a Db, &'a Search);
+
+impl ItemSource for Searched<'_> {
+    const READS_ALL: bool = false;
+
+    async fn page(&mut self, query: Query) -> Result<Page> {
+        let Self(db, asked) = self;
+        let mut search = Search::many(query.scope, asked.queries.first().cloned())
+            .k(query.limit.map_or(SAMPLE, |limit| limit as u32));
+        (search.index, search.filter) = (asked.index.clone(), query.filter);
+        search.keys_only = query.keys_only;
+        let found = db.search(search).await?;
+        let items = found.hits.into_iter().flatten().map(|hit| hit.item).collect();
+        Ok(Page { items, next: None, position: found.position, index: found.field_index })
+    }
+
+    async fn namespace(&mut self, name: &str) -> Result<Namespace> {
+        self.0.namespace(name).await
+    }
+}
+
 pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     let ns = args.scope.ns().to_owned();
     let mut search = Search::many(args.scope, parse(&input::text(&args.vector, VECTORS)?)?)
@@ -81,9 +110,12 @@ pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     (search.exact, search.keys_only) = (args.exact, args.keys_only);
     search.validate()?;
     let db = args.freshness.apply(session.connect().await?);
-    let found = db.search(search).await?;
+    let found = db.search(search.clone()).await?;
+    let query = Query { filter: search.filter.clone(), ..Query::scope(search.scope.clone()) };
+    let has_matches = found.hits.iter().any(|hits| !hits.is_empty());
+    check_typed(&mut Searched(&db, &search), &query, has_matches).await?;
     if args.explain {
-        return super::read::explain(session, found.field_index);
+        return explain(session, found.field_index);
     }
     let is_many = found.hits.len() > 1;
     let numbered = (1..)

@@ -46,6 +46,22 @@ impl<S: Snapshot> Txn<S> {
         })
     }
 
+    /// Replaces each index that may lack entries with a new one. The new one has a number of its own,
+    /// so that a build still under way for the old one cannot mark it as built.
+    pub fn rebuild_outdated_indexes(&mut self) -> Result<()> {
+        let catalog = self.catalog().clone();
+        let namespaces = catalog.namespaces.values();
+        for ns in namespaces.filter(|ns| ns.field_indexes.iter().any(FieldIndex::is_outdated)) {
+            let mut ns = Namespace::clone(ns);
+            for index in ns.field_indexes.iter_mut().filter(|index| index.is_outdated()) {
+                (index.number, index.follows_lists) = (self.new_number()?, true);
+            }
+            self.plan_field_indexes(&mut ns)?;
+            self.set_entry(Entry::Namespace(&ns.name), &ns)?;
+        }
+        Ok(())
+    }
+
     /// Changes the entries of the item at `key` from those for one cell to those for another.
     pub(crate) fn reindex(
         &mut self,

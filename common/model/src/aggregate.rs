@@ -4,13 +4,19 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
+use bigdecimal::BigDecimal;
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::filter::Field;
+use crate::filter::{Field, Kind, MOST_DIGITS};
 use crate::item_json::compact;
-use crate::{Error, FieldPath, Position, Query, Result, limits};
+use crate::{Error, FieldPath, Item, Position, Query, Result, limits};
 
-/// What to work out. Each passes over the items whose field is null or missing.
+/// How much of a value an error shows.
+const SHOWN_CHARS: usize = 40;
+
+/// What to work out. Each passes over a field that is null or missing, and fails on one of a type
+/// that it cannot take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -19,11 +25,11 @@ pub enum Statistic {
     Count,
     /// The field's different values, in order. A list stands for its elements.
     Distinct,
-    /// Of the numbers. It is exact if they are all integers.
+    /// Of numbers, exactly.
     Sum,
-    /// The least number or, if there is none, the first text.
+    /// The least of numbers, or the first of texts.
     Min,
-    /// The greatest number or, if there is none, the last text.
+    /// The greatest of numbers, or the last of texts.
     Max,
 }
 
@@ -80,7 +86,7 @@ pub struct Aggregated {
     pub value: String,
     /// How many items the query matched.
     pub matched: u64,
-    /// How many of those have a field of a type that does not count, such as text in a sum.
+    /// Always 0: a value of the wrong type is an error.
     pub skipped: u64,
     /// Where they were read.
     pub position: Position,
@@ -94,23 +100,39 @@ pub struct Tally {
     statistic: Statistic,
     field: Option<FieldPath>,
     matched: u64,
-    present: u64,
-    numbers: Extreme,
-    texts: Extreme,
+    /// How many items have the field.
+    having: u64,
     sum: Sum,
+    number: Extreme,
+    text: Extreme,
+    /// Of the texts, read as numbers.
+    number_in_text: Extreme,
+    has_other_text: bool,
     distinct: BTreeSet<String>,
     distinct_bytes: usize,
+    /// A value that the statistic cannot take.
+    misfit: Option<Misfit>,
+    crossed_list: bool,
 }
 
-/// The least or greatest of one type so far, and how many there have been.
+/// The least or greatest of one type so far, and the id and key of its item.
 #[derive(Default)]
-struct Extreme(Option<Field<'static>>, u64);
+struct Extreme(Option<(Field<'static>, Place)>);
 
+#[derive(Clone)]
+struct Place(String, Bytes);
+
+struct Misfit {
+    kind: Kind,
+    json: String,
+    place: Place,
+}
+
+/// Integers are added apart, which is much the faster.
 #[derive(Default)]
 struct Sum {
     integers: i128,
-    /// Their total, and what rounding has lost of it.
-    floats: Option<(f64, f64)>,
+    others: BigDecimal,
 }
 
 #[doc(hidden)]
@@ -121,111 +143,178 @@ impl Tally {
             statistic: aggregate.statistic,
             field: aggregate.reads_values().then(|| aggregate.field.clone().unwrap_or_else(itself)),
             matched: 0,
-            present: 0,
-            numbers: Extreme::default(),
-            texts: Extreme::default(),
+            having: 0,
             sum: Sum::default(),
+            number: Extreme::default(),
+            text: Extreme::default(),
+            number_in_text: Extreme::default(),
+            has_other_text: false,
             distinct: BTreeSet::new(),
             distinct_bytes: 0,
+            misfit: None,
+            crossed_list: false,
         }
     }
 
-    pub fn add(&mut self, json: &[u8]) -> Result<()> {
+    pub fn add(&mut self, item: &Item) -> Result<()> {
         self.matched += 1;
-        match self.field.clone() {
-            Some(path) => {
-                path.visit(json, self.statistic == Statistic::Distinct, |it, _| self.take(it))
+        let Some(path) = self.field.clone() else {
+            self.having += 1;
+            return Ok(());
+        };
+        let (in_lists, mut has_field) = (self.statistic == Statistic::Distinct, false);
+        let crossed_list = path.visit(&item.value, in_lists, |field, _| {
+            if field.kind() != Kind::Null && self.misfit.is_none() {
+                has_field = true;
+                self.take(field, item);
             }
-            None => self.present += 1,
+        });
+        self.crossed_list |= crossed_list;
+        self.having += u64::from(has_field);
+        match &self.misfit {
+            Some(misfit) => Err(self.refuse(misfit, &self.advice_for(misfit, &path))),
+            None => limits::DISTINCT.check(self.distinct_bytes),
         }
-        limits::DISTINCT.check(self.distinct_bytes)
     }
 
-    fn take(&mut self, field: &Field) {
+    fn take(&mut self, field: &Field, item: &Item) {
         let wanted =
             if self.statistic == Statistic::Min { Ordering::Less } else { Ordering::Greater };
-        match (self.statistic, field) {
-            (_, Field::Null) => return,
-            (Statistic::Count, _) => {}
+        let fits = match (self.statistic, field.kind()) {
+            (Statistic::Count, _) => true,
+            // The limit also holds within one item, which can have any number of values.
+            (Statistic::Distinct, _) if self.distinct_bytes > limits::DISTINCT.max => true,
             (Statistic::Distinct, _) => {
                 let text = as_json(field);
                 let bytes = text.len() + limits::ENVELOPE;
                 self.distinct_bytes += if self.distinct.insert(text) { bytes } else { 0 };
+                true
             }
-            (_, Field::Integer(_) | Field::Float(_)) => {
-                self.sum.add(field);
-                self.numbers.offer(field, wanted);
+            (Statistic::Sum, _) => self.sum.add(field),
+            (_, Kind::Number) => {
+                self.number.offer(field, item, wanted);
+                true
             }
-            (Statistic::Min | Statistic::Max, Field::Text(_)) => self.texts.offer(field, wanted),
-            _ => {}
+            (_, Kind::Text) => {
+                self.text.offer(field, item, wanted);
+                match field.number_in_text() {
+                    Some(number) => self.number_in_text.offer(&number, item, wanted),
+                    None => self.has_other_text = true,
+                }
+                true
+            }
+            _ => false,
+        };
+        if !fits {
+            self.misfit = Some(Misfit::new(field, Place::of(item)));
+        } else if let (Some(_), Some((text, place))) = (&self.number.0, &self.text.0) {
+            self.misfit = Some(Misfit::new(text, place.clone()));
         }
-        self.present += 1;
+    }
+
+    fn advice_for(&self, misfit: &Misfit, path: &FieldPath) -> String {
+        match misfit.kind {
+            Kind::Number => {
+                format!("a sum takes numbers of at most {MOST_DIGITS} digits, written out in full")
+            }
+            // Other elements of the same item may be numbers, so `is number` would keep it.
+            kind if self.crossed_list => {
+                format!("to leave such items out, add the filter `{path} is not {}`", kind.name())
+            }
+            _ if self.text.0.is_some() && self.number.0.is_none() => {
+                format!("to take only the text, add the filter `{path} is text`")
+            }
+            _ => format!("to take only the numbers, add the filter `{path} is number`"),
+        }
+    }
+
+    fn refuse(&self, Misfit { kind, json, place: Place(id, key) }: &Misfit, advice: &str) -> Error {
+        let statistic = format!("{:?}", self.statistic).to_lowercase();
+        let path = self.field.as_ref().map(FieldPath::to_string).unwrap_or_default();
+        let key = match &key[..] {
+            b"" => String::new(),
+            key => format!(" and key {:?}", String::from_utf8_lossy(key)),
+        };
+        Error::invalid(format!(
+            "cannot take the {statistic} of `{path}`: the item with id {id:?}{key} has the {} {json} \
+             there; {advice}",
+            kind.name()
+        ))
+    }
+
+    /// Of `"5"` and `"100"` the greater text is the lesser number, and either could be meant.
+    fn check_text_order(&self) -> Result<()> {
+        let (Some((text, place)), Some((number, _))) = (&self.text.0, &self.number_in_text.0)
+        else {
+            return Ok(());
+        };
+        if self.has_other_text || text.number_in_text().is_some_and(|it| it.equals(number)) {
+            return Ok(());
+        }
+        let advice = format!(
+            "all its values are numbers stored as text, and as numbers the answer is {}; store them \
+             as numbers, as `import --number COL` does",
+            as_json(number)
+        );
+        Err(self.refuse(&Misfit::new(text, place.clone()), &advice))
     }
 
     pub fn finish(self, position: Position, index: Option<String>) -> Result<Aggregated> {
-        let (value, counted) = match self.statistic {
-            Statistic::Count => (self.present.to_string(), self.present),
-            Statistic::Distinct => (in_order(&self.distinct), self.present),
-            Statistic::Sum => (self.sum.total()?, self.numbers.1),
+        self.check_text_order()?;
+        let value = match self.statistic {
+            Statistic::Count => self.having.to_string(),
+            Statistic::Distinct => in_order(&self.distinct),
+            Statistic::Sum => self.sum.total()?,
             Statistic::Min | Statistic::Max => {
-                let Extreme(best, count) =
-                    if self.numbers.1 > 0 { self.numbers } else { self.texts };
-                (as_json(&best.unwrap_or(Field::Null)), count)
+                as_json(&self.number.0.or(self.text.0).map_or(Field::Null, |(best, _)| best))
             }
         };
-        Ok(Aggregated {
-            value,
-            matched: self.matched,
-            skipped: self.present - counted,
-            position,
-            index,
-        })
+        Ok(Aggregated { value, matched: self.matched, skipped: 0, position, index })
+    }
+}
+
+impl Place {
+    fn of(item: &Item) -> Self {
+        Self(item.id.clone(), item.key.clone())
+    }
+}
+
+impl Misfit {
+    fn new(field: &Field, place: Place) -> Self {
+        let whole = as_json(field);
+        let mut json = format!("{whole:.SHOWN_CHARS$}");
+        json += if json.len() < whole.len() { "…" } else { "" };
+        Self { kind: field.kind(), json, place }
     }
 }
 
 impl Extreme {
-    fn offer(&mut self, field: &Field, wanted: Ordering) {
-        self.1 += 1;
-        if self.0.as_ref().is_none_or(|best| field.compare(best) == Some(wanted)) {
-            self.0 = match field {
-                Field::Integer(integer) => Some(Field::Integer(*integer)),
-                Field::Float(float) => Some(Field::Float(*float)),
-                Field::Text(text) => Some(Field::Text(text.to_string().into())),
-                _ => None,
-            };
+    fn offer(&mut self, field: &Field, item: &Item, wanted: Ordering) {
+        if self.0.as_ref().is_none_or(|(best, _)| field.compare(best) == Some(wanted)) {
+            self.0 = field.to_scalar().map(|best| (best, Place::of(item)));
         }
     }
 }
 
 impl Sum {
-    fn add(&mut self, number: &Field) {
-        match *number {
-            Field::Integer(integer) => match self.integers.checked_add(integer) {
-                Some(total) => self.integers = total,
-                None => self.add_float(integer as f64),
-            },
-            Field::Float(float) => self.add_float(float),
-            _ => {}
+    /// Returns false for what cannot be added.
+    fn add(&mut self, field: &Field) -> bool {
+        if let Field::Integer(integer) = field
+            && let Some(total) = self.integers.checked_add(*integer)
+        {
+            self.integers = total;
+            return true;
         }
+        field.exact().map(|number| self.others += number).is_some()
     }
 
-    /// Neumaier's summation.
-    fn add_float(&mut self, float: f64) {
-        let (total, lost) = self.floats.get_or_insert_default();
-        let (large, small) =
-            if total.abs() >= float.abs() { (*total, float) } else { (float, *total) };
-        *total = large + small;
-        *lost += (large - *total) + small;
-    }
-
-    fn total(mut self) -> Result<String> {
-        if self.floats.is_none() {
-            return Ok(self.integers.to_string());
+    fn total(self) -> Result<String> {
+        let total = decimal_json(&(self.others + BigDecimal::from(self.integers)));
+        // Most readers of JSON would take it for infinity.
+        if !total.parse().is_ok_and(f64::is_finite) {
+            return Err(Error::invalid("the sum is beyond a 64-bit float"));
         }
-        self.add_float(self.integers as f64);
-        let total = self.floats.map(|(total, lost)| total + lost).filter(|total| total.is_finite());
-        let total = total.ok_or_else(|| Error::invalid("the sum is beyond a 64-bit float"))?;
-        Ok(as_json(&Field::Float(total)))
+        Ok(total)
     }
 }
 
@@ -235,11 +324,9 @@ fn as_json(field: &Field) -> String {
         Field::Null => "null".into(),
         Field::Bool(truth) => truth.to_string(),
         Field::Integer(integer) => integer.to_string(),
-        Field::Float(float) if float.fract() == 0.0 && float.abs() < 1e38 => {
-            (*float as i128).to_string()
+        Field::Decimal(_, text) => {
+            field.exact().map_or_else(|| text.to_string(), |number| decimal_json(&number))
         }
-        Field::Float(float) if float.is_infinite() => format!("{}e999", float.signum()),
-        Field::Float(float) => serde_json::Value::from(*float).to_string(),
         Field::Text(text) => serde_json::Value::from(&**text).to_string(),
         Field::List(json) | Field::Object(json) => {
             String::from_utf8_lossy(&Vec::from_iter(compact(json.as_bytes()))).into()
@@ -247,11 +334,21 @@ fn as_json(field: &Field) -> String {
     }
 }
 
+/// Whatever could be a [`Field::Integer`] is written as one is.
+fn decimal_json(number: &BigDecimal) -> String {
+    let number = number.normalized();
+    if number.fractional_digit_count().abs() <= i64::from(i128::MAX.ilog10()) {
+        number.to_plain_string()
+    } else {
+        number.to_scientific_notation()
+    }
+}
+
 /// Booleans, numbers, text, and then the rest, as a JSON list.
 fn in_order(values: &BTreeSet<String>) -> String {
     let rank = |field: &Field| match field {
         Field::Bool(_) => 0,
-        Field::Integer(_) | Field::Float(_) => 1,
+        Field::Integer(_) | Field::Decimal(..) => 1,
         Field::Text(_) => 2,
         _ => 3,
     };
@@ -265,36 +362,72 @@ fn in_order(values: &BTreeSet<String>) -> String {
 mod tests {
     use super::*;
 
-    fn of(statistic: &str, values: &[&str]) -> Result<(String, u64)> {
-        let asked = Aggregate::new(Query::record("n", "i"), statistic.parse()?, Some("a".parse()?));
-        let mut tally = Tally::new(&asked);
-        values.iter().try_for_each(|value| tally.add(format!(r#"{{"a": {value}}}"#).as_bytes()))?;
-        tally.finish(Position::ORIGIN, None).map(|done| (done.value, done.skipped))
+    /// Of items whose ids count from 0, and whose field `a` has these values.
+    fn of(statistic: &str, field: &str, values: &[&str]) -> Result<String> {
+        let (query, field) = (Query::record("n", "i"), Some(field.parse()?));
+        let mut tally = Tally::new(&Aggregate::new(query, statistic.parse()?, field));
+        for (id, value) in values.iter().enumerate() {
+            let (id, value) = (id.to_string(), format!(r#"{{"a": {value}}}"#).into());
+            tally.add(&Item { id, value, ..Item::default() })?;
+        }
+        tally.finish(Position::ORIGIN, None).map(|done| done.value)
+    }
+
+    const MIXED: &[&str] = &["10", "9.5", "null", r#""2""#, r#"[1e1, "b", true]"#, r#"{"x": 1}"#];
+
+    #[test]
+    fn nothing_is_rounded() {
+        let most = i128::MAX.to_string();
+        for (statistic, values, value) in [
+            ("count", MIXED, "5"),
+            ("distinct", MIXED, r#"[true,9.5,10,"2","b",{"x":1}]"#),
+            (
+                "distinct",
+                &["1.50", "15e-1", "0", "-0.0", "1.5000000000000000001"],
+                "[0,1.5,1.5000000000000000001]",
+            ),
+            ("max", &[r#""2026-01""#, r#""2025-12""#, r#""3""#], r#""3""#),
+            ("min", &[r#""01234""#, r#""90210""#], r#""01234""#),
+            ("max", &["9007199254740993", "9007199254740992.0"], "9007199254740993"),
+            ("max", &["1234567890123456.77", "1234567890123456.78"], "1234567890123456.78"),
+            ("sum", &["18446744073709551615", "1"], "18446744073709551616"),
+            ("sum", &[&most, "1"], "170141183460469231731687303715884105728"),
+            ("sum", &["0.1"; 10], "1"),
+            ("sum", &["0.1", "0.2"], "0.3"),
+            ("sum", &["19.99", "5", "null", "-24.98"], "0.01"),
+            ("sum", &["1234567890123456.78", "0.01"], "1234567890123456.79"),
+            ("sum", &["1e100", "1.5", "-1e100"], "1.5"),
+            ("min", &["-1e999", "0"], "-1e999"),
+            ("sum", &[], "0"),
+            ("min", &["null"], "null"),
+        ] {
+            assert_eq!(of(statistic, "a", values), Ok(value.into()), "{statistic} {values:?}");
+        }
     }
 
     #[test]
-    fn types_never_coerce_and_nothing_is_rounded_that_need_not_be() {
-        let mixed = ["10", "9.5", "null", r#""2""#, r#"[1e1, "b", true]"#, r#"{"x": 1}"#];
-        for (statistic, values, value, skipped) in [
-            ("count", &mixed[..], "5", 0),
-            ("sum", &mixed, "19.5", 3),
-            ("min", &mixed, "9.5", 3),
-            ("distinct", &mixed, r#"[true,9.5,10,"2","b",{"x":1}]"#, 0),
-            ("max", &[r#""2026-01""#, r#""2025-12""#, "true"], r#""2026-01""#, 1),
-            ("max", &["9007199254740993", "9007199254740992.0"], "9007199254740993", 0),
-            ("sum", &["18446744073709551615", "1"], "18446744073709551616", 0),
-            ("sum", &["0.1"; 10], "1", 0),
-            ("sum", &["1e100", "1.5", "-1e100"], "1.5", 0),
-            ("min", &["-1e999", "0"], "-1e999", 0),
-            ("sum", &[], "0", 0),
-            ("min", &["null"], "null", 0),
+    fn a_path_through_a_list_gives_every_element() {
+        let values = [r#"[{"n": 2}, {"n": 1.5}, {}]"#, r#"{"n": 2}"#, "[]"];
+        let all =
+            ["count", "sum", "min", "max", "distinct"].map(|it| of(it, "a.n", &values).unwrap());
+        assert_eq!(all, ["2", "5.5", "1.5", "2", "[1.5,2]"]);
+    }
+
+    #[test]
+    fn a_value_of_the_wrong_type_is_named_with_a_way_to_go_on() {
+        for (statistic, field, values, named, advice) in [
+            ("sum", "a", MIXED, r#"id "3" has the text "2""#, "`a is number`"),
+            ("min", "a", MIXED, r#"id "3" has the text "2""#, "`a is number`"),
+            ("max", "a", &[r#""n/a""#, "1"], r#"id "0" has the text "n/a""#, "`a is number`"),
+            ("max", "a", &[r#""x""#, "true"], r#"id "1" has the boolean true"#, "`a is text`"),
+            ("sum", "a", &["[1]"], "the list [1]", "`a is number`"),
+            ("sum", "a.n", &[r#"[{"n": 1}, {"n": "2"}]"#], "sum of `a.n`", "`a.n is not text`"),
+            ("max", "a", &[r#""5""#, r#""100""#], r#"the text "5""#, "the answer is 100"),
+            ("sum", "a", &["1", "1e-999999999"], r#"id "1""#, "1000 digits"),
+            ("sum", "a", &["1e308", "1e308"], "the sum", "beyond a 64-bit float"),
         ] {
-            assert_eq!(
-                of(statistic, values),
-                Ok((value.into(), skipped)),
-                "{statistic} {values:?}"
-            );
+            let error = of(statistic, field, values).unwrap_err().to_string();
+            assert!(error.contains(named) && error.contains(advice), "{error}");
         }
-        assert!(of("sum", &["1e308", "1e308"]).is_err());
     }
 }

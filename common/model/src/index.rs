@@ -141,11 +141,33 @@ pub struct FieldIndex {
     pub name: String,
     /// What it indexes: the field's value, or if that is a list, its elements.
     pub field: FieldPath,
-    /// It has every item, and so is in use.
+    /// It has been through every item.
     pub is_built: bool,
     /// Tells its rows from those of any other index that there has been.
     #[doc(hidden)]
     pub number: u32,
+    /// False for an index of format 1, whose entries leave out what a path reaches through a list.
+    #[doc(hidden)]
+    #[serde(default)]
+    pub follows_lists: bool,
+}
+
+#[doc(hidden)]
+impl FieldIndex {
+    /// Whether it may lack entries for good, and so has to be built again.
+    pub fn is_outdated(&self) -> bool {
+        !self.follows_lists && self.may_cross_lists()
+    }
+
+    /// Whether its path can reach several fields of one value.
+    pub fn may_cross_lists(&self) -> bool {
+        self.field.may_cross_lists()
+    }
+
+    /// Whether it has every item's entries, so that queries may use it.
+    pub fn is_ready(&self) -> bool {
+        self.is_built && !self.is_outdated()
+    }
 }
 
 /// An index of either kind.

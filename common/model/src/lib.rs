@@ -53,7 +53,7 @@ pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
-pub use filter::{Lookup, Span, UNLISTED, term_len};
+pub use filter::{ItemSource, Lookup, Span, UNLISTED, check_field, check_filter, term_len};
 pub use grant::{Grant, Role};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};

@@ -72,10 +72,15 @@ impl Query {
     /// The events of a series in an interval, newest first. Filters, limits and pages work on it
     /// as on any query, and [`SeriesEvent::of`] reads its items.
     pub fn events(ns: impl Into<String>, series: impl Into<String>, interval: Interval) -> Self {
-        let (since, until) =
-            (interval.since.unwrap_or(Timestamp::MIN), interval.until.unwrap_or(Timestamp::MAX));
-        let keys = Self::record(ns, series).from(time_key(since)).to(time_key(until));
-        Self { events_only: true, ..keys.reverse() }
+        Self::record(ns, series).during(interval).reverse()
+    }
+
+    /// In each record, only the events of an interval. It narrows any range of keys given before.
+    pub fn during(self, interval: Interval) -> Self {
+        let since = Bytes::from(time_key(interval.since.unwrap_or(Timestamp::MIN)));
+        let until = Bytes::from(time_key(interval.until.unwrap_or(Timestamp::MAX)));
+        let to = self.to.into_iter().chain([until]).min();
+        Self { from: self.from.max(since), to, events_only: true, ..self }
     }
 }
 

@@ -38,7 +38,7 @@ impl<N: Node> Service<N> {
                     let page = reader.page(&query, || Instant::now() >= stop)?;
                     for mut item in page.items {
                         reader.load(&ns, &mut item)?;
-                        tally.add(&item.value)?;
+                        tally.add(&item)?;
                     }
                     Ok((tally, page.next.map(|token| query.resume(token)), page.index))
                 })

@@ -51,7 +51,7 @@ impl<S: Snapshot> Reader<'_, S> {
         (items, direction): (&KeyRange, Direction),
         window: usize,
     ) -> Result<Option<Candidates>> {
-        let indexes = Vec::from_iter(ns.field_indexes.iter().filter(|index| index.is_built));
+        let indexes = Vec::from_iter(ns.field_indexes.iter().filter(|index| index.is_ready()));
         if indexes.is_empty() {
             return Ok(None);
         }

@@ -46,7 +46,9 @@ pub fn derived_from(catalog: &Catalog, (key, row): &Row) -> Result<Vec<Row>> {
     let ns = parts.and_then(|parts| catalog.namespace_of(&parts));
     let Some(ns) = ns.filter(|ns| !ns.field_indexes.is_empty()) else { return Ok(Vec::new()) };
     let cell = Cell::from_bytes(row.clone())?;
-    let entries = ns.field_indexes.iter().flat_map(|index| entries_in(ns, index, key, &cell));
+    // No query uses an outdated index, and the core frees only the entries of it that it has itself.
+    let indexes = ns.field_indexes.iter().filter(|index| !index.is_outdated());
+    let entries = indexes.flat_map(|index| entries_in(ns, index, key, &cell));
     Ok(entries.map(|entry| (entry, Bytes::new())).collect())
 }
 

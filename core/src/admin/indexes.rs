@@ -37,7 +37,8 @@ pub(super) fn create_on_field(
             ns.name
         )));
     }
-    ns.field_indexes.push(FieldIndex { name, field, is_built: false, number: txn.new_number()? });
+    let number = txn.new_number()?;
+    ns.field_indexes.push(FieldIndex { name, field, is_built: false, number, follows_lists: true });
     txn.plan_field_indexes(&mut ns)?;
     txn.set_entry(Entry::Namespace(&ns.name), &ns)
 }

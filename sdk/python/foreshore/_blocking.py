@@ -148,10 +148,10 @@ class Db(shared.Base):
         scope: str,
         statistic: takes.Statistic,
         field: str | None = None,
-        **options: Unpack[takes.ScanOptions],
+        **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
         """One figure over all that matches, of a field or else of the values themselves."""
-        asked = self._handle.aggregate(shared.scan(scope, **options), statistic, field)
+        asked = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
         return Aggregated(**json.loads(asked.wait()))
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:

@@ -50,6 +50,11 @@ class ScanOptions(TypedDict, total=False):
     keys_only: bool
 
 
+class AggregateOptions(ScanOptions, total=False):
+    since: Time | None
+    until: Time | None
+
+
 class SearchOptions(TypedDict, total=False):
     k: int
     index: str | None

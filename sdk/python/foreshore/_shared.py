@@ -29,7 +29,7 @@ def share(
 ) -> _native.Task[_native.Handle]:
     # The program may change its directory long before it takes the edge over.
     path = Path(folder).absolute()
-    _fork.folders.add(path)
+    _fork.register(path)
     scopes = None if follow is None else arguments.names(follow)
     budget, limit = (None if size is None else str(size) for size in (memory_budget, outbox_limit))
     return _native.share(path, ticket, scopes, arguments.names(upstreams), budget, limit)
@@ -47,6 +47,16 @@ def scan(
 ) -> _native.Scan:
     bounds = (arguments.key(start), arguments.optional_key(stop))
     return _native.Scan(scope, record, bounds, where, reverse, keys_only)
+
+
+def aggregated(
+    scope: str, *, since: Time | None = None, until: Time | None = None, **options: Any
+) -> _native.Scan:
+    """The items that an aggregate takes in."""
+    items = scan(scope, **options)
+    if since is None and until is None:
+        return items
+    return items.during(arguments.optional_time(since), arguments.optional_time(until))
 
 
 def search(

@@ -141,9 +141,9 @@ class Db(shared.Base):
         scope: str,
         statistic: takes.Statistic,
         field: str | None = None,
-        **options: Unpack[takes.ScanOptions],
+        **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        asked = self._handle.aggregate(shared.scan(scope, **options), statistic, field)
+        asked = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
         return Aggregated(**json.loads(await run(asked)))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:

@@ -179,6 +179,10 @@ impl Scan {
             Query::events(ns, series, Interval { since: time(since)?, until: time(until)? });
         Ok(Self(Query { filter: parse(filter)?, reverse: !oldest_first, ..events }))
     }
+
+    fn during(&self, since: Option<&str>, until: Option<&str>) -> PyResult<Self> {
+        Ok(Self(self.0.clone().during(Interval { since: time(since)?, until: time(until)? })))
+    }
 }
 
 #[pyclass(frozen, module = "foreshore._native")]

@@ -20,6 +20,7 @@ fn seeds() -> Vec<Vec<u8>> {
         ("not (id >= 9007199254740992.0 or ok != true) OR note == null", value),
         ("size.w[1].`a b` in ('l''été', -0.5, false) and tags not contains 3", value),
         ("$[0] <= \"b\" and $[1] not in (1, 2) and $[2] <> 1e6", r#"["a", "15", []]"#),
+        ("size.w.`a b` is text and tags.x is not present", value),
         ("$ > 7", " 170141183460469231731687303715884105728 "),
     ];
     seeds.map(|(filter, value)| format!("{filter}\n{value}").into()).into()
@@ -39,7 +40,7 @@ fn check(input: &[u8]) -> bool {
     }
     let compacted = Vec::from_iter(compact(value));
     assert_eq!(filter.matches(&compacted), holds, "white space changes the answer");
-    assert_eq!(filter.meets_number_as_text(&compacted), filter.meets_number_as_text(value));
+    assert_eq!(filter.type_mismatch(&compacted), filter.type_mismatch(value));
     // The second has the same paths twice, and a further one that no test of the first may see.
     let negated = format!("not ({source})");
     let widened = format!("({source}) and ($[9].a = 0 or {source})");

@@ -154,7 +154,7 @@ impl<S: Snapshot> Indexes<S> {
             status
         };
         let of_field = |ns: &Namespace, index: &FieldIndex| {
-            let stage = if index.is_built { IndexStage::Ready } else { IndexStage::Building };
+            let stage = if index.is_ready() { IndexStage::Ready } else { IndexStage::Building };
             IndexStatus::new(&ns.name, Index::Field(index.clone()), stage)
         };
         let namespaces = view.catalog().namespaces.values();

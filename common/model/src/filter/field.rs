@@ -4,9 +4,13 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
 
+use bigdecimal::BigDecimal;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
+
+/// Bounds the work for one number, and how far its exponent may move the point.
+pub(crate) const MOST_DIGITS: usize = 1_000;
 
 /// A field of a value, or a literal of a filter. Lists and objects stay as their JSON text.
 #[derive(Clone)]
@@ -14,10 +18,39 @@ pub(crate) enum Field<'a> {
     Null,
     Bool(bool),
     Integer(i128),
-    Float(f64),
+    /// Any other number: the nearest float, and its digits.
+    Decimal(f64, Cow<'a, str>),
     Text(Cow<'a, str>),
     List(&'a str),
     Object(&'a str),
+}
+
+/// The type of a field.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Null,
+    Boolean,
+    Number,
+    Text,
+    List,
+    Object,
+}
+
+impl Kind {
+    pub(super) const ALL: [Self; 6] =
+        [Self::Null, Self::Boolean, Self::Number, Self::Text, Self::List, Self::Object];
+
+    /// As a filter writes it, after `is`.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Boolean => "boolean",
+            Self::Number => "number",
+            Self::Text => "text",
+            Self::List => "list",
+            Self::Object => "object",
+        }
+    }
 }
 
 impl<'a> Field<'a> {
@@ -33,12 +66,63 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub(super) fn number(text: &str) -> Option<Self> {
+    pub(super) fn number(text: &'a str) -> Option<Self> {
         // Rust would also read `inf` and `nan`.
         if !text.ends_with(|c: char| c.is_ascii_digit()) {
             return None;
         }
-        text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Float)).ok()
+        let decimal = |_| text.parse().map(|float| Self::Decimal(float, text.into()));
+        text.parse().map(Self::Integer).or_else(decimal).ok()
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        match self {
+            Self::Null => Kind::Null,
+            Self::Bool(_) => Kind::Boolean,
+            Self::Integer(_) | Self::Decimal(..) => Kind::Number,
+            Self::Text(_) => Kind::Text,
+            Self::List(_) => Kind::List,
+            Self::Object(_) => Kind::Object,
+        }
+    }
+
+    /// A copy that borrows nothing. None for a list or an object.
+    pub(crate) fn to_scalar(&self) -> Option<Field<'static>> {
+        Some(match self {
+            Self::Null => Field::Null,
+            Self::Bool(truth) => Field::Bool(*truth),
+            Self::Integer(integer) => Field::Integer(*integer),
+            Self::Decimal(float, text) => Field::Decimal(*float, text.to_string().into()),
+            Self::Text(text) => Field::Text(text.to_string().into()),
+            Self::List(_) | Self::Object(_) => return None,
+        })
+    }
+
+    /// The number that a text such as `"15"` spells.
+    pub(crate) fn number_in_text(&self) -> Option<Field<'_>> {
+        if let Self::Text(text) = self { Field::number(text) } else { None }
+    }
+
+    /// The float nearest to a number.
+    pub(super) fn float(&self) -> Option<f64> {
+        match self {
+            Self::Integer(integer) => Some(*integer as f64),
+            Self::Decimal(float, _) => Some(*float),
+            _ => None,
+        }
+    }
+
+    /// A number with all its digits, unless it is past [`MOST_DIGITS`].
+    pub(crate) fn exact(&self) -> Option<BigDecimal> {
+        let is_near =
+            |it: &BigDecimal| it.fractional_digit_count().unsigned_abs() <= MOST_DIGITS as u64;
+        match self {
+            Self::Integer(integer) => Some((*integer).into()),
+            Self::Decimal(_, text) if text.len() <= MOST_DIGITS => {
+                text.parse().ok().filter(is_near)
+            }
+            _ => None,
+        }
     }
 
     /// Fields of different types have no order.
@@ -48,18 +132,18 @@ impl<'a> Field<'a> {
             (Self::Bool(ours), Field::Bool(theirs)) => Some(ours.cmp(theirs)),
             (Self::Text(ours), Field::Text(theirs)) => Some(ours.cmp(theirs)),
             (Self::Integer(ours), Field::Integer(theirs)) => Some(ours.cmp(theirs)),
-            (Self::Float(ours), Field::Float(theirs)) => ours.partial_cmp(theirs),
-            (Self::Integer(ours), Field::Float(theirs)) => {
-                // Many integers round to one float, so a tie is settled among integers.
-                let roughly = (*ours as f64).partial_cmp(theirs)?;
-                Some(roughly.then(ours.cmp(&(*theirs as i128))))
+            (Self::Decimal(_, ours), Field::Decimal(_, theirs)) if ours == theirs => {
+                Some(Ordering::Equal)
             }
-            (Self::Float(_), Field::Integer(_)) => other.compare(self).map(Ordering::reverse),
-            _ => None,
+            _ => {
+                // Many numbers round to one float, so their digits settle a tie.
+                let roughly = self.float()?.partial_cmp(&other.float()?)?;
+                Some(roughly.then_with(|| self.exact().cmp(&other.exact())))
+            }
         }
     }
 
-    pub(super) fn equals(&self, other: &Field) -> bool {
+    pub(crate) fn equals(&self, other: &Field) -> bool {
         self.compare(other) == Some(Ordering::Equal)
     }
 

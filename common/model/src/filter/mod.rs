@@ -1,30 +1,35 @@
 //! Conditions on the fields of a JSON value. `docs/filters.md` describes the language.
 //!
 //! Parsing gathers every path that a filter names into one tree. Matching walks the value along
-//! that tree, skipping all else, and then decides the expression from the fields that it found.
+//! that tree, skipping all else, and tests each field that it meets. Then it decides the expression
+//! from the conditions that passed.
 
 mod field;
 mod parse;
 mod paths;
+mod slips;
 mod terms;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Ordering;
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::field::Field;
+pub(crate) use self::field::{Field, Kind, MOST_DIGITS};
 use self::paths::{PathId, Paths};
+pub use self::slips::{ItemSource, check_field, check_filter};
 pub use self::terms::{FieldPath, Lookup, Span, UNLISTED, term_len};
 use crate::{Error, Result};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.
 ///
-/// Types never coerce, so `price < 20` is false of the string `"15"`. A missing field is null.
+/// Types never coerce, so `price < 20` is false of the string `"15"`. A missing field is null. A path
+/// through a list, as in `lines.sku = 'tea'`, matches if any element does.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Filter(Arc<Parsed>);
@@ -32,6 +37,9 @@ pub struct Filter(Arc<Parsed>);
 struct Parsed {
     source: String,
     paths: Paths,
+    conditions: Vec<Condition>,
+    /// For each path, the places of its conditions.
+    by_path: Vec<Vec<usize>>,
     expression: Expression,
 }
 
@@ -40,62 +48,60 @@ enum Expression {
     Any(Vec<Expression>),
     All(Vec<Expression>),
     Not(Box<Expression>),
-    Test(PathId, Test),
+    /// By its place in [`Parsed::conditions`].
+    Condition(usize),
+}
+
+/// Holds if any field that its path reaches passes its test.
+struct Condition {
+    path: PathId,
+    /// Where the source has the path.
+    path_text: Range<usize>,
+    test: Test,
 }
 
 enum Test {
     OneOf(Vec<Field<'static>>),
     Order(fn(Ordering) -> bool, Field<'static>),
     Contains(Field<'static>),
+    Is(Kind),
+    Present,
 }
 
 impl Filter {
     /// Whether the condition holds of a JSON value.
     pub fn matches(&self, json: &[u8]) -> bool {
-        self.0.paths.find(json).is_some_and(|fields| self.0.expression.holds(&fields))
-    }
-
-    /// Whether it compares a number with a field of this value that holds one as text, such as
-    /// `"15"`. That is the usual reason why a filter finds nothing.
-    pub fn meets_number_as_text(&self, json: &[u8]) -> bool {
-        self.0
-            .paths
-            .find(json)
-            .is_some_and(|fields| self.0.expression.meets_number_as_text(&fields))
+        let Parsed { paths, conditions, by_path, expression, .. } = &*self.0;
+        let mut passed = vec![false; conditions.len()];
+        let read = paths.walk(json, |path, field| {
+            for &at in &by_path[path] {
+                passed[at] = passed[at] || conditions[at].test.passes(field);
+            }
+        });
+        read.is_some() && expression.holds(&passed)
     }
 }
 
 impl Expression {
-    fn holds(&self, fields: &[Field]) -> bool {
+    fn holds(&self, passed: &[bool]) -> bool {
         match self {
-            Self::Any(terms) => terms.iter().any(|term| term.holds(fields)),
-            Self::All(terms) => terms.iter().all(|term| term.holds(fields)),
-            Self::Not(term) => !term.holds(fields),
-            Self::Test(path, test) => test.passes(&fields[*path]),
+            Self::Any(terms) => terms.iter().any(|term| term.holds(passed)),
+            Self::All(terms) => terms.iter().all(|term| term.holds(passed)),
+            Self::Not(term) => !term.holds(passed),
+            Self::Condition(at) => passed[*at],
         }
-    }
-
-    fn meets_number_as_text(&self, fields: &[Field]) -> bool {
-        let (path, literals) = match self {
-            Self::Any(terms) | Self::All(terms) => {
-                return terms.iter().any(|term| term.meets_number_as_text(fields));
-            }
-            Self::Not(term) => return term.meets_number_as_text(fields),
-            Self::Test(_, Test::Contains(_)) => return false,
-            Self::Test(path, Test::OneOf(literals)) => (path, &literals[..]),
-            Self::Test(path, Test::Order(_, literal)) => (path, std::slice::from_ref(literal)),
-        };
-        matches!(&fields[*path], Field::Text(text) if Field::number(text).is_some())
-            && literals.iter().any(|it| matches!(it, Field::Integer(_) | Field::Float(_)))
     }
 }
 
 impl Test {
-    fn passes(&self, field: &Field) -> bool {
+    fn passes(&self, found: Option<&Field>) -> bool {
+        let field = found.unwrap_or(&Field::Null);
         match self {
             Self::OneOf(literals) => literals.iter().any(|literal| field.equals(literal)),
             Self::Order(accepts, literal) => field.compare(literal).is_some_and(accepts),
             Self::Contains(literal) => field.contains(literal),
+            Self::Is(kind) => field.kind() == *kind,
+            Self::Present => found.is_some(),
         }
     }
 }
@@ -104,8 +110,10 @@ impl TryFrom<String> for Filter {
     type Error = Error;
 
     fn try_from(source: String) -> Result<Self> {
-        let (paths, expression) = parse::parse(&source)?;
-        Ok(Self(Arc::new(Parsed { source, paths, expression })))
+        let (paths, conditions, expression) = parse::parse(&source)?;
+        let mut by_path = vec![Vec::new(); paths.len()];
+        conditions.iter().enumerate().for_each(|(at, it)| by_path[it.path].push(at));
+        Ok(Self(Arc::new(Parsed { source, paths, conditions, by_path, expression })))
     }
 }
 

@@ -5,38 +5,47 @@
 //! all     = term { "and" term }
 //! term    = "not" term | "(" any ")" | path test
 //! path    = ( name | "$" ) { "." name | "[" digits "]" }
-//! test    = operator literal | [ "not" ] ( "in" "(" literal { "," literal } ")" | "contains" literal )
+//! test    = operator literal | "is" [ "not" ] ( type | "present" )
+//!         | [ "not" ] ( "in" "(" literal { "," literal } ")" | "contains" literal )
 //! ```
 //!
 //! A path is always on the left and a literal on the right, so any kind of quote serves for both.
 
 use std::cmp::Ordering;
 
-use super::field::{Field, Step};
-use super::paths::{PathId, Paths, ROOT};
-use super::{Expression, Test};
+use super::field::{Field, Kind, Step};
+use super::paths::{OBJECT, PathId, Paths, ROOT};
+use super::{Condition, Expression, Test};
 use crate::{Error, Result, limits};
 
 const QUOTES: [char; 3] = ['\'', '"', '`'];
 
-pub(super) fn parse(source: &str) -> Result<(Paths, Expression)> {
+pub(super) fn parse(source: &str) -> Result<(Paths, Vec<Condition>, Expression)> {
     limits::FILTER.check(source.len())?;
     let mut parser = Parser::of("filter", source);
     let expression = parser.any(0)?;
     if !parser.rest.is_empty() {
         return Err(parser.expected("`and`, `or` or the end"));
     }
-    Ok((parser.paths, expression))
+    Ok((parser.paths, parser.conditions, expression))
 }
 
-pub(super) fn parse_path(source: &str) -> Result<Paths> {
+pub(super) fn parse_path(source: &str) -> Result<(Paths, PathId)> {
     limits::FIELD.check(source.len())?;
     let mut parser = Parser::of("field", source);
-    parser.path()?;
+    let end = parser.path()?;
     if !parser.rest.is_empty() {
         return Err(parser.expected("the end (a name with spaces needs quotes)"));
     }
-    Ok(parser.paths)
+    Ok((parser.paths, end))
+}
+
+/// A member's name as a path must have it.
+pub(super) fn spell(name: &str) -> String {
+    if !name.is_empty() && name.chars().all(in_word) && !name.eq_ignore_ascii_case("not") {
+        return name.into();
+    }
+    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 struct Parser<'a> {
@@ -45,11 +54,18 @@ struct Parser<'a> {
     /// What is still to be read. It never starts with a space.
     rest: &'a str,
     paths: Paths,
+    conditions: Vec<Condition>,
 }
 
 impl<'a> Parser<'a> {
     fn of(what: &'static str, source: &'a str) -> Self {
-        Self { what, source, rest: source.trim_start(), paths: Paths::new() }
+        Self {
+            what,
+            source,
+            rest: source.trim_start(),
+            paths: Paths::new(),
+            conditions: Vec::new(),
+        }
     }
 
     fn any(&mut self, depth: usize) -> Result<Expression> {
@@ -72,20 +88,33 @@ impl<'a> Parser<'a> {
             self.require(")", "`and`, `or` or `)`")?;
             return Ok(inner);
         }
-        let path = self.path()?;
-        if self.symbol("!=") || self.symbol("<>") {
-            let equal = Test::OneOf(vec![self.literal()?]);
-            return Ok(Expression::Not(Expression::Test(path, equal).into()));
+        let (start, path) = (self.offset(), self.path()?);
+        let path_text = start..self.offset();
+        let (is_negated, test) = if self.symbol("!=") || self.symbol("<>") {
+            (true, Test::OneOf(vec![self.literal()?]))
+        } else if self.keyword("not") {
+            (true, self.membership("`in` or `contains`")?)
+        } else if self.keyword("is") {
+            (self.keyword("not"), self.type_test()?)
+        } else {
+            (false, self.test()?)
+        };
+        let condition = Expression::Condition(self.conditions.len());
+        self.conditions.push(Condition { path, path_text, test });
+        Ok(if is_negated { Expression::Not(condition.into()) } else { condition })
+    }
+
+    fn type_test(&mut self) -> Result<Test> {
+        if self.keyword("present") {
+            return Ok(Test::Present);
         }
-        if self.keyword("not") {
-            let test = self.membership("`in` or `contains`")?;
-            return Ok(Expression::Not(Expression::Test(path, test).into()));
-        }
-        Ok(Expression::Test(path, self.test()?))
+        let kind = Kind::ALL.into_iter().find(|kind| self.keyword(kind.name()));
+        kind.map(Test::Is)
+            .ok_or_else(|| self.expected("number, text, boolean, list, object, null or present"))
     }
 
     fn path(&mut self) -> Result<PathId> {
-        let mut path = if self.symbol("$") { ROOT } else { self.name(ROOT)? };
+        let mut path = if self.symbol("$") { ROOT } else { self.name(OBJECT)? };
         loop {
             if self.symbol(".") {
                 path = self.name(path)?;
@@ -124,7 +153,7 @@ impl<'a> Parser<'a> {
             () if self.symbol(">") => Ordering::is_gt,
             () => {
                 return self.membership(
-                    "= != < <= > >= `in` or `contains` (a field name with spaces needs quotes)",
+                    "= != < <= > >= `in`, `contains` or `is` (a field name with spaces needs quotes)",
                 );
             }
         };
@@ -153,7 +182,7 @@ impl<'a> Parser<'a> {
             "null" => Field::Null,
             "true" => Field::Bool(true),
             "false" => Field::Bool(false),
-            number => Field::number(number).ok_or_else(|| {
+            number => Field::number(number).and_then(|it| it.to_scalar()).ok_or_else(|| {
                 self.expected("a 'string' in quotes, a number, true, false or null")
             })?,
         };
@@ -214,6 +243,10 @@ impl<'a> Parser<'a> {
         &self.rest[..self.rest.find(|c| !belongs(c)).unwrap_or(self.rest.len())]
     }
 
+    fn offset(&self) -> usize {
+        self.source.len() - self.rest.len()
+    }
+
     fn skip(&mut self, len: usize) {
         self.rest = self.rest[len..].trim_start();
     }
@@ -227,7 +260,7 @@ impl<'a> Parser<'a> {
     }
 
     fn refuse(&self, why: &str) -> Error {
-        let column = self.source[..self.source.len() - self.rest.len()].chars().count() + 1;
+        let column = self.source[..self.offset()].chars().count() + 1;
         Error::invalid(format!("the {}, at column {column}: {why}", self.what))
     }
 }

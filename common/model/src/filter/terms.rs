@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::field::{Field, for_each_child};
 use super::paths::{PathId, Paths};
-use super::{Expression, Filter, Test, parse};
+use super::{Condition, Expression, Filter, Test, parse};
 use crate::{Error, Result};
 
 const BOOL: u8 = 1;
@@ -23,12 +23,23 @@ const ELEMENT: u8 = 3;
 /// The term of an item that is too large to index, and so is a candidate for every filter.
 pub const UNLISTED: &[u8] = &[7];
 
+/// A further term of an item in which the path reaches several values. Two bounds may then be met by
+/// different values, with none between them. It has a boolean's form, which any relay passes on.
+const SEVERAL: &[u8] = &[BOOL, 2];
+
 const TEXT_BYTES: usize = 128;
 
 /// A field of a JSON value, named as in a filter: `price`, `size.width`, `tags[0]` or `$`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct FieldPath(Arc<(String, Paths)>);
+pub struct FieldPath(Arc<Chain>);
+
+struct Chain {
+    source: String,
+    /// A tree of just this path.
+    paths: Paths,
+    end: PathId,
+}
 
 /// Some terms of one of the indexes that were offered to [`Filter::lookups`], by its place there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,8 +76,7 @@ fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
     };
     let (tag, mut term) = match field {
         Field::Bool(truth) => (BOOL, vec![u8::from(*truth)]),
-        Field::Integer(integer) => (NUMBER, number(*integer as f64)),
-        Field::Float(float) => (NUMBER, number(*float)),
+        Field::Integer(_) | Field::Decimal(..) => (NUMBER, number(field.float()?)),
         Field::Text(text) => {
             (TEXT, text.bytes().take(TEXT_BYTES).take_while(|byte| *byte != 0).chain([0]).collect())
         }
@@ -77,17 +87,35 @@ fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
 }
 
 impl FieldPath {
-    /// Shows `visit` the field, or if it is a list and `in_lists`, each of its elements.
-    pub(crate) fn visit(&self, json: &[u8], in_lists: bool, mut visit: impl FnMut(&Field, bool)) {
-        match self.0.1.find(json).and_then(|mut fields| fields.pop()) {
+    /// Shows `visit` each field that the path reaches, or for a list and `in_lists`, its elements.
+    /// Returns whether the path went through a list.
+    pub(crate) fn visit(
+        &self,
+        json: &[u8],
+        in_lists: bool,
+        mut visit: impl FnMut(&Field, bool),
+    ) -> bool {
+        let walked = self.0.paths.walk(json, |path, field| match field {
+            _ if path != self.0.end => {}
             Some(Field::List(list)) if in_lists => {
                 let element = |_: super::field::Step, json| {
                     Field::read(json).iter().for_each(|it| visit(it, true))
                 };
                 for_each_child(list, element).ok();
             }
-            field => visit(&field.unwrap_or(Field::Null), false),
-        }
+            field => visit(field.unwrap_or(&Field::Null), false),
+        });
+        walked == Some(true)
+    }
+
+    /// Whether it can reach several fields of one value, as `lines.sku` can and `tags` cannot.
+    pub(crate) fn may_cross_lists(&self) -> bool {
+        self.0.paths.may_cross_lists()
+    }
+
+    /// Whether both name one field, however they are written.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.0.paths.end_of(&other.0.paths) == Some(self.0.end)
     }
 
     /// The terms of this field in a value, in order and each once.
@@ -97,6 +125,9 @@ impl FieldPath {
         self.visit(json, true, |field, is_element| terms.extend(term(field, is_element)));
         terms.sort_unstable();
         terms.dedup();
+        if terms.get(1).is_some_and(|second| second[0] <= TEXT) {
+            terms.insert(terms.partition_point(|term| term[0] == BOOL), SEVERAL.into());
+        }
         terms
     }
 }
@@ -105,28 +136,42 @@ impl Filter {
     /// The ways in which indexes on `fields` can find what this matches. Any one will do.
     #[doc(hidden)]
     pub fn lookups<'a>(&self, fields: impl Iterator<Item = &'a FieldPath>) -> Vec<Lookup> {
-        let indexed = Vec::from_iter(fields.map(|field| self.0.paths.end_of(&field.0.1)));
-        self.0.expression.lookups(&indexed)
+        let fields = Vec::from_iter(fields);
+        let indexed = Vec::from_iter(fields.iter().map(|it| self.0.paths.end_of(&it.0.paths)));
+        let mut ways = self.0.expression.lookups(&self.0.conditions, &indexed);
+        for way in &mut ways {
+            let has_two_bounds = |index: &usize| {
+                way.iter().any(|span| {
+                    matches!(span, Span::Between(it, from, to) if it == index && from.len().min(to.len()) > 1)
+                })
+            };
+            let indexes = (0..fields.len()).filter(has_two_bounds);
+            let indexes = Vec::from_iter(indexes.filter(|it| fields[*it].may_cross_lists()));
+            way.extend(indexes.into_iter().map(|index| Span::Term(index, SEVERAL.into())));
+        }
+        ways
     }
 }
 
 impl Expression {
     /// Those with no range come first.
-    fn lookups(&self, indexed: &[Option<PathId>]) -> Vec<Lookup> {
+    fn lookups(&self, conditions: &[Condition], indexed: &[Option<PathId>]) -> Vec<Lookup> {
+        let lookups = |term: &Self| term.lookups(conditions, indexed);
         match self {
             Self::Not(_) => Vec::new(),
-            Self::Test(path, test) => {
+            Self::Condition(at) => {
+                let Condition { path, test, .. } = &conditions[*at];
                 let index = indexed.iter().position(|it| *it == Some(*path));
                 index.and_then(|index| test.lookup(index)).into_iter().collect()
             }
-            Self::Any(terms) if terms.len() == 1 => terms[0].lookups(indexed),
+            Self::Any(terms) if terms.len() == 1 => lookups(&terms[0]),
             Self::Any(terms) => {
-                let each = terms.iter().map(|term| term.lookups(indexed).into_iter().next());
+                let each = terms.iter().map(|term| lookups(term).into_iter().next());
                 each.collect::<Option<Vec<_>>>().map(|all| all.concat()).into_iter().collect()
             }
             Self::All(terms) => {
                 let mut ways: Vec<Lookup> = Vec::new();
-                for way in terms.iter().flat_map(|term| term.lookups(indexed)) {
+                for way in terms.iter().flat_map(lookups) {
                     if !ways.iter_mut().any(|earlier| narrow(earlier, &way)) {
                         ways.push(way);
                     }
@@ -175,6 +220,7 @@ impl Test {
                     .then(|| Span::Between(index, vec![TEXT], vec![TEXT]));
                 Some(texts.into_iter().chain([Span::Term(index, term(literal, true)?)]).collect())
             }
+            Self::Is(_) | Self::Present => None,
         }
     }
 }
@@ -183,7 +229,7 @@ impl TryFrom<String> for FieldPath {
     type Error = Error;
 
     fn try_from(source: String) -> Result<Self> {
-        parse::parse_path(&source).map(|paths| Self(Arc::new((source, paths))))
+        parse::parse_path(&source).map(|(paths, end)| Self(Arc::new(Chain { source, paths, end })))
     }
 }
 
@@ -197,13 +243,13 @@ impl FromStr for FieldPath {
 
 impl From<FieldPath> for String {
     fn from(path: FieldPath) -> Self {
-        path.0.0.clone()
+        path.0.source.clone()
     }
 }
 
 impl PartialEq for FieldPath {
     fn eq(&self, other: &Self) -> bool {
-        self.0.0 == other.0.0
+        self.0.source == other.0.source
     }
 }
 
@@ -211,12 +257,12 @@ impl Eq for FieldPath {}
 
 impl fmt::Display for FieldPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.0)
+        f.write_str(&self.0.source)
     }
 }
 
 impl fmt::Debug for FieldPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("FieldPath").field(&self.0.0).finish()
+        f.debug_tuple("FieldPath").field(&self.0.source).finish()
     }
 }

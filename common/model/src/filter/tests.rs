@@ -78,6 +78,50 @@ fn paths_reach_into_objects_and_lists() {
 }
 
 #[test]
+fn decimals_compare_by_every_digit() {
+    assert_decides(
+        r#"{"a": 1234567890123456.78, "b": 15.50, "zero": -0.0}"#,
+        &["a > 1234567890123456.77", "b = 15.5", "b = 155e-1", "b > .5", "zero = 0"],
+        &["a = 1234567890123456.77", "b >= 15.500000000000000001"],
+    );
+}
+
+#[test]
+fn a_path_through_a_list_matches_any_element() {
+    let sale = r#"{"none": [], "lines": [
+        {"sku": "tea", "qty": 2, "tags": ["hot"], "parts": [{"n": 1}, {"n": 2}]},
+        {"sku": "cake", "qty": 9, "note": "x"}, [{"sku": "nested", "qty": 9}]
+    ]}"#;
+    assert_decides(
+        sale,
+        &[
+            "lines.sku = 'tea' and lines.sku = 'cake' and lines.sku = 'nested'",
+            "lines.qty > 5 and lines.qty < 3",
+            "lines.sku != 'jam' and lines.sku contains 'ak' and lines.tags contains 'hot'",
+            "lines.parts.n = 2 and lines.tags[0] = 'hot' and lines[1].sku = 'cake'",
+            "lines.note = null and lines.note = 'x' and lines.sku != null and none.sku = null",
+        ],
+        &["lines.sku != 'tea'", "not lines.qty > 5", "lines.qty = 5", "lines[0].sku = 'cake'"],
+    );
+    assert_decides(r#"[{"sku": "tea"}]"#, &["$.sku = 'tea'", "sku = null"], &["sku = 'tea'"]);
+    assert!(!matches("$.a = null", &("[".repeat(5_000) + &"]".repeat(5_000))));
+}
+
+#[test]
+fn is_tests_the_type_or_that_the_field_is_there() {
+    assert_decides(
+        ITEM,
+        &[
+            "price is number and zip IS Text and open is boolean and tags is list and size is object",
+            "note is null and gone is null and zip is not number",
+            "note is present and gone is not present and size.cm.w is present",
+        ],
+        &["zip is number", "note is not null", "gone is present", "note.x is present"],
+    );
+    assert!(refusal("a is 5").contains("expected number, text"));
+}
+
+#[test]
 fn names_and_strings_may_hold_any_character() {
     let holding = [
         "\"Unit Price\" = 4",

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::{Delete, DeleteRange, Filter, Mode, Op, Page, Put, Query, Scope, Write};
-use foreshore_state::{Reader, Table};
+use foreshore_state::{Direction, Entry, Reader, Snapshot, Table};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
@@ -72,7 +72,8 @@ fn literal() -> impl Strategy<Value = (String, String)> {
 
 fn filter() -> impl Strategy<Value = String> {
     let operator = select(&["=", "=", "!=", "<", "<=", ">", ">=", "contains", "in"][..]);
-    let test = (select(&["a", "a", "b", "c"][..]), operator, literal(), literal());
+    let test =
+        (select(&["a", "a", "b", "c", "d.e", "d.e", "d.e"][..]), operator, literal(), literal());
     let test = test.prop_map(|(field, operator, (_, one), (_, other))| match operator {
         "in" => format!("{field} in ({one}, {other})"),
         _ => format!("{field} {operator} {one}"),
@@ -86,15 +87,22 @@ fn filter() -> impl Strategy<Value = String> {
 fn op() -> impl Strategy<Value = Op> {
     let list = prop::collection::vec(literal().prop_map(|it| it.0), 0..3);
     let field = prop_oneof![3 => literal().prop_map(|it| it.0), 1 => list.prop_map(|it| format!("[{}]", it.join(",")))];
-    ("[pq][a-h\0]", "[k-n]?", field.clone(), field, 0..20).prop_map(|(id, key, a, b, kind)| {
-        let put = Put::new("n", &id, format!(r#"{{"a": {a}, "b": {b}}}"#)).key(key.clone());
-        match kind {
-            0 => DeleteRange::record("n", id).from(key).into(),
-            1 => Delete::new("n", id).key(key).into(),
-            2 => put.ttl(Duration::from_secs(1)).into(),
-            _ => put.into(),
-        }
-    })
+    let objects =
+        prop::collection::vec(field.clone().prop_map(|e| format!(r#"{{"e": {e}}}"#)), 0..4);
+    let d = objects
+        .prop_map(|it| if it.len() == 1 { it.concat() } else { format!("[{}]", it.join(",")) });
+    ("[pq][a-h\0]", "[k-n]?", field.clone(), field, d, 0..20).prop_map(
+        |(id, key, a, b, d, kind)| {
+            let put =
+                Put::new("n", &id, format!(r#"{{"a": {a}, "b": {b}, "d": {d}}}"#)).key(key.clone());
+            match kind {
+                0 => DeleteRange::record("n", id).from(key).into(),
+                1 => Delete::new("n", id).key(key).into(),
+                2 => put.ttl(Duration::from_secs(1)).into(),
+                _ => put.into(),
+            }
+        },
+    )
 }
 
 proptest! {
@@ -108,7 +116,7 @@ proptest! {
     ) {
         let mut rig = Rig::with_json(mode);
         rig.write(Write::from_iter(before)).unwrap();
-        ["a", "b"].into_iter().for_each(|field| rig.index(field));
+        ["a", "b", "d.e"].into_iter().for_each(|field| rig.index(field));
         rig.write(Write::from_iter(meanwhile)).unwrap();
         rig.restart();
         rig.compact();
@@ -200,6 +208,61 @@ fn how_a_confined_caller_is_served_tells_nothing_of_the_values_of_others() {
     {
         let query = Query::scope("n/00".parse().unwrap()).filter(filter.parse().unwrap());
         assert_eq!(confined.page(&query, || false).unwrap().index.as_deref(), index, "{filter}");
+    }
+}
+
+#[test]
+fn two_bounds_may_be_met_by_two_elements() {
+    let mut rig = Rig::with_json(Mode::Serial);
+    rig.index("lines.qty");
+    for (id, lines) in [
+        ("apart", r#"{"qty": 1}, {"qty": 9}"#),
+        ("low", r#"{"qty": 1}"#),
+        ("within", r#"{"qty": 5}"#),
+    ] {
+        rig.write(Put::new("n", id, format!(r#"{{"lines": [{lines}]}}"#))).unwrap();
+    }
+    for (filter, ids) in [
+        ("lines.qty > 4 and lines.qty < 6", &["apart", "within"][..]),
+        ("lines.qty > 6 and lines.qty < 4", &["apart"]),
+        ("(lines.qty > 4 and lines.qty < 6) or lines.qty = 0", &["apart", "within"]),
+        ("lines.qty = 1 and lines.qty = 9", &["apart"]),
+    ] {
+        let page = rig.page_where("n", filter);
+        assert_eq!(page.index.as_deref(), Some("lines.qty"), "{filter}");
+        assert_eq!(Vec::from_iter(page.items.iter().map(|it| &*it.id)), ids, "{filter}");
+    }
+}
+
+#[test]
+fn an_index_of_format_1_is_not_used_until_it_is_rebuilt_even_if_it_was_half_built() {
+    for is_half_built in [false, true] {
+        let mut rig = Rig::with_json(Mode::Serial);
+        let sale = |n: u32| Put::new("n", n.to_string(), r#"{"lines": [{"sku": "tea"}]}"#);
+        rig.write(Write::from_iter((0..600).map(sale))).unwrap();
+        rig.index("lines.sku");
+        while rig.sweep() && !is_half_built {}
+        rig.settle();
+        let entries = Vec::from_iter(rig.view.scan(Table::Field.range(), Direction::Forward));
+        rig.transact(|txn| {
+            let mut ns = txn.catalog().namespace("n")?.clone();
+            ns.field_indexes[0].follows_lists = false;
+            entries.into_iter().try_for_each(|entry| txn.set_row(entry?.0, None))?;
+            txn.set_entry(Entry::Namespace("n"), &ns)
+        })
+        .unwrap();
+
+        let found = |rig: &Rig| {
+            let page = rig.page_where("n", "lines.sku = 'tea'");
+            assert_eq!(page.items.len(), 600);
+            page.index
+        };
+        assert_eq!(found(&rig), None);
+        rig.transact(|txn| txn.rebuild_outdated_indexes()).unwrap();
+        while rig.sweep() {
+            found(&rig);
+        }
+        assert_eq!((found(&rig).is_some(), rig.rows(Table::Field)), (true, 600));
     }
 }
 
