@@ -94,6 +94,7 @@ impl CoreNode {
         let (own, edge) = (self.member().clone(), ask.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
         let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
+            writes.iter().try_for_each(|(.., write)| sequencer.check_room_for(write))?;
             let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
             for write in writes {
                 decisions.push(decide_write(sequencer, (&own, &edge), write)?);

@@ -20,6 +20,7 @@ mod problems;
 mod raft;
 mod recover;
 mod rocks;
+mod room;
 mod sequencer;
 mod sightings;
 mod sinks;
@@ -40,7 +41,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::backup::Schedule;
-use self::cluster::Fellowship;
+use self::cluster::{Clock, Fellowship};
 use self::hold::Hold;
 use self::node::CoreNode;
 pub use self::options::CoreOptions;
@@ -92,9 +93,9 @@ impl Core {
         let (peers, founder) =
             (Peers::new(profile.clone()), (!profile.was_invited()).then(|| seat.clone()));
         let retention = Retention { bytes: options.log_bytes, age: options.log_age };
+        let (disk, clock) = ((retention, options.disk_reserve), Clock::open(dir)?);
         let consensus =
-            Consensus::open(dir, (peers.clone(), founder), retention, options.cache_bytes())
-                .await?;
+            Consensus::open(dir, (peers.clone(), founder), disk, options.cache_bytes()).await?;
         let mut authority = match authority {
             Some(authority) => authority,
             None => Authority::adopt(
@@ -103,8 +104,13 @@ impl Core {
             )?,
         };
         authority.certificate_life = options.certificate_life;
-        let node =
-            CoreNode::new(&options, consensus, Fellowship::new(peers, seat), authority, member)?;
+        let node = CoreNode::new(
+            &options,
+            consensus,
+            Fellowship::new(peers, seat, clock),
+            authority,
+            member,
+        )?;
         if node.is_latest() {
             node.settle_alone().await?;
         } else {

@@ -2,15 +2,12 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use foreshore_engine::free_bytes;
 use foreshore_engine::index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
-use foreshore_model::units::format_size;
-use foreshore_model::{Error, Op, Position, Result, Role, Scopes, Status, Timestamp, Write};
+use foreshore_model::{Error, Position, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_serve::{Ask, Node, Presence, blocking, survey, wait_for};
 use foreshore_state::{KeyRange, View};
 use foreshore_wire::{
@@ -24,6 +21,7 @@ use crate::calls::Calls;
 use crate::cluster::Fellowship;
 use crate::raft::Consensus;
 use crate::rocks::RocksSnapshot;
+use crate::room::stores_data;
 use crate::sequencer::Inbox;
 use crate::sightings::Sightings;
 use crate::{CoreOptions, backup};
@@ -49,8 +47,6 @@ pub(crate) struct CoreNode {
     member: Arc<Member>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     dir: PathBuf,
-    disk_reserve: u64,
-    disk_is_low: AtomicBool,
 }
 
 impl CoreNode {
@@ -63,7 +59,7 @@ impl CoreNode {
     ) -> Result<Arc<Self>> {
         let calls = Calls::new(&options.dir)?;
         let plugins = calls.plugins.clone();
-        let node = Arc::new(Self {
+        Ok(Arc::new(Self {
             indexes: Indexes::new(
                 &options.dir,
                 options.disk_reserve,
@@ -83,31 +79,16 @@ impl CoreNode {
             policy_turns: Default::default(),
             member: Arc::new(member),
             dir: options.dir.clone(),
-            disk_reserve: options.disk_reserve,
-            disk_is_low: AtomicBool::new(false),
-        });
-        node.measure_disk();
-        Ok(node)
+        }))
     }
 
-    pub fn measure_disk(&self) {
-        let is_low = free_bytes(&self.dir).is_some_and(|free| free < self.disk_reserve);
-        self.disk_is_low.store(is_low, Ordering::Relaxed);
-    }
-
-    /// Refuses to store more while the disk is nearly full.
+    /// Refuses to store more while a voter's disk is nearly full.
     pub fn check_room(&self) -> Result<()> {
-        if !self.disk_is_low.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        Err(Error::unavailable(format!(
-            "the core's disk has less than {} free, so it takes no more data; deletes and drops still work",
-            format_size(self.disk_reserve)
-        )))
+        self.consensus.room().check()
     }
 
     pub fn check_room_for(&self, write: &Write) -> Result<()> {
-        if write.ops.iter().any(|op| matches!(op, Op::Put(_))) { self.check_room() } else { Ok(()) }
+        if stores_data(write) { self.check_room() } else { Ok(()) }
     }
 
     fn status(&self) -> Status {
@@ -265,7 +246,7 @@ impl Node for CoreNode {
     }
 
     fn now(&self) -> Timestamp {
-        SystemTime::now().into()
+        self.fellowship.clock.now()
     }
 
     fn fresh_as_of(&self) -> Option<Timestamp> {
@@ -274,6 +255,10 @@ impl Node for CoreNode {
 
     fn is_latest(&self) -> bool {
         self.consensus.leads_alone()
+    }
+
+    fn is_recovering(&self) -> bool {
+        self.consensus.is_recovering()
     }
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
@@ -330,7 +315,12 @@ impl Node for CoreNode {
     ) -> Result<()> {
         match topic {
             Topic::Raft => self.consensus.answer(reader, writer).await,
-            Topic::Backup => backup::serve(self, reader, writer).await,
+            Topic::Backup => {
+                if self.is_recovering() {
+                    self.sync(Instant::now() + OWN_PATIENCE).await?;
+                }
+                backup::serve(self, reader, writer).await
+            }
         }
     }
 

@@ -19,7 +19,8 @@ pub struct CoreOptions {
     pub log_age: Duration,
     /// What caches, write buffers and requests in flight may take together.
     pub memory_budget: u64,
-    /// With less free disk than this, puts are refused, so that deletes still have room.
+    /// The free disk that is kept for deletes and compaction: the logs give way, and then puts are
+    /// refused. Zero turns both off.
     pub disk_reserve: u64,
     /// Makes a new folder join that ticket's cluster, where it would otherwise found one.
     pub ticket: Option<Ticket>,

@@ -46,13 +46,16 @@ fn complain(outcome: Result<()>) {
 
 /// What any core does, so that it can take the lead at once.
 pub(crate) async fn keep_ready(node: &Arc<CoreNode>) {
-    let measuring = async {
+    let saving_the_time = async {
         loop {
-            node.measure_disk();
+            let clock = node.fellowship.clock.clone();
+            if let Err(error) = blocking(move || clock.save_if_changed()).await {
+                tracing::debug!("saving the time will be tried again: {error}");
+            }
             sleep(TICK).await;
         }
     };
-    tokio::join!(measuring, keep_warm(node));
+    tokio::join!(saving_the_time, keep_warm(node));
 }
 
 async fn tidy(node: &CoreNode, purge: bool) -> Result<()> {

@@ -14,6 +14,7 @@ impl CoreNode {
         self.check_room_for(&write)?;
         let (own, caller, is_repeat) = (self.member().clone(), ask.caller, ask.context.repeat);
         let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            sequencer.check_room_for(&write)?;
             let author = caller.member_in(&own, sequencer.reader().catalog)?;
             let outcome =
                 sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
@@ -30,6 +31,7 @@ impl CoreNode {
         self.check_room()?;
         let ChunkId { ns, id, upload, index } = chunk;
         let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+            sequencer.check_room()?;
             sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
                 txn.put_chunk(&ns, &id, upload, index, bytes).map(|()| txn.position())
             })

@@ -28,6 +28,8 @@ pub enum Command {
     },
     /// Say that a restored cluster is the real one: start its sinks, delayed tasks and backups
     Activate,
+    /// Say that the leader's clock is right, though it has jumped; what is due by it then expires
+    AcceptClock,
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
@@ -41,6 +43,10 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         Command::Activate => {
             db.activate().await?;
             session.report("sinks, delayed tasks and backups run", json!({"active": true}))?;
+        }
+        Command::AcceptClock => {
+            db.accept_clock().await?;
+            session.report("the leader follows its system clock", json!({"accepted": true}))?;
         }
         Command::Remove { name } => {
             db.remove_core(&name).await?;

@@ -44,10 +44,6 @@ impl Chore {
     }
 }
 
-pub(crate) fn subject_of(due_key: &[u8]) -> &[u8] {
-    due_key.get(1 + size_of::<Timestamp>()..).unwrap_or_default()
-}
-
 pub(crate) fn due_key(time: Timestamp, subject: &[u8]) -> Bytes {
     [&[Table::Due as u8], &sortable(time)[..], subject].concat().into()
 }

@@ -11,8 +11,8 @@ use foreshore_model::{Error, Namespace, Result};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Entry, Fragment, Snapshot, Table};
 
+use crate::Txn;
 use crate::txn::Audience;
-use crate::{Txn, chore};
 
 impl<S: Snapshot> Txn<S> {
     /// Not for the sweeper's commits, which may be freeing what a missing commit deleted.
@@ -24,7 +24,6 @@ impl<S: Snapshot> Txn<S> {
                 .iter()
                 .any(|it| it.holds(key))
         };
-        let frees_task = |key: &[u8]| Table::Delayed.holds(chore::subject_of(key));
         for effect in &commit.effects {
             match effect {
                 Effect::RangeDeleted { key, end, timestamp } => {
@@ -41,8 +40,7 @@ impl<S: Snapshot> Txn<S> {
                     } else if Table::Catalog.holds(key) {
                         self.redo_entry(key, row.clone())?;
                     } else if is_plain(key)
-                        || Table::Due.holds(key)
-                            && (stages_upload || row.is_none() || frees_task(key))
+                        || Table::Due.holds(key) && (stages_upload || row.is_none())
                     {
                         self.set_row(key.clone(), row.clone())?;
                     }

@@ -26,6 +26,7 @@ pub struct Txn<S> {
     time: Timestamp,
     /// How much of the rows that were replaced has been offered to watchers.
     previous_bytes: usize,
+    saves_space: bool,
     /// At least what the effects take when encoded.
     pub(crate) bytes: usize,
 }
@@ -59,8 +60,15 @@ impl<S: Snapshot> Txn<S> {
             position,
             time,
             previous_bytes: 0,
+            saves_space: false,
             bytes: 0,
         }
+    }
+
+    /// For a disk that is nearly full, on which a delete must free more than it takes: the commit
+    /// carries no copy of what it replaces, and large values are freed at once.
+    pub fn save_space(&mut self) {
+        self.saves_space = true;
     }
 
     /// The commit, unless nothing was changed, and the catalog after it.
@@ -161,7 +169,9 @@ impl<S: Snapshot> Txn<S> {
             }
             if let Some(Content { value: Value::Large(large), .. }) = &old.content {
                 let chunks = keys::prefixed(keys::upload(Scoped::parse(key)?.record, large.upload));
-                self.schedule(self.time + REPLACED_VALUE_GRACE, &Chore::Free(vec![chunks]))?;
+                let due =
+                    if self.saves_space { self.time } else { self.time + REPLACED_VALUE_GRACE };
+                self.schedule(due, &Chore::Free(vec![chunks]))?;
             }
         }
         if let Some(index) = new.map_or(Ok(None), |new| chore::index_key(key, new))? {
@@ -181,7 +191,7 @@ impl<S: Snapshot> Txn<S> {
     fn previous_row(&mut self, cell: &Cell) -> Bytes {
         let row = cell.to_bytes();
         self.previous_bytes += row.len();
-        if self.previous_bytes <= limits::PREVIOUS_BYTES {
+        if self.previous_bytes <= limits::PREVIOUS_BYTES && !self.saves_space {
             return row;
         }
         Cell { content: None, ..*cell }.to_bytes()

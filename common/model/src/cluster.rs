@@ -16,6 +16,8 @@ pub enum ClusterChange {
     Remove { core: String },
     /// To the voter that is furthest along, unless one is named.
     TransferLeader { to: Option<String> },
+    /// Has the leader follow its system clock, after a jump.
+    AcceptClock,
 }
 
 /// A core's part in the cluster.
@@ -89,8 +91,17 @@ pub struct Pulse {
     pub version: String,
     /// As in its status.
     pub problem: Option<String>,
+    /// Whether something is wrong with this core itself, which makes it a poor choice to lead.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_impaired: bool,
     /// The ephemeral members that it has served lately.
     pub serving: Vec<String>,
+    /// How many writes its Raft log has had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log_writes: Option<u64>,
+    /// The bytes that its disk has to spare, if it keeps a reserve.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_bytes: Option<u64>,
 }
 
 /// A new core's request for a place among the others.

@@ -125,6 +125,19 @@ impl Error {
         if self.is_transient() { Self::unavailable(self.message) } else { self }
     }
 
+    /// What to report when an earlier attempt is `in_doubt`. Once that may have taken effect, only
+    /// an answer that looked for its outcome can say that nothing did.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn after(self, in_doubt: Option<Self>) -> Self {
+        match (self.kind, in_doubt) {
+            (ErrorKind::Unavailable | ErrorKind::Denied | ErrorKind::Internal, Some(first)) => {
+                Self::outcome_unknown(format!("{first}; trying again failed too: {self}"))
+            }
+            _ => self,
+        }
+    }
+
     /// Whether sending the same request again could end differently with no one intervening.
     pub fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)

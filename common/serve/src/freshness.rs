@@ -9,6 +9,7 @@ use crate::Node;
 pub(crate) struct Freshness {
     default_level: ReadLevel,
     is_latest: bool,
+    is_recovering: bool,
     as_of: Option<Timestamp>,
 }
 
@@ -16,13 +17,14 @@ impl Freshness {
     pub fn of(node: &impl Node) -> Self {
         let default_level = if node.is_core() { ReadLevel::Latest } else { ReadLevel::Local };
         let is_latest = node.is_latest();
-        Self { default_level, is_latest, as_of: (!is_latest).then(|| node.fresh_as_of()).flatten() }
+        let as_of = (!is_latest).then(|| node.fresh_as_of()).flatten();
+        Self { default_level, is_latest, is_recovering: node.is_recovering(), as_of }
     }
 
     /// If not, the core has to be asked for its newest position.
     pub fn meets(&self, context: &Context, now: Timestamp) -> bool {
         match context.level.unwrap_or(self.default_level) {
-            ReadLevel::Local | ReadLevel::AtLeast(_) => true,
+            ReadLevel::Local | ReadLevel::AtLeast(_) => !self.is_recovering,
             ReadLevel::MaxStale(age) => self.is_latest || self.as_of >= Some(now - age),
             ReadLevel::Latest => self.is_latest,
         }

@@ -33,6 +33,12 @@ pub trait Node: Send + Sync + 'static {
     /// Whether every view is the latest, with no one to ask.
     fn is_latest(&self) -> bool;
 
+    /// Whether the view may be older than one that the node showed before it last stopped. Until it
+    /// has caught up, the node may neither answer nor authorise from it.
+    fn is_recovering(&self) -> bool {
+        false
+    }
+
     /// The core's newest position. Fails as history lost if `within` is not in the core's history.
     fn head(
         &self,

@@ -49,6 +49,11 @@ impl<N: Node> Service<N> {
         let node = &*self.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
         let deadline = Instant::now() + NEW_MEMBER_PATIENCE;
+        // Other cores are let in, since it takes them to recover.
+        if node.is_recovering() && matches!(&identity, Identity::Peer(it) if it.role != Role::Core)
+        {
+            catch_up(node, deadline).await?;
+        }
         if !node.is_core() {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
         } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {

@@ -7,7 +7,7 @@ use foreshore_engine::Txn;
 use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::cluster::{ClusterChange, Join, shut_out};
 use foreshore_model::{Error, Priority, Result, Role, limits};
-use foreshore_serve::{Ask, Lane, Node};
+use foreshore_serve::{Ask, Lane, Node, blocking};
 use foreshore_state::{Entry, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -19,6 +19,8 @@ use crate::sequencer::SYSTEM;
 /// For one step, which takes a few round trips if there is a majority at all.
 const STEP_TIME: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(50);
+/// One slow answer does not show that a core is far away.
+const ROUND_TRIP_PROBES: usize = 4;
 
 fn no_such_core(name: &str) -> Error {
     Error::not_found(format!("there is no core {name:?}; `cluster status` shows them"))
@@ -70,6 +72,10 @@ impl CoreNode {
                 ClusterChange::TransferLeader { to } => self.hand_over(to.as_deref()).await,
                 ClusterChange::Promote { core } => self.promote(&core).await,
                 ClusterChange::Remove { core } => self.remove(core, &ask).await,
+                ClusterChange::AcceptClock => {
+                    let clock = self.fellowship.clock.clone();
+                    blocking(move || clock.accept()).await
+                }
             }
         };
         timeout_at(ask.deadline, changing).await.map_err(out_of_time)?
@@ -80,7 +86,7 @@ impl CoreNode {
         let roster = self.consensus.roster();
         let id = roster.find(name).ok_or_else(|| no_such_core(name))?;
         if !roster.voters.contains(&id) {
-            self.sound_out(&roster).await.remove(&id).transpose().map_err(|it| unfit(name, it))?;
+            self.check_may_vote(&roster, id, name).await?;
             self.consensus
                 .set_seat(id, Seat { standby: false, ..roster.seats[&id].clone() })
                 .await?;
@@ -93,6 +99,16 @@ impl CoreNode {
             sleep(POLL).await;
         }
         Ok(())
+    }
+
+    async fn check_may_vote(&self, roster: &Roster, id: NodeId, name: &str) -> Result<()> {
+        let mut cause = String::new();
+        for _ in 0..ROUND_TRIP_PROBES {
+            self.sound_out(roster).await.remove(&id).transpose().map_err(|it| unfit(name, it))?;
+            let Some(too_far) = self.fellowship.too_far(id) else { return Ok(()) };
+            cause = too_far;
+        }
+        Err(Error::condition_failed(format!("core {name:?} is too far away to vote: {cause}")))
     }
 
     async fn remove(&self, name: String, ask: &Ask) -> Result<()> {
@@ -136,7 +152,7 @@ impl CoreNode {
                 |id: &NodeId| roster.voters.contains(id) && roster.leader != Some(*id);
             let answered =
                 soundings.into_values().flatten().filter(|pulse| is_candidate(&pulse.id));
-            let best = answered.max_by_key(|pulse| (pulse.problem.is_none(), pulse.position.seq));
+            let best = answered.max_by_key(|pulse| (!pulse.is_impaired, pulse.position.seq));
             return best
                 .map(|it| it.id)
                 .ok_or_else(|| Error::condition_failed("no other voter answers"));
@@ -187,7 +203,10 @@ impl CoreNode {
             let mut ready = BTreeSet::new();
             for (id, seat) in &roster.seats {
                 let Some(Ok(pulse)) = soundings.get(id) else { continue };
-                if !seat.standby && !roster.voters.contains(id) && self.consensus.has_caught_up(*id)
+                if !seat.standby
+                    && !roster.voters.contains(id)
+                    && self.consensus.has_caught_up(*id)
+                    && self.fellowship.too_far(*id).is_none()
                 {
                     ready.insert(*id);
                 }

@@ -12,6 +12,7 @@ use foreshore_wire::{Context, Notice, Reply, Request};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
+use super::clock::Reading;
 use super::routing::NO_MAJORITY;
 use crate::node::CoreNode;
 use crate::raft::{NodeId, Roster};
@@ -36,13 +37,14 @@ impl CoreNode {
 
     async fn watch_the_others(&self) -> Error {
         loop {
-            let (roster, reading) =
-                (self.consensus.roster(), (self.now(), std::time::Instant::now()));
+            let (roster, reading) = (self.consensus.roster(), Reading::take());
+            let proposed = self.consensus.room().proposed();
             let soundings = self.sound_out(&roster).await;
             if soundings.values().any(|it| it.as_ref().is_err_and(|it| *it == cluster::shut_out()))
             {
                 return cluster::shut_out();
             }
+            self.consensus.room().set_fullest_other(self.fullest(&roster, &soundings), proposed);
             let other_voters = roster.voters.iter().filter(|id| **id != self.consensus.id());
             let times = other_voters.filter_map(|id| Some(soundings.get(id)?.as_ref().ok()?.time));
             let clock = &self.fellowship.clock;
@@ -60,6 +62,17 @@ impl CoreNode {
             self.fellowship.peers.forget_all_but(|id| roster.seats.contains_key(&id));
             sleep(INTERVAL).await;
         }
+    }
+
+    /// The spare bytes and the name of the other voter that has the fewest. One that is silent
+    /// holds nothing up, and nor does a standby.
+    fn fullest(&self, roster: &Roster, soundings: &Soundings) -> Option<(u64, String)> {
+        let others = roster.voters.iter().filter(|id| **id != self.consensus.id());
+        let spare = |id| {
+            let bytes = soundings.get(id)?.as_ref().ok()?.spare_bytes?;
+            Some((bytes, roster.seats.get(id)?.name.clone()))
+        };
+        others.filter_map(spare).min()
     }
 
     /// Learns how fresh this core is, and whether it is with the majority.
@@ -141,10 +154,12 @@ impl CoreNode {
     /// What is wrong with this core itself: its place in the cluster, its clock or its disk.
     pub fn node_problems(&self) -> Vec<String> {
         let fellowship = &self.fellowship;
-        let wrong_clock = "this core's clock disagrees with the majority's, so it does not lead";
+        let recovering = "this core was not stopped cleanly and may have shown later commits than \
+                          it has now, so it serves no data until it hears from a leader";
         let problems = [
             fellowship.is_cut_off().then(|| NO_MAJORITY.into()),
-            fellowship.clock.is_outvoted().then(|| wrong_clock.into()),
+            self.is_recovering().then(|| recovering.into()),
+            fellowship.clock.problem(self.view().replica.time),
             self.check_room().err().map(|error| error.to_string()),
         ];
         problems.into_iter().flatten().collect()
@@ -155,10 +170,13 @@ impl CoreNode {
         Pulse {
             id: self.consensus.id(),
             address: self.fellowship.seat.address.clone(),
-            time: self.now(),
+            time: Reading::take().time,
+            log_writes: Some(self.consensus.log_writes().own()),
+            spare_bytes: self.consensus.room().own_spare(),
             position: view.position(),
             version: env!("CARGO_PKG_VERSION").into(),
             problem: self.problem(),
+            is_impaired: !self.node_problems().is_empty(),
             serving: self.sightings.ephemeral_visitors(view.catalog()),
         }
     }
@@ -175,12 +193,16 @@ impl CoreNode {
             if id == own.id {
                 return Ok(own.clone());
             }
-            let line = self.fellowship.peers.line(id, address).control;
+            let (line, asked) = (self.fellowship.peers.line(id, address).control, Instant::now());
             match line
                 .request(Request::Pulse(own.clone().into()), Context::default(), PATIENCE)
                 .await?
             {
-                Reply::Pulse(pulse) if pulse.id == id => Ok(*pulse),
+                Reply::Pulse(pulse) if pulse.id == id => {
+                    self.fellowship.round_trips.lock().insert(id, asked.elapsed());
+                    self.consensus.log_writes().note(id, pulse.log_writes.unwrap_or(0));
+                    Ok(*pulse)
+                }
                 Reply::Pulse(_) => Err(Error::unavailable("another core has taken its address")),
                 other => Err(other.unexpected()),
             }
@@ -202,7 +224,11 @@ impl CoreNode {
                 _ => Standing::Joining,
             };
             let (position, version, problem) = match pulse {
-                Ok(pulse) => (Some(pulse.position), Some(pulse.version), pulse.problem),
+                Ok(pulse) => {
+                    let too_far =
+                        self.fellowship.too_far(id).filter(|_| standing == Standing::Joining);
+                    (Some(pulse.position), Some(pulse.version), too_far.or(pulse.problem))
+                }
                 Err(silence) => (None, None, Some(silence.to_string())),
             };
             Some(CoreStatus {

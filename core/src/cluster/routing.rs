@@ -52,7 +52,7 @@ impl CoreNode {
             };
             let error = match outcome {
                 Err(error) if error.is_transient() => error,
-                settled => return settled,
+                settled => return settled.map_err(|error| error.after(in_doubt)),
             };
             let is_unknown = error.kind() == ErrorKind::OutcomeUnknown;
             let has_moved = |now: &Roster| now.leader != leader;

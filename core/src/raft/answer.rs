@@ -21,22 +21,26 @@ fn refused(cause: impl std::fmt::Display) -> Error {
 
 impl Consensus {
     pub async fn answer(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {
-        let Some(Opening { to, call }) = reader.next().await? else { return Ok(()) };
+        let Some(Opening { to, seen_writes, call }) = reader.next().await? else { return Ok(()) };
         if to != self.id() {
             return Err(Error::unavailable("another core has taken this one's address"));
         }
-        let raft = &self.0.raft;
+        let (raft, log_writes) = (&self.0.raft, self.log_writes());
+        log_writes.check(seen_writes)?;
         writer.set_priority(1);
         match call {
             Call::Append => self.append(reader, writer).await,
             Call::Vote { vote, last, is_trial, is_transfer } => {
+                let seen_writes = log_writes.of(vote.0.leader_id.node_id);
                 let request = VoteRequest {
                     leadership_transfer: is_transfer,
                     ..VoteRequest::new(vote.0, last.0)
                 };
                 let vote =
                     if is_trial { raft.pre_vote(request).await } else { raft.vote(request).await };
-                writer.send(&Result::<_>::Ok(Ballot::from(vote.map_err(refused)?))).await
+                writer
+                    .send(&Result::<_>::Ok(Ballot::new(vote.map_err(refused)?, seen_writes)))
+                    .await
             }
             Call::Transfer { vote, to, last } => {
                 let request = TransferLeaderRequest::new(vote.0, to, last.0);

@@ -10,21 +10,24 @@
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, mem};
 
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Position, Result};
 use foreshore_state::{Edit, Replica, Retention, Snapshot as _, Store, View, meta_key};
 use futures::{FutureExt, Stream, TryStreamExt};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::applied::AppliedMark;
 use super::blocking;
 use super::folders::{Checkpoint, Folders};
 use super::record::Record;
 use super::types::{Applied, LogId, StoredMembership, Types, Verdict, weight};
-use crate::rocks::{Memory, RocksSnapshot, RocksStore};
+use crate::rocks::{Garbage, Memory, Removals, RocksSnapshot, RocksStore};
 
 /// A group ends with the entry that takes it to this many bytes.
 const GROUP_BYTES: u64 = 8 << 20;
@@ -36,22 +39,30 @@ pub type SnapshotData = Option<Checkpoint>;
 pub type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotData>;
 
 pub struct Machine {
+    // Fields drop in order: the mark is closed before the state says that it has stopped.
+    mark: Option<AppliedMark>,
     state: Arc<State>,
     applied: Applied,
     has_snapshot: bool,
 }
 
 /// The part that blocking threads share.
-struct State {
+pub struct State {
+    /// Held from reading the latest view until the next is published.
+    writing: tokio::sync::Mutex<()>,
     views: watch::Sender<Arc<View<RocksSnapshot>>>,
     folders: Arc<Folders>,
     retention: Retention,
+    /// What the disk has room for, which may be less than the retention.
+    commit_log_limit: AtomicU64,
+    garbage: Mutex<Garbage>,
     _open: TaskTrackerToken,
 }
 
 /// A group of entries, decided but not yet written.
 struct Staged {
     edits: Vec<Edit>,
+    removals: Removals,
     replica: Replica,
     applied: Applied,
     answers: Vec<(ApplyResponder<Types>, Verdict)>,
@@ -67,9 +78,25 @@ impl Machine {
     ) -> Result<Self> {
         let (folders, store) = Folders::open(dir, memory)?;
         let (view, applied) = load(&store)?;
-        let (views, folders) = (watch::Sender::new(view), Arc::new(folders));
-        let state = State { views, folders, retention, _open: open };
-        Ok(Self { state: Arc::new(state), applied, has_snapshot: false })
+        let state = State {
+            writing: tokio::sync::Mutex::default(),
+            garbage: Mutex::new(Garbage::load(&view.snapshot)?),
+            views: watch::Sender::new(view),
+            folders: Arc::new(folders),
+            retention,
+            commit_log_limit: AtomicU64::new(u64::MAX),
+            _open: open,
+        };
+        Ok(Self { mark: None, state: Arc::new(state), applied, has_snapshot: false })
+    }
+
+    /// From here on it shows no entry before `mark` allows it.
+    pub fn guarded_by(self, mark: AppliedMark) -> Self {
+        Self { mark: Some(mark), ..self }
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.state.clone()
     }
 
     pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
@@ -85,18 +112,31 @@ impl Machine {
     }
 
     async fn apply_group(&mut self, group: Vec<EntryResponder<Types>>, bytes: u64) -> Result<()> {
+        if let (Some(mark), Some((last, _))) = (&mut self.mark, group.last()) {
+            mark.before_showing(last.log_id).await?;
+        }
         let (state, applied) = (self.state.clone(), self.applied.clone());
-        self.applied = if bytes > INLINE_BYTES || state.trim_is_due() {
+        let writing = self.state.writing.lock().await;
+        let applied = if bytes > INLINE_BYTES || state.trim_is_due() {
             blocking(move || state.write(state.stage(group, applied)?)).await?
         } else {
             let staged = state.stage(group, applied)?;
-            if state.store().try_write(&staged.edits)? {
+            if !staged.removals.needs_reads() && state.store().try_write(&staged.edits)? {
                 state.publish(staged)?
             } else {
                 blocking(move || state.write(staged)).await?
             }
         };
+        drop(writing);
+        self.note_shown(applied);
         Ok(())
+    }
+
+    fn note_shown(&mut self, applied: Applied) {
+        if let Some(mark) = &mut self.mark {
+            mark.after_showing(applied.last_log_id);
+        }
+        self.applied = applied;
     }
 }
 
@@ -108,19 +148,61 @@ fn load(store: &RocksStore) -> Result<(Arc<View<RocksSnapshot>>, Applied)> {
 }
 
 impl State {
-    fn store(&self) -> RocksStore {
+    pub fn store(&self) -> RocksStore {
         self.views.borrow().snapshot.store()
+    }
+
+    pub fn garbage(&self) -> MutexGuard<'_, Garbage> {
+        self.garbage.lock()
+    }
+
+    pub fn limit_commit_log(&self, bytes: u64) {
+        self.commit_log_limit.store(bytes, Ordering::Relaxed);
+    }
+
+    /// How many writes of the store the latest view sees.
+    pub async fn published_writes(&self) -> u64 {
+        let _writing = self.writing.lock().await;
+        self.store().database().raw().latest_sequence_number()
+    }
+
+    /// Trims the commit log and stores the estimate of garbage, which otherwise wait for an entry.
+    /// Returns the log's floor, and the count of writes that took it there. Blocks.
+    pub fn maintain(&self) -> Result<(Position, u64)> {
+        loop {
+            let _writing = self.writing.blocking_lock();
+            let (replica, edits) = self.upkeep()?;
+            let store = self.store();
+            if edits.is_empty() {
+                return Ok((replica.log_floor(), store.database().raw().latest_sequence_number()));
+            }
+            store.write(&edits)?;
+            let _old = self.views.send_replace(Arc::new(View::new(store.snapshot()?, replica)));
+        }
+    }
+
+    fn retention(&self) -> Retention {
+        let bytes = self.retention.bytes.min(self.commit_log_limit.load(Ordering::Relaxed));
+        Retention { bytes, ..self.retention }
     }
 
     /// A trim that is due reads megabytes, and one that is not reads nothing.
     fn trim_is_due(&self) -> bool {
-        self.views.borrow().replica.trim_is_due(self.retention)
+        self.views.borrow().replica.trim_is_due(self.retention())
+    }
+
+    /// The latest view's replica, with the edits that are due whether or not there are entries.
+    fn upkeep(&self) -> Result<(Replica, Vec<Edit>)> {
+        let view = self.views.borrow().clone();
+        let (mut replica, mut edits) = (view.replica.clone(), Vec::new());
+        replica.trim(&view.snapshot, self.retention(), &mut edits)?;
+        edits.extend(self.garbage().save_if_due());
+        Ok((replica, edits))
     }
 
     fn stage(&self, group: Vec<EntryResponder<Types>>, mut applied: Applied) -> Result<Staged> {
-        let view = self.views.borrow().clone();
-        let (mut replica, mut edits, mut answers) = (view.replica.clone(), Vec::new(), Vec::new());
-        replica.trim(&view.snapshot, self.retention, &mut edits)?;
+        let (mut replica, mut edits) = self.upkeep()?;
+        let (mut removals, mut answers) = (Removals::default(), Vec::new());
         for (entry, responder) in group {
             let mut verdict = Verdict::Applied;
             match entry.payload {
@@ -132,6 +214,7 @@ impl State {
                     let batch = proposal.take_batch()?;
                     if replica.extends(&batch) {
                         replica.apply(&batch, proposal.encoded, &mut edits)?;
+                        removals.note(&batch)?;
                     } else {
                         verdict = Verdict::Fenced;
                     }
@@ -141,10 +224,12 @@ impl State {
             answers.extend(responder.map(|responder| (responder, verdict)));
         }
         edits.push(Edit::Put(meta_key("raft"), applied.to_row()));
-        Ok(Staged { edits, replica, applied, answers })
+        Ok(Staged { edits, removals, replica, applied, answers })
     }
 
-    fn write(&self, staged: Staged) -> Result<Applied> {
+    fn write(&self, mut staged: Staged) -> Result<Applied> {
+        let before = self.views.borrow().clone();
+        staged.removals.read_sizes(&before.snapshot);
         self.store().write(&staged.edits)?;
         self.publish(staged)
     }
@@ -156,6 +241,7 @@ impl State {
         for (responder, verdict) in written.answers {
             responder.send(verdict);
         }
+        self.garbage().add(written.removals);
         Ok(written.applied)
     }
 
@@ -167,7 +253,9 @@ impl State {
             }
             Err(Error::internal(format!("a snapshot said to be at {expected} is at {found}")))
         })?;
-        self.views.send_replace(load(&store)?.0).snapshot.store().discard();
+        let (_writing, (view, _)) = (self.writing.blocking_lock(), load(&store)?);
+        *self.garbage() = Garbage::load(&view.snapshot)?;
+        self.views.send_replace(view).snapshot.store().discard();
         Ok(())
     }
 }
@@ -213,7 +301,8 @@ impl RaftStateMachine<Types> for Machine {
         let checkpoint = files.ok_or_else(|| io::Error::other("a snapshot came without files"))?;
         let (state, expected) = (self.state.clone(), meta.clone());
         blocking(move || state.install(checkpoint, &expected)).await.map_err(io::Error::other)?;
-        (self.applied, self.has_snapshot) = (meta.clone(), true);
+        self.has_snapshot = true;
+        self.note_shown(meta.clone());
         Ok(())
     }
 

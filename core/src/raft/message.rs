@@ -30,6 +30,9 @@ impl<'de, T: Record> Deserialize<'de> for Row<T> {
 pub struct Opening {
     /// Another node may have taken over the address, and must not answer for the last.
     pub to: NodeId,
+    /// The most writes that the caller knows the log of `to` to have had.
+    #[serde(default)]
+    pub seen_writes: u64,
     pub call: Call,
 }
 
@@ -58,11 +61,19 @@ pub struct Ballot {
     vote: Row<Vote>,
     last: Row<Option<LogId>>,
     granted: bool,
+    /// As in [`Opening`], of the candidate's log.
+    #[serde(default)]
+    pub seen_writes: u64,
 }
 
-impl From<VoteResponse<Types>> for Ballot {
-    fn from(it: VoteResponse<Types>) -> Self {
-        Self { vote: Row(it.vote), last: Row(it.last_log_id), granted: it.vote_granted }
+impl Ballot {
+    pub fn new(it: VoteResponse<Types>, seen_writes: u64) -> Self {
+        Self {
+            vote: Row(it.vote),
+            last: Row(it.last_log_id),
+            granted: it.vote_granted,
+            seen_writes,
+        }
     }
 }
 

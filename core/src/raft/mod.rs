@@ -9,6 +9,7 @@
 //! names an openraft type.
 
 mod answer;
+mod applied;
 mod folders;
 mod identity;
 mod log;
@@ -20,14 +21,17 @@ mod purge;
 mod record;
 mod seats;
 mod snapshot;
+mod space;
 #[cfg(test)]
 mod tests;
 mod types;
 
 use std::collections::BTreeMap;
 use std::future;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
@@ -42,22 +46,30 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use self::applied::AppliedMark;
 use self::folders::Folders;
 pub use self::folders::{Checkpoint, StoreFile, failed};
+use self::identity::LogWrites;
 use self::log::LogStore;
 use self::machine::Machine;
 pub use self::network::{Line, Peers, client_of_cores};
 pub use self::offline::Offline;
 pub use self::seats::Roster;
+use self::space::Space;
 use self::types::{ENTRY_OVERHEAD, Proposal, Types, Verdict};
 pub use self::types::{NodeId, Seat};
 use crate::rocks::{Memory, RocksSnapshot, RocksStore};
+use crate::room::Room;
 
 const LOG_DIR: &str = "raft";
 /// The size at which the log is purged, and so about the most that a restart replays.
 const LOG_BYTES: u64 = 128 << 20;
 /// The most that may be proposed and not yet applied. A larger batch goes alone.
 const IN_FLIGHT_BYTES: u32 = 64 << 20;
+
+/// openraft drops the answer to a heartbeat when the next is due, so over a longer round trip a
+/// voter never confirms its leader.
+pub const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(300);
 
 type Raft = openraft::Raft<Types, Machine>;
 
@@ -70,6 +82,10 @@ struct Inner {
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     rosters: watch::Receiver<Roster>,
     folders: Arc<Folders>,
+    dir: PathBuf,
+    room: Arc<Room>,
+    log_writes: Arc<LogWrites>,
+    is_recovering: Arc<AtomicBool>,
     in_flight: Arc<Semaphore>,
     /// Counts what still has the log open or may write to the state.
     open: TaskTracker,
@@ -80,34 +96,42 @@ struct Inner {
 impl Consensus {
     /// Opens the core's data in `dir`. With none there, a `founder` starts a cluster of one voter,
     /// and any other core waits to be called. Caches and memtables keep within `cache_bytes`.
+    /// `disk` is how much of the commit log to keep, and the reserve of free space.
     ///
     /// An only voter returns once it leads and has applied its whole log.
     pub async fn open(
         dir: &Path,
         (peers, founder): (Peers, Option<Seat>),
-        retention: Retention,
+        disk: (Retention, u64),
         cache_bytes: u64,
     ) -> Result<Self> {
-        Self::start(dir, (peers, founder), retention, Memory::within(cache_bytes), LOG_BYTES).await
+        Self::start(dir, (peers, founder), disk, Memory::within(cache_bytes), LOG_BYTES).await
     }
 
     async fn start(
         dir: &Path,
         (peers, founder): (Peers, Option<Seat>),
-        retention: Retention,
+        (retention, reserve): (Retention, u64),
         memory: Memory,
         log_bytes: u64,
     ) -> Result<Self> {
         let (dir, open) = (dir.to_owned(), TaskTracker::new());
         let (log_open, state_open) = (open.token(), open.token());
-        let (log, machine) = blocking(move || {
+        let (room, log_writes) = (Arc::new(Room::new(reserve)), peers.log_writes.clone());
+        let writes = log_writes.own.clone();
+        let (log, machine, is_recovering, space) = blocking(move || {
             let log_dir = dir.join(LOG_DIR);
             folders::create(&log_dir)?;
-            let log = LogStore::open(&log_dir, &memory, log_bytes, log_open)?;
+            let mut log = LogStore::open(&log_dir, &memory, log_bytes, writes, log_open)?;
             let machine = Machine::open(&dir, memory, retention, state_open)?;
             check_pair(&dir, &log, &machine)?;
             identity::check(&dir, log.node())?;
-            Ok((log, machine))
+            let mark = AppliedMark::open(&log_dir, &mut log, machine.last_applied())?;
+            let is_recovering = mark.recovering();
+            let is_short = AtomicBool::new(false);
+            let space = Space { dir, room, state: machine.state(), log: log.reader(), is_short };
+            space.measure()?;
+            Ok((log, machine.guarded_by(mark), is_recovering, space))
         })
         .await?;
 
@@ -117,6 +141,8 @@ impl Consensus {
         let stop = CancellationToken::new();
         let purging = purge::keep_bounded(raft.clone(), reader, snapshots);
         open.spawn(stop.clone().run_until_cancelled_owned(purging));
+        let (dir, room) = (space.dir.clone(), space.room.clone());
+        open.spawn(stop.clone().run_until_cancelled_owned(Arc::new(space).run()));
         let (publish, rosters) = watch::channel(Roster::default());
         open.spawn(
             stop.clone().run_until_cancelled_owned(seats::publish_rosters(raft.clone(), publish)),
@@ -124,6 +150,10 @@ impl Consensus {
         let this = Self(Arc::new(Inner {
             rosters,
             folders,
+            dir,
+            room,
+            log_writes,
+            is_recovering,
             metrics: raft.metrics(),
             raft,
             views,
@@ -169,6 +199,19 @@ impl Consensus {
         views
     }
 
+    /// Whether the latest view may be older than one that was shown before the last stop.
+    pub fn is_recovering(&self) -> bool {
+        self.0.is_recovering.load(Ordering::Acquire)
+    }
+
+    pub fn room(&self) -> &Room {
+        &self.0.room
+    }
+
+    pub fn log_writes(&self) -> &LogWrites {
+        &self.0.log_writes
+    }
+
     /// See [`RocksStore::approximate_bytes`].
     pub fn approximate_bytes(&self, range: KeyRange) -> u64 {
         self.store().approximate_bytes(range)
@@ -190,6 +233,7 @@ impl Consensus {
     ) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
         let encoded = batch.to_bytes();
         let bytes = (encoded.len() as u64 + ENTRY_OVERHEAD).min(IN_FLIGHT_BYTES.into()) as u32;
+        self.0.room.note_proposed(encoded.len() as u64);
         let room = tokio::select! {
             biased;
             Ok(room) = self.0.in_flight.clone().acquire_many_owned(bytes) => room,
@@ -233,9 +277,10 @@ impl Consensus {
 
     /// Resolves, with the cause, if Raft or its storage fails for good. A shutdown is no failure.
     pub async fn failed(&self) -> Error {
-        match self.stopped().await {
-            Fatal::Stopped => future::pending().await,
-            cause => fatal(cause),
+        match self.0.log_writes.rolled_back.run_until_cancelled(self.stopped()).await {
+            Some(Fatal::Stopped) => future::pending().await,
+            Some(cause) => fatal(cause),
+            None => identity::renounce(&self.0.dir),
         }
     }
 
@@ -270,7 +315,7 @@ impl Consensus {
 fn config() -> Result<Arc<Config>> {
     let config = Config {
         cluster_name: "foreshore".into(),
-        // Also the deadline of each heartbeat, so it must outlast a round trip over an ocean.
+        // Also the deadline of each heartbeat, so it must outlast `LONGEST_ROUND_TRIP`.
         heartbeat_interval: 350,
         // A follower waits out the leader's lease, which is the longer of these, and then a time
         // between the two: 1.3 to 1.6 s in all.
@@ -278,12 +323,13 @@ fn config() -> Result<Arc<Config>> {
         election_timeout_max: 800,
         // A core that returns from a partition does not unseat a leader that is doing well.
         enable_pre_vote: Some(true),
-        // Otherwise a follower whose disk was rolled back would make the leader panic.
+        // `identity` stops a core that was rolled back. One that is too recent a copy for that to
+        // tell is sent its entries again, where it would otherwise make the leader panic.
         allow_log_reversion: Some(true),
         // `purge` decides both, by bytes.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
-        // The commit index is not stored, so a restarted leader has to learn it from an election.
+        // The stored commit index may be behind, so a restarted leader learns it from an election.
         enable_leader_restore: Some(false),
         ..Config::default()
     };
@@ -292,7 +338,7 @@ fn config() -> Result<Arc<Config>> {
 
 /// Refuses a log and a state that cannot have been written together.
 fn check_pair(dir: &Path, log: &LogStore, machine: &Machine) -> Result<()> {
-    let lost = if machine.last_applied() < log.purged() {
+    let lost = if machine.last_applied() < log.reader().purged() {
         "state"
     } else if machine.last_applied().is_some() && !log.has_voted() {
         "raft"

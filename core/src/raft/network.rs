@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio_util::task::TaskTracker;
 
+use super::identity::LogWrites;
 use super::machine::{Snapshot, SnapshotData};
 use super::message::{Append, Appended, Ballot, Call, Opening, Row};
 use super::snapshot;
@@ -37,6 +38,7 @@ pub struct Peers {
     lines: Arc<Mutex<HashMap<NodeId, Line>>>,
     /// The snapshots that are on their way.
     pub(super) snapshots: TaskTracker,
+    pub(super) log_writes: Arc<LogWrites>,
 }
 
 /// Two connections, so that no load of forwarded requests can hold up a heartbeat.
@@ -58,7 +60,12 @@ pub fn client_of_cores(profile: &Profile, addresses: Vec<String>) -> Client {
 
 impl Peers {
     pub fn new(profile: Profile) -> Self {
-        Self { profile, lines: Arc::default(), snapshots: TaskTracker::new() }
+        Self {
+            profile,
+            lines: Arc::default(),
+            snapshots: TaskTracker::new(),
+            log_writes: Arc::default(),
+        }
     }
 
     /// `address` counts only for a core that has not been called or heard from.
@@ -103,11 +110,21 @@ impl Peer {
         self.peers.line(self.id, &self.address).control.converse(Topic::Raft, CONNECT_TIMEOUT).await
     }
 
+    fn opening(&self, call: Call) -> Opening {
+        Opening { to: self.id, seen_writes: self.peers.log_writes.of(self.id), call }
+    }
+
+    async fn ask_for_vote(&self, call: Call) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let ballot: Ballot = self.ask(call).await?;
+        let is_sound = self.peers.log_writes.check(ballot.seen_writes);
+        is_sound.map(|()| ballot.into()).map_err(unreachable)
+    }
+
     async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T, RPCError<Types>> {
         let asking = async {
             let mut talk = self.open().await?;
             talk.writer.set_priority(1);
-            talk.ask(&Opening { to: self.id, call }).await
+            talk.ask(&self.opening(call)).await
         };
         asking.await.map_err(unreachable)
     }
@@ -159,7 +176,7 @@ impl RaftNetworkV2<Types> for Peer {
     {
         let opening = async {
             let Conversation { reader, mut writer, session } = self.open().await?;
-            writer.push(&Opening { to: self.id, call: Call::Append })?;
+            writer.push(&self.opening(Call::Append))?;
             // A peer that stops reading has answered why, or has broken the stream both ways.
             let unanswered = Arc::new(AtomicU64::new(0));
             let count = unanswered.clone();
@@ -196,7 +213,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask(Call::vote(request, false)).await.map(Ballot::into)
+        self.ask_for_vote(Call::vote(request, false)).await
     }
 
     async fn pre_vote(
@@ -204,7 +221,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask(Call::vote(request, true)).await.map(Ballot::into)
+        self.ask_for_vote(Call::vote(request, true)).await
     }
 
     async fn transfer_leader(
@@ -228,7 +245,7 @@ impl RaftNetworkV2<Types> for Peer {
             let files =
                 snapshot.snapshot.ok_or_else(|| Error::internal("a snapshot has no files"))?;
             let call = Call::Snapshot { vote: Row(vote), applied: Row(snapshot.meta) };
-            snapshot::send(self.open().await?, &Opening { to: self.id, call }, &files).await
+            snapshot::send(self.open().await?, &self.opening(call), &files).await
         };
         tokio::select! {
             vote = sending => vote.map(SnapshotResponse::new).map_err(unreachable),

@@ -61,13 +61,18 @@ impl Offline {
         self.store.write(&edits)
     }
 
+    /// None if the folder has no log, as in a restore.
+    fn log(&self) -> Result<Option<Disk>> {
+        let dir = self.dir.join(LOG_DIR);
+        let exists = dir.try_exists().map_err(folders::failed("read", &dir))?;
+        exists.then(|| Disk::open(&dir, &self.memory)).transpose()
+    }
+
     /// Refuses a state that its log does not lead on from.
     pub fn check_against_log(&self) -> Result<()> {
         let applied =
             self.store.snapshot()?.get(&meta_key("raft"))?.map(Applied::from_row).transpose()?;
-        let dir = self.dir.join(LOG_DIR);
-        let purged =
-            if dir.exists() { Disk::open(&dir, &self.memory)?.contents().purged()? } else { None };
+        let purged = self.log()?.map_or(Ok(None), |log| log.contents().purged())?;
         if applied.and_then(|it| it.last_log_id) < purged {
             return Err(lost_part(&self.dir, "state"));
         }
@@ -77,9 +82,8 @@ impl Offline {
     /// Applies all that the Raft log holds. An entry that this core never saw committed may have
     /// been acknowledged all the same, by a leader that counted this copy of it.
     pub fn apply_whole_log(&mut self) -> Result<()> {
-        let dir = self.dir.join(LOG_DIR);
-        if dir.exists() {
-            for entry in Disk::open(&dir, &self.memory)?.contents().entries(0..u64::MAX) {
+        if let Some(log) = self.log()? {
+            for entry in log.contents().entries(0..u64::MAX) {
                 let batch = proposal(&entry?).map(|it| it.take_batch()).transpose()?;
                 if let Some(batch) = batch.filter(|batch| self.replica.extends(batch)) {
                     self.apply(&batch)?;

@@ -4,7 +4,9 @@
 //! flush, and all column families flush together, so a crash leaves the state as it stood after
 //! some earlier write, and replaying the Raft log supplies the rest.
 
+mod compaction;
 mod database;
+mod garbage;
 mod tuning;
 
 use std::path::Path;
@@ -14,16 +16,18 @@ use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
 use rocksdb::checkpoint::Checkpoint;
-use rocksdb::{ErrorKind, FlushOptions, Range, ReadOptions, ReadTier, WriteBatch, WriteOptions};
+use rocksdb::{ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteOptions};
 
+pub(crate) use self::compaction::Footprint;
 pub(crate) use self::database::{Database, Moment};
+pub(crate) use self::garbage::{Garbage, Removals};
 pub use self::tuning::Memory;
 
-const ROWS: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
+pub(crate) const ROWS: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
 /// The commit log is written once and deleted in order. Kept apart, it is not compacted with rows.
-const COMMITS: &str = "commits";
+pub(crate) const COMMITS: &str = "commits";
 /// So are the outcomes of requests, of which there is one for most writes.
-const OUTCOMES: &str = "outcomes";
+pub(crate) const OUTCOMES: &str = "outcomes";
 const FAMILIES: [&str; 3] = [ROWS, COMMITS, OUTCOMES];
 
 fn family_of(key: &[u8]) -> &'static str {
@@ -88,8 +92,7 @@ impl RocksStore {
             return 0;
         }
         let (db, family) = (self.db.raw(), self.db.family(family_of(&range.start)));
-        let files = db.get_approximate_sizes_cf(family, &[Range::new(&range.start, &range.end)]);
-        let mut bytes = files.iter().sum();
+        let mut bytes = self.db.file_bytes(family_of(&range.start), &range);
 
         let mut options = ReadOptions::default();
         options.set_read_tier(ReadTier::Memtable);
@@ -101,6 +104,10 @@ impl RocksStore {
             unflushed.next();
         }
         bytes
+    }
+
+    pub(crate) fn database(&self) -> &Database {
+        &self.db
     }
 
     /// Has the store's folder removed when it closes.

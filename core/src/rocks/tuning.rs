@@ -11,6 +11,11 @@ use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DBRecoveryMode, LogLe
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+/// The size of the files in the first levels. Each deeper level's are twice as large.
+const FILE_BYTES: u64 = 16 << 20;
+/// About the most that one compaction takes in beyond level 0: a file, and those below it. It needs
+/// as much free disk while it runs.
+pub(super) const COMPACTION_BYTES: u64 = 12 * FILE_BYTES;
 
 /// A memory budget. Clones share one block cache.
 #[derive(Clone)]
@@ -89,6 +94,9 @@ impl Memory {
         options.set_max_write_buffer_number(3);
         // Level 0 is merged into the base level every four flushes; this keeps the two in step.
         options.set_max_bytes_for_level_base(4 * self.share as u64);
+        options.set_target_file_size_base(FILE_BYTES);
+        options.set_target_file_size_multiplier(2);
+        options.set_max_compaction_bytes(COMPACTION_BYTES);
         options
     }
 

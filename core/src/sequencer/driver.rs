@@ -147,6 +147,7 @@ impl Driver {
     ) -> bool {
         let before = self.term.open_jobs();
         self.term.sequencer.set_wall_clock(self.clock.now());
+        self.term.sequencer.set_room(self.consensus.room().check());
         loop {
             let has_room = self.term.sequencer.open_bytes() < BATCH_BYTES / fraction
                 && self.term.open_jobs() < BATCH_JOBS / fraction;

@@ -16,12 +16,13 @@ use std::sync::Arc;
 
 use foreshore_engine::{Once, Remembered, Sweeper, Txn};
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, limits};
+use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, Write, limits};
 use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
 pub use self::rows::Rows;
 pub use self::term::{Job, Log, Proposed, Term};
+use crate::room::stores_data;
 
 /// The author of what the core commits of its own accord.
 pub const SYSTEM: &str = "$system";
@@ -36,6 +37,8 @@ pub struct Sequencer<S> {
     catalog: Arc<Catalog>,
     epoch: Epoch,
     wall_clock: Timestamp,
+    /// An error while a disk is nearly full.
+    room: Result<()>,
     /// Decided and not yet proposed.
     open: Batch,
     open_bytes: usize,
@@ -50,6 +53,7 @@ impl<S: Snapshot> Sequencer<S> {
             epoch,
             wall_clock,
             open: Batch::starting(view.position(), view.replica.time),
+            room: Ok(()),
             open_bytes: 0,
             sweeper: Sweeper::default(),
             rows: Rows::over(view)?,
@@ -63,6 +67,19 @@ impl<S: Snapshot> Sequencer<S> {
 
     pub fn set_wall_clock(&mut self, now: Timestamp) {
         self.wall_clock = now;
+    }
+
+    pub fn set_room(&mut self, room: Result<()>) {
+        self.room = room;
+    }
+
+    /// A request that had room when it came may have waited behind others that took it.
+    pub fn check_room(&self) -> Result<()> {
+        self.room.clone()
+    }
+
+    pub fn check_room_for(&self, write: &Write) -> Result<()> {
+        if stores_data(write) { self.check_room() } else { Ok(()) }
     }
 
     /// The next commit's time. It follows the wall clock, but never back.
@@ -100,6 +117,9 @@ impl<S: Snapshot> Sequencer<S> {
             self.next_position(),
             self.now(),
         );
+        if self.room.is_err() {
+            txn.save_space();
+        }
         let value = work(&mut txn)?;
         if let Some((commit, catalog)) = txn.finish(author, priority) {
             self.catalog = catalog;

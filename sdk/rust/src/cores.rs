@@ -29,6 +29,12 @@ impl Db {
         self.change_cluster(ClusterChange::TransferLeader { to: to.map(Into::into) }).await
     }
 
+    /// Says that the leader's system clock is right, though it has jumped. All that is due by that
+    /// clock then expires, which cannot be undone.
+    pub async fn accept_clock(&self) -> Result<()> {
+        self.change_cluster(ClusterChange::AcceptClock).await
+    }
+
     /// Says that a restored cluster is the real one, which starts its sinks, delayed tasks and
     /// scheduled backups. It changes nothing on any other cluster.
     pub async fn activate(&self) -> Result<Position> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
+use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_wire::{Client, Context, Reply, Request, Sent};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -93,7 +93,7 @@ impl Remote {
             {
                 continue;
             }
-            return Err(last_word(error, in_doubt));
+            return Err(error.after(in_doubt));
         }
     }
 
@@ -137,16 +137,5 @@ impl Remote {
             reply = first.reply() => reply,
             Some(reply) = second => Ok(reply),
         }
-    }
-}
-
-/// Once an attempt may have taken effect, only an answer that looked for its outcome can say that
-/// nothing did.
-fn last_word(error: Error, in_doubt: Option<Error>) -> Error {
-    match (error.kind(), in_doubt) {
-        (ErrorKind::Unavailable | ErrorKind::Denied | ErrorKind::Internal, Some(first)) => {
-            Error::outcome_unknown(format!("{first}; trying again failed too: {error}"))
-        }
-        _ => error,
     }
 }

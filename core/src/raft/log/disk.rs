@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::Result;
@@ -12,7 +13,7 @@ use rocksdb::{WriteBatch, WriteOptions};
 
 use crate::raft::record::Record;
 use crate::raft::types::{Entry, LogId, NodeId, Vote};
-use crate::rocks::{Database, Memory, Moment};
+use crate::rocks::{Database, Footprint, Memory, Moment};
 
 const ENTRIES: &str = "entries";
 const SINGLES: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
@@ -29,9 +30,20 @@ pub enum Change {
     Purge(Range<u64>, LogId),
 }
 
+/// How many writes a log has synced in its life. Clones share it.
+#[derive(Clone, Default)]
+pub struct WriteCount(Arc<AtomicU64>);
+
+impl WriteCount {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+}
+
 pub struct Disk {
     db: Arc<Database>,
     mark: SyncMark,
+    writes: WriteCount,
 }
 
 impl Disk {
@@ -41,7 +53,13 @@ impl Disk {
         let count = db.raw().latest_sequence_number();
         let remedy = "replace this core, or restore from a backup if it is the only one";
         let mark = SyncMark::check(&dir.join("synced"), dir, count, remedy)?;
-        Ok(Self { db, mark })
+        Ok(Self { db, mark, writes: WriteCount::default() })
+    }
+
+    /// Keeps `writes` up to date from here on.
+    pub fn counted_in(self, writes: WriteCount) -> Self {
+        writes.0.store(self.db.raw().latest_sequence_number(), Ordering::Release);
+        Self { writes, ..self }
     }
 
     /// Makes the changes atomically, with one sync.
@@ -71,7 +89,24 @@ impl Disk {
         options.set_sync(true);
         let db = self.db.raw();
         db.write_opt(batch, &options).map_err(|error| self.db.failed("write to", &error))?;
-        self.mark.advance(db.latest_sequence_number());
+        let count = db.latest_sequence_number();
+        self.mark.advance(count);
+        self.writes.0.store(count, Ordering::Release);
+        Ok(())
+    }
+
+    pub fn footprint(&self) -> Result<Footprint> {
+        self.db.footprint(ENTRIES)
+    }
+
+    /// Frees the space of the entries through `purged`.
+    pub fn compact_through(&self, purged: u64) -> Result<()> {
+        // RocksDB's own log goes only once both families are flushed.
+        for family in [SINGLES, ENTRIES] {
+            let flushed = self.db.raw().flush_cf(self.db.family(family));
+            flushed.map_err(|error| self.db.failed("flush", &error))?;
+        }
+        self.db.compact(ENTRIES, &(Bytes::new()..Bytes::copy_from_slice(&key(purged))));
         Ok(())
     }
 

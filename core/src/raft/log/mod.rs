@@ -13,16 +13,17 @@ use std::io;
 use std::ops::RangeBounds;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foreshore_model::{Error, Result};
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, RaftLogStorage};
-use openraft::{LogState, RaftLogReader};
+use openraft::{LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-pub use self::disk::{Change, Disk};
+pub use self::disk::{Change, Disk, WriteCount};
 use self::extent::Extent;
 use self::writer::Writer;
 use super::types::{Entry, LogId, NodeId, Types, Vote, weight};
@@ -38,6 +39,8 @@ struct Log {
     recent_bytes: u64,
     /// The size past which the log asks to be purged.
     limit: u64,
+    /// A lower one, while the disk is nearly full.
+    space_limit: AtomicU64,
     overgrown: Notify,
     _open: TaskTrackerToken,
 }
@@ -49,12 +52,16 @@ struct State {
 }
 
 impl Log {
+    fn limit(&self) -> u64 {
+        self.limit.min(self.space_limit.load(Ordering::Relaxed))
+    }
+
     fn note_synced(&self, bytes: u64) {
         let mut state = self.state.lock();
         state.unsynced_bytes -= bytes;
         let keep = self.recent_bytes.max(state.unsynced_bytes);
         state.extent.shrink_recent(keep);
-        if state.extent.bytes() > self.limit {
+        if state.extent.bytes() > self.limit() {
             self.overgrown.notify_one();
         }
     }
@@ -64,12 +71,20 @@ pub struct LogStore {
     writer: Writer,
     log: Arc<Log>,
     node: NodeId,
+    synced: watch::Receiver<u64>,
+    committed: Option<LogId>,
 }
 
 impl LogStore {
     /// Opens the log in `dir`, or starts one for a node with a new id. Holds `open` until it closes.
-    pub fn open(dir: &Path, memory: &Memory, limit: u64, open: TaskTrackerToken) -> Result<Self> {
-        let disk = Disk::open(dir, memory)?;
+    pub fn open(
+        dir: &Path,
+        memory: &Memory,
+        limit: u64,
+        writes: WriteCount,
+        open: TaskTrackerToken,
+    ) -> Result<Self> {
+        let disk = Disk::open(dir, memory)?.counted_in(writes);
         let (contents, recent_bytes) = (disk.contents(), memory.recent_entry_bytes());
         let node = match contents.node()? {
             Some(node) => node,
@@ -84,10 +99,32 @@ impl LogStore {
             extent.push(entry?)?;
             extent.shrink_recent(recent_bytes);
         }
-        let state = Mutex::new(State { extent, vote: contents.vote()?, unsynced_bytes: 0 });
-        let overgrown = Notify::new();
-        let log = Arc::new(Log { disk, state, recent_bytes, limit, overgrown, _open: open });
-        Ok(Self { writer: Writer::spawn(log.clone())?, log, node })
+        let (tell_synced, synced) = watch::channel(extent.last().next_index());
+        let log = Arc::new(Log {
+            disk,
+            state: Mutex::new(State { extent, vote: contents.vote()?, unsynced_bytes: 0 }),
+            recent_bytes,
+            limit,
+            space_limit: AtomicU64::new(u64::MAX),
+            overgrown: Notify::new(),
+            _open: open,
+        });
+        let writer = Writer::spawn(log.clone(), tell_synced)?;
+        Ok(Self { writer, log, node, synced, committed: None })
+    }
+
+    /// Has Raft apply this much as it starts, without waiting for a leader.
+    pub fn replay_through(&mut self, committed: Option<LogId>) {
+        self.committed = committed;
+    }
+
+    /// The index after the last one that is synced.
+    pub fn synced(&self) -> watch::Receiver<u64> {
+        self.synced.clone()
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        self.log.state.lock().extent.last()
     }
 
     pub fn node(&self) -> NodeId {
@@ -96,10 +133,6 @@ impl LogStore {
 
     pub fn has_voted(&self) -> bool {
         self.log.state.lock().vote.is_some()
-    }
-
-    pub fn purged(&self) -> Option<LogId> {
-        self.log.state.lock().extent.purged()
     }
 
     pub fn reader(&self) -> LogReader {
@@ -117,6 +150,10 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn get_log_reader(&mut self) -> LogReader {
         self.reader()
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        Ok(self.committed)
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
@@ -166,14 +203,29 @@ impl LogReader {
         self.0.state.lock().extent.bytes()
     }
 
+    pub fn purged(&self) -> Option<LogId> {
+        self.0.state.lock().extent.purged()
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.0.disk
+    }
+
+    /// Lowers the limit to `bytes`, until the next call.
+    pub fn limit_to(&self, bytes: u64) {
+        if self.0.space_limit.swap(bytes, Ordering::Relaxed) > bytes {
+            self.0.overgrown.notify_one();
+        }
+    }
+
     /// Waits until the log is over its limit, and returns the index to purge through. That leaves a
     /// quarter of the limit, from which a member that is a little behind can still catch up.
     pub async fn overgrown(&self) -> u64 {
         loop {
             {
-                let extent = &self.0.state.lock().extent;
-                if extent.bytes() > self.0.limit
-                    && let Some(index) = extent.last_beyond(self.0.limit / 4)
+                let (extent, limit) = (&self.0.state.lock().extent, self.0.limit());
+                if extent.bytes() > limit
+                    && let Some(index) = extent.last_beyond(limit / 4)
                 {
                     return index;
                 }

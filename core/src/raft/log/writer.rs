@@ -5,7 +5,7 @@ use std::{io, iter, thread};
 
 use foreshore_model::{Error, Result};
 use openraft::storage::IOFlushed;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::Log;
 use super::disk::Change;
@@ -23,10 +23,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn spawn(log: Arc<Log>) -> Result<Self> {
+    /// `synced` is told the index after the last one on disk, and is dropped if a write fails.
+    pub fn spawn(log: Arc<Log>, synced: watch::Sender<u64>) -> Result<Self> {
         let (queue, changes) = mpsc::channel();
         let thread = thread::Builder::new().name("raft-log".into());
-        let thread = thread.spawn(move || run(&log, &changes)).map_err(|error| {
+        let thread = thread.spawn(move || run(&log, &changes, synced)).map_err(|error| {
             Error::internal(format!("cannot start a thread for the Raft log: {error}"))
         })?;
         Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
@@ -49,13 +50,18 @@ fn stopped() -> io::Error {
     io::Error::other("the thread that writes the Raft log has stopped")
 }
 
-fn run(log: &Log, queue: &mpsc::Receiver<(Change, Waiter)>) {
-    let mut outcome = Ok(());
+fn run(log: &Log, queue: &mpsc::Receiver<(Change, Waiter)>, synced: watch::Sender<u64>) {
+    let (mut outcome, mut synced) = (Ok(()), Some(synced));
     while let Ok(first) = queue.recv() {
         let (changes, waiters): (Vec<_>, Vec<_>) =
             iter::once(first).chain(queue.try_iter()).unzip();
         // One failure fails all that follow, or a disk that recovered would get a log with a hole.
         outcome = outcome.and_then(|()| log.disk.write(&changes));
+        if let (Ok(()), Some(synced), Some(end)) =
+            (&outcome, &synced, changes.iter().rev().find_map(end_after))
+        {
+            synced.send_replace(end);
+        }
         for waiter in waiters {
             match waiter {
                 Waiter::Raft(raft) => raft.io_completed(outcome.clone().map_err(io::Error::other)),
@@ -64,7 +70,19 @@ fn run(log: &Log, queue: &mpsc::Receiver<(Change, Waiter)>) {
         }
         if outcome.is_ok() {
             log.note_synced(changes.iter().map(appended_bytes).sum());
+        } else {
+            // After Raft has been told, so that it stops with the cause.
+            synced = None;
         }
+    }
+}
+
+/// Where the log ends after `change`, if that moves its end.
+fn end_after(change: &Change) -> Option<u64> {
+    match change {
+        Change::Append(entries) => entries.last().map(|last| last.log_id.index + 1),
+        Change::Truncate(gone) if !gone.is_empty() => Some(gone.start),
+        _ => None,
     }
 }
 

@@ -14,11 +14,11 @@ use crate::rocks::RocksStore;
 const SMALL_LOG: u64 = 256 << 10;
 
 async fn open(dir: &TempDir) -> Result<Consensus> {
-    Consensus::open(dir.path(), founder(), KEEP_ALL, 64 << 20).await
+    Consensus::open(dir.path(), founder(), (KEEP_ALL, 0), 64 << 20).await
 }
 
 async fn open_with_small_log(dir: &TempDir) -> Consensus {
-    Consensus::start(dir.path(), founder(), KEEP_ALL, memory(), SMALL_LOG).await.unwrap()
+    Consensus::start(dir.path(), founder(), (KEEP_ALL, 0), memory(), SMALL_LOG).await.unwrap()
 }
 
 /// Proposes them all before waiting for any.
@@ -165,7 +165,7 @@ async fn the_log_is_purged_by_bytes_and_only_as_far_as_the_state_is_flushed() {
 async fn the_commit_log_keeps_to_its_retention() {
     let dir = TempDir::new().unwrap();
     let retention = Retention { bytes: 10_000, ..KEEP_ALL };
-    let core = Consensus::open(dir.path(), founder(), retention, 0).await.unwrap();
+    let core = Consensus::open(dir.path(), founder(), (retention, 0), 0).await.unwrap();
     for seq in 1..=30 {
         write(&core, seq..=seq, 1000).await.unwrap();
     }

@@ -1,7 +1,7 @@
 use std::ops::RangeInclusive;
 
 use foreshore_model::codec::Encode;
-use futures::{TryStreamExt, stream};
+use futures::{FutureExt, TryStreamExt, stream};
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
@@ -10,14 +10,21 @@ use tempfile::TempDir;
 use tokio_util::task::TaskTracker;
 
 use super::*;
-use crate::raft::log::LogStore;
+use crate::raft::applied::AppliedMark;
+use crate::raft::log::{LogStore, WriteCount};
 use crate::raft::machine::{self, Machine};
 use crate::raft::record::Record;
 use crate::raft::types::{Entry, LogId, Proposal, Types};
 
 fn open_log(dir: &TempDir) -> LogStore {
-    LogStore::open(&dir.path().join("raft"), &memory(), u64::MAX, TaskTracker::new().token())
-        .unwrap()
+    LogStore::open(
+        &dir.path().join("raft"),
+        &memory(),
+        u64::MAX,
+        WriteCount::default(),
+        TaskTracker::new().token(),
+    )
+    .unwrap()
 }
 
 fn open_machine(dir: &TempDir) -> Machine {
@@ -128,4 +135,22 @@ async fn a_snapshot_that_is_not_what_it_claims_changes_nothing() {
     assert_holds(&follower.views().borrow(), 3, 10);
     assert_eq!(names(&dir.path().join("state")), ["0"]);
     assert!(names(&leader_dir.path().join("checkpoints")).is_empty());
+}
+
+#[tokio::test]
+async fn an_entry_is_not_shown_before_this_cores_log_has_synced_it() {
+    let dir = TempDir::new().unwrap();
+    let mut log = open_log(&dir);
+    log.blocking_append(entries(1, 1..=3, 10)).await.unwrap();
+    log.truncate_after(Some(log_id(1, 2))).await.unwrap();
+    let mark = AppliedMark::open(&dir.path().join("raft"), &mut log, None).unwrap();
+    let mut machine = open_machine(&dir).guarded_by(mark);
+    let views = machine.views();
+
+    let mut applying = std::pin::pin!(apply(&mut machine, 1..=3));
+    assert!(applying.as_mut().now_or_never().is_none());
+    assert_holds(&views.borrow(), 0, 10);
+    log.blocking_append(entries(1, 3..=3, 10)).await.unwrap();
+    applying.await;
+    assert_holds(&views.borrow(), 3, 10);
 }

@@ -71,6 +71,22 @@ fn a_replaced_value_stays_a_while_for_those_still_reading_it() {
     assert_eq!(chunks_after(&mut rig, Duration::from_mins(2)), 0);
 }
 
+#[test]
+fn on_a_full_disk_a_delete_logs_no_copy_and_frees_a_large_value_at_once() {
+    let mut rig = rig(Mode::Serial);
+    let large = upload(&mut rig, 1);
+    rig.write(large).unwrap();
+    rig.write(Put::new("n", "small", vec![7; 16 << 10])).unwrap();
+    rig.settle();
+
+    rig.sequencer.set_room(Err(foreshore_model::Error::unavailable("full")));
+    for id in ["r", "small"] {
+        rig.write(Delete::new("n", id)).unwrap();
+    }
+    assert!(rig.sequencer.open_bytes() < 1 << 10);
+    assert_eq!(chunks_after(&mut rig, Duration::from_secs(1)), 0);
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Abandon,

@@ -73,7 +73,8 @@ impl Cell<'_> {
     }
 
     pub async fn activate(&self) -> Attempt {
-        self.change(Admin::Activate)
+        // This cluster was never restored, so nothing changes.
+        says(self.change(Admin::Activate).request, "position")
     }
 
     pub async fn sinks(&self) -> Attempt {

@@ -21,7 +21,7 @@
 //! A relay's own grant covers what is ours and what is near, and nothing far.
 
 use foreshore::admin::Admin;
-use foreshore::cluster::ClusterChange::{Promote, Remove, TransferLeader};
+use foreshore::cluster::ClusterChange::{AcceptClock, Promote, Remove, TransferLeader};
 use foreshore::plugin::Inquiry::{Compact, DryRun, Logs, Usage};
 use foreshore::{Mode, Start};
 use foreshore_wire::Request;
@@ -212,6 +212,8 @@ table! { REQUESTS: Request = std::convert::identity;
                               => { "oca--------" "-----------" remove_core() }
     Request::ChangeCluster(TransferLeader { .. })
                               => { "oca--------" "-----------" transfer_leader() }
+    Request::ChangeCluster(AcceptClock)
+                              => { "oca--------" "-----------" accept_clock() }
     Request::Converse(Backup) => { "oca--------" "-..--------" converse(Backup) }
     Request::Converse(Raft)   => { "oc---------" "-.---------" converse(Raft) }
     Request::Join(_)          => { "oc---------" "-----------" join() }

@@ -69,6 +69,10 @@ impl Cell<'_> {
         says(Request::ChangeCluster(change), "done")
     }
 
+    pub async fn accept_clock(&self) -> Attempt {
+        says(Request::ChangeCluster(ClusterChange::AcceptClock), "done")
+    }
+
     pub async fn converse(&self, topic: Topic) -> Attempt {
         let cluster = self.profile().cluster();
         says(Request::Converse(topic), if topic == Topic::Backup { cluster } else { "" })
@@ -107,7 +111,19 @@ impl Cell<'_> {
     pub async fn pulse(&self) -> Attempt {
         let (id, address, time) = (self.voter(), self.voter_address(), SystemTime::now().into());
         let (position, (version, problem, serving)) = (self.stage.beginning, Default::default());
-        let pulse = Pulse { id, address, time, position, version, problem, serving };
+        let (is_impaired, log_writes, spare_bytes) = Default::default();
+        let pulse = Pulse {
+            id,
+            address,
+            time,
+            position,
+            version,
+            problem,
+            serving,
+            is_impaired,
+            log_writes,
+            spare_bytes,
+        };
         says(Request::Pulse(pulse.into()), self.stage.node(self.door).address.to_string())
     }
 }

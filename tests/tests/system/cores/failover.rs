@@ -29,7 +29,6 @@ async fn killing_any_voter_under_load_loses_nothing_and_repeats_nothing() {
     assert_eq!(at_edge.status().await.unwrap().problem, None);
 }
 
-/// A killed core starts from its last flush, and learns the rest only once there is a leader.
 #[tokio::test(flavor = "multi_thread")]
 async fn cores_that_restart_together_judge_callers_by_the_latest_catalog() {
     let mut cores = three(&[]).await;
@@ -202,4 +201,42 @@ async fn small_queued_deletes_of_large_items_do_not_make_one_huge_entry() {
     line.partition(false);
     edge.cli().ok(&["sync"]);
     assert_eq!(ids(&cores.admin, "notes").await, [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_core_too_far_away_for_heartbeats_is_a_standby_and_gets_no_vote() {
+    let mut cores = Cores::around(cluster(&[]).await).await;
+    let address = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let line = Conditions { delay: Duration::from_millis(220), ..Conditions::default() };
+    let proxy = Proxy::start(address, line);
+    let (listen, advertise) = (address.to_string(), proxy.address().to_string());
+    let far = cores.add(&["--standby", "--listen", &listen, "--advertise", &advertise]).await;
+
+    admin_cli(&cores).run(&["cluster", "promote", "core1"]).fails(4, "too far away");
+    put(&cores.admin, "stock", "a", 1).await;
+    assert_eq!(value(&cores[far].db().await, "stock", "a").await.unwrap(), "1");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_denial_after_an_unanswered_attempt_is_an_unknown_outcome() {
+    let cores = three(&[]).await;
+    cores.cluster.client("client", foreshore_tests::grant("*", "notes"), None).await;
+    let leader = cores.leader().await;
+    let profile = foreshore_wire::Profile::load(cores.cluster.path("client")).unwrap();
+    let follower = vec![cores[(leader + 1) % 3].address.to_string()];
+    let client = foreshore_wire::Client::new(&profile, follower);
+    let write = async |id| {
+        let write = foreshore::Write::from(Put::new("stock", "a", "1")).request_id(id);
+        let (request, context) = (foreshore_wire::Request::Write(write), Default::default());
+        client.request(request, context, foreshore_tests::PATIENCE).await.unwrap_err()
+    };
+    assert_eq!(write("first").await.kind(), ErrorKind::Denied);
+
+    // For all that the follower knows, this leader takes the write under an earlier grant.
+    cores[leader].pause();
+    let error = write("second").await;
+    assert!(
+        error.kind() == ErrorKind::OutcomeUnknown && error.message().contains("grant"),
+        "{error}"
+    );
 }

@@ -1,9 +1,11 @@
 //! Several cores: losing them, changing them, and recovering from the loss of most.
 
+mod clocks;
 mod delayed;
 mod failover;
 mod membership;
 mod recovery;
+mod restarts;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -3,7 +3,12 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
-use foreshore::{Delete, DeleteRange};
+use foreshore::{Db, Delete, DeleteRange, Mode, Watch};
+use foreshore_tests::Cores;
+use futures::{StreamExt, TryStreamExt, stream};
+use rand::distr::{Alphanumeric, SampleString};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use super::*;
 
@@ -44,6 +49,11 @@ impl SmallDisk {
         link
     }
 
+    fn free_bytes(&self) -> u64 {
+        let disk = rustix::fs::statvfs(&self.path).unwrap();
+        disk.f_bavail * disk.f_frsize
+    }
+
     fn fill(&self) {
         let mut filler =
             fs::File::options().create(true).append(true).open(self.path.join("filler")).unwrap();
@@ -72,6 +82,136 @@ async fn write_until_refused(db: &foreshore::Db, ns: &str) -> usize {
         assert!(count < 1000, "the disk never fills");
     }
     count
+}
+
+const MIB: u64 = 1 << 20;
+const VALUE_BYTES: usize = 16 << 10;
+const BATCH: usize = 64;
+
+/// The ids of a batch, which are spread over the key space, as makes compaction the most work.
+fn batch_ids(batch: usize) -> impl Iterator<Item = String> {
+    (batch * BATCH..(batch + 1) * BATCH).map(|number| format!("{:016x}", number.reverse_bits()))
+}
+
+/// Puts up to `most` batches of 1 MiB, many at a time, until they are refused. Gives how many it
+/// sent, and the refusal.
+async fn load(db: &Db, ns: &str, most: usize) -> (usize, Option<foreshore::Error>) {
+    let text = Alphanumeric.sample_string(&mut StdRng::seed_from_u64(1), 4 << 20);
+    let write = |batch: usize| {
+        let mut random = StdRng::seed_from_u64(batch as u64);
+        let put = |id| {
+            let start = random.random_range(0..text.len() - VALUE_BYTES);
+            Put::new(ns, id, format!("\"{}\"", &text[start..start + VALUE_BYTES - 2]))
+        };
+        db.write(foreshore::Write::from_iter(batch_ids(batch).map(put)))
+    };
+    let (mut sent, mut refusal) = (0, None);
+    while sent < most && refusal.is_none() {
+        let wave = sent..most.min(sent + 32);
+        sent = wave.end;
+        refusal =
+            futures::future::join_all(wave.map(write)).await.into_iter().find_map(Result::err);
+    }
+    (sent, refusal)
+}
+
+async fn delete_loaded(db: &Db, ns: &str, batches: usize) {
+    let delete = |batch| {
+        db.write(foreshore::Write::from_iter(batch_ids(batch).map(|id| Delete::new(ns, id))))
+    };
+    let deletes = stream::iter(0..batches).map(delete).buffer_unordered(32);
+    deletes.try_for_each(async |_| Ok(())).await.unwrap();
+}
+
+async fn part_bytes(db: &Db, part: &str) -> u64 {
+    db.disk_use().await.unwrap().parts[part]
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_core_filled_to_its_reserve_is_emptied_by_deletes_and_takes_as_much_again() {
+    let scratch = tempfile::tempdir().unwrap();
+    let Some(disk) = SmallDisk::mount(&scratch.path().join("disk")) else { return };
+    let core = Process::core(disk.folder_at(scratch.path().join("core")), &[]);
+    core.cli().ok(&["ns", "create", "stock"]);
+    let db = core.db().await;
+
+    let (sent, refusal) = load(&db.with_timeout(BRIEFLY * 3), "stock", 1000).await;
+    assert!(refusal.unwrap().message().contains("takes no more data"));
+    // The data is most of what is stored, so both logs have given way.
+    let stored = db.disk_use().await.unwrap().namespaces["stock"];
+    assert!(stored > 150 * MIB && disk.free_bytes() > 128 * MIB, "{stored} stored");
+
+    delete_loaded(&db, "stock", sent).await;
+    assert_eq!(ids(&db, "stock").await, [""; 0]);
+    eventually("the space is back", async || {
+        (part_bytes(&db, "data").await < 32 * MIB).then_some(())
+    })
+    .await;
+    assert_eq!(load(&db, "stock", 128).await, (128, None));
+    assert!(!core.log().contains("No space left"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_logs_give_way_on_a_disk_that_is_smaller_than_their_retention() {
+    let scratch = tempfile::tempdir().unwrap();
+    let Some(disk) = SmallDisk::mount(&scratch.path().join("disk")) else { return };
+    let core = Process::core(disk.folder_at(scratch.path().join("core")), &[]);
+    core.cli().ok(&["ns", "create", "stock"]);
+    let db = core.db().await;
+    // Each round logs 32 MiB of new values, and as much of those that they replace.
+    for _ in 0..10 {
+        assert_eq!(load(&db, "stock", 32).await, (32, None));
+    }
+    assert!(!core.log().contains("No space left"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn space_comes_back_by_itself_on_every_core_after_a_drop_and_after_deletes() {
+    let mut cores = Cores::around(cluster(&[]).await).await;
+    let standby = cores.add(&["--standby"]).await;
+    let (admin, standby) = (cores.cluster.admin.clone(), cores[standby].db().await);
+    cores.cluster.namespace("dropped", Mode::Serial).await;
+    // Idle readers must not keep the deleted rows alive.
+    let grant = foreshore_tests::grant("other", "other");
+    let _edge = synced_edge(&cores.cluster, "edge", grant, &[]).await;
+    let _watch = admin.watch(Watch::new("stock/none".parse().unwrap())).await.unwrap();
+    put(&admin, "stock", "kept", 1).await;
+    for ns in ["dropped", "stock", "notes"] {
+        assert_eq!(load(&admin, ns, 24).await, (24, None));
+    }
+    assert!(part_bytes(&admin, "data").await > 24 * MIB);
+
+    admin.drop_namespace("dropped").await.unwrap();
+    delete_loaded(&admin, "stock", 24).await;
+    delete_loaded(&admin, "notes", 24).await;
+    for db in [&admin, &standby] {
+        db.sync().await.unwrap();
+        eventually("the space is back", async || {
+            (part_bytes(db, "data").await < 8 * MIB).then_some(())
+        })
+        .await;
+        assert_eq!(ids(db, "stock").await, ["kept"]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_followers_reserve_is_heeded_while_it_answers() {
+    let mut cores = Cores::around(cluster(&[]).await).await;
+    cores.add(&[]).await;
+    let Some(disk) = SmallDisk::mount(&cores.cluster.path("disk")) else { return };
+    disk.folder_at(cores.cluster.path("core2"));
+    cores.add(&[]).await;
+    cores.wait_for_voters(3).await;
+    cores.admin.transfer_leader(Some("core")).await.unwrap();
+    put(&cores.admin, "stock", "a", 1).await;
+
+    fs::write(disk.path.join("filler"), vec![0; 300 << 20]).unwrap();
+    let (db, cli) = (cores[0].db().await, cores[0].cli());
+    status_when(&db, "the leader knows", |status| status.problem.is_some()).await;
+    cli.run(&["put", "stock", "b", "1", "--timeout", "1s"]).fails(5, "core \"core2\"");
+    cli.ok(&["delete", "stock", "a"]);
+    cores[2].kill();
+    put(&db, "stock", "b", 1).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
