@@ -11,17 +11,10 @@ use std::time::{Duration, SystemTime};
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_serve::SyncMark;
-use nix::time::ClockId;
 use redb::backends::FileBackend;
 use redb::{Database, DatabaseError, StorageBackend};
 
 use crate::paced_file::PacedFile;
-
-/// Unlike `Instant`, these go on while the machine is suspended.
-#[cfg(target_os = "linux")]
-const STEADY: ClockId = ClockId::CLOCK_BOOTTIME;
-#[cfg(not(target_os = "linux"))]
-const STEADY: ClockId = ClockId::CLOCK_MONOTONIC;
 
 pub type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -84,7 +77,7 @@ impl Platform for Native {
     }
 
     fn steady_clock(&self) -> Duration {
-        STEADY.now().expect("every system has this clock").into()
+        foreshore_engine::steady_clock()
     }
 
     fn random(&self) -> u64 {

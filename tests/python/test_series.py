@@ -162,6 +162,24 @@ def test_a_buffered_write_says_so_is_checked_and_is_there_after_a_sync(db):
     assert db.aggregate("notes", "count").value == 1_500
 
 
+def test_sync_fails_once_if_a_buffered_write_was_refused_after_all(site):
+    site.admin.create_namespace("visits", mode="timestamp", retention="1h")
+    edge, value = site.edge("shop", "--outbox-limit=64KiB"), json.dumps("x" * 40_000)
+    site.core.stop()
+    edge.ok("put", "notes", "filler", value)
+    # Both wait for room in the outbox, and one passes the retention meanwhile.
+    ends = datetime.now(UTC) + timedelta(seconds=3)
+    for id, when in [("late", ends - timedelta(hours=1)), ("kept", ends)]:
+        append = ["events", "append", "visits", "door", value, "--buffered"]
+        edge.ok(*append, "--id", id, "--time", when.isoformat())
+    eventually("one is too old", lambda: datetime.now(UTC) > ends)
+    site.core.start()
+    first = edge.run("sync")
+    assert first.returncode == 2 and "buffered writes were refused" in first.stderr, first.stderr
+    edge.ok("sync")
+    assert [it["id"] for it in site.core.json("events", "read", "visits", "door")] == ["kept"]
+
+
 def test_a_clean_stop_loses_no_buffered_write(site):
     assert "not yet durable" in site.core.ok("events", "append", "notes", "door", "1", "--buffered")
     site.admin.write(

@@ -29,6 +29,7 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
     }
     let query = Query { filter: args.filter.clone(), ..Query::scope(args.scope.clone()) };
     query.validate()?;
+    crate::command::check_fields(db, &query).await?;
     let format = db.namespace(args.scope.ns()).await?.format;
     let mut items = db.snapshot(query).await?.fuse().boxed();
 

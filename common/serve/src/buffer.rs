@@ -3,6 +3,7 @@
 //! Only writes that bring their own timestamps are taken, since those can be merged, reordered and
 //! repeated freely.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ use crate::{Activity, Ask, Caller, Lane, Meters, Node, Service};
 const BYTES: usize = limits::BATCH_BYTES.max;
 /// Small enough to hold up no other write for long.
 const BATCH_OPS: usize = 1_000;
-/// How long a batch is tried for before it is given up as lost.
-const PATIENCE: Duration = Duration::from_mins(1);
+/// For one attempt at a batch. It is tried again for as long as the node runs.
+const TIMEOUT: Duration = Duration::from_mins(1);
 const PAUSE: Duration = Duration::from_millis(200);
 /// How long a node that is stopping waits for it.
 const LAST_CALL: Duration = Duration::from_secs(5);
@@ -29,6 +30,8 @@ pub(crate) struct Buffer {
     room: Arc<Semaphore>,
     /// None while no task is writing it out.
     waiting: Mutex<Option<Vec<Batch>>>,
+    /// By author: how many writes were refused since its last sync, and why the first was.
+    refused: Mutex<HashMap<String, (usize, Error)>>,
 }
 
 struct Batch {
@@ -40,7 +43,11 @@ struct Batch {
 
 impl Default for Buffer {
     fn default() -> Self {
-        Self { room: Arc::new(Semaphore::new(BYTES)), waiting: Mutex::default() }
+        Self {
+            room: Arc::new(Semaphore::new(BYTES)),
+            waiting: Mutex::default(),
+            refused: Mutex::default(),
+        }
     }
 }
 
@@ -103,8 +110,18 @@ impl<N: Node> Service<N> {
         })
     }
 
-    /// Waits until all that has been buffered so far has been written, or given up on.
-    pub(crate) async fn empty_buffer(&self, deadline: Instant) -> Result<()> {
+    /// Waits for the buffer, and fails once if any write of the caller's was refused after all.
+    pub(crate) async fn sync_buffer(&self, ask: &Ask) -> Result<()> {
+        self.empty_buffer(ask.deadline).await?;
+        match self.buffer.refused.lock().remove(&ask.caller.member.name) {
+            Some((count, cause)) => Err(cause
+                .context(format_args!("buffered writes were refused after all ({count} of them)"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until all that has been buffered so far has been written or refused.
+    async fn empty_buffer(&self, deadline: Instant) -> Result<()> {
         let emptied = timeout_at(deadline, self.buffer.room.acquire_many(BYTES as u32)).await;
         emptied.map(drop).map_err(|_| Error::unavailable("buffered writes have yet to be written"))
     }
@@ -159,21 +176,15 @@ impl Buffer {
     async fn write<N: Node>(&self, node: &Arc<N>, meters: &Meters, batch: Batch) {
         let write =
             Write { ops: batch.ops, independent: true, priority: batch.priority, ..Write::new() };
-        let ask = Ask {
-            caller: batch.caller,
-            context: Context::default(),
-            deadline: Instant::now() + PATIENCE,
-            lane: Lane::Heavy,
-        };
         let causes = loop {
-            match node.write(write.clone(), ask.clone()).await {
-                Err(error)
-                    if error.is_transient()
-                        && !self.room.is_closed()
-                        && Instant::now() < ask.deadline =>
-                {
-                    sleep(PAUSE).await
-                }
+            let ask = Ask {
+                caller: batch.caller.clone(),
+                context: Context::default(),
+                deadline: Instant::now() + TIMEOUT,
+                lane: Lane::Heavy,
+            };
+            match node.write(write.clone(), ask).await {
+                Err(error) if error.is_transient() && !self.room.is_closed() => sleep(PAUSE).await,
                 Ok(Reply::Receipt(receipt)) => {
                     let cause = |outcome| {
                         if let Outcome::Rejected(cause) = outcome { Some(cause) } else { None }
@@ -190,11 +201,10 @@ impl Buffer {
         };
         causes.iter().for_each(|cause| meters.record_error(Activity::Buffered, cause));
         if let Some(first) = causes.first() {
-            tracing::error!(
-                "{} buffered writes by {:?} are lost: {first}",
-                causes.len(),
-                ask.caller.member.name
-            );
+            let author = &batch.caller.member.name;
+            tracing::error!("{} buffered writes by {author:?} are lost: {first}", causes.len());
+            self.refused.lock().entry(author.clone()).or_insert((0, first.clone())).0 +=
+                causes.len();
         }
         drop(batch.room);
     }

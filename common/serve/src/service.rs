@@ -165,7 +165,7 @@ impl<N: Node> Service<N> {
                     return blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await;
                 }
                 if matches!(request, Request::Sync) {
-                    self.empty_buffer(ask.deadline).await?;
+                    self.sync_buffer(&ask).await?;
                 }
                 if matches!(request, Request::Status) {
                     return Box::pin(self.status(ask)).await;

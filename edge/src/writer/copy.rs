@@ -198,8 +198,10 @@ impl Writer {
             self.drop_stray_entries(&held.scopes)?;
         }
         let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.scopes != kept);
+        meta.has_all_entries &= meta.copy.is_some();
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
+        self.complete_entries()?;
         if widens {
             // A pending write to a namespace that the catalog lacked could not be shown.
             self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
@@ -295,6 +297,7 @@ impl Writer {
         self.meta.generation += 1;
         let old = std::mem::replace(&mut self.state, new);
         self.restart_log(meta.position, meta.copied_at)?;
+        self.complete_entries()?;
         self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
         self.publish();
         self.remove(old.file_path())
@@ -343,6 +346,39 @@ mod tests {
             assert_eq!(writer.view().held.as_deref(), kept.as_ref());
             finish(&mut writer, Vec::new());
             assert_eq!(writer.view().held.as_deref(), Some(&Scopes::all()));
+        }
+    }
+
+    /// A relay of format 1 sends items without the entries that lie behind a list.
+    #[test]
+    fn entries_that_a_copy_left_out_are_derived() {
+        use foreshore_model::{FieldIndex, Query, Write};
+
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = open(dir.path());
+        let mut sales = Namespace::new("sales", Mode::Timestamp, Format::Json, 1);
+        let (name, field) = ("by-sku".into(), "lines.sku".parse().unwrap());
+        let index = FieldIndex { name, field, is_built: true, number: 2, follows_lists: true };
+        sales.field_indexes.push(index);
+        let rows = vec![(Entry::Namespace("sales").key(), Entry::encode(&sales))];
+        let mut catalog = foreshore_state::Catalog::default();
+        catalog.observe(&rows[0].0, Some(&rows[0].1)).unwrap();
+        let mut write = Write::from(Put::new("sales", "s1", r#"{"lines": [{"sku": "tea"}]}"#));
+        write.stamps = vec![Timestamp::from_micros(1)];
+        let effects = foreshore_engine::pending_effects(&catalog, &write, false, 1);
+        let (key, cell) = effects[0].write().unwrap();
+        let rows = [rows, vec![(key.clone(), cell.clone().unwrap())]].concat();
+
+        let query = Query::scope("sales".parse().unwrap());
+        let query = query.filter("lines.sku = 'tea'".parse().unwrap());
+        // Apart, and then in place.
+        for kept in [None, Some(stock())] {
+            begin(&mut writer, Scopes::all(), kept);
+            finish(&mut writer, rows.clone());
+            let page = writer.view().reader(Timestamp::MIN).page(&query, || false).unwrap();
+            assert_eq!((page.index.as_deref(), page.items.len()), (Some("by-sku"), 1));
+            begin(&mut writer, stock(), None);
+            finish(&mut writer, Vec::new());
         }
     }
 

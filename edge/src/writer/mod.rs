@@ -8,6 +8,7 @@
 //! Nothing is shown or answered before that sync.
 
 mod copy;
+mod entries;
 mod handle;
 mod outbox;
 mod queue;
@@ -120,6 +121,7 @@ impl Writer {
             standings: watch::Sender::default(),
         };
         writer.replay()?;
+        writer.complete_entries()?;
         writer.outbox.load(&writer.log_snapshot, &writer.replica.catalog)?;
         writer.resume_copy()?;
         writer.publish();

@@ -36,6 +36,9 @@ pub(super) struct StateMeta {
     pub copied_at: Timestamp,
     /// This file was made because the core had lost the history of the one before.
     pub forked: bool,
+    /// The index entries of what is held have been checked against its items.
+    #[serde(default)]
+    pub has_all_entries: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

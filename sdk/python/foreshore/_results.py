@@ -104,7 +104,7 @@ class Aggregated:
     value: Any
     matched: int
     skipped: int
-    """Items whose field has a type that does not count, such as text in a sum."""
+    """Always 0: a value of the wrong type is an error."""
     index: str | None
     position: str
 

@@ -224,7 +224,13 @@ impl Db {
     /// Works out a count, a sum or the like over all that a query matches, on the node.
     pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
         aggregate.validate()?;
-        payload!(self.request(Request::Aggregate(aggregate.into())).await?, Reply::Aggregated(done) => done)
+        let done = payload!(self.request(Request::Aggregate(aggregate.into())).await?, Reply::Aggregated(done) => done)?;
+        match done.skipped {
+            0 => Ok(done),
+            count => Err(crate::Error::invalid(format!(
+                "{count} items have a value of the wrong type; upgrade the node to be told which"
+            ))),
+        }
     }
 
     /// Makes a put, a delete, an [`Append`](crate::Append), or a [`Write`] of many. Large values are uploaded first, in chunks.

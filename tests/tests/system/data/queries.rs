@@ -25,6 +25,7 @@ async fn a_field_that_no_item_has_is_an_error_that_names_the_nearest() {
         &["aggregate", "serial", "count"],
         &["search", "serial", "--vector=[1]"],
         &["events", "read", "stamped", "till"],
+        &["export", "serial"],
     ] {
         for (filter, meant) in [
             ("Total < 20", "`Total`; the nearest is `total`"),
