@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use foreshore::limits::Limit;
 use foreshore::{Error, Result};
-use foreshore_import::Encoding;
+use foreshore_files::Encoding;
 
 const TICKET: Limit = Limit { what: "ticket", unit: "bytes", max: 64 << 10 };
 
@@ -106,7 +106,7 @@ pub fn read_lines(path: &Path, limit: Limit) -> Result<String> {
 
 /// The text of a file: UTF-8, unless a byte-order mark or `--encoding` says otherwise.
 pub fn decode(bytes: Vec<u8>) -> Result<String> {
-    foreshore_import::decode(&bytes, ENCODING.get().copied())
+    foreshore_files::decode(&bytes, ENCODING.get().copied())
 }
 
 #[cfg(test)]

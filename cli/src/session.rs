@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use foreshore::units::parse_duration;
 use foreshore::{Db, Error, Result};
-use foreshore_import::{Encoding, encoding_named};
+use foreshore_files::{Encoding, encoding_named};
 
 use crate::output;
 

@@ -7,12 +7,12 @@ mod sinks;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::{Once, Txn};
+use foreshore_engine::{IdempotencyKey, Txn};
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::{Cluster, Plugin};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, Rule, limits};
-use foreshore_serve::{Ask, Node};
+use foreshore_server::{Node, RequestContext};
 use foreshore_state::{Entry, Snapshot};
 
 use crate::node::CoreNode;
@@ -23,7 +23,7 @@ impl CoreNode {
         self: &Arc<Self>,
         change: Admin,
         request: RequestId,
-        ask: Ask,
+        cx: RequestContext,
     ) -> Result<Position> {
         let checked = match &change {
             Admin::Deploy { name, component, settings } => {
@@ -32,13 +32,13 @@ impl CoreNode {
             _ => None,
         };
         let plugin = checked.as_ref().map(|checked| checked.plugin.clone()).unwrap_or_default();
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            let author = &ask.caller.member.name;
-            let once = Once::new(author, &request, &change);
+        let evaluated = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
+            let author = &cx.caller.member.name;
+            let once = IdempotencyKey::new(author, &request, &change);
             let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
                 txn.once(Some(&once), |txn| apply(txn, change, plugin).map(|()| Bytes::new()))
             });
-            match ask.context.repeat {
+            match cx.context.repeat {
                 true => sequencer.make_final(&once, outcome)?.into_result(),
                 false => outcome,
             }
@@ -46,13 +46,17 @@ impl CoreNode {
         Ok(evaluated.await?.position)
     }
 
-    pub async fn inquire(self: &Arc<Self>, inquiry: Inquiry, ask: Ask) -> Result<Finding> {
+    pub async fn inquire(
+        self: &Arc<Self>,
+        inquiry: Inquiry,
+        cx: RequestContext,
+    ) -> Result<Finding> {
         Ok(match inquiry {
             Inquiry::Compact { ns } => {
-                Finding::Compacted(sweeper::compact(self, &ns, ask.deadline).await?.into())
+                Finding::Compacted(sweeper::compact(self, &ns, cx.deadline).await?.into())
             }
             Inquiry::DryRun { ns, policy } => {
-                Finding::Compacted(sweeper::dry_run(self, &ns, policy, ask.deadline).await?.into())
+                Finding::Compacted(sweeper::dry_run(self, &ns, policy, cx.deadline).await?.into())
             }
             Inquiry::Usage => Finding::Usage(self.calls.plugins.usage()),
             Inquiry::Logs { plugin, after } => {

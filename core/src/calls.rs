@@ -9,10 +9,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use foreshore_engine::delayed::Slot;
-use foreshore_engine::{Once, Plugins, Run};
+use foreshore_engine::{IdempotencyKey, Plugins, Run};
 use foreshore_model::catalog::Member;
-use foreshore_model::{Call, CallResult, Error, ErrorKind, Made, Priority, Result};
-use foreshore_serve::{Ask, Lane, Node, Turns, blocking};
+use foreshore_model::{Call, CallOrigin, CallResult, Error, ErrorKind, Priority, Result};
+use foreshore_server::{CallLimiter, Lane, Node, RequestContext, blocking};
 use foreshore_state::Snapshot;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
@@ -26,7 +26,7 @@ const LOCKS_PER_CALL: usize = 16;
 
 pub(crate) struct Calls {
     pub plugins: Arc<Plugins>,
-    turns: Turns,
+    turns: CallLimiter,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
 }
@@ -42,7 +42,7 @@ impl Calls {
     pub fn new(dir: &Path) -> Result<Self> {
         Ok(Self {
             plugins: Arc::new(Plugins::new(dir)?),
-            turns: Turns::default(),
+            turns: CallLimiter::default(),
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::new(),
         })
@@ -58,26 +58,26 @@ impl Calls {
         }
         // Always from nothing and in order, so that no two calls wait for each other.
         *held = Held::default();
-        let mut at_once = true;
+        let mut get_view = true;
         for lock in wanted.iter().map(|index| &self.locks[*index]) {
             let guard = lock.try_lock().ok();
-            at_once &= guard.is_some();
+            get_view &= guard.is_some();
             held.guards.push(match guard {
                 Some(guard) => guard,
                 None => lock.lock().await,
             });
         }
         held.indexes = wanted;
-        at_once
+        get_view
     }
 }
 
 /// A call, by a caller whose grant allows it.
-pub struct Asked {
+pub struct PendingCall {
     pub caller: Arc<Member>,
     pub call: Call,
     /// For a call from an outbox.
-    pub made: Option<Made>,
+    pub made: Option<CallOrigin>,
     /// An earlier attempt may still be on its way.
     pub is_repeat: bool,
     /// For a call that has fallen due.
@@ -88,21 +88,21 @@ pub struct Asked {
 type Verdict = Result<CallResult>;
 
 impl CoreNode {
-    pub async fn call(self: &Arc<Self>, call: Call, ask: Ask) -> Result<CallResult> {
-        let (caller, is_repeat) = (ask.caller.member, ask.context.repeat);
-        let asked = Asked { caller, call, made: None, is_repeat, delayed: None };
-        self.decide(asked, ask.lane, ask.deadline).await?
+    pub async fn call(self: &Arc<Self>, call: Call, cx: RequestContext) -> Result<CallResult> {
+        let (caller, is_repeat) = (cx.caller.member, cx.context.repeat);
+        let asked = PendingCall { caller, call, made: None, is_repeat, delayed: None };
+        self.decide(asked, cx.lane, cx.deadline).await?
     }
 
     /// Fails if the call could not be decided, and is worth making again.
     pub async fn decide(
         self: &Arc<Self>,
-        asked: Asked,
+        asked: PendingCall,
         lane: Lane,
         deadline: Instant,
     ) -> Result<Verdict> {
         let (asked, mut held) = (Arc::new(asked), Held::default());
-        let out_of_time = |_| Turns::missed();
+        let out_of_time = |_| CallLimiter::missed();
         loop {
             let turn = self.calls.turns.take(&asked.caller, &asked.call, deadline).await?;
             let run = timeout_at(deadline, self.run(&asked, turn)).await.map_err(out_of_time)?;
@@ -130,24 +130,28 @@ impl CoreNode {
     /// Whether a call that only read has a first outcome to repeat, or must leave one.
     fn needs_an_outcome(
         &self,
-        Asked { caller, call, made, is_repeat, delayed }: &Asked,
+        PendingCall { caller, call, made, is_repeat, delayed }: &PendingCall,
     ) -> Result<bool> {
-        let once = Once::for_call(&caller.name, call);
+        let once = IdempotencyKey::for_call(&caller.name, call);
         let first = once.map_or(Ok(None), |once| once.recall(&self.view(), self.now()))?;
         Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
     }
 
-    async fn run(self: &Arc<Self>, asked: &Arc<Asked>, turn: impl Send + 'static) -> Result<Run> {
+    async fn run(
+        self: &Arc<Self>,
+        asked: &Arc<PendingCall>,
+        turn: impl Send + 'static,
+    ) -> Result<Run> {
         let (node, asked) = (self.clone(), asked.clone());
         blocking(move || {
-            let (_while_running, Asked { caller, call, made, .. }) = (turn, &*asked);
+            let (_while_running, PendingCall { caller, call, made, .. }) = (turn, &*asked);
             node.calls.plugins.run(node.view(), caller, (call, made.as_ref()), node.now())
         })
         .await
     }
 }
 
-impl Asked {
+impl PendingCall {
     /// None on a conflict. A failed run comes here too: the failure may be that of a repeat, caused
     /// by the first attempt's own effects.
     pub fn commit<S: Snapshot>(
@@ -155,7 +159,8 @@ impl Asked {
         run: Result<Run>,
         sequencer: &mut Sequencer<S>,
     ) -> Result<Option<Verdict>> {
-        let (author, queued) = (&self.caller.name, self.made.as_ref().map(Once::for_queued));
+        let (author, queued) =
+            (&self.caller.name, self.made.as_ref().map(IdempotencyKey::for_queued));
         if let Some(queued) = &queued
             && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
         {
@@ -173,7 +178,7 @@ impl Asked {
         if let Some(slot) = &self.delayed {
             return self.commit_delayed(slot, run, sequencer).map(Some);
         }
-        let own = Once::for_call(author, &self.call);
+        let own = IdempotencyKey::for_call(author, &self.call);
         let verdict = sequencer.transact(author, Priority::Foreground, |txn| {
             let result = txn.once(own.as_ref(), |txn| run?.commit(txn))?;
             match &queued {

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_engine::{Once, Remembered};
+use foreshore_engine::{IdempotencyKey, StoredOutcome};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    Decided, Error, ErrorKind, Grant, Made, QueuedCall, Result, Timestamp, Write,
+    CallOrigin, Decided, Error, ErrorKind, Grant, QueuedCall, Result, Timestamp, Write,
 };
-use foreshore_serve::{Ask, Caller, Lane, Node};
+use foreshore_protocol::{Delivery, Work};
+use foreshore_server::{Caller, Lane, Node, RequestContext};
 use foreshore_state::{Catalog, Snapshot, View};
-use foreshore_wire::{Delivery, Work};
 use tokio::time::Instant;
 
-use crate::calls::Asked;
+use crate::calls::PendingCall;
 use crate::node::CoreNode;
 use crate::sequencer::Sequencer;
 
@@ -34,7 +34,7 @@ impl CoreNode {
     pub async fn deliver(
         self: &Arc<Self>,
         deliveries: Vec<Delivery>,
-        ask: Ask,
+        cx: RequestContext,
     ) -> Result<Vec<Decision>> {
         let (started, mut result_bytes) = (Instant::now(), 0);
         let (mut left, mut decisions) = (deliveries.into_iter().peekable(), Vec::new());
@@ -44,7 +44,7 @@ impl CoreNode {
         {
             let mut authors = vec![via.clone()];
             let decided = match work {
-                Work::Call(call) => self.decide_call(via, call, &ask).await.map(|one| vec![one]),
+                Work::Call(call) => self.decide_call(via, call, &cx).await.map(|one| vec![one]),
                 Work::Write(write) => {
                     let mut writes = vec![(via, incarnations, write)];
                     while let Some(Delivery { via, incarnations, work: Work::Write(write) }) =
@@ -53,7 +53,7 @@ impl CoreNode {
                         writes.push((via, incarnations, write));
                     }
                     authors = writes.iter().map(|(via, ..)| via.clone()).collect();
-                    self.decide_writes(writes, &ask).await
+                    self.decide_writes(writes, &cx).await
                 }
             };
             match decided {
@@ -61,7 +61,7 @@ impl CoreNode {
                     result_bytes += decided.iter().map(result_len).sum::<usize>();
                     let is_short = decided.len() < authors.len();
                     let decided = decided.into_iter().zip(authors);
-                    decisions.extend(decided.map(|(it, via)| self.attributed(it, &via, &ask)));
+                    decisions.extend(decided.map(|(it, via)| self.attributed(it, &via, &cx)));
                     if is_short {
                         break;
                     }
@@ -74,9 +74,9 @@ impl CoreNode {
     }
 
     /// Has each denial in a decision name the grant that caused it.
-    fn attributed(&self, decision: Decision, via: &[String], ask: &Ask) -> Decision {
+    fn attributed(&self, decision: Decision, via: &[String], cx: &RequestContext) -> Decision {
         let attribute =
-            |error| match ask.caller.on_behalf_of(via, self.member(), self.view().catalog()) {
+            |error| match cx.caller.on_behalf_of(via, self.member(), self.view().catalog()) {
                 Ok(author) => author.attribute(error, self),
                 Err(_) => error,
             };
@@ -88,12 +88,16 @@ impl CoreNode {
     }
 
     /// One job, so that none commits without those before it. It may leave the last undecided.
-    async fn decide_writes(&self, writes: Vec<QueuedWrite>, ask: &Ask) -> Result<Vec<Decision>> {
+    async fn decide_writes(
+        &self,
+        writes: Vec<QueuedWrite>,
+        cx: &RequestContext,
+    ) -> Result<Vec<Decision>> {
         writes.iter().try_for_each(|(.., write)| self.check_room_for(write))?;
         let is_urgent = writes.iter().any(|(.., write)| write.priority.is_foreground());
-        let (own, edge) = (self.member().clone(), ask.caller.clone());
+        let (own, edge) = (self.member().clone(), cx.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
-        let evaluated = self.inbox.run(lane, ask.deadline, move |sequencer| {
+        let evaluated = self.inbox.run(lane, cx.deadline, move |sequencer| {
             writes.iter().try_for_each(|(.., write)| sequencer.check_room_for(write))?;
             let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
             for write in writes {
@@ -111,18 +115,18 @@ impl CoreNode {
         self: &Arc<Self>,
         via: Vec<String>,
         call: QueuedCall,
-        ask: &Ask,
+        cx: &RequestContext,
     ) -> Result<Decision> {
         let admitted =
-            admit_call(&self.view(), self.now(), (self.member(), &ask.caller), (via, call));
+            admit_call(&self.view(), self.now(), (self.member(), &cx.caller), (via, call));
         match admitted? {
             Admitted::Decided(decision) => Ok(decision),
             Admitted::Refused(refusal) => {
                 self.check_room()?;
-                self.inbox.run(Lane::Heavy, ask.deadline, |it| refusal.commit(it)).await
+                self.inbox.run(Lane::Heavy, cx.deadline, |it| refusal.commit(it)).await
             }
             Admitted::ToRun(asked) => {
-                Ok(self.decide(asked, Lane::Heavy, ask.deadline).await?.map(Decided::Call))
+                Ok(self.decide(asked, Lane::Heavy, cx.deadline).await?.map(Decided::Call))
             }
         }
     }
@@ -150,20 +154,20 @@ pub fn decide_write<S: Snapshot>(
 pub enum Admitted {
     Decided(Decision),
     Refused(Refusal),
-    ToRun(Asked),
+    ToRun(PendingCall),
 }
 
 /// Why a call may not run. It is kept, or a stray repeat could run under a later grant, after the
 /// edge has listed the call as rejected.
 pub struct Refusal {
-    made: Made,
+    made: CallOrigin,
     cause: Error,
 }
 
 impl Refusal {
     pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
-        let refusal = Err::<Remembered, _>(self.cause);
-        let outcome = sequencer.make_final(&Once::for_queued(&self.made), refusal)?;
+        let refusal = Err::<StoredOutcome, _>(self.cause);
+        let outcome = sequencer.make_final(&IdempotencyKey::for_queued(&self.made), refusal)?;
         Ok(outcome.into_result().map(Decided::Call))
     }
 }
@@ -176,7 +180,7 @@ pub fn admit_call<S: Snapshot>(
     (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
 ) -> Result<Admitted> {
     // Before the grant is looked at: a call that has run stays run, whatever became of its author.
-    match Once::for_queued(&made).recall(&view.snapshot, now) {
+    match IdempotencyKey::for_queued(&made).recall(&view.snapshot, now) {
         Ok(None) => {}
         Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
         Err(too_old) => return Ok(Admitted::Decided(Err(too_old))),
@@ -187,7 +191,7 @@ pub fn admit_call<S: Snapshot>(
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
     Ok(match caller {
-        Ok(caller) => Admitted::ToRun(Asked {
+        Ok(caller) => Admitted::ToRun(PendingCall {
             caller,
             call,
             made: Some(made),

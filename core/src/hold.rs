@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use foreshore_model::{Error, Result, cluster};
-use foreshore_wire::write_atomically;
+use foreshore_storage::write_atomically;
 
 use crate::raft::failed;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Position, Result, Timestamp};
-use foreshore_serve::{Lane, Node, blocking, wait_for};
+use foreshore_server::{Lane, Node, blocking, wait_for};
 use foreshore_state::{Snapshot, View};
 use tokio::time::Instant;
 

@@ -32,9 +32,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_serve::{Door, Node, Server, Service, keep_indexed};
+use foreshore_net::{Authority, Profile};
+use foreshore_server::{DynService, Node, Server, Service, run_indexer};
 use foreshore_state::Retention;
-use foreshore_wire::{Authority, Folder, Profile};
+use foreshore_storage::Folder;
 use futures::FutureExt;
 use futures::future::{join, join4};
 use tokio::sync::watch;
@@ -52,13 +53,15 @@ pub use self::recover::{Recovery, recover};
 #[doc(hidden)]
 pub mod machines {
     pub use crate::admin::apply as administer;
-    pub use crate::calls::Asked;
+    pub use crate::calls::PendingCall;
     pub use crate::delayed::{due_call, fire_writes};
     pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::leader::Leader;
     pub use crate::raft::not_leading;
-    pub use crate::sequencer::{Job, Log, POLICY, Proposed, Rows, SYSTEM, Sequencer, Term};
-    pub use crate::sinks::{Endpoint, Letter, keep_sending};
+    pub use crate::sequencer::{
+        Job, Log, POLICY, ProposalPipeline, Proposed, Rows, SYSTEM, Sequencer,
+    };
+    pub use crate::sinks::{Endpoint, WebhookMessage, run_sink};
     pub use crate::sweeper::retire_events;
 }
 
@@ -81,12 +84,12 @@ impl Core {
     /// Opens the data folder, or in a new one, founds or joins a cluster. Returns once requests are
     /// being served, which among several voters may be before there is a leader.
     pub async fn start(options: CoreOptions) -> Result<Self> {
-        let folder = Folder::lock(&options.dir, Role::Core)?;
+        let folder = foreshore_net::lock_folder(&options.dir, Role::Core)?;
         let dir = folder.path();
         Hold::check_none(dir)?;
         let (profile, authority) = identify(&options).await?;
         let (member, joins) = (profile.member().clone(), authority.is_none());
-        let listener = folder.listen(options.listen, &profile)?;
+        let listener = foreshore_net::listen(&folder, options.listen, &profile)?;
         let address = options.public_address(listener.address());
         let seat = Seat { name: member.name.clone(), address, standby: joins && options.standby };
 
@@ -138,7 +141,7 @@ impl Core {
     }
 
     /// For serving another protocol. Whoever holds it must let go before [`Core::shutdown`].
-    pub fn door(&self) -> Arc<dyn Door> {
+    pub fn door(&self) -> Arc<dyn DynService> {
         self.server.door()
     }
 
@@ -229,7 +232,7 @@ async fn chores(
         backup::remember_folder(&node, backups.as_ref()),
         sweeper::keep_ready(&node),
         sightings::keep_watch(node.clone()),
-        keep_indexed(node.clone()),
+        run_indexer(node.clone()),
     );
     tokio::select! {
         _ = join(while_leading, always) => {}

@@ -8,9 +8,10 @@ use foreshore_model::admin::Invite;
 use foreshore_model::catalog::{Invitation, Member};
 use foreshore_model::units::format_duration;
 use foreshore_model::{Error, Grant, Priority, Result, Role, limits};
-use foreshore_serve::{Ask, Lane, Node};
+use foreshore_net::{Ticket, Token, key_fingerprint, secret_hash};
+use foreshore_protocol::{Enrol, Enrolled};
+use foreshore_server::{Lane, Node, RequestContext};
 use foreshore_state::{Direction, Entry, Snapshot, Table};
-use foreshore_wire::{Enrol, Enrolled, Ticket, Token, key_fingerprint, secret_hash};
 use tokio::time::Instant;
 
 use crate::node::{CoreNode, OWN_PATIENCE};
@@ -20,11 +21,11 @@ use crate::sequencer::SYSTEM;
 const SHORTEST_LAPSE: Duration = Duration::from_secs(5);
 
 impl CoreNode {
-    pub async fn invite(&self, invite: Invite, ask: Ask) -> Result<Ticket> {
+    pub async fn invite(&self, invite: Invite, cx: RequestContext) -> Result<Ticket> {
         let ticket = Ticket::new(self.view().catalog().cluster.addresses.clone(), &self.authority);
         let key = invitation_key(ticket.secret());
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            sequencer.transact(&ask.caller.member.name, Priority::Foreground, |txn| {
+        let evaluated = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
+            sequencer.transact(&cx.caller.member.name, Priority::Foreground, |txn| {
                 add_invitation(txn, key, invite)
             })
         });
@@ -50,8 +51,8 @@ impl CoreNode {
         Ok(Enrolled { certificate, member })
     }
 
-    pub fn renew(&self, signing_request: &[u8], ask: &Ask) -> Result<Bytes> {
-        let Member { name, role, key, .. } = &*ask.caller.member;
+    pub fn renew(&self, signing_request: &[u8], cx: &RequestContext) -> Result<Bytes> {
+        let Member { name, role, key, .. } = &*cx.caller.member;
         if key_fingerprint(signing_request)? != *key {
             return Err(Error::denied("a certificate is renewed only for the caller's own key"));
         }

@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_engine::index::Indexes;
+use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
 use foreshore_model::{Error, Position, Result, Role, Scopes, Status, Timestamp, Write};
-use foreshore_serve::{Ask, Node, Presence, blocking, survey, wait_for};
+use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
+use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
+use foreshore_server::{Node, Presence, RequestContext, blocking, digests, wait_for};
 use foreshore_state::{KeyRange, View};
-use foreshore_wire::{
-    Authority, Client, Enrol, Enrolled, FrameReader, FrameWriter, Notice, Reply, Request, Topic,
-};
 use futures::TryFutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -63,7 +62,7 @@ impl CoreNode {
             indexes: Indexes::new(
                 &options.dir,
                 options.disk_reserve,
-                Box::new(move |view, it| plugins.custom_metric(view, it)),
+                Box::new(move |view, it| foreshore_index::custom_metric(&plugins, view, it)),
             ),
             inbox: Inbox::start(consensus.clone(), fellowship.clock.clone())?,
             fellowship,
@@ -139,91 +138,81 @@ impl CoreNode {
         }
     }
 
-    async fn route(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+    async fn route(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         let request = match request {
             Request::ChangeCluster(change) => Request::ChangeCluster(self.pin_down(change).await?),
             request => request,
         };
-        self.at_leader(request, ask, |request, ask| self.answer_as_leader(request, ask)).await
+        self.at_leader(request, cx, |request, cx| self.answer_as_leader(request, cx)).await
     }
 
     /// Answers what only the leader can.
-    async fn answer_as_leader(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
-        // These may be allowed or refused by the view alone, which on a new or a deposed leader is stale.
-        let reads_the_view = matches!(
-            request,
-            Request::Call(_)
-                | Request::Deliver(_)
-                | Request::Seal { .. }
-                | Request::Delayed { .. }
-                | Request::Sinks
-                | Request::DeadLetters { .. }
-                | Request::Admin { .. }
-                | Request::Invite(_)
-                | Request::ChangeCluster(_)
-        );
-        if reads_the_view && !self.is_latest() {
-            Box::pin(self.confirmed_head(None, ask.deadline)).await?;
-            if ask.caller.member_in(self.member(), self.view().catalog())? != ask.caller.member {
+    async fn answer_as_leader(
+        self: &Arc<Self>,
+        request: Request,
+        cx: RequestContext,
+    ) -> Result<Reply> {
+        if request.rules().route == Route::ConfirmedLeader && !self.is_latest() {
+            Box::pin(self.confirmed_head(None, cx.deadline)).await?;
+            if cx.caller.member_in(self.member(), self.view().catalog())? != cx.caller.member {
                 return Err(Error::unavailable("the caller's grant has just changed; try again"));
             }
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
-            Request::Write(write) => Reply::Receipt(self.commit_write(write, ask).await?),
+            Request::Write(write) => Reply::Receipt(self.commit_write(write, cx).await?),
             Request::Deliver(deliveries) => {
-                Reply::Delivered(Box::pin(self.deliver(deliveries, ask)).await?)
+                Reply::Delivered(Box::pin(self.deliver(deliveries, cx)).await?)
             }
             Request::PutChunk { chunk, bytes } => {
-                Reply::Position(Box::pin(self.put_chunk(chunk, bytes, ask)).await?)
+                Reply::Position(Box::pin(self.put_chunk(chunk, bytes, cx)).await?)
             }
-            Request::Seal { ns, id, value } => {
-                Reply::Position(Box::pin(self.seal(ns, id, value, ask)).await?)
+            Request::FinishUpload { ns, id, value } => {
+                Reply::Position(Box::pin(self.seal(ns, id, value, cx)).await?)
             }
-            Request::Call(call) => Reply::Called(self.call(call, ask).await?),
+            Request::Call(call) => Reply::Called(self.call(call, cx).await?),
             Request::Delay { task, delay } => {
-                Reply::Scheduled(Box::pin(self.delay(*task, delay, ask)).await?)
+                Reply::Scheduled(Box::pin(self.delay(*task, delay, cx)).await?)
             }
             Request::Delayed { failed, resume } => {
-                Reply::Delayed(Box::pin(self.delayed(failed, resume, ask)).await?)
+                Reply::Delayed(Box::pin(self.delayed(failed, resume, cx)).await?)
             }
             Request::CancelDelayed { id, request } => {
-                Reply::Count(Box::pin(self.cancel_delayed(id, request, ask)).await?)
+                Reply::Count(Box::pin(self.cancel_delayed(id, request, cx)).await?)
             }
             Request::Sinks => Reply::Sinks(Box::pin(self.sink_statuses()).await?),
             Request::DeadLetters { sink, from } => {
                 Reply::DeadLetters(Box::pin(self.dead_letters(sink, from)).await?)
             }
             Request::Admin { change, request } => {
-                Reply::Position(Box::pin(self.administer(*change, request, ask)).await?)
+                Reply::Position(Box::pin(self.administer(*change, request, cx)).await?)
             }
             Request::Invite(invite) => {
-                Reply::Ticket(Box::pin(self.invite(*invite, ask)).await?.to_string())
+                Reply::Ticket(Box::pin(self.invite(*invite, cx)).await?.to_string())
             }
-            Request::Inquiry(inquiry) => {
-                Reply::Finding(Box::pin(self.inquire(inquiry, ask)).await?)
-            }
+            Request::Inquiry(inquiry) => Reply::Finding(Box::pin(self.inquire(inquiry, cx)).await?),
             Request::Members => Reply::Members(self.member_statuses()),
             Request::Report(report) => {
-                self.take_report(&ask.caller.member.name, report);
+                self.take_report(&cx.caller.member.name, report);
                 Reply::Time(self.now())
             }
-            Request::Survey { scopes, from } => {
-                let (view, edge) = (self.view(), ask.caller.member);
-                let slice = blocking(move || survey::survey(&view, &edge.grant, &scopes, &from));
-                Reply::Survey(slice.await?)
+            Request::RangeDigests { scopes, from } => {
+                let (view, edge) = (self.view(), cx.caller.member);
+                let slice =
+                    blocking(move || digests::range_digests(&view, &edge.grant, &scopes, &from));
+                Reply::RangeDigests(slice.await?)
             }
             Request::Rows(range) => {
-                let (view, edge) = (self.view(), ask.caller.member);
+                let (view, edge) = (self.view(), cx.caller.member);
                 let position = view.position();
                 let (rows, until) =
-                    blocking(move || survey::rows(&view, &edge.grant, range)).await?;
-                Reply::Rows { position, rows: rows.to_bytes(), until }
+                    blocking(move || digests::rows(&view, &edge.grant, range)).await?;
+                Reply::Rows(RowsReply { position, rows: rows.to_bytes(), until })
             }
             Request::ChangeCluster(change) => {
-                Box::pin(self.change_cluster(change, ask)).await.map(|()| Reply::Done)?
+                Box::pin(self.change_cluster(change, cx)).await.map(|()| Reply::Done)?
             }
-            Request::Join(join) => Box::pin(self.seat(join, ask))
+            Request::Join(join) => Box::pin(self.seat(join, cx))
                 .await
                 .map(|()| Reply::Authority(self.authority.key()))?,
             Request::Enrol(enrol) => Reply::Enrolled(Box::pin(self.redeem(*enrol)).await?.into()),
@@ -263,8 +252,12 @@ impl Node for CoreNode {
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
         let here = |_, _| self.confirmed_head(within, deadline).map_ok(Reply::Position);
-        match Box::pin(self.at_leader(Request::Head { within }, Ask::own(self, deadline), here))
-            .await?
+        match Box::pin(self.at_leader(
+            Request::Head { within },
+            RequestContext::own(self, deadline),
+            here,
+        ))
+        .await?
         {
             Reply::Position(head) => Ok(head),
             other => Err(other.unexpected()),
@@ -275,39 +268,41 @@ impl Node for CoreNode {
         self.line_to_leader().map(|line| line.requests)
     }
 
-    async fn write(self: &Arc<Self>, write: Write, ask: Ask) -> Result<Reply> {
+    async fn write(self: &Arc<Self>, write: Write, cx: RequestContext) -> Result<Reply> {
         match self.is_latest() {
-            true => self.commit_write(write, ask).await.map(Reply::Receipt),
-            false => Box::pin(self.route(Request::Write(write), ask)).await,
+            true => self.commit_write(write, cx).await.map(Reply::Receipt),
+            false => Box::pin(self.route(Request::Write(write), cx)).await,
         }
     }
 
-    async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+    async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         match request {
             Request::Status => Ok(Reply::Status(Box::new(self.status()))),
-            Request::Sync => Box::pin(self.sync(ask.deadline)).await.map(Reply::Position),
+            Request::Sync => Box::pin(self.sync(cx.deadline)).await.map(Reply::Position),
             Request::Cores => Ok(Reply::Cores(Box::pin(self.core_statuses()).await)),
-            Request::Pulse(theirs) => Ok(Reply::Pulse(self.exchange_pulses(*theirs).into())),
+            Request::Heartbeat(theirs) => {
+                Ok(Reply::Heartbeat(self.exchange_pulses(*theirs).into()))
+            }
             Request::Renew { signing_request } => {
-                self.renew(&signing_request, &ask).map(Reply::Certificate)
+                self.renew(&signing_request, &cx).map(Reply::Certificate)
             }
             request if self.is_latest() && !matches!(request, Request::ChangeCluster(_)) => {
-                self.answer_as_leader(request, ask).await
+                self.answer_as_leader(request, cx).await
             }
-            request => Box::pin(self.route(request, ask)).await,
+            request => Box::pin(self.route(request, cx)).await,
         }
     }
 
     async fn enrol(&self, enrol: Enrol) -> Result<Enrolled> {
         let here = |_, _| self.redeem(enrol.clone()).map_ok(|it| Reply::Enrolled(it.into()));
-        let ask = Ask::own(self, Instant::now() + ENROLMENT_TIME);
-        match self.at_leader(Request::Enrol(enrol.clone().into()), ask, here).await? {
+        let cx = RequestContext::own(self, Instant::now() + ENROLMENT_TIME);
+        match self.at_leader(Request::Enrol(enrol.clone().into()), cx, here).await? {
             Reply::Enrolled(enrolled) => Ok(*enrolled),
             other => Err(other.unexpected()),
         }
     }
 
-    async fn converse(
+    async fn open_channel(
         self: &Arc<Self>,
         topic: Topic,
         reader: &mut FrameReader,

@@ -2,7 +2,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreshore_wire::{Authority, Ticket};
+use foreshore_net::{Authority, Ticket};
 
 use crate::backup::Schedule;
 

@@ -1,6 +1,6 @@
 //! All that needs an operator, as one line of a core's status.
 
-use foreshore_serve::Node;
+use foreshore_server::Node;
 
 use crate::node::CoreNode;
 

@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use foreshore_engine::Txn;
 use foreshore_model::catalog::{Invitation, Member};
 use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
+use foreshore_net::{Authority, Profile};
 use foreshore_state::{Direction, Entry, Snapshot, Table};
-use foreshore_wire::{Authority, Folder, Profile};
 
 use crate::cluster::retire;
 use crate::hold::Hold;
@@ -31,7 +31,7 @@ pub fn recover(dir: &Path) -> Result<Recovery> {
     if !Authority::is_in(dir) {
         return Err(Error::invalid(format!("{} is not a core's data folder", dir.display())));
     }
-    let _folder = Folder::lock(dir, Role::Core)?;
+    let _folder = foreshore_net::lock_folder(dir, Role::Core)?;
     Hold::Restoring.check(dir)?;
     let (member, mut data) = (Profile::load(dir)?.member().clone(), Offline::open(dir)?);
     if Hold::Recovering.check(dir).is_ok() {

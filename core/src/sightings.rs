@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::{MemberStatus, Priority, Report, Result, Timestamp};
-use foreshore_serve::{Lane, Node, blocking};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_server::{Lane, Node, blocking};
 use foreshore_state::{Catalog, Entry};
-use foreshore_wire::{Context, Reply, Request, read_if_there, write_atomically};
+use foreshore_storage::{read_if_there, write_atomically};
 use futures::future::join3;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

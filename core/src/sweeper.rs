@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_engine::count_garbage;
 use foreshore_model::plugin::Compaction;
 use foreshore_model::{FieldIndex, Priority, Result};
-use foreshore_serve::{Lane, Node, blocking};
+use foreshore_server::{Lane, Node, blocking};
 use tokio::time::{Instant, sleep};
 
 pub(crate) use self::policies::Turns;

@@ -1,24 +1,25 @@
 //! Writes and the chunks of their large values, as work for the sequencer.
 
 use bytes::Bytes;
-use foreshore_engine::{Once, check_upload};
+use foreshore_engine::{IdempotencyKey, check_upload};
 use foreshore_model::{LargeValue, Position, Priority, Receipt, Result, Timestamp, Write};
-use foreshore_serve::{Ask, Node, blocking};
-use foreshore_wire::ChunkId;
+use foreshore_protocol::ChunkId;
+use foreshore_server::{Node, RequestContext, blocking};
 
 use crate::node::CoreNode;
 
 impl CoreNode {
-    pub async fn commit_write(&self, write: Write, ask: Ask) -> Result<Receipt> {
+    pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
         write.validate()?;
         self.check_room_for(&write)?;
-        let (own, caller, is_repeat) = (self.member().clone(), ask.caller, ask.context.repeat);
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+        let (own, caller, is_repeat) = (self.member().clone(), cx.caller, cx.context.repeat);
+        let evaluated = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
             sequencer.check_room_for(&write)?;
             let author = caller.member_in(&own, sequencer.reader().catalog)?;
             let outcome =
                 sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
-            let once = || Once::for_write(&author.name, &write, sequencer.reader().catalog);
+            let once =
+                || IdempotencyKey::for_write(&author.name, &write, sequencer.reader().catalog);
             match is_repeat.then(once).flatten() {
                 Some(once) => sequencer.make_final(&once, outcome)?.into_receipt(),
                 None => outcome,
@@ -27,12 +28,17 @@ impl CoreNode {
         evaluated.await
     }
 
-    pub async fn put_chunk(&self, chunk: ChunkId, bytes: Bytes, ask: Ask) -> Result<Position> {
+    pub async fn put_chunk(
+        &self,
+        chunk: ChunkId,
+        bytes: Bytes,
+        cx: RequestContext,
+    ) -> Result<Position> {
         self.check_room()?;
         let ChunkId { ns, id, upload, index } = chunk;
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+        let evaluated = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
             sequencer.check_room()?;
-            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
+            sequencer.transact(&cx.caller.member.name, Priority::Background, |txn| {
                 txn.put_chunk(&ns, &id, upload, index, bytes).map(|()| txn.position())
             })
         });
@@ -44,7 +50,7 @@ impl CoreNode {
         ns: String,
         id: String,
         value: LargeValue,
-        ask: Ask,
+        cx: RequestContext,
     ) -> Result<Position> {
         let view = self.view();
         let (ns, id, value) = blocking(move || {
@@ -53,8 +59,8 @@ impl CoreNode {
                 .map(|()| (ns.clone(), id, value))
         })
         .await?;
-        let evaluated = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
-            sequencer.transact(&ask.caller.member.name, Priority::Background, |txn| {
+        let evaluated = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
+            sequencer.transact(&cx.caller.member.name, Priority::Background, |txn| {
                 txn.seal(&ns, &id, value).map(|()| txn.position())
             })
         });

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::Once;
+use foreshore_engine::IdempotencyKey;
 use foreshore_model::{
-    Call, CallResult, ErrorKind, Made, QueuedCall, ReadLevel, RequestId, Result, Write,
+    Call, CallOrigin, CallResult, ErrorKind, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
-use foreshore_serve::{Ask, Node, Turns};
+use foreshore_protocol::{Reply, Request};
+use foreshore_server::{CallLimiter, Node, RequestContext};
 use foreshore_state::View;
-use foreshore_wire::{Reply, Request};
 use tokio::time::timeout_at;
 
 use crate::node::EdgeNode;
@@ -23,30 +23,30 @@ enum Tried {
 }
 
 impl EdgeNode {
-    pub async fn call(&self, mut call: Call, mut ask: Ask) -> Result<Reply> {
-        if call.queue && self.may_queue_for(&ask) {
-            return self.queue_call(call, &ask).await.map(Reply::Called);
+    pub async fn call(&self, mut call: Call, mut cx: RequestContext) -> Result<Reply> {
+        if call.queue && self.may_queue_for(&cx) {
+            return self.queue_call(call, &cx).await.map(Reply::Called);
         }
         // Only the core knows whether a named call has been made before.
         let mut is_for_core = std::mem::take(&mut call.queue)
-            || ask.context.level == Some(ReadLevel::Latest)
+            || cx.context.level == Some(ReadLevel::Latest)
             || matches!(call.request, Some(RequestId::Named(_)));
-        let (view, mut rehearsed) = (self.view(), None);
+        let (view, mut speculated) = (self.view(), None);
         if !is_for_core && let Some(current) = view.catalog().plugins.get(&call.plugin) {
             let plugin = self.functions.ready_version(current).await;
             // The core has the new version compiled already.
             is_for_core = plugin.hash != current.hash && self.client.session().is_some();
             if !is_for_core {
                 let run = (plugin, &call, self.now());
-                rehearsed = self.functions.rehearse(view.clone(), run, &ask).await?;
+                speculated = self.functions.run_speculatively(view.clone(), run, &cx).await?;
             }
         }
         drop(view);
-        if is_for_core || rehearsed.is_some() {
-            ask.context.level = Some(ReadLevel::Latest);
+        if is_for_core || speculated.is_some() {
+            cx.context.level = Some(ReadLevel::Latest);
         }
         // A failure here may only be down to stale data, so it stands if the core cannot be asked.
-        let failure = match rehearsed.filter(|(_, write)| write.ops.is_empty()) {
+        let failure = match speculated.filter(|(_, write)| write.ops.is_empty()) {
             Some((Ok(value), _)) => {
                 let position = self.view().position();
                 return Ok(Reply::Called(CallResult { position, value, entry: None }));
@@ -54,33 +54,33 @@ impl EdgeNode {
             Some((Err(failure), _)) => Some(failure),
             None => None,
         };
-        let answer = self.forward_in_turn(Request::Call(call), ask).await;
+        let answer = self.forward_in_turn(Request::Call(call), cx).await;
         answer.map_err(|error| {
             failure.filter(|_| error.kind() == ErrorKind::Unavailable).unwrap_or(error)
         })
     }
 
-    async fn queue_call(&self, call: Call, ask: &Ask) -> Result<CallResult> {
+    async fn queue_call(&self, call: Call, cx: &RequestContext) -> Result<CallResult> {
         if !self.view().catalog().plugins.contains_key(&call.plugin) {
-            let learned = self.learn_news(ask).await;
+            let learned = self.learn_news(cx).await;
             learned.map_err(|offline| offline.context("this edge has not heard of the plugin"))?;
         }
         let newest = |view: &View<_>| view.pending.span().map(|entries| *entries.end());
         let view = self.view();
         let seen = newest(&view);
-        let mut tried = self.try_out(&call, view, ask).await?;
+        let mut tried = self.try_out(&call, view, cx).await?;
         // Each must see the effects of all before it. The first try is outside the lock, so that a
         // function that spins holds up no one else.
-        let turn = timeout_at(ask.deadline, self.queueing_call.lock()).await;
-        let _turn = turn.map_err(|_| Turns::missed())?;
+        let turn = timeout_at(cx.deadline, self.queueing_call.lock()).await;
+        let _turn = turn.map_err(|_| CallLimiter::missed())?;
         if newest(&self.view()) != seen {
-            tried = self.try_out(&call, self.view(), ask).await?;
+            tried = self.try_out(&call, self.view(), cx).await?;
         }
         match tried {
             Tried::Before(first) => Ok(first),
             Tried::Now(call) => {
-                let enqueue = || self.writer.enqueue_call(ask.caller.clone(), call.clone());
-                self.once_there_is_room(ask, enqueue).await
+                let enqueue = || self.writer.enqueue_call(cx.caller.clone(), call.clone());
+                self.once_there_is_room(cx, enqueue).await
             }
         }
     }
@@ -89,21 +89,22 @@ impl EdgeNode {
         &self,
         call: &Call,
         view: Arc<View<EdgeSnapshot>>,
-        ask: &Ask,
+        cx: &RequestContext,
     ) -> Result<Tried> {
         // A repeat must not run again: its own first effects could make it fail.
-        if let Some(once) = Once::for_call(&ask.caller.member.name, call)
+        if let Some(once) = IdempotencyKey::for_call(&cx.caller.member.name, call)
             && let Some(first) = once.recall(&view.snapshot, self.now())?
         {
             return first.into_result().map(Tried::Before);
         }
         let plugin = self.functions.ready_version(view.catalog().plugin(&call.plugin)?).await;
         let time = self.now().max(view.replica.time.next());
-        let made = Made::new(time, plugin.hash.clone(), rand::random());
-        let (value, write) = match self.functions.rehearse(view, (plugin, call, time), ask).await? {
-            Some((value, write)) => (value?, write),
-            None => (Bytes::new(), Write::new()),
-        };
+        let made = CallOrigin::new(time, plugin.hash.clone(), rand::random());
+        let (value, write) =
+            match self.functions.run_speculatively(view, (plugin, call, time), cx).await? {
+                Some((value, write)) => (value?, write),
+                None => (Bytes::new(), Write::new()),
+            };
         let queued = QueuedCall { call: call.clone(), made };
         Ok(Tried::Now(Arc::new(CallToQueue { queued, write, value })))
     }

@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_protocol::{Delivery, Work};
 use foreshore_state::{Snapshot, Table, View};
-use foreshore_wire::{Delivery, Work};
 
 use crate::writer::{Decision, rows_after};
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use std::{fs, io};
 
 use foreshore_model::{Error, ErrorKind, Result, Role};
-use foreshore_wire::{Client, Profile, Ticket, write_atomically};
+use foreshore_net::{Client, Profile, Ticket};
+use foreshore_storage::write_atomically;
 
 use crate::EdgeOptions;
 

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use foreshore_engine::index::Custom;
-use foreshore_engine::{Plugins, Rehearsal};
+use foreshore_engine::{Plugins, SpeculativeRun};
+use foreshore_index::Custom;
 use foreshore_model::plugin::{Finding, Inquiry, Plugin};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
-use foreshore_serve::{Ask, Turns, blocking};
+use foreshore_server::{CallLimiter, RequestContext, blocking};
 use foreshore_state::{Catalog, View};
 use tokio::sync::watch;
 
@@ -18,7 +18,7 @@ use crate::store::EdgeSnapshot;
 pub(crate) struct Functions {
     dir: PathBuf,
     plugins: OnceLock<Result<Plugins>>,
-    turns: Turns,
+    turns: CallLimiter,
     /// At some time since the edge started, it has been able to run every plugin that it held.
     has_been_ready: AtomicBool,
     /// The last catalog whose plugins have all been compiled.
@@ -96,7 +96,7 @@ impl Functions {
     }
 
     pub fn metric(&self, view: &View<EdgeSnapshot>, plugin: &Plugin) -> Result<Arc<dyn Custom>> {
-        self.plugins()?.custom_metric(view, plugin)
+        foreshore_index::custom_metric(self.plugins()?, view, plugin)
     }
 
     /// Of the calls that have run on this edge.
@@ -111,26 +111,28 @@ impl Functions {
     }
 
     /// The function's result and its writes. None if the edge cannot run it.
-    pub async fn rehearse(
+    pub async fn run_speculatively(
         self: &Arc<Self>,
         view: Arc<View<EdgeSnapshot>>,
         (plugin, call, time): (Arc<Plugin>, &Call, Timestamp),
-        ask: &Ask,
+        cx: &RequestContext,
     ) -> Result<Option<(Result<Bytes>, Write)>> {
-        let turn = self.turns.take(&ask.caller.member, call, ask.deadline).await?;
-        let (functions, caller, call) = (self.clone(), ask.caller.member.clone(), call.clone());
-        let rehearsed = blocking(move || {
+        let turn = self.turns.take(&cx.caller.member, call, cx.deadline).await?;
+        let (functions, caller, call) = (self.clone(), cx.caller.member.clone(), call.clone());
+        let speculated = blocking(move || {
             let _while_running = turn;
-            match functions.plugins()?.rehearse(view, (&plugin, &caller), &call, time)? {
-                Some(Rehearsal { value: Err(fault), .. })
+            match functions.plugins()?.run_speculatively(view, (&plugin, &caller), &call, time)? {
+                Some(SpeculativeRun { value: Err(fault), .. })
                     if fault.kind() == ErrorKind::Internal =>
                 {
                     Err(fault)
                 }
-                rehearsal => Ok(rehearsal.map(|Rehearsal { value, write }| (value, write))),
+                speculative => {
+                    Ok(speculative.map(|SpeculativeRun { value, write }| (value, write)))
+                }
             }
         });
-        Ok(rehearsed.await.unwrap_or_else(|fault| {
+        Ok(speculated.await.unwrap_or_else(|fault| {
             tracing::warn!("cannot run a function here, so it is left to the core: {fault}");
             None
         }))

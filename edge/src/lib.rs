@@ -39,8 +39,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
-use foreshore_serve::{Door, Identity, Lane, Node, Pages, Server, Service, keep_indexed, stopping};
-use foreshore_wire::{Context, Folder, Reply, Request};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_server::{
+    DynService, Identity, Lane, Node, Pages, Server, Service, run_indexer, stopping,
+};
+use foreshore_storage::Folder;
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -130,13 +133,15 @@ impl Edge {
     /// network.
     pub async fn start(options: EdgeOptions) -> Result<Self> {
         enrolment::check_can_start(&options)?;
-        Self::start_in(Folder::lock(&options.dir, Role::Edge)?, options).await
+        Self::start_in(foreshore_net::lock_folder(&options.dir, Role::Edge)?, options).await
     }
 
     /// As [`Edge::start`]. None if a node is running in the folder.
     pub async fn start_unless_running(options: &EdgeOptions) -> Result<Option<Self>> {
         enrolment::check_can_start(options)?;
-        let Some(folder) = Folder::try_lock(&options.dir, Role::Edge)? else { return Ok(None) };
+        let Some(folder) = foreshore_net::try_lock_folder(&options.dir, Role::Edge)? else {
+            return Ok(None);
+        };
         Self::start_in(folder, options.clone()).await.map(Some)
     }
 
@@ -146,7 +151,7 @@ impl Edge {
             let (node, listener) = EdgeNode::open(&options, folder).await?;
             let compiling = node.functions.clone().keep_compiled(node.views().clone());
             let chores =
-                future::join3(link::keep_up(node.clone()), compiling, keep_indexed(node.clone()))
+                future::join3(link::keep_up(node.clone()), compiling, run_indexer(node.clone()))
                     .map(drop);
             let link = AbortOnDropHandle::new(tokio::spawn(chores));
             let service = Service::new(node);
@@ -164,7 +169,7 @@ impl Edge {
     }
 
     /// For serving another protocol, if the edge serves at all.
-    pub fn door(&self) -> Option<Arc<dyn Door>> {
+    pub fn door(&self) -> Option<Arc<dyn DynService>> {
         self.server.as_ref().map(Server::door)
     }
 
@@ -186,12 +191,12 @@ impl Edge {
         key: &[u8],
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
-        self.service.at_once(&Identity::Local).get(ns, id, key, context)
+        self.service.get_view(&Identity::Local).get(ns, id, key, context)
     }
 
     /// Searches on the calling thread. None if it has to wait or go upstream, or fails here.
     pub fn search_now(&self, search: &Search, context: &Context) -> Option<Found> {
-        let is_fresh = self.service.at_once(&Identity::Local).is_fresh_for(context);
+        let is_fresh = self.service.get_view(&Identity::Local).is_fresh_for(context);
         is_fresh.then(|| self.view().search(search).ok())?
     }
 

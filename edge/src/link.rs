@@ -8,11 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_engine::free_bytes;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
-use foreshore_wire::{Context, Reply, Request, Session, Subscription};
+use foreshore_net::{Session, Subscription};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};
 
 use crate::node::EdgeNode;

@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
-use foreshore_engine::index::{Indexes, Searching, Shelf};
+use foreshore_index::{Indexes, PublishedIndexes, SearchRun};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
     Error, Found, Item, Page, Position, Query, Result, Scope, Search, Timestamp,
 };
-use foreshore_serve::Node;
+use foreshore_server::Node;
 use foreshore_state::View;
 
 use crate::node::EdgeNode;
@@ -21,14 +21,14 @@ pub struct LocalView {
     /// The edge as it enrolled.
     member: Arc<Member>,
     indexes: Arc<Indexes<EdgeSnapshot>>,
-    shelf: Shelf,
+    published: PublishedIndexes,
 }
 
 impl LocalView {
     pub(crate) fn new(node: &EdgeNode) -> Self {
-        let (member, indexes, shelf) =
-            (node.member().clone(), node.indexes().clone(), node.indexes().shelf());
-        Self { view: node.view(), now: node.now(), member, indexes, shelf }
+        let (member, indexes, published) =
+            (node.member().clone(), node.indexes().clone(), node.indexes().published());
+        Self { view: node.view(), now: node.now(), member, indexes, published }
     }
 
     /// What it shows, beneath its pending writes.
@@ -62,13 +62,13 @@ impl LocalView {
     /// Fails as unavailable unless the edge holds all of the scope that it may read.
     pub fn search(&self, search: &Search) -> Result<Found> {
         let own = self.own();
-        let scopes = Searching::<EdgeSnapshot>::scopes(search, &own.grant)?;
+        let scopes = SearchRun::<EdgeSnapshot>::scopes(search, &own.grant)?;
         let is_held = scopes.iter().all(|scope| self.view.holds_all(scope));
         let ns = self.view.catalog().find_namespace(search.scope.ns()).filter(|_| is_held);
         let ns = ns.ok_or_else(|| not_held(&search.scope))?;
-        let searching = Searching::new(&self.view, search, &own.grant, self.now, None)?;
+        let searching = SearchRun::new(&self.view, search, &own.grant, self.now, None)?;
         let (mut found, reader) = (
-            searching.run(&self.indexes, &self.shelf, own, usize::MAX)?,
+            searching.run(&self.indexes, &self.published, own, usize::MAX)?,
             self.view.reader(self.now),
         );
         found.hits.iter_mut().flatten().try_for_each(|hit| reader.load(ns, &mut hit.item))?;

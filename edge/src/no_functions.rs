@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::index::Custom;
+use foreshore_index::Custom;
 use foreshore_model::plugin::{Finding, Inquiry, Plugin};
 use foreshore_model::{Call, Error, Result, Timestamp, Write};
-use foreshore_serve::Ask;
+use foreshore_server::RequestContext;
 use foreshore_state::View;
 use tokio::sync::watch;
 
@@ -43,11 +43,11 @@ impl Functions {
         Err(Error::denied("this edge was built without plugins; ask a core"))
     }
 
-    pub async fn rehearse(
+    pub async fn run_speculatively(
         &self,
         _: Arc<View<EdgeSnapshot>>,
         _: (Arc<Plugin>, &Call, Timestamp),
-        _: &Ask,
+        _: &RequestContext,
     ) -> Result<Option<(Result<Bytes>, Write)>> {
         Ok(None)
     }

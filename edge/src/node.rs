@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use foreshore_engine::index::Indexes;
+use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::plugin::Inquiry;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
-use foreshore_serve::{Ask, Node, Presence, blocking, forward, wait_for};
+use foreshore_net::{Client, Listener, Roaming};
+use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request};
+use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
-use foreshore_wire::{Client, Context, Enrol, Enrolled, Folder, Listener, Reply, Request, Roaming};
+use foreshore_storage::Folder;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -63,8 +65,10 @@ impl EdgeNode {
         let wanted =
             Wanted::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let profile = enrolled_profile(options).await?;
-        let listener =
-            options.listen.map(|address| folder.listen(address, &profile)).transpose()?;
+        let listener = options
+            .listen
+            .map(|address| foreshore_net::listen(&folder, address, &profile))
+            .transpose()?;
         let for_writer = options.clone();
         let writer = blocking(move || WriterHandle::start(&for_writer, folder)).await?;
         let functions = Functions::new(&options.dir);
@@ -93,7 +97,7 @@ impl EdgeNode {
         };
         node.client.set_addresses(node.addresses());
         let views = node.views().clone();
-        node.client.vet_nodes(move |peer| {
+        node.client.verify_nodes_with(move |peer| {
             let is_retired = views.borrow().catalog().cluster.retired_cores.contains(&peer.key);
             if is_retired {
                 Err(Error::unavailable("that core is no longer in the cluster"))
@@ -183,7 +187,10 @@ impl EdgeNode {
 
     /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
     /// coming cannot put it off.
-    pub async fn sync(&self, Ask { caller, deadline, .. }: Ask) -> Result<Position> {
+    pub async fn sync(
+        &self,
+        RequestContext { caller, deadline, .. }: RequestContext,
+    ) -> Result<Position> {
         let last = self.view().pending.span().map(|entries| *entries.end());
         let synced = timeout_at(deadline, async {
             let (mut standing, wanted) = (self.writer.standing.clone(), self.wanted.subscribe());
@@ -202,7 +209,7 @@ impl EdgeNode {
         });
         synced.await.ok().flatten().ok_or_else(|| {
             let status = self.status();
-            let problem = self.link.lock().problem.as_ref().map(|it| caller.confide(it.message()));
+            let problem = self.link.lock().problem.as_ref().map(|it| caller.redact(it.message()));
             let cause = problem.unwrap_or_else(|| "it is still catching up".into());
             Error::unavailable(format!(
                 "the edge did not sync in time, with {} in its outbox: {cause}",
@@ -278,34 +285,25 @@ impl Node for EdgeNode {
         }
     }
 
-    async fn write(self: &Arc<Self>, write: Write, ask: Ask) -> Result<Reply> {
-        self.queue_or_forward(write, ask).await
+    async fn write(self: &Arc<Self>, write: Write, cx: RequestContext) -> Result<Reply> {
+        self.queue_or_forward(write, cx).await
     }
 
-    async fn handle(self: &Arc<Self>, request: Request, ask: Ask) -> Result<Reply> {
+    async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         Ok(match request {
-            Request::Call(call) => self.call(call, ask).await?,
-            Request::Delay { .. } => self.forward_in_turn(request, ask).await?,
-            Request::Delayed { .. }
-            | Request::CancelDelayed { .. }
-            | Request::PutChunk { .. }
-            | Request::Seal { .. }
-            | Request::Deliver(_)
-            | Request::Survey { .. }
-            | Request::Rows(_)
-            | Request::Renew { .. }
-            | Request::Report(_) => forward(&**self, request, &ask).await?,
+            Request::Call(call) => self.call(call, cx).await?,
+            Request::Delay { .. } => self.forward_in_turn(request, cx).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => {
-                let position = self.sync(ask.clone()).await?;
+                let position = self.sync(cx.clone()).await?;
                 // So that the next call runs the version that was just deployed. One that takes
                 // long to compile is no reason to fail.
-                timeout(ask.time_left() / 2, self.functions.compiled(&self.view())).await.ok();
+                timeout(cx.time_left() / 2, self.functions.compiled(&self.view())).await.ok();
                 Reply::Position(position)
             }
-            Request::Decision(entry) => Reply::Decided(self.decision(entry, &ask).await?),
+            Request::Decision(entry) => Reply::Decided(self.decision(entry, &cx).await?),
             Request::Verify { repair } => {
-                Reply::Verification(self.verify(repair, ask.deadline).await?)
+                Reply::Verification(self.verify(repair, cx.deadline).await?)
             }
             Request::Outbox { rejected: false, after } => {
                 Reply::Outbox(self.outbox(Table::Outbox, after)?)
@@ -323,6 +321,7 @@ impl Node for EdgeNode {
                 Reply::Finding(self.functions.inquire(inquiry)?)
             }
             Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
+            _ if request.rules().passes_through_edges() => forward(&**self, request, &cx).await?,
             _ => return Err(Error::denied("an edge does not forward administration; ask a core")),
         })
     }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use foreshore_model::{Error, Result, Timestamp};
-use foreshore_serve::SyncMark;
+use foreshore_storage::SyncMark;
 use redb::backends::FileBackend;
 use redb::{Database, DatabaseError, StorageBackend};
 
@@ -77,7 +77,7 @@ impl Platform for Native {
     }
 
     fn steady_clock(&self) -> Duration {
-        foreshore_engine::steady_clock()
+        foreshore_server::steady_clock()
     }
 
     fn random(&self) -> u64 {

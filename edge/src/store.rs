@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
-use foreshore_serve::SyncMark;
 use foreshore_state::{
     Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table, meta_key,
 };
+use foreshore_storage::SyncMark;
 use futures::future::Either;
 use redb::{
     Database, ReadOnlyTable, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
@@ -301,7 +301,7 @@ pub(crate) fn is_replicated(key: &[u8]) -> bool {
 
 impl Snapshot for EdgeSnapshot {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let (state, log) = self.files.as_ref().ok_or_else(foreshore_serve::stopping)?;
+        let (state, log) = self.files.as_ref().ok_or_else(foreshore_server::stopping)?;
         if is_replicated(key) { state.get(key) } else { log.get(key) }
     }
 
@@ -313,7 +313,7 @@ impl Snapshot for EdgeSnapshot {
         std::iter::from_fn(move || match &mut rows {
             Some(Either::Left(rows)) => rows.next(),
             Some(Either::Right(rows)) => rows.next(),
-            None => Some(Err(foreshore_serve::stopping())),
+            None => Some(Err(foreshore_server::stopping())),
         })
     }
 }

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Report, Result, Status};
-use foreshore_serve::{Node, stopping, wait_for};
-use foreshore_wire::{Context, Reply, Request};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_server::{Node, stopping, wait_for};
 use tokio::time::{Instant, sleep};
 
 use crate::courier::{Courier, Parcel};

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
-use foreshore_model::verify::{Difference, Summary, Survey, Verification};
+use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
 use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
-use foreshore_serve::survey::summarise;
-use foreshore_serve::{Ask, Node, blocking, wait_for};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_server::digests::summarise;
+use foreshore_server::{Node, RequestContext, blocking, wait_for};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{KeyRange, Layered, Overlay, View};
-use foreshore_wire::{Context, Reply, Request};
 use tokio::time::Instant;
 
 use crate::node::EdgeNode;
@@ -43,7 +43,7 @@ impl EdgeNode {
         let mut found = match found {
             // A damaged file cannot be mended in place, and the edge is making a new copy.
             Err(_) if repair && is_replaced => {
-                self.sync(Ask::own(self, deadline)).await?;
+                self.sync(RequestContext::own(self, deadline)).await?;
                 self.compare(repair, deadline).await?
             }
             found => found?,
@@ -62,9 +62,9 @@ impl EdgeNode {
             (Verification::default(), Some(Bytes::new()), None);
         while let Some(from) = next {
             let before = self.view();
-            let request = Request::Survey { scopes: Scopes::clone(&held), from };
+            let request = Request::RangeDigests { scopes: Scopes::clone(&held), from };
             let survey = match self.ask_core(request, deadline).await? {
-                Reply::Survey(survey) => survey,
+                Reply::RangeDigests(survey) => survey,
                 other => return Err(other.unexpected()),
             };
             let after = self.view_at(survey.position, &held, deadline).await?;
@@ -91,7 +91,7 @@ impl EdgeNode {
         while !range.is_empty() {
             let (position, rows, until) =
                 match self.ask_core(Request::Rows(range.clone()), deadline).await? {
-                    Reply::Rows { position, rows, until } => {
+                    Reply::Rows(foreshore_protocol::RowsReply { position, rows, until }) => {
                         (position, Decode::from_bytes(rows)?, until)
                     }
                     other => return Err(other.unexpected()),
@@ -145,7 +145,7 @@ pub(crate) fn changes(view: &EdgeView, mut after: Position, through: Position) -
     Ok(changes)
 }
 
-fn mismatches(before: &EdgeView, after: &EdgeView, survey: Survey) -> Result<Vec<Mismatch>> {
+fn mismatches(before: &EdgeView, after: &EdgeView, survey: RangeDigests) -> Result<Vec<Mismatch>> {
     let layer = changes(after, before.position(), survey.position)?;
     let (state, mut mismatches) = (Layered { layer, base: &before.snapshot }, Vec::new());
     for core in survey.summaries {

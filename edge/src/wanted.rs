@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use foreshore_model::{Grant, Result, Scopes};
-use foreshore_wire::{read_if_there, write_atomically};
+use foreshore_storage::{read_if_there, write_atomically};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use foreshore_engine::is_queueable;
 use foreshore_model::{Decided, Error, ErrorKind, Op, Outcome, Position, Result, Write};
-use foreshore_serve::{Ask, Node, forward, wait_for};
+use foreshore_protocol::{Reply, Request};
+use foreshore_server::{Node, RequestContext, forward, wait_for};
 use foreshore_state::{View, keys};
-use foreshore_wire::{Reply, Request};
 use tokio::time::{Instant, timeout_at};
 
 use crate::node::{EdgeNode, PATIENCE};
@@ -14,35 +14,35 @@ use crate::store::EdgeSnapshot;
 
 impl EdgeNode {
     /// An ephemeral edge may vanish with its outbox, and an ephemeral author before it is delivered.
-    pub fn may_queue_for(&self, ask: &Ask) -> bool {
-        !self.member().is_ephemeral() && !ask.caller.member.is_ephemeral()
+    pub fn may_queue_for(&self, cx: &RequestContext) -> bool {
+        !self.member().is_ephemeral() && !cx.caller.member.is_ephemeral()
     }
 
-    pub async fn queue_or_forward(&self, write: Write, ask: Ask) -> Result<Reply> {
+    pub async fn queue_or_forward(&self, write: Write, cx: RequestContext) -> Result<Reply> {
         write.validate()?;
         let is_unheard_of = |op: &Op| self.view().catalog().find_namespace(op.ns()).is_none();
         if write.ops.iter().any(is_unheard_of)
-            && let Err(offline) = self.learn_news(&ask).await
+            && let Err(offline) = self.learn_news(&cx).await
         {
             // Offline, the grant is the only thing that the edge can be sure of.
-            let grant = &ask.caller.member.grant;
+            let grant = &cx.caller.member.grant;
             write.ops.iter().try_for_each(|op| grant.check_write(op.ns(), op.id()))?;
             return Err(offline.context("this edge has not heard of the namespace"));
         }
         let queues = write.stamps.is_empty()
-            && self.may_queue_for(&ask)
+            && self.may_queue_for(&cx)
             && is_queueable(self.view().catalog(), &write);
         if !queues {
             // Or a relay on the way might answer from its own outbox.
-            return self.forward_in_turn(Request::Write(write.wait()), ask).await;
+            return self.forward_in_turn(Request::Write(write.wait()), cx).await;
         }
         let write = Arc::new(write);
-        let enqueue = || self.writer.enqueue(ask.caller.clone(), write.clone());
-        let queued = self.once_there_is_room(&ask, enqueue).await?;
+        let enqueue = || self.writer.enqueue(cx.caller.clone(), write.clone());
+        let queued = self.once_there_is_room(&cx, enqueue).await?;
         let Some(entry) = queued.entry.filter(|_| write.wait) else {
             return Ok(Reply::Receipt(queued));
         };
-        let Decided::Write(mut decided) = self.decision(entry, &ask).await? else {
+        let Decided::Write(mut decided) = self.decision(entry, &cx).await? else {
             return Err(Error::internal("a write was decided as a call"));
         };
         // The core never saw the operations that the edge itself rejected.
@@ -54,16 +54,16 @@ impl EdgeNode {
     }
 
     /// Catches up with the core, for a name that may have been created a moment ago.
-    pub async fn learn_news(&self, ask: &Ask) -> Result<()> {
-        let head = self.head(None, ask.deadline).await?;
-        self.catch_up(head, ask).await;
+    pub async fn learn_news(&self, cx: &RequestContext) -> Result<()> {
+        let head = self.head(None, cx.deadline).await?;
+        self.catch_up(head, cx).await;
         Ok(())
     }
 
     /// `enqueue` gives none if the outbox is full. While it is draining, that is waited out.
     pub async fn once_there_is_room<T, F: Future<Output = Result<Option<T>>>>(
         &self,
-        ask: &Ask,
+        cx: &RequestContext,
         enqueue: impl Fn() -> F,
     ) -> Result<T> {
         let oldest = |view: &View<_>| view.pending.span().map(|entries| *entries.start());
@@ -75,7 +75,7 @@ impl EdgeNode {
             let status = self.status();
             if !status.connected
                 || status.pending == 0 && before.is_none()
-                || wait_for(self, ask.deadline, |view| oldest(view) != before).await.is_none()
+                || wait_for(self, cx.deadline, |view| oldest(view) != before).await.is_none()
             {
                 return Err(Error::unavailable(format!(
                     "the outbox is full ({} pending, {} rejected); reconnect, discard rejected \
@@ -86,8 +86,8 @@ impl EdgeNode {
         }
     }
 
-    pub async fn decision(&self, entry: u64, ask: &Ask) -> Result<Decided> {
-        timeout_at(ask.deadline, self.writer.decision(entry)).await.unwrap_or_else(|_| {
+    pub async fn decision(&self, entry: u64, cx: &RequestContext) -> Result<Decided> {
+        timeout_at(cx.deadline, self.writer.decision(entry)).await.unwrap_or_else(|_| {
             Err(Error::outcome_unknown(format!(
                 "it is safe in the outbox as entry {entry}, and the core has yet to decide it"
             )))
@@ -96,24 +96,24 @@ impl EdgeNode {
 
     /// Sends a write or a call to the core, after whatever in the outbox it could depend on. Holds
     /// the answer until the edge shows the effects, so that its next reader sees them.
-    pub async fn forward_in_turn(&self, request: Request, mut ask: Ask) -> Result<Reply> {
+    pub async fn forward_in_turn(&self, request: Request, mut cx: RequestContext) -> Result<Reply> {
         let needs_core = |error: Error| match error.kind() {
             ErrorKind::Unavailable => error.context("this needs the core"),
             _ => error,
         };
         let last = last_entry_before(&request, &self.view());
         if let Some(last) = last {
-            self.upstream(ask.deadline).await.map_err(needs_core)?;
-            let view = self.outbox_passed(last, ask.deadline).await.ok_or_else(|| {
+            self.upstream(cx.deadline).await.map_err(needs_core)?;
+            let view = self.outbox_passed(last, cx.deadline).await.ok_or_else(|| {
                 needs_core(Error::unavailable("what was queued before it has yet to get there"))
             })?;
-            ask.context.seen =
-                ask.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
+            cx.context.seen =
+                cx.context.seen.into_iter().chain([view.position()]).max_by_key(|at| at.seq);
         }
-        let reply = forward(self, request, &ask).await.map_err(needs_core)?;
+        let reply = forward(self, request, &cx).await.map_err(needs_core)?;
         match &reply {
-            Reply::Receipt(receipt) => self.catch_up(receipt.position, &ask).await,
-            Reply::Called(result) => self.catch_up(result.position, &ask).await,
+            Reply::Receipt(receipt) => self.catch_up(receipt.position, &cx).await,
+            Reply::Called(result) => self.catch_up(result.position, &cx).await,
             _ => {}
         }
         Ok(reply)
@@ -129,8 +129,8 @@ impl EdgeNode {
             .await
     }
 
-    async fn catch_up(&self, position: Position, ask: &Ask) {
-        let patience = Instant::now() + PATIENCE.min(ask.time_left() / 2);
+    async fn catch_up(&self, position: Position, cx: &RequestContext) {
+        let patience = Instant::now() + PATIENCE.min(cx.time_left() / 2);
         wait_for(self, patience, |view| view.replica.has_reached(position)).await;
     }
 }

@@ -5,18 +5,19 @@ use foreshore_model::admin::Admin;
 use foreshore_model::{
     Error, FieldPath, Metric, NewSink, Position, Result, Scope, VectorIndex, limits,
 };
-use foreshore_wire::{Reply, Request, SigningKey};
+use foreshore_net::SigningKey;
+use foreshore_protocol::requests;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::exchange::{Exchange, ask, parse};
+use crate::exchange::{Exchange, parse};
 use crate::failure::Answer;
 use crate::reads::open_list;
 
 async fn administer(exchange: &mut Exchange, change: Admin) -> Result<Position> {
     let request = exchange.generated_id();
-    ask!(exchange, Request::Admin { change: change.into(), request }, Reply::Position(at) => at)
+    exchange.send(requests::Admin { change: change.into(), request }).await
 }
 
 async fn change(mut exchange: Exchange, change: Admin) -> Answer {
@@ -79,14 +80,14 @@ pub(crate) async fn create_sink(mut exchange: Exchange) -> Answer {
 }
 
 pub(crate) async fn sinks(mut exchange: Exchange) -> Answer {
-    let all = ask!(exchange, Request::Sinks, Reply::Sinks(all) => all)?;
+    let all = exchange.send(requests::Sinks).await?;
     exchange.reply(json!({"sinks": Vec::from_iter(all.iter().map(reports::sink))})).await
 }
 
 pub(crate) async fn dead_letters(mut exchange: Exchange) -> Answer {
     let from = exchange.params.get::<u64>("after")?.map_or(0, |last| last.saturating_add(1));
-    let request = Request::DeadLetters { sink: exchange.path("name"), from };
-    let page = ask!(exchange, request, Reply::DeadLetters(page) => page)?;
+    let request = requests::DeadLetters { sink: exchange.path("name"), from };
+    let page = exchange.send(request).await?;
     let mut object = open_list("letters", &page, |out, it| out.extend(results::dead_letter(it)));
     object.push(b'}');
     exchange.reply_with_json(object).await

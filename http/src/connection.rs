@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
-use foreshore_serve::{Door, Gate, STALL_LIMIT};
+use foreshore_server::{ConnectionBudget, DynService, STALL_LIMIT};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -26,7 +26,7 @@ const BUFFER_BYTES: usize = 80 << 10;
 
 /// What all connections to one port share.
 pub(crate) struct Site {
-    pub door: Arc<dyn Door>,
+    pub door: Arc<dyn DynService>,
     pub is_on_loopback: bool,
     pub stopping: CancellationToken,
     pub built_indexes: BuiltIndexes,
@@ -36,7 +36,7 @@ pub(crate) struct Site {
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub site: Arc<Site>,
-    pub gate: Arc<Gate>,
+    pub gate: Arc<ConnectionBudget>,
 }
 
 /// A failure here is the peer's, and ends only its own connection.
@@ -48,14 +48,14 @@ pub(crate) async fn serve(
 ) {
     socket.set_nodelay(true).ok();
     let socket = Impatient { socket, stalled: None };
-    let Some(tls) = tls else { return converse(socket, site, router).await };
+    let Some(tls) = tls else { return open_channel(socket, site, router).await };
     let handshake = site.stopping.run_until_cancelled(timeout(HANDSHAKE_TIME, tls.accept(socket)));
     if let Some(Ok(Ok(secured))) = handshake.await {
-        converse(secured, site, router).await;
+        open_channel(secured, site, router).await;
     }
 }
 
-async fn converse(io: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>, router: Router) {
+async fn open_channel(io: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>, router: Router) {
     let own = Connection { gate: Arc::new(site.door.pool().gate()), site: site.clone() };
     let router = TowerToHyperService::new(router);
     let answer = service_fn(move |mut request| {

@@ -15,10 +15,9 @@ use bytes::{Bytes, BytesMut};
 use foreshore_model::limits::Limit;
 use foreshore_model::units::parse_duration;
 use foreshore_model::{Error, Format, ReadLevel, RequestId, Result, Watch};
-use foreshore_serve::{
-    Admitted, Errand, Events, Identity, expected_reply_bytes, request_cost, time_to_arrive,
-};
-use foreshore_wire::{Context, Reply, Request, Token};
+use foreshore_net::Token;
+use foreshore_protocol::{Context, Request, TypedRequest, requests};
+use foreshore_server::{Admitted, Events, Identity, RequestOptions, request_cost, time_to_arrive};
 use futures::{Stream, StreamExt, stream};
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -41,18 +40,6 @@ const UNSUPPORTED: [(HeaderName, &str); 4] = [
 ];
 /// A reply is handed over in pieces, so that it is admitted until the last one has been.
 const PIECE: usize = 64 << 10;
-
-/// Takes the payload out of the kind of reply that a request must get.
-macro_rules! ask {
-    ($exchange:expr, $request:expr, $kind:pat => $payload:expr) => {
-        match $exchange.ask($request).await {
-            Ok($kind) => Ok($payload),
-            Ok(other) => Err(other.unexpected()),
-            Err(error) => Err(error),
-        }
-    };
-}
-pub(crate) use ask;
 
 pub(crate) struct Exchange {
     pub connection: Connection,
@@ -195,40 +182,42 @@ impl Exchange {
         Ok(body.slice_ref(body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&body)))
     }
 
-    pub async fn ask(&mut self, request: Request) -> Result<Reply> {
-        self.ask_in(self.context.clone(), request).await
+    pub async fn send<R: TypedRequest>(&mut self, request: R) -> Result<R::Output> {
+        self.send_in(self.context.clone(), request).await
     }
 
-    async fn ask_in(&mut self, context: Context, request: Request) -> Result<Reply> {
+    async fn send_in<R: TypedRequest>(
+        &mut self,
+        context: Context,
+        request: R,
+    ) -> Result<R::Output> {
+        let request: Request = request.into();
         self.params.finish()?;
         let deadline = Instant::now() + self.timeout;
-        let lane = self.make_room_by(expected_reply_bytes(&request), deadline).await?.lane();
-        let errand = Errand { identity: &self.identity, context, deadline, lane };
-        self.connection.site.door.answer(request, errand).await
+        let lane = self.make_room_by(request.rules().reply_bytes, deadline).await?.lane();
+        let options = RequestOptions { identity: &self.identity, context, deadline, lane };
+        R::output(self.connection.site.door.answer(request, options).await?)
     }
 
     pub async fn watch(&mut self, watch: Watch) -> Result<Events> {
         self.params.finish()?;
         let (context, deadline) = (self.context.clone(), Instant::now() + self.timeout);
         let lane = self.make_room_by(0, deadline).await?.lane();
-        let errand = Errand { identity: &self.identity, context, deadline, lane };
-        self.connection.site.door.watch(watch, errand).await
+        let options = RequestOptions { identity: &self.identity, context, deadline, lane };
+        self.connection.site.door.watch(watch, options).await
     }
 
     pub async fn format(&mut self, ns: &str) -> Result<Format> {
         // A format never changes, so only a node that has not heard of the namespace asks another.
         let local = Context { level: Some(ReadLevel::Local), ..Context::default() };
-        let request = || Request::Namespace(ns.into());
-        let reply = match self.ask_in(local, request()).await {
+        let request = || requests::Namespace(ns.into());
+        let reply = match self.send_in(local, request()).await {
             Err(error) if error.kind() == foreshore_model::ErrorKind::NotFound => {
-                self.ask_in(Context::default(), request()).await
+                self.send_in(Context::default(), request()).await
             }
             reply => reply,
         };
-        match reply? {
-            Reply::Namespace(namespace) => Ok(namespace.format),
-            other => Err(other.unexpected()),
-        }
+        Ok(reply?.format)
     }
 
     pub async fn reply(self, object: Value) -> Answer {

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use axum::Extension;
 use foreshore_model::{Error, IndexStage, IndexStatus, ReadLevel, Result, Role};
-use foreshore_serve::{Errand, Identity, Lane};
-use foreshore_wire::{Context, Reply, Request};
+use foreshore_protocol::{Context, TypedRequest, requests};
+use foreshore_server::{Identity, Lane, RequestOptions};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::connection::{Connection, Site};
-use crate::exchange::ask;
 use crate::failure::{Answer, json_response};
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -36,15 +35,16 @@ impl BuiltIndexes {
 
 impl Site {
     /// Asks the node about itself, with its own rights.
-    pub async fn ask(&self, request: Request) -> Result<Reply> {
+    pub async fn send<R: TypedRequest>(&self, request: R) -> Result<R::Output> {
         let context = Context { level: Some(ReadLevel::Local), ..Context::default() };
         let (identity, deadline) = (&Identity::Local, Instant::now() + PATIENCE);
-        self.door.answer(request, Errand { identity, context, deadline, lane: Lane::Light }).await
+        let options = RequestOptions { identity, context, deadline, lane: Lane::Light };
+        R::output(self.door.answer(request.into(), options).await?)
     }
 
     /// What keeps the node from being ready, if anything.
     async fn hindrance(&self) -> Result<Option<&'static str>> {
-        let status = ask!(self, Request::Status, Reply::Status(status) => status)?;
+        let status = self.send(requests::Status).await?;
         if status.position.is_none() {
             return Ok(Some("the edge has not finished its first copy"));
         }
@@ -54,7 +54,7 @@ impl Site {
         if status.role == Role::Core && !status.connected {
             return Ok(Some("the cores have no leader"));
         }
-        let indexes = ask!(self, Request::Indexes, Reply::Indexes(all) => all)?;
+        let indexes = self.send(requests::Indexes).await?;
         Ok((!self.built_indexes.are_all_of(indexes)).then_some("an index has not been built"))
     }
 }

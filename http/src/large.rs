@@ -6,10 +6,10 @@ use axum::response::IntoResponse;
 use bytes::{Buf, BytesMut};
 use foreshore_model::limits::{CHUNK, VALUE};
 use foreshore_model::{Error, Format, LargeValue, ReadLevel, Result, UploadId, Value};
-use foreshore_wire::{ChunkId, Reply, Request};
+use foreshore_protocol::{ChunkId, requests};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::exchange::{BYTE_ORDER_MARK, Exchange, ask, pieces};
+use crate::exchange::{BYTE_ORDER_MARK, Exchange, pieces};
 use crate::failure::Answer;
 
 /// The body as a value for one put to a record, staged on the core if it is over a chunk.
@@ -38,14 +38,16 @@ async fn stage(
         let bytes = buffer.split_to(CHUNK.max.min(buffer.len())).freeze();
         hasher.update(&bytes);
         let chunk = ChunkId { ns: ns.into(), id: id.into(), upload, index };
-        exchange.ask(Request::PutChunk { chunk, bytes }).await?;
+        exchange.send(requests::PutChunk { chunk, bytes }).await?;
         exchange.fill(&mut buffer, CHUNK.max).await?;
         index += 1;
     }
     let digest = hasher.finalize().as_bytes().to_vec().into();
     let value = LargeValue { upload, len: hasher.count(), digest };
     exchange.timeout += value.time_to_seal();
-    exchange.ask(Request::Seal { ns: ns.into(), id: id.into(), value: value.clone() }).await?;
+    exchange
+        .send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
+        .await?;
     Ok(value)
 }
 
@@ -64,7 +66,7 @@ pub(crate) fn send(
         if next.index == value.chunk_count() {
             return Ok(None);
         }
-        let chunk = ask!(exchange, Request::GetChunk(next.clone()), Reply::Chunk(it) => it)?;
+        let chunk = exchange.send(requests::GetChunk(next.clone())).await?;
         let chunk = chunk.ok_or_else(|| Error::history_lost("the value has been replaced"))?;
         hasher.update(&chunk);
         next.index += 1;

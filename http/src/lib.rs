@@ -1,6 +1,6 @@
 //! A node's HTTP port: the JSON API, health, metrics and the console.
 //!
-//! It only translates. Each request goes through the node's [`Door`](foreshore_serve::Door), so
+//! It only translates. Each request goes through the node's [`DynService`](foreshore_server::Door), so
 //! grants, limits, admission and errors are those of QUIC.
 
 mod administration;

@@ -6,10 +6,10 @@ use foreshore_model::{
     Aggregate, Error, Filter, Format, Get, Interval, Item, ItemSource, Namespace, Page, Position,
     Query, Result, Scope, Search, check_filter, limits,
 };
-use foreshore_wire::{ChunkId, Reply, Request};
+use foreshore_protocol::{ChunkId, ItemReply, requests};
 use serde::Deserialize;
 
-use crate::exchange::{Exchange, ask, parse};
+use crate::exchange::{Exchange, parse};
 use crate::failure::{Answer, JSON};
 use crate::large;
 use crate::params::one_of;
@@ -18,7 +18,7 @@ async fn find(exchange: &mut Exchange) -> Result<(Item, Position, Format)> {
     let key = exchange.params.bytes("key")?.unwrap_or_default();
     let get = Get { ns: exchange.path("ns"), id: exchange.path("id"), key };
     exchange.read_freshness()?;
-    let (item, position) = ask!(exchange, Request::Get(get.clone()), Reply::Item { item, position } => (item, position))?;
+    let ItemReply { item, position } = exchange.send(requests::Get(get.clone())).await?;
     let item = item.ok_or_else(|| get.not_found())?;
     Ok((item, position, exchange.format(&get.ns).await?))
 }
@@ -92,11 +92,11 @@ pub(crate) async fn page(
 
 impl ItemSource for Exchange {
     async fn page(&mut self, query: Query) -> Result<Page> {
-        ask!(self, Request::Query(query.into()), Reply::Page(page) => page)
+        self.send(requests::Query(query.into())).await
     }
 
     async fn namespace(&mut self, name: &str) -> Result<Namespace> {
-        ask!(self, Request::Namespace(name.into()), Reply::Namespace(ns) => ns)
+        self.send(requests::Namespace(name.into())).await
     }
 }
 
@@ -108,8 +108,8 @@ pub(crate) async fn aggregate(mut exchange: Exchange) -> Answer {
     exchange.read_freshness()?;
     exchange.params.finish()?;
     let statistic = statistic.ok_or_else(|| Error::invalid("parameter statistic is missing"))?;
-    let request = Request::Aggregate(Aggregate::new(query, statistic, field).into());
-    let done = ask!(exchange, request, Reply::Aggregated(done) => done)?;
+    let request = requests::Aggregate(Aggregate::new(query, statistic, field).into());
+    let done = exchange.send(request).await?;
     exchange.reply_with_json(results::aggregated(&done)).await
 }
 
@@ -156,7 +156,7 @@ pub(crate) async fn search(mut exchange: Exchange) -> Answer {
         Search::new(Scope::new(&ns, prefix), &vector).k(k.unwrap_or(Search::DEFAULT_K));
     (search.index, search.filter, search.effort) = (index, filter, effort);
     (search.exact, search.keys_only) = (exact, keys_only);
-    let found = ask!(exchange, Request::Search(search.into()), Reply::Found(found) => found)?;
+    let found = exchange.send(requests::Search(search.into())).await?;
     let (format, hits) = (exchange.format(&ns).await?, found.hits.concat());
     let mut object = open_list("hits", &hits, |out, hit| results::write_hit(out, hit, format));
     write_field(&mut object, "field_index", &found.field_index);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use foreshore_model::{Error, Result};
-use foreshore_serve::Door;
+use foreshore_server::DynService;
 use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, JoinSet};
@@ -53,7 +53,7 @@ impl HttpPort {
         format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
     }
 
-    pub fn serve(self, door: Arc<dyn Door>) -> HttpServer {
+    pub fn serve(self, door: Arc<dyn DynService>) -> HttpServer {
         let stopping = CancellationToken::new();
         let site = Site {
             door,

@@ -7,7 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_json::changes::{self, Formats, Origin};
 use foreshore_model::{Error, Event, Position, Result, Scope, Start, Values, Watch};
-use foreshore_serve::{Events, stopping};
+use foreshore_server::{Events, stopping};
 use futures::{StreamExt, stream};
 use serde_json::json;
 use tokio::time::timeout;

@@ -7,11 +7,11 @@ use foreshore_model::units::parse_plain_time;
 use foreshore_model::{
     Call, Condition, Delay, Delete, DeleteRange, Error, Priority, Put, Result, Write, limits,
 };
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::exchange::{Exchange, ask, parse};
+use crate::exchange::{Exchange, parse};
 use crate::failure::Answer;
 use crate::params::one_of;
 use crate::{delayed, large};
@@ -28,7 +28,7 @@ pub(crate) async fn commit(mut exchange: Exchange, write: Write, delay: Option<D
     if let Some(delay) = delay {
         return delayed::keep(exchange, write.into(), delay).await;
     }
-    let receipt = ask!(exchange, Request::Write(write), Reply::Receipt(receipt) => receipt)?;
+    let receipt = exchange.send(requests::Write(write)).await?;
     exchange.reply(results::receipt(&receipt)).await
 }
 
@@ -120,6 +120,6 @@ pub(crate) async fn call(mut exchange: Exchange) -> Answer {
     if let Some(delay) = delay {
         return delayed::keep(exchange, call.into(), delay).await;
     }
-    let result = ask!(exchange, Request::Call(call), Reply::Called(result) => result)?;
+    let result = exchange.send(requests::Call(call)).await?;
     exchange.reply_with_json(results::call(&result)).await
 }

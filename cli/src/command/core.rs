@@ -8,7 +8,7 @@ use clap::Args;
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result};
 use foreshore_core::{Core, CoreOptions};
-use foreshore_serve::Door;
+use foreshore_server::DynService;
 
 use super::backup::ScheduleFlags;
 use super::node::{self, NodeFlags, Running, resolve};
@@ -60,7 +60,7 @@ impl Running for Core {
         Core::address(self)
     }
 
-    fn door(&self) -> Arc<dyn Door> {
+    fn door(&self) -> Arc<dyn DynService> {
         Core::door(self)
     }
 

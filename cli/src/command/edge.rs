@@ -7,7 +7,7 @@ use clap::Args;
 use foreshore::units::parse_size;
 use foreshore::{Error, Result, Scope};
 use foreshore_edge::{Edge, EdgeOptions};
-use foreshore_serve::Door;
+use foreshore_server::DynService;
 
 use super::node::{self, ANY_LOOPBACK_PORT, NodeFlags, Running, resolve};
 use crate::logging;
@@ -50,7 +50,7 @@ impl Running for Edge {
         Edge::address(self).expect("the edge was told to listen")
     }
 
-    fn door(&self) -> Arc<dyn Door> {
+    fn door(&self) -> Arc<dyn DynService> {
         Edge::door(self).expect("the edge was told to listen")
     }
 

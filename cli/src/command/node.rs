@@ -11,8 +11,8 @@ use clap::Args;
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result};
 use foreshore_http::{HttpPort, HttpServer, TlsFiles};
-use foreshore_serve::{Door, raise_open_file_limit};
-use foreshore_wire::Profile;
+use foreshore_net::Profile;
+use foreshore_server::{DynService, raise_open_file_limit};
 use futures::future::OptionFuture;
 
 use super::member::TICKET_VARIABLE;
@@ -98,7 +98,7 @@ pub fn resolve(address: &str) -> Result<SocketAddr> {
 /// Either kind of node, once it runs.
 pub trait Running {
     fn address(&self) -> SocketAddr;
-    fn door(&self) -> Arc<dyn Door>;
+    fn door(&self) -> Arc<dyn DynService>;
     async fn failed(&self) -> Error;
     async fn shutdown(self) -> Result<()>;
 }

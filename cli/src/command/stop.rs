@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foreshore::units::format_size;
 use foreshore::{Error, Result};
-use foreshore_engine::free_bytes;
+use foreshore_storage::free_bytes;
 use futures::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 

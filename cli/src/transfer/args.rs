@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use foreshore::{Filter, Scope};
-use foreshore_import::Options;
+use foreshore_files::Options;
 
 #[derive(Args, Clone, Debug)]
 pub struct ImportArgs {

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use foreshore::{Error, Op, Result};
-use foreshore_import::{Origin, Reader};
+use foreshore_files::{Origin, Reader};
 use futures::executor::block_on;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use foreshore::{Db, Error, Mode, Namespace, Result};
-use foreshore_import::{Notify, Reader, Source};
+use foreshore_files::{Notify, Reader, Source};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::ImportArgs;

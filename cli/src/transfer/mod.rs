@@ -4,7 +4,7 @@
 //! bounded piece of it:
 //!
 //! ```text
-//! file -> foreshore_import (rows as operations) -> batches -> load -> node
+//! file -> foreshore_files (rows as operations) -> batches -> load -> node
 //!         `------------- a thread of its own -----------'
 //! ```
 //!
@@ -18,7 +18,7 @@ mod load;
 mod rejects;
 mod tally;
 
-use foreshore_import::sheet;
+use foreshore_files::sheet;
 
 pub use args::{ExportArgs, ImportArgs};
 pub use export::export;

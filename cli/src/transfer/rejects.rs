@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreshore::{Error, Result};
-use foreshore_import::Origin;
+use foreshore_files::Origin;
 
 pub struct Rejects {
     path: PathBuf,

@@ -17,7 +17,7 @@ use foreshore_state::{Direction, KeyRange, Snapshot, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::check::{check_op, refusal};
-use crate::{Once, Txn, packed};
+use crate::{IdempotencyKey, Txn, packed};
 
 /// How many tasks one page of a list holds.
 const PAGE_KEYS: usize = 4_096;
@@ -222,7 +222,8 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<Scheduled> {
         task.validate()?;
         let request = task.request_mut().take();
-        let once = request.as_ref().map(|id| Once::new(&member.name, id, &(&task, delay)));
+        let once =
+            request.as_ref().map(|id| IdempotencyKey::new(&member.name, id, &(&task, delay)));
         let kept = self.once(once.as_ref(), |txn| {
             txn.check_task(member, &task)?;
             let author = Author { name: member.name.clone(), key: member.key.clone(), chain };
@@ -321,7 +322,7 @@ mod tests {
 
     use super::*;
     use crate::Sweeper;
-    use crate::chore::Chore;
+    use crate::gc::GcTask;
 
     #[test]
     fn a_failed_task_is_never_swept_even_by_the_chore_that_format_1_left() {
@@ -338,7 +339,7 @@ mod tests {
         txn.fail_delayed(&slot, part, Error::plugin("it trapped")).unwrap();
         let (_, failed) = only(List::Failed, &txn).unwrap();
         let rows = [failed.part_key(), failed.0].map(|key| key.clone()..keys::successor(&key));
-        txn.schedule(start + Duration::from_hours(7 * 24), &Chore::Free(rows.into())).unwrap();
+        txn.schedule(start + Duration::from_hours(7 * 24), &GcTask::Free(rows.into())).unwrap();
 
         let (mut sweeper, next_year) = (Sweeper::default(), start + Duration::from_hours(365 * 24));
         txn.advance_to(next_year);

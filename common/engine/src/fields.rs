@@ -10,7 +10,7 @@ use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Entry, Snapshot, Table, fields};
 
 use crate::Txn;
-use crate::chore::Chore;
+use crate::gc::GcTask;
 
 impl<S: Snapshot> Txn<S> {
     /// A number that no namespace, index or sink has had.
@@ -25,7 +25,7 @@ impl<S: Snapshot> Txn<S> {
         let old = self.catalog().find_namespace(&ns.name).map(|old| old.field_indexes.clone());
         let (old, items) = (old.unwrap_or_default(), keys::scope(Table::Item, ns, ""));
         let is_gone = |old: &&FieldIndex| ns.field_indexes.iter().all(|it| it.number != old.number);
-        let free = |index| Chore::Free(vec![fields::rows_of(ns, index)]);
+        let free = |index| GcTask::Free(vec![fields::rows_of(ns, index)]);
         let mut chores = Vec::from_iter(old.iter().filter(is_gone).map(free));
         for index in &mut ns.field_indexes {
             match old.iter().find(|old| old.number == index.number) {
@@ -35,14 +35,14 @@ impl<S: Snapshot> Txn<S> {
                         .rows
                         .first(items.clone(), foreshore_state::Direction::Forward)?
                         .is_none();
-                    let build = Chore::Index { number: index.number, items: items.clone() };
+                    let build = GcTask::Index { number: index.number, items: items.clone() };
                     chores.extend((!index.is_built).then_some(build));
                 }
             }
         }
-        chores.iter().try_for_each(|chore| {
+        chores.iter().try_for_each(|task| {
             let now = self.tick();
-            self.schedule(now, chore)
+            self.schedule(now, task)
         })
     }
 

@@ -4,14 +4,12 @@
 //! writes to commit them; an edge runs the same checks and stamping to queue them.
 
 mod check;
-mod chore;
 pub mod delayed;
-mod disk;
 mod fields;
 #[cfg(feature = "plugins")]
 mod function;
-pub mod index;
-mod once;
+mod gc;
+mod idempotency;
 pub mod packed;
 #[cfg(feature = "plugins")]
 mod plugins;
@@ -21,22 +19,19 @@ mod redo;
 pub mod retention;
 pub mod sink;
 mod stamp;
-mod steady;
 mod sweep;
 mod txn;
 mod upload;
 mod watch;
 mod write;
 
-pub use disk::free_bytes;
 #[cfg(feature = "plugins")]
-pub use function::{Rehearsal, Run};
-pub use once::{Once, Remembered};
+pub use function::{Run, SpeculativeRun};
+pub use idempotency::{IdempotencyKey, StoredOutcome};
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
 pub use queue::{is_queueable, pending_effects, prepare_to_queue};
-pub use stamp::settle;
-pub use steady::steady_clock;
+pub use stamp::assign_stamps;
 pub use sweep::{Sweeper, count_garbage};
 pub use txn::Txn;
 pub use upload::check_upload;

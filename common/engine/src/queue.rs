@@ -28,7 +28,7 @@ pub fn prepare_to_queue<S: Snapshot>(
     clock: &mut Timestamp,
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
-    let stamps = stamp::settle(reader, write, clock)?;
+    let stamps = stamp::assign_stamps(reader, write, clock)?;
     let decide =
         |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check_op(reader.catalog, grant, op)
             .and_then(|ns| check_stamp(ns, op.timestamp(), reader.now))

@@ -13,7 +13,7 @@ use foreshore_state::keys::successor;
 use foreshore_state::{Fragment, KeyRange, Reader, Snapshot};
 
 use crate::Txn;
-use crate::policy::{Agenda, records_from};
+use crate::policy::{CompactionQueue, records_from};
 
 /// How many series are looked at, and how many ranges are cut, at a time.
 const STEP: usize = 128;
@@ -39,7 +39,7 @@ pub fn overdue<S: Snapshot>(
     let (old, mut overdue) = (event_keys_before(kept_from), Vec::new());
     for id in ids {
         // The policy goes first, since it may be there to keep totals of these very events.
-        if let Some(agenda) = Agenda::of(ns)
+        if let Some(agenda) = CompactionQueue::of(ns)
             && agenda.awaits(reader.snapshot, &id, reader.now)?
         {
             continue;

@@ -11,7 +11,7 @@ use foreshore_state::keys;
 use foreshore_state::{Direction, Entry, Snapshot, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::chore::Chore;
+use crate::gc::GcTask;
 use crate::{Txn, packed};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,13 +181,13 @@ impl<S: Snapshot> Txn<S> {
             let letters = letter_key(sink, 0)..letter_key(sink, progress.dead.end);
             progress.clear_dead();
             let now = txn.tick();
-            txn.schedule(now, &Chore::Free(vec![letters]))
+            txn.schedule(now, &GcTask::Free(vec![letters]))
         })
     }
 
     pub fn drop_sink(&mut self, sink: &Sink) -> Result<()> {
         let now = self.tick();
-        self.schedule(now, &Chore::Free(vec![keys::prefixed(progress_key(sink))]))?;
+        self.schedule(now, &GcTask::Free(vec![keys::prefixed(progress_key(sink))]))?;
         self.set_row(Entry::Sink(&sink.settings.name).key(), None)
     }
 }

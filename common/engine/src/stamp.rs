@@ -13,7 +13,7 @@ use foreshore_model::{Mode, Namespace, Op, Result, Timestamp, Write};
 use foreshore_state::{Fragment, Reader, Snapshot, Table, keys};
 
 /// One stamp for each operation. `clock` is the last time handed out, and moves on.
-pub fn settle<S: Snapshot>(
+pub fn assign_stamps<S: Snapshot>(
     reader: &Reader<S>,
     write: &Write,
     clock: &mut Timestamp,

@@ -13,7 +13,7 @@ use foreshore_state::keys::{self, Scoped, sortable, successor};
 use foreshore_state::{Direction, Entry, Fragment, KeyRange, Reader, Row, Snapshot, Table, fields};
 
 use crate::Txn;
-use crate::chore::{Chore, due_key};
+use crate::gc::{GcTask, due_key};
 use crate::txn::Audience;
 
 /// What one step may look at. It holds up other writes, so it is small.
@@ -78,10 +78,10 @@ impl Sweeper {
             self.due_from = key.clone();
             // An earlier chore of this step may have taken this one's item, and the chore with it.
             if step.txn.rows.get(&key)?.is_some() {
-                let left = step.run(Chore::from_bytes(row)?)?;
+                let left = step.run(GcTask::from_bytes(row)?)?;
                 match left {
                     // It goes to the back of the queue, or nothing would expire until it is done.
-                    Some(build @ Chore::Index { .. }) => {
+                    Some(build @ GcTask::Index { .. }) => {
                         step.txn.set_row(key, None)?;
                         let now = step.txn.tick();
                         step.txn.schedule(now, &build)?;
@@ -99,7 +99,7 @@ impl Sweeper {
             (self.purge_from.take().unwrap_or_default(), step.txn.catalog().clone());
         for ns in catalog.namespaces.values() {
             let Some(horizon) = ns.horizon_at(step.txn.now()) else { continue };
-            let graves = keys::scope(Table::Grave, ns, "").start;
+            let graves = keys::scope(Table::TombstoneIndex, ns, "").start;
             let end = Bytes::from([&graves[..], &sortable(horizon)].concat());
             let below = step.peek(graves.max(from.clone())..end)?;
             let Some((last, _)) = below.last() else { continue };
@@ -108,8 +108,8 @@ impl Sweeper {
             step.txn.set_entry(Entry::Namespace(&ns.name), &moved)?;
             for (key, row) in below {
                 step.txn.set_row(key, None)?;
-                match Chore::from_bytes(row)? {
-                    Chore::Expire(item) => step.expire(&item)?,
+                match GcTask::from_bytes(row)? {
+                    GcTask::Expire(item) => step.expire(&item)?,
                     // Filed as overdue, so that a sweep on request takes it in.
                     bury => step.txn.schedule(horizon, &bury)?,
                 }
@@ -189,21 +189,21 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
     }
 
     /// Returns what is left of the chore.
-    fn run(&mut self, chore: Chore) -> Result<Option<Chore>> {
-        match chore {
-            Chore::Expire(key) => self.expire(&key).map(|()| None),
-            Chore::Bury { hidden, forget } => self.bury(hidden, forget),
-            Chore::Index { number, items } => self.index(number, items),
+    fn run(&mut self, task: GcTask) -> Result<Option<GcTask>> {
+        match task {
+            GcTask::Expire(key) => self.expire(&key).map(|()| None),
+            GcTask::Bury { hidden, forget } => self.bury(hidden, forget),
+            GcTask::Index { number, items } => self.index(number, items),
             // Format 1 filed this for each failed delayed task. Those stay until they are cancelled.
-            Chore::Free(_) if Table::Delayed.holds(chore.subject()) => Ok(None),
-            Chore::Free(mut ranges) => {
+            GcTask::Free(_) if Table::Delayed.holds(task.subject()) => Ok(None),
+            GcTask::Free(mut ranges) => {
                 let free = |step: &mut Self, (key, _): Row| {
                     step.count(&key)?;
                     step.txn.set_row(key, None)
                 };
                 while let Some(range) = ranges.first_mut() {
                     if !self.drain(range, free)? {
-                        return Ok(Some(Chore::Free(ranges)));
+                        return Ok(Some(GcTask::Free(ranges)));
                     }
                     ranges.remove(0);
                 }
@@ -212,7 +212,7 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         }
     }
 
-    fn index(&mut self, number: u32, mut items: KeyRange) -> Result<Option<Chore>> {
+    fn index(&mut self, number: u32, mut items: KeyRange) -> Result<Option<GcTask>> {
         let catalog = self.txn.catalog().clone();
         let place = |ns: &Namespace| ns.field_indexes.iter().position(|it| it.number == number);
         let found = catalog.namespaces.values().find_map(|ns| Some((ns, place(ns)?)));
@@ -223,7 +223,7 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             entries.into_iter().try_for_each(|entry| step.txn.set_row(entry, Some(Bytes::new())))
         })?;
         if !done {
-            return Ok(Some(Chore::Index { number, items }));
+            return Ok(Some(GcTask::Index { number, items }));
         }
         let mut built = Namespace::clone(ns);
         built.field_indexes[place].is_built = true;
@@ -253,7 +253,7 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
     }
 
-    fn bury(&mut self, mut hidden: Fragment, forget: bool) -> Result<Option<Chore>> {
+    fn bury(&mut self, mut hidden: Fragment, forget: bool) -> Result<Option<GcTask>> {
         let (swept_from, timestamp) = (hidden.items.start.clone(), hidden.timestamp);
         let done = self.drain(&mut hidden.items, |step, (key, row)| {
             let cell = Cell::from_bytes(row)?;
@@ -282,6 +282,6 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
                 self.txn.set_row(rest.key(), Some(rest.row()))?;
             }
         }
-        Ok((!done).then_some(Chore::Bury { hidden, forget }))
+        Ok((!done).then_some(GcTask::Bury { hidden, forget }))
     }
 }

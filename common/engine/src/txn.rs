@@ -10,7 +10,7 @@ use foreshore_model::{Position, Priority, Result, Timestamp, Value, Version, lim
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, Table};
 
-use crate::chore::{self, Chore, REPLACED_VALUE_GRACE};
+use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
 
 /// Collects effects over a snapshot, and reads as if they had been applied. Dropping it is the
 /// rollback.
@@ -150,8 +150,8 @@ impl<S: Snapshot> Txn<S> {
         self.set_row(entry.key(), Some(Entry::encode(value)))
     }
 
-    pub(crate) fn schedule(&mut self, time: Timestamp, chore: &Chore) -> Result<()> {
-        self.set_row(chore.due_key(time), Some(chore.to_bytes()))
+    pub(crate) fn schedule(&mut self, time: Timestamp, task: &GcTask) -> Result<()> {
+        self.set_row(task.due_key(time), Some(task.to_bytes()))
     }
 
     /// Replaces an item's cell, and keeps its entries, its chores and its chunks in step with it.
@@ -164,18 +164,18 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<()> {
         self.reindex(key, old, new)?;
         if let Some(old) = old {
-            if let Some(index) = chore::index_key(key, old)? {
+            if let Some(index) = gc::index_key(key, old)? {
                 self.set_row(index, None)?;
             }
             if let Some(Content { value: Value::Large(large), .. }) = &old.content {
                 let chunks = keys::prefixed(keys::upload(Scoped::parse(key)?.record, large.upload));
                 let due =
                     if self.saves_space { self.time } else { self.time + REPLACED_VALUE_GRACE };
-                self.schedule(due, &Chore::Free(vec![chunks]))?;
+                self.schedule(due, &GcTask::Free(vec![chunks]))?;
             }
         }
-        if let Some(index) = new.map_or(Ok(None), |new| chore::index_key(key, new))? {
-            self.set_row(index, Some(Chore::Expire(key.clone()).to_bytes()))?;
+        if let Some(index) = new.map_or(Ok(None), |new| gc::index_key(key, new))? {
+            self.set_row(index, Some(GcTask::Expire(key.clone()).to_bytes()))?;
         }
         let (key, row) = (key.clone(), new.map(Encode::to_bytes));
         let seen = old.filter(|old| audience == Audience::Watchers && old.content.is_some());
@@ -198,31 +198,37 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub(crate) fn add_fragment(&mut self, fragment: &Fragment) -> Result<()> {
-        let purge = Chore::Bury { hidden: fragment.clone(), forget: true };
+        let purge = GcTask::Bury { hidden: fragment.clone(), forget: true };
         self.set_row(
-            chore::grave_key(&fragment.key(), fragment.timestamp)?,
+            gc::tombstone_index_key(&fragment.key(), fragment.timestamp)?,
             Some(purge.to_bytes()),
         )?;
         self.set_row(fragment.key(), Some(fragment.row()))
     }
 
     pub(crate) fn remove_fragment(&mut self, fragment: &Fragment) -> Result<()> {
-        self.set_row(chore::grave_key(&fragment.key(), fragment.timestamp)?, None)?;
+        self.set_row(gc::tombstone_index_key(&fragment.key(), fragment.timestamp)?, None)?;
         self.set_row(fragment.key(), None)
     }
 
     /// Removes a namespace from the catalog at once, and leaves its rows to the sweeper.
     pub fn drop_namespace(&mut self, name: &str) -> Result<()> {
         let ns = self.catalog.namespace(name)?.clone();
-        self.discard_agenda(&ns)?;
+        self.discard_compaction_queue(&ns)?;
         let rows = |table| keys::scope(table, &ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
-        let others =
-            [Table::Upload, Table::Chunk, Table::Range, Table::Ahead, Table::Field, Table::Grave]
-                .map(rows);
-        for chore in [Chore::Bury { hidden, forget: false }, Chore::Free(others.into())] {
+        let others = [
+            Table::Upload,
+            Table::Chunk,
+            Table::Range,
+            Table::Ahead,
+            Table::Field,
+            Table::TombstoneIndex,
+        ]
+        .map(rows);
+        for task in [GcTask::Bury { hidden, forget: false }, GcTask::Free(others.into())] {
             let now = self.tick();
-            self.schedule(now, &chore)?;
+            self.schedule(now, &task)?;
         }
         self.set_row(Entry::Namespace(name).key(), None)
     }

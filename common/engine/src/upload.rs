@@ -16,7 +16,7 @@ use foreshore_state::{Direction, Reader, Snapshot, Table};
 
 use crate::Txn;
 use crate::check::not_json;
-use crate::chore::Chore;
+use crate::gc::GcTask;
 
 /// An upload is abandoned once it has been left alone this long.
 pub(crate) const ABANDONED_AFTER: Duration = Duration::from_mins(10);
@@ -41,8 +41,8 @@ impl Upload {
     }
 
     /// The state goes first, so that a half-freed upload cannot be sealed.
-    fn chore(&self) -> Chore {
-        Chore::Free([&self.state, &self.chunks].map(|key| keys::prefixed(key.clone())).into())
+    fn task(&self) -> GcTask {
+        GcTask::Free([&self.state, &self.chunks].map(|key| keys::prefixed(key.clone())).into())
     }
 
     fn state(&self, snapshot: &impl Snapshot) -> Result<Option<State>> {
@@ -100,10 +100,10 @@ impl<S: Snapshot> Txn<S> {
         sealed: Option<LargeValue>,
     ) -> Result<()> {
         if let Some((due, _)) = old {
-            self.set_row(upload.chore().due_key(due), None)?;
+            self.set_row(upload.task().due_key(due), None)?;
         }
         let due = self.now() + ABANDONED_AFTER;
-        self.schedule(due, &upload.chore())?;
+        self.schedule(due, &upload.task())?;
         self.set_row(upload.state.clone(), Some((due, sealed).to_bytes()))
     }
 
@@ -117,7 +117,7 @@ impl<S: Snapshot> Txn<S> {
     pub(crate) fn claim_upload(&mut self, item: &[u8], value: &LargeValue) -> Result<()> {
         let upload = Upload::for_item(item, value)?;
         let (due, _) = upload.state(&self.rows)?.ok_or_else(gone)?;
-        self.set_row(upload.chore().due_key(due), None)?;
+        self.set_row(upload.task().due_key(due), None)?;
         self.set_row(upload.state, None)
     }
 }

@@ -12,7 +12,7 @@ use foreshore_model::{
     Watch, limits,
 };
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Entry, Pending, Reader, Snapshot, Undone, View, cut};
+use foreshore_state::{Entry, Pending, Reader, Snapshot, Undone, View, replication};
 
 /// Holds no buffer: each poll reads on from where the last one stopped.
 pub struct Watcher<S> {
@@ -212,7 +212,8 @@ struct Teller {
 
 impl Teller {
     fn changes(&self, effects: &[Effect], time: Timestamp, pending: bool) -> Result<Vec<Change>> {
-        let watched = effects.iter().filter(|effect| cut::covers(&self.scopes, effect.key()));
+        let watched =
+            effects.iter().filter(|effect| replication::covers(&self.scopes, effect.key()));
         watched.filter_map(|effect| self.change(effect, time, pending).transpose()).collect()
     }
 

@@ -17,9 +17,9 @@ use foreshore_model::{
 use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
 
 use crate::check::{check_op, check_stamp, refusal};
-use crate::chore::Chore;
+use crate::gc::GcTask;
 use crate::txn::Audience;
-use crate::{Once, Remembered, Txn, stamp};
+use crate::{IdempotencyKey, StoredOutcome, Txn, stamp};
 
 /// The cell that a put or a delete of one item leaves if it wins.
 pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: Version) -> Cell {
@@ -37,7 +37,7 @@ impl<S: Snapshot> Txn<S> {
     /// Evaluates a write, or recalls its receipt if it is a repeat.
     pub fn write(&mut self, author: &Member, write: &Write) -> Result<Receipt> {
         write.validate()?;
-        let mut once = Once::for_write(&author.name, write, self.catalog());
+        let mut once = IdempotencyKey::for_write(&author.name, write, self.catalog());
         // A queued write may be older than any outcome kept. Its stamps make it safe to repeat.
         once.take_if(|once| {
             !write.stamps.is_empty() && !outcomes::within_window(once.request, self.now())
@@ -53,7 +53,7 @@ impl<S: Snapshot> Txn<S> {
         let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
         if let Some(once) = once.filter(|_| applied) {
             receipt.position = self.version().0;
-            self.remember(&once, &Remembered::Receipt(receipt.clone()))?;
+            self.remember(&once, &StoredOutcome::Receipt(receipt.clone()))?;
         }
         Ok(receipt)
     }
@@ -65,7 +65,7 @@ impl<S: Snapshot> Txn<S> {
         let stamps = if queued {
             write.stamps.clone()
         } else {
-            stamp::settle(&self.reader(), write, &mut clock)?
+            stamp::assign_stamps(&self.reader(), write, &mut clock)?
         };
         self.advance_to(clock);
         let catalog = self.catalog().clone();
@@ -176,7 +176,7 @@ impl<S: Snapshot> Txn<S> {
         if known >= Some(stamp) {
             return Ok(());
         }
-        let forget = Chore::Free(vec![key.clone()..keys::successor(&key)]);
+        let forget = GcTask::Free(vec![key.clone()..keys::successor(&key)]);
         if let Some(known) = known {
             self.set_row(forget.due_key(known), None)?;
         }
@@ -217,7 +217,7 @@ impl<S: Snapshot> Txn<S> {
         self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
         self.note_write(ns, id, true)?;
         let now = self.tick();
-        self.schedule(now, &Chore::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
+        self.schedule(now, &GcTask::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
         Ok(Outcome::Applied(stamp))
     }
 }

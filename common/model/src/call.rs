@@ -75,13 +75,13 @@ pub struct QueuedCall {
     /// What was asked for.
     pub call: Call,
     /// When, and of which version.
-    pub made: Made,
+    pub made: CallOrigin,
 }
 
 /// The circumstances of a queued call, which the core runs it in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Made {
+pub struct CallOrigin {
     /// Random, so that two copies of an edge's folder never make the same call by accident.
     pub id: RequestId,
     /// The time that the function is told.
@@ -90,7 +90,7 @@ pub struct Made {
     pub hash: String,
 }
 
-impl Made {
+impl CallOrigin {
     /// How long the core keeps a queued call's outcome, and so how long one may wait on an edge.
     pub const WINDOW: Duration = Duration::from_hours(30 * 24);
 

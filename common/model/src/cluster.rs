@@ -78,7 +78,7 @@ pub struct DiskUse {
 
 /// What cores tell each other about themselves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct Heartbeat {
     /// In Raft.
     pub id: u64,
     /// The one that it advertises.

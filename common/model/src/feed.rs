@@ -7,7 +7,7 @@ use crate::{Grant, Position, Scopes, Timestamp};
 
 /// The part of the core's state that one edge holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cut {
+pub struct ReplicationFilter {
     /// The data.
     pub scopes: Scopes,
     /// The edge's grant, which decides its share of the catalog.
@@ -21,7 +21,7 @@ pub struct Cut {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyPlan {
     /// What the edge will hold afterwards.
-    pub target: Cut,
+    pub target: ReplicationFilter,
     /// The scopes that the edge holds already, which stay live. None if the upstream cannot
     /// continue from the edge's position: the copy is then built apart, and swapped in whole.
     pub kept: Option<Scopes>,
@@ -34,7 +34,7 @@ pub struct CopyPlan {
 pub struct Follow {
     pub wanted: Scopes,
     /// What the edge shows, unless it has never finished a copy.
-    pub held: Option<(Position, Cut)>,
+    pub held: Option<(Position, ReplicationFilter)>,
     /// An unfinished copy, and the position of what it has so far.
     pub copying: Option<(Position, CopyPlan)>,
     /// The edge has other upstreams, and would rather try those than give up data that a relay lacks.

@@ -48,7 +48,7 @@ mod write;
 #[doc(hidden)]
 pub use aggregate::Tally;
 pub use aggregate::{Aggregate, Aggregated, Statistic};
-pub use call::{Call, CallResult, Made, QueuedCall};
+pub use call::{Call, CallOrigin, CallResult, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use filter::{FieldPath, Filter};

@@ -251,6 +251,25 @@ pub enum Finding {
     Logs(Vec<LogLine>),
 }
 
+#[doc(hidden)]
+impl Finding {
+    pub fn into_compacted(self) -> Result<Compaction> {
+        if let Self::Compacted(done) = self { Ok(*done) } else { Err(wrong_finding()) }
+    }
+
+    pub fn into_usage(self) -> Result<std::collections::BTreeMap<String, Usage>> {
+        if let Self::Usage(all) = self { Ok(all) } else { Err(wrong_finding()) }
+    }
+
+    pub fn into_logs(self) -> Result<Vec<LogLine>> {
+        if let Self::Logs(lines) = self { Ok(lines) } else { Err(wrong_finding()) }
+    }
+}
+
+fn wrong_finding() -> Error {
+    Error::internal("the node's reply does not fit the request")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -48,7 +48,7 @@ pub struct Difference {
 /// The core's digests of a slice of an edge's scopes, all taken at one position.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct RangeDigests {
     pub position: Position,
     pub summaries: Vec<Summary>,
     /// The key at which the next slice starts.

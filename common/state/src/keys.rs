@@ -40,10 +40,10 @@ pub enum Table {
     /// The sweeper's chores, by the time at which they fall due.
     Due = 18,
     /// Tombstones by namespace and timestamp, for purging.
-    Grave = 19,
+    TombstoneIndex = 19,
     Outcome = 20,
     /// The records that each namespace's policy has yet to look at.
-    Agenda = 21,
+    CompactionQueue = 21,
     /// Writes and calls for a later time.
     Delayed = 22,
     /// Each sink's cursor and dead letters.

@@ -7,7 +7,6 @@ mod candidates;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
-pub mod cut;
 pub mod fields;
 pub mod keys;
 mod layer;
@@ -16,6 +15,7 @@ pub mod outcomes;
 mod pending;
 mod reader;
 mod replica;
+pub mod replication;
 mod scan;
 mod shared_overlay;
 mod store;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::limits::{GENERATED_ID_WINDOW, NAMED_ID_WINDOW};
-use foreshore_model::{Made, RequestId, Result, Timestamp};
+use foreshore_model::{CallOrigin, RequestId, Result, Timestamp};
 
 use crate::keys::{prefixed, sortable};
 use crate::{Edit, KeyRange, Snapshot, Table};
@@ -51,7 +51,7 @@ pub fn within_window(request: &RequestId, now: Timestamp) -> bool {
             (now - GENERATED_ID_WINDOW..=now + GENERATED_ID_WINDOW).contains(created)
         }
         RequestId::Named(_) => true,
-        RequestId::Queued { created, .. } => *created >= now - Made::WINDOW,
+        RequestId::Queued { created, .. } => *created >= now - CallOrigin::WINDOW,
     }
 }
 
@@ -75,7 +75,7 @@ pub(crate) fn forget(before: Timestamp, now: Timestamp) -> impl Iterator<Item = 
     [
         (GENERATED, GENERATED_ID_WINDOW, MINUTE),
         (NAMED, NAMED_ID_WINDOW, DAY),
-        (QUEUED, Made::WINDOW, DAY),
+        (QUEUED, CallOrigin::WINDOW, DAY),
     ]
     .into_iter()
     .filter(move |(_, _, step)| round_down(before, *step) != round_down(now, *step))

@@ -134,7 +134,7 @@ pub struct View<S> {
 impl<S: Snapshot> View<S> {
     /// The view of a core, which holds everything and has nothing pending.
     pub fn new(snapshot: S, replica: Replica) -> Self {
-        let held = Some(crate::cut::EVERYTHING.clone());
+        let held = Some(crate::replication::EVERYTHING.clone());
         Self { snapshot, replica, held, pending: Pending::default() }
     }
 

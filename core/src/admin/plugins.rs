@@ -13,7 +13,7 @@ use foreshore_model::{
     Delete, Error, Grant, Item, Namespace, Op, Put, Result, Scope, Timestamp, Value, Write, json,
     limits,
 };
-use foreshore_serve::{Node, blocking};
+use foreshore_server::{Node, blocking};
 use foreshore_state::{Catalog, Entry, Snapshot};
 
 use crate::node::CoreNode;

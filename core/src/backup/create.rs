@@ -8,7 +8,8 @@ use std::time::{Duration, SystemTime};
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Timestamp};
-use foreshore_wire::{Client, Topic};
+use foreshore_net::Client;
+use foreshore_protocol::Topic;
 use tokio::task::JoinSet;
 
 use super::keys::OVERHEAD;
@@ -55,10 +56,10 @@ impl Repository {
         timeout: Duration,
         options: &CreateOptions,
     ) -> Result<Created> {
-        foreshore_serve::give_way();
+        foreshore_server::give_way();
         let (client, contents) = (Client::for_folder(node)?, self.contents().await?);
         let created = async {
-            let talk = client.converse(Topic::Backup, timeout).await?;
+            let talk = client.open_channel(Topic::Backup, timeout).await?;
             let (source, about) = Source::over(talk, contents.log_wanted_after()).await?;
             self.save(&contents, source, about, SystemTime::now().into(), options).await
         };

@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use foreshore_model::{Error, Result};
-use foreshore_wire::write_atomically;
+use foreshore_storage::write_atomically;
 
 use super::marker::is_marker;
 use super::repository::{BACKUPS, LABEL, SUBFOLDERS, hash, is_hash};

@@ -12,8 +12,8 @@ use std::fmt;
 
 use bytes::Bytes;
 use foreshore_model::{Error, ErrorKind, Result};
-use foreshore_serve::blocking;
-use foreshore_wire::Secret;
+use foreshore_protocol::Secret;
+use foreshore_server::blocking;
 use object_store::path::Path;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};

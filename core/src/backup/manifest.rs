@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use foreshore_model::{Position, Result, Timestamp};
-use foreshore_wire::Secret;
+use foreshore_protocol::Secret;
 use serde::{Deserialize, Serialize};
 
 use super::repository::{Repository, backup_path, hash, json};

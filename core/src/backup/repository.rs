@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, ErrorKind, Position, Result, Timestamp};
-use foreshore_serve::blocking;
+use foreshore_server::blocking;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};

@@ -5,13 +5,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use foreshore_engine::free_bytes;
 use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
-use foreshore_serve::Node;
+use foreshore_net::Authority;
+use foreshore_protocol::Secret;
+use foreshore_server::Node;
 use foreshore_state::Entry;
-use foreshore_wire::{Authority, Folder, Secret};
+use foreshore_storage::free_bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::history::{History, Route, Until};
@@ -83,7 +84,7 @@ impl Repository {
             unlocked.authority(older.ok_or(error)?, &options.passphrase)
         })?;
 
-        let _folder = Folder::lock(dir, Role::Core)?;
+        let _folder = foreshore_net::lock_folder(dir, Role::Core)?;
         if Authority::is_in(dir) {
             return Err(Error::invalid(format!("a core has just been made in {}", dir.display())));
         }

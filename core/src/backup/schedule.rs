@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Position, Result};
-use foreshore_serve::{Node, give_way, in_background};
+use foreshore_server::{Node, give_way, in_background};
 use futures::FutureExt;
 use futures::future::{join, pending, select};
 use parking_lot::Mutex;

@@ -6,9 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
 use foreshore_model::{Error, Position, Result, Timestamp};
-use foreshore_serve::{blocking, in_background};
+use foreshore_net::{Channel, FrameReader, FrameWriter};
+use foreshore_protocol::Secret;
+use foreshore_server::{blocking, in_background};
 use foreshore_state::{Replica, Store, View};
-use foreshore_wire::{Conversation, FrameReader, FrameWriter, Secret};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -116,11 +117,11 @@ pub fn log_leads_on(replica: &Replica, from: Position) -> bool {
 
 pub enum Source {
     Here(Offer),
-    There(Box<Conversation>),
+    There(Box<Channel>),
 }
 
 impl Source {
-    pub async fn over(mut talk: Conversation, since: Position) -> Result<(Self, Description)> {
+    pub async fn over(mut talk: Channel, since: Position) -> Result<(Self, Description)> {
         let description = talk.ask(&Question::Describe { since }).await?;
         Ok((Self::There(talk.into()), description))
     }

@@ -7,7 +7,7 @@ use foreshore_engine::Txn;
 use foreshore_model::catalog::{Cluster, Member};
 use foreshore_model::cluster::{ClusterChange, Join, shut_out};
 use foreshore_model::{Error, Priority, Result, Role, limits};
-use foreshore_serve::{Ask, Lane, Node, blocking};
+use foreshore_server::{Lane, Node, RequestContext, blocking};
 use foreshore_state::{Entry, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -33,12 +33,12 @@ fn out_of_time<E>(_: E) -> Error {
 }
 
 impl CoreNode {
-    pub async fn seat(&self, join: Join, ask: Ask) -> Result<()> {
-        let (Join { id, address, standby }, name) = (join, &ask.caller.member.name);
+    pub async fn seat(&self, join: Join, cx: RequestContext) -> Result<()> {
+        let (Join { id, address, standby }, name) = (join, &cx.caller.member.name);
         let seating = async {
             let _changing = self.fellowship.changing.lock().await;
             self.consensus.confirm_leader().await?;
-            if self.view().catalog().members.get(name) != Some(&ask.caller.member) {
+            if self.view().catalog().members.get(name) != Some(&cx.caller.member) {
                 return Err(shut_out());
             }
             let roster = self.consensus.roster();
@@ -54,7 +54,7 @@ impl CoreNode {
                 }
             }
         };
-        timeout_at(ask.deadline, seating).await.map_err(out_of_time)?
+        timeout_at(cx.deadline, seating).await.map_err(out_of_time)?
     }
 
     /// Names the next leader before the request is routed, so that repeating it moves nothing more.
@@ -65,20 +65,20 @@ impl CoreNode {
         Ok(ClusterChange::TransferLeader { to: Some(roster.seats[&next].name.clone()) })
     }
 
-    pub async fn change_cluster(&self, change: ClusterChange, ask: Ask) -> Result<()> {
+    pub async fn change_cluster(&self, change: ClusterChange, cx: RequestContext) -> Result<()> {
         let changing = async {
             self.consensus.confirm_leader().await?;
             match change {
                 ClusterChange::TransferLeader { to } => self.hand_over(to.as_deref()).await,
                 ClusterChange::Promote { core } => self.promote(&core).await,
-                ClusterChange::Remove { core } => self.remove(core, &ask).await,
+                ClusterChange::Remove { core } => self.remove(core, &cx).await,
                 ClusterChange::AcceptClock => {
                     let clock = self.fellowship.clock.clone();
                     blocking(move || clock.accept()).await
                 }
             }
         };
-        timeout_at(ask.deadline, changing).await.map_err(out_of_time)?
+        timeout_at(cx.deadline, changing).await.map_err(out_of_time)?
     }
 
     async fn promote(&self, name: &str) -> Result<()> {
@@ -111,7 +111,7 @@ impl CoreNode {
         Err(Error::condition_failed(format!("core {name:?} is too far away to vote: {cause}")))
     }
 
-    async fn remove(&self, name: String, ask: &Ask) -> Result<()> {
+    async fn remove(&self, name: String, cx: &RequestContext) -> Result<()> {
         let _changing = self.fellowship.changing.lock().await;
         let roster = self.consensus.roster();
         if let Some(id) = roster.find(&name) {
@@ -132,8 +132,8 @@ impl CoreNode {
             self.consensus.unseat(id).await?;
         }
         let (author, addresses) =
-            (ask.caller.member.name.clone(), self.consensus.roster().addresses());
-        let retiring = self.inbox.run(Lane::Light, ask.deadline, move |sequencer| {
+            (cx.caller.member.name.clone(), self.consensus.roster().addresses());
+        let retiring = self.inbox.run(Lane::Light, cx.deadline, move |sequencer| {
             sequencer.transact(&author, Priority::Foreground, |txn| {
                 let member = txn.catalog().members.get(&name).filter(|it| it.role == Role::Core);
                 let member = member.cloned().ok_or_else(|| no_such_core(&name))?;

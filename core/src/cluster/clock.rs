@@ -11,10 +11,10 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use foreshore_engine::steady_clock;
 use foreshore_model::units::format_duration;
 use foreshore_model::{Result, Timestamp};
-use foreshore_wire::write_atomically;
+use foreshore_server::steady_clock;
+use foreshore_storage::write_atomically;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_model::cluster::Join;
-use foreshore_serve::Node;
-use foreshore_wire::{Context, Profile, Reply, Request, Secret};
+use foreshore_net::Profile;
+use foreshore_protocol::{Context, Reply, Request, Secret};
+use foreshore_server::Node;
 use tokio::time::{Instant, sleep};
 
 use crate::node::CoreNode;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
-use foreshore_wire::Notice;
+use foreshore_protocol::Notice;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -5,10 +5,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::cluster::{self, CoreStatus, Pulse, Standing};
+use foreshore_model::cluster::{self, CoreStatus, Heartbeat, Standing};
 use foreshore_model::{Error, Position, Result};
-use foreshore_serve::{Node, wait_for};
-use foreshore_wire::{Context, Notice, Reply, Request};
+use foreshore_protocol::{Context, Notice, Reply, Request};
+use foreshore_server::{Node, wait_for};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
 
 /// What each core said, this one included, or why it did not.
-pub(super) type Soundings = BTreeMap<NodeId, Result<Pulse>>;
+pub(super) type Soundings = BTreeMap<NodeId, Result<Heartbeat>>;
 
 impl CoreNode {
     /// Runs until the other cores say that this one is no longer among them.
@@ -165,9 +165,9 @@ impl CoreNode {
         problems.into_iter().flatten().collect()
     }
 
-    fn pulse(&self) -> Pulse {
+    fn pulse(&self) -> Heartbeat {
         let view = self.view();
-        Pulse {
+        Heartbeat {
             id: self.consensus.id(),
             address: self.fellowship.seat.address.clone(),
             time: Reading::take().time,
@@ -181,7 +181,7 @@ impl CoreNode {
         }
     }
 
-    pub fn exchange_pulses(&self, theirs: Pulse) -> Pulse {
+    pub fn exchange_pulses(&self, theirs: Heartbeat) -> Heartbeat {
         self.fellowship.peers.locate(theirs.id, &theirs.address);
         self.sightings.note_elsewhere(theirs.serving, self.now());
         self.pulse()
@@ -195,15 +195,17 @@ impl CoreNode {
             }
             let (line, asked) = (self.fellowship.peers.line(id, address).control, Instant::now());
             match line
-                .request(Request::Pulse(own.clone().into()), Context::default(), PATIENCE)
+                .request(Request::Heartbeat(own.clone().into()), Context::default(), PATIENCE)
                 .await?
             {
-                Reply::Pulse(pulse) if pulse.id == id => {
+                Reply::Heartbeat(pulse) if pulse.id == id => {
                     self.fellowship.round_trips.lock().insert(id, asked.elapsed());
                     self.consensus.log_writes().note(id, pulse.log_writes.unwrap_or(0));
                     Ok(*pulse)
                 }
-                Reply::Pulse(_) => Err(Error::unavailable("another core has taken its address")),
+                Reply::Heartbeat(_) => {
+                    Err(Error::unavailable("another core has taken its address"))
+                }
                 other => Err(other.unexpected()),
             }
         };
@@ -214,7 +216,7 @@ impl CoreNode {
     pub async fn core_statuses(&self) -> Vec<CoreStatus> {
         let soundings = self.sound_out(&self.consensus.roster()).await;
         let roster = self.consensus.roster();
-        let status = |(id, pulse): (NodeId, Result<Pulse>)| {
+        let status = |(id, pulse): (NodeId, Result<Heartbeat>)| {
             let seat = roster.seats.get(&id)?.clone();
             let leads = roster.leader == Some(id) && !self.fellowship.is_cut_off();
             let standing = match (leads, roster.voters.contains(&id), seat.standby) {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use foreshore_model::cluster::{ClusterChange, shut_out};
 use foreshore_model::{Error, ErrorKind, Result, Role};
-use foreshore_serve::{Ask, Node};
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::{Reply, Request, Retry};
+use foreshore_server::{Node, RequestContext};
 use tokio::time::{Instant, timeout_at};
 
 use crate::node::CoreNode;
@@ -22,8 +22,8 @@ impl CoreNode {
     pub async fn at_leader<F: Future<Output = Result<Reply>>>(
         &self,
         request: Request,
-        mut ask: Ask,
-        here: impl Fn(Request, Ask) -> F,
+        mut cx: RequestContext,
+        here: impl Fn(Request, RequestContext) -> F,
     ) -> Result<Reply> {
         let (mut rosters, mut in_doubt) = (self.consensus.rosters(), None);
         loop {
@@ -36,10 +36,10 @@ impl CoreNode {
                 match leader {
                     None => Err(not_leading()),
                     Some(id) if id == self.consensus.id() => {
-                        here(request.clone(), ask.clone()).await
+                        here(request.clone(), cx.clone()).await
                     }
                     Some(id) => tokio::select! {
-                        reply = self.forward_to(id, request.clone(), &ask) => reply,
+                        reply = self.forward_to(id, request.clone(), &cx) => reply,
                         true = deposed => Err(unanswered(&request, "the leader has changed")),
                     },
                 }
@@ -56,13 +56,13 @@ impl CoreNode {
             };
             let is_unknown = error.kind() == ErrorKind::OutcomeUnknown;
             let has_moved = |now: &Roster| now.leader != leader;
-            let pause = ask.deadline.min(Instant::now() + RETRY_PAUSE);
-            let is_worth_repeating = (!is_unknown || is_safe_to_repeat(&request))
+            let pause = cx.deadline.min(Instant::now() + RETRY_PAUSE);
+            let is_worth_repeating = (!is_unknown || request.rules().retry != Retry::Never)
                 && (timeout_at(pause, rosters.wait_for(has_moved)).await.is_ok()
                     || error == not_leading())
-                && Instant::now() < ask.deadline;
+                && Instant::now() < cx.deadline;
             if is_unknown {
-                (in_doubt, ask.context.repeat) = (Some(error.clone()), true);
+                (in_doubt, cx.context.repeat) = (Some(error.clone()), true);
             }
             if !is_worth_repeating {
                 return Err(in_doubt.unwrap_or(error));
@@ -70,15 +70,20 @@ impl CoreNode {
         }
     }
 
-    async fn forward_to(&self, leader: NodeId, request: Request, ask: &Ask) -> Result<Reply> {
+    async fn forward_to(
+        &self,
+        leader: NodeId,
+        request: Request,
+        cx: &RequestContext,
+    ) -> Result<Reply> {
         let own_removal = ClusterChange::Remove { core: self.member().name.clone() };
         let removes_this_core =
             matches!(&request, Request::ChangeCluster(it) if *it == own_removal);
-        match self.line_to(leader)?.requests.request(request, ask.onward(), ask.time_left()).await {
+        match self.line_to(leader)?.requests.request(request, cx.onward(), cx.time_left()).await {
             // The removal cuts the line that its answer would have come down.
             Err(error) if error == shut_out() && removes_this_core => Ok(Reply::Done),
             // That is no verdict on the caller, whom another core will serve.
-            Err(error) if error == shut_out() && ask.caller.member.role != Role::Core => {
+            Err(error) if error == shut_out() && cx.caller.member.role != Role::Core => {
                 Err(Error::unavailable(error.message()))
             }
             reply => reply,
@@ -105,16 +110,5 @@ fn unanswered(request: &Request, why: &str) -> Error {
     match request.writes() {
         true => Error::outcome_unknown(format!("{why}; the write may have taken effect")),
         false => Error::unavailable(why),
-    }
-}
-
-/// The leader recognises a repeat by its id. Deliveries and changes to the catalog always have one.
-fn is_safe_to_repeat(request: &Request) -> bool {
-    match request {
-        Request::Write(write) => write.request.is_some(),
-        Request::Call(call) => call.request.is_some(),
-        Request::Delay { task, .. } => task.request().is_some(),
-        Request::CancelDelayed { request, .. } => request.is_some(),
-        _ => true,
     }
 }

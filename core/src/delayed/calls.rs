@@ -7,14 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_engine::delayed::{AuthorTag, List, Slot};
 use foreshore_model::{Error, Result, Task};
-use foreshore_serve::Lane;
+use foreshore_server::Lane;
 use foreshore_state::Snapshot;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::{LONGEST_SLEEP, author_now, complain, due_part, fail, look, sleep_until_due};
-use crate::calls::Asked;
+use crate::calls::PendingCall;
 use crate::leader::Leader;
 use crate::node::{CoreNode, OWN_PATIENCE};
 
@@ -26,7 +26,7 @@ const CALLS_IN_LINE: usize = 1 << 16;
 const PAUSE_IF_EARLY: Duration = Duration::from_millis(10);
 
 /// The call to run for a slot that is due. None if it has gone, or has just been failed.
-pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<Asked>> {
+pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<PendingCall>> {
     leader
         .commit(Lane::Heavy, move |sequencer| {
             let Some(part) = due_part(sequencer, &slot)? else { return Ok(None) };
@@ -35,7 +35,7 @@ pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<Asked>
             };
             let caller = author_now(&part.author, sequencer.reader().catalog);
             match caller.and_then(|caller| caller.grant.check_call(&call.plugin).map(|()| caller)) {
-                Ok(caller) => Ok(Some(Asked {
+                Ok(caller) => Ok(Some(PendingCall {
                     caller,
                     call,
                     made: None,

@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_engine::delayed::{self, Author, AuthorTag, List, Part, Slot};
-use foreshore_engine::{Once, packed};
+use foreshore_engine::{IdempotencyKey, packed};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
     Delay, DelayedId, DelayedPage, Error, ErrorKind, Grant, PageToken, Priority, RequestId, Result,
     Role, Scheduled, Task, Timestamp,
 };
-use foreshore_serve::{Ask, Caller, Node};
+use foreshore_server::{Caller, Node, RequestContext};
 use foreshore_state::{Catalog, Snapshot};
 use tokio::sync::watch;
 
@@ -36,10 +36,10 @@ const MOST_COUNTED: usize = 1_000;
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
 impl CoreNode {
-    pub async fn delay(&self, task: Task, delay: Delay, ask: Ask) -> Result<Scheduled> {
+    pub async fn delay(&self, task: Task, delay: Delay, cx: RequestContext) -> Result<Scheduled> {
         self.check_room()?;
-        let (own, caller) = (self.member().clone(), ask.caller);
-        let kept = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+        let (own, caller) = (self.member().clone(), cx.caller);
+        let kept = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
             let catalog = sequencer.reader().catalog;
             let author = caller.member_in(&own, catalog)?;
             let chain = lasting_chain(&caller.chain, catalog);
@@ -57,11 +57,11 @@ impl CoreNode {
         &self,
         failed: bool,
         resume: Option<PageToken>,
-        ask: Ask,
+        cx: RequestContext,
     ) -> Result<DelayedPage> {
         self.read(move |view| {
-            let chain = lasting_chain(&ask.caller.chain, view.catalog());
-            delayed::page(&view, (&ask.caller.member, &chain), failed, resume)
+            let chain = lasting_chain(&cx.caller.chain, view.catalog());
+            delayed::page(&view, (&cx.caller.member, &chain), failed, resume)
         })
         .await
     }
@@ -70,13 +70,14 @@ impl CoreNode {
         &self,
         id: DelayedId,
         request: Option<RequestId>,
-        ask: Ask,
+        cx: RequestContext,
     ) -> Result<u64> {
-        let (own, caller) = (self.member().clone(), ask.caller);
-        let cancelled = self.inbox.run(ask.lane, ask.deadline, move |sequencer| {
+        let (own, caller) = (self.member().clone(), cx.caller);
+        let cancelled = self.inbox.run(cx.lane, cx.deadline, move |sequencer| {
             let member = caller.member_in(&own, sequencer.reader().catalog)?;
             let chain = lasting_chain(&caller.chain, sequencer.reader().catalog);
-            let once = request.as_ref().map(|request| Once::new(&member.name, request, &id));
+            let once =
+                request.as_ref().map(|request| IdempotencyKey::new(&member.name, request, &id));
             sequencer.transact(&member.name, Priority::Foreground, |txn| {
                 txn.once(once.as_ref(), |txn| {
                     txn.cancel_delayed((&member, &chain), id).map(|count| packed::row(&count))

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use foreshore_engine::delayed::{List, Slot};
 use foreshore_model::{Error, Outcome, Result, Task, Timestamp, Write};
-use foreshore_serve::Lane;
+use foreshore_server::Lane;
 use foreshore_state::Snapshot;
 
 use super::{Due, author_now, due_part, fail, look};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result};
-use foreshore_wire::{FrameReader, FrameWriter};
+use foreshore_net::{FrameReader, FrameWriter};
 use futures::{StreamExt, stream};
 use openraft::raft::{TransferLeaderRequest, VoteRequest};
 use tokio::sync::{Semaphore, mpsc};

@@ -12,7 +12,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use foreshore_model::{Error, Result};
-use foreshore_wire::write_atomically;
+use foreshore_storage::write_atomically;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_wire::{Client, Conversation, FrameWriter, Profile, Topic};
+use foreshore_net::{Channel, Client, FrameWriter, Profile};
+use foreshore_protocol::Topic;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
@@ -51,7 +52,7 @@ pub struct Line {
 /// An edge's certificate is good for serving too, and one may come to answer at a core's address.
 pub fn client_of_cores(profile: &Profile, addresses: Vec<String>) -> Client {
     let client = Client::new(profile, addresses);
-    client.vet_nodes(|node| match node.role {
+    client.verify_nodes_with(|node| match node.role {
         Role::Core => Ok(()),
         _ => Err(Error::unavailable(format!("{:?} answers there, and is no core", node.name))),
     });
@@ -106,8 +107,12 @@ fn unreachable<E: From<Unreachable<Types>>>(cause: Error) -> E {
 }
 
 impl Peer {
-    async fn open(&self) -> Result<Conversation> {
-        self.peers.line(self.id, &self.address).control.converse(Topic::Raft, CONNECT_TIMEOUT).await
+    async fn open(&self) -> Result<Channel> {
+        self.peers
+            .line(self.id, &self.address)
+            .control
+            .open_channel(Topic::Raft, CONNECT_TIMEOUT)
+            .await
     }
 
     fn opening(&self, call: Call) -> Opening {
@@ -115,12 +120,12 @@ impl Peer {
     }
 
     async fn ask_for_vote(&self, call: Call) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let ballot: Ballot = self.ask(call).await?;
+        let ballot: Ballot = self.send(call).await?;
         let is_sound = self.peers.log_writes.check(ballot.seen_writes);
         is_sound.map(|()| ballot.into()).map_err(unreachable)
     }
 
-    async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T, RPCError<Types>> {
+    async fn send<T: DeserializeOwned>(&self, call: Call) -> Result<T, RPCError<Types>> {
         let asking = async {
             let mut talk = self.open().await?;
             talk.writer.set_priority(1);
@@ -175,7 +180,7 @@ impl RaftNetworkV2<Types> for Peer {
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         let opening = async {
-            let Conversation { reader, mut writer, session } = self.open().await?;
+            let Channel { reader, mut writer, session } = self.open().await?;
             writer.push(&self.opening(Call::Append))?;
             // A peer that stops reading has answered why, or has broken the stream both ways.
             let unanswered = Arc::new(AtomicU64::new(0));
@@ -230,7 +235,7 @@ impl RaftNetworkV2<Types> for Peer {
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
         let (vote, last) = (Row(*request.from_leader()), Row(request.last_log_id().copied()));
-        self.ask(Call::Transfer { vote, to: *request.to_node_id(), last }).await.map(Ok)
+        self.send(Call::Transfer { vote, to: *request.to_node_id(), last }).await.map(Ok)
     }
 
     async fn full_snapshot(

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::Write;
 
-use foreshore_engine::free_bytes;
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, Result};
-use foreshore_wire::{Conversation, FrameReader};
+use foreshore_net::{Channel, FrameReader};
+use foreshore_storage::free_bytes;
 
 use super::blocking;
 use super::folders::{Checkpoint, failed};
@@ -16,7 +16,7 @@ use super::types::Vote;
 const PIECE_BYTES: usize = 1 << 20;
 
 /// Returns the receiver's vote.
-pub async fn send(mut talk: Conversation, opening: &Opening, files: &Checkpoint) -> Result<Vote> {
+pub async fn send(mut talk: Channel, opening: &Opening, files: &Checkpoint) -> Result<Vote> {
     let sending = async {
         talk.writer.set_priority(-1);
         talk.writer.send(opening).await?;

@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use foreshore_engine::free_bytes;
 use foreshore_model::Result;
 use foreshore_state::{KeyRange, Table};
+use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};
 
 use super::blocking;

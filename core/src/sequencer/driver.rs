@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_model::commit::Batch;
-use foreshore_serve::stopping;
+use foreshore_server::stopping;
 use foreshore_state::View;
 use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::new_epoch;
-use super::term::{self, Landing, Log, Proposed, Term};
+use super::term::{self, Landing, Log, ProposalPipeline, Proposed};
 use crate::cluster::Clock;
 use crate::raft::{Consensus, not_leading};
 use crate::rocks::RocksSnapshot;
@@ -59,7 +59,7 @@ impl Log for Consensus {
 pub(super) struct Driver {
     consensus: Consensus,
     clock: Arc<Clock>,
-    term: Term<Consensus>,
+    term: ProposalPipeline<Consensus>,
     foreground_until: Instant,
     background_from: Instant,
 }
@@ -83,7 +83,7 @@ impl Driver {
             }
             let mut driver = Self {
                 consensus: consensus.clone(),
-                term: Term::begin(consensus.clone(), new_epoch(), clock.now())?,
+                term: ProposalPipeline::begin(consensus.clone(), new_epoch(), clock.now())?,
                 clock: clock.clone(),
                 foreground_until: Instant::now(),
                 background_from: Instant::now(),

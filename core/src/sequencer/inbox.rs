@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result};
-use foreshore_serve::{Lane, stopping};
+use foreshore_server::{Lane, stopping};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};

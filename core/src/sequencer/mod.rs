@@ -2,7 +2,7 @@
 //!
 //! It evaluates each request against the applied state plus every commit still on its way through
 //! Raft, so it never waits for one batch before deciding the next. [`Sequencer`] is the decision
-//! alone, given its time and its views. A [`Term`] proposes its batches and holds back its answers,
+//! alone, given its time and its views. A [`ProposalPipeline`] proposes its batches and holds back its answers,
 //! and [`Inbox`] runs that on a thread.
 
 mod driver;
@@ -14,14 +14,14 @@ mod tests;
 
 use std::sync::Arc;
 
-use foreshore_engine::{Once, Remembered, Sweeper, Txn};
+use foreshore_engine::{IdempotencyKey, StoredOutcome, Sweeper, Txn};
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{Epoch, ErrorKind, Position, Priority, Result, Timestamp, Write, limits};
 use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
 pub use self::inbox::Inbox;
 pub use self::rows::Rows;
-pub use self::term::{Job, Log, Proposed, Term};
+pub use self::term::{Job, Log, ProposalPipeline, Proposed};
 use crate::room::stores_data;
 
 /// The author of what the core commits of its own accord.
@@ -132,14 +132,14 @@ impl<S: Snapshot> Sequencer<S> {
     /// one instead, if there is one. Fails if `outcome` is no verdict on the request.
     pub fn make_final(
         &mut self,
-        once: &Once,
-        outcome: Result<impl Into<Remembered>>,
-    ) -> Result<Remembered> {
+        once: &IdempotencyKey,
+        outcome: Result<impl Into<StoredOutcome>>,
+    ) -> Result<StoredOutcome> {
         let outcome = match outcome {
             Err(error) if error.is_transient() || error.kind() == ErrorKind::Internal => {
                 return Err(error);
             }
-            outcome => outcome.map_or_else(Remembered::Failure, Into::into),
+            outcome => outcome.map_or_else(StoredOutcome::Failure, Into::into),
         };
         if let Some(first) = once.recall(&self.rows, self.now())? {
             return Ok(first);

@@ -63,7 +63,7 @@ fn give(answers: Vec<Answer>, committed: &Result<()>) {
     answers.into_iter().for_each(|answer| answer(committed.clone()));
 }
 
-pub struct Term<L: Log> {
+pub struct ProposalPipeline<L: Log> {
     log: L,
     began_after: Position,
     pub sequencer: Sequencer<L::Snapshot>,
@@ -72,7 +72,7 @@ pub struct Term<L: Log> {
     in_flight: VecDeque<Flight>,
 }
 
-impl<L: Log> Term<L> {
+impl<L: Log> ProposalPipeline<L> {
     /// For a core that has just been confirmed as leader.
     pub fn begin(log: L, epoch: Epoch, wall_clock: Timestamp) -> Result<Self> {
         let view = log.view();

@@ -10,7 +10,7 @@ use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
 use reqwest::{Client, StatusCode, Url, redirect};
 use ring::hmac;
 
-use super::{Endpoint, Letter, Problems};
+use super::{Endpoint, Problems, WebhookMessage};
 use crate::backup::{install_tls, is_loopback};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,7 +41,11 @@ pub(crate) fn check_url(NewSink { url, allow_http, .. }: &NewSink) -> Result<Url
     }
 }
 
-fn signature(key: &hmac::Key, Letter { id, body }: &Letter, seconds: u64) -> String {
+fn signature(
+    key: &hmac::Key,
+    WebhookMessage { id, body }: &WebhookMessage,
+    seconds: u64,
+) -> String {
     let mut signed = hmac::Context::with_key(key);
     signed.update(format!("{id}.{seconds}.").as_bytes());
     signed.update(body);
@@ -100,7 +104,7 @@ impl Webhook {
 }
 
 impl Endpoint for Webhook {
-    async fn post(&self, letter: &Letter) -> Result<(), Failure> {
+    async fn post(&self, letter: &WebhookMessage) -> Result<(), Failure> {
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let request = (self.client.post(self.url.clone()))
             .header(CONTENT_TYPE, "application/json")

@@ -19,13 +19,13 @@ pub(super) const BODY_BYTES: usize = 64 << 10;
 
 /// One message.
 #[derive(Clone, Debug)]
-pub struct Letter {
+pub struct WebhookMessage {
     /// The same only for the same body.
     pub id: String,
     pub body: Bytes,
 }
 
-impl Letter {
+impl WebhookMessage {
     /// `place` tells it from others with the same body, since one commit can repeat a change.
     fn new(sink: &str, changes: &[&[u8]], place: &str) -> Self {
         let head = format!(r#"{{"sink":{},"changes":["#, json!(sink));
@@ -53,7 +53,7 @@ impl Letter {
 
 /// What there is to send for the commits after a position.
 pub(super) struct Mail {
-    pub letters: Vec<Letter>,
+    pub letters: Vec<WebhookMessage>,
     pub through: Position,
     pub is_gap: bool,
 }
@@ -104,9 +104,9 @@ pub(super) fn gap(sink: &Sink, after: Position, through: Position) -> Mail {
     Mail { letters: letters(sink, format!("{gap}\n").as_bytes()), through, is_gap: true }
 }
 
-fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {
+fn letters(sink: &Sink, lines: &[u8]) -> Vec<WebhookMessage> {
     let name = &sink.settings.name;
-    let room = BODY_BYTES - Letter::new(name, &[], "").body.len();
+    let room = BODY_BYTES - WebhookMessage::new(name, &[], "").body.len();
     let mut lines = lines.split(|byte| *byte == b'\n').filter(|it| !it.is_empty()).peekable();
     let mut letters = Vec::new();
     while let Some(first) = lines.next() {
@@ -115,7 +115,7 @@ fn letters(sink: &Sink, lines: &[u8]) -> Vec<Letter> {
             bytes += 1 + line.len();
             changes.push(line);
         }
-        letters.push(Letter::new(name, &changes, &letters.len().to_string()));
+        letters.push(WebhookMessage::new(name, &changes, &letters.len().to_string()));
     }
     letters
 }

@@ -10,15 +10,15 @@ use std::time::Duration;
 
 use foreshore_engine::sink::{self, Progress};
 use foreshore_model::{DeadLetter, Result, Sink, SinkStatus, limits};
-use foreshore_serve::Node;
+use foreshore_server::Node;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::endpoint::Webhook;
 pub(crate) use self::endpoint::check_url;
-pub use self::letters::Letter;
-pub use self::sending::{Endpoint, keep_sending};
+pub use self::letters::WebhookMessage;
+pub use self::sending::{Endpoint, run_sink};
 use crate::leader::Leader;
 use crate::node::CoreNode;
 use crate::raft::not_leading;
@@ -92,7 +92,7 @@ pub(crate) async fn attend(node: &Arc<CoreNode>) {
 async fn run(node: Arc<CoreNode>, sink: Arc<Sink>) {
     loop {
         let stopped = match Webhook::new(&sink, node.sink_problems.clone()) {
-            Ok(endpoint) => keep_sending(&*node, &endpoint, &sink).await,
+            Ok(endpoint) => run_sink(&*node, &endpoint, &sink).await,
             Err(error) => Err(error),
         };
         let Err(error) = stopped;

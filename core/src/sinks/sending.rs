@@ -12,10 +12,10 @@ use foreshore_engine::Txn;
 use foreshore_engine::sink::{Failure, FailureKind, Progress, dead_letters};
 use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Priority, Result, Sink, Timestamp};
-use foreshore_serve::Lane;
+use foreshore_server::Lane;
 use foreshore_state::Table;
 
-use super::letters::{self, Letter};
+use super::letters::{self, WebhookMessage};
 use crate::leader::Leader;
 use crate::sequencer::{Rows, SYSTEM};
 
@@ -33,7 +33,7 @@ const QUIET_NOTES: Duration = Duration::from_hours(1);
 const STOPPED: &str = "stopped, since the endpoint answered 410 Gone; `sink replay` resumes it";
 
 pub trait Endpoint {
-    fn post(&self, letter: &Letter) -> impl Future<Output = Result<(), Failure>>;
+    fn post(&self, letter: &WebhookMessage) -> impl Future<Output = Result<(), Failure>>;
 
     /// Tells the operator why the sink cannot deliver, or that it can.
     fn report(&self, problem: Option<&str>);
@@ -50,7 +50,7 @@ struct Sending<'a, L, E> {
 }
 
 /// Goes on until the sink is dropped, or this core cannot commit.
-pub async fn keep_sending<L: Leader, E: Endpoint>(
+pub async fn run_sink<L: Leader, E: Endpoint>(
     leader: &L,
     endpoint: &E,
     sink: &Arc<Sink>,
@@ -157,7 +157,10 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
 
     /// Sends the messages on `stack`, last first, until one fails for good. Returns that one. What the
     /// endpoint refuses is split first, so that only the changes at fault fail.
-    async fn deliver(&mut self, stack: &mut Vec<Letter>) -> Result<Option<(Letter, Failure)>> {
+    async fn deliver(
+        &mut self,
+        stack: &mut Vec<WebhookMessage>,
+    ) -> Result<Option<(WebhookMessage, Failure)>> {
         let mut failures = 0u32;
         while let Some(letter) = stack.pop() {
             if letter.body.len() > self.max_bytes
@@ -232,10 +235,10 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
     }
 
     /// Returns whether any of it has become a dead letter.
-    async fn deliver_or_keep(&mut self, letter: Letter) -> Result<bool> {
+    async fn deliver_or_keep(&mut self, letter: WebhookMessage) -> Result<bool> {
         let (mut stack, mut has_kept) = (vec![letter], false);
         while let Some((letter, failure)) = self.deliver(&mut stack).await? {
-            let (Letter { id, body }, cause) = (letter.clone(), failure.cause.clone());
+            let (WebhookMessage { id, body }, cause) = (letter.clone(), failure.cause.clone());
             let is_kept =
                 self.commit(|txn, sink| txn.add_dead_letter(sink, id, body, cause)).await?;
             if is_kept {
@@ -258,7 +261,8 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
             let Some(last) = letters.last() else { break };
             from = last.number + 1;
             for dead in letters {
-                let mut stack = vec![Letter { id: dead.id.clone(), body: dead.body.clone() }];
+                let mut stack =
+                    vec![WebhookMessage { id: dead.id.clone(), body: dead.body.clone() }];
                 let mut is_delivered = true;
                 while let Some((_, failure)) = self.deliver(&mut stack).await? {
                     is_delivered = false;

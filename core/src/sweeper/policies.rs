@@ -7,10 +7,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use foreshore_engine::policy::{Agenda, Round, Step, records_from};
+use foreshore_engine::policy::{CompactionQueue, Round, Step, records_from};
 use foreshore_model::plugin::Compaction;
 use foreshore_model::{Error, Namespace, Priority, Result, Timestamp};
-use foreshore_serve::{Lane, Node, blocking, stopping};
+use foreshore_server::{Lane, Node, blocking, stopping};
 use foreshore_state::View;
 use tokio::sync::{Mutex, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -147,9 +147,9 @@ impl Sweep {
         noted.await.map(|()| true)
     }
 
-    fn policy_in(&self, view: &CoreView) -> Option<(Agenda, String)> {
+    fn policy_in(&self, view: &CoreView) -> Option<(CompactionQueue, String)> {
         let ns = view.catalog().find_namespace(&self.ns)?;
-        Agenda::of(ns).zip(ns.rules.policy.clone())
+        CompactionQueue::of(ns).zip(ns.rules.policy.clone())
     }
 
     /// One round on the records from id `from` on. Returns the id to go on from.

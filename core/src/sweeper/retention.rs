@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foreshore_engine::retention::overdue;
 use foreshore_model::{Priority, Result};
-use foreshore_serve::{Lane, Node};
+use foreshore_server::{Lane, Node};
 use tokio::time::{Instant, sleep};
 
 use super::{TICK, complain};

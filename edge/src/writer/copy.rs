@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::feed::{CopyPlan, Cut};
+use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{
-    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, cut, fields, keys,
+    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
+    replication,
 };
 
 use super::Writer;
@@ -143,7 +144,7 @@ impl Writer {
         let staying = plan.kept.as_ref().unwrap_or(&plan.target.scopes);
         let narrowed = held.clone().map(|held| match forked {
             true => held,
-            false => Cut { scopes: held.scopes.intersection(staying), ..held },
+            false => ReplicationFilter { scopes: held.scopes.intersection(staying), ..held },
         });
         if narrowed != held {
             self.restart_log(self.replica.position, self.replica.time)?;
@@ -188,8 +189,12 @@ impl Writer {
         self.settle()?;
         let mut meta = self.state.meta().clone();
         let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
-        let edits =
-            meta.take_chunk(position, rows, until, &cut::ranges(&kept, &self.replica.catalog))?;
+        let edits = meta.take_chunk(
+            position,
+            rows,
+            until,
+            &replication::ranges(&kept, &self.replica.catalog),
+        )?;
         // The log says nothing of a new scope's past, and must not seem to.
         if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
             self.restart_log(position, time)?;
@@ -218,7 +223,7 @@ impl Writer {
         let numbers = BTreeSet::from_iter(indexes.map(|index| index.number));
         let belongs = |key: &Bytes| {
             fields::parse(key).is_some_and(|(number, item)| {
-                numbers.contains(&number) && cut::covers(scopes, &item)
+                numbers.contains(&number) && replication::covers(scopes, &item)
             })
         };
         let mut left = Table::Field.range();
@@ -310,7 +315,7 @@ mod tests {
     use foreshore_model::codec::Encode;
     use foreshore_model::feed::FeedEvent;
     use foreshore_model::{Format, Grant, Mode, Namespace, Put, Role};
-    use foreshore_serve::Caller;
+    use foreshore_server::Caller;
     use foreshore_state::Entry;
 
     use super::*;
@@ -326,7 +331,7 @@ mod tests {
     }
 
     fn begin(writer: &mut Writer, scopes: Scopes, kept: Option<Scopes>) {
-        let target = Cut { scopes, grant: Grant::everything() };
+        let target = ReplicationFilter { scopes, grant: Grant::everything() };
         let (position, plan) = (Position::ORIGIN, CopyPlan { target, kept, cursor: Bytes::new() });
         writer.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
     }

@@ -9,7 +9,7 @@ use foreshore_model::{
     CallResult, CopyStatus, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes,
     Timestamp, Write,
 };
-use foreshore_serve::{Caller, stopping};
+use foreshore_server::{Caller, stopping};
 use foreshore_state::{KeyRange, Row, View};
 use tokio::sync::{Semaphore, oneshot, watch};
 

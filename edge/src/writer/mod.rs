@@ -20,11 +20,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::Remembered;
+use foreshore_engine::StoredOutcome;
 use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{Cut, FeedEvent, Follow};
+use foreshore_model::feed::{FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Replica, Retention, Snapshot, Store, View, meta_key};
 use serde::{Deserialize, Serialize};
@@ -75,7 +75,7 @@ pub(crate) struct Writer {
     /// For the log file, at the next sync.
     edits: Vec<Edit>,
     /// The outcomes among `edits`, so that a repeat finds them before they are synced.
-    unsynced_outcomes: HashMap<Bytes, Remembered>,
+    unsynced_outcomes: HashMap<Bytes, StoredOutcome>,
     after_sync: Vec<Box<dyn FnOnce() + Send>>,
     standing: Standing,
     views: watch::Sender<Arc<View<EdgeSnapshot>>>,
@@ -198,7 +198,7 @@ impl Writer {
         let position = self.replica.position;
         let in_place = self.state.meta().copy.as_ref().map(|copy| (position, copy.plan.clone()));
         // An edge that has lost its state must still not be taken back, nor miss a fork.
-        let nothing = (position != Position::ORIGIN).then(Cut::default);
+        let nothing = (position != Position::ORIGIN).then(ReplicationFilter::default);
         Follow {
             wanted,
             held: self.state.meta().held.clone().or(nothing).map(|cut| (position, cut)),

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_engine::{Once, Remembered, prepare_to_queue, settle};
+use foreshore_engine::{IdempotencyKey, StoredOutcome, assign_stamps, prepare_to_queue};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::{
-    CallResult, Error, Made, Op, QueuedCall, Receipt, RequestId, Result, Timestamp, Write,
+    CallOrigin, CallResult, Error, Op, QueuedCall, Receipt, RequestId, Result, Timestamp, Write,
 };
-use foreshore_serve::Caller;
+use foreshore_server::Caller;
 use foreshore_state::{Edit, Reader};
 
 use super::outbox::Waiter;
@@ -34,7 +34,7 @@ impl Writer {
     /// Puts a write in the outbox. A failure changes nothing. None if the outbox is full.
     pub(super) fn enqueue(&mut self, caller: &Caller, write: &Write) -> Result<Option<Receipt>> {
         let (view, now, author) = (self.view(), self.clock.now(), &caller.member);
-        let once = Once::for_write(&author.name, write, view.catalog());
+        let once = IdempotencyKey::for_write(&author.name, write, view.catalog());
         if let Some(first) = self.recall(once.as_ref(), now)? {
             return first.into_receipt().map(Some);
         }
@@ -49,7 +49,7 @@ impl Writer {
             Receipt { position: view.position(), version: None, outcomes, entry: None };
         if !queued.write.ops.is_empty() {
             receipt.entry = Some(self.push(queued)?);
-            self.remember(once, now, Remembered::Receipt(receipt.clone()));
+            self.remember(once, now, StoredOutcome::Receipt(receipt.clone()));
         }
         Ok(Some(receipt))
     }
@@ -60,7 +60,8 @@ impl Writer {
         caller: &Caller,
         CallToQueue { queued: call, write, value }: &CallToQueue,
     ) -> Result<Option<CallResult>> {
-        let (now, once) = (self.clock.now(), Once::for_call(&caller.member.name, &call.call));
+        let (now, once) =
+            (self.clock.now(), IdempotencyKey::for_call(&caller.member.name, &call.call));
         if let Some(first) = self.recall(once.as_ref(), now)? {
             return first.into_result().map(Some);
         }
@@ -73,11 +74,15 @@ impl Writer {
         }
         let (position, entry) = (self.replica.position, Some(self.push(queued)?));
         let result = CallResult { position, value: value.clone(), entry };
-        self.remember(once, now, Remembered::Result(result.clone()));
+        self.remember(once, now, StoredOutcome::Result(result.clone()));
         Ok(Some(result))
     }
 
-    fn recall(&self, once: Option<&Once>, now: Timestamp) -> Result<Option<Remembered>> {
+    fn recall(
+        &self,
+        once: Option<&IdempotencyKey>,
+        now: Timestamp,
+    ) -> Result<Option<StoredOutcome>> {
         let Some(once) = once else { return Ok(None) };
         match self.unsynced_outcomes.get(&once.key(now)) {
             Some(first) => Ok(Some(first.clone())),
@@ -85,7 +90,7 @@ impl Writer {
         }
     }
 
-    fn remember(&mut self, once: Option<Once>, now: Timestamp, outcome: Remembered) {
+    fn remember(&mut self, once: Option<IdempotencyKey>, now: Timestamp, outcome: StoredOutcome) {
         if let Some(key) = once.map(|once| once.key(now)) {
             self.edits.push(Edit::Put(key.clone(), outcome.to_bytes()));
             self.unsynced_outcomes.insert(key, outcome);
@@ -142,7 +147,7 @@ impl Writer {
             if let Some(QueuedCall { made, .. }) = &mut queued.call {
                 made.at = *clock;
             }
-            queued.write.stamps = settle(&reader, &queued.write, clock)?;
+            queued.write.stamps = assign_stamps(&reader, &queued.write, clock)?;
             self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.edits)?;
         }
         Ok(())
@@ -165,13 +170,13 @@ impl Writer {
         if let Some(QueuedCall { call, made }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
             let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
-            *made = Made::new(self.clock.now(), hash, self.platform.random());
+            *made = CallOrigin::new(self.clock.now(), hash, self.platform.random());
             queued.write = Write::new();
         }
         // Pending writes may bear a wrong clock's stamps too, and must not be outbid.
         let view = self.view();
         let reader = Reader { pending: None, ..view.reader(self.clock.now()) };
-        queued.write.stamps = settle(&reader, &queued.write, self.stamp_clock(reader.now))?;
+        queued.write.stamps = assign_stamps(&reader, &queued.write, self.stamp_clock(reader.now))?;
         self.push(queued)
     }
 
@@ -183,7 +188,8 @@ impl Writer {
         retry: bool,
         request: Option<&RequestId>,
     ) -> Result<u64> {
-        let (now, once) = (self.clock.now(), request.map(|id| Once::new("", id, &(entry, retry))));
+        let (now, once) =
+            (self.clock.now(), request.map(|id| IdempotencyKey::new("", id, &(entry, retry))));
         if let Some(first) = self.recall(once.as_ref(), now)? {
             return u64::from_bytes(first.into_result()?.value);
         }
@@ -198,7 +204,7 @@ impl Writer {
         }
         let (count, position) = (entries.len() as u64, self.replica.position);
         let result = CallResult { position, value: count.to_bytes(), entry: None };
-        self.remember(once, now, Remembered::Result(result));
+        self.remember(once, now, StoredOutcome::Result(result));
         Ok(count)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::feed::{CopyPlan, Cut};
+use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Position, Result, Scopes, Timestamp};
 use foreshore_state::{Edit, Layered, SharedOverlay, Snapshot, Store, meta_key};
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ const ROW_BYTES: usize = 128;
 pub(super) struct StateMeta {
     pub position: Position,
     /// What is complete. None until the file's first copy is.
-    pub held: Option<Cut>,
+    pub held: Option<ReplicationFilter>,
     pub copy: Option<Copying>,
     /// The core's time when the first copy was complete.
     pub copied_at: Timestamp,

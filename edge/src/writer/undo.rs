@@ -9,7 +9,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Decided, Error, Outcome, Result, Write};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Direction, Reader, Snapshot, Undone, cut};
+use foreshore_state::{Direction, Reader, Snapshot, Undone, replication};
 
 use super::outbox::Decision;
 use super::{Queued, Writer};
@@ -63,7 +63,7 @@ impl Writer {
             let view = self.view();
             let committed = Reader { pending: None, ..view.reader(self.clock.now()) };
             effects.retain(|effect| {
-                view.held.as_ref().is_some_and(|held| cut::covers(held, effect.key()))
+                view.held.as_ref().is_some_and(|held| replication::covers(held, effect.key()))
                     // What cannot be read is taken back too, which only has a watcher read again.
                     && !came_true(&committed, effect, corrected_from).unwrap_or(false)
             });

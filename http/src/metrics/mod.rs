@@ -8,13 +8,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_model::plugin::{Finding, Inquiry, Usage};
 use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, SinkStatus, Status};
-use foreshore_serve::Activity;
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::RequestKind;
+use foreshore_protocol::requests;
 use prometheus_client::encoding::prometheus_text;
 
 use self::sheet::{Labels, Sheet};
 use crate::connection::{Connection, Site};
-use crate::exchange::{ask, identify, no_token};
+use crate::exchange::{identify, no_token};
 use crate::failure::{Answer, Failure};
 
 pub(crate) async fn metrics(
@@ -27,7 +27,7 @@ pub(crate) async fn metrics(
     }
     let names = Names { are_shown: identity.is_some_and(|it| site.door.administers(&it)) };
     let mut sheet = Sheet::default();
-    let status = ask!(site, Request::Status, Reply::Status(status) => status)?;
+    let status = site.send(requests::Status).await?;
     add_status(&mut sheet, &status);
     add_requests(&mut sheet, &site);
     // A part that cannot be had, as on an edge with no copy yet, must not hide the others.
@@ -94,7 +94,7 @@ fn add_status(sheet: &mut Sheet, status: &Status) {
 
 fn add_requests(sheet: &mut Sheet, site: &Site) {
     let (meters, pool) = (site.door.meters(), site.door.pool());
-    let times = Activity::ALL.map(|it| (vec![("op", it.name())], meters.times(it)));
+    let times = RequestKind::ALL.map(|it| (vec![("op", it.name())], meters.times(it)));
     sheet.histogram("request_duration_seconds", "The time to answer, over QUIC or HTTP", times);
     let errors = meters.errors().into_iter().map(|((activity, kind), count)| {
         (vec![("op", activity.name()), ("kind", kind.into())], count as f64)
@@ -115,7 +115,7 @@ fn add_requests(sheet: &mut Sheet, site: &Site) {
 }
 
 async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
-    let disk = ask!(site, Request::Disk, Reply::Disk(disk) => disk)?;
+    let disk = site.send(requests::Disk).await?;
     let parts = disk.parts.into_iter().map(|(part, bytes)| (vec![("part", part)], bytes as f64));
     sheet.gauge("disk_bytes", "What takes the space in its folder", parts);
     sheet.gauge(
@@ -127,8 +127,8 @@ async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
 }
 
 async fn add_plugins(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let inquiry = Request::Inquiry(Inquiry::Usage);
-    let all = ask!(site, inquiry, Reply::Finding(Finding::Usage(all)) => all)?;
+    let inquiry = requests::Inquiry(Inquiry::Usage);
+    let all = site.send(inquiry).await.and_then(Finding::into_usage)?;
     let each = |part: fn(&Usage) -> f64| {
         all.iter().map(move |(name, usage)| (names.of([("plugin", name)]), part(usage)))
     };
@@ -139,7 +139,7 @@ async fn add_plugins(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
 }
 
 async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let all = ask!(site, Request::Indexes, Reply::Indexes(all) => all)?;
+    let all = site.send(requests::Indexes).await?;
     let each = |part: fn(&IndexStatus) -> u64| {
         let labels = move |it: &IndexStatus| names.of([("ns", &it.ns), ("index", it.index.name())]);
         all.iter().map(move |it| (labels(it), part(it) as f64))
@@ -159,7 +159,7 @@ async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
 }
 
 async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let members = ask!(site, Request::Members, Reply::Members(all) => all)?;
+    let members = site.send(requests::Members).await?;
     let each = |part: fn(&Report) -> u64| {
         members.iter().filter_map(move |it| {
             Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?) as f64))
@@ -177,7 +177,7 @@ async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
 }
 
 async fn add_sinks(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let all = ask!(site, Request::Sinks, Reply::Sinks(all) => all)?;
+    let all = site.send(requests::Sinks).await?;
     let each = |part: fn(&SinkStatus) -> u64| {
         all.iter().map(move |it| (names.of([("sink", &it.settings.name)]), part(it) as f64))
     };

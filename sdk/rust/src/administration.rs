@@ -6,14 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
-use foreshore_model::plugin::{Compaction, Finding, Inquiry, LogLine, Usage};
+use foreshore_model::plugin::{Compaction, Inquiry, LogLine, Usage};
 use foreshore_model::{
     Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits,
 };
-use foreshore_wire::{Reply, Request, Token};
+use foreshore_net::Token;
+use foreshore_protocol::requests;
 
 use crate::Db;
-use crate::db::payload;
 
 /// What a deploy is allowed, beyond the timeout, for the core to compile the component.
 const COMPILE_TIME_PER_KIB: Duration = Duration::from_millis(30);
@@ -21,12 +21,12 @@ const COMPILE_TIME_PER_KIB: Duration = Duration::from_millis(30);
 impl Db {
     /// Its mode, format, rules and indexes.
     pub async fn namespace(&self, name: &str) -> Result<Namespace> {
-        payload!(self.request(Request::Namespace(name.into())).await?, Reply::Namespace(ns) => ns)
+        self.send(requests::Namespace(name.into())).await
     }
 
     /// Those that the grant touches, by name.
     pub async fn namespaces(&self) -> Result<Vec<Namespace>> {
-        payload!(self.request(Request::Namespaces).await?, Reply::Namespaces(all) => all)
+        self.send(requests::Namespaces).await
     }
 
     /// Fails as a failed condition if the name is taken.
@@ -47,18 +47,18 @@ impl Db {
     /// Sweeps a namespace now: frees all that can be freed, and runs its policy on every record.
     pub async fn compact(&self, ns: &str) -> Result<Compaction> {
         let inquiry = Inquiry::Compact { ns: ns.into() };
-        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Compacted(done)) => *done)
+        self.send(requests::Inquiry(inquiry)).await?.into_compacted()
     }
 
     /// What [`Db::compact`] would do, with `policy` in place of the namespace's own if one is named.
     pub async fn compact_dry_run(&self, ns: &str, policy: Option<&str>) -> Result<Compaction> {
         let inquiry = Inquiry::DryRun { ns: ns.into(), policy: policy.map(Into::into) };
-        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Compacted(done)) => *done)
+        self.send(requests::Inquiry(inquiry)).await?.into_compacted()
     }
 
     /// Makes a ticket. Whoever holds it can become the member, so keep it as a secret.
     pub async fn invite(&self, invite: Invite) -> Result<String> {
-        payload!(self.request(Request::Invite(Box::new(invite))).await?, Reply::Ticket(ticket) => ticket)
+        self.send(requests::Invite(Box::new(invite))).await
     }
 
     /// Adds a client or an admin that uses the HTTP API, and returns its bearer token. No node keeps
@@ -72,7 +72,7 @@ impl Db {
 
     /// Every member, with what the core has heard from it. For administrators.
     pub async fn members(&self) -> Result<Vec<MemberStatus>> {
-        payload!(self.request(Request::Members).await?, Reply::Members(all) => all)
+        self.send(requests::Members).await
     }
 
     /// Replaces a member's grant, on its open connections too.
@@ -103,18 +103,18 @@ impl Db {
 
     /// Those that the grant allows calling, by name.
     pub async fn plugins(&self) -> Result<Vec<Plugin>> {
-        payload!(self.request(Request::Plugins).await?, Reply::Plugins(all) => all)
+        self.send(requests::Plugins).await
     }
 
     /// By name, for the plugins that have run on this node since it started.
     pub async fn plugin_usage(&self) -> Result<BTreeMap<String, Usage>> {
-        payload!(self.inquire(Inquiry::Usage).await?, Reply::Finding(Finding::Usage(all)) => all)
+        self.send(requests::Inquiry(Inquiry::Usage)).await?.into_usage()
     }
 
     /// What a plugin has logged on this node later than `after`, and why its calls failed.
     pub async fn plugin_logs(&self, name: &str, after: Option<Timestamp>) -> Result<Vec<LogLine>> {
         let inquiry = Inquiry::Logs { plugin: name.into(), after };
-        payload!(self.inquire(inquiry).await?, Reply::Finding(Finding::Logs(lines)) => lines)
+        self.send(requests::Inquiry(inquiry)).await?.into_logs()
     }
 
     /// Brings back the version before this one, with the settings that it had.
@@ -127,13 +127,9 @@ impl Db {
         self.administer(Admin::RemovePlugin { name: name.into() }).await
     }
 
-    async fn inquire(&self, inquiry: Inquiry) -> Result<Reply> {
-        self.request(Request::Inquiry(inquiry)).await
-    }
-
     pub(crate) async fn administer(&self, change: Admin) -> Result<Position> {
         let request =
-            Request::Admin { change: Box::new(change), request: self.new_request_id().await? };
-        payload!(self.request(request).await?, Reply::Position(position) => position)
+            requests::Admin { change: Box::new(change), request: self.new_request_id().await? };
+        self.send(request).await
     }
 }

@@ -3,15 +3,14 @@
 use foreshore_model::admin::Admin;
 use foreshore_model::cluster::{ClusterChange, CoreStatus, DiskUse};
 use foreshore_model::{Position, Result};
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 
 use crate::Db;
-use crate::db::payload;
 
 impl Db {
     /// Every core, as the one that this handle talks to finds them now. It needs no majority.
     pub async fn cores(&self) -> Result<Vec<CoreStatus>> {
-        payload!(self.request(Request::Cores).await?, Reply::Cores(all) => all)
+        self.send(requests::Cores).await
     }
 
     /// Makes a standby a voter.
@@ -43,10 +42,10 @@ impl Db {
 
     /// What takes the space in the node's folder. An edge tells whoever has that folder.
     pub async fn disk_use(&self) -> Result<DiskUse> {
-        payload!(self.request(Request::Disk).await?, Reply::Disk(usage) => usage)
+        self.send(requests::Disk).await
     }
 
     async fn change_cluster(&self, change: ClusterChange) -> Result<()> {
-        payload!(self.request(Request::ChangeCluster(change)).await?, Reply::Done => ())
+        self.send(requests::ChangeCluster(change)).await
     }
 }

@@ -11,7 +11,8 @@ use foreshore_model::{
     Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position,
     Query, ReadLevel, Receipt, RequestId, Result, Status, Write,
 };
-use foreshore_wire::{Client, Context, Profile, Reply, Request};
+use foreshore_net::{Client, Profile};
+use foreshore_protocol::{Context, ItemReply, Reply, Request, TypedRequest, requests};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
@@ -20,17 +21,6 @@ use crate::remote::Remote;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const COMPILING_POLL: Duration = Duration::from_millis(20);
-
-/// Takes the payload out of the kind of reply that a request must get.
-macro_rules! payload {
-    ($reply:expr, $kind:pat => $payload:expr) => {
-        match $reply {
-            $kind => Ok($payload),
-            other => Err(foreshore_wire::Reply::unexpected(other)),
-        }
-    };
-}
-pub(crate) use payload;
 
 /// A handle on a node. Clones are cheap and share one connection, on which requests are pipelined.
 ///
@@ -173,7 +163,7 @@ impl Db {
                 let key = Bytes::copy_from_slice(key.as_ref());
                 let get = Get { ns: ns.into(), id: id.into(), key };
                 // Boxed, so that a local read does not pay for moving the state of a remote one.
-                payload!(Box::pin(self.request(Request::Get(get))).await?, Reply::Item { item, .. } => item)?
+                Box::pin(self.send(requests::Get(get))).await?.item
             }
         };
         if let Some(item) = item.as_mut().filter(|item| item.large.is_some()) {
@@ -198,7 +188,7 @@ impl Db {
     pub async fn page(&self, query: Query) -> Result<Page> {
         query.validate()?;
         let ns = query.scope.ns().to_owned();
-        let mut page = payload!(self.request(Request::Query(Box::new(query))).await?, Reply::Page(page) => page)?;
+        let mut page = self.send(requests::Query(Box::new(query))).await?;
         for item in &mut page.items {
             self.fetch(&ns, item).await?;
         }
@@ -224,7 +214,7 @@ impl Db {
     /// Works out a count, a sum or the like over all that a query matches, on the node.
     pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
         aggregate.validate()?;
-        let done = payload!(self.request(Request::Aggregate(aggregate.into())).await?, Reply::Aggregated(done) => done)?;
+        let done = self.send(requests::Aggregate(aggregate.into())).await?;
         match done.skipped {
             0 => Ok(done),
             count => Err(crate::Error::invalid(format!(
@@ -255,7 +245,7 @@ impl Db {
             if write.request.is_none() {
                 write.request = Some(self.new_request_id().await?);
             }
-            payload!(self.request(Request::Write(write)).await?, Reply::Receipt(receipt) => receipt)?
+            self.send(requests::Write(write)).await?
         };
         for (index, outcome) in rejected {
             receipt.outcomes.insert(index.min(receipt.outcomes.len()), outcome);
@@ -270,18 +260,18 @@ impl Db {
         if call.request.is_none() {
             call.request = Some(self.new_request_id().await?);
         }
-        payload!(self.request(Request::Call(call)).await?, Reply::Called(result) => result)
+        self.send(requests::Call(call)).await
     }
 
     /// How the node is doing.
     pub async fn status(&self) -> Result<Status> {
-        payload!(self.request(Request::Status).await?, Reply::Status(status) => *status)
+        self.send(requests::Status).await.map(|status| *status)
     }
 
     /// On an edge, waits until the writes queued so far are decided, and it has reached the position
     /// that the core then has. [`Db::rejected`] lists those that the core refused.
     pub async fn sync(&self) -> Result<Position> {
-        payload!(self.request(Request::Sync).await?, Reply::Position(position) => position)
+        self.send(requests::Sync).await
     }
 
     /// Waits until the node can answer reads by itself: on an edge, until its first copy is
@@ -326,7 +316,11 @@ impl Db {
         Context { level: self.level, seen: *self.shared.seen.lock(), ..Context::default() }
     }
 
-    pub(crate) async fn request(&self, request: Request) -> Result<Reply> {
+    pub(crate) async fn send<R: TypedRequest>(&self, request: R) -> Result<R::Output> {
+        R::output(self.request(request.into()).await?)
+    }
+
+    async fn request(&self, request: Request) -> Result<Reply> {
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
         let seen = context.seen;
@@ -354,7 +348,7 @@ impl Db {
 
 fn position_in(reply: &Reply) -> Option<Position> {
     match reply {
-        Reply::Item { position, .. }
+        Reply::Item(ItemReply { position, .. })
         | Reply::Page(Page { position, .. })
         | Reply::Aggregated(Aggregated { position, .. })
         | Reply::Found(Found { position, .. })

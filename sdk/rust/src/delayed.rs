@@ -1,11 +1,10 @@
 //! Writes and calls for a later time. The core keeps them, so an edge must be online.
 
 use foreshore_model::{Delay, Delayed, DelayedId, Error, Result, Scheduled, Task};
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
-use crate::db::payload;
 
 impl Db {
     /// Has the core make a write or a call later: once, and never early. It runs as this member,
@@ -16,7 +15,7 @@ impl Db {
         if task.request().is_none() {
             *task.request_mut() = Some(self.new_request_id().await?);
         }
-        payload!(self.request(Request::Delay { task: task.into(), delay }).await?, Reply::Scheduled(it) => it)
+        self.send(requests::Delay { task: task.into(), delay }).await
     }
 
     /// What waits to run, soonest first: this member's own or, for an administrator, everyone's.
@@ -33,13 +32,13 @@ impl Db {
     /// parts that was, or fails as not found if there was none.
     pub async fn cancel_delayed(&self, id: DelayedId) -> Result<u64> {
         let request = Some(self.new_request_id().await?);
-        payload!(self.request(Request::CancelDelayed { id, request }).await?, Reply::Count(count) => count)
+        self.send(requests::CancelDelayed { id, request }).await
     }
 
     fn delayed_tasks(&self, failed: bool) -> BoxStream<'static, Result<Delayed>> {
         let pages = stream::try_unfold((self.clone(), Some(None)), move |(db, next)| async move {
             let Some(resume) = next else { return Ok::<_, Error>(None) };
-            let page = payload!(db.request(Request::Delayed { failed, resume }).await?, Reply::Delayed(page) => page)?;
+            let page = db.send(requests::Delayed { failed, resume }).await?;
             Ok(Some((stream::iter(page.tasks).map(Ok), (db, page.next.map(Some)))))
         });
         pages.try_flatten().boxed()

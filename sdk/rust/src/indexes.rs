@@ -6,10 +6,9 @@ use foreshore_model::admin::Admin;
 use foreshore_model::{
     Error, FieldPath, IndexStage, IndexStatus, Position, ReadLevel, Result, VectorIndex,
 };
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 
 use crate::Db;
-use crate::db::payload;
 
 const WAIT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -37,7 +36,7 @@ impl Db {
 
     /// How the indexes stand on the node that this handle talks to.
     pub async fn indexes(&self) -> Result<Vec<IndexStatus>> {
-        payload!(self.request(Request::Indexes).await?, Reply::Indexes(all) => all)
+        self.send(requests::Indexes).await
     }
 
     /// Waits until this node has built the named index of `ns`, or all of them, and tells `progress`

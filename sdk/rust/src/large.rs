@@ -5,11 +5,10 @@ use foreshore_model::{
     Error, ErrorKind, Item, LargeValue, Op, Outcome, Put, ReadLevel, Result, UploadId, Value,
     Write, limits,
 };
-use foreshore_wire::{ChunkId, Reply, Request};
+use foreshore_protocol::{ChunkId, requests};
 use futures::stream::{self, StreamExt, TryStreamExt};
 
 use crate::Db;
-use crate::db::payload;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 
@@ -55,7 +54,7 @@ impl Db {
             let piece = bytes.slice(start..bytes.len().min(start + limits::CHUNK.max));
             hasher.update(&piece);
             let chunk = ChunkId { ns: ns.into(), id: id.into(), upload, index: index as u32 };
-            self.request(Request::PutChunk { chunk, bytes: piece })
+            self.send(requests::PutChunk { chunk, bytes: piece })
         });
         stream::iter(chunks)
             .buffer_unordered(CHUNKS_IN_FLIGHT)
@@ -66,7 +65,7 @@ impl Db {
         let value = LargeValue { upload, len: bytes.len() as u64, digest };
         let patient = self.with_timeout(self.timeout + value.time_to_seal());
         patient
-            .request(Request::Seal { ns: ns.into(), id: id.into(), value: value.clone() })
+            .send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
             .await
             .map_err(Error::before_the_write)?;
         Ok(Value::Large(value))
@@ -78,7 +77,7 @@ impl Db {
         // The chunks came before the item, which this handle has seen.
         let db = self.with_read_level(ReadLevel::Local);
         let request = |index| {
-            db.request(Request::GetChunk(ChunkId {
+            db.send(requests::GetChunk(ChunkId {
                 ns: ns.into(),
                 id: item.id.clone(),
                 upload: large.upload,
@@ -89,8 +88,8 @@ impl Db {
             stream::iter(0..large.chunk_count()).map(request).buffered(CHUNKS_IN_FLIGHT);
         let mut value = BytesMut::with_capacity(limits::VALUE.max.min(large.len as usize));
         let mut hasher = blake3::Hasher::new();
-        while let Some(reply) = chunks.try_next().await? {
-            let chunk = payload!(reply, Reply::Chunk(chunk) => chunk)?.ok_or_else(|| {
+        while let Some(chunk) = chunks.try_next().await? {
+            let chunk = chunk.ok_or_else(|| {
                 Error::history_lost(format!(
                     "the large value of {:?} has been replaced, and is no longer kept",
                     item.id

@@ -3,11 +3,10 @@
 
 use foreshore_model::verify::Verification;
 use foreshore_model::{Decided, OutboxEntry, Result, Scopes};
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
-use crate::db::payload;
 
 impl Db {
     /// The writes and calls that wait for the core, oldest first.
@@ -24,7 +23,7 @@ impl Db {
     /// Waits for the core's decision on the entry that a queued write or call was given. A rejection
     /// is returned as its cause.
     pub async fn decision(&self, entry: u64) -> Result<Decided> {
-        payload!(self.request(Request::Decision(entry)).await?, Reply::Decided(decided) => decided)
+        self.send(requests::Decision(entry)).await
     }
 
     /// Queues one rejected entry again, or all of them. Returns how many.
@@ -41,24 +40,24 @@ impl Db {
     /// change outlasts restarts, until the edge is started with different scopes. Each scope is
     /// taken as a prefix, as in a scan.
     pub async fn follow(&self, scopes: Scopes) -> Result<()> {
-        payload!(self.request(Request::SetScopes(scopes.as_prefixes())).await?, Reply::Done => ())
+        self.send(requests::SetScopes(scopes.as_prefixes())).await
     }
 
     /// Compares all that the edge holds with the core, and with `repair`, copies again what differs.
     /// Both sides read all of it, so give it time.
     pub async fn verify(&self, repair: bool) -> Result<Verification> {
-        payload!(self.request(Request::Verify { repair }).await?, Reply::Verification(found) => found)
+        self.send(requests::Verify { repair }).await
     }
 
     async fn dismiss(&self, entry: Option<u64>, retry: bool) -> Result<u64> {
         let request =
-            Request::Dismiss { entry, retry, request: Some(self.new_request_id().await?) };
-        payload!(self.request(request).await?, Reply::Count(count) => count)
+            requests::Dismiss { entry, retry, request: Some(self.new_request_id().await?) };
+        self.send(request).await
     }
 
     fn entries(&self, rejected: bool) -> BoxStream<'static, Result<OutboxEntry>> {
         let pages = stream::try_unfold((self.clone(), 0), move |(db, after)| async move {
-            let page = payload!(db.request(Request::Outbox { rejected, after }).await?, Reply::Outbox(page) => page)?;
+            let page = db.send(requests::Outbox { rejected, after }).await?;
             let last = page.last().map(|last| last.entry);
             Ok::<_, crate::Error>(last.map(|last| (stream::iter(page).map(Ok), (db, last))))
         });

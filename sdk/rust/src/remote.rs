@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
-use foreshore_wire::{Client, Context, Reply, Request, Sent};
+use foreshore_net::{Client, Sent};
+use foreshore_protocol::{Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use foreshore_model::{Error, Found, Item, ReadLevel, Result, Search};
-use foreshore_wire::{Reply, Request};
+use foreshore_protocol::requests;
 
 use crate::Db;
-use crate::db::payload;
 
 /// How often a search is made, if its hits keep changing before they are fetched.
 const ATTEMPTS: usize = 5;
@@ -19,8 +18,8 @@ impl Db {
         search.validate()?;
         let mut fetched = HashMap::new();
         for _ in 0..ATTEMPTS {
-            let request = Request::Search(Box::new(search.clone()));
-            let mut found = payload!(self.request(request).await?, Reply::Found(found) => found)?;
+            let request = requests::Search(Box::new(search.clone()));
+            let mut found = self.send(request).await?;
             if search.keys_only
                 || self.fetch_hits(search.scope.ns(), &mut found, &mut fetched).await?
             {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foreshore_edge::{Edge, EdgeOptions};
 use foreshore_model::Result;
-use foreshore_wire::{Client, Ticket};
+use foreshore_net::{Client, Ticket};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 

@@ -2,11 +2,11 @@
 
 use foreshore_model::admin::Admin;
 use foreshore_model::{DeadLetter, Error, NewSink, Position, Result, SinkStatus};
-use foreshore_wire::{Reply, Request, SigningKey};
+use foreshore_net::SigningKey;
+use foreshore_protocol::requests;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
-use crate::db::payload;
 
 impl Db {
     /// Sends every later change. Returns the secret that its messages are signed with, which is
@@ -18,15 +18,15 @@ impl Db {
 
     /// How each stands, by name.
     pub async fn sinks(&self) -> Result<Vec<SinkStatus>> {
-        payload!(self.request(Request::Sinks).await?, Reply::Sinks(all) => all)
+        self.send(requests::Sinks).await
     }
 
     /// The messages that a sink has given up on, oldest first.
     pub fn dead_letters(&self, sink: &str) -> BoxStream<'static, Result<DeadLetter>> {
         let pages =
             stream::try_unfold((self.clone(), sink.to_owned(), 0), async |(db, sink, from)| {
-                let request = Request::DeadLetters { sink: sink.clone(), from };
-                let page = payload!(db.request(request).await?, Reply::DeadLetters(page) => page)?;
+                let request = requests::DeadLetters { sink: sink.clone(), from };
+                let page = db.send(request).await?;
                 let next = page.last().map(|last| (db, sink, last.number + 1));
                 Ok::<_, Error>(next.map(|next| (stream::iter(page).map(Ok), next)))
             });

@@ -1,7 +1,7 @@
 //! Reading all that a query matches at one position.
 
 use foreshore_model::{Item, Query, Result};
-use foreshore_wire::Request;
+use foreshore_protocol::Request;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;

@@ -1,11 +1,12 @@
 //! Watches, which outlive their connections by resuming after the last event.
 
 use foreshore_model::{Change, Event, Result, Start, Watch};
-use foreshore_wire::{Reply, Request, Subscription};
+use foreshore_net::Subscription;
+use foreshore_protocol::{Request, TypedRequest, requests};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
-use crate::db::{Backend, payload};
+use crate::db::Backend;
 use crate::remote::{Remote, Retry};
 
 impl Db {
@@ -114,7 +115,7 @@ impl Resumable {
             }
         };
         let Some(reply) = subscription.next().await? else { return Ok(None) };
-        let event = payload!(reply, Reply::Event(event) => event)?;
+        let event = requests::Watch::output(reply)?;
         self.in_state = matches!(event, Event::State(_));
         if let Some(position) = event.position() {
             self.watch.start = Start::After(position);

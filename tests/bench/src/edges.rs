@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use foreshore::admin::Invite;
 use foreshore::{Db, EdgeOptions, Role};
+use foreshore_net::Profile;
 use foreshore_tests::{Cluster, Conditions, PATIENCE, Process, Proxy, grant};
-use foreshore_wire::Profile;
 use futures::stream::{self, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -15,7 +15,7 @@ pub enum Unit {
     PerSecond,
     Bytes,
     BitsPerSecond,
-    Share,
+    FeedSubscription,
     Count,
 }
 
@@ -25,7 +25,7 @@ impl Unit {
             Self::Seconds => &[(1.0, " s"), (1e-3, " ms"), (1e-6, " µs")],
             Self::PerSecond => &[(1e6, "M/s"), (1e3, "k/s"), (1.0, "/s")],
             Self::Bytes => &[(1e9, " GB"), (1e6, " MB"), (1e3, " kB"), (1.0, " B")],
-            Self::Share => &[(1.0, "")],
+            Self::FeedSubscription => &[(1.0, "")],
             Self::Count => &[(1e6, "M"), (1e3, "k"), (1.0, "")],
             Self::BitsPerSecond => &[(1e6, " Mbit/s")],
         };

@@ -7,7 +7,7 @@ use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Grant, Scope, Scopes};
-use foreshore_state::{Replica, Table, cut, fields};
+use foreshore_state::{Replica, Table, fields, replication};
 
 use crate::{Budget, Parser, accepted, samples};
 
@@ -50,8 +50,9 @@ fn apply(batch: &Batch) {
 /// However odd its keys, an edge is sent none but the catalog's and those stored in its scope.
 fn cut_to_a_scope(mut batch: Batch) {
     let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
-    let cut = cut::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
-    let Some(commits) = accepted(cut::cut_commits(&batch.commits, &cut, None), Internal) else {
+    let cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
+    let Some(commits) = accepted(replication::filter_commits(&batch.commits, &cut, None), Internal)
+    else {
         return;
     };
     batch.commits = commits;

@@ -5,7 +5,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use foreshore_model::ErrorKind::Invalid;
-use foreshore_wire::{FrameReader, MAX_FRAME, RequestFrame};
+use foreshore_net::{FrameReader, MAX_FRAME};
+use foreshore_protocol::RequestFrame;
 use futures::FutureExt;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, ReadBuf};

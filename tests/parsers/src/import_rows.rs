@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use foreshore_import::{Notify, Options, Reader, Source};
+use foreshore_files::{Notify, Options, Reader, Source};
 use foreshore_model::ErrorKind::Invalid;
 use foreshore_model::item_json::write_item;
 use foreshore_model::{Expiry, Format, Item, Namespace, Op, Value, json};

@@ -1,6 +1,6 @@
 //! The `.npy` or `.fvecs` file of an import's `--vectors`, beside a table of three rows.
 
-use foreshore_import::Options;
+use foreshore_files::Options;
 use foreshore_model::{Format, Op};
 use tempfile::NamedTempFile;
 

@@ -7,13 +7,13 @@ use foreshore_model::ErrorKind::Invalid;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
-use foreshore_model::feed::{CopyPlan, Cut, FeedEvent, Follow};
+use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{
-    Call, Delete, DeleteRange, Error, Event, Found, Get, Grant, Hit, Made, Op, Outcome, Page,
+    Call, CallOrigin, Delete, DeleteRange, Error, Event, Found, Get, Grant, Hit, Op, Outcome, Page,
     PageToken, Put, Query, QueuedCall, ReadLevel, Receipt, RequestId, Result, Role, Rule, Scope,
     Scopes, Search, Start, Version, Watch, Write,
 };
-use foreshore_wire::{
+use foreshore_protocol::{
     Context, Delivery, Enrol, Enrolled, Greeting, Hello, Notice, PROTOCOL, Reply, ReplyFrame,
     Request, RequestFrame, Welcome, Work, ZSTD,
 };
@@ -95,7 +95,7 @@ fn handshake() -> Vec<Vec<u8>> {
 }
 
 fn plan() -> CopyPlan {
-    let target = Cut { scopes: Scopes::all(), grant: Grant::everything() };
+    let target = ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything() };
     CopyPlan { target, kept: Some(Scopes::from_iter([shops()])), cursor: "k".into() }
 }
 
@@ -109,7 +109,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         .and(Delete::new("stock", "tea").if_version(Version(position(3))))
         .and(DeleteRange::record("stock", "tea").from("a").to("b").timestamp(NOW));
     let call = Call::new("till", "sell", r#"{"n":[1]}"#);
-    let queued = QueuedCall { call: call.clone(), made: Made::new(NOW, "0a1b".into(), 5) };
+    let queued = QueuedCall { call: call.clone(), made: CallOrigin::new(NOW, "0a1b".into(), 5) };
     let incarnations = BTreeMap::from([("stock".into(), 1)]);
     let deliver = |work| Delivery { via: vec![], incarnations: incarnations.clone(), work };
     let query = Query::scope(shops()).keys(["a"]).filter(filter).resume(PageToken("t".into()));
@@ -126,7 +126,11 @@ pub fn requests() -> Vec<Vec<u8>> {
         Request::Query(query.into()),
         Request::Search(Search::new(shops(), &[0.5, 2.0]).effort(9).into()),
         Request::Write(write.clone().request_id("once").background()),
-        Request::Seal { ns: "stock".into(), id: "tea".into(), value: samples::large_value() },
+        Request::FinishUpload {
+            ns: "stock".into(),
+            id: "tea".into(),
+            value: samples::large_value(),
+        },
         Request::Deliver(vec![deliver(Work::Write(write)), deliver(Work::Call(queued))]),
         Request::Call(call),
         Request::Admin { change: create.into(), request: RequestId::Named("once".into()) },

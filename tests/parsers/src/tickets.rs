@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use foreshore_model::ErrorKind::Invalid;
-use foreshore_wire::Ticket;
+use foreshore_net::Ticket;
 
 use crate::{Budget, Parser, accepted};
 

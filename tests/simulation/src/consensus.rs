@@ -13,7 +13,7 @@ use foreshore_core::machines::{Job, Log, Proposed, Sequencer, not_leading};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
-use foreshore_serve::Stretches;
+use foreshore_server::LogRangeCache;
 use foreshore_state::{Replica, Retention, View};
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -44,7 +44,7 @@ pub struct Voter {
 pub struct Process {
     pub views: watch::Sender<Arc<View<Rows>>>,
     pub inbox: mpsc::UnboundedSender<Job<Rows>>,
-    pub stretches: Rc<Stretches>,
+    pub log_ranges: Rc<LogRangeCache>,
     /// The term in which it believes that it leads.
     leads: Option<u64>,
     applied: usize,
@@ -61,7 +61,7 @@ impl Voter {
         let replica = Replica::load(&rows).unwrap();
         let views = watch::Sender::new(Arc::new(View::new(rows, replica)));
         self.process = Some(Process {
-            stretches: Rc::default(),
+            log_ranges: Rc::default(),
             views,
             inbox,
             leads: None,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    self, Admitted, Asked, Job, Log, SYSTEM, Sequencer, Term, administer, admit_call, decide_write,
-    not_leading,
+    self, Admitted, Job, Log, PendingCall, ProposalPipeline, SYSTEM, Sequencer, administer,
+    admit_call, decide_write, not_leading,
 };
 use foreshore_edge::machines::Decision;
 use foreshore_engine::Txn;
@@ -15,9 +15,9 @@ use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{
     Call, CallResult, Decided, Error, ErrorKind, Position, Priority, Receipt, Result, Role, Write,
 };
-use foreshore_serve::Caller;
+use foreshore_protocol::{Delivery, Work};
+use foreshore_server::Caller;
 use foreshore_state::Catalog;
-use foreshore_wire::{Delivery, Work};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::consensus::{Seat, VOTERS};
@@ -78,7 +78,8 @@ impl Seat {
                 world.pause(20..40).await;
                 continue;
             }
-            let term = Term::begin(self.clone(), world.new_epoch(), world.core_clock(*voter));
+            let term =
+                ProposalPipeline::begin(self.clone(), world.new_epoch(), world.core_clock(*voter));
             let mut term = term.unwrap();
             let Err(end) = self.lead(&mut term, &mut jobs).await else { return };
             term.abandon(&end).await;
@@ -87,7 +88,7 @@ impl Seat {
 
     async fn lead(
         &self,
-        term: &mut Term<Self>,
+        term: &mut ProposalPipeline<Self>,
         jobs: &mut mpsc::UnboundedReceiver<Job<Rows>>,
     ) -> Result<()> {
         let Self { world, voter } = self;
@@ -164,7 +165,7 @@ impl Seat {
 
     pub async fn call(&self, call: Call) -> Result<CallResult> {
         self.confirm_leader().await?;
-        self.decide(Asked {
+        self.decide(PendingCall {
             caller: member("admin", Role::Admin),
             call,
             made: None,
@@ -174,7 +175,7 @@ impl Seat {
         .await?
     }
 
-    pub async fn decide(&self, asked: Asked) -> Result<Result<CallResult>> {
+    pub async fn decide(&self, asked: PendingCall) -> Result<Result<CallResult>> {
         let (asked, world) = (Arc::new(asked), &self.world);
         loop {
             let (call, now) = ((&asked.call, asked.made.as_ref()), world.core_clock(self.voter));

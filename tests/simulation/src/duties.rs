@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    Endpoint, Leader, Letter, Log, Sequencer, due_call, fire_writes, keep_sending,
+    Endpoint, Leader, Log, Sequencer, WebhookMessage, due_call, fire_writes, run_sink,
 };
 use foreshore_engine::delayed::List;
 use foreshore_engine::sink::{Failure, FailureKind};
 use foreshore_model::{ErrorKind, Position, Result, Timestamp};
-use foreshore_serve::Lane;
+use foreshore_server::Lane;
 use foreshore_state::View;
 
 use crate::consensus::Seat;
@@ -89,7 +89,7 @@ async fn fire_calls(seat: &Seat) -> Result<()> {
 }
 
 impl Endpoint for Seat {
-    async fn post(&self, letter: &Letter) -> Result<(), Failure> {
+    async fn post(&self, letter: &WebhookMessage) -> Result<(), Failure> {
         let world = &self.world;
         let happens = |chance| !world.is_winding_down.get() && world.dice.chance(chance);
         world.pause(1..100).await;
@@ -132,7 +132,7 @@ pub async fn keep_posting(seat: Seat) {
         tokio::select! {
             biased;
             () = outdated => {}
-            stopped = keep_sending(&seat, &seat, &sink) => tolerate(stopped),
+            stopped = run_sink(&seat, &seat, &sink) => tolerate(stopped),
         }
     }
 }

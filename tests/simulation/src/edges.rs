@@ -12,7 +12,7 @@ use foreshore_edge::machines::{Courier, Desk, Parcel, WriterHandle};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
-use foreshore_serve::Stretches;
+use foreshore_server::LogRangeCache;
 
 use crate::consensus::{Seat, VOTERS};
 use crate::disk::Disk;
@@ -39,7 +39,7 @@ pub struct Edge {
     pub wanted: RefCell<Scopes>,
     pub witness: RefCell<Witness>,
     pub options: EdgeOptions,
-    pub stretches: Stretches,
+    pub log_ranges: LogRangeCache,
     route: Route,
     writer: RefCell<Option<Rc<WriterHandle>>>,
     /// Whether its power goes too, when its disk next fails.
@@ -84,7 +84,7 @@ impl Edge {
             options,
             route,
             writer: RefCell::default(),
-            stretches: Stretches::default(),
+            log_ranges: LogRangeCache::default(),
             will_lose_power: Cell::new(false),
         });
         world.edges.borrow_mut().push(edge.clone());

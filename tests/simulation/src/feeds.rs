@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
-use foreshore_serve::{Cursor, Share, Stretches, has_forked};
+use foreshore_server::{Cursor, FeedSubscription, LogRangeCache, has_forked};
 use foreshore_state::{Snapshot, View};
 use tokio::sync::{mpsc, watch};
 
@@ -39,14 +39,14 @@ pub async fn open(
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
-                let (views, stretches) = Seat { world, voter }
-                    .process(|process| (process.views.subscribe(), process.stretches.clone()));
-                feed.run(views, &stretches, follow).await
+                let (views, log_ranges) = Seat { world, voter }
+                    .process(|process| (process.views.subscribe(), process.log_ranges.clone()));
+                feed.run(views, &log_ranges, follow).await
             }
             _ => {
                 let relay = world.edge(0);
                 let views = relay.writer().expect("it is up").views.clone();
-                feed.run(views, &relay.stretches, follow).await
+                feed.run(views, &relay.log_ranges, follow).await
             }
         };
         assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
@@ -59,7 +59,7 @@ impl Feed {
     async fn run<S: Snapshot>(
         &self,
         mut views: watch::Receiver<Arc<View<S>>>,
-        stretches: &Stretches,
+        log_ranges: &LogRangeCache,
         follow: Follow,
     ) -> Result<Infallible> {
         let (world, dice) = (&self.world, &self.world.dice);
@@ -67,7 +67,7 @@ impl Feed {
             Host::Core(_) => member("core", Role::Core),
             _ => member(RELAY, Role::Edge),
         };
-        let mut share = Share::new(own, identity(&self.name, Role::Edge), &follow)?;
+        let mut share = FeedSubscription::new(own, identity(&self.name, Role::Edge), &follow)?;
         let cut = share.cut(&views.borrow())?;
         let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
         let reaches = |position| {
@@ -90,7 +90,7 @@ impl Feed {
             if !share.is_current(&view) {
                 cursor.retarget(share.cut(&view)?);
             }
-            let mut events = cursor.read_log(&view, stretches, |_| 0)?;
+            let mut events = cursor.read_log(&view, log_ranges, |_| 0)?;
             let caught_up = cursor.position() == view.position();
             if caught_up && cursor.is_copying() {
                 events.extend(cursor.read_chunk(&view)?);

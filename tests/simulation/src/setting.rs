@@ -8,9 +8,9 @@ use foreshore_core::machines::SYSTEM;
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{Format, Grant, Mode, NewSink, Priority, Role, Rule, Scope, Scopes, Value};
-use foreshore_serve::Identity;
+use foreshore_net::Peer;
+use foreshore_server::Identity;
 use foreshore_state::Entry;
-use foreshore_wire::Peer;
 
 use crate::consensus::VOTERS;
 use crate::cores::component_of;

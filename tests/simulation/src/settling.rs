@@ -6,7 +6,7 @@ use std::time::Duration;
 use foreshore_model::admin::Admin;
 use foreshore_model::catalog::Plugin;
 use foreshore_model::{Grant, Position, Scopes};
-use foreshore_state::cut;
+use foreshore_state::replication;
 
 use crate::edges::Edge;
 use crate::setting::{RELAY, SINK, insist};
@@ -64,7 +64,7 @@ fn lag_of(world: &World, edge: &Edge, head: Position) -> Option<String> {
     let (view, standing) = (writer.views.borrow().clone(), writer.standing.borrow().clone());
     let oracle = world.oracle.lock();
     let grant = &oracle.history.at(head).catalog.members[&edge.member.name].grant;
-    let due = cut::granted(&edge.wanted.borrow(), grant).scopes;
+    let due = replication::granted(&edge.wanted.borrow(), grant).scopes;
     if !standing.is_live || standing.pending > 0 || standing.copy.is_some() {
         lag(format!("stands thus: {standing:?}"))
     } else if !oracle.history.leads_to(head, view.position()) {

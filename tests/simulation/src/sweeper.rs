@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_core::machines::{Log, POLICY, SYSTEM, retire_events};
-use foreshore_engine::policy::{Agenda, Round, records_from};
+use foreshore_engine::policy::{CompactionQueue, Round, records_from};
 use foreshore_model::{ErrorKind, Namespace, Priority, Result, Timestamp};
 use foreshore_state::View;
 use parking_lot::Mutex;
@@ -52,7 +52,7 @@ async fn sweep(seat: &Seat) -> Result<()> {
 async fn attend(seat: &Seat) -> Result<()> {
     let (view, now) = (seat.view(), seat.world.core_clock(seat.voter));
     let ns = view.catalog().namespace(TRAIL)?.clone();
-    let agenda = Agenda::of(&ns).expect("it has a policy");
+    let agenda = CompactionQueue::of(&ns).expect("it has a policy");
     for (_, id) in agenda.due(&view, Timestamp::MIN, now, 8)? {
         look_at(seat, (&view, &ns), id).await?;
     }

@@ -9,10 +9,11 @@ use foreshore_edge::machines::{CallToQueue, WriterHandle, rows_after};
 use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
-    Append, Call, Condition, Delay, Delete, DeleteRange, Error, ErrorKind, Event, Expiry, Made, Op,
-    Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
+    Append, Call, CallOrigin, Condition, Delay, Delete, DeleteRange, Error, ErrorKind, Event,
+    Expiry, Op, Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch,
+    Write,
 };
-use foreshore_serve::{Caller, Identity};
+use foreshore_server::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
 use tokio::sync::watch;
 
@@ -268,13 +269,20 @@ async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Res
     caller.member.grant.check_call(&call.plugin)?;
     let plugin = view.catalog().plugin(&call.plugin)?.clone();
     let hash = plugin.hash.clone();
-    let made =
-        Made::new(writer.clock.now().max(view.replica.time.next()), hash, world.dice.number());
-    let (value, write) =
-        match world.components.plugins.rehearse(view, (&plugin, &caller.member), &call, made.at)? {
-            Some(rehearsal) => (rehearsal.value?, rehearsal.write),
-            None => Default::default(),
-        };
+    let made = CallOrigin::new(
+        writer.clock.now().max(view.replica.time.next()),
+        hash,
+        world.dice.number(),
+    );
+    let (value, write) = match world.components.plugins.run_speculatively(
+        view,
+        (&plugin, &caller.member),
+        &call,
+        made.at,
+    )? {
+        Some(speculative) => (speculative.value?, speculative.write),
+        None => Default::default(),
+    };
     let call = CallToQueue { queued: QueuedCall { call, made }, write, value };
     let entry = writer.enqueue_call(caller, call.into()).await?.and_then(|result| result.entry);
     world.note("call queued", format_args!("{entry:?}"));

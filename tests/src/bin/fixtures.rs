@@ -10,8 +10,9 @@ use foreshore::cluster::ClusterChange;
 use foreshore::{
     Aggregate, Call, Get, Grant, Mode, Put, Query, Role, Search, Statistic, Timestamp, Write,
 };
+use foreshore_net::Client;
+use foreshore_protocol::{Context, Request};
 use foreshore_tests::{Cluster, PATIENCE, eventually, plugin};
-use foreshore_wire::{Client, Context, Request};
 
 #[tokio::main]
 async fn main() {

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use foreshore_net::Client;
+use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{Cli, PATIENCE, Process};
-use foreshore_wire::{Client, Context, Reply, Request};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -119,7 +120,7 @@ fn backups_and_their_log_restore_whole() {
 async fn messages_are_understood_both_ways() {
     for release in releases() {
         let core = Process::core(release.path().join("core"), &[]);
-        let profile = foreshore_wire::Profile::load(release.path().join("client")).unwrap();
+        let profile = foreshore_net::Profile::load(release.path().join("client")).unwrap();
         let client = Client::new(&profile, vec![core.address.to_string()]);
         client.request(Request::Status, Context::default(), PATIENCE).await.unwrap();
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use foreshore::{Format, Mode, Namespace, Op, Position, Put, Timestamp, Value};
-use foreshore_import::{Notify, Options, Reader, Source};
+use foreshore_files::{Notify, Options, Reader, Source};
 
 use super::*;
 use crate::transfer::batches::Batching;

@@ -1,7 +1,7 @@
 //! Running functions: for real on the core, and as a rehearsal on an edge.
 
-mod rehearsal;
 mod run;
+mod speculative;
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{Call, Error, Get, Grant, Item, Op, Query, Result, Scope, Timestamp, limits};
 use foreshore_state::Reader;
 
-pub use self::rehearsal::Rehearsal;
 pub use self::run::Run;
+pub use self::speculative::SpeculativeRun;
 
 fn invocation(plugin: &Plugin, caller: &Member, call: &Call, time: Timestamp) -> Invocation {
     Invocation {

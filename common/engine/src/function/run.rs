@@ -11,13 +11,13 @@ use foreshore_host::Transaction;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
-    Call, Error, Get, Item, Made, Mode, Op, Page, Position, Query, Result, Timestamp, Version,
-    Write,
+    Call, CallOrigin, Error, Get, Item, Mode, Op, Page, Position, Query, Result, Timestamp,
+    Version, Write,
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
 use super::{Reach, invocation, refuse_large};
-use crate::{Plugins, Txn, settle};
+use crate::{Plugins, Txn, assign_stamps};
 
 /// What one run of a function read, wrote and returned.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Plugins {
         &self,
         view: Arc<View<S>>,
         caller: &Member,
-        (call, made): (&Call, Option<&Made>),
+        (call, made): (&Call, Option<&CallOrigin>),
         now: Timestamp,
     ) -> Result<Run> {
         let deployed = view.catalog().plugin(&call.plugin)?.clone();
@@ -84,7 +84,7 @@ fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
     ranges
 }
 
-fn version_for(deployed: &Plugin, made: &Made) -> Result<Arc<Plugin>> {
+fn version_for(deployed: &Plugin, made: &CallOrigin) -> Result<Arc<Plugin>> {
     deployed.version(&made.hash).map(Arc::new).ok_or_else(|| {
         Error::not_found(format!(
             "the version of plugin {:?} that this call was made with is no longer kept; \
@@ -148,7 +148,7 @@ impl Run {
             let mode = |op: &Op| txn.catalog().find_namespace(op.ns()).map(|ns| ns.mode);
             let mut merged: Write =
                 write.ops.extract_if(.., |op| mode(op) == Some(Mode::Timestamp)).collect();
-            merged.stamps = settle(&txn.reader(), &merged, &mut clock)?;
+            merged.stamps = assign_stamps(&txn.reader(), &merged, &mut clock)?;
             txn.apply(&reach.grant, &merged)?;
         }
         txn.apply(&reach.grant, &write).map(|_| value)

@@ -8,7 +8,7 @@ use foreshore_model::plugin::{Compaction, Decision};
 use foreshore_model::{Error, Mode, Namespace, Position, Result, Timestamp, Value, limits};
 use foreshore_state::{Snapshot, keys};
 
-use super::agenda::{Agenda, Mark, SETTLE};
+use super::queue::{CompactionQueue, Mark, SETTLE};
 use crate::Txn;
 use crate::txn::Audience;
 
@@ -83,15 +83,15 @@ impl<S: Snapshot> Txn<S> {
         self.move_walk(agenda, from)
     }
 
-    fn current_agenda(&self, then: &Namespace, seen: Position) -> Result<Agenda> {
-        let now = Agenda::of(self.catalog().namespace(&then.name)?);
+    fn current_agenda(&self, then: &Namespace, seen: Position) -> Result<CompactionQueue> {
+        let now = CompactionQueue::of(self.catalog().namespace(&then.name)?);
         let same_leader = seen.epoch == self.version().0.epoch;
-        now.filter(|_| same_leader && now == Agenda::of(then)).ok_or_else(|| {
+        now.filter(|_| same_leader && now == CompactionQueue::of(then)).ok_or_else(|| {
             Error::unavailable("the policy or the leader changed during the sweep; try again")
         })
     }
 
-    fn take_part(&mut self, step: &Step, agenda: Agenda, part: &Part) -> Result<bool> {
+    fn take_part(&mut self, step: &Step, agenda: CompactionQueue, part: &Part) -> Result<bool> {
         let old = agenda.mark(&self.rows, &part.id)?;
         let mark = old.unwrap_or_default();
         let is_written = mark.written > step.seen.seq;

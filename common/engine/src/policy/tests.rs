@@ -13,8 +13,8 @@ use foreshore_model::{
 use foreshore_state::conformance::MemorySnapshot;
 use foreshore_state::{Catalog, Table};
 
-use super::agenda::SETTLE;
-use super::{Agenda, Ending, Part, Step};
+use super::queue::SETTLE;
+use super::{CompactionQueue, Ending, Part, Step};
 use crate::{Sweeper, Txn};
 
 const fn at(micros: i64) -> Timestamp {
@@ -89,7 +89,7 @@ impl Core {
     }
 
     fn due_within(&self, time: Duration) -> usize {
-        let agenda = Agenda::of(&self.ns()).unwrap();
+        let agenda = CompactionQueue::of(&self.ns()).unwrap();
         agenda.due(&self.rows, Timestamp::MIN, self.now + time, 10).unwrap().len()
     }
 }
@@ -186,7 +186,8 @@ fn a_step_from_before_a_change_of_policy_or_leader_is_refused() {
 #[test]
 fn an_agenda_goes_with_its_namespace() {
     let mut core = Core::new();
-    let has_agenda = |core: &Core| core.rows.keys().any(|key: &Bytes| Table::Agenda.holds(key));
+    let has_agenda =
+        |core: &Core| core.rows.keys().any(|key: &Bytes| Table::CompactionQueue.holds(key));
     assert!(has_agenda(&core));
     core.commit(|txn| txn.drop_namespace("n")).unwrap();
     let mut sweeper = Sweeper::default();

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::Result;
-use foreshore_serve::SyncMark;
 use foreshore_state::Direction;
+use foreshore_storage::SyncMark;
 use rocksdb::{WriteBatch, WriteOptions};
 
 use crate::raft::record::Record;

@@ -10,8 +10,8 @@ use std::{fs, io};
 use bytes::Bytes;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{Epoch, Position, Priority, Role, Timestamp};
+use foreshore_net::Authority;
 use foreshore_state::{Direction, Retention, Snapshot, Table, View};
-use foreshore_wire::Authority;
 
 use super::{Peers, Seat};
 use crate::rocks::{Memory, RocksSnapshot};

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::executor::block_on;
 
 use super::*;
-use crate::sequencer::{Log, Proposed, Term};
+use crate::sequencer::{Log, ProposalPipeline, Proposed};
 
 /// Commits everything, shows none of it, and counts the questions to the majority.
 #[derive(Clone, Default)]
@@ -35,7 +35,7 @@ impl Log for Counting {
 #[test]
 fn answers_that_commit_nothing_share_a_question_unless_it_may_have_been_asked() {
     let (log, (tell, told)) = (Counting::default(), mpsc::channel());
-    let mut term = Term::begin(log.clone(), Epoch(1), START).unwrap();
+    let mut term = ProposalPipeline::begin(log.clone(), Epoch(1), START).unwrap();
     block_on(term.propose()).unwrap();
     block_on(term.land()).unwrap();
     for _ in 0..10 {

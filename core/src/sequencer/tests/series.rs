@@ -42,7 +42,10 @@ fn old_events_go_with_one_tombstone_for_a_series_and_at_last_with_none() {
     retire(&mut rig);
     rig.wait(MINUTE);
     rig.compact();
-    assert_eq!([Table::Item, Table::Range, Table::Grave].map(|table| rig.rows(table)), [1, 0, 0]);
+    assert_eq!(
+        [Table::Item, Table::Range, Table::TombstoneIndex].map(|table| rig.rows(table)),
+        [1, 0, 0]
+    );
 }
 
 #[test]

@@ -99,7 +99,7 @@ async fn run(bench: &Bench, name: &str, title: &str, metric: Metric) {
 
 fn show_recall(bench: &Bench, when: &str, (recall, speed): (f64, f64)) {
     let label = format!("recall {when}, at {speed:.0}/s");
-    bench.show(Figure::new(label, recall, Unit::Share).target(Target::AtLeast(0.95)));
+    bench.show(Figure::new(label, recall, Unit::FeedSubscription).target(Target::AtLeast(0.95)));
 }
 
 /// From when a restarted core serves until its index does. The files are in the page cache.

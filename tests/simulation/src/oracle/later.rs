@@ -7,7 +7,7 @@ use foreshore_engine::delayed::List;
 use foreshore_engine::sink::{Progress, dead_letters};
 use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Put, Scheduled, Scope, Value};
-use foreshore_state::cut;
+use foreshore_state::replication;
 
 use super::Oracle;
 use super::history::State;
@@ -72,8 +72,9 @@ impl Oracle {
     /// The first commit for the sink, up to `through`, that the endpoint has not been told of.
     fn first_untold(&self, through: Position, excused: &HashSet<Position>) -> Option<Position> {
         let scopes = vec![Scope::new(FACTS, "")].into();
-        let is_news =
-            |it: &Effect| !matches!(it, Effect::Row { .. }) && cut::covers(&scopes, it.key());
+        let is_news = |it: &Effect| {
+            !matches!(it, Effect::Row { .. }) && replication::covers(&scopes, it.key())
+        };
         let due = self
             .history
             .between(Position::ORIGIN, through)

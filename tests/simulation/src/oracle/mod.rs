@@ -15,7 +15,7 @@ use foreshore_core::machines::POLICY;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{Op, Outcome, Position, Receipt, Scheduled, Scope, Timestamp, Write};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Reader, Retention, Snapshot, Table, View, cut};
+use foreshore_state::{Reader, Retention, Snapshot, Table, View, replication};
 
 use self::history::{History, State, items_in};
 pub use self::later::Trace;
@@ -167,8 +167,9 @@ impl Oracle {
         told: &[Position],
     ) {
         let scopes = vec![scope.clone()].into();
-        let is_news =
-            |it: &Effect| !matches!(it, Effect::Row { .. }) && cut::covers(&scopes, it.key());
+        let is_news = |it: &Effect| {
+            !matches!(it, Effect::Row { .. }) && replication::covers(&scopes, it.key())
+        };
         let due = self.history.between(after, through).filter(|it| it.effects.iter().any(is_news));
         let due: Vec<_> = due.map(|state| state.position).collect();
         assert_eq!(told, due, "G4: a watcher of {scope} was not told of each commit after {after}");

@@ -6,7 +6,7 @@ use foreshore_model::commit::Batch;
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, cut, fields};
+use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, fields, replication};
 
 use super::Oracle;
 use crate::rows::rows_in;
@@ -55,12 +55,13 @@ impl Oracle {
     pub fn check_nothing_lingers(&self, edge: usize, view: &View<impl Snapshot>) {
         let (held, state) = (view.held.as_ref().unwrap(), self.history.at(view.position()));
         for (key, row) in Table::SCOPED.iter().flat_map(|it| rows_in(&view.snapshot, it.range())) {
-            let belongs = cut::covers(held, &key) && state.rows.get(&key).unwrap() == Some(row);
+            let belongs =
+                replication::covers(held, &key) && state.rows.get(&key).unwrap() == Some(row);
             assert!(belongs, "G9: edge {edge} still has {key:?}");
         }
         for (key, _) in rows_in(&view.snapshot, Table::Field.range()) {
             let (_, item) = fields::parse(&key).unwrap();
-            assert!(cut::covers(held, &item), "G9: edge {edge} still has {key:?}");
+            assert!(replication::covers(held, &item), "G9: edge {edge} still has {key:?}");
         }
     }
 }

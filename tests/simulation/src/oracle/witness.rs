@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use foreshore_edge::machines::{Queued, rows_after};
 use foreshore_model::{Position, Scope, Scopes};
-use foreshore_state::{Snapshot, Table, View, cut};
+use foreshore_state::{Snapshot, Table, View, replication};
 
 use super::Oracle;
 use crate::rows::rows_in;
@@ -83,7 +83,7 @@ fn check_prefix<S: Snapshot>(oracle: &Oracle, edge: usize, view: &View<S>, held:
         let (ours, theirs) = (view.catalog().find_namespace(ns), state.catalog.find_namespace(ns));
         assert_eq!(ours, theirs, "G4: edge {edge} has another {ns} than the core at {position}");
     }
-    for range in cut::ranges(held, &state.catalog) {
+    for range in replication::ranges(held, &state.catalog) {
         let (ours, theirs) = (rows_in(&view.snapshot, range.clone()), rows_in(&state.rows, range));
         assert_eq!(ours, theirs, "G4: edge {edge} has other rows than the core at {position}");
     }

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use foreshore::feed::{CopyPlan, Cut, Follow};
+use foreshore::feed::{CopyPlan, Follow, ReplicationFilter};
 use foreshore::{Grant, Mode, Position, Scopes};
-use foreshore_wire::Request;
+use foreshore_protocol::Request;
 
 use super::stage::{Door, Region, Stage, grant_of};
 
@@ -60,11 +60,14 @@ pub fn shows_the_value(request: Request, region: Region) -> Attempt {
     says(request, region.canary("value"))
 }
 
-pub fn everything() -> Cut {
-    Cut { scopes: Scopes::all(), grant: Grant::everything() }
+pub fn everything() -> ReplicationFilter {
+    ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything() }
 }
 
-pub fn follow(held: Option<(Position, Cut)>, copying: Option<(Position, CopyPlan)>) -> Attempt {
+pub fn follow(
+    held: Option<(Position, ReplicationFilter)>,
+    copying: Option<(Position, CopyPlan)>,
+) -> Attempt {
     let follow = Follow { wanted: Scopes::all(), held, copying, has_alternatives: false };
     shows_the_value(Request::Follow(follow.into()), Region::Ours)
 }

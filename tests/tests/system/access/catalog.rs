@@ -5,8 +5,9 @@ use std::time::Duration;
 use foreshore::admin::{Admin, NewNamespace};
 use foreshore::catalog::PluginSettings;
 use foreshore::{Grant, Metric, Mode, Report, RequestId, Role, Rule, Value, VectorIndex};
+use foreshore_net::Profile;
+use foreshore_protocol::Request;
 use foreshore_tests::{grant, plugin, scopes};
-use foreshore_wire::{Profile, Request};
 
 use super::attempts::{Attempt, Cell, as_the_admin, says};
 use super::stage::{Door, Region};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foreshore::admin::Admin;
 use foreshore::{Call, Delay, Mode, NewSink, Put, RequestId, Scope, Task};
-use foreshore_wire::Request;
+use foreshore_protocol::Request;
 use futures::TryStreamExt;
 
 use super::attempts::{Attempt, Cell, says};

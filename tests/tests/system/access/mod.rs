@@ -18,8 +18,9 @@ use std::ops::Range;
 
 use foreshore::feed::FeedEvent;
 use foreshore::{Error, ErrorKind, Event, Outcome, Position, Result, Scope, Start, Watch};
+use foreshore_net::{Channel, Client};
+use foreshore_protocol::{Context, Reply, Request, Topic};
 use foreshore_tests::{PATIENCE, eventually};
-use foreshore_wire::{Client, Context, Conversation, Reply, Request, Topic};
 use futures::StreamExt;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -194,8 +195,8 @@ impl Answer {
     }
 
     async fn gather(&mut self, line: &Client, request: Request, context: Context) -> Result<()> {
-        if let Request::Converse(topic) = request {
-            return self.converse(line.converse(topic, PATIENCE).await?, topic).await;
+        if let Request::OpenChannel(topic) = request {
+            return self.open_channel(line.open_channel(topic, PATIENCE).await?, topic).await;
         }
         if request.takes_over_its_stream() {
             let mut replies = line.subscribe(request, context, PATIENCE).await?;
@@ -219,7 +220,7 @@ impl Answer {
         }
     }
 
-    async fn converse(&mut self, mut talk: Conversation, topic: Topic) -> Result<()> {
+    async fn open_channel(&mut self, mut talk: Channel, topic: Topic) -> Result<()> {
         #[derive(Serialize)]
         #[serde(rename_all = "snake_case")]
         enum Question {

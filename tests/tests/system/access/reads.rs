@@ -4,7 +4,7 @@ use bytes::Bytes;
 use foreshore::catalog::PLUGIN_NAMESPACE;
 use foreshore::feed::CopyPlan;
 use foreshore::{Aggregate, Get, Interval, Mode, Query, Scope, Search, Start, Statistic, Watch};
-use foreshore_wire::{ChunkId, Reply, Request};
+use foreshore_protocol::{ChunkId, Reply, Request};
 
 use super::attempts::{
     Attempt, Cell, as_the_admin, canary_record, everything, follow, says, shows_the_value,
@@ -115,12 +115,12 @@ impl Cell<'_> {
 
     pub async fn survey(&self, region: Region) -> Attempt {
         let scopes = vec![region.scope(Mode::Serial)].into();
-        says(Request::Survey { scopes, from: Bytes::new() }, region.canary("id"))
+        says(Request::RangeDigests { scopes, from: Bytes::new() }, region.canary("id"))
     }
 
     pub async fn rows(&self, region: Region) -> Attempt {
         let survey = self.stage.ask(Door::Relay, self.survey(region).await.request).await;
-        let Reply::Survey(survey) = survey else { panic!("{survey:?}") };
+        let Reply::RangeDigests(survey) = survey else { panic!("{survey:?}") };
         shows_the_value(Request::Rows(survey.summaries[0].range.clone()), region)
     }
 

@@ -9,8 +9,9 @@ use foreshore::{
     Append, Delay, Format, Grant, Metric, Mode, Position, Put, Role, Scope, Timestamp, UploadId,
     VectorIndex, Write,
 };
+use foreshore_net::{Client, Profile};
+use foreshore_protocol::{ChunkId, Context, Reply, Request};
 use foreshore_tests::{Cluster, Cores, PATIENCE, Process, grant, plugin, scopes};
-use foreshore_wire::{ChunkId, Client, Context, Profile, Reply, Request};
 
 use crate::scene::synced_edge;
 

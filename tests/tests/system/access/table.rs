@@ -24,8 +24,8 @@ use foreshore::admin::Admin;
 use foreshore::cluster::ClusterChange::{AcceptClock, Promote, Remove, TransferLeader};
 use foreshore::plugin::Inquiry::{Compact, DryRun, Logs, Usage};
 use foreshore::{Mode, Start};
-use foreshore_wire::Request;
-use foreshore_wire::Topic::{Backup, Raft};
+use foreshore_protocol::Request;
+use foreshore_protocol::Topic::{Backup, Raft};
 use futures::future::LocalBoxFuture;
 
 use super::attempts::{Attempt, Cell};
@@ -125,7 +125,7 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Follow(_)        => { "---e-------" "o--e-------" follow_from_nothing()
                                    "---e-------" "o--e-------" follow_the_log_claiming_everything()
                                    "---e-------" "o--e-------" resume_a_copy_of_everything() }
-    Request::Survey { .. }    => { "---e-------" "o--e-------" survey(Ours)
+    Request::RangeDigests { .. }    => { "---e-------" "o--e-------" survey(Ours)
                                    "---~-------" "o--~-------" survey(Near)
                                    "---~-------" "~--~-------" survey(Far) }
     Request::Rows(_)          => { "---e-------" "o--e-------" rows(Ours)
@@ -151,7 +151,7 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "oca-u------" "oca-u------" put_chunk(Near)
                                    "oca-u------" "-----------" put_chunk(Far)
                                    "oca--------" "-----------" put_chunk_of_a_component() }
-    Request::Seal { .. }      => { "ocaeub-w---" "ocaeub-w---" seal(Ours)
+    Request::FinishUpload { .. }      => { "ocaeub-w---" "ocaeub-w---" seal(Ours)
                                    "oca-u------" "oca-u------" seal(Near) }
     Request::Deliver(_)       => { "---e-------" "o--e-------" deliver(Ours)
                                    "-----------" "o----------" deliver(Near)
@@ -214,11 +214,11 @@ table! { REQUESTS: Request = std::convert::identity;
                               => { "oca--------" "-----------" transfer_leader() }
     Request::ChangeCluster(AcceptClock)
                               => { "oca--------" "-----------" accept_clock() }
-    Request::Converse(Backup) => { "oca--------" "-..--------" converse(Backup) }
-    Request::Converse(Raft)   => { "oc---------" "-.---------" converse(Raft) }
+    Request::OpenChannel(Backup) => { "oca--------" "-..--------" open_channel(Backup) }
+    Request::OpenChannel(Raft)   => { "oc---------" "-.---------" open_channel(Raft) }
     Request::Join(_)          => { "oc---------" "-----------" join() }
     Request::Enrol(_)         => { "oc---------" "-----------" enrol() }
-    Request::Pulse(_)         => { "oc---------" "-----------" pulse() }
+    Request::Heartbeat(_)         => { "oc---------" "-----------" pulse() }
 
     Request::Outbox { .. }    => { "...--------" "oca--------" outbox() }
     Request::Dismiss { .. }   => { "...--------" "oca--------" dismiss() }

@@ -5,11 +5,12 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use foreshore::admin::{Admin, Invite};
 use foreshore::catalog::PluginSettings;
-use foreshore::cluster::{ClusterChange, Join, Pulse};
+use foreshore::cluster::{ClusterChange, Heartbeat, Join};
 use foreshore::plugin::Inquiry;
 use foreshore::{Grant, Mode, Role};
+use foreshore_net::{Profile, Ticket};
+use foreshore_protocol::{Enrol, Reply, Request, Topic};
 use foreshore_tests::scopes;
-use foreshore_wire::{Enrol, Profile, Reply, Request, Ticket, Topic};
 
 use super::attempts::{Attempt, Cell, says, then};
 use super::stage::{Door, Region};
@@ -73,9 +74,9 @@ impl Cell<'_> {
         says(Request::ChangeCluster(ClusterChange::AcceptClock), "done")
     }
 
-    pub async fn converse(&self, topic: Topic) -> Attempt {
+    pub async fn open_channel(&self, topic: Topic) -> Attempt {
         let cluster = self.profile().cluster();
-        says(Request::Converse(topic), if topic == Topic::Backup { cluster } else { "" })
+        says(Request::OpenChannel(topic), if topic == Topic::Backup { cluster } else { "" })
     }
 
     /// The holder's Raft id, or the other core's if the holder has none.
@@ -112,7 +113,7 @@ impl Cell<'_> {
         let (id, address, time) = (self.voter(), self.voter_address(), SystemTime::now().into());
         let (position, (version, problem, serving)) = (self.stage.beginning, Default::default());
         let (is_impaired, log_writes, spare_bytes) = Default::default();
-        let pulse = Pulse {
+        let pulse = Heartbeat {
             id,
             address,
             time,
@@ -124,7 +125,7 @@ impl Cell<'_> {
             log_writes,
             spare_bytes,
         };
-        says(Request::Pulse(pulse.into()), self.stage.node(self.door).address.to_string())
+        says(Request::Heartbeat(pulse.into()), self.stage.node(self.door).address.to_string())
     }
 }
 

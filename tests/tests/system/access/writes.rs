@@ -4,10 +4,10 @@ use std::time::SystemTime;
 
 use foreshore::catalog::PLUGIN_NAMESPACE;
 use foreshore::{
-    Append, Call, Delete, DeleteRange, LargeValue, Made, Mode, Put, QueuedCall, UploadId, Value,
-    Write,
+    Append, Call, CallOrigin, Delete, DeleteRange, LargeValue, Mode, Put, QueuedCall, UploadId,
+    Value, Write,
 };
-use foreshore_wire::{ChunkId, Delivery, Request, Work};
+use foreshore_protocol::{ChunkId, Delivery, Request, Work};
 use serde_json::json;
 
 use super::attempts::{
@@ -89,7 +89,7 @@ impl Cell<'_> {
         self.prepare(self.stage.ask(Door::Leader, self.put_chunk(region).await.request)).await;
         let value = LargeValue { upload: UploadId(self.number), len: 3, digest: ABC_DIGEST.into() };
         let put = Put { value: Value::Large(value.clone()), ..self.new_item(region, Mode::Serial) };
-        let seal = Request::Seal { ns: put.ns.clone(), id: put.id.clone(), value };
+        let seal = Request::FinishUpload { ns: put.ns.clone(), id: put.id.clone(), value };
         then(seal, Door::Leader, Request::Write(put.into()), "applied")
     }
 
@@ -115,7 +115,7 @@ impl Cell<'_> {
     pub async fn deliver_a_call(&self, region: Region) -> Attempt {
         let plugins = self.stage.cluster().admin.plugins().await.unwrap();
         let hash = plugins.into_iter().find(|it| it.name == region.plugin()).unwrap().hash;
-        let made = Made::new(SystemTime::now().into(), hash, self.number);
+        let made = CallOrigin::new(SystemTime::now().into(), hash, self.number);
         let call = self.writing_call(&region.plugin(), Region::Ours);
         self.delivery(Vec::new(), Work::Call(QueuedCall { call, made }))
     }

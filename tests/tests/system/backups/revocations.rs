@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use foreshore::admin::Invite;
 use foreshore::{NewSink, Role, Scope};
+use foreshore_net::{Client, Profile};
+use foreshore_protocol::{Context, Request};
 use foreshore_tests::{Cores, PATIENCE, grant};
-use foreshore_wire::{Client, Context, Profile, Request};
 
 use super::*;
 

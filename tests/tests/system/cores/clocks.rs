@@ -30,7 +30,7 @@ impl FakeClock {
     }
 
     fn set(&self, offset: &str) {
-        foreshore_wire::write_atomically(self.dir.path().join("offset"), offset).unwrap();
+        foreshore_storage::write_atomically(self.dir.path().join("offset"), offset).unwrap();
     }
 
     fn core(&self, args: &[&str]) -> Process {

@@ -222,12 +222,12 @@ async fn a_denial_after_an_unanswered_attempt_is_an_unknown_outcome() {
     let cores = three(&[]).await;
     cores.cluster.client("client", foreshore_tests::grant("*", "notes"), None).await;
     let leader = cores.leader().await;
-    let profile = foreshore_wire::Profile::load(cores.cluster.path("client")).unwrap();
+    let profile = foreshore_net::Profile::load(cores.cluster.path("client")).unwrap();
     let follower = vec![cores[(leader + 1) % 3].address.to_string()];
-    let client = foreshore_wire::Client::new(&profile, follower);
+    let client = foreshore_net::Client::new(&profile, follower);
     let write = async |id| {
         let write = foreshore::Write::from(Put::new("stock", "a", "1")).request_id(id);
-        let (request, context) = (foreshore_wire::Request::Write(write), Default::default());
+        let (request, context) = (foreshore_protocol::Request::Write(write), Default::default());
         client.request(request, context, foreshore_tests::PATIENCE).await.unwrap_err()
     };
     assert_eq!(write("first").await.kind(), ErrorKind::Denied);

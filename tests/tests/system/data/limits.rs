@@ -7,8 +7,9 @@ use foreshore::admin::NewNamespace;
 use foreshore::limits::{self, Limit};
 use foreshore::units::{format_duration, format_size};
 use foreshore::{DeleteRange, Filter, Grant, Mode, Put, Query, Result, Scope, Timestamp, Write};
+use foreshore_net::Client;
+use foreshore_protocol::{Context, Request};
 use foreshore_tests::PATIENCE;
-use foreshore_wire::{Client, Context, Request};
 
 use super::{assert_fails, cluster, scope};
 
@@ -119,7 +120,7 @@ fn the_manual_states_every_limit_and_no_other() {
         ("page", size(limits::PAGE_BYTES)),
         ("previous values in one commit", size(limits::PREVIOUS_BYTES)),
         ("memory of a generated request id", window(limits::GENERATED_ID_WINDOW)),
-        ("memory of a queued call", window(foreshore::Made::WINDOW)),
+        ("memory of a queued call", window(foreshore::CallOrigin::WINDOW)),
         ("memory of your own request id", window(limits::NAMED_ID_WINDOW)),
     ];
     let row = |(what, amount): (&str, String)| vec![what.to_lowercase(), amount.to_lowercase()];

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use foreshore::admin::Invite;
 use foreshore::{Db, ErrorKind, Grant, Put, Role};
+use foreshore_net::{FrameReader, FrameWriter, Profile};
+use foreshore_protocol::{Greeting, Hello, PROTOCOL, ReplyFrame};
 use foreshore_tests::{Cli, Cluster};
-use foreshore_wire::{FrameReader, FrameWriter, Greeting, Hello, PROTOCOL, Profile, ReplyFrame};
 
 use super::{assert_fails, cluster, distant_client, value};
 
@@ -128,8 +129,8 @@ async fn filtered_udp_is_named_with_the_address() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_edge_that_knows_no_subtrees_is_not_told_that_it_holds_one() {
     use foreshore::feed::{FeedEvent, Follow};
+    use foreshore_protocol::{Reply, Request, RequestFrame};
     use foreshore_tests::{grant, scopes};
-    use foreshore_wire::{Reply, Request, RequestFrame};
 
     let cluster = cluster().await;
     cluster.embedded("edge", grant("serial/shop1", "")).await.close().await;
@@ -155,7 +156,7 @@ async fn handshakes_from_addresses_that_never_answer_keep_nobody_out() {
     let mut flood = tokio::task::JoinSet::new();
     // More than the node runs at a time. Each would hold its place for eight seconds.
     for _ in 0..600 {
-        let client = foreshore_wire::Client::new(&profile, vec![address.clone()]);
+        let client = foreshore_net::Client::new(&profile, vec![address.clone()]);
         flood.spawn(async move { client.connect(Duration::from_secs(1)).await.is_err() });
     }
     assert!(flood.join_all().await.into_iter().all(|has_failed| has_failed));

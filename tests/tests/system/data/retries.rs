@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use foreshore::ErrorKind::{ConditionFailed, OutcomeUnknown, Unavailable};
 use foreshore::{Db, Error, Grant, Item, Position, Put, RequestId, Role, Write};
+use foreshore_net::{FrameReader, FrameWriter, Listener, Profile};
+use foreshore_protocol::{Reply, ReplyFrame, Request, RequestFrame};
 use foreshore_tests::{Cluster, Conditions, eventually};
-use foreshore_wire::{
-    FrameReader, FrameWriter, Listener, Profile, Reply, ReplyFrame, Request, RequestFrame,
-};
 
 use super::{assert_fails, at, cluster, distant_client, noise, now, value};
 
@@ -199,7 +198,7 @@ async fn a_slow_read_is_tried_again_on_another_stream() {
     let (mut reader, mut writer) = next_stream(&connection).await;
     let RequestFrame { id, .. }: RequestFrame = reader.next().await.unwrap().unwrap();
     let item = Some(Item { value: "hedged".into(), ..Item::default() });
-    let reply = Reply::Item { item, position: Position::ORIGIN };
+    let reply = Reply::Item(foreshore_protocol::ItemReply { item, position: Position::ORIGIN });
     writer.send(&ReplyFrame { id, reply }).await.unwrap();
     assert_eq!(reading.await.unwrap().unwrap(), "hedged");
 }

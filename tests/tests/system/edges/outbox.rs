@@ -205,7 +205,8 @@ async fn a_write_queued_for_a_namespace_that_was_dropped_does_not_land_in_its_su
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_repeated_discard_gives_its_first_count_and_spares_later_rejections() {
-    use foreshore_wire::{Client, Context, Reply, Request};
+    use foreshore_net::Client;
+    use foreshore_protocol::{Context, Reply, Request};
 
     let cluster = cluster(&[]).await;
     let (edge, db, proxy) = distant_edge(&cluster, "edge", Conditions::default()).await;

@@ -1,0 +1,132 @@
+//! Leaving a node for a better one: because it says so, or because it has fallen silent.
+
+use std::sync::Weak;
+use std::time::Duration;
+
+use foreshore_model::Error;
+use quinn::Connection;
+use tokio::time::{Instant, sleep};
+
+use super::Shared;
+use super::session::Tether;
+use super::target::Target;
+use crate::FrameReader;
+use foreshore_protocol::Notice;
+
+/// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
+/// is less than an election takes, so a client is back by the time that there is a leader.
+const SILENCE: Duration = Duration::from_millis(750);
+const LAST_RESORT: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(200);
+
+/// How far a client lets the cores' notices move it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Roaming {
+    /// It keeps to the addresses that it is given.
+    Never,
+    /// Once it has reached a core at that core's own address, it will turn to any.
+    AmongCores,
+    /// It also moves to the leader, which saves a hop, and its profile remembers the cores.
+    ToLeader,
+}
+
+impl Shared {
+    /// With every other address tried, a node that sends callers away is better than none for a
+    /// while. Returns the notice if it has been put off.
+    pub(super) fn heed_welcome(&self, notice: &Notice, session: &Tether) -> Option<Notice> {
+        let was_last = matches!(&*self.target.borrow(), Target::Addresses(all) if all.last() == Some(&session.dialled));
+        let stays = notice.go_elsewhere && was_last;
+        self.heed(
+            &Notice { go_elsewhere: notice.go_elsewhere && !stays, ..notice.clone() },
+            session,
+        );
+        stays.then(|| notice.clone())
+    }
+
+    fn heed(&self, notice: &Notice, session: &Tether) {
+        let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
+        let mut leaves = false;
+        if self.roaming != Roaming::Never && addresses.iter().any(|it| notice.cores.contains(it)) {
+            addresses.clone_from(&notice.cores);
+            if self.roaming == Roaming::ToLeader {
+                self.profile.remember_cores(&notice.cores);
+                addresses.sort_by_key(|it| Some(it) != notice.leader.as_ref());
+                // Once for each leader, since this client may have no way to it.
+                let is_news = |leader: &&String| {
+                    self.last_leader.lock().replace((*leader).clone()).as_ref() != Some(*leader)
+                };
+                leaves =
+                    notice.leader.as_ref().filter(is_news).is_some_and(|it| *it != session.dialled);
+            }
+        }
+        if notice.go_elsewhere && addresses.len() > 1 {
+            addresses.sort_by_key(|it| *it == session.dialled);
+            leaves = true;
+        }
+        self.aim(addresses);
+        if leaves {
+            session.retire();
+        }
+    }
+
+    fn try_last(&self, address: &str) {
+        let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
+        addresses.sort_by_key(|it| it == address);
+        self.aim(addresses);
+    }
+}
+
+/// Runs for as long as the connection does.
+pub(super) async fn attend(client: Weak<Shared>, session: Tether, put_off: Option<Notice>) {
+    let Some(mut target) = client.upgrade().map(|client| client.target.subscribe()) else { return };
+    let listen = async |stream| {
+        let mut notices = FrameReader::new(stream);
+        while let Ok(Some(notice)) = notices.next().await {
+            client.upgrade()?.heed(&notice, &session);
+        }
+        Some(())
+    };
+    let listening = async {
+        if let Some(notice) = put_off {
+            tokio::select! {
+                () = sleep(LAST_RESORT) => client.upgrade()?.heed(&notice, &session),
+                news = session.connection.accept_uni() => return listen(news.ok()?).await,
+            }
+        }
+        listen(session.connection.accept_uni().await.ok()?).await
+    };
+    let watching = async {
+        // With nowhere else to go, waiting out a bad patch beats a new handshake.
+        let has_choice = |target: &_| matches!(target, Target::Addresses(all) if all.len() > 1);
+        target.wait_for(has_choice).await.ok()?;
+        goes_unanswered(&session.connection).await;
+        client.upgrade()?.try_last(&session.dialled);
+        session.close_for(Error::unavailable(format!("{} has fallen silent", session.dialled)));
+        Some(())
+    };
+    tokio::select! {
+        _ = session.connection.closed() => {}
+        _ = futures::future::join(listening, watching) => {}
+    }
+}
+
+/// Resolves when something that calls for an acknowledgement has had none for too long.
+async fn goes_unanswered(connection: &Connection) {
+    let (mut before, mut waiting_since) = (connection.stats(), None);
+    loop {
+        sleep(POLL).await;
+        let now = connection.stats();
+        // QUIC probes for a lost packet with either of the last two, and need not send it again.
+        let [sent, sent_before] =
+            [now.frame_tx, before.frame_tx].map(|it| it.stream + it.ping + it.immediate_ack);
+        if now.udp_rx.datagrams > before.udp_rx.datagrams {
+            waiting_since = None;
+        } else if sent > sent_before {
+            waiting_since.get_or_insert_with(Instant::now);
+        }
+        if waiting_since.is_some_and(|since| since.elapsed() >= SILENCE + 3 * now.path.rtt) {
+            return;
+        }
+        before = now;
+    }
+}

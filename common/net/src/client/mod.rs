@@ -1,0 +1,304 @@
+//! A member's connection to a node, made when it is needed and made again when it is lost.
+//!
+//! A request gets one attempt. Whether to repeat it is the caller's choice, so the error says which
+//! side of the wire it failed on: `Unavailable` if nothing can have been written, else
+//! `OutcomeUnknown`.
+
+mod failover;
+mod lane;
+mod sent;
+mod session;
+mod subscription;
+mod target;
+
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foreshore_model::{Error, Result, Timestamp};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use failover::Roaming;
+pub use sent::Sent;
+pub use session::Session;
+pub use subscription::{Channel, Subscription};
+use target::Target;
+
+use crate::{Peer, Profile};
+use foreshore_protocol::{Context, Reply, Request, Topic};
+use foreshore_storage::folder;
+
+/// How long an attempt to connect goes on by itself. It outlasts its callers, so that even those
+/// with little patience find a connection in the end.
+const ATTEMPT: Duration = Duration::from_secs(10);
+/// The longest timeout that a request can carry.
+const FOREVER: Duration = Duration::from_millis(u32::MAX as u64);
+
+/// Clones share one connection. Its methods need a tokio runtime.
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    profile: Profile,
+    target: watch::Sender<Target>,
+    link: Mutex<Link>,
+    roaming: Roaming,
+    last_leader: Mutex<Option<String>>,
+    verifier: Mutex<NodeVerifier>,
+}
+
+type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
+
+/// Which of the cluster's nodes a client will talk to. By default, any.
+#[derive(Clone, Default)]
+struct NodeVerifier(Option<Arc<Check>>);
+
+impl NodeVerifier {
+    fn check(&self, node: &Peer) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |check| check(node))
+    }
+}
+
+impl std::fmt::Debug for NodeVerifier {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Vet")
+    }
+}
+
+impl Shared {
+    fn aim(&self, addresses: Vec<String>) {
+        let target = Target::Addresses(addresses);
+        self.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
+    }
+}
+
+#[derive(Debug)]
+enum Link {
+    Down,
+    /// The channel closes without an outcome if nobody answered.
+    Dialling {
+        outcome: watch::Sender<Option<Result<Session>>>,
+        task: AbortOnDropHandle<()>,
+    },
+    Up(Session),
+}
+
+impl Client {
+    /// A client of whichever of `addresses` (`HOST:PORT`) answers, preferring the earlier.
+    pub fn new(profile: &Profile, addresses: Vec<String>) -> Self {
+        Self::roaming(profile, addresses, Roaming::Never)
+    }
+
+    pub fn roaming(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
+        Self::aimed_at(profile.clone(), Target::Addresses(addresses), roaming)
+    }
+
+    /// For a node's data folder, a client of the node that runs in it, with that node's identity.
+    /// For a profile's folder, a client of the profile's addresses.
+    pub fn for_folder(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        if !folder::belongs_to_node(dir) {
+            let profile = Profile::load(dir)?;
+            return Ok(Self::roaming(&profile, profile.known_addresses(), Roaming::ToLeader));
+        }
+        if !Profile::exists(dir) {
+            return Err(Error::unavailable(format!(
+                "the node in {} has not finished its first start",
+                dir.display()
+            )));
+        }
+        Ok(Self::aimed_at(Profile::load(dir)?, Target::Folder(dir.into()), Roaming::Never))
+    }
+
+    fn aimed_at(profile: Profile, target: Target, roaming: Roaming) -> Self {
+        let target = watch::Sender::new(target);
+        let (link, last_leader) = (Mutex::new(Link::Down), Mutex::default());
+        Self(Arc::new(Shared {
+            profile,
+            target,
+            link,
+            roaming,
+            last_leader,
+            verifier: Mutex::default(),
+        }))
+    }
+
+    /// From now on, a node whose certificate fails `check` is told nothing and not believed.
+    pub fn verify_nodes_with(&self, check: impl Fn(&Peer) -> Result<()> + Send + Sync + 'static) {
+        *self.0.verifier.lock() = NodeVerifier(Some(Arc::new(check)));
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.0.profile
+    }
+
+    /// Changes where to connect. A live session stays until it is lost or closed.
+    pub fn set_addresses(&self, addresses: Vec<String>) {
+        self.0.aim(addresses);
+    }
+
+    /// The live session, if there is one.
+    pub fn session(&self) -> Option<Session> {
+        match &*self.0.link.lock() {
+            Link::Up(session) if session.is_open() => Some(session.clone()),
+            _ => None,
+        }
+    }
+
+    /// The live session, or a new one. A refusal comes back at once; silence, after `timeout`.
+    pub async fn connect(&self, timeout: Duration) -> Result<Session> {
+        match self.session() {
+            Some(session) => Ok(session),
+            None => self.session_by(deadline(timeout)).await,
+        }
+    }
+
+    /// Sends a request once, pipelined with all others, and waits for its reply.
+    pub async fn request(
+        &self,
+        request: Request,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        self.send(&request, &context, deadline(timeout)).await?.reply().await
+    }
+
+    /// The first half of [`Self::request`].
+    pub async fn send(
+        &self,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Sent> {
+        self.session_by(deadline).await?.send(request, context, deadline).await
+    }
+
+    /// The core's time, as the node last connected to gave it. None if that connection has ended.
+    pub fn now(&self) -> Option<Timestamp> {
+        self.presumed_session().map(|session| session.now())
+    }
+
+    /// Like [`Self::request`], on a stream of its own, where no other request can hold it up.
+    pub async fn request_aside(
+        &self,
+        request: Request,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        let deadline = deadline(timeout);
+        self.session_by(deadline).await?.request_aside(request, context, deadline).await
+    }
+
+    /// Sends a request that has many replies. `timeout` is for starting it; the node's objection,
+    /// if it has one, is the first of them.
+    pub async fn subscribe(
+        &self,
+        request: Request,
+        context: Context,
+        timeout: Duration,
+    ) -> Result<Subscription> {
+        let deadline = deadline(timeout);
+        self.session_by(deadline).await?.subscribe(request, context, deadline).await
+    }
+
+    /// Opens a stream on which both sides then send frames of the topic's own.
+    pub async fn open_channel(&self, topic: Topic, timeout: Duration) -> Result<Channel> {
+        let opening = self.subscribe(Request::OpenChannel(topic), Context::default(), timeout);
+        opening.await.map(Subscription::into_channel)
+    }
+
+    /// Ends the connection and tells the node, failing what is in flight. A later request would
+    /// connect again.
+    pub async fn close(&self) {
+        let link = std::mem::replace(&mut *self.0.link.lock(), Link::Down);
+        match link {
+            Link::Up(session) => session.say_goodbye().await,
+            Link::Dialling { outcome, .. } => {
+                outcome.send_replace(Some(Err(Error::unavailable("the client was closed"))));
+            }
+            Link::Down => {}
+        }
+    }
+
+    /// Cheaper than [`Self::session`], and at most a moment behind it.
+    fn presumed_session(&self) -> Option<Session> {
+        match &*self.0.link.lock() {
+            Link::Up(session) if !session.is_known_closed() => Some(session.clone()),
+            _ => None,
+        }
+    }
+
+    async fn session_by(&self, deadline: Instant) -> Result<Session> {
+        match self.presumed_session() {
+            Some(session) => Ok(session),
+            // Boxed, or every request would carry room for it.
+            None => Box::pin(self.new_session_by(deadline)).await,
+        }
+    }
+
+    async fn new_session_by(&self, deadline: Instant) -> Result<Session> {
+        loop {
+            let mut attempt = {
+                let mut link = self.0.link.lock();
+                match &*link {
+                    Link::Up(session) if !session.is_known_closed() => return Ok(session.clone()),
+                    Link::Dialling { outcome, task } if !task.is_finished() => outcome.subscribe(),
+                    _ => {
+                        let (outcome, attempt) = watch::channel(None);
+                        let (profile, target) = (self.profile().clone(), self.0.target.subscribe());
+                        let verifier = self.0.verifier.lock().clone();
+                        let task =
+                            tokio::spawn(dial(Arc::downgrade(&self.0), profile, verifier, target));
+                        *link = Link::Dialling { outcome, task: AbortOnDropHandle::new(task) };
+                        attempt
+                    }
+                }
+            };
+            if timeout_at(deadline, attempt.changed()).await.is_err() {
+                return Err(self.0.target.borrow().no_answer());
+            }
+            if let Some(outcome) = &*attempt.borrow() {
+                return outcome.clone();
+            }
+        }
+    }
+}
+
+/// One attempt to connect, on behalf of everyone who is waiting.
+async fn dial(
+    client: Weak<Shared>,
+    profile: Profile,
+    verifier: NodeVerifier,
+    target: watch::Receiver<Target>,
+) {
+    let result = timeout(ATTEMPT, target::connect(&profile, &verifier, target)).await.ok();
+    let Some(client) = client.upgrade() else { return };
+    if let Some(Ok(session)) = &result {
+        let put_off = session
+            .welcome()
+            .notice
+            .as_ref()
+            .and_then(|notice| client.heed_welcome(notice, session.tether()));
+        tokio::spawn(failover::attend(Arc::downgrade(&client), session.tether().clone(), put_off));
+    }
+    let mut link = client.link.lock();
+    // The client may have been closed, and even be dialling anew, since this task last waited.
+    if let Link::Dialling { outcome, task } = &*link
+        && task.abort_handle().id() == tokio::task::id()
+    {
+        let next = match &result {
+            Some(Ok(session)) => Link::Up(session.clone()),
+            _ => Link::Down,
+        };
+        outcome.send_replace(result);
+        *link = next;
+    }
+}
+
+fn deadline(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(FOREVER)
+}

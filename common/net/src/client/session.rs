@@ -1,0 +1,332 @@
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use foreshore_model::{Error, Result, Timestamp};
+use parking_lot::Mutex;
+use quinn::Connection;
+use tokio::time::{Instant, timeout_at};
+
+use super::lane::{Failure, Lane};
+use super::{Sent, Subscription};
+use crate::trust::tls;
+use crate::{
+    FrameReader, FrameWriter, MAX_FRAME, OLDEST_PROTOCOL, Peer, Profile, closing, dial, frame,
+    transport,
+};
+use foreshore_protocol::{
+    Context, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame, SUBTREES, Welcome,
+    ZSTD,
+};
+
+/// A frame this big would hold up the small ones behind it.
+const BIG_FRAME: usize = 64 << 10;
+/// The most by which a node's timeout is shorter than its caller's, beyond the round trip.
+const MAX_MARGIN: Duration = Duration::from_millis(250);
+
+/// One connection to one node. It closes when its client, clones and subscriptions are all gone.
+#[derive(Clone, Debug)]
+pub struct Session(Arc<Greeted>);
+
+#[derive(Debug)]
+struct Greeted {
+    tether: Tether,
+    peer: Peer,
+    address: SocketAddr,
+    welcome: Welcome,
+    welcomed_at: Instant,
+    first_rtt: Duration,
+    compress: bool,
+    next_id: AtomicU64,
+    foreground: Mutex<Option<Arc<Lane>>>,
+    bulk: Mutex<Option<Arc<Lane>>>,
+}
+
+/// A hold on a session's connection that does not keep it open.
+#[derive(Clone, Debug)]
+pub(super) struct Tether {
+    pub connection: Connection,
+    /// The address as it was given.
+    pub dialled: String,
+    ending: Arc<Ending>,
+}
+
+impl Tether {
+    pub fn retire(&self) {
+        self.ending.noticed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn close_for(&self, cause: Error) {
+        let _ = self.ending.cause.set(cause);
+        self.retire();
+        closing::close(&self.connection);
+    }
+}
+
+#[derive(Debug, Default)]
+struct Ending {
+    /// Spares each request a turn at the connection's lock.
+    noticed: AtomicBool,
+    /// Why this side closed the connection, if it knew better than QUIC.
+    cause: OnceLock<Error>,
+}
+
+impl Drop for Greeted {
+    fn drop(&mut self) {
+        closing::close(&self.tether.connection);
+    }
+}
+
+/// A request, ready to go.
+struct Outgoing {
+    id: u64,
+    frame: Vec<u8>,
+    writes: bool,
+    bulk: bool,
+}
+
+impl Outgoing {
+    fn priority(&self) -> i32 {
+        if self.bulk { -1 } else { 0 }
+    }
+}
+
+impl Session {
+    pub(super) async fn open(
+        profile: &Profile,
+        verifier: &super::NodeVerifier,
+        address: &str,
+    ) -> Result<Self> {
+        let config = profile.client_config();
+        let hello = Hello {
+            protocol: PROTOCOL,
+            capabilities: vec![ZSTD.into(), NOTICES.into(), SUBTREES.into()],
+            enrol: None,
+        };
+        let (connection, peer, greeting) = loop {
+            let connection = dial::reach(address, &config).await?;
+            let peer = Peer::of(tls::chain_of(&connection).first().map_or(&[], |shown| shown))?;
+            verifier.check(&peer).map_err(|why| why.context(address))?;
+            tokio::select! {
+                greeting = dial::greet(&connection, address, &hello) => break (connection, peer, greeting?),
+                () = dial::falls_silent(&connection) => {}
+            }
+        };
+        let welcome = match greeting {
+            Greeting::Welcome(welcome) => welcome,
+            Greeting::Refused(error) => {
+                closing::say_goodbye(&connection).await;
+                return Err(error);
+            }
+            Greeting::Enrolled(_) => {
+                return Err(Error::internal(format!("{address} answered a ticket never shown")));
+            }
+        };
+        if !(OLDEST_PROTOCOL..=PROTOCOL).contains(&welcome.protocol) {
+            return Err(Error::invalid(format!(
+                "{address} speaks protocol {}, and this release {OLDEST_PROTOCOL} to {PROTOCOL}; \
+                 upgrade the older of the two",
+                welcome.protocol
+            )));
+        }
+        let session = Self(Arc::new(Greeted {
+            address: connection.remote_address(),
+            welcomed_at: Instant::now(),
+            first_rtt: connection.rtt(),
+            compress: welcome.capabilities.iter().any(|capability| capability == ZSTD),
+            next_id: AtomicU64::new(0),
+            foreground: Mutex::default(),
+            bulk: Mutex::default(),
+            peer,
+            welcome,
+            tether: Tether { connection, dialled: address.into(), ending: Arc::default() },
+        }));
+        session.close_when(std::future::pending());
+        Ok(session)
+    }
+
+    /// The node's address.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    /// Who the node's certificate says that it is.
+    pub fn peer(&self) -> &Peer {
+        &self.0.peer
+    }
+
+    pub fn welcome(&self) -> &Welcome {
+        &self.0.welcome
+    }
+
+    /// The core's time, whatever this machine's calendar says.
+    pub fn now(&self) -> Timestamp {
+        self.0.welcome.time + self.0.welcomed_at.elapsed()
+    }
+
+    pub fn rtt(&self) -> Duration {
+        self.0.tether.connection.rtt()
+    }
+
+    /// Waits for the connection to end, and says why it did.
+    pub async fn closed(&self) -> Error {
+        let cause = self.0.tether.connection.closed().await;
+        self.explain(closing::explain(&cause))
+    }
+
+    /// Ends the connection, failing what is in flight. The client's next request makes a new one.
+    pub fn close(&self) {
+        self.0.tether.retire();
+        closing::close(&self.0.tether.connection);
+    }
+
+    /// Lets what is in flight finish, and has the client's next request make a new connection.
+    pub fn retire(&self) {
+        self.0.tether.retire();
+    }
+
+    pub(super) async fn say_goodbye(&self) {
+        closing::say_goodbye(&self.0.tether.connection).await;
+    }
+
+    /// Watches for the connection's end, and brings it about if `cause` resolves first.
+    pub(super) fn close_when(&self, cause: impl Future<Output = Error> + Send + 'static) {
+        let tether = self.0.tether.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = tether.connection.closed() => tether.retire(),
+                cause = cause => tether.close_for(cause),
+            }
+        });
+    }
+
+    pub(super) fn tether(&self) -> &Tether {
+        &self.0.tether
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        let open = self.0.tether.connection.close_reason().is_none();
+        !self.0.tether.ending.noticed.fetch_or(!open, Ordering::Relaxed) && open
+    }
+
+    /// Cheaper than [`Self::is_open`], and at most a moment behind it.
+    pub(super) fn is_known_closed(&self) -> bool {
+        self.0.tether.ending.noticed.load(Ordering::Relaxed)
+    }
+
+    pub(super) async fn send(
+        self,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Sent> {
+        if request.takes_over_its_stream() {
+            return Err(Error::invalid("a watch or a feed needs a subscription"));
+        }
+        let outgoing = self.encode(request, context, deadline)?;
+        let (lane, writes) = (self.lane_for(&outgoing), outgoing.writes);
+        match lane.enter(outgoing.id, outgoing.frame, deadline).await {
+            Ok(place) => Ok(Sent { session: self, place, writes, deadline }),
+            Err(failure) => Err(self.judge(failure, writes)),
+        }
+    }
+
+    pub(super) async fn request_aside(
+        &self,
+        request: Request,
+        context: Context,
+        deadline: Instant,
+    ) -> Result<Reply> {
+        let outgoing = self.encode(&request, &context, deadline)?;
+        let writes = outgoing.writes;
+        let mut stream = self.send_aside(outgoing, deadline).await?;
+        let cause = match timeout_at(deadline, stream.read()).await {
+            Ok(Ok(Some(Reply::Error(error)))) => return Err(error),
+            Ok(Ok(Some(reply))) => return Ok(reply),
+            Ok(Ok(None)) => Error::unavailable("the stream ended without a reply"),
+            Ok(Err(error)) => error,
+            Err(_) => Failure::no_reply(),
+        };
+        Err(self.judge(Failure::sent(cause), writes))
+    }
+
+    pub(super) async fn subscribe(
+        &self,
+        request: Request,
+        context: Context,
+        deadline: Instant,
+    ) -> Result<Subscription> {
+        self.send_aside(self.encode(&request, &context, deadline)?, deadline).await
+    }
+
+    async fn send_aside(&self, outgoing: Outgoing, deadline: Instant) -> Result<Subscription> {
+        let unsent = |cause| self.judge(Failure::unsent(cause), outgoing.writes);
+        let (send, receive) = timeout_at(deadline, self.0.tether.connection.open_bi())
+            .await
+            .map_err(|_| {
+                let limit = transport::MAX_STREAMS;
+                unsent(Error::unavailable(format!(
+                    "all {limit} streams of the connection are busy"
+                )))
+            })?
+            .map_err(|cause| unsent(closing::explain(&cause)))?;
+        let mut writer = FrameWriter::new(send, false);
+        writer.set_priority(outgoing.priority());
+        writer.push_encoded(outgoing.frame);
+        // A frame that was not written to its end cannot be acted on.
+        let flushed = timeout_at(deadline, writer.flush()).await;
+        flushed.unwrap_or_else(|_| Err(Failure::congested())).map_err(unsent)?;
+        Ok(Subscription::new(self.clone(), FrameReader::new(receive), writer))
+    }
+
+    fn encode(&self, request: &Request, context: &Context, deadline: Instant) -> Result<Outgoing> {
+        // The node gives up first, since it can say what it was waiting for.
+        let left = deadline.saturating_duration_since(Instant::now());
+        let margin = (self.0.first_rtt + (left / 10).min(MAX_MARGIN)).min(left / 2);
+        let timeout_ms = u32::try_from((left - margin).as_millis()).unwrap_or(u32::MAX).max(1);
+
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        let (writes, bulk) = (request.writes(), request.is_bulk());
+        let limit = MAX_FRAME.min(self.0.welcome.max_frame as usize);
+        let mut frame = Vec::with_capacity(frame::SMALL_FRAME);
+        let message = RequestFrame { id, timeout_ms, context: context.clone(), request };
+        frame::encode(&mut frame, &message, self.0.compress, limit)?;
+        let big = frame.len() >= BIG_FRAME;
+        if frame.capacity() >= BIG_FRAME {
+            // What waits to be sent is bounded by length, and compression leaves much to spare.
+            frame.shrink_to_fit();
+        }
+        Ok(Outgoing { id, frame, writes, bulk: bulk || big })
+    }
+
+    fn lane_for(&self, outgoing: &Outgoing) -> Arc<Lane> {
+        let mut slot = if outgoing.bulk { &self.0.bulk } else { &self.0.foreground }.lock();
+        slot.take_if(|lane| lane.is_broken());
+        slot.get_or_insert_with(|| {
+            Lane::open(self.0.tether.connection.clone(), outgoing.priority())
+        })
+        .clone()
+    }
+
+    /// The error for a request that got no reply.
+    pub(super) fn judge(&self, failure: Failure, writes: bool) -> Error {
+        // Whatever broke a stream, it was not shown to be this request's fault.
+        let error = self.explain(Error::unavailable(failure.cause.message()));
+        // Even if the connection was cut by a revocation, which may have come after the write.
+        if failure.sent && writes {
+            return Error::outcome_unknown(format!("{error}; the write may have taken effect"));
+        }
+        error
+    }
+
+    /// Why the connection was closed, if either side said; otherwise `error`, with the address.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        let ending = &self.0.tether.ending;
+        let cause = self.0.tether.connection.close_reason();
+        ending.noticed.fetch_or(cause.is_some(), Ordering::Relaxed);
+        let stated = ending.cause.get().cloned().or_else(|| closing::stated(&cause?));
+        stated.unwrap_or_else(|| error.context(format_args!("node {}", self.0.address)))
+    }
+}

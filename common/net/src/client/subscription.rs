@@ -1,0 +1,97 @@
+use foreshore_model::{Error, Page, Result};
+use futures::stream::{self, BoxStream, StreamExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Session;
+use crate::{FrameReader, FrameWriter};
+use foreshore_protocol::{Reply, ReplyFrame};
+
+/// The replies to one request, on a stream of its own. A reader that falls behind slows the node's
+/// writer; dropping it tells the node to stop.
+#[derive(Debug)]
+pub struct Subscription {
+    reader: FrameReader,
+    /// Kept open, so that the node does not take its end for a loss of interest.
+    writer: FrameWriter,
+    session: Session,
+    done: bool,
+}
+
+/// A stream on which both sides send frames. The node's are each a `Result`.
+#[derive(Debug)]
+pub struct Channel {
+    pub reader: FrameReader,
+    pub writer: FrameWriter,
+    /// Keeps the connection open.
+    pub session: Session,
+}
+
+impl Channel {
+    /// Sends one message, and reads its answer.
+    pub async fn ask<T: DeserializeOwned>(&mut self, message: &impl Serialize) -> Result<T> {
+        let sent = self.writer.send(message).await;
+        // A node that has refused the topic stops reading, and its reason is the better one.
+        match self.reader.next::<Result<T>>().await {
+            Ok(Some(answer)) => answer,
+            Ok(None) => Err(sent.err().unwrap_or(Error::unavailable("the node gave no answer"))),
+            Err(error) => Err(self.session.explain(error)),
+        }
+    }
+}
+
+impl Subscription {
+    pub(super) fn into_channel(self) -> Channel {
+        Channel { reader: self.reader, writer: self.writer, session: self.session }
+    }
+
+    pub(super) fn new(session: Session, reader: FrameReader, writer: FrameWriter) -> Self {
+        Self { reader, writer, session, done: false }
+    }
+
+    /// The next reply, or None once the node has finished. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Option<Reply>> {
+        if self.done {
+            return Ok(None);
+        }
+        match self.read().await.map_err(|error| self.session.explain(error))? {
+            Some(Reply::Error(error)) => Err(error),
+            Some(Reply::Done) | None => {
+                self.done = true;
+                Ok(None)
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    /// The replies to a snapshot. The last page is the one with no token, so a stream that ends
+    /// before it is an error.
+    pub fn into_pages(self) -> BoxStream<'static, Result<Page>> {
+        let pages = stream::try_unfold(Some(self), async |replies| {
+            let Some(mut replies) = replies else { return Ok(None) };
+            match replies.next().await? {
+                Some(Reply::Page(page)) => {
+                    let rest = page.next.is_some().then_some(replies);
+                    Ok(Some((page, rest)))
+                }
+                Some(other) => Err(other.unexpected()),
+                None => Err(Error::unavailable("the node ended the snapshot early")),
+            }
+        });
+        pages.boxed()
+    }
+
+    /// Whether a reply has arrived, so that [`Self::next`] will not wait.
+    pub fn has_reply(&self) -> bool {
+        self.reader.has_frame()
+    }
+
+    /// The session that carries it.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub(super) async fn read(&mut self) -> Result<Option<Reply>> {
+        Ok(self.reader.next::<ReplyFrame>().await?.map(|frame| frame.reply))
+    }
+}

@@ -1,0 +1,28 @@
+//! How Foreshore's members talk: messages in frames, on QUIC, between holders of certificates from
+//! one cluster's authority. `docs/security.md` says what is checked where.
+//!
+//! A node binds a [`Listener`]; everyone else reaches it with a [`Client`]. A connection's first
+//! stream carries a [`Hello`] and its [`Greeting`]. Every later one carries [`RequestFrame`]s one
+//! way and [`ReplyFrame`]s back. Nothing here knows what a request means or who may make it.
+
+mod client;
+mod closing;
+mod congestion;
+mod dial;
+mod folder;
+mod frame;
+mod listener;
+mod transport;
+mod trust;
+
+pub use client::{Channel, Client, Roaming, Sent, Session, Subscription};
+pub use closing::close_with;
+pub use folder::{listen, lock_folder, try_lock_folder};
+pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
+pub use listener::{Accepted, Arrival, Handshake, Listener};
+pub use trust::{
+    Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
+};
+
+/// The oldest protocol that this release still speaks; [`PROTOCOL`] is the newest.
+const OLDEST_PROTOCOL: u32 = 1;

@@ -1,0 +1,132 @@
+//! Redeeming a ticket. The joiner makes a key, recognises a core by the ticket's fingerprint, and
+//! only then shows the secret, for which it gets a certificate.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foreshore_model::{Error, Result, Role};
+use rustls::pki_types::CertificateDer;
+
+use super::profile::{self, Record};
+use super::{Peer, Profile, Ticket, authority, certificate, secret_hash, tls};
+use crate::{closing, dial};
+use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
+use foreshore_storage::files::{self, FileLock};
+
+const LOCK: &str = "enrol.lock";
+
+impl Profile {
+    /// Redeems `ticket` into `dir`, at `addresses_override` if there are any, or else at the
+    /// ticket's addresses. With `role`, a ticket for another role is refused unspent.
+    ///
+    /// It is safe to repeat, whether it was interrupted or not: a ticket that this folder has
+    /// redeemed needs no network, and only brings the stored override up to date.
+    pub async fn enrol(
+        dir: impl AsRef<Path>,
+        ticket: &Ticket,
+        addresses_override: &[String],
+        role: Option<Role>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let dir = dir.as_ref();
+        let addresses =
+            if addresses_override.is_empty() { &ticket.addresses } else { addresses_override };
+        dial::check_addresses(addresses)?;
+        if let Some(profile) = enrolled_before(dir, ticket, addresses_override, role)? {
+            return Ok(profile);
+        }
+        files::create_folder(dir)?;
+        let _lock = FileLock::take(&dir.join(LOCK))?.ok_or_else(|| {
+            Error::invalid(format!("the folder {} is in use by another enrolment", dir.display()))
+        })?;
+        if let Some(profile) = enrolled_before(dir, ticket, addresses_override, role)? {
+            return Ok(profile);
+        }
+
+        let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;
+        let signing_request = Bytes::from(certificate::signing_request(&key)?);
+        let key = certificate::key_fingerprint(&signing_request)?;
+        let enrol =
+            Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
+        let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
+
+        let config = tls::joiner(ticket.authority)?;
+        let attempts = addresses.iter().map(|address| redeem(address, &config, ticket, &hello));
+        let (ca, enrolled) = tokio::time::timeout(timeout, dial::first_of(attempts.collect()))
+            .await
+            .map_err(|_| dial::no_answer(addresses))??;
+
+        if Peer::of(&enrolled.certificate)?.key != key {
+            return Err(Error::internal("the core issued a certificate for another key"));
+        }
+        let redeemed = Some(secret_hash(ticket.secret()));
+        let record = Record::new(enrolled.member, addresses.to_vec(), redeemed);
+        Self::create(dir, &ca, &enrolled.certificate, &record)
+    }
+}
+
+/// The profile that `ticket` has already made in `dir`; an error if the folder is someone else's.
+fn enrolled_before(
+    dir: &Path,
+    ticket: &Ticket,
+    addresses_override: &[String],
+    role: Option<Role>,
+) -> Result<Option<Profile>> {
+    let taken = |how: &str| {
+        Err(Error::invalid(format!("{} {how}; use a new folder for this ticket", dir.display())))
+    };
+    if !Profile::exists(dir) {
+        let founded = foreshore_storage::files::may_exist(&dir.join(authority::KEY));
+        return if founded { taken("holds a cluster's authority") } else { Ok(None) };
+    }
+    let profile = Profile::load(dir)?;
+    let member = profile.member();
+    if profile.cluster() != ticket.authority() {
+        return taken("is enrolled in another cluster");
+    }
+    if profile.record().ticket != Some(secret_hash(ticket.secret())) {
+        return taken(&format!("is already enrolled as {:?}, by another ticket", member.name));
+    }
+    if let Some(role) = role.filter(|role| *role != member.role) {
+        return Err(Error::invalid(format!(
+            "the ticket's role is {}; ask for one with `--role {role}`, and use a new folder",
+            member.role
+        )));
+    }
+    if addresses_override.is_empty() || addresses_override == profile.addresses() {
+        return Ok(Some(profile));
+    }
+    let mut record = profile.record().clone();
+    record.addresses = addresses_override.to_vec();
+    record.save(dir)?;
+    Profile::load(dir).map(Some)
+}
+
+/// Gives the authority's certificate, and what the core at `address` answered.
+async fn redeem(
+    address: &str,
+    config: &quinn::ClientConfig,
+    ticket: &Ticket,
+    hello: &Hello,
+) -> Result<(CertificateDer<'static>, Enrolled)> {
+    let connection = dial::reach(address, config).await?;
+    let chain = tls::chain_of(&connection);
+    let (Some(node), Some(ca)) = (chain.first(), tls::find_authority(&chain, ticket.authority))
+    else {
+        return Err(Error::denied(format!("{address} is untrusted: it is of another cluster")));
+    };
+    // An edge is in the cluster, but could use a secret that it was shown.
+    if Peer::of(node)?.role != Role::Core {
+        return Err(Error::denied(format!(
+            "{address} is an edge, and only a core redeems tickets; give a core's address"
+        )));
+    }
+    let greeting = dial::greet(&connection, address, hello).await;
+    closing::say_goodbye(&connection).await;
+    match greeting? {
+        Greeting::Enrolled(enrolled) => Ok((ca.clone(), enrolled)),
+        Greeting::Refused(error) => Err(error),
+        Greeting::Welcome(_) => Err(Error::internal(format!("{address} ignored the ticket"))),
+    }
+}

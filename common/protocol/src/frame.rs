@@ -1,0 +1,56 @@
+//! The envelopes of requests and replies.
+
+use foreshore_model::{Position, ReadLevel};
+use serde::{Deserialize, Serialize};
+
+use crate::reply::Reply;
+use crate::requests::Request;
+
+/// A request on its way to a node. Many may be in flight on one stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RequestFrame<R = Request> {
+    /// Comes back on the reply; replies come in any order.
+    pub id: u64,
+    pub timeout_ms: u32,
+    #[serde(default, skip_serializing_if = "Context::is_empty")]
+    pub context: Context,
+    pub request: R,
+}
+
+/// On whose behalf a request is made, and how fresh its reads must be.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Context {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<ReadLevel>,
+    /// The newest position that the caller has seen; no read goes behind it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen: Option<Position>,
+    /// For a forwarded request: its author, then each edge before the sender.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub via: Vec<String>,
+    /// An earlier attempt had no answer, and may still be on its way. The core then keeps even a
+    /// refusal, so that the stray attempt cannot succeed after the caller was told otherwise.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub repeat: bool,
+}
+
+impl Context {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplyFrame {
+    /// The request's id, or [`ReplyFrame::STREAM`].
+    pub id: u64,
+    pub reply: Reply,
+}
+
+impl ReplyFrame {
+    /// The id of an error about the stream itself, such as a frame that could not be read. The
+    /// node ends the stream after it.
+    pub const STREAM: u64 = u64::MAX;
+}

@@ -1,0 +1,90 @@
+//! The first exchange on a connection, which agrees on the protocol or redeems a ticket.
+
+use bytes::Bytes;
+use foreshore_model::catalog::Member;
+use foreshore_model::{Error, Role, Timestamp};
+use serde::{Deserialize, Serialize};
+
+/// The protocol that this release speaks.
+pub const PROTOCOL: u32 = 1;
+
+/// The capability of reading frames compressed with zstd.
+pub const ZSTD: &str = "zstd";
+/// The capability of reading [`Notice`]s, as frames on a one-way stream that the node opens.
+pub const NOTICES: &str = "notices";
+/// An edge's capability of holding a scope that is one record and those under it.
+pub const SUBTREES: &str = "subtrees";
+
+/// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,
+/// since it is sent before the versions are known.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The newest protocol that the client speaks.
+    pub protocol: u32,
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+    /// All that a peer without a certificate may ask for.
+    #[serde(default)]
+    pub enrol: Option<Enrol>,
+}
+
+/// Redeems a ticket.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrol {
+    pub secret: Bytes,
+    /// A PKCS #10 request in DER, which proves that the joiner holds the key.
+    pub signing_request: Bytes,
+    /// The role that the joiner needs, so that a ticket of another kind is refused unspent.
+    #[serde(default)]
+    pub role: Option<Role>,
+}
+
+/// Leaves out the secret.
+impl std::fmt::Debug for Enrol {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Enrol").field("role", &self.role).finish_non_exhaustive()
+    }
+}
+
+/// The answer to a [`Hello`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Greeting {
+    Welcome(Welcome),
+    Enrolled(Enrolled),
+    Refused(Error),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The protocol that both will speak.
+    pub protocol: u32,
+    /// Those of the client's capabilities that the node has too.
+    pub capabilities: Vec<String>,
+    pub max_frame: u32,
+    /// What kind of node answered.
+    pub role: Role,
+    /// The core's time, as the node knows it.
+    pub time: Timestamp,
+    /// From a core.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<Notice>,
+}
+
+/// Where else a core's callers can turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notice {
+    /// The address of every core.
+    pub cores: Vec<String>,
+    pub leader: Option<String>,
+    /// This core is stopping, or is cut off from the majority.
+    pub go_elsewhere: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolled {
+    /// In DER.
+    pub certificate: Bytes,
+    pub member: Member,
+}

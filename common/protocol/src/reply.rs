@@ -1,0 +1,103 @@
+//! What a node answers. Several requests may share one kind of reply.
+
+use bytes::Bytes;
+use foreshore_model::catalog::Plugin;
+use foreshore_model::cluster::{CoreStatus, DiskUse, Heartbeat};
+use foreshore_model::feed::FeedEvent;
+use foreshore_model::plugin::Finding;
+use foreshore_model::verify::{RangeDigests, Verification};
+use foreshore_model::{
+    Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
+    Item, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt, Scheduled, SinkStatus,
+    Status, Timestamp,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::handshake::Enrolled;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Error(Error),
+    Done,
+    Item(ItemReply),
+    Page(Page),
+    /// Items beyond a reply's worth come without their content.
+    Found(Found),
+    Aggregated(Aggregated),
+    Indexes(Vec<IndexStatus>),
+    /// None if the value has been replaced and its chunks freed.
+    Chunk(Option<Bytes>),
+    Receipt(Receipt),
+    /// One for each of the first deliveries, and at least one. An error here is a rejection.
+    Delivered(Vec<Result<Decided, Error>>),
+    Decided(Decided),
+    Called(CallResult),
+    Scheduled(Scheduled),
+    Delayed(DelayedPage),
+    Sinks(Vec<SinkStatus>),
+    /// Empty at the end of the list.
+    DeadLetters(Vec<DeadLetter>),
+    Position(Position),
+    Namespace(Namespace),
+    Namespaces(Vec<Namespace>),
+    Plugins(Vec<Plugin>),
+    Members(Vec<MemberStatus>),
+    Status(Box<Status>),
+    Ticket(String),
+    Finding(Finding),
+    Count(u64),
+    /// The core's.
+    Time(Timestamp),
+    /// Empty at the end of the list.
+    Outbox(Vec<OutboxEntry>),
+    Verification(Verification),
+    #[serde(rename = "survey")]
+    RangeDigests(RangeDigests),
+    Rows(RowsReply),
+    Disk(DiskUse),
+    /// In DER.
+    Certificate(Bytes),
+    Cores(Vec<CoreStatus>),
+    /// The authority's private key, which every core needs in order to lead.
+    Authority(Secret),
+    Enrolled(Box<Enrolled>),
+    #[serde(rename = "pulse")]
+    Heartbeat(Box<Heartbeat>),
+    Event(Event),
+    Feed(FeedEvent),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ItemReply {
+    pub item: Option<Item>,
+    pub position: Position,
+}
+
+/// The encoded rows from the start of a range up to `until`, read at `position`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowsReply {
+    pub position: Position,
+    pub rows: Bytes,
+    pub until: Bytes,
+}
+
+/// Text that no log shows.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+impl Reply {
+    /// The error for a reply of the wrong kind, or the error that the reply is.
+    pub fn unexpected(self) -> Error {
+        match self {
+            Self::Error(error) => error,
+            _ => Error::internal("the node's reply does not fit the request"),
+        }
+    }
+}

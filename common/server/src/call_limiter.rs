@@ -1,0 +1,91 @@
+//! Sharing out the threads that functions run on.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Weak};
+
+use foreshore_model::catalog::Member;
+use foreshore_model::{Call, Error, Result};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+const RUNNING: usize = 32;
+/// Each well under the last, so that one spinning plugin, or one caller of it, leaves room.
+const RUNNING_PER_PLUGIN: usize = 12;
+const RUNNING_PER_CALLER_AND_FUNCTION: usize = 4;
+
+pub struct CallLimiter {
+    running: Arc<Semaphore>,
+    by_plugin: Shares<String>,
+    by_caller_and_function: Shares<[String; 3]>,
+}
+
+/// A semaphore for each key, for as long as it is in use.
+#[derive(Default)]
+struct Shares<K>(Mutex<HashMap<K, Weak<Semaphore>>>);
+
+impl Default for CallLimiter {
+    fn default() -> Self {
+        Self {
+            running: Arc::new(Semaphore::new(RUNNING)),
+            by_plugin: Shares::default(),
+            by_caller_and_function: Shares::default(),
+        }
+    }
+}
+
+impl CallLimiter {
+    /// Waits for a turn, which lasts until what is returned is dropped.
+    pub async fn take(
+        &self,
+        caller: &Member,
+        call: &Call,
+        deadline: Instant,
+    ) -> Result<impl Send + use<>> {
+        let key = [&caller.name, &call.plugin, &call.function].map(String::clone);
+        let own = self.by_caller_and_function.of(key, RUNNING_PER_CALLER_AND_FUNCTION);
+        let plugin = self.by_plugin.of(call.plugin.clone(), RUNNING_PER_PLUGIN);
+        let take = Semaphore::acquire_owned;
+        let all = async { (take(own).await, take(plugin).await, take(self.running.clone()).await) };
+        timeout_at(deadline, all).await.map_err(|_| Self::missed())
+    }
+
+    pub fn missed() -> Error {
+        Error::unavailable("the call did not get its turn in time; nothing was written")
+    }
+}
+
+impl<K: Eq + Hash> Shares<K> {
+    fn of(&self, key: K, turns: usize) -> Arc<Semaphore> {
+        let mut shares = self.0.lock();
+        shares.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            shares.retain(|_, others| others.strong_count() > 0);
+            let fresh = Arc::new(Semaphore::new(turns));
+            shares.insert(key, Arc::downgrade(&fresh));
+            fresh
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_many_callers_of_one_plugin_leave_turns_for_another() {
+        let (turns, later) =
+            (CallLimiter::default(), Instant::now() + std::time::Duration::from_mins(1));
+        let take = |caller: usize, plugin| {
+            let (name, role) = (caller.to_string(), foreshore_model::Role::Client);
+            let (grant, key) = Default::default();
+            let caller = Member { name, role, grant, key, lapses_after: None };
+            turns.take(&caller, &Call::new(plugin, "f", "null"), later).now_or_never()
+        };
+        let taken: Vec<_> = (0..RUNNING).filter_map(|caller| take(caller, "spins")).collect();
+        assert_eq!(taken.len(), RUNNING_PER_PLUGIN);
+        assert!(take(0, "other").is_some());
+    }
+}

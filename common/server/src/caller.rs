@@ -1,0 +1,188 @@
+//! Who is asking, and what they may do.
+//!
+//! A certificate only says who its holder is. The grant is looked up in the catalog for every
+//! request and at every step of a watch or feed, so changes to it apply to open connections.
+
+use std::sync::Arc;
+
+use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE};
+use foreshore_model::{Error, Grant, Result, Role, cluster, limits};
+use foreshore_net::Peer;
+use foreshore_protocol::Access;
+use foreshore_state::Catalog;
+
+use crate::Node;
+
+/// The other end of a connection, as TLS has proved it.
+#[derive(Clone, Debug)]
+pub enum Identity {
+    /// The node itself: the application that embeds it, or whoever can read its folder.
+    Local,
+    Peer(Arc<Peer>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// The author. For a forwarded request, its grant is cut down to that of every hop.
+    pub member: Arc<Member>,
+    /// The author and each hop up to this node. Empty for the node itself.
+    pub chain: Vec<String>,
+}
+
+impl Identity {
+    pub(crate) fn of(peer: Peer, own: &Member) -> Self {
+        if peer.key == own.key { Self::Local } else { Self::Peer(Arc::new(peer)) }
+    }
+
+    pub(crate) fn name<'a>(&'a self, own: &'a Member) -> &'a str {
+        match self {
+            Self::Local => &own.name,
+            Self::Peer(peer) => &peer.name,
+        }
+    }
+
+    pub(crate) fn member(&self, own: &Arc<Member>, catalog: &Catalog) -> Result<Arc<Member>> {
+        match self {
+            Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
+            Self::Peer(peer) => {
+                let member =
+                    catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
+                match member {
+                    Some(member) => Ok(member.clone()),
+                    None if [peer.role, own.role] == [Role::Core; 2] => fellow_core(peer, catalog),
+                    None => Err(unknown(&peer.name, own)),
+                }
+            }
+        }
+    }
+
+    /// The caller of a request that names `via` as its author and earlier hops.
+    pub fn caller(&self, own: &Arc<Member>, catalog: &Catalog, via: &[String]) -> Result<Caller> {
+        let member = self.member(own, catalog)?;
+        let chain = match self {
+            Self::Local => Vec::new(),
+            Self::Peer(peer) => vec![peer.name.clone()],
+        };
+        let sender = Caller { member, chain };
+        if via.is_empty() { Ok(sender) } else { sender.on_behalf_of(via, own, catalog) }
+    }
+}
+
+impl Caller {
+    /// An edge can claim any author, but gains nothing by it: its own grant still bounds the request.
+    pub fn on_behalf_of(&self, via: &[String], own: &Member, catalog: &Catalog) -> Result<Self> {
+        let Some(author) = via.first() else { return Ok(self.clone()) };
+        if !matches!(self.member.role, Role::Edge | Role::Core) {
+            return Err(Error::denied("only a node may forward another member's request"));
+        }
+        limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
+        // A refusal repeats the name, and may be kept.
+        via.iter().try_for_each(|name| limits::NAME.check(name.len()))?;
+        let lookup = |name: &String| catalog.members.get(name).ok_or_else(|| unknown(name, own));
+        let mut member = Member::clone(lookup(author)?);
+        for hop in via[1..].iter().map(lookup).chain([Ok(&self.member)]) {
+            let hop = hop?;
+            member.grant = member.grant.intersection(&hop.grant);
+            // Administration never passes through an edge.
+            if hop.role != Role::Core && member.role.administers() {
+                member.role = Role::Client;
+            }
+        }
+        Ok(Self { member: Arc::new(member), chain: [via, &self.chain].concat() })
+    }
+
+    /// The author by a later catalog. A core that has just started may have admitted it by an old one.
+    pub fn member_in(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
+        let Some((sender, via)) = self.chain.split_last() else { return Ok(self.member.clone()) };
+        let member = catalog.members.get(sender).ok_or_else(|| unknown(sender, own))?.clone();
+        let member = Self { member, chain: Vec::new() }.on_behalf_of(via, own, catalog)?.member;
+        if member.key == self.member.key { Ok(member) } else { Err(unknown(&member.name, own)) }
+    }
+
+    /// Text that may name anything that the node knows of, such as a problem or the cause of another
+    /// member's rejection. It is only for the node itself and for administrators.
+    pub fn redact(&self, text: &str) -> String {
+        let oversees = self.chain.is_empty() || self.member.role.administers();
+        if oversees { text } else { "the cause is shown only to whoever runs the node" }.into()
+    }
+
+    /// A request has only what its author and each edge on its way may all do. If `error` is a
+    /// denial for want of an edge's grant, this names that edge. Other errors pass unchanged.
+    pub fn attribute(&self, error: Error, node: &impl Node) -> Error {
+        let Some(access) = error.refused() else { return error };
+        let (view, own) = (node.view(), &node.member().name);
+        let lacks = |name: &&String| {
+            view.catalog().members.get(*name).is_some_and(|member| !member.grant.allows(access))
+        };
+        // An edge knows every grant only as cut to its own, and its own as cut to its relay's.
+        let edge = match Some(own).filter(|own| !node.is_core() && lacks(own)) {
+            Some(own) => own,
+            None => match self.chain.iter().find(lacks) {
+                Some(hop) if *hop != self.member.name => hop,
+                _ => return error,
+            },
+        };
+        match node.relay().filter(|_| edge == own) {
+            Some(relay) => Error::denied(format!(
+                "edge {edge:?} has only what its own grant and that of {relay} both allow, and \
+                 one of them does not allow {access}; `member list` at a core shows them"
+            )),
+            None if self.chain.is_empty() => error,
+            None => Error::denied(format!(
+                "the grant of edge {edge:?}, which the request came through, does not allow \
+                 {access}; a request needs that grant as well as its author's"
+            )),
+        }
+    }
+
+    /// Applies a request's access rule. `sender` is the other end of the connection.
+    pub(crate) fn authorise(&self, access: Access<'_>, sender: &Identity) -> Result<()> {
+        let Member { role, grant, .. } = &*self.member;
+        match access {
+            Access::Member => Ok(()),
+            Access::WriterOf { ns: PLUGIN_NAMESPACE, .. } => self.check_administers(),
+            Access::WriterOf { ns, id } => grant.check_write(ns, id),
+            Access::CallerOf(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
+            Access::Edge if *role == Role::Edge => Ok(()),
+            Access::Edge => Err(Error::denied("only an edge may send this")),
+            Access::Core if *role == Role::Core => Ok(()),
+            Access::Core => Err(Error::denied("only a core may send this")),
+            Access::Operator if matches!(sender, Identity::Local) => Ok(()),
+            Access::Operator | Access::Admin => self.check_administers(),
+        }
+    }
+
+    pub fn check_administers(&self) -> Result<()> {
+        if self.member.role.administers() {
+            return Ok(());
+        }
+        let (name, role) = (&self.member.name, self.member.role);
+        Err(Error::denied(format!(
+            "this takes an administrator at a core, and {name:?} has role {role}; \
+             use the core's folder or an admin's profile"
+        )))
+    }
+}
+
+/// A core that is behind may not have heard of the one that is to bring it up to date.
+fn fellow_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
+    if catalog.cluster.retired_cores.contains(&peer.key) {
+        return Err(cluster::shut_out());
+    }
+    let Peer { name, role, key } = peer.clone();
+    Ok(Arc::new(Member { name, role, grant: Grant::everything(), key, lapses_after: None }))
+}
+
+fn unknown(name: &str, own: &Member) -> Error {
+    Error::denied(match own.role {
+        Role::Core => {
+            format!(
+                "{name:?} is not a member any more: it was revoked, or it lapsed; ask for a new ticket"
+            )
+        }
+        _ => format!(
+            "edge {:?} does not serve {name:?}: it was revoked, or their grants share nothing",
+            own.name
+        ),
+    })
+}

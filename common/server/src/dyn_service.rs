@@ -1,0 +1,109 @@
+//! A running node as another protocol's server sees it: the same grants, admission and meters as
+//! over QUIC, whichever kind of node it is.
+
+use std::sync::Arc;
+
+use foreshore_model::{Event, Result, Timestamp, Watch};
+use foreshore_net::Peer;
+use foreshore_protocol::{Context, Reply, Request};
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use tokio::time::Instant;
+
+use crate::admission::Pool;
+use crate::{Identity, Lane, Meters, Node, Service};
+
+/// The events of a watch, as many at a time as are ready. It ends after an error.
+pub type Events = BoxStream<'static, Result<Vec<Event>>>;
+
+pub trait DynService: Send + Sync {
+    /// The time for a request's id.
+    fn now(&self) -> Timestamp;
+
+    fn pool(&self) -> &Pool;
+
+    fn meters(&self) -> &Meters;
+
+    /// Passes a member that this node serves, and notes that it was seen.
+    fn identify(&self, peer: Peer) -> BoxFuture<'_, Result<Identity>>;
+
+    fn administers(&self, identity: &Identity) -> bool;
+
+    fn answer<'a>(
+        &'a self,
+        request: Request,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Reply>>;
+
+    fn watch<'a>(
+        &'a self,
+        watch: Watch,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Events>>;
+}
+
+/// Who asks, and on what terms.
+pub struct RequestOptions<'a> {
+    pub identity: &'a Identity,
+    pub context: Context,
+    pub deadline: Instant,
+    pub lane: Lane,
+}
+
+pub(crate) struct PooledService<N> {
+    pub service: Arc<Service<N>>,
+    pub pool: Pool,
+}
+
+impl<N: Node> DynService for PooledService<N> {
+    fn now(&self) -> Timestamp {
+        self.service.request_time()
+    }
+
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    fn meters(&self) -> &Meters {
+        &self.service.meters
+    }
+
+    fn identify(&self, peer: Peer) -> BoxFuture<'_, Result<Identity>> {
+        Box::pin(async move {
+            let identity = self.service.identify(Identity::Peer(peer.into())).await?;
+            let node = &self.service.node;
+            drop(node.presence().enter(identity.name(node.member())));
+            Ok(identity)
+        })
+    }
+
+    fn administers(&self, identity: &Identity) -> bool {
+        let node = &self.service.node;
+        identity.member(node.member(), node.view().catalog()).is_ok_and(|it| it.role.administers())
+    }
+
+    fn answer<'a>(
+        &'a self,
+        request: Request,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Reply>> {
+        let RequestOptions { identity, context, deadline, lane } = options;
+        Box::pin(async move {
+            let timing = self.service.meters.start(request.rules().kind);
+            let reply = self.service.answer(identity, request, context, deadline, lane).await;
+            timing.stop(&reply);
+            reply
+        })
+    }
+
+    fn watch<'a>(
+        &'a self,
+        watch: Watch,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Events>> {
+        let RequestOptions { identity, context, deadline, .. } = options;
+        Box::pin(async move {
+            Ok(self.service.watch(identity, watch, context, deadline).await?.into_events())
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! Many requests on one stream, answered in any order.
+//!
+//! Gets and writes are the many small requests, and a task for each would cost more than its work.
+//! So the stream's own task answers gets and waits for writes. Only the rest get tasks.
+
+use std::future::{pending, ready};
+use std::sync::Arc;
+
+use foreshore_model::{Error, Result, Write};
+use foreshore_net::{FrameReader, FrameWriter, Frames, close_with};
+use foreshore_protocol::{Context, Reply, Request, RequestFrame, RequestKind};
+use futures::stream::{self, FuturesUnordered, StreamExt};
+use tokio::sync::mpsc;
+use tokio::task::coop::{consume_budget, unconstrained};
+use tokio::time::Instant;
+
+use crate::Node;
+use crate::admission::Admitted;
+use crate::intake::{Intake, Taken};
+use crate::stream::{Answer, Connection, flush_unless_stalled, push_reply};
+
+/// Replies leave once they come to this, so that the client works on some while the node does on others.
+const WRITE_BYTES: usize = 12 << 10;
+
+/// Replies that QUIC has yet to take, and the admissions that they hold until it does.
+struct Outgoing<'a> {
+    writer: &'a mut FrameWriter,
+    held: Vec<Admitted>,
+}
+
+impl Outgoing<'_> {
+    fn add(&mut self, answer: Answer) {
+        self.writer.append(answer.frames);
+        self.held.push(answer.admitted);
+    }
+
+    /// Writes go on meanwhile, or a client that does not read would hold up what they wait in.
+    async fn flush(
+        &mut self,
+        writes: &mut FuturesUnordered<impl Future<Output = Answer>>,
+        quic: &quinn::Connection,
+    ) -> Option<()> {
+        let mut answered = Vec::new();
+        let answering = async {
+            while let Some(answer) = writes.next().await {
+                answered.push(answer);
+            }
+            pending().await
+        };
+        let moved = tokio::select! {
+            biased;
+            moved = flush_unless_stalled(self.writer) => moved.ok()?,
+            never = answering => never,
+        };
+        if !moved {
+            close_with(quic, &Error::unavailable("the client stopped reading its replies"));
+            return None;
+        }
+        self.held.clear();
+        answered.into_iter().for_each(|answer| self.add(answer));
+        Some(())
+    }
+}
+
+impl<N: Node> Connection<N> {
+    /// Answers requests up to the stream's end, or one that cannot be read, or one that takes the
+    /// stream over. None if the replies cannot be sent.
+    pub async fn answer_requests(
+        self: &Arc<Self>,
+        reader: &mut FrameReader,
+        writer: &mut FrameWriter,
+    ) -> Option<Result<Option<RequestFrame>>> {
+        let mut intake = Intake { connection: self, reader, ahead: None };
+        let mut taken =
+            Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
+        // Unbounded in count, but each answer in it still holds its admitted bytes.
+        let (answers, mut from_tasks) = mpsc::unbounded_channel();
+        let (mut answers, mut writes) = (Some(answers), FuturesUnordered::new());
+        let (mut out, mut end) = (Outgoing { writer, held: Vec::new() }, Ok(None));
+        loop {
+            let is_full = out.writer.buffered() >= WRITE_BYTES;
+            tokio::select! {
+                biased;
+                // Out of budget, each write that is ready would be polled in vain.
+                Some(answer) = unconstrained(writes.next()), if !is_full => out.add(answer),
+                Some(answer) = from_tasks.recv(), if !is_full => out.add(answer),
+                Some(next) = taken.next(), if !is_full && answers.is_some() => match next {
+                    Ok(Taken::Answered(answer)) => out.add(answer),
+                    Ok(Taken::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
+                        writes.push(self.answer_write(id, write, context, deadline, admitted));
+                    }
+                    Ok(Taken::Request(frame, deadline, admitted)) => {
+                        self.answer_in_task(frame, deadline, admitted, answers.clone()?);
+                    }
+                    Ok(Taken::End(takeover)) => (answers, end) = (None, Ok(takeover)),
+                    Err(error) => (answers, end) = (None, Err(error)),
+                },
+                () = ready(()), if !out.held.is_empty() => {
+                    if out.flush(&mut writes, &self.quic).await.is_none() {
+                        drop((out, taken, from_tasks));
+                        // A write that is on its way takes up memory, and must stay admitted.
+                        writes.count().await;
+                        return None;
+                    }
+                    if is_full {
+                        // QUIC sends from a task of its own, which is next in line on this thread.
+                        tokio::task::yield_now().await;
+                    }
+                }
+                else => return Some(end),
+            }
+            consume_budget().await;
+        }
+    }
+
+    async fn answer_write(
+        &self,
+        id: u64,
+        write: Write,
+        context: Context,
+        deadline: Instant,
+        admitted: Admitted,
+    ) -> Answer {
+        let _unanswered = self.tasks.requests.token();
+        let timing = self.service.meters.start(RequestKind::Write);
+        let reply =
+            self.service.write(&self.identity, write, context, deadline, admitted.lane()).await;
+        timing.stop(&reply);
+        self.encode(id, reply, admitted).await
+    }
+
+    fn encode(
+        &self,
+        id: u64,
+        reply: Result<Reply>,
+        admitted: Admitted,
+    ) -> impl Future<Output = Answer> {
+        let mut frames = Frames::new(self.compress);
+        push_reply(&mut frames, id, reply);
+        async { Answer { admitted: self.gate.grow(admitted, frames.bytes()).await, frames } }
+    }
+
+    fn answer_in_task(
+        self: &Arc<Self>,
+        RequestFrame { id, context, request, .. }: RequestFrame,
+        deadline: Instant,
+        admitted: Admitted,
+        answers: mpsc::UnboundedSender<Answer>,
+    ) {
+        let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
+        self.tasks.spawn(async move {
+            let _unanswered = unanswered;
+            let Self { service, identity, .. } = &*connection;
+            let timing = service.meters.start(request.rules().kind);
+            let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
+            timing.stop(&reply);
+            // If the stream has gone, so has anyone who wanted this.
+            answers.send(connection.encode(id, reply, admitted).await).ok();
+        });
+    }
+}

@@ -1,0 +1,59 @@
+//! Searches: answered here if the node holds all that the caller may see of the scope, or else upstream.
+
+use foreshore_index::SearchRun;
+use foreshore_model::{Error, Result, Search, limits};
+use foreshore_protocol::{Reply, Request};
+use tokio::time::timeout_at;
+
+use crate::{Node, RequestContext, Service, blocking};
+
+/// The client fetches the contents of any hits beyond this.
+const CONTENT_BYTES: usize = 4 << 20;
+
+impl<N: Node> Service<N> {
+    pub(crate) async fn search(&self, search: Box<Search>, cx: RequestContext) -> Result<Reply> {
+        let scopes = SearchRun::<N::Snapshot>::scopes(&search, &cx.caller.member.grant)?;
+        let is_fresh = self.fresh_view(None, &cx).await?.is_some();
+        let turn = timeout_at(cx.deadline, self.searches.clone().acquire_owned()).await;
+        let turn =
+            turn.map_err(|_| Error::unavailable("the search did not get its turn in time"))?;
+        let (indexes, published) = (self.node.indexes().clone(), self.node.indexes().published());
+        let (view, now) = (self.node.view(), self.node.now());
+        if !is_fresh || !self.node.is_core() && !SearchRun::is_possible(&view, &search, &scopes) {
+            drop((turn, view));
+            let scope = search.scope.clone();
+            return self.read_upstream(Request::Search(search), Some(&scope), cx).await;
+        }
+        blocking(move || {
+            let (_turn, deadline) = (turn, Some(cx.deadline.into_std()));
+            let found = SearchRun::new(&view, &search, &cx.caller.member.grant, now, deadline)?
+                .run(&indexes, &published, &cx.caller.member, CONTENT_BYTES)?;
+            let bytes: usize = found.hits.iter().flatten().map(|hit| hit.item.weight()).sum();
+            if bytes > limits::BATCH_BYTES.max {
+                return Err(Error::invalid(
+                    "the ids and keys of so many hits do not fit in one reply; ask for fewer",
+                ));
+            }
+            Ok(Reply::Found(found))
+        })
+        .await
+    }
+
+    pub(crate) async fn index_statuses(&self, cx: RequestContext) -> Result<Reply> {
+        let view = self.fresh_view(None, &cx).await?;
+        let view = view.ok_or_else(|| {
+            Error::unavailable("this edge has not caught up, so its indexes have not either")
+        })?;
+        let indexes = self.node.indexes().clone();
+        let mut statuses = blocking(move || Ok(indexes.statuses(&view))).await?;
+        let read = &cx.caller.member.grant.read;
+        statuses.retain(|status| read.touches(&status.ns));
+        // A problem can name an item, and the counts are of all that the node holds.
+        for status in
+            statuses.iter_mut().filter(|it| !cx.caller.chain.is_empty() && !read.covers(&it.ns, ""))
+        {
+            (status.items, status.built, status.unfit, status.problem) = (0, 0, 0, None);
+        }
+        Ok(Reply::Indexes(statuses))
+    }
+}

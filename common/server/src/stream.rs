@@ -1,0 +1,161 @@
+//! One QUIC stream: pipelined requests, or a single watch, snapshot, feed or channel.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Event, Query, Result, Watch};
+use foreshore_net::{FrameReader, FrameWriter, Frames};
+use foreshore_protocol::{Context, Reply, ReplyFrame, Request, RequestFrame, Topic};
+use futures::TryStreamExt;
+use tokio::time::{Instant, timeout};
+
+use crate::admission::{Admitted, ConnectionBudget};
+use crate::server::Tasks;
+use crate::{Identity, Node, Service, feed};
+
+/// A peer that moves no byte for this long, while it holds something of the node's, is cut off.
+pub const STALL_LIMIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Connection<N> {
+    pub service: Arc<Service<N>>,
+    pub identity: Identity,
+    pub gate: ConnectionBudget,
+    pub compress: bool,
+    pub holds_subtrees: bool,
+    pub quic: quinn::Connection,
+    pub tasks: Tasks,
+}
+
+/// Encoded replies, and the admitted bytes that they hold until they have left.
+pub(crate) struct Answer {
+    pub frames: Frames,
+    pub admitted: Admitted,
+}
+
+/// A reply that is too large for a frame becomes the error that says so.
+pub(crate) fn push_reply(frames: &mut Frames, id: u64, reply: Result<Reply>) {
+    if let Err(error) = frames.push(&ReplyFrame { id, reply: reply.unwrap_or_else(Reply::Error) }) {
+        frames.push(&ReplyFrame { id, reply: Reply::Error(error) }).expect("that error is short");
+    }
+}
+
+impl<N: Node> Connection<N> {
+    pub async fn serve(self: Arc<Self>, (send, receive): (quinn::SendStream, quinn::RecvStream)) {
+        let (mut reader, mut writer) =
+            (FrameReader::new(receive), FrameWriter::new(send, self.compress));
+        let Some(ended_by) = self.answer_requests(&mut reader, &mut writer).await else { return };
+        let (id, outcome) = match ended_by {
+            Ok(None) => return writer.finish(),
+            Ok(Some(RequestFrame { request: Request::OpenChannel(topic), .. })) => {
+                if let Err(error) =
+                    Box::pin(self.open_channel(topic, &mut reader, &mut writer)).await
+                {
+                    writer.send(&Err::<(), _>(error)).await.ok();
+                }
+                return writer.finish();
+            }
+            Ok(Some(frame)) => (frame.id, self.subscription(frame, &mut writer).await),
+            Err(error) => (ReplyFrame::STREAM, Err(error)),
+        };
+        let reply = outcome.map_or_else(Reply::Error, |()| Reply::Done);
+        if writer.send(&ReplyFrame { id, reply }).await.is_ok() {
+            writer.finish();
+        }
+    }
+
+    async fn open_channel(
+        &self,
+        topic: Topic,
+        reader: &mut FrameReader,
+        writer: &mut FrameWriter,
+    ) -> Result<()> {
+        let node = &self.service.node;
+        let caller = self.identity.caller(node.member(), node.view().catalog(), &[])?;
+        caller.authorise(Request::OpenChannel(topic).rules().access, &self.identity)?;
+        node.open_channel(topic, reader, writer).await
+    }
+
+    async fn subscription(&self, frame: RequestFrame, writer: &mut FrameWriter) -> Result<()> {
+        let RequestFrame { id, timeout_ms, context, request } = frame;
+        let (deadline, stopped) =
+            (Instant::now() + Duration::from_millis(timeout_ms.into()), writer.stopped());
+        let sending = async {
+            match request {
+                Request::Watch(watch) => self.watch(*watch, context, deadline, (id, writer)).await,
+                Request::Snapshot(query) => {
+                    self.snapshot(*query, context, deadline, (id, writer)).await
+                }
+                Request::Follow(follow) => {
+                    feed::run(
+                        &self.service,
+                        (&self.identity, self.holds_subtrees),
+                        *follow,
+                        deadline,
+                        (id, writer),
+                    )
+                    .await
+                }
+                _ => unreachable!("no other request takes over its stream"),
+            }
+        };
+        tokio::select! {
+            outcome = sending => outcome,
+            _ = stopped => Ok(()),
+        }
+    }
+
+    async fn snapshot(
+        &self,
+        query: Query,
+        context: Context,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
+        let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
+        while let Some(page) = pages.try_next().await? {
+            writer.push(&ReplyFrame { id, reply: Reply::Page(page) })?;
+            if !flush_unless_stalled(writer).await? {
+                return Err(Error::history_lost(
+                    "the snapshot was not read for too long, so the node has let it go; start again",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn watch(
+        &self,
+        watch: Watch,
+        context: Context,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
+        let mut watching = self.service.watch(&self.identity, watch, context, deadline).await?;
+        while let Some(events) = watching.next().await? {
+            // Sending the state pins a view. After that a watcher may be as slow as it likes.
+            let pins_a_view = matches!(events.first(), Some(Event::State(_)));
+            for event in events {
+                writer.push(&ReplyFrame { id, reply: Reply::Event(event) })?;
+            }
+            if !pins_a_view {
+                writer.flush().await?;
+            } else if !flush_unless_stalled(writer).await? {
+                return Err(Error::history_lost(
+                    "the watch fell too far behind while reading the state; start again",
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) async fn flush_unless_stalled(writer: &mut FrameWriter) -> Result<bool> {
+    loop {
+        let before = writer.buffered();
+        match timeout(STALL_LIMIT, writer.flush()).await {
+            Ok(flushed) => return flushed.map(|()| true),
+            Err(_) if writer.buffered() == before => return Ok(false),
+            Err(_) => {}
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Driving a watch: on this node's log if it holds the scope, and otherwise on the upstream's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_engine::Watcher;
+use foreshore_model::{Error, Event, Position, ReadLevel, Result, Start, Watch};
+use foreshore_net::Subscription;
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_state::View;
+use futures::stream::{self, StreamExt};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use crate::node::stopping;
+use crate::reads::not_here;
+use crate::{Events, Identity, Lane, Node, Service};
+
+/// How often a watcher of a quiet scope on a busy node is given a newer position to resume from.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// An open watch. It reads only when asked, so a slow watcher costs the node no memory.
+pub struct WatchStream<N: Node> {
+    node: Arc<N>,
+    identity: Identity,
+    via: Vec<String>,
+    source: Source<N::Snapshot>,
+}
+
+enum Source<S> {
+    Local(Box<Local<S>>),
+    Upstream(Box<Watch>, Box<Subscription>),
+}
+
+struct Local<S> {
+    watcher: Watcher<S>,
+    views: watch::Receiver<Arc<View<S>>>,
+    /// The last position that the watcher was told of, and when.
+    told: (Option<Position>, Instant),
+}
+
+impl<N: Node> Service<N> {
+    pub async fn watch(
+        &self,
+        identity: &Identity,
+        mut watch: Watch,
+        mut context: Context,
+        deadline: Instant,
+    ) -> Result<WatchStream<N>> {
+        if let Start::After(position) = watch.start {
+            context.level = Some(ReadLevel::AtLeast(position));
+        }
+        let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
+        if !watch.scope.is_all() {
+            let confined = cx.caller.member.grant.confine(&watch.scope);
+            watch.scope = confined.map_err(|error| cx.caller.attribute(error, &*self.node))?;
+        }
+        let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;
+        let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
+        let view = self.fresh_view(subject, &cx).await?;
+        let source = match view.filter(|view| scopes.iter().all(|it| view.holds_all(it))) {
+            Some(view) => {
+                // A finished watch is a reading of the log, where dropped namespaces still appear.
+                if let Some(scope) = subject.filter(|_| !watch.finite) {
+                    view.catalog().namespace(scope.ns())?;
+                }
+                let (views, told) = (self.node.views().clone(), (None, Instant::now()));
+                Source::Local(Box::new(Local { watcher: Watcher::new(watch, &view)?, views, told }))
+            }
+            None => {
+                let upstream = self
+                    .node
+                    .upstream(deadline)
+                    .await
+                    .map_err(|error| not_here(error, &*self.node))?;
+                let (watch, timeout) = (Box::new(watch), cx.time_left());
+                let subscription =
+                    upstream.subscribe(Request::Watch(watch.clone()), cx.onward(), timeout);
+                Source::Upstream(watch, Box::new(subscription.await?))
+            }
+        };
+        Ok(WatchStream {
+            node: self.node.clone(),
+            identity: identity.clone(),
+            via: cx.context.via,
+            source,
+        })
+    }
+}
+
+impl<N: Node> WatchStream<N> {
+    pub fn into_events(self) -> Events {
+        let events = stream::try_unfold(self, |mut watching| async move {
+            Ok(watching.next().await?.map(|events| (events, watching)))
+        });
+        events.boxed()
+    }
+
+    /// Waits for at least one event. None once a finite watch is over.
+    pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+        let Self { node, identity, via, source } = self;
+        let caller = |view: &View<_>| identity.caller(node.member(), view.catalog(), via);
+        let local = match source {
+            Source::Local(local) => local,
+            Source::Upstream(watch, subscription) => {
+                let Some(reply) = subscription.next().await? else { return Ok(None) };
+                Watcher::<N::Snapshot>::scopes(watch, &caller(&node.view())?.member)?;
+                return match reply {
+                    Reply::Event(event) => Ok(Some(vec![event])),
+                    other => Err(other.unexpected()),
+                };
+            }
+        };
+        while !local.watcher.is_finished() {
+            let polled = {
+                let view = local.views.borrow_and_update().clone();
+                let caller = caller(&view)?;
+                let events = local.watcher.poll(&view, &caller.member, node.now());
+                let mut events = events.map_err(|error| caller.attribute(error, &**node))?;
+                for event in events.iter_mut().flatten() {
+                    if let Event::Undone { cause, .. } = event {
+                        *cause = Error::new(cause.kind(), caller.redact(cause.message()));
+                    }
+                }
+                events
+            };
+            let (position, progress_due) =
+                (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);
+            let is_untold = local.told.0.is_some_and(|told| told != position);
+            let events = match polled {
+                Some(events) if !events.is_empty() => events,
+                _ if is_untold && Instant::now() >= progress_due => vec![Event::Progress(position)],
+                Some(_) => {
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+                None => {
+                    let changed = local.views.changed();
+                    let changed = if is_untold {
+                        timeout_at(progress_due, changed).await.unwrap_or(Ok(()))
+                    } else {
+                        changed.await
+                    };
+                    changed.map_err(|_| stopping())?;
+                    continue;
+                }
+            };
+            if let Some(position) = events.iter().rev().find_map(Event::position) {
+                local.told = (Some(position), Instant::now());
+            }
+            return Ok(Some(events));
+        }
+        Ok(None)
+    }
+}
