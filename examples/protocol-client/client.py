@@ -1,4 +1,4 @@
-"""A Foreshore client made from docs/protocol.md alone, on aioquic and msgpack.
+"""A Foreshore client made from docs/reference/protocol.md alone, on aioquic and msgpack.
 
 `python client.py TICKET NS` enrols, and then watches, writes and reads an item. The ticket's grant
 must cover NS. It is here to show the protocol: it keeps its key in memory, and never reconnects.

@@ -74,12 +74,12 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
     run(
         sys.executable,
         "-c",
-        prelude + "\n".join(snippets("docs/python.md", "python")),
+        prelude + "\n".join(snippets("docs/guides/python.md", "python")),
         cwd=tmp_path,
     )
 
 
-@pytest.mark.parametrize("page", ["events.md", "filters.md", "delayed.md"])
+@pytest.mark.parametrize("page", ["guides/events.md", "reference/filters.md", "guides/delayed.md"])
 def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):
     site.deploy_counter()
     (tmp_path / "products.csv").write_text("sku,price,stock\ntea,15,3\n")
@@ -95,7 +95,7 @@ def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):
 def test_the_http_page_works_as_it_is_written(site):
     site.deploy_counter()
     site.admin.create_index("stock", "near", dim=2, metric="l2")
-    script = "\n".join(snippets("docs/http.md", "sh")[1:]).replace(
+    script = "\n".join(snippets("docs/reference/http.md", "sh")[1:]).replace(
         "http://127.0.0.1:7480", site.core.url
     )
     said = run(

@@ -114,7 +114,7 @@ def test_metrics_count_what_happened_and_name_things_only_to_administrators(site
     edge.ok("put", "notes", "a", "1")
     offline = scrape(Web(edge.url))
     assert offline["outbox_pending"] == 1
-    manual = (ROOT / "docs/http.md").read_text()
+    manual = (ROOT / "docs/reference/http.md").read_text()
     names = {re.sub(r"(_bucket|_sum|_count)?({.*)?$", "", it) for it in after | offline}
     assert [name for name in names if f"`{name}`" not in manual] == []
 

@@ -33,7 +33,7 @@ def as_on_the_wire(part):
 def test_every_request_in_the_manual_gets_the_reply_that_it_names(site):
     site.deploy_counter()
     site.admin.create_index("stock", "near", dim=2, metric="l2")
-    manual = (ROOT / "docs/protocol.md").read_text()
+    manual = (ROOT / "docs/reference/protocol.md").read_text()
     examples = re.findall(r"^> (.+)\n< (\w+)$", manual, re.MULTILINE)
     assert len(examples) >= 10
     ticket = client.Ticket.parse(site.ticket("stranger", "client"))

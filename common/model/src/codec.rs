@@ -1,4 +1,4 @@
-//! The compact encoding of rows and log entries, described in `docs/formats.md`.
+//! The compact encoding of rows and log entries, described in `docs/internals/formats.md`.
 //!
 //! It is written out by hand, where messages use serde, because stored bytes must not move when a
 //! type is rearranged, and because decoding shares the input's buffer instead of copying from it.

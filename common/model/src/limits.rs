@@ -1,4 +1,4 @@
-//! Every limit on what a request may hold. `docs/limits.md` lists the same numbers.
+//! Every limit on what a request may hold. `docs/reference/limits.md` lists the same numbers.
 
 use std::time::Duration;
 

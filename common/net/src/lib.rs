@@ -1,5 +1,5 @@
 //! How Foreshore's members talk: messages in frames, on QUIC, between holders of certificates from
-//! one cluster's authority. `docs/security.md` says what is checked where.
+//! one cluster's authority. `docs/guides/security.md` says what is checked where.
 //!
 //! A node binds a [`Listener`]; everyone else reaches it with a [`Client`]. A connection's first
 //! stream carries a [`Hello`] and its [`Greeting`]. Every later one carries [`RequestFrame`]s one

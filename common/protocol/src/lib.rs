@@ -3,7 +3,7 @@
 //! A connection opens with a [`Hello`] and its [`Greeting`]. After that the client sends
 //! [`RequestFrame`]s, and the node answers with [`ReplyFrame`]s. Requests refuse unknown fields, so
 //! that a node never ignores part of what was asked. Replies tolerate them, so that a later release
-//! can add some. `docs/protocol.md` describes the bytes.
+//! can add some. `docs/reference/protocol.md` describes the bytes.
 //!
 //! Each request is declared once, in [`requests`], with its reply and its [`Rules`]: who may send it,
 //! whether it may be repeated, and which node answers it. The client, the server and the routing

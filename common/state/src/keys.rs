@@ -1,4 +1,4 @@
-//! The layout of the key space, described in `docs/formats.md`.
+//! The layout of the key space, described in `docs/internals/formats.md`.
 //!
 //! Keys of users' data are *scoped*: `table, namespace, 0, incarnation, id, 0, 1, rest`. A zero in
 //! the id is written `0, 255`. So keys sort by id and then by `rest`, a scope is a key prefix, and

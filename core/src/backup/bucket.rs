@@ -89,7 +89,10 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
 /// Has HTTP clients use the TLS that QUIC does.
 pub(crate) fn install_tls() {
     // It fails only if the process has one already.
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
+    )]
     rustls::crypto::ring::default_provider().install_default().ok();
 }
 

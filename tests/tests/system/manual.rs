@@ -45,7 +45,7 @@ fn has_test(file: &Path, source: &str, test: &str) -> bool {
 fn every_test_that_the_manual_names_exists() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let sources = sources(root);
-    for name in ["failures.md", "guarantees.md"] {
+    for name in ["reference/failures.md", "guarantees.md"] {
         let page = fs::read_to_string(root.join("docs").join(name)).unwrap();
         let mut tests = named_tests(&page);
         assert!(!tests.is_empty(), "{name} names no test");

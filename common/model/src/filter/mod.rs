@@ -1,4 +1,4 @@
-//! Conditions on the fields of a JSON value. `docs/filters.md` describes the language.
+//! Conditions on the fields of a JSON value. `docs/reference/filters.md` describes the language.
 //!
 //! Parsing gathers every path that a filter names into one tree. Matching walks the value along
 //! that tree, skipping all else, and tests each field that it meets. Then it decides the expression

@@ -107,7 +107,10 @@ pub(super) fn find_authority<'a, 'der>(
     chain.iter().find(|shown| certificate::fingerprint(shown) == Ok(wanted))
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
+)]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -1,5 +1,6 @@
-//! The bytes that one put leaves on disk. They are the worked example of `docs/formats.md`; if this
-//! test has to change, so do that page and the format's version.
+//! The bytes that one put leaves on disk. They are the worked example of
+//! `docs/internals/formats.md`; if this test has to change, so do that page and the format's
+//! version.
 
 use foreshore_model::codec::Encode;
 use foreshore_model::{Expiry, Mode, Put, Timestamp};
@@ -22,7 +23,7 @@ fn a_put_is_stored_and_logged_as_the_manual_shows() {
     rig.settle();
     let (key, cell) = rig.view.first(Table::Item.range(), Direction::Forward).unwrap().unwrap();
 
-    let page = include_str!("../../../../docs/formats.md");
+    let page = include_str!("../../../../docs/internals/formats.md");
     let shown = |name: &str| {
         let line = page.lines().find_map(|line| line.strip_prefix(name)).unwrap();
         line.replace(' ', "").replace("KEY", &hex(&key)).replace("CELL", &hex(&cell))

@@ -103,7 +103,7 @@ async fn a_value_past_the_limit_is_refused_before_any_of_it_is_sent() {
 
 #[test]
 fn the_manual_states_every_limit_and_no_other() {
-    let page = include_str!("../../../../docs/limits.md");
+    let page = include_str!("../../../../docs/reference/limits.md");
     let rows = page.lines().filter(|line| line.starts_with('|')).skip(2);
     let cells =
         |row: &str| row.split('|').skip(1).take(2).map(|cell| cell.trim().to_lowercase()).collect();
