@@ -8,6 +8,7 @@ target=${CARGO_TARGET_DIR:-$PWD/target}
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
 
 fail() { echo "x: $*" >&2; exit 1; }
+skip() { if [ -n "${CI:-}" ]; then fail "under CI nothing may be skipped, but $*"; else echo "x: skipped: $*" >&2; fi; }
 
 # conda_env NAME PACKAGE...: makes the environment unless it already holds just those packages.
 conda_env() {
@@ -180,9 +181,9 @@ test)
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
     test_python "$@"
-    [ -n "${FORESHORE_CHECKER:-}" ] || echo "x: skipped the check of serial histories, which needs Go" >&2
+    [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
-pytest) build dev debug && test_python "$@" ;;
+pytest) build dev debug examples/till/plugin && test_python "$@" ;;
 dist)
     build release release
     if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
@@ -218,7 +219,9 @@ lint)
     if command -v go >/dev/null; then
         checker vet .
         ! gofmt -l tests/checker tests/peers | grep . || fail "run gofmt on those files"
-        if use_recent_go; then peer_load vet .; fi
+        if use_recent_go; then peer_load vet .; else skip "vetting tests/peers needs Go 1.23"; fi
+    else
+        skip "vetting the Go programs needs Go"
     fi
     tests/simulation/plant --check
     RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --locked --no-deps --lib

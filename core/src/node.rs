@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
-use foreshore_model::{Error, Position, Result, Role, Scopes, Status, Timestamp, Write};
+use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
 use foreshore_server::{Node, Presence, RequestContext, blocking, digests, wait_for};
@@ -226,6 +226,8 @@ impl CoreNode {
 impl Node for CoreNode {
     type Snapshot = RocksSnapshot;
 
+    const DEFAULT_READ_LEVEL: ReadLevel = ReadLevel::Latest;
+
     fn member(&self) -> &Arc<Member> {
         &self.member
     }
@@ -327,8 +329,26 @@ impl Node for CoreNode {
         &self.dir
     }
 
-    fn approximate_bytes(&self, ranges: &[KeyRange]) -> u64 {
-        ranges.iter().map(|range| self.consensus.approximate_bytes(range.clone())).sum()
+    fn approximate_bytes(&self, ranges: &[KeyRange]) -> Option<u64> {
+        Some(ranges.iter().map(|range| self.consensus.approximate_bytes(range.clone())).sum())
+    }
+
+    async fn catch_up_with_leader(&self, deadline: Instant) -> Result<bool> {
+        let head = self.head(None, deadline).await?;
+        let view = foreshore_server::wait_for(self, deadline, |it| it.replica.has_reached(head));
+        view.await.map(|_| true).ok_or_else(|| Error::unavailable("this core is still catching up"))
+    }
+
+    async fn check_history(&self, position: Position, deadline: Instant) -> Result<()> {
+        self.head(Some(position), deadline).await.map(drop)
+    }
+
+    fn has_whole_catalog(&self, view: &View<RocksSnapshot>) -> bool {
+        view.position() != Position::ORIGIN
+    }
+
+    fn explain_miss(&self, error: Error) -> Error {
+        error
     }
 
     fn indexes(&self) -> &Arc<Indexes<RocksSnapshot>> {

@@ -5,7 +5,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::{
     Error, Found, Item, Page, Position, Query, Result, Scope, Search, Timestamp,
 };
-use foreshore_server::Node;
+use foreshore_server::{Node, get_item};
 use foreshore_state::View;
 
 use crate::node::EdgeNode;
@@ -40,9 +40,8 @@ impl LocalView {
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
         let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
         let ns = held.ok_or_else(|| not_held(&Scope::new(ns, id)))?;
-        let reader = self.view.reader(self.now);
-        let mut item = reader.get(ns, id, key.as_ref())?;
-        item.iter_mut().try_for_each(|item| reader.load(ns, item))?;
+        let mut item = get_item(&self.view, self.now, &ns.name, id, key.as_ref())?;
+        item.iter_mut().try_for_each(|item| self.view.reader(self.now).load(ns, item))?;
         Ok(item)
     }
 

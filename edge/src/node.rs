@@ -291,7 +291,13 @@ impl Node for EdgeNode {
 
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         Ok(match request {
-            Request::Call(call) => self.call(call, cx).await?,
+            Request::Call(call) => {
+                let mut cx = cx;
+                if !call.queue {
+                    Box::pin(foreshore_server::freshen_for_call(&**self, &mut cx)).await?;
+                }
+                self.call(call, cx).await?
+            }
             Request::Delay { .. } => self.forward_in_turn(request, cx).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => {

@@ -45,6 +45,13 @@ pub fn plugin(name: &str) -> PathBuf {
     path
 }
 
+/// Says why a test cannot run here. Under CI it fails, so that a green run has skipped nothing.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "under CI no test may be skipped, but {reason}");
+    // Past the test harness, which would hide it.
+    writeln!(std::io::stderr(), "skipped: {reason}").ok();
+}
+
 /// A public file that is not in the repository: in `FORESHORE_DATA`, or else in `../shared/data`.
 pub fn real_file(name: &str) -> Option<String> {
     let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data");
@@ -52,8 +59,7 @@ pub fn real_file(name: &str) -> Option<String> {
     let path = named.as_ref().unwrap_or(&beside_checkout).join(name);
     if !path.is_file() {
         assert!(named.is_none(), "FORESHORE_DATA is set, and there is no {}", path.display());
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped: there is no {}", path.display()).ok();
+        skip(&format!("there is no {}", path.display()));
         return None;
     }
     Some(path.to_str().unwrap().into())

@@ -9,7 +9,7 @@ use crate::congestion;
 use crate::transport::IDLE;
 
 /// The application's close codes. With the second, the reason is an [`Error`] in MessagePack.
-const GOODBYE: VarInt = VarInt::from_u32(0);
+const NO_ERROR: VarInt = VarInt::from_u32(0);
 pub(crate) const WITH_ERROR: VarInt = VarInt::from_u32(1);
 
 /// A reason has to fit in one packet.
@@ -27,20 +27,20 @@ pub(crate) fn reason(error: &Error) -> Vec<u8> {
 }
 
 pub(crate) fn close(connection: &Connection) {
-    end(connection, GOODBYE, b"");
+    end(connection, NO_ERROR, b"");
 }
 
 fn end(connection: &Connection, code: VarInt, reason: &[u8]) {
     // Closing again would replace the reason that it first ended for.
     if connection.close_reason().is_none() {
-        congestion::lift(connection);
+        congestion::lift_window(connection);
         connection.close(code, reason);
     }
 }
 
 /// Closes a connection and waits for the packet that says so to leave, but not for an answer, so
 /// that a process can exit at once without leaving its peer to time out.
-pub(crate) async fn say_goodbye(connection: &Connection) {
+pub(crate) async fn close_and_flush(connection: &Connection) {
     if connection.close_reason().is_some() {
         return;
     }
@@ -84,7 +84,7 @@ pub(crate) fn explain(cause: &ConnectionError) -> Error {
 pub(crate) fn explain_handshake(cause: &ConnectionError, peer: impl std::fmt::Display) -> Error {
     match cause {
         ConnectionError::TransportError(ours) => match Alert::of(ours.code) {
-            Some(Alert::Stranger) => Error::denied(format!(
+            Some(Alert::UnknownAuthority) => Error::denied(format!(
                 "{peer} is untrusted: its certificate is from another cluster"
             )),
             Some(Alert::Expired) => Error::denied(format!(
@@ -95,7 +95,7 @@ pub(crate) fn explain_handshake(cause: &ConnectionError, peer: impl std::fmt::Di
             None => explain(cause).context(peer),
         },
         ConnectionError::ConnectionClosed(theirs) => match Alert::of(theirs.error_code) {
-            Some(Alert::Stranger) => Error::denied(format!(
+            Some(Alert::UnknownAuthority) => Error::denied(format!(
                 "{peer} refused our certificate: it is from another cluster; enrol with a ticket \
                  from this one"
             )),
@@ -121,7 +121,7 @@ fn not_foreshore(peer: impl std::fmt::Display) -> Error {
 
 /// The TLS alerts that call for different advice.
 enum Alert {
-    Stranger,
+    UnknownAuthority,
     Expired,
     Protocol,
     Other,
@@ -133,7 +133,7 @@ impl Alert {
         // QUIC carries a TLS alert as its number plus 0x100.
         let alert = u8::try_from(u64::from(code).checked_sub(0x100)?).ok()?;
         Some(match Tls::from(alert) {
-            Tls::UnknownCA => Self::Stranger,
+            Tls::UnknownCA => Self::UnknownAuthority,
             Tls::CertificateExpired => Self::Expired,
             Tls::NoApplicationProtocol => Self::Protocol,
             _ => Self::Other,

@@ -17,7 +17,7 @@ use quinn::Connection;
 use quinn::congestion::{Controller, ControllerFactory, CubicConfig};
 use quinn_proto::RttEstimator;
 
-use self::loss::LossJudge;
+use self::loss::LossClassifier;
 
 /// quinn does not pace a window of this size.
 const UNLIMITED: u64 = 1 << 32;
@@ -30,14 +30,14 @@ pub(crate) struct Congestion {
 
 impl Congestion {
     /// To be called just before closing every connection that this has controlled.
-    pub(crate) fn lift_all(&self) {
+    pub(crate) fn lift_all_windows(&self) {
         self.all_closing.store(true, Ordering::Relaxed);
     }
 }
 
 /// To be called just before closing `connection`.
-pub(crate) fn lift(connection: &Connection) {
-    if let Ok(controller) = connection.congestion_state().into_any().downcast::<Steering>() {
+pub(crate) fn lift_window(connection: &Connection) {
+    if let Ok(controller) = connection.congestion_state().into_any().downcast::<FilteredCubic>() {
         controller.closing.store(true, Ordering::Relaxed);
     }
 }
@@ -46,19 +46,19 @@ impl ControllerFactory for Congestion {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let inner = Arc::new(CubicConfig::default()).build(now, mtu);
         let (closing, all_closing) = (Arc::default(), self.all_closing.clone());
-        Box::new(Steering { inner, judge: LossJudge::default(), closing, all_closing })
+        Box::new(FilteredCubic { inner, to_error: LossClassifier::default(), closing, all_closing })
     }
 }
 
-struct Steering {
+struct FilteredCubic {
     inner: Box<dyn Controller>,
-    judge: LossJudge,
+    to_error: LossClassifier,
     /// Shared with clones, which are all that quinn hands out.
     closing: Arc<AtomicBool>,
     all_closing: Arc<AtomicBool>,
 }
 
-impl Controller for Steering {
+impl Controller for FilteredCubic {
     fn window(&self) -> u64 {
         if self.closing.load(Ordering::Relaxed) || self.all_closing.load(Ordering::Relaxed) {
             return UNLIMITED;
@@ -75,7 +75,7 @@ impl Controller for Steering {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
-        self.judge.delivered(bytes, rtt.get(), rtt.min());
+        self.to_error.delivered(bytes, rtt.get(), rtt.min());
         self.inner.on_ack(now, sent, bytes, idle, rtt);
     }
 
@@ -85,7 +85,7 @@ impl Controller for Steering {
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
         // With nothing lost, a router has said outright that it is congested.
-        if self.judge.is_congestion(lost, self.inner.window()) || persistent || lost == 0 {
+        if self.to_error.is_congestion(lost, self.inner.window()) || persistent || lost == 0 {
             self.inner.on_congestion_event(now, sent, persistent, lost);
         }
     }
@@ -98,7 +98,7 @@ impl Controller for Steering {
         let (closing, all_closing) = (self.closing.clone(), self.all_closing.clone());
         Box::new(Self {
             inner: self.inner.clone_box(),
-            judge: self.judge.clone(),
+            to_error: self.to_error.clone(),
             closing,
             all_closing,
         })

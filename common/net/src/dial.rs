@@ -9,6 +9,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_protocol::{Greeting, Hello};
+use foreshore_storage::folder;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig};
@@ -16,30 +18,28 @@ use tokio::time::{sleep, timeout};
 
 use crate::trust::tls::NODE_NAME;
 use crate::{FrameReader, FrameWriter, closing, transport};
-use foreshore_protocol::{Greeting, Hello};
-use foreshore_storage::folder;
 
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(150);
 /// How long other addresses may take to do better, once one has refused us.
-const SECOND_OPINION: Duration = Duration::from_secs(1);
+const REFUSAL_GRACE: Duration = Duration::from_secs(1);
 /// How often a silent address gets a new handshake, in milliseconds. QUIC alone would back off
 /// until a node that had returned went unnoticed for seconds. The spread keeps a fleet out of step.
-const KNOCK_EVERY: std::ops::Range<u64> = 500..800;
+const REDIAL_MILLIS: std::ops::Range<u64> = 500..800;
 /// How long each of those handshakes is kept, for the sake of slow links.
-const KNOCK_LIFE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
     if addresses.is_empty() {
         return Err(Error::invalid("there is no address to connect to; give one as HOST:PORT"));
     }
-    let is_sound = |address: &str| {
+    let is_valid = |address: &str| {
         address.parse::<SocketAddr>().is_ok_and(|address| address.port() != 0)
             || address.split_once(':').is_some_and(|(host, port)| {
                 !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port != 0)
             })
     };
-    match addresses.iter().find(|address| !is_sound(address)) {
+    match addresses.iter().find(|address| !is_valid(address)) {
         Some(address) => {
             Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT")))
         }
@@ -58,8 +58,8 @@ pub(crate) fn no_answer(addresses: &[String]) -> Error {
 /// Starts attempts a little apart, and gives the first success or else the most telling failure.
 pub(crate) async fn first_of<T>(attempts: Vec<impl Future<Output = Result<T>>>) -> Result<T> {
     let mut running = FuturesUnordered::new();
-    for (place, attempt) in (0..).zip(attempts) {
-        running.push(after(STAGGER * place, attempt));
+    for (index, attempt) in (0..).zip(attempts) {
+        running.push(after(STAGGER * index, attempt));
     }
     let last_start = STAGGER * running.len() as u32;
     let mut failure = no_answer(&[]);
@@ -68,7 +68,7 @@ pub(crate) async fn first_of<T>(attempts: Vec<impl Future<Output = Result<T>>>) 
             Err(error) if error.is_transient() => failure = error,
             Err(refusal) => {
                 let mut successes = running.filter_map(|other| std::future::ready(other.ok()));
-                let success = timeout(last_start + SECOND_OPINION, successes.next()).await;
+                let success = timeout(last_start + REFUSAL_GRACE, successes.next()).await;
                 return success.ok().flatten().ok_or(refusal);
             }
             success => return success,
@@ -80,7 +80,7 @@ pub(crate) async fn first_of<T>(attempts: Vec<impl Future<Output = Result<T>>>) 
 /// Completes a TLS handshake with whoever answers at `address`.
 pub(crate) async fn reach(address: &str, config: &ClientConfig) -> Result<Connection> {
     let mut sockets = Sockets::default();
-    let mut knocks = FuturesUnordered::new();
+    let mut handshakes = FuturesUnordered::new();
     let mut lookup = pin!(after(Duration::ZERO, resolve(address)));
     loop {
         tokio::select! {
@@ -88,18 +88,18 @@ pub(crate) async fn reach(address: &str, config: &ClientConfig) -> Result<Connec
                 let mut failure = None;
                 for remote in found? {
                     match sockets.connect(remote, config) {
-                        Ok(connecting) => knocks.push(timeout(KNOCK_LIFE, connecting)),
+                        Ok(connecting) => handshakes.push(timeout(HANDSHAKE_TIMEOUT, connecting)),
                         Err(error) => failure = Some(error),
                     }
                 }
-                if let Some(error) = failure.filter(|_| knocks.is_empty()) {
+                if let Some(error) = failure.filter(|_| handshakes.is_empty()) {
                     return Err(error);
                 }
-                let pause = Duration::from_millis(rand::random_range(KNOCK_EVERY));
+                let pause = Duration::from_millis(rand::random_range(REDIAL_MILLIS));
                 lookup.set(after(pause, resolve(address)));
             }
-            Some(knock) = knocks.next() => {
-                if let Ok(answer) = knock {
+            Some(handshake) = handshakes.next() => {
+                if let Ok(answer) = handshake {
                     return answer.map_err(|cause| closing::explain_handshake(&cause, address));
                 }
             }

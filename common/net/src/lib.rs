@@ -2,8 +2,9 @@
 //! one cluster's authority. `docs/guides/security.md` says what is checked where.
 //!
 //! A node binds a [`Listener`]; everyone else reaches it with a [`Client`]. A connection's first
-//! stream carries a [`Hello`] and its [`Greeting`]. Every later one carries [`RequestFrame`]s one
-//! way and [`ReplyFrame`]s back. Nothing here knows what a request means or who may make it.
+//! stream carries a hello and its greeting. Every later one carries requests one way and replies
+//! back. The messages are those of `foreshore-protocol`. Nothing here knows what a request means or
+//! who may make it.
 
 mod client;
 mod closing;
@@ -24,5 +25,5 @@ pub use trust::{
     Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
 };
 
-/// The oldest protocol that this release still speaks; [`PROTOCOL`] is the newest.
+/// The oldest protocol that this release still speaks; [`foreshore_protocol::PROTOCOL`] is the newest.
 const OLDEST_PROTOCOL: u32 = 1;

@@ -7,6 +7,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
+use foreshore_protocol::{
+    Enrolled, Greeting, Hello, NOTICES, Notice, PROTOCOL, SUBTREES, Welcome, ZSTD,
+};
+use foreshore_storage::folder;
 use parking_lot::Mutex;
 use quinn::{AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming, ServerConfig};
 use quinn_proto::HashedConnectionIdGenerator;
@@ -19,17 +23,13 @@ use crate::{
     FrameReader, FrameWriter, MAX_FRAME, OLDEST_PROTOCOL, Peer, Profile, close_with, closing,
     transport,
 };
-use foreshore_protocol::{
-    Enrolled, Greeting, Hello, NOTICES, Notice, PROTOCOL, SUBTREES, Welcome, ZSTD,
-};
-use foreshore_storage::folder;
 
-/// For TLS and the hello together.
-const HANDSHAKE_TIME: Duration = Duration::from_secs(8);
-/// How long a peer that is being sent away has to read why.
-const PARTING_TIME: Duration = Duration::from_secs(3);
-/// How long a stopping node stays to repeat its goodbyes.
-const CLOSING_TIME: Duration = Duration::from_millis(500);
+/// Timeout for the TLS handshake and hello of an unauthenticated peer.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long a peer that is being refused has to read why.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a stopping node stays to resend the packets that close its connections.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A node's UDP port.
 #[derive(Debug)]
@@ -60,8 +60,9 @@ impl Listener {
             _ => Error::invalid(format!("cannot listen on {address}: {error}")),
         };
         let socket = transport::socket(address).map_err(cannot_listen)?;
-        let endpoint = transport::endpoint(socket.clone(), lasting_keys(profile), Some(server))
-            .map_err(cannot_listen)?;
+        let endpoint =
+            transport::endpoint(socket.clone(), stable_reset_keys(profile), Some(server))
+                .map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
         let profile = Mutex::new(profile.clone());
         Ok(Self { endpoint, address, socket: Arc::downgrade(&socket), congestion, profile })
@@ -93,9 +94,9 @@ impl Listener {
     /// connections have been dropped.
     pub async fn close(&self) {
         let stopping = Error::unavailable(format!("the node at {} is stopping", self.address));
-        self.congestion.lift_all();
+        self.congestion.lift_all_windows();
         self.endpoint.close(closing::WITH_ERROR, &closing::reason(&stopping));
-        let _ = timeout(CLOSING_TIME, self.endpoint.wait_idle()).await;
+        let _ = timeout(CLOSE_TIMEOUT, self.endpoint.wait_idle()).await;
         // An endpoint would let go of its port at some later time. It keeps its two latest
         // sockets, so two spare ones displace the real one now.
         for _ in 0..2 {
@@ -121,7 +122,7 @@ fn server_config(profile: &Profile, congestion: &Arc<Congestion>) -> Result<Serv
 
 /// With the same keys after a restart, a node recognises packets meant for its former self and
 /// resets their senders, who would otherwise wait out the idle timeout.
-fn lasting_keys(profile: &Profile) -> EndpointConfig {
+fn stable_reset_keys(profile: &Profile) -> EndpointConfig {
     let reset = profile.credentials().derive_secret("foreshore stateless reset");
     let ids = profile.credentials().derive_secret("foreshore connection ids");
     let ids = u64::from_le_bytes(std::array::from_fn(|byte| ids[byte]));
@@ -159,7 +160,7 @@ impl Arrival {
 
     /// Runs TLS and reads the hello. If that fails, the peer has been told why.
     pub async fn handshake(self) -> Result<Handshake> {
-        let (address, deadline) = (self.address(), Instant::now() + HANDSHAKE_TIME);
+        let (address, deadline) = (self.address(), Instant::now() + HANDSHAKE_TIMEOUT);
         let late = || Error::unavailable(format!("{address} did not finish its handshake in time"));
         let opening = async {
             let connection = self.0.await?;
@@ -172,9 +173,9 @@ impl Arrival {
             .map_err(|cause| closing::explain_handshake(&cause, address))?;
 
         let mut reader = FrameReader::with_limit(receive, transport::MAX_HELLO as usize);
-        let introduction = timeout_at(deadline, introduction(&connection, &mut reader)).await;
+        let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
-        match introduction.unwrap_or_else(|_| Err(late())) {
+        match read_hello.unwrap_or_else(|_| Err(late())) {
             Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, caller }),
             Err(error) => {
                 caller.refuse(error.clone()).await;
@@ -184,7 +185,7 @@ impl Arrival {
     }
 }
 
-async fn introduction(
+async fn read_hello(
     connection: &Connection,
     reader: &mut FrameReader,
 ) -> Result<(Option<Peer>, Hello)> {
@@ -248,7 +249,7 @@ impl Handshake {
         };
         let Caller { connection, mut writer } = self.caller;
         transport::widen(&connection);
-        timeout(PARTING_TIME, writer.send(&Greeting::Welcome(welcome)))
+        timeout(REFUSAL_TIMEOUT, writer.send(&Greeting::Welcome(welcome)))
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
@@ -257,7 +258,7 @@ impl Handshake {
 
     /// Hands a joiner its certificate, and closes.
     pub async fn enrolled(self, enrolled: Enrolled) {
-        closing::close(&self.caller.part_with(&Greeting::Enrolled(enrolled)).await);
+        closing::close(&self.caller.reply_and_close(&Greeting::Enrolled(enrolled)).await);
     }
 
     /// Tells the peer why it may not come in, and closes.
@@ -274,11 +275,11 @@ struct Caller {
 
 impl Caller {
     async fn refuse(self, error: Error) {
-        close_with(&self.part_with(&Greeting::Refused(error.clone())).await, &error);
+        close_with(&self.reply_and_close(&Greeting::Refused(error.clone())).await, &error);
     }
 
     /// Closing discards what the peer has not read, so wait for it to hang up first.
-    async fn part_with(self, greeting: &Greeting) -> Connection {
+    async fn reply_and_close(self, greeting: &Greeting) -> Connection {
         let Self { connection, mut writer } = self;
         let delivery = async {
             if writer.send(greeting).await.is_ok() {
@@ -286,7 +287,7 @@ impl Caller {
                 connection.closed().await;
             }
         };
-        let _ = timeout(PARTING_TIME, delivery).await;
+        let _ = timeout(REFUSAL_TIMEOUT, delivery).await;
         connection
     }
 }

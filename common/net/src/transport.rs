@@ -28,7 +28,7 @@ const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 const CLIENT_WINDOW: u32 = 256 * MIB;
 pub(crate) const MAX_STREAMS: u32 = 1024;
 
-/// The limit on a hello, which is all that a stranger can make a node read.
+/// The limit on a hello, which is all that an unauthenticated peer can make a node read.
 pub(crate) const MAX_HELLO: u32 = 16 << 10;
 
 /// The kernel grants less if its own limit is lower.

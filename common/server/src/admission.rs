@@ -11,8 +11,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Lane;
-
 /// What any request is charged, for its task and its place in each queue.
 const OVERHEAD: usize = 4 << 10;
 /// A write is in memory as a frame, as operations, as effects and as a log entry.
@@ -25,6 +23,15 @@ pub fn request_cost(frame_bytes: usize) -> usize {
     OVERHEAD + frame_bytes * COPIES
 }
 
+/// A request's priority in the sequencer's queue, highest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// From a client that has little else in flight.
+    Light,
+    Heavy,
+    Background,
+}
+
 /// The bytes that all of a node's connections share.
 #[derive(Clone)]
 pub struct Pool {
@@ -33,7 +40,7 @@ pub struct Pool {
     waits: Arc<AtomicU64>,
 }
 
-/// One connection's way in.
+/// What one connection may have in flight: its own allowance, and then its share of the pool.
 pub struct ConnectionBudget {
     allowance: Arc<Semaphore>,
     share: Arc<Semaphore>,
@@ -98,7 +105,7 @@ impl ConnectionBudget {
         }
     }
 
-    /// It passes nobody who waits, since they are handed each byte that comes free.
+    /// This never overtakes a waiter, since the semaphores hand freed bytes to waiters first.
     fn try_admit(&self, bytes: usize) -> Option<Admitted> {
         if let Some(connection) = try_take(&self.allowance, bytes) {
             return Some(Admitted { connection, pool: None });

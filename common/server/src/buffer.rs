@@ -14,20 +14,22 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{Caller, Lane, Meters, Node, RequestContext, Service};
+use crate::{Caller, Lane, Meters, Node, RequestContext};
 
-/// All that a crash can lose.
+/// The buffer's capacity, and so the most that a crash can lose.
 const BYTES: usize = limits::BATCH_BYTES.max;
 /// Small enough to hold up no other write for long.
 const BATCH_OPS: usize = 1_000;
 /// For one attempt at a batch. It is tried again for as long as the node runs.
 const TIMEOUT: Duration = Duration::from_mins(1);
-const PAUSE: Duration = Duration::from_millis(200);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// How long a node that is stopping waits for it.
-const LAST_CALL: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Buffer {
-    room: Arc<Semaphore>,
+pub(crate) struct Buffer<N> {
+    node: Arc<N>,
+    meters: Arc<Meters>,
+    capacity: Arc<Semaphore>,
     /// None while no task is writing it out.
     waiting: Mutex<Option<Vec<Batch>>>,
     /// By author: how many writes were refused since its last sync, and why the first was.
@@ -38,21 +40,16 @@ struct Batch {
     caller: Caller,
     priority: Priority,
     ops: Vec<Op>,
-    room: OwnedSemaphorePermit,
+    capacity: OwnedSemaphorePermit,
 }
 
-impl Default for Buffer {
-    fn default() -> Self {
-        Self {
-            room: Arc::new(Semaphore::new(BYTES)),
-            waiting: Mutex::default(),
-            refused: Mutex::default(),
-        }
+impl<N: Node> Buffer<N> {
+    pub(crate) fn new(node: Arc<N>, meters: Arc<Meters>) -> Self {
+        let (waiting, refused) = Default::default();
+        Self { node, meters, capacity: Arc::new(Semaphore::new(BYTES)), waiting, refused }
     }
-}
 
-impl<N: Node> Service<N> {
-    pub(crate) fn can_buffer(&self, write: &Write) -> bool {
+    pub(crate) fn accepts(&self, write: &Write) -> bool {
         let fits = |op: &Op| op.timestamp().is_some() && !matches!(op, Op::DeleteRange(_));
         write.buffered
             && write.stamps.is_empty()
@@ -60,7 +57,11 @@ impl<N: Node> Service<N> {
             && is_queueable(self.node.view().catalog(), write)
     }
 
-    pub(crate) async fn buffer(&self, mut write: Write, cx: RequestContext) -> Result<Receipt> {
+    pub(crate) async fn push(
+        self: &Arc<Self>,
+        mut write: Write,
+        cx: RequestContext,
+    ) -> Result<Receipt> {
         let (position, outcomes) = {
             let (view, mut now) = (self.node.view(), self.node.now());
             (
@@ -68,7 +69,7 @@ impl<N: Node> Service<N> {
                 prepare_to_queue(&view.reader(now), &cx.caller.member.grant, &mut write, &mut now)?,
             )
         };
-        // Ties within the write have been settled into these.
+        // The stamps have already broken any ties between operations of this write.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {
             if let Op::Put(foreshore_model::Put { timestamp, .. })
             | Op::Delete(foreshore_model::Delete { timestamp, .. }) = op
@@ -77,21 +78,21 @@ impl<N: Node> Service<N> {
             }
         }
         if !write.ops.is_empty() {
-            let room = timeout_at(
+            let capacity = timeout_at(
                 cx.deadline,
-                self.buffer.room.clone().acquire_many_owned(write.weight() as u32),
+                self.capacity.clone().acquire_many_owned(write.weight() as u32),
             )
             .await;
-            let room = room.ok().and_then(Result::ok).ok_or_else(|| {
+            let capacity = capacity.ok().and_then(Result::ok).ok_or_else(|| {
                 Error::unavailable("the node's buffer is full; nothing was written, so try again")
             })?;
-            if self.buffer.add(Batch {
+            if self.add(Batch {
                 caller: cx.caller,
                 priority: write.priority,
                 ops: write.ops,
-                room,
+                capacity,
             }) {
-                tokio::spawn(self.buffer.clone().write_out(self.node.clone(), self.meters.clone()));
+                tokio::spawn(self.clone().write_out());
             }
         }
         let buffered = |outcome| {
@@ -106,9 +107,9 @@ impl<N: Node> Service<N> {
     }
 
     /// Waits for the buffer, and fails once if any write of the caller's was refused after all.
-    pub(crate) async fn sync_buffer(&self, cx: &RequestContext) -> Result<()> {
-        self.empty_buffer(cx.deadline).await?;
-        match self.buffer.refused.lock().remove(&cx.caller.member.name) {
+    pub(crate) async fn sync(&self, cx: &RequestContext) -> Result<()> {
+        self.wait_until_empty(cx.deadline).await?;
+        match self.refused.lock().remove(&cx.caller.member.name) {
             Some((count, cause)) => Err(cause
                 .context(format_args!("buffered writes were refused after all ({count} of them)"))),
             None => Ok(()),
@@ -116,23 +117,21 @@ impl<N: Node> Service<N> {
     }
 
     /// Waits until all that has been buffered so far has been written or refused.
-    async fn empty_buffer(&self, deadline: Instant) -> Result<()> {
-        let emptied = timeout_at(deadline, self.buffer.room.acquire_many(BYTES as u32)).await;
+    async fn wait_until_empty(&self, deadline: Instant) -> Result<()> {
+        let emptied = timeout_at(deadline, self.capacity.acquire_many(BYTES as u32)).await;
         emptied.map(drop).map_err(|_| Error::unavailable("buffered writes have yet to be written"))
     }
 
     /// For a node that is about to stop.
-    pub async fn close_buffer(&self) {
-        if self.empty_buffer(Instant::now() + LAST_CALL).await.is_err() {
+    pub(crate) async fn close(&self) {
+        if self.wait_until_empty(Instant::now() + STOP_TIMEOUT).await.is_err() {
             tracing::error!(
                 "buffered writes are lost, since they could not be written before the node stopped"
             );
         }
-        self.buffer.room.close();
+        self.capacity.close();
     }
-}
 
-impl Buffer {
     /// Returns whether a task must be started to write it out.
     fn add(&self, new: Batch) -> bool {
         let mut waiting = self.waiting.lock();
@@ -146,14 +145,14 @@ impl Buffer {
         match batches.iter_mut().rev().take(64).find(takes_it) {
             Some(batch) => {
                 batch.ops.extend(new.ops);
-                batch.room.merge(new.room);
+                batch.capacity.merge(new.capacity);
             }
             None => batches.push(new),
         }
         was_idle
     }
 
-    async fn write_out<N: Node>(self: Arc<Self>, node: Arc<N>, meters: Arc<Meters>) {
+    async fn write_out(self: Arc<Self>) {
         loop {
             let batches = {
                 let mut waiting = self.waiting.lock();
@@ -163,12 +162,12 @@ impl Buffer {
                     None => return,
                 }
             };
-            let writing = batches.into_iter().map(|batch| self.write(&node, &meters, batch));
+            let writing = batches.into_iter().map(|batch| self.write(batch));
             futures::future::join_all(writing).await;
         }
     }
 
-    async fn write<N: Node>(&self, node: &Arc<N>, meters: &Meters, batch: Batch) {
+    async fn write(&self, batch: Batch) {
         let write =
             Write { ops: batch.ops, independent: true, priority: batch.priority, ..Write::new() };
         let causes = loop {
@@ -178,8 +177,10 @@ impl Buffer {
                 deadline: Instant::now() + TIMEOUT,
                 lane: Lane::Heavy,
             };
-            match node.write(write.clone(), cx).await {
-                Err(error) if error.is_transient() && !self.room.is_closed() => sleep(PAUSE).await,
+            match self.node.write(write.clone(), cx).await {
+                Err(error) if error.is_transient() && !self.capacity.is_closed() => {
+                    sleep(RETRY_DELAY).await
+                }
                 Ok(Reply::Receipt(receipt)) => {
                     let cause = |outcome| {
                         if let Outcome::Rejected(cause) = outcome { Some(cause) } else { None }
@@ -194,13 +195,13 @@ impl Buffer {
                 }
             }
         };
-        causes.iter().for_each(|cause| meters.record_error(RequestKind::Buffered, cause));
+        causes.iter().for_each(|cause| self.meters.record_error(RequestKind::Buffered, cause));
         if let Some(first) = causes.first() {
             let author = &batch.caller.member.name;
             tracing::error!("{} buffered writes by {author:?} are lost: {first}", causes.len());
             self.refused.lock().entry(author.clone()).or_insert((0, first.clone())).0 +=
                 causes.len();
         }
-        drop(batch.room);
+        drop(batch.capacity);
     }
 }

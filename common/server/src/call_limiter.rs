@@ -1,4 +1,4 @@
-//! Sharing out the threads that functions run on.
+//! Limits on how many function calls run at once: in all, for a plugin, and for one caller.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -17,26 +17,26 @@ const RUNNING_PER_CALLER_AND_FUNCTION: usize = 4;
 
 pub struct CallLimiter {
     running: Arc<Semaphore>,
-    by_plugin: Shares<String>,
-    by_caller_and_function: Shares<[String; 3]>,
+    by_plugin: KeyedSemaphores<String>,
+    by_caller_and_function: KeyedSemaphores<[String; 3]>,
 }
 
 /// A semaphore for each key, for as long as it is in use.
 #[derive(Default)]
-struct Shares<K>(Mutex<HashMap<K, Weak<Semaphore>>>);
+struct KeyedSemaphores<K>(Mutex<HashMap<K, Weak<Semaphore>>>);
 
 impl Default for CallLimiter {
     fn default() -> Self {
         Self {
             running: Arc::new(Semaphore::new(RUNNING)),
-            by_plugin: Shares::default(),
-            by_caller_and_function: Shares::default(),
+            by_plugin: KeyedSemaphores::default(),
+            by_caller_and_function: KeyedSemaphores::default(),
         }
     }
 }
 
 impl CallLimiter {
-    /// Waits for a turn, which lasts until what is returned is dropped.
+    /// Waits until the call may run. It counts as running until the result is dropped.
     pub async fn take(
         &self,
         caller: &Member,
@@ -56,13 +56,13 @@ impl CallLimiter {
     }
 }
 
-impl<K: Eq + Hash> Shares<K> {
-    fn of(&self, key: K, turns: usize) -> Arc<Semaphore> {
-        let mut shares = self.0.lock();
-        shares.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            shares.retain(|_, others| others.strong_count() > 0);
-            let fresh = Arc::new(Semaphore::new(turns));
-            shares.insert(key, Arc::downgrade(&fresh));
+impl<K: Eq + Hash> KeyedSemaphores<K> {
+    fn of(&self, key: K, permits: usize) -> Arc<Semaphore> {
+        let mut semaphores = self.0.lock();
+        semaphores.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            semaphores.retain(|_, others| others.strong_count() > 0);
+            let fresh = Arc::new(Semaphore::new(permits));
+            semaphores.insert(key, Arc::downgrade(&fresh));
             fresh
         })
     }
@@ -76,13 +76,13 @@ mod tests {
 
     #[tokio::test]
     async fn the_many_callers_of_one_plugin_leave_turns_for_another() {
-        let (turns, later) =
+        let (limiter, later) =
             (CallLimiter::default(), Instant::now() + std::time::Duration::from_mins(1));
         let take = |caller: usize, plugin| {
             let (name, role) = (caller.to_string(), foreshore_model::Role::Client);
             let (grant, key) = Default::default();
             let caller = Member { name, role, grant, key, lapses_after: None };
-            turns.take(&caller, &Call::new(plugin, "f", "null"), later).now_or_never()
+            limiter.take(&caller, &Call::new(plugin, "f", "null"), later).now_or_never()
         };
         let taken: Vec<_> = (0..RUNNING).filter_map(|caller| take(caller, "spins")).collect();
         assert_eq!(taken.len(), RUNNING_PER_PLUGIN);

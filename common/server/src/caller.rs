@@ -11,8 +11,6 @@ use foreshore_net::Peer;
 use foreshore_protocol::Access;
 use foreshore_state::Catalog;
 
-use crate::Node;
-
 /// The other end of a connection, as TLS has proved it.
 #[derive(Clone, Debug)]
 pub enum Identity {
@@ -23,7 +21,7 @@ pub enum Identity {
 
 #[derive(Clone, Debug)]
 pub struct Caller {
-    /// The author. For a forwarded request, its grant is cut down to that of every hop.
+    /// The author. For a forwarded request, its grant is intersected with that of every hop.
     pub member: Arc<Member>,
     /// The author and each hop up to this node. Empty for the node itself.
     pub chain: Vec<String>,
@@ -49,7 +47,7 @@ impl Identity {
                     catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
                 match member {
                     Some(member) => Ok(member.clone()),
-                    None if [peer.role, own.role] == [Role::Core; 2] => fellow_core(peer, catalog),
+                    None if [peer.role, own.role] == [Role::Core; 2] => other_core(peer, catalog),
                     None => Err(unknown(&peer.name, own)),
                 }
             }
@@ -106,35 +104,6 @@ impl Caller {
         if oversees { text } else { "the cause is shown only to whoever runs the node" }.into()
     }
 
-    /// A request has only what its author and each edge on its way may all do. If `error` is a
-    /// denial for want of an edge's grant, this names that edge. Other errors pass unchanged.
-    pub fn attribute(&self, error: Error, node: &impl Node) -> Error {
-        let Some(access) = error.refused() else { return error };
-        let (view, own) = (node.view(), &node.member().name);
-        let lacks = |name: &&String| {
-            view.catalog().members.get(*name).is_some_and(|member| !member.grant.allows(access))
-        };
-        // An edge knows every grant only as cut to its own, and its own as cut to its relay's.
-        let edge = match Some(own).filter(|own| !node.is_core() && lacks(own)) {
-            Some(own) => own,
-            None => match self.chain.iter().find(lacks) {
-                Some(hop) if *hop != self.member.name => hop,
-                _ => return error,
-            },
-        };
-        match node.relay().filter(|_| edge == own) {
-            Some(relay) => Error::denied(format!(
-                "edge {edge:?} has only what its own grant and that of {relay} both allow, and \
-                 one of them does not allow {access}; `member list` at a core shows them"
-            )),
-            None if self.chain.is_empty() => error,
-            None => Error::denied(format!(
-                "the grant of edge {edge:?}, which the request came through, does not allow \
-                 {access}; a request needs that grant as well as its author's"
-            )),
-        }
-    }
-
     /// Applies a request's access rule. `sender` is the other end of the connection.
     pub(crate) fn authorise(&self, access: Access<'_>, sender: &Identity) -> Result<()> {
         let Member { role, grant, .. } = &*self.member;
@@ -165,7 +134,7 @@ impl Caller {
 }
 
 /// A core that is behind may not have heard of the one that is to bring it up to date.
-fn fellow_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
+fn other_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
     if catalog.cluster.retired_cores.contains(&peer.key) {
         return Err(cluster::shut_out());
     }

@@ -1,13 +1,13 @@
 //! Digests of stored rows, by which an edge is compared with the core.
 //!
-//! The core surveys a slice at a time, so no view is pinned for long and no reply is large.
+//! The core digests a slice at a time, so no view is pinned for long and no reply is large.
 
 use bytes::Bytes;
 use foreshore_model::verify::{RangeDigests, Summary};
 use foreshore_model::{Error, Grant, Result, Scopes, limits};
 use foreshore_state::{Direction, KeyRange, Row, Snapshot, View, fields, replication};
 
-/// A difference is narrowed down to, and mended in, about this much.
+/// A difference is narrowed down to, and repaired in, about this much.
 const SUMMARY_BYTES: usize = 128 << 10;
 const SLICE_BYTES: usize = 32 << 20;
 const REPLY_BYTES: usize = 1 << 20;
@@ -23,25 +23,25 @@ pub fn range_digests<S: Snapshot>(
     if replication::granted(scopes, grant).scopes.intersection(scopes) != *scopes {
         return Err(Error::unavailable("the edge's grant has just been narrowed; try again"));
     }
-    let mut survey = RangeDigests { position: view.position(), summaries: Vec::new(), next: None };
+    let mut digests = RangeDigests { position: view.position(), summaries: Vec::new(), next: None };
     let (mut read, mut reply) = (0, 0);
     for range in replication::ranges(scopes, view.catalog()) {
         let mut left = range.start.max(from.clone())..range.end;
         while !left.is_empty() {
             if read >= SLICE_BYTES || reply >= REPLY_BYTES {
-                return Ok(RangeDigests { next: Some(left.start), ..survey });
+                return Ok(RangeDigests { next: Some(left.start), ..digests });
             }
             let (summary, bytes) = summarise(&view.snapshot, left.clone(), SUMMARY_BYTES)?;
             let ends = summary.ends.as_ref().map_or(0, |(first, last)| first.len() + last.len());
             reply += summary.range.start.len() + summary.range.end.len() + ends + limits::ENVELOPE;
             (read, left.start) = (read + bytes, summary.range.end.clone());
-            survey.summaries.push(summary);
+            digests.summaries.push(summary);
         }
     }
-    Ok(survey)
+    Ok(digests)
 }
 
-/// Sums up the first `max_bytes` or so of `range`, and says how many bytes that was.
+/// Digests the first `max_bytes` or so of `range`, and says how many bytes that was.
 pub fn summarise(
     snapshot: &impl Snapshot,
     range: KeyRange,

@@ -13,21 +13,21 @@ use crate::Node;
 /// Blocks.
 pub(crate) fn usage(node: &impl Node) -> DiskUse {
     let mut usage = DiskUse { free: free_bytes(node.dir()), ..DiskUse::default() };
-    let mut log = node.approximate_bytes(&[Table::Log.range()]);
+    let log = node.approximate_bytes(&[Table::Log.range()]);
     for entry in fs::read_dir(node.dir()).into_iter().flatten().flatten() {
         let part = part_of(&entry.file_name().to_string_lossy());
         *usage.parts.entry(part.into()).or_default() += bytes_under(&entry.path());
     }
-    if node.is_core() {
+    if let Some(log) = log {
         // The core keeps its commit log in the same store as its data.
         let data = usage.parts.entry("data".into()).or_default();
-        log = log.min(*data);
+        let log = log.min(*data);
         *data -= log;
         usage.parts.insert("commit log".into(), log);
         for ns in node.view().catalog().namespaces.values() {
             let tables = Table::SCOPED.into_iter().chain([Table::Field]);
             let rows = Vec::from_iter(tables.map(|table| keys::scope(table, ns, "")));
-            usage.namespaces.insert(ns.name.clone(), node.approximate_bytes(&rows));
+            usage.namespaces.insert(ns.name.clone(), node.approximate_bytes(&rows).unwrap_or(0));
         }
     }
     usage

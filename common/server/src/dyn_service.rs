@@ -3,19 +3,16 @@
 
 use std::sync::Arc;
 
-use foreshore_model::{Event, Result, Timestamp, Watch};
+use foreshore_model::{Result, Timestamp, Watch};
 use foreshore_net::Peer;
 use foreshore_protocol::{Context, Reply, Request};
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
 use tokio::time::Instant;
 
 use crate::admission::Pool;
-use crate::{Identity, Lane, Meters, Node, Service};
+use crate::{Events, Identity, Lane, Meters, Node, Service};
 
-/// The events of a watch, as many at a time as are ready. It ends after an error.
-pub type Events = BoxStream<'static, Result<Vec<Event>>>;
-
+/// A [`Service`] without its node's type.
 pub trait DynService: Send + Sync {
     /// The time for a request's id.
     fn now(&self) -> Timestamp;
@@ -24,7 +21,7 @@ pub trait DynService: Send + Sync {
 
     fn meters(&self) -> &Meters;
 
-    /// Passes a member that this node serves, and notes that it was seen.
+    /// Checks that the peer is a member that this node serves, and notes that it was seen.
     fn identify(&self, peer: Peer) -> BoxFuture<'_, Result<Identity>>;
 
     fn administers(&self, identity: &Identity) -> bool;
@@ -42,7 +39,7 @@ pub trait DynService: Send + Sync {
     ) -> BoxFuture<'a, Result<Events>>;
 }
 
-/// Who asks, and on what terms.
+/// The sender of a request, with its context, deadline and priority.
 pub struct RequestOptions<'a> {
     pub identity: &'a Identity,
     pub context: Context,

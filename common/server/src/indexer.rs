@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_index::Worker;
 use foreshore_model::Result;
 use foreshore_state::View;
@@ -15,7 +16,7 @@ use crate::background::in_background;
 use crate::{Node, blocking};
 
 /// Commits are taken in a few at a time. A search reads the rest from the log by itself.
-const GATHER: Duration = Duration::from_millis(2);
+const BATCH_DELAY: Duration = Duration::from_millis(2);
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_mins(5);
@@ -46,15 +47,12 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
             if !running.iter().any(|it| Arc::ptr_eq(&worker, &it.worker)) {
                 let (node, own, building) = (node.clone(), worker.clone(), building.clone());
                 let task = tokio::spawn(async move {
-                    tokio::join!(
-                        keep_following(&node, &own),
-                        keep_building(&node, &own, &building)
-                    );
+                    tokio::join!(run_follower(&node, &own), run_builder(&node, &own, &building));
                 });
                 running.push(Running { worker, _task: AbortOnDropHandle::new(task) });
             }
         }
-        let is_news = |view: &Arc<View<_>>| {
+        let has_changed = |view: &Arc<View<_>>| {
             let now = view.catalog();
             !now.namespaces.ptr_eq(&catalog.namespaces)
                 || !now.plugins.ptr_eq(&catalog.plugins)
@@ -62,48 +60,54 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
         };
         if is_replacing {
             sleep(TICK).await;
-        } else if views.wait_for(is_news).await.is_err() {
+        } else if views.wait_for(has_changed).await.is_err() {
             return;
         }
     }
 }
 
-async fn keep_following<N: Node>(node: &Arc<N>, worker: &Arc<Worker>) {
-    let (mut views, mut retry) = (node.views().clone(), FIRST_RETRY);
+async fn run_follower<N: Node>(node: &Arc<N>, worker: &Arc<Worker>) {
+    let (mut views, mut backoff) = (node.views().clone(), new_backoff());
     loop {
         let (view, indexes, worker) =
             (views.borrow_and_update().clone(), node.indexes().clone(), worker.clone());
-        pause_after(blocking(move || worker.follow(&indexes, &view)).await, &mut retry).await;
+        pause_after(blocking(move || worker.follow(&indexes, &view)).await, &mut backoff).await;
         if let Ok(Err(_)) = timeout(TICK, views.changed()).await {
             return;
         }
-        sleep(GATHER).await;
+        sleep(BATCH_DELAY).await;
     }
 }
 
-async fn keep_building<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &Arc<Mutex<()>>) {
-    let mut retry = FIRST_RETRY;
+async fn run_builder<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &Arc<Mutex<()>>) {
+    let mut backoff = new_backoff();
     loop {
         while !worker.wants_to_build() {
             sleep(TICK).await;
         }
-        let turn = building.clone().lock_owned().await;
+        let permit = building.clone().lock_owned().await;
         let (indexes, worker) = (node.indexes().clone(), worker.clone());
         let build = in_background("build", move || {
-            let _while_building = turn;
+            let _while_building = permit;
             worker.build(&indexes, thread::available_parallelism().map_or(1, usize::from))
         });
-        pause_after(build.await, &mut retry).await;
+        pause_after(build.await, &mut backoff).await;
     }
 }
 
-async fn pause_after(outcome: Result<()>, retry: &mut Duration) {
+fn new_backoff() -> ExponentialBackoff {
+    let delays =
+        ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LONGEST_RETRY);
+    delays.without_max_times().build()
+}
+
+async fn pause_after(outcome: Result<()>, backoff: &mut ExponentialBackoff) {
     match outcome {
-        Ok(()) => *retry = FIRST_RETRY,
+        Ok(()) => *backoff = new_backoff(),
         Err(cause) if cause.is_transient() => sleep(FIRST_RETRY).await,
         Err(cause) => {
             tracing::warn!("an index will be tried again: {cause}");
-            sleep(std::mem::replace(retry, LONGEST_RETRY.min(*retry * 2))).await;
+            sleep(backoff.next().unwrap_or(LONGEST_RETRY)).await;
         }
     }
 }

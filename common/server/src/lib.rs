@@ -1,51 +1,50 @@
-//! What any node does for a peer: admission, grants, reads, watches and feeds.
+//! What any node does for a peer: admission, access control, reads, watches and feeds.
 //!
-//! A core and an edge each implement [`Node`] for what only they can do, and share the rest. An
-//! application with an embedded edge calls the same [`Service`] that [`Server`] puts on the network.
+//! A request passes through these layers, and each knows only those below it:
+//!
+//! 1. [`Server`] accepts QUIC connections and authenticates them. The HTTP server comes in through
+//!    [`DynService`], and an application with an embedded edge starts at step 3.
+//! 2. `connection` reads requests off each stream, as the [`Pool`] of memory admits them.
+//! 3. [`Service`] identifies the [`Caller`] and applies the request's access rule.
+//! 4. `reads` and `feed` answer from an immutable view of the data. Anything else goes to the
+//!    [`Node`], which a core and an edge each implement.
 
 mod admission;
-mod aggregate;
 mod background;
 mod buffer;
 mod call_limiter;
 mod caller;
+mod connection;
+mod denial;
 pub mod digests;
 mod disk;
 mod dyn_service;
 mod feed;
-mod freshness;
-mod get;
 mod indexer;
-mod intake;
 mod meters;
 mod node;
-mod pipeline;
 mod presence;
 mod reads;
 mod renewal;
-mod search;
 mod server;
 mod service;
-mod snapshot;
 mod steady_clock;
-mod stream;
-mod watch;
 
-pub use admission::{Admitted, ConnectionBudget, Pool, request_cost};
+pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
 pub use background::{give_way, in_background};
 pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
-pub use dyn_service::{DynService, Events, RequestOptions};
+pub use connection::{STALL_LIMIT, time_to_arrive};
+pub use dyn_service::{DynService, RequestOptions};
 pub use feed::{Cursor, FeedSubscription, LogRangeCache, has_forked};
-pub use get::GetView;
 pub use indexer::run_indexer;
-pub use intake::time_to_arrive;
 pub use meters::Meters;
-pub use node::{Lane, Node, RequestContext, blocking, forward, stopping, wait_for};
+pub use node::{Node, RequestContext, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
+pub use reads::freshness::freshen_for_call;
+pub use reads::get::{GetView, get_item};
+pub use reads::snapshot::Pages;
+pub use reads::watch::{Events, WatchStream};
 pub use server::{Server, raise_open_file_limit};
 pub use service::Service;
-pub use snapshot::Pages;
 pub use steady_clock::steady_clock;
-pub use stream::STALL_LIMIT;
-pub use watch::WatchStream;

@@ -1,4 +1,7 @@
-//! The seam between what all nodes share and what a core or an edge does its own way.
+//! The interface between the server and a core or an edge.
+//!
+//! The server never asks which kind of node it serves. Where the two differ, [`Node`] has a method.
+//! The defaults are right for a node that holds part of the data and may be offline.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,17 +9,20 @@ use std::time::Duration;
 
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Position, Result, Role, Timestamp, Write};
+use foreshore_model::{Error, Position, ReadLevel, Result, Timestamp, Write};
 use foreshore_net::{Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
 use foreshore_state::{KeyRange, Snapshot, View};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Caller, Presence};
+use crate::{Caller, Lane, Presence};
 
 pub trait Node: Send + Sync + 'static {
     type Snapshot: Snapshot + Send + Sync + 'static;
+
+    /// For a read that names no level.
+    const DEFAULT_READ_LEVEL: ReadLevel = ReadLevel::Local;
 
     /// The node itself, as it enrolled.
     fn member(&self) -> &Arc<Member>;
@@ -29,7 +35,7 @@ pub trait Node: Send + Sync + 'static {
     /// A view taken after this call holds all that the core had committed by the time returned.
     fn fresh_as_of(&self) -> Option<Timestamp>;
 
-    /// Whether every view is the latest, with no one to ask.
+    /// Whether every view is the latest without asking another node, as for a lone core.
     fn is_latest(&self) -> bool;
 
     /// Whether the view may be older than one that the node showed before it last stopped. Until it
@@ -45,7 +51,39 @@ pub trait Node: Send + Sync + 'static {
         deadline: Instant,
     ) -> impl Future<Output = Result<Position>> + Send;
 
-    /// The way to a node that knows more. Fails fast if there is none.
+    /// Waits until the view has all that is committed now. Returns false at once on a node that
+    /// serves offline, and so must not wait for that.
+    fn catch_up_with_leader(
+        &self,
+        _deadline: Instant,
+    ) -> impl Future<Output = Result<bool>> + Send {
+        std::future::ready(Ok(false))
+    }
+
+    /// Fails as history lost if the node can tell that it will never reach `position`.
+    fn check_history(
+        &self,
+        _position: Position,
+        _deadline: Instant,
+    ) -> impl Future<Output = Result<()>> + Send {
+        std::future::ready(Ok(()))
+    }
+
+    /// Whether a namespace or an index that `view` lacks does not exist. If not, it may be new or
+    /// outside the node's grant, and the upstream is asked.
+    fn has_whole_catalog(&self, _view: &View<Self::Snapshot>) -> bool {
+        false
+    }
+
+    /// Adds to an upstream's transient error why this node could not answer by itself.
+    fn explain_miss(&self, error: Error) -> Error {
+        match self.view().held {
+            Some(_) => error.context("this edge does not hold what was asked for"),
+            None => error.context("this edge has not finished its first copy"),
+        }
+    }
+
+    /// A client of the node that this one forwards to. Fails fast if there is none.
     fn upstream(&self, deadline: Instant) -> impl Future<Output = Result<Client>> + Send;
 
     /// The caller's grant is checked where the write is evaluated.
@@ -55,7 +93,7 @@ pub trait Node: Send + Sync + 'static {
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send;
 
-    /// Answers what is neither a read nor a write. The caller's grant has been checked as far as the request tells.
+    /// Answers what is neither a read nor a write. The request's access rule has been applied.
     fn handle(
         self: &Arc<Self>,
         request: Request,
@@ -64,7 +102,7 @@ pub trait Node: Send + Sync + 'static {
 
     fn enrol(&self, enrol: Enrol) -> impl Future<Output = Result<Enrolled>> + Send;
 
-    /// Carries on a conversation that the caller may have. Each frame that it sends is a `Result`.
+    /// Serves a channel that the caller has been authorised to open. Each frame sent is a `Result`.
     fn open_channel(
         self: &Arc<Self>,
         _topic: Topic,
@@ -86,9 +124,9 @@ pub trait Node: Send + Sync + 'static {
 
     fn dir(&self) -> &Path;
 
-    /// Roughly what the store holds in these ranges, or zero if it cannot tell without reading them.
-    fn approximate_bytes(&self, _ranges: &[KeyRange]) -> u64 {
-        0
+    /// Roughly what the store holds in these ranges, if it can tell without reading them.
+    fn approximate_bytes(&self, _ranges: &[KeyRange]) -> Option<u64> {
+        None
     }
 
     fn presence(&self) -> &Presence;
@@ -98,28 +136,15 @@ pub trait Node: Send + Sync + 'static {
     fn view(&self) -> Arc<View<Self::Snapshot>> {
         self.views().borrow().clone()
     }
-
-    fn is_core(&self) -> bool {
-        self.member().role == Role::Core
-    }
 }
 
-/// The circumstances of one request.
+/// Who made a request, how fresh its reads must be, its deadline and its priority.
 #[derive(Clone, Debug)]
 pub struct RequestContext {
     pub caller: Caller,
     pub context: Context,
     pub deadline: Instant,
     pub lane: Lane,
-}
-
-/// Where a request stands in the queue for the sequencer, soonest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    /// From a client that has little else in flight.
-    Light,
-    Heavy,
-    Background,
 }
 
 impl RequestContext {
@@ -153,13 +178,6 @@ pub async fn wait_for<N: Node>(
     let mut views = node.views().clone();
     let passed = timeout_at(deadline, views.wait_for(|view| test(view))).await;
     Some(passed.ok()?.ok()?.clone())
-}
-
-/// Waits until a core shows all that is committed now.
-pub(crate) async fn catch_up<N: Node>(node: &N, deadline: Instant) -> Result<()> {
-    let head = node.head(None, deadline).await?;
-    let caught_up = wait_for(node, deadline, |view| view.replica.has_reached(head)).await;
-    caught_up.map(drop).ok_or_else(|| Error::unavailable("this core is still catching up"))
 }
 
 /// Runs disk or CPU work away from the threads that serve the network.

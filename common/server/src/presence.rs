@@ -4,20 +4,20 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-/// Each member's open connections. One whose last has closed stays until it has been told of.
+/// Each member's open connections. One whose last has closed stays until `take` has returned it.
 #[derive(Default)]
 pub struct Presence(Mutex<HashMap<String, usize>>);
 
 /// One open connection.
-pub(crate) struct Visit<'a> {
+pub(crate) struct PresenceGuard<'a> {
     presence: &'a Presence,
     member: String,
 }
 
 impl Presence {
-    pub(crate) fn enter(&self, member: &str) -> Visit<'_> {
+    pub(crate) fn enter(&self, member: &str) -> PresenceGuard<'_> {
         *self.0.lock().entry(member.into()).or_default() += 1;
-        Visit { presence: self, member: member.into() }
+        PresenceGuard { presence: self, member: member.into() }
     }
 
     /// The members that are connected, or have been since the last call.
@@ -29,7 +29,7 @@ impl Presence {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for PresenceGuard<'_> {
     fn drop(&mut self) {
         if let Some(connections) = self.presence.0.lock().get_mut(&self.member) {
             *connections -= 1;

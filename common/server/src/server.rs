@@ -1,4 +1,4 @@
-//! Accepting connections, and cutting them when their member is revoked.
+//! Accepting connections, and closing them when their member is revoked.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,21 +11,19 @@ use foreshore_state::{Catalog, View};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use crate::admission::Pool;
+use crate::connection::{Connection, Tasks};
 use crate::dyn_service::PooledService;
 use crate::node::stopping;
 use crate::renewal::run_renewal;
-use crate::stream::Connection;
 use crate::{DynService, Identity, Node, Service};
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HANDSHAKES: usize = 256;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
-/// Time for what is on its way, in either direction, to cross an ocean.
-const STRAGGLERS: Duration = Duration::from_millis(300);
+/// Long enough for requests and replies already sent to arrive over a slow link.
+const IN_FLIGHT_DELAY: Duration = Duration::from_millis(300);
 
 /// For a process that is a node. The usual 1,024 files are too few for a store and its HTTP clients.
 pub fn raise_open_file_limit() {
@@ -40,23 +38,6 @@ pub struct Server {
     listener: Arc<Listener>,
     door: Arc<dyn DynService>,
     tasks: Tasks,
-}
-
-/// The tasks of one server, which all end when it closes.
-#[derive(Clone, Default)]
-pub(crate) struct Tasks {
-    tracker: TaskTracker,
-    /// Counts the requests that have yet to be answered.
-    pub requests: TaskTracker,
-    draining: CancellationToken,
-    closing: CancellationToken,
-}
-
-impl Tasks {
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Boxed first, or each wrapper on the way to the runtime would copy all of its state.
-        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(task)));
-    }
 }
 
 struct Acceptor<N> {
@@ -93,13 +74,13 @@ impl Server {
         self.listener.address()
     }
 
-    /// Turns new connections away, and gives the requests on the others a while to be answered.
+    /// Refuses new connections, and gives the requests on the others a while to be answered.
     pub async fn drain(&self) {
         self.tasks.draining.cancel();
-        sleep(STRAGGLERS).await;
+        sleep(IN_FLIGHT_DELAY).await;
         self.tasks.requests.close();
         timeout(DRAIN_TIME, self.tasks.requests.wait()).await.ok();
-        sleep(STRAGGLERS).await;
+        sleep(IN_FLIGHT_DELAY).await;
     }
 
     /// Tells every peer, and resolves once nothing of the server is left running.
@@ -177,7 +158,7 @@ impl<N: Node> Acceptor<N> {
         }
     }
 
-    async fn serve(&self, arrival: Arrival, turn: OwnedSemaphorePermit) -> Result<()> {
+    async fn serve(&self, arrival: Arrival, permit: OwnedSemaphorePermit) -> Result<()> {
         let mut handshake = arrival.handshake().await?;
         let mut notices = self.service.node.notices();
         handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
@@ -186,9 +167,9 @@ impl<N: Node> Acceptor<N> {
         else {
             return Ok(());
         };
-        drop(turn);
+        drop(permit);
         let node = &self.service.node;
-        let _visit = node.presence().enter(identity.name(node.member()));
+        let _present = node.presence().enter(identity.name(node.member()));
         let shared = Arc::new(Connection {
             service: self.service.clone(),
             identity,

@@ -1,64 +1,123 @@
-//! The one way in for requests, whether they come over the network or from the embedding application.
+//! The entry point for requests, whether they come over the network or from an embedding application.
+//!
+//! It works out who the caller is, applies the request's access rule, and hands the request to the
+//! read path, the write buffer or the node.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, ReadLevel, Result, Role, Timestamp, Write, cluster};
-use foreshore_protocol::{Context, Reply, Request};
+use foreshore_model::{Error, Query, Result, Role, Timestamp, Watch, Write, cluster};
+use foreshore_protocol::{Context, Reply, Request, Route};
 use foreshore_state::View;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::buffer::Buffer;
-use crate::node::catch_up;
+use crate::reads::Reads;
 use crate::{
-    Caller, Identity, Lane, LogRangeCache, Meters, Node, RequestContext, blocking, disk, wait_for,
+    GetView, Identity, Lane, LogRangeCache, Meters, Node, Pages, RequestContext, WatchStream,
+    blocking, disk, wait_for,
 };
 
-/// Scans take turns in slices, so that many of them cannot crowd out point reads and writes.
-const CONCURRENT_SCANS: usize = 4;
 /// How long a node waits to hear of a member that it does not know, who may have just enrolled.
-const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(2);
+const NEW_MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Service<N> {
     pub node: Arc<N>,
-    pub(crate) scans: Arc<Semaphore>,
-    /// One for each processor. More would finish no sooner, and would slow everything else.
-    pub(crate) searches: Arc<Semaphore>,
     pub(crate) log_ranges: LogRangeCache,
     pub(crate) meters: Arc<Meters>,
-    pub(crate) buffer: Arc<Buffer>,
+    reads: Arc<Reads<N>>,
+    buffer: Arc<Buffer<N>>,
 }
 
 impl<N: Node> Service<N> {
     pub fn new(node: Arc<N>) -> Arc<Self> {
-        let processors = std::thread::available_parallelism().map_or(1, usize::from);
-        let [scans, searches] =
-            [CONCURRENT_SCANS, processors].map(|turns| Arc::new(Semaphore::new(turns)));
-        let (log_ranges, meters, buffer) = Default::default();
-        Arc::new(Self { node, scans, searches, log_ranges, meters, buffer })
+        let (log_ranges, meters) = (LogRangeCache::default(), Arc::<Meters>::default());
+        let reads = Arc::new(Reads::new(node.clone()));
+        let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
+        Arc::new(Self { node, log_ranges, meters, reads, buffer })
     }
 
-    /// Request ids are judged by commit time, which a clock set back leaves ahead.
+    /// Answers any request that has one reply.
+    pub async fn answer(
+        &self,
+        identity: &Identity,
+        request: Request,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Reply> {
+        let lane = if request.is_bulk() { Lane::Background } else { lane };
+        let via = context.via.clone();
+        let cx = self.request_context(identity, context, deadline, lane).await?;
+        self.attribute_denials(self.dispatch(identity, request, cx).await, identity, &via)
+    }
+
+    /// As [`Service::answer`] for a write. Its future is far smaller, and many wait at once.
+    pub(crate) async fn write(
+        &self,
+        identity: &Identity,
+        write: Write,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Reply> {
+        let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
+        let via = context.via.clone();
+        let cx = self.request_context(identity, context, deadline, lane).await?;
+        self.attribute_denials(self.buffer_or_write(write, cx).await, identity, &via)
+    }
+
+    pub fn get_view(&self, identity: &Identity) -> GetView<N> {
+        GetView::new(&*self.node, identity)
+    }
+
+    pub async fn watch(
+        &self,
+        identity: &Identity,
+        watch: Watch,
+        context: Context,
+        deadline: Instant,
+    ) -> Result<WatchStream<N>> {
+        let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
+        self.reads.watch(identity, watch, cx).await
+    }
+
+    pub async fn snapshot(
+        &self,
+        identity: &Identity,
+        query: Query,
+        context: Context,
+        deadline: Instant,
+    ) -> Result<Pages> {
+        let cx = self.request_context(identity, context, deadline, Lane::Background).await?;
+        self.reads.snapshot(identity, query, cx).await
+    }
+
+    /// Writes out what is buffered, for a node that is about to stop.
+    pub async fn close_buffer(&self) {
+        self.buffer.close().await;
+    }
+
+    /// The time that clients put in request ids. Their age is measured against commit time, which
+    /// is ahead of a clock that has been set back.
     pub(crate) fn request_time(&self) -> Timestamp {
         self.node.now().max(self.node.view().replica.time)
     }
 
-    /// Passes a member that this node serves.
+    /// Checks that a peer which has just connected is a member that this node serves.
     pub(crate) async fn identify(&self, identity: Identity) -> Result<Identity> {
         let node = &*self.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
-        let deadline = Instant::now() + NEW_MEMBER_PATIENCE;
-        // Other cores are let in, since it takes them to recover.
+        let deadline = Instant::now() + NEW_MEMBER_TIMEOUT;
+        // Other cores are let in at once, since recovery needs them.
         if node.is_recovering() && matches!(&identity, Identity::Peer(it) if it.role != Role::Core)
         {
-            catch_up(node, deadline).await?;
+            node.catch_up_with_leader(deadline).await?;
         }
-        if !node.is_core() {
+        let may_be_new = member(&node.view()).is_err_and(|error| error != cluster::shut_out());
+        if may_be_new && !node.catch_up_with_leader(deadline).await? {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
-        } else if member(&node.view()).is_err_and(|error| error != cluster::shut_out()) {
-            catch_up(node, deadline).await?;
         }
         self.member(&identity).map(|_| identity)
     }
@@ -71,7 +130,7 @@ impl<N: Node> Service<N> {
         })
     }
 
-    pub(crate) async fn request_context(
+    async fn request_context(
         &self,
         identity: &Identity,
         context: Context,
@@ -81,9 +140,9 @@ impl<N: Node> Service<N> {
         let node = &*self.node;
         let identify = || identity.caller(node.member(), node.view().catalog(), &context.via);
         let caller = match identify() {
-            // The author may be newer than this core's view.
-            Err(_) if node.is_core() && !context.via.is_empty() => {
-                Box::pin(catch_up(node, deadline)).await?;
+            // The author may be newer than this node's view.
+            Err(_) if !context.via.is_empty() => {
+                Box::pin(node.catch_up_with_leader(deadline)).await?;
                 identify()?
             }
             caller => caller?,
@@ -91,97 +150,62 @@ impl<N: Node> Service<N> {
         Ok(RequestContext { caller, context, deadline, lane })
     }
 
-    /// As [`Service::answer`], in a fraction of the memory.
-    pub(crate) async fn write(
+    async fn dispatch(
         &self,
         identity: &Identity,
-        write: Write,
-        context: Context,
-        deadline: Instant,
-        lane: Lane,
+        request: Request,
+        cx: RequestContext,
     ) -> Result<Reply> {
-        let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
-        let cx = self.request_context(identity, context, deadline, lane).await?;
-        let relayed = self.if_relayed(&cx);
-        self.attributed(self.take_write(write, cx).await, relayed)
+        cx.caller.authorise(request.rules().access, identity)?;
+        match request {
+            Request::Write(write) => self.buffer_or_write(write, cx).await,
+            // Boxed, or every request would move futures of their size.
+            Request::Search(search) => Box::pin(self.reads.search(search, cx)).await,
+            Request::Indexes => Box::pin(self.reads.index_statuses(cx)).await,
+            Request::Status => Box::pin(self.status(cx)).await,
+            Request::Head { within } => {
+                self.node.head(within, cx.deadline).await.map(Reply::Position)
+            }
+            Request::Disk => {
+                let node = self.node.clone();
+                blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await
+            }
+            Request::Sync => {
+                self.buffer.sync(&cx).await?;
+                Box::pin(self.node.handle(request, cx)).await
+            }
+            _ if request.rules().route == Route::Replica => self.reads.read(request, cx).await,
+            _ => self.node.handle(request, cx).await,
+        }
     }
 
-    /// The caller, if an edge's grant bounds the request besides the author's.
-    fn if_relayed(&self, cx: &RequestContext) -> Option<Caller> {
-        (!self.node.is_core() || cx.caller.chain.len() > 1).then(|| cx.caller.clone())
+    async fn buffer_or_write(&self, write: Write, cx: RequestContext) -> Result<Reply> {
+        match self.buffer.accepts(&write) {
+            true => Box::pin(self.buffer.push(write, cx)).await.map(Reply::Receipt),
+            false => self.node.write(Write { buffered: false, ..write }, cx).await,
+        }
     }
 
     /// Has each denial in a reply name the grant that caused it.
-    fn attributed(&self, reply: Result<Reply>, relayed: Option<Caller>) -> Result<Reply> {
-        let Some(caller) = relayed else { return reply };
-        let attribute = |error| caller.attribute(error, &*self.node);
+    fn attribute_denials(
+        &self,
+        reply: Result<Reply>,
+        identity: &Identity,
+        via: &[String],
+    ) -> Result<Reply> {
+        let node = &*self.node;
+        let attribute = |error: Error| match error.refused() {
+            Some(_) => match identity.caller(node.member(), node.view().catalog(), via) {
+                Ok(caller) => caller.attribute(error, node),
+                Err(_) => error,
+            },
+            None => error,
+        };
         let mut reply = reply.map_err(attribute)?;
         if let Reply::Receipt(receipt) = &mut reply {
             receipt.map_rejections(attribute);
         }
         Ok(reply)
-    }
-
-    async fn take_write(&self, write: Write, cx: RequestContext) -> Result<Reply> {
-        match self.can_buffer(&write) {
-            true => Box::pin(self.buffer(write, cx)).await.map(Reply::Receipt),
-            false => self.node.write(Write { buffered: false, ..write }, cx).await,
-        }
-    }
-
-    pub async fn answer(
-        &self,
-        identity: &Identity,
-        request: Request,
-        context: Context,
-        deadline: Instant,
-        lane: Lane,
-    ) -> Result<Reply> {
-        let lane = if request.is_bulk() { Lane::Background } else { lane };
-        let cx = self.request_context(identity, context, deadline, lane).await?;
-        let relayed = self.if_relayed(&cx);
-        self.attributed(self.dispatch(identity, request, cx).await, relayed)
-    }
-
-    async fn dispatch(
-        &self,
-        identity: &Identity,
-        request: Request,
-        mut cx: RequestContext,
-    ) -> Result<Reply> {
-        cx.caller.authorise(request.rules().access, identity)?;
-        match request {
-            Request::Get(_)
-            | Request::Query(_)
-            | Request::Aggregate(_)
-            | Request::GetChunk(_)
-            | Request::Namespace(_)
-            | Request::Namespaces
-            | Request::Plugins => self.read(request, cx).await,
-            Request::Write(write) => self.take_write(write, cx).await,
-            // Boxed, or every request would move futures of their size.
-            Request::Search(search) => Box::pin(self.search(search, cx)).await,
-            Request::Indexes => Box::pin(self.index_statuses(cx)).await,
-            Request::Head { within } => {
-                self.node.head(within, cx.deadline).await.map(Reply::Position)
-            }
-            request => {
-                if matches!(request, Request::Disk) {
-                    let node = self.node.clone();
-                    return blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await;
-                }
-                if matches!(request, Request::Sync) {
-                    self.sync_buffer(&cx).await?;
-                }
-                if matches!(request, Request::Status) {
-                    return Box::pin(self.status(cx)).await;
-                }
-                if matches!(&request, Request::Call(call) if !call.queue && !self.node.is_core()) {
-                    Box::pin(self.freshen_for_call(&mut cx)).await?;
-                }
-                self.node.handle(request, cx).await
-            }
-        }
     }
 
     /// The node's status, without the scopes that the caller may not read.
@@ -195,15 +219,5 @@ impl<N: Node> Service<N> {
             }
         }
         Ok(reply)
-    }
-
-    /// An edge may answer a call that only reads, if it is as fresh as a read would have to be.
-    /// Otherwise the call is marked as the core's.
-    async fn freshen_for_call(&self, cx: &mut RequestContext) -> Result<()> {
-        let is_for_core = cx.context.level == Some(ReadLevel::Latest);
-        if !is_for_core && self.fresh_view(None, cx).await?.is_none() {
-            cx.context.level = Some(ReadLevel::Latest);
-        }
-        Ok(())
     }
 }

@@ -1,3 +1,5 @@
+//! A clock that never jumps.
+
 use std::time::Duration;
 
 use nix::time::ClockId;

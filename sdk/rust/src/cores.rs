@@ -28,8 +28,8 @@ impl Db {
         self.change_cluster(ClusterChange::TransferLeader { to: to.map(Into::into) }).await
     }
 
-    /// Says that the leader's system clock is right, though it has jumped. All that is due by that
-    /// clock then expires, which cannot be undone.
+    /// Says that the system clock of the connected core is right, though it has jumped. All that
+    /// is due by that clock then expires, which cannot be undone.
     pub async fn accept_clock(&self) -> Result<()> {
         self.change_cluster(ClusterChange::AcceptClock).await
     }

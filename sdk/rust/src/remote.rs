@@ -1,16 +1,24 @@
-//! Requests over the network: retried with backoff, hedged when slow, and honest about what is known.
+//! Requests over the network. They are retried with backoff, and slow reads are hedged. Once an
+//! attempt at a write may have taken effect, no later error says that it did not.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_net::{Client, Sent};
 use foreshore_protocol::{Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
-const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+/// Jitter makes each pause up to twice as long as this says.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(5))
+    .with_max_delay(Duration::from_millis(250))
+    .with_jitter()
+    .without_max_times();
+/// An attempt with less time than this would only replace a useful error with a timeout.
+const SHORTEST_ATTEMPT: Duration = Duration::from_millis(250);
 /// A read is slow after this long and a few round trips. It is more than a page's time slice.
 const HEDGE_AFTER: Duration = Duration::from_millis(100);
 /// If every read is slow the node is overloaded, and hedging them all would make that worse.
@@ -25,12 +33,12 @@ pub(crate) struct Remote {
 /// The pauses between attempts that must end by a deadline.
 pub(crate) struct Retry {
     deadline: Instant,
-    backoff: Duration,
+    backoff: ExponentialBackoff,
 }
 
 impl Retry {
     pub fn within(timeout: Duration) -> Self {
-        Self { deadline: Instant::now() + timeout, backoff: FIRST_BACKOFF }
+        Self { deadline: Instant::now() + timeout, backoff: BACKOFF.build() }
     }
 
     pub fn time_left(&self) -> Duration {
@@ -39,11 +47,9 @@ impl Retry {
 
     /// Pauses and returns true, unless too little time would be left for another attempt.
     pub async fn again(&mut self) -> bool {
-        if self.time_left() < self.backoff + LONGEST_BACKOFF / 2 {
-            return false;
-        }
-        sleep(self.backoff.mul_f64(rand::random_range(0.5..1.0))).await;
-        self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
+        let pause = self.backoff.next().filter(|it| *it + SHORTEST_ATTEMPT <= self.time_left());
+        let Some(pause) = pause else { return false };
+        sleep(pause).await;
         true
     }
 }

@@ -15,7 +15,6 @@ mod site;
 mod tally;
 mod workload;
 
-use std::io::Write;
 use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
@@ -36,9 +35,7 @@ const ROUND: Duration = Duration::from_secs(20);
 pub async fn run(seed: u64, duration: Duration) -> Result<Tally, String> {
     let checker = Checker::from_environment();
     if checker.is_none() {
-        let notice = "skipped: the check of serial histories, since FORESHORE_CHECKER is not set";
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "{notice}").ok();
+        foreshore_tests::skip("FORESHORE_CHECKER is not set, and serial histories need it");
     }
     let mut site = Site::start().await;
     let (mut schedule, mut tally) = (Schedule::new(seed), Tally::default());

@@ -1,22 +1,22 @@
-//! Leaving a node for a better one: because it says so, or because it has fallen silent.
+//! Failover: moving to another node when this one says to, or stops answering.
 
 use std::sync::Weak;
 use std::time::Duration;
 
 use foreshore_model::Error;
+use foreshore_protocol::Notice;
 use quinn::Connection;
 use tokio::time::{Instant, sleep};
 
 use super::Shared;
-use super::session::Tether;
+use super::session::ConnectionHandle;
 use super::target::Target;
 use crate::FrameReader;
-use foreshore_protocol::Notice;
 
 /// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
 /// is less than an election takes, so a client is back by the time that there is a leader.
-const SILENCE: Duration = Duration::from_millis(750);
-const LAST_RESORT: Duration = Duration::from_secs(3);
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(750);
+const DEFERRED_NOTICE_DELAY: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(200);
 
 /// How far a client lets the cores' notices move it.
@@ -31,19 +31,23 @@ pub enum Roaming {
 }
 
 impl Shared {
-    /// With every other address tried, a node that sends callers away is better than none for a
-    /// while. Returns the notice if it has been put off.
-    pub(super) fn heed_welcome(&self, notice: &Notice, session: &Tether) -> Option<Notice> {
+    /// Applies the notice in a welcome. If it says to go elsewhere and this was the last address to
+    /// try, the client stays for a while, and the notice is returned to be applied later.
+    pub(super) fn apply_first_notice(
+        &self,
+        notice: &Notice,
+        session: &ConnectionHandle,
+    ) -> Option<Notice> {
         let was_last = matches!(&*self.target.borrow(), Target::Addresses(all) if all.last() == Some(&session.dialled));
         let stays = notice.go_elsewhere && was_last;
-        self.heed(
+        self.apply_notice(
             &Notice { go_elsewhere: notice.go_elsewhere && !stays, ..notice.clone() },
             session,
         );
         stays.then(|| notice.clone())
     }
 
-    fn heed(&self, notice: &Notice, session: &Tether) {
+    fn apply_notice(&self, notice: &Notice, session: &ConnectionHandle) {
         let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
         let mut leaves = false;
         if self.roaming != Roaming::Never && addresses.iter().any(|it| notice.cores.contains(it)) {
@@ -52,18 +56,18 @@ impl Shared {
                 self.profile.remember_cores(&notice.cores);
                 addresses.sort_by_key(|it| Some(it) != notice.leader.as_ref());
                 // Once for each leader, since this client may have no way to it.
-                let is_news = |leader: &&String| {
+                let is_new = |leader: &&String| {
                     self.last_leader.lock().replace((*leader).clone()).as_ref() != Some(*leader)
                 };
                 leaves =
-                    notice.leader.as_ref().filter(is_news).is_some_and(|it| *it != session.dialled);
+                    notice.leader.as_ref().filter(is_new).is_some_and(|it| *it != session.dialled);
             }
         }
         if notice.go_elsewhere && addresses.len() > 1 {
             addresses.sort_by_key(|it| *it == session.dialled);
             leaves = true;
         }
-        self.aim(addresses);
+        self.set_addresses(addresses);
         if leaves {
             session.retire();
         }
@@ -72,31 +76,35 @@ impl Shared {
     fn try_last(&self, address: &str) {
         let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
         addresses.sort_by_key(|it| it == address);
-        self.aim(addresses);
+        self.set_addresses(addresses);
     }
 }
 
 /// Runs for as long as the connection does.
-pub(super) async fn attend(client: Weak<Shared>, session: Tether, put_off: Option<Notice>) {
+pub(super) async fn run_failover(
+    client: Weak<Shared>,
+    session: ConnectionHandle,
+    deferred: Option<Notice>,
+) {
     let Some(mut target) = client.upgrade().map(|client| client.target.subscribe()) else { return };
     let listen = async |stream| {
         let mut notices = FrameReader::new(stream);
         while let Ok(Some(notice)) = notices.next().await {
-            client.upgrade()?.heed(&notice, &session);
+            client.upgrade()?.apply_notice(&notice, &session);
         }
         Some(())
     };
     let listening = async {
-        if let Some(notice) = put_off {
+        if let Some(notice) = deferred {
             tokio::select! {
-                () = sleep(LAST_RESORT) => client.upgrade()?.heed(&notice, &session),
+                () = sleep(DEFERRED_NOTICE_DELAY) => client.upgrade()?.apply_notice(&notice, &session),
                 news = session.connection.accept_uni() => return listen(news.ok()?).await,
             }
         }
         listen(session.connection.accept_uni().await.ok()?).await
     };
     let watching = async {
-        // With nowhere else to go, waiting out a bad patch beats a new handshake.
+        // With nowhere else to go, it is better to wait than to start a new handshake.
         let has_choice = |target: &_| matches!(target, Target::Addresses(all) if all.len() > 1);
         target.wait_for(has_choice).await.ok()?;
         goes_unanswered(&session.connection).await;
@@ -124,7 +132,8 @@ async fn goes_unanswered(connection: &Connection) {
         } else if sent > sent_before {
             waiting_since.get_or_insert_with(Instant::now);
         }
-        if waiting_since.is_some_and(|since| since.elapsed() >= SILENCE + 3 * now.path.rtt) {
+        if waiting_since.is_some_and(|since| since.elapsed() >= SILENCE_TIMEOUT + 3 * now.path.rtt)
+        {
             return;
         }
         before = now;

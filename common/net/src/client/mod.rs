@@ -5,8 +5,7 @@
 //! `OutcomeUnknown`.
 
 mod failover;
-mod lane;
-mod sent;
+mod pipeline;
 mod session;
 mod subscription;
 mod target;
@@ -16,24 +15,23 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
+use foreshore_protocol::{Context, Reply, Request, Topic};
+use foreshore_storage::folder;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use failover::Roaming;
-pub use sent::Sent;
-pub use session::Session;
+pub use session::{Sent, Session};
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
 use crate::{Peer, Profile};
-use foreshore_protocol::{Context, Reply, Request, Topic};
-use foreshore_storage::folder;
 
-/// How long an attempt to connect goes on by itself. It outlasts its callers, so that even those
-/// with little patience find a connection in the end.
-const ATTEMPT: Duration = Duration::from_secs(10);
+/// How long an attempt to connect goes on by itself. It outlives its callers, so that even those
+/// with short timeouts find a connection in the end.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest timeout that a request can carry.
 const FOREVER: Duration = Duration::from_millis(u32::MAX as u64);
 
@@ -65,12 +63,12 @@ impl NodeVerifier {
 
 impl std::fmt::Debug for NodeVerifier {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Vet")
+        f.write_str("NodeVerifier")
     }
 }
 
 impl Shared {
-    fn aim(&self, addresses: Vec<String>) {
+    fn set_addresses(&self, addresses: Vec<String>) {
         let target = Target::Addresses(addresses);
         self.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
     }
@@ -94,7 +92,7 @@ impl Client {
     }
 
     pub fn roaming(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
-        Self::aimed_at(profile.clone(), Target::Addresses(addresses), roaming)
+        Self::with_target(profile.clone(), Target::Addresses(addresses), roaming)
     }
 
     /// For a node's data folder, a client of the node that runs in it, with that node's identity.
@@ -111,10 +109,10 @@ impl Client {
                 dir.display()
             )));
         }
-        Ok(Self::aimed_at(Profile::load(dir)?, Target::Folder(dir.into()), Roaming::Never))
+        Ok(Self::with_target(Profile::load(dir)?, Target::Folder(dir.into()), Roaming::Never))
     }
 
-    fn aimed_at(profile: Profile, target: Target, roaming: Roaming) -> Self {
+    fn with_target(profile: Profile, target: Target, roaming: Roaming) -> Self {
         let target = watch::Sender::new(target);
         let (link, last_leader) = (Mutex::new(Link::Down), Mutex::default());
         Self(Arc::new(Shared {
@@ -138,7 +136,7 @@ impl Client {
 
     /// Changes where to connect. A live session stays until it is lost or closed.
     pub fn set_addresses(&self, addresses: Vec<String>) {
-        self.0.aim(addresses);
+        self.0.set_addresses(addresses);
     }
 
     /// The live session, if there is one.
@@ -216,7 +214,7 @@ impl Client {
     pub async fn close(&self) {
         let link = std::mem::replace(&mut *self.0.link.lock(), Link::Down);
         match link {
-            Link::Up(session) => session.say_goodbye().await,
+            Link::Up(session) => session.close_and_flush().await,
             Link::Dialling { outcome, .. } => {
                 outcome.send_replace(Some(Err(Error::unavailable("the client was closed"))));
             }
@@ -275,15 +273,19 @@ async fn dial(
     verifier: NodeVerifier,
     target: watch::Receiver<Target>,
 ) {
-    let result = timeout(ATTEMPT, target::connect(&profile, &verifier, target)).await.ok();
+    let result = timeout(CONNECT_TIMEOUT, target::connect(&profile, &verifier, target)).await.ok();
     let Some(client) = client.upgrade() else { return };
     if let Some(Ok(session)) = &result {
-        let put_off = session
+        let deferred = session
             .welcome()
             .notice
             .as_ref()
-            .and_then(|notice| client.heed_welcome(notice, session.tether()));
-        tokio::spawn(failover::attend(Arc::downgrade(&client), session.tether().clone(), put_off));
+            .and_then(|notice| client.apply_first_notice(notice, session.handle()));
+        tokio::spawn(failover::run_failover(
+            Arc::downgrade(&client),
+            session.handle().clone(),
+            deferred,
+        ));
     }
     let mut link = client.link.lock();
     // The client may have been closed, and even be dialling anew, since this task last waited.

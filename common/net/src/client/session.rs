@@ -1,23 +1,25 @@
+//! One authenticated connection to one node, and the requests in flight on it.
+
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, Timestamp};
+use foreshore_model::{Error, ErrorKind, Result, Timestamp};
+use foreshore_protocol::{
+    Context, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame, SUBTREES, Welcome,
+    ZSTD,
+};
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::time::{Instant, timeout_at};
 
-use super::lane::{Failure, Lane};
-use super::{Sent, Subscription};
+use super::Subscription;
+use super::pipeline::{Failure, PendingRequest, Pipeline};
 use crate::trust::tls;
 use crate::{
     FrameReader, FrameWriter, MAX_FRAME, OLDEST_PROTOCOL, Peer, Profile, closing, dial, frame,
     transport,
-};
-use foreshore_protocol::{
-    Context, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame, SUBTREES, Welcome,
-    ZSTD,
 };
 
 /// A frame this big would hold up the small ones behind it.
@@ -27,11 +29,11 @@ const MAX_MARGIN: Duration = Duration::from_millis(250);
 
 /// One connection to one node. It closes when its client, clones and subscriptions are all gone.
 #[derive(Clone, Debug)]
-pub struct Session(Arc<Greeted>);
+pub struct Session(Arc<SessionState>);
 
 #[derive(Debug)]
-struct Greeted {
-    tether: Tether,
+struct SessionState {
+    handle: ConnectionHandle,
     peer: Peer,
     address: SocketAddr,
     welcome: Welcome,
@@ -39,42 +41,42 @@ struct Greeted {
     first_rtt: Duration,
     compress: bool,
     next_id: AtomicU64,
-    foreground: Mutex<Option<Arc<Lane>>>,
-    bulk: Mutex<Option<Arc<Lane>>>,
+    foreground: Mutex<Option<Arc<Pipeline>>>,
+    bulk: Mutex<Option<Arc<Pipeline>>>,
 }
 
-/// A hold on a session's connection that does not keep it open.
+/// A reference to a session's connection that does not keep it open.
 #[derive(Clone, Debug)]
-pub(super) struct Tether {
+pub(super) struct ConnectionHandle {
     pub connection: Connection,
     /// The address as it was given.
     pub dialled: String,
-    ending: Arc<Ending>,
+    close_state: Arc<CloseState>,
 }
 
-impl Tether {
+impl ConnectionHandle {
     pub fn retire(&self) {
-        self.ending.noticed.store(true, Ordering::Relaxed);
+        self.close_state.noticed.store(true, Ordering::Relaxed);
     }
 
     pub fn close_for(&self, cause: Error) {
-        let _ = self.ending.cause.set(cause);
+        let _ = self.close_state.cause.set(cause);
         self.retire();
         closing::close(&self.connection);
     }
 }
 
 #[derive(Debug, Default)]
-struct Ending {
-    /// Spares each request a turn at the connection's lock.
+struct CloseState {
+    /// Set once the connection is known to be over, so that requests need not take its lock to check.
     noticed: AtomicBool,
     /// Why this side closed the connection, if it knew better than QUIC.
     cause: OnceLock<Error>,
 }
 
-impl Drop for Greeted {
+impl Drop for SessionState {
     fn drop(&mut self) {
-        closing::close(&self.tether.connection);
+        closing::close(&self.handle.connection);
     }
 }
 
@@ -116,11 +118,13 @@ impl Session {
         let welcome = match greeting {
             Greeting::Welcome(welcome) => welcome,
             Greeting::Refused(error) => {
-                closing::say_goodbye(&connection).await;
+                closing::close_and_flush(&connection).await;
                 return Err(error);
             }
             Greeting::Enrolled(_) => {
-                return Err(Error::internal(format!("{address} answered a ticket never shown")));
+                return Err(Error::internal(format!(
+                    "{address} answered as if to a ticket, though none was sent"
+                )));
             }
         };
         if !(OLDEST_PROTOCOL..=PROTOCOL).contains(&welcome.protocol) {
@@ -130,7 +134,7 @@ impl Session {
                 welcome.protocol
             )));
         }
-        let session = Self(Arc::new(Greeted {
+        let session = Self(Arc::new(SessionState {
             address: connection.remote_address(),
             welcomed_at: Instant::now(),
             first_rtt: connection.rtt(),
@@ -140,7 +144,11 @@ impl Session {
             bulk: Mutex::default(),
             peer,
             welcome,
-            tether: Tether { connection, dialled: address.into(), ending: Arc::default() },
+            handle: ConnectionHandle {
+                connection,
+                dialled: address.into(),
+                close_state: Arc::default(),
+            },
         }));
         session.close_when(std::future::pending());
         Ok(session)
@@ -166,54 +174,54 @@ impl Session {
     }
 
     pub fn rtt(&self) -> Duration {
-        self.0.tether.connection.rtt()
+        self.0.handle.connection.rtt()
     }
 
     /// Waits for the connection to end, and says why it did.
     pub async fn closed(&self) -> Error {
-        let cause = self.0.tether.connection.closed().await;
+        let cause = self.0.handle.connection.closed().await;
         self.explain(closing::explain(&cause))
     }
 
     /// Ends the connection, failing what is in flight. The client's next request makes a new one.
     pub fn close(&self) {
-        self.0.tether.retire();
-        closing::close(&self.0.tether.connection);
+        self.0.handle.retire();
+        closing::close(&self.0.handle.connection);
     }
 
     /// Lets what is in flight finish, and has the client's next request make a new connection.
     pub fn retire(&self) {
-        self.0.tether.retire();
+        self.0.handle.retire();
     }
 
-    pub(super) async fn say_goodbye(&self) {
-        closing::say_goodbye(&self.0.tether.connection).await;
+    pub(super) async fn close_and_flush(&self) {
+        closing::close_and_flush(&self.0.handle.connection).await;
     }
 
     /// Watches for the connection's end, and brings it about if `cause` resolves first.
     pub(super) fn close_when(&self, cause: impl Future<Output = Error> + Send + 'static) {
-        let tether = self.0.tether.clone();
+        let handle = self.0.handle.clone();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = tether.connection.closed() => tether.retire(),
-                cause = cause => tether.close_for(cause),
+                _ = handle.connection.closed() => handle.retire(),
+                cause = cause => handle.close_for(cause),
             }
         });
     }
 
-    pub(super) fn tether(&self) -> &Tether {
-        &self.0.tether
+    pub(super) fn handle(&self) -> &ConnectionHandle {
+        &self.0.handle
     }
 
     pub(super) fn is_open(&self) -> bool {
-        let open = self.0.tether.connection.close_reason().is_none();
-        !self.0.tether.ending.noticed.fetch_or(!open, Ordering::Relaxed) && open
+        let open = self.0.handle.connection.close_reason().is_none();
+        !self.0.handle.close_state.noticed.fetch_or(!open, Ordering::Relaxed) && open
     }
 
     /// Cheaper than [`Self::is_open`], and at most a moment behind it.
     pub(super) fn is_known_closed(&self) -> bool {
-        self.0.tether.ending.noticed.load(Ordering::Relaxed)
+        self.0.handle.close_state.noticed.load(Ordering::Relaxed)
     }
 
     pub(super) async fn send(
@@ -226,10 +234,10 @@ impl Session {
             return Err(Error::invalid("a watch or a feed needs a subscription"));
         }
         let outgoing = self.encode(request, context, deadline)?;
-        let (lane, writes) = (self.lane_for(&outgoing), outgoing.writes);
-        match lane.enter(outgoing.id, outgoing.frame, deadline).await {
-            Ok(place) => Ok(Sent { session: self, place, writes, deadline }),
-            Err(failure) => Err(self.judge(failure, writes)),
+        let (pipeline, writes) = (self.pipeline_for(&outgoing), outgoing.writes);
+        match pipeline.enter(outgoing.id, outgoing.frame, deadline).await {
+            Ok(pending) => Ok(Sent { session: self, pending, writes, deadline }),
+            Err(failure) => Err(self.to_error(failure, writes)),
         }
     }
 
@@ -249,7 +257,7 @@ impl Session {
             Ok(Err(error)) => error,
             Err(_) => Failure::no_reply(),
         };
-        Err(self.judge(Failure::sent(cause), writes))
+        Err(self.to_error(Failure::sent(cause), writes))
     }
 
     pub(super) async fn subscribe(
@@ -262,8 +270,8 @@ impl Session {
     }
 
     async fn send_aside(&self, outgoing: Outgoing, deadline: Instant) -> Result<Subscription> {
-        let unsent = |cause| self.judge(Failure::unsent(cause), outgoing.writes);
-        let (send, receive) = timeout_at(deadline, self.0.tether.connection.open_bi())
+        let unsent = |cause| self.to_error(Failure::unsent(cause), outgoing.writes);
+        let (send, receive) = timeout_at(deadline, self.0.handle.connection.open_bi())
             .await
             .map_err(|_| {
                 let limit = transport::MAX_STREAMS;
@@ -301,17 +309,17 @@ impl Session {
         Ok(Outgoing { id, frame, writes, bulk: bulk || big })
     }
 
-    fn lane_for(&self, outgoing: &Outgoing) -> Arc<Lane> {
+    fn pipeline_for(&self, outgoing: &Outgoing) -> Arc<Pipeline> {
         let mut slot = if outgoing.bulk { &self.0.bulk } else { &self.0.foreground }.lock();
-        slot.take_if(|lane| lane.is_broken());
+        slot.take_if(|pipeline| pipeline.is_broken());
         slot.get_or_insert_with(|| {
-            Lane::open(self.0.tether.connection.clone(), outgoing.priority())
+            Pipeline::open(self.0.handle.connection.clone(), outgoing.priority())
         })
         .clone()
     }
 
     /// The error for a request that got no reply.
-    pub(super) fn judge(&self, failure: Failure, writes: bool) -> Error {
+    pub(super) fn to_error(&self, failure: Failure, writes: bool) -> Error {
         // Whatever broke a stream, it was not shown to be this request's fault.
         let error = self.explain(Error::unavailable(failure.cause.message()));
         // Even if the connection was cut by a revocation, which may have come after the write.
@@ -323,10 +331,47 @@ impl Session {
 
     /// Why the connection was closed, if either side said; otherwise `error`, with the address.
     pub(super) fn explain(&self, error: Error) -> Error {
-        let ending = &self.0.tether.ending;
-        let cause = self.0.tether.connection.close_reason();
-        ending.noticed.fetch_or(cause.is_some(), Ordering::Relaxed);
-        let stated = ending.cause.get().cloned().or_else(|| closing::stated(&cause?));
+        let close_state = &self.0.handle.close_state;
+        let cause = self.0.handle.connection.close_reason();
+        close_state.noticed.fetch_or(cause.is_some(), Ordering::Relaxed);
+        let stated = close_state.cause.get().cloned().or_else(|| closing::stated(&cause?));
         stated.unwrap_or_else(|| error.context(format_args!("node {}", self.0.address)))
+    }
+}
+
+/// A request that awaits its reply. Dropping it withdraws the request, if that has yet to leave.
+pub struct Sent {
+    session: Session,
+    pending: PendingRequest,
+    writes: bool,
+    deadline: Instant,
+}
+
+impl Sent {
+    /// Waits until the request's deadline. Once it has resolved, the request is over.
+    pub async fn reply(&mut self) -> Result<Reply> {
+        let outcome = timeout_at(self.deadline, self.pending.reply()).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(self.pending.give_up()));
+        self.to_result(outcome)
+    }
+
+    /// As [`Self::reply`], but gives none at `time`, and the request goes on.
+    pub async fn reply_by(&mut self, time: Instant) -> Option<Result<Reply>> {
+        let outcome = timeout_at(time.min(self.deadline), self.pending.reply()).await.ok()?;
+        Some(self.to_result(outcome))
+    }
+
+    fn to_result(&self, outcome: Result<Reply, Failure>) -> Result<Reply> {
+        match outcome {
+            Ok(Reply::Error(error)) => {
+                // The node's clock may have jumped, and only a new greeting would tell its time.
+                if error.kind() == ErrorKind::OutcomeUnknown {
+                    self.session.retire();
+                }
+                Err(error)
+            }
+            Ok(reply) => Ok(reply),
+            Err(failure) => Err(self.session.to_error(failure, self.writes)),
+        }
     }
 }

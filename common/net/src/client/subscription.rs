@@ -1,11 +1,13 @@
+//! Requests that have a stream to themselves: subscriptions, and two-way channels.
+
 use foreshore_model::{Error, Page, Result};
+use foreshore_protocol::{Reply, ReplyFrame};
 use futures::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Session;
 use crate::{FrameReader, FrameWriter};
-use foreshore_protocol::{Reply, ReplyFrame};
 
 /// The replies to one request, on a stream of its own. A reader that falls behind slows the node's
 /// writer; dropping it tells the node to stop.

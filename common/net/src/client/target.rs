@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_storage::folder;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::NodeVerifier;
 use super::Session;
 use crate::{Profile, dial};
-use foreshore_storage::folder;
 
 /// How often to look at a node's folder while waiting for it to listen, and afterwards.
 const STARTING_POLL: Duration = Duration::from_millis(20);
@@ -86,17 +86,17 @@ async fn connect_to_folder(
         let text = address.to_string();
         tokio::select! {
             session = Session::open(profile, verifier, &text) => {
-                // A node that is killed says no goodbye, and if it returns on another port, sends
+                // A node that is killed does not close its connections, and if it returns on another port, sends
                 // no reset either.
-                return session.inspect(|session| session.close_when(departed(dir.into(), address)));
+                return session.inspect(|session| session.close_when(stops_listening(dir.into(), address)));
             }
-            _ = departed(dir.into(), address) => {}
+            _ = stops_listening(dir.into(), address) => {}
         }
     }
 }
 
 /// Resolves once no node in `dir` listens at `address`.
-async fn departed(dir: PathBuf, address: SocketAddr) -> Error {
+async fn stops_listening(dir: PathBuf, address: SocketAddr) -> Error {
     loop {
         sleep(RUNNING_POLL).await;
         match folder::announced(&dir) {

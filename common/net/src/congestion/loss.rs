@@ -14,13 +14,13 @@ const DELIVERED_PER_LOSS: u64 = 32;
 const BURST_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct LossJudge {
+pub(super) struct LossClassifier {
     has_queue: bool,
     /// Lost bytes that later deliveries have yet to make up for, times [`DELIVERED_PER_LOSS`].
     debt: u64,
 }
 
-impl LossJudge {
+impl LossClassifier {
     pub fn delivered(&mut self, bytes: u64, round_trip: Duration, shortest: Duration) {
         self.has_queue = round_trip > shortest + shortest / QUEUE_FRACTION;
         self.debt = self.debt.saturating_sub(bytes);
@@ -47,12 +47,12 @@ mod tests {
 
     /// How many losses among 100,000 packets are taken for congestion.
     fn slowdowns(loss: f64, round_trip: Duration, window: u64) -> usize {
-        let (mut judge, mut random) = (LossJudge::default(), SmallRng::seed_from_u64(1));
+        let (mut to_error, mut random) = (LossClassifier::default(), SmallRng::seed_from_u64(1));
         let slows = |_: &u32| {
             if random.random_bool(loss) {
-                return judge.is_congestion(PACKET, window);
+                return to_error.is_congestion(PACKET, window);
             }
-            judge.delivered(PACKET, round_trip, SHORTEST);
+            to_error.delivered(PACKET, round_trip, SHORTEST);
             false
         };
         (0..100_000).filter(slows).count()

@@ -29,7 +29,7 @@ const SHALLOW: usize = 512;
 /// Room for most requests and replies.
 pub(crate) const SMALL_FRAME: usize = 256;
 /// The most that a stream's buffer keeps between frames.
-const RESTING_BUFFER: usize = 64 << 10;
+const IDLE_BUFFER: usize = 64 << 10;
 
 // A context for each thread, not each stream, keeps a thousand quiet connections small.
 thread_local! {
@@ -100,7 +100,7 @@ impl Frames {
     pub fn push(&mut self, message: &impl Serialize) -> Result<()> {
         let before = self.bytes.capacity();
         let pushed = encode(&mut self.bytes, message, self.compress, MAX_FRAME);
-        if self.bytes.capacity() > before.max(RESTING_BUFFER) {
+        if self.bytes.capacity() > before.max(IDLE_BUFFER) {
             self.bytes.shrink_to_fit();
         }
         pushed

@@ -3,7 +3,7 @@ use quinn::{ReadError, RecvStream};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{Header, MAX_FRAME, PREFIX, RESTING_BUFFER};
+use super::{Header, IDLE_BUFFER, MAX_FRAME, PREFIX};
 use crate::closing;
 
 const FIRST_BUFFER: usize = 2 << 10;
@@ -52,9 +52,9 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     fn take<T: DeserializeOwned>(&mut self, header: Header) -> Result<T> {
         let message = header.decode(&self.arrived()[PREFIX..header.end()]);
         self.start += header.end();
-        if self.buffer.capacity() > RESTING_BUFFER {
+        if self.buffer.capacity() > IDLE_BUFFER {
             self.discard_read();
-            self.buffer.shrink_to(RESTING_BUFFER);
+            self.buffer.shrink_to(IDLE_BUFFER);
         }
         message
     }
@@ -90,7 +90,7 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
         let was_full = self.buffer.len() == capacity;
         self.discard_read();
         if was_full {
-            let doubled = (2 * capacity).clamp(FIRST_BUFFER, wanted.max(RESTING_BUFFER));
+            let doubled = (2 * capacity).clamp(FIRST_BUFFER, wanted.max(IDLE_BUFFER));
             self.buffer.reserve_exact(doubled - self.buffer.len());
         }
         match self.stream.read_buf(&mut self.buffer).await {

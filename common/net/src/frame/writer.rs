@@ -5,7 +5,7 @@ use futures::FutureExt;
 use quinn::{SendStream, VarInt, WriteError};
 use serde::Serialize;
 
-use super::{Frames, MAX_FRAME, RESTING_BUFFER};
+use super::{Frames, IDLE_BUFFER, MAX_FRAME};
 use crate::{closing, transport};
 
 /// More than a stream's window, so that it cannot all be waiting in buffers.
@@ -55,7 +55,7 @@ impl FrameWriter {
             self.written = 0;
         }
         super::encode(&mut self.buffer, message, compress, MAX_FRAME)
-            .inspect_err(|_| self.buffer.shrink_to(RESTING_BUFFER))
+            .inspect_err(|_| self.buffer.shrink_to(IDLE_BUFFER))
     }
 
     pub fn append(&mut self, frames: Frames) {
@@ -97,7 +97,7 @@ impl FrameWriter {
             self.interrupted = true;
         }
         self.buffer.clear();
-        self.buffer.shrink_to(RESTING_BUFFER);
+        self.buffer.shrink_to(IDLE_BUFFER);
         (self.written, self.interrupted) = (0, false);
         Ok(())
     }

@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Grant, Result, Role};
+use foreshore_protocol::Secret;
+use foreshore_storage::files;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, date_time_ymd,
@@ -14,8 +16,6 @@ use rustls::pki_types::CertificateDer;
 use super::certificate::{self, Fingerprint, cannot_sign};
 use super::profile::{self, Profile, Record};
 use super::tls;
-use foreshore_protocol::Secret;
-use foreshore_storage::files;
 
 pub(super) const CERTIFICATE: &str = "ca.pem";
 pub(super) const KEY: &str = "ca.key";
@@ -136,7 +136,7 @@ impl fmt::Debug for Authority {
 }
 
 fn self_signed(key: &KeyPair) -> Result<rcgen::Certificate> {
-    // With a name of its own, another cluster's certificate reads as a stranger's, not a forgery.
+    // With a name of its own, another cluster's certificate is reported as from an unknown authority, not as forged.
     let id = certificate::hex(certificate::hash(&key.subject_public_key_info()));
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, format!("Foreshore cluster {id:.16}"));

@@ -6,12 +6,11 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use foreshore_model::{Error, Result, Role, Timestamp};
+use foreshore_storage::files;
 use rcgen::{CertificateParams, CertificateSigningRequestParams, KeyPair, PublicKeyData};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::certificate::X509Certificate;
-
-use foreshore_storage::files;
 
 /// Who a certificate says its holder is. Whether that member is still welcome is for the catalog.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result, Role};
+use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
+use foreshore_storage::files::{self, FileLock};
 use rustls::pki_types::CertificateDer;
 
 use super::profile::{self, Record};
 use super::{Peer, Profile, Ticket, authority, certificate, secret_hash, tls};
 use crate::{closing, dial};
-use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
-use foreshore_storage::files::{self, FileLock};
 
 const LOCK: &str = "enrol.lock";
 
@@ -123,7 +123,7 @@ async fn redeem(
         )));
     }
     let greeting = dial::greet(&connection, address, hello).await;
-    closing::say_goodbye(&connection).await;
+    closing::close_and_flush(&connection).await;
     match greeting? {
         Greeting::Enrolled(enrolled) => Ok((ca.clone(), enrolled)),
         Greeting::Refused(error) => Err(error),

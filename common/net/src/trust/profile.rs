@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Result, Timestamp};
+use foreshore_storage::files;
 use serde::{Deserialize, Serialize};
 
 use super::tls::Credentials;
 use super::{authority, certificate};
-use foreshore_storage::files;
 
 pub(super) const KEY: &str = "member.key";
 const CERTIFICATE: &str = "member.pem";

@@ -12,12 +12,12 @@ use super::LogRangeCache;
 pub struct Cursor {
     /// About how large a batch or a chunk is.
     message_bytes: usize,
-    cut: ReplicationFilter,
+    filter: ReplicationFilter,
     copy: Option<CopyPlan>,
     /// The edge has yet to hear that `copy` has begun.
     unannounced: bool,
     forked: bool,
-    /// The stretch of log that has been read, and held nothing to send.
+    /// The range of log that has been read, and held nothing to send.
     unsent: Batch,
 }
 
@@ -25,14 +25,14 @@ impl Cursor {
     /// Carries on from what the edge has, as far as `view` allows.
     pub fn new<S: Snapshot>(
         follow: Follow,
-        cut: ReplicationFilter,
+        filter: ReplicationFilter,
         forked: bool,
         view: &View<S>,
         message_bytes: usize,
     ) -> Self {
-        let at = |position, cut, copy| {
+        let at = |position, filter, copy| {
             let unsent = Batch::starting(position, Timestamp::MIN);
-            Self { message_bytes, cut, copy, unannounced: false, forked: false, unsent }
+            Self { message_bytes, filter, copy, unannounced: false, forked: false, unsent }
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
@@ -41,13 +41,13 @@ impl Cursor {
             }
             (None, Some((position, held))) if is_known(position) => at(position, held, None),
             _ => {
-                let mut cursor = at(view.position(), cut.clone(), None);
+                let mut cursor = at(view.position(), filter.clone(), None);
                 cursor.begin_copy(None);
                 // An edge that resumes a copy has been told, and must not hear it of the next one.
                 Self { forked, ..cursor }
             }
         };
-        cursor.retarget(cut);
+        cursor.retarget(filter);
         cursor
     }
 
@@ -65,18 +65,18 @@ impl Cursor {
     }
 
     /// Follows a change of the edge's scopes or grant. What it holds already is not sent again.
-    pub fn retarget(&mut self, cut: ReplicationFilter) {
-        if cut != self.cut {
+    pub fn retarget(&mut self, filter: ReplicationFilter) {
+        if filter != self.filter {
             let complete =
-                self.copy.as_ref().map_or(Some(&self.cut.scopes), |copy| copy.kept.as_ref());
-            let kept = complete.map(|complete| complete.intersection(&cut.scopes));
-            self.cut = cut;
+                self.copy.as_ref().map_or(Some(&self.filter.scopes), |copy| copy.kept.as_ref());
+            let kept = complete.map(|complete| complete.intersection(&filter.scopes));
+            self.filter = filter;
             self.begin_copy(kept);
         }
     }
 
     fn begin_copy(&mut self, kept: Option<Scopes>) {
-        self.copy = Some(CopyPlan { target: self.cut.clone(), kept, cursor: Bytes::new() });
+        self.copy = Some(CopyPlan { target: self.filter.clone(), kept, cursor: Bytes::new() });
         self.unannounced = true;
     }
 
@@ -102,14 +102,14 @@ impl Cursor {
         }
         let mut read_bytes = 0;
         loop {
-            let stretch = log_ranges.after(self.position(), view, self.message_bytes)?;
-            (self.unsent.through, self.unsent.time) = (stretch.batch.through, stretch.batch.time);
-            let message = stretch.message(self.unsent.after, &self.cut, self.copy.as_ref())?;
+            let range = log_ranges.after(self.position(), view, self.message_bytes)?;
+            (self.unsent.through, self.unsent.time) = (range.batch.through, range.batch.time);
+            let message = range.message(self.unsent.after, &self.filter, self.copy.as_ref())?;
             if let Some(message) = message {
                 self.unsent.after = self.unsent.through;
                 events.push(FeedEvent::Batch(message));
             }
-            read_bytes += stretch.weight;
+            read_bytes += range.weight;
             if self.position() == view.position() || read_bytes >= self.message_bytes {
                 return Ok(events);
             }

@@ -1,7 +1,7 @@
-//! The newest stretches of a node's log, shared by its feeds.
+//! The newest ranges of a node's log, shared by its feeds.
 //!
 //! Feeds that keep up all want the same commits at the same moment. The first to ask reads and
-//! decodes them for the rest, and those with the same cut share one message too.
+//! decodes them for the rest, and those with the same filter share one message too.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 
 /// The most that is kept. Only feeds that are further behind than this read for themselves.
 const KEPT_BYTES: usize = 1 << 20;
-const KEPT_STRETCHES: usize = 64;
-const MESSAGES_PER_STRETCH: usize = 4;
+const KEPT_RANGES: usize = 64;
+const MESSAGES_PER_RANGE: usize = 4;
 
 #[derive(Default)]
 pub struct LogRangeCache(Mutex<VecDeque<Arc<LogRange>>>);
@@ -30,7 +30,7 @@ pub(super) struct LogRange {
 
 struct Message {
     from: Position,
-    cut: ReplicationFilter,
+    filter: ReplicationFilter,
     encoded: Option<Bytes>,
 }
 
@@ -42,7 +42,7 @@ impl LogRangeCache {
         view: &View<S>,
         max_bytes: usize,
     ) -> Result<Arc<LogRange>> {
-        // The feed's cut was worked out from `view`, and a later commit may have narrowed it.
+        // The feed's filter was worked out from `view`, and a later commit may have narrowed it.
         let fits = |known: &&Arc<LogRange>| {
             known.batch.after == position && view.replica.has_reached(known.batch.through)
         };
@@ -58,35 +58,36 @@ impl LogRangeCache {
         Ok(read)
     }
 
-    fn keep(&self, stretch: Arc<LogRange>) {
+    fn keep(&self, range: Arc<LogRange>) {
         let mut kept = self.0.lock();
-        kept.push_back(stretch);
+        kept.push_back(range);
         let mut bytes: usize = kept.iter().map(|it| it.weight).sum();
-        while bytes > KEPT_BYTES || kept.len() > KEPT_STRETCHES {
+        while bytes > KEPT_BYTES || kept.len() > KEPT_RANGES {
             bytes -= kept.pop_front().map_or(0, |oldest| oldest.weight);
         }
     }
 }
 
 impl LogRange {
-    /// The batch that takes an edge from `from` to this stretch's end, unless none of it concerns
-    /// that edge. Nor may anything between `from` and this stretch's start.
+    /// The batch that takes an edge from `from` to this range's end, unless none of it concerns
+    /// that edge. Nor may anything between `from` and this range's start.
     pub fn message(
         &self,
         from: Position,
-        cut: &ReplicationFilter,
+        filter: &ReplicationFilter,
         copy: Option<&CopyPlan>,
     ) -> Result<Option<Bytes>> {
-        let is_same = |made: &&Message| copy.is_none() && made.from == from && made.cut == *cut;
+        let is_same =
+            |made: &&Message| copy.is_none() && made.from == from && made.filter == *filter;
         if let Some(made) = self.messages.lock().iter().find(is_same) {
             return Ok(made.encoded.clone());
         }
-        let commits = replication::filter_commits(&self.batch.commits, cut, copy)?;
+        let commits = replication::filter_commits(&self.batch.commits, filter, copy)?;
         let encoded =
             (!commits.is_empty()).then(|| Batch { after: from, commits, ..self.batch }.to_bytes());
         let mut messages = self.messages.lock();
-        if copy.is_none() && messages.len() < MESSAGES_PER_STRETCH {
-            messages.push(Message { from, cut: cut.clone(), encoded: encoded.clone() });
+        if copy.is_none() && messages.len() < MESSAGES_PER_RANGE {
+            messages.push(Message { from, filter: filter.clone(), encoded: encoded.clone() });
         }
         Ok(encoded)
     }
@@ -119,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn feeds_share_a_stretch_unless_it_goes_beyond_their_view() {
+    fn feeds_share_a_range_unless_it_goes_beyond_their_view() {
         let ([older, newer], log_ranges) = (views(), LogRangeCache::default());
         let read = |view| log_ranges.after(Position::ORIGIN, view, 1 << 20).unwrap();
         assert!(Arc::ptr_eq(&read(&newer), &read(&newer)));
@@ -127,15 +128,14 @@ mod tests {
     }
 
     #[test]
-    fn only_edges_with_the_same_cut_share_a_message() {
-        let stretch =
-            LogRangeCache::default().after(Position::ORIGIN, &views()[1], 1 << 20).unwrap();
+    fn only_edges_with_the_same_filter_share_a_message() {
+        let range = LogRangeCache::default().after(Position::ORIGIN, &views()[1], 1 << 20).unwrap();
         let message = |scope: &str| {
-            let cut = ReplicationFilter {
+            let filter = ReplicationFilter {
                 scopes: vec![scope.parse().unwrap()].into(),
                 grant: Grant::default(),
             };
-            stretch.message(Position::ORIGIN, &cut, None).unwrap()
+            range.message(Position::ORIGIN, &filter, None).unwrap()
         };
         let whole = message("stock").unwrap();
         assert_eq!(message("stock").unwrap().as_ptr(), whole.as_ptr());

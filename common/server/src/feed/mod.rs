@@ -1,9 +1,15 @@
-//! Feeding one edge: the commits that touch its scopes, and a copy whenever commits will not do.
+//! The replication feed of one edge.
+//!
+//! The edge is sent each commit, filtered to its scopes. If it is new, is behind the retained log, or
+//! has gained scopes, it is also sent a copy of the rows in chunks, interleaved with the commits.
+//! A *mark* is an empty batch, which only moves the edge's position past commits that it does not
+//! need. [`Cursor`] decides what to send, without I/O, and `run` drives it over a stream.
 
 mod cursor;
 mod log_range;
 mod subscription;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::feed::{FeedEvent, Follow};
@@ -16,7 +22,7 @@ pub use self::cursor::Cursor;
 pub use self::log_range::LogRangeCache;
 pub use self::subscription::FeedSubscription;
 use crate::node::stopping;
-use crate::{Identity, Node, Service, blocking, wait_for};
+use crate::{Identity, Node, blocking, wait_for};
 
 /// About how large a batch or a chunk is.
 const MESSAGE_BYTES: usize = 512 << 10;
@@ -30,19 +36,18 @@ const COPY_BUFFER: usize = 8 << 20;
 
 /// Runs until the edge goes away, or can no longer be fed.
 pub(crate) async fn run<N: Node>(
-    Service { node, log_ranges, .. }: &Service<N>,
+    (node, log_ranges): (&Arc<N>, &LogRangeCache),
     (identity, holds_subtrees): (&Identity, bool),
     follow: Follow,
     deadline: Instant,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Result<()> {
-    let mut share = FeedSubscription::new(node.member().clone(), identity.clone(), &follow)?;
-    share.holds_subtrees = holds_subtrees;
-    let cut = share.cut(&node.view())?;
+    let mut subscription = FeedSubscription::new(node.member().clone(), identity.clone(), &follow)?;
+    subscription.holds_subtrees = holds_subtrees;
+    let filter = subscription.cut(&node.view())?;
     let head = |within| async move {
-        node.head(within, deadline).await.map_err(|error| match node.is_core() {
-            true => error,
-            false => error.context("this relay is behind the edge, and cannot ask the core"),
+        node.head(within, deadline).await.map_err(|error| {
+            error.context("this node is behind the edge, and cannot learn the newest position")
         })
     };
     let reaches = |position| async move {
@@ -54,17 +59,17 @@ pub(crate) async fn run<N: Node>(
         }
         _ => false,
     };
-    let mut cursor = Cursor::new(follow, cut, forked, &node.view(), MESSAGE_BYTES);
+    let mut cursor = Cursor::new(follow, filter, forked, &node.view(), MESSAGE_BYTES);
     let mut views = node.views().clone();
     let (mut mark_due, mut heartbeat_due) = (Instant::now(), Instant::now());
     loop {
         let (now, as_of) = (Instant::now(), node.fresh_as_of());
         let view = views.borrow_and_update().clone();
-        if !share.is_current(&view) {
-            cursor.retarget(share.cut(&view)?);
+        if !subscription.is_current(&view) {
+            cursor.retarget(subscription.cut(&view)?);
         }
-        let mut events =
-            cursor.read_log(&view, log_ranges, |ranges| node.approximate_bytes(ranges))?;
+        let mut events = cursor
+            .read_log(&view, log_ranges, |ranges| node.approximate_bytes(ranges).unwrap_or(0))?;
         let caught_up = cursor.position() == view.position();
         if caught_up && cursor.is_copying() && writer.buffered() == 0 {
             let chunk;

@@ -15,9 +15,9 @@ pub struct FeedSubscription {
     /// If not, the edge is given only the records under a subtree's own.
     pub holds_subtrees: bool,
     wanted: Scopes,
-    /// What the edge has, and will not lose to a relay's limits.
-    insisted_on: Scopes,
-    /// What the cut was last worked out from.
+    /// What the edge holds already. If this relay lacks any of it, the edge should use another upstream.
+    required: Scopes,
+    /// What the filter was last worked out from.
     basis: Option<(Arc<Catalog>, Arc<Scopes>)>,
 }
 
@@ -26,12 +26,12 @@ impl FeedSubscription {
     pub fn new(own: Arc<Member>, edge: Identity, follow: &Follow) -> Result<Self> {
         limits::SCOPES.check(follow.wanted.iter().len())?;
         let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
-        let insisted_on = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
-        let (wanted, insisted_on) = (follow.wanted.clone(), insisted_on.unwrap_or_default());
-        Ok(Self { own, edge, holds_subtrees: true, wanted, insisted_on, basis: None })
+        let required = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
+        let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
+        Ok(Self { own, edge, holds_subtrees: true, wanted, required, basis: None })
     }
 
-    /// Whether the last cut still holds in `view`.
+    /// Whether the last filter still holds in `view`.
     pub fn is_current<S>(&self, view: &View<S>) -> bool {
         let same = |((catalog, held), now): (&(Arc<_>, Arc<_>), &Arc<_>)| {
             Arc::ptr_eq(catalog, &view.replica.catalog) && Arc::ptr_eq(held, now)
@@ -52,22 +52,22 @@ impl FeedSubscription {
                 "only an edge may follow the log, and {name:?} has role {role}"
             )));
         }
-        let mut cut = replication::granted(
+        let mut filter = replication::granted(
             &self.wanted,
             &replication::with_metrics(&member.grant, view.catalog()),
         );
         let named = match self.wanted == Scopes::all() {
             true => Scopes::default(),
-            false => self.wanted.intersection(&cut.scopes),
+            false => self.wanted.intersection(&filter.scopes),
         };
-        if let Some(lacking) = named.union(&self.insisted_on).iter().find(|it| !held.contains(it)) {
+        if let Some(lacking) = named.union(&self.required).iter().find(|it| !held.contains(it)) {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
-        cut.scopes = cut.scopes.intersection(&held);
+        filter.scopes = filter.scopes.intersection(&held);
         if !self.holds_subtrees {
-            cut.scopes = cut.scopes.without_subtrees();
+            filter.scopes = filter.scopes.without_subtrees();
         }
         self.basis = Some((view.replica.catalog.clone(), held));
-        Ok(cut)
+        Ok(filter)
     }
 }

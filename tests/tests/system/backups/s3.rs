@@ -74,7 +74,7 @@ impl Drop for Seaweed {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_bucket_takes_backups_and_the_log_and_gives_them_back() {
     let Some(program) = std::env::var_os("FORESHORE_SEAWEEDFS") else {
-        writeln!(std::io::stderr(), "skipped: ./x installs SeaweedFS only with conda").ok();
+        foreshore_tests::skip("./x installs SeaweedFS only with conda");
         return;
     };
     let (seaweed, mut site) = (Seaweed::start(program.as_ref()).await, Site::start(&[]).await);

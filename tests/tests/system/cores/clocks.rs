@@ -1,7 +1,6 @@
 //! System clocks that jump. libfaketime moves a core's wall clock, and leaves its steady one alone.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -20,8 +19,7 @@ impl FakeClock {
         let folders = [&debian, "/usr/lib64", "/usr/lib"].into_iter();
         let mut libraries = folders.map(|it| Path::new(it).join("faketime/libfaketimeMT.so.1"));
         let Some(library) = libraries.find(|it| it.is_file()) else {
-            assert!(std::env::var_os("CI").is_none(), "libfaketime is not installed");
-            writeln!(std::io::stderr(), "skipped: libfaketime is not installed").ok();
+            foreshore_tests::skip("libfaketime is not installed");
             return None;
         };
         let clock = Self { library, dir: tempfile::tempdir().unwrap() };

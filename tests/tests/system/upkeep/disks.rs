@@ -37,7 +37,7 @@ impl SmallDisk {
             Some(disk)
         });
         if disk.is_none() {
-            writeln!(std::io::stderr(), "skipped: this user may not mount a small disk").ok();
+            foreshore_tests::skip("this user may not mount a small disk");
         }
         disk
     }

@@ -3,34 +3,33 @@
 use std::sync::Arc;
 
 use foreshore_model::{Page, Query, Result};
-use foreshore_protocol::{Context, Request};
+use foreshore_protocol::Request;
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::Instant;
 
-use crate::reads::not_here;
-use crate::{Identity, Lane, Node, Service};
+use super::Reads;
+use super::freshness::{after_pending_writes, fresh_view, upstream_error};
+use crate::{Identity, Node, RequestContext};
 
 /// The last page, and only that, has no token. The stream ends after an error.
 pub type Pages = BoxStream<'static, Result<Page>>;
 
-impl<N: Node> Service<N> {
+impl<N: Node> Reads<N> {
     /// The stream reads only when it is polled, and pins its view until it is dropped.
-    pub async fn snapshot(
+    pub(crate) async fn snapshot(
         self: &Arc<Self>,
         identity: &Identity,
         mut query: Query,
-        context: Context,
-        deadline: Instant,
+        cx: RequestContext,
     ) -> Result<Pages> {
-        let cx = self.request_context(identity, context, deadline, Lane::Background).await?;
         let subject = cx.caller.member.grant.confine_query(&mut query);
         let subject = subject.map_err(|error| cx.caller.attribute(error, &*self.node))?;
-        let pages = match self.fresh_view(Some(&subject), &cx).await? {
+        let pages = match fresh_view(&*self.node, Some(&subject), &cx).await? {
             Some(view) => {
-                let (service, now, timeout) = (self.clone(), self.node.now(), cx.time_left());
+                let (reads, now, timeout) = (self.clone(), self.node.now(), cx.time_left());
                 let member = cx.caller.member.clone();
                 stream::try_unfold(Some(query), move |query| {
-                    let (service, view, member) = (service.clone(), view.clone(), member.clone());
+                    let (reads, view, member) = (reads.clone(), view.clone(), member.clone());
                     async move {
                         let Some(query) = query else { return Ok(None) };
                         let read = move |stop| {
@@ -38,15 +37,15 @@ impl<N: Node> Service<N> {
                             let page = reader.page(&query, || Instant::now() >= stop)?;
                             Ok(Some(with_rest(page, query)))
                         };
-                        service.scan_slice(Instant::now() + timeout, read).await
+                        reads.scan_slice(Instant::now() + timeout, read).await
                     }
                 })
                 .boxed()
             }
             None => {
-                let cx = self.after_pending_writes(Some(&subject), cx.clone()).await?;
-                let upstream = self.node.upstream(deadline).await;
-                let upstream = upstream.map_err(|error| not_here(error, &*self.node))?;
+                let cx = after_pending_writes(&*self.node, Some(&subject), cx.clone()).await?;
+                let upstream = self.node.upstream(cx.deadline).await;
+                let upstream = upstream.map_err(|error| upstream_error(&*self.node, error))?;
                 let request = Request::Snapshot(query.into());
                 let replies = upstream.subscribe(request, cx.onward(), cx.time_left()).await?;
                 replies.into_pages()

@@ -5,27 +5,32 @@ use foreshore_model::{Error, Result, Search, limits};
 use foreshore_protocol::{Reply, Request};
 use tokio::time::timeout_at;
 
-use crate::{Node, RequestContext, Service, blocking};
+use super::Reads;
+use super::freshness::fresh_view;
+use crate::{Node, RequestContext, blocking};
 
 /// The client fetches the contents of any hits beyond this.
 const CONTENT_BYTES: usize = 4 << 20;
 
-impl<N: Node> Service<N> {
+impl<N: Node> Reads<N> {
     pub(crate) async fn search(&self, search: Box<Search>, cx: RequestContext) -> Result<Reply> {
         let scopes = SearchRun::<N::Snapshot>::scopes(&search, &cx.caller.member.grant)?;
-        let is_fresh = self.fresh_view(None, &cx).await?.is_some();
-        let turn = timeout_at(cx.deadline, self.searches.clone().acquire_owned()).await;
-        let turn =
-            turn.map_err(|_| Error::unavailable("the search did not get its turn in time"))?;
+        let is_fresh = fresh_view(&*self.node, None, &cx).await?.is_some();
+        let permit = timeout_at(cx.deadline, self.searches.clone().acquire_owned()).await;
+        let permit =
+            permit.map_err(|_| Error::unavailable("the search did not get its turn in time"))?;
         let (indexes, published) = (self.node.indexes().clone(), self.node.indexes().published());
         let (view, now) = (self.node.view(), self.node.now());
-        if !is_fresh || !self.node.is_core() && !SearchRun::is_possible(&view, &search, &scopes) {
-            drop((turn, view));
+        if !is_fresh
+            || !self.node.has_whole_catalog(&view)
+                && !SearchRun::is_possible(&view, &search, &scopes)
+        {
+            drop((permit, view));
             let scope = search.scope.clone();
             return self.read_upstream(Request::Search(search), Some(&scope), cx).await;
         }
         blocking(move || {
-            let (_turn, deadline) = (turn, Some(cx.deadline.into_std()));
+            let (_permit, deadline) = (permit, Some(cx.deadline.into_std()));
             let found = SearchRun::new(&view, &search, &cx.caller.member.grant, now, deadline)?
                 .run(&indexes, &published, &cx.caller.member, CONTENT_BYTES)?;
             let bytes: usize = found.hits.iter().flatten().map(|hit| hit.item.weight()).sum();
@@ -40,7 +45,7 @@ impl<N: Node> Service<N> {
     }
 
     pub(crate) async fn index_statuses(&self, cx: RequestContext) -> Result<Reply> {
-        let view = self.fresh_view(None, &cx).await?;
+        let view = fresh_view(&*self.node, None, &cx).await?;
         let view = view.ok_or_else(|| {
             Error::unavailable("this edge has not caught up, so its indexes have not either")
         })?;

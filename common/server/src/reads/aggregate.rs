@@ -6,9 +6,10 @@ use foreshore_model::{Aggregate, Aggregated, Error, Format, Query, Result, Tally
 use foreshore_state::View;
 use tokio::time::Instant;
 
-use crate::{Node, RequestContext, Service};
+use super::Reads;
+use crate::{Node, RequestContext};
 
-impl<N: Node> Service<N> {
+impl<N: Node> Reads<N> {
     pub(crate) async fn aggregate(
         &self,
         view: Arc<View<N::Snapshot>>,

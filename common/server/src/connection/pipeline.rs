@@ -14,10 +14,9 @@ use tokio::sync::mpsc;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::Instant;
 
-use crate::Node;
-use crate::admission::Admitted;
-use crate::intake::{Intake, Taken};
-use crate::stream::{Answer, Connection, flush_unless_stalled, push_reply};
+use super::intake::{Incoming, Intake};
+use super::{Answer, Connection, flush_unless_stalled, push_reply};
+use crate::{Admitted, Node};
 
 /// Replies leave once they come to this, so that the client works on some while the node does on others.
 const WRITE_BYTES: usize = 12 << 10;
@@ -34,7 +33,8 @@ impl Outgoing<'_> {
         self.held.push(answer.admitted);
     }
 
-    /// Writes go on meanwhile, or a client that does not read would hold up what they wait in.
+    /// Writes are polled meanwhile. Otherwise a client that does not read its replies would block
+    /// the queues that its writes are waiting in.
     async fn flush(
         &mut self,
         writes: &mut FuturesUnordered<impl Future<Output = Answer>>,
@@ -71,7 +71,7 @@ impl<N: Node> Connection<N> {
         writer: &mut FrameWriter,
     ) -> Option<Result<Option<RequestFrame>>> {
         let mut intake = Intake { connection: self, reader, ahead: None };
-        let mut taken =
+        let mut incoming =
             Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
         // Unbounded in count, but each answer in it still holds its admitted bytes.
         let (answers, mut from_tasks) = mpsc::unbounded_channel();
@@ -81,23 +81,23 @@ impl<N: Node> Connection<N> {
             let is_full = out.writer.buffered() >= WRITE_BYTES;
             tokio::select! {
                 biased;
-                // Out of budget, each write that is ready would be polled in vain.
+                // Without `unconstrained`, tokio's task budget would make each ready write yield.
                 Some(answer) = unconstrained(writes.next()), if !is_full => out.add(answer),
                 Some(answer) = from_tasks.recv(), if !is_full => out.add(answer),
-                Some(next) = taken.next(), if !is_full && answers.is_some() => match next {
-                    Ok(Taken::Answered(answer)) => out.add(answer),
-                    Ok(Taken::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
+                Some(next) = incoming.next(), if !is_full && answers.is_some() => match next {
+                    Ok(Incoming::Answered(answer)) => out.add(answer),
+                    Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
                         writes.push(self.answer_write(id, write, context, deadline, admitted));
                     }
-                    Ok(Taken::Request(frame, deadline, admitted)) => {
+                    Ok(Incoming::Request(frame, deadline, admitted)) => {
                         self.answer_in_task(frame, deadline, admitted, answers.clone()?);
                     }
-                    Ok(Taken::End(takeover)) => (answers, end) = (None, Ok(takeover)),
+                    Ok(Incoming::End(takeover)) => (answers, end) = (None, Ok(takeover)),
                     Err(error) => (answers, end) = (None, Err(error)),
                 },
                 () = ready(()), if !out.held.is_empty() => {
                     if out.flush(&mut writes, &self.quic).await.is_none() {
-                        drop((out, taken, from_tasks));
+                        drop((out, incoming, from_tasks));
                         // A write that is on its way takes up memory, and must stay admitted.
                         writes.count().await;
                         return None;

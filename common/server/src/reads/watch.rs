@@ -6,15 +6,18 @@ use std::time::Duration;
 use foreshore_engine::Watcher;
 use foreshore_model::{Error, Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_net::Subscription;
-use foreshore_protocol::{Context, Reply, Request};
+use foreshore_protocol::{Reply, Request};
 use foreshore_state::View;
-use futures::stream::{self, StreamExt};
+use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::node::stopping;
-use crate::reads::not_here;
-use crate::{Events, Identity, Lane, Node, Service};
+use super::Reads;
+use super::freshness::{fresh_view, upstream_error};
+use crate::{Identity, Node, RequestContext, stopping};
+
+/// The events of a watch, as many at a time as are ready. It ends after an error.
+pub type Events = BoxStream<'static, Result<Vec<Event>>>;
 
 /// How often a watcher of a quiet scope on a busy node is given a newer position to resume from.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,28 +42,26 @@ struct Local<S> {
     told: (Option<Position>, Instant),
 }
 
-impl<N: Node> Service<N> {
-    pub async fn watch(
+impl<N: Node> Reads<N> {
+    pub(crate) async fn watch(
         &self,
         identity: &Identity,
         mut watch: Watch,
-        mut context: Context,
-        deadline: Instant,
+        mut cx: RequestContext,
     ) -> Result<WatchStream<N>> {
         if let Start::After(position) = watch.start {
-            context.level = Some(ReadLevel::AtLeast(position));
+            cx.context.level = Some(ReadLevel::AtLeast(position));
         }
-        let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
         if !watch.scope.is_all() {
             let confined = cx.caller.member.grant.confine(&watch.scope);
             watch.scope = confined.map_err(|error| cx.caller.attribute(error, &*self.node))?;
         }
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;
         let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
-        let view = self.fresh_view(subject, &cx).await?;
+        let view = fresh_view(&*self.node, subject, &cx).await?;
         let source = match view.filter(|view| scopes.iter().all(|it| view.holds_all(it))) {
             Some(view) => {
-                // A finished watch is a reading of the log, where dropped namespaces still appear.
+                // A finite watch only reads the log, where dropped namespaces still appear.
                 if let Some(scope) = subject.filter(|_| !watch.finite) {
                     view.catalog().namespace(scope.ns())?;
                 }
@@ -70,9 +71,9 @@ impl<N: Node> Service<N> {
             None => {
                 let upstream = self
                     .node
-                    .upstream(deadline)
+                    .upstream(cx.deadline)
                     .await
-                    .map_err(|error| not_here(error, &*self.node))?;
+                    .map_err(|error| upstream_error(&*self.node, error))?;
                 let (watch, timeout) = (Box::new(watch), cx.time_left());
                 let subscription =
                     upstream.subscribe(Request::Watch(watch.clone()), cx.onward(), timeout);

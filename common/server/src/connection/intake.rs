@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, limits};
 use foreshore_net::{FrameReader, Frames};
-use foreshore_protocol::{Reply, Request, RequestFrame, RequestKind};
+use foreshore_protocol::{ItemReply, Reply, Request, RequestFrame, RequestKind};
 use tokio::time::{Instant, timeout};
 
+use super::{Answer, Connection, STALL_LIMIT, push_reply};
 use crate::Node;
 use crate::admission::{Admitted, request_cost};
-use crate::stream::{Answer, Connection, STALL_LIMIT, push_reply};
 
 /// The slowest that the body of an admitted request may arrive.
 const MIN_BYTES_PER_SECOND: usize = 8 << 10;
@@ -18,27 +18,27 @@ const SMALL_REQUEST: usize = 512;
 /// Gets that arrive together share one admission, until their replies come to this.
 const RUN_BYTES: usize = 3 << 10;
 
-pub(crate) enum Taken {
+pub(super) enum Incoming {
     Answered(Answer),
     Request(RequestFrame, Instant, Admitted),
     /// With a request that takes the stream over, if that is why.
     End(Option<RequestFrame>),
 }
 
-pub(crate) struct Intake<'a, N> {
+pub(super) struct Intake<'a, N> {
     pub connection: &'a Connection<N>,
     pub reader: &'a mut FrameReader,
-    /// What ended a run of gets, and has yet to be admitted.
+    /// The request that followed a run of gets. It has been decoded, but not yet admitted.
     pub ahead: Option<Box<Result<RequestFrame>>>,
 }
 
 impl<N: Node> Intake<'_, N> {
-    pub async fn next(&mut self) -> Result<Taken> {
+    pub async fn next(&mut self) -> Result<Incoming> {
         let len = match self.ahead {
             Some(_) => SMALL_REQUEST,
             None => match self.reader.next_len().await? {
                 Some(len) => len,
-                None => return Ok(Taken::End(None)),
+                None => return Ok(Incoming::End(None)),
             },
         };
         limits::REQUEST.check(len)?;
@@ -48,19 +48,19 @@ impl<N: Node> Intake<'_, N> {
             Some(frame) => frame?,
             None => match Box::pin(read_body(self.reader, len)).await? {
                 Some(frame) => frame,
-                None => return Ok(Taken::End(None)),
+                None => return Ok(Incoming::End(None)),
             },
         };
         if frame.request.takes_over_its_stream() {
-            return Ok(Taken::End(Some(frame)));
+            return Ok(Incoming::End(Some(frame)));
         }
         if let Some(frames) = self.answer_gets(&frame, arrived) {
             let admitted = gate.grow(admitted, frames.bytes()).await;
-            return Ok(Taken::Answered(Answer { frames, admitted }));
+            return Ok(Incoming::Answered(Answer { frames, admitted }));
         }
         let admitted = gate.grow(admitted, frame.request.rules().reply_bytes).await;
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
-        Ok(Taken::Request(frame, deadline, admitted))
+        Ok(Incoming::Request(frame, deadline, admitted))
     }
 
     /// Answers `first` and the gets right behind it, if it is a get that need not wait. They have
@@ -68,18 +68,16 @@ impl<N: Node> Intake<'_, N> {
     fn answer_gets(&mut self, first: &RequestFrame, arrived: Instant) -> Option<Frames> {
         let Request::Get(_) = first.request else { return None };
         let Connection { service, identity, compress, .. } = self.connection;
-        let (instant, mut frames) = (service.get_view(identity), Frames::new(*compress));
+        let (view, mut frames) = (service.get_view(identity), Frames::new(*compress));
         let mut count = 0;
         let mut answer = |frame: &RequestFrame, frames: &mut Frames| {
             let Request::Get(get) = &frame.request else { return None };
-            let item = instant.get(&get.ns, &get.id, &get.key, &frame.context)?;
+            let item = view.get(&get.ns, &get.id, &get.key, &frame.context)?;
             if let Err(error) = &item {
                 service.meters.record_error(RequestKind::Get, error);
             }
             count += 1;
-            let reply = item.map(|item| {
-                Reply::Item(foreshore_protocol::ItemReply { item, position: instant.position() })
-            });
+            let reply = item.map(|item| Reply::Item(ItemReply { item, position: view.position() }));
             push_reply(frames, frame.id, reply);
             Some(())
         };

@@ -1,4 +1,4 @@
-//! A lane is one long-lived stream that many requests share.
+//! A pipeline is one long-lived stream that many requests share.
 //!
 //! Callers leave encoded frames in a queue, and one task writes whatever has gathered and hands out
 //! the replies. A request is in the queue or awaiting its reply, never both, so a caller that gives
@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use foreshore_model::{Error, Result};
+use foreshore_protocol::{Reply, ReplyFrame};
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::sync::{Notify, Semaphore, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{FrameReader, FrameWriter, closing};
-use foreshore_protocol::{Reply, ReplyFrame};
 
 /// The most bytes that wait in the queue. A larger frame waits there alone.
 const QUEUE_BYTES: usize = 4 << 20;
@@ -57,8 +57,8 @@ struct Queued {
     caller: Caller,
 }
 
-/// The room that a frame takes in the queue.
-fn room_for(frame: &[u8]) -> usize {
+/// How much of the queue's capacity a frame takes.
+fn queued_bytes(frame: &[u8]) -> usize {
     frame.len().min(QUEUE_BYTES)
 }
 
@@ -71,22 +71,22 @@ struct Requests {
 }
 
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct Pipeline {
     requests: Mutex<Requests>,
-    room: Semaphore,
+    capacity: Semaphore,
     work: Notify,
 }
 
-impl Lane {
+impl Pipeline {
     pub(super) fn open(connection: Connection, priority: i32) -> Arc<Self> {
-        let room = Semaphore::new(QUEUE_BYTES);
-        let lane = Arc::new(Self { requests: Mutex::default(), room, work: Notify::new() });
-        tokio::spawn(lane.clone().run(connection, priority));
-        lane
+        let capacity = Semaphore::new(QUEUE_BYTES);
+        let pipeline = Arc::new(Self { requests: Mutex::default(), capacity, work: Notify::new() });
+        tokio::spawn(pipeline.clone().run(connection, priority));
+        pipeline
     }
 
     pub(super) fn is_broken(&self) -> bool {
-        self.room.is_closed()
+        self.capacity.is_closed()
     }
 
     /// Queues a frame, once there is room for it.
@@ -95,20 +95,20 @@ impl Lane {
         id: u64,
         frame: Vec<u8>,
         deadline: Instant,
-    ) -> Result<Place, Failure> {
-        let bytes = room_for(&frame) as u32;
-        let room = match self.room.try_acquire_many(bytes) {
-            Ok(room) => Some(room),
+    ) -> Result<PendingRequest, Failure> {
+        let bytes = queued_bytes(&frame) as u32;
+        let capacity = match self.capacity.try_acquire_many(bytes) {
+            Ok(capacity) => Some(capacity),
             Err(_) => {
-                let waiting = Box::pin(timeout_at(deadline, self.room.acquire_many(bytes)));
+                let waiting = Box::pin(timeout_at(deadline, self.capacity.acquire_many(bytes)));
                 waiting.await.ok().and_then(Result::ok)
             }
         };
         let (caller, reply) = oneshot::channel();
         let mut requests = self.requests.lock();
-        match (room, requests.broken.clone()) {
+        match (capacity, requests.broken.clone()) {
             // Whoever takes the frame out gives it back.
-            (Some(room), None) => room.forget(),
+            (Some(capacity), None) => capacity.forget(),
             (_, cause) => return Err(Failure::unsent(cause.unwrap_or_else(Failure::congested))),
         }
         let is_first = requests.queued.is_empty();
@@ -117,7 +117,7 @@ impl Lane {
         if is_first {
             self.work.notify_one();
         }
-        Ok(Place { lane: self, id: Some(id), reply })
+        Ok(PendingRequest { pipeline: self, id: Some(id), reply })
     }
 
     async fn run(self: Arc<Self>, connection: Connection, priority: i32) {
@@ -163,11 +163,11 @@ impl Lane {
         while writer.buffered() < WRITE_BYTES
             && let Some((id, queued)) = requests.queued.pop_first()
         {
-            freed += room_for(&queued.frame);
+            freed += queued_bytes(&queued.frame);
             writer.push_encoded(queued.frame);
             requests.awaiting.insert(id, queued.caller);
         }
-        self.room.add_permits(freed);
+        self.capacity.add_permits(freed);
         writer.buffered() > 0
     }
 
@@ -187,21 +187,21 @@ impl Lane {
     fn stop_sending(&self, cause: &Error) {
         let mut requests = self.requests.lock();
         requests.broken = Some(cause.clone());
-        self.room.close();
+        self.capacity.close();
         for queued in std::mem::take(&mut requests.queued).into_values() {
             let _ = queued.caller.send(Err(Failure::unsent(cause.clone())));
         }
     }
 }
 
-/// A request's entry in a lane, which goes when its caller does.
-pub(super) struct Place {
-    lane: Arc<Lane>,
+/// A request's entry in a pipeline. Dropping it removes the entry.
+pub(super) struct PendingRequest {
+    pipeline: Arc<Pipeline>,
     id: Option<u64>,
     reply: oneshot::Receiver<Result<Reply, Failure>>,
 }
 
-impl Place {
+impl PendingRequest {
     /// Cancel-safe, and not to be awaited again once it has resolved.
     pub(super) async fn reply(&mut self) -> Result<Reply, Failure> {
         let Ok(outcome) = (&mut self.reply).await else { return Err(self.give_up()) };
@@ -219,15 +219,15 @@ impl Place {
     /// True if the frame was still in the queue.
     fn leave(&mut self) -> bool {
         let Some(id) = self.id.take() else { return false };
-        let mut requests = self.lane.requests.lock();
+        let mut requests = self.pipeline.requests.lock();
         requests.awaiting.remove(&id);
         let Some(unsent) = requests.queued.remove(&id) else { return false };
-        self.lane.room.add_permits(room_for(&unsent.frame));
+        self.pipeline.capacity.add_permits(queued_bytes(&unsent.frame));
         true
     }
 }
 
-impl Drop for Place {
+impl Drop for PendingRequest {
     fn drop(&mut self) {
         self.leave();
     }

@@ -4,40 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Query, Result, Watch};
-use foreshore_net::{FrameReader, FrameWriter, Frames};
+use foreshore_net::{FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request, RequestFrame, Topic};
 use futures::TryStreamExt;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::admission::{Admitted, ConnectionBudget};
-use crate::server::Tasks;
-use crate::{Identity, Node, Service, feed};
-
-/// A peer that moves no byte for this long, while it holds something of the node's, is cut off.
-pub const STALL_LIMIT: Duration = Duration::from_secs(30);
-
-pub(crate) struct Connection<N> {
-    pub service: Arc<Service<N>>,
-    pub identity: Identity,
-    pub gate: ConnectionBudget,
-    pub compress: bool,
-    pub holds_subtrees: bool,
-    pub quic: quinn::Connection,
-    pub tasks: Tasks,
-}
-
-/// Encoded replies, and the admitted bytes that they hold until they have left.
-pub(crate) struct Answer {
-    pub frames: Frames,
-    pub admitted: Admitted,
-}
-
-/// A reply that is too large for a frame becomes the error that says so.
-pub(crate) fn push_reply(frames: &mut Frames, id: u64, reply: Result<Reply>) {
-    if let Err(error) = frames.push(&ReplyFrame { id, reply: reply.unwrap_or_else(Reply::Error) }) {
-        frames.push(&ReplyFrame { id, reply: Reply::Error(error) }).expect("that error is short");
-    }
-}
+use super::{Connection, flush_unless_stalled};
+use crate::{Node, feed};
 
 impl<N: Node> Connection<N> {
     pub async fn serve(self: Arc<Self>, (send, receive): (quinn::SendStream, quinn::RecvStream)) {
@@ -87,7 +60,7 @@ impl<N: Node> Connection<N> {
                 }
                 Request::Follow(follow) => {
                     feed::run(
-                        &self.service,
+                        (&self.service.node, &self.service.log_ranges),
                         (&self.identity, self.holds_subtrees),
                         *follow,
                         deadline,
@@ -146,16 +119,5 @@ impl<N: Node> Connection<N> {
             }
         }
         Ok(())
-    }
-}
-
-pub(crate) async fn flush_unless_stalled(writer: &mut FrameWriter) -> Result<bool> {
-    loop {
-        let before = writer.buffered();
-        match timeout(STALL_LIMIT, writer.flush()).await {
-            Ok(flushed) => return flushed.map(|()| true),
-            Err(_) if writer.buffered() == before => return Ok(false),
-            Err(_) => {}
-        }
     }
 }

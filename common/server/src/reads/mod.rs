@@ -1,0 +1,147 @@
+//! The read path: gets, scans, aggregates, searches, snapshots and watches.
+//!
+//! A read is first confined to the caller's grant. It is then answered from a view that is fresh
+//! enough and holds the data, or else forwarded upstream. A node that can do neither fails: it never
+//! reports data that it does not hold as absent.
+
+mod aggregate;
+pub(crate) mod freshness;
+pub(crate) mod get;
+mod search;
+pub(crate) mod snapshot;
+pub(crate) mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Grant, Query, Result, Scope};
+use foreshore_protocol::{ChunkId, ItemReply, Reply, Request};
+use foreshore_state::{Snapshot, View, keys};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+use self::freshness::{after_pending_writes, fresh_view, knows_namespace, upstream_error};
+use self::get::get_item;
+use crate::{Node, RequestContext, blocking, forward};
+
+/// Scans run in short slices, a few at once, so that they cannot crowd out gets and writes.
+const CONCURRENT_SCANS: usize = 4;
+/// How long one page may search.
+const SCAN_SLICE: Duration = Duration::from_millis(50);
+
+/// Answers a node's reads, and limits how many of the costly ones run at once.
+pub(crate) struct Reads<N> {
+    node: Arc<N>,
+    scans: Arc<Semaphore>,
+    /// One for each processor. More would finish no sooner, and would slow everything else.
+    searches: Arc<Semaphore>,
+}
+
+impl<N: Node> Reads<N> {
+    pub(crate) fn new(node: Arc<N>) -> Self {
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let [scans, searches] =
+            [CONCURRENT_SCANS, processors].map(|it| Arc::new(Semaphore::new(it)));
+        Self { node, scans, searches }
+    }
+
+    pub(crate) async fn read(&self, mut request: Request, cx: RequestContext) -> Result<Reply> {
+        let grant = &cx.caller.member.grant;
+        let subject = confine(&mut request, grant)?;
+        let subject = subject.as_ref();
+        let view = match (fresh_view(&*self.node, subject, &cx).await?, &request) {
+            (Some(view), Request::Namespace(name))
+                if !knows_namespace(&*self.node, &view, name) =>
+            {
+                None
+            }
+            (view, _) => view,
+        };
+        let Some(view) = view else {
+            return self.read_upstream(request, subject, cx).await;
+        };
+        let catalog = view.catalog();
+        Ok(match request {
+            Request::Get(get) => Reply::Item(ItemReply {
+                item: get_item(&view, self.node.now(), &get.ns, &get.id, &get.key)?,
+                position: view.position(),
+            }),
+            Request::Query(query) => return self.page(view, query, &cx).await,
+            Request::Aggregate(asked) => {
+                Reply::Aggregated(Box::pin(self.aggregate(view, *asked, &cx)).await?)
+            }
+            Request::GetChunk(ChunkId { ns, id, upload, index }) => {
+                let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
+                Reply::Chunk(blocking(move || view.get(&keys::chunk(&upload, index))).await?)
+            }
+            Request::Namespace(name) => Reply::Namespace(catalog.namespace(&name)?.clone()),
+            Request::Namespaces => {
+                let granted = catalog.namespaces.values().filter(|ns| grant.touches(&ns.name));
+                Reply::Namespaces(granted.map(|ns| (**ns).clone()).collect())
+            }
+            Request::Plugins => {
+                let granted =
+                    catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
+                Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
+            }
+            _ => return Err(Error::invalid("this request needs a stream of its own")),
+        })
+    }
+
+    pub(crate) async fn read_upstream(
+        &self,
+        request: Request,
+        subject: Option<&Scope>,
+        cx: RequestContext,
+    ) -> Result<Reply> {
+        let cx = after_pending_writes(&*self.node, subject, cx).await?;
+        forward(&*self.node, request, &cx).await.map_err(|error| upstream_error(&*self.node, error))
+    }
+
+    async fn page(
+        &self,
+        view: Arc<View<N::Snapshot>>,
+        query: Box<Query>,
+        cx: &RequestContext,
+    ) -> Result<Reply> {
+        let (now, caller) = (self.node.now(), cx.caller.member.clone());
+        let page = move |stop| {
+            let reader = view.reader_for(&caller.grant.read, query.scope.ns(), now);
+            reader.page(&query, || Instant::now() >= stop)
+        };
+        self.scan_slice(cx.deadline, page).await.map(Reply::Page)
+    }
+
+    /// Runs `work` on a blocking thread once a scan's permit is free, and tells it when to stop.
+    pub(crate) async fn scan_slice<T: Send + 'static>(
+        &self,
+        deadline: Instant,
+        work: impl FnOnce(Instant) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        // A scan that gets no permit in half its time runs all the same, for the shortest slice.
+        let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
+        let permit = timeout_at(halfway, self.scans.clone().acquire_owned()).await;
+        blocking(move || {
+            let _permit = permit;
+            work(halfway.min(Instant::now() + SCAN_SLICE))
+        })
+        .await
+    }
+}
+
+/// Checks a read against the limits, confines it to the grant, and returns the scope that it needs.
+fn confine(request: &mut Request, grant: &Grant) -> Result<Option<Scope>> {
+    let subject = match request {
+        Request::Get(get) => {
+            get.validate().and_then(|()| grant.confine(&Scope::around(&get.ns, &get.id)))
+        }
+        Request::Query(query) => grant.confine_query(query),
+        Request::Aggregate(asked) => {
+            asked.validate().and_then(|()| grant.confine_query(&mut asked.query))
+        }
+        Request::GetChunk(chunk) => grant.confine(&Scope::around(&chunk.ns, &chunk.id)),
+        Request::Namespace(name) if !grant.touches(name) => grant.confine(&Scope::new(&*name, "")),
+        _ => return Ok(None),
+    };
+    subject.map(Some)
+}
