@@ -27,7 +27,7 @@ fn a_folder_is_private_and_held_by_one_node_of_one_kind() {
 #[test]
 fn a_folder_from_a_later_release_is_refused_untouched() {
     let dir = tempfile::tempdir().unwrap();
-    fs::write(dir.path().join("folder.json"), r#"{"format": 2, "kind": {"new": 1}}"#).unwrap();
+    fs::write(dir.path().join("folder.json"), r#"{"format": 3, "kind": {"new": 1}}"#).unwrap();
     assert_fails(Folder::lock(&dir, Role::Core), Invalid, "later release");
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
 }

@@ -114,7 +114,7 @@ async fn a_verdict_that_was_lost_on_the_way_stands_when_the_call_is_sent_again()
     cluster.core.start();
     put(&cluster.admin, "stock", "shelf", 4).await;
     edge.start();
-    edge.cli().ok(&["sync"]);
+    edge.cli().run(&["sync"]).fails(1, "rejected");
     edge.stop();
 
     put(&cluster.admin, "stock", "shelf", 100).await;

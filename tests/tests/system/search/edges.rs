@@ -50,7 +50,7 @@ async fn an_offline_edge_searches_its_scopes_with_its_pending_writes_and_never_g
 #[tokio::test(flavor = "multi_thread")]
 async fn an_edges_index_grows_and_shrinks_with_its_grant_files_included() {
     let cluster = cluster(900).await;
-    cluster.admin.write(Put::new(NS, "shop1/secret/a", "{}").vector(&vector(9_000))).await.unwrap();
+    cluster.admin.write(Put::new(NS, "shop3/secret/a", "{}").vector(&vector(9_000))).await.unwrap();
     create_index(&cluster, "near", Metric::L2).await;
     let edge = cluster.edge("edge", grant("things/shop0/", ""), &[]).await;
     let db = edge.db().await;
@@ -61,12 +61,12 @@ async fn an_edges_index_grows_and_shrinks_with_its_grant_files_included() {
     for (read, items) in [
         ("things/shop0/", 300),
         ("things", 901),
-        ("things/shop0/ things/shop1/0 things/shop2/", 900),
+        ("things/shop0/ things/shop1/ things/shop2/", 900),
     ] {
         cluster.admin.set_grant("edge", grant(read, "")).await.unwrap();
         db.sync().await.unwrap();
         assert_eq!(built(&db).await.items, items);
-        assert_eq!(nearest_id(&db, 9_000).await == "shop1/secret/a", items == 901);
+        assert_eq!(nearest_id(&db, 9_000).await == "shop3/secret/a", items == 901);
         eventually("its files follow", async || (mentions_it() == (items == 901)).then_some(()))
             .await;
     }
