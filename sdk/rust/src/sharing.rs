@@ -39,7 +39,7 @@ impl Db {
                 return Ok(Self::embedded(edge));
             }
             let attaching = async {
-                let client = Client::for_folder(&options.dir)?;
+                let client = Client::for_node_folder(&options.dir)?;
                 client.connect(ATTEMPT).await.map(|_| client)
             };
             match attaching.await {

@@ -103,6 +103,11 @@ impl Client {
             let profile = Profile::load(dir)?;
             return Ok(Self::roaming(&profile, profile.known_addresses(), Roaming::ToLeader));
         }
+        Self::for_node_folder(dir)
+    }
+
+    /// As [`Self::for_folder`], for a folder that a node has locked and may not have labelled yet.
+    pub fn for_node_folder(dir: &Path) -> Result<Self> {
         if !Profile::exists(dir) {
             return Err(Error::unavailable(format!(
                 "the node in {} has not finished its first start",

@@ -79,3 +79,9 @@ async fn a_folders_client_follows_its_node_from_port_to_port() {
     folder.announce(second.address()).unwrap();
     round_trip(&client, &connect(&client, &second).await).await;
 }
+
+#[test]
+fn a_folder_whose_node_has_yet_to_label_it_is_worth_trying_again() {
+    let dir = tempfile::tempdir().unwrap();
+    assert_fails(Client::for_node_folder(dir.path()), Unavailable, "first start");
+}
