@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
+use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
 use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
@@ -287,6 +288,9 @@ impl Node for CoreNode {
             }
             Request::Renew { signing_request } => {
                 self.renew(&signing_request, &cx).map(Reply::Certificate)
+            }
+            Request::ChangeCluster(ClusterChange::AcceptClock) => {
+                Box::pin(self.accept_clock(&cx)).await.map(|()| Reply::Done)
             }
             request if self.is_latest() && !matches!(request, Request::ChangeCluster(_)) => {
                 self.answer_as_leader(request, cx).await

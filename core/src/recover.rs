@@ -1,7 +1,6 @@
 //! Making one core's data the start of a cluster of one, when no majority will ever return.
 
 use std::path::Path;
-use std::time::SystemTime;
 
 use foreshore_engine::Txn;
 use foreshore_model::catalog::{Invitation, Member};
@@ -9,7 +8,7 @@ use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
 use foreshore_net::{Authority, Profile};
 use foreshore_state::{Direction, Entry, Snapshot, Table};
 
-use crate::cluster::retire;
+use crate::cluster::{Clock, retire};
 use crate::hold::Hold;
 use crate::raft::{Offline, Seat};
 use crate::sequencer::{SYSTEM, Sequencer, new_epoch};
@@ -44,12 +43,12 @@ pub fn recover(dir: &Path) -> Result<Recovery> {
         Hold::Recovering.lift(dir)?;
         return Err(Error::invalid(format!("{} holds no data to recover", dir.display())));
     }
-    let recovery = stand_alone(data, &member)?;
+    let recovery = stand_alone(data, &member, &Clock::open(dir)?)?;
     Hold::ShutOut.lift(dir).and_then(|()| Hold::Recovering.lift(dir)).map(|()| recovery)
 }
 
 /// Commits, in a new epoch, that `own` is the only core.
-pub(crate) fn stand_alone(mut data: Offline, own: &Member) -> Result<Recovery> {
+pub(crate) fn stand_alone(mut data: Offline, own: &Member, clock: &Clock) -> Result<Recovery> {
     let view = data.view()?;
     let members = view.catalog().members.values();
     let others =
@@ -57,7 +56,7 @@ pub(crate) fn stand_alone(mut data: Offline, own: &Member) -> Result<Recovery> {
     let shut_out = others.iter().map(|core| core.name.clone()).collect();
     let (position, time) = (view.position(), view.replica.time);
 
-    let mut sequencer = Sequencer::begin(view, new_epoch(), SystemTime::now().into())?;
+    let mut sequencer = Sequencer::begin(view, new_epoch(), clock.now())?;
     let voided_tickets = sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
         others.iter().try_for_each(|core| retire(txn, core))?;
         txn.owe_sinks_a_gap()?;

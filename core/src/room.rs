@@ -24,6 +24,7 @@ struct Disks {
     /// The counts of proposed bytes at which this disk, and the fullest of the others, is full.
     own_limit: Option<u64>,
     other_limit: Option<(u64, String)>,
+    voters_are_current: bool,
 }
 
 impl Room {
@@ -59,6 +60,16 @@ impl Room {
     pub fn set_fullest_other(&self, spare: Option<(u64, String)>, proposed: u64) {
         self.disks.lock().other_limit =
             spare.map(|(spare, core)| (proposed + spare / COPIES, core));
+    }
+
+    /// Whether the last heartbeats showed every voter answering and caught up. A follower asks too,
+    /// since it may be the next leader.
+    pub fn voters_are_current(&self) -> bool {
+        self.disks.lock().voters_are_current
+    }
+
+    pub fn set_voters_are_current(&self, are_current: bool) {
+        self.disks.lock().voters_are_current = are_current;
     }
 
     pub fn check(&self) -> Result<()> {

@@ -22,6 +22,7 @@ use super::repository::{Contents, Repository, TRANSFERS};
 use super::revocations::{KeptRevocations, Revocations};
 use super::seal::Passphrase;
 use crate::FOUNDER;
+use crate::cluster::Clock;
 use crate::hold::Hold;
 use crate::node::CoreNode;
 use crate::raft::{Checkpoint, Offline, failed};
@@ -183,7 +184,8 @@ impl Repository {
             .map(|it| Member::clone(it))
             .collect();
         let profile = Authority::adopt(dir, key)?.profile_for(dir, FOUNDER, Role::Core)?;
-        let voided_tickets = stand_alone(data, profile.member())?.voided_tickets;
+        let voided_tickets =
+            stand_alone(data, profile.member(), &Clock::open(dir)?)?.voided_tickets;
         Hold::Restoring.lift(dir)?;
         Ok(Restored {
             from: route.base.map(|it| it.name.clone()),

@@ -72,13 +72,21 @@ impl CoreNode {
                 ClusterChange::TransferLeader { to } => self.hand_over(to.as_deref()).await,
                 ClusterChange::Promote { core } => self.promote(&core).await,
                 ClusterChange::Remove { core } => self.remove(core, &cx).await,
-                ClusterChange::AcceptClock => {
-                    let clock = self.fellowship.clock.clone();
-                    blocking(move || clock.accept()).await
-                }
+                ClusterChange::AcceptClock => self.accept_clock(&cx).await,
             }
         };
         timeout_at(cx.deadline, changing).await.map_err(out_of_time)?
+    }
+
+    /// Makes this core follow its system clock, whether or not it leads.
+    pub async fn accept_clock(&self, cx: &RequestContext) -> Result<()> {
+        // It cannot be undone, so an administrator who has just been revoked must be refused.
+        self.sync(cx.deadline).await?;
+        if cx.caller.member_in(self.member(), self.view().catalog())? != cx.caller.member {
+            return Err(Error::unavailable("the caller's grant has just changed; try again"));
+        }
+        let clock = self.fellowship.clock.clone();
+        blocking(move || clock.accept()).await
     }
 
     async fn promote(&self, name: &str) -> Result<()> {

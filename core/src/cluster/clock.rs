@@ -200,7 +200,8 @@ impl Clock {
         } else if now != system.time {
             Some(format!(
                 "the system clock has jumped {} {}, and this core goes on from the time before; \
-                 set the clock right, or if it is right, run `cluster accept-clock`",
+                 set the clock right, or if it is right, run `cluster accept-clock` against this \
+                 core's folder",
                 in_words(now, system.time),
                 if system.time > now { "ahead" } else { "back" }
             ))

@@ -36,6 +36,7 @@ impl CoreNode {
     }
 
     async fn watch_the_others(&self) -> Error {
+        let mut previous = self.view().position();
         loop {
             let (roster, reading) = (self.consensus.roster(), Reading::take());
             let proposed = self.consensus.room().proposed();
@@ -45,6 +46,10 @@ impl CoreNode {
                 return cluster::shut_out();
             }
             self.consensus.room().set_fullest_other(self.fullest(&roster, &soundings), proposed);
+            let is_current =
+                |id| matches!(soundings.get(id), Some(Ok(it)) if it.position.seq >= previous.seq);
+            self.consensus.room().set_voters_are_current(roster.voters.iter().all(is_current));
+            previous = self.view().position();
             let other_voters = roster.voters.iter().filter(|id| **id != self.consensus.id());
             let times = other_voters.filter_map(|id| Some(soundings.get(id)?.as_ref().ok()?.time));
             let clock = &self.fellowship.clock;
@@ -160,6 +165,7 @@ impl CoreNode {
             fellowship.is_cut_off().then(|| NO_MAJORITY.into()),
             self.is_recovering().then(|| recovering.into()),
             fellowship.clock.problem(self.view().replica.time),
+            self.consensus.snapshot_problem(),
             self.check_room().err().map(|error| error.to_string()),
         ];
         problems.into_iter().flatten().collect()

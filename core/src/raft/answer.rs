@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use foreshore_model::units::format_size;
 use foreshore_model::{Error, Result};
 use foreshore_net::{FrameReader, FrameWriter};
+use foreshore_storage::free_bytes;
 use futures::{StreamExt, stream};
 use openraft::raft::{TransferLeaderRequest, VoteRequest};
 use tokio::sync::{Semaphore, mpsc};
@@ -29,7 +31,10 @@ impl Consensus {
         log_writes.check(seen_writes)?;
         writer.set_priority(1);
         match call {
-            Call::Append => self.append(reader, writer).await,
+            Call::Append => {
+                log_writes.accepted.cancel();
+                self.append(reader, writer).await
+            }
             Call::Vote { vote, last, is_trial, is_transfer } => {
                 let seen_writes = log_writes.of(vote.0.leader_id.node_id);
                 let request = VoteRequest {
@@ -52,7 +57,8 @@ impl Consensus {
             }
             Call::Snapshot { vote, applied } => {
                 let files = self.0.folders.empty_checkpoint()?;
-                let received = snapshot::receive(reader, &files).await;
+                let received =
+                    snapshot::receive(reader, &files, |it| self.check_snapshot_fits(it)).await;
                 received
                     .inspect_err(|cause| tracing::warn!("no snapshot was installed: {cause}"))?;
                 let snapshot = Snapshot { meta: applied.0, snapshot: Some(files) };
@@ -61,6 +67,24 @@ impl Consensus {
                 writer.send(&Result::<_>::Ok(Row(installed.map_err(not_running)?.vote))).await
             }
         }
+    }
+
+    pub(super) fn check_snapshot_fits(&self, bytes: u64) -> Result<()> {
+        let is_too_large = free_bytes(&self.0.dir).is_some_and(|free| free < bytes);
+        *self.0.refused_snapshot.lock() = is_too_large.then(|| (self.view().position(), bytes));
+        self.snapshot_problem().map_or(Ok(()), |problem| Err(Error::unavailable(problem)))
+    }
+
+    /// Set from when a snapshot is refused until one fits or this core advances some other way.
+    pub fn snapshot_problem(&self) -> Option<String> {
+        let (position, bytes) = (*self.0.refused_snapshot.lock())?;
+        (position == self.view().position()).then(|| {
+            format!(
+                "this core cannot catch up, because a snapshot of {} does not fit on its disk; free \
+                 that much space, or `cluster remove` it and join again with an empty folder",
+                format_size(bytes)
+            )
+        })
     }
 
     async fn append(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {

@@ -35,13 +35,14 @@ use std::time::Duration;
 
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Position, Result};
 use foreshore_state::{KeyRange, Retention, View};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, Fatal};
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{Config, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
@@ -86,6 +87,8 @@ struct Inner {
     room: Arc<Room>,
     log_writes: Arc<LogWrites>,
     is_recovering: Arc<AtomicBool>,
+    /// Where the state stood when a snapshot did not fit, and that snapshot's bytes.
+    refused_snapshot: Mutex<Option<(Position, u64)>>,
     in_flight: Arc<Semaphore>,
     /// Counts what still has the log open or may write to the state.
     open: TaskTracker,
@@ -119,6 +122,7 @@ impl Consensus {
         let (log_open, state_open) = (open.token(), open.token());
         let (room, log_writes) = (Arc::new(Room::new(reserve)), peers.log_writes.clone());
         let writes = log_writes.own.clone();
+        log_writes.load(&dir)?;
         let (log, machine, is_recovering, space) = blocking(move || {
             let log_dir = dir.join(LOG_DIR);
             folders::create(&log_dir)?;
@@ -139,6 +143,10 @@ impl Consensus {
         let snapshots = peers.snapshots.clone();
         let raft = Raft::new(log.node(), config()?, peers, log, machine).await.map_err(fatal)?;
         let stop = CancellationToken::new();
+        let counting = log_writes.clone().count_start(reader.clone(), *raft.node_id());
+        open.spawn(stop.clone().run_until_cancelled_owned(counting));
+        let saving = log_writes.clone().run_saver(space.dir.clone());
+        open.spawn(stop.clone().run_until_cancelled_owned(saving));
         let purging = purge::keep_bounded(raft.clone(), reader, snapshots);
         open.spawn(stop.clone().run_until_cancelled_owned(purging));
         let (dir, room) = (space.dir.clone(), space.room.clone());
@@ -154,6 +162,7 @@ impl Consensus {
             room,
             log_writes,
             is_recovering,
+            refused_snapshot: Mutex::default(),
             metrics: raft.metrics(),
             raft,
             views,

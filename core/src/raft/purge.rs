@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::metrics::WaitError;
 use openraft::{LogIdOptionExt, RaftMetrics};
@@ -18,8 +19,17 @@ const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 const MOST_FOR_A_SNAPSHOT: u64 = 4 << 30;
 const SNAPSHOT_POLL: Duration = Duration::from_secs(1);
+const VOTER_POLL: Duration = Duration::from_millis(100);
 
 type Progress = fn(&RaftMetrics<Types>) -> Option<LogId>;
+
+/// Whether this core leads, and some voter lacks entry `index`.
+fn has_voter_behind(raft: &Raft, index: u64) -> bool {
+    let metrics = raft.metrics().borrow_watched().clone();
+    let Some(matched) = &metrics.replication else { return false };
+    let mut voters = metrics.membership_config.membership().voter_ids();
+    voters.any(|id| id != metrics.id && matched.get(&id).and_then(|it| it.index()) < Some(index))
+}
 
 /// Runs until Raft stops or the future is dropped.
 pub async fn keep_bounded(
@@ -34,6 +44,11 @@ pub async fn keep_bounded(
             tokio::time::sleep(SNAPSHOT_POLL).await;
         }
         let index = log.overgrown().await;
+        // A voter whose disk is as full as this one has no space for a snapshot.
+        if log.is_within_normal_limit() && has_voter_behind(&raft, index) {
+            tokio::time::sleep(VOTER_POLL).await;
+            continue;
+        }
         let reaches = async |progress: Progress, patience| {
             let reached = |metrics: &RaftMetrics<Types>| progress(metrics).index() >= Some(index);
             match raft.wait(patience).metrics(reached, "purging the log").await {

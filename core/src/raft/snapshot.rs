@@ -3,10 +3,8 @@
 use std::fs::File;
 use std::io::Write;
 
-use foreshore_model::units::format_size;
 use foreshore_model::{Error, Result};
 use foreshore_net::{Channel, FrameReader};
-use foreshore_storage::free_bytes;
 
 use super::blocking;
 use super::folders::{Checkpoint, failed};
@@ -38,14 +36,14 @@ pub async fn send(mut talk: Channel, opening: &Opening, files: &Checkpoint) -> R
     }
 }
 
-/// Fills `into`, and syncs it.
-pub async fn receive(reader: &mut FrameReader, into: &Checkpoint) -> Result<()> {
+/// Fills `into`, and syncs it. `check_size` may refuse the snapshot by its bytes.
+pub async fn receive(
+    reader: &mut FrameReader,
+    into: &Checkpoint,
+    check_size: impl FnOnce(u64) -> Result<()>,
+) -> Result<()> {
     let cut_short = || Error::unavailable("a snapshot was cut short");
-    let bytes: u64 = reader.next().await?.ok_or_else(cut_short)?;
-    if free_bytes(into.path()).is_some_and(|free| free < bytes) {
-        let (bytes, dir) = (format_size(bytes), into.path().display());
-        return Err(Error::unavailable(format!("a snapshot of {bytes} does not fit in {dir}")));
-    }
+    check_size(reader.next().await?.ok_or_else(cut_short)?)?;
     let mut current = None::<File>;
     loop {
         let (piece, dir) = (reader.next().await?.ok_or_else(cut_short)?, into.path().to_owned());

@@ -5,7 +5,7 @@
 //! is *spare*. As it runs out:
 //!
 //! 1. The commit log is trimmed below its retention.
-//! 2. The Raft log is purged sooner.
+//! 2. The Raft log is purged sooner, unless a voter still needs its entries.
 //! 3. With none left, [`Room`] refuses puts.
 //!
 //! Meanwhile, ranges that deletes, trims and purges have emptied are compacted.
@@ -94,7 +94,8 @@ impl Space {
         let for_commits = (free + commits.files + commits.unflushed).saturating_sub(wanted);
         let least = (scale / 16).max(1 << 20);
         // A purge begins with a flush, which must fit.
-        let for_raft = if for_commits < least && free > unflushed { 2 * least } else { u64::MAX };
+        let may_purge = free > unflushed && self.room.voters_are_current();
+        let for_raft = if for_commits < least && may_purge { 2 * least } else { u64::MAX };
         self.set_bounds(free < wanted, for_commits.max(least), for_raft);
         Ok(false)
     }

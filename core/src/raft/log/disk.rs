@@ -9,6 +9,7 @@ use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_state::Direction;
 use foreshore_storage::SyncMark;
+use parking_lot::Mutex;
 use rocksdb::{WriteBatch, WriteOptions};
 
 use crate::raft::record::Record;
@@ -42,7 +43,8 @@ impl WriteCount {
 
 pub struct Disk {
     db: Arc<Database>,
-    mark: SyncMark,
+    /// Held through each write, so that the mark and the count never go back.
+    mark: Mutex<SyncMark>,
     writes: WriteCount,
 }
 
@@ -53,7 +55,7 @@ impl Disk {
         let count = db.raw().latest_sequence_number();
         let remedy = "replace this core, or restore from a backup if it is the only one";
         let mark = SyncMark::check(&dir.join("synced"), dir, count, remedy)?;
-        Ok(Self { db, mark, writes: WriteCount::default() })
+        Ok(Self { db, mark: Mutex::new(mark), writes: WriteCount::default() })
     }
 
     /// Keeps `writes` up to date from here on.
@@ -87,10 +89,10 @@ impl Disk {
         }
         let mut options = WriteOptions::default();
         options.set_sync(true);
-        let db = self.db.raw();
+        let (db, mark) = (self.db.raw(), self.mark.lock());
         db.write_opt(batch, &options).map_err(|error| self.db.failed("write to", &error))?;
         let count = db.latest_sequence_number();
-        self.mark.advance(count);
+        mark.advance(count);
         self.writes.0.store(count, Ordering::Release);
         Ok(())
     }

@@ -211,6 +211,11 @@ impl LogReader {
         &self.0.disk
     }
 
+    /// Whether a purge can only be for lack of disk space.
+    pub fn is_within_normal_limit(&self) -> bool {
+        self.bytes() <= self.0.limit
+    }
+
     /// Lowers the limit to `bytes`, until the next call.
     pub fn limit_to(&self, bytes: u64) {
         if self.0.space_limit.swap(bytes, Ordering::Relaxed) > bytes {

@@ -82,6 +82,20 @@ async fn proposals_beyond_the_bytes_in_flight_wait_and_keep_their_order() {
 }
 
 #[tokio::test]
+async fn a_snapshot_that_does_not_fit_is_a_problem_until_one_fits_or_the_core_advances() {
+    let dir = TempDir::new().unwrap();
+    let core = open(&dir).await.unwrap();
+    core.check_snapshot_fits(1 << 60).unwrap_err();
+    assert!(core.snapshot_problem().unwrap().contains("`cluster remove`"));
+    core.check_snapshot_fits(1).unwrap();
+    assert_eq!(core.snapshot_problem(), None);
+    core.check_snapshot_fits(1 << 60).unwrap_err();
+    write(&core, 1..=1, 1).await.unwrap();
+    assert_eq!(core.snapshot_problem(), None);
+    core.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_batch_that_does_not_extend_the_state_is_fenced() {
     let dir = TempDir::new().unwrap();
     let core = open(&dir).await.unwrap();

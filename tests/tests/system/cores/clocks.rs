@@ -32,13 +32,15 @@ impl FakeClock {
     }
 
     fn core(&self, args: &[&str]) -> Process {
-        let dir = self.dir.path().join("core");
-        let command = Cli::new(&dir)
+        Process::spawn(self.cli(), "core", &self.dir.path().join("core"), args)
+    }
+
+    fn cli(&self) -> Cli {
+        Cli::new(self.dir.path().join("core"))
             .with_env("LD_PRELOAD", self.library.to_str().unwrap())
             .with_env("FAKETIME_TIMESTAMP_FILE", self.dir.path().join("offset").to_str().unwrap())
             .with_env("FAKETIME_CACHE_DURATION", "1")
-            .with_env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
-        Process::spawn(command, "core", &dir, args)
+            .with_env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
     }
 }
 
@@ -139,6 +141,32 @@ async fn after_a_reboot_a_month_is_downtime_and_years_are_a_jump() {
     reboot(&mut core, "+30d");
     has_no_problem(&core).await;
     core.cli().run(&["get", "stock", "a"]).fails(3, "");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn recover_ignores_a_jump_of_the_clock() {
+    let Some(clock) = FakeClock::new() else { return };
+    let mut core = clock.core(&[]);
+    store_what_time_ends(&core.cli());
+    core.stop();
+    clock.set("+40d");
+    clock.cli().ok(&["recover", "--data", core.dir.to_str().unwrap()]);
+    clock.set("+0d");
+    core.start();
+    assert_time_ended_nothing(&core.cli());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_follower_accepts_its_own_clock() {
+    let Some(clock) = FakeClock::new() else { return };
+    let cores = Cores::around(foreshore_tests::Cluster::start().await).await;
+    let ticket = cores.cluster.ticket("fast", foreshore::Role::Core, Grant::default()).await;
+    let fast = clock.core(&["--join", &ticket]);
+    cores.wait_for_voters(2).await;
+    clock.set("+40d");
+    problem_says(&fast, "against this core's folder").await;
+    fast.cli().ok(&["cluster", "accept-clock"]);
+    has_no_problem(&fast).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

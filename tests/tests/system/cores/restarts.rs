@@ -128,17 +128,24 @@ async fn an_old_copy_of_a_voter_elects_nobody_and_stops() {
     copy_folder(&cores[copied].dir, &copy);
     cores[copied].start();
     cores.wait_for_voters(3).await;
+    let id = fs::read_to_string(copy.join("voter")).unwrap();
+    let synced = fs::read(copy.join("raft/synced")).unwrap();
+    let copied_writes = u64::from_le_bytes(synced[..8].try_into().unwrap());
+    let counts = cores[other].dir.join("peer-writes.json");
+    eventually("the other core has been in touch with the newer one", async || {
+        let counts: serde_json::Value = serde_json::from_slice(&fs::read(&counts).ok()?).unwrap();
+        counts[&id].as_u64().filter(|writes| *writes > copied_writes)
+    })
+    .await;
 
     // Only the leader and the copied core have this write.
     cores[other].kill();
     put(&cores.admin, "stock", "a", 1).await;
     cores[leader].kill();
-    cores[other].start();
-    // It learns how far the copied core's log has come.
-    cores[other].db().await.cores().await.unwrap();
     cores[copied].kill();
     copy_folder(&copy, &cores[copied].dir);
     cores[copied].start();
+    cores[other].start();
     assert_eq!(cores[copied].ended().await, Some(2));
     start_fails(&cores[copied], 2, "old copy");
 
