@@ -1,7 +1,10 @@
-//! The rows of delayed tasks.
+//! Delayed tasks: writes and calls that the core stores and runs later.
 //!
-//! A task is taken out in the very commit that carries it out, so under any leader it runs once.
-//! Each part of one has a row under its id, and a key in a list that is in order of time.
+//! A task is stored as one or more *parts*; jitter splits an independent write into a part for each
+//! record. A part has two rows: its body, keyed by the task's id, and a *slot* in a [`List`] that
+//! is sorted by due time.
+//!
+//! The commit that runs a part also removes both rows, so it runs once however the leader changes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,13 +19,13 @@ use foreshore_state::keys::{self, sortable};
 use foreshore_state::{Direction, KeyRange, Snapshot, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::check::{check_op, refusal};
+use crate::prepare::{check_op, refusal};
 use crate::{IdempotencyKey, Txn, packed};
 
 /// How many tasks one page of a list holds.
 const PAGE_KEYS: usize = 4_096;
 
-/// What follows the table in a key.
+/// A list of slots, sorted by due time. Its value is the key byte after the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum List {
     Writes = 1,
@@ -31,16 +34,17 @@ pub enum List {
 }
 
 const PARTS: u8 = 0;
-/// The table, the list and the time.
+/// The length of a slot's table, list and due time.
 const LIST_PREFIX: usize = 10;
 
 /// Who a task runs as, and through which edges it came.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Author {
     pub name: String,
-    /// So that whoever is given the name next has nothing to do with it.
+    /// The member's key fingerprint, so that a later member of the same name does not own the task.
     pub key: String,
-    /// From the author on. Empty for a core's own folder.
+    /// The author, then each edge that forwarded the request. Empty for a request made with a
+    /// core's own identity.
     pub chain: Vec<String>,
 }
 
@@ -60,7 +64,7 @@ pub struct Part {
 pub struct Slot(pub Bytes);
 
 impl List {
-    /// The key before all that fall due at `time` or later.
+    /// The least key of the slots that are due at `time` or later.
     pub fn bound(self, time: Timestamp) -> Bytes {
         Table::Delayed.key(&[&[self as u8][..], &sortable(time)].concat())
     }
@@ -85,7 +89,8 @@ impl List {
     }
 }
 
-/// The row of a slot. It tells whose a part is, without reading what may be megabytes.
+/// A slot's row: a short hash of the author's key. It identifies the author without reading the
+/// part, which may be megabytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AuthorTag(Bytes);
 
@@ -129,7 +134,7 @@ impl Slot {
         Table::Delayed.key(&[&[PARTS], self.0.get(LIST_PREFIX..).unwrap_or_default()].concat())
     }
 
-    /// None if it has left this slot: it has run, failed or been cancelled.
+    /// The part in this slot. None if it has run, failed or been cancelled.
     pub fn part(&self, rows: &impl Snapshot) -> Result<Option<Part>> {
         let key = self.part_key();
         let part = rows.get(&key)?.map(|row| packed::read::<Part>(&row)).transpose()?;
@@ -138,9 +143,10 @@ impl Slot {
 }
 
 impl Part {
-    /// An edge that it did not come through may pass it on only if it is within the grant, which has
-    /// been cut to that edge's.
-    fn is_open_to(&self, (caller, chain): Asker) -> bool {
+    /// Whether the caller may list or cancel this part. If the request comes through an edge that
+    /// the task did not, the task must be within the caller's grant, which has been narrowed to
+    /// that edge's. Otherwise the edge would see data that it may not.
+    fn is_visible_to(&self, (caller, chain): Requester) -> bool {
         let is_granted = || match &self.task {
             Task::Write(write) => {
                 write.ops.iter().all(|op| caller.grant.write.covers(op.ns(), op.id()))
@@ -152,20 +158,20 @@ impl Part {
     }
 }
 
-/// A member, and the chain that its request came by, as in [`Author`].
-pub type Asker<'a> = (&'a Member, &'a [String]);
+/// A member, and the edges that its request came through, as in [`Author`].
+pub type Requester<'a> = (&'a Member, &'a [String]);
 
-/// One page of the tasks that `caller` may know of: those that wait, or those that have failed.
+/// One page of the tasks that the caller may see: the waiting ones, or the failed ones.
 pub fn page(
     rows: &impl Snapshot,
-    asker @ (caller, _): Asker,
+    requester @ (caller, _): Requester,
     failed: bool,
     resume: Option<PageToken>,
 ) -> Result<DelayedPage> {
     let lists: &[_] = if failed { &[List::Failed] } else { &[List::Writes, List::Calls] };
-    // A token is the part of a key after its list, so it serves for both.
+    // A token is a slot's key without its table and list, so one token serves both lists.
     let from = resume.map(|token| token.0).unwrap_or_default();
-    // Others' slots are passed over here, so that no token tells of one.
+    // Other members' slots are skipped here, so that a page token cannot reveal one.
     let own = (!caller.role.administers()).then(|| AuthorTag::of(&caller.key));
     let is_anothers = |tag: &AuthorTag| own.as_ref().is_some_and(|own| own != tag);
     let mut slots = Vec::new();
@@ -187,7 +193,7 @@ pub fn page(
             Task::Write(write) => write.weight(),
             Task::Call(call) => call.argument.len() + limits::ENVELOPE,
         };
-        if part.is_open_to(asker) {
+        if part.is_visible_to(requester) {
             bytes += weight + part.cause.as_ref().map_or(0, |cause| cause.message().len());
             let Part { due, author, task, cause, .. } = part;
             tasks.push(Delayed { id: slot.id(), due, author: author.name, task, cause });
@@ -196,7 +202,8 @@ pub fn page(
     Ok(DelayedPage { tasks, next: None })
 }
 
-/// With jitter, an independent write is a part for each record, so that its own operations keep their order.
+/// With jitter, splits an independent write by record, so that operations on one record keep their
+/// order.
 fn split(task: Task, delay: Delay) -> Vec<Task> {
     match task {
         Task::Write(write) if write.independent && !delay.jitter.is_zero() => {
@@ -212,8 +219,8 @@ fn split(task: Task, delay: Delay) -> Vec<Task> {
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Keeps a task for later, or recalls that it has been kept. It is checked now, so that a mistake
-    /// shows at once, and again when it runs.
+    /// Stores a task, or returns the first result if the request is a repeat. The task is checked
+    /// now, so that a mistake shows at once, and again when it runs.
     pub fn delay(
         &mut self,
         (member, chain): (&Member, Vec<String>),
@@ -222,14 +229,13 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<Scheduled> {
         task.validate()?;
         let request = task.request_mut().take();
-        let once =
-            request.as_ref().map(|id| IdempotencyKey::new(&member.name, id, &(&task, delay)));
-        let kept = self.once(once.as_ref(), |txn| {
+        let key = request.as_ref().map(|id| IdempotencyKey::new(&member.name, id, &(&task, delay)));
+        let stored = self.once(key.as_ref(), |txn| {
             txn.check_task(member, &task)?;
             let author = Author { name: member.name.clone(), key: member.key.clone(), chain };
-            txn.keep_task(author, task, delay).map(|scheduled| packed::row(&scheduled))
+            txn.store_task(author, task, delay).map(|scheduled| packed::row(&scheduled))
         })?;
-        packed::read(&kept.value)
+        packed::read(&stored.value)
     }
 
     fn check_task(&self, member: &Member, task: &Task) -> Result<()> {
@@ -256,12 +262,12 @@ impl<S: Snapshot> Txn<S> {
         }
     }
 
-    fn keep_task(&mut self, author: Author, task: Task, delay: Delay) -> Result<Scheduled> {
+    fn store_task(&mut self, author: Author, task: Task, delay: Delay) -> Result<Scheduled> {
         let id = DelayedId(self.version().0);
         let earliest = (delay.at.unwrap_or(self.now()) + delay.after).max(self.now());
         for (number, task) in (0u32..).zip(split(task, delay)) {
             let key = Bytes::from([&parts_of(id).start[..], &number.to_be_bytes()].concat());
-            // The id's epoch is random, so this needs no source of chance.
+            // The key contains a random epoch, so its hash serves as the random number.
             let drawn =
                 blake3::hash(&key).as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
             let due = earliest
@@ -272,7 +278,7 @@ impl<S: Snapshot> Txn<S> {
             let ops = if let Task::Write(write) = &task { &write.ops[..] } else { &[] };
             let namespaces = ops.iter().filter_map(|op| self.catalog().find_namespace(op.ns()));
             let incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
-            self.file_part(
+            self.store_part(
                 key,
                 &Part { due, author: author.clone(), task, incarnations, cause: None },
             )?;
@@ -281,30 +287,30 @@ impl<S: Snapshot> Txn<S> {
         Ok(Scheduled { id, due: earliest })
     }
 
-    fn file_part(&mut self, key: Bytes, part: &Part) -> Result<()> {
+    fn store_part(&mut self, key: Bytes, part: &Part) -> Result<()> {
         self.set_row(Slot::of(&key, part).0, Some(AuthorTag::of(&part.author.key).0))?;
         self.set_row(key, Some(packed::row(part)))
     }
 
-    /// Takes a part out, as it runs or is cancelled.
+    /// Removes a part that has run or is cancelled.
     pub fn vacate(&mut self, slot: &Slot) -> Result<()> {
         self.set_row(slot.0.clone(), None)?;
         self.set_row(slot.part_key(), None)
     }
 
-    /// Moves a part to the list of those that have failed, where it stays until it is cancelled.
+    /// Moves a part to the failed list, where it stays until it is cancelled.
     pub fn fail_delayed(&mut self, slot: &Slot, part: Part, cause: Error) -> Result<()> {
         self.set_row(slot.0.clone(), None)?;
-        self.file_part(slot.part_key(), &Part { cause: Some(cause), ..part })
+        self.store_part(slot.part_key(), &Part { cause: Some(cause), ..part })
     }
 
-    /// Takes out every part of a task that has yet to run, or has failed. Returns how many there were.
-    pub fn cancel_delayed(&mut self, asker: Asker, id: DelayedId) -> Result<u64> {
+    /// Removes every waiting or failed part of a task. Returns how many there were.
+    pub fn cancel_delayed(&mut self, requester: Requester, id: DelayedId) -> Result<u64> {
         let mut slots = Vec::new();
         for row in self.rows.scan(parts_of(id), Direction::Forward) {
             let (key, row) = row?;
             let part: Part = packed::read(&row)?;
-            slots.extend(part.is_open_to(asker).then(|| Slot::of(&key, &part)));
+            slots.extend(part.is_visible_to(requester).then(|| Slot::of(&key, &part)));
         }
         if slots.is_empty() {
             return Err(Error::not_found(format!(
@@ -325,12 +331,12 @@ mod tests {
     use crate::gc::GcTask;
 
     #[test]
-    fn a_failed_task_is_never_swept_even_by_the_chore_that_format_1_left() {
+    fn a_failed_task_is_never_swept_even_by_the_gc_task_that_format_1_left() {
         let (start, first) = (Timestamp::from_micros(1), Position { epoch: Epoch(1), seq: 1 });
         let mut txn =
             Txn::new(MemorySnapshot::new(), Default::default(), Position::ORIGIN, first, start);
         let author = Author { name: "till".into(), key: "key".into(), chain: Vec::new() };
-        txn.keep_task(author, Call::new("counter", "add", "{}").into(), Delay::default()).unwrap();
+        txn.store_task(author, Call::new("counter", "add", "{}").into(), Delay::default()).unwrap();
         let only = |list: List, txn: &Txn<_>| {
             let slot = list.slots(&txn.rows, Bytes::new()).next()?.unwrap();
             Some((slot.part(&txn.rows).unwrap()?, slot))

@@ -1,7 +1,9 @@
-//! Work that a write leaves for the sweeper, so that the write itself takes constant time.
+//! Garbage collection tasks: work that a write leaves for the sweeper, so that the write itself
+//! takes constant time.
 //!
-//! Chores are rows, written in the same commit as their cause. The sweeper therefore never searches
-//! for garbage, and a new leader carries on where the last one stopped.
+//! A task is a row, written in the same commit as its cause. It is in [`Table::Due`] if it is to
+//! run at a known time, and in [`Table::TombstoneIndex`] if it waits for the namespace's horizon.
+//! So the sweeper never searches for garbage, and a new leader resumes where the last one stopped.
 
 use std::time::Duration;
 
@@ -19,20 +21,21 @@ pub(crate) const REPLACED_VALUE_GRACE: Duration = Duration::from_mins(10);
 pub(crate) enum GcTask {
     /// Frees the item at this key, which has expired or is a tombstone below the horizon.
     Expire(Bytes),
-    /// Frees the items that a range delete hides, and with `forget`, then its fragments too.
-    Bury { hidden: Fragment, forget: bool },
+    /// Frees the items that a range tombstone hides. With `remove_tombstone`, frees its fragments
+    /// too.
+    FreeHidden { hidden: Fragment, remove_tombstone: bool },
     /// Frees these rows, in this order.
     Free(Vec<KeyRange>),
-    /// Adds these items to the index of a field that has this number, which is then built.
+    /// Adds these items to the field index with this number, then marks the index as built.
     Index { number: u32, items: KeyRange },
 }
 
 impl GcTask {
-    /// A key of what the chore works on.
+    /// The first key that the task works on. It makes the task's own key unique.
     pub fn subject(&self) -> &[u8] {
         match self {
             Self::Expire(key) => key,
-            Self::Bury { hidden: Fragment { items, .. }, .. } | Self::Index { items, .. } => {
+            Self::FreeHidden { hidden: Fragment { items, .. }, .. } | Self::Index { items, .. } => {
                 &items.start
             }
             Self::Free(ranges) => ranges.first().map_or(&[], |range| &range.start),
@@ -48,7 +51,7 @@ pub(crate) fn due_key(time: Timestamp, subject: &[u8]) -> Bytes {
     [&[Table::Due as u8], &sortable(time)[..], subject].concat().into()
 }
 
-/// Sorts a tombstone at scoped key `key` by namespace, then by timestamp.
+/// The index key for the tombstone at scoped key `key`. Sorts by namespace, then by timestamp.
 pub(crate) fn tombstone_index_key(key: &[u8], timestamp: Timestamp) -> Result<Bytes> {
     let namespace_end = Scoped::parse(key)?.namespace_len();
     let (table, namespace, rest) = (&key[..1], &key[1..namespace_end], &key[namespace_end..]);
@@ -57,8 +60,8 @@ pub(crate) fn tombstone_index_key(key: &[u8], timestamp: Timestamp) -> Result<By
         .into())
 }
 
-/// Where the sweeper will find this cell, if it will ever have to.
-pub(crate) fn index_key(key: &[u8], cell: &Cell) -> Result<Option<Bytes>> {
+/// The key of the GC task that frees this cell. None for a live item that never expires.
+pub(crate) fn task_key(key: &[u8], cell: &Cell) -> Result<Option<Bytes>> {
     match cell.content {
         Some(_) => Ok(cell.expiry().map(|time| due_key(time, key))),
         None => tombstone_index_key(key, cell.timestamp).map(Some),
@@ -69,8 +72,8 @@ impl Encode for GcTask {
     fn encode(&self, out: &mut Encoder) {
         match self {
             Self::Expire(key) => out.put(&0u8).put(key),
-            Self::Bury { hidden, forget } => {
-                out.put(&1u8).put(&hidden.items).put(&hidden.timestamp).put(forget)
+            Self::FreeHidden { hidden, remove_tombstone } => {
+                out.put(&1u8).put(&hidden.items).put(&hidden.timestamp).put(remove_tombstone)
             }
             Self::Free(ranges) => out.put(&2u8).put(ranges),
             Self::Index { number, items } => out.put(&3u8).put(&u64::from(*number)).put(items),
@@ -82,13 +85,13 @@ impl Decode for GcTask {
     fn decode(input: &mut Decoder) -> Result<Self> {
         Ok(match input.take::<u8>()? {
             0 => Self::Expire(input.take()?),
-            1 => Self::Bury {
+            1 => Self::FreeHidden {
                 hidden: Fragment { items: input.take()?, timestamp: input.take()? },
-                forget: input.take()?,
+                remove_tombstone: input.take()?,
             },
             2 => Self::Free(input.take()?),
             3 => Self::Index { number: input.take::<u64>()? as u32, items: input.take()? },
-            tag => return Err(Decoder::unknown("chore", tag)),
+            tag => return Err(Decoder::unknown("GC task", tag)),
         })
     }
 }

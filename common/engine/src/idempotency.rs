@@ -1,5 +1,8 @@
-//! Making a repeated request take effect once: its outcome is stored with its effects, under a
-//! hash of its author, its id and its payload.
+//! Idempotency keys, which make a retried request take effect once.
+//!
+//! A request's outcome is stored in the same commit as its effects, under a hash of its author, id
+//! and payload. A repeat finds that row and gets the first outcome. Outcomes are stored for a
+//! limited time, so a request with an older id is refused instead of being run again.
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
@@ -14,20 +17,21 @@ use serde::Serialize;
 
 use crate::{Txn, packed};
 
-/// The identity of a request whose outcome is worth keeping.
+/// Identifies a request whose outcome is stored.
 #[derive(Clone, Debug)]
 pub struct IdempotencyKey<'a> {
     pub(crate) request: &'a RequestId,
     digest: Digest,
 }
 
-/// A kept outcome.
+/// The outcome of a request's first attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoredOutcome {
     Receipt(Receipt),
-    /// Of a function or, with an empty value, of a change to the catalog.
+    /// The result of a function call or, with an empty value, of a catalog change.
     Result(CallResult),
-    /// Of a queued call or a repeat, which must not succeed later through a stray attempt.
+    /// The failure of a queued or repeated request, stored so that an attempt still in transit
+    /// cannot succeed later.
     Failure(Error),
 }
 
@@ -43,9 +47,10 @@ impl<'a> IdempotencyKey<'a> {
         Self { request, digest }
     }
 
-    /// By the id alone, which stays the same if the edge joins again under another name.
-    pub fn for_queued(made: &'a CallOrigin) -> Self {
-        Self::new("", &made.id, &())
+    /// The key of a queued call. It omits the author, because the edge may rejoin under another
+    /// name.
+    pub fn for_queued(origin: &'a CallOrigin) -> Self {
+        Self::new("", &origin.id, &())
     }
 
     /// None if the call has no id.
@@ -58,7 +63,8 @@ impl<'a> IdempotencyKey<'a> {
     pub fn for_write(author: &str, write: &'a Write, catalog: &Catalog) -> Option<Self> {
         let request = write.request.as_ref()?;
         let is_large = |op: &Op| matches!(op, Op::Put(Put { value: Value::Large(_), .. }));
-        // An upload serves one put, so the repeat of a large one would be refused, not merged.
+        // An upload can be used once, so the repeat of a large put would be refused instead of
+        // merged.
         let merges = |op: &Op| {
             let mode = catalog.find_namespace(op.ns()).map(|ns| ns.mode);
             op.timestamp().is_some() && mode == Some(Mode::Timestamp) && !is_large(op)
@@ -69,7 +75,7 @@ impl<'a> IdempotencyKey<'a> {
         if !write.ops.iter().any(is_large) {
             return Some(Self::new(author, request, &write.ops));
         }
-        // A repeat uploads its large values again, so they count by their digests alone.
+        // A repeat uploads its large values under new ids, so only their digests are hashed.
         let mut ops = write.ops.clone();
         for op in &mut ops {
             if let Op::Put(Put { value: Value::Large(large), .. }) = op {
@@ -79,7 +85,8 @@ impl<'a> IdempotencyKey<'a> {
         Some(Self::new(author, request, &ops))
     }
 
-    /// The first outcome, if there was one. A request too old to tell is refused, never run.
+    /// The stored outcome, if any. Fails if the request is so old that its outcome may have been
+    /// deleted.
     pub fn recall(
         &self,
         snapshot: &impl Snapshot,
@@ -99,39 +106,39 @@ impl<'a> IdempotencyKey<'a> {
             )));
         }
         Err(Error::outcome_unknown(format!(
-            "the request's id was made more than {} from now, so an earlier attempt would have \
+            "the request's id was origin more than {} from now, so an earlier attempt would have \
              been forgotten; it was not run again",
             format_duration(limits::GENERATED_ID_WINDOW)
         )))
     }
 
-    /// Where an outcome decided at `now` is kept.
+    /// The row key for an outcome decided at `now`.
     pub fn key(&self, now: Timestamp) -> Bytes {
         outcomes::key_for(self.request, &self.digest, now)
     }
 }
 
 impl<S: Snapshot> Txn<S> {
-    pub fn remember(&mut self, once: &IdempotencyKey, outcome: &StoredOutcome) -> Result<()> {
-        self.set_row(once.key(self.now()), Some(outcome.to_bytes()))
+    /// Stores a request's outcome in this commit.
+    pub fn remember(&mut self, key: &IdempotencyKey, outcome: &StoredOutcome) -> Result<()> {
+        self.set_row(key.key(self.now()), Some(outcome.to_bytes()))
     }
 
-    /// Runs `change` and keeps the value it returns, unless the request has been here before.
+    /// Runs `change` and stores the value that it returns. For a repeat, returns the stored value
+    /// instead.
     pub fn once(
         &mut self,
-        once: Option<&IdempotencyKey>,
+        key: Option<&IdempotencyKey>,
         change: impl FnOnce(&mut Self) -> Result<Bytes>,
     ) -> Result<CallResult> {
-        if let Some(remembered) =
-            once.map_or(Ok(None), |once| once.recall(&self.rows, self.now()))?
-        {
-            return remembered.into_result();
+        if let Some(stored) = key.map_or(Ok(None), |key| key.recall(&self.rows, self.now()))? {
+            return stored.into_result();
         }
         let value = change(self)?;
         let mut result = CallResult { position: self.position(), value, entry: None };
-        let Some(once) = once else { return Ok(result) };
+        let Some(key) = key else { return Ok(result) };
         result.position = self.version().0;
-        self.remember(once, &StoredOutcome::Result(result.clone()))?;
+        self.remember(key, &StoredOutcome::Result(result.clone()))?;
         Ok(result)
     }
 }
@@ -167,14 +174,14 @@ impl StoredOutcome {
 }
 
 fn mismatch() -> Error {
-    Error::internal("the kept outcome belongs to another kind of request")
+    Error::internal("the stored outcome belongs to another kind of request")
 }
 
 impl Encode for StoredOutcome {
     fn encode(&self, out: &mut Encoder) {
         match self {
             Self::Receipt(Receipt { position, version, outcomes, entry }) => {
-                let outcomes: Vec<_> = outcomes.iter().cloned().map(Kept).collect();
+                let outcomes: Vec<_> = outcomes.iter().cloned().map(OutcomeRow).collect();
                 out.put(&0u8).put(position).put(&version.is_some()).put(&outcomes).put(entry)
             }
             Self::Result(CallResult { position, value, entry }) => {
@@ -193,7 +200,11 @@ impl Decode for StoredOutcome {
                 Self::Receipt(Receipt {
                     position,
                     version: input.take::<bool>()?.then_some(Version(position)),
-                    outcomes: input.take::<Vec<Kept>>()?.into_iter().map(|kept| kept.0).collect(),
+                    outcomes: input
+                        .take::<Vec<OutcomeRow>>()?
+                        .into_iter()
+                        .map(|row| row.0)
+                        .collect(),
                     entry: input.take()?,
                 })
             }
@@ -203,14 +214,15 @@ impl Decode for StoredOutcome {
                 entry: input.take()?,
             }),
             2 => Self::Failure(packed::read(&input.take::<Bytes>()?)?),
-            tag => return Err(Decoder::unknown("kept outcome", tag)),
+            tag => return Err(Decoder::unknown("stored outcome", tag)),
         })
     }
 }
 
-struct Kept(Outcome);
+/// An operation's outcome in its stored encoding.
+struct OutcomeRow(Outcome);
 
-impl Encode for Kept {
+impl Encode for OutcomeRow {
     fn encode(&self, out: &mut Encoder) {
         match &self.0 {
             Outcome::Applied(time) => out.put(&0u8).put(time),
@@ -221,7 +233,7 @@ impl Encode for Kept {
     }
 }
 
-impl Decode for Kept {
+impl Decode for OutcomeRow {
     fn decode(input: &mut Decoder) -> Result<Self> {
         Ok(Self(match input.take::<u8>()? {
             0 => Outcome::Applied(input.take()?),

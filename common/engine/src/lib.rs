@@ -1,24 +1,31 @@
-//! What a node decides: writes, function calls and watches, evaluated over a replica.
+//! The rules that turn requests into commits, and commits into watch events.
 //!
-//! Everything here is synchronous, and is given its time and its snapshot. The core evaluates
-//! writes to commit them; an edge runs the same checks and stamping to queue them.
+//! The central type is [`Txn`]. It reads a snapshot, collects the effects of one request, and
+//! yields a commit of plain row changes. Every decision (conditions, timestamps, index entries,
+//! garbage collection) is made here, once, so a replica applies a commit without knowing any rule.
+//! The leading core runs a `Txn` for each request. An edge runs only the checks and the stamping,
+//! in `prepare`, before it queues a write.
+//!
+//! Most modules add the methods for one kind of row to `Txn`. Start with `txn`, then `write`.
+//!
+//! All code is synchronous, and is given its snapshot and the time. Without the `plugins` feature
+//! the crate does no I/O, starts no thread and reads no clock, so it runs in a simulation and on
+//! `wasm32-unknown-unknown`.
 
-mod check;
 pub mod delayed;
-mod fields;
 #[cfg(feature = "plugins")]
 mod function;
 mod gc;
 mod idempotency;
+mod namespaces;
 pub mod packed;
 #[cfg(feature = "plugins")]
 mod plugins;
 pub mod policy;
-mod queue;
+mod prepare;
 mod redo;
 pub mod retention;
 pub mod sink;
-mod stamp;
 mod sweep;
 mod txn;
 mod upload;
@@ -30,8 +37,7 @@ pub use function::{Run, SpeculativeRun};
 pub use idempotency::{IdempotencyKey, StoredOutcome};
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
-pub use queue::{is_queueable, pending_effects, prepare_to_queue};
-pub use stamp::assign_stamps;
+pub use prepare::{assign_stamps, is_queueable, pending_effects, prepare_to_queue};
 pub use sweep::{Sweeper, count_garbage};
 pub use txn::Txn;
 pub use upload::check_upload;

@@ -1,4 +1,4 @@
-//! Rows in MessagePack with named fields, for what is too varied to earn an encoding of its own.
+//! Rows encoded as MessagePack with named fields, for types too varied for the compact codec.
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result};

@@ -1,7 +1,7 @@
-//! The deployed components, compiled.
+//! A node's cache of compiled plugin components.
 //!
-//! A component is found in memory, or else in the cache on disk, or else it is compiled. Whoever
-//! needs one waits for that one alone.
+//! A component is looked up by hash in memory, then on disk, and is otherwise compiled. Each has
+//! its own lock, so a slow compilation blocks only the callers that need that component.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
@@ -22,7 +22,7 @@ type Slot = Arc<Compiled>;
 
 #[derive(Default)]
 struct Compiled {
-    /// A failure leaves it empty, to be tried again.
+    /// Stays empty if compiling fails, so that the next caller tries again.
     component: Mutex<Option<Component>>,
     compiling: Mutex<()>,
 }
@@ -35,7 +35,7 @@ pub struct Plugins {
     compiled: Mutex<HashMap<String, Slot>>,
 }
 
-/// A plugin that is fit to be deployed. It stays compiled for as long as this is held.
+/// A plugin that has passed the checks for deployment. It stays compiled while this is held.
 #[derive(Clone)]
 pub struct Checked {
     pub plugin: Plugin,
@@ -56,7 +56,7 @@ impl Plugins {
         limits::PLUGIN.check(component.len())?;
         let hash = blake3::hash(&component).to_string();
         let slot = self.slot(&hash);
-        let compiled = self.fill(&slot, &hash, || Ok(component))?;
+        let compiled = self.load_or_compile(&slot, &hash, || Ok(component))?;
         compiled.check_config(settings.config.clone())?;
         let (kind, functions) = (compiled.kind(), compiled.functions().to_vec());
         let plugin =
@@ -64,11 +64,11 @@ impl Plugins {
         Ok(Checked { plugin, _compiled: slot })
     }
 
-    /// Compiles every function and metric, so that no request has to, and lets go of what is no
-    /// longer deployed. Blocks, for seconds if a component is large and new.
+    /// Compiles every function and metric ahead of its first use, and evicts the components that
+    /// are not deployed. Blocks, for seconds if a component is large and new.
     pub fn warm<S: Snapshot>(&self, view: &View<S>) {
-        self.forget_all_but(view.catalog());
-        // A policy is compiled by the sweeper, where no one waits, and so never on an edge.
+        self.evict_undeployed(view.catalog());
+        // The sweeper compiles a policy in the background on first use, so an edge never does.
         for plugin in view.catalog().plugins.values().filter(|it| it.kind != PluginKind::Policy) {
             match self.component(view, plugin) {
                 Err(error) if !error.is_transient() => {
@@ -79,16 +79,17 @@ impl Plugins {
         }
     }
 
-    /// The newest version that is in memory or in the cache on disk. It waits for no compiler.
+    /// The newest version that is in memory or in the cache on disk. Never waits for the compiler.
     pub fn ready_version(&self, plugin: &Plugin) -> Option<Plugin> {
         let is_ready = |hash: &&str| self.load(&self.slot(hash), hash).is_some();
-        // One that was rolled back must get no new calls.
+        // A version that was rolled back must get no new calls.
         let earlier = plugin.replaced.iter().filter(|old| !old.withdrawn).map(|old| &old.plugin);
         let mut hashes = std::iter::once(plugin).chain(earlier).map(|version| &*version.hash);
         plugin.version(hashes.find(is_ready)?)
     }
 
-    /// Whether each function has a [ready version](Self::ready_version), and each metric is compiled.
+    /// Whether each function has a [ready version](Self::ready_version), and each metric is
+    /// compiled.
     pub fn can_run_all(&self, catalog: &Catalog) -> bool {
         catalog.plugins.values().all(|plugin| match plugin.kind {
             PluginKind::Policy => true,
@@ -97,7 +98,7 @@ impl Plugins {
         })
     }
 
-    fn forget_all_but(&self, catalog: &Catalog) {
+    fn evict_undeployed(&self, catalog: &Catalog) {
         self.journal().retain(|name| catalog.plugins.contains_key(name));
         let current: HashSet<_> = catalog.plugins.values().map(|it| it.hash.as_str()).collect();
         let mut kept: HashSet<_> =
@@ -110,12 +111,12 @@ impl Plugins {
         self.cache.retain(|hash| kept.contains(hash));
     }
 
-    /// Of each plugin that has run on this node since it started.
+    /// The usage of each plugin that has run on this node since it started.
     pub fn usage(&self) -> BTreeMap<String, Usage> {
         self.journal().usage()
     }
 
-    /// What a plugin has lately logged on this node, and why its calls failed.
+    /// A plugin's recent log lines and call failures on this node.
     pub fn logs(&self, plugin: &str, after: Option<Timestamp>) -> Vec<LogLine> {
         self.journal().lines(plugin, after)
     }
@@ -145,7 +146,7 @@ impl Plugins {
         view: &View<S>,
         plugin: &Plugin,
     ) -> Result<Component> {
-        self.fill(&self.slot(&plugin.hash), &plugin.hash, || {
+        self.load_or_compile(&self.slot(&plugin.hash), &plugin.hash, || {
             let (reader, ns) =
                 (view.reader(Timestamp::MIN), view.catalog().namespace(PLUGIN_NAMESPACE)?);
             let stored = reader.get(ns, &plugin_record(&plugin.name), plugin.hash.as_bytes())?;
@@ -164,7 +165,7 @@ impl Plugins {
             .unwrap_or_else(|| compiled.entry(hash.into()).or_default().clone())
     }
 
-    fn fill(
+    fn load_or_compile(
         &self,
         slot: &Slot,
         hash: &str,

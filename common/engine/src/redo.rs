@@ -1,7 +1,8 @@
-//! Making a commit's changes again, on a state that lacks some of the commits before it.
+//! Replaying a commit on a state that lacks some earlier commits, for a restore that skips them.
 //!
-//! Its effects cannot simply be copied: tombstones, chores and agendas were worked out from a state
-//! that is now another. So what its author did is done again, and the bookkeeping follows from that.
+//! The effects cannot be copied as they are, because tombstone fragments, GC tasks and compaction
+//! marks were derived from a different state. So the author's own changes are made again, and those
+//! rows are derived afresh.
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
@@ -15,7 +16,8 @@ use crate::Txn;
 use crate::txn::Audience;
 
 impl<S: Snapshot> Txn<S> {
-    /// Not for the sweeper's commits, which may be freeing what a missing commit deleted.
+    /// Makes the changes of `commit` again. Must not be given the sweeper's commits, which may free
+    /// what a skipped commit deleted.
     pub fn redo(&mut self, commit: &Commit) -> Result<()> {
         let mut writes = commit.effects.iter().filter_map(Effect::write);
         let stages_upload = writes.any(|(key, row)| Table::Upload.holds(key) && row.is_some());
@@ -50,7 +52,7 @@ impl<S: Snapshot> Txn<S> {
         Ok(())
     }
 
-    /// None if the namespace was made by a commit that is missing.
+    /// The namespace and id of a scoped key. None if a skipped commit created the namespace.
     fn record_of(&self, key: &[u8]) -> Result<Option<(Namespace, String)>> {
         let parts = Scoped::parse(key)?;
         let ns = self.catalog().namespace_of(&parts);
@@ -63,9 +65,9 @@ impl<S: Snapshot> Txn<S> {
         let new = row.map(Cell::from_bytes).transpose()?.map(|cell| Cell { version, ..cell });
         let content = new.as_ref().filter(|new| new.content.is_some());
         if let Some(ahead) = content.filter(|new| new.timestamp > self.now()) {
-            self.note_ahead(&ns, &id, ahead.timestamp)?;
+            self.record_future_stamp(&ns, &id, ahead.timestamp)?;
         }
-        self.note_write(&ns, &id, content.is_none())?;
+        self.mark_written(&ns, &id, content.is_none())?;
         self.set_cell(key, old.as_ref(), new.as_ref(), Audience::Watchers)
     }
 

@@ -1,8 +1,8 @@
-//! Freeing the events that a namespace's retention has passed.
+//! Deleting the events that are older than their namespace's retention.
 //!
-//! No event carries its own end, so the retention can be changed afterwards. Each series is cut by
-//! one range delete, which takes the place of the one before, and is forgotten below the horizon.
-//! Where an item that is no event sorts among the old events, the range is split around it.
+//! Events carry no expiry of their own, so that the retention can be changed later. Instead each
+//! series gets one range delete, which replaces the previous one and is purged below the horizon.
+//! If an item that is not an event sorts among the old events, the range is split around it.
 
 use std::mem::{replace, take};
 
@@ -15,18 +15,18 @@ use foreshore_state::{Fragment, KeyRange, Reader, Snapshot};
 use crate::Txn;
 use crate::policy::{CompactionQueue, records_from};
 
-/// How many series are looked at, and how many ranges are cut, at a time.
+/// The most series examined, and the most ranges returned, in one step.
 const STEP: usize = 128;
 
-/// Keys of one series, among which every item from before `kept_from` is an event.
+/// A key range of one series, in which every item older than `kept_from` is an event.
 pub struct Overdue {
     series: String,
     keys: KeyRange,
     kept_from: Timestamp,
 }
 
-/// Looks at some series from id `from` on. Returns the ranges that have events to free, and the id
-/// to go on from once they are cut.
+/// Examines some series, starting at id `from`. Returns the ranges that have events to delete, and
+/// the id at which to resume once they are deleted.
 pub fn overdue<S: Snapshot>(
     reader: &Reader<S>,
     ns: &Namespace,
@@ -38,9 +38,9 @@ pub fn overdue<S: Snapshot>(
     let kept_from = reader.now - retention;
     let (old, mut overdue) = (event_keys_before(kept_from), Vec::new());
     for id in ids {
-        // The policy goes first, since it may be there to keep totals of these very events.
-        if let Some(agenda) = CompactionQueue::of(ns)
-            && agenda.awaits(reader.snapshot, &id, reader.now)?
+        // The policy runs first, because it may need these events for its totals.
+        if let Some(queue) = CompactionQueue::of(ns)
+            && queue.awaits(reader.snapshot, &id, reader.now)?
         {
             continue;
         }
@@ -50,7 +50,8 @@ pub fn overdue<S: Snapshot>(
         let mut rest = Some(events.keys_only());
         while let Some(query) = rest {
             let page = reader.page(&query, || false)?;
-            // A plain put can have such a key and a later timestamp, which no cut would remove.
+            // A plain put can have such a key and a later timestamp. The range delete would not
+            // hide it.
             for item in page.items.into_iter().filter(|item| item.timestamp < kept_from) {
                 if overdue.len() >= STEP {
                     return Ok((overdue, Some(id)));
@@ -70,7 +71,7 @@ pub fn overdue<S: Snapshot>(
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Cuts these ranges, as far as the retention that the namespace has now still allows.
+    /// Deletes these ranges, as far as the namespace's current retention allows.
     pub fn retire_events(&mut self, ns: &str, overdue: &[Overdue]) -> Result<()> {
         let catalog = self.catalog().clone();
         let ns = catalog.find_namespace(ns);

@@ -1,7 +1,7 @@
-//! The rows of a sink: its progress, and its dead letters by number.
+//! The stored state of a sink: its progress, and its dead letters by number.
 //!
-//! A sink is a cursor over the commit log, and pins none of it. So all that a dead endpoint can cost
-//! is its dead letters, which are bounded.
+//! A sink is a cursor over the commit log, and does not stop the log from being trimmed. So an
+//! endpoint that stays down costs only the sink's dead letters, which have a size limit.
 
 use std::time::Duration;
 
@@ -14,22 +14,25 @@ use serde::{Deserialize, Serialize};
 use crate::gc::GcTask;
 use crate::{Txn, packed};
 
+/// A sink's durable cursor and counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
-    /// All up to here has been sent, or is a dead letter.
+    /// Every commit up to here has been sent, or is a dead letter.
     pub position: Position,
     /// The dead letters have numbers in this range.
     pub dead: std::ops::Range<u64>,
-    /// How many of those numbers are vacant, since a replay has delivered their letters.
+    /// How many numbers in `dead` are unused, because a replay has delivered their messages.
     #[serde(default)]
     vacant: u64,
     pub dead_bytes: u64,
-    /// How many of the replays that were asked for have ended.
+    /// How many of the requested replays have ended.
     pub replayed: u64,
     pub gaps: u64,
-    /// The cluster has been restored or recovered, so the endpoint may hold changes that it lacks.
+    /// A gap message is still to be sent: the cluster was restored or recovered, so the endpoint
+    /// may hold changes that the cluster has lost.
+    #[serde(rename = "owes_gap")]
     pub owes_gap: bool,
-    /// How many replays had been asked for when the endpoint said to stop. One more resumes it.
+    /// The number of requested replays when the endpoint said to stop. One more resumes the sink.
     #[serde(default)]
     pub stopped_at: Option<u64>,
 }
@@ -38,9 +41,9 @@ pub struct Progress {
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub kind: FailureKind,
-    /// For people.
+    /// A description for the operator.
     pub cause: String,
-    /// How long the endpoint asked to be left alone.
+    /// How long the endpoint asked the sink to wait.
     pub retry_after: Duration,
 }
 
@@ -114,7 +117,7 @@ pub fn dead_letters(rows: &impl Snapshot, sink: &Sink, from: u64) -> Result<Vec<
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Fails as not found if the sink has been dropped.
+    /// Changes a sink's progress. Fails as not found if the sink has been dropped.
     pub fn update_sink<T>(
         &mut self,
         sink: &Sink,
@@ -132,6 +135,7 @@ impl<S: Snapshot> Txn<S> {
         Ok(value)
     }
 
+    /// Makes every sink send a gap message, after a restore or a recovery.
     pub fn owe_sinks_a_gap(&mut self) -> Result<()> {
         self.catalog().clone().sinks.values().try_for_each(|sink| {
             self.update_sink(sink, |_, progress| {
@@ -141,7 +145,7 @@ impl<S: Snapshot> Txn<S> {
         })
     }
 
-    /// Returns false, and keeps nothing, if the sink has no room for it.
+    /// Returns false, and stores nothing, if the dead letters would exceed the sink's limit.
     pub fn add_dead_letter(
         &mut self,
         sink: &Sink,
@@ -160,7 +164,7 @@ impl<S: Snapshot> Txn<S> {
         })
     }
 
-    /// For one that has been delivered.
+    /// Removes a dead letter that a replay has delivered.
     pub fn remove_dead_letter(&mut self, sink: &Sink, letter: &DeadLetter) -> Result<()> {
         self.update_sink(sink, |txn, progress| {
             let key = letter_key(sink, letter.number);

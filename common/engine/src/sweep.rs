@@ -1,8 +1,9 @@
-//! Freeing what no read can see any more: expired, hidden and dropped items, abandoned uploads, and
-//! tombstones below the horizon. It also builds indexes of fields.
+//! The sweeper, which runs GC tasks. It frees what no read can see (expired, hidden and dropped
+//! items, abandoned uploads, and tombstones below the horizon) and builds field indexes.
 //!
-//! The sweeper works in small transactions that go through the log like any other, so every
-//! replica frees the same rows at the same position.
+//! It works in small transactions that go through the log like any other, so every replica frees
+//! the same rows at the same position. A task that does not fit in one step is rewritten to cover
+//! what is left. No read depends on how far the sweeper has come.
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
@@ -16,43 +17,43 @@ use crate::Txn;
 use crate::gc::{GcTask, due_key};
 use crate::txn::Audience;
 
-/// What one step may look at. It holds up other writes, so it is small.
+/// The most that one step reads. It is small because other writes wait for a step.
 const STEP_ROWS: usize = 256;
 const STEP_BYTES: usize = 1 << 20;
-/// And what it may change, since a small item can have many entries in indexes.
+/// The most that one step writes. A small item can have many index entries.
 const STEP_EFFECT_BYTES: usize = 4 << 20;
 
-/// Remembers only where to look, so that it does not wade through rows that it has deleted. Losing
-/// it loses nothing.
+/// Cursors that let the sweeper skip the rows that it has already deleted. They are only an
+/// optimisation, so a new leader starts with the default.
 #[derive(Debug, Default)]
 pub struct Sweeper {
-    /// No chore is filed before this.
+    /// No task has a key before this.
     due_from: Bytes,
-    /// Where the purge in progress has come to.
+    /// The cursor of the tombstone purge, while one is in progress.
     purge_from: Option<Bytes>,
 }
 
 impl Sweeper {
-    /// Must see every commit, since a write can file a chore that is already due.
+    /// Must be given every commit, because a write can schedule a task that is already due.
     pub fn observe(&mut self, commit: &Commit) {
-        let filed = commit
+        let written = commit
             .effects
             .iter()
             .filter_map(|effect| effect.write().filter(|(_, row)| row.is_some()));
-        for (key, _) in filed {
+        for (key, _) in written {
             if Table::Due.holds(key) && *key < self.due_from {
                 self.due_from = key.clone();
             }
         }
     }
 
-    /// Has the next steps go through the tombstones too.
+    /// Makes the next steps purge the tombstones below each horizon.
     pub fn start_purge(&mut self) {
         self.purge_from = Some(Bytes::new());
     }
 
-    /// Does a little of what was due by `until`, telling `freed` the namespace of each row that it
-    /// frees. Returns whether more may be left.
+    /// Runs some of the tasks that were due by `until`, and calls `freed` with the namespace of
+    /// each item or chunk that it frees. Returns whether more may be left.
     pub fn step<S: Snapshot>(
         &mut self,
         txn: &mut Txn<S>,
@@ -66,21 +67,22 @@ impl Sweeper {
         }
         let start = self.due_from.clone().max(Table::Due.range().start);
         let due = start..due_key(until.min(step.txn.now()).next(), &[]);
-        let chores = step.peek(due.clone())?;
-        if chores.is_empty() {
+        let tasks = step.peek(due.clone())?;
+        if tasks.is_empty() {
             self.due_from = due.end.max(due.start);
             return Ok(false);
         }
-        for (key, row) in chores {
+        for (key, row) in tasks {
             if step.is_spent() {
                 break;
             }
             self.due_from = key.clone();
-            // An earlier chore of this step may have taken this one's item, and the chore with it.
+            // An earlier task in this step may have freed this task's item, which removes the task
+            // too.
             if step.txn.rows.get(&key)?.is_some() {
                 let left = step.run(GcTask::from_bytes(row)?)?;
                 match left {
-                    // It goes to the back of the queue, or nothing would expire until it is done.
+                    // Requeue the build at the back, or nothing would expire until it is done.
                     Some(build @ GcTask::Index { .. }) => {
                         step.txn.set_row(key, None)?;
                         let now = step.txn.tick();
@@ -93,15 +95,15 @@ impl Sweeper {
         Ok(true)
     }
 
-    /// Moves one namespace's horizon on, and hands some of the tombstones below it to the chores.
+    /// Advances one namespace's horizon, and frees or schedules some of the tombstones below it.
     fn purge<S: Snapshot, F: FnMut(&str)>(&mut self, step: &mut Step<S, F>) -> Result<()> {
         let (from, catalog) =
             (self.purge_from.take().unwrap_or_default(), step.txn.catalog().clone());
         for ns in catalog.namespaces.values() {
             let Some(horizon) = ns.horizon_at(step.txn.now()) else { continue };
-            let graves = keys::scope(Table::TombstoneIndex, ns, "").start;
-            let end = Bytes::from([&graves[..], &sortable(horizon)].concat());
-            let below = step.peek(graves.max(from.clone())..end)?;
+            let tombstones = keys::scope(Table::TombstoneIndex, ns, "").start;
+            let end = Bytes::from([&tombstones[..], &sortable(horizon)].concat());
+            let below = step.peek(tombstones.max(from.clone())..end)?;
             let Some((last, _)) = below.last() else { continue };
             self.purge_from = Some(successor(last));
             let moved = Namespace { horizon: Some(horizon), ..Namespace::clone(ns) };
@@ -110,8 +112,8 @@ impl Sweeper {
                 step.txn.set_row(key, None)?;
                 match GcTask::from_bytes(row)? {
                     GcTask::Expire(item) => step.expire(&item)?,
-                    // Filed as overdue, so that a sweep on request takes it in.
-                    bury => step.txn.schedule(horizon, &bury)?,
+                    // Scheduled in the past, so that a sweep on request includes it.
+                    task => step.txn.schedule(horizon, &task)?,
                 }
             }
             break;
@@ -134,6 +136,7 @@ pub fn count_garbage<S: Snapshot>(reader: &Reader<S>, ns: &Namespace) -> Result<
     Ok(garbage)
 }
 
+/// One transaction of the sweeper, with the rows and bytes left in its budget.
 struct Step<'a, S, F> {
     txn: &'a mut Txn<S>,
     rows: usize,
@@ -164,7 +167,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         Ok(rows)
     }
 
-    /// Visits rows until the step is spent, taking them off `range`. Returns whether it is done.
+    /// Visits rows until the budget is spent, and advances `range` past them. Returns whether it
+    /// finished.
     fn drain(
         &mut self,
         range: &mut KeyRange,
@@ -188,13 +192,16 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         Ok(())
     }
 
-    /// Returns what is left of the chore.
+    /// Runs a task within the budget. Returns the task that covers what is left, if anything.
     fn run(&mut self, task: GcTask) -> Result<Option<GcTask>> {
         match task {
             GcTask::Expire(key) => self.expire(&key).map(|()| None),
-            GcTask::Bury { hidden, forget } => self.bury(hidden, forget),
+            GcTask::FreeHidden { hidden, remove_tombstone } => {
+                self.free_hidden(hidden, remove_tombstone)
+            }
             GcTask::Index { number, items } => self.index(number, items),
-            // Format 1 filed this for each failed delayed task. Those stay until they are cancelled.
+            // Format 1 scheduled this for each failed delayed task. Such tasks stay until they are
+            // cancelled.
             GcTask::Free(_) if Table::Delayed.holds(task.subject()) => Ok(None),
             GcTask::Free(mut ranges) => {
                 let free = |step: &mut Self, (key, _): Row| {
@@ -240,20 +247,25 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             Some(ns) => cell.is_hidden_by(self.txn.reader().tombstone_over(ns, key)?),
             None => true,
         };
-        // Until the horizon passes it, the item must keep its rank, or an older write would return.
-        let keeps_rank =
+        // Until the horizon passes the item, a tombstone must replace it, or an older write could
+        // win.
+        let needs_tombstone =
             |ns: &Namespace| ns.mode == Mode::Timestamp && ns.horizon <= Some(cell.timestamp);
         let tombstone =
-            (!hidden && ns.is_some_and(keeps_rank)).then(|| Cell { content: None, ..cell });
+            (!hidden && ns.is_some_and(needs_tombstone)).then(|| Cell { content: None, ..cell });
         self.count(key)?;
         if let Some(ns) = ns.filter(|_| !hidden && cell.content.is_some()) {
-            self.txn.note_write(ns, &parts.id, true)?;
+            self.txn.mark_written(ns, &parts.id, true)?;
         }
         let audience = if hidden { Audience::Nobody } else { Audience::Watchers };
         self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
     }
 
-    fn bury(&mut self, mut hidden: Fragment, forget: bool) -> Result<Option<GcTask>> {
+    fn free_hidden(
+        &mut self,
+        mut hidden: Fragment,
+        remove_tombstone: bool,
+    ) -> Result<Option<GcTask>> {
         let (swept_from, timestamp) = (hidden.items.start.clone(), hidden.timestamp);
         let done = self.drain(&mut hidden.items, |step, (key, row)| {
             let cell = Cell::from_bytes(row)?;
@@ -263,8 +275,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
             step.count(&key)?;
             step.txn.set_cell(&key, Some(&cell), None, Audience::Nobody)
         })?;
-        if forget {
-            // The fragments that end in the stretch just swept have nothing left to hide.
+        if remove_tombstone {
+            // The fragments that end in the swept range have nothing left to hide.
             let swept_to = if done { &hidden.items.end } else { &hidden.items.start };
             let ended: Vec<_> =
                 Fragment::after(&self.txn.rows, &swept_from, swept_to).collect::<Result<_>>()?;
@@ -272,7 +284,8 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
                 self.spend(0);
                 self.txn.remove_fragment(fragment)?;
             }
-            // Nor has the swept part of the next. Left, a later delete could split it off for good.
+            // Trim the swept part off the next fragment too. Otherwise a later delete could split
+            // that part off, and no task would free it.
             let next =
                 Fragment::after(&self.txn.rows, swept_to, &hidden.items.end).next().transpose()?;
             if let Some(mut rest) =
@@ -282,6 +295,6 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
                 self.txn.set_row(rest.key(), Some(rest.row()))?;
             }
         }
-        Ok((!done).then_some(GcTask::Bury { hidden, forget }))
+        Ok((!done).then_some(GcTask::FreeHidden { hidden, remove_tombstone }))
     }
 }

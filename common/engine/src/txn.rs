@@ -1,4 +1,8 @@
-//! One commit in the making.
+//! A transaction: the effects of one commit, collected over a snapshot.
+//!
+//! Every change goes through [`Txn::push`], which also applies it to an overlay, so the transaction
+//! reads its own writes. Every change to an item goes through [`Txn::set_cell`], which keeps the
+//! item's index entries, GC task and chunks consistent with it in the same commit.
 
 use std::sync::Arc;
 
@@ -8,37 +12,36 @@ use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{Position, Priority, Result, Timestamp, Value, Version, limits};
 use foreshore_state::keys::{self, Scoped};
-use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, Table};
+use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, fields};
 
 use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
 
-/// Collects effects over a snapshot, and reads as if they had been applied. Dropping it is the
-/// rollback.
+/// Collects effects over a snapshot, and reads as if they had been applied. Drop it to roll back.
 #[derive(Debug)]
 pub struct Txn<S> {
     pub(crate) rows: Layered<Overlay, S>,
     catalog: Arc<Catalog>,
     effects: Vec<Effect>,
-    /// Where the snapshot stands.
+    /// The snapshot's position.
     after: Position,
-    /// Where the commit will.
+    /// The position that the commit will have.
     position: Position,
     time: Timestamp,
-    /// How much of the rows that were replaced has been offered to watchers.
+    /// The total size of the replaced rows, which the commit carries for watchers.
     previous_bytes: usize,
     saves_space: bool,
-    /// At least what the effects take when encoded.
+    /// An upper bound on the encoded size of the effects.
     pub(crate) bytes: usize,
 }
 
 /// The tag and the lengths of an encoded effect.
 const EFFECT_FRAMING: usize = 16;
 
-/// Whether watchers hear of a change to an item.
+/// Who is told that an item's old content is gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Audience {
     Watchers,
-    /// They know the item to be gone already.
+    /// Watchers have already been told, by a range delete.
     Nobody,
 }
 
@@ -65,8 +68,8 @@ impl<S: Snapshot> Txn<S> {
         }
     }
 
-    /// For a disk that is nearly full, on which a delete must free more than it takes: the commit
-    /// carries no copy of what it replaces, and large values are freed at once.
+    /// Makes deletes free more than they write, for a disk that is nearly full. The commit carries
+    /// no copy of what it replaces, and large values are freed at once.
     pub fn save_space(&mut self) {
         self.saves_space = true;
     }
@@ -112,7 +115,8 @@ impl<S: Snapshot> Txn<S> {
         self.time
     }
 
-    /// A time later than any before it, which the commit's own then follows.
+    /// Advances the commit's time by a microsecond, and returns it. The result is unique in the
+    /// cluster.
     pub(crate) fn tick(&mut self) -> Timestamp {
         self.advance_to(self.time.next());
         self.time
@@ -154,7 +158,7 @@ impl<S: Snapshot> Txn<S> {
         self.set_row(task.due_key(time), Some(task.to_bytes()))
     }
 
-    /// Replaces an item's cell, and keeps its entries, its chores and its chunks in step with it.
+    /// Replaces an item's cell, and updates its index entries, its GC task and its chunks to match.
     pub(crate) fn set_cell(
         &mut self,
         key: &Bytes,
@@ -164,7 +168,7 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<()> {
         self.reindex(key, old, new)?;
         if let Some(old) = old {
-            if let Some(index) = gc::index_key(key, old)? {
+            if let Some(index) = gc::task_key(key, old)? {
                 self.set_row(index, None)?;
             }
             if let Some(Content { value: Value::Large(large), .. }) = &old.content {
@@ -174,7 +178,7 @@ impl<S: Snapshot> Txn<S> {
                 self.schedule(due, &GcTask::Free(vec![chunks]))?;
             }
         }
-        if let Some(index) = new.map_or(Ok(None), |new| gc::index_key(key, new))? {
+        if let Some(index) = new.map_or(Ok(None), |new| gc::task_key(key, new))? {
             self.set_row(index, Some(GcTask::Expire(key.clone()).to_bytes()))?;
         }
         let (key, row) = (key.clone(), new.map(Encode::to_bytes));
@@ -187,7 +191,8 @@ impl<S: Snapshot> Txn<S> {
         }
     }
 
-    /// What watchers are told that a write replaced: without the content, once the commit is full.
+    /// The replaced cell as watchers get it. Its content is left out once the commit carries too
+    /// much.
     fn previous_row(&mut self, cell: &Cell) -> Bytes {
         let row = cell.to_bytes();
         self.previous_bytes += row.len();
@@ -198,7 +203,7 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub(crate) fn add_fragment(&mut self, fragment: &Fragment) -> Result<()> {
-        let purge = GcTask::Bury { hidden: fragment.clone(), forget: true };
+        let purge = GcTask::FreeHidden { hidden: fragment.clone(), remove_tombstone: true };
         self.set_row(
             gc::tombstone_index_key(&fragment.key(), fragment.timestamp)?,
             Some(purge.to_bytes()),
@@ -211,25 +216,22 @@ impl<S: Snapshot> Txn<S> {
         self.set_row(fragment.key(), None)
     }
 
-    /// Removes a namespace from the catalog at once, and leaves its rows to the sweeper.
-    pub fn drop_namespace(&mut self, name: &str) -> Result<()> {
-        let ns = self.catalog.namespace(name)?.clone();
-        self.discard_compaction_queue(&ns)?;
-        let rows = |table| keys::scope(table, &ns, "");
-        let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
-        let others = [
-            Table::Upload,
-            Table::Chunk,
-            Table::Range,
-            Table::Ahead,
-            Table::Field,
-            Table::TombstoneIndex,
-        ]
-        .map(rows);
-        for task in [GcTask::Bury { hidden, forget: false }, GcTask::Free(others.into())] {
-            let now = self.tick();
-            self.schedule(now, &task)?;
+    /// Updates the index entries of the item at `key` as its cell changes from `old` to `new`.
+    fn reindex(&mut self, key: &Bytes, old: Option<&Cell>, new: Option<&Cell>) -> Result<()> {
+        let catalog = self.catalog().clone();
+        let Some(ns) = catalog.namespace_of(&Scoped::parse(key)?) else { return Ok(()) };
+        for index in &ns.field_indexes {
+            let entries =
+                |cell: Option<&Cell>| cell.map(|it| fields::entries_in(ns, index, key, it));
+            let [old, new] = [old, new].map(|cell| entries(cell).unwrap_or_default());
+            for gone in old.iter().filter(|entry| new.binary_search(entry).is_err()) {
+                self.set_row(gone.clone(), None)?;
+            }
+            // An unchanged entry is either stored already, or the index build will add it.
+            for added in new.iter().filter(|entry| old.binary_search(entry).is_err()) {
+                self.set_row(added.clone(), Some(Bytes::new()))?;
+            }
         }
-        self.set_row(Entry::Namespace(name).key(), None)
+        Ok(())
     }
 }

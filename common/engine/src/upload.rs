@@ -1,7 +1,10 @@
-//! Large values. Their chunks are committed one at a time, where nothing refers to them; the core
-//! checks and seals the whole; and then one put makes the value appear at once.
+//! Uploads of large values, in three stages:
 //!
-//! Until that put an upload has a chore waiting to free it, so an abandoned one needs no cleaning.
+//! - [`Txn::put_chunk`] commits the chunks one at a time. No item refers to them yet.
+//! - The core runs [`check_upload`] on the whole value, and marks the upload as finished.
+//! - A put claims the finished upload, and the value appears atomically.
+//!
+//! Until that put, a GC task is scheduled to free the upload, so an abandoned one cleans itself up.
 
 use std::io::{self, Read};
 use std::time::Duration;
@@ -15,13 +18,13 @@ use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, Reader, Snapshot, Table};
 
 use crate::Txn;
-use crate::check::not_json;
 use crate::gc::GcTask;
+use crate::prepare::not_json;
 
-/// An upload is abandoned once it has been left alone this long.
+/// An upload is freed after this long without activity.
 pub(crate) const ABANDONED_AFTER: Duration = Duration::from_mins(10);
 
-/// When the upload will be freed, and the value that it was sealed as.
+/// When the upload will be freed and, once it is finished, the value that it holds.
 type State = (Timestamp, Option<LargeValue>);
 
 /// The keys of one upload.
@@ -40,7 +43,7 @@ impl Upload {
         Ok(Self::new(Scoped::parse(key)?.record, value.upload))
     }
 
-    /// The state goes first, so that a half-freed upload cannot be sealed.
+    /// The task frees the state first, so that a half-freed upload cannot be finished.
     fn task(&self) -> GcTask {
         GcTask::Free([&self.state, &self.chunks].map(|key| keys::prefixed(key.clone())).into())
     }
@@ -51,11 +54,14 @@ impl Upload {
 }
 
 fn gone() -> Error {
-    Error::invalid("the upload is unsealed, already used or was abandoned; upload the value again")
+    Error::invalid(
+        "the upload is unfinished, already used or was abandoned; upload the value again",
+    )
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Chunks are written once and never change, so what was checked for a seal is what is read.
+    /// Stores one chunk. A chunk never changes, so reads get the bytes that [`check_upload`]
+    /// checked.
     pub fn put_chunk(
         &mut self,
         ns: &str,
@@ -73,7 +79,7 @@ impl<S: Snapshot> Txn<S> {
         let is_open = match (self.rows.get(&key)?, &state) {
             (Some(stored), _) if stored == bytes => return Ok(()),
             (Some(_), _) => false,
-            (None, Some((_, sealed))) => sealed.is_none(),
+            (None, Some((_, finished))) => finished.is_none(),
             (None, None) => self
                 .rows
                 .first(keys::prefixed(upload.chunks.clone()), Direction::Forward)?
@@ -82,38 +88,38 @@ impl<S: Snapshot> Txn<S> {
         if !is_open {
             return Err(Error::invalid("this upload id is taken; draw a new one"));
         }
-        self.touch(&upload, state, None)?;
+        self.renew_upload(&upload, state, None)?;
         self.set_row(key, Some(bytes))
     }
 
-    /// Marks an upload that has passed [`check_upload`] in namespace `ns`.
+    /// Marks an upload as finished. It must have passed [`check_upload`] in namespace `ns`.
     pub fn seal(&mut self, ns: &Namespace, id: &str, value: LargeValue) -> Result<()> {
         let upload = Upload::new(&keys::item(ns, id, &[]), value.upload);
         let state = upload.state(&self.rows)?.ok_or_else(gone)?;
-        self.touch(&upload, Some(state), Some(value))
+        self.renew_upload(&upload, Some(state), Some(value))
     }
 
-    fn touch(
+    fn renew_upload(
         &mut self,
         upload: &Upload,
         old: Option<State>,
-        sealed: Option<LargeValue>,
+        finished: Option<LargeValue>,
     ) -> Result<()> {
         if let Some((due, _)) = old {
             self.set_row(upload.task().due_key(due), None)?;
         }
         let due = self.now() + ABANDONED_AFTER;
         self.schedule(due, &upload.task())?;
-        self.set_row(upload.state.clone(), Some((due, sealed).to_bytes()))
+        self.set_row(upload.state.clone(), Some((due, finished).to_bytes()))
     }
 
-    pub(crate) fn check_sealed(&self, item: &[u8], value: &LargeValue) -> Result<()> {
-        let sealed =
-            Upload::for_item(item, value)?.state(&self.rows)?.and_then(|(_, sealed)| sealed);
-        if sealed.as_ref() == Some(value) { Ok(()) } else { Err(gone()) }
+    pub(crate) fn check_upload_finished(&self, item: &[u8], value: &LargeValue) -> Result<()> {
+        let finished =
+            Upload::for_item(item, value)?.state(&self.rows)?.and_then(|(_, finished)| finished);
+        if finished.as_ref() == Some(value) { Ok(()) } else { Err(gone()) }
     }
 
-    /// Hands the chunks over to the item at `item`, which frees them when it goes.
+    /// Transfers the chunks to the item at `item`. They are freed when the item is replaced.
     pub(crate) fn claim_upload(&mut self, item: &[u8], value: &LargeValue) -> Result<()> {
         let upload = Upload::for_item(item, value)?;
         let (due, _) = upload.state(&self.rows)?.ok_or_else(gone)?;

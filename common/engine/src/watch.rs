@@ -1,4 +1,9 @@
-//! A watch: a cursor over the commit log that turns effects back into changes of items.
+//! Watches: cursors over the commit log that convert effects into changes of items.
+//!
+//! A watch yields the current state if it asked for it, then a progress event, then each commit in
+//! order and without gaps. On an edge it also reports outbox entries as pending, and as undone if
+//! they do not take effect. The caller's grant is checked on every poll. A watcher that falls
+//! behind the retained log gets an error; it never holds the log back.
 
 use std::sync::Arc;
 
@@ -14,7 +19,7 @@ use foreshore_model::{
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Entry, Pending, Reader, Snapshot, Undone, View, replication};
 
-/// Holds no buffer: each poll reads on from where the last one stopped.
+/// One watch's cursor. It buffers nothing: each poll resumes where the last one stopped.
 pub struct Watcher<S> {
     watch: Watch,
     /// The state still to be sent, and the view that it is read from.
@@ -24,10 +29,10 @@ pub struct Watcher<S> {
     end: Option<Position>,
     opened: bool,
     dropped: bool,
-    /// The last outbox entries that it has dealt with, as pending and as undone.
+    /// The last outbox entries that it has reported as pending, and as undone.
     announced_through: u64,
     undone_through: u64,
-    /// For a watch that resumes, the last entry that it may have been told of before.
+    /// For a resumed watch, the last entry that may have been reported before it resumed.
     resumed_through: u64,
 }
 
@@ -107,18 +112,20 @@ impl<S: Snapshot> Watcher<S> {
         if !std::mem::replace(&mut self.opened, true) {
             return Ok(Some(vec![Event::Progress(self.position)]));
         }
-        let teller = Teller { scopes, previous: self.watch.previous, values: self.watch.values };
-        // Before the log, so that a position tells a resumed watch what it has heard of already.
+        let builder =
+            ChangeBuilder { scopes, previous: self.watch.previous, values: self.watch.values };
+        // Undone entries go before the log, so that a resumed watch can tell from its position
+        // which ones it has been sent.
         if self.end.is_none()
-            && let Some(undone) = self.next_undone(&view.pending, &teller, now)?
+            && let Some(undone) = self.next_undone(&view.pending, &builder, now)?
         {
             return Ok(Some(vec![undone]));
         }
         if self.position != view.position() {
             let with_catalog = self.watch.scope.is_all() && caller.role.administers();
-            return self.read_log(view, &teller, with_catalog).map(Some);
+            return self.read_log(view, &builder, with_catalog).map(Some);
         }
-        self.next_pending(&view.pending, &teller, now)
+        self.next_pending(&view.pending, &builder, now)
     }
 
     fn read_state(
@@ -127,7 +134,7 @@ impl<S: Snapshot> Watcher<S> {
         query: Query,
         now: Timestamp,
     ) -> Result<Vec<Event>> {
-        // Pending writes are announced apart, so that each can be undone.
+        // Pending writes are reported separately, so that each can be undone.
         let page = Reader { pending: None, ..view.reader(now) }.page(&query, || true)?;
         self.state = page.next.map(|token| (view, query.resume(token)));
         let items = Vec::from_iter(page.items.into_iter().map(|it| trim(it, self.watch.values)));
@@ -137,7 +144,7 @@ impl<S: Snapshot> Watcher<S> {
     fn read_log(
         &mut self,
         view: &View<S>,
-        teller: &Teller,
+        builder: &ChangeBuilder,
         with_catalog: bool,
     ) -> Result<Vec<Event>> {
         let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
@@ -155,7 +162,7 @@ impl<S: Snapshot> Watcher<S> {
             {
                 continue;
             }
-            let mut changes = teller.changes(&effects, time, false)?;
+            let mut changes = builder.changes(&effects, time, false)?;
             if with_catalog {
                 changes.extend(effects.iter().filter_map(catalog_change));
             }
@@ -172,12 +179,12 @@ impl<S: Snapshot> Watcher<S> {
     fn next_undone(
         &mut self,
         outbox: &Pending,
-        teller: &Teller,
+        builder: &ChangeBuilder,
         now: Timestamp,
     ) -> Result<Option<Event>> {
         for (&entry, Undone { effects, cause, .. }) in outbox.undone_after(self.undone_through)? {
             self.undone_through = entry;
-            let changes = teller.changes(effects, now, true)?;
+            let changes = builder.changes(effects, now, true)?;
             if entry <= self.announced_through.max(self.resumed_through) && !changes.is_empty() {
                 return Ok(Some(Event::Undone { entry, changes, cause: cause.clone() }));
             }
@@ -185,16 +192,16 @@ impl<S: Snapshot> Watcher<S> {
         Ok(None)
     }
 
-    /// Tells of one entry that has been added since the last look.
+    /// Reports the next outbox entry that this watcher has not seen.
     fn next_pending(
         &mut self,
         outbox: &Pending,
-        teller: &Teller,
+        builder: &ChangeBuilder,
         now: Timestamp,
     ) -> Result<Option<Vec<Event>>> {
         for (entry, effects) in outbox.entries_after(self.announced_through) {
             self.announced_through = entry;
-            let changes = teller.changes(effects, now, true)?;
+            let changes = builder.changes(effects, now, true)?;
             if !changes.is_empty() {
                 return Ok(Some(vec![Event::Pending { entry, changes }]));
             }
@@ -203,14 +210,14 @@ impl<S: Snapshot> Watcher<S> {
     }
 }
 
-/// Words effects for one watcher.
-struct Teller {
+/// Converts a commit's effects into the changes that one watcher may see.
+struct ChangeBuilder {
     scopes: Scopes,
     previous: bool,
     values: Values,
 }
 
-impl Teller {
+impl ChangeBuilder {
     fn changes(&self, effects: &[Effect], time: Timestamp, pending: bool) -> Result<Vec<Change>> {
         let watched =
             effects.iter().filter(|effect| replication::covers(&self.scopes, effect.key()));
@@ -231,7 +238,7 @@ impl Teller {
                 let item = |cell: Cell| -> Option<Item> {
                     cell.into_item(id.clone(), key.clone(), pending).map(|it| trim(it, self.values))
                 };
-                // A commit that has replaced a great deal keeps the later cells without content.
+                // Past a size limit, a commit carries the replaced cells without their content.
                 let replaced = |cell: Cell| {
                     let (timestamp, version) = (cell.timestamp, cell.version);
                     let known =

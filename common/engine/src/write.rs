@@ -1,7 +1,11 @@
-//! Evaluating writes: conditions in serial namespaces, the merge rule in timestamp ones.
+//! Evaluating writes on the core.
 //!
-//! An operation makes all of its checks before its first effect. So a refused one leaves the
-//! transaction as it was, and an independent write can go on.
+//! In a serial namespace an operation applies if its condition holds, and gets the core's time. In
+//! a timestamp namespace it applies if it beats the stored cell by the merge rule. A range delete
+//! writes tombstone fragments, and leaves the hidden items to the sweeper.
+//!
+//! An operation makes all of its checks before its first effect. So a refused operation leaves the
+//! transaction unchanged, and the rest of an independent write can go on.
 
 use std::cmp::Ordering;
 
@@ -11,49 +15,37 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Condition, Error, Expiry, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result, Timestamp,
-    Value, Version, Write, limits,
+    Condition, Error, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result, Timestamp, Value,
+    Write, limits,
 };
 use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
 
-use crate::check::{check_op, check_stamp, refusal};
 use crate::gc::GcTask;
+use crate::prepare::{assign_stamps, cell_for, check_op, check_stamp, refusal};
 use crate::txn::Audience;
-use crate::{IdempotencyKey, StoredOutcome, Txn, stamp};
-
-/// The cell that a put or a delete of one item leaves if it wins.
-pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: Version) -> Cell {
-    let Op::Put(put) = op else { return Cell::deleted(timestamp, version) };
-    let expires_at = match put.expiry.or(ns.rules.ttl.map(Expiry::After)) {
-        Some(Expiry::After(ttl)) => timestamp + ttl,
-        Some(Expiry::At(time)) => time,
-        Some(Expiry::Never) | None => Timestamp::MAX,
-    };
-    let content = Content { value: put.value.clone(), vector: put.vector.clone() };
-    Cell { timestamp, expires_at, revision: 0, version, content: Some(content) }
-}
+use crate::{IdempotencyKey, StoredOutcome, Txn};
 
 impl<S: Snapshot> Txn<S> {
-    /// Evaluates a write, or recalls its receipt if it is a repeat.
+    /// Evaluates a write, or returns the stored receipt if it is a repeat.
     pub fn write(&mut self, author: &Member, write: &Write) -> Result<Receipt> {
         write.validate()?;
-        let mut once = IdempotencyKey::for_write(&author.name, write, self.catalog());
-        // A queued write may be older than any outcome kept. Its stamps make it safe to repeat.
-        once.take_if(|once| {
-            !write.stamps.is_empty() && !outcomes::within_window(once.request, self.now())
+        let mut key = IdempotencyKey::for_write(&author.name, write, self.catalog());
+        // A queued write may be older than any stored outcome. Its stamps make it safe to repeat.
+        key.take_if(|key| {
+            !write.stamps.is_empty() && !outcomes::within_window(key.request, self.now())
         });
-        if let Some(once) = &once
-            && let Some(remembered) = once.recall(self.snapshot(), self.now())?
+        if let Some(key) = &key
+            && let Some(stored) = key.recall(self.snapshot(), self.now())?
         {
-            return remembered.into_receipt();
+            return stored.into_receipt();
         }
         let outcomes = self.apply(&author.grant, write)?;
         let version = (self.effect_count() > 0).then(|| self.version());
         let applied = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Applied(_)));
         let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
-        if let Some(once) = once.filter(|_| applied) {
+        if let Some(key) = key.filter(|_| applied) {
             receipt.position = self.version().0;
-            self.remember(&once, &StoredOutcome::Receipt(receipt.clone()))?;
+            self.remember(&key, &StoredOutcome::Receipt(receipt.clone()))?;
         }
         Ok(receipt)
     }
@@ -65,7 +57,7 @@ impl<S: Snapshot> Txn<S> {
         let stamps = if queued {
             write.stamps.clone()
         } else {
-            stamp::assign_stamps(&self.reader(), write, &mut clock)?
+            assign_stamps(&self.reader(), write, &mut clock)?
         };
         self.advance_to(clock);
         let catalog = self.catalog().clone();
@@ -90,21 +82,22 @@ impl<S: Snapshot> Txn<S> {
         if let Op::DeleteRange(delete) = op {
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
-        let place = self.look(ns, op)?;
+        let target = self.find_target(ns, op)?;
         if let Some(condition) = op.condition() {
-            let visible = |old: &&Cell| self.reader().is_visible(old, place.tombstone);
-            check_condition(op, condition, place.old.as_ref().filter(visible))?;
+            let visible = |old: &&Cell| self.reader().is_visible(old, target.tombstone);
+            check_condition(op, condition, target.old.as_ref().filter(visible))?;
         }
         // A restored timestamp must stay below later range deletes, and above those before it.
-        let restored = op.timestamp().filter(|own| *own < stamp && Some(*own) > place.tombstone);
+        let restored = op.timestamp().filter(|own| *own < stamp && Some(*own) > target.tombstone);
         let cell = cell_for(ns, op, restored.unwrap_or(stamp), self.version());
         let timestamp = cell.timestamp;
         let new = Some(cell).filter(|cell| cell.expires_at > self.now());
-        self.replace(ns, op.id(), &place, new.as_ref())?;
+        self.replace(ns, op.id(), &target, new.as_ref())?;
         Ok(Outcome::Applied(timestamp))
     }
 
-    /// `chosen` is the timestamp if it came from outside the core.
+    /// Applies an operation by the merge rule. `chosen` is the timestamp, if the core did not
+    /// assign it.
     fn merge(
         &mut self,
         ns: &Namespace,
@@ -116,75 +109,82 @@ impl<S: Snapshot> Txn<S> {
             check_stamp(ns, chosen, self.now())?;
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
-        let place = self.look(ns, op)?;
+        let target = self.find_target(ns, op)?;
         let mut new = cell_for(ns, op, stamp, self.version());
-        let order = place.old.as_ref().map(|old| self.reader().rank(&place.key, &new, old));
+        let order = target.old.as_ref().map(|old| self.reader().rank(&target.key, &new, old));
         let order = order.transpose()?.unwrap_or(Ordering::Greater);
-        let hidden = new.is_hidden_by(place.tombstone);
-        // Before the window is checked: a write resent after a lost reply was applied, however late.
+        let hidden = new.is_hidden_by(target.tombstone);
+        // This precedes the timestamp check: a write resent after a lost reply was applied, however
+        // late it comes.
         if order.is_eq() && !hidden {
             return Ok(Outcome::Applied(stamp));
         }
         check_stamp(ns, chosen, self.now())?;
         if order.is_lt() || hidden {
-            let winner = place.old.map(|old| old.timestamp).max(place.tombstone);
+            let winner = target.old.map(|old| old.timestamp).max(target.tombstone);
             return Ok(Outcome::Superseded(winner.unwrap_or(stamp)));
         }
         if new.expires_at <= self.now() {
             new.content = None;
         }
-        self.replace(ns, op.id(), &place, Some(&new))?;
+        self.replace(ns, op.id(), &target, Some(&new))?;
         if stamp > self.now() && new.content.is_some() {
-            self.note_ahead(ns, op.id(), stamp)?;
+            self.record_future_stamp(ns, op.id(), stamp)?;
         }
         Ok(Outcome::Applied(stamp))
     }
 
-    fn look(&self, ns: &Namespace, op: &Op) -> Result<Place> {
+    fn find_target(&self, ns: &Namespace, op: &Op) -> Result<Target> {
         let (reader, key) = (self.reader(), keys::item(ns, op.id(), op.key()));
         if let Op::Put(Put { value: Value::Large(large), .. }) = op {
-            self.check_sealed(&key, large)?;
+            self.check_upload_finished(&key, large)?;
         }
-        Ok(Place { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
+        Ok(Target { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
     }
 
     fn replace(
         &mut self,
         ns: &Namespace,
         id: &str,
-        place: &Place,
+        target: &Target,
         new: Option<&Cell>,
     ) -> Result<()> {
         if let Some(Content { value: Value::Large(large), .. }) =
             new.and_then(|new| new.content.as_ref())
         {
-            self.claim_upload(&place.key, large)?;
+            self.claim_upload(&target.key, large)?;
         }
-        let audience = match (&place.old, new) {
+        let audience = match (&target.old, new) {
             (None, None) => return Ok(()),
-            (Some(old), _) if old.is_hidden_by(place.tombstone) => Audience::Nobody,
+            (Some(old), _) if old.is_hidden_by(target.tombstone) => Audience::Nobody,
             _ => Audience::Watchers,
         };
-        self.note_write(ns, id, new.is_none_or(|new| new.content.is_none()))?;
-        self.set_cell(&place.key, place.old.as_ref(), new, audience)
+        self.mark_written(ns, id, new.is_none_or(|new| new.content.is_none()))?;
+        self.set_cell(&target.key, target.old.as_ref(), new, audience)
     }
 
-    /// Keeps the record's latest future stamp until the clock has passed it.
-    pub(crate) fn note_ahead(&mut self, ns: &Namespace, id: &str, stamp: Timestamp) -> Result<()> {
+    /// Stores the record's latest future stamp until the clock has passed it. A range delete with a
+    /// default stamp must exceed it.
+    pub(crate) fn record_future_stamp(
+        &mut self,
+        ns: &Namespace,
+        id: &str,
+        stamp: Timestamp,
+    ) -> Result<()> {
         let key = keys::scoped(Table::Ahead, ns, id, &[]);
         let known = self.rows.get(&key)?.map(Timestamp::from_bytes).transpose()?;
         if known >= Some(stamp) {
             return Ok(());
         }
-        let forget = GcTask::Free(vec![key.clone()..keys::successor(&key)]);
+        let cleanup = GcTask::Free(vec![key.clone()..keys::successor(&key)]);
         if let Some(known) = known {
-            self.set_row(forget.due_key(known), None)?;
+            self.set_row(cleanup.due_key(known), None)?;
         }
-        self.schedule(stamp, &forget)?;
+        self.schedule(stamp, &cleanup)?;
         self.set_row(key, Some(stamp.to_bytes()))
     }
 
-    /// Lays the delete over the record's fragments wherever it is the later.
+    /// Adds a range tombstone. It replaces the record's fragments wherever it is the later delete.
     pub(crate) fn delete_range(
         &mut self,
         ns: &Namespace,
@@ -197,16 +197,15 @@ impl<S: Snapshot> Txn<S> {
         };
         let overlapped =
             Fragment::after(&self.rows, &new.items.start, &record_end).take_while(overlaps);
-        let (earlier, standing): (Vec<_>, Vec<_>) = overlapped
+        let (earlier, later): (Vec<_>, Vec<_>) = overlapped
             .collect::<Result<Vec<_>>>()?
             .into_iter()
             .partition(|old| old.timestamp < stamp);
 
-        let holes: Vec<_> = standing.iter().map(|old| old.items.clone()).collect();
+        let holes: Vec<_> = later.iter().map(|old| old.items.clone()).collect();
         let won = new.without(&holes);
         if won.is_empty() {
-            let least =
-                standing.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
+            let least = later.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
             return Ok(least.map_or(Outcome::Applied(stamp), Outcome::Superseded));
         }
         earlier.iter().try_for_each(|old| self.remove_fragment(old))?;
@@ -215,15 +214,18 @@ impl<S: Snapshot> Txn<S> {
 
         let (key, end) = (new.items.start.clone(), new.items.end.clone());
         self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
-        self.note_write(ns, id, true)?;
+        self.mark_written(ns, id, true)?;
         let now = self.tick();
-        self.schedule(now, &GcTask::Bury { hidden: new, forget: ns.mode == Mode::Serial })?;
+        self.schedule(
+            now,
+            &GcTask::FreeHidden { hidden: new, remove_tombstone: ns.mode == Mode::Serial },
+        )?;
         Ok(Outcome::Applied(stamp))
     }
 }
 
-/// What an operation on one item finds.
-struct Place {
+/// The stored state of the item that an operation writes.
+struct Target {
     key: Bytes,
     old: Option<Cell>,
     tombstone: Option<Timestamp>,

@@ -38,13 +38,13 @@ pub enum Admin {
 pub struct NewNamespace {
     /// Letters, digits and `_`, and after the first also `-`, `.` and `@`.
     pub name: String,
-    /// Who stamps its writes.
+    /// How its writes are ordered.
     #[serde(default)]
     pub mode: Mode,
-    /// What its values are.
+    /// The format of its values.
     #[serde(default)]
     pub format: Format,
-    /// Those that differ from the defaults.
+    /// The rules that differ from the defaults.
     #[serde(default)]
     pub rules: Vec<Rule>,
 }
@@ -55,12 +55,12 @@ impl NewNamespace {
         Self { name: name.into(), mode: Mode::default(), format: Format::default(), rules: vec![] }
     }
 
-    /// Sets who stamps its writes.
+    /// Sets how its writes are ordered.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
 
-    /// Sets what its values are.
+    /// Sets the format of its values.
     pub fn format(self, format: Format) -> Self {
         Self { format, ..self }
     }
@@ -79,7 +79,7 @@ impl NewNamespace {
 pub struct Invite {
     /// With several uses, the members are `NAME-1`, `NAME-2` and so on.
     pub name: String,
-    /// What the members will be.
+    /// The members' role.
     pub role: Role,
     /// What they may do. An administrator may do everything.
     pub grant: Grant,
@@ -87,14 +87,14 @@ pub struct Invite {
     pub expires: Duration,
     /// How many members can join with it.
     pub uses: u32,
-    /// Makes the members ephemeral: each is removed once it has been away for this long, and its
-    /// writes wait for their commit, since nothing may be left in an outbox that could vanish.
+    /// Makes the members ephemeral: each is removed after this long without contact. Their writes
+    /// wait for the commit, because an outbox could vanish with its member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lapses_after: Option<Duration>,
 }
 
 impl Invite {
-    /// For one use within a day.
+    /// An invitation that can be used once, within a day.
     pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
         let expires = Duration::from_hours(24);
         Self { name: name.into(), role, grant, expires, uses: 1, lapses_after: None }

@@ -1,3 +1,5 @@
+//! Calls of plugin functions, direct or queued on an edge.
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,13 +12,13 @@ use crate::{Position, RequestId, Result, Timestamp, limits};
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Call {
-    /// The name that it was deployed under.
+    /// The name that the plugin was deployed under.
     pub plugin: String,
-    /// One that the plugin exports.
+    /// The name of a function that the plugin exports.
     pub function: String,
-    /// JSON.
+    /// The argument, as JSON.
     pub argument: Bytes,
-    /// The SDK makes one if there is none.
+    /// Makes a repeat harmless. The SDK generates an id if there is none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<RequestId>,
     /// See [`Call::queued`].
@@ -61,7 +63,8 @@ impl Call {
 pub struct CallResult {
     /// A read at or beyond this shows the call's writes.
     pub position: Position,
-    /// JSON. For a queued call it is tentative, and empty if the edge lacks the data to run it.
+    /// The function's result, as JSON. For a queued call it is tentative, and empty if the edge
+    /// lacks the data to run it.
     pub value: Bytes,
     /// The outbox entry that holds a queued call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,21 +75,21 @@ pub struct CallResult {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct QueuedCall {
-    /// What was asked for.
+    /// The call as the client made it.
     pub call: Call,
-    /// When, and of which version.
+    /// When it was made, and with which version of the plugin.
     pub made: CallOrigin,
 }
 
-/// The circumstances of a queued call, which the core runs it in.
+/// The id, time and plugin version with which the core runs a queued call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CallOrigin {
     /// Random, so that two copies of an edge's folder never make the same call by accident.
     pub id: RequestId,
-    /// The time that the function is told.
+    /// The time that the function is given.
     pub at: Timestamp,
-    /// Of the plugin's component at that time.
+    /// The hash of the plugin's component at that time.
     pub hash: String,
 }
 

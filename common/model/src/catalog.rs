@@ -1,4 +1,5 @@
-//! The entries of the catalog, other than namespaces. They are stored as JSON and travel in the log.
+//! The entries of the catalog, other than namespaces. They are stored as JSON and travel in the
+//! log.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -15,14 +16,14 @@ use crate::{Grant, Role, Timestamp};
 pub struct Cluster {
     /// Where the cores can be reached.
     pub addresses: Vec<String>,
-    /// How many namespaces, indexes of fields and sinks were ever created. Each has its number.
+    /// How many namespaces, field indexes and sinks were ever created. Each takes the next number.
     pub incarnations: u32,
-    /// The keys of the cores that are gone for good. A core may be too far behind to know the
-    /// others as members, so it talks to any core but these.
+    /// The keys of the cores that were removed. A core may be too far behind to know the others as
+    /// members, so it accepts any core except these.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub retired_cores: BTreeSet<String>,
-    /// Set by a restore, until an administrator says that this is the real cluster and no practice
-    /// copy. Meanwhile it runs no sinks, delayed tasks or scheduled backups.
+    /// Set by a restore, until an administrator confirms that this is the real cluster and not a
+    /// test copy. Meanwhile it runs no sinks, delayed tasks or scheduled backups.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub awaits_activation: bool,
 }
@@ -36,7 +37,8 @@ pub struct Member {
     pub role: Role,
     /// What it may do now.
     pub grant: Grant,
-    /// The fingerprint of its public key or token, so that a name can be revoked and given out again.
+    /// The fingerprint of its public key or token, so that a name can be revoked and given out
+    /// again.
     pub key: String,
     /// For an ephemeral member, how long it may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,13 +46,13 @@ pub struct Member {
 }
 
 impl Member {
-    /// Changes when the name is given out again, or its grant is changed. What a plugin has kept in
-    /// memory under one clearance must not reach another.
+    /// A hash of the member's key and grant. A plugin instance that has served one clearance must
+    /// not serve another, because its memory may hold data.
     pub fn clearance(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.grant))
     }
 
-    /// Whether it lapses when it stays away.
+    /// Whether it is removed after a time without contact.
     pub fn is_ephemeral(&self) -> bool {
         self.lapses_after.is_some()
     }
@@ -59,17 +61,17 @@ impl Member {
 /// A ticket as the core knows it, stored under the hash of its secret. It never leaves the core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invitation {
-    /// Of the member, or the stem of the members' names.
+    /// The member's name, or the stem of the members' names.
     pub name: String,
-    /// What they will be.
+    /// Their role.
     pub role: Role,
-    /// What they will be granted.
+    /// Their grant.
     pub grant: Grant,
-    /// By the core's clock.
+    /// When the ticket expires, by the core's clock.
     pub expires_at: Timestamp,
     /// How many may join with it.
     pub uses: u32,
-    /// How many have.
+    /// How many have joined.
     pub used: u32,
     /// For ephemeral members, how long each may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,4 +1,4 @@
-//! The cores of a cluster: how they stand, and how they are changed.
+//! The cores of a cluster: their status, and changes of membership.
 
 use std::collections::BTreeMap;
 
@@ -12,15 +12,15 @@ use crate::{Error, Position, Timestamp};
 pub enum ClusterChange {
     /// Makes a standby a voter.
     Promote { core: String },
-    /// Takes a core out for good.
+    /// Removes a core permanently.
     Remove { core: String },
-    /// To the voter that is furthest along, unless one is named.
+    /// Transfers leadership to the named voter, or else to the most up-to-date one.
     TransferLeader { to: Option<String> },
-    /// Has the leader follow its system clock, after a jump.
+    /// Makes the leader accept its system clock after a jump.
     AcceptClock,
 }
 
-/// A core's part in the cluster.
+/// A core's role in the Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -48,18 +48,18 @@ impl std::fmt::Display for Standing {
     }
 }
 
-/// One core, as the core that was asked finds it.
+/// The status of one core, as seen by the core that was asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoreStatus {
     /// Its name as a member.
     pub name: String,
-    /// The one that it advertises.
+    /// The address that it advertises.
     pub address: String,
-    /// Its part in the cluster.
+    /// Its role in the Raft group.
     pub standing: Standing,
-    /// None, as is `version`, if it did not answer.
+    /// The position that it has applied. None if it did not answer.
     pub position: Option<Position>,
-    /// Of its software.
+    /// Its software version.
     pub version: Option<String>,
     /// What needs an operator, if anything does.
     pub problem: Option<String>,
@@ -68,28 +68,28 @@ pub struct CoreStatus {
 /// What takes the space in a node's folder, in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskUse {
-    /// On the whole disk.
+    /// The free space on the whole disk.
     pub free: Option<u64>,
-    /// By what they hold, such as `data` and `commit log`.
+    /// The size of each part, such as `data` and `commit log`.
     pub parts: BTreeMap<String, u64>,
-    /// Estimates of each one's share of the data. Only a core has them.
+    /// An estimate of each namespace's share of the data. Empty on an edge.
     pub namespaces: BTreeMap<String, u64>,
 }
 
 /// What cores tell each other about themselves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// In Raft.
+    /// Its Raft node id.
     pub id: u64,
-    /// The one that it advertises.
+    /// The address that it advertises.
     pub address: String,
-    /// By its own clock.
+    /// The time by its own clock.
     pub time: Timestamp,
-    /// What it has applied.
+    /// The position that it has applied.
     pub position: Position,
-    /// Of its software.
+    /// Its software version.
     pub version: String,
-    /// As in its status.
+    /// What needs an operator, if anything does.
     pub problem: Option<String>,
     /// Whether something is wrong with this core itself, which makes it a poor choice to lead.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -104,19 +104,19 @@ pub struct Heartbeat {
     pub spare_bytes: Option<u64>,
 }
 
-/// A new core's request for a place among the others.
+/// A new core's request to join the Raft group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Join {
-    /// In Raft.
+    /// Its Raft node id.
     pub id: u64,
-    /// The one that it advertises.
+    /// The address that it advertises.
     pub address: String,
-    /// It wants no vote.
+    /// Whether it joins without a vote.
     pub standby: bool,
 }
 
-/// What a core is told once the cluster has gone on without it.
+/// The error for a core that has been removed from the cluster or replaced.
 pub fn shut_out() -> Error {
     Error::denied(
         "this core is no longer in the cluster: it was removed, or another was recovered or \

@@ -1,7 +1,10 @@
-//! The compact encoding of rows and log entries, described in `docs/internals/formats.md`.
+//! The compact binary encoding of rows and log entries, described in `docs/internals/formats.md`.
 //!
-//! It is written out by hand, where messages use serde, because stored bytes must not move when a
-//! type is rearranged, and because decoding shares the input's buffer instead of copying from it.
+//! Fields are written in a fixed order, with no names. Counts and lengths are LEB128, and times are
+//! eight little-endian bytes. Damaged input gives an error and never a panic.
+//!
+//! Messages use serde. This is written by hand because stored bytes must not change when a type is
+//! rearranged, and because decoding shares the input's buffer instead of copying from it.
 
 use bytes::{Buf, Bytes};
 
@@ -70,7 +73,7 @@ impl Decoder {
         self.0.try_get_u64_le().map_err(|_| truncated())
     }
 
-    /// A count of things that each take at least a byte, so never more than the input has left.
+    /// Reads a length. Each element takes at least a byte, so it cannot exceed the remaining input.
     fn count(&mut self) -> Result<usize> {
         let count = usize::try_from(self.take::<u64>()?).ok();
         count.filter(|count| *count <= self.0.len()).ok_or_else(truncated)

@@ -1,5 +1,7 @@
-//! What the log carries. A commit is plain effects on rows, with everything already decided, so a
-//! replica applies it without knowing the rules that produced it.
+//! The contents of the log: effects, commits and batches.
+//!
+//! A commit is a list of plain changes to rows, with everything already decided. So a replica
+//! applies it without knowing the rules that produced it.
 
 use bytes::Bytes;
 
@@ -71,9 +73,10 @@ impl Commit {
     }
 }
 
-/// A stretch of history: one entry of the Raft log, one row of a commit log, one message of a feed.
+/// Consecutive commits: one entry of the Raft log, one row of a commit log, or one message of a
+/// feed.
 ///
-/// Once cut to an edge's scopes it may lack commits, even all of them, and still moves the edge
+/// After filtering for an edge it may lack some or all of its commits, and still advances the edge
 /// from `after` to `through`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
@@ -85,7 +88,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// A batch that leads nowhere yet.
+    /// An empty batch that starts and ends at `after`.
     pub fn starting(after: Position, time: Timestamp) -> Self {
         Self { after, through: after, time, commits: Vec::new() }
     }

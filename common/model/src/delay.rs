@@ -13,7 +13,7 @@ use crate::{Call, Error, Op, PageToken, Position, Put, Result, Timestamp, Value,
 #[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Delay {
-    /// By the core's clock.
+    /// The time to count from, by the core's clock.
     pub at: Option<Timestamp>,
     /// How much later.
     pub after: Duration,
@@ -22,7 +22,7 @@ pub struct Delay {
 }
 
 impl Delay {
-    /// This long after the core has taken it.
+    /// Runs this long after the core has accepted the task.
     pub fn after(after: Duration) -> Self {
         Self { after, ..Self::default() }
     }
@@ -32,7 +32,7 @@ impl Delay {
         Self { at: Some(time), ..Self::default() }
     }
 
-    /// For a caller that takes the three as options. None if it was given none of them.
+    /// Builds a delay from three optional settings. None if none of them is set.
     #[doc(hidden)]
     pub fn if_any(
         at: Option<Timestamp>,
@@ -129,10 +129,10 @@ impl FromStr for DelayedId {
     }
 }
 
-/// Says that the core has a task, durably.
+/// Confirms that the core has stored a task durably.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scheduled {
-    /// To cancel it by.
+    /// The id with which to cancel it.
     pub id: DelayedId,
     /// No part of it runs before this.
     pub due: Timestamp,
@@ -141,9 +141,9 @@ pub struct Scheduled {
 /// A task, or one part of it, that waits or has failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delayed {
-    /// To cancel it by.
+    /// The id with which to cancel it.
     pub id: DelayedId,
-    /// When it runs, or was to.
+    /// When it runs, or was due to run.
     pub due: Timestamp,
     /// The member that it runs as.
     pub author: String,

@@ -1,8 +1,10 @@
+//! The one error type. Its kind tells the caller what to do, and its message names the cause.
+
 use serde::{Deserialize, Serialize};
 
-use crate::grant::Access;
+use crate::scope::Access;
 
-/// What all of Foreshore returns.
+/// The result type of every fallible Foreshore operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, grouped by what the caller should do about it.
@@ -54,7 +56,8 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// What a grant refused. It stays on the node, which uses it to say whose grant that was.
+    /// The access that a grant refused. It is never sent; the node uses it to say whose grant that
+    /// was.
     #[serde(skip)]
     refused: Option<Box<Access>>,
 }
@@ -92,12 +95,12 @@ impl Error {
         internal => Internal,
     }
 
-    /// What the caller should do about it follows from this.
+    /// The kind, which tells the caller what to do.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// For people. Its words may change between releases.
+    /// The message, for people. Its wording may change between releases.
     pub fn message(&self) -> &str {
         &self.message
     }
@@ -118,15 +121,16 @@ impl Error {
         self.refused.as_deref()
     }
 
-    /// For a failure in preparing a write: whatever became of that step, nothing has been written.
+    /// For a failure while preparing a write, such as an upload. Turns an unknown outcome into
+    /// `Unavailable`, because the write itself was never sent.
     #[doc(hidden)]
     #[must_use]
     pub fn before_the_write(self) -> Self {
         if self.is_transient() { Self::unavailable(self.message) } else { self }
     }
 
-    /// What to report when an earlier attempt is `in_doubt`. Once that may have taken effect, only
-    /// an answer that looked for its outcome can say that nothing did.
+    /// The error to report for a retry, if an earlier attempt is `in_doubt`. That attempt may have
+    /// taken effect, so only an error from a node that looked up its outcome can say otherwise.
     #[doc(hidden)]
     #[must_use]
     pub fn after(self, in_doubt: Option<Self>) -> Self {

@@ -1,4 +1,4 @@
-//! What an edge asks of its upstream, and what it is sent.
+//! The messages of a *feed*: the stream of commits and copied rows from an upstream to an edge.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -8,16 +8,16 @@ use crate::{Grant, Position, Scopes, Timestamp};
 /// The part of the core's state that one edge holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicationFilter {
-    /// The data.
+    /// The records that it holds.
     pub scopes: Scopes,
-    /// The edge's grant, which decides its share of the catalog.
+    /// The edge's grant, which decides the catalog entries that it holds.
     pub grant: Grant,
 }
 
-/// A copy, and how far it has come.
+/// A transfer of the current rows to an edge, and its progress.
 ///
-/// It walks the key space in order. Commits flow meanwhile for `kept` and for the keys before
-/// `cursor`, so when the cursor reaches the end, everything stands at one position.
+/// The copy goes through the keys in order. Meanwhile commits are sent for `kept` and for the keys
+/// before `cursor`, so when the cursor reaches the end, all rows are at one position.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyPlan {
     /// What the edge will hold afterwards.
@@ -33,11 +33,12 @@ pub struct CopyPlan {
 #[serde(deny_unknown_fields)]
 pub struct Follow {
     pub wanted: Scopes,
-    /// What the edge shows, unless it has never finished a copy.
+    /// The edge's position and what it holds. None if it has never finished a copy.
     pub held: Option<(Position, ReplicationFilter)>,
     /// An unfinished copy, and the position of what it has so far.
     pub copying: Option<(Position, CopyPlan)>,
-    /// The edge has other upstreams, and would rather try those than give up data that a relay lacks.
+    /// The edge has other upstreams, and would rather try those than give up data that a relay
+    /// lacks.
     pub has_alternatives: bool,
 }
 
@@ -46,8 +47,8 @@ pub struct Follow {
 pub enum FeedEvent {
     /// An encoded [`Batch`](crate::commit::Batch) that extends what was sent before.
     Batch(Bytes),
-    /// All that was sent before held everything that the core had at `as_of`, by the core's clock.
-    /// Also the heartbeat.
+    /// What was sent so far includes everything that the core had at `as_of`, by the core's clock.
+    /// Also serves as the heartbeat.
     CaughtUp { as_of: Option<Timestamp> },
     /// Begins a copy, in place of any unfinished one. The next batch extends `position`.
     Copy { position: Position, plan: CopyPlan, expected_bytes: u64, forked: bool },

@@ -1,8 +1,11 @@
+//! Roles and grants: what a member is, and what it may read, write and call.
+
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::scope::Access;
 use crate::{Error, Query, Result, Scope, Scopes, limits};
 
 const EVERY_PLUGIN: &str = "*";
@@ -37,25 +40,6 @@ impl fmt::Display for Role {
             Self::Core => "core",
             Self::Admin => "admin",
         })
-    }
-}
-
-/// One thing that a grant may allow.
-#[doc(hidden)]
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read(Scope),
-    Write(Scope),
-    Call(String),
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Read(scope) => write!(f, "a read of {:?}", scope.to_string()),
-            Self::Write(scope) => write!(f, "a write of {:?}", scope.to_string()),
-            Self::Call(plugin) => write!(f, "calling plugin {plugin:?}"),
-        }
     }
 }
 
@@ -128,13 +112,13 @@ impl Grant {
         self.read.contains(scope).then_some(()).ok_or_else(denial)
     }
 
-    /// What a read of `scope` takes in for the holder; see [`Scopes::confine`].
+    /// The part of `scope` that a read covers for the holder; see [`Scopes::confine`].
     #[doc(hidden)]
     pub fn confine(&self, scope: &Scope) -> Result<Scope> {
         self.read.confine(scope).ok_or_else(|| self.denial(Access::Read(scope.clone())))
     }
 
-    /// Holds a query to the grant, and returns a scope around all that it reads.
+    /// Restricts a query to the grant, and returns a scope that contains all that it reads.
     #[doc(hidden)]
     pub fn confine_query(&self, query: &mut Query) -> Result<Scope> {
         query.validate()?;

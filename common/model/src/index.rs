@@ -11,17 +11,17 @@ use crate::{Error, FieldPath, Result, Vector, limits};
 const LARGEST_COMPONENT: f32 = 1e15;
 const SMALLEST_LENGTH: f32 = 1e-15;
 
-/// What distance means. Less is nearer.
+/// How distance is measured. Less is nearer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Metric {
-    /// One less the cosine of the angle.
+    /// One minus the cosine of the angle.
     Cosine,
     /// The inner product, negated.
     Dot,
     /// Euclidean.
     L2,
-    /// As the metric plugin of this name says.
+    /// Computed by the metric plugin of this name.
     Plugin(String),
 }
 
@@ -77,19 +77,19 @@ pub struct VectorIndex {
     pub name: String,
     /// How many components each vector has.
     pub dim: u32,
-    /// What distance means.
+    /// How distance is measured.
     pub metric: Metric,
     /// Whether to look for candidates by 8-bit codes, where the metric and the data allow it.
     pub quantise: bool,
 }
 
 impl VectorIndex {
-    /// One that is quantised where it can be.
+    /// An index that is quantised where possible.
     pub fn new(name: impl Into<String>, dim: u32, metric: Metric) -> Self {
         Self { name: name.into(), dim, metric, quantise: true }
     }
 
-    /// Has it go by exact vectors alone.
+    /// Makes it use exact vectors only.
     pub fn unquantised(self) -> Self {
         Self { quantise: false, ..self }
     }
@@ -108,7 +108,7 @@ impl VectorIndex {
         limits::VECTOR.check(self.dim as usize)
     }
 
-    /// Refuses a vector that has no place in this index.
+    /// Refuses a vector that does not fit this index.
     pub fn check(&self, vector: &Vector) -> Result<()> {
         let (name, len) = (&self.name, vector.components().len());
         if len != self.dim as usize {
@@ -134,16 +134,16 @@ impl VectorIndex {
     }
 }
 
-/// An index of one JSON field in one namespace. Filters use it unasked.
+/// An index of one JSON field in one namespace. Filters use it automatically.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FieldIndex {
     /// Unique among its namespace's indexes.
     pub name: String,
     /// What it indexes: the field's value, or if that is a list, its elements.
     pub field: FieldPath,
-    /// It has been through every item.
+    /// Whether the build has covered every item.
     pub is_built: bool,
-    /// Tells its rows from those of any other index that there has been.
+    /// Distinguishes its rows from those of every other index, past or present.
     #[doc(hidden)]
     pub number: u32,
     /// False for an index of format 1, whose entries leave out what a path reaches through a list.
@@ -154,7 +154,7 @@ pub struct FieldIndex {
 
 #[doc(hidden)]
 impl FieldIndex {
-    /// Whether it may lack entries for good, and so has to be built again.
+    /// Whether it may be missing entries permanently, and so must be rebuilt.
     pub fn is_outdated(&self) -> bool {
         !self.follows_lists && self.may_cross_lists()
     }
@@ -189,7 +189,8 @@ impl Index {
     }
 }
 
-/// How an index stands on one node. Answers are correct at every stage, and fast once it is ready.
+/// The state of an index on one node. Answers are correct at every stage, and fast once it is
+/// ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IndexStatus {
     /// The namespace that it indexes.
@@ -198,18 +199,18 @@ pub struct IndexStatus {
     pub index: Index,
     /// How far it has come.
     pub stage: IndexStage,
-    /// The vectors that it has taken in. An index of a field keeps none of these counts.
+    /// How many vectors it has read. A field index keeps none of these counts.
     pub items: u64,
-    /// How many of those it has linked into a graph, or has no need to.
+    /// How many of those are linked into a graph, or need no linking.
     pub built: u64,
     /// Items from before the index whose vectors do not fit it. No search finds them.
     pub unfit: u64,
-    /// Why it has failed, or else what is wrong with one of the unfit.
+    /// Why it has failed, or else what is wrong with one of the `unfit` items.
     pub problem: Option<String>,
 }
 
 impl IndexStatus {
-    /// With nothing counted, and no problem.
+    /// A status with zero counts and no problem.
     pub fn new(ns: &str, index: Index, stage: IndexStage) -> Self {
         Self { ns: ns.into(), index, stage, items: 0, built: 0, unfit: 0, problem: None }
     }
@@ -219,13 +220,13 @@ impl IndexStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IndexStage {
-    /// Going through the namespace.
+    /// Reading the namespace's items.
     Reading,
     /// Linking what it has read.
     Building,
     /// Searches are at full speed.
     Ready,
-    /// It will be tried again.
+    /// The build failed, and will be retried.
     Failed,
 }
 

@@ -1,3 +1,5 @@
+//! Items and their contents: inline values, large values and vectors.
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,9 +11,9 @@ use crate::{Error, Result, Timestamp, Version, limits};
 /// A value as a read returns it, with its place in a namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
-    /// Of its record.
+    /// The id of its record.
     pub id: String,
-    /// Within the record. It may be empty.
+    /// Its key within the record. It may be empty.
     pub key: Bytes,
     /// Byte for byte as it was written.
     pub value: Bytes,
@@ -22,7 +24,7 @@ pub struct Item {
     /// When reads stop showing it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
-    /// What searches find it by.
+    /// The vector that searches find it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
     /// Written on this edge, and not yet decided by the core.
@@ -45,13 +47,13 @@ impl Item {
             .map_err(|cause| Error::invalid(format!("the value of {:?}: {cause}", self.id)))
     }
 
-    /// All but the value and the vector.
+    /// The item without its value and vector.
     #[must_use]
     pub fn without_content(self) -> Self {
         Self { value: Bytes::new(), vector: None, large: None, omitted: true, ..self }
     }
 
-    /// About what the item takes in a message; pages are bounded by this.
+    /// The item's approximate size in a message. Pages are bounded by this.
     pub fn weight(&self) -> usize {
         let vector = self.vector.as_ref().map_or(0, |vector| vector.0.len());
         self.id.len() + self.key.len() + self.value.len() + vector + limits::ENVELOPE
@@ -74,7 +76,7 @@ impl Vector {
         &self.0
     }
 
-    /// In order.
+    /// The components, in order.
     pub fn components(&self) -> impl ExactSizeIterator<Item = f32> {
         self.0.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes))
     }
@@ -115,9 +117,9 @@ pub struct UploadId(pub u64);
 /// A value kept as chunks of [`limits::CHUNK`] bytes, the last one perhaps shorter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LargeValue {
-    /// Names its chunks.
+    /// The upload that holds its chunks.
     pub upload: UploadId,
-    /// In bytes.
+    /// Its length in bytes.
     pub len: u64,
     /// The BLAKE3 hash of the whole value.
     pub digest: Bytes,
@@ -129,7 +131,7 @@ impl LargeValue {
         self.len.div_ceil(limits::CHUNK.max as u64).try_into().unwrap_or(u32::MAX)
     }
 
-    /// What the core is allowed, beyond a request's timeout, for checking the whole value.
+    /// The time to add to a request's timeout while the core checks the whole value.
     pub fn time_to_seal(&self) -> Duration {
         Duration::from_millis(200) * self.chunk_count()
     }

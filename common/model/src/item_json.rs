@@ -1,4 +1,5 @@
-//! The one JSON form of an item: what `--json`, `export` and a forked edge write, and `import` reads.
+//! The one JSON form of an item: what `--json`, `export` and a forked edge write, and `import`
+//! reads.
 //!
 //! ```text
 //! {"id":"a","key":"","value":{"n":1},"timestamp":1767225600000000,"version":"..."}

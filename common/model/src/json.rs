@@ -1,7 +1,7 @@
-//! Checks that a value is JSON without building it, so that it can be kept byte for byte.
+//! Checks that a value is JSON without building it, so that it can be stored byte for byte.
 //!
-//! `serde_json` skips over the syntax, which takes numbers of any size. When it skips it looks at
-//! neither encoding nor depth, so a `Screen` sees the bytes first.
+//! `serde_json` checks the syntax by skipping over the value, which accepts numbers of any size.
+//! Skipping checks neither the encoding nor the depth, so a `Precheck` sees the bytes first.
 
 use std::io::{self, BufReader, Read};
 
@@ -17,15 +17,15 @@ pub fn validate(json: &[u8]) -> Result<()> {
     // Most values have too few brackets to be too deep, and counting them is far the quicker.
     let brackets = json.iter().filter(|byte| matches!(byte, b'[' | b'{')).count();
     if brackets > limits::JSON_DEPTH.max || str::from_utf8(json).is_err() {
-        Screen::default().pass(json)?;
+        Precheck::default().pass(json)?;
     }
     serde_json::from_slice(json).map(|IgnoredAny| ()).map_err(explain)
 }
 
 /// As [`validate`], in constant memory.
 pub fn validate_reader(reader: impl Read) -> Result<()> {
-    let screened = Screened { reader, screen: Screen::default(), unscreened: Vec::new() };
-    let buffered = BufReader::with_capacity(64 << 10, screened);
+    let checked = PrecheckedReader { reader, precheck: Precheck::default(), unchecked: Vec::new() };
+    let buffered = BufReader::with_capacity(64 << 10, checked);
     serde_json::from_reader(buffered).map(|IgnoredAny| ()).map_err(explain)
 }
 
@@ -37,9 +37,9 @@ fn explain(cause: serde_json::Error) -> Error {
     io::Error::from(cause).downcast().unwrap_or_else(unreadable)
 }
 
-/// Follows the encoding and the nesting of a text that may come in pieces.
+/// Checks the encoding and the nesting depth of a text that may come in pieces.
 #[derive(Default)]
-struct Screen {
+struct Precheck {
     newlines: usize,
     column: usize,
     depth: usize,
@@ -47,8 +47,8 @@ struct Screen {
     escaped: bool,
 }
 
-impl Screen {
-    /// Returns how many bytes passed: all but a character that the piece cuts short.
+impl Precheck {
+    /// Returns how many bytes were checked: all except an incomplete character at the end.
     fn pass(&mut self, piece: &[u8]) -> Result<usize> {
         let fault = str::from_utf8(piece).err();
         let valid = fault.map_or(piece.len(), |fault| fault.valid_up_to());
@@ -82,18 +82,18 @@ impl Screen {
     }
 }
 
-struct Screened<R> {
+struct PrecheckedReader<R> {
     reader: R,
-    screen: Screen,
-    unscreened: Vec<u8>,
+    precheck: Precheck,
+    unchecked: Vec<u8>,
 }
 
-impl<R: Read> Read for Screened<R> {
+impl<R: Read> Read for PrecheckedReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.reader.read(buffer)?;
-        self.unscreened.extend_from_slice(&buffer[..len]);
-        let passed = self.screen.pass(&self.unscreened).map_err(io::Error::other)?;
-        self.unscreened.drain(..passed);
+        self.unchecked.extend_from_slice(&buffer[..len]);
+        let passed = self.precheck.pass(&self.unchecked).map_err(io::Error::other)?;
+        self.unchecked.drain(..passed);
         Ok(len)
     }
 }
@@ -104,25 +104,25 @@ mod tests {
     use crate::ErrorKind;
 
     /// Hands over one byte at a time, so that every character and escape is cut.
-    struct Trickle<'a>(&'a [u8]);
+    struct OneByteReader<'a>(&'a [u8]);
 
-    impl Read for Trickle<'_> {
+    impl Read for OneByteReader<'_> {
         fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
             self.0.read(&mut buffer[..1])
         }
     }
 
-    fn verdicts(json: &[u8]) -> [Result<()>; 3] {
-        [validate(json), validate_reader(json), validate_reader(Trickle(json))]
+    fn results(json: &[u8]) -> [Result<()>; 3] {
+        [validate(json), validate_reader(json), validate_reader(OneByteReader(json))]
     }
 
     fn assert_accepted(json: &str) {
-        assert_eq!(verdicts(json.as_bytes()), [Ok(()), Ok(()), Ok(())], "{json}");
+        assert_eq!(results(json.as_bytes()), [Ok(()), Ok(()), Ok(())], "{json}");
     }
 
     fn assert_refused(json: &[u8], words: &str) {
-        for verdict in verdicts(json) {
-            let error = verdict.unwrap_err();
+        for result in results(json) {
+            let error = result.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Invalid);
             assert!(error.message().contains(words), "{error}");
         }

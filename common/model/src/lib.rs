@@ -1,7 +1,16 @@
-//! Foreshore's vocabulary: items, writes, commits, positions, scopes, filters and the merge rule.
+//! The types that every part of Foreshore shares, and the rules that need no storage.
 //!
-//! Nothing here does I/O, reads a clock or draws a random number. The hidden modules are for
-//! Foreshore's own crates, and are no part of its API.
+//! A [`Namespace`] holds *records*, each named by an id. A record holds [`Item`]s, sorted by key. A
+//! [`Write`] is a list of [`Op`]s, which the core decides and appends to its log as one *commit*. A
+//! [`Position`] names a point in that log. An *edge* replicates the [`Scopes`] that it follows, and
+//! every member is limited by its [`Grant`].
+//!
+//! A namespace's [`Mode`] says how writes are ordered: by the core, or by their timestamps, in
+//! which case they can be made offline and merged in any order.
+//!
+//! The serde form of these types is the wire format and the catalog's stored format, so renaming a
+//! field or a variant breaks compatibility. Nothing here does I/O, reads a clock or draws a random
+//! number. The hidden modules are for Foreshore's own crates, and are not part of its API.
 
 #![warn(missing_docs)]
 
@@ -53,7 +62,7 @@ pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
-pub use filter::{ItemSource, Lookup, Span, UNLISTED, check_field, check_filter, term_len};
+pub use filter::{ItemSource, Lookup, Span, UNINDEXED, check_field, check_filter, term_len};
 pub use grant::{Grant, Role};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};

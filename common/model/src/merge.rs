@@ -1,13 +1,19 @@
-//! The merge rule of timestamp namespaces.
+//! The merge rule of timestamp namespaces: last writer wins, with ties broken by content.
 //!
-//! Writes to one item are totally ordered, and the item is the greatest that it has seen, so the
-//! order of arrival and repeats cannot matter. The later timestamp wins; then the earlier expiry,
-//! a delete being earliest and no expiry latest; then the later revision; then the greater value;
-//! then the greater vector. Only a compaction policy makes revisions, so what it has rewritten beats
-//! the original if that is delivered again, and loses to any newer write.
+//! Writes to one item are totally ordered, and the item is the greatest write that it has seen. So
+//! replicas agree whatever the order of arrival, and a repeat changes nothing. The winner has:
 //!
-//! Expiry ranks above the value because an expired item gives up its value. Whatever ties with it
-//! on timestamp and expiry has expired as well, so the lost value is never needed.
+//! - the later timestamp; then
+//! - the earlier expiry, where a delete is earliest and no expiry is latest; then
+//! - the later revision; then
+//! - the greater value; then the greater vector.
+//!
+//! Only a compaction policy makes revisions. So its rewrite beats the original write if that is
+//! delivered again, and loses to any newer write.
+//!
+//! Expiry ranks above the value because the sweeper frees an expired item's value. A write that
+//! ties with such an item on timestamp and expiry has also expired, so their values need not be
+//! compared.
 
 use std::cmp::Ordering;
 
@@ -69,8 +75,8 @@ impl Cell {
         tombstone >= Some(self.timestamp)
     }
 
-    /// `Greater` if this cell wins. `compare_values` is asked only when all before it ties, since
-    /// it may have to read a large value.
+    /// `Greater` if this cell wins. `compare_values` is called only on a tie, because it may have
+    /// to read a large value.
     pub fn rank<E>(
         &self,
         other: &Self,

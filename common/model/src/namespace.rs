@@ -1,3 +1,5 @@
+//! Namespaces: their mode, format and rules, and the timestamps that they accept.
+
 use std::fmt;
 use std::time::Duration;
 
@@ -6,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use crate::units::format_duration;
 use crate::{Error, FieldIndex, Result, Timestamp, VectorIndex};
 
-/// Who stamps a namespace's writes. Fixed at creation.
+/// How a namespace's writes are ordered. Fixed at creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// The core does: writes are strictly serializable and may have conditions.
+    /// By the core: writes are strictly serializable and may have conditions.
     #[default]
     Serial,
-    /// The writer does: writes merge in any order, and an edge accepts them alone.
+    /// By timestamp: writes merge in any order, and an edge accepts them without the core.
     Timestamp,
 }
 
@@ -30,10 +32,10 @@ impl fmt::Display for Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
-    /// Validated, kept byte for byte, and open to filters.
+    /// JSON, which is validated, stored byte for byte, and can be filtered.
     #[default]
     Json,
-    /// Anything.
+    /// Any bytes.
     Bytes,
 }
 
@@ -106,21 +108,23 @@ pub enum Rule {
 pub struct Namespace {
     /// Unique in the cluster.
     pub name: String,
-    /// Who stamps its writes.
+    /// How its writes are ordered.
     pub mode: Mode,
-    /// What its values are.
+    /// The format of its values.
     pub format: Format,
     /// The settings that can be altered.
     pub rules: Rules,
-    /// An item has one vector, so they all have the same dimension.
+    /// Its vector indexes. An item has one vector, so they all have the same dimension.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub vector_indexes: Vec<VectorIndex>,
     /// Its indexes of JSON fields.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub field_indexes: Vec<FieldIndex>,
-    /// Tombstones below this may be gone, so writes below it are refused. It never retreats.
+    /// Tombstones older than this may have been purged, so older writes are refused. It never moves
+    /// back.
     pub horizon: Option<Timestamp>,
-    /// Tells this namespace from dropped ones of the same name, whose rows may await the sweeper.
+    /// Distinguishes this namespace from dropped ones of the same name, whose rows may not be freed
+    /// yet.
     #[doc(hidden)]
     pub incarnation: u32,
     /// When the policy, its version or the rules last changed. No two namespaces share one.
@@ -145,13 +149,13 @@ impl Namespace {
         }
     }
 
-    /// Those of its indexes of both kinds.
+    /// The names of its vector and field indexes.
     pub fn index_names(&self) -> impl Iterator<Item = &str> {
         let of_fields = self.field_indexes.iter().map(|index| &*index.name);
         self.vector_indexes.iter().map(|index| &*index.name).chain(of_fields)
     }
 
-    /// Fails as not found unless it has this index, of either kind, or with no name, any.
+    /// Fails as not found unless it has the named index or, with no name, any index.
     pub fn check_has_index(&self, name: Option<&str>) -> Result<()> {
         if self.index_names().any(|own| name.is_none_or(|name| name == own)) {
             return Ok(());
@@ -184,7 +188,7 @@ impl Namespace {
         }
     }
 
-    /// Refuses a rule that does not fit the mode.
+    /// Sets a rule, or refuses one that does not fit the mode.
     pub fn set(&mut self, rule: Rule) -> Result<()> {
         if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_) | Rule::Policy(_)) {
             return Err(Error::invalid(format!(

@@ -1,3 +1,5 @@
+//! The operations of a write: puts, deletes and range deletes.
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,7 +18,7 @@ pub enum Condition {
     Version(Version),
 }
 
-/// When an item ends. Without one, the namespace's TTL applies.
+/// When an item expires. Without one, the namespace's TTL applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Expiry {
@@ -24,7 +26,7 @@ pub enum Expiry {
     After(Duration),
     /// At a fixed time.
     At(Timestamp),
-    /// Whatever the namespace's TTL.
+    /// Never, whatever the namespace's TTL.
     Never,
 }
 
@@ -46,12 +48,12 @@ pub struct Put {
     pub ns: String,
     /// The record.
     pub id: String,
-    /// Within the record.
+    /// The item's key within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
     /// It must be JSON if the namespace is.
     pub value: Value,
-    /// What searches find the item by.
+    /// The vector that searches find the item by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
     /// See [`Put::timestamp`].
@@ -94,23 +96,23 @@ impl Put {
         Self { vector: Some(components.into()), ..self }
     }
 
-    /// When the source knew the fact. For timestamp namespaces.
+    /// Sets the write's timestamp: when the source learned the value. For timestamp namespaces.
     pub fn timestamp(self, timestamp: Timestamp) -> Self {
         Self { timestamp: Some(timestamp), ..self }
     }
 
-    /// Brings back an exported item with its timestamp, which a serial namespace then takes too,
-    /// unless it lies in the future or under a range delete that has yet to be swept.
+    /// Restores an exported item with its timestamp. A serial namespace keeps that timestamp too,
+    /// unless it is in the future or under a range delete that has yet to be swept.
     pub fn restore(self, timestamp: Timestamp) -> Self {
         Self { restore: true, ..self.timestamp(timestamp) }
     }
 
-    /// Says when the item ends, in place of the namespace's TTL.
+    /// Sets when the item expires, in place of the namespace's TTL.
     pub fn expiry(self, expiry: Expiry) -> Self {
         Self { expiry: Some(expiry), ..self }
     }
 
-    /// Has the item end this long after its timestamp.
+    /// Makes the item expire this long after its timestamp.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.expiry(Expiry::After(ttl))
     }
@@ -144,7 +146,7 @@ pub struct Delete {
     pub ns: String,
     /// The record.
     pub id: String,
-    /// Within the record.
+    /// The item's key within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
     /// See [`Delete::timestamp`].
@@ -166,7 +168,7 @@ impl Delete {
         Self { key: key.into(), ..self }
     }
 
-    /// When the source knew of the delete. For timestamp namespaces.
+    /// Sets the delete's timestamp: when the source learned of it. For timestamp namespaces.
     pub fn timestamp(self, timestamp: Timestamp) -> Self {
         Self { timestamp: Some(timestamp), ..self }
     }
@@ -203,12 +205,12 @@ impl DeleteRange {
         Self { ns: ns.into(), id: id.into(), from: Bytes::new(), to: None, timestamp: None }
     }
 
-    /// Inclusive.
+    /// Starts the range at this key, inclusive.
     pub fn from(self, key: impl Into<Bytes>) -> Self {
         Self { from: key.into(), ..self }
     }
 
-    /// Exclusive.
+    /// Ends the range at this key, exclusive.
     pub fn to(self, key: impl Into<Bytes>) -> Self {
         Self { to: Some(key.into()), ..self }
     }
@@ -256,7 +258,7 @@ impl Op {
         key
     }
 
-    /// The writer's own, if it gave one.
+    /// The timestamp that the writer gave, if any.
     pub fn timestamp(&self) -> Option<Timestamp> {
         let (Self::Put(Put { timestamp, .. })
         | Self::Delete(Delete { timestamp, .. })

@@ -1,4 +1,4 @@
-//! Plugins as the catalog knows them, and what a node can tell of their work.
+//! Plugins: their catalog entries, their earlier versions, and reports on their work.
 
 mod compaction;
 
@@ -19,7 +19,8 @@ pub const REPLACED_KEPT_FOR: Duration = Duration::from_hours(30 * 24);
 /// How many replaced versions of one plugin are kept.
 pub const REPLACED_KEPT: usize = 10;
 
-/// The record of [`PLUGIN_NAMESPACE`] for a plugin. The slash keeps one name from prefixing another.
+/// The record of [`PLUGIN_NAMESPACE`] for a plugin. The slash keeps one name from prefixing
+/// another.
 pub fn plugin_record(plugin: &str) -> String {
     format!("{plugin}/")
 }
@@ -50,7 +51,7 @@ impl fmt::Display for PluginKind {
 /// A deployed plugin.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plugin {
-    /// The one that it was deployed under.
+    /// The name that it was deployed under.
     pub name: String,
     /// The BLAKE3 hash of the component, in hex.
     pub hash: String,
@@ -58,19 +59,19 @@ pub struct Plugin {
     pub kind: PluginKind,
     /// The names that can be called.
     pub functions: Vec<String>,
-    /// As they were given at the deploy.
+    /// The settings given at deployment.
     pub settings: PluginSettings,
-    /// By the core's clock.
+    /// When it was deployed, by the core's clock.
     pub deployed_at: Timestamp,
     /// The versions that are still kept, the last one replaced first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<Replaced>,
 }
 
-/// A version of a plugin that another has taken the place of.
+/// An earlier version of a plugin.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replaced {
-    /// As it was.
+    /// Its catalog entry at the time.
     pub plugin: Plugin,
     /// When it was replaced.
     pub at: Timestamp,
@@ -78,7 +79,7 @@ pub struct Replaced {
     pub withdrawn: bool,
 }
 
-/// What a plugin may touch, and what it is told.
+/// What a plugin may access, and its configuration.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PluginSettings {
@@ -86,9 +87,9 @@ pub struct PluginSettings {
     pub read: Scopes,
     /// What they may write.
     pub write: Scopes,
-    /// Do not also hold calls to the caller's grant.
+    /// Whether calls are limited only by these scopes, and not also by the caller's grant.
     pub as_owner: bool,
-    /// JSON.
+    /// Its configuration, as JSON.
     pub config: Option<String>,
 }
 
@@ -131,7 +132,7 @@ impl Plugin {
         if (&self.hash, &self.settings) == (&next.hash, &next.settings) {
             return self;
         }
-        self.give_way(next, false)
+        self.push_version(next, false)
     }
 
     /// The version before this one, with its own settings.
@@ -144,17 +145,17 @@ impl Plugin {
             )));
         };
         let previous = self.replaced.remove(previous).plugin;
-        Ok(self.give_way(Self { deployed_at: now, ..previous }, true))
+        Ok(self.push_version(Self { deployed_at: now, ..previous }, true))
     }
 
-    /// Lets go of the versions whose time is up. Returns whether there were any.
+    /// Drops the versions that were replaced too long ago. Returns whether there were any.
     pub fn forget_old_versions(&mut self, now: Timestamp) -> bool {
         let before = self.replaced.len();
         self.replaced.retain(|old| now < old.at + REPLACED_KEPT_FOR);
         self.replaced.len() < before
     }
 
-    fn give_way(mut self, next: Self, withdrawn: bool) -> Self {
+    fn push_version(mut self, next: Self, withdrawn: bool) -> Self {
         let mut replaced = std::mem::take(&mut self.replaced);
         replaced.insert(0, Replaced { plugin: self, at: next.deployed_at, withdrawn });
         replaced.truncate(REPLACED_KEPT);
@@ -169,11 +170,11 @@ pub struct Usage {
     pub calls: u64,
     /// The calls that failed.
     pub errors: u64,
-    /// Of all calls together.
+    /// The total time of all calls.
     pub time: Duration,
 }
 
-/// How much a [`LogLine`] matters.
+/// The severity of a [`LogLine`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
@@ -201,9 +202,9 @@ impl fmt::Display for Level {
 /// A line that a plugin logged, or the error that ended one of its calls.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogLine {
-    /// Later than that of the plugin's line before.
+    /// When it was logged. A plugin's lines have strictly increasing times.
     pub time: Timestamp,
-    /// How much it matters.
+    /// Its severity.
     pub level: Level,
     /// The function, for a policy the record as `NS/ID`, or for a metric `distances`.
     pub source: String,
@@ -216,7 +217,6 @@ pub struct LogLine {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Inquiry {
     /// Sweeps a namespace now.
-    /// Sweeps a namespace now.
     Compact {
         /// The namespace.
         ns: String,
@@ -225,14 +225,14 @@ pub enum Inquiry {
     DryRun {
         /// The namespace.
         ns: String,
-        /// In place of its own.
+        /// A policy to use in place of the namespace's own.
         policy: Option<String>,
     },
-    /// Of every plugin that has run.
+    /// The usage of every plugin that has run.
     Usage,
-    /// The lines that are still held, from after this time.
+    /// The log lines that the node still holds.
     Logs {
-        /// Its name.
+        /// The plugin's name.
         plugin: String,
         /// Only later lines.
         after: Option<Timestamp>,
@@ -245,9 +245,9 @@ pub enum Inquiry {
 pub enum Finding {
     /// For a sweep or a dry run.
     Compacted(Box<Compaction>),
-    /// By plugin.
+    /// Usage, by plugin name.
     Usage(std::collections::BTreeMap<String, Usage>),
-    /// Oldest first.
+    /// Log lines, oldest first.
     Logs(Vec<LogLine>),
 }
 

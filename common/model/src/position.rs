@@ -1,3 +1,8 @@
+//! Positions in the log, and the versions of items.
+//!
+//! A position is a sequence number and the epoch of the leader that assigned it. After a restore or
+//! a recovery the same numbers are used again, and the epoch tells the two histories apart.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -5,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{Error, Result};
 
-/// One node's spell as leader, named at random so that no two histories share one.
+/// One node's period as leader. The id is random, so that no two histories share one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Epoch(pub u64);
 

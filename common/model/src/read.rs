@@ -1,3 +1,5 @@
+//! Reads: gets, queries and their pages, and how fresh a read must be.
+
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -14,9 +16,9 @@ pub enum ReadLevel {
     Local,
     /// No older than this position.
     AtLeast(Position),
-    /// Holding all that the core had committed this long ago.
+    /// Includes all that the core had committed this long ago.
     MaxStale(Duration),
-    /// Holding all that the core had committed when the read began.
+    /// Includes all that the core had committed when the read began.
     Latest,
 }
 
@@ -29,7 +31,7 @@ pub struct Get {
     pub ns: String,
     /// The record.
     pub id: String,
-    /// Within the record.
+    /// The item's key within the record.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub key: Bytes,
 }
@@ -40,7 +42,7 @@ impl Get {
         Self::check(&self.ns, &self.id, &self.key)
     }
 
-    /// For callers to whom a missing item is an error.
+    /// The error to report if the item is missing.
     pub fn not_found(&self) -> Error {
         let key = match &self.key[..] {
             b"" => "the empty key".into(),
@@ -96,7 +98,7 @@ pub struct Query {
     /// See [`Query::keys_only`].
     #[serde(default)]
     pub keys_only: bool,
-    /// Passes over the items that are no events; see [`Query::events`].
+    /// Skips the items that are not events; see [`Query::events`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub events_only: bool,
     /// See [`Query::limit`].
@@ -165,7 +167,7 @@ impl Query {
         Self { limit: Some(items), ..self }
     }
 
-    /// Goes on where a page of the same query ended.
+    /// Resumes where a page of the same query ended.
     pub fn resume(self, token: PageToken) -> Self {
         Self { resume: Some(token), ..self }
     }
@@ -187,13 +189,13 @@ impl Query {
 /// Part of a query's answer, all read at one position. It may be empty and still have a `next`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
-    /// In the query's order.
+    /// The items, in the query's order.
     pub items: Vec<Item>,
     /// For [`Query::resume`]. None once there is no more.
     pub next: Option<PageToken>,
-    /// Where it was read.
+    /// The position at which it was read.
     pub position: Position,
-    /// The index of a field that the filter was looked up in, or several with commas between.
+    /// The names of the field indexes that served the filter, separated by commas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub index: Option<String>,
 }

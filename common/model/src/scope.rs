@@ -19,7 +19,8 @@ const SEPARATOR: char = '/';
 const WILDCARD: char = '*';
 
 /// The records of one namespace whose ids start with a prefix. Written `NS`, `NS/PREFIX` or
-/// `NS/PREFIX*`; `*` alone stands for every namespace, present and future. [`Scopes`] reads the text more strictly.
+/// `NS/PREFIX*`; `*` alone stands for every namespace, present and future. [`Scopes`] reads the
+/// text more strictly.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Scope {
@@ -31,14 +32,15 @@ pub struct Scope {
 /// How a scope's text is read. A wider extent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Extent {
-    /// A prefix, until a set decides. Both readings agree on one that is empty or ends in `/`.
+    /// Read as a prefix, or as a subtree once it is in a set. The two agree if the text is empty or
+    /// ends in `/`.
     AsWritten,
     Prefix,
     Subtree,
 }
 
 impl Scope {
-    /// An empty prefix takes in the whole namespace.
+    /// An empty prefix covers the whole namespace.
     pub fn new(ns: impl Into<String>, prefix: impl Into<String>) -> Self {
         Self { ns: ns.into(), prefix: prefix.into(), extent: Extent::AsWritten }
     }
@@ -106,7 +108,7 @@ impl Scope {
         self.with_extent(Extent::Prefix)
     }
 
-    /// As a grant reads the text.
+    /// Reads the text as a grant does: as a subtree, unless it ends in `*`.
     fn in_a_set(self) -> Self {
         match self.with_wildcard() {
             scope @ Self { extent: Extent::AsWritten, .. } => scope.with_extent(Extent::Subtree),
@@ -114,7 +116,7 @@ impl Scope {
         }
     }
 
-    /// Takes every character of the prefix as it is.
+    /// Parses a scope, with no special meaning for a final `*`.
     fn decode(text: &str) -> Result<Self> {
         if text == EVERY_NAMESPACE {
             return Ok(Self::all());
@@ -174,7 +176,7 @@ impl Scopes {
         Self(vec![Scope::all()])
     }
 
-    /// Just what a query of `scope` reads.
+    /// The set of exactly the records that a query of `scope` reads.
     #[doc(hidden)]
     pub fn only(scope: Scope) -> Self {
         Self(vec![if scope.is_subtree() { scope } else { scope.with_extent(Extent::Prefix) }])
@@ -185,7 +187,7 @@ impl Scopes {
         self.0.is_empty()
     }
 
-    /// In order.
+    /// The scopes, in order.
     pub fn iter(&self) -> std::slice::Iter<'_, Scope> {
         self.0.iter()
     }
@@ -205,8 +207,9 @@ impl Scopes {
         self.iter().any(|outer| outer.contains(scope))
     }
 
-    /// `scope`, if it is inside. Otherwise the subtree with the same text, if that is all of `scope`
-    /// that is inside: whoever was granted `stock/shop1` expects to be able to scan `stock/shop1`.
+    /// `scope`, if it is inside. Otherwise the subtree with the same text, if that is all of
+    /// `scope` that is inside: whoever was granted `stock/shop1` expects to be able to scan
+    /// `stock/shop1`.
     #[doc(hidden)]
     pub fn confine(&self, scope: &Scope) -> Option<Scope> {
         if self.contains(scope) {
@@ -318,6 +321,25 @@ impl fmt::Display for Scopes {
             return f.write_str("nothing");
         }
         f.write_str(&self.iter().map(Scope::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// One thing that a grant may allow.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read(Scope),
+    Write(Scope),
+    Call(String),
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Read(scope) => write!(f, "a read of {:?}", scope.to_string()),
+            Self::Write(scope) => write!(f, "a write of {:?}", scope.to_string()),
+            Self::Call(plugin) => write!(f, "calling plugin {plugin:?}"),
+        }
     }
 }
 

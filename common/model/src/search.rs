@@ -1,4 +1,4 @@
-//! Asking for the items nearest to a vector.
+//! Nearest-neighbour searches in a vector index.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,10 +12,10 @@ use crate::{Error, Filter, Item, Position, Query, Result, Scope, Vector, limits}
 pub struct Search {
     /// Where to look.
     pub scope: Scope,
-    /// Needed only if the namespace has several.
+    /// The index to use. Needed only if the namespace has several.
     #[serde(default)]
     pub index: Option<String>,
-    /// Each gets its own hits.
+    /// The query vectors. Each gets its own hits.
     pub queries: Vec<Vector>,
     /// See [`Search::k`].
     pub k: u32,
@@ -118,18 +118,18 @@ impl Search {
 pub struct Hit {
     /// Without its value and vector, if the search was for keys only.
     pub item: Item,
-    /// Exact, however the item was found.
+    /// The exact distance, however the item was found.
     pub distance: f32,
 }
 
 /// The answer to a [`Search`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Found {
-    /// Where it was read.
+    /// The position at which it was read.
     pub position: Position,
     /// For each query, nearest first.
     pub hits: Vec<Vec<Hit>>,
-    /// The index of a field that the filter was looked up in, or several with commas between.
+    /// The names of the field indexes that served the filter, separated by commas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub field_index: Option<String>,
 }

@@ -59,7 +59,7 @@ impl From<Append> for Write {
     }
 }
 
-/// A stretch of time in a series. It takes in all of it, unless it is narrowed.
+/// A range of time in a series. The default is unbounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Interval {
     /// Inclusive.
@@ -90,14 +90,14 @@ impl Query {
 pub struct SeriesEvent {
     /// When it happened.
     pub time: Timestamp,
-    /// As it was appended.
+    /// The id that it was appended with.
     pub id: String,
     /// The item that holds it, whose `id` is the series and whose `value` is the event's.
     pub item: Item,
 }
 
 impl SeriesEvent {
-    /// None for an item that is no event.
+    /// None for an item that is not an event.
     pub fn of(item: Item) -> Option<Self> {
         let (time, id) = event_name(&item.key)?;
         Some(Self { time, id: id.into(), item })

@@ -15,14 +15,14 @@ use crate::{Position, Scope, Timestamp};
 pub struct NewSink {
     /// Unique in the cluster.
     pub name: String,
-    /// Whose changes it sends. `*` is every namespace.
+    /// The scope whose changes it sends. `*` is every namespace.
     pub scope: Scope,
     /// Where it posts them: `https`, unless that is on loopback.
     pub url: String,
-    /// Zero waits out any outage, in order. Any other number of failures makes a message a dead letter,
-    /// so that later ones overtake it.
+    /// How many failures make a message a dead letter, so that later ones overtake it. With zero
+    /// the sink retries through any outage, and keeps the order.
     pub attempts: u32,
-    /// The bytes of dead letters at which the sink waits for its endpoint instead.
+    /// The most bytes of dead letters. At this limit the sink waits for its endpoint instead.
     pub dead_limit: u64,
     /// Lets `url` be plain `http` to another machine.
     pub allow_http: bool,
@@ -76,37 +76,37 @@ impl From<EncodedSink> for NewSink {
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sink {
     pub settings: NewSink,
-    /// What its messages are signed with.
+    /// The key that signs its messages.
     pub key: Bytes,
     /// It sends the commits after this.
     pub start: Position,
-    /// Tells its rows from those of any other sink that there has been.
+    /// Distinguishes its rows from those of every other sink, past or present.
     pub number: u32,
     /// How many replays have been asked for.
     pub replays: u64,
 }
 
-/// Leaves out the key, and the URL, which may hold another.
+/// Leaves out the key, and the URL, which may contain a secret.
 impl fmt::Debug for Sink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sink").field("name", &self.settings.name).finish_non_exhaustive()
     }
 }
 
-/// How a sink stands.
+/// The state of a sink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SinkStatus {
-    /// As it was created.
+    /// The settings that it was created with.
     pub settings: NewSink,
     /// Its durable cursor: all up to here has been sent, or is a dead letter.
     pub position: Position,
     /// How many dead letters it holds.
     pub dead: u64,
-    /// What they take.
+    /// Their size in bytes.
     pub dead_bytes: u64,
     /// Whether they are being sent again.
     pub is_replaying: bool,
-    /// How often the log has moved on past changes that it had yet to send.
+    /// How often the log has been trimmed past changes that it had yet to send.
     pub gaps: u64,
     /// Why it cannot deliver, if it cannot.
     pub problem: Option<String>,

@@ -1,3 +1,5 @@
+//! What nodes report about themselves, their outboxes and the cluster's members.
+
 use std::fmt;
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ pub struct Status {
     pub role: Role,
     /// The software's version.
     pub version: String,
-    /// What reads show. None until an edge's first copy is complete.
+    /// The position that reads show. None until an edge's first copy is complete.
     pub position: Option<Position>,
     /// Whether an edge is being fed, or a core leads.
     pub connected: bool,
@@ -41,9 +43,9 @@ pub struct Status {
 /// How far an edge's copy has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyStatus {
-    /// How many have arrived.
+    /// How many rows have arrived.
     pub rows: u64,
-    /// What those take.
+    /// Their size in bytes.
     pub bytes: u64,
     /// The upstream's estimate of the whole.
     pub expected_bytes: u64,
@@ -67,23 +69,23 @@ pub struct OutboxEntry {
     pub entry: u64,
     /// The member that made it.
     pub author: String,
-    /// By the edge's idea of the core's clock.
+    /// When it was queued, by the edge's estimate of the core's clock.
     pub queued_at: Timestamp,
     /// For a call, what it wrote when the edge ran it.
     pub ops: Vec<Op>,
-    /// None for a write.
+    /// The queued call. None for a write.
     pub call: Option<Call>,
     /// Why the core refused it.
     pub cause: Option<Error>,
 }
 
-/// What the core made of an outbox entry that it did not reject.
+/// The core's result for an outbox entry that it did not reject.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Decided {
-    /// Of a write.
+    /// The receipt of a write.
     Write(Receipt),
-    /// Of a queued call.
+    /// The result of a queued call.
     Call(CallResult),
 }
 
@@ -99,7 +101,7 @@ impl Decided {
 /// What an edge tells the core about itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Of its software.
+    /// Its software version.
     pub version: String,
     /// The address that it is fed from.
     pub upstream: Option<String>,
@@ -110,7 +112,7 @@ pub struct Report {
     pub lag: Option<Duration>,
     /// The entries in its outbox.
     pub pending: u64,
-    /// Those on its rejected list.
+    /// The entries on its rejected list.
     pub rejected: u64,
     /// As in its [`Status`].
     pub problem: Option<String>,
@@ -136,6 +138,6 @@ pub struct MemberStatus {
     pub lapses_after: Option<Duration>,
     /// None if it has not been heard from.
     pub last_seen: Option<Timestamp>,
-    /// For an edge, the last that it sent.
+    /// For an edge, the last report that it sent.
     pub report: Option<Report>,
 }

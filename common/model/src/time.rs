@@ -1,3 +1,5 @@
+//! The timestamp type of writes, commits and expiry.
+
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -73,7 +75,7 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
-/// RFC 3339, or the bare number where no calendar reaches.
+/// RFC 3339, or the bare number for a time outside the calendar's range.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match jiff::Timestamp::from_microsecond(self.0) {

@@ -1,4 +1,8 @@
 //! Durations, sizes and times as people write them.
+//!
+//! Dates are parsed by `jiff`. Durations and sizes are parsed here, in exact decimal arithmetic,
+//! because `jiff` refuses `1.5d` and `30m1h`, and `bytesize` rounds through a float and guesses at
+//! `1M`.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -16,7 +20,7 @@ const DURATION_UNITS: [(&str, u128); 7] = [
     ("us", 1_000),
     ("ns", 1),
 ];
-/// As far as a [`Timestamp`] reaches.
+/// The longest duration, in nanoseconds: the range of a [`Timestamp`].
 const LONGEST: u128 = i64::MAX as u128 * 1_000;
 
 const BINARY_UNITS: [(&str, u64); 4] =

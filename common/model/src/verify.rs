@@ -14,7 +14,7 @@ pub struct Verification {
     pub position: Position,
     /// How many rows the core has in the edge's scopes: items, tombstones and chunks.
     pub rows: u64,
-    /// The first [`Verification::MOST_LISTED`] stretches that differed.
+    /// The first [`Verification::MOST_LISTED`] ranges that differed.
     pub differences: Vec<Difference>,
     /// They were copied again, and a second comparison found none.
     pub repaired: bool,
@@ -30,14 +30,14 @@ impl Verification {
     }
 }
 
-/// A stretch of records somewhere in which the edge differs from the core.
+/// A range of records within which the edge differs from the core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Difference {
     /// The namespace.
     pub ns: String,
-    /// The first record of the stretch.
+    /// The id of the range's first record.
     pub first_id: String,
-    /// The last.
+    /// The id of its last record.
     pub last_id: String,
     /// How many rows the core has there.
     pub core_rows: u64,
@@ -55,7 +55,7 @@ pub struct RangeDigests {
     pub next: Option<Bytes>,
 }
 
-/// The stored rows of one range of keys, in brief.
+/// The count and the digest of the rows in one key range.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {

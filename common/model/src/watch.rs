@@ -1,3 +1,5 @@
+//! Watches: the request, and the events that it yields.
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -22,10 +24,10 @@ pub enum Start {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Values {
-    /// Large ones too.
+    /// All values, including large ones.
     #[default]
     All,
-    /// Those of at most one chunk, which the log itself holds.
+    /// Only values of at most one chunk, which the log itself holds.
     Small,
     /// Neither values nor vectors.
     None,
@@ -33,7 +35,8 @@ pub enum Values {
 
 /// Follows the commits that touch a scope: in order, whole, and with no gap.
 ///
-/// The scope `*` means all that the caller may read, with changes to the catalog for administrators.
+/// The scope `*` means all that the caller may read, with changes to the catalog for
+/// administrators.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -116,15 +119,15 @@ pub enum Event {
         /// What reads show of it.
         changes: Vec<Change>,
     },
-    /// On an edge: pending changes did not come true, and reads no longer show them. The core
-    /// rejected them, a later write superseded them, or a queued call did not make them on the core.
-    /// A watch that resumes may be told again, or of changes that it had not heard of.
+    /// On an edge: pending changes did not take effect, and reads no longer show them. The core
+    /// rejected them, a later write superseded them, or a queued call did not make them on the
+    /// core. A resumed watch may get this event again, or for changes that it never saw as pending.
     Undone {
         /// Its number in the outbox.
         entry: u64,
         /// What reads had shown of it.
         changes: Vec<Change>,
-        /// Why they did not come true.
+        /// Why they did not take effect.
         cause: Error,
     },
 }
@@ -139,12 +142,12 @@ impl Event {
     }
 }
 
-/// One commit, cut to a scope.
+/// The changes that one commit made within a scope.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Changes {
     /// Resume with [`Start::After`] this.
     pub position: Position,
-    /// The core's.
+    /// The commit's time, by the core's clock.
     pub time: Timestamp,
     /// The member that made it.
     pub author: String,
@@ -163,7 +166,7 @@ pub enum Change {
     Put {
         /// The namespace.
         ns: String,
-        /// As it now is.
+        /// The new item.
         item: Item,
         /// What it replaced, if the watch asked.
         previous: Option<Item>,
@@ -174,9 +177,9 @@ pub enum Change {
         ns: String,
         /// The record.
         id: String,
-        /// Within the record.
+        /// The item's key within the record.
         key: Bytes,
-        /// The delete's.
+        /// The delete's timestamp.
         timestamp: Timestamp,
         /// What it removed, if the watch asked.
         previous: Option<Item>,
@@ -191,7 +194,7 @@ pub enum Change {
         from: Bytes,
         /// The key after the last. None for the record's end.
         to: Option<Bytes>,
-        /// The delete's.
+        /// The delete's timestamp.
         timestamp: Timestamp,
     },
     /// An entry of the catalog, such as `namespace/stock`, was set or removed.

@@ -1,4 +1,7 @@
-//! The catalog's rows, parsed once and kept beside every view.
+//! The catalog in memory: namespaces, members, plugins, sinks and epochs.
+//!
+//! Its entries are ordinary rows of JSON that change through the log. They are parsed once, as each
+//! commit is applied, and every view holds the catalog of its own position.
 
 use std::sync::{Arc, LazyLock};
 
@@ -68,7 +71,7 @@ impl std::fmt::Display for Entry<'_> {
     }
 }
 
-/// Cloned in constant time.
+/// The parsed catalog at one position. Cloned in constant time.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     pub cluster: Arc<Cluster>,
@@ -97,12 +100,12 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Whether [`Catalog::observe`] has any use for a change to this key.
+    /// Whether a change to this key must be passed to [`Catalog::observe`].
     pub fn concerns(key: &[u8]) -> bool {
         Table::Catalog.holds(key) || Table::Range.holds(key)
     }
 
-    /// Follows one change to the store.
+    /// Updates the catalog for one changed row.
     pub fn observe(&mut self, key: &[u8], row: Option<&Bytes>) -> Result<()> {
         if Table::Range.holds(key) {
             self.range_deleted.insert(Scoped::parse(key)?.incarnation);

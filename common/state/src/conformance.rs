@@ -1,4 +1,4 @@
-//! For tests: a store in memory, and the proof that another store behaves like it.
+//! For tests: an in-memory store, and a property test that another store behaves like it.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -93,8 +93,8 @@ fn assert_same(actual: &impl Snapshot, expected: &MemorySnapshot, ranges: &[KeyR
     }
 }
 
-/// Panics unless stores from `open` answer as a `BTreeMap` does, and their snapshots stand still.
-/// The second thing that `open` returns, such as a temporary folder, outlives the store.
+/// Panics unless stores from `open` behave like a `BTreeMap`, and their snapshots never change. The
+/// second value that `open` returns, such as a temporary folder, outlives the store.
 pub fn holds_to_a_btreemap<S: Store, G>(open: impl Fn() -> (S, G)) {
     let writes = prop::collection::vec(prop::collection::vec(edit(), 0..12), 1..10);
     let cases = (writes, prop::collection::vec(range(), 12));

@@ -19,10 +19,10 @@ const RECORD_END: [u8; 2] = [0, 2];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Table {
-    /// Reaches edges, cut to their grant.
+    /// Replicated to edges, filtered by their grant.
     Catalog = 1,
 
-    // Scoped: these reach the edges that follow their record.
+    // Scoped: replicated to the edges that follow the record.
     Item = 2,
     /// Range tombstones, under the key at which they end.
     Range = 3,
@@ -30,31 +30,31 @@ pub enum Table {
     Ahead = 4,
     Chunk = 5,
 
-    /// The entries of indexes of fields. Each goes wherever its item does.
+    /// Field index entries. Each is replicated with its item.
     Field = 6,
 
-    // These travel in the core's log and never leave the core. An edge keeps outcomes of its own.
+    // Replicated among cores only. An edge stores outcomes of its own.
     Invitation = 16,
     /// Large values that no item refers to yet.
     Upload = 17,
-    /// The sweeper's chores, by the time at which they fall due.
+    /// GC tasks, by due time.
     Due = 18,
     /// Tombstones by namespace and timestamp, for purging.
     TombstoneIndex = 19,
     Outcome = 20,
-    /// The records that each namespace's policy has yet to look at.
+    /// The records that each namespace's policy has yet to process.
     CompactionQueue = 21,
     /// Writes and calls for a later time.
     Delayed = 22,
     /// Each sink's cursor and dead letters.
     Sink = 23,
 
-    // Each node's own.
+    // Local to each node.
     Log = 32,
     Meta = 33,
     Outbox = 34,
     Rejected = 35,
-    /// Pending writes that did not come true, for watches that resume.
+    /// Pending writes that did not take effect, for watches that resume.
     Undone = 36,
 }
 
@@ -77,7 +77,7 @@ impl Table {
         prefixed(self.key(&[]))
     }
 
-    /// The key at the same place in this table.
+    /// `key`, with its table replaced by this one.
     pub fn twin(self, key: &[u8]) -> Bytes {
         self.key(&key[1..])
     }
@@ -156,6 +156,7 @@ pub fn within(table: Table, ns: &Namespace, records: &Scope) -> Vec<KeyRange> {
     vec![record, scope(table, ns, &format!("{id}/"))]
 }
 
+/// A key under record `id`.
 pub fn scoped(table: Table, ns: &Namespace, id: &str, rest: &[u8]) -> Bytes {
     let mut key = scope_prefix(table, ns, id, ID_END.len() + rest.len());
     key.extend_from_slice(&ID_END);
@@ -186,7 +187,7 @@ fn malformed() -> Error {
     Error::internal("a stored key is malformed")
 }
 
-/// A scoped key, taken apart.
+/// The parts of a scoped key.
 #[derive(Clone, Debug)]
 pub struct Scoped<'a> {
     pub ns: &'a str,

@@ -1,34 +1,43 @@
-//! A replica over an ordered store: the key layout, apply, reads, overlays and the commit log.
+//! A replica of the database over an ordered key-value store.
+//!
+//! Everything that a node holds is rows in one [`Store`], laid out as [`keys`] describes. A
+//! [`Replica`] turns each batch of commits into edits of that store. A [`View`] is an immutable
+//! snapshot of the result, and a [`Reader`] answers gets and scans from it, hiding expired and
+//! deleted items and merging in an edge's [`Pending`] writes. [`replication`] selects what an edge
+//! may hold.
+//!
+//! Batches are applied strictly in order, and a batch's rows, log entry and new position are
+//! written atomically. So two replicas at one position hold the same rows for the scopes that they
+//! share.
 //!
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
-//! and knows nothing of grants' holders, threads or the network.
+//! does no I/O except through the store, starts no thread and reads no clock.
 
-mod candidates;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 pub mod fields;
 pub mod keys;
-mod layer;
 mod log;
 pub mod outcomes;
+mod overlay;
 mod pending;
 mod reader;
 mod replica;
 pub mod replication;
 mod scan;
-mod shared_overlay;
 mod store;
 mod tombstones;
+mod view;
 
-pub use candidates::Candidates;
 pub use catalog::{Catalog, Entry};
+pub use fields::Candidates;
 pub use keys::{Table, meta_key};
-pub use layer::{Layer, Layered, Overlay};
 pub use log::Retention;
+pub use overlay::{Layer, Layered, Overlay, SharedOverlay};
 pub use pending::{Pending, Undone};
 pub use reader::Reader;
-pub use replica::{Replica, View};
-pub use shared_overlay::SharedOverlay;
+pub use replica::Replica;
 pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
 pub use tombstones::Fragment;
+pub use view::View;

@@ -1,7 +1,7 @@
 //! The commit log: the batches that a node has applied, bounded by size and age.
 //!
-//! Feeds and watches are cursors over it. They pin nothing, so a reader that falls behind the
-//! retained log is told so, and costs the node nothing.
+//! Feeds and watches are cursors over it. They never stop it from being trimmed, so a slow reader
+//! costs the node nothing, and gets a `history_lost` error if it falls behind.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{Direction, Edit, Snapshot, Table};
 
 /// The most that one trim frees, so that lowering the retention does not stall writes.
 const MAX_TRIM_BYTES: u64 = 64 << 20;
-/// A trim goes this far below the bounds, so that it runs now and then and not for each batch.
+/// A trim goes this far below the bounds, so that it need not run for every batch.
 const SLACK_BYTES: u64 = 2 << 20;
 const SLACK_AGE: Duration = Duration::from_secs(1);
 
@@ -33,7 +33,8 @@ pub(crate) struct Log {
     oldest: Timestamp,
 }
 
-/// A row's key is its last sequence number, to sort by, then what trimming needs to know of it.
+/// A batch's key: its last sequence number, for order, then the position and time that trimming
+/// needs.
 fn key(batch: &Batch) -> Bytes {
     [Table::Log.numbered(batch.through.seq), (batch.through, batch.time).to_bytes()].concat().into()
 }
@@ -90,11 +91,11 @@ impl Log {
         Ok(())
     }
 
-    pub fn has_outgrown(&self, retention: Retention, now: Timestamp) -> bool {
+    pub fn exceeds(&self, retention: Retention, now: Timestamp) -> bool {
         self.bytes > retention.bytes || self.oldest < now - retention.age - SLACK_AGE
     }
 
-    /// Returns whether anything went.
+    /// Drops the oldest batches, up to `last_seq`. Returns whether it dropped any.
     pub fn trim(
         &mut self,
         snapshot: &impl Snapshot,
@@ -103,7 +104,7 @@ impl Log {
         last_seq: u64,
         edits: &mut Vec<Edit>,
     ) -> Result<bool> {
-        if !self.has_outgrown(retention, now) {
+        if !self.exceeds(retention, now) {
             return Ok(false);
         }
         let (before, too_old) = (self.bytes, now - retention.age);

@@ -1,7 +1,8 @@
-//! Where the outcomes of requests are kept, so that a repeat takes no effect.
+//! The keys of stored request outcomes, which let a node recognise a repeated request.
 //!
-//! They are keyed by time first. Forgetting them is then one range delete a minute, which each
-//! replica makes for itself: a request is checked against the window, not against what is left.
+//! Keys sort by time, so old outcomes are dropped with one range delete, which each replica makes
+//! for itself. Replicas need not agree on when, because a request's age is checked against the
+//! window and not against the rows that remain.
 
 use std::time::Duration;
 
@@ -30,7 +31,7 @@ fn round_down(time: Timestamp, step: Duration) -> Timestamp {
     Timestamp::from_micros(time.as_micros().div_euclid(step).saturating_mul(step))
 }
 
-/// Where the outcome of a request decided at `now` goes.
+/// The key for the outcome of a request decided at `now`.
 pub fn key_for(request: &RequestId, digest: &Digest, now: Timestamp) -> Bytes {
     match request {
         RequestId::Generated { created, .. } => key(GENERATED, *created, digest),
@@ -55,6 +56,7 @@ pub fn within_window(request: &RequestId, now: Timestamp) -> bool {
     }
 }
 
+/// The stored outcome of a request, if there is one.
 pub fn find(
     snapshot: &impl Snapshot,
     request: &RequestId,
@@ -71,7 +73,7 @@ pub fn find(
 }
 
 /// The edits that drop what leaves the windows as time moves from `before` to `now`.
-pub(crate) fn forget(before: Timestamp, now: Timestamp) -> impl Iterator<Item = Edit> {
+pub(crate) fn expire(before: Timestamp, now: Timestamp) -> impl Iterator<Item = Edit> {
     [
         (GENERATED, GENERATED_ID_WINDOW, MINUTE),
         (NAMED, NAMED_ID_WINDOW, DAY),

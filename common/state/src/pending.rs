@@ -1,8 +1,9 @@
-//! An edge's undecided writes, as reads see them.
+//! An edge's queued writes, as reads see them before the core has decided them.
 //!
-//! They never touch the replicated rows. A read merges the two by the merge rule, which does not
-//! care for order, so a pending write is shown exactly when it would win on the core, and taking
-//! one back is only forgetting it. The tentative writes of queued calls are kept the same way.
+//! Pending writes never change the replicated rows. A read combines the two by the merge rule,
+//! which does not depend on order. So a pending write is shown exactly when it would win on the
+//! core, and undoing one only removes it from here. The speculative writes of queued calls are held
+//! the same way.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -17,15 +18,15 @@ use imbl::OrdMap;
 use crate::keys::{Scoped, successor};
 use crate::{Direction, KeyRange, Replica};
 
-/// How much of undone entries is remembered for watchers that have yet to hear of them.
+/// How many bytes of undone entries are kept for watchers that have not seen them yet.
 const UNDONE_BYTES: usize = 16 << 20;
 
-/// The changes that an entry showed, and that did not come true.
+/// The changes that an outbox entry showed, and that did not take effect.
 #[derive(Clone, Debug)]
 pub struct Undone {
     pub effects: Arc<[Effect]>,
     pub cause: Error,
-    /// Where the edge stood when it took them back.
+    /// The edge's position when it undid them.
     pub position: Position,
 }
 
@@ -37,48 +38,52 @@ impl Undone {
     }
 }
 
-/// An item's key or a record's, then the timestamp, then the entry and the place in it.
-type Claim = (Bytes, Timestamp, u64, usize);
+/// The item's key (or the record's, for a range delete), the timestamp, the outbox entry, and the
+/// index of the effect in that entry.
+type WriteKey = (Bytes, Timestamp, u64, usize);
 
-fn claims_on(key: &Bytes) -> RangeInclusive<Claim> {
+fn writes_to(key: &Bytes) -> RangeInclusive<WriteKey> {
     (key.clone(), Timestamp::MIN, 0, 0)..=(key.clone(), Timestamp::MAX, u64::MAX, usize::MAX)
 }
 
-fn claims_in(range: KeyRange) -> std::ops::Range<Claim> {
+fn writes_in(range: KeyRange) -> std::ops::Range<WriteKey> {
     let first = |key| (key, Timestamp::MIN, 0, 0);
     first(range.start.clone())..first(range.end.max(range.start))
 }
 
-/// Cloned in constant time.
+/// The effects of an edge's outbox entries, indexed by key. Cloned in constant time.
 #[derive(Clone, Debug, Default)]
 pub struct Pending {
     entries: OrdMap<u64, Arc<[Effect]>>,
-    cells: OrdMap<Claim, Cell>,
-    ranges: OrdMap<Claim, KeyRange>,
+    cells: OrdMap<WriteKey, Cell>,
+    ranges: OrdMap<WriteKey, KeyRange>,
     undone: OrdMap<u64, Undone>,
     undone_bytes: usize,
     /// The newest undone entry that has been forgotten, and its position.
     pub forgotten: Option<(u64, Position)>,
 }
 
-enum Claimed {
+enum PendingWrite {
     Cell(Cell),
     Range(KeyRange),
 }
 
-fn claims(entry: u64, effects: &[Effect]) -> impl Iterator<Item = Result<(Claim, Claimed)>> {
-    let claim = move |(place, effect): (usize, &Effect)| match effect {
+fn writes(
+    entry: u64,
+    effects: &[Effect],
+) -> impl Iterator<Item = Result<(WriteKey, PendingWrite)>> {
+    let write = move |(index, effect): (usize, &Effect)| match effect {
         Effect::Item { key, row: Some(row), .. } => {
             let cell = Cell::from_bytes(row.clone())?;
-            Ok(((key.clone(), cell.timestamp, entry, place), Claimed::Cell(cell)))
+            Ok(((key.clone(), cell.timestamp, entry, index), PendingWrite::Cell(cell)))
         }
         Effect::RangeDeleted { key, end, timestamp } => {
             let record = key.slice_ref(Scoped::parse(key)?.record);
-            Ok(((record, *timestamp, entry, place), Claimed::Range(key.clone()..end.clone())))
+            Ok(((record, *timestamp, entry, index), PendingWrite::Range(key.clone()..end.clone())))
         }
         _ => Err(Error::internal("only puts and deletes can be pending")),
     };
-    effects.iter().enumerate().map(claim)
+    effects.iter().enumerate().map(write)
 }
 
 impl Pending {
@@ -87,10 +92,10 @@ impl Pending {
     }
 
     pub fn insert(&mut self, entry: u64, effects: Arc<[Effect]>) -> Result<()> {
-        for claim in claims(entry, &effects) {
-            match claim? {
-                (claim, Claimed::Cell(cell)) => drop(self.cells.insert(claim, cell)),
-                (claim, Claimed::Range(range)) => drop(self.ranges.insert(claim, range)),
+        for write in writes(entry, &effects) {
+            match write? {
+                (write, PendingWrite::Cell(cell)) => drop(self.cells.insert(write, cell)),
+                (write, PendingWrite::Range(range)) => drop(self.ranges.insert(write, range)),
             }
         }
         self.entries.insert(entry, effects);
@@ -99,15 +104,15 @@ impl Pending {
 
     /// Stops showing an entry.
     pub fn remove(&mut self, entry: u64) -> Result<()> {
-        for claim in claims(entry, &self.entries.remove(&entry).unwrap_or_default()) {
-            let (claim, _) = claim?;
-            self.cells.remove(&claim);
-            self.ranges.remove(&claim);
+        for write in writes(entry, &self.entries.remove(&entry).unwrap_or_default()) {
+            let (write, _) = write?;
+            self.cells.remove(&write);
+            self.ranges.remove(&write);
         }
         Ok(())
     }
 
-    /// Keeps what was undone of an entry for watchers, and forgets the oldest to make room.
+    /// Stores an undone entry for watchers, and evicts the oldest to make room.
     pub fn add_undone(&mut self, entry: u64, undone: Undone) {
         while self.undone_bytes > UNDONE_BYTES
             && let Some((oldest, forgotten)) = self.undone.get_min().cloned()
@@ -131,9 +136,9 @@ impl Pending {
 
     /// Whether any pending write lies in this range of whole records.
     pub fn touches(&self, items: KeyRange) -> bool {
-        let claims = claims_in(items);
-        self.cells.range(claims.clone()).next().is_some()
-            || self.ranges.range(claims).next().is_some()
+        let writes = writes_in(items);
+        self.cells.range(writes.clone()).next().is_some()
+            || self.ranges.range(writes).next().is_some()
     }
 
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
@@ -147,7 +152,7 @@ impl Pending {
 
     /// The newest entry that was undone before `replica` reached `position`, or zero.
     pub fn last_undone_before(&self, position: Position, replica: &Replica) -> u64 {
-        // What was undone in a history that is lost came before all of the present log.
+        // An entry undone in a lost history counts as older than the whole present log.
         let seq = |at: Position| if replica.has_reached(at) { at } else { replica.log_floor() }.seq;
         let kept = self.undone.iter().map(|(entry, undone)| (*entry, undone.position));
         let all = self.forgotten.into_iter().chain(kept);
@@ -164,8 +169,8 @@ impl Pending {
     }
 
     /// The writes to an item that share its latest timestamp; the winner is among them.
-    pub(crate) fn contenders(&self, key: &Bytes) -> impl Iterator<Item = &Cell> {
-        let mut cells = self.cells.range(claims_on(key)).rev().map(|(_, cell)| cell).peekable();
+    pub(crate) fn latest_writes(&self, key: &Bytes) -> impl Iterator<Item = &Cell> {
+        let mut cells = self.cells.range(writes_to(key)).rev().map(|(_, cell)| cell).peekable();
         let latest = cells.peek().map(|cell| cell.timestamp);
         cells.take_while(move |cell| Some(cell.timestamp) == latest)
     }
@@ -178,7 +183,7 @@ impl Pending {
     ) -> impl Iterator<Item = Bytes> {
         std::iter::from_fn(move || {
             let ((key, ..), _) =
-                direction.walk(self.cells.range(claims_in(range.clone()))).next()?;
+                direction.walk(self.cells.range(writes_in(range.clone()))).next()?;
             match direction {
                 Direction::Forward => range.start = successor(key),
                 Direction::Backward => range.end = key.clone(),
@@ -189,7 +194,7 @@ impl Pending {
 
     /// The latest pending range delete over an item of `record`.
     pub(crate) fn tombstone_over(&self, record: &Bytes, key: &Bytes) -> Option<Timestamp> {
-        let mut deletes = self.ranges.range(claims_on(record)).rev();
+        let mut deletes = self.ranges.range(writes_to(record)).rev();
         deletes.find(|(_, range)| range.contains(key)).map(|((_, timestamp, ..), _)| *timestamp)
     }
 }

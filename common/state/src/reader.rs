@@ -24,8 +24,8 @@ pub struct Reader<'a, S> {
     pub pending: Option<&'a Pending>,
     pub position: Position,
     pub now: Timestamp,
-    /// The caller may not read all that is here of the namespace. Whether an index serves a range
-    /// depends on every item's value, so for such a caller none does.
+    /// The caller may read only part of the namespace. Whether an index is used for a range depends
+    /// on every item's value, which would leak, so such a caller never uses one for a range.
     pub is_confined: bool,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Winner {
 }
 
 impl<'a, S: Snapshot> Reader<'a, S> {
-    /// A large value is left for [`Reader::load`].
+    /// The item, if it is visible. A large value is not read; see [`Reader::load`].
     pub fn get(&self, ns: &Namespace, id: &str, key: &[u8]) -> Result<Option<Item>> {
         let row_key = keys::item(ns, id, key);
         let Some(winner) = self.winner(&row_key, self.snapshot.get(&row_key)?)? else {
@@ -76,7 +76,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
     /// The latest timestamp among pending writes to a range of items.
     pub fn latest_pending(&self, items: crate::KeyRange) -> Option<Timestamp> {
         let pending = self.pending?;
-        let latest = |key| pending.contenders(&key).next().map(|cell| cell.timestamp);
+        let latest = |key| pending.latest_writes(&key).next().map(|cell| cell.timestamp);
         pending.keys(items, Direction::Forward).filter_map(latest).max()
     }
 
@@ -88,7 +88,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
     pub(crate) fn winner(&self, key: &Bytes, stored: Option<Bytes>) -> Result<Option<Winner>> {
         let stored = stored.map(Cell::from_bytes).transpose()?;
         let mut winner = stored.map(|cell| Winner { cell, pending: false });
-        for cell in self.pending.iter().flat_map(|pending| pending.contenders(key)) {
+        for cell in self.pending.iter().flat_map(|pending| pending.latest_writes(key)) {
             let order = winner.as_ref().map(|winner| self.rank(key, cell, &winner.cell));
             if order.transpose()?.is_none_or(Ordering::is_gt) || self.is_serial(key)? {
                 winner = Some(Winner { cell: cell.clone(), pending: true });
@@ -97,7 +97,8 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         Ok(winner)
     }
 
-    /// There a queued call will come after all that is committed, whatever its tentative stamp.
+    /// In a serial namespace a pending write always wins, because its call will commit after every
+    /// stored write.
     fn is_serial(&self, key: &[u8]) -> Result<bool> {
         let ns = self.catalog.find_namespace(Scoped::parse(key)?.ns);
         Ok(ns.is_some_and(|ns| ns.mode == Mode::Serial))
@@ -143,7 +144,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         })
     }
 
-    /// Puts a large value together in memory. Other items are left as they are.
+    /// Reads a large value's chunks into `item`. Does nothing for an inline value.
     pub fn load(&self, ns: &Namespace, item: &mut Item) -> Result<()> {
         if let Some(large) = item.large.take() {
             let mut value = BytesMut::with_capacity(limits::VALUE.max.min(large.len as usize));

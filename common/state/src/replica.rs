@@ -1,15 +1,16 @@
-//! Apply: turning batches into edits of a store, and the views that result.
+//! Applying batches of commits to a store.
+//!
+//! A [`Replica`] does no I/O of its own. It returns edits, which the caller must write atomically.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::{Error, Position, Result, Scope, Scopes, Timestamp};
+use foreshore_model::{Error, Position, Result, Timestamp};
 
 use crate::log::Log;
-use crate::{Catalog, Direction, Edit, KeyRange, Pending, Reader, Retention, Row, Snapshot};
-use crate::{meta_key, outcomes};
+use crate::{Catalog, Edit, Retention, Snapshot, meta_key, outcomes};
 
 const META: &str = "replica";
 
@@ -20,7 +21,7 @@ pub struct Replica {
     /// The core's time at `position`.
     pub time: Timestamp,
     pub catalog: Arc<Catalog>,
-    log: Log,
+    pub(crate) log: Log,
 }
 
 impl Replica {
@@ -30,7 +31,7 @@ impl Replica {
         Ok(Self { position, time, catalog: Arc::new(Catalog::load(snapshot)?), log })
     }
 
-    /// The edits that make a store stand at `position` with an empty commit log, as after a copy.
+    /// The edits that set a store's position and empty its commit log, as after a copy.
     pub fn restart_log(position: Position, time: Timestamp) -> [Edit; 2] {
         let (log, clear) = Log::restart(position);
         [clear, Self { position, time, log, ..Self::default() }.save()]
@@ -41,7 +42,7 @@ impl Replica {
         batch.after == self.position && batch.through.seq > batch.after.seq
     }
 
-    /// Moves on to `batch.through`, and adds the edits that take the store there too.
+    /// Advances to `batch.through`, and appends the edits that do the same to the store.
     pub fn apply(&mut self, batch: &Batch, encoded: Bytes, edits: &mut Vec<Edit>) -> Result<()> {
         if !self.extends(batch) {
             let (after, position) = (batch.after, self.position);
@@ -55,7 +56,7 @@ impl Replica {
             }
             edits.push(Edit::set(key.clone(), row.clone()));
         }
-        edits.extend(outcomes::forget(self.time, batch.time));
+        edits.extend(outcomes::expire(self.time, batch.time));
         edits.push(self.log.append(batch, encoded));
         (self.position, self.time) = (batch.through, batch.time);
         edits.push(self.save());
@@ -63,7 +64,7 @@ impl Replica {
     }
 
     pub fn trim_is_due(&self, retention: Retention) -> bool {
-        self.log.has_outgrown(retention, self.time)
+        self.log.exceeds(retention, self.time)
     }
 
     /// Drops the oldest of the commit log, if it has outgrown `retention`.
@@ -97,7 +98,7 @@ impl Replica {
 
     /// Whether this replica is at `position`, or has passed through it.
     pub fn has_reached(&self, position: Position) -> bool {
-        // Most are of the current epoch, and every read asks.
+        // Every read calls this, so the common case of the current epoch is tested first.
         let is_ours = || {
             position.epoch == self.position.epoch
                 || self.catalog.epoch_of(position.seq) == position.epoch
@@ -118,81 +119,5 @@ impl Replica {
 
     fn save(&self) -> Edit {
         Edit::Put(meta_key(META), ((self.position, self.time), self.log).to_bytes())
-    }
-}
-
-/// A node's whole state at one moment. Immutable, so reading it takes no lock.
-#[derive(Debug)]
-pub struct View<S> {
-    pub snapshot: S,
-    pub replica: Replica,
-    /// The scopes of which the snapshot holds everything. None before an edge's first copy.
-    pub held: Option<Arc<Scopes>>,
-    pub pending: Pending,
-}
-
-impl<S: Snapshot> View<S> {
-    /// The view of a core, which holds everything and has nothing pending.
-    pub fn new(snapshot: S, replica: Replica) -> Self {
-        let held = Some(crate::replication::EVERYTHING.clone());
-        Self { snapshot, replica, held, pending: Pending::default() }
-    }
-
-    pub fn position(&self) -> Position {
-        self.replica.position
-    }
-
-    pub fn catalog(&self) -> &Catalog {
-        &self.replica.catalog
-    }
-
-    /// Whether this view can answer for record `id` of `ns`.
-    pub fn holds(&self, ns: &str, id: &str) -> bool {
-        self.held.as_ref().is_some_and(|held| held.covers(ns, id))
-    }
-
-    /// Whether it can answer for every record of `scope`.
-    pub fn holds_all(&self, scope: &Scope) -> bool {
-        self.held.as_ref().is_some_and(|held| held.contains(scope))
-    }
-
-    /// Reads items as they are at `now`, or at the last commit's time if that is later.
-    pub fn reader(&self, now: Timestamp) -> Reader<'_, S> {
-        Reader {
-            snapshot: &self.snapshot,
-            catalog: self.catalog(),
-            pending: Some(&self.pending).filter(|pending| !pending.is_empty()),
-            position: self.position(),
-            now: now.max(self.replica.time),
-            is_confined: false,
-        }
-    }
-
-    /// As [`Self::reader`], for a caller that may read only `readable`, and asks about `ns`.
-    pub fn reader_for(&self, readable: &Scopes, ns: &str, now: Timestamp) -> Reader<'_, S> {
-        let mut held = self.held.iter().flat_map(|held| held.iter());
-        let is_confined = !readable.covers(ns, "")
-            && held.any(|it| it.is_all() || it.ns() == ns && !readable.contains(it));
-        Reader { is_confined, ..self.reader(now) }
-    }
-
-    /// The commits after `position`, which this view has reached, up to about `max_bytes` of them.
-    pub fn log_after(&self, position: Position, max_bytes: usize) -> Result<Batch> {
-        let mut batch = Batch::starting(position, self.replica.time);
-        if position != self.position() {
-            self.replica.log.read(&self.snapshot, &mut batch, max_bytes)?;
-        }
-        Ok(batch)
-    }
-}
-
-/// The replicated rows alone, for readers that must own what they read.
-impl<S: Snapshot> Snapshot for Arc<View<S>> {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.snapshot.get(key)
-    }
-
-    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        self.snapshot.scan(range, direction)
     }
 }

@@ -1,6 +1,11 @@
-//! Cutting history and state down to what one edge may hold.
+//! Filtering the log and the stored rows down to what one edge may hold.
+//!
+//! An edge holds the records that it both follows and may read, the plugins that it may call, and
+//! the catalog entries that concern its grant. It gets the current rows through a *copy*
+//! ([`read_chunk`]), and later changes through its feed ([`filter_commits`]). Both apply the same
+//! rules, so they yield the same rows, and neither reveals anything outside the grant.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
@@ -11,11 +16,8 @@ use foreshore_model::{Grant, Result, Role, Scope, Scopes};
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View, fields};
 
-pub(crate) static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
-    Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect())
-});
-
-/// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may call.
+/// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may
+/// call.
 pub fn granted(wanted: &Scopes, grant: &Grant) -> ReplicationFilter {
     let plugins = if grant.calls_every_plugin() {
         vec![String::new()]
@@ -44,7 +46,7 @@ pub fn covers(scopes: &Scopes, key: &[u8]) -> bool {
         && Scoped::parse(key).is_ok_and(|key| scopes.covers(key.ns, &key.id))
 }
 
-/// Whether the holder of `grant` hears of changes to this entry of the catalog.
+/// Whether this catalog entry is replicated to the holder of `grant`.
 fn shares_entry(grant: &Grant, entry: Entry) -> bool {
     match entry {
         Entry::Cluster | Entry::Epoch(_) | Entry::Member(_) => true,
@@ -54,9 +56,9 @@ fn shares_entry(grant: &Grant, entry: Entry) -> bool {
     }
 }
 
-/// A shared entry as the holder of `grant` sees it. Of other members it learns only what both may
-/// do, which is all that it needs to serve them, and nothing if that is nothing. An edge is known
-/// all the same, so that its relay can still tell it to give up what it holds.
+/// A shared entry as the holder of `grant` sees it. Another member's grant is narrowed to what both
+/// may do, which is enough to serve that member. If that is nothing, the member is hidden, unless
+/// it is an edge: its relay must still be able to tell it to drop its data.
 fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> {
     let Entry::Member(_) = entry else { return Ok(Some(row)) };
     let mut member: Member = entry.decode(&row)?;
@@ -65,8 +67,8 @@ fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> 
     Ok(is_known.then(|| Entry::encode(&member)))
 }
 
-/// A change to a shared entry as the holder of `grant` sees it. None for a member that it knows
-/// neither before nor after, whose name it must not learn from the key.
+/// A change to a shared entry as the holder of `grant` sees it. None for a member that is hidden
+/// both before and after, because the key would reveal its name.
 fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<Effect>> {
     let share =
         |row: &Option<Bytes>| row.clone().map_or(Ok(None), |row| shared_row(grant, entry, row));
@@ -80,38 +82,39 @@ fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<
     })
 }
 
-/// What of `commits` concerns an edge that holds `cut`, or is on its way there by `copy`.
+/// The effects of `commits` that pass `filter`. During a `copy`, effects on rows that are still to
+/// be copied are left out.
 pub fn filter_commits(
     commits: &[Commit],
-    cut: &ReplicationFilter,
+    filter: &ReplicationFilter,
     copy: Option<&CopyPlan>,
 ) -> Result<Vec<Commit>> {
     let is_live = |key: &Bytes| {
         let Some(copy) = copy else { return true };
         *key < copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, key))
     };
-    let mut concerning = Vec::new();
+    let mut filtered = Vec::new();
     for commit in commits {
         let mut effects = Vec::new();
         for effect in &commit.effects {
             match Entry::parse(effect.key()) {
-                Some(entry) if shares_entry(&cut.grant, entry) => {
-                    effects.extend(shared_change(&cut.grant, entry, effect)?)
+                Some(entry) if shares_entry(&filter.grant, entry) => {
+                    effects.extend(shared_change(&filter.grant, entry, effect)?)
                 }
                 _ => {
                     let indexed = fields::parse(effect.key()).map(|(_, item)| item);
                     let subject = indexed.as_ref().unwrap_or(effect.key());
-                    if covers(&cut.scopes, subject) && is_live(subject) {
+                    if covers(&filter.scopes, subject) && is_live(subject) {
                         effects.push(effect.clone());
                     }
                 }
             }
         }
         if !effects.is_empty() {
-            concerning.push(Commit { effects, author: commit.author.clone(), ..*commit });
+            filtered.push(Commit { effects, author: commit.author.clone(), ..*commit });
         }
     }
-    Ok(concerning)
+    Ok(filtered)
 }
 
 /// The rows of `scopes`, as ascending disjoint ranges.

@@ -1,4 +1,11 @@
-//! Reads of many items, a page at a time.
+//! Scans: reads of many items, a page at a time.
+//!
+//! A scan narrows a key range as it goes. It visits the candidates of a field index if one serves
+//! its filter, and otherwise every row, merged with the pending writes. A page ends at a size
+//! limit, at the query's limit, or when the caller runs out of time.
+//!
+//! A page token holds the remaining bound and a few flags, so the node keeps no state between
+//! pages. A token can only narrow the query's range, so a forged one reads nothing outside it.
 
 use std::ops::ControlFlow;
 
@@ -8,19 +15,19 @@ use foreshore_model::{
 };
 
 use crate::keys::{self, Scoped, successor};
-use crate::layer::join;
+use crate::overlay::join;
 use crate::tombstones::Tombstones;
 use crate::{Candidates, Direction, KeyRange, Reader, Snapshot, Table};
 
 /// After stepping over this many unwanted keys in a row, a seek is cheaper.
 const STEPS_PER_SEEK: u32 = 8;
-/// How many bytes of rows are looked at between two questions to the caller about time.
+/// How many bytes of rows are read between calls of `out_of_time`.
 const BYTES_PER_CHECK: usize = 64 << 10;
 
-/// How many candidates are asked of an index at a time.
+/// How many candidates are read from an index at a time.
 const WINDOW: usize = 1_024;
-/// A range is looked up again for the next page only if that is no more than this many times the
-/// work of a scan.
+/// The next page uses an index range again only if it has at most this many entries for each row
+/// that a scan would read.
 const ENTRIES_PER_ROW: usize = 4;
 
 /// The bits of a token's first byte.
@@ -47,7 +54,7 @@ impl<S: Snapshot> Reader<'_, S> {
             wanted: Wanted::new(query),
             tombstones: (self.catalog.may_have_range_tombstones(ns))
                 .then(|| Tombstones::new(self.snapshot, bounds.clone(), direction)),
-            left: bounds,
+            remaining: bounds,
             items: Vec::new(),
             weight: 0,
             unchecked: 0,
@@ -59,10 +66,11 @@ impl<S: Snapshot> Reader<'_, S> {
             scan.resume(token)?;
         }
         // A subtree is two ranges, and the records between them are not the caller's to see.
-        let (left, mut next) = (scan.left.clone(), None);
+        let (remaining, mut next) = (scan.remaining.clone(), None);
         for part in direction.walk(keys::within(Table::Item, ns, &query.scope).into_iter()) {
-            scan.left = part.start.max(left.start.clone())..part.end.min(left.end.clone());
-            if !scan.left.is_empty() && scan.run()? {
+            scan.remaining =
+                part.start.max(remaining.start.clone())..part.end.min(remaining.end.clone());
+            if !scan.remaining.is_empty() && scan.run()? {
                 next = Some(scan.token());
                 break;
             }
@@ -80,7 +88,7 @@ impl<S: Snapshot> Reader<'_, S> {
         })
     }
 
-    /// The item rows in which a change could have made `page` another.
+    /// The key range that `page` depends on: a change outside it could not have altered the page.
     pub fn behind(&self, query: &Query, page: &Page) -> Result<KeyRange> {
         let mut range = self.bounds(query)?;
         if query.one_record {
@@ -139,14 +147,14 @@ struct Scan<'a, S, F> {
     direction: Direction,
     wanted: Wanted,
     tombstones: Option<Tombstones<'a, S>>,
-    /// What has not been looked at, as of the last seek or stop.
-    left: KeyRange,
+    /// The keys still to be read, as of the last seek or stop.
+    remaining: KeyRange,
     items: Vec<Item>,
     weight: usize,
     unchecked: usize,
-    /// The first index that was of use.
+    /// The name of the first index that was used.
     index: Option<String>,
-    /// An earlier page found that looking a range up does not pay.
+    /// An earlier page found that an index range costs more than a scan.
     skips_ranges: bool,
     out_of_time: F,
 }
@@ -164,15 +172,15 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
                 &self.query.from,
                 self.query.to.as_deref(),
             );
-            self.left =
-                keys.start.max(self.left.start.clone())..keys.end.min(self.left.end.clone());
+            self.remaining = keys.start.max(self.remaining.start.clone())
+                ..keys.end.min(self.remaining.end.clone());
         }
         let mut window =
             self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
         while let Some(candidates) = self.candidates(window)? {
-            let (before, entries) = (self.left.clone(), candidates.range_entries);
-            if let ControlFlow::Break(stopped_short) = self.run_through(candidates)? {
-                self.skips_ranges |= stopped_short && self.has_passed_few(before, entries);
+            let (before, entries) = (self.remaining.clone(), candidates.range_entries);
+            if let ControlFlow::Break(stopped_short) = self.visit_candidates(candidates)? {
+                self.skips_ranges |= stopped_short && self.scan_was_cheaper(before, entries);
                 return Ok(stopped_short);
             }
             window = WINDOW.min(2 * window);
@@ -186,19 +194,20 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
     }
 
     fn candidates(&self, window: usize) -> Result<Option<Candidates>> {
-        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.left.is_empty()) else {
+        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.remaining.is_empty()) else {
             return Ok(None);
         };
         let is_confined = self.reader.is_confined || self.skips_ranges;
         let reader = Reader { is_confined, ..*self.reader };
-        reader.candidates(self.ns, filter, (&self.left, self.direction), window)
+        reader.candidates(self.ns, filter, (&self.remaining, self.direction), window)
     }
 
-    /// Whether a scan would have come this far from `before` for less than `entries` cost.
-    fn has_passed_few(&self, before: KeyRange, entries: usize) -> bool {
+    /// Whether scanning from `before` to here would have been cheaper than reading `entries` index
+    /// entries.
+    fn scan_was_cheaper(&self, before: KeyRange, entries: usize) -> bool {
         let passed = match self.direction {
-            Direction::Forward => before.start..self.left.start.clone(),
-            Direction::Backward => self.left.end.clone()..before.end,
+            Direction::Forward => before.start..self.remaining.start.clone(),
+            Direction::Backward => self.remaining.end.clone()..before.end,
         };
         entries > WINDOW
             && self
@@ -209,7 +218,7 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
                 .is_none()
     }
 
-    fn run_through(
+    fn visit_candidates(
         &mut self,
         Candidates { keys, rest, index, .. }: Candidates,
     ) -> Result<ControlFlow<bool>> {
@@ -232,9 +241,9 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
     }
 
     fn run_to_next_seek(&mut self) -> Result<ControlFlow<bool>> {
-        let (reader, direction, left) = (self.reader, self.direction, self.left.clone());
-        let stored = reader.snapshot.scan(left.clone(), direction);
-        let pending = reader.pending.map(|pending| pending.keys(left, direction));
+        let (reader, direction, remaining) = (self.reader, self.direction, self.remaining.clone());
+        let stored = reader.snapshot.scan(remaining.clone(), direction);
+        let pending = reader.pending.map(|pending| pending.keys(remaining, direction));
         let pending = pending.into_iter().flatten().map(|key| (key, ()));
         let mut stepped_over = 0;
         for joined in join(stored, pending, direction) {
@@ -310,16 +319,16 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
         }
     }
 
-    /// Only ever narrows, so no token leads outside the query's scope.
+    /// Only narrows the range, so that no token can lead outside the query's scope.
     fn advance(&mut self, bound: Bytes) {
         match self.direction {
-            Direction::Forward => self.left.start = bound.max(self.left.start.clone()),
-            Direction::Backward => self.left.end = bound.min(self.left.end.clone()),
+            Direction::Forward => self.remaining.start = bound.max(self.remaining.start.clone()),
+            Direction::Backward => self.remaining.end = bound.min(self.remaining.end.clone()),
         }
     }
 
     fn token(&self) -> PageToken {
-        let bound = if self.query.reverse { &self.left.end } else { &self.left.start };
+        let bound = if self.query.reverse { &self.remaining.end } else { &self.remaining.start };
         let flags =
             (u8::from(self.query.reverse) * REVERSE) | (u8::from(self.skips_ranges) * NO_RANGES);
         PageToken([&[flags], &bound[..]].concat().into())
@@ -330,7 +339,7 @@ impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
         let flags = token.first().copied().unwrap_or(u8::MAX);
         let same_direction = flags & !NO_RANGES == u8::from(self.query.reverse) * REVERSE;
         self.skips_ranges = flags & NO_RANGES != 0;
-        if !same_direction || !self.left.contains(&bound) {
+        if !same_direction || !self.remaining.contains(&bound) {
             return Err(Error::invalid(
                 "the page token is from another query, or the namespace has been dropped since",
             ));

@@ -1,4 +1,4 @@
-//! The little that a replica needs from a storage engine.
+//! The interface that a replica needs from a storage engine: snapshots, and atomic writes.
 
 use std::ops::Range;
 
@@ -17,7 +17,17 @@ pub enum Direction {
     Backward,
 }
 
-/// An ordered map of bytes as it stood at one moment.
+impl Direction {
+    /// Iterates an ascending iterator in this direction.
+    pub fn walk<I: DoubleEndedIterator>(self, mut items: I) -> impl Iterator<Item = I::Item> {
+        std::iter::from_fn(move || match self {
+            Self::Forward => items.next(),
+            Self::Backward => items.next_back(),
+        })
+    }
+}
+
+/// An immutable ordered map of bytes.
 ///
 /// The first byte of a key is its [`Table`](crate::Table). A store may keep tables apart, so a
 /// range never spans two: its end is at most the next table's first byte.

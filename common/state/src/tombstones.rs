@@ -1,7 +1,8 @@
-//! Range tombstones, stored as disjoint fragments that each carry the latest delete over them.
+//! Range tombstones, which make a range delete take constant time however many items it hides.
 //!
-//! A fragment's row lives under the key at which it ends, so the one fragment that can cover a key
-//! is the first after it: one seek, however many range deletes a record has seen.
+//! They are stored as disjoint *fragments*, each with the timestamp of the latest delete over it. A
+//! fragment's row is keyed by its end, so only the first fragment after a key can cover that key. A
+//! lookup is one seek, however many range deletes the record has had.
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};

@@ -1,4 +1,5 @@
-//! Running functions: for real on the core, and as a rehearsal on an edge.
+//! Running plugin functions: as a transaction on the core (`run`), and speculatively on an edge
+//! (`speculative`). Both enforce the same permissions and limits, which are defined here.
 
 mod run;
 mod speculative;
@@ -31,14 +32,14 @@ fn deployed_grant(Plugin { settings, .. }: &Plugin) -> Grant {
 
 /// What one call may touch, and how much it may still write.
 #[derive(Debug)]
-struct Reach {
+struct CallPermissions {
     plugin: Arc<Plugin>,
     grant: Grant,
     written_bytes: usize,
     written_ops: usize,
 }
 
-impl Reach {
+impl CallPermissions {
     fn new(plugin: Arc<Plugin>, caller: &Member) -> Self {
         let own = deployed_grant(&plugin);
         let grant = if plugin.settings.as_owner { own } else { own.intersection(&caller.grant) };
@@ -47,13 +48,13 @@ impl Reach {
 
     fn check_get(&self, get: &Get) -> Result<()> {
         get.validate()?;
-        self.grant.check_read(&get.ns, &get.id).map_err(|error| self.exceeded(error))
+        self.grant.check_read(&get.ns, &get.id).map_err(|error| self.explain_denial(error))
     }
 
-    /// Returns a scope around all that the query reads.
+    /// Restricts the query to the grant. Returns a scope that contains all that it reads.
     fn check_scan(&self, query: &mut Query) -> Result<Scope> {
         query.validate()?;
-        self.grant.confine_query(query).map_err(|error| self.exceeded(error))
+        self.grant.confine_query(query).map_err(|error| self.explain_denial(error))
     }
 
     fn confine<'a, S>(&self, reader: Reader<'a, S>, query: &Query) -> Reader<'a, S> {
@@ -61,21 +62,21 @@ impl Reach {
     }
 
     fn check_write(&mut self, op: &Op) -> Result<()> {
-        self.grant.check_write(op.ns(), op.id()).map_err(|error| self.exceeded(error))?;
+        self.grant.check_write(op.ns(), op.id()).map_err(|error| self.explain_denial(error))?;
         self.written_bytes += op.weight();
         self.written_ops += 1;
         limits::BATCH_BYTES.check(self.written_bytes)?;
         limits::BATCH_OPS.check(self.written_ops)
     }
 
-    fn exceeded(&self, error: Error) -> Error {
+    fn explain_denial(&self, error: Error) -> Error {
         let scopes = match self.plugin.settings.as_owner {
             true => "the scopes it was deployed with",
             false => "the scopes it was deployed with and its caller's grant",
         };
         let error =
             error.context(format_args!("plugin {:?} is held to {scopes}", self.plugin.name));
-        // Where the plugin's own scopes fall short, no member's grant is to blame.
+        // If the plugin's own scopes refused the access, the error must not blame a member's grant.
         match error.refused().is_some_and(|access| deployed_grant(&self.plugin).allows(access)) {
             true => error,
             false => Error::new(error.kind(), error.message()),
@@ -83,13 +84,13 @@ impl Reach {
     }
 }
 
-/// A function's memory is small, and a large value would have to fit in it whole.
+/// Refuses a large value, which would have to fit whole in the function's small memory.
 fn refuse_large(item: &Item) -> Result<()> {
     match item.large {
         Some(_) => Err(Error::plugin(format!(
             "a function cannot read {:?}: {}",
             item.id,
-            limits::CHUNK.exceeded()
+            limits::CHUNK.explain_denial()
         ))),
         None => Ok(()),
     }

@@ -1,7 +1,8 @@
 //! Functions as optimistic transactions.
 //!
-//! A function runs on a view, away from the sequencer, and leaves a record of what it read and what
-//! it would write. The sequencer commits the writes only if nothing read has changed since.
+//! A function runs on an immutable view, outside the sequencer, and records its read set and its
+//! writes in a [`Run`]. The sequencer commits the writes only if nothing in the read set has
+//! changed since that view.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,47 +17,50 @@ use foreshore_model::{
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
-use super::{Reach, invocation, refuse_large};
+use super::{CallPermissions, invocation, refuse_large};
 use crate::{Plugins, Txn, assign_stamps};
 
 /// What one run of a function read, wrote and returned.
 #[derive(Debug)]
 pub struct Run {
     pub value: Bytes,
-    /// The view that it ran on.
+    /// The position of the view that it ran on.
     pub position: Position,
     /// The catalog's entry in that view. A queued call may have run an earlier version.
     deployed: Arc<Plugin>,
-    reach: Reach,
+    permissions: CallPermissions,
     queued_at: Option<Timestamp>,
     write: Write,
-    /// Each item got, with the version that the view had.
+    /// Each item that it read, with its version in the view.
     items: HashMap<Get, Option<Version>>,
-    /// What it scanned. Once it has returned, these are ascending and disjoint.
+    /// The ranges that it scanned. Ascending and disjoint once the function has returned.
     ranges: Vec<KeyRange>,
-    /// When the first of the scanned items expires, which leaves no effect at that moment.
+    /// When the first scanned item expires. Expiry produces no effect at that time, so it is
+    /// checked separately.
     first_expiry: Timestamp,
 }
 
 impl Plugins {
-    /// Blocks for as long as the function runs. A queued call runs as it was `made`.
+    /// Runs a function, and blocks until it returns. A queued call runs with the time and the
+    /// plugin version in its `origin`.
     pub fn run<S: Snapshot + Send + Sync + 'static>(
         &self,
         view: Arc<View<S>>,
         caller: &Member,
-        (call, made): (&Call, Option<&CallOrigin>),
+        (call, origin): (&Call, Option<&CallOrigin>),
         now: Timestamp,
     ) -> Result<Run> {
         let deployed = view.catalog().plugin(&call.plugin)?.clone();
-        let plugin = made.map_or(Ok(deployed.clone()), |made| version_for(&deployed, made))?;
+        let plugin =
+            origin.map_or(Ok(deployed.clone()), |origin| version_for(&deployed, origin))?;
         let now = now.max(view.replica.time.next());
-        let queued_at = made.map(|made| made.at.min(now));
+        let queued_at = origin.map(|origin| origin.at.min(now));
         let (position, catalog) = (view.position(), view.replica.catalog.clone());
         let run = Run {
             value: Bytes::new(),
             position,
             deployed,
-            reach: Reach::new(plugin.clone(), caller),
+            permissions: CallPermissions::new(plugin.clone(), caller),
             queued_at,
             write: Write::new(),
             items: HashMap::new(),
@@ -84,10 +88,10 @@ fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
     ranges
 }
 
-fn version_for(deployed: &Plugin, made: &CallOrigin) -> Result<Arc<Plugin>> {
-    deployed.version(&made.hash).map(Arc::new).ok_or_else(|| {
+fn version_for(deployed: &Plugin, origin: &CallOrigin) -> Result<Arc<Plugin>> {
+    deployed.version(&origin.hash).map(Arc::new).ok_or_else(|| {
         Error::not_found(format!(
-            "the version of plugin {:?} that this call was made with is no longer kept; \
+            "the version of plugin {:?} that this call was origin with is no longer kept; \
              `outbox retry` makes the call with the current one",
             deployed.name
         ))
@@ -140,8 +144,8 @@ impl Run {
 
     /// Makes the run's writes in `txn`, which has no conflict with it.
     pub fn commit<S: Snapshot>(self, txn: &mut Txn<S>) -> Result<Bytes> {
-        let Self { mut write, reach, queued_at, value, .. } = self;
-        // A queued call's stamps count from when it was made, or it would beat the writes queued
+        let Self { mut write, permissions, queued_at, value, .. } = self;
+        // A queued call is stamped from the time it was made, or it would beat the writes queued
         // after it. A range delete needs the present time, to hide all that the function saw.
         let deletes_range = write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
         if let Some(mut clock) = queued_at.filter(|_| !deletes_range) {
@@ -149,13 +153,13 @@ impl Run {
             let mut merged: Write =
                 write.ops.extract_if(.., |op| mode(op) == Some(Mode::Timestamp)).collect();
             merged.stamps = assign_stamps(&txn.reader(), &merged, &mut clock)?;
-            txn.apply(&reach.grant, &merged)?;
+            txn.apply(&permissions.grant, &merged)?;
         }
-        txn.apply(&reach.grant, &write).map(|_| value)
+        txn.apply(&permissions.grant, &write).map(|_| value)
     }
 }
 
-/// The database as a running function sees it.
+/// The database as a running function sees it. Records each read and write.
 struct Recorder<S> {
     view: Arc<View<S>>,
     txn: Txn<Arc<View<S>>>,
@@ -164,7 +168,7 @@ struct Recorder<S> {
 
 impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
-        self.run.reach.check_get(&get)?;
+        self.run.permissions.check_get(&get)?;
         let ns = self.view.catalog().namespace(&get.ns)?;
         let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
         let version = committed.as_ref().map(|item| item.version);
@@ -179,9 +183,9 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     }
 
     fn scan(&mut self, mut query: Query) -> Result<Page> {
-        self.run.reach.check_scan(&mut query)?;
-        let reader = self.run.reach.confine(self.txn.reader(), &query);
-        // Nothing can interrupt a host call, so it looks at little and lets the guest come back.
+        self.run.permissions.check_scan(&mut query)?;
+        let reader = self.run.permissions.confine(self.txn.reader(), &query);
+        // A host call cannot be interrupted, so it reads a short page and lets the guest ask again.
         let page = reader.page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large)?;
         let expiries = page.items.iter().filter_map(|item| item.expires_at);
@@ -191,9 +195,9 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
-        self.run.reach.check_write(&op)?;
+        self.run.permissions.check_write(&op)?;
         let mut write = Write::new().and(op);
-        self.txn.apply(&self.run.reach.grant, &write)?;
+        self.txn.apply(&self.run.permissions.grant, &write)?;
         self.run.write.ops.append(&mut write.ops);
         Ok(())
     }

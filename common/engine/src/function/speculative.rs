@@ -1,8 +1,8 @@
-//! Running a function on an edge, where it commits nothing.
+//! Running a function on an edge, without committing.
 //!
-//! It sees what any read there does, pending writes included, and its own writes are laid over
-//! those in the same way. If it wrote nothing, that was a read-only call. Otherwise its writes are
-//! what a queued call shows until the core has run it.
+//! The function reads the edge's view, pending writes included, and its own writes are overlaid in
+//! the same way. If it writes nothing, the call was read-only and its result is final. Otherwise
+//! reads show its writes as pending until the core has run the queued call.
 
 use std::sync::Arc;
 
@@ -14,8 +14,8 @@ use foreshore_model::{
 };
 use foreshore_state::{Fragment, Pending, Reader, Snapshot, View, keys};
 
-use super::{Reach, invocation, refuse_large};
-use crate::check::{check_op, check_stamp};
+use super::{CallPermissions, invocation, refuse_large};
+use crate::prepare::{check_op, check_stamp};
 use crate::{Plugins, assign_stamps, pending_effects};
 
 /// Above the number of any real outbox entry.
@@ -42,31 +42,32 @@ impl Plugins {
         if !view.holds(PLUGIN_NAMESPACE, &plugin_record(&plugin.name)) {
             return Ok(None);
         }
-        let stage = Stage {
+        let txn = SpeculativeTxn {
             view: view.clone(),
             pending: view.pending.clone(),
-            reach: Reach::new(plugin.clone(), caller),
+            permissions: CallPermissions::new(plugin.clone(), caller),
             clock: time,
             write: Write::new(),
             lacks_data: false,
         };
         let invocation = invocation(plugin, caller, call, time);
-        let (value, stage) = self.invoke(&view, plugin, invocation, stage)?;
-        Ok((!stage.lacks_data).then_some(SpeculativeRun { value, write: stage.write }))
+        let (value, txn) = self.invoke(&view, plugin, invocation, txn)?;
+        Ok((!txn.lacks_data).then_some(SpeculativeRun { value, write: txn.write }))
     }
 }
 
-struct Stage<S> {
+/// The database as a function on an edge sees it.
+struct SpeculativeTxn<S> {
     view: Arc<View<S>>,
-    /// The view's, and then the function's own writes.
+    /// The view's pending writes, followed by the function's own.
     pending: Pending,
-    reach: Reach,
+    permissions: CallPermissions,
     clock: Timestamp,
     write: Write,
     lacks_data: bool,
 }
 
-impl<S: Snapshot> Stage<S> {
+impl<S: Snapshot> SpeculativeTxn<S> {
     fn reader(&self) -> Reader<'_, S> {
         Reader { pending: Some(&self.pending), ..self.view.reader(self.clock) }
     }
@@ -78,8 +79,8 @@ impl<S: Snapshot> Stage<S> {
         if self.lacks_data { Err(Error::unavailable("the edge lacks the data")) } else { Ok(()) }
     }
 
-    /// The latest stamp on what `op` overwrites. The core's order needs no stamps, but pending
-    /// writes are told apart by them.
+    /// The latest stamp on what `op` overwrites in a serial namespace. The core orders such writes
+    /// by commit, but pending writes are ordered by stamp.
     fn overwritten_in_serial(&self, ns: &Namespace, op: &Op) -> Result<Option<Timestamp>> {
         let reader = self.reader();
         if let Op::DeleteRange(delete) = op {
@@ -90,26 +91,26 @@ impl<S: Snapshot> Stage<S> {
     }
 }
 
-impl<S: Snapshot + Send + Sync + 'static> Transaction for Stage<S> {
+impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
-        self.reach.check_get(&get)?;
+        self.permissions.check_get(&get)?;
         self.require(&get.ns, Some(Scope::around(&get.ns, &get.id)))?;
         let item = self.reader().get(self.view.catalog().namespace(&get.ns)?, &get.id, &get.key)?;
         item.iter().try_for_each(refuse_large).map(|()| item)
     }
 
     fn scan(&mut self, mut query: Query) -> Result<Page> {
-        let records = self.reach.check_scan(&mut query)?;
+        let records = self.permissions.check_scan(&mut query)?;
         self.require(query.scope.ns(), Some(records))?;
-        let page = self.reach.confine(self.reader(), &query).page(&query, || true)?;
+        let page = self.permissions.confine(self.reader(), &query).page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large).map(|()| page)
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
-        self.reach.check_write(&op)?;
+        self.permissions.check_write(&op)?;
         self.require(op.ns(), None)?;
         let catalog = self.view.catalog();
-        let (ns, mut clock) = (check_op(catalog, &self.reach.grant, &op)?, self.clock);
+        let (ns, mut clock) = (check_op(catalog, &self.permissions.grant, &op)?, self.clock);
         match ns.mode {
             Mode::Timestamp => check_stamp(ns, op.timestamp(), clock)?,
             Mode::Serial => {

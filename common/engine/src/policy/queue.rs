@@ -1,8 +1,8 @@
-//! Which records a policy has yet to look at.
+//! The queue of records that a namespace's policy has yet to process.
 //!
-//! An agenda is rows, so a new leader carries on where the last one stopped. Their keys start with
-//! the namespace's `policy_since`: a new policy, version or rule starts an empty agenda, with a walk
-//! over every record, and the old one is freed whole.
+//! The queue is stored as rows, so a new leader resumes where the last one stopped. Its keys start
+//! with the namespace's `policy_since`. A new policy, version or rule therefore starts an empty
+//! queue, with a *walk* over every record, and the old queue is freed as one range.
 
 use std::time::Duration;
 
@@ -10,36 +10,36 @@ use bytes::Bytes;
 use foreshore_model::codec::{Decode, Decoder, Encode, Encoder};
 use foreshore_model::{Namespace, Result, Timestamp};
 use foreshore_state::keys::{self, Scoped, sortable};
-use foreshore_state::{Direction, Entry, Snapshot, Table};
+use foreshore_state::{Direction, Snapshot, Table};
 
 use crate::Txn;
 use crate::gc::GcTask;
 
-/// How long after a change the policy looks. A busy record is then read once for many writes.
-pub(super) const SETTLE: Duration = Duration::from_secs(5);
+/// How long after a write the policy runs, so that a busy record is read once for many writes.
+pub(super) const DEBOUNCE: Duration = Duration::from_secs(5);
 
-/// What follows the agenda's own prefix in a key.
+/// The key byte after the queue's prefix.
 #[derive(Clone, Copy)]
 enum Section {
-    /// One row: the id that the walk goes on from.
+    /// One row: the id at which the walk resumes.
     Walk = 0,
-    /// By id.
+    /// Each record's [`Mark`], by id.
     Marks = 1,
     /// The same records, by the time at which they fall due.
     Queue = 2,
 }
 
-/// Why and when a record is to be looked at.
+/// When a record was last changed, and when the policy is to run on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Mark {
     /// The sequence number of the last commit that wrote to the record.
     pub written: u64,
-    /// And of the last that took an item out of it.
+    /// The sequence number of the last commit that removed an item from it.
     pub deleted: u64,
     pub due: Timestamp,
 }
 
-/// The rows of one namespace's policy.
+/// One namespace's queue of records for its policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CompactionQueue {
     since: Timestamp,
@@ -69,7 +69,7 @@ impl CompactionQueue {
         rows.get(&self.key(Section::Marks, id.as_bytes()))?.map(Mark::from_bytes).transpose()
     }
 
-    /// Up to `limit` of the records that fall due from `from` until `now`, and when each does.
+    /// Up to `limit` records that are due between `from` and `now`, with their due times.
     pub fn due(
         self,
         rows: &impl Snapshot,
@@ -84,16 +84,16 @@ impl CompactionQueue {
             .collect()
     }
 
-    /// Whether the policy is due to look at a record by `now`, or its walk has yet to reach it.
+    /// Whether the record is due by `now`, or the walk has yet to reach it.
     pub(crate) fn awaits(self, rows: &impl Snapshot, id: &str, now: Timestamp) -> Result<bool> {
         Ok(self.walk(rows, Timestamp::MAX)?.is_some_and(|from| *from <= *id)
             || self.mark(rows, id)?.is_some_and(|mark| mark.due <= now))
     }
 
-    /// The id that the walk over every record goes on from, if it is under way at `now`.
+    /// The id at which the walk over every record resumes, if it is under way at `now`.
     pub fn walk(self, rows: &impl Snapshot, now: Timestamp) -> Result<Option<String>> {
         let row = rows.get(&self.key(Section::Walk, &[]))?;
-        row.filter(|_| now >= self.since + SETTLE).map(String::from_bytes).transpose()
+        row.filter(|_| now >= self.since + DEBOUNCE).map(String::from_bytes).transpose()
     }
 }
 
@@ -117,41 +117,35 @@ pub fn records_from(
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Stores a namespace that is new or altered, or whose policy has been replaced. Its policy, if
-    /// it has one, will look at every record.
-    pub fn set_namespace(&mut self, mut ns: Namespace) -> Result<()> {
-        self.discard_compaction_queue(&ns)?;
-        ns.policy_since = ns.rules.policy.is_some().then(|| self.tick());
-        if let Some(agenda) = CompactionQueue::of(&ns) {
-            self.move_walk(agenda, Some(""))?;
-        }
-        self.set_entry(Entry::Namespace(&ns.name), &ns)
-    }
-
     pub(crate) fn discard_compaction_queue(&mut self, ns: &Namespace) -> Result<()> {
-        let Some(agenda) = CompactionQueue::of(ns) else { return Ok(()) };
+        let Some(queue) = CompactionQueue::of(ns) else { return Ok(()) };
         let now = self.tick();
-        self.schedule(now, &GcTask::Free(vec![keys::prefixed(agenda.prefix())]))
+        self.schedule(now, &GcTask::Free(vec![keys::prefixed(queue.prefix())]))
     }
 
-    /// Has the walk go on from this id, or with none, ends it.
-    pub(super) fn move_walk(&mut self, agenda: CompactionQueue, from: Option<&str>) -> Result<()> {
-        self.set_row(agenda.key(Section::Walk, &[]), from.map(|id| id.to_owned().to_bytes()))
+    /// Sets the id at which the walk resumes. None ends the walk.
+    pub(crate) fn set_walk_cursor(
+        &mut self,
+        queue: CompactionQueue,
+        from: Option<&str>,
+    ) -> Result<()> {
+        self.set_row(queue.key(Section::Walk, &[]), from.map(|id| id.to_owned().to_bytes()))
     }
 
-    /// Tells the namespace's policy, if it has one, that someone else has written to a record.
-    pub(crate) fn note_write(&mut self, ns: &Namespace, id: &str, deletes: bool) -> Result<()> {
-        let Some(agenda) = CompactionQueue::of(ns) else { return Ok(()) };
-        let old = agenda.mark(&self.rows, id)?;
-        let (written, soon) = (self.version().0.seq, self.now() + SETTLE);
+    /// Marks a record for the namespace's policy, if it has one. The policy's own writes do not
+    /// call this.
+    pub(crate) fn mark_written(&mut self, ns: &Namespace, id: &str, deletes: bool) -> Result<()> {
+        let Some(queue) = CompactionQueue::of(ns) else { return Ok(()) };
+        let old = queue.mark(&self.rows, id)?;
+        let (written, soon) = (self.version().0.seq, self.now() + DEBOUNCE);
         let deleted = if deletes { written } else { old.map_or(0, |old| old.deleted) };
         let due = old.map_or(soon, |old| old.due.min(soon));
-        self.set_mark(agenda, id, old, Some(Mark { written, deleted, due }))
+        self.set_mark(queue, id, old, Some(Mark { written, deleted, due }))
     }
 
     pub(super) fn set_mark(
         &mut self,
-        agenda: CompactionQueue,
+        queue: CompactionQueue,
         id: &str,
         old: Option<Mark>,
         new: Option<Mark>,
@@ -161,12 +155,12 @@ impl<S: Snapshot> Txn<S> {
         }
         let (was_due, is_due) = (old.map(|mark| mark.due), new.map(|mark| mark.due));
         if let Some(due) = was_due.filter(|_| was_due != is_due) {
-            self.set_row(agenda.queue_key(due, id), None)?;
+            self.set_row(queue.queue_key(due, id), None)?;
         }
         if let Some(due) = is_due.filter(|_| was_due != is_due) {
-            self.set_row(agenda.queue_key(due, id), Some((due, id.to_owned()).to_bytes()))?;
+            self.set_row(queue.queue_key(due, id), Some((due, id.to_owned()).to_bytes()))?;
         }
-        self.set_row(agenda.key(Section::Marks, id.as_bytes()), new.as_ref().map(Encode::to_bytes))
+        self.set_row(queue.key(Section::Marks, id.as_bytes()), new.as_ref().map(Encode::to_bytes))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Running a policy on a view, and cutting its decisions into steps.
+//! Running a policy on a view, and batching its decisions into steps.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,38 +12,40 @@ use foreshore_model::{
 };
 use foreshore_state::{Snapshot, View};
 
-use super::{Ending, Part, Step};
+use super::{RecordDecisions, RunOutcome, Step};
 use crate::Plugins;
-use crate::check::not_json;
+use crate::prepare::not_json;
 
 const SUMMARY: Limit = Limit { what: "summary", unit: "items", max: 1000 };
 const SUMMARY_BYTES: Limit = Limit { what: "what a summary replaces", ..limits::BATCH_BYTES };
-/// What one step may change, give or take a decision. Other writes wait for it, so it is small.
+/// The approximate limits of one step. They are small because other writes wait for a step.
 const STEP_ROWS: usize = 128;
 const STEP_BYTES: usize = 256 << 10;
-/// No record is begun on an older view than this, on which it would likely be out of date.
+/// A round starts no record after this long, because its view is likely to be out of date.
 const ROUND_TIME: Duration = Duration::from_millis(50);
 
-/// Some records for a policy to look at, in one view.
+/// A batch of records to run a policy on, and the view to read them from.
 pub struct Round<S> {
     pub view: Arc<View<S>>,
     pub ns: Namespace,
-    /// The namespace's own, except in a dry run.
+    /// The policy's name. It is the namespace's own, except in a dry run.
     pub policy: String,
     pub ids: Vec<String>,
     pub now: Timestamp,
 }
 
-/// Takes a step, and says whether its last part stood. It is also offered an empty step between the
-/// pages of a wide record, where it may rest, or fail to call the round off.
-type Taker = Box<dyn FnMut(Step) -> Result<bool> + Send>;
+/// Commits a step, and returns whether its last part was applied. Between the pages of a large
+/// record it is also given an empty step, so that it can pause the round, or cancel it with an
+/// error.
+type CommitStep = Box<dyn FnMut(Step) -> Result<bool> + Send>;
 
 impl Plugins {
-    /// Returns how many of the round's records it dealt with, which is at least one. Blocks.
+    /// Runs the policy, and passes each step to `commit`. Returns how many records it processed,
+    /// which is at least one. Blocks.
     pub fn run_policy<S: Snapshot + Send + Sync + 'static>(
         &self,
         Round { view, ns, policy, ids, now }: Round<S>,
-        take: impl FnMut(Step) -> Result<bool> + Send + 'static,
+        commit: impl FnMut(Step) -> Result<bool> + Send + 'static,
     ) -> Result<usize> {
         let plugin = view.catalog().plugin(&policy)?.clone();
         let (component, time) =
@@ -57,42 +59,42 @@ impl Plugins {
             horizon,
             config: plugin.settings.config.clone(),
         };
-        let mut look = Look {
+        let mut txn = PolicyTxn {
             step: Step { ns, seen: view.position(), time, parts: Vec::new() },
-            filled: Load::default(),
-            take: Box::new(take),
+            filled: Cost::default(),
+            commit: Box::new(commit),
             view,
             horizon,
-            current: Current::default(),
+            current: CurrentRecord::default(),
         };
         let (started, mut done) = (Instant::now(), 0);
         for id in ids {
             subject.id.clone_from(&id);
-            look.current = Current { id, ..Current::default() };
-            let mut outcome = Ok(Ending::Empty);
-            if look.has_items()? {
+            txn.current = CurrentRecord { id, ..CurrentRecord::default() };
+            let mut outcome = Ok(RunOutcome::Empty);
+            if txn.has_items()? {
                 let again;
-                (again, look) = component.compact(&subject, look);
-                outcome = again.map(|again| Ending::Done { again });
+                (again, txn) = component.compact(&subject, txn);
+                outcome = again.map(|again| RunOutcome::Done { again });
             }
-            look.end(outcome)?;
+            txn.end(outcome)?;
             done += 1;
             if started.elapsed() >= ROUND_TIME {
                 break;
             }
         }
-        look.take_step().map(|_| done)
+        txn.commit_step().map(|_| done)
     }
 }
 
 /// What some decisions cost the sequencer.
 #[derive(Clone, Copy, Default)]
-struct Load {
+struct Cost {
     rows: usize,
     bytes: usize,
 }
 
-impl Load {
+impl Cost {
     fn and(self, other: Self) -> Self {
         Self { rows: self.rows + other.rows, bytes: self.bytes + other.bytes }
     }
@@ -102,34 +104,34 @@ impl Load {
     }
 }
 
-/// The data as a running policy sees it, and the step that its decisions are gathering in.
-struct Look<S> {
+/// The data as a running policy sees it, and the step that collects its decisions.
+struct PolicyTxn<S> {
     view: Arc<View<S>>,
     horizon: Option<Timestamp>,
-    current: Current,
+    current: CurrentRecord,
     step: Step,
-    filled: Load,
-    take: Taker,
+    filled: Cost,
+    commit: CommitStep,
 }
 
-/// The record being looked at.
+/// The record that the policy is running on.
 #[derive(Default)]
-struct Current {
+struct CurrentRecord {
     id: String,
-    /// Not in a step yet, so a failure takes them back.
-    decisions: Vec<(Decision, Load)>,
-    load: Load,
+    /// Not yet in a step, so they are discarded if the policy fails.
+    decisions: Vec<(Decision, Cost)>,
+    cost: Cost,
     tolerates_puts: bool,
-    /// A part did not stand, so the rest must not be taken.
-    is_void: bool,
+    /// An earlier part conflicted with a write, so the remaining decisions must be discarded.
+    has_conflict: bool,
 }
 
-impl<S: Snapshot> Look<S> {
+impl<S: Snapshot> PolicyTxn<S> {
     fn query(&self) -> Query {
         Query::record(&self.step.ns.name, &self.current.id)
     }
 
-    /// From the end, since it is mostly the first keys that leave tombstones.
+    /// Reads backwards, because tombstones mostly gather at the start of a record.
     fn has_items(&self) -> Result<bool> {
         let last = self.query().reverse().keys_only().limit(1);
         Ok(!self.view.reader(self.step.time).page(&last, || false)?.items.is_empty())
@@ -139,55 +141,60 @@ impl<S: Snapshot> Look<S> {
         self.view.reader(self.step.time).get(&self.step.ns, &self.current.id, key)
     }
 
-    fn end(&mut self, outcome: Result<Ending>) -> Result<()> {
+    fn end(&mut self, outcome: Result<RunOutcome>) -> Result<()> {
         match outcome {
-            _ if self.current.is_void => Ok(()),
-            Ok(ending) => self.hand_over(Some(ending)),
+            _ if self.current.has_conflict => Ok(()),
+            Ok(outcome) => self.flush_decisions(Some(outcome)),
             Err(error) if error.kind() == ErrorKind::Plugin => {
-                (self.current.decisions, self.current.load) = Default::default();
-                self.hand_over(Some(Ending::Failed(error)))
+                (self.current.decisions, self.current.cost) = Default::default();
+                self.flush_decisions(Some(RunOutcome::Failed(error)))
             }
             Err(error) => Err(error),
         }
     }
 
-    /// Moves the record's decisions into steps. Those that fit in one are never split.
-    fn hand_over(&mut self, ending: Option<Ending>) -> Result<()> {
-        let load = std::mem::take(&mut self.current.load);
-        if !self.step.parts.is_empty() && self.filled.and(load).fills_a_step() {
-            self.take_step()?;
+    /// Moves the record's decisions into steps. They are split only if they do not fit in one.
+    fn flush_decisions(&mut self, outcome: Option<RunOutcome>) -> Result<()> {
+        let cost = std::mem::take(&mut self.current.cost);
+        if !self.step.parts.is_empty() && self.filled.and(cost).fills_a_step() {
+            self.commit_step()?;
         }
         let (id, tolerates_puts) = (self.current.id.clone(), self.current.tolerates_puts);
-        let part = |decisions, ending| Part { id: id.clone(), decisions, tolerates_puts, ending };
+        let part = |decisions, outcome| RecordDecisions {
+            id: id.clone(),
+            decisions,
+            tolerates_puts,
+            outcome,
+        };
         let mut gathered = Vec::new();
-        for (decision, load) in std::mem::take(&mut self.current.decisions) {
+        for (decision, cost) in std::mem::take(&mut self.current.decisions) {
             if self.filled.fills_a_step() {
                 self.step.parts.push(part(std::mem::take(&mut gathered), None));
-                if !self.take_step()? {
-                    self.current.is_void = true;
+                if !self.commit_step()? {
+                    self.current.has_conflict = true;
                     return Ok(());
                 }
             }
-            self.filled = self.filled.and(load);
+            self.filled = self.filled.and(cost);
             gathered.push(decision);
         }
-        let is_last = ending.is_some();
-        self.step.parts.push(part(gathered, ending));
+        let is_last = outcome.is_some();
+        self.step.parts.push(part(gathered, outcome));
         self.filled.rows += 1;
         if !is_last {
-            self.current.is_void = !self.take_step()?;
+            self.current.has_conflict = !self.commit_step()?;
         }
         Ok(())
     }
 
-    fn take_step(&mut self) -> Result<bool> {
+    fn commit_step(&mut self) -> Result<bool> {
         let parts = std::mem::take(&mut self.step.parts);
-        self.filled = Load::default();
-        (self.take)(Step { parts, ..self.step.clone() })
+        self.filled = Cost::default();
+        (self.commit)(Step { parts, ..self.step.clone() })
     }
 
-    /// Refuses a decision that cannot be carried out. None for one that would change nothing.
-    fn weigh(&self, decision: &Decision) -> Result<Option<Load>> {
+    /// Validates a decision and returns its cost. None if it would change nothing.
+    fn cost_of(&self, decision: &Decision) -> Result<Option<Cost>> {
         if let Some(value) = decision.value() {
             limits::CHUNK.check(value.len())?;
             if self.step.ns.format == Format::Json {
@@ -210,13 +217,13 @@ impl<S: Snapshot> Look<S> {
                 let sources = sources.iter().map(|source| self.existing(source));
                 for item in sources.chain(self.item(key).transpose()) {
                     let item = item?;
-                    self.check_settled(&item)?;
+                    self.check_below_horizon(&item)?;
                     bytes += item.value.len();
                     SUMMARY_BYTES.check(bytes)?;
                 }
             }
         }
-        Ok(Some(Load { rows: decision.keys().count(), bytes }))
+        Ok(Some(Cost { rows: decision.keys().count(), bytes }))
     }
 
     fn existing(&self, key: &[u8]) -> Result<Item> {
@@ -226,8 +233,9 @@ impl<S: Snapshot> Look<S> {
         })
     }
 
-    /// Above the horizon, a late write could still correct or delete what has gone into a summary.
-    fn check_settled(&self, item: &Item) -> Result<()> {
+    /// Refuses to summarise an item above the horizon, which a late write could still correct or
+    /// delete.
+    fn check_below_horizon(&self, item: &Item) -> Result<()> {
         let why = match self.horizon {
             Some(horizon) if item.timestamp < horizon => return Ok(()),
             Some(horizon) => format!("it is not older than the horizon ({horizon})"),
@@ -239,18 +247,18 @@ impl<S: Snapshot> Look<S> {
     }
 }
 
-impl<S: Snapshot + Send + Sync + 'static> Record for Look<S> {
+impl<S: Snapshot + Send + Sync + 'static> Record for PolicyTxn<S> {
     fn get(&mut self, key: &[u8]) -> Result<Option<Item>> {
         self.item(key)
     }
 
     fn page(&mut self, reverse: bool, resume: Option<PageToken>) -> Result<Page> {
-        if self.current.load.fills_a_step() {
-            self.hand_over(None)?;
+        if self.current.cost.fills_a_step() {
+            self.flush_decisions(None)?;
         } else if resume.is_some() {
-            self.take_step()?;
+            self.commit_step()?;
         }
-        if self.current.is_void {
+        if self.current.has_conflict {
             return Err(Error::condition_failed("the record was written to meanwhile"));
         }
         let query = Query { reverse, resume, ..self.query() };
@@ -258,9 +266,9 @@ impl<S: Snapshot + Send + Sync + 'static> Record for Look<S> {
     }
 
     fn decide(&mut self, decision: Decision) -> Result<()> {
-        if let Some(load) = self.weigh(&decision)? {
-            self.current.load = self.current.load.and(load);
-            self.current.decisions.push((decision, load));
+        if let Some(cost) = self.cost_of(&decision)? {
+            self.current.cost = self.current.cost.and(cost);
+            self.current.decisions.push((decision, cost));
         }
         Ok(())
     }

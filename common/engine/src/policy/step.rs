@@ -1,4 +1,4 @@
-//! Committing what a policy decided, if the record is still as it saw it.
+//! Committing a policy's decisions on the records that have not changed since it read them.
 
 use std::time::Duration;
 
@@ -8,38 +8,40 @@ use foreshore_model::plugin::{Compaction, Decision};
 use foreshore_model::{Error, Mode, Namespace, Position, Result, Timestamp, Value, limits};
 use foreshore_state::{Snapshot, keys};
 
-use super::queue::{CompactionQueue, Mark, SETTLE};
+use super::queue::{CompactionQueue, DEBOUNCE, Mark};
 use crate::Txn;
 use crate::txn::Audience;
 
-/// A policy that always wants to look again at once gets to do so this often.
-const SOONEST_AGAIN: Duration = Duration::from_secs(1);
+/// The least interval at which a policy can ask to run on a record again.
+const MIN_RERUN_DELAY: Duration = Duration::from_secs(1);
 
-/// Decisions on one or more records, few enough to hold up no other write.
+/// The decisions in one commit: few enough not to delay other writes.
 #[derive(Clone, Debug)]
 pub struct Step {
-    /// As the view had it.
+    /// The namespace as the policy's view had it.
     pub ns: Namespace,
-    /// The view that the policy ran on, and the time that it was told.
+    /// The position of that view.
     pub seen: Position,
+    /// The time that the policy was given.
     pub time: Timestamp,
-    pub parts: Vec<Part>,
+    pub parts: Vec<RecordDecisions>,
 }
 
 /// Some or all of the decisions on one record.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct RecordDecisions {
     pub id: String,
     pub decisions: Vec<Decision>,
+    /// The decisions hold even if other items have been put in the record since the view.
     pub tolerates_puts: bool,
-    /// None while more is to come.
-    pub ending: Option<Ending>,
+    /// None if more decisions on the record follow in a later step.
+    pub outcome: Option<RunOutcome>,
 }
 
-/// How a policy's look at a record ended.
+/// How a policy's run on a record ended.
 #[derive(Clone, Debug)]
-pub enum Ending {
-    /// It had no items, so the policy did not run.
+pub enum RunOutcome {
+    /// The record had no items, so the policy did not run.
     Empty,
     Done {
         again: Option<Timestamp>,
@@ -48,42 +50,45 @@ pub enum Ending {
 }
 
 impl Step {
-    /// Adds the step to an account, given which of its parts stood.
-    pub fn count(&self, stood: &[bool], account: &mut Compaction) {
-        for (Part { id, decisions, ending, .. }, stood) in self.parts.iter().zip(stood) {
-            match ending {
-                Some(Ending::Empty) => continue,
-                Some(Ending::Failed(error)) => account.count_failure(id, error),
-                _ if *stood => decisions.iter().for_each(|decision| account.count(id, decision)),
-                _ => account.postponed += 1,
+    /// Adds the step to a report, given which of its parts were applied.
+    pub fn count(&self, applied: &[bool], report: &mut Compaction) {
+        for (RecordDecisions { id, decisions, outcome, .. }, applied) in
+            self.parts.iter().zip(applied)
+        {
+            match outcome {
+                Some(RunOutcome::Empty) => continue,
+                Some(RunOutcome::Failed(error)) => report.count_failure(id, error),
+                _ if *applied => decisions.iter().for_each(|decision| report.count(id, decision)),
+                _ => report.postponed += 1,
             }
-            account.records += u64::from(ending.is_some() || !stood);
+            report.records += u64::from(outcome.is_some() || !applied);
         }
     }
 }
 
 impl<S: Snapshot> Txn<S> {
-    /// Carries out the parts that still stand, and says which those were. The record of any other is
-    /// put back on the agenda.
+    /// Applies the parts that do not conflict with a later write, and returns which those were. The
+    /// records of the others are queued again.
     ///
-    /// Whoever runs policies must run one at a time on a namespace, from view to last step: a mark
-    /// that another had cleared would hide a write.
+    /// The caller must run one round at a time on a namespace, from its view to its last step. If
+    /// another round cleared a mark, this one would miss a write.
     pub fn take_step(&mut self, step: &Step) -> Result<Vec<bool>> {
-        let agenda = self.current_agenda(&step.ns, step.seen)?;
-        // The horizon follows the clock, and must not fall behind the one that the policy was told.
+        let queue = self.current_queue(&step.ns, step.seen)?;
+        // The horizon follows the clock, and must not fall behind the one that the policy was
+        // given.
         self.advance_to(step.time);
-        let stood = step.parts.iter().map(|part| self.take_part(step, agenda, part)).collect();
-        limits::COMMIT.check(self.bytes).and(stood)
+        let applied = step.parts.iter().map(|part| self.apply_part(step, queue, part)).collect();
+        limits::COMMIT.check(self.bytes).and(applied)
     }
 
-    /// Notes that the walk, in a view at `seen`, has dealt with the records before id `from`, or
-    /// with none, all of them.
+    /// Records that the walk, in the view at `seen`, has processed the records before id `from`.
+    /// None means all of them.
     pub fn walk_on(&mut self, ns: &Namespace, seen: Position, from: Option<&str>) -> Result<()> {
-        let agenda = self.current_agenda(ns, seen)?;
-        self.move_walk(agenda, from)
+        let queue = self.current_queue(ns, seen)?;
+        self.set_walk_cursor(queue, from)
     }
 
-    fn current_agenda(&self, then: &Namespace, seen: Position) -> Result<CompactionQueue> {
+    fn current_queue(&self, then: &Namespace, seen: Position) -> Result<CompactionQueue> {
         let now = CompactionQueue::of(self.catalog().namespace(&then.name)?);
         let same_leader = seen.epoch == self.version().0.epoch;
         now.filter(|_| same_leader && now == CompactionQueue::of(then)).ok_or_else(|| {
@@ -91,30 +96,38 @@ impl<S: Snapshot> Txn<S> {
         })
     }
 
-    fn take_part(&mut self, step: &Step, agenda: CompactionQueue, part: &Part) -> Result<bool> {
-        let old = agenda.mark(&self.rows, &part.id)?;
+    fn apply_part(
+        &mut self,
+        step: &Step,
+        queue: CompactionQueue,
+        part: &RecordDecisions,
+    ) -> Result<bool> {
+        let old = queue.mark(&self.rows, &part.id)?;
         let mark = old.unwrap_or_default();
         let is_written = mark.written > step.seen.seq;
-        let stands = !is_written
+        let is_valid = !is_written
             || part.decisions.is_empty()
             || part.tolerates_puts
                 && mark.deleted <= step.seen.seq
                 && self.is_untouched(step, part)?;
-        if stands {
-            part.decisions.iter().try_for_each(|it| self.carry_out(&step.ns, &part.id, it))?;
+        if is_valid {
+            part.decisions.iter().try_for_each(|it| self.apply_decision(&step.ns, &part.id, it))?;
         }
-        let again = match part.ending {
-            None if stands => return Ok(true),
-            Some(Ending::Done { again }) => again.map(|at| at.max(self.now() + SOONEST_AGAIN)),
+        let again = match part.outcome {
+            None if is_valid => return Ok(true),
+            Some(RunOutcome::Done { again }) => {
+                again.map(|at| at.max(self.now() + MIN_RERUN_DELAY))
+            }
             _ => None,
         };
-        let due = again.into_iter().chain(is_written.then(|| self.now() + SETTLE)).min();
-        self.set_mark(agenda, &part.id, old, due.map(|due| Mark { due, ..mark }))?;
-        Ok(stands)
+        let due = again.into_iter().chain(is_written.then(|| self.now() + DEBOUNCE)).min();
+        self.set_mark(queue, &part.id, old, due.map(|due| Mark { due, ..mark }))?;
+        Ok(is_valid)
     }
 
-    /// Whether no one has put an item that was decided on. A revised one is this run's own work.
-    fn is_untouched(&self, step: &Step, part: &Part) -> Result<bool> {
+    /// Whether no item that was decided on has been put since the view. A cell with a revision was
+    /// written by this same run.
+    fn is_untouched(&self, step: &Step, part: &RecordDecisions) -> Result<bool> {
         for key in part.decisions.iter().flat_map(Decision::keys) {
             let cell = self.reader().cell(&keys::item(&step.ns, &part.id, key))?;
             if cell.is_some_and(|cell| cell.version.0.seq > step.seen.seq && cell.revision == 0) {
@@ -124,29 +137,29 @@ impl<S: Snapshot> Txn<S> {
         Ok(true)
     }
 
-    fn carry_out(&mut self, ns: &Namespace, id: &str, decision: &Decision) -> Result<()> {
-        let place = |key: &Bytes| keys::item(ns, id, key);
+    fn apply_decision(&mut self, ns: &Namespace, id: &str, decision: &Decision) -> Result<()> {
+        let row_key = |key: &Bytes| keys::item(ns, id, key);
         match decision {
-            Decision::Drop { key } => self.drop_item(ns, &place(key)).map(drop),
-            Decision::Rewrite { key, value } => self.rewrite(&place(key), value),
+            Decision::Drop { key } => self.drop_item(ns, &row_key(key)).map(drop),
+            Decision::Rewrite { key, value } => self.rewrite(&row_key(key), value),
             Decision::Summarise { sources, key, value } => {
                 let others = sources.iter().filter(|source| *source != key);
-                let dropped = others.filter_map(|it| self.drop_item(ns, &place(it)).transpose());
+                let dropped = others.filter_map(|it| self.drop_item(ns, &row_key(it)).transpose());
                 let dropped = dropped.collect::<Result<Vec<_>>>()?;
-                self.summarise(ns, id, &place(key), value, &dropped)
+                self.summarise(ns, id, &row_key(key), value, &dropped)
             }
         }
     }
 
     /// None if an earlier decision has dropped the item.
-    fn filled_cell(&self, key: &Bytes) -> Result<Option<Cell>> {
+    fn live_cell(&self, key: &Bytes) -> Result<Option<Cell>> {
         Ok(self.reader().cell(key)?.filter(|cell| cell.content.is_some()))
     }
 
     /// Returns what it dropped.
     fn drop_item(&mut self, ns: &Namespace, key: &Bytes) -> Result<Option<Cell>> {
-        let Some(old) = self.filled_cell(key)? else { return Ok(None) };
-        // Below the horizon its write would be refused, so no tombstone has to beat it.
+        let Some(old) = self.live_cell(key)? else { return Ok(None) };
+        // Below the horizon a redelivered write is refused, so no tombstone is needed to beat it.
         let may_return =
             ns.mode == Mode::Timestamp && ns.horizon_at(self.now()) <= Some(old.timestamp);
         let tombstone =
@@ -156,7 +169,7 @@ impl<S: Snapshot> Txn<S> {
     }
 
     fn rewrite(&mut self, key: &Bytes, value: &Bytes) -> Result<()> {
-        let Some(old) = self.filled_cell(key)? else { return Ok(()) };
+        let Some(old) = self.live_cell(key)? else { return Ok(()) };
         let vector = old.content.as_ref().and_then(|content| content.vector.clone());
         let content = Some(Content { value: Value::Inline(value.clone()), vector });
         let new = Cell { revision: old.revision + 1, version: self.version(), content, ..old };
@@ -177,7 +190,7 @@ impl<S: Snapshot> Txn<S> {
         let Some(expires_at) = dropped.iter().chain(shown).map(|cell| cell.expires_at).max() else {
             return Ok(());
         };
-        // A delete that came before the summary must neither hide it nor, delivered again, beat it.
+        // An earlier delete of this key must not hide the summary, or beat it if delivered again.
         let deleted = old.as_ref().filter(|_| shown.is_none()).map(|old| old.timestamp);
         let floor = deleted.max(tombstone).map_or(Timestamp::MIN, Timestamp::next);
         let timestamp = dropped.iter().chain(shown).fold(floor, |at, cell| at.max(cell.timestamp));
@@ -190,6 +203,6 @@ impl<S: Snapshot> Txn<S> {
         };
         let audience = if shown.is_some() { Audience::Watchers } else { Audience::Nobody };
         self.set_cell(key, old.as_ref(), Some(&new), audience)?;
-        if timestamp > self.now() { self.note_ahead(ns, id, timestamp) } else { Ok(()) }
+        if timestamp > self.now() { self.record_future_stamp(ns, id, timestamp) } else { Ok(()) }
     }
 }

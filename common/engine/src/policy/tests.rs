@@ -1,4 +1,4 @@
-//! Writes that land between a policy's view and its step, placed exactly.
+//! Writes that commit between a policy's view and its step.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,8 +13,8 @@ use foreshore_model::{
 use foreshore_state::conformance::MemorySnapshot;
 use foreshore_state::{Catalog, Table};
 
-use super::queue::SETTLE;
-use super::{CompactionQueue, Ending, Part, Step};
+use super::queue::DEBOUNCE;
+use super::{CompactionQueue, RecordDecisions, RunOutcome, Step};
 use crate::{Sweeper, Txn};
 
 const fn at(micros: i64) -> Timestamp {
@@ -69,10 +69,11 @@ impl Core {
         self.catalog.namespace("n").unwrap().clone()
     }
 
-    /// What a policy that ran now would hand over.
+    /// The step that a policy would produce if it ran now.
     fn decide(&self, decision: Decision, tolerates_puts: bool) -> Step {
-        let ending = Some(Ending::Done { again: None });
-        let part = Part { id: "r".into(), decisions: vec![decision], tolerates_puts, ending };
+        let outcome = Some(RunOutcome::Done { again: None });
+        let part =
+            RecordDecisions { id: "r".into(), decisions: vec![decision], tolerates_puts, outcome };
         Step { ns: self.ns(), seen: self.position, time: self.now, parts: vec![part] }
     }
 
@@ -89,8 +90,8 @@ impl Core {
     }
 
     fn due_within(&self, time: Duration) -> usize {
-        let agenda = CompactionQueue::of(&self.ns()).unwrap();
-        agenda.due(&self.rows, Timestamp::MIN, self.now + time, 10).unwrap().len()
+        let queue = CompactionQueue::of(&self.ns()).unwrap();
+        queue.due(&self.rows, Timestamp::MIN, self.now + time, 10).unwrap().len()
     }
 }
 
@@ -119,13 +120,13 @@ fn a_write_since_the_view_voids_what_depends_on_it_and_keeps_the_record_due() {
         (range.into(), [false, false], "a=1"),
         (Put::new("n", "other", "3").into(), [true, true], "b=2 s=9"),
     ];
-    for (op, stands, left_when_tolerant) in cases {
+    for (op, applies, left_when_tolerant) in cases {
         for tolerates_puts in [false, true] {
             let mut core = Core::new();
             let step = core.decide(summarise_a(), tolerates_puts);
             core.write(op.clone());
-            assert_eq!(core.take(&step), stands[usize::from(tolerates_puts)], "{op:?}");
-            assert_eq!(core.due_within(SETTLE), 1, "{op:?}");
+            assert_eq!(core.take(&step), applies[usize::from(tolerates_puts)], "{op:?}");
+            assert_eq!(core.due_within(DEBOUNCE), 1, "{op:?}");
             if tolerates_puts {
                 assert_eq!(core.items(), left_when_tolerant);
             }
@@ -141,9 +142,9 @@ fn a_redelivered_original_loses_and_a_newer_write_wins() {
         let mut core = Core::new();
         assert!(core.take(&core.decide(decision, false)));
         assert_eq!(core.write(put("a", "1", 10)), Outcome::Superseded(at(10)));
-        assert_eq!((core.items().as_str(), core.due_within(SETTLE)), (left, 0));
+        assert_eq!((core.items().as_str(), core.due_within(DEBOUNCE)), (left, 0));
         assert_eq!(core.write(put("a", "5", 11)), Outcome::Applied(at(11)));
-        assert_eq!((core.items().as_str(), core.due_within(SETTLE)), ("a=5 b=2", 1));
+        assert_eq!((core.items().as_str(), core.due_within(DEBOUNCE)), ("a=5 b=2", 1));
     }
 }
 
@@ -164,11 +165,11 @@ fn an_earlier_delete_of_its_key_does_not_swallow_a_summary() {
 fn a_record_is_due_again_when_the_policy_asks_or_sooner_if_it_changes() {
     let (mut core, hour) = (Core::new(), Duration::from_hours(1));
     let mut step = core.decide(drop_a(), false);
-    step.parts[0].ending = Some(Ending::Done { again: Some(core.now + hour) });
+    step.parts[0].outcome = Some(RunOutcome::Done { again: Some(core.now + hour) });
     assert!(core.take(&step));
     assert_eq!([hour / 2, hour].map(|time| core.due_within(time)), [0, 1]);
     core.write(put("c", "3", 30));
-    assert_eq!([SETTLE, hour].map(|time| core.due_within(time)), [1, 1]);
+    assert_eq!([DEBOUNCE, hour].map(|time| core.due_within(time)), [1, 1]);
 }
 
 #[test]
@@ -184,13 +185,13 @@ fn a_step_from_before_a_change_of_policy_or_leader_is_refused() {
 }
 
 #[test]
-fn an_agenda_goes_with_its_namespace() {
+fn a_compaction_queue_is_freed_with_its_namespace() {
     let mut core = Core::new();
-    let has_agenda =
+    let has_queue =
         |core: &Core| core.rows.keys().any(|key: &Bytes| Table::CompactionQueue.holds(key));
-    assert!(has_agenda(&core));
+    assert!(has_queue(&core));
     core.commit(|txn| txn.drop_namespace("n")).unwrap();
     let mut sweeper = Sweeper::default();
     while core.commit(|txn| sweeper.step(txn, Timestamp::MAX, &mut |_| {})).unwrap() {}
-    assert!(!has_agenda(&core));
+    assert!(!has_queue(&core));
 }

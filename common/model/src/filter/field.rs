@@ -9,7 +9,8 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-/// Bounds the work for one number, and how far its exponent may move the point.
+/// The most digits, and the largest exponent, of a number that is handled exactly. It bounds the
+/// work for one number.
 pub(crate) const MOST_DIGITS: usize = 1_000;
 
 /// A field of a value, or a literal of a filter. Lists and objects stay as their JSON text.
@@ -168,7 +169,7 @@ pub(super) enum Step<'a> {
     Index(usize),
 }
 
-/// Shows `visit` the JSON text of each member of an object, or element of a list.
+/// Calls `visit` with the JSON text of each member of an object, or element of a list.
 pub(super) fn for_each_child<'a>(
     json: &'a str,
     visit: impl FnMut(Step, &'a str),

@@ -1,8 +1,9 @@
-//! Conditions on the fields of a JSON value. `docs/reference/filters.md` describes the language.
+//! Filters: conditions on the fields of a JSON value. `docs/reference/filters.md` has the language.
 //!
-//! Parsing gathers every path that a filter names into one tree. Matching walks the value along
-//! that tree, skipping all else, and tests each field that it meets. Then it decides the expression
-//! from the conditions that passed.
+//! Parsing (`parse`) gathers every path that a filter names into one tree (`paths`). Matching walks
+//! the value along that tree, skipping all else, and tests each field that it meets. Then it
+//! evaluates the expression from the conditions that passed. So a value is never built in memory,
+//! however many conditions there are. `terms` translates a filter into lookups in field indexes.
 
 mod field;
 mod parse;
@@ -15,7 +16,6 @@ mod tests;
 use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -23,13 +23,12 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::field::{Field, Kind, MOST_DIGITS};
 use self::paths::{PathId, Paths};
 pub use self::slips::{ItemSource, check_field, check_filter};
-pub use self::terms::{FieldPath, Lookup, Span, UNLISTED, term_len};
-use crate::{Error, Result};
+pub use self::terms::{FieldPath, Lookup, Span, UNINDEXED, term_len};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.
 ///
-/// Types never coerce, so `price < 20` is false of the string `"15"`. A missing field is null. A path
-/// through a list, as in `lines.sku = 'tea'`, matches if any element does.
+/// Types never coerce, so `price < 20` is false of the string `"15"`. A missing field is null. A
+/// path through a list, as in `lines.sku = 'tea'`, matches if any element does.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Filter(Arc<Parsed>);
@@ -38,7 +37,7 @@ struct Parsed {
     source: String,
     paths: Paths,
     conditions: Vec<Condition>,
-    /// For each path, the places of its conditions.
+    /// For each path, the indices of its conditions.
     by_path: Vec<Vec<usize>>,
     expression: Expression,
 }
@@ -48,14 +47,14 @@ enum Expression {
     Any(Vec<Expression>),
     All(Vec<Expression>),
     Not(Box<Expression>),
-    /// By its place in [`Parsed::conditions`].
+    /// An index into [`Parsed::conditions`].
     Condition(usize),
 }
 
 /// Holds if any field that its path reaches passes its test.
 struct Condition {
     path: PathId,
-    /// Where the source has the path.
+    /// The span of the path in the source.
     path_text: Range<usize>,
     test: Test,
 }
@@ -103,25 +102,6 @@ impl Test {
             Self::Is(kind) => field.kind() == *kind,
             Self::Present => found.is_some(),
         }
-    }
-}
-
-impl TryFrom<String> for Filter {
-    type Error = Error;
-
-    fn try_from(source: String) -> Result<Self> {
-        let (paths, conditions, expression) = parse::parse(&source)?;
-        let mut by_path = vec![Vec::new(); paths.len()];
-        conditions.iter().enumerate().for_each(|(at, it)| by_path[it.path].push(at));
-        Ok(Self(Arc::new(Parsed { source, paths, conditions, by_path, expression })))
-    }
-}
-
-impl FromStr for Filter {
-    type Err = Error;
-
-    fn from_str(source: &str) -> Result<Self> {
-        source.to_owned().try_into()
     }
 }
 

@@ -12,22 +12,39 @@
 //! A path is always on the left and a literal on the right, so any kind of quote serves for both.
 
 use std::cmp::Ordering;
+use std::str::FromStr;
+use std::sync::Arc;
 
 use super::field::{Field, Kind, Step};
 use super::paths::{OBJECT, PathId, Paths, ROOT};
-use super::{Condition, Expression, Test};
+use super::{Condition, Expression, Filter, Parsed, Test};
 use crate::{Error, Result, limits};
 
 const QUOTES: [char; 3] = ['\'', '"', '`'];
 
-pub(super) fn parse(source: &str) -> Result<(Paths, Vec<Condition>, Expression)> {
-    limits::FILTER.check(source.len())?;
-    let mut parser = Parser::of("filter", source);
-    let expression = parser.any(0)?;
-    if !parser.rest.is_empty() {
-        return Err(parser.expected("`and`, `or` or the end"));
+impl TryFrom<String> for Filter {
+    type Error = Error;
+
+    fn try_from(source: String) -> Result<Self> {
+        limits::FILTER.check(source.len())?;
+        let mut parser = Parser::of("filter", &source);
+        let expression = parser.any(0)?;
+        if !parser.rest.is_empty() {
+            return Err(parser.expected("`and`, `or` or the end"));
+        }
+        let Parser { paths, conditions, .. } = parser;
+        let mut by_path = vec![Vec::new(); paths.len()];
+        conditions.iter().enumerate().for_each(|(at, it)| by_path[it.path].push(at));
+        Ok(Self(Arc::new(Parsed { source, paths, conditions, by_path, expression })))
     }
-    Ok((parser.paths, parser.conditions, expression))
+}
+
+impl FromStr for Filter {
+    type Err = Error;
+
+    fn from_str(source: &str) -> Result<Self> {
+        source.to_owned().try_into()
+    }
 }
 
 pub(super) fn parse_path(source: &str) -> Result<(Paths, PathId)> {
@@ -40,7 +57,7 @@ pub(super) fn parse_path(source: &str) -> Result<(Paths, PathId)> {
     Ok((parser.paths, end))
 }
 
-/// A member's name as a path must have it.
+/// A member's name as a path must write it, in quotes if need be.
 pub(super) fn spell(name: &str) -> String {
     if !name.is_empty() && name.chars().all(in_word) && !name.eq_ignore_ascii_case("not") {
         return name.into();

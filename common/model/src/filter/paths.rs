@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::field::{Field, Step, for_each_child};
 use crate::limits;
 
-/// A path's place in [`Paths`].
+/// An index into [`Paths`].
 pub(super) type PathId = usize;
 
 /// The value itself, written `$`.
@@ -47,7 +47,7 @@ impl Paths {
         path
     }
 
-    /// Where the one path of `chain` ends in this tree, if the tree has it.
+    /// The id in this tree of the single path in `chain`, if this tree has it.
     pub(super) fn end_of(&self, chain: &Self) -> Option<PathId> {
         let start = if chain.0[OBJECT].by_name.is_empty() { ROOT } else { OBJECT };
         chain.0.iter().try_fold(start, |at, step| {
@@ -64,9 +64,9 @@ impl Paths {
         self.0.iter().enumerate().any(|(path, it)| path != OBJECT && !it.by_name.is_empty())
     }
 
-    /// Shows `visit` each field that each path reaches, and then `None` for each path that is missing
-    /// from the value or from an element on its way. Returns whether any path went through a list,
-    /// or `None` if what had to be read was not JSON.
+    /// Calls `visit` with each field that each path reaches, and then with `None` for each path
+    /// that is missing from the value or from an element on its way. Returns whether any path went
+    /// through a list, or `None` if the value is not JSON.
     pub(super) fn walk<'a>(
         &self,
         json: &'a [u8],

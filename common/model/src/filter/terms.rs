@@ -1,7 +1,8 @@
-//! What an index keeps of a field, and which of that a filter can match.
+//! The terms that a field index stores, and the terms that a filter can match.
 //!
-//! A **term** is a field's type and the start of its value, in bytes that sort as the values do.
-//! Unequal values may share one, so an index only names candidates, and the filter decides.
+//! A *term* is a field's type and the start of its value, in bytes that sort as the values do.
+//! Unequal values may share a term, so an index only yields candidates, and the filter decides. A
+//! [`Lookup`] may therefore cover too much, but never too little.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -18,13 +19,14 @@ use crate::{Error, Result};
 const BOOL: u8 = 1;
 const NUMBER: u8 = 2;
 const TEXT: u8 = 3;
-/// Added to those for an element of a list.
+/// Added to a tag to mark an element of a list.
 const ELEMENT: u8 = 3;
 /// The term of an item that is too large to index, and so is a candidate for every filter.
-pub const UNLISTED: &[u8] = &[7];
+pub const UNINDEXED: &[u8] = &[7];
 
-/// A further term of an item in which the path reaches several values. Two bounds may then be met by
-/// different values, with none between them. It has a boolean's form, which any relay passes on.
+/// An extra term for an item in which the path reaches several values. A lower and an upper bound
+/// may then be met by different values, with none between them. It is encoded like a boolean, so
+/// that relays of any version pass it on.
 const SEVERAL: &[u8] = &[BOOL, 2];
 
 const TEXT_BYTES: usize = 128;
@@ -41,7 +43,8 @@ struct Chain {
     end: PathId,
 }
 
-/// Some terms of one of the indexes that were offered to [`Filter::lookups`], by its place there.
+/// A term or a range of terms. The number is the index's position in the list that was given to
+/// [`Filter::lookups`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(hidden)]
 pub enum Span {
@@ -50,13 +53,13 @@ pub enum Span {
     Between(usize, Vec<u8>, Vec<u8>),
 }
 
-/// Every value that the filter matches has a term in one of these spans, or is unlisted.
+/// Every value that the filter matches has a term in one of these spans, or is [`UNINDEXED`].
 pub type Lookup = Vec<Span>;
 
 /// The length of the term that `bytes` start with.
 pub fn term_len(bytes: &[u8]) -> Option<usize> {
     match *bytes.first()? {
-        tag if [tag] == UNLISTED => Some(1),
+        tag if [tag] == UNINDEXED => Some(1),
         tag => match if tag > ELEMENT { tag - ELEMENT } else { tag } {
             BOOL => Some(2),
             NUMBER => Some(9),
@@ -87,8 +90,8 @@ fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
 }
 
 impl FieldPath {
-    /// Shows `visit` each field that the path reaches, or for a list and `in_lists`, its elements.
-    /// Returns whether the path went through a list.
+    /// Calls `visit` with each field that the path reaches or, for a list and `in_lists`, with its
+    /// elements. Returns whether the path went through a list.
     pub(crate) fn visit(
         &self,
         json: &[u8],
@@ -133,7 +136,8 @@ impl FieldPath {
 }
 
 impl Filter {
-    /// The ways in which indexes on `fields` can find what this matches. Any one will do.
+    /// The alternative lookups in indexes on `fields`. Each finds everything that this filter
+    /// matches.
     #[doc(hidden)]
     pub fn lookups<'a>(&self, fields: impl Iterator<Item = &'a FieldPath>) -> Vec<Lookup> {
         let fields = Vec::from_iter(fields);
@@ -154,7 +158,7 @@ impl Filter {
 }
 
 impl Expression {
-    /// Those with no range come first.
+    /// The alternative lookups for this expression. Those without a range come first.
     fn lookups(&self, conditions: &[Condition], indexed: &[Option<PathId>]) -> Vec<Lookup> {
         let lookups = |term: &Self| term.lookups(conditions, indexed);
         match self {
@@ -183,7 +187,7 @@ impl Expression {
     }
 }
 
-/// Two bounds on one field are one range. Returns whether these were such.
+/// If both lookups are bounds on one field, intersects them into `ours` and returns true.
 fn narrow(ours: &mut Lookup, theirs: &Lookup) -> bool {
     let ([Span::Between(index, from, to)], [Span::Between(other, low, high)]) =
         (&mut ours[..], &theirs[..])

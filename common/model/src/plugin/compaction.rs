@@ -1,12 +1,12 @@
-//! What a policy decides, and the account of a sweep.
+//! The decisions of a compaction policy, and the report of a sweep.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, limits};
 
-/// How many items, and how many skipped records, an account names. Its counts take in all.
-/// With the longest ids and keys, that still fits in one reply.
+/// The most items, and the most failed records, that a report names. Its counts include them all.
+/// With the longest ids and keys, a report still fits in one reply.
 const ITEMS_NAMED: usize = 500;
 const SKIPS_NAMED: usize = 20;
 
@@ -15,23 +15,23 @@ const SKIPS_NAMED: usize = 20;
 pub enum Decision {
     /// Removes an item.
     Drop {
-        /// The item's.
+        /// The item's key.
         key: Bytes,
     },
     /// Replaces an item's value.
     Rewrite {
-        /// The item's.
+        /// The item's key.
         key: Bytes,
-        /// The new one.
+        /// The new value.
         value: Bytes,
     },
     /// Replaces several items with one.
     Summarise {
         /// Their keys.
         sources: Vec<Bytes>,
-        /// The summary's.
+        /// The summary's key.
         key: Bytes,
-        /// The summary.
+        /// The summary's value.
         value: Bytes,
     },
 }
@@ -54,7 +54,7 @@ impl Decision {
         }
     }
 
-    /// About what it takes in a commit.
+    /// Its approximate size in a commit.
     pub fn weight(&self) -> usize {
         let keys = self.keys().map(|key| key.len() + limits::ENVELOPE);
         keys.sum::<usize>() + self.value().map_or(0, Bytes::len)
@@ -104,14 +104,14 @@ pub enum Fate {
     Drop,
     /// Its value is replaced.
     Rewrite,
-    /// Into the item with this key.
+    /// It is merged into the summary with this key.
     Summarise(Bytes),
 }
 
 /// A record on which the policy failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skipped {
-    /// The record's.
+    /// The record's id.
     pub id: String,
     /// What the policy returned, or why it was stopped.
     pub error: Error,

@@ -1,0 +1,233 @@
+//! The part of a write that a core and an edge both run: checking it, and assigning its timestamps.
+//!
+//! The merge rule ignores the order of arrival, so the order that a writer intends must be encoded
+//! in the timestamps. They are assigned once, where the write is first accepted: on the core, or on
+//! the edge that queues it. An edge runs the core's checks too, so that most refusals come at once.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{Bound, RangeBounds};
+
+use bytes::Bytes;
+use foreshore_model::codec::{Decode, Encode};
+use foreshore_model::commit::Effect;
+use foreshore_model::merge::{Cell, Content};
+use foreshore_model::{
+    Error, Expiry, Format, Grant, Mode, Namespace, Op, Outcome, Position, Put, Result, Timestamp,
+    Value, Version, Write, json, limits,
+};
+use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
+
+/// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
+pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Result<&'a Namespace> {
+    op.validate()?;
+    grant.check_write(op.ns(), op.id())?;
+    let ns = catalog.namespace(op.ns())?;
+    let refuse = |why: &str| Err(Error::invalid(format!("namespace {:?} {why}", ns.name)));
+    let restores = matches!(op, Op::Put(Put { restore: true, .. }));
+    match ns.mode {
+        Mode::Serial if op.timestamp().is_some() && !restores => {
+            return refuse("is serial: the core stamps its writes, so they take no timestamp");
+        }
+        Mode::Timestamp if op.condition().is_some() => {
+            return refuse("is in timestamp mode, which has no conditions; use a serial namespace");
+        }
+        Mode::Timestamp if ns.rules.require_timestamp && op.timestamp().is_none() => {
+            return refuse("requires each write to bring its own timestamp");
+        }
+        _ => {}
+    }
+    if let Op::Put(put @ Put { vector: Some(vector), .. }) = op {
+        let misfit = ns.vector_indexes.iter().try_for_each(|index| index.check(vector));
+        misfit.map_err(|error| error.context(put.place()))?;
+    }
+    if let Op::Put(Put { value: Value::Inline(value), .. }) = op {
+        limits::CHUNK.check(value.len())?;
+        if ns.format == Format::Json {
+            json::validate(value).map_err(|error| not_json(ns, error))?;
+        }
+    }
+    Ok(ns)
+}
+
+pub(crate) fn not_json(ns: &Namespace, error: Error) -> Error {
+    error.context(format_args!("namespace {:?} holds JSON", ns.name))
+}
+
+/// Checks a timestamp that the writer or its edge chose. The core's own need no check.
+pub(crate) fn check_stamp(ns: &Namespace, stamp: Option<Timestamp>, now: Timestamp) -> Result<()> {
+    stamp.map_or(Ok(()), |stamp| ns.check_timestamp(stamp, now))
+}
+
+/// In an independent write, returns `error` as the operation's outcome. Otherwise it fails the
+/// whole write.
+pub(crate) fn refusal(write: &Write, index: usize, error: Error) -> Result<Error> {
+    match error.kind() {
+        foreshore_model::ErrorKind::Internal => Err(error),
+        _ if write.independent => Ok(error),
+        _ if write.ops.len() == 1 => Err(error),
+        _ => Err(error.context(format_args!("operation {} of the batch", index + 1))),
+    }
+}
+
+/// Chooses a timestamp for each operation. `clock` is the last time handed out, and is advanced.
+pub fn assign_stamps<S: Snapshot>(
+    reader: &Reader<S>,
+    write: &Write,
+    clock: &mut Timestamp,
+) -> Result<Vec<Timestamp>> {
+    let mut stamps = Vec::with_capacity(write.ops.len());
+    // The latest future timestamp that this write has given each record.
+    let mut ahead = HashMap::new();
+    for op in &write.ops {
+        *clock = clock.next();
+        let record = (op.ns(), op.id());
+        let known = reader.catalog.find_namespace(op.ns());
+        let ns = known.filter(|ns| ns.mode == Mode::Timestamp);
+        let stamp = match (ns, op.timestamp()) {
+            // An edge may retry a write to a namespace that has left its catalog.
+            (None, Some(own)) if known.is_none() => own,
+            (None, _) => *clock,
+            (Some(_), Some(own)) => own,
+            (Some(ns), None) => {
+                let overwritten =
+                    latest_overwritten(reader, ns, op)?.max(ahead.get(&record).copied());
+                overwritten.map_or(*clock, |latest| latest.next().max(*clock))
+            }
+        };
+        // A timestamp that is too far ahead will be refused, so later operations need not exceed
+        // it.
+        let is_accepted =
+            |ns: &Namespace| op.timestamp().is_none() || stamp <= *clock + ns.rules.max_future;
+        if stamp > *clock && ns.is_some_and(is_accepted) {
+            ahead.entry(record).and_modify(|latest| *latest = stamp.max(*latest)).or_insert(stamp);
+        }
+        stamps.push(stamp);
+    }
+    if !write.independent && write.ops.len() > 1 {
+        break_ties(&write.ops, &mut stamps);
+    }
+    Ok(stamps)
+}
+
+/// The latest timestamp on what `op` overwrites. A default stamp must exceed it.
+fn latest_overwritten<S: Snapshot>(
+    reader: &Reader<S>,
+    ns: &Namespace,
+    op: &Op,
+) -> Result<Option<Timestamp>> {
+    let Op::DeleteRange(delete) = op else {
+        let key = keys::item(ns, op.id(), op.key());
+        let cell = reader.cell(&key)?.map(|cell| cell.timestamp);
+        return Ok(cell.max(reader.tombstone_over(ns, &key)?));
+    };
+    // Scanning the range would not take constant time. Only items stamped in the future can beat
+    // the clock, and each record stores the latest such stamp.
+    let ahead = reader.snapshot.get(&keys::scoped(Table::Ahead, ns, &delete.id, &[]))?;
+    let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
+    Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)))
+}
+
+/// The later operations of a batch that share one record and one timestamp. Each is paired with the
+/// greatest stamp that loses to it.
+#[derive(Default)]
+struct LaterOps<'a> {
+    items: BTreeMap<&'a Bytes, Timestamp>,
+    ranges: Vec<(Span<'a>, Timestamp)>,
+}
+
+type Span<'a> = (Bound<&'a Bytes>, Bound<&'a Bytes>);
+
+/// Where operations of a batch tie, the later must win, but the merge rule would favour a delete or
+/// the greater value. So the earlier one is moved back by a microsecond.
+fn break_ties(ops: &[Op], stamps: &mut [Timestamp]) {
+    let mut groups: HashMap<_, LaterOps> = HashMap::new();
+    for (op, stamp) in ops.iter().zip(stamps).rev().filter(|(op, _)| op.timestamp().is_some()) {
+        let later = groups.entry((op.ns(), op.id(), *stamp)).or_default();
+        if let Op::DeleteRange(delete) = op {
+            if delete.to.as_ref().is_some_and(|to| *to <= delete.from) {
+                continue;
+            }
+            let to = delete.to.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
+            let span = (Bound::Included(&delete.from), to);
+            *stamp = later.items.range::<Bytes, _>(span).fold(*stamp, |low, (_, at)| low.min(*at));
+            later.ranges.push((span, *stamp));
+        } else {
+            let ranges = later
+                .ranges
+                .iter()
+                .filter(|(span, _)| RangeBounds::<Bytes>::contains(span, op.key()));
+            let over = ranges.map(|(_, at)| at).chain(later.items.get(op.key()));
+            *stamp = over.fold(*stamp, |low, at| low.min(*at));
+            let loses = if matches!(op, Op::Put(_)) { stamp.previous() } else { *stamp };
+            later.items.insert(op.key(), loses);
+        }
+    }
+}
+
+/// The cell that a put or a delete of one item leaves if it wins.
+pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: Version) -> Cell {
+    let Op::Put(put) = op else { return Cell::deleted(timestamp, version) };
+    let expires_at = match put.expiry.or(ns.rules.ttl.map(Expiry::After)) {
+        Some(Expiry::After(ttl)) => timestamp + ttl,
+        Some(Expiry::At(time)) => time,
+        Some(Expiry::Never) | None => Timestamp::MAX,
+    };
+    let content = Content { value: put.value.clone(), vector: put.vector.clone() };
+    Cell { timestamp, expires_at, revision: 0, version, content: Some(content) }
+}
+
+/// Whether every operation is a timestamp write that carries its own value. Any other needs the
+/// core.
+pub fn is_queueable(catalog: &Catalog, write: &Write) -> bool {
+    write.ops.iter().all(|op| {
+        catalog.find_namespace(op.ns()).is_some_and(|ns| ns.mode == Mode::Timestamp)
+            && !matches!(op, Op::Put(Put { value: Value::Large(_), .. }))
+    })
+}
+
+/// Checks a write as the core will, and assigns its stamps. Rejected operations are removed from an
+/// independent write, but there is still one outcome for each original operation.
+pub fn prepare_to_queue<S: Snapshot>(
+    reader: &Reader<S>,
+    grant: &Grant,
+    write: &mut Write,
+    clock: &mut Timestamp,
+) -> Result<Vec<Outcome>> {
+    write.validate()?;
+    let stamps = assign_stamps(reader, write, clock)?;
+    let decide =
+        |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check_op(reader.catalog, grant, op)
+            .and_then(|ns| check_stamp(ns, op.timestamp(), reader.now))
+        {
+            Ok(()) => Ok(Outcome::Queued(stamp)),
+            Err(error) => refusal(write, index, error).map(Outcome::Rejected),
+        };
+    let outcomes: Vec<_> =
+        write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
+    let queued = |(op, outcome): (Op, &Outcome)| match outcome {
+        Outcome::Queued(stamp) => Some((op, *stamp)),
+        _ => None,
+    };
+    (write.ops, write.stamps) =
+        std::mem::take(&mut write.ops).into_iter().zip(&outcomes).filter_map(queued).unzip();
+    Ok(outcomes)
+}
+
+/// The effects that reads show for outbox entry `entry` until the core has decided it. Only a call
+/// can have effects in a serial namespace.
+pub fn pending_effects(catalog: &Catalog, write: &Write, is_call: bool, entry: u64) -> Vec<Effect> {
+    // No commit has the origin's epoch, so this version cannot match a committed item.
+    let version = Version(Position { seq: entry, ..Position::ORIGIN });
+    let effect = |(op, &timestamp): (&Op, &Timestamp)| {
+        let ns =
+            catalog.find_namespace(op.ns()).filter(|ns| is_call || ns.mode == Mode::Timestamp)?;
+        Some(if let Op::DeleteRange(delete) = op {
+            let Fragment { items, .. } = Fragment::of(ns, delete, timestamp);
+            Effect::RangeDeleted { key: items.start, end: items.end, timestamp }
+        } else {
+            let row = Some(cell_for(ns, op, timestamp, version).to_bytes());
+            Effect::Item { key: keys::item(ns, op.id(), op.key()), row, previous: None }
+        })
+    };
+    write.ops.iter().zip(&write.stamps).filter_map(effect).collect()
+}

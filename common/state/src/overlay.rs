@@ -1,0 +1,185 @@
+//! Overlays: changed rows in memory, read on top of a snapshot that does not have them yet.
+//!
+//! A transaction uses a plain [`Overlay`] to read its own writes. A [`SharedOverlay`] lets views
+//! read rows before they reach the store, while the writer goes on adding to it.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::iter::Peekable;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use foldhash::fast::RandomState;
+use foreshore_model::Result;
+use imbl::OrdMap;
+
+use crate::{Direction, KeyRange, Row, Snapshot};
+
+/// Newer rows by key, with `None` for a removed one.
+pub type Overlay = BTreeMap<Bytes, Option<Bytes>>;
+
+/// The upper level of a [`Layered`] snapshot.
+pub trait Layer {
+    fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>>;
+
+    /// `range` is not empty.
+    fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)>;
+}
+
+impl Layer for Overlay {
+    fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
+        self.get(key)
+    }
+
+    fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
+        self.range(range)
+    }
+}
+
+/// A snapshot with an overlay on top.
+#[derive(Clone, Debug)]
+pub struct Layered<L, S> {
+    pub layer: L,
+    pub base: S,
+}
+
+impl<L: Layer, S: Snapshot> Snapshot for Layered<L, S> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        match self.layer.lookup(key) {
+            Some(row) => Ok(row.clone()),
+            None => self.base.get(key),
+        }
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        let newer = (!range.is_empty()).then(|| self.layer.within(range.clone()));
+        let newer =
+            direction.walk(newer.into_iter().flatten()).map(|(key, row)| (key.clone(), row));
+        join(self.base.scan(range, direction), newer, direction).filter_map(|joined| match joined {
+            Ok((key, _, Some(newer))) => newer.clone().map(|row| Ok((key, row))),
+            Ok((key, older, None)) => older.map(|row| Ok((key, row))),
+            Err(error) => Some(Err(error)),
+        })
+    }
+}
+
+/// Merge-joins stored rows with entries in memory. Yields each key with its value on either side.
+pub(crate) fn join<T>(
+    stored: impl Iterator<Item = Result<Row>>,
+    newer: impl Iterator<Item = (Bytes, T)>,
+    direction: Direction,
+) -> impl Iterator<Item = Result<(Bytes, Option<Bytes>, Option<T>)>> {
+    let (mut stored, mut newer): (Peekable<_>, Peekable<_>) = (stored.peekable(), newer.peekable());
+    std::iter::from_fn(move || {
+        let order = match (stored.peek(), newer.peek(), direction) {
+            (Some(Ok((a, _))), Some((b, _)), Direction::Forward) => a.cmp(b),
+            (Some(Ok((a, _))), Some((b, _)), Direction::Backward) => b.cmp(a),
+            (Some(_), _, _) => Ordering::Less,
+            (None, _, _) => Ordering::Greater,
+        };
+        if order == Ordering::Greater {
+            return newer.next().map(|(key, entry)| Ok((key, None, Some(entry))));
+        }
+        let entry = newer.next_if(|_| order == Ordering::Equal).map(|(_, entry)| entry);
+        Some(stored.next()?.map(|(key, row)| (key, Some(row), entry)))
+    })
+}
+
+/// At this load, about one absent key in 200 gets past the filter.
+const KEYS_PER_WORD: usize = 4;
+const FIRST_WORDS: usize = 64;
+const GROWTH: usize = 4;
+
+/// An [`Overlay`] that is cloned in constant time.
+#[derive(Clone, Debug, Default)]
+pub struct SharedOverlay {
+    rows: OrdMap<Bytes, Option<Bytes>>,
+    /// Lets most reads skip the search. Clones share it, since an extra key is only a false
+    /// positive.
+    filter: Option<Arc<BloomFilter>>,
+}
+
+impl SharedOverlay {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+        self.rows.iter()
+    }
+
+    pub fn insert(&mut self, key: Bytes, row: Option<Bytes>) {
+        let words = self.filter.as_ref().map_or(0, |filter| filter.words.len());
+        if self.rows.len() >= words * KEYS_PER_WORD {
+            let larger = BloomFilter::new(FIRST_WORDS.max(words * GROWTH));
+            self.rows.keys().for_each(|key| larger.add(key));
+            self.filter = Some(Arc::new(larger));
+        }
+        self.filter.iter().for_each(|filter| filter.add(&key));
+        self.rows.insert(key, row);
+    }
+}
+
+impl Layer for SharedOverlay {
+    fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
+        self.filter.as_ref()?.may_hold(key).then(|| self.rows.get(key))?
+    }
+
+    fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
+        self.rows.range(range)
+    }
+}
+
+/// A Bloom filter that keeps all of a key's bits in one word. Handing a clone of the overlay to
+/// another thread is what makes its bits visible there.
+#[derive(Debug)]
+struct BloomFilter {
+    /// A power of two of them.
+    words: Box<[AtomicU64]>,
+    hasher: RandomState,
+}
+
+impl BloomFilter {
+    fn new(words: usize) -> Self {
+        let words = (0..words).map(|_| AtomicU64::new(0)).collect();
+        Self { words, hasher: RandomState::default() }
+    }
+
+    fn add(&self, key: &[u8]) {
+        let (word, bits) = self.locate(key);
+        word.fetch_or(bits, Relaxed);
+    }
+
+    fn may_hold(&self, key: &[u8]) -> bool {
+        let (word, bits) = self.locate(key);
+        word.load(Relaxed) & bits == bits
+    }
+
+    fn locate(&self, key: &[u8]) -> (&AtomicU64, u64) {
+        let hash = self.hasher.hash_one(key);
+        let bits = (0..5).fold(0, |bits, n| bits | 1 << (hash >> (6 * n) & 63));
+        (&self.words[(hash >> 32) as usize & (self.words.len() - 1)], bits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_clone_finds_just_its_own_keys_however_the_filter_has_grown() {
+        let key = |n: u32| Bytes::copy_from_slice(&n.to_be_bytes());
+        let (mut overlay, mut clones) = (SharedOverlay::default(), Vec::new());
+        for n in 0..5_000 {
+            if n % 500 == 0 {
+                clones.push((n, overlay.clone()));
+            }
+            overlay.insert(key(n), None);
+        }
+        for (count, clone) in clones {
+            assert!((0..5_000).all(|n| clone.lookup(&key(n)).is_some() == (n < count)));
+        }
+    }
+}
