@@ -33,7 +33,7 @@ pub enum Command {
         /// Write everything again, which repairs damaged parts
         #[arg(long)]
         full: bool,
-        /// Use a folder whose earlier backups were removed on purpose
+        /// Use a place whose earlier backups were removed on purpose, or whose keys/ is lost
         #[arg(long)]
         start_anew: bool,
     },
@@ -150,6 +150,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         Command::Create { place, passphrase, rate, full, start_anew } => {
             let mut options = CreateOptions::new(passphrase.require()?);
             (options.rate, options.full) = (rate.unwrap_or(options.rate), full);
+            options.start_anew = start_anew;
             let repository = Repository::open_to_write(&place.url, session.node()?, start_anew)?;
             create(session, &repository, &options).await
         }

@@ -29,11 +29,13 @@ pub struct CreateOptions {
     pub rate: u64,
     /// Writes every chunk, even those that the repository has, which repairs damaged ones.
     pub full: bool,
+    /// Makes a new key where that of the earlier backups is lost.
+    pub start_anew: bool,
 }
 
 impl CreateOptions {
     pub fn new(passphrase: Passphrase) -> Self {
-        Self { passphrase, rate: 64 << 20, full: false }
+        Self { passphrase, rate: 64 << 20, full: false, start_anew: false }
     }
 }
 
@@ -75,7 +77,7 @@ impl Repository {
         taken: Timestamp,
         options: &CreateOptions,
     ) -> Result<Created> {
-        let claimed = self.claim(contents, &about.cluster, &options.passphrase).await?;
+        let claimed = self.claim(contents, &about.cluster, &about.authority, options).await?;
         // Chunks in plain text are never reused, so that they go when their backups do.
         let last = contents.backups.last().filter(|last| last.is_encrypted());
         let earlier = last.and_then(|last| claimed.files(last).ok()).unwrap_or_default();

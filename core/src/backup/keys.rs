@@ -18,7 +18,9 @@ use object_store::path::Path;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 
-use super::repository::{Contents, KEYS, Repository, hash, is_hash, json, path};
+use super::create::CreateOptions;
+use super::manifest::Backup;
+use super::repository::{Contents, KEYS, Repository, backup_path, hash, is_hash, json, path};
 use super::seal::{Passphrase, Sealed};
 
 /// How an encrypted object begins. A zstd frame does not.
@@ -37,6 +39,9 @@ pub struct DataKey {
     key: [u8; 32],
     /// Whether the place held backups in plain text before it had a key. If not, any is a forgery.
     follows_format_1: bool,
+    /// If it did, the hashes of the manifests and segments that were there.
+    #[serde(default)]
+    earlier_objects: BTreeSet<String>,
 }
 
 impl fmt::Debug for DataKey {
@@ -101,6 +106,11 @@ pub fn is_encrypted(object: &[u8]) -> bool {
     object.starts_with(MAGIC)
 }
 
+/// Of a manifest or a segment, from its name.
+fn hash_in(name: &str) -> &str {
+    name.rsplit('_').next().unwrap_or_default().trim_end_matches(".json")
+}
+
 fn copies(name: &str) -> [Path; 2] {
     [path(KEYS, name), path(KEYS, &format!("{name}{COPY}"))]
 }
@@ -146,10 +156,12 @@ impl Repository {
     }
 
     /// For an unlocked place: makes its first key, or replaces a copy that is damaged or missing.
+    /// `authority` is the cluster's key.
     pub(super) async fn ensure_key(
         self,
         contents: &Contents,
-        passphrase: &Passphrase,
+        authority: &Secret,
+        CreateOptions { passphrase, start_anew, .. }: &CreateOptions,
     ) -> Result<Self> {
         for key in contents.keys.iter().filter(|key| !key.has_both_copies) {
             self.put_key(&key.bytes).await?;
@@ -157,13 +169,45 @@ impl Repository {
         if !self.keys.is_empty() {
             return Ok(self);
         }
-        let follows_format_1 = contents.has_format_1();
-        let key = DataKey { name: String::new(), key: rand::random(), follows_format_1 };
+        if !start_anew && contents.backups.iter().any(Backup::is_encrypted) {
+            return Err(Error::not_found(format!(
+                "the key of the backups in {} is missing from {KEYS}/, or damaged; put that folder \
+                 back from a copy. To give those backups up, run `backup create` with --start-anew",
+                self.url
+            )));
+        }
+        let follows_format_1 = self.proves_format_1(contents, authority, passphrase).await?;
+        let mut earlier_objects = BTreeSet::new();
+        if follows_format_1 {
+            earlier_objects.extend(contents.backups.iter().map(|it| hash_in(&it.name).to_owned()));
+            earlier_objects.extend(contents.log.iter().map(|it| it.hash.clone()));
+        }
+        let key =
+            DataKey { name: String::new(), key: rand::random(), follows_format_1, earlier_objects };
         let secret = Secret(serde_json::to_string(&key).expect("it is plain data"));
         let passphrase = passphrase.clone();
         let bytes = json(&blocking(move || Sealed::new(&secret, &passphrase)).await?);
         self.put_key(&bytes).await?;
         Ok(self.with_keys(vec![DataKey { name: hash(&bytes), ..key }]))
+    }
+
+    /// Whether there is a backup in plain text. Fails unless the newest holds the cluster's key under
+    /// `passphrase`. That it opens is too little, since so would a file taken from `keys/`.
+    async fn proves_format_1(
+        &self,
+        contents: &Contents,
+        authority: &Secret,
+        passphrase: &Passphrase,
+    ) -> Result<bool> {
+        let Some(newest) = contents.backups.iter().rfind(|it| !it.is_encrypted()) else {
+            return Ok(false);
+        };
+        let (place, backup, passphrase) = (self.clone(), newest.clone(), passphrase.clone());
+        if blocking(move || place.authority(&backup, &passphrase)).await? != *authority {
+            let why = "it is not encrypted, and does not hold this cluster's key";
+            return Err(self.damaged(&backup_path(&newest.name), why));
+        }
+        Ok(true)
     }
 
     async fn put_key(&self, bytes: &Bytes) -> Result<()> {
@@ -194,12 +238,16 @@ impl Repository {
         })
     }
 
-    /// Nothing proves who wrote an object in plain text, so a place that never had one takes none.
+    /// Nothing proves who wrote an object in plain text, so a place takes only those from before its key.
     pub(super) fn check_plain_text(&self, path: &Path) -> Result<()> {
-        if self.keys.is_empty() || self.keys.iter().any(|key| key.follows_format_1) {
+        let hash = hash_in(path.filename().unwrap_or_default());
+        if self.keys.is_empty() || self.keys.iter().any(|key| key.earlier_objects.contains(hash)) {
             return Ok(());
         }
-        Err(self.damaged(path, "it is not encrypted, and all that was written to this place is"))
+        let is_upgraded = self.keys.iter().any(|key| key.follows_format_1);
+        let since = if is_upgraded { " since its first encrypted backup" } else { "" };
+        let why = format!("it is not encrypted, and all that was written to this place{since} is");
+        Err(self.damaged(path, why))
     }
 }
 
@@ -208,7 +256,8 @@ mod tests {
     use super::*;
 
     fn key(byte: u8) -> DataKey {
-        DataKey { name: String::new(), key: [byte; 32], follows_format_1: false }
+        let (name, earlier_objects) = Default::default();
+        DataKey { name, key: [byte; 32], follows_format_1: false, earlier_objects }
     }
 
     #[test]

@@ -7,16 +7,17 @@ use bytes::Bytes;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, ErrorKind, Position, Result, Timestamp};
 use foreshore_serve::blocking;
+use foreshore_wire::Secret;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
+use super::create::CreateOptions;
 use super::folder::BackupFolder;
 use super::keys::{DataKey, WrappedKey, is_encrypted};
 use super::manifest::Backup;
 use super::place::Place;
-use super::seal::Passphrase;
 use super::segment::Segment;
 
 const FORMAT: u32 = 2;
@@ -80,11 +81,6 @@ impl Contents {
     /// The one that its label names.
     pub(super) fn cluster(&self) -> Option<&String> {
         self.label.as_ref().map(|label| &label.cluster)
-    }
-
-    pub(super) fn has_format_1(&self) -> bool {
-        self.label.as_ref().is_some_and(|label| label.format == 1)
-            || !self.backups.iter().all(Backup::is_encrypted)
     }
 }
 
@@ -158,7 +154,8 @@ impl Repository {
         &self,
         contents: &Contents,
         cluster: &str,
-        passphrase: &Passphrase,
+        authority: &Secret,
+        options: &CreateOptions,
     ) -> Result<Self> {
         let owner = contents.backups.last().map(|it| &it.cluster).or(contents.cluster());
         if owner.is_some_and(|owner| owner != cluster) {
@@ -167,9 +164,9 @@ impl Repository {
                 "{url} holds another cluster's backups; choose another place"
             )));
         }
-        let unlocked = self.unlock(contents, passphrase).await?;
+        let unlocked = self.unlock(contents, &options.passphrase).await?;
         self.prepare().await?;
-        let claimed = unlocked.ensure_key(contents, passphrase).await?;
+        let claimed = unlocked.ensure_key(contents, authority, options).await?;
         // The format in it keeps an earlier release from adding plain text.
         let label = Label { format: FORMAT, cluster: cluster.into() };
         if contents.label.as_ref() != Some(&label) {

@@ -227,7 +227,8 @@ impl Keeper {
             return Ok(None);
         }
         let (cluster, options) = (self.node.authority.fingerprint(), &self.schedule.options);
-        let claimed = repository.claim(&contents, &cluster, &options.passphrase).await?;
+        let claimed =
+            repository.claim(&contents, &cluster, &self.node.authority.key(), options).await?;
         let known = self.archived.lock().filter(|position| contents.holds(*position));
         Ok(Some((claimed, known.unwrap_or(contents.log_wanted_after()))))
     }

@@ -80,10 +80,7 @@ async fn a_place_takes_no_other_passphrase_and_no_plain_text() {
 
     let release = format_1();
     for part in ["backups", "chunks", "log"] {
-        for file in files_in(release.path().join("backups").join(part)) {
-            let planted = Path::new(&site.url).join(part).join(file.file_name().unwrap());
-            fs::copy(&file, planted).unwrap();
-        }
+        copy_part(&release.path().join("backups"), site.url.as_ref(), part);
     }
     site.backup("verify", &[]).fails(1, "not encrypted");
     let planted = site.list().into_iter().find(|it| it["encrypted"] == false).unwrap();
@@ -108,6 +105,58 @@ async fn either_copy_of_the_key_will_do_and_the_next_backup_replaces_the_other()
     fs::remove_dir_all(keys).unwrap();
     site.cluster.core.cli().run(&["backup", "verify", &site.url]).fails(1, "missing from keys/");
     site.try_restore("none", &[]).fails(1, "missing from keys/");
+
+    for advice in ["missing from keys/", "--start-anew"] {
+        site.backup("create", &[]).fails(3, advice);
+    }
+    assert!(files_in(Path::new(&site.url).join("keys")).is_empty());
+    site.backup("create", &["--start-anew"]).ok();
+    assert_eq!(site.stock_after_restore(&[]).await, ["a=1"]);
+}
+
+/// Copies the files of one subfolder to another place.
+fn copy_part(from: &Path, to: &Path, part: &str) {
+    for file in files_in(from.join(part)) {
+        fs::copy(&file, to.join(part).join(file.file_name().unwrap())).unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_label_of_format_1_does_not_let_plain_text_in() {
+    let site = Site::start(&[]).await;
+    site.back_up();
+    let (place, release) = (Path::new(&site.url), format_1());
+    for part in ["keys", "backups", "log"] {
+        fs::remove_dir_all(place.join(part)).unwrap();
+    }
+    let file = place.join("foreshore-backup.json");
+    let mut label: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    label["format"] = json!(1);
+    fs::write(file, label.to_string()).unwrap();
+    site.back_up();
+    site.backup("verify", &[]).ok();
+    copy_part(&release.path().join("backups"), place, "log");
+    site.backup("verify", &[]).fails(1, "not encrypted");
+}
+
+#[test]
+fn a_place_of_format_1_keeps_its_passphrase_and_takes_only_the_plain_text_that_it_had() {
+    let release = format_1();
+    let (dir, place) = (release.path().join("core"), release.path().join("backups"));
+    let (core, url) = (Process::core(dir, &[]), place.to_str().unwrap());
+    let [cli, mistyped] = ["fixture", "fixtrue"].map(|it| core.cli().with_env(PASSPHRASE.0, it));
+    let before = files_in(&place);
+    mistyped.run(&["backup", "create", url]).fails(6, "passphrase");
+    mistyped.run(&["backup", "create", url, "--start-anew"]).fails(6, "passphrase");
+    assert_eq!(files_in(&place), before);
+
+    let (segment, aside) = (files_in(place.join("log")).remove(0), release.path().join("aside"));
+    fs::rename(&segment, &aside).unwrap();
+    cli.ok(&["backup", "create", url]);
+    let restored = release.path().join("restored");
+    cli.ok(&["restore", url, "--data", restored.to_str().unwrap()]);
+    fs::rename(&aside, &segment).unwrap();
+    cli.run(&["backup", "verify", url]).fails(1, "since its first encrypted backup");
 }
 
 #[tokio::test(flavor = "multi_thread")]
