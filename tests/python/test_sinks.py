@@ -139,6 +139,19 @@ def test_messages_are_small_and_are_split_until_they_fit(
     assert len(set(endpoint.attempts)) == len(endpoint.attempts) and status(site)["dead"] == 0
 
 
+def test_messages_grow_again_after_a_spell_of_413s(site: Site, endpoint: Endpoint) -> None:
+    endpoint.answer = lambda body: 413 if body.count(b'"op"') > 1 else 200
+    endpoint.secret = site.admin.create_sink("out", "stock", endpoint.url)
+    site.admin.write(Put("stock", f"a{n}", n) for n in range(8))
+    endpoint.wait_for("a7")
+    endpoint.answer = lambda _: 200
+    ids = [f"b{n:04}" for n in range(4_000)]
+    site.admin.write(Put("stock", id, 1) for id in ids)
+    endpoint.wait_for(ids[-1])
+    assert endpoint.ids()[8:] == ids
+    assert 60 << 10 < max(endpoint.sizes) <= 64 << 10 and len(endpoint.sizes) < 200
+
+
 def test_only_the_changes_that_the_endpoint_refuses_are_set_aside(
     site: Site, endpoint: Endpoint
 ) -> None:
@@ -234,6 +247,24 @@ def test_it_tells_of_its_namespace_being_dropped_and_follows_the_new_one(
     assert (old["id"], new["id"]) == ("a/old", "a/new")
     told = {"op": "catalog", "name": "namespace/stock", "removed": True, "last": True}
     assert told.items() <= dropped.items(), json.dumps(dropped)
+
+
+def test_a_change_keeps_the_format_that_its_namespace_had(site: Site, endpoint: Endpoint) -> None:
+    endpoint.status = 503
+    endpoint.secret = site.admin.create_sink("out", "*", endpoint.url)
+    site.admin.put("notes", "first", 0)
+    eventually("it is held up", lambda: len(endpoint.attempts) > 0)
+    site.admin.put("stock", "json", 1)
+    site.core.ok("ns", "drop", "stock")
+    site.admin.create_namespace("stock", format="bytes")
+    site.core.ok("put", "stock", "bytes", "2")
+    site.core.ok("ns", "drop", "stock")
+    site.admin.create_namespace("stock")
+    site.core.ok("put", "stock", "json again", "3")
+    endpoint.status = 200
+    endpoint.wait_for("json again")
+    values = {it["id"]: it["value"] for it in endpoint.changes if it.get("ns") == "stock"}
+    assert values == {"json": 1, "bytes": "2", "json again": 3}
 
 
 def test_dead_letters_are_kept_and_can_be_replayed_or_discarded(site, web, endpoint):

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::{DeadLetter, Position, Result, Sink, limits};
+use foreshore_model::{DeadLetter, Format, Namespace, Position, Result, Sink, limits};
 use foreshore_state::keys;
 use foreshore_state::{Direction, Entry, Snapshot, Table};
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,18 @@ pub struct Progress {
     /// How many replays had been asked for when the endpoint said to stop. One more resumes it.
     #[serde(default)]
     pub stopped_at: Option<u64>,
+    /// The namespaces of its scope that were dropped after `position`, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    dropped: Vec<Dropped>,
+}
+
+/// What the catalog forgets of a namespace, and a sink needs for the changes that it has yet to send.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Dropped {
+    name: String,
+    format: Format,
+    /// Of the commit that dropped it.
+    seq: u64,
 }
 
 /// Why a message was not delivered.
@@ -92,6 +104,11 @@ impl Progress {
         self.stopped_at == Some(sink.replays)
     }
 
+    /// The format that a namespace had at `commit`, if it has been dropped since.
+    pub fn dropped_format(&self, name: &str, commit: Position) -> Option<Format> {
+        self.dropped.iter().find(|it| it.name == name && it.seq >= commit.seq).map(|it| it.format)
+    }
+
     fn clear_dead(&mut self) {
         (self.dead.start, self.vacant, self.dead_bytes) = (self.dead.end, 0, 0);
     }
@@ -126,10 +143,22 @@ impl<S: Snapshot> Txn<S> {
         let before = Progress::of(&self.rows, sink)?;
         let mut progress = before.clone();
         let value = change(self, &mut progress)?;
+        progress.dropped.retain(|it| it.seq > progress.position.seq);
         if progress != before {
             self.set_row(progress_key(sink), Some(packed::row(&progress)))?;
         }
         Ok(value)
+    }
+
+    pub(crate) fn tell_sinks_of_drop(&mut self, ns: &Namespace) -> Result<()> {
+        let (sinks, seq) = (self.catalog().sinks.clone(), self.version().0.seq);
+        for sink in sinks.values().filter(|sink| sink.settings.scope.touches(&ns.name)) {
+            self.update_sink(sink, |_, progress| {
+                progress.dropped.push(Dropped { name: ns.name.clone(), format: ns.format, seq });
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     pub fn owe_sinks_a_gap(&mut self) -> Result<()> {

@@ -215,6 +215,7 @@ impl<S: Snapshot> Txn<S> {
     pub fn drop_namespace(&mut self, name: &str) -> Result<()> {
         let ns = self.catalog.namespace(name)?.clone();
         self.discard_agenda(&ns)?;
+        self.tell_sinks_of_drop(&ns)?;
         let rows = |table| keys::scope(table, &ns, "");
         let hidden = Fragment { items: rows(Table::Item), timestamp: Timestamp::MAX };
         let others =

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::Watcher;
+use foreshore_engine::sink::Progress;
 use foreshore_json::changes::{self, Formats, Origin};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
@@ -77,12 +78,15 @@ pub(super) fn next<S: Snapshot>(view: &Arc<View<S>>, sink: &Sink, after: Positio
     let watch = Watch::new(Scope::all()).start(Start::After(after)).values(Values::Small);
     let mut watcher = Watcher::new(watch, view)?;
     let _opening = watcher.poll(view, &reader, Timestamp::MIN)?;
-    let (mut lines, mut formats) = (Vec::new(), Formats::default());
+    let (mut lines, progress) = (Vec::new(), Progress::of(view, sink)?);
     for event in watcher.poll(view, &reader, Timestamp::MIN)?.unwrap_or_default() {
         let Some((origin, mut changes)) = Origin::split(event, "") else { continue };
         changes.retain(|change| concerns(sink, change));
+        let Origin::Commit(commit) = &origin else { continue };
+        let mut formats = Formats::default();
         for ns in formats.wanted_for(&changes) {
-            let format = view.catalog().namespace(&ns).map(|ns| ns.format);
+            let current = || view.catalog().namespace(&ns).map(|ns| ns.format);
+            let format = progress.dropped_format(&ns, commit.position).map_or_else(current, Ok);
             formats.learn(ns, format)?;
         }
         lines.extend(changes::lines(&origin, &changes, &formats));

@@ -24,6 +24,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Lets changes gather, so that a busy scope costs a message for many commits.
 const LINGER: Duration = Duration::from_millis(10);
 
+/// After this many deliveries without a 413, the size of messages doubles at each further step.
+const DELIVERIES_BEFORE_GROWTH: u64 = 64;
+const DELIVERIES_PER_STEP: u64 = 8;
+
 /// While a sink is behind, its cursor is committed this often.
 const BUSY_NOTES: Duration = Duration::from_secs(1);
 /// That of a quiet scope must keep within the log too, without each note being news for the next.
@@ -43,8 +47,10 @@ struct Sending<'a, L, E> {
     leader: &'a L,
     endpoint: &'a E,
     sink: &'a Arc<Sink>,
-    /// A larger message is split before it is sent. Each 413 lowers it.
+    /// A larger message is split before it is sent. Each 413 lowers it, and deliveries raise it again.
     max_bytes: usize,
+    /// Since `max_bytes` was last lowered.
+    deliveries: u64,
     /// How long to wait after the next failure.
     pause: Duration,
 }
@@ -55,8 +61,14 @@ pub async fn keep_sending<L: Leader, E: Endpoint>(
     endpoint: &E,
     sink: &Arc<Sink>,
 ) -> Result<Infallible> {
-    let mut sending =
-        Sending { leader, endpoint, sink, max_bytes: letters::BODY_BYTES, pause: FIRST_PAUSE };
+    let mut sending = Sending {
+        leader,
+        endpoint,
+        sink,
+        max_bytes: letters::BODY_BYTES,
+        deliveries: 0,
+        pause: FIRST_PAUSE,
+    };
     // Through the sequencer, since a new leader's view may be behind.
     let progress = sending.update(|_, progress| Ok(progress.clone())).await?;
     if progress.is_stopped(sink) {
@@ -178,7 +190,7 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
                 && let Some([first, second]) = letter.halves()
             {
                 if failure.kind == FailureKind::TooLarge {
-                    self.max_bytes = letter.body.len() * 3 / 4;
+                    (self.max_bytes, self.deliveries) = (letter.body.len() * 3 / 4, 0);
                 }
                 stack.extend([second, first]);
                 self.heed_retry_after(&failure).await;
@@ -198,6 +210,12 @@ impl<L: Leader, E: Endpoint> Sending<'_, L, E> {
     fn carry_on(&mut self) {
         self.endpoint.report(None);
         self.pause = FIRST_PAUSE;
+        self.deliveries += 1;
+        if self.deliveries >= DELIVERIES_BEFORE_GROWTH
+            && self.deliveries.is_multiple_of(DELIVERIES_PER_STEP)
+        {
+            self.max_bytes = letters::BODY_BYTES.min(2 * self.max_bytes);
+        }
     }
 
     async fn back_off(&mut self, failure: &Failure) {
