@@ -39,7 +39,7 @@ use clap::Subcommand;
 use clap_complete::Shell;
 use foreshore::{Result, Scope};
 
-pub use self::read::check_fields;
+pub use self::read::{Scanned, check_fields};
 pub use self::stop::Stop;
 use crate::grammar::grammar;
 use crate::session::Session;

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use foreshore::item_json::write_item;
-use foreshore::{Db, Error, Format, Item, Query, Result};
+use foreshore::{Db, Error, Format, Item, Query, Result, check_field};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::ExportArgs;
 use super::args::ExportFormat;
 use super::sheet::Sheet;
+use crate::command::Scanned;
 use crate::spool::Spool;
 
 const FLUSH_BYTES: usize = 64 << 10;
@@ -31,6 +32,7 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
     query.validate()?;
     crate::command::check_fields(db, &query).await?;
     let format = db.namespace(args.scope.ns()).await?.format;
+    check_columns(db, &query, &args.columns, format).await.map_err(|it| it.context("--columns"))?;
     let mut items = db.snapshot(query).await?.fuse().boxed();
 
     let (mut out, mut spool, is_terminal) =
@@ -64,6 +66,20 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
         }
     }
     is_read(spool.finish(shown(out)).await).map(drop)
+}
+
+/// Each names a member of the values, whatever characters it has.
+async fn check_columns(db: &Db, query: &Query, names: &[String], format: Format) -> Result<()> {
+    for name in names {
+        if format != Format::Json {
+            return Err(Error::invalid("the namespace holds bytes, which have no fields"));
+        }
+        let is_bare = !name.is_empty() && name.chars().all(char::is_alphanumeric);
+        let path =
+            if is_bare { name.clone() } else { format!("\"{}\"", name.replace('"', "\"\"")) };
+        check_field(&mut Scanned(db), query, &path.parse()?).await?;
+    }
+    Ok(())
 }
 
 type Items = BoxStream<'static, Result<Item>>;

@@ -2,13 +2,14 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
+use std::fmt;
 use std::str::FromStr;
 
 use bigdecimal::BigDecimal;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::filter::{Field, Kind, MOST_DIGITS};
+use crate::filter::{Field, Kind, MOST_DIGITS, Mismatches};
 use crate::item_json::compact;
 use crate::{Error, FieldPath, Item, Position, Query, Result, limits};
 
@@ -107,7 +108,9 @@ pub struct Tally {
     text: Extreme,
     /// Of the texts, read as numbers.
     number_in_text: Extreme,
-    has_other_text: bool,
+    /// How many texts spell a number, and how many others are not blank.
+    numeric_texts: u64,
+    other_texts: u64,
     distinct: BTreeSet<String>,
     distinct_bytes: usize,
     /// A value that the statistic cannot take.
@@ -148,12 +151,28 @@ impl Tally {
             number: Extreme::default(),
             text: Extreme::default(),
             number_in_text: Extreme::default(),
-            has_other_text: false,
+            numeric_texts: 0,
+            other_texts: 0,
             distinct: BTreeSet::new(),
             distinct_bytes: 0,
             misfit: None,
             crossed_list: false,
         }
+    }
+
+    /// Whether the filter matches an item. Fails if that depends on a value of the wrong type.
+    pub fn selects(&self, filter: &Mismatches, item: &Item) -> Result<bool> {
+        filter.decide(&item.value).map_err(|(path, field)| {
+            let (other, wanted, mend) = match field.kind() {
+                Kind::Text => ("a number", "number", "store them as numbers, as `import --number COL` does"),
+                _ => ("text", "text", "leave out the quotes, or store them as text, as `import --text COL` does"),
+            };
+            Error::invalid(format!(
+                "the filter compares `{path}` with {other}, but {}; to take in such values, {mend}; \
+                 to leave them out, add `and {path} is {wanted}`",
+                Misfit::new(&field, Place::of(item))
+            ))
+        })
     }
 
     pub fn add(&mut self, item: &Item) -> Result<()> {
@@ -198,8 +217,12 @@ impl Tally {
             (_, Kind::Text) => {
                 self.text.offer(field, item, wanted);
                 match field.number_in_text() {
-                    Some(number) => self.number_in_text.offer(&number, item, wanted),
-                    None => self.has_other_text = true,
+                    Some(number) => {
+                        self.number_in_text.offer(&number, item, wanted);
+                        self.numeric_texts += 1;
+                    }
+                    None if matches!(field, Field::Text(text) if text.trim().is_empty()) => {}
+                    None => self.other_texts += 1,
                 }
                 true
             }
@@ -228,18 +251,10 @@ impl Tally {
         }
     }
 
-    fn refuse(&self, Misfit { kind, json, place: Place(id, key) }: &Misfit, advice: &str) -> Error {
+    fn refuse(&self, misfit: &Misfit, advice: &str) -> Error {
         let statistic = format!("{:?}", self.statistic).to_lowercase();
         let path = self.field.as_ref().map(FieldPath::to_string).unwrap_or_default();
-        let key = match &key[..] {
-            b"" => String::new(),
-            key => format!(" and key {:?}", String::from_utf8_lossy(key)),
-        };
-        Error::invalid(format!(
-            "cannot take the {statistic} of `{path}`: the item with id {id:?}{key} has the {} {json} \
-             there; {advice}",
-            kind.name()
-        ))
+        Error::invalid(format!("cannot take the {statistic} of `{path}`: {misfit}; {advice}"))
     }
 
     /// Of `"5"` and `"100"` the greater text is the lesser number, and either could be meant.
@@ -248,11 +263,13 @@ impl Tally {
         else {
             return Ok(());
         };
-        if self.has_other_text || text.number_in_text().is_some_and(|it| it.equals(number)) {
+        if self.other_texts > self.numeric_texts
+            || text.number_in_text().is_some_and(|it| it.equals(number))
+        {
             return Ok(());
         }
         let advice = format!(
-            "all its values are numbers stored as text, and as numbers the answer is {}; store them \
+            "the field holds numbers stored as text, and as numbers the answer is {}; store them \
              as numbers, as `import --number COL` does",
             as_json(number)
         );
@@ -285,6 +302,17 @@ impl Misfit {
         let mut json = format!("{whole:.SHOWN_CHARS$}");
         json += if json.len() < whole.len() { "…" } else { "" };
         Self { kind: field.kind(), json, place }
+    }
+}
+
+impl fmt::Display for Misfit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, json, place: Place(id, key) } = self;
+        write!(f, "the item with id {id:?}")?;
+        if !key.is_empty() {
+            write!(f, " and key {:?}", String::from_utf8_lossy(key))?;
+        }
+        write!(f, " has the {} {json} there", kind.name())
     }
 }
 
@@ -423,6 +451,11 @@ mod tests {
             ("sum", "a", &["[1]"], "the list [1]", "`a is number`"),
             ("sum", "a.n", &[r#"[{"n": 1}, {"n": "2"}]"#], "sum of `a.n`", "`a.n is not text`"),
             ("max", "a", &[r#""5""#, r#""100""#], r#"the text "5""#, "the answer is 100"),
+            ("max", "a", &[r#""5""#, r#""""#, r#""100""#], r#"the text "5""#, "the answer is 100"),
+            ("min", "a", &[r#""5""#, r#"" ""#, r#""""#], r#"the text """#, "the answer is 5"),
+            ("max", "a", &[r#""5""#, r#""NA""#, r#""100""#], r#"text "NA""#, "the answer is 100"),
+            ("max", "a", &[r#""5""#, r#""NA""#], r#"the text "NA""#, "the answer is 5"),
+            ("max", "a", &[r#""5 ""#, r#""100 ""#], r#"the text "5 ""#, "the answer is 100"),
             ("sum", "a", &["1", "1e-999999999"], r#"id "1""#, "1000 digits"),
             ("sum", "a", &["1e308", "1e308"], "the sum", "beyond a 64-bit float"),
         ] {

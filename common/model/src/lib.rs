@@ -51,6 +51,8 @@ pub use aggregate::{Aggregate, Aggregated, Statistic};
 pub use call::{Call, CallResult, Made, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use filter::Mismatches;
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{ItemSource, Lookup, Span, UNLISTED, check_field, check_filter, term_len};

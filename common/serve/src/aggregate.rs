@@ -2,11 +2,20 @@
 
 use std::sync::Arc;
 
-use foreshore_model::{Aggregate, Aggregated, Error, Format, Query, Result, Tally};
+use foreshore_model::{Aggregate, Aggregated, Error, Format, Mismatches, Query, Result, Tally};
 use foreshore_state::View;
 use tokio::time::Instant;
 
 use crate::{Ask, Node, Service};
+
+/// What is left of one scan.
+struct Pass {
+    query: Query,
+    /// Decides the items, where the query's filter is wider than the one that was asked for.
+    checks: Option<Arc<Mismatches>>,
+    /// Whether the matches go into the answer.
+    adds: bool,
+}
 
 impl<N: Node> Service<N> {
     pub(crate) async fn aggregate(
@@ -23,27 +32,49 @@ impl<N: Node> Service<N> {
             )));
         }
         let (mut tally, now, mut index) = (Tally::new(&asked), self.node.now(), None);
-        let mut rest = Some(Query { keys_only: !asked.reads_values(), ..asked.query });
-        while let Some(query) = rest {
+        let query = Query { keys_only: !asked.reads_values(), ..asked.query };
+        let mismatches = query.filter.as_ref().and_then(Mismatches::of).map(Arc::new);
+        let mut passes = Vec::new();
+        if let Some(mismatches) = mismatches {
+            // One wider scan does both jobs, unless it would spoil the lookup of a compared field.
+            let is_indexed = ns.field_indexes.iter().any(|it| mismatches.involve(&it.field));
+            let filter = Some(mismatches.candidates(!is_indexed)?);
+            passes.extend(is_indexed.then(|| Pass {
+                query: query.clone(),
+                checks: None,
+                adds: true,
+            }));
+            let query = Query { filter, keys_only: false, ..query };
+            passes.push(Pass { query, checks: Some(mismatches), adds: !is_indexed });
+        } else {
+            passes.push(Pass { query, checks: None, adds: true });
+        }
+        while let Some(Pass { query, checks, adds }) = passes.pop() {
             if Instant::now() >= ask.deadline {
                 return Err(Error::unavailable(
                     "the aggregate did not end in time; give it a longer timeout",
                 ));
             }
             let (view, ns, caller) = (view.clone(), ns.clone(), ask.caller.member.clone());
-            let used;
+            let (rest, used);
             (tally, rest, used) = self
                 .scan_slice(ask.deadline, move |stop| {
                     let reader = view.reader_for(&caller.grant.read, &ns.name, now);
                     let page = reader.page(&query, || Instant::now() >= stop)?;
                     for mut item in page.items {
                         reader.load(&ns, &mut item)?;
-                        tally.add(&item)?;
+                        if checks.as_ref().map_or(Ok(true), |it| tally.selects(it, &item))? && adds
+                        {
+                            tally.add(&item)?;
+                        }
                     }
-                    Ok((tally, page.next.map(|token| query.resume(token)), page.index))
+                    let rest =
+                        page.next.map(|token| Pass { query: query.resume(token), checks, adds });
+                    Ok((tally, rest, page.index))
                 })
                 .await?;
-            index = index.or(used);
+            passes.extend(rest);
+            index = index.or(used.filter(|_| adds));
         }
         tally.finish(view.position(), index)
     }

@@ -100,7 +100,7 @@ impl<'a> Field<'a> {
 
     /// The number that a text such as `"15"` spells.
     pub(crate) fn number_in_text(&self) -> Option<Field<'_>> {
-        if let Self::Text(text) = self { Field::number(text) } else { None }
+        if let Self::Text(text) = self { Field::number(text.trim()) } else { None }
     }
 
     /// The float nearest to a number.

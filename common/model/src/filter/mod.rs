@@ -5,6 +5,7 @@
 //! from the conditions that passed.
 
 mod field;
+mod mismatches;
 mod parse;
 mod paths;
 mod slips;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::field::{Field, Kind, MOST_DIGITS};
+pub use self::mismatches::Mismatches;
 use self::paths::{PathId, Paths};
 pub use self::slips::{ItemSource, check_field, check_filter};
 pub use self::terms::{FieldPath, Lookup, Span, UNLISTED, term_len};
@@ -106,14 +108,22 @@ impl Test {
     }
 }
 
-impl TryFrom<String> for Filter {
+impl TryFrom<String> for Parsed {
     type Error = Error;
 
     fn try_from(source: String) -> Result<Self> {
         let (paths, conditions, expression) = parse::parse(&source)?;
         let mut by_path = vec![Vec::new(); paths.len()];
         conditions.iter().enumerate().for_each(|(at, it)| by_path[it.path].push(at));
-        Ok(Self(Arc::new(Parsed { source, paths, conditions, by_path, expression })))
+        Ok(Self { source, paths, conditions, by_path, expression })
+    }
+}
+
+impl TryFrom<String> for Filter {
+    type Error = Error;
+
+    fn try_from(source: String) -> Result<Self> {
+        Parsed::try_from(source).map(|parsed| Self(Arc::new(parsed)))
     }
 }
 

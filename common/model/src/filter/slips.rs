@@ -16,6 +16,8 @@ const SAMPLE_BYTES: usize = 4 << 20;
 /// These bound the work for values whose names are data.
 const MOST_NAMES: usize = 5_000;
 const LONGEST_NAME: usize = 256;
+/// Most fields that are tested for null are in one of this many items, which spares the sample.
+const FIRST_ITEMS: u64 = 100;
 
 /// A way to read, as the person who typed.
 pub trait ItemSource {
@@ -30,7 +32,8 @@ pub trait ItemSource {
 }
 
 /// Fails if `query` reads items, and none of them has some field of its filter. With `has_matches`,
-/// the query is known to have found an item.
+/// the query is known to have found an item. A field that is tested for null may be absent, unless
+/// an item has one of nearly its name.
 pub async fn check_filter(
     source: &mut impl ItemSource,
     query: &Query,
@@ -43,8 +46,10 @@ pub async fn check_filter(
     }
     // A field with an index is no slip, and looking for it could take a scan that the query does not.
     let indexes = source.namespace(query.scope.ns()).await?.field_indexes;
-    for field in fields.iter().filter(|field| !indexes.iter().any(|it| it.field.is_same(field))) {
-        check_field(source, query, field).await?;
+    for (field, is_optional) in &fields {
+        if !indexes.iter().any(|it| it.field.is_same(field)) {
+            look_for(source, query, field, *is_optional).await?;
+        }
     }
     Ok(())
 }
@@ -55,27 +60,47 @@ pub async fn check_field<S: ItemSource>(
     query: &Query,
     field: &FieldPath,
 ) -> Result<()> {
+    look_for(source, query, field, false).await
+}
+
+async fn look_for<S: ItemSource>(
+    source: &mut S,
+    query: &Query,
+    field: &FieldPath,
+    is_optional: bool,
+) -> Result<()> {
     let all = Query { filter: None, keys_only: false, limit: None, resume: None, ..query.clone() };
     let path = in_a_filter(field);
     let present: Filter = format!("{path} is present").parse()?;
     // This settles nearly every right field, and in words that a node of the last release knows too.
     let valued = format!("{path} != null or {path} >= -1e999 or {path} >= '' or {path} >= false");
-    if finds_any(source, &all, valued.parse()?).await? {
+    let has_field = |items: &[Item]| items.iter().any(|item| present.matches(&item.value));
+    // An optional field is worth a scan only once a near name has turned up.
+    let is_found = if is_optional {
+        has_field(&source.page(all.clone().limit(FIRST_ITEMS)).await?.items)
+    } else {
+        finds_any(source, &all, valued.parse()?).await?
+    };
+    if is_found {
         return Ok(());
     }
     let (mut sample, has_more) = read_up_to(source, all.clone(), SAMPLE_BYTES).await?;
-    if sample.is_empty() || sample.iter().any(|item| present.matches(&item.value)) {
+    if sample.is_empty() || has_field(&sample) {
         return Ok(());
     }
     let is_partial = has_more || !S::READS_ALL || sample.iter().any(|item| item.large.is_some());
-    if is_partial && finds_any(source, &all, present).await? {
-        return Ok(());
-    }
     if has_more {
-        let from_the_end = Query { reverse: !all.reverse, ..all };
+        let from_the_end = Query { reverse: !all.reverse, ..all.clone() };
         sample.extend(read_up_to(source, from_the_end, SAMPLE_BYTES).await?.0);
     }
-    let advice = match nearest_name(field, &sample) {
+    let nearest = nearest_name(field, &sample, is_optional);
+    if is_optional && nearest.is_none() || is_partial && finds_any(source, &all, present).await? {
+        return Ok(());
+    }
+    let advice = match nearest {
+        Some(name) if is_optional => format!(
+            "the nearest is `{name}`. If the name is right, test it both for null and with `is present`"
+        ),
         Some(name) => format!("the nearest is `{name}`"),
         None => "to name the value itself, write `$`".into(),
     };
@@ -112,13 +137,18 @@ async fn read_up_to(
 }
 
 /// A path is also near if its last name is, as `lines.sku` is to `sku`.
-fn nearest_name(field: &FieldPath, sample: &[Item]) -> Option<String> {
+fn nearest_name(field: &FieldPath, sample: &[Item], only_slips: bool) -> Option<String> {
     let mut names = BTreeSet::new();
     for json in sample.iter().filter_map(|item| str::from_utf8(item.value.trim_ascii()).ok()) {
         add_names(json, if json.starts_with('[') { "$" } else { "" }, &mut names);
     }
     let plain = |path: &str| path.replace(['"', '\'', '`'], "").to_lowercase();
     let typed = plain(&field.to_string());
+    let most_edits = (typed.rsplit('.').next().unwrap_or_default().chars().count() / 3).min(2);
+    let is_slip = |name: &str| {
+        name.rsplit('.').next() == Some(&*typed) || strsim::osa_distance(&typed, name) <= most_edits
+    };
+    names.retain(|name| !only_slips || is_slip(&plain(name)));
     let likeness = |name: &str| {
         let name = plain(name);
         let whole = strsim::jaro(&typed, &name);
@@ -147,19 +177,25 @@ fn add_names(json: &str, parent: &str, names: &mut BTreeSet<String>) {
 }
 
 impl Filter {
-    /// The fields that an item should have, each once. One that is tested for null may be absent.
-    fn unproved_fields(&self, has_matches: bool) -> Vec<FieldPath> {
+    /// The fields to look for, each once, and whether it is tested for null. `is present` beside
+    /// another test of a field says that its name is meant.
+    fn unproved_fields(&self, has_matches: bool) -> Vec<(FieldPath, bool)> {
         let parsed = &*self.0;
         let unproved = |(path, places): (PathId, &Vec<usize>)| {
             let first = &parsed.conditions[*places.first()?];
             let is_optional = places.iter().any(|at| parsed.conditions[*at].test.is_for_null());
             let is_proved = has_matches && parsed.expression.needs(path, &parsed.conditions);
-            if is_optional || is_proved { None } else { self.path_of(first).parse().ok() }
+            let is_meant = places.len() > 1
+                && places.iter().any(|at| matches!(parsed.conditions[*at].test, Test::Present));
+            if is_meant || is_proved && !is_optional {
+                return None;
+            }
+            Some((self.path_of(first).parse().ok()?, is_optional))
         };
         parsed.by_path.iter().enumerate().filter_map(unproved).collect()
     }
 
-    fn path_of(&self, condition: &Condition) -> &str {
+    pub(super) fn path_of(&self, condition: &Condition) -> &str {
         self.0.source[condition.path_text.clone()].trim_end()
     }
 
@@ -228,7 +264,7 @@ impl Expression {
 
 impl Test {
     /// The literals that the field as a whole is compared with.
-    fn compared(&self) -> &[Field<'static>] {
+    pub(super) fn compared(&self) -> &[Field<'static>] {
         match self {
             Self::OneOf(literals) => literals,
             Self::Order(_, literal) => std::slice::from_ref(literal),

@@ -30,6 +30,10 @@ async fn a_field_that_no_item_has_is_an_error_that_names_the_nearest() {
         for (filter, meant) in [
             ("Total < 20", "`Total`; the nearest is `total`"),
             ("totl != 7", "`totl`; the nearest is `total`"),
+            ("Total != null", "`Total`; the nearest is `total`"),
+            ("totl is not null", "`totl`; the nearest is `total`"),
+            ("totl = null", "`totl`; the nearest is `total`"),
+            ("lines.qyt is present", "`lines.qyt`; the nearest is `lines.qty`"),
             ("total = 7 or sku = 'tea'", "`sku`; the nearest is `lines.sku`"),
         ] {
             let output = cli.run(&[command, &["--where", filter]].concat());
@@ -43,8 +47,51 @@ async fn a_field_that_no_item_has_is_an_error_that_names_the_nearest() {
     }
     cli.run(&["aggregate", "serial", "sum", "not"]).fails(2, "has the field `not`");
     cli.run(&["index", "create", "serial", "x", "--field=totl"]).fails(0, "the nearest is `total`");
-    cli.run(&["aggregate", "serial", "count", "--where=total = '7'"])
-        .fails(0, "leave out the quotes");
+    cli.run(&["scan", "serial", "--where=total = '7'"]).fails(0, "leave out the quotes");
+    for filter in ["note = null", "lines.note = null", "totl = null or totl is not present"] {
+        assert_eq!(count(&cli, "serial", filter), 1, "{filter}");
+    }
+
+    let export = |columns| cli.run(&["export", "serial", "--format=csv", "--columns", columns]);
+    let mistyped = export("lines,totl");
+    mistyped.fails(2, "`totl`; the nearest is `total`");
+    assert_eq!(mistyped.stdout, b"");
+    assert!(export("total").ok().starts_with("id,key,timestamp,total,value,"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_aggregate_fails_where_its_filter_meets_the_wrong_type_with_or_without_an_index() {
+    let cluster = cluster().await;
+    let cli = cluster.core.cli();
+    for (id, value) in [
+        ("a", r#"{"price": "5", "shop": "north", "zip": "02134"}"#),
+        ("b", r#"{"price": "100", "shop": "north"}"#),
+        ("c", r#"{"price": 7, "shop": "south", "zip": 75001}"#),
+        ("d", r#"{"price": "n/a", "shop": "south"}"#),
+    ] {
+        cluster.admin.write(Put::new("serial", id, value)).await.unwrap();
+    }
+    let run = |what: &[&str], filter: &str| {
+        cli.run(&[&["aggregate", "serial"], what, &["--where", filter]].concat())
+    };
+    let check = || {
+        for filter in ["price < 20", "price != 5", "price in (5, 7)", "price != null and price > 1"]
+        {
+            run(&["count"], filter).fails(2, r#"id "a" has the text "5""#);
+        }
+        run(&["sum", "price"], "price < 20").fails(2, "add `and price is number`");
+        run(&["count"], "zip = '75001'").fails(2, r#"id "c" has the number 75001"#);
+        assert_eq!(run(&["sum", "price"], "price < 20 and price is number").ok(), "7");
+        assert_eq!(run(&["sum", "price"], "price < 20 and shop = 'south'").ok(), "7");
+        assert_eq!(run(&["count"], "price < 20 or shop = 'north'").ok(), "3");
+        assert_eq!(run(&["count"], "zip in (75001, '75001')").ok(), "1");
+    };
+    check();
+    for field in ["price", "zip"] {
+        cli.ok(&["index", "create", "serial", field, "--field", field]);
+    }
+    cli.ok(&["index", "wait", "serial"]);
+    check();
 }
 
 #[tokio::test(flavor = "multi_thread")]
