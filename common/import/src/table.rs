@@ -18,6 +18,11 @@ const TOTAL_LABELS: [&str; 8] =
 /// Ends a file that DOS tools have handled.
 const END_OF_FILE: &[u8] = b"\x1a";
 
+/// A name without its case and spaces.
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars().filter(|c| !c.is_whitespace()).flat_map(char::to_uppercase)
+}
+
 pub struct Table {
     text: Text,
     header: Header,
@@ -144,11 +149,12 @@ impl Table {
             return false;
         };
         let titles = &self.header.titles;
-        if !cells.iter().any(|cell| cell.trim().eq_ignore_ascii_case(&titles[id])) {
+        // This runs for every row, so it allocates nothing.
+        if !cells.iter().any(|cell| letters(cell).eq(letters(&titles[id]))) {
             return false;
         }
         let folded: HashSet<_> = cells.iter().map(fold).filter(|cell| !cell.is_empty()).collect();
-        cells.get(id).trim() == titles[id]
+        fold(cells.get(id)) == fold(&titles[id])
             || titles.iter().filter(|title| folded.contains(&fold(title))).count() > 1
     }
 

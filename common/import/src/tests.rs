@@ -204,14 +204,17 @@ fn rows_above_the_header_are_never_skipped_unasked() {
 
 #[test]
 fn a_second_header_is_not_taken_for_a_row() {
-    for header in ["id,b,a", "b,a,id", "ID,A,B", "id,x,y", "id,a"] {
+    for header in ["id,b,a", "b,a,id", "ID,A,B", "id,x,y", "id,a", "ID,x,y", " Id ,x"] {
         let file = format!("id,a,b\nr1,1,2\n{header}\nr2,3,4\n");
         assert_stopped(file, "--id id", 3, "--header-rows");
     }
     assert_stopped("id\na\nid\nb\n", "--id id", 3, "--header-rows");
     assert_eq!(outline("id\na\nID\nb\n", "--id id --header-rows skip"), "a b");
     assert_eq!(outline("id,a\nid,Indonesian\n", "--id id --header-rows keep"), "id");
-    assert_eq!(outline("id,state\nID,Idaho\n7,id\n", "--id id"), "ID 7");
+    assert_stopped("sku,price\na,5\nSKU,Stock\nb,7\n", "--id sku", 3, "--header-rows");
+    assert_stopped("kód,cena\na,5\nKÓD,Sklad\nb,7\n", "--id kód", 3, "--header-rows");
+    assert_eq!(outline("id,state\nID,Idaho\n7,id\n", "--id id --header-rows keep"), "ID 7");
+    assert_eq!(outline("id,state\n6,ID\n7,id\n", "--id id"), "6 7");
 }
 
 #[test]
@@ -366,8 +369,8 @@ fn every_column_gets_a_name_of_its_own() {
 
 #[test]
 fn without_a_header_the_columns_settle_the_delimiter_or_the_user_is_asked() {
-    assert_refused("A;1,5\nB;2,5\n", "--id a --columns a,b", "--delimiter");
-    assert_eq!(values("A;1,5,0\n", "--id a --columns a,b"), [r#"{"a":"A","b":"1,5,0"}"#]);
+    assert_refused("X;1,5\nB;2,5\n", "--id a --columns a,b", "--delimiter");
+    assert_eq!(values("X;1,5,0\n", "--id a --columns a,b"), [r#"{"a":"X","b":"1,5,0"}"#]);
 }
 
 #[test]
