@@ -60,6 +60,8 @@ pub use aggregate::{Aggregate, Aggregated, Statistic};
 pub use call::{Call, CallOrigin, CallResult, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use filter::Mismatches;
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{ItemSource, Lookup, Span, UNINDEXED, check_field, check_filter, term_len};

@@ -6,6 +6,7 @@
 //! however many conditions there are. `terms` translates a filter into lookups in field indexes.
 
 mod field;
+mod mismatches;
 mod parse;
 mod paths;
 mod slips;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::field::{Field, Kind, MOST_DIGITS};
+pub use self::mismatches::Mismatches;
 use self::paths::{PathId, Paths};
 pub use self::slips::{ItemSource, check_field, check_filter};
 pub use self::terms::{FieldPath, Lookup, Span, UNINDEXED, term_len};

@@ -26,6 +26,14 @@ impl TryFrom<String> for Filter {
     type Error = Error;
 
     fn try_from(source: String) -> Result<Self> {
+        Parsed::try_from(source).map(|parsed| Self(Arc::new(parsed)))
+    }
+}
+
+impl TryFrom<String> for Parsed {
+    type Error = Error;
+
+    fn try_from(source: String) -> Result<Self> {
         limits::FILTER.check(source.len())?;
         let mut parser = Parser::of("filter", &source);
         let expression = parser.any(0)?;
@@ -35,7 +43,7 @@ impl TryFrom<String> for Filter {
         let Parser { paths, conditions, .. } = parser;
         let mut by_path = vec![Vec::new(); paths.len()];
         conditions.iter().enumerate().for_each(|(at, it)| by_path[it.path].push(at));
-        Ok(Self(Arc::new(Parsed { source, paths, conditions, by_path, expression })))
+        Ok(Self { source, paths, conditions, by_path, expression })
     }
 }
 
