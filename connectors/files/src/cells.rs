@@ -1,16 +1,18 @@
 //! Splits one row of delimited text into cells.
 //!
-//! The `csv` crate forgives every misplaced quote, and so reads on from an unclosed one to the end
-//! of the file. This splitter says when the quoting is wrong, so that only that row is lost.
+//! The `csv` crate cannot do this job. It accepts any misplaced quote, so an unclosed one silently
+//! joins the rest of the file into one cell, and it does not say whether a cell was quoted, which
+//! decides whether its spaces are kept. Here a misquoted row is an error, and only that row is
+//! lost.
 
-use super::Fault;
-use super::text::{is_line_break, line_end};
+use crate::error::RowError;
+use crate::text::{is_line_break, line_end};
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
     pub delimiter: u8,
     pub quotes: bool,
-    /// Spaces around cells that are not quoted are layout.
+    /// Whether to remove the spaces around unquoted cells.
     pub trim: bool,
 }
 
@@ -36,7 +38,7 @@ impl Cells {
         self.cells.get(at).map_or("", |cell| &self.text[cell.span.clone()])
     }
 
-    /// Without the spaces around it, unless quotes say that they are meant.
+    /// The cell, trimmed unless it was quoted.
     pub fn bare(&self, at: usize) -> &str {
         let quoted = self.cells.get(at).is_some_and(|cell| cell.quoted);
         if quoted { self.get(at) } else { self.get(at).trim() }
@@ -51,7 +53,7 @@ impl Cells {
         (0..self.len()).rfind(|at| !self.get(*at).trim().is_empty()).map_or(0, |at| at + 1)
     }
 
-    /// Replaces each cell with the end of it that `shorten` gives.
+    /// Replaces each cell with the suffix of it that `shorten` returns.
     pub fn drop_prefixes(&mut self, shorten: fn(&str) -> &str) {
         for Cell { span, .. } in &mut self.cells {
             span.start = span.end - shorten(&self.text[span.clone()]).len();
@@ -66,7 +68,7 @@ impl Cells {
 }
 
 enum Quoted {
-    /// The cell's text is before this index, and its delimiter at the second.
+    /// The offsets of the closing quote, and of the delimiter or line end after it.
     Closed(usize, usize),
     /// Text that happens to start with a quotation: `"Jaws" poster`.
     Literal,
@@ -79,9 +81,10 @@ const UNDOUBLED: &str = "a quoted cell has a quote inside it; double that one (\
     or pass --no-quotes if quotes are ordinary characters in this file";
 
 impl Dialect {
-    /// The row at the start of `text` and its length, without the line end; `None` if `text` stops
-    /// short of it. A misquoted row ends with the line on which the bad quote opens.
-    pub fn split(self, text: &[u8], ended: bool) -> Option<(usize, Result<Cells, Fault>)> {
+    /// Returns the length of the first row of `text`, without its line end, and its cells. Returns
+    /// `None` if more text is needed; `ended` says that there is none. A misquoted row ends with
+    /// the line on which the bad quote opens.
+    pub fn split(self, text: &[u8], ended: bool) -> Option<(usize, Result<Cells, RowError>)> {
         let to_end = |found: Option<usize>, from: usize| {
             found.map(|len| from + len).or(ended.then_some(text.len()))
         };
@@ -95,7 +98,10 @@ impl Dialect {
             let start = joined.len();
             let end = match quoting {
                 Quoted::Misquoted(why) => {
-                    return Some((to_end(line_end(&text[first..]), first)?, Err(Fault::new(why))));
+                    return Some((
+                        to_end(line_end(&text[first..]), first)?,
+                        Err(RowError::new(why)),
+                    ));
                 }
                 Quoted::Closed(close, end) => {
                     let mut doubled = false;
@@ -116,12 +122,12 @@ impl Dialect {
             cells.push(Cell { span: start..joined.len(), quoted, indented: first > at });
             joined.push(b',');
             if text.get(end) != Some(&self.delimiter) {
-                let text = String::from_utf8(joined).map_err(|_| Fault::not_utf8());
+                let text = String::from_utf8(joined).map_err(|_| RowError::not_utf8());
                 return Some((end, text.map(|text| Cells { text, cells })));
             }
-            if cells.len() == MOST_CELLS {
-                let why = format!("the row is over the limit of {MOST_CELLS} cells");
-                return Some((to_end(line_end(&text[end..]), end)?, Err(Fault::new(why))));
+            if cells.len() == MAX_CELLS {
+                let why = format!("the row is over the limit of {MAX_CELLS} cells");
+                return Some((to_end(line_end(&text[end..]), end)?, Err(RowError::new(why))));
             }
             at = end + 1;
         }
@@ -164,4 +170,4 @@ impl Dialect {
 }
 
 /// Room for the longest vector, and for a spreadsheet's every column.
-const MOST_CELLS: usize = 65_536;
+const MAX_CELLS: usize = 65_536;

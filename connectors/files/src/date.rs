@@ -1,10 +1,14 @@
-//! Takes a written date apart, without yet deciding what `03/04/2026` means.
+//! Splits a written date into its parts, without deciding what `03/04/2026` means.
+//!
+//! jiff validates the parts and does all calendar and zone arithmetic. Its `strptime` needs the
+//! format in advance, whereas a file may combine any order, separator, weekday, clock and zone
+//! style.
 
+use clap::ValueEnum;
 use jiff::civil::{Date, Time};
 use jiff::tz::Offset;
 
-use super::number::is_digits;
-use super::options::DateOrder;
+use crate::text::is_digits;
 
 const MONTHS: [&str; 12] = [
     "january",
@@ -23,7 +27,14 @@ const MONTHS: [&str; 12] = [
 const WEEKDAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 
-pub struct Written<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DateOrder {
+    Dmy,
+    Mdy,
+    Ymd,
+}
+
+pub struct DateParts<'a> {
     numbers: [&'a str; 3],
     /// The orders that the spelling allows.
     orders: &'static [DateOrder],
@@ -32,13 +43,13 @@ pub struct Written<'a> {
 }
 
 pub enum Zone<'a> {
-    Unsaid,
+    Absent,
     Offset(Offset),
     /// Such as IST, which is in India, Ireland and Israel.
     Abbreviation(&'a str),
 }
 
-impl<'a> Written<'a> {
+impl<'a> DateParts<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
         // JavaScript ends a date with the zone's name in brackets.
         let text = text.split_once(" (").map_or(text, |(text, _)| text);
@@ -60,17 +71,17 @@ impl<'a> Written<'a> {
         let is_noise =
             |word: &&str| word.is_empty() || *word == "at" || named(&WEEKDAYS, word).is_some();
         let words: Vec<_> = words.filter(|word| !is_noise(word)).map(without_ordinal).collect();
-        let (numbers, orders) = arrange(words.try_into().ok()?, date)?;
+        let (numbers, orders) = possible_orders(words.try_into().ok()?, date)?;
         Some(Self { numbers, orders, time, zone: zone(zone_text.trim())? })
     }
 
-    /// Each order that makes a real date of it, with that date.
+    /// Each order that gives a valid date, with that date.
     pub fn readings(&self) -> impl Iterator<Item = (DateOrder, Date)> {
         self.orders.iter().filter_map(|order| Some((*order, self.date(*order)?)))
     }
 
-    /// Whether the spelling leaves nothing for a flag or another row to say.
-    pub fn is_plain(&self) -> bool {
+    /// Whether a four-digit year in front or a month's name fixes the order.
+    pub fn has_fixed_order(&self) -> bool {
         self.numbers[0].len() == 4 || !self.numbers.iter().all(|number| is_digits(number))
     }
 
@@ -91,13 +102,16 @@ impl<'a> Written<'a> {
     }
 }
 
-fn arrange<'a>(words: [&'a str; 3], date: &str) -> Option<([&'a str; 3], &'static [DateOrder])> {
+fn possible_orders<'a>(
+    words: [&'a str; 3],
+    date: &str,
+) -> Option<([&'a str; 3], &'static [DateOrder])> {
     use DateOrder::{Dmy, Mdy, Ymd};
     let orders: &[_] = match words.map(is_digits) {
         [true, _, true] if words[0].len() == 4 => &[Ymd],
         [true, false, true] => &[Dmy],
         [false, true, true] => &[Mdy],
-        // Those who write dots put the day first.
+        // Dates with dots have the day first.
         [true, true, true] if date.contains('.') => &[Dmy],
         [true, true, true] if date.contains('-') => &[Dmy, Mdy, Ymd],
         [true, true, true] => &[Dmy, Mdy],
@@ -133,17 +147,17 @@ fn time(text: &str) -> Option<(Time, &str)> {
 
 fn zone(text: &str) -> Option<Zone<'_>> {
     // Go prints an abbreviation after the offset.
-    match offset(text)
-        .or_else(|| offset(text.split_once(' ')?.0).filter(|_| text.starts_with(['+', '-'])))
+    match parse_offset(text)
+        .or_else(|| parse_offset(text.split_once(' ')?.0).filter(|_| text.starts_with(['+', '-'])))
     {
         Some(offset) => Some(Zone::Offset(offset)),
-        None if text.is_empty() => Some(Zone::Unsaid),
+        None if text.is_empty() => Some(Zone::Absent),
         None => text.chars().all(|c| c.is_ascii_uppercase()).then_some(Zone::Abbreviation(text)),
     }
 }
 
 /// Reads `Z`, `UTC`, `+05:30`, `-0400` or `GMT+1`.
-pub fn offset(text: &str) -> Option<Offset> {
+pub fn parse_offset(text: &str) -> Option<Offset> {
     let upper = text.to_ascii_uppercase();
     let signed = ["UTC", "GMT", "Z"].iter().find_map(|name| upper.strip_prefix(name));
     if signed == Some("") {

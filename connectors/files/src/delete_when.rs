@@ -1,20 +1,22 @@
-//! `--delete-when` on a table, whose cells have no types and whose names have no fixed case.
+//! Evaluates `--delete-when` on a row.
 //!
-//! To a filter a missing field is null and `"0"` is not `0`, so `Stock != 0` would hold of every row
-//! as stored, and delete them all. The filter is therefore shown the row in its own terms: under
-//! the names that it uses, and as a number or a boolean where it compares with one.
+//! A filter treats a missing field as null and `"0"` as different from `0`. A table's cells have no
+//! types and its names no fixed case, so `Stock != 0` could match every stored row and delete them
+//! all. The filter is therefore run on an object built for it: each field has the name that the
+//! filter uses, and is converted to the type that the filter compares it with.
 
 use std::collections::BTreeMap;
 use std::iter;
 
+use foreshore_model::item_json::write_json;
 use foreshore_model::{Error, Filter, Result};
 
-use super::Fault;
-use super::cells::Cells;
-use super::fields::Column;
-use super::header::Header;
-use super::number::Numbers;
-use foreshore_model::item_json::write_json;
+use crate::cells::Cells;
+use crate::error::RowError;
+use crate::header::Header;
+use crate::infer::number::Numbers;
+use crate::row::Column;
+use crate::text::shown;
 
 pub struct DeleteWhen {
     filter: Filter,
@@ -66,9 +68,9 @@ impl DeleteWhen {
     }
 
     /// For a row of JSON, whose fields have types of their own.
-    pub fn matches_json(&self, json: &[u8]) -> Result<bool, Fault> {
+    pub fn matches_json(&self, json: &[u8]) -> Result<bool, RowError> {
         if self.filter.meets_number_as_text(json) {
-            return Err(Fault::ambiguous(
+            return Err(RowError::ambiguous(
                 "--delete-when compares a number with a field that holds one as text; \
                  name that field with --number, or put the number in quotes",
             ));
@@ -76,7 +78,7 @@ impl DeleteWhen {
         Ok(self.filter.matches(json))
     }
 
-    pub fn matches(&self, cells: &Cells, numbers: &Numbers) -> Result<bool, Fault> {
+    pub fn matches(&self, cells: &Cells, numbers: &Numbers) -> Result<bool, RowError> {
         let mut json = vec![b'{'];
         for (column, kind) in &self.operands {
             json.extend((json.len() > 1).then_some(b','));
@@ -87,10 +89,10 @@ impl DeleteWhen {
                 Kind::Text => write_json(&mut json, cell),
                 Kind::Null => write_json(&mut json, &Some(cell).filter(|cell| !cell.is_empty())),
                 Kind::Boolean => {
-                    write_json(&mut json, &boolean(cell).map_err(|fault| column.blame(fault))?)
+                    write_json(&mut json, &boolean(cell).map_err(|error| column.annotate(error))?)
                 }
                 Kind::Number => {
-                    let number = numbers.read(cell).map_err(|fault| column.blame(fault))?;
+                    let number = numbers.read(cell).map_err(|error| column.annotate(error))?;
                     json.extend_from_slice(number.as_deref().unwrap_or("null").as_bytes());
                 }
             }
@@ -100,12 +102,12 @@ impl DeleteWhen {
     }
 }
 
-fn boolean(cell: &str) -> Result<Option<bool>, Fault> {
+fn boolean(cell: &str) -> Result<Option<bool>, RowError> {
     match cell.trim().to_lowercase().as_str() {
         "" => Ok(None),
         "true" | "t" | "yes" | "y" | "1" => Ok(Some(true)),
         "false" | "f" | "no" | "n" | "0" => Ok(Some(false)),
-        _ => Err(Fault::new(format!("{} is neither true nor false", super::shown(cell)))),
+        _ => Err(RowError::new(format!("{} is neither true nor false", shown(cell)))),
     }
 }
 

@@ -13,7 +13,7 @@ use crate::text::{is_line_break, line_end};
 pub struct Charset(&'static Encoding);
 
 impl Charset {
-    /// For a file that starts so. A byte-order mark overrules `--encoding`.
+    /// Chooses the encoding from a file's first bytes. A byte-order mark overrules `--encoding`.
     pub fn of(start: &[u8], named: Option<&'static Encoding>) -> Result<Self> {
         let stated = Encoding::for_bom(start).map(|(marked, _)| marked).or(named);
         let charset = Self(stated.unwrap_or(UTF_8));
@@ -25,7 +25,7 @@ impl Charset {
         }
     }
 
-    /// What this gives must still pass [`Self::check`].
+    /// Converts to UTF-8. The output must still pass [`Self::check`].
     pub fn reader<R: Read>(self, bytes: R) -> impl Read + use<R> {
         DecodeReaderBytesBuilder::new()
             .encoding(Some(self.0).filter(|encoding| *encoding != UTF_8))

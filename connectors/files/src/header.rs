@@ -8,10 +8,12 @@ use std::collections::{HashMap, HashSet};
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
 
-use super::cells::{Cells, Dialect};
-use super::sheet::Layout;
-use super::text::{FENCE, Text, is_line_break, line_end};
-use super::{Notify, Options, at_line, listed, shown};
+use crate::cells::{Cells, Dialect};
+use crate::error::{Notify, at_line};
+use crate::input::TextWindow;
+use crate::options::Options;
+use crate::sheet::Layout;
+use crate::text::{FENCE, fold, is_line_break, line_end, listed, shown, single_spaced};
 
 /// The header is looked for in this many rows, or this many bytes if that comes first.
 const SEARCH_ROWS: usize = 200;
@@ -21,7 +23,7 @@ const DELIMITERS: [u8; 4] = *b",\t;|";
 
 pub struct Header {
     pub dialect: Dialect,
-    /// As the file spells them. A column may have none.
+    /// The column titles as the file spells them. A title may be empty.
     pub titles: Vec<String>,
     /// The field that each column is stored as.
     pub names: Vec<String>,
@@ -29,33 +31,37 @@ pub struct Header {
     pub preamble: Bytes,
     /// How many cells most rows have, which trailing delimiters can make more than the titles.
     pub usual_cells: usize,
-    /// If `export` wrote the table.
+    /// Set if `export` wrote the table.
     pub sheet: Option<Layout>,
 }
 
-/// The first rows that are not blank, as one delimiter splits them.
-struct Trial {
+/// One possible delimiter, and the first non-blank rows as it splits them.
+struct Candidate {
     dialect: Dialect,
     rows: Vec<(std::ops::Range<usize>, Cells)>,
 }
 
 impl Header {
     /// Leaves `text` at the first row of data.
-    pub fn read(text: &mut Text, options: &Options, notify: &Notify) -> Result<Self> {
+    pub fn read(text: &mut TextWindow, options: &Options, notify: &Notify) -> Result<Self> {
         let declared = declared_delimiter(text)?;
         let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.into(), |one| vec![one]);
         let (charset, first_line) = (text.charset(), text.line());
         let start = text.peek(SEARCH_BYTES)?;
-        let trial = |delimiter| {
-            Trial::of(start, Dialect { delimiter, quotes: !options.no_quotes, trim: options.trim })
+        let candidate = |delimiter| {
+            Candidate::of(
+                start,
+                Dialect { delimiter, quotes: !options.no_quotes, trim: options.trim },
+            )
         };
         // Of equals, `max_by_key` takes the last.
-        let trials: Vec<_> = delimiters.into_iter().rev().map(trial).collect();
-        let likeliest = trials.iter().max_by_key(|trial| trial.usual(0, Cells::width));
+        let candidates: Vec<_> = delimiters.into_iter().rev().map(candidate).collect();
+        let likeliest = candidates.iter().max_by_key(|candidate| candidate.usual(0, Cells::width));
         let likeliest = likeliest.expect("there is a delimiter to try");
         if !options.columns.is_empty() {
-            let fits = |trial: &&Trial| trial.usual(0, Cells::width) == options.columns.len();
-            let fitting: Vec<_> = trials.iter().filter(fits).collect();
+            let fits =
+                |candidate: &&Candidate| candidate.usual(0, Cells::width) == options.columns.len();
+            let fitting: Vec<_> = candidates.iter().filter(fits).collect();
             if let ([.., one, other], 2..) = (&fitting[..], options.columns.len()) {
                 let [one, other] = [one, other].map(|it| char::from(it.dialect.delimiter));
                 return Err(Error::invalid(format!(
@@ -67,24 +73,27 @@ impl Header {
             return Ok(Self::new(likeliest, 0, options.columns.clone(), options));
         }
 
-        let sheet = trials.iter().find_map(|trial| Some((trial, trial.sheet()?)));
-        let found = trials.iter().filter_map(|trial| Some((trial, trial.header(&options.id)?)));
-        let found = found.max_by_key(|(trial, at)| trial.rows[*at].1.width());
-        let Some((trial, at)) = sheet.as_ref().map(|(trial, _)| (*trial, 0)).or(found) else {
+        let sheet = candidates.iter().find_map(|candidate| Some((candidate, candidate.sheet()?)));
+        let found = candidates
+            .iter()
+            .filter_map(|candidate| Some((candidate, candidate.header(&options.id)?)));
+        let found = found.max_by_key(|(candidate, at)| candidate.rows[*at].1.width());
+        let Some((candidate, at)) = sheet.as_ref().map(|(candidate, _)| (*candidate, 0)).or(found)
+        else {
             // A header in another encoding cannot be read, and so is not found.
             let lines = start.iter().rposition(|byte| is_line_break(*byte));
             charset.check_lines(&start[..lines.unwrap_or(start.len())], first_line)?;
             return Err(likeliest.no_header(&options.id));
         };
-        let (span, cells) = &trial.rows[at];
+        let (span, cells) = &candidate.rows[at];
         charset.check_lines(&start[..span.end], first_line)?;
         let titles = cells.iter().map(|title| title.trim().to_owned()).collect();
-        let mut header = Self::new(trial, at + 1, titles, options);
+        let mut header = Self::new(candidate, at + 1, titles, options);
         header.dialect.trim |= cells.is_spaced();
         header.sheet = sheet.map(|(_, layout)| layout);
 
-        let earlier = trials.iter().filter_map(|trial| trial.first_naming(&options.id));
-        let data = earlier.chain(trial.first_data(&start[..span.start], cells.width())).min();
+        let earlier = candidates.iter().filter_map(|candidate| candidate.first_naming(&options.id));
+        let data = earlier.chain(candidate.first_data(&start[..span.start], cells.width())).min();
         if let Some(offset) = data.filter(|offset| *offset < span.start) {
             text.skip(offset);
             let data_line = text.line();
@@ -117,13 +126,18 @@ impl Header {
         Ok(header)
     }
 
-    fn new(trial: &Trial, first_row: usize, titles: Vec<String>, options: &Options) -> Self {
+    fn new(
+        candidate: &Candidate,
+        first_row: usize,
+        titles: Vec<String>,
+        options: &Options,
+    ) -> Self {
         Self {
-            dialect: trial.dialect,
+            dialect: candidate.dialect,
             names: field_names(&titles, options.keep_case),
             titles,
             preamble: Bytes::new(),
-            usual_cells: trial.usual(first_row, Cells::len),
+            usual_cells: candidate.usual(first_row, Cells::len),
             sheet: None,
         }
     }
@@ -140,7 +154,7 @@ impl Header {
     }
 }
 
-impl Trial {
+impl Candidate {
     fn of(text: &[u8], dialect: Dialect) -> Self {
         let (mut rows, mut at) = (Vec::new(), 0);
         let ended = text.len() < SEARCH_BYTES;
@@ -154,7 +168,7 @@ impl Trial {
         Self { dialect, rows }
     }
 
-    /// The commonest measure of the rows from `first` on; of equally common ones, the least.
+    /// The most common `measure` of the rows from `first` on. Ties go to the smallest.
     fn usual(&self, first: usize, measure: fn(&Cells) -> usize) -> usize {
         let mut counts = HashMap::<usize, usize>::new();
         for (_, cells) in &self.rows[first..] {
@@ -172,12 +186,13 @@ impl Trial {
         candidates.find(|at| self.rows[*at].1.width() >= self.usual(at + 1, Cells::width)).or(first)
     }
 
-    /// A spreadsheet that saves an export with another delimiter also respells its numbers.
+    /// Recognises an export, but only with commas: a spreadsheet that saves it with another
+    /// delimiter also reformats its numbers.
     fn sheet(&self) -> Option<Layout> {
         Layout::of(&self.rows.first().filter(|_| self.dialect.delimiter == b',')?.1)
     }
 
-    /// Where the first row starts that has the names of the `--id` columns as its cells.
+    /// The offset of the first row that contains the names of all the `--id` columns.
     fn first_naming(&self, id: &[String]) -> Option<usize> {
         let names = |cells: &Cells| {
             id.iter().map(|name| fold(name)).all(|name| cells.iter().any(|it| fold(it) == name))
@@ -185,7 +200,7 @@ impl Trial {
         self.rows.iter().find(|(_, cells)| !id.is_empty() && names(cells)).map(|row| row.0.start)
     }
 
-    /// Where the first line starts that could be data, of those above a header of this width.
+    /// The offset of the first line that could be data, above a header of this width.
     fn first_data(&self, above: &[u8], width: usize) -> Option<usize> {
         let mut at = 0;
         while at < above.len() {
@@ -228,7 +243,7 @@ impl Trial {
 }
 
 /// Reads the `sep=;` line with which a file tells Excel its delimiter.
-fn declared_delimiter(text: &mut Text) -> Result<Option<u8>> {
+fn declared_delimiter(text: &mut TextWindow) -> Result<Option<u8>> {
     let start = text.peek(SEARCH_BYTES)?;
     let len = line_end(start).unwrap_or(start.len());
     let line = start[..len].strip_prefix(b"\"").unwrap_or(&start[..len]);
@@ -253,14 +268,6 @@ fn position<'a>(mut names: impl Iterator<Item = &'a str> + Clone, wanted: &str) 
     (names.clone().position(|name| name == wanted))
         .or_else(|| names.position(|name| !folded.is_empty() && fold(name) == folded))
         .or_else(|| alike.next().filter(|_| alike.next().is_none()).map(|(at, _)| at))
-}
-
-pub fn fold(name: &str) -> String {
-    single_spaced(name).to_lowercase()
-}
-
-fn single_spaced(name: &str) -> String {
-    name.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 /// Distinct names that do not depend on how the titles were typed.

@@ -1,4 +1,8 @@
-//! Makes an operation of each row, as the flags direct.
+//! Converts each row to a put or a delete.
+//!
+//! With `--id`, the flags say which columns give the id, key, timestamp and vector, and the whole
+//! row becomes the JSON value. Without it, the file must be an export, and each row restores one
+//! item.
 
 use bytes::Bytes;
 use foreshore_json::fields::{ItemFields, Object};
@@ -7,17 +11,19 @@ use foreshore_model::{
     Delete, Error, Expiry, Format, Namespace, Op, Put, Result, Timestamp, Vector, json,
 };
 
-use super::cells::Cells;
-use super::delete_when::DeleteWhen;
-use super::fields::{self, Column, Field, Fields};
-use super::header::Header;
-use super::number::Numbers;
-use super::options::Decimal;
-use super::presence::Presence;
-use super::sheet::Layout;
-use super::time::Times;
-use super::types::Types;
-use super::{Content, Fault, Notify, Options, Row, finite, shown, vectors};
+use crate::cells::Cells;
+use crate::delete_when::DeleteWhen;
+use crate::error::{Notify, RowError};
+use crate::header::Header;
+use crate::infer::number::Numbers;
+use crate::infer::time::Times;
+use crate::infer::types::Types;
+use crate::options::{Decimal, Options};
+use crate::presence::Presence;
+use crate::row::{Column, Content, Field, Fields, Row, find_field, json_text};
+use crate::sheet::Layout;
+use crate::text::shown;
+use crate::vectors::{finite, list};
 
 pub struct Mapping {
     ns: String,
@@ -31,7 +37,7 @@ pub struct Mapping {
     vector: Vec<Column>,
     delete_when: Option<DeleteWhen>,
     stored: Vec<Stored>,
-    /// If `export` wrote the table.
+    /// Set if `export` wrote the table.
     sheet: Option<Layout>,
     /// For any other table.
     types: Option<Types>,
@@ -54,7 +60,7 @@ struct Stored {
 }
 
 impl Mapping {
-    /// It must [`learn`](Self::learn) from the rows and [`settle`](Self::settle) before it is used.
+    /// Before use, it must [`observe`](Self::observe) the rows and then [`resolve`](Self::resolve).
     pub fn new(namespace: &Namespace, options: &Options, header: Option<&Header>) -> Result<Self> {
         let find = |name: &String| Column::find(name, header);
         let all = |names: &[String]| names.iter().map(find).collect::<Result<Vec<_>>>();
@@ -100,38 +106,38 @@ impl Mapping {
     }
 
     /// Whether a further row could change how the others are read.
-    pub fn is_learning(&self) -> bool {
+    pub fn needs_more_rows(&self) -> bool {
         let has_conventions = self.timestamp.is_some()
             || self.delete_when.is_some()
             || !(self.number.is_empty() && self.vector.is_empty());
-        self.types.is_some() || has_conventions || self.presence.is_waiting()
+        self.types.is_some() || has_conventions || self.presence.has_unseen()
     }
 
-    pub fn learn(&mut self, row: &Row) {
+    pub fn observe(&mut self, row: &Row) {
         let Ok(fields) = Fields::of(row) else { return };
         match (&fields, &mut self.types) {
             (Fields::Cells(cells), Some(types)) => {
-                types.learn(cells, row.origin.line, &self.numbers)
+                types.observe(cells, row.origin.line, &self.numbers)
             }
             (Fields::Cells(_), None) => {}
-            (Fields::Object(_, object), _) => self.presence.learn(object),
+            (Fields::Object(_, object), _) => self.presence.observe(object),
         }
         let compared = self.delete_when.iter().flat_map(DeleteWhen::numeric_columns);
         for column in self.number.iter().chain(&self.vector).chain(compared) {
             if let Ok(Field::Text(text)) = fields.get(column) {
-                self.numbers.learn(&text);
+                self.numbers.observe(&text);
             }
         }
         if let Some(Ok(time)) = self.timestamp.as_ref().map(|column| fields.scalar(column)) {
-            self.times.learn(&time);
+            self.times.observe(&time);
         }
     }
 
-    pub fn settle(&mut self, notify: &Notify) -> Result<()> {
+    pub fn resolve(&mut self, notify: &Notify) -> Result<()> {
         self.presence.check()?;
         let mut infers_comma = self.numbers.infers_comma();
         if let Some(types) = &mut self.types {
-            types.settle(notify)?;
+            types.resolve(notify)?;
             self.numbers.presume_point = types.file_mark() == Some(Decimal::Point);
             infers_comma |= types.infers_comma();
         }
@@ -149,19 +155,19 @@ impl Mapping {
         self.types.iter().flat_map(Types::mixed_columns).collect()
     }
 
-    pub fn op(&self, row: &Row) -> Result<Op, Fault> {
+    pub fn op(&self, row: &Row) -> Result<Op, RowError> {
         let op = match (&row.content, &self.sheet) {
             _ if !self.id.is_empty() => self.row(&Fields::of(row)?)?,
             (Ok(Content::Cells(cells)), Some(sheet)) => self.sheet_item(sheet, cells)?.into(),
-            _ => self.item(fields::json_text(row)?)?.into(),
+            _ => self.item(json_text(row)?)?.into(),
         };
         op.validate()?;
         Ok(op)
     }
 
-    fn item(&self, json: &str) -> Result<Put, Fault> {
+    fn item(&self, json: &str) -> Result<Put, RowError> {
         let not_exported = |error: Error| {
-            Fault::new(format!(
+            RowError::new(format!(
                 "{error}; unless `export` wrote this file, name its id field with --id"
             ))
         };
@@ -174,7 +180,7 @@ impl Mapping {
             json::validate(&value).map_err(|error| error.context("the value"))?;
         }
         // A version shows that a node wrote the times, so their unit is not in doubt.
-        let by_hand = |field| -> Result<_, Fault> {
+        let by_hand = |field| -> Result<_, RowError> {
             let time = item.get::<&serde_json::value::RawValue>(field)?;
             time.map(|time| self.times.read(time.get().trim_matches('"'))).transpose()
         };
@@ -186,7 +192,7 @@ impl Mapping {
         Ok(restored(put, timestamp, expires_at))
     }
 
-    fn sheet_item(&self, sheet: &Layout, cells: &Cells) -> Result<Put, Fault> {
+    fn sheet_item(&self, sheet: &Layout, cells: &Cells) -> Result<Put, RowError> {
         let item = sheet.item(cells, self.format)?;
         let time = |text: &str| (!text.is_empty()).then(|| self.times.read(text)).transpose();
         let components = self.components(Field::Text(item.vector.into()))?;
@@ -195,12 +201,12 @@ impl Mapping {
         Ok(restored(put, time(item.timestamp)?, time(item.expires_at)?))
     }
 
-    fn row(&self, fields: &Fields) -> Result<Op, Fault> {
+    fn row(&self, fields: &Fields) -> Result<Op, RowError> {
         let id = self.id(fields)?;
         let key = self.key.as_ref().map(|column| fields.scalar(column)).transpose()?;
         let key = Bytes::from(key.unwrap_or_default().into_owned());
         let time = |column: &Column| {
-            self.times.read(&fields.scalar(column)?).map_err(|fault| column.blame(fault))
+            self.times.read(&fields.scalar(column)?).map_err(|error| column.annotate(error))
         };
         let timestamp = self.timestamp.as_ref().map(time).transpose()?;
         let kept = match (fields, &self.delete_when) {
@@ -214,25 +220,25 @@ impl Mapping {
         };
         Ok(match kept {
             Some(value) => {
-                let blame = |fault: Fault| fault.context(format_args!("item {}", shown(&id)));
-                let vector = self.vector(fields).map_err(blame)?;
+                let annotate = |error: RowError| error.context(format_args!("item {}", shown(&id)));
+                let vector = self.vector(fields).map_err(annotate)?;
                 Put { timestamp, vector, ..Put::new(&self.ns, id, value).key(key) }.into()
             }
             None => Delete { timestamp, ..Delete::new(&self.ns, id).key(key) }.into(),
         })
     }
 
-    fn id(&self, fields: &Fields) -> Result<String, Fault> {
+    fn id(&self, fields: &Fields) -> Result<String, RowError> {
         let part = |column: &Column| match fields.scalar(column)? {
             part if part.is_empty() => {
-                Err(column.blame(Fault::new("it is empty, and a row needs an id")))
+                Err(column.annotate(RowError::new("it is empty, and a row needs an id")))
             }
             part => Ok(part),
         };
         Ok(self.id.iter().map(part).collect::<Result<Vec<_>, _>>()?.join("/"))
     }
 
-    fn value_of_cells(&self, cells: &Cells) -> Result<Vec<u8>, Fault> {
+    fn value_of_cells(&self, cells: &Cells) -> Result<Vec<u8>, RowError> {
         let mut json = Vec::with_capacity(256);
         json.push(b'{');
         let typed = self.sheet.as_ref().map(|sheet| sheet.fields(cells));
@@ -259,16 +265,16 @@ impl Mapping {
         Ok(json)
     }
 
-    /// The row as written, but for the fields that `--number` and `--text` convert and, if it is
-    /// spread over lines, its indentation.
-    fn value_of_object(&self, json: &str, object: &Object) -> Result<Vec<u8>, Fault> {
+    /// The row as written, except that `--number` and `--text` fields are converted and a row of
+    /// several lines is compacted.
+    fn value_of_object(&self, json: &str, object: &Object) -> Result<Vec<u8>, RowError> {
         let mut edits = Vec::new();
         for (columns, to_number) in [(&self.number, true), (&self.text, false)] {
             for column in columns {
-                let Some(field) = fields::find(object, &column.name).map(|it| it.get()) else {
+                let Some(field) = find_field(object, &column.name).map(|it| it.get()) else {
                     continue;
                 };
-                let converted = match Field::of(field).map_err(|fault| column.blame(fault))? {
+                let converted = match Field::of(field).map_err(|error| column.annotate(error))? {
                     Field::Text(text) if to_number => self.json_number(column, &text)?,
                     Field::Json(scalar) if !to_number && !scalar.starts_with(['{', '[']) => {
                         format!("\"{scalar}\"")
@@ -294,47 +300,49 @@ impl Mapping {
         Ok(value)
     }
 
-    fn json_number(&self, column: &Column, text: &str) -> Result<String, Fault> {
-        let number = self.numbers.read(text).map_err(|fault| column.blame(fault))?;
+    fn json_number(&self, column: &Column, text: &str) -> Result<String, RowError> {
+        let number = self.numbers.read(text).map_err(|error| column.annotate(error))?;
         Ok(number.unwrap_or_else(|| "null".into()))
     }
 
     /// A row whose vector columns are all blank has no vector.
-    fn vector(&self, fields: &Fields) -> Result<Option<Vector>, Fault> {
+    fn vector(&self, fields: &Fields) -> Result<Option<Vector>, RowError> {
         let (mut components, mut blank) = (Vec::new(), None);
         for column in &self.vector {
-            let read = self.components(fields.get(column)?).map_err(|fault| column.blame(fault))?;
+            let read =
+                self.components(fields.get(column)?).map_err(|error| column.annotate(error))?;
             blank = blank.or(read.is_empty().then_some(column));
             components.extend(read);
         }
         match blank {
             _ if components.is_empty() => Ok(None),
             Some(column) => {
-                Err(column.blame(Fault::new("it is empty, and the rest of the vector is not")))
+                Err(column
+                    .annotate(RowError::new("it is empty, and the rest of the vector is not")))
             }
             None => finite(&components).map(Some),
         }
     }
 
     /// The numbers in a list, one number, or none for a blank.
-    fn components(&self, field: Field) -> Result<Vec<f32>, Fault> {
+    fn components(&self, field: Field) -> Result<Vec<f32>, RowError> {
         let text = match &field {
             Field::Missing => return Ok(Vec::new()),
             Field::Text(text) => text.as_ref(),
             Field::Json(json) => json,
         };
-        let number = match (vectors::list(text), &field) {
-            (Some(list), _) => return list.map_err(Fault::new),
+        let number = match (list(text), &field) {
+            (Some(list), _) => return list.map_err(RowError::new),
             (None, Field::Text(_)) => self.numbers.read(text)?,
             (None, _) => Some(text.into()),
         };
         let unreadable =
-            |_| Fault::new(format!("{} is not a number or a list of them", shown(text)));
+            |_| RowError::new(format!("{} is not a number or a list of them", shown(text)));
         number.iter().map(|number| number.parse().map_err(unreadable)).collect()
     }
 }
 
-/// An item that has a timestamp comes back as it was, and so does not get the namespace's TTL.
+/// An item with a timestamp is restored exactly, so it does not get the namespace's TTL.
 fn restored(put: Put, timestamp: Option<Timestamp>, expires_at: Option<Timestamp>) -> Put {
     let expiry = expires_at.map(Expiry::At).or(timestamp.and(Some(Expiry::Never)));
     let put = Put { expiry, ..put };

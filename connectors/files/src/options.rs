@@ -8,7 +8,8 @@ use foreshore_model::Filter;
 use foreshore_model::units::TimeUnit;
 use jiff::tz::TimeZone;
 
-use crate::encoding_named;
+use crate::date::{DateOrder, parse_offset};
+use crate::encoding::encoding_named;
 
 const SPELLING: &str = "When the file does not make it plain";
 
@@ -111,13 +112,6 @@ pub enum FileFormat {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum DateOrder {
-    Dmy,
-    Mdy,
-    Ymd,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Decimal {
     #[value(alias = ".")]
     Point,
@@ -154,7 +148,7 @@ fn epoch(text: &str) -> Result<Epoch, &'static str> {
 }
 
 fn time_zone(text: &str) -> Result<TimeZone, &'static str> {
-    let offset = || super::date::offset(text).map(TimeZone::fixed);
+    let offset = || parse_offset(text).map(TimeZone::fixed);
     let zone = offset().or_else(|| TimeZone::get(text).ok());
     zone.ok_or("no such zone is known here; use a name like Europe/Paris, or an offset like +05:30")
 }

@@ -7,8 +7,10 @@ use foreshore_json::fields::Object;
 use foreshore_model::{Error, Result};
 use serde_json::value::RawValue;
 
-use super::delete_when::DeleteWhen;
-use super::{Options, fields, listed, shown};
+use crate::delete_when::DeleteWhen;
+use crate::options::Options;
+use crate::row::find_field;
+use crate::text::{listed, shown};
 
 #[derive(Default)]
 pub struct Presence {
@@ -44,11 +46,11 @@ impl Presence {
         Self { unseen: unseen.collect(), ..Self::default() }
     }
 
-    pub fn is_waiting(&self) -> bool {
+    pub fn has_unseen(&self) -> bool {
         !self.unseen.is_empty()
     }
 
-    pub fn learn(&mut self, object: &Object) {
+    pub fn observe(&mut self, object: &Object) {
         self.rows += 1;
         if self.rows == 1 {
             let holds_rows = |json: &str| {
@@ -61,7 +63,7 @@ impl Presence {
         // A filter, unlike the other flags, takes a name only in its own case.
         self.unseen.retain(|(flag, path)| match *flag {
             DELETE_WHEN => !object.get(&path[0]).is_some_and(|json| has_path(json, &path[1..])),
-            _ => fields::find(object, &path[0]).is_none(),
+            _ => find_field(object, &path[0]).is_none(),
         });
     }
 

@@ -1,7 +1,7 @@
-//! Finds the rows that name the same item as an earlier row, in flat memory.
+//! Finds rows that name the same item as an earlier row, in bounded memory.
 //!
-//! Each row leaves a small entry. Entries are sorted in runs that spill to a temporary file, and
-//! merging the runs brings those of one item together.
+//! This is an external merge sort. Each row adds a small entry; entries are sorted in runs that
+//! spill to a temporary file; and merging the runs makes the entries of one item adjacent.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,8 +13,9 @@ use std::os::unix::fs::FileExt;
 
 use foreshore_model::{Error, Mode, Op, Result, Value};
 
-use crate::source::no_room;
-use crate::{Options, at_line};
+use crate::error::at_line;
+use crate::input::temp_file_message;
+use crate::options::Options;
 
 const RUN_LEN: usize = 32 << 10;
 /// How much of each run the merge holds.
@@ -27,7 +28,7 @@ type Entry = [u64; 5];
 pub struct Repeats {
     mode: Mode,
     run_len: usize,
-    fresh: Vec<Entry>,
+    buffer: Vec<Entry>,
     file: Option<File>,
     runs: Vec<Run>,
 }
@@ -64,7 +65,7 @@ impl Conflict {
 
 impl Repeats {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, run_len: RUN_LEN, fresh: Vec::new(), file: None, runs: Vec::new() }
+        Self { mode, run_len: RUN_LEN, buffer: Vec::new(), file: None, runs: Vec::new() }
     }
 
     pub fn add(&mut self, op: &Op, line: u64) -> Result<()> {
@@ -78,17 +79,21 @@ impl Repeats {
             }
             _ => 0,
         };
-        self.fresh.push([high, low, hash(time), line, content]);
-        if self.fresh.len() < self.run_len { Ok(()) } else { self.spill().map_err(unusable) }
+        self.buffer.push([high, low, hash(time), line, content]);
+        if self.buffer.len() < self.run_len {
+            Ok(())
+        } else {
+            self.spill().map_err(temp_file_error)
+        }
     }
 
     fn spill(&mut self) -> io::Result<()> {
-        self.fresh.sort_unstable();
+        self.buffer.sort_unstable();
         let file = match &mut self.file {
             Some(file) => file,
             None => self.file.insert(tempfile::tempfile()?),
         };
-        let bytes: Vec<_> = self.fresh.drain(..).flatten().flat_map(u64::to_le_bytes).collect();
+        let bytes: Vec<_> = self.buffer.drain(..).flatten().flat_map(u64::to_le_bytes).collect();
         file.write_all(&bytes)?;
         let start = self.runs.last().map_or(0, |run| run.unread.end);
         self.runs.push(Run { unread: start..start + bytes.len() as u64, block: Vec::new() });
@@ -97,11 +102,11 @@ impl Repeats {
 
     /// How many rows repeat an item, and the first in the file that conflicts with another.
     pub fn finish(mut self) -> Result<(u64, Option<Conflict>)> {
-        self.fresh.sort_unstable_by_key(|entry| Reverse(*entry));
-        self.runs.push(Run { unread: 0..0, block: self.fresh });
+        self.buffer.sort_unstable_by_key(|entry| Reverse(*entry));
+        self.runs.push(Run { unread: 0..0, block: self.buffer });
         let (mut heads, runs) = (BinaryHeap::new(), self.runs.len());
         let mut head = |at: usize| -> Result<_> {
-            let entry = self.runs[at].next(self.file.as_ref()).map_err(unusable)?;
+            let entry = self.runs[at].next(self.file.as_ref()).map_err(temp_file_error)?;
             Ok(entry.map(|entry| Reverse((entry, at))))
         };
         for at in 0..runs {
@@ -144,8 +149,8 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-fn unusable(cause: io::Error) -> Error {
-    Error::internal(no_room(cause))
+fn temp_file_error(cause: io::Error) -> Error {
+    Error::internal(temp_file_message(cause))
 }
 
 #[cfg(test)]
@@ -161,7 +166,7 @@ mod tests {
             for line in 0..5_000u64 {
                 let put = Put::new("ns", (line % 1_300).to_string(), (line / 4_000).to_string());
                 repeats.add(&put.into(), line).unwrap();
-                assert!(repeats.fresh.len() < run_len);
+                assert!(repeats.buffer.len() < run_len);
             }
             let conflict = Conflict { line: 4_000, earlier: 2_700 };
             assert_eq!(repeats.finish().unwrap(), (3_700, Some(conflict)), "runs of {run_len}");

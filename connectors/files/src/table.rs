@@ -1,15 +1,21 @@
-//! The rows of CSV and TSV, held to the shape of their header.
+//! Reads the rows of CSV and TSV, and checks each against the header.
+//!
+//! Blank rows and exact repeats of the header are skipped. A row that may not be data, such as a
+//! row of totals or a second header, is an error that names the flag to pass.
 
 use std::collections::HashSet;
 
 use foreshore_model::Result;
 
-use super::cells::{Cells, Dialect, UNCLOSED};
-use super::encoding::Charset;
-use super::header::{Header, fold};
-use super::options::Action;
-use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break, line_end};
-use super::{Content, Fault, Notify, Options, Row, at_line, sheet, shown};
+use crate::cells::{Cells, Dialect, UNCLOSED};
+use crate::encoding::Charset;
+use crate::error::{Notify, RowError, at_line};
+use crate::header::Header;
+use crate::input::TextWindow;
+use crate::options::{Action, Options};
+use crate::row::{Content, Row};
+use crate::sheet::unescaped;
+use crate::text::{BYTE_ORDER_MARK, FENCE, fold, is_line_break, line_end, shown};
 
 /// Also how far an unclosed quote is followed.
 const ROW_BYTES: usize = 16 << 20;
@@ -24,7 +30,7 @@ fn letters(name: &str) -> impl Iterator<Item = char> {
 }
 
 pub struct Table {
-    text: Text,
+    text: TextWindow,
     header: Header,
     /// The number of columns up to the last with a title.
     width: usize,
@@ -39,7 +45,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn open(mut text: Text, options: &Options, notify: Notify) -> Result<Self> {
+    pub fn open(mut text: TextWindow, options: &Options, notify: Notify) -> Result<Self> {
         let header = Header::read(&mut text, options, &notify)?;
         let is_sheet = header.sheet.is_some();
         Ok(Self {
@@ -90,7 +96,7 @@ impl Table {
                     );
                     return Err(at_line(origin.line, why));
                 }
-                Ok(_) if self.hides_rows(&origin.text) => Err(Fault::ambiguous(format!(
+                Ok(_) if self.quotes_span_rows(&origin.text) => Err(RowError::ambiguous(format!(
                     "a quote opens here and closes on line {}, around what look like rows; pass \
                      --no-quotes if quotes are ordinary characters in this file, or --quotes if \
                      this is one cell",
@@ -100,7 +106,7 @@ impl Table {
                     if self.totals == Some(Action::Skip) {
                         continue;
                     }
-                    Err(Fault::ambiguous(format!(
+                    Err(RowError::ambiguous(format!(
                         "the last row, {}, looks like totals and not data; \
                          pass --totals skip or --totals keep",
                         shown(&String::from_utf8_lossy(&origin.text))
@@ -109,21 +115,21 @@ impl Table {
                 cells => cells.and_then(|cells| self.check_shape(cells)),
             };
             if let (Ok(cells), Some(_)) = (&mut cells, &self.header.sheet) {
-                cells.drop_prefixes(sheet::unescaped);
+                cells.drop_prefixes(unescaped);
             }
             return Ok(Some(Row { origin, content: cells.map(Content::Cells) }));
         }
         Ok(None)
     }
 
-    fn split(&mut self) -> Result<(usize, Result<Cells, Fault>)> {
+    fn split(&mut self) -> Result<(usize, Result<Cells, RowError>)> {
         let dialect = self.header.dialect;
         if let Some(row) = self.text.search(ROW_BYTES, |text, ended| dialect.split(text, ended))? {
             return Ok(row);
         }
         let limit = foreshore_model::units::format_size(ROW_BYTES as u64);
         match self.text.line_len(ROW_BYTES)? {
-            Some(len) => Ok((len, Err(Fault::new(UNCLOSED).context(format!("within {limit}"))))),
+            Some(len) => Ok((len, Err(RowError::new(UNCLOSED).context(format!("within {limit}"))))),
             None => Err(at_line(
                 self.text.line(),
                 format!("the row is over the limit of {limit}; import larger values as JSON Lines"),
@@ -131,7 +137,7 @@ impl Table {
         }
     }
 
-    /// As it does in files that were joined end to end.
+    /// Whether the row repeats the header, as happens in concatenated files.
     fn repeats_header(&self, cells: &Cells) -> bool {
         let mut pairs = cells.iter().zip(&self.header.titles);
         cells.width() == self.width
@@ -142,7 +148,7 @@ impl Table {
             }
     }
 
-    /// The id's title stands in its own column, or anywhere along with another title. One match
+    /// Whether the id's title is in its own column, or anywhere along with another title. One match
     /// elsewhere proves little: `ID` is also Idaho.
     fn is_like_header(&self, cells: &Cells) -> bool {
         let Some(id) = self.id.filter(|_| self.header_rows != Some(Action::Keep)) else {
@@ -160,7 +166,7 @@ impl Table {
 
     /// Whether a row of several lines starts and ends with lines that are whole rows themselves.
     /// That is what two stray quotes, as in `"big` and `15"`, make of the rows between them.
-    fn hides_rows(&self, row: &[u8]) -> bool {
+    fn quotes_span_rows(&self, row: &[u8]) -> bool {
         let Some(first_len) = line_end(row).filter(|_| !self.trusts_quotes) else { return false };
         let last = row.rsplit(|byte| is_line_break(*byte)).next().unwrap_or_default();
         let Dialect { delimiter, trim, .. } = self.header.dialect;
@@ -191,7 +197,7 @@ impl Table {
     }
 
     /// One cell too many or too few usually means that the others have shifted.
-    fn check_shape(&self, cells: Cells) -> Result<Cells, Fault> {
+    fn check_shape(&self, cells: Cells) -> Result<Cells, RowError> {
         let Header { titles, usual_cells, dialect, .. } = &self.header;
         let advice = if cells.len() < self.width && !self.pad_rows {
             "add those that are missing, or pass --pad-rows to take the last ones as empty".into()
@@ -202,6 +208,8 @@ impl Table {
         };
         let (found, expected) = (cells.len(), titles.len());
         let noun = if found == 1 { "cell" } else { "cells" };
-        Err(Fault::new(format!("the row has {found} {noun} and the header {expected}; {advice}")))
+        Err(RowError::new(format!(
+            "the row has {found} {noun} and the header {expected}; {advice}"
+        )))
     }
 }

@@ -1,13 +1,18 @@
 use std::cell::Cell;
 use std::io::{Cursor, Read, Write};
+use std::rc::Rc;
 
 use clap::Parser;
 use foreshore_model::item_json::write_item;
-use foreshore_model::{Delete, Expiry, Format, Item, Mode, Put, Timestamp, Value};
+use foreshore_model::{
+    Delete, Expiry, Format, Item, Mode, Namespace, Op, Put, Result, Timestamp, Value,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::error::silent;
+use crate::reader::Rows;
 
 #[derive(Parser)]
 struct Command {

@@ -13,16 +13,17 @@ use foreshore_json::fields::{Object, Text};
 use foreshore_model::item_json::{as_text, write_json};
 use foreshore_model::{Format, Item, json};
 
-use crate::Fault;
 use crate::cells::Cells;
+use crate::error::RowError;
+use crate::text::shown;
 
 const BASE64: &str = "base64:";
-/// Before the title of a field whose own name would be taken for another column's.
+/// Prefixed to a field's title if its name would clash with a fixed column.
 const FIELD_PREFIX: &str = "value.";
 const BEFORE_FIELDS: [&str; 3] = ["id", "key", "timestamp"];
 const AFTER_FIELDS: [&str; 3] = ["value", "expires_at", "vector"];
 /// More fields than this are data, such as the keys of a map, and not columns.
-const MOST_FIELDS: usize = 1_000;
+const MAX_FIELDS: usize = 1_000;
 
 pub struct Sheet {
     format: Format,
@@ -31,12 +32,12 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    /// The fields of these items, in the order in which they first appear.
+    /// Has a column for each field of these items, in order of first appearance.
     pub fn fitting(items: &[Item], format: Format) -> Self {
         let mut sheet = Self::with_fields(&[], format);
         for object in items.iter().filter_map(|item| object(item, format)) {
             for name in object.names() {
-                if sheet.fields.len() < MOST_FIELDS {
+                if sheet.fields.len() < MAX_FIELDS {
                     sheet.add(name);
                 }
             }
@@ -162,7 +163,7 @@ impl Layout {
         TypedCells { names: &self.names, cells, others: others.collect() }
     }
 
-    pub fn item<'a>(&self, cells: &'a Cells, format: Format) -> Result<SheetItem<'a>, Fault> {
+    pub fn item<'a>(&self, cells: &'a Cells, format: Format) -> Result<SheetItem<'a>, RowError> {
         let [rest, expires_at, vector] = self.after(cells);
         let value = match format == Format::Bytes && self.names.is_empty() {
             true => read_bytes(rest)?,
@@ -172,7 +173,7 @@ impl Layout {
         Ok(SheetItem { id, key, value, timestamp, expires_at, vector })
     }
 
-    fn json(&self, cells: &Cells, rest: &str) -> Result<String, Fault> {
+    fn json(&self, cells: &Cells, rest: &str) -> Result<String, RowError> {
         let mut typed = self.fields(cells);
         let mut members = Vec::new();
         for (at, name) in (BEFORE_FIELDS.len()..).zip(&self.names) {
@@ -187,7 +188,7 @@ impl Layout {
             }
             Err(_) if rest.is_empty() => format!("{{{}}}", members.join(",")),
             Err(_) if !members.is_empty() => {
-                return Err(Fault::new(
+                return Err(RowError::new(
                     "column \"value\": a row that has fields needs a JSON object here, or nothing",
                 ));
             }
@@ -266,9 +267,9 @@ fn bytes_cell(bytes: &[u8]) -> Cow<'_, str> {
     text.map_or_else(|| format!("{BASE64}{}", BASE64_STANDARD.encode(bytes)).into(), Cow::from)
 }
 
-fn read_bytes(cell: &str) -> Result<Vec<u8>, Fault> {
+fn read_bytes(cell: &str) -> Result<Vec<u8>, RowError> {
     let Some(encoded) = cell.strip_prefix(BASE64) else { return Ok(cell.into()) };
-    let unreadable = |cause| Fault::new(format!("{} is not base64: {cause}", crate::shown(cell)));
+    let unreadable = |cause| RowError::new(format!("{} is not base64: {cause}", shown(cell)));
     BASE64_STANDARD.decode(encoded).map_err(unreadable)
 }
 
@@ -290,7 +291,7 @@ fn write_row<'a>(out: &mut Vec<u8>, cells: impl Iterator<Item = Cow<'a, str>>) {
 
 /// Text that already looks escaped is escaped again, so that [`unescaped`] can tell the two apart.
 fn needs_escape(cell: &str) -> bool {
-    could_run(cell.trim_start_matches('\''))
+    may_be_formula(cell.trim_start_matches('\''))
 }
 
 /// A cell without the `'` that keeps it from running as a formula.
@@ -299,7 +300,7 @@ pub(crate) fn unescaped(cell: &str) -> &str {
 }
 
 /// Whether a spreadsheet could take the cell for a formula.
-fn could_run(cell: &str) -> bool {
+fn may_be_formula(cell: &str) -> bool {
     let is_negative_number = cell.strip_prefix('-').is_some_and(|digits| {
         digits.starts_with(|c: char| c.is_ascii_digit() || c == '.')
             && digits.parse::<f64>().is_ok()

@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::{Options, Reader, Source, silent};
+use crate::error::silent;
+use crate::{Options, Reader, Source};
 
 fn item(id: &str, value: &str) -> Item {
     Item { id: id.into(), value: value.to_owned().into(), ..Item::default() }

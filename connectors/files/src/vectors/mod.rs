@@ -1,17 +1,21 @@
-//! The file of `--vectors`, in `.npy` or `.fvecs` form: one vector for each row, read in step.
-
-mod npy;
-#[cfg(test)]
-mod tests;
+//! Reads the file of `--vectors`, which has one vector for each row, and lists of numbers in cells.
+//!
+//! `.fvecs` repeats a 32-bit length followed by that many floats. NumPy's `.npy` has a text header
+//! that gives the element type, shape and order, followed by the raw array. Both are streamed.
+//!
+//! The `.npy` header is parsed here because the file is untrusted. The `npyz` crate allocates
+//! whatever length the header claims, and parses it in time exponential in the nesting of its
+//! brackets.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use foreshore_model::{Error, Result, limits};
+use foreshore_model::{Error, Result, Vector, limits};
 
-use self::npy::{Header, Number};
+use crate::error::RowError;
+use crate::text::shown;
 
 /// How much of a file that is stored by column is turned into rows at a time.
 const BLOCK_BYTES: usize = 4 << 20;
@@ -26,12 +30,12 @@ enum Layout {
 
 pub struct Vectors {
     pub name: String,
-    /// Unless `.fvecs` comes through a pipe.
+    /// Unknown for `.fvecs` from a pipe.
     pub count: Option<u64>,
     pub taken: u64,
     file: BufReader<File>,
     layout: Layout,
-    number: Number,
+    dtype: Dtype,
     dimensions: usize,
 }
 
@@ -53,22 +57,22 @@ impl Vectors {
         let mut start = [0; PREFIX];
         file.read_exact(&mut start).map_err(unreadable)?;
 
-        let (layout, number, dimensions, count, header_len) = if start == npy::MAGIC {
-            let Header { number, rows, dimensions, by_column, len } = Header::read(&mut file)?;
+        let (layout, dtype, dimensions, count, header_len) = if start == NPY_MAGIC {
+            let NpyHeader { dtype, rows, dimensions, by_column, len } = NpyHeader::read(&mut file)?;
             let layout = match by_column {
                 true => Layout::ByColumn { start: len, block: Vec::new() },
                 false => Layout::ByRow,
             };
-            (layout, number, dimensions, Some(rows), len)
+            (layout, dtype, dimensions, Some(rows), len)
         } else {
-            (Layout::Fvecs, Number::LITTLE_F32, fvecs_dimensions(path, start)?, None, 0)
+            (Layout::Fvecs, Dtype::LITTLE_F32, fvecs_dimensions(path, start)?, None, 0)
         };
         limits::VECTOR.check(dimensions)?;
         if dimensions == 0 {
             return Err(Error::invalid("its vectors have no components"));
         }
         let name = path.display().to_string();
-        let mut this = Self { name, count, taken: 0, file, layout, number, dimensions };
+        let mut this = Self { name, count, taken: 0, file, layout, dtype, dimensions };
         if metadata.is_file() {
             this.measure(metadata.len().saturating_sub(header_len))?;
         } else if matches!(this.layout, Layout::ByColumn { .. }) {
@@ -92,7 +96,7 @@ impl Vectors {
     }
 
     fn vector_bytes(&self) -> usize {
-        self.dimensions * self.number.size
+        self.dimensions * self.dtype.size
     }
 
     pub fn next(&mut self) -> Result<Option<Vec<f32>>> {
@@ -112,21 +116,21 @@ impl Vectors {
         if self.count == Some(self.taken) {
             return Ok(None);
         }
-        let (number, vector_bytes) = (self.number, self.vector_bytes());
+        let (dtype, vector_bytes) = (self.dtype, self.vector_bytes());
         match &mut self.layout {
             Layout::ByColumn { start, block } => {
                 let (rows, most) = (self.count.unwrap_or(0), (BLOCK_BYTES / vector_bytes) as u64);
                 let first = self.taken - self.taken % most;
-                let column_bytes = most.min(rows - first) as usize * number.size;
+                let column_bytes = most.min(rows - first) as usize * dtype.size;
                 if first == self.taken {
                     block.resize(column_bytes * self.dimensions, 0);
                     for (column, bytes) in (0..).zip(block.chunks_mut(column_bytes)) {
-                        let offset = *start + (column * rows + first) * number.size as u64;
+                        let offset = *start + (column * rows + first) * dtype.size as u64;
                         self.file.get_ref().read_exact_at(bytes, offset).map_err(unreadable)?;
                     }
                 }
-                let at = (self.taken - first) as usize * number.size;
-                let component = |column: &[u8]| number.read(&column[at..at + number.size]);
+                let at = (self.taken - first) as usize * dtype.size;
+                let component = |column: &[u8]| dtype.read(&column[at..at + dtype.size]);
                 return Ok(Some(block.chunks(column_bytes).map(component).collect()));
             }
             // The first prefix was read on opening.
@@ -147,11 +151,11 @@ impl Vectors {
         }
         let mut bytes = vec![0; vector_bytes];
         self.file.read_exact(&mut bytes).map_err(unreadable)?;
-        Ok(Some(bytes.chunks(number.size).map(|bytes| number.read(bytes)).collect()))
+        Ok(Some(bytes.chunks(dtype.size).map(|bytes| dtype.read(bytes)).collect()))
     }
 }
 
-/// `.fvecs` has no mark of its own, so this is where other kinds of file are turned away.
+/// `.fvecs` has no magic number, so this is where other formats are rejected.
 fn fvecs_dimensions(path: &Path, start: [u8; PREFIX]) -> Result<usize> {
     let dimensions = u32::from_le_bytes(start) as usize;
     let is_sibling = path.extension().is_some_and(|it| it == "ivecs" || it == "bvecs");
@@ -179,8 +183,143 @@ pub fn list(text: &str) -> Option<Result<Vec<f32>, String>> {
         ("...", _) => {
             Err("the list was shortened with ... when it was saved; save it whole".into())
         }
-        _ => Err(format!("{} in the list is not a number", super::shown(word))),
+        _ => Err(format!("{} in the list is not a number", shown(word))),
     };
     // A lone number in parentheses is an accountant's negative one.
     (words.len() > 1 || !text.contains('(')).then(|| words.iter().map(component).collect())
 }
+
+pub fn finite(components: &[f32]) -> Result<Vector, RowError> {
+    match components.iter().position(|component| !component.is_finite()) {
+        None => Ok(components.into()),
+        Some(at) => Err(RowError::new(format!(
+            "component {} is NaN, infinite, or too large for a 32-bit float",
+            at + 1
+        ))),
+    }
+}
+
+const NPY_MAGIC: &[u8] = b"\x93NUM";
+/// Far more than any array of plain numbers needs.
+const MAX_HEADER_BYTES: u32 = 64 << 10;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Float,
+    Signed,
+    Unsigned,
+}
+
+/// The array's element type.
+#[derive(Clone, Copy)]
+struct Dtype {
+    kind: Kind,
+    size: usize,
+    big_endian: bool,
+}
+
+impl Dtype {
+    const LITTLE_F32: Self = Self { kind: Kind::Float, size: 4, big_endian: false };
+
+    /// From NumPy's name for it, such as `<f4`.
+    fn named(name: &str) -> Option<Self> {
+        let &[order @ (b'<' | b'>' | b'|'), kind, size] = name.as_bytes() else { return None };
+        let kind = match (kind, size) {
+            (b'f', b'2' | b'4' | b'8') => Kind::Float,
+            (b'i', b'1' | b'2' | b'4' | b'8') => Kind::Signed,
+            (b'u', b'1' | b'2' | b'4' | b'8') => Kind::Unsigned,
+            _ => return None,
+        };
+        Some(Self { kind, size: (size - b'0').into(), big_endian: order == b'>' })
+    }
+
+    fn read(self, bytes: &[u8]) -> f32 {
+        let append = |bits: u64, byte: &u8| bits << 8 | u64::from(*byte);
+        let bits = match self.big_endian {
+            true => bytes.iter().fold(0, append),
+            false => bytes.iter().rev().fold(0, append),
+        };
+        let unused = 64 - 8 * self.size;
+        match (self.kind, self.size) {
+            (Kind::Float, 2) => f16_to_f32(bits as u16),
+            (Kind::Float, 4) => f32::from_bits(bits as u32),
+            (Kind::Float, _) => f64::from_bits(bits) as f32,
+            (Kind::Signed, _) => ((bits << unused).cast_signed() >> unused) as f32,
+            (Kind::Unsigned, _) => bits as f32,
+        }
+    }
+}
+
+/// The value of a 16-bit float: a sign, five bits of exponent and ten of fraction.
+fn f16_to_f32(half: u16) -> f32 {
+    let (exponent, fraction) = (i32::from(half >> 10 & 0x1f), f32::from(half & 0x3ff));
+    let size = match exponent {
+        0 => fraction * 2f32.powi(-24),
+        0x1f if fraction == 0.0 => f32::INFINITY,
+        0x1f => f32::NAN,
+        _ => (1024.0 + fraction) * 2f32.powi(exponent - 25),
+    };
+    if half >> 15 == 1 { -size } else { size }
+}
+
+struct NpyHeader {
+    dtype: Dtype,
+    rows: u64,
+    dimensions: usize,
+    /// Column-major (Fortran) order, which pandas often saves.
+    by_column: bool,
+    /// Where the numbers start.
+    len: u64,
+}
+
+impl NpyHeader {
+    /// Reads what follows [`NPY_MAGIC`].
+    fn read(file: &mut impl Read) -> Result<Self> {
+        let damaged = || Error::invalid("its .npy header is damaged; save the array again");
+        let (mut version, mut len) = ([0; 4], [0; 4]);
+        file.read_exact(&mut version).map_err(unreadable)?;
+        let len_bytes = match version {
+            [b'P', b'Y', 1, _] => 2,
+            [b'P', b'Y', 2 | 3, _] => 4,
+            _ => return Err(damaged()),
+        };
+        file.read_exact(&mut len[..len_bytes]).map_err(unreadable)?;
+        let len = Some(u32::from_le_bytes(len)).filter(|len| *len <= MAX_HEADER_BYTES);
+        let mut text = vec![0; len.ok_or_else(damaged)? as usize];
+        file.read_exact(&mut text).map_err(unreadable)?;
+        let len = (NPY_MAGIC.len() + version.len() + len_bytes + text.len()) as u64;
+
+        // A Python dict: {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
+        let text = String::from_utf8_lossy(&text).replace(['\'', '"', ' '], "");
+        let field = |name: &str, end: &[char]| {
+            let value = text.split_once(name).and_then(|(_, rest)| rest.split(end).next());
+            value.ok_or_else(damaged)
+        };
+        let name = field("descr:", &[',', '}'])?;
+        let dtype = Dtype::named(name).ok_or_else(|| {
+            Error::invalid(format!(
+                "it holds {}, and not plain numbers; save `np.stack(vectors).astype('float32')`",
+                shown(name)
+            ))
+        })?;
+        let shape = field("shape:(", &[')'])?;
+        let sizes = shape.split_terminator(',').map(|size| size.trim_end_matches('L').parse());
+        let [rows, dimensions] = sizes.collect::<Result<Vec<u64>, _>>().map_err(|_| damaged())?[..]
+        else {
+            return Err(Error::invalid(format!(
+                "its shape is ({shape}), and not (rows, dimensions); save `array.reshape(rows, -1)`"
+            )));
+        };
+        let by_column = field("fortran_order:", &[',', '}'])? == "True";
+        Ok(Self {
+            dtype,
+            rows,
+            dimensions: dimensions.try_into().unwrap_or(usize::MAX),
+            by_column,
+            len,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,20 +1,22 @@
 //! Numbers as people and spreadsheets write them.
 //!
-//! A number is respelled as JSON digit by digit, never through a float, so none is rounded.
+//! A number is rewritten as JSON digit by digit, never through a float, so none is rounded.
 
-use super::options::Decimal;
-use super::{Evidence, Fault, Options, shown};
+use crate::error::RowError;
+use crate::infer::Evidence;
+use crate::options::{Decimal, Options};
+use crate::text::{is_digits, shown};
 
 const CURRENCIES: [char; 7] = ['$', '€', '£', '¥', '₹', '₩', '₽'];
-/// Between thousands, whatever the decimal mark.
-const GAPS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '’'];
+/// Characters that separate thousands with either decimal mark.
+const GROUP_SEPARATORS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '’'];
 
 /// Reads the columns that a flag says are numeric.
 pub struct Numbers {
     stated: Option<Decimal>,
     /// What the other numbers in those columns show.
-    evident: Evidence<Decimal>,
-    /// With nothing to go by, `1.234` is a little over one.
+    inferred: Evidence<Decimal>,
+    /// Whether, without evidence, the point in `1.234` is a decimal point.
     pub presume_point: bool,
     nulls: Vec<String>,
 }
@@ -23,19 +25,19 @@ impl Numbers {
     pub fn new(options: &Options) -> Self {
         Self {
             stated: options.decimal,
-            evident: Evidence::None,
+            inferred: Evidence::None,
             presume_point: true,
             nulls: options.null.clone(),
         }
     }
 
-    pub fn learn(&mut self, text: &str) {
-        self.evident.add(evident_mark(text));
+    pub fn observe(&mut self, text: &str) {
+        self.inferred.add(implied_mark(text));
     }
 
     /// Whether the file itself has shown that it writes decimal commas.
     pub fn infers_comma(&self) -> bool {
-        self.stated.is_none() && self.evident.answer() == Some(Decimal::Comma)
+        self.stated.is_none() && self.inferred.answer() == Some(Decimal::Comma)
     }
 
     pub fn is_null(&self, text: &str) -> bool {
@@ -44,22 +46,24 @@ impl Numbers {
     }
 
     /// The number in JSON's spelling, or `None` for a blank.
-    pub fn read(&self, text: &str) -> Result<Option<String>, Fault> {
+    pub fn read(&self, text: &str) -> Result<Option<String>, RowError> {
         let text = text.trim();
         if self.is_null(text) {
             return Ok(None);
         }
         let unreadable = |with: &str| {
-            Fault::new(format!(
+            RowError::new(format!(
                 "{} is not a number{with}; correct it, or pass it to --null if it means no value",
                 shown(text)
             ))
         };
         if let Some(mark) = self.stated {
-            return respell(text, mark).map(Some).ok_or_else(|| unreadable(" with that --decimal"));
+            return to_json_number(text, mark)
+                .map(Some)
+                .ok_or_else(|| unreadable(" with that --decimal"));
         }
-        match (respell(text, Decimal::Point), respell(text, Decimal::Comma)) {
-            (Some(point), Some(comma)) if point != comma => match self.evident {
+        match (to_json_number(text, Decimal::Point), to_json_number(text, Decimal::Comma)) {
+            (Some(point), Some(comma)) if point != comma => match self.inferred {
                 Evidence::Unanimous(Decimal::Point) => Ok(Some(point)),
                 Evidence::Unanimous(Decimal::Comma) => Ok(Some(comma)),
                 Evidence::None if self.presume_point && text.contains('.') => Ok(Some(point)),
@@ -70,10 +74,10 @@ impl Numbers {
     }
 }
 
-/// For a number that reads differently with each mark.
-pub fn ambiguous(text: &str) -> Fault {
+/// The error for a number whose value depends on the decimal mark.
+pub fn ambiguous(text: &str) -> RowError {
     let [point, comma] = readings(text).map(Option::unwrap_or_default);
-    Fault::ambiguous(format!(
+    RowError::ambiguous(format!(
         "{} could be {point} or {comma}; \
          pass --decimal point for the first or --decimal comma for the second",
         shown(text)
@@ -82,11 +86,11 @@ pub fn ambiguous(text: &str) -> Fault {
 
 /// The number with a decimal point, and with a decimal comma.
 pub fn readings(text: &str) -> [Option<String>; 2] {
-    [Decimal::Point, Decimal::Comma].map(|mark| respell(text, mark))
+    [Decimal::Point, Decimal::Comma].map(|mark| to_json_number(text, mark))
 }
 
 /// The only decimal mark with which this is a number.
-pub fn evident_mark(text: &str) -> Option<Decimal> {
+pub fn implied_mark(text: &str) -> Option<Decimal> {
     match readings(text) {
         [Some(_), None] => Some(Decimal::Point),
         [None, Some(_)] => Some(Decimal::Comma),
@@ -94,9 +98,9 @@ pub fn evident_mark(text: &str) -> Option<Decimal> {
     }
 }
 
-pub fn respell(text: &str, mark: Decimal) -> Option<String> {
-    if text.contains(|c| narrow(c) != c) {
-        return respell(&String::from_iter(text.chars().map(narrow)), mark);
+pub fn to_json_number(text: &str, mark: Decimal) -> Option<String> {
+    if text.contains(|c| to_halfwidth(c) != c) {
+        return to_json_number(&String::from_iter(text.chars().map(to_halfwidth)), mark);
     }
     let (negative, text) = unsigned(text);
     let (decimal, thousands) = if mark == Decimal::Point { ('.', ',') } else { (',', '.') };
@@ -113,8 +117,8 @@ pub fn respell(text: &str, mark: Decimal) -> Option<String> {
     (exponent.is_empty() || number.parse().is_ok_and(f64::is_finite)).then_some(number)
 }
 
-/// The ASCII form of a character as an East Asian keyboard types it.
-fn narrow(c: char) -> char {
+/// Maps a full-width character, as East Asian keyboards type them, to ASCII.
+fn to_halfwidth(c: char) -> char {
     if ('！'..='～').contains(&c) {
         char::from((c as u32 - '！' as u32) as u8 + b'!')
     } else {
@@ -134,13 +138,13 @@ fn unsigned(text: &str) -> (bool, &str) {
     (negative.is_some(), digits)
 }
 
-/// Digits in threes, or in the twos and a three of `12,34,567`.
+/// Removes the separators from digits grouped in threes, or in the Indian style of `12,34,567`.
 fn ungrouped(whole: &str, thousands: char) -> Option<String> {
     let Some(gap) = whole.chars().find(|c| !c.is_ascii_digit()) else { return Some(whole.into()) };
     let groups: Vec<_> = whole.split(gap).collect();
     let [first, middle @ .., last] = &groups[..] else { return None };
     let all_of = |len| middle.iter().all(|group| group.len() == len);
-    let is_grouped = (gap == thousands || GAPS.contains(&gap))
+    let is_grouped = (gap == thousands || GROUP_SEPARATORS.contains(&gap))
         && (1..=3).contains(&first.len())
         && !first.starts_with('0')
         && (all_of(3) || (gap == ',' && all_of(2)))
@@ -148,18 +152,14 @@ fn ungrouped(whole: &str, thousands: char) -> Option<String> {
     Some(groups.concat()).filter(|digits| is_grouped && is_digits(digits))
 }
 
-pub fn is_digits(text: &str) -> bool {
-    text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn read(text: &str, delimiter: u8, sample: &[&str]) -> Result<Option<String>, Fault> {
+    fn read(text: &str, delimiter: u8, sample: &[&str]) -> Result<Option<String>, RowError> {
         let mut numbers = Numbers::new(&Options::default());
         numbers.presume_point = delimiter != b';';
-        sample.iter().for_each(|text| numbers.learn(text));
+        sample.iter().for_each(|text| numbers.observe(text));
         numbers.read(text)
     }
 
@@ -198,7 +198,7 @@ mod tests {
         for text in
             ["NA", "NaN", "inf", "-", "$", ".", "1e", "1e999", "5%", "--1", "1 2", "1.2.3", "0x1"]
         {
-            assert!(read(text, b',', &[]).is_err_and(|fault| !fault.ambiguous), "{text}");
+            assert!(read(text, b',', &[]).is_err_and(|error| !error.ambiguous), "{text}");
         }
     }
 
@@ -212,7 +212,7 @@ mod tests {
         for (text, delimiter, sample) in
             [("1,234", b',', &[][..]), ("1.234", b';', &[]), ("1.234", b',', &mixed)]
         {
-            assert!(read(text, delimiter, sample).is_err_and(|fault| fault.ambiguous), "{text}");
+            assert!(read(text, delimiter, sample).is_err_and(|error| error.ambiguous), "{text}");
         }
     }
 
@@ -220,7 +220,7 @@ mod tests {
     fn a_stated_mark_is_held_to() {
         let options = Options { decimal: Some(Decimal::Comma), ..Options::default() };
         let mut numbers = Numbers::new(&options);
-        numbers.learn("2.5");
+        numbers.observe("2.5");
         assert_eq!(numbers.read("1.234"), Ok(Some("1234".into())));
         assert_eq!(numbers.read("12"), Ok(Some("12".into())));
         assert!(numbers.read("2.5").is_err());

@@ -1,15 +1,17 @@
-//! The rows of JSON: values one after another, or inside an array, laid out in any way.
+//! Reads the rows of a JSON file: values one after another or inside an array, in any layout.
 //!
-//! serde finds where each row ends, so a broken one is noticed at its first wrong byte, not at the
-//! end of the file. Reading then resumes at the next line, or after the row's closing bracket.
+//! serde finds where each row ends, so a broken row is noticed at its first wrong byte. Reading
+//! then resumes at the next line, or after the row's closing bracket.
 
+use foreshore_json::fields::fault;
 use foreshore_model::{Error, Result, json, limits};
 use serde::de::IgnoredAny;
 
-use super::encoding::Charset;
-use super::text::{BYTE_ORDER_MARK, FENCE, Text, is_line_break};
-use super::{Content, Fault, Row, at_line};
-use foreshore_json::fields::fault;
+use crate::encoding::Charset;
+use crate::error::{RowError, at_line};
+use crate::input::TextWindow;
+use crate::row::{Content, Row};
+use crate::text::{BYTE_ORDER_MARK, FENCE, is_line_break};
 
 /// An exported value can take three times its size: once as JSON, and once more, escaped, as text.
 const ROW_BYTES: usize = 3 * limits::VALUE.max + (1 << 20);
@@ -17,8 +19,8 @@ const ROW_BYTES: usize = 3 * limits::VALUE.max + (1 << 20);
 const RECOVERY_BYTES: usize = 16 << 20;
 const COMMENTS: [&[u8]; 3] = [b"//", b"#", FENCE];
 
-pub struct Objects {
-    text: Text,
+pub struct JsonRows {
+    text: TextWindow,
     /// The line on which the array that is being read opened.
     array: Option<u64>,
     /// A row has stood outside any array, so a `[` is a row too.
@@ -43,8 +45,8 @@ fn is_comment(line: &[u8]) -> bool {
     COMMENTS.iter().any(|mark| line.starts_with(mark))
 }
 
-impl Objects {
-    pub fn new(text: Text) -> Self {
+impl JsonRows {
+    pub fn new(text: TextWindow) -> Self {
         Self { text, array: None, bare_rows: false }
     }
 
@@ -89,7 +91,7 @@ impl Objects {
         }
         let len = self.broken_len()?;
         let origin = self.text.take(len);
-        Ok(Row { content: Err(Fault::new(diagnose(&origin.text))), origin })
+        Ok(Row { content: Err(RowError::new(diagnose(&origin.text))), origin })
     }
 
     /// Whether the value of this length is followed by a line end or another row.
@@ -131,7 +133,7 @@ fn value_len(text: &[u8], ended: bool) -> Option<serde_json::Result<usize>> {
     (read < text.len() || ended).then_some(value)
 }
 
-/// Quotes what led up to the fault, which says more than a column in a file of one line.
+/// Quotes what led up to the error, which says more than a column in a file of one line.
 fn diagnose(row: &[u8]) -> String {
     match serde_json::from_slice::<IgnoredAny>(row) {
         Ok(_) => "not valid JSON: the value runs into what follows it".into(),
@@ -139,14 +141,14 @@ fn diagnose(row: &[u8]) -> String {
         Err(error) => {
             let end = offset(row, &error);
             let near = String::from_utf8_lossy(&row[end.saturating_sub(30)..end]);
-            let fault = borrowed_syntax(row, end).map_or_else(|| fault(&error), Into::into);
+            let fault = non_json_syntax(row, end).map_or_else(|| fault(&error), Into::into);
             format!("not valid JSON: {fault}, at the end of {near:?}")
         }
     }
 }
 
 /// Names what Python or JavaScript allows and JSON does not, if that is what ends at `end`.
-fn borrowed_syntax(row: &[u8], end: usize) -> Option<&'static str> {
+fn non_json_syntax(row: &[u8], end: usize) -> Option<&'static str> {
     let (before, rest) = row.split_at(end.saturating_sub(1));
     let starts = |words: &[&str]| words.iter().any(|word| rest.starts_with(word.as_bytes()));
     if starts(&["NaN", "Infinity"]) {

@@ -8,11 +8,13 @@ use std::borrow::Cow;
 
 use foreshore_model::Result;
 
-use super::cells::Cells;
-use super::header::Header;
-use super::number::{self, Numbers, is_digits};
-use super::options::Decimal;
-use super::{Evidence, Fault, Notify, Options, at_line, shown};
+use crate::cells::Cells;
+use crate::error::{Notify, RowError, at_line};
+use crate::header::Header;
+use crate::infer::Evidence;
+use crate::infer::number::{Numbers, ambiguous, implied_mark, readings, to_json_number};
+use crate::options::{Decimal, Options};
+use crate::text::{is_digits, shown};
 
 pub struct Types {
     /// `None` for a column that is text whatever it holds.
@@ -22,11 +24,11 @@ pub struct Types {
     has_semicolons: bool,
 }
 
-/// What a column's cells have been so far.
+/// Statistics on the cells of one column.
 #[derive(Default)]
 struct Profile {
     title: String,
-    /// `--number` names it, so it only shows the file's decimal mark.
+    /// `--number` names the column, so it serves only as evidence of the file's decimal mark.
     is_declared: bool,
     filled: u64,
     /// The cells that are plain numbers.
@@ -61,10 +63,10 @@ impl Types {
         }
     }
 
-    pub fn learn(&mut self, cells: &Cells, line: u64, numbers: &Numbers) {
+    pub fn observe(&mut self, cells: &Cells, line: u64, numbers: &Numbers) {
         for (profile, cell) in self.columns.iter_mut().zip(cells.iter()) {
             if let Some(profile) = profile.as_mut().filter(|_| !numbers.is_null(cell)) {
-                profile.learn(cell.trim(), line);
+                profile.observe(cell.trim(), line);
             }
         }
     }
@@ -88,7 +90,7 @@ impl Types {
         }
     }
 
-    pub fn settle(&mut self, notify: &Notify) -> Result<()> {
+    pub fn resolve(&mut self, notify: &Notify) -> Result<()> {
         let file_mark = self.file_mark();
         for profile in self.columns.iter_mut().flatten().filter(|it| !it.is_declared) {
             profile.numbers = profile.decide(self.stated, file_mark, self.has_semicolons)?;
@@ -124,7 +126,7 @@ impl Types {
         at: usize,
         cell: &'a str,
         numbers: &Numbers,
-    ) -> Result<Option<Cow<'a, str>>, Fault> {
+    ) -> Result<Option<Cow<'a, str>>, RowError> {
         let Some(mark) = self.columns[at].as_ref().and_then(|profile| profile.numbers) else {
             return Ok(None);
         };
@@ -134,17 +136,17 @@ impl Types {
             Decimal::Point => is_plain(cell).then_some(cell.into()),
             Decimal::Comma => with_comma(cell).map(Cow::from),
         };
-        json.map(Some).ok_or_else(|| Fault::new("the file changed during the import"))
+        json.map(Some).ok_or_else(|| RowError::new("the file changed during the import"))
     }
 }
 
 impl Profile {
-    fn learn(&mut self, cell: &str, line: u64) {
+    fn observe(&mut self, cell: &str, line: u64) {
         self.filled += 1;
         let is_plain = is_plain(cell);
         let may_be_number = || !cell.contains(|c: char| c.is_alphabetic() && !"eE".contains(c));
         let is_numeric =
-            is_plain || (may_be_number() && number::readings(cell).iter().any(Option::is_some));
+            is_plain || (may_be_number() && readings(cell).iter().any(Option::is_some));
         self.plain += u64::from(is_plain);
         self.numeric += u64::from(is_numeric);
         self.has_code |= cell.len() > 1 && cell.starts_with('0') && is_digits(cell);
@@ -159,7 +161,7 @@ impl Profile {
             self.first_fraction.get_or_insert_with(|| (line, cell.into()));
             // Most cells can only confirm what is known.
             if !(is_plain && self.mark.answer() == Some(Decimal::Point)) {
-                self.mark.add(number::evident_mark(cell));
+                self.mark.add(implied_mark(cell));
             }
         }
     }
@@ -181,7 +183,7 @@ impl Profile {
             Some(Decimal::Comma) => Ok(fits_comma.then_some(Decimal::Comma)),
             None if !fits_comma => Ok(fits_point.then_some(Decimal::Point)),
             None => {
-                let (title, why) = (shown(&self.title), number::ambiguous(fraction).why);
+                let (title, why) = (shown(&self.title), ambiguous(fraction).why);
                 Err(at_line(
                     *line,
                     format!("column {title}: {why}, or name the column with --text"),
@@ -217,7 +219,7 @@ fn is_plain(cell: &str) -> bool {
 fn with_comma(cell: &str) -> Option<String> {
     let dots = cell.matches('.').count();
     let is_grouped =
-        || (dots == 1 || cell.contains(',')) && number::respell(cell, Decimal::Comma).is_some();
+        || (dots == 1 || cell.contains(',')) && to_json_number(cell, Decimal::Comma).is_some();
     let json = cell.replace('.', "").replace(',', ".");
     (is_plain(&json) && (dots == 0 || is_grouped())).then_some(json)
 }

@@ -1,14 +1,27 @@
-//! Looks up the columns that the flags name, in a row of either kind.
+//! A row of a table or of JSON, and how the columns that flags name are looked up in either.
 
 use std::borrow::Cow;
 
+use foreshore_json::fields::{Object, Text, fault};
 use foreshore_model::Result;
 use serde_json::value::RawValue;
 
-use super::cells::Cells;
-use super::header::{Header, fold};
-use super::{Content, Fault, Row, shown};
-use foreshore_json::fields::{Object, Text, fault};
+use crate::cells::Cells;
+use crate::error::RowError;
+use crate::header::Header;
+use crate::input::Origin;
+use crate::text::{fold, shown};
+
+pub struct Row {
+    pub origin: Origin,
+    pub content: Result<Content, RowError>,
+}
+
+pub enum Content {
+    Cells(Cells),
+    /// The row's text is one JSON value.
+    Json,
+}
 
 pub struct Column {
     pub name: String,
@@ -26,9 +39,9 @@ impl Column {
         self.at == other.at && (self.at.is_some() || fold(&self.name) == fold(&other.name))
     }
 
-    pub fn blame(&self, fault: Fault) -> Fault {
+    pub fn annotate(&self, error: RowError) -> RowError {
         let kind = if self.at.is_some() { "column" } else { "field" };
-        fault.context(format_args!("{kind} {}", shown(&self.name)))
+        error.context(format_args!("{kind} {}", shown(&self.name)))
     }
 }
 
@@ -47,12 +60,12 @@ pub enum Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    pub fn of(json: &'a str) -> Result<Self, Fault> {
+    pub fn of(json: &'a str) -> Result<Self, RowError> {
         match json {
             "null" => Ok(Self::Missing),
             _ if json.starts_with('"') => match serde_json::from_str(json) {
                 Ok(Text(text)) => Ok(Self::Text(text)),
-                Err(error) => Err(Fault::new(fault(&error))),
+                Err(error) => Err(RowError::new(fault(&error))),
             },
             _ => Ok(Self::Json(json)),
         }
@@ -60,8 +73,8 @@ impl<'a> Field<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub fn of(row: &'a Row) -> Result<Self, Fault> {
-        match row.content.as_ref().map_err(Fault::clone)? {
+    pub fn of(row: &'a Row) -> Result<Self, RowError> {
+        match row.content.as_ref().map_err(RowError::clone)? {
             Content::Cells(cells) => Ok(Self::Cells(cells)),
             Content::Json => {
                 let json = json_text(row)?;
@@ -70,7 +83,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn get(&self, column: &Column) -> Result<Field<'a>, Fault> {
+    pub fn get(&self, column: &Column) -> Result<Field<'a>, RowError> {
         let object = match self {
             Self::Object(_, object) => object,
             Self::Cells(cells) => {
@@ -79,32 +92,32 @@ impl<'a> Fields<'a> {
                     .map_or(Field::Missing, |at| Field::Text(cells.bare(at).into())));
             }
         };
-        let json = find(object, &column.name).map_or("null", RawValue::get);
-        Field::of(json).map_err(|fault| column.blame(fault))
+        let json = find_field(object, &column.name).map_or("null", RawValue::get);
+        Field::of(json).map_err(|error| column.annotate(error))
     }
 
     /// A string, or a number or boolean as written.
-    pub fn scalar(&self, column: &Column) -> Result<Cow<'a, str>, Fault> {
+    pub fn scalar(&self, column: &Column) -> Result<Cow<'a, str>, RowError> {
         let why = match self.get(column)? {
             Field::Text(text) => return Ok(text),
             Field::Json(json) if !json.starts_with(['{', '[']) => return Ok(json.into()),
             Field::Json(_) => "expected a string or a number, not an object or a list",
             Field::Missing => "it is missing or null",
         };
-        Err(column.blame(Fault::new(why)))
+        Err(column.annotate(RowError::new(why)))
     }
 }
 
-pub fn json_text(row: &Row) -> Result<&str, Fault> {
-    row.content.as_ref().map_err(Fault::clone)?;
-    str::from_utf8(&row.origin.text).map_err(|_| Fault::not_utf8())
+pub fn json_text(row: &Row) -> Result<&str, RowError> {
+    row.content.as_ref().map_err(RowError::clone)?;
+    str::from_utf8(&row.origin.text).map_err(|_| RowError::not_utf8())
 }
 
 /// A field by its name, by a path such as `location.lat`, or by its name in another case.
-pub fn find<'a>(object: &Object<'a>, name: &str) -> Option<&'a RawValue> {
+pub fn find_field<'a>(object: &Object<'a>, name: &str) -> Option<&'a RawValue> {
     let nested = || {
         let (outer, inner) = name.split_once('.')?;
-        find(&Object::parse(find(object, outer)?.get()).ok()?, inner)
+        find_field(&Object::parse(find_field(object, outer)?.get()).ok()?, inner)
     };
     let recased = || {
         let name = fold(name);

@@ -1,14 +1,15 @@
-//! The timestamp column: decides what each time in it means, or says which flag would.
+//! Converts the cells of the timestamp column to instants, or names the flag that is needed to.
 
 use foreshore_model::{Timestamp, units};
 use jiff::SignedDuration;
 use jiff::civil::{self, Date, DateTime};
 use jiff::tz::{AmbiguousOffset, TimeZone};
 
-use super::date::{Written, Zone};
-use super::number::is_digits;
-use super::options::{ClockChange, DateOrder, Epoch};
-use super::{Evidence, Fault, Options, shown};
+use crate::date::{DateOrder, DateParts, Zone};
+use crate::error::RowError;
+use crate::infer::Evidence;
+use crate::options::{ClockChange, Epoch, Options};
+use crate::text::{is_digits, shown};
 
 /// The years 2000 to 2050 as a spreadsheet counts days.
 const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..55_154.0;
@@ -17,7 +18,7 @@ pub struct Times {
     epoch: Option<Epoch>,
     stated: Option<DateOrder>,
     /// What the file's other dates show.
-    evident: Evidence<DateOrder>,
+    inferred: Evidence<DateOrder>,
     zone: Option<TimeZone>,
     clock_change: Option<ClockChange>,
     /// Whether the times that are bare numbers are like `20260304`.
@@ -31,7 +32,7 @@ impl Times {
         Self {
             epoch: options.timestamp_unit,
             stated: options.date_order,
-            evident: Evidence::None,
+            inferred: Evidence::None,
             zone: options.time_zone.clone(),
             clock_change: options.clock_change,
             are_compact: Evidence::None,
@@ -39,27 +40,28 @@ impl Times {
         }
     }
 
-    pub fn learn(&mut self, text: &str) {
+    pub fn observe(&mut self, text: &str) {
         let text = text.trim();
         if let Some(days) = days(text) {
             self.are_compact.add([compact(text).is_some()]);
             self.are_days.add([LIKELY_DAYS.contains(&days)]);
-        } else if let Some(written) = Written::parse(text).filter(|written| !written.is_plain()) {
+        } else if let Some(parts) = DateParts::parse(text).filter(|parts| !parts.has_fixed_order())
+        {
             let mut orders = Evidence::None;
-            orders.add(written.readings().map(|(order, _)| order));
-            self.evident.add(orders.answer());
+            orders.add(parts.readings().map(|(order, _)| order));
+            self.inferred.add(orders.answer());
         }
     }
 
     /// The order of day and month, if it was the file itself that showed it.
     pub fn inferred_order(&self) -> Option<DateOrder> {
-        self.evident.answer().filter(|_| self.stated.is_none())
+        self.inferred.answer().filter(|_| self.stated.is_none())
     }
 
-    pub fn read(&self, text: &str) -> Result<Timestamp, Fault> {
+    pub fn read(&self, text: &str) -> Result<Timestamp, RowError> {
         let text = text.trim();
         let unreadable = || {
-            Fault::new(format!(
+            RowError::new(format!(
                 "{} is not a date or time; write it like 2026-03-04 or 2026-03-04T10:20:30Z",
                 shown(text)
             ))
@@ -70,21 +72,21 @@ impl Times {
         if let Ok(time) = units::parse_time(text, None) {
             return Ok(time);
         }
-        let Some(written) = Written::parse(text) else {
+        let Some(parts) = DateParts::parse(text) else {
             // jiff would drop a zone that is named in brackets.
             let local = text.parse().ok().filter(|_| !text.contains('['));
             return self.in_zone(local)?.ok_or_else(unreadable);
         };
-        let local = self.date(text, &written)?.ok_or_else(unreadable)?.to_datetime(written.time);
-        let time = match written.zone {
-            Zone::Unsaid => self.in_zone(Some(local))?,
+        let local = self.date(text, &parts)?.ok_or_else(unreadable)?.to_datetime(parts.time);
+        let time = match parts.zone {
+            Zone::Absent => self.in_zone(Some(local))?,
             Zone::Offset(offset) => offset.to_timestamp(local).ok().map(micros),
             Zone::Abbreviation(name) => Some(self.abbreviated(local, name)?),
         };
         time.ok_or_else(unreadable)
     }
 
-    fn count(&self, text: &str, days: f64) -> Result<Option<Timestamp>, Fault> {
+    fn count(&self, text: &str, days: f64) -> Result<Option<Timestamp>, RowError> {
         let text = &text.replace(',', ".");
         match self.epoch {
             Some(Epoch::Unix(unit)) => Ok(Some(units::parse_time(text, Some(unit))?)),
@@ -95,33 +97,35 @@ impl Times {
                 self.in_zone(local.ok())
             }
             None if self.are_compact.answer() == Some(true) => self.in_zone(compact(text)),
-            None if compact(text).is_some() => Err(Fault::ambiguous(format!(
+            None if compact(text).is_some() => Err(RowError::ambiguous(format!(
                 "{text} looks like a date, but other numbers in the column do not; correct \
                  those, or pass --timestamp-unit us if they are all counts"
             ))),
-            None if self.are_days.answer() == Some(true) => Err(Fault::ambiguous(format!(
+            None if self.are_days.answer() == Some(true) => Err(RowError::ambiguous(format!(
                 "{text} looks like a spreadsheet's count of days; \
                  pass --timestamp-unit excel if it is, or --timestamp-unit us if it is not"
             ))),
             None => units::parse_time(text, None)
                 .map(Some)
-                .map_err(|error| Fault::ambiguous(error.message())),
+                .map_err(|error| RowError::ambiguous(error.message())),
         }
     }
 
-    fn date(&self, text: &str, written: &Written) -> Result<Option<Date>, Fault> {
-        if let Some(order) = self.stated.or(self.evident.answer()).filter(|_| !written.is_plain()) {
-            return written.date(order).map(Some).ok_or_else(|| {
+    fn date(&self, text: &str, parts: &DateParts) -> Result<Option<Date>, RowError> {
+        if let Some(order) =
+            self.stated.or(self.inferred.answer()).filter(|_| !parts.has_fixed_order())
+        {
+            return parts.date(order).map(Some).ok_or_else(|| {
                 let like =
                     if self.stated.is_some() { "--date-order says" } else { "the other rows are" };
-                Fault::new(format!("{} is not a date when read as {like}", shown(text)))
+                RowError::new(format!("{} is not a date when read as {like}", shown(text)))
             });
         }
-        let mut readings = written.readings();
+        let mut readings = parts.readings();
         let Some((_, date)) = readings.next() else { return Ok(None) };
         match readings.find(|(_, other)| *other != date) {
             None => Ok(Some(date)),
-            Some((_, other)) => Err(Fault::ambiguous(format!(
+            Some((_, other)) => Err(RowError::ambiguous(format!(
                 "{} is ambiguous: it could be {} or {}; pass --date-order dmy, mdy or ymd",
                 shown(text),
                 date.strftime("%-d %B %Y"),
@@ -130,7 +134,7 @@ impl Times {
         }
     }
 
-    fn in_zone(&self, local: Option<DateTime>) -> Result<Option<Timestamp>, Fault> {
+    fn in_zone(&self, local: Option<DateTime>) -> Result<Option<Timestamp>, RowError> {
         let Some(local) = local else { return Ok(None) };
         let zone = self.zone.clone().unwrap_or(TimeZone::UTC);
         let offset = match zone.to_ambiguous_timestamp(local).offset() {
@@ -140,7 +144,7 @@ impl Times {
                     Some(ClockChange::Before) => before,
                     Some(ClockChange::After) => after,
                     None => {
-                        return Err(Fault::ambiguous(format!(
+                        return Err(RowError::ambiguous(format!(
                             "a change of clocks repeats or skips {local}; pass --clock-change \
                              before to read it at {before}, or --clock-change after for {after}"
                         )));
@@ -151,15 +155,15 @@ impl Times {
         Ok(offset.to_timestamp(local).ok().map(micros))
     }
 
-    /// An abbreviation is believed only if it is the one that the given zone used then.
-    fn abbreviated(&self, local: DateTime, name: &str) -> Result<Timestamp, Fault> {
+    /// Accepts an abbreviation only if `--time-zone` used it at that time.
+    fn abbreviated(&self, local: DateTime, name: &str) -> Result<Timestamp, RowError> {
         let time = self.zone.as_ref().and_then(|zone| {
             let times = zone.to_ambiguous_timestamp(local);
             let mut times = [times.earlier(), times.later()].into_iter().flatten();
             times.find(|time| zone.to_offset_info(*time).abbreviation() == name)
         });
         time.map(micros).ok_or_else(|| {
-            Fault::ambiguous(format!(
+            RowError::ambiguous(format!(
                 "the abbreviation {} does not say which zone is meant; \
                  pass one that used it on that day, as in --time-zone America/Chicago",
                 shown(name)
@@ -192,13 +196,13 @@ fn compact(text: &str) -> Option<DateTime> {
 mod tests {
     use super::*;
 
-    fn read_with(options: &Options, column: &[&str]) -> Result<String, Fault> {
+    fn read_with(options: &Options, column: &[&str]) -> Result<String, RowError> {
         let mut times = Times::new(options);
-        column.iter().for_each(|text| times.learn(text));
+        column.iter().for_each(|text| times.observe(text));
         times.read(column[0]).map(|time| time.to_string())
     }
 
-    fn read(column: &[&str]) -> Result<String, Fault> {
+    fn read(column: &[&str]) -> Result<String, RowError> {
         read_with(&Options::default(), column)
     }
 
@@ -264,7 +268,7 @@ mod tests {
             "3/14/26 13:00 PM",
             "é:é",
         ] {
-            assert!(read(&[text]).is_err_and(|fault| !fault.ambiguous), "{text}");
+            assert!(read(&[text]).is_err_and(|error| !error.ambiguous), "{text}");
         }
     }
 
@@ -288,8 +292,8 @@ mod tests {
             (&["20260314", "20261345"], "--timestamp-unit us"),
             (&["2026-03-14 10:09 CDT"], "--time-zone"),
         ] {
-            let fault = read(column).unwrap_err();
-            assert!(fault.ambiguous && fault.why.contains(flag), "{fault:?}");
+            let error = read(column).unwrap_err();
+            assert!(error.ambiguous && error.why.contains(flag), "{error:?}");
         }
     }
 
