@@ -1,4 +1,4 @@
-//! Metric plugins, as the vector crate sees them.
+//! Adapts a metric plugin to the vector crate's [`Custom`] trait.
 
 use std::sync::Arc;
 

@@ -1,4 +1,11 @@
-//! Answering a search from an index's segments and head, and from an edge's pending writes.
+//! Runs a search against one view.
+//!
+//! The first plan that applies is used:
+//!
+//! 1. If a field index shows that few items pass the filter, measure just those.
+//! 2. If the vector index can be brought up to the view, search each segment, the head and an
+//!    edge's pending writes, and merge the results.
+//! 3. Otherwise scan the items in the store.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -13,15 +20,16 @@ use foreshore_model::{
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
-use foreshore_vector::{Nearest, Point, Ruler, Stamp, check_deadline};
+use foreshore_vector::{DistanceComputer, Nearest, Point, PointMeta, check_deadline};
 
-use super::state::{Fresh, Segment, State, stamp_of};
-use super::{Indexes, PublishedIndexes, Spec};
+use crate::indexes::{Indexes, PublishedIndexes};
+use crate::state::{HeadPoint, Segment, Spec, State, meta_of};
 
-/// A walk of a graph reads about this many items for each that passes a filter so rare.
-const RARE: usize = 32;
-/// The bounds on how many items are few enough to measure one by one.
-const FEW: RangeInclusive<usize> = 2_048..=50_000;
+/// A field index is used when at most one point in this many passes the filter. A graph search
+/// would read about this many items for each hit.
+const POINTS_PER_CANDIDATE: usize = 32;
+/// Bounds on the number of candidates that are measured one by one.
+const CANDIDATE_LIMIT: RangeInclusive<usize> = 2_048..=50_000;
 
 /// One search, in a view that holds all that it needs.
 pub struct SearchRun<'a, S> {
@@ -40,7 +48,7 @@ pub struct SearchRun<'a, S> {
 struct Candidate {
     distance: f32,
     key: Bytes,
-    stamp: Stamp,
+    meta: PointMeta,
     pending: bool,
 }
 
@@ -73,7 +81,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         Ok(scopes)
     }
 
-    /// Whether an edge can answer from this view. What it has not heard of may be new.
+    /// Whether an edge can answer from this view. An index that it does not know may be new, so
+    /// that case is left to the core.
     pub fn is_possible(view: &View<S>, search: &Search, scopes: &Scopes) -> bool {
         let ns = view.catalog().find_namespace(search.scope.ns());
         let has_metric = |name: &str| {
@@ -128,25 +137,26 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         caller: &Member,
         mut content_bytes: usize,
     ) -> Result<Found> {
-        let shelved = published.0.iter().find(|state| state.spec.serves(self.ns, self.index));
-        let metric = match shelved {
+        let current = published.0.iter().find(|state| state.spec.serves(self.ns, self.index));
+        let metric = match current {
             Some(state) => state.metric.clone(),
             None => {
                 indexes.metric(self.view, &Spec::new(self.view.catalog(), self.ns, self.index)?)?
             }
         };
-        let mut ruler = Ruler::new(&metric, &format!("{}/{}", caller.name, caller.clearance()))?;
-        ruler.deadline = self.deadline;
+        let mut computer =
+            DistanceComputer::new(&metric, &format!("{}/{}", caller.name, caller.clearance()))?;
+        computer.deadline = self.deadline;
         let ranking =
             |query: &Vector| Ranking { query: query.components().collect(), best: Vec::new() };
         let mut rankings: Vec<_> = self.search.queries.iter().map(ranking).collect();
-        let segments = shelved.iter().flat_map(|state| &state.segments);
+        let segments = current.iter().flat_map(|state| &state.segments);
         let points: usize = segments.map(|segment| segment.points.count() as usize).sum();
-        let field_index = self.rank_candidates(points, &mut ruler, &mut rankings)?;
+        let field_index = self.rank_candidates(points, &mut computer, &mut rankings)?;
         if field_index.is_none() {
-            match shelved.map_or(Ok(None), |state| state.at(self.view))? {
-                Some(state) => self.rank_indexed(&state, &mut ruler, &mut rankings)?,
-                None => self.rank_stored(&mut ruler, &mut rankings)?,
+            match current.map_or(Ok(None), |state| state.at(self.view))? {
+                Some(state) => self.rank_indexed(&state, &mut computer, &mut rankings)?,
+                None => self.rank_stored(&mut computer, &mut rankings)?,
             }
         }
         let mut hits = |ranking: Ranking| {
@@ -172,15 +182,16 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     fn rank_candidates(
         &self,
         points: usize,
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         rankings: &mut [Ranking],
     ) -> Result<Option<String>> {
         let Some(filter) = &self.search.filter else { return Ok(None) };
-        let most = (points / RARE).clamp(*FEW.start(), *FEW.end());
+        let max =
+            (points / POINTS_PER_CANDIDATE).clamp(*CANDIDATE_LIMIT.start(), *CANDIDATE_LIMIT.end());
         let (mut keys, mut used) = (Vec::new(), None);
         for range in &self.ranges {
-            match self.reader.candidates(self.ns, filter, (range, Direction::Forward), most)? {
-                Some(found) if found.rest.is_none() && keys.len() + found.keys.len() <= most => {
+            match self.reader.candidates(self.ns, filter, (range, Direction::Forward), max)? {
+                Some(found) if found.rest.is_none() && keys.len() + found.keys.len() <= max => {
                     keys.extend(found.keys);
                     used = Some(found.index);
                 }
@@ -197,27 +208,27 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 items.push(item);
             }
             if bytes >= limits::PAGE_BYTES {
-                self.rank_items(&std::mem::take(&mut items), ruler, rankings)?;
+                self.rank_items(&std::mem::take(&mut items), computer, rankings)?;
                 bytes = 0;
             }
         }
-        self.rank_items(&items, ruler, rankings).map(|()| used)
+        self.rank_items(&items, computer, rankings).map(|()| used)
     }
 
     fn rank_indexed(
         &self,
         state: &State,
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         rankings: &mut [Ranking],
     ) -> Result<()> {
         state
             .segments
             .iter()
-            .try_for_each(|segment| self.rank_segment(segment, ruler, rankings))?;
+            .try_for_each(|segment| self.rank_segment(segment, computer, rankings))?;
         let head = self.ranges.iter().flat_map(|range| state.head.range(range.clone()));
-        let head: Vec<_> = head.map(|(key, fresh)| fresh.point(key)).collect();
-        self.rank_points(&head, ruler, rankings, |at| {
-            Ok(self.counts(head[at].key, head[at].stamp)?.then_some(false))
+        let head: Vec<_> = head.map(|(key, head_point)| head_point.point(key)).collect();
+        self.rank_points(&head, computer, rankings, |at| {
+            Ok(self.is_eligible(head[at].key, head[at].meta)?.then_some(false))
         })?;
         let mut pending = Vec::new();
         for key in self.ranges.iter().flat_map(|range| self.reader.pending_keys(range.clone())) {
@@ -227,13 +238,13 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 pending.push(item);
             }
         }
-        self.rank_items(&pending, ruler, rankings)
+        self.rank_items(&pending, computer, rankings)
     }
 
     fn rank_segment(
         &self,
         segment: &Segment,
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         rankings: &mut [Ranking],
     ) -> Result<()> {
         let (points, ranges) =
@@ -241,78 +252,79 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         let graph = segment.graph.as_deref().filter(|_| !self.search.exact);
         let effort = self.search.effort.unwrap_or(Search::DEFAULT_EFFORT) as usize;
         let nearest = Nearest { points, graph, ranges: &ranges, k: self.k(), effort };
-        // A wider walk meets the same points again, and so may the next query.
-        let mut judged = HashMap::new();
+        // A wider search meets the same points again, and so may the next query.
+        let mut cache = HashMap::new();
         let mut passes = |point| {
-            if segment.dead.contains(point) || !self.must_read {
-                return Ok(!segment.dead.contains(point)
-                    && points.stamp(point).expires_at > self.reader.now);
+            if segment.deleted.contains(point) || !self.must_read {
+                return Ok(!segment.deleted.contains(point)
+                    && points.meta(point).expires_at > self.reader.now);
             }
-            if let Some(verdict) = judged.get(&point) {
-                return Ok(*verdict);
+            if let Some(result) = cache.get(&point) {
+                return Ok(*result);
             }
-            let verdict = self.counts(points.key(point), points.stamp(point))?;
-            Ok(*judged.entry(point).or_insert(verdict))
+            let result = self.is_eligible(points.key(point), points.meta(point))?;
+            Ok(*cache.entry(point).or_insert(result))
         };
         for ranking in rankings {
             self.check_time()?;
             let candidate = |(distance, point)| {
                 let key = Bytes::copy_from_slice(points.key(point));
-                Candidate { distance, key, stamp: points.stamp(point), pending: false }
+                Candidate { distance, key, meta: points.meta(point), pending: false }
             };
-            let found = nearest.find(ruler, &ranking.query, &mut passes)?;
+            let found = nearest.find(computer, &ranking.query, &mut passes)?;
             ranking.add(self.k(), found.into_iter().map(candidate));
         }
         Ok(())
     }
 
-    /// Without an index that reaches the view: every item, a page at a time.
-    fn rank_stored(&self, ruler: &mut Ruler, rankings: &mut [Ranking]) -> Result<()> {
+    /// Scans every item, a page at a time, when no index can be brought up to the view.
+    fn rank_stored(&self, computer: &mut DistanceComputer, rankings: &mut [Ranking]) -> Result<()> {
         for scope in self.scopes.iter() {
             let mut rest =
                 Some(Query { filter: self.search.filter.clone(), ..Query::scope(scope.clone()) });
             while let Some(query) = rest {
                 self.check_time()?;
                 let page = self.reader.page(&query, || self.check_time().is_err())?;
-                self.rank_items(&page.items, ruler, rankings)?;
+                self.rank_items(&page.items, computer, rankings)?;
                 rest = page.next.map(|token| query.resume(token));
             }
         }
         Ok(())
     }
 
-    /// For items that are known to count, if their vectors fit.
+    /// Ranks items that are known to be eligible, skipping unfit vectors.
     fn rank_items(
         &self,
         items: &[Item],
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         rankings: &mut [Ranking],
     ) -> Result<()> {
-        let fitting = |item: &Item| -> Option<(Bytes, Arc<Fresh>, bool)> {
+        let fitting = |item: &Item| -> Option<(Bytes, Arc<HeadPoint>, bool)> {
             let vector = item.vector.as_ref().filter(|vector| self.index.check(vector).is_ok())?;
             Some((
                 keys::item(self.ns, &item.id, &item.key),
-                Fresh::new(vector, stamp_of(item)),
+                HeadPoint::new(vector, meta_of(item)),
                 item.pending,
             ))
         };
         let owned: Vec<_> = items.iter().filter_map(fitting).collect();
-        let points: Vec<_> = owned.iter().map(|(key, fresh, _)| fresh.point(key)).collect();
-        self.rank_points(&points, ruler, rankings, |at| Ok(Some(owned[at].2)))
+        let points: Vec<_> =
+            owned.iter().map(|(key, head_point, _)| head_point.point(key)).collect();
+        self.rank_points(&points, computer, rankings, |at| Ok(Some(owned[at].2)))
     }
 
-    /// `judge` says, for a point that counts, whether it is pending.
+    /// `classify` returns `None` for a point to skip, and otherwise whether it is a pending write.
     fn rank_points(
         &self,
         points: &[Point],
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         rankings: &mut [Ranking],
-        judge: impl Fn(usize) -> Result<Option<bool>>,
+        classify: impl Fn(usize) -> Result<Option<bool>>,
     ) -> Result<()> {
         let mut distances = Vec::new();
         for ranking in rankings.iter_mut().filter(|_| !points.is_empty()) {
             self.check_time()?;
-            ruler.measure(
+            computer.measure(
                 &ranking.query,
                 points.iter().map(|point| point.vector),
                 &mut distances,
@@ -322,14 +334,14 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 .collect();
             order.sort_by(|a, b| distances[*a].total_cmp(&distances[*b]));
             let candidate = |at: usize| {
-                let Point { key, stamp, .. } = points[at];
+                let Point { key, meta, .. } = points[at];
                 let candidate = |pending| Candidate {
                     distance: distances[at],
                     key: Bytes::copy_from_slice(key),
-                    stamp,
+                    meta,
                     pending,
                 };
-                judge(at).map(|verdict| verdict.map(candidate)).transpose()
+                classify(at).map(|result| result.map(candidate)).transpose()
             };
             let more: Result<Vec<_>> =
                 order.into_iter().filter_map(candidate).take(self.k()).collect();
@@ -339,9 +351,9 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     }
 
     /// Whether a live point of the index is still what readers see, and passes the filter.
-    fn counts(&self, key: &[u8], stamp: Stamp) -> Result<bool> {
+    fn is_eligible(&self, key: &[u8], meta: PointMeta) -> Result<bool> {
         if !self.must_read {
-            return Ok(stamp.expires_at > self.reader.now);
+            return Ok(meta.expires_at > self.reader.now);
         }
         self.check_time()?;
         self.item(key)?.filter(|item| !item.pending).map_or(Ok(false), |item| self.matches(&item))
@@ -363,7 +375,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
 
     fn hit(
         &self,
-        Candidate { distance, key, stamp, pending }: Candidate,
+        Candidate { distance, key, meta, pending }: Candidate,
         content_bytes: &mut usize,
     ) -> Result<Hit> {
         if !self.search.keys_only && *content_bytes > 0 {
@@ -377,9 +389,9 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         let item = Item {
             key: key.slice(parts.record.len()..),
             id: parts.id.into_owned(),
-            timestamp: stamp.timestamp,
-            version: stamp.version,
-            expires_at: Some(stamp.expires_at).filter(|at| *at != Timestamp::MAX),
+            timestamp: meta.timestamp,
+            version: meta.version,
+            expires_at: Some(meta.expires_at).filter(|at| *at != Timestamp::MAX),
             pending,
             omitted: true,
             ..Item::default()

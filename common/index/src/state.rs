@@ -1,20 +1,50 @@
-//! What an index holds at one position. Cloning it copies no points.
+//! The contents of an index at one position in the commit log.
+//!
+//! Cloning a [`State`] copies no points, so a search can cheaply take its own copy and apply the
+//! latest commits to it. An item is *unfit* if the index rejects its vector, for example for its
+//! dimension. Unfit items are counted, and are not indexed.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_model::catalog::Plugin;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
-use foreshore_model::{Item, Position, Result, Scopes, Timestamp, Vector};
-use foreshore_state::{KeyRange, Snapshot, Table, View, keys, replication};
-use foreshore_vector::{Bits, Graph, Metric, Point, Points, Stamp};
+use foreshore_model::{Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex};
+use foreshore_state::{Catalog, KeyRange, Snapshot, Table, View, keys, replication};
+use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points};
 use imbl::OrdMap;
 
-use super::Spec;
-
+/// What a point takes in the head beyond its vector.
+const POINT_BYTES: usize = 160;
 const LOG_STEP_BYTES: usize = 1 << 20;
-const MOST_STEPS: usize = 64;
+const MAX_STEPS: usize = 64;
+
+/// Everything that determines an index's contents. A change to any of it needs a new index.
+pub(super) struct Spec {
+    pub ns: Namespace,
+    pub index: VectorIndex,
+    pub plugin: Option<Arc<Plugin>>,
+    /// The folder's name, which is a hash of the other fields.
+    pub folder: String,
+}
+
+impl Spec {
+    /// Fails if the catalog lacks its metric.
+    pub(super) fn new(catalog: &Catalog, ns: &Namespace, index: &VectorIndex) -> Result<Self> {
+        let plugin = index.plugin().map(|name| catalog.plugin(name).cloned()).transpose()?;
+        let version = plugin.as_ref().map(|plugin| (&plugin.hash, &plugin.settings.config));
+        let identity = rmp_serde::to_vec_named(&(&ns.name, ns.incarnation, index, version));
+        let folder = blake3::hash(&identity.expect("it is plain data")).to_hex()[..32].to_owned();
+        Ok(Self { ns: ns.clone(), index: index.clone(), plugin, folder })
+    }
+
+    /// Whether it is for that index, under any version of its metric.
+    pub(super) fn serves(&self, ns: &Namespace, index: &VectorIndex) -> bool {
+        (&self.ns.name, self.ns.incarnation, &self.index) == (&ns.name, ns.incarnation, index)
+    }
+}
 
 /// Each visible item with a fitting vector is live in just one place: the head, or one segment.
 #[derive(Clone)]
@@ -22,19 +52,19 @@ pub(super) struct State {
     pub spec: Arc<Spec>,
     pub metric: Metric,
     pub position: Position,
-    /// What the node held when the namespace was last gone through.
+    /// The scopes that the node held when the namespace was last scanned.
     pub held: Arc<Scopes>,
     pub segments: Vec<Segment>,
-    pub head: OrdMap<Bytes, Arc<Fresh>>,
+    pub head: OrdMap<Bytes, Arc<HeadPoint>>,
     pub unfit: u64,
-    /// A range delete may have taken some of the unfit, and only going through them all will tell.
+    /// A range delete may have removed unfit items, and only a scan can recount them.
     pub unfit_is_stale: bool,
 }
 
 /// A point that is in no file yet.
-pub(super) struct Fresh {
+pub(super) struct HeadPoint {
     pub vector: Box<[f32]>,
-    pub stamp: Stamp,
+    pub meta: PointMeta,
 }
 
 #[derive(Clone)]
@@ -42,25 +72,26 @@ pub(super) struct Segment {
     pub number: u64,
     pub points: Arc<Points>,
     pub graph: Option<Arc<Graph>>,
-    pub dead: Arc<Bits>,
+    pub deleted: Arc<Bitmap>,
     pub live: u32,
-    /// It has points that the node may no longer hold, so it is rewritten however few they are.
-    pub must_shed: bool,
+    /// It has deleted points from scopes that the node may have given up, so it is rewritten
+    /// however few they are.
+    pub must_rewrite: bool,
 }
 
-impl Fresh {
-    pub fn new(vector: &Vector, stamp: Stamp) -> Arc<Self> {
-        Arc::new(Self { vector: vector.components().collect(), stamp })
+impl HeadPoint {
+    pub fn new(vector: &Vector, meta: PointMeta) -> Arc<Self> {
+        Arc::new(Self { vector: vector.components().collect(), meta })
     }
 
     pub fn point<'a>(&'a self, key: &'a [u8]) -> Point<'a> {
-        Point { key, vector: &self.vector, stamp: self.stamp }
+        Point { key, vector: &self.vector, meta: self.meta }
     }
 }
 
-pub(super) fn stamp_of(item: &Item) -> Stamp {
+pub(super) fn meta_of(item: &Item) -> PointMeta {
     let expires_at = item.expires_at.unwrap_or(Timestamp::MAX);
-    Stamp { version: item.version, timestamp: item.timestamp, expires_at }
+    PointMeta { version: item.version, timestamp: item.timestamp, expires_at }
 }
 
 impl Segment {
@@ -68,27 +99,27 @@ impl Segment {
         let (live, points) = (points.count(), Arc::new(points));
         Self {
             number,
-            dead: Arc::new(Bits::new(live)),
+            deleted: Arc::new(Bitmap::new(live)),
             live,
             points,
             graph: None,
-            must_shed: false,
+            must_rewrite: false,
         }
     }
 
-    pub fn kill(&mut self, point: u32) {
-        if !self.dead.contains(point) {
-            Arc::make_mut(&mut self.dead).insert(point);
+    pub fn delete(&mut self, point: u32) {
+        if !self.deleted.contains(point) {
+            Arc::make_mut(&mut self.deleted).insert(point);
             self.live -= 1;
         }
     }
 
     pub fn find_live(&self, key: &[u8]) -> Option<u32> {
-        self.points.find(key).filter(|point| !self.dead.contains(*point))
+        self.points.find(key).filter(|point| !self.deleted.contains(*point))
     }
 
-    pub fn living(&self) -> impl Iterator<Item = u32> {
-        (0..self.points.count()).filter(|point| !self.dead.contains(*point))
+    pub fn live_points(&self) -> impl Iterator<Item = u32> {
+        (0..self.points.count()).filter(|point| !self.deleted.contains(*point))
     }
 
     pub fn within(&self, keys: &KeyRange) -> std::ops::Range<u32> {
@@ -97,11 +128,15 @@ impl Segment {
 }
 
 impl State {
+    pub fn bytes_of(&self, points: usize) -> usize {
+        points * (self.spec.index.dim as usize * size_of::<f32>() + POINT_BYTES)
+    }
+
     pub fn count(&self) -> u64 {
         self.head.len() as u64 + self.segments.iter().map(|it| u64::from(it.live)).sum::<u64>()
     }
 
-    /// Whether the view's log leads from this state to the view.
+    /// Whether replaying the view's log can bring this state up to the view.
     pub fn leads_to<S: Snapshot>(&self, view: &View<S>) -> bool {
         view.held.as_ref() == Some(&self.held)
             && view.replica.has_reached(self.position)
@@ -114,7 +149,7 @@ impl State {
             return Ok(None);
         }
         let mut state = self.clone();
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             if state.position == view.position() {
                 return Ok(Some(state));
             }
@@ -123,8 +158,8 @@ impl State {
         Ok(None)
     }
 
-    /// Takes one step along the log towards a view that it [leads to](State::leads_to). Returns
-    /// whether the namespace changed.
+    /// Applies one batch of the log of a view that it [leads to](State::leads_to). Returns whether
+    /// the namespace changed.
     pub fn step<S: Snapshot>(&mut self, view: &View<S>) -> Result<bool> {
         let batch = view.log_after(self.position, LOG_STEP_BYTES)?;
         let (items, held) = (keys::scope(Table::Item, &self.spec.ns, ""), self.held.clone());
@@ -137,12 +172,12 @@ impl State {
             changed = true;
             match effect {
                 Effect::RangeDeleted { key, end, timestamp } => {
-                    self.hide(key.clone()..end.clone(), *timestamp)
+                    self.delete_range(key.clone()..end.clone(), *timestamp)
                 }
                 Effect::Row { key, row } => self.set(key, row.clone())?,
                 Effect::Member { .. } => {}
                 Effect::Item { key, row, previous } => {
-                    if self.unfit > 0 && self.kill(key).is_none() {
+                    if self.unfit > 0 && self.delete(key).is_none() {
                         // The previous cell may have come without its content.
                         let vector = previous
                             .clone()
@@ -160,14 +195,14 @@ impl State {
         Ok(changed)
     }
 
-    fn kill(&mut self, key: &Bytes) -> Option<()> {
+    fn delete(&mut self, key: &Bytes) -> Option<()> {
         let in_segment =
-            |segment: &mut Segment| segment.find_live(key).map(|point| segment.kill(point));
+            |segment: &mut Segment| segment.find_live(key).map(|point| segment.delete(point));
         self.head.remove(key).map(drop).or_else(|| self.segments.iter_mut().find_map(in_segment))
     }
 
     pub fn set(&mut self, key: &Bytes, row: Option<Bytes>) -> Result<()> {
-        self.kill(key);
+        self.delete(key);
         let Some(Cell { version, timestamp, expires_at, content, .. }) =
             row.map(Cell::from_bytes).transpose()?
         else {
@@ -178,23 +213,26 @@ impl State {
             Some(vector) if self.spec.index.check(&vector).is_err() => self.unfit += 1,
             // The key is copied, since it is a slice of a whole batch of the log.
             Some(vector) => {
-                let fresh = Fresh::new(&vector, Stamp { version, timestamp, expires_at });
-                self.head.insert(Bytes::copy_from_slice(key), fresh);
+                let head_point =
+                    HeadPoint::new(&vector, PointMeta { version, timestamp, expires_at });
+                self.head.insert(Bytes::copy_from_slice(key), head_point);
             }
         }
         Ok(())
     }
 
-    fn hide(&mut self, keys: KeyRange, through: Timestamp) {
-        let hidden =
-            self.head.range(keys.clone()).filter(|(_, fresh)| fresh.stamp.timestamp <= through);
+    fn delete_range(&mut self, keys: KeyRange, through: Timestamp) {
+        let hidden = self
+            .head
+            .range(keys.clone())
+            .filter(|(_, head_point)| head_point.meta.timestamp <= through);
         for key in hidden.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.head.remove(&key);
         }
         for segment in &mut self.segments {
             for point in segment.within(&keys) {
-                if segment.points.stamp(point).timestamp <= through {
-                    segment.kill(point);
+                if segment.points.meta(point).timestamp <= through {
+                    segment.delete(point);
                 }
             }
         }

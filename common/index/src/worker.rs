@@ -1,5 +1,12 @@
-//! Keeping one index up to date. Its driver calls [`Worker::follow`] as the node's view moves, and
-//! beside that, [`Worker::build`] whenever [`Worker::wants_to_build`].
+//! Keeps one index up to date.
+//!
+//! Two jobs run side by side, each on a blocking thread that the node provides. Catching up applies
+//! new commits to the head and flushes a full head to a flat segment; if the log does not reach
+//! back far enough, it scans the namespace instead. Merging combines segments and builds their
+//! graph.
+//!
+//! The `writer` lock guards the mutable state. Catching up holds it throughout, and a merge only at
+//! its start and end. The `status` lock is held briefly, and never while waiting for `writer`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,53 +14,65 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use foreshore_model::{Error, IndexStage, IndexStatus, Result};
-use foreshore_state::{Snapshot, View};
-use foreshore_vector::Progress;
+use foreshore_model::{
+    Error, IndexStage, IndexStatus, Item, Position, Query, Result, Scope, Scopes, Timestamp,
+};
+use foreshore_state::{Reader, Snapshot, View, keys};
+use foreshore_vector::{Bitmap, Build, Metric, Point, Points, Progress};
+use imbl::OrdMap;
 use parking_lot::Mutex;
 
-use super::files::Folder;
-use super::state::{Segment, State};
-use super::{Spec, build};
+use crate::folder::Folder;
+use crate::merge::{MIN_GRAPH_POINTS, Origin, install, next_merge, unbuilt};
+use crate::state::{HeadPoint, Segment, Spec, State, meta_of};
 
-/// How long the namespace must be left alone before a burst of writes counts as over.
-const QUIET: Duration = Duration::from_millis(300);
-/// The longest that flat segments wait for that.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
-/// Counting the unfit items anew takes a pass over the namespace.
+/// A burst of writes counts as over after this long without one.
+const IDLE_DELAY: Duration = Duration::from_millis(300);
+/// The longest that a build waits for a burst to end.
+const MAX_BUILD_DELAY: Duration = Duration::from_secs(5);
+/// Counting the unfit items again takes a scan of the namespace.
 const RECOUNT_INTERVAL: Duration = Duration::from_mins(1);
+
+/// The head is in memory and every search scans it, so it is flushed at either limit.
+const HEAD_POINTS: usize = 1_024;
+const HEAD_BYTES: usize = 4 << 20;
+/// The most that is put into one flat segment, and so held in memory for it.
+const FLAT_BYTES: usize = 32 << 20;
+/// How often the manifest is saved, which bounds what a restart replays.
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     pub(super) spec: Arc<Spec>,
-    pub(super) folder: Folder,
+    folder: Folder,
     /// Held while the state is being changed, which can take long.
-    pub(super) desk: Mutex<Desk>,
-    pub(super) news: Mutex<News>,
-    pub(super) progress: Progress,
-    /// The vectors met so far in going through the namespace.
-    pub(super) read: AtomicU64,
-    pub(super) must_reread: AtomicBool,
+    writer: Mutex<Writer>,
+    status: Mutex<Status>,
+    progress: Progress,
+    /// How many vectors the scan of the namespace has read.
+    read: AtomicU64,
+    must_reread: AtomicBool,
 }
 
+/// The state being changed, and the bookkeeping for saving and merging it.
 #[derive(Default)]
-pub(super) struct Desk {
-    pub state: Option<State>,
-    pub last_number: u64,
+struct Writer {
+    state: Option<State>,
+    last_number: u64,
     /// The segment being built, and those that it will replace.
-    pub building: Option<(u64, Vec<u64>)>,
-    pub saved_at: Option<Instant>,
-    pub is_unsaved: bool,
+    building: Option<(u64, Vec<u64>)>,
+    saved_at: Option<Instant>,
+    is_unsaved: bool,
     /// Since when the head has had enough points for a graph.
-    pub enough_since: Option<Instant>,
+    buildable_since: Option<Instant>,
     recounted_at: Option<Instant>,
 }
 
-impl Desk {
-    pub fn is_merging(&self, segment: &Segment) -> bool {
+impl Writer {
+    fn is_merging(&self, segment: &Segment) -> bool {
         self.building.as_ref().is_some_and(|(_, sources)| sources.contains(&segment.number))
     }
 
-    pub fn take_turn_to_recount(&mut self) -> bool {
+    fn start_recount_if_due(&mut self) -> bool {
         let is_due = self.recounted_at.is_none_or(|at| at.elapsed() >= RECOUNT_INTERVAL);
         if is_due {
             self.recounted_at = Some(Instant::now());
@@ -62,25 +81,25 @@ impl Desk {
     }
 }
 
-/// What others may know without waiting for the desk.
+/// What can be read without waiting for the `writer` lock.
 #[derive(Default)]
-pub(super) struct News {
-    pub state: Option<Arc<State>>,
-    pub changed_at: Option<Instant>,
+struct Status {
+    state: Option<Arc<State>>,
+    changed_at: Option<Instant>,
     waiting_since: Option<Instant>,
     has_been_ready: bool,
-    pub follow_failure: Option<Error>,
-    pub build_failure: Option<Error>,
-    pub first_unfit: Option<String>,
+    follow_failure: Option<Error>,
+    build_failure: Option<Error>,
+    first_unfit: Option<String>,
 }
 
-impl News {
-    pub fn is_quiet(&self) -> bool {
-        self.changed_at.is_none_or(|at| at.elapsed() >= QUIET)
+impl Status {
+    fn is_idle(&self) -> bool {
+        self.changed_at.is_none_or(|at| at.elapsed() >= IDLE_DELAY)
     }
 
-    pub fn has_waited(&self, since: Instant) -> bool {
-        self.is_quiet() || since.elapsed() >= LONGEST_WAIT
+    fn has_waited(&self, since: Instant) -> bool {
+        self.is_idle() || since.elapsed() >= MAX_BUILD_DELAY
     }
 }
 
@@ -89,20 +108,20 @@ impl Worker {
         Arc::new(Self {
             folder: Folder { path: dir.join(&spec.folder), disk_reserve },
             spec: Arc::new(spec),
-            desk: Mutex::default(),
-            news: Mutex::default(),
+            writer: Mutex::default(),
+            status: Mutex::default(),
             progress: Progress::default(),
             read: AtomicU64::new(0),
             must_reread: AtomicBool::new(false),
         })
     }
 
-    /// Makes what it is doing end soon, for good.
+    /// Stops the worker permanently. Work in progress ends soon after.
     pub fn cancel(&self) {
         self.progress.cancelled.store(true, Relaxed);
     }
 
-    pub(super) fn check_wanted(&self) -> Result<()> {
+    fn check_cancelled(&self) -> Result<()> {
         if self.progress.cancelled.load(Relaxed) {
             Err(Error::unavailable("the index was stopped"))
         } else {
@@ -111,49 +130,50 @@ impl Worker {
     }
 
     pub(super) fn state(&self) -> Option<Arc<State>> {
-        self.news.lock().state.clone()
+        self.status.lock().state.clone()
     }
 
     pub(super) fn has_been_ready(&self) -> bool {
-        self.news.lock().has_been_ready
+        self.status.lock().has_been_ready
     }
 
     pub(super) fn reread(&self) {
-        self.folder.distrust();
+        self.folder.remove_manifest();
         self.must_reread.store(true, Relaxed);
-        self.news.lock().state = None;
+        self.status.lock().state = None;
     }
 
-    pub(super) fn publish(&self, state: Option<&State>) {
-        let mut news = self.news.lock();
-        let is_built = state.is_some_and(|state| build::choose(state).is_empty());
-        news.state = state.filter(|_| !self.must_reread.load(Relaxed)).cloned().map(Arc::new);
-        news.has_been_ready |= is_built;
-        news.waiting_since = (!is_built).then(|| news.waiting_since.unwrap_or_else(Instant::now));
+    fn publish(&self, state: Option<&State>) {
+        let mut status = self.status.lock();
+        let is_built = state.is_some_and(|state| next_merge(state).is_empty());
+        status.state = state.filter(|_| !self.must_reread.load(Relaxed)).cloned().map(Arc::new);
+        status.has_been_ready |= is_built;
+        status.waiting_since =
+            (!is_built).then(|| status.waiting_since.unwrap_or_else(Instant::now));
     }
 
     pub fn wants_to_build(&self) -> bool {
-        let news = self.news.lock();
-        news.state.is_some() && news.waiting_since.is_some_and(|since| news.has_waited(since))
+        let status = self.status.lock();
+        status.state.is_some() && status.waiting_since.is_some_and(|since| status.has_waited(since))
     }
 
     pub(super) fn describe<S: Snapshot>(&self, view: &View<S>, status: &mut IndexStatus) {
-        let news = self.news.lock();
-        let state = news.state.clone();
-        let failure = news.follow_failure.clone().or(news.build_failure.clone());
-        let first_unfit = news.first_unfit.clone();
-        drop(news);
+        let latest = self.status.lock();
+        let state = latest.state.clone();
+        let failure = latest.follow_failure.clone().or(latest.build_failure.clone());
+        let first_unfit = latest.first_unfit.clone();
+        drop(latest);
         status.items = self.read.load(Relaxed);
-        // Brought up to the view, so that what was written before the question is counted.
+        // Catch up with the view, so that writes made before the request are counted.
         let is_ahead = |state: &Arc<State>| state.position.seq > view.position().seq;
         let caught_up =
             |state: Arc<State>| if is_ahead(&state) { Some(state) } else { state.at(view).ok()? };
         if let Some(state) = state.and_then(caught_up) {
-            let unbuilt = build::unbuilt(&state);
+            let unbuilt = unbuilt(&state);
             (status.items, status.unfit) = (state.count(), state.unfit);
             status.built =
                 status.items - unbuilt.saturating_sub(self.progress.linked.load(Relaxed).into());
-            let is_ready = unbuilt == 0 && build::choose(&state).is_empty();
+            let is_ready = unbuilt == 0 && next_merge(&state).is_empty();
             status.stage = if is_ready { IndexStage::Ready } else { IndexStage::Building };
             status.problem = first_unfit.filter(|_| state.unfit > 0);
         }
@@ -161,4 +181,257 @@ impl Worker {
             (status.stage, status.problem) = (IndexStage::Failed, Some(failure.to_string()));
         }
     }
+
+    /// Applies the commits up to `view`. `metric` is called only if the state has to be loaded.
+    pub(super) fn catch_up<S: Snapshot>(
+        &self,
+        view: &View<S>,
+        metric: impl FnOnce() -> Result<Metric>,
+    ) -> Result<()> {
+        let mut writer = self.writer.lock();
+        let (state, failure) = match self.advance(&mut writer, view, metric) {
+            Ok(state) => (Some(state), None),
+            Err(failure) => (None, Some(failure)),
+        };
+        self.publish(state.as_ref());
+        writer.state = state;
+        // An edge may simply be waiting for its metric's component.
+        self.status.lock().follow_failure = failure.clone().filter(|it| !it.is_transient());
+        failure.map_or(Ok(()), Err)
+    }
+
+    fn advance<S: Snapshot>(
+        &self,
+        writer: &mut Writer,
+        view: &View<S>,
+        metric: impl FnOnce() -> Result<Metric>,
+    ) -> Result<State> {
+        self.check_cancelled()?;
+        let (mut state, is_whole) = match writer.state.take() {
+            Some(state) => (state, true),
+            None => self.open(writer, view, metric)?,
+        };
+        let (before, is_idle) = (writer.last_number, self.status.lock().is_idle());
+        let must_scan = self.must_reread.swap(false, Relaxed)
+            || !is_whole
+            || !state.leads_to(view)
+            || state.unfit_is_stale && is_idle && writer.start_recount_if_due();
+        if must_scan {
+            self.scan_namespace(writer, &mut state, view)?;
+        }
+        while state.position != view.position() {
+            writer.is_unsaved = true;
+            if state.step(view)? {
+                self.status.lock().changed_at = Some(Instant::now());
+            }
+            if state.head.len() >= HEAD_POINTS || state.bytes_of(state.head.len()) >= HEAD_BYTES {
+                self.flush(writer, &mut state, true)?;
+            }
+        }
+        let is_buildable = state.head.len() >= MIN_GRAPH_POINTS as usize;
+        writer.buildable_since =
+            is_buildable.then(|| writer.buildable_since.unwrap_or_else(Instant::now));
+        if writer.buildable_since.is_some_and(|since| self.status.lock().has_waited(since)) {
+            self.flush(writer, &mut state, true)?;
+        }
+        // A build would drop these too, but builds may be failing.
+        state.segments.retain(|it| it.live > 0 || writer.is_merging(it));
+        let is_due =
+            writer.is_unsaved && writer.saved_at.is_none_or(|at| at.elapsed() >= SAVE_INTERVAL);
+        if is_due || must_scan || writer.last_number != before {
+            self.save(writer, &state)?;
+        }
+        Ok(state)
+    }
+
+    fn save(&self, writer: &mut Writer, state: &State) -> Result<()> {
+        self.check_cancelled()?;
+        (writer.saved_at, writer.is_unsaved) = (Some(Instant::now()), false);
+        self.folder.save(state, writer.building.as_ref().map(|(number, _)| *number))
+    }
+
+    /// Loads the state from the folder. Also returns whether nothing was missing.
+    fn open<S: Snapshot>(
+        &self,
+        writer: &mut Writer,
+        view: &View<S>,
+        metric: impl FnOnce() -> Result<Metric>,
+    ) -> Result<(State, bool)> {
+        let mut state = State {
+            spec: self.spec.clone(),
+            metric: metric()?,
+            position: Position::ORIGIN,
+            held: Arc::default(),
+            segments: Vec::new(),
+            head: OrdMap::new(),
+            unfit: 0,
+            unfit_is_stale: false,
+        };
+        let head = self.folder.load(&mut state)?;
+        self.folder
+            .remove_unused_files(&state, writer.building.as_ref().map(|(number, _)| *number));
+        writer.last_number =
+            state.segments.iter().map(|it| it.number).fold(writer.last_number, u64::max);
+        // The store's rows may be newer than the manifest. Replaying the log gives the same result.
+        let reader = committed(view);
+        for key in head.iter().flatten().filter(|_| state.leads_to(view)).collect::<Vec<_>>() {
+            let tombstone = reader.tombstone_over(&self.spec.ns, key)?;
+            if reader.cell(key)?.is_some_and(|cell| reader.is_visible(&cell, tombstone)) {
+                state.set(key, view.snapshot.get(key)?)?;
+            }
+        }
+        Ok((state, head.is_some()))
+    }
+
+    /// Scans the namespace to make the state match the view. Points that are still correct stay in
+    /// their segments, so their graphs need no rebuild.
+    fn scan_namespace<S: Snapshot>(
+        &self,
+        writer: &mut Writer,
+        state: &mut State,
+        view: &View<S>,
+    ) -> Result<()> {
+        let held =
+            view.held.clone().ok_or_else(|| Error::unavailable("the edge has no copy yet"))?;
+        let (ns, reader) = (&self.spec.ns, committed(view));
+        let mut confirmed: Vec<_> =
+            state.segments.iter().map(|it| Bitmap::new(it.points.count())).collect();
+        (state.head, state.unfit, state.unfit_is_stale) = (OrdMap::new(), 0, false);
+        self.read.store(0, Relaxed);
+        for scope in held.intersection(&Scopes::from(vec![Scope::new(&ns.name, "")])).iter() {
+            let mut rest = Some(Query::scope(scope.clone()));
+            while let Some(query) = rest {
+                self.check_cancelled()?;
+                let page = reader.page(&query, || false)?;
+                page.items.iter().for_each(|item| self.add_item(state, &mut confirmed, item));
+                if state.bytes_of(state.head.len()) >= FLAT_BYTES {
+                    self.flush(writer, state, false)?;
+                }
+                rest = page.next.map(|token| query.resume(token));
+            }
+        }
+        for (segment, confirmed) in state.segments.iter_mut().zip(confirmed) {
+            (0..segment.points.count())
+                .filter(|it| !confirmed.contains(*it))
+                .for_each(|it| segment.delete(it));
+            segment.must_rewrite |= state.held != held && segment.live < segment.points.count();
+        }
+        (state.position, state.held) = (view.position(), held);
+        Ok(())
+    }
+
+    /// Marks the item's point in `confirmed` if an older segment has it, or adds it to the head.
+    fn add_item(&self, state: &mut State, confirmed: &mut [Bitmap], item: &Item) {
+        let Some(vector) = &item.vector else { return };
+        if let Err(mismatch) = self.spec.index.check(vector) {
+            if state.unfit == 0 {
+                self.status.lock().first_unfit = Some(format!("item {:?}: {mismatch}", item.id));
+            }
+            state.unfit += 1;
+            return;
+        }
+        self.read.fetch_add(1, Relaxed);
+        let (key, head_point) =
+            (keys::item(&self.spec.ns, &item.id, &item.key), HeadPoint::new(vector, meta_of(item)));
+        for (segment, confirmed) in state.segments.iter().zip(confirmed) {
+            let is_same = |point: &u32| {
+                (segment.points.meta(*point), segment.points.vector(*point))
+                    == (head_point.meta, &*head_point.vector)
+            };
+            if let Some(point) = segment.find_live(&key).filter(is_same) {
+                confirmed.insert(point);
+                return;
+            }
+        }
+        state.head.insert(key, head_point);
+    }
+
+    /// Writes the head to a flat segment. With `merge`, the newest flat segments that are no larger
+    /// go with it, so that there are few of them however long a build takes.
+    fn flush(&self, writer: &mut Writer, state: &mut State, merge: bool) -> Result<()> {
+        let (mut merged, mut count) = (Vec::new(), state.head.len());
+        while let Some(last) =
+            state.segments.last().filter(|it| merge && it.graph.is_none() && !writer.is_merging(it))
+            && (last.live <= MIN_GRAPH_POINTS || last.live as usize <= count)
+            && state.bytes_of(count + last.live as usize) <= FLAT_BYTES
+        {
+            count += last.live as usize;
+            merged.extend(state.segments.pop());
+        }
+        self.folder.check_free_space(state.bytes_of(count))?;
+        let head = std::mem::take(&mut state.head);
+        let older =
+            merged.iter().flat_map(|it| it.live_points().map(|point| it.points.point(point)));
+        let mut points: Vec<Point> =
+            head.iter().map(|(key, head_point)| head_point.point(key)).chain(older).collect();
+        points.sort_by_key(|point| point.key);
+        writer.last_number += 1;
+        let (number, dim) = (writer.last_number, self.spec.index.dim as usize);
+        let points = Points::write(&self.folder.points(number), dim, points.into_iter())?;
+        state.segments.push(Segment::new(number, points));
+        Ok(())
+    }
+
+    /// Merges the segments that the policy picks. The lock is released while the graph is built.
+    pub(super) fn merge_next(&self, threads: usize) -> Result<()> {
+        let (number, sources, metric, room) = {
+            let mut writer = self.writer.lock();
+            let Some(state) = &writer.state else { return Ok(()) };
+            let (sources, metric): (Vec<_>, _) =
+                (next_merge(state).into_iter().cloned().collect(), state.metric.clone());
+            // Codes and links take less space than the points.
+            let room = 2 * state.bytes_of(sources.iter().map(|it| it.live as usize).sum());
+            writer.last_number += 1;
+            writer.building =
+                Some((writer.last_number, sources.iter().map(|it| it.number).collect()));
+            (writer.last_number, sources, metric, room)
+        };
+        let built = self
+            .folder
+            .check_free_space(room)
+            .and_then(|()| self.merge(number, &sources, &metric, threads));
+        let mut writer = self.writer.lock();
+        writer.building = None;
+        self.progress.linked.store(0, Relaxed);
+        let Some(mut state) = writer.state.take() else { return built.map(drop) };
+        let outcome =
+            built.map(|(segment, origins)| install(&mut state, &sources, segment, &origins));
+        let outcome = outcome.and(self.save(&mut writer, &state));
+        self.status.lock().build_failure = outcome.clone().err();
+        self.publish(Some(&state));
+        writer.state = Some(state);
+        outcome
+    }
+
+    /// The new segment, and for each of its points, the source and the point that it came from.
+    fn merge(
+        &self,
+        number: u64,
+        sources: &[Segment],
+        metric: &Metric,
+        threads: usize,
+    ) -> Result<(Segment, Vec<Origin>)> {
+        let live_points = |(source, it): (usize, &Segment)| {
+            it.live_points().map(|point| (source, point)).collect::<Vec<_>>()
+        };
+        let mut origins: Vec<_> = sources.iter().enumerate().flat_map(live_points).collect();
+        origins.sort_by_key(|&(source, point)| sources[source].points.key(point));
+        let merged = origins.iter().map(|&(source, point)| sources[source].points.point(point));
+        let index = &self.spec.index;
+        let mut segment = Segment::new(
+            number,
+            Points::write(&self.folder.points(number), index.dim as usize, merged)?,
+        );
+        if segment.live >= MIN_GRAPH_POINTS {
+            let (points, progress) = (&*segment.points, &self.progress);
+            let build = Build { points, metric, quantise: index.quantise, threads, progress };
+            segment.graph = Some(Arc::new(build.run(&self.folder.graph(number))?));
+        }
+        Ok((segment, origins))
+    }
+}
+
+/// Expiry is left to each search, since an edge's clock can be set back.
+fn committed<S: Snapshot>(view: &View<S>) -> Reader<'_, S> {
+    Reader { pending: None, ..view.reader(Timestamp::MIN) }
 }

@@ -1,25 +1,26 @@
-//! Vectors at a byte a component, which makes a walk of the graph read a quarter of the memory.
+//! Scalar quantisation: a code is a vector at one byte a component, so a graph search reads a
+//! quarter of the memory.
 //!
-//! A vector is measured from the median of all, and scaled by its own largest component, so nothing
-//! is clipped and an outlier coarsens only itself. Where codes are still too coarse to tell
-//! neighbours apart, exact vectors are used: for those points while the graph is built, for the
-//! whole graph if they are most of it, and for any query that the codes are seen to have misled.
+//! A vector is centred on the median of all vectors and scaled by its own largest component, so
+//! nothing is clipped and an outlier loses only its own precision. Where codes are too coarse to
+//! tell neighbours apart, exact vectors are used: for those points during the build, for the whole
+//! graph if they are the majority, and for any query whose estimates prove too far off.
 
 use std::borrow::Cow;
 
 use crate::kernels::{CODE_LANES, KERNELS, prefetch};
-use crate::metric::norm;
-use crate::{Bits, Metric, Points};
+use crate::metric::{Metric, norm};
+use crate::points::{Bitmap, Points};
 
 /// Below this, exact vectors are about as small as a cache line anyway.
-const LEAST_DIM: usize = 32;
+const MIN_DIM: usize = 32;
 const MEDIAN_SAMPLE: u32 = 1024;
 const PROBES: u32 = 32;
 const PROBED_NEIGHBOUR: usize = 10;
 /// A code is coarse if its squared error is over this share of the squared distance to a neighbour.
 const COARSE: f32 = 1.0 / 400.0;
 
-/// A vector's scale, and its own part in any score.
+/// A vector's scale, and its squared norm (zero for the inner product).
 pub(crate) type Terms = [f32; 2];
 
 pub(crate) struct Codes<'a> {
@@ -33,8 +34,8 @@ pub(crate) struct Codes<'a> {
 pub(crate) struct Code<'a>(pub &'a [i8], pub Terms);
 
 impl Metric {
-    /// An exact distance as the score that codes estimate: the squared Euclidean distance, between
-    /// unit vectors for cosine, or for an inner product, twice the distance.
+    /// Converts an exact distance to the score that codes estimate. For L2 that is its square. For
+    /// cosine and the inner product it is twice the distance.
     pub(crate) fn score(&self, distance: f32) -> f32 {
         if let Self::L2 = self { distance * distance } else { 2.0 * distance }
     }
@@ -45,7 +46,7 @@ impl Metric {
     }
 
     fn quantise(&self, prepared: &[f32], code: &mut [i8]) -> Terms {
-        // The bits of numbers without a sign sort as they do, and compare many at a time.
+        // Non-negative floats sort like their bits, and comparing integers vectorises.
         let largest = prepared.iter().map(|component| component.abs().to_bits()).max();
         let scale = (f32::from_bits(largest.unwrap_or(0)) / 127.0).max(f32::MIN_POSITIVE);
         let inverse = scale.recip();
@@ -88,8 +89,8 @@ fn median(points: &Points, metric: &Metric) -> Vec<f32> {
 
 impl Codes<'_> {
     /// The codes of all the points, and which are coarse. None if they would not help.
-    pub fn of(points: &Points, metric: &Metric) -> Option<(Codes<'static>, Bits)> {
-        if points.dim() < LEAST_DIM || matches!(metric, Metric::Custom(_)) {
+    pub fn of(points: &Points, metric: &Metric) -> Option<(Codes<'static>, Bitmap)> {
+        if points.dim() < MIN_DIM || matches!(metric, Metric::Custom(_)) {
             return None;
         }
         let (centre, count) = (median(points, metric), points.count());
@@ -117,7 +118,7 @@ impl Codes<'_> {
         let mut spacings: Vec<_> =
             probes.iter().map(|(_, nearest)| nearest[PROBED_NEIGHBOUR - 1]).collect();
         spacings.sort_by(f32::total_cmp);
-        let (tolerance, mut coarse) = (COARSE * spacings[spacings.len() / 4], Bits::new(count));
+        let (tolerance, mut coarse) = (COARSE * spacings[spacings.len() / 4], Bitmap::new(count));
         for (point, _) in (0..).zip(errors).filter(|(_, error)| *error > tolerance) {
             coarse.insert(point);
         }
@@ -125,7 +126,7 @@ impl Codes<'_> {
         (coarse.count() < count / 2).then_some((codes, coarse))
     }
 
-    pub fn are_of(&self, points: &Points) -> bool {
+    pub fn fits(&self, points: &Points) -> bool {
         let count = points.count() as usize;
         (self.centre.len(), self.terms.len(), self.codes.len())
             == (points.dim(), count, count * self.stride())

@@ -1,4 +1,13 @@
-//! A navigable small-world graph, frozen into arrays.
+//! An immutable HNSW (hierarchical navigable small world) graph, stored as flat arrays.
+//!
+//! In the bottom layer, every point links to up to [`DEGREE`] near neighbours. Each layer above
+//! holds a random fraction of the one below, so its links span longer distances. A search starts at
+//! the entry point in the top layer, moves greedily towards the query in each upper layer, and ends
+//! with a beam search of the bottom one: it keeps the best points seen so far and follows their
+//! links until none improves. A wider beam is slower, and misses fewer of the true neighbours.
+//!
+//! Every point is reachable from the entry point in the bottom layer. [`Graph::open`] checks that
+//! every link is in range, so a search can index without failing.
 
 use std::path::Path;
 
@@ -7,7 +16,8 @@ use foreshore_model::Result;
 use crate::codes::Codes;
 use crate::kernels::prefetch;
 use crate::metric::{from_sortable, sortable};
-use crate::{Bits, Points, SectionWriter, Sections};
+use crate::points::{Bitmap, Points};
+use crate::sections::{SectionWriter, Sections};
 
 pub(crate) const UPPER_DEGREE: usize = 16;
 pub(crate) const DEGREE: usize = 2 * UPPER_DEGREE;
@@ -93,18 +103,18 @@ impl Graph {
     /// Refuses a graph that is not over `points`.
     pub fn open(path: &Path, points: &Points) -> Result<Self> {
         let count = points.count();
-        let leads_somewhere =
+        let links_are_valid =
             |links: &[u32]| links.iter().all(|link| *link < count || *link == NO_LINK);
         let has_shape = |file: &Sections| {
             let (codes, bottom) = (codes_in(file)?, file.try_get::<[u32; DEGREE]>(BOTTOM)?);
-            let mut fits = (codes.centre.is_empty() || codes.are_of(points))
+            let mut fits = (codes.centre.is_empty() || codes.fits(points))
                 && *file.try_get::<u32>(ENTRY)?.first()? < count
                 && bottom.len() == count as usize
-                && leads_somewhere(bottom.as_flattened());
+                && links_are_valid(bottom.as_flattened());
             for layer in (UPPER..file.count()).step_by(2) {
                 let links = file.try_get::<[u32; UPPER_DEGREE]>(layer + 1)?;
                 fits &= file.try_get::<u32>(layer)?.len() == links.len()
-                    && leads_somewhere(links.as_flattened());
+                    && links_are_valid(links.as_flattened());
             }
             Some(fits)
         };
@@ -141,25 +151,29 @@ impl Graph {
         Ok(best.point())
     }
 
-    /// The best `breadth` points that a walk finds, best first.
-    pub(crate) fn walk(&self, breadth: usize, score: &mut impl Scorer) -> Result<Vec<Scored>> {
+    /// Returns the best `beam_width` points that the search finds, best first.
+    pub(crate) fn beam_search(
+        &self,
+        beam_width: usize,
+        score: &mut impl Scorer,
+    ) -> Result<Vec<Scored>> {
         let links: &[[u32; DEGREE]] = self.0.get(BOTTOM);
         let (mut seen, mut followed) =
-            (Bits::new(links.len() as u32), Bits::new(links.len() as u32));
-        // The entry as well, since it is from there that everything is sure to be reachable.
+            (Bitmap::new(links.len() as u32), Bitmap::new(links.len() as u32));
+        // Start from the entry too, since only it is sure to reach every point.
         let mut batch = vec![self.descend(score)?, self.entry()];
         batch.retain(|point| seen.insert(*point));
-        let (mut best, mut scores) = (Vec::<Scored>::with_capacity(breadth + 1), Vec::new());
+        let (mut best, mut scores) = (Vec::<Scored>::with_capacity(beam_width + 1), Vec::new());
         // Every point before this place in `best` has had its links followed.
         let mut next = 0;
         loop {
             score(&batch, &mut scores)?;
             for found in scores.iter().zip(&batch).map(|(score, point)| Scored::new(*score, *point))
             {
-                if best.get(breadth - 1).is_none_or(|worst| found < *worst) {
+                if best.get(beam_width - 1).is_none_or(|worst| found < *worst) {
                     let place = best.partition_point(|other| *other < found);
                     best.insert(place, found);
-                    best.truncate(breadth);
+                    best.truncate(beam_width);
                     prefetch(&links[found.point() as usize]);
                     next = next.min(place);
                 }
@@ -168,14 +182,14 @@ impl Graph {
                 return Ok(best);
             };
             next += ahead;
-            // Without a branch, which no processor could predict.
-            let mut fresh = 0;
+            // Branch-free, because whether a link was seen is unpredictable.
+            let mut unseen = 0;
             batch.resize(DEGREE, 0);
             for link in linked(&links[best[next].point() as usize]) {
-                batch[fresh] = link;
-                fresh += usize::from(seen.insert(link));
+                batch[unseen] = link;
+                unseen += usize::from(seen.insert(link));
             }
-            batch.truncate(fresh);
+            batch.truncate(unseen);
         }
     }
 }

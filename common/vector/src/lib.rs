@@ -1,12 +1,17 @@
 //! Nearest-neighbour search over immutable, memory-mapped files.
 //!
-//! [`Points`] are exact vectors in key order. A [`Graph`] over them is built by `hnsw_rs` and then
-//! frozen flat, with 8-bit codes to walk it by. [`Nearest`] walks the graph or scans, whichever is
-//! cheaper for what it may return, and ranks what it finds by exact distance.
+//! Comparing a query with every vector is exact but slow. An HNSW graph links each vector to some
+//! of its neighbours, so that a search can move towards the query and compare only a small
+//! fraction. It may miss a true neighbour, which is why the search is called approximate.
 //!
-//! Nothing here knows of stores, logs or plugins. It starts threads only to build a graph.
+//! A segment is one or two files. [`Points`] holds exact vectors in key order. The optional
+//! [`Graph`], made by [`Build`], holds the links and 8-bit codes that estimate distances cheaply.
+//! [`Nearest`] searches the graph or scans the points, whichever is cheaper.
+//!
+//! Returned distances are always exact, and `k` points are returned whenever `k` pass the caller's
+//! predicate. Files never change once written, so searches take no locks. This crate knows nothing
+//! of stores, logs or plugins, and starts threads only to build a graph.
 
-mod bits;
 mod build;
 mod codes;
 mod graph;
@@ -14,15 +19,13 @@ mod kernels;
 mod metric;
 mod nearest;
 mod points;
-mod reach;
 mod sections;
 #[cfg(test)]
 mod tests;
 
-pub use bits::Bits;
 pub use build::{Build, Progress};
 pub use graph::Graph;
-pub use metric::{Custom, Instance, Metric, Ruler, check_deadline};
+pub use metric::{Custom, DistanceComputer, Instance, Metric, check_deadline};
 pub use nearest::Nearest;
-pub use points::{Point, Points, Stamp};
+pub use points::{Bitmap, Point, PointMeta, Points};
 pub use sections::{SectionWriter, Sections};

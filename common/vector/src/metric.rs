@@ -1,4 +1,4 @@
-//! Exact distances. Less is nearer.
+//! Exact distances between vectors. Smaller is nearer.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +12,7 @@ const BATCH_FLOATS: usize = 16 << 10;
 
 #[derive(Clone)]
 pub enum Metric {
-    /// One less the cosine.
+    /// One minus the cosine.
     Cosine,
     /// The negated inner product.
     Dot,
@@ -21,9 +21,9 @@ pub enum Metric {
     Custom(Arc<dyn Custom>),
 }
 
-/// A metric from elsewhere. It need not be symmetric or positive.
+/// A metric supplied by the caller, such as a plugin. It need not be symmetric or positive.
 pub trait Custom: Send + Sync {
-    /// For one search by `caller`, or for one thread of a build.
+    /// Creates an instance for one search by `caller`, or for one thread of a build.
     fn start(&self, caller: &str) -> Result<Box<dyn Instance>>;
 }
 
@@ -32,22 +32,22 @@ pub trait Instance {
     fn distances(&mut self, query: &[f32], points: &[f32], out: &mut Vec<f32>) -> Result<()>;
 }
 
-/// A metric in use by one thread.
-pub struct Ruler {
+/// Computes one metric's distances on one thread, in batches if the metric is custom.
+pub struct DistanceComputer {
     pub(crate) metric: Metric,
     /// Checked before each batch of a custom metric, which may be slow.
     pub deadline: Option<Instant>,
     instance: Option<Box<dyn Instance>>,
-    gathered: Vec<f32>,
-    answered: Vec<f32>,
+    batch: Vec<f32>,
+    batch_distances: Vec<f32>,
 }
 
-impl Ruler {
+impl DistanceComputer {
     pub fn new(metric: &Metric, caller: &str) -> Result<Self> {
         let instance =
             if let Metric::Custom(custom) = metric { Some(custom.start(caller)?) } else { None };
-        let (gathered, answered) = Default::default();
-        Ok(Self { metric: metric.clone(), deadline: None, instance, gathered, answered })
+        let (batch, batch_distances) = Default::default();
+        Ok(Self { metric: metric.clone(), deadline: None, instance, batch, batch_distances })
     }
 
     /// Replaces `out` with the distance from `query` to each of `points`.
@@ -69,12 +69,13 @@ impl Ruler {
         };
         while let Some(point) = points.next() {
             let next = points.peek().copied().map(prefetch);
-            self.gathered.extend_from_slice(point);
-            if next.is_none() || self.gathered.len() >= BATCH_FLOATS {
-                let answer = check_deadline(self.deadline)
-                    .and_then(|()| instance.distances(query, &self.gathered, &mut self.answered));
-                self.gathered.clear();
-                answer.map(|()| out.extend(&self.answered))?;
+            self.batch.extend_from_slice(point);
+            if next.is_none() || self.batch.len() >= BATCH_FLOATS {
+                let answer = check_deadline(self.deadline).and_then(|()| {
+                    instance.distances(query, &self.batch, &mut self.batch_distances)
+                });
+                self.batch.clear();
+                answer.map(|()| out.extend(&self.batch_distances))?;
             }
         }
         Ok(())
@@ -107,7 +108,7 @@ impl Metric {
     }
 }
 
-/// Bits that sort as the numbers do.
+/// Maps a float to an integer with the same order.
 #[inline]
 pub(crate) fn sortable(distance: f32) -> u32 {
     let bits = distance.to_bits();

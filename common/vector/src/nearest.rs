@@ -1,9 +1,9 @@
-//! The nearest points of one file that a caller will have.
+//! Finds the `k` nearest points of one segment that pass a predicate.
 //!
-//! Points are ranked first and judged afterwards, nearest first, since judging one can cost a read
-//! of the store. If too few of a walk's points pass, it is made again wider, by what that showed of
-//! how many do. Once a walk would cost more than ranking every point in range, that is done instead,
-//! so `k` are found whenever `k` pass.
+//! Points are ranked first and tested afterwards, nearest first, because a test may read the store.
+//! If too few results of a graph search pass, it is repeated with a beam widened according to the
+//! observed pass rate. Once that would cost more than scanning every point in range, a scan is
+//! used. So `k` points are returned whenever `k` pass.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -12,10 +12,11 @@ use std::ops::Range;
 use foreshore_model::Result;
 
 use crate::codes::Code;
-use crate::graph::{Scored, Scorer};
-use crate::{Graph, Points, Ruler};
+use crate::graph::{Graph, Scored, Scorer};
+use crate::metric::DistanceComputer;
+use crate::points::Points;
 
-/// A walk costs about what scanning this many points does, for each that it keeps.
+/// A graph search costs about as much as scanning this many points for each one in its beam.
 const SCANNED_PER_KEPT: usize = 20;
 const SCAN_BATCH: u32 = 256;
 
@@ -26,24 +27,24 @@ pub struct Nearest<'a> {
     /// The points to choose from, ascending.
     pub ranges: &'a [Range<u32>],
     pub k: usize,
-    /// How many points a walk keeps, if all of them pass.
+    /// The beam width (HNSW's `ef`) when every point passes.
     pub effort: usize,
 }
 
-trait Judge: FnMut(u32) -> Result<bool> {}
-impl<F: FnMut(u32) -> Result<bool>> Judge for F {}
+trait Predicate: FnMut(u32) -> Result<bool> {}
+impl<F: FnMut(u32) -> Result<bool>> Predicate for F {}
 
 impl Nearest<'_> {
     /// Each point with its exact distance, nearest first.
     pub fn find(
         &self,
-        ruler: &mut Ruler,
+        computer: &mut DistanceComputer,
         query: &[f32],
         mut passes: impl FnMut(u32) -> Result<bool>,
     ) -> Result<Vec<(f32, u32)>> {
-        let metric = ruler.metric.clone();
+        let metric = computer.metric.clone();
         let mut exact = |points: &[u32], out: &mut Vec<f32>| {
-            ruler.measure(query, points.iter().map(|point| self.points.vector(*point)), out)
+            computer.measure(query, points.iter().map(|point| self.points.vector(*point)), out)
         };
         let answer = |best: Vec<Scored>| {
             best.iter().take(self.k).map(|it| (it.score(), it.point())).collect()
@@ -54,21 +55,23 @@ impl Nearest<'_> {
                 codes.scores(Code(&code, terms), points, out);
                 Ok(())
             };
-            // Some to spare, for those that the codes have put in the wrong order.
+            // Fetch extra candidates, since codes may misorder them.
             let wanted = (self.k + self.k / 4 + 2).max(self.effort / 4);
-            let rough = self.rank(wanted, &mut estimate, &mut passes)?;
+            let approximate = self.rank(wanted, &mut estimate, &mut passes)?;
             let mut distances = Vec::new();
-            exact(&Vec::from_iter(rough.iter().map(|it| it.point())), &mut distances)?;
-            let pairs = || rough.iter().zip(&distances);
+            exact(&Vec::from_iter(approximate.iter().map(|it| it.point())), &mut distances)?;
+            let pairs = || approximate.iter().zip(&distances);
             let error = pairs()
-                .map(|(rough, exact)| (rough.score() - metric.score(*exact)).abs())
+                .map(|(approximate, exact)| (approximate.score() - metric.score(*exact)).abs())
                 .fold(0.0, f32::max);
-            let mut best: Vec<_> =
-                pairs().map(|(rough, exact)| Scored::new(*exact, rough.point())).collect();
+            let mut best: Vec<_> = pairs()
+                .map(|(approximate, exact)| Scored::new(*exact, approximate.point()))
+                .collect();
             best.sort_unstable();
             let [first, last] =
                 [best.first(), best.last()].map(|it| it.map_or(0.0, |it| metric.score(it.score())));
-            // Codes that are out by more than these points differ may have hidden better ones.
+            // If the codes' error exceeds the spread of these points, they may have hidden better
+            // ones.
             if best.len() < wanted || error <= last - first {
                 return Ok(answer(best));
             }
@@ -76,22 +79,23 @@ impl Nearest<'_> {
         self.rank(self.k, &mut exact, &mut passes).map(answer)
     }
 
-    /// The best that pass, best first: `wanted` of them, unless fewer than that pass in all.
+    /// Returns the best `wanted` points that pass, best first, or all that pass if there are fewer.
     fn rank(
         &self,
         wanted: usize,
         score: &mut impl Scorer,
-        passes: &mut impl Judge,
+        passes: &mut impl Predicate,
     ) -> Result<Vec<Scored>> {
         let in_range: usize = self.ranges.iter().map(ExactSizeIterator::len).sum();
-        let mut breadth = self.effort.max(wanted) * self.points.count() as usize / in_range.max(1);
+        let mut beam_width =
+            self.effort.max(wanted) * self.points.count() as usize / in_range.max(1);
         let is_in_range = |point| {
             let range = self.ranges.get(self.ranges.partition_point(|range| range.end <= point));
             range.is_some_and(|range| range.contains(&point))
         };
-        while let Some(graph) = self.graph.filter(|_| breadth * SCANNED_PER_KEPT < in_range) {
+        while let Some(graph) = self.graph.filter(|_| beam_width * SCANNED_PER_KEPT < in_range) {
             let (mut best, mut failed) = (Vec::with_capacity(wanted), 0);
-            for found in graph.walk(breadth, score)? {
+            for found in graph.beam_search(beam_width, score)? {
                 if is_in_range(found.point()) && passes(found.point())? {
                     best.push(found)
                 } else {
@@ -101,11 +105,13 @@ impl Nearest<'_> {
                     break;
                 }
             }
-            // The far end of a walk is not to be trusted, so those that failed count double.
-            if best.len() == wanted && wanted + 2 * failed <= breadth {
+            // The last results in a beam are the least reliable, so leave a margin for each that
+            // failed.
+            if best.len() == wanted && wanted + 2 * failed <= beam_width {
                 return Ok(best);
             }
-            breadth = (2 * breadth).max(wanted + 5 * failed * wanted / (2 * best.len().max(1)));
+            beam_width =
+                (2 * beam_width).max(wanted + 5 * failed * wanted / (2 * best.len().max(1)));
         }
         self.scan(wanted, score, passes)
     }
@@ -114,7 +120,7 @@ impl Nearest<'_> {
         &self,
         wanted: usize,
         score: &mut impl Scorer,
-        passes: &mut impl Judge,
+        passes: &mut impl Predicate,
     ) -> Result<Vec<Scored>> {
         let (mut all, mut batch, mut scores) = (Vec::new(), Vec::new(), Vec::new());
         for range in self.ranges {

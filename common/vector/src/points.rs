@@ -1,19 +1,22 @@
-//! Exact vectors in the order of their keys, so that a scope is a range of points.
+//! A segment's exact vectors, sorted by item key, and sets of them.
+//!
+//! A point is identified by its index in that order. Since keys are sorted, a key prefix is a
+//! contiguous range of points, which is how a search is limited to a scope.
 
 use std::path::Path;
 
 use foreshore_model::{Epoch, Position, Result, Timestamp, Version};
 
-use crate::{SectionWriter, Sections};
+use crate::sections::{SectionWriter, Sections};
 
 const VECTORS: usize = 0;
 const KEYS: usize = 1;
 const KEY_BOUNDS: usize = 2;
-const STAMPS: usize = 3;
+const METADATA: usize = 3;
 
-/// Enough of an item to answer with, and to tell whether it is still there.
+/// Enough of an item to return a hit without reading the store, and to tell if it has expired.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp {
+pub struct PointMeta {
     pub version: Version,
     pub timestamp: Timestamp,
     pub expires_at: Timestamp,
@@ -23,7 +26,7 @@ pub struct Stamp {
 pub struct Point<'a> {
     pub key: &'a [u8],
     pub vector: &'a [f32],
-    pub stamp: Stamp,
+    pub meta: PointMeta,
 }
 
 pub struct Points {
@@ -32,33 +35,33 @@ pub struct Points {
 }
 
 impl Points {
-    /// `points` ascend by key.
+    /// `points` must be sorted by key.
     pub fn write<'a>(
         path: &Path,
         dim: usize,
         points: impl Iterator<Item = Point<'a>>,
     ) -> Result<Self> {
         let mut out = SectionWriter::create(path)?;
-        let (mut keys, mut key_bounds, mut stamps) = (Vec::new(), vec![0u64], Vec::new());
-        for Point { key, vector, stamp: Stamp { version, timestamp, expires_at } } in points {
+        let (mut keys, mut key_bounds, mut metas) = (Vec::new(), vec![0u64], Vec::new());
+        for Point { key, vector, meta: PointMeta { version, timestamp, expires_at } } in points {
             assert_eq!(vector.len(), dim);
             out.append(vector)?;
             keys.extend_from_slice(key);
             key_bounds.push(keys.len() as u64);
             let [timestamp, expires_at] =
                 [timestamp, expires_at].map(|time| time.as_micros() as u64);
-            stamps.push([version.0.epoch.0, version.0.seq, timestamp, expires_at]);
+            metas.push([version.0.epoch.0, version.0.seq, timestamp, expires_at]);
         }
         out.section::<f32>(&[])?;
         out.section(&keys)?;
         out.section(&key_bounds)?;
-        out.section(&stamps)?;
+        out.section(&metas)?;
         Ok(Self { file: out.finish()?, dim })
     }
 
     pub fn open(path: &Path, dim: usize) -> Result<Self> {
         let has_shape = |file: &Sections| {
-            let count = file.try_get::<[u64; 4]>(STAMPS)?.len();
+            let count = file.try_get::<[u64; 4]>(METADATA)?.len();
             let (keys, bounds) = (file.try_get::<u8>(KEYS)?, file.try_get::<u64>(KEY_BOUNDS)?);
             let key = |bounds: &[u64]| keys.get(bounds[0] as usize..bounds[1] as usize);
             Some(
@@ -72,7 +75,7 @@ impl Points {
     }
 
     pub fn count(&self) -> u32 {
-        self.file.get::<[u64; 4]>(STAMPS).len() as u32
+        self.file.get::<[u64; 4]>(METADATA).len() as u32
     }
 
     pub(crate) fn dim(&self) -> usize {
@@ -89,9 +92,10 @@ impl Points {
         &self.file.get(KEYS)[bounds[0] as usize..bounds[1] as usize]
     }
 
-    pub fn stamp(&self, point: u32) -> Stamp {
-        let [epoch, seq, timestamp, expires_at] = self.file.get::<[u64; 4]>(STAMPS)[point as usize];
-        Stamp {
+    pub fn meta(&self, point: u32) -> PointMeta {
+        let [epoch, seq, timestamp, expires_at] =
+            self.file.get::<[u64; 4]>(METADATA)[point as usize];
+        PointMeta {
             version: Version(Position { epoch: Epoch(epoch), seq }),
             timestamp: Timestamp::from_micros(timestamp as i64),
             expires_at: Timestamp::from_micros(expires_at as i64),
@@ -99,7 +103,7 @@ impl Points {
     }
 
     pub fn point(&self, point: u32) -> Point<'_> {
-        Point { key: self.key(point), vector: self.vector(point), stamp: self.stamp(point) }
+        Point { key: self.key(point), vector: self.vector(point), meta: self.meta(point) }
     }
 
     /// How many points have a lesser key.
@@ -117,5 +121,38 @@ impl Points {
 
     pub fn find(&self, key: &[u8]) -> Option<u32> {
         Some(self.rank(key)).filter(|point| *point < self.count() && self.key(*point) == key)
+    }
+}
+
+/// A set of points.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bitmap(pub Vec<u64>);
+
+impl Bitmap {
+    /// Empty, with room for `points`.
+    pub fn new(points: u32) -> Self {
+        Self(vec![0; points.div_ceil(64) as usize])
+    }
+
+    #[inline]
+    pub fn contains(&self, point: u32) -> bool {
+        self.0[point as usize / 64] >> (point % 64) & 1 == 1
+    }
+
+    /// Returns whether the point was absent.
+    #[inline]
+    pub fn insert(&mut self, point: u32) -> bool {
+        let (word, bit) = (&mut self.0[point as usize / 64], 1 << (point % 64));
+        std::mem::replace(word, *word | bit) & bit == 0
+    }
+
+    /// Whether it is sized for exactly this many points, with no bit set beyond them.
+    pub fn fits(&self, points: u32) -> bool {
+        let mut beyond = points..points.next_multiple_of(64);
+        self.0.len() == points.div_ceil(64) as usize && !beyond.any(|point| self.contains(point))
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
     }
 }

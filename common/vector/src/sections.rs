@@ -1,7 +1,8 @@
-//! The one kind of file: sections aligned to cache lines, a table of them, and a checksum of it all.
+//! The file format of segments and manifests: arrays aligned to cache lines, then a table of their
+//! offsets, then a checksum of the whole.
 //!
-//! Numbers are in the machine's byte order, and nothing is synced. These files are derived from the
-//! store, so one that is torn, damaged or from another kind of machine is simply made again.
+//! Numbers are in the machine's byte order, and nothing is synced. The files are derived from the
+//! store, so one that is torn, damaged or from another kind of machine is rebuilt.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -72,8 +73,8 @@ pub struct Sections {
 }
 
 impl Sections {
-    /// Reads the whole file once, to check it. A checksum says nothing of a file that is sound and
-    /// in the wrong place, so it must also have the shape that its reader relies on.
+    /// Reads the whole file once to verify its checksum. An intact file may still be the wrong one,
+    /// so `has_shape` checks the structure that its reader relies on.
     pub fn open(path: &Path, has_shape: impl FnOnce(&Self) -> Option<bool>) -> Result<Self> {
         let file = File::open(path)
             .and_then(|file| Self::map(&file))

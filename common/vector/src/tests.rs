@@ -76,7 +76,7 @@ impl Built {
         let points = keys.iter().zip(vectors).map(|(key, vector)| Point {
             key,
             vector,
-            stamp: Stamp::default(),
+            meta: PointMeta::default(),
         });
         let points = Points::write(&dir.path().join("points"), DIM, points)?;
         let progress = &Progress::default();
@@ -92,8 +92,8 @@ impl Built {
         range: std::ops::Range<u32>,
         passes: fn(u32) -> bool,
     ) -> f64 {
-        let (ranges, mut ruler) =
-            (std::slice::from_ref(&range), Ruler::new(&self.metric, "test").unwrap());
+        let (ranges, mut computer) =
+            (std::slice::from_ref(&range), DistanceComputer::new(&self.metric, "test").unwrap());
         let nearest =
             Nearest { points: &self.points, graph: Some(&self.graph), ranges, k: K, effort: 64 };
         let (mut right, mut all) = (0, 0);
@@ -103,7 +103,7 @@ impl Built {
                 range.clone().filter(|point| passes(*point)).map(distance).collect();
             truth.sort_by(f64::total_cmp);
             truth.truncate(K);
-            let found = nearest.find(&mut ruler, query, |point| Ok(passes(point))).unwrap();
+            let found = nearest.find(&mut computer, query, |point| Ok(passes(point))).unwrap();
             assert_eq!(found.len(), truth.len());
             assert!(found.is_sorted_by(|a, b| a.0 <= b.0));
             for (reported, point) in found {
@@ -195,7 +195,7 @@ fn every_point_can_be_reached_even_among_many_copies_of_one_vector() {
         *out = points.iter().map(|point| *point as f32).collect();
         Ok(())
     };
-    assert_eq!(built.graph.walk(COUNT, &mut any).unwrap().len(), COUNT);
+    assert_eq!(built.graph.beam_search(COUNT, &mut any).unwrap().len(), COUNT);
     // The last of those copies, with all the others deleted.
     assert_eq!(
         built.recall([&vectors[3_998]].into_iter(), ALL, |it| it % 2 == 1 || it == 3_998),

@@ -1,12 +1,12 @@
 //! Compiled code on disk, so that a restart does not compile every plugin again.
 //!
 //! A file is a checksum and then native code, and is named for the hash of its component. It is
-//! only ever a copy: one that is missing, damaged or from another release is compiled anew.
+//! only ever a copy: one that is missing, damaged or from another release is compiled again.
 
 use std::path::PathBuf;
 use std::{fs, io};
 
-use crate::{Component, Sandbox};
+use crate::sandbox::{Component, Sandbox};
 
 const PARTIAL: &str = "partial";
 
@@ -48,12 +48,12 @@ impl Cache {
             fs::rename(&partial, &path)
         });
         if let Err(cause) = stored {
-            tracing::warn!("cannot keep compiled code at {}: {cause}", path.display());
+            tracing::warn!("cannot cache compiled code at {}: {cause}", path.display());
             fs::remove_file(partial).ok();
         }
     }
 
-    /// Removes the files of every hash that `is_wanted` turns down.
+    /// Removes the file of every hash for which `is_wanted` is false.
     pub fn retain(&self, is_wanted: impl Fn(&str) -> bool) {
         for path in fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|it| it.path()) {
             if !path.file_stem().and_then(|stem| stem.to_str()).is_some_and(&is_wanted) {

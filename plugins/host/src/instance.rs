@@ -1,11 +1,11 @@
-//! Running one call in an instance, and keeping instances warm between the calls of one caller.
+//! Runs one call in an instance, and pools instances between the calls of one caller.
 //!
-//! Making an instance costs several times what a small function does, so one that ends a call in
-//! good order waits for the same caller's next. No other caller ever gets it.
+//! Creating an instance costs several times as much as a small function, so one that ends a call
+//! without a trap is kept for the same caller's next call. No other caller ever gets it.
 //!
-//! A call that is not known to be quick runs on a thread of its own, which steps down in priority if
-//! the call goes on. A plugin that spins then gets what other requests leave. The thread cannot be
-//! the caller's, because a priority once given up cannot be taken back.
+//! A call that is not known to be quick runs on a new thread, whose priority is lowered if the call
+//! runs long. A plugin that spins then gets only the processor time that other requests leave. The
+//! caller's thread cannot be used, because a lowered priority cannot be raised again.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -15,9 +15,10 @@ use foreshore_model::Error;
 use parking_lot::Mutex;
 use wasmtime::{Engine, Result, Store, UpdateDeadline};
 
+use crate::call::Invocation;
 use crate::contract::{Exports, Instantiated};
+use crate::limits::Limits;
 use crate::session::Session;
-use crate::{Invocation, Limits};
 
 /// A call that takes longer is not quick.
 const QUICK: Duration = Duration::from_millis(5);
@@ -43,8 +44,8 @@ impl Instance {
         store.set_hostcall_fuel(limits.memory);
         store.epoch_deadline_callback(|mut store| {
             let session = store.data_mut();
-            if session.time_spent() > QUICK && std::mem::take(&mut session.may_step_down) {
-                step_down();
+            if session.time_spent() > QUICK && std::mem::take(&mut session.may_lower_priority) {
+                lower_priority();
             }
             session.check_time().map(|()| UpdateDeadline::Continue(1))
         });
@@ -55,7 +56,7 @@ impl Instance {
         self.store.data_mut()
     }
 
-    /// `task` names what `enter` does, so that it can be known for quick the next time.
+    /// `task` names what `enter` does, so that a quick task can skip the new thread next time.
     pub fn run<R: Send>(
         &mut self,
         exports: &Exports,
@@ -63,7 +64,7 @@ impl Instance {
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R> + Send,
     ) -> Result<R> {
         let was_quick = self.quick.iter().position(|known| known == task);
-        self.session().may_step_down = was_quick.is_none();
+        self.session().may_lower_priority = was_quick.is_none();
         let outcome = match was_quick {
             Some(_) => self.enter(exports, enter),
             None => on_own_thread(|| self.enter(exports, enter)),
@@ -76,8 +77,8 @@ impl Instance {
         outcome
     }
 
-    /// One of very many small calls, on this thread and at the least cost.
-    pub fn run_again<R>(
+    /// Runs on this thread with the least overhead, for a metric's many small calls.
+    pub fn run_inline<R>(
         &mut self,
         exports: &Exports,
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R>,
@@ -109,7 +110,7 @@ impl Instance {
         self.store.data().memory.0.spent()
     }
 
-    fn has_served(&self, next: &Invocation) -> bool {
+    fn has_same_caller(&self, next: &Invocation) -> bool {
         let last = &self.store.data().invocation;
         (&last.caller, &last.plugin, &last.config) == (&next.caller, &next.plugin, &next.config)
             && last.clearance == next.clearance
@@ -129,53 +130,52 @@ fn on_own_thread<R: Send>(work: impl FnOnce() -> Result<R> + Send) -> Result<R> 
 }
 
 /// Only Linux keeps a niceness for each thread; elsewhere it would be the whole node's.
-fn step_down() {
+fn lower_priority() {
     #[cfg(target_os = "linux")]
     rustix::process::nice(10).ok();
 }
 
-/// The instances that wait for a call, each with the number of its component. The longest idle
-/// come first, and make way first.
+/// Idle instances, each with the number of its component. The longest idle are evicted first.
 #[derive(Default)]
-pub(crate) struct Idle(Mutex<Waiting>);
+pub(crate) struct InstancePool(Mutex<Pooled>);
 
 #[derive(Default)]
-struct Waiting {
+struct Pooled {
     instances: VecDeque<(u64, Instance)>,
     memory: usize,
 }
 
-impl Idle {
+impl InstancePool {
     pub fn take(&self, component: u64, invocation: &Invocation) -> Option<Instance> {
-        let mut waiting = self.0.lock();
-        let fits = |(of, it): &(u64, Instance)| *of == component && it.has_served(invocation);
-        let at = waiting.instances.iter().rposition(fits)?;
-        let (_, instance) = waiting.instances.remove(at)?;
-        waiting.memory -= instance.memory();
+        let mut pooled = self.0.lock();
+        let fits = |(of, it): &(u64, Instance)| *of == component && it.has_same_caller(invocation);
+        let at = pooled.instances.iter().rposition(fits)?;
+        let (_, instance) = pooled.instances.remove(at)?;
+        pooled.memory -= instance.memory();
         Some(instance)
     }
 
-    /// Keeps the instance if it is fit for another call.
-    pub fn offer(&self, component: u64, instance: Instance) {
+    /// Keeps the instance, unless it trapped or its memory grew too much.
+    pub fn put(&self, component: u64, instance: Instance) {
         if instance.inner.is_none() || instance.memory() > instance.initial_memory + MAX_GROWTH {
             return;
         }
         // Declared before the lock is taken, so that they are unmapped after it is released.
         let mut evicted = Vec::new();
-        let mut waiting = self.0.lock();
-        waiting.memory += instance.memory();
-        waiting.instances.push_back((component, instance));
-        while (waiting.instances.len() > MAX_IDLE || waiting.memory > MAX_IDLE_MEMORY)
-            && let Some((_, oldest)) = waiting.instances.pop_front()
+        let mut pooled = self.0.lock();
+        pooled.memory += instance.memory();
+        pooled.instances.push_back((component, instance));
+        while (pooled.instances.len() > MAX_IDLE || pooled.memory > MAX_IDLE_MEMORY)
+            && let Some((_, oldest)) = pooled.instances.pop_front()
         {
-            waiting.memory -= oldest.memory();
+            pooled.memory -= oldest.memory();
             evicted.push(oldest);
         }
     }
 
-    pub fn forget(&self, component: u64) {
-        let mut waiting = self.0.lock();
-        waiting.instances.retain(|(of, _)| *of != component);
-        waiting.memory = waiting.instances.iter().map(|(_, instance)| instance.memory()).sum();
+    pub fn evict_component(&self, component: u64) {
+        let mut pooled = self.0.lock();
+        pooled.instances.retain(|(of, _)| *of != component);
+        pooled.memory = pooled.instances.iter().map(|(_, instance)| instance.memory()).sum();
     }
 }

@@ -1,4 +1,4 @@
-//! What each plugin has spent and logged on this node. It lives in memory, and is bounded.
+//! Each plugin's usage counters and recent log lines on this node, in bounded memory.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, SystemTime};
@@ -7,14 +7,14 @@ use foreshore_model::Timestamp;
 use foreshore_model::plugin::{Level, LogLine, Usage};
 use parking_lot::Mutex;
 
-/// How much of each plugin's log is held. The oldest lines make way.
+/// How much of each plugin's log is kept. The oldest lines are dropped.
 const LOG_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-pub struct Journal(Mutex<HashMap<String, Account>>);
+pub struct Journal(Mutex<HashMap<String, PluginRecord>>);
 
 #[derive(Default)]
-struct Account {
+struct PluginRecord {
     usage: Usage,
     lines: VecDeque<LogLine>,
     bytes: usize,
@@ -25,16 +25,16 @@ fn weight(line: &LogLine) -> usize {
 }
 
 impl Journal {
-    fn with_account(&self, plugin: &str, change: impl FnOnce(&mut Account)) {
-        let mut accounts = self.0.lock();
-        match accounts.get_mut(plugin) {
-            Some(account) => change(account),
-            None => change(accounts.entry(plugin.into()).or_default()),
+    fn with_record(&self, plugin: &str, change: impl FnOnce(&mut PluginRecord)) {
+        let mut records = self.0.lock();
+        match records.get_mut(plugin) {
+            Some(record) => change(record),
+            None => change(records.entry(plugin.into()).or_default()),
         }
     }
 
     pub(crate) fn count(&self, plugin: &str, time: Duration, failed: bool) {
-        self.with_account(plugin, |Account { usage, .. }| {
+        self.with_record(plugin, |PluginRecord { usage, .. }| {
             usage.calls += 1;
             usage.errors += u64::from(failed);
             usage.time += time;
@@ -43,7 +43,7 @@ impl Journal {
 
     pub(crate) fn write(&self, plugin: &str, level: Level, source: &str, message: String) {
         let now = Timestamp::from(SystemTime::now());
-        self.with_account(plugin, |Account { lines, bytes, .. }| {
+        self.with_record(plugin, |PluginRecord { lines, bytes, .. }| {
             // No two lines share a time, so that a reader can go on from the last one it saw.
             let time = lines.back().map_or(now, |last| last.time.next().max(now));
             let line = LogLine { time, level, source: source.into(), message };
@@ -56,12 +56,12 @@ impl Journal {
     }
 
     pub fn usage(&self) -> BTreeMap<String, Usage> {
-        self.0.lock().iter().map(|(plugin, account)| (plugin.clone(), account.usage)).collect()
+        self.0.lock().iter().map(|(plugin, record)| (plugin.clone(), record.usage)).collect()
     }
 
     pub fn lines(&self, plugin: &str, after: Option<Timestamp>) -> Vec<LogLine> {
-        let accounts = self.0.lock();
-        let lines = accounts.get(plugin).into_iter().flat_map(|account| &account.lines);
+        let records = self.0.lock();
+        let lines = records.get(plugin).into_iter().flat_map(|record| &record.lines);
         lines.filter(|line| Some(line.time) > after).cloned().collect()
     }
 
@@ -69,6 +69,27 @@ impl Journal {
     pub fn retain(&self, is_deployed: impl Fn(&str) -> bool) {
         self.0.lock().retain(|plugin, _| is_deployed(plugin));
     }
+}
+
+/// The most bytes shown of one log line or error message.
+const MAX_LINE_BYTES: usize = 2048;
+
+/// Keeps `text` to one bounded line that cannot move a cursor or reorder what follows it.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for c in text.chars() {
+        if shown.len() >= MAX_LINE_BYTES {
+            shown.push('…');
+            break;
+        }
+        let rearranges = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || rearranges {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 #[cfg(test)]
@@ -86,5 +107,16 @@ mod tests {
         assert_eq!(last.message, "9999");
         assert_eq!(journal.lines("chatty", Some(before.time)), std::slice::from_ref(last));
         assert_eq!(journal.lines("quiet", None).len(), 1);
+    }
+
+    #[test]
+    fn control_characters_are_escaped_and_the_rest_is_kept() {
+        assert_eq!(printable("é \"a\"\n\x1b[2J\u{202e}"), r#"é "a"\n\u{1b}[2J\u{202e}"#);
+    }
+
+    #[test]
+    fn long_text_is_cut_between_characters() {
+        assert_eq!(printable(&"é".repeat(MAX_LINE_BYTES)), "é".repeat(MAX_LINE_BYTES / 2) + "…");
+        assert_eq!(printable(&"a".repeat(MAX_LINE_BYTES)), "a".repeat(MAX_LINE_BYTES));
     }
 }

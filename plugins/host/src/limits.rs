@@ -35,13 +35,13 @@ impl Default for Limits {
 }
 
 /// One limit, and how much of it a call has used.
-pub(crate) struct Allowance {
+pub(crate) struct Budget {
     what: &'static str,
     max: usize,
     spent: usize,
 }
 
-impl Allowance {
+impl Budget {
     /// `what` completes the phrase "the limit of 100".
     pub fn new(max: usize, what: &'static str) -> Self {
         Self { what, max, spent: 0 }
@@ -51,7 +51,7 @@ impl Allowance {
         self.spent
     }
 
-    pub fn renew(&mut self) {
+    pub fn reset(&mut self) {
         self.spent = 0;
     }
 
@@ -62,11 +62,11 @@ impl Allowance {
     }
 }
 
-/// Charges every memory and table of an instance to one allowance.
+/// Charges every memory and table of an instance to one budget.
 ///
-/// Growth past it traps. Merely refused, it would reach the caller as whatever the plugin's
+/// Growth past the limit traps. If it were only refused, the caller would see whatever the plugin's
 /// allocator does next, which seldom names the cause.
-pub(crate) struct Memory(pub Allowance);
+pub(crate) struct Memory(pub Budget);
 
 impl Memory {
     fn grow(&mut self, bytes: usize, fits: bool) -> wasmtime::Result<bool> {

@@ -1,93 +1,97 @@
-//! The host's side of one call, in terms that no version of the contract owns.
+//! The host's side of one call, independent of the version of the plugin interface.
 //!
-//! An error from here traps the instance, so a plugin cannot carry on past one. Two sorts travel
-//! that way: the transaction's own [`foreshore_model::Error`], which the caller gets unchanged, and
-//! a plain message saying what the plugin did wrong.
-
-mod record;
+//! Every request from the plugin passes through a [`Session`], which validates it, charges it to
+//! the call's budgets and forwards it to the transaction or record. An error traps the instance, so
+//! a plugin cannot continue past one. It is either the transaction's own
+//! [`foreshore_model::Error`], which the caller gets unchanged, or a message that says what the
+//! plugin did wrong.
+//!
+//! For a policy, each page read resets the budgets, so a record may be of any size. The call still
+//! ends, because a pass only moves forward and the number of passes is limited.
 
 use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foreshore_model::plugin::Level;
-use foreshore_model::{Get, Item, Op, Page, Put, Query, Value, limits};
+use foreshore_model::plugin::{Decision, Level};
+use foreshore_model::{ErrorKind, Get, Item, Op, Page, PageToken, Put, Query, Value, limits};
 use wasmtime::{Error, Result, bail, ensure};
 
-use self::record::Pass;
-pub(crate) use self::record::{Entry, EntryPage};
-use crate::limits::{Allowance, Memory};
-use crate::text::printable;
-use crate::{Invocation, Journal, Limits, Record, Transaction};
+use crate::call::{Invocation, Record, Transaction};
+use crate::journal::{Journal, printable};
+use crate::limits::{Budget, Limits, Memory};
 
-/// What a log line weighs beyond its text, so that empty lines are not free.
+/// Charged for each log line on top of its text, so that empty lines are not free.
 const LOG_LINE_OVERHEAD: usize = 64;
 
-/// A transaction whose type is forgotten for the length of a call, so that one linker serves all.
-pub(crate) trait LentTransaction: Transaction + Any {}
+/// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
+pub(crate) type Returned<T> = Result<Result<T, String>>;
 
-impl<T: Transaction> LentTransaction for T {}
+/// A type-erased transaction, so that one linker serves every type. It is downcast after the call.
+pub(crate) trait AnyTransaction: Transaction + Any {}
 
-pub(crate) trait LentRecord: Record + Any {}
+impl<T: Transaction> AnyTransaction for T {}
 
-impl<R: Record> LentRecord for R {}
+pub(crate) trait AnyRecord: Record + Any {}
 
-/// A call's way to the data.
+impl<R: Record> AnyRecord for R {}
+
+/// The data that a call may access.
 pub(crate) enum Access {
     /// While a plugin is loaded, or checks its config.
     None,
-    /// A metric is given all that it needs.
+    /// A metric gets its vectors as arguments, and accesses nothing.
     Vectors,
-    Transaction(Box<dyn LentTransaction>),
-    Record(Box<dyn LentRecord>, Vec<Pass>),
+    Transaction(Box<dyn AnyTransaction>),
+    Record(Box<dyn AnyRecord>, Vec<Pass>),
 }
 
 pub(crate) struct Session {
     pub invocation: Invocation,
     pub memory: Memory,
     /// Whether the call has its thread to itself, and that thread still has its priority.
-    pub may_step_down: bool,
+    pub may_lower_priority: bool,
     access: Access,
     journal: Arc<Journal>,
     time_limit: Duration,
-    /// Since when the limit counts, and how long the call had run before that.
+    /// When the time limit last restarted, and how long the call had run before that.
     started: Instant,
     time_before: Duration,
-    /// The limit is to count afresh from the next tick, which spares a quick call reading the clock.
+    /// Restart the time limit at the next tick. This saves a quick call from reading the clock.
     pub restarts_at_tick: bool,
-    host_calls: Allowance,
-    host_bytes: Allowance,
-    log_bytes: Allowance,
+    host_calls: Budget,
+    host_bytes: Budget,
+    log_bytes: Budget,
 }
 
 impl Session {
     pub fn new(limits: &Limits, journal: Arc<Journal>) -> Self {
         Self {
             invocation: Invocation::default(),
-            may_step_down: false,
-            memory: Memory(Allowance::new(limits.memory, "bytes of memory")),
+            may_lower_priority: false,
+            memory: Memory(Budget::new(limits.memory, "bytes of memory")),
             access: Access::None,
             journal,
             time_limit: limits.time,
             started: Instant::now(),
             time_before: Duration::ZERO,
             restarts_at_tick: false,
-            host_calls: Allowance::new(limits.host_calls, "reads and writes"),
-            host_bytes: Allowance::new(limits.host_bytes, "bytes read and written"),
-            log_bytes: Allowance::new(limits.log_bytes, "bytes logged"),
+            host_calls: Budget::new(limits.host_calls, "reads and writes"),
+            host_bytes: Budget::new(limits.host_bytes, "bytes read and written"),
+            log_bytes: Budget::new(limits.log_bytes, "bytes logged"),
         }
     }
 
     pub fn begin(&mut self, invocation: Invocation, access: Access) {
         (self.invocation, self.access) = (invocation, access);
-        self.renew(Duration::ZERO);
+        self.reset(Duration::ZERO);
     }
 
-    /// Starts every limit afresh but that on memory, for a call that has run this long.
-    fn renew(&mut self, time_before: Duration) {
+    /// Resets every limit except memory. `time_before` is how long the call has already run.
+    fn reset(&mut self, time_before: Duration) {
         (self.started, self.time_before) = (Instant::now(), time_before);
-        for allowance in [&mut self.host_calls, &mut self.host_bytes, &mut self.log_bytes] {
-            allowance.renew();
+        for budget in [&mut self.host_calls, &mut self.host_bytes, &mut self.log_bytes] {
+            budget.reset();
         }
     }
 
@@ -108,22 +112,22 @@ impl Session {
         Ok(())
     }
 
-    /// Enters the call in the journal, and gives back the transaction or record that it was lent.
+    /// Records the call in the journal, and returns its transaction or record.
     pub fn end<T: 'static>(&mut self, failure: Option<String>) -> T {
         let Invocation { plugin, function, .. } = &self.invocation;
         self.journal.count(plugin, self.time_spent(), failure.is_some());
         if let Some(cause) = failure {
             self.journal.write(plugin, Level::Error, function, cause);
         }
-        let lent: Box<dyn Any> = match std::mem::replace(&mut self.access, Access::None) {
+        let data: Box<dyn Any> = match std::mem::replace(&mut self.access, Access::None) {
             Access::None | Access::Vectors => Box::new(()),
             Access::Transaction(transaction) => transaction,
             Access::Record(record, _) => record,
         };
-        *lent.downcast().expect("a session keeps what it was lent")
+        *data.downcast().expect("the type is the one given to `begin`")
     }
 
-    fn transaction(&mut self) -> Result<&mut dyn LentTransaction> {
+    fn transaction(&mut self) -> Result<&mut dyn AnyTransaction> {
         match &mut self.access {
             Access::Transaction(transaction) => Ok(&mut **transaction),
             _ => bail!("it used the transaction outside a call of one of its functions"),
@@ -132,9 +136,9 @@ impl Session {
 
     pub fn get(&mut self, get: Get) -> Result<Option<Item>> {
         get.validate().map_err(bad_request)?;
-        self.admit(get.ns.len() + get.id.len() + get.key.len())?;
+        self.charge_request(get.ns.len() + get.id.len() + get.key.len())?;
         let item = self.transaction()?.get(get)?;
-        item.iter().try_for_each(|item| self.hand_over(item))?;
+        item.iter().try_for_each(|item| self.charge_item(item))?;
         Ok(item)
     }
 
@@ -142,12 +146,12 @@ impl Session {
         query.validate().map_err(bad_request)?;
         let keys = query.from.len() + query.to.as_ref().map_or(0, |to| to.len());
         let token = query.resume.as_ref().map_or(0, |token| token.0.len());
-        self.admit(query.scope.ns().len() + query.scope.prefix().len() + keys + token)?;
+        self.charge_request(query.scope.ns().len() + query.scope.prefix().len() + keys + token)?;
         let keys_only = query.keys_only;
         let mut page = self.transaction()?.scan(query)?;
         for item in &mut page.items {
             item.large.take_if(|_| keys_only);
-            self.hand_over(item)?;
+            self.charge_item(item)?;
         }
         Ok(page)
     }
@@ -159,7 +163,7 @@ impl Session {
         {
             return Err(too_large("write", id));
         }
-        self.admit(op.weight())?;
+        self.charge_request(op.weight())?;
         Ok(self.transaction()?.write(op)?)
     }
 
@@ -179,13 +183,13 @@ impl Session {
         Ok(())
     }
 
-    fn admit(&mut self, request_bytes: usize) -> Result<()> {
+    fn charge_request(&mut self, request_bytes: usize) -> Result<()> {
         self.host_calls.spend(1)?;
         self.host_bytes.spend(request_bytes)
     }
 
-    fn hand_over(&mut self, item: &Item) -> Result<()> {
-        // Its value is still in chunks, and would pass for an empty one.
+    fn charge_item(&mut self, item: &Item) -> Result<()> {
+        // A large value is stored in chunks, and would look empty to the plugin.
         if item.large.is_some() {
             return Err(too_large("read", &item.id));
         }
@@ -193,7 +197,7 @@ impl Session {
     }
 }
 
-/// Blames the plugin for a request that no client could have made either.
+/// Reports an invalid request as the plugin's error.
 pub(crate) fn bad_request(cause: foreshore_model::Error) -> Error {
     Error::msg(format!("made a bad request: {cause}"))
 }
@@ -201,4 +205,76 @@ pub(crate) fn bad_request(cause: foreshore_model::Error) -> Error {
 fn too_large(verb: &str, id: &str) -> Error {
     let max = limits::CHUNK.max;
     Error::msg(format!("tried to {verb} a value in {id:?} over a function's limit of {max} bytes"))
+}
+
+const MAX_PASSES: usize = 8;
+
+pub(crate) struct Pass {
+    reverse: bool,
+    keys_only: bool,
+    resume: Option<PageToken>,
+    ended: bool,
+}
+
+/// An item, and whether the policy asked to go without its value.
+pub(crate) struct Entry {
+    pub item: Item,
+    pub keys_only: bool,
+}
+
+pub(crate) struct EntryPage {
+    pub entries: Vec<Entry>,
+    pub more: bool,
+}
+
+impl Session {
+    fn record(&mut self) -> Result<(&mut dyn AnyRecord, &mut Vec<Pass>)> {
+        match &mut self.access {
+            Access::Record(record, passes) => Ok((&mut **record, passes)),
+            _ => bail!("it used the record outside a call of its policy"),
+        }
+    }
+
+    pub fn get_entry(&mut self, key: &[u8]) -> Result<Option<Entry>> {
+        limits::KEY.check(key.len()).map_err(bad_request)?;
+        self.charge_request(key.len())?;
+        let item = self.record()?.0.get(key)?;
+        self.host_bytes.spend(item.as_ref().map_or(0, Item::weight))?;
+        Ok(item.map(|item| Entry { item, keys_only: false }))
+    }
+
+    pub fn begin_pass(&mut self, reverse: bool, keys_only: bool) -> Result<u32> {
+        let (_, passes) = self.record()?;
+        ensure!(passes.len() < MAX_PASSES, "passed the limit of {MAX_PASSES} passes over a record");
+        passes.push(Pass { reverse, keys_only, resume: None, ended: false });
+        Ok(passes.len() as u32 - 1)
+    }
+
+    pub fn read_pass(&mut self, pass: u32) -> Result<EntryPage> {
+        let ran = self.time_spent();
+        let (record, passes) = self.record()?;
+        let Some(pass) = passes.get_mut(pass as usize).filter(|pass| !pass.ended) else {
+            bail!("read from a pass that has ended, or was never begun");
+        };
+        let page = record.page(pass.reverse, pass.resume.take());
+        let page = page.map(|page| {
+            (pass.ended, pass.resume) = (page.next.is_none(), page.next);
+            let entry = |item| Entry { item, keys_only: pass.keys_only };
+            EntryPage { entries: page.items.into_iter().map(entry).collect(), more: !pass.ended }
+        });
+        self.reset(ran);
+        Ok(page?)
+    }
+
+    pub fn decide(&mut self, decision: Decision) -> Result<()> {
+        self.charge_request(decision.weight())?;
+        self.record()?.0.decide(decision).map_err(|error| match error.kind() {
+            ErrorKind::Invalid => bad_request(error),
+            _ => Error::from(error),
+        })
+    }
+
+    pub fn tolerate_puts(&mut self) -> Result<()> {
+        self.record().map(|(record, _)| record.tolerate_puts())
+    }
 }

@@ -1,4 +1,4 @@
-//! Interrupts running plugins so that they look at their deadlines.
+//! Interrupts running plugins so that they check their deadlines.
 //!
 //! Compiled code compares the engine's epoch with its own at every loop and function entry. A
 //! thread advances that epoch while calls run, and ends once they stop, so an idle node has none.
@@ -25,14 +25,14 @@ struct State {
 }
 
 /// Keeps the ticks coming until it is dropped.
-pub(crate) struct Ticking(Arc<Mutex<State>>);
+pub(crate) struct TickGuard(Arc<Mutex<State>>);
 
 impl Ticker {
     pub fn new(engine: Engine) -> Self {
         Self { engine, state: Arc::default() }
     }
 
-    pub fn start(&self) -> Result<Ticking> {
+    pub fn start(&self) -> Result<TickGuard> {
         let mut state = self.state.lock();
         if !state.has_thread {
             let (engine, shared) = (self.engine.clone(), Arc::clone(&self.state));
@@ -43,11 +43,11 @@ impl Ticker {
             state.has_thread = true;
         }
         state.calls += 1;
-        Ok(Ticking(self.state.clone()))
+        Ok(TickGuard(self.state.clone()))
     }
 }
 
-impl Drop for Ticking {
+impl Drop for TickGuard {
     fn drop(&mut self) {
         self.0.lock().calls -= 1;
     }

@@ -5,7 +5,9 @@ use std::fs;
 use std::path::Path;
 
 use foreshore_model::ErrorKind::Internal;
-use foreshore_vector::{Build, Graph, Metric, Nearest, Point, Points, Progress, Ruler, Stamp};
+use foreshore_vector::{
+    Build, DistanceComputer, Graph, Metric, Nearest, Point, PointMeta, Points, Progress,
+};
 use tempfile::NamedTempFile;
 
 use crate::{Budget, Parser, accepted};
@@ -29,7 +31,7 @@ fn seed(count: u8, dim: u8, metric: u8) -> Vec<u8> {
     let points = items.iter().map(|(key, vector)| Point {
         key,
         vector: &vector[..dim.into()],
-        stamp: Stamp::default(),
+        meta: PointMeta::default(),
     });
     let points = &Points::write(&paths[0], dim.into(), points).unwrap();
     let (progress, measure) = (&Progress::default(), &METRICS[usize::from(metric)]);
@@ -73,11 +75,11 @@ fn check(input: &[u8]) -> bool {
 /// However poor the graph, `k` are found whenever `k` pass, with their exact distances.
 fn search(points: &Points, graph: Option<&Graph>, metric: &Metric, dim: usize) {
     let (all, query) = (0..points.count(), vec![100.0; dim]);
-    let (mut ruler, mut exact) = (Ruler::new(metric, "check").unwrap(), Vec::new());
-    ruler.measure(&query, all.clone().map(|point| points.vector(point)), &mut exact).unwrap();
+    let (mut computer, mut exact) = (DistanceComputer::new(metric, "check").unwrap(), Vec::new());
+    computer.measure(&query, all.clone().map(|point| points.vector(point)), &mut exact).unwrap();
     for (k, every) in [(1, 1), (1, 7), (4, 2)] {
         let nearest = Nearest { points, graph, ranges: std::slice::from_ref(&all), k, effort: 1 };
-        let found = nearest.find(&mut ruler, &query, |point| Ok(point % every == 0)).unwrap();
+        let found = nearest.find(&mut computer, &query, |point| Ok(point % every == 0)).unwrap();
         assert_eq!(found.len(), k.min(points.count().div_ceil(every) as usize));
         assert!(found.is_sorted_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)).is_lt()));
         for (distance, point) in found {

@@ -11,7 +11,7 @@ struct Config {
     /// Multiplies each distance. It may be negative.
     scale: Option<f32>,
     fault: Option<Fault>,
-    /// Has the fault strike only where a vector starts with this.
+    /// Triggers the fault only for a vector that starts with this.
     at: Option<f32>,
 }
 

@@ -17,7 +17,7 @@ use self::summary::Summary;
 
 const SUMMARY_PREFIX: &str = "rollup/";
 
-/// How many items, or bytes of them, are gathered before they are handed over.
+/// How many items, or bytes of them, are collected before they are summarised.
 const BATCH_ITEMS: usize = 128;
 const BATCH_BYTES: u64 = 256 << 10;
 /// How many intervals one call folds, which bounds its memory. The next call goes on.

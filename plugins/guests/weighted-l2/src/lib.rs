@@ -35,8 +35,8 @@ fn weighted_l2(Config { weights: Weights(weights) }: &Config, a: &[f32], b: &[f3
     Ok((sum_blocks(w, a, b) + sum(w_rest, a_rest, b_rest)).sqrt())
 }
 
-/// Several registers' worth, so that additions overlap and the host's check at each turn of a loop
-/// is spread thin.
+/// Several SIMD registers wide, so that additions overlap and the host's deadline check, made on
+/// each iteration, costs little.
 type Block = [f32; 32];
 
 fn sum(w: &[f32], a: &[f32], b: &[f32]) -> f32 {

@@ -1,4 +1,4 @@
-//! The versions of the WIT package `foreshore:plugin` that this host speaks.
+//! The versions of the WIT package `foreshore:plugin` that this host supports.
 //!
 //! Each version is a module that translates between its generated types and a [`Session`]. Their
 //! imports have distinct names and share one linker; a component's exports say which it was built
@@ -12,17 +12,14 @@ use foreshore_model::plugin::PluginKind;
 use wasmtime::component::{InstancePre, Linker};
 use wasmtime::{Engine, Result, Store, bail};
 
-use crate::Subject;
-use crate::session::Session;
+use crate::call::Subject;
+use crate::session::{Returned, Session};
 
 pub(crate) fn linker(engine: &Engine) -> Result<Linker<Session>> {
     let mut linker = Linker::new(engine);
     v0_1::link(&mut linker)?;
     Ok(linker)
 }
-
-/// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
-pub(crate) type Returned<T> = Result<Result<T, String>>;
 
 /// A linked component, ready to be instantiated.
 pub(crate) enum Exports {
@@ -31,7 +28,7 @@ pub(crate) enum Exports {
     MetricV0_1(v0_1::MetricPluginPre<Session>),
 }
 
-/// The way into one instance. Each method takes the store that it was made in.
+/// The exports of one instance. Each method takes the store that the instance was made in.
 pub(crate) enum Instantiated {
     FunctionsV0_1(v0_1::FunctionPlugin),
     PolicyV0_1(v0_1::PolicyPlugin),
@@ -88,22 +85,24 @@ impl Exports {
 impl Instantiated {
     pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
         match self {
-            Self::FunctionsV0_1(functions) => functions.names(store),
+            Self::FunctionsV0_1(it) => it.foreshore_plugin_functions().call_names(store),
             _ => Ok(Vec::new()),
         }
     }
 
     pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
         match self {
-            Self::FunctionsV0_1(functions) => functions.check_config(store),
-            Self::PolicyV0_1(policy) => policy.check_config(store),
-            Self::MetricV0_1(metric) => metric.check_config(store),
+            Self::FunctionsV0_1(it) => it.foreshore_plugin_functions().call_check_config(store),
+            Self::PolicyV0_1(it) => it.foreshore_plugin_policy().call_check_config(store),
+            Self::MetricV0_1(it) => it.foreshore_plugin_metric().call_check_config(store),
         }
     }
 
     pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
         match self {
-            Self::FunctionsV0_1(functions) => functions.call(store, name, argument),
+            Self::FunctionsV0_1(it) => {
+                it.foreshore_plugin_functions().call_call(store, name, argument)
+            }
             _ => bail!("it has no functions"),
         }
     }
@@ -126,7 +125,9 @@ impl Instantiated {
         points: &[f32],
     ) -> Returned<Vec<f32>> {
         match self {
-            Self::MetricV0_1(metric) => metric.distances(store, query, points),
+            Self::MetricV0_1(it) => {
+                it.foreshore_plugin_metric().call_distances(store, query, points)
+            }
             _ => bail!("it is no metric"),
         }
     }

@@ -1,11 +1,9 @@
-//! Version 0.1 of the contract.
-
-mod metric;
-mod policy;
+//! Version 0.1 of the plugin interface: bindings for its three WIT worlds (function, policy and
+//! metric), and conversions between their types and Foreshore's.
 
 use std::time::Duration;
 
-use foreshore_model::plugin::Level;
+use foreshore_model::plugin::{Decision, Level};
 use foreshore_model::{
     Delete, DeleteRange, Expiry, Get, Item, Op, PageToken, Put, Query, Scope, Timestamp,
 };
@@ -13,17 +11,42 @@ use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Error, Result, Store};
 
 use self::bindings::foreshore::plugin::{runtime, transaction as wit};
+use self::policy_bindings::exports::foreshore::plugin::policy;
+use self::policy_bindings::foreshore::plugin::compaction;
+use crate::call::Subject;
+use crate::session::{Entry, EntryPage, Returned, Session, bad_request};
+
 pub use self::bindings::{FunctionPlugin, FunctionPluginPre};
-pub use self::metric::{MetricPlugin, MetricPluginPre};
-pub use self::policy::{PolicyPlugin, PolicyPluginPre};
-use super::Returned;
-use crate::session::{Session, bad_request};
+pub use self::metric_bindings::{MetricPlugin, MetricPluginPre};
+pub use self::policy_bindings::{PolicyPlugin, PolicyPluginPre};
 
 mod bindings {
     wasmtime::component::bindgen!({
         path: "wit/0.1",
         world: "function-plugin",
         imports: { default: trappable },
+    });
+}
+
+mod policy_bindings {
+    wasmtime::component::bindgen!({
+        path: "wit/0.1",
+        world: "policy-plugin",
+        imports: { default: trappable },
+        with: {
+            "foreshore:plugin/runtime": crate::contract::v0_1::bindings::foreshore::plugin::runtime,
+        },
+    });
+}
+
+mod metric_bindings {
+    wasmtime::component::bindgen!({
+        path: "wit/0.1",
+        world: "metric-plugin",
+        imports: { default: trappable },
+        with: {
+            "foreshore:plugin/runtime": crate::contract::v0_1::bindings::foreshore::plugin::runtime,
+        },
     });
 }
 
@@ -36,26 +59,7 @@ pub const COMPACTION: &str = "foreshore:plugin/compaction@0.1.";
 
 pub fn link(linker: &mut Linker<Session>) -> Result<()> {
     FunctionPlugin::add_to_linker::<_, HasSelf<_>>(linker, |session| session)?;
-    policy::link(linker)
-}
-
-impl FunctionPlugin {
-    pub(crate) fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
-        self.foreshore_plugin_functions().call_names(store)
-    }
-
-    pub(crate) fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
-        self.foreshore_plugin_functions().call_check_config(store)
-    }
-
-    pub(crate) fn call(
-        &self,
-        store: &mut Store<Session>,
-        name: &str,
-        argument: &str,
-    ) -> Returned<String> {
-        self.foreshore_plugin_functions().call_call(store, name, argument)
-    }
+    compaction::add_to_linker::<_, HasSelf<_>>(linker, |session| session)
 }
 
 impl runtime::Host for Session {
@@ -162,6 +166,69 @@ impl From<Item> for wit::Item {
             key: item.key.into(),
             value: item.value.into(),
             vector: item.vector.map(|vector| vector.components().collect()),
+            timestamp: item.timestamp.as_micros(),
+            expires_at: item.expires_at.map(Timestamp::as_micros),
+        }
+    }
+}
+
+impl PolicyPlugin {
+    pub(crate) fn compact(
+        &self,
+        store: &mut Store<Session>,
+        subject: &Subject,
+    ) -> Returned<Option<Timestamp>> {
+        let subject = policy::Subject {
+            ns: subject.ns.clone(),
+            id: subject.id.clone(),
+            time: subject.time.as_micros(),
+            horizon: subject.horizon.map(Timestamp::as_micros),
+        };
+        let returned = self.foreshore_plugin_policy().call_compact(store, &subject)?;
+        Ok(returned.map(|again| again.map(Timestamp::from_micros)))
+    }
+}
+
+impl compaction::Host for Session {
+    fn get(&mut self, key: Vec<u8>) -> Result<Option<compaction::Entry>> {
+        Ok(self.get_entry(&key)?.map(Into::into))
+    }
+
+    fn begin(&mut self, reverse: bool, keys_only: bool) -> Result<u32> {
+        self.begin_pass(reverse, keys_only)
+    }
+
+    fn read(&mut self, pass: u32) -> Result<compaction::Page> {
+        let EntryPage { entries, more } = self.read_pass(pass)?;
+        Ok(compaction::Page { entries: entries.into_iter().map(Into::into).collect(), more })
+    }
+
+    fn drop_item(&mut self, key: Vec<u8>) -> Result<()> {
+        self.decide(Decision::Drop { key: key.into() })
+    }
+
+    fn rewrite(&mut self, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
+        self.decide(Decision::Rewrite { key: key.into(), value: value.into() })
+    }
+
+    fn summarise(&mut self, sources: Vec<Vec<u8>>, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
+        let sources = sources.into_iter().map(Into::into).collect();
+        self.decide(Decision::Summarise { sources, key: key.into(), value: value.into() })
+    }
+
+    fn tolerate_puts(&mut self) -> Result<()> {
+        Session::tolerate_puts(self)
+    }
+}
+
+impl From<Entry> for compaction::Entry {
+    fn from(Entry { item, keys_only }: Entry) -> Self {
+        let vector = item.vector.filter(|_| !keys_only);
+        Self {
+            key: item.key.into(),
+            size: item.large.as_ref().map_or(item.value.len() as u64, |large| large.len),
+            value: (!keys_only && item.large.is_none()).then(|| item.value.into()),
+            vector: vector.map(|vector| vector.components().collect()),
             timestamp: item.timestamp.as_micros(),
             expires_at: item.expires_at.map(Timestamp::as_micros),
         }

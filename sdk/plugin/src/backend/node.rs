@@ -11,7 +11,7 @@ pub struct Backend;
 
 impl Backend {
     pub fn begin() -> Self {
-        // Left alone, a panic here is a bare trap and its message is lost.
+        // Without a hook, a panic is a bare trap and its message is lost.
         std::panic::set_hook(Box::new(|panic| {
             let place = panic.location().map(|at| format!(" at {at}")).unwrap_or_default();
             let message = panic.payload_as_str().unwrap_or("no message");

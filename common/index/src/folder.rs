@@ -1,4 +1,6 @@
-//! An index's folder: `N.points` and `N.graph` for each segment, and a manifest that lists them.
+//! An index's files: `N.points` and `N.graph` for each segment, and a manifest that lists them.
+//!
+//! The manifest is replaced by a rename. Anything missing or damaged is rebuilt from the store.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,30 +9,31 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, Position, Result, Scopes};
-use foreshore_vector::{Bits, Graph, Points, SectionWriter, Sections};
+use foreshore_storage::free_bytes;
+use foreshore_vector::{Bitmap, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
 
-use super::state::{Segment, State};
-use foreshore_storage::free_bytes;
+use crate::state::{Segment, State};
 
 const MANIFEST: &str = "manifest";
 
-/// The manifest's first section. Each segment's dead points follow, a section each.
+/// The manifest's first section. Each segment's bitmap of deleted points follows as a section.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     position: Position,
     held: Scopes,
-    segments: Vec<Listed>,
-    /// Their vectors are in the store.
+    segments: Vec<SegmentEntry>,
+    /// The keys of the head. Their vectors are read from the store.
     head: Vec<Bytes>,
     unfit: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Listed {
+struct SegmentEntry {
     number: u64,
     has_graph: bool,
-    must_shed: bool,
+    #[serde(rename = "must_shed")]
+    must_rewrite: bool,
 }
 
 pub(super) struct Folder {
@@ -56,8 +59,8 @@ impl Folder {
         self.path.join(format!("{segment}.graph"))
     }
 
-    /// An index can be made again, so it never takes the room that the node's own data needs.
-    pub fn check_room(&self, bytes: usize) -> Result<()> {
+    /// An index can be rebuilt, so it never takes the space reserved for the node's own data.
+    pub fn check_free_space(&self, bytes: usize) -> Result<()> {
         let needed = self.disk_reserve.saturating_add(bytes as u64);
         match free_bytes(&self.path).filter(|free| *free < needed) {
             None => Ok(()),
@@ -73,8 +76,8 @@ impl Folder {
         Error::internal(format!("{}: {cause}", self.path.display()))
     }
 
-    /// Puts into `state` what the folder has that is sound. Returns the keys of the head, unless
-    /// something is missing, so that the namespace must be gone through.
+    /// Loads the intact segments into `state`, and returns the keys of the head. Returns `None` if
+    /// anything is missing, in which case the namespace must be scanned.
     pub fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
         fs::create_dir_all(&self.path).map_err(|cause| self.failed(cause))?;
         let path = self.path.join(MANIFEST);
@@ -82,33 +85,37 @@ impl Folder {
             return Ok(None);
         }
         let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);
-        let Some(file) = sound(Sections::open(&path, has_shape)) else { return Ok(None) };
+        let Some(file) = ok_or_warn(Sections::open(&path, has_shape)) else { return Ok(None) };
         let manifest = rmp_serde::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
-        let Some(Manifest { position, held, segments, head, unfit }) = sound(manifest) else {
+        let Some(Manifest { position, held, segments, head, unfit }) = ok_or_warn(manifest) else {
             return Ok(None);
         };
         (state.position, state.held, state.unfit) = (position, Arc::new(held), unfit);
-        for (section, &Listed { number, has_graph, must_shed }) in (1..).zip(&segments) {
+        for (section, &SegmentEntry { number, has_graph, must_rewrite }) in (1..).zip(&segments) {
             let dim = state.spec.index.dim as usize;
-            let Some(points) = sound(Points::open(&self.points(number), dim)) else { continue };
+            let Some(points) = ok_or_warn(Points::open(&self.points(number), dim)) else {
+                continue;
+            };
             // Without its graph it is a flat segment, and will be given one again.
             let graph =
-                has_graph.then(|| sound(Graph::open(&self.graph(number), &points))).flatten();
-            let dead = file.try_get(section).map(|words| Bits(words.to_vec()));
-            let Some(dead) = dead.filter(|dead| dead.are_of(points.count())) else { continue };
-            let (live, points) = (points.count() - dead.count(), Arc::new(points));
+                has_graph.then(|| ok_or_warn(Graph::open(&self.graph(number), &points))).flatten();
+            let deleted = file.try_get(section).map(|words| Bitmap(words.to_vec()));
+            let Some(deleted) = deleted.filter(|deleted| deleted.fits(points.count())) else {
+                continue;
+            };
+            let (live, points) = (points.count() - deleted.count(), Arc::new(points));
             state.segments.push(Segment {
                 number,
                 points,
                 graph: graph.map(Arc::new),
-                dead: Arc::new(dead),
+                deleted: Arc::new(deleted),
                 live,
-                must_shed,
+                must_rewrite,
             });
         }
         if state.segments.len() < segments.len() {
             // A lost segment's number may be used again, and this manifest would misdescribe it.
-            self.distrust();
+            self.remove_manifest();
             return Ok(None);
         }
         Ok(Some(head))
@@ -116,10 +123,10 @@ impl Folder {
 
     /// Writes the manifest, and removes the files of other segments than its own and `building`.
     pub fn save(&self, state: &State, building: Option<u64>) -> Result<()> {
-        let listed = |it: &Segment| Listed {
+        let listed = |it: &Segment| SegmentEntry {
             number: it.number,
             has_graph: it.graph.is_some(),
-            must_shed: it.must_shed,
+            must_rewrite: it.must_rewrite,
         };
         let manifest = Manifest {
             position: state.position,
@@ -132,14 +139,14 @@ impl Folder {
         fs::remove_file(&draft).ok();
         let mut out = SectionWriter::create(&draft)?;
         out.section(&rmp_serde::to_vec_named(&manifest).expect("it is plain data"))?;
-        state.segments.iter().try_for_each(|segment| out.section(&segment.dead.0))?;
+        state.segments.iter().try_for_each(|segment| out.section(&segment.deleted.0))?;
         out.finish()?;
         fs::rename(draft, self.path.join(MANIFEST)).map_err(|cause| self.failed(cause))?;
-        self.tidy(state, building);
+        self.remove_unused_files(state, building);
         Ok(())
     }
 
-    pub fn tidy(&self, state: &State, building: Option<u64>) {
+    pub fn remove_unused_files(&self, state: &State, building: Option<u64>) {
         let wanted: Vec<_> = state.segments.iter().map(|it| it.number).chain(building).collect();
         let number = |name: &str| name.split_once('.')?.0.parse().ok();
         remove_all_but(&self.path, |name| {
@@ -147,14 +154,12 @@ impl Folder {
         });
     }
 
-    /// So that the next start goes through the namespace.
-    pub fn distrust(&self) {
+    /// Makes the next start scan the namespace.
+    pub fn remove_manifest(&self) {
         fs::remove_file(self.path.join(MANIFEST)).ok();
     }
 }
 
-fn sound<T>(opened: Result<T>) -> Option<T> {
-    opened
-        .inspect_err(|damage| tracing::warn!("part of an index will be made again: {damage}"))
-        .ok()
+fn ok_or_warn<T>(opened: Result<T>) -> Option<T> {
+    opened.inspect_err(|damage| tracing::warn!("part of an index will be rebuilt: {damage}")).ok()
 }

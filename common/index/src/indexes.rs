@@ -1,0 +1,150 @@
+//! The set of a node's indexes: one worker for each index in the catalog, and their latest states.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foreshore_model::catalog::Plugin;
+use foreshore_model::{FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, VectorIndex};
+use foreshore_state::{Snapshot, View};
+use foreshore_vector::{Custom, Metric};
+use parking_lot::{Mutex, RwLock};
+
+use crate::folder::remove_all_but;
+use crate::state::{Spec, State};
+use crate::worker::Worker;
+
+/// Loads a metric plugin. It may block to compile it.
+pub type LoadMetric<S> = Box<dyn Fn(&View<S>, &Plugin) -> Result<Arc<dyn Custom>> + Send + Sync>;
+
+/// A snapshot of every index's state. If an index has two, searches use the first.
+#[derive(Clone, Default)]
+pub struct PublishedIndexes(pub(super) Arc<Vec<Arc<State>>>);
+
+pub struct Indexes<S> {
+    dir: PathBuf,
+    disk_reserve: u64,
+    load_metric: LoadMetric<S>,
+    /// Oldest first.
+    workers: Mutex<Vec<Arc<Worker>>>,
+    published: RwLock<PublishedIndexes>,
+}
+
+/// The namespaces of which the view holds any part.
+fn held<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = &Namespace> {
+    let namespaces = view.catalog().namespaces.values().map(|ns| &**ns);
+    namespaces.filter(|ns| view.held.as_ref().is_some_and(|held| held.touches(&ns.name)))
+}
+
+fn vector_indexes<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = (&Namespace, &VectorIndex)> {
+    held(view).flat_map(|ns| ns.vector_indexes.iter().map(move |index| (ns, index)))
+}
+
+impl<S: Snapshot> Indexes<S> {
+    pub fn new(data_dir: &Path, disk_reserve: u64, load_metric: LoadMetric<S>) -> Arc<Self> {
+        let (workers, published) = Default::default();
+        Arc::new(Self {
+            dir: data_dir.join("indexes"),
+            disk_reserve,
+            load_metric,
+            workers,
+            published,
+        })
+    }
+
+    /// Call this before taking the view to search, so that no state is ahead of that view.
+    pub fn published(&self) -> PublishedIndexes {
+        self.published.read().clone()
+    }
+
+    pub(super) fn metric(&self, view: &View<S>, spec: &Spec) -> Result<Metric> {
+        Ok(match (&spec.plugin, &spec.index.metric) {
+            (Some(plugin), _) => Metric::Custom((self.load_metric)(view, plugin)?),
+            (None, foreshore_model::Metric::Cosine) => Metric::Cosine,
+            (None, foreshore_model::Metric::Dot) => Metric::Dot,
+            (None, _) => Metric::L2,
+        })
+    }
+
+    /// Gives each index a worker, and removes those no longer wanted, files and all. An index whose
+    /// metric has changed keeps its old worker until the new one has caught up.
+    ///
+    /// Returns the workers, and whether any is waiting to be replaced.
+    pub fn arrange(&self, view: &View<S>) -> (Vec<Arc<Worker>>, bool) {
+        let (before, mut after, mut is_replacing) =
+            (self.workers.lock().clone(), Vec::new(), false);
+        let spec = |(ns, index)| Spec::new(view.catalog(), ns, index).ok();
+        for spec in vector_indexes(view).filter_map(spec) {
+            let serving = before.iter().find(|it| it.spec.serves(&spec.ns, &spec.index));
+            let current = before.iter().find(|it| it.spec.folder == spec.folder).cloned();
+            let current =
+                current.unwrap_or_else(|| Worker::new(&self.dir, self.disk_reserve, spec));
+            let outgoing =
+                serving.filter(|old| !Arc::ptr_eq(old, &current) && old.state().is_some());
+            let outgoing = outgoing.filter(|_| !current.has_been_ready());
+            is_replacing |= outgoing.is_some();
+            after.extend(outgoing.cloned().into_iter().chain([current]));
+        }
+        *self.workers.lock() = after.clone();
+        self.republish();
+        for retired in before.iter().filter(|old| !after.iter().any(|new| Arc::ptr_eq(old, new))) {
+            retired.cancel();
+        }
+        remove_all_but(&self.dir, |name| after.iter().any(|it| it.spec.folder == name));
+        (after, is_replacing)
+    }
+
+    fn republish(&self) {
+        let workers = self.workers.lock();
+        *self.published.write() =
+            PublishedIndexes(Arc::new(workers.iter().filter_map(|it| it.state()).collect()));
+    }
+
+    /// Rescans every index. Needed after rows change without a commit, as in a repair.
+    pub fn reread(&self) {
+        self.workers.lock().iter().for_each(|worker| worker.reread());
+    }
+
+    pub fn statuses(&self, view: &View<S>) -> Vec<IndexStatus> {
+        let workers = self.workers.lock().clone();
+        let status = |(ns, index): (&Namespace, &VectorIndex)| {
+            let mut status =
+                IndexStatus::new(&ns.name, Index::Vector(index.clone()), IndexStage::Reading);
+            let folder =
+                Spec::new(view.catalog(), ns, index).map(|spec| spec.folder).unwrap_or_default();
+            let mut generations = workers.iter().filter(|it| it.spec.serves(ns, index)).enumerate();
+            if let Some((earlier, worker)) = generations.find(|(_, it)| it.spec.folder == folder) {
+                worker.describe(view, &mut status);
+                if earlier > 0 && status.stage == IndexStage::Ready {
+                    status.stage = IndexStage::Building;
+                }
+            }
+            status
+        };
+        let of_field = |ns: &Namespace, index: &FieldIndex| {
+            let stage = if index.is_ready() { IndexStage::Ready } else { IndexStage::Building };
+            IndexStatus::new(&ns.name, Index::Field(index.clone()), stage)
+        };
+        let of_fields =
+            held(view).flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
+        let mut all = Vec::from_iter(vector_indexes(view).map(status).chain(of_fields));
+        all.sort_by(|a, b| a.ns.cmp(&b.ns));
+        all
+    }
+}
+
+/// What the node's indexing tasks call. Each step publishes the state that it leaves.
+impl Worker {
+    /// Brings the index up to `view`. Blocks, for a long time if it has to scan the namespace.
+    pub fn follow<S: Snapshot>(&self, indexes: &Indexes<S>, view: &View<S>) -> Result<()> {
+        let outcome = self.catch_up(view, || indexes.metric(view, &self.spec));
+        indexes.republish();
+        outcome
+    }
+
+    /// Makes one merge. Blocks, for minutes if it is large, while searches and writes continue.
+    pub fn build<S: Snapshot>(&self, indexes: &Indexes<S>, threads: usize) -> Result<()> {
+        let outcome = self.merge_next(threads);
+        indexes.republish();
+        outcome
+    }
+}

@@ -1,0 +1,56 @@
+//! What the node passes to a call: its arguments, and the traits through which it reaches data.
+
+use bytes::Bytes;
+use foreshore_model::plugin::Decision;
+use foreshore_model::{Get, Item, Op, Page, PageToken, Query, Result, Timestamp};
+
+/// The data as one call sees it.
+///
+/// Requests arrive validated, with every value inline. An error ends the call and is returned
+/// from it unchanged; the plugin never sees it. The time limit cannot interrupt these methods, so
+/// they must not wait for long.
+pub trait Transaction: Send + 'static {
+    fn get(&mut self, get: Get) -> Result<Option<Item>>;
+    fn scan(&mut self, query: Query) -> Result<Page>;
+    fn write(&mut self, op: Op) -> Result<()>;
+}
+
+/// Which function to run, and its inputs.
+#[derive(Clone, Debug, Default)]
+pub struct Invocation {
+    /// The name that the plugin is deployed under, for errors and log lines.
+    pub plugin: String,
+    pub function: String,
+    /// JSON.
+    pub argument: Bytes,
+    pub caller: String,
+    /// An instance is used again only for the same caller with the same clearance.
+    pub clearance: u64,
+    pub time: Timestamp,
+    /// JSON.
+    pub config: Option<String>,
+}
+
+/// One record as a policy sees it.
+///
+/// An error of the kind `Invalid` is blamed on the policy. Any other ends the call and is returned
+/// from it unchanged.
+pub trait Record: Send + 'static {
+    fn get(&mut self, key: &[u8]) -> Result<Option<Item>>;
+    /// May block for any time: the call's time limit restarts after it.
+    fn page(&mut self, reverse: bool, resume: Option<PageToken>) -> Result<Page>;
+    fn decide(&mut self, decision: Decision) -> Result<()>;
+    fn tolerate_puts(&mut self);
+}
+
+/// Which policy to run on which record, and its inputs.
+#[derive(Clone, Debug, Default)]
+pub struct Subject {
+    pub plugin: String,
+    pub ns: String,
+    pub id: String,
+    pub time: Timestamp,
+    pub horizon: Option<Timestamp>,
+    /// JSON.
+    pub config: Option<String>,
+}
