@@ -37,8 +37,8 @@ pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Resu
         _ => {}
     }
     if let Op::Put(put @ Put { vector: Some(vector), .. }) = op {
-        let misfit = ns.vector_indexes.iter().try_for_each(|index| index.check(vector));
-        misfit.map_err(|error| error.context(put.place()))?;
+        let fits = ns.vector_indexes.iter().try_for_each(|index| index.check(vector));
+        fits.map_err(|error| error.context(put.place()))?;
     }
     if let Op::Put(Put { value: Value::Inline(value), .. }) = op {
         limits::CHUNK.check(value.len())?;

@@ -30,7 +30,6 @@ pub struct Progress {
     pub gaps: u64,
     /// A gap message is still to be sent: the cluster was restored or recovered, so the endpoint
     /// may hold changes that the cluster has lost.
-    #[serde(rename = "owes_gap")]
     pub owes_gap: bool,
     /// The number of requested replays when the endpoint said to stop. One more resumes the sink.
     #[serde(default)]
@@ -40,7 +39,8 @@ pub struct Progress {
     dropped: Vec<Dropped>,
 }
 
-/// What the catalog forgets of a namespace, and a sink needs for the changes that it has yet to send.
+/// What the catalog forgets of a namespace, and a sink needs for the changes that it has yet to
+/// send.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Dropped {
     name: String,

@@ -1,4 +1,7 @@
-//! One figure over all the items that a query matches.
+//! Aggregates: one figure over all the items that a query matches.
+//!
+//! An aggregate is exact or it is an error. Sums use decimal arithmetic, and a value of the wrong
+//! type fails the request, with the item's id, instead of being skipped.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -16,8 +19,8 @@ use crate::{Error, FieldPath, Item, Position, Query, Result, limits};
 /// How much of a value an error shows.
 const SHOWN_CHARS: usize = 40;
 
-/// What to work out. Each passes over a field that is null or missing, and fails on one of a type
-/// that it cannot take.
+/// What to compute. Each skips a field that is null or missing, and fails on a value of a type that
+/// it cannot use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -26,7 +29,7 @@ pub enum Statistic {
     Count,
     /// The field's different values, in order. A list stands for its elements.
     Distinct,
-    /// Of numbers, exactly.
+    /// The exact sum of numbers.
     Sum,
     /// The least of numbers, or the first of texts.
     Min,
@@ -49,17 +52,17 @@ impl FromStr for Statistic {
 #[non_exhaustive]
 #[must_use]
 pub struct Aggregate {
-    /// Which items. It has no limit and no token.
+    /// The items to aggregate. The query must have no limit and no token.
     pub query: Query,
-    /// What to work out.
+    /// What to compute.
     pub statistic: Statistic,
-    /// Of which field. Without one, it is of the values themselves.
+    /// The field to aggregate. Without one, the whole values are used.
     #[serde(default)]
     pub field: Option<FieldPath>,
 }
 
 impl Aggregate {
-    /// Of a field or, with none, of the values themselves.
+    /// An aggregate of a field or, with none, of the whole values.
     pub fn new(query: Query, statistic: Statistic, field: Option<FieldPath>) -> Self {
         Self { query, statistic, field }
     }
@@ -89,13 +92,13 @@ pub struct Aggregated {
     pub matched: u64,
     /// Always 0: a value of the wrong type is an error.
     pub skipped: u64,
-    /// Where they were read.
+    /// The position at which they were read.
     pub position: Position,
     /// As in a [`Page`](crate::Page).
     pub index: Option<String>,
 }
 
-/// An aggregate in the making.
+/// The running state of an aggregate.
 #[doc(hidden)]
 pub struct Tally {
     statistic: Statistic,
@@ -106,7 +109,7 @@ pub struct Tally {
     sum: Sum,
     number: Extreme,
     text: Extreme,
-    /// Of the texts, read as numbers.
+    /// The extreme of the texts, read as numbers.
     number_in_text: Extreme,
     /// How many texts spell a number, and how many others are not blank.
     numeric_texts: u64,
@@ -114,24 +117,24 @@ pub struct Tally {
     distinct: BTreeSet<String>,
     distinct_bytes: usize,
     /// A value that the statistic cannot take.
-    misfit: Option<Misfit>,
+    wrong_type: Option<WrongType>,
     crossed_list: bool,
 }
 
 /// The least or greatest of one type so far, and the id and key of its item.
 #[derive(Default)]
-struct Extreme(Option<(Field<'static>, Place)>);
+struct Extreme(Option<(Field<'static>, ItemName)>);
 
 #[derive(Clone)]
-struct Place(String, Bytes);
+struct ItemName(String, Bytes);
 
-struct Misfit {
+struct WrongType {
     kind: Kind,
     json: String,
-    place: Place,
+    place: ItemName,
 }
 
-/// Integers are added apart, which is much the faster.
+/// Integers are added separately, which is much faster.
 #[derive(Default)]
 struct Sum {
     integers: i128,
@@ -155,7 +158,7 @@ impl Tally {
             other_texts: 0,
             distinct: BTreeSet::new(),
             distinct_bytes: 0,
-            misfit: None,
+            wrong_type: None,
             crossed_list: false,
         }
     }
@@ -170,7 +173,7 @@ impl Tally {
             Error::invalid(format!(
                 "the filter compares `{path}` with {other}, but {}; to take in such values, {mend}; \
                  to leave them out, add `and {path} is {wanted}`",
-                Misfit::new(&field, Place::of(item))
+                WrongType::new(&field, ItemName::of(item))
             ))
         })
     }
@@ -183,15 +186,15 @@ impl Tally {
         };
         let (in_lists, mut has_field) = (self.statistic == Statistic::Distinct, false);
         let crossed_list = path.visit(&item.value, in_lists, |field, _| {
-            if field.kind() != Kind::Null && self.misfit.is_none() {
+            if field.kind() != Kind::Null && self.wrong_type.is_none() {
                 has_field = true;
                 self.take(field, item);
             }
         });
         self.crossed_list |= crossed_list;
         self.having += u64::from(has_field);
-        match &self.misfit {
-            Some(misfit) => Err(self.refuse(misfit, &self.advice_for(misfit, &path))),
+        match &self.wrong_type {
+            Some(wrong_type) => Err(self.refuse(wrong_type, &self.advice_for(wrong_type, &path))),
             None => limits::DISTINCT.check(self.distinct_bytes),
         }
     }
@@ -229,14 +232,14 @@ impl Tally {
             _ => false,
         };
         if !fits {
-            self.misfit = Some(Misfit::new(field, Place::of(item)));
+            self.wrong_type = Some(WrongType::new(field, ItemName::of(item)));
         } else if let (Some(_), Some((text, place))) = (&self.number.0, &self.text.0) {
-            self.misfit = Some(Misfit::new(text, place.clone()));
+            self.wrong_type = Some(WrongType::new(text, place.clone()));
         }
     }
 
-    fn advice_for(&self, misfit: &Misfit, path: &FieldPath) -> String {
-        match misfit.kind {
+    fn advice_for(&self, wrong_type: &WrongType, path: &FieldPath) -> String {
+        match wrong_type.kind {
             Kind::Number => {
                 format!("a sum takes numbers of at most {MOST_DIGITS} digits, written out in full")
             }
@@ -251,10 +254,10 @@ impl Tally {
         }
     }
 
-    fn refuse(&self, misfit: &Misfit, advice: &str) -> Error {
+    fn refuse(&self, wrong_type: &WrongType, advice: &str) -> Error {
         let statistic = format!("{:?}", self.statistic).to_lowercase();
         let path = self.field.as_ref().map(FieldPath::to_string).unwrap_or_default();
-        Error::invalid(format!("cannot take the {statistic} of `{path}`: {misfit}; {advice}"))
+        Error::invalid(format!("cannot take the {statistic} of `{path}`: {wrong_type}; {advice}"))
     }
 
     /// Of `"5"` and `"100"` the greater text is the lesser number, and either could be meant.
@@ -273,7 +276,7 @@ impl Tally {
              as numbers, as `import --number COL` does",
             as_json(number)
         );
-        Err(self.refuse(&Misfit::new(text, place.clone()), &advice))
+        Err(self.refuse(&WrongType::new(text, place.clone()), &advice))
     }
 
     pub fn finish(self, position: Position, index: Option<String>) -> Result<Aggregated> {
@@ -290,14 +293,14 @@ impl Tally {
     }
 }
 
-impl Place {
+impl ItemName {
     fn of(item: &Item) -> Self {
         Self(item.id.clone(), item.key.clone())
     }
 }
 
-impl Misfit {
-    fn new(field: &Field, place: Place) -> Self {
+impl WrongType {
+    fn new(field: &Field, place: ItemName) -> Self {
         let whole = as_json(field);
         let mut json = format!("{whole:.SHOWN_CHARS$}");
         json += if json.len() < whole.len() { "…" } else { "" };
@@ -305,9 +308,9 @@ impl Misfit {
     }
 }
 
-impl fmt::Display for Misfit {
+impl fmt::Display for WrongType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, json, place: Place(id, key) } = self;
+        let Self { kind, json, place: ItemName(id, key) } = self;
         write!(f, "the item with id {id:?}")?;
         if !key.is_empty() {
             write!(f, " and key {:?}", String::from_utf8_lossy(key))?;
@@ -319,7 +322,7 @@ impl fmt::Display for Misfit {
 impl Extreme {
     fn offer(&mut self, field: &Field, item: &Item, wanted: Ordering) {
         if self.0.as_ref().is_none_or(|(best, _)| field.compare(best) == Some(wanted)) {
-            self.0 = field.to_scalar().map(|best| (best, Place::of(item)));
+            self.0 = field.to_scalar().map(|best| (best, ItemName::of(item)));
         }
     }
 }

@@ -27,6 +27,7 @@ mod delay;
 mod error;
 #[doc(hidden)]
 pub mod feed;
+mod field_check;
 mod filter;
 mod grant;
 mod index;
@@ -61,10 +62,10 @@ pub use call::{Call, CallOrigin, CallResult, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
-pub use filter::Mismatches;
+pub use field_check::{ItemSource, check_field, check_filter};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
-pub use filter::{ItemSource, Lookup, Span, UNINDEXED, check_field, check_filter, term_len};
+pub use filter::{Lookup, Mismatches, Span, UNINDEXED, term_len};
 pub use grant::{Grant, Role};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};

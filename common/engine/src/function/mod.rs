@@ -90,7 +90,7 @@ fn refuse_large(item: &Item) -> Result<()> {
         Some(_) => Err(Error::plugin(format!(
             "a function cannot read {:?}: {}",
             item.id,
-            limits::CHUNK.explain_denial()
+            limits::CHUNK.exceeded()
         ))),
         None => Ok(()),
     }

@@ -164,13 +164,13 @@ impl<'a> Field<'a> {
 }
 
 /// Where a child sits in an object or a list.
-pub(super) enum Step<'a> {
+pub(crate) enum Step<'a> {
     Name(&'a str),
     Index(usize),
 }
 
 /// Calls `visit` with the JSON text of each member of an object, or element of a list.
-pub(super) fn for_each_child<'a>(
+pub(crate) fn for_each_child<'a>(
     json: &'a str,
     visit: impl FnMut(Step, &'a str),
 ) -> serde_json::Result<()> {

@@ -6,10 +6,9 @@
 //! however many conditions there are. `terms` translates a filter into lookups in field indexes.
 
 mod field;
-mod mismatches;
+mod lint;
 mod parse;
 mod paths;
-mod slips;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -21,10 +20,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::field::{Field, Kind, MOST_DIGITS};
-pub use self::mismatches::Mismatches;
+pub(crate) use self::field::{Field, Kind, MOST_DIGITS, Step, for_each_child};
+pub use self::lint::Mismatches;
+pub(crate) use self::parse::quote_name;
 use self::paths::{PathId, Paths};
-pub use self::slips::{ItemSource, check_field, check_filter};
 pub use self::terms::{FieldPath, Lookup, Span, UNINDEXED, term_len};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.

@@ -66,7 +66,7 @@ pub(super) fn parse_path(source: &str) -> Result<(Paths, PathId)> {
 }
 
 /// A member's name as a path must write it, in quotes if need be.
-pub(super) fn spell(name: &str) -> String {
+pub(crate) fn quote_name(name: &str) -> String {
     if !name.is_empty() && name.chars().all(in_word) && !name.eq_ignore_ascii_case("not") {
         return name.into();
     }

@@ -117,7 +117,7 @@ impl FieldPath {
     }
 
     /// Whether both name one field, however they are written.
-    pub(super) fn is_same(&self, other: &Self) -> bool {
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
         self.0.paths.end_of(&other.0.paths) == Some(self.0.end)
     }
 

@@ -1,12 +1,15 @@
-//! Items that a filter cannot decide, since it compares a number with text that spells one.
+//! Finding likely mistakes in a filter: comparisons with the wrong type, and fields that may not
+//! exist.
 //!
-//! A scan shows what it found, but a total hides what it left out. So an aggregate looks for such
-//! items, and fails on the first.
+//! Types never coerce, so `price < 20` is false of the text `"15"`. For a scan that earns a hint. A
+//! total would hide the items that it left out, so an aggregate uses [`Mismatches`] to fail on the
+//! first.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 
 use super::field::{Field, Kind};
+use super::paths::PathId;
 use super::{Condition, Expression, FieldPath, Filter, Parsed, Test};
 use crate::Result;
 
@@ -73,27 +76,27 @@ impl Mismatches {
     /// Whether the filter holds of a value, or else the path and the field that leave it undecided.
     pub(crate) fn decide(&self, json: &[u8]) -> std::result::Result<bool, (&str, Field<'static>)> {
         let Parsed { paths, conditions, by_path, expression, .. } = &*self.filter.0;
-        let (mut passed, mut misfits) = (vec![Some(false); conditions.len()], Vec::new());
+        let (mut passed, mut mismatches) = (vec![Some(false); conditions.len()], Vec::new());
         let read = paths.walk(json, |path, field| {
             for &at in &by_path[path] {
-                let is_misfit = |it: &&Field| {
+                let is_mismatched = |it: &&Field| {
                     self.suspects[at] == Some(it.kind())
                         && (it.kind() == Kind::Number || it.number_in_text().is_some())
                 };
                 if conditions[at].test.passes(field) {
                     passed[at] = Some(true);
                 } else if passed[at] == Some(false)
-                    && let Some(misfit) = field.filter(is_misfit).and_then(Field::to_scalar)
+                    && let Some(mismatched) = field.filter(is_mismatched).and_then(Field::to_scalar)
                 {
                     passed[at] = None;
-                    misfits.push((at, misfit));
+                    mismatches.push((at, mismatched));
                 }
             }
         });
         let outcome = if read.is_some() { expression.outcome(&passed) } else { Ok(false) };
         outcome.map_err(|cause| {
-            let misfit = misfits.into_iter().find(|(at, _)| *at == cause);
-            (self.filter.path_of(&conditions[cause]), misfit.expect("it was noted above").1)
+            let mismatched = mismatches.into_iter().find(|(at, _)| *at == cause);
+            (self.filter.path_of(&conditions[cause]), mismatched.expect("it was noted above").1)
         })
     }
 }
@@ -106,10 +109,24 @@ impl Test {
         let has_text = self.compared().iter().any(|it| it.number_in_text().is_some());
         (has_number != has_text).then_some(if has_number { Kind::Text } else { Kind::Number })
     }
+
+    /// The literals that the field as a whole is compared with.
+    fn compared(&self) -> &[Field<'static>] {
+        match self {
+            Self::OneOf(literals) => literals,
+            Self::Order(_, literal) => std::slice::from_ref(literal),
+            Self::Contains(_) | Self::Is(_) | Self::Present => &[],
+        }
+    }
+
+    fn is_for_null(&self) -> bool {
+        matches!(self, Self::Present) || self.passes(None)
+    }
 }
 
 impl Expression {
-    /// Lets each condition also pass by the one `added` for it, where passing helps the whole to hold.
+    /// Lets each condition also pass by the one `added` for it, where passing helps the whole to
+    /// hold.
     fn widened(self, added: &[Option<usize>], helps: bool) -> Self {
         let each =
             |terms: Vec<Self>| terms.into_iter().map(|it| it.widened(added, helps)).collect();
@@ -142,5 +159,90 @@ impl Expression {
             Self::Not(term) => term.outcome(passed).map(|holds| !holds),
             Self::Condition(at) => passed[*at].ok_or(*at),
         }
+    }
+
+    /// Whether it holds only of values in which a test of `path` passes.
+    fn needs(&self, path: PathId, conditions: &[Condition]) -> bool {
+        match self {
+            Self::Any(terms) => terms.iter().all(|term| term.needs(path, conditions)),
+            Self::All(terms) => terms.iter().any(|term| term.needs(path, conditions)),
+            Self::Not(_) => false,
+            Self::Condition(at) => conditions[*at].path == path,
+        }
+    }
+}
+
+impl Filter {
+    /// The fields to look for, each once, and whether it is tested for null. `is present` beside
+    /// another test of a field says that its name is meant.
+    pub(crate) fn unproved_fields(&self, has_matches: bool) -> Vec<(FieldPath, bool)> {
+        let parsed = &*self.0;
+        let unproved = |(path, places): (PathId, &Vec<usize>)| {
+            let first = &parsed.conditions[*places.first()?];
+            let is_optional = places.iter().any(|at| parsed.conditions[*at].test.is_for_null());
+            let is_proved = has_matches && parsed.expression.needs(path, &parsed.conditions);
+            let is_meant = places.len() > 1
+                && places.iter().any(|at| matches!(parsed.conditions[*at].test, Test::Present));
+            if is_meant || is_proved && !is_optional {
+                return None;
+            }
+            Some((self.path_of(first).parse().ok()?, is_optional))
+        };
+        parsed.by_path.iter().enumerate().filter_map(unproved).collect()
+    }
+
+    fn path_of(&self, condition: &Condition) -> &str {
+        self.0.source[condition.path_text.clone()].trim_end()
+    }
+
+    /// Whether it compares a number with a field of this value that holds one as text, such as
+    /// `"15"`. That is the usual reason why a filter finds nothing.
+    pub fn meets_number_as_text(&self, json: &[u8]) -> bool {
+        self.find_comparison(json, |field, literal| is_number_as_text(field, literal).then_some(()))
+            .is_some()
+    }
+
+    /// Advice, if the filter compares a field of this value with a literal that only looks alike.
+    #[doc(hidden)]
+    pub fn type_mismatch(&self, json: &[u8]) -> Option<String> {
+        self.find_comparison(json, mismatch).map(|(path, cause)| format!("`{path}` {cause}"))
+    }
+
+    /// The first result of `inspect` for a field and a literal that it is compared with, and the
+    /// field's path.
+    fn find_comparison<T>(
+        &self,
+        json: &[u8],
+        inspect: impl Fn(&Field, &Field) -> Option<T>,
+    ) -> Option<(&str, T)> {
+        let mut found = None;
+        self.0.paths.walk(json, |path, field| {
+            for condition in self.0.by_path[path].iter().map(|at| &self.0.conditions[*at]) {
+                if let Some(result) =
+                    condition.test.compared().iter().find_map(|it| inspect(field?, it))
+                {
+                    found.get_or_insert((self.path_of(condition), result));
+                }
+            }
+        })?;
+        found
+    }
+}
+
+fn is_number_as_text(text: &Field, number: &Field) -> bool {
+    number.kind() == Kind::Number && text.number_in_text().is_some()
+}
+
+fn mismatch(field: &Field, literal: &Field) -> Option<&'static str> {
+    if is_number_as_text(field, literal) {
+        Some(
+            "holds text, and the filter compares it with a number; \
+             `import --number COL` stores a column as numbers",
+        )
+    } else if is_number_as_text(literal, field) {
+        Some("holds a number, and the filter compares it with text; leave out the quotes")
+    } else {
+        let is_list = field.kind() == Kind::List && literal.kind() != Kind::Null;
+        is_list.then_some("holds a list; `contains` tests its elements")
     }
 }
