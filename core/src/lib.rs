@@ -1,31 +1,34 @@
-//! The Foreshore core: the one authoritative copy of the data.
+//! The Foreshore core: the one authoritative copy of the data, replicated by Raft.
+//!
+//! The leader puts all changes in one order. Each becomes a *commit* at a *position*, and edges follow
+//! the log of commits to keep their copies. Reads need no order, and are served from immutable views.
 //!
 //! ```text
-//! request -> admission -> sequencer -> Raft log -> apply -> reply
-//!                                                    `-> commit log -> edges
+//! request -> node -> sequencer -> Raft log -> apply -> view -> reply
+//!                                               `-> commit log -> edges, watches, sinks
 //! ```
+//!
+//! Each module uses only those below it:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | this file | [`Core`]: starting, background tasks, shutdown |
+//! | `node` | Sends each request to its handler |
+//! | [`backup`], `recover` | Backups, restores, and recovery from a lost majority |
+//! | `cluster` | Heartbeats, routing to the leader, changes of membership |
+//! | `group` | One log, one state and one sequencer, with the request handlers and duties |
+//! | `clock` | The time that commits carry, protected from jumps |
 
-mod admin;
 pub mod backup;
-mod calls;
+mod clock;
 mod cluster;
-mod delayed;
-mod deliveries;
-mod hold;
-mod leader;
-mod members;
+mod files;
+mod group;
+mod http_client;
 mod node;
 mod options;
-mod problems;
-mod raft;
 mod recover;
-mod rocks;
-mod room;
-mod sequencer;
-mod sightings;
-mod sinks;
-mod sweeper;
-mod writes;
+mod start_block;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -37,44 +40,44 @@ use foreshore_server::{DynService, Node, Server, Service, run_indexer};
 use foreshore_state::Retention;
 use foreshore_storage::Folder;
 use futures::FutureExt;
-use futures::future::{join, join4};
+use futures::future::{join, join4, join5};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::backup::Schedule;
-use self::cluster::{Clock, Fellowship};
-use self::hold::Hold;
+use self::clock::Clock;
+use self::group::duties::sweeper::precompile_plugins;
+use self::group::raft::{Consensus, NodeInfo, Peers};
 use self::node::CoreNode;
 pub use self::options::CoreOptions;
-use self::raft::{Consensus, Peers, Seat};
+use self::recover::FOUNDER;
 pub use self::recover::{Recovery, recover};
+use self::start_block::StartBlock;
 
 /// The parts that are given their time, chance and messages, for the simulation. No stable API.
 #[doc(hidden)]
 pub mod machines {
-    pub use crate::admin::apply as administer;
-    pub use crate::calls::PendingCall;
-    pub use crate::delayed::{due_call, fire_writes};
-    pub use crate::deliveries::{Admitted, Refusal, admit_call, decide_write};
-    pub use crate::leader::Leader;
-    pub use crate::raft::not_leading;
-    pub use crate::sequencer::{
+    pub use crate::group::duties::delayed::{due_call, fire_writes};
+    pub use crate::group::duties::leader::Leader;
+    pub use crate::group::duties::sinks::{Endpoint, WebhookMessage, run_sink};
+    pub use crate::group::duties::sweeper::retire_events;
+    pub use crate::group::raft::not_leading;
+    pub use crate::group::requests::admin::apply as administer;
+    pub use crate::group::requests::calls::PendingCall;
+    pub use crate::group::requests::deliveries::{Admitted, Refusal, admit_call, decide_write};
+    pub use crate::group::sequencer::{
         Job, Log, POLICY, ProposalPipeline, Proposed, Rows, SYSTEM, Sequencer,
     };
-    pub use crate::sinks::{Endpoint, WebhookMessage, run_sink};
-    pub use crate::sweeper::retire_events;
 }
 
-/// The name of a founder's own identity, which its folder gives to whoever can read it.
-const FOUNDER: &str = "core";
-const ENROLMENT_TIME: Duration = Duration::from_secs(10);
+const ENROLMENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A running core. It lives on the tokio runtime that started it.
 pub struct Core {
     node: Arc<CoreNode>,
     service: Arc<Service<CoreNode>>,
     server: Server,
-    chores: AbortOnDropHandle<()>,
+    background: AbortOnDropHandle<()>,
     shut_out: watch::Receiver<Option<Error>>,
     backups: Option<Schedule>,
     folder: Folder,
@@ -86,54 +89,51 @@ impl Core {
     pub async fn start(options: CoreOptions) -> Result<Self> {
         let folder = foreshore_net::lock_folder(&options.dir, Role::Core)?;
         let dir = folder.path();
-        Hold::check_none(dir)?;
+        StartBlock::check_none(dir)?;
         let (profile, authority) = identify(&options).await?;
         let (member, joins) = (profile.member().clone(), authority.is_none());
         let listener = foreshore_net::listen(&folder, options.listen, &profile)?;
         let address = options.public_address(listener.address());
-        let seat = Seat { name: member.name.clone(), address, standby: joins && options.standby };
+        let info =
+            NodeInfo { name: member.name.clone(), address, standby: joins && options.standby };
 
         let (peers, founder) =
-            (Peers::new(profile.clone()), (!profile.was_invited()).then(|| seat.clone()));
+            (Peers::new(profile.clone()), (!profile.was_invited()).then(|| info.clone()));
         let retention = Retention { bytes: options.log_bytes, age: options.log_age };
-        let (disk, clock) = ((retention, options.disk_reserve), Clock::open(dir)?);
+        let (disk, clock) = ((retention, options.disk_reserve), Arc::new(Clock::open(dir)?));
         let consensus =
             Consensus::open(dir, (peers.clone(), founder), disk, options.cache_bytes()).await?;
         let mut authority = match authority {
             Some(authority) => authority,
             None => Authority::adopt(
                 dir,
-                &cluster::ask_for_seat(&profile, consensus.id(), &seat).await?,
+                &cluster::request_join(&profile, consensus.id(), &info).await?,
             )?,
         };
         authority.certificate_life = options.certificate_life;
-        let node = CoreNode::new(
-            &options,
-            consensus,
-            Fellowship::new(peers, seat, clock),
-            authority,
-            member,
-        )?;
+        let node =
+            CoreNode::new(&options, consensus, peers, info, clock.clone(), authority, member)?;
         if node.is_latest() {
-            node.settle_alone().await?;
+            node.cluster.update_own_address().await?;
         } else {
-            // Until its clock has been compared.
-            node.consensus.stand_for_election(false);
+            // It may stand once its clock has been compared with the others'.
+            node.consensus.allow_candidacy(false);
         }
-        node.publish_notice();
+        node.cluster.publish_notice();
 
         let service = Service::new(node.clone());
         let server = Server::start(listener, service.clone(), options.bytes_in_flight());
         let (tell, shut_out) = watch::channel(None);
-        let chores = AbortOnDropHandle::new(tokio::spawn(chores(
+        let background = AbortOnDropHandle::new(tokio::spawn(run_background(
             node.clone(),
+            clock,
             options.backups.clone(),
             tell,
         )));
         if joins {
-            cluster::wait_until_seated(&node).await;
+            node.cluster.wait_until_joined().await;
         }
-        Ok(Self { node, service, server, chores, shut_out, backups: options.backups, folder })
+        Ok(Self { node, service, server, background, shut_out, backups: options.backups, folder })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -151,9 +151,9 @@ impl Core {
         tokio::select! {
             biased;
             cause = self.node.consensus.failed() => cause,
-            () = self.node.inbox.stopped() => Error::internal("the sequencer has stopped"),
+            () = self.node.group.sequencer_stopped() => Error::internal("the sequencer has stopped"),
             _ = shut_out.changed() => {
-                shut_out.borrow().clone().unwrap_or_else(|| Error::internal("the core's chores have stopped"))
+                shut_out.borrow().clone().unwrap_or_else(|| Error::internal("the core's background tasks have stopped"))
             }
         }
     }
@@ -161,18 +161,18 @@ impl Core {
     /// Hands the lead and its callers to the other cores, stops serving, and releases the folder.
     pub async fn shutdown(self) -> Result<()> {
         let has_failed = self.failed().now_or_never().is_some();
-        let Self { node, service, server, chores, backups, folder, .. } = self;
+        let Self { node, service, server, background, backups, folder, .. } = self;
         service.close_buffer().await;
-        if !has_failed && node.take_leave().await {
+        if !has_failed && node.cluster.prepare_shutdown().await {
             server.drain().await;
         }
-        chores.abort();
-        chores.await.ok();
+        background.abort();
+        background.await.ok();
         server.close().await;
-        node.inbox.close().await;
+        node.group.stop_sequencer().await;
         node.backups.ended().await;
         if let Some(schedule) = backups.filter(|_| node.is_latest()) {
-            backup::archive_rest(&node, &schedule).await;
+            backup::archive_rest(&node.backup_source(), &node.backups, &schedule).await;
         }
         let outcome = node.consensus.shutdown().await;
         drop((server, service, node));
@@ -181,14 +181,14 @@ impl Core {
     }
 }
 
-/// A core that has yet to be given a seat has no authority.
+/// Loads or creates this core's identity. One that has yet to join lacks the authority's key.
 async fn identify(options: &CoreOptions) -> Result<(Profile, Option<Authority>)> {
     let dir = &options.dir;
     let is_new = !Authority::is_in(dir);
     match &options.ticket {
         Some(ticket) if is_new => {
             return Ok((
-                Profile::enrol(dir, ticket, &[], Some(Role::Core), ENROLMENT_TIME).await?,
+                Profile::enrol(dir, ticket, &[], Some(Role::Core), ENROLMENT_TIMEOUT).await?,
                 None,
             ));
         }
@@ -208,38 +208,42 @@ async fn identify(options: &CoreOptions) -> Result<(Profile, Option<Authority>)>
     Ok((authority.profile_for(dir, FOUNDER, Role::Core)?, Some(authority)))
 }
 
-async fn chores(
+/// Runs the tasks of every core, and the leader's duties whenever this one leads.
+async fn run_background(
     node: Arc<CoreNode>,
+    clock: Arc<Clock>,
     backups: Option<Schedule>,
     shut_out: watch::Sender<Option<Error>>,
 ) {
-    let (mut rosters, own) = (node.consensus.rosters(), Some(node.consensus.id()));
+    let (mut memberships, own) = (node.consensus.memberships(), Some(node.consensus.id()));
+    let source = node.backup_source();
     let while_leading = async {
-        while rosters.wait_for(|roster| roster.leader == own).await.is_ok() {
+        while memberships.wait_for(|membership| membership.leader == own).await.is_ok() {
             let duties = join4(
-                sweeper::keep_house(&node),
-                delayed::keep_firing(&node),
-                sinks::attend(&node),
-                backup::keep_schedule(&node, backups.as_ref()),
+                node.sweeper.run(),
+                node.delayed.run(),
+                node.sinks.run(),
+                backup::run_schedule(&source, &node.backups, backups.as_ref()),
             );
             tokio::select! {
                 _ = duties => {}
-                _ = rosters.wait_for(|roster| roster.leader != own) => {}
+                _ = memberships.wait_for(|membership| membership.leader != own) => {}
             }
         }
     };
-    let always = join4(
-        backup::remember_folder(&node, backups.as_ref()),
-        sweeper::keep_ready(&node),
-        sightings::keep_watch(node.clone()),
+    let always = join5(
+        backup::remember_folder(&source, backups.as_ref()),
+        clock.run_saver(),
+        precompile_plugins(&node.group),
+        node.cluster.track_members(),
         run_indexer(node.clone()),
     );
     tokio::select! {
         _ = join(while_leading, always) => {}
-        cause = node.keep_in_touch() => {
-            // Or a restart out of the others' hearing could bring it back.
-            let held = Hold::ShutOut.place(node.dir());
-            shut_out.send_replace(Some(held.err().unwrap_or(cause)));
+        cause = node.cluster.run_heartbeats() => {
+            // Otherwise it would serve again if restarted while the others are unreachable.
+            let blocked = StartBlock::ShutOut.create(node.dir());
+            shut_out.send_replace(Some(blocked.err().unwrap_or(cause)));
         }
     }
 }

@@ -1,4 +1,7 @@
-//! The core as the shared server sees it: each request, turned into work for the sequencer.
+//! The core as the shared server sees it: the table from each request to its handler.
+//!
+//! `handle` answers what any core can, and `answer_as_leader` what only the leader can. The handlers
+//! live in the group, its duties, the cluster and backups, none of which knows this type.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,44 +11,42 @@ use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
+use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
-use foreshore_server::{Node, Presence, RequestContext, blocking, digests, wait_for};
+use foreshore_server::{Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
 use futures::TryFutureExt;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use crate::calls::Calls;
-use crate::cluster::Fellowship;
-use crate::raft::Consensus;
-use crate::rocks::RocksSnapshot;
-use crate::room::stores_data;
-use crate::sequencer::Inbox;
-use crate::sightings::Sightings;
-use crate::{CoreOptions, backup};
+use crate::backup::{self, LocalCore};
+use crate::clock::Clock;
+use crate::cluster::ClusterState;
+use crate::group::duties::delayed::DelayedTasks;
+use crate::group::duties::sinks::Sinks;
+use crate::group::duties::sweeper::Sweeper;
+use crate::group::raft::{Consensus, NodeInfo, Peers};
+use crate::group::rocks::RocksSnapshot;
+use crate::group::{Group, INTERNAL_TIMEOUT};
+use crate::options::CoreOptions;
 
-/// How long the core's own work may wait for the sequencer.
-pub(crate) const OWN_PATIENCE: Duration = Duration::from_mins(1);
-/// A stranger holds one of the node's handshakes for this long at most.
-const ENROLMENT_TIME: Duration = Duration::from_secs(8);
+/// Timeout for an enrolment, which takes up a handshake slot for a peer that is not authenticated.
+const ENROLMENT_TIMEOUT: Duration = Duration::from_secs(8);
+const NOT_ACTIVATED: &str = "this cluster was restored, so its sinks, delayed tasks and scheduled \
+                             backups are held; if it is the real one, run `cluster activate`";
 
 pub(crate) struct CoreNode {
+    pub group: Arc<Group>,
     pub consensus: Consensus,
-    pub fellowship: Fellowship,
-    pub inbox: Inbox,
-    pub authority: Authority,
-    pub calls: Calls,
-    pub sightings: Sightings,
-    pub backups: backup::Progress,
-    pub newly_delayed: watch::Sender<()>,
-    pub sink_problems: crate::sinks::Problems,
-    presence: Presence,
+    pub cluster: Arc<ClusterState>,
+    pub sweeper: Sweeper,
+    pub delayed: Arc<DelayedTasks>,
+    pub sinks: Arc<Sinks>,
+    pub backups: Arc<backup::Progress>,
+    authority: Arc<Authority>,
     indexes: Arc<Indexes<RocksSnapshot>>,
-    pub policy_turns: crate::sweeper::Turns,
-    member: Arc<Member>,
-    views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     dir: PathBuf,
 }
 
@@ -53,98 +54,105 @@ impl CoreNode {
     pub fn new(
         options: &CoreOptions,
         consensus: Consensus,
-        fellowship: Fellowship,
+        peers: Peers,
+        info: NodeInfo,
+        clock: Arc<Clock>,
         authority: Authority,
         member: Member,
     ) -> Result<Arc<Self>> {
-        let calls = Calls::new(&options.dir)?;
-        let plugins = calls.plugins.clone();
+        let dir = &options.dir;
+        let group = Arc::new(Group::start(dir, consensus.clone(), clock.clone(), member)?);
+        let delayed = Arc::new(DelayedTasks::new(group.clone()));
+        let sinks = Arc::new(Sinks::new(group.clone()));
+        let backups = Arc::new(backup::Progress::default());
+        let sources = (group.clone(), backups.clone(), sinks.clone(), delayed.clone());
+        let problems = move || {
+            let (group, backups, sinks, delayed) = &sources;
+            let inactive = group.awaits_activation().then(|| NOT_ACTIVATED.into());
+            [inactive, backups.problem(), sinks.problem(), delayed.problem()]
+                .into_iter()
+                .flatten()
+                .collect()
+        };
+        let cluster =
+            ClusterState::new(dir, group.clone(), consensus.clone(), peers, info, clock, problems);
+        let plugins = group.plugins().clone();
         Ok(Arc::new(Self {
             indexes: Indexes::new(
-                &options.dir,
+                dir,
                 options.disk_reserve,
                 Box::new(move |view, it| foreshore_index::custom_metric(&plugins, view, it)),
             ),
-            inbox: Inbox::start(consensus.clone(), fellowship.clock.clone())?,
-            fellowship,
-            views: consensus.views(),
+            sweeper: Sweeper::new(group.clone()),
+            cluster: Arc::new(cluster),
+            authority: Arc::new(authority),
+            dir: dir.clone(),
+            group,
             consensus,
-            authority,
-            calls,
-            sightings: Sightings::open(&options.dir),
-            backups: backup::Progress::default(),
-            newly_delayed: watch::Sender::default(),
-            sink_problems: Default::default(),
-            presence: Presence::default(),
-            policy_turns: Default::default(),
-            member: Arc::new(member),
-            dir: options.dir.clone(),
+            delayed,
+            sinks,
+            backups,
         }))
     }
 
-    /// Refuses to store more while a voter's disk is nearly full.
-    pub fn check_room(&self) -> Result<()> {
-        self.consensus.room().check()
+    pub fn backup_source(&self) -> LocalCore {
+        LocalCore {
+            group: self.group.clone(),
+            consensus: self.consensus.clone(),
+            cluster: self.cluster.clone(),
+            authority: self.authority.clone(),
+            dir: self.dir.clone(),
+        }
     }
 
-    pub fn check_room_for(&self, write: &Write) -> Result<()> {
-        if stores_data(write) { self.check_room() } else { Ok(()) }
+    async fn inquire(&self, inquiry: Inquiry, deadline: Instant) -> Result<Finding> {
+        Ok(match inquiry {
+            Inquiry::Compact { ns } => {
+                Finding::Compacted(self.sweeper.compact(&ns, deadline).await?.into())
+            }
+            Inquiry::DryRun { ns, policy } => {
+                Finding::Compacted(self.sweeper.dry_run(&ns, policy, deadline).await?.into())
+            }
+            Inquiry::Usage => Finding::Usage(self.group.plugins().usage()),
+            Inquiry::Logs { plugin, after } => {
+                self.view().catalog().plugin(&plugin)?;
+                Finding::Logs(self.group.plugins().logs(&plugin, after))
+            }
+        })
     }
 
     fn status(&self) -> Status {
-        let (roster, lag) =
-            (self.consensus.roster(), self.fresh_as_of().map(|at| self.now().since(at)));
-        let leader = roster.leader.filter(|_| !self.fellowship.is_cut_off());
+        let (membership, lag) =
+            (self.consensus.membership(), self.fresh_as_of().map(|at| self.now().since(at)));
+        let leader = membership.leader.filter(|_| !self.cluster.is_cut_off());
         let follows = leader.filter(|id| *id != self.consensus.id());
         Status {
-            name: self.member.name.clone(),
+            name: self.member().name.clone(),
             role: Role::Core,
             version: env!("CARGO_PKG_VERSION").into(),
             position: Some(self.view().position()),
             connected: leader.is_some(),
-            upstream: follows.and_then(|id| roster.seats.get(&id)).map(|seat| seat.address.clone()),
+            upstream: follows
+                .and_then(|id| membership.nodes.get(&id))
+                .map(|info| info.address.clone()),
             lag: if self.is_latest() { Some(Duration::ZERO) } else { lag },
             pending: 0,
             rejected: 0,
             scopes: Scopes::all(),
             copy: None,
             is_compiling: false,
-            problem: self.problem(),
-        }
-    }
-
-    pub async fn sync(&self, deadline: Instant) -> Result<Position> {
-        let head = self.head(None, deadline).await?;
-        let view = wait_for(self, deadline, |view| view.replica.has_reached(head)).await;
-        view.map(|_| head).ok_or_else(|| Error::unavailable("this core did not catch up in time"))
-    }
-
-    /// The newest position, if this core leads.
-    pub async fn confirmed_head(
-        &self,
-        within: Option<Position>,
-        deadline: Instant,
-    ) -> Result<Position> {
-        let confirmed = timeout_at(deadline, self.consensus.confirm_leader()).await;
-        confirmed.map_err(|_| {
-            Error::unavailable("no majority confirmed this core as leader in time")
-        })??;
-        let view = self.view();
-        match within.filter(|position| !view.replica.has_reached(*position)) {
-            None => Ok(view.position()),
-            Some(position) => Err(Error::history_lost(format!(
-                "position {position} is not in the core's history: the core was restored from an older copy, \
-                 or the position is another cluster's"
-            ))),
+            problem: self.cluster.problem(),
         }
     }
 
     async fn route(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         let request = match request {
-            Request::ChangeCluster(change) => Request::ChangeCluster(self.pin_down(change).await?),
+            Request::ChangeCluster(change) => {
+                Request::ChangeCluster(self.cluster.resolve_successor(change).await?)
+            }
             request => request,
         };
-        self.at_leader(request, cx, |request, cx| self.answer_as_leader(request, cx)).await
+        self.cluster.at_leader(request, cx, |request, cx| self.answer_as_leader(request, cx)).await
     }
 
     /// Answers what only the leader can.
@@ -154,47 +162,55 @@ impl CoreNode {
         cx: RequestContext,
     ) -> Result<Reply> {
         if request.rules().route == Route::ConfirmedLeader && !self.is_latest() {
-            Box::pin(self.confirmed_head(None, cx.deadline)).await?;
-            if cx.caller.member_in(self.member(), self.view().catalog())? != cx.caller.member {
-                return Err(Error::unavailable("the caller's grant has just changed; try again"));
-            }
+            Box::pin(self.cluster.confirmed_head(None, cx.deadline)).await?;
+            self.cluster.check_grant_is_current(&cx)?;
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
-            Request::Write(write) => Reply::Receipt(self.commit_write(write, cx).await?),
+            Request::Write(write) => Reply::Receipt(self.group.commit_write(write, cx).await?),
             Request::Deliver(deliveries) => {
-                Reply::Delivered(Box::pin(self.deliver(deliveries, cx)).await?)
+                let attribute = |error, via: &[String]| match cx.caller.on_behalf_of(
+                    via,
+                    self.member(),
+                    self.view().catalog(),
+                ) {
+                    Ok(author) => author.attribute(error, &**self),
+                    Err(_) => error,
+                };
+                Reply::Delivered(Box::pin(self.group.deliver(deliveries, &cx, attribute)).await?)
             }
             Request::PutChunk { chunk, bytes } => {
-                Reply::Position(Box::pin(self.put_chunk(chunk, bytes, cx)).await?)
+                Reply::Position(Box::pin(self.group.put_chunk(chunk, bytes, cx)).await?)
             }
             Request::FinishUpload { ns, id, value } => {
-                Reply::Position(Box::pin(self.seal(ns, id, value, cx)).await?)
+                Reply::Position(Box::pin(self.group.finish_upload(ns, id, value, cx)).await?)
             }
-            Request::Call(call) => Reply::Called(self.call(call, cx).await?),
+            Request::Call(call) => Reply::Called(self.group.call(call, cx).await?),
             Request::Delay { task, delay } => {
-                Reply::Scheduled(Box::pin(self.delay(*task, delay, cx)).await?)
+                Reply::Scheduled(Box::pin(self.delayed.delay(*task, delay, cx)).await?)
             }
             Request::Delayed { failed, resume } => {
-                Reply::Delayed(Box::pin(self.delayed(failed, resume, cx)).await?)
+                Reply::Delayed(Box::pin(self.delayed.list(failed, resume, cx)).await?)
             }
             Request::CancelDelayed { id, request } => {
-                Reply::Count(Box::pin(self.cancel_delayed(id, request, cx)).await?)
+                Reply::Count(Box::pin(self.delayed.cancel(id, request, cx)).await?)
             }
-            Request::Sinks => Reply::Sinks(Box::pin(self.sink_statuses()).await?),
+            Request::Sinks => Reply::Sinks(Box::pin(self.sinks.statuses()).await?),
             Request::DeadLetters { sink, from } => {
-                Reply::DeadLetters(Box::pin(self.dead_letters(sink, from)).await?)
+                Reply::DeadLetters(Box::pin(self.sinks.dead_letters(sink, from)).await?)
             }
             Request::Admin { change, request } => {
-                Reply::Position(Box::pin(self.administer(*change, request, cx)).await?)
+                Reply::Position(Box::pin(self.group.administer(*change, request, cx)).await?)
             }
-            Request::Invite(invite) => {
-                Reply::Ticket(Box::pin(self.invite(*invite, cx)).await?.to_string())
+            Request::Invite(invite) => Reply::Ticket(
+                Box::pin(self.group.invite(&self.authority, *invite, cx)).await?.to_string(),
+            ),
+            Request::Inquiry(inquiry) => {
+                Reply::Finding(Box::pin(self.inquire(inquiry, cx.deadline)).await?)
             }
-            Request::Inquiry(inquiry) => Reply::Finding(Box::pin(self.inquire(inquiry, cx)).await?),
-            Request::Members => Reply::Members(self.member_statuses()),
+            Request::Members => Reply::Members(self.cluster.member_statuses()),
             Request::Report(report) => {
-                self.take_report(&cx.caller.member.name, report);
+                self.cluster.take_report(&cx.caller.member.name, report);
                 Reply::Time(self.now())
             }
             Request::RangeDigests { scopes, from } => {
@@ -211,12 +227,14 @@ impl CoreNode {
                 Reply::Rows(RowsReply { position, rows: rows.to_bytes(), until })
             }
             Request::ChangeCluster(change) => {
-                Box::pin(self.change_cluster(change, cx)).await.map(|()| Reply::Done)?
+                Box::pin(self.cluster.change_cluster(change, cx)).await.map(|()| Reply::Done)?
             }
-            Request::Join(join) => Box::pin(self.seat(join, cx))
+            Request::Join(join) => Box::pin(self.cluster.add_core(join, cx))
                 .await
                 .map(|()| Reply::Authority(self.authority.key()))?,
-            Request::Enrol(enrol) => Reply::Enrolled(Box::pin(self.redeem(*enrol)).await?.into()),
+            Request::Enrol(enrol) => {
+                Reply::Enrolled(Box::pin(self.group.redeem(&self.authority, *enrol)).await?.into())
+            }
             _ => {
                 return Err(Error::invalid("this request is for an edge, and this node is a core"));
             }
@@ -230,23 +248,23 @@ impl Node for CoreNode {
     const DEFAULT_READ_LEVEL: ReadLevel = ReadLevel::Latest;
 
     fn member(&self) -> &Arc<Member> {
-        &self.member
+        self.group.member()
     }
 
     fn views(&self) -> &watch::Receiver<Arc<View<RocksSnapshot>>> {
-        &self.views
+        self.group.views()
     }
 
     fn now(&self) -> Timestamp {
-        self.fellowship.clock.now()
+        self.group.now()
     }
 
     fn fresh_as_of(&self) -> Option<Timestamp> {
-        if self.is_latest() { Some(self.now()) } else { self.fellowship.fresh_as_of() }
+        self.cluster.fresh_as_of()
     }
 
     fn is_latest(&self) -> bool {
-        self.consensus.leads_alone()
+        self.group.is_latest()
     }
 
     fn is_recovering(&self) -> bool {
@@ -254,26 +272,16 @@ impl Node for CoreNode {
     }
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
-        let here = |_, _| self.confirmed_head(within, deadline).map_ok(Reply::Position);
-        match Box::pin(self.at_leader(
-            Request::Head { within },
-            RequestContext::own(self, deadline),
-            here,
-        ))
-        .await?
-        {
-            Reply::Position(head) => Ok(head),
-            other => Err(other.unexpected()),
-        }
+        self.cluster.head(within, deadline).await
     }
 
     async fn upstream(&self, _: Instant) -> Result<Client> {
-        self.line_to_leader().map(|line| line.requests)
+        self.cluster.leader_clients().map(|clients| clients.requests)
     }
 
     async fn write(self: &Arc<Self>, write: Write, cx: RequestContext) -> Result<Reply> {
         match self.is_latest() {
-            true => self.commit_write(write, cx).await.map(Reply::Receipt),
+            true => self.group.commit_write(write, cx).await.map(Reply::Receipt),
             false => Box::pin(self.route(Request::Write(write), cx)).await,
         }
     }
@@ -281,16 +289,16 @@ impl Node for CoreNode {
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         match request {
             Request::Status => Ok(Reply::Status(Box::new(self.status()))),
-            Request::Sync => Box::pin(self.sync(cx.deadline)).await.map(Reply::Position),
-            Request::Cores => Ok(Reply::Cores(Box::pin(self.core_statuses()).await)),
+            Request::Sync => Box::pin(self.cluster.sync(cx.deadline)).await.map(Reply::Position),
+            Request::Cores => Ok(Reply::Cores(Box::pin(self.cluster.core_statuses()).await)),
             Request::Heartbeat(theirs) => {
-                Ok(Reply::Heartbeat(self.exchange_pulses(*theirs).into()))
+                Ok(Reply::Heartbeat(self.cluster.exchange_heartbeats(*theirs).into()))
             }
             Request::Renew { signing_request } => {
-                self.renew(&signing_request, &cx).map(Reply::Certificate)
+                self.group.renew(&self.authority, &signing_request, &cx).map(Reply::Certificate)
             }
             Request::ChangeCluster(ClusterChange::AcceptClock) => {
-                Box::pin(self.accept_clock(&cx)).await.map(|()| Reply::Done)
+                Box::pin(self.cluster.accept_clock(&cx)).await.map(|()| Reply::Done)
             }
             request if self.is_latest() && !matches!(request, Request::ChangeCluster(_)) => {
                 self.answer_as_leader(request, cx).await
@@ -300,9 +308,13 @@ impl Node for CoreNode {
     }
 
     async fn enrol(&self, enrol: Enrol) -> Result<Enrolled> {
-        let here = |_, _| self.redeem(enrol.clone()).map_ok(|it| Reply::Enrolled(it.into()));
-        let cx = RequestContext::own(self, Instant::now() + ENROLMENT_TIME);
-        match self.at_leader(Request::Enrol(enrol.clone().into()), cx, here).await? {
+        let here = |_, _| {
+            self.group
+                .redeem(&self.authority, enrol.clone())
+                .map_ok(|it| Reply::Enrolled(it.into()))
+        };
+        let cx = RequestContext::own(self, Instant::now() + ENROLMENT_TIMEOUT);
+        match self.cluster.at_leader(Request::Enrol(enrol.clone().into()), cx, here).await? {
             Reply::Enrolled(enrolled) => Ok(*enrolled),
             other => Err(other.unexpected()),
         }
@@ -315,18 +327,18 @@ impl Node for CoreNode {
         writer: &mut FrameWriter,
     ) -> Result<()> {
         match topic {
-            Topic::Raft => self.consensus.answer(reader, writer).await,
+            Topic::Raft => self.consensus.serve(reader, writer).await,
             Topic::Backup => {
                 if self.is_recovering() {
-                    self.sync(Instant::now() + OWN_PATIENCE).await?;
+                    self.cluster.sync(Instant::now() + INTERNAL_TIMEOUT).await?;
                 }
-                backup::serve(self, reader, writer).await
+                backup::serve(&self.backup_source(), reader, writer).await
             }
         }
     }
 
     fn notices(&self) -> Option<watch::Receiver<Notice>> {
-        Some(self.fellowship.notices.subscribe())
+        Some(self.cluster.notices.subscribe())
     }
 
     fn dir(&self) -> &Path {
@@ -360,6 +372,6 @@ impl Node for CoreNode {
     }
 
     fn presence(&self) -> &Presence {
-        &self.presence
+        &self.cluster.presence
     }
 }

@@ -1,3 +1,5 @@
+//! The settings of a core.
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,7 +21,7 @@ pub struct CoreOptions {
     pub log_age: Duration,
     /// What caches, write buffers and requests in flight may take together.
     pub memory_budget: u64,
-    /// The free disk that is kept for deletes and compaction: the logs give way, and then puts are
+    /// The free disk that is kept for deletes and compaction: the logs shrink, and then puts are
     /// refused. Zero turns both off.
     pub disk_reserve: u64,
     /// Makes a new folder join that ticket's cluster, where it would otherwise found one.
@@ -49,7 +51,7 @@ impl CoreOptions {
         }
     }
 
-    // The last quarter is for what passes between the two: batches, feeds and QUIC's buffers.
+    // Half is for caches and a quarter for requests. The rest is for batches, feeds and QUIC's buffers.
     pub(crate) fn cache_bytes(&self) -> u64 {
         self.memory_budget / 2
     }

@@ -8,10 +8,14 @@ use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
 use foreshore_net::{Authority, Profile};
 use foreshore_state::{Direction, Entry, Snapshot, Table};
 
-use crate::cluster::{Clock, retire};
-use crate::hold::Hold;
-use crate::raft::{Offline, Seat};
-use crate::sequencer::{SYSTEM, Sequencer, new_epoch};
+use crate::clock::Clock;
+use crate::cluster::retire;
+use crate::group::raft::{NodeInfo, Offline};
+use crate::group::sequencer::{SYSTEM, Sequencer, new_epoch};
+use crate::start_block::StartBlock;
+
+/// The member name of a core that founds a cluster, or is restored from a backup.
+pub(crate) const FOUNDER: &str = "core";
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -31,24 +35,27 @@ pub fn recover(dir: &Path) -> Result<Recovery> {
         return Err(Error::invalid(format!("{} is not a core's data folder", dir.display())));
     }
     let _folder = foreshore_net::lock_folder(dir, Role::Core)?;
-    Hold::Restoring.check(dir)?;
+    StartBlock::Restoring.check(dir)?;
     let (member, mut data) = (Profile::load(dir)?.member().clone(), Offline::open(dir)?);
-    if Hold::Recovering.check(dir).is_ok() {
+    if StartBlock::Recovering.check(dir).is_ok() {
         data.check_against_log()?;
     }
     // From here the state may hold what the other voters never committed.
-    Hold::Recovering.place(dir)?;
+    StartBlock::Recovering.create(dir)?;
     data.apply_whole_log()?;
     if data.view()?.position() == Position::ORIGIN {
-        Hold::Recovering.lift(dir)?;
+        StartBlock::Recovering.remove(dir)?;
         return Err(Error::invalid(format!("{} holds no data to recover", dir.display())));
     }
-    let recovery = stand_alone(data, &member, &Clock::open(dir)?)?;
-    Hold::ShutOut.lift(dir).and_then(|()| Hold::Recovering.lift(dir)).map(|()| recovery)
+    let recovery = become_only_core(data, &member, &Clock::open(dir)?)?;
+    StartBlock::ShutOut
+        .remove(dir)
+        .and_then(|()| StartBlock::Recovering.remove(dir))
+        .map(|()| recovery)
 }
 
 /// Commits, in a new epoch, that `own` is the only core.
-pub(crate) fn stand_alone(mut data: Offline, own: &Member, clock: &Clock) -> Result<Recovery> {
+pub(crate) fn become_only_core(mut data: Offline, own: &Member, clock: &Clock) -> Result<Recovery> {
     let view = data.view()?;
     let members = view.catalog().members.values();
     let others =
@@ -63,10 +70,10 @@ pub(crate) fn stand_alone(mut data: Offline, own: &Member, clock: &Clock) -> Res
         txn.set_entry(Entry::Member(&own.name), own)?;
         void_tickets(txn)
     })?;
-    sequencer.seal().iter().try_for_each(|batch| data.apply(batch))?;
+    sequencer.take_batch().iter().try_for_each(|batch| data.apply(batch))?;
     drop(sequencer);
     // It records its address when it starts.
-    data.found_anew(Seat { name: own.name.clone(), ..Seat::default() })?;
+    data.bootstrap(NodeInfo { name: own.name.clone(), ..NodeInfo::default() })?;
     Ok(Recovery { position, time, shut_out, voided_tickets })
 }
 

@@ -1,6 +1,5 @@
-//! The settings for a place that is an S3 bucket, from the `AWS_` variables.
+//! The settings for a location that is an S3 bucket, from the `AWS_` variables.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,9 +9,11 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 use reqwest::Url;
 
+use crate::http_client::{install_tls, is_loopback};
+
 const RETRY_TIME: Duration = Duration::from_mins(1);
-/// It covers a whole request, and four chunks share the line. This lets them through at 20 KB a
-/// second. TCP's keep-alive notices a dead line much sooner.
+/// It covers a whole request, and four chunks share the link. This lets them through at 20 KB a
+/// second. TCP's keep-alive notices a dead link much sooner.
 const REQUEST_TIMEOUT: &str = "15m";
 
 pub fn open(name: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
@@ -79,21 +80,6 @@ fn allows_http(builder: &AmazonS3Builder) -> Result<bool> {
         )),
         _ => Err(Error::invalid("AWS_ENDPOINT_URL must start with https:// or http://")),
     }
-}
-
-pub(crate) fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
-/// Has HTTP clients use the TLS that QUIC does.
-pub(crate) fn install_tls() {
-    // It fails only if the process has one already.
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
-    )]
-    rustls::crypto::ring::default_provider().install_default().ok();
 }
 
 /// These make no client, so no outcome of theirs can send a request.

@@ -12,33 +12,15 @@ use foreshore_net::Client;
 use foreshore_protocol::Topic;
 use tokio::task::JoinSet;
 
-use super::keys::OVERHEAD;
-use super::manifest::{Backup, CHUNK_BYTES, SavedFile};
-use super::marker::{Job, Marker};
-use super::repository::{CHUNKS, Contents, Repository, TRANSFERS, path};
-use super::seal::Passphrase;
+use super::crypto::OVERHEAD;
+use super::layout::{CHUNK_BYTES, CHUNKS, Job, path};
+use super::manifest::{Backup, SavedFile};
+use super::marker::Marker;
+use super::repository::{Contents, CreateOptions, Repository, TRANSFERS};
 use super::source::{Description, Part, Source};
-use crate::raft::StoreFile;
+use crate::group::raft::StoreFile;
 
 const PRUNING_POLL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct CreateOptions {
-    pub passphrase: Passphrase,
-    /// The most bytes a second to read from the core. Zero is no limit.
-    pub rate: u64,
-    /// Writes every chunk, even those that the repository has, which repairs damaged ones.
-    pub full: bool,
-    /// Makes a new key where that of the earlier backups is lost.
-    pub start_anew: bool,
-}
-
-impl CreateOptions {
-    pub fn new(passphrase: Passphrase) -> Self {
-        Self { passphrase, rate: 64 << 20, full: false, start_anew: false }
-    }
-}
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -61,8 +43,8 @@ impl Repository {
         foreshore_server::give_way();
         let (client, contents) = (Client::for_folder(node)?, self.contents().await?);
         let created = async {
-            let talk = client.open_channel(Topic::Backup, timeout).await?;
-            let (source, about) = Source::over(talk, contents.log_wanted_after()).await?;
+            let channel = client.open_channel(Topic::Backup, timeout).await?;
+            let (source, about) = Source::over(channel, contents.log_wanted_after()).await?;
             self.save(&contents, source, about, SystemTime::now().into(), options).await
         };
         let created = created.await;

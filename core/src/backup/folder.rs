@@ -1,4 +1,4 @@
-//! Writing to a place that is a folder. `object_store` reads it, but its writes would be readable by
+//! Writing to a location that is a folder. `object_store` reads it, but its writes would be readable by
 //! every user, and would make the folder anew under a mount point whose disk is gone.
 
 use std::fs::{self, DirBuilder, Permissions};
@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 use foreshore_model::{Error, Result};
 use foreshore_storage::write_atomically;
 
-use super::marker::is_marker;
-use super::repository::{BACKUPS, LABEL, SUBFOLDERS, hash, is_hash};
-use crate::raft::failed;
+use super::layout::{BACKUPS, LABEL, SUBFOLDERS, hash, is_hash, is_marker};
+use crate::files::failed;
 
 #[derive(Clone, Debug)]
 pub struct BackupFolder {

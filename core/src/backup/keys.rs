@@ -1,110 +1,22 @@
-//! The data key of a place, which encrypts all that is stored there, and is itself kept under the passphrase.
+//! Creating, storing and unlocking a repository's data key.
 //!
-//! Encryption is deterministic: an object's salt is a keyed hash of its content. So backups share
-//! the chunks that are equal, and an object can be named by the hash of its ciphertext, which lets
-//! it be checked and pruned without the passphrase.
-//!
-//! A place has one key, unless two first backups began at once. Each key is stored twice, since
+//! A repository has one key, unless two first backups began at once. Each key is stored twice, since
 //! nothing can be restored without it.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use bytes::Bytes;
 use foreshore_model::{Error, ErrorKind, Result};
 use foreshore_protocol::Secret;
 use foreshore_server::blocking;
 use object_store::path::Path;
-use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
-use serde::{Deserialize, Serialize};
 
-use super::create::CreateOptions;
+use super::crypto::{DataKey, EncryptedSecret, Passphrase, WrappedKey};
+use super::layout::{KEYS, backup_path, hash, is_hash, json, path};
 use super::manifest::Backup;
-use super::repository::{Contents, KEYS, Repository, backup_path, hash, is_hash, json, path};
-use super::seal::{Passphrase, Sealed};
+use super::repository::{Contents, CreateOptions, Repository};
 
-/// How an encrypted object begins. A zstd frame does not.
-const MAGIC: &[u8] = b"FSB2";
-const SALT_BYTES: usize = blake3::OUT_LEN;
-const HEADER_BYTES: usize = MAGIC.len() + SALT_BYTES;
-/// What encryption adds to an object.
-pub const OVERHEAD: u64 = (HEADER_BYTES + MAX_TAG_LEN) as u64;
 const COPY: &str = ".copy";
-
-#[derive(Serialize, Deserialize)]
-pub struct DataKey {
-    /// Of its file in the place.
-    #[serde(skip)]
-    name: String,
-    key: [u8; 32],
-    /// Whether the place held backups in plain text before it had a key. If not, any is a forgery.
-    follows_format_1: bool,
-    /// If it did, the hashes of the manifests and segments that were there.
-    #[serde(default)]
-    earlier_objects: BTreeSet<String>,
-}
-
-impl fmt::Debug for DataKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DataKey").field("name", &self.name).finish_non_exhaustive()
-    }
-}
-
-impl DataKey {
-    /// `context` is authenticated, and not stored.
-    fn encrypt(&self, context: &[u8], plain: &[u8]) -> Bytes {
-        let salt = blake3::Hasher::new_keyed(&self.subkey("foreshore backup 2 salt"))
-            .update(blake3::hash(context).as_bytes())
-            .update(plain)
-            .finalize();
-        let mut object = Vec::with_capacity(plain.len() + OVERHEAD as usize);
-        [MAGIC, salt.as_bytes(), plain].iter().for_each(|part| object.extend_from_slice(part));
-        let (cipher, nonce) = self.cipher(salt.as_bytes());
-        let tag = cipher
-            .seal_in_place_separate_tag(nonce, Aad::from(context), &mut object[HEADER_BYTES..])
-            .expect("no object is too long for the cipher");
-        object.extend_from_slice(tag.as_ref());
-        object.into()
-    }
-
-    fn decrypt(&self, context: &[u8], object: &[u8]) -> Option<Bytes> {
-        let (salt, ciphertext) = object.strip_prefix(MAGIC)?.split_at_checked(SALT_BYTES)?;
-        let ((cipher, nonce), mut plain) = (self.cipher(salt), ciphertext.to_vec());
-        let len = cipher.open_in_place(nonce, Aad::from(context), &mut plain).ok()?.len();
-        Some(Bytes::from(plain).slice(..len))
-    }
-
-    /// Each salt makes a key for one message, so the nonce can be constant.
-    fn cipher(&self, salt: &[u8]) -> (LessSafeKey, Nonce) {
-        let key = blake3::keyed_hash(&self.subkey("foreshore backup 2 cipher"), salt);
-        let key = UnboundKey::new(&CHACHA20_POLY1305, key.as_bytes()).expect("it has 32 bytes");
-        (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; 12]))
-    }
-
-    fn subkey(&self, purpose: &str) -> [u8; 32] {
-        blake3::derive_key(purpose, &self.key)
-    }
-}
-
-/// A data key under the passphrase, as its file holds it.
-#[derive(Clone, Debug)]
-pub struct WrappedKey {
-    bytes: Bytes,
-    has_both_copies: bool,
-}
-
-impl WrappedKey {
-    fn open(&self, passphrase: &Passphrase) -> Result<DataKey> {
-        let malformed = |why| Error::internal(format!("a key in {KEYS}/ is malformed: {why}"));
-        let sealed: Sealed = serde_json::from_slice(&self.bytes).map_err(malformed)?;
-        let key = serde_json::from_str(&sealed.open(passphrase)?.0).map_err(malformed)?;
-        Ok(DataKey { name: hash(&self.bytes), ..key })
-    }
-}
-
-pub fn is_encrypted(object: &[u8]) -> bool {
-    object.starts_with(MAGIC)
-}
 
 /// Of a manifest or a segment, from its name.
 fn hash_in(name: &str) -> &str {
@@ -135,7 +47,7 @@ impl Repository {
         Ok((keys, faults))
     }
 
-    /// The same place, with its keys. Fails if it has any, and `passphrase` opens none.
+    /// The same repository, with its keys. Fails if it has any, and `passphrase` opens none.
     pub(super) async fn unlock(
         &self,
         contents: &Contents,
@@ -155,7 +67,7 @@ impl Repository {
         Ok(self.with_keys(opening.await?))
     }
 
-    /// For an unlocked place: makes its first key, or replaces a copy that is damaged or missing.
+    /// For an unlocked repository: makes its first key, or replaces a copy that is damaged or missing.
     /// `authority` is the cluster's key.
     pub(super) async fn ensure_key(
         self,
@@ -186,7 +98,7 @@ impl Repository {
             DataKey { name: String::new(), key: rand::random(), follows_format_1, earlier_objects };
         let secret = Secret(serde_json::to_string(&key).expect("it is plain data"));
         let passphrase = passphrase.clone();
-        let bytes = json(&blocking(move || Sealed::new(&secret, &passphrase)).await?);
+        let bytes = json(&blocking(move || EncryptedSecret::new(&secret, &passphrase)).await?);
         self.put_key(&bytes).await?;
         Ok(self.with_keys(vec![DataKey { name: hash(&bytes), ..key }]))
     }
@@ -202,8 +114,8 @@ impl Repository {
         let Some(newest) = contents.backups.iter().rfind(|it| !it.is_encrypted()) else {
             return Ok(false);
         };
-        let (place, backup, passphrase) = (self.clone(), newest.clone(), passphrase.clone());
-        if blocking(move || place.authority(&backup, &passphrase)).await? != *authority {
+        let (location, backup, passphrase) = (self.clone(), newest.clone(), passphrase.clone());
+        if blocking(move || location.authority(&backup, &passphrase)).await? != *authority {
             let why = "it is not encrypted, and does not hold this cluster's key";
             return Err(self.damaged(&backup_path(&newest.name), why));
         }
@@ -217,7 +129,7 @@ impl Repository {
         Ok(())
     }
 
-    /// False if the place has been emptied or exchanged since it was unlocked.
+    /// False if the repository has been emptied or exchanged since it was unlocked.
     pub(super) async fn still_has_key(&self) -> Result<bool> {
         Ok(self.get_if_there(&path(KEYS, &self.writing_key()?.name)).await?.is_some())
     }
@@ -238,7 +150,7 @@ impl Repository {
         })
     }
 
-    /// Nothing proves who wrote an object in plain text, so a place takes only those from before its key.
+    /// Nothing proves who wrote an object in plain text, so a repository takes only those from before its key.
     pub(super) fn check_plain_text(&self, path: &Path) -> Result<()> {
         let hash = hash_in(path.filename().unwrap_or_default());
         if self.keys.is_empty() || self.keys.iter().any(|key| key.earlier_objects.contains(hash)) {
@@ -248,42 +160,5 @@ impl Repository {
         let since = if is_upgraded { " since its first encrypted backup" } else { "" };
         let why = format!("it is not encrypted, and all that was written to this place{since} is");
         Err(self.damaged(path, why))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn key(byte: u8) -> DataKey {
-        let (name, earlier_objects) = Default::default();
-        DataKey { name, key: [byte; 32], follows_format_1: false, earlier_objects }
-    }
-
-    #[test]
-    fn an_object_opens_only_unaltered_under_its_key_and_in_its_context() {
-        let object = key(1).encrypt(b"log", b"tea");
-        assert_eq!(object.len() as u64, 3 + OVERHEAD);
-        assert_eq!(key(1).decrypt(b"log", &object).unwrap(), "tea");
-        assert_eq!(key(2).decrypt(b"log", &object), None);
-        assert_eq!(key(1).decrypt(b"chunks", &object), None);
-        for at in 0..object.len() {
-            let mut altered = object.to_vec();
-            altered[at] ^= 1;
-            assert_eq!(key(1).decrypt(b"log", &altered), None);
-            assert_eq!(key(1).decrypt(b"log", &object[..at]), None);
-        }
-    }
-
-    #[test]
-    fn a_salt_is_repeated_only_for_the_same_key_context_and_content() {
-        let salt = |byte, context: &str, plain: &str| {
-            key(byte).encrypt(context.as_bytes(), plain.as_bytes()).slice(..HEADER_BYTES)
-        };
-        assert_eq!(salt(1, "a", "bc"), salt(1, "a", "bc"));
-        for other in [salt(2, "a", "bc"), salt(1, "b", "bc"), salt(1, "a", "b"), salt(1, "ab", "c")]
-        {
-            assert_ne!(other, salt(1, "a", "bc"));
-        }
     }
 }

@@ -8,37 +8,12 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result, Timestamp};
 use object_store::path::Path;
 
-use super::repository::{RUNNING, Repository, path};
+use super::layout::{Job, RUNNING, is_marker, path};
+use super::repository::Repository;
 
 const RENEWAL: Duration = Duration::from_secs(30);
 /// A marker that has not been renewed for this long was left by a process that is gone.
 const LIFE: Duration = Duration::from_mins(10);
-
-#[derive(Clone, Copy)]
-pub enum Job {
-    Backup,
-    Pruning,
-}
-
-impl Job {
-    fn prefix(self) -> &'static str {
-        match self {
-            Self::Backup => "backup_",
-            Self::Pruning => "pruning_",
-        }
-    }
-
-    /// None unless `name` is a marker of this job.
-    fn began(self, name: &str) -> Option<Timestamp> {
-        let (micros, tag) = name.strip_prefix(self.prefix())?.split_once('_')?;
-        u32::from_str_radix(tag, 16).ok().filter(|_| tag.len() == 8)?;
-        micros.parse().ok().map(Timestamp::from_micros)
-    }
-}
-
-pub fn is_marker(name: &str) -> bool {
-    [Job::Backup, Job::Pruning].iter().any(|job| job.began(name).is_some())
-}
 
 pub struct Marker<'a> {
     repository: &'a Repository,

@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use foreshore_model::{Position, Result};
 
 use super::folder::is_draft;
-use super::marker::{Job, Marker};
-use super::repository::{CHUNKS, LOG, Repository, backup_path, is_hash, path};
+use super::layout::{CHUNKS, Job, LOG, backup_path, is_hash, path};
+use super::marker::Marker;
+use super::repository::Repository;
 
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]

@@ -13,10 +13,9 @@ use foreshore_model::{Error, Position, Priority, Result, Timestamp, limits};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, KeyRange, Table};
 
-use crate::delayed::{due_part, fail};
-use crate::raft::Offline;
-use crate::rocks::RocksSnapshot;
-use crate::sequencer::{POLICY, SYSTEM, Sequencer, new_epoch};
+use crate::group::raft::Offline;
+use crate::group::rocks::RocksSnapshot;
+use crate::group::sequencer::{POLICY, SYSTEM, Sequencer, new_epoch};
 
 const MAX_OVERLAPS: usize = 10_000;
 const MAX_NAMES: usize = 10;
@@ -112,7 +111,7 @@ impl Replay {
                     })?;
             }
         }
-        sequencer.seal().iter().try_for_each(|batch| self.data.apply(batch))?;
+        sequencer.take_batch().iter().try_for_each(|batch| self.data.apply(batch))?;
         sequencer.advance(self.data.view()?);
         self.rewriting = Some(sequencer);
         Ok(())
@@ -177,7 +176,7 @@ impl Replay {
 
 /// Lists as failed the delayed tasks that are overdue. One of them may be the very mistake that the
 /// restore undoes, and would run again as soon as the core started. Returns how many there were.
-pub(super) fn hold_back_overdue(data: &mut Offline) -> Result<u64> {
+pub(super) fn fail_overdue_tasks(data: &mut Offline) -> Result<u64> {
     let (before, now, mut count) = (data.view()?, SystemTime::now().into(), 0);
     let cause = Error::condition_failed(
         "it fell due in history that a restore left out, and was not run again",
@@ -186,17 +185,17 @@ pub(super) fn hold_back_overdue(data: &mut Offline) -> Result<u64> {
     for list in [List::Writes, List::Calls] {
         for slot in list.slots(&before, Bytes::new()) {
             let slot = slot?;
-            let Some(part) = due_part(&sequencer, &slot)? else { break };
-            fail(&mut sequencer, &slot, part, cause.clone())?;
+            let Some(part) = sequencer.due_task(&slot)? else { break };
+            sequencer.fail_task(&slot, part, cause.clone())?;
             count += 1;
             if sequencer.open_bytes() >= limits::CHUNK.max {
-                sequencer.seal().iter().try_for_each(|batch| data.apply(batch))?;
+                sequencer.take_batch().iter().try_for_each(|batch| data.apply(batch))?;
                 sequencer.advance(data.view()?);
             }
         }
     }
     sequencer
-        .seal()
+        .take_batch()
         .iter()
         .filter(|_| count > 0)
         .try_for_each(|batch| data.apply(batch))

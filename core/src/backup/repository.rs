@@ -1,8 +1,9 @@
-//! Reading and writing the objects in a place for backups. All that is read is checked.
+//! Reading and writing the objects in a repository for backups. All that is read is checked.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, ErrorKind, Position, Result, Timestamp};
@@ -13,22 +14,15 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
-use super::create::CreateOptions;
+use super::crypto::{DataKey, Passphrase, WrappedKey, is_encrypted};
 use super::folder::BackupFolder;
-use super::keys::{DataKey, WrappedKey, is_encrypted};
-use super::manifest::Backup;
-use super::place::Place;
+use super::layout::{BACKUPS, CHUNKS, LABEL, LOG, backup_path, hash, is_hash, json, path};
+use super::location::Location;
+use super::manifest::{Backup, Body, Private, SavedFile, chunks_of};
 use super::segment::Segment;
+use super::source::Description;
 
 const FORMAT: u32 = 2;
-const HASH_DIGITS: usize = 40;
-pub const LABEL: &str = "foreshore-backup.json";
-pub const BACKUPS: &str = "backups";
-pub const CHUNKS: &str = "chunks";
-pub const KEYS: &str = "keys";
-pub const LOG: &str = "log";
-pub const RUNNING: &str = "running";
-pub const SUBFOLDERS: [&str; 5] = [BACKUPS, CHUNKS, KEYS, LOG, RUNNING];
 /// How many objects are on their way at once.
 pub const TRANSFERS: usize = 4;
 
@@ -37,6 +31,24 @@ struct Label {
     format: u32,
     #[serde(default)]
     cluster: String,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CreateOptions {
+    pub passphrase: Passphrase,
+    /// The most bytes a second to read from the core. Zero is no limit.
+    pub rate: u64,
+    /// Writes every chunk, even those that the repository has, which repairs damaged ones.
+    pub full: bool,
+    /// Makes a new key where that of the earlier backups is lost.
+    pub start_anew: bool,
+}
+
+impl CreateOptions {
+    pub fn new(passphrase: Passphrase) -> Self {
+        Self { passphrase, rate: 64 << 20, full: false, start_anew: false }
+    }
 }
 
 /// A folder or a bucket that holds the backups of one cluster.
@@ -88,17 +100,22 @@ impl Repository {
     /// `url` is a path, `file:///PATH` or `s3://BUCKET/PREFIX`. S3's keys, region and endpoint come
     /// from the usual `AWS_` variables.
     pub fn open(url: &str) -> Result<Self> {
-        let place = Place::parse(url)?;
-        Ok(Self { folder: place.folder()?, store: place.open()?, url: url.into(), keys: [].into() })
+        let location = Location::parse(url)?;
+        Ok(Self {
+            folder: location.folder()?,
+            store: location.open()?,
+            url: url.into(),
+            keys: [].into(),
+        })
     }
 
     /// Makes a folder that is missing, but not a bucket. The node or profile in `node` remembers
     /// each folder that it has used, and refuses one whose backups are gone, unless told to `start_anew`.
     pub fn open_to_write(url: &str, node: &std::path::Path, start_anew: bool) -> Result<Self> {
-        let place = Place::parse(url)?;
-        let folder = place.folder()?.map(|folder| folder.used_by(node));
+        let location = Location::parse(url)?;
+        let folder = location.folder()?.map(|folder| folder.used_by(node));
         folder.iter().try_for_each(|folder| folder.make(start_anew))?;
-        Ok(Self { folder, store: place.open()?, url: url.into(), keys: [].into() })
+        Ok(Self { folder, store: location.open()?, url: url.into(), keys: [].into() })
     }
 
     /// Refuses a later format.
@@ -149,7 +166,7 @@ impl Repository {
         }
     }
 
-    /// Takes the place for `cluster`, unless it is another's, and gives it with the key to write with.
+    /// Takes the repository for `cluster`, unless it is another's, and gives it with the key to write with.
     pub(super) async fn claim(
         &self,
         contents: &Contents,
@@ -175,7 +192,7 @@ impl Repository {
         Ok(claimed)
     }
 
-    /// False if the place has been emptied, unmounted or exchanged since it was claimed.
+    /// False if the repository has been emptied, unmounted or exchanged since it was claimed.
     pub(super) async fn is_still_claimed(&self) -> Result<bool> {
         Ok(self.label().await?.is_some() && self.still_has_key().await?)
     }
@@ -299,23 +316,58 @@ impl Repository {
     }
 }
 
-pub fn path(folder: &str, name: &str) -> Path {
-    Path::from_iter([folder, name])
-}
+impl Repository {
+    pub(super) async fn backup(&self, name: &str) -> Result<Backup> {
+        let (path, expected) = (backup_path(name), name.rsplit('_').next().unwrap_or_default());
+        let backup = serde_json::from_slice(&self.get_checked(&path, expected).await?);
+        Ok(Backup { name: name.into(), ..backup.map_err(|why| self.damaged(&path, why))? })
+    }
 
-pub fn backup_path(name: &str) -> Path {
-    path(BACKUPS, &format!("{name}.json"))
-}
+    pub(super) async fn put_backup(
+        &self,
+        Description { cluster, authority, position, time, .. }: Description,
+        taken: Timestamp,
+        log_since: Option<Position>,
+        files: Vec<SavedFile>,
+    ) -> Result<Backup> {
+        let body = Body::Encrypted {
+            bytes: files.iter().map(|saved| saved.file.len).sum(),
+            chunks: BTreeSet::from_iter(chunks_of(&files)).into_iter().map(String::from).collect(),
+            ciphertext: String::new(),
+        };
+        let mut backup =
+            Backup { name: String::new(), taken, position, time, cluster, log_since, body };
+        let private = self.encrypt(&backup.public_part(), &json(&Private { authority, files }))?;
+        if let Body::Encrypted { ciphertext, .. } = &mut backup.body {
+            *ciphertext = BASE64_STANDARD.encode(private);
+        }
+        let (bytes, time) = (json(&backup), taken.to_string());
+        let second = time.split(['.', 'Z']).next().unwrap_or_default().replace(['-', ':'], "");
+        backup.name = format!("{second}Z_{}", hash(&bytes));
+        self.put(&backup_path(&backup.name), bytes).await.map(|()| backup)
+    }
 
-/// The first 160 bits of BLAKE3, in hex.
-pub fn hash(bytes: &[u8]) -> String {
-    blake3::hash(bytes).to_hex()[..HASH_DIGITS].into()
-}
+    pub(super) fn files(&self, backup: &Backup) -> Result<Vec<SavedFile>> {
+        match &backup.body {
+            Body::Encrypted { ciphertext, .. } => Ok(self.private(backup, ciphertext)?.files),
+            Body::Plain { files, .. } => {
+                self.check_plain_text(&backup_path(&backup.name)).map(|()| files.clone())
+            }
+        }
+    }
 
-pub fn is_hash(name: &str) -> bool {
-    name.len() == HASH_DIGITS && name.bytes().all(|it| it.is_ascii_hexdigit())
-}
+    /// The cluster's key.
+    pub(super) fn authority(&self, backup: &Backup, passphrase: &Passphrase) -> Result<Secret> {
+        match &backup.body {
+            Body::Encrypted { ciphertext, .. } => Ok(self.private(backup, ciphertext)?.authority),
+            Body::Plain { authority, .. } => authority.open(passphrase),
+        }
+    }
 
-pub fn json(value: &impl Serialize) -> Bytes {
-    serde_json::to_vec(value).expect("its keys are strings").into()
+    fn private(&self, backup: &Backup, ciphertext: &str) -> Result<Private> {
+        let path = backup_path(&backup.name);
+        let object = BASE64_STANDARD.decode(ciphertext).map_err(|why| self.damaged(&path, why))?;
+        let plain = self.decrypt(&path, &backup.public_part(), &object)?;
+        serde_json::from_slice(&plain).map_err(|why| self.damaged(&path, why))
+    }
 }

@@ -10,24 +10,22 @@ use foreshore_model::units::format_size;
 use foreshore_model::{Error, Position, Priority, Result, Role, Timestamp};
 use foreshore_net::Authority;
 use foreshore_protocol::Secret;
-use foreshore_server::Node;
 use foreshore_state::Entry;
 use foreshore_storage::free_bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::crypto::Passphrase;
 use super::history::{History, Route, Until};
 use super::manifest::{Backup, chunks_of};
-use super::replay::{Overlaps, Replay, hold_back_overdue};
+use super::replay::{Overlaps, Replay, fail_overdue_tasks};
 use super::repository::{Contents, Repository, TRANSFERS};
 use super::revocations::{KeptRevocations, Revocations};
-use super::seal::Passphrase;
-use crate::FOUNDER;
-use crate::cluster::Clock;
-use crate::hold::Hold;
-use crate::node::CoreNode;
-use crate::raft::{Checkpoint, Offline, failed};
-use crate::recover::stand_alone;
-use crate::sequencer::{SYSTEM, Sequencer, new_epoch};
+use crate::clock::Clock;
+use crate::files::failed;
+use crate::group::raft::{Checkpoint, Offline};
+use crate::group::sequencer::{SYSTEM, Sequencer, new_epoch};
+use crate::recover::{FOUNDER, become_only_core};
+use crate::start_block::StartBlock;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -151,7 +149,7 @@ impl Repository {
         key: &Secret,
         options: &RestoreOptions,
     ) -> Result<Restored> {
-        Hold::Restoring.place(dir)?;
+        StartBlock::Restoring.create(dir)?;
         let revocations = self.revocations_after(contents, self.end_of(&route).await?, dir).await?;
         if let Some(base) = route.base {
             self.download(base, &Offline::first_state(dir)?).await?;
@@ -175,8 +173,8 @@ impl Repository {
 
         let ((position, time), (mut data, overlaps)) = (replay.reached, replay.finish());
         let goes_back = !matches!(options.until, Until::Latest) || !options.skip.is_empty();
-        let held_back = if goes_back { hold_back_overdue(&mut data)? } else { 0 };
-        let revocations = revoke_and_hold(&mut data, revocations)?;
+        let held_back = if goes_back { fail_overdue_tasks(&mut data)? } else { 0 };
+        let revocations = revoke_and_deactivate(&mut data, revocations)?;
         let members = data.view()?.catalog().members.clone();
         let members = members
             .values()
@@ -185,8 +183,8 @@ impl Repository {
             .collect();
         let profile = Authority::adopt(dir, key)?.profile_for(dir, FOUNDER, Role::Core)?;
         let voided_tickets =
-            stand_alone(data, profile.member(), &Clock::open(dir)?)?.voided_tickets;
-        Hold::Restoring.lift(dir)?;
+            become_only_core(data, profile.member(), &Clock::open(dir)?)?.voided_tickets;
+        StartBlock::Restoring.remove(dir)?;
         Ok(Restored {
             from: route.base.map(|it| it.name.clone()),
             position,
@@ -224,28 +222,14 @@ impl Repository {
 }
 
 /// Commits the later revocations, and that the cluster awaits activation.
-fn revoke_and_hold(data: &mut Offline, revocations: Revocations) -> Result<KeptRevocations> {
+fn revoke_and_deactivate(data: &mut Offline, revocations: Revocations) -> Result<KeptRevocations> {
     let mut sequencer = Sequencer::begin(data.view()?, new_epoch(), SystemTime::now().into())?;
     let kept = sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
         let kept = revocations.apply(txn)?;
         let cluster = Cluster { awaits_activation: true, ..Cluster::clone(&txn.catalog().cluster) };
         txn.set_entry(Entry::Cluster, &cluster).map(|()| kept)
     })?;
-    sequencer.seal().iter().try_for_each(|batch| data.apply(batch)).map(|()| kept)
-}
-
-impl CoreNode {
-    /// Whether it was restored and may be a practice copy, which must touch nothing outside itself.
-    pub(crate) fn awaits_activation(&self) -> bool {
-        self.view().catalog().cluster.awaits_activation
-    }
-
-    pub(crate) async fn activated(&self) {
-        let mut views = self.views().clone();
-        if views.wait_for(|view| !view.catalog().cluster.awaits_activation).await.is_err() {
-            std::future::pending().await
-        }
-    }
+    sequencer.take_batch().iter().try_for_each(|batch| data.apply(batch)).map(|()| kept)
 }
 
 /// A disk of its own comes with a `lost+found`, and is empty all the same.
@@ -259,11 +243,11 @@ fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(listed.into_iter().filter(|path| !path.ends_with("lost+found")).collect())
 }
 
-/// The hold goes last, so that what an interruption leaves is not taken for a core.
+/// The start block goes last, so that what an interruption leaves is not taken for a core.
 fn empty(dir: &Path) -> Result<()> {
-    for path in entries(dir)?.iter().filter(|path| !path.ends_with(Hold::Restoring.file())) {
+    for path in entries(dir)?.iter().filter(|path| !path.ends_with(StartBlock::Restoring.file())) {
         let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
         removed.map_err(failed("remove", path))?;
     }
-    Hold::Restoring.lift(dir)
+    StartBlock::Restoring.remove(dir)
 }

@@ -18,8 +18,8 @@ use futures::{StreamExt, stream};
 use super::history::{History, Step};
 use super::manifest::Backup;
 use super::repository::{Contents, Repository, TRANSFERS};
-use crate::raft::failed;
-use crate::rocks::RocksStore;
+use crate::files::failed;
+use crate::group::rocks::RocksStore;
 
 /// The later revocations that a restore has kept.
 #[derive(Clone, Debug, Default)]
@@ -128,7 +128,7 @@ impl Revocations {
 }
 
 impl Repository {
-    /// All that the place knows of from after the commit `target` at `time`, in any of its histories.
+    /// All that the repository knows of from after the commit `target` at `time`, in any of its histories.
     /// It may need room for one backup in `dir`, and gives that back.
     pub(super) async fn revocations_after(
         &self,

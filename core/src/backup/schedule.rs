@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Position, Result};
-use foreshore_server::{Node, give_way, in_background};
+use foreshore_server::{give_way, in_background};
 use futures::FutureExt;
 use futures::future::{join, pending, select};
 use parking_lot::Mutex;
@@ -14,17 +14,15 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::create::CreateOptions;
+use super::location::Location;
 use super::manifest::Backup;
-use super::pace::Pace;
-use super::place::Place;
-use super::repository::Repository;
+use super::rate_limiter::RateLimiter;
+use super::repository::{CreateOptions, Repository};
 use super::segment::SEGMENT_BYTES;
-use super::source::{Offer, Source, log_leads_on};
-use crate::node::CoreNode;
+use super::source::{LocalCore, OpenCheckpoint, Source, log_continues_from};
 
 const RETRY: Duration = Duration::from_mins(1);
-const PARTING_TIME: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -40,7 +38,7 @@ pub struct Schedule {
 impl Schedule {
     /// Daily, keeping a week. `url` is as for [`Repository::open`].
     pub fn new(url: &str, options: CreateOptions) -> Result<Self> {
-        Place::parse(url).map(|_| Self {
+        Location::parse(url).map(|_| Self {
             url: url.into(),
             options,
             every: Duration::from_hours(24),
@@ -92,33 +90,36 @@ impl Progress {
 }
 
 /// Runs until it is dropped. The work is on a thread of its own, which gives way to requests.
-pub async fn keep_schedule(node: &Arc<CoreNode>, schedule: Option<&Schedule>) {
+pub async fn run_schedule(core: &LocalCore, progress: &Arc<Progress>, schedule: Option<&Schedule>) {
     let Some(schedule) = schedule.cloned() else { return };
-    node.activated().await;
-    let (keeper, token) = (Keeper::new(node, schedule), node.backups.threads.token());
+    core.group.activated().await;
+    let (scheduler, token) = (Scheduler::new(core, progress, schedule), progress.threads.token());
     let (_running, dropped) = oneshot::channel::<()>();
     let started =
         tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
             std::thread::Builder::new().name("backup".into()).spawn(move || {
                 give_way();
                 runtime.block_on(
-                    select(pin!(join(keeper.take_backups(), keeper.archive())), dropped).map(drop),
+                    select(pin!(join(scheduler.take_backups(), scheduler.archive())), dropped)
+                        .map(drop),
                 );
-                *keeper.node.backups.failures.lock() = Default::default();
-                drop((runtime, keeper, token));
+                *scheduler.progress.failures.lock() = Default::default();
+                drop((runtime, scheduler, token));
             })
         });
-    node.backups.note(Duty::Backups, started.err().map(|cause| Error::internal(cause.to_string())));
+    progress.note(Duty::Backups, started.err().map(|cause| Error::internal(cause.to_string())));
     pending().await
 }
 
 /// Waits until some core has put backups in the schedule's folder, and records that. Otherwise a
 /// core that leads for the first time would take an unmounted folder for a new one.
-pub async fn remember_folder(node: &CoreNode, schedule: Option<&Schedule>) {
+pub async fn remember_folder(core: &LocalCore, schedule: Option<&Schedule>) {
     let Some(Schedule { url, log_every, .. }) = schedule else { return };
-    let Ok(Some(folder)) = Place::parse(url).and_then(|place| place.folder()) else { return };
+    let Ok(Some(folder)) = Location::parse(url).and_then(|location| location.folder()) else {
+        return;
+    };
     loop {
-        let folder = folder.clone().used_by(node.dir());
+        let folder = folder.clone().used_by(&core.dir);
         let look = move || Ok(folder.holds_backups()?.then(|| folder.remember()));
         if let Ok(Some(())) = in_background("backup", look).await {
             return;
@@ -128,20 +129,22 @@ pub async fn remember_folder(node: &CoreNode, schedule: Option<&Schedule>) {
 }
 
 /// For a core that is stopping, with no other to carry on.
-pub async fn archive_rest(node: &Arc<CoreNode>, schedule: &Schedule) {
-    if node.awaits_activation() {
+pub async fn archive_rest(core: &LocalCore, progress: &Arc<Progress>, schedule: &Schedule) {
+    if core.group.awaits_activation() {
         return;
     }
-    let keeper = Keeper::new(node, schedule.clone());
+    let scheduler = Scheduler::new(core, progress, schedule.clone());
     let late = |_| Err(Error::unavailable("the time to stop in ran out"));
-    let archived = timeout(PARTING_TIME, keeper.catch_up(&mut None)).await.unwrap_or_else(late);
+    let archived =
+        timeout(SHUTDOWN_TIMEOUT, scheduler.catch_up(&mut None)).await.unwrap_or_else(late);
     if let Err(error) = archived {
         tracing::warn!("the end of the log is not archived: {error}");
     }
 }
 
-struct Keeper {
-    node: Arc<CoreNode>,
+struct Scheduler {
+    core: LocalCore,
+    progress: Arc<Progress>,
     schedule: Schedule,
     /// The commit from which archiving goes on. None until the repository has told.
     archived: Mutex<Option<Position>>,
@@ -149,15 +152,21 @@ struct Keeper {
     has_gap: Notify,
 }
 
-impl Keeper {
-    fn new(node: &Arc<CoreNode>, schedule: Schedule) -> Self {
-        Self { node: node.clone(), schedule, archived: Mutex::default(), has_gap: Notify::new() }
+impl Scheduler {
+    fn new(core: &LocalCore, progress: &Arc<Progress>, schedule: Schedule) -> Self {
+        Self {
+            core: core.clone(),
+            progress: progress.clone(),
+            schedule,
+            archived: Mutex::default(),
+            has_gap: Notify::new(),
+        }
     }
 
     async fn take_backups(&self) {
         loop {
             let outcome = self.back_up_if_due().await;
-            self.node.backups.note(Duty::Backups, outcome.clone().err());
+            self.progress.note(Duty::Backups, outcome.clone().err());
             match outcome {
                 Ok(wait) => _ = timeout(wait, self.has_gap.notified()).await,
                 Err(_) => {
@@ -174,23 +183,25 @@ impl Keeper {
 
     /// Returns how long it is until the next is due.
     async fn back_up_if_due(&self) -> Result<Duration> {
-        let (node, Schedule { options, every, keep, .. }) = (&self.node, &self.schedule);
+        let (core, Schedule { options, every, keep, .. }) = (&self.core, &self.schedule);
         let repository = self.open()?;
         let contents = repository.contents().await?;
         // A new leader has yet to apply all that the last one may have archived.
-        node.sync(Instant::now() + RETRY).await?;
+        core.cluster.sync(Instant::now() + RETRY).await?;
         let since = contents.log_wanted_after();
-        let has_log = log_leads_on(&node.view().replica, self.archived.lock().unwrap_or(since));
+        let has_log =
+            log_continues_from(&core.group.view().replica, self.archived.lock().unwrap_or(since));
         // A backup in plain text, or one whose key is lost, does not count.
         let last =
             contents.backups.last().filter(|it| it.is_encrypted() && !contents.keys.is_empty());
-        let age = last.map(|last| node.now().since(last.taken));
+        let age = last.map(|last| core.group.now().since(last.taken));
         if let Some(wait) = age.and_then(|age| every.checked_sub(age)).filter(|_| has_log) {
             return Ok(wait);
         }
 
-        let (offer, about) = Offer::take(node, since).await?;
-        let saving = repository.save(&contents, Source::Here(offer), about, node.now(), options);
+        let (opened, about) = OpenCheckpoint::take(core, since).await?;
+        let saving =
+            repository.save(&contents, Source::Here(opened), about, core.group.now(), options);
         let backup = saving.await?.backup;
         tracing::info!("backed up through {} as {}", backup.position, backup.name);
         self.archived.lock().get_or_insert(backup.position);
@@ -199,24 +210,24 @@ impl Keeper {
         let is_recent = |it: &&Backup| backup.taken.since(it.taken) < promised;
         let recent =
             NonZeroUsize::MIN.saturating_add(contents.backups.iter().filter(is_recent).count());
-        node.backups.note(Duty::Pruning, repository.prune(recent.max(*keep)).await.err());
+        self.progress.note(Duty::Pruning, repository.prune(recent.max(*keep)).await.err());
         // If the log is outrun during each backup, they must still not run back to back.
-        sleep(node.now().since(backup.taken)).await;
-        Ok(every.saturating_sub(node.now().since(backup.taken)))
+        sleep(core.group.now().since(backup.taken)).await;
+        Ok(every.saturating_sub(core.group.now().since(backup.taken)))
     }
 
     async fn archive(&self) {
         let mut repository = None;
         // A new leader may not yet have all that the last one archived.
-        self.node.sync(Instant::now() + RETRY).await.ok();
+        self.core.cluster.sync(Instant::now() + RETRY).await.ok();
         loop {
-            self.node.backups.note(Duty::Archiving, self.catch_up(&mut repository).await.err());
+            self.progress.note(Duty::Archiving, self.catch_up(&mut repository).await.err());
             sleep(self.schedule.log_every).await;
         }
     }
 
     fn open(&self) -> Result<Repository> {
-        Repository::open_to_write(&self.schedule.url, self.node.dir(), false)
+        Repository::open_to_write(&self.schedule.url, &self.core.dir, false)
     }
 
     /// The place with its key, and the commit to go on from. None if it needs a backup first.
@@ -226,16 +237,16 @@ impl Keeper {
         if contents.backups.is_empty() || contents.keys.is_empty() {
             return Ok(None);
         }
-        let (cluster, options) = (self.node.authority.fingerprint(), &self.schedule.options);
+        let (cluster, options) = (self.core.authority.fingerprint(), &self.schedule.options);
         let claimed =
-            repository.claim(&contents, &cluster, &self.node.authority.key(), options).await?;
+            repository.claim(&contents, &cluster, &self.core.authority.key(), options).await?;
         let known = self.archived.lock().filter(|position| contents.holds(*position));
         Ok(Some((claimed, known.unwrap_or(contents.log_wanted_after()))))
     }
 
     /// `claimed` is kept from one call to the next, for as long as all goes well.
     async fn catch_up(&self, claimed: &mut Option<Repository>) -> Result<()> {
-        let (head, known) = (self.node.view().position(), *self.archived.lock());
+        let (head, known) = (self.core.group.view().position(), *self.archived.lock());
         let resumed = match claimed.take().zip(known) {
             Some((repository, after)) if after == head || repository.is_still_claimed().await? => {
                 Some((repository, after))
@@ -247,11 +258,11 @@ impl Keeper {
             self.has_gap.notify_one();
             return Ok(());
         };
-        let mut pace = Pace::new(self.schedule.options.rate);
+        let mut limiter = RateLimiter::new(self.schedule.options.rate);
         loop {
-            let view = self.node.view();
-            *self.archived.lock() = log_leads_on(&view.replica, after).then_some(after);
-            if !log_leads_on(&view.replica, after) {
+            let view = self.core.group.view();
+            *self.archived.lock() = log_continues_from(&view.replica, after).then_some(after);
+            if !log_continues_from(&view.replica, after) {
                 self.has_gap.notify_one();
                 return Err(Error::unavailable(
                     "the archived log has a gap, and resumes after the backup that is now due",
@@ -264,7 +275,7 @@ impl Keeper {
             let batch = view.log_after(after, SEGMENT_BYTES)?;
             drop(view);
             repository.put_log(&batch).await?;
-            pace.after(batch.weight()).await;
+            limiter.after(batch.weight()).await;
             after = batch.through;
         }
     }

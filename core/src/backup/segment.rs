@@ -1,4 +1,4 @@
-//! A stretch of the archived log. Its name says enough to plan a restore without reading it.
+//! A segment of the archived log. Its name says enough to plan a restore without reading it.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Timestamp};
 
-use super::repository::hash;
+use super::layout::hash;
 
 /// About how much log goes into one, before compression.
 pub const SEGMENT_BYTES: usize = 4 << 20;
@@ -81,5 +81,5 @@ impl fmt::Display for Segment {
 }
 
 fn failed(cause: std::io::Error) -> Error {
-    Error::internal(format!("zstd failed on a stretch of the log: {cause}"))
+    Error::internal(format!("zstd failed on a segment of the log: {cause}"))
 }

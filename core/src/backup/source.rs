@@ -1,32 +1,34 @@
 //! What a backup is read from: a checkpoint, in this process or at the other end of a stream.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
 use foreshore_model::{Error, Position, Result, Timestamp};
-use foreshore_net::{Channel, FrameReader, FrameWriter};
+use foreshore_net::{Authority, Channel, FrameReader, FrameWriter};
 use foreshore_protocol::Secret;
 use foreshore_server::{blocking, in_background};
 use foreshore_state::{Replica, Store, View};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::manifest::CHUNK_BYTES;
-use super::pace::Pace;
+use super::layout::CHUNK_BYTES;
+use super::rate_limiter::RateLimiter;
 use super::segment::SEGMENT_BYTES;
-use crate::node::CoreNode;
-use crate::raft::{Checkpoint, StoreFile};
-use crate::rocks::{RocksSnapshot, RocksStore};
+use crate::cluster::ClusterState;
+use crate::group::Group;
+use crate::group::raft::{Checkpoint, Consensus, StoreFile};
+use crate::group::rocks::{RocksSnapshot, RocksStore};
 
-const CATCH_UP_TIME: Duration = Duration::from_secs(5);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A part is sent in pieces, evenly spaced. Whole, it would hold up a thread that serves requests.
 const PIECE_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-enum Question {
+enum SourceRequest {
     /// Always the first. `since` is the newest commit that the asker has.
     Describe { since: Position },
     /// Answered with the part's length, and then with its pieces, at `rate` bytes a second.
@@ -54,46 +56,57 @@ pub struct Description {
     pub time: Timestamp,
     /// Whether it is known to hold all that had been committed when it was asked for.
     pub is_current: bool,
-    /// Whether its log leads on from `since`.
+    /// Whether its log continues from `since`.
     pub has_log: bool,
     pub files: Vec<StoreFile>,
 }
 
-pub struct Offer {
+/// The parts of a running core that backups use.
+#[derive(Clone)]
+pub struct LocalCore {
+    pub group: Arc<Group>,
+    pub consensus: Consensus,
+    pub cluster: Arc<ClusterState>,
+    pub authority: Arc<Authority>,
+    pub dir: PathBuf,
+}
+
+/// A checkpoint, opened for reading.
+pub struct OpenCheckpoint {
     view: Arc<View<RocksSnapshot>>,
     // Last, so that the files outlive the store that has them open.
     checkpoint: Checkpoint,
 }
 
-impl Offer {
-    pub async fn take(node: &CoreNode, since: Position) -> Result<(Self, Description)> {
-        if node.awaits_activation() {
+impl OpenCheckpoint {
+    pub async fn take(core: &LocalCore, since: Position) -> Result<(Self, Description)> {
+        if core.group.awaits_activation() {
             return Err(Error::condition_failed(
                 "this cluster was restored and may be a practice copy, whose backups would pass for \
                  the real ones; if it is the real cluster, run `cluster activate` first",
             ));
         }
         // A core that has lost its majority is the one most worth a backup.
-        let is_current = node.sync(Instant::now() + CATCH_UP_TIME).await.is_ok();
-        let checkpoint = node.consensus.checkpoint().await?;
-        let (offer, files) = blocking(move || {
+        let is_current = core.cluster.sync(Instant::now() + CATCH_UP_TIMEOUT).await.is_ok();
+        let checkpoint = core.consensus.checkpoint().await?;
+        let (opened, files) = blocking(move || {
             let files = checkpoint.list()?;
             let snapshot = RocksStore::open_to_read(checkpoint.path())?.snapshot()?;
             let replica = Replica::load(&snapshot)?;
             Ok((Self { view: Arc::new(View::new(snapshot, replica)), checkpoint }, files))
         })
         .await?;
-        let (authority, replica) = (&node.authority, &offer.view.replica);
+        let (authority, replica) = (&core.authority, &opened.view.replica);
         let description = Description {
             cluster: authority.fingerprint(),
             authority: authority.key(),
             position: replica.position,
             time: replica.time,
             is_current,
-            has_log: log_leads_on(replica, since),
+            has_log: log_continues_from(replica, since),
             files,
         };
-        Ok((offer, description))
+        Ok((opened, description))
     }
 
     async fn read(&self, part: Part) -> Result<Bytes> {
@@ -111,60 +124,60 @@ impl Offer {
     }
 }
 
-pub fn log_leads_on(replica: &Replica, from: Position) -> bool {
+pub fn log_continues_from(replica: &Replica, from: Position) -> bool {
     replica.has_reached(from) && replica.log_floor().seq <= from.seq
 }
 
 pub enum Source {
-    Here(Offer),
+    Here(OpenCheckpoint),
     There(Box<Channel>),
 }
 
 impl Source {
-    pub async fn over(mut talk: Channel, since: Position) -> Result<(Self, Description)> {
-        let description = talk.ask(&Question::Describe { since }).await?;
-        Ok((Self::There(talk.into()), description))
+    pub async fn over(mut channel: Channel, since: Position) -> Result<(Self, Description)> {
+        let description = channel.ask(&SourceRequest::Describe { since }).await?;
+        Ok((Self::There(channel.into()), description))
     }
 
     /// Takes as long as `rate` bytes a second demand.
     pub async fn read(&mut self, part: Part, rate: u64) -> Result<Bytes> {
-        let talk = match self {
-            Self::There(talk) => talk,
-            Self::Here(offer) => {
-                let (mut pace, bytes) = (Pace::new(rate), offer.read(part).await?);
-                pace.after(bytes.len()).await;
+        let channel = match self {
+            Self::There(channel) => channel,
+            Self::Here(opened) => {
+                let (mut limiter, bytes) = (RateLimiter::new(rate), opened.read(part).await?);
+                limiter.after(bytes.len()).await;
                 return Ok(bytes);
             }
         };
-        let len: usize = talk.ask(&Question::Read { part, rate }).await?;
+        let len: usize = channel.ask(&SourceRequest::Read { part, rate }).await?;
         let mut bytes = Vec::with_capacity(len.min(CHUNK_BYTES as usize));
         while bytes.len() < len {
-            let piece: Option<Bytes> = talk.reader.next().await?;
+            let piece: Option<Bytes> = channel.reader.next().await?;
             bytes.extend_from_slice(&piece.ok_or(Error::unavailable("the core stopped sending"))?);
         }
         Ok(bytes.into())
     }
 }
 
-/// Answers an administrator's questions about one checkpoint, which lasts as long as the stream.
+/// Serves an administrator's reads of one checkpoint, which lasts as long as the stream.
 pub async fn serve(
-    node: &CoreNode,
+    core: &LocalCore,
     reader: &mut FrameReader,
     writer: &mut FrameWriter,
 ) -> Result<()> {
     writer.set_priority(-1);
-    let Some(Question::Describe { since }) = reader.next().await? else { return Ok(()) };
-    let (offer, description) = Offer::take(node, since).await?;
+    let Some(SourceRequest::Describe { since }) = reader.next().await? else { return Ok(()) };
+    let (opened, description) = OpenCheckpoint::take(core, since).await?;
     writer.send(&Result::<_>::Ok(description)).await?;
-    while let Some(Question::Read { part, rate }) = reader.next().await? {
-        let bytes = offer.read(part).await;
+    while let Some(SourceRequest::Read { part, rate }) = reader.next().await? {
+        let bytes = opened.read(part).await;
         writer.send(&bytes.as_ref().map(Bytes::len)).await?;
-        let (mut pace, mut rest) = (Pace::new(rate), bytes.unwrap_or_default());
+        let (mut limiter, mut rest) = (RateLimiter::new(rate), bytes.unwrap_or_default());
         while !rest.is_empty() {
             let piece = rest.split_to(PIECE_BYTES.min(rest.len()));
             writer.send(&piece).await?;
             tokio::select! {
-                () = pace.after(piece.len()) => {}
+                () = limiter.after(piece.len()) => {}
                 () = writer.stopped() => return Ok(()),
             }
         }

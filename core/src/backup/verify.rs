@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use foreshore_model::{Error, Position, Result};
 use futures::{StreamExt, TryStreamExt, future, stream};
 
+use super::crypto::{Passphrase, is_encrypted};
 use super::history::History;
-use super::keys::is_encrypted;
-use super::repository::{Contents, KEYS, LABEL, Repository, TRANSFERS};
-use super::seal::Passphrase;
+use super::layout::{KEYS, LABEL};
+use super::repository::{Contents, Repository, TRANSFERS};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,13 +37,13 @@ impl Repository {
     async fn check_all(&self, passphrase: Option<&Passphrase>) -> Result<Verdict> {
         let contents = self.contents().await?;
         let newest = contents.backups.last().ok_or_else(|| self.holds_no_backup(&contents))?;
-        let place = match passphrase {
+        let location = match passphrase {
             Some(passphrase) => self.unlock(&contents, passphrase).await?,
             None => self.clone(),
         };
-        let is_unlocked = !place.keys.is_empty();
+        let is_unlocked = !location.keys.is_empty();
         if let Some(passphrase) = passphrase.filter(|_| !is_unlocked && !newest.is_encrypted()) {
-            place.authority(newest, passphrase)?;
+            location.authority(newest, passphrase)?;
         }
         let damaged = contents.damaged.iter().map(|(_, error)| error).chain(&contents.damaged_keys);
         let mut faults = Vec::from_iter(damaged.map(Error::to_string));
@@ -54,7 +54,7 @@ impl Repository {
         for backup in &contents.backups {
             if backup.is_encrypted() && contents.keys.is_empty() {
                 faults.push(format!("the key of {} is missing from {KEYS}/", backup.name));
-            } else if is_unlocked && let Err(fault) = place.files(backup) {
+            } else if is_unlocked && let Err(fault) = location.files(backup) {
                 faults.push(fault.to_string());
             } else {
                 readable.push(backup);
@@ -64,13 +64,13 @@ impl Repository {
         let chunks = BTreeSet::from_iter(readable.iter().flat_map(|backup| {
             backup.chunks().into_iter().map(|name| (name, is_unlocked && backup.is_encrypted()))
         }));
-        let check_chunk = async |(name, decrypt)| place.chunk(name, decrypt).await.map(drop);
+        let check_chunk = async |(name, decrypt)| location.chunk(name, decrypt).await.map(drop);
         let bad_chunks = failures(chunks, check_chunk).await?;
         let check_segment = async |segment| {
             if is_unlocked {
-                return place.segment(segment).await.map(drop);
+                return location.segment(segment).await.map(drop);
             }
-            let object = place.segment_object(segment).await?;
+            let object = location.segment_object(segment).await?;
             if is_encrypted(&object) { Ok(()) } else { segment.unpack(&object).map(drop) }
         };
         let bad_log = failures(&contents.log, check_segment).await?;

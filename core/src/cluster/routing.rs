@@ -6,18 +6,19 @@
 use std::time::Duration;
 
 use foreshore_model::cluster::{ClusterChange, shut_out};
-use foreshore_model::{Error, ErrorKind, Result, Role};
-use foreshore_protocol::{Reply, Request, Retry};
-use foreshore_server::{Node, RequestContext};
+use foreshore_model::{Error, ErrorKind, Position, Result, Role};
+use foreshore_protocol::{Context, Reply, Request, Retry};
+use foreshore_server::{Caller, Lane, RequestContext};
+use futures::TryFutureExt;
 use tokio::time::{Instant, timeout_at};
 
-use crate::node::CoreNode;
-use crate::raft::{Line, NodeId, Roster, not_leading};
+use super::state::ClusterState;
+use crate::group::raft::{Membership, NodeId, PeerClients, not_leading};
 
 /// A leader that is handing over, or whose lease has lapsed for a moment, is still named as one.
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
-impl CoreNode {
+impl ClusterState {
     /// Has `here` answer if this core leads, and otherwise the core that does.
     pub async fn at_leader<F: Future<Output = Result<Reply>>>(
         &self,
@@ -25,13 +26,13 @@ impl CoreNode {
         mut cx: RequestContext,
         here: impl Fn(Request, RequestContext) -> F,
     ) -> Result<Reply> {
-        let (mut rosters, mut in_doubt) = (self.consensus.rosters(), None);
+        let (mut memberships, mut in_doubt) = (self.consensus.memberships(), None);
         loop {
-            if self.fellowship.is_cut_off() {
+            if self.is_cut_off() {
                 return Err(in_doubt.unwrap_or(Error::unavailable(NO_MAJORITY)));
             }
-            let leader = rosters.borrow_and_update().leader;
-            let deposed = async { rosters.wait_for(|now| now.leader != leader).await.is_ok() };
+            let leader = memberships.borrow_and_update().leader;
+            let deposed = async { memberships.wait_for(|now| now.leader != leader).await.is_ok() };
             let attempt = async {
                 match leader {
                     None => Err(not_leading()),
@@ -44,7 +45,7 @@ impl CoreNode {
                     },
                 }
             };
-            let mut is_cut_off = self.fellowship.is_cut_off.subscribe();
+            let mut is_cut_off = self.is_cut_off.subscribe();
             let outcome = tokio::select! {
                 biased;
                 _ = is_cut_off.wait_for(|it| *it) => Err(unanswered(&request, NO_MAJORITY)),
@@ -55,10 +56,10 @@ impl CoreNode {
                 settled => return settled.map_err(|error| error.after(in_doubt)),
             };
             let is_unknown = error.kind() == ErrorKind::OutcomeUnknown;
-            let has_moved = |now: &Roster| now.leader != leader;
+            let has_moved = |now: &Membership| now.leader != leader;
             let pause = cx.deadline.min(Instant::now() + RETRY_PAUSE);
             let is_worth_repeating = (!is_unknown || request.rules().retry != Retry::Never)
-                && (timeout_at(pause, rosters.wait_for(has_moved)).await.is_ok()
+                && (timeout_at(pause, memberships.wait_for(has_moved)).await.is_ok()
                     || error == not_leading())
                 && Instant::now() < cx.deadline;
             if is_unknown {
@@ -70,19 +71,72 @@ impl CoreNode {
         }
     }
 
+    /// The leader's newest position. Fails as history lost if `within` is not in its history.
+    pub async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
+        let here = |_, _| self.confirmed_head(within, deadline).map_ok(Reply::Position);
+        let caller = Caller { member: self.group.member().clone(), chain: Vec::new() };
+        let cx =
+            RequestContext { caller, context: Context::default(), deadline, lane: Lane::Light };
+        match Box::pin(self.at_leader(Request::Head { within }, cx, here)).await? {
+            Reply::Position(head) => Ok(head),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    /// Waits until this core's view holds all that is committed now.
+    pub async fn sync(&self, deadline: Instant) -> Result<Position> {
+        let head = self.head(None, deadline).await?;
+        self.group
+            .reaches(head, deadline)
+            .await
+            .then_some(head)
+            .ok_or_else(|| Error::unavailable("this core did not catch up in time"))
+    }
+
+    /// The newest position, if this core leads.
+    pub async fn confirmed_head(
+        &self,
+        within: Option<Position>,
+        deadline: Instant,
+    ) -> Result<Position> {
+        let confirmed = timeout_at(deadline, self.consensus.confirm_leader()).await;
+        confirmed.map_err(|_| {
+            Error::unavailable("no majority confirmed this core as leader in time")
+        })??;
+        let view = self.group.view();
+        match within.filter(|position| !view.replica.has_reached(*position)) {
+            None => Ok(view.position()),
+            Some(position) => Err(Error::history_lost(format!(
+                "position {position} is not in the core's history: the core was restored from an older copy, \
+                 or the position is another cluster's"
+            ))),
+        }
+    }
+
+    /// For after a catch-up, since the request was authorised on an older view.
+    pub fn check_grant_is_current(&self, cx: &RequestContext) -> Result<()> {
+        if cx.caller.member_in(self.group.member(), self.group.view().catalog())?
+            != cx.caller.member
+        {
+            return Err(Error::unavailable("the caller's grant has just changed; try again"));
+        }
+        Ok(())
+    }
+
     async fn forward_to(
         &self,
         leader: NodeId,
         request: Request,
         cx: &RequestContext,
     ) -> Result<Reply> {
-        let own_removal = ClusterChange::Remove { core: self.member().name.clone() };
+        let own_removal = ClusterChange::Remove { core: self.group.member().name.clone() };
         let removes_this_core =
             matches!(&request, Request::ChangeCluster(it) if *it == own_removal);
-        match self.line_to(leader)?.requests.request(request, cx.onward(), cx.time_left()).await {
-            // The removal cuts the line that its answer would have come down.
+        match self.clients_for(leader)?.requests.request(request, cx.onward(), cx.time_left()).await
+        {
+            // Removing this core closes the connection, so the reply may never arrive.
             Err(error) if error == shut_out() && removes_this_core => Ok(Reply::Done),
-            // That is no verdict on the caller, whom another core will serve.
+            // This core was removed. The caller was not, and should try another core.
             Err(error) if error == shut_out() && cx.caller.member.role != Role::Core => {
                 Err(Error::unavailable(error.message()))
             }
@@ -90,17 +144,17 @@ impl CoreNode {
         }
     }
 
-    /// The way to the leader, if that is another core.
-    pub fn line_to_leader(&self) -> Result<Line> {
-        let leader = self.consensus.rosters().borrow().leader;
-        self.line_to(leader.filter(|id| *id != self.consensus.id()).ok_or_else(not_leading)?)
+    /// The connections to the leader, if that is another core.
+    pub fn leader_clients(&self) -> Result<PeerClients> {
+        let leader = self.consensus.memberships().borrow().leader;
+        self.clients_for(leader.filter(|id| *id != self.consensus.id()).ok_or_else(not_leading)?)
     }
 
-    fn line_to(&self, id: NodeId) -> Result<Line> {
-        let rosters = self.consensus.rosters();
-        let roster = rosters.borrow();
-        let seat = roster.seats.get(&id).ok_or_else(not_leading)?;
-        Ok(self.fellowship.peers.line(id, &seat.address))
+    fn clients_for(&self, id: NodeId) -> Result<PeerClients> {
+        let memberships = self.consensus.memberships();
+        let membership = memberships.borrow();
+        let info = membership.nodes.get(&id).ok_or_else(not_leading)?;
+        Ok(self.peers.clients(id, &info.address))
     }
 }
 

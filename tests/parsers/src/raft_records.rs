@@ -13,7 +13,8 @@ use tokio::sync::Semaphore;
 use crate::batches::CODEC;
 use crate::core_sources::record::Record;
 use crate::core_sources::types::{
-    Applied, Entry, LogId, Membership, Proposal, Seat, StoredMembership, Vote, proposal, weight,
+    Applied, Entry, LogId, NodeInfo, Proposal, RaftMembership, StoredMembership, Vote, proposal,
+    weight,
 };
 use crate::{Budget, Parser, accepted, samples};
 
@@ -25,9 +26,10 @@ const BUDGET: Budget = Budget { per_byte: 128, ..CODEC };
 fn seeds() -> Vec<Vec<u8>> {
     let leader_id = LeaderId { term: 3, node_id: 2 };
     let log_id = LogId::new(leader_id, 300);
-    let seat = |id| Seat { name: format!("c{id}"), address: format!("h:{id}"), standby: id == 4 };
-    let members = BTreeMap::from_iter((1..=4).map(|id| (id, seat(id))));
-    let membership = Membership::new(vec![[1].into(), [1, 2, 3].into()], members).unwrap();
+    let info =
+        |id| NodeInfo { name: format!("c{id}"), address: format!("h:{id}"), standby: id == 4 };
+    let members = BTreeMap::from_iter((1..=4).map(|id| (id, info(id))));
+    let membership = RaftMembership::new(vec![[1].into(), [1, 2, 3].into()], members).unwrap();
     let last_membership = StoredMembership::new(Some(log_id), membership.clone());
     let entry = |payload| Entry { log_id, payload }.to_row();
     let batch = &samples::batches()[0];
@@ -73,7 +75,7 @@ fn read<T: Record + std::fmt::Debug>(input: &[u8]) -> Option<T> {
     Some(record)
 }
 
-fn assert_seated(membership: &Membership) {
-    let is_seated = |voter| membership.get_node(&voter).is_some();
-    assert!(membership.voter_ids().all(is_seated), "a voter has no address");
+fn assert_seated(membership: &RaftMembership) {
+    let has_joined = |voter| membership.get_node(&voter).is_some();
+    assert!(membership.voter_ids().all(has_joined), "a voter has no address");
 }

@@ -243,7 +243,7 @@ impl World {
         cluster.voters[0].start();
         let view = cluster.apply(0, entries).expect("a backup is not empty");
         let sequencer = Sequencer::begin(view, self.new_epoch(), START + self.elapsed());
-        let first = cluster.entry(sequencer.unwrap().seal());
+        let first = cluster.entry(sequencer.unwrap().take_batch());
         drop(cluster);
         self.commit(first);
         let mut cluster = self.cluster.borrow_mut();

@@ -78,31 +78,31 @@ impl Seat {
                 world.pause(20..40).await;
                 continue;
             }
-            let term =
+            let pipeline =
                 ProposalPipeline::begin(self.clone(), world.new_epoch(), world.core_clock(*voter));
-            let mut term = term.unwrap();
-            let Err(end) = self.lead(&mut term, &mut jobs).await else { return };
-            term.abandon(&end).await;
+            let mut pipeline = pipeline.unwrap();
+            let Err(end) = self.lead(&mut pipeline, &mut jobs).await else { return };
+            pipeline.abandon(&end).await;
         }
     }
 
     async fn lead(
         &self,
-        term: &mut ProposalPipeline<Self>,
+        pipeline: &mut ProposalPipeline<Self>,
         jobs: &mut mpsc::UnboundedReceiver<Job<Rows>>,
     ) -> Result<()> {
         let Self { world, voter } = self;
         loop {
-            let has_room = term.has_room();
+            let has_room = pipeline.has_room();
             tokio::select! {
                 biased;
-                landed = term.land() => landed?,
+                committed = pipeline.next_commit() => committed?,
                 job = jobs.recv(), if has_room => {
                     let Some(first) = job else { return Ok(()) };
-                    term.sequencer.set_wall_clock(world.core_clock(*voter));
+                    pipeline.sequencer.set_wall_clock(world.core_clock(*voter));
                     let waiting = std::iter::from_fn(|| jobs.try_recv().ok());
-                    std::iter::once(first).chain(waiting).for_each(|job| term.run(job));
-                    term.propose().await?;
+                    std::iter::once(first).chain(waiting).for_each(|job| pipeline.run(job));
+                    pipeline.propose().await?;
                 }
                 () = world.pause(20..500) => if !world.believes_it_leads(*voter) {
                     return Err(not_leading());
@@ -111,7 +111,7 @@ impl Seat {
         }
     }
 
-    /// Has the sequencer run `work`, and gives its outcome when the term allows.
+    /// Has the sequencer run `work`, and gives its outcome when the pipeline allows.
     pub async fn sequence<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Sequencer<Rows>) -> Result<T> + Send + 'static,

@@ -1,4 +1,4 @@
-//! The leader's standing duties, on the core's own code: delayed tasks, and a sink.
+//! The leader's background duties, on the core's own code: delayed tasks, and a sink.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The leader's chores: freeing what is due, purging, and running the policy.
+//! The leader's sweeper: freeing what is due, purging, and running the policy.
 
 use std::sync::Arc;
 

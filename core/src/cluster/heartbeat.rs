@@ -1,0 +1,270 @@
+//! Heartbeats between cores, apart from Raft's own.
+//!
+//! Each core polls all the others. The replies let it compare clocks, learn which disk is fullest, and
+//! find out that it has been removed. It also asks the leader for its head, which bounds how stale its
+//! own view is, and it tells connected clients which core leads.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use foreshore_model::cluster::{self, CoreStatus, Heartbeat, Standing};
+use foreshore_model::{Error, Position, Result};
+use foreshore_protocol::{Context, Notice, Reply, Request};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::routing::NO_MAJORITY;
+use super::state::ClusterState;
+use crate::clock::Reading;
+use crate::group::raft::{Membership, NodeId};
+
+const INTERVAL: Duration = Duration::from_millis(400);
+const TIMEOUT: Duration = Duration::from_millis(1500);
+/// Time for an election, and for another if its vote is split.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
+
+/// What each core said, this one included, or why it did not.
+pub(super) type PeerHealth = BTreeMap<NodeId, Result<Heartbeat>>;
+
+impl ClusterState {
+    /// Runs until the other cores say that this one is no longer among them.
+    pub async fn run_heartbeats(&self) -> Error {
+        tokio::select! {
+            shut_out = self.monitor_peers() => shut_out,
+            never = self.monitor_leader() => match never {},
+            never = self.publish_notices() => match never {},
+        }
+    }
+
+    async fn monitor_peers(&self) -> Error {
+        let mut previous = self.group.view().position();
+        loop {
+            let (membership, reading) = (self.consensus.membership(), Reading::take());
+            let proposed = self.consensus.disk_budget().proposed();
+            let health = self.poll_peers(&membership).await;
+            if health.values().any(|it| it.as_ref().is_err_and(|it| *it == cluster::shut_out())) {
+                return cluster::shut_out();
+            }
+            self.consensus
+                .disk_budget()
+                .set_fullest_other(self.fullest(&membership, &health), proposed);
+            let is_current =
+                |id| matches!(health.get(id), Some(Ok(it)) if it.position.seq >= previous.seq);
+            self.consensus
+                .disk_budget()
+                .set_voters_are_current(membership.voters.iter().all(is_current));
+            previous = self.group.view().position();
+            let other_voters = membership.voters.iter().filter(|id| **id != self.consensus.id());
+            let times = other_voters.filter_map(|id| Some(health.get(id)?.as_ref().ok()?.time));
+            let clock = &self.clock;
+            clock.compare(reading, &Vec::from_iter(times), membership.voters.len());
+            self.consensus.allow_candidacy(!clock.is_outvoted() && !*self.is_leaving.borrow());
+            if self.leads() {
+                let done = match clock.is_outvoted() {
+                    true => self.hand_over(None).await,
+                    false => self.update_membership(&health).await,
+                };
+                done.unwrap_or_else(|cause| tracing::debug!("the leader will try again: {cause}"));
+            }
+            let membership = self.consensus.membership();
+            self.peers.forget_all_but(|id| membership.nodes.contains_key(&id));
+            sleep(INTERVAL).await;
+        }
+    }
+
+    /// The spare bytes and the name of the other voter that has the fewest. One that is silent
+    /// holds nothing up, and nor does a standby.
+    fn fullest(&self, membership: &Membership, health: &PeerHealth) -> Option<(u64, String)> {
+        let others = membership.voters.iter().filter(|id| **id != self.consensus.id());
+        let spare = |id| {
+            let bytes = health.get(id)?.as_ref().ok()?.spare_bytes?;
+            Some((bytes, membership.nodes.get(id)?.name.clone()))
+        };
+        others.filter_map(spare).min()
+    }
+
+    /// Learns how fresh this core is, and whether it is with the majority.
+    async fn monitor_leader(&self) -> Infallible {
+        let mut heard_at = Instant::now();
+        loop {
+            let (asked_at, deadline) = (self.group.now(), Instant::now() + TIMEOUT);
+            if let Ok(head) = self.ask_for_head(deadline).await {
+                heard_at = Instant::now();
+                self.note_cut_off(false);
+                if self.group.reaches(head, deadline).await {
+                    *self.fresh_as_of.lock() = Some(asked_at);
+                }
+            } else if heard_at.elapsed() >= CUT_OFF_AFTER {
+                self.note_cut_off(true);
+            }
+            sleep(if self.is_cut_off() { INTERVAL / 4 } else { INTERVAL }).await;
+        }
+    }
+
+    /// One attempt, which is made even while this core counts as cut off.
+    async fn ask_for_head(&self, deadline: Instant) -> Result<Position> {
+        if self.leads() {
+            return self.confirmed_head(None, deadline).await;
+        }
+        let head = Request::Head { within: None };
+        match self.leader_clients()?.control.request(head, Context::default(), TIMEOUT).await? {
+            Reply::Position(head) => Ok(head),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    fn note_cut_off(&self, is: bool) {
+        if self.is_cut_off.send_if_modified(|was| std::mem::replace(was, is) != is) {
+            tracing::warn!(
+                "{}",
+                if is { NO_MAJORITY } else { "this core is with the majority again" }
+            );
+        }
+    }
+
+    async fn publish_notices(&self) -> Infallible {
+        let mut memberships = self.consensus.memberships();
+        let (mut is_cut_off, mut is_leaving) =
+            (self.is_cut_off.subscribe(), self.is_leaving.subscribe());
+        loop {
+            self.publish_notice();
+            tokio::select! {
+                Ok(()) = memberships.changed() => {}
+                _ = is_cut_off.changed() => {}
+                _ = is_leaving.changed() => {}
+            }
+        }
+    }
+
+    pub fn publish_notice(&self) {
+        let membership = self.consensus.membership();
+        let leader = membership.leader.and_then(|id| membership.nodes.get(&id));
+        let notice = Notice {
+            cores: membership.addresses(),
+            leader: leader.map(|info| info.address.clone()),
+            go_elsewhere: self.is_cut_off() || *self.is_leaving.borrow(),
+        };
+        let before = self.notices.borrow().clone();
+        if let Some(leader) =
+            leader.filter(|_| membership.nodes.len() > 1 && notice.leader != before.leader)
+        {
+            tracing::info!("core {:?} leads", leader.name);
+        }
+        if notice != before {
+            self.notices.send_replace(notice);
+        }
+    }
+
+    pub fn leads(&self) -> bool {
+        self.consensus.membership().leader == Some(self.consensus.id())
+    }
+
+    /// What is wrong with this core itself: its place in the cluster, its clock or its disk.
+    fn node_problems(&self) -> Vec<String> {
+        let recovering = "this core was not stopped cleanly and may have shown later commits than \
+                          it has now, so it serves no data until it hears from a leader";
+        let problems = [
+            self.is_cut_off().then(|| NO_MAJORITY.into()),
+            self.consensus.is_recovering().then(|| recovering.into()),
+            self.clock.problem(self.group.view().replica.time),
+            self.consensus.snapshot_problem(),
+            self.group.check_disk_space().err().map(|error| error.to_string()),
+        ];
+        problems.into_iter().flatten().collect()
+    }
+
+    /// All that needs an operator, as one line of the core's status.
+    pub fn problem(&self) -> Option<String> {
+        let mut problems = self.node_problems();
+        problems.extend((self.other_problems)());
+        problems.extend(self.last_seen.rejected_writes());
+        (!problems.is_empty()).then(|| problems.join("; "))
+    }
+
+    fn heartbeat(&self) -> Heartbeat {
+        let view = self.group.view();
+        Heartbeat {
+            id: self.consensus.id(),
+            address: self.info.address.clone(),
+            time: Reading::take().time,
+            log_writes: Some(self.consensus.log_writes().own()),
+            spare_bytes: self.consensus.disk_budget().own_spare(),
+            position: view.position(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            problem: self.problem(),
+            is_impaired: !self.node_problems().is_empty(),
+            serving: self.last_seen.ephemeral_connected(view.catalog()),
+        }
+    }
+
+    pub fn exchange_heartbeats(&self, theirs: Heartbeat) -> Heartbeat {
+        self.peers.locate(theirs.id, &theirs.address);
+        self.last_seen.note_elsewhere(theirs.serving, self.group.now());
+        self.heartbeat()
+    }
+
+    pub(super) async fn poll_peers(&self, membership: &Membership) -> PeerHealth {
+        let own = self.heartbeat();
+        let poll = async |id: NodeId, address: &str| {
+            if id == own.id {
+                return Ok(own.clone());
+            }
+            let (clients, asked) = (self.peers.clients(id, address).control, Instant::now());
+            match clients
+                .request(Request::Heartbeat(own.clone().into()), Context::default(), TIMEOUT)
+                .await?
+            {
+                Reply::Heartbeat(heartbeat) if heartbeat.id == id => {
+                    self.round_trips.lock().insert(id, asked.elapsed());
+                    self.consensus.log_writes().note(id, heartbeat.log_writes.unwrap_or(0));
+                    Ok(*heartbeat)
+                }
+                Reply::Heartbeat(_) => {
+                    Err(Error::unavailable("another core has taken its address"))
+                }
+                other => Err(other.unexpected()),
+            }
+        };
+        let all =
+            Vec::from_iter(membership.nodes.iter().map(|(id, info)| poll(*id, &info.address)));
+        membership.nodes.keys().copied().zip(join_all(all).await).collect()
+    }
+
+    pub async fn core_statuses(&self) -> Vec<CoreStatus> {
+        let health = self.poll_peers(&self.consensus.membership()).await;
+        let membership = self.consensus.membership();
+        let status = |(id, heartbeat): (NodeId, Result<Heartbeat>)| {
+            let info = membership.nodes.get(&id)?.clone();
+            let leads = membership.leader == Some(id) && !self.is_cut_off();
+            let standing = match (leads, membership.voters.contains(&id), info.standby) {
+                (true, ..) => Standing::Leader,
+                (_, true, _) => Standing::Voter,
+                (.., true) => Standing::Standby,
+                _ => Standing::Joining,
+            };
+            let (position, version, problem) = match heartbeat {
+                Ok(heartbeat) => {
+                    let too_far = self.too_far(id).filter(|_| standing == Standing::Joining);
+                    (
+                        Some(heartbeat.position),
+                        Some(heartbeat.version),
+                        too_far.or(heartbeat.problem),
+                    )
+                }
+                Err(cause) => (None, None, Some(cause.to_string())),
+            };
+            Some(CoreStatus {
+                name: info.name,
+                address: info.address,
+                standing,
+                position,
+                version,
+                problem,
+            })
+        };
+        let mut statuses = Vec::from_iter(health.into_iter().filter_map(status));
+        statuses.sort_by(|a, b| a.name.cmp(&b.name));
+        statuses
+    }
+}

@@ -1,0 +1,92 @@
+//! What this core knows of the cluster, shared by the other files of this module.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::Timestamp;
+use foreshore_protocol::Notice;
+use foreshore_server::Presence;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::last_seen::LastSeen;
+use crate::clock::Clock;
+use crate::group::Group;
+use crate::group::raft::{Consensus, LONGEST_ROUND_TRIP, NodeId, NodeInfo, Peers};
+
+pub(crate) struct ClusterState {
+    pub(super) group: Arc<Group>,
+    pub(super) consensus: Consensus,
+    pub(super) peers: Peers,
+    pub(super) clock: Arc<Clock>,
+    /// This core's name and address as it was started, which the membership may not have yet.
+    pub(super) info: NodeInfo,
+    /// What connected clients are told of the cores.
+    pub notices: watch::Sender<Notice>,
+    /// The members that are connected to this core.
+    pub presence: Presence,
+    pub(super) last_seen: LastSeen,
+    /// The problems of duties and backups, which heartbeats carry.
+    pub(super) other_problems: Box<dyn Fn() -> Vec<String> + Send + Sync>,
+    /// Whether no majority has been heard from for longer than an election takes.
+    pub(super) is_cut_off: watch::Sender<bool>,
+    pub(super) is_leaving: watch::Sender<bool>,
+    /// This core has applied all that was committed by then.
+    pub(super) fresh_as_of: Mutex<Option<Timestamp>>,
+    /// How long each core took over its last answer.
+    pub(super) round_trips: Mutex<BTreeMap<NodeId, Duration>>,
+    /// Held through each change of the cores, which takes several steps.
+    pub(super) changing: tokio::sync::Mutex<()>,
+}
+
+impl ClusterState {
+    pub fn new(
+        dir: &Path,
+        group: Arc<Group>,
+        consensus: Consensus,
+        peers: Peers,
+        info: NodeInfo,
+        clock: Arc<Clock>,
+        other_problems: impl Fn() -> Vec<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            peers,
+            info,
+            clock,
+            group,
+            consensus,
+            presence: Presence::default(),
+            last_seen: LastSeen::open(dir),
+            other_problems: Box::new(other_problems),
+            round_trips: Mutex::default(),
+            notices: watch::Sender::default(),
+            is_cut_off: watch::Sender::default(),
+            is_leaving: watch::Sender::default(),
+            fresh_as_of: Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// The view holds all that was committed by this time.
+    pub fn fresh_as_of(&self) -> Option<Timestamp> {
+        if self.group.is_latest() { Some(self.group.now()) } else { *self.fresh_as_of.lock() }
+    }
+
+    /// Says why core `id` is too far away to vote, if it is.
+    pub(super) fn too_far(&self, id: NodeId) -> Option<String> {
+        let took = self.round_trips.lock().get(&id).copied()?;
+        (took > LONGEST_ROUND_TRIP).then(|| {
+            format!(
+                "a round trip to it takes {} ms, and a voter's may take {} ms; it can be a standby",
+                took.as_millis(),
+                LONGEST_ROUND_TRIP.as_millis()
+            )
+        })
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        *self.is_cut_off.borrow()
+    }
+}

@@ -1,0 +1,65 @@
+//! What all calls of functions share: the compiled plugins, a limit on concurrency, and record locks.
+//!
+//! The locks are not needed for correctness. They make callers of one hot record queue up, where
+//! otherwise all would run and all but one would conflict.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::Arc;
+
+use foreshore_engine::{Plugins, Run};
+use foreshore_model::Result;
+use foreshore_server::CallLimiter;
+use tokio::sync::{Mutex, MutexGuard};
+
+const LOCKS: usize = 1 << 14;
+const LOCKS_PER_CALL: usize = 16;
+
+pub(crate) struct Functions {
+    pub plugins: Arc<Plugins>,
+    pub limiter: CallLimiter,
+    locks: Box<[Mutex<()>]>,
+    hasher: RandomState,
+}
+
+/// The locks that one call holds.
+#[derive(Default)]
+pub(crate) struct Held<'a> {
+    indexes: BTreeSet<usize>,
+    guards: Vec<MutexGuard<'a, ()>>,
+}
+
+impl Functions {
+    pub fn new(dir: &Path) -> Result<Self> {
+        Ok(Self {
+            plugins: Arc::new(Plugins::new(dir)?),
+            limiter: CallLimiter::default(),
+            locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
+            hasher: RandomState::new(),
+        })
+    }
+
+    /// Takes the locks for what `run` writes. Returns false if it had to wait, since `run` is then
+    /// almost surely stale.
+    pub async fn lock<'a>(&'a self, run: &Run, held: &mut Held<'a>) -> bool {
+        let index = |record| self.hasher.hash_one(record) as usize % LOCKS;
+        let wanted: BTreeSet<_> = run.records().take(LOCKS_PER_CALL).map(index).collect();
+        if wanted.is_subset(&held.indexes) {
+            return true;
+        }
+        // Always from nothing and in order, so that no two calls wait for each other.
+        *held = Held::default();
+        let mut was_free = true;
+        for lock in wanted.iter().map(|index| &self.locks[*index]) {
+            let guard = lock.try_lock().ok();
+            was_free &= guard.is_some();
+            held.guards.push(match guard {
+                Some(guard) => guard,
+                None => lock.lock().await,
+            });
+        }
+        held.indexes = wanted;
+        was_free
+    }
+}

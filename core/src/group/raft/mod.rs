@@ -1,0 +1,40 @@
+//! Consensus, on openraft: batches go in, in order, and views of the state that holds them come out.
+//!
+//! ```text
+//! propose -> Raft log (one sync) -> state machine (no sync) -> view -> answer
+//! ```
+//!
+//! The log is what makes a batch durable. The state is flushed now and then, the log is purged only
+//! as far as the last flush, and a restart replays the difference. Nothing outside this module
+//! names an openraft type.
+//!
+//! - Storage: `log`, `machine`, `record` (stored bytes), `folders`.
+//! - Between cores: `network` calls, `server` answers, with `message` and `snapshot`.
+//! - Safe restarts: `applied` (the state never goes back), `identity` (an old copy never votes).
+//! - Disk space: `space` and `purge`.
+
+mod applied;
+mod consensus;
+mod folders;
+mod identity;
+mod log;
+mod machine;
+mod membership;
+mod message;
+mod network;
+mod offline;
+mod purge;
+mod record;
+mod server;
+mod snapshot;
+mod space;
+#[cfg(test)]
+mod tests;
+mod types;
+
+pub use self::consensus::{Consensus, LONGEST_ROUND_TRIP, not_leading};
+pub use self::folders::{Checkpoint, StoreFile};
+pub use self::membership::Membership;
+pub use self::network::{PeerClients, Peers, client_of_cores};
+pub use self::offline::Offline;
+pub use self::types::{NodeId, NodeInfo};

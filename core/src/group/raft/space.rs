@@ -1,0 +1,222 @@
+//! Keeping the disk from filling, and giving space back.
+//!
+//! Each core looks after its own disk. Of the free space, some is set aside: memtables
+//! that have yet to be flushed, and the reserve, or what compactions need if that is more. The rest
+//! is *spare*. As it runs out:
+//!
+//! 1. The commit log is trimmed below its retention.
+//! 2. The Raft log is purged sooner, unless a voter still needs its entries.
+//! 3. With none left, [`DiskBudget`] refuses puts.
+//!
+//! Meanwhile, ranges that deletes, trims and purges have emptied are compacted.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use foreshore_model::Result;
+use foreshore_state::{KeyRange, Table};
+use foreshore_storage::free_bytes;
+use tokio::time::{Instant, sleep};
+
+use super::log::LogReader;
+use super::machine::State;
+use crate::files::blocking;
+use crate::group::disk_budget::DiskBudget;
+use crate::group::rocks::{COMMITS, Footprint, OUTCOMES, ROWS};
+
+/// With this much free beyond the reserve, nothing else needs to be counted.
+const AMPLE_BYTES: u64 = 8 << 30;
+/// Margins and the logs' least sizes are shares of the reserve, up to this reserve.
+const FULL_SCALE: u64 = 256 << 20;
+const MEASURE_INTERVAL: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_secs(1);
+/// Unless space is short, a round of compaction is followed by a rest four times as long, within these.
+const REST: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(20));
+/// How long a round waits for readers to let go of views in which the dead rows are still alive.
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Space {
+    pub dir: PathBuf,
+    pub disk_budget: Arc<DiskBudget>,
+    pub state: Arc<State>,
+    pub log: LogReader,
+    pub is_short: AtomicBool,
+}
+
+impl Space {
+    pub async fn run(self: Arc<Self>) -> Infallible {
+        let measuring = async {
+            loop {
+                let is_ample = self.in_background(Self::measure).await;
+                sleep(if is_ample == Ok(true) { TICK } else { MEASURE_INTERVAL }).await;
+            }
+        };
+        let reclaiming = async {
+            loop {
+                let started = Instant::now();
+                if let Err(error) = self.reclaim().await {
+                    tracing::warn!("freeing disk space will be tried again: {error}");
+                }
+                let rested = Instant::now() + (started.elapsed() * 4).clamp(REST.0, REST.1);
+                sleep(TICK / 4).await;
+                while !self.is_short() && Instant::now() < rested {
+                    sleep(TICK).await;
+                }
+            }
+        };
+        tokio::select! {
+            never = measuring => never,
+            never = reclaiming => never,
+        }
+    }
+
+    /// Sets the budget for puts and the bounds of both logs. Returns whether space is ample.
+    pub fn measure(&self) -> Result<bool> {
+        let (reserve, proposed) = (self.disk_budget.reserve(), self.disk_budget.proposed());
+        let free = free_bytes(&self.dir).filter(|_| reserve > 0);
+        let Some(free) = free.filter(|free| free.saturating_sub(reserve) < AMPLE_BYTES) else {
+            self.disk_budget.set_own(free.map(|free| free - reserve), proposed);
+            self.set_bounds(false, u64::MAX, u64::MAX);
+            return Ok(true);
+        };
+        let all @ [_, commits, ..] = self.footprints()?;
+        let unflushed: u64 = all.iter().map(|it| it.unflushed).sum();
+        let compaction: u64 = all.iter().map(Footprint::compaction_bytes).sum();
+        let scale = reserve.min(FULL_SCALE);
+        let needed = reserve.max(compaction + scale / 8).saturating_add(unflushed);
+        self.disk_budget.set_own(Some(free.saturating_sub(needed)), proposed);
+
+        // The logs shrink a little earlier, so that puts are not refused for their sake.
+        let wanted = needed.saturating_add(scale / 2);
+        let for_commits = (free + commits.files + commits.unflushed).saturating_sub(wanted);
+        let least = (scale / 16).max(1 << 20);
+        // A purge begins with a flush, which must fit.
+        let may_purge = free > unflushed && self.disk_budget.voters_are_current();
+        let for_raft = if for_commits < least && may_purge { 2 * least } else { u64::MAX };
+        self.set_bounds(free < wanted, for_commits.max(least), for_raft);
+        Ok(false)
+    }
+
+    fn set_bounds(&self, is_short: bool, commit_log: u64, raft_log: u64) {
+        self.is_short.store(is_short, Ordering::Relaxed);
+        self.state.limit_commit_log(commit_log);
+        self.log.limit_to(raft_log);
+    }
+
+    fn is_short(&self) -> bool {
+        self.is_short.load(Ordering::Relaxed)
+    }
+
+    fn footprints(&self) -> Result<[Footprint; 4]> {
+        let store = self.state.store();
+        let of = |family| store.database().footprint(family);
+        Ok([of(ROWS)?, of(COMMITS)?, of(OUTCOMES)?, self.log.disk().footprint()?])
+    }
+
+    /// Whether there is room to flush, and to compact a family of which `dead` bytes will go.
+    fn can_compact(&self, family: Footprint, dead: u64) -> Result<bool> {
+        let unflushed: u64 = self.footprints()?.iter().map(|it| it.unflushed).sum();
+        let output = family.compaction_bytes().min(family.files.saturating_sub(dead));
+        Ok(free_bytes(&self.dir).is_none_or(|free| free > unflushed + output))
+    }
+
+    /// The least dead bytes in a log that are worth a compaction.
+    fn least_of_a_log(&self) -> u64 {
+        if self.is_short() { 2 << 20 } else { 64 << 20 }
+    }
+
+    async fn reclaim(self: &Arc<Self>) -> Result<()> {
+        self.in_background(Self::compact_raft_log).await?;
+        self.compact_commit_log().await?;
+        let parts = if self.is_short() { 16 } else { 4 };
+        let dense = self.in_background(move |this| {
+            let garbage = this.state.garbage().clone();
+            garbage.dense_ranges(&this.state.store(), parts)
+        });
+        for range in dense.await? {
+            if !self.compact_rows(range).await? {
+                break;
+            }
+        }
+        self.in_background(|this| this.state.maintain().map(drop)).await
+    }
+
+    fn compact_raft_log(&self) -> Result<()> {
+        let (disk, Some(purged)) = (self.log.disk(), self.log.purged()) else { return Ok(()) };
+        let (footprint, kept) = (disk.footprint()?, self.log.bytes());
+        let dead = (footprint.files + footprint.unflushed).saturating_sub(kept + kept / 8);
+        if dead >= self.least_of_a_log() && self.can_compact(footprint, dead)? {
+            disk.compact_through(purged.index)?;
+        }
+        Ok(())
+    }
+
+    async fn compact_commit_log(self: &Arc<Self>) -> Result<()> {
+        let planned = self.in_background(|this| {
+            let (floor, writes) = this.state.maintain()?;
+            let trimmed = Table::Log.range().start..Table::Log.numbered(floor.seq + 1);
+            let store = this.state.store();
+            let footprint = store.database().footprint(COMMITS)?;
+            let dead = store.database().file_bytes(COMMITS, &trimmed);
+            // What was trimmed from a memtable counts as used until it is flushed.
+            let unflushed = if this.is_short() { footprint.unflushed / 4 } else { 0 };
+            let is_due = dead.max(unflushed) >= this.least_of_a_log();
+            Ok((is_due && this.can_compact(footprint, dead)?).then_some((trimmed, writes)))
+        });
+        if let Some((trimmed, writes)) = planned.await? {
+            self.compact(COMMITS, trimmed, writes).await?;
+        }
+        Ok(())
+    }
+
+    /// False if it has to wait for room or for readers.
+    async fn compact_rows(self: &Arc<Self>, range: KeyRange) -> Result<bool> {
+        let has_space = self.in_background(|this| {
+            let dead = this.state.garbage().bytes();
+            this.can_compact(this.state.store().database().footprint(ROWS)?, dead)
+        });
+        if !has_space.await? {
+            return Ok(false);
+        }
+        let removed = self.state.garbage().remove(&range);
+        let is_done = self.compact(ROWS, range, self.state.published_writes().await).await;
+        if is_done != Ok(true) {
+            self.state.garbage().add(removed);
+        }
+        is_done
+    }
+
+    /// Drops from `range` what the first `writes` writes deleted. False if a reader still sees it.
+    async fn compact(
+        self: &Arc<Self>,
+        family: &'static str,
+        range: KeyRange,
+        writes: u64,
+    ) -> Result<bool> {
+        let deadline = Instant::now() + SNAPSHOT_TIMEOUT;
+        while !self.state.store().database().snapshots_have_passed(writes)? {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            sleep(MEASURE_INTERVAL / 4).await;
+        }
+        self.in_background(move |this| {
+            let store = this.state.store();
+            store.flush()?;
+            store.database().compact(family, &range);
+            Ok(true)
+        })
+        .await
+    }
+
+    async fn in_background<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
+        blocking(move || work(&this)).await
+    }
+}

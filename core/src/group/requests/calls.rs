@@ -1,0 +1,166 @@
+//! Calls of functions, under optimistic concurrency control.
+//!
+//! A call runs on a view, off the sequencer's thread, and records what it read. The sequencer commits
+//! its writes only if no later commit touched those reads, and otherwise the call runs again. That
+//! validation alone makes calls serializable.
+
+use std::sync::Arc;
+
+use foreshore_engine::delayed::Slot;
+use foreshore_engine::{IdempotencyKey, Run};
+use foreshore_model::catalog::Member;
+use foreshore_model::{Call, CallOrigin, CallResult, Error, ErrorKind, Priority, Result};
+use foreshore_server::{CallLimiter, Lane, RequestContext, blocking};
+use foreshore_state::Snapshot;
+use tokio::time::{Instant, timeout_at};
+
+use crate::group::Group;
+use crate::group::functions::Held;
+use crate::group::sequencer::Sequencer;
+
+/// A call, by a caller whose grant allows it.
+pub struct PendingCall {
+    pub caller: Arc<Member>,
+    pub call: Call,
+    /// For a call from an outbox.
+    pub made: Option<CallOrigin>,
+    /// An earlier attempt may still be on its way.
+    pub is_repeat: bool,
+    /// For a call that has fallen due.
+    pub delayed: Option<Slot>,
+}
+
+/// What the function returned, or why it failed.
+type CallOutcome = Result<CallResult>;
+
+impl Group {
+    pub async fn call(self: &Arc<Self>, call: Call, cx: RequestContext) -> Result<CallResult> {
+        let (caller, is_repeat) = (cx.caller.member, cx.context.repeat);
+        let pending = PendingCall { caller, call, made: None, is_repeat, delayed: None };
+        self.decide(pending, cx.lane, cx.deadline).await?
+    }
+
+    /// Fails if the call could not be decided, and is worth making again.
+    pub async fn decide(
+        self: &Arc<Self>,
+        pending: PendingCall,
+        lane: Lane,
+        deadline: Instant,
+    ) -> Result<CallOutcome> {
+        let (pending, mut held) = (Arc::new(pending), Held::default());
+        let out_of_time = |_| CallLimiter::missed();
+        loop {
+            let permit =
+                self.functions().limiter.take(&pending.caller, &pending.call, deadline).await?;
+            let run =
+                timeout_at(deadline, self.run(&pending, permit)).await.map_err(out_of_time)?;
+            if let Ok(run) = &run {
+                if !run.is_read_only() {
+                    self.check_disk_space()?;
+                } else if self.is_latest() && !self.needs_an_outcome(&pending)? {
+                    let (position, value) = (run.position, run.value.clone());
+                    return Ok(Ok(CallResult { position, value, entry: None }));
+                }
+                let locking = timeout_at(deadline, self.functions().lock(run, &mut held));
+                if !locking.await.map_err(out_of_time)? {
+                    continue;
+                }
+            }
+            let pending = pending.clone();
+            let committed =
+                self.submit(lane, deadline, move |sequencer| pending.commit(run, sequencer));
+            if let Some(outcome) = committed.await? {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    /// Whether a read-only call must go to the sequencer, to return or store its idempotent outcome.
+    fn needs_an_outcome(
+        &self,
+        PendingCall { caller, call, made, is_repeat, delayed }: &PendingCall,
+    ) -> Result<bool> {
+        let key = IdempotencyKey::for_call(&caller.name, call);
+        let first = key.map_or(Ok(None), |key| key.recall(&self.view(), self.now()))?;
+        Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
+    }
+
+    async fn run(
+        self: &Arc<Self>,
+        pending: &Arc<PendingCall>,
+        permit: impl Send + 'static,
+    ) -> Result<Run> {
+        let (group, pending) = (self.clone(), pending.clone());
+        blocking(move || {
+            let (_while_running, PendingCall { caller, call, made, .. }) = (permit, &*pending);
+            group.plugins().run(group.view(), caller, (call, made.as_ref()), group.now())
+        })
+        .await
+    }
+}
+
+impl PendingCall {
+    /// None on a conflict. A failed run comes here too: the failure may be that of a repeat, caused
+    /// by the first attempt's own effects.
+    pub fn commit<S: Snapshot>(
+        &self,
+        run: Result<Run>,
+        sequencer: &mut Sequencer<S>,
+    ) -> Result<Option<CallOutcome>> {
+        let (author, queued) =
+            (&self.caller.name, self.made.as_ref().map(IdempotencyKey::for_queued));
+        if let Some(queued) = &queued
+            && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
+        {
+            return Ok(Some(first.into_result()));
+        }
+        if let Ok(run) = &run {
+            let since = match run.has_scanned() {
+                true => sequencer.effects_since(run.position)?,
+                false => Some(Vec::new()),
+            };
+            if since.map_or(Ok(true), |since| run.conflicts(&sequencer.reader(), since.iter()))? {
+                return Ok(None);
+            }
+        }
+        if let Some(slot) = &self.delayed {
+            return self.commit_delayed(slot, run, sequencer).map(Some);
+        }
+        let own = IdempotencyKey::for_call(author, &self.call);
+        let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
+            let result = txn.once(own.as_ref(), |txn| run?.commit(txn))?;
+            match &queued {
+                Some(queued) => txn.once(Some(queued), |_| Ok(result.value)),
+                None => Ok(result),
+            }
+        });
+        match (outcome, queued.or(own.filter(|_| self.is_repeat))) {
+            (Err(error), _) if error.is_transient() || error.kind() == ErrorKind::Internal => {
+                Err(error)
+            }
+            (failure @ Err(_), Some(key)) => {
+                Ok(Some(sequencer.make_final(&key, failure)?.into_result()))
+            }
+            (outcome, _) => Ok(Some(outcome)),
+        }
+    }
+
+    fn commit_delayed<S: Snapshot>(
+        &self,
+        slot: &Slot,
+        run: Result<Run>,
+        sequencer: &mut Sequencer<S>,
+    ) -> Result<CallOutcome> {
+        let Some(part) = sequencer.due_task(slot)? else {
+            return Ok(Err(Error::not_found("the call has been cancelled")));
+        };
+        let outcome = sequencer.transact(&self.caller.name, Priority::Foreground, |txn| {
+            let result = txn.once(None, |txn| run?.commit(txn))?;
+            txn.vacate(slot).map(|()| result)
+        });
+        if let Err(cause) = &outcome {
+            sequencer.fail_task(slot, part, cause.clone())?;
+        }
+        Ok(outcome)
+    }
+}

@@ -1,0 +1,239 @@
+//! Committing the writes and calls that an edge queued in its outbox.
+//!
+//! An edge delivers entries in order, and repeats them until it has a decision for each. So a decision
+//! is final, a repeat gets the same one, and no entry commits before those ahead of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_engine::{IdempotencyKey, StoredOutcome};
+use foreshore_model::catalog::Member;
+use foreshore_model::{
+    CallOrigin, Decided, Error, ErrorKind, Grant, QueuedCall, Result, Timestamp, Write,
+};
+use foreshore_protocol::{Delivery, Work};
+use foreshore_server::{Caller, Lane, RequestContext};
+use foreshore_state::{Catalog, Snapshot, View};
+use tokio::time::Instant;
+
+use crate::group::Group;
+use crate::group::requests::calls::PendingCall;
+use crate::group::sequencer::Sequencer;
+
+/// Calls run one by one, so the edge is told of those decided so far after this long, or once their
+/// results are this large.
+const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+const RESULT_BYTES: usize = 1 << 20;
+/// One job is one Raft entry, and small deletes can carry large previous values.
+const JOB_BYTES: usize = 1 << 20;
+
+/// An error is a rejection.
+type Decision = Result<Decided>;
+type QueuedWrite = (Vec<String>, BTreeMap<String, u32>, Write);
+
+impl Group {
+    /// Decides the first of `deliveries`, and as many of the rest as it can. `attribute` makes a
+    /// denial name the grant that caused it, given the members that the entry came through.
+    pub async fn deliver(
+        self: &Arc<Self>,
+        deliveries: Vec<Delivery>,
+        cx: &RequestContext,
+        attribute: impl Fn(Error, &[String]) -> Error,
+    ) -> Result<Vec<Decision>> {
+        let (started, mut result_bytes) = (Instant::now(), 0);
+        let (mut left, mut decisions) = (deliveries.into_iter().peekable(), Vec::new());
+        while result_bytes < RESULT_BYTES
+            && started.elapsed() < ANSWER_WITHIN
+            && let Some(Delivery { via, incarnations, work }) = left.next()
+        {
+            let mut authors = vec![via.clone()];
+            let decided = match work {
+                Work::Call(call) => self.decide_call(via, call, cx).await.map(|one| vec![one]),
+                Work::Write(write) => {
+                    let mut writes = vec![(via, incarnations, write)];
+                    while let Some(Delivery { via, incarnations, work: Work::Write(write) }) =
+                        left.next_if(|next| matches!(next.work, Work::Write(_)))
+                    {
+                        writes.push((via, incarnations, write));
+                    }
+                    authors = writes.iter().map(|(via, ..)| via.clone()).collect();
+                    self.decide_writes(writes, cx).await
+                }
+            };
+            match decided {
+                Ok(decided) => {
+                    result_bytes += decided.iter().map(result_len).sum::<usize>();
+                    let is_short = decided.len() < authors.len();
+                    let decided = decided.into_iter().zip(authors);
+                    decisions.extend(
+                        decided.map(|(it, via)| map_errors(it, |error| attribute(error, &via))),
+                    );
+                    if is_short {
+                        break;
+                    }
+                }
+                Err(error) if decisions.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(decisions)
+    }
+
+    /// One job, so that none commits without those before it. It may leave the last undecided.
+    async fn decide_writes(
+        &self,
+        writes: Vec<QueuedWrite>,
+        cx: &RequestContext,
+    ) -> Result<Vec<Decision>> {
+        writes.iter().try_for_each(|(.., write)| self.check_disk_space_for(write))?;
+        let is_urgent = writes.iter().any(|(.., write)| write.priority.is_foreground());
+        let (own, edge) = (self.member().clone(), cx.caller.clone());
+        let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
+        let evaluated = self.submit(lane, cx.deadline, move |sequencer| {
+            writes.iter().try_for_each(|(.., write)| sequencer.check_disk_space_for(write))?;
+            let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
+            for write in writes {
+                decisions.push(decide_write(sequencer, (&own, &edge), write)?);
+                if sequencer.open_bytes() >= most {
+                    break;
+                }
+            }
+            Ok(decisions)
+        });
+        evaluated.await
+    }
+
+    async fn decide_call(
+        self: &Arc<Self>,
+        via: Vec<String>,
+        call: QueuedCall,
+        cx: &RequestContext,
+    ) -> Result<Decision> {
+        let admitted =
+            admit_call(&self.view(), self.now(), (self.member(), &cx.caller), (via, call));
+        match admitted? {
+            Admitted::Decided(decision) => Ok(decision),
+            Admitted::Refused(refusal) => {
+                self.check_disk_space()?;
+                self.submit(Lane::Heavy, cx.deadline, |it| refusal.commit(it)).await
+            }
+            Admitted::ToRun(pending) => {
+                Ok(self.decide(pending, Lane::Heavy, cx.deadline).await?.map(Decided::Call))
+            }
+        }
+    }
+}
+
+/// Decides a write that `edge` has delivered to core `own`.
+pub fn decide_write<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    (own, edge): (&Member, &Caller),
+    (via, incarnations, write): QueuedWrite,
+) -> Result<Decision> {
+    let decision = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
+        let author = author.member;
+        check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
+        sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write))
+    });
+    match decision {
+        // A fault of the core's is no reason to reject the write.
+        Err(error) if error.kind() == ErrorKind::Internal => Err(error),
+        decision => Ok(decision.map(Decided::Write)),
+    }
+}
+
+/// What is left to do for a delivered call.
+pub enum Admitted {
+    Decided(Decision),
+    Refused(Refusal),
+    ToRun(PendingCall),
+}
+
+/// Why a call may not run. It is kept, or a stray repeat could run under a later grant, after the
+/// edge has listed the call as rejected.
+pub struct Refusal {
+    made: CallOrigin,
+    cause: Error,
+}
+
+impl Refusal {
+    pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
+        let refusal = Err::<StoredOutcome, _>(self.cause);
+        let outcome = sequencer.make_final(&IdempotencyKey::for_queued(&self.made), refusal)?;
+        Ok(outcome.into_result().map(Decided::Call))
+    }
+}
+
+/// Looks at a call that `edge` has delivered to core `own`.
+pub fn admit_call<S: Snapshot>(
+    view: &View<S>,
+    now: Timestamp,
+    (own, edge): (&Member, &Caller),
+    (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
+) -> Result<Admitted> {
+    // Before the grant is looked at: a call that has run stays run, whatever became of its author.
+    match IdempotencyKey::for_queued(&made).recall(&view.snapshot, now) {
+        Ok(None) => {}
+        Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
+        Err(too_old) => return Ok(Admitted::Decided(Err(too_old))),
+        Ok(Some(first)) => return Ok(Admitted::Decided(first.into_result().map(Decided::Call))),
+    }
+    let caller = edge.on_behalf_of(&via, own, view.catalog()).and_then(|it| {
+        call.validate()?;
+        it.member.grant.check_call(&call.plugin).map(|()| it.member)
+    });
+    Ok(match caller {
+        Ok(caller) => Admitted::ToRun(PendingCall {
+            caller,
+            call,
+            made: Some(made),
+            is_repeat: false,
+            delayed: None,
+        }),
+        Err(cause) => Admitted::Refused(Refusal { made, cause }),
+    })
+}
+
+/// A repeated write is recognised by its stamp, which a recreated namespace no longer has.
+fn check_incarnations(
+    made_for: &BTreeMap<String, u32>,
+    grant: &Grant,
+    catalog: &Catalog,
+) -> Result<()> {
+    recreated_namespace(made_for, grant, catalog).map_or(Ok(()), |name| {
+        Err(Error::condition_failed(format!(
+            "namespace {name:?} was dropped and made again after this was queued; \
+             `outbox retry` writes it to the new one"
+        )))
+    })
+}
+
+/// The first of these namespaces whose name now belongs to another.
+pub(crate) fn recreated_namespace<'a>(
+    made_for: &'a BTreeMap<String, u32>,
+    grant: &Grant,
+    catalog: &Catalog,
+) -> Option<&'a str> {
+    let is_new = |(name, incarnation): &(&String, &u32)| {
+        grant.touches(name)
+            && catalog.find_namespace(name).is_some_and(|ns| ns.incarnation != **incarnation)
+    };
+    made_for.iter().find(is_new).map(|(name, _)| &**name)
+}
+
+fn result_len(decision: &Decision) -> usize {
+    match decision {
+        Ok(Decided::Call(result)) => result.value.len(),
+        Ok(Decided::Write(_)) => 0,
+        Err(cause) => cause.message().len(),
+    }
+}
+
+fn map_errors(decision: Decision, change: impl Fn(Error) -> Error) -> Decision {
+    let mut decided = decision.map_err(&change)?;
+    if let Decided::Write(receipt) = &mut decided {
+        receipt.map_rejections(&change);
+    }
+    Ok(decided)
+}

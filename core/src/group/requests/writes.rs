@@ -1,0 +1,69 @@
+//! Writes and the chunks of their large values, as work for the sequencer.
+
+use bytes::Bytes;
+use foreshore_engine::{IdempotencyKey, check_upload};
+use foreshore_model::{LargeValue, Position, Priority, Receipt, Result, Timestamp, Write};
+use foreshore_protocol::ChunkId;
+use foreshore_server::{RequestContext, blocking};
+
+use crate::group::Group;
+
+impl Group {
+    pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
+        write.validate()?;
+        self.check_disk_space_for(&write)?;
+        let (own, caller, is_repeat) = (self.member().clone(), cx.caller, cx.context.repeat);
+        let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
+            sequencer.check_disk_space_for(&write)?;
+            let author = caller.member_in(&own, sequencer.reader().catalog)?;
+            let outcome =
+                sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
+            let key =
+                || IdempotencyKey::for_write(&author.name, &write, sequencer.reader().catalog);
+            match is_repeat.then(key).flatten() {
+                Some(key) => sequencer.make_final(&key, outcome)?.into_receipt(),
+                None => outcome,
+            }
+        });
+        evaluated.await
+    }
+
+    pub async fn put_chunk(
+        &self,
+        chunk: ChunkId,
+        bytes: Bytes,
+        cx: RequestContext,
+    ) -> Result<Position> {
+        self.check_disk_space()?;
+        let ChunkId { ns, id, upload, index } = chunk;
+        let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
+            sequencer.check_disk_space()?;
+            sequencer.transact(&cx.caller.member.name, Priority::Background, |txn| {
+                txn.put_chunk(&ns, &id, upload, index, bytes).map(|()| txn.position())
+            })
+        });
+        evaluated.await
+    }
+
+    pub async fn finish_upload(
+        &self,
+        ns: String,
+        id: String,
+        value: LargeValue,
+        cx: RequestContext,
+    ) -> Result<Position> {
+        let view = self.view();
+        let (ns, id, value) = blocking(move || {
+            let ns = view.catalog().namespace(&ns)?;
+            check_upload(&view.reader(Timestamp::MIN), ns, &id, &value)
+                .map(|()| (ns.clone(), id, value))
+        })
+        .await?;
+        let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
+            sequencer.transact(&cx.caller.member.name, Priority::Background, |txn| {
+                txn.seal(&ns, &id, value).map(|()| txn.position())
+            })
+        });
+        evaluated.await
+    }
+}

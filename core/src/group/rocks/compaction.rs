@@ -1,0 +1,81 @@
+//! The disk space that a database takes and will need, and compaction on request.
+
+use bytes::Bytes;
+use foreshore_model::Result;
+use foreshore_state::KeyRange;
+use foreshore_state::keys::successor;
+use rocksdb::{BottommostLevelCompaction, CompactOptions, LiveFile, Range, properties};
+
+use super::database::Database;
+use super::tuning::COMPACTION_BYTES;
+
+/// Of one column family, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    /// In memtables, which will take as much on the disk.
+    pub unflushed: u64,
+    pub files: u64,
+    level_zero: u64,
+}
+
+impl Footprint {
+    /// An estimate of what compactions write before they delete their inputs. All of level 0 goes
+    /// into one, and the files of deeper levels are larger.
+    pub fn compaction_bytes(&self) -> u64 {
+        let deeper = self.files - self.level_zero;
+        self.level_zero + deeper.min(COMPACTION_BYTES + deeper / 32).min(2 << 30)
+    }
+}
+
+impl Database {
+    pub fn footprint(&self, family: &str) -> Result<Footprint> {
+        let unflushed = self
+            .raw()
+            .property_int_value_cf(self.family(family), properties::CUR_SIZE_ALL_MEM_TABLES);
+        let unflushed = unflushed.map_err(|error| self.failed("measure", &error))?.unwrap_or(0);
+        let mut footprint = Footprint { unflushed, ..Footprint::default() };
+        for file in self.files(family)? {
+            footprint.files += file.size as u64;
+            footprint.level_zero += if file.level == 0 { file.size as u64 } else { 0 };
+        }
+        Ok(footprint)
+    }
+
+    /// Roughly what `range` takes in files, dead rows included.
+    pub fn file_bytes(&self, family: &str, range: &KeyRange) -> u64 {
+        let range = Range::new(&range.start, &range.end);
+        self.raw().get_approximate_sizes_cf(self.family(family), &[range]).iter().sum()
+    }
+
+    /// The whole key space, split where the files of the deepest level end.
+    pub fn bottom_ranges(&self, family: &str) -> Result<Vec<KeyRange>> {
+        let files = self.files(family)?;
+        let bottom = files.iter().map(|file| file.level).max().filter(|level| *level > 0);
+        let ends = files.iter().filter(|file| Some(file.level) == bottom);
+        let mut bounds = Vec::from_iter(ends.filter_map(|it| it.end_key.as_deref()).map(successor));
+        bounds.extend([Bytes::new(), Bytes::from_static(&[u8::MAX])]);
+        bounds.sort();
+        Ok(bounds.windows(2).map(|pair| pair[0].clone()..pair[1].clone()).collect())
+    }
+
+    /// Rewrites `range` without the rows that no snapshot sees. A failure fails the next write.
+    pub fn compact(&self, family: &str, range: &KeyRange) {
+        let mut options = CompactOptions::default();
+        // A file at the bottom has dead rows too, if a snapshot saw them when it was written.
+        options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
+        let (start, end) = (Some(&range.start), Some(&range.end));
+        self.raw().compact_range_cf_opt(self.family(family), start, end, &options);
+    }
+
+    /// Whether every open snapshot sees the first `writes` writes.
+    pub fn snapshots_have_passed(&self, writes: u64) -> Result<bool> {
+        let oldest = self.raw().property_int_value("rocksdb.oldest-snapshot-sequence");
+        Ok(oldest.map_err(|error| self.failed("measure", &error))? >= Some(writes))
+    }
+
+    fn files(&self, family: &str) -> Result<Vec<LiveFile>> {
+        let mut files = self.raw().live_files().map_err(|error| self.failed("list", &error))?;
+        files.retain(|file| file.column_family_name == family);
+        Ok(files)
+    }
+}

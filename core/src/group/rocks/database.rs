@@ -1,0 +1,141 @@
+//! A RocksDB that is reference-counted, and snapshots of it that borrow nothing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, iter, mem};
+
+use bytes::Bytes;
+use foreshore_model::{Error, Result};
+use foreshore_state::{Direction, KeyRange, Row};
+use rocksdb::{ColumnFamily, DB, Options, ReadOptions};
+
+pub struct Database {
+    // Fields drop in order: the database closes before its folder goes.
+    db: DB,
+    folder: Folder,
+}
+
+impl Database {
+    pub fn open<const N: usize>(
+        dir: &Path,
+        options: &Options,
+        families: [(&str, Options); N],
+    ) -> Result<Arc<Self>> {
+        let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
+        let db = DB::open_cf_with_opts(options, dir, families);
+        let db = db.map_err(|error| folder.failed("open", &error))?;
+        Ok(Arc::new(Self { db, folder }))
+    }
+
+    /// Changes nothing in the folder.
+    pub fn open_to_read(dir: &Path, families: [&str; 3]) -> Result<Arc<Self>> {
+        let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
+        let mut options = Options::default();
+        options.set_max_open_files(16);
+        let db = DB::open_cf_for_read_only(&options, dir, families, false);
+        let db = db.map_err(|error| folder.failed("open", &error))?;
+        Ok(Arc::new(Self { db, folder }))
+    }
+
+    pub fn raw(&self) -> &DB {
+        &self.db
+    }
+
+    pub fn family(&self, name: &str) -> &ColumnFamily {
+        self.db.cf_handle(name).expect("a database opens with all its column families")
+    }
+
+    pub fn failed(&self, verb: &str, error: &rocksdb::Error) -> Error {
+        self.folder.failed(verb, error)
+    }
+
+    pub fn discard(&self) {
+        self.folder.discarded.store(true, Ordering::Relaxed);
+    }
+}
+
+struct Folder {
+    path: PathBuf,
+    discarded: AtomicBool,
+}
+
+impl Folder {
+    fn failed(&self, verb: &str, error: &rocksdb::Error) -> Error {
+        Error::internal(format!("cannot {verb} {}: {error}", self.path.display()))
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if *self.discarded.get_mut()
+            && let Err(error) = fs::remove_dir_all(&self.path)
+        {
+            tracing::warn!("cannot remove {}: {error}", self.path.display());
+        }
+    }
+}
+
+/// A database as it stood at one moment.
+pub struct DbSnapshot {
+    // Fields drop in order, and each points into the next.
+    gets: ReadOptions,
+    snapshot: rocksdb::Snapshot<'static>,
+    db: Arc<Database>,
+}
+
+impl DbSnapshot {
+    pub fn of(db: &Arc<Database>) -> Self {
+        #[expect(unsafe_code)]
+        // SAFETY: The snapshot borrows from the `Arc`'s allocation, which does not move and which
+        // the field `db` keeps until the snapshot has dropped. No method lets the lifetime out.
+        let snapshot = unsafe {
+            mem::transmute::<rocksdb::Snapshot<'_>, rocksdb::Snapshot<'static>>(db.db.snapshot())
+        };
+        let mut gets = ReadOptions::default();
+        gets.set_snapshot(&snapshot);
+        Self { gets, snapshot, db: db.clone() }
+    }
+
+    pub fn database(&self) -> &Arc<Database> {
+        &self.db
+    }
+
+    pub fn get(&self, family: &str, key: &[u8]) -> Result<Option<Bytes>> {
+        match self.db.raw().get_pinned_cf_opt(self.db.family(family), key, &self.gets) {
+            Ok(row) => Ok(row.as_deref().map(Bytes::copy_from_slice)),
+            Err(error) => Err(self.db.failed("read", &error)),
+        }
+    }
+
+    pub fn scan(
+        &self,
+        family: &'static str,
+        range: KeyRange,
+        direction: Direction,
+    ) -> impl Iterator<Item = Result<Row>> {
+        let mut cursor = (!range.is_empty()).then(|| {
+            // Without both bounds, a step could read through deleted rows beyond the range.
+            let mut options = ReadOptions::default();
+            options.set_iterate_range(&range.start[..]..&range.end[..]);
+            options.set_snapshot(&self.snapshot);
+            self.db.raw().raw_iterator_cf_opt(self.db.family(family), options)
+        });
+        let mut started = false;
+        // The cursor moves only when a row is asked for, so that taking one never reads two.
+        iter::from_fn(move || {
+            let at = cursor.as_mut()?;
+            match (mem::replace(&mut started, true), direction) {
+                (false, Direction::Forward) => at.seek_to_first(),
+                (false, Direction::Backward) => at.seek_to_last(),
+                (true, Direction::Forward) => at.next(),
+                (true, Direction::Backward) => at.prev(),
+            }
+            if let Some((key, row)) = at.item() {
+                return Some(Ok((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row))));
+            }
+            let error = cursor.take()?.status().err()?;
+            Some(Err(self.db.failed("read", &error)))
+        })
+    }
+}
