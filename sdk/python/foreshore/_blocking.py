@@ -1,4 +1,5 @@
-"""The API whose methods wait. They release the GIL meanwhile, and Ctrl-C interrupts them."""
+# Generated from aio.py by sdk/python/generate_blocking.py. Do not edit.
+"""The blocking API. Its methods release the GIL while they wait, and Ctrl-C interrupts them."""
 
 from __future__ import annotations
 
@@ -15,24 +16,27 @@ from ._arguments import Duration, Folder, Key, Time
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Put
 from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
+from ._wait import opened, run, run_search
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+__all__ = ["Db", "Watch", "connect", "login", "open"]
+
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Db:
     """Connects as the member in `folder`: a profile from `login`, or a running node's folder."""
-    return Db(_native.connect(Path(folder).absolute(), arguments.duration(timeout)).wait())
+    return opened(_native.connect(Path(folder).absolute(), arguments.duration(timeout)), Db)
 
 
 def login(ticket: str, folder: Folder, *, address: str | None = None) -> Db:
     """Redeems a ticket into the profile `folder`, and connects: to `address`, if not the core."""
-    return Db(_native.login(ticket, Path(folder).absolute(), address).wait())
+    return opened(_native.login(ticket, Path(folder).absolute(), address), Db)
 
 
 def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Db:
     """Runs an edge in this process, or attaches to the process that runs it in `folder`."""
-    return Db(shared.share(folder, **options).wait())
+    return opened(shared.share(folder, **options), Db)
 
 
 class Watch:
@@ -45,12 +49,12 @@ class Watch:
         return self
 
     def __next__(self) -> Event:
-        if (fields := self._events.next().wait()) is None:
+        if (fields := run(self._events.next())) is None:
             raise StopIteration
         return Event._parse(fields)
 
     def close(self) -> None:
-        """Also ends a loop over it on another thread."""
+        """Ends the watch, and any loop over it in another thread or task."""
         self._events.close()
 
     def __enter__(self) -> Self:
@@ -61,7 +65,7 @@ class Watch:
 
 
 class Db(shared.Base):
-    """A handle on a node, which any number of threads may share.
+    """A handle on a node, which any number of threads or tasks may share.
 
     It reads its own writes, and never an older state than it has seen. Requests are retried until
     their timeout, and a retried write takes effect at most once.
@@ -72,7 +76,7 @@ class Db(shared.Base):
     def get(self, ns: str, id: str, key: Key = b"") -> Item | None:
         """Reads one item. Most records have only the item with the empty key."""
         found = self._handle.get(ns, id, key if type(key) is bytes else arguments.key(key))
-        return found.wait() if isinstance(found, Task) else found
+        return run(found) if isinstance(found, Task) else found
 
     def scan(
         self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
@@ -80,26 +84,23 @@ class Db(shared.Base):
         """The items of `NS` or `NS/ID-PREFIX` in order. Later pages may see later commits."""
         pages = shared.Pages(self._handle, shared.scan(scope, **options), limit)
         while pages.has_more:
-            yield from pages.take(pages.request().wait())
+            yield from pages.take(run(pages.request()))
 
     def search(
         self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
         """The items nearest to a vector, nearest first, each with its `distance`."""
-        return self._search(shared.search(scope, vector, 1, **options))[0]
+        return (run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     def search_many(
         self, scope: str, vectors: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[list[Item]]:
         """As `search`, for each row of a matrix, all at one position."""
-        return self._search(shared.search(scope, vectors, 2, **options))
-
-    def _search(self, search: _native.VectorSearch) -> list[list[Item]]:
-        return self._handle.search_now(search) or self._handle.search(search).wait()
+        return run_search(self._handle, shared.search(scope, vectors, 2, **options))
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Watch:
         """Follows a scope. The watch is in place when this returns, so it misses no later write."""
-        return Watch(self._watch(scope, **options).wait())
+        return opened(self._watch(scope, **options), Watch)
 
     def put(
         self,
@@ -128,7 +129,7 @@ class Db(shared.Base):
 
     def write(self, ops: Iterable[Op], **options: Unpack[takes.WriteOptions]) -> Receipt:
         """Applies operations in order and, unless they are `independent`, all or none."""
-        return Receipt._parse(self._write(ops, **options).wait())
+        return Receipt._parse(run(self._write(ops, **options)))
 
     def call(
         self,
@@ -141,7 +142,7 @@ class Db(shared.Base):
     ) -> CallResult:
         """Runs a plugin's function as one transaction; with `queue`, also on an offline edge."""
         call = shared.call(plugin, function, argument, request_id, queue)
-        return CallResult._parse(self._handle.call(call).wait())
+        return CallResult._parse(run(self._handle.call(call)))
 
     def aggregate(
         self,
@@ -150,13 +151,13 @@ class Db(shared.Base):
         field: str | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        """One figure over all that matches, of a field or else of the values themselves."""
-        asked = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
-        return Aggregated(**json.loads(asked.wait()))
+        """Computes a statistic over the matching items: of a field, or else of whole values."""
+        task = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
+        return Aggregated(**json.loads(run(task)))
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        return self._handle.explain(shared.scan(scope, **options)).wait()
+        return run(self._handle.explain(shared.scan(scope, **options)))
 
     def append(
         self,
@@ -182,7 +183,7 @@ class Db(shared.Base):
         """A series' events from `since` up to but without `until`, newest first."""
         pages = shared.Pages(self._handle, shared.events(ns, series, **options), limit)
         while pages.has_more:
-            yield from SeriesEvent._among(pages.take(pages.request().wait()))
+            yield from SeriesEvent._among(pages.take(run(pages.request())))
 
     def delay(
         self,
@@ -197,7 +198,7 @@ class Db(shared.Base):
         write = shared.write(
             ops, request_id=request_id, independent=independent, background=background
         )
-        return Scheduled(*self._delay(write, **when).wait())
+        return Scheduled(*run(self._delay(write, **when)))
 
     def delay_call(
         self,
@@ -210,47 +211,47 @@ class Db(shared.Base):
     ) -> Scheduled:
         """Has the core run a function later."""
         call = shared.call(plugin, function, argument, request_id)
-        return Scheduled(*self._delay(call, **when).wait())
+        return Scheduled(*run(self._delay(call, **when)))
 
     def delayed(self, *, failed: bool = False, limit: int | None = None) -> list[dict[str, Any]]:
-        """What waits to run or has failed, as `foreshore delayed list --json`."""
-        return [json.loads(task) for task in _native.delayed(self._handle, failed, limit).wait()]
+        """The tasks that wait to run or have failed, as `foreshore delayed list --json`."""
+        return [json.loads(task) for task in run(_native.delayed(self._handle, failed, limit))]
 
     def cancel_delayed(self, id: str) -> int:
-        """Calls off what has yet to run of a task. Returns how many parts that was."""
-        return _native.cancel_delayed(self._handle, id).wait()
+        """Cancels the parts of a task that have not run. Returns how many there were."""
+        return run(_native.cancel_delayed(self._handle, id))
 
     def ready(self) -> None:
         """Waits for an edge's first copy. One that has had it is ready at once, online or not."""
-        self._handle.ready().wait()
+        run(self._handle.ready())
 
     def sync(self) -> str:
         """Waits until an edge's queued writes are decided, and it has caught up with the core."""
-        return self._handle.sync().wait()
+        return run(self._handle.sync())
 
     def status(self) -> dict[str, Any]:
         """As `foreshore status --json`."""
-        return dict(json.loads(self._handle.status().wait()))
+        return dict(json.loads(run(self._handle.status())))
 
     def outbox(self) -> list[dict[str, Any]]:
         """The writes and calls that wait for the core, oldest first."""
-        return [json.loads(entry) for entry in self._handle.outbox(False).wait()]
+        return [json.loads(entry) for entry in run(self._handle.outbox(False))]
 
     def rejected(self) -> list[dict[str, Any]]:
         """The entries that the core refused, each with its `cause`."""
-        return [json.loads(entry) for entry in self._handle.outbox(True).wait()]
+        return [json.loads(entry) for entry in run(self._handle.outbox(True))]
 
     def retry_rejected(self, entry: int | None = None) -> int:
         """Queues one rejected entry again, or all of them. Returns how many."""
-        return self._handle.dismiss(entry, True).wait()
+        return run(self._handle.dismiss(entry, True))
 
     def discard_rejected(self, entry: int | None = None) -> int:
         """Forgets one rejected entry, or all of them. Returns how many."""
-        return self._handle.dismiss(entry, False).wait()
+        return run(self._handle.dismiss(entry, False))
 
     def namespaces(self) -> list[dict[str, Any]]:
-        """Those that the grant touches, as `foreshore ns list --json`."""
-        return list(json.loads(self._catalog.namespaces().wait()))
+        """The namespaces that the grant covers, as `foreshore ns list --json`."""
+        return list(json.loads(run(self._catalog.namespaces())))
 
     def create_namespace(
         self,
@@ -260,12 +261,12 @@ class Db(shared.Base):
         format: Literal["json", "bytes"] = "json",
         **rules: Unpack[takes.Rules],
     ) -> None:
-        """This, and all that changes the catalog, takes an administrator at a core."""
-        self._catalog.create_namespace(name, mode, format, shared.rules(rules)).wait()
+        """Creates a namespace. Like every catalog change, it needs an administrator at a core."""
+        run(self._catalog.create_namespace(name, mode, format, shared.rules(rules)))
 
     def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
-        """Sets the rules that are given. None lifts one."""
-        self._catalog.alter_namespace(name, shared.rules(rules)).wait()
+        """Sets the rules that are given. None removes a rule."""
+        run(self._catalog.alter_namespace(name, shared.rules(rules)))
 
     def create_index(
         self,
@@ -276,42 +277,42 @@ class Db(shared.Base):
         dim: int | None = None,
         metric: str | None = None,
     ) -> None:
-        """Of a `field`, or of vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
-        self._catalog.create_index(ns, name, field, dim, metric).wait()
+        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
+        run(self._catalog.create_index(ns, name, field, dim, metric))
 
     def drop_index(self, ns: str, name: str) -> None:
-        """The items stay as they are."""
-        self._catalog.drop_index(ns, name).wait()
+        """Removes an index. The items stay as they are."""
+        run(self._catalog.drop_index(ns, name))
 
     def wait_for_indexes(self, ns: str) -> None:
-        """Until this node has built them. Answers are correct before that, but slower."""
-        self._catalog.wait_for_indexes(ns).wait()
+        """Waits until this node has built its indexes. Until then, reads are right but slower."""
+        run(self._catalog.wait_for_indexes(ns))
 
     def create_sink(
         self, name: str, scope: str, url: str, **options: Unpack[takes.SinkOptions]
     ) -> str:
         """Posts every later change of a scope. Returns the secret that signs its messages."""
-        return self._create_sink(name, scope, url, **options).wait()
+        return run(self._create_sink(name, scope, url, **options))
 
     def sinks(self) -> list[dict[str, Any]]:
         """As `foreshore sink list --json`."""
-        return list(json.loads(self._catalog.sinks().wait()))
+        return list(json.loads(run(self._catalog.sinks())))
 
     def dead_letters(self, sink: str) -> list[dict[str, Any]]:
         """The messages that a sink has given up on, oldest first."""
-        return [json.loads(letter) for letter in self._catalog.dead_letters(sink).wait()]
+        return [json.loads(letter) for letter in run(self._catalog.dead_letters(sink))]
 
     def replay_sink(self, sink: str) -> None:
-        """Has it send its dead letters again, in the background."""
-        self._catalog.replay_sink(sink).wait()
+        """Makes a sink send its dead letters again, in the background."""
+        run(self._catalog.replay_sink(sink))
 
     def discard_dead_letters(self, sink: str) -> None:
-        """Forgets them."""
-        self._catalog.discard_dead_letters(sink).wait()
+        """Deletes a sink's dead letters."""
+        run(self._catalog.discard_dead_letters(sink))
 
     def drop_sink(self, sink: str) -> None:
-        """Its dead letters go with it."""
-        self._catalog.drop_sink(sink).wait()
+        """Removes a sink and its dead letters."""
+        run(self._catalog.drop_sink(sink))
 
     def invite(
         self,
@@ -320,11 +321,11 @@ class Db(shared.Base):
         **grant: Unpack[takes.Grant],
     ) -> str:
         """A ticket for one use within a day. It takes an administrator, at a core."""
-        return self._invite(name, role, **grant).wait()
+        return run(self._invite(name, role, **grant))
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""
-        self._close().wait()
+        run(self._close())
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
-from ._native import Mailbox, Task
+from ._native import Handle, Item, Mailbox, Task, VectorSearch
 
 T = TypeVar("T")
 
@@ -43,6 +43,11 @@ async def run(task: Task[T]) -> T:
     finally:
         waiting.by_ticket.pop(ticket, None)
         task.cancel()
+
+
+async def run_search(handle: Handle, search: VectorSearch) -> list[list[Item]]:
+    """Always searches on another thread, so that the event loop is not held up."""
+    return await run(handle.search(search))
 
 
 class Closing(Protocol):

@@ -1,9 +1,14 @@
-"""The API for asyncio. Each method is that of `foreshore.Db`, to be awaited.
+"""The API for asyncio.
 
-async with foreshore.aio.open("edge-data", ticket=ticket) as db:
-    await db.ready()
-    async for item in db.scan("prices"):
-        print(item.id, item.json())
+    async with foreshore.aio.open("edge-data", ticket=ticket) as db:
+        await db.ready()
+        async for item in db.scan("prices"):
+            print(item.id, item.json())
+
+`connect`, `login`, `open` and `watch` take `await` or `async with`. A cancelled wait for a watch's
+next event loses no event. A cancelled write may still take effect.
+
+The blocking API is generated from this file: after a change, run sdk/python/generate_blocking.py.
 """
 
 from __future__ import annotations
@@ -18,7 +23,7 @@ from . import _native
 from . import _options as takes
 from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
-from ._loop import Opening, run
+from ._loop import Opening, run, run_search
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Put
 from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
@@ -30,22 +35,22 @@ __all__ = ["Db", "Watch", "connect", "login", "open"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Opening[Db]:
-    """As `foreshore.connect`, for `await` or `async with`."""
+    """Connects as the member in `folder`: a profile from `login`, or a running node's folder."""
     return Opening(_native.connect(Path(folder).absolute(), arguments.duration(timeout)), Db)
 
 
 def login(ticket: str, folder: Folder, *, address: str | None = None) -> Opening[Db]:
-    """As `foreshore.login`, for `await` or `async with`."""
+    """Redeems a ticket into the profile `folder`, and connects: to `address`, if not the core."""
     return Opening(_native.login(ticket, Path(folder).absolute(), address), Db)
 
 
 def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Opening[Db]:
-    """As `foreshore.open`, for `await` or `async with`."""
+    """Runs an edge in this process, or attaches to the process that runs it in `folder`."""
     return Opening(shared.share(folder, **options), Db)
 
 
 class Watch:
-    """As `foreshore.Watch`. A wait for the next event can be cancelled, and loses none."""
+    """The events of a scope, in order and with no gap, until it is closed."""
 
     def __init__(self, events: _native.Events) -> None:
         self._events = events
@@ -59,6 +64,7 @@ class Watch:
         return Event._parse(fields)
 
     async def close(self) -> None:
+        """Ends the watch, and any loop over it in another thread or task."""
         self._events.close()
 
     async def __aenter__(self) -> Self:
@@ -69,17 +75,23 @@ class Watch:
 
 
 class Db(shared.Base):
-    """As `foreshore.Db`. A write that is cancelled may still take effect."""
+    """A handle on a node, which any number of threads or tasks may share.
+
+    It reads its own writes, and never an older state than it has seen. Requests are retried until
+    their timeout, and a retried write takes effect at most once.
+    """
 
     __slots__ = ()
 
     async def get(self, ns: str, id: str, key: Key = b"") -> Item | None:
+        """Reads one item. Most records have only the item with the empty key."""
         found = self._handle.get(ns, id, key if type(key) is bytes else arguments.key(key))
         return await run(found) if isinstance(found, Task) else found
 
     async def scan(
         self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
     ) -> AsyncIterator[Item]:
+        """The items of `NS` or `NS/ID-PREFIX` in order. Later pages may see later commits."""
         pages = shared.Pages(self._handle, shared.scan(scope, **options), limit)
         while pages.has_more:
             for item in pages.take(await run(pages.request())):
@@ -88,14 +100,17 @@ class Db(shared.Base):
     async def search(
         self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
-        return (await run(self._handle.search(shared.search(scope, vector, 1, **options))))[0]
+        """The items nearest to a vector, nearest first, each with its `distance`."""
+        return (await run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     async def search_many(
         self, scope: str, vectors: ArrayLike, **options: Unpack[takes.SearchOptions]
     ) -> list[list[Item]]:
-        return await run(self._handle.search(shared.search(scope, vectors, 2, **options)))
+        """As `search`, for each row of a matrix, all at one position."""
+        return await run_search(self._handle, shared.search(scope, vectors, 2, **options))
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Opening[Watch]:
+        """Follows a scope. The watch is in place when this returns, so it misses no later write."""
         return Opening(self._watch(scope, **options), Watch)
 
     async def put(
@@ -108,6 +123,7 @@ class Db(shared.Base):
         wait: bool = False,
         **options: Unpack[takes.PutOptions],
     ) -> Receipt:
+        """Sets one item. A value that is not bytes is stored as JSON."""
         return await self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
 
     async def delete(
@@ -119,9 +135,11 @@ class Db(shared.Base):
         wait: bool = False,
         **options: Unpack[takes.DeleteOptions],
     ) -> Receipt:
+        """Deletes one item. For a range or a whole record, `write` a `DeleteRange`."""
         return await self.write([Delete(ns, id, **options)], request_id=request_id, wait=wait)
 
     async def write(self, ops: Iterable[Op], **options: Unpack[takes.WriteOptions]) -> Receipt:
+        """Applies operations in order and, unless they are `independent`, all or none."""
         return Receipt._parse(await run(self._write(ops, **options)))
 
     async def call(
@@ -133,6 +151,7 @@ class Db(shared.Base):
         request_id: str | None = None,
         queue: bool = False,
     ) -> CallResult:
+        """Runs a plugin's function as one transaction; with `queue`, also on an offline edge."""
         call = shared.call(plugin, function, argument, request_id, queue)
         return CallResult._parse(await run(self._handle.call(call)))
 
@@ -143,10 +162,12 @@ class Db(shared.Base):
         field: str | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        asked = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
-        return Aggregated(**json.loads(await run(asked)))
+        """Computes a statistic over the matching items: of a field, or else of whole values."""
+        task = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
+        return Aggregated(**json.loads(await run(task)))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
+        """The index that this scan would use, if any."""
         return await run(self._handle.explain(shared.scan(scope, **options)))
 
     async def append(
@@ -159,6 +180,7 @@ class Db(shared.Base):
         id: str,
         **options: Unpack[takes.WriteOptions],
     ) -> Receipt:
+        """Adds an event. With `buffered`, it is answered before it is durable."""
         return await self.write([Append(ns, series, value, time=time, id=id)], **options)
 
     async def events(
@@ -169,6 +191,7 @@ class Db(shared.Base):
         limit: int | None = None,
         **options: Unpack[takes.EventOptions],
     ) -> AsyncIterator[SeriesEvent]:
+        """A series' events from `since` up to but without `until`, newest first."""
         pages = shared.Pages(self._handle, shared.events(ns, series, **options), limit)
         while pages.has_more:
             for event in SeriesEvent._among(pages.take(await run(pages.request()))):
@@ -183,6 +206,7 @@ class Db(shared.Base):
         background: bool = False,
         **when: Unpack[takes.When],
     ) -> Scheduled:
+        """Has the core make a write later. `jitter` spreads the records of an independent one."""
         write = shared.write(
             ops, request_id=request_id, independent=independent, background=background
         )
@@ -197,41 +221,52 @@ class Db(shared.Base):
         request_id: str | None = None,
         **when: Unpack[takes.When],
     ) -> Scheduled:
+        """Has the core run a function later."""
         call = shared.call(plugin, function, argument, request_id)
         return Scheduled(*await run(self._delay(call, **when)))
 
     async def delayed(
         self, *, failed: bool = False, limit: int | None = None
     ) -> list[dict[str, Any]]:
+        """The tasks that wait to run or have failed, as `foreshore delayed list --json`."""
         return [
             json.loads(task) for task in await run(_native.delayed(self._handle, failed, limit))
         ]
 
     async def cancel_delayed(self, id: str) -> int:
+        """Cancels the parts of a task that have not run. Returns how many there were."""
         return await run(_native.cancel_delayed(self._handle, id))
 
     async def ready(self) -> None:
+        """Waits for an edge's first copy. One that has had it is ready at once, online or not."""
         await run(self._handle.ready())
 
     async def sync(self) -> str:
+        """Waits until an edge's queued writes are decided, and it has caught up with the core."""
         return await run(self._handle.sync())
 
     async def status(self) -> dict[str, Any]:
+        """As `foreshore status --json`."""
         return dict(json.loads(await run(self._handle.status())))
 
     async def outbox(self) -> list[dict[str, Any]]:
+        """The writes and calls that wait for the core, oldest first."""
         return [json.loads(entry) for entry in await run(self._handle.outbox(False))]
 
     async def rejected(self) -> list[dict[str, Any]]:
+        """The entries that the core refused, each with its `cause`."""
         return [json.loads(entry) for entry in await run(self._handle.outbox(True))]
 
     async def retry_rejected(self, entry: int | None = None) -> int:
+        """Queues one rejected entry again, or all of them. Returns how many."""
         return await run(self._handle.dismiss(entry, True))
 
     async def discard_rejected(self, entry: int | None = None) -> int:
+        """Forgets one rejected entry, or all of them. Returns how many."""
         return await run(self._handle.dismiss(entry, False))
 
     async def namespaces(self) -> list[dict[str, Any]]:
+        """The namespaces that the grant covers, as `foreshore ns list --json`."""
         return list(json.loads(await run(self._catalog.namespaces())))
 
     async def create_namespace(
@@ -242,9 +277,11 @@ class Db(shared.Base):
         format: Literal["json", "bytes"] = "json",
         **rules: Unpack[takes.Rules],
     ) -> None:
+        """Creates a namespace. Like every catalog change, it needs an administrator at a core."""
         await run(self._catalog.create_namespace(name, mode, format, shared.rules(rules)))
 
     async def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
+        """Sets the rules that are given. None removes a rule."""
         await run(self._catalog.alter_namespace(name, shared.rules(rules)))
 
     async def create_index(
@@ -256,32 +293,41 @@ class Db(shared.Base):
         dim: int | None = None,
         metric: str | None = None,
     ) -> None:
+        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
         await run(self._catalog.create_index(ns, name, field, dim, metric))
 
     async def drop_index(self, ns: str, name: str) -> None:
+        """Removes an index. The items stay as they are."""
         await run(self._catalog.drop_index(ns, name))
 
     async def wait_for_indexes(self, ns: str) -> None:
+        """Waits until this node has built its indexes. Until then, reads are right but slower."""
         await run(self._catalog.wait_for_indexes(ns))
 
     async def create_sink(
         self, name: str, scope: str, url: str, **options: Unpack[takes.SinkOptions]
     ) -> str:
+        """Posts every later change of a scope. Returns the secret that signs its messages."""
         return await run(self._create_sink(name, scope, url, **options))
 
     async def sinks(self) -> list[dict[str, Any]]:
+        """As `foreshore sink list --json`."""
         return list(json.loads(await run(self._catalog.sinks())))
 
     async def dead_letters(self, sink: str) -> list[dict[str, Any]]:
+        """The messages that a sink has given up on, oldest first."""
         return [json.loads(letter) for letter in await run(self._catalog.dead_letters(sink))]
 
     async def replay_sink(self, sink: str) -> None:
+        """Makes a sink send its dead letters again, in the background."""
         await run(self._catalog.replay_sink(sink))
 
     async def discard_dead_letters(self, sink: str) -> None:
+        """Deletes a sink's dead letters."""
         await run(self._catalog.discard_dead_letters(sink))
 
     async def drop_sink(self, sink: str) -> None:
+        """Removes a sink and its dead letters."""
         await run(self._catalog.drop_sink(sink))
 
     async def invite(
@@ -290,9 +336,11 @@ class Db(shared.Base):
         role: Literal["client", "edge", "core", "admin"],
         **grant: Unpack[takes.Grant],
     ) -> str:
+        """A ticket for one use within a day. It takes an administrator, at a core."""
         return await run(self._invite(name, role, **grant))
 
     async def close(self) -> None:
+        """Ends the connection, or stops the edge. Its views and watches end with it."""
         await run(self._close())
 
     async def __aenter__(self) -> Self:
