@@ -5,7 +5,7 @@ use std::time::Duration;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const GIVE_BACK_EVERY: Duration = Duration::from_secs(2);
+const RELEASE_INTERVAL: Duration = Duration::from_secs(2);
 
 // SAFETY: this is its signature in mimalloc.h, and any thread may call it at any time.
 #[allow(unsafe_code)]
@@ -15,9 +15,9 @@ unsafe extern "C" {
 
 /// mimalloc returns freed memory only in the course of later work, so a node that fell idle after a
 /// copy would otherwise keep its peak.
-pub async fn give_back_freed_memory() {
+pub async fn release_freed_memory() {
     loop {
-        tokio::time::sleep(GIVE_BACK_EVERY).await;
+        tokio::time::sleep(RELEASE_INTERVAL).await;
         mi_collect(true);
     }
 }

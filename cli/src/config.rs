@@ -49,7 +49,7 @@ pub fn flags(file: &Path, node: &Command, given: &ArgMatches) -> Result<Vec<OsSt
     Ok(flags)
 }
 
-/// What a web page or a word processor has put on a line, and the eye cannot tell from TOML.
+/// Names a character near `offset` that looks like TOML but is not, such as a curly quote.
 fn lookalike_near(text: &str, offset: usize) -> Option<&'static str> {
     let start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
     text[start..].lines().next()?.chars().find_map(|c| match c {
@@ -76,7 +76,7 @@ fn find_setting<'a>(node: &'a Command, name: &str) -> Result<&'a Arg> {
     })
 }
 
-/// What stands for the setting on a command line.
+/// The command-line words for a setting.
 fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
     let name = setting.get_long().unwrap_or_default();
     let expected = |what: &str, found: &Value| {

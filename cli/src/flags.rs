@@ -1,17 +1,13 @@
-//! Flags, and kinds of value, that several commands share.
+//! Flags that several commands share. Those that HTTP and Python also take are declared in
+//! [`foreshore_json::options`].
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore::units::{TimeUnit, parse_duration, parse_time};
-use foreshore::{Db, Position, ReadLevel, Result, Scope, Scopes, Timestamp};
-
-/// A key is any bytes, text or not.
-pub fn key() -> impl TypedValueParser<Value = Bytes> {
-    OsStringValueParser::new().map(|key| key.into_encoded_bytes().into())
-}
+use foreshore::{Db, Result, Scope, Scopes, Timestamp};
+use foreshore_json::options::Freshness;
 
 /// One of two values, each by its name.
 pub fn either<T>(names: [&'static str; 2], values: [T; 2]) -> impl TypedValueParser<Value = T>
@@ -37,7 +33,7 @@ impl std::str::FromStr for Bound {
 pub struct UnitFlag {
     /// What a time given as a number counts [default: us]
     #[arg(long, value_name = "s|ms|us|ns")]
-    timestamp_unit: Option<TimeUnit>,
+    pub timestamp_unit: Option<TimeUnit>,
 }
 
 impl UnitFlag {
@@ -51,34 +47,14 @@ impl UnitFlag {
 }
 
 #[derive(Args)]
-#[group(multiple = false)]
 pub struct FreshnessFlags {
-    /// How fresh to read [default: latest on a core, local on an edge]
-    #[arg(long, value_name = "LEVEL")]
-    read: Option<Level>,
-    /// Read nothing older than this position
-    #[arg(long, value_name = "POSITION")]
-    at_least: Option<Position>,
-    /// Read all that the core had committed this long ago
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    max_stale: Option<Duration>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Level {
-    Local,
-    Latest,
+    #[command(flatten)]
+    options: Freshness,
 }
 
 impl FreshnessFlags {
     pub fn apply(&self, db: Db) -> Db {
-        let named = self.read.map(|level| match level {
-            Level::Local => ReadLevel::Local,
-            Level::Latest => ReadLevel::Latest,
-        });
-        let bounded =
-            self.at_least.map(ReadLevel::AtLeast).or(self.max_stale.map(ReadLevel::MaxStale));
-        match named.or(bounded) {
+        match self.options.level() {
             Some(level) => db.with_read_level(level),
             None => db,
         }

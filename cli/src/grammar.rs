@@ -53,7 +53,7 @@ fn grammar_for(words: &[OsString]) -> clap::Command {
 }
 
 pub fn parse(mut words: Vec<OsString>) -> Result<Invocation> {
-    let mut matches = grammar_for(&words).try_get_matches_from(&words).map_err(misuse)?;
+    let mut matches = grammar_for(&words).try_get_matches_from(&words).map_err(usage_error)?;
     if let Some(encoding) = matches.get_one("encoding") {
         input::ENCODING.get_or_init(|| *encoding);
     }
@@ -64,18 +64,18 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Invocation> {
         let node = grammar.find_subcommand(node).expect("it was just parsed");
         words.extend(config::flags(&file, node, given)?);
         matches = grammar.try_get_matches_from(words).map_err(|error| {
-            let error = misuse(error);
+            let error = usage_error(error);
             Error::invalid(error.message().lines().next().unwrap_or_default())
                 .context(file.display())
         })?;
     }
-    let invocation = Invocation::from_arg_matches(&matches).map_err(misuse)?;
+    let invocation = Invocation::from_arg_matches(&matches).map_err(usage_error)?;
     Ok(Invocation { named: Named::in_line(&matches), ..invocation })
 }
 
 /// Help and the version are printed here and now. Anything else quotes the user's words, so it is
 /// reported as other errors are, with control characters escaped.
-fn misuse(error: clap::Error) -> Error {
+fn usage_error(error: clap::Error) -> Error {
     match error.render().to_string().strip_prefix("error: ") {
         Some(message) => Error::invalid(message.trim_end()),
         None => error.exit(),

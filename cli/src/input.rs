@@ -62,7 +62,7 @@ pub fn json(argument: &OsStr, limit: Limit, what: &str) -> Result<String> {
     checked.map(|()| json).map_err(|error| hint_at_quoting(argument, error).context(what))
 }
 
-/// JSON that is typed on the command line is mostly broken by the shell, which eats its quotes.
+/// Adds a hint to an error about typed JSON, whose usual cause is that the shell removed its quotes.
 pub fn hint_at_quoting(argument: &OsStr, error: Error) -> Error {
     if path_of(argument).is_some() || !error.message().contains(foreshore::json::NOT_JSON) {
         return error;

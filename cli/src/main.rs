@@ -1,5 +1,8 @@
 //! The `foreshore` command: it runs nodes, and talks to them through the public `Db` alone.
 //!
+//! `grammar` parses the command line, `command` has a module for each command, and `session`
+//! connects to the node. `transfer`, `bench` and `authoring` hold the three large commands.
+//!
 //! Results go to stdout and everything else to stderr. The exit code follows the kind of error.
 
 mod allocator;
@@ -8,6 +11,7 @@ mod bench;
 mod command;
 mod config;
 mod examples;
+mod field_check;
 mod flags;
 mod grammar;
 mod input;
@@ -15,6 +19,7 @@ mod logging;
 mod output;
 mod session;
 mod spool;
+mod stop;
 mod suggest;
 mod table;
 mod transfer;
@@ -37,18 +42,21 @@ fn main() -> ExitCode {
 }
 
 fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
-    // A client is done sooner than a pool of threads would pay for itself.
-    let mut builder =
-        if command.serves() { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    // A client command is too short for a thread pool to pay off.
+    let mut builder = if command.runs_node() {
+        Builder::new_multi_thread()
+    } else {
+        Builder::new_current_thread()
+    };
     let runtime = builder
         .enable_all()
         .build()
         .map_err(|cause| Error::internal(format!("cannot start the async runtime: {cause}")))?;
-    if command.serves() {
-        runtime.spawn(allocator::give_back_freed_memory());
+    if command.runs_node() {
+        runtime.spawn(allocator::release_freed_memory());
     }
     let result = runtime.block_on(async move {
-        let result = match (command.run(&session).await, session.opened()) {
+        let result = match (command.run(&session, grammar::grammar).await, session.opened()) {
             (Err(error), Some(db)) => Err(named.explain(error, db).await),
             (result, _) => result,
         };

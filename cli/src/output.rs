@@ -15,7 +15,7 @@ pub fn write(bytes: &[u8]) -> Result<()> {
     check_written(stdout.write_all(bytes).and_then(|()| stdout.flush()))
 }
 
-/// A reader that has gone has all it wanted, so that ends the command.
+/// A closed pipe means that the reader wants no more, so it ends the command with success.
 pub fn check_written(result: io::Result<()>) -> Result<()> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
@@ -23,7 +23,7 @@ pub fn check_written(result: io::Result<()>) -> Result<()> {
     }
 }
 
-/// One line for people.
+/// Prints one line of human-readable text.
 pub fn line(text: impl Display) -> Result<()> {
     write((escape(text.to_string().as_bytes(), &[]) + "\n").as_bytes())
 }
@@ -37,7 +37,7 @@ pub fn json_text(mut object: Vec<u8>) -> Result<()> {
     write(&object)
 }
 
-/// A value alone: byte for byte to a program, harmless to a terminal. JSON ends its line.
+/// Prints a value: exactly to a pipe or file, and escaped to a terminal. JSON gets a newline.
 pub fn value(value: &[u8], is_json: bool) -> Result<()> {
     if is_terminal() {
         write(escape(value, &['\n', '\t']).as_bytes())?;

@@ -1,4 +1,4 @@
-//! The flags that every command takes: which node to talk to, how patiently, and how to answer.
+//! The flags that every command takes: which node to talk to, how long to wait, and how to answer.
 
 use std::cell::OnceCell;
 use std::fmt::Display;
@@ -55,11 +55,11 @@ impl Session {
     }
 
     /// For work that takes long: `timeout` holds unless the user gave one.
-    pub async fn connect_patiently(&self, timeout: Duration) -> Result<Db> {
+    pub async fn connect_with_default_timeout(&self, timeout: Duration) -> Result<Db> {
         Ok(self.connect().await?.with_timeout(self.timeout.unwrap_or(timeout)))
     }
 
-    /// Says goodbye, so that the node need not wait for the connection to time out.
+    /// Closes the connection, so that the node need not wait for the connection to time out.
     pub async fn close(self) {
         if let Some(db) = self.opened.into_inner() {
             db.close().await;

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Spool<W> {
-    /// The last write, on a thread that gives the output back.
+    /// The write in progress, on a blocking thread that returns the output when it is done.
     writing: JoinHandle<io::Result<W>>,
     overflow: Option<File>,
     longest_pause: Duration,

@@ -68,7 +68,7 @@ impl Named {
     }
 }
 
-/// The name that the fewest slips of the hand would have turned into `typed`, if few would.
+/// The name with the smallest edit distance from `typed`, if that distance is small.
 pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let (lower, most) = (typed.to_lowercase(), (typed.chars().count() / 3).max(1));
     let slips =

@@ -1,16 +1,17 @@
 //! Appending to a series, and reading it by time.
 
 use foreshore_json::fields::ItemFields;
+use foreshore_json::options::EventOptions;
 use foreshore_json::results;
 use foreshore_model::units::parse_plain_time;
-use foreshore_model::{Append, Error, Format, Interval, Query, Result, SeriesEvent, limits};
+use foreshore_model::{Append, Error, Format, Result, SeriesEvent, limits};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::exchange::{Exchange, parse};
-use crate::failure::Answer;
-use crate::reads::{open_list, page};
-use crate::writes::{begin_write, commit};
+use crate::failure::HttpResult;
+use crate::reads::{Paging, open_list, page};
+use crate::request::{ApiRequest, parse};
+use crate::writes::{Writing, begin_write, commit};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,31 +33,27 @@ fn event(ns: &str, series: &str, json: &str, format: Format) -> Result<Append> {
     Append::new(ns, series, (parse_plain_time(time.get().trim_matches('"'))?, &id), value)
 }
 
-pub(crate) async fn append(mut exchange: Exchange) -> Answer {
-    let (mut write, delay) = begin_write(&mut exchange)?;
-    let (ns, series) = (exchange.path("ns"), exchange.path("series"));
-    let body = exchange.json_body(limits::REQUEST).await?;
-    let (Events { events }, format) = (parse(&body)?, exchange.format(&ns).await?);
+pub(crate) async fn append(mut http: ApiRequest, writing: Writing) -> HttpResult {
+    let (mut write, delay) = begin_write(&http, writing)?;
+    let (ns, series) = (http.path("ns"), http.path("series"));
+    let body = http.json_body(limits::REQUEST).await?;
+    let (Events { events }, format) = (parse(&body)?, http.format(&ns).await?);
     limits::BATCH_OPS.check(events.len())?;
     for (index, json) in events.into_iter().enumerate() {
-        let placed =
+        let in_context =
             |error: Error| error.context(format_args!("nothing was written: events[{index}]"));
-        write = write.and(event(&ns, &series, json.get(), format).map_err(placed)?);
+        write = write.and(event(&ns, &series, json.get(), format).map_err(in_context)?);
     }
     drop(body);
-    commit(exchange, write, delay).await
+    commit(http, write, delay).await
 }
 
-pub(crate) async fn read(mut exchange: Exchange) -> Answer {
-    let (ns, series, params) = (exchange.path("ns"), exchange.path("series"), &mut exchange.params);
-    let events = Query::events(
-        ns,
-        series,
-        Interval { since: params.time("since")?, until: params.time("until")? },
-    );
-    let query =
-        Query { filter: params.get("where")?, reverse: !params.switch("oldest_first")?, ..events };
-    page(exchange, query, |items, format| {
+pub(crate) async fn read(
+    http: ApiRequest,
+    (options, paging): (EventOptions, Paging),
+) -> HttpResult {
+    let query = options.query(&http.path("ns"), http.path("series"), None)?;
+    page(http, query, paging, |items, format| {
         let events = Vec::from_iter(items.into_iter().filter_map(SeriesEvent::of));
         open_list("events", &events, |out, event| results::write_event(out, event, format))
     })

@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 
 pub(crate) const JSON: &str = "application/json";
 
-pub(crate) type Answer = Result<Response, Failure>;
+pub(crate) type HttpResult = Result<Response, Failure>;
 
 pub(crate) struct Failure(pub StatusCode, pub Error);
 
 impl Failure {
-    /// For an error in finding out who is asking.
-    pub fn of_stranger(error: Error) -> Self {
+    /// For an error in authenticating the caller.
+    pub fn unauthenticated(error: Error) -> Self {
         match error.kind() {
             ErrorKind::Denied => Self(StatusCode::UNAUTHORIZED, error),
             _ => error.into(),

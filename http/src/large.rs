@@ -9,26 +9,26 @@ use foreshore_model::{Error, Format, LargeValue, ReadLevel, Result, UploadId, Va
 use foreshore_protocol::{ChunkId, requests};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::exchange::{BYTE_ORDER_MARK, Exchange, pieces};
-use crate::failure::Answer;
+use crate::failure::HttpResult;
+use crate::request::{ApiRequest, BYTE_ORDER_MARK, pieces};
 
 /// The body as a value for one put to a record, staged on the core if it is over a chunk.
-pub(crate) async fn receive(exchange: &mut Exchange, ns: &str, id: &str) -> Result<Value> {
-    VALUE.check(exchange.declared.unwrap_or(0))?;
+pub(crate) async fn receive(http: &mut ApiRequest, ns: &str, id: &str) -> Result<Value> {
+    VALUE.check(http.declared.unwrap_or(0))?;
     let mut buffer = BytesMut::new();
-    exchange.fill(&mut buffer, CHUNK.max).await?;
-    if buffer.starts_with(BYTE_ORDER_MARK) && exchange.format(ns).await? == Format::Json {
+    http.fill(&mut buffer, CHUNK.max).await?;
+    if buffer.starts_with(BYTE_ORDER_MARK) && http.format(ns).await? == Format::Json {
         buffer.advance(BYTE_ORDER_MARK.len());
-        exchange.fill(&mut buffer, CHUNK.max).await?;
+        http.fill(&mut buffer, CHUNK.max).await?;
     }
     if buffer.len() <= CHUNK.max {
         return Ok(Value::Inline(buffer.freeze()));
     }
-    stage(exchange, ns, id, buffer).await.map(Value::Large).map_err(Error::before_the_write)
+    stage(http, ns, id, buffer).await.map(Value::Large).map_err(Error::before_the_write)
 }
 
 async fn stage(
-    exchange: &mut Exchange,
+    http: &mut ApiRequest,
     ns: &str,
     id: &str,
     mut buffer: BytesMut,
@@ -38,35 +38,34 @@ async fn stage(
         let bytes = buffer.split_to(CHUNK.max.min(buffer.len())).freeze();
         hasher.update(&bytes);
         let chunk = ChunkId { ns: ns.into(), id: id.into(), upload, index };
-        exchange.send(requests::PutChunk { chunk, bytes }).await?;
-        exchange.fill(&mut buffer, CHUNK.max).await?;
+        http.send(requests::PutChunk { chunk, bytes }).await?;
+        http.fill(&mut buffer, CHUNK.max).await?;
         index += 1;
     }
     let digest = hasher.finalize().as_bytes().to_vec().into();
     let value = LargeValue { upload, len: hasher.count(), digest };
-    exchange.timeout += value.time_to_seal();
-    exchange
-        .send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
+    http.timeout += value.time_to_seal();
+    http.send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
         .await?;
     Ok(value)
 }
 
 /// A failure on the way leaves the body short of its stated length, which every client notices.
 pub(crate) fn send(
-    mut exchange: Exchange,
+    mut http: ApiRequest,
     media_type: &'static str,
     first: ChunkId,
     value: LargeValue,
-) -> Answer {
+) -> HttpResult {
     // The chunks came before the item, which this node has shown.
-    exchange.context.level = Some(ReadLevel::Local);
+    http.context.level = Some(ReadLevel::Local);
     let headers = [(CONTENT_TYPE, media_type.into()), (CONTENT_LENGTH, value.len.to_string())];
-    let start = (exchange, first, blake3::Hasher::new(), value);
-    let chunks = stream::try_unfold(start, |(mut exchange, mut next, mut hasher, value)| async {
+    let start = (http, first, blake3::Hasher::new(), value);
+    let chunks = stream::try_unfold(start, |(mut http, mut next, mut hasher, value)| async {
         if next.index == value.chunk_count() {
             return Ok(None);
         }
-        let chunk = exchange.send(requests::GetChunk(next.clone())).await?;
+        let chunk = http.send(requests::GetChunk(next.clone())).await?;
         let chunk = chunk.ok_or_else(|| Error::history_lost("the value has been replaced"))?;
         hasher.update(&chunk);
         next.index += 1;
@@ -74,7 +73,7 @@ pub(crate) fn send(
             return Err(Error::internal(format!("the large value of {:?} is damaged", next.id)));
         }
         let chunk = pieces(chunk, ()).map(|Ok(piece)| Ok::<_, Error>(piece));
-        Ok(Some((chunk, (exchange, next, hasher, value))))
+        Ok(Some((chunk, (http, next, hasher, value))))
     });
     Ok((headers, Body::from_stream(chunks.try_flatten())).into_response())
 }

@@ -1,21 +1,28 @@
 //! A node's HTTP port: the JSON API, health, metrics and the console.
 //!
-//! It only translates. Each request goes through the node's [`DynService`](foreshore_server::Door), so
-//! grants, limits, admission and errors are those of QUIC.
+//! This crate only translates. Each HTTP request becomes requests to the node's
+//! [`DynService`](foreshore_server::DynService), so grants, limits, admission and errors are the
+//! same as over QUIC.
+//!
+//! `server` accepts a connection, `connection` serves it, and `routes` picks a handler. `request`
+//! authenticates the request and reads its options before the handler runs. `openapi` describes
+//! each route from the same table.
 
 mod administration;
 mod connection;
 mod delayed;
 mod events;
-mod exchange;
 mod failure;
 mod health;
 mod large;
 mod metrics;
-mod params;
+mod openapi;
+mod port;
 mod reads;
 mod reports;
+mod request;
 mod routes;
+mod schemas;
 mod server;
 mod tls;
 mod watch;

@@ -1,14 +1,14 @@
-//! How the node, its catalog and its cluster stand.
+//! Reports on the node, its catalog and its cluster.
 
-use foreshore_json::{reports, results};
+use foreshore_json::{parameters, reports, results};
 use foreshore_model::plugin::{Finding, Inquiry};
 use foreshore_model::{ErrorKind, Result};
 use foreshore_protocol::requests;
 use serde_json::json;
 
-use crate::exchange::Exchange;
-use crate::failure::Answer;
+use crate::failure::HttpResult;
 use crate::reads::open_list;
+use crate::request::ApiRequest;
 
 /// For a part of an answer that is only for administrators.
 fn if_allowed<T>(part: Result<T>) -> Result<Option<T>> {
@@ -18,54 +18,63 @@ fn if_allowed<T>(part: Result<T>) -> Result<Option<T>> {
     }
 }
 
-pub(crate) async fn status(mut exchange: Exchange) -> Answer {
-    let status = exchange.send(requests::Status).await?;
-    let disk = if_allowed(exchange.send(requests::Disk).await)?;
-    exchange.reply(reports::status(&status, disk.as_ref())).await
+pub(crate) async fn status(mut http: ApiRequest, (): ()) -> HttpResult {
+    let status = http.send(requests::Status).await?;
+    let disk = if_allowed(http.send(requests::Disk).await)?;
+    http.reply(reports::status(&status, disk.as_ref())).await
 }
 
-pub(crate) async fn sync(mut exchange: Exchange) -> Answer {
-    let position = exchange.send(requests::Sync).await?;
-    let rejected = exchange.send(requests::Status).await?.rejected;
-    exchange.reply(json!({"position": position, "rejected": rejected})).await
+pub(crate) async fn sync(mut http: ApiRequest, (): ()) -> HttpResult {
+    let position = http.send(requests::Sync).await?;
+    let rejected = http.send(requests::Status).await?.rejected;
+    http.reply(json!({"position": position, "rejected": rejected})).await
 }
 
-pub(crate) async fn namespaces(mut exchange: Exchange) -> Answer {
-    let all = exchange.send(requests::Namespaces).await?;
-    exchange.reply(json!({"namespaces": Vec::from_iter(all.iter().map(reports::namespace))})).await
+pub(crate) async fn namespaces(mut http: ApiRequest, (): ()) -> HttpResult {
+    let all = http.send(requests::Namespaces).await?;
+    http.reply(json!({"namespaces": Vec::from_iter(all.iter().map(reports::namespace))})).await
 }
 
-pub(crate) async fn indexes(mut exchange: Exchange) -> Answer {
-    let all = exchange.send(requests::Indexes).await?;
-    exchange.reply(json!({"indexes": Vec::from_iter(all.iter().map(reports::index))})).await
+pub(crate) async fn indexes(mut http: ApiRequest, (): ()) -> HttpResult {
+    let all = http.send(requests::Indexes).await?;
+    http.reply(json!({"indexes": Vec::from_iter(all.iter().map(reports::index))})).await
 }
 
-pub(crate) async fn plugins(mut exchange: Exchange) -> Answer {
-    let all = exchange.send(requests::Plugins).await?;
+pub(crate) async fn plugins(mut http: ApiRequest, (): ()) -> HttpResult {
+    let all = http.send(requests::Plugins).await?;
     let inquiry = requests::Inquiry(Inquiry::Usage);
-    let usage = if_allowed(exchange.send(inquiry).await.and_then(Finding::into_usage))?;
+    let usage = if_allowed(http.send(inquiry).await.and_then(Finding::into_usage))?;
     let plugins = all.iter().map(|plugin| {
         let own = usage.as_ref().map(|all| all.get(&plugin.name).copied().unwrap_or_default());
         reports::plugin(plugin, own)
     });
-    exchange.reply(json!({"plugins": Vec::from_iter(plugins)})).await
+    http.reply(json!({"plugins": Vec::from_iter(plugins)})).await
 }
 
-pub(crate) async fn members(mut exchange: Exchange) -> Answer {
-    let all = exchange.send(requests::Members).await?;
-    exchange.reply(json!({"members": Vec::from_iter(all.iter().map(reports::member))})).await
+pub(crate) async fn members(mut http: ApiRequest, (): ()) -> HttpResult {
+    let all = http.send(requests::Members).await?;
+    http.reply(json!({"members": Vec::from_iter(all.iter().map(reports::member))})).await
 }
 
-pub(crate) async fn cores(mut exchange: Exchange) -> Answer {
-    let all = exchange.send(requests::Cores).await?;
-    exchange.reply(json!({"cores": all})).await
+pub(crate) async fn cores(mut http: ApiRequest, (): ()) -> HttpResult {
+    let all = http.send(requests::Cores).await?;
+    http.reply(json!({"cores": all})).await
 }
 
-pub(crate) async fn outbox(mut exchange: Exchange) -> Answer {
-    let rejected = exchange.params.switch("rejected")?;
-    let request = requests::Outbox { rejected, after: exchange.params.get("after")?.unwrap_or(0) };
-    let page = exchange.send(request).await?;
+parameters! {
+    pub(crate) struct OutboxOptions {
+        /// The entries that the core refused, instead
+        rejected: bool,
+        /// Only those after the one with this number
+        after: Option<u64>,
+    }
+}
+
+pub(crate) async fn outbox(mut http: ApiRequest, options: OutboxOptions) -> HttpResult {
+    let request =
+        requests::Outbox { rejected: options.rejected, after: options.after.unwrap_or(0) };
+    let page = http.send(request).await?;
     let mut object = open_list("entries", &page, |out, it| out.extend(results::outbox_entry(it)));
     object.push(b'}');
-    exchange.reply_with_json(object).await
+    http.reply_with_json(object).await
 }

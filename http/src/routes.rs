@@ -1,4 +1,6 @@
-//! Every route. `openapi.json` describes them, and tests hold the two together.
+//! Every route. One line in [`api`] both serves a route and describes it in `/openapi.json`.
+
+use std::sync::LazyLock;
 
 use axum::Router;
 use axum::http::header::{
@@ -7,55 +9,65 @@ use axum::http::header::{
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
-use axum::routing::{MethodRouter, delete, get, post, put};
+use axum::routing::{MethodRouter, get};
 use foreshore_model::Error;
+use serde_json::{Value, json};
 
-use crate::failure::{Failure, JSON};
-use crate::{administration, delayed, events, health, metrics, reads, reports, watch, writes};
-
-const OPENAPI: &str = include_str!("../openapi.json");
+use crate::failure::{Failure, json_response};
+use crate::openapi::{self, Route, Verb};
+use crate::{
+    administration as admin, delayed, events, health, metrics, reads, reports, schemas as s, watch,
+    writes,
+};
 
 /// No response can run a script that is not the console's own, whatever users have stored.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-fn api() -> Vec<(&'static str, MethodRouter)> {
+#[rustfmt::skip]
+fn api() -> Vec<Route> {
+    let (get, put, post, delete) = (Verb::GET, Verb::PUT, Verb::POST, Verb::DELETE);
     vec![
-        ("/health", get(health::health)),
-        ("/ready", get(health::ready)),
-        ("/metrics", get(metrics::metrics)),
-        ("/openapi.json", file(JSON, OPENAPI)),
-        ("/v1/items/{ns}", get(reads::scan)),
-        ("/v1/items/{ns}/{*id}", get(reads::item).put(writes::put).delete(writes::delete)),
-        ("/v1/values/{ns}/{*id}", get(reads::value)),
-        ("/v1/batch", post(writes::batch)),
-        ("/v1/search/{ns}", post(reads::search)),
-        ("/v1/call/{plugin}/{function}", post(writes::call)),
-        ("/v1/watch/{ns}", get(watch::watch)),
-        ("/v1/aggregate/{ns}", get(reads::aggregate)),
-        ("/v1/events/{ns}/{*series}", get(events::read).post(events::append)),
-        ("/v1/delayed", get(delayed::list)),
-        ("/v1/delayed/{task}", delete(delayed::cancel)),
-        (
-            "/v1/indexes/{ns}/{name}",
-            put(administration::create_index).delete(administration::drop_index),
-        ),
-        ("/v1/sinks", get(administration::sinks)),
-        ("/v1/sinks/{name}", put(administration::create_sink).delete(administration::drop_sink)),
-        (
-            "/v1/sinks/{name}/dead",
-            get(administration::dead_letters).delete(administration::discard_dead_letters),
-        ),
-        ("/v1/sinks/{name}/replay", post(administration::replay_sink)),
-        ("/v1/status", get(reports::status)),
-        ("/v1/sync", post(reports::sync)),
-        ("/v1/namespaces", get(reports::namespaces)),
-        ("/v1/indexes", get(reports::indexes)),
-        ("/v1/plugins", get(reports::plugins)),
-        ("/v1/members", get(reports::members)),
-        ("/v1/cores", get(reports::cores)),
-        ("/v1/outbox", get(reports::outbox)),
+        get.route("/v1/items/{ns}", reads::scan).doc::<s::ItemPage>("scan", "Reads one page of items, in order; go on until next is null"),
+        get.route("/v1/items/{ns}/{*id}", reads::item).doc::<s::Item>("get", "Reads an item"),
+        put.route("/v1/items/{ns}/{*id}", writes::put).doc::<s::Written>("put", "Sets an item to the body").value_body(),
+        delete.route("/v1/items/{ns}/{*id}", writes::delete).doc::<s::Written>("delete", "Deletes an item, a range of keys or a record"),
+        get.route("/v1/values/{ns}/{*id}", reads::value).doc::<s::AnyJson>("getValue", "Reads an item's value alone, whatever its size").or_bytes(),
+        post.route("/v1/batch", writes::batch).doc::<s::Written>("batch", "Applies operations in order and, unless they are independent, all or none").body::<s::Batch>(),
+        post.route("/v1/search/{ns}", reads::search).doc::<s::Hits>("search", "Finds the items nearest to a vector").body_with::<s::QueryVector, reads::SearchFields>(),
+        post.route("/v1/call/{plugin}/{function}", writes::call).doc::<s::Called>("call", "Runs a function as one transaction, with the body as its argument").optional_body::<s::AnyJson>(),
+        get.route("/v1/watch/{ns}", watch::watch).doc_text("text/event-stream", "watch", "Sends each change as a server-sent event; the namespace * is all that may be read").header("Last-Event-ID", "Resumes after this position, in place of from and with_state"),
+        get.route("/v1/aggregate/{ns}", reads::aggregate).doc::<s::Aggregated>("aggregate", "Computes one statistic over all that matches, at one position").requires("statistic"),
+        get.route("/v1/events/{ns}/{*series}", events::read).doc::<s::EventPage>("events", "Reads one page of a series, newest first"),
+        post.route("/v1/events/{ns}/{*series}", events::append).doc::<s::Written>("append", "Appends events; a repeat of a time and an id changes nothing").body::<s::NewEvents>(),
+        get.route("/v1/delayed", delayed::list).doc::<s::DelayedPage>("delayed", "Reads one page of the caller's delayed tasks, or for an administrator, everyone's"),
+        delete.route("/v1/delayed/{task}", delayed::cancel).doc::<s::Cancelled>("cancelDelayed", "Cancels the parts of a delayed task that have not run"),
+        put.route("/v1/indexes/{ns}/{name}", admin::create_index).doc::<s::Committed>("createIndex", "Indexes a field, or else vectors, for an administrator at a core").body::<admin::IndexSettings>(),
+        delete.route("/v1/indexes/{ns}/{name}", admin::drop_index).doc::<s::Committed>("dropIndex", "Removes an index"),
+        get.route("/v1/sinks", admin::sinks).doc::<s::Sinks>("sinks", "Lists the sinks, for an administrator at a core"),
+        put.route("/v1/sinks/{name}", admin::create_sink).doc::<s::SinkCreated>("createSink", "Creates a sink, and gives the secret that signs its messages").body::<admin::SinkSettings>(),
+        delete.route("/v1/sinks/{name}", admin::drop_sink).doc::<s::Committed>("dropSink", "Removes a sink"),
+        get.route("/v1/sinks/{name}/dead", admin::dead_letters).doc::<s::DeadLetters>("deadLetters", "Reads one page of a sink's dead letters; the last is empty"),
+        delete.route("/v1/sinks/{name}/dead", admin::discard_dead_letters).doc::<s::Committed>("discardDeadLetters", "Deletes a sink's dead letters"),
+        post.route("/v1/sinks/{name}/replay", admin::replay_sink).doc::<s::Committed>("replaySink", "Makes a sink send its dead letters again"),
+        get.route("/v1/status", reports::status).doc::<s::Status>("status", "Reports the node's status"),
+        post.route("/v1/sync", reports::sync).doc::<s::Synced>("sync", "Waits until an edge has sent its outbox and caught up"),
+        get.route("/v1/namespaces", reports::namespaces).doc::<s::Namespaces>("namespaces", "Lists the namespaces that the grant touches"),
+        get.route("/v1/indexes", reports::indexes).doc::<s::Indexes>("indexes", "Lists the indexes on this node"),
+        get.route("/v1/plugins", reports::plugins).doc::<s::Plugins>("plugins", "Lists the plugins that may be called"),
+        get.route("/v1/members", reports::members).doc::<s::Members>("members", "Lists the members, for an administrator at a core"),
+        get.route("/v1/cores", reports::cores).doc::<s::Cores>("cores", "Lists the cores, for an administrator at a core"),
+        get.route("/v1/outbox", reports::outbox).doc::<s::Outbox>("outbox", "Reads one page of an edge's outbox, for an administrator; the last is empty"),
+        get.public("/health", health::health).doc::<s::Health>("health", "Succeeds while the node serves"),
+        get.public("/ready", health::ready).doc::<s::Readiness>("ready", "Succeeds once the node has its copy and its indexes"),
+        get.public("/metrics", metrics::metrics).doc_text("text/plain", "metrics", "Gives metrics in Prometheus's format; on loopback it needs no token").optional_token(),
+        get.public("/openapi.json", description).doc::<s::AnyObject>("describe", "Gives this description"),
     ]
+}
+
+async fn description() -> Response {
+    static DESCRIPTION: LazyLock<Value> = LazyLock::new(|| json!(openapi::describe(api())));
+    json_response(&DESCRIPTION)
 }
 
 /// The console's files hold no data, so they take no token.
@@ -83,7 +95,7 @@ fn file(media_type: &'static str, content: &'static str) -> MethodRouter {
 }
 
 pub(crate) fn router() -> Router {
-    let routes = api().into_iter().chain(console());
+    let routes = api().into_iter().map(|route| (route.path, route.handler)).chain(console());
     routes
         .fold(Router::new(), |router, (path, methods)| router.route(path, methods))
         .fallback(async || {
@@ -93,10 +105,10 @@ pub(crate) fn router() -> Router {
             let error = Error::invalid(format!("this route takes no {method}; see /openapi.json"));
             Failure(StatusCode::METHOD_NOT_ALLOWED, error)
         })
-        .layer(map_response(guard))
+        .layer(map_response(add_security_headers))
 }
 
-async fn guard(mut response: Response) -> Response {
+async fn add_security_headers(mut response: Response) -> Response {
     let headers = [
         (CONTENT_SECURITY_POLICY, POLICY),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -105,19 +117,4 @@ async fn guard(mut response: Response) -> Response {
     ];
     response.headers_mut().extend(headers.map(|(name, it)| (name, HeaderValue::from_static(it))));
     response
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    #[test]
-    fn the_description_has_exactly_the_paths_that_are_served() {
-        let description: serde_json::Value = OPENAPI.parse().unwrap();
-        let described = description["paths"].as_object().unwrap().keys().cloned();
-        let served = api().into_iter().map(|(path, _)| path.replace('*', ""));
-        assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(served));
-    }
 }

@@ -1,4 +1,4 @@
-//! Binding the port, accepting connections, and ending them all.
+//! Binding the port, accepting connections, and shutting down.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,11 +13,12 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::connection::{self, Site};
+use crate::connection;
+use crate::port::PortState;
 use crate::routes;
 use crate::tls::{Tls, TlsFiles};
 
-const MOST_CONNECTIONS: u64 = 4096;
+const MAX_CONNECTIONS: u64 = 4096;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
@@ -53,30 +54,30 @@ impl HttpPort {
         format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
     }
 
-    pub fn serve(self, door: Arc<dyn DynService>) -> HttpServer {
+    pub fn serve(self, service: Arc<dyn DynService>) -> HttpServer {
         let stopping = CancellationToken::new();
-        let site = Site {
-            door,
+        let port = PortState {
+            service,
             is_on_loopback: self.address.ip().is_loopback(),
             stopping: stopping.clone(),
             built_indexes: Default::default(),
         };
-        let accepting = tokio::spawn(self.accept(Arc::new(site), routes::router()));
+        let accepting = tokio::spawn(self.accept(Arc::new(port), routes::router()));
         HttpServer { accepting, stop: stopping.drop_guard() }
     }
 
-    async fn accept(mut self, site: Arc<Site>, router: Router) {
+    async fn accept(mut self, port: Arc<PortState>, router: Router) {
         // Each takes a file descriptor, and the node's store must not run out of those.
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let (most, mut connections) = (MOST_CONNECTIONS.min(files / 2) as usize, JoinSet::new());
+        let (most, mut connections) = (MAX_CONNECTIONS.min(files / 2) as usize, JoinSet::new());
         loop {
             tokio::select! {
-                () = site.stopping.cancelled() => break,
+                () = port.stopping.cancelled() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = self.listener.accept(), if connections.len() < most => match accepted {
                     Ok((socket, _)) => {
                         let tls = self.tls.as_mut().map(Tls::acceptor);
-                        connections.spawn(connection::serve(socket, tls, site.clone(), router.clone()));
+                        connections.spawn(connection::serve(socket, tls, port.clone(), router.clone()));
                     }
                     Err(cause) => {
                         tracing::warn!("cannot accept an HTTP connection: {cause}");
@@ -92,7 +93,7 @@ impl HttpPort {
 }
 
 impl HttpServer {
-    /// Gives the requests in flight a while to be answered, and then lets go of the node.
+    /// Gives the requests in flight a while to be answered, and then drops the service.
     pub async fn close(self) {
         drop(self.stop);
         self.accepting.await.ok();

@@ -60,7 +60,7 @@ impl TlsFiles {
             .map_err(|_| lacks(&self.key, "unencrypted private key"))?;
         #[allow(
             deprecated,
-            reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
+            reason = "ring lacks post-quantum key http, as docs/guides/security.md says"
         )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config = ServerConfig::builder_with_provider(provider)
@@ -78,5 +78,5 @@ impl TlsFiles {
 fn read_pem(file: &Path) -> Result<Vec<u8>> {
     let pem = fs::read(file)
         .map_err(|cause| Error::invalid(format!("cannot read {}: {cause}", file.display())))?;
-    Ok(pem.strip_prefix(crate::exchange::BYTE_ORDER_MARK).unwrap_or(&pem).into())
+    Ok(pem.strip_prefix(crate::request::BYTE_ORDER_MARK).unwrap_or(&pem).into())
 }

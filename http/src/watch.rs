@@ -6,43 +6,40 @@ use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_json::changes::{self, Formats, Origin};
-use foreshore_model::{Error, Event, Position, Result, Scope, Start, Values, Watch};
+use foreshore_json::options::WatchOptions;
+use foreshore_model::{Error, Event, Position, Result, Start, Values};
 use foreshore_server::{Events, stopping};
 use futures::{StreamExt, stream};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::exchange::{Exchange, pieces};
-use crate::failure::Answer;
-use crate::params::one_of;
+use crate::failure::HttpResult;
+use crate::reads::Prefix;
+use crate::request::{ApiRequest, pieces};
 
-/// Keeps proxies from taking a quiet watch for a dead one, and finds the clients that are dead.
+/// A quiet watch sends a comment this often, to keep proxies open and to detect dead clients.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
-pub(crate) async fn watch(mut exchange: Exchange) -> Answer {
-    let (ns, params) = (exchange.path("ns"), &mut exchange.params);
-    let scope = Scope::new(&ns, params.get::<String>("prefix")?.unwrap_or_default());
+pub(crate) async fn watch(
+    mut http: ApiRequest,
+    (prefix, options): (Prefix, WatchOptions),
+) -> HttpResult {
+    let (ns, scope) = (http.path("ns"), prefix.scope(&http));
     if scope.is_all() && !scope.prefix().is_empty() {
         return Err(Error::invalid("a prefix needs one namespace, and not `*`").into());
     }
-    let from = params.get("from")?.map(Start::After);
-    let start = one_of(
-        "from and with_state",
-        [from, params.switch("with_state")?.then_some(Start::State)],
-    )?;
-    let previous = params.switch("previous")?;
-    let values = if params.switch("keys_only")? { Values::None } else { Values::Small };
+    let mut watch = options.watch(scope, Values::Small);
     // A client that reconnects repeats its first request, and adds how far it came.
-    let last = exchange.headers.get("last-event-id").filter(|id| !id.is_empty());
+    let last = http.headers.get("last-event-id").filter(|id| !id.is_empty());
     let resumed = last.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
-    let start = resumed.map(Start::After).or(start).unwrap_or_default();
-    let events = exchange.watch(Watch { start, previous, values, ..Watch::new(scope) }).await?;
+    watch.start = resumed.map_or(watch.start, Start::After);
+    let events = http.watch(watch).await?;
 
-    let relay = Relay { exchange, events, ns, formats: Formats::default() };
-    let texts = stream::unfold(Some(relay), |relay| async {
-        let mut relay = relay?;
-        Some(match relay.next_text().await {
-            Ok(text) => (text, Some(relay)),
+    let source = EventStream { http, events, ns, formats: Formats::default() };
+    let texts = stream::unfold(Some(source), |source| async {
+        let mut source = source?;
+        Some(match source.next_text().await {
+            Ok(text) => (text, Some(source)),
             Err(error) => {
                 (format!("data: {}\n\n", json!({"event": "error", "error": error})).into(), None)
             }
@@ -53,25 +50,25 @@ pub(crate) async fn watch(mut exchange: Exchange) -> Answer {
     Ok((headers, body).into_response())
 }
 
-struct Relay {
-    exchange: Exchange,
+struct EventStream {
+    http: ApiRequest,
     events: Events,
     ns: String,
     formats: Formats,
 }
 
-impl Relay {
+impl EventStream {
     async fn next_text(&mut self) -> Result<Vec<u8>> {
-        self.exchange.give_back_room();
-        let site = self.exchange.connection.site.clone();
-        let next = site.stopping.run_until_cancelled(timeout(HEARTBEAT, self.events.next())).await;
+        self.http.release_reservation();
+        let port = self.http.connection.port.clone();
+        let next = port.stopping.run_until_cancelled(timeout(HEARTBEAT, self.events.next())).await;
         let Ok(events) = next.ok_or_else(stopping)? else { return Ok(b":\n\n".into()) };
         let mut text = Vec::new();
         for event in events.ok_or_else(stopping)?? {
             let position = event.position();
             frame(&mut text, &self.lines(event).await?, position);
         }
-        self.exchange.give_back_room();
+        self.http.release_reservation();
         Ok(text)
     }
 
@@ -81,7 +78,7 @@ impl Relay {
         }
         let Some((origin, changes)) = Origin::split(event, &self.ns) else { return Ok(Vec::new()) };
         for ns in self.formats.wanted_for(&changes) {
-            let format = self.exchange.format(&ns).await;
+            let format = self.http.format(&ns).await;
             self.formats.learn(ns, format)?;
         }
         Ok(changes::lines(&origin, &changes, &self.formats))

@@ -2,77 +2,64 @@
 
 use std::collections::HashMap;
 
+use foreshore_json::options::{
+    Buffered, CallOptions, DelayOptions, DeleteOptions, Freshness, PutOptions, WriteOptions,
+};
 use foreshore_json::{Operation, results};
 use foreshore_model::units::parse_plain_time;
-use foreshore_model::{
-    Call, Condition, Delay, Delete, DeleteRange, Error, Priority, Put, Result, Write, limits,
-};
+use foreshore_model::{Call, Delay, Error, Priority, Put, Result, Write, limits};
 use foreshore_protocol::requests;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::exchange::{Exchange, parse};
-use crate::failure::Answer;
-use crate::params::one_of;
+use crate::failure::HttpResult;
+use crate::request::{ApiRequest, parse};
 use crate::{delayed, large};
 
-/// A write with no operations yet. These are the last of a write's parameters, so that a wrong one
-/// is refused before the body is read.
-pub(crate) fn begin_write(exchange: &mut Exchange) -> Result<(Write, Option<Delay>)> {
-    let (request, delay) = (Some(exchange.request_id()?), exchange.params.delay()?);
-    let (wait, buffered) = (exchange.params.switch("wait")?, exchange.params.switch("buffered")?);
-    exchange.params.finish().map(|()| (Write { request, wait, buffered, ..Write::new() }, delay))
+/// The parameters that every write takes.
+pub(crate) type Writing = (WriteOptions, DelayOptions, Buffered);
+
+/// A write with no operations yet, and its delay, if it has one.
+pub(crate) fn begin_write(
+    http: &ApiRequest,
+    (options, delay, Buffered { buffered }): Writing,
+) -> Result<(Write, Option<Delay>)> {
+    let write = options.apply(Write::new());
+    let request = http.request_id(write.request)?;
+    Ok((Write { request, buffered, ..write }, delay.delay(None)?))
 }
 
-pub(crate) async fn commit(mut exchange: Exchange, write: Write, delay: Option<Delay>) -> Answer {
+pub(crate) async fn commit(mut http: ApiRequest, write: Write, delay: Option<Delay>) -> HttpResult {
     if let Some(delay) = delay {
-        return delayed::keep(exchange, write.into(), delay).await;
+        return delayed::schedule(http, write.into(), delay).await;
     }
-    let receipt = exchange.send(requests::Write(write)).await?;
-    exchange.reply(results::receipt(&receipt)).await
+    let receipt = http.send(requests::Write(write)).await?;
+    http.reply(results::receipt(&receipt)).await
 }
 
-pub(crate) async fn put(mut exchange: Exchange) -> Answer {
-    let (empty, params) =
-        (Put::new(exchange.path("ns"), exchange.path("id"), ""), &mut exchange.params);
-    let conditions = [
-        params.get("if_version")?.map(Condition::Version),
-        params.switch("if_absent")?.then_some(Condition::Absent),
-    ];
-    let mut put = Put {
-        key: params.bytes("key")?.unwrap_or_default(),
-        timestamp: params.time("timestamp")?,
-        expiry: params.get("ttl")?,
-        condition: one_of("if_version and if_absent", conditions)?,
-        ..empty
-    };
-    let (write, delay) = begin_write(&mut exchange)?;
+pub(crate) async fn put(
+    mut http: ApiRequest,
+    (options, writing): (PutOptions, Writing),
+) -> HttpResult {
+    let mut put = options.apply(Put::new(http.path("ns"), http.path("id"), ""), None)?;
+    let (write, delay) = begin_write(&http, writing)?;
     if delay.is_some() {
-        limits::CHUNK.check(exchange.declared.unwrap_or(0))?;
+        limits::CHUNK.check(http.declared.unwrap_or(0))?;
     }
-    put.value = large::receive(&mut exchange, &put.ns, &put.id).await?;
-    commit(exchange, write.and(put), delay).await
+    put.value = large::receive(&mut http, &put.ns, &put.id).await?;
+    commit(http, write.and(put), delay).await
 }
 
-pub(crate) async fn delete(mut exchange: Exchange) -> Answer {
-    let (ns, id, params) = (exchange.path("ns"), exchange.path("id"), &mut exchange.params);
-    let (key, condition) =
-        (params.bytes("key")?, params.get("if_version")?.map(Condition::Version));
-    let (from, to, timestamp) =
-        (params.bytes("from")?, params.bytes("to")?, params.time("timestamp")?);
-    let (is_one, is_range) = (key.is_some() || condition.is_some(), from.is_some() || to.is_some());
-    if to.is_none() && from.as_ref().is_some_and(|from| from.is_empty()) {
+pub(crate) async fn delete(
+    http: ApiRequest,
+    (options, writing): (DeleteOptions, Writing),
+) -> HttpResult {
+    if options.to.is_none() && options.from.as_ref().is_some_and(|from| from.is_empty()) {
         return Err(Error::invalid("from is empty; to delete the whole record, give all").into());
     }
-    let is_all = params.switch("all")?;
-    let extents = [is_one, is_range, is_all].map(|given| given.then_some(()));
-    one_of("an item (key, if_version), a range (from, to) and all", extents)?;
-    let (write, delay) = begin_write(&mut exchange)?;
-    let write = match is_range || is_all {
-        true => write.and(DeleteRange { ns, id, from: from.unwrap_or_default(), to, timestamp }),
-        false => write.and(Delete { ns, id, key: key.unwrap_or_default(), timestamp, condition }),
-    };
-    commit(exchange, write, delay).await
+    let (mut write, delay) = begin_write(&http, writing)?;
+    write.ops.push(options.op(http.path("ns"), http.path("id"), None)?);
+    commit(http, write, delay).await
 }
 
 #[derive(Deserialize)]
@@ -86,40 +73,41 @@ struct Batch<'a> {
     priority: Priority,
 }
 
-pub(crate) async fn batch(mut exchange: Exchange) -> Answer {
-    let (write, delay) = begin_write(&mut exchange)?;
-    let body = exchange.json_body(limits::REQUEST).await?;
+pub(crate) async fn batch(mut http: ApiRequest, writing: Writing) -> HttpResult {
+    let (write, delay) = begin_write(&http, writing)?;
+    let body = http.json_body(limits::REQUEST).await?;
     let Batch { ops, independent, priority } = parse(&body)?;
     limits::BATCH_OPS.check(ops.len())?;
     let (mut write, mut formats) = (Write { independent, priority, ..write }, HashMap::new());
     for (index, op) in ops.into_iter().enumerate() {
-        let placed =
+        let in_context =
             |error: Error| error.context(format_args!("nothing was written: ops[{index}]"));
-        let operation = Operation::parse(op.get()).map_err(placed)?;
+        let operation = Operation::parse(op.get()).map_err(in_context)?;
         let ns = operation.ns();
         if !formats.contains_key(ns) {
-            formats.insert(ns.to_owned(), exchange.format(ns).await.map_err(placed)?);
+            formats.insert(ns.to_owned(), http.format(ns).await.map_err(in_context)?);
         }
         let format = formats[ns];
-        write.ops.push(operation.into_op(format, &parse_plain_time).map_err(placed)?);
+        write.ops.push(operation.into_op(format, &parse_plain_time).map_err(in_context)?);
     }
     drop(body);
     write.validate()?;
-    commit(exchange, write, delay).await
+    commit(http, write, delay).await
 }
 
-pub(crate) async fn call(mut exchange: Exchange) -> Answer {
-    let (request, queue, delay) =
-        (Some(exchange.request_id()?), exchange.params.switch("queue")?, exchange.params.delay()?);
-    exchange.read_freshness()?;
-    exchange.params.finish()?;
-    let argument = exchange.json_body(limits::CALL_BYTES).await?;
+pub(crate) async fn call(
+    mut http: ApiRequest,
+    (options, freshness, delay): (CallOptions, Freshness, DelayOptions),
+) -> HttpResult {
+    http.context.level = freshness.level();
+    let argument = http.json_body(limits::CALL_BYTES).await?;
     let argument = if argument.is_empty() { "null".into() } else { argument };
-    let (plugin, function) = (exchange.path("plugin"), exchange.path("function"));
-    let call = Call { request, queue, ..Call::new(plugin, function, argument) };
-    if let Some(delay) = delay {
-        return delayed::keep(exchange, call.into(), delay).await;
+    let (plugin, function) = (http.path("plugin"), http.path("function"));
+    let mut call = options.apply(Call::new(plugin, function, argument));
+    call.request = http.request_id(call.request)?;
+    if let Some(delay) = delay.delay(None)? {
+        return delayed::schedule(http, call.into(), delay).await;
     }
-    let result = exchange.send(requests::Call(call)).await?;
-    exchange.reply_with_json(results::call(&result)).await
+    let result = http.send(requests::Call(call)).await?;
+    http.reply_with_json(results::call(&result)).await
 }

@@ -4,8 +4,25 @@ import runpy
 
 from nodes import ROOT
 
+from foreshore import _native, _options
+
 
 def test_the_blocking_api_is_what_the_asyncio_one_generates():
     generator = runpy.run_path(str(ROOT / "sdk/python/generate_blocking.py"))
     committed = generator["TARGET"].read_text("utf-8")
     assert committed == generator["generate"](), "run sdk/python/generate_blocking.py"
+
+
+def test_the_typed_keywords_are_the_options_that_are_declared():
+    typed = {
+        "scan": _options.ScanOptions,
+        "aggregate": _options.AggregateOptions,
+        "events": _options.EventOptions,
+        "search": _options.SearchOptions,
+        "watch": _options.WatchOptions,
+        "write": _options.WriteOptions,
+        "delay": _options.When,
+    }
+    declared = _native.option_kinds()
+    for method, keywords in typed.items():
+        assert set(keywords.__annotations__) == set(declared[method]), method

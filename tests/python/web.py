@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
 
 import jsonschema
-from nodes import PATIENCE, ROOT
+from nodes import PATIENCE
 
 
 def closed(schema):
@@ -20,8 +20,9 @@ def closed(schema):
     return {"additionalProperties": False, **inner} if "properties" in schema else inner
 
 
-DESCRIPTION = json.loads((ROOT / "http/openapi.json").read_text())
-COMPONENTS = closed(DESCRIPTION["components"])
+# Filled in by the first client. Every node serves the same.
+DESCRIPTION = {}
+COMPONENTS = {}
 
 
 def resolve(part):
@@ -79,6 +80,10 @@ class Web:
         return connection.getresponse()
 
     def __call__(self, method, path, body=None, headers=(), **query):
+        if not DESCRIPTION:
+            with self.open("GET", "/openapi.json") as opened:
+                DESCRIPTION.update(json.load(opened))
+            COMPONENTS.update(closed(DESCRIPTION["components"]))
         with self.open(method, path, body, headers, **query) as opened:
             response = Response(opened.status, opened.headers, opened.read())
         if operation := described(method, path):

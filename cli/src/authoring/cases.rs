@@ -54,9 +54,9 @@ pub struct Case {
     pub config: Option<Json>,
     pub given: Vec<Given>,
     pub action: Action,
-    pub ending: Ending,
+    pub ending: ExpectedOutcome,
     /// All that the namespaces hold afterwards.
-    pub items: Option<Vec<Held>>,
+    pub items: Option<Vec<ExpectedItem>>,
 }
 
 pub enum Action {
@@ -65,7 +65,7 @@ pub enum Action {
     Measure { from: Vec<f32>, to: Vec<f32> },
 }
 
-pub enum Ending {
+pub enum ExpectedOutcome {
     Success,
     Result(Json),
     /// A distance, give or take rounding.
@@ -88,7 +88,7 @@ pub struct Given {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Held {
+pub struct ExpectedItem {
     pub ns: String,
     pub id: String,
     #[serde(default)]
@@ -122,7 +122,7 @@ struct WrittenCase {
     distance: Option<[Vec<f32>; 2]>,
     result: Option<Json>,
     error: Option<String>,
-    items: Option<Vec<Held>>,
+    items: Option<Vec<ExpectedItem>>,
 }
 
 impl TryFrom<WrittenCase> for Case {
@@ -164,11 +164,11 @@ impl TryFrom<WrittenCase> for Case {
                 let Ok(number) = number.trim().parse() else {
                     return refuse("measures, so its `result` is a number");
                 };
-                Ending::Near(number)
+                ExpectedOutcome::Near(number)
             }
-            (Some(result), None) => Ending::Result(result),
-            (None, Some(words)) => Ending::Error(words),
-            (None, None) if items.is_some() => Ending::Success,
+            (Some(result), None) => ExpectedOutcome::Result(result),
+            (None, Some(words)) => ExpectedOutcome::Error(words),
+            (None, None) if items.is_some() => ExpectedOutcome::Success,
             (None, None) => return refuse("expects nothing; add `result`, `error` or `items`"),
             (Some(_), Some(_)) => return refuse("cannot expect both a `result` and an `error`"),
         };

@@ -3,11 +3,11 @@
 mod build;
 #[cfg(feature = "core")]
 mod cases;
+#[cfg(feature = "core")]
+mod compare;
 mod new;
 #[cfg(feature = "core")]
-mod trial;
-#[cfg(feature = "core")]
-mod verdict;
+mod runner;
 
 use std::path::PathBuf;
 
@@ -50,7 +50,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     match command {
         Command::New { dir, kind, name } => {
             let name = new::create(&dir, name, kind)?;
-            if let Some(manifest) = new::claimed_by(&dir) {
+            if let Some(manifest) = new::enclosing_workspace(&dir) {
                 output::warn(format_args!(
                     "a plugin is a workspace of its own; add it to `exclude` in {}",
                     manifest.display()
@@ -65,6 +65,6 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
             })
         }
         #[cfg(feature = "core")]
-        Command::Test { dir, component } => trial::test(session, &dir, component).await,
+        Command::Test { dir, component } => runner::test(session, &dir, component).await,
     }
 }

@@ -58,7 +58,7 @@ pub fn create(dir: &Path, name: Option<String>, kind: Kind) -> Result<String> {
     for (written, (path, bytes)) in files.iter().enumerate() {
         let path = dir.join(path);
         if let Err(cause) = write_new(&path, bytes) {
-            // Half a project would stand in the way of the next try.
+            // A half-written project would make the next attempt fail.
             files[..written].iter().for_each(|(path, _)| drop(fs::remove_file(dir.join(path))));
             return Err(Error::invalid(format!("cannot write {}: {cause}", path.display())));
         }
@@ -68,7 +68,7 @@ pub fn create(dir: &Path, name: Option<String>, kind: Kind) -> Result<String> {
 
 /// The manifest of a workspace above `dir` that counts it as a member. Cargo refuses to build such
 /// a workspace, since the project is a workspace too.
-pub fn claimed_by(dir: &Path) -> Option<PathBuf> {
+pub fn enclosing_workspace(dir: &Path) -> Option<PathBuf> {
     let dir = dir.canonicalize().ok()?;
     dir.ancestors().skip(1).find_map(|root| {
         let (path, inner) = (root.join("Cargo.toml"), dir.strip_prefix(root).ok()?);
@@ -87,7 +87,7 @@ fn folder_name(dir: &Path) -> String {
     dir.unwrap_or_default().file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// It has to suit both cargo and Foreshore.
+/// The name must be valid both as a crate and as a plugin.
 fn check_name(name: &str) -> Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
     let fault =
@@ -127,7 +127,7 @@ fn unpack(dir: &Dir, to: &Path, files: &mut Vec<ProjectFile>) {
     }
 }
 
-/// The SDK's own, less the line that ties it to the first-party plugins' workspace.
+/// The SDK's manifest, without the line that ties it to the first-party plugins' workspace.
 fn sdk_manifest() -> String {
     SDK_MANIFEST.split_inclusive('\n').filter(|line| !line.starts_with("workspace =")).collect()
 }
@@ -203,7 +203,7 @@ mod tests {
             ("members = ['crates/*']\nexclude = ['crates/shop']", false),
         ] {
             fs::write(root.path().join("Cargo.toml"), format!("[workspace]\n{workspace}")).unwrap();
-            assert_eq!(claimed_by(&project).is_some(), claimed, "{workspace}");
+            assert_eq!(enclosing_workspace(&project).is_some(), claimed, "{workspace}");
         }
     }
 }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use foreshore::{Db, Error, ErrorKind, Item, Mode, Outcome, Put, ReadLevel, Result, Write, limits};
 use futures::stream::{self, StreamExt, TryStreamExt};
 
-use super::BenchArgs;
-use super::ledger::{Ledger, Wrong};
+use super::args::BenchArgs;
+use super::dataset::Dataset;
+use super::history::{Anomaly, History};
 use super::pace::Pace;
-use super::site::Site;
-use super::tally::{Failure, Tally};
+use super::stats::{Failure, Stats};
 use super::values::{Key, Values};
 use super::workload::{Mix, Operation, Workload};
 use crate::output;
@@ -24,11 +24,11 @@ const OUTBOX_TIMEOUT: Duration = Duration::from_mins(5);
 
 pub struct Driver<'a> {
     db: Db,
-    site: &'a Site,
+    dataset: &'a Dataset,
     args: &'a BenchArgs,
     interrupted: &'a Cell<bool>,
     values: Values,
-    ledger: RefCell<Ledger>,
+    history: RefCell<History>,
     next_record: Cell<u64>,
     inserting: RefCell<BTreeSet<u64>>,
 }
@@ -36,23 +36,28 @@ pub struct Driver<'a> {
 /// One workload under way.
 struct Run<'a> {
     pace: Pace<'a>,
-    tally: RefCell<Tally>,
+    stats: RefCell<Stats>,
 }
 
-enum Ending {
+enum Completion {
     Done,
     OutOfTime,
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(db: &Db, site: &'a Site, args: &'a BenchArgs, interrupted: &'a Cell<bool>) -> Self {
+    pub fn new(
+        db: &Db,
+        dataset: &'a Dataset,
+        args: &'a BenchArgs,
+        interrupted: &'a Cell<bool>,
+    ) -> Self {
         Self {
             db: args.freshness.apply(db.clone()),
-            site,
+            dataset,
             args,
             interrupted,
             values: Values::new(args.value_size, args.seed),
-            ledger: RefCell::default(),
+            history: RefCell::default(),
             next_record: Cell::new(args.records),
             inserting: RefCell::default(),
         }
@@ -60,7 +65,7 @@ impl<'a> Driver<'a> {
 
     /// After a failure, the batches already sent are still waited for.
     pub async fn load(&self) -> Result<()> {
-        let weight = self.args.value_size + self.site.id.len() + limits::ENVELOPE;
+        let weight = self.args.value_size + self.dataset.id.len() + limits::ENVELOPE;
         let (batch, records) = (LOAD_BATCH_BYTES.div_ceil(weight), self.args.records);
         let outcome = &RefCell::new(Ok(()));
         stream::iter((0..records).step_by(batch))
@@ -76,26 +81,26 @@ impl<'a> Driver<'a> {
 
     async fn load_batch(&self, records: impl Iterator<Item = u64>) -> Result<()> {
         let attempts =
-            Vec::from_iter(records.map(|it| self.ledger.borrow_mut().begin(Key::of(it))));
+            Vec::from_iter(records.map(|it| self.history.borrow_mut().begin(Key::of(it))));
         let puts = attempts.iter().map(|it| self.put(it.key, it.generation));
         self.db.write(Write::from_iter(puts).wait()).await?;
-        attempts.into_iter().for_each(|attempt| self.ledger.borrow_mut().acknowledged(attempt));
+        attempts.into_iter().for_each(|attempt| self.history.borrow_mut().acknowledged(attempt));
         Ok(())
     }
 
-    pub async fn run(&self, workload: Workload) -> Tally {
+    pub async fn run(&self, workload: Workload) -> Stats {
         let (mut mix, mut begun) = (Mix::new(workload, self.args.records, self.args.seed), 0);
         let pace = Pace::start(self.args, self.interrupted);
-        let run = Run { pace, tally: RefCell::new(Tally::new(workload)) };
+        let run = Run { pace, stats: RefCell::new(Stats::new(workload)) };
         let begin = |due| {
             begun += 1;
             self.time(&run, mix.draw(self.settled_records()), due)
         };
         run.pace.arrivals().for_each_concurrent(usize::from(self.args.in_flight), begin).await;
-        let mut tally = run.tally.into_inner();
-        tally.elapsed = run.pace.started.elapsed();
-        tally.unfinished += run.pace.missed(begun);
-        tally
+        let mut stats = run.stats.into_inner();
+        stats.elapsed = run.pace.started.elapsed();
+        stats.unfinished += run.pace.missed(begun);
+        stats
     }
 
     /// Lets an edge's outbox drain, so that it neither slows the next workload nor hides a refusal.
@@ -118,20 +123,20 @@ impl<'a> Driver<'a> {
 
     async fn time(&self, run: &Run<'_>, operation: Operation, due: Instant) {
         let ending = self.perform(run, operation).await;
-        let mut tally = run.tally.borrow_mut();
+        let mut stats = run.stats.borrow_mut();
         match ending {
-            Ok(Ending::Done) => tally.succeeded(operation, due.elapsed()),
-            Ok(Ending::OutOfTime) => tally.unfinished += 1,
+            Ok(Completion::Done) => stats.succeeded(operation, due.elapsed()),
+            Ok(Completion::OutOfTime) => stats.unfinished += 1,
             Err(failure) => {
-                if tally.failed(operation, &failure) {
-                    let (workload, name) = (tally.workload, operation.name());
+                if stats.failed(operation, &failure) {
+                    let (workload, name) = (stats.workload, operation.name());
                     output::warn(format_args!("{workload}: {name} failed: {failure}"));
                 }
             }
         }
     }
 
-    async fn perform(&self, run: &Run<'_>, operation: Operation) -> Result<Ending, Failure> {
+    async fn perform(&self, run: &Run<'_>, operation: Operation) -> Result<Completion, Failure> {
         match operation {
             Operation::Read(record) => drop(self.read(&self.db, Key::of(record)).await?),
             Operation::Update(record) => self.write(run, Key::of(record), |put| put).await?,
@@ -139,26 +144,27 @@ impl<'a> Driver<'a> {
             Operation::Scan { from, length } => self.scan(Key::of(from), length).await?,
             Operation::ReadModifyWrite(record) => return self.modify(run, Key::of(record)).await,
         }
-        Ok(Ending::Done)
+        Ok(Completion::Done)
     }
 
     async fn read(&self, db: &Db, key: Key) -> Result<Option<Item>, Failure> {
-        let expected = self.ledger.borrow().expect(key);
-        let item = db.get(&self.site.ns, &self.site.id, key.to_string()).await?;
+        let expected = self.history.borrow().expect(key);
+        let item = db.get(&self.dataset.ns, &self.dataset.id, key.to_string()).await?;
         let generation = item.as_ref().map_or(Ok(0), |item| self.generation(key, item))?;
-        self.ledger.borrow().check(expected, generation)?;
+        self.history.borrow().check(expected, generation)?;
         Ok(item)
     }
 
     async fn scan(&self, from: Key, length: usize) -> Result<(), Failure> {
-        let expected = self.ledger.borrow().expect_scan(from, length);
-        let mut items = self.db.scan(self.site.query().from(from.to_string()).limit(length as u64));
+        let expected = self.history.borrow().expect_scan(from, length);
+        let mut items =
+            self.db.scan(self.dataset.query().from(from.to_string()).limit(length as u64));
         let mut found = Vec::with_capacity(length);
         while let Some(item) = items.try_next().await? {
-            let key = Key::parse(&item.key).ok_or(Wrong::Disordered(from))?;
+            let key = Key::parse(&item.key).ok_or(Anomaly::Disordered(from))?;
             found.push((key, self.generation(key, &item)?));
         }
-        Ok(self.ledger.borrow().check_scan(from, length, &expected, &found)?)
+        Ok(self.history.borrow().check_scan(from, length, &expected, &found)?)
     }
 
     async fn insert(&self, run: &Run<'_>) -> Result<()> {
@@ -169,23 +175,23 @@ impl<'a> Driver<'a> {
         written
     }
 
-    async fn modify(&self, run: &Run<'_>, key: Key) -> Result<Ending, Failure> {
+    async fn modify(&self, run: &Run<'_>, key: Key) -> Result<Completion, Failure> {
         let mut item = self.read(&self.db, key).await?;
-        if self.site.mode == Mode::Timestamp {
+        if self.dataset.mode == Mode::Timestamp {
             // There are no conditions here. The write is stamped later than what was read.
             self.write(run, key, |put| put).await?;
-            return Ok(Ending::Done);
+            return Ok(Completion::Done);
         }
         loop {
-            let version = item.ok_or(Wrong::Missing(key))?.version;
+            let version = item.ok_or(Anomaly::Missing(key))?.version;
             let conflict = match self.write(run, key, |put| put.if_version(version)).await {
-                Ok(()) => return Ok(Ending::Done),
+                Ok(()) => return Ok(Completion::Done),
                 Err(error) if error.kind() == ErrorKind::ConditionFailed => error,
                 Err(error) => return Err(error.into()),
             };
-            run.tally.borrow_mut().conflicts += 1;
+            run.stats.borrow_mut().conflicts += 1;
             if run.pace.is_over() {
-                return Ok(Ending::OutOfTime);
+                return Ok(Completion::OutOfTime);
             }
             // An edge may not have the winner's write yet.
             item = self.read(&self.db.with_read_level(ReadLevel::Latest), key).await?;
@@ -196,26 +202,26 @@ impl<'a> Driver<'a> {
     }
 
     async fn write(&self, run: &Run<'_>, key: Key, guard: impl FnOnce(Put) -> Put) -> Result<()> {
-        let attempt = self.ledger.borrow_mut().begin(key);
+        let attempt = self.history.borrow_mut().begin(key);
         let put = guard(self.put(key, attempt.generation));
         let written = self.db.write(Write { wait: self.args.wait, ..put.into() }).await;
         match &written {
             Ok(receipt) => {
-                self.ledger.borrow_mut().acknowledged(attempt);
+                self.history.borrow_mut().acknowledged(attempt);
                 let is_queued = matches!(receipt.outcome(), Outcome::Queued(_));
-                run.tally.borrow_mut().queued += u64::from(is_queued);
+                run.stats.borrow_mut().queued += u64::from(is_queued);
             }
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {}
-            Err(_) => self.ledger.borrow_mut().refused(attempt),
+            Err(_) => self.history.borrow_mut().refused(attempt),
         }
         written.map(drop)
     }
 
     fn put(&self, key: Key, generation: u64) -> Put {
-        self.site.put(key, self.values.make(key, generation))
+        self.dataset.put(key, self.values.make(key, generation))
     }
 
-    fn generation(&self, key: Key, item: &Item) -> Result<u64, Wrong> {
-        self.values.generation(key, &item.value).ok_or(Wrong::NeverWritten(key))
+    fn generation(&self, key: Key, item: &Item) -> Result<u64, Anomaly> {
+        self.values.generation(key, &item.value).ok_or(Anomaly::NeverWritten(key))
     }
 }

@@ -2,21 +2,21 @@
 //!
 //! ```text
 //! pace (when) -> workload (what) -> driver -> node
-//!                                     |-> ledger (was that read right?)
-//!                                     `-> tally -> report
+//!                                     |-> history (was that read right?)
+//!                                     `-> stats -> report
 //! ```
 //!
-//! Only [`site`] and [`driver`] send requests. A signal cancels none of them: it stops new ones,
+//! Only [`dataset`] and [`driver`] send requests. A signal cancels none of them: it stops new ones,
 //! so that no write is still on its way when the data is removed.
 
 mod args;
+mod dataset;
 mod distribution;
 mod driver;
-mod ledger;
+mod history;
 mod pace;
 mod report;
-mod site;
-mod tally;
+mod stats;
 mod values;
 mod workload;
 
@@ -27,42 +27,43 @@ use foreshore::{Db, Error, Result};
 use tokio::signal::unix::SignalKind;
 
 pub use self::args::BenchArgs;
+use self::dataset::Dataset;
 use self::driver::Driver;
-use self::site::Site;
-use self::tally::Tally;
-use crate::command::Stop;
+use self::stats::Stats;
 use crate::output;
 use crate::session::Session;
+use crate::stop::Stop;
 
 pub async fn run(session: &Session, args: BenchArgs) -> Result<()> {
     let db = session.connect().await?;
-    let site = Site::choose(&db, args.scope.as_ref(), args.mode).await?;
+    let dataset = Dataset::choose(&db, args.scope.as_ref(), args.mode).await?;
     let mut stop = Stop::on(&[SignalKind::hangup()])?;
-    let (interrupted, mut tallies) = (Cell::new(false), Vec::new());
+    let (interrupted, mut all_stats) = (Cell::new(false), Vec::new());
     let outcome = {
         let mut work = pin!(async {
-            site.create(&db).await?;
-            let measured = measure(&db, &site, &args, &interrupted, &mut tallies).await;
-            let removed = site.remove(&db).await;
+            dataset.create(&db).await?;
+            let measured = measure(&db, &dataset, &args, &interrupted, &mut all_stats).await;
+            let removed = dataset.remove(&db).await;
             if let (Err(error), Err(_)) = (&measured, &removed) {
                 output::warn(error);
             }
             removed.and(measured)
         });
-        match stop.unless_asked(&mut work).await {
+        match stop.unless_signalled(&mut work).await {
             Some(outcome) => outcome,
             None => {
                 interrupted.set(true);
                 output::note("stopping and cleaning up; a second signal leaves the data behind");
-                let cut_short = || Err(site.left_behind(Error::internal("stopped at once")));
-                stop.unless_asked(work).await.unwrap_or_else(cut_short)
+                let cut_short =
+                    || Err(dataset.with_cleanup_hint(Error::internal("stopped at once")));
+                stop.unless_signalled(work).await.unwrap_or_else(cut_short)
             }
         }
     };
-    // Not sooner, since a reader that has gone ends the process.
-    report::print(&tallies, &site, &args, session.json)?;
+    // Printed after the cleanup, because a closed stdout ends the process.
+    report::print(&all_stats, &dataset, &args, session.json)?;
     outcome?;
-    report::verdict(&tallies)?;
+    report::check_success(&all_stats)?;
     if interrupted.get() {
         return Err(Error::internal("interrupted; the benchmark's data has been removed"));
     }
@@ -71,20 +72,20 @@ pub async fn run(session: &Session, args: BenchArgs) -> Result<()> {
 
 async fn measure(
     db: &Db,
-    site: &Site,
+    dataset: &Dataset,
     args: &BenchArgs,
     interrupted: &Cell<bool>,
-    tallies: &mut Vec<Tally>,
+    all_stats: &mut Vec<Stats>,
 ) -> Result<()> {
-    let driver = Driver::new(db, site, args, interrupted);
-    output::note(format_args!("loading {} records into {}", args.records, site.scope()));
+    let driver = Driver::new(db, dataset, args, interrupted);
+    output::note(format_args!("loading {} records into {}", args.records, dataset.scope()));
     driver.load().await.map_err(|error| error.context("cannot load the records"))?;
     for &workload in args.workloads.iter().take_while(|_| !interrupted.get()) {
         output::note(format_args!("running {workload}"));
         let rejected = db.status().await?.rejected;
-        let tally = driver.run(workload).await;
-        let has_queued = tally.queued > 0;
-        tallies.push(tally);
+        let stats = driver.run(workload).await;
+        let has_queued = stats.queued > 0;
+        all_stats.push(stats);
         if has_queued {
             driver.await_decisions(rejected).await?;
         }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use futures::stream::{self, LocalBoxStream, StreamExt};
 use tokio::sync::mpsc;
 
-use super::BenchArgs;
+use super::args::BenchArgs;
 
-/// How long past its end a workload may work off what was due.
+/// How long a workload may run past its end to finish overdue operations.
 const OVERTIME: Duration = Duration::from_secs(1);
 const ARRIVALS_BUFFERED: usize = 1024;
 const NANOS_PER_SECOND: u128 = 1_000_000_000;

@@ -3,9 +3,9 @@
 use foreshore::{Error, Result};
 use serde_json::{Map, Value, json};
 
-use super::BenchArgs;
-use super::site::Site;
-use super::tally::{Failure, Outcomes, Tally};
+use super::args::BenchArgs;
+use super::dataset::Dataset;
+use super::stats::{Failure, Outcomes, Stats};
 use crate::output;
 use crate::table::{Table, or_dash};
 
@@ -14,23 +14,23 @@ const HEADER: [&str; 10] =
 const QUANTILES: [(&str, f64); 5] =
     [("p50_us", 0.5), ("p95_us", 0.95), ("p99_us", 0.99), ("p999_us", 0.999), ("max_us", 1.0)];
 
-pub fn print(tallies: &[Tally], site: &Site, args: &BenchArgs, json: bool) -> Result<()> {
+pub fn print(all_stats: &[Stats], dataset: &Dataset, args: &BenchArgs, json: bool) -> Result<()> {
     if json {
-        tallies.iter().try_for_each(|tally| output::json(&as_json(tally, site, args)))?;
+        all_stats.iter().try_for_each(|stats| output::json(&as_json(stats, dataset, args)))?;
     } else {
-        table(tallies).print()?;
+        table(all_stats).print()?;
     }
-    tallies.iter().for_each(remark);
+    all_stats.iter().for_each(print_notes);
     Ok(())
 }
 
-/// Fails if any operation did. A wrong read outranks what the node owned up to.
-pub fn verdict(tallies: &[Tally]) -> Result<()> {
-    let failures = tallies.iter().flat_map(|tally| &tally.failures).map(|(failure, _)| failure);
+/// Fails if any operation did. A wrong read takes precedence over errors that the node reported.
+pub fn check_success(all_stats: &[Stats]) -> Result<()> {
+    let failures = all_stats.iter().flat_map(|stats| &stats.failures).map(|(failure, _)| failure);
     let Some(worst) = failures.min_by_key(|failure| failure.kind().is_some()) else {
         return Ok(());
     };
-    let errors: u64 = tallies.iter().map(Tally::errors).sum();
+    let errors: u64 = all_stats.iter().map(Stats::errors).sum();
     let error = match worst {
         Failure::Request(error) => error.clone(),
         Failure::Read(_) => Error::internal(worst.to_string()),
@@ -38,27 +38,27 @@ pub fn verdict(tallies: &[Tally]) -> Result<()> {
     Err(error.context(format_args!("{errors} of the operations failed")))
 }
 
-fn table(tallies: &[Tally]) -> Table {
+fn table(all_stats: &[Stats]) -> Table {
     let mut table = Table::new(&HEADER);
-    for tally in tallies {
+    for stats in all_stats {
         let counts = |name: &str, count: u64, errors: u64| {
-            let rate = format!("{:.0}", tally.per_second(count));
-            [tally.workload.to_string(), name.into(), count.to_string(), errors.to_string(), rate]
+            let rate = format!("{:.0}", stats.per_second(count));
+            [stats.workload.to_string(), name.into(), count.to_string(), errors.to_string(), rate]
         };
-        for (name, outcomes) in &tally.by_operation {
+        for (name, outcomes) in &stats.by_operation {
             let latencies = QUANTILES.map(|(_, at)| or_dash(micros(outcomes, at).map(readable)));
             let counts = counts(name, outcomes.latencies.len(), outcomes.errors);
             table.push(counts.into_iter().chain(latencies));
         }
-        if tally.by_operation.len() != 1 {
-            table.push(counts("all", tally.successes(), tally.errors()));
+        if stats.by_operation.len() != 1 {
+            table.push(counts("all", stats.successes(), stats.errors()));
         }
     }
     table
 }
 
-/// What a reader of the figures has to know.
-fn remark(Tally { workload, failures, conflicts, queued, unfinished, .. }: &Tally) {
+/// Prints the caveats that apply to the figures.
+fn print_notes(Stats { workload, failures, conflicts, queued, unfinished, .. }: &Stats) {
     if *conflicts > 0 {
         output::note(format_args!("{workload}: {conflicts} retries after a version conflict"));
     }
@@ -77,33 +77,33 @@ fn remark(Tally { workload, failures, conflicts, queued, unfinished, .. }: &Tall
     }
 }
 
-fn as_json(tally: &Tally, site: &Site, args: &BenchArgs) -> Value {
-    let operations = tally.by_operation.iter().map(|(name, outcomes)| {
+fn as_json(stats: &Stats, dataset: &Dataset, args: &BenchArgs) -> Value {
+    let operations = stats.by_operation.iter().map(|(name, outcomes)| {
         let mut object = json!({"count": outcomes.latencies.len(), "errors": outcomes.errors});
         for (field, at) in QUANTILES {
             object[field] = json!(micros(outcomes, at));
         }
         ((*name).to_owned(), object)
     });
-    let failures = tally.failures.iter().map(|(failure, count)| {
+    let failures = stats.failures.iter().map(|(failure, count)| {
         let kind = failure.kind().map_or(json!("wrong_read"), |kind| json!(kind));
         json!({"kind": kind, "count": count, "first": failure.to_string()})
     });
     json!({
-        "workload": tally.workload.to_string(),
-        "mode": site.mode,
+        "workload": stats.workload.to_string(),
+        "mode": dataset.mode,
         "records": args.records,
         "value_size": args.value_size,
         "in_flight": args.in_flight,
         "rate": args.rate,
         "seed": args.seed,
-        "seconds": tally.elapsed.as_secs_f64(),
-        "count": tally.successes(),
-        "per_second": tally.per_second(tally.successes()),
-        "errors": tally.errors(),
-        "conflicts": tally.conflicts,
-        "queued": tally.queued,
-        "unfinished": tally.unfinished,
+        "seconds": stats.elapsed.as_secs_f64(),
+        "count": stats.successes(),
+        "per_second": stats.per_second(stats.successes()),
+        "errors": stats.errors(),
+        "conflicts": stats.conflicts,
+        "queued": stats.queued,
+        "unfinished": stats.unfinished,
         "operations": Map::from_iter(operations),
         "failures": Vec::from_iter(failures),
     })

@@ -56,7 +56,7 @@ impl Operation {
 
 pub struct Mix {
     workload: Workload,
-    /// Zipfian draws keep to these, since another count would make other records hot.
+    /// Zipfian draws use this fixed count, because changing it would change which records are hot.
     loaded: u64,
     rng: StdRng,
     scrambled: Scrambled,

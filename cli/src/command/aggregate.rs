@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use clap::Args;
-use foreshore::{Aggregate, FieldPath, Interval, Result, Statistic, check_field};
+use foreshore::{Aggregate, FieldPath, Result, Statistic, check_field};
+use foreshore_json::options::AggregateOptions;
 use foreshore_json::results;
 
-use super::read::{Scanned, Selection, check_typed, explain_query};
+use super::read::{Selection, explain_query};
+use crate::field_check::{Scanned, check_typed};
 use crate::flags::{FreshnessFlags, UnitFlag};
 use crate::output;
 use crate::session::Session;
@@ -24,12 +26,8 @@ pub struct AggregateArgs {
     statistic: Statistic,
     /// Of this field, named as in a filter [default: the values themselves]
     field: Option<FieldPath>,
-    /// Only events, from this time on
-    #[arg(long, value_name = "TIME")]
-    since: Option<String>,
-    /// Only events, before this time
-    #[arg(long, value_name = "TIME")]
-    until: Option<String>,
+    #[command(flatten)]
+    options: AggregateOptions,
     /// Print which index the filter uses, if any, instead
     #[arg(long)]
     explain: bool,
@@ -40,13 +38,8 @@ pub struct AggregateArgs {
 }
 
 pub async fn run(session: &Session, args: AggregateArgs) -> Result<()> {
-    let mut query = args.selection.query()?;
-    let (since, until) =
-        (args.unit.time(args.since.as_deref())?, args.unit.time(args.until.as_deref())?);
-    if since.or(until).is_some() {
-        query = query.during(Interval { since, until });
-    }
-    let db = args.freshness.apply(session.connect_patiently(TIMEOUT).await?);
+    let query = args.options.apply(args.selection.query()?, args.unit.timestamp_unit)?;
+    let db = args.freshness.apply(session.connect_with_default_timeout(TIMEOUT).await?);
     if args.explain {
         return explain_query(session, &db, query).await;
     }

@@ -7,6 +7,7 @@ use clap::Args;
 use foreshore::limits::{self, Limit};
 use foreshore::{Db, Format, Result, Write};
 use foreshore_json::Operation;
+use foreshore_json::options::Independent;
 
 use super::write::WriteFlags;
 use crate::flags::UnitFlag;
@@ -25,9 +26,8 @@ const FILE: Limit = Limit { what: "batch file", ..limits::VALUE };
 pub struct BatchArgs {
     /// The file, or - for stdin
     file: PathBuf,
-    /// Decide each line by itself, instead of all or none; --jitter then spreads them
-    #[arg(long)]
-    independent: bool,
+    #[command(flatten)]
+    options: Independent,
     #[command(flatten)]
     write: WriteFlags,
 }
@@ -44,7 +44,9 @@ pub async fn run(session: &Session, args: BatchArgs) -> Result<()> {
         })?;
     }
     drop(text);
-    args.write.send(session, &db, Write { independent: args.independent, ..batch.write }).await
+    args.write
+        .send(session, &db, Write { independent: args.options.independent, ..batch.write })
+        .await
 }
 
 #[derive(Default)]

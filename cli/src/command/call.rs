@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use foreshore::{Call, CallResult, RequestId, Result, limits};
+use foreshore::{Call, CallResult, Result, limits};
+use foreshore_json::options::{CallOptions, DelayOptions};
 use foreshore_json::results;
 
-use super::delayed::{self, DelayFlags};
+use super::delayed;
 use crate::flags::{FreshnessFlags, UnitFlag};
 use crate::session::Session;
 use crate::{input, output};
@@ -18,26 +19,21 @@ pub struct CallArgs {
     /// The argument, @FILE, or - for stdin
     #[arg(value_name = "JSON", default_value = "null")]
     argument: OsString,
-    /// Names the call, so that running it again gives the first result and takes no effect
-    #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
-    /// On an edge: answer with a tentative result, online or not, and run it on the core later
-    #[arg(long)]
-    queue: bool,
+    #[command(flatten)]
+    options: CallOptions,
     #[command(flatten)]
     freshness: FreshnessFlags,
     #[command(flatten)]
-    later: DelayFlags,
+    later: DelayOptions,
     #[command(flatten)]
     unit: UnitFlag,
 }
 
 pub async fn run(session: &Session, args: CallArgs) -> Result<()> {
     let argument = input::text(&args.argument, limits::CALL_BYTES)?;
-    let (request, queue) = (args.request_id.map(RequestId::Named), args.queue);
-    let call = Call { request, queue, ..Call::new(args.plugin, args.function, argument) };
+    let call = args.options.apply(Call::new(args.plugin, args.function, argument));
     call.validate()?;
-    if let Some(delay) = args.later.delay(&args.unit)? {
+    if let Some(delay) = args.later.delay(args.unit.timestamp_unit)? {
         return delayed::send(session, &session.connect().await?, call.into(), delay).await;
     }
     let result = args.freshness.apply(session.connect().await?).call(call).await?;

@@ -28,12 +28,12 @@ pub enum Command {
     },
     /// Say that a restored cluster is the real one: start its sinks, delayed tasks and backups
     Activate,
-    /// Say that the leader's clock is right, though it has jumped; what is due by it then expires
+    /// Say that this core's clock is right, though it has jumped; what is due by it then expires
     AcceptClock,
 }
 
 pub async fn run(session: &Session, command: Command) -> Result<()> {
-    let db = session.connect_patiently(CHANGE_TIMEOUT).await?;
+    let db = session.connect_with_default_timeout(CHANGE_TIMEOUT).await?;
     match command {
         Command::Status => return list(session, db.cores().await?),
         Command::Promote { name } => {
@@ -46,7 +46,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::AcceptClock => {
             db.accept_clock().await?;
-            session.report("the leader follows its system clock", json!({"accepted": true}))?;
+            session.report("the core follows its system clock", json!({"accepted": true}))?;
         }
         Command::Remove { name } => {
             db.remove_core(&name).await?;

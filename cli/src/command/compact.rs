@@ -28,7 +28,7 @@ pub async fn run(
     session: &Session,
     CompactArgs { ns, dry_run, policy }: CompactArgs,
 ) -> Result<()> {
-    let db = session.connect_patiently(TIMEOUT).await?;
+    let db = session.connect_with_default_timeout(TIMEOUT).await?;
     let done = match dry_run {
         true => db.compact_dry_run(&ns, policy.as_deref()).await?,
         false => db.compact(&ns).await?,

@@ -60,7 +60,7 @@ impl Running for Core {
         Core::address(self)
     }
 
-    fn door(&self) -> Arc<dyn DynService> {
+    fn service(&self) -> Arc<dyn DynService> {
         Core::door(self)
     }
 

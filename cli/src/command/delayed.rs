@@ -1,37 +1,14 @@
-//! `delayed`, and the flags with which a write or a call is put off.
+//! `delayed`, and sending a write or a call for a later time.
 
-use std::time::Duration;
-
-use clap::{Args, Subcommand};
-use foreshore::units::parse_duration;
+use clap::Subcommand;
 use foreshore::{Db, Delay, Delayed, DelayedId, Result, Task};
 use foreshore_json::results;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 
-use crate::flags::UnitFlag;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
-
-#[derive(Args)]
-pub struct DelayFlags {
-    /// Have the core do it this much later
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    delay: Option<Duration>,
-    /// Have the core do it at this time
-    #[arg(long, value_name = "TIME", conflicts_with = "delay")]
-    at: Option<String>,
-    /// Add a random time up to this
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    jitter: Option<Duration>,
-}
-
-impl DelayFlags {
-    pub fn delay(&self, unit: &UnitFlag) -> Result<Option<Delay>> {
-        Ok(Delay::if_any(unit.time(self.at.as_deref())?, self.delay, self.jitter))
-    }
-}
 
 pub async fn send(session: &Session, db: &Db, task: Task, delay: Delay) -> Result<()> {
     if matches!(&task, Task::Write(write) if write.ops.len() > 1 && !write.independent && !delay.jitter.is_zero())
@@ -40,11 +17,11 @@ pub async fn send(session: &Session, db: &Db, task: Task, delay: Delay) -> Resul
             "the batch is all or none, so jitter moves it whole; --independent spreads it",
         );
     }
-    let kept = db.delay(task, delay).await?;
+    let scheduled = db.delay(task, delay).await?;
     let spread = if delay.jitter.is_zero() { "" } else { " at the earliest" };
     session.report(
-        format_args!("delayed as {}, until {}{spread}", kept.id, kept.due),
-        results::scheduled(&kept),
+        format_args!("delayed as {}, until {}{spread}", scheduled.id, scheduled.due),
+        results::scheduled(&scheduled),
     )
 }
 
@@ -59,7 +36,7 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         limit: Option<usize>,
     },
-    /// Call off what has yet to run, or forget what has failed
+    /// Cancel what has yet to run, or forget what has failed
     Cancel {
         /// As it was printed, or as `delayed list` shows it
         #[arg(required = true, value_name = "ID")]

@@ -11,9 +11,9 @@ use serde_json::json;
 use tokio::signal::unix::SignalKind;
 
 use super::node::ANY_LOOPBACK_PORT;
-use super::stop::Stop;
 use crate::logging;
 use crate::session::Session;
+use crate::stop::Stop;
 
 pub async fn run(session: &Session) -> Result<()> {
     logging::start("warn", None)?;
@@ -39,7 +39,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let welcome = if session.json {
         json!({"core": core_dir.to_string_lossy(), "edge": edge_dir.to_string_lossy(), "http": url, "token": token}).to_string()
     } else {
-        let (address, tour) = (core.address(), tour(&core_dir, &edge_dir));
+        let (address, tour) = (core.address(), getting_started(&core_dir, &edge_dir));
         format!("ready {address}\n{tour}\nThe console is at {url}/#token={token}")
     };
     // Not through `output`, which would exit on a closed pipe and leave the folder behind.
@@ -51,7 +51,7 @@ pub async fn run(session: &Session) -> Result<()> {
             error = edge.failed() => error,
         }
     };
-    let failure = stop.unless_asked(either_failed).await;
+    let failure = stop.unless_signalled(either_failed).await;
     let shutdown = async {
         http.close().await;
         edge.shutdown().await.and(core.shutdown().await)
@@ -59,7 +59,7 @@ pub async fn run(session: &Session) -> Result<()> {
     stop.finish(failure, shutdown).await
 }
 
-fn tour(core_dir: &Path, edge_dir: &Path) -> String {
+fn getting_started(core_dir: &Path, edge_dir: &Path) -> String {
     let program = shell_word(std::env::args_os().next().unwrap_or("foreshore".into()).as_ref());
     let (core, edge) = (shell_word(core_dir), shell_word(edge_dir));
     format!(

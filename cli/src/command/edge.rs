@@ -50,7 +50,7 @@ impl Running for Edge {
         Edge::address(self).expect("the edge was told to listen")
     }
 
-    fn door(&self) -> Arc<dyn DynService> {
+    fn service(&self) -> Arc<dyn DynService> {
         Edge::door(self).expect("the edge was told to listen")
     }
 

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::time::SystemTime;
 
 use clap::{Args, Subcommand};
-use foreshore::{Append, Filter, Interval, PageToken, Query, Result, SeriesEvent, Write};
+use foreshore::{Append, Result, SeriesEvent, Write};
+use foreshore_json::options::{Buffered, EventOptions, PageOptions};
 use foreshore_json::results;
 
 use super::read::{each_page, explain_query};
@@ -36,9 +37,8 @@ pub struct AppendArgs {
     /// Together with its time, names the event [default: a random one]
     #[arg(long, requires = "time")]
     id: Option<String>,
-    /// Be answered before it is durable, and so lose it if the node crashes
-    #[arg(long, conflicts_with_all = ["wait", "delay", "at", "jitter", "request_id"])]
-    buffered: bool,
+    #[command(flatten)]
+    buffered: Buffered,
     #[command(flatten)]
     write: WriteFlags,
 }
@@ -49,24 +49,10 @@ pub struct ReadArgs {
     ns: String,
     /// The series
     series: String,
-    /// Only events from this time on
-    #[arg(long, value_name = "TIME", visible_alias = "from")]
-    since: Option<String>,
-    /// Only events before this time
-    #[arg(long, value_name = "TIME", visible_alias = "to")]
-    until: Option<String>,
-    /// Only values that match
-    #[arg(long = "where", value_name = "FILTER")]
-    filter: Option<Filter>,
-    /// Stop after this many events
-    #[arg(long, value_name = "N")]
-    limit: Option<u64>,
-    /// Go forwards in time
-    #[arg(long)]
-    oldest_first: bool,
-    /// Go on where the same read stopped
-    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
-    resume: Option<PageToken>,
+    #[command(flatten)]
+    options: EventOptions,
+    #[command(flatten)]
+    page: PageOptions,
     /// Print which index the filter uses, if any, instead
     #[arg(long)]
     explain: bool,
@@ -89,22 +75,15 @@ async fn append(session: &Session, args: AppendArgs) -> Result<()> {
     let id = args.id.unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
     let (db, value) = read_value(session, &args.ns, &args.value).await?;
     let write = Write {
-        buffered: args.buffered,
+        buffered: args.buffered.buffered,
         ..Append::new(args.ns, args.series, (time, &id), value)?.into()
     };
     args.write.send(session, &db, write).await
 }
 
 async fn read(session: &Session, args: ReadArgs) -> Result<()> {
-    let (since, until) =
-        (args.unit.time(args.since.as_deref())?, args.unit.time(args.until.as_deref())?);
-    let query = Query {
-        filter: args.filter,
-        limit: args.limit,
-        resume: args.resume,
-        reverse: !args.oldest_first,
-        ..Query::events(&args.ns, args.series, Interval { since, until })
-    };
+    let query =
+        args.page.apply(args.options.query(&args.ns, args.series, args.unit.timestamp_unit)?);
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
         return explain_query(session, &db, query).await;

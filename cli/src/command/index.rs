@@ -11,7 +11,7 @@ use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
-use super::read::Scanned;
+use crate::field_check::Scanned;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
@@ -79,7 +79,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 }
 
 async fn wait(session: &Session, ns: Option<String>, name: Option<String>) -> Result<()> {
-    let db = session.connect_patiently(WAIT_TIMEOUT).await?;
+    let db = session.connect_with_default_timeout(WAIT_TIMEOUT).await?;
     let mut namespaces = match ns {
         Some(ns) => vec![ns],
         None => db.indexes().await?.into_iter().map(|it| it.ns).collect(),

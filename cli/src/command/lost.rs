@@ -54,7 +54,7 @@ pub async fn run(session: &Session, Command::Apply(args): Command) -> Result<()>
         return Err(Error::not_found(format!("{} holds no lost writes", args.path.display())));
     }
     let db = session.connect().await?;
-    // Nobody else is shown all that has changed since.
+    // Only an administrator can read every change since the fork.
     let needs = "this takes an administrator at a core";
     db.cores().await.map_err(|error| error.context(needs))?;
     let table = Table::new(&["NAMESPACE", "ID", "KEY", "LOST", "NOW", "CONFLICT"]);
@@ -348,7 +348,7 @@ impl Recovery<'_> {
     }
 }
 
-/// The write, which takes effect only if the item has not changed since. Or why there is none.
+/// Returns a write that is conditional on the item being unchanged, or the reason to skip it.
 fn unless_changed(
     lost: &Lost,
     current: Option<&Item>,

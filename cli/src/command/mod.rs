@@ -5,7 +5,6 @@ mod aggregate;
 mod backup;
 mod batch;
 mod call;
-mod change;
 mod cluster;
 mod compact;
 #[cfg(feature = "core")]
@@ -30,7 +29,6 @@ mod restore;
 mod search;
 mod sink;
 mod status;
-mod stop;
 mod verify;
 mod watch;
 mod write;
@@ -39,9 +37,6 @@ use clap::Subcommand;
 use clap_complete::Shell;
 use foreshore::{Result, Scope};
 
-pub use self::read::{Scanned, check_fields};
-pub use self::stop::Stop;
-use crate::grammar::grammar;
 use crate::session::Session;
 use crate::{bench, output, transfer};
 
@@ -155,7 +150,7 @@ pub enum Command {
 
 impl Command {
     /// Whether this runs a node, rather than talking to one.
-    pub fn serves(&self) -> bool {
+    pub fn runs_node(&self) -> bool {
         match self {
             #[cfg(feature = "core")]
             Self::Dev | Self::Core(_) => true,
@@ -163,7 +158,8 @@ impl Command {
         }
     }
 
-    pub async fn run(self, session: &Session) -> Result<()> {
+    /// `grammar` builds the whole command line, which `completions` describes.
+    pub async fn run(self, session: &Session, grammar: fn() -> clap::Command) -> Result<()> {
         match self {
             #[cfg(feature = "core")]
             Self::Dev => dev::run(session).await,

@@ -16,13 +16,13 @@ use foreshore_server::{DynService, raise_open_file_limit};
 use futures::future::OptionFuture;
 
 use super::member::TICKET_VARIABLE;
-use super::stop::{Stop, outlast_full_disk};
 use crate::input;
 use crate::logging::LogFormat;
+use crate::stop::{Stop, restart_after_full_disk};
 
 pub const ANY_LOOPBACK_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
-// No flag has a default that clap knows of: `config` takes a flag that is present as given.
+// These flags have no clap defaults: `config` would take a default for a flag that the user gave.
 #[derive(Args)]
 pub struct NodeFlags {
     /// The node's folder, made if it is missing
@@ -98,7 +98,7 @@ pub fn resolve(address: &str) -> Result<SocketAddr> {
 /// Either kind of node, once it runs.
 pub trait Running {
     fn address(&self) -> SocketAddr;
-    fn door(&self) -> Arc<dyn DynService>;
+    fn service(&self) -> Arc<dyn DynService>;
     async fn failed(&self) -> Error;
     async fn shutdown(self) -> Result<()>;
 }
@@ -112,12 +112,12 @@ pub async fn run<N: Running>(
     let mut stop = Stop::on(&[])?;
     let running = async {
         let port = flags.http_port().await?;
-        let Some(node) = stop.unless_asked(starting).await.transpose()? else { return Ok(()) };
+        let Some(node) = stop.unless_signalled(starting).await.transpose()? else { return Ok(()) };
         let url = port.as_ref().map(|port| format!("http {}\n", port.url())).unwrap_or_default();
-        let http = port.map(|port| port.serve(node.door()));
-        // A node serves on whether or not anyone reads its output.
+        let http = port.map(|port| port.serve(node.service()));
+        // A node keeps serving even if its stdout is closed.
         let _ = io::stdout().write_all(format!("ready {}\n{url}", node.address()).as_bytes());
-        let failure = stop.unless_asked(node.failed()).await;
+        let failure = stop.unless_signalled(node.failed()).await;
         let shutdown = async {
             OptionFuture::from(http.map(HttpServer::close)).await;
             node.shutdown().await
@@ -125,5 +125,5 @@ pub async fn run<N: Running>(
         stop.finish(failure, shutdown).await
     };
     let outcome = running.await;
-    outlast_full_disk(outcome, &flags.data()?, stop).await
+    restart_after_full_disk(outcome, &flags.data()?, stop).await
 }

@@ -90,7 +90,7 @@ fn read_config(argument: &OsStr) -> Result<String> {
 async fn list(session: &Session) -> Result<()> {
     let db = session.connect().await?;
     let plugins = db.plugins().await?;
-    // Anyone may list the plugins that they may call, but not learn how much others do.
+    // Any member may list the plugins that it may call, but usage is for administrators only.
     let usage = match db.plugin_usage().await {
         Err(error) if error.is_transient() => return Err(error),
         usage => usage.ok(),

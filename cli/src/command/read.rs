@@ -1,16 +1,14 @@
 //! `get` and `scan`.
 
-use bytes::Bytes;
 use clap::Args;
 use foreshore::item_json::write_item;
-use foreshore::{
-    Db, Error, Filter, Format, Get, Item, ItemSource, Namespace, Page, PageToken, Query, Result,
-    Scope, check_filter,
-};
+use foreshore::{Db, Format, Get, Item, Query, Result, Scope, check_filter};
+use foreshore_json::options::{GetOptions, PageOptions, ScanOptions, SelectOptions};
 use futures::StreamExt;
 use serde_json::json;
 
-use crate::flags::{self, FreshnessFlags};
+use crate::field_check::{Scanned, check_fields, check_typed};
+use crate::flags::FreshnessFlags;
 use crate::output;
 use crate::session::Session;
 use crate::spool::Spool;
@@ -25,16 +23,15 @@ pub struct GetArgs {
     ns: String,
     /// The record
     id: String,
-    /// The item's key within the record [default: the empty key]
-    #[arg(long, value_parser = flags::key())]
-    key: Option<Bytes>,
+    #[command(flatten)]
+    options: GetOptions,
     #[command(flatten)]
     freshness: FreshnessFlags,
 }
 
 pub async fn get(session: &Session, args: GetArgs) -> Result<()> {
-    let GetArgs { ns, id, key, freshness } = args;
-    let key = key.unwrap_or_default();
+    let GetArgs { ns, id, options, freshness } = args;
+    let key = options.key.unwrap_or_default();
     let db = freshness.apply(session.connect().await?);
     let (item, namespace) = tokio::join!(db.get(&ns, &id, &key), db.namespace(&ns));
     let item = item?.ok_or_else(|| Get { ns, id, key }.not_found())?;
@@ -51,39 +48,18 @@ pub async fn get(session: &Session, args: GetArgs) -> Result<()> {
 pub struct Selection {
     /// NS, or NS/ID-PREFIX
     scope: Scope,
-    /// Only the record with exactly this id
-    #[arg(long, value_name = "ID")]
-    record: Option<String>,
-    /// Only this key of each record; repeatable
-    #[arg(long, value_parser = flags::key())]
-    key: Vec<Bytes>,
-    /// In each record, only keys from this one on
-    #[arg(long, value_name = "KEY", value_parser = flags::key())]
-    from: Option<Bytes>,
-    /// In each record, only keys before this one
-    #[arg(long, value_name = "KEY", value_parser = flags::key())]
-    to: Option<Bytes>,
-    /// Only values that match, as in "country = 'FR' and price < 20"
-    #[arg(long = "where", value_name = "FILTER")]
-    filter: Option<String>,
+    #[command(flatten)]
+    options: SelectOptions,
 }
 
 #[derive(Args)]
 pub struct ScanArgs {
     #[command(flatten)]
     selection: Selection,
-    /// Stop after this many items
-    #[arg(long, value_name = "N")]
-    limit: Option<u64>,
-    /// Go from the last id and key to the first
-    #[arg(long)]
-    reverse: bool,
-    /// Leave out values and vectors
-    #[arg(long)]
-    keys_only: bool,
-    /// Go on where the same scan stopped
-    #[arg(long, value_name = "TOKEN", allow_hyphen_values = true)]
-    resume: Option<PageToken>,
+    #[command(flatten)]
+    scan: ScanOptions,
+    #[command(flatten)]
+    page: PageOptions,
     /// Print which index the filter uses, if any, instead
     #[arg(long)]
     explain: bool,
@@ -92,30 +68,13 @@ pub struct ScanArgs {
 }
 
 impl Selection {
-    pub fn query(&self) -> Result<Query> {
-        let whole = match &self.record {
-            None => Query::scope(self.scope.clone()),
-            Some(id) if self.scope.prefix().is_empty() => Query::record(self.scope.ns(), id),
-            Some(_) => {
-                return Err(Error::invalid(
-                    "--record takes a whole id, so name only the namespace",
-                ));
-            }
-        };
-        let query = Query {
-            keys: (!self.key.is_empty()).then(|| self.key.clone()),
-            from: self.from.clone().unwrap_or_default(),
-            to: self.to.clone(),
-            filter: self.filter.as_deref().map(str::parse::<Filter>).transpose()?,
-            ..whole
-        };
-        query.validate().map(|()| query)
+    pub fn query(self) -> Result<Query> {
+        self.options.query(self.scope)
     }
 }
 
 pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
-    let ScanArgs { reverse, keys_only, limit, resume, .. } = args;
-    let query = Query { reverse, keys_only, limit, resume, ..args.selection.query()? };
+    let query = args.page.apply(args.scan.apply(args.selection.query()?));
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
         return explain_query(session, &db, query).await;
@@ -148,7 +107,8 @@ async fn print_snapshot(
     query: Query,
     mut render: impl FnMut(Vec<Item>) -> Vec<u8>,
 ) -> Result<()> {
-    // The fields that a match would not prove, and before the snapshot, which must keep being read.
+    // Checks the fields whose existence a match would not prove. This comes first, because an open
+    // snapshot expires unless it is read.
     check_filter(&mut Scanned(db), &query, true).await?;
     let mut chunks = db.snapshot(query.clone()).await?.ready_chunks(PRINTED_AT_ONCE);
     let (mut spool, mut has_matches) = (Spool::new(std::io::stdout()), false);
@@ -211,40 +171,6 @@ pub async fn each_page(
         }
         query.resume = Some(token);
     }
-}
-
-/// Items as a scan reads them.
-pub struct Scanned<'a>(pub &'a Db);
-
-impl ItemSource for Scanned<'_> {
-    async fn page(&mut self, query: Query) -> Result<Page> {
-        self.0.page(query).await
-    }
-
-    async fn namespace(&mut self, name: &str) -> Result<Namespace> {
-        self.0.namespace(name).await
-    }
-}
-
-/// For a query that is not known to match anything: fails if its filter has a field that none of its items has.
-pub async fn check_fields(db: &Db, query: &Query) -> Result<()> {
-    check_typed(&mut Scanned(db), query, false).await
-}
-
-/// As [`check_filter`]. Unless there are matches, it also warns if the first item has a field of
-/// another type than the filter looks for.
-pub async fn check_typed(
-    source: &mut impl ItemSource,
-    query: &Query,
-    has_matches: bool,
-) -> Result<()> {
-    check_filter(source, query, has_matches).await?;
-    if let Some(filter) = query.filter.as_ref().filter(|_| !has_matches) {
-        let first = Query { filter: None, keys_only: false, resume: None, ..query.clone() };
-        let items = source.page(first.limit(1)).await.map(|page| page.items).unwrap_or_default();
-        items.iter().filter_map(|item| filter.type_mismatch(&item.value)).for_each(output::warn);
-    }
-    Ok(())
 }
 
 fn json_lines(items: &[Item], format: Format) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! `restore`, and what it tells of the state that it has brought back.
+//! `restore`, and its report on the restored state.
 
 use std::path::PathBuf;
 

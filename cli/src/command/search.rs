@@ -6,13 +6,14 @@ use clap::Args;
 use foreshore::item_json::write_field;
 use foreshore::limits::{self, Limit};
 use foreshore::{
-    Db, Error, Filter, Format, Hit, ItemSource, Namespace, Page, Query, Result, Scope, Search,
-    Vector,
+    Db, Error, Format, Hit, ItemSource, Namespace, Page, Query, Result, Scope, Search, Vector,
 };
+use foreshore_json::options::SearchOptions;
 use foreshore_json::results::write_hit;
 use serde::Deserialize;
 
-use super::read::{check_typed, explain};
+use super::read::explain;
+use crate::field_check::check_typed;
 use crate::flags::FreshnessFlags;
 use crate::session::Session;
 use crate::table::{Table, preview};
@@ -25,7 +26,7 @@ const VECTORS: Limit = Limit {
     ..limits::BATCH_BYTES
 };
 
-/// How many items are read for the names of their fields, after a slip in the filter.
+/// How many items are read for the names of their fields, when the filter names an unknown one.
 const SAMPLE: u32 = 100;
 
 #[derive(Args)]
@@ -35,24 +36,8 @@ pub struct SearchArgs {
     /// A list of numbers, or several such lists; or @FILE, or - for stdin
     #[arg(long, value_name = "JSON")]
     vector: OsString,
-    /// Which index, if the namespace has several
-    #[arg(long, value_name = "NAME")]
-    index: Option<String>,
-    /// How many items to find
-    #[arg(long, value_name = "N", default_value_t = Search::DEFAULT_K)]
-    k: u32,
-    /// Only items whose values match
-    #[arg(long = "where", value_name = "FILTER")]
-    filter: Option<Filter>,
-    /// Measure every item, and so miss none
-    #[arg(long)]
-    exact: bool,
-    /// How many candidates to keep; more is slower, and misses fewer
-    #[arg(long, value_name = "N", default_value_t = Search::DEFAULT_EFFORT, conflicts_with = "exact")]
-    effort: u32,
-    /// Leave out values and vectors
-    #[arg(long, visible_alias = "ids-only")]
-    keys_only: bool,
+    #[command(flatten)]
+    options: SearchOptions,
     /// Print which index of a field the filter uses, if any, instead
     #[arg(long)]
     explain: bool,
@@ -86,10 +71,10 @@ impl ItemSource for Searched<'_> {
     const READS_ALL: bool = false;
 
     async fn page(&mut self, query: Query) -> Result<Page> {
-        let Self(db, asked) = self;
-        let mut search = Search::many(query.scope, asked.queries.first().cloned())
+        let Self(db, original) = self;
+        let mut search = Search::many(query.scope, original.queries.first().cloned())
             .k(query.limit.map_or(SAMPLE, |limit| limit as u32));
-        (search.index, search.filter) = (asked.index.clone(), query.filter);
+        (search.index, search.filter) = (original.index.clone(), query.filter);
         search.keys_only = query.keys_only;
         let found = db.search(search).await?;
         let items = found.hits.into_iter().flatten().map(|hit| hit.item).collect();
@@ -103,11 +88,7 @@ impl ItemSource for Searched<'_> {
 
 pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     let ns = args.scope.ns().to_owned();
-    let mut search = Search::many(args.scope, parse(&input::text(&args.vector, VECTORS)?)?)
-        .k(args.k)
-        .effort(args.effort);
-    (search.index, search.filter) = (args.index, args.filter);
-    (search.exact, search.keys_only) = (args.exact, args.keys_only);
+    let search = args.options.search(args.scope, parse(&input::text(&args.vector, VECTORS)?)?);
     search.validate()?;
     let db = args.freshness.apply(session.connect().await?);
     let found = db.search(search.clone()).await?;
@@ -129,7 +110,7 @@ pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     }
     let columns = ["QUERY", "DISTANCE", "ID", "KEY", "VALUE"];
     let mut table =
-        Table::new(&columns[usize::from(!is_many)..columns.len() - usize::from(args.keys_only)]);
+        Table::new(&columns[usize::from(!is_many)..columns.len() - usize::from(search.keys_only)]);
     for (query, Hit { item, distance }) in numbered {
         let cells = [
             distance.to_string().into(),

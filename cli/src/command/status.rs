@@ -65,7 +65,7 @@ fn largest_first(sizes: &BTreeMap<String, u64>) -> Option<String> {
     Some(Vec::from_iter(shown.chain(rest)).join(", ")).filter(|text| !text.is_empty())
 }
 
-/// Only as precise as a person cares for.
+/// Rounded for people to read.
 pub fn format_lag(lag: Duration) -> String {
     format_duration(match lag.as_secs() {
         0 => Duration::from_millis(lag.subsec_millis().into()),
@@ -74,7 +74,7 @@ pub fn format_lag(lag: Duration) -> String {
 }
 
 pub async fn sync(session: &Session) -> Result<()> {
-    let db = session.connect_patiently(SYNC_TIMEOUT).await?;
+    let db = session.connect_with_default_timeout(SYNC_TIMEOUT).await?;
     let position = tokio::select! {
         position = db.sync() => position?,
         never = show_progress(&db) => match never {},

@@ -13,7 +13,7 @@ use crate::table::Table;
 const TIMEOUT: Duration = Duration::from_hours(1);
 
 pub async fn run(session: &Session, repair: bool) -> Result<()> {
-    let found = session.connect_patiently(TIMEOUT).await?.verify(repair).await?;
+    let found = session.connect_with_default_timeout(TIMEOUT).await?.verify(repair).await?;
     let Verification { position, rows, differences, repaired } = &found;
     if session.json {
         output::json(&json!({

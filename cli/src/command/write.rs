@@ -2,16 +2,13 @@
 
 use std::ffi::{OsStr, OsString};
 
-use bytes::Bytes;
 use clap::Args;
-use foreshore::{
-    Condition, Db, Delete, DeleteRange, Error, Expiry, Format, Outcome, Put, Receipt, RequestId,
-    Result, Vector, Version, Write, limits,
-};
+use foreshore::{Db, Error, Format, Outcome, Put, Receipt, Result, Vector, Write, limits};
+use foreshore_json::options::{Background, DelayOptions, DeleteOptions, PutOptions, WriteOptions};
 use foreshore_json::results;
 
-use super::delayed::{self, DelayFlags};
-use crate::flags::{self, UnitFlag};
+use super::delayed;
+use crate::flags::UnitFlag;
 use crate::input;
 use crate::session::Session;
 
@@ -19,28 +16,18 @@ use crate::session::Session;
 pub struct WriteFlags {
     #[command(flatten)]
     pub unit: UnitFlag,
-    /// Names the write, so that running it again takes no effect
-    #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
-    /// On an edge, wait for the core's decision instead of answering `queued`
-    #[arg(long)]
-    wait: bool,
-    /// Yield to other writes, and be marked as a backfill for watchers and sinks
-    #[arg(long)]
-    background: bool,
     #[command(flatten)]
-    later: DelayFlags,
+    options: WriteOptions,
+    #[command(flatten)]
+    background: Background,
+    #[command(flatten)]
+    later: DelayOptions,
 }
 
 impl WriteFlags {
     pub async fn send(self, session: &Session, db: &Db, write: Write) -> Result<()> {
-        let request = self.request_id.map(RequestId::Named);
-        let write = Write {
-            request,
-            wait: self.wait,
-            ..if self.background { write.background() } else { write }
-        };
-        if let Some(delay) = self.later.delay(&self.unit)? {
+        let write = self.options.apply(self.background.apply(write));
+        if let Some(delay) = self.later.delay(self.unit.timestamp_unit)? {
             return delayed::send(session, db, write.into(), delay).await;
         }
         let receipt = db.write(write).await?;
@@ -63,43 +50,21 @@ pub struct PutArgs {
     id: String,
     /// The value, @FILE, or - for stdin
     value: OsString,
-    /// The item's key within the record [default: the empty key]
-    #[arg(long, value_parser = flags::key())]
-    key: Option<Bytes>,
-    /// When the source knew this, as RFC 3339 or microseconds; for timestamp namespaces
-    #[arg(long, value_name = "TIME")]
-    timestamp: Option<String>,
-    /// How long the item lives, or `none` [default: the namespace's TTL]
-    #[arg(long, value_name = "DURATION")]
-    ttl: Option<Expiry>,
+    #[command(flatten)]
+    options: PutOptions,
     /// A list of numbers to keep with the item, or @FILE
     #[arg(long, value_name = "JSON")]
     vector: Option<OsString>,
-    /// Only if the item has this version
-    #[arg(long, value_name = "VERSION")]
-    if_version: Option<Version>,
-    /// Only if there is no such item
-    #[arg(long, conflicts_with = "if_version")]
-    if_absent: bool,
     #[command(flatten)]
     write: WriteFlags,
 }
 
 pub async fn put(session: &Session, args: PutArgs) -> Result<()> {
-    let timestamp = args.write.unit.time(args.timestamp.as_deref())?;
+    let put =
+        args.options.apply(Put::new(&args.ns, args.id, ""), args.write.unit.timestamp_unit)?;
     let vector = args.vector.as_deref().map(vector).transpose()?;
     let (db, value) = read_value(session, &args.ns, &args.value).await?;
-    let put = Put {
-        key: args.key.unwrap_or_default(),
-        vector,
-        timestamp,
-        expiry: args.ttl,
-        condition: args
-            .if_version
-            .map(Condition::Version)
-            .or(args.if_absent.then_some(Condition::Absent)),
-        ..Put::new(args.ns, args.id, value)
-    };
+    let put = Put { vector, value: foreshore::Value::Inline(value.into()), ..put };
     let sent = args.write.send(session, &db, put.into()).await;
     sent.map_err(|error| input::hint_at_quoting(&args.value, error))
 }
@@ -128,38 +93,15 @@ pub struct DeleteArgs {
     ns: String,
     /// The record
     id: String,
-    /// The item's key within the record [default: the empty key]
-    #[arg(long, value_parser = flags::key(), conflicts_with_all = ["from", "to", "all"])]
-    key: Option<Bytes>,
-    /// Delete the keys from this one on
-    #[arg(long, value_name = "KEY", value_parser = flags::key())]
-    from: Option<Bytes>,
-    /// Delete the keys before this one
-    #[arg(long, value_name = "KEY", value_parser = flags::key())]
-    to: Option<Bytes>,
-    /// Delete the whole record
-    #[arg(long, conflicts_with_all = ["from", "to"])]
-    all: bool,
-    /// When the source knew this, as RFC 3339 or microseconds; for timestamp namespaces
-    #[arg(long, value_name = "TIME")]
-    timestamp: Option<String>,
-    /// Only if the item has this version
-    #[arg(long, value_name = "VERSION", conflicts_with_all = ["from", "to", "all"])]
-    if_version: Option<Version>,
+    #[command(flatten)]
+    options: DeleteOptions,
     #[command(flatten)]
     write: WriteFlags,
 }
 
 pub async fn delete(session: &Session, args: DeleteArgs) -> Result<()> {
-    let DeleteArgs { ns, id, key, from, to, all, timestamp, if_version, write: flags } = args;
-    let timestamp = flags.unit.time(timestamp.as_deref())?;
-    let write = if all || from.is_some() || to.is_some() {
-        DeleteRange { ns, id, from: from.unwrap_or_default(), to, timestamp }.into()
-    } else {
-        let condition = if_version.map(Condition::Version);
-        Delete { ns, id, key: key.unwrap_or_default(), timestamp, condition }.into()
-    };
-    flags.send(session, &session.connect().await?, write).await
+    let op = args.options.op(args.ns, args.id, args.write.unit.timestamp_unit)?;
+    args.write.send(session, &session.connect().await?, Write::from_iter([op])).await
 }
 
 fn describe(receipt: &Receipt) -> String {

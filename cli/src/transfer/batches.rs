@@ -30,7 +30,7 @@ pub struct Batch {
 #[derive(Clone, Copy)]
 pub struct Batching {
     pub rate: Option<NonZeroU32>,
-    /// Otherwise the first bad row ends the reading.
+    /// If false, reading stops at the first bad row.
     pub collect_rejects: bool,
 }
 
@@ -107,7 +107,7 @@ impl Batching {
 
     /// Returns whether more rows may follow.
     fn fill(self, batch: &mut Batch, reader: &mut Reader) -> Result<bool> {
-        // Ten batches a second make a limited rate an even one.
+        // Under `--rate`, ten batches a second keep the load even.
         let rows =
             self.rate.map_or(BATCH_ROWS, |rate| (rate.get() as usize / 10).clamp(1, BATCH_ROWS));
         while batch.ops.len() + batch.rejects.len() < rows && batch.bytes < BATCH_BYTES {

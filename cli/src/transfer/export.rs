@@ -4,18 +4,17 @@ use std::io::{self, IsTerminal};
 
 use foreshore::item_json::write_item;
 use foreshore::{Db, Error, Format, Item, Query, Result, check_field};
+use foreshore_files::sheet::Sheet;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::ExportArgs;
-use super::args::ExportFormat;
-use super::sheet::Sheet;
-use crate::command::Scanned;
+use super::args::{ExportArgs, ExportFormat};
+use crate::field_check::Scanned;
 use crate::spool::Spool;
 
 const FLUSH_BYTES: usize = 64 << 10;
-/// The items that choose the columns of CSV weigh this much.
+/// How many bytes of items are sampled to choose the columns of CSV.
 const SAMPLE_BYTES: usize = 4 << 20;
 
 pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
@@ -30,7 +29,7 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
     }
     let query = Query { filter: args.filter.clone(), ..Query::scope(args.scope.clone()) };
     query.validate()?;
-    crate::command::check_fields(db, &query).await?;
+    crate::field_check::check_fields(db, &query).await?;
     let format = db.namespace(args.scope.ns()).await?.format;
     check_columns(db, &query, &args.columns, format).await.map_err(|it| it.context("--columns"))?;
     let mut items = db.snapshot(query).await?.fuse().boxed();

@@ -11,11 +11,11 @@ use foreshore::{Db, Error, Mode, Namespace, Result};
 use foreshore_files::{Notify, Reader, Source};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::ImportArgs;
+use super::args::ImportArgs;
 use super::batches::{Batches, Batching, Checked};
 use super::load::{Load, Observer};
 use super::rejects::Rejects;
-use super::tally::{Tally, rows};
+use super::stats::{Stats, rows};
 
 pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
     let is_stdin = args.file == Path::new("-");
@@ -33,26 +33,26 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
     check_timestamps(&args, &namespace)?;
 
     let display = Display::new(name.clone(), metadata.is_file().then_some(metadata.len()));
-    let tally = load(db, &args, namespace, file, &display).await;
+    let stats = load(db, &args, namespace, file, &display).await;
     display.bar.finish_and_clear();
-    let (tally, mixed_columns) = tally.map_err(|error| error.context(&name))?;
+    let (stats, mixed_columns) = stats.map_err(|error| error.context(&name))?;
 
     let report = match json {
-        true => serde_json::to_string(&tally).expect("a tally is plain data"),
-        false => tally.to_string(),
+        true => serde_json::to_string(&stats).expect("the counts are plain data"),
+        false => stats.to_string(),
     };
     match writeln!(io::stdout(), "{report}") {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::internal(format!("imported {tally}, but cannot print that: {cause}")))
+            Err(Error::internal(format!("imported {stats}, but cannot print that: {cause}")))
         }
-        _ => check_rejected(&args, &tally, mixed_columns).map_err(|error| error.context(&name)),
+        _ => check_rejected(&args, &stats, mixed_columns).map_err(|error| error.context(&name)),
     }
 }
 
 /// An import that set rows aside has not stored the whole file, and so fails.
-fn check_rejected(args: &ImportArgs, tally: &Tally, mixed_columns: Option<String>) -> Result<()> {
-    let Some(path) = args.rejects.as_ref().filter(|_| tally.rejected > 0) else { return Ok(()) };
-    let rejected = rows(tally.rejected);
+fn check_rejected(args: &ImportArgs, stats: &Stats, mixed_columns: Option<String>) -> Result<()> {
+    let Some(path) = args.rejects.as_ref().filter(|_| stats.rejected > 0) else { return Ok(()) };
+    let rejected = rows(stats.rejected);
     if !path.is_file() {
         return Err(Error::invalid(format!("{rejected} rejected")));
     }
@@ -79,7 +79,7 @@ async fn load(
     namespace: Namespace,
     file: File,
     display: &Display,
-) -> Result<(Tally, Option<String>)> {
+) -> Result<(Stats, Option<String>)> {
     let (options, shown) = (args.options.clone(), display.clone());
     let open = move || {
         let notify: Notify = Rc::new(move |note| shown.note(&note));
@@ -99,8 +99,8 @@ async fn load(
         }
     };
     let write = async |write| db.write(write).await;
-    let tally = Load::new(args.rate, rejects, display).run(batches, write, interrupted).await?;
-    Ok((Tally { repeated, ..tally }, mixed_columns))
+    let stats = Load::new(args.rate, rejects, display).run(batches, write, interrupted).await?;
+    Ok((Stats { repeated, ..stats }, mixed_columns))
 }
 
 fn check_rejects_spare(args: &ImportArgs, input: &Metadata) -> Result<()> {
@@ -158,12 +158,12 @@ impl Observer for Display {
         self.bar.suspend(|| writeln!(io::stderr(), "{}: {note}", self.name).ok());
     }
 
-    fn advanced(&self, tally: &Tally, file_bytes: u64) {
+    fn advanced(&self, stats: &Stats, file_bytes: u64) {
         self.bar.set_position(file_bytes);
-        self.bar.set_message(match tally.rejected {
-            0 => format!("{} rows", HumanCount(tally.rows)),
+        self.bar.set_message(match stats.rejected {
+            0 => format!("{} rows", HumanCount(stats.rows)),
             rejected => {
-                format!("{} rows, {} rejected", HumanCount(tally.rows), HumanCount(rejected))
+                format!("{} rows, {} rejected", HumanCount(stats.rows), HumanCount(rejected))
             }
         });
     }

@@ -15,10 +15,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::batches::{Batch, Batches, bad_row};
 use super::rejects::Rejects;
-use super::tally::{Progress, Tally};
+use super::stats::{Progress, Stats};
 
 const IN_FLIGHT: usize = 4;
-/// Under `--rate`, any more time that a slow node has cost is not made up in a burst.
+/// Under `--rate`, the most lost time that is made up with a burst after a slow node.
 const CATCH_UP: Duration = Duration::from_millis(100);
 /// How many causes of rejected rows are shown as they come.
 const SHOWN_REJECTS: u64 = 5;
@@ -26,20 +26,20 @@ const SHOWN_REJECTS: u64 = 5;
 pub trait Observer {
     fn note(&self, note: &str);
     /// The rows in the first `file_bytes` have been dealt with.
-    fn advanced(&self, tally: &Tally, file_bytes: u64);
+    fn advanced(&self, stats: &Stats, file_bytes: u64);
 }
 
 pub struct Load<'a> {
     rate: Option<NonZeroU32>,
     rejects: Option<Rejects>,
     observer: &'a dyn Observer,
-    tally: Tally,
+    stats: Stats,
     progress: Progress,
     /// When the rate last let a batch go.
     last_due: Instant,
-    /// Set once the file has given all that it will.
+    /// Set once the input has ended or failed.
     end_of_input: Option<Result<()>>,
-    /// The first to come back. It concerns an earlier row than any failure of the input.
+    /// The first failed write. It concerns an earlier row than any failure of the input.
     write_failure: Option<Error>,
 }
 
@@ -56,12 +56,12 @@ impl<'a> Load<'a> {
         rejects: Option<Rejects>,
         observer: &'a dyn Observer,
     ) -> Self {
-        let (tally, progress) = Default::default();
+        let (stats, progress) = Default::default();
         Self {
             rate,
             rejects,
             observer,
-            tally,
+            stats,
             progress,
             last_due: Instant::now(),
             end_of_input: None,
@@ -69,14 +69,14 @@ impl<'a> Load<'a> {
         }
     }
 
-    /// After a failure no more is sent, but the writes in flight are seen out, so that the error
+    /// After a failure no more is sent, but the writes in flight are awaited, so that the error
     /// can say what was committed.
     pub async fn run(
         mut self,
         mut batches: Batches,
         write: impl AsyncFn(Write) -> Result<Receipt>,
         interrupted: impl Future<Output = ()>,
-    ) -> Result<Tally> {
+    ) -> Result<Stats> {
         let send = async |mut batch: Batch| {
             let ops = Write::from_iter(batch.ops.drain(..)).independent().background();
             let receipt = if ops.ops.is_empty() { None } else { Some(write(ops).await) };
@@ -102,7 +102,7 @@ impl<'a> Load<'a> {
                 }
                 Some((batch, receipt)) = writes.next() => {
                     busy.pop_front();
-                    self.settle(batch, receipt);
+                    self.record_outcome(batch, receipt);
                 }
                 () = sleep_until(due.unwrap_or(self.last_due)), if due.is_some() => {
                     let Next { batch, items, due } = next.take().expect("it is due");
@@ -126,10 +126,10 @@ impl<'a> Load<'a> {
         self.end_of_input.is_none() && self.write_failure.is_none()
     }
 
-    fn finish(self) -> Result<Tally> {
+    fn finish(self) -> Result<Stats> {
         let failure = self.write_failure.or(self.end_of_input.and_then(Result::err));
         match failure {
-            None => Ok(self.tally),
+            None => Ok(self.stats),
             Some(error) => Err(Error::new(error.kind(), format!("{error}. {}", self.progress))),
         }
     }
@@ -142,7 +142,7 @@ impl<'a> Load<'a> {
         Ok(Some(Next { batch, items, due: self.last_due + pause }))
     }
 
-    fn settle(&mut self, mut batch: Batch, receipt: Option<Result<Receipt>>) {
+    fn record_outcome(&mut self, mut batch: Batch, receipt: Option<Result<Receipt>>) {
         let mut rejects = std::mem::take(&mut batch.rejects);
         let ends = batch.origins.last().into_iter().chain(rejects.last().map(|(origin, _)| origin));
         let end = ends.map(|origin| origin.end).max();
@@ -150,8 +150,8 @@ impl<'a> Load<'a> {
         match receipt {
             None => {}
             Some(Ok(receipt)) => {
-                let latest = self.tally.position.filter(|known| known.seq > receipt.position.seq);
-                self.tally.position = latest.or(Some(receipt.position));
+                let latest = self.stats.position.filter(|known| known.seq > receipt.position.seq);
+                self.stats.position = latest.or(Some(receipt.position));
                 outcomes = receipt.outcomes;
             }
             Some(Err(error)) => {
@@ -166,7 +166,7 @@ impl<'a> Load<'a> {
         }
         for (origin, outcome) in batch.origins.drain(..).zip(outcomes) {
             match outcome {
-                // A node that cannot take a row just now has found no fault in it.
+                // A transient error says nothing about the row, so it is not a rejection.
                 Outcome::Rejected(error) if self.rejects.is_none() || error.is_transient() => {
                     self.progress.missed();
                     self.write_failure.get_or_insert_with(|| match error.is_transient() {
@@ -176,7 +176,7 @@ impl<'a> Load<'a> {
                 }
                 Outcome::Rejected(error) => rejects.push((origin, error)),
                 outcome => {
-                    self.tally.count(&outcome);
+                    self.stats.count(&outcome);
                     self.progress.written(origin.line, &outcome);
                 }
             }
@@ -186,13 +186,13 @@ impl<'a> Load<'a> {
             self.write_failure.get_or_insert(error);
         }
         for (origin, error) in rejects {
-            if self.tally.rejected < SHOWN_REJECTS {
+            if self.stats.rejected < SHOWN_REJECTS {
                 self.observer.note(&format!("line {}: {error}", origin.line));
             }
-            self.tally.count(&Outcome::Rejected(error));
+            self.stats.count(&Outcome::Rejected(error));
         }
         if let Some(end) = end {
-            self.observer.advanced(&self.tally, end);
+            self.observer.advanced(&self.stats, end);
         }
     }
 }

@@ -16,9 +16,7 @@ mod export;
 mod import;
 mod load;
 mod rejects;
-mod tally;
-
-use foreshore_files::sheet;
+mod stats;
 
 pub use args::{ExportArgs, ImportArgs};
 pub use export::export;

@@ -1,4 +1,5 @@
-//! The one JSON form of each thing, for `--json`, the HTTP API and the Python package.
+//! What the command, the HTTP API and the Python package share: the options that they take, and
+//! the JSON form of each result.
 //!
 //! Stored values are spliced in as text and never parsed, which keeps them byte for byte. The form
 //! of an item itself is in [`foreshore_model::item_json`], since an edge writes it too.
@@ -6,6 +7,8 @@
 pub mod changes;
 pub mod fields;
 mod operation;
+#[cfg(feature = "options")]
+pub mod options;
 pub mod reports;
 pub mod results;
 

@@ -1,4 +1,4 @@
-//! How nodes, members and the catalog stand.
+//! The JSON form of reports on nodes, members and the catalog.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
-//! `/metrics`, for Prometheus. Each scrape asks the node how it stands.
+//! `/metrics`, for Prometheus. Each scrape asks the node for its current state.
 
-mod sheet;
+mod scrape;
 
 use axum::Extension;
 use axum::http::HeaderMap;
@@ -12,42 +12,44 @@ use foreshore_protocol::RequestKind;
 use foreshore_protocol::requests;
 use prometheus_client::encoding::prometheus_text;
 
-use self::sheet::{Labels, Sheet};
-use crate::connection::{Connection, Site};
-use crate::exchange::{identify, no_token};
-use crate::failure::{Answer, Failure};
+use self::scrape::{Labels, Scrape};
+use crate::connection::Connection;
+use crate::failure::{Failure, HttpResult};
+use crate::port::PortState;
+use crate::request::{identify, no_token};
 
 pub(crate) async fn metrics(
-    Extension(Connection { site, .. }): Extension<Connection>,
+    Extension(Connection { port, .. }): Extension<Connection>,
     headers: HeaderMap,
-) -> Answer {
-    let identity = identify(&site, &headers).await?;
-    if identity.is_none() && !site.is_on_loopback {
-        return Err(Failure::of_stranger(no_token()));
+) -> HttpResult {
+    let identity = identify(&port, &headers).await?;
+    if identity.is_none() && !port.is_on_loopback {
+        return Err(Failure::unauthenticated(no_token()));
     }
-    let names = Names { are_shown: identity.is_some_and(|it| site.door.administers(&it)) };
-    let mut sheet = Sheet::default();
-    let status = site.send(requests::Status).await?;
-    add_status(&mut sheet, &status);
-    add_requests(&mut sheet, &site);
+    let names = NameLabels { are_shown: identity.is_some_and(|it| port.service.administers(&it)) };
+    let mut scrape = Scrape::default();
+    let status = port.send(requests::Status).await?;
+    add_status(&mut scrape, &status);
+    add_requests(&mut scrape, &port);
     // A part that cannot be had, as on an edge with no copy yet, must not hide the others.
-    add_disk(&mut sheet, &site).await.ok();
-    add_plugins(&mut sheet, &site, names).await.ok();
-    add_indexes(&mut sheet, &site, names).await.ok();
+    add_disk(&mut scrape, &port).await.ok();
+    add_plugins(&mut scrape, &port, names).await.ok();
+    add_indexes(&mut scrape, &port, names).await.ok();
     if leads(&status) {
-        add_edges(&mut sheet, &site, names).await.ok();
-        add_sinks(&mut sheet, &site, names).await.ok();
+        add_edges(&mut scrape, &port, names).await.ok();
+        add_sinks(&mut scrape, &port, names).await.ok();
     }
-    Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], sheet.into_text()).into_response())
+    Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], scrape.into_text()).into_response())
 }
 
-/// Only an administrator learns what there is. For anyone else, such series merge into one.
+/// Only an administrator sees the names of plugins, indexes, edges and sinks as labels. For anyone
+/// else, the series of a metric merge into one.
 #[derive(Clone, Copy)]
-struct Names {
+struct NameLabels {
     are_shown: bool,
 }
 
-impl Names {
+impl NameLabels {
     fn of<const N: usize>(self, labels: [(&'static str, &str); N]) -> Labels {
         labels.into_iter().filter(|_| self.are_shown).map(|(name, it)| (name, it.into())).collect()
     }
@@ -57,12 +59,12 @@ fn leads(status: &Status) -> bool {
     status.role == Role::Core && status.connected && status.upstream.is_none()
 }
 
-fn add_status(sheet: &mut Sheet, status: &Status) {
+fn add_status(scrape: &mut Scrape, status: &Status) {
     let plain = |value: Option<f64>| value.map(|value| (Labels::new(), value));
     let about = vec![("role", status.role.to_string()), ("version", status.version.clone())];
-    sheet.gauge("info", "What kind of node this is", [(about, 1.0)]);
+    scrape.gauge("info", "What kind of node this is", [(about, 1.0)]);
     let commits = status.position.map(|position| position.seq as f64);
-    sheet.counter(
+    scrape.counter(
         "commits",
         "The commits of the core's history that it has reached",
         plain(commits),
@@ -88,37 +90,37 @@ fn add_status(sheet: &mut Sheet, status: &Status) {
             status.copy.map(|it| it.bytes as f64),
         ),
     ] {
-        sheet.gauge(name, help, plain(value));
+        scrape.gauge(name, help, plain(value));
     }
 }
 
-fn add_requests(sheet: &mut Sheet, site: &Site) {
-    let (meters, pool) = (site.door.meters(), site.door.pool());
+fn add_requests(scrape: &mut Scrape, port: &PortState) {
+    let (meters, pool) = (port.service.meters(), port.service.pool());
     let times = RequestKind::ALL.map(|it| (vec![("op", it.name())], meters.times(it)));
-    sheet.histogram("request_duration_seconds", "The time to answer, over QUIC or HTTP", times);
+    scrape.histogram("request_duration_seconds", "The time to answer, over QUIC or HTTP", times);
     let errors = meters.errors().into_iter().map(|((activity, kind), count)| {
         (vec![("op", activity.name()), ("kind", kind.into())], count as f64)
     });
-    sheet.counter("request_errors", "Requests that were answered with an error", errors);
+    scrape.counter("request_errors", "Requests that were answered with an error", errors);
     let plain = |value: f64| [(Labels::new(), value)];
-    sheet.gauge(
+    scrape.gauge(
         "admission_bytes",
         "What requests in flight hold of the shared pool",
         plain(pool.taken() as f64),
     );
-    sheet.gauge("admission_limit_bytes", "The size of that pool", plain(pool.size() as f64));
-    sheet.counter(
+    scrape.gauge("admission_limit_bytes", "The size of that pool", plain(pool.size() as f64));
+    scrape.counter(
         "admission_waits",
         "Requests and replies that waited for room",
         plain(pool.waits() as f64),
     );
 }
 
-async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
-    let disk = site.send(requests::Disk).await?;
+async fn add_disk(scrape: &mut Scrape, port: &PortState) -> Result<()> {
+    let disk = port.send(requests::Disk).await?;
     let parts = disk.parts.into_iter().map(|(part, bytes)| (vec![("part", part)], bytes as f64));
-    sheet.gauge("disk_bytes", "What takes the space in its folder", parts);
-    sheet.gauge(
+    scrape.gauge("disk_bytes", "What takes the space in its folder", parts);
+    scrape.gauge(
         "disk_free_bytes",
         "What is left on that disk",
         disk.free.map(|it| (Labels::new(), it as f64)),
@@ -126,31 +128,31 @@ async fn add_disk(sheet: &mut Sheet, site: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn add_plugins(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
+async fn add_plugins(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
     let inquiry = requests::Inquiry(Inquiry::Usage);
-    let all = site.send(inquiry).await.and_then(Finding::into_usage)?;
+    let all = port.send(inquiry).await.and_then(Finding::into_usage)?;
     let each = |part: fn(&Usage) -> f64| {
         all.iter().map(move |(name, usage)| (names.of([("plugin", name)]), part(usage)))
     };
-    sheet.counter("plugin_calls", "Runs of a plugin on this node", each(|it| it.calls as f64));
-    sheet.counter("plugin_errors", "Those that failed", each(|it| it.errors as f64));
-    sheet.counter("plugin_seconds", "The time that they took", each(|it| it.time.as_secs_f64()));
+    scrape.counter("plugin_calls", "Runs of a plugin on this node", each(|it| it.calls as f64));
+    scrape.counter("plugin_errors", "Those that failed", each(|it| it.errors as f64));
+    scrape.counter("plugin_seconds", "The time that they took", each(|it| it.time.as_secs_f64()));
     Ok(())
 }
 
-async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let all = site.send(requests::Indexes).await?;
+async fn add_indexes(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
+    let all = port.send(requests::Indexes).await?;
     let each = |part: fn(&IndexStatus) -> u64| {
         let labels = move |it: &IndexStatus| names.of([("ns", &it.ns), ("index", it.index.name())]);
         all.iter().map(move |it| (labels(it), part(it) as f64))
     };
-    sheet.gauge("index_items", "The vectors that an index has taken in", each(|it| it.items));
-    sheet.gauge(
+    scrape.gauge("index_items", "The vectors that an index has taken in", each(|it| it.items));
+    scrape.gauge(
         "index_unbuilt_items",
         "Those that it has yet to link",
         each(|it| it.items.saturating_sub(it.built)),
     );
-    sheet.gauge(
+    scrape.gauge(
         "index_failed",
         "Indexes that cannot be built",
         each(|it| (it.stage == IndexStage::Failed).into()),
@@ -158,8 +160,8 @@ async fn add_indexes(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()>
     Ok(())
 }
 
-async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let members = site.send(requests::Members).await?;
+async fn add_edges(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
+    let members = port.send(requests::Members).await?;
     let each = |part: fn(&Report) -> u64| {
         members.iter().filter_map(move |it| {
             Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?) as f64))
@@ -170,24 +172,24 @@ async fn add_edges(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
         let lag = edge.report.as_ref().and_then(|report| report.lag);
         (names.of([("edge", &edge.name)]), lag.map_or(f64::INFINITY, |lag| lag.as_secs_f64()))
     });
-    sheet.greatest("edge_lag_seconds", "An edge's lag, or infinity if it is not known", lags);
-    sheet.gauge("edge_pending", "The entries in an edge's outbox", each(|it| it.pending));
-    sheet.gauge("edge_rejected", "The entries on its rejected list", each(|it| it.rejected));
+    scrape.greatest("edge_lag_seconds", "An edge's lag, or infinity if it is not known", lags);
+    scrape.gauge("edge_pending", "The entries in an edge's outbox", each(|it| it.pending));
+    scrape.gauge("edge_rejected", "The entries on its rejected list", each(|it| it.rejected));
     Ok(())
 }
 
-async fn add_sinks(sheet: &mut Sheet, site: &Site, names: Names) -> Result<()> {
-    let all = site.send(requests::Sinks).await?;
+async fn add_sinks(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
+    let all = port.send(requests::Sinks).await?;
     let each = |part: fn(&SinkStatus) -> u64| {
         all.iter().map(move |it| (names.of([("sink", &it.settings.name)]), part(it) as f64))
     };
-    sheet.gauge(
+    scrape.gauge(
         "sink_failing",
         "1 if its last attempt failed",
         each(|it| it.problem.is_some().into()),
     );
-    sheet.gauge("sink_dead_letters", "The messages that it has given up on", each(|it| it.dead));
-    sheet.counter(
+    scrape.gauge("sink_dead_letters", "The messages that it has given up on", each(|it| it.dead));
+    scrape.counter(
         "sink_gaps",
         "Times that the log moved on past changes yet to be sent",
         each(|it| it.gaps),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from . import _native
 from ._errors import InvalidError
 
 if TYPE_CHECKING:
@@ -31,10 +33,6 @@ def key(given: Key) -> bytes:
     raise TypeError(f"a key is str or bytes, not {type(given).__name__}")
 
 
-def optional_key(given: Key | None) -> bytes | None:
-    return None if given is None else key(given)
-
-
 def value(given: Any) -> bytes:
     """Bytes are stored as they are, and anything else as JSON."""
     if isinstance(given, bytes | bytearray | memoryview):
@@ -48,10 +46,6 @@ def value(given: Any) -> bytes:
 
 def time(given: Time) -> str:
     return given.isoformat() if isinstance(given, datetime) else str(given)
-
-
-def optional_time(given: Time | None) -> str | None:
-    return None if given is None else time(given)
 
 
 def duration(given: Duration) -> str:
@@ -75,3 +69,34 @@ def vectors(given: ArrayLike) -> NDArray[np.float32]:
 def names(given: Iterable[str]) -> list[str]:
     """One name alone is not a list of its letters."""
     return [given] if isinstance(given, str) else list(given)
+
+
+def _text(given: str) -> bytes:
+    if not isinstance(given, str):
+        raise TypeError(f"expected str, not {type(given).__name__}")
+    return given.encode()
+
+
+def _switch(given: bool) -> bytes:
+    if given not in (True, False):
+        raise TypeError(f"expected True or False, not {given!r}")
+    return b"true" if given else b"false"
+
+
+_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    "switch": _switch,
+    "integer": lambda given: b"%d" % operator.index(given),
+    "text": _text,
+    "key": key,
+    "time": lambda given: time(given).encode(),
+    "duration": lambda given: duration(given).encode(),
+}
+_KINDS = _native.option_kinds()
+
+
+def keywords(method: str, given: Mapping[str, Any]) -> list[tuple[str, bytes]]:
+    """Encodes a method's keyword arguments, which the native half declares. None means absent."""
+    kinds = _KINDS[method]
+    if unknown := given.keys() - kinds.keys():
+        raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
+    return [(name, _ENCODERS[kinds[name]](it)) for name, it in given.items() if it is not None]

@@ -2,7 +2,7 @@
 
 A child inherits the parent's open files, and with them its locks. If the parent then died, nobody
 could take the edge over for as long as the child lived. A server that forks from C runs no hooks,
-so its children let go when they first open an edge themselves.
+so its children release them when they first open an edge themselves.
 """
 
 import os
@@ -20,7 +20,7 @@ _lock = threading.Lock()
 def register(folder: Path) -> None:
     """To be called before this process opens the folder."""
     with _lock:
-        _let_go()
+        _release_inherited()
         _folders.setdefault(os.getpid(), set()).add(folder)
 
 
@@ -34,7 +34,7 @@ def _identities(folders: set[Path]) -> set[tuple[int, int]]:
     return found
 
 
-def _let_go() -> None:
+def _release_inherited() -> None:
     ancestors = [process for process in _folders if process != os.getpid()]
     if not (locked := _identities({it for process in ancestors for it in _folders.pop(process)})):
         return
@@ -50,4 +50,4 @@ def _let_go() -> None:
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_release_inherited)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
-from ._native import Handle, Item, Mailbox, Task, VectorSearch
+from ._native import Handle, Item, Task, VectorSearch, WakeQueue
 
 T = TypeVar("T")
 
@@ -16,32 +16,32 @@ class _Waiting:
     """The tasks that wait on one loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.mailbox, self.process = Mailbox(), os.getpid()
-        self.by_ticket: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.mailbox.fileno(), self._wake)
+        self.queue, self.process = WakeQueue(), os.getpid()
+        self.by_token: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self.queue.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for ticket in self.mailbox.collect():
-            if (woken := self.by_ticket.get(ticket)) and not woken.done():
+        for token in self.queue.collect():
+            if (woken := self.by_token.get(token)) and not woken.done():
                 woken.set_result(None)
 
 
 _loops: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting] = weakref.WeakKeyDictionary()
-_tickets = itertools.count()
+_tokens = itertools.count()
 
 
 async def run(task: Task[T]) -> T:
-    loop, ticket = asyncio.get_running_loop(), next(_tickets)
+    loop, token = asyncio.get_running_loop(), next(_tokens)
     # A fork must not share its parent's socket.
     if (waiting := _loops.get(loop)) is None or waiting.process != os.getpid():
         waiting = _loops[loop] = _Waiting(loop)
     try:
-        while (done := task.poll(waiting.mailbox, ticket)) is None:
-            woken = waiting.by_ticket[ticket] = loop.create_future()
+        while (done := task.poll(waiting.queue, token)) is None:
+            woken = waiting.by_token[token] = loop.create_future()
             await woken
         return done[0]
     finally:
-        waiting.by_ticket.pop(ticket, None)
+        waiting.by_token.pop(token, None)
         task.cancel()
 
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _arguments as arguments
-from ._arguments import Duration, Key, Time
+from ._arguments import Duration, Key, Time, keywords
 from ._native import Operation
 
 if TYPE_CHECKING:
@@ -29,15 +29,16 @@ class Put:
     if_absent: bool = False
 
     def _encode(self) -> Operation:
-        return Operation.put(
-            (self.ns, self.id, arguments.key(self.key)),
-            arguments.value(self.value),
-            None if self.vector is None else arguments.vectors(self.vector),
-            arguments.optional_time(self.timestamp),
-            arguments.optional_duration(self.ttl),
-            self.if_version,
-            self.if_absent,
-        )
+        options = {
+            "key": arguments.key(self.key),
+            "timestamp": self.timestamp,
+            "ttl": self.ttl,
+            "if_version": self.if_version,
+            "if_absent": self.if_absent,
+        }
+        value = arguments.value(self.value)
+        vector = None if self.vector is None else arguments.vectors(self.vector)
+        return Operation.put(self.ns, self.id, value, vector, keywords("put", options))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +53,12 @@ class Delete:
     if_version: str | None = None
 
     def _encode(self) -> Operation:
-        place = (self.ns, self.id, arguments.key(self.key))
-        return Operation.delete(place, arguments.optional_time(self.timestamp), self.if_version)
+        options = {
+            "key": arguments.key(self.key),
+            "timestamp": self.timestamp,
+            "if_version": self.if_version,
+        }
+        return Operation.delete(self.ns, self.id, keywords("delete", options))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +73,12 @@ class DeleteRange:
     timestamp: Time | None = None
 
     def _encode(self) -> Operation:
-        place = (self.ns, self.id, arguments.key(self.start))
-        stop = arguments.optional_key(self.stop)
-        return Operation.delete_range(place, stop, arguments.optional_time(self.timestamp))
+        options = {
+            "start": arguments.key(self.start),
+            "stop": self.stop,
+            "timestamp": self.timestamp,
+        }
+        return Operation.delete(self.ns, self.id, keywords("delete", options))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,7 @@
-"""The keyword arguments that both kinds of handle take."""
+"""The types of keyword arguments, for type checkers and editors.
+
+The options of reads and writes are declared and parsed in the Rust crate `foreshore-json`.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +46,7 @@ class WriteOptions(TypedDict, total=False):
 
 class ScanOptions(TypedDict, total=False):
     record: str | None
+    key: Key | None
     start: Key
     stop: Key | None
     where: str | None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _arguments as arguments
 from . import _fork, _native
-from ._arguments import Duration, Folder, Key, Time
+from ._arguments import Duration, Folder, keywords
 from ._errors import InvalidError
 from ._operations import Op
 
@@ -35,80 +35,35 @@ def share(
     return _native.share(path, ticket, scopes, arguments.names(upstreams), budget, limit)
 
 
-def scan(
-    scope: str,
-    *,
-    record: str | None = None,
-    start: Key = b"",
-    stop: Key | None = None,
-    where: str | None = None,
-    reverse: bool = False,
-    keys_only: bool = False,
-) -> _native.Scan:
-    bounds = (arguments.key(start), arguments.optional_key(stop))
-    return _native.Scan(scope, record, bounds, where, reverse, keys_only)
+def scan(scope: str, **options: Any) -> _native.Scan:
+    return _native.Scan(scope, keywords("scan", options))
 
 
-def aggregated(
-    scope: str, *, since: Time | None = None, until: Time | None = None, **options: Any
-) -> _native.Scan:
-    """The items that an aggregate takes in."""
-    items = scan(scope, **options)
-    if since is None and until is None:
-        return items
-    return items.during(arguments.optional_time(since), arguments.optional_time(until))
+def aggregated(scope: str, **options: Any) -> _native.Scan:
+    """The items that an aggregate reads."""
+    return _native.Scan.aggregated(scope, keywords("aggregate", options))
 
 
-def search(
-    scope: str,
-    vectors: ArrayLike,
-    dimensions: int,
-    *,
-    k: int = 10,
-    index: str | None = None,
-    where: str | None = None,
-    exact: bool = False,
-    effort: int | None = None,
-    keys_only: bool = False,
-) -> _native.VectorSearch:
+def search(scope: str, vectors: ArrayLike, dimensions: int, **options: Any) -> _native.VectorSearch:
     array = arguments.vectors(vectors)
     if array.ndim != dimensions:
         raise InvalidError(
             f"the array has shape {array.shape}: search takes a vector, and search_many a matrix"
         )
-    return _native.VectorSearch(scope, array, (k, effort, exact), index, where, keys_only)
+    return _native.VectorSearch(scope, array, keywords("search", options))
 
 
-def events(
-    ns: str,
-    series: str,
-    *,
-    since: Time | None = None,
-    until: Time | None = None,
-    where: str | None = None,
-    oldest_first: bool = False,
-) -> _native.Scan:
-    start, end = arguments.optional_time(since), arguments.optional_time(until)
-    return _native.Scan.events(ns, series, start, end, where, oldest_first)
+def events(ns: str, series: str, **options: Any) -> _native.Scan:
+    return _native.Scan.events(ns, series, keywords("events", options))
 
 
-def write(
-    ops: Iterable[Op],
-    *,
-    request_id: str | None = None,
-    wait: bool = False,
-    independent: bool = False,
-    background: bool = False,
-    buffered: bool = False,
-) -> _native.Operations:
-    encoded = [op._encode() for op in ops]
-    return _native.Operations(encoded, request_id, wait, independent, background, buffered)
+def write(ops: Iterable[Op], **options: Any) -> _native.Operations:
+    return _native.Operations([op._encode() for op in ops], keywords("write", options))
 
 
-def call(
-    plugin: str, function: str, argument: Any, request_id: str | None, queue: bool = False
-) -> _native.FunctionCall:
-    return _native.FunctionCall(plugin, function, arguments.value(argument), request_id, queue)
+def call(plugin: str, function: str, argument: Any, **options: Any) -> _native.FunctionCall:
+    value = arguments.value(argument)
+    return _native.FunctionCall(plugin, function, value, keywords("call", options))
 
 
 def rules(given: Mapping[str, Any]) -> list[tuple[str, str | None]]:
@@ -116,7 +71,7 @@ def rules(given: Mapping[str, Any]) -> list[tuple[str, str | None]]:
 
 
 class Pages:
-    """Where a scan stands."""
+    """The progress of a scan through its pages."""
 
     def __init__(self, handle: _native.Handle, query: _native.Scan, limit: int | None) -> None:
         self._handle, self._query, self._left = handle, query, limit
@@ -174,7 +129,7 @@ class Base:
 
     @property
     def _catalog(self) -> _native.Administration:
-        return self._handle.administration()
+        return _native.Administration(self._handle)
 
     def _write(self, ops: Iterable[Op], **options: Any) -> _native.Task[str]:
         if options.get("buffered") and self.is_embedded:
@@ -186,15 +141,9 @@ class Base:
         return self._handle.close()
 
     def _delay(
-        self,
-        work: _native.Operations | _native.FunctionCall,
-        *,
-        after: Duration | None = None,
-        at: Time | None = None,
-        jitter: Duration | None = None,
+        self, work: _native.Operations | _native.FunctionCall, **when: Any
     ) -> _native.Task[tuple[str, int]]:
-        wait, spread = arguments.optional_duration(after), arguments.optional_duration(jitter)
-        return _native.delay(self._handle, work, wait, arguments.optional_time(at), spread)
+        return _native.delay(self._handle, work, keywords("delay", when))
 
     def _create_sink(
         self,
@@ -209,16 +158,8 @@ class Base:
         limit = None if dead_limit is None else str(dead_limit)
         return self._catalog.create_sink(name, scope, url, attempts, limit, allow_http)
 
-    def _watch(
-        self,
-        scope: str,
-        *,
-        after: str | None = None,
-        with_state: bool = False,
-        previous: bool = False,
-        keys_only: bool = False,
-    ) -> _native.Task[_native.Events]:
-        return self._handle.watch(scope, after, with_state, previous, keys_only)
+    def _watch(self, scope: str, **options: Any) -> _native.Task[_native.Events]:
+        return self._handle.watch(scope, keywords("watch", options))
 
     def _invite(
         self,

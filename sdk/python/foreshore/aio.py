@@ -152,7 +152,7 @@ class Db(shared.Base):
         queue: bool = False,
     ) -> CallResult:
         """Runs a plugin's function as one transaction; with `queue`, also on an offline edge."""
-        call = shared.call(plugin, function, argument, request_id, queue)
+        call = shared.call(plugin, function, argument, request_id=request_id, queue=queue)
         return CallResult._parse(await run(self._handle.call(call)))
 
     async def aggregate(
@@ -222,7 +222,7 @@ class Db(shared.Base):
         **when: Unpack[takes.When],
     ) -> Scheduled:
         """Has the core run a function later."""
-        call = shared.call(plugin, function, argument, request_id)
+        call = shared.call(plugin, function, argument, request_id=request_id)
         return Scheduled(*await run(self._delay(call, **when)))
 
     async def delayed(

@@ -36,6 +36,11 @@ fn rules(named: Vec<(String, Option<String>)>) -> PyResult<Vec<Rule>> {
 
 #[pymethods]
 impl Administration {
+    #[new]
+    fn new(handle: Py<Handle>) -> Self {
+        Self(handle)
+    }
+
     fn namespaces(&self) -> PyResult<Task> {
         self.0.get().task(async |db| {
             Ok(Value::from_iter(db.namespaces().await?.iter().map(reports::namespace)).to_string())

@@ -1,13 +1,14 @@
 //! Writes and calls for a later time.
 
-use foreshore::{Delay, Error};
+use foreshore::Error;
 use foreshore_json::results;
 use futures::{StreamExt, TryStreamExt};
 use pyo3::prelude::*;
 
-use crate::handle::{Handle, duration};
+use crate::handle::Handle;
+use crate::keywords::{self, Keywords};
 use crate::raised;
-use crate::requests::{FunctionCall, Operations, time};
+use crate::requests::{FunctionCall, Operations};
 use crate::task::Task;
 
 #[derive(FromPyObject)]
@@ -16,25 +17,14 @@ pub enum Work<'py> {
     Call(PyRef<'py, FunctionCall>),
 }
 
-/// Gives its id, and when it is due.
+/// Returns the task's id, and when it is due.
 #[pyfunction]
-pub fn delay(
-    handle: &Handle,
-    work: Work,
-    after: Option<&str>,
-    at: Option<&str>,
-    jitter: Option<&str>,
-) -> PyResult<Task> {
+pub fn delay(handle: &Handle, work: Work, options: Keywords) -> PyResult<Task> {
     let task = match work {
         Work::Write(operations) => foreshore::Task::Write(operations.0.clone()),
         Work::Call(call) => foreshore::Task::Call(call.0.clone()),
     };
-    let delay = Delay::if_any(
-        time(at)?,
-        after.map(duration).transpose()?,
-        jitter.map(duration).transpose()?,
-    );
-    let delay = delay.filter(|_| after.is_none() || at.is_none());
+    let delay = keywords::delay(options)?.delay(None).map_err(raised)?;
     let delay =
         delay.ok_or_else(|| raised(Error::invalid("say when, with one of after and at")))?;
     handle.task(async move |db| {

@@ -9,11 +9,11 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::item::Item;
-use crate::process::Own;
+use crate::process::ProcessLocal;
 use crate::task::Task;
 
 #[pyclass(frozen, module = "foreshore._native")]
-pub struct Events(Own<Arc<Open>>);
+pub struct Events(ProcessLocal<Arc<Open>>);
 
 struct Open {
     ns: String,
@@ -27,7 +27,7 @@ impl Events {
         stream: BoxStream<'static, Result<Event>>,
         closed: CancellationToken,
     ) -> Self {
-        Self(Own::new(Arc::new(Open { ns, stream: Mutex::new(Some(stream)), closed })))
+        Self(ProcessLocal::new(Arc::new(Open { ns, stream: Mutex::new(Some(stream)), closed })))
     }
 }
 
@@ -54,7 +54,7 @@ impl Events {
 
     /// Also ends a wait on another thread.
     fn close(&self) {
-        let Some(open) = self.0.if_own() else { return };
+        let Some(open) = self.0.if_local() else { return };
         open.closed.cancel();
         if let Ok(mut stream) = open.stream.try_lock() {
             *stream = None;

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{
-    Aggregate, Bytes, Db, EdgeOptions, Error, Found, Get, Query, ReadLevel, Result, Scope, Start,
-    Values, Watch,
+    Aggregate, Bytes, Db, EdgeOptions, Error, Found, Get, Query, ReadLevel, Result, Scope, Values,
 };
 use foreshore_json::{reports, results};
 use futures::TryStreamExt;
@@ -16,10 +15,10 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::administration::Administration;
 use crate::events::Events;
 use crate::item::Item;
-use crate::process::Own;
+use crate::keywords::{self, Keywords};
+use crate::process::ProcessLocal;
 use crate::requests::{FunctionCall, Operations, Scan, VectorSearch};
 use crate::task::Task;
 use crate::{parse, raised};
@@ -28,7 +27,7 @@ use crate::{parse, raised};
 const SHORT_SEARCH_HITS: usize = 1_000;
 
 #[pyclass(frozen, module = "foreshore._native")]
-pub struct Handle(Own<Open>);
+pub struct Handle(ProcessLocal<Open>);
 
 #[derive(Clone)]
 struct Open {
@@ -41,7 +40,7 @@ fn opening(db: impl Future<Output = Result<Db>> + Send + 'static) -> Task {
     Task::new(async {
         let opened = AbortOnDropHandle::new(tokio::spawn(db)).await;
         let db = opened.map_err(|cause| Error::internal(cause.to_string()))??;
-        Ok(Handle(Own::new(Open { db, closed: CancellationToken::new() })))
+        Ok(Handle(ProcessLocal::new(Open { db, closed: CancellationToken::new() })))
     })
 }
 
@@ -49,7 +48,7 @@ pub fn duration(text: &str) -> PyResult<Duration> {
     parse_duration(text).map_err(raised)
 }
 
-/// One of the words that stand for a kind of thing in JSON.
+/// Parses an enum from the name that it has in JSON.
 pub fn word<T: for<'a> serde::Deserialize<'a>>(word: &str) -> PyResult<T> {
     serde_json::from_value(json!(word)).map_err(|cause| raised(Error::invalid(cause.to_string())))
 }
@@ -112,7 +111,10 @@ impl Handle {
 impl Handle {
     fn with_timeout(&self, timeout: &str) -> PyResult<Self> {
         let open = self.open()?;
-        Ok(Self(Own::new(Open { db: open.db.with_timeout(duration(timeout)?), ..open.clone() })))
+        Ok(Self(ProcessLocal::new(Open {
+            db: open.db.with_timeout(duration(timeout)?),
+            ..open.clone()
+        })))
     }
 
     fn with_read_level(&self, level: &str, bound: &str) -> PyResult<Self> {
@@ -122,7 +124,7 @@ impl Handle {
             named => word(named)?,
         };
         let open = self.open()?;
-        Ok(Self(Own::new(Open { db: open.db.with_read_level(level), ..open.clone() })))
+        Ok(Self(ProcessLocal::new(Open { db: open.db.with_read_level(level), ..open.clone() })))
     }
 
     fn position(&self) -> PyResult<Option<String>> {
@@ -135,7 +137,7 @@ impl Handle {
 
     /// It does nothing in a fork, and may be repeated.
     fn close(&self) -> Task {
-        let open = self.0.if_own().filter(|open| !open.closed.is_cancelled()).cloned();
+        let open = self.0.if_local().filter(|open| !open.closed.is_cancelled()).cloned();
         open.iter().for_each(|open| open.closed.cancel());
         Task::new(async move {
             if let Some(open) = open {
@@ -194,24 +196,8 @@ impl Handle {
         self.task(async move |db| Ok(results::call(&db.call(call).await?)))
     }
 
-    fn watch(
-        &self,
-        scope: &str,
-        after: Option<&str>,
-        with_state: bool,
-        previous: bool,
-        keys_only: bool,
-    ) -> PyResult<Task> {
-        let start = match (parse(after)?, with_state) {
-            (Some(_), true) => {
-                return Err(raised(Error::invalid("give after or with_state, not both")));
-            }
-            (Some(position), false) => Start::After(position),
-            (None, true) => Start::State,
-            (None, false) => Start::Now,
-        };
-        let values = if keys_only { Values::None } else { Values::All };
-        let watch = Watch { start, previous, values, ..Watch::new(scope.parse().map_err(raised)?) };
+    fn watch(&self, scope: &str, options: Keywords) -> PyResult<Task> {
+        let watch = keywords::watch(options)?.watch(scope.parse().map_err(raised)?, Values::All);
         let (ns, closed) = (watch.scope.ns().to_owned(), self.open()?.closed.child_token());
         self.task(async move |db| Ok(Events::new(ns, db.watch(watch).await?, closed)))
     }
@@ -243,17 +229,13 @@ impl Handle {
     }
 
     fn aggregate(&self, scan: &Scan, statistic: &str, field: Option<&str>) -> PyResult<Task> {
-        let asked =
+        let aggregate =
             Aggregate::new(scan.0.clone(), statistic.parse().map_err(raised)?, parse(field)?);
-        self.task(async move |db| Ok(results::aggregated(&db.aggregate(asked).await?)))
+        self.task(async move |db| Ok(results::aggregated(&db.aggregate(aggregate).await?)))
     }
 
     fn explain(&self, scan: &Scan) -> PyResult<Task> {
         let query = scan.0.clone().keys_only();
         self.task(async move |db| Ok(db.page(query).await?.index))
-    }
-
-    fn administration(this: Py<Self>) -> Administration {
-        Administration(this)
     }
 }

@@ -3,14 +3,15 @@
 //! Every request is a `Task` that Python drives, by blocking on it or from an event
 //! loop. So no thread of Foreshore's ever enters the interpreter, which may be shutting down.
 //!
-//! Nor does this call code written in Python, if it can be helped. That may let go of the GIL, and a
-//! daemon thread that asks for it back at exit is unwound on the spot, which aborts in a Rust frame.
+//! This crate also avoids calling code written in Python, which may release the GIL. A daemon thread
+//! that takes the GIL back while the interpreter exits is unwound, and that aborts in a Rust frame.
 
 mod administration;
 mod delayed;
 mod events;
 mod handle;
 mod item;
+mod keywords;
 mod process;
 mod requests;
 mod task;
@@ -57,11 +58,13 @@ mod _native {
     #[pymodule_export]
     use crate::item::Item;
     #[pymodule_export]
+    use crate::keywords::option_kinds;
+    #[pymodule_export]
     use crate::requests::{FunctionCall, Operation, Operations, Scan, VectorSearch};
     #[pymodule_export]
     use crate::set_errors;
     #[pymodule_export]
-    use crate::task::{Mailbox, Task};
+    use crate::task::{Task, WakeQueue};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

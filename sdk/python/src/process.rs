@@ -15,14 +15,14 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use crate::raised;
 
 /// Locked only with the GIL held, and so never across a fork.
-static RUNTIME: Mutex<Option<Own<Runtime>>> = Mutex::new(None);
+static RUNTIME: Mutex<Option<ProcessLocal<Runtime>>> = Mutex::new(None);
 
 thread_local! {
     /// The process in which this thread's random numbers were seeded.
     static SEEDED_IN: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Or the children of one parent would draw the same request ids.
+/// Without this, the children of one parent would draw the same request ids.
 fn reseed_after_fork() -> PyResult<()> {
     if SEEDED_IN.replace(process::id()) == process::id() {
         return Ok(());
@@ -32,22 +32,22 @@ fn reseed_after_fork() -> PyResult<()> {
 }
 
 /// A value that only the process that made it can use or drop.
-pub struct Own<T> {
+pub struct ProcessLocal<T> {
     process: u32,
     value: Option<T>,
 }
 
-impl<T> Own<T> {
+impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
         Self { process: process::id(), value: Some(value) }
     }
 
-    pub fn if_own(&self) -> Option<&T> {
+    pub fn if_local(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| self.process == process::id())
     }
 
     pub fn get(&self) -> PyResult<&T> {
-        self.if_own().ok_or_else(|| {
+        self.if_local().ok_or_else(|| {
             raised(Error::invalid(
                 "this was opened before the process forked, and only the parent can use it; \
                  call foreshore.open or foreshore.connect again in the child",
@@ -56,9 +56,9 @@ impl<T> Own<T> {
     }
 }
 
-impl<T> Drop for Own<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.if_own().is_none() {
+        if self.if_local().is_none() {
             std::mem::forget(self.value.take());
         }
     }
@@ -68,7 +68,7 @@ impl<T> Drop for Own<T> {
 pub fn runtime() -> PyResult<Handle> {
     reseed_after_fork()?;
     let mut slot = RUNTIME.lock().expect("nothing panics with it held");
-    if let Some(runtime) = slot.as_ref().and_then(Own::if_own) {
+    if let Some(runtime) = slot.as_ref().and_then(ProcessLocal::if_local) {
         return Ok(runtime.handle().clone());
     }
     let runtime = Builder::new_multi_thread()
@@ -77,6 +77,6 @@ pub fn runtime() -> PyResult<Handle> {
         .enable_all()
         .build()?;
     let handle = runtime.handle().clone();
-    *slot = Some(Own::new(runtime));
+    *slot = Some(ProcessLocal::new(runtime));
     Ok(handle)
 }

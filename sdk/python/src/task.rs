@@ -15,7 +15,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tokio::time::timeout;
 
-use crate::process::{Own, runtime};
+use crate::process::{ProcessLocal, runtime};
 use crate::raised;
 
 /// How long Ctrl-C can go unnoticed.
@@ -27,7 +27,7 @@ type Work = BoxFuture<'static, Result<Output>>;
 
 /// It does nothing until it is waited for or polled, and dropping it cancels it.
 #[pyclass(frozen, generic, module = "foreshore._native")]
-pub struct Task(Mutex<Option<Own<Mutex<Work>>>>);
+pub struct Task(Mutex<Option<ProcessLocal<Mutex<Work>>>>);
 
 impl Task {
     pub fn new<T>(work: impl Future<Output = Result<T>> + Send + 'static) -> Self
@@ -36,10 +36,10 @@ impl Task {
     {
         let work =
             work.map(|result| result.map(|it| Box::new(|py: Python| it.into_py_any(py)) as Output));
-        Self(Mutex::new(Some(Own::new(Mutex::new(work.boxed())))))
+        Self(Mutex::new(Some(ProcessLocal::new(Mutex::new(work.boxed())))))
     }
 
-    fn take(&self) -> PyResult<Own<Mutex<Work>>> {
+    fn take(&self) -> PyResult<ProcessLocal<Mutex<Work>>> {
         self.0.lock().take().ok_or_else(|| PyRuntimeError::new_err("the task has ended"))
     }
 }
@@ -61,10 +61,10 @@ impl Task {
         }
     }
 
-    /// The result in a tuple. If there is none yet, `ticket` is posted when there may be.
-    fn poll(&self, py: Python, mailbox: &Mailbox, ticket: u64) -> PyResult<Option<(Py<PyAny>,)>> {
+    /// The result in a tuple. If there is none yet, `token` is queued when there may be.
+    fn poll(&self, py: Python, queue: &WakeQueue, token: u64) -> PyResult<Option<(Py<PyAny>,)>> {
         let (own, runtime) = (self.take()?, runtime()?);
-        let (work, waker) = (own.get()?, Waker::from(Arc::new(Letter(mailbox.0.clone(), ticket))));
+        let (work, waker) = (own.get()?, Waker::from(Arc::new(TaskWaker(queue.0.clone(), token))));
         let step = || {
             let _entered = runtime.enter();
             work.lock().poll_unpin(&mut Context::from_waker(&waker))
@@ -81,46 +81,46 @@ impl Task {
     }
 }
 
-/// How tasks wake an event loop: its socket is readable while there are tickets to collect.
+/// How tasks wake an event loop: its socket is readable while there are tokens to collect.
 #[pyclass(frozen, module = "foreshore._native")]
-pub struct Mailbox(Arc<Post>);
+pub struct WakeQueue(Arc<Wakeups>);
 
-struct Post {
-    tickets: Mutex<Vec<u64>>,
-    bell: UnixStream,
-    heard: UnixStream,
+struct Wakeups {
+    tokens: Mutex<Vec<u64>>,
+    writer: UnixStream,
+    reader: UnixStream,
 }
 
-struct Letter(Arc<Post>, u64);
+struct TaskWaker(Arc<Wakeups>, u64);
 
-impl Wake for Letter {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        let mut tickets = self.0.tickets.lock();
-        if tickets.is_empty() {
+        let mut tokens = self.0.tokens.lock();
+        if tokens.is_empty() {
             // It cannot fail: the other end is open, and holds at most this byte.
-            (&self.0.bell).write_all(&[0]).ok();
+            (&self.0.writer).write_all(&[0]).ok();
         }
-        tickets.push(self.1);
+        tokens.push(self.1);
     }
 }
 
 #[pymethods]
-impl Mailbox {
+impl WakeQueue {
     #[new]
     fn new() -> PyResult<Self> {
-        let (bell, heard) = UnixStream::pair()?;
-        Ok(Self(Arc::new(Post { tickets: Mutex::default(), bell, heard })))
+        let (writer, reader) = UnixStream::pair()?;
+        Ok(Self(Arc::new(Wakeups { tokens: Mutex::default(), writer, reader })))
     }
 
     fn fileno(&self) -> i32 {
-        self.0.heard.as_raw_fd()
+        self.0.reader.as_raw_fd()
     }
 
     fn collect(&self) -> PyResult<Vec<u64>> {
-        let mut tickets = self.0.tickets.lock();
-        if !tickets.is_empty() {
-            (&self.0.heard).read_exact(&mut [0])?;
+        let mut tokens = self.0.tokens.lock();
+        if !tokens.is_empty() {
+            (&self.0.reader).read_exact(&mut [0])?;
         }
-        Ok(std::mem::take(&mut tickets))
+        Ok(std::mem::take(&mut tokens))
     }
 }

@@ -47,7 +47,7 @@ impl Node {
         Ok(Receipt { position: Position::ORIGIN, version: None, outcomes, entry: None })
     }
 
-    async fn import(&self, file: impl Into<Vec<u8>>, rejects: Option<&Path>) -> Result<Tally> {
+    async fn import(&self, file: impl Into<Vec<u8>>, rejects: Option<&Path>) -> Result<Stats> {
         let file = Cursor::new(file.into());
         let open = || {
             let namespace = Namespace::new("ns", Mode::Serial, Format::Json, 0);
@@ -65,15 +65,15 @@ impl Node {
 
 impl Observer for Node {
     fn note(&self, _: &str) {}
-    fn advanced(&self, _: &Tally, _: u64) {}
+    fn advanced(&self, _: &Stats, _: u64) {}
 }
 
 #[tokio::test]
 async fn the_last_row_for_an_item_wins_across_batches() {
     let rows: String = (0..3_000).map(|row| format!("{},{row}\n", row % 1_000)).collect();
     let node = Node::default();
-    let tally = node.import(format!("id,n\n{rows}"), None).await.unwrap();
-    assert_eq!((tally.rows, tally.applied), (3_000, 3_000));
+    let stats = node.import(format!("id,n\n{rows}"), None).await.unwrap();
+    assert_eq!((stats.rows, stats.applied), (3_000, 3_000));
     assert_eq!(node.items.borrow()["7"], r#"{"id":"7","n":2007}"#);
     assert_eq!(node.most_in_flight.get(), 1);
 }
@@ -109,9 +109,9 @@ async fn rejected_rows_can_be_corrected_and_imported() {
     let (path, reasons) = (folder.path().join("bad.csv"), folder.path().join("bad.csv.reasons"));
     let node = Node::default();
     let file = "Stock\r\nid;n\r\na;1\r\ndenied;2\r\nb;\"3\r\nold;4\r\n;5\r\nc;6\r\n";
-    let tally = node.import(file, Some(&path)).await.unwrap();
+    let stats = node.import(file, Some(&path)).await.unwrap();
     assert_eq!(
-        tally.to_string(),
+        stats.to_string(),
         "6 rows: 2 applied, 1 superseded, 0 queued, 3 rejected; 0 repeated"
     );
 

@@ -11,7 +11,7 @@ use foreshore_storage::free_bytes;
 use futures::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-const ROOM_TO_RESTART: u64 = 16 << 20;
+const FREE_BYTES_TO_RESTART: u64 = 16 << 20;
 const DISK_POLL: Duration = Duration::from_secs(1);
 
 /// The signals that ask a node, or a command that has to clean up, to stop.
@@ -26,7 +26,7 @@ impl Stop {
     }
 
     /// The output of `work`, or `None` if a signal comes first.
-    pub async fn unless_asked<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn unless_signalled<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         let asked = select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv())));
         tokio::select! {
             output = work => Some(output),
@@ -42,7 +42,7 @@ impl Stop {
     ) -> Result<()> {
         tracing::info!("stopping");
         let cut_short = || Err(Error::internal("stopped at once; the next start will recover"));
-        let stopped = self.unless_asked(shutdown).await.unwrap_or_else(cut_short);
+        let stopped = self.unless_signalled(shutdown).await.unwrap_or_else(cut_short);
         failure.map_or(stopped, Err)
     }
 }
@@ -51,21 +51,25 @@ impl Stop {
 ///
 /// After a failed write, no store can be sure of what it has in memory. A new process trusts only
 /// the disk, and recovers as it would from a crash.
-pub async fn outlast_full_disk(outcome: Result<()>, dir: &Path, mut stop: Stop) -> Result<()> {
+pub async fn restart_after_full_disk(
+    outcome: Result<()>,
+    dir: &Path,
+    mut stop: Stop,
+) -> Result<()> {
     let Err(error) = outcome else { return Ok(()) };
-    // It has come through RocksDB or redb, as text.
+    // RocksDB and redb report the OS error only as text.
     if !["No space left on device", "quota exceeded"].iter().any(|it| error.message().contains(it))
     {
         return Err(error);
     }
-    tracing::error!("{error}; starting again once {} are free", format_size(ROOM_TO_RESTART));
+    tracing::error!("{error}; starting again once {} are free", format_size(FREE_BYTES_TO_RESTART));
     let room = async {
         tokio::time::sleep(DISK_POLL).await;
-        while free_bytes(dir).is_some_and(|free| free < ROOM_TO_RESTART) {
+        while free_bytes(dir).is_some_and(|free| free < FREE_BYTES_TO_RESTART) {
             tokio::time::sleep(DISK_POLL).await;
         }
     };
-    if stop.unless_asked(room).await.is_none() {
+    if stop.unless_signalled(room).await.is_none() {
         return Err(error);
     }
     let cause = match std::env::current_exe() {

@@ -1,4 +1,4 @@
-//! What became of an import's rows, and how that is told.
+//! Counts the outcomes of an import's rows, and reports them.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use foreshore::{Outcome, Position};
 use serde::Serialize;
 
 #[derive(Debug, Default, PartialEq, Serialize)]
-pub struct Tally {
+pub struct Stats {
     /// The sum of the four outcomes.
     pub rows: u64,
     pub applied: u64,
@@ -20,7 +20,7 @@ pub struct Tally {
     pub position: Option<Position>,
 }
 
-impl Tally {
+impl Stats {
     pub fn count(&mut self, outcome: &Outcome) {
         self.rows += 1;
         *match outcome {
@@ -32,7 +32,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { applied, superseded, queued, rejected, repeated, .. } = self;
         write!(

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::values::Key;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct History {
     keys: BTreeMap<Key, Generations>,
     /// Writes that may yet take effect. One whose outcome is unknown stays for good.
     open: BTreeSet<(Key, u64)>,
@@ -37,7 +37,7 @@ pub struct Expected {
 
 /// What was wrong with a read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wrong {
+pub enum Anomaly {
     Missing(Key),
     Stale(Key),
     NeverWritten(Key),
@@ -45,7 +45,7 @@ pub enum Wrong {
     Disordered(Key),
 }
 
-impl std::fmt::Display for Wrong {
+impl std::fmt::Display for Anomaly {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Missing(key) => write!(f, "key {key} is missing"),
@@ -56,7 +56,7 @@ impl std::fmt::Display for Wrong {
     }
 }
 
-impl Ledger {
+impl History {
     pub fn begin(&mut self, key: Key) -> Attempt {
         let generations = self.keys.entry(key).or_default();
         generations.newest += 1;
@@ -88,12 +88,16 @@ impl Ledger {
         known.filter(|it| it.oldest > 0).take(length).collect()
     }
 
-    pub fn check(&self, Expected { key, oldest }: Expected, generation: u64) -> Result<(), Wrong> {
+    pub fn check(
+        &self,
+        Expected { key, oldest }: Expected,
+        generation: u64,
+    ) -> Result<(), Anomaly> {
         match generation {
-            0 if oldest > 0 => Err(Wrong::Missing(key)),
-            _ if generation < oldest => Err(Wrong::Stale(key)),
+            0 if oldest > 0 => Err(Anomaly::Missing(key)),
+            _ if generation < oldest => Err(Anomaly::Stale(key)),
             _ if generation > self.keys.get(&key).map_or(0, |it| it.newest) => {
-                Err(Wrong::NeverWritten(key))
+                Err(Anomaly::NeverWritten(key))
             }
             _ => Ok(()),
         }
@@ -106,20 +110,20 @@ impl Ledger {
         length: usize,
         expected: &[Expected],
         found: &[(Key, u64)],
-    ) -> Result<(), Wrong> {
+    ) -> Result<(), Anomaly> {
         let ascends = found.is_sorted_by(|before, after| before.0 < after.0);
         if !ascends || found.len() > length || found.first().is_some_and(|first| first.0 < from) {
-            return Err(Wrong::Disordered(from));
+            return Err(Anomaly::Disordered(from));
         }
         let mut expected = expected.iter().copied().peekable();
         for &(key, generation) in found {
             match expected.next_if(|next| next.key <= key) {
-                Some(skipped) if skipped.key < key => return Err(Wrong::Missing(skipped.key)),
+                Some(skipped) if skipped.key < key => return Err(Anomaly::Missing(skipped.key)),
                 known => self.check(known.unwrap_or(Expected { key, oldest: 0 }), generation)?,
             }
         }
         match expected.next() {
-            Some(left) if found.len() < length => Err(Wrong::Missing(left.key)),
+            Some(left) if found.len() < length => Err(Anomaly::Missing(left.key)),
             _ => Ok(()),
         }
     }
@@ -129,58 +133,58 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn write(ledger: &mut Ledger, key: Key) {
-        let attempt = ledger.begin(key);
-        ledger.acknowledged(attempt);
+    fn write(history: &mut History, key: Key) {
+        let attempt = history.begin(key);
+        history.acknowledged(attempt);
     }
 
     #[test]
     fn a_read_shows_the_last_write_that_ended_before_it_or_a_later_one() {
-        let (mut ledger, key) = (Ledger::default(), Key::of(0));
-        assert_eq!(ledger.check(ledger.expect(key), 0), Ok(()));
-        write(&mut ledger, key);
-        let early = ledger.expect(key);
-        write(&mut ledger, key);
-        assert_eq!([1, 2].map(|it| ledger.check(early, it)), [Ok(()); 2]);
+        let (mut history, key) = (History::default(), Key::of(0));
+        assert_eq!(history.check(history.expect(key), 0), Ok(()));
+        write(&mut history, key);
+        let early = history.expect(key);
+        write(&mut history, key);
+        assert_eq!([1, 2].map(|it| history.check(early, it)), [Ok(()); 2]);
         assert_eq!(
-            [0, 1, 2, 3].map(|it| ledger.check(ledger.expect(key), it)),
+            [0, 1, 2, 3].map(|it| history.check(history.expect(key), it)),
             [
-                Err(Wrong::Missing(key)),
-                Err(Wrong::Stale(key)),
+                Err(Anomaly::Missing(key)),
+                Err(Anomaly::Stale(key)),
                 Ok(()),
-                Err(Wrong::NeverWritten(key))
+                Err(Anomaly::NeverWritten(key))
             ]
         );
     }
 
     #[test]
     fn either_of_two_writes_that_overlap_may_win() {
-        let (mut ledger, key) = (Ledger::default(), Key::of(0));
-        let slow = ledger.begin(key);
-        write(&mut ledger, key);
-        ledger.acknowledged(slow);
-        assert_eq!([1, 2].map(|it| ledger.check(ledger.expect(key), it)), [Ok(()); 2]);
-        write(&mut ledger, key);
-        assert_eq!(ledger.check(ledger.expect(key), 2), Err(Wrong::Stale(key)));
+        let (mut history, key) = (History::default(), Key::of(0));
+        let slow = history.begin(key);
+        write(&mut history, key);
+        history.acknowledged(slow);
+        assert_eq!([1, 2].map(|it| history.check(history.expect(key), it)), [Ok(()); 2]);
+        write(&mut history, key);
+        assert_eq!(history.check(history.expect(key), 2), Err(Anomaly::Stale(key)));
     }
 
     #[test]
     fn a_scan_has_every_key_in_order_and_may_have_new_ones() {
         let mut keys = [0, 1, 2, 3].map(Key::of);
         keys.sort();
-        let ([a, new, b, c], mut ledger) = (keys, Ledger::default());
-        [a, b, c].into_iter().for_each(|key| write(&mut ledger, key));
-        let expected = ledger.expect_scan(a, 3);
-        let check = |ledger: &Ledger, found: &[Key]| {
-            ledger.check_scan(a, 3, &expected, &Vec::from_iter(found.iter().map(|key| (*key, 1))))
+        let ([a, new, b, c], mut history) = (keys, History::default());
+        [a, b, c].into_iter().for_each(|key| write(&mut history, key));
+        let expected = history.expect_scan(a, 3);
+        let check = |history: &History, found: &[Key]| {
+            history.check_scan(a, 3, &expected, &Vec::from_iter(found.iter().map(|key| (*key, 1))))
         };
-        assert_eq!(check(&ledger, &[a, b, c]), Ok(()));
-        assert_eq!(check(&ledger, &[a, c]), Err(Wrong::Missing(b)));
-        assert_eq!(check(&ledger, &[a, b]), Err(Wrong::Missing(c)));
-        assert_eq!(check(&ledger, &[a, c, b]), Err(Wrong::Disordered(a)));
-        assert_eq!(check(&ledger, &[a, new, b]), Err(Wrong::NeverWritten(new)));
-        ledger.begin(new);
-        assert_eq!(check(&ledger, &[a, new, b]), Ok(()));
-        assert_eq!(check(&ledger, &[a, new, b, c]), Err(Wrong::Disordered(a)));
+        assert_eq!(check(&history, &[a, b, c]), Ok(()));
+        assert_eq!(check(&history, &[a, c]), Err(Anomaly::Missing(b)));
+        assert_eq!(check(&history, &[a, b]), Err(Anomaly::Missing(c)));
+        assert_eq!(check(&history, &[a, c, b]), Err(Anomaly::Disordered(a)));
+        assert_eq!(check(&history, &[a, new, b]), Err(Anomaly::NeverWritten(new)));
+        history.begin(new);
+        assert_eq!(check(&history, &[a, new, b]), Ok(()));
+        assert_eq!(check(&history, &[a, new, b, c]), Err(Anomaly::Disordered(a)));
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore::{Error, ErrorKind};
 use hdrhistogram::Histogram;
 
-use super::ledger::Wrong;
+use super::history::Anomaly;
 use super::workload::{Operation, Workload};
 
 const SIGNIFICANT_DIGITS: u8 = 3;
@@ -15,7 +15,7 @@ const SIGNIFICANT_DIGITS: u8 = 3;
 #[derive(Clone)]
 pub enum Failure {
     Request(Error),
-    Read(Wrong),
+    Read(Anomaly),
 }
 
 impl Failure {
@@ -34,8 +34,8 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<Wrong> for Failure {
-    fn from(wrong: Wrong) -> Self {
+impl From<Anomaly> for Failure {
+    fn from(wrong: Anomaly) -> Self {
         Self::Read(wrong)
     }
 }
@@ -49,7 +49,7 @@ impl fmt::Display for Failure {
     }
 }
 
-pub struct Tally {
+pub struct Stats {
     pub workload: Workload,
     pub elapsed: Duration,
     pub by_operation: BTreeMap<&'static str, Outcomes>,
@@ -69,7 +69,7 @@ pub struct Outcomes {
     pub errors: u64,
 }
 
-impl Tally {
+impl Stats {
     pub fn new(workload: Workload) -> Self {
         Self {
             workload,

@@ -14,7 +14,7 @@ pub(super) type Labels = Vec<(&'static str, String)>;
 type Times = (Duration, Vec<(Option<Duration>, u64)>);
 
 #[derive(Debug, Default)]
-pub(super) struct Sheet(Vec<Family>);
+pub(super) struct Scrape(Vec<Family>);
 
 #[derive(Debug)]
 struct Family {
@@ -32,8 +32,8 @@ enum Sample {
 
 type Name = &'static str;
 
-/// Series with the same labels are added up, except by [`Sheet::greatest`].
-impl Sheet {
+/// Series with the same labels are added up, except by [`Scrape::greatest`].
+impl Scrape {
     pub fn gauge(&mut self, name: Name, help: Name, all: impl IntoIterator<Item = (Labels, f64)>) {
         let series = merged(all, |a, b| a + b);
         self.0.push(Family { name, help, kind: MetricType::Gauge, series });
@@ -83,7 +83,7 @@ fn merged(
     series.into_iter().map(|(labels, value)| (labels, Sample::Number(value))).collect()
 }
 
-impl Collector for Sheet {
+impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for Family { name, help, kind, series } in self.0.iter().filter(|it| !it.series.is_empty())
         {

@@ -1,4 +1,4 @@
-//! Where the benchmark's data lives, apart from everyone else's, and how it goes again.
+//! Creates the benchmark's data apart from all other data, and removes it afterwards.
 //!
 //! YCSB's records are the items of one record here. That lets a scan start at any key, and lets
 //! one range delete remove them all, leaving a single tombstone.
@@ -12,7 +12,7 @@ use super::values::Key;
 
 const RECORD: &str = "ycsb";
 
-pub struct Site {
+pub struct Dataset {
     pub ns: String,
     pub id: String,
     pub mode: Mode,
@@ -21,7 +21,7 @@ pub struct Site {
     expiry: Option<Expiry>,
 }
 
-impl Site {
+impl Dataset {
     /// Picks a fresh name, within `scope` if there is one. Nothing is written yet.
     pub async fn choose(db: &Db, scope: Option<&Scope>, mode: Mode) -> Result<Self> {
         let fresh = format!("bench-{:016x}", rand::random::<u64>());
@@ -36,24 +36,27 @@ impl Site {
         check_rules(&namespace)?;
         // Under the scope both as a prefix and as a grant reads it.
         let slash = if Scope::around(scope.ns(), scope.prefix()).is_subtree() { "/" } else { "" };
-        let site = Self {
+        let dataset = Self {
             ns: namespace.name,
             id: format!("{}{slash}{fresh}/{RECORD}", scope.prefix()),
             mode: namespace.mode,
             owns_namespace: false,
             expiry: namespace.rules.ttl.map(|_| Expiry::Never),
         };
-        if !site.is_empty(db).await? {
-            return Err(Error::condition_failed(format!("{} is taken; run again", site.scope())));
+        if !dataset.is_empty(db).await? {
+            return Err(Error::condition_failed(format!(
+                "{} is taken; run again",
+                dataset.scope()
+            )));
         }
         let status = db.status().await?;
-        if status.role == Role::Edge && !status.scopes.contains(&site.scope()) {
+        if status.role == Role::Edge && !status.scopes.contains(&dataset.scope()) {
             return Err(Error::invalid(format!(
                 "this edge does not hold all of {scope}; give --scope a part of {}",
                 status.scopes
             )));
         }
-        Ok(site)
+        Ok(dataset)
     }
 
     pub fn scope(&self) -> Scope {
@@ -78,7 +81,7 @@ impl Site {
                 "cannot create a namespace to work in: {error}. Or pass --scope NS or \
                  --scope NS/ID-PREFIX, naming a place that you may read and write"
             )),
-            ErrorKind::OutcomeUnknown => self.left_behind(error),
+            ErrorKind::OutcomeUnknown => self.with_cleanup_hint(error),
             _ => error.context("cannot create a namespace to work in"),
         })
     }
@@ -90,7 +93,7 @@ impl Site {
         };
         match removed {
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(self.left_behind(error.context("cannot clean up")))
+                Err(self.with_cleanup_hint(error.context("cannot clean up")))
             }
             _ => Ok(()),
         }
@@ -99,7 +102,7 @@ impl Site {
     async fn delete_record(&self, db: &Db) -> Result<()> {
         let deleted = db.write(Write::from(DeleteRange::record(&self.ns, &self.id)).wait()).await;
         match deleted {
-            // One who may not write has left nothing.
+            // A caller that may not write has no data to remove.
             Err(error) if error.kind() != ErrorKind::Denied => Err(error),
             _ if self.is_empty(db).await? => Ok(()),
             Err(error) => Err(error),
@@ -113,7 +116,7 @@ impl Site {
     }
 
     /// Adds how to remove the data by hand.
-    pub fn left_behind(&self, error: Error) -> Error {
+    pub fn with_cleanup_hint(&self, error: Error) -> Error {
         let command = match self.owns_namespace {
             true => format!("ns drop {}", self.ns),
             false => format!("delete {} '{}' --all", self.ns, self.id.replace('\'', r"'\''")),

@@ -20,7 +20,7 @@ use tracing_subscriber::prelude::*;
 
 use super::build;
 use super::cases::{Action, Case, Given, Suite};
-use super::verdict::{self, Items};
+use super::compare::{self, Items};
 use crate::session::Session;
 use crate::{input, output};
 
@@ -55,7 +55,7 @@ async fn run(session: &Session, suite: &Suite, component: Bytes) -> Result<()> {
     let outcome = tokio::select! {
         outcome = run_cases(session, suite, component, folder.path()) => outcome,
         error = core.failed() => Err(error),
-        // Caught so that the folder goes too.
+        // Signals are caught so that the temporary folder is removed.
         Ok(()) = tokio::signal::ctrl_c() => Err(Error::internal("interrupted")),
     };
     outcome.and(core.shutdown().await)
@@ -70,15 +70,15 @@ fn show_plugin_logs() {
 
 async fn run_cases(session: &Session, suite: &Suite, component: Bytes, core: &Path) -> Result<()> {
     let db = Db::connect_within(core, session.timeout.unwrap_or(TIMEOUT)).await?;
-    let mut trial = Trial { db, suite, component, deployed: None, metric: None };
+    let mut runner = Runner { db, suite, component, deployed: None, metric: None };
     let mut failed = 0;
     for case in &suite.cases {
-        let faults = trial.run(case).await;
+        let faults = runner.run(case).await;
         let faults = faults.map_err(|error| error.context(format_args!("case {:?}", case.name)))?;
         failed += usize::from(!faults.is_empty());
         report(session, &case.name, &faults)?;
     }
-    trial.db.close().await;
+    runner.db.close().await;
     let total = suite.cases.len();
     if failed > 0 {
         return Err(Error::plugin(format!("{failed} of {total} cases failed")));
@@ -95,7 +95,7 @@ fn report(session: &Session, name: &str, faults: &[String]) -> Result<()> {
     faults.iter().try_for_each(|fault| output::line(format_args!("{:8}{fault}", "")))
 }
 
-struct Trial<'a> {
+struct Runner<'a> {
     db: Db,
     suite: &'a Suite,
     component: Bytes,
@@ -104,7 +104,7 @@ struct Trial<'a> {
     metric: Option<Component>,
 }
 
-impl Trial<'_> {
+impl Runner<'_> {
     /// Returns the ways in which the case failed. An error means that it could not be set up.
     async fn run(&mut self, case: &Case) -> Result<Vec<String>> {
         self.fill(&case.given).await?;
@@ -112,10 +112,10 @@ impl Trial<'_> {
             Ok(()) => self.act(&case.action).await,
             Err(refusal) => Err(refusal),
         };
-        let mut faults = Vec::from_iter(verdict::ending(&case.ending, &outcome));
+        let mut faults = Vec::from_iter(compare::outcome(&case.ending, &outcome));
         if let Some(expected) = &case.items {
             let format = |ns: &str| self.suite.namespaces[ns].format;
-            faults.extend(verdict::items(expected, self.items().await?, format));
+            faults.extend(compare::items(expected, self.items().await?, format));
         }
         for ns in self.suite.namespaces.keys() {
             self.db.drop_namespace(ns).await?;
@@ -133,7 +133,7 @@ impl Trial<'_> {
             let written = self.db.write(Put { timestamp: *timestamp, ..put }).await;
             written.map_err(|error| error.context(format_args!("given {ns}/{id}")))?;
         }
-        // Only now, because a horizon refuses writes that are older.
+        // After the writes, because a horizon refuses older ones.
         for (ns, setup) in &self.suite.namespaces {
             if setup.purge_after.is_some() {
                 self.db.alter_namespace(ns, vec![Rule::PurgeAfter(setup.purge_after)]).await?;
@@ -175,7 +175,7 @@ impl Trial<'_> {
             Action::Compact { ns } => {
                 self.db.alter_namespace(ns, vec![Rule::Policy(Some(PLUGIN.into()))]).await?;
                 let done = self.db.compact(ns).await;
-                // Or the background sweep could take a second look before the items are read.
+                // Otherwise the background sweep could run the policy again before the items are read.
                 self.db.alter_namespace(ns, vec![Rule::Policy(None)]).await?;
                 done?.skipped.into_iter().next().map_or(Ok(None), |skipped| Err(skipped.error))
             }

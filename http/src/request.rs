@@ -1,36 +1,42 @@
-//! One authenticated request, from its admission until its reply has left.
+//! One authenticated HTTP request, from its admission until its reply has been sent.
+//!
+//! A node bounds the memory of requests in flight. So a request reserves bytes from its
+//! connection's budget before it reads its body or asks the node, and holds them until the client
+//! has taken the reply.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
-use axum::extract::{FromRequest, FromRequestParts, Path};
+use axum::extract::{FromRequestParts, Path};
 use axum::http::header::{
     AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE,
 };
 use axum::http::{HeaderMap, HeaderName};
 use axum::response::IntoResponse;
 use bytes::{Bytes, BytesMut};
+use foreshore_json::options::{Options, Params, Source};
+use foreshore_json::parameters;
 use foreshore_model::limits::Limit;
-use foreshore_model::units::parse_duration;
 use foreshore_model::{Error, Format, ReadLevel, RequestId, Result, Watch};
 use foreshore_net::Token;
 use foreshore_protocol::{Context, Request, TypedRequest, requests};
 use foreshore_server::{Admitted, Events, Identity, RequestOptions, request_cost, time_to_arrive};
 use futures::{Stream, StreamExt, stream};
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::connection::{Connection, Site};
-use crate::failure::{Answer, Failure, JSON};
-use crate::params::Params;
+use crate::connection::Connection;
+use crate::failure::{Failure, HttpResult, JSON};
+use crate::port::PortState;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_TIMEOUT: Duration = Duration::from_hours(24);
-/// A body holds its room while it is awaited, so one that has stopped coming is not awaited for long.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+const MAX_TIMEOUT: Duration = Duration::from_hours(24);
+/// A body holds reserved bytes while it arrives, so a stalled one times out soon.
+const BODY_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// To ignore one of these would be to write what the client did not mean.
 const UNSUPPORTED: [(HeaderName, &str); 4] = [
     (IF_MATCH, "use the parameter if_version"),
@@ -38,13 +44,19 @@ const UNSUPPORTED: [(HeaderName, &str); 4] = [
     (IF_UNMODIFIED_SINCE, "use the parameter if_version"),
     (CONTENT_ENCODING, "send the body as it is"),
 ];
-/// A reply is handed over in pieces, so that it is admitted until the last one has been.
+/// A reply is streamed in pieces of this size, so its reservation lasts until the last is sent.
 const PIECE: usize = 64 << 10;
 
-pub(crate) struct Exchange {
+parameters! {
+    pub(crate) struct Timeout {
+        /// How long the node may take, as in 500ms or 2m [default: 10s]
+        timeout: Option<Duration>,
+    }
+}
+
+pub(crate) struct ApiRequest {
     pub connection: Connection,
     pub identity: Identity,
-    pub params: Params,
     pub headers: HeaderMap,
     pub context: Context,
     /// For each request that it makes of the node.
@@ -58,7 +70,7 @@ pub(crate) struct Exchange {
 
 /// None if the request brings no credentials at all.
 pub(crate) async fn identify(
-    site: &Site,
+    port: &PortState,
     headers: &HeaderMap,
 ) -> Result<Option<Identity>, Failure> {
     let Some(credentials) = headers.get(AUTHORIZATION) else { return Ok(None) };
@@ -66,23 +78,32 @@ pub(crate) async fn identify(
         let credentials = credentials.to_str().ok().and_then(|it| it.split_once(' '));
         let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let token: Token = bearer.ok_or_else(no_token)?.1.parse()?;
-        site.door.identify(token.bearer()).await.map_err(|error| token.explain(error))
+        port.service.identify(token.bearer()).await.map_err(|error| token.explain(error))
     };
-    identified.await.map(Some).map_err(Failure::of_stranger)
+    identified.await.map(Some).map_err(Failure::unauthenticated)
 }
 
 pub(crate) fn no_token() -> Error {
     Error::denied("send the header `Authorization: Bearer TOKEN`; `foreshore token` makes one")
 }
 
-impl FromRequest<()> for Exchange {
-    type Rejection = Failure;
+fn query_params(query: &str) -> Params {
+    let decode = |text: &str| Vec::from_iter(percent_decode_str(&text.replace('+', " ")));
+    let pair = |pair: &str| {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        (String::from_utf8_lossy(&decode(name)).into_owned(), decode(value).into())
+    };
+    let given = query.split('&').filter(|pair| !pair.is_empty()).map(pair);
+    Params::new(Source::QueryString, given.collect())
+}
 
-    async fn from_request(request: axum::extract::Request, (): &()) -> Result<Self, Failure> {
+impl ApiRequest {
+    /// Authenticates a request, and reads its query string as the options `O`.
+    pub async fn accept<O: Options>(request: axum::extract::Request) -> Result<(Self, O), Failure> {
         let (mut head, body) = request.into_parts();
         let connection: Connection = head.extensions.remove().expect("the connection adds itself");
-        let identity = identify(&connection.site, &head.headers).await?;
-        let identity = identity.ok_or_else(|| Failure::of_stranger(no_token()))?;
+        let identity = identify(&connection.port, &head.headers).await?;
+        let identity = identity.ok_or_else(|| Failure::unauthenticated(no_token()))?;
         let is_given = |name| head.headers.get(name).is_some_and(|it| it != "identity");
         if let Some((name, hint)) = UNSUPPORTED.into_iter().find(|(name, _)| is_given(name.clone()))
             && !head.method.is_safe()
@@ -94,75 +115,70 @@ impl FromRequest<()> for Exchange {
         let Path(path) = Path::from_request_parts(&mut head, &())
             .await
             .map_err(|_| Error::invalid("the path is not UTF-8, once it is unescaped"))?;
-        let mut params = Params::parse(head.uri.query().unwrap_or_default());
-        let timeout = params.read("timeout", parse_duration)?.unwrap_or(DEFAULT_TIMEOUT);
-        Ok(Self {
+        let params = query_params(head.uri.query().unwrap_or_default());
+        let (Timeout { timeout }, options) = params.finish()?;
+        let accepted = Self {
             connection,
             identity,
-            params,
             headers: head.headers,
             context: Context::default(),
-            timeout: timeout.min(LONGEST_TIMEOUT),
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(MAX_TIMEOUT),
             path,
             declared: body.size_hint().exact().map(|it| it.try_into().unwrap_or(usize::MAX)),
             body: body.into_data_stream(),
             admitted: None,
-        })
+        };
+        Ok((accepted, options))
     }
-}
 
-impl Exchange {
     /// The part of the path that the route gives this name.
     pub fn path(&self, name: &str) -> String {
         self.path[name].clone()
     }
 
-    /// Has its reads be as fresh as the parameters ask.
-    pub fn read_freshness(&mut self) -> Result<()> {
-        self.params.freshness().map(|level| self.context.level = level)
-    }
-
-    /// The caller's own, or else a new one, which lets the node repeat the request across an election.
-    pub fn request_id(&mut self) -> Result<RequestId> {
-        match self.params.get::<String>("request_id")? {
+    /// The caller's id, or else a new one, which lets the node retry the request after an election.
+    pub fn request_id(&self, given: Option<RequestId>) -> Result<Option<RequestId>> {
+        match given {
             // An unset variable in a script would make every write a repeat of the first.
-            Some(name) if name.is_empty() => Err(Error::invalid("request_id is empty")),
-            name => Ok(name.map_or_else(|| self.generated_id(), RequestId::Named)),
+            Some(RequestId::Named(name)) if name.is_empty() => {
+                Err(Error::invalid("request_id is empty"))
+            }
+            given => Ok(given.or_else(|| Some(self.generated_id()))),
         }
     }
 
     pub fn generated_id(&self) -> RequestId {
-        RequestId::Generated { created: self.connection.site.door.now(), nonce: rand::random() }
+        RequestId::Generated { created: self.connection.port.service.now(), nonce: rand::random() }
     }
 
-    async fn make_room(&mut self, bytes: usize) -> &Admitted {
-        let gate = &self.connection.gate;
+    async fn reserve(&mut self, bytes: usize) -> &Admitted {
+        let budget = &self.connection.budget;
         let admitted = match self.admitted.take() {
-            Some(admitted) => gate.grow(admitted, bytes).await,
-            None => gate.admit(bytes.max(request_cost(0))).await,
+            Some(admitted) => budget.grow(admitted, bytes).await,
+            None => budget.admit(bytes.max(request_cost(0))).await,
         };
         self.admitted.insert(admitted)
     }
 
-    async fn make_room_by(&mut self, bytes: usize, deadline: Instant) -> Result<&Admitted> {
+    async fn reserve_by(&mut self, bytes: usize, deadline: Instant) -> Result<&Admitted> {
         let busy = |_| Error::unavailable("the node had no room for the request in time");
-        timeout_at(deadline, self.make_room(bytes)).await.map_err(busy)
+        timeout_at(deadline, self.reserve(bytes)).await.map_err(busy)
     }
 
-    /// For a reply that goes on for as long as the client likes.
-    pub fn give_back_room(&mut self) {
+    /// Releases the reserved bytes, for a reply that may last for ever.
+    pub fn release_reservation(&mut self) {
         self.admitted = None;
     }
 
     /// Adds to `buffer` until it holds more than `bytes`, or the body ends.
     pub async fn fill(&mut self, buffer: &mut BytesMut, bytes: usize) -> Result<()> {
         let expected = self.declared.unwrap_or(bytes).min(bytes);
-        self.make_room_by(request_cost(expected), Instant::now() + self.timeout).await?;
+        self.reserve_by(request_cost(expected), Instant::now() + self.timeout).await?;
         let late = |_| Error::unavailable("the rest of the request was too slow in coming");
         let reading = async {
             while buffer.len() <= bytes
                 && let Some(part) =
-                    timeout(LONGEST_SILENCE, self.body.next()).await.map_err(late)?
+                    timeout(BODY_IDLE_TIMEOUT, self.body.next()).await.map_err(late)?
             {
                 let broken = |cause| Error::invalid(format!("the body was cut short: {cause}"));
                 buffer.extend_from_slice(&part.map_err(broken)?);
@@ -192,19 +208,17 @@ impl Exchange {
         request: R,
     ) -> Result<R::Output> {
         let request: Request = request.into();
-        self.params.finish()?;
         let deadline = Instant::now() + self.timeout;
-        let lane = self.make_room_by(request.rules().reply_bytes, deadline).await?.lane();
+        let lane = self.reserve_by(request.rules().reply_bytes, deadline).await?.lane();
         let options = RequestOptions { identity: &self.identity, context, deadline, lane };
-        R::output(self.connection.site.door.answer(request, options).await?)
+        R::output(self.connection.port.service.answer(request, options).await?)
     }
 
     pub async fn watch(&mut self, watch: Watch) -> Result<Events> {
-        self.params.finish()?;
         let (context, deadline) = (self.context.clone(), Instant::now() + self.timeout);
-        let lane = self.make_room_by(0, deadline).await?.lane();
+        let lane = self.reserve_by(0, deadline).await?.lane();
         let options = RequestOptions { identity: &self.identity, context, deadline, lane };
-        self.connection.site.door.watch(watch, options).await
+        self.connection.port.service.watch(watch, options).await
     }
 
     pub async fn format(&mut self, ns: &str) -> Result<Format> {
@@ -220,27 +234,27 @@ impl Exchange {
         Ok(reply?.format)
     }
 
-    pub async fn reply(self, object: Value) -> Answer {
+    pub async fn reply(self, object: Value) -> HttpResult {
         self.reply_with_json(object.to_string().into_bytes()).await
     }
 
-    pub async fn reply_with_json(self, mut object: Vec<u8>) -> Answer {
+    pub async fn reply_with_json(self, mut object: Vec<u8>) -> HttpResult {
         object.push(b'\n');
         self.reply_as(JSON, object.into()).await
     }
 
-    pub async fn reply_as(mut self, media_type: &'static str, bytes: Bytes) -> Answer {
+    pub async fn reply_as(mut self, media_type: &'static str, bytes: Bytes) -> HttpResult {
         let body = if bytes.len() <= PIECE {
             Body::from(bytes)
         } else {
-            self.make_room(bytes.len()).await;
+            self.reserve(bytes.len()).await;
             Body::from_stream(pieces(bytes, self.admitted))
         };
         Ok(([(CONTENT_TYPE, media_type)], body).into_response())
     }
 }
 
-/// `held` is kept until they have all been taken.
+/// Streams `bytes` in pieces, and drops `held` after the last.
 pub(crate) fn pieces<T>(bytes: Bytes, held: T) -> impl Stream<Item = Result<Bytes, Infallible>> {
     stream::unfold((bytes, held), |(mut rest, held)| async move {
         let piece = rest.split_to(PIECE.min(rest.len()));
@@ -252,4 +266,15 @@ pub(crate) fn parse<'a, T: serde::Deserialize<'a>>(body: &'a [u8]) -> Result<T> 
     // serde quotes what it did not expect, which may be megabytes of anything.
     let refuse = |cause: serde_json::Error| format!("the body: {:.400}", cause.to_string());
     serde_json::from_slice(body).map_err(|cause| Error::invalid(refuse(cause)))
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_json::options::GetOptions;
+
+    #[test]
+    fn a_key_is_any_bytes() {
+        let GetOptions { key } = super::query_params("key=%ff%00+%2B%26é").finish().unwrap();
+        assert_eq!(key.unwrap(), &b"\xff\0 +&\xc3\xa9"[..]);
+    }
 }

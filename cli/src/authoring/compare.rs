@@ -1,4 +1,4 @@
-//! How what happened differs from what a case expects, in words.
+//! Compares a case's actual results with the expected ones, and describes each difference.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore::{Format, Result};
 use serde_json::Value;
 
-use super::cases::{Ending, Held, Json};
+use super::cases::{ExpectedItem, ExpectedOutcome, Json};
 use crate::output::escape;
 
 /// How far a distance may be off, as a share of itself.
@@ -16,20 +16,20 @@ const TOLERANCE: f64 = 1e-4;
 pub type Items = BTreeMap<(String, String, Bytes), Bytes>;
 
 /// `outcome` holds the result of a call or a distance, and none for a compaction.
-pub fn ending(expected: &Ending, outcome: &Result<Option<Bytes>>) -> Option<String> {
+pub fn outcome(expected: &ExpectedOutcome, outcome: &Result<Option<Bytes>>) -> Option<String> {
     let met = match (expected, outcome) {
-        (Ending::Success, Ok(_)) => true,
-        (Ending::Result(Json(json)), Ok(Some(result))) => same(json, result, Format::Json),
-        (Ending::Near(wanted), Ok(Some(result))) => serde_json::from_slice::<f64>(result)
+        (ExpectedOutcome::Success, Ok(_)) => true,
+        (ExpectedOutcome::Result(Json(json)), Ok(Some(result))) => same(json, result, Format::Json),
+        (ExpectedOutcome::Near(wanted), Ok(Some(result))) => serde_json::from_slice::<f64>(result)
             .is_ok_and(|got| (got - wanted).abs() <= TOLERANCE * wanted.abs().max(TOLERANCE)),
-        (Ending::Error(words), Err(error)) => error.message().contains(words),
+        (ExpectedOutcome::Error(words), Err(error)) => error.message().contains(words),
         _ => false,
     };
     let expected = match expected {
-        Ending::Success => "success".into(),
-        Ending::Result(Json(json)) => format!("the result {json}"),
-        Ending::Near(number) => format!("the result {number}"),
-        Ending::Error(words) => format!("an error with {words:?}"),
+        ExpectedOutcome::Success => "success".into(),
+        ExpectedOutcome::Result(Json(json)) => format!("the result {json}"),
+        ExpectedOutcome::Near(number) => format!("the result {number}"),
+        ExpectedOutcome::Error(words) => format!("an error with {words:?}"),
     };
     let got = match outcome {
         Ok(None) => "success".into(),
@@ -39,13 +39,17 @@ pub fn ending(expected: &Ending, outcome: &Result<Option<Bytes>>) -> Option<Stri
     (!met).then(|| format!("expected {expected}, got {got}"))
 }
 
-pub fn items(expected: &[Held], mut found: Items, format: impl Fn(&str) -> Format) -> Vec<String> {
+pub fn items(
+    expected: &[ExpectedItem],
+    mut found: Items,
+    format: impl Fn(&str) -> Format,
+) -> Vec<String> {
     let mut faults = Vec::new();
     let mut differs = |(ns, id, key): &(String, String, Bytes), expected: &str, got: &[u8]| {
         let key = if key.is_empty() { "".into() } else { format!(" key {}", escape(key, &[])) };
         faults.push(format!("{ns}/{id}{key}: expected {expected}, got {}", escape(got, &[])));
     };
-    for Held { ns, id, key, value } in expected {
+    for ExpectedItem { ns, id, key, value } in expected {
         let place = (ns.clone(), id.clone(), key.clone().into());
         match found.remove(&place) {
             Some(got) if same(value, &got, format(ns)) => {}
@@ -73,8 +77,8 @@ mod tests {
 
     #[test]
     fn an_ending_is_met_only_by_its_own_kind_of_outcome() {
-        let result = Ending::Result(Json(r#"{"a": 1, "b": 2}"#.into()));
-        let endings = [Ending::Success, result, Ending::Error("sold out".into())];
+        let result = ExpectedOutcome::Result(Json(r#"{"a": 1, "b": 2}"#.into()));
+        let endings = [ExpectedOutcome::Success, result, ExpectedOutcome::Error("sold out".into())];
         for (outcome, met) in [
             (Ok(Some(r#"{"b":2,"a":1}"#.into())), [true, true, false]),
             (Ok(Some(r#""sold out""#.into())), [true, false, false]),
@@ -82,20 +86,21 @@ mod tests {
             (Err(Error::plugin("tea is sold out")), [false, false, true]),
             (Err(Error::plugin("no such product")), [false, false, false]),
         ] {
-            assert_eq!(endings.each_ref().map(|it| ending(it, &outcome).is_none()), met);
+            assert_eq!(endings.each_ref().map(|it| super::outcome(it, &outcome).is_none()), met);
         }
     }
 
     #[test]
     fn a_distance_may_be_off_by_rounding_and_no_more() {
-        let is_met =
-            |got: &'static str| ending(&Ending::Near(-343.5), &Ok(Some(got.into()))).is_none();
+        let is_met = |got: &'static str| {
+            super::outcome(&ExpectedOutcome::Near(-343.5), &Ok(Some(got.into()))).is_none()
+        };
         assert_eq!(["-343.51", "-343.6", "343.5", "inf"].map(is_met), [true, false, false, false]);
     }
 
     #[test]
     fn changed_missing_and_extra_items_are_each_named() {
-        let held = |(ns, id, value): (&str, &str, &str)| Held {
+        let held = |(ns, id, value): (&str, &str, &str)| ExpectedItem {
             ns: ns.into(),
             id: id.into(),
             key: String::new(),

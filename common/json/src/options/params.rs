@@ -1,0 +1,339 @@
+//! Reading options from named values: a query string, a JSON body, or Python's keyword arguments.
+//!
+//! Nothing that is given is ignored, since a misspelt name may have been meant as a condition.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytes::Bytes;
+use clap::ValueEnum;
+use foreshore_model::units::{parse_duration, parse_plain_time};
+use foreshore_model::{
+    Error, Expiry, FieldPath, Filter, PageToken, Position, Result, Statistic, Version,
+};
+
+use super::{Level, Time};
+use crate::fields::{Object, fault};
+
+/// A group of options, declared with [`parameters!`](crate::parameters), or a tuple of groups.
+pub trait Options: Sized {
+    fn read(params: &mut Params) -> Result<Self>;
+    fn describe() -> Vec<Description>;
+}
+
+/// One option, as OpenAPI and the Python package need to know it.
+pub struct Description {
+    pub name: &'static str,
+    pub help: String,
+    pub kind: Kind,
+}
+
+/// What an option's value is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Switch,
+    Integer,
+    Text,
+    OneOf(&'static [&'static str]),
+    Key,
+    Keys,
+    Time,
+    Duration,
+}
+
+/// Where named values came from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    QueryString,
+    /// Each value is JSON text.
+    JsonBody,
+    /// With the options that Python names differently, as (declared name, Python's name).
+    Python(&'static [(&'static str, &'static str)]),
+}
+
+impl Source {
+    /// What users of this source call an option.
+    pub fn name(self, declared: &'static str) -> &'static str {
+        let declared = declared.trim_start_matches("r#");
+        let Self::Python(renamed) = self else { return declared };
+        renamed.iter().find(|(from, _)| *from == declared).map_or(declared, |(_, to)| to)
+    }
+
+    fn noun(self) -> &'static str {
+        match self {
+            Self::QueryString => "parameter",
+            Self::JsonBody => "field",
+            Self::Python(_) => "argument",
+        }
+    }
+}
+
+/// The named values that no option has read yet.
+pub struct Params {
+    source: Source,
+    /// Values stay bytes, since a key need not be text.
+    given: Vec<(String, Bytes)>,
+    known: Vec<&'static str>,
+}
+
+impl Params {
+    pub fn new(source: Source, given: Vec<(String, Bytes)>) -> Self {
+        Self { source, given, known: Vec::new() }
+    }
+
+    /// A field that is `null` counts as absent.
+    pub fn from_json(Object(fields): Object) -> Self {
+        let given = fields.into_iter().filter(|(_, value)| value.get() != "null");
+        let given = given.map(|(name, value)| (name.into(), value.get().to_owned().into()));
+        Self::new(Source::JsonBody, given.collect())
+    }
+
+    /// Reads the options, and refuses any value that is left over.
+    pub fn finish<O: Options>(mut self) -> Result<O> {
+        let options = O::read(&mut self)?;
+        let Some((name, _)) = self.given.first() else { return Ok(options) };
+        let (noun, known) = (self.source.noun(), self.known.join(", "));
+        Err(Error::invalid(format!("unknown {noun} \"{name:.64}\"; this takes {known}")))
+    }
+
+    /// Reads one value with `parse`, and names the option in any error.
+    pub fn one<T>(
+        &mut self,
+        name: &'static str,
+        parse: impl FnOnce(Bytes) -> Result<T, String>,
+    ) -> Result<Option<T>> {
+        let mut values = self.all(name).into_iter();
+        let (noun, name) = (self.source.noun(), self.source.name(name));
+        let refuse = |why| Error::invalid(format!("{noun} {name}: {why:.400}"));
+        match (values.next(), values.next()) {
+            (value, None) => value.map(parse).transpose().map_err(refuse),
+            _ => Err(Error::invalid(format!("{noun} {name} is given twice"))),
+        }
+    }
+
+    fn all(&mut self, name: &'static str) -> Vec<Bytes> {
+        let name = self.source.name(name);
+        self.known.push(name);
+        self.given.extract_if(.., |(given, _)| given == name).map(|(_, value)| value).collect()
+    }
+
+    fn text<T, E: Display>(
+        &mut self,
+        name: &'static str,
+        kind: Kind,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let is_json = matches!(self.source, Source::JsonBody);
+        self.one(name, |value| {
+            let text = match kind {
+                _ if !is_json => String::from_utf8(value.into()).map_err(|_| "it is not UTF-8")?,
+                Kind::Switch => from_json::<bool>(&value)?.to_string(),
+                Kind::Integer => from_json::<u64>(&value)?.to_string(),
+                _ => from_json(&value)?,
+            };
+            parse(&text).map_err(|why| why.to_string())
+        })
+    }
+
+    /// The error for two options that exclude each other.
+    pub fn conflict(&self, one: &'static str, other: &'static str) -> Error {
+        let (one, other) = (self.source.name(one), self.source.name(other));
+        Error::invalid(format!("give only one of {one} and {other}"))
+    }
+}
+
+/// For [`Params::one`], with a value of a JSON body.
+pub fn from_json<T: serde::de::DeserializeOwned>(value: &[u8]) -> Result<T, String> {
+    serde_json::from_slice(value).map_err(|cause| fault(&cause))
+}
+
+/// A type that an option can have.
+pub trait Field: Default {
+    const KIND: Kind;
+    fn read(params: &mut Params, name: &'static str) -> Result<Self>;
+    fn is_given(&self) -> bool;
+}
+
+impl Field for bool {
+    const KIND: Kind = Kind::Switch;
+
+    /// Its name alone turns it on.
+    fn read(params: &mut Params, name: &'static str) -> Result<Self> {
+        let on = params.text(name, Self::KIND, |text| match &*text.to_ascii_lowercase() {
+            "" | "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err("expected true or false"),
+        });
+        Ok(on?.unwrap_or(false))
+    }
+
+    fn is_given(&self) -> bool {
+        *self
+    }
+}
+
+impl Field for Vec<Bytes> {
+    const KIND: Kind = Kind::Keys;
+
+    fn read(params: &mut Params, name: &'static str) -> Result<Self> {
+        Ok(params.all(name))
+    }
+
+    fn is_given(&self) -> bool {
+        !self.is_empty()
+    }
+}
+
+macro_rules! optional_fields {
+    ($($type:ty: $kind:expr, $method:ident($($argument:expr),*);)*) => {$(
+        impl Field for Option<$type> {
+            const KIND: Kind = $kind;
+
+            fn read(params: &mut Params, name: &'static str) -> Result<Self> {
+                params.$method(name, $($argument),*)
+            }
+
+            fn is_given(&self) -> bool {
+                self.is_some()
+            }
+        }
+    )*};
+}
+
+optional_fields! {
+    Bytes: Kind::Key, one(Ok);
+    u32: Kind::Integer, text(Self::KIND, str::parse);
+    u64: Kind::Integer, text(Self::KIND, str::parse);
+    String: Kind::Text, text(Self::KIND, str::parse);
+    FieldPath: Kind::Text, text(Self::KIND, str::parse);
+    Filter: Kind::Text, text(Self::KIND, str::parse);
+    PageToken: Kind::Text, text(Self::KIND, str::parse);
+    Position: Kind::Text, text(Self::KIND, str::parse);
+    Version: Kind::Text, text(Self::KIND, str::parse);
+    Expiry: Kind::Duration, text(Self::KIND, str::parse);
+    Duration: Kind::Duration, text(Self::KIND, parse_duration);
+    Time: Kind::Time, text(Self::KIND, parse_time);
+    Level: Kind::OneOf(&["local", "latest"]), text(Self::KIND, parse_level);
+    Statistic: Kind::OneOf(&["count", "distinct", "sum", "min", "max"]), text(Self::KIND, str::parse);
+}
+
+fn parse_level(text: &str) -> Result<Level, &'static str> {
+    Level::from_str(text, false).map_err(|_| "expected local or latest")
+}
+
+fn parse_time(text: &str) -> Result<Time> {
+    // In a query string, the unescaped plus of a zone's offset has become a space.
+    let time = parse_plain_time(text).or_else(|error| match text.rsplit_once(' ') {
+        Some((time, offset)) if time.contains(':') => parse_plain_time(&format!("{time}+{offset}")),
+        _ => Err(error),
+    });
+    time.map(Time::Parsed)
+}
+
+macro_rules! tuples {
+    ($(($($group:ident)*))*) => {$(
+        impl<$($group: Options),*> Options for ($($group,)*) {
+            fn read(_params: &mut Params) -> Result<Self> {
+                Ok(($($group::read(_params)?,)*))
+            }
+
+            fn describe() -> Vec<Description> {
+                std::iter::empty()$(.chain($group::describe()))*.collect()
+            }
+        }
+    )*};
+}
+
+tuples! { () (A B) (A B C) (A B C D) (A B C D E) }
+
+/// Declares a struct that implements [`Options`]. A field's doc comment is the option's help.
+/// `[not a, b]` after a field's type names the options that it excludes.
+#[macro_export]
+macro_rules! parameters {
+    ($(
+        $(#[$outer:meta])*
+        $visibility:vis struct $name:ident {$(
+            $(#[doc = $help:tt])+
+            $(#[arg $arg:tt])*
+            $field:ident: $type:ty $([not $($other:ident),+])?,
+        )*}
+    )*) => {$(
+        $(#[$outer])*
+        $visibility struct $name {$(
+            $(#[doc = $help])+
+            $(#[arg $arg])*
+            pub $field: $type,
+        )*}
+
+        impl $crate::options::Options for $name {
+            fn read(params: &mut $crate::options::Params) -> ::foreshore_model::Result<Self> {
+                use $crate::options::Field;
+                let options = Self { $($field: Field::read(params, stringify!($field))?,)* };
+                $($($(if options.$field.is_given() && options.$other.is_given() {
+                    return Err(params.conflict(stringify!($other), stringify!($field)));
+                })+)?)*
+                Ok(options)
+            }
+
+            fn describe() -> Vec<$crate::options::Description> {
+                vec![$($crate::options::Description {
+                    name: stringify!($field).trim_start_matches("r#"),
+                    help: [$($help),+].concat().trim().into(),
+                    kind: <$type as $crate::options::Field>::KIND,
+                }),*]
+            }
+        }
+    )*};
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::Timestamp;
+
+    use super::*;
+    use crate::options::{DelayOptions, Freshness, SearchOptions, WriteOptions};
+
+    fn read<O: Options>(source: Source, given: &[(&str, &'static str)]) -> Result<O> {
+        let given = given.iter().map(|&(name, value)| (name.into(), value.into()));
+        Params::new(source, given.collect()).finish()
+    }
+
+    fn refusal<O: Options>(given: &[(&str, &'static str)]) -> String {
+        read::<O>(Source::QueryString, given).err().unwrap().message().into()
+    }
+
+    #[test]
+    fn a_zone_means_the_same_whether_or_not_its_plus_was_escaped() {
+        for time in ["1970-01-01T01:00:01 01:00", "1970-01-01 01:00:01+01:00"] {
+            let options: DelayOptions = read(Source::QueryString, &[("at", time)]).unwrap();
+            let at = options.delay(None).unwrap().unwrap().at;
+            assert_eq!(at, Some(Timestamp::from_micros(1_000_000)));
+        }
+    }
+
+    #[test]
+    fn nothing_is_ignored() {
+        assert!(refusal::<WriteOptions>(&[("wait", ""), ("wait", "0")]).contains("twice"));
+        let both = refusal::<Freshness>(&[("read", "local"), ("max_stale", "1s")]);
+        assert!(both.contains("only one of"));
+        let misspelt = refusal::<WriteOptions>(&[("if_absnet", "")]);
+        assert!(misspelt.contains("\"if_absnet\"; this takes request_id, wait"));
+    }
+
+    #[test]
+    fn errors_use_pythons_names() {
+        let given = [("after", "1s"), ("at", "2030-01-01T00:00:00Z")];
+        let error = read::<DelayOptions>(Source::Python(&[("delay", "after")]), &given).err();
+        assert_eq!(error.unwrap().message(), "give only one of after and at");
+    }
+
+    #[test]
+    fn a_json_field_must_have_the_options_type() {
+        let read = |json| Params::from_json(Object::parse(json).unwrap()).finish::<SearchOptions>();
+        let options = read(r#"{"k":3,"index":"a\u0062","exact":true,"where":null}"#).unwrap();
+        assert_eq!((options.k, options.index, options.exact), (Some(3), Some("ab".into()), true));
+        for wrong in [r#"{"k":"3"}"#, r#"{"index":1}"#, r#"{"exact":1}"#, r#"{"exactly":true}"#] {
+            assert!(read(wrong).is_err(), "{wrong}");
+        }
+    }
+}
