@@ -54,9 +54,7 @@ pub(crate) async fn delete(
     http: ApiRequest,
     (options, writing): (DeleteOptions, Writing),
 ) -> HttpResult {
-    if options.to.is_none() && options.from.as_ref().is_some_and(|from| from.is_empty()) {
-        return Err(Error::invalid("from is empty; to delete the whole record, give all").into());
-    }
+    options.refuse_empty_from()?;
     let (mut write, delay) = begin_write(&http, writing)?;
     write.ops.push(options.op(http.path("ns"), http.path("id"), None)?);
     commit(http, write, delay).await

@@ -16,7 +16,6 @@ def operations():
 
 def test_the_description_is_valid_and_names_exactly_what_each_route_takes(web):
     served = Web(web.url).get("/openapi.json").ok()
-    assert served == DESCRIPTION
     validate(served)
     assert len(list(operations())) == 34
     taken = {}

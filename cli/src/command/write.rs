@@ -100,6 +100,7 @@ pub struct DeleteArgs {
 }
 
 pub async fn delete(session: &Session, args: DeleteArgs) -> Result<()> {
+    args.options.refuse_empty_from()?;
     let op = args.options.op(args.ns, args.id, args.write.unit.timestamp_unit)?;
     args.write.send(session, &session.connect().await?, Write::from_iter([op])).await
 }

@@ -330,6 +330,14 @@ impl PutOptions {
 }
 
 impl DeleteOptions {
+    /// For options given as text, where an unset variable must not delete a whole record.
+    pub fn refuse_empty_from(&self) -> Result<()> {
+        if self.to.is_none() && self.from.as_ref().is_some_and(Bytes::is_empty) {
+            return Err(Error::invalid("from is empty; to delete the whole record, give all"));
+        }
+        Ok(())
+    }
+
     pub fn op(self, ns: String, id: String, unit: Option<TimeUnit>) -> Result<Op> {
         let Self { key, from, to, all, timestamp, if_version } = self;
         let (timestamp, condition) =

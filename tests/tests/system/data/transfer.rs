@@ -64,6 +64,7 @@ async fn an_export_restores_a_serial_record_that_was_just_deleted() {
     let cli = cluster.core.cli();
     cluster.admin.write(Put::new("serial", "a", "1").expiry(Expiry::Never)).await.unwrap();
     let exported = cli.ok(&["export", "serial"]);
+    cli.run(&["delete", "serial", "a", "--from", ""]).fails(2, "from is empty");
     cli.ok(&["delete", "serial", "a", "--all"]);
     import(&cli, "serial", exported).ok();
     cli.ok(&["compact", "serial"]);
