@@ -1,14 +1,15 @@
-//! The core's time, kept on an edge.
+//! An edge's estimate of the core's time.
 //!
-//! It is set from the core and then runs on a monotonic clock, so nothing that happens to the
-//! machine's wall clock touches it. Only across a restart without a network is the wall clock
-//! relied on, less the error that it was last known to have. No relay's own idea of the time is used.
+//! It is set from the core and then runs on a monotonic clock, so changes to the machine's wall
+//! clock do not affect it. The wall clock is used only after a restart, until the core is reached,
+//! and is corrected by its last known error. A relay's own time is never used.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
+use foreshore_replica::Time;
 
 use crate::platform::Platform;
 
@@ -42,20 +43,22 @@ impl Clock {
     }
 
     /// Takes a reading that the core made some unknown time ago, and so can only move it forward.
-    pub fn hear(&self, reading: Timestamp) {
+    pub fn advance_to(&self, reading: Timestamp) {
         self.origin.fetch_max(reading.as_micros().saturating_sub(self.steady_clock()), Relaxed);
     }
 
     /// Takes a reading that the core made within the last `round_trip`.
-    pub fn check(&self, reading: Timestamp, round_trip: Duration) {
+    pub fn calibrate(&self, reading: Timestamp, round_trip: Duration) {
         if !(reading..=reading + round_trip).contains(&self.now()) {
             self.set(reading + round_trip / 2);
         }
     }
 
-    /// How many microseconds the wall clock is behind.
-    pub fn correction(&self) -> i64 {
-        self.now().as_micros().saturating_sub(self.wall_clock())
+    /// The time, in the form that the replica takes.
+    pub fn read(&self) -> Time {
+        let now = self.now();
+        let correction = now.as_micros().saturating_sub(self.wall_clock());
+        Time { now, correction, steady: self.platform.steady_clock() }
     }
 
     /// Picks up after a restart, no earlier than `last`.
@@ -79,7 +82,7 @@ mod tests {
             (Clock::new(Arc::new(Native)), Timestamp::from(SystemTime::now()) - 3 * YEAR);
         clock.set(core);
         let restarted = Clock::new(Arc::new(Native));
-        restarted.resume(clock.correction(), core);
+        restarted.resume(clock.read().correction, core);
         assert!((core..core + YEAR).contains(&restarted.now()));
     }
 
@@ -95,11 +98,11 @@ mod tests {
     fn a_heartbeat_only_moves_it_forward_and_a_round_trip_moves_it_either_way() {
         let clock = Clock::new(Arc::new(Native));
         let before = clock.now();
-        clock.hear(before - YEAR);
+        clock.advance_to(before - YEAR);
         assert!(clock.now() >= before);
-        clock.hear(before + YEAR);
+        clock.advance_to(before + YEAR);
         assert!(clock.now() >= before + YEAR);
-        clock.check(before, Duration::from_secs(2));
+        clock.calibrate(before, Duration::from_secs(2));
         assert!((before..before + YEAR / 2).contains(&clock.now()));
     }
 }

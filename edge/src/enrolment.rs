@@ -8,7 +8,7 @@ use foreshore_model::{Error, ErrorKind, Result, Role};
 use foreshore_net::{Client, Profile, Ticket};
 use foreshore_storage::write_atomically;
 
-use crate::EdgeOptions;
+use crate::options::EdgeOptions;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// An enrolled edge must start promptly, online or not.
@@ -29,7 +29,7 @@ pub(crate) fn check_can_start(options: &EdgeOptions) -> Result<()> {
 
 pub(crate) async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
     let dir = &options.dir;
-    adopt_next(dir)?;
+    install_next_identity(dir)?;
     let Some(ticket) = &options.ticket else { return Profile::load(dir) };
     let ticket: Ticket = ticket.parse()?;
     let refusal = match enrol(dir, &ticket, options).await {
@@ -40,11 +40,12 @@ pub(crate) async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
     if old.cluster() != ticket.authority() {
         return Err(refusal);
     }
-    // It was revoked, it lapsed, or the core was restored from before it joined. Its outbox may
-    // hold writes that exist nowhere else, so it must not need a new folder.
-    if is_shut_out(&old, &ticket, options).await {
+    // The core denies an edge that was revoked, has lapsed, or joined after the backup that the
+    // core was restored from. Its outbox may hold the only copy of some writes, so it enrols again
+    // in the same folder.
+    if is_denied(&old, &ticket, options).await {
         enrol(&dir.join(NEXT), &ticket, options).await?;
-        adopt_next(dir)?;
+        install_next_identity(dir)?;
     } else {
         tracing::warn!("ignoring the ticket, since this edge is {:?} already", old.member().name);
     }
@@ -55,7 +56,8 @@ async fn enrol(dir: &Path, ticket: &Ticket, options: &EdgeOptions) -> Result<Pro
     let at =
         async |addresses| Profile::enrol(dir, ticket, addresses, Some(Role::Edge), TIMEOUT).await;
     match at(&[]).await {
-        // The core may be out of reach under its own address, and within reach under ours.
+        // The ticket's address may be unreachable from here while a configured upstream is
+        // reachable.
         Err(error) if error.is_transient() && !options.upstreams.is_empty() => {
             at(&options.upstreams).await.or(Err(error))
         }
@@ -63,7 +65,7 @@ async fn enrol(dir: &Path, ticket: &Ticket, options: &EdgeOptions) -> Result<Pro
     }
 }
 
-async fn is_shut_out(profile: &Profile, ticket: &Ticket, options: &EdgeOptions) -> bool {
+async fn is_denied(profile: &Profile, ticket: &Ticket, options: &EdgeOptions) -> bool {
     let client = Client::new(profile, [&ticket.addresses[..], &options.upstreams].concat());
     let outcome = client.connect(CHECK_TIMEOUT).await;
     client.close().await;
@@ -71,7 +73,7 @@ async fn is_shut_out(profile: &Profile, ticket: &Ticket, options: &EdgeOptions) 
 }
 
 /// Safe to interrupt: the files are copied, and the folder goes only once they all have been.
-fn adopt_next(dir: &Path) -> Result<()> {
+fn install_next_identity(dir: &Path) -> Result<()> {
     let next = dir.join(NEXT);
     if !Profile::exists(&next) {
         return Ok(());

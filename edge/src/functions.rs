@@ -13,12 +13,12 @@ use foreshore_server::{CallLimiter, RequestContext, blocking};
 use foreshore_state::{Catalog, View};
 use tokio::sync::watch;
 
-use crate::store::EdgeSnapshot;
+use crate::storage::EdgeSnapshot;
 
 pub(crate) struct Functions {
     dir: PathBuf,
     plugins: OnceLock<Result<Plugins>>,
-    turns: CallLimiter,
+    limiter: CallLimiter,
     /// At some time since the edge started, it has been able to run every plugin that it held.
     has_been_ready: AtomicBool,
     /// The last catalog whose plugins have all been compiled.
@@ -27,8 +27,8 @@ pub(crate) struct Functions {
 
 impl Functions {
     pub fn new(dir: &Path) -> Arc<Self> {
-        let (plugins, turns, has_been_ready, compiled) = Default::default();
-        Arc::new(Self { dir: dir.into(), plugins, turns, has_been_ready, compiled })
+        let (plugins, limiter, has_been_ready, compiled) = Default::default();
+        Arc::new(Self { dir: dir.into(), plugins, limiter, has_been_ready, compiled })
     }
 
     fn plugins(&self) -> Result<&Plugins> {
@@ -36,18 +36,20 @@ impl Functions {
     }
 
     /// Compiles plugins as they arrive, so that no call waits for that.
-    pub async fn keep_compiled(
+    pub async fn run_compiler(
         self: Arc<Self>,
         mut views: watch::Receiver<Arc<View<EdgeSnapshot>>>,
     ) {
         let mut known = (views.borrow().catalog().plugins.clone(), None);
         loop {
             // A plugin's entry can arrive before the copy that brings its component.
-            let is_news = |view: &Arc<View<_>>| {
+            let has_changed = |view: &Arc<View<_>>| {
                 let held = [&view.held, &known.1].map(|held| held.as_ref().map(Arc::as_ptr));
                 held[0] != held[1] || !view.catalog().plugins.ptr_eq(&known.0)
             };
-            let Ok(view) = views.wait_for(is_news).await.map(|view| view.clone()) else { return };
+            let Ok(view) = views.wait_for(has_changed).await.map(|view| view.clone()) else {
+                return;
+            };
             known = (view.catalog().plugins.clone(), view.held.clone());
             let (functions, catalog) = (self.clone(), view.replica.catalog.clone());
             if let Err(fault) = blocking(move || functions.compile(&view)).await {
@@ -99,7 +101,7 @@ impl Functions {
         foreshore_index::custom_metric(self.plugins()?, view, plugin)
     }
 
-    /// Of the calls that have run on this edge.
+    /// Reports the usage or the logs of the calls that have run on this edge.
     pub fn inquire(&self, inquiry: Inquiry) -> Result<Finding> {
         match inquiry {
             Inquiry::Usage => Ok(Finding::Usage(self.plugins()?.usage())),
@@ -117,10 +119,10 @@ impl Functions {
         (plugin, call, time): (Arc<Plugin>, &Call, Timestamp),
         cx: &RequestContext,
     ) -> Result<Option<(Result<Bytes>, Write)>> {
-        let turn = self.turns.take(&cx.caller.member, call, cx.deadline).await?;
+        let permit = self.limiter.take(&cx.caller.member, call, cx.deadline).await?;
         let (functions, caller, call) = (self.clone(), cx.caller.member.clone(), call.clone());
         let speculated = blocking(move || {
-            let _while_running = turn;
+            let _while_running = permit;
             match functions.plugins()?.run_speculatively(view, (&plugin, &caller), &call, time)? {
                 Some(SpeculativeRun { value: Err(fault), .. })
                     if fault.kind() == ErrorKind::Internal =>

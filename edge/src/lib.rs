@@ -1,38 +1,35 @@
 //! The Foreshore edge: a live copy of some scopes, which reads and takes writes with the network down.
 //!
+//! The replication logic is the state machine in `foreshore-replica`. This crate is its native
+//! driver: it supplies redb files, a clock, threads and a QUIC connection, and serves requests.
+//!
 //! ```text
-//! upstream --feed--> link --> writer --> log file, overlay --fold--> state file
-//!     ^               |         |  ^
-//!     `---deliver-----'       views `-- queued writes
+//! core or relay --feed--> upstream --> writer --> replica --> storage (redb)
+//!       ^                   |  ^        |  ^
+//!       `-----outbox--------'  `-views--+  `-- queued writes and calls -- node
+//!                                       `--views--> readers
 //! ```
 //!
-//! One thread, the writer, owns the files and publishes a view after each sync. Everything else
-//! reads views. The edge runs on threads of its own, so its host needs no particular runtime.
+//! One thread, the writer, owns the replica and publishes an immutable view after each sync.
+//! Everything else reads views. The edge has its own threads, so its host needs no async runtime.
 
-mod calls;
-mod checked_file;
+mod backends;
 mod clock;
-mod courier;
 mod enrolment;
+mod followed_scopes;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
-mod guard;
-mod link;
 #[warn(missing_docs)]
 mod local;
-mod lost;
 mod node;
 #[warn(missing_docs)]
 mod options;
-mod paced_file;
 mod platform;
 mod row_cache;
+mod storage;
 mod store;
-mod uplink;
-mod verify;
-mod wanted;
+mod upstream;
 mod writer;
-mod writes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -55,23 +52,20 @@ pub use self::local::LocalView;
 use self::node::EdgeNode;
 pub use self::options::EdgeOptions;
 
-/// The parts that are given their time, chance and messages, for the simulation. No stable API.
+/// The writer and its platform, which the simulation runs on a simulated disk. No stable API.
 #[doc(hidden)]
 pub mod machines {
-    pub use crate::clock::Clock;
-    pub use crate::courier::{Courier, Parcel};
-    pub use crate::platform::{Background, Draft, Platform, Work};
-    pub use crate::store::EdgeSnapshot;
-    pub use crate::writer::{
-        CallToQueue, Decision, Desk, Queued, Standing, WriterHandle, rows_after,
-    };
+    pub use foreshore_replica::Decision;
+
+    pub use crate::platform::{NewFile, Platform, Work};
+    pub use crate::writer::{WriterHandle, WriterLoop};
 }
 
 /// A running edge. Dropping it stops it as a crash would, which loses nothing.
 pub struct Edge {
     service: Arc<Service<EdgeNode>>,
     server: Option<Server>,
-    link: Mutex<Option<AbortOnDropHandle<()>>>,
+    background: Mutex<Option<AbortOnDropHandle<()>>>,
     threads: Threads,
 }
 
@@ -83,7 +77,7 @@ struct Threads {
 
 impl Threads {
     fn start(options: &EdgeOptions) -> Result<Self> {
-        // The writer, folds, scans and searches have threads of their own. With no processor to
+        // The writer, flushes, scans and searches have threads of their own. With no processor to
         // spare, more workers would only wake each other.
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -149,18 +143,18 @@ impl Edge {
         let threads = Threads::start(&options)?;
         let starting = run_on(&threads.handle, async move {
             let (node, listener) = EdgeNode::open(&options, folder).await?;
-            let compiling = node.functions.clone().keep_compiled(node.views().clone());
-            let chores =
-                future::join3(link::keep_up(node.clone()), compiling, run_indexer(node.clone()))
+            let compiling = node.functions.clone().run_compiler(node.views().clone());
+            let tasks =
+                future::join3(upstream::run(node.clone()), compiling, run_indexer(node.clone()))
                     .map(drop);
-            let link = AbortOnDropHandle::new(tokio::spawn(chores));
+            let background = AbortOnDropHandle::new(tokio::spawn(tasks));
             let service = Service::new(node);
             let server =
                 listener.map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
-            Ok((service, server, link))
+            Ok((service, server, background))
         });
-        let (service, server, link) = starting.await?;
-        Ok(Self { service, server, link: Mutex::new(Some(link)), threads })
+        let (service, server, background) = starting.await?;
+        Ok(Self { service, server, background: Mutex::new(Some(background)), threads })
     }
 
     /// Where it serves others, if it does.
@@ -178,7 +172,7 @@ impl Edge {
         self.service.node.now()
     }
 
-    /// What the edge shows at this moment.
+    /// A snapshot of the edge, for synchronous reads.
     pub fn view(&self) -> LocalView {
         LocalView::new(&self.service.node)
     }
@@ -265,8 +259,8 @@ impl Edge {
         let service = self.service.clone();
         let closing = async move { service.close_buffer().await };
         run_on(&self.threads.handle, closing.map(Ok)).await?;
-        let link = self.link.lock().take();
-        drop(link);
+        let background = self.background.lock().take();
+        drop(background);
         let (node, server) = (self.service.node.clone(), self.server.as_ref().map(Server::close));
         run_on(&self.threads.handle, async move {
             if let Some(server) = server {

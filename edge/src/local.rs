@@ -1,3 +1,5 @@
+//! Synchronous reads for the program that embeds an edge.
+
 use std::sync::Arc;
 
 use foreshore_index::{Indexes, PublishedIndexes, SearchRun};
@@ -9,11 +11,11 @@ use foreshore_server::{Node, get_item};
 use foreshore_state::View;
 
 use crate::node::EdgeNode;
-use crate::store::EdgeSnapshot;
+use crate::storage::EdgeSnapshot;
 
-/// An embedded edge at one moment, its pending writes included. Reads are plain calls that touch no
-/// network and never wait for a writer. Keep it briefly: while it lives, the file cannot reuse
-/// its pages.
+/// A snapshot of an embedded edge, its pending writes included. Reads are plain calls that use no
+/// network and never wait for a writer. Keep it briefly: while it lives, the file cannot reuse its
+/// pages.
 #[derive(Clone)]
 pub struct LocalView {
     view: Arc<View<EdgeSnapshot>>,
@@ -31,7 +33,7 @@ impl LocalView {
         Self { view: node.view(), now: node.now(), member, indexes, published }
     }
 
-    /// What it shows, beneath its pending writes.
+    /// The position of the last commit that it includes.
     pub fn position(&self) -> Position {
         self.view.position()
     }

@@ -11,7 +11,7 @@ use foreshore_server::RequestContext;
 use foreshore_state::View;
 use tokio::sync::watch;
 
-use crate::store::EdgeSnapshot;
+use crate::storage::EdgeSnapshot;
 
 pub(crate) struct Functions;
 
@@ -20,7 +20,7 @@ impl Functions {
         Arc::new(Self)
     }
 
-    pub async fn keep_compiled(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
+    pub async fn run_compiler(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
 
     pub fn is_starting(&self, _: &View<EdgeSnapshot>) -> bool {
         false

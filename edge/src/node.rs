@@ -1,4 +1,11 @@
-//! The edge as the shared server sees it.
+//! The edge as a [`Node`]: the requests that it answers itself, and those that it forwards.
+//!
+//! Reads are served by `foreshore-server` from the published views. The child modules add the
+//! methods for writes, function calls and verification.
+
+mod calls;
+mod verify;
+mod writes;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +20,7 @@ use foreshore_model::{
 };
 use foreshore_net::{Client, Listener, Roaming};
 use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request};
+use foreshore_replica::{FORKED, Queued, SyncStatus, rows_after};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
@@ -20,31 +28,36 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::EdgeOptions;
 use crate::clock::Clock;
 use crate::enrolment::enrolled_profile;
+use crate::followed_scopes::FollowedScopes;
 use crate::functions::Functions;
-use crate::link::Link;
-use crate::lost;
-use crate::store::EdgeSnapshot;
-use crate::wanted::Wanted;
-use crate::writer::{Queued, Standing, WriterHandle, rows_after};
+use crate::options::EdgeOptions;
+use crate::storage::{EdgeSnapshot, lost_writes_notice};
+use crate::writer::WriterHandle;
 
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
-/// An edge that has had no heartbeat for this long is falling behind as the clock goes.
-const SILENCE: Duration = Duration::from_secs(3);
+const OFFLINE_TIMEOUT: Duration = Duration::from_secs(1);
+/// After this long without a heartbeat, the reported lag is the time since the last one.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// What indexes leave free, for the log and the outbox.
+/// The disk space that indexes leave free for the log and the outbox.
 const DISK_RESERVE: u64 = 64 << 20;
+
+/// Whether the edge is being fed, and if not, why.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LinkStatus {
+    pub upstream: Option<String>,
+    pub problem: Option<Error>,
+}
 
 pub(crate) struct EdgeNode {
     pub dir: PathBuf,
     pub client: Client,
     pub clock: Arc<Clock>,
     pub writer: WriterHandle,
-    pub wanted: Wanted,
-    pub link: Mutex<Link>,
+    pub wanted: FollowedScopes,
+    pub link: Mutex<LinkStatus>,
     /// See [`Node::relay`].
     pub relay: Mutex<Option<String>>,
     pub functions: Arc<Functions>,
@@ -63,7 +76,7 @@ impl EdgeNode {
         folder: Folder,
     ) -> Result<(Arc<Self>, Option<Listener>)> {
         let wanted =
-            Wanted::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
+            FollowedScopes::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let profile = enrolled_profile(options).await?;
         let listener = options
             .listen
@@ -114,7 +127,7 @@ impl EdgeNode {
         self.writer.stopped().await
     }
 
-    /// Those configured, or else the ticket's and those that the catalog has since given.
+    /// The configured upstreams, or else the ticket's addresses followed by those in the catalog.
     fn addresses(&self) -> Vec<String> {
         if !self.upstreams.is_empty() {
             return self.upstreams.clone();
@@ -135,7 +148,8 @@ impl EdgeNode {
         self.addresses().len() > 1
     }
 
-    /// An upstream that answers and cannot feed must not be the only one ever asked.
+    /// Rotates the addresses, so that an upstream that accepts connections but cannot feed is not
+    /// chosen every time.
     pub fn try_another_upstream(&self) {
         let mut addresses = self.addresses();
         if let Some(session) = self.client.session().filter(|_| addresses.len() > 1) {
@@ -147,20 +161,20 @@ impl EdgeNode {
     }
 
     pub fn status(&self) -> Status {
-        let (view, standing, link) =
-            (self.view(), self.writer.standing.borrow().clone(), self.link.lock().clone());
+        let (view, sync, link) =
+            (self.view(), self.writer.status.borrow().clone(), self.link.lock().clone());
         let connected = link.upstream.is_some() && self.client.session().is_some();
-        let age = standing.fresh_as_of.map(|as_of| self.now().since(as_of));
+        let age = sync.fresh_as_of.map(|as_of| self.now().since(as_of));
         let own = |scope: &&foreshore_model::Scope| !scope.ns().starts_with(limits::SYSTEM_MARK);
-        let fork = match standing.is_leaving_a_fork {
-            true => Some(lost::FORKED.to_owned()),
-            false => lost::notice(&self.dir),
+        let fork = match sync.is_recovering_from_fork {
+            true => Some(FORKED.to_owned()),
+            false => lost_writes_notice(&self.dir),
         };
-        let damage = standing.is_damaged.then(|| {
+        let damage = sync.is_damaged.then(|| {
             "its state file is corrupt, so it copies anew as soon as it is connected".to_owned()
         });
-        let rejected = (standing.rejected > 0).then(|| {
-            format!("the core rejected {} of its writes; see `outbox rejected`", standing.rejected)
+        let rejected = (sync.rejected > 0).then(|| {
+            format!("the core rejected {} of its writes; see `outbox rejected`", sync.rejected)
         });
         let problems = [link.problem.as_ref().map(Error::to_string), fork, damage, rejected];
         let problems = Vec::from_iter(problems.into_iter().flatten());
@@ -171,41 +185,40 @@ impl EdgeNode {
             position: view.held.as_ref().map(|_| view.position()),
             connected,
             upstream: link.upstream,
-            lag: if connected && standing.is_live && age < Some(SILENCE) {
-                standing.lag
+            lag: if connected && sync.is_live && age < Some(HEARTBEAT_TIMEOUT) {
+                sync.lag
             } else {
                 age
             },
-            pending: standing.pending,
-            rejected: standing.rejected,
+            pending: sync.pending,
+            rejected: sync.rejected,
             scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
-            copy: standing.copy,
+            copy: sync.copy,
             is_compiling: self.functions.is_starting(&view),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
         }
     }
 
-    /// Aims at where the outbox and the core stand when it is asked, so that writes which keep
-    /// coming cannot put it off.
+    /// Waits until the entries now in the outbox are decided, and the edge has then reached the
+    /// core's position. Both targets are fixed, so later writes cannot delay it for ever.
     pub async fn sync(
         &self,
         RequestContext { caller, deadline, .. }: RequestContext,
     ) -> Result<Position> {
         let last = self.view().pending.span().map(|entries| *entries.end());
         let synced = timeout_at(deadline, async {
-            let (mut standing, wanted) = (self.writer.standing.clone(), self.wanted.subscribe());
-            let is_live =
-                |standing: &Standing| standing.is_live && standing.wanted == *wanted.borrow();
-            self.outbox_passed(last.unwrap_or(0), deadline).await?;
+            let (mut status, wanted) = (self.writer.status.clone(), self.wanted.subscribe());
+            let is_live = |status: &SyncStatus| status.is_live && status.wanted == *wanted.borrow();
+            self.wait_for_outbox(last.unwrap_or(0), deadline).await?;
             let head = loop {
-                standing.wait_for(is_live).await.ok()?;
+                status.wait_for(is_live).await.ok()?;
                 match self.head(None, deadline).await {
                     Ok(head) => break head,
-                    Err(_) => standing.changed().await.ok()?,
+                    Err(_) => status.changed().await.ok()?,
                 }
             };
             wait_for(self, deadline, |view| view.replica.has_reached(head)).await?;
-            standing.wait_for(is_live).await.ok().map(|_| self.view().position())
+            status.wait_for(is_live).await.ok().map(|_| self.view().position())
         });
         synced.await.ok().flatten().ok_or_else(|| {
             let status = self.status();
@@ -250,7 +263,7 @@ impl Node for EdgeNode {
     }
 
     fn fresh_as_of(&self) -> Option<Timestamp> {
-        self.writer.standing.borrow().fresh_as_of
+        self.writer.status.borrow().fresh_as_of
     }
 
     fn relay(&self) -> Option<String> {
@@ -277,7 +290,7 @@ impl Node for EdgeNode {
     async fn upstream(&self, deadline: Instant) -> Result<Client> {
         match self
             .client
-            .connect(PATIENCE.min(deadline.saturating_duration_since(Instant::now())))
+            .connect(OFFLINE_TIMEOUT.min(deadline.saturating_duration_since(Instant::now())))
             .await
         {
             Ok(_) => Ok(self.client.clone()),
@@ -298,7 +311,7 @@ impl Node for EdgeNode {
                 }
                 self.call(call, cx).await?
             }
-            Request::Delay { .. } => self.forward_in_turn(request, cx).await?,
+            Request::Delay { .. } => self.forward_after_outbox(request, cx).await?,
             Request::Status => Reply::Status(Box::new(self.status())),
             Request::Sync => {
                 let position = self.sync(cx.clone()).await?;

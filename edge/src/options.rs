@@ -1,3 +1,5 @@
+//! An edge's options, and how its memory budget is divided.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -70,8 +72,8 @@ impl EdgeOptions {
 pub(crate) struct Memory {
     /// The cache for gets.
     pub rows: usize,
-    /// redb's cache, for scans, folds and the way down to a row.
+    /// redb's cache, for scans, flushes and the way down to a row.
     pub pages: usize,
-    /// There can be two: one being folded, and one filling.
+    /// There can be two: one being flushed, and one filling.
     pub overlay: usize,
 }

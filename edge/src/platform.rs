@@ -1,6 +1,6 @@
-//! All that the writer needs of the machine: files, clocks, chance and a second thread.
+//! What the writer needs from the machine: files, clocks, random numbers and a second thread.
 //!
-//! It goes through [`Platform`] so that a simulation can cut the power between any two writes.
+//! The simulation has its own [`Platform`], with which it can cut the power between any two writes.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -10,18 +10,19 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use foreshore_model::{Error, Result, Timestamp};
+use foreshore_replica::Background;
 use foreshore_storage::SyncMark;
 use redb::backends::FileBackend;
 use redb::{Database, DatabaseError, StorageBackend};
 
-use crate::paced_file::PacedFile;
+use crate::backends::PacedFile;
 
 pub type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
 pub trait Platform: Send + Sync + 'static {
     fn wall_clock(&self) -> Timestamp;
 
-    /// The time since some moment, whatever happens to the wall clock.
+    /// Monotonic time since an arbitrary instant.
     fn steady_clock(&self) -> Duration;
 
     fn random(&self) -> u64;
@@ -49,23 +50,16 @@ pub trait Platform: Send + Sync + 'static {
     /// It is gone from the disk when this returns. A file that is not there is no failure.
     fn remove(&self, path: &Path) -> io::Result<()>;
 
-    /// Makes a file two folders down from the edge's own, and those folders.
-    fn write_file(&self, path: &Path) -> io::Result<Box<dyn Draft>>;
+    /// Creates a file two folders below the edge's folder, and those folders if they are missing.
+    fn write_file(&self, path: &Path) -> io::Result<Box<dyn NewFile>>;
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>>;
 }
 
 /// A file that is being written.
-pub trait Draft: Write {
-    /// Puts it on the disk, and the way to it.
+pub trait NewFile: Write {
+    /// Flushes and syncs the file.
     fn finish(self: Box<Self>) -> io::Result<()>;
-}
-
-/// Work that goes on beside the writer.
-pub trait Background: Send {
-    fn is_finished(&self) -> bool;
-
-    fn join(self: Box<Self>) -> Result<()>;
 }
 
 /// The machine that this process runs on.
@@ -119,7 +113,7 @@ impl Platform for Native {
         }
     }
 
-    fn write_file(&self, path: &Path) -> io::Result<Box<dyn Draft>> {
+    fn write_file(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
         let mut folders = fs::DirBuilder::new();
         path.parent().map_or(Ok(()), |dir| folders.recursive(true).mode(0o700).create(dir))?;
         let file =
@@ -129,8 +123,8 @@ impl Platform for Native {
     }
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>> {
-        match thread::Builder::new().name("foreshore-fold".into()).spawn(work) {
-            Ok(thread) => Ok(Box::new(thread)),
+        match thread::Builder::new().name("foreshore-flush".into()).spawn(work) {
+            Ok(thread) => Ok(Box::new(Thread(thread))),
             Err(cause) => Err(Error::internal(format!("cannot start a thread: {cause}"))),
         }
     }
@@ -142,18 +136,20 @@ fn sync_folders(path: &Path, levels: usize) -> io::Result<()> {
     folders.try_for_each(|folder| File::open(folder.join("."))?.sync_all())
 }
 
-impl Draft for BufWriter<File> {
+impl NewFile for BufWriter<File> {
     fn finish(self: Box<Self>) -> io::Result<()> {
         self.into_inner()?.sync_all()
     }
 }
 
-impl Background for JoinHandle<Result<()>> {
+struct Thread(JoinHandle<Result<()>>);
+
+impl Background for Thread {
     fn is_finished(&self) -> bool {
-        JoinHandle::is_finished(self)
+        self.0.is_finished()
     }
 
     fn join(self: Box<Self>) -> Result<()> {
-        JoinHandle::join(*self).unwrap_or_else(|_| Err(Error::internal("a thread failed on a bug")))
+        self.0.join().unwrap_or_else(|_| Err(Error::internal("a thread failed on a bug")))
     }
 }

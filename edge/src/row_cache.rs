@@ -1,11 +1,11 @@
-//! Rows that were read lately, found by hash.
+//! A hash table of recently read rows, in front of the state file.
 //!
-//! A walk down a B-tree waits for memory a dozen times, and this about twice. It also holds only
-//! the rows that are wanted, where a cache of pages holds their neighbours too.
+//! A B-tree lookup costs about a dozen CPU cache misses, and this about two. It also holds only the
+//! rows that were read, whereas a page cache holds their neighbours too.
 //!
-//! One cache serves every snapshot of a store. Each write starts a new revision, and corrects the
-//! rows that it changed. So a row here is right from the revision that it names up to the newest,
-//! and only a reader of the newest may add one.
+//! One cache serves every snapshot of a store. Each write starts a new revision and updates the
+//! cached rows that it changed. So a cached row is valid from its own revision up to the newest,
+//! and only a reader of the newest revision may add one.
 
 mod shard;
 
@@ -62,15 +62,15 @@ impl Rows {
     }
 }
 
-/// A store whose gets go through a cache. Scans pass it by.
+/// A store whose gets go through the cache. Scans bypass it.
 #[derive(Clone)]
-pub(crate) struct Cached<S> {
+pub struct Cached<S> {
     pub inner: S,
     rows: Arc<Rows>,
 }
 
 #[derive(Clone)]
-pub(crate) struct CachedSnapshot<S> {
+pub struct CachedSnapshot<S> {
     inner: S,
     rows: Arc<Rows>,
     revision: Revision,
@@ -102,7 +102,7 @@ impl<S: Store> Store for Cached<S> {
         let revision = self.rows.begin_revision();
         match written {
             Ok(()) => edits.iter().for_each(|edit| self.rows.correct(edit, revision)),
-            // It may have been made all the same.
+            // A failed write may still have taken effect.
             Err(_) => self.rows.clear(),
         }
         written

@@ -1,29 +1,29 @@
-//! One redb file as a [`Store`], and the snapshot that an edge makes of two of them.
+//! One redb file as a [`Store`], with corruption reported as an error.
+//!
+//! Three checks keep a damaged file from giving a wrong answer or crashing the host program. Each
+//! row carries a checksum. Each page read is checked by a [`CheckedFile`]. And redb's panics are
+//! caught, because it trusts the sizes in its header, which no checksum covers.
 
 use std::io;
 use std::iter::Peekable;
-use std::ops::Bound;
+use std::ops::{Bound, Deref};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
-use foreshore_state::{
-    Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table, meta_key,
-};
+use foreshore_replica::{pack, unpack};
+use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, meta_key};
 use foreshore_storage::SyncMark;
-use futures::future::Either;
 use redb::{
-    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+    Database, DatabaseError, ReadOnlyTable, ReadableDatabase, ReadableTable, StorageBackend,
+    TableDefinition,
 };
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::checked_file::{CheckedFile, Damage};
-use crate::guard::{Guarded, guarded};
+use crate::backends::{CheckedFile, Damage};
 use crate::platform::Platform;
-use crate::row_cache::CachedSnapshot;
 
 type Raw = &'static [u8];
 const ROWS: TableDefinition<Raw, Raw> = TableDefinition::new("rows");
@@ -35,28 +35,61 @@ const CHECK_CACHE_BYTES: usize = 1 << 20;
 /// What a file is for, which decides how it is written and what a crash costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Small and synced often. A crash costs one walk over the file, which every start makes.
-    /// redb takes a damaged last write for an unfinished one, so the file has a [`SyncMark`].
+    /// Small, and synced often. Recovery walks the whole file, which every start does anyway. redb
+    /// mistakes a corrupt last write for an unfinished one, so the file has a [`SyncMark`].
     Log,
-    /// Of any size. A crash costs nothing, at the price of a second sync for each write.
+    /// A staged copy, of any size. redb's quick repair makes recovery instant, and costs a second
+    /// sync for each write.
     Copy,
-    /// As a copy, but written beside the log, for which it makes way.
+    /// As `Copy`, but its writes are paced so that they do not delay the log file's syncs.
     State,
 }
 
 /// Each write is on the disk when it returns.
 #[derive(Clone)]
-pub(crate) struct RedbStore {
-    database: Arc<Guarded>,
+pub struct RedbStore {
+    database: Arc<PanicSafeDatabase>,
     path: Arc<PathBuf>,
     purpose: Purpose,
     damage: Damage,
-    /// With the count of writes so far.
+    /// The sync mark, and the count of writes so far.
     mark: Option<Arc<(SyncMark, AtomicU64)>>,
 }
 
 #[derive(Clone)]
-pub(crate) struct RedbSnapshot(Arc<(ReadOnlyTable<Raw, Raw>, RedbStore)>);
+pub struct RedbSnapshot(Arc<(ReadOnlyTable<Raw, Raw>, RedbStore)>);
+
+fn catch_panic<T>(work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T, redb::Error> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(redb::Error::Corrupted("its structure is invalid".into())))
+}
+
+/// A database that catches panics as it opens and closes. Closing reads and writes pages, on
+/// whichever thread drops the last view.
+struct PanicSafeDatabase(Option<Database>);
+
+impl PanicSafeDatabase {
+    pub fn open(
+        open: impl FnOnce() -> Result<Database, DatabaseError>,
+    ) -> Result<Self, redb::Error> {
+        catch_panic(|| Ok(Self(Some(open()?))))
+    }
+}
+
+impl Deref for PanicSafeDatabase {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        self.0.as_ref().expect("it is open until it is dropped")
+    }
+}
+
+impl Drop for PanicSafeDatabase {
+    fn drop(&mut self) {
+        // Every write is on the disk already, and the next start names the damage.
+        catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))).ok();
+    }
+}
 
 fn failed(path: &Path, cause: impl Into<redb::Error>) -> Error {
     Error::internal(format!("{}: {}", path.display(), cause.into()))
@@ -73,7 +106,7 @@ fn open_database(
     cache_bytes: usize,
     check: bool,
     damage: Damage,
-) -> Result<Guarded, redb::Error> {
+) -> Result<PanicSafeDatabase, redb::Error> {
     let file = CheckedFile::new(file?, damage);
     // redb would make a new database of it.
     if file.len().map_err(io::Error::other)? == 0 {
@@ -85,7 +118,7 @@ fn open_database(
     }
     let mut builder = Database::builder();
     builder.set_cache_size(cache_bytes).set_check_integrity_on_open(check);
-    Guarded::open(|| builder.create_with_backend(file))
+    PanicSafeDatabase::open(|| builder.create_with_backend(file))
 }
 
 /// Checks every page of a file that can be copied again, and removes it if one is damaged.
@@ -107,7 +140,7 @@ pub(crate) fn discard_if_corrupt(platform: &dyn Platform, path: &Path) -> Result
     }
 }
 
-/// Follows each row, and so also covers its time in redb's cache.
+/// Stored after each row, so it also detects corruption in redb's cache.
 fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
     let mut crc = crc32fast::Hasher::new();
     crc.update(key);
@@ -116,16 +149,16 @@ fn checksum(key: &[u8], row: &[u8]) -> [u8; 4] {
 }
 
 /// The row as it is stored.
-fn seal<'a>(key: &[u8], row: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+fn with_checksum<'a>(key: &[u8], row: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
     buffer.clear();
     buffer.extend_from_slice(row);
     buffer.extend(checksum(key, row));
     buffer
 }
 
-/// Takes the puts that go into the `empty` range in ascending order, as those of a copy do. A
-/// cursor builds their pages whole, where each insert would walk down the tree and rewrite one.
-fn refill<'a>(
+/// Inserts the next edits for as long as they are ascending puts into the `empty` range, as in a
+/// copy. A cursor builds whole pages, whereas each insert would descend the tree and rewrite one.
+fn bulk_insert<'a>(
     rows: &mut redb::Table<Raw, Raw>,
     empty: &KeyRange,
     edits: &mut Peekable<impl Iterator<Item = &'a Edit>>,
@@ -136,7 +169,7 @@ fn refill<'a>(
         && empty.contains(key)
         && last < Some(key)
     {
-        cursor.insert_before(&key[..], seal(key, row, &mut stored))?;
+        cursor.insert_before(&key[..], with_checksum(key, row, &mut stored))?;
         last = Some(key);
         edits.next();
     }
@@ -154,7 +187,7 @@ impl RedbStore {
         }
     }
 
-    pub fn open(
+    pub(crate) fn open(
         platform: &dyn Platform,
         path: &Path,
         cache_bytes: usize,
@@ -179,27 +212,19 @@ impl RedbStore {
         Ok(store)
     }
 
-    /// Under another name at first, so that a crash never leaves a half-made file.
+    /// Creates the file under a temporary name, so that a crash never leaves a partial one.
     fn create(platform: &dyn Platform, path: &Path) -> Result<(), redb::Error> {
-        let draft = path.with_extension("new");
-        let database = platform.create(&draft)?;
+        let temporary = path.with_extension("new");
+        let database = platform.create(&temporary)?;
         let txn = database.begin_write()?;
         txn.open_table(ROWS)?;
         txn.commit()?;
         drop(database);
-        Ok(platform.rename(&draft, path)?)
+        Ok(platform.rename(&temporary, path)?)
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn is_damaged(&self) -> bool {
-        self.damage.is_found()
-    }
-
-    pub fn check_sound(&self) -> Result<()> {
-        match self.is_damaged() {
+    pub fn check_intact(&self) -> Result<()> {
+        match self.damage.is_found() {
             true => Err(Error::internal(format!(
                 "{} is corrupt: a page cannot be read as it was written",
                 self.path.display()
@@ -209,7 +234,7 @@ impl RedbStore {
     }
 
     fn attempt<T>(&self, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
-        guarded(work).or_else(|cause| self.check_sound().and(Err(failed(&self.path, cause))))
+        catch_panic(work).or_else(|cause| self.check_intact().and(Err(failed(&self.path, cause))))
     }
 
     fn try_write<'a>(&self, edits: impl Iterator<Item = &'a Edit>) -> Result<(), redb::Error> {
@@ -219,12 +244,14 @@ impl RedbStore {
         let (mut edits, mut stored) = (edits.peekable(), Vec::new());
         while let Some(edit) = edits.next() {
             match edit {
-                Edit::Put(key, row) => drop(rows.insert(&key[..], seal(key, row, &mut stored))?),
+                Edit::Put(key, row) => {
+                    drop(rows.insert(&key[..], with_checksum(key, row, &mut stored))?)
+                }
                 Edit::Delete(key) => drop(rows.remove(&key[..])?),
                 Edit::Clear(range) if range.is_empty() => {}
                 Edit::Clear(range) => {
                     rows.retain_in(&range.start[..]..&range.end[..], |_, _| false)?;
-                    refill(&mut rows, range, &mut edits)?;
+                    bulk_insert(&mut rows, range, &mut edits)?;
                 }
             }
         }
@@ -276,56 +303,12 @@ impl Snapshot for RedbSnapshot {
                 Ok(Some(row.map(|row| (Bytes::copy_from_slice(key.value()), row))))
             });
             step.unwrap_or_else(|cause| {
-                // redb no longer knows where it was.
+                // redb's iterator is not usable after an error.
                 walk = None;
                 Some(Err(cause))
             })
         }))
     }
-}
-
-/// The state file, under the commits being folded into it, under the commits since.
-pub(crate) type StateSnapshot =
-    Layered<SharedOverlay, Layered<SharedOverlay, CachedSnapshot<RedbSnapshot>>>;
-
-/// Replicated rows come from the state; the edge's own, from the log file.
-#[derive(Clone)]
-pub struct EdgeSnapshot {
-    /// None once the edge has stopped, so that a view left behind does not keep the files open.
-    pub(crate) files: Option<(StateSnapshot, RedbSnapshot)>,
-}
-
-pub(crate) fn is_replicated(key: &[u8]) -> bool {
-    key.first().is_some_and(|table| *table < Table::Outcome as u8)
-}
-
-impl Snapshot for EdgeSnapshot {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let (state, log) = self.files.as_ref().ok_or_else(foreshore_server::stopping)?;
-        if is_replicated(key) { state.get(key) } else { log.get(key) }
-    }
-
-    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        let mut rows = self.files.as_ref().map(|(state, log)| match is_replicated(&range.start) {
-            true => Either::Left(state.scan(range, direction)),
-            false => Either::Right(log.scan(range, direction)),
-        });
-        std::iter::from_fn(move || match &mut rows {
-            Some(Either::Left(rows)) => rows.next(),
-            Some(Either::Right(rows)) => rows.next(),
-            None => Some(Err(foreshore_server::stopping())),
-        })
-    }
-}
-
-/// The edge's own records are MessagePack with named fields, so that they can gain some.
-pub(crate) fn pack(record: &impl Serialize) -> Bytes {
-    rmp_serde::to_vec_named(record).expect("records are plain data").into()
-}
-
-pub(crate) fn unpack<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(row)
-        .map_err(|cause| Error::internal(format!("one of the edge's records is damaged: {cause}")))
 }
 
 #[cfg(test)]

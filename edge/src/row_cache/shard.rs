@@ -1,10 +1,10 @@
-//! One lock's worth of the row cache: rows packed into a ring of blocks, and a table of their places.
+//! One shard of the row cache: rows packed into a ring of blocks, and a hash table of their offsets.
 //!
 //! A general cache keeps an allocation, a key and links for each entry, which for a small row is as
 //! much again. Here a row costs about 20 bytes beyond its own.
 //!
-//! Once the ring is full, its blocks are swept in turn. A row that was read since its block's last
-//! sweep stays, and the others make room.
+//! Eviction is the CLOCK algorithm. Once the ring is full its blocks are swept in turn, and a row
+//! stays only if it was read since its block was last swept.
 
 use std::hash::BuildHasher;
 
@@ -15,7 +15,8 @@ const BLOCK_BYTES: usize = 32 << 10;
 /// A larger entry would leave too much of a block unused, and takes longer to copy than to find.
 const LARGEST_ENTRY: usize = BLOCK_BYTES / 16;
 
-/// An entry is its use, the lengths of its key and row, and its revision; then the key and the row.
+/// An entry's header has a usage flag, the lengths of its key and row, and its revision. The key
+/// and the row follow.
 const HEADER: usize = 13;
 const REMOVED: u8 = 0;
 const IDLE: u8 = 1;
@@ -123,7 +124,7 @@ impl Shard {
         self.places.insert_unique(hash, Place::new(self.open, offset), rehash);
     }
 
-    /// Follows a write, if its key is here.
+    /// Updates or removes the row, if it is cached.
     pub fn replace(&mut self, hash: u64, key: &[u8], row: Option<&[u8]>, revision: Revision) {
         let Some(place) = self.find(hash, key) else { return };
         match row {

@@ -1,4 +1,6 @@
-//! An edge's process, around its real writer: its starts and stops, its session, and its outbox.
+//! An edge's process: its starts and stops, and the network between its replica and its upstream.
+//!
+//! The replica, its redb storage and the writer's queue are the product's own.
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -8,10 +10,11 @@ use std::time::Duration;
 
 use foreshore_core::machines::Log;
 use foreshore_edge::EdgeOptions;
-use foreshore_edge::machines::{Courier, Desk, Parcel, WriterHandle};
+use foreshore_edge::machines::{WriterHandle, WriterLoop};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
+use foreshore_replica::{OutboxBatch, OutboxSender};
 use foreshore_server::LogRangeCache;
 
 use crate::consensus::{Seat, VOTERS};
@@ -102,18 +105,19 @@ impl Edge {
     }
 
     pub fn start(self: &Rc<Self>, world: &Rc<World>) {
-        let (writer, desk) = match WriterHandle::open(&self.options, Arc::new(self.disk.boot())) {
-            _ if self.disk.has_failed() => return self.stop(world),
-            Ok((writer, desk)) => (Rc::new(writer), desk),
-            Err(error) => panic!("G1: edge {} does not start: {error}", self.index),
-        };
+        let (writer, writer_loop) =
+            match WriterHandle::open(&self.options, Arc::new(self.disk.boot())) {
+                _ if self.disk.has_failed() => return self.stop(world),
+                Ok((writer, writer_loop)) => (Rc::new(writer), writer_loop),
+                Err(error) => panic!("G1: edge {} does not start: {error}", self.index),
+            };
         world.note("edge started", self.index);
         *self.writer.borrow_mut() = Some(writer.clone());
         self.check(world, &writer);
         let (spawn, host) = (&world.scheduler, self.host());
         spawn.spawn(host, workload::watch(world.clone(), writer.views.clone()));
-        spawn.spawn(host, self.clone().keep_writing(world.clone(), writer.clone(), desk));
-        spawn.spawn(host, self.clone().keep_up(world.clone(), writer));
+        spawn.spawn(host, self.clone().run_writer(world.clone(), writer.clone(), writer_loop));
+        spawn.spawn(host, self.clone().run_sessions(world.clone(), writer));
     }
 
     /// Kills the process, and has it started again in a while.
@@ -147,20 +151,20 @@ impl Edge {
         witness.check(&mut world.oracle.lock(), self.index, &view, self.options.outbox_bytes);
     }
 
-    async fn keep_writing(
+    async fn run_writer(
         self: Rc<Self>,
         world: Rc<World>,
         writer: Rc<WriterHandle>,
-        mut desk: Desk,
+        mut writer_loop: WriterLoop,
     ) {
         let mut views = writer.views.clone();
         loop {
             world.pause(if world.dice.chance(0.02) { 50..400 } else { 1..30 }).await;
-            let turn = desk.turn();
+            let outcome = writer_loop.step();
             if self.disk.has_failed() {
                 return self.stop(&world);
             }
-            turn.unwrap_or_else(|error| panic!("edge {} has stopped: {error}", self.index));
+            outcome.unwrap_or_else(|error| panic!("edge {} has stopped: {error}", self.index));
             if views.has_changed().unwrap() {
                 let view = views.borrow_and_update().clone();
                 let (position, pending) = (view.position(), view.pending.span());
@@ -172,7 +176,7 @@ impl Edge {
         }
     }
 
-    async fn keep_up(self: Rc<Self>, world: Rc<World>, writer: Rc<WriterHandle>) {
+    async fn run_sessions(self: Rc<Self>, world: Rc<World>, writer: Rc<WriterHandle>) {
         loop {
             let upstream = match self.route {
                 Route::Relay => THE_RELAY,
@@ -203,21 +207,17 @@ impl Edge {
         while *self.wanted.borrow() == wanted {
             let event = world.within(2_000, feed.recv()).await.flatten();
             let event = event.ok_or_else(|| Error::unavailable("the feed broke"))??;
-            match &event {
-                FeedEvent::CaughtUp { as_of: Some(as_of) } => writer.clock.hear(*as_of),
-                FeedEvent::Copy { position, plan, forked, .. } => {
-                    let kind = match (forked, &plan.kept) {
-                        (true, _) => "copy after a fork",
-                        (false, Some(_)) => "copy in place",
-                        (false, None) => "copy apart",
-                    };
-                    let target = &plan.target.scopes;
-                    world.note(
-                        kind,
-                        format_args!("{} from {upstream:?} at {position}: {target}", self.index),
-                    );
-                }
-                _ => {}
+            if let FeedEvent::Copy { position, plan, forked, .. } = &event {
+                let kind = match (forked, &plan.kept) {
+                    (true, _) => "copy after a fork",
+                    (false, Some(_)) => "copy in place",
+                    (false, None) => "copy apart",
+                };
+                let target = &plan.target.scopes;
+                world.note(
+                    kind,
+                    format_args!("{} from {upstream:?} at {position}: {target}", self.index),
+                );
             }
             writer.feed(event).await?;
         }
@@ -232,15 +232,13 @@ impl Edge {
     ) -> Result<Infallible> {
         self.check_clock(world, writer, upstream).await;
         writer.correct_stamps().await?;
-        let (mut courier, mut views) = (Courier::default(), writer.views.clone());
+        let mut sender = OutboxSender::default();
+        let sleep =
+            |time: Duration| world.within(time.as_millis() as u64, std::future::pending::<()>());
         loop {
-            courier.review(&views.borrow(), writer.standing.borrow().is_live, world.elapsed());
-            let parcel = courier.pack(&views.borrow(), world.dice.pick(&[0, 2 << 10]))?;
-            let Some(Parcel { entries, deliveries, .. }) = parcel else {
-                let news = views.wait_for(|view| courier.has_news(view));
-                world.within(Courier::REVIEW.as_millis() as u64, news).await;
-                continue;
-            };
+            let max_bytes = world.dice.pick(&[0, 2 << 10]);
+            let OutboxBatch { entries, deliveries, .. } =
+                writer.next_batch(&mut sender, max_bytes, sleep).await?;
             let tickets = entries.iter().map(|entry| (self.index, *entry));
             let deliveries: Vec<_> = tickets.zip(deliveries).collect();
             let deliver = async move |seat: Seat, hops| seat.deliver(hops, deliveries).await;
@@ -250,7 +248,7 @@ impl Edge {
                         "outbox delivered",
                         format_args!("{} {entries:?} {decisions:?}", self.index),
                     );
-                    writer.decide(courier.delivered(entries, decisions)?).await?
+                    writer.decide(sender.delivered(entries, decisions)?).await?
                 }
                 Err(_) => world.pause(20..200).await,
             }
@@ -264,7 +262,7 @@ impl Edge {
         loop {
             let sent: Duration = world.elapsed();
             match self.ask_core(world, upstream, time).await {
-                Ok(reading) => return writer.clock.check(reading, world.elapsed() - sent),
+                Ok(reading) => return writer.clock.calibrate(reading, world.elapsed() - sent),
                 Err(_) => world.pause(20..200).await,
             }
         }

@@ -67,8 +67,9 @@ impl Feed {
             Host::Core(_) => member("core", Role::Core),
             _ => member(RELAY, Role::Edge),
         };
-        let mut share = FeedSubscription::new(own, identity(&self.name, Role::Edge), &follow)?;
-        let cut = share.cut(&views.borrow())?;
+        let mut subscription =
+            FeedSubscription::new(own, identity(&self.name, Role::Edge), &follow)?;
+        let filter = subscription.cut(&views.borrow())?;
         let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
         let reaches = |position| {
             let mut views = views.clone();
@@ -84,11 +85,11 @@ impl Feed {
             None => false,
         };
         let message_bytes = dice.pick(&[200, 1 << 10, 1 << 20]);
-        let mut cursor = Cursor::new(follow, cut, forked, &views.borrow(), message_bytes);
+        let mut cursor = Cursor::new(follow, filter, forked, &views.borrow(), message_bytes);
         loop {
             let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
-            if !share.is_current(&view) {
-                cursor.retarget(share.cut(&view)?);
+            if !subscription.is_current(&view) {
+                cursor.retarget(subscription.cut(&view)?);
             }
             let mut events = cursor.read_log(&view, log_ranges, |_| 0)?;
             let caught_up = cursor.position() == view.position();
@@ -111,7 +112,7 @@ impl Feed {
     fn fresh_as_of(&self) -> Option<Timestamp> {
         match self.from {
             Host::Core(voter) => Some(self.world.core_clock(voter)),
-            _ => self.world.edge(0).writer()?.standing.borrow().fresh_as_of,
+            _ => self.world.edge(0).writer()?.status.borrow().fresh_as_of,
         }
     }
 

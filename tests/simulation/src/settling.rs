@@ -61,12 +61,12 @@ pub async fn converge(world: &Rc<World>) {
 fn lag_of(world: &World, edge: &Edge, head: Position) -> Option<String> {
     let lag = |what: String| Some(format!("edge {} {what}", edge.index));
     let Some(writer) = edge.writer() else { return lag("is down".into()) };
-    let (view, standing) = (writer.views.borrow().clone(), writer.standing.borrow().clone());
+    let (view, status) = (writer.views.borrow().clone(), writer.status.borrow().clone());
     let oracle = world.oracle.lock();
     let grant = &oracle.history.at(head).catalog.members[&edge.member.name].grant;
     let due = replication::granted(&edge.wanted.borrow(), grant).scopes;
-    if !standing.is_live || standing.pending > 0 || standing.copy.is_some() {
-        lag(format!("stands thus: {standing:?}"))
+    if !status.is_live || status.pending > 0 || status.copy.is_some() {
+        lag(format!("stands thus: {status:?}"))
     } else if !oracle.history.leads_to(head, view.position()) {
         lag(format!("is at {}, and not yet at {head}", view.position()))
     } else if view.held.as_deref() != Some(&due) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_core::machines::Log;
-use foreshore_edge::machines::{CallToQueue, WriterHandle, rows_after};
+use foreshore_edge::machines::WriterHandle;
 use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
@@ -13,6 +13,7 @@ use foreshore_model::{
     Expiry, Op, Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch,
     Write,
 };
+use foreshore_replica::{CallToQueue, rows_after};
 use foreshore_server::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
 use tokio::sync::watch;
@@ -77,7 +78,7 @@ fn unique_value(world: &World) -> String {
 
 /// Reads the latest, then writes on the condition that nothing has changed, or on none.
 async fn use_register(world: &Rc<World>) {
-    let (id, asked) = (some_id(world), world.oracle.lock().moment());
+    let (id, asked) = (some_id(world), world.oracle.lock().history_point());
     let wanted = id.clone();
     let read = persist(world, async move |seat| {
         seat.confirm_leader().await?;
@@ -133,7 +134,7 @@ fn some_call(world: &World) -> (Call, (String, i64)) {
 }
 
 async fn call(world: &Rc<World>) {
-    let ((call, bit), asked) = (some_call(world), world.oracle.lock().moment());
+    let ((call, bit), asked) = (some_call(world), world.oracle.lock().history_point());
     let result = persist(world, async |seat| seat.call(call).await).await.unwrap();
     world.note("call answered", result.position);
     world.oracle.lock().check_call(asked, &bit, &result);

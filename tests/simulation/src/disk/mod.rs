@@ -11,8 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use foreshore_edge::machines::{Background, Draft, Platform, Work};
+use foreshore_edge::machines::{NewFile, Platform, Work};
 use foreshore_model::{Result, Timestamp};
+use foreshore_replica::Background;
 use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, Builder, Database, DatabaseError, StorageBackend};
 
@@ -22,14 +23,14 @@ use crate::scheduler::Time;
 use crate::world::START;
 
 #[derive(Clone, Default)]
-struct Platter {
+struct DiskState {
     files: Vec<File>,
     names: BTreeMap<PathBuf, usize>,
     synced_names: BTreeMap<PathBuf, usize>,
     /// What an earlier process still has open can change nothing.
     boot: u64,
     /// How many more changes succeed.
-    fuse: Option<usize>,
+    changes_left: Option<usize>,
     /// How wrong the wall clock is, in microseconds.
     skew: i64,
 }
@@ -37,7 +38,7 @@ struct Platter {
 /// The machine as one process sees it.
 #[derive(Clone)]
 pub struct Disk {
-    platter: Arc<Mutex<Platter>>,
+    state: Arc<Mutex<DiskState>>,
     boot: u64,
     dice: Dice,
     time: Time,
@@ -45,44 +46,44 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(dice: Dice, time: Time) -> Self {
-        Self { platter: Arc::default(), boot: 0, dice, time }
+        Self { state: Arc::default(), boot: 0, dice, time }
     }
 
     /// For a new process.
     pub fn boot(&self) -> Self {
-        Self { boot: self.platter.lock().boot, ..self.clone() }
+        Self { boot: self.state.lock().boot, ..self.clone() }
     }
 
     /// Another machine with the same files, as a snapshot of the volume gives.
     pub fn duplicate(&self) -> Self {
-        let platter = Platter { fuse: None, ..self.platter.lock().clone() };
-        Self { platter: Arc::new(Mutex::new(platter)), ..self.clone() }
+        let state = DiskState { changes_left: None, ..self.state.lock().clone() };
+        Self { state: Arc::new(Mutex::new(state)), ..self.clone() }
     }
 
     /// After this many changes every other fails, as on a disk that is full or has lost its power.
     pub fn fail_after(&self, changes: Option<usize>) {
-        self.platter.lock().fuse = changes;
+        self.state.lock().changes_left = changes;
     }
 
     pub fn has_failed(&self) -> bool {
-        self.platter.lock().fuse == Some(0)
+        self.state.lock().changes_left == Some(0)
     }
 
     /// Ends the process, which leaves what it wrote with the kernel.
     pub fn halt(&self) {
-        let mut platter = self.platter.lock();
-        (platter.boot, platter.fuse) = (platter.boot + 1, None);
+        let mut state = self.state.lock();
+        (state.boot, state.changes_left) = (state.boot + 1, None);
     }
 
     pub fn lose_power(&self) {
-        let Platter { files, names, synced_names, .. } = &mut *self.platter.lock();
+        let DiskState { files, names, synced_names, .. } = &mut *self.state.lock();
         files.iter_mut().for_each(|file| file.lose_power(&self.dice));
         names.clone_from(synced_names);
     }
 
     /// Damages one of the files that hold replicated rows, which an edge can copy again.
     pub fn rot(&self) {
-        let Platter { files, names, .. } = &mut *self.platter.lock();
+        let DiskState { files, names, .. } = &mut *self.state.lock();
         let is_state = |path: &Path| {
             path.to_string_lossy().contains("state-") && path.extension() == Some("redb".as_ref())
         };
@@ -91,16 +92,16 @@ impl Disk {
     }
 
     pub fn skew_wall_clock(&self, micros: i64) {
-        self.platter.lock().skew = micros;
+        self.state.lock().skew = micros;
     }
 
-    fn to_change(&self) -> io::Result<MutexGuard<'_, Platter>> {
-        let mut platter = self.platter.lock();
-        if platter.boot == self.boot {
-            platter.fuse = platter.fuse.map(|left| left.saturating_sub(1));
+    fn to_change(&self) -> io::Result<MutexGuard<'_, DiskState>> {
+        let mut state = self.state.lock();
+        if state.boot == self.boot {
+            state.changes_left = state.changes_left.map(|left| left.saturating_sub(1));
         }
-        match platter.boot == self.boot && platter.fuse != Some(0) {
-            true => Ok(platter),
+        match state.boot == self.boot && state.changes_left != Some(0) {
+            true => Ok(state),
             false => Err(io::ErrorKind::StorageFull.into()),
         }
     }
@@ -109,7 +110,7 @@ impl Disk {
 impl Platform for Disk {
     fn wall_clock(&self) -> Timestamp {
         let true_time = START + self.time.elapsed();
-        Timestamp::from_micros(true_time.as_micros() + self.platter.lock().skew)
+        Timestamp::from_micros(true_time.as_micros() + self.state.lock().skew)
     }
 
     fn steady_clock(&self) -> Duration {
@@ -121,39 +122,39 @@ impl Platform for Disk {
     }
 
     fn exists(&self, path: &Path) -> io::Result<bool> {
-        Ok(self.platter.lock().names.contains_key(path))
+        Ok(self.state.lock().names.contains_key(path))
     }
 
     fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
-        let mut platter = self.to_change()?;
-        let file = platter.files.len();
-        platter.files.push(File::default());
-        platter.names.insert(path.into(), file);
-        drop(platter);
+        let mut state = self.to_change()?;
+        let file = state.files.len();
+        state.files.push(File::default());
+        state.names.insert(path.into(), file);
+        drop(state);
         Builder::new().create_with_backend(Handle { disk: self.clone(), file })
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
-        let file = self.platter.lock().names[path];
+        let file = self.state.lock().names[path];
         Ok(Box::new(Handle { disk: self.clone(), file }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let mut platter = self.to_change()?;
-        let file = platter.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        platter.names.insert(to.into(), file);
-        platter.synced_names = platter.names.clone();
+        let mut state = self.to_change()?;
+        let file = state.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
+        state.names.insert(to.into(), file);
+        state.synced_names = state.names.clone();
         Ok(())
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        let mut platter = self.to_change()?;
-        platter.names.remove(path);
-        platter.synced_names = platter.names.clone();
+        let mut state = self.to_change()?;
+        state.names.remove(path);
+        state.synced_names = state.names.clone();
         Ok(())
     }
 
-    fn write_file(&self, _: &Path) -> io::Result<Box<dyn Draft>> {
+    fn write_file(&self, _: &Path) -> io::Result<Box<dyn NewFile>> {
         self.to_change().map(|_| Box::new(Unread) as _)
     }
 
@@ -183,11 +184,11 @@ impl fmt::Debug for Handle {
 
 impl StorageBackend for Handle {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.disk.platter.lock().files[self.file].len())
+        Ok(self.disk.state.lock().files[self.file].len())
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let file = &self.disk.platter.lock().files[self.file];
+        let file = &self.disk.state.lock().files[self.file];
         if offset + out.len() as u64 > file.len() {
             return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
         }
@@ -222,13 +223,13 @@ impl io::Write for Unread {
     }
 }
 
-impl Draft for Unread {
+impl NewFile for Unread {
     fn finish(self: Box<Self>) -> io::Result<()> {
         Ok(())
     }
 }
 
-/// Does its work at some moment when it is looked in on, and may admit to that only later.
+/// A background job that runs at a random poll, and may report that it has finished only later.
 struct Thread {
     work: Mutex<Option<Work>>,
     outcome: Mutex<Result<()>>,

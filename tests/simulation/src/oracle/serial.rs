@@ -14,7 +14,7 @@ const BITS: usize = 60;
 
 /// How far history had come when a request was first made.
 #[derive(Clone, Copy)]
-pub struct Moment {
+pub struct HistoryPoint {
     head: Position,
     restores: u32,
 }
@@ -43,13 +43,13 @@ fn value_of(put: &Put) -> Bytes {
 }
 
 impl Oracle {
-    pub fn moment(&self) -> Moment {
-        Moment { head: self.history.head(), restores: self.history.restores }
+    pub fn history_point(&self) -> HistoryPoint {
+        HistoryPoint { head: self.history.head(), restores: self.history.restores }
     }
 
-    pub fn will_put(&mut self, put: &Put) -> Moment {
+    pub fn will_put(&mut self, put: &Put) -> HistoryPoint {
         self.registers.insert(value_of(put), Register { condition: put.condition, landed: vec![] });
-        self.moment()
+        self.history_point()
     }
 
     /// A counter, and a bit that no other call adds to it.
@@ -84,14 +84,14 @@ impl Oracle {
     }
 
     /// An answer from `position` holds all that was committed when it was asked for.
-    pub fn check_latest(&self, asked: Moment, position: Position) {
+    pub fn check_latest(&self, asked: HistoryPoint, position: Position) {
         self.check_committed(position);
         let is_fresh = self.history.leads_to(asked.head, position);
         let is_excused = asked.restores != self.history.restores;
         assert!(is_fresh || is_excused, "G2: an answer from {position}, after {}", asked.head);
     }
 
-    pub fn check_put(&self, asked: Moment, put: &Put, answer: Result<Receipt>) {
+    pub fn check_put(&self, asked: HistoryPoint, put: &Put, answer: Result<Receipt>) {
         match answer {
             Ok(Receipt { position, .. }) => {
                 self.check_latest(asked, position);
@@ -112,7 +112,7 @@ impl Oracle {
         }
     }
 
-    pub fn check_call(&self, asked: Moment, (id, bit): &(String, i64), result: &CallResult) {
+    pub fn check_call(&self, asked: HistoryPoint, (id, bit): &(String, i64), result: &CallResult) {
         self.check_latest(asked, result.position);
         let count = count(self.history.at(result.position), id);
         let is_true = count & bit != 0 && result.value == count.to_string();

@@ -1,24 +1,25 @@
 //! Comparing the edge with the core while both take writes.
 //!
-//! Neither side can read its past, but the edge can read its future: it keeps the view that it had
-//! before asking, and lays its log over that up to the position at which the core took its digests.
+//! The core sends digests of key ranges at some position. Neither side keeps old states, so the
+//! edge holds on to the view that it had before asking, and overlays its log up to that position.
+//! Ranges that differ can be copied again.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
-use foreshore_model::commit::Effect;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
-use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
+use foreshore_model::{Error, ErrorKind, Position, Result, Scopes};
 use foreshore_protocol::{Context, Reply, Request};
+use foreshore_replica::{changes_between, check_still_holds};
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{KeyRange, Layered, Overlay, View};
+use foreshore_state::{KeyRange, Layered, View};
 use tokio::time::Instant;
 
-use crate::node::EdgeNode;
-use crate::store::EdgeSnapshot;
+use super::EdgeNode;
+use crate::storage::EdgeSnapshot;
 
 type EdgeView = View<EdgeSnapshot>;
 
@@ -38,10 +39,10 @@ impl EdgeNode {
     pub async fn verify(&self, repair: bool, deadline: Instant) -> Result<Verification> {
         let held = self.view().held.clone();
         let found = self.compare(repair, deadline).await;
-        let is_replaced = self.writer.standing.borrow().is_damaged
+        let is_replaced = self.writer.status.borrow().is_damaged
             || held.is_some_and(|held| check_still_holds(&self.view(), &held).is_err());
         let mut found = match found {
-            // A damaged file cannot be mended in place, and the edge is making a new copy.
+            // A damaged file cannot be repaired in place, and the edge is making a new copy.
             Err(_) if repair && is_replaced => {
                 self.sync(RequestContext::own(self, deadline)).await?;
                 self.compare(repair, deadline).await?
@@ -63,17 +64,17 @@ impl EdgeNode {
         while let Some(from) = next {
             let before = self.view();
             let request = Request::RangeDigests { scopes: Scopes::clone(&held), from };
-            let survey = match self.ask_core(request, deadline).await? {
-                Reply::RangeDigests(survey) => survey,
+            let digests = match self.ask_core(request, deadline).await? {
+                Reply::RangeDigests(digests) => digests,
                 other => return Err(other.unexpected()),
             };
-            let after = self.view_at(survey.position, &held, deadline).await?;
-            (found.position, next) = (survey.position, survey.next.clone());
-            found.rows += survey.summaries.iter().map(|summary| summary.rows).sum::<u64>();
-            for (core, edge) in blocking(move || mismatches(&before, &after, survey)).await? {
+            let after = self.view_at(digests.position, &held, deadline).await?;
+            (found.position, next) = (digests.position, digests.next.clone());
+            found.rows += digests.summaries.iter().map(|summary| summary.rows).sum::<u64>();
+            for (core, edge) in blocking(move || mismatches(&before, &after, digests)).await? {
                 let adjoins =
                     differs_until.replace(core.range.end.clone()) == Some(core.range.start.clone());
-                note(&mut found.differences, describe(&core, &edge), adjoins);
+                add_difference(&mut found.differences, describe(&core, &edge), adjoins);
                 if repair {
                     self.copy_again(core.range, &held, deadline).await?;
                 }
@@ -98,10 +99,11 @@ impl EdgeNode {
                 };
             self.view_at(position, held, deadline).await?;
             let start = std::mem::replace(&mut range.start, until.clone());
-            // Before, in case of a crash, and after, however this request ends.
+            // The indexes are told before the repair, in case of a crash, and again afterwards,
+            // even if this request is cancelled.
             self.indexes().reread();
             let _after = Reread(self);
-            self.writer.mend(held.clone(), position, start..until, rows).await?;
+            self.writer.repair(held.clone(), position, start..until, rows).await?;
         }
         Ok(())
     }
@@ -124,33 +126,12 @@ impl EdgeNode {
     }
 }
 
-/// Every copy that changes what the edge holds leaves it with a new `held`.
-pub(crate) fn check_still_holds(view: &EdgeView, held: &Arc<Scopes>) -> Result<()> {
-    match &view.held {
-        Some(now) if Arc::ptr_eq(now, held) => Ok(()),
-        _ => Err(Error::unavailable("the edge made a copy while it was being verified; try again")),
-    }
-}
-
-/// What the commits after `after`, up to and including `through`, did.
-pub(crate) fn changes(view: &EdgeView, mut after: Position, through: Position) -> Result<Overlay> {
-    let mut changes = Overlay::new();
-    while after.seq < through.seq {
-        let batch = view.log_after(after, limits::PAGE_BYTES)?;
-        let commits = batch.commits.iter().filter(|commit| commit.position.seq <= through.seq);
-        let writes = commits.flat_map(|commit| &commit.effects).filter_map(Effect::write);
-        changes.extend(writes.map(|(key, row)| (key.clone(), row.clone())));
-        after = batch.through;
-    }
-    Ok(changes)
-}
-
-fn mismatches(before: &EdgeView, after: &EdgeView, survey: RangeDigests) -> Result<Vec<Mismatch>> {
-    let layer = changes(after, before.position(), survey.position)?;
+fn mismatches(before: &EdgeView, after: &EdgeView, digests: RangeDigests) -> Result<Vec<Mismatch>> {
+    let layer = changes_between(after, before.position(), digests.position)?;
     let (state, mut mismatches) = (Layered { layer, base: &before.snapshot }, Vec::new());
-    for core in survey.summaries {
+    for core in digests.summaries {
         let edge = match summarise(&state, core.range.clone(), usize::MAX) {
-            // What cannot be read differs, and is mended like the rest.
+            // What cannot be read differs, and is repaired like the rest.
             Err(error) if error.kind() == ErrorKind::Internal => {
                 Summary { digest: Bytes::new(), ..core.clone() }
             }
@@ -178,7 +159,7 @@ fn describe(core: &Summary, edge: &Summary) -> Difference {
     }
 }
 
-fn note(differences: &mut Vec<Difference>, new: Difference, adjoins: bool) {
+fn add_difference(differences: &mut Vec<Difference>, new: Difference, adjoins: bool) {
     let has_room = differences.len() < Verification::MOST_LISTED;
     match differences.last_mut() {
         Some(last) if adjoins && has_room && last.ns == new.ns => {

@@ -8,18 +8,19 @@ use foreshore_model::{
     Call, CallOrigin, CallResult, ErrorKind, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
 use foreshore_protocol::{Reply, Request};
+use foreshore_replica::CallToQueue;
 use foreshore_server::{CallLimiter, Node, RequestContext};
 use foreshore_state::View;
 use tokio::time::timeout_at;
 
-use crate::node::EdgeNode;
-use crate::store::EdgeSnapshot;
-use crate::writer::CallToQueue;
+use super::EdgeNode;
+use crate::storage::EdgeSnapshot;
 
-enum Tried {
-    /// With the answer that it got the first time.
-    Before(CallResult),
-    Now(Arc<CallToQueue>),
+/// The result of running a call on the edge before queueing it.
+enum Prepared {
+    /// The call has been queued before, and this was its result.
+    Repeat(CallResult),
+    New(Arc<CallToQueue>),
 }
 
 impl EdgeNode {
@@ -45,7 +46,8 @@ impl EdgeNode {
         if is_for_core || speculated.is_some() {
             cx.context.level = Some(ReadLevel::Latest);
         }
-        // A failure here may only be down to stale data, so it stands if the core cannot be asked.
+        // A local failure may be caused by stale data, so it is returned only if the core is
+        // unreachable.
         let failure = match speculated.filter(|(_, write)| write.ops.is_empty()) {
             Some((Ok(value), _)) => {
                 let position = self.view().position();
@@ -54,7 +56,7 @@ impl EdgeNode {
             Some((Err(failure), _)) => Some(failure),
             None => None,
         };
-        let answer = self.forward_in_turn(Request::Call(call), cx).await;
+        let answer = self.forward_after_outbox(Request::Call(call), cx).await;
         answer.map_err(|error| {
             failure.filter(|_| error.kind() == ErrorKind::Unavailable).unwrap_or(error)
         })
@@ -62,40 +64,40 @@ impl EdgeNode {
 
     async fn queue_call(&self, call: Call, cx: &RequestContext) -> Result<CallResult> {
         if !self.view().catalog().plugins.contains_key(&call.plugin) {
-            let learned = self.learn_news(cx).await;
+            let learned = self.refresh_catalog(cx).await;
             learned.map_err(|offline| offline.context("this edge has not heard of the plugin"))?;
         }
         let newest = |view: &View<_>| view.pending.span().map(|entries| *entries.end());
         let view = self.view();
         let seen = newest(&view);
-        let mut tried = self.try_out(&call, view, cx).await?;
-        // Each must see the effects of all before it. The first try is outside the lock, so that a
-        // function that spins holds up no one else.
-        let turn = timeout_at(cx.deadline, self.queueing_call.lock()).await;
-        let _turn = turn.map_err(|_| CallLimiter::missed())?;
+        let mut prepared = self.prepare_call(&call, view, cx).await?;
+        // Each queued call must see the effects of all earlier ones. The first run is outside the
+        // lock, so that a slow function does not block other callers.
+        let lock = timeout_at(cx.deadline, self.queueing_call.lock()).await;
+        let _lock = lock.map_err(|_| CallLimiter::missed())?;
         if newest(&self.view()) != seen {
-            tried = self.try_out(&call, self.view(), cx).await?;
+            prepared = self.prepare_call(&call, self.view(), cx).await?;
         }
-        match tried {
-            Tried::Before(first) => Ok(first),
-            Tried::Now(call) => {
+        match prepared {
+            Prepared::Repeat(first) => Ok(first),
+            Prepared::New(call) => {
                 let enqueue = || self.writer.enqueue_call(cx.caller.clone(), call.clone());
-                self.once_there_is_room(cx, enqueue).await
+                self.enqueue_when_room(cx, enqueue).await
             }
         }
     }
 
-    async fn try_out(
+    async fn prepare_call(
         &self,
         call: &Call,
         view: Arc<View<EdgeSnapshot>>,
         cx: &RequestContext,
-    ) -> Result<Tried> {
+    ) -> Result<Prepared> {
         // A repeat must not run again: its own first effects could make it fail.
-        if let Some(once) = IdempotencyKey::for_call(&cx.caller.member.name, call)
-            && let Some(first) = once.recall(&view.snapshot, self.now())?
+        if let Some(key) = IdempotencyKey::for_call(&cx.caller.member.name, call)
+            && let Some(first) = key.recall(&view.snapshot, self.now())?
         {
-            return first.into_result().map(Tried::Before);
+            return first.into_result().map(Prepared::Repeat);
         }
         let plugin = self.functions.ready_version(view.catalog().plugin(&call.plugin)?).await;
         let time = self.now().max(view.replica.time.next());
@@ -106,6 +108,6 @@ impl EdgeNode {
                 None => (Bytes::new(), Write::new()),
             };
         let queued = QueuedCall { call: call.clone(), made };
-        Ok(Tried::Now(Arc::new(CallToQueue { queued, write, value })))
+        Ok(Prepared::New(Arc::new(CallToQueue { queued, write, value })))
     }
 }

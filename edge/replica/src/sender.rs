@@ -1,7 +1,7 @@
-//! Which entries of the outbox go up next. It does no I/O but read views.
+//! Choosing the outbox entries to deliver next, from the published views.
 //!
-//! One parcel is on its way at a time, which keeps the order. A courier lasts for one session, and
-//! the next starts again from the oldest entry.
+//! One batch is in flight at a time, which keeps the entries in order. A sender lasts for one
+//! connection, and the next starts again from the oldest entry.
 
 use std::time::Duration;
 
@@ -9,34 +9,37 @@ use foreshore_model::{Error, Result};
 use foreshore_protocol::{Delivery, Work};
 use foreshore_state::{Snapshot, Table, View};
 
-use crate::writer::{Decision, rows_after};
+use crate::outbox::{Decision, rows_after};
 
-/// Decided entries that have not retired by now were decided in a history that has since been lost.
+/// If a decided entry has not retired after this long, the core has lost the commit that applied
+/// it.
 const RESEND_AFTER: Duration = Duration::from_secs(10);
 
+/// Tracks how much of the outbox has been delivered on one connection.
 #[derive(Default)]
-pub struct Courier {
+pub struct OutboxSender {
     sent_through: u64,
     /// The oldest entry while it is decided and has yet to retire, and since when it has been so.
     stuck: Option<(u64, Duration)>,
 }
 
+/// The entries of one `Deliver` request: their numbers, their contents and their total weight.
 #[derive(Default)]
-pub struct Parcel {
+pub struct OutboxBatch {
     pub entries: Vec<u64>,
     pub deliveries: Vec<Delivery>,
     pub bytes: usize,
 }
 
-impl Courier {
-    /// How often to call [`Courier::review`], at least.
+impl OutboxSender {
+    /// The longest time to leave between calls of [`OutboxSender::review`].
     pub const REVIEW: Duration = Duration::from_secs(1);
 
-    pub fn has_news<S>(&self, view: &View<S>) -> bool {
+    pub fn has_unsent<S>(&self, view: &View<S>) -> bool {
         view.pending.span().is_some_and(|entries| *entries.end() > self.sent_through)
     }
 
-    /// Goes back to the oldest entry if a live feed has long failed to bring its outcome.
+    /// Starts again from the oldest entry if a live feed has not brought its commit in time.
     pub fn review<S>(&mut self, view: &View<S>, is_live: bool, steady_time: Duration) {
         let oldest = view.pending.span().map(|entries| *entries.start());
         self.stuck = match (oldest.filter(|it| is_live && *it <= self.sent_through), self.stuck) {
@@ -52,23 +55,28 @@ impl Courier {
     }
 
     /// About `max_bytes` of unsent entries, unless the first alone is larger.
-    pub fn pack<S: Snapshot>(&self, view: &View<S>, max_bytes: usize) -> Result<Option<Parcel>> {
-        let mut parcel = Parcel::default();
+    pub fn next_batch<S: Snapshot>(
+        &self,
+        view: &View<S>,
+        max_bytes: usize,
+    ) -> Result<Option<OutboxBatch>> {
+        let mut batch = OutboxBatch::default();
         for row in rows_after(&view.snapshot, Table::Outbox, self.sent_through) {
             let (entry, queued) = row?;
-            if parcel.bytes + queued.weight() > max_bytes && !parcel.entries.is_empty() {
+            if batch.bytes + queued.weight() > max_bytes && !batch.entries.is_empty() {
                 break;
             }
-            parcel.bytes += queued.weight();
-            parcel.entries.push(entry);
+            batch.bytes += queued.weight();
+            batch.entries.push(entry);
             let work = queued.call.map_or(Work::Write(queued.write), Work::Call);
             let (via, incarnations) = (queued.via, queued.incarnations);
-            parcel.deliveries.push(Delivery { via, incarnations, work });
+            batch.deliveries.push(Delivery { via, incarnations, work });
         }
-        Ok(Some(parcel).filter(|parcel| !parcel.entries.is_empty()))
+        Ok(Some(batch).filter(|batch| !batch.entries.is_empty()))
     }
 
-    /// Pairs the first of a parcel's `entries` with the core's decisions, and moves past them.
+    /// Pairs a batch's `entries` with the core's decisions, which may cover only the first few, and
+    /// marks those as sent.
     pub fn delivered(
         &mut self,
         entries: Vec<u64>,

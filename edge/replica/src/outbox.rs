@@ -1,7 +1,8 @@
-//! The outbox's books: what waits, what the core has decided, and what it has rejected.
+//! The outbox: the entries that wait for the core, its decisions, and the rejected list.
 //!
-//! Only the entries themselves are stored. A decision lives in memory until its entry retires; after
-//! a restart the entry is simply sent again, which a write's stamps or a call's id make harmless.
+//! Only the entries are stored. A decision stays in memory until its entry retires. After a restart
+//! the entry is sent again, which is harmless: the core recognises a write by its stamps and a call
+//! by its id.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,34 +17,39 @@ use foreshore_state::{
     Catalog, Direction, Edit, Pending, Replica, Snapshot, Table, Undone, meta_key,
 };
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
 
-use crate::store::{pack, unpack};
+use crate::storage::{pack, unpack};
 
-/// What an entry counts towards the bound beyond its operations, for its place in memory.
+/// The memory overhead of an entry, which counts towards the outbox's bound.
 const ENTRY_BYTES: usize = 256;
-/// Decisions are remembered, for those who ask late, up to about this many bytes.
+/// About how many bytes of past decisions are kept, for callers that ask after an entry retires.
 const RECENT_BYTES: usize = 2 << 20;
 /// The meta row with the newest undone entry that has been forgotten.
 const FORGOTTEN: &str = "undone";
 
-/// An error is a rejection.
+/// The core's decision on an entry. An error is a rejection.
 pub type Decision = Result<Decided>;
-pub(crate) type Waiter = oneshot::Sender<Decision>;
+
+/// A call, with what it wrote and returned on the edge.
+pub struct CallToQueue {
+    pub queued: QueuedCall,
+    pub write: Write,
+    pub value: Bytes,
+}
 
 /// One stored entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Queued {
     pub author: String,
-    /// Empty if the edge itself is the author.
+    /// The author and each relay on the way here. Empty if this edge is the author.
     pub via: Vec<String>,
     pub queued_at: Timestamp,
-    /// With a call, its tentative effects, which are shown and never sent.
+    /// For a call, this is its tentative effects, which readers see and the core is never sent.
     pub write: Write,
     pub call: Option<QueuedCall>,
-    /// Of the namespaces that `write` was made for.
+    /// The incarnation of each namespace that `write` touches, when it was queued.
     pub incarnations: BTreeMap<String, u32>,
-    /// Set on the rejected list.
+    /// Why it was rejected. Set only on the rejected list.
     pub cause: Option<Error>,
 }
 
@@ -61,7 +67,7 @@ impl Queued {
         own.chain(self.call.as_ref().map(|queued| queued.made.at)).max()
     }
 
-    pub(super) fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
+    pub(crate) fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {
         pending_effects(catalog, &self.write, self.call.is_some(), entry).into()
     }
 }
@@ -99,13 +105,12 @@ struct Slot {
     latest_own_stamp: Option<Timestamp>,
     bytes: usize,
     decision: Option<Box<Decision>>,
-    waiters: Vec<Waiter>,
 }
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(crate) struct Outbox {
     limit: u64,
-    /// Of the waiting and the rejected together.
+    /// The weight of the waiting and the rejected entries together.
     bytes: usize,
     waiting: BTreeMap<u64, Slot>,
     rejected: BTreeMap<u64, usize>,
@@ -115,7 +120,7 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    /// With what has been undone. The entries themselves are left to [`Outbox::load`].
+    /// Loads the record of undone entries. [`Outbox::load`] loads the entries themselves.
     pub fn open(limit: u64, snapshot: &impl Snapshot) -> Result<Self> {
         let mut pending = Pending::default();
         pending.forgotten =
@@ -129,8 +134,8 @@ impl Outbox {
         Ok(Self { limit, pending, ..Self::default() })
     }
 
-    /// Reads the stored entries. Called again when a copy has replaced the catalog that they are
-    /// shown through.
+    /// Reads the stored entries. Their pending effects depend on the catalog, so this is called
+    /// again when a copy replaces it.
     pub fn load(&mut self, snapshot: &impl Snapshot, catalog: &Catalog) -> Result<()> {
         for row in rows_after(snapshot, Table::Outbox, 0) {
             let (entry, queued) = row?;
@@ -215,13 +220,6 @@ impl Outbox {
         }
     }
 
-    pub fn wait_for(&mut self, entry: u64, waiter: Waiter) {
-        if let Some(slot) = self.waiting.get_mut(&entry) {
-            slot.waiters.retain(|earlier| !earlier.is_closed());
-            slot.waiters.push(waiter);
-        }
-    }
-
     pub fn recent_decision(&self, entry: u64) -> Option<Decision> {
         let at = self.recent.binary_search_by_key(&entry, |(entry, _)| *entry).ok()?;
         Some(self.recent[at].1.clone())
@@ -236,14 +234,14 @@ impl Outbox {
         is_shown.then(|| (*entry, decision.clone()))
     }
 
-    /// Removes an entry, and moves what was `refused` of it aside. Returns those waiting for it.
+    /// Removes an entry, and puts its `refused` part on the rejected list.
     pub fn retire(
         &mut self,
         entry: u64,
         decision: &Decision,
         (refused, undone): (Option<Queued>, Option<Undone>),
         edits: &mut Vec<Edit>,
-    ) -> Result<Vec<Waiter>> {
+    ) -> Result<()> {
         let slot = self.waiting.remove(&entry).unwrap_or_default();
         self.bytes -= slot.bytes;
         edits.push(Edit::Delete(Table::Outbox.numbered(entry)));
@@ -256,7 +254,7 @@ impl Outbox {
         self.pending.remove(entry)?;
         undone.into_iter().for_each(|undone| self.add_undone(entry, undone, edits));
         self.remember(entry, decision.clone());
-        Ok(slot.waiters)
+        Ok(())
     }
 
     fn add_undone(&mut self, entry: u64, undone: Undone, edits: &mut Vec<Edit>) {

@@ -1,8 +1,8 @@
-//! Which of an entry's pending changes did not come true, once the core has decided it.
+//! Finding which of an entry's pending changes did not happen, once the core has decided it.
 //!
-//! A watcher has shown those changes, and no commit will correct them. So it is sent an `undone`
-//! event for them: for what was rejected, what lost to a later write, and what a function did here
-//! and did not do on the core.
+//! Watchers have already seen those changes, and no commit will correct them, so they are sent an
+//! `undone` event. That covers operations that were rejected, operations superseded by a later
+//! write, and writes that a function made on the edge but not on the core.
 
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
@@ -11,11 +11,13 @@ use foreshore_model::{Decided, Error, Outcome, Result, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Direction, Reader, Snapshot, Undone, replication};
 
-use super::outbox::Decision;
-use super::{Queued, Writer};
+use super::EdgeReplica;
+use crate::outbox::{Decision, Queued};
+use crate::storage::Storage;
 
-impl Writer {
-    /// What the core refused of an entry, with the cause: all of it, or some of an independent write.
+impl<S: Storage, R> EdgeReplica<S, R> {
+    /// The part of an entry that the core rejected, with the cause: the whole entry, or some
+    /// operations of an independent write.
     pub(super) fn refused_part(&self, entry: u64, decision: &Decision) -> Result<Option<Queued>> {
         let outcomes = match decision {
             Err(cause) => {
@@ -33,7 +35,7 @@ impl Writer {
         Ok(refused.map(|it| Queued { cause: outcomes.iter().find_map(cause), ..it }))
     }
 
-    /// None if all that the entry showed is committed, or is corrected by a commit.
+    /// The effects to take back. None if each was committed, or is corrected by a commit.
     pub(super) fn undone(
         &self,
         entry: u64,
@@ -61,11 +63,11 @@ impl Writer {
         };
         if !effects.is_empty() {
             let view = self.view();
-            let committed = Reader { pending: None, ..view.reader(self.clock.now()) };
+            let committed = Reader { pending: None, ..view.reader(self.time.now) };
             effects.retain(|effect| {
                 view.held.as_ref().is_some_and(|held| replication::covers(held, effect.key()))
-                    // What cannot be read is taken back too, which only has a watcher read again.
-                    && !came_true(&committed, effect, corrected_from).unwrap_or(false)
+                    // An unreadable row counts as undone, which only makes a watcher reread it.
+                    && !was_committed(&committed, effect, corrected_from).unwrap_or(false)
             });
         }
         let cause = match refused {
@@ -98,7 +100,7 @@ impl Writer {
 }
 
 /// Whether the committed state has what `effect` showed, or was written by a commit from `seq` on.
-fn came_true(committed: &Reader<impl Snapshot>, effect: &Effect, seq: u64) -> Result<bool> {
+fn was_committed(committed: &Reader<impl Snapshot>, effect: &Effect, seq: u64) -> Result<bool> {
     let Some(ns) = committed.catalog.namespace_of(&Scoped::parse(effect.key())?) else {
         return Ok(true);
     };

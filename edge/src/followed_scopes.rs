@@ -1,13 +1,12 @@
-//! What the edge asks to follow.
+//! The scopes that the edge follows: those in its options, unless they were changed while it ran.
 
 use std::path::{Path, PathBuf};
 
 use foreshore_model::{Grant, Result, Scopes};
+use foreshore_replica::{pack, unpack};
 use foreshore_storage::{read_if_there, write_atomically};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-
-use crate::store::{pack, unpack};
 
 /// A change made while the edge ran. It outlasts restarts until the options themselves change.
 #[derive(Serialize, Deserialize)]
@@ -16,7 +15,7 @@ struct Change {
     wanted: Scopes,
 }
 
-pub(crate) struct Wanted {
+pub(crate) struct FollowedScopes {
     path: PathBuf,
     configured: Scopes,
     scopes: watch::Sender<Scopes>,
@@ -26,7 +25,7 @@ fn validate(scopes: &Scopes) -> Result<()> {
     Grant { read: scopes.clone(), ..Grant::default() }.validate()
 }
 
-impl Wanted {
+impl FollowedScopes {
     pub fn load(dir: &Path, configured: Scopes) -> Result<Self> {
         let configured = configured.as_prefixes();
         validate(&configured)?;

@@ -1,25 +1,29 @@
-//! A file that notices when a page changes behind its back.
-//!
-//! redb checks its pages when a file is opened, and trusts them from then on. A page that is damaged
-//! later could hide a row, or make redb panic again while it unwinds, which aborts the process. So
-//! the checksum of each page is kept in memory, and a damaged page never reaches redb. That takes
-//! two bytes for each KiB of the file.
+//! Two wrappers for the files under redb: one detects corrupt pages, and one paces large writes.
 
+use std::fs::File;
 use std::io;
 use std::ops::Bound;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
 const PAGE: usize = 4096;
 const READ_BYTES: usize = 256 * PAGE;
+const SYNC_BYTES: usize = 1 << 20;
 
+/// A file that detects pages which change on disk while it is open.
+///
+/// redb checks its pages when it opens a file, and trusts them afterwards. A page damaged later
+/// could hide a row, or make redb panic while unwinding, which aborts the process. So each page's
+/// checksum is kept in memory, at two bytes per KiB, and a damaged page never reaches redb.
 #[derive(Debug)]
 pub(crate) struct CheckedFile {
     file: Box<dyn StorageBackend>,
-    /// Of each page as it was last written, or else first read.
+    /// The checksum of each page as it was last written, or else as it was first read.
     checksums: Mutex<Vec<Option<u32>>>,
     damage: Damage,
 }
@@ -39,7 +43,7 @@ impl CheckedFile {
         Self { file, checksums: Mutex::default(), damage }
     }
 
-    /// Takes every page as it is now for sound.
+    /// Records the checksum of every page, assuming that all are intact.
     pub fn read_all(&self) -> Result<(), BackendError> {
         let (len, mut buffer) = (self.len()?, vec![0; READ_BYTES]);
         (0..len).step_by(READ_BYTES).try_for_each(|offset| {
@@ -80,7 +84,6 @@ macro_rules! delegate_to_file {
         }
     )+};
 }
-pub(crate) use delegate_to_file;
 
 impl StorageBackend for CheckedFile {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
@@ -119,4 +122,59 @@ impl StorageBackend for CheckedFile {
     }
 
     delegate_to_file!();
+}
+
+/// A file that syncs after each `SYNC_BYTES` written. A flush can rewrite a hundred megabytes, and
+/// syncing them at once would delay the log file's next sync by a tenth of a second or more.
+#[derive(Debug)]
+pub(crate) struct PacedFile {
+    file: FileBackend,
+    unsynced_bytes: AtomicUsize,
+}
+
+impl PacedFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(Self { file: FileBackend::new(file), unsynced_bytes: AtomicUsize::new(0) })
+    }
+}
+
+impl StorageBackend for PacedFile {
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        if self.unsynced_bytes.fetch_add(data.len(), Relaxed) >= SYNC_BYTES {
+            self.sync_data()?;
+        }
+        self.file.write(offset, data)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        self.unsynced_bytes.store(0, Relaxed);
+        self.file.sync_data()
+    }
+
+    delegate_to_file! {
+        read(offset: u64, out: &mut [u8]) -> ();
+        set_len(len: u64) -> ();
+    }
+
+    delegate_to_file!();
+}
+
+#[cfg(test)]
+mod tests {
+    use redb::{Database, DatabaseError};
+
+    use super::*;
+
+    #[test]
+    fn a_paced_file_cannot_be_opened_twice() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("rows.redb");
+        drop(Database::create(&path).unwrap());
+        let open = || Database::builder().create_with_backend(PacedFile::open(&path).unwrap());
+        let first = open().unwrap();
+        assert!(matches!(open(), Err(DatabaseError::DatabaseAlreadyOpen)));
+        drop(first);
+        open().unwrap();
+    }
 }

@@ -1,5 +1,6 @@
-//! What an edge held and the core has lost, saved before the edge follows the core's new history.
+//! Saving the writes that a core has lost, before the edge follows the core's new history.
 //!
+//! A core that is restored from a backup *forks*: an edge may then hold commits that it lacks.
 //! The files are `lost/POSITION/NS.jsonl`, which `foreshore lost apply` reads. Each line is an item
 //! that the lost commits put or deleted, and the last position that both histories share:
 //!
@@ -7,70 +8,46 @@
 //! {"since":"5f3a9c0d12e4b687-42","put":{"id":"tea","key":"","value":7,...}}
 //! ```
 //!
-//! A line is no item itself, so that `import` cannot write it over something newer. The edge's status
-//! points to the files until the operator removes them.
+//! A line wraps its item, so that `import` refuses it and cannot overwrite something newer. The
+//! edge's status points to the files until the operator removes them.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::Path;
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::item_json::write_item;
 use foreshore_model::merge::Cell;
-use foreshore_model::{
-    Error, Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits,
-};
+use foreshore_model::{Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits};
 use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
 
-use crate::platform::Platform;
+use crate::storage::Storage;
 
-const FOLDER: &str = "lost";
-pub(crate) const FORKED: &str =
+/// What the log and the status say during the copy that follows a fork.
+pub const FORKED: &str =
     "the core has lost history that this edge holds, so the edge is copying anew";
 
-pub(crate) fn notice(dir: &Path) -> Option<String> {
-    let folder = dir.join(FOLDER);
-    fs::read_dir(&folder).ok()?.next().map(|_| {
-        format!(
-            "the core lost writes that this edge held, and they are saved under {}; \
-             run `lost apply` on that folder at a core, then remove it",
-            folder.display()
-        )
-    })
-}
-
-/// Saves what the commits that are in the history of `old`, and not of `new`, did to items. Doing it
-/// again after a crash writes the same files. Returns how many items there were.
+/// Saves the puts and deletes of the commits that `old` has and `new` lacks, and returns their
+/// count. Repeating it after a crash writes the same files.
 pub(crate) fn save(
-    platform: &dyn Platform,
-    dir: &Path,
+    storage: &impl Storage,
     (old, new): (&View<impl Snapshot>, &View<impl Snapshot>),
     now: Timestamp,
 ) -> Result<u64> {
-    let folder = dir.join(FOLDER).join(old.position().to_string());
     let since = old.replica.last_shared_with(&new.replica);
     let (fork, mut total) = (Fork { old, new, now, deleted: Deleted::after(since, old)? }, 0);
     for ns in old.catalog().namespaces.values() {
-        let path = folder.join(format!("{}.jsonl", ns.name));
-        let failed = |cause| Error::internal(format!("cannot write {}: {cause}", path.display()));
-        let mut file = None;
-        let mut keep = |verb: &str, item: &Item| {
-            let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
-            write_item(&mut line, item, ns.format);
-            line.extend(b"}\n");
-            total += 1;
-            let file = match &mut file {
-                Some(file) => file,
-                None => file.insert(platform.write_file(&path).map_err(failed)?),
+        storage.save_lost_writes(old.position(), &ns.name, |write_line| {
+            let mut keep = |verb: &str, item: &Item| {
+                let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
+                write_item(&mut line, item, ns.format);
+                line.extend(b"}\n");
+                total += 1;
+                write_line(&line)
             };
-            file.write_all(&line).map_err(failed)
-        };
-        fork.lost_puts(ns, |item| keep("put", item))?;
-        fork.lost_deletes(ns, |item| keep("delete", item))?;
-        // The old state is deleted next.
-        file.map_or(Ok(()), |file| file.finish()).map_err(failed)?;
+            fork.lost_puts(ns, |item| keep("put", item))?;
+            fork.lost_deletes(ns, |item| keep("delete", item))
+        })?;
     }
     Ok(total)
 }

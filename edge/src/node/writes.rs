@@ -9,20 +9,21 @@ use foreshore_server::{Node, RequestContext, forward, wait_for};
 use foreshore_state::{View, keys};
 use tokio::time::{Instant, timeout_at};
 
-use crate::node::{EdgeNode, PATIENCE};
-use crate::store::EdgeSnapshot;
+use super::{EdgeNode, OFFLINE_TIMEOUT};
+use crate::storage::EdgeSnapshot;
 
 impl EdgeNode {
-    /// An ephemeral edge may vanish with its outbox, and an ephemeral author before it is delivered.
+    /// Whether the outbox may be used. An ephemeral edge may disappear with its outbox, and an
+    /// ephemeral author's membership may lapse before delivery.
     pub fn may_queue_for(&self, cx: &RequestContext) -> bool {
         !self.member().is_ephemeral() && !cx.caller.member.is_ephemeral()
     }
 
     pub async fn queue_or_forward(&self, write: Write, cx: RequestContext) -> Result<Reply> {
         write.validate()?;
-        let is_unheard_of = |op: &Op| self.view().catalog().find_namespace(op.ns()).is_none();
-        if write.ops.iter().any(is_unheard_of)
-            && let Err(offline) = self.learn_news(&cx).await
+        let is_unknown = |op: &Op| self.view().catalog().find_namespace(op.ns()).is_none();
+        if write.ops.iter().any(is_unknown)
+            && let Err(offline) = self.refresh_catalog(&cx).await
         {
             // Offline, the grant is the only thing that the edge can be sure of.
             let grant = &cx.caller.member.grant;
@@ -33,12 +34,12 @@ impl EdgeNode {
             && self.may_queue_for(&cx)
             && is_queueable(self.view().catalog(), &write);
         if !queues {
-            // Or a relay on the way might answer from its own outbox.
-            return self.forward_in_turn(Request::Write(write.wait()), cx).await;
+            // `wait` stops a relay on the way from answering out of its own outbox.
+            return self.forward_after_outbox(Request::Write(write.wait()), cx).await;
         }
         let write = Arc::new(write);
         let enqueue = || self.writer.enqueue(cx.caller.clone(), write.clone());
-        let queued = self.once_there_is_room(&cx, enqueue).await?;
+        let queued = self.enqueue_when_room(&cx, enqueue).await?;
         let Some(entry) = queued.entry.filter(|_| write.wait) else {
             return Ok(Reply::Receipt(queued));
         };
@@ -47,21 +48,22 @@ impl EdgeNode {
         };
         // The core never saw the operations that the edge itself rejected.
         let mut by_core = decided.outcomes.into_iter();
-        let settle =
+        let merge =
             |outcome| if let Outcome::Queued(_) = outcome { by_core.next() } else { Some(outcome) };
-        decided.outcomes = queued.outcomes.into_iter().filter_map(settle).collect();
+        decided.outcomes = queued.outcomes.into_iter().filter_map(merge).collect();
         Ok(Reply::Receipt(decided))
     }
 
     /// Catches up with the core, for a name that may have been created a moment ago.
-    pub async fn learn_news(&self, cx: &RequestContext) -> Result<()> {
+    pub async fn refresh_catalog(&self, cx: &RequestContext) -> Result<()> {
         let head = self.head(None, cx.deadline).await?;
         self.catch_up(head, cx).await;
         Ok(())
     }
 
-    /// `enqueue` gives none if the outbox is full. While it is draining, that is waited out.
-    pub async fn once_there_is_room<T, F: Future<Output = Result<Option<T>>>>(
+    /// Repeats `enqueue`, which returns None if the outbox is full, for as long as the outbox
+    /// drains.
+    pub async fn enqueue_when_room<T, F: Future<Output = Result<Option<T>>>>(
         &self,
         cx: &RequestContext,
         enqueue: impl Fn() -> F,
@@ -96,7 +98,11 @@ impl EdgeNode {
 
     /// Sends a write or a call to the core, after whatever in the outbox it could depend on. Holds
     /// the answer until the edge shows the effects, so that its next reader sees them.
-    pub async fn forward_in_turn(&self, request: Request, mut cx: RequestContext) -> Result<Reply> {
+    pub async fn forward_after_outbox(
+        &self,
+        request: Request,
+        mut cx: RequestContext,
+    ) -> Result<Reply> {
         let needs_core = |error: Error| match error.kind() {
             ErrorKind::Unavailable => error.context("this needs the core"),
             _ => error,
@@ -104,7 +110,7 @@ impl EdgeNode {
         let last = last_entry_before(&request, &self.view());
         if let Some(last) = last {
             self.upstream(cx.deadline).await.map_err(needs_core)?;
-            let view = self.outbox_passed(last, cx.deadline).await.ok_or_else(|| {
+            let view = self.wait_for_outbox(last, cx.deadline).await.ok_or_else(|| {
                 needs_core(Error::unavailable("what was queued before it has yet to get there"))
             })?;
             cx.context.seen =
@@ -120,7 +126,7 @@ impl EdgeNode {
     }
 
     /// The first view in which all entries up to `last` have been decided.
-    pub async fn outbox_passed(
+    pub async fn wait_for_outbox(
         &self,
         last: u64,
         deadline: Instant,
@@ -130,12 +136,13 @@ impl EdgeNode {
     }
 
     async fn catch_up(&self, position: Position, cx: &RequestContext) {
-        let patience = Instant::now() + PATIENCE.min(cx.time_left() / 2);
-        wait_for(self, patience, |view| view.replica.has_reached(position)).await;
+        let deadline = Instant::now() + OFFLINE_TIMEOUT.min(cx.time_left() / 2);
+        wait_for(self, deadline, |view| view.replica.has_reached(position)).await;
     }
 }
 
-/// A function may read anything. A write depends only on pending writes to its own records.
+/// The outbox entry that must be decided before `request` is forwarded. A function may read
+/// anything, whereas a write depends only on pending writes to its own records.
 fn last_entry_before(request: &Request, view: &View<EdgeSnapshot>) -> Option<u64> {
     let last = *view.pending.span()?.end();
     let Request::Write(write) = request else { return Some(last) };

@@ -1,44 +1,55 @@
 //! How writes and calls enter the outbox, and how they leave it.
+//!
+//! A queued entry is given a number, and a timestamp (*stamp*) for each operation. Readers see its
+//! effects as pending. Once the core has decided it, the entry is *retired*: removed from the
+//! outbox, with any rejected part moved to the rejected list, where it stays until it is dismissed
+//! or retried.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use bytes::Bytes;
 use foreshore_engine::{IdempotencyKey, StoredOutcome, assign_stamps, prepare_to_queue};
+use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::{
     CallOrigin, CallResult, Error, Op, QueuedCall, Receipt, RequestId, Result, Timestamp, Write,
 };
-use foreshore_server::Caller;
 use foreshore_state::{Edit, Reader};
 
-use super::outbox::Waiter;
-use super::{Queued, Writer};
+use super::{EdgeReplica, Output};
+use crate::outbox::{CallToQueue, Decision, Queued};
+use crate::storage::Storage;
 
 /// How far a burst of writes may push the stamps ahead of the clock.
 const STAMP_LEAD: Duration = Duration::from_secs(1);
 
-/// A call, with what it wrote and returned on the edge.
-pub struct CallToQueue {
-    pub queued: QueuedCall,
-    pub write: Write,
-    pub value: Bytes,
-}
-
-fn entry_by(caller: &Caller, now: Timestamp, write: Write, call: Option<QueuedCall>) -> Queued {
-    let (author, via) = (caller.member.name.clone(), caller.chain.clone());
+fn entry_by(
+    author: &Member,
+    via: &[String],
+    now: Timestamp,
+    write: Write,
+    call: Option<QueuedCall>,
+) -> Queued {
+    let (author, via) = (author.name.clone(), via.to_vec());
     Queued { author, via, queued_at: now, write, call, incarnations: BTreeMap::new(), cause: None }
 }
 
-impl Writer {
-    /// Puts a write in the outbox. A failure changes nothing. None if the outbox is full.
-    pub(super) fn enqueue(&mut self, caller: &Caller, write: &Write) -> Result<Option<Receipt>> {
-        let (view, now, author) = (self.view(), self.clock.now(), &caller.member);
-        let once = IdempotencyKey::for_write(&author.name, write, view.catalog());
-        if let Some(first) = self.recall(once.as_ref(), now)? {
+impl<S: Storage, R> EdgeReplica<S, R> {
+    /// Puts a write in the outbox. `via` names the author and each relay on the way here, and is
+    /// empty if this edge is the author. Returns None if the outbox is full. A failure changes
+    /// nothing.
+    pub fn enqueue(
+        &mut self,
+        author: &Member,
+        via: &[String],
+        write: &Write,
+    ) -> Result<Option<Receipt>> {
+        let (view, now) = (self.view(), self.time.now);
+        let idempotency = IdempotencyKey::for_write(&author.name, write, view.catalog());
+        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
             return first.into_receipt().map(Some);
         }
-        let mut queued = entry_by(caller, now, write.clone(), None);
+        let mut queued = entry_by(author, via, now, write.clone(), None);
         if !self.outbox.has_room_for(&queued) {
             return Ok(None);
         }
@@ -49,55 +60,62 @@ impl Writer {
             Receipt { position: view.position(), version: None, outcomes, entry: None };
         if !queued.write.ops.is_empty() {
             receipt.entry = Some(self.push(queued)?);
-            self.remember(once, now, StoredOutcome::Receipt(receipt.clone()));
+            self.store_outcome(idempotency, now, StoredOutcome::Receipt(receipt.clone()));
         }
         Ok(Some(receipt))
     }
 
-    /// As [`Writer::enqueue`], for a call.
-    pub(super) fn enqueue_call(
+    /// As [`EdgeReplica::enqueue`], for a call.
+    pub fn enqueue_call(
         &mut self,
-        caller: &Caller,
+        author: &Member,
+        via: &[String],
         CallToQueue { queued: call, write, value }: &CallToQueue,
     ) -> Result<Option<CallResult>> {
-        let (now, once) =
-            (self.clock.now(), IdempotencyKey::for_call(&caller.member.name, &call.call));
-        if let Some(first) = self.recall(once.as_ref(), now)? {
+        let (now, idempotency) =
+            (self.time.now, IdempotencyKey::for_call(&author.name, &call.call));
+        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
             return first.into_result().map(Some);
         }
         // A generated id would be out of date by the time that the core sees it.
         let mut call = call.clone();
         call.call.request.take_if(|id| !matches!(id, RequestId::Named(_)));
-        let queued = entry_by(caller, now, write.clone(), Some(call));
+        let queued = entry_by(author, via, now, write.clone(), Some(call));
         if !self.outbox.has_room_for(&queued) {
             return Ok(None);
         }
         let (position, entry) = (self.replica.position, Some(self.push(queued)?));
         let result = CallResult { position, value: value.clone(), entry };
-        self.remember(once, now, StoredOutcome::Result(result.clone()));
+        self.store_outcome(idempotency, now, StoredOutcome::Result(result.clone()));
         Ok(Some(result))
     }
 
-    fn recall(
+    fn stored_outcome(
         &self,
-        once: Option<&IdempotencyKey>,
+        idempotency: Option<&IdempotencyKey>,
         now: Timestamp,
     ) -> Result<Option<StoredOutcome>> {
-        let Some(once) = once else { return Ok(None) };
-        match self.unsynced_outcomes.get(&once.key(now)) {
+        let Some(idempotency) = idempotency else { return Ok(None) };
+        match self.unsynced_outcomes.get(&idempotency.key(now)) {
             Some(first) => Ok(Some(first.clone())),
-            None => once.recall(&self.log_snapshot, now),
+            None => idempotency.recall(&self.log_snapshot, now),
         }
     }
 
-    fn remember(&mut self, once: Option<IdempotencyKey>, now: Timestamp, outcome: StoredOutcome) {
-        if let Some(key) = once.map(|once| once.key(now)) {
+    fn store_outcome(
+        &mut self,
+        idempotency: Option<IdempotencyKey>,
+        now: Timestamp,
+        outcome: StoredOutcome,
+    ) {
+        if let Some(key) = idempotency.map(|idempotency| idempotency.key(now)) {
             self.edits.push(Edit::Put(key.clone(), outcome.to_bytes()));
             self.unsynced_outcomes.insert(key, outcome);
         }
     }
 
-    /// The last stamp handed out. Stamps keep rising, unless the clock has been set well back.
+    /// The last stamp assigned. Stamps only rise, unless the clock is set back by over
+    /// `STAMP_LEAD`.
     fn stamp_clock(&mut self, now: Timestamp) -> &mut Timestamp {
         self.last_stamp = self.last_stamp.clamp(now, now + STAMP_LEAD);
         &mut self.last_stamp
@@ -113,30 +131,32 @@ impl Writer {
         Ok(self.meta.last_entry)
     }
 
-    /// Takes decided entries off the front of the outbox. One that the core has applied goes in the
-    /// very sync that brings its position, so a read sees the write as pending or as committed, and
-    /// never neither.
+    /// Records the core's decisions. Each entry retires in the first sync that shows its result.
+    pub fn decide(&mut self, decisions: Vec<(u64, Decision)>) {
+        decisions.into_iter().for_each(|(entry, decision)| self.outbox.decide(entry, decision));
+    }
+
+    /// Removes decided entries from the front of the outbox. An applied entry is removed in the
+    /// same sync that makes its commit visible, so a read always sees the write, as pending or as
+    /// committed.
     pub(super) fn retire(&mut self) -> Result<()> {
         while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
             let refused = self.refused_part(entry, &decision)?;
             let undone = self.undone(entry, &decision, refused.as_ref())?;
-            let waiters =
-                self.outbox.retire(entry, &decision, (refused, undone), &mut self.edits)?;
-            self.after_sync.push(Box::new(move || {
-                waiters.into_iter().for_each(|to| drop(to.send(decision.clone())))
-            }));
+            self.outbox.retire(entry, &decision, (refused, undone), &mut self.edits)?;
+            self.after_sync.push(Output::Retired(entry, decision));
         }
         Ok(())
     }
 
-    /// Once the clock has been checked: stamps anew, in their places, the entries that it stamped
-    /// while it was ahead. That is the edge's fault and not the writer's.
-    pub(super) fn correct_stamps(&mut self) -> Result<()> {
-        // All that is read here must be in the snapshot.
+    /// Gives new stamps to the entries that were stamped while the clock was ahead, keeping their
+    /// order, so that they are not rejected for it. Call it after calibrating the clock.
+    pub fn correct_stamps(&mut self) -> Result<()> {
+        // The entries are read from the snapshot, so they must be synced first.
         self.sync()?;
-        let (now, mut wrong) = (self.clock.now(), Vec::new());
+        let (now, mut wrong) = (self.time.now, Vec::new());
         for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
-            if self.is_beyond_acceptance(&self.outbox.read(&self.log_snapshot, entry)?, now) {
+            if self.can_restamp(&self.outbox.read(&self.log_snapshot, entry)?, now) {
                 self.outbox.withdraw(entry)?;
                 wrong.push(entry);
             }
@@ -153,9 +173,9 @@ impl Writer {
         Ok(())
     }
 
-    /// A stamp that is still too far in the future can never have been accepted, so it is safe to
-    /// replace. A call is known by its id, whatever its time.
-    fn is_beyond_acceptance(&self, Queued { write, call, .. }: &Queued, now: Timestamp) -> bool {
+    /// Whether the stamps are safe to replace. One that is still too far in the future cannot have
+    /// been accepted. A call is deduplicated by its id, whatever its time.
+    fn can_restamp(&self, Queued { write, call, .. }: &Queued, now: Timestamp) -> bool {
         let is_wrong = |(op, stamp): (&Op, &Timestamp)| {
             let ns = self.replica.catalog.find_namespace(op.ns());
             op.timestamp().is_none() && ns.is_some_and(|ns| *stamp > now + ns.rules.max_future)
@@ -163,34 +183,37 @@ impl Writer {
         call.is_some() || write.ops.iter().zip(&write.stamps).any(is_wrong)
     }
 
-    /// Queues a rejected entry as a new one, made now. A call has no tentative effects this time.
-    /// Whether it may go ahead this time is left to the core.
-    fn requeue(&mut self, mut queued: Queued) -> Result<u64> {
+    /// Queues a rejected entry again with the current time, leaving all checks to the core. A call
+    /// has no tentative effects this time.
+    fn requeue(&mut self, mut queued: Queued, random: impl FnOnce() -> u64) -> Result<u64> {
         (queued.cause, queued.write.request) = (None, None);
         if let Some(QueuedCall { call, made }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
             let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
-            *made = CallOrigin::new(self.clock.now(), hash, self.platform.random());
+            *made = CallOrigin::new(self.time.now, hash, random());
             queued.write = Write::new();
         }
-        // Pending writes may bear a wrong clock's stamps too, and must not be outbid.
+        // Pending writes are ignored: their stamps may come from a wrong clock, and the new stamps
+        // would have to exceed them.
         let view = self.view();
-        let reader = Reader { pending: None, ..view.reader(self.clock.now()) };
+        let reader = Reader { pending: None, ..view.reader(self.time.now) };
         queued.write.stamps = assign_stamps(&reader, &queued.write, self.stamp_clock(reader.now))?;
         self.push(queued)
     }
 
-    /// Takes one entry or all off the rejected list, and says how many. A repeat of `request` takes
-    /// none, since the list may have gained entries that its sender has not seen.
-    pub(super) fn dismiss(
+    /// Removes one entry, or all, from the rejected list and returns how many. With `retry` they
+    /// are queued again, and calls get seeds from `random`. A repeat of `request` removes nothing,
+    /// since the list may have gained entries that its sender has not seen.
+    pub fn dismiss(
         &mut self,
         entry: Option<u64>,
         retry: bool,
         request: Option<&RequestId>,
+        mut random: impl FnMut() -> u64,
     ) -> Result<u64> {
-        let (now, once) =
-            (self.clock.now(), request.map(|id| IdempotencyKey::new("", id, &(entry, retry))));
-        if let Some(first) = self.recall(once.as_ref(), now)? {
+        let (now, idempotency) =
+            (self.time.now, request.map(|id| IdempotencyKey::new("", id, &(entry, retry))));
+        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
             return u64::from_bytes(first.into_result()?.value);
         }
         // An entry that this sync is rejecting is not in the snapshot yet.
@@ -198,21 +221,20 @@ impl Writer {
         let entries = self.outbox.rejected(entry);
         for &entry in &entries {
             if retry {
-                self.requeue(self.outbox.read(&self.log_snapshot, entry)?)?;
+                self.requeue(self.outbox.read(&self.log_snapshot, entry)?, &mut random)?;
             }
             self.outbox.dismiss(entry, &mut self.edits);
         }
         let (count, position) = (entries.len() as u64, self.replica.position);
         let result = CallResult { position, value: count.to_bytes(), entry: None };
-        self.remember(once, now, StoredOutcome::Result(result));
+        self.store_outcome(idempotency, now, StoredOutcome::Result(result));
         Ok(count)
     }
 
-    /// Tells `waiter` how an entry ends, or ended.
-    pub(super) fn await_decision(&mut self, entry: u64, waiter: Waiter) -> Result<()> {
+    /// The decision on a retired entry. None while it is in the outbox: [`Output::Retired`] follows.
+    pub fn decision(&self, entry: u64) -> Result<Option<Decision>> {
         if self.outbox.is_waiting(entry) {
-            self.outbox.wait_for(entry, waiter);
-            return Ok(());
+            return Ok(None);
         }
         let decision = match self.outbox.recent_decision(entry) {
             Some(decision) => decision,
@@ -225,7 +247,6 @@ impl Writer {
                 .cause
                 .unwrap_or_else(|| Error::internal("no cause"))),
         };
-        self.after_sync.push(Box::new(move || drop(waiter.send(decision))));
-        Ok(())
+        Ok(Some(decision))
     }
 }

@@ -1,0 +1,274 @@
+//! Receiving a copy: all the rows of some scopes, sent in chunks between the feed's commits.
+//!
+//! If the feed can continue from the edge's position, the copy is made *in place*. It goes into the
+//! current state file, around the scopes that are kept, and those stay readable and current.
+//! Otherwise it is *staged* in the next state file while the old one answers reads, and one write
+//! to the log file switches between them. Either kind resumes after a crash.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foreshore_model::feed::{CopyPlan, ReplicationFilter};
+use foreshore_model::{CopyStatus, FieldIndex, Namespace, Position, Result, Scopes, Timestamp};
+use foreshore_state::{
+    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
+    replication,
+};
+
+use super::{EdgeReplica, changes_between, check_still_holds};
+use crate::lost;
+use crate::state::{Copying, StagedCopy, StateMeta, out_of_order};
+use crate::storage::Storage;
+
+/// The most index entries that one write adds or removes.
+const ENTRIES_AT_A_TIME: usize = 4_096;
+
+impl<S: Storage, R> EdgeReplica<S, R> {
+    fn next_generation(&self) -> u64 {
+        self.meta.generation + 1
+    }
+
+    /// At start, resumes a staged copy and removes a state file that has been replaced.
+    pub(super) fn resume_copy(&mut self) -> Result<()> {
+        if let Some(replaced) = self.meta.generation.checked_sub(1) {
+            self.storage.remove_state(replaced)?;
+        }
+        if !self.storage.state_exists(self.next_generation())? {
+            return Ok(());
+        }
+        let staged = StagedCopy::open(&self.storage, self.next_generation())?;
+        match (&staged.meta.held, &staged.meta.copy) {
+            (Some(_), _) => self.swap(staged),
+            (None, Some(_)) => {
+                self.next = Some(staged);
+                Ok(())
+            }
+            (None, None) => self.storage.remove_state(self.next_generation()),
+        }
+    }
+
+    pub(super) fn begin_copy(
+        &mut self,
+        position: Position,
+        plan: CopyPlan,
+        status: CopyStatus,
+        forked: bool,
+    ) -> Result<()> {
+        self.status.is_live = false;
+        let forked = forked || self.next.take().is_some_and(|abandoned| abandoned.meta.forked);
+        self.next = None;
+        self.storage.remove_state(self.next_generation())?;
+        self.sync_and_flush()?;
+
+        // Scopes that the edge is giving up become unreadable here, before the copy removes their
+        // rows. During a copy in place that includes every scope that is not kept. After a fork
+        // nothing is given up yet: the core may have lost the grant, and the edge may have the only
+        // copy of those items.
+        let held = self.state.meta().held.clone();
+        // Around a copy in place, only what is kept stays live.
+        let staying = plan.kept.as_ref().unwrap_or(&plan.target.scopes);
+        let narrowed = held.clone().map(|held| match forked {
+            true => held,
+            false => ReplicationFilter { scopes: held.scopes.intersection(staying), ..held },
+        });
+        if narrowed != held {
+            self.restart_log(self.replica.position, self.replica.time)?;
+        }
+        let (in_place, copy) = (plan.kept.is_some(), Copying { plan, status });
+        if in_place && position != self.replica.position {
+            return Err(out_of_order("a copy"));
+        }
+        self.state.rewrite(Vec::new(), |meta| {
+            (meta.held, meta.copy) = (narrowed, in_place.then(|| copy.clone()))
+        })?;
+        if !in_place {
+            if forked {
+                tracing::warn!("{}", lost::FORKED);
+            }
+            let mut staged = StagedCopy::open(&self.storage, self.next_generation())?;
+            staged.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
+            staged.edits = Some(Vec::new());
+            self.next = Some(staged);
+        }
+        self.publish();
+        Ok(())
+    }
+
+    pub(super) fn store_chunk(
+        &mut self,
+        position: Position,
+        time: Timestamp,
+        rows: Vec<Row>,
+        until: Option<Bytes>,
+    ) -> Result<()> {
+        if let Some(staged) = &mut self.next {
+            let edits = staged.meta.take_chunk(position, rows, until, &[])?;
+            staged.edits.get_or_insert_default().extend(edits);
+            staged.meta.copied_at = time;
+            if staged.meta.held.is_some() {
+                self.sync()?;
+                return self.next.take().map_or(Ok(()), |staged| self.swap(staged));
+            }
+            return Ok(());
+        }
+        self.sync_and_flush()?;
+        let mut meta = self.state.meta().clone();
+        let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
+        let edits = meta.take_chunk(
+            position,
+            rows,
+            until,
+            &replication::ranges(&kept, &self.replica.catalog),
+        )?;
+        // The log lacks the earlier commits of a new scope, so it must start again from here.
+        if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
+            self.restart_log(position, time)?;
+        }
+        if let Some(held) = meta.held.as_ref().filter(|_| meta.copy.is_none()) {
+            self.drop_stray_entries(&held.scopes)?;
+        }
+        let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.scopes != kept);
+        meta.has_all_entries &= meta.copy.is_some();
+        self.state.rewrite(edits, |stored| *stored = meta)?;
+        self.reload_replica()?;
+        self.complete_entries()?;
+        if widens {
+            // A pending write to a namespace that the catalog lacked could not be shown.
+            self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        }
+        self.publish();
+        Ok(())
+    }
+
+    /// Removes the index entries of items that the edge does not hold. They are in another table,
+    /// so clearing a scope leaves them. This runs before the copy is marked complete, so that a
+    /// crash cannot leave any.
+    fn drop_stray_entries(&mut self, scopes: &Scopes) -> Result<()> {
+        let catalog = self.replica.catalog.clone();
+        let indexes = catalog.namespaces.values().flat_map(|ns| &ns.field_indexes);
+        let numbers = BTreeSet::from_iter(indexes.map(|index| index.number));
+        let belongs = |key: &Bytes| {
+            fields::parse(key).is_some_and(|(number, item)| {
+                numbers.contains(&number) && replication::covers(scopes, &item)
+            })
+        };
+        let mut left = Table::Field.range();
+        loop {
+            let snapshot = self.state.snapshot();
+            let keys =
+                snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
+            let strays =
+                keys.filter(|key| !key.as_ref().is_ok_and(belongs)).take(ENTRIES_AT_A_TIME);
+            let strays = strays.collect::<Result<Vec<_>>>()?;
+            let Some(last) = strays.last() else { return Ok(()) };
+            left.start = keys::successor(last);
+            self.state.rewrite(strays.into_iter().map(Edit::Delete).collect(), |_| ())?;
+        }
+    }
+
+    /// Replaces the contents of `range` with `rows`, which the core had at `position`, and applies
+    /// the later commits to it again.
+    pub fn repair(
+        &mut self,
+        held: &Arc<Scopes>,
+        position: Position,
+        range: KeyRange,
+        rows: Vec<Row>,
+    ) -> Result<()> {
+        self.sync_and_flush()?;
+        let view = self.view();
+        check_still_holds(&view, held)?;
+        let since = changes_between(&view, position, view.position())?;
+        let since =
+            since.range(range.clone()).map(|(key, row)| Edit::set(key.clone(), row.clone()));
+        let rows = rows.into_iter().map(|(key, row)| Edit::Put(key, row));
+        self.state
+            .rewrite([Edit::Clear(range)].into_iter().chain(rows).chain(since).collect(), |_| ())?;
+        self.reload_replica()?;
+        self.publish();
+        Ok(())
+    }
+
+    /// Brings both files up to the current position.
+    fn sync_and_flush(&mut self) -> Result<()> {
+        self.sync()?;
+        self.state.flush_now(self.replica.position, self.time.steady)
+    }
+
+    pub(super) fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
+        self.edits.extend(Replica::restart_log(position, time));
+        self.write_log()?;
+        self.reload_replica()
+    }
+
+    /// Makes a complete staged copy the current state file.
+    fn swap(&mut self, StagedCopy { store, meta, .. }: StagedCopy<S>) -> Result<()> {
+        if meta.forked && self.state.held().is_none() {
+            tracing::error!(
+                "the core has lost history, and the edge's own copy of it was damaged, so no items were saved"
+            );
+        } else if meta.forked {
+            let snapshot = store.snapshot()?;
+            let mut replica = Replica::load(&snapshot)?;
+            replica.position = meta.position;
+            let held = meta.held.as_ref().map(|filter| Arc::new(filter.scopes.clone()));
+            let (old, new) = (self.view(), View { held, ..View::new(snapshot, replica) });
+            let count = lost::save(&self.storage, (&old, &new), self.time.now)?;
+            tracing::warn!(
+                "the edge follows the core's new history, which lacks writes to {count} of its items"
+            );
+        }
+        drop(store);
+        let new = self.open_state(self.next_generation())?;
+        self.meta.generation += 1;
+        self.state = new;
+        self.restart_log(meta.position, meta.copied_at)?;
+        self.complete_entries()?;
+        self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        self.publish();
+        self.storage.remove_state(self.meta.generation - 1)
+    }
+
+    /// Derives the index entries that a copy left out. It must run before the copy is published.
+    ///
+    /// The sender of a copy derives its entries, but a relay of format 1 omits those whose path
+    /// goes through a list. So the edge checks after each copy, and when it first opens a state
+    /// file of format 1.
+    pub(super) fn complete_entries(&mut self) -> Result<()> {
+        if self.state.meta().has_all_entries || self.state.held().is_none() {
+            return Ok(());
+        }
+        self.state.flush_now(self.replica.position, self.time.steady)?;
+        let catalog = self.replica.catalog.clone();
+        for ns in catalog.namespaces.values() {
+            if ns.field_indexes.iter().any(FieldIndex::may_cross_lists) {
+                self.add_missing_entries(ns)?;
+            }
+        }
+        self.state.rewrite(Vec::new(), |meta| meta.has_all_entries = true)
+    }
+
+    fn add_missing_entries(&mut self, ns: &Namespace) -> Result<()> {
+        let mut left = keys::scope(Table::Item, ns, "");
+        while !left.is_empty() {
+            let (snapshot, mut missing) = (self.state.snapshot(), Vec::new());
+            let items = left.clone();
+            left.start = left.end.clone();
+            for row in snapshot.scan(items, Direction::Forward) {
+                let row = row?;
+                if missing.len() >= ENTRIES_AT_A_TIME {
+                    left.start = row.0;
+                    break;
+                }
+                for (entry, _) in fields::derived_from(&self.replica.catalog, &row)? {
+                    if snapshot.get(&entry)?.is_none() {
+                        missing.push(Edit::Put(entry, Bytes::new()));
+                    }
+                }
+            }
+            self.state.rewrite(missing, |_| ())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! The state machine on storage in memory. The simulation tests it on redb, with faults.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+
+use foreshore_model::catalog::Member;
+use foreshore_model::codec::Encode;
+use foreshore_model::feed::CopyPlan;
+use foreshore_model::{Format, Grant, Mode, Namespace, Put, Role};
+use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
+use foreshore_state::{Entry, Row};
+
+use super::*;
+use crate::{Background, OutboxSender};
+
+type TestReplica = EdgeReplica<Memory, &'static str>;
+
+/// State files by generation, and the log file under None.
+#[derive(Clone, Default)]
+struct Memory(Rc<RefCell<HashMap<Option<u64>, File>>>);
+
+#[derive(Clone, Default)]
+struct File(Rc<MemoryStore>);
+
+impl Store for File {
+    type Snapshot = MemorySnapshot;
+
+    fn snapshot(&self) -> Result<MemorySnapshot> {
+        self.0.snapshot()
+    }
+
+    fn write(&self, edits: &[Edit]) -> Result<()> {
+        self.0.write(edits)
+    }
+}
+
+impl Background for Result<()> {
+    fn is_finished(&self) -> bool {
+        true
+    }
+
+    fn join(self: Box<Self>) -> Result<()> {
+        *self
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("memory")
+    }
+}
+
+impl Storage for Memory {
+    type File = File;
+    type StateFile = File;
+
+    fn open_log(&self) -> Result<File> {
+        Ok(self.0.borrow_mut().entry(None).or_default().clone())
+    }
+
+    fn open_state(&self, generation: u64) -> Result<File> {
+        Ok(self.0.borrow_mut().entry(Some(generation)).or_default().clone())
+    }
+
+    fn open_staged(&self, generation: u64) -> Result<File> {
+        self.open_state(generation)
+    }
+
+    fn state_exists(&self, generation: u64) -> Result<bool> {
+        Ok(self.0.borrow().contains_key(&Some(generation)))
+    }
+
+    fn remove_state(&self, generation: u64) -> Result<()> {
+        self.0.borrow_mut().remove(&Some(generation));
+        Ok(())
+    }
+
+    fn remove_state_if_corrupt(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn check_intact(&self, _: &File) -> Result<()> {
+        Ok(())
+    }
+
+    fn start_write(
+        &self,
+        file: &File,
+        edits: impl FnOnce() -> Vec<Edit>,
+    ) -> Result<Box<dyn Background>> {
+        Ok(Box::new(file.write(&edits())))
+    }
+
+    fn save_lost_writes(
+        &self,
+        _: Position,
+        _: &str,
+        _: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        unreachable!("no test here has a fork")
+    }
+}
+
+fn open(storage: &Memory) -> TestReplica {
+    let retention = Retention { bytes: 1 << 20, age: Duration::from_hours(1) };
+    let config = Config { retention, outbox_bytes: 1 << 20, overlay_bytes: 1 << 20 };
+    let time = Time { now: Timestamp::from_micros(1_000_000), ..Time::default() };
+    EdgeReplica::open(storage.clone(), config, |_, _| time).unwrap()
+}
+
+fn put_note(replica: &mut TestReplica) {
+    let (name, grant, key) = ("till".into(), Grant::everything(), String::new());
+    let member = Member { name, role: Role::Edge, grant, key, lapses_after: None };
+    replica.enqueue(&member, &[], &Put::new("notes", "a", "pending").into()).unwrap().unwrap();
+}
+
+/// Takes the outputs, and describes each.
+fn outputs(replica: &mut TestReplica) -> Vec<String> {
+    let describe = |output| match output {
+        Output::<Memory, _>::View(view) => format!("view {:?}", view.pending.span()),
+        Output::Status(it) => format!("{} pending, {} rejected", it.pending, it.rejected),
+        Output::Retired(entry, _) => format!("retired {entry}"),
+        Output::Reply(reply) => format!("reply {reply}"),
+    };
+    std::iter::from_fn(|| replica.poll_output()).map(describe).collect()
+}
+
+fn stock() -> Scopes {
+    vec!["stock".parse().unwrap()].into()
+}
+
+fn begin(replica: &mut TestReplica, scopes: Scopes, kept: Option<Scopes>) {
+    let target = ReplicationFilter { scopes, grant: Grant::everything() };
+    let (position, plan) = (Position::ORIGIN, CopyPlan { target, kept, cursor: Bytes::new() });
+    replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+}
+
+fn finish(replica: &mut TestReplica, rows: Vec<Row>) {
+    let (position, time, rows) = (Position::ORIGIN, Timestamp::MIN, rows.to_bytes());
+    replica.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
+}
+
+/// A grant that narrows and widens again between two messages is announced as one copy.
+#[test]
+fn a_scope_that_a_copy_does_not_keep_is_not_held_until_the_copy_ends() {
+    let mut replica = open(&Memory::default());
+    for kept in [None, Some(stock())] {
+        begin(&mut replica, Scopes::all(), kept.clone());
+        assert_eq!(replica.view().held.as_deref(), kept.as_ref());
+        finish(&mut replica, Vec::new());
+        assert_eq!(replica.view().held.as_deref(), Some(&Scopes::all()));
+    }
+}
+
+/// A relay of format 1 sends items without the entries that lie behind a list.
+#[test]
+fn entries_that_a_copy_left_out_are_derived() {
+    use foreshore_model::{FieldIndex, Query, Write};
+
+    let mut replica = open(&Memory::default());
+    let mut sales = Namespace::new("sales", Mode::Timestamp, Format::Json, 1);
+    let (name, field) = ("by-sku".into(), "lines.sku".parse().unwrap());
+    let index = FieldIndex { name, field, is_built: true, number: 2, follows_lists: true };
+    sales.field_indexes.push(index);
+    let rows = vec![(Entry::Namespace("sales").key(), Entry::encode(&sales))];
+    let mut catalog = foreshore_state::Catalog::default();
+    catalog.observe(&rows[0].0, Some(&rows[0].1)).unwrap();
+    let mut write = Write::from(Put::new("sales", "s1", r#"{"lines": [{"sku": "tea"}]}"#));
+    write.stamps = vec![Timestamp::from_micros(1)];
+    let effects = foreshore_engine::pending_effects(&catalog, &write, false, 1);
+    let (key, cell) = effects[0].write().unwrap();
+    let rows = [rows, vec![(key.clone(), cell.clone().unwrap())]].concat();
+
+    let query = Query::scope("sales".parse().unwrap());
+    let query = query.filter("lines.sku = 'tea'".parse().unwrap());
+    // Staged, and then in place.
+    for kept in [None, Some(stock())] {
+        begin(&mut replica, Scopes::all(), kept);
+        finish(&mut replica, rows.clone());
+        let page = replica.view().reader(Timestamp::MIN).page(&query, || false).unwrap();
+        assert_eq!((page.index.as_deref(), page.items.len()), (Some("by-sku"), 1));
+        begin(&mut replica, stock(), None);
+        finish(&mut replica, Vec::new());
+    }
+}
+
+#[test]
+fn a_pending_write_shows_again_when_a_copy_brings_its_namespace_back() {
+    let mut replica = open(&Memory::default());
+    let notes = Namespace::new("notes", Mode::Timestamp, Format::Bytes, 1);
+    let catalog = vec![(Entry::Namespace("notes").key(), Entry::encode(&notes))];
+    begin(&mut replica, Scopes::all(), None);
+    finish(&mut replica, catalog.clone());
+    put_note(&mut replica);
+    replica.sync().unwrap();
+
+    begin(&mut replica, stock(), None);
+    finish(&mut replica, Vec::new());
+    begin(&mut replica, Scopes::all(), Some(stock()));
+    finish(&mut replica, catalog);
+
+    let item = replica.view().reader(Timestamp::MIN).get(&notes, "a", b"").unwrap();
+    assert_eq!(item.map(|item| item.value), Some("pending".into()));
+}
+
+#[test]
+fn a_write_is_answered_after_its_sync_and_survives_a_restart_until_it_is_decided() {
+    let storage = Memory::default();
+    let mut replica = open(&storage);
+    let notes = Namespace::new("notes", Mode::Timestamp, Format::Bytes, 1);
+    begin(&mut replica, Scopes::all(), None);
+    finish(&mut replica, vec![(Entry::Namespace("notes").key(), Entry::encode(&notes))]);
+    outputs(&mut replica);
+
+    put_note(&mut replica);
+    replica.reply_after_sync("queued");
+    assert!(replica.poll_output().is_none());
+    replica.sync().unwrap();
+    assert_eq!(
+        outputs(&mut replica),
+        ["view Some(1..=1)", "1 pending, 0 rejected", "reply queued"]
+    );
+
+    let mut replica = open(&storage);
+    outputs(&mut replica);
+    let mut sender = OutboxSender::default();
+    let batch = sender.next_batch(&replica.view(), 0).unwrap().unwrap();
+    replica.decide(sender.delivered(batch.entries, vec![Err(Error::denied("no"))]).unwrap());
+    replica.sync().unwrap();
+    assert_eq!(outputs(&mut replica), ["view None", "0 pending, 1 rejected", "retired 1"]);
+}

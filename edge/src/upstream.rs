@@ -1,0 +1,263 @@
+//! The connection to the upstream core or relay: the feed comes down it, and the outbox and status
+//! reports go up.
+//!
+//! Each session starts from what the replica has on disk. Nothing about a broken connection is
+//! remembered, and whatever was in flight is sent again.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::units::format_size;
+use foreshore_model::{Error, ErrorKind, Report, Result, Role, Scopes, Status, Timestamp};
+use foreshore_net::{Session, Subscription};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_replica::{OutboxBatch, OutboxSender};
+use foreshore_server::Node;
+use foreshore_storage::free_bytes;
+use tokio::time::{Instant, sleep};
+
+use crate::node::{EdgeNode, LinkStatus};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The edge leaves a relay that has not heard from the core for this long, if it has another
+/// upstream.
+const STALE_AFTER: Duration = Duration::from_secs(5);
+/// Deliveries are about this size, unless one entry is larger.
+const DELIVERY_BYTES: usize = 512 << 10;
+/// A delivery's timeout is this plus its transfer time on the slowest link. A dead connection is
+/// detected sooner.
+const DELIVERY_TIMEOUT: Duration = Duration::from_mins(1);
+const SLOWEST_BYTES_PER_SECOND: usize = 1 << 10;
+
+/// Exponential back-off with jitter, so that many edges do not reconnect at the same instant.
+struct Backoff(Duration);
+
+impl Backoff {
+    pub const FIRST: Self = Self(Duration::from_millis(50));
+
+    pub async fn wait(&mut self, cause: &Error) {
+        // A refusal lasts until an operator acts, whereas an outage can end at any time.
+        let longest = Duration::from_millis(if cause.is_transient() { 500 } else { 5_000 });
+        sleep(self.0.mul_f64(rand::random_range(0.5..1.0))).await;
+        self.0 = longest.min(self.0 * 2);
+    }
+}
+
+/// Connects, and reconnects, until the writer stops.
+pub(crate) async fn run(node: Arc<EdgeNode>) {
+    let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::FIRST);
+    loop {
+        let scopes = wanted.borrow_and_update().clone();
+        let cause = tokio::select! {
+            Err(cause) = session(&node, scopes, &mut backoff) => cause,
+            _ = wanted.changed() => continue,
+        };
+        note_failure(&node, &cause);
+        node.try_another_upstream();
+        if node.writer.end_feed(Scopes::default()).await.is_err() {
+            return;
+        }
+        backoff.wait(&cause).await;
+    }
+}
+
+fn note_failure(node: &EdgeNode, cause: &Error) {
+    let down = LinkStatus { upstream: None, problem: Some(cause.clone()) };
+    if std::mem::replace(&mut *node.link.lock(), down).problem.as_ref() != Some(cause) {
+        tracing::warn!("not connected: {cause}");
+    }
+}
+
+async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Result<Infallible> {
+    let session = node.client.connect(CONNECT_TIMEOUT).await?;
+    let peer = session.peer();
+    *node.relay.lock() = (peer.role == Role::Edge).then(|| format!("its relay {:?}", peer.name));
+    let following = async {
+        let feed = loop {
+            match open_feed(node, &wanted).await {
+                Ok(feed) => break feed,
+                // The outbox still gets through. Another upstream is tried only if it could help.
+                Err(refusal)
+                    if node.client.session().is_some()
+                        && (refusal.kind() == ErrorKind::Invalid || !node.has_alternatives()) =>
+                {
+                    note_failure(node, &refusal);
+                    backoff.wait(&refusal).await;
+                }
+                Err(failure) => return Err(failure),
+            }
+        };
+        *backoff = Backoff::FIRST;
+        follow(node, &session, feed).await
+    };
+    tokio::select! {
+        ended = following => ended,
+        ended = run_uplink(node) => ended,
+    }
+}
+
+/// Subscribes and handles the first event, which is where a refusal arrives.
+async fn open_feed(node: &EdgeNode, wanted: &Scopes) -> Result<Subscription> {
+    // A corrupt state file is kept until an upstream is reachable, so cached rows stay readable.
+    node.writer.discard_damaged_state().await?;
+    let follow = node.writer.end_feed(wanted.clone()).await?;
+    let follow =
+        Request::Follow(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }));
+    let mut feed = node.client.subscribe(follow, Context::default(), CONNECT_TIMEOUT).await?;
+    take_event(node, &mut feed).await.map(|_| feed)
+}
+
+async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> Result<Infallible> {
+    tracing::info!("following {}", session.address());
+    *node.link.lock() = LinkStatus { upstream: Some(session.address().to_string()), problem: None };
+    let (mut last_progress, mut known) = (Instant::now(), None);
+    loop {
+        let heartbeat = take_event(node, &mut feed).await?;
+        if node.writer.status.borrow().is_damaged {
+            return Err(Error::unavailable("the edge needs a new copy"));
+        }
+        if heartbeat.is_none_or(|as_of| std::mem::replace(&mut known, as_of) != as_of) {
+            last_progress = Instant::now();
+        } else if last_progress.elapsed() > STALE_AFTER && node.has_alternatives() {
+            return Err(Error::unavailable(format!("{} has lost the core", session.address())));
+        }
+    }
+}
+
+/// Passes the next event to the writer. For a heartbeat, returns the time at which the upstream was
+/// last up to date with the core.
+async fn take_event(node: &EdgeNode, feed: &mut Subscription) -> Result<Option<Option<Timestamp>>> {
+    let event = match feed.next().await? {
+        Some(Reply::Feed(event)) => event,
+        Some(other) => return Err(other.unexpected()),
+        None => return Err(Error::unavailable("the upstream ended the feed")),
+    };
+    let mut heartbeat = None;
+    match event {
+        FeedEvent::CaughtUp { as_of } => heartbeat = Some(as_of),
+        FeedEvent::Copy { expected_bytes, .. } => check_disk_space(&node.dir, expected_bytes)?,
+        _ => {}
+    }
+    node.writer.feed(event).await.map(|()| heartbeat)
+}
+
+/// Refuses a copy that would not fit on the disk. A B-tree takes about twice the size of its rows.
+fn check_disk_space(dir: &Path, copy_bytes: u64) -> Result<()> {
+    let needed = copy_bytes.saturating_mul(2);
+    match free_bytes(dir).filter(|free| *free < needed) {
+        None => Ok(()),
+        Some(free) => Err(Error::invalid(format!(
+            "the copy needs about {} in {}, which has {} free; make room, or follow less",
+            format_size(needed),
+            dir.display(),
+            format_size(free)
+        ))),
+    }
+}
+
+/// Delivers the outbox, and reports the status at intervals.
+async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
+    // Nothing is delivered with stamps from a clock that the core has not checked.
+    let mut backoff = Backoff::FIRST;
+    while let Err(cause) = report(node).await {
+        if cause.kind() == ErrorKind::Denied {
+            return Err(cause);
+        }
+        backoff.wait(&cause).await;
+    }
+    node.writer.correct_stamps().await?;
+    let reporting = async {
+        loop {
+            sleep(Report::INTERVAL).await;
+            // A report that is lost is soon out of date anyway.
+            if let Some(denial) =
+                report(node).await.err().filter(|it| it.kind() == ErrorKind::Denied)
+            {
+                return Err(denial);
+            }
+        }
+    };
+    tokio::select! {
+        ended = deliver(node) => ended,
+        ended = reporting => ended,
+    }
+}
+
+async fn deliver(node: &EdgeNode) -> Result<Infallible> {
+    let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::FIRST);
+    loop {
+        let OutboxBatch { entries, deliveries, bytes } =
+            node.writer.next_batch(&mut sender, DELIVERY_BYTES, sleep).await?;
+        let timeout =
+            DELIVERY_TIMEOUT + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
+        let reply = node.client.request(Request::Deliver(deliveries), Context::default(), timeout);
+        let decided = reply.await.and_then(|reply| match reply {
+            Reply::Delivered(decisions) => sender.delivered(entries, decisions),
+            other => Err(other.unexpected()),
+        });
+        match decided {
+            Ok(decisions) => {
+                node.writer.decide(decisions).await?;
+                backoff = Backoff::FIRST;
+                note_delivery_problem(node, None);
+            }
+            // The upstream may be a relay that has lost the core and still feeds us.
+            Err(cause) => {
+                note_delivery_problem(node, Some(cause.clone().context("the outbox is held up")));
+                backoff.wait(&cause).await;
+            }
+        }
+    }
+}
+
+/// Records why deliveries fail, unless the feed is down too, which is the problem to show.
+fn note_delivery_problem(node: &EdgeNode, cause: Option<Error>) {
+    let mut link = node.link.lock();
+    if link.upstream.is_some() {
+        link.problem = cause;
+    }
+}
+
+/// Sends a status report, and calibrates the clock by the reply, which has the core's own time.
+async fn report(node: &EdgeNode) -> Result<()> {
+    let Status { version, upstream, lag, pending, rejected, problem, copy, .. } = node.status();
+    if let Some(copy) = copy {
+        tracing::info!("copying: {copy}");
+    }
+    let (mut serving, members) = (node.presence().take(), node.view().catalog().members.clone());
+    serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
+    let session = node.client.session().filter(|_| upstream.is_some());
+    let upstream_name = session.map(|session| session.peer().name.clone());
+    let report = Request::Report(Report {
+        version,
+        upstream,
+        upstream_name,
+        lag,
+        pending,
+        rejected,
+        problem,
+        serving,
+    });
+    let sent = Instant::now();
+    match node.client.request(report, Context::default(), CONNECT_TIMEOUT).await? {
+        Reply::Time(reading) => node.clock.calibrate(reading, sent.elapsed()),
+        other => return Err(other.unexpected()),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_cannot_fit_is_refused_before_it_starts() {
+        let dir = tempfile::tempdir().unwrap();
+        assert_eq!(check_disk_space(dir.path(), 1_000), Ok(()));
+        let refusal = check_disk_space(dir.path(), 1 << 60).unwrap_err();
+        assert!(refusal.message().contains("make room, or follow less"), "{refusal}");
+    }
+}

@@ -1,0 +1,355 @@
+//! The thread that drives the replica, and the handle through which the rest of the edge reaches
+//! it.
+//!
+//! Callers queue tasks. The thread runs all that are waiting, syncs once for all of them, and acts
+//! on the replica's outputs: it publishes views and statuses on watch channels, and sends replies.
+//! The queue is bounded in bytes, separately for the feed and for writes, so neither can starve the
+//! other.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::{
+    CallResult, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes, Write,
+};
+use foreshore_replica::{
+    CallToQueue, Config, Decision, EdgeReplica, OutboxBatch, OutboxSender, Output, SyncStatus,
+};
+use foreshore_server::{Caller, stopping};
+use foreshore_state::{KeyRange, Retention, Row, View};
+use tokio::sync::{Semaphore, oneshot, watch};
+
+use crate::clock::Clock;
+use crate::options::EdgeOptions;
+use crate::platform::{Native, Platform};
+use crate::storage::{EdgeSnapshot, RedbStorage};
+
+/// The bound on queued feed events, and on queued writes. It also roughly bounds one sync.
+const QUEUE_BYTES: usize = 8 << 20;
+/// The overhead that each task counts towards that bound.
+const TASK_BYTES: usize = 512;
+
+type Reply = Box<dyn FnOnce() + Send>;
+/// An error stops the edge. None asks the writer to stop.
+type Task = Option<Box<dyn FnOnce(&mut Writer) -> Result<()> + Send>>;
+
+pub struct WriterHandle {
+    tasks: mpsc::Sender<Task>,
+    feed_quota: Arc<Semaphore>,
+    write_quota: Arc<Semaphore>,
+    pub clock: Arc<Clock>,
+    pub views: watch::Receiver<Arc<View<EdgeSnapshot>>>,
+    pub status: watch::Receiver<SyncStatus>,
+    outcome: watch::Receiver<Option<Result<()>>>,
+}
+
+/// The receiving end of the queue. A thread runs it, or the simulation steps it.
+pub struct WriterLoop {
+    queue: mpsc::Receiver<Task>,
+    writer: Writer,
+    report: watch::Sender<Option<Result<()>>>,
+}
+
+/// The replica, with the sources of its inputs and the destinations of its outputs.
+struct Writer {
+    replica: EdgeReplica<RedbStorage, Reply>,
+    platform: Arc<dyn Platform>,
+    clock: Arc<Clock>,
+    views: watch::Sender<Arc<View<EdgeSnapshot>>>,
+    status: watch::Sender<SyncStatus>,
+    /// Callers that wait for the decision on an outbox entry.
+    waiters: HashMap<u64, Vec<oneshot::Sender<Decision>>>,
+}
+
+impl Writer {
+    fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<Self> {
+        let (clock, memory) = (Arc::new(Clock::new(platform.clone())), options.memory());
+        let storage = RedbStorage { platform: platform.clone(), dir: options.dir.clone(), memory };
+        let config = Config {
+            retention: Retention { bytes: options.log_bytes, age: options.log_age },
+            outbox_bytes: options.outbox_bytes,
+            overlay_bytes: memory.overlay,
+        };
+        let replica = EdgeReplica::open(storage, config, |correction, last| {
+            clock.resume(correction, last);
+            clock.read()
+        })?;
+        let (views, status) = (watch::Sender::new(replica.closed_view()), watch::Sender::default());
+        let mut writer = Self { replica, platform, clock, views, status, waiters: HashMap::new() };
+        writer.dispatch_outputs();
+        Ok(writer)
+    }
+
+    fn run(&mut self, task: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.replica.set_time(self.clock.read());
+        let outcome = task(self);
+        self.dispatch_outputs();
+        outcome
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        self.run(|writer| writer.replica.sync())
+    }
+
+    fn dispatch_outputs(&mut self) {
+        while let Some(output) = self.replica.poll_output() {
+            match output {
+                Output::View(view) => drop(self.views.send_replace(view)),
+                Output::Status(status) => drop(self.status.send_replace(status)),
+                Output::Reply(send) => send(),
+                Output::Retired(entry, decision) => {
+                    for waiter in self.waiters.remove(&entry).unwrap_or_default() {
+                        waiter.send(decision.clone()).ok();
+                    }
+                }
+            }
+        }
+    }
+
+    fn reply<T: Send + 'static>(&mut self, to: oneshot::Sender<T>, answer: T) {
+        self.replica.reply_after_sync(Box::new(move || drop(to.send(answer))));
+    }
+
+    fn await_decision(&mut self, entry: u64, waiter: oneshot::Sender<Decision>) -> Result<()> {
+        match self.replica.decision(entry)? {
+            Some(decision) => self.reply(waiter, decision),
+            None => {
+                let waiters = self.waiters.entry(entry).or_default();
+                waiters.retain(|earlier| !earlier.is_closed());
+                waiters.push(waiter);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.views.send_replace(self.replica.closed_view());
+    }
+}
+
+impl WriterHandle {
+    /// Blocks while the files are opened. Tasks wait until the loop is run or stepped.
+    pub fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<(Self, WriterLoop)> {
+        let writer = Writer::open(options, platform)?;
+        let (views, status) = (writer.views.subscribe(), writer.status.subscribe());
+        let ((tasks, queue), (report, outcome)) = (mpsc::channel(), watch::channel(None));
+        let [feed_quota, write_quota] =
+            [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
+        let clock = writer.clock.clone();
+        let handle = Self { tasks, feed_quota, write_quota, clock, views, status, outcome };
+        Ok((handle, WriterLoop { queue, writer, report }))
+    }
+
+    /// Opens the files, and gives the writer a thread. `held` is dropped once they are closed again.
+    pub(crate) fn start(options: &EdgeOptions, held: impl Send + 'static) -> Result<Self> {
+        let (handle, mut writer_loop) = Self::open(options, Arc::new(Native))?;
+        let thread = std::thread::Builder::new().name("foreshore-writer".into()).spawn(move || {
+            let outcome = writer_loop.run();
+            let WriterLoop { queue, writer, report } = writer_loop;
+            drop((queue, writer, held));
+            report.send_replace(Some(outcome));
+        });
+        thread
+            .map_err(|cause| Error::internal(format!("cannot start the edge's writer: {cause}")))?;
+        Ok(handle)
+    }
+
+    /// Queues `task` once it can take `bytes` from `quota`. They are returned after the sync.
+    async fn send(
+        &self,
+        quota: &Arc<Semaphore>,
+        bytes: usize,
+        task: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let quota =
+            quota.clone().acquire_many_owned((bytes + TASK_BYTES).min(QUEUE_BYTES) as u32).await;
+        let task = move |writer: &mut Writer| {
+            task(writer).map(|()| writer.replica.reply_after_sync(Box::new(|| drop(quota))))
+        };
+        self.tasks.send(Some(Box::new(task))).map_err(|_| stopping())
+    }
+
+    /// Runs `task`, and returns its result after the next sync. An internal error stops the edge,
+    /// unless its cause is a corrupt state file, which the edge replaces by itself.
+    async fn call<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        task: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        let task = move |writer: &mut Writer| match task(writer) {
+            Err(error) if error.kind() == ErrorKind::Internal && !writer.replica.is_damaged() => {
+                Err(error)
+            }
+            outcome => {
+                writer.reply(answer, outcome);
+                Ok(())
+            }
+        };
+        self.send(&self.write_quota, bytes, task).await?;
+        answered
+            .await
+            .unwrap_or_else(|_| Err(Error::outcome_unknown("the edge stopped before it answered")))
+    }
+
+    /// Marks the current feed as ended, and returns the request that opens the next.
+    pub async fn end_feed(&self, wanted: Scopes) -> Result<Follow> {
+        self.call(0, |writer| Ok(writer.replica.end_feed(wanted))).await
+    }
+
+    /// Puts an empty state file in the place of a damaged one, so that the next feed is a copy.
+    pub async fn discard_damaged_state(&self) -> Result<()> {
+        self.send(&self.write_quota, 0, |writer| writer.replica.discard_damaged_state()).await
+    }
+
+    pub async fn feed(&self, event: FeedEvent) -> Result<()> {
+        if let FeedEvent::CaughtUp { as_of: Some(as_of) } = event {
+            self.clock.advance_to(as_of);
+        }
+        let bytes = match &event {
+            FeedEvent::Batch(bytes) | FeedEvent::Chunk { rows: bytes, .. } => bytes.len(),
+            _ => 0,
+        };
+        self.send(&self.feed_quota, bytes, |writer| writer.replica.feed(event)).await
+    }
+
+    /// None if the outbox is full.
+    pub async fn enqueue(&self, caller: Caller, write: Arc<Write>) -> Result<Option<Receipt>> {
+        self.call(write.weight(), move |writer| {
+            writer.replica.enqueue(&caller.member, &caller.chain, &write)
+        })
+        .await
+    }
+
+    /// None if the outbox is full.
+    pub async fn enqueue_call(
+        &self,
+        caller: Caller,
+        call: Arc<CallToQueue>,
+    ) -> Result<Option<CallResult>> {
+        let bytes = call.queued.call.argument.len() + call.write.weight() + call.value.len();
+        self.call(bytes, move |writer| {
+            writer.replica.enqueue_call(&caller.member, &caller.chain, &call)
+        })
+        .await
+    }
+
+    pub async fn repair(
+        &self,
+        held: Arc<Scopes>,
+        position: Position,
+        range: KeyRange,
+        rows: Vec<Row>,
+    ) -> Result<()> {
+        let bytes = rows.iter().map(|(key, row)| key.len() + row.len()).sum();
+        self.call(bytes, move |writer| writer.replica.repair(&held, position, range, rows)).await
+    }
+
+    pub async fn correct_stamps(&self) -> Result<()> {
+        self.call(0, |writer| writer.replica.correct_stamps()).await
+    }
+
+    /// Waits until there are outbox entries to deliver. `sleep` is the caller's timer.
+    pub async fn next_batch<F: Future>(
+        &self,
+        sender: &mut OutboxSender,
+        max_bytes: usize,
+        sleep: impl Fn(Duration) -> F,
+    ) -> Result<OutboxBatch> {
+        let mut views = self.views.clone();
+        loop {
+            let (is_live, view) = (self.status.borrow().is_live, views.borrow().clone());
+            sender.review(&view, is_live, self.clock.read().steady);
+            if let Some(batch) = sender.next_batch(&view, max_bytes)? {
+                return Ok(batch);
+            }
+            drop(view);
+            tokio::select! {
+                biased;
+                unsent = views.wait_for(|view| sender.has_unsent(view)) => {
+                    unsent.map(drop).map_err(|_| stopping())?
+                }
+                _ = sleep(OutboxSender::REVIEW) => {}
+            }
+        }
+    }
+
+    pub async fn decide(&self, decisions: Vec<(u64, Decision)>) -> Result<()> {
+        let decide = move |writer: &mut Writer| {
+            writer.replica.decide(decisions);
+            Ok(())
+        };
+        self.send(&self.feed_quota, 0, decide).await
+    }
+
+    /// The core's decision on an entry, once reads on this edge show it.
+    pub async fn decision(&self, entry: u64) -> Decision {
+        let (waiter, decision) = oneshot::channel();
+        self.send(&self.write_quota, 0, move |writer| writer.await_decision(entry, waiter)).await?;
+        decision.await.unwrap_or_else(|_| {
+            Err(Error::outcome_unknown("the edge stopped; the entry stays queued"))
+        })
+    }
+
+    pub async fn dismiss(
+        &self,
+        entry: Option<u64>,
+        retry: bool,
+        request: Option<RequestId>,
+    ) -> Result<u64> {
+        self.call(0, move |writer| {
+            writer.replica.dismiss(entry, retry, request.as_ref(), || writer.platform.random())
+        })
+        .await
+    }
+
+    pub fn stop(&self) {
+        self.tasks.send(None).ok();
+    }
+
+    /// Resolves once the files are closed.
+    pub async fn stopped(&self) -> Result<()> {
+        let outcome = self
+            .outcome
+            .clone()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone());
+        outcome.unwrap_or_else(|| Err(Error::internal("the edge's writer failed on a bug")))
+    }
+}
+
+impl WriterLoop {
+    fn run(&mut self) -> Result<()> {
+        loop {
+            let timeout = self.writer.replica.next_timeout();
+            let first = match self.queue.recv_timeout(timeout.unwrap_or(Duration::MAX)) {
+                Ok(task) => Some(task),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            };
+            if !self.step_from(first)? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs the waiting tasks and syncs once. Returns false if the writer has been asked to stop.
+    pub fn step(&mut self) -> Result<bool> {
+        self.step_from(None)
+    }
+
+    fn step_from(&mut self, first: Option<Task>) -> Result<bool> {
+        for task in first.into_iter().chain(self.queue.try_iter()) {
+            let Some(task) = task else { return self.writer.sync().map(|()| false) };
+            self.writer.run(task)?;
+        }
+        self.writer.sync().map(|()| true)
+    }
+}
