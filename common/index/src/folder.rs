@@ -104,14 +104,8 @@ impl Folder {
                 continue;
             };
             let (live, points) = (points.count() - deleted.count(), Arc::new(points));
-            state.segments.push(Segment {
-                number,
-                points,
-                graph: graph.map(Arc::new),
-                deleted: Arc::new(deleted),
-                live,
-                must_rewrite,
-            });
+            let (graph, deleted) = (graph.map(Arc::new), Arc::new(deleted));
+            state.segments.push(Segment { number, points, graph, deleted, live, must_rewrite });
         }
         if state.segments.len() < segments.len() {
             // A lost segment's number may be used again, and this manifest would misdescribe it.

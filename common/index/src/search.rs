@@ -52,6 +52,12 @@ struct Candidate {
     pending: bool,
 }
 
+/// The queries of one search, and what measures their distances.
+struct Batch {
+    computer: DistanceComputer,
+    rankings: Vec<Ranking>,
+}
+
 /// One query, and its best so far.
 struct Ranking {
     query: Vec<f32>,
@@ -149,14 +155,15 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         computer.deadline = self.deadline;
         let ranking =
             |query: &Vector| Ranking { query: query.components().collect(), best: Vec::new() };
-        let mut rankings: Vec<_> = self.search.queries.iter().map(ranking).collect();
+        let rankings = self.search.queries.iter().map(ranking).collect();
+        let mut batch = Batch { computer, rankings };
         let segments = current.iter().flat_map(|state| &state.segments);
         let points: usize = segments.map(|segment| segment.points.count() as usize).sum();
-        let field_index = self.rank_candidates(points, &mut computer, &mut rankings)?;
+        let field_index = self.rank_candidates(points, &mut batch)?;
         if field_index.is_none() {
             match current.map_or(Ok(None), |state| state.at(self.view))? {
-                Some(state) => self.rank_indexed(&state, &mut computer, &mut rankings)?,
-                None => self.rank_stored(&mut computer, &mut rankings)?,
+                Some(state) => self.rank_indexed(&state, &mut batch)?,
+                None => self.rank_stored(&mut batch)?,
             }
         }
         let mut hits = |ranking: Ranking| {
@@ -165,7 +172,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         Ok(Found {
             position: self.view.position(),
             field_index,
-            hits: rankings.into_iter().map(&mut hits).collect::<Result<_>>()?,
+            hits: batch.rankings.into_iter().map(&mut hits).collect::<Result<_>>()?,
         })
     }
 
@@ -179,12 +186,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
 
     /// Measures every item that passes the filter, if an index of a field finds them to be few of
     /// the `points`. Returns that index's name if it did.
-    fn rank_candidates(
-        &self,
-        points: usize,
-        computer: &mut DistanceComputer,
-        rankings: &mut [Ranking],
-    ) -> Result<Option<String>> {
+    fn rank_candidates(&self, points: usize, batch: &mut Batch) -> Result<Option<String>> {
         let Some(filter) = &self.search.filter else { return Ok(None) };
         let max =
             (points / POINTS_PER_CANDIDATE).clamp(*CANDIDATE_LIMIT.start(), *CANDIDATE_LIMIT.end());
@@ -208,26 +210,18 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 items.push(item);
             }
             if bytes >= limits::PAGE_BYTES {
-                self.rank_items(&std::mem::take(&mut items), computer, rankings)?;
+                self.rank_items(&std::mem::take(&mut items), batch)?;
                 bytes = 0;
             }
         }
-        self.rank_items(&items, computer, rankings).map(|()| used)
+        self.rank_items(&items, batch).map(|()| used)
     }
 
-    fn rank_indexed(
-        &self,
-        state: &State,
-        computer: &mut DistanceComputer,
-        rankings: &mut [Ranking],
-    ) -> Result<()> {
-        state
-            .segments
-            .iter()
-            .try_for_each(|segment| self.rank_segment(segment, computer, rankings))?;
+    fn rank_indexed(&self, state: &State, batch: &mut Batch) -> Result<()> {
+        state.segments.iter().try_for_each(|segment| self.rank_segment(segment, batch))?;
         let head = self.ranges.iter().flat_map(|range| state.head.range(range.clone()));
         let head: Vec<_> = head.map(|(key, head_point)| head_point.point(key)).collect();
-        self.rank_points(&head, computer, rankings, |at| {
+        self.rank_points(&head, batch, |at| {
             Ok(self.is_eligible(head[at].key, head[at].meta)?.then_some(false))
         })?;
         let mut pending = Vec::new();
@@ -238,15 +232,10 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 pending.push(item);
             }
         }
-        self.rank_items(&pending, computer, rankings)
+        self.rank_items(&pending, batch)
     }
 
-    fn rank_segment(
-        &self,
-        segment: &Segment,
-        computer: &mut DistanceComputer,
-        rankings: &mut [Ranking],
-    ) -> Result<()> {
+    fn rank_segment(&self, segment: &Segment, batch: &mut Batch) -> Result<()> {
         let (points, ranges) =
             (&*segment.points, Vec::from_iter(self.ranges.iter().map(|it| segment.within(it))));
         let graph = segment.graph.as_deref().filter(|_| !self.search.exact);
@@ -265,27 +254,27 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             let result = self.is_eligible(points.key(point), points.meta(point))?;
             Ok(*cache.entry(point).or_insert(result))
         };
-        for ranking in rankings {
+        for ranking in &mut batch.rankings {
             self.check_time()?;
             let candidate = |(distance, point)| {
                 let key = Bytes::copy_from_slice(points.key(point));
                 Candidate { distance, key, meta: points.meta(point), pending: false }
             };
-            let found = nearest.find(computer, &ranking.query, &mut passes)?;
+            let found = nearest.find(&mut batch.computer, &ranking.query, &mut passes)?;
             ranking.add(self.k(), found.into_iter().map(candidate));
         }
         Ok(())
     }
 
     /// Scans every item, a page at a time, when no index can be brought up to the view.
-    fn rank_stored(&self, computer: &mut DistanceComputer, rankings: &mut [Ranking]) -> Result<()> {
+    fn rank_stored(&self, batch: &mut Batch) -> Result<()> {
         for scope in self.scopes.iter() {
             let mut rest =
                 Some(Query { filter: self.search.filter.clone(), ..Query::scope(scope.clone()) });
             while let Some(query) = rest {
                 self.check_time()?;
                 let page = self.reader.page(&query, || self.check_time().is_err())?;
-                self.rank_items(&page.items, computer, rankings)?;
+                self.rank_items(&page.items, batch)?;
                 rest = page.next.map(|token| query.resume(token));
             }
         }
@@ -293,12 +282,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     }
 
     /// Ranks items that are known to be eligible, skipping unfit vectors.
-    fn rank_items(
-        &self,
-        items: &[Item],
-        computer: &mut DistanceComputer,
-        rankings: &mut [Ranking],
-    ) -> Result<()> {
+    fn rank_items(&self, items: &[Item], batch: &mut Batch) -> Result<()> {
         let fitting = |item: &Item| -> Option<(Bytes, Arc<HeadPoint>, bool)> {
             let vector = item.vector.as_ref().filter(|vector| self.index.check(vector).is_ok())?;
             Some((
@@ -310,21 +294,20 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         let owned: Vec<_> = items.iter().filter_map(fitting).collect();
         let points: Vec<_> =
             owned.iter().map(|(key, head_point, _)| head_point.point(key)).collect();
-        self.rank_points(&points, computer, rankings, |at| Ok(Some(owned[at].2)))
+        self.rank_points(&points, batch, |at| Ok(Some(owned[at].2)))
     }
 
     /// `classify` returns `None` for a point to skip, and otherwise whether it is a pending write.
     fn rank_points(
         &self,
         points: &[Point],
-        computer: &mut DistanceComputer,
-        rankings: &mut [Ranking],
+        batch: &mut Batch,
         classify: impl Fn(usize) -> Result<Option<bool>>,
     ) -> Result<()> {
         let mut distances = Vec::new();
-        for ranking in rankings.iter_mut().filter(|_| !points.is_empty()) {
+        for ranking in batch.rankings.iter_mut().filter(|_| !points.is_empty()) {
             self.check_time()?;
-            computer.measure(
+            batch.computer.measure(
                 &ranking.query,
                 points.iter().map(|point| point.vector),
                 &mut distances,

@@ -10,22 +10,9 @@ use jiff::tz::Offset;
 
 use crate::text::is_digits;
 
-const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-];
-const WEEKDAYS: [&str; 7] =
-    ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+const MONTHS: &str =
+    "january february march april may june july august september october november december";
+const WEEKDAYS: &str = "monday tuesday wednesday thursday friday saturday sunday";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum DateOrder {
@@ -69,7 +56,7 @@ impl<'a> DateParts<'a> {
         };
         let words = date.split([' ', '\u{a0}', '/', '-', '.', ',', '年', '月', '日']).chain(year);
         let is_noise =
-            |word: &&str| word.is_empty() || *word == "at" || named(&WEEKDAYS, word).is_some();
+            |word: &&str| word.is_empty() || *word == "at" || named(WEEKDAYS, word).is_some();
         let words: Vec<_> = words.filter(|word| !is_noise(word)).map(without_ordinal).collect();
         let (numbers, orders) = possible_orders(words.try_into().ok()?, date)?;
         Some(Self { numbers, orders, time, zone: zone(zone_text.trim())? })
@@ -97,7 +84,7 @@ impl<'a> DateParts<'a> {
             (2, year) => 2000 + year,
             _ => return None,
         };
-        let month = named(&MONTHS, month).map_or_else(|| number(month), |at| Some(at as i8 + 1))?;
+        let month = named(MONTHS, month).map_or_else(|| number(month), |at| Some(at as i8 + 1))?;
         Date::new(year, month, number(day)?).ok()
     }
 }
@@ -181,10 +168,10 @@ fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
 }
 
 /// Finds a name by three or more of its first letters.
-fn named(names: &[&str], word: &str) -> Option<usize> {
+fn named(names: &str, word: &str) -> Option<usize> {
     let starts =
-        |name: &&str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
-    names.iter().position(starts).filter(|_| word.len() >= 3)
+        |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
+    names.split(' ').position(starts).filter(|_| word.len() >= 3)
 }
 
 fn without_ordinal(word: &str) -> &str {

@@ -46,7 +46,7 @@ impl Header {
     pub fn read(text: &mut TextWindow, options: &Options, notify: &Notify) -> Result<Self> {
         let declared = declared_delimiter(text)?;
         let delimiters = options.delimiter.or(declared).map_or(DELIMITERS.into(), |one| vec![one]);
-        let (charset, first_line) = (text.charset(), text.line());
+        let (charset, first_line) = (text.charset, text.line());
         let start = text.peek(SEARCH_BYTES)?;
         let candidate = |delimiter| {
             Candidate::of(

@@ -1,10 +1,11 @@
 //! The file as a stream of UTF-8 text that can be read several times.
 //!
-//! - [`Source`] holds the stored bytes. A pipe is copied to a temporary file as it is first read.
-//!   For a regular file the length is fixed on opening, so rows appended later cannot escape the
-//!   checks.
-//! - [`Decoded`] is one pass over a source, with gzip unpacked and the encoding converted.
-//! - [`TextWindow`] buffers that pass so that a parser can look ahead, and counts lines.
+//! A [`Source`] holds the stored bytes. A pipe is copied to a temporary file as it is first read.
+//! For a regular file the length is fixed on opening, so rows appended later cannot escape the
+//! checks.
+//!
+//! A [`TextWindow`] is one pass over a source. It unpacks gzip, converts the encoding, counts
+//! lines, and buffers the text so that a parser can look ahead.
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
@@ -117,48 +118,6 @@ impl Read for SourceReader {
     }
 }
 
-pub struct Decoded {
-    text: Box<dyn Read>,
-    file_bytes: Rc<Cell<u64>>,
-    pub charset: Charset,
-}
-
-impl Decoded {
-    pub fn open(source: &Source, named: Option<&'static Encoding>) -> Result<Self> {
-        let file_bytes = Rc::default();
-        let mut bytes: Box<dyn Read> =
-            Box::new(SourceReader { source: source.clone(), offset: Rc::clone(&file_bytes) });
-        let mut start = read_chunk(&mut bytes)?;
-        if start.starts_with(GZIP) {
-            bytes = Box::new(MultiGzDecoder::new(Cursor::new(start).chain(bytes)));
-            start = read_chunk(&mut bytes)?;
-        }
-        if let Some((_, what)) =
-            UNSUPPORTED_FORMATS.iter().find(|(magic, _)| start.starts_with(magic))
-        {
-            return Err(Error::invalid(format!("the file is {what}")));
-        }
-        let charset = Charset::of(&start, named)?;
-        Ok(Self {
-            text: Box::new(charset.reader(Cursor::new(start).chain(bytes))),
-            file_bytes,
-            charset,
-        })
-    }
-
-    /// How much of the file, as it is stored, has been read.
-    pub fn file_bytes(&self) -> u64 {
-        self.file_bytes.get()
-    }
-
-    /// Appends some more of the text, and returns whether any may follow.
-    pub fn read(&mut self, out: &mut BytesMut) -> Result<bool> {
-        let chunk = read_chunk(&mut self.text)?;
-        out.extend_from_slice(&chunk);
-        Ok(!chunk.is_empty())
-    }
-}
-
 fn read_chunk(source: &mut impl Read) -> Result<Vec<u8>> {
     let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
     source.take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(|cause| {
@@ -185,7 +144,10 @@ pub struct Origin {
 const MIN_SHARED_BYTES: usize = 1 << 20;
 
 pub struct TextWindow {
-    source: Decoded,
+    decoded: Box<dyn Read>,
+    pub charset: Charset,
+    /// How much of the file, as it is stored, has been read.
+    file_bytes: Rc<Cell<u64>>,
     window: BytesMut,
     ended: bool,
     /// How many bytes of text have been consumed.
@@ -195,29 +157,36 @@ pub struct TextWindow {
 }
 
 impl TextWindow {
-    pub fn new(source: Decoded) -> Self {
-        Self {
-            source,
-            window: BytesMut::new(),
-            ended: false,
-            passed: 0,
-            line: 1,
-            after_return: false,
+    pub fn open(source: &Source, named: Option<&'static Encoding>) -> Result<Self> {
+        let file_bytes = Rc::default();
+        let mut bytes: Box<dyn Read> =
+            Box::new(SourceReader { source: source.clone(), offset: Rc::clone(&file_bytes) });
+        let mut start = read_chunk(&mut bytes)?;
+        if start.starts_with(GZIP) {
+            bytes = Box::new(MultiGzDecoder::new(Cursor::new(start).chain(bytes)));
+            start = read_chunk(&mut bytes)?;
         }
+        if let Some((_, what)) =
+            UNSUPPORTED_FORMATS.iter().find(|(magic, _)| start.starts_with(magic))
+        {
+            return Err(Error::invalid(format!("the file is {what}")));
+        }
+        let charset = Charset::of(&start, named)?;
+        let decoded = Box::new(charset.reader(Cursor::new(start).chain(bytes)));
+        let (window, ended, passed, after_return) = Default::default();
+        Ok(Self { decoded, charset, file_bytes, window, ended, passed, line: 1, after_return })
     }
 
     pub fn line(&self) -> u64 {
         self.line
     }
 
-    pub fn charset(&self) -> Charset {
-        self.source.charset
-    }
-
     /// At least `len` bytes of what comes next, or all of it.
     pub fn peek(&mut self, len: usize) -> Result<&[u8]> {
         while self.window.len() < len && !self.ended {
-            self.ended = !self.source.read(&mut self.window)?;
+            let chunk = read_chunk(&mut self.decoded)?;
+            self.window.extend_from_slice(&chunk);
+            self.ended = chunk.is_empty();
         }
         Ok(&self.window)
     }
@@ -252,7 +221,7 @@ impl TextWindow {
         let text =
             if len < MIN_SHARED_BYTES { Bytes::copy_from_slice(&text) } else { text.freeze() };
         let share = self.passed as f64 / (self.passed + self.window.len() as u64) as f64;
-        Origin { line, end: (share * self.source.file_bytes() as f64) as u64, text }
+        Origin { line, end: (share * self.file_bytes.get() as f64) as u64, text }
     }
 
     pub fn skip(&mut self, len: usize) {

@@ -7,7 +7,6 @@ use foreshore_json::fields::fault;
 use foreshore_model::{Error, Result, json, limits};
 use serde::de::IgnoredAny;
 
-use crate::encoding::Charset;
 use crate::error::{RowError, at_line};
 use crate::input::TextWindow;
 use crate::row::{Content, Row};
@@ -20,7 +19,7 @@ const RECOVERY_BYTES: usize = 16 << 20;
 const COMMENTS: [&[u8]; 3] = [b"//", b"#", FENCE];
 
 pub struct JsonRows {
-    text: TextWindow,
+    pub text: TextWindow,
     /// The line on which the array that is being read opened.
     array: Option<u64>,
     /// A row has stood outside any array, so a `[` is a row too.
@@ -48,10 +47,6 @@ fn is_comment(line: &[u8]) -> bool {
 impl JsonRows {
     pub fn new(text: TextWindow) -> Self {
         Self { text, array: None, bare_rows: false }
-    }
-
-    pub fn charset(&self) -> Charset {
-        self.text.charset()
     }
 
     pub fn next(&mut self) -> Result<Option<Row>> {

@@ -5,7 +5,7 @@ use foreshore_model::{Error, Mode, Namespace, Op, Result};
 
 use crate::error::{Notify, RowError, at_line, silent};
 use crate::header::{Header, SEARCH_BYTES};
-use crate::input::{Decoded, Origin, Source, TextWindow};
+use crate::input::{Origin, Source, TextWindow};
 use crate::json_rows::{JsonRows, looks_like_json};
 use crate::mapping::Mapping;
 use crate::options::{FileFormat, Options};
@@ -24,7 +24,7 @@ pub enum Rows {
 impl Rows {
     /// Starts a pass over the file.
     pub fn open(source: &Source, options: &Options, notify: &Notify) -> Result<Self> {
-        let mut text = TextWindow::new(Decoded::open(source, options.encoding)?);
+        let mut text = TextWindow::open(source, options.encoding)?;
         text.skip_lines(options.skip_lines)?;
         let start = text.peek(SEARCH_BYTES)?;
         if start.trim_ascii().is_empty() {
@@ -44,8 +44,8 @@ impl Rows {
 
     pub fn next(&mut self) -> Result<Option<Row>> {
         let (row, charset) = match self {
-            Self::Table(table) => (table.next()?, table.charset()),
-            Self::JsonRows(objects) => (objects.next()?, objects.charset()),
+            Self::Table(table) => (table.next()?, table.text.charset),
+            Self::JsonRows(objects) => (objects.next()?, objects.text.charset),
         };
         Ok(row.map(|row| match charset.check(&row.origin.text).err() {
             Some(error) => Row { content: Err(RowError::ambiguous(error.message())), ..row },
@@ -55,7 +55,7 @@ impl Rows {
 
     fn header(&self) -> Option<&Header> {
         match self {
-            Self::Table(table) => Some(table.header()),
+            Self::Table(table) => Some(&table.header),
             Self::JsonRows(_) => None,
         }
     }

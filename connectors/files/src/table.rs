@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use foreshore_model::Result;
 
 use crate::cells::{Cells, Dialect, UNCLOSED};
-use crate::encoding::Charset;
 use crate::error::{Notify, RowError, at_line};
 use crate::header::Header;
 use crate::input::TextWindow;
@@ -30,8 +29,8 @@ fn letters(name: &str) -> impl Iterator<Item = char> {
 }
 
 pub struct Table {
-    text: TextWindow,
-    header: Header,
+    pub text: TextWindow,
+    pub header: Header,
     /// The number of columns up to the last with a title.
     width: usize,
     /// The first of the `--id` columns.
@@ -59,14 +58,6 @@ impl Table {
             header,
             notify,
         })
-    }
-
-    pub fn header(&self) -> &Header {
-        &self.header
-    }
-
-    pub fn charset(&self) -> Charset {
-        self.text.charset()
     }
 
     pub fn next(&mut self) -> Result<Option<Row>> {

@@ -92,14 +92,6 @@ impl Sandbox {
         Component::new(self.clone(), compiled, exports)
     }
 
-    fn ticker(&self) -> &Ticker {
-        &self.0.ticker
-    }
-
-    fn pool(&self) -> &InstancePool {
-        &self.0.pool
-    }
-
     fn new_instance(&self) -> Instance {
         let Shared { limits, journal, .. } = &*self.0;
         Instance::new(self.engine(), limits, Session::new(limits, journal.clone()))
@@ -230,16 +222,9 @@ impl Component {
             config: config.map(Into::into),
             ..Invocation::default()
         };
-        let tick_guard = self.0.sandbox.ticker().start()?;
-        Ok(Measurer::new(self.clone(), self.0.begin(invocation, Access::Vectors), tick_guard))
-    }
-
-    fn exports(&self) -> &Exports {
-        &self.0.exports
-    }
-
-    fn release(&self, instance: Instance) {
-        self.0.sandbox.pool().put(self.0.number, instance);
+        let tick_guard = self.0.sandbox.0.ticker.start()?;
+        let instance = Some(self.0.begin(invocation, Access::Vectors));
+        Ok(Measurer { component: self.clone(), instance, failure: None, _tick_guard: tick_guard })
     }
 
     /// Checks that the call can be made, and returns its argument as text.
@@ -277,14 +262,14 @@ impl Compiled {
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
     ) -> wasmtime::Result<V> {
         let (mut instance, _tick_guard) =
-            (self.sandbox.new_instance(), self.sandbox.ticker().start()?);
+            (self.sandbox.new_instance(), self.sandbox.0.ticker.start()?);
         instance.session().begin(Invocation { config, ..Invocation::default() }, Access::None);
         instance.run(&self.exports, "", enter)?.map_err(wasmtime::Error::msg)
     }
 
     /// Starts a session, in a pooled instance if there is one for this caller.
     fn begin(&self, invocation: Invocation, access: Access) -> Instance {
-        let warm = self.sandbox.pool().take(self.number, &invocation);
+        let warm = self.sandbox.0.pool.take(self.number, &invocation);
         let mut instance = warm.unwrap_or_else(|| self.sandbox.new_instance());
         instance.session().begin(invocation, access);
         instance
@@ -299,18 +284,18 @@ impl Compiled {
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
     ) -> (Result<V>, T) {
         let mut instance = self.begin(invocation, access);
-        let outcome = self.sandbox.ticker().start().map_err(Into::into).and_then(|_tick_guard| {
+        let outcome = self.sandbox.0.ticker.start().map_err(Into::into).and_then(|_tick_guard| {
             instance.run(&self.exports, task, enter)?.map_err(wasmtime::Error::msg)
         });
         let finished = finish_call(outcome, instance.session());
-        self.sandbox.pool().put(self.number, instance);
+        self.sandbox.0.pool.put(self.number, instance);
         finished
     }
 }
 
 impl Drop for Compiled {
     fn drop(&mut self) {
-        self.sandbox.pool().evict_component(self.number);
+        self.sandbox.0.pool.evict_component(self.number);
     }
 }
 
@@ -403,10 +388,6 @@ pub struct Measurer {
 }
 
 impl Measurer {
-    fn new(component: Component, instance: Instance, tick_guard: TickGuard) -> Self {
-        Self { component, instance: Some(instance), failure: None, _tick_guard: tick_guard }
-    }
-
     /// Replaces `out` with the distance from `query` to each of the vectors that lie end to end in
     /// `points`. None is NaN.
     pub fn distances(&mut self, query: &[f32], points: &[f32], out: &mut Vec<f32>) -> Result<()> {
@@ -417,7 +398,7 @@ impl Measurer {
         out.clear();
         let batch = BATCH_COMPONENTS.next_multiple_of(query.len());
         let mut measure = |points: &[f32]| {
-            let returned = instance.run_inline(self.component.exports(), |metric, store| {
+            let returned = instance.run_inline(&self.component.0.exports, |metric, store| {
                 metric.distances(store, query, points)
             });
             let distances = returned?.map_err(wasmtime::Error::msg)?;
@@ -441,7 +422,8 @@ impl Drop for Measurer {
     fn drop(&mut self) {
         if let Some(mut instance) = self.instance.take() {
             instance.session().end::<()>(self.failure.take());
-            self.component.release(instance);
+            let Compiled { sandbox, number, .. } = &*self.component.0;
+            sandbox.0.pool.put(*number, instance);
         }
     }
 }
