@@ -60,7 +60,7 @@ pub mod machines {
     pub use crate::group::duties::delayed::{due_call, fire_writes};
     pub use crate::group::duties::leader::Leader;
     pub use crate::group::duties::sinks::{Endpoint, WebhookMessage, run_sink};
-    pub use crate::group::duties::sweeper::retire_events;
+    pub use crate::group::duties::sweeper::delete_overdue_events;
     pub use crate::group::raft::not_leading;
     pub use crate::group::requests::admin::apply as administer;
     pub use crate::group::requests::calls::PendingCall;
@@ -141,8 +141,8 @@ impl Core {
     }
 
     /// For serving another protocol. Whoever holds it must let go before [`Core::shutdown`].
-    pub fn door(&self) -> Arc<dyn DynService> {
-        self.server.door()
+    pub fn service(&self) -> Arc<dyn DynService> {
+        self.server.service()
     }
 
     /// Resolves, with the cause, if the core cannot go on and must be shut down.

@@ -66,7 +66,7 @@ pub(crate) fn become_only_core(mut data: Offline, own: &Member, clock: &Clock) -
     let mut sequencer = Sequencer::begin(view, new_epoch(), clock.now())?;
     let voided_tickets = sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
         others.iter().try_for_each(|core| retire(txn, core))?;
-        txn.owe_sinks_a_gap()?;
+        txn.schedule_gap_messages()?;
         txn.set_entry(Entry::Member(&own.name), own)?;
         void_tickets(txn)
     })?;

@@ -32,7 +32,7 @@ impl StartBlock {
             Self::Recovering => {
                 Error::invalid("`recover` did not finish on this folder; run it again")
             }
-            Self::ShutOut => cluster::shut_out(),
+            Self::ShutOut => cluster::core_removed_error(),
         }
     }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
+use foreshore_edge_replica::Time;
 use foreshore_model::Timestamp;
-use foreshore_replica::Time;
 
 use crate::platform::Platform;
 

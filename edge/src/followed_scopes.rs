@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use foreshore_edge_replica::{pack, unpack};
 use foreshore_model::{Grant, Result, Scopes};
-use foreshore_replica::{pack, unpack};
 use foreshore_storage::{read_if_there, write_atomically};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;

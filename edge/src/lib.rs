@@ -1,6 +1,6 @@
 //! The Foreshore edge: a live copy of some scopes, which reads and takes writes with the network down.
 //!
-//! The replication logic is the state machine in `foreshore-replica`. This crate is its native
+//! The replication logic is the state machine in `foreshore-edge-replica`. This crate is its native
 //! driver: it supplies redb files, a clock, threads and a QUIC connection, and serves requests.
 //!
 //! ```text
@@ -55,7 +55,7 @@ pub use self::options::EdgeOptions;
 /// The writer and its platform, which the simulation runs on a simulated disk. No stable API.
 #[doc(hidden)]
 pub mod machines {
-    pub use foreshore_replica::Decision;
+    pub use foreshore_edge_replica::Decision;
 
     pub use crate::platform::{NewFile, Platform, Work};
     pub use crate::writer::{WriterHandle, WriterLoop};
@@ -163,8 +163,8 @@ impl Edge {
     }
 
     /// For serving another protocol, if the edge serves at all.
-    pub fn door(&self) -> Option<Arc<dyn DynService>> {
-        self.server.as_ref().map(Server::door)
+    pub fn service(&self) -> Option<Arc<dyn DynService>> {
+        self.server.as_ref().map(Server::service)
     }
 
     /// The core's time, as well as the edge knows it.

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use foreshore_edge_replica::{FORKED, Queued, SyncStatus, rows_after};
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::plugin::Inquiry;
@@ -20,7 +21,6 @@ use foreshore_model::{
 };
 use foreshore_net::{Client, Listener, Roaming};
 use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request};
-use foreshore_replica::{FORKED, Queued, SyncStatus, rows_after};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;

@@ -9,8 +9,8 @@ use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
+use foreshore_edge_replica::Background;
 use foreshore_model::{Error, Result, Timestamp};
-use foreshore_replica::Background;
 use foreshore_storage::SyncMark;
 use redb::backends::FileBackend;
 use redb::{Database, DatabaseError, StorageBackend};

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, fs};
 
+use foreshore_edge_replica::{Background, ReplicaSnapshot, Storage};
 use foreshore_model::{Error, Position, Result};
-use foreshore_replica::{Background, ReplicaSnapshot, Storage};
 use foreshore_state::{Edit, Store};
 
 use crate::options::Memory;

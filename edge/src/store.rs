@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use foreshore_edge_replica::{pack, unpack};
 use foreshore_model::{Error, Result};
-use foreshore_replica::{pack, unpack};
 use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, meta_key};
 use foreshore_storage::SyncMark;
 use redb::{
@@ -321,7 +321,7 @@ mod tests {
 
     #[test]
     fn redb_holds_to_a_btreemap() {
-        foreshore_state::conformance::holds_to_a_btreemap(|| {
+        foreshore_state::conformance::assert_store_conforms(|| {
             let dir = tempfile::tempdir().unwrap();
             let path = dir.path().join("rows.redb");
             (RedbStore::open(&Native, &path, 1 << 20, Purpose::State).unwrap(), dir)

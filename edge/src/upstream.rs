@@ -9,12 +9,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Report, Result, Role, Scopes, Status, Timestamp};
 use foreshore_net::{Session, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
-use foreshore_replica::{OutboxBatch, OutboxSender};
 use foreshore_server::Node;
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};

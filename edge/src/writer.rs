@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use foreshore_edge_replica::{
+    CallToQueue, Config, Decision, EdgeReplica, OutboxBatch, OutboxSender, Output, SyncStatus,
+};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{
     CallResult, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes, Write,
-};
-use foreshore_replica::{
-    CallToQueue, Config, Decision, EdgeReplica, OutboxBatch, OutboxSender, Output, SyncStatus,
 };
 use foreshore_server::{Caller, stopping};
 use foreshore_state::{KeyRange, Retention, Row, View};

@@ -48,7 +48,7 @@ pub(crate) async fn serve(
 }
 
 async fn serve_http(io: impl AsyncRead + AsyncWrite + Unpin, port: Arc<PortState>, router: Router) {
-    let own = Connection { budget: Arc::new(port.service.pool().gate()), port: port.clone() };
+    let own = Connection { budget: Arc::new(port.service.pool().budget()), port: port.clone() };
     let router = TowerToHyperService::new(router);
     let answer = service_fn(move |mut request| {
         request.extensions_mut().insert(own.clone());

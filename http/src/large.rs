@@ -24,7 +24,7 @@ pub(crate) async fn receive(http: &mut ApiRequest, ns: &str, id: &str) -> Result
     if buffer.len() <= CHUNK.max {
         return Ok(Value::Inline(buffer.freeze()));
     }
-    stage(http, ns, id, buffer).await.map(Value::Large).map_err(Error::before_the_write)
+    stage(http, ns, id, buffer).await.map(Value::Large).map_err(Error::into_not_written)
 }
 
 async fn stage(
@@ -44,7 +44,7 @@ async fn stage(
     }
     let digest = hasher.finalize().as_bytes().to_vec().into();
     let value = LargeValue { upload, len: hasher.count(), digest };
-    http.timeout += value.time_to_seal();
+    http.timeout += value.verification_time();
     http.send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
         .await?;
     Ok(value)

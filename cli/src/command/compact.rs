@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use foreshore::plugin::{Compaction, Fate, Skipped, Verdict};
+use foreshore::plugin::{Compaction, PolicyAction, Skipped, Verdict};
 use foreshore::{Error, Result};
 use serde_json::{Value, json};
 
@@ -73,9 +73,9 @@ fn list(done: &Compaction) -> Result<()> {
     let mut table = Table::new(&["ID", "KEY", "WOULD"]);
     for Verdict { id, key, fate } in &done.verdicts {
         let fate = match fate {
-            Fate::Drop => b"drop".to_vec(),
-            Fate::Rewrite => b"rewrite".to_vec(),
-            Fate::Summarise(into) => [b"summarise into ", &into[..]].concat(),
+            PolicyAction::Drop => b"drop".to_vec(),
+            PolicyAction::Rewrite => b"rewrite".to_vec(),
+            PolicyAction::Summarise(into) => [b"summarise into ", &into[..]].concat(),
         };
         table.push([id.as_bytes(), key, &fate]);
     }
@@ -90,9 +90,9 @@ fn as_json(ns: &str, dry_run: bool, done: &Compaction) -> Value {
     let item = |Verdict { id, key, fate }: &Verdict| {
         let key = escape(key, &[]);
         match fate {
-            Fate::Drop => json!({"id": id, "key": key, "would": "drop"}),
-            Fate::Rewrite => json!({"id": id, "key": key, "would": "rewrite"}),
-            Fate::Summarise(into) => {
+            PolicyAction::Drop => json!({"id": id, "key": key, "would": "drop"}),
+            PolicyAction::Rewrite => json!({"id": id, "key": key, "would": "rewrite"}),
+            PolicyAction::Summarise(into) => {
                 json!({"id": id, "key": key, "would": "summarise", "into": escape(into, &[])})
             }
         }

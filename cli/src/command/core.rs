@@ -61,7 +61,7 @@ impl Running for Core {
     }
 
     fn service(&self) -> Arc<dyn DynService> {
-        Core::door(self)
+        Core::service(self)
     }
 
     async fn failed(&self) -> Error {

@@ -34,7 +34,7 @@ pub async fn run(session: &Session) -> Result<()> {
     options.listen = Some(ANY_LOOPBACK_PORT);
     let edge = Edge::start(options).await?;
     let port = HttpPort::bind(ANY_LOOPBACK_PORT, None).await?;
-    let (url, http) = (port.url(), port.serve(core.door()));
+    let (url, http) = (port.url(), port.serve(core.service()));
 
     let welcome = if session.json {
         json!({"core": core_dir.to_string_lossy(), "edge": edge_dir.to_string_lossy(), "http": url, "token": token}).to_string()

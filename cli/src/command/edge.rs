@@ -51,7 +51,7 @@ impl Running for Edge {
     }
 
     fn service(&self) -> Arc<dyn DynService> {
-        Edge::door(self).expect("the edge was told to listen")
+        Edge::service(self).expect("the edge was told to listen")
     }
 
     async fn failed(&self) -> Error {

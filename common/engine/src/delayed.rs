@@ -230,7 +230,7 @@ impl<S: Snapshot> Txn<S> {
         task.validate()?;
         let request = task.request_mut().take();
         let key = request.as_ref().map(|id| IdempotencyKey::new(&member.name, id, &(&task, delay)));
-        let stored = self.once(key.as_ref(), |txn| {
+        let stored = self.run_idempotent(key.as_ref(), |txn| {
             txn.check_task(member, &task)?;
             let author = Author { name: member.name.clone(), key: member.key.clone(), chain };
             txn.store_task(author, task, delay).map(|scheduled| packed::row(&scheduled))
@@ -293,7 +293,7 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Removes a part that has run or is cancelled.
-    pub fn vacate(&mut self, slot: &Slot) -> Result<()> {
+    pub fn remove_delayed(&mut self, slot: &Slot) -> Result<()> {
         self.set_row(slot.0.clone(), None)?;
         self.set_row(slot.part_key(), None)
     }
@@ -317,7 +317,7 @@ impl<S: Snapshot> Txn<S> {
                 "nothing of yours is delayed as {id}; it may have run or been cancelled"
             )));
         }
-        slots.iter().try_for_each(|slot| self.vacate(slot)).map(|()| slots.len() as u64)
+        slots.iter().try_for_each(|slot| self.remove_delayed(slot)).map(|()| slots.len() as u64)
     }
 }
 

@@ -126,7 +126,7 @@ impl<S: Snapshot> Txn<S> {
 
     /// Runs `change` and stores the value that it returns. For a repeat, returns the stored value
     /// instead.
-    pub fn once(
+    pub fn run_idempotent(
         &mut self,
         key: Option<&IdempotencyKey>,
         change: impl FnOnce(&mut Self) -> Result<Bytes>,

@@ -80,7 +80,7 @@ impl<S: Snapshot> Txn<S> {
             Table::Upload,
             Table::Chunk,
             Table::Range,
-            Table::Ahead,
+            Table::FutureStamp,
             Table::Field,
             Table::TombstoneIndex,
         ]

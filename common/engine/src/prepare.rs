@@ -122,7 +122,7 @@ fn latest_overwritten<S: Snapshot>(
     };
     // Scanning the range would not take constant time. Only items stamped in the future can beat
     // the clock, and each record stores the latest such stamp.
-    let ahead = reader.snapshot.get(&keys::scoped(Table::Ahead, ns, &delete.id, &[]))?;
+    let ahead = reader.snapshot.get(&keys::scoped(Table::FutureStamp, ns, &delete.id, &[]))?;
     let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
     Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)))
 }

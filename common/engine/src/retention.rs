@@ -72,7 +72,7 @@ pub fn overdue<S: Snapshot>(
 
 impl<S: Snapshot> Txn<S> {
     /// Deletes these ranges, as far as the namespace's current retention allows.
-    pub fn retire_events(&mut self, ns: &str, overdue: &[Overdue]) -> Result<()> {
+    pub fn delete_overdue_events(&mut self, ns: &str, overdue: &[Overdue]) -> Result<()> {
         let catalog = self.catalog().clone();
         let ns = catalog.find_namespace(ns);
         let Some((ns, retention)) = ns.and_then(|ns| Some((ns, ns.rules.retention?))) else {

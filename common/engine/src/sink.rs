@@ -165,7 +165,7 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Makes every sink send a gap message, after a restore or a recovery.
-    pub fn owe_sinks_a_gap(&mut self) -> Result<()> {
+    pub fn schedule_gap_messages(&mut self) -> Result<()> {
         self.catalog().clone().sinks.values().try_for_each(|sink| {
             self.update_sink(sink, |_, progress| {
                 progress.owes_gap = true;

@@ -36,7 +36,7 @@ struct Upload {
 impl Upload {
     fn new(record: &[u8], id: UploadId) -> Self {
         let chunks = keys::upload(record, id);
-        Self { state: Table::Upload.twin(&chunks), chunks }
+        Self { state: Table::Upload.rekey(&chunks), chunks }
     }
 
     fn for_item(key: &[u8], value: &LargeValue) -> Result<Self> {
@@ -93,7 +93,7 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Marks an upload as finished. It must have passed [`check_upload`] in namespace `ns`.
-    pub fn seal(&mut self, ns: &Namespace, id: &str, value: LargeValue) -> Result<()> {
+    pub fn finish_upload(&mut self, ns: &Namespace, id: &str, value: LargeValue) -> Result<()> {
         let upload = Upload::new(&keys::item(ns, id, &[]), value.upload);
         let state = upload.state(&self.rows)?.ok_or_else(gone)?;
         self.renew_upload(&upload, Some(state), Some(value))

@@ -171,7 +171,7 @@ impl<S: Snapshot> Txn<S> {
         id: &str,
         stamp: Timestamp,
     ) -> Result<()> {
-        let key = keys::scoped(Table::Ahead, ns, id, &[]);
+        let key = keys::scoped(Table::FutureStamp, ns, id, &[]);
         let known = self.rows.get(&key)?.map(Timestamp::from_bytes).transpose()?;
         if known >= Some(stamp) {
             return Ok(());

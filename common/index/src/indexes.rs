@@ -69,7 +69,7 @@ impl<S: Snapshot> Indexes<S> {
     /// metric has changed keeps its old worker until the new one has caught up.
     ///
     /// Returns the workers, and whether any is waiting to be replaced.
-    pub fn arrange(&self, view: &View<S>) -> (Vec<Arc<Worker>>, bool) {
+    pub fn reconcile(&self, view: &View<S>) -> (Vec<Arc<Worker>>, bool) {
         let (before, mut after, mut is_replacing) =
             (self.workers.lock().clone(), Vec::new(), false);
         let spec = |(ns, index)| Spec::new(view.catalog(), ns, index).ok();

@@ -100,7 +100,7 @@ pub struct Aggregated {
 
 /// The running state of an aggregate.
 #[doc(hidden)]
-pub struct Tally {
+pub struct Aggregator {
     statistic: Statistic,
     field: Option<FieldPath>,
     matched: u64,
@@ -142,7 +142,7 @@ struct Sum {
 }
 
 #[doc(hidden)]
-impl Tally {
+impl Aggregator {
     pub fn new(aggregate: &Aggregate) -> Self {
         let itself = || "$".parse().expect("it is a path");
         Self {
@@ -396,7 +396,7 @@ mod tests {
     /// Of items whose ids count from 0, and whose field `a` has these values.
     fn of(statistic: &str, field: &str, values: &[&str]) -> Result<String> {
         let (query, field) = (Query::record("n", "i"), Some(field.parse()?));
-        let mut tally = Tally::new(&Aggregate::new(query, statistic.parse()?, field));
+        let mut tally = Aggregator::new(&Aggregate::new(query, statistic.parse()?, field));
         for (id, value) in values.iter().enumerate() {
             let (id, value) = (id.to_string(), format!(r#"{{"a": {value}}}"#).into());
             tally.add(&Item { id, value, ..Item::default() })?;

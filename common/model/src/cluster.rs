@@ -117,7 +117,7 @@ pub struct Join {
 }
 
 /// The error for a core that has been removed from the cluster or replaced.
-pub fn shut_out() -> Error {
+pub fn core_removed_error() -> Error {
     Error::denied(
         "this core is no longer in the cluster: it was removed, or another was recovered or \
          restored in its place; join again with a new ticket and an empty folder",

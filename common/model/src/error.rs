@@ -125,7 +125,7 @@ impl Error {
     /// `Unavailable`, because the write itself was never sent.
     #[doc(hidden)]
     #[must_use]
-    pub fn before_the_write(self) -> Self {
+    pub fn into_not_written(self) -> Self {
         if self.is_transient() { Self::unavailable(self.message) } else { self }
     }
 

@@ -132,7 +132,7 @@ impl LargeValue {
     }
 
     /// The time to add to a request's timeout while the core checks the whole value.
-    pub fn time_to_seal(&self) -> Duration {
+    pub fn verification_time(&self) -> Duration {
         Duration::from_millis(200) * self.chunk_count()
     }
 }

@@ -56,7 +56,7 @@ mod watch;
 mod write;
 
 #[doc(hidden)]
-pub use aggregate::Tally;
+pub use aggregate::Aggregator;
 pub use aggregate::{Aggregate, Aggregated, Statistic};
 pub use call::{Call, CallOrigin, CallResult, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::compaction::{Compaction, Decision, Fate, Skipped, Verdict};
+pub use self::compaction::{Compaction, Decision, PolicyAction, Skipped, Verdict};
 use crate::units::format_duration;
 use crate::{Error, Result, Scopes, Timestamp};
 

@@ -74,7 +74,7 @@ impl Pool {
         self.waits.load(Relaxed)
     }
 
-    pub fn gate(&self) -> ConnectionBudget {
+    pub fn budget(&self) -> ConnectionBudget {
         ConnectionBudget {
             allowance: Arc::new(Semaphore::new(ALLOWANCE)),
             share: Arc::new(Semaphore::new(self.share)),
@@ -150,17 +150,17 @@ mod tests {
 
     use super::*;
 
-    fn flood(gate: &ConnectionBudget) -> Vec<Admitted> {
-        std::iter::from_fn(|| gate.admit(OVERHEAD).now_or_never()).collect()
+    fn flood(budget: &ConnectionBudget) -> Vec<Admitted> {
+        std::iter::from_fn(|| budget.admit(OVERHEAD).now_or_never()).collect()
     }
 
     #[test]
     fn a_reply_that_waits_for_room_lets_no_further_request_in() {
-        let gate = Pool::new(1 << 20).gate();
-        let mut admitted = flood(&gate);
-        let mut waiting = Box::pin(gate.grow(admitted.remove(0), 1 << 20));
+        let budget = Pool::new(1 << 20).budget();
+        let mut admitted = flood(&budget);
+        let mut waiting = Box::pin(budget.grow(admitted.remove(0), 1 << 20));
         assert!(waiting.as_mut().now_or_never().is_none());
-        assert_eq!(flood(&gate).len(), 0);
+        assert_eq!(flood(&budget).len(), 0);
         drop(admitted);
         assert!(waiting.now_or_never().is_some());
     }
@@ -168,13 +168,13 @@ mod tests {
     #[test]
     fn floods_stay_within_the_pool_and_a_polite_client_is_still_admitted() {
         let pool = Pool::new(1 << 20);
-        let gates: Vec<_> = (0..20).map(|_| pool.gate()).collect();
-        let floods: Vec<_> = gates.iter().map(flood).collect();
+        let budgets: Vec<_> = (0..20).map(|_| pool.budget()).collect();
+        let floods: Vec<_> = budgets.iter().map(flood).collect();
         assert_eq!(floods[0].len() * OVERHEAD, (1 << 20) / SHARES + ALLOWANCE);
         let admitted: usize = floods.iter().map(Vec::len).sum();
         assert_eq!(admitted * OVERHEAD, (1 << 20) + 20 * ALLOWANCE);
 
-        let polite = pool.gate();
+        let polite = pool.budget();
         assert_eq!(polite.admit(request_cost(100)).now_or_never().unwrap().lane(), Lane::Light);
         assert!(polite.admit(1 << 20).now_or_never().is_none());
         drop(floods);

@@ -6,7 +6,7 @@ use foreshore_model::{Error, Result};
 use tokio::sync::oneshot;
 
 /// Lowers the priority of this thread, and of those that it starts, for good.
-pub fn give_way() {
+pub fn lower_thread_priority() {
     // Elsewhere it would be the whole process that did.
     #[cfg(target_os = "linux")]
     rustix::process::setpriority_process(None, 19).ok();
@@ -19,7 +19,7 @@ pub async fn in_background<T: Send + 'static>(
 ) -> Result<T> {
     let (done, outcome) = oneshot::channel();
     let started = thread::Builder::new().name(format!("foreshore-{name}")).spawn(move || {
-        give_way();
+        lower_thread_priority();
         done.send(work()).ok();
     });
     started.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;

@@ -136,7 +136,7 @@ impl Caller {
 /// A core that is behind may not have heard of the one that is to bring it up to date.
 fn other_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
     if catalog.cluster.retired_cores.contains(&peer.key) {
-        return Err(cluster::shut_out());
+        return Err(cluster::core_removed_error());
     }
     let Peer { name, role, key } = peer.clone();
     Ok(Arc::new(Member { name, role, grant: Grant::everything(), key, lapses_after: None }))

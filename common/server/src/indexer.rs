@@ -39,7 +39,8 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
     loop {
         let (view, indexes) = (views.borrow_and_update().clone(), node.indexes().clone());
         let (catalog, held) = (view.replica.catalog.clone(), view.held.clone());
-        let Ok((workers, is_replacing)) = blocking(move || Ok(indexes.arrange(&view))).await else {
+        let Ok((workers, is_replacing)) = blocking(move || Ok(indexes.reconcile(&view))).await
+        else {
             return;
         };
         running.retain(|it| workers.iter().any(|worker| Arc::ptr_eq(worker, &it.worker)));

@@ -31,7 +31,7 @@ mod service;
 mod steady_clock;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
-pub use background::{give_way, in_background};
+pub use background::{in_background, lower_thread_priority};
 pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};

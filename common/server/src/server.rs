@@ -36,7 +36,7 @@ pub fn raise_open_file_limit() {
 /// A [`Service`] on the network.
 pub struct Server {
     listener: Arc<Listener>,
-    door: Arc<dyn DynService>,
+    service_handle: Arc<dyn DynService>,
     tasks: Tasks,
 }
 
@@ -59,15 +59,16 @@ impl Server {
         tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
         let pool = Pool::new(bytes_in_flight);
-        let door = Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
+        let service_handle =
+            Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
         let acceptor = Acceptor { service, pool, catalogs, tasks: tasks.clone() };
         tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
-        Self { listener, door, tasks }
+        Self { listener, service_handle, tasks }
     }
 
     /// Whoever holds it must let go before the node is shut down.
-    pub fn door(&self) -> Arc<dyn DynService> {
-        self.door.clone()
+    pub fn service(&self) -> Arc<dyn DynService> {
+        self.service_handle.clone()
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -173,7 +174,7 @@ impl<N: Node> Acceptor<N> {
         let shared = Arc::new(Connection {
             service: self.service.clone(),
             identity,
-            gate: self.pool.gate(),
+            budget: self.pool.budget(),
             compress,
             holds_subtrees,
             quic: connection,

@@ -115,7 +115,8 @@ impl<N: Node> Service<N> {
         {
             node.catch_up_with_leader(deadline).await?;
         }
-        let may_be_new = member(&node.view()).is_err_and(|error| error != cluster::shut_out());
+        let may_be_new =
+            member(&node.view()).is_err_and(|error| error != cluster::core_removed_error());
         if may_be_new && !node.catch_up_with_leader(deadline).await? {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
         }

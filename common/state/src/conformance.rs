@@ -95,7 +95,7 @@ fn assert_same(actual: &impl Snapshot, expected: &MemorySnapshot, ranges: &[KeyR
 
 /// Panics unless stores from `open` behave like a `BTreeMap`, and their snapshots never change. The
 /// second value that `open` returns, such as a temporary folder, outlives the store.
-pub fn holds_to_a_btreemap<S: Store, G>(open: impl Fn() -> (S, G)) {
+pub fn assert_store_conforms<S: Store, G>(open: impl Fn() -> (S, G)) {
     let writes = prop::collection::vec(prop::collection::vec(edit(), 0..12), 1..10);
     let cases = (writes, prop::collection::vec(range(), 12));
     let outcome = TestRunner::new(seeded(48)).run(&cases, |(writes, ranges)| {
@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn an_overlay_over_a_store_holds_to_a_btreemap() {
-        holds_to_a_btreemap(|| (OneWriteBehind::default(), ()));
+        assert_store_conforms(|| (OneWriteBehind::default(), ()));
     }
 
     struct IgnoresDeletes(MemoryStore);
@@ -174,6 +174,6 @@ mod tests {
     #[test]
     #[should_panic(expected = "minimal failing input")]
     fn the_suite_catches_a_store_that_ignores_deletes() {
-        holds_to_a_btreemap(|| (IgnoresDeletes(MemoryStore::default()), ()));
+        assert_store_conforms(|| (IgnoresDeletes(MemoryStore::default()), ()));
     }
 }

@@ -27,7 +27,7 @@ pub enum Table {
     /// Range tombstones, under the key at which they end.
     Range = 3,
     /// For a record with items stamped in the future, the latest such stamp.
-    Ahead = 4,
+    FutureStamp = 4,
     Chunk = 5,
 
     /// Field index entries. Each is replicated with its item.
@@ -59,7 +59,7 @@ pub enum Table {
 }
 
 impl Table {
-    pub const SCOPED: [Self; 4] = [Self::Item, Self::Range, Self::Ahead, Self::Chunk];
+    pub const SCOPED: [Self; 4] = [Self::Item, Self::Range, Self::FutureStamp, Self::Chunk];
 
     pub fn holds(self, key: &[u8]) -> bool {
         key.first() == Some(&(self as u8))
@@ -78,7 +78,7 @@ impl Table {
     }
 
     /// `key`, with its table replaced by this one.
-    pub fn twin(self, key: &[u8]) -> Bytes {
+    pub fn rekey(self, key: &[u8]) -> Bytes {
         self.key(&key[1..])
     }
 }

@@ -89,7 +89,7 @@ impl<S: Snapshot> Reader<'_, S> {
     }
 
     /// The key range that `page` depends on: a change outside it could not have altered the page.
-    pub fn behind(&self, query: &Query, page: &Page) -> Result<KeyRange> {
+    pub fn read_range(&self, query: &Query, page: &Page) -> Result<KeyRange> {
         let mut range = self.bounds(query)?;
         if query.one_record {
             let ns = self.catalog.namespace(query.scope.ns())?;

@@ -30,7 +30,7 @@ impl Fragment {
     }
 
     pub fn key(&self) -> Bytes {
-        Table::Range.twin(&self.items.end)
+        Table::Range.rekey(&self.items.end)
     }
 
     pub fn row(&self) -> Bytes {
@@ -39,7 +39,7 @@ impl Fragment {
 
     pub fn from_row((key, row): Row) -> Result<Self> {
         let (start, timestamp) = Decode::from_bytes(row)?;
-        Ok(Self { items: start..Table::Item.twin(&key), timestamp })
+        Ok(Self { items: start..Table::Item.rekey(&key), timestamp })
     }
 
     /// In order, the fragments that end after item key `key` and no later than `bound`.
@@ -53,7 +53,7 @@ impl Fragment {
 }
 
 fn ending_within(after: &[u8], through: &[u8]) -> KeyRange {
-    successor(&Table::Range.twin(after))..successor(&Table::Range.twin(through))
+    successor(&Table::Range.rekey(after))..successor(&Table::Range.rekey(through))
 }
 
 /// Finds the tombstone over each key of a scan, seeking only on leaving a fragment or a gap.
@@ -90,6 +90,6 @@ impl<'a, S: Snapshot> Tombstones<'a, S> {
         }
         let before = ending_within(&self.bounds.start, key);
         let previous = self.snapshot.first(before, Direction::Backward)?;
-        Ok(previous.map_or_else(|| self.bounds.start.clone(), |(end, _)| Table::Item.twin(&end)))
+        Ok(previous.map_or_else(|| self.bounds.start.clone(), |(end, _)| Table::Item.rekey(&end)))
     }
 }

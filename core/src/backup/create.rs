@@ -40,7 +40,7 @@ impl Repository {
         timeout: Duration,
         options: &CreateOptions,
     ) -> Result<Created> {
-        foreshore_server::give_way();
+        foreshore_server::lower_thread_priority();
         let (client, contents) = (Client::for_folder(node)?, self.contents().await?);
         let created = async {
             let channel = client.open_channel(Topic::Backup, timeout).await?;

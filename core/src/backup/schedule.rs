@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Position, Result};
-use foreshore_server::{give_way, in_background};
+use foreshore_server::{in_background, lower_thread_priority};
 use futures::FutureExt;
 use futures::future::{join, pending, select};
 use parking_lot::Mutex;
@@ -98,7 +98,7 @@ pub async fn run_schedule(core: &LocalCore, progress: &Arc<Progress>, schedule: 
     let started =
         tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
             std::thread::Builder::new().name("backup".into()).spawn(move || {
-                give_way();
+                lower_thread_priority();
                 runtime.block_on(
                     select(pin!(join(scheduler.take_backups(), scheduler.archive())), dropped)
                         .map(drop),

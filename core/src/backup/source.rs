@@ -135,7 +135,7 @@ pub enum Source {
 
 impl Source {
     pub async fn over(mut channel: Channel, since: Position) -> Result<(Self, Description)> {
-        let description = channel.ask(&SourceRequest::Describe { since }).await?;
+        let description = channel.request(&SourceRequest::Describe { since }).await?;
         Ok((Self::There(channel.into()), description))
     }
 
@@ -149,7 +149,7 @@ impl Source {
                 return Ok(bytes);
             }
         };
-        let len: usize = channel.ask(&SourceRequest::Read { part, rate }).await?;
+        let len: usize = channel.request(&SourceRequest::Read { part, rate }).await?;
         let mut bytes = Vec::with_capacity(len.min(CHUNK_BYTES as usize));
         while bytes.len() < len {
             let piece: Option<Bytes> = channel.reader.next().await?;

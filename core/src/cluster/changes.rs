@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foreshore_engine::Txn;
 use foreshore_model::catalog::{Cluster, Member};
-use foreshore_model::cluster::{ClusterChange, Join, shut_out};
+use foreshore_model::cluster::{ClusterChange, Join, core_removed_error};
 use foreshore_model::{Error, Priority, Result, Role, limits};
 use foreshore_net::Profile;
 use foreshore_protocol::{Context, Reply, Request, Secret};
@@ -67,7 +67,7 @@ impl ClusterState {
             let _changing = self.changing.lock().await;
             self.consensus.confirm_leader().await?;
             if self.group.view().catalog().members.get(name) != Some(&cx.caller.member) {
-                return Err(shut_out());
+                return Err(core_removed_error());
             }
             let membership = self.consensus.membership();
             match membership.find(name) {

@@ -43,8 +43,11 @@ impl ClusterState {
             let (membership, reading) = (self.consensus.membership(), Reading::take());
             let proposed = self.consensus.disk_budget().proposed();
             let health = self.poll_peers(&membership).await;
-            if health.values().any(|it| it.as_ref().is_err_and(|it| *it == cluster::shut_out())) {
-                return cluster::shut_out();
+            if health
+                .values()
+                .any(|it| it.as_ref().is_err_and(|it| *it == cluster::core_removed_error()))
+            {
+                return cluster::core_removed_error();
             }
             self.consensus
                 .disk_budget()

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use foreshore_model::cluster::{ClusterChange, shut_out};
+use foreshore_model::cluster::{ClusterChange, core_removed_error};
 use foreshore_model::{Error, ErrorKind, Position, Result, Role};
 use foreshore_protocol::{Context, Reply, Request, Retry};
 use foreshore_server::{Caller, Lane, RequestContext};
@@ -135,9 +135,9 @@ impl ClusterState {
         match self.clients_for(leader)?.requests.request(request, cx.onward(), cx.time_left()).await
         {
             // Removing this core closes the connection, so the reply may never arrive.
-            Err(error) if error == shut_out() && removes_this_core => Ok(Reply::Done),
+            Err(error) if error == core_removed_error() && removes_this_core => Ok(Reply::Done),
             // This core was removed. The caller was not, and should try another core.
-            Err(error) if error == shut_out() && cx.caller.member.role != Role::Core => {
+            Err(error) if error == core_removed_error() && cx.caller.member.role != Role::Core => {
                 Err(Error::unavailable(error.message()))
             }
             reply => reply,

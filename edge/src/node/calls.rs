@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_edge_replica::CallToQueue;
 use foreshore_engine::IdempotencyKey;
 use foreshore_model::{
     Call, CallOrigin, CallResult, ErrorKind, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
 use foreshore_protocol::{Reply, Request};
-use foreshore_replica::CallToQueue;
 use foreshore_server::{CallLimiter, Node, RequestContext};
 use foreshore_state::View;
 use tokio::time::timeout_at;

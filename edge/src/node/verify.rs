@@ -7,11 +7,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_edge_replica::{changes_between, check_still_holds};
 use foreshore_model::codec::Decode;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
 use foreshore_model::{Error, ErrorKind, Position, Result, Scopes};
 use foreshore_protocol::{Context, Reply, Request};
-use foreshore_replica::{changes_between, check_still_holds};
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for};
 use foreshore_state::keys::Scoped;

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use foreshore_state::conformance::{MemoryStore, holds_to_a_btreemap};
+use foreshore_state::conformance::{MemoryStore, assert_store_conforms};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -19,7 +19,7 @@ fn holds(store: &Cached<MemoryStore>, key: &[u8]) -> bool {
 
 #[test]
 fn a_cached_store_holds_to_a_btreemap() {
-    holds_to_a_btreemap(|| (Cached::new(MemoryStore::default(), BYTES), ()));
+    assert_store_conforms(|| (Cached::new(MemoryStore::default(), BYTES), ()));
 }
 
 #[test]

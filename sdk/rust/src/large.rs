@@ -60,14 +60,14 @@ impl Db {
             .buffer_unordered(CHUNKS_IN_FLIGHT)
             .try_for_each(async |_| Ok(()))
             .await
-            .map_err(Error::before_the_write)?;
+            .map_err(Error::into_not_written)?;
         let digest = Bytes::copy_from_slice(hasher.finalize().as_bytes());
         let value = LargeValue { upload, len: bytes.len() as u64, digest };
-        let patient = self.with_timeout(self.timeout + value.time_to_seal());
+        let patient = self.with_timeout(self.timeout + value.verification_time());
         patient
             .send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
             .await
-            .map_err(Error::before_the_write)?;
+            .map_err(Error::into_not_written)?;
         Ok(Value::Large(value))
     }
 

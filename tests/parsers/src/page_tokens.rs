@@ -87,7 +87,7 @@ fn read_on(mut query: Query) -> Result<(Vec<Item>, Vec<PageToken>)> {
             Err(error) if !tokens.is_empty() => panic!("the node refused its own token: {error}"),
             page => page?,
         };
-        let behind = reader.behind(&query, &page).unwrap();
+        let behind = reader.read_range(&query, &page).unwrap();
         let is_behind = |item: &Item| behind.contains(&keys::item(&stock(), &item.id, &item.key));
         assert!(page.items.iter().all(is_behind), "a function would miss a change to this page");
         items.extend(page.items);

@@ -35,11 +35,11 @@ fn check(input: &[u8]) -> bool {
     let Some(parts) = accepted(Scoped::parse(key), Internal) else { return false };
     let mut ns = stock();
     (ns.name, ns.incarnation) = (parts.ns.into(), parts.incarnation);
-    let twin = Table::Item.twin(key);
+    let rekey = Table::Item.rekey(key);
     match parts.rest {
-        Some(rest) => assert_eq!(keys::item(&ns, &parts.id, rest), twin, "two keys name one item"),
+        Some(rest) => assert_eq!(keys::item(&ns, &parts.id, rest), rekey, "two keys name one item"),
         // Such a key is a bound, and names no item.
-        None => assert!(twin.starts_with(&keys::items(&ns, &parts.id, &[], None).end)),
+        None => assert!(rekey.starts_with(&keys::items(&ns, &parts.id, &[], None).end)),
     }
 
     let stored = (Bytes::copy_from_slice(key), Bytes::copy_from_slice(row));

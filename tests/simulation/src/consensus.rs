@@ -256,19 +256,19 @@ impl World {
 
 /// Consensus as one running voter has it.
 #[derive(Clone)]
-pub struct Seat {
+pub struct SimulatedCore {
     pub world: Rc<World>,
     pub voter: usize,
 }
 
-impl Seat {
+impl SimulatedCore {
     pub fn process<T>(&self, look: impl FnOnce(&mut Process) -> T) -> T {
         let mut cluster = self.world.cluster.borrow_mut();
         look(cluster.voters[self.voter].process.as_mut().expect("its tasks die with it"))
     }
 }
 
-impl Log for Seat {
+impl Log for SimulatedCore {
     type Snapshot = Rows;
 
     fn view(&self) -> Arc<View<Rows>> {

@@ -20,7 +20,7 @@ use foreshore_server::Caller;
 use foreshore_state::Catalog;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::consensus::{Seat, VOTERS};
+use crate::consensus::{SimulatedCore, VOTERS};
 use crate::oracle::Ticket;
 use crate::rows::Rows;
 use crate::scheduler::Host;
@@ -31,7 +31,7 @@ use crate::{duties, sweeper, workload};
 impl World {
     pub fn start_core(self: &Rc<Self>, voter: usize) {
         let jobs = self.cluster.borrow_mut().voters[voter].start();
-        let (host, seat) = (Host::Core(voter), Seat { world: self.clone(), voter });
+        let (host, seat) = (Host::Core(voter), SimulatedCore { world: self.clone(), voter });
         let views = seat.process(|process| process.views.subscribe());
         self.scheduler.spawn(host, self.clone().keep_applying(voter));
         self.scheduler.spawn(host, seat.clone().keep_leading(jobs));
@@ -50,7 +50,7 @@ impl World {
     pub async fn ask_core<T: 'static>(
         self: &Rc<Self>,
         from: Host,
-        answer: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+        answer: impl AsyncFnOnce(SimulatedCore) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
         let leader = self.cluster.borrow().leader;
         let voter = if self.dice.chance(0.6) { leader } else { self.dice.below(VOTERS) };
@@ -61,15 +61,15 @@ impl World {
         self: &Rc<Self>,
         from: Host,
         voter: usize,
-        answer: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+        answer: impl AsyncFnOnce(SimulatedCore) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
-        let answer = async move |world| answer(Seat { world, voter }).await;
+        let answer = async move |world| answer(SimulatedCore { world, voter }).await;
         let answer = self.ask((from, Host::Core(voter)), answer).await;
         answer.inspect_err(|error| assert_ne!(error.kind(), ErrorKind::Internal, "{error}"))
     }
 }
 
-impl Seat {
+impl SimulatedCore {
     async fn keep_leading(self, mut jobs: mpsc::UnboundedReceiver<Job<Rows>>) {
         let Self { world, voter } = &self;
         loop {

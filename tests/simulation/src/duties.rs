@@ -13,14 +13,14 @@ use foreshore_model::{ErrorKind, Position, Result, Timestamp};
 use foreshore_server::Lane;
 use foreshore_state::View;
 
-use crate::consensus::Seat;
+use crate::consensus::SimulatedCore;
 use crate::rows::Rows;
 use crate::setting::SINK;
 
 /// The cause of a post that the endpoint never answered.
 pub const OUTAGE: &str = "post unanswered";
 
-impl Leader for Seat {
+impl Leader for SimulatedCore {
     type Snapshot = Rows;
 
     fn latest(&self) -> Arc<View<Rows>> {
@@ -64,7 +64,7 @@ fn tolerate<T>(outcome: Result<T>) {
     }
 }
 
-pub async fn keep_firing(seat: Seat) {
+pub async fn keep_firing(seat: SimulatedCore) {
     let mut from = Bytes::new();
     loop {
         seat.world.pause(50..400).await;
@@ -78,7 +78,7 @@ pub async fn keep_firing(seat: Seat) {
 }
 
 /// It offers the first few whether or not they are due, which is for the sequencer to say.
-async fn fire_calls(seat: &Seat) -> Result<()> {
+async fn fire_calls(seat: &SimulatedCore) -> Result<()> {
     let slots: Result<Vec<_>> = List::Calls.slots(&seat.view(), Bytes::new()).take(3).collect();
     for slot in slots? {
         if let Some(asked) = due_call(seat, slot).await? {
@@ -88,7 +88,7 @@ async fn fire_calls(seat: &Seat) -> Result<()> {
     Ok(())
 }
 
-impl Endpoint for Seat {
+impl Endpoint for SimulatedCore {
     async fn post(&self, letter: &WebhookMessage) -> Result<(), Failure> {
         let world = &self.world;
         let happens = |chance| !world.is_winding_down.get() && world.dice.chance(chance);
@@ -112,7 +112,7 @@ impl Endpoint for Seat {
     fn report(&self, _: Option<&str>) {}
 }
 
-pub async fn keep_posting(seat: Seat) {
+pub async fn keep_posting(seat: SimulatedCore) {
     let current = || {
         seat.view()
             .catalog()

@@ -11,13 +11,13 @@ use std::time::Duration;
 use foreshore_core::machines::Log;
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{WriterHandle, WriterLoop};
+use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
-use foreshore_replica::{OutboxBatch, OutboxSender};
 use foreshore_server::LogRangeCache;
 
-use crate::consensus::{Seat, VOTERS};
+use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
 use crate::oracle::Witness;
 use crate::scheduler::Host;
@@ -241,7 +241,8 @@ impl Edge {
                 writer.next_batch(&mut sender, max_bytes, sleep).await?;
             let tickets = entries.iter().map(|entry| (self.index, *entry));
             let deliveries: Vec<_> = tickets.zip(deliveries).collect();
-            let deliver = async move |seat: Seat, hops| seat.deliver(hops, deliveries).await;
+            let deliver =
+                async move |seat: SimulatedCore, hops| seat.deliver(hops, deliveries).await;
             match self.ask_core(world, upstream, deliver).await {
                 Ok(decisions) => {
                     world.note(
@@ -256,7 +257,7 @@ impl Edge {
     }
 
     async fn check_clock(&self, world: &Rc<World>, writer: &WriterHandle, upstream: Host) {
-        let time = async |seat: Seat, _| {
+        let time = async |seat: SimulatedCore, _| {
             seat.confirm_leader().await.map(|()| seat.world.core_clock(seat.voter))
         };
         loop {
@@ -273,7 +274,7 @@ impl Edge {
         &self,
         world: &Rc<World>,
         upstream: Host,
-        answer: impl AsyncFnOnce(Seat, Vec<String>) -> Result<T> + Clone + 'static,
+        answer: impl AsyncFnOnce(SimulatedCore, Vec<String>) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
         let name = self.member.name.clone();
         if upstream != THE_RELAY {

@@ -172,7 +172,7 @@ fn crash_core(world: &Rc<World>, voter: usize) {
 fn attempt(world: &Rc<World>, changes: Vec<Admin>) {
     world.spawn(Host::Outside, async |world| {
         for change in changes {
-            let change = async |seat: crate::consensus::Seat| {
+            let change = async |seat: crate::consensus::SimulatedCore| {
                 seat.administer(change, Plugin::default()).await
             };
             for _ in 0..3 {

@@ -10,7 +10,7 @@ use foreshore_server::{Cursor, FeedSubscription, LogRangeCache, has_forked};
 use foreshore_state::{Snapshot, View};
 use tokio::sync::{mpsc, watch};
 
-use crate::consensus::Seat;
+use crate::consensus::SimulatedCore;
 use crate::edges::Edge;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member};
@@ -39,7 +39,7 @@ pub async fn open(
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
-                let (views, log_ranges) = Seat { world, voter }
+                let (views, log_ranges) = SimulatedCore { world, voter }
                     .process(|process| (process.views.subscribe(), process.log_ranges.clone()));
                 feed.run(views, &log_ranges, follow).await
             }
@@ -69,7 +69,7 @@ impl Feed {
         };
         let mut subscription =
             FeedSubscription::new(own, identity(&self.name, Role::Edge), &follow)?;
-        let filter = subscription.cut(&views.borrow())?;
+        let filter = subscription.filter(&views.borrow())?;
         let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
         let reaches = |position| {
             let mut views = views.clone();
@@ -89,7 +89,7 @@ impl Feed {
         loop {
             let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
             if !subscription.is_current(&view) {
-                cursor.retarget(subscription.cut(&view)?);
+                cursor.retarget(subscription.filter(&view)?);
             }
             let mut events = cursor.read_log(&view, log_ranges, |_| 0)?;
             let caught_up = cursor.position() == view.position();

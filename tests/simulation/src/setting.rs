@@ -80,7 +80,8 @@ pub fn events() -> NewNamespace {
 
 /// Makes a change, unless it has been made.
 pub async fn insist(world: &Rc<World>, change: Admin, checked: Plugin) {
-    let change = async move |seat: crate::consensus::Seat| seat.administer(change, checked).await;
+    let change =
+        async move |seat: crate::consensus::SimulatedCore| seat.administer(change, checked).await;
     while world.ask_core(Host::Outside, change.clone()).await.is_err_and(|it| it.is_transient()) {
         world.pause(5..50).await;
     }
@@ -109,7 +110,7 @@ pub async fn found(world: &Rc<World>) {
     let mut sink = NewSink::new(SINK, Scope::new(FACTS, ""), "https://endpoint.invalid");
     (sink.attempts, sink.dead_limit) = (world.dice.pick(&[0, 0, 2]), 3_000);
     insist(world, Admin::CreateSink { sink, key: vec![0; 32].into() }, Plugin::default()).await;
-    let enrol = async |seat: crate::consensus::Seat| {
+    let enrol = async |seat: crate::consensus::SimulatedCore| {
         let edges = EDGES.map(|name| member(name, Role::Edge));
         let mut members = edges.into_iter().chain([member(TILL, Role::Client)]);
         let enrolled = seat.sequence(move |sequencer| {

@@ -2,24 +2,27 @@
 
 use std::sync::Arc;
 
-use foreshore_core::machines::{Log, POLICY, SYSTEM, retire_events};
+use foreshore_core::machines::{Log, POLICY, SYSTEM, delete_overdue_events};
 use foreshore_engine::policy::{CompactionQueue, Round, records_from};
 use foreshore_model::{ErrorKind, Namespace, Priority, Result, Timestamp};
 use foreshore_state::View;
 use parking_lot::Mutex;
 
-use crate::consensus::Seat;
+use crate::consensus::SimulatedCore;
 use crate::rows::Rows;
 use crate::setting::{TRAIL, VISITS};
 
-pub async fn keep_house(seat: Seat) {
+pub async fn keep_house(seat: SimulatedCore) {
     loop {
         seat.world.pause(100..900).await;
         if seat.world.believes_it_leads(seat.voter) {
-            for error in
-                [retire_events(&seat, VISITS).await, sweep(&seat).await, attend(&seat).await]
-                    .into_iter()
-                    .flat_map(Result::err)
+            for error in [
+                delete_overdue_events(&seat, VISITS).await,
+                sweep(&seat).await,
+                attend(&seat).await,
+            ]
+            .into_iter()
+            .flat_map(Result::err)
             {
                 assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
             }
@@ -27,7 +30,7 @@ pub async fn keep_house(seat: Seat) {
     }
 }
 
-async fn sweep(seat: &Seat) -> Result<()> {
+async fn sweep(seat: &SimulatedCore) -> Result<()> {
     let mut purge = seat.world.dice.chance(0.3);
     loop {
         let starts_purge = std::mem::take(&mut purge);
@@ -49,7 +52,7 @@ async fn sweep(seat: &Seat) -> Result<()> {
 }
 
 /// The records that are due, and then one of the walk.
-async fn attend(seat: &Seat) -> Result<()> {
+async fn attend(seat: &SimulatedCore) -> Result<()> {
     let (view, now) = (seat.view(), seat.world.core_clock(seat.voter));
     let ns = view.catalog().namespace(TRAIL)?.clone();
     let agenda = CompactionQueue::of(&ns).expect("it has a policy");
@@ -64,15 +67,16 @@ async fn attend(seat: &Seat) -> Result<()> {
     }
     let (seen, next) = (view.position(), ids.next());
     seat.sequence(move |sequencer| {
-        sequencer
-            .transact(SYSTEM, Priority::Background, |txn| txn.walk_on(&ns, seen, next.as_deref()))
+        sequencer.transact(SYSTEM, Priority::Background, |txn| {
+            txn.advance_walk(&ns, seen, next.as_deref())
+        })
     })
     .await
 }
 
 /// One record to a round, since how many more a round takes on depends on the real clock.
 async fn look_at(
-    seat: &Seat,
+    seat: &SimulatedCore,
     (view, ns): (&Arc<View<Rows>>, &Namespace),
     id: String,
 ) -> Result<()> {
@@ -88,7 +92,7 @@ async fn look_at(
     for step in steps {
         seat.world.pause(0..400).await;
         let taken = seat.sequence(move |sequencer| {
-            sequencer.transact(POLICY, Priority::Background, |txn| txn.take_step(&step))
+            sequencer.transact(POLICY, Priority::Background, |txn| txn.apply_policy_step(&step))
         });
         let stood = taken.await?.iter().all(|stood| *stood);
         seat.world.note(if stood { "policy step taken" } else { "policy step overtaken" }, "");

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use foreshore_core::machines::Log;
 use foreshore_edge::machines::WriterHandle;
+use foreshore_edge_replica::{CallToQueue, rows_after};
 use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
@@ -13,12 +14,11 @@ use foreshore_model::{
     Expiry, Op, Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch,
     Write,
 };
-use foreshore_replica::{CallToQueue, rows_after};
 use foreshore_server::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
 use tokio::sync::watch;
 
-use crate::consensus::Seat;
+use crate::consensus::SimulatedCore;
 use crate::edges::Edge;
 use crate::oracle::Trace;
 use crate::scheduler::Host;
@@ -50,7 +50,7 @@ pub fn start(world: &Rc<World>) {
 /// Repeats a request until it has an answer.
 async fn persist<T: 'static>(
     world: &Rc<World>,
-    request: impl AsyncFnOnce(Seat) -> Result<T> + Clone + 'static,
+    request: impl AsyncFnOnce(SimulatedCore) -> Result<T> + Clone + 'static,
 ) -> Result<T> {
     loop {
         match world.ask_core(Host::Outside, request.clone()).await {
@@ -112,7 +112,7 @@ async fn put_register(
     let put = Put { condition, ..Put::new(REGISTERS, id, unique_value(world)) };
     let asked = world.oracle.lock().will_put(&put);
     let write = Write { request: request_id(world), ..put.clone().into() };
-    let request = async |seat: Seat| seat.write(write).await;
+    let request = async |seat: SimulatedCore| seat.write(write).await;
     let answer = match first_asked {
         Some(voter) => Some(world.ask_voter(Host::Outside, voter, request.clone()).await),
         None => None,
@@ -159,7 +159,7 @@ async fn delay(world: &Rc<World>) {
     let mut must_run = Some(true);
     if world.dice.chance(0.3) {
         world.pause(0..1_000).await;
-        let cancel = async move |seat: Seat| {
+        let cancel = async move |seat: SimulatedCore| {
             seat.as_admin(move |txn, admin| txn.cancel_delayed((admin, &[]), kept.id)).await
         };
         must_run = world.ask_core(Host::Outside, cancel).await.is_ok().then_some(false);
@@ -176,7 +176,7 @@ async fn administer(world: &Rc<World>) {
         1 => Admin::ReplaySink { name: SINK.into() },
         _ => Admin::CreateFieldIndex { ns, field: name.parse().unwrap(), name },
     };
-    let change = async |seat: Seat| seat.administer(change, Default::default()).await;
+    let change = async |seat: SimulatedCore| seat.administer(change, Default::default()).await;
     world.note("catalog changed", world.ask_core(Host::Outside, change).await.is_ok());
 }
 

@@ -190,7 +190,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         page.items.iter().try_for_each(refuse_large)?;
         let expiries = page.items.iter().filter_map(|item| item.expires_at);
         self.run.first_expiry = expiries.fold(self.run.first_expiry, Timestamp::min);
-        self.run.ranges.push(reader.behind(&query, &page)?);
+        self.run.ranges.push(reader.read_range(&query, &page)?);
         Ok(page)
     }
 

@@ -72,7 +72,7 @@ impl<S: Snapshot> Txn<S> {
     ///
     /// The caller must run one round at a time on a namespace, from its view to its last step. If
     /// another round cleared a mark, this one would miss a write.
-    pub fn take_step(&mut self, step: &Step) -> Result<Vec<bool>> {
+    pub fn apply_policy_step(&mut self, step: &Step) -> Result<Vec<bool>> {
         let queue = self.current_queue(&step.ns, step.seen)?;
         // The horizon follows the clock, and must not fall behind the one that the policy was
         // given.
@@ -83,7 +83,12 @@ impl<S: Snapshot> Txn<S> {
 
     /// Records that the walk, in the view at `seen`, has processed the records before id `from`.
     /// None means all of them.
-    pub fn walk_on(&mut self, ns: &Namespace, seen: Position, from: Option<&str>) -> Result<()> {
+    pub fn advance_walk(
+        &mut self,
+        ns: &Namespace,
+        seen: Position,
+        from: Option<&str>,
+    ) -> Result<()> {
         let queue = self.current_queue(ns, seen)?;
         self.set_walk_cursor(queue, from)
     }

@@ -78,7 +78,7 @@ impl Core {
     }
 
     fn take(&mut self, step: &Step) -> bool {
-        self.commit(|txn| txn.take_step(step)).unwrap()[0]
+        self.commit(|txn| txn.apply_policy_step(step)).unwrap()[0]
     }
 
     fn items(&mut self) -> String {
@@ -177,10 +177,10 @@ fn a_step_from_before_a_change_of_policy_or_leader_is_refused() {
     let mut core = Core::new();
     let (step, ns) = (core.decide(drop_a(), true), core.ns());
     core.commit(|txn| txn.set_namespace(ns)).unwrap();
-    assert!(core.commit(|txn| txn.take_step(&step)).is_err());
+    assert!(core.commit(|txn| txn.apply_policy_step(&step)).is_err());
     let step = core.decide(drop_a(), true);
     core.position.epoch = Epoch(2);
-    assert!(core.commit(|txn| txn.take_step(&step)).is_err());
+    assert!(core.commit(|txn| txn.apply_policy_step(&step)).is_err());
     assert_eq!(core.items(), "a=1 b=2");
 }
 

@@ -93,13 +93,13 @@ pub struct Verdict {
     /// The item's key.
     pub key: Bytes,
     /// What the policy decided.
-    pub fate: Fate,
+    pub fate: PolicyAction,
 }
 
 /// What a policy can decide for an item.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Fate {
+pub enum PolicyAction {
     /// It is removed.
     Drop,
     /// Its value is replaced.
@@ -127,10 +127,12 @@ impl Compaction {
     pub fn count(&mut self, id: &str, decision: &Decision) {
         use std::slice::from_ref;
         let (count, keys, fate) = match decision {
-            Decision::Drop { key } => (&mut self.dropped, from_ref(key), Fate::Drop),
-            Decision::Rewrite { key, .. } => (&mut self.rewritten, from_ref(key), Fate::Rewrite),
+            Decision::Drop { key } => (&mut self.dropped, from_ref(key), PolicyAction::Drop),
+            Decision::Rewrite { key, .. } => {
+                (&mut self.rewritten, from_ref(key), PolicyAction::Rewrite)
+            }
             Decision::Summarise { sources, key, .. } => {
-                (&mut self.summarised, &sources[..], Fate::Summarise(key.clone()))
+                (&mut self.summarised, &sources[..], PolicyAction::Summarise(key.clone()))
             }
         };
         *count += keys.len() as u64;

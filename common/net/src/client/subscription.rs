@@ -31,7 +31,7 @@ pub struct Channel {
 
 impl Channel {
     /// Sends one message, and reads its answer.
-    pub async fn ask<T: DeserializeOwned>(&mut self, message: &impl Serialize) -> Result<T> {
+    pub async fn request<T: DeserializeOwned>(&mut self, message: &impl Serialize) -> Result<T> {
         let sent = self.writer.send(message).await;
         // A node that has refused the topic stops reading, and its reason is the better one.
         match self.reader.next::<Result<T>>().await {

@@ -42,8 +42,8 @@ impl<N: Node> Intake<'_, N> {
             },
         };
         limits::REQUEST.check(len)?;
-        let (gate, arrived) = (&self.connection.gate, Instant::now());
-        let admitted = gate.admit(request_cost(len)).await;
+        let (budget, arrived) = (&self.connection.budget, Instant::now());
+        let admitted = budget.admit(request_cost(len)).await;
         let frame = match self.ahead.take().map(|it| *it).or_else(|| self.reader.next_now(len)) {
             Some(frame) => frame?,
             None => match Box::pin(read_body(self.reader, len)).await? {
@@ -55,10 +55,10 @@ impl<N: Node> Intake<'_, N> {
             return Ok(Incoming::End(Some(frame)));
         }
         if let Some(frames) = self.answer_gets(&frame, arrived) {
-            let admitted = gate.grow(admitted, frames.bytes()).await;
+            let admitted = budget.grow(admitted, frames.bytes()).await;
             return Ok(Incoming::Answered(Answer { frames, admitted }));
         }
-        let admitted = gate.grow(admitted, frame.request.rules().reply_bytes).await;
+        let admitted = budget.grow(admitted, frame.request.rules().reply_bytes).await;
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
         Ok(Incoming::Request(frame, deadline, admitted))
     }

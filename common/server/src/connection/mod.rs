@@ -27,7 +27,7 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 pub(crate) struct Connection<N> {
     pub service: Arc<Service<N>>,
     pub identity: Identity,
-    pub gate: ConnectionBudget,
+    pub budget: ConnectionBudget,
     pub compress: bool,
     pub holds_subtrees: bool,
     pub quic: quinn::Connection,

@@ -137,7 +137,7 @@ impl<N: Node> Connection<N> {
     ) -> impl Future<Output = Answer> {
         let mut frames = Frames::new(self.compress);
         push_reply(&mut frames, id, reply);
-        async { Answer { admitted: self.gate.grow(admitted, frames.bytes()).await, frames } }
+        async { Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames } }
     }
 
     fn answer_in_task(

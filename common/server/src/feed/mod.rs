@@ -44,7 +44,7 @@ pub(crate) async fn run<N: Node>(
 ) -> Result<()> {
     let mut subscription = FeedSubscription::new(node.member().clone(), identity.clone(), &follow)?;
     subscription.holds_subtrees = holds_subtrees;
-    let filter = subscription.cut(&node.view())?;
+    let filter = subscription.filter(&node.view())?;
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| {
             error.context("this node is behind the edge, and cannot learn the newest position")
@@ -66,7 +66,7 @@ pub(crate) async fn run<N: Node>(
         let (now, as_of) = (Instant::now(), node.fresh_as_of());
         let view = views.borrow_and_update().clone();
         if !subscription.is_current(&view) {
-            cursor.retarget(subscription.cut(&view)?);
+            cursor.retarget(subscription.filter(&view)?);
         }
         let mut events = cursor
             .read_log(&view, log_ranges, |ranges| node.approximate_bytes(ranges).unwrap_or(0))?;

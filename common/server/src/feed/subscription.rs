@@ -40,7 +40,7 @@ impl FeedSubscription {
     }
 
     /// What the edge should hold: what it wants, may read, and can get here.
-    pub fn cut<S: Snapshot>(&mut self, view: &View<S>) -> Result<ReplicationFilter> {
+    pub fn filter<S: Snapshot>(&mut self, view: &View<S>) -> Result<ReplicationFilter> {
         let held = view
             .held
             .clone()

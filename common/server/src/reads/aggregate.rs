@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use foreshore_model::{Aggregate, Aggregated, Error, Format, Mismatches, Query, Result, Tally};
+use foreshore_model::{
+    Aggregate, Aggregated, Aggregator, Error, Format, Mismatches, Query, Result,
+};
 use foreshore_state::View;
 use tokio::time::Instant;
 
@@ -32,7 +34,7 @@ impl<N: Node> Reads<N> {
                 ns.name
             )));
         }
-        let (mut tally, now, mut index) = (Tally::new(&asked), self.node.now(), None);
+        let (mut tally, now, mut index) = (Aggregator::new(&asked), self.node.now(), None);
         let query = Query { keys_only: !asked.reads_values(), ..asked.query };
         let mismatches = query.filter.as_ref().and_then(Mismatches::of).map(Arc::new);
         let mut passes = Vec::new();

@@ -147,7 +147,7 @@ impl DelayedTasks {
             let key =
                 request.as_ref().map(|request| IdempotencyKey::new(&member.name, request, &id));
             sequencer.transact(&member.name, Priority::Foreground, |txn| {
-                txn.once(key.as_ref(), |txn| {
+                txn.run_idempotent(key.as_ref(), |txn| {
                     txn.cancel_delayed((&member, &chain), id).map(|count| packed::row(&count))
                 })
             })
@@ -262,7 +262,7 @@ fn fire_write<S: Snapshot>(sequencer: &mut Sequencer<S>, slot: &Slot) -> Result<
                     _ => None,
                 });
             let (ops, causes): (Vec<_>, Vec<_>) = refused.unzip();
-            let Some(cause) = causes.into_iter().next() else { return txn.vacate(slot) };
+            let Some(cause) = causes.into_iter().next() else { return txn.remove_delayed(slot) };
             let mut left = part.clone();
             left.task = Task::Write(Write {
                 ops,

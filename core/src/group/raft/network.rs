@@ -132,7 +132,7 @@ impl Peer {
         let asking = async {
             let mut channel = self.open().await?;
             channel.writer.set_priority(1);
-            channel.ask(&self.header(call)).await
+            channel.request(&self.header(call)).await
         };
         asking.await.map_err(unreachable)
     }

@@ -37,7 +37,7 @@ pub async fn send(
     match sending.await {
         Err(own) if !Error::is_transient(&own) => Err(own),
         // A receiver that has stopped reading has answered why.
-        _ => channel.ask(&Piece::End).await.map(|Row(vote)| vote),
+        _ => channel.request(&Piece::End).await.map(|Row(vote)| vote),
     }
 }
 

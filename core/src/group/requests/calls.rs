@@ -128,9 +128,9 @@ impl PendingCall {
         }
         let own = IdempotencyKey::for_call(author, &self.call);
         let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
-            let result = txn.once(own.as_ref(), |txn| run?.commit(txn))?;
+            let result = txn.run_idempotent(own.as_ref(), |txn| run?.commit(txn))?;
             match &queued {
-                Some(queued) => txn.once(Some(queued), |_| Ok(result.value)),
+                Some(queued) => txn.run_idempotent(Some(queued), |_| Ok(result.value)),
                 None => Ok(result),
             }
         });
@@ -155,8 +155,8 @@ impl PendingCall {
             return Ok(Err(Error::not_found("the call has been cancelled")));
         };
         let outcome = sequencer.transact(&self.caller.name, Priority::Foreground, |txn| {
-            let result = txn.once(None, |txn| run?.commit(txn))?;
-            txn.vacate(slot).map(|()| result)
+            let result = txn.run_idempotent(None, |txn| run?.commit(txn))?;
+            txn.remove_delayed(slot).map(|()| result)
         });
         if let Err(cause) = &outcome {
             sequencer.fail_task(slot, part, cause.clone())?;

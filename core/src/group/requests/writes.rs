@@ -61,7 +61,7 @@ impl Group {
         .await?;
         let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
             sequencer.transact(&cx.caller.member.name, Priority::Background, |txn| {
-                txn.seal(&ns, &id, value).map(|()| txn.position())
+                txn.finish_upload(&ns, &id, value).map(|()| txn.position())
             })
         });
         evaluated.await

@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn the_store_holds_to_a_btreemap() {
-        foreshore_state::conformance::holds_to_a_btreemap(open);
+        foreshore_state::conformance::assert_store_conforms(open);
     }
 
     #[test]

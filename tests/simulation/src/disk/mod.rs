@@ -12,8 +12,8 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use foreshore_edge::machines::{NewFile, Platform, Work};
+use foreshore_edge_replica::Background;
 use foreshore_model::{Result, Timestamp};
-use foreshore_replica::Background;
 use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, Builder, Database, DatabaseError, StorageBackend};
 

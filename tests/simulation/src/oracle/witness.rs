@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use foreshore_edge_replica::{Queued, rows_after};
 use foreshore_model::{Position, Scope, Scopes};
-use foreshore_replica::{Queued, rows_after};
 use foreshore_state::{Snapshot, Table, View, replication};
 
 use super::Oracle;

@@ -236,7 +236,7 @@ impl Answer {
             return talk.reader.next::<Result<()>>().await?.unwrap_or(Ok(()));
         }
         let Description { cluster } =
-            talk.ask(&Question::Describe { since: Position::ORIGIN }).await?;
+            talk.request(&Question::Describe { since: Position::ORIGIN }).await?;
         self.bytes.extend(cluster.bytes());
         Ok(())
     }

@@ -62,7 +62,7 @@ impl Sweeper {
     pub async fn compact(&self, ns: &str, deadline: Instant) -> Result<Compaction> {
         let group = &self.group;
         group.view().catalog().namespace(ns)?;
-        retire_events(&**group, ns).await?;
+        delete_overdue_events(&**group, ns).await?;
         // First, since an item that expires is a change that the policy must see.
         let freed = sweep(group, ns, true, || deadline).await?;
         Ok(Compaction {
@@ -183,7 +183,7 @@ async fn run_retention(group: &Group) {
                 .is_none_or(|(ended, took)| ended.elapsed() >= wait.max(*took * REST))
             {
                 let started = Instant::now();
-                log_failure(retire_events(group, &ns.name).await);
+                log_failure(delete_overdue_events(group, &ns.name).await);
                 last_passes.insert(ns.incarnation, (Instant::now(), started.elapsed()));
             }
         }
@@ -192,7 +192,7 @@ async fn run_retention(group: &Group) {
 }
 
 /// One pass over every series of a namespace.
-pub async fn retire_events<L: Leader>(leader: &L, ns: &str) -> Result<()> {
+pub async fn delete_overdue_events<L: Leader>(leader: &L, ns: &str) -> Result<()> {
     let mut next = Some(String::new());
     while let Some(from) = next {
         // The read shows every write that was decided before this, and no later one may be overdue.
@@ -210,7 +210,7 @@ pub async fn retire_events<L: Leader>(leader: &L, ns: &str) -> Result<()> {
             leader
                 .commit(Lane::Background, move |sequencer| {
                     sequencer.transact(SYSTEM, Priority::Background, |txn| {
-                        txn.retire_events(&name, &series)
+                        txn.delete_overdue_events(&name, &series)
                     })
                 })
                 .await?;

@@ -149,7 +149,7 @@ impl Sweep {
         let (ns, seen) = (view.catalog().namespace(&self.ns)?.clone(), view.position());
         let noted = self.group.submit(Lane::Background, self.deadline(), move |sequencer| {
             sequencer.transact(SYSTEM, Priority::Background, |txn| {
-                txn.walk_on(&ns, seen, next.as_deref())
+                txn.advance_walk(&ns, seen, next.as_deref())
             })
         });
         noted.await.map(|()| true)
@@ -215,8 +215,8 @@ impl Sweep {
             (step, all)
         } else {
             let taken = self.group.submit(Lane::Background, self.deadline(), move |sequencer| {
-                let applied =
-                    sequencer.transact(POLICY, Priority::Background, |txn| txn.take_step(&step))?;
+                let applied = sequencer
+                    .transact(POLICY, Priority::Background, |txn| txn.apply_policy_step(&step))?;
                 Ok((step, applied))
             });
             taken.await?

@@ -35,7 +35,9 @@ impl Group {
             let author = &cx.caller.member.name;
             let key = IdempotencyKey::new(author, &request, &change);
             let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
-                txn.once(Some(&key), |txn| apply(txn, change, plugin).map(|()| Bytes::new()))
+                txn.run_idempotent(Some(&key), |txn| {
+                    apply(txn, change, plugin).map(|()| Bytes::new())
+                })
             });
             match cx.context.repeat {
                 true => sequencer.make_final(&key, outcome)?.into_result(),

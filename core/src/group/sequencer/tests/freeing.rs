@@ -29,7 +29,7 @@ fn stage(rig: &mut Rig, number: u64) -> LargeValue {
 fn upload(rig: &mut Rig, number: u64) -> Put {
     let value = stage(rig, number);
     let ns = rig.sequencer.reader().catalog.namespace("n").unwrap().clone();
-    rig.transact(|txn| txn.seal(&ns, "r", value.clone())).unwrap();
+    rig.transact(|txn| txn.finish_upload(&ns, "r", value.clone())).unwrap();
     Put { value: Value::Large(value), ..Put::new("n", "r", "") }
 }
 

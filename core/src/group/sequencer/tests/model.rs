@@ -299,7 +299,7 @@ impl History {
         self.take(Step::Restart);
         let visible: usize = NAMESPACES.iter().map(|name| self.rig.items(name).len()).sum();
         assert_eq!(self.rig.rows(Table::Item), visible);
-        for table in [Table::Range, Table::Ahead, Table::Due, Table::TombstoneIndex] {
+        for table in [Table::Range, Table::FutureStamp, Table::Due, Table::TombstoneIndex] {
             assert_eq!(self.rig.rows(table), 0, "rows are left in {table:?}");
         }
     }

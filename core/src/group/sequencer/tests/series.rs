@@ -20,7 +20,7 @@ fn retire(rig: &mut Rig) {
         let series;
         let reader = rig.sequencer.reader();
         (series, next) = overdue(&reader, reader.catalog.namespace("n").unwrap(), &from).unwrap();
-        rig.transact(|txn| txn.retire_events("n", &series)).unwrap();
+        rig.transact(|txn| txn.delete_overdue_events("n", &series)).unwrap();
     }
     while rig.sweep() {}
 }
