@@ -91,7 +91,8 @@ impl Writer {
     }
 
     fn sync(&mut self) -> Result<()> {
-        self.run(|writer| writer.replica.sync())
+        self.run(|writer| writer.replica.sync())?;
+        self.run(|writer| writer.replica.flush())
     }
 
     fn dispatch_outputs(&mut self) {
@@ -215,7 +216,16 @@ impl WriterHandle {
             FeedEvent::Batch(bytes) | FeedEvent::Chunk { rows: bytes, .. } => bytes.len(),
             _ => 0,
         };
-        self.send(&self.feed_quota, bytes, |writer| writer.replica.feed(event)).await
+        let is_slow =
+            matches!(event, FeedEvent::Copy { .. } | FeedEvent::Chunk { until: None, .. });
+        let task = move |writer: &mut Writer| {
+            if is_slow {
+                // Earlier tasks are answered first, since this one may read whole namespaces.
+                writer.sync()?;
+            }
+            writer.replica.feed(event)
+        };
+        self.send(&self.feed_quota, bytes, task).await
     }
 
     /// None if the outbox is full.

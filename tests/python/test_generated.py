@@ -26,3 +26,7 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
     declared = _native.option_kinds()
     for method, keywords in typed.items():
         assert set(keywords.__annotations__) == set(declared[method]), method
+    assert set(_options.PutOptions.__annotations__) - {"vector"} == set(declared["put"])
+    ranges = {"start", "stop", "all"}
+    assert set(_options.DeleteOptions.__annotations__) | ranges == set(declared["delete"])
+    assert set(declared["call"]) == {"request_id", "queue"}

@@ -7,7 +7,7 @@
 //!
 //! Each request is declared once, in [`requests`], with its reply and its [`Rules`]: who may send it,
 //! whether it may be repeated, and which node answers it. The client, the server and the routing
-//! between cores all read those rules, and have no lists of requests of their own.
+//! between cores all read those rules.
 
 mod declare;
 mod frame;

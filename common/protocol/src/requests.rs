@@ -249,7 +249,8 @@ declare_requests! {
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
     ChangeCluster(change: cluster::ClusterChange) -> Done
-    where access: Access::Admin, retry: Harmless, route: ConfirmedLeader,
+    where access: Access::Admin, retry: Harmless,
+          route: if *change == cluster::ClusterChange::AcceptClock { Route::Core } else { ConfirmedLeader },
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
     /// Asks for a place in the Raft group. The reply is the authority's key.

@@ -19,7 +19,8 @@ impl Rules<'_> {
     }
 }
 
-/// Who may send a request. The server checks this before any handler runs.
+/// Who may send a request. The server checks this before the handler runs. A watch, a snapshot
+/// and a feed check their caller themselves, again at every step.
 #[derive(Clone, Copy, Debug)]
 pub enum Access<'a> {
     /// Any member. The handler holds what it reads or writes to the member's grant.

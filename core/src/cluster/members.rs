@@ -1,4 +1,4 @@
-//! Keeping [`LastSeen`](super::last_seen::Sightings) up to date, and removing the ephemeral
+//! Keeping [`LastSeen`](super::last_seen::LastSeen) up to date, and removing the ephemeral
 //! members that have gone. A new leader gives each of those a full lease again.
 
 use std::sync::Arc;

@@ -8,6 +8,7 @@
 //!    write to queue, the core's decisions.
 //! 2. [`EdgeReplica::sync`], which makes all of them durable in one write.
 //! 3. [`EdgeReplica::poll_output`], for the views to publish and the replies to send.
+//! 4. [`EdgeReplica::flush`], which moves rows from memory to the state file, and step 3 again.
 //!
 //! An [`OutboxSender`] reads the published views and chooses the entries to deliver next.
 //!

@@ -186,7 +186,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.outputs.pop_front()
     }
 
-    /// How soon [`EdgeReplica::sync`] must be called, even if no message arrives.
+    /// How soon [`EdgeReplica::sync`] and [`EdgeReplica::flush`] must be called, even if no message arrives.
     pub fn next_timeout(&self) -> Option<Duration> {
         self.state.next_timeout(self.replica.position, self.time.steady)
     }
@@ -346,6 +346,12 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         self.publish_status();
         self.outputs.extend(self.after_sync.drain(..));
+        Ok(())
+    }
+
+    /// Collects a finished flush of the overlay, and starts one if it is due. It waits if the overlay
+    /// is full, so call it after acting on the outputs of [`EdgeReplica::sync`], and before any message.
+    pub fn flush(&mut self) -> Result<()> {
         if self.state.flush_in_background(self.replica.position, self.time.steady)? {
             self.publish_view();
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_net::{Client, Sent};
-use foreshore_protocol::{Context, Reply, Request};
+use foreshore_protocol::{self as protocol, Context, Reply, Request};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -95,6 +95,7 @@ impl Remote {
                 (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
             }
             if error.is_transient()
+                && (in_doubt.is_none() || request.rules().retry != protocol::Retry::Never)
                 && (in_doubt.is_some() || self.may_recover())
                 && retry.again().await
             {

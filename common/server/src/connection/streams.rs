@@ -68,7 +68,7 @@ impl<N: Node> Connection<N> {
                     )
                     .await
                 }
-                _ => unreachable!("no other request takes over its stream"),
+                _ => Err(Error::internal("this request has no handler for a stream of its own")),
             }
         };
         tokio::select! {

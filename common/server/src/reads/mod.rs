@@ -84,7 +84,7 @@ impl<N: Node> Reads<N> {
                     catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
                 Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
             }
-            _ => return Err(Error::invalid("this request needs a stream of its own")),
+            _ => return Err(not_a_single_read()),
         })
     }
 
@@ -129,6 +129,10 @@ impl<N: Node> Reads<N> {
     }
 }
 
+fn not_a_single_read() -> Error {
+    Error::invalid("this request cannot be answered as a single read")
+}
+
 /// Checks a read against the limits, confines it to the grant, and returns the scope that it needs.
 fn confine(request: &mut Request, grant: &Grant) -> Result<Option<Scope>> {
     let subject = match request {
@@ -141,7 +145,9 @@ fn confine(request: &mut Request, grant: &Grant) -> Result<Option<Scope>> {
         }
         Request::GetChunk(chunk) => grant.confine(&Scope::around(&chunk.ns, &chunk.id)),
         Request::Namespace(name) if !grant.touches(name) => grant.confine(&Scope::new(&*name, "")),
-        _ => return Ok(None),
+        Request::Namespace(_) | Request::Namespaces | Request::Plugins => return Ok(None),
+        // So that a new kind of read cannot pass without a check of the grant.
+        _ => return Err(not_a_single_read()),
     };
     subject.map(Some)
 }
