@@ -174,7 +174,7 @@ impl CoreNode {
                     self.member(),
                     self.view().catalog(),
                 ) {
-                    Ok(author) => author.attribute(error, &**self),
+                    Ok(author) => author.explain_denial(error, &**self),
                     Err(_) => error,
                 };
                 Reply::Delivered(Box::pin(self.group.deliver(deliveries, &cx, attribute)).await?)

@@ -200,7 +200,7 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
         });
         match decided {
             Ok(decisions) => {
-                node.writer.decide(decisions).await?;
+                node.writer.record_decisions(decisions).await?;
                 backoff = Backoff::FIRST;
                 note_delivery_problem(node, None);
             }

@@ -289,9 +289,9 @@ impl WriterHandle {
         }
     }
 
-    pub async fn decide(&self, decisions: Vec<(u64, Decision)>) -> Result<()> {
+    pub async fn record_decisions(&self, decisions: Vec<(u64, Decision)>) -> Result<()> {
         let decide = move |writer: &mut Writer| {
-            writer.replica.decide(decisions);
+            writer.replica.record_decisions(decisions);
             Ok(())
         };
         self.send(&self.feed_quota, 0, decide).await

@@ -23,12 +23,14 @@ pub fn request_cost(frame_bytes: usize) -> usize {
     OVERHEAD + frame_bytes * COPIES
 }
 
-/// A request's priority in the sequencer's queue, highest first.
+/// Which of the sequencer's three priority queues a request waits in, highest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// From a client that has little else in flight.
     Light,
+    /// From a client that has more in flight than its own allowance.
     Heavy,
+    /// Bulk and background requests, and the sweeper's work.
     Background,
 }
 

@@ -90,7 +90,7 @@ impl Caller {
     }
 
     /// The author by a later catalog. A core that has just started may have admitted it by an old one.
-    pub fn member_in(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
+    pub fn current_member(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
         let Some((sender, via)) = self.chain.split_last() else { return Ok(self.member.clone()) };
         let member = catalog.members.get(sender).ok_or_else(|| unknown(sender, own))?.clone();
         let member = Self { member, chain: Vec::new() }.on_behalf_of(via, own, catalog)?.member;

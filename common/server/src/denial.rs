@@ -7,7 +7,7 @@ use crate::{Caller, Node};
 impl Caller {
     /// A request has only what its author and each edge on its way may all do. If `error` is a
     /// denial for want of an edge's grant, this names that edge. Other errors pass unchanged.
-    pub fn attribute(&self, error: Error, node: &impl Node) -> Error {
+    pub fn explain_denial(&self, error: Error, node: &impl Node) -> Error {
         let Some(access) = error.refused() else { return error };
         let (view, own) = (node.view(), &node.member().name);
         let lacks = |name: &&String| {

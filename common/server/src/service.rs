@@ -197,7 +197,7 @@ impl<N: Node> Service<N> {
         let node = &*self.node;
         let attribute = |error: Error| match error.refused() {
             Some(_) => match identity.caller(node.member(), node.view().catalog(), via) {
-                Ok(caller) => caller.attribute(error, node),
+                Ok(caller) => caller.explain_denial(error, node),
                 Err(_) => error,
             },
             None => error,

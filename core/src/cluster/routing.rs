@@ -115,7 +115,7 @@ impl ClusterState {
 
     /// For after a catch-up, since the request was authorised on an older view.
     pub fn check_grant_is_current(&self, cx: &RequestContext) -> Result<()> {
-        if cx.caller.member_in(self.group.member(), self.group.view().catalog())?
+        if cx.caller.current_member(self.group.member(), self.group.view().catalog())?
             != cx.caller.member
         {
             return Err(Error::unavailable("the caller's grant has just changed; try again"));

@@ -249,7 +249,7 @@ impl Edge {
                         "outbox delivered",
                         format_args!("{} {entries:?} {decisions:?}", self.index),
                     );
-                    writer.decide(sender.delivered(entries, decisions)?).await?
+                    writer.record_decisions(sender.delivered(entries, decisions)?).await?
                 }
                 Err(_) => world.pause(20..200).await,
             }

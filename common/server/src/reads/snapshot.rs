@@ -23,7 +23,7 @@ impl<N: Node> Reads<N> {
         cx: RequestContext,
     ) -> Result<Pages> {
         let subject = cx.caller.member.grant.confine_query(&mut query);
-        let subject = subject.map_err(|error| cx.caller.attribute(error, &*self.node))?;
+        let subject = subject.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         let pages = match fresh_view(&*self.node, Some(&subject), &cx).await? {
             Some(view) => {
                 let (reads, now, timeout) = (self.clone(), self.node.now(), cx.time_left());

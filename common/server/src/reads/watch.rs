@@ -54,7 +54,7 @@ impl<N: Node> Reads<N> {
         }
         if !watch.scope.is_all() {
             let confined = cx.caller.member.grant.confine(&watch.scope);
-            watch.scope = confined.map_err(|error| cx.caller.attribute(error, &*self.node))?;
+            watch.scope = confined.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         }
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;
         let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
@@ -117,7 +117,7 @@ impl<N: Node> WatchStream<N> {
                 let view = local.views.borrow_and_update().clone();
                 let caller = caller(&view)?;
                 let events = local.watcher.poll(&view, &caller.member, node.now());
-                let mut events = events.map_err(|error| caller.attribute(error, &**node))?;
+                let mut events = events.map_err(|error| caller.explain_denial(error, &**node))?;
                 for event in events.iter_mut().flatten() {
                     if let Event::Undone { cause, .. } = event {
                         *cause = Error::new(cause.kind(), caller.redact(cause.message()));

@@ -108,7 +108,7 @@ impl DelayedTasks {
         let (own, caller) = (self.group.member().clone(), cx.caller);
         let kept = self.group.submit(cx.lane, cx.deadline, move |sequencer| {
             let catalog = sequencer.reader().catalog;
-            let author = caller.member_in(&own, catalog)?;
+            let author = caller.current_member(&own, catalog)?;
             let chain = chain_without_cores(&caller.chain, catalog);
             sequencer.transact(&author.name, Priority::Foreground, |txn| {
                 txn.delay((&author, chain), task, delay)
@@ -142,7 +142,7 @@ impl DelayedTasks {
     ) -> Result<u64> {
         let (own, caller) = (self.group.member().clone(), cx.caller);
         let cancelled = self.group.submit(cx.lane, cx.deadline, move |sequencer| {
-            let member = caller.member_in(&own, sequencer.reader().catalog)?;
+            let member = caller.current_member(&own, sequencer.reader().catalog)?;
             let chain = chain_without_cores(&caller.chain, sequencer.reader().catalog);
             let key =
                 request.as_ref().map(|request| IdempotencyKey::new(&member.name, request, &id));
@@ -173,7 +173,7 @@ fn current_author(Author { name, key, chain }: &Author, catalog: &Catalog) -> Re
     let (name, key) = (name.clone(), key.clone());
     let core =
         Member { name, role: Role::Core, grant: Grant::everything(), key, lapses_after: None };
-    Caller { member: Arc::new(core.clone()), chain: chain.clone() }.member_in(&core, catalog)
+    Caller { member: Arc::new(core.clone()), chain: chain.clone() }.current_member(&core, catalog)
 }
 
 /// The first slots of a list that are due.

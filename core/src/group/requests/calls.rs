@@ -139,7 +139,7 @@ impl PendingCall {
                 Err(error)
             }
             (failure @ Err(_), Some(key)) => {
-                Ok(Some(sequencer.make_final(&key, failure)?.into_result()))
+                Ok(Some(sequencer.store_outcome(&key, failure)?.into_result()))
             }
             (outcome, _) => Ok(Some(outcome)),
         }

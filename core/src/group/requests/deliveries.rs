@@ -160,7 +160,7 @@ pub struct Refusal {
 impl Refusal {
     pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
         let refusal = Err::<StoredOutcome, _>(self.cause);
-        let outcome = sequencer.make_final(&IdempotencyKey::for_queued(&self.made), refusal)?;
+        let outcome = sequencer.store_outcome(&IdempotencyKey::for_queued(&self.made), refusal)?;
         Ok(outcome.into_result().map(Decided::Call))
     }
 }

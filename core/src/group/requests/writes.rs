@@ -15,13 +15,13 @@ impl Group {
         let (own, caller, is_repeat) = (self.member().clone(), cx.caller, cx.context.repeat);
         let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
             sequencer.check_disk_space_for(&write)?;
-            let author = caller.member_in(&own, sequencer.reader().catalog)?;
+            let author = caller.current_member(&own, sequencer.reader().catalog)?;
             let outcome =
                 sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
             let key =
                 || IdempotencyKey::for_write(&author.name, &write, sequencer.reader().catalog);
             match is_repeat.then(key).flatten() {
-                Some(key) => sequencer.make_final(&key, outcome)?.into_receipt(),
+                Some(key) => sequencer.store_outcome(&key, outcome)?.into_receipt(),
                 None => outcome,
             }
         });

@@ -120,7 +120,7 @@ impl<S: Snapshot> Sequencer<S> {
     /// Stores `outcome` under the idempotency key, even a failure, so that a delayed duplicate of
     /// the request cannot succeed later. Returns the stored outcome if there is one already. A
     /// transient or internal error is returned and not stored.
-    pub fn make_final(
+    pub fn store_outcome(
         &mut self,
         key: &IdempotencyKey,
         outcome: Result<impl Into<StoredOutcome>>,

@@ -132,7 +132,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     /// Records the core's decisions. Each entry retires in the first sync that shows its result.
-    pub fn decide(&mut self, decisions: Vec<(u64, Decision)>) {
+    pub fn record_decisions(&mut self, decisions: Vec<(u64, Decision)>) {
         decisions.into_iter().for_each(|(entry, decision)| self.outbox.decide(entry, decision));
     }
 

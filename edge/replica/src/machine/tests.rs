@@ -226,7 +226,8 @@ fn a_write_is_answered_after_its_sync_and_survives_a_restart_until_it_is_decided
     outputs(&mut replica);
     let mut sender = OutboxSender::default();
     let batch = sender.next_batch(&replica.view(), 0).unwrap().unwrap();
-    replica.decide(sender.delivered(batch.entries, vec![Err(Error::denied("no"))]).unwrap());
+    replica
+        .record_decisions(sender.delivered(batch.entries, vec![Err(Error::denied("no"))]).unwrap());
     replica.sync().unwrap();
     assert_eq!(outputs(&mut replica), ["view None", "0 pending, 1 rejected", "retired 1"]);
 }

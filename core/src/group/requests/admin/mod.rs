@@ -40,7 +40,7 @@ impl Group {
                 })
             });
             match cx.context.repeat {
-                true => sequencer.make_final(&key, outcome)?.into_result(),
+                true => sequencer.store_outcome(&key, outcome)?.into_result(),
                 false => outcome,
             }
         });
