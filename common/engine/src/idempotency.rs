@@ -106,7 +106,7 @@ impl<'a> IdempotencyKey<'a> {
             )));
         }
         Err(Error::outcome_unknown(format!(
-            "the request's id was origin more than {} from now, so an earlier attempt would have \
+            "the request's id was made more than {} from now, so an earlier attempt would have \
              been forgotten; it was not run again",
             format_duration(limits::GENERATED_ID_WINDOW)
         )))

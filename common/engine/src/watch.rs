@@ -47,14 +47,15 @@ impl<S: Snapshot> Watcher<S> {
         let position = match watch.start {
             Start::Now | Start::State => view.position(),
             Start::After(position) => position,
-            Start::Oldest => view.replica.log_floor(),
+            Start::Oldest => view.log_floor(),
         };
         view.log_after(position, 0)?;
         let (outbox, last_undone) = (&view.pending, view.pending.last_undone());
         let last_pending = outbox.span().map_or(0, |entries| *entries.end());
         let (undone_through, resumed_through) = match watch.start {
             Start::After(_) => {
-                (outbox.last_undone_before(position, &view.replica), last_pending.max(last_undone))
+                let undone = outbox.last_undone_before(position, &view.replica, view.log_floor());
+                (undone, last_pending.max(last_undone))
             }
             _ => (last_undone, 0),
         };

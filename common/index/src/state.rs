@@ -140,7 +140,7 @@ impl State {
     pub fn leads_to<S: Snapshot>(&self, view: &View<S>) -> bool {
         view.held.as_ref() == Some(&self.held)
             && view.replica.has_reached(self.position)
-            && self.position.seq >= view.replica.log_floor().seq
+            && self.position.seq >= view.log_floor().seq
     }
 
     /// This state as it is at the view's position. None if the log does not lead there in a few steps.

@@ -58,6 +58,10 @@ impl Encoder {
 pub struct Decoder(Bytes);
 
 impl Decoder {
+    pub fn new(bytes: Bytes) -> Self {
+        Self(bytes)
+    }
+
     pub fn take<T: Decode>(&mut self) -> Result<T> {
         T::decode(self)
     }

@@ -93,6 +93,28 @@ impl Batch {
         Self { after, through: after, time, commits: Vec::new() }
     }
 
+    /// The positions and time of an encoded batch, without its commits.
+    pub fn peek(encoded: &Bytes) -> Result<Self> {
+        Self::decode_header(&mut Decoder::new(encoded.clone()))
+    }
+
+    fn decode_header(input: &mut Decoder) -> Result<Self> {
+        match input.take()? {
+            FORMAT => Ok(Self {
+                after: input.take()?,
+                through: input.take()?,
+                time: input.take()?,
+                commits: Vec::new(),
+            }),
+            other => Err(Decoder::unknown("batch format", other)),
+        }
+    }
+
+    /// Whether it starts exactly at `position`, and goes beyond it.
+    pub fn extends(&self, position: Position) -> bool {
+        self.after == position && self.through.seq > position.seq
+    }
+
     pub fn push(&mut self, commit: Commit) {
         (self.through, self.time) = (commit.position, commit.time);
         self.commits.push(commit);
@@ -168,14 +190,7 @@ impl Encode for Batch {
 
 impl Decode for Batch {
     fn decode(input: &mut Decoder) -> Result<Self> {
-        match input.take()? {
-            FORMAT => Ok(Self {
-                after: input.take()?,
-                through: input.take()?,
-                time: input.take()?,
-                commits: input.take()?,
-            }),
-            other => Err(Decoder::unknown("batch format", other)),
-        }
+        let header = Self::decode_header(input)?;
+        Ok(Self { commits: input.take()?, ..header })
     }
 }

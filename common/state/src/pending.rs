@@ -151,9 +151,14 @@ impl Pending {
     }
 
     /// The newest entry that was undone before `replica` reached `position`, or zero.
-    pub fn last_undone_before(&self, position: Position, replica: &Replica) -> u64 {
-        // An entry undone in a lost history counts as older than the whole present log.
-        let seq = |at: Position| if replica.has_reached(at) { at } else { replica.log_floor() }.seq;
+    pub fn last_undone_before(
+        &self,
+        position: Position,
+        replica: &Replica,
+        floor: Position,
+    ) -> u64 {
+        // An entry undone in a lost history counts as undone at `floor`, before the whole present log.
+        let seq = |at: Position| if replica.has_reached(at) { at } else { floor }.seq;
         let kept = self.undone.iter().map(|(entry, undone)| (*entry, undone.position));
         let all = self.forgotten.into_iter().chain(kept);
         all.take_while(|(_, at)| seq(*at) < position.seq).last().map_or(0, |(entry, _)| entry)

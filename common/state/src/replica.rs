@@ -9,10 +9,11 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::{Error, Position, Result, Timestamp};
 
-use crate::log::Log;
+use crate::row_log::Log;
 use crate::{Catalog, Edit, Retention, Snapshot, meta_key, outcomes};
 
 const META: &str = "replica";
+const POSITION: &str = "position";
 
 /// What a node keeps in memory about its store. Cloned in constant time.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +28,9 @@ pub struct Replica {
 impl Replica {
     pub fn load(snapshot: &impl Snapshot) -> Result<Self> {
         let meta = snapshot.get(&meta_key(META))?.map(Decode::from_bytes).transpose()?;
-        let ((position, time), log) = meta.unwrap_or_default();
+        let saved = snapshot.get(&meta_key(POSITION))?.map(Decode::from_bytes).transpose()?;
+        let (old, log) = meta.unwrap_or_default();
+        let (position, time) = saved.unwrap_or(old);
         Ok(Self { position, time, catalog: Arc::new(Catalog::load(snapshot)?), log })
     }
 
@@ -39,11 +42,22 @@ impl Replica {
 
     /// Only a batch that starts exactly here may be applied, which fences a deposed sequencer.
     pub fn extends(&self, batch: &Batch) -> bool {
-        batch.after == self.position && batch.through.seq > batch.after.seq
+        batch.extends(self.position)
     }
 
-    /// Advances to `batch.through`, and appends the edits that do the same to the store.
     pub fn apply(&mut self, batch: &Batch, encoded: Bytes, edits: &mut Vec<Edit>) -> Result<()> {
+        self.advance(batch, edits)?;
+        edits.extend([self.log.append(batch, encoded), self.save()]);
+        Ok(())
+    }
+
+    /// The edit that stores the position and its time, for [`Replica::load`].
+    pub fn save_position(&self) -> Edit {
+        Edit::Put(meta_key(POSITION), (self.position, self.time).to_bytes())
+    }
+
+    /// Advances to `batch.through`, and appends the edits that do the same to the store's rows.
+    pub fn advance(&mut self, batch: &Batch, edits: &mut Vec<Edit>) -> Result<()> {
         if !self.extends(batch) {
             let (after, position) = (batch.after, self.position);
             return Err(Error::internal(format!(
@@ -57,9 +71,7 @@ impl Replica {
             edits.push(Edit::set(key.clone(), row.clone()));
         }
         edits.extend(outcomes::expire(self.time, batch.time));
-        edits.push(self.log.append(batch, encoded));
         (self.position, self.time) = (batch.through, batch.time);
-        edits.push(self.save());
         Ok(())
     }
 

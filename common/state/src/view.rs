@@ -5,10 +5,11 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
+use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::{Position, Result, Scope, Scopes, Timestamp};
+use foreshore_model::{Error, Position, Result, Scope, Scopes, Timestamp};
 
-use crate::{Catalog, Direction, KeyRange, Pending, Reader, Replica, Row, Snapshot};
+use crate::{Catalog, CommitLog, Direction, KeyRange, Pending, Reader, Replica, Row, Snapshot};
 
 static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
     Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect())
@@ -19,6 +20,8 @@ static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
 pub struct View<S> {
     pub snapshot: S,
     pub replica: Replica,
+    /// Ends at the replica's position.
+    pub log: Option<CommitLog>,
     /// The scopes of which the snapshot holds everything. None before an edge's first copy.
     pub held: Option<Arc<Scopes>>,
     pub pending: Pending,
@@ -28,7 +31,11 @@ impl<S: Snapshot> View<S> {
     /// The view of a core, which holds everything and has nothing pending.
     pub fn new(snapshot: S, replica: Replica) -> Self {
         let held = Some(EVERYTHING.clone());
-        Self { snapshot, replica, held, pending: Pending::default() }
+        Self { snapshot, replica, log: None, held, pending: Pending::default() }
+    }
+
+    pub fn with_log(self, log: CommitLog) -> Self {
+        Self { log: Some(log), ..self }
     }
 
     pub fn position(&self) -> Position {
@@ -69,13 +76,36 @@ impl<S: Snapshot> View<S> {
         Reader { is_confined, ..self.reader(now) }
     }
 
+    /// The position just before the oldest commit that the log retains.
+    pub fn log_floor(&self) -> Position {
+        self.log.as_ref().map_or(self.replica.log.floor, CommitLog::floor)
+    }
+
     /// The commits after `position`, which this view has reached, up to about `max_bytes` of them.
     pub fn log_after(&self, position: Position, max_bytes: usize) -> Result<Batch> {
         let mut batch = Batch::starting(position, self.replica.time);
-        if position != self.position() {
-            self.replica.log.read(&self.snapshot, &mut batch, max_bytes)?;
+        for encoded in self.encoded_log_after(position, max_bytes)? {
+            let Batch { through, time, commits, .. } = Batch::from_bytes(encoded)?;
+            batch.commits.extend(commits.into_iter().filter(|it| it.position.seq > position.seq));
+            (batch.through, batch.time) = (through, time);
         }
         Ok(batch)
+    }
+
+    /// As [`Self::log_after`], but the batches as they are stored. So the first may start before
+    /// `position`.
+    pub fn encoded_log_after(&self, position: Position, max_bytes: usize) -> Result<Vec<Bytes>> {
+        if position == self.position() {
+            return Ok(Vec::new());
+        }
+        let batches = match &self.log {
+            Some(log) => log.read(position, max_bytes)?,
+            None => self.replica.log.read(&self.snapshot, position, max_bytes)?,
+        };
+        if batches.is_empty() {
+            return Err(Error::internal(format!("the commit log has a gap after {position}")));
+        }
+        Ok(batches)
     }
 }
 

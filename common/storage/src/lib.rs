@@ -1,13 +1,21 @@
 //! What a node keeps on disk besides its stores.
 //!
 //! A [`Folder`] is a node's data folder, locked by one process at a time. [`files`] writes small
-//! files so that a crash leaves each whole or absent. A [`SyncMark`] tells a log that was damaged
-//! from one that a crash cut short. `docs/internals/formats.md` lists what is in a folder.
+//! files so that a crash leaves each whole or absent. [`log`] is the segment log, to which cores and
+//! edges append. It needs only a [`log::Dir`], so it also builds where there is no file system.
+//! `docs/internals/formats.md` lists what is in a folder.
 
+#[cfg(unix)]
 pub mod files;
+#[cfg(unix)]
 pub mod folder;
+pub mod log;
+#[cfg(unix)]
 mod sync_mark;
 
-pub use files::{free_bytes, read_if_there, write_atomically};
-pub use folder::Folder;
-pub use sync_mark::SyncMark;
+#[cfg(unix)]
+pub use {
+    files::{free_bytes, read_if_there, write_atomically},
+    folder::Folder,
+    sync_mark::SyncMark,
+};

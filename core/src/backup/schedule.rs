@@ -189,8 +189,7 @@ impl Scheduler {
         // A new leader has yet to apply all that the last one may have archived.
         core.cluster.sync(Instant::now() + RETRY).await?;
         let since = contents.log_wanted_after();
-        let has_log =
-            log_continues_from(&core.group.view().replica, self.archived.lock().unwrap_or(since));
+        let has_log = log_continues_from(&core.group.view(), self.archived.lock().unwrap_or(since));
         // A backup in plain text, or one whose key is lost, does not count.
         let last =
             contents.backups.last().filter(|it| it.is_encrypted() && !contents.keys.is_empty());
@@ -261,8 +260,8 @@ impl Scheduler {
         let mut limiter = RateLimiter::new(self.schedule.options.rate);
         loop {
             let view = self.core.group.view();
-            *self.archived.lock() = log_continues_from(&view.replica, after).then_some(after);
-            if !log_continues_from(&view.replica, after) {
+            *self.archived.lock() = log_continues_from(&view, after).then_some(after);
+            if !log_continues_from(&view, after) {
                 self.has_gap.notify_one();
                 return Err(Error::unavailable(
                     "the archived log has a gap, and resumes after the backup that is now due",

@@ -103,7 +103,7 @@ impl OpenCheckpoint {
             position: replica.position,
             time: replica.time,
             is_current,
-            has_log: log_continues_from(replica, since),
+            has_log: log_continues_from(&opened.view, since),
             files,
         };
         Ok((opened, description))
@@ -124,8 +124,8 @@ impl OpenCheckpoint {
     }
 }
 
-pub fn log_continues_from(replica: &Replica, from: Position) -> bool {
-    replica.has_reached(from) && replica.log_floor().seq <= from.seq
+pub fn log_continues_from(view: &View<RocksSnapshot>, from: Position) -> bool {
+    view.replica.has_reached(from) && view.log_floor().seq <= from.seq
 }
 
 pub enum Source {

@@ -134,7 +134,7 @@ struct Deleted {
 impl Deleted {
     fn after(since: Position, view: &View<impl Snapshot>) -> Result<Self> {
         let mut deleted = Self::default();
-        let mut position = std::cmp::max_by_key(since, view.replica.log_floor(), |it| it.seq);
+        let mut position = std::cmp::max_by_key(since, view.log_floor(), |it| it.seq);
         while position != view.position() {
             let batch = view.log_after(position, limits::PAGE_BYTES)?;
             for effect in batch.effects() {

@@ -211,7 +211,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.state.rewrite(Vec::new(), |meta| meta.position = position)?;
         }
         let (view, mut position) = (self.view(), self.state.position());
-        if position.seq > view.position().seq || position.seq < view.replica.log_floor().seq {
+        if position.seq > view.position().seq || position.seq < view.log_floor().seq {
             let dir = &self.storage;
             return Err(Error::internal(format!(
                 "the files in {dir} are not from the same moment; restore the whole folder"
@@ -263,6 +263,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         View {
             snapshot: self.snapshot(),
             replica: self.replica.clone(),
+            log: None,
             held: self.state.held(),
             pending: self.outbox.pending().clone(),
         }

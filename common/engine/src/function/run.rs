@@ -91,7 +91,7 @@ fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
 fn version_for(deployed: &Plugin, origin: &CallOrigin) -> Result<Arc<Plugin>> {
     deployed.version(&origin.hash).map(Arc::new).ok_or_else(|| {
         Error::not_found(format!(
-            "the version of plugin {:?} that this call was origin with is no longer kept; \
+            "the version of plugin {:?} that this call was made with is no longer kept; \
              `outbox retry` makes the call with the current one",
             deployed.name
         ))

@@ -90,7 +90,7 @@ impl Cursor {
         if !view.replica.has_reached(self.position()) {
             return Err(Error::unavailable("this relay has moved to another history"));
         }
-        if self.position().seq < view.replica.log_floor().seq {
+        if self.position().seq < view.log_floor().seq {
             self.unsent = Batch::starting(view.position(), view.replica.time);
             self.begin_copy(None);
         }

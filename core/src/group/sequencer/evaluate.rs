@@ -178,7 +178,7 @@ impl<S: Snapshot> Sequencer<S> {
         let view = self.rows.view();
         let mut effects = Vec::new();
         if position.seq < view.position().seq {
-            if position.seq < view.replica.log_floor().seq {
+            if position.seq < view.log_floor().seq {
                 return Ok(None);
             }
             let applied = view.log_after(position, CONFLICT_SEARCH_BYTES)?;

@@ -65,7 +65,7 @@ pub(super) fn next<S: Snapshot>(
     sink: &Sink,
     after: Position,
 ) -> Result<MessageBatch> {
-    let floor = view.replica.log_floor();
+    let floor = view.log_floor();
     if after.seq < floor.seq || !view.replica.has_reached(after) {
         // Not from the floor, which would move on again while this is being sent.
         return Ok(gap(sink, after, view.position()));

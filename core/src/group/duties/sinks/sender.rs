@@ -96,7 +96,7 @@ pub async fn run_sink<L: Leader, E: Endpoint>(
         (position, has_sent) = (batch.through, has_sent || !batch.messages.is_empty());
         let (head, floor) = {
             let view = leader.latest();
-            (view.position(), view.replica.log_floor())
+            (view.position(), view.log_floor())
         };
         let (is_caught_up, is_ageing) =
             (head == position, saved.0.seq < floor.seq.midpoint(position.seq));
