@@ -49,20 +49,35 @@ use_rustup() {
         fail "$(printf 'install micromamba, which brings everything, or else:'; printf '\n  - %s' "${lacks[@]}")"
 }
 
-# Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
-build() {
-    local profile=$1 folder=$2 targets=(--bins --lib) plugin
-    shift 2
-    # With the examples, the features are those that the tests will need.
-    [ "$profile" != dev ] || targets+=(--examples)
-    cargo build --workspace --locked --profile "$profile" "${targets[@]}"
-    for plugin in plugins/guests "$@"; do
-        CARGO_TARGET_DIR=$target/guests "$target/$folder/foreshore" plugin build "$plugin" --out "$target/plugins" >&2
+# build_plugins FOLDER [PLUGIN]...: the first-party plugins and those named, with the command in FOLDER.
+build_plugins() {
+    local plugin
+    for plugin in plugins/guests "${@:2}"; do
+        CARGO_TARGET_DIR=$target/guests "$target/$1/foreshore" plugin build "$plugin" --out "$target/plugins" >&2
     done
-    # The Python package, as a wheel would lay it out.
-    export PYTHONPATH=$target/$folder/python PYTHONDONTWRITEBYTECODE=1
+}
+
+# lay_out_python FOLDER: the Python package, as a wheel would have it.
+lay_out_python() {
+    export PYTHONPATH=$target/$1/python PYTHONDONTWRITEBYTECODE=1
     rm -rf "$PYTHONPATH" && mkdir "$PYTHONPATH" && cp -R sdk/python/foreshore "$PYTHONPATH"
-    ln "$(compgen -G "$target/$folder/libforeshore_native.[sd][oy]*")" "$PYTHONPATH/foreshore/_native.abi3.so"
+    ln "$(compgen -G "$target/$1/libforeshore_native.[sd][oy]*")" "$PYTHONPATH/foreshore/_native.abi3.so"
+}
+
+# Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
+cargo_build() { cargo build --workspace --locked "$@"; }
+
+# build_debug [PLUGIN]...: with the examples, the features are those that the tests will need.
+build_debug() {
+    cargo_build --bins --lib --examples
+    build_plugins debug "$@"
+    lay_out_python debug
+}
+
+# build_release [CARGO'S TARGET OPTIONS]...: the command, and no more than is asked, since each link takes minutes.
+build_release() {
+    cargo_build --release --bin foreshore "$@"
+    build_plugins release
 }
 
 # The Python package and the examples in other languages need Python, with venv, and Node.js.
@@ -167,10 +182,10 @@ if [ -n "$conda" ]; then use_conda; else use_rustup; fi
 export FORESHORE_PLUGINS=$target/plugins PYO3_NO_PYTHON=1
 
 case $command in
-build) build release release ;;
-demo) build release release && exec "$target/release/demo" ;;
+build) build_release ;;
+demo) build_release --bin demo && exec "$target/release/demo" ;;
 test)
-    build dev debug plugins/guests/probe{,-policy,-metric} examples/till/plugin
+    build_debug plugins/guests/probe{,-policy,-metric} examples/till/plugin
     use_interpreters
     examples/build-components "$cache/tools" "$target/plugins"
     if [ -n "$conda" ]; then
@@ -183,29 +198,31 @@ test)
     test_python "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
-pytest) build dev debug examples/till/plugin && test_python "$@" ;;
+pytest) build_debug examples/till/plugin && test_python "$@" ;;
 dist)
-    build release release
+    build_release
     if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
     PATH=$PATH:$cache/patchelf/bin exec packaging/dist "$target"
     ;;
 installs) use_interpreters && exec packaging/try-installs "$target" "$@" ;;
 bench)
-    build release release plugins/guests/probe
+    build_release --bin bench
+    build_plugins release plugins/guests/probe
     use_peers
     names=
     for word; do [[ $word = -* && $word != -h && $word != --help ]] || names+=" $word"; done
     case $names in "" | *search* | *python*) use_search_peers ;; esac
+    case $names in "" | *python*) cargo_build --release --lib && lay_out_python release ;; esac
     exec "$target/release/bench" "$@"
     ;;
-simulate) build release release && exec "$target/release/simulate" "$@" ;;
+simulate) build_release --bin simulate && exec "$target/release/simulate" "$@" ;;
 ordeal)
     use_checker || fail "install Go, for the check of serial histories"
-    build dev debug plugins/guests/probe
+    build_debug plugins/guests/probe
     exec "$target/debug/ordeal" "$@"
     ;;
 fuzz) exec fuzz/run "$@" ;;
-plant) build dev debug && exec tests/simulation/plant "$cache/planted" "$target" "$@" ;;
+plant) build_debug && exec tests/simulation/plant "$cache/planted" "$target" "$@" ;;
 lint)
     cargo fmt --all --check
     guests fmt --all --check
@@ -234,6 +251,6 @@ lint)
     "$python_tools/mypy" --cache-dir "$target/mypy"
     for script in http/console/*.js; do node --input-type=module --check <"$script"; done
     ;;
-fixtures) build dev debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
+fixtures) build_debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
 env) exec "$@" ;;
 esac

@@ -53,6 +53,11 @@ impl Counted {
         let mut dumps = (1..100).map(|n| self.profile.with_added_extension(n.to_string()));
         let dump = dumps.find(|dump| dump.exists()).expect("Callgrind wrote a profile");
         let cost = parse(&fs::read_to_string(&dump).expect("the profile is text"));
+        // For `callgrind_annotate`, which says where the instructions went.
+        if let Some(folder) = std::env::var_os("FORESHORE_PROFILES") {
+            let name = dump.file_name().expect("a dump has a name");
+            fs::copy(&dump, Path::new(&folder).join(name)).expect("the profile is kept");
+        }
         fs::remove_file(dump).expect("the profile is ours");
         assert!(cost.instructions > 0 && cost.allocations > 0, "Callgrind counted nothing");
         cost

@@ -9,7 +9,7 @@ use foreshore_tests::{Cluster, binary, grant};
 
 use crate::child::Child;
 use crate::items::{Items, VALUE_BYTES};
-use crate::report::{Bench, Figure, Unit};
+use crate::report::{Bench, Figure, Target, Unit};
 
 pub async fn run(bench: &Bench) {
     if bench.scale(false, true) {
@@ -30,10 +30,10 @@ pub async fn run(bench: &Bench) {
 
     let (bare, cluster) = (build("").await, Cluster::start().await);
     let items = Items::loaded(&cluster.admin, 1).await;
-    for (feature, role, label) in [
-        ("client", Role::Client, "a client alone adds"),
-        ("edge", Role::Edge, "an embedded edge adds"),
-        ("plugins", Role::Edge, "an embedded edge with plugins adds"),
+    for (feature, role, label, target) in [
+        ("client", Role::Client, "a client alone adds", None),
+        ("edge", Role::Edge, "an embedded edge adds", Some(Target::AtMost(12e6))),
+        ("plugins", Role::Edge, "an embedded edge with plugins adds", None),
     ] {
         let size = build(feature).await;
         // It must work, or the linker may have dropped what was to be weighed.
@@ -41,6 +41,6 @@ pub async fn run(bench: &Bench) {
         let mut command = Command::new(&program);
         command.arg(cluster.path(feature)).args([&ticket, items.ns, &items.id(0)]);
         assert_eq!(Child::start(&mut command).finish().await.trim(), VALUE_BYTES.to_string());
-        bench.show(Figure::new(label, size - bare, Unit::Bytes));
+        bench.show(Figure::new(label, size - bare, Unit::Bytes).target(target));
     }
 }

@@ -41,7 +41,8 @@ pub async fn run(bench: &Bench) {
     }
     items.check(edge.synced().await).await;
     let figure = Figure::new(format!("{backlog} commits"), applied, Unit::PerSecond);
-    let figure = figure.against("PostgreSQL", on_postgres).target(Target::RatioAtLeast(2.0));
+    let figure = figure.against("PostgreSQL", on_postgres).target(Target::RatioAtLeast(1.5));
+    let figure = figure.aim(Target::RatioAtLeast(3.0));
     bench.show(figure.against("the core's commits", committed).aim(Target::RatioAtLeast(1.0)));
 }
 

@@ -34,6 +34,6 @@ pub async fn run(bench: &Bench) {
         }
     }
     let figure = Figure::new(format!("{count} items"), ours, Unit::Seconds);
-    let figure = figure.against("Valkey", on_valkey).target(Target::RatioAtMost(1.5));
-    bench.show(figure.aim(Target::RatioAtMost(1.0)));
+    let figure = figure.against("Valkey", on_valkey).target(Target::RatioAtMost(1.1));
+    bench.show(figure.aim(Target::RatioAtMost(0.8)));
 }

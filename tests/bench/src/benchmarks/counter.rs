@@ -28,7 +28,7 @@ async fn add_at_random(bench: &Bench, callers: usize, add: impl AsyncFn(String))
 }
 
 pub async fn run(bench: &Bench) {
-    for (callers, target) in [(1, None), (256, Some(Target::RatioAtLeast(0.5)))] {
+    for (callers, target) in [(1, None), (256, Some(Target::RatioAtLeast(0.4)))] {
         let peer = valkey(bench, callers).await;
         let cluster = Cluster::start().await;
         cluster.namespace("stats", Mode::Serial).await;

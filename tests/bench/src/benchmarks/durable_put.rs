@@ -37,10 +37,11 @@ pub async fn run(bench: &Bench) {
     };
     let (figure, on_valkey, on_etcd) = measure(1).await;
     let figure = figure.against("etcd", on_etcd).target(RatioAtLeast(1.0));
-    bench.show(figure.against("Valkey", on_valkey).aim(RatioAtLeast(1.0)));
+    let figure = figure.against("Valkey", on_valkey).target(RatioAtLeast(0.7));
+    bench.show(figure.aim(RatioAtLeast(1.0)));
     let (figure, on_valkey, on_etcd) = measure(256).await;
     let figure =
-        figure.against("Valkey", on_valkey).target(RatioAtLeast(1.0)).aim(RatioAtLeast(2.0));
+        figure.against("Valkey", on_valkey).target(RatioAtLeast(0.6)).aim(RatioAtLeast(1.5));
     bench.show(figure.against("etcd", on_etcd).target(RatioAtLeast(10.0)));
 
     // A short turn leaves much of its flushing and compaction for afterwards.

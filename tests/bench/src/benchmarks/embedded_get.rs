@@ -37,7 +37,8 @@ pub async fn run(bench: &Bench) {
         let figure = Figure::new(label, ours, Unit::Seconds);
         let figure = figure.against("SQLite", &on_sqlite).target(Target::RatioAtMost(1.0 / 3.0));
         let figure = figure.against("bare redb", &on_redb).target(Target::RatioAtMost(1.3));
-        bench.show(figure.against("LMDB", &on_lmdb).aim(Target::RatioAtMost(1.0)));
+        let figure = figure.against("LMDB", &on_lmdb).target(Target::RatioAtMost(1.1));
+        bench.show(figure.aim(Target::RatioAtMost(0.7)));
     }
     edge.close().await;
 }

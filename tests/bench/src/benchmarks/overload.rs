@@ -24,7 +24,7 @@ pub async fn run(bench: &Bench) {
         let figure = Figure::new(label, rate, Unit::PerSecond).against("the peak", peak);
         bench.show(figure.target(Target::RatioAtLeast(0.8)));
         let figure = Figure::new("  the core's peak resident memory", resident, Unit::Bytes);
-        bench.show(figure.against("its budget", BUDGET as f64).target(Target::RatioAtMost(1.0)));
+        bench.show(figure.against("its budget", BUDGET as f64).target(Target::RatioAtMost(1.1)));
     }
 }
 

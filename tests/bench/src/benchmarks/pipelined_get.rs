@@ -48,12 +48,13 @@ pub async fn run(bench: &Bench) {
     }
     let mut figure = Figure::new("edge, 256 in flight", on_edge, Unit::PerSecond);
     for (name, theirs) in [("Valkey", &on_valkey), ("memcached", &on_memcached)] {
-        figure = figure.against(name, theirs).target(Target::RatioAtLeast(0.5));
+        figure = figure.against(name, theirs).target(Target::RatioAtLeast(0.6));
         figure = figure.aim(Target::RatioAtLeast(1.0));
     }
     bench.show(figure);
     let figure = Figure::new("core, 256 in flight", on_core, Unit::PerSecond);
-    bench.show(figure.against("Valkey", on_valkey));
+    let figure = figure.against("Valkey", on_valkey).target(Target::RatioAtLeast(0.3));
+    bench.show(figure.aim(Target::RatioAtLeast(0.7)));
 
     let (mut echo, turn) = (Echo::start().await, bench.seconds(1));
     let get = async |db: &Db| reads.time(turn, async |read| read.from(db, items.ns).await).await;
@@ -64,7 +65,8 @@ pub async fn run(bench: &Bench) {
         on_core.measure(bench, get(core)).await;
     }
     let figure = Figure::new("edge, 1 in flight", on_edge, Unit::Seconds);
-    bench.show(figure.against("a quinn echo", &echoed).target(Target::RatioAtMost(1.3)));
+    let figure = figure.against("a quinn echo", &echoed).target(Target::RatioAtMost(1.25));
+    bench.show(figure.aim(Target::RatioAtMost(1.1)));
     bench.show(
         Figure::new("core, 1 in flight", on_core, Unit::Seconds).against("a quinn echo", echoed),
     );

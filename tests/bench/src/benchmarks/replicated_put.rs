@@ -33,5 +33,5 @@ pub async fn run(bench: &Bench) {
     cores[leader].kill();
     items.check(&cores.admin).await;
     let figure = Figure::new("three voters", ours, Unit::PerSecond).against("etcd", on_etcd);
-    bench.show(figure.target(Target::RatioAtLeast(5.0)).aim(Target::RatioAtLeast(10.0)));
+    bench.show(figure.target(Target::RatioAtLeast(6.0)).aim(Target::RatioAtLeast(10.0)));
 }

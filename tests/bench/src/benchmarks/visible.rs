@@ -54,7 +54,7 @@ pub async fn run(bench: &Bench) {
         p99 = p99.against(name, theirs.p99).target(Target::RatioAtMost(1.0));
         p99 = p99.aim(Target::RatioAtMost(0.5));
     }
-    bench.show(median);
+    bench.show(median.target(Target::RatioAtMost(0.8)).aim(Target::RatioAtMost(0.4)));
     bench.show(p99);
 }
 
