@@ -212,10 +212,7 @@ impl WriterHandle {
         if let FeedEvent::CaughtUp { as_of: Some(as_of) } = event {
             self.clock.advance_to(as_of);
         }
-        let bytes = match &event {
-            FeedEvent::Batch(bytes) | FeedEvent::Chunk { rows: bytes, .. } => bytes.len(),
-            _ => 0,
-        };
+        let bytes = event.weight();
         let is_slow =
             matches!(event, FeedEvent::Copy { .. } | FeedEvent::Chunk { until: None, .. });
         let task = move |writer: &mut Writer| {

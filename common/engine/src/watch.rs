@@ -168,6 +168,7 @@ impl<S: Snapshot> Watcher<S> {
                 changes.extend(effects.iter().filter_map(catalog_change));
             }
             if !changes.is_empty() {
+                let author = author.into();
                 events.push(Event::Commit(Changes { position, time, author, priority, changes }));
             }
             self.position = position;

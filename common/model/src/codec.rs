@@ -7,17 +7,28 @@
 //! rearranged, and because decoding shares the input's buffer instead of copying from it.
 
 use bytes::{Buf, Bytes};
+use smol_str::SmolStr;
 
 use crate::merge::{Cell, Content};
 use crate::{
     Epoch, Error, LargeValue, Position, Result, Timestamp, UploadId, Value, Vector, Version, limits,
 };
 
+/// More than the longest header of a list or a batch.
+const HEADROOM: usize = 64;
+/// The most memory that a list is given on the word of its count alone.
+const TRUSTED_LIST_BYTES: usize = 1 << 10;
+
 pub trait Encode {
     fn encode(&self, out: &mut Encoder);
 
+    /// The size of buffer that [`Self::to_bytes`] starts with.
+    fn size_hint(&self) -> usize {
+        64
+    }
+
     fn to_bytes(&self) -> Bytes {
-        let mut out = Encoder(Vec::new());
+        let mut out = Encoder(Vec::with_capacity(self.size_hint()));
         self.encode(&mut out);
         out.0.into()
     }
@@ -29,27 +40,64 @@ pub trait Decode: Sized {
     fn from_bytes(bytes: Bytes) -> Result<Self> {
         let mut input = Decoder(bytes);
         let value = Self::decode(&mut input)?;
-        if input.0.is_empty() { Ok(value) } else { Err(damaged("bytes follow its end")) }
+        input.finish().map(|()| value)
     }
 }
 
 pub struct Encoder(Vec<u8>);
 
 impl Encoder {
+    /// For a body whose header is known only afterwards. End it with [`Self::finish_after`].
+    pub fn with_headroom(capacity: usize) -> Self {
+        let mut buffer = Vec::with_capacity(HEADROOM + capacity);
+        buffer.resize(HEADROOM, 0);
+        Self(buffer)
+    }
+
+    /// Puts a header into the headroom, just before the body.
+    pub fn finish_after(mut self, header: impl FnOnce(&mut Self)) -> Bytes {
+        let mut front = Self(Vec::with_capacity(HEADROOM));
+        header(&mut front);
+        let start = HEADROOM - front.0.len();
+        self.0[start..HEADROOM].copy_from_slice(&front.0);
+        Bytes::from(self.0).slice(start..)
+    }
+
+    #[inline]
     pub fn put<T: Encode + ?Sized>(&mut self, value: &T) -> &mut Self {
         value.encode(self);
         self
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
-        self.0.reserve(bytes);
+    /// Where the next value will start.
+    pub fn offset(&self) -> usize {
+        self.0.len()
     }
 
-    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn truncate(&mut self, offset: usize) {
+        self.0.truncate(offset);
+    }
+
+    /// Leaves room for a number that is known only later, and returns its offset.
+    pub(crate) fn defer_number(&mut self) -> usize {
+        self.put(&0u64).offset() - 1
+    }
+
+    /// Sets a deferred number. If it needs more than a byte, what follows it moves.
+    pub(crate) fn set_number(&mut self, offset: usize, number: u64) {
+        match u8::try_from(number) {
+            Ok(byte @ ..0x80) => self.0[offset] = byte,
+            _ => drop(self.0.splice(offset..=offset, number.to_bytes())),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self
     }
 
+    #[inline]
     fn sized(&mut self, bytes: &[u8]) {
         self.put(&(bytes.len() as u64)).raw(bytes);
     }
@@ -62,32 +110,61 @@ impl Decoder {
         Self(bytes)
     }
 
+    #[inline]
     pub fn take<T: Decode>(&mut self) -> Result<T> {
         T::decode(self)
     }
 
+    /// Fails unless all of the input has been read.
+    #[inline]
+    pub(crate) fn finish(&self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(damaged("bytes follow its end")) }
+    }
+
+    pub(crate) fn remaining(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Passes a string of bytes, and returns its length.
+    #[inline]
+    pub(crate) fn skip_bytes(&mut self) -> Result<usize> {
+        self.count().inspect(|len| self.0.advance(*len))
+    }
+
     /// The error for a tag that this release does not know.
+    #[cold]
     pub fn unknown(what: &str, tag: u8) -> Error {
         Error::internal(format!(
             "unknown {what} {tag}: the data is damaged or from a later release"
         ))
     }
 
+    #[inline]
     fn fixed(&mut self) -> Result<u64> {
         self.0.try_get_u64_le().map_err(|_| truncated())
     }
 
     /// Reads a length. Each element takes at least a byte, so it cannot exceed the remaining input.
-    fn count(&mut self) -> Result<usize> {
+    #[inline]
+    pub(crate) fn count(&mut self) -> Result<usize> {
         let count = usize::try_from(self.take::<u64>()?).ok();
         count.filter(|count| *count <= self.0.len()).ok_or_else(truncated)
     }
+
+    fn text<T: for<'a> From<&'a str>>(&mut self) -> Result<T> {
+        let len = self.count()?;
+        let text = str::from_utf8(&self.0[..len]).map(T::from);
+        self.0.advance(len);
+        text.map_err(|_| damaged("text is not UTF-8"))
+    }
 }
 
+#[cold]
 fn damaged(how: &str) -> Error {
     Error::internal(format!("encoded data is damaged: {how}"))
 }
 
+#[cold]
 fn truncated() -> Error {
     damaged("it ends early")
 }
@@ -116,9 +193,8 @@ codec!(bool, |flag, out| out.0.push(u8::from(*flag)), |input| Ok(input.take::<u8
 codec!(Bytes, |bytes, out| out.sized(bytes), |input| input
     .count()
     .map(|len| input.0.split_to(len)));
-codec!(String, |text, out| out.sized(text.as_bytes()), |input| {
-    String::from_utf8(input.take::<Bytes>()?.to_vec()).map_err(|_| damaged("text is not UTF-8"))
-});
+codec!(String, |text, out| out.sized(text.as_bytes()), |input| input.text());
+codec!(SmolStr, |text, out| out.sized(text.as_bytes()), |input| input.text());
 codec!(Timestamp, |time, out| out.raw(&time.as_micros().to_le_bytes()), |input| {
     Ok(Timestamp::from_micros(input.fixed()?.cast_signed()))
 });
@@ -137,6 +213,13 @@ codec!(
         Ok(LargeValue { upload, len, digest: input.take()? })
     }
 );
+
+impl Encode for [u8] {
+    #[inline]
+    fn encode(&self, out: &mut Encoder) {
+        out.sized(self);
+    }
+}
 
 /// LEB128.
 impl Encode for u64 {
@@ -190,7 +273,12 @@ impl<T: Encode> Encode for Vec<T> {
 
 impl<T: Decode> Decode for Vec<T> {
     fn decode(input: &mut Decoder) -> Result<Self> {
-        (0..input.count()?).map(|_| input.take()).collect()
+        let count = input.count()?;
+        let mut list = Vec::with_capacity(count.min(TRUSTED_LIST_BYTES / size_of::<T>()));
+        for _ in 0..count {
+            list.push(input.take()?);
+        }
+        Ok(list)
     }
 }
 
@@ -225,21 +313,32 @@ const LARGE: u8 = 4;
 const VECTOR: u8 = 8;
 const REVISED: u8 = 16;
 
+/// The flags, times, version, revision and lengths of a cell seldom take more.
+const CELL_FRAMING: usize = 40;
+
 impl Encode for Cell {
+    fn size_hint(&self) -> usize {
+        let Some(Content { value, vector }) = &self.content else { return CELL_FRAMING };
+        let value = match value {
+            Value::Inline(bytes) => bytes.len(),
+            Value::Large(large) => size_of::<LargeValue>() + large.digest.len(),
+        };
+        CELL_FRAMING + value + vector.as_ref().map_or(0, |vector| vector.packed().len())
+    }
+
     fn encode(&self, out: &mut Encoder) {
         let value = self.content.as_ref().map(|content| &content.value);
         let vector = self.content.as_ref().and_then(|content| content.vector.as_ref());
-        let (value_flag, inline_len) = match value {
-            Some(Value::Inline(bytes)) => (INLINE, bytes.len()),
-            Some(Value::Large(_)) => (LARGE, 0),
-            None => (0, 0),
+        let value_flag = match value {
+            Some(Value::Inline(_)) => INLINE,
+            Some(Value::Large(_)) => LARGE,
+            None => 0,
         };
         let revision = Some(self.revision).filter(|revision| *revision > 0);
         let flags = value_flag
             | vector.map_or(0, |_| VECTOR)
             | self.expiry().map_or(0, |_| EXPIRES)
             | revision.map_or(0, |_| REVISED);
-        out.reserve(inline_len + 40);
         out.put(&flags).put(&self.timestamp).put(&self.version.0);
         if let Some(expires_at) = self.expiry() {
             out.put(&expires_at);

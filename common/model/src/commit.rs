@@ -4,12 +4,24 @@
 //! applies it without knowing the rules that produced it.
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 
 use crate::codec::{Decode, Decoder, Encode, Encoder};
 use crate::{Position, Priority, Result, Timestamp};
 
 /// The first byte of every encoded [`Batch`].
 const FORMAT: u8 = 1;
+
+// The first byte of each kind of effect.
+pub(crate) const ITEM: u8 = 0;
+pub(crate) const RANGE_DELETED: u8 = 1;
+pub(crate) const ROW: u8 = 2;
+pub(crate) const MEMBER: u8 = 3;
+
+/// The tag and the lengths of an effect seldom take more.
+const EFFECT_FRAMING: usize = 12;
+/// Nor do the positions, time and counts that open a commit or a batch.
+const HEADER_FRAMING: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -62,7 +74,8 @@ pub struct Commit {
     pub position: Position,
     /// The core's time, which never goes back.
     pub time: Timestamp,
-    pub author: String,
+    /// Most names are short enough to need no allocation.
+    pub author: SmolStr,
     pub priority: Priority,
     pub effects: Vec<Effect>,
 }
@@ -98,7 +111,11 @@ impl Batch {
         Self::decode_header(&mut Decoder::new(encoded.clone()))
     }
 
-    fn decode_header(input: &mut Decoder) -> Result<Self> {
+    pub(crate) fn encode_header<'a>(&self, out: &'a mut Encoder) -> &'a mut Encoder {
+        out.put(&FORMAT).put(&self.after).put(&self.through).put(&self.time)
+    }
+
+    pub(crate) fn decode_header(input: &mut Decoder) -> Result<Self> {
         match input.take()? {
             FORMAT => Ok(Self {
                 after: input.take()?,
@@ -130,14 +147,18 @@ impl Batch {
 }
 
 impl Encode for Effect {
+    fn size_hint(&self) -> usize {
+        EFFECT_FRAMING + self.weight()
+    }
+
     fn encode(&self, out: &mut Encoder) {
         match self {
-            Self::Item { key, row, previous } => out.put(&0u8).put(key).put(row).put(previous),
+            Self::Item { key, row, previous } => out.put(&ITEM).put(key).put(row).put(previous),
             Self::RangeDeleted { key, end, timestamp } => {
-                out.put(&1u8).put(key).put(end).put(timestamp)
+                out.put(&RANGE_DELETED).put(key).put(end).put(timestamp)
             }
-            Self::Row { key, row } => out.put(&2u8).put(key).put(row),
-            Self::Member { key, row, previous } => out.put(&3u8).put(key).put(row).put(previous),
+            Self::Row { key, row } => out.put(&ROW).put(key).put(row),
+            Self::Member { key, row, previous } => out.put(&MEMBER).put(key).put(row).put(previous),
         };
     }
 }
@@ -145,20 +166,28 @@ impl Encode for Effect {
 impl Decode for Effect {
     fn decode(input: &mut Decoder) -> Result<Self> {
         Ok(match input.take::<u8>()? {
-            0 => Self::Item { key: input.take()?, row: input.take()?, previous: input.take()? },
-            1 => Self::RangeDeleted {
+            ITEM => Self::Item { key: input.take()?, row: input.take()?, previous: input.take()? },
+            RANGE_DELETED => Self::RangeDeleted {
                 key: input.take()?,
                 end: input.take()?,
                 timestamp: input.take()?,
             },
-            2 => Self::Row { key: input.take()?, row: input.take()? },
-            3 => Self::Member { key: input.take()?, row: input.take()?, previous: input.take()? },
+            ROW => Self::Row { key: input.take()?, row: input.take()? },
+            MEMBER => {
+                Self::Member { key: input.take()?, row: input.take()?, previous: input.take()? }
+            }
             tag => return Err(Decoder::unknown("effect", tag)),
         })
     }
 }
 
 impl Encode for Commit {
+    fn size_hint(&self) -> usize {
+        HEADER_FRAMING
+            + self.author.len()
+            + self.effects.iter().map(Effect::size_hint).sum::<usize>()
+    }
+
     fn encode(&self, out: &mut Encoder) {
         let background = self.priority == Priority::Background;
         out.put(&self.position)
@@ -182,9 +211,12 @@ impl Decode for Commit {
 }
 
 impl Encode for Batch {
+    fn size_hint(&self) -> usize {
+        HEADER_FRAMING + self.commits.iter().map(Commit::size_hint).sum::<usize>()
+    }
+
     fn encode(&self, out: &mut Encoder) {
-        out.reserve(self.weight());
-        out.put(&FORMAT).put(&self.after).put(&self.through).put(&self.time).put(&self.commits);
+        self.encode_header(out).put(&self.commits);
     }
 }
 

@@ -47,6 +47,8 @@ pub struct Follow {
 pub enum FeedEvent {
     /// An encoded [`Batch`](crate::commit::Batch) that extends what was sent before.
     Batch(Bytes),
+    /// The same, for an edge that fills in previous rows.
+    Elided(Elided),
     /// What was sent so far includes everything that the core had at `as_of`, by the core's clock.
     /// Also serves as the heartbeat.
     CaughtUp { as_of: Option<Timestamp> },
@@ -54,4 +56,25 @@ pub enum FeedEvent {
     Copy { position: Position, plan: CopyPlan, expected_bytes: u64, forked: bool },
     /// The encoded rows from the copy's cursor up to `until`, or to the end, read at `position`.
     Chunk { position: Position, time: Timestamp, rows: Bytes, until: Option<Bytes> },
+}
+
+/// A batch in which some previous rows lack their content, because the edge has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Elided {
+    pub batch: Bytes,
+    /// The indexes of those effects among all of the batch's, ascending.
+    pub effects: Vec<u32>,
+    /// How much the content adds to the batch.
+    pub bytes: u32,
+}
+
+impl FeedEvent {
+    /// The memory that the event takes on the edge, once its previous rows are filled in.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Batch(bytes) | Self::Chunk { rows: bytes, .. } => bytes.len(),
+            Self::Elided(Elided { batch, bytes, .. }) => batch.len() + *bytes as usize,
+            Self::CaughtUp { .. } | Self::Copy { .. } => 0,
+        }
+    }
 }

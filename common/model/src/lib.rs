@@ -48,6 +48,8 @@ mod scope;
 mod search;
 mod series;
 mod sink;
+#[doc(hidden)]
+pub mod splice;
 mod status;
 mod time;
 pub mod units;

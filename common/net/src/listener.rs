@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
-    Enrolled, Greeting, Hello, NOTICES, Notice, PROTOCOL, SUBTREES, Welcome, ZSTD,
+    EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, PROTOCOL,
+    SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -220,7 +221,7 @@ pub struct Accepted {
     /// Whether the member reads compressed frames.
     pub compress: bool,
     pub reads_notices: bool,
-    pub holds_subtrees: bool,
+    pub edge: EdgeCapabilities,
 }
 
 impl Handshake {
@@ -237,8 +238,9 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known = [ZSTD, NOTICES, SUBTREES];
-        let [compress, reads_notices, holds_subtrees] = known.each_ref().map(has);
+        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS];
+        let [compress, reads_notices, holds_subtrees, fills_previous] = known.each_ref().map(has);
+        let edge = EdgeCapabilities { holds_subtrees, fills_previous };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
             capabilities: known.into_iter().filter(has).map(String::from).collect(),
@@ -253,7 +255,7 @@ impl Handshake {
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
-        Ok(Accepted { connection, compress, reads_notices, holds_subtrees })
+        Ok(Accepted { connection, compress, reads_notices, edge })
     }
 
     /// Hands a joiner its certificate, and closes.

@@ -14,6 +14,15 @@ pub const ZSTD: &str = "zstd";
 pub const NOTICES: &str = "notices";
 /// An edge's capability of holding a scope that is one record and those under it.
 pub const SUBTREES: &str = "subtrees";
+/// An edge's capability of filling in previous rows from its own.
+pub const FILLS_PREVIOUS: &str = "fills_previous";
+
+/// The capabilities that decide what a feed may send.
+#[derive(Clone, Copy, Debug)]
+pub struct EdgeCapabilities {
+    pub holds_subtrees: bool,
+    pub fills_previous: bool,
+}
 
 /// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,
 /// since it is sent before the versions are known.

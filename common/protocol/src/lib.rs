@@ -18,7 +18,8 @@ mod rules;
 
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
-    Enrol, Enrolled, Greeting, Hello, NOTICES, Notice, PROTOCOL, SUBTREES, Welcome, ZSTD,
+    EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, PROTOCOL,
+    SUBTREES, Welcome, ZSTD,
 };
 pub use reply::{ItemReply, Reply, RowsReply, Secret};
 pub use requests::{ChunkId, Delivery, Request, Topic, TypedRequest, Work};

@@ -36,7 +36,7 @@ pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};
 pub use dyn_service::{DynService, RequestOptions};
-pub use feed::{Cursor, FeedSubscription, LogRangeCache, has_forked};
+pub use feed::{Cursor, FeedLimits, FeedSubscription, LogRangeCache, has_forked};
 pub use indexer::run_indexer;
 pub use meters::Meters;
 pub use node::{Node, RequestContext, blocking, forward, stopping, wait_for};

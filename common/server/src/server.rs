@@ -163,7 +163,7 @@ impl<N: Node> Acceptor<N> {
         let mut handshake = arrival.handshake().await?;
         let mut notices = self.service.node.notices();
         handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
-        let Some((identity, Accepted { connection, compress, reads_notices, holds_subtrees })) =
+        let Some((identity, Accepted { connection, compress, reads_notices, edge })) =
             self.greet(handshake).await?
         else {
             return Ok(());
@@ -176,7 +176,7 @@ impl<N: Node> Acceptor<N> {
             identity,
             budget: self.pool.budget(),
             compress,
-            holds_subtrees,
+            edge,
             quic: connection,
             tasks: self.tasks.clone(),
         });

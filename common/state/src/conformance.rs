@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use foreshore_model::Result;
@@ -90,6 +91,14 @@ fn assert_same(actual: &impl Snapshot, expected: &MemorySnapshot, ranges: &[KeyR
             let wanted: Vec<_> = expected.scan(range.clone(), direction).collect();
             assert_eq!(rows, wanted, "{direction:?} over {range:?}");
         }
+        let mut visited = Vec::new();
+        let visit_three = |key: &[u8], row: &[u8]| {
+            visited.push(Ok((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row))));
+            Ok(if visited.len() < 3 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        };
+        assert_eq!(actual.visit(range.clone(), visit_three), Ok(()));
+        let wanted = expected.scan(range.clone(), Direction::Forward).take(3);
+        assert_eq!(visited, Vec::from_iter(wanted), "a visit of {range:?}");
     }
 }
 

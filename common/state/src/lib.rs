@@ -22,6 +22,7 @@ mod log;
 pub mod outcomes;
 mod overlay;
 mod pending;
+pub mod previous;
 mod reader;
 mod replica;
 pub mod replication;

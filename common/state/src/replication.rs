@@ -2,19 +2,22 @@
 //!
 //! An edge holds the records that it both follows and may read, the plugins that it may call, and
 //! the catalog entries that concern its grant. It gets the current rows through a *copy*
-//! ([`read_chunk`]), and later changes through its feed ([`filter_commits`]). Both apply the same
+//! ([`read_chunk`]), and later changes through its feed ([`Message`]). Both apply the same
 //! rules, so they yield the same rows, and neither reveals anything outside the grant.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
-use foreshore_model::commit::{Commit, Effect};
-use foreshore_model::feed::{CopyPlan, ReplicationFilter};
-use foreshore_model::{Grant, Result, Role, Scope, Scopes};
+use foreshore_model::codec::{Encode, Encoder};
+use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, ReplicationFilter};
+use foreshore_model::splice::{Choice, Splicer, StoredEffect};
+use foreshore_model::{Grant, Position, Result, Role, Scope, Scopes};
 
 use crate::keys::{self, Scoped};
-use crate::{Catalog, Direction, Entry, KeyRange, Row, Snapshot, Table, View, fields};
+use crate::{Catalog, Entry, KeyRange, Snapshot, Table, View, fields, previous};
 
 /// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may
 /// call.
@@ -82,39 +85,60 @@ fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<
     })
 }
 
-/// The effects of `commits` that pass `filter`. During a `copy`, effects on rows that are still to
-/// be copied are left out.
-pub fn filter_commits(
-    commits: &[Commit],
-    filter: &ReplicationFilter,
-    copy: Option<&CopyPlan>,
-) -> Result<Vec<Commit>> {
-    let is_live = |key: &Bytes| {
-        let Some(copy) = copy else { return true };
-        *key < copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, key))
-    };
-    let mut filtered = Vec::new();
-    for commit in commits {
-        let mut effects = Vec::new();
-        for effect in &commit.effects {
-            match Entry::parse(effect.key()) {
-                Some(entry) if shares_entry(&filter.grant, entry) => {
-                    effects.extend(shared_change(&filter.grant, entry, effect)?)
+/// What decides the part of the log that one edge is sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub filter: &'a ReplicationFilter,
+    /// Effects on rows that are still to be copied are left out.
+    pub copy: Option<&'a CopyPlan>,
+    /// Larger previous rows are [elided](crate::previous).
+    pub max_previous: usize,
+}
+
+impl Message<'_> {
+    /// The edge's part of the commits after `after` in these encoded batches, as one batch with the
+    /// positions and time of `header`. None if it has no part in them.
+    pub fn splice(
+        &self,
+        batches: &[Bytes],
+        after: Position,
+        header: &Batch,
+    ) -> Result<Option<FeedEvent>> {
+        let mut splicer = Splicer::new(batches.iter().map(Bytes::len).sum());
+        let (mut sent, mut effects, mut bytes) = (0, Vec::new(), 0);
+        for batch in batches {
+            splicer.add(batch, after, |stored| {
+                let mut choice = self.choose(stored)?;
+                if matches!(choice, Choice::Keep) && stored.previous_len > self.max_previous {
+                    let mut effect = stored.decode()?;
+                    let saved = previous::elide(&mut effect)?;
+                    effects.extend((saved > 0).then_some(sent));
+                    (bytes, choice) = (bytes + saved as u32, Choice::Replace(effect));
                 }
-                _ => {
-                    let indexed = fields::parse(effect.key()).map(|(_, item)| item);
-                    let subject = indexed.as_ref().unwrap_or(effect.key());
-                    if covers(&filter.scopes, subject) && is_live(subject) {
-                        effects.push(effect.clone());
-                    }
-                }
-            }
+                sent += u32::from(!matches!(choice, Choice::Skip));
+                Ok(choice)
+            })?;
         }
-        if !effects.is_empty() {
-            filtered.push(Commit { effects, author: commit.author.clone(), ..*commit });
-        }
+        Ok(splicer.finish(header).map(|batch| match effects.is_empty() {
+            true => FeedEvent::Batch(batch),
+            false => FeedEvent::Elided(Elided { batch, effects, bytes }),
+        }))
     }
-    Ok(filtered)
+
+    fn choose(&self, effect: &StoredEffect) -> Result<Choice> {
+        let ReplicationFilter { scopes, grant } = self.filter;
+        if let Some(entry) = Entry::parse(effect.key).filter(|it| shares_entry(grant, *it)) {
+            let shared = shared_change(grant, entry, &effect.decode()?)?;
+            return Ok(shared.map_or(Choice::Skip, Choice::Replace));
+        }
+        let indexed = fields::parse(effect.key).map(|(_, item)| item);
+        let subject = indexed.as_deref().unwrap_or(effect.key);
+        let is_copied = |copy: &CopyPlan| {
+            *subject < *copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, subject))
+        };
+        let is_held = covers(scopes, subject) && self.copy.is_none_or(is_copied);
+        Ok(if is_held { Choice::Keep } else { Choice::Skip })
+    }
 }
 
 /// The rows of `scopes`, as ascending disjoint ranges.
@@ -143,34 +167,48 @@ pub fn still_to_copy(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
         .collect()
 }
 
-/// The next `max_bytes` or so of a copy, and the key that the chunk after it starts at, if any.
+/// The next `max_bytes` or so of a copy, as an encoded list of rows, and the key that the chunk after
+/// it starts at, if any.
 pub fn read_chunk<S: Snapshot>(
     view: &View<S>,
     plan: &CopyPlan,
     max_bytes: usize,
-) -> Result<(Vec<Row>, Option<Bytes>)> {
-    let (mut rows, mut bytes) = (Vec::new(), 0);
-    for range in still_to_copy(plan, view.catalog()) {
-        for row in view.snapshot.scan(range, Direction::Forward) {
-            let (key, row) = row?;
-            let grant = &plan.target.grant;
-            let row = match Entry::parse(&key) {
-                Some(entry) if shares_entry(grant, entry) => shared_row(grant, entry, row)?,
-                _ => Some(row).filter(|_| !Table::Catalog.holds(&key)),
-            };
-            if let Some(row) = row {
-                if bytes >= max_bytes {
-                    return Ok((rows, Some(key)));
+) -> Result<(Bytes, Option<Bytes>)> {
+    let (catalog, grant) = (view.catalog(), &plan.target.grant);
+    let indexed = catalog.namespaces.values().filter(|ns| !ns.field_indexes.is_empty());
+    let indexed = Vec::from_iter(indexed.map(|ns| keys::scope(Table::Item, ns, "")));
+    let mut out = Encoder::with_headroom(max_bytes + max_bytes / 16);
+    let (start, mut count, mut until) = (out.offset(), 0u64, None);
+    for range in still_to_copy(plan, catalog) {
+        let has_entries = indexed.iter().any(|items| items.contains(&range.start));
+        view.snapshot.visit(range, |key, row| {
+            let shared;
+            let row = match Entry::parse(key) {
+                Some(entry) if shares_entry(grant, entry) => {
+                    shared = shared_row(grant, entry, Bytes::copy_from_slice(row))?;
+                    shared.as_deref()
                 }
-                let row = (key, row);
-                for (key, row) in
-                    fields::derived_from(view.catalog(), &row)?.into_iter().chain([row])
-                {
-                    bytes += key.len() + row.len();
-                    rows.push((key, row));
+                _ => Some(row).filter(|_| !Table::Catalog.holds(key)),
+            };
+            let Some(row) = row else { return Ok(ControlFlow::Continue(())) };
+            if out.offset() - start >= max_bytes {
+                until = Some(Bytes::copy_from_slice(key));
+                return Ok(ControlFlow::Break(()));
+            }
+            if has_entries {
+                let item = (Bytes::copy_from_slice(key), Bytes::copy_from_slice(row));
+                for entry in fields::derived_from(catalog, &item)? {
+                    out.put(&entry);
+                    count += 1;
                 }
             }
+            out.put(key).put(row);
+            count += 1;
+            Ok(ControlFlow::Continue(()))
+        })?;
+        if until.is_some() {
+            break;
         }
     }
-    Ok((rows, None))
+    Ok((out.finish_after(|out| count.encode(out)), until))
 }

@@ -1,6 +1,6 @@
 //! The interface that a replica needs from a storage engine: snapshots, and atomic writes.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use bytes::Bytes;
 use foreshore_model::Result;
@@ -38,6 +38,22 @@ pub trait Snapshot {
 
     fn first(&self, range: KeyRange, direction: Direction) -> Result<Option<Row>> {
         self.scan(range, direction).next().transpose()
+    }
+
+    /// Lends each key and row of `range` to `visit`, in order. It is for reading much data once, so
+    /// a store need neither copy the rows nor cache them.
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        for row in self.scan(range, Direction::Forward) {
+            let (key, row) = row?;
+            if visit(&key, &row)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

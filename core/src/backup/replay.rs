@@ -167,7 +167,7 @@ impl Replay {
             self.overlaps.first.push(Overlap {
                 position,
                 time,
-                author: commit.author.clone(),
+                author: commit.author.to_string(),
                 touched,
             });
         }

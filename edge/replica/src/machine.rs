@@ -20,11 +20,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_engine::StoredOutcome;
 use foreshore_model::catalog::Cluster;
-use foreshore_model::codec::Decode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp, limits};
-use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, Store, View, meta_key};
+use foreshore_state::{
+    Edit, Overlay, Replica, Retention, Snapshot, Store, View, meta_key, previous,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::outbox::{Decision, Outbox};
@@ -294,6 +296,17 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                     Some(staged) => staged.apply(&batch),
                     None => self.apply(&batch, encoded),
                 }
+            }
+            FeedEvent::Elided(elided) => {
+                let mut batch = Batch::from_bytes(elided.batch)?;
+                if let Some(staged) = &mut self.next {
+                    return staged.apply(&batch);
+                }
+                let (state, rows) = (&self.state, self.state.snapshot());
+                previous::fill(&mut batch, &elided.effects, move |key| {
+                    rows.get(key).or_else(|error| state.is_damaged().then_some(None).ok_or(error))
+                })?;
+                self.apply(&batch, batch.to_bytes())
             }
             FeedEvent::CaughtUp { as_of } => {
                 self.status.is_live = true;

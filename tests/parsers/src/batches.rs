@@ -6,8 +6,10 @@ use bytes::Bytes;
 use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
-use foreshore_model::{Grant, Scope, Scopes};
-use foreshore_state::{Replica, Table, fields, replication};
+use foreshore_model::feed::{Elided, FeedEvent};
+use foreshore_model::{Grant, Position, Scope, Scopes};
+use foreshore_state::replication::{self, Message};
+use foreshore_state::{Replica, Table, fields};
 
 use crate::{Budget, Parser, accepted, samples};
 
@@ -35,7 +37,7 @@ pub fn decoded<T: Decode + Encode + Debug + PartialEq>(input: &[u8]) -> Option<T
 fn check(input: &[u8]) -> bool {
     let Some(batch) = decoded::<Batch>(input) else { return false };
     apply(&batch);
-    cut_to_a_scope(batch);
+    cut_to_a_scope(&batch, Bytes::copy_from_slice(input));
     true
 }
 
@@ -48,14 +50,16 @@ fn apply(batch: &Batch) {
 }
 
 /// However odd its keys, an edge is sent none but the catalog's and those stored in its scope.
-fn cut_to_a_scope(mut batch: Batch) {
+fn cut_to_a_scope(batch: &Batch, encoded: Bytes) {
     let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
     let cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
-    let Some(commits) = accepted(replication::filter_commits(&batch.commits, &cut, None), Internal)
+    let message = Message { filter: &cut, copy: None, max_previous: 0 };
+    let Some(Some(FeedEvent::Batch(sent) | FeedEvent::Elided(Elided { batch: sent, .. }))) =
+        accepted(message.splice(&[encoded], Position::ORIGIN, batch), Internal)
     else {
         return;
     };
-    batch.commits = commits;
+    let batch = Batch::from_bytes(sent).expect("what is spliced from a batch is a batch");
     for key in batch.effects().map(|effect| effect.key()) {
         let key = &fields::parse(key).map_or(key.clone(), |(_, item)| item);
         // The table, the namespace, four bytes of incarnation, the id.

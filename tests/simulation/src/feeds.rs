@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
-use foreshore_server::{Cursor, FeedSubscription, LogRangeCache, has_forked};
+use foreshore_server::{Cursor, FeedLimits, FeedSubscription, LogRangeCache, has_forked};
 use foreshore_state::{Snapshot, View};
 use tokio::sync::{mpsc, watch};
 
@@ -85,7 +85,9 @@ impl Feed {
             None => false,
         };
         let message_bytes = dice.pick(&[200, 1 << 10, 1 << 20]);
-        let mut cursor = Cursor::new(follow, filter, forked, &views.borrow(), message_bytes);
+        // An edge of an earlier release is sent every previous row.
+        let limits = FeedLimits { message_bytes, max_previous: dice.pick(&[0, 0, 40, usize::MAX]) };
+        let mut cursor = Cursor::new(follow, filter, forked, &views.borrow(), limits);
         loop {
             let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
             if !subscription.is_current(&view) {
@@ -118,6 +120,9 @@ impl Feed {
 
     async fn send(&self, events: Vec<FeedEvent>) -> Result<()> {
         for event in events {
+            if let FeedEvent::Elided(elided) = &event {
+                self.world.note("previous rows elided", elided.effects.len());
+            }
             // A stream repairs most losses.
             let arrives = self.world.carry(self.from, self.to).await
                 || self.world.carry(self.from, self.to).await;

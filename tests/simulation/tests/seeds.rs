@@ -37,6 +37,7 @@ const MUST_HAPPEN: &[&str] = &[
     "post refused",
     "post too large",
     "post unanswered",
+    "previous rows elided",
     "rejected entry dismissed",
     "rows swept",
     "task cancelled",

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Result, Timestamp};
 use foreshore_protocol::{
-    Context, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame, SUBTREES, Welcome,
-    ZSTD,
+    Context, FILLS_PREVIOUS, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame,
+    SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -103,7 +103,7 @@ impl Session {
         let config = profile.client_config();
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: vec![ZSTD.into(), NOTICES.into(), SUBTREES.into()],
+            capabilities: vec![ZSTD.into(), NOTICES.into(), SUBTREES.into(), FILLS_PREVIOUS.into()],
             enrol: None,
         };
         let (connection, peer, greeting) = loop {

@@ -59,7 +59,12 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
     assert_eq!((welcome.role, welcome.max_frame as usize), (Role::Edge, MAX_FRAME));
     assert_eq!(
         welcome.capabilities,
-        [ZSTD, foreshore_protocol::NOTICES, foreshore_protocol::SUBTREES]
+        [
+            ZSTD,
+            foreshore_protocol::NOTICES,
+            foreshore_protocol::SUBTREES,
+            foreshore_protocol::FILLS_PREVIOUS
+        ]
     );
     assert!((TIME..TIME + LONG).contains(&sessions[0].now()));
 

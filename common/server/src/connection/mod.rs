@@ -29,7 +29,7 @@ pub(crate) struct Connection<N> {
     pub identity: Identity,
     pub budget: ConnectionBudget,
     pub compress: bool,
-    pub holds_subtrees: bool,
+    pub edge: foreshore_protocol::EdgeCapabilities,
     pub quic: quinn::Connection,
     pub tasks: Tasks,
 }

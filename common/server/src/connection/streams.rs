@@ -61,7 +61,7 @@ impl<N: Node> Connection<N> {
                 Request::Follow(follow) => {
                     feed::run(
                         (&self.service.node, &self.service.log_ranges),
-                        (&self.identity, self.holds_subtrees),
+                        (&self.identity, self.edge),
                         *follow,
                         deadline,
                         (id, writer),

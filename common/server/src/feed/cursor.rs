@@ -5,13 +5,22 @@ use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
 use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{KeyRange, Snapshot, View, replication};
+use foreshore_state::replication::{self, Message};
+use foreshore_state::{KeyRange, Snapshot, View};
 
 use super::LogRangeCache;
 
+/// The sizes of what a feed sends.
+#[derive(Clone, Copy)]
+pub struct FeedLimits {
+    /// About how large a chunk is, or a batch with all of its previous rows.
+    pub message_bytes: usize,
+    /// The edge fills in previous rows that are larger.
+    pub max_previous: usize,
+}
+
 pub struct Cursor {
-    /// About how large a batch or a chunk is.
-    message_bytes: usize,
+    limits: FeedLimits,
     filter: ReplicationFilter,
     copy: Option<CopyPlan>,
     /// The edge has yet to hear that `copy` has begun.
@@ -28,11 +37,11 @@ impl Cursor {
         filter: ReplicationFilter,
         forked: bool,
         view: &View<S>,
-        message_bytes: usize,
+        limits: FeedLimits,
     ) -> Self {
         let at = |position, filter, copy| {
             let unsent = Batch::starting(position, Timestamp::MIN);
-            Self { message_bytes, filter, copy, unannounced: false, forked: false, unsent }
+            Self { limits, filter, copy, unannounced: false, forked: false, unsent }
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
@@ -100,20 +109,18 @@ impl Cursor {
             let (position, forked) = (self.unsent.after, std::mem::take(&mut self.forked));
             events.push(FeedEvent::Copy { position, plan, expected_bytes, forked });
         }
-        let mut read_bytes = 0;
-        loop {
-            let range = log_ranges.after(self.position(), view, self.message_bytes)?;
-            (self.unsent.through, self.unsent.time) = (range.batch.through, range.batch.time);
-            let message = range.message(self.unsent.after, &self.filter, self.copy.as_ref())?;
-            if let Some(message) = message {
+        let (FeedLimits { message_bytes, max_previous }, mut read_bytes) = (self.limits, 0);
+        while self.position() != view.position() && read_bytes < message_bytes {
+            let range = log_ranges.after(self.position(), view, message_bytes)?;
+            (self.unsent.through, self.unsent.time) = (range.header.through, range.header.time);
+            let message = Message { filter: &self.filter, copy: self.copy.as_ref(), max_previous };
+            if let Some(event) = range.message(self.unsent.after, message)? {
                 self.unsent.after = self.unsent.through;
-                events.push(FeedEvent::Batch(message));
+                events.push(event);
             }
             read_bytes += range.weight;
-            if self.position() == view.position() || read_bytes >= self.message_bytes {
-                return Ok(events);
-            }
         }
+        Ok(events)
     }
 
     /// Brings the edge up to where the log has been read, if it is not there.
@@ -127,10 +134,10 @@ impl Cursor {
     pub fn read_chunk<S: Snapshot>(&mut self, view: &View<S>) -> Result<Vec<FeedEvent>> {
         assert_eq!(view.position(), self.position(), "a chunk from elsewhere would mix two states");
         let Some(plan) = self.copy.take() else { return Ok(Vec::new()) };
-        let (rows, until) = replication::read_chunk(view, &plan, self.message_bytes)?;
+        let (rows, until) = replication::read_chunk(view, &plan, self.limits.message_bytes)?;
         self.copy = until.clone().map(|cursor| CopyPlan { cursor, ..plan });
         let (position, time) = (view.position(), view.replica.time);
-        let chunk = FeedEvent::Chunk { position, time, rows: rows.to_bytes(), until };
+        let chunk = FeedEvent::Chunk { position, time, rows, until };
         Ok(self.mark().into_iter().chain([chunk]).collect())
     }
 }
@@ -162,7 +169,8 @@ mod tests {
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let wanted = Scopes::all();
             let follow = Follow { wanted, held: None, copying, has_alternatives: false };
-            let mut cursor = Cursor::new(follow, target.clone(), true, &view, 1 << 10);
+            let limits = FeedLimits { message_bytes: 1 << 10, max_previous: usize::MAX };
+            let mut cursor = Cursor::new(follow, target.clone(), true, &view, limits);
             cursor.retarget(ReplicationFilter::default());
             let events = cursor.read_log(&view, &LogRangeCache::default(), |_| 0).unwrap();
             assert!(matches!(events[..], [FeedEvent::Copy { forked, .. }] if forked == is_news));

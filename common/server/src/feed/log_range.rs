@@ -1,17 +1,17 @@
 //! The newest ranges of a node's log, shared by its feeds.
 //!
-//! Feeds that keep up all want the same commits at the same moment. The first to ask reads and
-//! decodes them for the rest, and those with the same filter share one message too.
+//! Feeds that keep up all want the same commits at the same moment. The first to ask reads them
+//! for the rest, and those with the same filter share one message too.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{CopyPlan, ReplicationFilter};
+use foreshore_model::feed::{FeedEvent, ReplicationFilter};
 use foreshore_model::{Position, Result};
-use foreshore_state::{Snapshot, View, replication};
+use foreshore_state::replication::Message;
+use foreshore_state::{Snapshot, View};
 use parking_lot::Mutex;
 
 /// The most that is kept. Only feeds that are further behind than this read for themselves.
@@ -23,19 +23,26 @@ const MESSAGES_PER_RANGE: usize = 4;
 pub struct LogRangeCache(Mutex<VecDeque<Arc<LogRange>>>);
 
 pub(super) struct LogRange {
-    pub batch: Batch,
+    /// Where the range starts and ends. It has no commits.
+    pub header: Batch,
+    /// As they are stored, so the first may start before the range.
+    batches: Vec<Bytes>,
+    /// Their size. Previous rows count, so no message expands to more than this on its edge.
     pub weight: usize,
-    messages: Mutex<Vec<Message>>,
+    is_newest: bool,
+    messages: Mutex<Vec<Shared>>,
 }
 
-struct Message {
+/// A message, and all that it depends on.
+struct Shared {
     from: Position,
+    max_previous: usize,
     filter: ReplicationFilter,
-    encoded: Option<Bytes>,
+    event: Option<FeedEvent>,
 }
 
 impl LogRangeCache {
-    /// What follows `position`, which the log of `view` retains.
+    /// What follows `position`, which the log of `view` retains, and which is not its end.
     pub(super) fn after<S: Snapshot>(
         &self,
         position: Position,
@@ -44,14 +51,18 @@ impl LogRangeCache {
     ) -> Result<Arc<LogRange>> {
         // The feed's filter was worked out from `view`, and a later commit may have narrowed it.
         let fits = |known: &&Arc<LogRange>| {
-            known.batch.after == position && view.replica.has_reached(known.batch.through)
+            known.header.after == position && view.replica.has_reached(known.header.through)
         };
         if let Some(known) = self.0.lock().iter().rev().find(fits) {
             return Ok(known.clone());
         }
-        let batch = view.log_after(position, max_bytes)?;
-        let is_newest = batch.through == view.position() && batch.through != position;
-        let read = Arc::new(LogRange { weight: batch.weight(), batch, messages: Mutex::default() });
+        let batches = view.encoded_log_after(position, max_bytes)?;
+        let last = batches.last().expect("the log goes on after this position");
+        let header = Batch { after: position, ..Batch::peek(last)? };
+        let (weight, is_newest) =
+            (batches.iter().map(Bytes::len).sum(), header.through == view.position());
+        let messages = Mutex::default();
+        let read = Arc::new(LogRange { header, batches, weight, is_newest, messages });
         if is_newest {
             self.keep(read.clone());
         }
@@ -71,31 +82,36 @@ impl LogRangeCache {
 impl LogRange {
     /// The batch that takes an edge from `from` to this range's end, unless none of it concerns
     /// that edge. Nor may anything between `from` and this range's start.
-    pub fn message(
-        &self,
-        from: Position,
-        filter: &ReplicationFilter,
-        copy: Option<&CopyPlan>,
-    ) -> Result<Option<Bytes>> {
-        let is_same =
-            |made: &&Message| copy.is_none() && made.from == from && made.filter == *filter;
+    pub fn message(&self, from: Position, message: Message) -> Result<Option<FeedEvent>> {
+        let Message { filter, copy, max_previous } = message;
+        let is_same = |made: &&Shared| {
+            copy.is_none()
+                && (made.from, made.max_previous, &made.filter) == (from, max_previous, filter)
+        };
         if let Some(made) = self.messages.lock().iter().find(is_same) {
-            return Ok(made.encoded.clone());
+            return Ok(made.event.clone());
         }
-        let commits = replication::filter_commits(&self.batch.commits, filter, copy)?;
-        let encoded =
-            (!commits.is_empty()).then(|| Batch { after: from, commits, ..self.batch }.to_bytes());
-        let mut messages = self.messages.lock();
-        if copy.is_none() && messages.len() < MESSAGES_PER_RANGE {
-            messages.push(Message { from, filter: filter.clone(), encoded: encoded.clone() });
+        let header = Batch { after: from, ..self.header.clone() };
+        let event = message.splice(&self.batches, self.header.after, &header)?;
+        // Only the cache can hand this range to another feed.
+        if self.is_newest && copy.is_none() {
+            let mut messages = self.messages.lock();
+            if messages.len() < MESSAGES_PER_RANGE {
+                messages.push(Shared {
+                    from,
+                    max_previous,
+                    filter: filter.clone(),
+                    event: event.clone(),
+                });
+            }
         }
-        Ok(encoded)
+        Ok(event)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::codec::Decode;
+    use foreshore_model::codec::{Decode, Encode};
     use foreshore_model::commit::{Commit, Effect};
     use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Timestamp};
     use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
@@ -124,7 +140,7 @@ mod tests {
         let ([older, newer], log_ranges) = (views(), LogRangeCache::default());
         let read = |view| log_ranges.after(Position::ORIGIN, view, 1 << 20).unwrap();
         assert!(Arc::ptr_eq(&read(&newer), &read(&newer)));
-        assert_eq!(read(&older).batch.through, older.position());
+        assert_eq!(read(&older).header.through, older.position());
     }
 
     #[test]
@@ -135,7 +151,11 @@ mod tests {
                 scopes: vec![scope.parse().unwrap()].into(),
                 grant: Grant::default(),
             };
-            range.message(Position::ORIGIN, &filter, None).unwrap()
+            let message = Message { filter: &filter, copy: None, max_previous: usize::MAX };
+            range.message(Position::ORIGIN, message).unwrap().map(|event| match event {
+                FeedEvent::Batch(batch) => batch,
+                other => panic!("{other:?}"),
+            })
         };
         let whole = message("stock").unwrap();
         assert_eq!(message("stock").unwrap().as_ptr(), whole.as_ptr());

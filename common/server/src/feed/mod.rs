@@ -15,10 +15,11 @@ use std::time::Duration;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, ErrorKind, Position, Result};
 use foreshore_net::FrameWriter;
-use foreshore_protocol::{Reply, ReplyFrame};
+use foreshore_protocol::{EdgeCapabilities, Reply, ReplyFrame};
+use foreshore_state::previous;
 use tokio::time::{Instant, sleep_until};
 
-pub use self::cursor::Cursor;
+pub use self::cursor::{Cursor, FeedLimits};
 pub use self::log_range::LogRangeCache;
 pub use self::subscription::FeedSubscription;
 use crate::node::stopping;
@@ -37,13 +38,13 @@ const COPY_BUFFER: usize = 8 << 20;
 /// Runs until the edge goes away, or can no longer be fed.
 pub(crate) async fn run<N: Node>(
     (node, log_ranges): (&Arc<N>, &LogRangeCache),
-    (identity, holds_subtrees): (&Identity, bool),
+    (identity, capabilities): (&Identity, EdgeCapabilities),
     follow: Follow,
     deadline: Instant,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Result<()> {
     let mut subscription = FeedSubscription::new(node.member().clone(), identity.clone(), &follow)?;
-    subscription.holds_subtrees = holds_subtrees;
+    subscription.holds_subtrees = capabilities.holds_subtrees;
     let filter = subscription.filter(&node.view())?;
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| {
@@ -59,7 +60,10 @@ pub(crate) async fn run<N: Node>(
         }
         _ => false,
     };
-    let mut cursor = Cursor::new(follow, filter, forked, &node.view(), MESSAGE_BYTES);
+    let max_previous =
+        if capabilities.fills_previous { previous::SENT_WHOLE_BYTES } else { usize::MAX };
+    let limits = FeedLimits { message_bytes: MESSAGE_BYTES, max_previous };
+    let mut cursor = Cursor::new(follow, filter, forked, &node.view(), limits);
     let mut views = node.views().clone();
     let (mut mark_due, mut heartbeat_due) = (Instant::now(), Instant::now());
     loop {

@@ -1,5 +1,6 @@
 //! A RocksDB that is reference-counted, and snapshots of it that borrow nothing.
 
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -108,6 +109,35 @@ impl DbSnapshot {
         }
     }
 
+    fn scan_options(&self, range: &KeyRange) -> ReadOptions {
+        // Without both bounds, a step could read through deleted rows beyond the range.
+        let mut options = ReadOptions::default();
+        options.set_iterate_range(&range.start[..]..&range.end[..]);
+        options.set_snapshot(&self.snapshot);
+        options
+    }
+
+    pub fn visit(
+        &self,
+        family: &str,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let mut options = self.scan_options(&range);
+        options.fill_cache(false);
+        let mut cursor = self.db.raw().raw_iterator_cf_opt(self.db.family(family), options);
+        cursor.seek_to_first();
+        while let Some((key, row)) = cursor.item()
+            && visit(key, row)?.is_continue()
+        {
+            cursor.next();
+        }
+        cursor.status().map_err(|error| self.db.failed("read", &error))
+    }
+
     pub fn scan(
         &self,
         family: &'static str,
@@ -115,11 +145,7 @@ impl DbSnapshot {
         direction: Direction,
     ) -> impl Iterator<Item = Result<Row>> {
         let mut cursor = (!range.is_empty()).then(|| {
-            // Without both bounds, a step could read through deleted rows beyond the range.
-            let mut options = ReadOptions::default();
-            options.set_iterate_range(&range.start[..]..&range.end[..]);
-            options.set_snapshot(&self.snapshot);
-            self.db.raw().raw_iterator_cf_opt(self.db.family(family), options)
+            self.db.raw().raw_iterator_cf_opt(self.db.family(family), self.scan_options(&range))
         });
         let mut started = false;
         // The cursor moves only when a row is asked for, so that taking one never reads two.

@@ -160,6 +160,14 @@ impl Snapshot for RocksSnapshot {
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         self.0.scan(family_of(&range.start), range, direction)
     }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<std::ops::ControlFlow<()>>,
+    ) -> Result<()> {
+        self.0.visit(family_of(&range.start), range, visit)
+    }
 }
 
 #[cfg(test)]

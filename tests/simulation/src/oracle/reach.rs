@@ -3,7 +3,7 @@
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::FeedEvent;
+use foreshore_model::feed::{Elided, FeedEvent};
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, fields, replication};
@@ -16,7 +16,7 @@ impl Oracle {
     pub fn check_may_read(&self, name: &str, position: Position, events: &[FeedEvent]) {
         let grant = &self.history.at(position).catalog.members[name].grant;
         let keys = events.iter().flat_map(|event| match event.clone() {
-            FeedEvent::Batch(batch) => {
+            FeedEvent::Batch(batch) | FeedEvent::Elided(Elided { batch, .. }) => {
                 Batch::from_bytes(batch).unwrap().effects().map(|it| it.key().clone()).collect()
             }
             FeedEvent::Chunk { rows, .. } => {

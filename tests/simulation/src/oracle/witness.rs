@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use foreshore_edge_replica::{Queued, rows_after};
+use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Scope, Scopes};
 use foreshore_state::{Snapshot, Table, View, replication};
 
@@ -46,6 +47,8 @@ impl Witness {
         view: &View<S>,
         bound: u64,
     ) {
+        oracle.has_seen_rot |= self.has_rotted;
+        check_log(oracle, edge, view, self.shown);
         self.check_progress(oracle, edge, view);
         let [waiting, rejected] = [Table::Outbox, Table::Rejected].map(|it| entries(view, it));
         let bytes: usize = waiting.iter().chain(&rejected).map(|(_, it)| it.weight()).sum();
@@ -71,6 +74,20 @@ impl Witness {
             self.has_held_a_copy = true;
             check_prefix(oracle, edge, view, held);
             check_pending(oracle, edge, view, held, &waiting);
+        }
+    }
+}
+
+/// Each item's effect that an edge has logged since `shown` is the core's, previous row and all.
+fn check_log<S: Snapshot>(oracle: &Oracle, edge: usize, view: &View<S>, shown: Position) {
+    let is_retained = view.replica.has_reached(shown) && view.log_floor().seq <= shown.seq;
+    let after = if is_retained { shown } else { view.log_floor() };
+    for commit in view.log_after(after, usize::MAX).unwrap().commits {
+        let committed = &oracle.history.at(commit.position).effects;
+        for logged in commit.effects.iter().filter(|it| matches!(it, Effect::Item { .. })) {
+            let is_same =
+                |it: &Effect| it == logged || oracle.has_seen_rot && it.write() == logged.write();
+            assert!(committed.iter().any(is_same), "G4: edge {edge} has logged {logged:?}");
         }
     }
 }

@@ -65,7 +65,7 @@ fn text(bytes: &[u8]) -> String {
 }
 
 /// Bytes that do not compress.
-fn noise(len: usize, seed: u64) -> Bytes {
+pub fn noise(len: usize, seed: u64) -> Bytes {
     let mut bytes = vec![0; len];
     rand::rngs::StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
     bytes.into()

@@ -9,6 +9,7 @@ mod folders;
 mod forks;
 mod lost;
 mod outbox;
+mod previous;
 mod relays;
 mod scopes;
 mod undone;
