@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, Position, Result, Scopes};
+use foreshore_model::{Error, Position, Result, Scopes, msgpack};
 use foreshore_storage::free_bytes;
 use foreshore_vector::{Bitmap, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
@@ -86,7 +86,7 @@ impl Folder {
         }
         let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);
         let Some(file) = ok_or_warn(Sections::open(&path, has_shape)) else { return Ok(None) };
-        let manifest = rmp_serde::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
+        let manifest = msgpack::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
         let Some(Manifest { position, held, segments, head, unfit }) = ok_or_warn(manifest) else {
             return Ok(None);
         };
@@ -132,7 +132,7 @@ impl Folder {
         let draft = self.path.join("manifest.new");
         fs::remove_file(&draft).ok();
         let mut out = SectionWriter::create(&draft)?;
-        out.section(&rmp_serde::to_vec_named(&manifest).expect("it is plain data"))?;
+        out.section(&msgpack::to_vec(&manifest).expect("it is plain data"))?;
         state.segments.iter().try_for_each(|segment| out.section(&segment.deleted.0))?;
         out.finish()?;
         fs::rename(draft, self.path.join(MANIFEST)).map_err(|cause| self.failed(cause))?;

@@ -11,7 +11,9 @@ use foreshore_model::catalog::Plugin;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
-use foreshore_model::{Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex};
+use foreshore_model::{
+    Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex, msgpack,
+};
 use foreshore_state::{Catalog, KeyRange, Snapshot, Table, View, keys, replication};
 use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points};
 use imbl::OrdMap;
@@ -35,7 +37,7 @@ impl Spec {
     pub(super) fn new(catalog: &Catalog, ns: &Namespace, index: &VectorIndex) -> Result<Self> {
         let plugin = index.plugin().map(|name| catalog.plugin(name).cloned()).transpose()?;
         let version = plugin.as_ref().map(|plugin| (&plugin.hash, &plugin.settings.config));
-        let identity = rmp_serde::to_vec_named(&(&ns.name, ns.incarnation, index, version));
+        let identity = msgpack::to_vec(&(&ns.name, ns.incarnation, index, version));
         let folder = blake3::hash(&identity.expect("it is plain data")).to_hex()[..32].to_owned();
         Ok(Self { ns: ns.clone(), index: index.clone(), plugin, folder })
     }

@@ -39,6 +39,8 @@ pub mod json;
 pub mod limits;
 #[doc(hidden)]
 pub mod merge;
+#[doc(hidden)]
+pub mod msgpack;
 mod namespace;
 mod op;
 pub mod plugin;

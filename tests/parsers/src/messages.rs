@@ -1,4 +1,5 @@
-//! The body of a frame, which is given its length and read as each kind of message.
+//! The body of a frame, which is given its length and read as each kind of message. Whatever is
+//! accepted must mean the same to `rmp-serde`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{
     Call, CallOrigin, Delete, DeleteRange, Error, Event, Found, Get, Grant, Hit, Op, Outcome, Page,
     PageToken, Put, Query, QueuedCall, ReadLevel, Receipt, RequestId, Result, Role, Rule, Scope,
-    Scopes, Search, Start, Version, Watch, Write,
+    Scopes, Search, Start, Version, Watch, Write, msgpack,
 };
 use foreshore_protocol::{
     Context, Delivery, Enrol, Enrolled, Greeting, Hello, Notice, PROTOCOL, Reply, ReplyFrame,
@@ -44,6 +45,8 @@ fn read<T: Serialize + DeserializeOwned>(body: &[u8]) -> Option<T> {
     let message = receive(body, false)?;
     // As a relay passes it on. Bytes are compared, since a distance may be NaN.
     let passed_on = packed(&message);
+    let by_library: T = rmp_serde::from_slice(body).expect("the library reads it too");
+    assert_eq!(rmp_serde::to_vec_named(&by_library).unwrap(), passed_on);
     assert_eq!(receive(&passed_on, true).as_ref().map(packed).as_ref(), Some(&passed_on));
     Some(message)
 }
@@ -67,7 +70,7 @@ fn validate(request: &Request) -> Result<()> {
 }
 
 fn packed<T: Serialize>(message: &T) -> Vec<u8> {
-    rmp_serde::to_vec_named(message).unwrap()
+    msgpack::to_vec(message).unwrap()
 }
 
 fn seeds() -> Vec<Vec<u8>> {

@@ -4,9 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use foreshore_model::msgpack;
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{Cli, PATIENCE, Process};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -128,13 +130,11 @@ async fn messages_are_understood_both_ways() {
         for file in files_in(release.path().join("wire")) {
             let bytes = fs::read(&file).unwrap();
             let mut rest = &bytes[..];
-            let request: Request = rmp_serde::from_read(&mut rest).unwrap();
+            let _: IgnoredAny = rmp_serde::from_read(&mut rest).unwrap();
+            let request: Request = msgpack::from_slice(&bytes).unwrap();
             // An old node refuses a field that it does not know.
-            assert_eq!(
-                rmp_serde::to_vec_named(&request).unwrap(),
-                bytes[..bytes.len() - rest.len()]
-            );
-            let then: Reply = rmp_serde::from_slice(rest).unwrap();
+            assert_eq!(msgpack::to_vec(&request).unwrap(), bytes[..bytes.len() - rest.len()]);
+            let then: Reply = msgpack::from_slice(rest).unwrap();
             let now = admin.request(request, Context::default(), PATIENCE).await.unwrap();
             assert_eq!(
                 std::mem::discriminant(&now),
