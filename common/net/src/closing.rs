@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreshore_model::Error;
+use foreshore_model::{Error, msgpack};
 use quinn::{Connection, ConnectionError, TransportErrorCode, VarInt};
 
 use crate::congestion;
@@ -23,7 +23,7 @@ pub fn close_with(connection: &Connection, error: &Error) {
 pub(crate) fn reason(error: &Error) -> Vec<u8> {
     let message = error.message();
     let short = Error::new(error.kind(), &message[..message.floor_char_boundary(MAX_MESSAGE)]);
-    rmp_serde::to_vec_named(&short).unwrap_or_default()
+    msgpack::to_vec(&short).unwrap_or_default()
 }
 
 pub(crate) fn close(connection: &Connection) {
@@ -60,7 +60,7 @@ pub(crate) async fn close_and_flush(connection: &Connection) {
 pub(crate) fn stated(cause: &ConnectionError) -> Option<Error> {
     match cause {
         ConnectionError::ApplicationClosed(close) if close.error_code == WITH_ERROR => {
-            rmp_serde::from_slice(&close.reason).ok()
+            msgpack::from_slice(&close.reason).ok()
         }
         _ => None,
     }

@@ -16,8 +16,9 @@ use futures::stream::FuturesUnordered;
 use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig};
 use tokio::time::{sleep, timeout};
 
+use crate::frame::{FrameReader, FrameWriter};
 use crate::trust::tls::NODE_NAME;
-use crate::{FrameReader, FrameWriter, closing, transport};
+use crate::{closing, transport};
 
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(150);

@@ -24,6 +24,3 @@ pub use listener::{Accepted, Arrival, Handshake, Listener};
 pub use trust::{
     Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
 };
-
-/// The oldest protocol that this release still speaks; [`foreshore_protocol::PROTOCOL`] is the newest.
-const OLDEST_PROTOCOL: u32 = 1;

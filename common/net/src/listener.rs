@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
-    EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, PROTOCOL,
-    SUBTREES, Welcome, ZSTD,
+    EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
+    PROTOCOL, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -18,12 +18,11 @@ use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::closing::{self, close_with};
 use crate::congestion::Congestion;
-use crate::trust::tls;
-use crate::{
-    FrameReader, FrameWriter, MAX_FRAME, OLDEST_PROTOCOL, Peer, Profile, close_with, closing,
-    transport,
-};
+use crate::frame::{FrameReader, FrameWriter, MAX_FRAME};
+use crate::transport;
+use crate::trust::{Peer, Profile, tls};
 
 /// Timeout for the TLS handshake and hello of an unauthenticated peer.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
@@ -39,7 +38,9 @@ pub struct Listener {
     address: SocketAddr,
     socket: Weak<dyn AsyncUdpSocket>,
     congestion: Arc<Congestion>,
-    profile: Mutex<Profile>,
+    stream_window: u32,
+    /// The configuration of new connections, and the identity that it shows.
+    server: Mutex<(Arc<ServerConfig>, Profile)>,
 }
 
 impl Listener {
@@ -52,7 +53,8 @@ impl Listener {
             )));
         }
         let congestion = Arc::<Congestion>::default();
-        let server = server_config(profile, &congestion)?;
+        let stream_window = transport::STREAM_WINDOW;
+        let server = server_config(profile, &congestion, stream_window)?;
         let cannot_listen = |error: std::io::Error| match error.kind() {
             ErrorKind::AddrInUse => Error::internal(format!(
                 "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
@@ -62,23 +64,35 @@ impl Listener {
         };
         let socket = transport::socket(address).map_err(cannot_listen)?;
         let endpoint =
-            transport::endpoint(socket.clone(), stable_reset_keys(profile), Some(server))
+            transport::endpoint(socket.clone(), stable_reset_keys(profile), Some(server.clone()))
                 .map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
-        let profile = Mutex::new(profile.clone());
-        Ok(Self { endpoint, address, socket: Arc::downgrade(&socket), congestion, profile })
+        let (socket, server) =
+            (Arc::downgrade(&socket), Mutex::new((server.into(), profile.clone())));
+        Ok(Self { endpoint, address, socket, congestion, stream_window, server })
+    }
+
+    /// Limits what the peer of a new connection may send on a stream ahead of the node's reading.
+    /// QUIC holds that much in memory for each stream that is flooded. Returns the limit, which is as
+    /// near to `bytes` as is useful.
+    pub fn limit_stream_window(&mut self, bytes: u64) -> u64 {
+        self.stream_window = transport::stream_window_near(bytes);
+        let transport = transport::for_node(self.congestion.clone(), self.stream_window);
+        Arc::make_mut(&mut self.server.get_mut().0).transport_config(transport);
+        self.stream_window.into()
     }
 
     /// The identity that new connections are shown.
     pub fn profile(&self) -> Profile {
-        self.profile.lock().clone()
+        self.server.lock().1.clone()
     }
 
     /// Saves a renewed certificate, and shows it from now on. Open connections go on as they are.
     pub fn present(&self, certificate: &[u8]) -> Result<()> {
         let renewed = self.profile().renewed(certificate)?;
-        self.endpoint.set_server_config(Some(server_config(&renewed, &self.congestion)?));
-        *self.profile.lock() = renewed;
+        let server = server_config(&renewed, &self.congestion, self.stream_window)?;
+        self.endpoint.set_server_config(Some(server.clone()));
+        *self.server.lock() = (server.into(), renewed);
         Ok(())
     }
 
@@ -88,7 +102,8 @@ impl Listener {
 
     /// None once the listener is closed. Cancel-safe.
     pub async fn accept(&self) -> Option<Arrival> {
-        self.endpoint.accept().await.map(Arrival)
+        let incoming = self.endpoint.accept().await?;
+        Some(Arrival { incoming, server: self.server.lock().0.clone() })
     }
 
     /// Ends every connection, telling peers why. The port is free once this has returned and the
@@ -111,10 +126,14 @@ impl Listener {
     }
 }
 
-fn server_config(profile: &Profile, congestion: &Arc<Congestion>) -> Result<ServerConfig> {
+fn server_config(
+    profile: &Profile,
+    congestion: &Arc<Congestion>,
+    stream_window: u32,
+) -> Result<ServerConfig> {
     let mut server = profile.credentials().server()?;
     server
-        .transport_config(transport::for_node(congestion.clone()))
+        .transport_config(transport::for_node(congestion.clone(), stream_window))
         .max_incoming(4096)
         .incoming_buffer_size(16 << 10)
         .incoming_buffer_size_total(8 << 20);
@@ -137,26 +156,31 @@ fn stable_reset_keys(profile: &Profile) -> EndpointConfig {
 
 /// A peer's first packet. Dropping it refuses the peer.
 #[derive(Debug)]
-pub struct Arrival(Incoming);
+pub struct Arrival {
+    incoming: Incoming,
+    /// As it was when the node took the packet, which may have waited since before the node started.
+    server: Arc<ServerConfig>,
+}
 
 impl Arrival {
     /// Where the packet claims to be from.
     pub fn address(&self) -> SocketAddr {
-        self.0.remote_address()
+        self.incoming.remote_address()
     }
 
     /// The arrival, if it has shown that it receives at its address. Otherwise it is asked to, with
     /// QUIC's Retry, and arrives again a round trip later.
     pub fn validated(self) -> Option<Self> {
-        if self.0.remote_address_validated() {
+        if self.incoming.remote_address_validated() {
             return Some(self);
         }
-        self.0.retry().err().map(|refused| Self(refused.into_incoming()))
+        let Self { incoming, server } = self;
+        incoming.retry().err().map(|refused| Self { incoming: refused.into_incoming(), server })
     }
 
     /// Turns the peer away as unavailable, without the work of a handshake.
     pub fn refuse(self) {
-        self.0.refuse();
+        self.incoming.refuse();
     }
 
     /// Runs TLS and reads the hello. If that fails, the peer has been told why.
@@ -164,7 +188,7 @@ impl Arrival {
         let (address, deadline) = (self.address(), Instant::now() + HANDSHAKE_TIMEOUT);
         let late = || Error::unavailable(format!("{address} did not finish its handshake in time"));
         let opening = async {
-            let connection = self.0.await?;
+            let connection = self.incoming.accept_with(self.server)?.await?;
             let streams = connection.accept_bi().await?;
             Ok((connection, streams))
         };

@@ -22,6 +22,8 @@ pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// 100 Mbit/s at 300 ms keeps 3.75 MB in flight; the rest rides out a lost packet.
 pub(crate) const STREAM_WINDOW: u32 = 6 * MIB;
+/// With less, a batch of large values would wait for the window even on a short link.
+const SMALLEST_STREAM_WINDOW: u32 = MIB;
 /// Several streams' worth, so that a bulk stream never takes all of it.
 const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 /// Wider, because a subscription that the application neglects holds a stream's worth.
@@ -63,10 +65,17 @@ pub(crate) fn for_client() -> Arc<TransportConfig> {
 }
 
 /// Room for a hello and no more, until [`widen`].
-pub(crate) fn for_node(congestion: Arc<Congestion>) -> Arc<TransportConfig> {
+pub(crate) fn for_node(congestion: Arc<Congestion>, stream_window: u32) -> Arc<TransportConfig> {
     let mut config = shared(congestion);
-    config.max_concurrent_bidi_streams(VarInt::from_u32(1)).receive_window((2 * MAX_HELLO).into());
+    config
+        .max_concurrent_bidi_streams(VarInt::from_u32(1))
+        .stream_receive_window(stream_window.into())
+        .receive_window((2 * MAX_HELLO).into());
     Arc::new(config)
+}
+
+pub(crate) fn stream_window_near(bytes: u64) -> u32 {
+    bytes.clamp(SMALLEST_STREAM_WINDOW.into(), STREAM_WINDOW.into()) as u32
 }
 
 /// Gives a peer that has been welcomed a member's streams and window.

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// The protocol that this release speaks.
 pub const PROTOCOL: u32 = 1;
+/// The oldest that it still speaks.
+pub const OLDEST_PROTOCOL: u32 = 1;
 
 /// The capability of reading frames compressed with zstd.
 pub const ZSTD: &str = "zstd";

@@ -18,8 +18,8 @@ mod rules;
 
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
-    EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, PROTOCOL,
-    SUBTREES, Welcome, ZSTD,
+    EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
+    OLDEST_PROTOCOL, PROTOCOL, SUBTREES, Welcome, ZSTD,
 };
 pub use reply::{ItemReply, Reply, RowsReply, Secret};
 pub use requests::{ChunkId, Delivery, Request, Topic, TypedRequest, Work};

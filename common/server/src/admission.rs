@@ -1,7 +1,8 @@
 //! Admission by bytes in flight.
 //!
 //! A request is admitted before its body is read, and holds its bytes until its reply has left. So
-//! a flood waits in its sender's buffers, held back by QUIC's flow control, and not in ours.
+//! a flood waits in its sender's buffers, held back by QUIC's flow control, and not in ours. Only its
+//! first window's worth is in ours, so each share of the pool gives up room for one such window.
 //!
 //! Each connection has a small allowance of its own, and beyond that a share of the node's pool.
 //! However many others are flooding, a client that stays within its allowance never waits for them.
@@ -18,6 +19,8 @@ const COPIES: usize = 4;
 const ALLOWANCE: usize = 64 << 10;
 /// One connection may take this fraction of the pool.
 const SHARES: usize = 8;
+/// QUIC's windows take at most this fraction of the bytes in flight.
+const WINDOWS_FRACTION: u64 = 4;
 
 pub fn request_cost(frame_bytes: usize) -> usize {
     OVERHEAD + frame_bytes * COPIES
@@ -61,6 +64,16 @@ impl Pool {
     pub fn new(bytes: u64) -> Self {
         let share = (bytes / SHARES as u64).clamp(ALLOWANCE as u64, u32::MAX.into()) as usize;
         Self { bytes: Arc::new(Semaphore::new(share * SHARES)), share, waits: Arc::default() }
+    }
+
+    /// The window for each stream that a node with `bytes` in flight can afford.
+    pub(crate) fn stream_window(bytes: u64) -> u64 {
+        bytes / WINDOWS_FRACTION / SHARES as u64
+    }
+
+    /// A pool of what is left of `bytes` once each share has a flooded stream.
+    pub(crate) fn beside_windows(bytes: u64, stream_window: u64) -> Self {
+        Self::new(bytes - stream_window.min(Self::stream_window(bytes)) * SHARES as u64)
     }
 
     pub fn size(&self) -> usize {

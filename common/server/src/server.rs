@@ -48,17 +48,19 @@ struct Acceptor<N> {
 }
 
 impl Server {
-    /// `bytes_in_flight` bounds the requests and replies that the node holds at one time.
+    /// `bytes_in_flight` bounds the requests and replies that the node holds at one time, both those
+    /// that it has admitted and those that wait in QUIC's buffers.
     pub fn start<N: Node>(
-        listener: Listener,
+        mut listener: Listener,
         service: Arc<Service<N>>,
         bytes_in_flight: u64,
     ) -> Self {
+        let stream_window = listener.limit_stream_window(Pool::stream_window(bytes_in_flight));
+        let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
-        let pool = Pool::new(bytes_in_flight);
         let service_handle =
             Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
         let acceptor = Acceptor { service, pool, catalogs, tasks: tasks.clone() };

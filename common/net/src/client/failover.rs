@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use foreshore_model::Error;
 use foreshore_protocol::Notice;
+use parking_lot::Mutex;
 use quinn::Connection;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::Shared;
 use super::session::ConnectionHandle;
 use super::target::Target;
-use crate::FrameReader;
+use crate::frame::FrameReader;
+use crate::trust::Profile;
 
 /// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
 /// is less than an election takes, so a client is back by the time that there is a leader.
@@ -30,7 +32,25 @@ pub enum Roaming {
     ToLeader,
 }
 
-impl Shared {
+/// Where a client turns next, and what it has been told that bears on that.
+#[derive(Debug)]
+pub(super) struct Failover {
+    pub profile: Profile,
+    pub target: watch::Sender<Target>,
+    roaming: Roaming,
+    last_leader: Mutex<Option<String>>,
+}
+
+impl Failover {
+    pub(super) fn new(profile: Profile, target: Target, roaming: Roaming) -> Self {
+        Self { profile, target: watch::Sender::new(target), roaming, last_leader: Mutex::default() }
+    }
+
+    pub(super) fn set_addresses(&self, addresses: Vec<String>) {
+        let target = Target::Addresses(addresses);
+        self.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
+    }
+
     /// Applies the notice in a welcome. If it says to go elsewhere and this was the last address to
     /// try, the client stays for a while, and the notice is returned to be applied later.
     pub(super) fn apply_first_notice(
@@ -82,7 +102,7 @@ impl Shared {
 
 /// Runs for as long as the connection does.
 pub(super) async fn run_failover(
-    client: Weak<Shared>,
+    client: Weak<Failover>,
     session: ConnectionHandle,
     deferred: Option<Notice>,
 ) {

@@ -3,6 +3,9 @@
 //! A request gets one attempt. Whether to repeat it is the caller's choice, so the error says which
 //! side of the wire it failed on: `Unavailable` if nothing can have been written, else
 //! `OutcomeUnknown`.
+//!
+//! An `async fn` is compiled again into each crate that awaits it, with all that it awaits in turn.
+//! So the methods that are not on every request's path return boxed futures.
 
 mod failover;
 mod pipeline;
@@ -17,17 +20,20 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{Context, Reply, Request, Topic};
 use foreshore_storage::folder;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use failover::Failover;
 pub use failover::Roaming;
+use session::NodeVerifier;
 pub use session::{Sent, Session};
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
-use crate::{Peer, Profile};
+use crate::trust::{Peer, Profile};
 
 /// How long an attempt to connect goes on by itself. It outlives its callers, so that even those
 /// with short timeouts find a connection in the end.
@@ -41,37 +47,9 @@ pub struct Client(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    profile: Profile,
-    target: watch::Sender<Target>,
     link: Mutex<Link>,
-    roaming: Roaming,
-    last_leader: Mutex<Option<String>>,
+    failover: Arc<Failover>,
     verifier: Mutex<NodeVerifier>,
-}
-
-type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
-
-/// Which of the cluster's nodes a client will talk to. By default, any.
-#[derive(Clone, Default)]
-struct NodeVerifier(Option<Arc<Check>>);
-
-impl NodeVerifier {
-    fn check(&self, node: &Peer) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |check| check(node))
-    }
-}
-
-impl std::fmt::Debug for NodeVerifier {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("NodeVerifier")
-    }
-}
-
-impl Shared {
-    fn set_addresses(&self, addresses: Vec<String>) {
-        let target = Target::Addresses(addresses);
-        self.target.send_if_modified(|old| std::mem::replace(old, target) != *old);
-    }
 }
 
 #[derive(Debug)]
@@ -118,14 +96,10 @@ impl Client {
     }
 
     fn with_target(profile: Profile, target: Target, roaming: Roaming) -> Self {
-        let target = watch::Sender::new(target);
-        let (link, last_leader) = (Mutex::new(Link::Down), Mutex::default());
+        let failover = Arc::new(Failover::new(profile, target, roaming));
         Self(Arc::new(Shared {
-            profile,
-            target,
-            link,
-            roaming,
-            last_leader,
+            link: Mutex::new(Link::Down),
+            failover,
             verifier: Mutex::default(),
         }))
     }
@@ -136,12 +110,12 @@ impl Client {
     }
 
     pub fn profile(&self) -> &Profile {
-        &self.0.profile
+        &self.0.failover.profile
     }
 
     /// Changes where to connect. A live session stays until it is lost or closed.
     pub fn set_addresses(&self, addresses: Vec<String>) {
-        self.0.set_addresses(addresses);
+        self.0.failover.set_addresses(addresses);
     }
 
     /// The live session, if there is one.
@@ -177,7 +151,7 @@ impl Client {
         context: &Context,
         deadline: Instant,
     ) -> Result<Sent> {
-        self.session_by(deadline).await?.send(request, context, deadline).await
+        self.session_by(deadline).await?.send(request, context, deadline)
     }
 
     /// The core's time, as the node last connected to gave it. None if that connection has ended.
@@ -186,26 +160,30 @@ impl Client {
     }
 
     /// Like [`Self::request`], on a stream of its own, where no other request can hold it up.
-    pub async fn request_aside(
+    pub fn request_aside(
         &self,
         request: Request,
         context: Context,
         timeout: Duration,
-    ) -> Result<Reply> {
-        let deadline = deadline(timeout);
-        self.session_by(deadline).await?.request_aside(request, context, deadline).await
+    ) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            let (writes, deadline) = (request.writes(), deadline(timeout));
+            self.subscribe(request, context, timeout).await?.only_reply(writes, deadline).await
+        })
     }
 
     /// Sends a request that has many replies. `timeout` is for starting it; the node's objection,
     /// if it has one, is the first of them.
-    pub async fn subscribe(
+    pub fn subscribe(
         &self,
         request: Request,
         context: Context,
         timeout: Duration,
-    ) -> Result<Subscription> {
-        let deadline = deadline(timeout);
-        self.session_by(deadline).await?.subscribe(request, context, deadline).await
+    ) -> BoxFuture<'_, Result<Subscription>> {
+        Box::pin(async move {
+            let deadline = deadline(timeout);
+            Subscription::open(self.session_by(deadline).await?, &request, &context, deadline).await
+        })
     }
 
     /// Opens a stream on which both sides then send frames of the topic's own.
@@ -238,12 +216,16 @@ impl Client {
     async fn session_by(&self, deadline: Instant) -> Result<Session> {
         match self.presumed_session() {
             Some(session) => Ok(session),
-            // Boxed, or every request would carry room for it.
-            None => Box::pin(self.new_session_by(deadline)).await,
+            None => self.new_session_by(deadline).await,
         }
     }
 
-    async fn new_session_by(&self, deadline: Instant) -> Result<Session> {
+    fn new_session_by(&self, deadline: Instant) -> BoxFuture<'_, Result<Session>> {
+        Box::pin(self.wait_for_dial(deadline))
+    }
+
+    async fn wait_for_dial(&self, deadline: Instant) -> Result<Session> {
+        let target = &self.0.failover.target;
         loop {
             let mut attempt = {
                 let mut link = self.0.link.lock();
@@ -252,7 +234,7 @@ impl Client {
                     Link::Dialling { outcome, task } if !task.is_finished() => outcome.subscribe(),
                     _ => {
                         let (outcome, attempt) = watch::channel(None);
-                        let (profile, target) = (self.profile().clone(), self.0.target.subscribe());
+                        let (profile, target) = (self.profile().clone(), target.subscribe());
                         let verifier = self.0.verifier.lock().clone();
                         let task =
                             tokio::spawn(dial(Arc::downgrade(&self.0), profile, verifier, target));
@@ -262,7 +244,7 @@ impl Client {
                 }
             };
             if timeout_at(deadline, attempt.changed()).await.is_err() {
-                return Err(self.0.target.borrow().no_answer());
+                return Err(target.borrow().no_answer());
             }
             if let Some(outcome) = &*attempt.borrow() {
                 return outcome.clone();
@@ -285,9 +267,9 @@ async fn dial(
             .welcome()
             .notice
             .as_ref()
-            .and_then(|notice| client.apply_first_notice(notice, session.handle()));
+            .and_then(|notice| client.failover.apply_first_notice(notice, session.handle()));
         tokio::spawn(failover::run_failover(
-            Arc::downgrade(&client),
+            Arc::downgrade(&client.failover),
             session.handle().clone(),
             deferred,
         ));

@@ -1,27 +1,34 @@
 //! A pipeline is one long-lived stream that many requests share.
 //!
-//! Callers leave encoded frames in a queue, and one task writes whatever has gathered and hands out
-//! the replies. A request is in the queue or awaiting its reply, never both, so a caller that gives
-//! up knows whether its frame can have left; if not, it never will.
+//! While the stream takes all that it is given, a caller adds its frame straight to the stream's
+//! buffer. A caller that is alone also flushes it. Otherwise the pipeline's task does, once for all
+//! the callers that were ready. The same task reads the replies, and leaves each in its caller's slot.
+//!
+//! Frames that find the stream busy wait in a backlog. One that is in the buffer counts as sent, and
+//! one that is in the backlog does not. So a caller that gives up knows whether its frame can have
+//! left; if not, it never will.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
 
 use foldhash::fast::FixedState;
 use foreshore_model::{Error, Result};
 use foreshore_protocol::{Reply, ReplyFrame};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::Connection;
-use tokio::sync::{Notify, Semaphore, oneshot};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::Notify;
 
-use crate::{FrameReader, FrameWriter, closing};
+use crate::closing;
+use crate::frame::{FrameReader, FrameWriter};
 
-/// The most bytes that wait in the queue. A larger frame waits there alone.
-const QUEUE_BYTES: usize = 4 << 20;
 /// A write takes frames until it has this many bytes.
-const WRITE_BYTES: usize = 32 << 10;
+const WRITE_BYTES: usize = 60 << 10;
+/// The most slots that are kept for reuse while no request is in flight.
+const IDLE_SLOTS: usize = 512;
 
 /// Why a request got no reply.
 #[derive(Debug)]
@@ -49,75 +56,88 @@ impl Failure {
     }
 }
 
-type Caller = oneshot::Sender<Result<Reply, Failure>>;
-
-#[derive(Debug)]
-struct Queued {
-    frame: Vec<u8>,
-    caller: Caller,
+/// Where a request's outcome waits for its caller.
+#[derive(Debug, Default)]
+struct Slot {
+    outcome: Option<Result<Reply, Failure>>,
+    caller: Option<Waker>,
 }
 
-/// How much of the queue's capacity a frame takes.
-fn queued_bytes(frame: &[u8]) -> usize {
-    frame.len().min(QUEUE_BYTES)
+impl Slot {
+    fn fail(&mut self, failure: Failure) {
+        self.outcome.get_or_insert(Err(failure));
+        if let Some(caller) = self.caller.take() {
+            caller.wake();
+        }
+    }
 }
 
 #[derive(Debug, Default)]
-struct Requests {
-    queued: BTreeMap<u64, Queued>,
-    awaiting: HashMap<u64, Caller, FixedState>,
-    /// Why no more can be sent.
-    broken: Option<Error>,
+struct State {
+    /// None while the stream is being opened, or the task is flushing it.
+    writer: Option<FrameWriter>,
+    /// It needs no limit, since each frame's caller is waiting, and takes it out if it gives up.
+    backlog: BTreeMap<u64, Vec<u8>>,
+    slots: HashMap<u64, Slot, FixedState>,
 }
 
-#[derive(Debug)]
+impl State {
+    fn shrink_if_idle(&mut self) {
+        if self.slots.is_empty() {
+            self.slots.shrink_to(IDLE_SLOTS);
+        }
+    }
+}
+
+#[derive(Debug, Default)]
 pub(super) struct Pipeline {
-    requests: Mutex<Requests>,
-    capacity: Semaphore,
-    work: Notify,
+    state: Mutex<State>,
+    /// Why no more can be sent. It is set under the lock.
+    broken: OnceLock<Error>,
+    /// Tells the task that the writer's buffer needs a flush.
+    unflushed: Notify,
 }
 
 impl Pipeline {
     pub(super) fn open(connection: Connection, priority: i32) -> Arc<Self> {
-        let capacity = Semaphore::new(QUEUE_BYTES);
-        let pipeline = Arc::new(Self { requests: Mutex::default(), capacity, work: Notify::new() });
+        let pipeline = Arc::<Self>::default();
         tokio::spawn(pipeline.clone().run(connection, priority));
         pipeline
     }
 
     pub(super) fn is_broken(&self) -> bool {
-        self.capacity.is_closed()
+        self.broken.get().is_some()
     }
 
-    /// Queues a frame, once there is room for it.
-    pub(super) async fn enter(
+    pub(super) fn enter(
         self: Arc<Self>,
         id: u64,
-        frame: Vec<u8>,
-        deadline: Instant,
+        mut frame: Vec<u8>,
     ) -> Result<PendingRequest, Failure> {
-        let bytes = queued_bytes(&frame) as u32;
-        let capacity = match self.capacity.try_acquire_many(bytes) {
-            Ok(capacity) => Some(capacity),
-            Err(_) => {
-                let waiting = Box::pin(timeout_at(deadline, self.capacity.acquire_many(bytes)));
-                waiting.await.ok().and_then(Result::ok)
+        let mut state = self.state.lock();
+        if let Some(cause) = self.broken.get() {
+            return Err(Failure::unsent(cause.clone()));
+        }
+        let is_alone = state.slots.is_empty();
+        state.slots.insert(id, Slot::default());
+        let needs_task = match state.writer.as_mut().filter(|it| it.buffered() < WRITE_BYTES) {
+            Some(writer) => {
+                let is_first = writer.buffered() == 0;
+                writer.push_encoded(frame);
+                // If this flush cannot finish, the task's will wait, or meet the same error.
+                is_first && !(is_alone && writer.flush().now_or_never() == Some(Ok(())))
+            }
+            None => {
+                frame.shrink_to_fit();
+                state.backlog.insert(id, frame);
+                false
             }
         };
-        let (caller, reply) = oneshot::channel();
-        let mut requests = self.requests.lock();
-        match (capacity, requests.broken.clone()) {
-            // Whoever takes the frame out gives it back.
-            (Some(capacity), None) => capacity.forget(),
-            (_, cause) => return Err(Failure::unsent(cause.unwrap_or_else(Failure::congested))),
+        drop(state);
+        if needs_task {
+            self.unflushed.notify_one();
         }
-        let is_first = requests.queued.is_empty();
-        requests.queued.insert(id, Queued { frame, caller });
-        drop(requests);
-        if is_first {
-            self.work.notify_one();
-        }
-        Ok(PendingRequest { pipeline: self, id: Some(id), reply })
+        Ok(PendingRequest { pipeline: self, id: Some(id) })
     }
 
     async fn run(self: Arc<Self>, connection: Connection, priority: i32) {
@@ -139,74 +159,91 @@ impl Pipeline {
             }
         };
         self.stop_sending(&cause);
-        for (_, caller) in std::mem::take(&mut self.requests.lock().awaiting) {
-            let _ = caller.send(Err(Failure::sent(cause.clone())));
+        for slot in self.state.lock().slots.values_mut() {
+            slot.fail(Failure::sent(cause.clone()));
         }
     }
 
     async fn write(&self, mut writer: FrameWriter) -> Result<Infallible> {
         loop {
-            self.work.notified().await;
-            // Where there are other callers, let those that are ready add their frames to this write.
-            if !self.requests.lock().awaiting.is_empty() {
-                tokio::task::yield_now().await;
-            }
-            while self.gather(&mut writer) {
-                writer.flush().await?;
-            }
+            writer.flush().await?;
+            writer = match self.refill(writer) {
+                Some(refilled) => refilled,
+                None => {
+                    self.unflushed.notified().await;
+                    // Lets the other callers that are ready add their frames to this write.
+                    tokio::task::yield_now().await;
+                    self.state.lock().writer.take().expect("only this task takes it")
+                }
+            };
         }
     }
 
-    /// Moves frames from the queue to the writer. False if there were none.
-    fn gather(&self, writer: &mut FrameWriter) -> bool {
-        let (mut requests, mut freed) = (self.requests.lock(), 0);
-        while writer.buffered() < WRITE_BYTES
-            && let Some((id, queued)) = requests.queued.pop_first()
-        {
-            freed += queued_bytes(&queued.frame);
-            writer.push_encoded(queued.frame);
-            requests.awaiting.insert(id, queued.caller);
+    /// Moves frames from the backlog to the writer. If there are none, it is left for the callers.
+    fn refill(&self, mut writer: FrameWriter) -> Option<FrameWriter> {
+        let mut state = self.state.lock();
+        if state.backlog.is_empty() {
+            state.writer = Some(writer);
+            return None;
         }
-        self.capacity.add_permits(freed);
-        writer.buffered() > 0
+        while writer.buffered() < WRITE_BYTES
+            && let Some((_, frame)) = state.backlog.pop_first()
+        {
+            writer.push_encoded(frame);
+        }
+        Some(writer)
     }
 
     async fn read(&self, mut reader: FrameReader) -> Result<Infallible> {
-        while let Some(ReplyFrame { id, reply }) = reader.next().await? {
-            if id == ReplyFrame::STREAM {
-                return Err(reply.unexpected());
-            }
-            let caller = self.requests.lock().awaiting.remove(&id);
-            if let Some(caller) = caller {
-                let _ = caller.send(Ok(reply));
+        while reader.wait_for_frame().await? {
+            while let Some(frame) = reader.next_now(usize::MAX) {
+                let ReplyFrame { id, reply } = frame?;
+                if id == ReplyFrame::STREAM {
+                    return Err(reply.unexpected());
+                }
+                let caller = self.state.lock().slots.get_mut(&id).and_then(|slot| {
+                    slot.outcome = Some(Ok(reply));
+                    slot.caller.take()
+                });
+                if let Some(caller) = caller {
+                    caller.wake();
+                }
             }
         }
         Err(Error::unavailable("the stream ended without a reply"))
     }
 
     fn stop_sending(&self, cause: &Error) {
-        let mut requests = self.requests.lock();
-        requests.broken = Some(cause.clone());
-        self.capacity.close();
-        for queued in std::mem::take(&mut requests.queued).into_values() {
-            let _ = queued.caller.send(Err(Failure::unsent(cause.clone())));
+        let mut state = self.state.lock();
+        self.broken.get_or_init(|| cause.clone());
+        state.writer = None;
+        for id in std::mem::take(&mut state.backlog).into_keys() {
+            state.slots.entry(id).and_modify(|slot| slot.fail(Failure::unsent(cause.clone())));
         }
     }
 }
 
-/// A request's entry in a pipeline. Dropping it removes the entry.
+/// A request's slot in a pipeline. Dropping it frees the slot.
 pub(super) struct PendingRequest {
     pipeline: Arc<Pipeline>,
     id: Option<u64>,
-    reply: oneshot::Receiver<Result<Reply, Failure>>,
 }
 
 impl PendingRequest {
-    /// Cancel-safe, and not to be awaited again once it has resolved.
-    pub(super) async fn reply(&mut self) -> Result<Reply, Failure> {
-        let Ok(outcome) = (&mut self.reply).await else { return Err(self.give_up()) };
+    /// Not to be polled again once it is ready.
+    pub(super) fn poll_reply(&mut self, cx: &Context<'_>) -> Poll<Result<Reply, Failure>> {
+        let mut state = self.pipeline.state.lock();
+        let Some(Entry::Occupied(mut slot)) = self.id.map(|id| state.slots.entry(id)) else {
+            return Poll::Ready(Err(Failure::sent(Failure::no_reply())));
+        };
+        let Some(outcome) = slot.get_mut().outcome.take() else {
+            slot.get_mut().caller = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        slot.remove();
         self.id = None;
-        outcome
+        state.shrink_if_idle();
+        Poll::Ready(outcome)
     }
 
     pub(super) fn give_up(&mut self) -> Failure {
@@ -216,14 +253,13 @@ impl PendingRequest {
         }
     }
 
-    /// True if the frame was still in the queue.
+    /// True if the frame was still in the backlog.
     fn leave(&mut self) -> bool {
         let Some(id) = self.id.take() else { return false };
-        let mut requests = self.pipeline.requests.lock();
-        requests.awaiting.remove(&id);
-        let Some(unsent) = requests.queued.remove(&id) else { return false };
-        self.pipeline.capacity.add_permits(queued_bytes(&unsent.frame));
-        true
+        let mut state = self.pipeline.state.lock();
+        state.slots.remove(&id);
+        state.shrink_if_idle();
+        state.backlog.remove(&id).is_some()
     }
 }
 

@@ -1,5 +1,6 @@
 //! One authenticated connection to one node, and the requests in flight on it.
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -7,25 +8,40 @@ use std::time::Duration;
 
 use foreshore_model::{Error, ErrorKind, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, Greeting, Hello, NOTICES, PROTOCOL, Reply, Request, RequestFrame,
-    SUBTREES, Welcome, ZSTD,
+    Context, FILLS_PREVIOUS, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Reply, Request,
+    RequestFrame, SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::time::{Instant, timeout_at};
 
-use super::Subscription;
 use super::pipeline::{Failure, PendingRequest, Pipeline};
-use crate::trust::tls;
-use crate::{
-    FrameReader, FrameWriter, MAX_FRAME, OLDEST_PROTOCOL, Peer, Profile, closing, dial, frame,
-    transport,
-};
+use crate::frame::{FrameReader, FrameWriter, MAX_FRAME, format};
+use crate::trust::{Peer, Profile, tls};
+use crate::{closing, dial, transport};
 
 /// A frame this big would hold up the small ones behind it.
 const BIG_FRAME: usize = 64 << 10;
 /// The most by which a node's timeout is shorter than its caller's, beyond the round trip.
 const MAX_MARGIN: Duration = Duration::from_millis(250);
+
+type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
+
+/// Which of the cluster's nodes a client will talk to. By default, any.
+#[derive(Clone, Default)]
+pub(super) struct NodeVerifier(pub Option<Arc<Check>>);
+
+impl NodeVerifier {
+    fn check(&self, node: &Peer) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |check| check(node))
+    }
+}
+
+impl std::fmt::Debug for NodeVerifier {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("NodeVerifier")
+    }
+}
 
 /// One connection to one node. It closes when its client, clones and subscriptions are all gone.
 #[derive(Clone, Debug)]
@@ -97,7 +113,7 @@ impl Outgoing {
 impl Session {
     pub(super) async fn open(
         profile: &Profile,
-        verifier: &super::NodeVerifier,
+        verifier: &NodeVerifier,
         address: &str,
     ) -> Result<Self> {
         let config = profile.client_config();
@@ -224,7 +240,8 @@ impl Session {
         self.0.handle.close_state.noticed.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn send(
+    /// Hands a request to the pipeline that suits it.
+    pub(super) fn send(
         self,
         request: &Request,
         context: &Context,
@@ -233,43 +250,24 @@ impl Session {
         if request.takes_over_its_stream() {
             return Err(Error::invalid("a watch or a feed needs a subscription"));
         }
-        let outgoing = self.encode(request, context, deadline)?;
+        let at = Instant::now();
+        let outgoing = self.encode(request, context, deadline.saturating_duration_since(at))?;
         let (pipeline, writes) = (self.pipeline_for(&outgoing), outgoing.writes);
-        match pipeline.enter(outgoing.id, outgoing.frame, deadline).await {
-            Ok(pending) => Ok(Sent { session: self, pending, writes, deadline }),
+        match pipeline.enter(outgoing.id, outgoing.frame) {
+            Ok(pending) => Ok(Sent { session: self, pending, writes, at, deadline }),
             Err(failure) => Err(self.to_error(failure, writes)),
         }
     }
 
-    pub(super) async fn request_aside(
+    /// Sends a request on a stream of its own.
+    pub(super) async fn send_aside(
         &self,
-        request: Request,
-        context: Context,
+        request: &Request,
+        context: &Context,
         deadline: Instant,
-    ) -> Result<Reply> {
-        let outgoing = self.encode(&request, &context, deadline)?;
-        let writes = outgoing.writes;
-        let mut stream = self.send_aside(outgoing, deadline).await?;
-        let cause = match timeout_at(deadline, stream.read()).await {
-            Ok(Ok(Some(Reply::Error(error)))) => return Err(error),
-            Ok(Ok(Some(reply))) => return Ok(reply),
-            Ok(Ok(None)) => Error::unavailable("the stream ended without a reply"),
-            Ok(Err(error)) => error,
-            Err(_) => Failure::no_reply(),
-        };
-        Err(self.to_error(Failure::sent(cause), writes))
-    }
-
-    pub(super) async fn subscribe(
-        &self,
-        request: Request,
-        context: Context,
-        deadline: Instant,
-    ) -> Result<Subscription> {
-        self.send_aside(self.encode(&request, &context, deadline)?, deadline).await
-    }
-
-    async fn send_aside(&self, outgoing: Outgoing, deadline: Instant) -> Result<Subscription> {
+    ) -> Result<(FrameReader, FrameWriter)> {
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        let outgoing = self.encode(request, context, time_left)?;
         let unsent = |cause| self.to_error(Failure::unsent(cause), outgoing.writes);
         let (send, receive) = timeout_at(deadline, self.0.handle.connection.open_bi())
             .await
@@ -286,27 +284,21 @@ impl Session {
         // A frame that was not written to its end cannot be acted on.
         let flushed = timeout_at(deadline, writer.flush()).await;
         flushed.unwrap_or_else(|_| Err(Failure::congested())).map_err(unsent)?;
-        Ok(Subscription::new(self.clone(), FrameReader::new(receive), writer))
+        Ok((FrameReader::new(receive), writer))
     }
 
-    fn encode(&self, request: &Request, context: &Context, deadline: Instant) -> Result<Outgoing> {
+    fn encode(&self, request: &Request, context: &Context, left: Duration) -> Result<Outgoing> {
         // The node gives up first, since it can say what it was waiting for.
-        let left = deadline.saturating_duration_since(Instant::now());
         let margin = (self.0.first_rtt + (left / 10).min(MAX_MARGIN)).min(left / 2);
         let timeout_ms = u32::try_from((left - margin).as_millis()).unwrap_or(u32::MAX).max(1);
 
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         let (writes, bulk) = (request.writes(), request.is_bulk());
         let limit = MAX_FRAME.min(self.0.welcome.max_frame as usize);
-        let mut frame = Vec::with_capacity(frame::SMALL_FRAME);
+        let mut frame = Vec::with_capacity(format::SMALL_FRAME);
         let message = RequestFrame { id, timeout_ms, context: context.clone(), request };
-        frame::encode(&mut frame, &message, self.0.compress, limit)?;
-        let big = frame.len() >= BIG_FRAME;
-        if frame.capacity() >= BIG_FRAME {
-            // What waits to be sent is bounded by length, and compression leaves much to spare.
-            frame.shrink_to_fit();
-        }
-        Ok(Outgoing { id, frame, writes, bulk: bulk || big })
+        format::encode(&mut frame, &message, self.0.compress, limit)?;
+        Ok(Outgoing { id, writes, bulk: bulk || frame.len() >= BIG_FRAME, frame })
     }
 
     fn pipeline_for(&self, outgoing: &Outgoing) -> Arc<Pipeline> {
@@ -344,23 +336,31 @@ pub struct Sent {
     session: Session,
     pending: PendingRequest,
     writes: bool,
+    at: Instant,
     deadline: Instant,
 }
 
 impl Sent {
+    /// When the request was made, which saves a caller from reading the clock again.
+    pub fn at(&self) -> Instant {
+        self.at
+    }
+
     /// Waits until the request's deadline. Once it has resolved, the request is over.
     pub async fn reply(&mut self) -> Result<Reply> {
-        let outcome = timeout_at(self.deadline, self.pending.reply()).await;
+        let outcome = timeout_at(self.deadline, poll_fn(|cx| self.pending.poll_reply(cx))).await;
         let outcome = outcome.unwrap_or_else(|_| Err(self.pending.give_up()));
         self.to_result(outcome)
     }
 
     /// As [`Self::reply`], but gives none at `time`, and the request goes on.
     pub async fn reply_by(&mut self, time: Instant) -> Option<Result<Reply>> {
-        let outcome = timeout_at(time.min(self.deadline), self.pending.reply()).await.ok()?;
+        let reply = poll_fn(|cx| self.pending.poll_reply(cx));
+        let outcome = timeout_at(time.min(self.deadline), reply).await.ok()?;
         Some(self.to_result(outcome))
     }
 
+    #[inline]
     fn to_result(&self, outcome: Result<Reply, Failure>) -> Result<Reply> {
         match outcome {
             Ok(Reply::Error(error)) => {

@@ -1,13 +1,15 @@
 //! Requests that have a stream to themselves: subscriptions, and two-way channels.
 
 use foreshore_model::{Error, Page, Result};
-use foreshore_protocol::{Reply, ReplyFrame};
+use foreshore_protocol::{Context, Reply, ReplyFrame, Request};
 use futures::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
 
-use super::Session;
-use crate::{FrameReader, FrameWriter};
+use super::pipeline::Failure;
+use super::session::Session;
+use crate::frame::{FrameReader, FrameWriter};
 
 /// The replies to one request, on a stream of its own. A reader that falls behind slows the node's
 /// writer; dropping it tells the node to stop.
@@ -47,8 +49,26 @@ impl Subscription {
         Channel { reader: self.reader, writer: self.writer, session: self.session }
     }
 
-    pub(super) fn new(session: Session, reader: FrameReader, writer: FrameWriter) -> Self {
-        Self { reader, writer, session, done: false }
+    pub(super) async fn open(
+        session: Session,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let (reader, writer) = session.send_aside(request, context, deadline).await?;
+        Ok(Self { reader, writer, session, done: false })
+    }
+
+    /// For a request that has one reply. `writes` says whether it may change data.
+    pub(super) async fn only_reply(mut self, writes: bool, deadline: Instant) -> Result<Reply> {
+        let cause = match timeout_at(deadline, self.read()).await {
+            Ok(Ok(Some(Reply::Error(error)))) => return Err(error),
+            Ok(Ok(Some(reply))) => return Ok(reply),
+            Ok(Ok(None)) => Error::unavailable("the stream ended without a reply"),
+            Ok(Err(error)) => error,
+            Err(_) => Failure::no_reply(),
+        };
+        Err(self.session.to_error(Failure::sent(cause), writes))
     }
 
     /// The next reply, or None once the node has finished. Cancel-safe.
@@ -93,7 +113,13 @@ impl Subscription {
         &self.session
     }
 
-    pub(super) async fn read(&mut self) -> Result<Option<Reply>> {
-        Ok(self.reader.next::<ReplyFrame>().await?.map(|frame| frame.reply))
+    async fn read(&mut self) -> Result<Option<Reply>> {
+        self.reader.wait_for_frame().await?;
+        self.decode()
+    }
+
+    /// Apart from [`Self::read`], which as an `async fn` is compiled into each crate that awaits it.
+    fn decode(&mut self) -> Result<Option<Reply>> {
+        Ok(self.reader.next_now::<ReplyFrame>(usize::MAX).transpose()?.map(|frame| frame.reply))
     }
 }

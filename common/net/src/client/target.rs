@@ -9,9 +9,9 @@ use foreshore_storage::folder;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::NodeVerifier;
-use super::Session;
-use crate::{Profile, dial};
+use super::session::{NodeVerifier, Session};
+use crate::dial;
+use crate::trust::Profile;
 
 /// How often to look at a node's folder while waiting for it to listen, and afterwards.
 const STARTING_POLL: Duration = Duration::from_millis(20);

@@ -3,7 +3,7 @@ use quinn::{ReadError, RecvStream};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{Header, IDLE_BUFFER, MAX_FRAME, PREFIX};
+use super::format::{Header, IDLE_BUFFER, MAX_FRAME, PREFIX};
 use crate::closing;
 
 const FIRST_BUFFER: usize = 2 << 10;
@@ -35,23 +35,27 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
 
     /// The next message, or None at the end of the stream. Cancel-safe.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let Some(header) = self.header().await? else { return Ok(None) };
+        self.wait_for_frame().await?;
+        self.next_now(usize::MAX).transpose()
+    }
+
+    /// Waits until a whole frame is buffered. False at the end of the stream. Cancel-safe.
+    pub async fn wait_for_frame(&mut self) -> Result<bool> {
+        let Some(header) = self.header().await? else { return Ok(false) };
         while self.arrived().len() < header.end() {
             if !self.fill(header.end()).await? {
                 return Err(self.truncated());
             }
         }
-        self.take(header).map(Some)
+        Ok(true)
     }
 
     /// The next message, if all of it is buffered and it needs no more than `max_bytes`.
     pub fn next_now<T: DeserializeOwned>(&mut self, max_bytes: usize) -> Option<Result<T>> {
-        self.whole_frame().filter(|next| next.weight() <= max_bytes).map(|next| self.take(next))
-    }
-
-    fn take<T: DeserializeOwned>(&mut self, header: Header) -> Result<T> {
-        let message = header.decode(&self.arrived()[PREFIX..header.end()]);
-        self.start += header.end();
+        let header = self.whole_frame().filter(|next| next.weight() <= max_bytes)?;
+        let body = self.start + PREFIX..self.start + header.end();
+        self.start = body.end;
+        let message = Some(header.decode(&self.buffer[body]));
         if self.buffer.capacity() > IDLE_BUFFER {
             self.discard_read();
             self.buffer.shrink_to(IDLE_BUFFER);

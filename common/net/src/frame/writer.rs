@@ -5,7 +5,7 @@ use futures::FutureExt;
 use quinn::{SendStream, VarInt, WriteError};
 use serde::Serialize;
 
-use super::{Frames, IDLE_BUFFER, MAX_FRAME};
+use super::format::{self, Frames, IDLE_BUFFER, MAX_FRAME};
 use crate::{closing, transport};
 
 /// More than a stream's window, so that it cannot all be waiting in buffers.
@@ -54,7 +54,7 @@ impl FrameWriter {
             self.buffer.drain(..self.written);
             self.written = 0;
         }
-        super::encode(&mut self.buffer, message, compress, MAX_FRAME)
+        format::encode(&mut self.buffer, message, compress, MAX_FRAME)
             .inspect_err(|_| self.buffer.shrink_to(IDLE_BUFFER))
     }
 

@@ -14,10 +14,9 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 use super::certificate::{self, Fingerprint, cannot_sign};
-use super::profile::{self, Profile, Record};
+use super::profile::{self, AUTHORITY, Profile, Record};
 use super::tls;
 
-pub(super) const CERTIFICATE: &str = "ca.pem";
 pub(super) const KEY: &str = "ca.key";
 
 /// The start of 2026. A core whose clock reads earlier is wrong, and must not issue what has expired.
@@ -53,7 +52,7 @@ impl Authority {
     /// Opens the authority in a core's folder, or founds a cluster if the folder has none.
     pub fn open_or_create(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let (certificate_path, key_path) = (dir.join(CERTIFICATE), dir.join(KEY));
+        let (certificate_path, key_path) = (dir.join(AUTHORITY), dir.join(KEY));
         // A folder that has lost one of the two files must not quietly become another cluster.
         if !files::may_exist(&certificate_path) && !Profile::exists(dir) {
             files::create_folder(dir)?;
@@ -64,7 +63,7 @@ impl Authority {
         let key = certificate::load_key(&key_path)?;
         let fingerprint = certificate::fingerprint(&certificate)?;
         if fingerprint != certificate::hash(&key.subject_public_key_info()) {
-            return Err(files::damaged(&key_path, format_args!("it does not fit {CERTIFICATE}")));
+            return Err(files::damaged(&key_path, format_args!("it does not fit {AUTHORITY}")));
         }
         let issuer = Issuer::from_ca_cert_der(&certificate, key)
             .map_err(|error| files::damaged(&certificate_path, error))?;

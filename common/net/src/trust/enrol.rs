@@ -8,6 +8,7 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result, Role};
 use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
 use foreshore_storage::files::{self, FileLock};
+use futures::future::BoxFuture;
 use rustls::pki_types::CertificateDer;
 
 use super::profile::{self, Record};
@@ -52,10 +53,10 @@ impl Profile {
         let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
 
         let config = tls::joiner(ticket.authority)?;
-        let attempts = addresses.iter().map(|address| redeem(address, &config, ticket, &hello));
-        let (ca, enrolled) = tokio::time::timeout(timeout, dial::first_of(attempts.collect()))
-            .await
-            .map_err(|_| dial::no_answer(addresses))??;
+        let (ca, enrolled) =
+            tokio::time::timeout(timeout, redeem_at_any(addresses, &config, ticket, &hello))
+                .await
+                .map_err(|_| dial::no_answer(addresses))??;
 
         if Peer::of(&enrolled.certificate)?.key != key {
             return Err(Error::internal("the core issued a certificate for another key"));
@@ -101,6 +102,17 @@ fn enrolled_before(
     record.addresses = addresses_override.to_vec();
     record.save(dir)?;
     Profile::load(dir).map(Some)
+}
+
+/// Boxed, so that dialling is compiled only here, and not into each crate that enrols.
+fn redeem_at_any<'a>(
+    addresses: &'a [String],
+    config: &'a quinn::ClientConfig,
+    ticket: &'a Ticket,
+    hello: &'a Hello,
+) -> BoxFuture<'a, Result<(CertificateDer<'static>, Enrolled)>> {
+    let attempts = addresses.iter().map(|address| redeem(address, config, ticket, hello));
+    Box::pin(dial::first_of(attempts.collect()))
 }
 
 /// Gives the authority's certificate, and what the core at `address` answered.

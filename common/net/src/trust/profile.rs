@@ -8,11 +8,13 @@ use foreshore_model::{Error, Result, Timestamp};
 use foreshore_storage::files;
 use serde::{Deserialize, Serialize};
 
+use super::certificate;
 use super::tls::Credentials;
-use super::{authority, certificate};
 
 pub(super) const KEY: &str = "member.key";
 const CERTIFICATE: &str = "member.pem";
+/// The certificate of the cluster's authority.
+pub(super) const AUTHORITY: &str = "ca.pem";
 /// Written last: a folder is enrolled once it has this file.
 const RECORD: &str = "profile.json";
 /// The addresses of the record on one line, and then each core that they led to.
@@ -67,7 +69,7 @@ impl Profile {
             ))
         })?;
         let credentials = Credentials {
-            authority: certificate::load(&dir.join(authority::CERTIFICATE))?,
+            authority: certificate::load(&dir.join(AUTHORITY))?,
             certificate: certificate::load(&dir.join(CERTIFICATE))?,
             key: certificate::load_key(&dir.join(KEY))?.into(),
         };
@@ -86,7 +88,7 @@ impl Profile {
 
     /// Completes a folder that already has its key.
     pub(super) fn create(dir: &Path, ca: &[u8], issued: &[u8], record: &Record) -> Result<Self> {
-        certificate::save(&dir.join(authority::CERTIFICATE), ca)?;
+        certificate::save(&dir.join(AUTHORITY), ca)?;
         certificate::save(&dir.join(CERTIFICATE), issued)?;
         record.save(dir)?;
         Self::load(dir)

@@ -227,6 +227,26 @@ async fn a_port_is_in_use_until_its_listener_closes() {
     round_trip(&client, &connect(&client, &listener).await).await;
 }
 
+#[tokio::test]
+async fn a_stream_that_is_not_read_holds_only_the_window_that_the_node_chose() {
+    let cluster = Cluster::new();
+    let mut listener = cluster.listen(Role::Core);
+    assert_eq!(listener.limit_stream_window(0), 1 << 20);
+    assert_eq!(listener.limit_stream_window(u64::MAX), 6 << 20);
+    assert_eq!(listener.limit_stream_window(2 << 20), 2 << 20);
+    let flooding = async {
+        let connection = cluster.bare_connection(listener.address()).await;
+        let (send, receive) = connection.open_bi().await.unwrap();
+        let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None };
+        FrameWriter::new(send, false).send(&hello).await.unwrap();
+        FrameReader::new(receive).next::<Greeting>().await.unwrap();
+        // A second stream is granted together with the connection's full window.
+        let (mut send, _) = connection.open_bi().await.unwrap();
+        send.write(&vec![0; 8 << 20]).await.unwrap()
+    };
+    assert_eq!(tokio::join!(flooding, welcome(&listener)).0, 2 << 20);
+}
+
 #[test]
 fn a_node_that_was_killed_resets_its_old_clients() {
     let runtime = || Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();

@@ -85,7 +85,6 @@ async fn a_write_that_never_left_is_unavailable_and_is_never_sent() {
     let abandoned = client.request(write(noise(200_000)), Context::default(), LONG);
     assert!(abandoned.now_or_never().is_none());
 
-    // It fills the whole queue, so the other two must have given their room back.
     let last = write(noise(5 << 20));
     let _last = ask(&client, last.clone(), LONG);
     bulk.request().await;

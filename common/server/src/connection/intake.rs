@@ -7,16 +7,12 @@ use foreshore_net::{FrameReader, Frames};
 use foreshore_protocol::{ItemReply, Reply, Request, RequestFrame, RequestKind};
 use tokio::time::{Instant, timeout};
 
-use super::{Answer, Connection, STALL_LIMIT, push_reply};
+use super::{Answer, Connection, WRITE_BYTES, push_reply, time_to_arrive};
 use crate::Node;
 use crate::admission::{Admitted, request_cost};
 
-/// The slowest that the body of an admitted request may arrive.
-const MIN_BYTES_PER_SECOND: usize = 8 << 10;
 /// A request this small may be decoded before it is admitted, to see whether it is another get.
 const SMALL_REQUEST: usize = 512;
-/// Gets that arrive together share one admission, until their replies come to this.
-const RUN_BYTES: usize = 3 << 10;
 
 pub(super) enum Incoming {
     Answered(Answer),
@@ -64,11 +60,14 @@ impl<N: Node> Intake<'_, N> {
     }
 
     /// Answers `first` and the gets right behind it, if it is a get that need not wait. They have
-    /// all arrived, so one view is fresh enough for them all.
+    /// all arrived, so one view is fresh enough for them all. They also share one admission and one
+    /// reading of the clock, until their replies fill a write.
     fn answer_gets(&mut self, first: &RequestFrame, arrived: Instant) -> Option<Frames> {
         let Request::Get(_) = first.request else { return None };
         let Connection { service, identity, compress, .. } = self.connection;
-        let (view, mut frames) = (service.get_view(identity), Frames::new(*compress));
+        let room = if self.reader.has_frame() { WRITE_BYTES } else { 0 };
+        let (view, mut frames) =
+            (service.get_view(identity), Frames::with_capacity(room, *compress));
         let mut count = 0;
         let mut answer = |frame: &RequestFrame, frames: &mut Frames| {
             let Request::Get(get) = &frame.request else { return None };
@@ -82,7 +81,7 @@ impl<N: Node> Intake<'_, N> {
             Some(())
         };
         answer(first, &mut frames)?;
-        while frames.bytes() < RUN_BYTES
+        while frames.bytes() < WRITE_BYTES
             && let Some(next) = self.reader.next_now(SMALL_REQUEST)
         {
             if next.as_ref().ok().and_then(|next| answer(next, &mut frames)).is_none() {
@@ -93,11 +92,6 @@ impl<N: Node> Intake<'_, N> {
         service.meters.record(RequestKind::Get, arrived.elapsed(), count);
         Some(frames)
     }
-}
-
-/// How long the body of an admitted request may take.
-pub fn time_to_arrive(bytes: usize) -> Duration {
-    STALL_LIMIT + Duration::from_secs((bytes / MIN_BYTES_PER_SECOND) as u64)
 }
 
 async fn read_body(reader: &mut FrameReader, len: usize) -> Result<Option<RequestFrame>> {

@@ -14,15 +14,26 @@ use std::time::Duration;
 use foreshore_model::Result;
 use foreshore_net::{FrameWriter, Frames};
 use foreshore_protocol::{Reply, ReplyFrame};
+use futures::future::BoxFuture;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::intake::time_to_arrive;
-use crate::{Admitted, ConnectionBudget, Identity, Service};
+use crate::admission::{Admitted, ConnectionBudget};
+use crate::caller::Identity;
+use crate::service::Service;
 
 /// A peer that transfers nothing for this long, while it holds memory or a view, is disconnected.
 pub const STALL_LIMIT: Duration = Duration::from_secs(30);
+/// The slowest that the body of an admitted request may arrive.
+const MIN_BYTES_PER_SECOND: usize = 8 << 10;
+/// Replies leave once they come to this, so that the client works on some while the node does on others.
+const WRITE_BYTES: usize = 12 << 10;
+
+/// How long the body of an admitted request may take.
+pub fn time_to_arrive(bytes: usize) -> Duration {
+    STALL_LIMIT + Duration::from_secs((bytes / MIN_BYTES_PER_SECOND) as u64)
+}
 
 pub(crate) struct Connection<N> {
     pub service: Arc<Service<N>>,
@@ -59,8 +70,13 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Boxed first, or each wrapper on the way to the runtime would copy all of its state.
-        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(task)));
+        self.spawn_boxed(Box::pin(task));
+    }
+
+    /// Or each wrapper on the way to the runtime would copy all of a task's state, and the runtime's
+    /// code would be compiled again for each type of task.
+    fn spawn_boxed(&self, task: BoxFuture<'static, ()>) {
+        self.tracker.spawn(self.closing.clone().run_until_cancelled_owned(task));
     }
 }
 

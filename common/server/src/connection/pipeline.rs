@@ -9,17 +9,15 @@ use std::sync::Arc;
 use foreshore_model::{Error, Result, Write};
 use foreshore_net::{FrameReader, FrameWriter, Frames, close_with};
 use foreshore_protocol::{Context, Reply, Request, RequestFrame, RequestKind};
+use futures::FutureExt;
 use futures::stream::{self, FuturesUnordered, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::Instant;
 
 use super::intake::{Incoming, Intake};
-use super::{Answer, Connection, flush_unless_stalled, push_reply};
+use super::{Answer, Connection, WRITE_BYTES, flush_unless_stalled, push_reply};
 use crate::{Admitted, Node};
-
-/// Replies leave once they come to this, so that the client works on some while the node does on others.
-const WRITE_BYTES: usize = 12 << 10;
 
 /// Replies that QUIC has yet to take, and the admissions that they hold until it does.
 struct Outgoing<'a> {
@@ -40,6 +38,11 @@ impl Outgoing<'_> {
         writes: &mut FuturesUnordered<impl Future<Output = Answer>>,
         quic: &quinn::Connection,
     ) -> Option<()> {
+        // QUIC nearly always has room, and then no timer is needed.
+        if let Some(flushed) = self.writer.flush().now_or_never() {
+            self.held.clear();
+            return flushed.ok();
+        }
         let mut answered = Vec::new();
         let answering = async {
             while let Some(answer) = writes.next().await {
