@@ -41,7 +41,7 @@ use foreshore_server::{
     DynService, Identity, Lane, Node, Pages, Server, Service, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
-use futures::future::{self, FutureExt};
+use futures::future::{self, BoxFuture, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
@@ -62,6 +62,9 @@ pub mod machines {
 }
 
 /// A running edge. Dropping it stops it as a crash would, which loses nothing.
+///
+/// Its futures are boxed. An `async fn` is compiled again into each crate that awaits it, along with
+/// all that it awaits or spawns, which here is the whole node.
 pub struct Edge {
     service: Arc<Service<EdgeNode>>,
     server: Option<Server>,
@@ -139,22 +142,27 @@ impl Edge {
         Self::start_in(folder, options.clone()).await.map(Some)
     }
 
-    async fn start_in(folder: Folder, options: EdgeOptions) -> Result<Self> {
-        let threads = Threads::start(&options)?;
-        let starting = run_on(&threads.handle, async move {
-            let (node, listener) = EdgeNode::open(&options, folder).await?;
-            let compiling = node.functions.clone().run_compiler(node.views().clone());
-            let tasks =
-                future::join3(upstream::run(node.clone()), compiling, run_indexer(node.clone()))
-                    .map(drop);
-            let background = AbortOnDropHandle::new(tokio::spawn(tasks));
-            let service = Service::new(node);
-            let server =
-                listener.map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
-            Ok((service, server, background))
-        });
-        let (service, server, background) = starting.await?;
-        Ok(Self { service, server, background: Mutex::new(Some(background)), threads })
+    fn start_in(folder: Folder, options: EdgeOptions) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(async move {
+            let threads = Threads::start(&options)?;
+            let starting = run_on(&threads.handle, async move {
+                let (node, listener) = EdgeNode::open(&options, folder).await?;
+                let compiling = node.functions.clone().run_compiler(node.views().clone());
+                let tasks = future::join3(
+                    upstream::run(node.clone()),
+                    compiling,
+                    run_indexer(node.clone()),
+                )
+                .map(drop);
+                let background = AbortOnDropHandle::new(tokio::spawn(tasks));
+                let service = Service::new(node);
+                let server = listener
+                    .map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
+                Ok((service, server, background))
+            });
+            let (service, server, background) = starting.await?;
+            Ok(Self { service, server, background: Mutex::new(Some(background)), threads })
+        })
     }
 
     /// Where it serves others, if it does.
@@ -195,50 +203,57 @@ impl Edge {
     }
 
     /// Answers a request from the host application, which has the edge's own grant.
-    pub async fn request(
+    pub fn request(
         &self,
         request: Request,
         context: Context,
         timeout: Duration,
-    ) -> Result<Reply> {
-        let (service, writes) = (self.service.clone(), request.writes());
-        let answer = async move {
-            Ok(service
-                .answer(&Identity::Local, request, context, deadline(timeout), Lane::Light)
-                .await)
-        };
-        run_on(&self.threads.handle, answer).await.unwrap_or_else(|stopped| {
-            Err(if writes { Error::outcome_unknown(stopped.message()) } else { stopped })
+    ) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            let (service, writes) = (self.service.clone(), request.writes());
+            let answer = async move {
+                Ok(service
+                    .answer(&Identity::Local, request, context, deadline(timeout), Lane::Light)
+                    .await)
+            };
+            run_on(&self.threads.handle, answer).await.unwrap_or_else(|stopped| {
+                Err(if writes { Error::outcome_unknown(stopped.message()) } else { stopped })
+            })
         })
     }
 
     /// The stream reads only when it is polled, and ends after an error.
-    pub async fn watch(
+    pub fn watch(
         &self,
         watch: Watch,
         context: Context,
         timeout: Duration,
-    ) -> Result<BoxStream<'static, Result<Event>>> {
-        let (service, threads) = (self.service.clone(), self.threads.handle.clone());
-        let opening =
-            async move { service.watch(&Identity::Local, watch, context, deadline(timeout)).await };
-        let events = run_on(&threads, opening).await?.into_events();
-        Ok(poll_on(threads, events).map_ok(|it| stream::iter(it).map(Ok)).try_flatten().boxed())
+    ) -> BoxFuture<'_, Result<BoxStream<'static, Result<Event>>>> {
+        Box::pin(async move {
+            let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+            let opening = async move {
+                service.watch(&Identity::Local, watch, context, deadline(timeout)).await
+            };
+            let events = run_on(&threads, opening).await?.into_events();
+            Ok(poll_on(threads, events).map_ok(|it| stream::iter(it).map(Ok)).try_flatten().boxed())
+        })
     }
 
     /// Every page of a query, read at one position.
-    pub async fn snapshot(
+    pub fn snapshot(
         &self,
         query: Query,
         context: Context,
         timeout: Duration,
-    ) -> Result<Pages> {
-        let (service, threads) = (self.service.clone(), self.threads.handle.clone());
-        let opening = async move {
-            service.snapshot(&Identity::Local, query, context, deadline(timeout)).await
-        };
-        let pages = run_on(&threads, opening).await?;
-        Ok(poll_on(threads, pages))
+    ) -> BoxFuture<'_, Result<Pages>> {
+        Box::pin(async move {
+            let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+            let opening = async move {
+                service.snapshot(&Identity::Local, query, context, deadline(timeout)).await
+            };
+            let pages = run_on(&threads, opening).await?;
+            Ok(poll_on(threads, pages))
+        })
     }
 
     /// Sleeps by the edge's own timers.
@@ -255,19 +270,22 @@ impl Edge {
     }
 
     /// Stops serving and following, closes the files and releases the folder.
-    pub async fn shutdown(&self) -> Result<()> {
-        let service = self.service.clone();
-        let closing = async move { service.close_buffer().await };
-        run_on(&self.threads.handle, closing.map(Ok)).await?;
-        let background = self.background.lock().take();
-        drop(background);
-        let (node, server) = (self.service.node.clone(), self.server.as_ref().map(Server::close));
-        run_on(&self.threads.handle, async move {
-            if let Some(server) = server {
-                server.await;
-            }
-            node.close().await
+    pub fn shutdown(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let service = self.service.clone();
+            let closing = async move { service.close_buffer().await };
+            run_on(&self.threads.handle, closing.map(Ok)).await?;
+            let background = self.background.lock().take();
+            drop(background);
+            let (node, server) =
+                (self.service.node.clone(), self.server.as_ref().map(Server::close));
+            run_on(&self.threads.handle, async move {
+                if let Some(server) = server {
+                    server.await;
+                }
+                node.close().await
+            })
+            .await
         })
-        .await
     }
 }

@@ -36,7 +36,12 @@ const NO_RANGES: u8 = 2;
 
 impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
-    pub fn page(&self, query: &Query, out_of_time: impl FnMut() -> bool) -> Result<Page> {
+    pub fn page(&self, query: &Query, mut out_of_time: impl FnMut() -> bool) -> Result<Page> {
+        self.scan_page(query, &mut out_of_time)
+    }
+
+    /// Apart from [`Self::page`], so that the scan is not compiled again for each caller's closure.
+    fn scan_page(&self, query: &Query, out_of_time: &mut dyn FnMut() -> bool) -> Result<Page> {
         let ns = self.catalog.namespace(query.scope.ns())?;
         if query.filter.is_some() && ns.format != Format::Json {
             let name = &ns.name;
@@ -140,7 +145,7 @@ impl Wanted {
     }
 }
 
-struct Scan<'a, S, F> {
+struct Scan<'a, S> {
     reader: &'a Reader<'a, S>,
     ns: &'a Namespace,
     query: &'a Query,
@@ -156,10 +161,10 @@ struct Scan<'a, S, F> {
     index: Option<String>,
     /// An earlier page found that an index range costs more than a scan.
     skips_ranges: bool,
-    out_of_time: F,
+    out_of_time: &'a mut dyn FnMut() -> bool,
 }
 
-impl<S: Snapshot, F: FnMut() -> bool> Scan<'_, S, F> {
+impl<S: Snapshot> Scan<'_, S> {
     /// Returns whether it stopped short of the end.
     fn run(&mut self) -> Result<bool> {
         if self.query.limit == Some(0) || self.wanted.0.is_empty() {

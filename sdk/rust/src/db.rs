@@ -327,7 +327,7 @@ impl Db {
         let reply = match self.backend() {
             Backend::Remote(remote) => remote.request(&request, &mut context, self.timeout).await,
             #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => Box::pin(edge.request(request, context, self.timeout)).await,
+            Backend::Embedded(edge) => edge.request(request, context, self.timeout).await,
         };
         match &reply {
             Ok(reply) => self.saw(position_in(reply)),
