@@ -12,6 +12,10 @@ pub fn create(dir: &Path) -> Result<()> {
     sync(&dir.join(".."))
 }
 
+pub fn exists(path: &Path) -> Result<bool> {
+    path.try_exists().map_err(failed("read", path))
+}
+
 pub fn sync(dir: &Path) -> Result<()> {
     File::open(dir).and_then(|dir| dir.sync_all()).map_err(failed("sync", dir))
 }

@@ -37,9 +37,6 @@ pub fn recover(dir: &Path) -> Result<Recovery> {
     let _folder = foreshore_net::lock_folder(dir, Role::Core)?;
     StartBlock::Restoring.check(dir)?;
     let (member, mut data) = (Profile::load(dir)?.member().clone(), Offline::open(dir)?);
-    if StartBlock::Recovering.check(dir).is_ok() {
-        data.check_against_log()?;
-    }
     // From here the state may hold what the other voters never committed.
     StartBlock::Recovering.create(dir)?;
     data.apply_whole_log()?;

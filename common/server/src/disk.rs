@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use foreshore_model::Role;
 use foreshore_model::cluster::DiskUse;
 use foreshore_state::{Table, keys};
 use foreshore_storage::free_bytes;
@@ -13,17 +14,12 @@ use crate::Node;
 /// Blocks.
 pub(crate) fn usage(node: &impl Node) -> DiskUse {
     let mut usage = DiskUse { free: free_bytes(node.dir()), ..DiskUse::default() };
-    let log = node.approximate_bytes(&[Table::Log.range()]);
+    let is_core = node.member().role == Role::Core;
     for entry in fs::read_dir(node.dir()).into_iter().flatten().flatten() {
-        let part = part_of(&entry.file_name().to_string_lossy());
+        let part = part_of(&entry.file_name().to_string_lossy(), is_core);
         *usage.parts.entry(part.into()).or_default() += bytes_under(&entry.path());
     }
-    if let Some(log) = log {
-        // The core keeps its commit log in the same store as its data.
-        let data = usage.parts.entry("data".into()).or_default();
-        let log = log.min(*data);
-        *data -= log;
-        usage.parts.insert("commit log".into(), log);
+    if is_core {
         for ns in node.view().catalog().namespaces.values() {
             let tables = Table::SCOPED.into_iter().chain([Table::Field]);
             let rows = Vec::from_iter(tables.map(|table| keys::scope(table, ns, "")));
@@ -33,10 +29,10 @@ pub(crate) fn usage(node: &impl Node) -> DiskUse {
     usage
 }
 
-fn part_of(name: &str) -> &'static str {
+fn part_of(name: &str, is_core: bool) -> &'static str {
     match name {
-        "raft" => "raft log",
-        "log.redb" => "commit log and outbox",
+        "log" if is_core => "commit log",
+        "log" | "log.redb" => "commit log and outbox",
         "checkpoints" => "snapshots in transit",
         "indexes" => "indexes",
         "compiled" => "compiled plugins",

@@ -1,15 +1,22 @@
-//! For tests: an in-memory store, and a property test that another store behaves like it.
+//! For tests: a store and a commit log in memory, and a property test that another store behaves like it.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::Result;
+use foreshore_model::codec::Encode;
+use foreshore_model::commit::Batch;
+use foreshore_model::{Position, Result};
+use foreshore_storage::log::{self, Log, MemoryDir};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
+use crate::{
+    BatchRecord, CommitLog, Direction, Edit, KeyRange, Retention, Row, Snapshot, Store, Table,
+};
 
 /// The settings of every property test: the same cases on each run, and no files left behind.
 pub fn seeded(cases: u32) -> Config {
@@ -18,6 +25,36 @@ pub fn seeded(cases: u32) -> Config {
         rng_seed: RngSeed::Fixed(0xf05e),
         failure_persistence: None,
         ..Config::default()
+    }
+}
+
+/// A commit log that starts at the origin and keeps everything.
+pub struct MemoryLog {
+    segments: Log,
+    commits: CommitLog,
+}
+
+impl Default for MemoryLog {
+    fn default() -> Self {
+        let config = log::Config { segment_bytes: 64 << 10, salt: 0 };
+        let retention = Retention { bytes: u64::MAX, age: Duration::from_hours(24) };
+        Self {
+            segments: Log::open(Arc::new(MemoryDir::default()), config, |_| Ok(())).unwrap(),
+            commits: CommitLog::after(Position::ORIGIN, retention),
+        }
+    }
+}
+
+impl MemoryLog {
+    pub fn push(&mut self, batch: &Batch) {
+        let span = BatchRecord::append(&mut self.segments, &[], &batch.to_bytes());
+        self.segments.sync().unwrap();
+        assert!(self.commits.index(span, batch), "it does not extend the log");
+        self.commits.set_reader(self.segments.reader().clone());
+    }
+
+    pub fn commits(&self) -> CommitLog {
+        self.commits.clone()
     }
 }
 

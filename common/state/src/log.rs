@@ -119,6 +119,11 @@ impl CommitLog {
         self.oldest().map(|oldest| oldest.address)
     }
 
+    /// Where the retained batches lie.
+    pub fn span(&self) -> Option<Range<Address>> {
+        self.start().map(|start| start..self.end)
+    }
+
     /// The space that the retained batches take, with any other records between them.
     pub fn bytes(&self) -> u64 {
         self.start().map_or(0, |start| self.end - start)
@@ -126,6 +131,10 @@ impl CommitLog {
 
     fn oldest(&self) -> Option<&Extent> {
         self.closed.front().or(self.open.as_ref())
+    }
+
+    pub fn reader(&self) -> &Reader {
+        &self.reader
     }
 
     /// Sets where batches are read from. Before a read, it must have all that have been added.
@@ -223,7 +232,9 @@ impl CommitLog {
         let Extent { after: mut position, address, .. } = *extent.expect("it is above the floor");
         let wanted = (max_bytes as u64).saturating_add(EXTENT_BYTES).min(self.end - address);
         let (mut batches, mut bytes) = (Vec::new(), 0);
-        for record in self.reader.scan(address, wanted as usize) {
+        // What follows the last batch may have been truncated since the reader was set.
+        let reader = self.reader.clone().until(self.end);
+        for record in reader.scan(address, wanted as usize) {
             let Some(BatchRecord { encoded, .. }) = BatchRecord::parse(&record?) else { continue };
             let batch = Batch::peek(&encoded)?;
             if !batch.extends(position) {

@@ -115,13 +115,14 @@ impl<'a> Transfer<'a> {
     }
 
     async fn file(&mut self, file: StoreFile, earlier: &[SavedFile]) -> Result<SavedFile> {
-        // Tables never change, and a checkpoint links to them, so one that looks the same is.
-        let is_table =
-            Path::new(&file.name).extension().is_some_and(|it| it == "sst" || it == "blob");
+        // Tables and closed segments never change, and a checkpoint links to them, so one that looks
+        // the same is.
+        let extension = Path::new(&file.name).extension();
+        let is_linked = extension.is_some_and(|it| it == "sst" || it == "blob" || it == "log");
         let is_whole = |it: &&SavedFile| {
             it.sized_chunks().all(|(hash, len)| self.present.get(hash) == Some(&(len + OVERHEAD)))
         };
-        let same = earlier.iter().find(|saved| is_table && saved.file == file);
+        let same = earlier.iter().find(|saved| is_linked && saved.file == file);
         if let Some(saved) = same.filter(is_whole) {
             return Ok(saved.clone());
         }

@@ -154,7 +154,7 @@ impl Repository {
         if let Some(base) = route.base {
             self.download(base, &Offline::first_state(dir)?).await?;
         }
-        let data = Offline::open(dir)?;
+        let data = Offline::open_restored(dir)?;
         data.read_everything()?;
         let mut replay = Replay::onto(data, options.skip.clone())?;
         if replay.reached.0 != route.base.map_or(Position::ORIGIN, |base| base.position) {
@@ -198,7 +198,7 @@ impl Repository {
         })
     }
 
-    /// Writes the store's files into the folder `state`.
+    /// Writes the checkpoint's files into the folder `state`.
     pub(super) async fn download(&self, backup: &Backup, state: &Path) -> Result<()> {
         let files = self.files(backup)?;
         if free_bytes(state).is_some_and(|free| free < backup.bytes()) {

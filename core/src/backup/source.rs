@@ -73,6 +73,7 @@ pub struct LocalCore {
 
 /// A checkpoint, opened for reading.
 pub struct OpenCheckpoint {
+    /// Its commit log may go beyond its position.
     view: Arc<View<RocksSnapshot>>,
     // Last, so that the files outlive the store that has them open.
     checkpoint: Checkpoint,
@@ -88,12 +89,15 @@ impl OpenCheckpoint {
         }
         // A core that has lost its majority is the one most worth a backup.
         let is_current = core.cluster.sync(Instant::now() + CATCH_UP_TIMEOUT).await.is_ok();
-        let checkpoint = core.consensus.checkpoint().await?;
+        let (checkpoint, log) = core.consensus.checkpoint().await?;
         let (opened, files) = blocking(move || {
             let files = checkpoint.list()?;
             let snapshot = RocksStore::open_to_read(checkpoint.path())?.snapshot()?;
             let replica = Replica::load(&snapshot)?;
-            Ok((Self { view: Arc::new(View::new(snapshot, replica)), checkpoint }, files))
+            Ok((
+                Self { view: Arc::new(View::new(snapshot, replica).with_log(log)), checkpoint },
+                files,
+            ))
         })
         .await?;
         let (authority, replica) = (&core.authority, &opened.view.replica);
@@ -117,7 +121,14 @@ impl OpenCheckpoint {
             }
             Part::Log { after } => {
                 let view = self.view.clone();
-                let read = move || Ok(view.log_after(after, SEGMENT_BYTES)?.to_bytes());
+                let read = move || {
+                    let mut batch = view.log_after(after, SEGMENT_BYTES)?;
+                    if batch.through.seq > view.position().seq {
+                        (batch.through, batch.time) = (view.position(), view.replica.time);
+                        batch.commits.retain(|it| it.position.seq <= view.position().seq);
+                    }
+                    Ok(batch.to_bytes())
+                };
                 in_background("read", read).await
             }
         }

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use foreshore_model::cluster::{self, CoreStatus, Heartbeat, Standing};
@@ -17,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use super::routing::NO_MAJORITY;
 use super::state::ClusterState;
 use crate::clock::Reading;
-use crate::group::raft::{Membership, NodeId};
+use crate::group::raft::{MIXED_RELEASES, Membership, NodeId};
 
 const INTERVAL: Duration = Duration::from_millis(400);
 const TIMEOUT: Duration = Duration::from_millis(1500);
@@ -26,6 +27,10 @@ const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
 
 /// What each core said, this one included, or why it did not.
 pub(super) type PeerHealth = BTreeMap<NodeId, Result<Heartbeat>>;
+
+fn mixed_releases() -> Error {
+    Error::unavailable(MIXED_RELEASES)
+}
 
 impl ClusterState {
     /// Runs until the other cores say that this one is no longer among them.
@@ -49,6 +54,8 @@ impl ClusterState {
             {
                 return cluster::core_removed_error();
             }
+            let is_mixed = |it: &Result<_>| it.as_ref().is_err_and(|it| *it == mixed_releases());
+            self.note_mixed(health.values().any(is_mixed));
             self.consensus
                 .disk_budget()
                 .set_fullest_other(self.fullest(&membership, &health), proposed);
@@ -117,6 +124,12 @@ impl ClusterState {
         }
     }
 
+    fn note_mixed(&self, is: bool) {
+        if !self.is_mixed.swap(is, Ordering::Relaxed) && is {
+            tracing::warn!("{MIXED_RELEASES}");
+        }
+    }
+
     fn note_cut_off(&self, is: bool) {
         if self.is_cut_off.send_if_modified(|was| std::mem::replace(was, is) != is) {
             tracing::warn!(
@@ -180,6 +193,7 @@ impl ClusterState {
     /// All that needs an operator, as one line of the core's status.
     pub fn problem(&self) -> Option<String> {
         let mut problems = self.node_problems();
+        problems.extend(self.is_mixed.load(Ordering::Relaxed).then(|| MIXED_RELEASES.into()));
         problems.extend((self.other_problems)());
         problems.extend(self.last_seen.rejected_writes());
         (!problems.is_empty()).then(|| problems.join("; "))
@@ -219,8 +233,10 @@ impl ClusterState {
                 .await?
             {
                 Reply::Heartbeat(heartbeat) if heartbeat.id == id => {
+                    // Only a core of format 1 has no count.
+                    let writes = heartbeat.log_writes.ok_or_else(mixed_releases)?;
                     self.round_trips.lock().insert(id, asked.elapsed());
-                    self.consensus.log_writes().note(id, heartbeat.log_writes.unwrap_or(0));
+                    self.consensus.log_writes().note(id, writes);
                     Ok(*heartbeat)
                 }
                 Reply::Heartbeat(_) => {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
@@ -33,6 +34,8 @@ pub(crate) struct ClusterState {
     /// Whether no majority has been heard from for longer than an election takes.
     pub(super) is_cut_off: watch::Sender<bool>,
     pub(super) is_leaving: watch::Sender<bool>,
+    /// Whether some other core is of a release that this one cannot replicate with.
+    pub(super) is_mixed: AtomicBool,
     /// This core has applied all that was committed by then.
     pub(super) fresh_as_of: Mutex<Option<Timestamp>>,
     /// How long each core took over its last answer.
@@ -58,6 +61,7 @@ impl ClusterState {
             group,
             consensus,
             presence: Presence::default(),
+            is_mixed: AtomicBool::new(false),
             last_seen: LastSeen::open(dir),
             other_problems: Box::new(other_problems),
             round_trips: Mutex::default(),

@@ -9,7 +9,7 @@ use foreshore_model::units::format_size;
 use foreshore_model::{Error, Op, Result, Write};
 use parking_lot::Mutex;
 
-/// A put is stored in the Raft log, in the commit log and as a row.
+/// A put is stored in the log and as a row, and a compaction needs room to write the row again.
 const COPIES: u64 = 3;
 
 pub struct DiskBudget {

@@ -5,6 +5,7 @@
 //! replays the log from there.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,8 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
 use foreshore_server::LogRangeCache;
-use foreshore_state::{Replica, Retention, View};
+use foreshore_state::{BatchRecord, CommitLog, Replica, Retention, View};
+use foreshore_storage::log::{self, Address, MemoryDir};
 use futures::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -55,28 +57,22 @@ impl Voter {
     pub fn is_up(&self) -> bool {
         self.process.is_some()
     }
+}
 
-    pub fn start(&mut self) -> mpsc::UnboundedReceiver<Job<Rows>> {
-        let ((applied, rows), (inbox, jobs)) = (self.flushed.clone(), mpsc::unbounded_channel());
-        let replica = Replica::load(&rows).unwrap();
-        let views = watch::Sender::new(Arc::new(View::new(rows, replica)));
-        self.process = Some(Process {
-            log_ranges: Rc::default(),
-            views,
-            inbox,
-            leads: None,
-            applied,
-            proposers: [].into(),
-        });
-        jobs
-    }
+struct Committed {
+    entry: Entry,
+    /// Where its batch lies in the segments.
+    span: Range<Address>,
+    /// The position that history has after it.
+    head: Position,
 }
 
 pub struct Cluster {
     pub voters: [Voter; VOTERS],
     pub retention: Retention,
-    /// Each with the position that history has after it.
-    committed: Vec<(Entry, Position)>,
+    committed: Vec<Committed>,
+    /// The committed batches, fenced ones included. Each voter has its own index of them.
+    segments: log::Log,
     uncommitted: VecDeque<Entry>,
     term: u64,
     pub leader: usize,
@@ -88,7 +84,31 @@ impl Cluster {
         let (bytes, age) = (dice.pick(&[2 << 10, 16 << 10, 1 << 20]), dice.pick(&[2, 3600]));
         let retention = Retention { bytes, age: Duration::from_secs(age) };
         let (voters, committed, uncommitted, term, leader, last_id) = Default::default();
-        Self { voters, retention, committed, uncommitted, term, leader, last_id }
+        let config = log::Config { segment_bytes: 4 << 10, salt: 0 };
+        let segments = log::Log::open(Arc::new(MemoryDir::default()), config, |_| Ok(())).unwrap();
+        Self { voters, retention, committed, segments, uncommitted, term, leader, last_id }
+    }
+
+    /// Starts `voter` from the state on its disk.
+    pub fn start(&mut self, voter: usize) -> mpsc::UnboundedReceiver<Job<Rows>> {
+        let (applied, rows) = self.voters[voter].flushed.clone();
+        let replica = Replica::load(&rows).unwrap();
+        let mut commits = CommitLog::after(Position::ORIGIN, self.retention);
+        for Committed { entry, span, .. } in &self.committed[..applied] {
+            entry.batch.iter().for_each(|batch| _ = commits.index(span.clone(), batch));
+        }
+        commits.trim(replica.time, u64::MAX, replica.position);
+        commits.set_reader(self.segments.reader().clone());
+        let (inbox, jobs) = mpsc::unbounded_channel();
+        self.voters[voter].process = Some(Process {
+            log_ranges: Rc::default(),
+            views: watch::Sender::new(Arc::new(View::new(rows, replica).with_log(commits))),
+            inbox,
+            leads: None,
+            applied,
+            proposers: [].into(),
+        });
+        jobs
     }
 
     pub fn log_len(&self) -> usize {
@@ -112,22 +132,25 @@ impl Cluster {
         let view = process.views.borrow().clone();
         let (mut rows, mut replica) = (view.snapshot.clone(), view.replica.clone());
         let (mut edits, mut answers) = (Vec::new(), Vec::new());
-        replica.trim(&rows, self.retention, &mut edits).unwrap();
-        for (Entry { id, batch }, _) in entries.iter().take(most) {
+        let mut commits = view.log.clone().expect("a core's view has a commit log");
+        commits.trim(replica.time, u64::MAX, replica.position);
+        for Committed { entry: Entry { id, batch }, span, .. } in entries.iter().take(most) {
             process.applied += 1;
             let Some(encoded) = batch.as_ref().map(Batch::to_bytes) else { continue };
             let batch = Batch::from_bytes(encoded.clone()).unwrap();
             let verdict = match replica.extends(&batch) {
                 true => {
-                    replica.apply(&batch, encoded, &mut edits).unwrap();
+                    replica.advance(&batch, &mut edits).unwrap();
+                    commits.push(span.clone(), &batch, encoded);
                     Ok(())
                 }
                 false => Err(Error::unavailable("the batch was fenced")),
             };
             answers.extend(process.proposers.remove(id).map(|proposer| (proposer, verdict)));
         }
-        edits.into_iter().for_each(|edit| rows.edit(edit));
-        let view = Arc::new(View::new(rows, replica));
+        edits.into_iter().chain([replica.save_position()]).for_each(|edit| rows.edit(edit));
+        commits.set_reader(self.segments.reader().clone());
+        let view = Arc::new(View::new(rows, replica).with_log(commits));
         process.views.send_replace(view.clone());
         answers.into_iter().for_each(|(proposer, verdict)| drop(proposer.send(verdict)));
         Some(view)
@@ -189,7 +212,18 @@ impl World {
             Some(batch) => self.note("batch fenced", batch.through),
             None => {}
         }
-        self.cluster.borrow_mut().committed.push((entry, oracle.history.head()));
+        let Cluster { segments, committed, .. } = &mut *self.cluster.borrow_mut();
+        let start = segments.end();
+        entry
+            .batch
+            .iter()
+            .for_each(|batch| _ = BatchRecord::append(segments, &[], &batch.to_bytes()));
+        segments.sync().unwrap();
+        committed.push(Committed {
+            entry,
+            span: start..segments.end(),
+            head: oracle.history.head(),
+        });
     }
 
     /// Commits what a leader with a majority proposes, and in time replaces one without.
@@ -238,9 +272,11 @@ impl World {
         let mut cluster = self.cluster.borrow_mut();
         cluster.committed.truncate(entries);
         cluster.uncommitted.clear();
-        self.oracle.lock().history.go_back_to(cluster.committed[entries - 1].1);
+        self.oracle.lock().history.go_back_to(cluster.committed[entries - 1].head);
+        let end = cluster.committed[entries - 1].span.end;
+        cluster.segments.truncate(end).unwrap();
         cluster.voters[0].flushed = Default::default();
-        cluster.voters[0].start();
+        cluster.start(0);
         let view = cluster.apply(0, entries).expect("a backup is not empty");
         let sequencer = Sequencer::begin(view, self.new_epoch(), START + self.elapsed());
         let first = cluster.entry(sequencer.unwrap().take_batch());

@@ -30,7 +30,7 @@ use crate::{duties, sweeper, workload};
 
 impl World {
     pub fn start_core(self: &Rc<Self>, voter: usize) {
-        let jobs = self.cluster.borrow_mut().voters[voter].start();
+        let jobs = self.cluster.borrow_mut().start(voter);
         let (host, seat) = (Host::Core(voter), SimulatedCore { world: self.clone(), voter });
         let views = seat.process(|process| process.views.subscribe());
         self.scheduler.spawn(host, self.clone().keep_applying(voter));

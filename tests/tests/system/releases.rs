@@ -100,6 +100,28 @@ fn folders_open_whole_and_an_outbox_is_delivered() {
 }
 
 #[test]
+fn a_core_that_is_killed_again_and_again_as_it_upgrades_keeps_its_data_and_history() {
+    let release = releases().next().unwrap();
+    let dir = release.path().join("core");
+    let has = |part| dir.join(part).exists();
+    let stages: [&dyn Fn() -> bool; 4] =
+        [&|| has("log"), &|| has("log/draft") || has("log/0"), &|| has("log/0"), &|| !has("raft")];
+    for has_reached in stages {
+        let mut command = Cli::new(&dir).command(&["core", "--listen", "127.0.0.1:0", "--data"]);
+        let mut core = command.arg(&dir).spawn().unwrap();
+        while !has_reached() {
+            assert_eq!(core.try_wait().unwrap(), None);
+            std::thread::yield_now();
+        }
+        core.kill().unwrap();
+        core.wait().unwrap();
+    }
+    let core = Process::core(&dir, &[]);
+    assert_is_whole(&core.cli(), &release);
+    assert!(core.cli().ok(&["log", "--scope", "notes"]).contains("kept"));
+}
+
+#[test]
 fn backups_and_their_log_restore_whole() {
     for release in releases() {
         let [backups, latest, replayed] = ["backups", "latest", "replayed"]

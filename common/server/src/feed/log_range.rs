@@ -111,10 +111,10 @@ impl LogRange {
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::codec::{Decode, Encode};
+    use foreshore_model::codec::Decode;
     use foreshore_model::commit::{Commit, Effect};
     use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Timestamp};
-    use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
+    use foreshore_state::conformance::{MemoryLog, MemorySnapshot, MemoryStore};
     use foreshore_state::{Replica, Store, keys};
 
     use super::*;
@@ -122,6 +122,7 @@ mod tests {
     /// The view after each of a put to `shop1` and one to `shop2`.
     fn views() -> [View<MemorySnapshot>; 2] {
         let (store, mut replica) = (MemoryStore::default(), Replica::default());
+        let mut log = MemoryLog::default();
         let stock = Namespace::new("stock", Mode::Serial, Format::Bytes, 1);
         [(1, "shop1"), (2, "shop2")].map(|(seq, id)| {
             let (position, time) = (Position { seq, ..Position::ORIGIN }, Timestamp::default());
@@ -129,9 +130,10 @@ mod tests {
             let (mut batch, mut edits) = (Batch::starting(replica.position, time), Vec::new());
             let (author, priority) = ("till".into(), Priority::Foreground);
             batch.push(Commit { position, time, author, priority, effects });
-            replica.apply(&batch, batch.to_bytes(), &mut edits).unwrap();
+            replica.advance(&batch, &mut edits).unwrap();
             store.write(&edits).unwrap();
-            View::new(store.snapshot().unwrap(), replica.clone())
+            log.push(&batch);
+            View::new(store.snapshot().unwrap(), replica.clone()).with_log(log.commits())
         })
     }
 

@@ -15,7 +15,10 @@
 //! `okaywal` calls its format unstable, and the same log has to run in a browser and in the
 //! simulation.
 
+#[cfg(unix)]
+mod checkpoint;
 mod dir;
+mod memory;
 mod reader;
 mod record;
 mod recovery;
@@ -24,8 +27,11 @@ mod tests;
 mod writer;
 
 #[cfg(unix)]
+pub use checkpoint::{checkpoint, is_log_file};
+#[cfg(unix)]
 pub use dir::NativeDir;
 pub use dir::{Dir, File};
+pub use memory::MemoryDir;
 pub use reader::Reader;
 pub use record::{Address, Record};
 pub use recovery::{Damage, Found};

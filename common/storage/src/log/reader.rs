@@ -77,6 +77,20 @@ impl Reader {
         self.end
     }
 
+    /// Whether a segment other than the last ends at or before `address`.
+    pub fn has_segment_before(&self, address: Address) -> bool {
+        self.segments.get(1).is_some_and(|second| second.start <= address)
+    }
+
+    /// The part before `end`, which a truncation at `end` or later leaves readable.
+    pub fn until(mut self, end: Address) -> Self {
+        self.end = self.end.min(end).max(self.start());
+        while self.segments.last().is_some_and(|last| last.start > self.end) {
+            Arc::make_mut(&mut self.segments).pop();
+        }
+        self
+    }
+
     /// The record at `from`, and as many more of its segment as fit in `max_bytes` with it. None at
     /// the end of the log.
     pub fn read(&self, from: Address, max_bytes: usize) -> Result<Vec<Record>> {

@@ -29,8 +29,10 @@ pub struct Damage {
 pub(super) struct SyncMark(pub Arc<dyn File>);
 
 impl SyncMark {
+    pub const NAME: &str = "synced";
+
     pub fn open(dir: &dyn Dir) -> Result<Self> {
-        dir.open("synced").map(Self).map_err(|cause| failed("open the sync mark in", dir, &cause))
+        dir.open(Self::NAME).map(Self).map_err(|cause| failed("open the sync mark in", dir, &cause))
     }
 
     /// Zero if it is new, or damaged itself.

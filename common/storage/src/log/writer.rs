@@ -98,6 +98,11 @@ impl Log {
         self.synced.end + self.buffer.len() as u64
     }
 
+    /// How much is synced in the segment that is being written.
+    pub fn last_segment_bytes(&self) -> u64 {
+        self.synced.end - self.last_segment().start
+    }
+
     /// Adds a record to the next write. Its payload is `parts`, joined.
     pub fn append(&mut self, kind: u8, parts: &[&[u8]]) -> Range<Address> {
         let (start, payload_offset) = (self.end(), self.buffer.len() + HEADER_BYTES);
@@ -118,7 +123,7 @@ impl Log {
     pub fn sync(&mut self) -> Result<()> {
         let Some(last) = self.headers.last_mut() else { return self.health.clone() };
         last.ends_write = true;
-        if self.synced.end - self.last_segment().start >= self.config.segment_bytes {
+        if self.last_segment_bytes() >= self.config.segment_bytes {
             self.start_segment()?;
         }
         self.change("write to", Self::write)?;
@@ -171,7 +176,7 @@ impl Log {
 
     /// Removes each segment that ends at or before `address`, other than the last.
     pub fn remove_before(&mut self, address: Address) -> Result<()> {
-        while self.synced.segments.get(1).is_some_and(|second| second.start <= address) {
+        while self.synced.has_segment_before(address) {
             self.remove_segment(0)?;
         }
         Ok(())

@@ -91,6 +91,15 @@ impl Drop for AppliedMark {
     }
 }
 
+/// For a log whose ids start anew.
+pub fn remove(dir: &Path) -> Result<()> {
+    let path = dir.join(FILE);
+    match std::fs::remove_file(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.map_err(failed("remove", &path)),
+    }
+}
+
 /// The fields, and then a checksum of them.
 fn encode(fields: [u64; 4]) -> [[u8; 8]; 5] {
     let mut words = [[0; 8]; 5];

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::future;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result};
-use foreshore_state::{KeyRange, Retention, View};
+use foreshore_state::{CommitLog, KeyRange, Retention, View};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, Fatal};
 use openraft::impls::ProgressResponder;
@@ -20,26 +20,25 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::applied::AppliedMark;
 use super::folders::{Checkpoint, Folders, LOG_DIR, lost_part};
 use super::identity::{self, LogWrites};
-use super::log::{IN_FLIGHT_BYTES, LogStore};
-use super::machine::{Machine, Raft};
+use super::log::{Disk, LogLimits, LogStore, WriteCount};
+use super::machine::{Machine, Raft, State};
 use super::membership::{self, Membership};
 use super::network::Peers;
 use super::purge;
 use super::space::Space;
+use super::stored::Stored;
 use super::types::{ApplyResult, ENTRY_OVERHEAD, NodeId, NodeInfo, Proposal, Types};
-use crate::files::{self, blocking};
+use crate::files::blocking;
 use crate::group::disk_budget::DiskBudget;
 use crate::group::rocks::{Memory, RocksSnapshot, RocksStore};
 
 /// A core within this many entries of the leader's log would not hold up commits as a voter.
 const CLOSE_BEHIND: u64 = 256;
-
-/// The size at which the log is purged, and so about the most that a restart replays.
-const LOG_BYTES: u64 = 128 << 20;
 
 /// openraft drops the answer to a heartbeat when the next is due, so over a longer round trip a
 /// voter never confirms its leader.
@@ -53,6 +52,8 @@ pub(super) struct Inner {
     metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     memberships: watch::Receiver<Membership>,
+    /// Weak, since a shutdown waits for the state to close.
+    state: Weak<State>,
     pub folders: Arc<Folders>,
     pub dir: PathBuf,
     disk_budget: Arc<DiskBudget>,
@@ -61,6 +62,8 @@ pub(super) struct Inner {
     /// Where the state stood when a snapshot did not fit, and that snapshot's bytes.
     pub refused_snapshot: Mutex<Option<(Position, u64)>>,
     in_flight: Arc<Semaphore>,
+    /// The most that may be proposed and not yet applied. A larger batch goes alone.
+    pub in_flight_bytes: u32,
     /// Counts what still has the log open or may write to the state.
     open: TaskTracker,
     stop: CancellationToken,
@@ -70,53 +73,57 @@ pub(super) struct Inner {
 impl Consensus {
     /// Opens the core's data in `dir`. With none there, a `founder` starts a cluster of one voter,
     /// and any other core waits to be called. Caches and memtables keep within `cache_bytes`.
-    /// `disk` is how much of the commit log to keep, and the reserve of free space.
+    /// `reserve` is the disk space to keep free.
     ///
     /// An only voter returns once it leads and has applied its whole log.
     pub async fn open(
         dir: &Path,
         (peers, founder): (Peers, Option<NodeInfo>),
-        disk: (Retention, u64),
+        (retention, reserve): (Retention, u64),
         cache_bytes: u64,
     ) -> Result<Self> {
-        Self::start(dir, (peers, founder), disk, Memory::within(cache_bytes), LOG_BYTES).await
+        let disk = (LogLimits::new(retention), reserve);
+        Self::start(dir, (peers, founder), disk, Memory::within(cache_bytes)).await
     }
 
     pub(super) async fn start(
         dir: &Path,
         (peers, founder): (Peers, Option<NodeInfo>),
-        (retention, reserve): (Retention, u64),
+        (limits, reserve): (LogLimits, u64),
         memory: Memory,
-        log_bytes: u64,
     ) -> Result<Self> {
         let (dir, open) = (dir.to_owned(), TaskTracker::new());
-        let (log_open, state_open) = (open.token(), open.token());
+        let (token, in_flight_bytes) = (open.token(), memory.in_flight_bytes());
         let (disk_budget, log_writes) =
             (Arc::new(DiskBudget::new(reserve)), peers.log_writes.clone());
         let writes = log_writes.own.clone();
         log_writes.load(&dir)?;
         let (log, machine, is_recovering, space) = blocking(move || {
-            let log_dir = dir.join(LOG_DIR);
-            files::create(&log_dir)?;
-            let mut log = LogStore::open(&log_dir, &memory, log_bytes, writes, log_open)?;
-            let machine = Machine::open(&dir, memory, retention, state_open)?;
-            check_pair(&dir, &log, &machine)?;
+            let (mut log, machine) = open_storage(&dir, memory, limits, writes, token)?;
+            if machine.last_applied().is_some() && !log.has_voted() {
+                return Err(lost_part(&dir, LOG_DIR));
+            }
             identity::check(&dir, log.node())?;
-            let mark = AppliedMark::open(&log_dir, &mut log, machine.last_applied())?;
+            let mark = AppliedMark::open(&dir.join(LOG_DIR), &mut log, machine.last_applied())?;
             let is_recovering = mark.recovering();
-            let is_short = AtomicBool::new(false);
-            let space =
-                Space { dir, disk_budget, state: machine.state(), log: log.reader(), is_short };
+            let space = Space {
+                dir,
+                disk_budget,
+                state: machine.state(),
+                log: log.reader(),
+                retention_bytes: limits.retention.bytes,
+                is_short: AtomicBool::new(false),
+            };
             space.measure()?;
             Ok((log, machine.guarded_by(mark), is_recovering, space))
         })
         .await?;
 
         let (reader, views, folders) = (log.reader(), machine.views(), machine.folders());
-        let snapshots = peers.snapshots.clone();
+        let (state, snapshots) = (Arc::downgrade(&space.state), peers.snapshots.clone());
         let raft = Raft::new(log.node(), config()?, peers, log, machine).await.map_err(fatal)?;
         let stop = CancellationToken::new();
-        let counting = log_writes.clone().count_start(reader.clone(), *raft.node_id());
+        let counting = log_writes.clone().count_start(reader.clone());
         open.spawn(stop.clone().run_until_cancelled_owned(counting));
         let saving = log_writes.clone().run_saver(space.dir.clone());
         open.spawn(stop.clone().run_until_cancelled_owned(saving));
@@ -131,6 +138,7 @@ impl Consensus {
         );
         let this = Self(Arc::new(Inner {
             memberships,
+            state,
             folders,
             dir,
             disk_budget,
@@ -140,7 +148,8 @@ impl Consensus {
             metrics: raft.metrics(),
             raft,
             views,
-            in_flight: Arc::new(Semaphore::new(IN_FLIGHT_BYTES as usize)),
+            in_flight: Arc::new(Semaphore::new(in_flight_bytes as usize)),
+            in_flight_bytes,
             open,
             _stop_on_drop: stop.clone().drop_guard(),
             stop,
@@ -200,10 +209,10 @@ impl Consensus {
         self.store().approximate_bytes(range)
     }
 
-    /// A copy of the state as it is now, by hard links.
-    pub async fn checkpoint(&self) -> Result<Checkpoint> {
-        let (folders, store) = (self.0.folders.clone(), self.store());
-        blocking(move || folders.checkpoint(&store)).await
+    /// See [`State::checkpoint`].
+    pub async fn checkpoint(&self) -> Result<(Checkpoint, CommitLog)> {
+        let state = self.0.state.upgrade().ok_or_else(|| not_running(Fatal::Stopped))?;
+        blocking(move || state.checkpoint()).await
     }
 
     /// Queues a batch behind those proposed before it, waiting if too many bytes are in flight.
@@ -215,7 +224,9 @@ impl Consensus {
         batch: Batch,
     ) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
         let encoded = batch.to_bytes();
-        let bytes = (encoded.len() as u64 + ENTRY_OVERHEAD).min(IN_FLIGHT_BYTES.into()) as u32;
+        // Until it is applied, both forms are kept.
+        let bytes = (batch.weight() + encoded.len()) as u64 + ENTRY_OVERHEAD;
+        let bytes = bytes.min(self.0.in_flight_bytes.into()) as u32;
         self.0.disk_budget.note_proposed(encoded.len() as u64);
         let permit = tokio::select! {
             biased;
@@ -384,16 +395,20 @@ fn config() -> Result<Arc<Config>> {
     config.validate().map(Arc::new).map_err(|error| Error::internal(error.to_string()))
 }
 
-/// Refuses a log and a state that cannot have been written together.
-fn check_pair(dir: &Path, log: &LogStore, machine: &Machine) -> Result<()> {
-    let lost = if machine.last_applied() < log.reader().purged() {
-        "state"
-    } else if machine.last_applied().is_some() && !log.has_voted() {
-        "raft"
-    } else {
-        return Ok(());
-    };
-    Err(lost_part(dir, lost))
+/// Both hold `open` until they close. Blocks.
+pub(super) fn open_storage(
+    dir: &Path,
+    memory: Memory,
+    limits: LogLimits,
+    writes: WriteCount,
+    open: TaskTrackerToken,
+) -> Result<(LogStore, Machine)> {
+    let folders = Folders::open(dir, memory)?;
+    let Stored { state, scan, extent, hard } = Stored::open(&folders, limits)?;
+    let disk = Disk::new(scan.log, hard, folders.hard_state(), writes);
+    let log = LogStore::new((disk, extent), &folders.memory, limits.raft_bytes, open.clone())?;
+    let machine = Machine::new(folders, (state, scan.commits), (log.reader(), limits), open)?;
+    Ok((log, machine))
 }
 
 /// A leader has applied all that earlier leaders committed once it applies an entry of its own.

@@ -1,13 +1,16 @@
-//! Where the state lives, and how another takes its place.
+//! Where the state and its log live, and how another pair takes their place.
 //!
 //! ```text
 //! state/<generation>/   a RocksDB; the highest number is the state
-//! checkpoints/<name>/   a snapshot on its way to a backup, or to or from a peer;
-//!                       none survives a restart
+//! log/<generation>/     the segments that go with that state
+//! log/raft              Raft's hard state
+//! checkpoints/<name>/   a state's files and its history's, on their way to a backup, or to or from
+//!                       a peer; none survives a restart
 //! ```
 //!
-//! A snapshot is installed by renaming it to the next generation, which a crash cannot half do.
-//! The old generation keeps its path, as an open RocksDB needs, until its last view is dropped.
+//! A snapshot's log is put in place first. Its state is then renamed to the next generation, which a
+//! crash cannot half do. The old state keeps its path, as an open RocksDB needs, until its last view
+//! is dropped.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -15,14 +18,17 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result, Timestamp};
+use foreshore_storage::log;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{create, failed, remove, sync};
-use crate::group::rocks::{Memory, RocksStore};
+use crate::files::{create, exists, failed, remove, sync};
+use crate::group::rocks::Memory;
 
-pub const LOG_DIR: &str = "raft";
+pub const STATE_DIR: &str = "state";
+pub const LOG_DIR: &str = "log";
 
-/// A whole state in a folder of its own, which is removed on drop.
+/// A whole state and its history in a folder of its own, which is removed on drop.
 pub struct Checkpoint(PathBuf);
 
 impl Checkpoint {
@@ -81,30 +87,53 @@ impl Drop for Checkpoint {
 }
 
 pub struct Folders {
-    state: PathBuf,
-    checkpoints: PathBuf,
-    memory: Memory,
+    pub dir: PathBuf,
+    pub memory: Memory,
+    generation: Mutex<u64>,
 }
 
 impl Folders {
-    /// Opens the state under `dir`, and clears away what a crash may have left.
-    pub fn open(dir: &Path, memory: Memory) -> Result<(Self, RocksStore)> {
-        let this = Self { state: dir.join("state"), checkpoints: dir.join("checkpoints"), memory };
-        create(&this.state)?;
-        let mut generations = this.generations()?;
-        let current = this.generation(generations.pop().unwrap_or(0));
-        create(&current)?;
-        let store = RocksStore::open(&current, &this.memory)?;
-        for older in generations {
-            remove(&this.generation(older))?;
-        }
-        remove(&this.checkpoints)?;
-        Ok((this, store))
+    pub fn open(dir: &Path, memory: Memory) -> Result<Self> {
+        create(&dir.join(STATE_DIR)).and_then(|()| create(&dir.join(LOG_DIR)))?;
+        let current = generations(&dir.join(STATE_DIR))?.pop().unwrap_or(0);
+        let this = Self { dir: dir.into(), memory, generation: Mutex::new(current) };
+        create(&this.state(current)).map(|()| this)
     }
 
-    pub fn checkpoint(&self, store: &RocksStore) -> Result<Checkpoint> {
-        let checkpoint = self.new_place()?;
-        store.checkpoint(checkpoint.path()).map(|()| checkpoint)
+    /// The current generation. It is held while its segments are removed, replaced or linked to.
+    pub fn generation(&self) -> MutexGuard<'_, u64> {
+        self.generation.lock()
+    }
+
+    pub fn state(&self, generation: u64) -> PathBuf {
+        self.dir.join(STATE_DIR).join(generation.to_string())
+    }
+
+    pub fn log(&self, generation: u64) -> PathBuf {
+        self.dir.join(LOG_DIR).join(generation.to_string())
+    }
+
+    pub fn hard_state(&self) -> PathBuf {
+        self.dir.join(LOG_DIR).join("raft")
+    }
+
+    /// Refuses a state whose log has existed and is gone.
+    pub fn check_log_exists(&self, generation: u64) -> Result<()> {
+        if exists(&self.log(generation))? || !exists(&self.hard_state())? {
+            return Ok(());
+        }
+        let is_log_newer = generations(&self.dir.join(LOG_DIR))?.pop() > Some(generation);
+        Err(lost_part(&self.dir, if is_log_newer { STATE_DIR } else { LOG_DIR }))
+    }
+
+    /// Clears away what a crash may have left beside generation `current`.
+    pub fn remove_leftovers(&self, current: u64) -> Result<()> {
+        for part in [STATE_DIR, LOG_DIR].map(|part| self.dir.join(part)) {
+            for other in generations(&part)?.into_iter().filter(|number| *number != current) {
+                remove(&part.join(other.to_string()))?;
+            }
+        }
+        remove(&self.dir.join("checkpoints"))
     }
 
     pub fn empty_checkpoint(&self) -> Result<Checkpoint> {
@@ -112,38 +141,50 @@ impl Folders {
         create(checkpoint.path()).map(|()| checkpoint)
     }
 
-    fn new_place(&self) -> Result<Checkpoint> {
-        create(&self.checkpoints)?;
-        Ok(Checkpoint(self.checkpoints.join(format!("{:016x}", rand::random::<u64>()))))
+    /// For a checkpoint that makes its own folder.
+    pub fn new_place(&self) -> Result<Checkpoint> {
+        let checkpoints = self.dir.join("checkpoints");
+        create(&checkpoints)?;
+        Ok(Checkpoint(checkpoints.join(format!("{:016x}", rand::random::<u64>()))))
     }
 
-    /// Makes `checkpoint` the state, if it opens and passes `check`. Its files must be synced.
-    pub fn install(
-        &self,
-        checkpoint: Checkpoint,
-        check: impl FnOnce(&RocksStore) -> Result<()>,
-    ) -> Result<RocksStore> {
-        check(&RocksStore::open(checkpoint.path(), &self.memory)?)?;
-        let next = self.generation(self.generations()?.last().map_or(0, |last| last + 1));
-        fs::rename(checkpoint.path(), &next).map_err(failed("move a snapshot to", &next))?;
-        sync(&self.state)?;
-        RocksStore::open(&next, &self.memory)
-    }
-
-    fn generation(&self, number: u64) -> PathBuf {
-        self.state.join(number.to_string())
-    }
-
-    /// In order.
-    fn generations(&self) -> Result<Vec<u64>> {
-        let mut numbers = Vec::new();
-        for entry in fs::read_dir(&self.state).map_err(failed("list", &self.state))? {
-            let name = entry.map_err(failed("list", &self.state))?.file_name();
-            numbers.extend(name.to_str().and_then(|name| name.parse::<u64>().ok()));
+    /// Moves any log that is among a checkpoint's files to its place for `generation`.
+    pub fn take_log(&self, checkpoint: &Path, generation: u64) -> Result<()> {
+        let (to, mut names) = (self.log(generation), names(checkpoint)?);
+        names.retain(|name| log::is_log_file(name));
+        remove(&to)?;
+        if names.is_empty() {
+            return Ok(());
         }
-        numbers.sort_unstable();
-        Ok(numbers)
+        create(&to)?;
+        for name in names {
+            fs::rename(checkpoint.join(&name), to.join(&name))
+                .map_err(failed("move a log to", &to))?;
+        }
+        sync(&to).and_then(|()| sync(checkpoint))
     }
+
+    /// Makes `checkpoint` the state of `generation`, and so the one that a start opens. Its files must
+    /// be synced.
+    pub fn take_state(&self, checkpoint: &Checkpoint, generation: u64) -> Result<()> {
+        let to = self.state(generation);
+        fs::rename(checkpoint.path(), &to).map_err(failed("move a snapshot to", &to))?;
+        sync(&self.dir.join(STATE_DIR))
+    }
+}
+
+fn names(dir: &Path) -> Result<Vec<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    let names: io::Result<_> =
+        fs::read_dir(dir).and_then(|all| all.map(|it| it.map(name)).collect());
+    names.map_err(failed("list", dir))
+}
+
+/// In order.
+fn generations(dir: &Path) -> Result<Vec<u64>> {
+    let mut numbers = Vec::from_iter(names(dir)?.iter().filter_map(|name| name.parse().ok()));
+    numbers.sort_unstable();
+    Ok(numbers)
 }
 
 pub fn lost_part(dir: &Path, part: &str) -> Error {

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::log::{Change, LogReader, WriteCount};
+use super::log::{LogReader, WriteCount};
 use super::types::NodeId;
 use crate::files::blocking;
 use crate::files::failed;
@@ -109,9 +109,9 @@ impl LogWrites {
 
     /// Adds the one write that tells this run from an earlier copy of the folder. It must wait for
     /// a leader, or an old copy would raise its own count just by starting.
-    pub(super) async fn count_start(self: Arc<Self>, log: LogReader, id: NodeId) {
+    pub(super) async fn count_start(self: Arc<Self>, log: LogReader) {
         self.accepted.cancelled().await;
-        if let Err(error) = blocking(move || log.disk().write([&Change::Name(id)])).await {
+        if let Err(error) = blocking(move || log.count_write()).await {
             tracing::warn!("cannot record this start in the Raft log: {error}");
         }
     }

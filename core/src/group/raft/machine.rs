@@ -8,13 +8,13 @@
 //! while it is sent; keeping one would keep files that compaction has long replaced.
 
 use std::panic::AssertUnwindSafe;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, mem};
 
-use foreshore_model::{Error, Position, Result};
-use foreshore_state::{Edit, Replica, Retention, Snapshot as _, Store, View, meta_key};
+use foreshore_model::{Error, Result};
+use foreshore_state::{CommitLog, Edit, Replica, Store, View};
+use foreshore_storage::log;
 use futures::{FutureExt, Stream, TryStreamExt};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
@@ -24,15 +24,19 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::applied::AppliedMark;
 use super::folders::{Checkpoint, Folders};
-use super::record::Record;
+use super::log::{LogLimits, LogReader, Scan};
+use super::state::{StoredState, save_applied};
 use super::types::{Applied, ApplyResult, LogId, StoredMembership, Types, weight};
-use crate::files::blocking;
-use crate::group::rocks::{Garbage, Memory, Removals, RocksSnapshot, RocksStore};
+use crate::files::{self, blocking};
+use crate::group::rocks::{Garbage, Removals, RocksSnapshot, RocksStore};
 
 /// A group ends with the entry that takes it to this many bytes.
 const GROUP_BYTES: u64 = 8 << 20;
-/// A group this small is applied on the spot: handing it to a thread would take about as long.
-const INLINE_BYTES: u64 = 4 << 10;
+/// A group this small is applied on the spot, unless it would wait for the disk. That takes about a
+/// millisecond at most, and saves waking one thread and then another.
+const INLINE_BYTES: u64 = 128 << 10;
+/// A checkpoint ends a segment of this size, since each later backup would store its growing end again.
+const CHECKPOINT_SEGMENT_BYTES: u64 = 512 << 10;
 
 pub type Raft = openraft::Raft<Types, Machine>;
 /// A snapshot's files. One that is only a flush has none.
@@ -53,7 +57,8 @@ pub struct State {
     writing: tokio::sync::Mutex<()>,
     views: watch::Sender<Arc<View<RocksSnapshot>>>,
     folders: Arc<Folders>,
-    retention: Retention,
+    log: LogReader,
+    limits: LogLimits,
     /// What the disk has room for, which may be less than the retention.
     commit_log_limit: AtomicU64,
     garbage: Mutex<Garbage>,
@@ -65,26 +70,28 @@ struct Staged {
     edits: Vec<Edit>,
     removals: Removals,
     replica: Replica,
+    commits: CommitLog,
     applied: Applied,
     answers: Vec<(ApplyResponder<Types>, ApplyResult)>,
 }
 
 impl Machine {
     /// Holds `open` until it has stopped writing.
-    pub fn open(
-        dir: &Path,
-        memory: Memory,
-        retention: Retention,
+    pub fn new(
+        folders: Folders,
+        (StoredState { store, replica, applied }, mut commits): (StoredState, CommitLog),
+        (log, limits): (LogReader, LogLimits),
         open: TaskTrackerToken,
     ) -> Result<Self> {
-        let (folders, store) = Folders::open(dir, memory)?;
-        let (view, applied) = load(&store)?;
+        commits.trim(replica.time, u64::MAX, replica.position);
+        let view = View::new(store.snapshot()?, replica).with_log(commits);
         let state = State {
             writing: tokio::sync::Mutex::default(),
             garbage: Mutex::new(Garbage::load(&view.snapshot)?),
-            views: watch::Sender::new(view),
+            views: watch::Sender::new(Arc::new(view)),
             folders: Arc::new(folders),
-            retention,
+            log,
+            limits,
             commit_log_limit: AtomicU64::new(u64::MAX),
             _open: open,
         };
@@ -118,7 +125,7 @@ impl Machine {
         }
         let (state, applied) = (self.state.clone(), self.applied.clone());
         let writing = self.state.writing.lock().await;
-        let applied = if bytes > INLINE_BYTES || state.trim_is_due() {
+        let applied = if bytes > INLINE_BYTES {
             blocking(move || state.write(state.stage(group, applied)?)).await?
         } else {
             let staged = state.stage(group, applied)?;
@@ -141,11 +148,8 @@ impl Machine {
     }
 }
 
-fn load(store: &RocksStore) -> Result<(Arc<View<RocksSnapshot>>, Applied)> {
-    let snapshot = store.snapshot()?;
-    let applied = snapshot.get(&meta_key("raft"))?.map(Applied::from_row).transpose()?;
-    let replica = Replica::load(&snapshot)?;
-    Ok((Arc::new(View::new(snapshot, replica)), applied.unwrap_or_default()))
+fn commit_log(view: &View<RocksSnapshot>) -> &CommitLog {
+    view.log.as_ref().expect("a core's view has a commit log")
 }
 
 impl State {
@@ -167,42 +171,56 @@ impl State {
         self.store().database().raw().latest_sequence_number()
     }
 
-    /// Trims the commit log and stores the estimate of garbage, which otherwise wait for an entry.
-    /// Returns the log's floor, and the count of writes that took it there. Blocks.
-    pub fn maintain(&self) -> Result<(Position, u64)> {
-        loop {
-            let _writing = self.writing.blocking_lock();
-            let (replica, edits) = self.maintenance_edits()?;
-            let store = self.store();
-            if edits.is_empty() {
-                return Ok((replica.log_floor(), store.database().raw().latest_sequence_number()));
-            }
-            store.write(&edits)?;
-            let _old = self.views.send_replace(Arc::new(View::new(store.snapshot()?, replica)));
+    /// Stores the estimate of garbage, which otherwise waits for an entry. Blocks.
+    pub fn save_garbage(&self) -> Result<()> {
+        let _writing = self.writing.blocking_lock();
+        let edit = self.garbage().save_if_due();
+        edit.map_or(Ok(()), |edit| self.store().write(&[edit]))
+    }
+
+    /// Trims the commit log, which otherwise waits for an entry, and removes the segments that
+    /// neither it nor Raft needs. Blocks.
+    pub fn free_log(&self) -> Result<()> {
+        let _generation = self.folders.generation();
+        // Raft first: an entry that is purged by now is in the view that is read next.
+        let (before, needed_by_raft) = (self.log.segments(), self.log.start());
+        let needed = self.refresh_commit_log()?.start().unwrap_or(u64::MAX).min(needed_by_raft);
+        if before.has_segment_before(needed) {
+            self.log.remove_before(needed)?;
+            self.refresh_commit_log()?;
         }
+        Ok(())
     }
 
-    fn retention(&self) -> Retention {
-        let bytes = self.retention.bytes.min(self.commit_log_limit.load(Ordering::Relaxed));
-        Retention { bytes, ..self.retention }
-    }
-
-    /// A trim that is due reads megabytes, and one that is not reads nothing.
-    fn trim_is_due(&self) -> bool {
-        self.views.borrow().replica.trim_is_due(self.retention())
-    }
-
-    /// The latest view's replica, with the edits that are due whether or not there are entries.
-    fn maintenance_edits(&self) -> Result<(Replica, Vec<Edit>)> {
+    /// Publishes the latest view again, if that would shorten its commit log or release segments.
+    fn refresh_commit_log(&self) -> Result<CommitLog> {
+        let _writing = self.writing.blocking_lock();
         let view = self.views.borrow().clone();
-        let (mut replica, mut edits) = (view.replica.clone(), Vec::new());
-        replica.trim(&view.snapshot, self.retention(), &mut edits)?;
-        edits.extend(self.garbage().save_if_due());
-        Ok((replica, edits))
+        let mut commits = commit_log(&view).clone();
+        let pins_removed = commits.reader().start() < self.log.segments().start();
+        if self.trim(&mut commits, &view.replica) || pins_removed {
+            self.send_view(view.replica.clone(), commits.clone())?;
+        }
+        Ok(commits)
+    }
+
+    fn trim(&self, commits: &mut CommitLog, replica: &Replica) -> bool {
+        commits.trim(replica.time, self.commit_log_limit.load(Ordering::Relaxed), replica.position)
+    }
+
+    fn send_view(&self, replica: Replica, mut commits: CommitLog) -> Result<()> {
+        commits.set_reader(self.log.segments());
+        let view = View::new(self.store().snapshot()?, replica).with_log(commits);
+        let _old = self.views.send_replace(Arc::new(view));
+        Ok(())
     }
 
     fn stage(&self, group: Vec<EntryResponder<Types>>, mut applied: Applied) -> Result<Staged> {
-        let (mut replica, mut edits) = self.maintenance_edits()?;
+        let view = self.views.borrow().clone();
+        let (mut replica, mut commits) = (view.replica.clone(), commit_log(&view).clone());
+        // Before the group, so that a feed that keeps up is never left behind by one large batch.
+        self.trim(&mut commits, &replica);
+        let mut edits = Vec::from_iter(self.garbage().save_if_due());
         let (mut removals, mut answers) = (Removals::default(), Vec::new());
         for (entry, responder) in group {
             let mut result = ApplyResult::Applied;
@@ -214,7 +232,8 @@ impl State {
                 EntryPayload::Normal(proposal) => {
                     let batch = proposal.take_batch()?;
                     if replica.extends(&batch) {
-                        replica.apply(&batch, proposal.encoded, &mut edits)?;
+                        replica.advance(&batch, &mut edits)?;
+                        commits.push(self.log.span(entry.log_id.index), &batch, proposal.encoded);
                         removals.note(&batch)?;
                     } else {
                         result = ApplyResult::Fenced;
@@ -224,8 +243,8 @@ impl State {
             applied.last_log_id = Some(entry.log_id);
             answers.extend(responder.map(|responder| (responder, result)));
         }
-        edits.push(Edit::Put(meta_key("raft"), applied.to_row()));
-        Ok(Staged { edits, removals, replica, applied, answers })
+        edits.extend([replica.save_position(), save_applied(&applied)]);
+        Ok(Staged { edits, removals, replica, commits, applied, answers })
     }
 
     fn write(&self, mut staged: Staged) -> Result<Applied> {
@@ -237,8 +256,7 @@ impl State {
 
     /// The view comes first, so that whoever is answered can read what they wrote.
     fn publish(&self, written: Staged) -> Result<Applied> {
-        let view = View::new(self.store().snapshot()?, written.replica);
-        let _old = self.views.send_replace(Arc::new(view));
+        self.send_view(written.replica, written.commits)?;
         for (responder, result) in written.answers {
             responder.send(result);
         }
@@ -246,18 +264,43 @@ impl State {
         Ok(written.applied)
     }
 
-    fn install(&self, checkpoint: Checkpoint, expected: &Applied) -> Result<()> {
-        let store = self.folders.install(checkpoint, |store| {
-            let (_, found) = load(store)?;
-            if found == *expected {
-                return Ok(());
-            }
-            Err(Error::internal(format!("a snapshot said to be at {expected} is at {found}")))
-        })?;
-        let (_writing, (view, _)) = (self.writing.blocking_lock(), load(&store)?);
-        *self.garbage() = Garbage::load(&view.snapshot)?;
+    /// A copy of the state as it is now and of its history, by hard links. The commit log that comes
+    /// with it may go further, if entries are applied meanwhile. Blocks.
+    pub fn checkpoint(&self) -> Result<(Checkpoint, CommitLog)> {
+        let checkpoint = self.folders.new_place()?;
+        self.store().checkpoint(checkpoint.path())?;
+        self.log.end_segment(CHECKPOINT_SEGMENT_BYTES)?;
+        let generation = self.folders.generation();
+        let commits = commit_log(&self.views.borrow()).clone();
+        if let Some(span) = commits.span() {
+            log::checkpoint(&self.folders.log(*generation), span, checkpoint.path())?;
+        }
+        Ok((checkpoint, commits))
+    }
+
+    fn install(&self, checkpoint: &Checkpoint, expected: &Applied) -> Result<()> {
+        let (folders, next) = (&self.folders, *self.folders.generation() + 1);
+        folders.take_log(checkpoint.path(), next)?;
+        let StoredState { replica, applied, store } =
+            StoredState::open(checkpoint.path(), &folders.memory)?;
+        drop(store);
+        let Some(last) = applied.last_log_id.filter(|_| applied == *expected) else {
+            let claim = format!("a snapshot said to be at {expected} is at {applied}");
+            return Err(Error::internal(claim));
+        };
+        let Scan { log, mut commits, .. } =
+            Scan::import(&folders.log(next), self.limits, &replica)?;
+        self.trim(&mut commits, &replica);
+
+        let mut generation = folders.generation();
+        self.log.replace(log, last, || folders.take_state(checkpoint, next))?;
+        let old = mem::replace(&mut *generation, next);
+        let snapshot = RocksStore::open(&folders.state(next), &folders.memory)?.snapshot()?;
+        let _writing = self.writing.blocking_lock();
+        *self.garbage() = Garbage::load(&snapshot)?;
+        let view = Arc::new(View::new(snapshot, replica).with_log(commits));
         self.views.send_replace(view).snapshot.store().discard();
-        Ok(())
+        files::remove(&folders.log(old))
     }
 }
 
@@ -301,7 +344,7 @@ impl RaftStateMachine<Types> for Machine {
     async fn install_snapshot(&mut self, meta: &Applied, files: SnapshotData) -> io::Result<()> {
         let checkpoint = files.ok_or_else(|| io::Error::other("a snapshot came without files"))?;
         let (state, expected) = (self.state.clone(), meta.clone());
-        blocking(move || state.install(checkpoint, &expected)).await.map_err(io::Error::other)?;
+        blocking(move || state.install(&checkpoint, &expected)).await.map_err(io::Error::other)?;
         self.has_snapshot = true;
         self.note_applied(meta.clone());
         Ok(())
@@ -314,8 +357,8 @@ impl RaftStateMachine<Types> for Machine {
         }
         // Nothing is applied meanwhile, so the checkpoint stands exactly at `self.applied`.
         let state = self.state.clone();
-        let checkpoint = blocking(move || state.folders.checkpoint(&state.store()));
-        let checkpoint = checkpoint.await.map_err(io::Error::other)?;
+        let (checkpoint, _) =
+            blocking(move || state.checkpoint()).await.map_err(io::Error::other)?;
         Ok(Some(Snapshot { meta: self.applied.clone(), snapshot: Some(checkpoint) }))
     }
 }

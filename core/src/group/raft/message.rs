@@ -12,6 +12,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::record::Record;
 use super::types::{Applied, Entry, LogId, NodeId, Types, Vote, weight};
 
+/// Cores exchange their stores' rows and files, so all must have the same format.
+pub const FORMAT: u32 = 2;
+pub const MIXED_RELEASES: &str = "cores of this release and of one with another data format cannot \
+                                  replicate to each other; stop all the cores, and start them again \
+                                  with the same release";
+
 pub struct Row<T>(pub T);
 
 impl<T: Record> Serialize for Row<T> {
@@ -33,7 +39,12 @@ pub struct RpcHeader {
     /// The most writes that the caller knows the log of `to` to have had.
     #[serde(default)]
     pub seen_writes: u64,
-    pub call: Rpc,
+    /// Format 1 did not state it.
+    #[serde(default)]
+    pub format: u32,
+    /// A core of format 1 checks no format, and refuses the header for lack of a `call`.
+    #[serde(alias = "call")]
+    pub rpc: Rpc,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,4 +168,24 @@ pub enum Piece {
     File(String),
     Bytes(Bytes),
     End,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct HeaderOfFormat1 {
+        to: NodeId,
+        call: Rpc,
+    }
+
+    #[test]
+    fn neither_format_takes_the_others_header_for_its_own() {
+        let old = rmp_serde::to_vec_named(&HeaderOfFormat1 { to: 1, call: Rpc::Append }).unwrap();
+        assert_ne!(rmp_serde::from_slice::<RpcHeader>(&old).unwrap().format, FORMAT);
+        let new = RpcHeader { to: 1, seen_writes: 0, format: FORMAT, rpc: Rpc::Append };
+        let new = rmp_serde::to_vec_named(&new).unwrap();
+        assert!(rmp_serde::from_slice::<HeaderOfFormat1>(&new).is_err());
+    }
 }

@@ -9,6 +9,7 @@
 //! names an openraft type.
 //!
 //! - Storage: `log`, `machine`, `record` (stored bytes), `folders`.
+//! - Opening it: `stored`, with `state` and `migration`; `offline`, for a restore or a recovery.
 //! - Between cores: `network` calls, `server` answers, with `message` and `snapshot`.
 //! - Safe restarts: `applied` (the state never goes back), `identity` (an old copy never votes).
 //! - Disk space: `space` and `purge`.
@@ -21,6 +22,7 @@ mod log;
 mod machine;
 mod membership;
 mod message;
+mod migration;
 mod network;
 mod offline;
 mod purge;
@@ -28,6 +30,8 @@ mod record;
 mod server;
 mod snapshot;
 mod space;
+mod state;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -35,6 +39,7 @@ mod types;
 pub use self::consensus::{Consensus, LONGEST_ROUND_TRIP, not_leading};
 pub use self::folders::{Checkpoint, StoreFile};
 pub use self::membership::Membership;
+pub use self::message::MIXED_RELEASES;
 pub use self::network::{PeerClients, Peers, client_of_cores};
 pub use self::offline::Offline;
 pub use self::types::{NodeId, NodeInfo};

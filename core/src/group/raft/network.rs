@@ -24,7 +24,7 @@ use tokio_util::task::TaskTracker;
 
 use super::identity::LogWrites;
 use super::machine::{Snapshot, SnapshotData};
-use super::message::{Append, Appended, Row, Rpc, RpcHeader, VoteReply};
+use super::message::{Append, Appended, FORMAT, Row, Rpc, RpcHeader, VoteReply};
 use super::snapshot;
 use super::types::{NodeId, NodeInfo, Types, Vote};
 
@@ -118,8 +118,9 @@ impl Peer {
             .await
     }
 
-    fn header(&self, call: Rpc) -> RpcHeader {
-        RpcHeader { to: self.id, seen_writes: self.peers.log_writes.of(self.id), call }
+    fn header(&self, rpc: Rpc) -> RpcHeader {
+        let seen_writes = self.peers.log_writes.of(self.id);
+        RpcHeader { to: self.id, seen_writes, format: FORMAT, rpc }
     }
 
     async fn ask_for_vote(&self, call: Rpc) -> Result<VoteResponse<Types>, RPCError<Types>> {
@@ -147,7 +148,8 @@ async fn send_appends(
     while let Some(request) = requests.next().await {
         // A heartbeat has a stream of its own, and goes ahead of the entries on another.
         writer.set_priority(request.entries.is_empty().into());
-        writer.send(&Append::from(request)).await?;
+        writer.push_bulk(&Append::from(request))?;
+        writer.flush().await?;
     }
     writer.finish();
     Ok(())

@@ -1,122 +1,129 @@
 //! A stopped core's data, opened to become the start of a new cluster of one.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::Result;
-use foreshore_model::codec::Encode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
-use foreshore_state::{Direction, Edit, Replica, Snapshot, Store, Table, View, meta_key};
+use foreshore_state::{BatchRecord, Direction, Retention, Snapshot, Store, Table, View};
+use foreshore_storage::log::Address;
+use openraft::LogIdOptionExt;
 use openraft::impls::leader_id_adv::LeaderId;
 
-use super::folders::{Folders, LOG_DIR, lost_part};
-use super::identity;
-use super::log::{Change, Disk};
-use super::record::Record;
-use super::types::{
-    Applied, LogId, NodeId, NodeInfo, RaftMembership, StoredMembership, Vote, proposal,
-};
+use super::folders::{Folders, LOG_DIR, STATE_DIR};
+use super::log::{HardState, LogLimits, Scan};
+use super::state::{StoredState, save_applied};
+use super::stored::Stored;
+use super::types::{Applied, LogId, NodeInfo, RaftMembership, StoredMembership, Vote};
+use super::{applied, identity, migration};
 use crate::files;
-use crate::group::rocks::{Memory, RocksSnapshot, RocksStore};
+use crate::group::rocks::{Memory, RocksSnapshot};
 
 const MEMORY_BYTES: u64 = 256 << 20;
+/// It only sizes segments and the index. Nothing is trimmed until the core starts.
+const RETENTION: Retention = Retention { bytes: 1 << 30, age: Duration::from_hours(7 * 24) };
+const READ_BYTES: usize = 4 << 20;
 
 pub struct Offline {
-    dir: PathBuf,
-    memory: Memory,
-    store: RocksStore,
-    replica: Replica,
+    folders: Folders,
+    state: StoredState,
+    scan: Scan,
+    /// No record of the log has this index, or a later one.
+    unused_index: u64,
 }
 
 impl Offline {
-    /// Makes the place for a store's files in a folder that has none.
+    /// Makes the place for a backup's files in a folder that has no state.
     pub fn first_state(dir: &Path) -> Result<PathBuf> {
-        let first = dir.join("state/0");
-        files::create(&dir.join("state")).and_then(|()| files::create(&first)).map(|()| first)
+        let first = dir.join(STATE_DIR).join("0");
+        files::create(&dir.join(STATE_DIR)).and_then(|()| files::create(&first)).map(|()| first)
     }
 
+    /// Opens what a backup has put in [`Self::first_state`], if anything.
+    pub fn open_restored(dir: &Path) -> Result<Self> {
+        let folders = Folders::open(dir, Memory::within(MEMORY_BYTES))?;
+        folders.take_log(&folders.state(0), 0)?;
+        migration::run(&folders, 0, LogLimits::new(RETENTION))?;
+        let state = StoredState::open(&folders.state(0), &folders.memory)?;
+        let scan = Scan::import(&folders.log(0), LogLimits::new(RETENTION), &state.replica)?;
+        let unused_index = state.applied.last_log_id.next_index();
+        Ok(Self { folders, state, scan, unused_index })
+    }
+
+    /// Refuses a state that its log does not lead on from.
     pub fn open(dir: &Path) -> Result<Self> {
-        let (_, store) = Folders::open(dir, Memory::within(MEMORY_BYTES))?;
-        let replica = Replica::load(&store.snapshot()?)?;
-        Ok(Self { dir: dir.into(), memory: Memory::within(MEMORY_BYTES), store, replica })
+        let folders = Folders::open(dir, Memory::within(MEMORY_BYTES))?;
+        let Stored { state, scan, extent, .. } = Stored::open(&folders, LogLimits::new(RETENTION))?;
+        Ok(Self { folders, state, scan, unused_index: extent.last().next_index() })
     }
 
     pub fn view(&self) -> Result<Arc<View<RocksSnapshot>>> {
-        Ok(Arc::new(View::new(self.store.snapshot()?, self.replica.clone())))
+        let view = View::new(self.state.store.snapshot()?, self.state.replica.clone());
+        Ok(Arc::new(view.with_log(self.scan.commits.clone())))
     }
 
     /// Has the store check every block against its checksum.
     pub fn read_everything(&self) -> Result<()> {
-        let (snapshot, log) = (self.store.snapshot()?, Table::Log.range());
-        let ranges =
-            [Bytes::new()..log.start.clone(), log.end.clone()..Bytes::from_static(&[u8::MAX]), log];
-        ranges
+        let snapshot = self.state.store.snapshot()?;
+        // The first range covers one column family, and the second the other.
+        [Bytes::new()..Bytes::from_static(&[u8::MAX]), Table::Outcome.range()]
             .into_iter()
             .flat_map(|range| snapshot.scan(range, Direction::Forward))
             .try_for_each(|row| row.map(drop))
     }
 
+    /// The log is synced first, so that the state is never ahead of its history.
     pub fn apply(&mut self, batch: &Batch) -> Result<()> {
-        let mut edits = Vec::new();
-        self.replica.apply(batch, batch.to_bytes(), &mut edits)?;
-        self.store.write(&edits)
+        let span = BatchRecord::append(&mut self.scan.log, &[], &batch.to_bytes());
+        self.scan.log.sync()?;
+        self.advance(span, batch)
     }
 
-    /// None if the folder has no log, as in a restore.
-    fn log(&self) -> Result<Option<Disk>> {
-        let dir = self.dir.join(LOG_DIR);
-        let exists = dir.try_exists().map_err(files::failed("read", &dir))?;
-        exists.then(|| Disk::open(&dir, &self.memory)).transpose()
+    fn advance(&mut self, span: Range<Address>, batch: &Batch) -> Result<()> {
+        let (replica, mut edits) = (&mut self.state.replica, Vec::new());
+        replica.advance(batch, &mut edits)?;
+        edits.push(replica.save_position());
+        self.scan.commits.index(span, batch);
+        self.scan.commits.set_reader(self.scan.log.reader().clone());
+        self.state.store.write(&edits)
     }
 
-    /// Refuses a state that its log does not lead on from.
-    pub fn check_against_log(&self) -> Result<()> {
-        let applied =
-            self.store.snapshot()?.get(&meta_key("raft"))?.map(Applied::from_row).transpose()?;
-        let purged = self.log()?.map_or(Ok(None), |log| log.contents().purged())?;
-        if applied.and_then(|it| it.last_log_id) < purged {
-            return Err(lost_part(&self.dir, "state"));
-        }
-        Ok(())
-    }
-
-    /// Applies all that the Raft log holds. An entry that this core never saw committed may have
-    /// been acknowledged all the same, by a leader that counted this copy of it.
+    /// Applies all that the log holds. An entry that this core never saw committed may have been
+    /// acknowledged all the same, by a leader that counted this copy of it.
     pub fn apply_whole_log(&mut self) -> Result<()> {
-        if let Some(log) = self.log()? {
-            for entry in log.contents().entries(0..u64::MAX) {
-                let batch = proposal(&entry?).map(|it| it.take_batch()).transpose()?;
-                if let Some(batch) = batch.filter(|batch| self.replica.extends(batch)) {
-                    self.apply(&batch)?;
-                }
+        let segments = self.scan.log.reader().clone();
+        for record in segments.scan(self.scan.unapplied_from, READ_BYTES) {
+            let record = record?;
+            let batch = BatchRecord::parse(&record).map(|it| Batch::from_bytes(it.encoded));
+            if let Some(batch) = batch.transpose()?.filter(|it| self.state.replica.extends(it)) {
+                self.advance(record.span, &batch)?;
             }
         }
-        self.store.flush()
+        self.state.store.flush()
     }
 
-    /// Gives the state a log of its own, under a new id that no other core will call. The log starts
-    /// out purged, so that a core that joins later is sent the state and not an empty history.
+    /// Starts Raft anew, under an id that no other core will call. Its log starts out purged past
+    /// every record, so those are only history, and a core that joins later is sent the state.
     pub fn bootstrap(self, info: NodeInfo) -> Result<()> {
-        let id: NodeId = rand::random();
-        let leader_id = LeaderId { term: 1, node_id: id };
-        let start = LogId::new(leader_id, 1);
-        let members = RaftMembership::new(vec![[id].into()], BTreeMap::from([(id, info)]));
+        let hard = HardState::new();
+        let leader_id = LeaderId { term: 1, node_id: hard.node };
+        let start = LogId::new(leader_id, self.unused_index.max(1));
+        let members =
+            RaftMembership::new(vec![[hard.node].into()], BTreeMap::from([(hard.node, info)]));
         let last_membership =
             StoredMembership::new(Some(start), members.expect("its voter is a member"));
         let applied = Applied { last_log_id: Some(start), last_membership };
-        self.store.write(&[Edit::Put(meta_key("raft"), applied.to_row())])?;
-        self.store.flush()?;
+        self.state.store.write(&[save_applied(&applied)])?;
+        self.state.store.flush()?;
 
-        let dir = self.dir.join(LOG_DIR);
-        files::remove(&dir).and_then(|()| files::create(&dir))?;
-        let vote = Change::Vote(Vote { leader_id, committed: false });
-        Disk::open(&dir, &self.memory)?.write(&[
-            Change::Name(id),
-            vote,
-            Change::Purge(0..2, start),
-        ])?;
-        identity::record(&self.dir, id)
+        applied::remove(&self.folders.dir.join(LOG_DIR))?;
+        let vote = Some(Vote { leader_id, committed: false });
+        HardState { vote, purged: Some(start), ..hard }.save(&self.folders.hard_state())?;
+        identity::record(&self.folders.dir, hard.node)
     }
 }

@@ -12,11 +12,8 @@ use tokio::sync::{Semaphore, mpsc};
 
 use super::consensus::{Consensus, not_running};
 use super::machine::Snapshot;
-use super::message::{Append, Appended, Row, Rpc, RpcHeader, VoteReply};
+use super::message::{Append, Appended, FORMAT, MIXED_RELEASES, Row, Rpc, RpcHeader, VoteReply};
 use super::snapshot;
-
-/// The most that one stream of appends may have waiting for the disk. A larger one goes alone.
-const UNANSWERED_BYTES: u32 = 32 << 20;
 
 fn refused(cause: impl std::fmt::Display) -> Error {
     Error::unavailable(cause.to_string())
@@ -24,14 +21,19 @@ fn refused(cause: impl std::fmt::Display) -> Error {
 
 impl Consensus {
     pub async fn serve(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {
-        let Some(RpcHeader { to, seen_writes, call }) = reader.next().await? else { return Ok(()) };
+        let Some(RpcHeader { to, seen_writes, format, rpc }) = reader.next().await? else {
+            return Ok(());
+        };
+        if format != FORMAT {
+            return Err(Error::unavailable(MIXED_RELEASES));
+        }
         if to != self.id() {
             return Err(Error::unavailable("another core has taken this one's address"));
         }
         let (raft, log_writes) = (&self.0.raft, self.log_writes());
         log_writes.check(seen_writes)?;
         writer.set_priority(1);
-        match call {
+        match rpc {
             Rpc::Append => {
                 log_writes.accepted.cancel();
                 self.append(reader, writer).await
@@ -92,12 +94,14 @@ impl Consensus {
     }
 
     async fn append(&self, reader: &mut FrameReader, writer: &mut FrameWriter) -> Result<()> {
-        let window = Arc::new(Semaphore::new(UNANSWERED_BYTES as usize));
+        // The most that may wait for the disk. A larger append goes alone.
+        let window_bytes = self.0.in_flight_bytes;
+        let window = Arc::new(Semaphore::new(window_bytes as usize));
         let ((requests, mut queued), (held, mut holding)) =
             (mpsc::channel(1), mpsc::unbounded_channel());
         let reading = async move {
             while let Some(append) = reader.next::<Append>().await? {
-                let bytes = append.weight().min(UNANSWERED_BYTES.into()) as u32;
+                let bytes = append.weight().min(window_bytes.into()) as u32;
                 held.send(window.clone().acquire_many_owned(bytes).await).ok();
                 requests.send(append.into()).await.ok();
             }

@@ -8,7 +8,8 @@
 //! 2. The Raft log is purged sooner, unless a voter still needs its entries.
 //! 3. With none left, [`DiskBudget`] refuses puts.
 //!
-//! Meanwhile, ranges that deletes, trims and purges have emptied are compacted.
+//! Meanwhile, segments that neither log needs are removed, and ranges that deletes have emptied are
+//! compacted.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foreshore_model::Result;
-use foreshore_state::{KeyRange, Table};
+use foreshore_state::KeyRange;
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};
 
@@ -25,12 +26,14 @@ use super::log::LogReader;
 use super::machine::State;
 use crate::files::blocking;
 use crate::group::disk_budget::DiskBudget;
-use crate::group::rocks::{COMMITS, Footprint, OUTCOMES, ROWS};
+use crate::group::rocks::{Footprint, OUTCOMES, ROWS};
 
 /// With this much free beyond the reserve, nothing else needs to be counted.
 const AMPLE_BYTES: u64 = 8 << 30;
 /// Margins and the logs' least sizes are shares of the reserve, up to this reserve.
 const FULL_SCALE: u64 = 256 << 20;
+/// However little history is wanted, Raft keeps this much for a member that is a little behind.
+const LEAST_RAFT_BYTES: u64 = 32 << 20;
 const MEASURE_INTERVAL: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_secs(1);
 /// Unless space is short, a round of compaction is followed by a rest four times as long, within these.
@@ -43,6 +46,7 @@ pub struct Space {
     pub disk_budget: Arc<DiskBudget>,
     pub state: Arc<State>,
     pub log: LogReader,
+    pub retention_bytes: u64,
     pub is_short: AtomicBool,
 }
 
@@ -50,6 +54,9 @@ impl Space {
     pub async fn run(self: Arc<Self>) -> Infallible {
         let measuring = async {
             loop {
+                if let Err(error) = self.in_background(|this| this.state.free_log()).await {
+                    tracing::warn!("removing old segments will be tried again: {error}");
+                }
                 let is_ample = self.in_background(Self::measure).await;
                 sleep(if is_ample == Ok(true) { TICK } else { MEASURE_INTERVAL }).await;
             }
@@ -79,10 +86,10 @@ impl Space {
         let free = free_bytes(&self.dir).filter(|_| reserve > 0);
         let Some(free) = free.filter(|free| free.saturating_sub(reserve) < AMPLE_BYTES) else {
             self.disk_budget.set_own(free.map(|free| free - reserve), proposed);
-            self.set_bounds(false, u64::MAX, u64::MAX);
+            self.set_bounds(false, u64::MAX, Some(u64::MAX));
             return Ok(true);
         };
-        let all @ [_, commits, ..] = self.footprints()?;
+        let all = self.footprints()?;
         let unflushed: u64 = all.iter().map(|it| it.unflushed).sum();
         let compaction: u64 = all.iter().map(Footprint::compaction_bytes).sum();
         let scale = reserve.min(FULL_SCALE);
@@ -91,29 +98,32 @@ impl Space {
 
         // The logs shrink a little earlier, so that puts are not refused for their sake.
         let wanted = needed.saturating_add(scale / 2);
-        let for_commits = (free + commits.files + commits.unflushed).saturating_sub(wanted);
+        let segments = self.log.segments();
+        let for_log = (free + segments.end() - segments.start()).saturating_sub(wanted);
         let least = (scale / 16).max(1 << 20);
         // A purge begins with a flush, which must fit.
-        let may_purge = free > unflushed && self.disk_budget.voters_are_current();
-        let for_raft = if for_commits < least && may_purge { 2 * least } else { u64::MAX };
-        self.set_bounds(free < wanted, for_commits.max(least), for_raft);
+        let for_raft = (free > unflushed).then_some(for_log.max(2 * least));
+        self.set_bounds(free < wanted, for_log.max(least), for_raft);
         Ok(false)
     }
 
-    fn set_bounds(&self, is_short: bool, commit_log: u64, raft_log: u64) {
+    /// `raft_log` is none if there is no room for a purge.
+    fn set_bounds(&self, is_short: bool, commit_log: u64, raft_log: Option<u64>) {
         self.is_short.store(is_short, Ordering::Relaxed);
         self.state.limit_commit_log(commit_log);
-        self.log.limit_to(raft_log);
+        let raft_log = raft_log.filter(|_| self.disk_budget.voters_are_current());
+        let retained = self.retention_bytes.max(LEAST_RAFT_BYTES);
+        self.log.limit_to(raft_log.map_or(u64::MAX, |bytes| bytes.min(retained)));
     }
 
     fn is_short(&self) -> bool {
         self.is_short.load(Ordering::Relaxed)
     }
 
-    fn footprints(&self) -> Result<[Footprint; 4]> {
+    fn footprints(&self) -> Result<[Footprint; 2]> {
         let store = self.state.store();
         let of = |family| store.database().footprint(family);
-        Ok([of(ROWS)?, of(COMMITS)?, of(OUTCOMES)?, self.log.disk().footprint()?])
+        Ok([of(ROWS)?, of(OUTCOMES)?])
     }
 
     /// Whether there is room to flush, and to compact a family of which `dead` bytes will go.
@@ -123,14 +133,7 @@ impl Space {
         Ok(free_bytes(&self.dir).is_none_or(|free| free > unflushed + output))
     }
 
-    /// The least dead bytes in a log that are worth a compaction.
-    fn least_of_a_log(&self) -> u64 {
-        if self.is_short() { 2 << 20 } else { 64 << 20 }
-    }
-
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
-        self.in_background(Self::compact_raft_log).await?;
-        self.compact_commit_log().await?;
         let parts = if self.is_short() { 16 } else { 4 };
         let dense = self.in_background(move |this| {
             let garbage = this.state.garbage().clone();
@@ -141,35 +144,7 @@ impl Space {
                 break;
             }
         }
-        self.in_background(|this| this.state.maintain().map(drop)).await
-    }
-
-    fn compact_raft_log(&self) -> Result<()> {
-        let (disk, Some(purged)) = (self.log.disk(), self.log.purged()) else { return Ok(()) };
-        let (footprint, kept) = (disk.footprint()?, self.log.bytes());
-        let dead = (footprint.files + footprint.unflushed).saturating_sub(kept + kept / 8);
-        if dead >= self.least_of_a_log() && self.can_compact(footprint, dead)? {
-            disk.compact_through(purged.index)?;
-        }
-        Ok(())
-    }
-
-    async fn compact_commit_log(self: &Arc<Self>) -> Result<()> {
-        let planned = self.in_background(|this| {
-            let (floor, writes) = this.state.maintain()?;
-            let trimmed = Table::Log.range().start..Table::Log.numbered(floor.seq + 1);
-            let store = this.state.store();
-            let footprint = store.database().footprint(COMMITS)?;
-            let dead = store.database().file_bytes(COMMITS, &trimmed);
-            // What was trimmed from a memtable counts as used until it is flushed.
-            let unflushed = if this.is_short() { footprint.unflushed / 4 } else { 0 };
-            let is_due = dead.max(unflushed) >= this.least_of_a_log();
-            Ok((is_due && this.can_compact(footprint, dead)?).then_some((trimmed, writes)))
-        });
-        if let Some((trimmed, writes)) = planned.await? {
-            self.compact(COMMITS, trimmed, writes).await?;
-        }
-        Ok(())
+        self.in_background(|this| this.state.save_garbage()).await
     }
 
     /// False if it has to wait for room or for readers.
@@ -182,7 +157,7 @@ impl Space {
             return Ok(false);
         }
         let removed = self.state.garbage().remove(&range);
-        let is_done = self.compact(ROWS, range, self.state.published_writes().await).await;
+        let is_done = self.compact(range, self.state.published_writes().await).await;
         if is_done != Ok(true) {
             self.state.garbage().add(removed);
         }
@@ -190,12 +165,7 @@ impl Space {
     }
 
     /// Drops from `range` what the first `writes` writes deleted. False if a reader still sees it.
-    async fn compact(
-        self: &Arc<Self>,
-        family: &'static str,
-        range: KeyRange,
-        writes: u64,
-    ) -> Result<bool> {
+    async fn compact(self: &Arc<Self>, range: KeyRange, writes: u64) -> Result<bool> {
         let deadline = Instant::now() + SNAPSHOT_TIMEOUT;
         while !self.state.store().database().snapshots_have_passed(writes)? {
             if Instant::now() >= deadline {
@@ -206,7 +176,7 @@ impl Space {
         self.in_background(move |this| {
             let store = this.state.store();
             store.flush()?;
-            store.database().compact(family, &range);
+            store.database().compact(ROWS, &range);
             Ok(true)
         })
         .await

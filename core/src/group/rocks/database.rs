@@ -18,10 +18,10 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn open<const N: usize>(
+    pub fn open<'a>(
         dir: &Path,
         options: &Options,
-        families: [(&str, Options); N],
+        families: impl IntoIterator<Item = (&'a str, Options)>,
     ) -> Result<Arc<Self>> {
         let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
         let db = DB::open_cf_with_opts(options, dir, families);
@@ -29,8 +29,21 @@ impl Database {
         Ok(Arc::new(Self { db, folder }))
     }
 
+    /// The column families of the database in `dir`, if there is one.
+    pub fn families(dir: &Path) -> Result<Vec<String>> {
+        if !crate::files::exists(&dir.join("CURRENT"))? {
+            return Ok(Vec::new());
+        }
+        let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
+        DB::list_cf(&Options::default(), dir).map_err(|error| folder.failed("open", &error))
+    }
+
+    pub fn drop_family(&mut self, name: &str) -> Result<()> {
+        self.db.drop_cf(name).map_err(|error| self.folder.failed("write to", &error))
+    }
+
     /// Changes nothing in the folder.
-    pub fn open_to_read(dir: &Path, families: [&str; 3]) -> Result<Arc<Self>> {
+    pub fn open_to_read(dir: &Path, families: &[&str]) -> Result<Arc<Self>> {
         let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
         let mut options = Options::default();
         options.set_max_open_files(16);

@@ -13,5 +13,5 @@ mod tuning;
 pub(crate) use self::compaction::Footprint;
 pub(crate) use self::database::{Database, DbSnapshot};
 pub(crate) use self::garbage::{Garbage, Removals};
-pub(crate) use self::store::{COMMITS, OUTCOMES, ROWS, RocksSnapshot, RocksStore};
+pub(crate) use self::store::{OUTCOMES, ROWS, RocksSnapshot, RocksStore};
 pub use self::tuning::Memory;

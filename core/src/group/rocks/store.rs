@@ -1,4 +1,4 @@
-//! The state as three column families of one RocksDB, and snapshots of it.
+//! The state as two column families of one RocksDB, and snapshots of it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,18 +13,14 @@ use super::database::{Database, DbSnapshot};
 use super::tuning::{self, Memory};
 
 pub(crate) const ROWS: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
-/// The commit log is written once and deleted in order. Kept apart, it is not compacted with rows.
-pub(crate) const COMMITS: &str = "commits";
-/// So are the outcomes of requests, of which there is one for most writes.
+/// Outcomes are written once and deleted in order. Kept apart, they are not compacted with rows.
 pub(crate) const OUTCOMES: &str = "outcomes";
-const FAMILIES: [&str; 3] = [ROWS, COMMITS, OUTCOMES];
+const FAMILIES: [&str; 2] = [ROWS, OUTCOMES];
+/// The most that a write batch adds to an edit: a tag, a family and two lengths.
+const EDIT_OVERHEAD: usize = 12;
 
 fn family_of(key: &[u8]) -> &'static str {
-    match key {
-        _ if Table::Log.holds(key) => COMMITS,
-        _ if Table::Outcome.holds(key) => OUTCOMES,
-        _ => ROWS,
-    }
+    if Table::Outcome.holds(key) { OUTCOMES } else { ROWS }
 }
 
 /// The database closes when the last clone and the last snapshot are dropped.
@@ -36,15 +32,23 @@ pub struct RocksStore {
 impl RocksStore {
     /// Opens the store in `dir`, or makes an empty one.
     pub fn open(dir: &Path, memory: &Memory) -> Result<Self> {
-        let mut options = tuning::database();
-        options.set_atomic_flush(true);
-        let families =
-            [(ROWS, memory.rows()), (COMMITS, memory.commits()), (OUTCOMES, memory.outcomes())];
-        Ok(Self { db: Database::open(dir, &options, families)? })
+        Self::open_with(dir, memory, &[])
+    }
+
+    /// For a store that has `other` column families too.
+    pub(crate) fn open_with(dir: &Path, memory: &Memory, other: &[&str]) -> Result<Self> {
+        let own = [(ROWS, memory.rows()), (OUTCOMES, memory.outcomes())];
+        let families = own.into_iter().chain(other.iter().map(|name| (*name, memory.rows())));
+        Ok(Self { db: Database::open(dir, &tuning::database(), families)? })
+    }
+
+    /// There must be no clone or snapshot.
+    pub(crate) fn drop_family(self, name: &str) -> Result<()> {
+        Arc::into_inner(self.db).expect("nothing else has the store open").drop_family(name)
     }
 
     pub fn open_to_read(dir: &Path) -> Result<Self> {
-        Ok(Self { db: Database::open_to_read(dir, FAMILIES)? })
+        Ok(Self { db: Database::open_to_read(dir, &FAMILIES)? })
     }
 
     /// Like [`Store::write`], but writes nothing and says so if it would have to wait for a flush
@@ -95,7 +99,7 @@ impl RocksStore {
         bytes
     }
 
-    pub(crate) fn database(&self) -> &Database {
+    pub(crate) fn database(&self) -> &Arc<Database> {
         &self.db
     }
 
@@ -105,8 +109,15 @@ impl RocksStore {
     }
 
     fn batch(&self, edits: &[Edit]) -> WriteBatch {
-        let family = |key: &[u8]| self.db.family(family_of(key));
-        let mut batch = WriteBatch::default();
+        let [rows, outcomes] = FAMILIES.map(|name| self.db.family(name));
+        let family = |key: &[u8]| if Table::Outcome.holds(key) { outcomes } else { rows };
+        let bytes = |edit: &Edit| match edit {
+            Edit::Put(key, row) => key.len() + row.len(),
+            Edit::Delete(key) => key.len(),
+            Edit::Clear(range) => range.start.len() + range.end.len(),
+        };
+        let capacity = edits.iter().map(|edit| bytes(edit) + EDIT_OVERHEAD).sum();
+        let mut batch = WriteBatch::with_capacity_bytes(capacity);
         for edit in edits {
             match edit {
                 Edit::Put(key, row) => batch.put_cf(family(key), key, row),

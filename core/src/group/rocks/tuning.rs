@@ -2,12 +2,11 @@
 //!
 //! | use | share, at most |
 //! | --- | --- |
-//! | memtables of the state: three each for rows and commits, and smaller ones for outcomes | 8/16 |
-//! | memtables of the Raft log: two | 1/16 |
-//! | recent Raft entries | 1/16 |
+//! | memtables: three for rows, and three smaller ones for outcomes | 5/16 |
+//! | Raft entries: those in flight, and the most recent | 3/16 |
 //! | block cache, with indexes and filters | the rest |
 
-use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DBRecoveryMode, LogLevel, Options};
+use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DataBlockIndexType, LogLevel, Options};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -30,17 +29,20 @@ impl Memory {
     pub fn within(bytes: u64) -> Self {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(16 * MIB);
         let share = (bytes / 16).min(32 * MIB);
-        Self { blocks: Cache::new_hyper_clock_cache(bytes - 10 * share, 0), share }
+        Self { blocks: Cache::new_hyper_clock_cache(bytes - 8 * share, 0), share }
     }
 
     pub(crate) fn recent_entry_bytes(&self) -> u64 {
         self.share as u64
     }
 
+    /// For entries that are proposed or received, and not yet applied.
+    pub(crate) fn in_flight_bytes(&self) -> u32 {
+        2 * self.share as u32
+    }
+
     pub(super) fn rows(&self) -> Options {
-        let mut table = self.table(4 * KIB);
-        table.set_bloom_filter(10.0, false);
-        let mut options = self.state_family(&table);
+        let mut options = self.family();
         // Most writes first look up a key that the memtables lack.
         options.set_memtable_prefix_bloom_ratio(0.02);
         options.set_memtable_whole_key_filtering(true);
@@ -49,46 +51,20 @@ impl Memory {
         options
     }
 
-    pub(super) fn commits(&self) -> Options {
-        self.state_family(&self.table(32 * KIB))
-    }
-
     /// A new request's key is among the latest, so its search passes few files and stays in cache.
     pub(super) fn outcomes(&self) -> Options {
-        let mut table = self.table(4 * KIB);
-        table.set_bloom_filter(10.0, false);
-        let mut options = self.state_family(&table);
+        let mut options = self.family();
         options.set_write_buffer_size(self.share * 2 / 3);
         options
     }
 
-    pub(crate) fn raft_database(&self) -> Options {
-        let mut options = database();
-        // A crash may cut the last record short. Damage anywhere else is an error, where RocksDB
-        // would by default drop the acknowledged writes that follow it.
-        options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
-        // Or a vote, which never fills its memtable, would keep every later WAL file.
-        options.set_max_total_wal_size(2 * self.share as u64);
-        options
-    }
-
-    /// Entries are soon purged and seldom read, so compressing them would be wasted.
-    pub(crate) fn raft_family(&self) -> Options {
-        let mut options = Options::default();
-        options.set_block_based_table_factory(&self.table(32 * KIB));
-        options.set_compression_type(DBCompressionType::None);
-        options.set_write_buffer_size(self.share / 2);
-        options.set_max_write_buffer_number(2);
-        options
-    }
-
-    fn state_family(&self, table: &BlockBasedOptions) -> Options {
+    fn family(&self) -> Options {
         // RocksDB would rewrite a new bottom file at once, only to clear its sequence numbers, and
         // the next backup would have to copy it all again. This waits a week.
         let mut options = Options::default()
             .get_options_from_string("bottommost_file_compaction_delay=604800")
             .expect("RocksDB knows the option");
-        options.set_block_based_table_factory(table);
+        options.set_block_based_table_factory(&self.table());
         options.set_compression_type(DBCompressionType::Lz4);
         options.set_write_buffer_size(self.share);
         options.set_max_write_buffer_number(3);
@@ -100,9 +76,13 @@ impl Memory {
         options
     }
 
-    fn table(&self, block_bytes: usize) -> BlockBasedOptions {
+    fn table(&self) -> BlockBasedOptions {
         let mut table = BlockBasedOptions::default();
-        table.set_block_size(block_bytes);
+        table.set_block_size(4 * KIB);
+        // A get hashes its key to a run of four rows, where it would search and then decode up to 16.
+        table.set_data_block_index_type(DataBlockIndexType::BinaryAndHash);
+        table.set_block_restart_interval(4);
+        table.set_bloom_filter(10.0, false);
         table.set_block_cache(&self.blocks);
         table.set_cache_index_and_filter_blocks(true);
         table.set_pin_l0_filter_and_index_blocks_in_cache(true);
@@ -114,6 +94,9 @@ pub(super) fn database() -> Options {
     let mut options = Options::default();
     options.create_if_missing(true);
     options.create_missing_column_families(true);
+    options.set_atomic_flush(true);
+    // There is one writer.
+    options.set_allow_concurrent_memtable_write(false);
     options.set_max_background_jobs(4);
     options.set_max_open_files(512);
     // Files go out as they are written, so that a sync of the Raft log never queues behind one.

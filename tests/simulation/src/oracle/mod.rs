@@ -156,8 +156,8 @@ impl Oracle {
             assert!(is_same, "G1: a core differs from history at {}", view.position());
         }
         // A trim comes before each group of entries, and none is larger than this.
-        let log = rows_in(&view.snapshot, Table::Log.range());
-        let older = log.iter().rev().skip(50).map(|(key, row)| (key.len() + row.len()) as u64);
+        let log = view.encoded_log_after(view.log_floor(), usize::MAX).unwrap();
+        let older = log.iter().rev().skip(50).map(|batch| batch.len() as u64);
         assert!(older.sum::<u64>() <= retention.bytes, "G10: a core's log is over its bound");
     }
 

@@ -65,7 +65,7 @@ async fn a_wiped_core_cannot_vote_as_itself_and_rejoins_as_another() {
     let cli = admin_cli(&cores);
     for number in [1, 0] {
         cores[number].stop();
-        for part in ["state", "raft"] {
+        for part in ["state", "log"] {
             std::fs::remove_dir_all(cores[number].dir.join(part)).unwrap();
         }
         start_fails(&cores[number], 2, "cannot vote as itself");

@@ -3,8 +3,12 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+
+use foreshore_model::codec::Decoder;
 
 use super::*;
+use crate::scene::files_in;
 
 const LOCAL_GET: [&str; 7] = ["get", "stock", "a", "--read", "local", "--timeout", "1s"];
 
@@ -80,7 +84,7 @@ async fn a_killed_follower_that_starts_alone_shows_no_old_value_and_takes_no_rev
 async fn after_a_power_cut_a_core_serves_nothing_until_it_has_caught_up() {
     let mut scene = Scene::start().await;
     // The mark is the one file that a core relies on and does not sync.
-    let mark = scene.follower().dir.join("raft/applied");
+    let mark = scene.follower().dir.join("log/applied");
     let before = fs::read(&mark).unwrap();
     scene.change_and_crash().await;
     fs::write(&mark, before).unwrap();
@@ -119,6 +123,14 @@ async fn after_a_clean_stop_a_core_serves_alone_though_its_log_ends_in_doubt() {
     assert_eq!(cores[leader].cli().ok(&LOCAL_GET), "1");
 }
 
+/// The offset in a stopped core's hard state, plus the end of its log.
+fn write_count(dir: &Path) -> u64 {
+    let mut hard_state = Decoder::new(fs::read(dir.join("log/raft")).unwrap().into());
+    let (_version, offset): (u8, u64) = hard_state.take().unwrap();
+    let mark = files_in(dir.join("log")).into_iter().find(|it| it.ends_with("synced")).unwrap();
+    offset + u64::from_le_bytes(*fs::read(mark).unwrap().first_chunk().unwrap())
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn an_old_copy_of_a_voter_elects_nobody_and_stops() {
     let mut cores = three(&[]).await;
@@ -129,8 +141,7 @@ async fn an_old_copy_of_a_voter_elects_nobody_and_stops() {
     cores[copied].start();
     cores.wait_for_voters(3).await;
     let id = fs::read_to_string(copy.join("voter")).unwrap();
-    let synced = fs::read(copy.join("raft/synced")).unwrap();
-    let copied_writes = u64::from_le_bytes(synced[..8].try_into().unwrap());
+    let copied_writes = write_count(&copy);
     let counts = cores[other].dir.join("peer-writes.json");
     eventually("the other core has been in touch with the newer one", async || {
         let counts: serde_json::Value = serde_json::from_slice(&fs::read(&counts).ok()?).unwrap();

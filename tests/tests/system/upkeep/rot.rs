@@ -137,11 +137,12 @@ async fn a_flipped_bit_in_any_store_of_a_core_is_named_or_harmless() {
     cluster.core.kill();
 
     let dir = &cluster.core.dir;
-    let mut files = [files_in(dir.join("raft")), files_in(dir.join("state"))].concat();
+    let mut files = [files_in(dir.join("log")), files_in(dir.join("state"))].concat();
     // RocksDB never reads its own reports.
     files.retain(|file| !["/LOG", "/OPTIONS"].iter().any(|it| file.to_str().unwrap().contains(it)));
     let named = rot_in_turn(("core", dir), files, |file| file.parent().unwrap(), (&whole, 0)).await;
-    assert!(has_ending(&named, "/raft/", ".log") && has_ending(&named, "/state/", ".sst"));
+    assert!(has_ending(&named, "/log/", ".log") && has_ending(&named, "/log/", "raft"));
+    assert!(has_ending(&named, "/state/", ".sst"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

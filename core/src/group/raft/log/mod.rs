@@ -1,84 +1,89 @@
-//! The Raft log, which is also the core's only write-ahead log.
+//! The Raft log, which is also the core's write-ahead log and its commit log.
 //!
-//! Every change is made in memory first, to the [`Extent`], and then queued for the [`Writer`].
-//! The extent decides what the log holds, and keeps an entry at least until it is synced; so an
-//! append is readable at once, and a leader applies its entries without reading the disk.
+//! A batch is stored once, in the [segment log](foreshore_storage::log). Raft finds it there by its
+//! index, through the [`Extent`], and feeds by its position, through the view's commit log. A purge
+//! only shortens the extent. A segment is removed once neither index reaches it.
+//!
+//! An append goes to the extent first, which keeps it in memory at least until it is synced. So it is
+//! readable at once, and a leader applies its entries without reading the disk.
 
 mod disk;
 mod extent;
+mod hard_state;
+mod segments;
 mod writer;
 
 use std::fmt::Debug;
 use std::io;
-use std::ops::RangeBounds;
-use std::path::Path;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use foreshore_model::{Error, Result};
+use foreshore_model::Result;
+use foreshore_storage::log::{self as segment_log, Address, Reader};
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, RaftLogStorage};
-use openraft::{LogIdOptionExt, LogState, RaftLogReader};
-use parking_lot::Mutex;
+use openraft::{LogState, RaftLogReader};
+use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-pub use self::disk::{Change, Disk, WriteCount};
-use self::extent::Extent;
+pub use self::disk::{Disk, WriteCount};
+pub use self::extent::Extent;
+pub use self::hard_state::{HardState, REMEDY};
+pub use self::segments::{LogLimits, Scan, append_entry};
 use self::writer::{Log, State, Writer};
-use super::types::{Entry, LogId, NodeId, Types, Vote, weight};
+use super::types::{Entry, LogId, NodeId, Types, Vote};
 use crate::files::blocking;
 use crate::group::rocks::Memory;
 
-/// The most that may be proposed and not yet applied. A larger batch goes alone.
-pub const IN_FLIGHT_BYTES: u32 = 64 << 20;
 /// A read that may stop early stops with the entry that takes it to this many bytes.
 const READ_BYTES: u64 = 4 << 20;
 
 pub struct LogStore {
-    writer: Writer,
+    _writer: Writer,
     log: Arc<Log>,
     node: NodeId,
     synced: watch::Receiver<u64>,
     committed: Option<LogId>,
+    /// An append waits for the disk if it leaves more than this unsynced.
+    backlog_bytes: u64,
 }
 
 impl LogStore {
-    /// Opens the log in `dir`, or starts one for a node with a new id. Holds `open` until it closes.
-    pub fn open(
-        dir: &Path,
+    /// It asks to be purged at `limit` bytes, and holds `open` until it closes.
+    pub fn new(
+        (disk, extent): (Disk, Extent),
         memory: &Memory,
         limit: u64,
-        writes: WriteCount,
         open: TaskTrackerToken,
     ) -> Result<Self> {
-        let disk = Disk::open(dir, memory)?.counted_in(writes);
-        let (contents, recent_bytes) = (disk.contents(), memory.recent_entry_bytes());
-        let node = match contents.node()? {
-            Some(node) => node,
-            None => {
-                let node = rand::random();
-                disk.write([&Change::Name(node)])?;
-                node
-            }
-        };
-        let mut extent = Extent::after(contents.purged()?);
-        for entry in contents.entries(0..u64::MAX) {
-            extent.push(entry?)?;
-            extent.shrink_recent(recent_bytes);
-        }
-        let (tell_synced, synced) = watch::channel(extent.last().next_index());
+        let HardState { node, vote, .. } = disk.hard_state();
+        let (tell, synced) = watch::channel(extent.synced().end);
+        let state =
+            State { extent, vote, callbacks: Vec::new(), synced: Some(tell), is_closing: false };
         let log = Arc::new(Log {
-            disk,
-            state: Mutex::new(State { extent, vote: contents.vote()?, unsynced_bytes: 0 }),
-            recent_bytes,
+            disk: Mutex::new(disk),
+            truncating: RwLock::default(),
+            state: Mutex::new(state),
+            has_work: Condvar::new(),
+            recent_bytes: memory.recent_entry_bytes(),
             limit,
             space_limit: AtomicU64::new(u64::MAX),
             over_limit: Notify::new(),
             _open: open,
         });
-        let writer = Writer::spawn(log.clone(), tell_synced)?;
-        Ok(Self { writer, log, node, synced, committed: None })
+        let (_writer, backlog_bytes) =
+            (Writer::spawn(log.clone())?, memory.in_flight_bytes().into());
+        Ok(Self { _writer, log, node, synced, committed: None, backlog_bytes })
+    }
+
+    async fn change(
+        &self,
+        change: impl FnOnce(&Log, &mut Disk) -> Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let log = self.log.clone();
+        blocking(move || log.change(|disk| change(&log, disk))).await.map_err(io::Error::other)
     }
 
     /// Has Raft apply this much as it starts, without waiting for a leader.
@@ -125,8 +130,9 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.writer.write(Change::Vote(*vote)).await?;
-        self.log.state.lock().vote = Some(*vote);
+        let vote = *vote;
+        self.change(move |_, disk| disk.save_vote(vote)).await?;
+        self.log.state.lock().vote = Some(vote);
         Ok(())
     }
 
@@ -134,32 +140,41 @@ impl RaftLogStorage<Types> for LogStore {
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        let entries = Vec::from_iter(entries);
         let backlog = {
             let mut state = self.log.state.lock();
-            for entry in &entries {
-                state.extent.push(entry.clone()).map_err(io::Error::other)?;
-                state.unsynced_bytes += weight(entry);
-            }
-            state.unsynced_bytes
+            entries
+                .into_iter()
+                .try_for_each(|it| state.extent.push(it))
+                .map_err(io::Error::other)?;
+            state.callbacks.push(synced);
+            state.extent.unsynced_bytes()
         };
-        if backlog <= u64::from(IN_FLIGHT_BYTES) {
-            return self.writer.submit(Change::Append(entries), synced);
+        self.log.has_work.notify_one();
+        if backlog > self.backlog_bytes {
+            // Other voters can commit faster than this disk writes. Then Raft has to wait for it.
+            self.change(|_, _| Ok(())).await?;
         }
-        // Other voters can commit faster than this disk writes. Then Raft has to wait for it.
-        self.writer.write(Change::Append(entries)).await?;
-        synced.io_completed(Ok(()));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let gone = self.log.state.lock().extent.truncate_after(last);
-        self.writer.write(Change::Truncate(gone)).await
+        self.change(move |log, disk| {
+            let _no_reads = log.truncating.write();
+            let Some(from) = log.state.lock().extent.truncate_after(last) else { return Ok(()) };
+            disk.truncate(from)?;
+            let mut state = log.state.lock();
+            state.extent.set_segments(disk.reader());
+            state.publish_synced();
+            Ok(())
+        })
+        .await
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        let gone = self.log.state.lock().extent.purge_through(last);
-        self.writer.write(Change::Purge(gone, last)).await
+        self.change(move |log, disk| {
+            disk.save_purged(last).map(|()| log.state.lock().extent.purge_through(last))
+        })
+        .await
     }
 }
 
@@ -171,15 +186,65 @@ impl LogReader {
         self.0.state.lock().extent.bytes()
     }
 
-    pub fn purged(&self) -> Option<LogId> {
-        self.0.state.lock().extent.purged()
+    /// All that is synced, purged entries and other history included.
+    pub fn segments(&self) -> Reader {
+        self.0.state.lock().extent.segments().clone()
     }
 
-    pub fn disk(&self) -> &Disk {
-        &self.0.disk
+    /// Where entry `index` lies. It must be synced, and not purged.
+    pub fn span(&self, index: u64) -> Range<Address> {
+        let extent = &self.0.state.lock().extent;
+        assert!(extent.synced().contains(&index), "entry {index} is not on the disk");
+        extent.address(index)..extent.address(index + 1)
     }
 
-    /// Whether a purge can only be for lack of disk space.
+    /// Raft needs no record before this.
+    pub fn start(&self) -> Address {
+        self.0.state.lock().extent.address(0)
+    }
+
+    /// Removes the segments that end by `address`. Blocks.
+    pub fn remove_before(&self, address: Address) -> Result<()> {
+        self.0.change(|disk| {
+            disk.remove_before(address)?;
+            self.0.state.lock().extent.set_segments(disk.reader());
+            Ok(())
+        })
+    }
+
+    /// See [`Disk::end_segment`]. Blocks.
+    pub fn end_segment(&self, least_bytes: u64) -> Result<()> {
+        self.0.change(|disk| disk.end_segment(least_bytes))
+    }
+
+    /// See [`Disk::count_write`]. Blocks.
+    pub fn count_write(&self) -> Result<()> {
+        self.0.change(Disk::count_write)
+    }
+
+    /// Goes on in the `segments` of a snapshot that stands at `last`. The entries after that are
+    /// copied, since a leader may have counted on them. See [`Disk::replace`]. Blocks.
+    pub fn replace(
+        &self,
+        segments: segment_log::Log,
+        last: LogId,
+        switch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.0.change(|disk| {
+            let later = {
+                let extent = &self.0.state.lock().extent;
+                extent.locate(last.index + 1..extent.synced().end, u64::MAX)
+            };
+            let addresses = disk.replace(segments, &later.read()?, switch)?;
+            let mut state = self.0.state.lock();
+            state.extent.purge_through(last);
+            state.extent.note_moved(addresses, disk.reader());
+            state.publish_synced();
+            Ok(())
+        })
+    }
+
+    /// Whether a purge can only be for the sake of [`Self::limit_to`].
     pub fn is_within_normal_limit(&self) -> bool {
         self.bytes() <= self.0.limit
     }
@@ -208,24 +273,19 @@ impl LogReader {
     }
 
     async fn read(&self, range: impl RangeBounds<u64>, bytes: u64) -> io::Result<Vec<Entry>> {
-        let (older, recent, contents) = {
-            let state = self.0.state.lock();
-            let (older, recent) = state.extent.locate(range, bytes);
-            if older.is_empty() {
-                return Ok(recent);
-            }
-            // Taken under the lock, so that no purge or truncation comes between the two parts.
-            (older, recent, self.0.disk.contents())
+        let (range, located) = {
+            let extent = &self.0.state.lock().extent;
+            let range = extent.clamp(range);
+            (range.clone(), extent.locate(range, bytes))
         };
+        if !located.needs_disk() {
+            return located.read().map_err(io::Error::other);
+        }
+        let log = self.0.clone();
         let read = blocking(move || {
-            let mut entries = contents.entries(older.clone()).collect::<Result<Vec<_>>>()?;
-            if !entries.iter().map(|entry| entry.log_id.index).eq(older.clone()) {
-                return Err(Error::internal(format!(
-                    "the Raft log lacks some of entries {older:?}"
-                )));
-            }
-            entries.extend(recent);
-            Ok(entries)
+            let _no_truncation = log.truncating.read();
+            let located = log.state.lock().extent.locate(range, bytes);
+            located.read()
         });
         read.await.map_err(io::Error::other)
     }

@@ -1,27 +1,33 @@
-//! The thread that writes the log. Changes that arrive during one sync share the next.
+//! Writing the log. Entries that arrive during one sync share the next.
+//!
+//! Whoever takes the disk first writes all that is waiting, so changes reach it in Raft's order. A
+//! thread does that for appends, which nobody waits for.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
-use std::{io, iter, thread};
+use std::{io, mem, thread};
 
 use foreshore_model::{Error, Result};
 use openraft::storage::IOFlushed;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot, watch};
+use parking_lot::{Condvar, Mutex, RwLock};
+use tokio::sync::{Notify, watch};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::disk::{Change, Disk};
+use super::disk::Disk;
 use super::extent::Extent;
-use crate::group::raft::types::{Types, Vote, weight};
+use crate::group::raft::types::{Types, Vote};
 
-/// What the writer shares with the store and its readers.
+/// What the writer shares with the store and its readers. Locks are taken in the order of the fields.
 pub(super) struct Log {
-    pub disk: Disk,
+    pub disk: Mutex<Disk>,
+    /// Shared by reads of the disk, since a truncation lets addresses be used again.
+    pub truncating: RwLock<()>,
     pub state: Mutex<State>,
+    pub has_work: Condvar,
     pub recent_bytes: u64,
     /// The size past which the log asks to be purged.
     pub limit: u64,
-    /// A lower one, while the disk is nearly full.
+    /// A lower one, while the disk is nearly full or little history is wanted.
     pub space_limit: AtomicU64,
     pub over_limit: Notify,
     pub _open: TaskTrackerToken,
@@ -30,7 +36,19 @@ pub(super) struct Log {
 pub(super) struct State {
     pub extent: Extent,
     pub vote: Option<Vote>,
-    pub unsynced_bytes: u64,
+    /// For the entries that no write has taken yet.
+    pub callbacks: Vec<IOFlushed<Types>>,
+    /// Is told the index after the last one on disk. None once the log has failed or closed.
+    pub synced: Option<watch::Sender<u64>>,
+    pub is_closing: bool,
+}
+
+impl State {
+    pub fn publish_synced(&self) {
+        if let Some(synced) = &self.synced {
+            synced.send_replace(self.extent.synced().end);
+        }
+    }
 }
 
 impl Log {
@@ -38,101 +56,73 @@ impl Log {
         self.limit.min(self.space_limit.load(Ordering::Relaxed))
     }
 
-    fn note_synced(&self, bytes: u64) {
+    /// Runs `change` once every earlier append is synced. Blocks.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Disk) -> Result<T>) -> Result<T> {
+        let disk = &mut *self.disk.lock();
+        self.write_waiting(disk).and_then(|()| change(disk))
+    }
+
+    fn write_waiting(&self, disk: &mut Disk) -> Result<()> {
+        let (entries, callbacks) = {
+            let mut state = self.state.lock();
+            (state.extent.unsynced(), mem::take(&mut state.callbacks))
+        };
+        let outcome = disk.append(&entries).map(|addresses| {
+            let mut state = self.state.lock();
+            state.extent.note_synced(addresses, disk.reader());
+            state.publish_synced();
+        });
+        // Newest first, so that Raft is woken once. It sleeps a tick if two wakings come together.
+        for callback in callbacks.into_iter().rev() {
+            callback.io_completed(outcome.clone().map_err(io::Error::other));
+        }
         let mut state = self.state.lock();
-        state.unsynced_bytes -= bytes;
-        let keep = self.recent_bytes.max(state.unsynced_bytes);
-        state.extent.shrink_recent(keep);
-        if state.extent.bytes() > self.limit() {
+        state.extent.shrink_recent(self.recent_bytes);
+        if outcome.is_err() {
+            // After Raft has been told, so that it stops with the cause.
+            state.synced = None;
+        } else if state.extent.bytes() > self.limit() {
             self.over_limit.notify_one();
         }
+        outcome
+    }
+
+    /// False once the log is closing and all is written.
+    fn wait_for_appends(&self) -> bool {
+        let mut state = self.state.lock();
+        self.has_work.wait_while(&mut state, |it| it.callbacks.is_empty() && !it.is_closing);
+        !state.callbacks.is_empty()
     }
 }
 
-enum Waiter {
-    Raft(IOFlushed<Types>),
-    Task(oneshot::Sender<Result<()>>),
-}
-
-pub struct Writer {
-    // Fields drop in order: closing the queue ends the thread.
-    queue: mpsc::Sender<(Change, Waiter)>,
-    _thread: JoinOnDrop,
+/// The thread that writes appends. Dropping it waits for those that are left.
+pub(super) struct Writer {
+    log: Arc<Log>,
+    thread: Option<thread::JoinHandle<()>>,
 }
 
 impl Writer {
-    /// `synced` is told the index after the last one on disk, and is dropped if a write fails.
-    pub(super) fn spawn(log: Arc<Log>, synced: watch::Sender<u64>) -> Result<Self> {
-        let (queue, changes) = mpsc::channel();
-        let thread = thread::Builder::new().name("raft-log".into());
-        let thread = thread.spawn(move || run(&log, &changes, synced)).map_err(|error| {
+    pub fn spawn(log: Arc<Log>) -> Result<Self> {
+        let own = log.clone();
+        let thread = thread::Builder::new().name("raft-log".into()).spawn(move || {
+            while own.wait_for_appends() {
+                // Raft has been told of a failure.
+                _ = own.change(|_| Ok(()));
+            }
+        });
+        let thread = thread.map_err(|error| {
             Error::internal(format!("cannot start a thread for the Raft log: {error}"))
         })?;
-        Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
-    }
-
-    /// Returns at once, and calls back when the change is synced.
-    pub fn submit(&self, change: Change, synced: IOFlushed<Types>) -> io::Result<()> {
-        self.queue.send((change, Waiter::Raft(synced))).map_err(|_| stopped())
-    }
-
-    /// Returns when the change, and so every earlier one, is synced.
-    pub async fn write(&self, change: Change) -> io::Result<()> {
-        let (done, synced) = oneshot::channel();
-        self.queue.send((change, Waiter::Task(done))).map_err(|_| stopped())?;
-        synced.await.map_err(|_| stopped())?.map_err(io::Error::other)
+        Ok(Self { log, thread: Some(thread) })
     }
 }
 
-fn stopped() -> io::Error {
-    io::Error::other("the thread that writes the Raft log has stopped")
-}
-
-fn run(log: &Log, queue: &mpsc::Receiver<(Change, Waiter)>, synced: watch::Sender<u64>) {
-    let (mut outcome, mut synced) = (Ok(()), Some(synced));
-    while let Ok(first) = queue.recv() {
-        let (changes, waiters): (Vec<_>, Vec<_>) =
-            iter::once(first).chain(queue.try_iter()).unzip();
-        // One failure fails all that follow, or a disk that recovered would get a log with a hole.
-        outcome = outcome.and_then(|()| log.disk.write(&changes));
-        if let (Ok(()), Some(synced), Some(end)) =
-            (&outcome, &synced, changes.iter().rev().find_map(end_after))
-        {
-            synced.send_replace(end);
-        }
-        for waiter in waiters {
-            match waiter {
-                Waiter::Raft(raft) => raft.io_completed(outcome.clone().map_err(io::Error::other)),
-                Waiter::Task(task) => _ = task.send(outcome.clone()),
-            }
-        }
-        if outcome.is_ok() {
-            log.note_synced(changes.iter().map(appended_bytes).sum());
-        } else {
-            // After Raft has been told, so that it stops with the cause.
-            synced = None;
-        }
-    }
-}
-
-/// Where the log ends after `change`, if that moves its end.
-fn end_after(change: &Change) -> Option<u64> {
-    match change {
-        Change::Append(entries) => entries.last().map(|last| last.log_id.index + 1),
-        Change::Truncate(gone) if !gone.is_empty() => Some(gone.start),
-        _ => None,
-    }
-}
-
-fn appended_bytes(change: &Change) -> u64 {
-    if let Change::Append(entries) = change { entries.iter().map(weight).sum() } else { 0 }
-}
-
-struct JoinOnDrop(Option<thread::JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
+impl Drop for Writer {
     fn drop(&mut self) {
-        // A panic has been printed, and has failed the writes that it touched.
-        _ = self.0.take().map(thread::JoinHandle::join);
+        self.log.state.lock().is_closing = true;
+        self.log.has_work.notify_one();
+        // A panic has been printed.
+        _ = self.thread.take().map(thread::JoinHandle::join);
+        self.log.state.lock().synced = None;
     }
 }

@@ -1,40 +1,9 @@
-use std::ops::RangeInclusive;
-
-use foreshore_model::{ErrorKind, Result};
+use foreshore_model::ErrorKind;
 use foreshore_state::{Replica, Store};
 use futures::FutureExt;
-use futures::future::try_join_all;
-use openraft::LogIdOptionExt;
-use tempfile::TempDir;
 
 use super::*;
-use crate::group::raft::Consensus;
 use crate::group::rocks::RocksStore;
-
-const SMALL_LOG: u64 = 256 << 10;
-
-async fn open(dir: &TempDir) -> Result<Consensus> {
-    Consensus::open(dir.path(), founder(), (KEEP_ALL, 0), 64 << 20).await
-}
-
-async fn open_with_small_log(dir: &TempDir) -> Consensus {
-    Consensus::start(dir.path(), founder(), (KEEP_ALL, 0), memory(), SMALL_LOG).await.unwrap()
-}
-
-/// Proposes them all before waiting for any.
-async fn write(core: &Consensus, seqs: RangeInclusive<u64>, row_bytes: usize) -> Result<()> {
-    let mut answers = Vec::new();
-    for seq in seqs {
-        answers.push(core.propose(batch(seq, row_bytes)).await?);
-    }
-    try_join_all(answers).await.map(drop)
-}
-
-async fn purged_through(core: &Consensus, index: u64) -> u64 {
-    let wait = core.0.raft.wait(Some(Duration::from_mins(1)));
-    let metrics = wait.metrics(|metrics| metrics.purged.index() >= Some(index), "a purge").await;
-    metrics.unwrap().purged.unwrap().index
-}
 
 /// The position that a crash would leave the state at.
 fn flushed(dir: &TempDir) -> Position {
@@ -123,6 +92,7 @@ async fn a_restart_replays_what_was_never_flushed() {
 
     let restarted = open(&crashed).await.unwrap();
     assert_holds(&restarted.views().borrow(), 200, 100);
+    assert_history(&restarted.view(), 1..=200, 100);
     assert_eq!(restarted.0.raft.node_id(), core.0.raft.node_id());
     write(&restarted, 201..=201, 100).await.unwrap();
     try_join_all([core.shutdown(), restarted.shutdown()]).await.unwrap();
@@ -149,14 +119,14 @@ async fn a_shutdown_flushes_refuses_writes_and_frees_the_folder() {
 #[tokio::test]
 async fn the_log_is_purged_by_bytes_and_only_as_far_as_the_state_is_flushed() {
     let dir = TempDir::new().unwrap();
-    let core = open_with_small_log(&dir).await;
+    let core = open_within(&dir, SMALL_LOG).await;
     write(&core, 1..=7, 32 << 10).await.unwrap();
     core.shutdown().await.unwrap();
     assert_eq!(core.0.raft.wait(None).metrics(|_| true, "").await.unwrap().purged, None);
     drop(core);
 
     // The bytes written before a restart still count.
-    let core = open_with_small_log(&dir).await;
+    let core = open_within(&dir, SMALL_LOG).await;
     write(&core, 8..=8, 32 << 10).await.unwrap();
     let first = purged_through(&core, 1).await;
 
@@ -169,9 +139,9 @@ async fn the_log_is_purged_by_bytes_and_only_as_far_as_the_state_is_flushed() {
     let state = flushed(&crashed).seq;
     assert!((8..16).contains(&state), "flushed through {state}, purged through index {purged}");
 
-    let restarted = open_with_small_log(&crashed).await;
+    let restarted = open_within(&crashed, SMALL_LOG).await;
     assert_holds(&restarted.views().borrow(), 16, 32 << 10);
-    assert!(names(crashed.path()).iter().eq(["raft", "state", "voter"]), "no checkpoint is kept");
+    assert!(names(crashed.path()).iter().eq(["log", "state", "voter"]), "no checkpoint is kept");
     try_join_all([core.shutdown(), restarted.shutdown()]).await.unwrap();
 }
 
@@ -192,9 +162,9 @@ async fn the_commit_log_keeps_to_its_retention() {
 #[tokio::test]
 async fn a_failed_disk_stops_the_node_and_is_named() {
     let dir = TempDir::new().unwrap();
-    let core = open_with_small_log(&dir).await;
+    let core = open_within(&dir, SMALL_LOG).await;
     fs::remove_dir_all(dir.path().join("state")).unwrap();
-    write(&core, 1..=1, SMALL_LOG as usize).await.unwrap();
+    write(&core, 1..=1, SMALL_LOG.raft_bytes as usize).await.unwrap();
     let error = core.failed().await;
     assert!(error.message().contains("No such file or directory"), "{error}");
     assert!(error.message().contains(dir.path().to_str().unwrap()), "{error}");
@@ -205,16 +175,17 @@ async fn a_failed_disk_stops_the_node_and_is_named() {
 
 #[tokio::test]
 async fn half_of_a_data_folder_is_refused() {
-    for lost in ["raft", "state"] {
+    let parts = [("log", "log"), ("log/0", "log"), ("log/raft", "log"), ("state", "state")];
+    for (lost, named) in parts {
         let dir = TempDir::new().unwrap();
-        let core = open_with_small_log(&dir).await;
-        write(&core, 1..=1, SMALL_LOG as usize).await.unwrap();
+        let core = open_within(&dir, SMALL_LOG).await;
+        write(&core, 1..=1, SMALL_LOG.raft_bytes as usize).await.unwrap();
         purged_through(&core, 1).await;
         core.shutdown().await.unwrap();
         drop(core);
-        fs::remove_dir_all(dir.path().join(lost)).unwrap();
+        fs::rename(dir.path().join(lost), dir.path().join("elsewhere")).unwrap();
         let error = open(&dir).await.err().unwrap();
-        assert!(error.message().contains(&format!("{lost} is missing")), "{error}");
+        assert!(error.message().contains(&format!("{named} is missing")), "{error}");
     }
 }
 
@@ -225,27 +196,30 @@ async fn a_torn_last_write_is_dropped_but_damage_before_it_is_refused() {
     for seq in 1..=9 {
         write(&core, seq..=seq, 1000).await.unwrap();
     }
-    let mark_before_the_last = fs::read(dir.path().join("raft/synced")).unwrap();
+    let mark_before_the_last = fs::read(dir.path().join("log/0/synced")).unwrap();
     write(&core, 10..=10, 1000).await.unwrap();
     let crash = |damage: fn(&mut Vec<u8>)| {
         let crashed = TempDir::new().unwrap();
         copy(dir.path(), crashed.path());
-        let raft = crashed.path().join("raft");
-        let wal = raft.join(names(&raft).into_iter().rfind(|name| name.ends_with(".log")).unwrap());
-        let mut bytes = fs::read(&wal).unwrap();
+        let segment = segments(&crashed).pop().unwrap();
+        let mut bytes = fs::read(&segment).unwrap();
         damage(&mut bytes);
-        fs::write(wal, bytes).unwrap();
+        fs::write(segment, bytes).unwrap();
         crashed
     };
+    let assert_refused = async |dir: &TempDir| {
+        let error = open(dir).await.err().unwrap();
+        let named = format!("{} is corrupt", segments(dir)[0].display());
+        assert!(error.message().contains(&named) && error.message().contains("backup"), "{error}");
+    };
 
-    let torn = crash(|wal| wal.truncate(wal.len() - 100));
-    let error = open(&torn).await.err().unwrap();
-    assert!(error.message().contains("lost writes that were synced"), "{error}");
-    fs::write(torn.path().join("raft/synced"), mark_before_the_last).unwrap();
+    let tear = |it: &mut Vec<u8>| it.truncate(it.iter().rposition(|it| *it != 0).unwrap() - 100);
+    assert_refused(&crash(tear)).await;
+    let torn = crash(tear);
+    fs::write(torn.path().join("log/0/synced"), mark_before_the_last).unwrap();
     let restarted = open(&torn).await.unwrap();
     assert_holds(&restarted.views().borrow(), 9, 1000);
 
-    let error = open(&crash(|wal| wal[5000] ^= 1)).await.err().unwrap();
-    assert!(error.message().contains("Corruption"), "{error}");
+    assert_refused(&crash(|bytes| bytes[5000] ^= 1)).await;
     try_join_all([core.shutdown(), restarted.shutdown()]).await.unwrap();
 }

@@ -1,49 +1,37 @@
-use std::ops::RangeInclusive;
-
-use foreshore_model::codec::Encode;
 use futures::{FutureExt, TryStreamExt, stream};
-use openraft::impls::leader_id_adv::LeaderId;
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
-use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
-use tempfile::TempDir;
-use tokio_util::task::TaskTracker;
+use openraft::{RaftLogReader, RaftSnapshotBuilder, StorageError};
 
 use super::*;
 use crate::group::raft::applied::AppliedMark;
-use crate::group::raft::log::{LogStore, WriteCount};
-use crate::group::raft::machine::{self, Machine};
+use crate::group::raft::machine;
 use crate::group::raft::record::Record;
-use crate::group::raft::types::{Entry, LogId, Proposal, Types};
+use crate::group::raft::types::{Types, Vote};
 
-fn open_log(dir: &TempDir) -> LogStore {
-    LogStore::open(
-        &dir.path().join("raft"),
-        &memory(),
-        u64::MAX,
-        WriteCount::default(),
-        TaskTracker::new().token(),
-    )
-    .unwrap()
-}
+type Parts = (LogStore, Machine);
 
-fn open_machine(dir: &TempDir) -> Machine {
-    Machine::open(dir.path(), memory(), KEEP_ALL, TaskTracker::new().token()).unwrap()
-}
-
-fn log_id(term: u64, index: u64) -> LogId {
-    LogId::new(LeaderId { term, node_id: 1 }, index)
-}
-
-fn entries(term: u64, indexes: RangeInclusive<u64>, row_bytes: usize) -> Vec<Entry> {
-    let payload =
-        |seq| EntryPayload::Normal(Proposal::from_encoded(batch(seq, row_bytes).to_bytes()));
-    indexes.map(|index| Entry { log_id: log_id(term, index), payload: payload(index) }).collect()
+fn parts(dir: &TempDir) -> Parts {
+    open_parts(dir, WriteCount::default())
 }
 
 async fn apply(machine: &mut Machine, indexes: RangeInclusive<u64>) {
     let entries = entries(1, indexes, 10).into_iter().map(|entry| Ok((entry, None)));
     machine.apply(stream::iter(entries)).await.unwrap();
+}
+
+async fn commit((log, machine): &mut Parts, indexes: RangeInclusive<u64>) {
+    log.blocking_append(entries(1, indexes.clone(), 10)).await.unwrap();
+    apply(machine, indexes).await;
+}
+
+/// A node with a blank first entry, and these entries applied.
+async fn node(dir: &TempDir, applied: RangeInclusive<u64>) -> Parts {
+    let mut parts = parts(dir);
+    let blank = Entry { log_id: log_id(0, 0), payload: EntryPayload::Blank };
+    parts.0.blocking_append([blank]).await.unwrap();
+    commit(&mut parts, applied).await;
+    parts
 }
 
 async fn snapshot(machine: &mut Machine) -> machine::Snapshot {
@@ -54,9 +42,11 @@ async fn snapshot(machine: &mut Machine) -> machine::Snapshot {
 struct Fresh;
 
 impl StoreBuilder<Types, LogStore, Machine, TempDir> for Fresh {
-    async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<Types>> {
+    async fn build(
+        &self,
+    ) -> std::result::Result<(TempDir, LogStore, Machine), StorageError<Types>> {
         let dir = TempDir::new().unwrap();
-        let (log, machine) = (open_log(&dir), open_machine(&dir));
+        let (log, machine) = parts(&dir);
         Ok((dir, log, machine))
     }
 }
@@ -71,8 +61,10 @@ async fn the_log_reads_the_same_from_memory_from_disk_and_after_a_restart() {
     // Four of these rows fill the memory for recent entries.
     const ROW: usize = 250 << 10;
     let dir = TempDir::new().unwrap();
-    let mut log = open_log(&dir);
-    log.blocking_append(entries(1, 1..=40, ROW)).await.unwrap();
+    let (mut log, mut machine) = node(&dir, 1..=5).await;
+    machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
+    drop(machine);
+    log.blocking_append(entries(1, 6..=40, ROW)).await.unwrap();
     log.truncate_after(Some(log_id(1, 30))).await.unwrap();
     log.blocking_append(entries(2, 31..=33, ROW)).await.unwrap();
     log.purge(log_id(1, 5)).await.unwrap();
@@ -90,61 +82,107 @@ async fn the_log_reads_the_same_from_memory_from_disk_and_after_a_restart() {
         assert!(rows(&reader.limited_get_log_entries(6, 34).await.unwrap()) == expected[..17]);
     };
     check(log).await;
-    check(open_log(&dir)).await;
+    check(parts(&dir).0).await;
 }
 
 #[tokio::test]
-async fn a_snapshot_replaces_the_state_while_old_views_stay_readable() {
+async fn a_snapshot_replaces_the_state_and_its_history_while_old_views_stay_readable() {
     let (leader_dir, dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
-    let (mut leader, mut follower) = (open_machine(&leader_dir), open_machine(&dir));
-    apply(&mut leader, 1..=9).await;
-    apply(&mut follower, 1..=3).await;
-    let old = follower.views().borrow().clone();
+    let (mut leader, mut follower) = (node(&leader_dir, 1..=9).await, node(&dir, 1..=3).await);
+    let (views, before) = (follower.1.views(), TempDir::new().unwrap());
+    let old = views.borrow().clone();
+    copy(dir.path(), before.path());
 
-    let sent = snapshot(&mut leader).await;
-    apply(&mut leader, 10..=12).await;
-    follower.install_snapshot(&sent.meta, sent.snapshot).await.unwrap();
-    assert_holds(&follower.views().borrow(), 9, 10);
-    assert_eq!(follower.views().borrow().log_after(at(4), 1).unwrap(), batch(5, 10));
+    leader.0.blocking_append(entries(1, 10..=12, 10)).await.unwrap();
+    let sent = snapshot(&mut leader.1).await;
+    apply(&mut leader.1, 10..=12).await;
+    follower.1.install_snapshot(&sent.meta, sent.snapshot).await.unwrap();
+    assert_holds(&views.borrow(), 9, 10);
+    assert_history(&views.borrow(), 1..=9, 10);
     assert_holds(&old, 3, 10);
+    assert_history(&old, 1..=3, 10);
 
-    // A crash now leaves both generations, and the next start keeps the newer.
+    // A crash now leaves both states, and the next start keeps the newer.
     let crashed = TempDir::new().unwrap();
     copy(dir.path(), crashed.path());
     assert_eq!(names(&crashed.path().join("state")), ["0", "1"]);
-    let restarted = open_machine(&crashed);
+    let (log, restarted) = parts(&crashed);
     assert_holds(&restarted.views().borrow(), 9, 10);
-    assert_eq!(restarted.last_applied(), Some(log_id(1, 9)));
+    assert_history(&restarted.views().borrow(), 1..=9, 10);
+    assert_eq!((restarted.last_applied(), log.last()), (Some(log_id(1, 9)), Some(log_id(1, 9))));
     assert_eq!(names(&crashed.path().join("state")), ["1"]);
+
+    // A crash after the log is in place, and before the state is, changes nothing.
+    copy(&dir.path().join("log/1"), &before.path().join("log/1"));
+    assert_eq!(parts(&before).0.last(), Some(log_id(1, 3)));
+    assert_eq!(names(&before.path().join("log")), ["0", "raft"]);
 
     drop(old);
     assert_eq!(names(&dir.path().join("state")), ["1"]);
-    apply(&mut follower, 10..=10).await;
-    assert_holds(&follower.views().borrow(), 10, 10);
+    commit(&mut follower, 10..=10).await;
+    assert_holds(&views.borrow(), 10, 10);
+    assert_history(&views.borrow(), 1..=10, 10);
+}
+
+#[tokio::test]
+async fn a_snapshot_keeps_the_entries_that_follow_it() {
+    let (leader_dir, dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (mut leader, mut follower) = (node(&leader_dir, 1..=9).await, node(&dir, 1..=3).await);
+    follower.0.blocking_append(entries(1, 4..=12, 10)).await.unwrap();
+    let sent = snapshot(&mut leader.1).await;
+    follower.1.install_snapshot(&sent.meta, sent.snapshot).await.unwrap();
+    drop(follower);
+
+    let (log, mut machine) = parts(&dir);
+    let kept = log.reader().try_get_log_entries(10..).await.unwrap();
+    assert!(kept.iter().map(Record::to_row).eq(entries(1, 10..=12, 10).iter().map(Record::to_row)));
+    apply(&mut machine, 10..=12).await;
+    assert_history(&machine.views().borrow(), 1..=12, 10);
 }
 
 #[tokio::test]
 async fn a_snapshot_that_is_not_what_it_claims_changes_nothing() {
     let (leader_dir, dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
-    let (mut leader, mut follower) = (open_machine(&leader_dir), open_machine(&dir));
-    apply(&mut leader, 1..=9).await;
-    apply(&mut follower, 1..=3).await;
-    let mut sent = snapshot(&mut leader).await;
+    let (mut leader, mut follower) = (node(&leader_dir, 1..=9).await, node(&dir, 1..=3).await);
+    let mut sent = snapshot(&mut leader.1).await;
     sent.meta.last_log_id = Some(log_id(1, 20));
-    follower.install_snapshot(&sent.meta, sent.snapshot).await.unwrap_err();
-    assert_holds(&follower.views().borrow(), 3, 10);
+    follower.1.install_snapshot(&sent.meta, sent.snapshot).await.unwrap_err();
+    assert_holds(&follower.1.views().borrow(), 3, 10);
     assert_eq!(names(&dir.path().join("state")), ["0"]);
     assert!(names(&leader_dir.path().join("checkpoints")).is_empty());
 }
 
 #[tokio::test]
+async fn the_count_of_writes_rises_with_each_change_and_survives_a_restart() {
+    let (leader_dir, dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let sent = snapshot(&mut node(&leader_dir, 1..=9).await.1).await;
+    let writes = WriteCount::default();
+    let (mut log, mut machine) = open_parts(&dir, writes.clone());
+    let mut counts = vec![writes.get()];
+    log.blocking_append(entries(1, 1..=5, 10_000)).await.unwrap();
+    counts.push(writes.get());
+    log.save_vote(&Vote::new(2, 1)).await.unwrap();
+    counts.push(writes.get());
+    log.truncate_after(Some(log_id(1, 2))).await.unwrap();
+    counts.push(writes.get());
+    machine.install_snapshot(&sent.meta, sent.snapshot).await.unwrap();
+    counts.push(writes.get());
+    assert!(counts.is_sorted_by(|a, b| a < b), "{counts:?}");
+
+    drop((log, machine));
+    let reopened = WriteCount::default();
+    let _parts = open_parts(&dir, reopened.clone());
+    assert_eq!(reopened.get(), writes.get());
+}
+
+#[tokio::test]
 async fn an_entry_is_not_shown_before_this_cores_log_has_synced_it() {
     let dir = TempDir::new().unwrap();
-    let mut log = open_log(&dir);
+    let (mut log, machine) = parts(&dir);
     log.blocking_append(entries(1, 1..=3, 10)).await.unwrap();
     log.truncate_after(Some(log_id(1, 2))).await.unwrap();
-    let mark = AppliedMark::open(&dir.path().join("raft"), &mut log, None).unwrap();
-    let mut machine = open_machine(&dir).guarded_by(mark);
+    let mark = AppliedMark::open(&dir.path().join("log"), &mut log, None).unwrap();
+    let mut machine = machine.guarded_by(mark);
     let views = machine.views();
 
     let mut applying = std::pin::pin!(apply(&mut machine, 1..=3));

@@ -22,7 +22,7 @@ use foreshore_model::{
     Epoch, Format, Grant, Item, Mode, Namespace, Priority, Put, Query, Receipt, Result, Role, Rule,
     Scope, Timestamp, Write,
 };
-use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
+use foreshore_state::conformance::{MemoryLog, MemorySnapshot, MemoryStore};
 use foreshore_state::{Direction, Entry, Reader, Replica, Snapshot, Store, Table, View};
 
 use super::{Rows, Sequencer};
@@ -33,6 +33,7 @@ struct Rig {
     sequencer: Sequencer<MemorySnapshot>,
     proposed: VecDeque<Batch>,
     store: MemoryStore,
+    log: MemoryLog,
     view: Arc<View<MemorySnapshot>>,
     clock: Timestamp,
     incarnations: u32,
@@ -50,6 +51,7 @@ impl Rig {
             sequencer: Sequencer::begin(view.clone(), Epoch(1), START).unwrap(),
             proposed: VecDeque::new(),
             store: MemoryStore::default(),
+            log: MemoryLog::default(),
             view,
             clock: START,
             incarnations: 0,
@@ -93,9 +95,13 @@ impl Rig {
             return false;
         };
         let (mut replica, mut edits) = (self.view.replica.clone(), Vec::new());
-        replica.apply(&Batch::from_bytes(encoded.clone()).unwrap(), encoded, &mut edits).unwrap();
+        let batch = Batch::from_bytes(encoded).unwrap();
+        replica.advance(&batch, &mut edits).unwrap();
+        edits.push(replica.save_position());
         self.store.write(&edits).unwrap();
-        self.view = Arc::new(View::new(self.store.snapshot().unwrap(), replica));
+        self.log.push(&batch);
+        let view = View::new(self.store.snapshot().unwrap(), replica);
+        self.view = Arc::new(view.with_log(self.log.commits()));
         self.sequencer.advance(self.view.clone());
         true
     }
@@ -111,7 +117,7 @@ impl Rig {
         let snapshot = self.store.snapshot().unwrap();
         let replica = Replica::load(&snapshot).unwrap();
         let epoch = Epoch(replica.position.epoch.0 + 1);
-        self.view = Arc::new(View::new(snapshot, replica));
+        self.view = Arc::new(View::new(snapshot, replica).with_log(self.log.commits()));
         self.sequencer = Sequencer::begin(self.view.clone(), epoch, self.clock).unwrap();
     }
 
