@@ -34,7 +34,7 @@ mod write;
 
 #[cfg(feature = "plugins")]
 pub use function::{Run, SpeculativeRun};
-pub use idempotency::{IdempotencyKey, StoredOutcome};
+pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget_lost_commits};
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
 pub use prepare::{assign_stamps, is_queueable, pending_effects, prepare_to_queue};

@@ -15,6 +15,7 @@ use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, fields};
 
 use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
+use crate::idempotency::{Numbered, OutcomeStore};
 
 /// Collects effects over a snapshot, and reads as if they had been applied. Drop it to roll back.
 #[derive(Debug)]
@@ -22,6 +23,10 @@ pub struct Txn<S> {
     pub(crate) rows: Layered<Overlay, S>,
     catalog: Arc<Catalog>,
     effects: Vec<Effect>,
+    /// Whether it has effects or an outcome. An outcome in a session is not an effect of its own.
+    pub(crate) is_commit: bool,
+    pub(crate) outcomes: OutcomeStore,
+    pub(crate) numbered: Option<Numbered>,
     /// The snapshot's position.
     after: Position,
     /// The position that the commit will have.
@@ -59,6 +64,9 @@ impl<S: Snapshot> Txn<S> {
             rows,
             catalog,
             effects: Vec::new(),
+            is_commit: false,
+            outcomes: OutcomeStore::default(),
+            numbered: None,
             after,
             position,
             time,
@@ -76,9 +84,9 @@ impl<S: Snapshot> Txn<S> {
 
     /// The commit, unless nothing was changed, and the catalog after it.
     pub fn finish(self, author: &str, priority: Priority) -> Option<(Commit, Arc<Catalog>)> {
-        let Self { effects, position, time, catalog, .. } = self;
+        let Self { effects, is_commit, position, time, catalog, .. } = self;
         let commit = |effects| Commit { position, time, author: author.into(), priority, effects };
-        (!effects.is_empty()).then(|| (commit(effects), catalog))
+        is_commit.then(|| (commit(effects), catalog))
     }
 
     pub fn catalog(&self) -> &Arc<Catalog> {
@@ -103,7 +111,7 @@ impl<S: Snapshot> Txn<S> {
 
     /// A position that shows everything this transaction has read and written so far.
     pub fn position(&self) -> Position {
-        if self.effects.is_empty() { self.after } else { self.position }
+        if self.is_commit { self.position } else { self.after }
     }
 
     /// The version of every item that this transaction writes.
@@ -139,6 +147,7 @@ impl<S: Snapshot> Txn<S> {
         }
         self.bytes += EFFECT_FRAMING + effect.weight();
         self.effects.push(effect);
+        self.is_commit = true;
         Ok(())
     }
 

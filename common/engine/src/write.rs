@@ -15,10 +15,10 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Condition, Error, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, Result, Timestamp, Value,
-    Write, limits,
+    Condition, Error, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, RequestId, Result,
+    Timestamp, Value, Write, limits,
 };
-use foreshore_state::{Fragment, Snapshot, Table, keys, outcomes};
+use foreshore_state::{Fragment, Snapshot, Table, keys};
 
 use crate::gc::GcTask;
 use crate::prepare::{assign_stamps, cell_for, check_op, check_stamp, refusal};
@@ -26,18 +26,21 @@ use crate::txn::Audience;
 use crate::{IdempotencyKey, StoredOutcome, Txn};
 
 impl<S: Snapshot> Txn<S> {
-    /// Evaluates a write, or returns the stored receipt if it is a repeat.
-    pub fn write(&mut self, author: &Member, write: &Write) -> Result<Receipt> {
-        write.validate()?;
-        let mut key = IdempotencyKey::for_write(&author.name, write, self.catalog());
-        // A queued write may be older than any stored outcome. Its stamps make it safe to repeat.
-        key.take_if(|key| {
-            !write.stamps.is_empty() && !outcomes::within_window(key.request, self.now())
-        });
-        if let Some(key) = &key
-            && let Some(stored) = key.recall(self.snapshot(), self.now())?
-        {
-            return stored.into_receipt();
+    /// Evaluates a write, or returns the stored receipt if it is a repeat. `heard` is set if the
+    /// write is numbered in a session. The write must have passed [`Write::validate`].
+    pub fn write(&mut self, author: &Member, write: &Write, heard: Option<u32>) -> Result<Receipt> {
+        let key = IdempotencyKey::for_write(&author.name, write, self.catalog());
+        let mut key = key.map(|key| key.numbered(heard));
+        let is_named = matches!(write.request, Some(RequestId::Named(_)));
+        match key.as_ref().map_or(Ok(None), |key| self.recall(key)) {
+            Ok(Some(stored)) => return stored.into_receipt(),
+            Ok(None) => {}
+            // A queued write may be too old for a stored outcome, or have no room for one. Its
+            // stamps make it safe to repeat.
+            Err(error) if error.is_transient() && !write.stamps.is_empty() && !is_named => {
+                key = None;
+            }
+            Err(error) => return Err(error),
         }
         let outcomes = self.apply(&author.grant, write)?;
         let version = (self.effect_count() > 0).then(|| self.version());
@@ -45,7 +48,8 @@ impl<S: Snapshot> Txn<S> {
         let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
         if let Some(key) = key.filter(|_| applied) {
             receipt.position = self.version().0;
-            self.remember(&key, &StoredOutcome::Receipt(receipt.clone()))?;
+            let outcome = StoredOutcome::Receipt(receipt);
+            return self.remember(&key, &outcome).and_then(|()| outcome.into_receipt());
         }
         Ok(receipt)
     }

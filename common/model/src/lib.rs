@@ -49,6 +49,8 @@ mod read;
 mod scope;
 mod search;
 mod series;
+#[doc(hidden)]
+pub mod session;
 mod sink;
 #[doc(hidden)]
 pub mod splice;

@@ -87,6 +87,10 @@ pub const ENVELOPE: usize = 96;
 pub const GENERATED_ID_WINDOW: Duration = Duration::from_mins(10);
 /// How long the outcome of a request with the caller's own id is kept.
 pub const NAMED_ID_WINDOW: Duration = Duration::from_hours(7 * 24);
+/// The bytes of outcomes that are kept for the ids that one member generates in one minute.
+pub const OUTCOME_BYTES_A_MINUTE: u64 = 512 << 20;
+/// The bytes of outcomes that one member may add in a day with its own ids and its queued calls.
+pub const OUTCOME_BYTES_A_DAY: u64 = 16 << 30;
 
 /// Starts the names of the system's own namespaces, and no user's.
 pub const SYSTEM_MARK: char = '$';

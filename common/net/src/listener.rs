@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PROTOCOL, SUBTREES, Welcome, ZSTD,
+    PROTOCOL, SESSIONS, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -262,8 +262,9 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS];
-        let [compress, reads_notices, holds_subtrees, fills_previous] = known.each_ref().map(has);
+        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS];
+        let [compress, reads_notices, holds_subtrees, fills_previous, _] =
+            known.each_ref().map(has);
         let edge = EdgeCapabilities { holds_subtrees, fills_previous };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),

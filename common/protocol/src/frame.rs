@@ -34,6 +34,10 @@ pub struct Context {
     /// refusal, so that the stray attempt cannot succeed after the caller was told otherwise.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
+    /// Set if the request's id is numbered in a session: the client has had the answer to every
+    /// lower number. It is sent only to a node with the capability [`SESSIONS`](crate::SESSIONS).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heard: Option<u32>,
 }
 
 impl Context {

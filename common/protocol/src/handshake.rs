@@ -18,6 +18,8 @@ pub const NOTICES: &str = "notices";
 pub const SUBTREES: &str = "subtrees";
 /// An edge's capability of filling in previous rows from its own.
 pub const FILLS_PREVIOUS: &str = "fills_previous";
+/// A node's capability of reading `heard` in a request's context.
+pub const SESSIONS: &str = "sessions";
 
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]

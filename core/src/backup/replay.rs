@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use foreshore_engine::delayed::List;
+use foreshore_engine::forget_lost_commits;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{Error, Position, Priority, Result, Timestamp, limits};
 use foreshore_state::keys::Scoped;
@@ -66,7 +67,10 @@ impl Replay {
         })
     }
 
-    pub fn apply(&mut self, batch: Batch, through: Position) -> Result<()> {
+    pub fn apply(&mut self, mut batch: Batch, through: Position) -> Result<()> {
+        let epoch = batch.through.epoch;
+        let is_cut = |at: Position| at.epoch == epoch && at.seq > through.seq;
+        forget_lost_commits(&mut batch, |at| is_cut(at) || self.skip.contains(&at))?;
         let (after, time) = self.reached;
         let mut unchanged = Batch::starting(after, time);
         let wanted = |it: &Commit| after.seq < it.position.seq && it.position.seq <= through.seq;

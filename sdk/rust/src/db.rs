@@ -9,15 +9,17 @@ use bytes::Bytes;
 use foreshore_edge::{Edge, EdgeOptions, LocalView};
 use foreshore_model::{
     Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position,
-    Query, ReadLevel, Receipt, RequestId, Result, Status, Write,
+    Query, ReadLevel, Receipt, RequestId, Result, Status, Timestamp, Write,
 };
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{Context, ItemReply, Reply, Request, TypedRequest, requests};
+use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use crate::large::needs_upload;
 use crate::remote::Remote;
+use crate::sessions::Sessions;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const COMPILING_POLL: Duration = Duration::from_millis(20);
@@ -43,6 +45,7 @@ pub(crate) struct Shared {
     pub standby: Mutex<Option<crate::sharing::Standby>>,
     /// The newest position that any reply has shown.
     seen: Mutex<Option<Position>>,
+    sessions: Sessions,
 }
 
 pub(crate) enum Backend<'a> {
@@ -242,10 +245,8 @@ impl Db {
                 entry: None,
             }
         } else {
-            if write.request.is_none() {
-                write.request = Some(self.new_request_id().await?);
-            }
-            self.send(requests::Write(write)).await?
+            let numbered = self.number(&mut write.request).await?;
+            self.send_numbered(requests::Write(write), numbered).await?
         };
         for (index, outcome) in rejected {
             receipt.outcomes.insert(index.min(receipt.outcomes.len()), outcome);
@@ -257,10 +258,8 @@ impl Db {
     /// reads, so an edge that has the data answers it, online or not.
     pub async fn call(&self, mut call: Call) -> Result<CallResult> {
         call.validate()?;
-        if call.request.is_none() {
-            call.request = Some(self.new_request_id().await?);
-        }
-        self.send(requests::Call(call)).await
+        let numbered = self.number(&mut call.request).await?;
+        self.send_numbered(requests::Call(call), numbered).await
     }
 
     /// How the node is doing.
@@ -294,13 +293,28 @@ impl Db {
         Ok(())
     }
 
-    pub(crate) async fn new_request_id(&self) -> Result<RequestId> {
-        let created = match self.backend() {
-            Backend::Remote(remote) => remote.now(self.timeout).await?,
+    /// The core's time.
+    async fn now(&self) -> Result<Timestamp> {
+        match self.backend() {
+            Backend::Remote(remote) => remote.now(self.timeout).await,
             #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => edge.now(),
-        };
-        Ok(RequestId::Generated { created, nonce: rand::random() })
+            Backend::Embedded(edge) => Ok(edge.now()),
+        }
+    }
+
+    /// An id outside any session, for the rarer requests.
+    pub(crate) async fn new_request_id(&self) -> Result<RequestId> {
+        Ok(RequestId::Generated { created: self.now().await?, nonce: rand::random() })
+    }
+
+    /// Gives a request that has no id the next of the session. Returns that, and its `heard`.
+    async fn number(&self, request: &mut Option<RequestId>) -> Result<Option<(RequestId, u32)>> {
+        if request.is_some() {
+            return Ok(None);
+        }
+        let (id, heard) = self.shared.sessions.next(self.now().await?);
+        *request = Some(id.clone());
+        Ok(Some((id, heard)))
     }
 
     /// An embedded edge's host may have no runtime with timers.
@@ -316,19 +330,36 @@ impl Db {
         Context { level: self.level, seen: *self.shared.seen.lock(), ..Context::default() }
     }
 
-    pub(crate) async fn send<R: TypedRequest>(&self, request: R) -> Result<R::Output> {
-        R::output(self.request(request.into()).await?)
+    pub(crate) fn send<R: TypedRequest>(
+        &self,
+        request: R,
+    ) -> impl Future<Output = Result<R::Output>> {
+        self.send_numbered(request, None)
     }
 
-    async fn request(&self, request: Request) -> Result<Reply> {
+    fn send_numbered<R: TypedRequest>(
+        &self,
+        request: R,
+        numbered: Option<(RequestId, u32)>,
+    ) -> impl Future<Output = Result<R::Output>> {
+        self.request(request.into(), numbered).map(|reply| R::output(reply?))
+    }
+
+    async fn request(&self, request: Request, numbered: Option<(RequestId, u32)>) -> Result<Reply> {
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
+        context.heard = numbered.as_ref().map(|(_, heard)| *heard);
         let seen = context.seen;
         let reply = match self.backend() {
             Backend::Remote(remote) => remote.request(&request, &mut context, self.timeout).await,
             #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => edge.request(request, context, self.timeout).await,
+            Backend::Embedded(edge) => edge.request(request, context.clone(), self.timeout).await,
         };
+        let is_in_doubt = context.repeat
+            || reply.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutcomeUnknown);
+        if let Some((id, _)) = numbered.filter(|_| !is_in_doubt) {
+            self.shared.sessions.hear(&id);
+        }
         match &reply {
             Ok(reply) => self.saw(position_in(reply)),
             // What the handle saw may be gone for good. It has been told so, and can now go on.

@@ -29,6 +29,7 @@ mod outbox;
 mod remote;
 mod search;
 mod series;
+mod sessions;
 #[cfg(feature = "edge")]
 mod sharing;
 mod sinks;

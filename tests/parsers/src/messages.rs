@@ -145,6 +145,7 @@ pub fn requests() -> Vec<Vec<u8>> {
     ];
     let forwarded = Context {
         repeat: true,
+        heard: Some(7),
         level: Some(ReadLevel::MaxStale(minute)),
         seen: Some(position(3)),
         via: vec!["till".into()],

@@ -24,6 +24,7 @@ use crate::consensus::{SimulatedCore, VOTERS};
 use crate::oracle::Ticket;
 use crate::rows::Rows;
 use crate::scheduler::Host;
+use crate::sessions::Attempt;
 use crate::setting::{identity, member};
 use crate::world::World;
 use crate::{duties, sweeper, workload};
@@ -152,24 +153,25 @@ impl SimulatedCore {
         .await
     }
 
-    pub async fn write(&self, write: Write) -> Result<Receipt> {
+    pub async fn write(&self, write: Write, attempt: Attempt) -> Result<Receipt> {
+        let write = Write { request: Some(attempt.id), ..write };
         let (oracle, author) = (self.world.oracle.clone(), member("admin", Role::Admin));
         self.sequence(move |sequencer| {
-            let receipt = sequencer
-                .transact(&author.name, write.priority, |txn| txn.write(&author, &write))?;
+            let receipt = sequencer.write(&author, &write, (attempt.heard, attempt.is_repeat))?;
             oracle.lock().accept(&sequencer.reader(), &write, &receipt);
             Ok(receipt)
         })
         .await
     }
 
-    pub async fn call(&self, call: Call) -> Result<CallResult> {
+    pub async fn call(&self, call: Call, attempt: Attempt) -> Result<CallResult> {
         self.confirm_leader().await?;
         self.decide(PendingCall {
             caller: member("admin", Role::Admin),
-            call,
+            call: Call { request: Some(attempt.id), ..call },
             made: None,
-            is_repeat: false,
+            heard: attempt.heard,
+            is_repeat: attempt.is_repeat,
             delayed: None,
         })
         .await?

@@ -18,6 +18,7 @@ mod oracle;
 mod plugins;
 mod rows;
 mod scheduler;
+mod sessions;
 mod setting;
 mod settling;
 mod sweeper;

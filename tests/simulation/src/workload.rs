@@ -10,9 +10,8 @@ use foreshore_edge_replica::{CallToQueue, rows_after};
 use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
-    Append, Call, CallOrigin, Condition, Delay, Delete, DeleteRange, Error, ErrorKind, Event,
-    Expiry, Op, Put, QueuedCall, RequestId, Result, Role, Scope, Task, Timestamp, Version, Watch,
-    Write,
+    Append, Call, CallOrigin, Condition, Delay, Delete, DeleteRange, ErrorKind, Event, Expiry, Op,
+    Put, QueuedCall, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
 };
 use foreshore_server::{Caller, Identity};
 use foreshore_state::{Snapshot, Table, View};
@@ -22,6 +21,7 @@ use crate::consensus::SimulatedCore;
 use crate::edges::Edge;
 use crate::oracle::Trace;
 use crate::scheduler::Host;
+use crate::sessions::{lone_id, send};
 use crate::setting::{
     COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, SINK, TILL, TRAIL, VISITS, identity,
     member,
@@ -64,14 +64,6 @@ fn some_id(world: &World) -> String {
     format!("{}{}", world.dice.pick(&SHOPS), world.dice.below(2))
 }
 
-fn request_id(world: &World) -> Option<RequestId> {
-    let (created, nonce) = (START + world.elapsed(), world.dice.number());
-    Some(match world.dice.chance(0.2) {
-        true => RequestId::Named(nonce.to_string()),
-        false => RequestId::Generated { created, nonce },
-    })
-}
-
 fn unique_value(world: &World) -> String {
     format!("{:016x}", world.dice.number())
 }
@@ -111,16 +103,8 @@ async fn put_register(
 ) -> Option<Version> {
     let put = Put { condition, ..Put::new(REGISTERS, id, unique_value(world)) };
     let asked = world.oracle.lock().will_put(&put);
-    let write = Write { request: request_id(world), ..put.clone().into() };
-    let request = async |seat: SimulatedCore| seat.write(write).await;
-    let answer = match first_asked {
-        Some(voter) => Some(world.ask_voter(Host::Outside, voter, request.clone()).await),
-        None => None,
-    };
-    let answer = match answer.filter(|it| !it.as_ref().is_err_and(Error::is_transient)) {
-        Some(answer) => answer,
-        None => persist(world, request).await,
-    };
+    let write = Write::from(put.clone());
+    let answer = send(world, first_asked, async |seat, it| seat.write(write, it).await).await;
     world.note(if answer.is_ok() { "register written" } else { "condition failed" }, &put.id);
     let version = answer.as_ref().ok().and_then(|receipt| receipt.version);
     world.oracle.lock().check_put(asked, &put, answer);
@@ -130,12 +114,12 @@ async fn put_register(
 fn some_call(world: &World) -> (Call, (String, i64)) {
     let (id, bit) = world.oracle.lock().new_bit(world.dice.pick(&SHOPS));
     let argument = format!(r#"{{"ns":"{COUNTERS}","id":"{id}","by":{bit}}}"#);
-    (Call { request: request_id(world), ..Call::new("counter", "add", argument) }, (id, bit))
+    (Call { request: Some(lone_id(world)), ..Call::new("counter", "add", argument) }, (id, bit))
 }
 
 async fn call(world: &Rc<World>) {
     let ((call, bit), asked) = (some_call(world), world.oracle.lock().history_point());
-    let result = persist(world, async |seat| seat.call(call).await).await.unwrap();
+    let result = send(world, None, async |seat, it| seat.call(call, it).await).await.unwrap();
     world.note("call answered", result.position);
     world.oracle.lock().check_call(asked, &bit, &result);
 }
@@ -145,7 +129,7 @@ async fn delay(world: &Rc<World>) {
     let (task, trace): (Task, _) = if world.dice.chance(0.5) {
         let put = Put::new(REGISTERS, some_id(world), unique_value(world));
         world.oracle.lock().will_put(&put);
-        (Write { request: request_id(world), ..put.clone().into() }.into(), Trace::Put(put))
+        (Write { request: Some(lone_id(world)), ..put.clone().into() }.into(), Trace::Put(put))
     } else {
         let (call, bit) = some_call(world);
         (call.into(), Trace::Bit(bit))
@@ -188,7 +172,7 @@ fn some_event(world: &World) -> Write {
     let value =
         format!(r#"{{"n":{},"tags":[{},{}]}}"#, dice.below(4), dice.below(3), dice.below(3));
     let event = Append::new(VISITS, some_id(world), (time, dice.pick(&["a", "b"])), value).unwrap();
-    Write { request: request_id(world), ..event.into() }
+    Write { request: Some(lone_id(world)), ..event.into() }
 }
 
 /// Timestamps and expiries come from few values, so that they often tie.
@@ -205,7 +189,7 @@ fn some_write(world: &World) -> Write {
     let op: Op = match dice.below(12) {
         0 => {
             let items = [("k", unique_value(world)), ("m", unique_value(world))];
-            return Write { request: request_id(world), ..Write::replace(ns, &id, None, items) };
+            return Write { request: Some(lone_id(world)), ..Write::replace(ns, &id, None, items) };
         }
         1 => DeleteRange { timestamp, ..DeleteRange::record(ns, id).from(key()) }.into(),
         2 | 3 => Delete { timestamp, ..Delete::new(ns, id).key(key()) }.into(),
@@ -215,12 +199,12 @@ fn some_write(world: &World) -> Write {
             Put { timestamp, expiry, ..Put::new(ns, id, unique_value(world)).key(key()) }.into()
         }
     };
-    Write { request: request_id(world), ..Write::new().and(op) }
+    Write { request: Some(lone_id(world)), ..Write::new().and(op) }
 }
 
 async fn write(world: &Rc<World>) {
     let write = some_write(world);
-    if let Ok(receipt) = persist(world, async |seat| seat.write(write).await).await {
+    if let Ok(receipt) = send(world, None, async |seat, it| seat.write(write, it).await).await {
         world.note("write answered", format_args!("{:?}", receipt.outcomes));
         world.oracle.lock().check_committed(receipt.position);
     }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
+use foreshore_model::session::ClientSession;
 use parking_lot::Mutex;
 
 use crate::consensus::Cluster;
@@ -31,6 +32,7 @@ pub struct World {
     /// The first is the relay.
     pub edges: RefCell<Vec<Rc<Edge>>>,
     pub oracle: Arc<Mutex<Oracle>>,
+    pub session: RefCell<ClientSession>,
     pub components: Components,
     /// Set once no more work is to be started.
     pub is_winding_down: Cell<bool>,
@@ -48,6 +50,7 @@ impl World {
             cluster: RefCell::new(Cluster::new(&dice)),
             edges: RefCell::default(),
             oracle: Arc::default(),
+            session: RefCell::default(),
             components,
             is_winding_down: Cell::new(false),
             digest: RefCell::default(),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, ErrorKind, Result, Timestamp};
 use foreshore_protocol::{
     Context, FILLS_PREVIOUS, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Reply, Request,
-    RequestFrame, SUBTREES, Welcome, ZSTD,
+    RequestFrame, SESSIONS, SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -56,6 +56,7 @@ struct SessionState {
     welcomed_at: Instant,
     first_rtt: Duration,
     compress: bool,
+    reads_heard: bool,
     next_id: AtomicU64,
     foreground: Mutex<Option<Arc<Pipeline>>>,
     bulk: Mutex<Option<Arc<Pipeline>>>,
@@ -119,7 +120,9 @@ impl Session {
         let config = profile.client_config();
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: vec![ZSTD.into(), NOTICES.into(), SUBTREES.into(), FILLS_PREVIOUS.into()],
+            capabilities: [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS]
+                .map(String::from)
+                .into(),
             enrol: None,
         };
         let (connection, peer, greeting) = loop {
@@ -155,6 +158,7 @@ impl Session {
             welcomed_at: Instant::now(),
             first_rtt: connection.rtt(),
             compress: welcome.capabilities.iter().any(|capability| capability == ZSTD),
+            reads_heard: welcome.capabilities.iter().any(|capability| capability == SESSIONS),
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),
             bulk: Mutex::default(),
@@ -296,7 +300,9 @@ impl Session {
         let (writes, bulk) = (request.writes(), request.is_bulk());
         let limit = MAX_FRAME.min(self.0.welcome.max_frame as usize);
         let mut frame = Vec::with_capacity(format::SMALL_FRAME);
-        let message = RequestFrame { id, timeout_ms, context: context.clone(), request };
+        let heard = context.heard.filter(|_| self.0.reads_heard);
+        let context = Context { heard, ..context.clone() };
+        let message = RequestFrame { id, timeout_ms, context, request };
         format::encode(&mut frame, &message, self.0.compress, limit)?;
         Ok(Outgoing { id, writes, bulk: bulk || frame.len() >= BIG_FRAME, frame })
     }

@@ -290,6 +290,7 @@ pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<Pendin
                     caller,
                     call,
                     made: None,
+                    heard: None,
                     is_repeat: false,
                     delayed: Some(slot),
                 })),

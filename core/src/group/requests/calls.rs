@@ -24,6 +24,8 @@ pub struct PendingCall {
     pub call: Call,
     /// For a call from an outbox.
     pub made: Option<CallOrigin>,
+    /// For a call that is numbered in a session.
+    pub heard: Option<u32>,
     /// An earlier attempt may still be on its way.
     pub is_repeat: bool,
     /// For a call that has fallen due.
@@ -35,8 +37,8 @@ type CallOutcome = Result<CallResult>;
 
 impl Group {
     pub async fn call(self: &Arc<Self>, call: Call, cx: RequestContext) -> Result<CallResult> {
-        let (caller, is_repeat) = (cx.caller.member, cx.context.repeat);
-        let pending = PendingCall { caller, call, made: None, is_repeat, delayed: None };
+        let (caller, heard, is_repeat) = (cx.caller.member, cx.context.heard, cx.context.repeat);
+        let pending = PendingCall { caller, call, made: None, heard, is_repeat, delayed: None };
         self.decide(pending, cx.lane, cx.deadline).await?
     }
 
@@ -78,7 +80,7 @@ impl Group {
     /// Whether a read-only call must go to the sequencer, to return or store its idempotent outcome.
     fn needs_an_outcome(
         &self,
-        PendingCall { caller, call, made, is_repeat, delayed }: &PendingCall,
+        PendingCall { caller, call, made, is_repeat, delayed, .. }: &PendingCall,
     ) -> Result<bool> {
         let key = IdempotencyKey::for_call(&caller.name, call);
         let first = key.map_or(Ok(None), |key| key.recall(&self.view(), self.now()))?;
@@ -107,8 +109,8 @@ impl PendingCall {
         run: Result<Run>,
         sequencer: &mut Sequencer<S>,
     ) -> Result<Option<CallOutcome>> {
-        let (author, queued) =
-            (&self.caller.name, self.made.as_ref().map(IdempotencyKey::for_queued));
+        let author = &self.caller.name;
+        let queued = self.made.as_ref().map(|made| IdempotencyKey::for_queued(author, made));
         if let Some(queued) = &queued
             && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
         {
@@ -126,7 +128,7 @@ impl PendingCall {
         if let Some(slot) = &self.delayed {
             return self.commit_delayed(slot, run, sequencer).map(Some);
         }
-        let own = IdempotencyKey::for_call(author, &self.call);
+        let own = IdempotencyKey::for_call(author, &self.call).map(|key| key.numbered(self.heard));
         let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
             let result = txn.run_idempotent(own.as_ref(), |txn| run?.commit(txn))?;
             match &queued {

@@ -134,7 +134,8 @@ pub fn decide_write<S: Snapshot>(
     let decision = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
         let author = author.member;
         check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
-        sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write))
+        write.validate()?;
+        sequencer.write(&author, &write, (None, false))
     });
     match decision {
         // A fault of the core's is no reason to reject the write.
@@ -153,6 +154,8 @@ pub enum Admitted {
 /// Why a call may not run. It is kept, or a stray repeat could run under a later grant, after the
 /// edge has listed the call as rejected.
 pub struct Refusal {
+    /// Whose quota it counts against. The call's author may be unknown.
+    edge: Arc<Member>,
     made: CallOrigin,
     cause: Error,
 }
@@ -160,7 +163,8 @@ pub struct Refusal {
 impl Refusal {
     pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
         let refusal = Err::<StoredOutcome, _>(self.cause);
-        let outcome = sequencer.store_outcome(&IdempotencyKey::for_queued(&self.made), refusal)?;
+        let key = IdempotencyKey::for_queued(&self.edge.name, &self.made);
+        let outcome = sequencer.store_outcome(&key, refusal)?;
         Ok(outcome.into_result().map(Decided::Call))
     }
 }
@@ -173,7 +177,7 @@ pub fn admit_call<S: Snapshot>(
     (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
 ) -> Result<Admitted> {
     // Before the grant is looked at: a call that has run stays run, whatever became of its author.
-    match IdempotencyKey::for_queued(&made).recall(&view.snapshot, now) {
+    match IdempotencyKey::for_queued(&edge.member.name, &made).recall(&view.snapshot, now) {
         Ok(None) => {}
         Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
         Err(too_old) => return Ok(Admitted::Decided(Err(too_old))),
@@ -183,15 +187,22 @@ pub fn admit_call<S: Snapshot>(
         call.validate()?;
         it.member.grant.check_call(&call.plugin).map(|()| it.member)
     });
+    // Waiting for room would hold up the other members' entries in the outbox. With no outcome
+    // stored, a stray repeat could yet run, so the rejection cannot say that the call never will.
+    let key = IdempotencyKey::for_queued(&caller.as_ref().unwrap_or(&edge.member).name, &made);
+    if let Err(full) = key.check_quota(key.quota(&view.snapshot, now)?.used) {
+        return Ok(Admitted::Decided(Err(Error::outcome_unknown(full.message()))));
+    }
     Ok(match caller {
         Ok(caller) => Admitted::ToRun(PendingCall {
             caller,
             call,
             made: Some(made),
+            heard: None,
             is_repeat: false,
             delayed: None,
         }),
-        Err(cause) => Admitted::Refused(Refusal { made, cause }),
+        Err(cause) => Admitted::Refused(Refusal { edge: edge.member.clone(), made, cause }),
     })
 }
 

@@ -1,7 +1,7 @@
 //! Writes and the chunks of their large values, as work for the sequencer.
 
 use bytes::Bytes;
-use foreshore_engine::{IdempotencyKey, check_upload};
+use foreshore_engine::check_upload;
 use foreshore_model::{LargeValue, Position, Priority, Receipt, Result, Timestamp, Write};
 use foreshore_protocol::ChunkId;
 use foreshore_server::{RequestContext, blocking};
@@ -12,18 +12,12 @@ impl Group {
     pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
         write.validate()?;
         self.check_disk_space_for(&write)?;
-        let (own, caller, is_repeat) = (self.member().clone(), cx.caller, cx.context.repeat);
+        let (own, caller) = (self.member().clone(), cx.caller);
+        let attempt = (cx.context.heard, cx.context.repeat);
         let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
             sequencer.check_disk_space_for(&write)?;
             let author = caller.current_member(&own, sequencer.reader().catalog)?;
-            let outcome =
-                sequencer.transact(&author.name, write.priority, |txn| txn.write(&author, &write));
-            let key =
-                || IdempotencyKey::for_write(&author.name, &write, sequencer.reader().catalog);
-            match is_repeat.then(key).flatten() {
-                Some(key) => sequencer.store_outcome(&key, outcome)?.into_receipt(),
-                None => outcome,
-            }
+            sequencer.write(&author, &write, attempt)
         });
         evaluated.await
     }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use foreshore_engine::delayed::{Part, Slot};
-use foreshore_engine::{IdempotencyKey, StoredOutcome, Sweeper, Txn};
+use foreshore_engine::{IdempotencyKey, OutcomeStore, StoredOutcome, Sweeper, Txn};
+use foreshore_model::catalog::Member;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{
-    Epoch, Error, ErrorKind, Position, Priority, Result, Timestamp, Write, limits,
+    Epoch, Error, ErrorKind, Position, Priority, Receipt, Result, Timestamp, Write, limits,
 };
 use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
@@ -31,6 +32,7 @@ pub struct Sequencer<S> {
     /// Decided and not yet proposed.
     pub(super) open: Batch,
     open_bytes: usize,
+    outcomes: OutcomeStore,
     sweeper: Sweeper,
 }
 
@@ -44,6 +46,7 @@ impl<S: Snapshot> Sequencer<S> {
             open: Batch::starting(view.position(), view.replica.time),
             disk_space: Ok(()),
             open_bytes: 0,
+            outcomes: OutcomeStore::default(),
             sweeper: Sweeper::default(),
             rows: Rows::over(view)?,
         };
@@ -109,12 +112,28 @@ impl<S: Snapshot> Sequencer<S> {
         if self.disk_space.is_err() {
             txn.save_space();
         }
-        let value = work(&mut txn)?;
+        let value = txn.with_outcomes(&mut self.outcomes, work)?;
         if let Some((commit, catalog)) = txn.finish(author, priority) {
             self.catalog = catalog;
             self.append(commit);
         }
         Ok(value)
+    }
+
+    /// Decides a client's write. `heard` and `is_repeat` are from the request's context.
+    pub fn write(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        (heard, is_repeat): (Option<u32>, bool),
+    ) -> Result<Receipt> {
+        let outcome =
+            self.transact(&author.name, write.priority, |txn| txn.write(author, write, heard));
+        let key = || IdempotencyKey::for_write(&author.name, write, &self.catalog);
+        match is_repeat.then(key).flatten() {
+            Some(key) => self.store_outcome(&key.numbered(heard), outcome)?.into_receipt(),
+            None => outcome,
+        }
     }
 
     /// Stores `outcome` under the idempotency key, even a failure, so that a delayed duplicate of
@@ -131,11 +150,10 @@ impl<S: Snapshot> Sequencer<S> {
             }
             outcome => outcome.map_or_else(StoredOutcome::Failure, Into::into),
         };
-        if let Some(first) = key.recall(&self.rows, self.now())? {
-            return Ok(first);
-        }
-        self.transact(SYSTEM, Priority::Foreground, |txn| txn.remember(key, &outcome))?;
-        Ok(outcome)
+        self.transact(SYSTEM, Priority::Foreground, |txn| match txn.recall(key)? {
+            Some(first) => Ok(first),
+            None => txn.remember(key, &outcome).map(|()| outcome),
+        })
     }
 
     /// The delayed task in `slot`, if it is there and is due at the next commit's time.
@@ -152,7 +170,7 @@ impl<S: Snapshot> Sequencer<S> {
     }
 
     fn append(&mut self, commit: Commit) {
-        self.rows.overlay(&commit);
+        commit.effects.iter().for_each(|effect| self.rows.overlay(commit.position.seq, effect));
         self.sweeper.observe(&commit);
         self.open_bytes += commit.weight();
         self.open.push(commit);
@@ -197,9 +215,24 @@ impl<S: Snapshot> Sequencer<S> {
 
     /// Hands over the commits decided since the last call, to be proposed.
     pub fn take_batch(&mut self) -> Option<Batch> {
+        self.write_sessions();
         let next = Batch::starting(self.open.through, self.open.time);
         self.open_bytes = 0;
         Some(std::mem::replace(&mut self.open, next)).filter(|batch| !batch.commits.is_empty())
+    }
+
+    /// Adds the rows of the sessions and quotas that the open batch has changed to its commits.
+    fn write_sessions(&mut self) {
+        let (after, through) = (self.open.after.seq, self.open.through.seq);
+        for (seq, effect) in self.outcomes.take_changes() {
+            let seq = seq.unwrap_or(through);
+            // With no commit, it can only be a quota that counted a transaction which then failed.
+            if let Some(index) = seq.checked_sub(after + 1) {
+                self.rows.overlay(seq, &effect);
+                self.open.commits[index as usize].effects.push(effect);
+            }
+        }
+        self.outcomes.trim();
     }
 
     /// Moves on to a view in which more of this sequencer's batches have been applied.

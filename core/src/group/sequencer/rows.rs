@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::Result;
-use foreshore_model::commit::{Commit, Effect};
+use foreshore_model::commit::Effect;
 use foreshore_state::{Direction, KeyRange, Layered, Overlay, Row, Snapshot, View, outcomes};
 
 /// Applied rows are left in the overlay, where they do no harm, until there are this many bytes.
@@ -40,14 +40,13 @@ impl<S: Snapshot> Rows<S> {
         self.unapplied.iter().filter(move |(own, _)| *own > seq).map(|(_, effect)| effect)
     }
 
-    pub(super) fn overlay(&mut self, commit: &Commit) {
-        for effect in &commit.effects {
-            if self.is_unused_id(effect.key()) {
-                self.unused_ids.start = effect.key().clone();
-            }
-            self.layered.layer.extend(owned_write(effect));
-            self.unapplied.push_back((commit.position.seq, effect.clone()));
+    /// Adds an effect of commit `seq`.
+    pub(super) fn overlay(&mut self, seq: u64, effect: &Effect) {
+        if self.is_unused_id(effect.key()) {
+            self.unused_ids.start = effect.key().clone();
         }
+        self.layered.layer.extend(owned_write(effect));
+        self.unapplied.push_back((seq, effect.clone()));
     }
 
     /// Moves on to a view in which more of the overlaid commits have been applied.

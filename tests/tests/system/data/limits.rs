@@ -120,6 +120,8 @@ fn the_manual_states_every_limit_and_no_other() {
         ("page", size(limits::PAGE_BYTES)),
         ("previous values in one commit", size(limits::PREVIOUS_BYTES)),
         ("memory of a generated request id", window(limits::GENERATED_ID_WINDOW)),
+        ("stored outcomes of generated ids", format_size(limits::OUTCOME_BYTES_A_MINUTE)),
+        ("stored outcomes of other ids", format_size(limits::OUTCOME_BYTES_A_DAY)),
         ("memory of a queued call", window(foreshore::CallOrigin::WINDOW)),
         ("memory of your own request id", window(limits::NAMED_ID_WINDOW)),
     ];

@@ -11,6 +11,7 @@ mod reads;
 mod real_files;
 mod refusals;
 mod retries;
+mod sessions;
 mod timestamps;
 mod transfer;
 mod watches;

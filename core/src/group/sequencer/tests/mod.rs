@@ -8,6 +8,7 @@ mod merging;
 mod model;
 mod reference;
 mod series;
+mod sessions;
 mod strategies;
 
 use std::collections::VecDeque;
@@ -77,7 +78,9 @@ impl Rig {
     }
 
     fn write(&mut self, write: impl Into<Write>) -> Result<Receipt> {
-        self.transact(|txn| txn.write(&administrator(), &write.into()))
+        let write = write.into();
+        write.validate()?;
+        self.sequencer.write(&administrator(), &write, (None, false))
     }
 
     fn wait(&mut self, time: Duration) {

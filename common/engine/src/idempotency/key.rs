@@ -1,0 +1,158 @@
+//! What identifies a request, and the row of a request that has one of its own.
+
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use foreshore_model::codec::Decode;
+use foreshore_model::session::SessionId;
+use foreshore_model::units::format_duration;
+use foreshore_model::{
+    Call, CallOrigin, Error, Mode, Op, Put, RequestId, Result, Timestamp, UploadId, Value, Write,
+    limits,
+};
+use foreshore_state::outcomes::{self, Digest};
+use foreshore_state::{Catalog, Snapshot};
+use serde::Serialize;
+
+use super::StoredOutcome;
+
+/// Identifies a request whose outcome is stored.
+#[derive(Clone, Debug)]
+pub struct IdempotencyKey<'a> {
+    /// Whose quota the outcome counts against.
+    pub(super) author: &'a str,
+    pub(super) request: &'a RequestId,
+    /// For a generated id: the key of its session's row, and its number there.
+    pub(super) session: Option<(Bytes, u32)>,
+    /// Set if the request came as numbered in its session.
+    pub(super) heard: Option<u32>,
+    pub(super) payload: Payload<'a>,
+}
+
+/// Writes and calls are hashed only when they turn out to need a row of their own.
+#[derive(Clone, Debug)]
+pub(super) enum Payload<'a> {
+    Hashed(Digest),
+    Write(&'a Write, OnceLock<Digest>),
+    Call(&'a Call, OnceLock<Digest>),
+}
+
+fn hash(author: &str, request: &RequestId, payload: &impl Serialize) -> Digest {
+    // Named fields, so that a field added later and left unset changes no hash.
+    let mut identity = Vec::with_capacity(512);
+    rmp_serde::encode::write_named(&mut identity, &(author, request, payload))
+        .expect("requests are plain data");
+    *blake3::hash(&identity).as_bytes().first_chunk().expect("a hash is longer than a digest")
+}
+
+fn is_large(op: &Op) -> bool {
+    matches!(op, Op::Put(Put { value: Value::Large(_), .. }))
+}
+
+fn hash_write(author: &str, request: &RequestId, write: &Write) -> Digest {
+    if !write.ops.iter().any(is_large) {
+        return hash(author, request, &write.ops);
+    }
+    // A repeat uploads its large values under new ids, so only their digests are hashed.
+    let mut ops = write.ops.clone();
+    for op in &mut ops {
+        if let Op::Put(Put { value: Value::Large(large), .. }) = op {
+            large.upload = UploadId(0);
+        }
+    }
+    hash(author, request, &ops)
+}
+
+impl<'a> IdempotencyKey<'a> {
+    /// The key of a request that is never numbered in a session.
+    pub fn new(author: &'a str, request: &'a RequestId, payload: &impl Serialize) -> Self {
+        let payload = Payload::Hashed(hash(author, request, payload));
+        Self { author, request, session: None, heard: None, payload }
+    }
+
+    fn in_session(author: &'a str, request: &'a RequestId, payload: Payload<'a>) -> Self {
+        let session =
+            SessionId::of(request).map(|(id, number)| (outcomes::session_key(author, id), number));
+        Self { author, request, session, heard: None, payload }
+    }
+
+    /// The key of a queued call. Its hash omits the author, because the edge may rejoin under another
+    /// name.
+    pub fn for_queued(author: &'a str, origin: &'a CallOrigin) -> Self {
+        Self { author, ..Self::new("", &origin.id, &()) }
+    }
+
+    /// None if the call has no id.
+    pub fn for_call(author: &'a str, call: &'a Call) -> Option<Self> {
+        Some(Self::in_session(author, call.request.as_ref()?, Payload::Call(call, OnceLock::new())))
+    }
+
+    /// None if the write has no id, or if the merge rule already makes a repeat harmless.
+    pub fn for_write(author: &'a str, write: &'a Write, catalog: &Catalog) -> Option<Self> {
+        let request = write.request.as_ref()?;
+        // An upload can be used once, so the repeat of a large put would be refused instead of
+        // merged.
+        let merges = |op: &Op| {
+            op.timestamp().is_some()
+                && !is_large(op)
+                && catalog.find_namespace(op.ns()).is_some_and(|ns| ns.mode == Mode::Timestamp)
+        };
+        if matches!(request, RequestId::Generated { .. }) && write.ops.iter().all(merges) {
+            return None;
+        }
+        Some(Self::in_session(author, request, Payload::Write(write, OnceLock::new())))
+    }
+
+    /// Takes the `heard` that came with the request. One that is past the request's own number is
+    /// ignored, as if the request had come by a route that drops it.
+    pub fn numbered(self, heard: Option<u32>) -> Self {
+        let is_possible = |heard: &u32| self.session.as_ref().is_some_and(|it| *heard <= it.1);
+        Self { heard: heard.filter(is_possible), ..self }
+    }
+
+    fn digest(&self) -> &Digest {
+        let Self { author, request, .. } = *self;
+        match &self.payload {
+            Payload::Hashed(digest) => digest,
+            Payload::Write(write, digest) => {
+                digest.get_or_init(|| hash_write(author, request, write))
+            }
+            Payload::Call(Call { plugin, function, argument, .. }, digest) => {
+                digest.get_or_init(|| hash(author, request, &(plugin, function, argument)))
+            }
+        }
+    }
+
+    /// The key of the request's own row, for an outcome decided at `now`.
+    pub fn key(&self, now: Timestamp) -> Bytes {
+        outcomes::key_for(self.request, self.digest(), now)
+    }
+
+    pub(super) fn find_own_row(
+        &self,
+        snapshot: &impl Snapshot,
+        now: Timestamp,
+    ) -> Result<Option<StoredOutcome>> {
+        let row = outcomes::find(snapshot, self.request, self.digest(), now)?;
+        row.map(StoredOutcome::from_bytes).transpose()
+    }
+
+    /// Fails if the request is so old that its outcome may have been deleted.
+    pub(super) fn check_age(&self, now: Timestamp) -> Result<()> {
+        if outcomes::within_window(self.request, now) {
+            return Ok(());
+        }
+        if let RequestId::Queued { .. } = self.request {
+            return Err(Error::outcome_unknown(format!(
+                "the call was queued more than {} ago, and the core no longer knows whether it has \
+                 run it; if it has not, `outbox retry` will",
+                format_duration(CallOrigin::WINDOW)
+            )));
+        }
+        Err(Error::outcome_unknown(format!(
+            "the request's id was made more than {} from now, so an earlier attempt would have \
+             been forgotten; it was not run again",
+            format_duration(limits::GENERATED_ID_WINDOW)
+        )))
+    }
+}
