@@ -66,7 +66,7 @@ pub mod machines {
     pub use crate::group::requests::calls::PendingCall;
     pub use crate::group::requests::deliveries::{Admitted, Refusal, admit_call, decide_write};
     pub use crate::group::sequencer::{
-        Job, Log, POLICY, ProposalPipeline, Proposed, Rows, SYSTEM, Sequencer,
+        Job, Log, OpenBatch, POLICY, ProposalPipeline, Proposed, Rows, SYSTEM, Sequencer,
     };
 }
 

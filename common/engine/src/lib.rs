@@ -13,6 +13,7 @@
 //! `wasm32-unknown-unknown`.
 
 pub mod delayed;
+mod effects;
 #[cfg(feature = "plugins")]
 mod function;
 mod gc;

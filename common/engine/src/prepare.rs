@@ -75,13 +75,23 @@ pub fn assign_stamps<S: Snapshot>(
     write: &Write,
     clock: &mut Timestamp,
 ) -> Result<Vec<Timestamp>> {
+    stamps_above(reader.catalog, write, clock, |ns, op| latest_overwritten(reader, ns, op))
+}
+
+/// As [`assign_stamps`], with `overwritten` in place of [`latest_overwritten`].
+pub(crate) fn stamps_above(
+    catalog: &Catalog,
+    write: &Write,
+    clock: &mut Timestamp,
+    mut overwritten: impl FnMut(&Namespace, &Op) -> Result<Option<Timestamp>>,
+) -> Result<Vec<Timestamp>> {
     let mut stamps = Vec::with_capacity(write.ops.len());
     // The latest future timestamp that this write has given each record.
     let mut ahead = HashMap::new();
     for op in &write.ops {
         *clock = clock.next();
         let record = (op.ns(), op.id());
-        let known = reader.catalog.find_namespace(op.ns());
+        let known = catalog.find_namespace(op.ns());
         let ns = known.filter(|ns| ns.mode == Mode::Timestamp);
         let stamp = match (ns, op.timestamp()) {
             // An edge may retry a write to a namespace that has left its catalog.
@@ -89,9 +99,8 @@ pub fn assign_stamps<S: Snapshot>(
             (None, _) => *clock,
             (Some(_), Some(own)) => own,
             (Some(ns), None) => {
-                let overwritten =
-                    latest_overwritten(reader, ns, op)?.max(ahead.get(&record).copied());
-                overwritten.map_or(*clock, |latest| latest.next().max(*clock))
+                let latest = overwritten(ns, op)?.max(ahead.get(&record).copied());
+                latest.map_or(*clock, |latest| latest.next().max(*clock))
             }
         };
         // A timestamp that is too far ahead will be refused, so later operations need not exceed
@@ -110,7 +119,7 @@ pub fn assign_stamps<S: Snapshot>(
 }
 
 /// The latest timestamp on what `op` overwrites. A default stamp must exceed it.
-fn latest_overwritten<S: Snapshot>(
+pub(crate) fn latest_overwritten<S: Snapshot>(
     reader: &Reader<S>,
     ns: &Namespace,
     op: &Op,

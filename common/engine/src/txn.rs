@@ -1,6 +1,6 @@
 //! A transaction: the effects of one commit, collected over a snapshot.
 //!
-//! Every change goes through [`Txn::push`], which also applies it to an overlay, so the transaction
+//! Every change goes through [`Txn::push`]. The effects overlay the snapshot, so the transaction
 //! reads its own writes. Every change to an item goes through [`Txn::set_cell`], which keeps the
 //! item's index entries, GC task and chunks consistent with it in the same commit.
 
@@ -10,19 +10,19 @@ use bytes::Bytes;
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::{Cell, Content};
-use foreshore_model::{Position, Priority, Result, Timestamp, Value, Version, limits};
+use foreshore_model::{Namespace, Position, Priority, Result, Timestamp, Value, Version, limits};
 use foreshore_state::keys::{self, Scoped};
-use foreshore_state::{Catalog, Entry, Fragment, Layered, Overlay, Reader, Snapshot, fields};
+use foreshore_state::{Catalog, Entry, Fragment, Layered, Reader, Snapshot, fields};
 
+use crate::effects::Effects;
 use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
 use crate::idempotency::{Numbered, OutcomeStore};
 
 /// Collects effects over a snapshot, and reads as if they had been applied. Drop it to roll back.
 #[derive(Debug)]
 pub struct Txn<S> {
-    pub(crate) rows: Layered<Overlay, S>,
+    pub(crate) rows: Layered<Effects, S>,
     catalog: Arc<Catalog>,
-    effects: Vec<Effect>,
     /// Whether it has effects or an outcome. An outcome in a session is not an effect of its own.
     pub(crate) is_commit: bool,
     pub(crate) outcomes: OutcomeStore,
@@ -59,11 +59,10 @@ impl<S: Snapshot> Txn<S> {
         position: Position,
         time: Timestamp,
     ) -> Self {
-        let rows = Layered { layer: Overlay::new(), base: snapshot };
+        let rows = Layered { layer: Effects::default(), base: snapshot };
         Self {
             rows,
             catalog,
-            effects: Vec::new(),
             is_commit: false,
             outcomes: OutcomeStore::default(),
             numbered: None,
@@ -84,7 +83,8 @@ impl<S: Snapshot> Txn<S> {
 
     /// The commit, unless nothing was changed, and the catalog after it.
     pub fn finish(self, author: &str, priority: Priority) -> Option<(Commit, Arc<Catalog>)> {
-        let Self { effects, is_commit, position, time, catalog, .. } = self;
+        let Self { rows, is_commit, position, time, catalog, .. } = self;
+        let effects = rows.layer.into_list();
         let commit = |effects| Commit { position, time, author: author.into(), priority, effects };
         is_commit.then(|| (commit(effects), catalog))
     }
@@ -135,18 +135,15 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub(crate) fn effect_count(&self) -> usize {
-        self.effects.len()
+        self.rows.layer.count()
     }
 
     pub(crate) fn push(&mut self, effect: Effect) -> Result<()> {
-        if let Some((key, row)) = effect.write() {
-            if Catalog::concerns(key) {
-                Arc::make_mut(&mut self.catalog).observe(key, row.as_ref())?;
-            }
-            self.rows.layer.insert(key.clone(), row.clone());
+        if let Some((key, row)) = effect.write().filter(|(key, _)| Catalog::concerns(key)) {
+            Arc::make_mut(&mut self.catalog).observe(key, row.as_ref())?;
         }
         self.bytes += EFFECT_FRAMING + effect.weight();
-        self.effects.push(effect);
+        self.rows.layer.push(effect);
         self.is_commit = true;
         Ok(())
     }
@@ -175,7 +172,21 @@ impl<S: Snapshot> Txn<S> {
         new: Option<&Cell>,
         audience: Audience,
     ) -> Result<()> {
-        self.reindex(key, old, new)?;
+        let catalog = self.catalog.clone();
+        self.set_cell_in(catalog.namespace_of(&Scoped::parse(key)?), key, (old, new), audience)
+    }
+
+    /// As [`Txn::set_cell`], for a caller that knows the namespace. It is none if it was dropped.
+    pub(crate) fn set_cell_in(
+        &mut self,
+        ns: Option<&Namespace>,
+        key: &Bytes,
+        (old, new): (Option<&Cell>, Option<&Cell>),
+        audience: Audience,
+    ) -> Result<()> {
+        if let Some(ns) = ns {
+            self.reindex(ns, key, (old, new))?;
+        }
         if let Some(old) = old {
             if let Some(index) = gc::task_key(key, old)? {
                 self.set_row(index, None)?;
@@ -226,9 +237,12 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Updates the index entries of the item at `key` as its cell changes from `old` to `new`.
-    fn reindex(&mut self, key: &Bytes, old: Option<&Cell>, new: Option<&Cell>) -> Result<()> {
-        let catalog = self.catalog().clone();
-        let Some(ns) = catalog.namespace_of(&Scoped::parse(key)?) else { return Ok(()) };
+    fn reindex(
+        &mut self,
+        ns: &Namespace,
+        key: &Bytes,
+        (old, new): (Option<&Cell>, Option<&Cell>),
+    ) -> Result<()> {
         for index in &ns.field_indexes {
             let entries =
                 |cell: Option<&Cell>| cell.map(|it| fields::entries_in(ns, index, key, it));

@@ -21,7 +21,7 @@ use foreshore_model::{
 use foreshore_state::{Fragment, Snapshot, Table, keys};
 
 use crate::gc::GcTask;
-use crate::prepare::{assign_stamps, cell_for, check_op, check_stamp, refusal};
+use crate::prepare::{cell_for, check_op, check_stamp, latest_overwritten, refusal, stamps_above};
 use crate::txn::Audience;
 use crate::{IdempotencyKey, StoredOutcome, Txn};
 
@@ -57,14 +57,20 @@ impl<S: Snapshot> Txn<S> {
     /// Evaluates the operations of a write, in order.
     pub fn apply(&mut self, grant: &Grant, write: &Write) -> Result<Vec<Outcome>> {
         let queued = !write.stamps.is_empty();
-        let mut clock = self.now();
+        let (catalog, mut clock) = (self.catalog().clone(), self.now());
+        // What a lone operation overwrites is read once, for both its stamp and its merge.
+        let mut known = None;
         let stamps = if queued {
             write.stamps.clone()
         } else {
-            assign_stamps(&self.reader(), write, &mut clock)?
+            stamps_above(&catalog, write, &mut clock, |ns, op| match &write.ops[..] {
+                [Op::Put(_) | Op::Delete(_)] => {
+                    Ok(known.insert(self.read_target(ns, op)?).latest())
+                }
+                _ => latest_overwritten(&self.reader(), ns, op),
+            })?
         };
         self.advance_to(clock);
-        let catalog = self.catalog().clone();
         let evaluate = |(index, (op, stamp)): (usize, (&Op, Timestamp))| {
             let outcome = check_op(&catalog, grant, op).and_then(|ns| match ns.mode {
                 Mode::Serial if queued => Err(Error::invalid(format!(
@@ -73,7 +79,8 @@ impl<S: Snapshot> Txn<S> {
                 ))),
                 Mode::Serial => self.apply_serial(ns, op, stamp),
                 Mode::Timestamp => {
-                    self.merge(ns, op, stamp, op.timestamp().or(queued.then_some(stamp)))
+                    let chosen = op.timestamp().or(queued.then_some(stamp));
+                    self.merge(ns, op, (stamp, chosen), known.take())
                 }
             });
             limits::COMMIT.check(self.bytes)?;
@@ -86,7 +93,8 @@ impl<S: Snapshot> Txn<S> {
         if let Op::DeleteRange(delete) = op {
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
-        let target = self.find_target(ns, op)?;
+        let target = self.read_target(ns, op)?;
+        self.check_value_is_there(op, &target)?;
         if let Some(condition) = op.condition() {
             let visible = |old: &&Cell| self.reader().is_visible(old, target.tombstone);
             check_condition(op, condition, target.old.as_ref().filter(visible))?;
@@ -101,19 +109,20 @@ impl<S: Snapshot> Txn<S> {
     }
 
     /// Applies an operation by the merge rule. `chosen` is the timestamp, if the core did not
-    /// assign it.
+    /// assign it. `known` is the target, if it has been read.
     fn merge(
         &mut self,
         ns: &Namespace,
         op: &Op,
-        stamp: Timestamp,
-        chosen: Option<Timestamp>,
+        (stamp, chosen): (Timestamp, Option<Timestamp>),
+        known: Option<Target>,
     ) -> Result<Outcome> {
         if let Op::DeleteRange(delete) = op {
             check_stamp(ns, chosen, self.now())?;
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
-        let target = self.find_target(ns, op)?;
+        let target = known.map_or_else(|| self.read_target(ns, op), Ok)?;
+        self.check_value_is_there(op, &target)?;
         let mut new = cell_for(ns, op, stamp, self.version());
         let order = target.old.as_ref().map(|old| self.reader().rank(&target.key, &new, old));
         let order = order.transpose()?.unwrap_or(Ordering::Greater);
@@ -125,8 +134,7 @@ impl<S: Snapshot> Txn<S> {
         }
         check_stamp(ns, chosen, self.now())?;
         if order.is_lt() || hidden {
-            let winner = target.old.map(|old| old.timestamp).max(target.tombstone);
-            return Ok(Outcome::Superseded(winner.unwrap_or(stamp)));
+            return Ok(Outcome::Superseded(target.latest().unwrap_or(stamp)));
         }
         if new.expires_at <= self.now() {
             new.content = None;
@@ -138,12 +146,14 @@ impl<S: Snapshot> Txn<S> {
         Ok(Outcome::Applied(stamp))
     }
 
-    fn find_target(&self, ns: &Namespace, op: &Op) -> Result<Target> {
+    fn read_target(&self, ns: &Namespace, op: &Op) -> Result<Target> {
         let (reader, key) = (self.reader(), keys::item(ns, op.id(), op.key()));
-        if let Op::Put(Put { value: Value::Large(large), .. }) = op {
-            self.check_upload_finished(&key, large)?;
-        }
         Ok(Target { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
+    }
+
+    fn check_value_is_there(&self, op: &Op, target: &Target) -> Result<()> {
+        let Op::Put(Put { value: Value::Large(large), .. }) = op else { return Ok(()) };
+        self.check_upload_finished(&target.key, large)
     }
 
     fn replace(
@@ -164,7 +174,7 @@ impl<S: Snapshot> Txn<S> {
             _ => Audience::Watchers,
         };
         self.mark_written(ns, id, new.is_none_or(|new| new.content.is_none()))?;
-        self.set_cell(&target.key, target.old.as_ref(), new, audience)
+        self.set_cell_in(Some(ns), &target.key, (target.old.as_ref(), new), audience)
     }
 
     /// Stores the record's latest future stamp until the clock has passed it. A range delete with a
@@ -233,6 +243,13 @@ struct Target {
     key: Bytes,
     old: Option<Cell>,
     tombstone: Option<Timestamp>,
+}
+
+impl Target {
+    /// The latest timestamp on the item, or on a range delete over it.
+    fn latest(&self) -> Option<Timestamp> {
+        self.old.as_ref().map(|old| old.timestamp).max(self.tombstone)
+    }
 }
 
 fn check_condition(op: &Op, condition: Condition, visible: Option<&Cell>) -> Result<()> {

@@ -16,7 +16,7 @@ use super::disk_budget::stores_data;
 use super::functions::Functions;
 use super::raft::Consensus;
 use super::rocks::RocksSnapshot;
-use super::sequencer::{JobQueue, Sequencer};
+use super::sequencer::{Cost, JobQueue, Sequencer};
 use crate::clock::Clock;
 
 /// How long the core's own work may wait for the sequencer.
@@ -32,7 +32,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    /// Starts the sequencer's thread. `member` is this core.
+    /// Starts the sequencer's task. `member` is this core.
     pub fn start(
         dir: &Path,
         consensus: Consensus,
@@ -41,7 +41,7 @@ impl Group {
     ) -> Result<Self> {
         Ok(Self {
             functions: Functions::new(dir)?,
-            jobs: JobQueue::start(consensus.clone(), clock.clone())?,
+            jobs: JobQueue::start(consensus.clone(), clock.clone()),
             views: consensus.views(),
             consensus,
             clock,
@@ -82,14 +82,24 @@ impl Group {
         matches!(timeout_at(deadline, reached).await, Ok(Ok(_)))
     }
 
-    /// Runs `work` on the sequencer, and answers once it has committed. See [`JobQueue::run`].
+    /// Runs `work` on the sequencer, and answers once it has committed. See [`JobQueue::submit`].
     pub fn submit<T: Send + 'static>(
         &self,
         lane: Lane,
         deadline: Instant,
         work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> {
-        self.jobs.run(lane, deadline, work)
+        self.submit_costing((lane, Cost::Blocking), deadline, work)
+    }
+
+    /// As [`Self::submit`], for work that may be brief enough to need no blocking thread.
+    pub fn submit_costing<T: Send + 'static>(
+        &self,
+        class: (Lane, Cost),
+        deadline: Instant,
+        work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> {
+        self.jobs.submit(class, deadline, work)
     }
 
     pub fn plugins(&self) -> &Arc<Plugins> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
+use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_net::{Client, Sent};
 use foreshore_protocol::{self as protocol, Context, Reply, Request};
 use tokio::sync::Semaphore;
@@ -38,7 +38,11 @@ pub(crate) struct Retry {
 
 impl Retry {
     pub fn within(timeout: Duration) -> Self {
-        Self { deadline: Instant::now() + timeout, backoff: BACKOFF.build() }
+        Self::until(Instant::now() + timeout)
+    }
+
+    fn until(deadline: Instant) -> Self {
+        Self { deadline, backoff: BACKOFF.build() }
     }
 
     pub fn time_left(&self) -> Duration {
@@ -83,25 +87,41 @@ impl Remote {
         context: &mut Context,
         timeout: Duration,
     ) -> Result<Reply> {
-        let (mut retry, mut in_doubt) = (Retry::within(timeout), None);
+        let deadline = Instant::now() + timeout;
+        match self.attempt(request, context, deadline).await {
+            // Boxed, or every request would carry room for it.
+            Err(error) if error.is_transient() => {
+                Box::pin(self.retry(error, request, context, deadline)).await
+            }
+            reply => reply,
+        }
+    }
+
+    /// Goes on after a first attempt that failed with `error`.
+    async fn retry(
+        &self,
+        mut error: Error,
+        request: &Request,
+        context: &mut Context,
+        deadline: Instant,
+    ) -> Result<Reply> {
+        let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
         loop {
-            let error = match self.attempt(request, context, retry.deadline).await {
-                Ok(reply) => return Ok(reply),
-                Err(error) => error,
-            };
             if error.kind() == ErrorKind::OutcomeUnknown {
                 in_doubt = Some(error.clone());
                 // Only the core has the outcome. An edge might run the call anew, as one that reads.
                 (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
             }
-            if error.is_transient()
+            let is_worth_repeating = error.is_transient()
                 && (in_doubt.is_none() || request.rules().retry != protocol::Retry::Never)
-                && (in_doubt.is_some() || self.may_recover())
-                && retry.again().await
-            {
-                continue;
+                && (in_doubt.is_some() || self.may_recover());
+            if !is_worth_repeating || !retry.again().await {
+                return Err(error.after(in_doubt));
             }
-            return Err(error.after(in_doubt));
+            error = match self.attempt(request, context, deadline).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
         }
     }
 
@@ -120,7 +140,7 @@ impl Remote {
         if !matches!(request, Request::Get(_) | Request::Query(_)) {
             return sent.reply().await;
         }
-        if let Some(reply) = sent.reply_by(Instant::now() + HEDGE_AFTER).await {
+        if let Some(reply) = sent.reply_by(sent.at() + HEDGE_AFTER).await {
             return reply;
         }
         Box::pin(self.hedge(sent, request, context, deadline)).await

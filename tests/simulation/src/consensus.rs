@@ -18,6 +18,7 @@ use foreshore_server::LogRangeCache;
 use foreshore_state::{BatchRecord, CommitLog, Replica, Retention, View};
 use foreshore_storage::log::{self, Address, MemoryDir};
 use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::dice::Dice;
@@ -306,6 +307,7 @@ impl SimulatedCore {
 
 impl Log for SimulatedCore {
     type Snapshot = Rows;
+    type LeaderCheck = LocalBoxFuture<'static, Result<()>>;
 
     fn view(&self) -> Arc<View<Rows>> {
         self.process(|process| process.views.borrow().clone())
@@ -326,7 +328,14 @@ impl Log for SimulatedCore {
         Ok(verdict.map(move |verdict| verdict.unwrap_or_else(unknown)).boxed())
     }
 
-    async fn confirm_leader(&self) -> Result<()> {
+    fn check_leader(&self) -> Self::LeaderCheck {
+        let core = self.clone();
+        async move { core.confirm_leader().await }.boxed_local()
+    }
+}
+
+impl SimulatedCore {
+    pub async fn confirm_leader(&self) -> Result<()> {
         let Self { world, voter } = self;
         let mut read_index = None;
         for _ in 0..40 {

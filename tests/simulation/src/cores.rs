@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    self, Admitted, Job, Log, PendingCall, ProposalPipeline, SYSTEM, Sequencer, administer,
-    admit_call, decide_write, not_leading,
+    self, Admitted, Job, Log, OpenBatch, PendingCall, ProposalPipeline, SYSTEM, Sequencer,
+    administer, admit_call, decide_write, not_leading,
 };
 use foreshore_edge::machines::Decision;
 use foreshore_engine::Txn;
@@ -18,7 +18,7 @@ use foreshore_model::{
 use foreshore_protocol::{Delivery, Work};
 use foreshore_server::Caller;
 use foreshore_state::Catalog;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::oracle::Ticket;
@@ -81,29 +81,31 @@ impl SimulatedCore {
             }
             let pipeline =
                 ProposalPipeline::begin(self.clone(), world.new_epoch(), world.core_clock(*voter));
-            let mut pipeline = pipeline.unwrap();
-            let Err(end) = self.lead(&mut pipeline, &mut jobs).await else { return };
-            pipeline.abandon(&end).await;
+            let (mut pipeline, mut open) = pipeline.unwrap();
+            let Err(end) = self.lead(&mut pipeline, &mut open, &mut jobs).await else { return };
+            pipeline.abandon(open, &end).await;
         }
     }
 
     async fn lead(
         &self,
         pipeline: &mut ProposalPipeline<Self>,
+        open: &mut OpenBatch<Rows>,
         jobs: &mut mpsc::UnboundedReceiver<Job<Rows>>,
     ) -> Result<()> {
         let Self { world, voter } = self;
         loop {
-            let has_room = pipeline.has_room();
+            let is_full = world.dice.chance(0.5);
+            let has_room = pipeline.has_room() || is_full && pipeline.has_room_for_full_batch();
             tokio::select! {
                 biased;
-                committed = pipeline.next_commit() => committed?,
+                committed = pipeline.next_commit() => open.sequencer.advance(committed?),
                 job = jobs.recv(), if has_room => {
                     let Some(first) = job else { return Ok(()) };
-                    pipeline.sequencer.set_wall_clock(world.core_clock(*voter));
+                    open.sequencer.set_wall_clock(world.core_clock(*voter));
                     let waiting = std::iter::from_fn(|| jobs.try_recv().ok());
-                    std::iter::once(first).chain(waiting).for_each(|job| pipeline.run(job));
-                    pipeline.propose().await?;
+                    std::iter::once(first).chain(waiting).for_each(|job| open.run(job));
+                    pipeline.propose(open).await?;
                 }
                 () = world.pause(20..500) => if !world.believes_it_leads(*voter) {
                     return Err(not_leading());
@@ -117,13 +119,9 @@ impl SimulatedCore {
         &self,
         work: impl FnOnce(&mut Sequencer<Rows>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (answer, answered) = oneshot::channel();
-        let job: Job<Rows> = Box::new(move |sequencer| {
-            let outcome = work(sequencer);
-            Some(Box::new(move |committed| drop(answer.send(committed.and(outcome)))))
-        });
+        let (job, answer) = Job::new(work);
         self.process(|process| process.inbox.send(job).ok());
-        answered.await.unwrap_or_else(|_| Err(not_leading()))
+        answer.await
     }
 
     pub async fn head(&self, within: Option<Position>) -> Result<Position> {

@@ -8,7 +8,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_core::machines::Log;
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{WriterHandle, WriterLoop};
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};

@@ -1,6 +1,6 @@
 //! Calls of functions, under optimistic concurrency control.
 //!
-//! A call runs on a view, off the sequencer's thread, and records what it read. The sequencer commits
+//! A call runs on a view, outside the sequencer, and records what it read. The sequencer commits
 //! its writes only if no later commit touched those reads, and otherwise the call runs again. That
 //! validation alone makes calls serializable.
 

@@ -2,11 +2,23 @@
 
 use bytes::Bytes;
 use foreshore_engine::check_upload;
-use foreshore_model::{LargeValue, Position, Priority, Receipt, Result, Timestamp, Write};
+use foreshore_model::{LargeValue, Op, Position, Priority, Receipt, Result, Timestamp, Write};
 use foreshore_protocol::ChunkId;
 use foreshore_server::{RequestContext, blocking};
 
 use crate::group::Group;
+use crate::group::sequencer::Cost;
+
+/// A larger write, or one with a range delete, is evaluated on a blocking thread.
+const BRIEF_OPS: usize = 8;
+const BRIEF_BYTES: usize = 64 << 10;
+
+fn cost_of(write: &Write) -> Cost {
+    let is_brief = write.ops.len() <= BRIEF_OPS
+        && write.weight() <= BRIEF_BYTES
+        && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
+    if is_brief { Cost::Brief } else { Cost::Blocking }
+}
 
 impl Group {
     pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
@@ -14,7 +26,8 @@ impl Group {
         self.check_disk_space_for(&write)?;
         let (own, caller) = (self.member().clone(), cx.caller);
         let attempt = (cx.context.heard, cx.context.repeat);
-        let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
+        let class = (cx.lane, cost_of(&write));
+        let evaluated = self.submit_costing(class, cx.deadline, move |sequencer| {
             sequencer.check_disk_space_for(&write)?;
             let author = caller.current_member(&own, sequencer.reader().catalog)?;
             sequencer.write(&author, &write, attempt)

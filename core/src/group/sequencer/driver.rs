@@ -2,30 +2,43 @@
 //!
 //! A batch is whatever is waiting when there is room for one. So an idle core adds no delay, and a
 //! busy one shares each sync among more requests the busier it is.
+//!
+//! The driver is a task among those that serve the network. When a request finds it idle, it runs
+//! next on that request's thread, and no other thread is woken. Only brief jobs are evaluated there,
+//! and only for a short time. The rest of the batch is evaluated on a blocking thread.
 
+use std::convert::Infallible;
+use std::future::ready;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::Result;
 use foreshore_model::commit::Batch;
-use foreshore_server::stopping;
+use foreshore_model::{Error, Result};
+use foreshore_server::Lane;
 use foreshore_state::View;
 use futures::FutureExt;
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::TaskTracker;
 
 use super::evaluate::new_epoch;
-use super::pipeline::{self, CommitFuture, Log, ProposalPipeline, Proposed};
+use super::lanes::{Cost, Lanes, WouldBlock};
+use super::pipeline::{Log, OpenBatch, ProposalPipeline, Proposed};
 use crate::clock::Clock;
 use crate::group::raft::{Consensus, not_leading};
 use crate::group::rocks::RocksSnapshot;
 
 const BATCH_BYTES: usize = 1 << 20;
-/// Few, so that one client's requests are spread over the stages, and keep every thread at work.
-/// Batches that reach the log together share a sync.
-const BATCH_JOBS: usize = 64;
-/// Background work is let in only while a batch is under this size.
-const BACKGROUND_BYTES: usize = 256 << 10;
+/// The requests under way are spread over this many batches. If one batch took them all, the
+/// processors would stand idle during its sync, and the disk while its clients were answered.
+const BATCHES_UNDER_WAY: usize = 3;
+/// Fewer requests than this are not worth splitting, since each batch has a cost of its own.
+const SMALLEST_SPLIT: usize = 64;
+/// How long a thread that serves the network may evaluate one batch.
+const BRIEF_TIME: Duration = Duration::from_millis(1);
+/// Background work is let in only while a batch is under this fraction of its size.
+const BACKGROUND_FRACTION: usize = 4;
 /// While there is foreground work, background work rests this many times as long as it ran.
 const BACKGROUND_REST: u32 = 8;
 /// Foreground work this recent is likely to go on.
@@ -33,11 +46,9 @@ const FOREGROUND_LINGER: Duration = Duration::from_millis(100);
 /// Between attempts to begin an epoch, for a leader that no majority confirms.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-pub(super) type Job = pipeline::Job<RocksSnapshot>;
-type Lanes = [UnboundedReceiver<Job>; 3];
-
 impl Log for Consensus {
     type Snapshot = RocksSnapshot;
+    type LeaderCheck = Proposed;
 
     fn view(&self) -> Arc<View<RocksSnapshot>> {
         Consensus::view(self)
@@ -47,121 +58,211 @@ impl Log for Consensus {
         Consensus::propose(self, batch).await.map(FutureExt::boxed)
     }
 
-    fn detach(&self, work: Proposed) -> CommitFuture {
-        tokio::spawn(work).map(|done| done.unwrap_or_else(|_| Err(stopping()))).boxed_local()
-    }
-
-    async fn confirm_leader(&self) -> Result<()> {
-        Consensus::confirm_leader(self).await
+    fn check_leader(&self) -> Proposed {
+        let consensus = self.clone();
+        async move { consensus.confirm_leader().await }.boxed()
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Driver {
     consensus: Consensus,
     clock: Arc<Clock>,
-    pipeline: ProposalPipeline<Consensus>,
+    lanes: Arc<Lanes<RocksSnapshot>>,
+    tasks: TaskTracker,
+}
+
+/// Takes jobs from the lanes into the open batch. It moves to whichever thread evaluates them.
+struct Batcher {
+    driver: Driver,
+    open: OpenBatch<RocksSnapshot>,
+    /// For the open batch.
+    most_jobs: usize,
     foreground_until: Instant,
     background_from: Instant,
 }
 
 impl Driver {
-    /// Evaluates jobs whenever this core leads, and drops them when it does not. Ends when the
-    /// queues close.
-    pub async fn run(consensus: Consensus, clock: Arc<Clock>, mut lanes: Lanes) -> Result<()> {
-        let (mut memberships, own) = (consensus.memberships(), Some(consensus.id()));
+    pub fn new(
+        consensus: Consensus,
+        clock: Arc<Clock>,
+        lanes: Arc<Lanes<RocksSnapshot>>,
+        tasks: TaskTracker,
+    ) -> Self {
+        Self { consensus, clock, lanes, tasks }
+    }
+
+    /// Evaluates jobs whenever this core leads, and refuses them when it does not.
+    pub async fn run(self) -> Result<Infallible> {
+        let (mut memberships, own) = (self.consensus.memberships(), Some(self.consensus.id()));
         loop {
-            if consensus.confirm_leader().await.is_err() {
-                let leads_again = async {
-                    sleep(RETRY_PAUSE).await;
-                    memberships.wait_for(|membership| membership.leader == own).await.is_ok()
-                };
-                tokio::select! {
-                    true = leads_again => {}
-                    () = refuse_all(&mut lanes) => return Ok(()),
-                }
+            if self.consensus.confirm_leader().await.is_ok() {
+                self.lead().await?;
                 continue;
             }
-            let mut driver = Self {
-                consensus: consensus.clone(),
-                pipeline: ProposalPipeline::begin(consensus.clone(), new_epoch(), clock.now())?,
-                clock: clock.clone(),
-                foreground_until: Instant::now(),
-                background_from: Instant::now(),
+            let leads_again = async {
+                sleep(RETRY_PAUSE).await;
+                memberships.wait_for(|membership| membership.leader == own).await.is_ok()
             };
-            let Err(error) = driver.lead(&mut lanes).await else { return Ok(()) };
-            tracing::debug!("an epoch has ended: {error}");
-            driver.pipeline.abandon(&error).await;
+            let refuse_all = async {
+                loop {
+                    self.lanes.refuse_all();
+                    self.lanes.job_arrived().await;
+                }
+            };
+            tokio::select! {
+                true = leads_again => {}
+                () = refuse_all => {}
+            }
         }
     }
 
-    async fn lead(&mut self, [light, heavy, background]: &mut Lanes) -> Result<()> {
-        let (mut memberships, own) = (self.consensus.memberships(), Some(self.consensus.id()));
-        memberships.mark_changed();
-        loop {
-            let is_full = light.len() + heavy.len() >= BATCH_JOBS;
-            let has_room =
-                self.pipeline.has_room() || is_full && self.pipeline.has_room_for_full_batch();
-            let is_resting = Instant::now() < self.background_from;
-            let (first, is_background) = tokio::select! {
+    /// Runs one epoch to its end. Fails only if the sequencer cannot go on.
+    async fn lead(&self) -> Result<()> {
+        let (mut pipeline, open) =
+            ProposalPipeline::begin(self.consensus.clone(), new_epoch(), self.clock.now())?;
+        let now = Instant::now();
+        let mut batcher = Box::new(Batcher {
+            driver: self.clone(),
+            open,
+            most_jobs: 0,
+            foreground_until: now,
+            background_from: now,
+        });
+        let (mut deposed, mut views) = (pin!(self.deposed()), self.consensus.views());
+        let end = loop {
+            let (foreground, background) = self.lanes.counts();
+            batcher.most_jobs =
+                SMALLEST_SPLIT.max((foreground + pipeline.jobs()) / BATCHES_UNDER_WAY);
+            let has_room = pipeline.has_room()
+                || foreground >= batcher.most_jobs && pipeline.has_room_for_full_batch();
+            let background_from = batcher.background_from;
+            let is_resting = background > 0 && Instant::now() < background_from;
+            let has_background = background > 0 && !is_resting;
+            let is_idle = pipeline.jobs() == 0;
+            tokio::select! {
                 biased;
-                committed = self.pipeline.next_commit() => {
-                    committed?;
+                committed = pipeline.next_commit() => match committed {
+                    Ok(view) => {
+                        batcher.open.sequencer.advance(view);
+                        continue;
+                    }
+                    Err(end) => break end,
+                },
+                () = &mut deposed => break not_leading(),
+                () = ready(()), if has_room && (foreground > 0 || has_background) => {}
+                () = self.lanes.job_arrived() => continue,
+                () = async { sleep_until(background_from).await }, if is_resting => continue,
+                Ok(()) = views.changed(), if is_idle => {
+                    batcher.open.sequencer.refresh(views.borrow_and_update().clone());
                     continue;
                 }
-                Ok(()) = memberships.changed() => match self.consensus.membership().leader == own {
-                    true => continue,
-                    false => return Err(not_leading()),
-                },
-                job = light.recv(), if has_room => (job, false),
-                job = heavy.recv(), if has_room => (job, false),
-                job = background.recv(), if has_room && !is_resting => (job, true),
-                () = sleep_until(self.background_from), if is_resting => continue,
-            };
-            let Some(first) = first else { return Ok(()) };
-            let (foreground_first, background_first) =
-                if is_background { (None, Some(first)) } else { (Some(first), None) };
-            // Half a batch at most, so that many light clients cannot shut out a heavy one.
-            let mut ran = self.evaluate(foreground_first, light, 2);
-            ran |= self.evaluate(None, heavy, 1);
-            let started = Instant::now();
-            if ran {
-                self.foreground_until = started + FOREGROUND_LINGER;
             }
-            if started >= self.background_from {
-                let first = background_first.or_else(|| background.try_recv().ok());
-                if self.evaluate(first, background, BATCH_BYTES / BACKGROUND_BYTES)
-                    && started < self.foreground_until
-                {
-                    self.background_from = Instant::now() + started.elapsed() * BACKGROUND_REST;
+            if batcher.fill_foreground(Cost::Brief).is_err() || has_background {
+                let answered;
+                (batcher, answered) = self.fill_blocking(batcher, &mut pipeline).await?;
+                if let Err(end) = answered {
+                    break end;
                 }
             }
-            self.pipeline.propose().await?;
+            if let Err(end) = pipeline.propose(&mut batcher.open).await {
+                break end;
+            }
+            if self.lanes.counts() != (0, 0) {
+                // Raft's task is next in line on this thread, and must not wait for another batch.
+                yield_now().await;
+            }
+        };
+        tracing::debug!("an epoch has ended: {end}");
+        pipeline.abandon(batcher.open, &end).await;
+        Ok(())
+    }
+
+    async fn deposed(&self) {
+        let (mut memberships, own) = (self.consensus.memberships(), Some(self.consensus.id()));
+        while self.consensus.membership().leader == own {
+            if memberships.changed().await.is_err() {
+                return std::future::pending().await;
+            }
         }
     }
 
-    /// Runs `first`, then more of `lane` until the batch is `1/fraction` full. False if none ran.
-    fn evaluate(
-        &mut self,
-        mut first: Option<Job>,
-        lane: &mut UnboundedReceiver<Job>,
-        fraction: usize,
-    ) -> bool {
-        let before = self.pipeline.open_jobs();
-        self.pipeline.sequencer.set_wall_clock(self.clock.now());
-        self.pipeline.sequencer.set_disk_space(self.consensus.disk_budget().check());
-        loop {
-            let has_room = self.pipeline.sequencer.open_bytes() < BATCH_BYTES / fraction
-                && self.pipeline.open_jobs() < BATCH_JOBS / fraction;
-            let Some(job) = first.take().or_else(|| has_room.then(|| lane.try_recv().ok())?) else {
-                return self.pipeline.open_jobs() > before;
-            };
-            self.pipeline.run(job);
-        }
+    /// Fills the batch on a blocking thread, and meanwhile answers the batches that commit. The inner
+    /// error ends the epoch.
+    async fn fill_blocking(
+        &self,
+        mut batcher: Box<Batcher>,
+        pipeline: &mut ProposalPipeline<Consensus>,
+    ) -> Result<(Box<Batcher>, Result<()>)> {
+        let mut filling = self.tasks.spawn_blocking(move || {
+            _ = batcher.fill_foreground(Cost::Blocking);
+            batcher.fill_background();
+            batcher
+        });
+        let mut newest = Ok(None);
+        let filled = loop {
+            tokio::select! {
+                biased;
+                committed = pipeline.next_commit(), if newest.is_ok() => newest = committed.map(Some),
+                filled = &mut filling => break filled,
+            }
+        };
+        let mut batcher = filled.map_err(|cause| Error::internal(cause.to_string()))?;
+        let answered =
+            newest.map(|view| view.into_iter().for_each(|it| batcher.open.sequencer.advance(it)));
+        Ok((batcher, answered))
     }
 }
 
-/// Ends when the queues close.
-async fn refuse_all([light, heavy, background]: &mut Lanes) {
-    let refuse = async |lane: &mut UnboundedReceiver<Job>| while lane.recv().await.is_some() {};
-    tokio::join!(refuse(light), refuse(heavy), refuse(background));
+impl Batcher {
+    /// If it would block, it can be called again with more to afford, and goes on where it stopped.
+    fn fill_foreground(&mut self, afford: Cost) -> Result<(), WouldBlock> {
+        let started = self.read_clocks();
+        // Light clients get only half a batch at first, so that many cannot shut out a heavy one.
+        let lanes = [(Lane::Light, 2), (Lane::Heavy, 1), (Lane::Light, 1)];
+        let filled = lanes.into_iter().try_for_each(|it| self.fill(it, afford, started));
+        if self.open.jobs() > 0 {
+            self.foreground_until = started + FOREGROUND_LINGER;
+        }
+        filled
+    }
+
+    fn fill_background(&mut self) {
+        let (started, lanes) = (self.read_clocks(), &self.driver.lanes);
+        // One job is let in however full the batch is, or a flood would starve the sweeper.
+        let first = (started >= self.background_from)
+            .then(|| lanes.pop(Lane::Background, Cost::Blocking).ok()?);
+        let Some(first) = first.flatten() else { return };
+        self.open.run(first);
+        _ = self.fill((Lane::Background, BACKGROUND_FRACTION), Cost::Blocking, started);
+        if started < self.foreground_until {
+            self.background_from = Instant::now() + started.elapsed() * BACKGROUND_REST;
+        }
+    }
+
+    /// Runs the jobs of a lane until the batch is `1/fraction` full.
+    fn fill(
+        &mut self,
+        (lane, fraction): (Lane, usize),
+        afford: Cost,
+        started: Instant,
+    ) -> Result<(), WouldBlock> {
+        while self.open.sequencer.open_bytes() < BATCH_BYTES / fraction
+            && self.open.jobs() < self.most_jobs / fraction
+            && let Some(job) = self.driver.lanes.pop(lane, afford)?
+        {
+            self.open.run(job);
+            if afford == Cost::Brief && started.elapsed() > BRIEF_TIME {
+                return Err(WouldBlock);
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings the sequencer's time and disk space up to date, and returns the present instant.
+    fn read_clocks(&mut self) -> Instant {
+        self.open.sequencer.set_wall_clock(self.driver.clock.now());
+        self.open.sequencer.set_disk_space(self.driver.consensus.disk_budget().check());
+        Instant::now()
+    }
 }

@@ -22,6 +22,10 @@ pub const POLICY: &str = "$policy";
 /// The most log that is searched for a conflict. A call that is further behind runs again.
 const CONFLICT_SEARCH_BYTES: usize = 16 * limits::PAGE_BYTES;
 
+/// The memory that an effect takes beyond its keys and rows: its place in its commit, in the overlay
+/// and in the overlay's index, and the headers of its buffers.
+const EFFECT_OVERHEAD: usize = 3 * size_of::<Effect>();
+
 pub struct Sequencer<S> {
     rows: Rows<S>,
     catalog: Arc<Catalog>,
@@ -172,7 +176,7 @@ impl<S: Snapshot> Sequencer<S> {
     fn append(&mut self, commit: Commit) {
         commit.effects.iter().for_each(|effect| self.rows.overlay(commit.position.seq, effect));
         self.sweeper.observe(&commit);
-        self.open_bytes += commit.weight();
+        self.open_bytes += commit.weight() + commit.effects.len() * EFFECT_OVERHEAD;
         self.open.push(commit);
     }
 
@@ -209,6 +213,7 @@ impl<S: Snapshot> Sequencer<S> {
         Ok(Some(effects))
     }
 
+    /// The memory that the open batch keeps alive, previous values included.
     pub fn open_bytes(&self) -> usize {
         self.open_bytes
     }
@@ -238,6 +243,13 @@ impl<S: Snapshot> Sequencer<S> {
     /// Moves on to a view in which more of this sequencer's batches have been applied.
     pub fn advance(&mut self, view: Arc<View<S>>) {
         self.rows.advance(view);
+    }
+
+    /// Takes a newer view of the same position. The old one may hold removed files of the log open.
+    pub fn refresh(&mut self, view: Arc<View<S>>) {
+        if view.position() == self.rows.view().position() {
+            self.rows.advance(view);
+        }
     }
 }
 

@@ -4,21 +4,25 @@
 //! Raft, so it never waits for one batch before deciding the next. From the inside out:
 //!
 //! - [`Sequencer`] decides. It is given its time and its views, and has no threads or network.
-//! - [`ProposalPipeline`] proposes its batches, and withholds each answer until it is safe to give.
-//! - `driver` forms the batches from three priority lanes, and begins a new *epoch* (a random id for
-//!   one period of leadership) each time this core becomes leader.
-//! - [`JobQueue`] runs the driver on a thread, and is what other threads submit jobs to.
+//! - [`ProposalPipeline`] proposes its batches, and withholds each [`Job`]'s answer until it is safe
+//!   to give.
+//! - `driver` forms the batches from three priority `lanes`, and begins a new *epoch* (a random id
+//!   for one period of leadership) each time this core becomes leader.
+//! - [`JobQueue`] runs the driver as a task, and is what other tasks submit jobs to.
 
 mod driver;
+mod evaluate;
+mod job;
+mod lanes;
 mod pipeline;
 mod queue;
 mod rows;
-
-mod evaluate;
 #[cfg(test)]
 mod tests;
 
 pub use self::evaluate::{POLICY, SYSTEM, Sequencer, new_epoch};
-pub use self::pipeline::{Job, Log, ProposalPipeline, Proposed};
+pub use self::job::Job;
+pub use self::lanes::Cost;
+pub use self::pipeline::{Log, OpenBatch, ProposalPipeline, Proposed};
 pub use self::queue::JobQueue;
 pub use self::rows::Rows;

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
 use foreshore_state::{Snapshot, View};
-use futures::FutureExt;
-use futures::future::{BoxFuture, LocalBoxFuture};
+use futures::future::{BoxFuture, Either};
 
 use super::evaluate::Sequencer;
+use super::job::Job;
 use crate::group::raft::not_leading;
 
 /// One batch syncs while the next is evaluated. More would only make them smaller.
@@ -25,17 +25,13 @@ const BATCHES_IN_FLIGHT: usize = 2;
 const JOBS_IN_FLIGHT: usize = 4096;
 const BYTES_IN_FLIGHT: usize = 2 << 20;
 
-/// Evaluates a request, unless it has been cancelled.
-pub type Job<S> = Box<dyn FnOnce(&mut Sequencer<S>) -> Option<Answer> + Send>;
-/// Is told whether the request's batch committed.
-pub type Answer = Box<dyn FnOnce(Result<()>) + Send>;
-/// Resolves once something has committed, or is not known to have.
-pub type CommitFuture = LocalBoxFuture<'static, Result<()>>;
+/// Resolves once a batch has committed, or is not known to have.
 pub type Proposed = BoxFuture<'static, Result<()>>;
 
 /// What the pipeline needs of consensus.
-pub trait Log: Clone + 'static {
+pub trait Log {
     type Snapshot: Snapshot;
+    type LeaderCheck: Future<Output = Result<()>> + Unpin;
 
     /// The state with all that this core has applied.
     fn view(&self) -> Arc<View<Self::Snapshot>>;
@@ -43,49 +39,65 @@ pub trait Log: Clone + 'static {
     /// Queues a batch behind those proposed before it. Once it commits, the view holds it.
     fn propose(&self, batch: Batch) -> impl Future<Output = Result<Proposed>>;
 
-    /// Lets `work` go on while the sequencer is busy or asleep, if there is anywhere for it to run.
-    fn detach(&self, work: Proposed) -> CommitFuture {
-        work
+    /// Succeeds if a majority confirms, after it was first polled, that this core leads. The view
+    /// then holds all that was committed before that poll.
+    fn check_leader(&self) -> Self::LeaderCheck;
+}
+
+/// The sequencer, and the jobs that it has run since the last proposal.
+pub struct OpenBatch<S> {
+    pub sequencer: Sequencer<S>,
+    jobs: Vec<Job<S>>,
+}
+
+impl<S> OpenBatch<S> {
+    pub fn run(&mut self, job: Job<S>) {
+        if job.run(&mut self.sequencer) {
+            self.jobs.push(job);
+        }
     }
 
-    /// Succeeds if a majority confirms, after the call began, that this core leads. The view then
-    /// holds all that was committed before the call.
-    fn confirm_leader(&self) -> impl Future<Output = Result<()>>;
+    pub fn jobs(&self) -> usize {
+        self.jobs.len()
+    }
 }
 
 /// A proposed batch, or a leader check for requests that wrote nothing.
-struct InFlightBatch {
-    committed: CommitFuture,
-    jobs: usize,
+struct InFlight<L: Log> {
+    committed: Either<Proposed, L::LeaderCheck>,
+    jobs: Vec<Job<L::Snapshot>>,
     bytes: usize,
-    /// None for a batch, whose `committed` future sends its answers itself.
-    answers: Option<Vec<Answer>>,
 }
 
-fn send_answers(answers: Vec<Answer>, committed: &Result<()>) {
-    answers.into_iter().for_each(|answer| answer(committed.clone()));
+impl<L: Log> InFlight<L> {
+    fn is_leader_check(&self) -> bool {
+        matches!(self.committed, Either::Right(_))
+    }
+}
+
+fn answer_all<S>(jobs: Vec<Job<S>>, committed: &Result<()>) {
+    jobs.into_iter().for_each(|job| job.answer(committed));
 }
 
 pub struct ProposalPipeline<L: Log> {
     log: L,
+    epoch: Epoch,
     began_after: Position,
-    pub sequencer: Sequencer<L::Snapshot>,
-    /// For the requests in the open batch.
-    answers: Vec<Answer>,
-    in_flight: VecDeque<InFlightBatch>,
+    in_flight: VecDeque<InFlight<L>>,
 }
 
 impl<L: Log> ProposalPipeline<L> {
     /// For a core that has just been confirmed as leader.
-    pub fn begin(log: L, epoch: Epoch, wall_clock: Timestamp) -> Result<Self> {
+    pub fn begin(
+        log: L,
+        epoch: Epoch,
+        wall_clock: Timestamp,
+    ) -> Result<(Self, OpenBatch<L::Snapshot>)> {
         let view = log.view();
-        Ok(Self {
-            log,
-            began_after: view.position(),
-            sequencer: Sequencer::begin(view, epoch, wall_clock)?,
-            answers: Vec::new(),
-            in_flight: VecDeque::new(),
-        })
+        let pipeline =
+            Self { log, epoch, began_after: view.position(), in_flight: VecDeque::new() };
+        let sequencer = Sequencer::begin(view, epoch, wall_clock)?;
+        Ok((pipeline, OpenBatch { sequencer, jobs: Vec::new() }))
     }
 
     /// Whether another batch may be proposed now.
@@ -94,94 +106,63 @@ impl<L: Log> ProposalPipeline<L> {
     }
 
     pub fn has_room_for_full_batch(&self) -> bool {
-        let total = |of: fn(&InFlightBatch) -> usize| self.in_flight.iter().map(of).sum::<usize>();
-        total(|it| it.jobs) < JOBS_IN_FLIGHT && total(|it| it.bytes) < BYTES_IN_FLIGHT
+        let bytes: usize = self.in_flight.iter().map(|it| it.bytes).sum();
+        self.jobs() < JOBS_IN_FLIGHT && bytes < BYTES_IN_FLIGHT
     }
 
-    /// How many requests are in the open batch.
-    pub fn open_jobs(&self) -> usize {
-        self.answers.len()
-    }
-
-    pub fn run(&mut self, job: Job<L::Snapshot>) {
-        self.answers.extend(job(&mut self.sequencer));
+    /// How many requests are in flight.
+    pub fn jobs(&self) -> usize {
+        self.in_flight.iter().map(|it| it.jobs.len()).sum()
     }
 
     /// A commit confirms the leader for every answer in its batch. Answers without one ask a majority.
-    pub async fn propose(&mut self) -> Result<()> {
-        let (jobs, bytes) = (self.open_jobs(), self.sequencer.open_bytes());
-        let (batch, log) = (self.sequencer.take_batch(), self.log.clone());
-        let (committed, answers) = match batch {
-            // It commits only on top of all before it, so its answers need wait for nothing else.
-            Some(batch) => {
-                let (proposed, answers) = (log.propose(batch).await?, take(&mut self.answers));
-                (
-                    log.detach(
-                        proposed.inspect(|committed| send_answers(answers, committed)).boxed(),
-                    ),
-                    None,
-                )
-            }
-            None if self.answers.is_empty() => return Ok(()),
-            None if self.share_leader_check() => return Ok(()),
-            None => {
-                // This core may lead again after another has, and then the answers are stale.
-                let check_epoch = self.epoch_check();
-                let confirmed = async move {
-                    log.confirm_leader().await?;
-                    check_epoch(log.view().position())
-                };
-                (confirmed.boxed_local(), Some(take(&mut self.answers)))
-            }
+    pub async fn propose(&mut self, open: &mut OpenBatch<L::Snapshot>) -> Result<()> {
+        let bytes = open.sequencer.open_bytes();
+        let committed = match open.sequencer.take_batch() {
+            Some(batch) => Either::Left(self.log.propose(batch).await?),
+            None if open.jobs.is_empty() => return Ok(()),
+            None => Either::Right(self.log.check_leader()),
         };
-        self.in_flight.push_back(InFlightBatch { committed, jobs, bytes, answers });
+        // A leader check starts only when it is first in the queue. Until then, whatever comes next
+        // proves as much, and saves its answers a round trip.
+        let is_behind = self.in_flight.len() > 1;
+        let jobs = match self.in_flight.pop_back_if(|last| is_behind && last.is_leader_check()) {
+            Some(InFlight { mut jobs, .. }) => {
+                jobs.append(&mut open.jobs);
+                jobs
+            }
+            None => take(&mut open.jobs),
+        };
+        self.in_flight.push_back(InFlight { committed, jobs, bytes });
         Ok(())
     }
 
-    /// A leader check starts only when it is first in the queue. Until then later answers can share
-    /// it, which saves each of them a round trip.
-    fn share_leader_check(&mut self) -> bool {
-        let Some(InFlightBatch { answers: Some(answers), jobs, .. }) =
-            self.in_flight.iter_mut().skip(1).next_back()
-        else {
-            return false;
-        };
-        *jobs += self.answers.len();
-        answers.append(&mut self.answers);
-        true
-    }
-
-    /// Waits for the oldest batch in flight, and answers it. An error ends the epoch. Cancel-safe.
-    pub async fn next_commit(&mut self) -> Result<()> {
+    /// Waits for the oldest batch in flight, and answers it. Returns the view for the sequencer to
+    /// advance to. An error ends the epoch. Cancel-safe.
+    pub async fn next_commit(&mut self) -> Result<Arc<View<L::Snapshot>>> {
         let Some(oldest) = self.in_flight.front_mut() else { return std::future::pending().await };
         let committed = (&mut oldest.committed).await;
-        let view = self.log.view();
-        send_answers(
-            self.in_flight.pop_front().and_then(|it| it.answers).unwrap_or_default(),
-            &committed,
-        );
-        // The sequencer must never build its own commits on another leader's.
-        committed.and(self.epoch_check()(view.position()))?;
-        self.sequencer.advance(view);
-        Ok(())
-    }
-
-    /// Fails for a position that shows that another core has led since this epoch began.
-    fn epoch_check(&self) -> impl Fn(Position) -> Result<()> + use<L> {
-        let (began_after, epoch) = (self.began_after, self.sequencer.epoch);
-        move |at| (at == began_after || at.epoch == epoch).then_some(()).ok_or_else(not_leading)
+        let (oldest, view) = (self.in_flight.pop_front().expect("it was polled"), self.log.view());
+        // This core may lead again after another has. A batch that committed stands, but the answers
+        // of a leader check are then stale, and the sequencer must not build on the view.
+        let is_ours = view.position() == self.began_after || view.position().epoch == self.epoch;
+        let goes_on = committed.clone().and(is_ours.then_some(()).ok_or_else(not_leading));
+        let verdict = if oldest.is_leader_check() { &goes_on } else { &committed };
+        answer_all(oldest.jobs, verdict);
+        goes_on.map(|()| view)
     }
 
     /// A batch that is on its way may yet commit, and then so has all that it was evaluated on.
     /// Any other answer may rest on a batch that did not.
-    pub async fn abandon(self, error: &Error) {
+    pub async fn abandon(self, open: OpenBatch<L::Snapshot>, error: &Error) {
         let unwritten = Err(Error::unavailable(error.message()));
-        send_answers(self.answers, &unwritten);
-        for batch in self.in_flight {
-            match batch.answers {
-                Some(answers) => send_answers(answers, &unwritten),
-                None => drop(batch.committed.await),
-            }
+        answer_all(open.jobs, &unwritten);
+        let (checks, batches): (Vec<_>, Vec<_>) =
+            self.in_flight.into_iter().partition(InFlight::is_leader_check);
+        checks.into_iter().for_each(|check| answer_all(check.jobs, &unwritten));
+        for batch in batches {
+            let committed = batch.committed.await;
+            answer_all(batch.jobs, &committed);
         }
     }
 }

@@ -25,6 +25,7 @@ mod overload;
 mod partial_edge;
 mod pipelined_get;
 mod policy_sweep;
+mod previous_values;
 mod python;
 mod record_delete;
 mod recovery;
@@ -101,6 +102,7 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     record_delete: "how soon the delete of a whole record is acknowledged",
     import_memory: "the peak heap of `foreshore import`",
     overload: "a core under ten times the load that saturates it",
+    previous_values: "a core's memory while 50,000 values of 16 KiB are replaced, and an edge follows",
     long_copy: "a first copy over 100 Mbit/s with a 230 ms round trip",
     copy_memory: "an edge's peak heap during its first copy",
     idle_edge: "the resident memory of an edge daemon with nothing to do",

@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::mpsc;
 
-use foreshore_model::RequestId;
+use foreshore_model::{ErrorKind, RequestId};
 use futures::FutureExt;
 use futures::executor::block_on;
+use futures::future::LocalBoxFuture;
 
 use super::*;
-use crate::group::sequencer::{Log, ProposalPipeline, Proposed};
+use crate::group::sequencer::{Job, Log, ProposalPipeline, Proposed};
 
 /// Commits everything, shows none of it, and counts the questions to the majority.
 #[derive(Clone, Default)]
@@ -17,6 +17,7 @@ struct Counting(Rc<Cell<u32>>);
 
 impl Log for Counting {
     type Snapshot = MemorySnapshot;
+    type LeaderCheck = LocalBoxFuture<'static, Result<()>>;
 
     fn view(&self) -> Arc<View<MemorySnapshot>> {
         Arc::new(View::new(MemorySnapshot::new(), Replica::default()))
@@ -26,27 +27,44 @@ impl Log for Counting {
         Ok(std::future::ready(Ok(())).boxed())
     }
 
-    async fn confirm_leader(&self) -> Result<()> {
-        self.0.update(|count| count + 1);
-        Ok(())
+    fn check_leader(&self) -> Self::LeaderCheck {
+        let questions = self.0.clone();
+        async move { questions.update(|count| count + 1) }.map(Ok).boxed_local()
     }
 }
 
 #[test]
 fn answers_that_commit_nothing_share_a_question_unless_it_may_have_been_asked() {
-    let (log, (tell, told)) = (Counting::default(), mpsc::channel());
-    let mut pipeline = ProposalPipeline::begin(log.clone(), Epoch(1), START).unwrap();
-    block_on(pipeline.propose()).unwrap();
+    let (log, mut waiting) = (Counting::default(), Vec::new());
+    let (mut pipeline, mut open) = ProposalPipeline::begin(log.clone(), Epoch(1), START).unwrap();
+    block_on(pipeline.propose(&mut open)).unwrap();
     block_on(pipeline.next_commit()).unwrap();
     for _ in 0..10 {
-        let tell = tell.clone();
-        pipeline.run(Box::new(|_| Some(Box::new(move |outcome| tell.send(outcome).unwrap()))));
-        block_on(pipeline.propose()).unwrap();
+        let (job, answer) = Job::new(|_| Ok(()));
+        open.run(job);
+        waiting.push(answer);
+        block_on(pipeline.propose(&mut open)).unwrap();
     }
     for (questions, answers) in [(1, 1), (2, 9)] {
         block_on(pipeline.next_commit()).unwrap();
-        assert_eq!((log.0.get(), told.try_iter().flatten().count()), (questions, answers));
+        let told = waiting.extract_if(.., |answer| answer.now_or_never() == Some(Ok(())));
+        assert_eq!((log.0.get(), told.count()), (questions, answers));
     }
+}
+
+#[test]
+fn a_job_that_runs_out_of_time_is_told_truly_whether_it_may_have_run() {
+    let mut rig = Rig::new();
+    let (early, unrun) = Job::new(|_| -> Result<()> { panic!("it was given up") });
+    early.timeout().expire();
+    assert!(!early.run(&mut rig.sequencer));
+    assert_eq!(block_on(unrun).unwrap_err().kind(), ErrorKind::Unavailable);
+
+    let (late, in_doubt) = Job::new(|_| Ok(()));
+    assert!(late.run(&mut rig.sequencer));
+    late.timeout().expire();
+    late.answer(&Ok(()));
+    assert_eq!(block_on(in_doubt).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
 }
 
 #[test]
@@ -65,4 +83,14 @@ fn a_repeat_is_recognised_in_whatever_order_the_ids_were_made() {
         step(&mut rig);
         assert_eq!(write_all(&mut rig), first);
     }
+}
+
+#[test]
+fn a_batch_is_measured_by_the_previous_values_that_it_keeps_alive() {
+    let mut rig = Rig::new();
+    rig.create("stock", Mode::Serial, &[]);
+    rig.write(Put::new("stock", "photo", vec![0; 1 << 20])).unwrap();
+    rig.settle();
+    rig.write(foreshore_model::Delete::new("stock", "photo")).unwrap();
+    assert!(rig.sequencer.open_bytes() > 1 << 20);
 }

@@ -83,7 +83,7 @@ fn on_a_full_disk_a_delete_logs_no_copy_and_frees_a_large_value_at_once() {
     for id in ["r", "small"] {
         rig.write(Delete::new("n", id)).unwrap();
     }
-    assert!(rig.sequencer.open_bytes() < 1 << 10);
+    assert!(rig.sequencer.open.weight() < 1 << 10);
     assert_eq!(chunks_after(&mut rig, Duration::from_secs(1)), 0);
 }
 
