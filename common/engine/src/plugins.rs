@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::{Cache, Component, Invocation, Journal, Limits, Sandbox, Transaction};
+use foreshore_host::{Cache, Component, Journal, Limits, Sandbox};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{LogLine, PluginKind, Usage};
 use foreshore_model::{Error, Result, Timestamp, limits};
@@ -125,15 +125,9 @@ impl Plugins {
         self.sandbox.journal()
     }
 
-    /// Runs a function of the version that `plugin` describes, which may be a replaced one. Blocks.
-    pub(crate) fn invoke<S: Snapshot, T: Transaction>(
-        &self,
-        view: &View<S>,
-        plugin: &Plugin,
-        invocation: Invocation,
-        transaction: T,
-    ) -> Result<(Result<Bytes>, T)> {
-        Ok(self.component(view, plugin)?.call(invocation, transaction))
+    /// The component, if it is in memory. Never waits for the disk or the compiler.
+    pub(crate) fn loaded(&self, plugin: &Plugin) -> Option<Component> {
+        self.compiled.lock().get(&plugin.hash)?.component.try_lock()?.clone()
     }
 
     /// A metric in the version that `plugin` describes, which may be a replaced one. Blocks.
@@ -141,6 +135,7 @@ impl Plugins {
         plugin.check_kind(PluginKind::Metric).and_then(|()| self.component(view, plugin))
     }
 
+    /// The version that `plugin` describes, which may be a replaced one. Blocks.
     pub(crate) fn component<S: Snapshot>(
         &self,
         view: &View<S>,

@@ -6,6 +6,11 @@
 //! A call that is not known to be quick runs on a new thread, whose priority is lowered if the call
 //! runs long. A plugin that spins then gets only the processor time that other requests leave. The
 //! caller's thread cannot be used, because a lowered priority cannot be raised again.
+//!
+//! For the smallest functions, even the hand-off to a thread that may block costs more than the
+//! call. Those run *inline*, on the thread that serves the request, and a token bucket keeps them
+//! from holding that thread: each call earns a little time and pays for what it took, and an inline
+//! call needs enough saved to pay for running until it is stopped.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -18,10 +23,17 @@ use wasmtime::{Engine, Result, Store, UpdateDeadline};
 use crate::call::Invocation;
 use crate::contract::{Exports, Instantiated};
 use crate::limits::Limits;
-use crate::session::Session;
+use crate::session::{INLINE_TICKS, Session};
+use crate::ticker::TICK;
 
 /// A call that takes longer is not quick.
 const QUICK: Duration = Duration::from_millis(5);
+/// What each call earns, and so the most that a function's inline calls take on average.
+const CREDIT_PER_CALL: Duration = Duration::from_micros(200);
+/// How long an inline call can run before it is stopped.
+const CREDIT_TO_RUN_INLINE: Duration = TICK.saturating_mul(INLINE_TICKS);
+/// Enough to pay for a call whose thread was descheduled, and still run inline.
+const MAX_CREDIT: Duration = Duration::from_millis(20);
 /// An instance whose memory has grown by more is not kept, so a leak never adds up to a failure.
 const MAX_GROWTH: usize = 4 << 20;
 const MAX_IDLE: usize = 128;
@@ -32,8 +44,25 @@ pub(crate) struct Instance {
     /// None before the first call, and after a trap.
     inner: Option<Instantiated>,
     initial_memory: usize,
-    /// The tasks that were quick when they last ran here.
-    quick: Vec<String>,
+    timings: Vec<(String, Timing)>,
+}
+
+/// How long one task's calls have taken in one instance.
+#[derive(Clone, Copy, Default)]
+struct Timing {
+    was_quick: bool,
+    credit: Duration,
+}
+
+impl Timing {
+    fn record(&mut self, spent: Duration) {
+        self.was_quick = spent <= QUICK;
+        self.credit = (self.credit + CREDIT_PER_CALL).saturating_sub(spent).min(MAX_CREDIT);
+    }
+
+    fn may_run_inline(self) -> bool {
+        self.was_quick && self.credit >= CREDIT_TO_RUN_INLINE
+    }
 }
 
 impl Instance {
@@ -47,9 +76,9 @@ impl Instance {
             if session.time_spent() > QUICK && std::mem::take(&mut session.may_lower_priority) {
                 lower_priority();
             }
-            session.check_time().map(|()| UpdateDeadline::Continue(1))
+            session.tick().map(|()| UpdateDeadline::Continue(1))
         });
-        Self { store, inner: None, initial_memory: 0, quick: Vec::new() }
+        Self { store, inner: None, initial_memory: 0, timings: Vec::new() }
     }
 
     pub fn session(&mut self) -> &mut Session {
@@ -63,22 +92,30 @@ impl Instance {
         task: &str,
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R> + Send,
     ) -> Result<R> {
-        let was_quick = self.quick.iter().position(|known| known == task);
-        self.session().may_lower_priority = was_quick.is_none();
+        let at = self.timings.iter().position(|(known, _)| known == task).unwrap_or_else(|| {
+            self.timings.push((task.into(), Timing::default()));
+            self.timings.len() - 1
+        });
+        let was_quick = self.timings[at].1.was_quick;
+        self.session().may_lower_priority = !was_quick;
         let outcome = match was_quick {
-            Some(_) => self.enter(exports, enter),
-            None => on_own_thread(|| self.enter(exports, enter)),
+            true => self.enter(exports, enter),
+            false => on_own_thread(|| self.enter(exports, enter)),
         };
-        match (was_quick, self.session().time_spent() <= QUICK) {
-            (None, true) => self.quick.push(task.into()),
-            (Some(at), false) => drop(self.quick.swap_remove(at)),
-            _ => {}
+        let (session, (_, timing)) = (self.store.data(), &mut self.timings[at]);
+        timing.record(session.time_spent());
+        if session.has_used_range {
+            timing.credit = Duration::ZERO;
         }
         outcome
     }
 
+    pub fn may_run_inline(&self, task: &str) -> bool {
+        self.timings.iter().any(|(known, timing)| known == task && timing.may_run_inline())
+    }
+
     /// Runs on this thread with the least overhead, for a metric's many small calls.
-    pub fn run_inline<R>(
+    pub fn run_untimed<R>(
         &mut self,
         exports: &Exports,
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R>,
@@ -146,9 +183,17 @@ struct Pooled {
 }
 
 impl InstancePool {
-    pub fn take(&self, component: u64, invocation: &Invocation) -> Option<Instance> {
+    /// The instance that last served the same caller, among those that are `wanted`.
+    pub fn take(
+        &self,
+        component: u64,
+        invocation: &Invocation,
+        wanted: impl Fn(&Instance) -> bool,
+    ) -> Option<Instance> {
         let mut pooled = self.0.lock();
-        let fits = |(of, it): &(u64, Instance)| *of == component && it.has_same_caller(invocation);
+        let fits = |(of, it): &(u64, Instance)| {
+            *of == component && it.has_same_caller(invocation) && wanted(it)
+        };
         let at = pooled.instances.iter().rposition(fits)?;
         let (_, instance) = pooled.instances.remove(at)?;
         pooled.memory -= instance.memory();
@@ -177,5 +222,23 @@ impl InstancePool {
         let mut pooled = self.0.lock();
         pooled.instances.retain(|(of, _)| *of != component);
         pooled.memory = pooled.instances.iter().map(|(_, instance)| instance.memory()).sum();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inline_calls_take_no_more_time_than_all_calls_have_earned() {
+        let (mut timing, mut inline) = (Timing::default(), Duration::ZERO);
+        for calls in 1..1_000 {
+            // The worst function: instant until it runs inline, and then as long as it can be.
+            let spent = CREDIT_TO_RUN_INLINE * u32::from(timing.may_run_inline());
+            timing.record(spent);
+            inline += spent;
+            assert!(inline <= CREDIT_PER_CALL * calls);
+        }
+        assert!(inline > Duration::ZERO);
     }
 }

@@ -20,7 +20,7 @@ use crate::contract::{Exports, Instantiated, linker};
 use crate::instance::{Instance, InstancePool};
 use crate::journal::{Journal, printable};
 use crate::limits::Limits;
-use crate::session::{Access, Returned, Session};
+use crate::session::{Access, INLINE_TICKS, Returned, Session, WouldBlock};
 use crate::ticker::{TickGuard, Ticker};
 
 /// A plugin may run on the caller's 2 MiB stack, and this leaves most of it to the transaction.
@@ -184,12 +184,28 @@ impl Component {
         };
         let name = invocation.function.clone();
         let access = Access::Transaction(Box::new(transaction));
-        self.0.run_call(invocation, access, &name, |instance, store| {
-            match instance.call(store, &name, &argument)? {
-                Ok(result) => check_result(result).map(Ok),
-                Err(message) => Ok(Err(message)),
-            }
-        })
+        self.0.run_call(invocation, access, &name, enter_function(&name, &argument))
+    }
+
+    /// As [`Component::call`], for a thread that serves other requests and must not be held.
+    ///
+    /// None if the function's calls by this caller have not been short, or if this one turns out not
+    /// to be. Its transaction is then dropped, and the call is to be made with [`Component::call`].
+    pub fn call_inline<T: Transaction>(
+        &self,
+        invocation: Invocation,
+        transaction: T,
+    ) -> Option<(Result<Bytes>, T)> {
+        let Compiled { sandbox: Sandbox(shared), number, exports, .. } = &*self.0;
+        let (argument, name) = (self.check_call(&invocation).ok()?, invocation.function.clone());
+        let _tick_guard = shared.ticker.start().ok()?;
+        let mut instance = shared.pool.take(*number, &invocation, |it| it.may_run_inline(&name))?;
+        instance.session().begin(invocation, Access::Transaction(Box::new(transaction)));
+        instance.session().ticks_left = Some(INLINE_TICKS);
+        match instance.run(exports, &name, enter_function(&name, &argument)) {
+            Err(error) if error.is::<WouldBlock>() => None,
+            returned => Some(self.0.finish(instance, returned)),
+        }
     }
 
     /// Runs a policy on one record. Returns the time at which it asks to run again.
@@ -269,7 +285,7 @@ impl Compiled {
 
     /// Starts a session, in a pooled instance if there is one for this caller.
     fn begin(&self, invocation: Invocation, access: Access) -> Instance {
-        let warm = self.sandbox.0.pool.take(self.number, &invocation);
+        let warm = self.sandbox.0.pool.take(self.number, &invocation, |_| true);
         let mut instance = warm.unwrap_or_else(|| self.sandbox.new_instance());
         instance.session().begin(invocation, access);
         instance
@@ -284,9 +300,18 @@ impl Compiled {
         enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
     ) -> (Result<V>, T) {
         let mut instance = self.begin(invocation, access);
-        let outcome = self.sandbox.0.ticker.start().map_err(Into::into).and_then(|_tick_guard| {
-            instance.run(&self.exports, task, enter)?.map_err(wasmtime::Error::msg)
-        });
+        let ticking = self.sandbox.0.ticker.start().map_err(Into::into);
+        let returned = ticking.and_then(|_tick_guard| instance.run(&self.exports, task, enter));
+        self.finish(instance, returned)
+    }
+
+    /// Ends the session, and returns the instance to the pool.
+    fn finish<V, T: 'static>(
+        &self,
+        mut instance: Instance,
+        returned: Returned<V>,
+    ) -> (Result<V>, T) {
+        let outcome = returned.and_then(|own| own.map_err(wasmtime::Error::msg));
         let finished = finish_call(outcome, instance.session());
         self.sandbox.0.pool.put(self.number, instance);
         finished
@@ -319,6 +344,16 @@ fn check_names(names: &[String]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn enter_function(
+    name: &str,
+    argument: &str,
+) -> impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<Bytes> + Send {
+    move |instance, store| match instance.call(store, name, argument)? {
+        Ok(result) => check_result(result).map(Ok),
+        Err(message) => Ok(Err(message)),
+    }
 }
 
 fn check_result(result: String) -> wasmtime::Result<Bytes> {
@@ -398,7 +433,7 @@ impl Measurer {
         out.clear();
         let batch = BATCH_COMPONENTS.next_multiple_of(query.len());
         let mut measure = |points: &[f32]| {
-            let returned = instance.run_inline(&self.component.0.exports, |metric, store| {
+            let returned = instance.run_untimed(&self.component.0.exports, |metric, store| {
                 metric.distances(store, query, points)
             });
             let distances = returned?.map_err(wasmtime::Error::msg)?;

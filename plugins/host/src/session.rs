@@ -24,6 +24,22 @@ use crate::limits::{Budget, Limits, Memory};
 /// Charged for each log line on top of its text, so that empty lines are not free.
 const LOG_LINE_OVERHEAD: usize = 64;
 
+/// An inline call is stopped at this tick. Not at the first, which a call of any length may meet,
+/// and which is all that a call sees of the ticks that passed while its thread was descheduled.
+pub(crate) const INLINE_TICKS: u32 = 2;
+
+/// Stops an inline call that must be made again on a thread that may block.
+#[derive(Debug)]
+pub(crate) struct WouldBlock;
+
+impl std::fmt::Display for WouldBlock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the call is too long to run inline")
+    }
+}
+
+impl std::error::Error for WouldBlock {}
+
 /// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
 pub(crate) type Returned<T> = Result<Result<T, String>>;
 
@@ -51,6 +67,10 @@ pub(crate) struct Session {
     pub memory: Memory,
     /// Whether the call has its thread to itself, and that thread still has its priority.
     pub may_lower_priority: bool,
+    /// For an inline call, the ticks until it is stopped.
+    pub ticks_left: Option<u32>,
+    /// Whether the call has scanned or deleted a range.
+    pub has_used_range: bool,
     access: Access,
     journal: Arc<Journal>,
     time_limit: Duration,
@@ -69,6 +89,8 @@ impl Session {
         Self {
             invocation: Invocation::default(),
             may_lower_priority: false,
+            ticks_left: None,
+            has_used_range: false,
             memory: Memory(Budget::new(limits.memory, "bytes of memory")),
             access: Access::None,
             journal,
@@ -84,6 +106,7 @@ impl Session {
 
     pub fn begin(&mut self, invocation: Invocation, access: Access) {
         (self.invocation, self.access) = (invocation, access);
+        (self.ticks_left, self.has_used_range) = (None, false);
         self.reset(Duration::ZERO);
     }
 
@@ -103,7 +126,12 @@ impl Session {
         matches!(self.access, Access::Transaction(_))
     }
 
-    pub fn check_time(&mut self) -> Result<()> {
+    /// Fails if the call has run for too long.
+    pub fn tick(&mut self) -> Result<()> {
+        self.ticks_left = self.ticks_left.map(|left| left - 1);
+        if self.ticks_left == Some(0) {
+            return Err(WouldBlock.into());
+        }
         if std::mem::take(&mut self.restarts_at_tick) {
             (self.time_before, self.started) = (self.time_spent(), Instant::now());
         }
@@ -134,6 +162,12 @@ impl Session {
         }
     }
 
+    /// No tick interrupts the host, and a range can hold any number of rows, so an inline call stops.
+    fn use_range(&mut self) -> Result<()> {
+        self.has_used_range = true;
+        self.ticks_left.map_or(Ok(()), |_| Err(WouldBlock.into()))
+    }
+
     pub fn get(&mut self, get: Get) -> Result<Option<Item>> {
         get.validate().map_err(bad_request)?;
         self.charge_request(get.ns.len() + get.id.len() + get.key.len())?;
@@ -144,6 +178,7 @@ impl Session {
 
     pub fn scan(&mut self, query: Query) -> Result<Page> {
         query.validate().map_err(bad_request)?;
+        self.use_range()?;
         let keys = query.from.len() + query.to.as_ref().map_or(0, |to| to.len());
         let token = query.resume.as_ref().map_or(0, |token| token.0.len());
         self.charge_request(query.scope.ns().len() + query.scope.prefix().len() + keys + token)?;
@@ -162,6 +197,9 @@ impl Session {
             && value.len() > limits::CHUNK.max
         {
             return Err(too_large("write", id));
+        }
+        if matches!(op, Op::DeleteRange(_)) {
+            self.use_range()?;
         }
         self.charge_request(op.weight())?;
         Ok(self.transaction()?.write(op)?)

@@ -11,7 +11,9 @@ use foreshore_model::{Error, Result};
 use parking_lot::Mutex;
 use wasmtime::Engine;
 
-const TICK: Duration = Duration::from_millis(10);
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+/// The thread outlasts the last call by this many ticks, so that a stream of short calls keeps it.
+const IDLE_TICKS: u32 = 10;
 
 pub(crate) struct Ticker {
     engine: Engine,
@@ -21,6 +23,8 @@ pub(crate) struct Ticker {
 #[derive(Default)]
 struct State {
     calls: usize,
+    /// Since a call last ran.
+    idle_ticks: u32,
     has_thread: bool,
 }
 
@@ -49,7 +53,8 @@ impl Ticker {
 
 impl Drop for TickGuard {
     fn drop(&mut self) {
-        self.0.lock().calls -= 1;
+        let mut state = self.0.lock();
+        (state.calls, state.idle_ticks) = (state.calls - 1, 0);
     }
 }
 
@@ -58,7 +63,8 @@ fn tick(engine: &Engine, state: &Mutex<State>) {
         thread::sleep(TICK);
         engine.increment_epoch();
         let mut state = state.lock();
-        if state.calls == 0 {
+        state.idle_ticks += u32::from(state.calls == 0);
+        if state.calls == 0 && state.idle_ticks >= IDLE_TICKS {
             state.has_thread = false;
             return;
         }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::Transaction;
+use foreshore_host::{Invocation, Transaction};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
@@ -18,6 +18,7 @@ use foreshore_model::{
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
 use super::{CallPermissions, invocation, refuse_large};
+use crate::prepare::check_op;
 use crate::{Plugins, Txn, assign_stamps};
 
 /// What one run of a function read, wrote and returned.
@@ -47,9 +48,46 @@ impl Plugins {
         &self,
         view: Arc<View<S>>,
         caller: &Member,
-        (call, origin): (&Call, Option<&CallOrigin>),
+        call: (&Call, Option<&CallOrigin>),
         now: Timestamp,
     ) -> Result<Run> {
+        let (invocation, recorder) = Recorder::begin(view, caller, call, now)?;
+        let component = self.component(&recorder.view, &recorder.run.permissions.plugin)?;
+        Recorder::end(component.call(invocation, recorder))
+    }
+
+    /// As [`Plugins::run`], without blocking. None unless the function is loaded and its calls are
+    /// short; see [`Component::call_inline`](foreshore_host::Component::call_inline).
+    pub fn run_inline<S: Snapshot + Send + Sync + 'static>(
+        &self,
+        view: Arc<View<S>>,
+        caller: &Member,
+        call: (&Call, Option<&CallOrigin>),
+        now: Timestamp,
+    ) -> Option<Result<Run>> {
+        let (invocation, recorder) = Recorder::begin(view, caller, call, now).ok()?;
+        let component = self.loaded(&recorder.run.permissions.plugin)?;
+        component.call_inline(invocation, recorder).map(Recorder::end)
+    }
+}
+
+/// The database as a running function sees it. Records each read and write.
+struct Recorder<S> {
+    view: Arc<View<S>>,
+    /// The view with the function's writes, for its later reads.
+    txn: Txn<Arc<View<S>>>,
+    /// Whether `txn` lacks the last write. Most functions end with a write, which nothing reads.
+    is_txn_behind: bool,
+    run: Run,
+}
+
+impl<S: Snapshot> Recorder<S> {
+    fn begin(
+        view: Arc<View<S>>,
+        caller: &Member,
+        (call, origin): (&Call, Option<&CallOrigin>),
+        now: Timestamp,
+    ) -> Result<(Invocation, Self)> {
         let deployed = view.catalog().plugin(&call.plugin)?.clone();
         let plugin =
             origin.map_or(Ok(deployed.clone()), |origin| version_for(&deployed, origin))?;
@@ -69,9 +107,17 @@ impl Plugins {
         };
         let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, now);
         let invocation = invocation(&plugin, caller, call, queued_at.unwrap_or(now));
-        let recorder = Recorder { view: view.clone(), txn, run };
-        let (value, Recorder { run, .. }) = self.invoke(&view, &plugin, invocation, recorder)?;
+        Ok((invocation, Self { view, txn, is_txn_behind: false, run }))
+    }
+
+    fn end((value, Self { run, .. }): (Result<Bytes>, Self)) -> Result<Run> {
         Ok(Run { value: value?, ranges: merged(run.ranges), ..run })
+    }
+
+    fn apply_last_write(&mut self) -> Result<()> {
+        let is_behind = std::mem::take(&mut self.is_txn_behind);
+        let Some(op) = self.run.write.ops.last().filter(|_| is_behind) else { return Ok(()) };
+        self.txn.apply(&self.run.permissions.grant, &Write::new().and(op.clone())).map(drop)
     }
 }
 
@@ -159,16 +205,10 @@ impl Run {
     }
 }
 
-/// The database as a running function sees it. Records each read and write.
-struct Recorder<S> {
-    view: Arc<View<S>>,
-    txn: Txn<Arc<View<S>>>,
-    run: Run,
-}
-
 impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
         self.run.permissions.check_get(&get)?;
+        self.apply_last_write()?;
         let ns = self.view.catalog().namespace(&get.ns)?;
         let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
         let version = committed.as_ref().map(|item| item.version);
@@ -184,6 +224,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
 
     fn scan(&mut self, mut query: Query) -> Result<Page> {
         self.run.permissions.check_scan(&mut query)?;
+        self.apply_last_write()?;
         let reader = self.run.permissions.confine(self.txn.reader(), &query);
         // A host call cannot be interrupted, so it reads a short page and lets the guest ask again.
         let page = reader.page(&query, || true)?;
@@ -196,9 +237,11 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
 
     fn write(&mut self, op: Op) -> Result<()> {
         self.run.permissions.check_write(&op)?;
-        let mut write = Write::new().and(op);
-        self.txn.apply(&self.run.permissions.grant, &write)?;
-        self.run.write.ops.append(&mut write.ops);
-        Ok(())
+        self.apply_last_write()?;
+        let mode = check_op(self.view.catalog(), &self.run.permissions.grant, &op)?.mode;
+        self.run.write.ops.push(op);
+        self.is_txn_behind = true;
+        // Whether a timestamp is refused depends on the stored item, and a refusal ends the call.
+        if mode == Mode::Timestamp { self.apply_last_write() } else { Ok(()) }
     }
 }

@@ -51,7 +51,7 @@ impl Plugins {
             lacks_data: false,
         };
         let invocation = invocation(plugin, caller, call, time);
-        let (value, txn) = self.invoke(&view, plugin, invocation, txn)?;
+        let (value, txn) = self.component(&view, plugin)?.call(invocation, txn);
         Ok((!txn.lacks_data).then_some(SpeculativeRun { value, write: txn.write }))
     }
 }

@@ -3,6 +3,9 @@
 //! A call runs on a view, outside the sequencer, and records what it read. The sequencer commits
 //! its writes only if no later commit touched those reads, and otherwise the call runs again. That
 //! validation alone makes calls serializable.
+//!
+//! A function whose calls are short runs on the request's own task. Any other waits for the limiter,
+//! and runs on a thread that may block.
 
 use std::sync::Arc;
 
@@ -50,12 +53,13 @@ impl Group {
         deadline: Instant,
     ) -> Result<CallOutcome> {
         let (pending, mut held) = (Arc::new(pending), Held::default());
-        let out_of_time = |_| CallLimiter::missed();
         loop {
-            let permit =
-                self.functions().limiter.take(&pending.caller, &pending.call, deadline).await?;
-            let run =
-                timeout_at(deadline, self.run(&pending, permit)).await.map_err(out_of_time)?;
+            let call = (&pending.call, pending.made.as_ref());
+            let inline = self.plugins().run_inline(self.view(), &pending.caller, call, self.now());
+            let run = match inline {
+                Some(run) => run,
+                None => Box::pin(self.run_blocking(&pending, deadline)).await?,
+            };
             if let Ok(run) = &run {
                 if !run.is_read_only() {
                     self.check_disk_space()?;
@@ -64,7 +68,7 @@ impl Group {
                     return Ok(Ok(CallResult { position, value, entry: None }));
                 }
                 let locking = timeout_at(deadline, self.functions().lock(run, &mut held));
-                if !locking.await.map_err(out_of_time)? {
+                if !locking.await.map_err(|_| CallLimiter::missed())? {
                     continue;
                 }
             }
@@ -87,17 +91,20 @@ impl Group {
         Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
     }
 
-    async fn run(
+    /// Fails if the deadline passes. The inner error is the run's.
+    async fn run_blocking(
         self: &Arc<Self>,
         pending: &Arc<PendingCall>,
-        permit: impl Send + 'static,
-    ) -> Result<Run> {
+        deadline: Instant,
+    ) -> Result<Result<Run>> {
+        let permit =
+            self.functions().limiter.take(&pending.caller, &pending.call, deadline).await?;
         let (group, pending) = (self.clone(), pending.clone());
-        blocking(move || {
+        let running = blocking(move || {
             let (_while_running, PendingCall { caller, call, made, .. }) = (permit, &*pending);
             group.plugins().run(group.view(), caller, (call, made.as_ref()), group.now())
-        })
-        .await
+        });
+        timeout_at(deadline, running).await.map_err(|_| CallLimiter::missed())
     }
 }
 

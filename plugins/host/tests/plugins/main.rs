@@ -4,5 +4,6 @@ mod containment;
 mod counter;
 mod data;
 mod fixture;
+mod inline;
 mod loading;
 mod metrics;
