@@ -1,16 +1,12 @@
 //! Indexes and sinks. These take an administrator's token, at a core.
 
+use foreshore_json::options::{IndexOptions, Params, SinkOptions};
 use foreshore_json::{parameters, reports, results};
 use foreshore_model::admin::Admin;
-use foreshore_model::{
-    Error, FieldPath, Metric, NewSink, Position, Result, Scope, VectorIndex, limits,
-};
+use foreshore_model::{NewSink, Position, Result, limits};
 use foreshore_net::SigningKey;
 use foreshore_protocol::requests;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
-use utoipa::ToSchema;
 
 use crate::failure::HttpResult;
 use crate::reads::open_list;
@@ -26,32 +22,13 @@ async fn change(mut http: ApiRequest, change: Admin) -> HttpResult {
     http.reply(json!({"position": position})).await
 }
 
-async fn settings<T: DeserializeOwned>(http: &mut ApiRequest) -> Result<T> {
-    parse(&http.json_body(limits::CHUNK).await?)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct IndexSettings {
-    #[schema(value_type = Option<String>)]
-    field: Option<FieldPath>,
-    dim: Option<u32>,
-    #[schema(value_type = Option<String>)]
-    metric: Option<Metric>,
+async fn settings(http: &mut ApiRequest) -> Result<Params> {
+    Ok(Params::from_json(parse(&http.json_body(limits::CHUNK).await?)?))
 }
 
 pub(crate) async fn create_index(mut http: ApiRequest, (): ()) -> HttpResult {
-    let (ns, name) = (http.path("ns"), http.path("name"));
-    let IndexSettings { field, dim, metric } = settings(&mut http).await?;
-    let create = match (field, dim, metric) {
-        (Some(field), None, None) => Admin::CreateFieldIndex { ns, name, field },
-        (None, Some(dim), Some(metric)) => {
-            Admin::CreateVectorIndex { ns, index: VectorIndex::new(name, dim, metric) }
-        }
-        _ => {
-            return Err(Error::invalid("an index takes a field, or else a dim and a metric").into());
-        }
-    };
+    let options: IndexOptions = settings(&mut http).await?.finish()?;
+    let create = options.create(http.path("ns"), http.path("name"))?;
     change(http, create).await
 }
 
@@ -60,23 +37,11 @@ pub(crate) async fn drop_index(http: ApiRequest, (): ()) -> HttpResult {
     change(http, Admin::DropIndex { ns, name }).await
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SinkSettings {
-    #[schema(value_type = String)]
-    scope: Scope,
-    url: String,
-    attempts: Option<u32>,
-    dead_limit: Option<u64>,
-    #[serde(default)]
-    allow_http: bool,
-}
-
 pub(crate) async fn create_sink(mut http: ApiRequest, (): ()) -> HttpResult {
-    let SinkSettings { scope, url, attempts, dead_limit, allow_http } = settings(&mut http).await?;
-    let (mut sink, key) = (NewSink::new(http.path("name"), scope, url), SigningKey::random());
-    sink.attempts = attempts.unwrap_or(sink.attempts);
-    (sink.dead_limit, sink.allow_http) = (dead_limit.unwrap_or(sink.dead_limit), allow_http);
+    let mut fields = settings(&mut http).await?;
+    let (scope, url): (_, String) = (fields.required("scope")?, fields.required("url")?);
+    let sink = fields.finish::<SinkOptions>()?.apply(NewSink::new(http.path("name"), scope, url));
+    let key = SigningKey::random();
     let position = administer(&mut http, Admin::CreateSink { sink, key: key.bytes() }).await?;
     http.reply(json!({"position": position, "secret": key.to_string()})).await
 }

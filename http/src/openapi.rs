@@ -217,9 +217,11 @@ fn schema(kind: Kind, help: Option<String>) -> Schema {
     let of = |of: Type| ObjectBuilder::new().schema_type(of).description(help);
     match kind {
         Kind::Switch => of(Type::Boolean).into(),
-        Kind::Integer => of(Type::Integer).into(),
+        Kind::Integer | Kind::Size => of(Type::Integer).into(),
         Kind::Text | Kind::Key | Kind::Time | Kind::Duration => of(Type::String).into(),
         Kind::OneOf(words) => of(Type::String).enum_values(Some(words.iter().copied())).into(),
-        Kind::Keys => ArrayBuilder::new().items(Object::with_type(Type::String)).into(),
+        Kind::Keys | Kind::Texts => {
+            ArrayBuilder::new().items(Object::with_type(Type::String)).into()
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use foreshore_json::options::{
     AggregateOptions, Freshness, GetOptions, PageOptions, Params, ScanOptions, SearchOptions,
-    SelectOptions, from_json,
+    SelectOptions,
 };
 use foreshore_json::{parameters, results};
 use foreshore_model::item_json::write_field;
@@ -156,9 +156,8 @@ pub(crate) async fn search(mut http: ApiRequest, freshness: Freshness) -> HttpRe
     http.context.level = freshness.level();
     let (ns, body) = (http.path("ns"), http.json_body(limits::CHUNK).await?);
     let mut fields = Params::from_json(parse(&body)?);
-    let vector = fields.one("vector", |json| from_json::<Vec<f32>>(&json))?;
+    let vector: Vec<f32> = fields.required("vector")?;
     let (prefix, options): SearchFields = fields.finish()?;
-    let vector = vector.ok_or_else(|| Error::invalid("the body: missing field `vector`"))?;
     let search = options.search(prefix.scope(&http), vec![vector[..].into()]);
     let found = http.send(requests::Search(search.into())).await?;
     let (format, hits) = (http.format(&ns).await?, found.hits.concat());

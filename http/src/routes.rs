@@ -10,6 +10,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get};
+use foreshore_json::options::{IndexOptions, SinkOptions};
 use foreshore_model::Error;
 use serde_json::{Value, json};
 
@@ -42,10 +43,10 @@ fn api() -> Vec<Route> {
         post.route("/v1/events/{ns}/{*series}", events::append).doc::<s::Written>("append", "Appends events; a repeat of a time and an id changes nothing").body::<s::NewEvents>(),
         get.route("/v1/delayed", delayed::list).doc::<s::DelayedPage>("delayed", "Reads one page of the caller's delayed tasks, or for an administrator, everyone's"),
         delete.route("/v1/delayed/{task}", delayed::cancel).doc::<s::Cancelled>("cancelDelayed", "Cancels the parts of a delayed task that have not run"),
-        put.route("/v1/indexes/{ns}/{name}", admin::create_index).doc::<s::Committed>("createIndex", "Indexes a field, or else vectors, for an administrator at a core").body::<admin::IndexSettings>(),
+        put.route("/v1/indexes/{ns}/{name}", admin::create_index).doc::<s::Committed>("createIndex", "Indexes a field, or else vectors, for an administrator at a core").body_with::<s::AnyObject, IndexOptions>(),
         delete.route("/v1/indexes/{ns}/{name}", admin::drop_index).doc::<s::Committed>("dropIndex", "Removes an index"),
         get.route("/v1/sinks", admin::sinks).doc::<s::Sinks>("sinks", "Lists the sinks, for an administrator at a core"),
-        put.route("/v1/sinks/{name}", admin::create_sink).doc::<s::SinkCreated>("createSink", "Creates a sink, and gives the secret that signs its messages").body::<admin::SinkSettings>(),
+        put.route("/v1/sinks/{name}", admin::create_sink).doc::<s::SinkCreated>("createSink", "Creates a sink, and gives the secret that signs its messages").body_with::<s::SinkTarget, SinkOptions>(),
         delete.route("/v1/sinks/{name}", admin::drop_sink).doc::<s::Committed>("dropSink", "Removes a sink"),
         get.route("/v1/sinks/{name}/dead", admin::dead_letters).doc::<s::DeadLetters>("deadLetters", "Reads one page of a sink's dead letters; the last is empty"),
         delete.route("/v1/sinks/{name}/dead", admin::discard_dead_letters).doc::<s::Committed>("discardDeadLetters", "Deletes a sink's dead letters"),

@@ -112,6 +112,7 @@ objects! {
         /// The field index that served the filter
         index: Option<String>
     }
+    SinkTarget { scope: String, url: String }
     QueryVector { vector: Vec<f32> }
     Hits {
         hits: Vec<Item>, position: String,

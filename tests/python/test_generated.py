@@ -22,6 +22,10 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
         "watch": _options.WatchOptions,
         "write": _options.WriteOptions,
         "delay": _options.When,
+        "alter_namespace": _options.Rules,
+        "create_index": _options.IndexOptions,
+        "create_sink": _options.SinkOptions,
+        "invite": _options.InviteOptions,
     }
     declared = _native.option_kinds()
     for method, keywords in typed.items():

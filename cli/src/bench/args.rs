@@ -5,10 +5,11 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use foreshore::units::{format_size, parse_duration, parse_size};
 use foreshore::{Error, Mode, Result, Scope, limits};
+use foreshore_json::options::{MODES, one_of};
 
 use super::values;
 use super::workload::Workload;
-use crate::flags::{FreshnessFlags, either};
+use crate::flags::FreshnessFlags;
 
 const LONGEST_RUN: Duration = Duration::from_hours(7 * 24);
 
@@ -23,7 +24,7 @@ pub struct BenchArgs {
     pub scope: Option<Scope>,
     /// The mode of the namespace that is created
     #[arg(long, default_value = "serial", conflicts_with = "scope")]
-    #[arg(value_parser = either(["serial", "timestamp"], [Mode::Serial, Mode::Timestamp]))]
+    #[arg(value_parser = one_of::<Mode>(MODES))]
     pub mode: Mode,
     /// How many records to load first
     #[arg(long, value_name = "N", default_value_t = 100_000)]

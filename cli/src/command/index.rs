@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use foreshore::{
-    ErrorKind, FieldPath, Index, IndexStatus, Metric, Query, Result, Scope, VectorIndex,
-    check_field,
-};
+use foreshore::{ErrorKind, Index, IndexStatus, Query, Result, Scope, check_field};
+use foreshore_json::options::IndexOptions;
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
@@ -24,20 +22,10 @@ pub enum Command {
     Create {
         ns: String,
         name: String,
-        /// The field to index, named as in a filter
-        #[arg(long, value_name = "PATH", conflicts_with_all = ["dim", "metric", "unquantised"])]
-        field: Option<FieldPath>,
-        /// How many components each vector has
-        #[arg(long, value_name = "N", required_unless_present = "field")]
-        dim: Option<u32>,
-        /// What distance means
-        #[arg(long, value_name = "cosine|dot|l2|plugin:NAME", required_unless_present = "field")]
-        metric: Option<Metric>,
-        /// Search by exact vectors alone, with no 8-bit codes
-        #[arg(long)]
-        unquantised: bool,
+        #[command(flatten)]
+        options: IndexOptions,
     },
-    /// Show how the indexes stand on this node
+    /// Show the state of each index on this node
     List { ns: Option<String> },
     /// Wait until this node has built an index, or all of a namespace's, or all
     Wait { ns: Option<String>, name: Option<String> },
@@ -56,19 +44,18 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
             return print(session, &all);
         }
         Command::Wait { ns, name } => return wait(session, ns, name).await,
-        Command::Create { ns, name, field: Some(field), .. } => {
-            let position = db.create_field_index(&ns, &name, field.clone()).await?;
-            // No error, since an index may be made ahead of the items that will have its field.
-            let items = Query::scope(Scope::new(&ns, ""));
-            let slip = check_field(&mut Scanned(&db), &items, &field).await.err();
-            slip.into_iter().filter(|it| it.kind() == ErrorKind::Invalid).for_each(output::warn);
+        Command::Create { ns, name, options } => {
+            let field = options.field.clone();
+            let position = db.administer(options.create(ns.clone(), name.clone())?).await?;
+            // Only a warning, since an index may be made ahead of the items that will have its field.
+            if let Some(field) = field
+                && let items = Query::scope(Scope::new(&ns, ""))
+                && let Err(error) = check_field(&mut Scanned(&db), &items, &field).await
+                && error.kind() == ErrorKind::Invalid
+            {
+                output::warn(error);
+            }
             ("created", position, ns, name)
-        }
-        Command::Create { ns, name, dim, metric, unquantised, .. } => {
-            let (dim, metric) = dim.zip(metric).expect("the grammar asks for both");
-            let index = VectorIndex::new(&name, dim, metric);
-            let index = if unquantised { index.unquantised() } else { index };
-            ("created", db.create_vector_index(&ns, index).await?, ns, name)
         }
         Command::Drop { ns, name } => ("dropped", db.drop_index(&ns, &name).await?, ns, name),
     };

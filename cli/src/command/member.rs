@@ -3,21 +3,18 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use clap::{Args, Subcommand, ValueEnum};
-use foreshore::admin::Invite;
-use foreshore::units::parse_duration;
+use clap::{Args, Subcommand};
 use foreshore::{Db, Error, Grant, MemberStatus, Result, Role};
+use foreshore_json::options::{AccessOptions, Callable, InviteOptions, one_of};
 use foreshore_json::reports;
 use serde_json::json;
 
 use super::status::format_lag;
-use crate::flags::{AccessFlags, either};
 use crate::session::Session;
 use crate::table::{Table, or_dash};
 use crate::{input, output};
 
 pub const TICKET_VARIABLE: &str = "FORESHORE_TICKET";
-const LAPSE_AFTER: Duration = Duration::from_hours(1);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,23 +26,21 @@ pub enum Command {
         #[command(flatten)]
         grant: GrantFlags,
     },
-    /// Shut a member out, open connections included
+    /// End a member's access, on open connections too
     Revoke { name: String },
 }
 
 #[derive(Args)]
 pub struct GrantFlags {
     #[command(flatten)]
-    access: AccessFlags,
-    /// May call this plugin's functions, or '*' for every plugin; repeatable
-    #[arg(long, value_name = "PLUGIN")]
-    call: Vec<String>,
+    access: AccessOptions,
+    #[command(flatten)]
+    callable: Callable,
 }
 
 impl GrantFlags {
     fn into_grant(self) -> Grant {
-        let (read, write) = self.access.into_scopes();
-        Grant { read, write, call: self.call.into_iter().collect() }
+        self.access.grant(self.callable)
     }
 
     fn for_new_member(self, name: &str, role: Role) -> Grant {
@@ -66,31 +61,12 @@ pub struct InviteArgs {
     /// The new member's name
     name: String,
     /// What kind of member it is
-    #[arg(long)]
-    role: InvitedRole,
+    #[arg(long, value_parser = one_of::<Role>(&["client", "edge", "core", "admin"]))]
+    role: Role,
     #[command(flatten)]
     grant: GrantFlags,
-    /// How long the ticket can be redeemed [default: 1d]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    expires: Option<Duration>,
-    /// How many may join with it; several are named NAME-1, NAME-2 and so on
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    uses: u32,
-    /// Its members are removed once they have been away for a while, and never queue writes
-    #[arg(long)]
-    ephemeral: bool,
-    /// How long an ephemeral member may be away [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "ephemeral")]
-    lapse_after: Option<Duration>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum InvitedRole {
-    Client,
-    Edge,
-    Core,
-    Admin,
+    #[command(flatten)]
+    options: InviteOptions,
 }
 
 #[derive(Args)]
@@ -98,8 +74,7 @@ pub struct TokenArgs {
     /// The new member's name; `member revoke NAME` ends the token
     name: String,
     /// What kind of member it is
-    #[arg(long, default_value = "client")]
-    #[arg(value_parser = either(["client", "admin"], [Role::Client, Role::Admin]))]
+    #[arg(long, default_value = "client", value_parser = one_of::<Role>(&["client", "admin"]))]
     role: Role,
     #[command(flatten)]
     grant: GrantFlags,
@@ -116,17 +91,8 @@ pub struct LoginArgs {
 }
 
 pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
-    let role = match args.role {
-        InvitedRole::Client => Role::Client,
-        InvitedRole::Edge => Role::Edge,
-        InvitedRole::Core => Role::Core,
-        InvitedRole::Admin => Role::Admin,
-    };
-    let grant = args.grant.for_new_member(&args.name, role);
-    let invite = Invite::new(args.name, role, grant);
-    let expires = args.expires.unwrap_or(invite.expires);
-    let lapses_after = args.ephemeral.then(|| args.lapse_after.unwrap_or(LAPSE_AFTER));
-    let invite = Invite { expires, uses: args.uses, lapses_after, ..invite };
+    let grant = args.grant.for_new_member(&args.name, args.role);
+    let invite = args.options.invite(args.name, args.role, grant)?;
     let ticket = session.connect().await?.invite(invite).await?;
     session.report(&ticket, json!({"ticket": ticket}))
 }
@@ -200,13 +166,16 @@ fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
             or_dash(report.and_then(|report| report.upstream.as_ref())),
             or_dash(report.map(|report| report.pending)),
             or_dash(report.map(|report| report.rejected)),
-            if role.administers() { "everything".into() } else { describe(grant) },
+            describe(role, grant),
         ]);
     }
     table.print()
 }
 
-pub fn describe(Grant { read, write, call }: Grant) -> String {
+pub fn describe(role: Role, Grant { read, write, call }: Grant) -> String {
+    if role.administers() {
+        return "everything".into();
+    }
     let call = if call.is_empty() { "nothing".into() } else { Vec::from_iter(call).join(", ") };
     format!("read {read}; write {write}; call {call}")
 }

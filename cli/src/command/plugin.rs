@@ -1,6 +1,6 @@
 //! `plugin`.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,10 +9,10 @@ use foreshore::Result;
 use foreshore::catalog::{Plugin, PluginSettings};
 use foreshore::limits;
 use foreshore::plugin::{LogLine, Usage};
+use foreshore_json::options::AccessOptions;
 use foreshore_json::reports;
 use serde_json::json;
 
-use crate::flags::AccessFlags;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
 use crate::{authoring, input, output};
@@ -46,7 +46,7 @@ pub struct DeployArgs {
     /// The component, as `plugin build` made it
     file: PathBuf,
     #[command(flatten)]
-    access: AccessFlags,
+    access: AccessOptions,
     /// Let calls use all of those scopes, whatever the caller's own grant
     #[arg(long)]
     as_owner: bool,
@@ -62,8 +62,9 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         Command::Logs { name, follow } => return logs(session, &name, follow).await,
         Command::Deploy(DeployArgs { name, file, access, as_owner, config }) => {
             let component = input::read_file(&file, limits::PLUGIN)?.into();
-            let config = config.as_deref().map(read_config).transpose()?;
-            let (read, write) = access.into_scopes();
+            let config =
+                config.map(|it| input::json(&it, limits::PLUGIN_CONFIG, "--config")).transpose()?;
+            let (read, write) = (access.read.into(), access.write.into());
             let settings = PluginSettings { read, write, as_owner, config };
             let position = session.connect().await?.deploy(&name, component, settings).await?;
             ("deployed", name, position)
@@ -79,12 +80,6 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     };
     let object = json!({"name": name, "position": position});
     session.report(format_args!("{done} plugin {name}"), object)
-}
-
-fn read_config(argument: &OsStr) -> Result<String> {
-    let config = input::text(argument, limits::PLUGIN_CONFIG)?;
-    foreshore::json::validate(config.as_bytes()).map_err(|error| error.context("--config"))?;
-    Ok(config)
 }
 
 async fn list(session: &Session) -> Result<()> {

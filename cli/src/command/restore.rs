@@ -129,11 +129,7 @@ fn print_members(members: Vec<Member>) -> Result<()> {
     )?;
     let mut table = Table::new(&["NAME", "ROLE", "GRANT"]);
     for Member { name, role, grant, .. } in members {
-        table.push([
-            name,
-            role.to_string(),
-            if role.administers() { "everything".into() } else { describe(grant) },
-        ]);
+        table.push([name, role.to_string(), describe(role, grant)]);
     }
     table.print()
 }

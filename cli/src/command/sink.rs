@@ -1,8 +1,9 @@
 //! `sink`.
 
 use clap::Subcommand;
-use foreshore::units::{format_size, parse_size};
+use foreshore::units::format_size;
 use foreshore::{Db, NewSink, Result, Scope, SinkStatus};
+use foreshore_json::options::SinkOptions;
 use foreshore_json::{reports, results};
 use futures::TryStreamExt;
 use serde_json::json;
@@ -19,17 +20,10 @@ pub enum Command {
         /// NS, NS/ID-PREFIX, or '*' for every namespace
         scope: Scope,
         url: String,
-        /// Set a message aside after this many failures, and let later ones overtake it [default: wait]
-        #[arg(long, value_name = "N")]
-        attempts: Option<u32>,
-        /// With this much in dead letters, wait for the endpoint instead [default: 64MiB]
-        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-        dead_limit: Option<u64>,
-        /// Allow plain http to another machine
-        #[arg(long)]
-        allow_http: bool,
+        #[command(flatten)]
+        options: SinkOptions,
     },
-    /// Show how each sink stands
+    /// Show the state of each sink
     List,
     /// Show the messages that a sink has set aside
     Dead {
@@ -47,12 +41,8 @@ pub enum Command {
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     let db = session.connect().await?;
     let (done, position, name) = match command {
-        Command::Create { name, scope, url, attempts, dead_limit, allow_http } => {
-            let mut sink = NewSink::new(&name, scope, url);
-            sink.attempts = attempts.unwrap_or(sink.attempts);
-            (sink.dead_limit, sink.allow_http) =
-                (dead_limit.unwrap_or(sink.dead_limit), allow_http);
-            let secret = db.create_sink(sink).await?;
+        Command::Create { name, scope, url, options } => {
+            let secret = db.create_sink(options.apply(NewSink::new(&name, scope, url))).await?;
             return session.report(&secret, json!({"name": name, "secret": secret}));
         }
         Command::List => return list(session, db.sinks().await?),

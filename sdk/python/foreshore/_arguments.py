@@ -54,10 +54,6 @@ def duration(given: Duration) -> str:
     return f"{given.total_seconds() if isinstance(given, timedelta) else given:.6f}s"
 
 
-def optional_duration(given: Duration | None) -> str | None:
-    return None if given is None else duration(given)
-
-
 def vectors(given: ArrayLike) -> NDArray[np.float32]:
     """An array of float32 is passed on as it is."""
     # Only now, since it takes longer to import than all the rest.
@@ -86,7 +82,9 @@ def _switch(given: bool) -> bytes:
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "switch": _switch,
     "integer": lambda given: b"%d" % operator.index(given),
+    "size": lambda given: str(given).encode(),
     "text": _text,
+    "texts": _text,
     "key": key,
     "time": lambda given: time(given).encode(),
     "duration": lambda given: duration(given).encode(),
@@ -99,4 +97,9 @@ def keywords(method: str, given: Mapping[str, Any]) -> list[tuple[str, bytes]]:
     kinds = _KINDS[method]
     if unknown := given.keys() - kinds.keys():
         raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
-    return [(name, _ENCODERS[kinds[name]](it)) for name, it in given.items() if it is not None]
+    return [
+        (name, _ENCODERS[kinds[name]](one))
+        for name, it in given.items()
+        if it is not None
+        for one in (names(it) if kinds[name] == "texts" else [it])
+    ]

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -152,12 +152,13 @@ class Db(shared.Base):
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
         """Computes a statistic over the matching items: of a field, or else of whole values."""
-        task = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
-        return Aggregated(**json.loads(run(task)))
+        items = shared.aggregated(scope, **options)
+        return Aggregated(**self._request("aggregate", items, statistic, field))
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        return run(self._handle.explain(shared.scan(scope, **options)))
+        index: str | None = self._request("explain", shared.scan(scope, **options))
+        return index
 
     def append(
         self,
@@ -215,43 +216,43 @@ class Db(shared.Base):
 
     def delayed(self, *, failed: bool = False, limit: int | None = None) -> list[dict[str, Any]]:
         """The tasks that wait to run or have failed, as `foreshore delayed list --json`."""
-        return [json.loads(task) for task in run(_native.delayed(self._handle, failed, limit))]
+        return list(self._request("delayed", failed, limit))
 
     def cancel_delayed(self, id: str) -> int:
         """Cancels the parts of a task that have not run. Returns how many there were."""
-        return run(_native.cancel_delayed(self._handle, id))
+        return int(self._request("cancel_delayed", id))
 
     def ready(self) -> None:
         """Waits for an edge's first copy. One that has had it is ready at once, online or not."""
-        run(self._handle.ready())
+        self._request("ready")
 
     def sync(self) -> str:
         """Waits until an edge's queued writes are decided, and it has caught up with the core."""
-        return run(self._handle.sync())
+        return str(self._request("sync"))
 
     def status(self) -> dict[str, Any]:
         """As `foreshore status --json`."""
-        return dict(json.loads(run(self._handle.status())))
+        return dict(self._request("status"))
 
     def outbox(self) -> list[dict[str, Any]]:
         """The writes and calls that wait for the core, oldest first."""
-        return [json.loads(entry) for entry in run(self._handle.outbox(False))]
+        return list(self._request("outbox"))
 
     def rejected(self) -> list[dict[str, Any]]:
         """The entries that the core refused, each with its `cause`."""
-        return [json.loads(entry) for entry in run(self._handle.outbox(True))]
+        return list(self._request("rejected"))
 
     def retry_rejected(self, entry: int | None = None) -> int:
         """Queues one rejected entry again, or all of them. Returns how many."""
-        return run(self._handle.dismiss(entry, True))
+        return int(self._request("retry_rejected", entry))
 
     def discard_rejected(self, entry: int | None = None) -> int:
         """Forgets one rejected entry, or all of them. Returns how many."""
-        return run(self._handle.dismiss(entry, False))
+        return int(self._request("discard_rejected", entry))
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The namespaces that the grant covers, as `foreshore ns list --json`."""
-        return list(json.loads(run(self._catalog.namespaces())))
+        return list(self._request("namespaces"))
 
     def create_namespace(
         self,
@@ -262,66 +263,65 @@ class Db(shared.Base):
         **rules: Unpack[takes.Rules],
     ) -> None:
         """Creates a namespace. Like every catalog change, it needs an administrator at a core."""
-        run(self._catalog.create_namespace(name, mode, format, shared.rules(rules)))
+        options = {"mode": mode, "format": format, **shared.rules(rules)}
+        self._request("create_namespace", name, options=options)
 
     def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
         """Sets the rules that are given. None removes a rule."""
-        run(self._catalog.alter_namespace(name, shared.rules(rules)))
+        self._request("alter_namespace", name, options=shared.rules(rules))
 
-    def create_index(
-        self,
-        ns: str,
-        name: str,
-        *,
-        field: str | None = None,
-        dim: int | None = None,
-        metric: str | None = None,
-    ) -> None:
+    def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
         """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
-        run(self._catalog.create_index(ns, name, field, dim, metric))
+        self._request("create_index", ns, name, options=options)
 
     def drop_index(self, ns: str, name: str) -> None:
         """Removes an index. The items stay as they are."""
-        run(self._catalog.drop_index(ns, name))
+        self._request("drop_index", ns, name)
 
     def wait_for_indexes(self, ns: str) -> None:
         """Waits until this node has built its indexes. Until then, reads are right but slower."""
-        run(self._catalog.wait_for_indexes(ns))
+        self._request("wait_for_indexes", ns)
 
     def create_sink(
         self, name: str, scope: str, url: str, **options: Unpack[takes.SinkOptions]
     ) -> str:
         """Posts every later change of a scope. Returns the secret that signs its messages."""
-        return run(self._create_sink(name, scope, url, **options))
+        return str(self._request("create_sink", name, scope, url, options=options))
 
     def sinks(self) -> list[dict[str, Any]]:
         """As `foreshore sink list --json`."""
-        return list(json.loads(run(self._catalog.sinks())))
+        return list(self._request("sinks"))
 
     def dead_letters(self, sink: str) -> list[dict[str, Any]]:
         """The messages that a sink has given up on, oldest first."""
-        return [json.loads(letter) for letter in run(self._catalog.dead_letters(sink))]
+        return list(self._request("dead_letters", sink))
 
     def replay_sink(self, sink: str) -> None:
         """Makes a sink send its dead letters again, in the background."""
-        run(self._catalog.replay_sink(sink))
+        self._request("replay_sink", sink)
 
     def discard_dead_letters(self, sink: str) -> None:
         """Deletes a sink's dead letters."""
-        run(self._catalog.discard_dead_letters(sink))
+        self._request("discard_dead_letters", sink)
 
     def drop_sink(self, sink: str) -> None:
         """Removes a sink and its dead letters."""
-        run(self._catalog.drop_sink(sink))
+        self._request("drop_sink", sink)
 
     def invite(
         self,
         name: str,
         role: Literal["client", "edge", "core", "admin"],
-        **grant: Unpack[takes.Grant],
+        **options: Unpack[takes.InviteOptions],
     ) -> str:
-        """A ticket for one use within a day. It takes an administrator, at a core."""
-        return run(self._invite(name, role, **grant))
+        """A ticket, by default for one use within a day. It takes an administrator, at a core."""
+        return str(self._request("invite", name, role, options=options))
+
+    def _request(self, name: str, *given: object, options: Mapping[str, Any] | None = None) -> Any:
+        """Makes a request of the table in sdk/python/src/requests.rs."""
+        if options is not None:
+            given = (*given, arguments.keywords(name, options))
+        return json.loads(run(self._handle.request(name, given)))
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

@@ -1,6 +1,6 @@
 """The types of keyword arguments, for type checkers and editors.
 
-The options of reads and writes are declared and parsed in the Rust crate `foreshore-json`.
+The options are declared and parsed in the Rust crate `foreshore-json`.
 """
 
 from __future__ import annotations
@@ -75,10 +75,14 @@ class WatchOptions(TypedDict, total=False):
     keys_only: bool
 
 
-class Grant(TypedDict, total=False):
+class InviteOptions(TypedDict, total=False):
     read: Iterable[str]
     write: Iterable[str]
     call: Iterable[str]
+    expires: Duration
+    uses: int
+    ephemeral: bool
+    lapse_after: Duration
 
 
 class EventOptions(TypedDict, total=False):
@@ -99,6 +103,16 @@ class Rules(TypedDict, total=False):
     retention: Duration | None
     accept_window: Duration | None
     purge_after: Duration | None
+    max_future: Duration
+    require_timestamp: bool
+    policy: str | None
+
+
+class IndexOptions(TypedDict, total=False):
+    field: str | None
+    dim: int | None
+    metric: str | None
+    unquantised: bool
 
 
 class SinkOptions(TypedDict, total=False):

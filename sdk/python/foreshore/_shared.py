@@ -66,8 +66,9 @@ def call(plugin: str, function: str, argument: Any, **options: Any) -> _native.F
     return _native.FunctionCall(plugin, function, value, keywords("call", options))
 
 
-def rules(given: Mapping[str, Any]) -> list[tuple[str, str | None]]:
-    return [(name, arguments.optional_duration(bound)) for name, bound in given.items()]
+def rules(given: Mapping[str, Any]) -> dict[str, Any]:
+    """None removes a rule, where for any other keyword it means absent."""
+    return {name: "none" if it is None else it for name, it in given.items()}
 
 
 class Pages:
@@ -108,14 +109,10 @@ class Base:
         max_stale: Duration | None = None,
     ) -> Self:
         """A view of this handle whose reads are this fresh."""
-        match level, at_least, arguments.optional_duration(max_stale):
-            case str(named), None, None:
-                return type(self)(self._handle.with_read_level(named, ""), self._root)
-            case None, str(position), None:
-                return type(self)(self._handle.with_read_level("at_least", position), self._root)
-            case None, None, str(age):
-                return type(self)(self._handle.with_read_level("max_stale", age), self._root)
-        raise InvalidError("give one of a level, at_least and max_stale")
+        options = keywords(
+            "reading", {"level": level, "at_least": at_least, "max_stale": max_stale}
+        )
+        return type(self)(self._handle.with_read_level(options), self._root)
 
     @property
     def position(self) -> str | None:
@@ -126,10 +123,6 @@ class Base:
     def is_embedded(self) -> bool:
         """Whether the edge runs in this very process, just now."""
         return self._handle.is_embedded()
-
-    @property
-    def _catalog(self) -> _native.Administration:
-        return _native.Administration(self._handle)
 
     def _write(self, ops: Iterable[Op], **options: Any) -> _native.Task[str]:
         if options.get("buffered") and self.is_embedded:
@@ -143,34 +136,10 @@ class Base:
     def _delay(
         self, work: _native.Operations | _native.FunctionCall, **when: Any
     ) -> _native.Task[tuple[str, int]]:
-        return _native.delay(self._handle, work, keywords("delay", when))
-
-    def _create_sink(
-        self,
-        name: str,
-        scope: str,
-        url: str,
-        *,
-        attempts: int | None = None,
-        dead_limit: int | str | None = None,
-        allow_http: bool = False,
-    ) -> _native.Task[str]:
-        limit = None if dead_limit is None else str(dead_limit)
-        return self._catalog.create_sink(name, scope, url, attempts, limit, allow_http)
+        return self._handle.delay(work, keywords("delay", when))
 
     def _watch(self, scope: str, **options: Any) -> _native.Task[_native.Events]:
         return self._handle.watch(scope, keywords("watch", options))
-
-    def _invite(
-        self,
-        name: str,
-        role: str,
-        *,
-        read: Iterable[str] = (),
-        write: Iterable[str] = (),
-        call: Iterable[str] = (),
-    ) -> _native.Task[str]:
-        return self._catalog.invite(name, role, [arguments.names(it) for it in (read, write, call)])
 
 
 _in_use: weakref.WeakSet[Base] = weakref.WeakSet()

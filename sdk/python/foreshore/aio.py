@@ -14,7 +14,7 @@ The blocking API is generated from this file: after a change, run sdk/python/gen
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -163,12 +163,13 @@ class Db(shared.Base):
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
         """Computes a statistic over the matching items: of a field, or else of whole values."""
-        task = self._handle.aggregate(shared.aggregated(scope, **options), statistic, field)
-        return Aggregated(**json.loads(await run(task)))
+        items = shared.aggregated(scope, **options)
+        return Aggregated(**await self._request("aggregate", items, statistic, field))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        return await run(self._handle.explain(shared.scan(scope, **options)))
+        index: str | None = await self._request("explain", shared.scan(scope, **options))
+        return index
 
     async def append(
         self,
@@ -229,45 +230,43 @@ class Db(shared.Base):
         self, *, failed: bool = False, limit: int | None = None
     ) -> list[dict[str, Any]]:
         """The tasks that wait to run or have failed, as `foreshore delayed list --json`."""
-        return [
-            json.loads(task) for task in await run(_native.delayed(self._handle, failed, limit))
-        ]
+        return list(await self._request("delayed", failed, limit))
 
     async def cancel_delayed(self, id: str) -> int:
         """Cancels the parts of a task that have not run. Returns how many there were."""
-        return await run(_native.cancel_delayed(self._handle, id))
+        return int(await self._request("cancel_delayed", id))
 
     async def ready(self) -> None:
         """Waits for an edge's first copy. One that has had it is ready at once, online or not."""
-        await run(self._handle.ready())
+        await self._request("ready")
 
     async def sync(self) -> str:
         """Waits until an edge's queued writes are decided, and it has caught up with the core."""
-        return await run(self._handle.sync())
+        return str(await self._request("sync"))
 
     async def status(self) -> dict[str, Any]:
         """As `foreshore status --json`."""
-        return dict(json.loads(await run(self._handle.status())))
+        return dict(await self._request("status"))
 
     async def outbox(self) -> list[dict[str, Any]]:
         """The writes and calls that wait for the core, oldest first."""
-        return [json.loads(entry) for entry in await run(self._handle.outbox(False))]
+        return list(await self._request("outbox"))
 
     async def rejected(self) -> list[dict[str, Any]]:
         """The entries that the core refused, each with its `cause`."""
-        return [json.loads(entry) for entry in await run(self._handle.outbox(True))]
+        return list(await self._request("rejected"))
 
     async def retry_rejected(self, entry: int | None = None) -> int:
         """Queues one rejected entry again, or all of them. Returns how many."""
-        return await run(self._handle.dismiss(entry, True))
+        return int(await self._request("retry_rejected", entry))
 
     async def discard_rejected(self, entry: int | None = None) -> int:
         """Forgets one rejected entry, or all of them. Returns how many."""
-        return await run(self._handle.dismiss(entry, False))
+        return int(await self._request("discard_rejected", entry))
 
     async def namespaces(self) -> list[dict[str, Any]]:
         """The namespaces that the grant covers, as `foreshore ns list --json`."""
-        return list(json.loads(await run(self._catalog.namespaces())))
+        return list(await self._request("namespaces"))
 
     async def create_namespace(
         self,
@@ -278,66 +277,67 @@ class Db(shared.Base):
         **rules: Unpack[takes.Rules],
     ) -> None:
         """Creates a namespace. Like every catalog change, it needs an administrator at a core."""
-        await run(self._catalog.create_namespace(name, mode, format, shared.rules(rules)))
+        options = {"mode": mode, "format": format, **shared.rules(rules)}
+        await self._request("create_namespace", name, options=options)
 
     async def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
         """Sets the rules that are given. None removes a rule."""
-        await run(self._catalog.alter_namespace(name, shared.rules(rules)))
+        await self._request("alter_namespace", name, options=shared.rules(rules))
 
-    async def create_index(
-        self,
-        ns: str,
-        name: str,
-        *,
-        field: str | None = None,
-        dim: int | None = None,
-        metric: str | None = None,
-    ) -> None:
+    async def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
         """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
-        await run(self._catalog.create_index(ns, name, field, dim, metric))
+        await self._request("create_index", ns, name, options=options)
 
     async def drop_index(self, ns: str, name: str) -> None:
         """Removes an index. The items stay as they are."""
-        await run(self._catalog.drop_index(ns, name))
+        await self._request("drop_index", ns, name)
 
     async def wait_for_indexes(self, ns: str) -> None:
         """Waits until this node has built its indexes. Until then, reads are right but slower."""
-        await run(self._catalog.wait_for_indexes(ns))
+        await self._request("wait_for_indexes", ns)
 
     async def create_sink(
         self, name: str, scope: str, url: str, **options: Unpack[takes.SinkOptions]
     ) -> str:
         """Posts every later change of a scope. Returns the secret that signs its messages."""
-        return await run(self._create_sink(name, scope, url, **options))
+        return str(await self._request("create_sink", name, scope, url, options=options))
 
     async def sinks(self) -> list[dict[str, Any]]:
         """As `foreshore sink list --json`."""
-        return list(json.loads(await run(self._catalog.sinks())))
+        return list(await self._request("sinks"))
 
     async def dead_letters(self, sink: str) -> list[dict[str, Any]]:
         """The messages that a sink has given up on, oldest first."""
-        return [json.loads(letter) for letter in await run(self._catalog.dead_letters(sink))]
+        return list(await self._request("dead_letters", sink))
 
     async def replay_sink(self, sink: str) -> None:
         """Makes a sink send its dead letters again, in the background."""
-        await run(self._catalog.replay_sink(sink))
+        await self._request("replay_sink", sink)
 
     async def discard_dead_letters(self, sink: str) -> None:
         """Deletes a sink's dead letters."""
-        await run(self._catalog.discard_dead_letters(sink))
+        await self._request("discard_dead_letters", sink)
 
     async def drop_sink(self, sink: str) -> None:
         """Removes a sink and its dead letters."""
-        await run(self._catalog.drop_sink(sink))
+        await self._request("drop_sink", sink)
 
     async def invite(
         self,
         name: str,
         role: Literal["client", "edge", "core", "admin"],
-        **grant: Unpack[takes.Grant],
+        **options: Unpack[takes.InviteOptions],
     ) -> str:
-        """A ticket for one use within a day. It takes an administrator, at a core."""
-        return await run(self._invite(name, role, **grant))
+        """A ticket, by default for one use within a day. It takes an administrator, at a core."""
+        return str(await self._request("invite", name, role, options=options))
+
+    async def _request(
+        self, name: str, *given: object, options: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Makes a request of the table in sdk/python/src/requests.rs."""
+        if options is not None:
+            given = (*given, arguments.keywords(name, options))
+        return json.loads(await run(self._handle.request(name, given)))
 
     async def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

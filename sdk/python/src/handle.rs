@@ -1,27 +1,25 @@
-//! A [`Db`] for Python. Results that are seldom asked for cross as JSON, in the form of `--json`.
+//! A [`Db`] for Python. It has the requests whose results become objects; [`requests`] has the rest.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use foreshore::units::{parse_duration, parse_size};
-use foreshore::{
-    Aggregate, Bytes, Db, EdgeOptions, Error, Found, Get, Query, ReadLevel, Result, Scope, Values,
-};
-use foreshore_json::{reports, results};
-use futures::TryStreamExt;
+use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, Scope, Values};
+use foreshore_json::results;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use serde_json::json;
+use pyo3::types::PyTuple;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::arguments::{FunctionCall, Operations, Scan, VectorSearch};
+use crate::errors::{parse, raised};
 use crate::events::Events;
 use crate::item::Item;
 use crate::keywords::{self, Keywords};
 use crate::process::ProcessLocal;
-use crate::requests::{FunctionCall, Operations, Scan, VectorSearch};
+use crate::requests;
 use crate::task::Task;
-use crate::{parse, raised};
 
 /// Nothing interrupts a search on the calling thread, so only a short one runs there.
 const SHORT_SEARCH_HITS: usize = 1_000;
@@ -44,16 +42,11 @@ fn opening(db: impl Future<Output = Result<Db>> + Send + 'static) -> Task {
     })
 }
 
-pub fn duration(text: &str) -> PyResult<Duration> {
+fn duration(text: &str) -> PyResult<Duration> {
     parse_duration(text).map_err(raised)
 }
 
-/// Parses an enum from the name that it has in JSON.
-pub fn word<T: for<'a> serde::Deserialize<'a>>(word: &str) -> PyResult<T> {
-    serde_json::from_value(json!(word)).map_err(|cause| raised(Error::invalid(cause.to_string())))
-}
-
-pub fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
+fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
     texts.iter().map(|text| text.parse::<Scope>()).collect::<Result<_>>().map_err(raised)
 }
 
@@ -98,7 +91,7 @@ impl Handle {
         }
     }
 
-    pub fn task<T, F>(&self, work: impl FnOnce(Db) -> F) -> PyResult<Task>
+    fn task<T, F>(&self, work: impl FnOnce(Db) -> F) -> PyResult<Task>
     where
         F: Future<Output = Result<T>> + Send + 'static,
         T: for<'py> IntoPyObject<'py> + Send + 'static,
@@ -117,12 +110,9 @@ impl Handle {
         })))
     }
 
-    fn with_read_level(&self, level: &str, bound: &str) -> PyResult<Self> {
-        let level = match level {
-            "at_least" => ReadLevel::AtLeast(bound.parse().map_err(raised)?),
-            "max_stale" => ReadLevel::MaxStale(duration(bound)?),
-            named => word(named)?,
-        };
+    fn with_read_level(&self, options: Keywords) -> PyResult<Self> {
+        let missing = || raised(Error::invalid("give one of a level, at_least and max_stale"));
+        let level = keywords::reading(options)?.level().ok_or_else(missing)?;
         let open = self.open()?;
         Ok(Self(ProcessLocal::new(Open { db: open.db.with_read_level(level), ..open.clone() })))
     }
@@ -202,40 +192,27 @@ impl Handle {
         self.task(async move |db| Ok(Events::new(ns, db.watch(watch).await?, closed)))
     }
 
-    fn ready(&self) -> PyResult<Task> {
-        self.task(async |db| db.ready().await)
-    }
-
-    fn sync(&self) -> PyResult<Task> {
-        self.task(async |db| Ok(db.sync().await?.to_string()))
-    }
-
-    fn status(&self) -> PyResult<Task> {
-        self.task(async |db| Ok(reports::status(&db.status().await?, None).to_string()))
-    }
-
-    fn outbox(&self, rejected: bool) -> PyResult<Task> {
+    /// Returns the task's id, and when it is due.
+    fn delay(&self, work: Work, options: Keywords) -> PyResult<Task> {
+        let task = match work {
+            Work::Write(operations) => foreshore::Task::Write(operations.0.clone()),
+            Work::Call(call) => foreshore::Task::Call(call.0.clone()),
+        };
+        let delay = keywords::delay(options)?.delay(None).map_err(raised)?;
+        let delay =
+            delay.ok_or_else(|| raised(Error::invalid("say when, with one of after and at")))?;
         self.task(async move |db| {
-            let entries = if rejected { db.rejected() } else { db.outbox() };
-            entries.map_ok(|entry| results::outbox_entry(&entry)).try_collect::<Vec<_>>().await
+            db.delay(task, delay).await.map(|it| (it.id.to_string(), it.due.as_micros()))
         })
     }
 
-    fn dismiss(&self, entry: Option<u64>, retry: bool) -> PyResult<Task> {
-        self.task(async move |db| match retry {
-            true => db.retry_rejected(entry).await,
-            false => db.discard_rejected(entry).await,
-        })
+    fn request(&self, name: &str, arguments: &Bound<PyTuple>) -> PyResult<Task> {
+        requests::start(self.open()?.db.clone(), name, arguments)
     }
+}
 
-    fn aggregate(&self, scan: &Scan, statistic: &str, field: Option<&str>) -> PyResult<Task> {
-        let aggregate =
-            Aggregate::new(scan.0.clone(), statistic.parse().map_err(raised)?, parse(field)?);
-        self.task(async move |db| Ok(results::aggregated(&db.aggregate(aggregate).await?)))
-    }
-
-    fn explain(&self, scan: &Scan) -> PyResult<Task> {
-        let query = scan.0.clone().keys_only();
-        self.task(async move |db| Ok(db.page(query).await?.index))
-    }
+#[derive(FromPyObject)]
+enum Work<'py> {
+    Write(PyRef<'py, Operations>),
+    Call(PyRef<'py, FunctionCall>),
 }

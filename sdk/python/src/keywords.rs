@@ -5,13 +5,14 @@
 use std::collections::HashMap;
 
 use foreshore_json::options::{
-    AggregateOptions, Background, Buffered, CallOptions, DelayOptions, DeleteOptions, EventOptions,
-    Independent, Kind, Options, Params, PutOptions, ScanOptions, SearchOptions, SelectOptions,
-    Source, WatchOptions, WriteOptions,
+    AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
+    DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
+    NamespaceOptions, Options, Params, PutOptions, RuleOptions, ScanOptions, SearchOptions,
+    SelectOptions, SinkOptions, Source, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
-use crate::raised;
+use crate::errors::raised;
 
 pub type Keywords = Vec<(String, Vec<u8>)>;
 type Kinds = HashMap<&'static str, &'static str>;
@@ -47,6 +48,12 @@ methods! {
     delete: DeleteOptions, [from as start, to as stop];
     call: CallOptions, [];
     delay: DelayOptions, [delay as after];
+    reading: Freshness, [read as level];
+    create_namespace: (NamespaceOptions, RuleOptions), [];
+    alter_namespace: RuleOptions, [];
+    create_index: IndexOptions, [];
+    create_sink: SinkOptions, [];
+    invite: (AccessOptions, Callable, InviteOptions), [];
 }
 
 fn kinds<O: Options>(source: Source) -> Kinds {
@@ -54,6 +61,8 @@ fn kinds<O: Options>(source: Source) -> Kinds {
         Kind::Switch => "switch",
         Kind::Integer => "integer",
         Kind::Text | Kind::OneOf(_) => "text",
+        Kind::Size => "size",
+        Kind::Texts => "texts",
         Kind::Key | Kind::Keys => "key",
         Kind::Time => "time",
         Kind::Duration => "duration",

@@ -12,7 +12,7 @@ use foreshore::Error;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use crate::raised;
+use crate::errors::raised;
 
 /// Locked only with the GIL held, and so never across a fork.
 static RUNTIME: Mutex<Option<ProcessLocal<Runtime>>> = Mutex::new(None);

@@ -1,130 +1,89 @@
-//! Operations, scans and searches, from arguments that the Python half has brought to one form.
+//! The requests whose results cross as JSON, in the form of `--json`. Each is one entry below, and
+//! its method in `aio.py` passes the same name and arguments to `_request`.
 
-use foreshore::units::parse_plain_time;
-use foreshore::{Append, Bytes, Call, Error, Op, Put, Query, Search, Vector, Write, limits};
-use pyo3::buffer::PyBuffer;
+use foreshore::{Aggregate, Db, Error, NewSink, Result};
+use foreshore_json::options::by_name;
+use foreshore_json::{reports, results};
+use futures::{Stream, StreamExt, TryStreamExt};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use serde_json::value::RawValue;
 
-use crate::keywords::{self, Keywords};
-use crate::raised;
+use crate::arguments::Scan;
+use crate::errors::raised;
+use crate::keywords;
+use crate::task::Task;
 
-fn bytes(borrowed: &[u8]) -> Bytes {
-    Bytes::copy_from_slice(borrowed)
-}
-
-/// The rows of an array of one or two dimensions. They are read straight from its memory, once,
-/// since Python may change it as soon as the GIL is released.
-fn rows(py: Python, array: &PyBuffer<f32>) -> PyResult<Vec<Vector>> {
-    match array.shape() {
-        [dim] | [_, dim] if *dim > 0 => {
-            Ok(array.to_vec(py)?.chunks(*dim).map(Vector::from).collect())
-        }
-        shape => {
-            Err(raised(Error::invalid(format!("an array of shape {shape:?} holds no vectors"))))
-        }
-    }
-}
-
-#[pyclass(frozen, module = "foreshore._native")]
-pub struct Operation(pub Op);
-
-#[pymethods]
-impl Operation {
-    #[staticmethod]
-    fn put(
-        py: Python,
-        ns: String,
-        id: String,
-        value: &[u8],
-        vector: Option<PyBuffer<f32>>,
-        options: Keywords,
-    ) -> PyResult<Self> {
-        limits::VALUE.check(value.len()).map_err(raised)?;
-        let vector = match vector.map(|array| rows(py, &array)).transpose()?.as_deref() {
-            None => None,
-            Some([one]) => Some(one.clone()),
-            Some(_) => {
-                return Err(raised(Error::invalid("an item has one vector, and this is a matrix")));
+/// After a `;` comes the pattern for the request's option groups, which `keywords` lists.
+macro_rules! requests {
+    ($db:ident; $($name:ident($($argument:ident: $type:ty),* $(; $options:pat)?) => $result:expr;)*) => {
+        pub fn start($db: Db, name: &str, arguments: &Bound<PyTuple>) -> PyResult<Task> {
+            let mut indexes = 0..;
+            let mut next = || arguments.get_item(indexes.next().unwrap_or_default());
+            match name {
+                $(stringify!($name) => {
+                    $(let $argument: $type = next()?.extract()?;)*
+                    $(let $options = keywords::$name(next()?.extract()?)?;)?
+                    Ok(Task::new(async move { serde_json::to_vec(&$result).map_err(not_json) }))
+                })*
+                _ => Err(raised(Error::internal(format!("there is no request {name:?}")))),
             }
-        };
-        let put = Put { vector, ..Put::new(ns, id, bytes(value)) };
-        Ok(Self(keywords::put(options)?.apply(put, None).map_err(raised)?.into()))
-    }
-
-    #[staticmethod]
-    fn append(ns: String, series: String, at: &str, id: &str, value: &[u8]) -> PyResult<Self> {
-        limits::VALUE.check(value.len()).map_err(raised)?;
-        let append =
-            parse_plain_time(at).and_then(|at| Append::new(ns, series, (at, id), bytes(value)));
-        append.map(|append| Self(append.into())).map_err(raised)
-    }
-
-    #[staticmethod]
-    fn delete(ns: String, id: String, options: Keywords) -> PyResult<Self> {
-        keywords::delete(options)?.op(ns, id, None).map(Self).map_err(raised)
-    }
+        }
+    };
 }
 
-#[pyclass(frozen, module = "foreshore._native")]
-pub struct Operations(pub Write);
+requests! {
+    db;
+    ready() => db.ready().await?;
+    sync() => db.sync().await?;
+    status() => reports::status(&db.status().await?, None);
+    outbox() => list(db.outbox(), results::outbox_entry).await?;
+    rejected() => list(db.rejected(), results::outbox_entry).await?;
+    retry_rejected(entry: Option<u64>) => db.retry_rejected(entry).await?;
+    discard_rejected(entry: Option<u64>) => db.discard_rejected(entry).await?;
 
-#[pymethods]
-impl Operations {
-    #[new]
-    fn new(ops: Vec<PyRef<Operation>>, options: Keywords) -> PyResult<Self> {
-        let (options, background, buffered, independent) = keywords::write(options)?;
-        let write = options.apply(background.apply(ops.iter().map(|op| op.0.clone()).collect()));
-        Ok(Self(Write {
-            buffered: buffered.buffered,
-            independent: independent.independent,
-            ..write
-        }))
-    }
+    explain(scan: Scan) => db.page(scan.0.keys_only()).await?.index;
+    aggregate(scan: Scan, statistic: String, field: Option<String>) => {
+        let field = field.map(|field| field.parse()).transpose()?;
+        let aggregate = Aggregate::new(scan.0, statistic.parse()?, field);
+        raw(results::aggregated(&db.aggregate(aggregate).await?))?
+    };
+    delayed(failed: bool, limit: Option<usize>) => {
+        let tasks = if failed { db.failed_delayed() } else { db.delayed() };
+        list(tasks.take(limit.unwrap_or(usize::MAX)), results::delayed).await?
+    };
+    cancel_delayed(id: String) => db.cancel_delayed(id.parse()?).await?;
+
+    namespaces() => Vec::from_iter(db.namespaces().await?.iter().map(reports::namespace));
+    create_namespace(name: String; (options, rules)) =>
+        db.create_namespace(options.namespace(name, rules)).await?;
+    alter_namespace(name: String; rules) => db.alter_namespace(&name, rules.rules()).await?;
+    create_index(ns: String, name: String; index) => db.administer(index.create(ns, name)?).await?;
+    drop_index(ns: String, name: String) => db.drop_index(&ns, &name).await?;
+    wait_for_indexes(ns: String) => db.wait_for_indexes(&ns, None, |_| {}).await?.len();
+    invite(name: String, role: String; (access, callable, options)) =>
+        db.invite(options.invite(name, by_name(&role)?, access.grant(callable))?).await?;
+
+    create_sink(name: String, scope: String, url: String; options) =>
+        db.create_sink(options.apply(NewSink::new(name, scope.parse()?, url))).await?;
+    sinks() => Vec::from_iter(db.sinks().await?.iter().map(reports::sink));
+    dead_letters(sink: String) => list(db.dead_letters(&sink), results::dead_letter).await?;
+    replay_sink(sink: String) => db.replay_sink(&sink).await?;
+    discard_dead_letters(sink: String) => db.discard_dead_letters(&sink).await?;
+    drop_sink(sink: String) => db.drop_sink(&sink).await?;
 }
 
-#[pyclass(frozen, module = "foreshore._native")]
-pub struct FunctionCall(pub Call);
-
-#[pymethods]
-impl FunctionCall {
-    #[new]
-    fn new(plugin: String, function: String, argument: &[u8], options: Keywords) -> PyResult<Self> {
-        Ok(Self(keywords::call(options)?.apply(Call::new(plugin, function, bytes(argument)))))
-    }
+async fn list<T>(
+    stream: impl Stream<Item = Result<T>>,
+    to_json: fn(&T) -> Vec<u8>,
+) -> Result<Vec<Box<RawValue>>> {
+    stream.map(|next| raw(to_json(&next?))).try_collect().await
 }
 
-#[pyclass(frozen, module = "foreshore._native")]
-pub struct Scan(pub Query);
-
-#[pymethods]
-impl Scan {
-    #[new]
-    fn new(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan) = keywords::scan(options)?;
-        Ok(Self(scan.apply(scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?)))
-    }
-
-    #[staticmethod]
-    fn aggregated(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan, interval) = keywords::aggregate(options)?;
-        let query = scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?;
-        interval.apply(scan.apply(query), None).map(Self).map_err(raised)
-    }
-
-    #[staticmethod]
-    fn events(ns: &str, series: String, options: Keywords) -> PyResult<Self> {
-        keywords::events(options)?.query(ns, series, None).map(Self).map_err(raised)
-    }
+fn raw(json: Vec<u8>) -> Result<Box<RawValue>> {
+    serde_json::from_slice(&json).map_err(not_json)
 }
 
-#[pyclass(frozen, module = "foreshore._native")]
-pub struct VectorSearch(pub Search);
-
-#[pymethods]
-impl VectorSearch {
-    #[new]
-    fn new(py: Python, scope: &str, queries: PyBuffer<f32>, options: Keywords) -> PyResult<Self> {
-        let scope = scope.parse().map_err(raised)?;
-        Ok(Self(keywords::search(options)?.search(scope, rows(py, &queries)?)))
-    }
+fn not_json(cause: serde_json::Error) -> Error {
+    Error::internal(format!("the result is not JSON: {cause}"))
 }

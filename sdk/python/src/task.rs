@@ -15,8 +15,8 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tokio::time::timeout;
 
+use crate::errors::raised;
 use crate::process::{ProcessLocal, runtime};
-use crate::raised;
 
 /// How long Ctrl-C can go unnoticed.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);

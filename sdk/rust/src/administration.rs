@@ -1,4 +1,5 @@
-//! The catalog. Anyone may read their share of it; changes take an administrator, at a core.
+//! The catalog. A member may read the part that its grant touches. Changes need an administrator,
+//! connected to a core.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -80,7 +81,7 @@ impl Db {
         self.administer(Admin::SetGrant { member: member.into(), grant }).await
     }
 
-    /// Shuts a member out, and voids the tickets made out to its name.
+    /// Ends a member's access, and voids the unused tickets for its name.
     pub async fn revoke(&self, member: &str) -> Result<Position> {
         self.administer(Admin::Revoke { member: member.into() }).await
     }
@@ -127,7 +128,9 @@ impl Db {
         self.administer(Admin::RemovePlugin { name: name.into() }).await
     }
 
-    pub(crate) async fn administer(&self, change: Admin) -> Result<Position> {
+    /// Makes any change to the catalog, for the command and the Python package.
+    #[doc(hidden)]
+    pub async fn administer(&self, change: Admin) -> Result<Position> {
         let request =
             requests::Admin { change: Box::new(change), request: self.new_request_id().await? };
         self.send(request).await

@@ -2,17 +2,21 @@
 //!
 //! Nothing that is given is ignored, since a misspelt name may have been meant as a condition.
 
+use std::convert::Infallible;
 use std::fmt::Display;
+use std::str::FromStr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use clap::ValueEnum;
-use foreshore_model::units::{parse_duration, parse_plain_time};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    Error, Expiry, FieldPath, Filter, PageToken, Position, Result, Statistic, Version,
+    Error, Expiry, FieldPath, Filter, Format, Metric, Mode, PageToken, Position, Result, Scope,
+    Statistic, Timestamp, Version,
 };
+use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use super::{Level, Time};
 use crate::fields::{Object, fault};
 
 /// A group of options, declared with [`parameters!`](crate::parameters), or a tuple of groups.
@@ -33,7 +37,9 @@ pub struct Description {
 pub enum Kind {
     Switch,
     Integer,
+    Size,
     Text,
+    Texts,
     OneOf(&'static [&'static str]),
     Key,
     Keys,
@@ -96,13 +102,19 @@ impl Params {
         Err(Error::invalid(format!("unknown {noun} \"{name:.64}\"; this takes {known}")))
     }
 
+    /// Reads a field of a JSON body that is not an option.
+    pub fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
+        let value = self.one(name, |json| from_json(&json))?;
+        value.ok_or_else(|| Error::invalid(format!("the body: missing field `{name}`")))
+    }
+
     /// Reads one value with `parse`, and names the option in any error.
-    pub fn one<T>(
+    fn one<T>(
         &mut self,
         name: &'static str,
         parse: impl FnOnce(Bytes) -> Result<T, String>,
     ) -> Result<Option<T>> {
-        let mut values = self.all(name).into_iter();
+        let mut values = self.all(name)?.into_iter();
         let (noun, name) = (self.source.noun(), self.source.name(name));
         let refuse = |why| Error::invalid(format!("{noun} {name}: {why:.400}"));
         match (values.next(), values.next()) {
@@ -111,10 +123,20 @@ impl Params {
         }
     }
 
-    fn all(&mut self, name: &'static str) -> Vec<Bytes> {
+    fn all(&mut self, name: &'static str) -> Result<Vec<Bytes>> {
         let name = self.source.name(name);
         self.known.push(name);
-        self.given.extract_if(.., |(given, _)| given == name).map(|(_, value)| value).collect()
+        Ok(self.given.extract_if(.., |(given, _)| given == name).map(|(_, it)| it).collect())
+    }
+
+    fn texts<T: FromStr<Err: Display>>(&mut self, name: &'static str) -> Result<Vec<T>> {
+        let (values, noun, name) = (self.all(name)?, self.source.noun(), self.source.name(name));
+        let parse = |value: &Bytes| {
+            let text = str::from_utf8(value).map_err(|_| "it is not UTF-8")?;
+            text.parse().map_err(|why: T::Err| why.to_string())
+        };
+        let refuse = |why| Error::invalid(format!("{noun} {name}: {why:.400}"));
+        values.iter().map(parse).collect::<Result<_, String>>().map_err(refuse)
     }
 
     fn text<T, E: Display>(
@@ -128,7 +150,7 @@ impl Params {
             let text = match kind {
                 _ if !is_json => String::from_utf8(value.into()).map_err(|_| "it is not UTF-8")?,
                 Kind::Switch => from_json::<bool>(&value)?.to_string(),
-                Kind::Integer => from_json::<u64>(&value)?.to_string(),
+                Kind::Integer | Kind::Size => from_json::<u64>(&value)?.to_string(),
                 _ => from_json(&value)?,
             };
             parse(&text).map_err(|why| why.to_string())
@@ -142,8 +164,7 @@ impl Params {
     }
 }
 
-/// For [`Params::one`], with a value of a JSON body.
-pub fn from_json<T: serde::de::DeserializeOwned>(value: &[u8]) -> Result<T, String> {
+fn from_json<T: DeserializeOwned>(value: &[u8]) -> Result<T, String> {
     serde_json::from_slice(value).map_err(|cause| fault(&cause))
 }
 
@@ -157,14 +178,8 @@ pub trait Field: Default {
 impl Field for bool {
     const KIND: Kind = Kind::Switch;
 
-    /// Its name alone turns it on.
     fn read(params: &mut Params, name: &'static str) -> Result<Self> {
-        let on = params.text(name, Self::KIND, |text| match &*text.to_ascii_lowercase() {
-            "" | "true" | "1" => Ok(true),
-            "false" | "0" => Ok(false),
-            _ => Err("expected true or false"),
-        });
-        Ok(on?.unwrap_or(false))
+        Ok(params.text(name, Self::KIND, parse_switch)?.unwrap_or(false))
     }
 
     fn is_given(&self) -> bool {
@@ -172,21 +187,9 @@ impl Field for bool {
     }
 }
 
-impl Field for Vec<Bytes> {
-    const KIND: Kind = Kind::Keys;
-
-    fn read(params: &mut Params, name: &'static str) -> Result<Self> {
-        Ok(params.all(name))
-    }
-
-    fn is_given(&self) -> bool {
-        !self.is_empty()
-    }
-}
-
-macro_rules! optional_fields {
+macro_rules! fields {
     ($($type:ty: $kind:expr, $method:ident($($argument:expr),*);)*) => {$(
-        impl Field for Option<$type> {
+        impl Field for $type {
             const KIND: Kind = $kind;
 
             fn read(params: &mut Params, name: &'static str) -> Result<Self> {
@@ -194,27 +197,107 @@ macro_rules! optional_fields {
             }
 
             fn is_given(&self) -> bool {
-                self.is_some()
+                self.iter().next().is_some()
             }
         }
     )*};
 }
 
-optional_fields! {
-    Bytes: Kind::Key, one(Ok);
-    u32: Kind::Integer, text(Self::KIND, str::parse);
-    u64: Kind::Integer, text(Self::KIND, str::parse);
-    String: Kind::Text, text(Self::KIND, str::parse);
-    FieldPath: Kind::Text, text(Self::KIND, str::parse);
-    Filter: Kind::Text, text(Self::KIND, str::parse);
-    PageToken: Kind::Text, text(Self::KIND, str::parse);
-    Position: Kind::Text, text(Self::KIND, str::parse);
-    Version: Kind::Text, text(Self::KIND, str::parse);
-    Expiry: Kind::Duration, text(Self::KIND, str::parse);
-    Duration: Kind::Duration, text(Self::KIND, parse_duration);
-    Time: Kind::Time, text(Self::KIND, parse_time);
-    Level: Kind::OneOf(&["local", "latest"]), text(Self::KIND, parse_level);
-    Statistic: Kind::OneOf(&["count", "distinct", "sum", "min", "max"]), text(Self::KIND, str::parse);
+fields! {
+    Vec<Bytes>: Kind::Keys, all();
+    Vec<Scope>: Kind::Texts, texts();
+    Vec<String>: Kind::Texts, texts();
+    Option<Bytes>: Kind::Key, one(Ok);
+    Option<bool>: Kind::Switch, text(Self::KIND, parse_switch);
+    Option<Size>: Kind::Size, text(Self::KIND, str::parse);
+    Option<Lifetime>: Kind::Duration, text(Self::KIND, str::parse);
+    Option<Metric>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Mode>: Kind::OneOf(MODES), text(Self::KIND, by_name);
+    Option<Format>: Kind::OneOf(FORMATS), text(Self::KIND, by_name);
+    Option<u32>: Kind::Integer, text(Self::KIND, str::parse);
+    Option<u64>: Kind::Integer, text(Self::KIND, str::parse);
+    Option<String>: Kind::Text, text(Self::KIND, str::parse);
+    Option<FieldPath>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Filter>: Kind::Text, text(Self::KIND, str::parse);
+    Option<PageToken>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Position>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Version>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Expiry>: Kind::Duration, text(Self::KIND, str::parse);
+    Option<Duration>: Kind::Duration, text(Self::KIND, parse_duration);
+    Option<Time>: Kind::Time, text(Self::KIND, parse_time);
+    Option<Level>: Kind::OneOf(&["local", "latest"]), text(Self::KIND, parse_level);
+    Option<Statistic>: Kind::OneOf(&["count", "distinct", "sum", "min", "max"]), text(Self::KIND, str::parse);
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Level {
+    Local,
+    Latest,
+}
+
+/// A point in time. On the command line it stays text until `--timestamp-unit` has been read.
+#[derive(Clone)]
+pub enum Time {
+    Parsed(Timestamp),
+    Text(String),
+}
+
+impl FromStr for Time {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self::Text(text.into()))
+    }
+}
+
+/// A duration, or `none` for no limit.
+#[derive(Clone, Copy)]
+pub struct Lifetime(pub Option<Duration>);
+
+impl FromStr for Lifetime {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        (text != "none").then(|| parse_duration(text)).transpose().map(Self)
+    }
+}
+
+/// A number of bytes. As text it may have a unit.
+#[derive(Clone, Copy)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse_size(text).map(Self)
+    }
+}
+
+pub const MODES: &[&str] = &["serial", "timestamp"];
+pub const FORMATS: &[&str] = &["json", "bytes"];
+
+/// The variant of an enum that has this name in JSON.
+pub fn by_name<T: DeserializeOwned>(name: &str) -> Result<T> {
+    T::deserialize(name.into_deserializer())
+        .map_err(|cause: serde::de::value::Error| Error::invalid(cause.to_string()))
+}
+
+/// For a flag that takes these variants of an enum.
+pub fn one_of<T>(names: &'static [&'static str]) -> impl TypedValueParser<Value = T>
+where
+    T: DeserializeOwned + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(names.iter().copied()).try_map(|name| by_name::<T>(&name))
+}
+
+/// Its name alone turns it on.
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "" | "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err("expected true or false"),
+    }
 }
 
 fn parse_level(text: &str) -> Result<Level, &'static str> {
@@ -288,8 +371,6 @@ macro_rules! parameters {
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::Timestamp;
-
     use super::*;
     use crate::options::{DelayOptions, Freshness, SearchOptions, WriteOptions};
 
