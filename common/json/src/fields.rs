@@ -179,7 +179,6 @@ mod tests {
     use foreshore_model::Item;
     use foreshore_model::item_json::{has_line_break, write_item};
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
@@ -235,11 +234,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(foreshore_state::conformance::seeded(256))]
 
         #[test]
         fn any_item_of_bytes_comes_back(

@@ -1,11 +1,13 @@
 //! Durations, sizes and times as people write them.
 //!
-//! Dates are parsed by `jiff`. Durations and sizes are parsed here, in exact decimal arithmetic,
-//! because `jiff` refuses `1.5d` and `30m1h`, and `bytesize` rounds through a float and guesses at
-//! `1M`.
+//! `jiff` parses dates, and `bytesize` sizes. Durations are parsed here: `jiff` refuses `1.5d` and
+//! `30m1h`, `humantime` takes `1M` for a month and refuses `1.0001h`, and `fundu` needs more settings
+//! than this has lines.
 
 use std::str::FromStr;
 use std::time::Duration;
+
+use bytesize::ByteSize;
 
 use crate::{Error, Result, Timestamp};
 
@@ -22,11 +24,6 @@ const DURATION_UNITS: [(&str, u128); 7] = [
 ];
 /// The longest duration, in nanoseconds: the range of a [`Timestamp`].
 const LONGEST: u128 = i64::MAX as u128 * 1_000;
-
-const BINARY_UNITS: [(&str, u64); 4] =
-    [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-const DECIMAL_UNITS: [(&str, u64); 5] =
-    [("TB", 1_000_000_000_000), ("GB", 1_000_000_000), ("MB", 1_000_000), ("kB", 1_000), ("B", 1)];
 
 /// Digits, perhaps with a fraction. Floats would lose the last microseconds of a time.
 struct Decimal<'a> {
@@ -101,29 +98,22 @@ pub fn format_duration(duration: Duration) -> String {
 
 /// Reads `64MiB`, `1.5GB` or a bare number of bytes.
 pub fn parse_size(text: &str) -> Result<u64> {
-    let bytes = Decimal::split(text.trim()).and_then(|(number, name)| {
-        let name = if name.is_empty() && number.fraction.is_empty() { "B" } else { name.trim() };
-        let mut units = BINARY_UNITS.into_iter().chain(DECIMAL_UNITS);
-        Some(number.times(units.find(|unit| unit.0.eq_ignore_ascii_case(name))?.1.into()))
-    });
-    let bytes = bytes.ok_or_else(|| {
-        Error::invalid(format!(
+    let text = text.trim();
+    // `bytesize` would guess at `1M`, and round `1.5`.
+    let is_clear = text.ends_with(['B', 'b']) || text.bytes().all(|byte| byte.is_ascii_digit());
+    match text.parse() {
+        Ok(ByteSize(u64::MAX)) => Err(Error::invalid(format!("the size {text:?} is too large"))),
+        Ok(ByteSize(bytes)) if is_clear => Ok(bytes),
+        _ => Err(Error::invalid(format!(
             "{text:?} is not a size; give a number and one of B, KiB, MiB, GiB, TiB, \
              kB, MB, GB or TB, as in 64MiB"
-        ))
-    })?;
-    bytes.try_into().map_err(|_| Error::invalid(format!("the size {text:?} is too large")))
+        ))),
+    }
 }
 
 /// Writes a size for people, to a tenth of its unit.
 pub fn format_size(bytes: u64) -> String {
-    match BINARY_UNITS.into_iter().find(|(_, unit)| bytes >= *unit) {
-        Some((name, unit)) => {
-            let number = format!("{:.1}", bytes as f64 / unit as f64);
-            format!("{}{name}", number.strip_suffix(".0").unwrap_or(&number))
-        }
-        None => format!("{bytes}B"),
-    }
+    ByteSize(bytes).display().iec().to_string().replace(".0 ", "").replace(' ', "")
 }
 
 /// What a time that is written as a number counts, since the Unix epoch.
@@ -258,6 +248,7 @@ mod tests {
             assert!(parse_size(text).is_err(), "{text}");
         }
         assert_eq!([0, 1_536, 64 << 20].map(format_size), ["0B", "1.5KiB", "64MiB"]);
+        assert_eq!([1_023, 1 << 30, 10 << 40].map(format_size), ["1023B", "1GiB", "10TiB"]);
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! Splits one row of delimited text into cells.
 //!
-//! The `csv` crate cannot do this job. It accepts any misplaced quote, so an unclosed one silently
-//! joins the rest of the file into one cell, and it does not say whether a cell was quoted, which
-//! decides whether its spaces are kept. Here a misquoted row is an error, and only that row is
-//! lost.
+//! `csv` and `csv-core` accept any misplaced quote, so an unclosed one silently joins the rest of
+//! the file into one cell. Nor do they say whether a cell was quoted, which decides whether its
+//! spaces are kept. A check in front of them would have to find every cell, which is the whole job.
+//! Here a misquoted row is an error, and only that row is lost.
 
 use crate::error::RowError;
 use crate::text::{is_line_break, line_end};

@@ -2,7 +2,6 @@ use std::io::Cursor;
 
 use foreshore_model::{Expiry, Mode, Namespace, Op, Put, Timestamp, Value};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::error::silent;
@@ -148,11 +147,7 @@ fn any_json() -> impl Strategy<Value = serde_json::Value> {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::with_cases(1_000)
-    })]
+    #![proptest_config(foreshore_state::conformance::seeded(1_000))]
 
     #[test]
     fn any_json_comes_back_equal(values in prop::collection::vec(any_json(), 1..4)) {

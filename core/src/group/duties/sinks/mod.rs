@@ -1,7 +1,7 @@
 //! Sinks: posting the changes of a scope to an HTTP endpoint, in order and at least once.
 //!
 //! The leader runs one task for each sink. It reads the commit log after the sink's cursor, turns that
-//! into messages (`messages`), posts them with retries (`sending`, `webhook`), and commits the new
+//! into messages (`messages`), posts them with retries (`sender`, `webhook`), and commits the new
 //! cursor. A message that fails for good is stored as a dead letter, which can be replayed.
 
 mod messages;

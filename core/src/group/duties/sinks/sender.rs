@@ -8,6 +8,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_engine::Txn;
 use foreshore_engine::sink::{Failure, FailureKind, Progress, dead_letters};
 use foreshore_model::commit::Effect;
@@ -19,8 +20,10 @@ use super::messages::{self, WebhookMessage};
 use crate::group::duties::leader::Leader;
 use crate::group::sequencer::{Rows, SYSTEM};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(250))
+    .with_max_delay(Duration::from_secs(30))
+    .without_max_times();
 /// Lets changes gather, so that a busy scope costs a message for many commits.
 const LINGER: Duration = Duration::from_millis(10);
 
@@ -52,8 +55,7 @@ struct Sender<'a, L, E> {
     max_bytes: usize,
     /// Since `max_bytes` was last lowered.
     deliveries: u64,
-    /// How long to wait after the next failure.
-    pause: Duration,
+    backoff: ExponentialBackoff,
 }
 
 /// Goes on until the sink is dropped, or this core cannot commit.
@@ -68,7 +70,7 @@ pub async fn run_sink<L: Leader, E: Endpoint>(
         sink,
         max_bytes: messages::BODY_BYTES,
         deliveries: 0,
-        pause: FIRST_PAUSE,
+        backoff: BACKOFF.build(),
     };
     // Through the sequencer, since a new leader's view may be behind.
     let progress = sender.update(|_, progress| Ok(progress.clone())).await?;
@@ -190,7 +192,7 @@ impl<L: Leader, E: Endpoint> Sender<'_, L, E> {
                 continue;
             }
             let Err(failure) = self.endpoint.post(&message).await else {
-                self.reset_back_off();
+                self.record_delivery();
                 failures = 0;
                 continue;
             };
@@ -204,7 +206,7 @@ impl<L: Leader, E: Endpoint> Sender<'_, L, E> {
                     (self.max_bytes, self.deliveries) = (message.body.len() * 3 / 4, 0);
                 }
                 stack.extend([second, first]);
-                self.heed_retry_after(&failure).await;
+                self.wait_for_retry_after(&failure).await;
                 continue;
             }
             failures = failures.saturating_add(1);
@@ -218,9 +220,9 @@ impl<L: Leader, E: Endpoint> Sender<'_, L, E> {
         Ok(None)
     }
 
-    fn reset_back_off(&mut self) {
+    fn record_delivery(&mut self) {
         self.endpoint.report(None);
-        self.pause = FIRST_PAUSE;
+        self.backoff = BACKOFF.build();
         self.deliveries += 1;
         if self.deliveries >= DELIVERIES_BEFORE_GROWTH
             && self.deliveries.is_multiple_of(DELIVERIES_PER_STEP)
@@ -231,11 +233,11 @@ impl<L: Leader, E: Endpoint> Sender<'_, L, E> {
 
     async fn back_off(&mut self, failure: &Failure) {
         self.endpoint.report(Some(&failure.cause));
-        self.leader.pause(self.pause.max(failure.retry_after)).await;
-        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        let pause = self.backoff.next().expect("it has no limit on attempts");
+        self.leader.pause(pause.max(failure.retry_after)).await;
     }
 
-    async fn heed_retry_after(&self, failure: &Failure) {
+    async fn wait_for_retry_after(&self, failure: &Failure) {
         if !failure.retry_after.is_zero() {
             self.endpoint.report(Some(&failure.cause));
             self.leader.pause(failure.retry_after).await;
@@ -244,9 +246,9 @@ impl<L: Leader, E: Endpoint> Sender<'_, L, E> {
 
     /// Goes on past a message that is a dead letter.
     async fn skip(&mut self, failure: &Failure) {
-        self.heed_retry_after(failure).await;
+        self.wait_for_retry_after(failure).await;
         self.endpoint.report((!failure.is_refusal()).then_some(&failure.cause));
-        self.pause = FIRST_PAUSE;
+        self.backoff = BACKOFF.build();
     }
 
     /// Waits to be started again by a replay, under this leader or a later one.
