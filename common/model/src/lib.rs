@@ -47,6 +47,7 @@ pub mod plugin;
 mod position;
 mod read;
 mod scope;
+mod scope_codec;
 mod search;
 mod series;
 #[doc(hidden)]

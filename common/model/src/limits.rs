@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+pub use crate::scope::SYSTEM_MARK;
 use crate::{Error, Result};
 
 const KIB: usize = 1 << 10;
@@ -91,9 +92,6 @@ pub const NAMED_ID_WINDOW: Duration = Duration::from_hours(7 * 24);
 pub const OUTCOME_BYTES_A_MINUTE: u64 = 512 << 20;
 /// The bytes of outcomes that one member may add in a day with its own ids and its queued calls.
 pub const OUTCOME_BYTES_A_DAY: u64 = 16 << 30;
-
-/// Starts the names of the system's own namespaces, and no user's.
-pub const SYSTEM_MARK: char = '$';
 
 /// Checks the name of a namespace, member or plugin.
 pub fn check_name(kind: &str, name: &str) -> Result<()> {

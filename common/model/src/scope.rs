@@ -8,14 +8,13 @@
 //! Two scopes are either nested or disjoint, which keeps the operations on sets simple.
 
 use std::fmt;
-use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, limits};
-
-const EVERY_NAMESPACE: &str = "*";
-const SEPARATOR: char = '/';
+/// Starts the names of the system's own namespaces, and no user's.
+pub const SYSTEM_MARK: char = '$';
+pub(crate) const EVERY_NAMESPACE: &str = "*";
+pub(crate) const SEPARATOR: char = '/';
 const WILDCARD: char = '*';
 
 /// The records of one namespace whose ids start with a prefix. Written `NS`, `NS/PREFIX` or
@@ -31,7 +30,7 @@ pub struct Scope {
 
 /// How a scope's text is read. A wider extent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Extent {
+pub(crate) enum Extent {
     /// Read as a prefix, or as a subtree once it is in a set. The two agree if the text is empty or
     /// ends in `/`.
     AsWritten,
@@ -78,7 +77,7 @@ impl Scope {
 
     /// Whether any record of `ns` is inside. `*` leaves out the system's own namespaces.
     pub fn touches(&self, ns: &str) -> bool {
-        self.ns == ns || (self.is_all() && !ns.starts_with(limits::SYSTEM_MARK))
+        self.ns == ns || (self.is_all() && !ns.starts_with(SYSTEM_MARK))
     }
 
     /// Whether record `id` of `ns` is inside.
@@ -94,13 +93,13 @@ impl Scope {
         self.covers(&other.ns, &other.prefix) && !is_wider
     }
 
-    fn with_extent(self, extent: Extent) -> Self {
+    pub(crate) fn with_extent(self, extent: Extent) -> Self {
         let is_unambiguous = self.prefix.is_empty() || self.prefix.ends_with(SEPARATOR);
         Self { extent: if is_unambiguous { Extent::AsWritten } else { extent }, ..self }
     }
 
     /// Takes a final `*` as saying that the text before it is a prefix.
-    fn with_wildcard(mut self) -> Self {
+    pub(crate) fn with_wildcard(mut self) -> Self {
         if self.extent != Extent::AsWritten || !self.prefix.ends_with(WILDCARD) {
             return self;
         }
@@ -114,34 +113,6 @@ impl Scope {
             scope @ Self { extent: Extent::AsWritten, .. } => scope.with_extent(Extent::Subtree),
             scope => scope,
         }
-    }
-
-    /// Parses a scope, with no special meaning for a final `*`.
-    fn decode(text: &str) -> Result<Self> {
-        if text == EVERY_NAMESPACE {
-            return Ok(Self::all());
-        }
-        let (ns, prefix) = text.split_once(SEPARATOR).unwrap_or((text, ""));
-        limits::check_name("namespace", ns.strip_prefix(limits::SYSTEM_MARK).unwrap_or(ns))?;
-        limits::ID.check(prefix.len())?;
-        Ok(Self::new(ns, prefix))
-    }
-}
-
-impl FromStr for Scope {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::decode(text).map(Self::with_wildcard)
-    }
-}
-
-/// As on the wire, where a `*` at the end is part of the prefix.
-impl TryFrom<String> for Scope {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        Self::decode(&text)
     }
 }
 
@@ -276,42 +247,6 @@ impl FromIterator<Scope> for Scopes {
             is_new
         });
         Self(scopes)
-    }
-}
-
-/// Ends the entry that marks a subtree in an encoded set.
-const SUBTREE_END: char = '\0';
-
-/// On disk and between nodes a set is a list of prefixes, with no `*` after them. A subtree is the
-/// prefix `NS/ID/` and the mark `$NS/ID\0`. An edge that knows no subtrees takes that mark for a
-/// namespace that does not exist, so it allows less than the grant does, and never more.
-impl Serialize for Scopes {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut entries = Vec::new();
-        for scope in self.iter() {
-            let text = String::from(scope.clone());
-            if scope.is_subtree() {
-                entries.push(format!("{}{text}{SUBTREE_END}", limits::SYSTEM_MARK));
-                entries.push(format!("{text}{SEPARATOR}"));
-            } else {
-                entries.push(text);
-            }
-        }
-        entries.serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Scopes {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let decode = |entry: &String| -> Result<Scope> {
-            let marked = entry.strip_prefix(limits::SYSTEM_MARK);
-            Ok(match marked.and_then(|it| it.strip_suffix(SUBTREE_END)) {
-                Some(subtree) => Scope::decode(subtree)?.with_extent(Extent::Subtree),
-                None => Scope::decode(entry)?.with_extent(Extent::Prefix),
-            })
-        };
-        let entries = Vec::<String>::deserialize(deserializer)?;
-        entries.iter().map(decode).collect::<Result<_>>().map_err(de::Error::custom)
     }
 }
 

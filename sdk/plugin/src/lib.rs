@@ -30,6 +30,7 @@
 
 #[doc(hidden)]
 pub mod export;
+mod log;
 mod policy;
 mod read;
 mod transaction;
@@ -76,6 +77,7 @@ pub mod metric_bindings {
 use bindings::foreshore::plugin::transaction as wit;
 
 pub use bindings::foreshore::plugin::runtime::Level;
+pub use log::log;
 pub use policy::{Entry, Items, Record};
 pub use read::{Query, Scan};
 pub use transaction::Transaction;
@@ -87,8 +89,3 @@ pub type Error = Box<dyn std::error::Error>;
 
 /// What a plugin's functions return.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Writes a line to the log of the node that runs the plugin.
-pub fn log(level: Level, message: impl std::fmt::Display) {
-    backend::log(level, &message.to_string());
-}

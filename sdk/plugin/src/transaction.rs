@@ -57,6 +57,37 @@ impl Transaction {
     }
 }
 
+/// For unit tests. These do not exist in a WebAssembly build.
+#[cfg(not(target_arch = "wasm32"))]
+impl Transaction {
+    /// An empty database in which every namespace exists and the last write wins. It has no scopes,
+    /// limits or filters, and keeps the writes of a function that fails.
+    pub fn in_memory() -> Self {
+        Self(Backend::begin())
+    }
+
+    /// Sets the member that the function is told has called it.
+    #[must_use]
+    pub fn with_caller(mut self, caller: impl Into<String>) -> Self {
+        self.0.caller = caller.into();
+        self
+    }
+
+    /// Sets the clock, which starts at zero. Items that have expired by then are gone.
+    #[must_use]
+    pub fn with_time(mut self, time: Timestamp) -> Self {
+        self.0.time = time;
+        self
+    }
+
+    /// Sets the config that the function is given.
+    #[must_use]
+    pub fn with_config(mut self, json: impl Into<String>) -> Self {
+        self.0.config = Some(json.into());
+        self
+    }
+}
+
 pub(crate) fn parse_config<T: DeserializeOwned>(json: Option<String>) -> Result<T, String> {
     serde_json::from_str(json.as_deref().unwrap_or("null")).map_err(|cause| match json {
         Some(_) => format!("bad config: {cause}"),

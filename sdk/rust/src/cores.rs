@@ -8,7 +8,7 @@ use foreshore_protocol::requests;
 use crate::Db;
 
 impl Db {
-    /// Every core, as the one that this handle talks to finds them now. It needs no majority.
+    /// The state of every core, as seen by the connected one. It needs no majority.
     pub async fn cores(&self) -> Result<Vec<CoreStatus>> {
         self.send(requests::Cores).await
     }
@@ -18,12 +18,12 @@ impl Db {
         self.change_cluster(ClusterChange::Promote { core: name.into() }).await
     }
 
-    /// Takes a core out for good. Refused if too few of the remaining voters answer.
+    /// Removes a core permanently. Refused if too few of the remaining voters answer.
     pub async fn remove_core(&self, name: &str) -> Result<()> {
         self.change_cluster(ClusterChange::Remove { core: name.into() }).await
     }
 
-    /// Hands the lead to this voter, or else to the one that is furthest along.
+    /// Makes this voter the leader, or else the one with the longest log.
     pub async fn transfer_leader(&self, to: Option<&str>) -> Result<()> {
         self.change_cluster(ClusterChange::TransferLeader { to: to.map(Into::into) }).await
     }
@@ -40,7 +40,7 @@ impl Db {
         self.administer(Admin::Activate).await
     }
 
-    /// What takes the space in the node's folder. An edge tells whoever has that folder.
+    /// What takes the space in the node's folder. On an edge, the folder's owner may ask too.
     pub async fn disk_use(&self) -> Result<DiskUse> {
         self.send(requests::Disk).await
     }

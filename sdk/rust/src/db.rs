@@ -17,7 +17,6 @@ use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
-use crate::large::needs_upload;
 use crate::remote::Remote;
 use crate::sessions::Sessions;
 
@@ -35,14 +34,15 @@ pub struct Db {
     level: Option<ReadLevel>,
 }
 
-/// It has a connection or an edge. It has both once it has taken over a shared folder.
+/// What a handle and its clones share: a connection or an embedded edge, or both after this process
+/// has taken over a shared folder.
 #[derive(Default)]
 pub(crate) struct Shared {
     pub remote: Option<Remote>,
     #[cfg(feature = "edge")]
     pub edge: std::sync::OnceLock<Edge>,
     #[cfg(feature = "edge")]
-    pub standby: Mutex<Option<crate::sharing::Standby>>,
+    pub standby: Mutex<Option<tokio_util::task::AbortOnDropHandle<()>>>,
     /// The newest position that any reply has shown.
     seen: Mutex<Option<Position>>,
     sessions: Sessions,
@@ -233,7 +233,7 @@ impl Db {
         if !write.independent {
             write.ops.iter().try_for_each(Op::validate)?;
         }
-        let rejected = match write.ops.iter().any(needs_upload) {
+        let rejected = match Self::has_large_values(&write) {
             true => Box::pin(self.upload_large_values(&mut write)).await?,
             false => Vec::new(),
         };
@@ -262,7 +262,7 @@ impl Db {
         self.send_numbered(requests::Call(call), numbered).await
     }
 
-    /// How the node is doing.
+    /// The node's position, lag, outbox and any problem.
     pub async fn status(&self) -> Result<Status> {
         self.send(requests::Status).await.map(|status| *status)
     }
@@ -274,8 +274,8 @@ impl Db {
     }
 
     /// Waits until the node can answer reads by itself: on an edge, until its first copy is
-    /// complete and it can run its plugins. An edge that has been ready is so again as it starts,
-    /// online or not. It gives up only once the copy has stood still for a whole timeout.
+    /// complete and it can run its plugins. An edge that has been ready once is ready as soon as it
+    /// starts, online or not. This fails only if the copy makes no progress for a whole timeout.
     pub async fn ready(&self) -> Result<()> {
         let rows = |status: &Status| status.copy.map(|copy| copy.rows);
         let mut status = self.status().await?;
@@ -317,7 +317,7 @@ impl Db {
         Ok(Some((id, heard)))
     }
 
-    /// An embedded edge's host may have no runtime with timers.
+    /// Sleeps. A program that embeds an edge may have no tokio timers, so that uses the edge's.
     pub(crate) async fn pause(&self, duration: Duration) {
         match self.backend() {
             Backend::Remote(_) => tokio::time::sleep(duration).await,
@@ -362,7 +362,7 @@ impl Db {
         }
         match &reply {
             Ok(reply) => self.saw(position_in(reply)),
-            // What the handle saw may be gone for good. It has been told so, and can now go on.
+            // The core lost the position that this handle saw. Forget it, or every later read fails too.
             Err(error) if error.kind() == ErrorKind::HistoryLost => {
                 self.shared.seen.lock().take_if(|now| Some(*now) == seen);
             }

@@ -28,7 +28,7 @@ impl Db {
         self.delayed_tasks(true)
     }
 
-    /// Calls off all of a task that has yet to run, and forgets what has failed. Returns how many
+    /// Cancels the parts of a task that have not run, and deletes those that failed. Returns how many
     /// parts that was, or fails as not found if there was none.
     pub async fn cancel_delayed(&self, id: DelayedId) -> Result<u64> {
         let request = Some(self.new_request_id().await?);

@@ -34,7 +34,7 @@ impl Db {
         self.administer(Admin::DropIndex { ns: ns.into(), name: name.into() }).await
     }
 
-    /// How the indexes stand on the node that this handle talks to.
+    /// The state of each index on the node that this handle talks to.
     pub async fn indexes(&self) -> Result<Vec<IndexStatus>> {
         self.send(requests::Indexes).await
     }
@@ -73,7 +73,7 @@ impl Db {
         }
     }
 
-    /// An edge may simply not have heard of it yet.
+    /// Fails unless the index exists on the core, and this edge has only yet to receive it.
     async fn check_index_is_coming(&self, ns: &str, name: Option<&str>) -> Result<String> {
         let defined = self.with_read_level(ReadLevel::Latest).namespace(ns).await?;
         defined.check_has_index(name)?;

@@ -12,13 +12,17 @@ use crate::Db;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 
-pub(crate) fn needs_upload(op: &Op) -> bool {
+fn needs_upload(op: &Op) -> bool {
     matches!(op, Op::Put(Put { value: Value::Inline(bytes), .. }) if bytes.len() > limits::CHUNK.max)
 }
 
 impl Db {
+    pub(crate) fn has_large_values(write: &Write) -> bool {
+        write.ops.iter().any(needs_upload)
+    }
+
     /// Leaves references in place of the large values. An independent write loses the operations
-    /// whose values were refused; they are returned in order, with their places.
+    /// whose values were refused; they are returned in order, with their indexes.
     pub(crate) async fn upload_large_values(
         &self,
         write: &mut Write,
@@ -63,8 +67,8 @@ impl Db {
             .map_err(Error::into_not_written)?;
         let digest = Bytes::copy_from_slice(hasher.finalize().as_bytes());
         let value = LargeValue { upload, len: bytes.len() as u64, digest };
-        let patient = self.with_timeout(self.timeout + value.verification_time());
-        patient
+        let verifying = self.with_timeout(self.timeout + value.verification_time());
+        verifying
             .send(requests::FinishUpload { ns: ns.into(), id: id.into(), value: value.clone() })
             .await
             .map_err(Error::into_not_written)?;
@@ -74,7 +78,7 @@ impl Db {
     /// Fills in an item's value, if it is a large one.
     pub(crate) async fn fetch(&self, ns: &str, item: &mut Item) -> Result<()> {
         let Some(large) = item.large.take() else { return Ok(()) };
-        // The chunks came before the item, which this handle has seen.
+        // The chunks were committed before the item, so any node that showed the item has them.
         let db = self.with_read_level(ReadLevel::Local);
         let request = |index| {
             db.send(requests::GetChunk(ChunkId {

@@ -32,7 +32,7 @@ impl Db {
     }
 
     /// Fills in the hits that did not fit in the reply. Returns false if one has changed since.
-    /// `fetched` spares the next attempt those that have not.
+    /// `fetched` keeps the items, so that a retry reads only those that changed.
     async fn fetch_hits(
         &self,
         ns: &str,

@@ -20,11 +20,9 @@ use crate::remote::Retry;
 
 /// Long enough for the owner to enrol, and to check its files.
 const OWNER_START_TIME: Duration = Duration::from_secs(30);
-const ATTEMPT: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const LOCK_POLL: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
-
-pub(crate) type Standby = AbortOnDropHandle<()>;
 
 impl Db {
     /// As [`Db::open`], for a folder that other processes open too. The first runs the edge, the
@@ -40,7 +38,7 @@ impl Db {
             }
             let attaching = async {
                 let client = Client::for_node_folder(&options.dir)?;
-                client.connect(ATTEMPT).await.map(|_| client)
+                client.connect(CONNECT_TIMEOUT).await.map(|_| client)
             };
             match attaching.await {
                 Err(error) if error.is_transient() && retry.again().await => {}
@@ -62,7 +60,8 @@ impl Db {
     }
 }
 
-/// The connection stays, for the requests and watches that are on it, and finds the new edge.
+/// Waits for the folder's lock, and then runs the edge. The handle's connection stays open for its
+/// requests and watches, and reconnects to this edge.
 async fn stand_by(shared: Weak<Shared>, mut options: EdgeOptions) {
     let edge = loop {
         match Edge::start_unless_running(&options).await {

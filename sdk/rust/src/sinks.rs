@@ -16,7 +16,7 @@ impl Db {
         self.administer(Admin::CreateSink { sink, key: key.bytes() }).await.map(|_| key.to_string())
     }
 
-    /// How each stands, by name.
+    /// The state of each sink, in order of name.
     pub async fn sinks(&self) -> Result<Vec<SinkStatus>> {
         self.send(requests::Sinks).await
     }

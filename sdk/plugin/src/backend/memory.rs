@@ -3,37 +3,10 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use crate::{Delete, DeleteRange, Expiry, Item, Level, Timestamp, Transaction, wit};
+use crate::{Delete, DeleteRange, Expiry, Item, Level, Timestamp, wit};
 
 pub fn log(level: Level, message: &str) {
     eprintln!("{level:?}: {message}");
-}
-
-/// For unit tests. These do not exist in a WebAssembly build.
-impl Transaction {
-    /// An empty database in which every namespace exists and the last write wins. It has no scopes,
-    /// limits or filters, and keeps the writes of a function that fails.
-    pub fn in_memory() -> Self {
-        Self(Backend::begin())
-    }
-
-    /// Sets the member that the function is told has called it.
-    #[must_use]
-    pub fn with_caller(self, caller: impl Into<String>) -> Self {
-        Self(Backend { caller: caller.into(), ..self.0 })
-    }
-
-    /// Sets the clock, which starts at zero. Items that have expired by then are gone.
-    #[must_use]
-    pub fn with_time(self, time: Timestamp) -> Self {
-        Self(Backend { time, ..self.0 })
-    }
-
-    /// Sets the config that the function is given.
-    #[must_use]
-    pub fn with_config(self, json: impl Into<String>) -> Self {
-        Self(Backend { config: Some(json.into()), ..self.0 })
-    }
 }
 
 /// Namespace, record id and item key.
@@ -42,9 +15,9 @@ type Place = (String, String, Vec<u8>);
 #[derive(Default)]
 pub struct Backend {
     items: RefCell<BTreeMap<Place, Item>>,
-    caller: String,
-    time: Timestamp,
-    config: Option<String>,
+    pub caller: String,
+    pub time: Timestamp,
+    pub config: Option<String>,
 }
 
 impl Backend {

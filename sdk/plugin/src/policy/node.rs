@@ -1,6 +1,6 @@
 //! In WebAssembly, a record is the imports that the node provides.
 
-use super::{Entry, wit};
+use crate::policy_bindings::foreshore::plugin::compaction::{self as wit, Entry};
 
 #[derive(Default)]
 pub struct Backend {}
