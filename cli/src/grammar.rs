@@ -37,8 +37,8 @@ fn with_negative_numbers(command: clap::Command) -> clap::Command {
     command.mut_args(allow).mut_subcommands(with_negative_numbers)
 }
 
-/// To clap `-1e-5` is no number. Any word with a hyphen can be let through, but a misspelt flag
-/// would be too, so that is kept for a line that needs it.
+/// clap does not take `-1e-5` for a number. Allowing any value that starts with a hyphen would also
+/// let a misspelt flag through, so that is done only for a line that has such a number.
 fn grammar_for(words: &[OsString]) -> clap::Command {
     let has_signed_exponent = |word: &str| {
         word.starts_with('-') && word[1..].contains(['-', '+']) && word.parse::<f64>().is_ok()

@@ -1,4 +1,4 @@
-//! Arguments that stand for content: the content itself, `@FILE`, or `-` for stdin.
+//! Arguments that give content: the content itself, `@FILE`, or `-` for stdin.
 
 use std::ffi::OsStr;
 use std::fs::File;

@@ -57,14 +57,14 @@ pub fn warn(text: impl Display) {
     note(format_args!("warning: {text}"));
 }
 
-/// Spells out bytes that are not UTF-8, and characters that move the cursor or reorder a line.
+/// Escapes bytes that are not UTF-8, and characters that move the cursor or reorder a line.
 pub fn escape(bytes: &[u8], keep: &[char]) -> String {
-    let acts =
+    let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if acts(c) && !keep.contains(&c) {
+            if is_unsafe(c) && !keep.contains(&c) {
                 text.extend(c.escape_default());
             } else {
                 text.push(c);

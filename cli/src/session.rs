@@ -21,7 +21,8 @@ pub struct Session {
     /// Print one JSON object a line
     #[arg(long, global = true)]
     pub json: bool,
-    /// How long to wait for each answer [default: 10s, longer for sync and compact]
+    /// How long to wait for each answer [default: 10s; 1m for cluster, 5m for sync, 10m for
+    /// aggregate and plugin test, 1h for compact and verify, 1d for index wait]
     #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
     /// The encoding of the text files that it reads [default: UTF-8, or as a byte-order mark says]
@@ -59,7 +60,7 @@ impl Session {
         Ok(self.connect().await?.with_timeout(self.timeout.unwrap_or(timeout)))
     }
 
-    /// Closes the connection, so that the node need not wait for the connection to time out.
+    /// Closes the connection, so that the node need not wait for it to time out.
     pub async fn close(self) {
         if let Some(db) = self.opened.into_inner() {
             db.close().await;

@@ -1,6 +1,6 @@
 //! Output that never keeps its writer waiting for long.
 //!
-//! A node lets go of a snapshot that is not being read. So once the reader of the output pauses, as
+//! A node releases a snapshot that is not being read. So once the reader of the output pauses, as
 //! a pager does, the rest goes to a temporary file, and from there to the reader at the end.
 
 use std::fs::File;

@@ -71,9 +71,9 @@ impl Named {
 /// The name with the smallest edit distance from `typed`, if that distance is small.
 pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let (lower, most) = (typed.to_lowercase(), (typed.chars().count() / 3).max(1));
-    let slips =
+    let distances =
         names.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name != typed, name));
-    slips.filter(|(slips, ..)| *slips <= most).min().map(|(.., name)| name)
+    distances.filter(|(distance, ..)| *distance <= most).min().map(|(.., name)| name)
 }
 
 #[cfg(test)]

@@ -60,7 +60,7 @@ impl TlsFiles {
             .map_err(|_| lacks(&self.key, "unencrypted private key"))?;
         #[allow(
             deprecated,
-            reason = "ring lacks post-quantum key http, as docs/guides/security.md says"
+            reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
         )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config = ServerConfig::builder_with_provider(provider)

@@ -1,7 +1,7 @@
 //! A project's `cases.toml`: what to set up, what to do, and what must come of it.
 //!
 //! Values are JSON inside TOML strings, as on the command line, because TOML has no `null`. A
-//! misspelt field or a case that expects nothing is refused: either would pass for a success.
+//! misspelt field or a case that expects nothing is refused: either would pass without checking anything.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -54,7 +54,7 @@ pub struct Case {
     pub config: Option<Json>,
     pub given: Vec<Given>,
     pub action: Action,
-    pub ending: ExpectedOutcome,
+    pub expected: ExpectedOutcome,
     /// All that the namespaces hold afterwards.
     pub items: Option<Vec<ExpectedItem>>,
 }
@@ -159,7 +159,7 @@ impl TryFrom<WrittenCase> for Case {
             (None, None, Some([from, to])) => Action::Measure { from, to },
             _ => return refuse("needs one of `call`, `compact` and `distance`"),
         };
-        let ending = match (result, error) {
+        let expected = match (result, error) {
             (Some(Json(number)), None) if matches!(action, Action::Measure { .. }) => {
                 let Ok(number) = number.trim().parse() else {
                     return refuse("measures, so its `result` is a number");
@@ -172,7 +172,7 @@ impl TryFrom<WrittenCase> for Case {
             (None, None) => return refuse("expects nothing; add `result`, `error` or `items`"),
             (Some(_), Some(_)) => return refuse("cannot expect both a `result` and an `error`"),
         };
-        Ok(Self { name, config, given, action, ending, items })
+        Ok(Self { name, config, given, action, expected, items })
     }
 }
 

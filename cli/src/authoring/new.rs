@@ -1,6 +1,6 @@
 //! `foreshore plugin new`: a project that needs no Foreshore crate from any registry.
 //!
-//! The guest SDK and the contract travel inside this binary, and are copied into the project. They
+//! The guest SDK and its WIT files are embedded in this binary, and are copied into the project. They
 //! get here through the links in `embedded/`, which `cargo package` turns into files; a path that
 //! left this crate would not survive packaging.
 
@@ -24,7 +24,7 @@ const GUESTS_LOCK: &str = include_str!("embedded/guests.lock");
 
 const SDK_NAME: &str = "foreshore-plugin";
 
-/// Crates that every plugin links, and so cannot be called.
+/// Crates that every plugin links, whose names a plugin therefore cannot have.
 const TAKEN: [&str; 7] = ["alloc", "core", SDK_NAME, "proc-macro", "serde", "std", "test"];
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -112,7 +112,7 @@ impl Runner<'_> {
             Ok(()) => self.act(&case.action).await,
             Err(refusal) => Err(refusal),
         };
-        let mut faults = Vec::from_iter(compare::outcome(&case.ending, &outcome));
+        let mut faults = Vec::from_iter(compare::outcome(&case.expected, &outcome));
         if let Some(expected) = &case.items {
             let format = |ns: &str| self.suite.namespaces[ns].format;
             faults.extend(compare::items(expected, self.items().await?, format));

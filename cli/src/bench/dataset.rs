@@ -34,7 +34,7 @@ impl Dataset {
         }
         let namespace = db.namespace(scope.ns()).await?;
         check_rules(&namespace)?;
-        // Under the scope both as a prefix and as a grant reads it.
+        // The id must be inside the scope whether that is read as a prefix or, as in a grant, a subtree.
         let slash = if Scope::around(scope.ns(), scope.prefix()).is_subtree() { "/" } else { "" };
         let dataset = Self {
             ns: namespace.name,

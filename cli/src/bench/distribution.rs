@@ -3,7 +3,7 @@
 use rand::Rng;
 
 const SKEW: f64 = 0.99;
-/// YCSB ranks this many things and folds them onto the records, so that the hottest record's share
+/// YCSB draws from this many ranks and hashes them onto the records, so that the hottest record's share
 /// does not depend on how many there are.
 const SCRAMBLED_RANKS: u64 = 10_000_000_000;
 const TERMS_SUMMED: u64 = 32;
@@ -49,7 +49,7 @@ fn weight_of_first(ranks: u64) -> f64 {
     head + (up_to(ranks) - up_to(summed))
 }
 
-/// Sends neighbouring numbers far apart, and no two to the same place.
+/// A bijective hash, so neighbouring numbers end up far apart and none collide.
 pub fn scatter(number: u64) -> u64 {
     let round = |bits: u64| (bits ^ (bits >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let bits = round(round(round(number.wrapping_add(1))));

@@ -122,9 +122,9 @@ impl<'a> Driver<'a> {
     }
 
     async fn time(&self, run: &Run<'_>, operation: Operation, due: Instant) {
-        let ending = self.perform(run, operation).await;
+        let outcome = self.perform(run, operation).await;
         let mut stats = run.stats.borrow_mut();
-        match ending {
+        match outcome {
             Ok(Completion::Done) => stats.succeeded(operation, due.elapsed()),
             Ok(Completion::OutOfTime) => stats.unfinished += 1,
             Err(failure) => {

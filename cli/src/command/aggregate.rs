@@ -15,13 +15,13 @@ use crate::session::Session;
 
 const TIMEOUT: Duration = Duration::from_mins(10);
 /// What the statistics give when no item has the field.
-const OF_NOTHING: [&str; 3] = ["0", "null", "[]"];
+const EMPTY_RESULTS: [&str; 3] = ["0", "null", "[]"];
 
 #[derive(Args)]
 pub struct AggregateArgs {
     #[command(flatten)]
     selection: Selection,
-    /// What to work out
+    /// What to compute
     #[arg(value_name = "count|distinct|sum|min|max")]
     statistic: Statistic,
     /// Of this field, named as in a filter [default: the values themselves]
@@ -46,7 +46,7 @@ pub async fn run(session: &Session, args: AggregateArgs) -> Result<()> {
     let done =
         db.aggregate(Aggregate::new(query.clone(), args.statistic, args.field.clone())).await?;
     check_typed(&mut Scanned(&db), &query, done.matched > 0).await?;
-    if let Some(field) = args.field.filter(|_| OF_NOTHING.contains(&&*done.value)) {
+    if let Some(field) = args.field.filter(|_| EMPTY_RESULTS.contains(&&*done.value)) {
         check_field(&mut Scanned(&db), &query, &field).await?;
     }
     if session.json {

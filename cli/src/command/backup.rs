@@ -17,7 +17,7 @@ use crate::{input, output};
 
 const PASSPHRASE_VARIABLE: &str = "FORESHORE_BACKUP_PASSPHRASE";
 const PASSPHRASE: Limit = Limit { what: "passphrase file", unit: "bytes", max: 64 << 10 };
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -168,7 +168,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
 }
 
 async fn create(session: &Session, repository: &Repository, options: &CreateOptions) -> Result<()> {
-    let (node, timeout) = (session.node()?, session.timeout.unwrap_or(CONNECT_TIME));
+    let (node, timeout) = (session.node()?, session.timeout.unwrap_or(CONNECT_TIMEOUT));
     let created = repository.create(node, timeout, options).await?;
     if !created.is_current {
         output::warn(

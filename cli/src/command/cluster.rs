@@ -19,11 +19,11 @@ pub enum Command {
     Status,
     /// Give a standby a vote
     Promote { name: String },
-    /// Take a core out for good
+    /// Remove a core permanently
     Remove { name: String },
-    /// Hand the lead to another voter
+    /// Make another voter the leader
     TransferLeader {
-        /// [default: the one that is furthest along]
+        /// [default: the one with the longest log]
         name: Option<String>,
     },
     /// Say that a restored cluster is the real one: start its sinks, delayed tasks and backups

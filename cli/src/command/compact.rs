@@ -72,12 +72,12 @@ fn print(done: &Compaction, dry_run: bool) -> Result<()> {
 fn list(done: &Compaction) -> Result<()> {
     let mut table = Table::new(&["ID", "KEY", "WOULD"]);
     for Verdict { id, key, fate } in &done.verdicts {
-        let fate = match fate {
+        let action = match fate {
             PolicyAction::Drop => b"drop".to_vec(),
             PolicyAction::Rewrite => b"rewrite".to_vec(),
             PolicyAction::Summarise(into) => [b"summarise into ", &into[..]].concat(),
         };
-        table.push([id.as_bytes(), key, &fate]);
+        table.push([id.as_bytes(), key, &action]);
     }
     table.print()?;
     match done.decided() - done.verdicts.len() as u64 {

@@ -1,6 +1,7 @@
 //! `lost apply`: writes again what an edge saved when the core lost history.
 //!
-//! An item that has been written since the histories parted is a conflict, and is left as it is.
+//! An item that has been written since the fork (the last commit that the edge and the core share) is a
+//! conflict, and is left as it is.
 //! In a timestamp namespace the merge rule decides that. In a serial one the item's version does, or
 //! for an item that is absent, the core's log.
 
@@ -128,7 +129,7 @@ impl Lost {
     }
 }
 
-/// What the core's log says has been deleted in one namespace since the histories parted.
+/// What the core's log says has been deleted in one namespace since the fork.
 #[derive(Default)]
 struct Deletes {
     /// How far the log has been read. None if it does not reach back far enough.
@@ -150,7 +151,7 @@ impl Deletes {
             while let Some(event) = events.try_next().await? {
                 last = event.position().unwrap_or(last);
                 let Event::Commit(commit) = event else { continue };
-                commit.changes.into_iter().for_each(|change| self.note(change, namespace));
+                commit.changes.into_iter().for_each(|change| self.record(change, namespace));
             }
             Ok::<_, Error>(last)
         };
@@ -161,7 +162,7 @@ impl Deletes {
         Ok(())
     }
 
-    fn note(&mut self, change: Change, namespace: &str) {
+    fn record(&mut self, change: Change, namespace: &str) {
         match change {
             Change::Delete { ns, id, key, .. } if ns == namespace => {
                 self.items.insert((id, key));
@@ -234,7 +235,7 @@ impl Recovery<'_> {
         Ok(())
     }
 
-    /// The core may have been restored again, to an earlier point still.
+    /// `position`, if the core's history still has it. A second restore may have gone further back.
     async fn if_in_history(
         &self,
         position: Option<Position>,

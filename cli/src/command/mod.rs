@@ -75,10 +75,10 @@ pub enum Command {
     Token(member::TokenArgs),
     /// Redeem a ticket, making the --node folder a profile
     Login(member::LoginArgs),
-    /// List members, change their grants, or shut them out
+    /// List members, change their grants, or revoke them
     #[command(subcommand)]
     Member(member::Command),
-    /// Show the cores, change which of them vote, or move the lead
+    /// Show the cores, change which of them vote, or change the leader
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Make a stopped core the only voter, when the others are gone for good
@@ -111,7 +111,7 @@ pub enum Command {
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
-    /// Count, sum or otherwise sum up the items of a scope
+    /// Compute a count, sum or other statistic over the items of a scope
     Aggregate(aggregate::AggregateArgs),
     /// Append events to a series, and read them by time
     #[command(subcommand)]
@@ -137,7 +137,7 @@ pub enum Command {
     Export(transfer::ExportArgs),
     /// Run a namespace's policy, and free its expired and deleted data, now
     Compact(compact::CompactArgs),
-    /// Write, test, deploy and look after plugins
+    /// Write, test, deploy and manage plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
     /// Run a plugin's function as one transaction, and print its result

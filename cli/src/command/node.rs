@@ -1,4 +1,4 @@
-//! What `core` and `edge` share: their common flags, and running until told to stop, or forced to.
+//! What `core` and `edge` share: their common flags, and running until a signal or a failure.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -77,7 +77,7 @@ impl NodeFlags {
         self.data.clone().ok_or_else(missing)
     }
 
-    /// A spent ticket's file may well have been removed, and the same command must still restart.
+    /// An unreadable ticket is ignored once the node has joined, since its file may have been removed.
     pub fn ticket(&self) -> Result<Option<String>> {
         match self.join.as_deref().map(input::ticket).transpose() {
             Err(error) if Profile::exists(self.data()?) => {

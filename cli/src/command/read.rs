@@ -79,7 +79,7 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
     if args.explain {
         return explain_query(session, &db, query).await;
     }
-    // The JSON form leaves out a value that is empty, which no JSON is.
+    // An empty value is not valid JSON, so in that format it is left out, as `--keys-only` needs.
     let format = match session.json && !query.keys_only {
         true => db.namespace(query.scope.ns()).await?.format,
         false => Format::Json,
@@ -141,7 +141,7 @@ pub fn explain(session: &Session, index: Option<String>) -> Result<()> {
     session.report(text, json!({"index": index}))
 }
 
-/// Tells the user how to go on, if it stops early.
+/// Shows each page of a query. If it stops early, it prints the token to resume from.
 pub async fn each_page(
     db: &Db,
     mut query: Query,

@@ -1,4 +1,4 @@
-//! `status`, `sync` and `follow`: where a node stands.
+//! `status`, `sync` and `follow`: a node's state and progress.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

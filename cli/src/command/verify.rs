@@ -31,9 +31,9 @@ pub async fn run(session: &Session, repair: bool) -> Result<()> {
         }
         table.print()?;
         if found.matches() {
-            let mended = if *repaired { "copied those ranges again; " } else { "" };
+            let repair_note = if *repaired { "copied those ranges again; " } else { "" };
             output::line(format_args!(
-                "{mended}the edge matches the core: {rows} rows, at {position}"
+                "{repair_note}the edge matches the core: {rows} rows, at {position}"
             ))?;
         }
     }

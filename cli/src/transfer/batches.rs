@@ -63,8 +63,8 @@ impl Batches {
                     mixed_columns: reader.mixed_columns(),
                 })
             });
-            let is_sound = checked.is_ok();
-            if let (Ok(()), Ok(reader), true) = (opened.send(checked), reader, is_sound) {
+            let is_valid = checked.is_ok();
+            if let (Ok(()), Ok(reader), true) = (opened.send(checked), reader, is_valid) {
                 batching.send_all(reader, &sender);
             }
         });

@@ -59,15 +59,16 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
             }
         }
         bar.inc(1);
-        if out.len() >= FLUSH_BYTES && !is_read(spool.write(shown(std::mem::take(&mut out))).await)?
+        if out.len() >= FLUSH_BYTES
+            && !has_reader(spool.write(shown(std::mem::take(&mut out))).await)?
         {
             return Ok(());
         }
     }
-    is_read(spool.finish(shown(out)).await).map(drop)
+    has_reader(spool.finish(shown(out)).await).map(drop)
 }
 
-/// Each names a member of the values, whatever characters it has.
+/// Checks that the values have each of these top-level fields. A name is never read as a path.
 async fn check_columns(db: &Db, query: &Query, names: &[String], format: Format) -> Result<()> {
     for name in names {
         if format != Format::Json {
@@ -110,7 +111,7 @@ fn progress_bar() -> ProgressBar {
 }
 
 /// Whether anyone is still reading.
-fn is_read(written: io::Result<()>) -> Result<bool> {
+fn has_reader(written: io::Result<()>) -> Result<bool> {
     match written {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
@@ -120,7 +121,7 @@ fn is_read(written: io::Result<()>) -> Result<bool> {
     }
 }
 
-/// Spells out the characters that a terminal would obey, as JSON does.
+/// Escapes control characters for a terminal, as JSON does.
 fn escape_controls(text: &[u8]) -> Vec<u8> {
     let mut escaped = String::with_capacity(text.len());
     for c in String::from_utf8_lossy(text).chars() {

@@ -28,7 +28,10 @@ pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
         .and_then(|file| Ok((file.metadata()?, file)))
         .map_err(|cause| Error::invalid(format!("cannot open {name}: {cause}")))?;
     let vectors = args.options.vectors.as_ref().and_then(|path| path.metadata().ok());
-    vectors.iter().chain([&metadata]).try_for_each(|input| check_rejects_spare(&args, input))?;
+    vectors
+        .iter()
+        .chain([&metadata])
+        .try_for_each(|input| check_rejects_is_not_input(&args, input))?;
     let namespace = db.namespace(&args.namespace).await?;
     check_timestamps(&args, &namespace)?;
 
@@ -103,7 +106,7 @@ async fn load(
     Ok((Stats { repeated, ..stats }, mixed_columns))
 }
 
-fn check_rejects_spare(args: &ImportArgs, input: &Metadata) -> Result<()> {
+fn check_rejects_is_not_input(args: &ImportArgs, input: &Metadata) -> Result<()> {
     let Some(rejects) = &args.rejects else { return Ok(()) };
     let is_input = |path: &Path| {
         path.metadata()

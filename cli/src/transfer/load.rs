@@ -35,7 +35,7 @@ pub struct Load<'a> {
     observer: &'a dyn Observer,
     stats: Stats,
     progress: Progress,
-    /// When the rate last let a batch go.
+    /// When the last batch was due, under `--rate`.
     last_due: Instant,
     /// Set once the input has ended or failed.
     end_of_input: Option<Result<()>>,

@@ -14,7 +14,7 @@ pub fn write_found(out: &mut Vec<u8>, item: &Item, format: Format) {
         let is_json = format == Format::Json && json::validate(&item.value).is_ok();
         return write_item(out, item, if is_json { Format::Json } else { Format::Bytes });
     }
-    // The JSON form leaves out a value that is empty, which no JSON is.
+    // An empty value is not valid JSON, so in that format it is left out.
     write_item(out, item, Format::Json);
     out.pop();
     out.extend_from_slice(b",\"omitted\":true}");

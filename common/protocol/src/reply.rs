@@ -45,6 +45,7 @@ pub enum Reply {
     Members(Vec<MemberStatus>),
     Status(Box<Status>),
     Ticket(String),
+    #[serde(rename = "finding")]
     Finding(Finding),
     Count(u64),
     /// The core's.

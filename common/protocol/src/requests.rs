@@ -151,6 +151,7 @@ declare_requests! {
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
     /// Compacts a namespace, or reads plugins' usage or logs. An edge answers for its own plugins.
+    #[serde(rename = "inquiry")]
     Inquiry(inquiry: plugin::Inquiry) -> Finding(plugin::Finding)
     where access: match inquiry {
               plugin::Inquiry::Usage | plugin::Inquiry::Logs { .. } => Access::Operator,

@@ -1,4 +1,4 @@
-//! Runs tasks one step at a time, in an order that the dice decide. Time passes only when all wait.
+//! Runs tasks one step at a time, in an order that the seed decides. Time passes only when all wait.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};

@@ -13,7 +13,7 @@ use super::stage::{Door, Region, Stage, grant_of};
 pub const ABC_DIGEST: &[u8] = b"\x64\x37\xb3\xac\x38\x46\x51\x33\xff\xb6\x3b\x75\x27\x3a\x8d\xb5\
                             \x48\xc5\x58\x46\x5d\x79\xdb\x03\xfd\x35\x9c\x6c\xd5\xbd\x9d\x85";
 
-/// One holder's turn at one row, at one door.
+/// One holder's turn at one row, through one node.
 pub struct Cell<'a> {
     pub stage: &'a Stage,
     pub holder: char,

@@ -115,7 +115,7 @@ pub fn grant_of(holder: char) -> Grant {
     narrow_grant(holder).unwrap_or_else(Grant::everything)
 }
 
-/// Whether a holder may learn anything of a region at this door.
+/// Whether a holder may learn anything of a region through this node.
 pub fn is_cleared(holder: char, door: Door, region: Region) -> bool {
     match (holder, region) {
         ('x', _) => false,
