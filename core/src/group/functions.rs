@@ -3,13 +3,12 @@
 //! The locks are not needed for correctness. They make callers of one hot record queue up, where
 //! otherwise all would run and all but one would conflict.
 
-use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
 use foreshore_engine::{Plugins, Run};
-use foreshore_model::Result;
+use foreshore_model::{Op, Result};
 use foreshore_server::CallLimiter;
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -26,7 +25,7 @@ pub(crate) struct Functions {
 /// The locks that one call holds.
 #[derive(Default)]
 pub(crate) struct Held<'a> {
-    indexes: BTreeSet<usize>,
+    indexes: Vec<usize>,
     guards: Vec<MutexGuard<'a, ()>>,
 }
 
@@ -43,9 +42,11 @@ impl Functions {
     /// Takes the locks for what `run` writes. Returns false if it had to wait, since `run` is then
     /// almost surely stale.
     pub async fn lock<'a>(&'a self, run: &Run, held: &mut Held<'a>) -> bool {
-        let index = |record| self.hasher.hash_one(record) as usize % LOCKS;
-        let wanted: BTreeSet<_> = run.records().take(LOCKS_PER_CALL).map(index).collect();
-        if wanted.is_subset(&held.indexes) {
+        let index = |op: &Op| self.hasher.hash_one((op.ns(), op.id())) as usize % LOCKS;
+        let mut wanted = Vec::from_iter(run.write().ops.iter().take(LOCKS_PER_CALL).map(index));
+        wanted.sort_unstable();
+        wanted.dedup();
+        if wanted.iter().all(|index| held.indexes.contains(index)) {
             return true;
         }
         // Always from nothing and in order, so that no two calls wait for each other.

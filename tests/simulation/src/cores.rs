@@ -167,7 +167,7 @@ impl SimulatedCore {
         self.decide(PendingCall {
             caller: member("admin", Role::Admin),
             call: Call { request: Some(attempt.id), ..call },
-            made: None,
+            origin: None,
             heard: attempt.heard,
             is_repeat: attempt.is_repeat,
             delayed: None,
@@ -178,7 +178,7 @@ impl SimulatedCore {
     pub async fn decide(&self, asked: PendingCall) -> Result<Result<CallResult>> {
         let (asked, world) = (Arc::new(asked), &self.world);
         loop {
-            let (call, now) = ((&asked.call, asked.made.as_ref()), world.core_clock(self.voter));
+            let (call, now) = ((&asked.call, asked.origin.as_ref()), world.core_clock(self.voter));
             let run = world.components.plugins.run(self.view(), &asked.caller, call, now);
             world.pause(0..30).await;
             let asked = asked.clone();

@@ -154,9 +154,13 @@ impl Run {
         !self.ranges.is_empty()
     }
 
-    /// The namespace and id of each operation that it would write.
-    pub fn records(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.write.ops.iter().map(|op| (op.ns(), op.id()))
+    /// How many items it read by key.
+    pub fn items_read(&self) -> usize {
+        self.items.len()
+    }
+
+    pub fn write(&self) -> &Write {
+        &self.write
     }
 
     /// Whether anything that the run relied on is different `now`.

@@ -289,7 +289,7 @@ pub async fn due_call<L: Leader>(leader: &L, slot: Slot) -> Result<Option<Pendin
                 Ok(caller) => Ok(Some(PendingCall {
                     caller,
                     call,
-                    made: None,
+                    origin: None,
                     heard: None,
                     is_repeat: false,
                     delayed: Some(slot),

@@ -17,16 +17,20 @@ use foreshore_server::{CallLimiter, Lane, RequestContext, blocking};
 use foreshore_state::Snapshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::writes::cost_of;
 use crate::group::Group;
 use crate::group::functions::Held;
-use crate::group::sequencer::Sequencer;
+use crate::group::sequencer::{Cost, Sequencer};
+
+/// The sequencer reads each of a call's items again. With more than this, that is not brief.
+const BRIEF_READS: usize = 16;
 
 /// A call, by a caller whose grant allows it.
 pub struct PendingCall {
     pub caller: Arc<Member>,
     pub call: Call,
     /// For a call from an outbox.
-    pub made: Option<CallOrigin>,
+    pub origin: Option<CallOrigin>,
     /// For a call that is numbered in a session.
     pub heard: Option<u32>,
     /// An earlier attempt may still be on its way.
@@ -41,7 +45,7 @@ type CallOutcome = Result<CallResult>;
 impl Group {
     pub async fn call(self: &Arc<Self>, call: Call, cx: RequestContext) -> Result<CallResult> {
         let (caller, heard, is_repeat) = (cx.caller.member, cx.context.heard, cx.context.repeat);
-        let pending = PendingCall { caller, call, made: None, heard, is_repeat, delayed: None };
+        let pending = PendingCall { caller, call, origin: None, heard, is_repeat, delayed: None };
         self.decide(pending, cx.lane, cx.deadline).await?
     }
 
@@ -54,7 +58,7 @@ impl Group {
     ) -> Result<CallOutcome> {
         let (pending, mut held) = (Arc::new(pending), Held::default());
         loop {
-            let call = (&pending.call, pending.made.as_ref());
+            let call = (&pending.call, pending.origin.as_ref());
             let inline = self.plugins().run_inline(self.view(), &pending.caller, call, self.now());
             let run = match inline {
                 Some(run) => run,
@@ -72,9 +76,9 @@ impl Group {
                     continue;
                 }
             }
-            let pending = pending.clone();
-            let committed =
-                self.submit(lane, deadline, move |sequencer| pending.commit(run, sequencer));
+            let (class, pending) = ((lane, pending.cost_to_commit(&run)), pending.clone());
+            let committed = self
+                .submit_costing(class, deadline, move |sequencer| pending.commit(run, sequencer));
             if let Some(outcome) = committed.await? {
                 return Ok(outcome);
             }
@@ -84,11 +88,11 @@ impl Group {
     /// Whether a read-only call must go to the sequencer, to return or store its idempotent outcome.
     fn needs_an_outcome(
         &self,
-        PendingCall { caller, call, made, is_repeat, delayed, .. }: &PendingCall,
+        PendingCall { caller, call, origin, is_repeat, delayed, .. }: &PendingCall,
     ) -> Result<bool> {
         let key = IdempotencyKey::for_call(&caller.name, call);
         let first = key.map_or(Ok(None), |key| key.recall(&self.view(), self.now()))?;
-        Ok(made.is_some() || delayed.is_some() || *is_repeat || first.is_some())
+        Ok(origin.is_some() || delayed.is_some() || *is_repeat || first.is_some())
     }
 
     /// Fails if the deadline passes. The inner error is the run's.
@@ -101,14 +105,23 @@ impl Group {
             self.functions().limiter.take(&pending.caller, &pending.call, deadline).await?;
         let (group, pending) = (self.clone(), pending.clone());
         let running = blocking(move || {
-            let (_while_running, PendingCall { caller, call, made, .. }) = (permit, &*pending);
-            group.plugins().run(group.view(), caller, (call, made.as_ref()), group.now())
+            let (_while_running, PendingCall { caller, call, origin, .. }) = (permit, &*pending);
+            group.plugins().run(group.view(), caller, (call, origin.as_ref()), group.now())
         });
         timeout_at(deadline, running).await.map_err(|_| CallLimiter::missed())
     }
 }
 
 impl PendingCall {
+    fn cost_to_commit(&self, run: &Result<Run>) -> Cost {
+        match run {
+            _ if self.delayed.is_some() => Cost::Blocking,
+            Ok(run) if run.has_scanned() || run.items_read() > BRIEF_READS => Cost::Blocking,
+            Ok(run) => cost_of(run.write()),
+            Err(_) => Cost::Brief,
+        }
+    }
+
     /// None on a conflict. A failed run comes here too: the failure may be that of a repeat, caused
     /// by the first attempt's own effects.
     pub fn commit<S: Snapshot>(
@@ -117,7 +130,7 @@ impl PendingCall {
         sequencer: &mut Sequencer<S>,
     ) -> Result<Option<CallOutcome>> {
         let author = &self.caller.name;
-        let queued = self.made.as_ref().map(|made| IdempotencyKey::for_queued(author, made));
+        let queued = self.origin.as_ref().map(|origin| IdempotencyKey::for_queued(author, origin));
         if let Some(queued) = &queued
             && let Some(first) = queued.recall(sequencer.reader().snapshot, sequencer.now())?
         {

@@ -197,7 +197,7 @@ pub fn admit_call<S: Snapshot>(
         Ok(caller) => Admitted::ToRun(PendingCall {
             caller,
             call,
-            made: Some(made),
+            origin: Some(made),
             heard: None,
             is_repeat: false,
             delayed: None,

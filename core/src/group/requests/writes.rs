@@ -13,7 +13,7 @@ use crate::group::sequencer::Cost;
 const BRIEF_OPS: usize = 8;
 const BRIEF_BYTES: usize = 64 << 10;
 
-fn cost_of(write: &Write) -> Cost {
+pub(super) fn cost_of(write: &Write) -> Cost {
     let is_brief = write.ops.len() <= BRIEF_OPS
         && write.weight() <= BRIEF_BYTES
         && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));

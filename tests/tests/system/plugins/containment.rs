@@ -60,6 +60,27 @@ async fn others_call_and_write_while_one_callers_function_spins() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_function_that_has_been_short_still_runs_to_its_end_when_it_is_long() {
+    let cluster = core_with("probe").await;
+    let db = &cluster.admin;
+    db.write(Put::new("n", "a", "7")).await.unwrap();
+    // Failing on its argument is the shortest that a function can be.
+    let after_short_calls = async |function, argument| {
+        for _ in 0..100 {
+            call(db, "probe", function, json!(0)).await.unwrap_err();
+        }
+        call(db, "probe", function, argument).await
+    };
+    assert_eq!(after_short_calls("sum", json!({"ns": "n", "into": "total"})).await.unwrap(), 7);
+    assert_eq!(contents(db, "n").await, ["a/=7", "total/=7"]);
+    let error = after_short_calls("read_flood", json!({"ns": "n", "id": "a"})).await.unwrap_err();
+    assert!(error.message().contains("passed the"), "{error}");
+    // The attempts that were stopped are not counted as calls.
+    let usage = db.plugin_usage().await.unwrap()["probe"];
+    assert_eq!((usage.calls, usage.errors), (202, 201));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_file_that_cannot_run_is_refused_and_the_deployed_version_goes_on() {
     let cluster = core_with("counter").await;
     let (cli, whole) = (cluster.core.cli(), std::fs::read(file("counter")).unwrap());
