@@ -1,19 +1,14 @@
-//! Two wrappers for the files under redb: one detects corrupt pages, and one paces large writes.
+//! A wrapper for the log file under redb, which detects corrupt pages.
 
-use std::fs::File;
 use std::io;
 use std::ops::Bound;
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
 const PAGE: usize = 4096;
-const READ_BYTES: usize = 256 * PAGE;
-const SYNC_BYTES: usize = 1 << 20;
 
 /// A file that detects pages which change on disk while it is open.
 ///
@@ -41,14 +36,6 @@ impl Damage {
 impl CheckedFile {
     pub fn new(file: Box<dyn StorageBackend>, damage: Damage) -> Self {
         Self { file, checksums: Mutex::default(), damage }
-    }
-
-    /// Records the checksum of every page, assuming that all are intact.
-    pub fn read_all(&self) -> Result<(), BackendError> {
-        let (len, mut buffer) = (self.len()?, vec![0; READ_BYTES]);
-        (0..len).step_by(READ_BYTES).try_for_each(|offset| {
-            self.read(offset, &mut buffer[..(len - offset).min(READ_BYTES as u64) as usize])
-        })
     }
 }
 
@@ -122,59 +109,4 @@ impl StorageBackend for CheckedFile {
     }
 
     delegate_to_file!();
-}
-
-/// A file that syncs after each `SYNC_BYTES` written. A flush can rewrite a hundred megabytes, and
-/// syncing them at once would delay the log file's next sync by a tenth of a second or more.
-#[derive(Debug)]
-pub(crate) struct PacedFile {
-    file: FileBackend,
-    unsynced_bytes: AtomicUsize,
-}
-
-impl PacedFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(path)?;
-        Ok(Self { file: FileBackend::new(file), unsynced_bytes: AtomicUsize::new(0) })
-    }
-}
-
-impl StorageBackend for PacedFile {
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        if self.unsynced_bytes.fetch_add(data.len(), Relaxed) >= SYNC_BYTES {
-            self.sync_data()?;
-        }
-        self.file.write(offset, data)
-    }
-
-    fn sync_data(&self) -> Result<(), BackendError> {
-        self.unsynced_bytes.store(0, Relaxed);
-        self.file.sync_data()
-    }
-
-    delegate_to_file! {
-        read(offset: u64, out: &mut [u8]) -> ();
-        set_len(len: u64) -> ();
-    }
-
-    delegate_to_file!();
-}
-
-#[cfg(test)]
-mod tests {
-    use redb::{Database, DatabaseError};
-
-    use super::*;
-
-    #[test]
-    fn a_paced_file_cannot_be_opened_twice() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("rows.redb");
-        drop(Database::create(&path).unwrap());
-        let open = || Database::builder().create_with_backend(PacedFile::open(&path).unwrap());
-        let first = open().unwrap();
-        assert!(matches!(open(), Err(DatabaseError::DatabaseAlreadyOpen)));
-        drop(first);
-        open().unwrap();
-    }
 }

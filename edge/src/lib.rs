@@ -26,6 +26,7 @@ mod node;
 mod options;
 mod platform;
 mod row_cache;
+mod state_file;
 mod storage;
 mod store;
 mod upstream;
@@ -38,7 +39,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, run_indexer, stopping,
+    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
 use futures::future::{self, BoxFuture, FutureExt};
@@ -57,7 +58,7 @@ pub use self::options::EdgeOptions;
 pub mod machines {
     pub use foreshore_edge_replica::Decision;
 
-    pub use crate::platform::{NewFile, Platform, Work};
+    pub use crate::platform::{DiskUsage, NewFile, Platform, Work};
     pub use crate::writer::{WriterHandle, WriterLoop};
 }
 
@@ -193,7 +194,7 @@ impl Edge {
         key: &[u8],
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
-        self.service.get_view(&Identity::Local).get(ns, id, key, context)
+        get_for_host(&*self.service.node, ns, id, key, context)
     }
 
     /// Searches on the calling thread. None if it has to wait or go upstream, or fails here.

@@ -42,7 +42,7 @@ impl LocalView {
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
         let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
         let ns = held.ok_or_else(|| not_held(&Scope::new(ns, id)))?;
-        let mut item = get_item(&self.view, self.now, &ns.name, id, key.as_ref())?;
+        let mut item = get_item(&self.view, || self.now, ns, id, key.as_ref())?;
         item.iter_mut().try_for_each(|item| self.view.reader(self.now).load(ns, item))?;
         Ok(item)
     }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
@@ -12,10 +12,8 @@ use std::time::{Duration, SystemTime};
 use foreshore_edge_replica::Background;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_storage::SyncMark;
+use redb::StorageBackend;
 use redb::backends::FileBackend;
-use redb::{Database, DatabaseError, StorageBackend};
-
-use crate::backends::PacedFile;
 
 pub type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -29,15 +27,12 @@ pub trait Platform: Send + Sync + 'static {
 
     fn exists(&self, path: &Path) -> io::Result<bool>;
 
-    /// Makes an empty database, in place of any file.
-    fn create(&self, path: &Path) -> Result<Database, DatabaseError>;
+    /// Makes an empty file, in place of any other.
+    fn create(&self, path: &Path) -> io::Result<()>;
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>>;
 
-    /// As [`Platform::open`], for a file whose large writes are not to hold up another's.
-    fn open_paced(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
-        self.open(path)
-    }
+    fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage>;
 
     /// Checks a database that has had `count` writes against its mark, if marks are kept.
     fn sync_mark(&self, _database: &Path, _count: u64) -> Result<Option<SyncMark>> {
@@ -54,6 +49,13 @@ pub trait Platform: Send + Sync + 'static {
     fn write_file(&self, path: &Path) -> io::Result<Box<dyn NewFile>>;
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>>;
+}
+
+pub struct DiskUsage {
+    /// The bytes that a file takes, its holes left out.
+    pub file: u64,
+    /// The bytes that are free on its disk.
+    pub free: u64,
 }
 
 /// A file that is being written.
@@ -82,17 +84,17 @@ impl Platform for Native {
         path.try_exists()
     }
 
-    fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        Database::create(path)
+    fn create(&self, path: &Path) -> io::Result<()> {
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path).map(drop)
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
         Ok(Box::new(FileBackend::new(File::options().read(true).write(true).open(path)?)))
     }
 
-    fn open_paced(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
-        Ok(Box::new(PacedFile::open(path)?))
+    fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage> {
+        let free = foreshore_storage::free_bytes(path).unwrap_or(u64::MAX);
+        Ok(DiskUsage { file: path.metadata()?.blocks() * 512, free })
     }
 
     fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {

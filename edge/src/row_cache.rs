@@ -25,6 +25,7 @@ const MOST_SHARDS: usize = 64;
 const LEAST_SHARD_BYTES: usize = 1 << 20;
 
 struct Rows {
+    /// A power of two of them.
     shards: Box<[Mutex<Shard>]>,
     hasher: RandomState,
     newest: AtomicU64,
@@ -36,7 +37,7 @@ impl Rows {
     fn shard(&self, key: &[u8]) -> (&Mutex<Shard>, u64) {
         let hash = self.hasher.hash_one(key);
         // A shard's table uses the bits at both ends.
-        (&self.shards[(hash >> 32) as usize % self.shards.len()], hash)
+        (&self.shards[(hash >> 32) as usize & (self.shards.len() - 1)], hash)
     }
 
     fn newest(&self) -> Revision {
@@ -79,8 +80,8 @@ pub struct CachedSnapshot<S> {
 impl<S: Store> Cached<S> {
     /// The cache takes its `bytes` only as it fills.
     pub fn new(inner: S, bytes: usize) -> Self {
-        let (count, hasher) =
-            ((bytes / LEAST_SHARD_BYTES).clamp(1, MOST_SHARDS), RandomState::default());
+        let count = 1 << (bytes / LEAST_SHARD_BYTES).clamp(1, MOST_SHARDS).ilog2();
+        let hasher = RandomState::default();
         let shards = (0..count).map(|_| Shard::new(bytes / count, hasher.clone()).into()).collect();
         let rows = Rows { shards, hasher, newest: AtomicU64::new(0), writing: Mutex::new(()) };
         Self { inner, rows: Arc::new(rows) }
@@ -112,11 +113,15 @@ impl<S: Store> Store for Cached<S> {
 impl<S: Snapshot> Snapshot for CachedSnapshot<S> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let (shard, hash) = self.rows.shard(key);
-        if let Some(row) = shard.lock().get(hash, key, self.revision) {
-            return Ok(Some(Bytes::copy_from_slice(row)));
-        }
+        let is_admitted = {
+            let mut shard = shard.lock();
+            match shard.get(hash, key, self.revision) {
+                Some(row) => return Ok(Some(Bytes::copy_from_slice(row))),
+                None => shard.admits(),
+            }
+        };
         let row = self.inner.get(key)?;
-        if let Some(row) = &row {
+        if let Some(row) = row.as_ref().filter(|_| is_admitted) {
             // Checked under the lock, so a write either is seen here or will correct this row.
             let mut shard = shard.lock();
             if self.revision == self.rows.newest() {

@@ -8,20 +8,20 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, fs};
 
-use foreshore_edge_replica::{Background, ReplicaSnapshot, Storage};
+use foreshore_edge_replica::{Background, Maintained, ReplicaSnapshot, Storage};
 use foreshore_model::{Error, Position, Result};
 use foreshore_state::{Edit, Store};
 
 use crate::options::Memory;
 use crate::platform::Platform;
 use crate::row_cache::Cached;
-use crate::store::{self, Purpose, RedbStore};
+use crate::state_file::{Check, StateFile, failed};
+use crate::store::RedbStore;
 
 const LOG_CACHE_BYTES: usize = 4 << 20;
-/// A copy writes each page once and reads few, so a larger cache would only waste memory.
-const COPY_CACHE_BYTES: usize = 8 << 20;
 const LOST_FOLDER: &str = "lost";
 
 pub type EdgeSnapshot = ReplicaSnapshot<RedbStorage>;
@@ -47,35 +47,40 @@ impl fmt::Display for RedbStorage {
 
 impl Storage for RedbStorage {
     type File = RedbStore;
-    type StateFile = Cached<RedbStore>;
+    type StagedFile = StateFile;
+    type StateFile = Cached<StateFile>;
 
     fn open_log(&self) -> Result<RedbStore> {
-        RedbStore::open(&*self.platform, &self.dir.join("log.redb"), LOG_CACHE_BYTES, Purpose::Log)
+        RedbStore::open(&*self.platform, &self.dir.join("log.redb"), LOG_CACHE_BYTES)
     }
 
     fn open_state(&self, generation: u64) -> Result<Self::StateFile> {
-        let path = self.state_path(generation);
-        let store = RedbStore::open(&*self.platform, &path, self.memory.pages, Purpose::State)?;
-        Ok(Cached::new(store, self.memory.rows))
+        let file =
+            StateFile::open(&self.platform, &self.state_path(generation), self.memory.pages)?;
+        Ok(Cached::new(file, self.memory.rows))
     }
 
-    fn open_staged(&self, generation: u64) -> Result<RedbStore> {
-        let path = self.state_path(generation);
-        RedbStore::open(&*self.platform, &path, COPY_CACHE_BYTES, Purpose::Copy)
+    fn open_staged(&self, generation: u64) -> Result<StateFile> {
+        StateFile::open_staged(&self.platform, &self.state_path(generation))
     }
 
     fn state_exists(&self, generation: u64) -> Result<bool> {
-        store::exists(&*self.platform, &self.state_path(generation))
+        let path = self.state_path(generation);
+        self.platform.exists(&path).map_err(|cause| failed(&path, cause))
     }
 
     fn remove_state(&self, generation: u64) -> Result<()> {
-        let path = self.state_path(generation);
-        let failed = |cause| Error::internal(format!("cannot remove {}: {cause}", path.display()));
-        self.platform.remove(&path).map_err(failed)
+        StateFile::remove(&*self.platform, &self.state_path(generation))
     }
 
     fn remove_state_if_corrupt(&self, generation: u64) -> Result<()> {
-        store::discard_if_corrupt(&*self.platform, &self.state_path(generation))
+        let start = Check::Start { memory: self.memory.pages };
+        StateFile::remove_if_corrupt(&self.platform, &self.state_path(generation), start)?;
+        StateFile::remove_if_corrupt(&self.platform, &self.state_path(generation + 1), Check::Whole)
+    }
+
+    fn maintain(&self, file: &Self::StateFile, now: Duration) -> Result<Maintained> {
+        file.inner.maintain(now)
     }
 
     fn check_intact(&self, file: &Self::StateFile) -> Result<()> {

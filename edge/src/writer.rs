@@ -25,6 +25,7 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use crate::clock::Clock;
 use crate::options::EdgeOptions;
 use crate::platform::{Native, Platform};
+use crate::state_file::is_damage;
 use crate::storage::{EdgeSnapshot, RedbStorage};
 
 /// The bound on queued feed events, and on queued writes. It also roughly bounds one sync.
@@ -73,10 +74,15 @@ impl Writer {
             outbox_bytes: options.outbox_bytes,
             overlay_bytes: memory.overlay,
         };
-        let replica = EdgeReplica::open(storage, config, |correction, last| {
-            clock.resume(correction, last);
-            clock.read()
-        })?;
+        let open = || {
+            EdgeReplica::open(storage.clone(), config, |correction, last| {
+                clock.resume(correction, last);
+                clock.read()
+            })
+        };
+        // A state file that is found damaged is marked, and the next opening removes it.
+        let replica =
+            open().or_else(|error| if is_damage(&error) { open() } else { Err(error) })?;
         let (views, status) = (watch::Sender::new(replica.closed_view()), watch::Sender::default());
         let mut writer = Self { replica, platform, clock, views, status, waiters: HashMap::new() };
         writer.dispatch_outputs();

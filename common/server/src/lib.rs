@@ -42,7 +42,7 @@ pub use meters::Meters;
 pub use node::{Node, RequestContext, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
-pub use reads::get::{GetView, get_item};
+pub use reads::get::{GetView, get_for_host, get_item};
 pub use reads::snapshot::Pages;
 pub use reads::watch::{Events, WatchStream};
 pub use server::{Server, raise_open_file_limit};

@@ -6,8 +6,9 @@
 
 use std::borrow::Cow;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use foreshore_model::{Error, Namespace, Result, Scope, Timestamp, UploadId};
+use smallvec::SmallVec;
 
 use crate::KeyRange;
 
@@ -124,24 +125,42 @@ pub fn sortable(time: Timestamp) -> [u8; 8] {
     (time.as_micros() ^ i64::MIN).to_be_bytes()
 }
 
-fn scope_prefix(table: Table, ns: &Namespace, id: &str, room: usize) -> Vec<u8> {
-    let mut key = Vec::with_capacity(6 + ns.name.len() + id.len() + room);
+/// A key that is on the stack, unless it is long.
+pub(crate) type KeyBuffer = SmallVec<[u8; 128]>;
+
+#[inline]
+fn push_scope(key: &mut KeyBuffer, table: Table, ns: &Namespace, id: &str) {
     key.push(table as u8);
     key.extend_from_slice(ns.name.as_bytes());
     key.push(0);
-    key.put_u32(ns.incarnation);
-    for (index, part) in id.split('\0').enumerate() {
-        if index > 0 {
-            key.extend_from_slice(&ESCAPED_ZERO);
-        }
-        key.extend_from_slice(part.as_bytes());
+    key.extend_from_slice(&ns.incarnation.to_be_bytes());
+    let mut id = id.as_bytes();
+    while let Some(zero) = id.iter().position(|byte| *byte == 0) {
+        key.extend_from_slice(&id[..zero]);
+        key.extend_from_slice(&ESCAPED_ZERO);
+        id = &id[zero + 1..];
     }
-    key
+    key.extend_from_slice(id);
+}
+
+#[inline]
+pub(crate) fn push_scoped(
+    key: &mut KeyBuffer,
+    table: Table,
+    ns: &Namespace,
+    id: &str,
+    rest: &[u8],
+) {
+    push_scope(key, table, ns, id);
+    key.extend_from_slice(&ID_END);
+    key.extend_from_slice(rest);
 }
 
 /// The rows of the records whose ids start with `prefix`.
 pub fn scope(table: Table, ns: &Namespace, prefix: &str) -> KeyRange {
-    prefixed(scope_prefix(table, ns, prefix, 0).into())
+    let mut key = KeyBuffer::new();
+    push_scope(&mut key, table, ns, prefix);
+    prefixed(Bytes::copy_from_slice(&key))
 }
 
 /// The rows of a scope's records in `ns`, as ascending disjoint ranges.
@@ -158,10 +177,9 @@ pub fn within(table: Table, ns: &Namespace, records: &Scope) -> Vec<KeyRange> {
 
 /// A key under record `id`.
 pub fn scoped(table: Table, ns: &Namespace, id: &str, rest: &[u8]) -> Bytes {
-    let mut key = scope_prefix(table, ns, id, ID_END.len() + rest.len());
-    key.extend_from_slice(&ID_END);
-    key.extend_from_slice(rest);
-    key.into()
+    let mut key = KeyBuffer::new();
+    push_scoped(&mut key, table, ns, id, rest);
+    Bytes::copy_from_slice(&key)
 }
 
 pub fn item(ns: &Namespace, id: &str, key: &[u8]) -> Bytes {

@@ -9,7 +9,7 @@ use foreshore_model::{
     Error, Item, LargeValue, Mode, Namespace, Position, Result, Timestamp, Value, limits,
 };
 
-use crate::keys::{self, Scoped};
+use crate::keys::{self, KeyBuffer, Scoped, Table};
 use crate::tombstones::Tombstones;
 use crate::{Catalog, Direction, Pending, Snapshot};
 
@@ -38,15 +38,22 @@ pub(crate) struct Winner {
 impl<'a, S: Snapshot> Reader<'a, S> {
     /// The item, if it is visible. A large value is not read; see [`Reader::load`].
     pub fn get(&self, ns: &Namespace, id: &str, key: &[u8]) -> Result<Option<Item>> {
-        let row_key = keys::item(ns, id, key);
-        let Some(winner) = self.winner(&row_key, self.snapshot.get(&row_key)?)? else {
-            return Ok(None);
+        let mut row_key = KeyBuffer::new();
+        keys::push_scoped(&mut row_key, Table::Item, ns, id, key);
+        let stored = self.snapshot.get(&row_key)?;
+        let item = |cell: Cell, pending, tombstone| {
+            let is_visible = self.is_visible(&cell, tombstone);
+            is_visible
+                .then(|| cell.into_item(id.to_owned(), Bytes::copy_from_slice(key), pending))?
         };
-        if !self.is_visible(&winner.cell, self.tombstone_over(ns, &row_key)?) {
-            return Ok(None);
+        // Usually there is nothing to merge the row with, and so no need for a key on the heap.
+        if self.pending.is_none() && !self.catalog.may_have_range_tombstones(ns) {
+            let Some(row) = stored else { return Ok(None) };
+            return Ok(item(Cell::from_bytes(row)?, false, None));
         }
-        let key = row_key.slice(row_key.len() - key.len()..);
-        Ok(winner.cell.into_item(id.to_owned(), key, winner.pending))
+        let row_key = Bytes::copy_from_slice(&row_key);
+        let Some(winner) = self.winner(&row_key, stored)? else { return Ok(None) };
+        Ok(item(winner.cell, winner.pending, self.tombstone_over(ns, &row_key)?))
     }
 
     /// The cell that wins at a key, whether or not it is visible.

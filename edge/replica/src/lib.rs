@@ -34,4 +34,4 @@ pub use self::machine::{
 };
 pub use self::outbox::{CallToQueue, Decision, Queued, rows_after};
 pub use self::sender::{OutboxBatch, OutboxSender};
-pub use self::storage::{Background, ReplicaSnapshot, Storage, pack, unpack};
+pub use self::storage::{Background, Maintained, ReplicaSnapshot, Storage, pack, unpack};

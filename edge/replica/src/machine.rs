@@ -142,9 +142,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;
         let cluster = log_snapshot.get(&meta_key(CLUSTER))?.map(|row| unpack(&row)).transpose()?;
         let time = resume_clock(meta.clock_correction, meta.time);
-        for generation in [meta.generation, meta.generation + 1] {
-            storage.remove_state_if_corrupt(generation)?;
-        }
+        storage.remove_state_if_corrupt(meta.generation)?;
         let mut opened = Self {
             outbox: Outbox::open(config.outbox_bytes, &log_snapshot)?,
             state: State::open(&storage, meta.generation, config.overlay_bytes, time.steady)?,
@@ -287,8 +285,20 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
-    /// Handles the next event of the feed.
+    /// Handles the next event of the feed. Once the state file is found damaged, events are dropped
+    /// until [`EdgeReplica::discard_damaged_state`].
     pub fn feed(&mut self, event: FeedEvent) -> Result<()> {
+        match self.state.check_intact().map(|()| self.handle(event)) {
+            Ok(Err(error)) if self.state.check_intact().err().as_ref() == Some(&error) => {
+                // The event was handled only in part.
+                self.next = None;
+                Ok(())
+            }
+            handled => handled.unwrap_or(Ok(())),
+        }
+    }
+
+    fn handle(&mut self, event: FeedEvent) -> Result<()> {
         match event {
             FeedEvent::Batch(encoded) => {
                 let batch = Batch::from_bytes(encoded.clone())?;

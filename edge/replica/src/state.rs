@@ -88,7 +88,7 @@ impl StateMeta {
 
 /// A copy that is being built in a state file of its own.
 pub(crate) struct StagedCopy<S: Storage> {
-    pub store: S::File,
+    pub store: S::StagedFile,
     pub meta: StateMeta,
     /// What the next sync writes. None if `meta` is unchanged too.
     pub edits: Option<Vec<Edit>>,
@@ -150,6 +150,8 @@ pub(crate) struct State<S: Storage> {
     fresh: SharedOverlay,
     fresh_bytes: usize,
     overlay_bytes: usize,
+    /// When [`Storage::maintain`] is due.
+    maintain_at: Option<Duration>,
 }
 
 impl<S: Storage> State<S> {
@@ -169,6 +171,7 @@ impl<S: Storage> State<S> {
             fresh: SharedOverlay::default(),
             fresh_bytes: 0,
             overlay_bytes,
+            maintain_at: Some(now),
             storage: storage.clone(),
         })
     }
@@ -212,8 +215,22 @@ impl<S: Storage> State<S> {
         match self.flush {
             _ if self.is_damaged() => None,
             Some(_) => Some(FLUSH_POLL),
-            None => (shown != self.position()).then(|| self.until_next_flush(now)),
+            None => {
+                let flush = (shown != self.position()).then(|| self.until_next_flush(now));
+                flush.into_iter().chain(self.maintain_at.map(|at| at.saturating_sub(now))).min()
+            }
         }
+    }
+
+    /// Returns whether the snapshot has changed. A running flush takes a new one when it ends.
+    fn maintain(&mut self, now: Duration) -> Result<bool> {
+        let maintained = self.storage.maintain(&self.store, now)?;
+        self.maintain_at = maintained.next;
+        let is_stale = maintained.is_replaced && self.flush.is_none();
+        if is_stale {
+            self.file = self.store.snapshot()?;
+        }
+        Ok(is_stale)
     }
 
     fn until_next_flush(&self, now: Duration) -> Duration {
@@ -222,8 +239,8 @@ impl<S: Storage> State<S> {
     }
 
     /// Collects a finished flush, and starts one up to `synced` if it is due. If the overlay is
-    /// full this waits for the running flush, which slows the feed. Returns whether a flush
-    /// finished.
+    /// full this waits for the running flush, which slows the feed. Returns whether the file's
+    /// snapshot has changed.
     pub fn flush_in_background(&mut self, synced: Position, now: Duration) -> Result<bool> {
         if synced != self.last_commit.0 {
             self.last_commit = (synced, now);
@@ -235,12 +252,13 @@ impl<S: Storage> State<S> {
             return Ok(false);
         }
         collected?;
+        let is_replaced = self.maintain(now)?;
         let is_due =
             self.fresh_bytes >= self.overlay_bytes / 2 || self.until_next_flush(now).is_zero();
         if self.flush.is_none() && is_due {
             self.start_flush(synced)?;
         }
-        Ok(finished)
+        Ok(finished || is_replaced)
     }
 
     /// Brings the file up to `synced`, and waits for that.

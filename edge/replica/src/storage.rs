@@ -5,6 +5,7 @@
 //! in the next one while the current one is read.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::{Error, Position, Result};
@@ -17,8 +18,10 @@ use serde::de::DeserializeOwned;
 /// An edge's files. Opening a file creates it if it is missing, and each write is durable when it
 /// returns. [`Display`] gives the location, for error messages.
 pub trait Storage: Clone + Display {
-    /// The log file, or a state file that is receiving a copy.
+    /// The log file.
     type File: Store<Snapshot: Clone>;
+    /// A state file that is receiving a copy.
+    type StagedFile: Store<Snapshot: Clone>;
     /// The current state file, which serves reads.
     type StateFile: Store<Snapshot: Clone>;
 
@@ -27,15 +30,22 @@ pub trait Storage: Clone + Display {
     fn open_state(&self, generation: u64) -> Result<Self::StateFile>;
 
     /// Opens a state file for bulk writes. It is closed before [`Storage::open_state`] opens it.
-    fn open_staged(&self, generation: u64) -> Result<Self::File>;
+    fn open_staged(&self, generation: u64) -> Result<Self::StagedFile>;
 
     fn state_exists(&self, generation: u64) -> Result<bool>;
 
     /// Succeeds if the file does not exist.
     fn remove_state(&self, generation: u64) -> Result<()>;
 
-    /// Checks the whole of a closed state file, if it exists, and removes it if it is corrupt.
+    /// Removes this closed state file, and the next, if it is found corrupt. The next is checked
+    /// whole. In this one, any later read may be the first to meet damage.
     fn remove_state_if_corrupt(&self, generation: u64) -> Result<()>;
+
+    /// Advances the storage's own background work on the file, without waiting for it. `now` is by
+    /// the steady clock.
+    fn maintain(&self, _file: &Self::StateFile, _now: Duration) -> Result<Maintained> {
+        Ok(Maintained::default())
+    }
 
     /// Fails if a read or a write has found the file corrupt since it was opened.
     fn check_intact(&self, file: &Self::StateFile) -> Result<()>;
@@ -55,6 +65,15 @@ pub trait Storage: Clone + Display {
         namespace: &str,
         produce: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()>;
+}
+
+/// The result of [`Storage::maintain`].
+#[derive(Default)]
+pub struct Maintained {
+    /// When to call it again, at the latest.
+    pub next: Option<Duration>,
+    /// The rows have moved to a smaller file. Earlier snapshots keep the larger one on the disk.
+    pub is_replaced: bool,
 }
 
 /// A write that runs while the replica handles other messages.

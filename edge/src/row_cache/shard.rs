@@ -4,7 +4,9 @@
 //! much again. Here a row costs about 20 bytes beyond its own.
 //!
 //! Eviction is the CLOCK algorithm. Once the ring is full its blocks are swept in turn, and a row
-//! stays only if it was read since its block was last swept.
+//! stays only if it was read since its block was last swept. A full shard admits only a sample of
+//! the rows that it misses. A row that is read often is soon among them, and the many that are read
+//! once cost no eviction.
 
 use std::hash::BuildHasher;
 
@@ -14,6 +16,9 @@ use hashbrown::HashTable;
 const BLOCK_BYTES: usize = 32 << 10;
 /// A larger entry would leave too much of a block unused, and takes longer to copy than to find.
 const LARGEST_ENTRY: usize = BLOCK_BYTES / 16;
+
+/// A full shard admits one miss in this many.
+const ADMISSION_ODDS: u64 = 16;
 
 /// An entry's header has a usage flag, the lengths of its key and row, and its revision. The key
 /// and the row follow.
@@ -79,6 +84,8 @@ pub(super) struct Shard {
     /// The block that new entries go to.
     open: usize,
     max_bytes: usize,
+    /// How many times a full shard has been asked to admit a row.
+    draws: u64,
     hasher: RandomState,
 }
 
@@ -86,7 +93,7 @@ impl Shard {
     /// Each `hash` that the shard is given must be `hasher`'s of the key.
     pub fn new(max_bytes: usize, hasher: RandomState) -> Self {
         let max_bytes = max_bytes.min(u32::MAX as usize);
-        Self { places: HashTable::new(), blocks: Vec::new(), open: 0, max_bytes, hasher }
+        Self { places: HashTable::new(), blocks: Vec::new(), open: 0, max_bytes, draws: 0, hasher }
     }
 
     pub fn clear(&mut self) {
@@ -99,9 +106,23 @@ impl Shard {
 
     pub fn get(&mut self, hash: u64, key: &[u8], revision: Revision) -> Option<&[u8]> {
         let place = self.find(hash, key)?;
-        *self.usage(place) = READ;
+        // A needless store would have the processor write the line back to memory.
+        if *self.usage(place) != READ {
+            *self.usage(place) = READ;
+        }
         let entry = Entry::at(&self.blocks, place);
         (entry.revision <= revision).then_some(entry.row)
+    }
+
+    /// Whether a row that has just been missed is to be added.
+    pub fn admits(&mut self) -> bool {
+        if self.bytes() + BLOCK_BYTES <= self.max_bytes {
+            return true;
+        }
+        // Not every nth, which could always pass over a row that is read at a fixed period.
+        self.draws += 1;
+        let draw = self.draws.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        draw < u64::MAX / ADMISSION_ODDS
     }
 
     /// Keeps the row if there is room, or if one sweep makes some.

@@ -50,14 +50,17 @@ fn old_and_new_snapshots_read_their_own_rows_while_the_cache_overflows() {
 fn a_row_in_use_outlasts_a_flood_and_a_write_and_the_cache_keeps_to_its_size() {
     let store = Cached::new(MemoryStore::default(), BYTES);
     let put = |n, row: &'static str| Edit::Put(key(n), row.into());
-    store.write(&Vec::from_iter((0..50_000).map(|n| put(n, "old")))).unwrap();
+    store.write(&Vec::from_iter((0..200_000).map(|n| put(n, "old")))).unwrap();
     let snapshot = store.snapshot().unwrap();
     snapshot.get(&key(0)).unwrap();
-    for n in 1..50_000 {
+    for n in 1..200_000 {
         assert!(holds(&store, &key(0)));
         snapshot.get(&key(n)).unwrap();
     }
-    assert!(!holds(&store, &key(1)) && holds(&store, &key(49_999)));
+    let admitted = (199_000..200_000).filter(|n| holds(&store, &key(*n))).count();
+    assert!(!holds(&store, &key(1)) && (30..120).contains(&admitted), "{admitted} were admitted");
+    (0..100).for_each(|_| drop(snapshot.get(&key(1))));
+    assert!(holds(&store, &key(1)));
     assert!(store.rows.shards[0].lock().bytes() <= BYTES);
 
     store.write(&[put(0, "new")]).unwrap();

@@ -159,16 +159,29 @@ impl Db {
 
     /// Reads one item. Most records have only the item with the empty key, `""`.
     pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        Get::check(ns, id, key.as_ref())?;
-        let mut item = match self.get_now(ns, id, key.as_ref()) {
-            Some(item) => item?,
-            None => {
-                let key = Bytes::copy_from_slice(key.as_ref());
-                let get = Get { ns: ns.into(), id: id.into(), key };
-                // Boxed, so that a local read does not pay for moving the state of a remote one.
-                Box::pin(self.send(requests::Get(get))).await?.item
-            }
+        let local = match self.get_now(ns, id, key.as_ref()) {
+            Some(Ok(Some(item))) if item.large.is_some() => Some(item),
+            Some(answer) => return answer,
+            None => None,
         };
+        // Boxed, so that a local read does not pay for moving the state of a remote one.
+        Box::pin(self.finish_get(ns, id, key.as_ref(), local)).await
+    }
+
+    /// Asks the node unless there is a `local` item, and fetches the item's value if it is large.
+    async fn finish_get(
+        &self,
+        ns: &str,
+        id: &str,
+        key: &[u8],
+        local: Option<Item>,
+    ) -> Result<Option<Item>> {
+        let mut item = local;
+        if item.is_none() {
+            Get::check(ns, id, key)?;
+            let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
+            item = self.send(requests::Get(get)).await?.item;
+        }
         if let Some(item) = item.as_mut().filter(|item| item.large.is_some()) {
             Box::pin(self.fetch(ns, item)).await?;
         }

@@ -18,7 +18,7 @@ use crate::Db;
 use crate::db::Shared;
 use crate::remote::Retry;
 
-/// Long enough for the owner to enrol, and to check its files.
+/// Long enough for the owner to enrol, and to open its files.
 const OWNER_START_TIME: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const LOCK_POLL: Duration = Duration::from_millis(100);

@@ -49,8 +49,7 @@ impl Edge {
         edge.synced().await;
         let time = started.elapsed();
 
-        edge.process.kill();
-        edge.ready.take();
+        edge.kill();
         cluster.core.pause();
         edge.process.start();
         items.check_sample(&edge.process.db().await).await;
@@ -62,6 +61,11 @@ impl Edge {
     pub fn stop(&mut self) {
         self.ready.take();
         self.process.stop();
+    }
+
+    pub fn kill(&mut self) {
+        self.process.kill();
+        self.ready.take();
     }
 
     /// Waits until it has all that the core has now.

@@ -15,6 +15,8 @@ use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
 use foreshore_server::LogRangeCache;
+use foreshore_state::{Direction, Snapshot, Table};
+use futures::FutureExt;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
@@ -104,19 +106,46 @@ impl Edge {
     }
 
     pub fn start(self: &Rc<Self>, world: &Rc<World>) {
-        let (writer, writer_loop) =
+        let (writer, mut writer_loop) =
             match WriterHandle::open(&self.options, Arc::new(self.disk.boot())) {
                 _ if self.disk.has_failed() => return self.stop(world),
                 Ok((writer, writer_loop)) => (Rc::new(writer), writer_loop),
                 Err(error) => panic!("G1: edge {} does not start: {error}", self.index),
             };
         world.note("edge started", self.index);
+        if self.meets_damage(&writer) {
+            world.note("damage met after a start", self.index);
+            writer.discard_damaged_state().now_or_never().expect("the queue is empty").unwrap();
+            let outcome = writer_loop.step();
+            if self.disk.has_failed() {
+                return self.stop(world);
+            }
+            outcome.unwrap_or_else(|error| panic!("G6: edge {} has stopped: {error}", self.index));
+        }
         *self.writer.borrow_mut() = Some(writer.clone());
         self.check(world, &writer);
         let (spawn, host) = (&world.scheduler, self.host());
         spawn.spawn(host, workload::watch(world.clone(), writer.views.clone()));
         spawn.spawn(host, self.clone().run_writer(world.clone(), writer.clone(), writer_loop));
         spawn.spawn(host, self.clone().run_sessions(world.clone(), writer));
+    }
+
+    /// A start checks only part of the state file. This reads the rest, by scans and by gets, since
+    /// the checks of each view expect their reads to succeed.
+    fn meets_damage(&self, writer: &WriterHandle) -> bool {
+        let view = writer.views.borrow().clone();
+        let tables = [Table::Catalog, Table::Field].into_iter().chain(Table::SCOPED);
+        let mut rows = tables.flat_map(|it| view.snapshot.scan(it.range(), Direction::Forward));
+        let read = rows.try_for_each(|row| {
+            let (key, row) = row?;
+            assert_eq!(view.snapshot.get(&key)?, Some(row), "G6: a get and a scan differ");
+            Ok(())
+        });
+        read.is_err_and(|error: Error| {
+            let is_named = error.message().contains("is corrupt");
+            assert!(is_named && self.witness.borrow().has_rotted, "G6: {error}");
+            true
+        })
     }
 
     /// Kills the process, and has it started again in a while.
@@ -164,6 +193,9 @@ impl Edge {
                 return self.stop(&world);
             }
             outcome.unwrap_or_else(|error| panic!("edge {} has stopped: {error}", self.index));
+            if self.disk.has_compacted() {
+                world.note("state file compacted", self.index);
+            }
             if views.has_changed().unwrap() {
                 let view = views.borrow_and_update().clone();
                 let (position, pending) = (view.position(), view.pending.span());

@@ -40,6 +40,7 @@ const MUST_HAPPEN: &[&str] = &[
     "previous rows elided",
     "rejected entry dismissed",
     "rows swept",
+    "state file compacted",
     "stray attempt refused",
     "task cancelled",
     "uncommitted entries lost",

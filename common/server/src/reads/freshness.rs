@@ -24,16 +24,26 @@ pub(crate) struct Freshness {
 
 impl Freshness {
     pub fn of<N: Node>(node: &N) -> Self {
+        Self::new(node, true)
+    }
+
+    /// As [`Freshness::of`], for one read. It spares most reads the lock on the node's status.
+    pub fn for_read<N: Node>(node: &N, context: &Context) -> Self {
+        let level = context.level.unwrap_or(N::DEFAULT_READ_LEVEL);
+        Self::new(node, matches!(level, ReadLevel::MaxStale(_)))
+    }
+
+    fn new<N: Node>(node: &N, needs_age: bool) -> Self {
         let (default_level, is_latest) = (N::DEFAULT_READ_LEVEL, node.is_latest());
-        let as_of = (!is_latest).then(|| node.fresh_as_of()).flatten();
+        let as_of = (needs_age && !is_latest).then(|| node.fresh_as_of()).flatten();
         Self { default_level, is_latest, is_recovering: node.is_recovering(), as_of }
     }
 
     /// Whether that is as fresh as `context` asks. If not, the core has to be asked for its newest position.
-    pub fn meets(&self, context: &Context, now: Timestamp) -> bool {
+    pub fn meets(&self, context: &Context, now: impl FnOnce() -> Timestamp) -> bool {
         match context.level.unwrap_or(self.default_level) {
             ReadLevel::Local | ReadLevel::AtLeast(_) => !self.is_recovering,
-            ReadLevel::MaxStale(age) => self.is_latest || self.as_of >= Some(now - age),
+            ReadLevel::MaxStale(age) => self.is_latest || self.as_of >= Some(now() - age),
             ReadLevel::Latest => self.is_latest,
         }
     }
@@ -65,7 +75,7 @@ pub(crate) async fn fresh_view<N: Node>(
         return Ok(None);
     }
     let mut positions: Vec<_> = required(&cx.context).collect();
-    if !Freshness::of(node).meets(&cx.context, node.now()) {
+    if !Freshness::for_read(node, &cx.context).meets(&cx.context, || node.now()) {
         positions.push(node.head(None, cx.deadline).await?);
     }
     for position in &positions {

@@ -3,23 +3,57 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::{Get, Item, Position, Result, Timestamp};
+use foreshore_model::{Get, Item, Namespace, Position, Result, Timestamp};
 use foreshore_protocol::Context;
 use foreshore_state::{Snapshot, View};
 
 use super::freshness::{Freshness, required};
 use crate::{Identity, Node};
 
-/// Reads one item from a view that holds its record, pending writes included.
+/// Reads one item from a view that holds its record, pending writes included. The clock is read
+/// only for an item that expires.
 pub fn get_item<S: Snapshot>(
     view: &View<S>,
-    now: Timestamp,
-    ns: &str,
+    now: impl FnOnce() -> Timestamp,
+    ns: &Namespace,
     id: &str,
     key: &[u8],
 ) -> Result<Option<Item>> {
-    Get::check(ns, id, key)?;
-    view.reader(now).get(view.catalog().namespace(ns)?, id, key)
+    Get::check(&ns.name, id, key)?;
+    let item = view.reader(Timestamp::MIN).get(ns, id, key);
+    match &item {
+        Ok(Some(Item { expires_at: Some(expiry), .. })) if *expiry <= now() => Ok(None),
+        _ => item,
+    }
+}
+
+/// The namespace to read from, if `view` can answer `member`'s get. A denial takes the slow path,
+/// which names the grant that caused it. So does an unknown namespace, which the upstream may know.
+fn readable<'a, S: Snapshot>(
+    view: &'a View<S>,
+    member: &Member,
+    ns: &str,
+    id: &str,
+    context: &Context,
+) -> Option<&'a Namespace> {
+    let is_allowed = context.via.is_empty() && member.grant.read.covers(ns, id);
+    let is_held = view.holds(ns, id) && required(context).all(|at| view.replica.has_reached(at));
+    (is_allowed && is_held).then(|| view.catalog().find_namespace(ns))?
+}
+
+/// One get by the program that embeds `node`, which has the node's own grant. None if it has to
+/// wait, to go upstream, or to be denied.
+pub fn get_for_host<N: Node>(
+    node: &N,
+    ns: &str,
+    id: &str,
+    key: &[u8],
+    context: &Context,
+) -> Option<Result<Option<Item>>> {
+    let now = || node.now();
+    let view = Freshness::for_read(node, context).meets(context, now).then(|| node.view())?;
+    let member = view.catalog().members.get(&node.member().name).unwrap_or(node.member());
+    Some(get_item(&view, now, readable(&view, member, ns, id, context)?, id, key))
 }
 
 /// The fast path: one view and one caller's grant, for gets that need no runtime and no waiting.
@@ -44,7 +78,7 @@ impl<N: Node> GetView<N> {
     }
 
     pub fn is_fresh_for(&self, context: &Context) -> bool {
-        self.freshness.meets(context, self.now)
+        self.freshness.meets(context, || self.now)
             && required(context).all(|position| self.view.replica.has_reached(position))
     }
 
@@ -56,15 +90,8 @@ impl<N: Node> GetView<N> {
         key: &[u8],
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
-        if !(self.view.holds(ns, id) && self.is_fresh_for(context) && context.via.is_empty()) {
-            return None;
-        }
-        // A denial takes the slow path, which names the grant that caused it.
-        self.member.as_ref().ok().filter(|member| member.grant.read.covers(ns, id))?;
-        match get_item(&self.view, self.now, ns, id, key) {
-            // A namespace that this node does not know may be known upstream.
-            Err(_) if self.view.catalog().find_namespace(ns).is_none() => None,
-            item => Some(item),
-        }
+        let now = || self.now;
+        let member = self.member.as_ref().ok().filter(|_| self.freshness.meets(context, now))?;
+        Some(get_item(&self.view, now, readable(&self.view, member, ns, id, context)?, id, key))
     }
 }

@@ -14,7 +14,7 @@ pub(crate) mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Grant, Query, Result, Scope};
+use foreshore_model::{Error, Get, Grant, Query, Result, Scope};
 use foreshore_protocol::{ChunkId, ItemReply, Reply, Request};
 use foreshore_state::{Snapshot, View, keys};
 use tokio::sync::Semaphore;
@@ -62,10 +62,12 @@ impl<N: Node> Reads<N> {
         };
         let catalog = view.catalog();
         Ok(match request {
-            Request::Get(get) => Reply::Item(ItemReply {
-                item: get_item(&view, self.node.now(), &get.ns, &get.id, &get.key)?,
-                position: view.position(),
-            }),
+            Request::Get(get) => {
+                Get::check(&get.ns, &get.id, &get.key)?;
+                let (ns, now) = (catalog.namespace(&get.ns)?, || self.node.now());
+                let item = get_item(&view, now, ns, &get.id, &get.key)?;
+                Reply::Item(ItemReply { item, position: view.position() })
+            }
             Request::Query(query) => return self.page(view, query, &cx).await,
             Request::Aggregate(asked) => {
                 Reply::Aggregated(Box::pin(self.aggregate(view, *asked, &cx)).await?)

@@ -53,6 +53,7 @@ impl fmt::Display for Memory {
 
 impl Storage for Memory {
     type File = File;
+    type StagedFile = File;
     type StateFile = File;
 
     fn open_log(&self) -> Result<File> {

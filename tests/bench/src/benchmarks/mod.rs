@@ -93,7 +93,7 @@ const PEERS: &[Benchmark] = benchmarks! {
 };
 
 const GROWTH: &[Benchmark] = benchmarks! {
-    growth_items: "copies, gets, puts, memory and disk, with 1M items and with 10M",
+    growth_items: "copies, restarts, gets, puts, memory and disk, with 1M items and with 10M",
     growth_edges: "commits, lag and the core's costs, with 1, 100 and 1,000 edges",
 };
 

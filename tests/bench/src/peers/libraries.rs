@@ -8,7 +8,7 @@ use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 use crate::items::{VALUE_BYTES, ordered_id, value};
 use crate::reads::Reads;
 
-/// In WAL mode, with all of the file mapped.
+/// In WAL mode, with all of the file mapped unless it is given a budget.
 pub struct Sqlite(rusqlite::Connection);
 
 impl Sqlite {
@@ -26,6 +26,14 @@ impl Sqlite {
         db.execute_batch("COMMIT; PRAGMA wal_checkpoint(TRUNCATE)")?;
         db.query_row("SELECT sum(length(value)) FROM items", [], |_| Ok(()))?;
         Ok(Self(db))
+    }
+
+    /// Gives it `bytes` of memory, all for its cache of pages, and fills that.
+    pub fn within(self, bytes: u64) -> rusqlite::Result<Self> {
+        let kib = bytes / 1024;
+        self.0.execute_batch(&format!("PRAGMA mmap_size = 0; PRAGMA cache_size = -{kib}"))?;
+        self.0.query_row("SELECT sum(length(value)) FROM items", [], |_| Ok(()))?;
+        Ok(self)
     }
 
     /// Seconds a get, with a prepared statement.

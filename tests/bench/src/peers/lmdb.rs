@@ -16,7 +16,7 @@ use lmdb_master_sys::{
 use crate::items::{VALUE_BYTES, ordered_id, value};
 use crate::reads::Reads;
 
-const MAP_BYTES: usize = 1 << 30;
+const MAP_BYTES: usize = 4 << 30;
 
 /// The file, and a snapshot of it that is held throughout.
 pub struct Lmdb {

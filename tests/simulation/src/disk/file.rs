@@ -71,6 +71,11 @@ impl File {
         self.written.len
     }
 
+    /// Without its holes.
+    pub fn size(&self) -> u64 {
+        (self.written.pages.len() * PAGE) as u64
+    }
+
     pub fn read(&self, offset: u64, out: &mut [u8]) {
         self.written.read(offset, out);
     }

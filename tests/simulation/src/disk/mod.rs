@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use foreshore_edge::machines::{NewFile, Platform, Work};
+use foreshore_edge::machines::{DiskUsage, NewFile, Platform, Work};
 use foreshore_edge_replica::Background;
 use foreshore_model::{Result, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use redb::{BackendError, Builder, Database, DatabaseError, StorageBackend};
+use redb::{BackendError, StorageBackend};
 
 use self::file::{Change, File};
 use crate::dice::Dice;
@@ -33,6 +33,8 @@ struct DiskState {
     changes_left: Option<usize>,
     /// How wrong the wall clock is, in microseconds.
     skew: i64,
+    /// How many state files have been replaced by compacted ones, since this was last asked.
+    compactions: u64,
 }
 
 /// The machine as one process sees it.
@@ -91,6 +93,10 @@ impl Disk {
         files[*self.dice.pick(&states).1].rot(&self.dice);
     }
 
+    pub fn has_compacted(&self) -> bool {
+        std::mem::take(&mut self.state.lock().compactions) > 0
+    }
+
     pub fn skew_wall_clock(&self, micros: i64) {
         self.state.lock().skew = micros;
     }
@@ -125,13 +131,18 @@ impl Platform for Disk {
         Ok(self.state.lock().names.contains_key(path))
     }
 
-    fn create(&self, path: &Path) -> Result<Database, DatabaseError> {
+    fn create(&self, path: &Path) -> io::Result<()> {
         let mut state = self.to_change()?;
         let file = state.files.len();
         state.files.push(File::default());
         state.names.insert(path.into(), file);
-        drop(state);
-        Builder::new().create_with_backend(Handle { disk: self.clone(), file })
+        Ok(())
+    }
+
+    fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage> {
+        let state = self.state.lock();
+        let file = state.names.get(path).ok_or(io::ErrorKind::NotFound)?;
+        Ok(DiskUsage { file: state.files[*file].size(), free: u64::MAX })
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
@@ -142,7 +153,8 @@ impl Platform for Disk {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut state = self.to_change()?;
         let file = state.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        state.names.insert(to.into(), file);
+        let is_replaced = state.names.insert(to.into(), file).is_some();
+        state.compactions += u64::from(is_replaced && to.extension() == Some("redb".as_ref()));
         state.synced_names = state.names.clone();
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod disks;
 mod rot;
+mod state_file;
 mod trust;
 
 use std::fs;
