@@ -33,7 +33,7 @@ use crate::enrolment::enrolled_profile;
 use crate::followed_scopes::FollowedScopes;
 use crate::functions::Functions;
 use crate::options::EdgeOptions;
-use crate::storage::{EdgeSnapshot, lost_writes_notice};
+use crate::storage::{EdgeSnapshot, damage_notice, lost_writes_notice};
 use crate::writer::WriterHandle;
 
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
@@ -177,7 +177,8 @@ impl EdgeNode {
             format!("the core rejected {} of its writes; see `outbox rejected`", sync.rejected)
         });
         let problems = [link.problem.as_ref().map(Error::to_string), fork, damage, rejected];
-        let problems = Vec::from_iter(problems.into_iter().flatten());
+        let problems =
+            Vec::from_iter(problems.into_iter().flatten().chain(damage_notice(&self.dir)));
         Status {
             name: self.member.name.clone(),
             role: Role::Edge,

@@ -6,12 +6,14 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use foreshore_edge_replica::Background;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_storage::SyncMark;
+use foreshore_storage::log::{Dir, NativeDir};
 use redb::StorageBackend;
 use redb::backends::FileBackend;
 
@@ -24,6 +26,9 @@ pub trait Platform: Send + Sync + 'static {
     fn steady_clock(&self) -> Duration;
 
     fn random(&self) -> u64;
+
+    /// Creates the folder if it is missing.
+    fn open_dir(&self, path: &Path) -> Result<Arc<dyn Dir>>;
 
     fn exists(&self, path: &Path) -> io::Result<bool>;
 
@@ -78,6 +83,10 @@ impl Platform for Native {
 
     fn random(&self) -> u64 {
         rand::random()
+    }
+
+    fn open_dir(&self, path: &Path) -> Result<Arc<dyn Dir>> {
+        NativeDir::open(path)
     }
 
     fn exists(&self, path: &Path) -> io::Result<bool> {

@@ -1,8 +1,10 @@
-//! The replica's [`Storage`], as redb files in the edge's folder.
+//! The replica's [`Storage`], as files in the edge's folder.
 //!
 //! ```text
-//! log.redb                  the commit log and the outbox
+//! log/                      the commit log and the outbox
 //! state-GENERATION.redb     the replicated rows
+//! outcomes.redb             the outcomes that have left the log
+//! damage/ADDRESS.txt        reports of what damage has cost
 //! lost/POSITION/NS.jsonl    writes that the core has lost
 //! ```
 
@@ -11,9 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, fs};
 
-use foreshore_edge_replica::{Background, Maintained, ReplicaSnapshot, Storage};
+use foreshore_edge_replica::{
+    Background, Config, DAMAGE_FOLDER, Maintained, ReplicaSnapshot, Storage, migrate_format_1,
+};
 use foreshore_model::{Error, Position, Result};
 use foreshore_state::{Edit, Store};
+use foreshore_storage::log::Dir;
 
 use crate::options::Memory;
 use crate::platform::Platform;
@@ -21,8 +26,12 @@ use crate::row_cache::Cached;
 use crate::state_file::{Check, StateFile, failed};
 use crate::store::RedbStore;
 
-const LOG_CACHE_BYTES: usize = 4 << 20;
+const OUTCOME_CACHE_BYTES: usize = 4 << 20;
+/// A migration reads each page once.
+const MIGRATION_CACHE_BYTES: usize = 1 << 20;
 const LOST_FOLDER: &str = "lost";
+/// How much of the reports of damage a status quotes.
+const QUOTED_CHARS: usize = 1_000;
 
 pub type EdgeSnapshot = ReplicaSnapshot<RedbStorage>;
 
@@ -37,6 +46,33 @@ impl RedbStorage {
     fn state_path(&self, generation: u64) -> PathBuf {
         self.dir.join(format!("state-{generation}.redb"))
     }
+
+    fn outcome_path(&self) -> PathBuf {
+        self.dir.join("outcomes.redb")
+    }
+
+    fn exists(&self, path: &Path) -> Result<bool> {
+        self.platform.exists(path).map_err(|cause| failed(path, cause))
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        let failed = |cause| Error::internal(format!("cannot remove {}: {cause}", path.display()));
+        self.platform.remove(path).map_err(failed)
+    }
+
+    /// Moves what a folder of format 1 has in `log.redb` to the log. Removing that file is what
+    /// completes the migration.
+    pub(crate) fn migrate(&self, config: Config) -> Result<()> {
+        let path = self.dir.join("log.redb");
+        if !self.exists(&path)? {
+            return Ok(());
+        }
+        let old = RedbStore::open(&*self.platform, &path, MIGRATION_CACHE_BYTES)?;
+        migrate_format_1(self, config, &old.snapshot()?)?;
+        drop(old);
+        self.remove(&path.with_extension("synced"))?;
+        self.remove(&path)
+    }
 }
 
 impl fmt::Display for RedbStorage {
@@ -46,12 +82,11 @@ impl fmt::Display for RedbStorage {
 }
 
 impl Storage for RedbStorage {
-    type File = RedbStore;
     type StagedFile = StateFile;
     type StateFile = Cached<StateFile>;
 
-    fn open_log(&self) -> Result<RedbStore> {
-        RedbStore::open(&*self.platform, &self.dir.join("log.redb"), LOG_CACHE_BYTES)
+    fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>> {
+        self.platform.open_dir(&self.dir.join(name))
     }
 
     fn open_state(&self, generation: u64) -> Result<Self::StateFile> {
@@ -64,9 +99,13 @@ impl Storage for RedbStorage {
         StateFile::open_staged(&self.platform, &self.state_path(generation))
     }
 
-    fn state_exists(&self, generation: u64) -> Result<bool> {
-        let path = self.state_path(generation);
-        self.platform.exists(&path).map_err(|cause| failed(&path, cause))
+    fn state_generations(&self) -> Result<Vec<u64>> {
+        let names = self.platform.open_dir(&self.dir)?.list();
+        let names =
+            names.map_err(|cause| Error::internal(format!("cannot list {self}: {cause}")))?;
+        let parse =
+            |name: &String| name.strip_prefix("state-")?.strip_suffix(".redb")?.parse().ok();
+        Ok(names.iter().filter_map(parse).collect())
     }
 
     fn remove_state(&self, generation: u64) -> Result<()> {
@@ -83,6 +122,21 @@ impl Storage for RedbStorage {
         file.inner.maintain(now)
     }
 
+    fn open_outcomes(&self) -> Result<Self::StateFile> {
+        let (path, pages) = (self.outcome_path(), OUTCOME_CACHE_BYTES.min(self.memory.pages));
+        // Nearly every get is of a new request, so there is nothing for a row cache to keep.
+        Ok(Cached::new(StateFile::open(&self.platform, &path, pages)?, 0))
+    }
+
+    fn has_intact_outcomes(&self) -> Result<bool> {
+        StateFile::remove_if_corrupt(&self.platform, &self.outcome_path(), Check::Whole)?;
+        self.exists(&self.outcome_path())
+    }
+
+    fn remove_outcomes(&self) -> Result<()> {
+        StateFile::remove(&*self.platform, &self.outcome_path())
+    }
+
     fn check_intact(&self, file: &Self::StateFile) -> Result<()> {
         file.inner.check_intact()
     }
@@ -90,10 +144,10 @@ impl Storage for RedbStorage {
     fn start_write(
         &self,
         file: &Self::StateFile,
-        edits: impl FnOnce() -> Vec<Edit> + Send + 'static,
+        mut writes: impl Iterator<Item = Result<Vec<Edit>>> + Send + 'static,
     ) -> Result<Box<dyn Background>> {
         let file = file.clone();
-        self.platform.spawn(Box::new(move || file.write(&edits())))
+        self.platform.spawn(Box::new(move || writes.try_for_each(|edits| file.write(&edits?))))
     }
 
     fn save_lost_writes(
@@ -126,4 +180,17 @@ pub(crate) fn lost_writes_notice(dir: &Path) -> Option<String> {
             folder.display()
         )
     })
+}
+
+/// The problem to show in the edge's status while there are reports of damage. It quotes them, the
+/// newest first.
+pub(crate) fn damage_notice(dir: &Path) -> Option<String> {
+    let folder = dir.join(DAMAGE_FOLDER);
+    let mut reports = Vec::from_iter(fs::read_dir(&folder).ok()?.flatten().map(|it| it.path()));
+    reports.sort();
+    let texts = reports.iter().rev().filter_map(|report| fs::read_to_string(report).ok());
+    let facts = texts.collect::<String>().trim_end().replace('\n', "; ");
+    let facts = String::from_iter(facts.chars().take(QUOTED_CHARS));
+    let remedy = format!("the full report is in {}, which you may remove", folder.display());
+    (!reports.is_empty()).then(|| format!("{facts}; {remedy}"))
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
@@ -32,23 +33,36 @@ const DELIVERY_BYTES: usize = 512 << 10;
 const DELIVERY_TIMEOUT: Duration = Duration::from_mins(1);
 const SLOWEST_BYTES_PER_SECOND: usize = 1 << 10;
 
-/// Exponential back-off with jitter, so that many edges do not reconnect at the same instant.
-struct Backoff(Duration);
+/// Jitter makes each pause up to twice as long as this says, so that many edges do not reconnect at
+/// the same instant.
+const AFTER_OUTAGE: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(25))
+    .with_max_delay(Duration::from_millis(250))
+    .with_jitter()
+    .without_max_times();
+/// A refusal lasts until an operator acts, whereas an outage can end at any time.
+const AFTER_REFUSAL: ExponentialBuilder = AFTER_OUTAGE.with_max_delay(Duration::from_millis(2_500));
+
+/// The pauses between attempts, for each kind of failure.
+struct Backoff {
+    outage: ExponentialBackoff,
+    refusal: ExponentialBackoff,
+}
 
 impl Backoff {
-    pub const FIRST: Self = Self(Duration::from_millis(50));
+    fn new() -> Self {
+        Self { outage: AFTER_OUTAGE.build(), refusal: AFTER_REFUSAL.build() }
+    }
 
-    pub async fn wait(&mut self, cause: &Error) {
-        // A refusal lasts until an operator acts, whereas an outage can end at any time.
-        let longest = Duration::from_millis(if cause.is_transient() { 500 } else { 5_000 });
-        sleep(self.0.mul_f64(rand::random_range(0.5..1.0))).await;
-        self.0 = longest.min(self.0 * 2);
+    async fn wait(&mut self, cause: &Error) {
+        let pauses = if cause.is_transient() { &mut self.outage } else { &mut self.refusal };
+        sleep(pauses.next().expect("the pauses have no end")).await;
     }
 }
 
 /// Connects, and reconnects, until the writer stops.
 pub(crate) async fn run(node: Arc<EdgeNode>) {
-    let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::FIRST);
+    let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::new());
     loop {
         let scopes = wanted.borrow_and_update().clone();
         let cause = tokio::select! {
@@ -90,7 +104,7 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
                 Err(failure) => return Err(failure),
             }
         };
-        *backoff = Backoff::FIRST;
+        *backoff = Backoff::new();
         follow(node, &session, feed).await
     };
     tokio::select! {
@@ -103,6 +117,10 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
 async fn open_feed(node: &EdgeNode, wanted: &Scopes) -> Result<Subscription> {
     // A corrupt state file is kept until an upstream is reachable, so cached rows stay readable.
     node.writer.discard_damaged_state().await?;
+    if node.writer.status.borrow().is_position_lost {
+        let head = node.head(None, Instant::now() + CONNECT_TIMEOUT).await?;
+        node.writer.restore_position(head).await?;
+    }
     let follow = node.writer.end_feed(wanted.clone()).await?;
     let follow =
         Request::Follow(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }));
@@ -161,7 +179,7 @@ fn check_disk_space(dir: &Path, copy_bytes: u64) -> Result<()> {
 /// Delivers the outbox, and reports the status at intervals.
 async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
     // Nothing is delivered with stamps from a clock that the core has not checked.
-    let mut backoff = Backoff::FIRST;
+    let mut backoff = Backoff::new();
     while let Err(cause) = report(node).await {
         if cause.kind() == ErrorKind::Denied {
             return Err(cause);
@@ -187,7 +205,7 @@ async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
 }
 
 async fn deliver(node: &EdgeNode) -> Result<Infallible> {
-    let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::FIRST);
+    let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::new());
     loop {
         let OutboxBatch { entries, deliveries, bytes } =
             node.writer.next_batch(&mut sender, DELIVERY_BYTES, sleep).await?;
@@ -201,7 +219,7 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
         match decided {
             Ok(decisions) => {
                 node.writer.record_decisions(decisions).await?;
-                backoff = Backoff::FIRST;
+                backoff = Backoff::new();
                 note_delivery_problem(node, None);
             }
             // The upstream may be a relay that has lost the core and still feeds us.

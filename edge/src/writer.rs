@@ -73,7 +73,9 @@ impl Writer {
             retention: Retention { bytes: options.log_bytes, age: options.log_age },
             outbox_bytes: options.outbox_bytes,
             overlay_bytes: memory.overlay,
+            salt: platform.random() as u32,
         };
+        storage.migrate(config)?;
         let open = || {
             EdgeReplica::open(storage.clone(), config, |correction, last| {
                 clock.resume(correction, last);
@@ -182,7 +184,7 @@ impl WriterHandle {
     }
 
     /// Runs `task`, and returns its result after the next sync. An internal error stops the edge,
-    /// unless its cause is a corrupt state file, which the edge replaces by itself.
+    /// unless its cause is a corrupt file, from which the edge recovers by itself.
     async fn call<T: Send + 'static>(
         &self,
         bytes: usize,
@@ -214,6 +216,11 @@ impl WriterHandle {
         self.send(&self.write_quota, 0, |writer| writer.replica.discard_damaged_state()).await
     }
 
+    /// Sets the position of an edge that has lost its own. `head` is the core's.
+    pub async fn restore_position(&self, head: Position) -> Result<()> {
+        self.call(0, move |writer| writer.replica.restore_position(head)).await
+    }
+
     pub async fn feed(&self, event: FeedEvent) -> Result<()> {
         if let FeedEvent::CaughtUp { as_of: Some(as_of) } = event {
             self.clock.advance_to(as_of);
@@ -222,8 +229,8 @@ impl WriterHandle {
         let is_slow =
             matches!(event, FeedEvent::Copy { .. } | FeedEvent::Chunk { until: None, .. });
         let task = move |writer: &mut Writer| {
-            if is_slow {
-                // Earlier tasks are answered first, since this one may read whole namespaces.
+            // Earlier tasks are answered before one that may read whole namespaces.
+            if is_slow || writer.replica.is_turn_full() {
                 writer.sync()?;
             }
             writer.replica.feed(event)

@@ -97,7 +97,8 @@ def test_it_posts_its_scope_in_order_signed_and_with_backfills_marked(site, endp
 
     edge = site.edge("shop")
     edge.stop()
-    assert not any(endpoint.url.encode() in it.read_bytes() for it in edge.folder.glob("*.redb"))
+    files = [*edge.folder.glob("*.redb"), *edge.folder.glob("log/*")]
+    assert not any(endpoint.url.encode() in it.read_bytes() for it in files)
 
 
 def test_it_waits_out_an_outage_and_goes_on_under_another_leader(site, endpoint):

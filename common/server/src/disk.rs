@@ -32,7 +32,7 @@ pub(crate) fn usage(node: &impl Node) -> DiskUse {
 fn part_of(name: &str, is_core: bool) -> &'static str {
     match name {
         "log" if is_core => "commit log",
-        "log" | "log.redb" => "commit log and outbox",
+        "log" | "outcomes.redb" => "commit log and outbox",
         "checkpoints" => "snapshots in transit",
         "indexes" => "indexes",
         "compiled" => "compiled plugins",

@@ -36,7 +36,7 @@ pub use catalog::{Catalog, Entry};
 pub use fields::Candidates;
 pub use keys::{Table, meta_key};
 pub use log::{BatchRecord, CommitLog, Retention};
-pub use overlay::{Layer, Layered, Overlay, SharedOverlay};
+pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join};
 pub use pending::{Pending, Undone};
 pub use reader::Reader;
 pub use replica::Replica;

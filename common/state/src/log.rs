@@ -64,6 +64,8 @@ impl BatchRecord {
 struct Extent {
     after: Position,
     address: Address,
+    /// [`CommitLog::added_bytes`] before its first batch.
+    added_before: u64,
     first_time: Timestamp,
     last_time: Timestamp,
 }
@@ -86,6 +88,8 @@ pub struct CommitLog {
     through: Position,
     /// The address after the last batch.
     end: Address,
+    /// The size of all the batches that have been added, retained or not.
+    added_bytes: u64,
     /// Shared by the clones, so that an old one keeps no batch in memory.
     tail: Arc<Mutex<Tail>>,
 }
@@ -100,6 +104,7 @@ impl CommitLog {
             open: None,
             through: position,
             end: 0,
+            added_bytes: 0,
             tail: Arc::default(),
         }
     }
@@ -129,6 +134,24 @@ impl CommitLog {
         self.start().map_or(0, |start| self.end - start)
     }
 
+    /// The space that the retained batches take by themselves. The retention bounds this.
+    pub fn batch_bytes(&self) -> u64 {
+        self.oldest().map_or(0, |oldest| self.added_bytes - oldest.added_before)
+    }
+
+    /// Where to start looking for the batch that holds the commit after `after`. None if that is
+    /// before the floor.
+    pub fn address_of(&self, after: Position) -> Option<Address> {
+        self.extent_of(after).map(|extent| extent.address)
+    }
+
+    fn extent_of(&self, after: Position) -> Option<&Extent> {
+        self.open.as_ref().filter(|open| open.after.seq <= after.seq).or_else(|| {
+            let found = self.closed.binary_search_by_key(&after.seq, |extent| extent.after.seq);
+            self.closed.get(found.map_or_else(|later| later.checked_sub(1), Some)?)
+        })
+    }
+
     fn oldest(&self) -> Option<&Extent> {
         self.closed.front().or(self.open.as_ref())
     }
@@ -156,7 +179,9 @@ impl CommitLog {
         };
         self.closed.extend(self.open.take_if(is_full));
         let (after, address, time) = (batch.after, span.start, batch.time);
-        let first = Extent { after, address, first_time: time, last_time: time };
+        let added_before = self.added_bytes;
+        let first = Extent { after, address, added_before, first_time: time, last_time: time };
+        self.added_bytes += span.end - span.start;
         self.open.get_or_insert(first).last_time = time;
         (self.through, self.end) = (batch.through, span.end);
         true
@@ -177,12 +202,14 @@ impl CommitLog {
         true
     }
 
-    /// Drops the oldest batches until the log is within its retention and `max_bytes`, but keeps
-    /// all that comes after `limit`. Returns whether it dropped any.
+    /// Drops the oldest batches until they are within the retention and [`Self::bytes`] is within
+    /// `max_bytes`, but keeps all that comes after `limit`. Returns whether it dropped any.
     pub fn trim(&mut self, now: Timestamp, max_bytes: u64, limit: Position) -> bool {
         let (floor, too_old) = (self.floor(), now - self.retention.age);
         while let Some(oldest) = self.oldest()
-            && (self.bytes() > self.retention.bytes.min(max_bytes) || oldest.last_time < too_old)
+            && (self.batch_bytes() > self.retention.bytes
+                || self.bytes() > max_bytes
+                || oldest.last_time < too_old)
         {
             let next =
                 self.closed.get(1).or(self.open.as_ref().filter(|_| !self.closed.is_empty()));
@@ -225,11 +252,8 @@ impl CommitLog {
     }
 
     fn read_segments(&self, after: Position, max_bytes: usize) -> Result<Vec<Bytes>> {
-        let extent = self.open.as_ref().filter(|open| open.after.seq <= after.seq).or_else(|| {
-            let found = self.closed.binary_search_by_key(&after.seq, |extent| extent.after.seq);
-            self.closed.get(found.unwrap_or_else(|later| later - 1))
-        });
-        let Extent { after: mut position, address, .. } = *extent.expect("it is above the floor");
+        let extent = self.extent_of(after).expect("it is above the floor");
+        let Extent { after: mut position, address, .. } = *extent;
         let wanted = (max_bytes as u64).saturating_add(EXTENT_BYTES).min(self.end - address);
         let (mut batches, mut bytes) = (Vec::new(), 0);
         // What follows the last batch may have been truncated since the reader was set.
@@ -309,13 +333,13 @@ mod tests {
 
     #[test]
     fn a_trim_meets_each_bound_unless_that_would_pass_its_limit() {
-        let (whole, _dir) = log_of(1000, Retention { bytes: 64 << 10, age: DAY });
+        let (whole, _dir) = log_of(1000, Retention { bytes: 32 << 10, age: DAY });
         let trimmed = |now, max_bytes, limit| {
             let mut commits = whole.clone();
             assert!(commits.trim(now, max_bytes, at(limit)));
             commits
         };
-        assert!((63 << 10..=64 << 10).contains(&trimmed(seconds(0), u64::MAX, 3000).bytes()));
+        assert!((31 << 10..=32 << 10).contains(&trimmed(seconds(0), u64::MAX, 3000).batch_bytes()));
         assert!((7 << 10..=8 << 10).contains(&trimmed(seconds(0), 8 << 10, 3000).bytes()));
         assert!((2670..=2700).contains(&trimmed(seconds(900) + DAY, u64::MAX, 3000).floor().seq));
         assert!((70..=100).contains(&trimmed(seconds(0), 0, 100).floor().seq));

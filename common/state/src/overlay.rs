@@ -3,10 +3,12 @@
 //! A transaction uses a plain [`Overlay`] to read its own writes. A [`SharedOverlay`] lets views
 //! read rows before they reach the store, while the writer goes on adding to it.
 
+use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::iter::Peekable;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -66,7 +68,7 @@ impl<L: Layer, S: Snapshot> Snapshot for Layered<L, S> {
 }
 
 /// Merge-joins stored rows with entries in memory. Yields each key with its value on either side.
-pub(crate) fn join<T>(
+pub fn join<T>(
     stored: impl Iterator<Item = Result<Row>>,
     newer: impl Iterator<Item = (Bytes, T)>,
     direction: Direction,
@@ -92,43 +94,67 @@ const KEYS_PER_WORD: usize = 4;
 const FIRST_WORDS: usize = 64;
 const GROWTH: usize = 4;
 
-/// An [`Overlay`] that is cloned in constant time.
-#[derive(Clone, Debug, Default)]
-pub struct SharedOverlay {
-    rows: OrdMap<Bytes, Option<Bytes>>,
+/// An [`Overlay`] that is cloned in constant time. `V` is a row, or says where to find one.
+#[derive(Clone, Debug)]
+pub struct SharedOverlay<K: Ord = Bytes, V = Bytes> {
+    rows: OrdMap<K, Option<V>>,
     /// Lets most reads skip the search. Clones share it, since an extra key is only a false
     /// positive.
     filter: Option<Arc<BloomFilter>>,
 }
 
-impl SharedOverlay {
+impl<K: Ord, V> Default for SharedOverlay<K, V> {
+    fn default() -> Self {
+        Self { rows: OrdMap::new(), filter: None }
+    }
+}
+
+impl<K: Ord + Clone + Borrow<[u8]>, V: Clone> SharedOverlay<K, V> {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+    pub fn get(&self, key: &[u8]) -> Option<&Option<V>> {
+        self.filter.as_ref()?.may_hold(key).then(|| self.rows.get(key))?
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &Option<V>)> {
         self.rows.iter()
     }
 
-    pub fn insert(&mut self, key: Bytes, row: Option<Bytes>) {
+    /// `range` is not empty.
+    pub fn range(&self, range: Range<K>) -> impl DoubleEndedIterator<Item = (&K, &Option<V>)> {
+        self.rows.range::<_, K>(range)
+    }
+
+    /// Drops what the overlay has for `key`, so that the level below shows again.
+    pub fn forget(&mut self, key: &[u8]) {
+        self.rows.remove(key);
+    }
+
+    pub fn insert(&mut self, key: K, row: Option<V>) {
         let words = self.filter.as_ref().map_or(0, |filter| filter.words.len());
         if self.rows.len() >= words * KEYS_PER_WORD {
             let larger = BloomFilter::new(FIRST_WORDS.max(words * GROWTH));
-            self.rows.keys().for_each(|key| larger.add(key));
+            self.rows.keys().for_each(|key| larger.add(key.borrow()));
             self.filter = Some(Arc::new(larger));
         }
-        self.filter.iter().for_each(|filter| filter.add(&key));
+        self.filter.iter().for_each(|filter| filter.add(key.borrow()));
         self.rows.insert(key, row);
     }
 }
 
 impl Layer for SharedOverlay {
     fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
-        self.filter.as_ref()?.may_hold(key).then(|| self.rows.get(key))?
+        self.get(key)
     }
 
     fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
-        self.rows.range(range)
+        self.range(range)
     }
 }
 
@@ -171,7 +197,7 @@ mod tests {
     #[test]
     fn each_clone_finds_just_its_own_keys_however_the_filter_has_grown() {
         let key = |n: u32| Bytes::copy_from_slice(&n.to_be_bytes());
-        let (mut overlay, mut clones) = (SharedOverlay::default(), Vec::new());
+        let (mut overlay, mut clones) = (<SharedOverlay>::default(), Vec::new());
         for n in 0..5_000 {
             if n % 500 == 0 {
                 clones.push((n, overlay.clone()));

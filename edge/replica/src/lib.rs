@@ -8,7 +8,7 @@
 //!    write to queue, the core's decisions.
 //! 2. [`EdgeReplica::sync`], which makes all of them durable in one write.
 //! 3. [`EdgeReplica::poll_output`], for the views to publish and the replies to send.
-//! 4. [`EdgeReplica::flush`], which moves rows from memory to the state file, and step 3 again.
+//! 4. [`EdgeReplica::flush`], which moves rows from the log to the state file, and step 3 again.
 //!
 //! An [`OutboxSender`] reads the published views and chooses the entries to deliver next.
 //!
@@ -19,18 +19,25 @@
 //!   committed. Its entry leaves the outbox in the sync that makes its commit visible.
 //! - Entries are delivered and retired in the order in which they were queued.
 //! - A view holds a scope only if it has all of that scope's rows.
-//! - A state file can be copied again. Whatever exists only on this edge is in the log file.
+//! - A state file can be copied again. Whatever exists only on this edge is in the log, or is an outcome.
+//! - Damage costs only what it touches, and is always reported.
 
+mod format_1;
+mod log;
 mod lost;
 mod machine;
 mod outbox;
+mod outcomes;
+mod overlay;
 mod sender;
 mod state;
 mod storage;
 
+pub use self::format_1::migrate_format_1;
 pub use self::lost::FORKED;
 pub use self::machine::{
-    Config, EdgeReplica, Output, SyncStatus, Time, changes_between, check_still_holds,
+    Config, DAMAGE_FOLDER, EdgeReplica, Output, SyncStatus, Time, changes_between,
+    check_still_holds,
 };
 pub use self::outbox::{CallToQueue, Decision, Queued, rows_after};
 pub use self::sender::{OutboxBatch, OutboxSender};

@@ -1,40 +1,45 @@
-//! The state machine: opening, applying the feed, and syncing.
+//! The state machine: applying the feed, and syncing.
 //!
-//! Synced random writes to a B-tree are several times slower than the core commits, so an edge has
-//! two files. All waiting changes (commits, queued writes, the core's decisions) go in one sync to
-//! the log file, which grows at one end and shrinks at the other. Readers see those commits through
-//! an overlay in memory, which is flushed to the state file later, in large sorted batches.
+//! Synced random writes to a B-tree are several times slower than the core commits. So all waiting
+//! changes (commits, queued writes, the core's decisions) go in one sync to the log. Readers see
+//! those commits through an overlay that indexes the log, and is flushed to the state file later,
+//! in large sorted batches.
 //!
-//! The child modules add the methods for receiving a copy, for the outbox, and for undoing.
+//! The child modules add the methods for opening, for receiving a copy, for the outbox, and for
+//! undoing.
 
 mod copy;
 mod queue;
+mod recovery;
 #[cfg(test)]
 mod tests;
 mod undo;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_engine::StoredOutcome;
 use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{FeedEvent, Follow, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp, limits};
-use foreshore_state::{
-    Edit, Overlay, Replica, Retention, Snapshot, Store, View, meta_key, previous,
-};
-use serde::{Deserialize, Serialize};
+use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
+pub use self::recovery::DAMAGE_FOLDER;
+use crate::log::{self, EdgeLog, LoggedBatch};
 use crate::outbox::{Decision, Outbox};
-use crate::state::{StagedCopy, State};
-use crate::storage::{FileSnapshot, ReplicaSnapshot, Storage, is_replicated, pack, unpack};
+use crate::outcomes::OutcomeFile;
+use crate::overlay::{Levels, RowIndex};
+use crate::state::{FlushLimits, StagedCopy, State};
+use crate::storage::{Files, ReplicaSnapshot, Storage, pack};
 
-const META: &str = "edge";
-const CLUSTER: &str = "cluster";
+/// The meta row with a copy of the catalog's entry for the cluster.
+pub(crate) const CLUSTER: &str = "cluster";
+/// The log holds this much of unflushed commits however small the retention, since each flush has a
+/// fixed cost.
+const LEAST_UNFLUSHED_BYTES: u64 = 8 << 20;
 
 /// The replica's limits.
 #[derive(Clone, Copy)]
@@ -45,6 +50,27 @@ pub struct Config {
     pub outbox_bytes: u64,
     /// The bound on one overlay. There can be two: one being flushed, and one filling.
     pub overlay_bytes: usize,
+    /// A random number, for the log's checksums.
+    pub salt: u32,
+}
+
+impl Config {
+    pub(crate) fn log(&self) -> log::Config {
+        // Each segment is an open file, so their number is bounded whatever the limits are.
+        let segment_bytes = (self.retention.bytes.max(self.outbox_bytes) / 32).clamp(512, 64 << 20);
+        let (retention, recent_bytes) = (self.retention, self.overlay_bytes / 4);
+        log::Config { retention, segment_bytes, recent_bytes, salt: self.salt }
+    }
+
+    fn flush(&self) -> FlushLimits {
+        let log_bytes = self.retention.bytes.max(LEAST_UNFLUSHED_BYTES);
+        FlushLimits { overlay_bytes: self.overlay_bytes, log_bytes }
+    }
+
+    /// How much of outcomes the log indexes, before they are moved to their file.
+    pub(crate) fn outcome_bytes(&self) -> u64 {
+        (self.overlay_bytes as u64 / 32).clamp(1 << 10, 1 << 20)
+    }
 }
 
 /// A reading of the driver's clocks.
@@ -72,8 +98,10 @@ pub struct SyncStatus {
     pub copy: Option<CopyStatus>,
     /// The copy in progress was caused by a fork: the core has lost history that the edge has.
     pub is_recovering_from_fork: bool,
-    /// The state file has been found damaged, and the edge has yet to begin a new one.
+    /// The replicated rows have been found damaged, and the edge has yet to begin a new copy.
     pub is_damaged: bool,
+    /// The driver must call [`EdgeReplica::restore_position`] before it opens a feed.
+    pub is_position_lost: bool,
     /// How old `fresh_as_of` was when it was synced.
     pub lag: Option<Duration>,
 }
@@ -90,37 +118,24 @@ pub enum Output<S: Storage, R> {
     Reply(R),
 }
 
-/// The replica's counters, stored in the log file with every sync.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Meta {
-    /// Which state file is current. A copy is built in the next.
-    generation: u64,
-    last_entry: u64,
-    clock_correction: i64,
-    time: Timestamp,
-}
-
 /// An edge's replica and outbox. `R` is the driver's representation of a reply.
 pub struct EdgeReplica<S: Storage, R> {
     storage: S,
     config: Config,
     time: Time,
-    meta: Meta,
-    log: S::File,
-    log_snapshot: FileSnapshot<S>,
+    log: EdgeLog,
+    outcomes: OutcomeFile<S>,
     state: State<S>,
     /// A copy that is being built in the next state file.
     next: Option<StagedCopy<S>>,
     /// The position, history and catalog, unsynced commits included.
     replica: Replica,
-    /// Also stored in the log file, so that an edge that loses its state file still knows its cores.
+    /// Also stored in the log, so that an edge that loses its state file still knows its cores.
     cluster: Arc<Cluster>,
     outbox: Outbox,
     last_stamp: Timestamp,
-    /// What the next sync writes to the log file.
-    edits: Vec<Edit>,
-    /// The outcomes among `edits`, so that a repeated request finds them before they are synced.
-    unsynced_outcomes: HashMap<Bytes, StoredOutcome>,
+    /// Damage has cost the edge some of the current feed, so the rest of it is ignored.
+    is_feed_broken: bool,
     /// Moved to `outputs` by the next sync.
     after_sync: Vec<Output<S, R>>,
     outputs: VecDeque<Output<S, R>>,
@@ -129,51 +144,10 @@ pub struct EdgeReplica<S: Storage, R> {
 }
 
 impl<S: Storage, R> EdgeReplica<S, R> {
-    /// Opens the files and recovers from any crash. `resume_clock` is given the [`Time::correction`]
-    /// and [`Time::now`] of the last sync, and returns the present time.
-    pub fn open(
-        storage: S,
-        config: Config,
-        resume_clock: impl FnOnce(i64, Timestamp) -> Time,
-    ) -> Result<Self> {
-        let log = storage.open_log()?;
-        let log_snapshot = log.snapshot()?;
-        let meta: Meta =
-            log_snapshot.get(&meta_key(META))?.map_or(Ok(Meta::default()), |row| unpack(&row))?;
-        let cluster = log_snapshot.get(&meta_key(CLUSTER))?.map(|row| unpack(&row)).transpose()?;
-        let time = resume_clock(meta.clock_correction, meta.time);
-        storage.remove_state_if_corrupt(meta.generation)?;
-        let mut opened = Self {
-            outbox: Outbox::open(config.outbox_bytes, &log_snapshot)?,
-            state: State::open(&storage, meta.generation, config.overlay_bytes, time.steady)?,
-            storage,
-            config,
-            time,
-            meta,
-            log,
-            log_snapshot,
-            next: None,
-            replica: Replica::default(),
-            cluster: Arc::new(cluster.unwrap_or_default()),
-            last_stamp: Timestamp::MIN,
-            edits: Vec::new(),
-            unsynced_outcomes: HashMap::new(),
-            after_sync: Vec::new(),
-            outputs: VecDeque::new(),
-            status: SyncStatus::default(),
-            published_status: SyncStatus::default(),
-        };
-        opened.replay()?;
-        opened.complete_entries()?;
-        opened.outbox.load(&opened.log_snapshot, &opened.replica.catalog)?;
-        opened.resume_copy()?;
-        opened.publish();
-        Ok(opened)
-    }
-
     /// Sets the time at which the following messages are handled.
     pub fn set_time(&mut self, time: Time) {
         self.time = time;
+        (self.log.meta.clock_correction, self.log.meta.now) = (time.correction, time.now);
     }
 
     /// Holds `reply` until everything handled so far is durable and visible.
@@ -191,9 +165,15 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.state.next_timeout(self.replica.position, self.time.steady)
     }
 
-    /// Whether the state file is corrupt. That is not fatal, since it can be copied again.
+    /// Whether so much waits for a sync that the driver should make one before the next message.
+    pub fn is_turn_full(&self) -> bool {
+        self.log.is_write_full()
+    }
+
+    /// Whether a file has been found corrupt. That is not fatal: the edge keeps what is readable,
+    /// and copies the rest again.
     pub fn is_damaged(&self) -> bool {
-        self.state.is_damaged()
+        self.state.is_damaged() || self.needs_salvage()
     }
 
     /// A view on which every read fails, to publish when the edge stops.
@@ -201,53 +181,13 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         Arc::new(View::new(ReplicaSnapshot { files: None }, self.replica.clone()))
     }
 
-    /// Rebuilds the overlay from the commits that the state file has yet to receive.
-    fn replay(&mut self) -> Result<()> {
-        self.reload_replica()?;
-        let Replica { position, time, .. } = self.replica;
-        if self.state.position() == Position::ORIGIN && position != Position::ORIGIN {
-            // The state file was lost. The edge holds no scopes, and keeps its position.
-            self.restart_log(position, time)?;
-            self.state.rewrite(Vec::new(), |meta| meta.position = position)?;
-        }
-        let (view, mut position) = (self.view(), self.state.position());
-        if position.seq > view.position().seq || position.seq < view.log_floor().seq {
-            let dir = &self.storage;
-            return Err(Error::internal(format!(
-                "the files in {dir} are not from the same moment; restore the whole folder"
-            )));
-        }
-        while position != view.position() {
-            let batch = view.log_after(position, 1 << 20)?;
-            batch
-                .effects()
-                .filter_map(|effect| effect.write())
-                .for_each(|(key, row)| self.state.overlay(key.clone(), row.clone()));
-            position = batch.through;
-        }
-        self.reload_replica()
-    }
-
-    /// Replaces a corrupt state file with an empty one, so that the next feed starts with a copy.
-    pub fn discard_damaged_state(&mut self) -> Result<()> {
-        let Err(damage) = self.state.check_intact() else { return Ok(()) };
-        self.sync()?;
-        tracing::error!("{}, so the edge copies anew", damage.message());
-        self.storage.remove_state(self.meta.generation)?;
-        self.state = self.open_state(self.meta.generation)?;
-        self.status.is_live = false;
-        self.replay()?;
-        self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
-        self.publish();
-        Ok(())
-    }
-
     fn open_state(&self, generation: u64) -> Result<State<S>> {
-        State::open(&self.storage, generation, self.config.overlay_bytes, self.time.steady)
+        State::open(&self.storage, generation, self.config.flush(), self.time.steady)
     }
 
     fn reload_replica(&mut self) -> Result<()> {
         self.replica = Replica::load(&self.snapshot())?;
+        (self.replica.position, self.replica.time) = (self.log.position(), self.log.time());
         if *self.replica.catalog.cluster == Cluster::default() {
             Arc::make_mut(&mut self.replica.catalog).cluster = self.cluster.clone();
         }
@@ -255,7 +195,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     fn snapshot(&self) -> ReplicaSnapshot<S> {
-        ReplicaSnapshot { files: Some((self.state.snapshot(), self.log_snapshot.clone())) }
+        let (fresh, file) = (self.log.own().index.clone(), self.outcomes.snapshot());
+        let own = Levels { fresh, flushing: RowIndex::default(), file };
+        let (log, state) = (self.log.reader().clone(), self.state.levels());
+        ReplicaSnapshot { files: Some(Files { log, state, own }) }
     }
 
     /// A view of everything handled so far, synced or not.
@@ -263,7 +206,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         View {
             snapshot: self.snapshot(),
             replica: self.replica.clone(),
-            log: None,
+            log: Some(self.log.commits().clone()),
             held: self.state.held(),
             pending: self.outbox.pending().clone(),
         }
@@ -272,6 +215,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// Marks the current feed as ended, and returns the request that opens one for `wanted`.
     pub fn end_feed(&mut self, wanted: Scopes) -> Follow {
         (self.status.is_live, self.status.wanted) = (false, wanted.clone());
+        self.is_feed_broken = false;
         let position = self.replica.position;
         let in_place = self.state.meta().copy.as_ref().map(|copy| (position, copy.plan.clone()));
         // An edge that has lost its state file still sends its position, so that the upstream
@@ -285,38 +229,34 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
-    /// Handles the next event of the feed. Once the state file is found damaged, events are dropped
-    /// until [`EdgeReplica::discard_damaged_state`].
+    /// Handles the next event of the feed. Once damage is found that the feed cannot continue past,
+    /// the rest of its events are dropped, and [`SyncStatus::is_damaged`] says so.
     pub fn feed(&mut self, event: FeedEvent) -> Result<()> {
-        match self.state.check_intact().map(|()| self.handle(event)) {
-            Ok(Err(error)) if self.state.check_intact().err().as_ref() == Some(&error) => {
-                // The event was handled only in part.
-                self.next = None;
-                Ok(())
-            }
-            handled => handled.unwrap_or(Ok(())),
+        if self.is_feed_broken || self.state.is_damaged() {
+            return Ok(());
         }
+        let outcome = self.take_event(event);
+        if outcome.is_err() && self.is_damaged() {
+            // The event was handled only in part.
+            (self.is_feed_broken, self.next) = (true, None);
+        }
+        if self.is_feed_broken { Ok(()) } else { outcome }
     }
 
-    fn handle(&mut self, event: FeedEvent) -> Result<()> {
+    fn take_event(&mut self, event: FeedEvent) -> Result<()> {
         match event {
-            FeedEvent::Batch(encoded) => {
-                let batch = Batch::from_bytes(encoded.clone())?;
-                match &mut self.next {
-                    Some(staged) => staged.apply(&batch),
-                    None => self.apply(&batch, encoded),
-                }
-            }
+            FeedEvent::Batch(encoded) => match &mut self.next {
+                Some(staged) => staged.apply(&Batch::from_bytes(encoded)?),
+                None => self.apply(&encoded),
+            },
             FeedEvent::Elided(elided) => {
                 let mut batch = Batch::from_bytes(elided.batch)?;
                 if let Some(staged) = &mut self.next {
                     return staged.apply(&batch);
                 }
-                let (state, rows) = (&self.state, self.state.snapshot());
-                previous::fill(&mut batch, &elided.effects, move |key| {
-                    rows.get(key).or_else(|error| state.is_damaged().then_some(None).ok_or(error))
-                })?;
-                self.apply(&batch, batch.to_bytes())
+                let rows = self.snapshot();
+                previous::fill(&mut batch, &elided.effects, move |key| rows.get(key))?;
+                self.apply(&batch.to_bytes())
             }
             FeedEvent::CaughtUp { as_of } => {
                 self.status.is_live = true;
@@ -336,14 +276,18 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
-    fn apply(&mut self, batch: &Batch, encoded: Bytes) -> Result<()> {
-        let mut edits = Vec::new();
-        self.replica.apply(batch, encoded, &mut edits)?;
+    fn apply(&mut self, encoded: &[u8]) -> Result<()> {
+        // A copy, since the log keeps it in memory, and it may be a slice of a far larger buffer.
+        let encoded = Bytes::copy_from_slice(encoded);
+        let (batch, mut edits) = (Batch::from_bytes(encoded.clone())?, Vec::new());
+        self.replica.advance(&batch, &mut edits)?;
+        let address = self.log.append_batch(&batch, &encoded);
+        self.state.overlay(&LoggedBatch { batch, encoded, address });
+        // The other edits are the rows that the overlay has just taken.
         for edit in edits {
-            match edit {
-                Edit::Put(key, row) if is_replicated(&key) => self.state.overlay(key, Some(row)),
-                Edit::Delete(key) if is_replicated(&key) => self.state.overlay(key, None),
-                edit => self.edits.push(edit),
+            if let Edit::Clear(expired) = &edit {
+                self.outcomes.expire(expired.clone());
+                self.log.edit(edit);
             }
         }
         Ok(())
@@ -352,20 +296,13 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// Makes everything handled so far durable, then publishes it, then releases the replies.
     pub fn sync(&mut self) -> Result<()> {
         self.next.as_mut().map_or(Ok(()), StagedCopy::sync)?;
-        self.retire()?;
+        self.salvaging(Self::retire)?;
         if self.cluster != self.replica.catalog.cluster {
             self.cluster = self.replica.catalog.cluster.clone();
-            self.edits.push(Edit::Put(meta_key(CLUSTER), pack(&*self.cluster)));
+            self.log.edit(Edit::Put(meta_key(CLUSTER), pack(&*self.cluster)));
         }
-        if !self.edits.is_empty() {
-            // Trimming reads the log as it was last synced, so it never touches what is new.
-            self.replica.trim_through(
-                self.state.position(),
-                &self.log_snapshot,
-                self.config.retention,
-                &mut self.edits,
-            )?;
-            self.write_log()?;
+        if self.log.has_unsynced() {
+            self.log.sync()?;
             self.publish_view();
         }
         self.publish_status();
@@ -373,22 +310,21 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         Ok(())
     }
 
-    /// Collects a finished flush of the overlay, and starts one if it is due. It waits if the overlay
-    /// is full, so call it after acting on the outputs of [`EdgeReplica::sync`], and before any message.
+    /// Collects a finished flush of the overlay, starts one if it is due, and frees the log's space.
+    /// It waits if the overlay or the log is full, so call it after acting on the outputs of
+    /// [`EdgeReplica::sync`], and before any message.
     pub fn flush(&mut self) -> Result<()> {
-        if self.state.flush_in_background(self.replica.position, self.time.steady)? {
-            self.publish_view();
-        }
-        Ok(())
-    }
-
-    fn write_log(&mut self) -> Result<()> {
-        (self.meta.clock_correction, self.meta.time) = (self.time.correction, self.time.now);
-        self.edits.push(Edit::Put(meta_key(META), pack(&self.meta)));
-        self.log.write(&std::mem::take(&mut self.edits))?;
-        self.log_snapshot = self.log.snapshot()?;
-        self.unsynced_outcomes.clear();
-        Ok(())
+        self.salvaging(|this| {
+            let has_flushed = this.state.flush_in_background(&this.log, this.time.steady)?;
+            if has_flushed && this.state.position() == this.log.position() {
+                this.log.release_memory();
+            }
+            let has_moved = this.outcomes.flush(&mut this.log)?;
+            if this.log.reclaim(this.state.position())? || has_flushed || has_moved {
+                this.publish_view();
+            }
+            Ok(())
+        })
     }
 
     fn publish(&mut self) {
@@ -406,7 +342,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     fn publish_status(&mut self) {
         (self.status.pending, self.status.rejected) = self.outbox.counts();
-        self.status.is_damaged = self.state.is_damaged();
+        self.status.is_damaged = self.state.is_damaged() || self.is_feed_broken;
+        self.status.is_position_lost = self.log.meta.is_position_lost;
         self.status.is_live &= !self.status.is_damaged;
         let copy = self.next.as_ref().map_or(self.state.meta(), StagedCopy::meta).copy.as_ref();
         self.status.copy = copy.map(|copy| copy.status);

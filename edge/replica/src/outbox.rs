@@ -18,6 +18,7 @@ use foreshore_state::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::log::EdgeLog;
 use crate::storage::{pack, unpack};
 
 /// The memory overhead of an entry, which counts towards the outbox's bound.
@@ -25,7 +26,7 @@ const ENTRY_BYTES: usize = 256;
 /// About how many bytes of past decisions are kept, for callers that ask after an entry retires.
 const RECENT_BYTES: usize = 2 << 20;
 /// The meta row with the newest undone entry that has been forgotten.
-const FORGOTTEN: &str = "undone";
+pub(crate) const FORGOTTEN: &str = "undone";
 
 /// The core's decision on an entry. An error is a rejection.
 pub type Decision = Result<Decided>;
@@ -105,6 +106,8 @@ struct Slot {
     latest_own_stamp: Option<Timestamp>,
     bytes: usize,
     decision: Option<Box<Decision>>,
+    /// Its row has been found damaged.
+    is_lost: bool,
 }
 
 #[derive(Default)]
@@ -142,6 +145,7 @@ impl Outbox {
             self.pending.remove(entry)?;
             self.show(entry, &queued, catalog)?;
         }
+        self.rejected.clear();
         for row in rows_after(snapshot, Table::Rejected, 0) {
             let (entry, queued) = row?;
             self.rejected.insert(entry, queued.weight());
@@ -195,9 +199,9 @@ impl Outbox {
         entry: u64,
         queued: &Queued,
         catalog: &Catalog,
-        edits: &mut Vec<Edit>,
+        log: &mut EdgeLog,
     ) -> Result<()> {
-        edits.push(Edit::Put(Table::Outbox.numbered(entry), pack(queued)));
+        log.edit(Edit::Put(Table::Outbox.numbered(entry), pack(queued)));
         self.bytes += queued.weight();
         self.show(entry, queued, catalog)
     }
@@ -215,9 +219,20 @@ impl Outbox {
     }
 
     pub fn decide(&mut self, entry: u64, decision: Decision) {
-        if let Some(slot) = self.waiting.get_mut(&entry) {
+        if let Some(slot) = self.waiting.get_mut(&entry).filter(|slot| !slot.is_lost) {
             slot.decision = Some(Box::new(decision));
         }
+    }
+
+    /// Has an entry whose row is gone retire in its turn, so that watchers hear that it is undone.
+    pub fn give_up(&mut self, entry: u64) {
+        let cause = format!("entry {entry} was lost to damage in the edge's log");
+        self.decide(entry, Err(Error::outcome_unknown(cause)));
+        self.waiting.entry(entry).and_modify(|slot| slot.is_lost = true);
+    }
+
+    pub fn is_lost(&self, entry: u64) -> bool {
+        self.waiting.get(&entry).is_some_and(|slot| slot.is_lost)
     }
 
     pub fn recent_decision(&self, entry: u64) -> Option<Decision> {
@@ -240,32 +255,32 @@ impl Outbox {
         entry: u64,
         decision: &Decision,
         (refused, undone): (Option<Queued>, Option<Undone>),
-        edits: &mut Vec<Edit>,
+        log: &mut EdgeLog,
     ) -> Result<()> {
         let slot = self.waiting.remove(&entry).unwrap_or_default();
         self.bytes -= slot.bytes;
-        edits.push(Edit::Delete(Table::Outbox.numbered(entry)));
+        log.edit(Edit::Delete(Table::Outbox.numbered(entry)));
         if let Some(refused @ Queued { cause: Some(cause), .. }) = &refused {
             tracing::warn!("the core rejected outbox entry {entry}: {cause}");
-            edits.push(Edit::Put(Table::Rejected.numbered(entry), pack(refused)));
+            log.edit(Edit::Put(Table::Rejected.numbered(entry), pack(refused)));
             self.rejected.insert(entry, refused.weight());
             self.bytes += refused.weight();
         }
         self.pending.remove(entry)?;
-        undone.into_iter().for_each(|undone| self.add_undone(entry, undone, edits));
+        undone.into_iter().for_each(|undone| self.add_undone(entry, undone, log));
         self.remember(entry, decision.clone());
         Ok(())
     }
 
-    fn add_undone(&mut self, entry: u64, undone: Undone, edits: &mut Vec<Edit>) {
+    fn add_undone(&mut self, entry: u64, undone: Undone, log: &mut EdgeLog) {
         let (effects, cause) = (undone.effects.to_vec().to_bytes(), undone.cause.clone());
         let stored = StoredUndone { effects, cause, position: undone.position };
-        edits.push(Edit::Put(Table::Undone.numbered(entry), pack(&stored)));
+        log.edit(Edit::Put(Table::Undone.numbered(entry), pack(&stored)));
         let before = self.pending.forgotten;
         self.pending.add_undone(entry, undone);
         if let Some((last, _)) = self.pending.forgotten.filter(|now| Some(*now) != before) {
-            edits.push(Edit::Clear(Table::Undone.numbered(0)..Table::Undone.numbered(last + 1)));
-            edits.push(Edit::Put(meta_key(FORGOTTEN), pack(&self.pending.forgotten)));
+            log.edit(Edit::Clear(Table::Undone.numbered(0)..Table::Undone.numbered(last + 1)));
+            log.edit(Edit::Put(meta_key(FORGOTTEN), pack(&self.pending.forgotten)));
         }
     }
 
@@ -279,8 +294,8 @@ impl Outbox {
         self.recent.push_back((entry, decision));
     }
 
-    pub fn dismiss(&mut self, entry: u64, edits: &mut Vec<Edit>) {
+    pub fn dismiss(&mut self, entry: u64, log: &mut EdgeLog) {
         self.bytes -= self.rejected.remove(&entry).unwrap_or(0);
-        edits.push(Edit::Delete(Table::Rejected.numbered(entry)));
+        log.edit(Edit::Delete(Table::Rejected.numbered(entry)));
     }
 }

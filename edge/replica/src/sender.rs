@@ -56,7 +56,7 @@ impl OutboxSender {
 
     /// About `max_bytes` of unsent entries, unless the first alone is larger.
     pub fn next_batch<S: Snapshot>(
-        &self,
+        &mut self,
         view: &View<S>,
         max_bytes: usize,
     ) -> Result<Option<OutboxBatch>> {
@@ -72,7 +72,13 @@ impl OutboxSender {
             let (via, incarnations) = (queued.via, queued.incarnations);
             batch.deliveries.push(Delivery { via, incarnations, work });
         }
-        Ok(Some(batch).filter(|batch| !batch.entries.is_empty()))
+        if batch.entries.is_empty() {
+            // Any later entry is one whose row was lost to damage.
+            let last = view.pending.span().map_or(0, |entries| *entries.end());
+            self.sent_through = self.sent_through.max(last);
+            return Ok(None);
+        }
+        Ok(Some(batch))
     }
 
     /// Pairs a batch's `entries` with the core's decisions, which may cover only the first few, and

@@ -1,9 +1,10 @@
 //! State files: the current one with its overlay, and the next one while it receives a copy.
 //!
-//! Commits that are durable in the log file wait in an overlay in memory, as in an LSM tree's
-//! memtable. A *flush* writes the overlay to the state file in the background, while a second
-//! overlay takes new commits. The file records its position in the same transaction as its rows, so
-//! after a crash the overlay is rebuilt from the log.
+//! Commits that are durable in the log wait in an overlay, as in an LSM tree's memtable. A *flush*
+//! writes the overlay's rows to the state file in the background, while a second overlay takes new
+//! commits. It goes in the order of the keys, a few megabytes to a write, and the last write has the
+//! file's new position. After a crash the overlay is rebuilt from the log, and it hides whatever an
+//! unfinished flush has written.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,12 +13,13 @@ use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{
-    Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table, keys, meta_key,
-};
+use foreshore_state::{Edit, KeyRange, Row, Snapshot, Store, Table, keys, meta_key};
+use foreshore_storage::log::Address;
 use serde::{Deserialize, Serialize};
 
-use crate::storage::{Background, StateFileSnapshot, StateSnapshot, Storage, pack, unpack};
+use crate::log::{EdgeLog, LoggedBatch};
+use crate::overlay::{Key, Levels, RowIndex, RowReader, within};
+use crate::storage::{Background, StateFileSnapshot, Storage, pack, unpack};
 
 /// The longest time between flushes. Waiting lets scattered rows share the pages that are written.
 const FLUSH_INTERVAL: Duration = Duration::from_secs(10);
@@ -25,8 +27,17 @@ const FLUSH_INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_DELAY: Duration = Duration::from_secs(1);
 /// How often a running flush is polled.
 const FLUSH_POLL: Duration = Duration::from_millis(20);
-/// What a row takes in the overlay beyond its bytes.
-const ROW_BYTES: usize = 128;
+/// About how much memory one of a flush's writes takes, unless the overlay's bound is lower.
+const FLUSH_WRITE_BYTES: usize = 4 << 20;
+
+/// What starts a flush at once.
+#[derive(Clone, Copy)]
+pub(crate) struct FlushLimits {
+    /// The bound on one overlay.
+    pub overlay_bytes: usize,
+    /// The bound on the log that both overlays refer to, which cannot be trimmed.
+    pub log_bytes: u64,
+}
 
 /// What a state file says about itself, written in the same transaction as its rows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -131,6 +142,46 @@ impl<S: Storage> StagedCopy<S> {
     }
 }
 
+/// The rows that some commits wrote.
+#[derive(Default)]
+struct Overlay {
+    rows: RowIndex,
+    /// The memory that `rows` takes.
+    bytes: usize,
+    /// Where the first of the commits lies in the log.
+    start: Option<Address>,
+}
+
+/// The writes of one flush. Each is read from the log when its turn comes.
+struct FlushWrites {
+    rows: RowIndex,
+    reader: RowReader,
+    write_bytes: usize,
+    /// The keys that are left, and the edit that ends the last write.
+    rest: Option<(KeyRange, Edit)>,
+}
+
+impl Iterator for FlushWrites {
+    type Item = Result<Vec<Edit>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let ((keys, last), mut edits, mut bytes) = (self.rest.take()?, Vec::new(), 0);
+        for (key, entry) in within(&self.rows, &keys) {
+            if bytes > self.write_bytes {
+                self.rest = Some((key.to_bytes()..keys.end, last));
+                return Some(Ok(edits));
+            }
+            bytes += key.weight() + entry.map_or(0, |row| row.bytes());
+            match self.reader.read_entry(entry) {
+                Ok(row) => edits.push(Edit::set(key.to_bytes(), row)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        edits.push(last);
+        Some(Ok(edits))
+    }
+}
+
 /// The current state file, and the commits that have yet to be flushed to it.
 pub(crate) struct State<S: Storage> {
     storage: S,
@@ -139,23 +190,24 @@ pub(crate) struct State<S: Storage> {
     meta: StateMeta,
     held: Option<Arc<Scopes>>,
     /// The overlay that `flush` is writing.
-    flushing: SharedOverlay,
+    flushing: Overlay,
     /// The running flush, and the position that the file will have after it.
     flush: Option<(Box<dyn Background>, Position)>,
+    /// After a failed flush there is no other, since the file would lack that one's rows.
+    health: Result<()>,
     /// When the last flush ended, by the steady clock.
     last_flush: Duration,
     /// The newest position, and when it came.
     last_commit: (Position, Duration),
     /// The overlay that takes new commits.
-    fresh: SharedOverlay,
-    fresh_bytes: usize,
-    overlay_bytes: usize,
+    fresh: Overlay,
+    limits: FlushLimits,
     /// When [`Storage::maintain`] is due.
     maintain_at: Option<Duration>,
 }
 
 impl<S: Storage> State<S> {
-    pub fn open(storage: &S, generation: u64, overlay_bytes: usize, now: Duration) -> Result<Self> {
+    pub fn open(storage: &S, generation: u64, limits: FlushLimits, now: Duration) -> Result<Self> {
         let store = storage.open_state(generation)?;
         let file = store.snapshot()?;
         let meta = StateMeta::load(&file)?;
@@ -165,12 +217,12 @@ impl<S: Storage> State<S> {
             store,
             file,
             meta,
-            flushing: SharedOverlay::default(),
+            flushing: Overlay::default(),
             flush: None,
+            health: Ok(()),
             last_flush: now,
-            fresh: SharedOverlay::default(),
-            fresh_bytes: 0,
-            overlay_bytes,
+            fresh: Overlay::default(),
+            limits,
             maintain_at: Some(now),
             storage: storage.clone(),
         })
@@ -198,16 +250,20 @@ impl<S: Storage> State<S> {
         self.storage.check_intact(&self.store)
     }
 
-    pub fn snapshot(&self) -> StateSnapshot<S> {
-        Layered {
-            layer: self.fresh.clone(),
-            base: Layered { layer: self.flushing.clone(), base: self.file.clone() },
-        }
+    pub fn levels(&self) -> Levels<StateFileSnapshot<S>> {
+        let (fresh, flushing) = (self.fresh.rows.clone(), self.flushing.rows.clone());
+        Levels { fresh, flushing, file: Some(self.file.clone()) }
     }
 
-    pub fn overlay(&mut self, key: Bytes, row: Option<Bytes>) {
-        self.fresh_bytes += key.len() + row.as_ref().map_or(0, Bytes::len) + ROW_BYTES;
-        self.fresh.insert(key, row);
+    pub fn overlay(&mut self, batch: &LoggedBatch) {
+        let Overlay { rows, bytes, start } = &mut self.fresh;
+        start.get_or_insert(batch.address);
+        for (key, location) in batch.writes() {
+            let (key, count) = (Key::new(key), rows.len());
+            let weight = key.weight();
+            rows.insert(key, location);
+            *bytes += (rows.len() - count) * weight;
+        }
     }
 
     /// The time until a flush must be started or polled. `shown` is the position with the overlay.
@@ -238,55 +294,62 @@ impl<S: Storage> State<S> {
         due.saturating_sub(now)
     }
 
-    /// Collects a finished flush, and starts one up to `synced` if it is due. If the overlay is
-    /// full this waits for the running flush, which slows the feed. Returns whether the file's
-    /// snapshot has changed.
-    pub fn flush_in_background(&mut self, synced: Position, now: Duration) -> Result<bool> {
-        if synced != self.last_commit.0 {
-            self.last_commit = (synced, now);
+    /// Collects a finished flush, and starts one if it is due. If the overlay or the log is full
+    /// this waits for the running flush, which slows the feed. Returns whether the file's snapshot
+    /// has changed. All of `log` must be synced.
+    pub fn flush_in_background(&mut self, log: &EdgeLog, now: Duration) -> Result<bool> {
+        if log.position() != self.last_commit.0 {
+            self.last_commit = (log.position(), now);
         }
-        let is_full = self.fresh_bytes >= self.overlay_bytes;
-        let finished = self.flush.as_ref().is_some_and(|(flush, _)| is_full || flush.is_finished());
+        let log_since = |overlay: &Overlay| overlay.start.map_or(0, |start| log.end() - start);
+        let is_full = self.fresh.bytes >= self.limits.overlay_bytes;
+        let must_wait = is_full || log_since(&self.flushing) >= self.limits.log_bytes;
+        let finished = self.flush.as_ref().is_some_and(|(it, _)| must_wait || it.is_finished());
         let collected = if finished { self.finish_flush(now) } else { Ok(()) };
         if self.is_damaged() {
             return Ok(false);
         }
         collected?;
         let is_replaced = self.maintain(now)?;
-        let is_due =
-            self.fresh_bytes >= self.overlay_bytes / 2 || self.until_next_flush(now).is_zero();
+        let is_due = is_full
+            || log_since(&self.fresh) >= self.limits.log_bytes / 2
+            || self.until_next_flush(now).is_zero();
         if self.flush.is_none() && is_due {
-            self.start_flush(synced)?;
+            self.start_flush(log)?;
         }
         Ok(finished || is_replaced)
     }
 
-    /// Brings the file up to `synced`, and waits for that.
-    pub fn flush_now(&mut self, synced: Position, now: Duration) -> Result<()> {
+    /// Brings the file up to the end of `log`, all of which must be synced, and waits for that.
+    pub fn flush_now(&mut self, log: &EdgeLog, now: Duration) -> Result<()> {
         self.finish_flush(now)?;
-        self.start_flush(synced)?;
+        self.start_flush(log)?;
         self.finish_flush(now)
     }
 
-    fn start_flush(&mut self, position: Position) -> Result<()> {
-        self.check_intact()?;
+    fn start_flush(&mut self, log: &EdgeLog) -> Result<()> {
+        self.check_intact().and(self.health.clone())?;
+        let position = log.position();
         if position == self.position() {
             return Ok(());
         }
-        (self.flushing, self.fresh_bytes) = (std::mem::take(&mut self.fresh), 0);
-        let (rows, meta) = (self.flushing.clone(), StateMeta { position, ..self.meta.clone() });
-        let flush = self.storage.start_write(&self.store, move || {
-            let rows = rows.iter().map(|(key, row)| Edit::set(key.clone(), row.clone()));
-            rows.chain([meta.save()]).collect()
-        })?;
-        self.flush = Some((flush, position));
+        let replicated = Bytes::new()..Table::Outcome.range().start;
+        let writes = FlushWrites {
+            rows: self.fresh.rows.clone(),
+            reader: log.reader().clone(),
+            write_bytes: FLUSH_WRITE_BYTES.min(self.limits.overlay_bytes),
+            rest: Some((replicated, StateMeta { position, ..self.meta.clone() }.save())),
+        };
+        self.flush = Some((self.storage.start_write(&self.store, writes)?, position));
+        self.flushing = std::mem::take(&mut self.fresh);
         Ok(())
     }
 
     fn finish_flush(&mut self, now: Duration) -> Result<()> {
         if let Some((flush, position)) = self.flush.take() {
-            flush.join()?;
-            (self.file, self.flushing) = (self.store.snapshot()?, SharedOverlay::default());
+            let file = flush.join().and_then(|()| self.store.snapshot());
+            self.file = file.inspect_err(|error| self.health = Err(error.clone()))?;
+            self.flushing = Overlay::default();
             (self.meta.position, self.last_flush) = (position, now);
         }
         Ok(())
@@ -298,7 +361,7 @@ impl<S: Storage> State<S> {
         mut edits: Vec<Edit>,
         change: impl FnOnce(&mut StateMeta),
     ) -> Result<()> {
-        assert!(self.flush.is_none() && self.fresh.is_empty(), "the overlay is not flushed");
+        assert!(self.flush.is_none() && self.fresh.rows.is_empty(), "the overlay is not flushed");
         change(&mut self.meta);
         edits.push(self.meta.save());
         self.store.write(&edits)?;

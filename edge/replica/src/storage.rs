@@ -1,38 +1,40 @@
 //! What the replica needs from its storage, and the snapshot that readers get of it.
 //!
-//! There is one *log file*, with the commit log, the outbox and the edge's own records. Replicated
-//! rows are in a *state file*. State files are numbered by generation, so that a copy can be built
-//! in the next one while the current one is read.
+//! The *log* has the commit log, the outbox and the edge's own records. Replicated rows are in a
+//! *state file*. State files are numbered by generation, so that a copy can be built in the next one
+//! while the current one is read. The *outcome file* has the outcomes that have left the log.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::{Error, Position, Result};
-use foreshore_state::{
-    Direction, Edit, KeyRange, Layered, Row, SharedOverlay, Snapshot, Store, Table,
-};
+use foreshore_model::{Error, Position, Result, msgpack};
+use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
+use foreshore_storage::log::Dir;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::overlay::{Levels, RowReader};
 
 /// An edge's files. Opening a file creates it if it is missing, and each write is durable when it
 /// returns. [`Display`] gives the location, for error messages.
 pub trait Storage: Clone + Display {
-    /// The log file.
-    type File: Store<Snapshot: Clone>;
     /// A state file that is receiving a copy.
     type StagedFile: Store<Snapshot: Clone>;
-    /// The current state file, which serves reads.
+    /// The current state file, which serves reads, or the outcome file.
     type StateFile: Store<Snapshot: Clone>;
 
-    fn open_log(&self) -> Result<Self::File>;
+    /// Opens a folder within the edge's own.
+    fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>>;
 
     fn open_state(&self, generation: u64) -> Result<Self::StateFile>;
 
     /// Opens a state file for bulk writes. It is closed before [`Storage::open_state`] opens it.
     fn open_staged(&self, generation: u64) -> Result<Self::StagedFile>;
 
-    fn state_exists(&self, generation: u64) -> Result<bool>;
+    /// The generations of the state files that exist.
+    fn state_generations(&self) -> Result<Vec<u64>>;
 
     /// Succeeds if the file does not exist.
     fn remove_state(&self, generation: u64) -> Result<()>;
@@ -47,14 +49,23 @@ pub trait Storage: Clone + Display {
         Ok(Maintained::default())
     }
 
+    fn open_outcomes(&self) -> Result<Self::StateFile>;
+
+    /// Whether the outcome file exists, and is not corrupt. It is closed.
+    fn has_intact_outcomes(&self) -> Result<bool>;
+
+    /// Succeeds if the file does not exist.
+    fn remove_outcomes(&self) -> Result<()>;
+
     /// Fails if a read or a write has found the file corrupt since it was opened.
     fn check_intact(&self, file: &Self::StateFile) -> Result<()>;
 
-    /// Starts to write `edits`. Storage without threads may finish before it returns.
+    /// Starts to make each of `writes` in turn, up to the first error. Storage without threads may
+    /// finish before it returns.
     fn start_write(
         &self,
         file: &Self::StateFile,
-        edits: impl FnOnce() -> Vec<Edit> + Send + 'static,
+        writes: impl Iterator<Item = Result<Vec<Edit>>> + Send + 'static,
     ) -> Result<Box<dyn Background>>;
 
     /// Durably saves, for the operator, a namespace's writes that the core has lost. `produce`
@@ -84,21 +95,27 @@ pub trait Background: Send {
     fn join(self: Box<Self>) -> Result<()>;
 }
 
-pub(crate) type FileSnapshot<S> = <<S as Storage>::File as Store>::Snapshot;
 pub(crate) type StateFileSnapshot<S> = <<S as Storage>::StateFile as Store>::Snapshot;
-/// From the top: the newest commits, the commits being flushed, and the state file.
-pub(crate) type StateSnapshot<S> =
-    Layered<SharedOverlay, Layered<SharedOverlay, StateFileSnapshot<S>>>;
 
-/// Reads replicated rows from the state, and the edge's own rows from the log file.
+/// The replicated rows and the edge's own, at one moment.
 #[derive(Clone)]
 pub struct ReplicaSnapshot<S: Storage> {
     /// None once the edge has stopped, so that its last view does not keep the files open.
-    pub(crate) files: Option<(StateSnapshot<S>, FileSnapshot<S>)>,
+    pub(crate) files: Option<Files<StateFileSnapshot<S>>>,
 }
 
-pub(crate) fn is_replicated(key: &[u8]) -> bool {
-    key.first().is_some_and(|table| *table < Table::Outcome as u8)
+#[derive(Clone)]
+pub(crate) struct Files<F> {
+    pub log: RowReader,
+    pub state: Levels<F>,
+    pub own: Levels<F>,
+}
+
+impl<F> Files<F> {
+    fn levels_of(&self, key: &[u8]) -> &Levels<F> {
+        let is_replicated = key.first().is_some_and(|table| *table < Table::Outcome as u8);
+        if is_replicated { &self.state } else { &self.own }
+    }
 }
 
 fn closed() -> Error {
@@ -107,32 +124,25 @@ fn closed() -> Error {
 
 impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let (state, log) = self.files.as_ref().ok_or_else(closed)?;
-        if is_replicated(key) { state.get(key) } else { log.get(key) }
+        let files = self.files.as_ref().ok_or_else(closed)?;
+        files.levels_of(key).get(&files.log, key)
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        let (mut state_rows, mut log_rows) = match &self.files {
-            Some((state, _)) if is_replicated(&range.start) => {
-                (Some(state.scan(range, direction)), None)
-            }
-            Some((_, log)) => (None, Some(log.scan(range, direction))),
-            None => (None, None),
-        };
-        std::iter::from_fn(move || match (&mut state_rows, &mut log_rows) {
-            (Some(rows), _) => rows.next(),
-            (_, Some(rows)) => rows.next(),
-            _ => Some(Err(closed())),
+        let files = self.files.as_ref();
+        let mut rows = files.map(|it| it.levels_of(&range.start).scan(&it.log, range, direction));
+        std::iter::from_fn(move || {
+            rows.as_mut().map_or_else(|| Some(Err(closed())), Iterator::next)
         })
     }
 }
 
 /// Encodes one of the edge's own records as MessagePack. Fields are named, so more can be added.
 pub fn pack(record: &impl Serialize) -> Bytes {
-    rmp_serde::to_vec_named(record).expect("records are plain data").into()
+    msgpack::to_vec(record).expect("records are plain data").into()
 }
 
 pub fn unpack<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(row)
+    msgpack::from_slice(row)
         .map_err(|cause| Error::internal(format!("one of the edge's records is damaged: {cause}")))
 }

@@ -1,6 +1,6 @@
 //! An edge's process: its starts and stops, and the network between its replica and its upstream.
 //!
-//! The replica, its redb storage and the writer's queue are the product's own.
+//! The replica, its log, its redb storage and the writer's queue are the product's own.
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{WriterHandle, WriterLoop};
-use foreshore_edge_replica::{OutboxBatch, OutboxSender};
+use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, Result, Role, Scopes};
@@ -123,6 +123,11 @@ impl Edge {
             outcome.unwrap_or_else(|error| panic!("G6: edge {} has stopped: {error}", self.index));
         }
         *self.writer.borrow_mut() = Some(writer.clone());
+        for report in self.disk.read_files(&self.options.dir.join(DAMAGE_FOLDER)) {
+            let report = String::from_utf8_lossy(&report);
+            world.note("edge reported damage", format_args!("{} {report:?}", self.index));
+            self.witness.borrow_mut().hear_of_damage(self.index, &report);
+        }
         self.check(world, &writer);
         let (spawn, host) = (&world.scheduler, self.host());
         spawn.spawn(host, workload::watch(world.clone(), writer.views.clone()));
@@ -232,6 +237,12 @@ impl Edge {
         upstream: Host,
     ) -> Result<Infallible> {
         let wanted = self.wanted.borrow().clone();
+        if writer.status.borrow().is_position_lost {
+            let head = self
+                .ask_core(world, upstream, async |core: SimulatedCore, _| core.head(None).await);
+            writer.restore_position(head.await?).await?;
+            world.note("edge's position restored", self.index);
+        }
         let has_alternatives = self.route != Route::Relay;
         let follow = Follow { has_alternatives, ..writer.end_feed(wanted.clone()).await? };
         let mut feed = feeds::open(world, (self, upstream), follow).await?;

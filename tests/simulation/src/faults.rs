@@ -27,6 +27,7 @@ enum Fault {
     EdgeCrash,
     EdgeDiskFailure,
     EdgeRot,
+    EdgeLogRot,
     EdgeClockJump,
     Clone,
     GrantChange,
@@ -49,6 +50,7 @@ const FAULTS: &[Fault] = &[
     Fault::EdgeDiskFailure,
     Fault::EdgeDiskFailure,
     Fault::EdgeRot,
+    Fault::EdgeLogRot,
     Fault::EdgeClockJump,
     Fault::Clone,
     Fault::GrantChange,
@@ -119,6 +121,12 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
             edge.witness.borrow_mut().has_rotted = true;
             edge.disk.rot();
         }
+        Fault::EdgeLogRot if edge.writer().is_some() && !edge.will_lose_power.get() => {
+            edge.stop(world);
+            world.note("edge's log rotted", edge.index);
+            edge.witness.borrow_mut().has_rotten_log = true;
+            edge.disk.rot_log(&edge.options.dir.join("log"));
+        }
         Fault::EdgeClockJump => {
             let hours = dice.pick(&[-24 * 400, -1, 0, 1, 24 * 400]);
             world.note("edge's clock jumped", format_args!("{} by {hours} h", edge.index));
@@ -145,7 +153,7 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
             let drop = Admin::DropNamespace { name: EVENTS.into() };
             attempt(world, vec![drop, Admin::CreateNamespace(events())]);
         }
-        Fault::Restore | Fault::EdgeCrash | Fault::EdgeRot | Fault::Clone => {}
+        Fault::Restore | Fault::EdgeCrash | Fault::EdgeRot | Fault::EdgeLogRot | Fault::Clone => {}
     }
 }
 

@@ -22,6 +22,7 @@ mod sessions;
 mod setting;
 mod settling;
 mod sweeper;
+mod upgrade;
 mod workload;
 mod world;
 
@@ -30,6 +31,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use self::plugins::Components;
+pub use self::upgrade::upgrade_edge;
 use self::world::World;
 
 /// How long the faults go on.

@@ -1,6 +1,7 @@
 //! Segments, and reading the records in them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io};
 
 use bytes::Bytes;
@@ -16,6 +17,7 @@ pub(super) struct Segment {
     pub file: Arc<dyn File>,
     /// For error messages.
     pub path: String,
+    is_damaged: AtomicBool,
 }
 
 impl Segment {
@@ -23,7 +25,7 @@ impl Segment {
         let name = Self::name(start, salt);
         let path = format!("{dir}/{name}");
         let file = dir.open(&name).map_err(|cause| failed("open", &path, &cause))?;
-        Ok(Arc::new(Self { start, salt, file, path }))
+        Ok(Arc::new(Self { start, salt, file, path, is_damaged: AtomicBool::new(false) }))
     }
 
     pub fn name(start: Address, salt: u32) -> String {
@@ -49,6 +51,7 @@ impl Segment {
     }
 
     pub fn corrupt(&self, at: Address) -> Error {
+        self.is_damaged.store(true, Relaxed);
         let (path, offset) = (&self.path, at - self.start);
         Error::internal(format!("{path} is corrupt: the record at byte {offset} cannot be read"))
     }
@@ -91,18 +94,40 @@ impl Reader {
         self
     }
 
+    /// Where the first segment ends. None if it is also the last.
+    pub fn first_boundary(&self) -> Option<Address> {
+        self.segments.get(1).map(|second| second.start)
+    }
+
+    /// Whether the opening, or a read through any reader, has met damage in one of these segments.
+    pub fn has_met_damage(&self) -> bool {
+        self.segments.iter().any(|segment| segment.is_damaged.load(Relaxed))
+    }
+
+    /// The segment that holds `address`, and how many of its bytes are from there on.
+    fn locate(&self, address: Address) -> Result<(&Segment, u64)> {
+        if !(self.start()..self.end).contains(&address) {
+            return Err(Error::internal(format!("{self:?} has no record at {address}")));
+        }
+        let next = self.segments.partition_point(|segment| segment.start <= address);
+        let end = self.segments.get(next).map_or(self.end, |next| next.start);
+        Ok((&self.segments[next - 1], end - address))
+    }
+
+    /// Part of a record, for a caller that has kept that part's CRC-32.
+    pub fn read_part(&self, from: Address, bytes: usize, checksum: u32) -> Result<Bytes> {
+        let (segment, _) = self.locate(from)?;
+        let part = segment.read(from, bytes)?;
+        if crc32fast::hash(&part) == checksum { Ok(part) } else { Err(segment.corrupt(from)) }
+    }
+
     /// The record at `from`, and as many more of its segment as fit in `max_bytes` with it. None at
     /// the end of the log.
     pub fn read(&self, from: Address, max_bytes: usize) -> Result<Vec<Record>> {
         if from == self.end {
             return Ok(Vec::new());
         }
-        if !(self.start()..self.end).contains(&from) {
-            return Err(Error::internal(format!("{self:?} has no record at {from}")));
-        }
-        let next = self.segments.partition_point(|segment| segment.start <= from);
-        let segment = &self.segments[next - 1];
-        let left = self.segments.get(next).map_or(self.end, |next| next.start) - from;
+        let (segment, left) = self.locate(from)?;
         let read = |bytes: usize| segment.read(from, left.min(bytes as u64) as usize);
 
         let mut bytes = read(max_bytes.max(HEADER_BYTES))?;

@@ -3,14 +3,16 @@
 //! If the feed can continue from the edge's position, the copy is made *in place*. It goes into the
 //! current state file, around the scopes that are kept, and those stay readable and current.
 //! Otherwise it is *staged* in the next state file while the old one answers reads, and one write
-//! to the log file switches between them. Either kind resumes after a crash.
+//! to the log switches between them. Either kind resumes after a crash.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
-use foreshore_model::{CopyStatus, FieldIndex, Namespace, Position, Result, Scopes, Timestamp};
+use foreshore_model::{
+    CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
+};
 use foreshore_state::{
     Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
     replication,
@@ -26,15 +28,15 @@ const ENTRIES_AT_A_TIME: usize = 4_096;
 
 impl<S: Storage, R> EdgeReplica<S, R> {
     fn next_generation(&self) -> u64 {
-        self.meta.generation + 1
+        self.log.meta.generation + 1
     }
 
     /// At start, resumes a staged copy and removes a state file that has been replaced.
     pub(super) fn resume_copy(&mut self) -> Result<()> {
-        if let Some(replaced) = self.meta.generation.checked_sub(1) {
+        if let Some(replaced) = self.log.meta.generation.checked_sub(1) {
             self.storage.remove_state(replaced)?;
         }
-        if !self.storage.state_exists(self.next_generation())? {
+        if !self.storage.state_generations()?.contains(&self.next_generation()) {
             return Ok(());
         }
         let staged = StagedCopy::open(&self.storage, self.next_generation())?;
@@ -135,7 +137,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.complete_entries()?;
         if widens {
             // A pending write to a namespace that the catalog lacked could not be shown.
-            self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+            self.outbox.load(&self.log, &self.replica.catalog)?;
         }
         self.publish();
         Ok(())
@@ -155,7 +157,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         };
         let mut left = Table::Field.range();
         loop {
-            let snapshot = self.state.snapshot();
+            let snapshot = self.snapshot();
             let keys =
                 snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
             let strays =
@@ -190,15 +192,17 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         Ok(())
     }
 
-    /// Brings both files up to the current position.
+    /// Brings the log and the state file up to the current position.
     fn sync_and_flush(&mut self) -> Result<()> {
         self.sync()?;
-        self.state.flush_now(self.replica.position, self.time.steady)
+        if self.is_feed_broken {
+            return Err(Error::unavailable("the edge needs a new copy"));
+        }
+        self.state.flush_now(&self.log, self.time.steady)
     }
 
-    pub(super) fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
-        self.edits.extend(Replica::restart_log(position, time));
-        self.write_log()?;
+    fn restart_log(&mut self, position: Position, time: Timestamp) -> Result<()> {
+        self.log.restart(position, time)?;
         self.reload_replica()
     }
 
@@ -221,13 +225,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         drop(store);
         let new = self.open_state(self.next_generation())?;
-        self.meta.generation += 1;
+        self.log.meta.generation += 1;
         self.state = new;
         self.restart_log(meta.position, meta.copied_at)?;
+        self.storage.remove_state(self.log.meta.generation - 1)?;
         self.complete_entries()?;
-        self.outbox.load(&self.log_snapshot, &self.replica.catalog)?;
+        self.outbox.load(&self.log, &self.replica.catalog)?;
         self.publish();
-        self.storage.remove_state(self.meta.generation - 1)
+        Ok(())
     }
 
     /// Derives the index entries that a copy left out. It must run before the copy is published.
@@ -239,7 +244,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         if self.state.meta().has_all_entries || self.state.held().is_none() {
             return Ok(());
         }
-        self.state.flush_now(self.replica.position, self.time.steady)?;
+        self.state.flush_now(&self.log, self.time.steady)?;
         let catalog = self.replica.catalog.clone();
         for ns in catalog.namespaces.values() {
             if ns.field_indexes.iter().any(FieldIndex::may_cross_lists) {
@@ -252,7 +257,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     fn add_missing_entries(&mut self, ns: &Namespace) -> Result<()> {
         let mut left = keys::scope(Table::Item, ns, "");
         while !left.is_empty() {
-            let (snapshot, mut missing) = (self.state.snapshot(), Vec::new());
+            let (snapshot, mut missing) = (self.snapshot(), Vec::new());
             let items = left.clone();
             left.start = left.end.clone();
             for row in snapshot.scan(items, Direction::Forward) {

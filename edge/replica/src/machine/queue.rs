@@ -18,6 +18,7 @@ use foreshore_state::{Edit, Reader};
 
 use super::{EdgeReplica, Output};
 use crate::outbox::{CallToQueue, Decision, Queued};
+use crate::outcomes;
 use crate::storage::Storage;
 
 /// How far a burst of writes may push the stamps ahead of the clock.
@@ -46,7 +47,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     ) -> Result<Option<Receipt>> {
         let (view, now) = (self.view(), self.time.now);
         let idempotency = IdempotencyKey::for_write(&author.name, write, view.catalog());
-        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
+        let request = write.request.as_ref().zip(idempotency.as_ref());
+        if let Some(first) = self.stored_outcome(request)? {
             return first.into_receipt().map(Some);
         }
         let mut queued = entry_by(author, via, now, write.clone(), None);
@@ -58,9 +60,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let outcomes = prepare_to_queue(&reader, &author.grant, &mut queued.write, clock)?;
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };
+        // While it lives, each change copies the nodes that it shares with the replica.
+        drop(view);
         if !queued.write.ops.is_empty() {
             receipt.entry = Some(self.push(queued)?);
-            self.store_outcome(idempotency, now, StoredOutcome::Receipt(receipt.clone()));
+            self.store_outcome(request, StoredOutcome::Receipt(receipt.clone()));
         }
         Ok(Some(receipt))
     }
@@ -74,7 +78,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     ) -> Result<Option<CallResult>> {
         let (now, idempotency) =
             (self.time.now, IdempotencyKey::for_call(&author.name, &call.call));
-        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
+        let request = call.call.request.as_ref().zip(idempotency.as_ref());
+        if let Some(first) = self.stored_outcome(request)? {
             return first.into_result().map(Some);
         }
         // A generated id would be out of date by the time that the core sees it.
@@ -86,31 +91,30 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let (position, entry) = (self.replica.position, Some(self.push(queued)?));
         let result = CallResult { position, value: value.clone(), entry };
-        self.store_outcome(idempotency, now, StoredOutcome::Result(result.clone()));
+        self.store_outcome(request, StoredOutcome::Result(result.clone()));
         Ok(Some(result))
     }
 
+    /// The outcome of an earlier attempt at a request, if it has an id and a key.
     fn stored_outcome(
         &self,
-        idempotency: Option<&IdempotencyKey>,
-        now: Timestamp,
+        request: Option<(&RequestId, &IdempotencyKey)>,
     ) -> Result<Option<StoredOutcome>> {
-        let Some(idempotency) = idempotency else { return Ok(None) };
-        match self.unsynced_outcomes.get(&idempotency.key(now)) {
-            Some(first) => Ok(Some(first.clone())),
-            None => idempotency.recall(&self.log_snapshot, now),
+        let Some((id, key)) = request else { return Ok(None) };
+        match key.recall(&self.snapshot(), self.time.now)? {
+            None => outcomes::check_not_lost(&self.log.meta, id).map(|()| None),
+            first => Ok(first),
         }
     }
 
     fn store_outcome(
         &mut self,
-        idempotency: Option<IdempotencyKey>,
-        now: Timestamp,
+        request: Option<(&RequestId, &IdempotencyKey)>,
         outcome: StoredOutcome,
     ) {
-        if let Some(key) = idempotency.map(|idempotency| idempotency.key(now)) {
-            self.edits.push(Edit::Put(key.clone(), outcome.to_bytes()));
-            self.unsynced_outcomes.insert(key, outcome);
+        if let Some((id, key)) = request {
+            self.log.edit(Edit::Put(key.key(self.time.now), outcome.to_bytes()));
+            outcomes::note_stored(&mut self.log.meta, id);
         }
     }
 
@@ -126,9 +130,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let namespaces =
             names.into_iter().filter_map(|name| self.replica.catalog.find_namespace(name));
         queued.incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
-        self.meta.last_entry += 1;
-        self.outbox.push(self.meta.last_entry, &queued, &self.replica.catalog, &mut self.edits)?;
-        Ok(self.meta.last_entry)
+        self.log.meta.last_entry += 1;
+        let entry = self.log.meta.last_entry;
+        self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.log).map(|()| entry)
     }
 
     /// Records the core's decisions. Each entry retires in the first sync that shows its result.
@@ -143,7 +147,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
             let refused = self.refused_part(entry, &decision)?;
             let undone = self.undone(entry, &decision, refused.as_ref())?;
-            self.outbox.retire(entry, &decision, (refused, undone), &mut self.edits)?;
+            self.outbox.retire(entry, &decision, (refused, undone), &mut self.log)?;
             self.after_sync.push(Output::Retired(entry, decision));
         }
         Ok(())
@@ -152,23 +156,21 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// Gives new stamps to the entries that were stamped while the clock was ahead, keeping their
     /// order, so that they are not rejected for it. Call it after calibrating the clock.
     pub fn correct_stamps(&mut self) -> Result<()> {
-        // The entries are read from the snapshot, so they must be synced first.
-        self.sync()?;
         let (now, mut wrong) = (self.time.now, Vec::new());
         for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
-            if self.can_restamp(&self.outbox.read(&self.log_snapshot, entry)?, now) {
+            if self.can_restamp(&self.outbox.read(&self.log, entry)?, now) {
                 self.outbox.withdraw(entry)?;
                 wrong.push(entry);
             }
         }
         for entry in wrong {
-            let (mut queued, view) = (self.outbox.read(&self.log_snapshot, entry)?, self.view());
+            let (mut queued, view) = (self.outbox.read(&self.log, entry)?, self.view());
             let (reader, clock) = (view.reader(now), self.stamp_clock(now));
             if let Some(QueuedCall { made, .. }) = &mut queued.call {
                 made.at = *clock;
             }
             queued.write.stamps = assign_stamps(&reader, &queued.write, clock)?;
-            self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.edits)?;
+            self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.log)?;
         }
         Ok(())
     }
@@ -211,23 +213,23 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         request: Option<&RequestId>,
         mut random: impl FnMut() -> u64,
     ) -> Result<u64> {
-        let (now, idempotency) =
-            (self.time.now, request.map(|id| IdempotencyKey::new("", id, &(entry, retry))));
-        if let Some(first) = self.stored_outcome(idempotency.as_ref(), now)? {
+        let idempotency = request.map(|id| IdempotencyKey::new("", id, &(entry, retry)));
+        let request = request.zip(idempotency.as_ref());
+        if let Some(first) = self.stored_outcome(request)? {
             return u64::from_bytes(first.into_result()?.value);
         }
-        // An entry that this sync is rejecting is not in the snapshot yet.
+        // An entry that the core has just rejected is not on the list until it retires.
         self.sync()?;
         let entries = self.outbox.rejected(entry);
         for &entry in &entries {
             if retry {
-                self.requeue(self.outbox.read(&self.log_snapshot, entry)?, &mut random)?;
+                self.requeue(self.outbox.read(&self.log, entry)?, &mut random)?;
             }
-            self.outbox.dismiss(entry, &mut self.edits);
+            self.outbox.dismiss(entry, &mut self.log);
         }
         let (count, position) = (entries.len() as u64, self.replica.position);
         let result = CallResult { position, value: count.to_bytes(), entry: None };
-        self.store_outcome(idempotency, now, StoredOutcome::Result(result));
+        self.store_outcome(request, StoredOutcome::Result(result));
         Ok(count)
     }
 
@@ -243,7 +245,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             ))),
             None => Err(self
                 .outbox
-                .read(&self.log_snapshot, entry)?
+                .read(&self.log, entry)?
                 .cause
                 .unwrap_or_else(|| Error::internal("no cause"))),
         };

@@ -1,24 +1,58 @@
-//! The state machine on storage in memory. The simulation tests it on redb, with faults.
+//! The state machine on a real log, with its other files in memory. The simulation tests it on
+//! redb, with faults.
+
+mod damage;
 
 use std::cell::RefCell;
-use std::fmt;
+use std::collections::HashMap;
 use std::rc::Rc;
+use std::{fmt, fs};
 
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
+use foreshore_model::commit::Commit;
 use foreshore_model::feed::CopyPlan;
-use foreshore_model::{Format, Grant, Mode, Namespace, Put, Role};
+use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Put, RequestId, Role, Write};
 use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
-use foreshore_state::{Entry, Row};
+use foreshore_state::{Entry, Row, Store, Table};
+use foreshore_storage::log::{Dir, NativeDir};
+use tempfile::TempDir;
 
 use super::*;
 use crate::{Background, OutboxSender};
 
 type TestReplica = EdgeReplica<Memory, &'static str>;
 
-/// State files by generation, and the log file under None.
-#[derive(Clone, Default)]
-struct Memory(Rc<RefCell<HashMap<Option<u64>, File>>>);
+const START: Timestamp = Timestamp::from_micros(1_000_000);
+
+#[derive(Clone)]
+struct Memory {
+    dir: Rc<TempDir>,
+    /// State files by generation, and the outcome file under None.
+    files: Rc<RefCell<HashMap<Option<u64>, File>>>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { dir: TempDir::new().unwrap().into(), files: Rc::default() }
+    }
+}
+
+impl Memory {
+    fn duplicate(&self) -> Self {
+        let copy = Self::default();
+        let [from, to] = [self, &copy].map(|it| it.dir.path().join(log::FOLDER));
+        fs::create_dir(&to).unwrap();
+        for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), to.join(file.file_name())).unwrap();
+        }
+        for (name, file) in self.files.borrow().iter() {
+            let rows = file.snapshot().unwrap().into_iter().map(|(key, row)| Edit::Put(key, row));
+            copy.files.borrow_mut().entry(*name).or_default().write(&Vec::from_iter(rows)).unwrap();
+        }
+        copy
+    }
+}
 
 #[derive(Clone, Default)]
 struct File(Rc<MemoryStore>);
@@ -52,32 +86,44 @@ impl fmt::Display for Memory {
 }
 
 impl Storage for Memory {
-    type File = File;
     type StagedFile = File;
     type StateFile = File;
 
-    fn open_log(&self) -> Result<File> {
-        Ok(self.0.borrow_mut().entry(None).or_default().clone())
+    fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>> {
+        NativeDir::open(&self.dir.path().join(name))
     }
 
     fn open_state(&self, generation: u64) -> Result<File> {
-        Ok(self.0.borrow_mut().entry(Some(generation)).or_default().clone())
+        Ok(self.files.borrow_mut().entry(Some(generation)).or_default().clone())
     }
 
     fn open_staged(&self, generation: u64) -> Result<File> {
         self.open_state(generation)
     }
 
-    fn state_exists(&self, generation: u64) -> Result<bool> {
-        Ok(self.0.borrow().contains_key(&Some(generation)))
+    fn state_generations(&self) -> Result<Vec<u64>> {
+        Ok(self.files.borrow().keys().flatten().copied().collect())
     }
 
     fn remove_state(&self, generation: u64) -> Result<()> {
-        self.0.borrow_mut().remove(&Some(generation));
+        self.files.borrow_mut().remove(&Some(generation));
         Ok(())
     }
 
     fn remove_state_if_corrupt(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn open_outcomes(&self) -> Result<File> {
+        Ok(self.files.borrow_mut().entry(None).or_default().clone())
+    }
+
+    fn has_intact_outcomes(&self) -> Result<bool> {
+        Ok(self.files.borrow().contains_key(&None))
+    }
+
+    fn remove_outcomes(&self) -> Result<()> {
+        self.files.borrow_mut().remove(&None);
         Ok(())
     }
 
@@ -88,9 +134,9 @@ impl Storage for Memory {
     fn start_write(
         &self,
         file: &File,
-        edits: impl FnOnce() -> Vec<Edit>,
+        mut writes: impl Iterator<Item = Result<Vec<Edit>>>,
     ) -> Result<Box<dyn Background>> {
-        Ok(Box::new(file.write(&edits())))
+        Ok(Box::new(writes.try_for_each(|edits| file.write(&edits?))))
     }
 
     fn save_lost_writes(
@@ -105,15 +151,57 @@ impl Storage for Memory {
 
 fn open(storage: &Memory) -> TestReplica {
     let retention = Retention { bytes: 1 << 20, age: Duration::from_hours(1) };
-    let config = Config { retention, outbox_bytes: 1 << 20, overlay_bytes: 1 << 20 };
-    let time = Time { now: Timestamp::from_micros(1_000_000), ..Time::default() };
+    let config = Config { retention, outbox_bytes: 1 << 20, overlay_bytes: 1 << 20, salt: 1 };
+    let time = Time { now: START, ..Time::default() };
     EdgeReplica::open(storage.clone(), config, |_, _| time).unwrap()
 }
 
-fn put_note(replica: &mut TestReplica) {
+fn till() -> Member {
     let (name, grant, key) = ("till".into(), Grant::everything(), String::new());
-    let member = Member { name, role: Role::Edge, grant, key, lapses_after: None };
-    replica.enqueue(&member, &[], &Put::new("notes", "a", "pending").into()).unwrap().unwrap();
+    Member { name, role: Role::Edge, grant, key, lapses_after: None }
+}
+
+fn put_note(replica: &mut TestReplica) {
+    replica.enqueue(&till(), &[], &Put::new("notes", "a", "pending").into()).unwrap().unwrap();
+}
+
+/// Queues a write under a generated id, and returns its entry.
+fn enqueue(replica: &mut TestReplica, nonce: u64) -> Result<u64> {
+    let created = START + Duration::from_micros(nonce);
+    let put = Put::new("notes", "a", format!("entry {nonce}"));
+    let write = Write { request: Some(RequestId::Generated { created, nonce }), ..put.into() };
+    Ok(replica.enqueue(&till(), &[], &write)?.unwrap().entry.unwrap())
+}
+
+/// Feeds a commit that sets one row, at the replica's time.
+fn commit(replica: &mut TestReplica, key: &str, row: &str) {
+    let (after, time) = (replica.replica.position, replica.time.now);
+    let (key, row) = (Table::Chunk.key(key.as_bytes()), Some(row.to_owned().into()));
+    let (position, effects) =
+        (Position { seq: after.seq + 1, ..after }, vec![Effect::Row { key, row }]);
+    let mut batch = Batch::starting(after, time);
+    batch.push(Commit {
+        position,
+        time,
+        author: "admin".into(),
+        priority: Priority::Foreground,
+        effects,
+    });
+    replica.feed(FeedEvent::Batch(batch.to_bytes())).unwrap();
+}
+
+fn row(replica: &TestReplica, key: &str) -> Result<Bytes> {
+    replica.snapshot().get(&Table::Chunk.key(key.as_bytes())).map(Option::unwrap)
+}
+
+/// An edge that has copied the namespace `notes`.
+fn with_notes(storage: &Memory) -> TestReplica {
+    let mut replica = open(storage);
+    let notes = Namespace::new("notes", Mode::Timestamp, Format::Bytes, 1);
+    begin(&mut replica, Scopes::all(), None);
+    finish(&mut replica, vec![(Entry::Namespace("notes").key(), Entry::encode(&notes))]);
+    replica.flush().unwrap();
+    replica
 }
 
 /// Takes the outputs, and describes each.
@@ -157,7 +245,7 @@ fn a_scope_that_a_copy_does_not_keep_is_not_held_until_the_copy_ends() {
 /// A relay of format 1 sends items without the entries that lie behind a list.
 #[test]
 fn entries_that_a_copy_left_out_are_derived() {
-    use foreshore_model::{FieldIndex, Query, Write};
+    use foreshore_model::{FieldIndex, Query};
 
     let mut replica = open(&Memory::default());
     let mut sales = Namespace::new("sales", Mode::Timestamp, Format::Json, 1);
@@ -208,10 +296,7 @@ fn a_pending_write_shows_again_when_a_copy_brings_its_namespace_back() {
 #[test]
 fn a_write_is_answered_after_its_sync_and_survives_a_restart_until_it_is_decided() {
     let storage = Memory::default();
-    let mut replica = open(&storage);
-    let notes = Namespace::new("notes", Mode::Timestamp, Format::Bytes, 1);
-    begin(&mut replica, Scopes::all(), None);
-    finish(&mut replica, vec![(Entry::Namespace("notes").key(), Entry::encode(&notes))]);
+    let mut replica = with_notes(&storage);
     outputs(&mut replica);
 
     put_note(&mut replica);
@@ -231,4 +316,42 @@ fn a_write_is_answered_after_its_sync_and_survives_a_restart_until_it_is_decided
         .record_decisions(sender.delivered(batch.entries, vec![Err(Error::denied("no"))]).unwrap());
     replica.sync().unwrap();
     assert_eq!(outputs(&mut replica), ["view None", "0 pending, 1 rejected", "retired 1"]);
+}
+
+#[test]
+fn outcomes_leave_memory_and_are_still_recalled_until_they_expire() {
+    let storage = Memory::default();
+    let mut replica = with_notes(&storage);
+    for nonce in 1..=1_000 {
+        assert_eq!(enqueue(&mut replica, nonce), Ok(nonce));
+        assert_eq!(enqueue(&mut replica, nonce), Ok(nonce));
+        if nonce % 20 == 0 {
+            replica.sync().and_then(|()| replica.flush()).unwrap();
+            assert!(replica.log.own().usage(Table::Outcome).rows < 300);
+        }
+    }
+    let mut replica = open(&storage);
+    assert!((1..=1_000).all(|nonce| enqueue(&mut replica, nonce) == Ok(nonce)));
+
+    replica.set_time(Time { now: START + Duration::from_hours(1), ..Time::default() });
+    commit(&mut replica, "a", "later");
+    replica.sync().and_then(|()| replica.flush()).unwrap();
+    assert_eq!(storage.has_intact_outcomes(), Ok(false));
+}
+
+#[test]
+fn the_overlay_takes_no_memory_for_rows_and_is_flushed_when_the_log_needs_trimming() {
+    let (mut replica, large) = (with_notes(&Memory::default()), "v".repeat(128 << 10));
+    let mut most_unflushed = 0;
+    for number in 0..100 {
+        commit(&mut replica, &number.to_string(), &large);
+        replica.sync().and_then(|()| replica.flush()).unwrap();
+        let log = replica.log.reader();
+        let in_memory: usize = log.recent.values().map(Bytes::len).sum();
+        assert!(in_memory <= 256 << 10 && log.synced.end() - log.synced.start() < 5 << 20);
+        most_unflushed = most_unflushed.max(number + 1 - replica.state.position().seq);
+    }
+    // Four times the overlay's bound.
+    assert!(most_unflushed >= 32);
+    assert!((0..100).all(|number| row(&replica, &number.to_string()).unwrap() == large));
 }

@@ -20,8 +20,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// operations of an independent write.
     pub(super) fn refused_part(&self, entry: u64, decision: &Decision) -> Result<Option<Queued>> {
         let outcomes = match decision {
+            Err(_) if self.outbox.is_lost(entry) => return Ok(None),
             Err(cause) => {
-                let queued = self.outbox.read(&self.log_snapshot, entry)?;
+                let queued = self.outbox.read(&self.log, entry)?;
                 return Ok(Some(Queued { cause: Some(cause.clone()), ..queued }));
             }
             Ok(Decided::Write(receipt)) => &receipt.outcomes,
@@ -43,7 +44,12 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         refused: Option<&Queued>,
     ) -> Result<Option<Undone>> {
         let catalog = &self.replica.catalog;
+        let position = self.replica.position;
         let (mut effects, corrected_from, cause) = match decision {
+            Err(cause) if self.outbox.is_lost(entry) => {
+                let effects = self.outbox.pending().effects_of(entry).into();
+                return Ok(Some(Undone { effects, cause: cause.clone(), position }));
+            }
             Err(_) => (Vec::new(), 0, ""),
             Ok(Decided::Write(receipt)) => {
                 let is_superseded = |outcome: &Outcome| matches!(outcome, Outcome::Superseded(_));
@@ -77,7 +83,6 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             }
             _ => Error::condition_failed(cause),
         };
-        let position = self.replica.position;
         Ok((!effects.is_empty()).then(|| Undone { effects: effects.into(), cause, position }))
     }
 
@@ -91,7 +96,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         if !outcomes.iter().any(&test) {
             return Ok(None);
         }
-        let mut queued = self.outbox.read(&self.log_snapshot, entry)?;
+        let mut queued = self.outbox.read(&self.log, entry)?;
         let Write { ops, stamps, .. } = &mut queued.write;
         let decided = ops.drain(..).zip(stamps.drain(..)).zip(outcomes);
         (*ops, *stamps) = decided.filter(|(_, outcome)| test(outcome)).map(|(op, _)| op).unzip();

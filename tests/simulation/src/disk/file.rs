@@ -46,6 +46,10 @@ impl Image {
                 }
             }
             Change::Resize(len) => {
+                // The rest of the last page must read as zeros if the file grows again.
+                if let Some(last) = self.pages.get_mut(&(len / PAGE as u64)) {
+                    Arc::make_mut(last)[*len as usize % PAGE..].fill(0);
+                }
                 self.len = *len;
                 self.pages = self.pages.split(&len.div_ceil(PAGE as u64)).0;
             }
@@ -80,6 +84,17 @@ impl File {
         self.written.read(offset, out);
     }
 
+    pub fn contents(&self) -> Vec<u8> {
+        let mut contents = vec![0; self.len() as usize];
+        self.read(0, &mut contents);
+        contents
+    }
+
+    /// The offset of the last byte that is not zero.
+    pub fn last_used(&self) -> Option<usize> {
+        self.contents().iter().rposition(|byte| *byte != 0)
+    }
+
     pub fn change(&mut self, change: Change) {
         self.written.change(&change);
         self.unsynced.push(change);
@@ -97,6 +112,19 @@ impl File {
         let mut byte = [0];
         self.read(offset, &mut byte);
         self.change(Change::Write(offset, vec![byte[0] ^ 1 << dice.below(8)]));
+        self.sync();
+    }
+
+    /// Flips a bit or wipes a sector, often near the end of what is used.
+    pub fn rot_anywhere(&mut self, dice: &Dice) {
+        let (mut contents, last) = (self.contents(), self.last_used().unwrap());
+        let offset = last - dice.below(dice.pick(&[last, last, last.min(400)]) + 1);
+        if dice.chance(0.7) {
+            contents[offset] ^= 1 << dice.below(8);
+        } else {
+            contents.chunks_mut(SECTOR).nth(offset / SECTOR).unwrap().fill(0);
+        }
+        self.change(Change::Write(0, contents));
         self.sync();
     }
 

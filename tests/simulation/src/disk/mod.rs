@@ -3,6 +3,7 @@
 //! When the power goes, each sector written since its file's last sync is kept or lost by itself,
 //! and a file made since the folder's last sync is gone.
 
+mod dir;
 mod file;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::{fmt, io};
 use foreshore_edge::machines::{DiskUsage, NewFile, Platform, Work};
 use foreshore_edge_replica::Background;
 use foreshore_model::{Result, Timestamp};
+use foreshore_storage::log;
 use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, StorageBackend};
 
@@ -35,6 +37,14 @@ struct DiskState {
     skew: i64,
     /// How many state files have been replaced by compacted ones, since this was last asked.
     compactions: u64,
+}
+
+impl DiskState {
+    fn sync_folder(&mut self, folder: &Path) {
+        let is_in_it = |path: &PathBuf| path.parent() == Some(folder);
+        self.synced_names.retain(|path, _| !is_in_it(path));
+        self.synced_names.extend(self.names.clone().into_iter().filter(|(path, _)| is_in_it(path)));
+    }
 }
 
 /// The machine as one process sees it.
@@ -97,8 +107,44 @@ impl Disk {
         std::mem::take(&mut self.state.lock().compactions) > 0
     }
 
+    /// Flips a bit in the log in `folder`, or wipes a sector of it. Until the sync mark reaches the
+    /// disk, damage to the last write passes for a torn one, so that is synced first.
+    pub fn rot_log(&self, folder: &Path) {
+        let DiskState { files, names, .. } = &mut *self.state.lock();
+        let mut log = Vec::new();
+        for (_, &file) in names.iter().filter(|(path, _)| path.starts_with(folder)) {
+            files[file].sync();
+            log.extend(files[file].last_used().map(|_| file));
+        }
+        files[self.dice.pick(&log)].rot_anywhere(&self.dice);
+    }
+
+    /// The contents of each file in `folder`.
+    pub fn read_files(&self, folder: &Path) -> Vec<Vec<u8>> {
+        let state = self.state.lock();
+        let files = state.names.iter().filter(|(path, _)| path.starts_with(folder));
+        files.map(|(_, file)| state.files[*file].contents()).collect()
+    }
+
+    /// Adds a file that is on the disk already.
+    pub fn add_file(&self, path: &Path, contents: Vec<u8>) {
+        let file = self.new_file(path).unwrap().file;
+        let mut state = self.state.lock();
+        state.files[file].change(Change::Write(0, contents));
+        state.files[file].sync();
+        state.sync_folder(path.parent().unwrap());
+    }
+
     pub fn skew_wall_clock(&self, micros: i64) {
         self.state.lock().skew = micros;
+    }
+
+    fn new_file(&self, path: &Path) -> io::Result<Handle> {
+        let mut state = self.to_change()?;
+        let file = state.files.len();
+        state.files.push(File::default());
+        state.names.insert(path.into(), file);
+        Ok(Handle { disk: self.clone(), file })
     }
 
     fn to_change(&self) -> io::Result<MutexGuard<'_, DiskState>> {
@@ -127,16 +173,16 @@ impl Platform for Disk {
         self.dice.number()
     }
 
+    fn open_dir(&self, path: &Path) -> Result<Arc<dyn log::Dir>> {
+        Ok(self.dir(path))
+    }
+
     fn exists(&self, path: &Path) -> io::Result<bool> {
         Ok(self.state.lock().names.contains_key(path))
     }
 
     fn create(&self, path: &Path) -> io::Result<()> {
-        let mut state = self.to_change()?;
-        let file = state.files.len();
-        state.files.push(File::default());
-        state.names.insert(path.into(), file);
-        Ok(())
+        self.new_file(path).map(drop)
     }
 
     fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage> {
@@ -155,14 +201,14 @@ impl Platform for Disk {
         let file = state.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
         let is_replaced = state.names.insert(to.into(), file).is_some();
         state.compactions += u64::from(is_replaced && to.extension() == Some("redb".as_ref()));
-        state.synced_names = state.names.clone();
+        state.sync_folder(to.parent().unwrap());
         Ok(())
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         let mut state = self.to_change()?;
         state.names.remove(path);
-        state.synced_names = state.names.clone();
+        state.sync_folder(path.parent().unwrap());
         Ok(())
     }
 
@@ -182,7 +228,7 @@ struct Handle {
 }
 
 impl Handle {
-    fn change(&self, change: Change) -> Result<(), BackendError> {
+    fn change(&self, change: Change) -> io::Result<()> {
         self.disk.to_change()?.files[self.file].change(change);
         Ok(())
     }
@@ -196,29 +242,23 @@ impl fmt::Debug for Handle {
 
 impl StorageBackend for Handle {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.disk.state.lock().files[self.file].len())
+        Ok(log::File::size(self)?)
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let file = &self.disk.state.lock().files[self.file];
-        if offset + out.len() as u64 > file.len() {
-            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-        }
-        file.read(offset, out);
-        Ok(())
+        Ok(log::File::read(self, offset, out)?)
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        self.change(Change::Resize(len))
+        Ok(log::File::resize(self, len)?)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), BackendError> {
-        self.change(Change::Write(offset, bytes.into()))
+        Ok(log::File::write(self, offset, bytes)?)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        self.disk.to_change()?.files[self.file].sync();
-        Ok(())
+        Ok(log::File::sync(self)?)
     }
 }
 

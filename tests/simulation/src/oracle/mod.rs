@@ -50,8 +50,6 @@ pub struct Oracle {
     delayed: Vec<(Scheduled, Trace, Option<bool>)>,
     /// The commits that the sink's endpoint has been told of.
     posted: HashSet<Position>,
-    /// Some edge may have been unable to fill in a previous row, for itself or for those it feeds.
-    has_seen_rot: bool,
 }
 
 impl Oracle {

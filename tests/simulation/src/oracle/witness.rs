@@ -20,6 +20,12 @@ pub struct Witness {
     has_held_a_copy: bool,
     /// The only excuse for losing that copy.
     pub has_rotted: bool,
+    /// The only excuse for a report of damage, which is the only excuse for losing an entry.
+    pub has_rotten_log: bool,
+    reports: BTreeSet<String>,
+    /// The entries that have been seen on the rejected list, and those that have since left it.
+    rejected: BTreeSet<u64>,
+    dismissed: BTreeSet<u64>,
 }
 
 fn entries(view: &View<impl Snapshot>, table: Table) -> Vec<(u64, Queued)> {
@@ -31,9 +37,35 @@ impl Witness {
         self.owed.insert(entry);
     }
 
+    /// Takes one of the edge's reports of damage, as it starts.
+    pub fn hear_of_damage(&mut self, edge: usize, report: &str) {
+        assert!(self.has_rotten_log, "G1: edge {edge} has damaged its own log: {report:?}");
+        if !self.reports.insert(report.into()) {
+            return;
+        }
+        for line in report.lines() {
+            let number = |text: &str| text.parse::<u64>().unwrap();
+            if let Some(list) = line.strip_prefix("lost outbox entries: ") {
+                for (first, last) in
+                    list.split(", ").map(|it| it.split_once('-').unwrap_or((it, it)))
+                {
+                    self.owed.retain(|entry| !(number(first)..=number(last)).contains(entry));
+                }
+            } else if let Some(last) = line.strip_prefix("outbox entries may be lost after entry ")
+            {
+                self.owed.retain(|entry| *entry <= number(last));
+            }
+            self.has_rotted |= line.starts_with("commits were lost");
+        }
+    }
+
     /// All that can be checked without reading the edge's disk.
     pub fn check_progress<S: Snapshot>(&mut self, oracle: &Oracle, edge: usize, view: &View<S>) {
         let (history, before, now) = (&oracle.history, self.shown, view.position());
+        if self.has_rotten_log && view.held.is_none() && now == Position::ORIGIN {
+            // It shows nothing, and what it shows next is still held to `before`.
+            return;
+        }
         let left_a_fork = history.has_lost(before) && !history.leads_to(now, before);
         let is_onward = history.leads_to(before, now) || left_a_fork;
         assert!(is_onward, "G4: edge {edge} went back from {before} to {now}");
@@ -47,11 +79,16 @@ impl Witness {
         view: &View<S>,
         bound: u64,
     ) {
-        oracle.has_seen_rot |= self.has_rotted;
         check_log(oracle, edge, view, self.shown);
         self.check_progress(oracle, edge, view);
         let [waiting, rejected] = [Table::Outbox, Table::Rejected].map(|it| entries(view, it));
-        let bytes: usize = waiting.iter().chain(&rejected).map(|(_, it)| it.weight()).sum();
+        let listed = BTreeSet::from_iter(rejected.iter().map(|(entry, _)| *entry));
+        self.dismissed.extend(&self.rejected - &listed);
+        self.rejected = listed;
+        // Damage can take the record that an entry was dismissed, and its room may have been used.
+        let is_back = |entry| !self.reports.is_empty() && self.dismissed.contains(entry);
+        let counted = waiting.iter().chain(&rejected).filter(|(entry, _)| !is_back(entry));
+        let bytes: usize = counted.map(|(_, it)| it.weight()).sum();
         assert!(bytes as u64 <= bound, "G10: the outbox of edge {edge} is over its bound");
         for (entry, queued) in rejected {
             if self.owed.remove(&entry) {
@@ -85,9 +122,7 @@ fn check_log<S: Snapshot>(oracle: &Oracle, edge: usize, view: &View<S>, shown: P
     for commit in view.log_after(after, usize::MAX).unwrap().commits {
         let committed = &oracle.history.at(commit.position).effects;
         for logged in commit.effects.iter().filter(|it| matches!(it, Effect::Item { .. })) {
-            let is_same =
-                |it: &Effect| it == logged || oracle.has_seen_rot && it.write() == logged.write();
-            assert!(committed.iter().any(is_same), "G4: edge {edge} has logged {logged:?}");
+            assert!(committed.contains(logged), "G4: edge {edge} has logged {logged:?}");
         }
     }
 }

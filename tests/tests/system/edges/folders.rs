@@ -2,7 +2,9 @@
 
 use std::time::SystemTime;
 
-use foreshore::Timestamp;
+use foreshore::{Bytes, Timestamp};
+use foreshore_model::codec::{Decoder, Encode};
+use foreshore_storage::log::{Config, Found, Log, NativeDir};
 
 use super::calls::add;
 use super::*;
@@ -66,13 +68,20 @@ async fn a_folder_restored_from_a_backup_repeats_nothing_and_loses_no_new_write(
 /// An edge never starts earlier than the time at which it last wrote, so moving that forward does
 /// what a wall clock years ahead would.
 fn put_clock_forward(edge: &Process, to: Timestamp) {
-    with_rows(edge, "log", |rows| {
-        let (key, field) = (&b"\x21edge"[..], b"\xa4time\xcf");
-        let mut record = rows.remove(key).unwrap().unwrap().value().to_vec();
-        let at = find(&record, field).unwrap() + field.len();
-        record[at..at + 8].copy_from_slice(&to.as_micros().to_be_bytes());
-        forge(rows, key, &record);
+    const CHECKPOINT: u8 = 5;
+    let (dir, mut last) = (NativeDir::open(&edge.dir.join("log")).unwrap(), Bytes::new());
+    let log = Log::open(dir, Config { segment_bytes: 1 << 20, salt: 1 }, |found| {
+        if let Found::Record(record) = found {
+            last = record.payload;
+        }
+        Ok(())
     });
+    // The time follows the generation, the last entry and the clock's correction.
+    let mut fields = Decoder::new(last.clone());
+    let before: usize = (0..3).map(|_| fields.take::<u64>().unwrap().to_bytes().len()).sum();
+    let mut log = log.unwrap();
+    log.append(CHECKPOINT, &[&last[..before], &to.to_bytes(), &last[before + 8..]]);
+    log.sync().unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

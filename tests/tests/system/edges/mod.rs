@@ -7,6 +7,7 @@ mod embedding;
 mod fleets;
 mod folders;
 mod forks;
+mod logs;
 mod lost;
 mod outbox;
 mod previous;
@@ -40,12 +41,12 @@ async fn go_offline(cluster: &mut Cluster, edge: &Db) {
 
 type Raw = &'static [u8];
 
-/// Opens the rows of a stopped edge's file, `log` or `state`, and keeps what `work` changes.
-fn with_rows<T>(edge: &Process, file: &str, work: impl FnOnce(&mut Table<Raw, Raw>) -> T) -> T {
+/// Opens the rows of a stopped edge's state file, and keeps what `work` changes.
+fn with_rows<T>(edge: &Process, work: impl FnOnce(&mut Table<Raw, Raw>) -> T) -> T {
     let mut paths = std::fs::read_dir(&edge.dir).unwrap().map(|entry| entry.unwrap().path());
     let path = paths.find(|path| {
         let name = path.file_name().unwrap().to_string_lossy();
-        name.starts_with(file) && name.ends_with(".redb")
+        name.starts_with("state") && name.ends_with(".redb")
     });
     let database = redb::Database::open(path.unwrap()).unwrap();
     let txn = database.begin_write().unwrap();

@@ -12,7 +12,8 @@ fn has_stored(edge: &Process, text: &str) -> bool {
     let holds = |rows: &mut Table<Raw, Raw>| {
         rows.iter().unwrap().any(|row| find(row.unwrap().1.value(), text.as_bytes()).is_some())
     };
-    with_rows(edge, "state", holds) || with_rows(edge, "log", holds)
+    let is_in = |file| find(&std::fs::read(file).unwrap(), text.as_bytes()).is_some();
+    with_rows(edge, holds) || files_in(edge.dir.join("log")).into_iter().any(is_in)
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -38,7 +38,7 @@ async fn a_changed_a_missing_and_an_extra_item_are_named_and_repaired_under_live
     let (mut edge, _) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
     assert!(edge.cli().ok(&["verify"]).starts_with("the edge matches the core: 1510 rows"));
     edge.stop();
-    with_rows(&edge, "state", |rows| {
+    with_rows(&edge, |rows| {
         let (key, mut row) = stored(rows, "s00100");
         let letter = row.len() - 14;
         row[letter] ^= 0x20;

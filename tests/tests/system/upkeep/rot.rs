@@ -100,8 +100,15 @@ async fn rot_in_turn(
             let case = format!("{} at {places:?}", file.display());
             let read = match &db {
                 Some(db) => {
-                    assert_eq!(db.status().await.unwrap().pending, pending, "{case}");
-                    everything(&db.with_timeout(BRIEFLY * 5)).await.map_err(|it| it.to_string())
+                    let status = db.status().await.unwrap();
+                    match status.problem.filter(|it| it.contains("lost outbox entries")) {
+                        Some(loss) if status.pending == pending - 1 => Err(loss),
+                        _ => {
+                            assert_eq!(status.pending, pending, "{case}");
+                            let briefly = db.with_timeout(BRIEFLY * 5);
+                            everything(&briefly).await.map_err(|it| it.to_string())
+                        }
+                    }
                 }
                 None => Err(String::new()),
             };
@@ -159,9 +166,10 @@ async fn a_flipped_bit_in_any_store_of_an_edge_is_named_or_harmless() {
     edge.kill();
 
     let mut files = files_in(&edge.dir);
-    files.retain(|file| file.extension().is_some_and(|it| it == "redb" || it == "synced"));
+    let log = edge.dir.join("log");
+    files.retain(|file| file.starts_with(&log) || file.extension().is_some_and(|it| it == "redb"));
     let named = rot_in_turn(("edge", &edge.dir), files, |file| file, (&whole, 2)).await;
-    assert!(has_ending(&named, "/log", ".redb") && has_ending(&named, "/state", ".redb"));
+    assert!(has_ending(&named, "/log/", ".log") && has_ending(&named, "/state", ".redb"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
