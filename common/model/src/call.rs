@@ -78,7 +78,8 @@ pub struct QueuedCall {
     /// The call as the client made it.
     pub call: Call,
     /// When it was made, and with which version of the plugin.
-    pub made: CallOrigin,
+    #[serde(rename = "made")]
+    pub origin: CallOrigin,
 }
 
 /// The id, time and plugin version with which the core runs a queued call.

@@ -65,7 +65,7 @@ impl Queued {
     pub fn latest_own_stamp(&self) -> Option<Timestamp> {
         let stamps = self.write.ops.iter().zip(&self.write.stamps);
         let own = stamps.filter(|(op, _)| op.timestamp().is_none()).map(|(_, stamp)| *stamp);
-        own.chain(self.call.as_ref().map(|queued| queued.made.at)).max()
+        own.chain(self.call.as_ref().map(|queued| queued.origin.at)).max()
     }
 
     pub(crate) fn effects(&self, entry: u64, catalog: &Catalog) -> Arc<[Effect]> {

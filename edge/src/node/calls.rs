@@ -101,13 +101,13 @@ impl EdgeNode {
         }
         let plugin = self.functions.ready_version(view.catalog().plugin(&call.plugin)?).await;
         let time = self.now().max(view.replica.time.next());
-        let made = CallOrigin::new(time, plugin.hash.clone(), rand::random());
+        let origin = CallOrigin::new(time, plugin.hash.clone(), rand::random());
         let (value, write) =
             match self.functions.run_speculatively(view, (plugin, call, time), cx).await? {
                 Some((value, write)) => (value?, write),
                 None => (Bytes::new(), Write::new()),
             };
-        let queued = QueuedCall { call: call.clone(), made };
+        let queued = QueuedCall { call: call.clone(), origin };
         Ok(Prepared::New(Arc::new(CallToQueue { queued, write, value })))
     }
 }

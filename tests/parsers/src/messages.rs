@@ -112,7 +112,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         .and(Delete::new("stock", "tea").if_version(Version(position(3))))
         .and(DeleteRange::record("stock", "tea").from("a").to("b").timestamp(NOW));
     let call = Call::new("till", "sell", r#"{"n":[1]}"#);
-    let queued = QueuedCall { call: call.clone(), made: CallOrigin::new(NOW, "0a1b".into(), 5) };
+    let queued = QueuedCall { call: call.clone(), origin: CallOrigin::new(NOW, "0a1b".into(), 5) };
     let incarnations = BTreeMap::from([("stock".into(), 1)]);
     let deliver = |work| Delivery { via: vec![], incarnations: incarnations.clone(), work };
     let query = Query::scope(shops()).keys(["a"]).filter(filter).resume(PageToken("t".into()));

@@ -254,7 +254,7 @@ async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Res
     caller.member.grant.check_call(&call.plugin)?;
     let plugin = view.catalog().plugin(&call.plugin)?.clone();
     let hash = plugin.hash.clone();
-    let made = CallOrigin::new(
+    let origin = CallOrigin::new(
         writer.clock.now().max(view.replica.time.next()),
         hash,
         world.dice.number(),
@@ -263,12 +263,12 @@ async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Res
         view,
         (&plugin, &caller.member),
         &call,
-        made.at,
+        origin.at,
     )? {
         Some(speculative) => (speculative.value?, speculative.write),
         None => Default::default(),
     };
-    let call = CallToQueue { queued: QueuedCall { call, made }, write, value };
+    let call = CallToQueue { queued: QueuedCall { call, origin }, write, value };
     let entry = writer.enqueue_call(caller, call.into()).await?.and_then(|result| result.entry);
     world.note("call queued", format_args!("{entry:?}"));
     Ok(entry)

@@ -156,14 +156,14 @@ pub enum Admitted {
 pub struct Refusal {
     /// Whose quota it counts against. The call's author may be unknown.
     edge: Arc<Member>,
-    made: CallOrigin,
+    origin: CallOrigin,
     cause: Error,
 }
 
 impl Refusal {
     pub fn commit<S: Snapshot>(self, sequencer: &mut Sequencer<S>) -> Result<Decision> {
         let refusal = Err::<StoredOutcome, _>(self.cause);
-        let key = IdempotencyKey::for_queued(&self.edge.name, &self.made);
+        let key = IdempotencyKey::for_queued(&self.edge.name, &self.origin);
         let outcome = sequencer.store_outcome(&key, refusal)?;
         Ok(outcome.into_result().map(Decided::Call))
     }
@@ -174,10 +174,10 @@ pub fn admit_call<S: Snapshot>(
     view: &View<S>,
     now: Timestamp,
     (own, edge): (&Member, &Caller),
-    (via, QueuedCall { call, made }): (Vec<String>, QueuedCall),
+    (via, QueuedCall { call, origin }): (Vec<String>, QueuedCall),
 ) -> Result<Admitted> {
     // Before the grant is looked at: a call that has run stays run, whatever became of its author.
-    match IdempotencyKey::for_queued(&edge.member.name, &made).recall(&view.snapshot, now) {
+    match IdempotencyKey::for_queued(&edge.member.name, &origin).recall(&view.snapshot, now) {
         Ok(None) => {}
         Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
         Err(too_old) => return Ok(Admitted::Decided(Err(too_old))),
@@ -189,7 +189,7 @@ pub fn admit_call<S: Snapshot>(
     });
     // Waiting for room would hold up the other members' entries in the outbox. With no outcome
     // stored, a stray repeat could yet run, so the rejection cannot say that the call never will.
-    let key = IdempotencyKey::for_queued(&caller.as_ref().unwrap_or(&edge.member).name, &made);
+    let key = IdempotencyKey::for_queued(&caller.as_ref().unwrap_or(&edge.member).name, &origin);
     if let Err(full) = key.check_quota(key.quota(&view.snapshot, now)?.used) {
         return Ok(Admitted::Decided(Err(Error::outcome_unknown(full.message()))));
     }
@@ -197,12 +197,12 @@ pub fn admit_call<S: Snapshot>(
         Ok(caller) => Admitted::ToRun(PendingCall {
             caller,
             call,
-            origin: Some(made),
+            origin: Some(origin),
             heard: None,
             is_repeat: false,
             delayed: None,
         }),
-        Err(cause) => Admitted::Refused(Refusal { edge: edge.member.clone(), made, cause }),
+        Err(cause) => Admitted::Refused(Refusal { edge: edge.member.clone(), origin, cause }),
     })
 }
 

@@ -166,8 +166,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         for entry in wrong {
             let (mut queued, view) = (self.outbox.read(&self.log, entry)?, self.view());
             let (reader, clock) = (view.reader(now), self.stamp_clock(now));
-            if let Some(QueuedCall { made, .. }) = &mut queued.call {
-                made.at = *clock;
+            if let Some(QueuedCall { origin, .. }) = &mut queued.call {
+                origin.at = *clock;
             }
             queued.write.stamps = assign_stamps(&reader, &queued.write, clock)?;
             self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.log)?;
@@ -189,10 +189,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// has no tentative effects this time.
     fn requeue(&mut self, mut queued: Queued, random: impl FnOnce() -> u64) -> Result<u64> {
         (queued.cause, queued.write.request) = (None, None);
-        if let Some(QueuedCall { call, made }) = &mut queued.call {
+        if let Some(QueuedCall { call, origin }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
-            let hash = current.map_or(&made.hash, |plugin| &plugin.hash).clone();
-            *made = CallOrigin::new(self.time.now, hash, random());
+            let hash = current.map_or(&origin.hash, |plugin| &plugin.hash).clone();
+            *origin = CallOrigin::new(self.time.now, hash, random());
             queued.write = Write::new();
         }
         // Pending writes are ignored: their stamps may come from a wrong clock, and the new stamps

@@ -115,9 +115,9 @@ impl Cell<'_> {
     pub async fn deliver_a_call(&self, region: Region) -> Attempt {
         let plugins = self.stage.cluster().admin.plugins().await.unwrap();
         let hash = plugins.into_iter().find(|it| it.name == region.plugin()).unwrap().hash;
-        let made = CallOrigin::new(SystemTime::now().into(), hash, self.number);
+        let origin = CallOrigin::new(SystemTime::now().into(), hash, self.number);
         let call = self.writing_call(&region.plugin(), Region::Ours);
-        self.delivery(Vec::new(), Work::Call(QueuedCall { call, made }))
+        self.delivery(Vec::new(), Work::Call(QueuedCall { call, origin }))
     }
 
     pub async fn call(&self, region: Region) -> Attempt {
