@@ -51,6 +51,7 @@ pub enum Table {
     Sink = 23,
 
     // Local to each node.
+    /// The commit log of format 1, which only a migration reads.
     Log = 32,
     Meta = 33,
     Outbox = 34,

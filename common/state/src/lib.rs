@@ -6,12 +6,12 @@
 //! deleted items and merging in an edge's [`Pending`] writes. [`replication`] selects what an edge
 //! may hold.
 //!
-//! Batches are applied strictly in order, and a batch's rows, log entry and new position are
-//! written atomically. So two replicas at one position hold the same rows for the scopes that they
-//! share.
+//! Batches are applied strictly in order, and a batch's rows and new position are written
+//! atomically. So two replicas at one position hold the same rows for the scopes that they share.
+//! The batches themselves are in the [`CommitLog`].
 //!
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
-//! does no I/O except through the store, starts no thread and reads no clock.
+//! does no I/O except through the store and the log, starts no thread and reads no clock.
 
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
@@ -26,7 +26,6 @@ pub mod previous;
 mod reader;
 mod replica;
 pub mod replication;
-mod row_log;
 mod scan;
 mod store;
 mod tombstones;

@@ -28,7 +28,7 @@ const TAIL_BYTES: usize = 2 << 20;
 const TAIL_BATCHES: usize = 1024;
 
 /// How much of the commit log to keep. Whichever bound is reached first holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
     pub bytes: u64,
     pub age: Duration,

@@ -4,15 +4,12 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::{Error, Position, Result, Timestamp};
 
-use crate::row_log::Log;
-use crate::{Catalog, Edit, Retention, Snapshot, meta_key, outcomes};
+use crate::{Catalog, Edit, Snapshot, meta_key, outcomes};
 
-const META: &str = "replica";
 const POSITION: &str = "position";
 
 /// What a node keeps in memory about its store. Cloned in constant time.
@@ -22,33 +19,18 @@ pub struct Replica {
     /// The core's time at `position`.
     pub time: Timestamp,
     pub catalog: Arc<Catalog>,
-    pub(crate) log: Log,
 }
 
 impl Replica {
     pub fn load(snapshot: &impl Snapshot) -> Result<Self> {
-        let meta = snapshot.get(&meta_key(META))?.map(Decode::from_bytes).transpose()?;
         let saved = snapshot.get(&meta_key(POSITION))?.map(Decode::from_bytes).transpose()?;
-        let (old, log) = meta.unwrap_or_default();
-        let (position, time) = saved.unwrap_or(old);
-        Ok(Self { position, time, catalog: Arc::new(Catalog::load(snapshot)?), log })
-    }
-
-    /// The edits that set a store's position and empty its commit log, as after a copy.
-    pub fn restart_log(position: Position, time: Timestamp) -> [Edit; 2] {
-        let (log, clear) = Log::restart(position);
-        [clear, Self { position, time, log, ..Self::default() }.save()]
+        let (position, time) = saved.unwrap_or_default();
+        Ok(Self { position, time, catalog: Arc::new(Catalog::load(snapshot)?) })
     }
 
     /// Only a batch that starts exactly here may be applied, which fences a deposed sequencer.
     pub fn extends(&self, batch: &Batch) -> bool {
         batch.extends(self.position)
-    }
-
-    pub fn apply(&mut self, batch: &Batch, encoded: Bytes, edits: &mut Vec<Edit>) -> Result<()> {
-        self.advance(batch, edits)?;
-        edits.extend([self.log.append(batch, encoded), self.save()]);
-        Ok(())
     }
 
     /// The edit that stores the position and its time, for [`Replica::load`].
@@ -57,7 +39,7 @@ impl Replica {
     }
 
     /// Advances to `batch.through`, and appends the edits that do the same to the store's rows.
-    pub fn advance(&mut self, batch: &Batch, edits: &mut Vec<Edit>) -> Result<()> {
+    pub fn apply(&mut self, batch: &Batch, edits: &mut Vec<Edit>) -> Result<()> {
         if !self.extends(batch) {
             let (after, position) = (batch.after, self.position);
             return Err(Error::internal(format!(
@@ -73,39 +55,6 @@ impl Replica {
         edits.extend(outcomes::expire(self.time, batch.time));
         (self.position, self.time) = (batch.through, batch.time);
         Ok(())
-    }
-
-    pub fn trim_is_due(&self, retention: Retention) -> bool {
-        self.log.exceeds(retention, self.time)
-    }
-
-    /// Drops the oldest of the commit log, if it has outgrown `retention`.
-    pub fn trim(
-        &mut self,
-        snapshot: &impl Snapshot,
-        retention: Retention,
-        edits: &mut Vec<Edit>,
-    ) -> Result<()> {
-        self.trim_through(self.position, snapshot, retention, edits)
-    }
-
-    /// As [`Replica::trim`], but keeps all that comes after `limit`.
-    pub fn trim_through(
-        &mut self,
-        limit: Position,
-        snapshot: &impl Snapshot,
-        retention: Retention,
-        edits: &mut Vec<Edit>,
-    ) -> Result<()> {
-        if self.log.trim(snapshot, retention, self.time, limit.seq, edits)? {
-            edits.push(self.save());
-        }
-        Ok(())
-    }
-
-    /// The position just before the oldest commit that the log retains.
-    pub fn log_floor(&self) -> Position {
-        self.log.floor
     }
 
     /// Whether this replica is at `position`, or has passed through it.
@@ -127,9 +76,5 @@ impl Replica {
             if other.has_reached(at(middle)) { shared = middle } else { beyond = middle }
         }
         at(shared)
-    }
-
-    fn save(&self) -> Edit {
-        Edit::Put(meta_key(META), ((self.position, self.time), self.log).to_bytes())
     }
 }

@@ -9,7 +9,9 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Scope, Scopes, Timestamp};
 
-use crate::{Catalog, CommitLog, Direction, KeyRange, Pending, Reader, Replica, Row, Snapshot};
+use crate::{
+    Catalog, CommitLog, Direction, KeyRange, Pending, Reader, Replica, Retention, Row, Snapshot,
+};
 
 static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
     Arc::new([Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")].into_iter().collect())
@@ -21,7 +23,7 @@ pub struct View<S> {
     pub snapshot: S,
     pub replica: Replica,
     /// Ends at the replica's position.
-    pub log: Option<CommitLog>,
+    pub log: CommitLog,
     /// The scopes of which the snapshot holds everything. None before an edge's first copy.
     pub held: Option<Arc<Scopes>>,
     pub pending: Pending,
@@ -29,13 +31,15 @@ pub struct View<S> {
 
 impl<S: Snapshot> View<S> {
     /// The view of a core, which holds everything and has nothing pending.
-    pub fn new(snapshot: S, replica: Replica) -> Self {
+    pub fn new(snapshot: S, replica: Replica, log: CommitLog) -> Self {
         let held = Some(EVERYTHING.clone());
-        Self { snapshot, replica, log: None, held, pending: Pending::default() }
+        Self { snapshot, replica, log, held, pending: Pending::default() }
     }
 
-    pub fn with_log(self, log: CommitLog) -> Self {
-        Self { log: Some(log), ..self }
+    /// As [`Self::new`], with no history before the replica's position.
+    pub fn without_log(snapshot: S, replica: Replica) -> Self {
+        let log = CommitLog::after(replica.position, Retention::default());
+        Self::new(snapshot, replica, log)
     }
 
     pub fn position(&self) -> Position {
@@ -78,7 +82,7 @@ impl<S: Snapshot> View<S> {
 
     /// The position just before the oldest commit that the log retains.
     pub fn log_floor(&self) -> Position {
-        self.log.as_ref().map_or(self.replica.log.floor, CommitLog::floor)
+        self.log.floor()
     }
 
     /// The commits after `position`, which this view has reached, up to about `max_bytes` of them.
@@ -98,10 +102,7 @@ impl<S: Snapshot> View<S> {
         if position == self.position() {
             return Ok(Vec::new());
         }
-        let batches = match &self.log {
-            Some(log) => log.read(position, max_bytes)?,
-            None => self.replica.log.read(&self.snapshot, position, max_bytes)?,
-        };
+        let batches = self.log.read(position, max_bytes)?;
         if batches.is_empty() {
             return Err(Error::internal(format!("the commit log has a gap after {position}")));
         }

@@ -94,10 +94,7 @@ impl OpenCheckpoint {
             let files = checkpoint.list()?;
             let snapshot = RocksStore::open_to_read(checkpoint.path())?.snapshot()?;
             let replica = Replica::load(&snapshot)?;
-            Ok((
-                Self { view: Arc::new(View::new(snapshot, replica).with_log(log)), checkpoint },
-                files,
-            ))
+            Ok((Self { view: Arc::new(View::new(snapshot, replica, log)), checkpoint }, files))
         })
         .await?;
         let (authority, replica) = (&core.authority, &opened.view.replica);

@@ -178,7 +178,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// A view on which every read fails, to publish when the edge stops.
     pub fn closed_view(&self) -> Arc<View<ReplicaSnapshot<S>>> {
-        Arc::new(View::new(ReplicaSnapshot { files: None }, self.replica.clone()))
+        Arc::new(View::without_log(ReplicaSnapshot { files: None }, self.replica.clone()))
     }
 
     fn open_state(&self, generation: u64) -> Result<State<S>> {
@@ -206,7 +206,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         View {
             snapshot: self.snapshot(),
             replica: self.replica.clone(),
-            log: Some(self.log.commits().clone()),
+            log: self.log.commits().clone(),
             held: self.state.held(),
             pending: self.outbox.pending().clone(),
         }
@@ -280,7 +280,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         // A copy, since the log keeps it in memory, and it may be a slice of a far larger buffer.
         let encoded = Bytes::copy_from_slice(encoded);
         let (batch, mut edits) = (Batch::from_bytes(encoded.clone())?, Vec::new());
-        self.replica.advance(&batch, &mut edits)?;
+        self.replica.apply(&batch, &mut edits)?;
         let address = self.log.append_batch(&batch, &encoded);
         self.state.overlay(&LoggedBatch { batch, encoded, address });
         // The other edits are the rows that the overlay has just taken.

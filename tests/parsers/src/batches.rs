@@ -42,9 +42,8 @@ fn check(input: &[u8]) -> bool {
 }
 
 fn apply(batch: &Batch) {
-    let mut replica = Replica::default();
-    replica.position = batch.after;
-    let applied = accepted(replica.advance(batch, &mut Vec::new()), Internal);
+    let mut replica = Replica { position: batch.after, ..Replica::default() };
+    let applied = accepted(replica.apply(batch, &mut Vec::new()), Internal);
     assert_eq!(replica.position, if applied.is_some() { batch.through } else { batch.after });
     assert!(applied.is_none() || !replica.extends(batch), "it could be applied twice");
 }

@@ -108,5 +108,5 @@ pub fn view(rows: impl IntoIterator<Item = Row>) -> View<Rows> {
     let catalog = (Entry::Namespace("stock").key(), Entry::encode(&stock()));
     let rows = Rows(rows.into_iter().chain([catalog]).collect());
     let replica = Replica::load(&rows).unwrap();
-    View::new(rows, replica)
+    View::without_log(rows, replica)
 }

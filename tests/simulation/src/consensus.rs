@@ -103,7 +103,7 @@ impl Cluster {
         let (inbox, jobs) = mpsc::unbounded_channel();
         self.voters[voter].process = Some(Process {
             log_ranges: Rc::default(),
-            views: watch::Sender::new(Arc::new(View::new(rows, replica).with_log(commits))),
+            views: watch::Sender::new(Arc::new(View::new(rows, replica, commits))),
             inbox,
             leads: None,
             applied,
@@ -133,7 +133,7 @@ impl Cluster {
         let view = process.views.borrow().clone();
         let (mut rows, mut replica) = (view.snapshot.clone(), view.replica.clone());
         let (mut edits, mut answers) = (Vec::new(), Vec::new());
-        let mut commits = view.log.clone().expect("a core's view has a commit log");
+        let mut commits = view.log.clone();
         commits.trim(replica.time, u64::MAX, replica.position);
         for Committed { entry: Entry { id, batch }, span, .. } in entries.iter().take(most) {
             process.applied += 1;
@@ -141,7 +141,7 @@ impl Cluster {
             let batch = Batch::from_bytes(encoded.clone()).unwrap();
             let verdict = match replica.extends(&batch) {
                 true => {
-                    replica.advance(&batch, &mut edits).unwrap();
+                    replica.apply(&batch, &mut edits).unwrap();
                     commits.push(span.clone(), &batch, encoded);
                     Ok(())
                 }
@@ -151,7 +151,7 @@ impl Cluster {
         }
         edits.into_iter().chain([replica.save_position()]).for_each(|edit| rows.edit(edit));
         commits.set_reader(self.segments.reader().clone());
-        let view = Arc::new(View::new(rows, replica).with_log(commits));
+        let view = Arc::new(View::new(rows, replica, commits));
         process.views.send_replace(view.clone());
         answers.into_iter().for_each(|(proposer, verdict)| drop(proposer.send(verdict)));
         Some(view)

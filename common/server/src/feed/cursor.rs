@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
-        let view = View::new(Empty, Replica::default());
+        let view = View::without_log(Empty, Replica::default());
         let target = ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything() };
         let plan = CopyPlan { target: target.clone(), kept: None, cursor: Bytes::new() };
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {

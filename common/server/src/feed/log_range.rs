@@ -130,10 +130,10 @@ mod tests {
             let (mut batch, mut edits) = (Batch::starting(replica.position, time), Vec::new());
             let (author, priority) = ("till".into(), Priority::Foreground);
             batch.push(Commit { position, time, author, priority, effects });
-            replica.advance(&batch, &mut edits).unwrap();
+            replica.apply(&batch, &mut edits).unwrap();
             store.write(&edits).unwrap();
             log.push(&batch);
-            View::new(store.snapshot().unwrap(), replica.clone()).with_log(log.commits())
+            View::new(store.snapshot().unwrap(), replica.clone(), log.commits())
         })
     }
 

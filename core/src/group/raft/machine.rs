@@ -84,7 +84,7 @@ impl Machine {
         open: TaskTrackerToken,
     ) -> Result<Self> {
         commits.trim(replica.time, u64::MAX, replica.position);
-        let view = View::new(store.snapshot()?, replica).with_log(commits);
+        let view = View::new(store.snapshot()?, replica, commits);
         let state = State {
             writing: tokio::sync::Mutex::default(),
             garbage: Mutex::new(Garbage::load(&view.snapshot)?),
@@ -148,10 +148,6 @@ impl Machine {
     }
 }
 
-fn commit_log(view: &View<RocksSnapshot>) -> &CommitLog {
-    view.log.as_ref().expect("a core's view has a commit log")
-}
-
 impl State {
     pub fn store(&self) -> RocksStore {
         self.views.borrow().snapshot.store()
@@ -196,7 +192,7 @@ impl State {
     fn refresh_commit_log(&self) -> Result<CommitLog> {
         let _writing = self.writing.blocking_lock();
         let view = self.views.borrow().clone();
-        let mut commits = commit_log(&view).clone();
+        let mut commits = view.log.clone();
         let pins_removed = commits.reader().start() < self.log.segments().start();
         if self.trim(&mut commits, &view.replica) || pins_removed {
             self.send_view(view.replica.clone(), commits.clone())?;
@@ -210,14 +206,14 @@ impl State {
 
     fn send_view(&self, replica: Replica, mut commits: CommitLog) -> Result<()> {
         commits.set_reader(self.log.segments());
-        let view = View::new(self.store().snapshot()?, replica).with_log(commits);
+        let view = View::new(self.store().snapshot()?, replica, commits);
         let _old = self.views.send_replace(Arc::new(view));
         Ok(())
     }
 
     fn stage(&self, group: Vec<EntryResponder<Types>>, mut applied: Applied) -> Result<Staged> {
         let view = self.views.borrow().clone();
-        let (mut replica, mut commits) = (view.replica.clone(), commit_log(&view).clone());
+        let (mut replica, mut commits) = (view.replica.clone(), view.log.clone());
         // Before the group, so that a feed that keeps up is never left behind by one large batch.
         self.trim(&mut commits, &replica);
         let mut edits = Vec::from_iter(self.garbage().save_if_due());
@@ -232,7 +228,7 @@ impl State {
                 EntryPayload::Normal(proposal) => {
                     let batch = proposal.take_batch()?;
                     if replica.extends(&batch) {
-                        replica.advance(&batch, &mut edits)?;
+                        replica.apply(&batch, &mut edits)?;
                         commits.push(self.log.span(entry.log_id.index), &batch, proposal.encoded);
                         removals.note(&batch)?;
                     } else {
@@ -271,7 +267,7 @@ impl State {
         self.store().checkpoint(checkpoint.path())?;
         self.log.end_segment(CHECKPOINT_SEGMENT_BYTES)?;
         let generation = self.folders.generation();
-        let commits = commit_log(&self.views.borrow()).clone();
+        let commits = self.views.borrow().log.clone();
         if let Some(span) = commits.span() {
             log::checkpoint(&self.folders.log(*generation), span, checkpoint.path())?;
         }
@@ -298,7 +294,7 @@ impl State {
         let snapshot = RocksStore::open(&folders.state(next), &folders.memory)?.snapshot()?;
         let _writing = self.writing.blocking_lock();
         *self.garbage() = Garbage::load(&snapshot)?;
-        let view = Arc::new(View::new(snapshot, replica).with_log(commits));
+        let view = Arc::new(View::new(snapshot, replica, commits));
         self.views.send_replace(view).snapshot.store().discard();
         files::remove(&folders.log(old))
     }

@@ -63,8 +63,8 @@ impl Offline {
     }
 
     pub fn view(&self) -> Result<Arc<View<RocksSnapshot>>> {
-        let view = View::new(self.state.store.snapshot()?, self.state.replica.clone());
-        Ok(Arc::new(view.with_log(self.scan.commits.clone())))
+        let (snapshot, replica) = (self.state.store.snapshot()?, self.state.replica.clone());
+        Ok(Arc::new(View::new(snapshot, replica, self.scan.commits.clone())))
     }
 
     /// Has the store check every block against its checksum.
@@ -86,7 +86,7 @@ impl Offline {
 
     fn advance(&mut self, span: Range<Address>, batch: &Batch) -> Result<()> {
         let (replica, mut edits) = (&mut self.state.replica, Vec::new());
-        replica.advance(batch, &mut edits)?;
+        replica.apply(batch, &mut edits)?;
         edits.push(replica.save_position());
         self.scan.commits.index(span, batch);
         self.scan.commits.set_reader(self.scan.log.reader().clone());

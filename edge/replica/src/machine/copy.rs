@@ -217,7 +217,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             let mut replica = Replica::load(&snapshot)?;
             replica.position = meta.position;
             let held = meta.held.as_ref().map(|filter| Arc::new(filter.scopes.clone()));
-            let (old, new) = (self.view(), View { held, ..View::new(snapshot, replica) });
+            let (old, new) = (self.view(), View { held, ..View::without_log(snapshot, replica) });
             let count = lost::save(&self.storage, (&old, &new), self.time.now)?;
             tracing::warn!(
                 "the edge follows the core's new history, which lacks writes to {count} of its items"

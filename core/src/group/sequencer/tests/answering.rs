@@ -20,7 +20,7 @@ impl Log for Counting {
     type LeaderCheck = LocalBoxFuture<'static, Result<()>>;
 
     fn view(&self) -> Arc<View<MemorySnapshot>> {
-        Arc::new(View::new(MemorySnapshot::new(), Replica::default()))
+        Arc::new(View::without_log(MemorySnapshot::new(), Replica::default()))
     }
 
     async fn propose(&self, _: Batch) -> Result<Proposed> {

@@ -47,7 +47,7 @@ fn administrator() -> Member {
 
 impl Rig {
     fn new() -> Self {
-        let view = Arc::new(View::new(MemorySnapshot::new(), Replica::default()));
+        let view = Arc::new(View::without_log(MemorySnapshot::new(), Replica::default()));
         Self {
             sequencer: Sequencer::begin(view.clone(), Epoch(1), START).unwrap(),
             proposed: VecDeque::new(),
@@ -99,12 +99,12 @@ impl Rig {
         };
         let (mut replica, mut edits) = (self.view.replica.clone(), Vec::new());
         let batch = Batch::from_bytes(encoded).unwrap();
-        replica.advance(&batch, &mut edits).unwrap();
+        replica.apply(&batch, &mut edits).unwrap();
         edits.push(replica.save_position());
         self.store.write(&edits).unwrap();
         self.log.push(&batch);
-        let view = View::new(self.store.snapshot().unwrap(), replica);
-        self.view = Arc::new(view.with_log(self.log.commits()));
+        self.view =
+            Arc::new(View::new(self.store.snapshot().unwrap(), replica, self.log.commits()));
         self.sequencer.advance(self.view.clone());
         true
     }
@@ -120,7 +120,7 @@ impl Rig {
         let snapshot = self.store.snapshot().unwrap();
         let replica = Replica::load(&snapshot).unwrap();
         let epoch = Epoch(replica.position.epoch.0 + 1);
-        self.view = Arc::new(View::new(snapshot, replica).with_log(self.log.commits()));
+        self.view = Arc::new(View::new(snapshot, replica, self.log.commits()));
         self.sequencer = Sequencer::begin(self.view.clone(), epoch, self.clock).unwrap();
     }
 
