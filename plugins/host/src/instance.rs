@@ -10,7 +10,8 @@
 //! For the smallest functions, even the hand-off to a thread that may block costs more than the
 //! call. Those run *inline*, on the thread that serves the request, and a token bucket keeps them
 //! from holding that thread: each call earns a little time and pays for what it took, and an inline
-//! call needs enough saved to pay for running until it is stopped.
+//! call needs enough saved to pay for running until it is stopped. It can overrun that by only one
+//! instruction or host call, so it may use no range and little memory.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -22,7 +23,7 @@ use wasmtime::{Engine, Result, Store, UpdateDeadline};
 
 use crate::call::Invocation;
 use crate::contract::{Exports, Instantiated};
-use crate::limits::Limits;
+use crate::limits::{INLINE_MEMORY, Limits};
 use crate::session::{INLINE_TICKS, Session};
 use crate::ticker::TICK;
 
@@ -111,7 +112,8 @@ impl Instance {
     }
 
     pub fn may_run_inline(&self, task: &str) -> bool {
-        self.timings.iter().any(|(known, timing)| known == task && timing.may_run_inline())
+        self.memory() <= INLINE_MEMORY
+            && self.timings.iter().any(|(known, timing)| known == task && timing.may_run_inline())
     }
 
     /// Runs on this thread with the least overhead, for a metric's many small calls.
@@ -144,7 +146,7 @@ impl Instance {
     }
 
     fn memory(&self) -> usize {
-        self.store.data().memory.0.spent()
+        self.store.data().memory.budget.spent()
     }
 
     fn has_same_caller(&self, next: &Invocation) -> bool {

@@ -34,6 +34,22 @@ impl Default for Limits {
     }
 }
 
+/// The most memory of an instance that runs a call inline. No tick interrupts an instruction that
+/// fills or copies memory, so this is what bounds the time of one.
+pub(crate) const INLINE_MEMORY: usize = 4 * MIB;
+
+/// Stops an inline call that must be made again on a thread that may block.
+#[derive(Debug)]
+pub(crate) struct WouldBlock;
+
+impl std::fmt::Display for WouldBlock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the call is too long to run inline")
+    }
+}
+
+impl std::error::Error for WouldBlock {}
+
 /// One limit, and how much of it a call has used.
 pub(crate) struct Budget {
     what: &'static str,
@@ -66,12 +82,18 @@ impl Budget {
 ///
 /// Growth past the limit traps. If it were only refused, the caller would see whatever the plugin's
 /// allocator does next, which seldom names the cause.
-pub(crate) struct Memory(pub Budget);
+pub(crate) struct Memory {
+    pub budget: Budget,
+    pub is_inline: bool,
+}
 
 impl Memory {
     fn grow(&mut self, bytes: usize, fits: bool) -> wasmtime::Result<bool> {
         if fits {
-            self.0.spend(bytes)?;
+            if self.is_inline && self.budget.spent().saturating_add(bytes) > INLINE_MEMORY {
+                return Err(WouldBlock.into());
+            }
+            self.budget.spend(bytes)?;
         }
         Ok(fits)
     }

@@ -19,8 +19,8 @@ use crate::call::{Invocation, Record, Subject, Transaction};
 use crate::contract::{Exports, Instantiated, linker};
 use crate::instance::{Instance, InstancePool};
 use crate::journal::{Journal, printable};
-use crate::limits::Limits;
-use crate::session::{Access, INLINE_TICKS, Returned, Session, WouldBlock};
+use crate::limits::{Limits, WouldBlock};
+use crate::session::{Access, Returned, Session};
 use crate::ticker::{TickGuard, Ticker};
 
 /// A plugin may run on the caller's 2 MiB stack, and this leaves most of it to the transaction.
@@ -201,7 +201,7 @@ impl Component {
         let _tick_guard = shared.ticker.start().ok()?;
         let mut instance = shared.pool.take(*number, &invocation, |it| it.may_run_inline(&name))?;
         instance.session().begin(invocation, Access::Transaction(Box::new(transaction)));
-        instance.session().ticks_left = Some(INLINE_TICKS);
+        instance.session().set_inline();
         match instance.run(exports, &name, enter_function(&name, &argument)) {
             Err(error) if error.is::<WouldBlock>() => None,
             returned => Some(self.0.finish(instance, returned)),

@@ -19,7 +19,7 @@ use wasmtime::{Error, Result, bail, ensure};
 
 use crate::call::{Invocation, Record, Transaction};
 use crate::journal::{Journal, printable};
-use crate::limits::{Budget, Limits, Memory};
+use crate::limits::{Budget, Limits, Memory, WouldBlock};
 
 /// Charged for each log line on top of its text, so that empty lines are not free.
 const LOG_LINE_OVERHEAD: usize = 64;
@@ -27,18 +27,6 @@ const LOG_LINE_OVERHEAD: usize = 64;
 /// An inline call is stopped at this tick. Not at the first, which a call of any length may meet,
 /// and which is all that a call sees of the ticks that passed while its thread was descheduled.
 pub(crate) const INLINE_TICKS: u32 = 2;
-
-/// Stops an inline call that must be made again on a thread that may block.
-#[derive(Debug)]
-pub(crate) struct WouldBlock;
-
-impl std::fmt::Display for WouldBlock {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the call is too long to run inline")
-    }
-}
-
-impl std::error::Error for WouldBlock {}
 
 /// What a plugin returned. The outer error is a trap, and the inner one the plugin's own.
 pub(crate) type Returned<T> = Result<Result<T, String>>;
@@ -68,7 +56,7 @@ pub(crate) struct Session {
     /// Whether the call has its thread to itself, and that thread still has its priority.
     pub may_lower_priority: bool,
     /// For an inline call, the ticks until it is stopped.
-    pub ticks_left: Option<u32>,
+    ticks_left: Option<u32>,
     /// Whether the call has scanned or deleted a range.
     pub has_used_range: bool,
     access: Access,
@@ -91,7 +79,10 @@ impl Session {
             may_lower_priority: false,
             ticks_left: None,
             has_used_range: false,
-            memory: Memory(Budget::new(limits.memory, "bytes of memory")),
+            memory: Memory {
+                budget: Budget::new(limits.memory, "bytes of memory"),
+                is_inline: false,
+            },
             access: Access::None,
             journal,
             time_limit: limits.time,
@@ -106,8 +97,13 @@ impl Session {
 
     pub fn begin(&mut self, invocation: Invocation, access: Access) {
         (self.invocation, self.access) = (invocation, access);
-        (self.ticks_left, self.has_used_range) = (None, false);
+        (self.ticks_left, self.has_used_range, self.memory.is_inline) = (None, false, false);
         self.reset(Duration::ZERO);
+    }
+
+    /// Makes the call that has just begun fail with [`WouldBlock`] before it can take long.
+    pub fn set_inline(&mut self) {
+        (self.ticks_left, self.memory.is_inline) = (Some(INLINE_TICKS), true);
     }
 
     /// Resets every limit except memory. `time_before` is how long the call has already run.

@@ -65,6 +65,27 @@ fn a_function_that_was_short_is_stopped_before_it_uses_a_range() {
 }
 
 #[test]
+fn a_function_that_was_short_is_stopped_before_it_fills_much_memory() {
+    let leak = |bytes: usize| request("filler", "leak", bytes);
+    // Its last instruction fills 32 MiB, and a tick after that would be only the first.
+    for _ in 0..20 {
+        until_inline(&leak(0)).0.unwrap();
+        assert!(PROBE.call_inline(leak(32 << 20), Table::default()).is_none());
+    }
+}
+
+#[test]
+fn an_instance_with_much_memory_runs_nothing_inline() {
+    let leak = |bytes: usize| request("holder", "leak", bytes);
+    // Little enough that the instance is kept.
+    PROBE.call(leak(7 << 19), Table::default()).0.unwrap();
+    for _ in 0..200 {
+        assert!(PROBE.call_inline(leak(0), Table::default()).is_none());
+        PROBE.call(leak(0), Table::default()).0.unwrap();
+    }
+}
+
+#[test]
 fn a_function_that_always_scans_is_never_tried_inline() {
     let call = |function, argument: Json| request("reader", function, argument);
     for count in 1..=200 {
