@@ -11,6 +11,7 @@ use foreshore_engine::{Plugins, Run};
 use foreshore_model::{Op, Result};
 use foreshore_server::CallLimiter;
 use tokio::sync::{Mutex, MutexGuard};
+use tokio::time::{Instant, timeout_at};
 
 const LOCKS: usize = 1 << 14;
 const LOCKS_PER_CALL: usize = 16;
@@ -41,13 +42,18 @@ impl Functions {
 
     /// Takes the locks for what `run` writes. Returns false if it had to wait, since `run` is then
     /// almost surely stale.
-    pub async fn lock<'a>(&'a self, run: &Run, held: &mut Held<'a>) -> bool {
+    pub async fn lock<'a>(
+        &'a self,
+        run: &Run,
+        held: &mut Held<'a>,
+        deadline: Instant,
+    ) -> Result<bool> {
         let index = |op: &Op| self.hasher.hash_one((op.ns(), op.id())) as usize % LOCKS;
         let mut wanted = Vec::from_iter(run.write().ops.iter().take(LOCKS_PER_CALL).map(index));
         wanted.sort_unstable();
         wanted.dedup();
         if wanted.iter().all(|index| held.indexes.contains(index)) {
-            return true;
+            return Ok(true);
         }
         // Always from nothing and in order, so that no two calls wait for each other.
         *held = Held::default();
@@ -57,10 +63,13 @@ impl Functions {
             was_free &= guard.is_some();
             held.guards.push(match guard {
                 Some(guard) => guard,
-                None => lock.lock().await,
+                // Boxed, so that a call that does not wait carries no timer.
+                None => Box::pin(timeout_at(deadline, lock.lock()))
+                    .await
+                    .map_err(|_| CallLimiter::missed())?,
             });
         }
         held.indexes = wanted;
-        was_free
+        Ok(was_free)
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
-use foreshore_model::{Call, Error, Get, Grant, Item, Op, Query, Result, Scope, Timestamp, limits};
+use foreshore_model::{
+    Call, Error, Get, Grant, Item, Op, Query, Result, Scope, Scopes, Timestamp, limits,
+};
 use foreshore_state::Reader;
 
 pub use self::run::Run;
@@ -42,7 +44,11 @@ struct CallPermissions {
 impl CallPermissions {
     fn new(plugin: Arc<Plugin>, caller: &Member) -> Self {
         let own = deployed_grant(&plugin);
-        let grant = if plugin.settings.as_owner { own } else { own.intersection(&caller.grant) };
+        let is_within = |own: &Scopes, callers: &Scopes| own.iter().all(|it| callers.contains(it));
+        let is_allowed_all = plugin.settings.as_owner
+            || is_within(&own.read, &caller.grant.read)
+                && is_within(&own.write, &caller.grant.write);
+        let grant = if is_allowed_all { own } else { own.intersection(&caller.grant) };
         Self { plugin, grant, written_bytes: 0, written_ops: 0 }
     }
 

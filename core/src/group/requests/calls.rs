@@ -71,8 +71,7 @@ impl Group {
                     let (position, value) = (run.position, run.value.clone());
                     return Ok(Ok(CallResult { position, value, entry: None }));
                 }
-                let locking = timeout_at(deadline, self.functions().lock(run, &mut held));
-                if !locking.await.map_err(|_| CallLimiter::missed())? {
+                if !self.functions().lock(run, &mut held, deadline).await? {
                     continue;
                 }
             }
