@@ -13,7 +13,6 @@
 //! One thread, the writer, owns the replica and publishes an immutable view after each sync.
 //! Everything else reads views. The edge has its own threads, so its host needs no async runtime.
 
-mod backends;
 mod clock;
 mod enrolment;
 mod followed_scopes;
@@ -28,7 +27,6 @@ mod platform;
 mod row_cache;
 mod state_file;
 mod storage;
-mod store;
 mod upstream;
 mod writer;
 

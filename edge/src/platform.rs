@@ -12,7 +12,6 @@ use std::time::{Duration, SystemTime};
 
 use foreshore_edge_replica::Background;
 use foreshore_model::{Error, Result, Timestamp};
-use foreshore_storage::SyncMark;
 use foreshore_storage::log::{Dir, NativeDir};
 use redb::StorageBackend;
 use redb::backends::FileBackend;
@@ -38,11 +37,6 @@ pub trait Platform: Send + Sync + 'static {
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>>;
 
     fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage>;
-
-    /// Checks a database that has had `count` writes against its mark, if marks are kept.
-    fn sync_mark(&self, _database: &Path, _count: u64) -> Result<Option<SyncMark>> {
-        Ok(None)
-    }
 
     /// It is on the disk when this returns.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
@@ -104,12 +98,6 @@ impl Platform for Native {
     fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage> {
         let free = foreshore_storage::free_bytes(path).unwrap_or(u64::MAX);
         Ok(DiskUsage { file: path.metadata()?.blocks() * 512, free })
-    }
-
-    fn sync_mark(&self, database: &Path, count: u64) -> Result<Option<SyncMark>> {
-        let mark = database.with_extension("synced");
-        let remedy = format!("to go on without them, remove {}", mark.display());
-        SyncMark::check(&mark, database, count, &remedy).map(Some)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

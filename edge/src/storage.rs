@@ -15,16 +15,17 @@ use std::{fmt, fs};
 
 use foreshore_edge_replica::{
     Background, Config, DAMAGE_FOLDER, Maintained, ReplicaSnapshot, Storage, migrate_format_1,
+    unpack,
 };
 use foreshore_model::{Error, Position, Result};
-use foreshore_state::{Edit, Store};
+use foreshore_state::{Edit, Snapshot, Store, meta_key};
+use foreshore_storage::SyncMark;
 use foreshore_storage::log::Dir;
 
 use crate::options::Memory;
 use crate::platform::Platform;
 use crate::row_cache::Cached;
-use crate::state_file::{Check, StateFile, failed};
-use crate::store::RedbStore;
+use crate::state_file::{Check, StateFile, catch_panic, failed};
 
 const OUTCOME_CACHE_BYTES: usize = 4 << 20;
 /// A migration reads each page once.
@@ -67,10 +68,20 @@ impl RedbStorage {
         if !self.exists(&path)? {
             return Ok(());
         }
-        let old = RedbStore::open(&*self.platform, &path, MIGRATION_CACHE_BYTES)?;
-        migrate_format_1(self, config, &old.snapshot()?)?;
+        // It is laid out as a state file is, but its last commit may be unfinished. redb's own check
+        // rolls that back, and the mark tells whether it had in fact been synced.
+        let mut checking = redb::Builder::new();
+        checking.set_cache_size(MIGRATION_CACHE_BYTES).set_check_integrity_on_open(true);
+        catch_panic(|| Ok(checking.open(&path)?.close()?)).map_err(|cause| failed(&path, cause))?;
+        let old = StateFile::open(&self.platform, &path, MIGRATION_CACHE_BYTES)?.snapshot()?;
+        let writes = old.get(&meta_key("writes"))?.map_or(Ok(0), |row| unpack(&row))?;
+        let mark = path.with_extension("synced");
+        let remedy = format!("to go on without them, remove {}", mark.display());
+        SyncMark::check(&mark, &path, writes, &remedy)?;
+
+        migrate_format_1(self, config, &old)?;
         drop(old);
-        self.remove(&path.with_extension("synced"))?;
+        self.remove(&mark)?;
         self.remove(&path)
     }
 }

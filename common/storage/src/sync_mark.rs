@@ -29,11 +29,6 @@ impl SyncMark {
         Ok(mark)
     }
 
-    /// Call it after the sync. If it fails, the mark is behind, which is safe.
-    pub fn advance(&self, count: u64) {
-        self.0.write_all_at([count, !count].map(u64::to_le_bytes).as_flattened(), 0).ok();
-    }
-
     /// None if it is new, or damaged itself.
     fn read(&self) -> Option<u64> {
         let mut halves = [[0; 8]; 2];

@@ -1,6 +1,6 @@
 //! When a state file is scrubbed and compacted.
 //!
-//! A *scrub* reads every page from the disk, so that damage which nobody reads is found too. A
+//! A *scrub* reads every page from the file, so that damage which nobody reads is found too. A
 //! *survey* compares the file's size with that of its rows, and starts a compaction if most of it is
 //! unused. All of this runs in short steps, one at a time, on a background thread.
 

@@ -38,8 +38,7 @@ use parking_lot::Mutex;
 use self::database::{DAMAGE, FileSnapshot, Settings};
 pub(crate) use self::database::{catch_panic, failed};
 use self::maintenance::Maintenance;
-pub(crate) use self::shared::create;
-use self::shared::{Shared, damage_mark, open_database, remove_if_present, step_bytes, temporary};
+use self::shared::{Shared, compacted, damage_mark, open_database, remove_if_present, step_bytes};
 use crate::platform::Platform;
 
 /// A copy writes each page once and reads few, so a larger cache would only waste memory.
@@ -84,7 +83,7 @@ impl StateFile {
 
     /// Succeeds if there is no such file.
     pub(crate) fn remove(platform: &dyn Platform, path: &Path) -> Result<()> {
-        remove_if_present(platform, &temporary(path))
+        remove_if_present(platform, &compacted(path))
             .and_then(|()| platform.remove(path))
             .and_then(|()| remove_if_present(platform, &damage_mark(path)))
             .map_err(|cause| Error::internal(format!("cannot remove {}: {cause}", path.display())))

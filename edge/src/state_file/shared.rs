@@ -18,9 +18,9 @@ use crate::platform::{DiskUsage, Platform};
 /// The disk space that a compaction leaves free for the log and the outbox.
 const DISK_RESERVE: u64 = 64 << 20;
 
-/// Where the file is built, when it is new and when it is compacted.
-pub fn temporary(path: &Path) -> PathBuf {
-    path.with_extension("new")
+/// Where a compaction builds the file that is to replace this one.
+pub fn compacted(path: &Path) -> PathBuf {
+    path.with_extension("compact")
 }
 
 /// An empty file, which says that damage has been found since the last check of every page.
@@ -33,9 +33,10 @@ pub fn remove_if_present(platform: &dyn Platform, path: &Path) -> io::Result<()>
 }
 
 /// Makes a file with no rows, under another name first, so that a crash leaves no partial one.
-pub fn create(platform: &dyn Platform, path: &Path) -> Result<(), redb::Error> {
-    Database::create(platform, &temporary(path))?;
-    Ok(platform.rename(&temporary(path), path)?)
+fn create(platform: &dyn Platform, path: &Path) -> Result<(), redb::Error> {
+    let new = path.with_extension("new");
+    Database::create(platform, &new)?;
+    Ok(platform.rename(&new, path)?)
 }
 
 /// Opens the file at `location`, which is `path` or is to take its place.
@@ -75,7 +76,7 @@ impl Shared {
             }
             let database = open_database(platform, (path, path), settings)?;
             // This syncs the folder too, in case the last process was killed just after a rename.
-            platform.remove(&temporary(path))?;
+            platform.remove(&compacted(path))?;
             Ok(database)
         };
         let database = open().map_err(|cause: redb::Error| failed(path, cause))?;
@@ -123,7 +124,7 @@ impl Shared {
     /// Starts to compact a file whose pages in use take `bytes`.
     pub fn begin_compaction(&self, bytes: u64) -> Result<()> {
         self.check_room(bytes)?;
-        let location = temporary(&self.path);
+        let location = compacted(&self.path);
         let target = Database::create(&*self.platform, &location)
             .and_then(|()| open_database(&self.platform, (&location, &self.path), self.settings));
         let target = target.map_err(|cause| self.abandon(failed(&location, cause)))?;
@@ -153,7 +154,7 @@ impl Shared {
                 return Ok(None);
             }
         };
-        let renamed = self.platform.rename(&temporary(&self.path), &self.path);
+        let renamed = self.platform.rename(&compacted(&self.path), &self.path);
         renamed.map_err(|cause| failed(&self.path, cause))?;
         Ok(Some(self.publish(snapshot).database().clone()))
     }
@@ -171,7 +172,7 @@ impl Shared {
 
     /// Removes the file of a compaction that `cause` has ended. If it stays, a start removes it.
     fn abandon(&self, cause: Error) -> Error {
-        self.platform.remove(&temporary(&self.path)).ok();
+        self.platform.remove(&compacted(&self.path)).ok();
         cause
     }
 }

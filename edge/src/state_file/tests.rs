@@ -259,7 +259,7 @@ fn compaction_gives_space_back_and_keeps_the_writes_made_meanwhile() {
 
     let mut writes = 0;
     assert!(maintain(&file, |maintained| {
-        if temporary(&folder.path).exists() && writes < 12 && random.random_ratio(1, 2) {
+        if compacted(&folder.path).exists() && writes < 12 && random.random_ratio(1, 2) {
             write_at_random(&file, &mut rows, &mut random);
             writes += 1;
         }

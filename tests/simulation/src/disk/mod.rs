@@ -35,8 +35,8 @@ struct DiskState {
     changes_left: Option<usize>,
     /// How wrong the wall clock is, in microseconds.
     skew: i64,
-    /// How many state files have been replaced by compacted ones, since this was last asked.
-    compactions: u64,
+    /// A compacted state file has taken another's place, since this was last asked.
+    has_compacted: bool,
 }
 
 impl DiskState {
@@ -104,7 +104,7 @@ impl Disk {
     }
 
     pub fn has_compacted(&self) -> bool {
-        std::mem::take(&mut self.state.lock().compactions) > 0
+        std::mem::take(&mut self.state.lock().has_compacted)
     }
 
     /// Flips a bit in the log in `folder`, or wipes a sector of it. Until the sync mark reaches the
@@ -199,8 +199,8 @@ impl Platform for Disk {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut state = self.to_change()?;
         let file = state.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        let is_replaced = state.names.insert(to.into(), file).is_some();
-        state.compactions += u64::from(is_replaced && to.extension() == Some("redb".as_ref()));
+        state.names.insert(to.into(), file);
+        state.has_compacted |= from.extension() == Some("compact".as_ref());
         state.sync_folder(to.parent().unwrap());
         Ok(())
     }

@@ -112,7 +112,7 @@ async fn the_space_of_deleted_items_is_given_back_while_the_edge_reads_writes_an
 
     // The kill comes during the compaction, unless that is too quick to be seen.
     let is_small = || sizes(&file).0 < blocks / 4 && sizes(&file).1 < length / 2;
-    let has_begun = async || (file.with_extension("new").exists() || is_small()).then_some(());
+    let has_begun = async || (file.with_extension("compact").exists() || is_small()).then_some(());
     eventually("a compaction begins", has_begun).await;
     edge.kill();
     edge.start();
