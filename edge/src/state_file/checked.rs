@@ -94,7 +94,7 @@ impl CheckedFile {
         on_damage: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, BackendError> {
         let mut file = Self { on_damage: Box::new(on_damage), ..Self::empty(buffered) };
-        file.buffered.read(0, file.header.get_mut())?;
+        file.buffered.read(0, file.header.get_mut()).map_err(|cause| file.damaged(cause))?;
         let commit = Commit::last(file.header.get_mut())?;
         file.trust_tree(commit.user_tables, Widths::default(), &mut |_| Ok(()))?;
         file.trust_tree(commit.system_tables, Widths::default(), &mut |table| {
@@ -167,15 +167,15 @@ impl CheckedFile {
     }
 
     fn mismatch(&self, offset: u64) -> BackendError {
-        self.damaged(corrupt(format!("page {} fails its checksum", offset / PAGE as u64)).into())
+        self.damaged(format_args!("page {} fails its checksum", offset / PAGE as u64))
     }
 
     /// Any failed read counts: it is a bad sector, or a file that has been cut short.
-    fn damaged(&self, cause: BackendError) -> BackendError {
+    fn damaged(&self, cause: impl fmt::Display) -> BackendError {
         if !self.is_damaged.swap(true, Relaxed) {
             (self.on_damage)();
         }
-        cause
+        corrupt(cause.to_string()).into()
     }
 
     pub fn is_damaged(&self) -> bool {

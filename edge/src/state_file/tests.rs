@@ -7,6 +7,7 @@ use bytes::Bytes;
 use foreshore_state::{Direction, Snapshot};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use redb::backends::FileBackend;
 use tempfile::TempDir;
 
 use super::format::PAGE;
@@ -201,6 +202,14 @@ fn damage_to_any_page_before_or_after_opening_is_named_and_changes_no_answer() {
         }
     }
     assert!(!named.contains(&0), "too little was damaged: {named:?}");
+}
+
+#[test]
+fn a_read_that_the_system_refuses_while_opening_counts_as_damage() {
+    let folder = Folder::with(&rows(1, 1));
+    let unreadable = fs::File::options().write(true).open(&folder.path).unwrap();
+    let file = buffered::BufferedFile::new(Box::new(FileBackend::new(unreadable)), false);
+    assert!(is_unreadable(&checked::CheckedFile::open(file, || ()).err().unwrap().into()));
 }
 
 #[test]
