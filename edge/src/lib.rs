@@ -24,6 +24,7 @@ mod node;
 #[warn(missing_docs)]
 mod options;
 mod platform;
+mod prefetch;
 mod row_cache;
 mod state_file;
 mod storage;

@@ -13,10 +13,14 @@ use std::hash::BuildHasher;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
+use crate::prefetch::prefetch;
+
 const BLOCK_BYTES: usize = 32 << 10;
 /// A larger entry would leave too much of a block unused, and takes longer to copy than to find.
 const LARGEST_ENTRY: usize = BLOCK_BYTES / 16;
 
+/// How much of an entry a get loads before it knows the entry's length.
+const PREFETCH_BYTES: usize = 256;
 /// A full shard admits one miss in this many.
 const ADMISSION_ODDS: u64 = 16;
 
@@ -105,7 +109,12 @@ impl Shard {
     }
 
     pub fn get(&mut self, hash: u64, key: &[u8], revision: Revision) -> Option<&[u8]> {
-        let place = self.find(hash, key)?;
+        let place = *self.places.find(hash, |place| {
+            let (block, offset) = place.split();
+            let bytes = &self.blocks[block][offset..];
+            prefetch(&bytes[..bytes.len().min(PREFETCH_BYTES)]);
+            Entry::at(&self.blocks, *place).key == key
+        })?;
         // A needless store would have the processor write the line back to memory.
         if *self.usage(place) != READ {
             *self.usage(place) = READ;

@@ -15,9 +15,11 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use foreshore_state::keys::successor;
 use redb::BackendError;
+use smallvec::SmallVec;
 
 use super::checked::CheckedFile;
 use super::format::{PAGE, Page, Pointer, Widths};
+use crate::prefetch::prefetch;
 
 /// The bytes that the trees of one file may still take for branches.
 pub type BranchBudget = Arc<AtomicUsize>;
@@ -52,7 +54,7 @@ impl From<Pointer> for Node {
 /// A branch, arranged so that a search touches few of the processor's cache lines.
 struct Branch {
     /// What all its keys start with.
-    prefix: Box<[u8]>,
+    prefix: SmallVec<[u8; 32]>,
     /// The [`head`] of each key's rest. These decide most searches.
     heads: Box<[u64]>,
     /// The rests, end to end, and the range of each.
@@ -93,6 +95,7 @@ impl Branch {
     }
 
     fn child_for(&self, key: &[u8]) -> &Node {
+        prefetch(&self.heads);
         let Some(rest) = key.strip_prefix(&*self.prefix) else {
             return &self.children[if key < &*self.prefix { 0 } else { self.heads.len() }];
         };
