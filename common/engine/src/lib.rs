@@ -24,6 +24,7 @@ pub mod packed;
 mod plugins;
 pub mod policy;
 mod prepare;
+mod range_delete;
 mod redo;
 pub mod retention;
 pub mod sink;

@@ -133,7 +133,7 @@ pub(crate) fn latest_overwritten<S: Snapshot>(
     // the clock, and each record stores the latest such stamp.
     let ahead = reader.snapshot.get(&keys::scoped(Table::FutureStamp, ns, &delete.id, &[]))?;
     let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
-    Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)))
+    Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)?))
 }
 
 /// The later operations of a batch that share one record and one timestamp. Each is paired with the

@@ -14,7 +14,7 @@ use foreshore_state::keys::{self, Scoped, sortable, successor};
 use foreshore_state::{Direction, Entry, Fragment, KeyRange, Reader, Row, Snapshot, Table, fields};
 
 use crate::Txn;
-use crate::gc::{GcTask, due_key};
+use crate::gc::{GcTask, due_key, tombstone_index_key};
 use crate::txn::Audience;
 
 /// The most that one step reads. It is small because other writes wait for a step.
@@ -261,40 +261,67 @@ impl<S: Snapshot, F: FnMut(&str)> Step<'_, S, F> {
         self.txn.set_cell(key, Some(&cell), tombstone.as_ref(), audience)
     }
 
+    /// Frees the items under those fragments of a range delete that are still its own. The rest of
+    /// its range belongs to later deletes, and their tasks.
     fn free_hidden(
         &mut self,
         mut hidden: Fragment,
         remove_tombstone: bool,
     ) -> Result<Option<GcTask>> {
-        let (swept_from, timestamp) = (hidden.items.start.clone(), hidden.timestamp);
-        let done = self.drain(&mut hidden.items, |step, (key, row)| {
-            let cell = Cell::from_bytes(row)?;
-            if !cell.is_hidden_by(Some(timestamp)) {
-                return Ok(());
+        let timestamp = hidden.timestamp;
+        while let Some(mut fragment) = self.first_fragment_of(&hidden)? {
+            let mut items = fragment.items.clone();
+            items.start = items.start.max(hidden.items.start);
+            let has_room = self.drain(&mut items, |step, (key, row)| {
+                let cell = Cell::from_bytes(row)?;
+                if !cell.is_hidden_by(Some(timestamp)) {
+                    return Ok(());
+                }
+                step.count(&key)?;
+                step.txn.set_cell(&key, Some(&cell), None, Audience::Nobody)
+            })?;
+            self.spend(0);
+            let is_swept = has_room || items.is_empty();
+            hidden.items.start = if is_swept { items.end } else { items.start };
+            if remove_tombstone && is_swept {
+                self.txn.remove_fragment(&fragment)?;
+            } else if remove_tombstone {
+                // Otherwise a later delete could split the swept part off, and no task would free it.
+                fragment.items.start = hidden.items.start.clone();
+                self.txn.set_row(fragment.key(), Some(fragment.row()))?;
             }
-            step.count(&key)?;
-            step.txn.set_cell(&key, Some(&cell), None, Audience::Nobody)
-        })?;
-        if remove_tombstone {
-            // The fragments that end in the swept range have nothing left to hide.
-            let swept_to = if done { &hidden.items.end } else { &hidden.items.start };
-            let ended: Vec<_> =
-                Fragment::after(&self.txn.rows, &swept_from, swept_to).collect::<Result<_>>()?;
-            for fragment in ended.iter().filter(|fragment| fragment.timestamp == timestamp) {
-                self.spend(0);
-                self.txn.remove_fragment(fragment)?;
-            }
-            // Trim the swept part off the next fragment too. Otherwise a later delete could split
-            // that part off, and no task would free it.
-            let next =
-                Fragment::after(&self.txn.rows, swept_to, &hidden.items.end).next().transpose()?;
-            if let Some(mut rest) =
-                next.filter(|it| it.timestamp == timestamp && it.items.start < *swept_to)
-            {
-                rest.items.start = swept_to.clone();
-                self.txn.set_row(rest.key(), Some(rest.row()))?;
+            if self.is_spent() && !hidden.items.is_empty() {
+                return Ok(Some(GcTask::FreeHidden { hidden, remove_tombstone }));
             }
         }
-        Ok((!done).then_some(GcTask::FreeHidden { hidden, remove_tombstone }))
+        Ok(None)
+    }
+
+    /// The first fragment that has the timestamp of `delete`, and ends within it. The tombstone
+    /// index finds it without a scan of the others.
+    fn first_fragment_of(&self, delete: &Fragment) -> Result<Option<Fragment>> {
+        if delete.items.is_empty() {
+            return Ok(None);
+        }
+        // The task for a dropped namespace frees all of its items, and has no stored fragment.
+        if delete.timestamp == Timestamp::MAX {
+            return Ok(Some(delete.clone()));
+        }
+        let stored = |key: Bytes| -> Result<_> {
+            let fragment = self.txn.rows.get(&key)?.map(|row| Fragment::from_row((key, row)));
+            Ok(fragment.transpose()?.filter(|it| it.timestamp == delete.timestamp))
+        };
+        let after = |end| tombstone_index_key(&Table::Range.rekey(end), delete.timestamp);
+        let indexed =
+            successor(&after(&delete.items.start)?)..successor(&after(&delete.items.end)?);
+        for row in self.txn.rows.scan(indexed, Direction::Forward) {
+            if let GcTask::FreeHidden { hidden, .. } = GcTask::from_bytes(row?.1)?
+                && let Some(fragment) = stored(hidden.key())?
+            {
+                return Ok(Some(fragment));
+            }
+        }
+        // A purge takes a fragment out of the index as it schedules the task for it.
+        stored(delete.key())
     }
 }

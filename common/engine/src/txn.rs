@@ -17,6 +17,7 @@ use foreshore_state::{Catalog, Entry, Fragment, Layered, Reader, Snapshot, field
 use crate::effects::Effects;
 use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
 use crate::idempotency::{Numbered, OutcomeStore};
+use crate::range_delete::Coverage;
 
 /// Collects effects over a snapshot, and reads as if they had been applied. Drop it to roll back.
 #[derive(Debug)]
@@ -35,6 +36,7 @@ pub struct Txn<S> {
     /// The total size of the replaced rows, which the commit carries for watchers.
     previous_bytes: usize,
     saves_space: bool,
+    pub(crate) coverage: Coverage,
     /// An upper bound on the encoded size of the effects.
     pub(crate) bytes: usize,
 }
@@ -71,6 +73,7 @@ impl<S: Snapshot> Txn<S> {
             time,
             previous_bytes: 0,
             saves_space: false,
+            coverage: Coverage::default(),
             bytes: 0,
         }
     }

@@ -12,7 +12,6 @@ use std::cmp::Ordering;
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
-use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
     Condition, Error, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, RequestId, Result,
@@ -148,7 +147,7 @@ impl<S: Snapshot> Txn<S> {
 
     fn read_target(&self, ns: &Namespace, op: &Op) -> Result<Target> {
         let (reader, key) = (self.reader(), keys::item(ns, op.id(), op.key()));
-        Ok(Target { old: reader.cell(&key)?, tombstone: reader.tombstone_over(ns, &key)?, key })
+        Ok(Target { old: reader.cell(&key)?, tombstone: self.tombstone_over(ns, &key)?, key })
     }
 
     fn check_value_is_there(&self, op: &Op, target: &Target) -> Result<()> {
@@ -196,45 +195,6 @@ impl<S: Snapshot> Txn<S> {
         }
         self.schedule(stamp, &cleanup)?;
         self.set_row(key, Some(stamp.to_bytes()))
-    }
-
-    /// Adds a range tombstone. It replaces the record's fragments wherever it is the later delete.
-    pub(crate) fn delete_range(
-        &mut self,
-        ns: &Namespace,
-        id: &str,
-        new: Fragment,
-    ) -> Result<Outcome> {
-        let (stamp, record_end) = (new.timestamp, keys::items(ns, id, &[], None).end);
-        let overlaps = |old: &Result<Fragment>| {
-            old.as_ref().map_or(true, |old| old.items.start < new.items.end)
-        };
-        let overlapped =
-            Fragment::after(&self.rows, &new.items.start, &record_end).take_while(overlaps);
-        let (earlier, later): (Vec<_>, Vec<_>) = overlapped
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .partition(|old| old.timestamp < stamp);
-
-        let holes: Vec<_> = later.iter().map(|old| old.items.clone()).collect();
-        let won = new.without(&holes);
-        if won.is_empty() {
-            let least = later.iter().map(|old| old.timestamp).min().filter(|least| *least > stamp);
-            return Ok(least.map_or(Outcome::Applied(stamp), Outcome::Superseded));
-        }
-        earlier.iter().try_for_each(|old| self.remove_fragment(old))?;
-        let remains = earlier.iter().flat_map(|old| old.without(std::slice::from_ref(&new.items)));
-        remains.chain(won).try_for_each(|fragment| self.add_fragment(&fragment))?;
-
-        let (key, end) = (new.items.start.clone(), new.items.end.clone());
-        self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
-        self.mark_written(ns, id, true)?;
-        let now = self.tick();
-        self.schedule(
-            now,
-            &GcTask::FreeHidden { hidden: new, remove_tombstone: ns.mode == Mode::Serial },
-        )?;
-        Ok(Outcome::Applied(stamp))
     }
 }
 

@@ -23,6 +23,7 @@ pub mod outcomes;
 mod overlay;
 mod pending;
 pub mod previous;
+mod range_deletes;
 mod reader;
 mod replica;
 pub mod replication;

@@ -16,10 +16,13 @@ use foreshore_model::{Error, Position, Result, Timestamp};
 use imbl::OrdMap;
 
 use crate::keys::{Scoped, successor};
-use crate::{Direction, KeyRange, Replica};
+use crate::range_deletes::RangeDeletes;
+use crate::{Direction, Fragment, KeyRange, Replica};
 
 /// How many bytes of undone entries are kept for watchers that have not seen them yet.
 const UNDONE_BYTES: usize = 16 << 20;
+/// How many writes outside a range are passed over in the search for the latest inside it.
+const MOST_PASSED: usize = 16;
 
 /// The changes that an outbox entry showed, and that did not take effect.
 #[derive(Clone, Debug)]
@@ -38,8 +41,8 @@ impl Undone {
     }
 }
 
-/// The item's key (or the record's, for a range delete), the timestamp, the outbox entry, and the
-/// index of the effect in that entry.
+/// The key of an item or its record, the timestamp, the outbox entry, and the index of the effect in
+/// that entry.
 type WriteKey = (Bytes, Timestamp, u64, usize);
 
 fn writes_to(key: &Bytes) -> RangeInclusive<WriteKey> {
@@ -56,34 +59,38 @@ fn writes_in(range: KeyRange) -> std::ops::Range<WriteKey> {
 pub struct Pending {
     entries: OrdMap<u64, Arc<[Effect]>>,
     cells: OrdMap<WriteKey, Cell>,
-    ranges: OrdMap<WriteKey, KeyRange>,
+    /// The item that each cell is for, by its record.
+    by_record: OrdMap<WriteKey, Bytes>,
+    ranges: RangeDeletes,
     undone: OrdMap<u64, Undone>,
     undone_bytes: usize,
     /// The newest undone entry that has been forgotten, and its position.
     pub forgotten: Option<(u64, Position)>,
 }
 
-enum PendingWrite {
-    Cell(Cell),
-    Range(KeyRange),
+/// The puts and deletes of single items among an entry's effects.
+fn cells(entry: u64, effects: &[Effect]) -> impl Iterator<Item = Result<(WriteKey, Cell)>> {
+    effects.iter().enumerate().filter_map(move |(index, effect)| match effect {
+        Effect::Item { key, row: Some(row), .. } => {
+            let cell = Cell::from_bytes(row.clone());
+            Some(cell.map(|cell| ((key.clone(), cell.timestamp, entry, index), cell)))
+        }
+        Effect::RangeDeleted { .. } => None,
+        _ => Some(Err(Error::internal("only puts and deletes can be pending"))),
+    })
 }
 
-fn writes(
-    entry: u64,
-    effects: &[Effect],
-) -> impl Iterator<Item = Result<(WriteKey, PendingWrite)>> {
-    let write = move |(index, effect): (usize, &Effect)| match effect {
-        Effect::Item { key, row: Some(row), .. } => {
-            let cell = Cell::from_bytes(row.clone())?;
-            Ok(((key.clone(), cell.timestamp, entry, index), PendingWrite::Cell(cell)))
-        }
+fn range_deletes(effects: &[Effect]) -> impl Iterator<Item = Fragment> {
+    effects.iter().filter_map(|effect| match effect {
         Effect::RangeDeleted { key, end, timestamp } => {
-            let record = key.slice_ref(Scoped::parse(key)?.record);
-            Ok(((record, *timestamp, entry, index), PendingWrite::Range(key.clone()..end.clone())))
+            Some(Fragment { items: key.clone()..end.clone(), timestamp: *timestamp })
         }
-        _ => Err(Error::internal("only puts and deletes can be pending")),
-    };
-    effects.iter().enumerate().map(write)
+        _ => None,
+    })
+}
+
+fn record_of(key: &Bytes) -> Result<Bytes> {
+    Ok(key.slice_ref(Scoped::parse(key)?.record))
 }
 
 impl Pending {
@@ -92,22 +99,26 @@ impl Pending {
     }
 
     pub fn insert(&mut self, entry: u64, effects: Arc<[Effect]>) -> Result<()> {
-        for write in writes(entry, &effects) {
-            match write? {
-                (write, PendingWrite::Cell(cell)) => drop(self.cells.insert(write, cell)),
-                (write, PendingWrite::Range(range)) => drop(self.ranges.insert(write, range)),
-            }
+        for write in cells(entry, &effects) {
+            let ((key, timestamp, _, index), cell) = write?;
+            self.by_record.insert((record_of(&key)?, timestamp, entry, index), key.clone());
+            self.cells.insert((key, timestamp, entry, index), cell);
         }
+        self.ranges.insert(entry, range_deletes(&effects));
         self.entries.insert(entry, effects);
         Ok(())
     }
 
     /// Stops showing an entry.
     pub fn remove(&mut self, entry: u64) -> Result<()> {
-        for write in writes(entry, &self.entries.remove(&entry).unwrap_or_default()) {
-            let (write, _) = write?;
-            self.cells.remove(&write);
-            self.ranges.remove(&write);
+        let effects = self.entries.remove(&entry).unwrap_or_default();
+        for write in cells(entry, &effects) {
+            let ((key, timestamp, _, index), _) = write?;
+            self.by_record.remove(&(record_of(&key)?, timestamp, entry, index));
+            self.cells.remove(&(key, timestamp, entry, index));
+        }
+        if range_deletes(&effects).next().is_some() {
+            self.ranges.remove(entry);
         }
         Ok(())
     }
@@ -134,11 +145,9 @@ impl Pending {
         Some(self.entries.get_min()?.0..=self.entries.get_max()?.0)
     }
 
-    /// Whether any pending write lies in this range of whole records.
+    /// Whether any pending write lies in this range of items.
     pub fn touches(&self, items: KeyRange) -> bool {
-        let writes = writes_in(items);
-        self.cells.range(writes.clone()).next().is_some()
-            || self.ranges.range(writes).next().is_some()
+        self.ranges.overlaps(&items) || self.cells.range(writes_in(items)).next().is_some()
     }
 
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
@@ -197,9 +206,18 @@ impl Pending {
         })
     }
 
-    /// The latest pending range delete over an item of `record`.
-    pub(crate) fn tombstone_over(&self, record: &Bytes, key: &Bytes) -> Option<Timestamp> {
-        let mut deletes = self.ranges.range(writes_to(record)).rev();
-        deletes.find(|(_, range)| range.contains(key)).map(|((_, timestamp, ..), _)| *timestamp)
+    /// The latest pending range delete over an item.
+    pub(crate) fn tombstone_over(&self, key: &Bytes) -> Option<Timestamp> {
+        self.ranges.over(key)
+    }
+
+    /// A timestamp that no pending write to `items`, which lie in one record, exceeds. It is the
+    /// latest of theirs, unless many writes to the record's other items are later still.
+    pub(crate) fn latest_in(&self, items: &KeyRange) -> Result<Option<Timestamp>> {
+        let latest_first = self.by_record.range(writes_to(&record_of(&items.start)?)).rev();
+        let mut writes = latest_first.enumerate();
+        let found =
+            writes.find(|(passed, (_, key))| *passed == MOST_PASSED || items.contains(*key));
+        Ok(found.map(|(_, ((_, timestamp, ..), _))| *timestamp))
     }
 }

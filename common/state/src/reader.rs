@@ -72,7 +72,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
             let record = keys::prefixed(key.slice_ref(Scoped::parse(key)?.record));
             stored = Tombstones::new(self.snapshot, record, Direction::Forward).over(key)?;
         }
-        Ok(stored.max(self.pending_tombstone_over(key)?))
+        Ok(stored.max(self.pending_tombstone_over(key)))
     }
 
     /// The keys in a range of items that have a pending write, whether or not it wins.
@@ -80,16 +80,13 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         self.pending.map(|pending| pending.keys(items, Direction::Forward)).into_iter().flatten()
     }
 
-    /// The latest timestamp among pending writes to a range of items.
-    pub fn latest_pending(&self, items: crate::KeyRange) -> Option<Timestamp> {
-        let pending = self.pending?;
-        let latest = |key| pending.latest_writes(&key).next().map(|cell| cell.timestamp);
-        pending.keys(items, Direction::Forward).filter_map(latest).max()
+    /// A timestamp that no pending write to these items of one record exceeds.
+    pub fn latest_pending(&self, items: crate::KeyRange) -> Result<Option<Timestamp>> {
+        self.pending.map_or(Ok(None), |pending| pending.latest_in(&items))
     }
 
-    pub(crate) fn pending_tombstone_over(&self, key: &Bytes) -> Result<Option<Timestamp>> {
-        let Some(pending) = self.pending else { return Ok(None) };
-        Ok(pending.tombstone_over(&key.slice_ref(Scoped::parse(key)?.record), key))
+    pub(crate) fn pending_tombstone_over(&self, key: &Bytes) -> Option<Timestamp> {
+        self.pending?.tombstone_over(key)
     }
 
     pub(crate) fn winner(&self, key: &Bytes, stored: Option<Bytes>) -> Result<Option<Winner>> {

@@ -278,7 +278,7 @@ impl<S: Snapshot> Scan<'_, S> {
             self.tombstones.as_mut().map_or(Ok(None), |tombstones| tombstones.over(key))?;
         if !self
             .reader
-            .is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)?))
+            .is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)))
         {
             return Ok(());
         }

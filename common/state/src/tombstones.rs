@@ -50,6 +50,17 @@ impl Fragment {
     ) -> impl Iterator<Item = Result<Self>> + use<'a, S> {
         snapshot.scan(ending_within(key, bound), Direction::Forward).map(|row| Self::from_row(row?))
     }
+
+    /// The same fragments, from the last to the first.
+    pub fn backwards<'a, S: Snapshot>(
+        snapshot: &'a S,
+        key: &[u8],
+        bound: &[u8],
+    ) -> impl Iterator<Item = Result<Self>> + use<'a, S> {
+        snapshot
+            .scan(ending_within(key, bound), Direction::Backward)
+            .map(|row| Self::from_row(row?))
+    }
 }
 
 fn ending_within(after: &[u8], through: &[u8]) -> KeyRange {

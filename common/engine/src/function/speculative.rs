@@ -84,7 +84,7 @@ impl<S: Snapshot> SpeculativeTxn<S> {
     fn overwritten_in_serial(&self, ns: &Namespace, op: &Op) -> Result<Option<Timestamp>> {
         let reader = self.reader();
         if let Op::DeleteRange(delete) = op {
-            return Ok(reader.latest_pending(Fragment::of(ns, delete, Timestamp::MIN).items));
+            return reader.latest_pending(Fragment::of(ns, delete, Timestamp::MIN).items);
         }
         let key = keys::item(ns, op.id(), op.key());
         Ok(reader.cell(&key)?.map(|cell| cell.timestamp).max(reader.tombstone_over(ns, &key)?))

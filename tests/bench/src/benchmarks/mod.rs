@@ -27,6 +27,7 @@ mod pipelined_get;
 mod policy_sweep;
 mod previous_values;
 mod python;
+mod range_deletes;
 mod record_delete;
 mod recovery;
 mod relay;
@@ -100,6 +101,7 @@ const GROWTH: &[Benchmark] = benchmarks! {
 const SCENARIOS: &[Benchmark] = benchmarks! {
     lag: "from sending a put to the core until an edge's watcher hears of it",
     record_delete: "how soon the delete of a whole record is acknowledged",
+    range_deletes: "overlapping range deletes, in one batch and pending on an edge",
     import_memory: "the peak heap of `foreshore import`",
     overload: "a core under ten times the load that saturates it",
     previous_values: "a core's memory while 50,000 values of 16 KiB are replaced, and an edge follows",

@@ -1,0 +1,142 @@
+//! Evaluating range deletes.
+//!
+//! A range delete stores a tombstone [`Fragment`] wherever it is the latest delete, cuts back the
+//! fragments that it beats, and leaves the hidden items to the sweeper.
+//!
+//! A batch may have thousands that overlap. To read the stored fragments anew for each would pass
+//! over all that it loses to, and over the removed rows of all that were replaced before it. So a
+//! transaction reads each part of the key space once, into [`Coverage`], where a delete finds the
+//! parts that it wins without visiting the others.
+
+mod spans;
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use foreshore_model::commit::Effect;
+use foreshore_model::{Mode, Namespace, Outcome, Result, Timestamp};
+use foreshore_state::keys::{self, Scoped};
+use foreshore_state::{Fragment, KeyRange, Snapshot, Table};
+
+pub(crate) use self::spans::Spans;
+use crate::Txn;
+use crate::gc::GcTask;
+
+/// What a transaction knows of the tombstones over all item keys. Empty until its first range delete.
+pub(crate) type Coverage = Spans<Cover>;
+
+/// In the order in which a new delete deals with them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Cover {
+    /// No fragment crosses either end of such a span.
+    Unread,
+    Gap,
+    /// The span is exactly one fragment.
+    Deleted(Timestamp),
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// Adds a range tombstone. It replaces the record's fragments wherever it is the later delete.
+    pub(crate) fn delete_range(
+        &mut self,
+        ns: &Namespace,
+        id: &str,
+        new: Fragment,
+    ) -> Result<Outcome> {
+        let stamp = new.timestamp;
+        self.read_fragments(&new.items)?;
+        let mut won = Vec::new();
+        while let Some((span, cover)) = self.coverage.least(&new.items) {
+            match cover {
+                Cover::Deleted(least) if least > stamp && won.is_empty() => {
+                    return Ok(Outcome::Superseded(least));
+                }
+                Cover::Deleted(least) if least >= stamp => break,
+                Cover::Deleted(timestamp) => {
+                    let old = Fragment { items: span.clone(), timestamp };
+                    self.remove_fragment(&old)?;
+                    let remains = old.without(std::slice::from_ref(&new.items));
+                    remains.iter().try_for_each(|fragment| self.add_fragment(fragment))?;
+                }
+                Cover::Gap | Cover::Unread => {}
+            }
+            let part = intersection(span, &new.items);
+            self.coverage.set(part.clone(), Cover::Deleted(stamp));
+            won.push(part);
+        }
+        if won.is_empty() {
+            return Ok(Outcome::Applied(stamp));
+        }
+        won.sort_by(|a, b| a.start.cmp(&b.start));
+        for adjacent in won.chunk_by(|a, b| a.end == b.start) {
+            let items = adjacent[0].start.clone()..adjacent[adjacent.len() - 1].end.clone();
+            if adjacent.len() > 1 {
+                self.coverage.set(items.clone(), Cover::Deleted(stamp));
+            }
+            self.add_fragment(&Fragment { items, timestamp: stamp })?;
+        }
+
+        let (key, end) = (new.items.start.clone(), new.items.end.clone());
+        self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
+        self.mark_written(ns, id, true)?;
+        let (now, remove_tombstone) = (self.tick(), ns.mode == Mode::Serial);
+        self.schedule(now, &GcTask::FreeHidden { hidden: new, remove_tombstone })?;
+        Ok(Outcome::Applied(stamp))
+    }
+
+    /// The timestamp of the latest range delete over an item's key.
+    pub(crate) fn tombstone_over(&self, ns: &Namespace, key: &Bytes) -> Result<Option<Timestamp>> {
+        match self.coverage.get(key) {
+            None => self.reader().tombstone_over(ns, key),
+            Some((_, Cover::Gap)) => Ok(None),
+            Some((_, Cover::Deleted(timestamp))) => Ok(Some(timestamp)),
+            Some((span, Cover::Unread)) => {
+                let end = record_end(key)?.min(span.end.clone());
+                let next = Fragment::after(&self.rows, key, &end).next().transpose()?;
+                Ok(next.filter(|it| it.items.contains(key)).map(|it| it.timestamp))
+            }
+        }
+    }
+
+    /// Reads whatever is unread of `items`, which lie in one record.
+    ///
+    /// It goes backwards, and seeks again from the start of the first fragment that it finds. The
+    /// rows of the fragments that one replaced lie within it, and the store may have yet to drop them.
+    fn read_fragments(&mut self, items: &KeyRange) -> Result<()> {
+        if self.coverage.is_empty() {
+            self.coverage.set(Table::Item.range(), Cover::Unread);
+        }
+        let mut per_seek = 1;
+        while let Some((span, Cover::Unread)) = self.coverage.least(items) {
+            let mut end = record_end(&items.start)?.min(span.end.clone());
+            let wanted = intersection(span, items);
+            let (mut found, mut start) = (Vec::new(), wanted.start.clone());
+            if wanted.end < end {
+                // A fragment is keyed by its end, which may lie beyond what is wanted.
+                found.extend(Fragment::after(&self.rows, &wanted.end, &end).next().transpose()?);
+                end = found.first().map_or(end, |next| next.items.end.clone());
+                start = wanted.end;
+            } else {
+                let last = Fragment::backwards(&self.rows, &start, &end).take(per_seek);
+                found = last.collect::<Result<_>>()?;
+                if let Some(first) = found.get(per_seek - 1) {
+                    start = first.items.start.clone();
+                }
+                per_seek *= 2;
+            }
+            self.coverage.set(start..end, Cover::Gap);
+            for Fragment { items, timestamp } in found {
+                self.coverage.set(items, Cover::Deleted(timestamp));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn intersection(a: KeyRange, b: &KeyRange) -> KeyRange {
+    a.start.max(b.start.clone())..a.end.min(b.end.clone())
+}
+
+fn record_end(key: &Bytes) -> Result<Bytes> {
+    Ok(keys::prefixed(key.slice_ref(Scoped::parse(key)?.record)).end)
+}
