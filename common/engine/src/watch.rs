@@ -17,13 +17,17 @@ use foreshore_model::{
     Watch, limits,
 };
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Entry, Pending, Reader, Snapshot, Undone, View, replication};
+use foreshore_state::{
+    Entry, Lease, Pending, PinnedQuery, Reader, Snapshot, Undone, View, replication,
+};
 
 /// One watch's cursor. It buffers nothing: each poll resumes where the last one stopped.
 pub struct Watcher<S> {
     watch: Watch,
-    /// The state still to be sent, and the view that it is read from.
-    state: Option<(Arc<View<S>>, Query)>,
+    /// The state still to be sent.
+    state: Option<PinnedQuery<S>>,
+    /// The key of the namespace's entry in the catalog.
+    namespace_key: Bytes,
     position: Position,
     /// Where a finite watch ends.
     end: Option<Position>,
@@ -38,7 +42,7 @@ pub struct Watcher<S> {
 
 impl<S: Snapshot> Watcher<S> {
     /// `view` has reached the position that the watch starts after.
-    pub fn new(watch: Watch, view: &Arc<View<S>>) -> Result<Self> {
+    pub fn new(watch: Watch, view: &Arc<View<S>>, now: Timestamp) -> Result<Self> {
         let keys_only = watch.values == Values::None;
         let query = Query { keys_only, ..Query::scope(watch.scope.clone()) };
         if watch.start == Start::State || !watch.scope.is_all() {
@@ -49,7 +53,11 @@ impl<S: Snapshot> Watcher<S> {
             Start::After(position) => position,
             Start::Oldest => view.log_floor(),
         };
-        view.log_after(position, 0)?;
+        view.encoded_log_after(position, 0)?;
+        // Pending writes are reported separately, so that each can be undone.
+        let committed = Reader { pending: None, ..view.reader(now) };
+        let state =
+            (watch.start == Start::State).then(|| PinnedQuery::new(view, &committed, query));
         let (outbox, last_undone) = (&view.pending, view.pending.last_undone());
         let last_pending = outbox.span().map_or(0, |entries| *entries.end());
         let (undone_through, resumed_through) = match watch.start {
@@ -60,7 +68,8 @@ impl<S: Snapshot> Watcher<S> {
             _ => (last_undone, 0),
         };
         Ok(Self {
-            state: (watch.start == Start::State).then(|| (view.clone(), query)),
+            state: state.transpose()?,
+            namespace_key: Entry::Namespace(watch.scope.ns()).key(),
             position,
             end: watch.finite.then(|| view.position()),
             opened: false,
@@ -80,6 +89,11 @@ impl<S: Snapshot> Watcher<S> {
         caller.grant.check_scope(&watch.scope).map(|()| Scopes::only(watch.scope.clone()))
     }
 
+    /// The lease on the view that the state is read from. The driver must run it down.
+    pub fn lease(&self) -> Option<Lease<S>> {
+        self.state.as_ref().map(PinnedQuery::lease)
+    }
+
     pub fn position(&self) -> Position {
         self.position
     }
@@ -91,7 +105,7 @@ impl<S: Snapshot> Watcher<S> {
     /// About a page of events, which may be none at all. `None` once `view` has nothing more.
     pub fn poll(
         &mut self,
-        view: &View<S>,
+        view: &Arc<View<S>>,
         caller: &Member,
         now: Timestamp,
     ) -> Result<Option<Vec<Event>>> {
@@ -107,8 +121,11 @@ impl<S: Snapshot> Watcher<S> {
                 "this node no longer holds what the watch was following; start again from the current state",
             ));
         }
-        if let Some((view, query)) = self.state.take() {
-            return self.read_state(view, query, now).map(Some);
+        if let Some(state) = &mut self.state {
+            let items = state.next_page(view, || true)?.into_iter().flat_map(|page| page.items);
+            let items = Vec::from_iter(items.map(|item| trim(item, self.watch.values)));
+            self.state.take_if(|state| state.is_finished());
+            return Ok(Some(Vec::from_iter((!items.is_empty()).then_some(Event::State(items)))));
         }
         if !std::mem::replace(&mut self.opened, true) {
             return Ok(Some(vec![Event::Progress(self.position)]));
@@ -129,19 +146,6 @@ impl<S: Snapshot> Watcher<S> {
         self.next_pending(&view.pending, &builder, now)
     }
 
-    fn read_state(
-        &mut self,
-        view: Arc<View<S>>,
-        query: Query,
-        now: Timestamp,
-    ) -> Result<Vec<Event>> {
-        // Pending writes are reported separately, so that each can be undone.
-        let page = Reader { pending: None, ..view.reader(now) }.page(&query, || true)?;
-        self.state = page.next.map(|token| (view, query.resume(token)));
-        let items = Vec::from_iter(page.items.into_iter().map(|it| trim(it, self.watch.values)));
-        Ok(Vec::from_iter((!items.is_empty()).then_some(Event::State(items))))
-    }
-
     fn read_log(
         &mut self,
         view: &View<S>,
@@ -149,7 +153,7 @@ impl<S: Snapshot> Watcher<S> {
         with_catalog: bool,
     ) -> Result<Vec<Event>> {
         let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
-        let drop = Effect::Row { key: Entry::Namespace(self.watch.scope.ns()).key(), row: None };
+        let drop = Effect::Row { key: self.namespace_key.clone(), row: None };
         let mut events = Vec::new();
         for Commit { position, time, author, priority, effects } in batch.commits {
             if self.end.is_none() && effects.contains(&drop) {

@@ -81,6 +81,12 @@ limits! {
 pub const PAGE_BYTES: usize = 256 * KIB;
 /// How much of the values that it replaces one commit keeps for watchers.
 pub const PREVIOUS_BYTES: usize = 8 * MIB;
+/// How long a node keeps a view for a reader that has stopped.
+pub const VIEW_IDLE: Duration = Duration::from_secs(30);
+/// How long a node keeps one view for any request.
+pub const VIEW_AGE: Duration = Duration::from_hours(1);
+/// How much of the replaced items a node recovers from its log, for a reader that has lost its view.
+pub const REWOUND_BYTES: usize = 8 * MIB;
 /// What an item or operation weighs beyond its id, key, value and vector.
 pub const ENVELOPE: usize = 96;
 

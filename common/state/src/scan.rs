@@ -95,16 +95,30 @@ impl<S: Snapshot> Reader<'_, S> {
 
     /// The key range that `page` depends on: a change outside it could not have altered the page.
     pub fn read_range(&self, query: &Query, page: &Page) -> Result<KeyRange> {
+        self.range_up_to(query, &page.next)
+    }
+
+    /// The key range that the query's next page, and all after it, depend on.
+    pub(crate) fn unread(&self, query: &Query) -> Result<KeyRange> {
+        self.range_up_to(query, &None)
+    }
+
+    fn range_up_to(&self, query: &Query, next: &Option<PageToken>) -> Result<KeyRange> {
         let mut range = self.bounds(query)?;
         if query.one_record {
             let ns = self.catalog.namespace(query.scope.ns())?;
             range = keys::items(ns, query.scope.prefix(), &query.from, query.to.as_deref());
         }
-        let bound = |token: &Option<PageToken>| token.as_ref().map(|token| token.0.slice(1..));
-        let (began, ended) = (bound(&query.resume), bound(&page.next));
+        let bound = |token: &Option<PageToken>| token.as_ref().map(bound_in);
+        let (began, ended) = (bound(&query.resume), bound(next));
         let (start, end) = if query.reverse { (ended, began) } else { (began, ended) };
         Ok(start.unwrap_or(range.start)..end.unwrap_or(range.end))
     }
+}
+
+/// What follows a token's flags.
+fn bound_in(PageToken(token): &PageToken) -> Bytes {
+    token.slice(token.len().min(1)..)
 }
 
 /// The keys that a query wants of each record, as ascending disjoint ranges.
@@ -339,9 +353,9 @@ impl<S: Snapshot> Scan<'_, S> {
         PageToken([&[flags], &bound[..]].concat().into())
     }
 
-    fn resume(&mut self, PageToken(token): &PageToken) -> Result<()> {
-        let bound = token.slice(token.len().min(1)..);
-        let flags = token.first().copied().unwrap_or(u8::MAX);
+    fn resume(&mut self, token: &PageToken) -> Result<()> {
+        let bound = bound_in(token);
+        let flags = token.0.first().copied().unwrap_or(u8::MAX);
         let same_direction = flags & !NO_RANGES == u8::from(self.query.reverse) * REVERSE;
         self.skips_ranges = flags & NO_RANGES != 0;
         if !same_direction || !self.remaining.contains(&bound) {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use foreshore_edge_replica::{changes_between, check_still_holds};
 use foreshore_model::codec::Decode;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
-use foreshore_model::{Error, ErrorKind, Position, Result, Scopes};
+use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for};
@@ -62,7 +62,8 @@ impl EdgeNode {
         let (mut found, mut next, mut differs_until) =
             (Verification::default(), Some(Bytes::new()), None);
         while let Some(from) = next {
-            let before = self.view();
+            // This view is kept while the core answers, however long the caller is willing to wait.
+            let (before, deadline) = (self.view(), deadline.min(Instant::now() + limits::VIEW_AGE));
             let request = Request::RangeDigests { scopes: Scopes::clone(&held), from };
             let digests = match self.ask_core(request, deadline).await? {
                 Reply::RangeDigests(digests) => digests,

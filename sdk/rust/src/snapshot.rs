@@ -11,8 +11,8 @@ use crate::remote::Retry;
 impl Db {
     /// As [`Db::scan`], but every item is read at one position, so no commit shows in part.
     ///
-    /// The node keeps that state for as long as the stream is read. The stream fails if the
-    /// connection breaks, or if nothing is taken from it for 30 seconds while more is waiting.
+    /// The stream fails if the connection breaks. It fails as history lost if it is read so slowly,
+    /// while so much changes, that the node can no longer recover that state.
     pub async fn snapshot(&self, query: Query) -> Result<BoxStream<'static, Result<Item>>> {
         query.validate()?;
         let (db, ns) = (self.clone(), query.scope.ns().to_owned());

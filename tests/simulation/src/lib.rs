@@ -21,6 +21,7 @@ mod scheduler;
 mod sessions;
 mod setting;
 mod settling;
+mod snapshots;
 mod sweeper;
 mod upgrade;
 mod workload;

@@ -286,6 +286,10 @@ async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
 
 /// Watches one scope after another on a node, slowly.
 pub async fn watch<S: Snapshot>(world: Rc<World>, views: watch::Receiver<Arc<View<S>>>) {
+    tokio::join!(biased; watch_commits(&world, &views), crate::snapshots::read_slowly(&world, &views));
+}
+
+async fn watch_commits<S: Snapshot>(world: &World, views: &watch::Receiver<Arc<View<S>>>) {
     let admin = member("admin", Role::Admin);
     loop {
         world.pause(50..300).await;
@@ -294,7 +298,7 @@ pub async fn watch<S: Snapshot>(world: Rc<World>, views: watch::Receiver<Arc<Vie
         if !view.holds(scope.ns(), scope.prefix()) {
             continue;
         }
-        let mut watcher = Watcher::new(Watch::new(scope.clone()), &view).unwrap();
+        let mut watcher = Watcher::new(Watch::new(scope.clone()), &view, START).unwrap();
         drop(view);
         loop {
             world.pause(10..1000).await;

@@ -42,6 +42,7 @@ const MUST_HAPPEN: &[&str] = &[
     "previous rows elided",
     "rejected entry dismissed",
     "rows swept",
+    "snapshot rewound",
     "state file compacted",
     "stray attempt refused",
     "task cancelled",

@@ -13,6 +13,7 @@ mod plugins;
 mod releases;
 mod scene;
 mod search;
+mod slow_readers;
 mod snapshots;
 mod spine;
 mod upkeep;

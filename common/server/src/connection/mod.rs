@@ -23,7 +23,7 @@ use crate::admission::{Admitted, ConnectionBudget};
 use crate::caller::Identity;
 use crate::service::Service;
 
-/// A peer that transfers nothing for this long, while it holds memory or a view, is disconnected.
+/// A peer that transfers nothing for this long, while it holds memory, is disconnected.
 pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 /// The slowest that the body of an admitted request may arrive.
 const MIN_BYTES_PER_SECOND: usize = 8 << 10;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Query, Result, Watch};
+use foreshore_model::{Error, Query, Result, Watch};
 use foreshore_net::{FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request, RequestFrame, Topic};
 use futures::TryStreamExt;
 use tokio::time::Instant;
 
-use super::{Connection, flush_unless_stalled};
+use super::Connection;
 use crate::{Node, feed};
 
 impl<N: Node> Connection<N> {
@@ -87,11 +87,7 @@ impl<N: Node> Connection<N> {
         let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
         while let Some(page) = pages.try_next().await? {
             writer.push(&ReplyFrame { id, reply: Reply::Page(page) })?;
-            if !flush_unless_stalled(writer).await? {
-                return Err(Error::history_lost(
-                    "the snapshot was not read for too long, so the node has let it go; start again",
-                ));
-            }
+            writer.flush().await?;
         }
         Ok(())
     }
@@ -105,18 +101,10 @@ impl<N: Node> Connection<N> {
     ) -> Result<()> {
         let mut watching = self.service.watch(&self.identity, watch, context, deadline).await?;
         while let Some(events) = watching.next().await? {
-            // Sending the state pins a view. After that a watcher may be as slow as it likes.
-            let pins_a_view = matches!(events.first(), Some(Event::State(_)));
             for event in events {
                 writer.push(&ReplyFrame { id, reply: Reply::Event(event) })?;
             }
-            if !pins_a_view {
-                writer.flush().await?;
-            } else if !flush_unless_stalled(writer).await? {
-                return Err(Error::history_lost(
-                    "the watch fell too far behind while reading the state; start again",
-                ));
-            }
+            writer.flush().await?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::{
-    Aggregate, Aggregated, Aggregator, Error, Format, Mismatches, Query, Result,
+    Aggregate, Aggregated, Aggregator, Error, Format, Mismatches, Query, Result, limits,
 };
 use foreshore_state::View;
 use tokio::time::Instant;
@@ -52,7 +52,13 @@ impl<N: Node> Reads<N> {
         } else {
             passes.push(Pass { query, checks: None, adds: true });
         }
+        let too_old = Instant::now() + limits::VIEW_AGE;
         while let Some(Pass { query, checks, adds }) = passes.pop() {
+            if Instant::now() >= too_old {
+                return Err(Error::invalid(
+                    "the aggregate has run for as long as a node keeps a view; give it a narrower scope",
+                ));
+            }
             if Instant::now() >= cx.deadline {
                 return Err(Error::unavailable(
                     "the aggregate did not end in time; give it a longer timeout",

@@ -1,11 +1,13 @@
-//! Snapshots: every page of a query, read from one view for as long as the caller keeps reading.
+//! Snapshots: every page of a query, read at one position however slowly the caller takes them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foreshore_model::{Page, Query, Result};
 use foreshore_protocol::Request;
+use foreshore_state::{Lease, PinnedQuery};
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::time::Instant;
+use tokio::time::{Instant, interval_at};
 
 use super::Reads;
 use super::freshness::{after_pending_writes, fresh_view, upstream_error};
@@ -15,7 +17,7 @@ use crate::{Identity, Node, RequestContext};
 pub type Pages = BoxStream<'static, Result<Page>>;
 
 impl<N: Node> Reads<N> {
-    /// The stream reads only when it is polled, and pins its view until it is dropped.
+    /// The stream reads only when it is polled.
     pub(crate) async fn snapshot(
         self: &Arc<Self>,
         identity: &Identity,
@@ -26,21 +28,13 @@ impl<N: Node> Reads<N> {
         let subject = subject.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         let pages = match fresh_view(&*self.node, Some(&subject), &cx).await? {
             Some(view) => {
-                let (reads, now, timeout) = (self.clone(), self.node.now(), cx.time_left());
-                let member = cx.caller.member.clone();
-                stream::try_unfold(Some(query), move |query| {
-                    let (reads, view, member) = (reads.clone(), view.clone(), member.clone());
-                    async move {
-                        let Some(query) = query else { return Ok(None) };
-                        let read = move |stop| {
-                            let reader = view.reader_for(&member.grant.read, query.scope.ns(), now);
-                            let page = reader.page(&query, || Instant::now() >= stop)?;
-                            Ok(Some(with_rest(page, query)))
-                        };
-                        reads.scan_slice(Instant::now() + timeout, read).await
-                    }
-                })
-                .boxed()
+                let (granted, ns) = (&cx.caller.member.grant.read, query.scope.ns());
+                let reader = view.reader_for(granted, ns, self.node.now());
+                let pinned = PinnedQuery::new(&view, &reader, query)?;
+                run_down(pinned.lease());
+                let (reads, timeout) = (self.clone(), cx.time_left());
+                stream::try_unfold(pinned, move |pinned| reads.clone().next_page(pinned, timeout))
+                    .boxed()
             }
             None => {
                 let cx = after_pending_writes(&*self.node, Some(&subject), cx.clone()).await?;
@@ -58,12 +52,38 @@ impl<N: Node> Reads<N> {
         };
         Ok(pages.map(while_granted).boxed())
     }
+
+    async fn next_page(
+        self: Arc<Self>,
+        mut pinned: PinnedQuery<N::Snapshot>,
+        timeout: Duration,
+    ) -> Result<Option<(Page, PinnedQuery<N::Snapshot>)>> {
+        while !pinned.is_finished() {
+            let node = self.node.clone();
+            let read = move |stop| {
+                let page = pinned.next_page(&node.view(), || Instant::now() >= stop)?;
+                Ok((page, pinned))
+            };
+            match self.scan_slice(Instant::now() + timeout, read).await? {
+                (Some(page), rest) => return Ok(Some((page, rest))),
+                (None, rest) => pinned = rest,
+            }
+        }
+        Ok(None)
+    }
 }
 
-/// A page, and the query for those after it.
-fn with_rest(mut page: Page, query: Query) -> (Page, Option<Query>) {
-    let limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
-    page.next.take_if(|_| limit == Some(0));
-    let rest = page.next.clone().map(|token| Query { limit, ..query }.resume(token));
-    (page, rest)
+/// Counts time against a lease until its query is gone. That takes a task of its own, since nothing
+/// polls the query of a reader that has stopped.
+pub(super) fn run_down<S: Send + Sync + 'static>(lease: Lease<S>) {
+    const TICK: Duration = Duration::from_secs(1);
+    tokio::spawn(async move {
+        let mut ticks = interval_at(Instant::now() + TICK, TICK);
+        loop {
+            ticks.tick().await;
+            if !lease.elapse(TICK) {
+                break;
+            }
+        }
+    });
 }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Reads;
 use super::freshness::{fresh_view, upstream_error};
+use super::snapshot::run_down;
 use crate::{Identity, Node, RequestContext, stopping};
 
 /// The events of a watch, as many at a time as are ready. It ends after an error.
@@ -66,7 +67,9 @@ impl<N: Node> Reads<N> {
                     view.catalog().namespace(scope.ns())?;
                 }
                 let (views, told) = (self.node.views().clone(), (None, Instant::now()));
-                Source::Local(Box::new(Local { watcher: Watcher::new(watch, &view)?, views, told }))
+                let watcher = Watcher::new(watch, &view, self.node.now())?;
+                watcher.lease().into_iter().for_each(run_down);
+                Source::Local(Box::new(Local { watcher, views, told }))
             }
             None => {
                 let upstream = self

@@ -80,7 +80,7 @@ pub(super) fn next<S: Snapshot>(
         lapses_after: None,
     };
     let watch = Watch::new(Scope::all()).start(Start::After(after)).values(Values::Small);
-    let mut watcher = Watcher::new(watch, view)?;
+    let mut watcher = Watcher::new(watch, view, Timestamp::MIN)?;
     let _opening = watcher.poll(view, &reader, Timestamp::MIN)?;
     let (mut lines, progress) = (Vec::new(), Progress::of(view, sink)?);
     for event in watcher.poll(view, &reader, Timestamp::MIN)?.unwrap_or_default() {

@@ -272,7 +272,7 @@ impl History {
         self.rig.settle();
         let (view, now) = (&self.rig.view, self.rig.clock);
         let watch = Watch::new(Scope::all()).start(Start::Oldest).with_previous();
-        let mut watcher = Watcher::new(watch, view).unwrap();
+        let mut watcher = Watcher::new(watch, view, now).unwrap();
         let mut mirror = BTreeMap::new();
         while let Some(events) = watcher.poll(view, &administrator(), now).unwrap() {
             for event in events {
