@@ -255,7 +255,12 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                     return staged.apply(&batch);
                 }
                 let rows = self.snapshot();
-                previous::fill(&mut batch, &elided.effects, move |key| rows.get(key))?;
+                previous::fill(&mut batch, &elided.effects, |key| match rows.get(key) {
+                    // One unreadable row must not hold up the commit that replaces it.
+                    Err(_) if !self.is_damaged() => Ok(None),
+                    row => row,
+                })?;
+                drop(rows);
                 self.apply(&batch.to_bytes())
             }
             FeedEvent::CaughtUp { as_of } => {

@@ -54,3 +54,28 @@ async fn replaced_values_are_not_sent_and_every_watcher_still_gets_them() {
     assert_eq!(previous_bytes.sum::<usize>(), 10_003_000);
     assert!(changes(&relay_db).await == on_the_core && changes(&db).await == on_the_core);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_overwrite_heals_an_unreadable_row_whose_previous_value_is_then_omitted() {
+    let cluster = cluster(&[]).await;
+    fill(&cluster.admin, "stock", "s", 3, 1_000).await;
+    let (mut edge, _) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    edge.stop();
+    with_rows(&edge, |rows| {
+        let (key, mut row) = super::verify::stored(rows, "s00001");
+        row[500] ^= 0x20;
+        rows.insert(&key[..], &row[..]).unwrap();
+    });
+    edge.start();
+    let db = edge.db().await;
+    let mut events = db.watch(Watch::new("stock".parse().unwrap()).with_previous()).await.unwrap();
+
+    put(&cluster.admin, "stock", "s00001", 1).await;
+    let change = loop {
+        if let Event::Commit(mut commit) = events.try_next().await.unwrap().unwrap() {
+            break commit.changes.remove(0);
+        }
+    };
+    assert!(matches!(change, Change::Put { previous: Some(item), .. } if item.omitted));
+    assert!(db.verify(false).await.unwrap().matches());
+}

@@ -7,7 +7,7 @@ use super::copies::while_writing;
 use super::*;
 
 /// The stored key and row of the item in the record with this id.
-fn stored(rows: &Table<Raw, Raw>, id: &str) -> (Vec<u8>, Vec<u8>) {
+pub(super) fn stored(rows: &Table<Raw, Raw>, id: &str) -> (Vec<u8>, Vec<u8>) {
     let mut all = rows.iter().unwrap().map(Result::unwrap);
     let (key, row) = all.find(|(key, _)| find(key.value(), id.as_bytes()).is_some()).unwrap();
     (key.value().into(), row.value().into())
