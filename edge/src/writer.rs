@@ -123,9 +123,11 @@ impl Writer {
     }
 
     fn await_decision(&mut self, entry: u64, waiter: oneshot::Sender<Decision>) -> Result<()> {
-        match self.replica.decision(entry)? {
-            Some(decision) => self.reply(waiter, decision),
-            None => {
+        match self.replica.decision(entry) {
+            Err(damage) if self.replica.is_damaged() => self.reply(waiter, Err(damage)),
+            Err(error) => return Err(error),
+            Ok(Some(decision)) => self.reply(waiter, decision),
+            Ok(None) => {
                 let waiters = self.waiters.entry(entry).or_default();
                 waiters.retain(|earlier| !earlier.is_closed());
                 waiters.push(waiter);

@@ -160,6 +160,7 @@ impl EdgeLog {
             first_waiting: first_waiting.unwrap_or(self.meta.last_entry + 1),
             waiting: self.own.usage(Table::Outbox).rows,
             rejected: self.own.usage(Table::Rejected).rows,
+            rejected_digest: self.own.usage(Table::Rejected).digest,
         };
         Payload::Checkpoint(checkpoint).append_to(&mut self.log);
         self.log.sync()?;

@@ -146,7 +146,8 @@ impl Deleted {
                         }
                     }
                     Effect::RangeDeleted { key, end, .. } => {
-                        deleted.ranges.push(key.clone()..end.clone());
+                        let [key, end] = [key, end].map(|it| Bytes::copy_from_slice(it));
+                        deleted.ranges.push(key..end);
                     }
                     _ => {}
                 }

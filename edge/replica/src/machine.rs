@@ -381,7 +381,9 @@ pub fn changes_between(
         let batch = view.log_after(after, limits::PAGE_BYTES)?;
         let commits = batch.commits.iter().filter(|commit| commit.position.seq <= through.seq);
         let writes = commits.flat_map(|commit| &commit.effects).filter_map(Effect::write);
-        changes.extend(writes.map(|(key, row)| (key.clone(), row.clone())));
+        // Copies, since a slice would keep its whole batch alive, previous values and all.
+        let copy = |bytes: &Bytes| Bytes::copy_from_slice(bytes);
+        changes.extend(writes.map(|(key, row)| (copy(key), row.as_ref().map(copy))));
         after = batch.through;
     }
     Ok(changes)

@@ -135,8 +135,8 @@ pub(crate) struct RowReader {
 
 impl RowReader {
     /// The result is a copy, so whoever keeps it keeps no batch alive.
-    pub fn read(&self, Location { address, len, checksum }: Location) -> Result<Bytes> {
-        let (address, len) = (address.get(), len as usize);
+    pub fn read(&self, location: Location) -> Result<Bytes> {
+        let (address, len) = (location.address(), location.bytes());
         if len == 0 {
             return Ok(Bytes::new());
         }
@@ -145,8 +145,13 @@ impl RowReader {
         });
         match in_memory {
             Some(row) => Ok(Bytes::copy_from_slice(row)),
-            None => self.synced.read_part(address, len, checksum),
+            None => self.read_synced(location),
         }
+    }
+
+    /// Reads a row from the disk, even if it is in memory. It must be synced, and not empty.
+    pub fn read_synced(&self, Location { address, len, checksum }: Location) -> Result<Bytes> {
+        self.synced.read_part(address.get(), len as usize, checksum)
     }
 
     /// None for a removed row.

@@ -284,7 +284,7 @@ impl Edge {
             let tickets = entries.iter().map(|entry| (self.index, *entry));
             let deliveries: Vec<_> = tickets.zip(deliveries).collect();
             let deliver =
-                async move |seat: SimulatedCore, hops| seat.deliver(hops, deliveries).await;
+                async move |core: SimulatedCore, hops| core.deliver(hops, deliveries).await;
             match self.ask_core(world, upstream, deliver).await {
                 Ok(decisions) => {
                     world.note(
@@ -299,8 +299,8 @@ impl Edge {
     }
 
     async fn check_clock(&self, world: &Rc<World>, writer: &WriterHandle, upstream: Host) {
-        let time = async |seat: SimulatedCore, _| {
-            seat.confirm_leader().await.map(|()| seat.world.core_clock(seat.voter))
+        let time = async |core: SimulatedCore, _| {
+            core.confirm_leader().await.map(|()| core.world.core_clock(core.voter))
         };
         loop {
             let sent: Duration = world.elapsed();
@@ -320,14 +320,14 @@ impl Edge {
     ) -> Result<T> {
         let name = self.member.name.clone();
         if upstream != THE_RELAY {
-            return world.ask_core(self.host(), async |seat| answer(seat, vec![name]).await).await;
+            return world.ask_core(self.host(), async |core| answer(core, vec![name]).await).await;
         }
         let forward = async move |world: Rc<World>| {
             let relay = world.edge(0);
             let view = relay.writer().expect("it is up").views.borrow().clone();
             let caller = identity(&name, Role::Edge).caller(&relay.member, view.catalog(), &[])?;
             let hops = [caller.chain, vec![RELAY.into()]].concat();
-            world.ask_core(THE_RELAY, async |seat| answer(seat, hops).await).await
+            world.ask_core(THE_RELAY, async |core| answer(core, hops).await).await
         };
         world.ask((self.host(), THE_RELAY), forward).await
     }

@@ -23,7 +23,7 @@ enum Fault {
     Partition,
     LeaderCutOff,
     LeaderDeposed,
-    Mischief,
+    MessageFaults,
     EdgeCrash,
     EdgeDiskFailure,
     EdgeRot,
@@ -45,7 +45,7 @@ const FAULTS: &[Fault] = &[
     Fault::Partition,
     Fault::LeaderCutOff,
     Fault::LeaderDeposed,
-    Fault::Mischief,
+    Fault::MessageFaults,
     Fault::EdgeCrash,
     Fault::EdgeDiskFailure,
     Fault::EdgeDiskFailure,
@@ -59,21 +59,21 @@ const FAULTS: &[Fault] = &[
     Fault::NamespaceRemade,
 ];
 
-pub async fn rage(world: &Rc<World>, duration: Duration) {
-    let (end, founded) = (world.elapsed() + duration, world.cluster.borrow().log_len());
+pub async fn inject(world: &Rc<World>, duration: Duration) {
+    let (end, setup_entries) = (world.elapsed() + duration, world.cluster.borrow().log_len());
     let faults: Vec<_> = FAULTS.iter().copied().filter(|_| world.dice.chance(0.6)).collect();
-    let calm = world.dice.pick(&[300, 800, 2000]);
+    let longest_pause = world.dice.pick(&[300, 800, 2000]);
     while world.elapsed() < end && !faults.is_empty() {
-        world.pause(0..calm).await;
+        world.pause(0..longest_pause).await;
         if world.dice.chance(0.3) {
             world.network.borrow_mut().mend();
         }
-        strike(world, world.dice.pick(&faults), founded);
+        inject_one(world, world.dice.pick(&faults), setup_entries);
     }
 }
 
-/// No restore goes back beyond the first `founded` entries.
-fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
+/// No restore goes back beyond the first `setup_entries` entries.
+fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
     let (dice, edges) = (&world.dice, world.edges.borrow().len());
     let (voter, edge) = (dice.below(VOTERS), world.edge(dice.below(edges)));
     let hosts: Vec<_> = (0..VOTERS).map(Host::Core).chain((0..edges).map(Host::Edge)).collect();
@@ -88,8 +88,8 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
         Fault::Restore if dice.chance(0.5) => {
             (0..VOTERS).for_each(|voter| crash_core(world, voter));
             let entries = world.cluster.borrow().log_len().saturating_sub(dice.below(60));
-            world.note("restore", entries.max(founded));
-            world.restore(entries.max(founded));
+            world.note("restore", entries.max(setup_entries));
+            world.restore(entries.max(setup_entries));
         }
         Fault::Partition => {
             let (cut_off, share) = (dice.pick(&hosts), dice.pick(&[0.5, 1.0]));
@@ -106,7 +106,7 @@ fn strike(world: &Rc<World>, fault: Fault, founded: usize) {
             (0..VOTERS).for_each(|_| world.hold_election());
             world.spawn(Host::Outside, async move |world| return_to(&world, former).await);
         }
-        Fault::Mischief => world.network.borrow_mut().mischief = dice.pick(&[0.0, 0.02, 0.1]),
+        Fault::MessageFaults => world.network.borrow_mut().mischief = dice.pick(&[0.0, 0.02, 0.1]),
         Fault::EdgeCrash if edge.writer().is_some() => {
             edge.will_lose_power.set(dice.chance(0.5));
             edge.stop(world);
@@ -180,8 +180,8 @@ fn crash_core(world: &Rc<World>, voter: usize) {
 fn attempt(world: &Rc<World>, changes: Vec<Admin>) {
     world.spawn(Host::Outside, async |world| {
         for change in changes {
-            let change = async |seat: crate::consensus::SimulatedCore| {
-                seat.administer(change, Plugin::default()).await
+            let change = async |core: crate::consensus::SimulatedCore| {
+                core.administer(change, Plugin::default()).await
             };
             for _ in 0..3 {
                 if world.ask_core(Host::Outside, change.clone()).await.is_ok() {

@@ -53,7 +53,7 @@ pub fn run(seed: u64, components: &Components, trace: bool) -> Result<Report, St
     let story = async {
         setting::found(&world).await;
         workload::start(&world);
-        faults::rage(&world, STORM).await;
+        faults::inject(&world, STORM).await;
         settling::converge(&world).await;
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| world.scheduler.run(story)));

@@ -45,8 +45,10 @@ impl Segment {
         let mut buffer = vec![0; bytes];
         match self.file.read(from - self.start, &mut buffer) {
             Ok(()) => Ok(buffer.into()),
-            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(self.corrupt(from)),
-            Err(cause) => Err(failed("read", &self.path, &cause)),
+            // A bad sector, a file system that checks its own sums, or a file that is cut short.
+            Err(cause) => {
+                Err(Error::internal(format!("{}: {cause}", self.corrupt(from).message())))
+            }
         }
     }
 

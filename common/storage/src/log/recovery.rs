@@ -3,11 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use foreshore_model::{Error, Result};
 
 use super::dir::{Dir, File};
 use super::reader::{Segment, failed};
 use super::record::{Address, Header, Record};
+
+/// The unit in which a segment is read if it cannot be read whole.
+const BLOCK_BYTES: usize = 4096;
 
 /// What opening a log finds, in order.
 #[derive(Debug)]
@@ -48,6 +52,20 @@ impl SyncMark {
     }
 }
 
+/// The first `size` bytes of `segment`, and the parts of them that the disk could not read.
+fn read_readable(segment: &Segment, size: usize) -> (Bytes, Vec<Range<usize>>) {
+    let (mut bytes, mut unreadable) = (vec![0; size], Vec::new());
+    if segment.file.read(0, &mut bytes).is_err() {
+        for (offset, block) in (0..).step_by(BLOCK_BYTES).zip(bytes.chunks_mut(BLOCK_BYTES)) {
+            if segment.file.read(offset as u64, block).is_err() {
+                block.fill(0);
+                unreadable.push(offset..offset + block.len());
+            }
+        }
+    }
+    (bytes.into(), unreadable)
+}
+
 /// Reports what is in `segment`, of which all before `synced` is known to have been synced. `next`
 /// is where the next segment starts. Returns the address after its last finished write.
 pub(super) fn scan_segment(
@@ -57,9 +75,16 @@ pub(super) fn scan_segment(
     visit: &mut impl FnMut(Found) -> Result<()>,
 ) -> Result<Address> {
     let (start, salt, size) = (segment.start, segment.salt, segment.size()?);
-    let bytes = segment.read(start, next.map_or(size, |next| size.min(next - start)) as usize)?;
+    let size = next.map_or(size, |next| size.min(next - start));
+    let (bytes, unreadable) = read_readable(segment, size as usize);
     let address = |offset: usize| start + offset as u64;
-    let header_at = |offset: usize| Header::decode(&bytes[offset..], address(offset), salt);
+    // What cannot be read may have been synced, so it is never dropped as a torn write.
+    synced = synced.max(unreadable.last().map_or(0, |block| address(block.end)));
+    let header_at = |offset: usize| {
+        let header = Header::decode(&bytes[offset..], address(offset), salt)?;
+        let end = offset + header.record_bytes();
+        unreadable.iter().all(|block| block.end <= offset || end <= block.start).then_some(header)
+    };
     let record_at = |offset| header_at(offset)?.record(&bytes, offset, address(offset));
 
     let (mut offset, mut end, mut write) = (0, start, Vec::new());

@@ -1,5 +1,6 @@
-use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fmt, fs, io};
 
 use foreshore_model::Result;
 use tempfile::TempDir;
@@ -185,4 +186,80 @@ fn removed_segments_stay_readable_for_an_earlier_reader() {
     log.remove_before(log.end()).unwrap();
     let (reopened, contents) = folder.open();
     assert_eq!((contents, reopened.end()), (Vec::new(), earlier.end()));
+}
+
+/// A folder or a file, in which no segment's second block can be read.
+struct BadBlock<T: ?Sized>(Arc<T>);
+
+impl fmt::Display for BadBlock<dyn Dir> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Dir for BadBlock<dyn Dir> {
+    fn list(&self) -> io::Result<Vec<String>> {
+        self.0.list()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(BadBlock(self.0.open(name)?)))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.0.remove(name)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.0.sync()
+    }
+}
+
+impl File for BadBlock<dyn File> {
+    fn size(&self) -> io::Result<u64> {
+        self.0.size()
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        match offset < 8192 && offset + out.len() as u64 > 4096 {
+            true => Err(io::Error::other("a bad sector")),
+            false => self.0.read(offset, out),
+        }
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write(offset, bytes)
+    }
+
+    fn resize(&self, size: u64) -> io::Result<()> {
+        self.0.resize(size)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.0.sync()
+    }
+}
+
+#[test]
+fn a_block_that_cannot_be_read_is_damage_even_in_the_last_write_and_even_if_it_held_zeros() {
+    for (records, expected) in [(3, &[Some(0), None, Some(2)][..]), (2, &[Some(0), None])] {
+        let folder = Folder::new(1 << 20);
+        let (mut log, _) = folder.open();
+        for (number, zeros) in [100, 9_000, 100].into_iter().enumerate().take(records) {
+            log.append(7, &[&[number as u8], &vec![0; zeros]]);
+            log.sync().unwrap();
+        }
+        fs::remove_file(folder.mark()).unwrap();
+
+        let dir = Arc::new(BadBlock(NativeDir::open(folder.dir.path()).unwrap()));
+        let mut contents = Contents::new();
+        let log = Log::open(dir, Config { segment_bytes: 1 << 20, salt: 1 }, |found| {
+            contents.push(if let Found::Record(it) = found { Some(it.payload[0]) } else { None });
+            Ok(())
+        });
+        contents.dedup();
+        assert_eq!(contents, expected);
+        let error = log.unwrap().reader().read(0, 1 << 20).unwrap_err();
+        assert!(error.message().contains("is corrupt") && error.message().contains("a bad sector"));
+    }
 }

@@ -15,6 +15,8 @@ const RECORD_BYTES: usize = 16;
 pub(crate) struct Usage {
     pub rows: u64,
     pub bytes: u64,
+    /// The XOR of the keys' CRC-32s.
+    pub digest: u64,
 }
 
 #[derive(Default)]
@@ -40,7 +42,11 @@ impl OwnRows {
     fn set(&mut self, key: &[u8], location: Option<Location>) {
         let usage = self.tables.entry(key.first().copied().unwrap_or(0)).or_default();
         let bytes = |row: Location| (key.len() + row.bytes() + RECORD_BYTES) as u64;
-        if let Some(&Some(replaced)) = self.index.get(key) {
+        let replaced = self.index.get(key).copied().flatten();
+        if replaced.is_some() != location.is_some() {
+            usage.digest ^= u64::from(crc32fast::hash(key));
+        }
+        if let Some(replaced) = replaced {
             (usage.rows, usage.bytes) = (usage.rows - 1, usage.bytes - bytes(replaced));
         }
         let Some(row) = location else { return self.index.forget(key) };

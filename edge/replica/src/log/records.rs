@@ -112,6 +112,8 @@ pub(super) struct Checkpoint {
     pub first_waiting: u64,
     pub waiting: u64,
     pub rejected: u64,
+    /// Of the rejected entries' keys, since damage can lose one entry and bring back another.
+    pub rejected_digest: u64,
 }
 
 impl Encode for Checkpoint {
@@ -123,6 +125,7 @@ impl Encode for Checkpoint {
         out.put(&meta.is_position_lost).put(&self.position).put(&self.time);
         out.put(&self.has_commits).put(&self.start);
         out.put(&self.first_waiting).put(&self.waiting).put(&self.rejected);
+        out.put(&self.rejected_digest);
     }
 }
 
@@ -146,6 +149,7 @@ impl Decode for Checkpoint {
             first_waiting: input.take()?,
             waiting: input.take()?,
             rejected: input.take()?,
+            rejected_digest: input.take()?,
         })
     }
 }

@@ -9,7 +9,6 @@ use std::fmt;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Timestamp};
@@ -17,12 +16,13 @@ use foreshore_state::keys::number_in;
 use foreshore_state::{CommitLog, Edit, Retention, Table};
 use foreshore_storage::log::{self, Address, Dir, Found, Log};
 
+use super::own_rows::Usage;
 use super::records::{Checkpoint, LoggedBatch, Payload};
 use super::{Config, EdgeLog, OwnRows};
 use crate::overlay::RowReader;
 
 /// How much of the log a replay reads at a time.
-const REPLAY_BYTES: usize = 1 << 20;
+const REPLAY_BYTES: u64 = 1 << 20;
 /// No entry's record is smaller, which bounds how many a damaged stretch of the log can have held.
 const LEAST_ENTRY_BYTES: u64 = 64;
 /// A report names this many places at most.
@@ -37,7 +37,7 @@ pub(crate) struct Losses {
     pub entries: Vec<RangeInclusive<u64>>,
     /// The end of the log is gone. This is the last entry that is known to have come before it.
     pub end_after_entry: Option<u64>,
-    /// How many rejected entries there should be, and how many there are.
+    /// The rejected list is not as it was. How many entries it had, and how many it has.
     pub rejected: Option<(u64, u64)>,
     /// Some outcomes may be gone.
     pub outcomes: bool,
@@ -64,7 +64,10 @@ impl fmt::Display for Losses {
             None => {}
         }
         if let Some((expected, found)) = self.rejected {
-            writeln!(f, "the rejected list should have {expected} entries, and has {found}")?;
+            writeln!(
+                f,
+                "the rejected list has changed: it had {expected} entries, and has {found}"
+            )?;
         }
         if self.commits {
             writeln!(f, "commits were lost, so the edge copies anew")?;
@@ -195,8 +198,9 @@ impl EdgeLog {
                 next = entry + 1;
             }
         }
-        let rejected = self.own.usage(Table::Rejected).rows;
-        losses.rejected = (rejected != expected.rejected).then_some((expected.rejected, rejected));
+        let Usage { rows, digest, .. } = self.own.usage(Table::Rejected);
+        let has_changed = (rows, digest) != (expected.rejected, expected.rejected_digest);
+        losses.rejected = has_changed.then_some((expected.rejected, rows));
 
         if let Some(bytes) = unknown_bytes {
             losses.end_after_entry = Some(expected.meta.last_entry);
@@ -207,17 +211,22 @@ impl EdgeLog {
         }
     }
 
-    /// Reads every own row, and removes those that are damaged.
+    /// Reads every own row from the disk. One that is damaged there is appended again if it is still
+    /// in memory, and otherwise removed. Nothing may be waiting for a sync.
     pub fn remove_unreadable(&mut self) -> Result<Losses> {
-        let (mut losses, mut unreadable) = (Losses::default(), Vec::<Bytes>::new());
+        let (mut losses, mut unreadable) = (Losses::default(), Vec::new());
         for (key, location) in self.own.iter() {
-            if let Err(cause) = self.reader.read(location) {
+            if let Err(cause) = self.reader.read_synced(location) {
                 losses.causes.push(cause);
-                unreadable.push(key.to_bytes());
+                unreadable.push((key.to_bytes(), self.reader.read(location).ok()));
             }
         }
         let expected = self.own.usage(Table::Rejected).rows;
-        for key in unreadable {
+        for (key, in_memory) in unreadable {
+            if let Some(row) = in_memory {
+                self.edit(Edit::Put(key, row));
+                continue;
+            }
             if Table::Outbox.holds(&key) {
                 let entry = number_in(&key)?;
                 let run = losses.entries.pop_if(|run| run.end() + 1 == entry);
@@ -240,11 +249,14 @@ impl EdgeLog {
     pub fn replay(&self, mut position: Position, mut visit: impl FnMut(LoggedBatch)) -> Result<()> {
         let mut next = self.commits.address_of(position).unwrap_or(self.log.reader().end());
         while position != self.position() {
-            if let Some(damage) = self.damaged.iter().find(|span| span.start == next) {
+            let damage = self.damaged.iter().find(|span| span.start >= next);
+            if let Some(damage) = damage.filter(|span| span.start == next) {
                 next = damage.end;
                 continue;
             }
-            let records = self.log.reader().read(next, REPLAY_BYTES)?;
+            // The disk may refuse a read that runs on into the damage.
+            let bytes = damage.map_or(REPLAY_BYTES, |span| REPLAY_BYTES.min(span.start - next));
+            let records = self.log.reader().read(next, bytes as usize)?;
             let gap = || Error::internal(format!("the commit log has a gap after {position}"));
             next = records.last().ok_or_else(gap)?.span.end;
             for record in records {

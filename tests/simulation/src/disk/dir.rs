@@ -63,6 +63,9 @@ impl log::File for Handle {
         if offset + out.len() as u64 > file.len() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
+        if !file.is_readable(offset, out.len()) {
+            return Err(io::Error::other("a bad sector"));
+        }
         file.read(offset, out);
         Ok(())
     }

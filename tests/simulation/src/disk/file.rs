@@ -68,6 +68,8 @@ pub struct File {
     written: Image,
     synced: Image,
     unsynced: Vec<Change>,
+    /// The number of a sector that cannot be read until it is written.
+    bad_sector: Option<u64>,
 }
 
 impl File {
@@ -95,7 +97,16 @@ impl File {
         self.contents().iter().rposition(|byte| *byte != 0)
     }
 
+    pub fn is_readable(&self, offset: u64, len: usize) -> bool {
+        let sectors = offset / SECTOR as u64..(offset + len as u64).div_ceil(SECTOR as u64);
+        self.bad_sector.is_none_or(|bad| !sectors.contains(&bad))
+    }
+
     pub fn change(&mut self, change: Change) {
+        if matches!(&change, Change::Write(offset, bytes) if !self.is_readable(*offset, bytes.len()))
+        {
+            self.bad_sector = None;
+        }
         self.written.change(&change);
         self.unsynced.push(change);
     }
@@ -115,17 +126,19 @@ impl File {
         self.sync();
     }
 
-    /// Flips a bit or wipes a sector, often near the end of what is used.
+    /// Flips a bit, wipes a sector or makes one unreadable, often near the end of what is used.
     pub fn rot_anywhere(&mut self, dice: &Dice) {
         let (mut contents, last) = (self.contents(), self.last_used().unwrap());
         let offset = last - dice.below(dice.pick(&[last, last, last.min(400)]) + 1);
-        if dice.chance(0.7) {
+        let is_one_bit = dice.chance(0.6);
+        if is_one_bit {
             contents[offset] ^= 1 << dice.below(8);
         } else {
             contents.chunks_mut(SECTOR).nth(offset / SECTOR).unwrap().fill(0);
         }
         self.change(Change::Write(0, contents));
         self.sync();
+        self.bad_sector = (!is_one_bit && dice.chance(0.5)).then_some((offset / SECTOR) as u64);
     }
 
     pub fn lose_power(&mut self, dice: &Dice) {

@@ -107,7 +107,7 @@ impl Disk {
         std::mem::take(&mut self.state.lock().has_compacted)
     }
 
-    /// Flips a bit in the log in `folder`, or wipes a sector of it. Until the sync mark reaches the
+    /// Flips a bit in the log in `folder`, or spoils a sector of it. Until the sync mark reaches the
     /// disk, damage to the last write passes for a torn one, so that is synced first.
     pub fn rot_log(&self, folder: &Path) {
         let DiskState { files, names, .. } = &mut *self.state.lock();

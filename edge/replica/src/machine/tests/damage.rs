@@ -159,6 +159,38 @@ fn an_entry_that_is_damaged_under_a_running_edge_is_undone_and_the_rest_are_deli
 }
 
 #[test]
+fn an_entry_that_is_damaged_on_disk_and_still_in_memory_is_saved() {
+    let storage = Memory::default();
+    let mut replica = busy_edge(&storage);
+    storage.damage("entry 3");
+    let log = &replica.log.reader().synced;
+    assert!(log.scan(log.start(), 1 << 10).any(|record| record.is_err()));
+    replica.sync().unwrap();
+    assert!(storage.report().contains("no outbox entry was lost"));
+    assert_eq!(waiting(&open(&storage)), [2, 3, 4]);
+}
+
+#[test]
+fn a_rejected_entry_that_is_lost_as_a_dismissed_one_comes_back_is_reported() {
+    let storage = Memory::default();
+    let mut replica = busy_edge(&storage);
+    let start = replica.log.end();
+    replica.record_decisions(vec![(2, Err(Error::denied("no")))]);
+    replica.dismiss(Some(1), false, None, || 0).unwrap();
+    replica.sync().unwrap();
+    let end = replica.log.end();
+    replica.log.sync().unwrap();
+    let file = fs::File::options().write(true).open(&storage.segments()[0]).unwrap();
+    let offset = start - replica.log.reader().synced.start();
+    file.write_all_at(&vec![0; (end - start) as usize], offset).unwrap();
+
+    assert_eq!(waiting(&open(&storage)), [3, 4]);
+    assert!(
+        storage.report().contains("the rejected list has changed: it had 1 entries, and has 1")
+    );
+}
+
+#[test]
 fn a_commit_that_is_damaged_before_its_flush_is_never_read_and_costs_a_copy() {
     let storage = Memory::default();
     let mut replica = busy_edge(&storage);
