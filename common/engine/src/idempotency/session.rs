@@ -126,6 +126,12 @@ impl Session {
         if self.slots.is_empty() { 0 } else { ROW_OVERHEAD + self.slots.len() as u64 + self.weight }
     }
 
+    /// An upper bound on the size of its row.
+    pub fn row_bytes(&self) -> usize {
+        let slots = self.slots.len() as u64 * (SLOT_OVERHEAD + INLINE_BYTES as u64);
+        self.bytes().min(ROW_OVERHEAD + slots) as usize
+    }
+
     /// The numbers below `heard` whose outcomes are stored apart.
     pub fn apart_below(&self, heard: u32) -> impl Iterator<Item = u32> {
         let is_apart = |slot: &Slot| matches!(slot.content, Content::Apart(_));

@@ -27,6 +27,7 @@ pub struct OutcomeStore {
     quotas: BTreeMap<Bytes, OpenQuota>,
     /// The keys of those of either kind that may have changed.
     changed: Vec<Bytes>,
+    batch_bytes: usize,
     cached_slots: usize,
 }
 
@@ -112,9 +113,16 @@ impl IdempotencyKey<'_> {
 }
 
 impl OutcomeStore {
+    /// An upper bound on the sessions' rows that the open batch has read, and will write. A small
+    /// request can rewrite a large row, so they count towards the batch's size.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
     /// The rows to write, each with the sequence number of the commit that must carry it, or none if
     /// any will do.
     pub fn take_changes(&mut self) -> Vec<(Option<u64>, Effect)> {
+        self.batch_bytes = 0;
         let mut changes = Vec::with_capacity(self.changed.len());
         for key in self.changed.drain(..) {
             if let Some(session) = self.sessions.get_mut(&key) {
@@ -156,6 +164,7 @@ impl OutcomeStore {
             let has_own_rows = key.heard.is_none()
                 || rows.first(outcomes::generated_at(*created), Direction::Forward)?.is_some();
             self.cached_slots += ENTRY_SLOTS + row.slot_count();
+            self.batch_bytes += row.row_bytes();
             let open =
                 OpenSession { row, quota_key: key.quota_key(now), has_own_rows, changed_at: None };
             self.sessions.insert(session_key.clone(), open);
@@ -214,7 +223,9 @@ impl OutcomeStore {
     fn insert(&mut self, seq: u64, Numbered { session_key, number, heard, slot }: Numbered) {
         let open = self.sessions.get_mut(&session_key).expect("it was opened for the request");
         let (before, slots) = (open.row.bytes(), open.row.slot_count());
+        let counted = if open.changed_at.is_some() { open.row.row_bytes() } else { 0 };
         open.row.insert(number, heard, slot);
+        self.batch_bytes += open.row.row_bytes().saturating_sub(counted);
         if open.changed_at.replace(seq).is_none() {
             self.changed.push(session_key);
         }

@@ -213,9 +213,9 @@ impl<S: Snapshot> Sequencer<S> {
         Ok(Some(effects))
     }
 
-    /// The memory that the open batch keeps alive, previous values included.
+    /// The memory that the open batch keeps alive, previous values and sessions included.
     pub fn open_bytes(&self) -> usize {
-        self.open_bytes
+        self.open_bytes + self.outcomes.batch_bytes()
     }
 
     /// Hands over the commits decided since the last call, to be proposed.

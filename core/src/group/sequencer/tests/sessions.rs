@@ -71,6 +71,21 @@ fn a_batch_writes_its_session_once_and_the_row_keeps_only_what_is_unheard() {
 }
 
 #[test]
+fn a_batch_is_measured_with_the_full_rows_that_its_small_requests_rewrite() {
+    let (mut rig, result, last) = (rig(), Bytes::from(vec![b'1'; 64]), WINDOW as u32 - 1);
+    for number in 0..last - 1 {
+        rig.call(number, 0, &result).unwrap();
+    }
+    for (number, stage) in [(last - 1, STAGES[1]), (last, STAGES[2])] {
+        stage(&mut rig);
+        rig.call(number, 0, &result).unwrap();
+        let measured = rig.sequencer.open_bytes();
+        rig.propose();
+        assert!((60_000..=measured).contains(&rig.proposed[0].to_bytes().len()), "{measured}");
+    }
+}
+
+#[test]
 fn a_repeat_gets_the_first_outcome_whichever_attempts_come_numbered() {
     let several = || Write::from_iter((0..50).map(|n| Put::new("n", n.to_string(), "")));
     let writes = [put(0), numbered(1, Delete::new("n", "absent")), numbered(2, several())];
