@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use foreshore_engine::{IdempotencyKey, StoredOutcome, assign_stamps, prepare_to_queue};
+use foreshore_engine::{IdempotencyKey, Quota, StoredOutcome, assign_stamps, prepare_to_queue};
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::{
@@ -64,7 +64,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         drop(view);
         if !queued.write.ops.is_empty() {
             receipt.entry = Some(self.push(queued)?);
-            self.store_outcome(request, StoredOutcome::Receipt(receipt.clone()));
+            self.store_outcome(request, StoredOutcome::Receipt(receipt.clone()))?;
         }
         Ok(Some(receipt))
     }
@@ -91,31 +91,38 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let (position, entry) = (self.replica.position, Some(self.push(queued)?));
         let result = CallResult { position, value: value.clone(), entry };
-        self.store_outcome(request, StoredOutcome::Result(result.clone()));
+        self.store_outcome(request, StoredOutcome::Result(result.clone()))?;
         Ok(Some(result))
     }
 
-    /// The outcome of an earlier attempt at a request, if it has an id and a key.
+    /// The outcome of an earlier attempt at a request, if it has an id and a key. If there was none,
+    /// it fails unless the request may run.
     fn stored_outcome(
         &self,
         request: Option<(&RequestId, &IdempotencyKey)>,
     ) -> Result<Option<StoredOutcome>> {
         let Some((id, key)) = request else { return Ok(None) };
-        match key.recall(&self.snapshot(), self.time.now)? {
-            None => outcomes::check_not_lost(&self.log.meta, id).map(|()| None),
-            first => Ok(first),
+        let (snapshot, now) = (self.snapshot(), self.time.now);
+        let first = key.recall(&snapshot, now)?;
+        if first.is_none() {
+            outcomes::check_not_lost(&self.log.meta, id)?;
+            key.check_quota(key.quota(&snapshot, now)?.used)?;
         }
+        Ok(first)
     }
 
     fn store_outcome(
         &mut self,
         request: Option<(&RequestId, &IdempotencyKey)>,
         outcome: StoredOutcome,
-    ) {
-        if let Some((id, key)) = request {
-            self.log.edit(Edit::Put(key.key(self.time.now), outcome.to_bytes()));
-            outcomes::note_stored(&mut self.log.meta, id);
-        }
+    ) -> Result<()> {
+        let Some((id, key)) = request else { return Ok(()) };
+        let Quota { key: quota_key, used } = key.quota(&self.snapshot(), self.time.now)?;
+        let (key, row) = (key.key(self.time.now), outcome.to_bytes());
+        self.log.edit(Edit::Put(quota_key, (used + (key.len() + row.len()) as u64).to_bytes()));
+        self.log.edit(Edit::Put(key, row));
+        outcomes::note_stored(&mut self.log.meta, id);
+        Ok(())
     }
 
     /// The last stamp assigned. Stamps only rise, unless the clock is set back by over
@@ -229,7 +236,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let (count, position) = (entries.len() as u64, self.replica.position);
         let result = CallResult { position, value: count.to_bytes(), entry: None };
-        self.store_outcome(request, StoredOutcome::Result(result));
+        self.store_outcome(request, StoredOutcome::Result(result))?;
         Ok(count)
     }
 

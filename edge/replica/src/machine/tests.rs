@@ -355,3 +355,15 @@ fn the_overlay_takes_no_memory_for_rows_and_is_flushed_when_the_log_needs_trimmi
     assert!(most_unflushed >= 32);
     assert!((0..100).all(|number| row(&replica, &number.to_string()).unwrap() == large));
 }
+
+#[test]
+fn a_member_at_its_quota_of_outcomes_is_refused_and_its_repeats_are_still_recognised() {
+    let mut replica = with_notes(&Memory::default());
+    let id = RequestId::Generated { created: START, nonce: 0 };
+    let key = foreshore_state::outcomes::quota_key("till", &id, START);
+    let nearly_all = foreshore_model::limits::OUTCOME_BYTES_A_MINUTE - 1;
+    replica.log.edit(Edit::Put(key, nearly_all.to_bytes()));
+    assert_eq!(enqueue(&mut replica, 1), Ok(1));
+    assert!(enqueue(&mut replica, 2).unwrap_err().message().contains("reached the limit"));
+    assert_eq!(enqueue(&mut replica, 1), Ok(1));
+}
