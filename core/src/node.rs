@@ -17,7 +17,7 @@ use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
 use foreshore_server::{Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -155,6 +155,14 @@ impl CoreNode {
         self.cluster.at_leader(request, cx, |request, cx| self.answer_as_leader(request, cx)).await
     }
 
+    /// As [`Self::route`], without room for the state of every other kind of request.
+    fn route_write(&self, write: Write, cx: RequestContext) -> impl Future<Output = Result<Reply>> {
+        self.cluster.at_leader(Request::Write(write), cx, |request, cx| {
+            let Request::Write(write) = request else { unreachable!("it is the request given") };
+            self.group.commit_write(write, cx).map_ok(Reply::Receipt)
+        })
+    }
+
     /// Answers what only the leader can.
     async fn answer_as_leader(
         self: &Arc<Self>,
@@ -167,7 +175,6 @@ impl CoreNode {
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
-            Request::Write(write) => Reply::Receipt(self.group.commit_write(write, cx).await?),
             Request::Deliver(deliveries) => {
                 let attribute = |error, via: &[String]| match cx.caller.on_behalf_of(
                     via,
@@ -279,10 +286,14 @@ impl Node for CoreNode {
         self.cluster.leader_clients().map(|clients| clients.requests)
     }
 
-    async fn write(self: &Arc<Self>, write: Write, cx: RequestContext) -> Result<Reply> {
+    fn write(
+        self: &Arc<Self>,
+        write: Write,
+        cx: RequestContext,
+    ) -> impl Future<Output = Result<Reply>> + Send {
         match self.is_latest() {
-            true => self.group.commit_write(write, cx).await.map(Reply::Receipt),
-            false => Box::pin(self.route(Request::Write(write), cx)).await,
+            true => self.group.commit_write(write, cx).map_ok(Reply::Receipt).left_future(),
+            false => self.route_write(write, cx).boxed().right_future(),
         }
     }
 

@@ -10,6 +10,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Query, Result, Role, Timestamp, Watch, Write, cluster};
 use foreshore_protocol::{Context, Reply, Request, Route};
 use foreshore_state::View;
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use crate::buffer::Buffer;
@@ -54,18 +55,24 @@ impl<N: Node> Service<N> {
     }
 
     /// As [`Service::answer`] for a write. Its future is far smaller, and many wait at once.
-    pub(crate) async fn write(
+    pub(crate) fn write(
         &self,
         identity: &Identity,
         write: Write,
         context: Context,
         deadline: Instant,
         lane: Lane,
-    ) -> Result<Reply> {
+    ) -> impl Future<Output = Result<Reply>> {
+        let (node, via) = (&self.node, &context.via);
+        let caller = identity.caller(node.member(), node.view().catalog(), via);
+        let Some(caller) = caller.ok().filter(|_| !write.buffered) else {
+            let answer = self.answer(identity, Request::Write(write), context, deadline, lane);
+            return Box::pin(answer).right_future();
+        };
         let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
-        let via = context.via.clone();
-        let cx = self.request_context(identity, context, deadline, lane).await?;
-        self.attribute_denials(self.buffer_or_write(write, cx).await, identity, &via)
+        let via = via.clone();
+        let reply = node.write(write, RequestContext { caller, context, deadline, lane });
+        reply.map(move |reply| self.attribute_denials(reply, identity, &via)).left_future()
     }
 
     pub fn get_view(&self, identity: &Identity) -> GetView<N> {

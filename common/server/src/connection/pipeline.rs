@@ -116,20 +116,22 @@ impl<N: Node> Connection<N> {
         }
     }
 
-    async fn answer_write(
+    /// Not an `async fn`, whose future would keep room for the write as long as it waits.
+    fn answer_write(
         &self,
         id: u64,
         write: Write,
         context: Context,
         deadline: Instant,
         admitted: Admitted,
-    ) -> Answer {
-        let _unanswered = self.tasks.requests.token();
+    ) -> impl Future<Output = Answer> {
+        let unanswered = self.tasks.requests.token();
         let timing = self.service.meters.start(RequestKind::Write);
-        let reply =
-            self.service.write(&self.identity, write, context, deadline, admitted.lane()).await;
-        timing.stop(&reply);
-        self.encode(id, reply, admitted).await
+        let reply = self.service.write(&self.identity, write, context, deadline, admitted.lane());
+        reply.then(move |reply| {
+            timing.stop(&reply);
+            self.encode(id, reply, admitted).inspect(|_| drop(unanswered))
+        })
     }
 
     fn encode(

@@ -1,10 +1,13 @@
 //! Writes and the chunks of their large values, as work for the sequencer.
 
+use std::future::ready;
+
 use bytes::Bytes;
 use foreshore_engine::check_upload;
 use foreshore_model::{LargeValue, Op, Position, Priority, Receipt, Result, Timestamp, Write};
 use foreshore_protocol::ChunkId;
 use foreshore_server::{RequestContext, blocking};
+use futures::FutureExt;
 
 use crate::group::Group;
 use crate::group::sequencer::Cost;
@@ -21,9 +24,15 @@ pub(super) fn cost_of(write: &Write) -> Cost {
 }
 
 impl Group {
-    pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
-        write.validate()?;
-        self.check_disk_space_for(&write)?;
+    /// Submits the write at once. Thousands wait together, so the future holds none of it.
+    pub fn commit_write(
+        &self,
+        write: Write,
+        cx: RequestContext,
+    ) -> impl Future<Output = Result<Receipt>> {
+        if let Err(error) = write.validate().and_then(|()| self.check_disk_space_for(&write)) {
+            return ready(Err(error)).right_future();
+        }
         let (own, caller) = (self.member().clone(), cx.caller);
         let attempt = (cx.context.heard, cx.context.repeat);
         let class = (cx.lane, cost_of(&write));
@@ -32,7 +41,7 @@ impl Group {
             let author = caller.current_member(&own, sequencer.reader().catalog)?;
             sequencer.write(&author, &write, attempt)
         });
-        evaluated.await
+        evaluated.left_future()
     }
 
     pub async fn put_chunk(

@@ -5,7 +5,8 @@
 //!
 //! The driver is a task among those that serve the network. When a request finds it idle, it runs
 //! next on that request's thread, and no other thread is woken. Only brief jobs are evaluated there,
-//! and only for a short time. The rest of the batch is evaluated on a blocking thread.
+//! and only a few. A larger batch is evaluated on a blocking thread, which also lets that work overlap
+//! with reading the next requests and applying the last batch.
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -35,7 +36,8 @@ const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_UNDER_WAY: usize = 3;
 /// Fewer requests than this are not worth splitting, since each batch has a cost of its own.
 const SMALLEST_SPLIT: usize = 64;
-/// How long a thread that serves the network may evaluate one batch.
+/// How many jobs a thread that serves the network may take on, and for how long.
+const BRIEF_JOBS: usize = 16;
 const BRIEF_TIME: Duration = Duration::from_millis(1);
 /// Background work is let in only while a batch is under this fraction of its size.
 const BACKGROUND_FRACTION: usize = 4;
@@ -158,7 +160,8 @@ impl Driver {
                     continue;
                 }
             }
-            if batcher.fill_foreground(Cost::Brief).is_err() || has_background {
+            let is_brief = foreground <= BRIEF_JOBS && !has_background;
+            if !is_brief || batcher.fill_foreground(Cost::Brief).is_err() {
                 let answered;
                 (batcher, answered) = self.fill_blocking(batcher, &mut pipeline).await?;
                 if let Err(end) = answered {
