@@ -74,6 +74,13 @@ pub(crate) fn for_node(congestion: Arc<Congestion>, stream_window: u32) -> Arc<T
     Arc::new(config)
 }
 
+/// Whether one stream of this connection could carry bytes about as fast as zstd compresses them.
+pub(crate) fn is_fast(connection: &Connection) -> bool {
+    const BYTES_PER_SECOND: f64 = 250e6;
+    let path = connection.stats().path;
+    path.cwnd.min(STREAM_WINDOW.into()) as f64 >= BYTES_PER_SECOND * path.rtt.as_secs_f64()
+}
+
 pub(crate) fn stream_window_near(bytes: u64) -> u32 {
     bytes.clamp(SMALLEST_STREAM_WINDOW.into(), STREAM_WINDOW.into()) as u32
 }

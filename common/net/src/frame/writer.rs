@@ -2,7 +2,7 @@ use std::pin::pin;
 
 use foreshore_model::{Error, Result};
 use futures::FutureExt;
-use quinn::{SendStream, VarInt, WriteError};
+use quinn::{Connection, SendStream, VarInt, WriteError};
 use serde::Serialize;
 
 use super::format::{self, Frames, IDLE_BUFFER, MAX_FRAME};
@@ -23,6 +23,7 @@ pub struct FrameWriter {
     interrupted: bool,
     /// How much the stream has taken since it last held some back.
     unhindered_bytes: usize,
+    link: Option<Connection>,
 }
 
 impl FrameWriter {
@@ -35,6 +36,7 @@ impl FrameWriter {
             written: 0,
             interrupted: false,
             unhindered_bytes: 0,
+            link: None,
         }
     }
 
@@ -46,7 +48,14 @@ impl FrameWriter {
     /// As [`Self::push`], for one of many that are made as fast as they can be. While the link keeps
     /// up with them, compressing would only slow them down.
     pub fn push_bulk(&mut self, message: &impl Serialize) -> Result<()> {
-        self.encode(message, self.compress && self.unhindered_bytes < KEEPS_UP_BYTES)
+        let keeps_up = self.unhindered_bytes >= KEEPS_UP_BYTES
+            || self.link.as_ref().is_some_and(transport::is_fast);
+        self.encode(message, self.compress && !keeps_up)
+    }
+
+    /// Lets [`Self::push_bulk`] tell a slow link from a slow reader, which also holds the stream back.
+    pub fn set_link(&mut self, connection: Connection) {
+        self.link = Some(connection);
     }
 
     fn encode(&mut self, message: &impl Serialize, compress: bool) -> Result<()> {

@@ -59,6 +59,7 @@ impl<N: Node> Connection<N> {
                     self.snapshot(*query, context, deadline, (id, writer)).await
                 }
                 Request::Follow(follow) => {
+                    writer.set_link(self.quic.clone());
                     feed::run(
                         (&self.service.node, &self.service.log_ranges),
                         (&self.identity, self.edge),
