@@ -105,7 +105,7 @@ fn a_core_that_is_killed_again_and_again_as_it_upgrades_keeps_its_data_and_histo
     let dir = release.path().join("core");
     let has = |part| dir.join(part).exists();
     let stages: [&dyn Fn() -> bool; 4] =
-        [&|| has("log"), &|| has("log/draft") || has("log/0"), &|| has("log/0"), &|| !has("raft")];
+        [&|| has("log"), &|| has("log/0"), &|| has("log/raft"), &|| !has("raft")];
     for has_reached in stages {
         let mut command = Cli::new(&dir).command(&["core", "--listen", "127.0.0.1:0", "--data"]);
         let mut core = command.arg(&dir).spawn().unwrap();

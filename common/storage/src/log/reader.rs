@@ -82,9 +82,9 @@ impl Reader {
         self.end
     }
 
-    /// Whether a segment other than the last ends at or before `address`.
-    pub fn has_segment_before(&self, address: Address) -> bool {
-        self.segments.get(1).is_some_and(|second| second.start <= address)
+    /// Where the first segment ends, unless it is also the last.
+    pub fn first_segment_end(&self) -> Option<Address> {
+        self.segments.get(1).map(|second| second.start)
     }
 
     /// The part before `end`, which a truncation at `end` or later leaves readable.

@@ -176,7 +176,7 @@ impl Log {
 
     /// Removes each segment that ends at or before `address`, other than the last.
     pub fn remove_before(&mut self, address: Address) -> Result<()> {
-        while self.synced.has_segment_before(address) {
+        while self.synced.first_segment_end().is_some_and(|end| end <= address) {
             self.remove_segment(0)?;
         }
         Ok(())

@@ -28,6 +28,7 @@ use super::identity::{self, LogWrites};
 use super::log::{Disk, LogLimits, LogStore, WriteCount};
 use super::machine::{Machine, Raft, State};
 use super::membership::{self, Membership};
+use super::migration::RaftLog;
 use super::network::Peers;
 use super::purge;
 use super::space::Space;
@@ -404,7 +405,7 @@ pub(super) fn open_storage(
     open: TaskTrackerToken,
 ) -> Result<(LogStore, Machine)> {
     let folders = Folders::open(dir, memory)?;
-    let Stored { state, scan, extent, hard } = Stored::open(&folders, limits)?;
+    let Stored { state, scan, extent, hard } = Stored::open(&folders, limits, RaftLog::Required)?;
     let disk = Disk::new(scan.log, hard, folders.hard_state(), writes);
     let log = LogStore::new((disk, extent), &folders.memory, limits.raft_bytes, open.clone())?;
     let machine = Machine::new(folders, (state, scan.commits), (log.reader(), limits), open)?;

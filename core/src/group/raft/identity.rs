@@ -34,6 +34,10 @@ pub fn record(dir: &Path, id: NodeId) -> Result<()> {
     write_atomically(dir.join(FILE), id.to_string())
 }
 
+pub fn is_recorded(dir: &Path) -> Result<bool> {
+    crate::files::exists(&dir.join(FILE))
+}
+
 pub fn check(dir: &Path, id: NodeId) -> Result<()> {
     let path = dir.join(FILE);
     match std::fs::read(&path) {

@@ -175,17 +175,17 @@ impl State {
     }
 
     /// Trims the commit log, which otherwise waits for an entry, and removes the segments that
-    /// neither it nor Raft needs. Blocks.
-    pub fn free_log(&self) -> Result<()> {
+    /// neither it nor Raft needs. If there were any, it returns a reader that has them open. Blocks.
+    pub fn free_log(&self) -> Result<Option<log::Reader>> {
         let _generation = self.folders.generation();
         // Raft first: an entry that is purged by now is in the view that is read next.
         let (before, needed_by_raft) = (self.log.segments(), self.log.start());
         let needed = self.refresh_commit_log()?.start().unwrap_or(u64::MAX).min(needed_by_raft);
-        if before.has_segment_before(needed) {
-            self.log.remove_before(needed)?;
-            self.refresh_commit_log()?;
+        self.log.remove_before(needed)?;
+        if self.log.segments().start() == before.start() {
+            return Ok(None);
         }
-        Ok(())
+        self.refresh_commit_log().map(|_| Some(before))
     }
 
     /// Publishes the latest view again, if that would shorten its commit log or release segments.
@@ -267,6 +267,8 @@ impl State {
         self.store().checkpoint(checkpoint.path())?;
         self.log.end_segment(CHECKPOINT_SEGMENT_BYTES)?;
         let generation = self.folders.generation();
+        // The store is ahead of the latest view until a write has been published.
+        drop(self.writing.blocking_lock());
         let commits = self.views.borrow().log.clone();
         if let Some(span) = commits.span() {
             log::checkpoint(&self.folders.log(*generation), span, checkpoint.path())?;

@@ -1,12 +1,12 @@
 //! Bringing a folder or a backup of format 1 to the present layout.
 //!
 //! Format 1 has the Raft log in a RocksDB of its own, `raft/`, and the commit log in a column family
-//! of the state. Both go into one segment log, which is built under another name and then renamed.
-//! Until that rename the old data is whole, and after it the old data is only deleted. Every step can
-//! be repeated, and while any is left to do, `raft/` or the column family is still there.
+//! of the state. Both are copied into one segment log, and renaming `raft/` commits the migration.
+//! Until then the old data is whole, and each attempt makes the copy anew. After that the old data is
+//! only deleted, the renamed folder last.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
@@ -18,7 +18,8 @@ use foreshore_storage::{SyncMark, free_bytes};
 use openraft::LogIdOptionExt;
 use rocksdb::{DBRecoveryMode, DEFAULT_COLUMN_FAMILY_NAME, Options};
 
-use super::folders::{Folders, LOG_DIR};
+use super::folders::{Folders, STATE_DIR, lost_part};
+use super::identity;
 use super::log::{HardState, LogLimits, REMEDY, append_entry};
 use super::record::Record;
 use super::state::StoredState;
@@ -27,6 +28,7 @@ use crate::files::{self, failed};
 use crate::group::rocks::{Database, DbSnapshot, RocksStore};
 
 const RAFT_DIR: &str = "raft";
+const COPIED_RAFT_DIR: &str = "raft.copied";
 /// In the state: batches, in order.
 const COMMITS: &str = "commits";
 /// In the Raft log: entries, by index.
@@ -41,51 +43,59 @@ const SPARE_BYTES: u64 = 128 << 20;
 /// The position and its time, and the commit log's floor and size.
 type ReplicaRow = ((Position, Timestamp), (Position, u64));
 
-pub(super) struct Migration<'a> {
-    pub folders: &'a Folders,
-    pub generation: u64,
-    pub limits: LogLimits,
+/// Whether a state may come without its Raft log, as in a restore or a recovery.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RaftLog {
+    Required,
+    Optional,
 }
 
-/// Does nothing to a folder of the present format.
-pub fn run(folders: &Folders, generation: u64, limits: LogLimits) -> Result<()> {
-    let migration = Migration { folders, generation, limits };
-    let has_commits =
-        Database::families(&folders.state(generation))?.iter().any(|it| it == COMMITS);
-    if has_commits || files::exists(&migration.raft_dir())? {
-        tracing::info!("upgrading {} from format 1", folders.dir.display());
-        Migration::STEPS.iter().try_for_each(|step| step(&migration))?;
-    }
-    Ok(())
+pub struct Migration<'a> {
+    pub folders: &'a Folders,
+    pub limits: LogLimits,
+    pub raft_log: RaftLog,
 }
 
 impl Migration<'_> {
     pub const STEPS: [fn(&Self) -> Result<()>; 5] = [
         Self::copy_position,
-        Self::build_log,
-        Self::publish_log,
-        Self::remove_raft_log,
+        Self::copy_logs,
+        Self::commit,
         Self::remove_commit_log,
+        Self::remove_raft_log,
     ];
+    const STEPS_TO_COMMIT: usize = 3;
+
+    /// Does nothing to a folder of the present format.
+    pub fn run(&self) -> Result<()> {
+        let families = Database::families(&self.state_dir())?;
+        let done = if files::exists(&self.copied_raft_dir())? {
+            Self::STEPS_TO_COMMIT
+        } else if families.iter().any(|it| it == COMMITS)
+            || families.is_empty() && files::exists(&self.raft_dir())?
+        {
+            0
+        } else {
+            return Ok(());
+        };
+        tracing::info!("upgrading {} from format 1", self.folders.dir.display());
+        Self::STEPS[done..].iter().try_for_each(|step| step(self))
+    }
 
     fn raft_dir(&self) -> PathBuf {
         self.folders.dir.join(RAFT_DIR)
     }
 
-    fn draft(&self) -> PathBuf {
-        self.folders.dir.join(LOG_DIR).join("draft")
+    fn copied_raft_dir(&self) -> PathBuf {
+        self.folders.dir.join(COPIED_RAFT_DIR)
     }
 
-    fn has_log(&self) -> Result<bool> {
-        files::exists(&self.folders.log(self.generation))
+    fn state_dir(&self) -> PathBuf {
+        self.folders.state(*self.folders.generation())
     }
 
     fn store(&self) -> Result<RocksStore> {
-        RocksStore::open_with(
-            &self.folders.state(self.generation),
-            &self.folders.memory,
-            &[COMMITS],
-        )
+        RocksStore::open_with(&self.state_dir(), &self.folders.memory, &[COMMITS])
     }
 
     fn copy_position(&self) -> Result<()> {
@@ -96,19 +106,39 @@ impl Migration<'_> {
         store.write(&[replica.save_position()]).and_then(|()| store.flush())
     }
 
-    fn build_log(&self) -> Result<()> {
-        if self.has_log()? {
-            return Ok(());
-        }
-        files::remove(&self.draft())?;
-        // A draft that has filled the disk must not keep it full.
-        self.write_draft().inspect_err(|_| _ = files::remove(&self.draft()))
+    fn copy_logs(&self) -> Result<()> {
+        let state = StoredState::load(self.store()?)?;
+        let raft = files::exists(&self.raft_dir())?.then(|| self.open_raft()).transpose()?;
+        let hard = raft.as_ref().map(OldRaftLog::hard_state).transpose()?.flatten();
+        self.check_pair(&state, hard)?;
+        let dir = self.folders.log(*self.folders.generation());
+        files::remove(&dir).and_then(|()| files::create(&dir))?;
+        // A copy that has filled the disk must not keep it full.
+        self.write_log(&dir, &state, raft).inspect_err(|_| _ = files::remove(&dir))?;
+        hard.map_or(Ok(()), |hard| hard.save(&self.folders.hard_state()))
     }
 
-    fn write_draft(&self) -> Result<()> {
-        let state = StoredState::load(self.store()?)?;
-        let mut raft = files::exists(&self.raft_dir())?.then(|| self.open_raft()).transpose()?;
-        let hard = raft.as_ref().map(OldRaftLog::hard_state).transpose()?.flatten();
+    /// Half of a folder is left as it is, so that it opens whole once the other half is back.
+    fn check_pair(&self, state: &StoredState, hard: Option<HardState>) -> Result<()> {
+        let applied = state.applied.last_log_id;
+        if applied < hard.and_then(|hard| hard.purged) {
+            return Err(lost_part(&self.folders.dir, STATE_DIR));
+        }
+        let has_raft = hard.is_some_and(|hard| hard.vote.is_some() || applied.is_none());
+        let has_new_log = files::exists(&self.folders.hard_state())?;
+        let has_started = applied.is_some() || identity::is_recorded(&self.folders.dir)?;
+        if !has_raft && has_started && (self.raft_log == RaftLog::Required || has_new_log) {
+            return Err(lost_part(&self.folders.dir, RAFT_DIR));
+        }
+        Ok(())
+    }
+
+    fn write_log(
+        &self,
+        dir: &Path,
+        state: &StoredState,
+        mut raft: Option<OldRaftLog>,
+    ) -> Result<()> {
         // Entries that end short of the state are all applied, and would leave a gap in its history.
         let last = raft.iter().flat_map(|it| it.entries(Direction::Backward)).next().transpose()?;
         raft.take_if(|_| last.map(|it| it.log_id.index) < state.applied.last_log_id.index());
@@ -125,7 +155,7 @@ impl Migration<'_> {
                 }
             }
         }
-        let mut log = Log::open(NativeDir::open(&self.draft())?, self.limits.config(), |_| Ok(()))?;
+        let mut log = Log::open(NativeDir::open(dir)?, self.limits.config(), |_| Ok(()))?;
         let free = free_bytes(&self.folders.dir).unwrap_or(u64::MAX);
         let room = free.saturating_sub(SPARE_BYTES + entry_bytes);
         copy_history(&state.store, history_end, room, &mut log)?;
@@ -133,8 +163,7 @@ impl Migration<'_> {
             append_entry(&mut log, &entry?);
             sync_if_due(&mut log)?;
         }
-        log.sync()?;
-        hard.map_or(Ok(()), |hard| hard.save(&self.folders.hard_state()))
+        log.sync()
     }
 
     fn open_raft(&self) -> Result<OldRaftLog> {
@@ -151,16 +180,17 @@ impl Migration<'_> {
         Ok(OldRaftLog { contents: DbSnapshot::of(&db), writes })
     }
 
-    fn publish_log(&self) -> Result<()> {
-        let to = self.folders.log(self.generation);
-        if !self.has_log()? {
-            fs::rename(self.draft(), &to).map_err(failed("move a log to", &to))?;
+    fn commit(&self) -> Result<()> {
+        let (from, to) = (self.raft_dir(), self.copied_raft_dir());
+        if !files::exists(&from)? {
+            return files::create(&to);
         }
-        files::sync(&self.folders.dir.join(LOG_DIR))
+        fs::rename(&from, &to).map_err(failed("rename", &from))?;
+        files::sync(&self.folders.dir)
     }
 
     fn remove_raft_log(&self) -> Result<()> {
-        files::remove(&self.raft_dir()).and_then(|()| files::sync(&self.folders.dir))
+        files::remove(&self.copied_raft_dir()).and_then(|()| files::sync(&self.folders.dir))
     }
 
     fn remove_commit_log(&self) -> Result<()> {

@@ -17,10 +17,11 @@ use openraft::impls::leader_id_adv::LeaderId;
 
 use super::folders::{Folders, LOG_DIR, STATE_DIR};
 use super::log::{HardState, LogLimits, Scan};
+use super::migration::{Migration, RaftLog};
 use super::state::{StoredState, save_applied};
 use super::stored::Stored;
 use super::types::{Applied, LogId, NodeInfo, RaftMembership, StoredMembership, Vote};
-use super::{applied, identity, migration};
+use super::{applied, identity};
 use crate::files;
 use crate::group::rocks::{Memory, RocksSnapshot};
 
@@ -48,9 +49,10 @@ impl Offline {
     pub fn open_restored(dir: &Path) -> Result<Self> {
         let folders = Folders::open(dir, Memory::within(MEMORY_BYTES))?;
         folders.take_log(&folders.state(0), 0)?;
-        migration::run(&folders, 0, LogLimits::new(RETENTION))?;
+        let limits = LogLimits::new(RETENTION);
+        Migration { folders: &folders, limits, raft_log: RaftLog::Optional }.run()?;
         let state = StoredState::open(&folders.state(0), &folders.memory)?;
-        let scan = Scan::import(&folders.log(0), LogLimits::new(RETENTION), &state.replica)?;
+        let scan = Scan::import(&folders.log(0), limits, &state.replica)?;
         let unused_index = state.applied.last_log_id.next_index();
         Ok(Self { folders, state, scan, unused_index })
     }
@@ -58,7 +60,8 @@ impl Offline {
     /// Refuses a state that its log does not lead on from.
     pub fn open(dir: &Path) -> Result<Self> {
         let folders = Folders::open(dir, Memory::within(MEMORY_BYTES))?;
-        let Stored { state, scan, extent, .. } = Stored::open(&folders, LogLimits::new(RETENTION))?;
+        let Stored { state, scan, extent, .. } =
+            Stored::open(&folders, LogLimits::new(RETENTION), RaftLog::Optional)?;
         Ok(Self { folders, state, scan, unused_index: extent.last().next_index() })
     }
 

@@ -54,7 +54,7 @@ impl Space {
     pub async fn run(self: Arc<Self>) -> Infallible {
         let measuring = async {
             loop {
-                if let Err(error) = self.in_background(|this| this.state.free_log()).await {
+                if let Err(error) = self.free_log().await {
                     tracing::warn!("removing old segments will be tried again: {error}");
                 }
                 let is_ample = self.in_background(Self::measure).await;
@@ -131,6 +131,20 @@ impl Space {
         let unflushed: u64 = self.footprints()?.iter().map(|it| it.unflushed).sum();
         let output = family.compaction_bytes().min(family.files.saturating_sub(dead));
         Ok(free_bytes(&self.dir).is_none_or(|free| free > unflushed + output))
+    }
+
+    async fn free_log(self: &Arc<Self>) -> Result<()> {
+        let Some(removed) = self.in_background(|this| this.state.free_log()).await? else {
+            return Ok(());
+        };
+        // Whoever closes a removed file last waits while its blocks are freed. The pause lets async
+        // tasks move on to a newer view first.
+        sleep(MEASURE_INTERVAL / 4).await;
+        let close = move || {
+            drop(removed);
+            Ok(())
+        };
+        blocking(close).await
     }
 
     async fn reclaim(self: &Arc<Self>) -> Result<()> {

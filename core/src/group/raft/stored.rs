@@ -5,7 +5,7 @@ use openraft::LogIdOptionExt;
 
 use super::folders::{Folders, LOG_DIR, STATE_DIR, lost_part};
 use super::log::{Extent, HardState, LogLimits, Scan};
-use super::migration;
+use super::migration::{Migration, RaftLog};
 use super::state::StoredState;
 
 pub struct Stored {
@@ -17,9 +17,9 @@ pub struct Stored {
 
 impl Stored {
     /// A folder with no log gets an empty one, under a new id.
-    pub fn open(folders: &Folders, limits: LogLimits) -> Result<Self> {
+    pub fn open(folders: &Folders, limits: LogLimits, raft_log: RaftLog) -> Result<Self> {
         let generation = *folders.generation();
-        migration::run(folders, generation, limits)?;
+        Migration { folders, limits, raft_log }.run()?;
         folders.check_log_exists(generation)?;
         let state = StoredState::open(&folders.state(generation), &folders.memory)?;
         let (found, applied) = (HardState::load(&folders.hard_state())?, state.applied.last_log_id);

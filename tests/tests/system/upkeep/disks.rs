@@ -195,6 +195,26 @@ async fn space_comes_back_by_itself_on_every_core_after_a_drop_and_after_deletes
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_idle_core_gives_back_the_log_that_is_beyond_its_retention() {
+    let mut cluster = cluster(&[]).await;
+    assert_eq!(load(&cluster.admin, "stock", 48).await, (48, None));
+    assert!(part_bytes(&cluster.admin, "commit log").await > 48 * MIB);
+    cluster.core.stop();
+    cluster.core.args.extend(["--log-retention".into(), "1MiB".into()]);
+    cluster.core.start();
+
+    let is_removed_segment = |file: fs::DirEntry| {
+        fs::read_link(file.path()).is_ok_and(|it| it.to_string_lossy().ends_with(".log (deleted)"))
+    };
+    eventually("the segments are removed and closed", async || {
+        let is_small = part_bytes(&cluster.admin, "commit log").await < 32 * MIB;
+        let open = fs::read_dir(format!("/proc/{}/fd", cluster.core.pid())).into_iter().flatten();
+        (is_small && !open.flatten().any(is_removed_segment)).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_followers_reserve_is_heeded_while_it_answers() {
     let mut cores = Cores::around(cluster(&[]).await).await;
     cores.add(&[]).await;

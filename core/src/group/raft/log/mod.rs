@@ -203,13 +203,16 @@ impl LogReader {
         self.0.state.lock().extent.address(0)
     }
 
-    /// Removes the segments that end by `address`. Blocks.
+    /// Removes the segments that end by `address`, and lets appends in after each. Blocks.
     pub fn remove_before(&self, address: Address) -> Result<()> {
-        self.0.change(|disk| {
-            disk.remove_before(address)?;
-            self.0.state.lock().extent.set_segments(disk.reader());
-            Ok(())
-        })
+        while let Some(end) = self.segments().first_segment_end().filter(|end| *end <= address) {
+            self.0.change(|disk| {
+                disk.remove_before(end)?;
+                self.0.state.lock().extent.set_segments(disk.reader());
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// See [`Disk::end_segment`]. Blocks.

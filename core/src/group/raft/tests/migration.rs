@@ -8,7 +8,7 @@ use rocksdb::{DB, Options};
 
 use super::*;
 use crate::group::raft::folders::Folders;
-use crate::group::raft::migration::Migration;
+use crate::group::raft::migration::{Migration, RaftLog};
 use crate::group::raft::record::Record;
 use crate::group::raft::types::{Applied, RaftMembership, StoredMembership, Vote};
 
@@ -54,7 +54,7 @@ fn format_1(dir: &TempDir, held: RangeInclusive<u64>) -> u64 {
 
 fn run_steps(dir: &TempDir, steps: usize) {
     let folders = Folders::open(dir.path(), memory()).unwrap();
-    let migration = Migration { folders: &folders, generation: 0, limits: SMALL_LOG };
+    let migration = Migration { folders: &folders, limits: SMALL_LOG, raft_log: RaftLog::Required };
     Migration::STEPS[..steps].iter().for_each(|step| step(&migration).unwrap());
 }
 
@@ -90,12 +90,12 @@ async fn a_folder_opens_whole_after_any_step_of_its_migration() {
 
 #[tokio::test]
 async fn a_folder_opens_whole_after_half_a_step() {
-    let cut_the_draft: fn(&Path) = |dir| {
-        let segment = dir.join("log/draft").join(&names(&dir.join("log/draft"))[0]);
+    let cut_the_copy: fn(&Path) = |dir| {
+        let segment = dir.join("log/0").join(&names(&dir.join("log/0"))[0]);
         fs::File::options().write(true).open(segment).unwrap().set_len(5000).unwrap();
     };
-    let remove_some: fn(&Path) = |dir| fs::remove_file(dir.join("raft/CURRENT")).unwrap();
-    for (steps, half_a_step) in [(2, cut_the_draft), (3, remove_some)] {
+    let remove_some: fn(&Path) = |dir| fs::remove_file(dir.join("raft.copied/CURRENT")).unwrap();
+    for (steps, half_a_step) in [(2, cut_the_copy), (4, remove_some)] {
         let dir = TempDir::new().unwrap();
         let writes = format_1(&dir, 15..=25);
         run_steps(&dir, steps);
@@ -109,4 +109,21 @@ async fn a_raft_log_that_a_snapshot_has_overtaken_takes_no_history_away() {
     let dir = TempDir::new().unwrap();
     let writes = format_1(&dir, 5..=10);
     assert_opens_whole(&dir, writes, 20).await;
+}
+
+#[tokio::test]
+async fn a_folder_that_lacks_a_part_is_refused_and_opens_whole_once_that_is_back() {
+    for parts in [&["raft"][..], &["state"], &["raft", "state"]] {
+        let (dir, aside) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let writes = format_1(&dir, 15..=25);
+        for part in parts {
+            fs::rename(dir.path().join(part), aside.path().join(part)).unwrap();
+        }
+        assert!(open(&dir).await.is_err());
+        for part in parts {
+            crate::files::remove(&dir.path().join(part)).unwrap();
+            fs::rename(aside.path().join(part), dir.path().join(part)).unwrap();
+        }
+        assert_opens_whole(&dir, writes, 25).await;
+    }
 }
