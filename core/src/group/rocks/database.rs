@@ -9,6 +9,7 @@ use std::{fs, iter, mem};
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use foreshore_state::{Direction, KeyRange, Row};
+use rocksdb::perf::{PerfStatsLevel, set_perf_stats};
 use rocksdb::{ColumnFamily, DB, Options, ReadOptions};
 
 pub struct Database {
@@ -53,6 +54,9 @@ impl Database {
     }
 
     pub fn raw(&self) -> &DB {
+        // RocksDB counts every comparison and lookup, unless each thread tells it not to.
+        thread_local!(static NO_COUNTERS: () = set_perf_stats(PerfStatsLevel::Disable));
+        NO_COUNTERS.with(|()| ());
         &self.db
     }
 
