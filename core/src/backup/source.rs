@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
-use foreshore_model::{Error, Position, Result, Timestamp};
+use foreshore_model::{Error, Position, Result, Timestamp, limits};
 use foreshore_net::{Authority, Channel, FrameReader, FrameWriter};
 use foreshore_protocol::Secret;
 use foreshore_server::{blocking, in_background};
 use foreshore_state::{Replica, Store, View};
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::layout::CHUNK_BYTES;
 use super::rate_limiter::RateLimiter;
@@ -167,6 +167,12 @@ impl Source {
     }
 }
 
+/// A checkpoint keeps files that the core has replaced, so a silent peer may not hold one for ever.
+async fn unless_stalled<T>(exchange: impl Future<Output = Result<T>>) -> Result<T> {
+    let stalled = |_| Error::unavailable("the backup has stalled, so the core has ended it");
+    timeout(limits::VIEW_AGE, exchange).await.map_err(stalled)?
+}
+
 /// Serves an administrator's reads of one checkpoint, which lasts as long as the stream.
 pub async fn serve(
     core: &LocalCore,
@@ -176,14 +182,14 @@ pub async fn serve(
     writer.set_priority(-1);
     let Some(SourceRequest::Describe { since }) = reader.next().await? else { return Ok(()) };
     let (opened, description) = OpenCheckpoint::take(core, since).await?;
-    writer.send(&Result::<_>::Ok(description)).await?;
-    while let Some(SourceRequest::Read { part, rate }) = reader.next().await? {
+    unless_stalled(writer.send(&Result::<_>::Ok(description))).await?;
+    while let Some(SourceRequest::Read { part, rate }) = unless_stalled(reader.next()).await? {
         let bytes = opened.read(part).await;
-        writer.send(&bytes.as_ref().map(Bytes::len)).await?;
+        unless_stalled(writer.send(&bytes.as_ref().map(Bytes::len))).await?;
         let (mut limiter, mut rest) = (RateLimiter::new(rate), bytes.unwrap_or_default());
         while !rest.is_empty() {
             let piece = rest.split_to(PIECE_BYTES.min(rest.len()));
-            writer.send(&piece).await?;
+            unless_stalled(writer.send(&piece)).await?;
             tokio::select! {
                 () = limiter.after(piece.len()) => {}
                 () = writer.stopped() => return Ok(()),
