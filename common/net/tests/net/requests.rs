@@ -72,6 +72,41 @@ async fn bulk_and_big_requests_keep_out_of_the_way_of_small_ones() {
 }
 
 #[tokio::test]
+async fn a_lone_request_that_the_stream_cannot_take_at_once_is_sent_whole() {
+    let (client, connection) = connected().await;
+    let opening = ask(&client, write(noise(100_000)), LONG);
+    let mut bulk = Stream::accept(&connection).await;
+    let id = bulk.request().await.id;
+    bulk.reply(id, Reply::Done).await;
+    assert_eq!(opening.await.unwrap(), Ok(Reply::Done));
+
+    let large = write(noise(12 << 20));
+    let _asked = ask(&client, large.clone(), LONG);
+    assert!(tokio::time::timeout(LONG, bulk.request()).await.unwrap().request == large);
+}
+
+#[tokio::test]
+async fn requests_arrive_in_order_when_they_overflow_a_write() {
+    let (client, connection) = connected().await;
+    let _opening = ask(&client, Request::Status, LONG);
+    let mut stream = Stream::accept(&connection).await;
+    stream.request().await;
+
+    let request = |n: usize| read(format!("{n:0width$}", width = n % 7 * 300));
+    let (context, deadline) = (Context::default(), tokio::time::Instant::now() + LONG);
+    let mut sent = Vec::new();
+    for n in 0..1_000 {
+        sent.push(client.send(&request(n), &context, deadline).await.unwrap());
+        if n % 300 == 299 {
+            tokio::task::yield_now().await;
+        }
+    }
+    for n in 0..1_000 {
+        assert_eq!(stream.request().await.request, request(n));
+    }
+}
+
+#[tokio::test]
 async fn a_write_that_never_left_is_unavailable_and_is_never_sent() {
     let silent = std::net::UdpSocket::bind(any_port()).unwrap();
     let offline = Cluster::new().client(silent.local_addr().unwrap());
