@@ -131,6 +131,16 @@ impl<S: Snapshot> Snapshot for CachedSnapshot<S> {
         Ok(row)
     }
 
+    fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
+        // Taking a lock waits for earlier loads, so all are taken first. A shard that is busy, or is
+        // wanted twice, is passed over, and so nothing can deadlock.
+        let locked = keys.filter_map(|key| {
+            let (shard, hash) = self.rows.shard(key.as_ref());
+            Some((shard.try_lock()?, hash))
+        });
+        shard::prefetch(&Vec::from_iter(locked));
+    }
+
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         self.inner.scan(range, direction)
     }

@@ -56,6 +56,15 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         Ok(item(winner.cell, winner.pending, self.tombstone_over(ns, &row_key)?))
     }
 
+    /// A hint that these few items, each a namespace, an id and a key, are about to be read.
+    pub fn prefetch<'k>(&self, items: impl Iterator<Item = (&'k str, &'k str, &'k [u8])>) {
+        self.snapshot.prefetch(items.filter_map(|(ns, id, key)| {
+            let mut row_key = KeyBuffer::new();
+            keys::push_scoped(&mut row_key, Table::Item, self.catalog.find_namespace(ns)?, id, key);
+            Some(row_key)
+        }));
+    }
+
     /// The cell that wins at a key, whether or not it is visible.
     pub fn cell(&self, key: &Bytes) -> Result<Option<Cell>> {
         Ok(self.winner(key, self.snapshot.get(key)?)?.map(|winner| winner.cell))

@@ -36,6 +36,10 @@ pub trait Snapshot {
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>>;
 
+    /// A hint that these few keys are about to be read. A store may use it to wait for memory once
+    /// for them all.
+    fn prefetch(&self, _keys: impl Iterator<Item = impl AsRef<[u8]>>) {}
+
     fn first(&self, range: KeyRange, direction: Direction) -> Result<Option<Row>> {
         self.scan(range, direction).next().transpose()
     }

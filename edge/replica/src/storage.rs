@@ -128,6 +128,12 @@ impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
         files.levels_of(key).get(&files.log, key)
     }
 
+    fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
+        if let Some(file) = self.files.as_ref().and_then(|files| files.state.file.as_ref()) {
+            file.prefetch(keys);
+        }
+    }
+
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         let files = self.files.as_ref();
         let mut rows = files.map(|it| it.levels_of(&range.start).scan(&it.log, range, direction));

@@ -9,6 +9,7 @@
 //! once cost no eviction.
 
 use std::hash::BuildHasher;
+use std::ops::Deref;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -79,6 +80,24 @@ impl<'a> Entry<'a> {
         let (key, row) = rest.split_at_mut(self.key.len());
         key.copy_from_slice(self.key);
         row.copy_from_slice(self.row);
+    }
+}
+
+/// Brings the likeliest entry for each hash into the processor's cache. Within each of the two loops
+/// no load depends on an earlier turn's, so their misses overlap.
+pub(super) fn prefetch(wanted: &[(impl Deref<Target = Shard>, u64)]) {
+    const CACHE_LINE: usize = 64;
+    const LINES: usize = 4;
+    let mut entries = Vec::with_capacity(wanted.len());
+    for (shard, hash) in wanted {
+        if let Some((block, offset)) = shard.places.iter_hash(*hash).next().map(|it| it.split()) {
+            entries.push(&shard.blocks[block][offset..]);
+        }
+    }
+    for entry in entries {
+        for line in 0..LINES {
+            std::hint::black_box(entry.get(line * CACHE_LINE).copied());
+        }
     }
 }
 

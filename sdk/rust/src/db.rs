@@ -14,6 +14,7 @@ use foreshore_model::{
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{Context, ItemReply, Reply, Request, TypedRequest, requests};
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
@@ -159,33 +160,34 @@ impl Db {
 
     /// Reads one item. Most records have only the item with the empty key, `""`.
     pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        let local = match self.get_now(ns, id, key.as_ref()) {
-            Some(Ok(Some(item))) if item.large.is_some() => Some(item),
-            Some(answer) => return answer,
-            None => None,
-        };
         // Boxed, so that a local read does not pay for moving the state of a remote one.
-        Box::pin(self.finish_get(ns, id, key.as_ref(), local)).await
+        let rest: BoxFuture<'_, _> = match self.get_now(ns, id, key.as_ref()) {
+            Some(Ok(Some(item))) if item.large.is_some() => self.with_large_value(ns, item),
+            Some(answer) => return answer,
+            None => Box::pin(self.get_from_node(ns, id, key.as_ref())),
+        };
+        rest.await
     }
 
-    /// Asks the node unless there is a `local` item, and fetches the item's value if it is large.
-    async fn finish_get(
-        &self,
-        ns: &str,
-        id: &str,
-        key: &[u8],
-        local: Option<Item>,
-    ) -> Result<Option<Item>> {
-        let mut item = local;
-        if item.is_none() {
-            Get::check(ns, id, key)?;
-            let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
-            item = self.send(requests::Get(get)).await?.item;
-        }
-        if let Some(item) = item.as_mut().filter(|item| item.large.is_some()) {
-            Box::pin(self.fetch(ns, item)).await?;
-        }
-        Ok(item)
+    async fn get_from_node(&self, ns: &str, id: &str, key: &[u8]) -> Result<Option<Item>> {
+        Get::check(ns, id, key)?;
+        let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
+        let fetching = match self.request(Request::Get(get), None).await? {
+            Reply::Item(ItemReply { item: Some(item), .. }) if item.large.is_some() => {
+                self.with_large_value(ns, item)
+            }
+            Reply::Item(ItemReply { item, .. }) => return Ok(item),
+            other => return Err(other.unexpected()),
+        };
+        fetching.await
+    }
+
+    fn with_large_value<'a>(
+        &'a self,
+        ns: &'a str,
+        mut item: Item,
+    ) -> BoxFuture<'a, Result<Option<Item>>> {
+        Box::pin(async move { self.fetch(ns, &mut item).await.map(|()| Some(item)) })
     }
 
     /// What an embedded edge can say on the calling thread. A large value has yet to be fetched.
@@ -358,30 +360,41 @@ impl Db {
         self.request(request.into(), numbered).map(|reply| R::output(reply?))
     }
 
-    async fn request(&self, request: Request, numbered: Option<(RequestId, u32)>) -> Result<Reply> {
+    /// Not an `async fn`, whose future would have room for its arguments twice.
+    fn request(
+        &self,
+        request: Request,
+        numbered: Option<(RequestId, u32)>,
+    ) -> impl Future<Output = Result<Reply>> {
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
         context.heard = numbered.as_ref().map(|(_, heard)| *heard);
-        let seen = context.seen;
-        let reply = match self.backend() {
-            Backend::Remote(remote) => remote.request(&request, &mut context, self.timeout).await,
-            #[cfg(feature = "edge")]
-            Backend::Embedded(edge) => edge.request(request, context.clone(), self.timeout).await,
-        };
-        let is_in_doubt = context.repeat
-            || reply.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutcomeUnknown);
-        if let Some((id, _)) = numbered.filter(|_| !is_in_doubt) {
-            self.shared.sessions.hear(&id);
-        }
-        match &reply {
-            Ok(reply) => self.saw(position_in(reply)),
-            // The core lost the position that this handle saw. Forget it, or every later read fails too.
-            Err(error) if error.kind() == ErrorKind::HistoryLost => {
-                self.shared.seen.lock().take_if(|now| Some(*now) == seen);
+        async move {
+            let seen = context.seen;
+            let reply = match self.backend() {
+                Backend::Remote(remote) => {
+                    remote.request(&request, &mut context, self.timeout).await
+                }
+                #[cfg(feature = "edge")]
+                Backend::Embedded(edge) => {
+                    edge.request(request, context.clone(), self.timeout).await
+                }
+            };
+            let is_in_doubt = context.repeat
+                || reply.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutcomeUnknown);
+            if let Some((id, _)) = numbered.filter(|_| !is_in_doubt) {
+                self.shared.sessions.hear(&id);
             }
-            Err(_) => {}
+            match &reply {
+                Ok(reply) => self.saw(position_in(reply)),
+                // The core lost the position that this handle saw. Forget it, or every later read fails too.
+                Err(error) if error.kind() == ErrorKind::HistoryLost => {
+                    self.shared.seen.lock().take_if(|now| Some(*now) == seen);
+                }
+                Err(_) => {}
+            }
+            reply
         }
-        reply
     }
 
     pub(crate) fn saw(&self, position: Option<Position>) {
@@ -400,5 +413,19 @@ fn position_in(reply: &Reply) -> Option<Position> {
         | Reply::Called(CallResult { position, .. })
         | Reply::Position(position) => Some(*position),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// It is allocated for each get. glibc serves blocks up to this size from a per-thread cache, and
+    /// sorts all its free blocks before it serves a larger one.
+    #[test]
+    fn the_state_of_a_get_is_a_small_allocation() {
+        let db = Db::new(Shared::default());
+        let bytes = size_of_val(&db.get_from_node("", "", b""));
+        assert!(bytes <= 1_000, "{bytes}");
     }
 }

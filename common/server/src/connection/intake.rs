@@ -1,8 +1,9 @@
 //! Taking requests off a stream as they are admitted. A get that need not wait is answered here.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, limits};
+use foreshore_model::{Error, Get, Result, limits};
 use foreshore_net::{FrameReader, Frames};
 use foreshore_protocol::{ItemReply, Reply, Request, RequestFrame, RequestKind};
 use tokio::time::{Instant, timeout};
@@ -13,6 +14,9 @@ use crate::admission::{Admitted, request_cost};
 
 /// A request this small may be decoded before it is admitted, to see whether it is another get.
 const SMALL_REQUEST: usize = 512;
+/// How many such gets are decoded together. A lookup mostly waits for memory, and a processor can
+/// wait for about this many at once.
+const LOOKAHEAD: usize = 16;
 
 pub(super) enum Incoming {
     Answered(Answer),
@@ -22,15 +26,19 @@ pub(super) enum Incoming {
 }
 
 pub(super) struct Intake<'a, N> {
-    pub connection: &'a Connection<N>,
-    pub reader: &'a mut FrameReader,
-    /// The request that followed a run of gets. It has been decoded, but not yet admitted.
-    pub ahead: Option<Box<Result<RequestFrame>>>,
+    connection: &'a Connection<N>,
+    reader: &'a mut FrameReader,
+    /// Requests that have been decoded, but not yet admitted. All but the last are gets.
+    ahead: VecDeque<Result<RequestFrame>>,
 }
 
-impl<N: Node> Intake<'_, N> {
+impl<'a, N: Node> Intake<'a, N> {
+    pub fn new(connection: &'a Connection<N>, reader: &'a mut FrameReader) -> Self {
+        Self { connection, reader, ahead: VecDeque::new() }
+    }
+
     pub async fn next(&mut self) -> Result<Incoming> {
-        let len = match self.ahead {
+        let len = match self.ahead.front() {
             Some(_) => SMALL_REQUEST,
             None => match self.reader.next_len().await? {
                 Some(len) => len,
@@ -40,7 +48,7 @@ impl<N: Node> Intake<'_, N> {
         limits::REQUEST.check(len)?;
         let (budget, arrived) = (&self.connection.budget, Instant::now());
         let admitted = budget.admit(request_cost(len)).await;
-        let frame = match self.ahead.take().map(|it| *it).or_else(|| self.reader.next_now(len)) {
+        let frame = match self.ahead.pop_front().or_else(|| self.reader.next_now(len)) {
             Some(frame) => frame?,
             None => match Box::pin(read_body(self.reader, len)).await? {
                 Some(frame) => frame,
@@ -81,17 +89,35 @@ impl<N: Node> Intake<'_, N> {
             Some(())
         };
         answer(first, &mut frames)?;
-        while frames.bytes() < WRITE_BYTES
-            && let Some(next) = self.reader.next_now(SMALL_REQUEST)
-        {
-            if next.as_ref().ok().and_then(|next| answer(next, &mut frames)).is_none() {
-                self.ahead = Some(Box::new(next));
+        while frames.bytes() < WRITE_BYTES {
+            if self.ahead.is_empty() && self.decode_ahead() > 1 {
+                view.prefetch(self.ahead.iter().filter_map(as_get));
+            }
+            let Some(Ok(next)) = self.ahead.front() else { break };
+            if answer(next, &mut frames).is_none() {
                 break;
             }
+            // Unlike `pop_front`, this does not move it first.
+            self.ahead.drain(..1);
         }
         service.meters.record(RequestKind::Get, arrived.elapsed(), count);
         Some(frames)
     }
+
+    /// Decodes small requests that have arrived, up to one that is no get, and counts them.
+    fn decode_ahead(&mut self) -> usize {
+        while self.ahead.len() < LOOKAHEAD
+            && self.ahead.back().is_none_or(|last| as_get(last).is_some())
+            && let Some(next) = self.reader.next_now(SMALL_REQUEST)
+        {
+            self.ahead.push_back(next);
+        }
+        self.ahead.len()
+    }
+}
+
+fn as_get(frame: &Result<RequestFrame>) -> Option<&Get> {
+    if let Ok(RequestFrame { request: Request::Get(get), .. }) = frame { Some(get) } else { None }
 }
 
 async fn read_body(reader: &mut FrameReader, len: usize) -> Result<Option<RequestFrame>> {

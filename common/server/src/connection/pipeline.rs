@@ -73,7 +73,7 @@ impl<N: Node> Connection<N> {
         reader: &mut FrameReader,
         writer: &mut FrameWriter,
     ) -> Option<Result<Option<RequestFrame>>> {
-        let mut intake = Intake { connection: self, reader, ahead: None };
+        let mut intake = Intake::new(self, reader);
         let mut incoming =
             Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
         // Unbounded in count, but each answer in it still holds its admitted bytes.

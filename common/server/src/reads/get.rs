@@ -77,6 +77,12 @@ impl<N: Node> GetView<N> {
         self.view.position()
     }
 
+    /// A hint that these few gets come next.
+    pub fn prefetch<'a>(&self, gets: impl Iterator<Item = &'a Get>) {
+        let items = gets.map(|get| (&get.ns[..], &get.id[..], &get.key[..]));
+        self.view.reader(self.now).prefetch(items);
+    }
+
     pub fn is_fresh_for(&self, context: &Context) -> bool {
         self.freshness.meets(context, || self.now)
             && required(context).all(|position| self.view.replica.has_reached(position))

@@ -71,3 +71,24 @@ async fn a_flood_that_runs_out_of_time_is_told_truly_what_was_written() {
     }
     assert!(answers.iter().any(|answer| answer.as_ref().is_err_and(|it| it.kind() == Unavailable)));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_get_in_a_long_run_has_its_own_answer_whatever_interrupts_the_run() {
+    let cluster = cluster_with(&[]).await;
+    let stored = |n: usize| noise(n % 5 * 200, n as u64);
+    let puts = (0..300).map(|n| Put::new("bytes", n.to_string(), stored(n)));
+    cluster.admin.write(foreshore::Write::from_iter(puts)).await.unwrap();
+    let edge = cluster.edge("edge", Grant::everything(), &[]).await;
+    let db = edge.db().await;
+    db.sync().await.unwrap();
+    let ask = async |n: usize| match n % 37 {
+        0 => drop(db.status().await.unwrap()),
+        11 => assert_eq!(db.get("bytes", "missing", "").await, Ok(None)),
+        12 => assert!(db.get("unknown", "0", "").await.is_err()),
+        _ => {
+            let item = db.get("bytes", &n.to_string(), "").await.unwrap().unwrap();
+            assert_eq!((item.id, item.value), (n.to_string(), stored(n)));
+        }
+    };
+    join_all((0..900).map(|n| ask(n % 300))).await;
+}
