@@ -113,7 +113,7 @@ impl Core {
         authority.certificate_life = options.certificate_life;
         let node =
             CoreNode::new(&options, consensus, peers, info, clock.clone(), authority, member)?;
-        if node.is_latest() {
+        if node.is_always_current() {
             node.cluster.update_own_address().await?;
         } else {
             // It may stand once its clock has been compared with the others'.
@@ -171,7 +171,7 @@ impl Core {
         server.close().await;
         node.group.stop_sequencer().await;
         node.backups.ended().await;
-        if let Some(schedule) = backups.filter(|_| node.is_latest()) {
+        if let Some(schedule) = backups.filter(|_| node.is_always_current()) {
             backup::archive_rest(&node.backup_source(), &node.backups, &schedule).await;
         }
         let outcome = node.consensus.shutdown().await;

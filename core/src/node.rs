@@ -11,7 +11,7 @@ use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
-use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
@@ -105,18 +105,22 @@ impl CoreNode {
         }
     }
 
-    async fn inquire(&self, inquiry: Inquiry, deadline: Instant) -> Result<Finding> {
-        Ok(match inquiry {
-            Inquiry::Compact { ns } => {
-                Finding::Compacted(self.sweeper.compact(&ns, deadline).await?.into())
+    async fn answer_plugin_request(
+        &self,
+        plugin_request: PluginRequest,
+        deadline: Instant,
+    ) -> Result<PluginReply> {
+        Ok(match plugin_request {
+            PluginRequest::Compact { ns } => {
+                PluginReply::Compacted(self.sweeper.compact(&ns, deadline).await?.into())
             }
-            Inquiry::DryRun { ns, policy } => {
-                Finding::Compacted(self.sweeper.dry_run(&ns, policy, deadline).await?.into())
+            PluginRequest::DryRun { ns, policy } => {
+                PluginReply::Compacted(self.sweeper.dry_run(&ns, policy, deadline).await?.into())
             }
-            Inquiry::Usage => Finding::Usage(self.group.plugins().usage()),
-            Inquiry::Logs { plugin, after } => {
+            PluginRequest::Usage => PluginReply::Usage(self.group.plugins().usage()),
+            PluginRequest::Logs { plugin, after } => {
                 self.view().catalog().plugin(&plugin)?;
-                Finding::Logs(self.group.plugins().logs(&plugin, after))
+                PluginReply::Logs(self.group.plugins().logs(&plugin, after))
             }
         })
     }
@@ -135,7 +139,7 @@ impl CoreNode {
             upstream: follows
                 .and_then(|id| membership.nodes.get(&id))
                 .map(|info| info.address.clone()),
-            lag: if self.is_latest() { Some(Duration::ZERO) } else { lag },
+            lag: if self.is_always_current() { Some(Duration::ZERO) } else { lag },
             pending: 0,
             rejected: 0,
             scopes: Scopes::all(),
@@ -169,7 +173,7 @@ impl CoreNode {
         request: Request,
         cx: RequestContext,
     ) -> Result<Reply> {
-        if request.rules().route == Route::ConfirmedLeader && !self.is_latest() {
+        if request.rules().route == Route::ConfirmedLeader && !self.is_always_current() {
             Box::pin(self.cluster.confirmed_head(None, cx.deadline)).await?;
             self.cluster.check_grant_is_current(&cx)?;
         }
@@ -212,9 +216,9 @@ impl CoreNode {
             Request::Invite(invite) => Reply::Ticket(
                 Box::pin(self.group.invite(&self.authority, *invite, cx)).await?.to_string(),
             ),
-            Request::Inquiry(inquiry) => {
-                Reply::Finding(Box::pin(self.inquire(inquiry, cx.deadline)).await?)
-            }
+            Request::PluginRequest(plugin_request) => Reply::PluginReply(
+                Box::pin(self.answer_plugin_request(plugin_request, cx.deadline)).await?,
+            ),
             Request::Members => Reply::Members(self.cluster.member_statuses()),
             Request::Report(report) => {
                 self.cluster.take_report(&cx.caller.member.name, report);
@@ -270,8 +274,8 @@ impl Node for CoreNode {
         self.cluster.fresh_as_of()
     }
 
-    fn is_latest(&self) -> bool {
-        self.group.is_latest()
+    fn is_always_current(&self) -> bool {
+        self.group.is_always_current()
     }
 
     fn is_recovering(&self) -> bool {
@@ -291,7 +295,7 @@ impl Node for CoreNode {
         write: Write,
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send {
-        match self.is_latest() {
+        match self.is_always_current() {
             true => self.group.commit_write(write, cx).map_ok(Reply::Receipt).left_future(),
             false => self.route_write(write, cx).boxed().right_future(),
         }
@@ -311,7 +315,9 @@ impl Node for CoreNode {
             Request::ChangeCluster(ClusterChange::AcceptClock) => {
                 Box::pin(self.cluster.accept_clock(&cx)).await.map(|()| Reply::Done)
             }
-            request if self.is_latest() && !matches!(request, Request::ChangeCluster(_)) => {
+            request
+                if self.is_always_current() && !matches!(request, Request::ChangeCluster(_)) =>
+            {
                 self.answer_as_leader(request, cx).await
             }
             request => Box::pin(self.route(request, cx)).await,

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use foreshore_engine::{Plugins, SpeculativeRun};
 use foreshore_index::Custom;
-use foreshore_model::plugin::{Finding, Inquiry, Plugin};
+use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
 use foreshore_server::{CallLimiter, RequestContext, blocking};
 use foreshore_state::{Catalog, View};
@@ -102,11 +102,11 @@ impl Functions {
     }
 
     /// Reports the usage or the logs of the calls that have run on this edge.
-    pub fn inquire(&self, inquiry: Inquiry) -> Result<Finding> {
-        match inquiry {
-            Inquiry::Usage => Ok(Finding::Usage(self.plugins()?.usage())),
-            Inquiry::Logs { plugin, after } => {
-                Ok(Finding::Logs(self.plugins()?.logs(&plugin, after)))
+    pub fn answer_plugin_request(&self, plugin_request: PluginRequest) -> Result<PluginReply> {
+        match plugin_request {
+            PluginRequest::Usage => Ok(PluginReply::Usage(self.plugins()?.usage())),
+            PluginRequest::Logs { plugin, after } => {
+                Ok(PluginReply::Logs(self.plugins()?.logs(&plugin, after)))
             }
             _ => Err(Error::denied("only a core compacts; use its folder or an admin's profile")),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_index::Custom;
-use foreshore_model::plugin::{Finding, Inquiry, Plugin};
+use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, Result, Timestamp, Write};
 use foreshore_server::RequestContext;
 use foreshore_state::View;
@@ -39,7 +39,7 @@ impl Functions {
         )))
     }
 
-    pub fn inquire(&self, _: Inquiry) -> Result<Finding> {
+    pub fn answer_plugin_request(&self, _: PluginRequest) -> Result<PluginReply> {
         Err(Error::denied("this edge was built without plugins; ask a core"))
     }
 

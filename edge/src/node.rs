@@ -15,7 +15,7 @@ use std::time::Duration;
 use foreshore_edge_replica::{FORKED, Queued, SyncStatus, rows_after};
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
-use foreshore_model::plugin::Inquiry;
+use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
@@ -275,7 +275,7 @@ impl Node for EdgeNode {
         &self.dir
     }
 
-    fn is_latest(&self) -> bool {
+    fn is_always_current(&self) -> bool {
         false
     }
 
@@ -334,11 +334,11 @@ impl Node for EdgeNode {
             Request::Dismiss { entry, retry, request } => {
                 Reply::Count(self.writer.dismiss(entry, retry, request).await?)
             }
-            Request::Inquiry(inquiry) => {
-                if let Inquiry::Logs { plugin, .. } = &inquiry {
+            Request::PluginRequest(plugin_request) => {
+                if let PluginRequest::Logs { plugin, .. } = &plugin_request {
                     self.view().catalog().plugin(plugin)?;
                 }
-                Reply::Finding(self.functions.inquire(inquiry)?)
+                Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?)
             }
             Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
             _ if request.rules().passes_through_edges() => forward(&**self, request, &cx).await?,

@@ -26,7 +26,7 @@ MODEL, DIMENSIONS, LONGEST_TEXT = "Xenova/all-MiniLM-L6-v2", 384, 256
 # Rows are imported into the one, and copied with their vectors into the other.
 ROWS, NS = "text-rows", "texts"
 BATCH = 32
-PATIENCE = "10m"
+TIMEOUT = "10m"
 
 
 class Embedder:
@@ -47,7 +47,7 @@ class Embedder:
 
 
 def index(file: Path, column: str, node: Path, edge: Path) -> None:
-    with foreshore.connect(node, timeout=PATIENCE) as core:
+    with foreshore.connect(node, timeout=TIMEOUT) as core:
         for name in (ROWS, NS):
             with suppress(foreshore.ConditionFailedError):
                 core.create_namespace(name)
@@ -63,7 +63,7 @@ def index(file: Path, column: str, node: Path, edge: Path) -> None:
         embed_all(core, (row for row in core.scan(ROWS) if is_new_or_changed(core, row)))
         is_new = not (edge / "profile.json").exists()
         ticket = core.invite(edge.name, "edge", read=NS) if is_new else None
-        with foreshore.open(edge, ticket=ticket).with_timeout(PATIENCE) as replica:
+        with foreshore.open(edge, ticket=ticket).with_timeout(TIMEOUT) as replica:
             replica.sync()
             replica.wait_for_indexes(NS)
     print(f"{edge} can now answer by itself")

@@ -1,7 +1,7 @@
 //! Reports on the node, its catalog and its cluster.
 
 use foreshore_json::{parameters, reports, results};
-use foreshore_model::plugin::{Finding, Inquiry};
+use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{ErrorKind, Result};
 use foreshore_protocol::requests;
 use serde_json::json;
@@ -42,8 +42,8 @@ pub(crate) async fn indexes(mut http: ApiRequest, (): ()) -> HttpResult {
 
 pub(crate) async fn plugins(mut http: ApiRequest, (): ()) -> HttpResult {
     let all = http.send(requests::Plugins).await?;
-    let inquiry = requests::Inquiry(Inquiry::Usage);
-    let usage = if_allowed(http.send(inquiry).await.and_then(Finding::into_usage))?;
+    let plugin_request = requests::PluginRequest(PluginRequest::Usage);
+    let usage = if_allowed(http.send(plugin_request).await.and_then(PluginReply::into_usage))?;
     let plugins = all.iter().map(|plugin| {
         let own = usage.as_ref().map(|all| all.get(&plugin.name).copied().unwrap_or_default());
         reports::plugin(plugin, own)

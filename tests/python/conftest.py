@@ -1,5 +1,5 @@
 import pytest
-from nodes import PATIENCE, Site
+from nodes import WAIT_LIMIT, Site
 from web import Web
 
 import foreshore
@@ -20,7 +20,7 @@ def db(request, site):
     else:
         db = foreshore.login(site.ticket("client", "client"), site.folder / "client")
     with db:
-        yield db.with_timeout(PATIENCE)
+        yield db.with_timeout(WAIT_LIMIT)
 
 
 @pytest.fixture

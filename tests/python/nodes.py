@@ -16,11 +16,11 @@ import foreshore
 
 ROOT = Path(__file__).parents[2]
 # Generous, since only a failure reaches it.
-PATIENCE = 60
+WAIT_LIMIT = 60
 
 
 def eventually(what, check):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not (found := check()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.02)
@@ -41,7 +41,7 @@ def plugin(name):
 
 def command(*words, **options):
     words = ["foreshore", *map(str, words)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, **options)
+    return subprocess.run(words, capture_output=True, text=True, timeout=WAIT_LIMIT, **options)
 
 
 class Child:
@@ -52,7 +52,7 @@ class Child:
         self.process = subprocess.Popen(list(map(str, words)), bufsize=0, **pipes, **options)
 
     def line(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "it says nothing"
+        assert select.select([self.process.stdout], [], [], WAIT_LIMIT)[0], "it says nothing"
         return self.process.stdout.readline().decode().rstrip("\n")
 
     def ask(self, text):
@@ -63,7 +63,7 @@ class Child:
         self.process.send_signal(how)
         self.process.stdin.close()
         self.process.stdout.close()
-        return self.process.wait(PATIENCE)
+        return self.process.wait(WAIT_LIMIT)
 
 
 class Node:
@@ -102,7 +102,7 @@ class Site:
     def __init__(self, folder):
         self.folder, self.nodes, self.children = folder, [], []
         self.core = self.node("core", "core")
-        self.admin = foreshore.connect(self.core.folder, timeout=PATIENCE)
+        self.admin = foreshore.connect(self.core.folder, timeout=WAIT_LIMIT)
         self.admin.create_namespace("stock")
         self.admin.create_namespace("notes", mode="timestamp")
         self.admin.create_namespace("blobs", format="bytes")
@@ -120,7 +120,7 @@ class Site:
         return edge
 
     def embedded(self, name="embedded"):
-        db = foreshore.open(self.folder / name, ticket=self.ticket(name)).with_timeout(PATIENCE)
+        db = foreshore.open(self.folder / name, ticket=self.ticket(name)).with_timeout(WAIT_LIMIT)
         db.sync()
         return db
 

@@ -5,7 +5,7 @@ import pty
 import subprocess
 
 import pytest
-from nodes import PATIENCE, command
+from nodes import WAIT_LIMIT, command
 
 from foreshore import Put
 
@@ -39,7 +39,7 @@ def test_a_closed_pipe_ends_it_quietly(site, words):
     reader, writer = os.pipe()
     os.close(reader)
     words = ["foreshore", "--node", site.core.folder, *words.split()]
-    done = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, timeout=PATIENCE)
+    done = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, timeout=WAIT_LIMIT)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
 

@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from nodes import PATIENCE, eventually, program
+from nodes import WAIT_LIMIT, eventually, program
 from playwright.sync_api import expect, sync_playwright
 from web import Web
 
@@ -16,7 +16,7 @@ from foreshore import Put
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=WAIT_LIMIT * 1000)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from nodes import PATIENCE, eventually
+from nodes import WAIT_LIMIT, eventually
 
 import foreshore
 
@@ -43,7 +43,7 @@ def test_workers_share_a_folder_and_one_takes_over_with_nothing_lost(site):
 def test_a_watch_goes_on_across_a_takeover(site):
     owner = site.python(WORKER, site.folder / "shared", site.ticket("shared"))
     owner.ask("db.sync()")
-    with foreshore.open(site.folder / "shared").with_timeout(PATIENCE) as db:
+    with foreshore.open(site.folder / "shared").with_timeout(WAIT_LIMIT) as db:
         watch = db.watch("stock")
         assert not db.is_embedded
         owner.end()
@@ -124,14 +124,14 @@ except KeyboardInterrupt:
     assert child.line() == "waiting"
     os.kill(child.process.pid, signal.SIGINT)
     assert child.line() == "interrupted queued"
-    assert child.process.wait(PATIENCE) == 0
+    assert child.process.wait(WAIT_LIMIT) == 0
 
 
 def test_threads_share_a_handle_and_one_can_end_the_watch_of_another(db):
     opened = threading.Event()
     with ThreadPoolExecutor(9) as pool, db.watch("stock") as watch:
         watching = pool.submit(lambda: [opened.set() for _ in watch])
-        assert opened.wait(PATIENCE)
+        assert opened.wait(WAIT_LIMIT)
 
         def round_trip(n):
             db.put("stock", str(n), n)
@@ -139,7 +139,7 @@ def test_threads_share_a_handle_and_one_can_end_the_watch_of_another(db):
 
         assert list(pool.map(round_trip, range(200))) == list(range(200))
         watch.close()
-        watching.result(PATIENCE)
+        watching.result(WAIT_LIMIT)
 
 
 def test_a_program_exits_cleanly_with_everything_still_open(site):
@@ -151,7 +151,7 @@ threading.Thread(target=list, args=[db.watch("notes")], daemon=True).start()
 db.put("notes", "last", 1)
 """
     assert (
-        site.python(source, site.folder / "edge", site.ticket("edge")).process.wait(PATIENCE) == 0
+        site.python(source, site.folder / "edge", site.ticket("edge")).process.wait(WAIT_LIMIT) == 0
     )
     with foreshore.open(site.folder / "edge") as db:
         assert db.get("notes", "last").json() == 1
@@ -176,7 +176,7 @@ for _ in range(300):
     busy.acquire()
 """
     for _ in range(10):
-        assert site.python(source, site.core.folder).process.wait(PATIENCE) == 0
+        assert site.python(source, site.core.folder).process.wait(WAIT_LIMIT) == 0
 
 
 def test_buffered_writes_outlive_a_handle_that_is_dropped(site):
@@ -191,6 +191,6 @@ def main():
 main()
 """
     folder = site.folder / "edge"
-    assert site.python(source, folder, site.ticket("edge")).process.wait(PATIENCE) == 0
+    assert site.python(source, folder, site.ticket("edge")).process.wait(WAIT_LIMIT) == 0
     with foreshore.open(folder) as db:
         assert db.aggregate("notes", "count").value == 999

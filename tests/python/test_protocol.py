@@ -9,12 +9,12 @@ import sys
 
 import client
 import pytest
-from nodes import PATIENCE, ROOT
+from nodes import WAIT_LIMIT, ROOT
 
 
 def test_it_enrols_writes_reads_and_watches(site):
     words = [sys.executable, client.__file__, site.ticket("stranger", "client"), "stock"]
-    said = subprocess.check_output(words, text=True, timeout=PATIENCE)
+    said = subprocess.check_output(words, text=True, timeout=WAIT_LIMIT)
     assert said == 'read "hello"\nsaw greeting by stranger\n'
     assert site.admin.get("stock", "greeting").json() == "hello"
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
-from nodes import PATIENCE, eventually
+from nodes import WAIT_LIMIT, eventually
 
 import foreshore
 from foreshore import Delete, DeleteRange, Put
@@ -147,7 +147,7 @@ def test_an_edge_works_through_an_outage_and_keeps_what_is_refused(site):
     site.embedded("till").close()
     site.core.ok("member", "grant", "till", "--read=*", "--write=notes/mine/")
     site.core.stop()
-    with foreshore.open(site.folder / "till").with_timeout(PATIENCE) as db:
+    with foreshore.open(site.folder / "till").with_timeout(WAIT_LIMIT) as db:
         db.ready()
         assert db.get("stock", "tea").json() == 240
         assert [db.put("notes", it, 1).outcome for it in ("mine/1", "theirs")] == ["queued"] * 2
@@ -176,7 +176,7 @@ def test_asyncio_overlaps_requests_and_a_cancelled_wait_loses_no_event(site, way
         else:
             opening = foreshore.aio.connect(site.core.folder)
         async with opening as db:
-            db = db.with_timeout(PATIENCE)
+            db = db.with_timeout(WAIT_LIMIT)
             await db.ready()
             async with db.watch("stock") as watch:
                 assert (await anext(watch)).kind == "progress"

@@ -10,7 +10,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from nodes import PATIENCE, Site, command, eventually
+from nodes import WAIT_LIMIT, Site, command, eventually
 from standardwebhooks import Webhook
 from test_operating import certify, scrape
 
@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         server.times.append(time.time())
         server.sizes.append(len(body))
         server.attempts.append((self.path, self.headers["webhook-id"]))
-        server.is_awake.wait(PATIENCE)
+        server.is_awake.wait(WAIT_LIMIT)
         if (status := server.answer(body)) == 200:
             server.changes += Webhook(server.secret).verify(body, dict(self.headers))["changes"]
         self.send_response(status)
@@ -105,7 +105,7 @@ def test_it_waits_out_an_outage_and_goes_on_under_another_leader(site, endpoint)
     cores = [site.node("core", name, "--join", site.admin.invite(name, "core")) for name in "ab"]
     eventually("all vote", lambda: site.core.ok("cluster", "status").count("voter") == 2)
     admin = foreshore.login(site.ticket("boss", "admin"), site.folder / "boss").with_timeout(
-        PATIENCE
+        WAIT_LIMIT
     )
     endpoint.secret = admin.create_sink("out", "*", endpoint.url)
     first = admin.put("stock", "first", 1)

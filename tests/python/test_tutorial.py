@@ -8,7 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from nodes import PATIENCE, ROOT
+from nodes import WAIT_LIMIT, ROOT
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 # A block of commands, and the block of output that may follow it.
@@ -37,7 +37,7 @@ def run_in_bash(script: str, folder: Path) -> str:
             start_new_session=True,
         )
     try:
-        shell.wait(3 * PATIENCE)
+        shell.wait(3 * WAIT_LIMIT)
     except subprocess.TimeoutExpired:
         raise AssertionError(f"the tutorial is stuck after:\n{output.read_text()}") from None
     finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
 
 import jsonschema
-from nodes import PATIENCE
+from nodes import WAIT_LIMIT
 
 
 def closed(schema):
@@ -65,8 +65,8 @@ class Web:
     def connection(self):
         address = urlsplit(self.url).netloc
         if self.tls:
-            return http.client.HTTPSConnection(address, timeout=PATIENCE, context=self.tls)
-        return http.client.HTTPConnection(address, timeout=PATIENCE)
+            return http.client.HTTPSConnection(address, timeout=WAIT_LIMIT, context=self.tls)
+        return http.client.HTTPConnection(address, timeout=WAIT_LIMIT)
 
     def open(self, method, path, body=None, headers=(), **query):
         headers = {"Connection": "close", **dict(headers)}

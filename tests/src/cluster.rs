@@ -6,7 +6,7 @@ use foreshore::admin::{Invite, NewNamespace};
 use foreshore::{Db, EdgeOptions, Grant, Mode, Role, Scopes};
 use tempfile::TempDir;
 
-use crate::{PATIENCE, Process};
+use crate::{Process, WAIT_LIMIT};
 
 pub struct Cluster {
     pub core: Process,
@@ -67,7 +67,7 @@ impl Cluster {
         Db::login(&ticket, self.path(name), address)
             .await
             .expect("the client logs in")
-            .with_timeout(PATIENCE)
+            .with_timeout(WAIT_LIMIT)
     }
 
     /// Starts a new edge daemon with further flags, without waiting for its copy.
@@ -86,7 +86,7 @@ impl Cluster {
         let db = Db::open(self.edge_options(name, grant).await)
             .await
             .expect("the edge opens")
-            .with_timeout(PATIENCE);
+            .with_timeout(WAIT_LIMIT);
         db.sync().await.expect("the edge syncs");
         db
     }

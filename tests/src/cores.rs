@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use foreshore::cluster::Standing;
 use foreshore::{Db, Grant, Role};
 
-use crate::{Cluster, PATIENCE, Process, eventually};
+use crate::{Cluster, Process, WAIT_LIMIT, eventually};
 
 pub struct Cores {
     joined: Vec<Process>,
@@ -28,7 +28,7 @@ impl Cores {
     pub async fn around(cluster: Cluster) -> Self {
         let ticket = cluster.ticket("admin", Role::Admin, Grant::default()).await;
         let admin = Db::login(&ticket, cluster.path("admin"), None).await.expect("it logs in");
-        Self { joined: Vec::new(), cluster, admin: admin.with_timeout(PATIENCE) }
+        Self { joined: Vec::new(), cluster, admin: admin.with_timeout(WAIT_LIMIT) }
     }
 
     pub fn name(number: usize) -> String {

@@ -21,7 +21,7 @@ pub use process::Process;
 pub use proxy::{Conditions, Proxy};
 
 /// How long anything that must happen may take. It is generous, since it is only reached on failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 /// The `foreshore` binary of the same build as this program.
 pub fn binary() -> PathBuf {
@@ -72,7 +72,7 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
         if let Some(found) = check().await {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < WAIT_LIMIT, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

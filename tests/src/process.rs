@@ -9,7 +9,7 @@ use std::process::{Child, ExitStatus, Stdio};
 use foreshore::Db;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Cli, PATIENCE, eventually};
+use crate::{Cli, WAIT_LIMIT, eventually};
 
 /// It is killed when dropped, so nothing is left running.
 #[derive(Debug)]
@@ -154,7 +154,7 @@ impl Process {
 
     /// A new connection, with the node's own identity.
     pub async fn db(&self) -> Db {
-        Db::connect_within(&self.dir, PATIENCE).await.expect("the node answers")
+        Db::connect_within(&self.dir, WAIT_LIMIT).await.expect("the node answers")
     }
 
     /// All that it has written to stderr.

@@ -215,7 +215,7 @@ pub struct LogLine {
 /// What an administrator can ask of a node about plugins, without changing them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Inquiry {
+pub enum PluginRequest {
     /// Sweeps a namespace now.
     Compact {
         /// The namespace.
@@ -239,10 +239,10 @@ pub enum Inquiry {
     },
 }
 
-/// The answer to an [`Inquiry`].
+/// The answer to an [`PluginRequest`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Finding {
+pub enum PluginReply {
     /// For a sweep or a dry run.
     Compacted(Box<Compaction>),
     /// Usage, by plugin name.
@@ -252,21 +252,21 @@ pub enum Finding {
 }
 
 #[doc(hidden)]
-impl Finding {
+impl PluginReply {
     pub fn into_compacted(self) -> Result<Compaction> {
-        if let Self::Compacted(done) = self { Ok(*done) } else { Err(wrong_finding()) }
+        if let Self::Compacted(done) = self { Ok(*done) } else { Err(wrong_reply()) }
     }
 
     pub fn into_usage(self) -> Result<std::collections::BTreeMap<String, Usage>> {
-        if let Self::Usage(all) = self { Ok(all) } else { Err(wrong_finding()) }
+        if let Self::Usage(all) = self { Ok(all) } else { Err(wrong_reply()) }
     }
 
     pub fn into_logs(self) -> Result<Vec<LogLine>> {
-        if let Self::Logs(lines) = self { Ok(lines) } else { Err(wrong_finding()) }
+        if let Self::Logs(lines) = self { Ok(lines) } else { Err(wrong_reply()) }
     }
 }
 
-fn wrong_finding() -> Error {
+fn wrong_reply() -> Error {
     Error::internal("the node's reply does not fit the request")
 }
 

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::Plugin;
 use foreshore_model::cluster::{CoreStatus, DiskUse, Heartbeat};
 use foreshore_model::feed::FeedEvent;
-use foreshore_model::plugin::Finding;
+use foreshore_model::plugin::PluginReply;
 use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
@@ -46,7 +46,7 @@ pub enum Reply {
     Status(Box<Status>),
     Ticket(String),
     #[serde(rename = "finding")]
-    Finding(Finding),
+    PluginReply(PluginReply),
     Count(u64),
     /// The core's.
     Time(Timestamp),

@@ -152,10 +152,10 @@ declare_requests! {
 
     /// Compacts a namespace, or reads plugins' usage or logs. An edge answers for its own plugins.
     #[serde(rename = "inquiry")]
-    Inquiry(inquiry: plugin::Inquiry) -> Finding(plugin::Finding)
-    where access: match inquiry {
-              plugin::Inquiry::Usage | plugin::Inquiry::Logs { .. } => Access::Operator,
-              plugin::Inquiry::Compact { .. } | plugin::Inquiry::DryRun { .. } => Access::Admin,
+    PluginRequest(plugin_request: plugin::PluginRequest) -> PluginReply(plugin::PluginReply)
+    where access: match plugin_request {
+              plugin::PluginRequest::Usage | plugin::PluginRequest::Logs { .. } => Access::Operator,
+              plugin::PluginRequest::Compact { .. } | plugin::PluginRequest::DryRun { .. } => Access::Admin,
           },
           retry: Harmless, route: Leader, stream: Shared, kind: Kind::Other, reply_bytes: 0;
 

@@ -36,7 +36,7 @@ pub trait Node: Send + Sync + 'static {
     fn fresh_as_of(&self) -> Option<Timestamp>;
 
     /// Whether every view is the latest without asking another node, as for a lone core.
-    fn is_latest(&self) -> bool;
+    fn is_always_current(&self) -> bool;
 
     /// Whether the view may be older than one that the node showed before it last stopped. Until it
     /// has caught up, the node may neither answer nor authorise from it.

@@ -75,7 +75,11 @@ impl ClusterState {
 
     /// The view holds all that was committed by this time.
     pub fn fresh_as_of(&self) -> Option<Timestamp> {
-        if self.group.is_latest() { Some(self.group.now()) } else { *self.fresh_as_of.lock() }
+        if self.group.is_always_current() {
+            Some(self.group.now())
+        } else {
+            *self.fresh_as_of.lock()
+        }
     }
 
     /// Says why core `id` is too far away to vote, if it is.

@@ -66,7 +66,7 @@ impl Group {
     }
 
     /// Whether this core is the only voter and leads, so that its view is always the latest.
-    pub fn is_latest(&self) -> bool {
+    pub fn is_always_current(&self) -> bool {
         self.consensus.leads_alone()
     }
 

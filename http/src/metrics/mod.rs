@@ -6,7 +6,7 @@ use axum::Extension;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use foreshore_model::plugin::{Finding, Inquiry, Usage};
+use foreshore_model::plugin::{PluginReply, PluginRequest, Usage};
 use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, SinkStatus, Status};
 use foreshore_protocol::RequestKind;
 use foreshore_protocol::requests;
@@ -129,8 +129,8 @@ async fn add_disk(scrape: &mut Scrape, port: &PortState) -> Result<()> {
 }
 
 async fn add_plugins(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
-    let inquiry = requests::Inquiry(Inquiry::Usage);
-    let all = port.send(inquiry).await.and_then(Finding::into_usage)?;
+    let plugin_request = requests::PluginRequest(PluginRequest::Usage);
+    let all = port.send(plugin_request).await.and_then(PluginReply::into_usage)?;
     let each = |part: fn(&Usage) -> f64| {
         all.iter().map(move |(name, usage)| (names.of([("plugin", name)]), part(usage)))
     };

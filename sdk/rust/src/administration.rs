@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
-use foreshore_model::plugin::{Compaction, Inquiry, LogLine, Usage};
+use foreshore_model::plugin::{Compaction, LogLine, PluginRequest, Usage};
 use foreshore_model::{
     Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits,
 };
@@ -47,14 +47,15 @@ impl Db {
 
     /// Sweeps a namespace now: frees all that can be freed, and runs its policy on every record.
     pub async fn compact(&self, ns: &str) -> Result<Compaction> {
-        let inquiry = Inquiry::Compact { ns: ns.into() };
-        self.send(requests::Inquiry(inquiry)).await?.into_compacted()
+        let plugin_request = PluginRequest::Compact { ns: ns.into() };
+        self.send(requests::PluginRequest(plugin_request)).await?.into_compacted()
     }
 
     /// What [`Db::compact`] would do, with `policy` in place of the namespace's own if one is named.
     pub async fn compact_dry_run(&self, ns: &str, policy: Option<&str>) -> Result<Compaction> {
-        let inquiry = Inquiry::DryRun { ns: ns.into(), policy: policy.map(Into::into) };
-        self.send(requests::Inquiry(inquiry)).await?.into_compacted()
+        let plugin_request =
+            PluginRequest::DryRun { ns: ns.into(), policy: policy.map(Into::into) };
+        self.send(requests::PluginRequest(plugin_request)).await?.into_compacted()
     }
 
     /// Makes a ticket. Whoever holds it can become the member, so keep it as a secret.
@@ -109,13 +110,13 @@ impl Db {
 
     /// By name, for the plugins that have run on this node since it started.
     pub async fn plugin_usage(&self) -> Result<BTreeMap<String, Usage>> {
-        self.send(requests::Inquiry(Inquiry::Usage)).await?.into_usage()
+        self.send(requests::PluginRequest(PluginRequest::Usage)).await?.into_usage()
     }
 
     /// What a plugin has logged on this node later than `after`, and why its calls failed.
     pub async fn plugin_logs(&self, name: &str, after: Option<Timestamp>) -> Result<Vec<LogLine>> {
-        let inquiry = Inquiry::Logs { plugin: name.into(), after };
-        self.send(requests::Inquiry(inquiry)).await?.into_logs()
+        let plugin_request = PluginRequest::Logs { plugin: name.into(), after };
+        self.send(requests::PluginRequest(plugin_request)).await?.into_logs()
     }
 
     /// Brings back the version before this one, with the settings that it had.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use foreshore::admin::Invite;
 use foreshore::{Db, EdgeOptions, Role};
 use foreshore_net::Profile;
-use foreshore_tests::{Cluster, Conditions, PATIENCE, Process, Proxy, grant};
+use foreshore_tests::{Cluster, Conditions, Process, Proxy, WAIT_LIMIT, grant};
 use futures::stream::{self, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -86,7 +86,7 @@ pub async fn embedded_fleet(cluster: &Cluster, size: u32) -> Vec<Db> {
     let (ticket, dir) = (ticket.parse().expect("a ticket"), |n| cluster.path(&format!("shop-{n}")));
     // Before any runs: each that joins is a commit for all the others to sync, here on one disk.
     let redeem = async |n| {
-        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), PATIENCE).await;
+        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), WAIT_LIMIT).await;
         drop(enrolled.expect("the edge enrols"));
     };
     stream::iter(0..size).for_each_concurrent(8, &redeem).await;

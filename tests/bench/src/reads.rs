@@ -12,7 +12,7 @@ const ID_BYTES: usize = 16;
 const CHECKED_BYTES: usize = 8;
 const MOST_READS: u64 = 16_000_000;
 const MOST_WARMING_READS: u64 = 4_000_000;
-const READS_A_GLANCE: u32 = 256;
+const READS_PER_CLOCK_CHECK: u32 = 256;
 
 #[derive(Clone, Copy)]
 pub struct Read<'a> {
@@ -78,10 +78,10 @@ impl Reads {
         for duration in [warm_up(duration), duration] {
             let (started, mut count) = (Instant::now(), 0);
             while started.elapsed() < duration {
-                for _ in 0..READS_A_GLANCE {
+                for _ in 0..READS_PER_CLOCK_CHECK {
                     get(self.next()).await;
                 }
-                count += READS_A_GLANCE;
+                count += READS_PER_CLOCK_CHECK;
             }
             time = started.elapsed().as_secs_f64() / f64::from(count);
         }

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use crate::report::Bench;
 
-const GLANCE: Duration = Duration::from_millis(100);
+const SAMPLE_TIME: Duration = Duration::from_millis(100);
 /// Of 10 ms each, in a glance, on all processors together.
 const QUIET_TICKS: u64 = 2;
-const MOST_GLANCES: u32 = 100;
+const MAX_SAMPLES: u32 = 100;
 
 /// One side's measurements, a round each. It stays empty for a peer that is not installed.
 #[derive(Clone, Default)]
@@ -82,9 +82,9 @@ impl From<&Series> for Series {
 
 /// Waits for write-back, compaction and the like to end, for ten seconds at most.
 pub async fn settle(bench: &Bench) {
-    for _ in 0..bench.scale(MOST_GLANCES, 0) {
+    for _ in 0..bench.scale(MAX_SAMPLES, 0) {
         let before = busy_ticks();
-        tokio::time::sleep(GLANCE).await;
+        tokio::time::sleep(SAMPLE_TIME).await;
         if busy_ticks().saturating_sub(before) <= QUIET_TICKS {
             break;
         }

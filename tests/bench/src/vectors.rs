@@ -15,7 +15,7 @@ pub const NS: &str = "vectors";
 /// The recall at which speeds are compared.
 pub const RECALL: f64 = 0.98;
 const EFFORTS: [u32; 12] = [10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448];
-const PATIENCE: Duration = Duration::from_hours(1);
+const WAIT_LIMIT: Duration = Duration::from_hours(1);
 
 pub fn peer_script(name: &str, args: &[&str]) -> String {
     let python = std::env::var_os("FORESHORE_PEERS_PYTHON").expect("use ./x bench");
@@ -77,7 +77,7 @@ impl Corpus {
     /// A core that holds the vectors, and has no index yet.
     pub async fn cluster(&self) -> Cluster {
         let mut cluster = Cluster::start().await;
-        cluster.admin = cluster.admin.with_timeout(PATIENCE);
+        cluster.admin = cluster.admin.with_timeout(WAIT_LIMIT);
         cluster.namespace(NS, Mode::Serial).await;
         self.write(&cluster.admin, 0).await;
         cluster
@@ -140,7 +140,10 @@ pub async fn build(cluster: &Cluster, index: VectorIndex) -> Duration {
 }
 
 pub async fn wait(db: &Db) {
-    db.with_timeout(PATIENCE).wait_for_indexes(NS, None, |_| ()).await.expect("the index is built");
+    db.with_timeout(WAIT_LIMIT)
+        .wait_for_indexes(NS, None, |_| ())
+        .await
+        .expect("the index is built");
 }
 
 impl Truth {

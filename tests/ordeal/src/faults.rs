@@ -5,8 +5,8 @@ use std::time::Duration;
 use foreshore_tests::{Conditions, Proxy};
 use tokio::time::sleep;
 
-use crate::record::{Inflicted, Journal};
-use crate::schedule::{Episode, Fault, Harm, Victim};
+use crate::record::{InjectedFault, Journal};
+use crate::schedule::{Episode, Fault, FaultKind, Victim};
 use crate::site::{Node, Site};
 
 const NOISE: Conditions =
@@ -31,18 +31,18 @@ pub async fn inflict(site: &mut Site, episode: &Episode, journal: &Journal) -> R
     for (Fault { harm, victim, .. }, nodes, at, disturbed_before) in struck {
         for node in &nodes {
             match harm {
-                Harm::Kill => site.process(*node).start(),
-                Harm::Freeze => site.process(*node).resume(),
-                Harm::Partition | Harm::LostReplies | Harm::Noise => {}
+                FaultKind::Kill => site.process(*node).start(),
+                FaultKind::Freeze => site.process(*node).resume(),
+                FaultKind::Partition | FaultKind::LostReplies | FaultKind::Noise => {}
             }
         }
         let has_landed = match harm {
-            Harm::Kill | Harm::Freeze => !nodes.is_empty(),
+            FaultKind::Kill | FaultKind::Freeze => !nodes.is_empty(),
             _ => disturbed(site, &nodes) > disturbed_before,
         };
         if has_landed {
             let during = at..journal.now();
-            journal.records().faults.push(Inflicted { harm, victim, nodes, during });
+            journal.records().faults.push(InjectedFault { harm, victim, nodes, during });
         }
     }
     Node::all().flat_map(|node| site.lines(node)).for_each(Proxy::mend);
@@ -63,11 +63,11 @@ fn victims(victim: Victim, leader: usize, is_spared: impl Fn(&Node) -> bool) -> 
     candidates.into_iter().filter(is_spared).take(count).collect()
 }
 
-fn strike(site: &mut Site, node: Node, harm: Harm) {
+fn strike(site: &mut Site, node: Node, harm: FaultKind) {
     match harm {
-        Harm::Kill => site.process(node).kill(),
-        Harm::Freeze => site.process(node).pause(),
-        Harm::Partition => {
+        FaultKind::Kill => site.process(node).kill(),
+        FaultKind::Freeze => site.process(node).pause(),
+        FaultKind::Partition => {
             site.lines(node).iter().for_each(|line| line.partition(true));
             // A core's own proxy carries only what others ask of it.
             if let Node::Core(_) = node {
@@ -77,8 +77,8 @@ fn strike(site: &mut Site, node: Node, harm: Harm) {
                 }
             }
         }
-        Harm::LostReplies => site.lines(node).iter().for_each(|line| line.lose_replies(true)),
-        Harm::Noise => {
+        FaultKind::LostReplies => site.lines(node).iter().for_each(|line| line.lose_replies(true)),
+        FaultKind::Noise => {
             for line in site.lines(node) {
                 line.set(NOISE);
                 line.duplicate(DUPLICATION);

@@ -11,7 +11,7 @@ use foreshore::{Change, Changes, Item, Position};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
-use crate::schedule::{Harm, Victim};
+use crate::schedule::{FaultKind, Victim};
 use crate::site::Node;
 
 /// A round has a namespace of each kind. Every value in them is a whole number.
@@ -84,12 +84,12 @@ pub struct Sent {
     /// The position in its receipt, if it was acknowledged as committed and not as queued.
     pub committed: Option<u64>,
     /// What it also wrote to a record that others write.
-    pub rival: Option<Rival>,
+    pub rival: Option<CompetingWrite>,
 }
 
 /// A put, or a delete, with a timestamp of the writer's choice.
 #[derive(Clone, Debug)]
-pub struct Rival {
+pub struct CompetingWrite {
     pub id: String,
     /// In seconds.
     pub stamp: u64,
@@ -98,7 +98,7 @@ pub struct Rival {
 
 /// A position that a handle was given. A handle's are recorded in order.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct SeenPosition {
     pub handle: String,
     pub position: Position,
     pub shown: Shown,
@@ -145,7 +145,7 @@ impl From<Changes> for Commit {
 
 /// What a watcher was told between one position and another, over any number of connections.
 #[derive(Clone, Debug)]
-pub struct Stretch {
+pub struct WatchSpan {
     pub handle: String,
     pub space: Space,
     pub after: u64,
@@ -154,8 +154,8 @@ pub struct Stretch {
 }
 
 #[derive(Clone, Debug)]
-pub struct Inflicted {
-    pub harm: Harm,
+pub struct InjectedFault {
+    pub harm: FaultKind,
     pub victim: Victim,
     pub nodes: Vec<Node>,
     pub during: Range<u64>,
@@ -163,14 +163,14 @@ pub struct Inflicted {
 
 #[derive(Debug, Default)]
 pub struct Records {
-    pub faults: Vec<Inflicted>,
+    pub faults: Vec<InjectedFault>,
     pub under_faults: Duration,
     /// How many requests of each kind had each answer.
     pub answers: BTreeMap<(&'static str, Answer), u64>,
     pub operations: Vec<Operation>,
     pub sent: Vec<Sent>,
-    pub sightings: Vec<Sighting>,
-    pub stretches: Vec<Stretch>,
+    pub sightings: Vec<SeenPosition>,
+    pub stretches: Vec<WatchSpan>,
     /// What a client could tell on the spot to be wrong.
     pub complaints: Vec<String>,
     /// The ids that the calls and writes on the edges' rejected lists would have left.
@@ -190,7 +190,8 @@ impl Records {
         fn lines(all: impl IntoIterator<Item: Debug>) -> String {
             all.into_iter().map(|one| format!("{one:?}\n")).collect()
         }
-        let fault = |it: &Inflicted| format!("{:?} ns: {:?} {:?}\n", it.during, it.harm, it.nodes);
+        let fault =
+            |it: &InjectedFault| format!("{:?} ns: {:?} {:?}\n", it.during, it.harm, it.nodes);
         let commits =
             self.log.iter().flat_map(|(space, log)| log.iter().map(move |it| (space, it)));
         for (name, text) in [

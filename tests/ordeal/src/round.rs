@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 
 use crate::checks::{self, Checker};
 use crate::faults;
-use crate::record::{Commit, Journal, Shown, Sighting, Space};
+use crate::record::{Commit, Journal, SeenPosition, Shown, Space};
 use crate::schedule::Episode;
 use crate::site::{Node, Route, Site};
 use crate::workload::{Workload, trace_of};
@@ -112,7 +112,11 @@ impl Round {
             })
             .await;
             let (position, shown) = (page.position, Shown::items(space, None, &page.items));
-            journal.records().sightings.push(Sighting { handle: handle.clone(), position, shown });
+            journal.records().sightings.push(SeenPosition {
+                handle: handle.clone(),
+                position,
+                shown,
+            });
         }
         if Node::EDGES.contains(&node) {
             let found = db.verify(false).await?;

@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 const LONG_OUTAGE: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Harm {
+pub enum FaultKind {
     /// `kill -9`, and a start on the same folder.
     Kill,
     /// SIGSTOP, and SIGCONT.
@@ -34,8 +34,13 @@ pub enum Victim {
     Depot,
 }
 
-const HARMS: [Harm; 5] =
-    [Harm::Kill, Harm::Freeze, Harm::Partition, Harm::LostReplies, Harm::Noise];
+const FAULT_KINDS: [FaultKind; 5] = [
+    FaultKind::Kill,
+    FaultKind::Freeze,
+    FaultKind::Partition,
+    FaultKind::LostReplies,
+    FaultKind::Noise,
+];
 /// The leader has most to get wrong, so it is here twice.
 const VICTIMS: [Victim; 7] = {
     use Victim::*;
@@ -46,7 +51,7 @@ const VICTIMS: [Victim; 7] = {
 pub struct Fault {
     /// The time from the fault before it, or from the start of the episode.
     pub after: Duration,
-    pub harm: Harm,
+    pub harm: FaultKind,
     pub victim: Victim,
 }
 
@@ -61,13 +66,16 @@ pub struct Episode {
 pub struct Schedule {
     random: SmallRng,
     /// Faults are dealt rather than drawn, so that each comes up within a few rounds.
-    deck: Vec<(Harm, Victim)>,
+    deck: Vec<(FaultKind, Victim)>,
 }
 
 impl Schedule {
     /// It begins with the leader's death, so that the shortest run has a failover.
     pub fn new(seed: u64) -> Self {
-        Self { random: SmallRng::seed_from_u64(seed), deck: vec![(Harm::Kill, Victim::Leader)] }
+        Self {
+            random: SmallRng::seed_from_u64(seed),
+            deck: vec![(FaultKind::Kill, Victim::Leader)],
+        }
     }
 
     /// Episodes that take at least `length` together.
@@ -86,7 +94,8 @@ impl Schedule {
 
     fn deal(&mut self, is_first: bool) -> Fault {
         if self.deck.is_empty() {
-            self.deck.extend(HARMS.iter().flat_map(|harm| VICTIMS.map(|victim| (*harm, victim))));
+            self.deck
+                .extend(FAULT_KINDS.iter().flat_map(|harm| VICTIMS.map(|victim| (*harm, victim))));
             self.deck.shuffle(&mut self.random);
         }
         let (harm, victim) = self.deck.pop().expect("it has been filled");
@@ -111,6 +120,6 @@ mod tests {
         assert_ne!(plan(7), plan(8));
         let faults = plan(7).into_iter().flat_map(|episode| episode.faults);
         let kinds = BTreeSet::from_iter(faults.map(|fault| (fault.harm, fault.victim)));
-        assert_eq!(kinds.len(), HARMS.len() * BTreeSet::from(VICTIMS).len());
+        assert_eq!(kinds.len(), FAULT_KINDS.len() * BTreeSet::from(VICTIMS).len());
     }
 }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use foreshore::catalog::PluginSettings;
 use foreshore::{Db, Grant};
-use foreshore_tests::{Cluster, Conditions, Cores, PATIENCE, Process, Proxy, plugin, scopes};
+use foreshore_tests::{Cluster, Conditions, Cores, Process, Proxy, WAIT_LIMIT, plugin, scopes};
 
 /// Enough for a round, which is checked against it, and little enough that a long run trims it.
 const CORE_LOG: &str = "8MiB";
@@ -132,7 +132,8 @@ impl Site {
 
     /// A new handle, which has seen nothing.
     pub async fn connect(&self, route: Route) -> Db {
-        let connected = Db::connect_within(self.cores.cluster.path(&route.name()), PATIENCE).await;
+        let connected =
+            Db::connect_within(self.cores.cluster.path(&route.name()), WAIT_LIMIT).await;
         connected.unwrap_or_else(|error| panic!("{} cannot connect: {error}", route.name()))
     }
 

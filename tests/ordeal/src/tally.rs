@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore::Epoch;
 
 use crate::record::{Answer, Records};
-use crate::schedule::{Harm, Victim};
+use crate::schedule::{FaultKind, Victim};
 use crate::workload::KINDS;
 
 /// Of each kind of request, for each round. An idle machine gets through ten times as many.
@@ -18,7 +18,7 @@ pub struct Tally {
     pub(crate) rounds: u64,
     pub(crate) under_faults: Duration,
     answers: BTreeMap<(&'static str, Answer), u64>,
-    faults: BTreeMap<Harm, BTreeMap<Victim, u64>>,
+    faults: BTreeMap<FaultKind, BTreeMap<Victim, u64>>,
     /// Each leader draws a new one.
     epochs: HashSet<Epoch>,
     commits: usize,
@@ -107,7 +107,7 @@ mod tests {
             let mut tally = Tally {
                 rounds: 2,
                 answers: KINDS.map(|kind| ((kind, Answer::Acknowledged), 6)).into(),
-                faults: [(Harm::Kill, [(Victim::Leader, 1)].into())].into(),
+                faults: [(FaultKind::Kill, [(Victim::Leader, 1)].into())].into(),
                 epochs: [Epoch(1), Epoch(2)].into(),
                 watched: 1,
                 ..Tally::default()

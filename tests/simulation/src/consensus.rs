@@ -21,7 +21,7 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::dice::Dice;
+use crate::rng::SeededRng;
 use crate::rows::Rows;
 use crate::scheduler::Host;
 use crate::world::{START, World};
@@ -81,8 +81,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(dice: &Dice) -> Self {
-        let (bytes, age) = (dice.pick(&[2 << 10, 16 << 10, 1 << 20]), dice.pick(&[2, 3600]));
+    pub fn new(rng: &SeededRng) -> Self {
+        let (bytes, age) = (rng.pick(&[2 << 10, 16 << 10, 1 << 20]), rng.pick(&[2, 3600]));
         let retention = Retention { bytes, age: Duration::from_secs(age) };
         let (voters, committed, uncommitted, term, leader, last_id) = Default::default();
         let config = log::Config { segment_bytes: 4 << 10, salt: 0 };
@@ -168,7 +168,7 @@ impl World {
     }
 
     pub fn new_epoch(&self) -> Epoch {
-        Epoch(self.dice.number() | 1)
+        Epoch(self.rng.number() | 1)
     }
 
     fn hears(&self, a: usize, b: usize) -> bool {
@@ -186,12 +186,12 @@ impl World {
     }
 
     pub fn hold_election(&self) {
-        let candidate = self.dice.below(VOTERS);
+        let candidate = self.rng.below(VOTERS);
         if !self.has_majority(candidate) {
             return;
         }
         let cluster = &mut *self.cluster.borrow_mut();
-        let kept = self.dice.below(cluster.uncommitted.len() + 1);
+        let kept = self.rng.below(cluster.uncommitted.len() + 1);
         if cluster.uncommitted.drain(kept..).any(|lost| lost.batch.is_some()) {
             self.note("uncommitted entries lost", "");
         }
@@ -237,7 +237,7 @@ impl World {
                 self.hold_election();
                 continue;
             }
-            for _ in 0..=self.dice.below(2) {
+            for _ in 0..=self.rng.below(2) {
                 let entry = self.cluster.borrow_mut().uncommitted.pop_front();
                 entry.into_iter().for_each(|entry| self.commit(entry));
             }
@@ -253,16 +253,16 @@ impl World {
                 continue;
             }
             let cluster = &mut *self.cluster.borrow_mut();
-            if let Some(view) = cluster.apply(voter, self.dice.pick(&[1, 4, 50])) {
+            if let Some(view) = cluster.apply(voter, self.rng.pick(&[1, 4, 50])) {
                 self.oracle.lock().check_core(&view, cluster.retention);
             }
             let Voter { process: Some(process), flushed, .. } = &mut cluster.voters[voter] else {
                 unreachable!("its tasks die with it")
             };
-            if voter != leader && self.dice.chance(0.3) {
+            if voter != leader && self.rng.chance(0.3) {
                 (process.leads, process.proposers) = (None, BTreeMap::new());
             }
-            if self.dice.chance(0.01) {
+            if self.rng.chance(0.01) {
                 *flushed = (process.applied, process.views.borrow().snapshot.clone());
             }
         }

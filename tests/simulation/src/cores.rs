@@ -54,7 +54,7 @@ impl World {
         answer: impl AsyncFnOnce(SimulatedCore) -> Result<T> + Clone + 'static,
     ) -> Result<T> {
         let leader = self.cluster.borrow().leader;
-        let voter = if self.dice.chance(0.6) { leader } else { self.dice.below(VOTERS) };
+        let voter = if self.rng.chance(0.6) { leader } else { self.rng.below(VOTERS) };
         self.ask_voter(from, voter, answer).await
     }
 
@@ -95,7 +95,7 @@ impl SimulatedCore {
     ) -> Result<()> {
         let Self { world, voter } = self;
         loop {
-            let is_full = world.dice.chance(0.5);
+            let is_full = world.rng.chance(0.5);
             let has_room = pipeline.has_room() || is_full && pipeline.has_room_for_full_batch();
             tokio::select! {
                 biased;
@@ -200,7 +200,7 @@ impl SimulatedCore {
         let own = member("core", Role::Core);
         let edge = identity(sender, Role::Edge).caller(&own, self.view().catalog(), via)?;
         let granted = self.view().replica.catalog.clone();
-        let (mut decisions, most) = (Vec::new(), 1 + self.world.dice.below(8));
+        let (mut decisions, most) = (Vec::new(), 1 + self.world.rng.below(8));
         for (ticket, delivery) in deliveries.into_iter().take(most) {
             let chain = [&delivery.via[..], &hops].concat();
             let decision = match self

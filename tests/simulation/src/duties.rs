@@ -91,7 +91,7 @@ async fn fire_calls(seat: &SimulatedCore) -> Result<()> {
 impl Endpoint for SimulatedCore {
     async fn post(&self, letter: &WebhookMessage) -> Result<(), Failure> {
         let world = &self.world;
-        let happens = |chance| !world.is_winding_down.get() && world.dice.chance(chance);
+        let happens = |chance| !world.is_winding_down.get() && world.rng.chance(chance);
         world.pause(1..100).await;
         for (chance, kind, cause) in [
             (0.2, FailureKind::Unavailable, OUTAGE),

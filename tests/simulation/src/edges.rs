@@ -20,7 +20,7 @@ use futures::FutureExt;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
-use crate::oracle::Witness;
+use crate::oracle::EdgeObserver;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member, some_scopes};
 use crate::world::World;
@@ -41,7 +41,7 @@ pub struct Edge {
     pub member: Arc<Member>,
     pub disk: Disk,
     pub wanted: RefCell<Scopes>,
-    pub witness: RefCell<Witness>,
+    pub observer: RefCell<EdgeObserver>,
     pub options: EdgeOptions,
     pub log_ranges: LogRangeCache,
     route: Route,
@@ -52,22 +52,22 @@ pub struct Edge {
 
 impl Edge {
     pub fn add(world: &Rc<World>, name: &str, route: Route) -> Rc<Self> {
-        let disk = Disk::new(world.dice.clone(), world.scheduler.time.clone());
-        let (dice, mut options) = (&world.dice, EdgeOptions::new("edge"));
-        options.log_bytes = dice.pick(&[1 << 10, 8 << 10, 1 << 20]);
-        options.memory_budget = dice.pick(&[32 << 10, 16 << 20]);
-        options.outbox_bytes = dice.pick(&[4 << 10, 1 << 20, 1 << 20]);
+        let disk = Disk::new(world.rng.clone(), world.scheduler.time.clone());
+        let (rng, mut options) = (&world.rng, EdgeOptions::new("edge"));
+        options.log_bytes = rng.pick(&[1 << 10, 8 << 10, 1 << 20]);
+        options.memory_budget = rng.pick(&[32 << 10, 16 << 20]);
+        options.outbox_bytes = rng.pick(&[4 << 10, 1 << 20, 1 << 20]);
         Self::on_machine(
             world,
             member(name, Role::Edge),
             route,
-            (disk, options, Witness::default()),
+            (disk, options, EdgeObserver::default()),
         )
     }
 
     /// A second edge with this one's folder as it is now, and so its name and its outbox.
     pub fn duplicate(&self, world: &Rc<World>) -> Rc<Self> {
-        let machine = (self.disk.duplicate(), self.options.clone(), self.witness.borrow().clone());
+        let machine = (self.disk.duplicate(), self.options.clone(), self.observer.borrow().clone());
         Self::on_machine(world, self.member.clone(), self.route, machine)
     }
 
@@ -75,16 +75,16 @@ impl Edge {
         world: &Rc<World>,
         member: Arc<Member>,
         route: Route,
-        (disk, options, witness): (Disk, EdgeOptions, Witness),
+        (disk, options, observer): (Disk, EdgeOptions, EdgeObserver),
     ) -> Rc<Self> {
-        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(&world.dice) };
+        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(&world.rng) };
         let index = world.edges.borrow().len();
         let edge = Rc::new(Self {
             index,
             member,
             disk,
             wanted: wanted.into(),
-            witness: witness.into(),
+            observer: observer.into(),
             options,
             route,
             writer: RefCell::default(),
@@ -126,7 +126,7 @@ impl Edge {
         for report in self.disk.read_files(&self.options.dir.join(DAMAGE_FOLDER)) {
             let report = String::from_utf8_lossy(&report);
             world.note("edge reported damage", format_args!("{} {report:?}", self.index));
-            self.witness.borrow_mut().hear_of_damage(self.index, &report);
+            self.observer.borrow_mut().hear_of_damage(self.index, &report);
         }
         self.check(world, &writer);
         let (spawn, host) = (&world.scheduler, self.host());
@@ -148,7 +148,7 @@ impl Edge {
         });
         read.is_err_and(|error: Error| {
             let is_named = error.message().contains("is corrupt");
-            assert!(is_named && self.witness.borrow().has_rotted, "G6: {error}");
+            assert!(is_named && self.observer.borrow().has_rotted, "G6: {error}");
             true
         })
     }
@@ -157,7 +157,7 @@ impl Edge {
     pub fn stop(self: &Rc<Self>, world: &Rc<World>) {
         if let Some(writer) = self.writer.take() {
             let view = writer.views.borrow().clone();
-            self.witness.borrow_mut().check_progress(&world.oracle.lock(), self.index, &view);
+            self.observer.borrow_mut().check_progress(&world.oracle.lock(), self.index, &view);
         }
         let how = match (self.disk.has_failed(), self.will_lose_power.get()) {
             (true, true) => "edge lost power in a write",
@@ -180,8 +180,8 @@ impl Edge {
 
     fn check(&self, world: &World, writer: &WriterHandle) {
         let view = writer.views.borrow().clone();
-        let mut witness = self.witness.borrow_mut();
-        witness.check(&mut world.oracle.lock(), self.index, &view, self.options.outbox_bytes);
+        let mut observer = self.observer.borrow_mut();
+        observer.check(&mut world.oracle.lock(), self.index, &view, self.options.outbox_bytes);
     }
 
     async fn run_writer(
@@ -192,7 +192,7 @@ impl Edge {
     ) {
         let mut views = writer.views.clone();
         loop {
-            world.pause(if world.dice.chance(0.02) { 50..400 } else { 1..30 }).await;
+            world.pause(if world.rng.chance(0.02) { 50..400 } else { 1..30 }).await;
             let outcome = writer_loop.step();
             if self.disk.has_failed() {
                 return self.stop(&world);
@@ -216,8 +216,8 @@ impl Edge {
         loop {
             let upstream = match self.route {
                 Route::Relay => THE_RELAY,
-                Route::Either if world.dice.chance(0.5) => THE_RELAY,
-                _ => Host::Core(world.dice.below(VOTERS)),
+                Route::Either if world.rng.chance(0.5) => THE_RELAY,
+                _ => Host::Core(world.rng.below(VOTERS)),
             };
             let Err(cause) = tokio::select! {
                 biased;
@@ -278,7 +278,7 @@ impl Edge {
         let sleep =
             |time: Duration| world.within(time.as_millis() as u64, std::future::pending::<()>());
         loop {
-            let max_bytes = world.dice.pick(&[0, 2 << 10]);
+            let max_bytes = world.rng.pick(&[0, 2 << 10]);
             let OutboxBatch { entries, deliveries, .. } =
                 writer.next_batch(&mut sender, max_bytes, sleep).await?;
             let tickets = entries.iter().map(|entry| (self.index, *entry));

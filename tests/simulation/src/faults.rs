@@ -61,40 +61,40 @@ const FAULTS: &[Fault] = &[
 
 pub async fn inject(world: &Rc<World>, duration: Duration) {
     let (end, setup_entries) = (world.elapsed() + duration, world.cluster.borrow().log_len());
-    let faults: Vec<_> = FAULTS.iter().copied().filter(|_| world.dice.chance(0.6)).collect();
-    let longest_pause = world.dice.pick(&[300, 800, 2000]);
+    let faults: Vec<_> = FAULTS.iter().copied().filter(|_| world.rng.chance(0.6)).collect();
+    let longest_pause = world.rng.pick(&[300, 800, 2000]);
     while world.elapsed() < end && !faults.is_empty() {
         world.pause(0..longest_pause).await;
-        if world.dice.chance(0.3) {
+        if world.rng.chance(0.3) {
             world.network.borrow_mut().mend();
         }
-        inject_one(world, world.dice.pick(&faults), setup_entries);
+        inject_one(world, world.rng.pick(&faults), setup_entries);
     }
 }
 
 /// No restore goes back beyond the first `setup_entries` entries.
 fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
-    let (dice, edges) = (&world.dice, world.edges.borrow().len());
-    let (voter, edge) = (dice.below(VOTERS), world.edge(dice.below(edges)));
+    let (rng, edges) = (&world.rng, world.edges.borrow().len());
+    let (voter, edge) = (rng.below(VOTERS), world.edge(rng.below(edges)));
     let hosts: Vec<_> = (0..VOTERS).map(Host::Core).chain((0..edges).map(Host::Edge)).collect();
     match fault {
         Fault::Election => world.hold_election(),
         Fault::CoreCrash => crash_core(world, voter),
         Fault::CoreClockJump => {
-            let skew = dice.millis(0..dice.pick(&[500, 5_000, 100_000]));
+            let skew = rng.millis(0..rng.pick(&[500, 5_000, 100_000]));
             world.note("core's clock jumped", format_args!("{voter} to +{skew:?}"));
             world.cluster.borrow_mut().voters[voter].skew = skew;
         }
-        Fault::Restore if dice.chance(0.5) => {
+        Fault::Restore if rng.chance(0.5) => {
             (0..VOTERS).for_each(|voter| crash_core(world, voter));
-            let entries = world.cluster.borrow().log_len().saturating_sub(dice.below(60));
+            let entries = world.cluster.borrow().log_len().saturating_sub(rng.below(60));
             world.note("restore", entries.max(setup_entries));
             world.restore(entries.max(setup_entries));
         }
         Fault::Partition => {
-            let (cut_off, share) = (dice.pick(&hosts), dice.pick(&[0.5, 1.0]));
+            let (cut_off, share) = (rng.pick(&hosts), rng.pick(&[0.5, 1.0]));
             world.note("partition", format_args!("{cut_off:?}"));
-            for other in hosts.into_iter().filter(|it| *it != cut_off && dice.chance(share)) {
+            for other in hosts.into_iter().filter(|it| *it != cut_off && rng.chance(share)) {
                 world.network.borrow_mut().cut(cut_off, other);
             }
         }
@@ -106,29 +106,29 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
             (0..VOTERS).for_each(|_| world.hold_election());
             world.spawn(Host::Outside, async move |world| return_to(&world, former).await);
         }
-        Fault::MessageFaults => world.network.borrow_mut().mischief = dice.pick(&[0.0, 0.02, 0.1]),
+        Fault::MessageFaults => world.network.borrow_mut().mischief = rng.pick(&[0.0, 0.02, 0.1]),
         Fault::EdgeCrash if edge.writer().is_some() => {
-            edge.will_lose_power.set(dice.chance(0.5));
+            edge.will_lose_power.set(rng.chance(0.5));
             edge.stop(world);
         }
         Fault::EdgeDiskFailure => {
-            edge.will_lose_power.set(dice.chance(0.8));
-            edge.disk.fail_after(Some(2 + dice.below(dice.pick(&[20, 300]))));
+            edge.will_lose_power.set(rng.chance(0.8));
+            edge.disk.fail_after(Some(2 + rng.below(rng.pick(&[20, 300]))));
         }
         Fault::EdgeRot if edge.writer().is_some() => {
             edge.stop(world);
             world.note("edge's file rotted", edge.index);
-            edge.witness.borrow_mut().has_rotted = true;
+            edge.observer.borrow_mut().has_rotted = true;
             edge.disk.rot();
         }
         Fault::EdgeLogRot if edge.writer().is_some() && !edge.will_lose_power.get() => {
             edge.stop(world);
             world.note("edge's log rotted", edge.index);
-            edge.witness.borrow_mut().has_rotten_log = true;
+            edge.observer.borrow_mut().has_rotten_log = true;
             edge.disk.rot_log(&edge.options.dir.join("log"));
         }
         Fault::EdgeClockJump => {
-            let hours = dice.pick(&[-24 * 400, -1, 0, 1, 24 * 400]);
+            let hours = rng.pick(&[-24 * 400, -1, 0, 1, 24 * 400]);
             world.note("edge's clock jumped", format_args!("{} by {hours} h", edge.index));
             edge.disk.skew_wall_clock(hours * 3_600_000_000);
         }
@@ -138,13 +138,13 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
             edge.duplicate(world).start(world);
         }
         Fault::GrantChange => {
-            let member = if dice.chance(0.2) { TILL } else { dice.pick(&EDGES) }.to_owned();
-            let grant = some_grant(dice);
+            let member = if rng.chance(0.2) { TILL } else { rng.pick(&EDGES) }.to_owned();
+            let grant = some_grant(rng);
             world.note("grant changed", format_args!("{member} {grant:?}"));
             attempt(world, vec![Admin::SetGrant { member, grant }]);
         }
         Fault::ScopeChange => {
-            let scopes = some_scopes(dice);
+            let scopes = some_scopes(rng);
             world.note("scopes changed", format_args!("{} {scopes}", edge.index));
             *edge.wanted.borrow_mut() = scopes;
         }

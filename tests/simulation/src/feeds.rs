@@ -62,7 +62,7 @@ impl Feed {
         log_ranges: &LogRangeCache,
         follow: Follow,
     ) -> Result<Infallible> {
-        let (world, dice) = (&self.world, &self.world.dice);
+        let (world, rng) = (&self.world, &self.world.rng);
         let own = match self.from {
             Host::Core(_) => member("core", Role::Core),
             _ => member(RELAY, Role::Edge),
@@ -84,9 +84,9 @@ impl Feed {
             Some(position) => has_forked(position, head, reaches).await?,
             None => false,
         };
-        let message_bytes = dice.pick(&[200, 1 << 10, 1 << 20]);
+        let message_bytes = rng.pick(&[200, 1 << 10, 1 << 20]);
         // An edge of an earlier release is sent every previous row.
-        let limits = FeedLimits { message_bytes, max_previous: dice.pick(&[0, 0, 40, usize::MAX]) };
+        let limits = FeedLimits { message_bytes, max_previous: rng.pick(&[0, 0, 40, usize::MAX]) };
         let mut cursor = Cursor::new(follow, filter, forked, &views.borrow(), limits);
         loop {
             let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
@@ -97,7 +97,7 @@ impl Feed {
             let caught_up = cursor.position() == view.position();
             if caught_up && cursor.is_copying() {
                 events.extend(cursor.read_chunk(&view)?);
-            } else if caught_up && dice.chance(0.5) {
+            } else if caught_up && rng.chance(0.5) {
                 events.extend(cursor.mark().into_iter().chain([FeedEvent::CaughtUp { as_of }]));
             }
             world.oracle.lock().check_may_read(&self.name, view.position(), &events);

@@ -7,7 +7,6 @@
 
 mod consensus;
 mod cores;
-mod dice;
 mod disk;
 mod duties;
 mod edges;
@@ -16,6 +15,7 @@ mod feeds;
 mod network;
 mod oracle;
 mod plugins;
+mod rng;
 mod rows;
 mod scheduler;
 mod sessions;
@@ -36,7 +36,7 @@ pub use self::upgrade::upgrade_edge;
 use self::world::World;
 
 /// How long the faults go on.
-const STORM: Duration = Duration::from_secs(15);
+const FAULT_PERIOD: Duration = Duration::from_secs(15);
 
 /// What happened in a run that kept every guarantee.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ pub fn run(seed: u64, components: &Components, trace: bool) -> Result<Report, St
     let story = async {
         setting::found(&world).await;
         workload::start(&world);
-        faults::inject(&world, STORM).await;
+        faults::inject(&world, FAULT_PERIOD).await;
         settling::converge(&world).await;
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| world.scheduler.run(story)));

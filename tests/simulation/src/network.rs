@@ -35,7 +35,7 @@ impl Network {
 
 impl World {
     fn is_mischievous(&self, kind: &'static str) -> bool {
-        let strikes = self.dice.chance(self.network.borrow().mischief);
+        let strikes = self.rng.chance(self.network.borrow().mischief);
         if strikes {
             self.note(kind, "");
         }

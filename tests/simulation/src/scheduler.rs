@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
-use crate::dice::Dice;
+use crate::rng::SeededRng;
 
 /// Where a task runs, and so what it dies with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,9 +35,9 @@ impl Time {
 
 type Woken = Arc<Mutex<BTreeSet<u64>>>;
 
-struct Alarm(u64, Woken);
+struct TaskWaker(u64, Woken);
 
-impl Wake for Alarm {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.1.lock().insert(self.0);
     }
@@ -52,7 +52,7 @@ struct Task {
 
 pub struct Scheduler {
     pub time: Time,
-    dice: Dice,
+    rng: SeededRng,
     tasks: RefCell<BTreeMap<u64, Task>>,
     woken: Woken,
     timers: RefCell<BTreeMap<(Duration, u64), Waker>>,
@@ -60,9 +60,9 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(dice: Dice) -> Self {
+    pub fn new(rng: SeededRng) -> Self {
         let (time, tasks, woken, timers, last_id) = Default::default();
-        Self { time, dice, tasks, woken, timers, last_id }
+        Self { time, rng, tasks, woken, timers, last_id }
     }
 
     fn new_id(&self) -> u64 {
@@ -72,7 +72,7 @@ impl Scheduler {
     fn awake(&self) -> (u64, Waker) {
         let id = self.new_id();
         self.woken.lock().insert(id);
-        (id, Arc::new(Alarm(id, self.woken.clone())).into())
+        (id, Arc::new(TaskWaker(id, self.woken.clone())).into())
     }
 
     pub fn spawn(&self, host: Host, future: impl Future<Output = ()> + 'static) {
@@ -120,7 +120,7 @@ impl Scheduler {
             waker.wake();
         }
         let mut woken = self.woken.lock();
-        let id = *woken.iter().nth(self.dice.below(woken.len())).expect("one is awake");
+        let id = *woken.iter().nth(self.rng.below(woken.len())).expect("one is awake");
         woken.remove(&id);
         id
     }

@@ -18,8 +18,8 @@ pub struct Attempt {
 
 /// An id outside any session.
 pub fn lone_id(world: &World) -> RequestId {
-    let (created, nonce) = (START + world.elapsed(), world.dice.number());
-    match world.dice.chance(0.2) {
+    let (created, nonce) = (START + world.elapsed(), world.rng.number());
+    match world.rng.chance(0.2) {
         true => RequestId::Named(nonce.to_string()),
         false => RequestId::Generated { created, nonce },
     }
@@ -31,16 +31,16 @@ pub async fn send<T: 'static>(
     mut first_asked: Option<usize>,
     request: impl AsyncFnOnce(SimulatedCore, Attempt) -> Result<T> + Clone + 'static,
 ) -> Result<T> {
-    let (id, heard) = if world.dice.chance(0.3) {
+    let (id, heard) = if world.rng.chance(0.3) {
         (lone_id(world), None)
     } else {
         let now = START + world.elapsed();
-        let (id, heard) = world.session.borrow_mut().next(now, || world.dice.number());
+        let (id, heard) = world.session.borrow_mut().next(now, || world.rng.number());
         (id, Some(heard))
     };
     let attempt = |is_repeat| {
         // A relay of the last release drops `heard`.
-        let heard = heard.filter(|_| world.dice.chance(0.8));
+        let heard = heard.filter(|_| world.rng.chance(0.8));
         let (request, attempt) = (request.clone(), Attempt { id: id.clone(), heard, is_repeat });
         async move |core: SimulatedCore| request(core, attempt).await
     };
@@ -61,7 +61,7 @@ pub async fn send<T: 'static>(
     if !is_in_doubt {
         world.session.borrow_mut().hear(&id);
     }
-    if world.dice.chance(0.3) {
+    if world.rng.chance(0.3) {
         let stray = attempt(false);
         world.spawn(Host::Outside, async move |world| {
             world.pause(0..800).await;

@@ -14,8 +14,8 @@ use foreshore_state::Entry;
 
 use crate::consensus::VOTERS;
 use crate::cores::component_of;
-use crate::dice::Dice;
 use crate::edges::{Edge, Route};
+use crate::rng::SeededRng;
 use crate::scheduler::Host;
 use crate::world::World;
 
@@ -54,20 +54,20 @@ pub fn identity(name: &str, role: Role) -> Identity {
     Identity::Peer(Arc::new(Peer { name: name.into(), role, key: name.into() }))
 }
 
-pub fn some_scopes(dice: &Dice) -> Scopes {
-    let shop = dice.pick(&SHOPS);
-    match dice.below(6) {
+pub fn some_scopes(rng: &SeededRng) -> Scopes {
+    let shop = rng.pick(&SHOPS);
+    match rng.below(6) {
         0..3 => Scopes::all(),
         3 => NAMESPACES.iter().map(|ns| Scope::new(*ns, shop)).collect(),
-        _ => NAMESPACES.iter().filter(|_| dice.chance(0.6)).map(|ns| Scope::new(*ns, "")).collect(),
+        _ => NAMESPACES.iter().filter(|_| rng.chance(0.6)).map(|ns| Scope::new(*ns, "")).collect(),
     }
 }
 
-pub fn some_grant(dice: &Dice) -> Grant {
-    let call = dice.pick(&[&["*"][..], &["*"], &["counter"], &[]]);
+pub fn some_grant(rng: &SeededRng) -> Grant {
+    let call = rng.pick(&[&["*"][..], &["*"], &["counter"], &[]]);
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
-    let read = some_scopes(dice);
-    Grant { write: if dice.chance(0.6) { read.clone() } else { some_scopes(dice) }, read, call }
+    let read = some_scopes(rng);
+    Grant { write: if rng.chance(0.6) { read.clone() } else { some_scopes(rng) }, read, call }
 }
 
 fn namespace(name: &str, mode: Mode) -> NewNamespace {
@@ -95,7 +95,7 @@ pub async fn found(world: &Rc<World>) {
         let component = Value::Inline(component_of(&plugin));
         insist(world, Admin::Deploy { name, component, settings }, plugin).await;
     }
-    let trail = namespace(TRAIL, world.dice.pick(&[Mode::Serial, Mode::Timestamp]));
+    let trail = namespace(TRAIL, world.rng.pick(&[Mode::Serial, Mode::Timestamp]));
     let namespaces = [
         namespace(REGISTERS, Mode::Serial),
         NewNamespace::new(COUNTERS),
@@ -108,7 +108,7 @@ pub async fn found(world: &Rc<World>) {
         insist(world, Admin::CreateNamespace(new), Plugin::default()).await;
     }
     let mut sink = NewSink::new(SINK, Scope::new(FACTS, ""), "https://endpoint.invalid");
-    (sink.attempts, sink.dead_limit) = (world.dice.pick(&[0, 0, 2]), 3_000);
+    (sink.attempts, sink.dead_limit) = (world.rng.pick(&[0, 0, 2]), 3_000);
     insist(world, Admin::CreateSink { sink, key: vec![0; 32].into() }, Plugin::default()).await;
     let enrol = async |seat: crate::consensus::SimulatedCore| {
         let edges = EDGES.map(|name| member(name, Role::Edge));

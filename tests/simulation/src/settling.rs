@@ -13,8 +13,8 @@ use crate::setting::{RELAY, SINK, insist};
 use crate::world::World;
 
 /// Longer than any message or retry is on its way.
-const ECHOES: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_mins(1);
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+const WAIT_LIMIT: Duration = Duration::from_mins(1);
 
 pub async fn converge(world: &Rc<World>) {
     world.note("faults stopped", "");
@@ -23,13 +23,13 @@ pub async fn converge(world: &Rc<World>) {
     world.edges.borrow().iter().for_each(|edge| edge.disk.fail_after(None));
     // What was filed under a fast clock is not due before the others have caught up with it.
     world.cluster.borrow_mut().voters.iter_mut().for_each(|it| it.skew = Duration::from_secs(101));
-    world.scheduler.sleep(ECHOES).await;
+    world.scheduler.sleep(DRAIN_TIME).await;
     // Edges that name what their only relay lacks would wait for ever, and rightly.
     *world.edge(0).wanted.borrow_mut() = Scopes::all();
     let widen = Admin::SetGrant { member: RELAY.into(), grant: Grant::everything() };
     insist(world, widen, Plugin::default()).await;
 
-    let deadline = world.elapsed() + PATIENCE;
+    let deadline = world.elapsed() + WAIT_LIMIT;
     let edges = world.edges.borrow().clone();
     loop {
         let head = world.oracle.lock().history.head();

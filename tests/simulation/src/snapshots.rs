@@ -12,7 +12,7 @@ use crate::world::World;
 pub async fn read_slowly<S: Snapshot>(world: &World, views: &watch::Receiver<Arc<View<S>>>) {
     loop {
         world.pause(50..300).await;
-        let scope = Scope::new(world.dice.pick(&NAMESPACES), world.dice.pick(&["", "a/"]));
+        let scope = Scope::new(world.rng.pick(&NAMESPACES), world.rng.pick(&["", "a/"]));
         let (view, query) = (views.borrow().clone(), Query::scope(scope.clone()));
         let reader = view.reader(view.replica.time);
         let Some(Ok(expected)) = view.holds_all(&scope).then(|| reader.page(&query, || false))

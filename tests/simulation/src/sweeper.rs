@@ -31,7 +31,7 @@ pub async fn keep_house(seat: SimulatedCore) {
 }
 
 async fn sweep(seat: &SimulatedCore) -> Result<()> {
-    let mut purge = seat.world.dice.chance(0.3);
+    let mut purge = seat.world.rng.chance(0.3);
     loop {
         let starts_purge = std::mem::take(&mut purge);
         let step = seat.sequence(move |sequencer| {

@@ -10,8 +10,8 @@ use foreshore_edge::machines::{Platform, WriterHandle};
 use foreshore_state::{Row, Table};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use crate::dice::Dice;
 use crate::disk::Disk;
+use crate::rng::SeededRng;
 use crate::rows::rows_in;
 use crate::scheduler::Time;
 
@@ -33,7 +33,8 @@ fn stored_rows(file: &Path) -> Vec<Row> {
 /// Panics unless the edge in `folder` keeps its own rows and its commit log, wherever its first
 /// start is cut short. Returns the first byte of each of those rows' keys.
 pub fn upgrade_edge(folder: &Path) -> Vec<u8> {
-    let (sound, options) = (Disk::new(Dice::new(1), Time::default()), EdgeOptions::new("edge"));
+    let (sound, options) =
+        (Disk::new(SeededRng::new(1), Time::default()), EdgeOptions::new("edge"));
     for name in ["log.redb", "state-1.redb"] {
         sound.add_file(&options.dir.join(name), fs::read(folder.join(name)).unwrap());
     }

@@ -34,10 +34,10 @@ pub fn start(world: &Rc<World>) {
     for _ in 0..CLIENTS {
         world.spawn(Host::Outside, async |world| {
             while !world.is_winding_down.get() {
-                match world.dice.below(7) {
+                match world.rng.below(7) {
                     0 | 1 => use_register(&world).await,
                     2 => call(&world).await,
-                    3 if world.dice.chance(0.3) => administer(&world).await,
+                    3 if world.rng.chance(0.3) => administer(&world).await,
                     3 => delay(&world).await,
                     _ => write(&world).await,
                 }
@@ -61,11 +61,11 @@ async fn persist<T: 'static>(
 }
 
 fn some_id(world: &World) -> String {
-    format!("{}{}", world.dice.pick(&SHOPS), world.dice.below(2))
+    format!("{}{}", world.rng.pick(&SHOPS), world.rng.below(2))
 }
 
 fn unique_value(world: &World) -> String {
-    format!("{:016x}", world.dice.number())
+    format!("{:016x}", world.rng.number())
 }
 
 /// Reads the latest, then writes on the condition that nothing has changed, or on none.
@@ -82,7 +82,7 @@ async fn use_register(world: &Rc<World>) {
     let (position, item) = read.await.unwrap();
     world.oracle.lock().check_latest(asked, position);
     let condition = item.map_or(Condition::Absent, |item| Condition::Version(item.version));
-    let condition = Some(condition).filter(|_| world.dice.chance(0.8));
+    let condition = Some(condition).filter(|_| world.rng.chance(0.8));
     world.pause(0..150).await;
     put_register(world, id, condition, None).await;
 }
@@ -112,7 +112,7 @@ async fn put_register(
 }
 
 fn some_call(world: &World) -> (Call, (String, i64)) {
-    let (id, bit) = world.oracle.lock().new_bit(world.dice.pick(&SHOPS));
+    let (id, bit) = world.oracle.lock().new_bit(world.rng.pick(&SHOPS));
     let argument = format!(r#"{{"ns":"{COUNTERS}","id":"{id}","by":{bit}}}"#);
     (Call { request: Some(lone_id(world)), ..Call::new("counter", "add", argument) }, (id, bit))
 }
@@ -126,7 +126,7 @@ async fn call(world: &Rc<World>) {
 
 /// Has a register written or a counter added to later, and sometimes calls that off.
 async fn delay(world: &Rc<World>) {
-    let (task, trace): (Task, _) = if world.dice.chance(0.5) {
+    let (task, trace): (Task, _) = if world.rng.chance(0.5) {
         let put = Put::new(REGISTERS, some_id(world), unique_value(world));
         world.oracle.lock().will_put(&put);
         (Write { request: Some(lone_id(world)), ..put.clone().into() }.into(), Trace::Put(put))
@@ -134,14 +134,14 @@ async fn delay(world: &Rc<World>) {
         let (call, bit) = some_call(world);
         (call.into(), Trace::Bit(bit))
     };
-    let delay = Delay::after(world.dice.millis(0..2_000)).jitter(world.dice.millis(0..500));
+    let delay = Delay::after(world.rng.millis(0..2_000)).jitter(world.rng.millis(0..500));
     let kept = persist(world, async move |seat| {
         seat.as_admin(move |txn, admin| txn.delay((admin, Vec::new()), task, delay)).await
     });
     let kept = kept.await.unwrap();
     world.note("task delayed", kept.id);
     let mut must_run = Some(true);
-    if world.dice.chance(0.3) {
+    if world.rng.chance(0.3) {
         world.pause(0..1_000).await;
         let cancel = async move |seat: SimulatedCore| {
             seat.as_admin(move |txn, admin| txn.cancel_delayed((admin, &[]), kept.id)).await
@@ -154,8 +154,8 @@ async fn delay(world: &Rc<World>) {
 
 /// Creates or drops an index, or has the sink replay.
 async fn administer(world: &Rc<World>) {
-    let (ns, name) = (VISITS.to_owned(), world.dice.pick(&["n", "tags"]).to_owned());
-    let change = match world.dice.below(5) {
+    let (ns, name) = (VISITS.to_owned(), world.rng.pick(&["n", "tags"]).to_owned());
+    let change = match world.rng.below(5) {
         0 => Admin::DropIndex { ns, name },
         1 => Admin::ReplaySink { name: SINK.into() },
         _ => Admin::CreateFieldIndex { ns, field: name.parse().unwrap(), name },
@@ -166,27 +166,26 @@ async fn administer(world: &Rc<World>) {
 
 /// Events often repeat, and not always with the same value.
 fn some_event(world: &World) -> Write {
-    let dice = &world.dice;
+    let rng = &world.rng;
     let time = START + Duration::from_secs(world.elapsed().as_secs())
-        - Duration::from_secs(dice.below(8) as u64);
-    let value =
-        format!(r#"{{"n":{},"tags":[{},{}]}}"#, dice.below(4), dice.below(3), dice.below(3));
-    let event = Append::new(VISITS, some_id(world), (time, dice.pick(&["a", "b"])), value).unwrap();
+        - Duration::from_secs(rng.below(8) as u64);
+    let value = format!(r#"{{"n":{},"tags":[{},{}]}}"#, rng.below(4), rng.below(3), rng.below(3));
+    let event = Append::new(VISITS, some_id(world), (time, rng.pick(&["a", "b"])), value).unwrap();
     Write { request: Some(lone_id(world)), ..event.into() }
 }
 
 /// Timestamps and expiries come from few values, so that they often tie.
 fn some_write(world: &World) -> Write {
-    if world.dice.chance(0.25) {
+    if world.rng.chance(0.25) {
         return some_event(world);
     }
-    let (dice, seconds) = (&world.dice, |count: usize| Duration::from_secs(count as u64));
-    let (ns, id) = (dice.pick(&[FACTS, FACTS, EVENTS, TRAIL]), some_id(world));
-    let key = || dice.pick(&["", "k", "l", "m"]);
+    let (rng, seconds) = (&world.rng, |count: usize| Duration::from_secs(count as u64));
+    let (ns, id) = (rng.pick(&[FACTS, FACTS, EVENTS, TRAIL]), some_id(world));
+    let key = || rng.pick(&["", "k", "l", "m"]);
     let around_now = START + seconds(world.elapsed().as_secs() as usize / 2 * 2 + 2);
     let timestamp =
-        (ns != TRAIL && dice.chance(0.7)).then(|| around_now - seconds(2 * dice.below(3)));
-    let op: Op = match dice.below(12) {
+        (ns != TRAIL && rng.chance(0.7)).then(|| around_now - seconds(2 * rng.below(3)));
+    let op: Op = match rng.below(12) {
         0 => {
             let items = [("k", unique_value(world)), ("m", unique_value(world))];
             return Write { request: Some(lone_id(world)), ..Write::replace(ns, &id, None, items) };
@@ -194,8 +193,8 @@ fn some_write(world: &World) -> Write {
         1 => DeleteRange { timestamp, ..DeleteRange::record(ns, id).from(key()) }.into(),
         2 | 3 => Delete { timestamp, ..Delete::new(ns, id).key(key()) }.into(),
         _ => {
-            let expires = ns != TRAIL && dice.chance(0.3);
-            let expiry = expires.then(|| Expiry::After(seconds(2 + 2 * dice.below(3))));
+            let expires = ns != TRAIL && rng.chance(0.3);
+            let expiry = expires.then(|| Expiry::After(seconds(2 + 2 * rng.below(3))));
             Put { timestamp, expiry, ..Put::new(ns, id, unique_value(world)).key(key()) }.into()
         }
     };
@@ -215,19 +214,19 @@ async fn write(world: &Rc<World>) {
 pub async fn use_edge(world: Rc<World>, edge: Rc<Edge>) {
     while !world.is_winding_down.get() {
         if let Some(writer) = edge.writer() {
-            let identity = match world.dice.chance(0.3) {
+            let identity = match world.rng.chance(0.3) {
                 true => identity(TILL, Role::Client),
                 false => Identity::Local,
             };
             let caller = identity.caller(&edge.member, writer.views.borrow().catalog(), &[]);
-            let queued = match (caller, world.dice.below(10)) {
+            let queued = match (caller, world.rng.below(10)) {
                 (Err(_), _) => Ok(None),
                 (_, 0) => dismiss(&world, &writer).await.map(|()| None),
                 (Ok(caller), 1..4) => queue_call(&world, &writer, caller).await,
                 (Ok(caller), _) => queue_write(&world, &writer, caller).await,
             };
             match queued {
-                Ok(Some(entry)) => edge.witness.borrow_mut().acknowledged(entry),
+                Ok(Some(entry)) => edge.observer.borrow_mut().acknowledged(entry),
                 Err(error) => assert_ne!(error.kind(), ErrorKind::Internal, "{error}"),
                 Ok(None) => {}
             }
@@ -254,11 +253,8 @@ async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Res
     caller.member.grant.check_call(&call.plugin)?;
     let plugin = view.catalog().plugin(&call.plugin)?.clone();
     let hash = plugin.hash.clone();
-    let origin = CallOrigin::new(
-        writer.clock.now().max(view.replica.time.next()),
-        hash,
-        world.dice.number(),
-    );
+    let origin =
+        CallOrigin::new(writer.clock.now().max(view.replica.time.next()), hash, world.rng.number());
     let (value, write) = match world.components.plugins.run_speculatively(
         view,
         (&plugin, &caller.member),
@@ -280,7 +276,7 @@ async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
     let first = rows_after(&view.snapshot, Table::Rejected, 0).next().transpose()?;
     let Some((entry, rejected)) = first else { return Ok(()) };
     world.note("rejected entry dismissed", entry);
-    let retry = rejected.call.is_none() && world.dice.chance(0.5);
+    let retry = rejected.call.is_none() && world.rng.chance(0.5);
     writer.dismiss(Some(entry), retry, None).await.map(drop)
 }
 
@@ -293,7 +289,7 @@ async fn watch_commits<S: Snapshot>(world: &World, views: &watch::Receiver<Arc<V
     let admin = member("admin", Role::Admin);
     loop {
         world.pause(50..300).await;
-        let scope = Scope::new(world.dice.pick(&NAMESPACES), world.dice.pick(&["", "a/"]));
+        let scope = Scope::new(world.rng.pick(&NAMESPACES), world.rng.pick(&["", "a/"]));
         let view = views.borrow().clone();
         if !view.holds(scope.ns(), scope.prefix()) {
             continue;

@@ -14,10 +14,10 @@ use foreshore_model::session::ClientSession;
 use parking_lot::Mutex;
 
 use crate::consensus::Cluster;
-use crate::dice::Dice;
 use crate::edges::Edge;
 use crate::network::Network;
 use crate::oracle::Oracle;
+use crate::rng::SeededRng;
 use crate::scheduler::{Host, Scheduler};
 use crate::{Components, Report};
 
@@ -25,7 +25,7 @@ use crate::{Components, Report};
 pub const START: Timestamp = Timestamp::from_micros(1_800_000_000_000_000);
 
 pub struct World {
-    pub dice: Dice,
+    pub rng: SeededRng,
     pub scheduler: Scheduler,
     pub network: RefCell<Network>,
     pub cluster: RefCell<Cluster>,
@@ -43,11 +43,11 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, components: Components, trace: bool) -> Rc<Self> {
-        let dice = Dice::new(seed);
+        let rng = SeededRng::new(seed);
         Rc::new(Self {
-            scheduler: Scheduler::new(dice.clone()),
+            scheduler: Scheduler::new(rng.clone()),
             network: RefCell::default(),
-            cluster: RefCell::new(Cluster::new(&dice)),
+            cluster: RefCell::new(Cluster::new(&rng)),
             edges: RefCell::default(),
             oracle: Arc::default(),
             session: RefCell::default(),
@@ -56,7 +56,7 @@ impl World {
             digest: RefCell::default(),
             tally: RefCell::default(),
             trace,
-            dice,
+            rng,
         })
     }
 
@@ -79,7 +79,7 @@ impl World {
     }
 
     pub async fn pause(&self, millis: Range<u64>) {
-        self.scheduler.sleep(self.dice.millis(millis)).await;
+        self.scheduler.sleep(self.rng.millis(millis)).await;
     }
 
     pub async fn within<T>(&self, millis: u64, work: impl Future<Output = T>) -> Option<T> {

@@ -12,7 +12,7 @@ use foreshore::{
 };
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Request};
-use foreshore_tests::{Cluster, PATIENCE, eventually, plugin};
+use foreshore_tests::{Cluster, WAIT_LIMIT, eventually, plugin};
 
 #[tokio::main]
 async fn main() {
@@ -101,7 +101,7 @@ async fn record_messages(core: &Path, dir: &Path) {
     std::fs::create_dir(dir).expect("the folder is made");
     for (number, request) in requests.into_iter().enumerate() {
         let reply = client
-            .request(request.clone(), Context::default(), PATIENCE)
+            .request(request.clone(), Context::default(), WAIT_LIMIT)
             .await
             .expect("it is answered");
         let both = [rmp_serde::to_vec_named(&request), rmp_serde::to_vec_named(&reply)]

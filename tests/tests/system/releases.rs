@@ -7,7 +7,7 @@ use std::process::Command;
 use foreshore_model::msgpack;
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Reply, Request};
-use foreshore_tests::{Cli, PATIENCE, Process};
+use foreshore_tests::{Cli, Process, WAIT_LIMIT};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -146,7 +146,7 @@ async fn messages_are_understood_both_ways() {
         let core = Process::core(release.path().join("core"), &[]);
         let profile = foreshore_net::Profile::load(release.path().join("client")).unwrap();
         let client = Client::new(&profile, vec![core.address.to_string()]);
-        client.request(Request::Status, Context::default(), PATIENCE).await.unwrap();
+        client.request(Request::Status, Context::default(), WAIT_LIMIT).await.unwrap();
 
         let admin = Client::for_folder(&core.dir).unwrap();
         for file in files_in(release.path().join("wire")) {
@@ -157,7 +157,7 @@ async fn messages_are_understood_both_ways() {
             // An old node refuses a field that it does not know.
             assert_eq!(msgpack::to_vec(&request).unwrap(), bytes[..bytes.len() - rest.len()]);
             let then: Reply = msgpack::from_slice(rest).unwrap();
-            let now = admin.request(request, Context::default(), PATIENCE).await.unwrap();
+            let now = admin.request(request, Context::default(), WAIT_LIMIT).await.unwrap();
             assert_eq!(
                 std::mem::discriminant(&now),
                 std::mem::discriminant(&then),

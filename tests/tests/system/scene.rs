@@ -10,7 +10,7 @@ use foreshore_tests::{Cluster, Process, eventually, plugin, scopes};
 use futures::TryStreamExt;
 
 /// For requests that are meant to fail for want of a core.
-pub const BRIEFLY: Duration = Duration::from_secs(2);
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A core with the serial namespace `stock` and the timestamp namespace `notes`.
 pub async fn cluster(args: &[&str]) -> Cluster {

@@ -17,7 +17,7 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// What is known of every view that a node takes from now on.
 pub(crate) struct Freshness {
     default_level: ReadLevel,
-    is_latest: bool,
+    is_always_current: bool,
     is_recovering: bool,
     as_of: Option<Timestamp>,
 }
@@ -34,17 +34,17 @@ impl Freshness {
     }
 
     fn new<N: Node>(node: &N, needs_age: bool) -> Self {
-        let (default_level, is_latest) = (N::DEFAULT_READ_LEVEL, node.is_latest());
-        let as_of = (needs_age && !is_latest).then(|| node.fresh_as_of()).flatten();
-        Self { default_level, is_latest, is_recovering: node.is_recovering(), as_of }
+        let (default_level, is_always_current) = (N::DEFAULT_READ_LEVEL, node.is_always_current());
+        let as_of = (needs_age && !is_always_current).then(|| node.fresh_as_of()).flatten();
+        Self { default_level, is_always_current, is_recovering: node.is_recovering(), as_of }
     }
 
     /// Whether that is as fresh as `context` asks. If not, the core has to be asked for its newest position.
     pub fn meets(&self, context: &Context, now: impl FnOnce() -> Timestamp) -> bool {
         match context.level.unwrap_or(self.default_level) {
             ReadLevel::Local | ReadLevel::AtLeast(_) => !self.is_recovering,
-            ReadLevel::MaxStale(age) => self.is_latest || self.as_of >= Some(now() - age),
-            ReadLevel::Latest => self.is_latest,
+            ReadLevel::MaxStale(age) => self.is_always_current || self.as_of >= Some(now() - age),
+            ReadLevel::Latest => self.is_always_current,
         }
     }
 }

@@ -67,7 +67,7 @@ impl Group {
             if let Ok(run) = &run {
                 if !run.is_read_only() {
                     self.check_disk_space()?;
-                } else if self.is_latest() && !self.needs_an_outcome(&pending)? {
+                } else if self.is_always_current() && !self.needs_an_outcome(&pending)? {
                     let (position, value) = (run.position, run.value.clone());
                     return Ok(Ok(CallResult { position, value, entry: None }));
                 }

@@ -16,7 +16,7 @@ use crate::rounds::Series;
 const MATCHES: u64 = 10;
 /// A prime, so that the items of one value lie far apart.
 const STRIDE: u64 = 1_000_003;
-const PATIENCE: Duration = Duration::from_hours(1);
+const WAIT_LIMIT: Duration = Duration::from_hours(1);
 
 pub async fn run(bench: &Bench) {
     bench.note("Each finds ten scattered items of 100 bytes, at a core, over QUIC, one at a time.");
@@ -55,7 +55,7 @@ pub async fn run(bench: &Bench) {
 
 async fn load(bench: &Bench, count: u64) -> Cluster {
     let mut cluster = Cluster::start().await;
-    cluster.admin = cluster.admin.with_timeout(PATIENCE);
+    cluster.admin = cluster.admin.with_timeout(WAIT_LIMIT);
     cluster.namespace("items", Mode::Serial).await;
     let item = |n: u64| {
         let (group, pad) = (n * STRIDE % count / MATCHES, rand::random::<[u128; 2]>());

@@ -13,7 +13,7 @@ use crate::reads::Reads;
 use crate::report::{Bench, Figure, Unit};
 
 /// Callgrind makes a node tens of times slower.
-const PATIENCE: Duration = Duration::from_mins(5);
+const WAIT_LIMIT: Duration = Duration::from_mins(5);
 
 pub async fn run(bench: &Bench) {
     if !is_installed("valgrind") {
@@ -37,7 +37,7 @@ pub async fn run(bench: &Bench) {
 
     let ticket = cluster.ticket("edge", Role::Edge, grant("*", "")).await;
     let edge = Counted::start("edge", &cluster.path("edge"), &["--join", &ticket]);
-    let db = edge.process.db().await.with_timeout(PATIENCE);
+    let db = edge.process.db().await.with_timeout(WAIT_LIMIT);
     db.sync().await.expect("the edge syncs");
     reads.warm(&db, items.ns).await;
     for (in_flight, requests) in [(256, requests), (1, requests / 10)] {
@@ -54,7 +54,7 @@ pub async fn run(bench: &Bench) {
 
     cluster.core.stop();
     let core = Counted::start("core", &cluster.core.dir, &[]);
-    let db = core.process.db().await.with_timeout(PATIENCE);
+    let db = core.process.db().await.with_timeout(WAIT_LIMIT);
     items.check(&db).await;
     show("a get from a core, 256 in flight", gets(&core, &db, 256, requests).await, requests);
     for (in_flight, requests) in [(256, requests), (1, requests / 20)] {

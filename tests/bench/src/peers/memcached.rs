@@ -53,7 +53,7 @@ impl Memcached {
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).ok()?;
         stream.set_nodelay(true).ok()?;
         // A miss is shorter than the reply that is waited for.
-        stream.set_read_timeout(Some(foreshore_tests::PATIENCE)).ok()?;
+        stream.set_read_timeout(Some(foreshore_tests::WAIT_LIMIT)).ok()?;
         Some(stream)
     }
 

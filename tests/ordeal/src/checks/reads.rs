@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use super::{Verdict, log, state_at};
-use crate::record::{Records, Shown, Sighting, Space};
+use crate::record::{Records, SeenPosition, Shown, Space};
 use crate::workload::TOTAL;
 
 pub fn the_bank_keeps_its_total(records: &Records) -> Verdict {
-    for Sighting { handle, position, shown } in &records.sightings {
+    for SeenPosition { handle, position, shown } in &records.sightings {
         if let Shown::Items { space: Space::Bank, items, .. } = shown
             && items.values().sum::<i64>() != TOTAL
         {
@@ -20,7 +20,7 @@ pub fn the_bank_keeps_its_total(records: &Records) -> Verdict {
 pub fn each_shows_the_log_at_its_position(records: &Records) -> Verdict {
     let commits = records.log.values().flatten();
     let positions: HashMap<_, _> = commits.map(|it| (it.position.seq, it.position)).collect();
-    for Sighting { handle, position, shown } in &records.sightings {
+    for SeenPosition { handle, position, shown } in &records.sightings {
         if positions.get(&position.seq).is_some_and(|logged| logged != position) {
             return Err(format!("G4: {handle} saw {position}, which is of another history"));
         }
@@ -41,7 +41,7 @@ pub fn each_shows_the_log_at_its_position(records: &Records) -> Verdict {
 /// A receipt counts as seen, so with the check above, a handle reads its committed writes.
 pub fn none_goes_backwards(records: &Records) -> Verdict {
     let mut newest = HashMap::new();
-    for Sighting { handle, position, shown } in &records.sightings {
+    for SeenPosition { handle, position, shown } in &records.sightings {
         let newest = newest.entry(handle).or_insert(*position);
         let guarantee = match shown {
             _ if position.seq >= newest.seq => {

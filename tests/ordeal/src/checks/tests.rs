@@ -3,7 +3,7 @@
 use foreshore::{Epoch, Position};
 
 use super::*;
-use crate::record::{Answer, Rival, Sent, Shown, Sighting, Stretch, Trace};
+use crate::record::{Answer, CompetingWrite, SeenPosition, Sent, Shown, Trace, WatchSpan};
 
 fn at(seq: u64) -> Position {
     Position { epoch: Epoch(1), seq }
@@ -14,10 +14,10 @@ fn commit(seq: u64, puts: &[(&str, i64)]) -> Commit {
     Commit { position: at(seq), changes }
 }
 
-fn read(handle: &str, seq: u64, space: Space, items: &[(&str, i64)]) -> Sighting {
+fn read(handle: &str, seq: u64, space: Space, items: &[(&str, i64)]) -> SeenPosition {
     let items = items.iter().map(|(id, value)| ((*id).into(), *value)).collect();
     let shown = Shown::Items { space, only: None, items, pending: Default::default() };
-    Sighting { handle: handle.into(), position: at(seq), shown }
+    SeenPosition { handle: handle.into(), position: at(seq), shown }
 }
 
 fn queued(space: Space, id: &str, answer: Answer) -> Sent {
@@ -26,7 +26,7 @@ fn queued(space: Space, id: &str, answer: Answer) -> Sent {
 }
 
 fn note(id: &str, answer: Answer, stamp: u64, value: i64) -> Sent {
-    let rival = Some(Rival { id: "contest".into(), stamp, value: Some(value) });
+    let rival = Some(CompetingWrite { id: "contest".into(), stamp, value: Some(value) });
     Sent { rival, ..queued(Space::Notes, id, answer) }
 }
 
@@ -51,11 +51,11 @@ fn clean() -> Records {
         sightings: vec![
             read("reader", 1, Bank, &[("0", 50), ("1", 50)]),
             read("reader", 4, Bank, &[("0", 40), ("1", 60)]),
-            Sighting { handle: "writer".into(), position: at(3), shown: Shown::Receipt },
-            Sighting { handle: "edge".into(), position: at(5), shown: Shown::Status },
+            SeenPosition { handle: "writer".into(), position: at(3), shown: Shown::Receipt },
+            SeenPosition { handle: "edge".into(), position: at(5), shown: Shown::Status },
             read("at the end", 7, Stock, &[("sold", 1), ("sold later", 1)]),
         ],
-        stretches: vec![Stretch {
+        stretches: vec![WatchSpan {
             handle: "watcher".into(),
             space: Bank,
             after: 0,
@@ -121,7 +121,7 @@ fn an_outbox_out_of_order_is_caught() {
 #[test]
 fn a_wrong_winner_is_caught() {
     let rival = |it: &mut Records, stamp, value| {
-        it.sent[6].rival = Some(Rival { id: "contest".into(), stamp, value });
+        it.sent[6].rival = Some(CompetingWrite { id: "contest".into(), stamp, value });
     };
     caught("G3", |it| rival(it, 3, Some(10)));
     caught("G3", |it| rival(it, 2, Some(91)));
@@ -149,7 +149,7 @@ fn a_replica_that_has_not_converged_is_caught() {
 fn going_backwards_is_caught() {
     caught("G5: reader", |it| it.sightings.swap(0, 1));
     caught("G5: writer", |it| it.sightings.push(read("writer", 2, Space::Registers, &[])));
-    let earlier = Sighting { handle: "edge".into(), position: at(4), shown: Shown::Status };
+    let earlier = SeenPosition { handle: "edge".into(), position: at(4), shown: Shown::Status };
     caught("G4: edge", |it| it.sightings.push(earlier));
 }
 

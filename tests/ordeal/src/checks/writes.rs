@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Verdict, log, state_at};
-use crate::record::{Answer, Records, Rival, Sent, Space, Trace};
+use crate::record::{Answer, CompetingWrite, Records, Sent, Space, Trace};
 
 /// The commits that have its trace.
 fn commits_of(records: &Records, sent: &Sent) -> Vec<u64> {
@@ -62,7 +62,8 @@ pub fn the_merge_rule_picks_each_winner(records: &Records) -> Verdict {
         }
     }
     // The later stamp, then a delete, then the greater bytes.
-    let rank = |it: &&Rival| (it.stamp, it.value.is_none(), it.value.map(|it| it.to_string()));
+    let rank =
+        |it: &&CompetingWrite| (it.stamp, it.value.is_none(), it.value.map(|it| it.to_string()));
     let state = state_at(log(records, Space::Notes), u64::MAX, None);
     for (id, rivals) in contests {
         let (winner, held) = (rivals.into_iter().max_by_key(rank), state.get(id).copied());

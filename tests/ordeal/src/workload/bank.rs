@@ -5,7 +5,7 @@ use rand::Rng;
 use serde_json::json;
 
 use super::Client;
-use crate::record::{Answer, Operation, Shown, Sighting, Space, number};
+use crate::record::{Answer, Operation, SeenPosition, Shown, Space, number};
 
 const HISTORY: &str = "bank";
 const ACCOUNTS: usize = 4;
@@ -23,7 +23,7 @@ pub async fn open(client: &mut Client) {
     let account = |number: usize| Put::new(&ns, number.to_string(), OPENING_BALANCE.to_string());
     let balances = vec![OPENING_BALANCE; ACCOUNTS];
     let operation = Operation { balances, ..client.begin(HISTORY, "open") };
-    let db = client.db(ReadLevel::Latest).with_timeout(foreshore_tests::PATIENCE);
+    let db = client.db(ReadLevel::Latest).with_timeout(foreshore_tests::WAIT_LIMIT);
     db.write(Write::from_iter((0..ACCOUNTS).map(account))).await.expect("the bank opens");
     client.end(operation, Answer::Acknowledged);
 }
@@ -79,7 +79,7 @@ pub async fn read_locally(mut client: Client, is_on_edge: bool) {
             client.answer("status", &status);
             if let Ok(status) = status {
                 let (handle, position) = (handle.clone(), status.position.unwrap_or_default());
-                client.journal.records().sightings.push(Sighting {
+                client.journal.records().sightings.push(SeenPosition {
                     handle,
                     position,
                     shown: Shown::Status,

@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tokio::sync::watch;
 
-use crate::record::{Answer, Journal, Operation, Shown, Sighting, Space};
+use crate::record::{Answer, Journal, Operation, SeenPosition, Shown, Space};
 use crate::round::Round;
 
 /// The longest pause between requests. It keeps six debug builds within a part of one core.
@@ -83,7 +83,7 @@ impl Client {
 
     pub fn saw(&self, position: Position, shown: Shown) {
         let handle = self.name.clone();
-        self.journal.records().sightings.push(Sighting { handle, position, shown });
+        self.journal.records().sightings.push(SeenPosition { handle, position, shown });
     }
 
     /// Reads a namespace, or one record of it, at one position. None if that failed.

@@ -7,7 +7,7 @@ mod registers;
 mod watchers;
 
 use foreshore::Position;
-use foreshore_tests::PATIENCE;
+use foreshore_tests::WAIT_LIMIT;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -124,6 +124,8 @@ impl Watchers {
 }
 
 async fn join(tasks: JoinSet<()>, who: &str) -> Result<(), String> {
-    let joined = tokio::time::timeout(PATIENCE, tasks.join_all()).await;
-    joined.map(drop).map_err(|_| format!("{who} is still stuck {PATIENCE:?} after the last fault"))
+    let joined = tokio::time::timeout(WAIT_LIMIT, tasks.join_all()).await;
+    joined
+        .map(drop)
+        .map_err(|_| format!("{who} is still stuck {WAIT_LIMIT:?} after the last fault"))
 }

@@ -8,7 +8,7 @@ use rand::Rng;
 
 use super::Client;
 use super::bank::transfer_call;
-use crate::record::{Answer, Rival, Sent, Shown, Space, Trace};
+use crate::record::{Answer, CompetingWrite, Sent, Shown, Space, Trace};
 
 const SHELF: &str = "shelf";
 /// Writers compete for one record for this long, and then for the next.
@@ -29,7 +29,7 @@ pub async fn write_notes(mut client: Client) {
     while client.pause().await {
         let (unique, contest) = (client.unique(), client.journal.now() / CONTEST.as_nanos() as u64);
         // Few stamps, so that there are ties, and in no order, so that late writes lose.
-        let rival = Rival {
+        let rival = CompetingWrite {
             id: format!("contest{contest}"),
             stamp: client.random.random_range(1..=4),
             value: client.random.random_bool(0.85).then_some(unique),
@@ -78,7 +78,7 @@ fn note(
     client: &Client,
     (kind, space): (&'static str, Space),
     unique: i64,
-    rival: Option<Rival>,
+    rival: Option<CompetingWrite>,
     told: &Result<(Position, Option<u64>)>,
 ) -> bool {
     let answer = client.answer(kind, told);

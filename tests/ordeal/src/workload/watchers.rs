@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use tokio::sync::watch;
 
 use super::Client;
-use crate::record::{Shown, Space, Stretch};
+use crate::record::{Shown, Space, WatchSpan};
 
 struct Watcher {
     client: Client,
@@ -66,7 +66,7 @@ impl Watcher {
         self.client.saw(position, state);
         let (handle, space, after) = (self.client.name.clone(), self.space, position.seq);
         let stretches = &mut self.client.journal.records().stretches;
-        stretches.push(Stretch { handle, space, after, through: after, commits: Vec::new() });
+        stretches.push(WatchSpan { handle, space, after, through: after, commits: Vec::new() });
         stretches.len() - 1
     }
 }

@@ -11,7 +11,7 @@ use proptest::test_runner::TestRunner;
 /// Of the changed inputs, at least this percentage is accepted, and at least this is refused.
 const LEAST_SHARE: u32 = 5;
 /// The edges of numbers and lengths, and the punctuation of the text formats.
-const TELLING_BYTES: &[u8] = b"\0\x01\x02\x7f\x80\xfe\xff\r\n \"',.-09[]{}()\\";
+const BOUNDARY_BYTES: &[u8] = b"\0\x01\x02\x7f\x80\xfe\xff\r\n \"',.-09[]{}()\\";
 
 #[derive(Clone, Debug)]
 enum Edit {
@@ -42,7 +42,7 @@ impl Edit {
 }
 
 fn edit() -> impl Strategy<Value = Edit> {
-    let byte = || prop_oneof![any::<u8>(), select(TELLING_BYTES)];
+    let byte = || prop_oneof![any::<u8>(), select(BOUNDARY_BYTES)];
     prop_oneof![
         6 => byte().prop_map(Edit::Set),
         6 => (0..8u8).prop_map(Edit::Flip),

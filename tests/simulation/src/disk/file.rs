@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 
-use crate::dice::Dice;
+use crate::rng::SeededRng;
 
 const PAGE: usize = 4096;
 const SECTOR: usize = 512;
@@ -117,32 +117,32 @@ impl File {
     }
 
     /// Flips one bit, mostly near the start of a page, where it means most.
-    pub fn rot(&mut self, dice: &Dice) {
-        let page = dice.pick(&self.written.pages.keys().copied().collect::<Vec<_>>());
-        let offset = page * PAGE as u64 + dice.below(dice.pick(&[64, 320, PAGE])) as u64;
+    pub fn rot(&mut self, rng: &SeededRng) {
+        let page = rng.pick(&self.written.pages.keys().copied().collect::<Vec<_>>());
+        let offset = page * PAGE as u64 + rng.below(rng.pick(&[64, 320, PAGE])) as u64;
         let mut byte = [0];
         self.read(offset, &mut byte);
-        self.change(Change::Write(offset, vec![byte[0] ^ 1 << dice.below(8)]));
+        self.change(Change::Write(offset, vec![byte[0] ^ 1 << rng.below(8)]));
         self.sync();
     }
 
     /// Flips a bit, wipes a sector or makes one unreadable, often near the end of what is used.
-    pub fn rot_anywhere(&mut self, dice: &Dice) {
+    pub fn rot_anywhere(&mut self, rng: &SeededRng) {
         let (mut contents, last) = (self.contents(), self.last_used().unwrap());
-        let offset = last - dice.below(dice.pick(&[last, last, last.min(400)]) + 1);
-        let is_one_bit = dice.chance(0.6);
+        let offset = last - rng.below(rng.pick(&[last, last, last.min(400)]) + 1);
+        let is_one_bit = rng.chance(0.6);
         if is_one_bit {
-            contents[offset] ^= 1 << dice.below(8);
+            contents[offset] ^= 1 << rng.below(8);
         } else {
             contents.chunks_mut(SECTOR).nth(offset / SECTOR).unwrap().fill(0);
         }
         self.change(Change::Write(0, contents));
         self.sync();
-        self.bad_sector = (!is_one_bit && dice.chance(0.5)).then_some((offset / SECTOR) as u64);
+        self.bad_sector = (!is_one_bit && rng.chance(0.5)).then_some((offset / SECTOR) as u64);
     }
 
-    pub fn lose_power(&mut self, dice: &Dice) {
-        let survival = dice.pick(&[0.0, 0.5, 0.95]);
+    pub fn lose_power(&mut self, rng: &SeededRng) {
+        let survival = rng.pick(&[0.0, 0.5, 0.95]);
         for change in self.unsynced.drain(..) {
             let parts = match change {
                 Change::Write(offset, bytes) => (offset..)
@@ -152,7 +152,7 @@ impl File {
                     .collect(),
                 resize => vec![resize],
             };
-            parts.iter().filter(|_| dice.chance(survival)).for_each(|it| self.synced.change(it));
+            parts.iter().filter(|_| rng.chance(survival)).for_each(|it| self.synced.change(it));
         }
         self.written = self.synced.clone();
     }

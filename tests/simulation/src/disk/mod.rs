@@ -20,7 +20,7 @@ use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, StorageBackend};
 
 use self::file::{Change, File};
-use crate::dice::Dice;
+use crate::rng::SeededRng;
 use crate::scheduler::Time;
 use crate::world::START;
 
@@ -52,13 +52,13 @@ impl DiskState {
 pub struct Disk {
     state: Arc<Mutex<DiskState>>,
     boot: u64,
-    dice: Dice,
+    rng: SeededRng,
     time: Time,
 }
 
 impl Disk {
-    pub fn new(dice: Dice, time: Time) -> Self {
-        Self { state: Arc::default(), boot: 0, dice, time }
+    pub fn new(rng: SeededRng, time: Time) -> Self {
+        Self { state: Arc::default(), boot: 0, rng, time }
     }
 
     /// For a new process.
@@ -89,7 +89,7 @@ impl Disk {
 
     pub fn lose_power(&self) {
         let DiskState { files, names, synced_names, .. } = &mut *self.state.lock();
-        files.iter_mut().for_each(|file| file.lose_power(&self.dice));
+        files.iter_mut().for_each(|file| file.lose_power(&self.rng));
         names.clone_from(synced_names);
     }
 
@@ -100,7 +100,7 @@ impl Disk {
             path.to_string_lossy().contains("state-") && path.extension() == Some("redb".as_ref())
         };
         let states: Vec<_> = names.iter().filter(|(path, _)| is_state(path)).collect();
-        files[*self.dice.pick(&states).1].rot(&self.dice);
+        files[*self.rng.pick(&states).1].rot(&self.rng);
     }
 
     pub fn has_compacted(&self) -> bool {
@@ -116,7 +116,7 @@ impl Disk {
             files[file].sync();
             log.extend(files[file].last_used().map(|_| file));
         }
-        files[self.dice.pick(&log)].rot_anywhere(&self.dice);
+        files[self.rng.pick(&log)].rot_anywhere(&self.rng);
     }
 
     /// The contents of each file in `folder`.
@@ -170,7 +170,7 @@ impl Platform for Disk {
     }
 
     fn random(&self) -> u64 {
-        self.dice.number()
+        self.rng.number()
     }
 
     fn open_dir(&self, path: &Path) -> Result<Arc<dyn log::Dir>> {
@@ -218,7 +218,7 @@ impl Platform for Disk {
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>> {
         let (work, outcome) = (Mutex::new(Some(work)), Mutex::new(Ok(())));
-        Ok(Box::new(Thread { work, outcome, dice: self.dice.clone() }))
+        Ok(Box::new(Thread { work, outcome, rng: self.rng.clone() }))
     }
 }
 
@@ -285,7 +285,7 @@ impl NewFile for Unread {
 struct Thread {
     work: Mutex<Option<Work>>,
     outcome: Mutex<Result<()>>,
-    dice: Dice,
+    rng: SeededRng,
 }
 
 impl Thread {
@@ -298,10 +298,10 @@ impl Thread {
 
 impl Background for Thread {
     fn is_finished(&self) -> bool {
-        if self.dice.chance(0.2) {
+        if self.rng.chance(0.2) {
             self.work();
         }
-        self.work.lock().is_none() && self.dice.chance(0.3)
+        self.work.lock().is_none() && self.rng.chance(0.3)
     }
 
     fn join(self: Box<Self>) -> Result<()> {

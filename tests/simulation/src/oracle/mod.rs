@@ -3,10 +3,10 @@
 mod history;
 mod later;
 mod merge;
+mod observer;
 mod reach;
 mod serial;
 mod visits;
-mod witness;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -19,8 +19,8 @@ use foreshore_state::{Reader, Retention, Snapshot, Table, View, replication};
 
 use self::history::{History, State, items_in};
 pub use self::later::Trace;
+pub use self::observer::EdgeObserver;
 use self::serial::Register;
-pub use self::witness::Witness;
 use crate::plugins::KEPT;
 use crate::rows::{Rows, rows_in};
 use crate::setting::{EVENTS, FACTS, TRAIL};

@@ -7,7 +7,7 @@ use foreshore::feed::{CopyPlan, Follow, ReplicationFilter};
 use foreshore::{Grant, Mode, Position, Scopes};
 use foreshore_protocol::Request;
 
-use super::stage::{Door, Region, Stage, grant_of};
+use super::stage::{EntryPoint, Fixture, Region, grant_of};
 
 /// The BLAKE3 hash of `abc`.
 pub const ABC_DIGEST: &[u8] = b"\x64\x37\xb3\xac\x38\x46\x51\x33\xff\xb6\x3b\x75\x27\x3a\x8d\xb5\
@@ -15,9 +15,9 @@ pub const ABC_DIGEST: &[u8] = b"\x64\x37\xb3\xac\x38\x46\x51\x33\xff\xb6\x3b\x75
 
 /// One holder's turn at one row, through one node.
 pub struct Cell<'a> {
-    pub stage: &'a Stage,
+    pub stage: &'a Fixture,
     pub holder: char,
-    pub door: Door,
+    pub entry_point: EntryPoint,
     /// Names whatever the request makes or changes. The refused cells of a row share one.
     pub number: u64,
     /// The numbers that have been prepared for.
@@ -37,15 +37,20 @@ pub enum Proof {
     /// The core's log gains a change that holds this text.
     Commits(String),
     /// The reply to a further request, by the node's own identity, comes to hold this text.
-    Then(Door, Box<Request>, String),
+    Then(EntryPoint, Box<Request>, String),
 }
 
 pub fn says(request: Request, text: impl Into<String>) -> Attempt {
     Attempt { request, via: Vec::new(), proof: Proof::Says(text.into()) }
 }
 
-pub fn then(request: Request, door: Door, check: Request, text: impl Into<String>) -> Attempt {
-    Attempt { request, via: Vec::new(), proof: Proof::Then(door, check.into(), text.into()) }
+pub fn then(
+    request: Request,
+    entry_point: EntryPoint,
+    check: Request,
+    text: impl Into<String>,
+) -> Attempt {
+    Attempt { request, via: Vec::new(), proof: Proof::Then(entry_point, check.into(), text.into()) }
 }
 
 pub fn as_the_admin(attempt: Attempt) -> Attempt {

@@ -10,7 +10,7 @@ use foreshore_protocol::Request;
 use foreshore_tests::{grant, plugin, scopes};
 
 use super::attempts::{Attempt, Cell, as_the_admin, says};
-use super::stage::{Door, Region};
+use super::stage::{EntryPoint, Region};
 
 impl Cell<'_> {
     pub async fn namespace(&self, region: Region) -> Attempt {
@@ -26,14 +26,14 @@ impl Cell<'_> {
     }
 
     pub async fn indexes(&self) -> Attempt {
-        match self.door {
-            Door::OuterRelay => says(Request::Indexes, "indexes"),
+        match self.entry_point {
+            EntryPoint::OuterRelay => says(Request::Indexes, "indexes"),
             _ => self.lists(Request::Indexes, "plane", |grant| grant.read.touches("stock")),
         }
     }
 
     pub async fn status(&self) -> Attempt {
-        says(Request::Status, &self.stage.line('o', self.door).profile().member().name)
+        says(Request::Status, &self.stage.line('o', self.entry_point).profile().member().name)
     }
 
     pub async fn head(&self) -> Attempt {
@@ -45,7 +45,7 @@ impl Cell<'_> {
     }
 
     pub fn profile(&self) -> &Profile {
-        self.stage.line(self.holder, self.door).profile()
+        self.stage.line(self.holder, self.entry_point).profile()
     }
 
     pub async fn renew(&self) -> Attempt {

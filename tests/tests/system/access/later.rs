@@ -30,7 +30,7 @@ impl Cell<'_> {
 
     /// The stage has delayed a canary of each region, in the administrator's name.
     pub async fn delayed(&self) -> Attempt {
-        let sees_all = self.door.is_a_core() && "oca".contains(self.holder);
+        let sees_all = self.entry_point.is_a_core() && "oca".contains(self.holder);
         let shown = if sees_all { Region::Far.canary("value") } else { "tasks".into() };
         says(Request::Delayed { failed: false, resume: None }, shown)
     }

@@ -20,29 +20,34 @@ use foreshore::feed::FeedEvent;
 use foreshore::{Error, ErrorKind, Event, Outcome, Position, Result, Scope, Start, Watch};
 use foreshore_net::{Channel, Client};
 use foreshore_protocol::{Context, Reply, Request, Topic};
-use foreshore_tests::{PATIENCE, eventually};
+use foreshore_tests::{WAIT_LIMIT, eventually};
 use futures::StreamExt;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use self::attempts::{Attempt, Cell, Proof};
-use self::stage::{Door, HOLDERS, Region, Stage, is_cleared};
+use self::stage::{EntryPoint, Fixture, HOLDERS, Region, is_cleared};
 use self::table::Row;
 use crate::scene::find;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
-    let (stage, prepared) = (Stage::set().await, RefCell::default());
+    let (stage, prepared) = (Fixture::set().await, RefCell::default());
     let (mut allowed, mut refused) = (Vec::new(), Vec::new());
     let mut numbers = 100..;
     for row in table::CHANGES.iter().chain(table::REQUESTS) {
         let shared = numbers.next().unwrap();
-        for door in Door::ALL {
-            let marks = if door.is_a_core() { row.at_a_core } else { row.at_a_relay };
+        for entry_point in EntryPoint::ALL {
+            let marks = if entry_point.is_a_core() { row.at_a_core } else { row.at_a_relay };
             assert_eq!(marks.len(), HOLDERS.len(), "{}", row.label);
             for (holder, mark) in HOLDERS.chars().zip(marks.chars()) {
-                let cell =
-                    |number| Cell { stage: &stage, holder, door, number, prepared: &prepared };
+                let cell = |number| Cell {
+                    stage: &stage,
+                    holder,
+                    entry_point,
+                    number,
+                    prepared: &prepared,
+                };
                 match mark {
                     '-' => refused.push((row, cell(shared), ErrorKind::Denied)),
                     '.' => refused.push((row, cell(shared), ErrorKind::Invalid)),
@@ -54,30 +59,30 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
             }
         }
     }
-    let mut findings = Findings::default();
+    let mut results = Results::default();
     // The core keeps its refusal of a queued call, in a commit that changes nothing else.
     let (kept, unkept): (Vec<_>, Vec<_>) =
         refused.iter().partition(|(row, ..)| row.label.starts_with("deliver_a_call"));
-    let moved = try_the_refused(&stage, &unkept, &mut findings).await;
+    let moved = try_the_refused(&stage, &unkept, &mut results).await;
     assert_eq!(moved.start, moved.end, "a refused request made a commit");
-    let moved = try_the_refused(&stage, &kept, &mut findings).await;
+    let moved = try_the_refused(&stage, &kept, &mut results).await;
     let since = Watch::new(Scope::all()).start(Start::After(moved.start)).finite();
     let events: Vec<_> = stage.cluster().admin.watch(since).await.unwrap().collect().await;
     assert!(events.iter().all(|it| matches!(it, Ok(Event::Progress(_)))), "{events:?}");
     for (row, cell) in &allowed {
-        try_one_allowed(row, cell, &mut findings).await;
+        try_one_allowed(row, cell, &mut results).await;
     }
     println!("{} cells succeed, and {} are refused", allowed.len(), refused.len());
-    assert!(findings.faults.is_empty(), "{}", findings.faults.join("\n"));
+    assert!(results.faults.is_empty(), "{}", results.faults.join("\n"));
     let planted = BTreeSet::from_iter(Region::ALL.into_iter().flat_map(Region::canaries));
-    assert_eq!(findings.canaries_seen, planted, "a canary that nobody can see guards nothing");
+    assert_eq!(results.canaries_seen, planted, "a canary that nobody can see guards nothing");
 }
 
 /// All at once, between two looks at the core's position.
 async fn try_the_refused(
-    stage: &Stage,
+    stage: &Fixture,
     cells: &[&(&Row, Cell<'_>, ErrorKind)],
-    findings: &mut Findings,
+    results: &mut Results,
 ) -> Range<Position> {
     let mut attempts = Vec::new();
     for (row, cell, _) in cells {
@@ -88,47 +93,47 @@ async fn try_the_refused(
     let sending = cells.iter().zip(&attempts).map(|((_, cell, _), attempt)| send(cell, attempt));
     let answers = join_all(sending).await;
     for (((row, cell, kind), attempt), answer) in cells.iter().zip(&attempts).zip(answers) {
-        findings.search(row, cell, attempt, &answer);
+        results.search(row, cell, attempt, &answer);
         if answer.refusal.as_ref().map(Error::kind) != Some(*kind) {
-            findings.note(row, cell, format!("should be {kind:?}, and is {:?}", answer.refusal));
+            results.note(row, cell, format!("should be {kind:?}, and is {:?}", answer.refusal));
         }
     }
     stage.settle().await;
-    for door in [Door::Relay, Door::OuterRelay] {
-        let rejected = stage.ask(door, Request::Outbox { rejected: true, after: 0 }).await;
+    for entry_point in [EntryPoint::Relay, EntryPoint::OuterRelay] {
+        let rejected = stage.ask(entry_point, Request::Outbox { rejected: true, after: 0 }).await;
         if rejected != Reply::Outbox(Vec::new()) {
-            findings.faults.push(format!("{door:?} queued a refused request: {rejected:?}"));
+            results.faults.push(format!("{entry_point:?} queued a refused request: {rejected:?}"));
         }
     }
     before..head(stage).await
 }
 
-async fn try_one_allowed<'a>(row: &Row, cell: &'a Cell<'a>, findings: &mut Findings) {
+async fn try_one_allowed<'a>(row: &Row, cell: &'a Cell<'a>, results: &mut Results) {
     let (stage, attempt) = (cell.stage, (row.attempt)(cell).await);
     let before = head(stage).await;
     let answer = send(cell, &attempt).await;
-    findings.search(row, cell, &attempt, &answer);
+    results.search(row, cell, &attempt, &answer);
     if let Some(refusal) = answer.refusal {
-        return findings.note(row, cell, format!("is refused: {refusal:?}"));
+        return results.note(row, cell, format!("is refused: {refusal:?}"));
     }
-    let (door, check, text) = match attempt.proof {
+    let (entry_point, check, text) = match attempt.proof {
         Proof::Says(text) if text.is_empty() || answer.holds(&text) => return,
-        Proof::Says(text) => return findings.note(row, cell, format!("does not say {text:?}")),
+        Proof::Says(text) => return results.note(row, cell, format!("does not say {text:?}")),
         Proof::Commits(text) => {
             let since = Watch::new(Scope::all()).start(Start::After(before)).finite();
-            (Door::Leader, Request::Watch(since.into()), text)
+            (EntryPoint::Leader, Request::Watch(since.into()), text)
         }
-        Proof::Then(door, check, text) => (door, *check, text),
+        Proof::Then(entry_point, check, text) => (entry_point, *check, text),
     };
     eventually(&format!("{} takes effect", describe(row, cell)), async || {
-        let answer = Answer::to(stage.line('o', door), &check, Context::default()).await;
+        let answer = Answer::to(stage.line('o', entry_point), &check, Context::default()).await;
         (answer.refusal.is_none() && answer.holds(&text)).then_some(())
     })
     .await;
 }
 
-async fn head(stage: &Stage) -> Position {
-    match stage.ask(Door::Leader, Request::Head { within: None }).await {
+async fn head(stage: &Fixture) -> Position {
+    match stage.ask(EntryPoint::Leader, Request::Head { within: None }).await {
         Reply::Position(position) => position,
         other => panic!("{other:?}"),
     }
@@ -136,11 +141,11 @@ async fn head(stage: &Stage) -> Position {
 
 async fn send(cell: &Cell<'_>, attempt: &Attempt) -> Answer {
     let context = Context { via: attempt.via.clone(), ..Context::default() };
-    Answer::to(cell.stage.line(cell.holder, cell.door), &attempt.request, context).await
+    Answer::to(cell.stage.line(cell.holder, cell.entry_point), &attempt.request, context).await
 }
 
 fn describe(row: &Row, cell: &Cell) -> String {
-    format!("{} by {} at {:?}", row.label, cell.holder, cell.door)
+    format!("{} by {} at {:?}", row.label, cell.holder, cell.entry_point)
 }
 
 fn encoded(message: &impl Serialize) -> Vec<u8> {
@@ -148,13 +153,13 @@ fn encoded(message: &impl Serialize) -> Vec<u8> {
 }
 
 #[derive(Default)]
-struct Findings {
+struct Results {
     faults: Vec<String>,
     /// By those who may see them.
     canaries_seen: BTreeSet<String>,
 }
 
-impl Findings {
+impl Results {
     fn note(&mut self, row: &Row, cell: &Cell, fault: String) {
         self.faults.push(format!("{} {fault}", describe(row, cell)));
     }
@@ -165,7 +170,7 @@ impl Findings {
         for region in Region::ALL {
             let is_news = |it: &String| answer.holds(it) && find(&sent, it.as_bytes()).is_none();
             for canary in region.canaries().into_iter().filter(is_news) {
-                if is_cleared(cell.holder, cell.door, region) {
+                if is_cleared(cell.holder, cell.entry_point, region) {
                     self.canaries_seen.insert(canary);
                 } else {
                     self.note(row, cell, format!("leaks {canary}"));
@@ -196,10 +201,10 @@ impl Answer {
 
     async fn gather(&mut self, line: &Client, request: Request, context: Context) -> Result<()> {
         if let Request::OpenChannel(topic) = request {
-            return self.open_channel(line.open_channel(topic, PATIENCE).await?, topic).await;
+            return self.open_channel(line.open_channel(topic, WAIT_LIMIT).await?, topic).await;
         }
         if request.takes_over_its_stream() {
-            let mut replies = line.subscribe(request, context, PATIENCE).await?;
+            let mut replies = line.subscribe(request, context, WAIT_LIMIT).await?;
             while let Some(reply) = replies.next().await? {
                 self.bytes.extend(encoded(&reply));
                 if matches!(reply, Reply::Feed(FeedEvent::CaughtUp { .. })) {
@@ -208,7 +213,7 @@ impl Answer {
             }
             return Ok(());
         }
-        let reply = line.request(request, context, PATIENCE).await?;
+        let reply = line.request(request, context, WAIT_LIMIT).await?;
         self.bytes.extend(encoded(&reply));
         match reply {
             Reply::Delivered(mut decisions) => decisions.remove(0).map(drop),

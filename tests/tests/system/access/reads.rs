@@ -9,7 +9,7 @@ use foreshore_protocol::{ChunkId, Reply, Request};
 use super::attempts::{
     Attempt, Cell, as_the_admin, canary_record, everything, follow, says, shows_the_value,
 };
-use super::stage::{Door, Region, UPLOAD, VECTOR};
+use super::stage::{EntryPoint, Region, UPLOAD, VECTOR};
 
 impl Cell<'_> {
     pub async fn get(&self, region: Region) -> Attempt {
@@ -119,7 +119,7 @@ impl Cell<'_> {
     }
 
     pub async fn rows(&self, region: Region) -> Attempt {
-        let survey = self.stage.ask(Door::Relay, self.survey(region).await.request).await;
+        let survey = self.stage.ask(EntryPoint::Relay, self.survey(region).await.request).await;
         let Reply::RangeDigests(survey) = survey else { panic!("{survey:?}") };
         shows_the_value(Request::Rows(survey.summaries[0].range.clone()), region)
     }

@@ -11,7 +11,7 @@ use foreshore::{
 };
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{ChunkId, Context, Reply, Request};
-use foreshore_tests::{Cluster, Cores, PATIENCE, Process, grant, plugin, scopes};
+use foreshore_tests::{Cluster, Cores, Process, WAIT_LIMIT, grant, plugin, scopes};
 
 use crate::scene::synced_edge;
 
@@ -33,7 +33,7 @@ pub enum Region {
 
 /// Where a request is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Door {
+pub enum EntryPoint {
     Leader,
     /// A core that passes most requests on.
     Standby,
@@ -42,7 +42,7 @@ pub enum Door {
     Relay,
 }
 
-impl Door {
+impl EntryPoint {
     pub const ALL: [Self; 4] = [Self::Leader, Self::Standby, Self::OuterRelay, Self::Relay];
 
     pub fn is_a_core(self) -> bool {
@@ -116,25 +116,25 @@ pub fn grant_of(holder: char) -> Grant {
 }
 
 /// Whether a holder may learn anything of a region through this node.
-pub fn is_cleared(holder: char, door: Door, region: Region) -> bool {
+pub fn is_cleared(holder: char, entry_point: EntryPoint, region: Region) -> bool {
     match (holder, region) {
         ('x', _) => false,
         (_, Region::Ours) => !grant_of(holder).read.is_empty(),
         (_, Region::Near) => narrow_grant(holder).is_none(),
-        (_, Region::Far) => narrow_grant(holder).is_none() && door.is_a_core(),
+        (_, Region::Far) => narrow_grant(holder).is_none() && entry_point.is_a_core(),
     }
 }
 
-pub struct Stage {
+pub struct Fixture {
     relay: Process,
     outer_relay: Process,
     cores: Cores,
-    lines: HashMap<(char, Door), Client>,
+    lines: HashMap<(char, EntryPoint), Client>,
     /// Before the canaries were planted, and within every node's log.
     pub beginning: Position,
 }
 
-impl Stage {
+impl Fixture {
     pub async fn set() -> Self {
         let mut cores = Cores::around(Cluster::start().await).await;
         cores.add(&["--standby"]).await;
@@ -159,49 +159,55 @@ impl Stage {
         &self.cores.cluster
     }
 
-    pub fn node(&self, door: Door) -> &Process {
-        match door {
-            Door::Leader => &self.cores[0],
-            Door::Standby => &self.cores[1],
-            Door::OuterRelay => &self.outer_relay,
-            Door::Relay => &self.relay,
+    pub fn node(&self, entry_point: EntryPoint) -> &Process {
+        match entry_point {
+            EntryPoint::Leader => &self.cores[0],
+            EntryPoint::Standby => &self.cores[1],
+            EntryPoint::OuterRelay => &self.outer_relay,
+            EntryPoint::Relay => &self.relay,
         }
     }
 
-    pub fn other_core(&self, door: Door) -> &Process {
-        self.node(if door == Door::Leader { Door::Standby } else { Door::Leader })
+    pub fn other_core(&self, entry_point: EntryPoint) -> &Process {
+        self.node(if entry_point == EntryPoint::Leader {
+            EntryPoint::Standby
+        } else {
+            EntryPoint::Leader
+        })
     }
 
-    pub fn folder(&self, holder: char, door: Door) -> PathBuf {
+    pub fn folder(&self, holder: char, entry_point: EntryPoint) -> PathBuf {
         match holder {
-            'o' => self.node(door).dir.clone(),
-            'c' => self.other_core(door).dir.clone(),
+            'o' => self.node(entry_point).dir.clone(),
+            'c' => self.other_core(entry_point).dir.clone(),
             'a' => self.cluster().path("admin"),
             _ => self.cluster().path(&holder.to_string()),
         }
     }
 
     /// It adds no checks of its own, and repeats nothing.
-    pub fn line(&self, holder: char, door: Door) -> &Client {
-        &self.lines[&(holder, door)]
+    pub fn line(&self, holder: char, entry_point: EntryPoint) -> &Client {
+        &self.lines[&(holder, entry_point)]
     }
 
     /// Asks with the node's own identity, and must be answered.
-    pub async fn ask(&self, door: Door, request: Request) -> Reply {
-        self.line('o', door).request(request, Context::default(), PATIENCE).await.unwrap()
+    pub async fn ask(&self, entry_point: EntryPoint, request: Request) -> Reply {
+        self.line('o', entry_point).request(request, Context::default(), WAIT_LIMIT).await.unwrap()
     }
 
     /// Waits until no outbox holds anything, and every node has caught up.
     pub async fn settle(&self) {
-        for door in [Door::OuterRelay, Door::Relay, Door::OuterRelay, Door::Standby] {
-            self.ask(door, Request::Sync).await;
+        for entry_point in
+            [EntryPoint::OuterRelay, EntryPoint::Relay, EntryPoint::OuterRelay, EntryPoint::Standby]
+        {
+            self.ask(entry_point, Request::Sync).await;
         }
     }
 
     pub async fn enrol(&self, name: &str, role: Role, grant: Grant) -> Profile {
         let ticket = self.cluster().ticket(name, role, grant).await.parse().unwrap();
-        let leader = [self.node(Door::Leader).address.to_string()];
-        Profile::enrol(self.cluster().path(name), &ticket, &leader, None, PATIENCE).await.unwrap()
+        let leader = [self.node(EntryPoint::Leader).address.to_string()];
+        Profile::enrol(self.cluster().path(name), &ticket, &leader, None, WAIT_LIMIT).await.unwrap()
     }
 
     pub async fn deploy(&self, name: &str, component: &str, settings: PluginSettings) {
@@ -215,10 +221,10 @@ impl Stage {
                 let role = if holder == 'e' { Role::Edge } else { Role::Client };
                 self.enrol(&holder.to_string(), role, grant_of(holder)).await;
             }
-            for door in Door::ALL {
-                let profile = Profile::load(self.folder(holder, door)).unwrap();
-                let line = Client::new(&profile, vec![self.node(door).address.to_string()]);
-                self.lines.insert((holder, door), line);
+            for entry_point in EntryPoint::ALL {
+                let profile = Profile::load(self.folder(holder, entry_point)).unwrap();
+                let line = Client::new(&profile, vec![self.node(entry_point).address.to_string()]);
+                self.lines.insert((holder, entry_point), line);
             }
         }
         self.cluster().admin.revoke("x").await.unwrap();
@@ -255,7 +261,7 @@ impl Stage {
                 .await
                 .unwrap();
             let (chunk, bytes) = (ChunkId { ns, id, upload: UPLOAD, index: 0 }, value(region));
-            self.ask(Door::Leader, Request::PutChunk { chunk, bytes: bytes.into() }).await;
+            self.ask(EntryPoint::Leader, Request::PutChunk { chunk, bytes: bytes.into() }).await;
             let config = Some(format!("{:?}", region.canary("config")));
             let (read, write) = (scopes("*"), scopes("*"));
             let settings = PluginSettings { read, write, config, as_owner: false };

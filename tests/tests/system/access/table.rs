@@ -22,7 +22,7 @@
 
 use foreshore::admin::Admin;
 use foreshore::cluster::ClusterChange::{AcceptClock, Promote, Remove, TransferLeader};
-use foreshore::plugin::Inquiry::{Compact, DryRun, Logs, Usage};
+use foreshore::plugin::PluginRequest::{Compact, DryRun, Logs, Usage};
 use foreshore::{Mode, Start};
 use foreshore_protocol::Request;
 use foreshore_protocol::Topic::{Backup, Raft};
@@ -197,12 +197,12 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Admin { .. }     => { "oc---------" "-----------" create_namespace_as_the_admin() }
     Request::Members          => { "oca--------" "-----------" members() }
     Request::Invite(_)        => { "oca--------" "-----------" invite() }
-    Request::Inquiry(Compact { .. })
+    Request::PluginRequest(Compact { .. })
                               => { "oca--------" "-----------" compact() }
-    Request::Inquiry(DryRun { .. })
+    Request::PluginRequest(DryRun { .. })
                               => { "oca--------" "-----------" dry_run() }
-    Request::Inquiry(Usage)   => { "oca--------" "oca--------" usage() }
-    Request::Inquiry(Logs { .. })
+    Request::PluginRequest(Usage)   => { "oca--------" "oca--------" usage() }
+    Request::PluginRequest(Logs { .. })
                               => { "oca--------" "oca--------" logs() }
     Request::Disk             => { "oca--------" "oca--------" disk() }
     Request::Cores            => { "oca--------" "-----------" cores() }

@@ -6,14 +6,14 @@ use bytes::Bytes;
 use foreshore::admin::{Admin, Invite};
 use foreshore::catalog::PluginSettings;
 use foreshore::cluster::{ClusterChange, Heartbeat, Join};
-use foreshore::plugin::Inquiry;
+use foreshore::plugin::PluginRequest;
 use foreshore::{Grant, Mode, Role};
 use foreshore_net::{Profile, Ticket};
 use foreshore_protocol::{Enrol, Reply, Request, Topic};
 use foreshore_tests::scopes;
 
 use super::attempts::{Attempt, Cell, says, then};
-use super::stage::{Door, Region};
+use super::stage::{EntryPoint, Region};
 
 impl Cell<'_> {
     pub async fn members(&self) -> Attempt {
@@ -24,28 +24,29 @@ impl Cell<'_> {
         let invite = Invite::new(self.name(), Role::Client, Grant::default());
         // Revoking a name that has neither a member nor a ticket fails.
         let revoke = self.change(Admin::Revoke { member: self.name() }).request;
-        then(Request::Invite(invite.into()), Door::Leader, revoke, "position")
+        then(Request::Invite(invite.into()), EntryPoint::Leader, revoke, "position")
     }
 
     pub async fn compact(&self) -> Attempt {
-        says(Request::Inquiry(Inquiry::Compact { ns: "notes".into() }), "compacted")
+        says(Request::PluginRequest(PluginRequest::Compact { ns: "notes".into() }), "compacted")
     }
 
     pub async fn dry_run(&self) -> Attempt {
         let config = Some(r#"{"count":1}"#.into());
         let settings = PluginSettings { config, ..PluginSettings::default() };
         self.prepare(self.stage.deploy("trim", "keep-latest", settings)).await;
-        let inquiry = Inquiry::DryRun { ns: "notes".into(), policy: Some("trim".into()) };
-        says(Request::Inquiry(inquiry), "compacted")
+        let plugin_request =
+            PluginRequest::DryRun { ns: "notes".into(), policy: Some("trim".into()) };
+        says(Request::PluginRequest(plugin_request), "compacted")
     }
 
     pub async fn usage(&self) -> Attempt {
-        says(Request::Inquiry(Inquiry::Usage), Region::Near.plugin())
+        says(Request::PluginRequest(PluginRequest::Usage), Region::Near.plugin())
     }
 
     pub async fn logs(&self) -> Attempt {
-        let inquiry = Inquiry::Logs { plugin: Region::Near.plugin(), after: None };
-        says(Request::Inquiry(inquiry), "logs")
+        let plugin_request = PluginRequest::Logs { plugin: Region::Near.plugin(), after: None };
+        says(Request::PluginRequest(plugin_request), "logs")
     }
 
     pub async fn disk(&self) -> Attempt {
@@ -81,15 +82,20 @@ impl Cell<'_> {
 
     /// The holder's Raft id, or the other core's if the holder has none.
     pub fn voter(&self) -> u64 {
-        let own = std::fs::read_to_string(self.stage.folder(self.holder, self.door).join("voter"));
-        let other = |_| std::fs::read_to_string(self.stage.other_core(self.door).dir.join("voter"));
+        let own =
+            std::fs::read_to_string(self.stage.folder(self.holder, self.entry_point).join("voter"));
+        let other =
+            |_| std::fs::read_to_string(self.stage.other_core(self.entry_point).dir.join("voter"));
         own.or_else(other).unwrap().trim().parse().unwrap()
     }
 
     pub fn voter_address(&self) -> String {
-        let is_own = self.holder == 'o' && self.door.is_a_core();
-        let core =
-            if is_own { self.stage.node(self.door) } else { self.stage.other_core(self.door) };
+        let is_own = self.holder == 'o' && self.entry_point.is_a_core();
+        let core = if is_own {
+            self.stage.node(self.entry_point)
+        } else {
+            self.stage.other_core(self.entry_point)
+        };
         core.address.to_string()
     }
 
@@ -101,7 +107,7 @@ impl Cell<'_> {
     /// With a key that has been enrolled before, as when the first answer was lost.
     pub async fn enrol(&self) -> Attempt {
         let (cluster, member) = (self.stage.cluster(), Region::Far.canary("member"));
-        let name = format!("{}-{}-{:?}", self.name(), self.holder, self.door);
+        let name = format!("{}-{}-{:?}", self.name(), self.holder, self.entry_point);
         let ticket = cluster.ticket(&name, Role::Client, Grant::default()).await;
         let secret = Bytes::copy_from_slice(ticket.parse::<Ticket>().unwrap().secret());
         let signing_request = Profile::load(cluster.path(&member)).unwrap().signing_request();
@@ -125,7 +131,10 @@ impl Cell<'_> {
             log_writes,
             spare_bytes,
         };
-        says(Request::Heartbeat(pulse.into()), self.stage.node(self.door).address.to_string())
+        says(
+            Request::Heartbeat(pulse.into()),
+            self.stage.node(self.entry_point).address.to_string(),
+        )
     }
 }
 
@@ -140,7 +149,7 @@ impl Cell<'_> {
 
     pub async fn decision(&self) -> Attempt {
         let put = Request::Write(self.new_item(Region::Ours, Mode::Timestamp).into());
-        let receipt = self.stage.ask(self.door, put).await;
+        let receipt = self.stage.ask(self.entry_point, put).await;
         let Reply::Receipt(receipt) = receipt else { panic!("{receipt:?}") };
         says(Request::Decision(receipt.entry.unwrap_or(1)), "applied")
     }
@@ -151,6 +160,6 @@ impl Cell<'_> {
 
     pub async fn set_scopes(&self) -> Attempt {
         let wanted = scopes(&format!("notes stock/ours/{}", self.name()));
-        then(Request::SetScopes(wanted), self.door, Request::Status, self.name())
+        then(Request::SetScopes(wanted), self.entry_point, Request::Status, self.name())
     }
 }

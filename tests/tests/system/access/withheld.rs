@@ -27,7 +27,7 @@ async fn a_client_learns_that_a_node_has_a_problem_and_not_what_it_is() {
     })
     .await;
     assert!(!problem(&at_edge).await.contains("stock"));
-    let unsynced = at_edge.with_timeout(BRIEFLY).sync().await.unwrap_err();
+    let unsynced = at_edge.with_timeout(SHORT_TIMEOUT).sync().await.unwrap_err();
     assert!(!unsynced.message().contains("stock"), "{unsynced}");
 
     cluster.core.stop();

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::attempts::{
     ABC_DIGEST, Attempt, Cell, as_the_admin, canary_record, says, shows_the_value, then,
 };
-use super::stage::{Door, Region};
+use super::stage::{EntryPoint, Region};
 
 impl Cell<'_> {
     pub fn new_item(&self, region: Region, mode: Mode) -> Put {
@@ -56,7 +56,7 @@ impl Cell<'_> {
 
     pub async fn old_record(&self, region: Region) -> (String, String) {
         let put = Request::Write(self.new_item(region, Mode::Serial).into());
-        self.prepare(self.stage.ask(Door::Leader, put)).await;
+        self.prepare(self.stage.ask(EntryPoint::Leader, put)).await;
         region.record(Mode::Serial, &self.name())
     }
 
@@ -77,7 +77,7 @@ impl Cell<'_> {
     pub async fn put_chunk(&self, region: Region) -> Attempt {
         let chunk = self.chunk(region.record(Mode::Serial, &self.name()));
         let put = Request::PutChunk { chunk: chunk.clone(), bytes: "abc".into() };
-        then(put, Door::Leader, Request::GetChunk(chunk), "abc")
+        then(put, EntryPoint::Leader, Request::GetChunk(chunk), "abc")
     }
 
     pub async fn put_chunk_of_a_component(&self) -> Attempt {
@@ -86,11 +86,12 @@ impl Cell<'_> {
     }
 
     pub async fn seal(&self, region: Region) -> Attempt {
-        self.prepare(self.stage.ask(Door::Leader, self.put_chunk(region).await.request)).await;
+        self.prepare(self.stage.ask(EntryPoint::Leader, self.put_chunk(region).await.request))
+            .await;
         let value = LargeValue { upload: UploadId(self.number), len: 3, digest: ABC_DIGEST.into() };
         let put = Put { value: Value::Large(value.clone()), ..self.new_item(region, Mode::Serial) };
         let seal = Request::FinishUpload { ns: put.ns.clone(), id: put.id.clone(), value };
-        then(seal, Door::Leader, Request::Write(put.into()), "applied")
+        then(seal, EntryPoint::Leader, Request::Write(put.into()), "applied")
     }
 
     pub fn delivery(&self, via: Vec<String>, work: Work) -> Attempt {

@@ -6,7 +6,7 @@ use foreshore::admin::Invite;
 use foreshore::{NewSink, Role, Scope};
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{Context, Request};
-use foreshore_tests::{Cores, PATIENCE, grant};
+use foreshore_tests::{Cores, WAIT_LIMIT, grant};
 
 use super::*;
 
@@ -138,6 +138,6 @@ async fn a_core_that_joined_and_left_later_stays_shut_out() {
     let (restored, ..) =
         site.restore("restored", &["--until", until["position"].as_str().unwrap()]).await;
     let client = Client::new(&removed, vec![restored.address.to_string()]);
-    let answer = client.request(Request::Members, Context::default(), PATIENCE).await;
+    let answer = client.request(Request::Members, Context::default(), WAIT_LIMIT).await;
     assert!(answer.unwrap_err().message().contains("no longer in the cluster"));
 }

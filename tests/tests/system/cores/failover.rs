@@ -77,7 +77,7 @@ async fn a_minority_acknowledges_nothing_and_gives_no_latest_read() {
     let mut cores = three(&[]).await;
     put(&cores.admin, "stock", "a", 1).await;
     let leader = cores.leader().await;
-    let db = cores[leader].db().await.with_timeout(BRIEFLY);
+    let db = cores[leader].db().await.with_timeout(SHORT_TIMEOUT);
     cores[(leader + 1) % 3].kill();
     cores[(leader + 2) % 3].kill();
 
@@ -228,7 +228,7 @@ async fn a_denial_after_an_unanswered_attempt_is_an_unknown_outcome() {
     let write = async |id| {
         let write = foreshore::Write::from(Put::new("stock", "a", "1")).request_id(id);
         let (request, context) = (foreshore_protocol::Request::Write(write), Default::default());
-        client.request(request, context, foreshore_tests::PATIENCE).await.unwrap_err()
+        client.request(request, context, foreshore_tests::WAIT_LIMIT).await.unwrap_err()
     };
     assert_eq!(write("first").await.kind(), ErrorKind::Denied);
 

@@ -114,7 +114,7 @@ async fn after_a_clean_stop_a_core_serves_alone_though_its_log_ends_in_doubt() {
     let mut cores = three(&[]).await;
     put(&cores.admin, "stock", "a", 1).await;
     let leader = cores.leader().await;
-    let db = cores[leader].db().await.with_timeout(BRIEFLY);
+    let db = cores[leader].db().await.with_timeout(SHORT_TIMEOUT);
     cores[(leader + 1) % 3].kill();
     cores[(leader + 2) % 3].kill();
     db.write(Put::new("stock", "a", "2")).await.unwrap_err();

@@ -9,7 +9,7 @@ use foreshore::units::{format_duration, format_size};
 use foreshore::{DeleteRange, Filter, Grant, Mode, Put, Query, Result, Scope, Timestamp, Write};
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Request};
-use foreshore_tests::PATIENCE;
+use foreshore_tests::WAIT_LIMIT;
 
 use super::{assert_fails, cluster, scope};
 
@@ -24,7 +24,7 @@ async fn the_node_itself_holds_writes_to_their_limits() {
     // Below the SDK, which would refuse most of these without asking.
     let client = Client::for_folder(&cluster.core.dir).unwrap();
     let send = async |write: Write| {
-        client.request(Request::Write(write), Context::default(), PATIENCE).await
+        client.request(Request::Write(write), Context::default(), WAIT_LIMIT).await
     };
     let put = || Put::new("bytes", "a", "");
 

@@ -25,7 +25,7 @@ use foreshore::{
     Bytes, Changes, Db, ErrorKind, Event, Format, Grant, Item, Mode, Query, Result, Scope,
     Timestamp,
 };
-use foreshore_tests::{Cluster, Conditions, PATIENCE, Proxy};
+use foreshore_tests::{Cluster, Conditions, Proxy, WAIT_LIMIT};
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use rand::{RngCore, SeedableRng};
 
@@ -92,7 +92,7 @@ async fn contents(db: &Db, within: &str) -> String {
 }
 
 async fn next_event(events: &mut BoxStream<'static, Result<Event>>) -> Result<Event> {
-    let event = tokio::time::timeout(PATIENCE, events.next()).await;
+    let event = tokio::time::timeout(WAIT_LIMIT, events.next()).await;
     event.expect("an event comes").expect("the watch goes on")
 }
 

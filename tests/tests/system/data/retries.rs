@@ -10,7 +10,7 @@ use foreshore_tests::{Cluster, Conditions, eventually};
 
 use super::{assert_fails, at, cluster, distant_client, noise, now, value};
 
-const BRIEFLY: Duration = Duration::from_millis(700);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(700);
 
 fn create(value: &'static str) -> Write {
     Put::new("serial", "a", value).if_absent().into()
@@ -39,7 +39,11 @@ async fn a_request_older_than_the_kept_outcomes_is_not_run() {
     let cluster = cluster().await;
     let old = RequestId::Generated { created: now() - Duration::from_hours(1), nonce: 1 };
     let write = Write { request: Some(old), ..create("1") };
-    assert_fails(cluster.admin.with_timeout(BRIEFLY).write(write).await, OutcomeUnknown, "not run");
+    assert_fails(
+        cluster.admin.with_timeout(SHORT_TIMEOUT).write(write).await,
+        OutcomeUnknown,
+        "not run",
+    );
     assert_eq!(value(&cluster.admin, "serial", "a").await, None);
 }
 
@@ -129,7 +133,7 @@ async fn a_large_value_whose_reply_is_lost_is_still_called_applied() {
 async fn a_lost_reply_is_an_unknown_outcome_and_an_unsent_write_is_not() {
     let cluster = cluster().await;
     let (db, proxy) = distant_client(&cluster).await;
-    let (hasty, write) = (db.with_timeout(BRIEFLY), create("1").request_id("once"));
+    let (hasty, write) = (db.with_timeout(SHORT_TIMEOUT), create("1").request_id("once"));
 
     proxy.lose_replies(true);
     assert_fails(hasty.write(write.clone()).await, OutcomeUnknown, "");

@@ -5,12 +5,12 @@ use foreshore::session::SessionId;
 use foreshore::{Call, Grant, Put, Result, Write};
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Reply, Request};
-use foreshore_tests::PATIENCE;
+use foreshore_tests::WAIT_LIMIT;
 
 use super::{assert_fails, cluster, now, value};
 
 async fn send(client: &Client, request: &Request, heard: Option<u32>) -> Result<Reply> {
-    client.request(request.clone(), Context { heard, ..Context::default() }, PATIENCE).await
+    client.request(request.clone(), Context { heard, ..Context::default() }, WAIT_LIMIT).await
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -177,7 +177,7 @@ async fn a_call_that_reads_beyond_the_edge_queues_without_tentative_effects() {
     put(&cluster.admin, "stock", "far/n", 41).await;
     let calling = Grant { call: ["counter".to_owned()].into(), ..grant("stock", "stock") };
     let options = cluster.edge_options("edge", calling).await.follow(scopes("stock/near/"));
-    let db = Db::open(options).await.unwrap().with_timeout(foreshore_tests::PATIENCE);
+    let db = Db::open(options).await.unwrap().with_timeout(foreshore_tests::WAIT_LIMIT);
     db.sync().await.unwrap();
     go_offline(&mut cluster, &db).await;
     let queued = db.call(add("far/n", 1).queued()).await.unwrap();

@@ -68,7 +68,7 @@ async fn a_new_edge_is_not_ready_before_it_can_run_its_plugins() {
     let edge = cluster.edge("till", till(), &[]).await;
     let db = edge.db().await;
     assert!(status_when(&db, "it has its copy", |it| it.position.is_some()).await.is_compiling);
-    assert!(tokio::time::timeout(BRIEFLY / 4, db.ready()).await.is_err());
+    assert!(tokio::time::timeout(SHORT_TIMEOUT / 4, db.ready()).await.is_err());
 
     compile.finish();
     db.ready().await.unwrap();

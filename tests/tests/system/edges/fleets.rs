@@ -2,7 +2,7 @@
 
 use foreshore::cluster::CoreStatus;
 use foreshore::{EdgeOptions, Outcome};
-use foreshore_tests::{Cli, PATIENCE};
+use foreshore_tests::{Cli, WAIT_LIMIT};
 
 use super::*;
 
@@ -78,7 +78,7 @@ async fn an_ephemeral_edge_never_holds_a_write_that_could_vanish_with_it() {
         &["--ephemeral"],
     ));
     options.upstreams = vec![relay.address.to_string()];
-    let pod = Db::open(options).await.unwrap().with_timeout(PATIENCE);
+    let pod = Db::open(options).await.unwrap().with_timeout(WAIT_LIMIT);
     pod.sync().await.unwrap();
 
     let receipt = pod.write(Put::new("notes", "a", "1")).await.unwrap();

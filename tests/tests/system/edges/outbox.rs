@@ -223,7 +223,8 @@ async fn a_repeated_discard_gives_its_first_count_and_spares_later_rejections() 
         db.sync().await.unwrap();
 
         let client = Client::for_folder(&edge.dir).unwrap();
-        let reply = client.request(discard.clone(), Context::default(), foreshore_tests::PATIENCE);
+        let reply =
+            client.request(discard.clone(), Context::default(), foreshore_tests::WAIT_LIMIT);
         assert_eq!(reply.await, Ok(Reply::Count(1)));
         assert_eq!(db.status().await.unwrap().rejected, left);
     }

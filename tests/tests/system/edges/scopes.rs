@@ -120,7 +120,7 @@ async fn each_read_level_is_met_or_refused() {
     let position = cluster.admin.write(Put::new("stock", "tea", "2")).await.unwrap().position;
 
     let read = async |level| {
-        try_value(&db.with_read_level(level).with_timeout(BRIEFLY), "stock", "tea").await
+        try_value(&db.with_read_level(level).with_timeout(SHORT_TIMEOUT), "stock", "tea").await
     };
     assert_eq!(read(ReadLevel::Local).await.unwrap().unwrap(), "1");
     assert_eq!(read(ReadLevel::MaxStale(Duration::from_hours(1))).await.unwrap().unwrap(), "1");
@@ -159,6 +159,6 @@ async fn before_its_first_copy_an_edge_says_that_it_has_nothing_yet() {
     assert!(refusal.message().contains("first copy"), "{refusal}");
 
     proxy.partition(false);
-    db.with_timeout(foreshore_tests::PATIENCE).ready().await.unwrap();
+    db.with_timeout(foreshore_tests::WAIT_LIMIT).ready().await.unwrap();
     assert_eq!(db.local().unwrap().get("stock", "tea", "").unwrap().unwrap().value, "1");
 }

@@ -1,7 +1,7 @@
 //! A watcher that has shown a pending change is told if it does not come true.
 
 use foreshore::{Call, Change, Delete, Event, Position, Start, Timestamp, Watch};
-use foreshore_tests::{PATIENCE, grant};
+use foreshore_tests::{WAIT_LIMIT, grant};
 use futures::stream::{BoxStream, StreamExt};
 use serde_json::json;
 
@@ -16,7 +16,8 @@ async fn watch(db: &Db, start: Start) -> Events {
 /// The next event that has changes, as its kind and their ids. `seen` follows the positions.
 async fn next(events: &mut Events, seen: &mut Position) -> String {
     loop {
-        let event = tokio::time::timeout(PATIENCE, events.next()).await.unwrap().unwrap().unwrap();
+        let event =
+            tokio::time::timeout(WAIT_LIMIT, events.next()).await.unwrap().unwrap().unwrap();
         *seen = event.position().unwrap_or(*seen);
         let (kind, changes) = match event {
             Event::Pending { changes, .. } => ("pending", changes),

@@ -12,7 +12,7 @@ async fn an_offline_edge_searches_its_scopes_with_its_pending_writes_and_never_g
     create_index(&cluster, "near", Metric::L2).await;
     let options =
         cluster.edge_options("edge", Grant::everything()).await.follow(scopes("things/shop0/"));
-    let db = Db::open(options).await.unwrap().with_timeout(foreshore_tests::PATIENCE);
+    let db = Db::open(options).await.unwrap().with_timeout(foreshore_tests::WAIT_LIMIT);
     db.sync().await.unwrap();
     assert_eq!(built(&db).await.items, 1_000);
     assert_eq!(nearest_id(&db, 1).await, "shop1/00001");

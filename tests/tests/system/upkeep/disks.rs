@@ -75,7 +75,7 @@ impl Drop for SmallDisk {
 
 /// Writes until one fails, and gives how many were acknowledged.
 async fn write_until_refused(db: &foreshore::Db, ns: &str) -> usize {
-    let (db, value) = (db.with_timeout(BRIEFLY), format!("{:?}", "x".repeat(500_000)));
+    let (db, value) = (db.with_timeout(SHORT_TIMEOUT), format!("{:?}", "x".repeat(500_000)));
     let mut count = 0;
     while db.write(Put::new(ns, format!("late{count:04}"), value.clone())).await.is_ok() {
         count += 1;
@@ -135,7 +135,7 @@ async fn a_core_filled_to_its_reserve_is_emptied_by_deletes_and_takes_as_much_ag
     core.cli().ok(&["ns", "create", "stock"]);
     let db = core.db().await;
 
-    let (sent, refusal) = load(&db.with_timeout(BRIEFLY * 3), "stock", 1000).await;
+    let (sent, refusal) = load(&db.with_timeout(SHORT_TIMEOUT * 3), "stock", 1000).await;
     assert!(refusal.unwrap().message().contains("takes no more data"));
     // The data is most of what is stored, so both logs have given way.
     let stored = db.disk_use().await.unwrap().namespaces["stock"];
@@ -259,7 +259,8 @@ async fn near_full_a_core_refuses_puts_and_still_deletes_drops_and_revokes() {
     cli.run(&["put", "stock", "a", "1", "--timeout", "1s"]).fails(5, "takes no more data");
     assert!(cli.ok(&["status"]).contains("takes no more data"));
     let (db, large) = (&cluster.admin, format!("{:?}", "x".repeat(2 << 20)));
-    let refusal = db.with_timeout(BRIEFLY).write(Put::new("stock", "a", large)).await.unwrap_err();
+    let refusal =
+        db.with_timeout(SHORT_TIMEOUT).write(Put::new("stock", "a", large)).await.unwrap_err();
     assert!(refusal.kind() == ErrorKind::Unavailable && refusal.message().contains("disk"));
     db.write(Delete::new("stock", "item00000")).await.unwrap();
     db.write(DeleteRange::record("stock", "item00001")).await.unwrap();

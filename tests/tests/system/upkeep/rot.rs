@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::process::{Child, Stdio};
 
 use foreshore::{Db, Item, Query, Result, Scope};
-use foreshore_tests::{Cluster, PATIENCE};
+use foreshore_tests::{Cluster, WAIT_LIMIT};
 use futures::TryStreamExt;
 use rand::prelude::*;
 
@@ -60,7 +60,7 @@ impl Trial {
             assert_eq!(trial.child.wait().unwrap().code(), Some(1), "{}", trial.log());
             return (trial, None);
         }
-        (trial, Some(Db::connect_within(dir, PATIENCE).await.unwrap()))
+        (trial, Some(Db::connect_within(dir, WAIT_LIMIT).await.unwrap()))
     }
 
     fn log(&self) -> String {
@@ -105,7 +105,7 @@ async fn rot_in_turn(
                         Some(loss) if status.pending == pending - 1 => Err(loss),
                         _ => {
                             assert_eq!(status.pending, pending, "{case}");
-                            let briefly = db.with_timeout(BRIEFLY * 5);
+                            let briefly = db.with_timeout(SHORT_TIMEOUT * 5);
                             everything(&briefly).await.map_err(|it| it.to_string())
                         }
                     }
@@ -241,7 +241,7 @@ async fn an_embedded_edge_whose_every_page_rots_hides_nothing_and_copies_anew_by
     cluster.core.stop();
     let mut options = foreshore::EdgeOptions::new(&edge.dir);
     options.memory_budget = 16 << 10;
-    let db = Db::open(options).await.unwrap().with_timeout(PATIENCE);
+    let db = Db::open(options).await.unwrap().with_timeout(WAIT_LIMIT);
     put(&db, "notes", "queued", 1).await;
     // Each page's count of rows and first offsets, redb's own lists included.
     let pages = (4096..file.metadata().unwrap().len() as usize).step_by(4096);

@@ -13,7 +13,7 @@ use crate::setting::{FACTS, NAMESPACES, VISITS};
 
 /// It outlives the edge's crashes.
 #[derive(Clone, Default)]
-pub struct Witness {
+pub struct EdgeObserver {
     shown: Position,
     /// Acknowledged as queued, and not yet seen to have ended.
     owed: BTreeSet<u64>,
@@ -32,7 +32,7 @@ fn entries(view: &View<impl Snapshot>, table: Table) -> Vec<(u64, Queued)> {
     rows_after(&view.snapshot, table, 0).map(Result::unwrap).collect()
 }
 
-impl Witness {
+impl EdgeObserver {
     pub fn acknowledged(&mut self, entry: u64) {
         self.owed.insert(entry);
     }
