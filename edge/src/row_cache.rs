@@ -138,7 +138,7 @@ impl<S: Snapshot> Snapshot for CachedSnapshot<S> {
             let (shard, hash) = self.rows.shard(key.as_ref());
             Some((shard.try_lock()?, hash))
         });
-        shard::prefetch(&Vec::from_iter(locked));
+        shard::prefetch_rows(&Vec::from_iter(locked));
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {

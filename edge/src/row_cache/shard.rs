@@ -85,7 +85,7 @@ impl<'a> Entry<'a> {
 
 /// Brings the likeliest entry for each hash into the processor's cache. Within each of the two loops
 /// no load depends on an earlier turn's, so their misses overlap.
-pub(super) fn prefetch(wanted: &[(impl Deref<Target = Shard>, u64)]) {
+pub(super) fn prefetch_rows(wanted: &[(impl Deref<Target = Shard>, u64)]) {
     const CACHE_LINE: usize = 64;
     const LINES: usize = 4;
     let mut entries = Vec::with_capacity(wanted.len());
