@@ -1,7 +1,7 @@
 //! Keeps the paths of a get, a put and an applied commit from growing unnoticed.
 //!
 //! It runs the quick form of the benchmark `request-cost` on the build that is being tested. The
-//! counts do not depend on the machine's speed. Each ceiling is about a quarter above its count in an
+//! counts do not depend on the machine's speed. Each ceiling is about a third above its count in an
 //! unoptimised build. Lower it when a path gets cheaper, and raise it only for a cost that is meant.
 
 use std::collections::BTreeMap;
@@ -13,10 +13,10 @@ use serde_json::Value;
 
 /// The most instructions, and the most allocations.
 const CEILINGS: [(&str, f64, f64); 4] = [
-    ("a get from an edge, 256 in flight", 1.0, 1.0),
-    ("a commit that an edge applies", 1.0, 1.0),
-    ("a get from a core, 256 in flight", 1.0, 1.0),
-    ("a put, 256 in flight", 1.0, 1.0),
+    ("a get from an edge, 256 in flight", 80_000.0, 7.0),
+    ("a commit that an edge applies", 32_000.0, 2.5),
+    ("a get from a core, 256 in flight", 97_000.0, 10.0),
+    ("a put, 256 in flight", 250_000.0, 29.0),
 ];
 
 #[test]

@@ -144,7 +144,7 @@ impl Log {
             let (used, (least, most)) = (end - segment.start, PREALLOCATE_BYTES);
             let room = self.config.segment_bytes.saturating_sub(used);
             if self.buffer.len() < LARGE_WRITE_BYTES {
-                self.buffer.resize(offset + used.clamp(least, most).min(room) as usize, 0);
+                self.buffer.append(&mut vec![0; used.clamp(least, most).min(room) as usize]);
             }
             self.allocated = self.end();
         }

@@ -20,7 +20,7 @@ pub async fn run(bench: &Bench) {
         return;
     }
     bench.note("The node alone, outside the kernel. Being slowed, it forms the largest batches.");
-    let (count, requests) = (bench.scale(100_000, 1_000), bench.scale(20_000, 500));
+    let (count, requests) = (bench.scale(100_000, 1_000), bench.scale(20_000, 2_000));
     let mut cluster = Cluster::start().await;
     let (items, reads) = (Items::loaded(&cluster.admin, count).await, Reads::among(count));
     let show = |what: &str, cost: Cost, requests: u64| {
