@@ -8,7 +8,7 @@ use foreshore_model::Result;
 use foreshore_storage::log::{Address, Log, Reader};
 
 use super::hard_state::HardState;
-use super::segments::append_entry;
+use super::records::append_entry;
 use crate::group::raft::types::{Entry, LogId, Vote};
 
 /// A number that grows with each write of a log, across restarts too. Clones share it.

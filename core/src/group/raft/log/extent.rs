@@ -11,7 +11,7 @@ use foreshore_model::{Error, Result};
 use foreshore_storage::log::{Address, Reader};
 use openraft::LogIdOptionExt;
 
-use super::segments::parse_entry;
+use super::records::parse_entry;
 use crate::group::raft::types::{ENTRY_OVERHEAD, Entry, LogId, Proposal, proposal, weight};
 
 pub struct Extent {

@@ -10,7 +10,8 @@
 mod disk;
 mod extent;
 mod hard_state;
-mod segments;
+mod records;
+mod scan;
 mod writer;
 
 use std::fmt::Debug;
@@ -31,7 +32,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 pub use self::disk::{Disk, WriteCount};
 pub use self::extent::Extent;
 pub use self::hard_state::{HardState, REMEDY};
-pub use self::segments::{LogLimits, Scan, append_entry};
+pub use self::records::append_entry;
+pub use self::scan::{LogLimits, Scan};
 use self::writer::{Log, State, Writer};
 use super::types::{Entry, LogId, NodeId, Types, Vote};
 use crate::files::blocking;

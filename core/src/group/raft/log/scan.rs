@@ -1,32 +1,23 @@
-//! Raft entries as records of the segment log, and finding them again at a start.
-//!
-//! | Record | Holds |
-//! | --- | --- |
-//! | A [`BatchRecord`] labelled with a log id | An entry with a batch |
-//! | A [`BatchRecord`] with no label | A batch that Raft never carried, as after a restore |
-//! | [`CONTROL_RECORD`] | A blank entry, or a membership |
+//! Opening the segments beside a state.
 //!
 //! One pass over them builds two indexes: of the entries that are not purged, and of the batches that
 //! the state has applied. Each keeps only its last unbroken run.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::path::Path;
 
-use foreshore_model::codec::Decoder;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Result};
 use foreshore_state::{BatchRecord, CommitLog, Replica, Retention};
-use foreshore_storage::log::{self, Address, Config, Found, Log, NativeDir};
-use openraft::{EntryPayload, LogIdOptionExt};
+use foreshore_storage::log::{Address, Config, Found, Log, NativeDir};
+use openraft::LogIdOptionExt;
 
 use super::extent::Extent;
 use super::hard_state::REMEDY;
+use super::records::parse_entry;
 use crate::files;
-use crate::group::raft::record::Record;
-use crate::group::raft::types::{Entry, LogId, Proposal, proposal};
+use crate::group::raft::types::{Entry, LogId};
 
-const CONTROL_RECORD: u8 = 2;
 const MOST_SEGMENT_BYTES: u64 = 64 << 20;
 
 /// How much of the log to keep for each of its uses.
@@ -46,26 +37,6 @@ impl LogLimits {
     pub fn config(&self) -> Config {
         let bytes = (self.retention.bytes / 256).max(self.raft_bytes / 16);
         Config { segment_bytes: bytes.min(MOST_SEGMENT_BYTES), salt: rand::random() }
-    }
-}
-
-pub fn append_entry(log: &mut Log, entry: &Entry) -> Range<Address> {
-    match proposal(entry) {
-        Some(proposal) => BatchRecord::append(log, &entry.log_id.to_row(), &proposal.encoded),
-        None => log.append(CONTROL_RECORD, &[&entry.to_row()]),
-    }
-}
-
-/// None for a batch that is not an entry.
-pub fn parse_entry(record: &log::Record) -> Result<Option<Entry>> {
-    match BatchRecord::parse(record) {
-        Some(BatchRecord { label, .. }) if label.is_empty() => Ok(None),
-        Some(BatchRecord { label, encoded }) => Ok(Some(Entry {
-            log_id: LogId::from_row(label)?,
-            payload: EntryPayload::Normal(Proposal::from_encoded(encoded)),
-        })),
-        None if record.kind == CONTROL_RECORD => Entry::from_row(record.payload.clone()).map(Some),
-        None => Err(Decoder::unknown("kind of log record", record.kind)),
     }
 }
 
