@@ -1,18 +1,16 @@
 //! Finding and storing outcomes, with the sessions and quotas in use held in memory.
 
 use std::collections::BTreeMap;
-use std::mem::{swap, take};
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
-use foreshore_model::{Error, RequestId, Result, Timestamp, limits};
+use foreshore_model::{Error, Position, RequestId, Result, Timestamp, limits};
 use foreshore_state::{Direction, Snapshot, outcomes};
 
 use super::key::Payload;
 use super::session::{Session, Slot};
 use super::{IdempotencyKey, StoredOutcome};
-use crate::Txn;
 
 /// The memory is emptied once about this many slots have passed through it.
 const CACHED_SLOTS: usize = 1 << 16;
@@ -55,6 +53,13 @@ pub(crate) struct Numbered {
     number: u32,
     heard: u32,
     slot: Slot,
+}
+
+/// What a transaction must do to store an outcome.
+pub(super) struct Storing {
+    /// The rows to set or remove.
+    pub rows: Vec<(Bytes, Option<Bytes>)>,
+    pub numbered: Option<Numbered>,
 }
 
 /// The row that counts the bytes of outcomes that one member has stored in one period.
@@ -220,7 +225,71 @@ impl OutcomeStore {
         Ok(used)
     }
 
-    fn insert(&mut self, seq: u64, Numbered { session_key, number, heard, slot }: Numbered) {
+    /// As [`Self::find`]. If there is no outcome, it also fails unless there is room for one.
+    pub(super) fn recall(
+        &mut self,
+        rows: &impl Snapshot,
+        key: &IdempotencyKey,
+        now: Timestamp,
+    ) -> Result<Option<StoredOutcome>> {
+        let found = self.find(rows, key, now)?;
+        if found.is_none() {
+            key.check_quota(self.used(rows, key, now)?)?;
+        }
+        Ok(found)
+    }
+
+    /// Places the outcome in the request's session. None unless the request is numbered, and its
+    /// session has a slot for it.
+    pub(super) fn place_in_session(
+        &self,
+        key: &IdempotencyKey,
+        outcome: &StoredOutcome,
+        position: Position,
+    ) -> Option<Storing> {
+        let ((session_key, number), heard) = (key.session.as_ref()?, key.heard?);
+        let open =
+            self.sessions.get(session_key).filter(|it| it.row.has_slot_for(*number, heard))?;
+        let (slot, apart) = Slot::new(position, outcome);
+        let dropped = open.row.apart_below(heard).map(|number| (number, None));
+        let rows = dropped.chain(apart.map(|row| (*number, Some(row))));
+        Some(Storing {
+            rows: rows
+                .map(|(number, row)| (outcomes::apart_key(session_key, number), row))
+                .collect(),
+            numbered: Some(Numbered {
+                session_key: session_key.clone(),
+                number: *number,
+                heard,
+                slot,
+            }),
+        })
+    }
+
+    /// Places the outcome in a row of its own, and counts that against the quota.
+    pub(super) fn place_in_own_row(
+        &mut self,
+        rows: &impl Snapshot,
+        key: &IdempotencyKey,
+        outcome: &StoredOutcome,
+        now: Timestamp,
+    ) -> Result<Storing> {
+        if let Some(open) = key.session.as_ref().and_then(|(key, _)| self.sessions.get_mut(key)) {
+            open.has_own_rows = true;
+        }
+        // The day may have changed since the request was looked up.
+        self.used(rows, key, now)?;
+        let (row_key, row) = (key.key(now), outcome.to_bytes());
+        let bytes = (row_key.len() + row.len()) as u64;
+        charge(&mut self.quotas, &mut self.changed, &key.quota_key(now), (0, bytes));
+        Ok(Storing { rows: vec![(row_key, Some(row))], numbered: None })
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        seq: u64,
+        Numbered { session_key, number, heard, slot }: Numbered,
+    ) {
         let open = self.sessions.get_mut(&session_key).expect("it was opened for the request");
         let (before, slots) = (open.row.bytes(), open.row.slot_count());
         let counted = if open.changed_at.is_some() { open.row.row_bytes() } else { 0 };
@@ -256,71 +325,4 @@ fn already_answered() -> Error {
         "the client has said that it had the answer to this request, so the outcome is forgotten; \
          it was not run again",
     )
-}
-
-impl<S: Snapshot> Txn<S> {
-    /// Runs `work` with the sequencer's sessions and quotas.
-    pub fn with_outcomes<T>(
-        &mut self,
-        store: &mut OutcomeStore,
-        work: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        swap(&mut self.outcomes, store);
-        let result = work(self);
-        swap(&mut self.outcomes, store);
-        if let Some(numbered) = take(&mut self.numbered).filter(|_| result.is_ok()) {
-            store.insert(self.version().0.seq, numbered);
-        }
-        result
-    }
-
-    /// The outcome of an earlier attempt, if there was one. If not, it fails unless the request may
-    /// run: its outcome cannot have been dropped, and there is room to store it.
-    pub fn recall(&mut self, key: &IdempotencyKey) -> Result<Option<StoredOutcome>> {
-        let now = self.now();
-        let found = self.outcomes.find(&self.rows, key, now)?;
-        if found.is_none() {
-            key.check_quota(self.outcomes.used(&self.rows, key, now)?)?;
-        }
-        Ok(found)
-    }
-
-    /// Stores the outcome of a request for which [`Txn::recall`] found none, as part of this commit.
-    pub fn remember(&mut self, key: &IdempotencyKey, outcome: &StoredOutcome) -> Result<()> {
-        let (now, position) = (self.now(), self.version().0);
-        self.is_commit = true;
-        let open = key.session.as_ref().and_then(|(key, _)| self.outcomes.sessions.get_mut(key));
-        match (open, &key.session, key.heard) {
-            (Some(open), Some((session_key, number)), Some(heard))
-                if self.numbered.is_none() && open.row.has_slot_for(*number, heard) =>
-            {
-                let (slot, apart) = Slot::new(position, outcome);
-                for number in Vec::from_iter(open.row.apart_below(heard)) {
-                    self.set_row(outcomes::apart_key(session_key, number), None)?;
-                }
-                if apart.is_some() {
-                    self.set_row(outcomes::apart_key(session_key, *number), apart)?;
-                }
-                let (session_key, number) = (session_key.clone(), *number);
-                self.numbered = Some(Numbered { session_key, number, heard, slot });
-                Ok(())
-            }
-            (open, ..) => {
-                if let Some(open) = open {
-                    open.has_own_rows = true;
-                }
-                // The day may have changed since the request was looked up.
-                self.outcomes.used(&self.rows, key, now)?;
-                let (row_key, row) = (key.key(now), outcome.to_bytes());
-                let OutcomeStore { quotas, changed, .. } = &mut self.outcomes;
-                charge(
-                    quotas,
-                    changed,
-                    &key.quota_key(now),
-                    (0, (row_key.len() + row.len()) as u64),
-                );
-                self.set_row(row_key, Some(row))
-            }
-        }
-    }
 }
