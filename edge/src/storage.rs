@@ -25,7 +25,7 @@ use foreshore_storage::log::Dir;
 use crate::options::Memory;
 use crate::platform::Platform;
 use crate::row_cache::Cached;
-use crate::state_file::{Check, StateFile, catch_panic, failed};
+use crate::state_file::{Check, StateFile, failed, repair};
 
 const OUTCOME_CACHE_BYTES: usize = 4 << 20;
 /// A migration reads each page once.
@@ -70,14 +70,14 @@ impl RedbStorage {
         }
         // It is laid out as a state file is, but its last commit may be unfinished. redb's own check
         // rolls that back, and the mark tells whether it had in fact been synced.
-        let mut checking = redb::Builder::new();
-        checking.set_cache_size(MIGRATION_CACHE_BYTES).set_check_integrity_on_open(true);
-        catch_panic(|| Ok(checking.open(&path)?.close()?)).map_err(|cause| failed(&path, cause))?;
+        repair(&*self.platform, &path)?;
         let old = StateFile::open(&self.platform, &path, MIGRATION_CACHE_BYTES)?.snapshot()?;
         let writes = old.get(&meta_key("writes"))?.map_or(Ok(0), |row| unpack(&row))?;
         let mark = path.with_extension("synced");
         let remedy = format!("to go on without them, remove {}", mark.display());
-        SyncMark::check(&mark, &path, writes, &remedy)?;
+        if self.exists(&mark)? {
+            SyncMark::check(&mark, &path, writes, &remedy)?;
+        }
 
         migrate_format_1(self, config, &old)?;
         drop(old);

@@ -20,6 +20,7 @@ mod compaction;
 mod database;
 mod format;
 mod maintenance;
+mod repair;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -35,9 +36,10 @@ use foreshore_model::{Error, Result};
 use foreshore_state::{Edit, Store};
 use parking_lot::Mutex;
 
+pub(crate) use self::database::failed;
 use self::database::{DAMAGE, FileSnapshot, Settings};
-pub(crate) use self::database::{catch_panic, failed};
 use self::maintenance::Maintenance;
+pub(crate) use self::repair::repair;
 use self::shared::{Shared, compacted, damage_mark, open_database, remove_if_present, step_bytes};
 use crate::platform::Platform;
 
