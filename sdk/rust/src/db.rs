@@ -369,8 +369,8 @@ impl Db {
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
         context.heard = numbered.as_ref().map(|(_, heard)| *heard);
+        let id = numbered.map(|(id, _)| id);
         async move {
-            let seen = context.seen;
             let reply = match self.backend() {
                 Backend::Remote(remote) => {
                     remote.request(&request, &mut context, self.timeout).await
@@ -382,14 +382,14 @@ impl Db {
             };
             let is_in_doubt = context.repeat
                 || reply.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutcomeUnknown);
-            if let Some((id, _)) = numbered.filter(|_| !is_in_doubt) {
+            if let Some(id) = id.filter(|_| !is_in_doubt) {
                 self.shared.sessions.hear(&id);
             }
             match &reply {
                 Ok(reply) => self.saw(position_in(reply)),
                 // The core lost the position that this handle saw. Forget it, or every later read fails too.
                 Err(error) if error.kind() == ErrorKind::HistoryLost => {
-                    self.shared.seen.lock().take_if(|now| Some(*now) == seen);
+                    self.shared.seen.lock().take_if(|now| Some(*now) == context.seen);
                 }
                 Err(_) => {}
             }

@@ -81,19 +81,21 @@ impl Remote {
         }
     }
 
-    pub async fn request(
+    pub fn request(
         &self,
         request: &Request,
         context: &mut Context,
         timeout: Duration,
-    ) -> Result<Reply> {
+    ) -> impl Future<Output = Result<Reply>> {
         let deadline = Instant::now() + timeout;
-        match self.attempt(request, context, deadline).await {
-            // Boxed, or every request would carry room for it.
-            Err(error) if error.is_transient() => {
-                Box::pin(self.retry(error, request, context, deadline)).await
+        async move {
+            match self.attempt(request, context, deadline).await {
+                // Boxed, or every request would carry room for it.
+                Err(error) if error.is_transient() => {
+                    Box::pin(self.retry(error, request, context, deadline)).await
+                }
+                reply => reply,
             }
-            reply => reply,
         }
     }
 
