@@ -21,8 +21,6 @@ use crate::{Direction, Fragment, KeyRange, Replica};
 
 /// How many bytes of undone entries are kept for watchers that have not seen them yet.
 const UNDONE_BYTES: usize = 16 << 20;
-/// How many writes outside a range are passed over in the search for the latest inside it.
-const MOST_PASSED: usize = 16;
 
 /// The changes that an outbox entry showed, and that did not take effect.
 #[derive(Clone, Debug)]
@@ -211,13 +209,50 @@ impl Pending {
         self.ranges.over(key)
     }
 
-    /// A timestamp that no pending write to `items`, which lie in one record, exceeds. It is the
-    /// latest of theirs, unless many writes to the record's other items are later still.
-    pub(crate) fn latest_in(&self, items: &KeyRange) -> Result<Option<Timestamp>> {
-        let latest_first = self.by_record.range(writes_to(&record_of(&items.start)?)).rev();
-        let mut writes = latest_first.enumerate();
-        let found =
-            writes.find(|(passed, (_, key))| *passed == MOST_PASSED || items.contains(*key));
-        Ok(found.map(|(_, ((_, timestamp, ..), _))| *timestamp))
+    /// A timestamp that no pending write to `items`, which lie in one record, exceeds. If it is after
+    /// `now`, it is the latest of theirs.
+    ///
+    /// It goes through the record's writes from the latest, and through those to `items` in step, so
+    /// the shorter search decides.
+    pub(crate) fn latest_in(&self, items: &KeyRange, now: Timestamp) -> Result<Option<Timestamp>> {
+        let (mut inside, mut latest) = (self.cells.range(writes_in(items.clone())), None);
+        let record = writes_to(&record_of(&items.start)?);
+        for ((_, timestamp, ..), key) in self.by_record.range(record).rev() {
+            if *timestamp <= now || items.contains(key) {
+                return Ok(Some(*timestamp));
+            }
+            let Some((_, cell)) = inside.next() else { break };
+            latest = latest.max(Some(cell.timestamp));
+        }
+        Ok(latest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::codec::Encode;
+    use foreshore_model::{Format, Mode, Namespace, Version};
+
+    use super::*;
+    use crate::keys;
+
+    #[test]
+    fn a_write_stamped_ahead_counts_only_for_a_range_that_it_lies_in() {
+        let (ns, at) =
+            (Namespace::new("n", Mode::Timestamp, Format::Bytes, 1), Timestamp::from_micros);
+        let (mut pending, stamp_of) = (Pending::default(), |key: u8| at(i64::from(key) * 37 % 60));
+        for key in 0..60 {
+            let row = Some(Cell::deleted(stamp_of(key), Version(Position::ORIGIN)).to_bytes());
+            let write = Effect::Item { key: keys::item(&ns, "r", &[key]), row, previous: None };
+            pending.insert(key.into(), [write].into()).unwrap();
+        }
+        for (from, to) in (0..64).flat_map(|from| [1, 3, 40].map(|len| (from, from + len))) {
+            let (items, now) = (keys::items(&ns, "r", &[from], Some(&[to])), at(20));
+            let expected = (from..to.min(60)).map(stamp_of).max();
+            assert_eq!(
+                pending.latest_in(&items, now).unwrap().max(Some(now)),
+                expected.max(Some(now))
+            );
+        }
     }
 }

@@ -91,7 +91,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
 
     /// A timestamp that no pending write to these items of one record exceeds.
     pub fn latest_pending(&self, items: crate::KeyRange) -> Result<Option<Timestamp>> {
-        self.pending.map_or(Ok(None), |pending| pending.latest_in(&items))
+        self.pending.map_or(Ok(None), |pending| pending.latest_in(&items, self.now))
     }
 
     pub(crate) fn pending_tombstone_over(&self, key: &Bytes) -> Option<Timestamp> {

@@ -14,8 +14,9 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, Mode, Namespace, Position, Query, Result, Scopes, limits};
+use foreshore_model::{Error, Mode, Namespace, Position, Query, Result, Scopes, Value, limits};
 
+use crate::keys::{self, Scoped};
 use crate::{Catalog, KeyRange, Layered, Overlay, Reader, Snapshot, Table, View, replication};
 
 /// A view, and the rows that make it show an earlier position.
@@ -30,6 +31,10 @@ fn too_old(cause: impl std::fmt::Display) -> Error {
     Error::history_lost(format!(
         "the state was read too slowly for the node to keep it, and {cause}; start again"
     ))
+}
+
+fn superseded() -> Error {
+    too_old("a pending write in it may have been superseded")
 }
 
 impl<S: Snapshot> Rewound<S> {
@@ -66,15 +71,35 @@ impl<S: Snapshot> Rewound<S> {
         let (unread, scopes) = (then.unread(query)?, Scopes::only(query.scope.clone()));
         let batch = view.log_after(self.undone_through, limits::PAGE_BYTES)?;
         for effect in batch.effects() {
-            if overlaps(effect, &unread) && replication::covers(&scopes, effect.key()) {
-                self.undo(effect, then, ns)?;
+            if !replication::covers(&scopes, effect.key()) {
+                continue;
+            }
+            if overlaps(effect, &unread) {
+                self.undo(effect, then, ns, query)?;
+            } else if let Some(pending) = then.pending
+                && let Effect::Row { key, row: None } = effect
+                && Table::Range.holds(key)
+            {
+                // The sweeper frees the stored items that a tombstone hides, but not pending ones.
+                let record = keys::items(ns, &Scoped::parse(key)?.id, &[], None);
+                if pending.touches(
+                    record.start.max(unread.start.clone())..record.end.min(unread.end.clone()),
+                ) {
+                    return Err(superseded());
+                }
             }
         }
         self.undone_through = batch.through;
         Ok(())
     }
 
-    fn undo<T>(&mut self, effect: &Effect, then: &Reader<T>, ns: &Namespace) -> Result<()> {
+    fn undo<T>(
+        &mut self,
+        effect: &Effect,
+        then: &Reader<T>,
+        ns: &Namespace,
+        query: &Query,
+    ) -> Result<()> {
         let Some((key, new)) = effect.write() else {
             return Err(too_old("a range of what was left to read has been deleted"));
         };
@@ -84,8 +109,15 @@ impl<S: Snapshot> Rewound<S> {
         let cell = |row: &Option<Bytes>| row.clone().map(Cell::from_bytes).transpose();
         let old = match effect {
             Effect::Item { previous: old @ Some(row), .. } => {
-                if cell(old)?.is_some_and(|cell| cell.content.is_none()) {
+                let Some(content) = cell(old)?.and_then(|cell| cell.content) else {
                     return Err(too_old("a commit has replaced more values than the log keeps"));
+                };
+                // A filter reads a large value's chunks, which are freed from the first on.
+                if let (Value::Large(large), Some(_)) = (content.value, &query.filter) {
+                    let upload = keys::upload(Scoped::parse(key)?.record, large.upload);
+                    if self.rows.base.get(&keys::chunk(&upload, 0))?.is_none() {
+                        return Err(too_old("a large value in it has been replaced and freed"));
+                    }
                 }
                 // A slice would keep the whole batch in memory.
                 Some(Bytes::copy_from_slice(row))
@@ -96,7 +128,7 @@ impl<S: Snapshot> Rewound<S> {
                 if let Some(pending) = pending.filter(|_| ns.mode == Mode::Timestamp)
                     && cell(new)?.is_none_or(|new| new.timestamp > pending.timestamp)
                 {
-                    return Err(too_old("a pending write in it has been superseded"));
+                    return Err(superseded());
                 }
                 None
             }
