@@ -77,5 +77,8 @@ async fn an_overwrite_heals_an_unreadable_row_whose_previous_value_is_then_omitt
         }
     };
     assert!(matches!(change, Change::Put { previous: Some(item), .. } if item.omitted));
-    assert!(db.verify(false).await.unwrap().matches());
+    assert_eq!(value(&db, "stock", "s00001").await.as_deref(), Some("1"));
+    // A scan meets the bad row in the state file until the new one is flushed over it.
+    eventually("it matches", async || db.verify(false).await.unwrap().matches().then_some(()))
+        .await;
 }
