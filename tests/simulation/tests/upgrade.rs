@@ -5,17 +5,19 @@ use foreshore_simulation::upgrade_edge;
 use foreshore_state::Table;
 use redb::{Database, ReadableTable, TableDefinition};
 
-/// The fixture has no rejected entry, so it is given a copy of its pending one.
-fn add_rejected_entry(file: &Path) {
+/// The fixture has no outcome and no rejected entry. For the latter, its pending one is copied.
+fn add_missing_tables(file: &Path) {
     let database = Database::open(file).unwrap();
     let txn = database.begin_write().unwrap();
     let mut rows = txn.open_table(TableDefinition::<&[u8], &[u8]>::new("rows")).unwrap();
     let outbox = Table::Outbox.range();
     let pending = rows.range(&outbox.start[..]..&outbox.end[..]).unwrap().next().unwrap();
     let stored = pending.unwrap().1.value().to_vec();
-    let (key, row) = (Table::Rejected.numbered(1_000), &stored[..stored.len() - 4]);
-    let checksum = crc32fast::hash(&[&key, row].concat()).to_le_bytes();
-    rows.insert(&key[..], &[row, &checksum].concat()[..]).unwrap();
+    let rejected = (Table::Rejected.numbered(1_000), &stored[..stored.len() - 4]);
+    for (key, row) in [rejected, (Table::Outcome.key(b"request"), &b"outcome"[..])] {
+        let checksum = crc32fast::hash(&[&key, row].concat()).to_le_bytes();
+        rows.insert(&key[..], &[row, &checksum].concat()[..]).unwrap();
+    }
     drop(rows);
     txn.commit().unwrap();
 }
@@ -27,7 +29,7 @@ fn an_edge_of_format_1_keeps_all_it_had_wherever_its_migration_is_cut_short() {
     let mut tar = Command::new("tar");
     assert!(tar.arg("-xzf").arg(archive).arg("edge").current_dir(&dir).status().unwrap().success());
     let folder = dir.path().join("edge");
-    add_rejected_entry(&folder.join("log.redb"));
+    add_missing_tables(&folder.join("log.redb"));
 
     let mut tables = upgrade_edge(&folder);
     tables.dedup();
