@@ -1,6 +1,6 @@
 //! Durations, sizes and times as people write them.
 //!
-//! `jiff` parses dates, and `bytesize` sizes. Durations are parsed here: `jiff` refuses `1.5d` and
+//! `jiff` parses dates, and `bytesize` parses sizes. Durations are parsed here: `jiff` refuses `1.5d` and
 //! `30m1h`, `humantime` takes `1M` for a month and refuses `1.0001h`, and `fundu` needs more settings
 //! than this has lines.
 
@@ -113,7 +113,11 @@ pub fn parse_size(text: &str) -> Result<u64> {
 
 /// Writes a size for people, to a tenth of its unit.
 pub fn format_size(bytes: u64) -> String {
-    ByteSize(bytes).display().iec().to_string().replace(".0 ", "").replace(' ', "")
+    // Not `bytesize`, which goes on to PiB and EiB: errors and docs name no unit above TiB.
+    let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    let (name, unit) = units.into_iter().find(|(_, unit)| bytes >= *unit).unwrap_or(("B", 1u64));
+    let number = format!("{:.1}", bytes as f64 / unit as f64);
+    format!("{}{name}", number.strip_suffix(".0").unwrap_or(&number))
 }
 
 /// What a time that is written as a number counts, since the Unix epoch.
@@ -248,7 +252,7 @@ mod tests {
             assert!(parse_size(text).is_err(), "{text}");
         }
         assert_eq!([0, 1_536, 64 << 20].map(format_size), ["0B", "1.5KiB", "64MiB"]);
-        assert_eq!([1_023, 1 << 30, 10 << 40].map(format_size), ["1023B", "1GiB", "10TiB"]);
+        assert_eq!([1_023, 1 << 30, 1 << 50].map(format_size), ["1023B", "1GiB", "1024TiB"]);
     }
 
     #[test]
