@@ -9,7 +9,7 @@ import sys
 
 import client
 import pytest
-from nodes import WAIT_LIMIT, ROOT
+from nodes import ROOT, WAIT_LIMIT
 
 
 def test_it_enrols_writes_reads_and_watches(site):

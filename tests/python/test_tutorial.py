@@ -8,7 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from nodes import WAIT_LIMIT, ROOT
+from nodes import ROOT, WAIT_LIMIT
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 # A block of commands, and the block of output that may follow it.
