@@ -19,8 +19,7 @@ use foreshore_edge_replica::{
 };
 use foreshore_model::{Error, Position, Result};
 use foreshore_state::{Edit, Snapshot, Store, meta_key};
-use foreshore_storage::SyncMark;
-use foreshore_storage::log::Dir;
+use foreshore_storage::log::{Dir, check_format_1_mark};
 
 use crate::options::Memory;
 use crate::platform::Platform;
@@ -76,7 +75,7 @@ impl RedbStorage {
         let mark = path.with_extension("synced");
         let remedy = format!("to go on without them, remove {}", mark.display());
         if self.exists(&mark)? {
-            SyncMark::check(&mark, &path, writes, &remedy)?;
+            check_format_1_mark(&mark, &path, writes, &remedy)?;
         }
 
         migrate_format_1(self, config, &old)?;

@@ -10,12 +10,9 @@ pub mod files;
 #[cfg(unix)]
 pub mod folder;
 pub mod log;
-#[cfg(unix)]
-mod sync_mark;
 
 #[cfg(unix)]
 pub use {
     files::{free_bytes, read_if_there, write_atomically},
     folder::Folder,
-    sync_mark::SyncMark,
 };

@@ -200,7 +200,7 @@ impl EdgeLog {
             self.commits.trim(self.time, allowed.saturating_sub(after_commits), flushed);
 
         let needed_from = self.commits.start().unwrap_or(end);
-        while let Some(boundary) = self.log.reader().first_boundary()
+        while let Some(boundary) = self.log.reader().first_segment_end()
             && boundary <= needed_from
         {
             let start = self.log.reader().start();

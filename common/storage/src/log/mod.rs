@@ -18,6 +18,8 @@
 #[cfg(unix)]
 mod checkpoint;
 mod dir;
+#[cfg(unix)]
+mod format_1;
 mod memory;
 mod reader;
 mod record;
@@ -31,6 +33,8 @@ pub use checkpoint::{checkpoint, is_log_file};
 #[cfg(unix)]
 pub use dir::NativeDir;
 pub use dir::{Dir, File};
+#[cfg(unix)]
+pub use format_1::check_format_1_mark;
 pub use memory::MemoryDir;
 pub use reader::Reader;
 pub use record::{Address, Record};

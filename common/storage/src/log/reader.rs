@@ -96,11 +96,6 @@ impl Reader {
         self
     }
 
-    /// Where the first segment ends. None if it is also the last.
-    pub fn first_boundary(&self) -> Option<Address> {
-        self.segments.get(1).map(|second| second.start)
-    }
-
     /// Whether the opening, or a read through any reader, has met damage in one of these segments.
     pub fn has_met_damage(&self) -> bool {
         self.segments.iter().any(|segment| segment.is_damaged.load(Relaxed))

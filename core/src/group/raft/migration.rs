@@ -13,8 +13,8 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Position, Result, Timestamp};
 use foreshore_state::{BatchRecord, Direction, Edit, KeyRange, Replica, Snapshot, Store, meta_key};
-use foreshore_storage::log::{Log, NativeDir};
-use foreshore_storage::{SyncMark, free_bytes};
+use foreshore_storage::free_bytes;
+use foreshore_storage::log::{Log, NativeDir, check_format_1_mark};
 use openraft::LogIdOptionExt;
 use rocksdb::{DBRecoveryMode, DEFAULT_COLUMN_FAMILY_NAME, Options};
 
@@ -176,7 +176,7 @@ impl Migration<'_> {
         let db =
             Database::open(&dir, &options, [SINGLES, ENTRIES].map(|it| (it, options.clone())))?;
         let writes = db.raw().latest_sequence_number();
-        SyncMark::check(&dir.join("synced"), &dir, writes, REMEDY)?;
+        check_format_1_mark(&dir.join("synced"), &dir, writes, REMEDY)?;
         Ok(OldRaftLog { contents: DbSnapshot::of(&db), writes })
     }
 
