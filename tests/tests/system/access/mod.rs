@@ -89,7 +89,7 @@ async fn try_the_refused(
         attempts.push((row.attempt)(cell).await);
     }
     stage.settle().await;
-    let before = head(stage).await;
+    let before = quiet_head(stage).await;
     let sending = cells.iter().zip(&attempts).map(|((_, cell, _), attempt)| send(cell, attempt));
     let answers = join_all(sending).await;
     for (((row, cell, kind), attempt), answer) in cells.iter().zip(&attempts).zip(answers) {
@@ -130,6 +130,17 @@ async fn try_one_allowed<'a>(row: &Row, cell: &'a Cell<'a>, results: &mut Result
         (answer.refusal.is_none() && answer.holds(&text)).then_some(())
     })
     .await;
+}
+
+/// The core's position, once no sink is about to commit its cursor. A sink does that soon after the
+/// cursor falls into the older half of the log.
+async fn quiet_head(stage: &Fixture) -> Position {
+    eventually("the sinks have saved their cursors", async || {
+        let sinks = stage.cluster().admin.sinks().await.unwrap();
+        let head = head(stage).await;
+        sinks.iter().all(|sink| sink.position.seq >= head.seq / 2).then_some(head)
+    })
+    .await
 }
 
 async fn head(stage: &Fixture) -> Position {
