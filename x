@@ -200,7 +200,8 @@ test)
     ;;
 pytest) build_debug examples/till/plugin && test_python "$@" ;;
 dist)
-    build_release
+    cargo_build --profile dist --bin foreshore
+    build_plugins dist
     if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
     PATH=$PATH:$cache/patchelf/bin exec packaging/dist "$target"
     ;;
