@@ -11,9 +11,26 @@ use crate::child::Child;
 use crate::items::{Items, VALUE_BYTES};
 use crate::report::{Bench, Figure, Target, Unit};
 
+/// A feature of the program, the role that it enrols in, and the figure's label and target.
+type Case = (&'static str, Role, &'static str, Option<Target>);
+
 pub async fn run(bench: &Bench) {
+    let client = ("client", Role::Client, "a client alone adds", None);
+    let edge = ("edge", Role::Edge, "an embedded edge adds", Some(Target::AtMost(12e6)));
+    weigh(bench, [client, edge]).await;
+}
+
+pub mod binary_size_plugins {
+    use super::*;
+
+    pub async fn run(bench: &Bench) {
+        weigh(bench, [("plugins", Role::Edge, "an embedded edge with plugins adds", None)]).await;
+    }
+}
+
+async fn weigh(bench: &Bench, cases: impl IntoIterator<Item = Case>) {
     if bench.scale(false, true) {
-        return bench.note("Left out of a quick run, since it takes four release builds.");
+        return bench.note("Left out of a quick run, since it takes several release builds.");
     }
     bench.note("Cargo's default release profile, stripped, beyond a program that only prints.");
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("embedder");
@@ -30,11 +47,7 @@ pub async fn run(bench: &Bench) {
 
     let (bare, cluster) = (build("").await, Cluster::start().await);
     let items = Items::loaded(&cluster.admin, 1).await;
-    for (feature, role, label, target) in [
-        ("client", Role::Client, "a client alone adds", None),
-        ("edge", Role::Edge, "an embedded edge adds", Some(Target::AtMost(12e6))),
-        ("plugins", Role::Edge, "an embedded edge with plugins adds", None),
-    ] {
+    for (feature, role, label, target) in cases {
         let size = build(feature).await;
         // It must work, or the linker may have dropped what was to be weighed.
         let ticket = cluster.ticket(feature, role, grant("*", "*")).await;

@@ -43,6 +43,7 @@ mod visible;
 
 use futures::future::LocalBoxFuture;
 
+use self::binary_size::binary_size_plugins;
 use self::python::{python_get, python_search};
 use self::search::{search_fashion, search_wordnet};
 use crate::report::Bench;
@@ -123,7 +124,8 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     delayed: "how late delayed writes are, with 1M waiting",
     dead_sink: "ordinary puts beside a sink whose endpoint hangs",
     request_cost: "the instructions and allocations of one request, under Callgrind",
-    binary_size: "what an embedded edge adds to a program, from four release builds",
+    binary_size: "what an embedded edge adds to a program, from three release builds",
+    binary_size_plugins: "the same for an edge with plugins, which brings a compiler",
 };
 
 const SEARCH: &[Benchmark] = benchmarks! {
