@@ -121,7 +121,7 @@ impl Authority {
         let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;
         let request = certificate::signing_request(&key)?;
         let grant = if role.administers() { Grant::everything() } else { Grant::default() };
-        let key = certificate::key_fingerprint(&request)?;
+        let key = certificate::fingerprint_of_key(&key);
         let member = Member { name: name.into(), role, grant, key, lapses_after: None };
         let record = Record::new(member, Vec::new(), None);
         Profile::create(dir, &self.certificate, &self.issue(name, role, &request)?, &record)
@@ -136,7 +136,7 @@ impl fmt::Debug for Authority {
 
 fn self_signed(key: &KeyPair) -> Result<rcgen::Certificate> {
     // With a name of its own, another cluster's certificate is reported as from an unknown authority, not as forged.
-    let id = certificate::hex(certificate::hash(&key.subject_public_key_info()));
+    let id = certificate::fingerprint_of_key(key);
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, format!("Foreshore cluster {id:.16}"));
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

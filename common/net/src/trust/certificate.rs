@@ -1,5 +1,6 @@
 //! Keys and certificates: what they say, and how they are kept in files.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use foreshore_storage::files;
 use rcgen::{CertificateParams, CertificateSigningRequestParams, KeyPair, PublicKeyData};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::certificate::X509Certificate;
+use rustls::server::ParsedCertificate;
+use x509_parser::asn1_rs::Any;
+use x509_parser::prelude::{FromDer, Validity, X509Name};
 
 /// Who a certificate says its holder is. Whether that member is still welcome is for the catalog.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,8 +27,7 @@ pub struct Peer {
 impl Peer {
     /// The subject's common name is the member's name, and its organisational unit the role.
     pub(crate) fn of(certificate: &[u8]) -> Result<Self> {
-        let certificate = parse(certificate)?;
-        let subject = certificate.subject();
+        let Fields { subject, key, .. } = parse(certificate)?;
         let name = subject.iter_common_name().find_map(|name| name.as_str().ok());
         let unit = subject.iter_organizational_unit().find_map(|unit| unit.as_str().ok());
         let role = [Role::Client, Role::Edge, Role::Core, Role::Admin]
@@ -34,13 +36,17 @@ impl Peer {
         let (Some(name), Some(role)) = (name, role) else {
             return Err(Error::denied("the certificate does not give a member's name and role"));
         };
-        Ok(Self { name: name.into(), role, key: hex(hash(certificate.public_key().raw)) })
+        Ok(Self { name: name.into(), role, key: hex(key) })
     }
 }
 
 /// The fingerprint of the key in a PKCS #10 request, after checking that the key signed it.
 pub fn key_fingerprint(signing_request: &[u8]) -> Result<String> {
     Ok(hex(hash(&requested_key(signing_request)?.subject_public_key_info())))
+}
+
+pub(super) fn fingerprint_of_key(key: &KeyPair) -> String {
+    hex(hash(&key.subject_public_key_info()))
 }
 
 pub(super) fn requested_key(signing_request: &[u8]) -> Result<rcgen::PublicKey> {
@@ -63,10 +69,10 @@ pub(super) fn serial_number(issued: Duration) -> Vec<u8> {
 
 /// A third of the way through its life, so that a node can be away for most of it.
 pub(super) fn renewal_time(certificate: &[u8]) -> Result<Timestamp> {
-    let certificate = parse(certificate)?;
-    let seconds = certificate.raw_serial().iter().rev().skip(8).rev();
+    let Fields { serial_number, validity, .. } = parse(certificate)?;
+    let seconds = serial_number.iter().rev().skip(8).rev();
     let issued = seconds.fold(0, |sum: i64, byte| sum << 8 | i64::from(*byte));
-    let life = certificate.validity().not_after.timestamp().saturating_sub(issued);
+    let life = validity.not_after.timestamp().saturating_sub(issued);
     Ok(Timestamp::from_micros(issued.saturating_add(life / 3).saturating_mul(1_000_000)))
 }
 
@@ -74,7 +80,7 @@ pub(super) fn renewal_time(certificate: &[u8]) -> Result<Timestamp> {
 pub(super) type Fingerprint = [u8; blake3::OUT_LEN];
 
 pub(super) fn fingerprint(certificate: &[u8]) -> Result<Fingerprint> {
-    Ok(hash(parse(certificate)?.public_key().raw))
+    Ok(parse(certificate)?.key)
 }
 
 pub(super) fn hash(public_key: &[u8]) -> Fingerprint {
@@ -85,11 +91,38 @@ pub(super) fn hex(fingerprint: Fingerprint) -> String {
     blake3::Hash::from(fingerprint).to_string()
 }
 
-fn parse(certificate: &[u8]) -> Result<X509Certificate<'_>> {
-    match x509_parser::parse_x509_certificate(certificate) {
-        Ok((_, certificate)) => Ok(certificate),
-        Err(error) => Err(Error::invalid(format!("the certificate is not valid: {error}"))),
-    }
+/// What Foreshore reads of a certificate.
+struct Fields<'a> {
+    serial_number: &'a [u8],
+    validity: Validity,
+    subject: X509Name<'a>,
+    key: Fingerprint,
+}
+
+/// The key comes from the parser that TLS verifies with, so the two cannot disagree about it. That
+/// parser hides the other fields. They are read one by one, since `x509_parser`'s reader of whole
+/// certificates would add its code for every kind of extension to each client.
+fn parse(certificate: &[u8]) -> Result<Fields<'_>> {
+    let invalid =
+        |why: &dyn Display| Error::invalid(format!("the certificate is not valid: {why}"));
+    let der = CertificateDer::from(certificate);
+    let parsed = ParsedCertificate::try_from(&der).map_err(|why| invalid(&why))?;
+    read_fields(certificate, hash(&parsed.subject_public_key_info()))
+        .ok_or_else(|| invalid(&"its dates or its subject cannot be read"))
+}
+
+/// The fields are in the order of RFC 5280, section 4.1.
+fn read_fields(certificate: &[u8], key: Fingerprint) -> Option<Fields<'_>> {
+    let element = |der| Any::from_der(der).ok().map(|(rest, it)| (rest, it.data));
+    let (_, certificate) = element(certificate)?;
+    let (_, signed) = element(certificate)?;
+    let (rest, _version) = element(signed)?;
+    let (rest, serial_number) = element(rest)?;
+    let (rest, _algorithm) = element(rest)?;
+    let (rest, _issuer) = element(rest)?;
+    let (rest, validity) = Validity::from_der(rest).ok()?;
+    let (_, subject) = X509Name::from_der(rest).ok()?;
+    Some(Fields { serial_number, validity, subject, key })
 }
 
 pub(super) fn cannot_sign(error: rcgen::Error) -> Error {
@@ -129,4 +162,26 @@ pub(super) fn load_or_create_key(path: &Path) -> Result<KeyPair> {
 
 fn missing(path: &Path) -> Error {
     Error::invalid(format!("{} is missing; restore it from a copy of the folder", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn fields_are_those_of_the_whole_certificate_and_a_cut_one_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let authority = Authority::open_or_create(dir.path()).unwrap();
+        let request = signing_request(&KeyPair::generate().unwrap()).unwrap();
+        let issued = authority.issue("till", Role::Edge, &request).unwrap();
+
+        let (_, whole) = x509_parser::parse_x509_certificate(&issued).unwrap();
+        let fields = parse(&issued).unwrap();
+        assert_eq!(fields.serial_number, whole.raw_serial());
+        assert_eq!(&fields.validity, whole.validity());
+        assert_eq!(&fields.subject, whole.subject());
+        assert_eq!(fields.key, hash(whole.public_key().raw));
+        assert!((0..issued.len()).all(|len| parse(&issued[..len]).is_err()));
+    }
 }

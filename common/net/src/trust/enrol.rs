@@ -47,7 +47,7 @@ impl Profile {
 
         let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;
         let signing_request = Bytes::from(certificate::signing_request(&key)?);
-        let key = certificate::key_fingerprint(&signing_request)?;
+        let key = certificate::fingerprint_of_key(&key);
         let enrol =
             Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
         let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
