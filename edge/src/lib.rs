@@ -31,6 +31,7 @@ mod storage;
 mod upstream;
 mod writer;
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -106,7 +107,10 @@ async fn run_on<T: Send + 'static>(
     threads: &Handle,
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    AbortOnDropHandle::new(threads.spawn(work)).await.unwrap_or_else(|_| Err(stopping()))
+    // The types are erased, or the runtime's code would be compiled again for each kind of work.
+    let work = work.map(|output| Box::new(output) as Box<dyn Any + Send>).boxed();
+    let output = AbortOnDropHandle::new(threads.spawn(work)).await.map_err(|_| stopping())?;
+    *output.downcast().expect("it is what the work returned")
 }
 
 /// Polls `items` on the edge's threads. The stream ends after an error.
@@ -154,7 +158,7 @@ impl Edge {
                     run_indexer(node.clone()),
                 )
                 .map(drop);
-                let background = AbortOnDropHandle::new(tokio::spawn(tasks));
+                let background = AbortOnDropHandle::new(foreshore_net::spawn(tasks));
                 let service = Service::new(node);
                 let server = listener
                     .map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
@@ -258,7 +262,8 @@ impl Edge {
 
     /// Sleeps by the edge's own timers.
     pub async fn pause(&self, duration: Duration) {
-        self.threads.handle.spawn(async move { tokio::time::sleep(duration).await }).await.ok();
+        let sleeping = async move { tokio::time::sleep(duration).await };
+        run_on(&self.threads.handle, sleeping.map(Ok)).await.ok();
     }
 
     /// Resolves, with the cause, if the edge's disk fails and it must be shut down.

@@ -2,6 +2,9 @@
 //!
 //! Reads are served by `foreshore-server` from the published views. The child modules add the
 //! methods for writes, function calls and verification.
+//!
+//! An `async fn` is compiled again for each place that awaits it, with all that it awaits in turn.
+//! So the large ones that have several callers return boxed futures.
 
 mod calls;
 mod verify;
@@ -24,6 +27,7 @@ use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
+use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -232,6 +236,57 @@ impl EdgeNode {
         })
     }
 
+    fn ask_core(&self, request: Request, deadline: Instant) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            let upstream = self.upstream(deadline).await?;
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            upstream.request(request, Context::default(), timeout).await
+        })
+    }
+
+    async fn answer(&self, request: Request, cx: RequestContext) -> Result<Reply> {
+        Ok(match request {
+            Request::Call(call) => {
+                let mut cx = cx;
+                if !call.queue {
+                    foreshore_server::freshen_for_call(self, &mut cx).await?;
+                }
+                self.call(call, cx).await?
+            }
+            Request::Delay { .. } => self.forward_after_outbox(request, cx).await?,
+            Request::Status => Reply::Status(Box::new(self.status())),
+            Request::Sync => {
+                let position = self.sync(cx.clone()).await?;
+                // So that the next call runs the version that was just deployed. One that takes
+                // long to compile is no reason to fail.
+                timeout(cx.time_left() / 2, self.functions.compiled(&self.view())).await.ok();
+                Reply::Position(position)
+            }
+            Request::Decision(entry) => Reply::Decided(self.decision(entry, &cx).await?),
+            Request::Verify { repair } => {
+                Reply::Verification(self.verify(repair, cx.deadline).await?)
+            }
+            Request::Outbox { rejected: false, after } => {
+                Reply::Outbox(self.outbox(Table::Outbox, after)?)
+            }
+            Request::Outbox { rejected: true, after } => {
+                Reply::Outbox(self.outbox(Table::Rejected, after)?)
+            }
+            Request::Dismiss { entry, retry, request } => {
+                Reply::Count(self.writer.dismiss(entry, retry, request).await?)
+            }
+            Request::PluginRequest(plugin_request) => {
+                if let PluginRequest::Logs { plugin, .. } = &plugin_request {
+                    self.view().catalog().plugin(plugin)?;
+                }
+                Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?)
+            }
+            Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
+            _ if request.rules().passes_through_edges() => forward(self, request, &cx).await?,
+            _ => return Err(Error::denied("an edge does not forward administration; ask a core")),
+        })
+    }
+
     fn outbox(&self, table: Table, after: u64) -> Result<Vec<OutboxEntry>> {
         let (view, mut entries, mut bytes) = (self.view(), Vec::new(), 0);
         for row in rows_after(&view.snapshot, table, after) {
@@ -280,9 +335,7 @@ impl Node for EdgeNode {
     }
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
-        let upstream = self.upstream(deadline).await?;
-        let timeout = deadline.saturating_duration_since(Instant::now());
-        match upstream.request(Request::Head { within }, Context::default(), timeout).await? {
+        match self.ask_core(Request::Head { within }, deadline).await? {
             Reply::Position(position) => Ok(position),
             other => Err(other.unexpected()),
         }
@@ -299,51 +352,20 @@ impl Node for EdgeNode {
         }
     }
 
-    async fn write(self: &Arc<Self>, write: Write, cx: RequestContext) -> Result<Reply> {
-        self.queue_or_forward(write, cx).await
+    fn write(
+        self: &Arc<Self>,
+        write: Write,
+        cx: RequestContext,
+    ) -> impl Future<Output = Result<Reply>> + Send {
+        self.queue_or_forward(write, cx).boxed()
     }
 
-    async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
-        Ok(match request {
-            Request::Call(call) => {
-                let mut cx = cx;
-                if !call.queue {
-                    Box::pin(foreshore_server::freshen_for_call(&**self, &mut cx)).await?;
-                }
-                self.call(call, cx).await?
-            }
-            Request::Delay { .. } => self.forward_after_outbox(request, cx).await?,
-            Request::Status => Reply::Status(Box::new(self.status())),
-            Request::Sync => {
-                let position = self.sync(cx.clone()).await?;
-                // So that the next call runs the version that was just deployed. One that takes
-                // long to compile is no reason to fail.
-                timeout(cx.time_left() / 2, self.functions.compiled(&self.view())).await.ok();
-                Reply::Position(position)
-            }
-            Request::Decision(entry) => Reply::Decided(self.decision(entry, &cx).await?),
-            Request::Verify { repair } => {
-                Reply::Verification(self.verify(repair, cx.deadline).await?)
-            }
-            Request::Outbox { rejected: false, after } => {
-                Reply::Outbox(self.outbox(Table::Outbox, after)?)
-            }
-            Request::Outbox { rejected: true, after } => {
-                Reply::Outbox(self.outbox(Table::Rejected, after)?)
-            }
-            Request::Dismiss { entry, retry, request } => {
-                Reply::Count(self.writer.dismiss(entry, retry, request).await?)
-            }
-            Request::PluginRequest(plugin_request) => {
-                if let PluginRequest::Logs { plugin, .. } = &plugin_request {
-                    self.view().catalog().plugin(plugin)?;
-                }
-                Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?)
-            }
-            Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
-            _ if request.rules().passes_through_edges() => forward(&**self, request, &cx).await?,
-            _ => return Err(Error::denied("an edge does not forward administration; ask a core")),
-        })
+    fn handle(
+        self: &Arc<Self>,
+        request: Request,
+        cx: RequestContext,
+    ) -> impl Future<Output = Result<Reply>> + Send {
+        self.answer(request, cx).boxed()
     }
 
     async fn enrol(&self, _: Enrol) -> Result<Enrolled> {

@@ -13,6 +13,7 @@ mod dial;
 mod folder;
 mod frame;
 mod listener;
+mod task;
 mod transport;
 mod trust;
 
@@ -21,6 +22,7 @@ pub use closing::close_with;
 pub use folder::{listen, lock_folder, try_lock_folder};
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
+pub use task::spawn;
 pub use trust::{
     Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
 };

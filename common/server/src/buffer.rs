@@ -92,7 +92,7 @@ impl<N: Node> Buffer<N> {
                 ops: write.ops,
                 capacity,
             }) {
-                tokio::spawn(self.clone().write_out());
+                foreshore_net::spawn(self.clone().write_out());
             }
         }
         let buffered = |outcome| {

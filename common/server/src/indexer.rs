@@ -47,7 +47,7 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
         for worker in workers {
             if !running.iter().any(|it| Arc::ptr_eq(&worker, &it.worker)) {
                 let (node, own, building) = (node.clone(), worker.clone(), building.clone());
-                let task = tokio::spawn(async move {
+                let task = foreshore_net::spawn(async move {
                     tokio::join!(run_follower(&node, &own), run_builder(&node, &own, &building));
                 });
                 running.push(Running { worker, _task: AbortOnDropHandle::new(task) });

@@ -3,6 +3,7 @@
 //! The server never asks which kind of node it serves. Where the two differ, [`Node`] has a method.
 //! The defaults are right for a node that holds part of the data and may be offline.
 
+use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,9 @@ use foreshore_model::{Error, Position, ReadLevel, Result, Timestamp, Write};
 use foreshore_net::{Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
 use foreshore_state::{KeyRange, Snapshot, View};
+use futures::future::BoxFuture;
 use tokio::sync::watch;
+use tokio::task::{JoinError, JoinHandle};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{Caller, Lane, Presence};
@@ -165,8 +168,14 @@ impl RequestContext {
 }
 
 /// Has the upstream answer on the caller's behalf.
-pub async fn forward<N: Node>(node: &N, request: Request, cx: &RequestContext) -> Result<Reply> {
-    node.upstream(cx.deadline).await?.request(request, cx.onward(), cx.time_left()).await
+pub fn forward<'a, N: Node>(
+    node: &'a N,
+    request: Request,
+    cx: &'a RequestContext,
+) -> BoxFuture<'a, Result<Reply>> {
+    Box::pin(async move {
+        node.upstream(cx.deadline).await?.request(request, cx.onward(), cx.time_left()).await
+    })
 }
 
 /// The first view that passes `test`, unless the deadline comes first or the node stops.
@@ -184,10 +193,22 @@ pub async fn wait_for<N: Node>(
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|stopped| match stopped.is_panic() {
-        true => Err(Error::internal(format!("the request failed on a bug: {stopped}"))),
-        false => Err(stopping()),
-    })
+    let output = spawn_blocking(Box::new(|| Box::new(work()))).await.map_err(unfinished)?;
+    *output.downcast().expect("it is what the work returned")
+}
+
+type Output = Box<dyn Any + Send>;
+
+/// The types are erased, or the runtime's code would be compiled again for each kind of work.
+fn spawn_blocking(work: Box<dyn FnOnce() -> Output + Send>) -> JoinHandle<Output> {
+    tokio::task::spawn_blocking(work)
+}
+
+fn unfinished(stopped: JoinError) -> Error {
+    match stopped.is_panic() {
+        true => Error::internal(format!("the request failed on a bug: {stopped}")),
+        false => stopping(),
+    }
 }
 
 pub fn stopping() -> Error {

@@ -2,6 +2,9 @@
 //!
 //! It works out who the caller is, applies the request's access rule, and hands the request to the
 //! read path, the write buffer or the node.
+//!
+//! An `async fn` is compiled again for each place that awaits it, with all that it awaits in turn.
+//! So the entry points that have several callers return boxed futures.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +14,7 @@ use foreshore_model::{Error, Query, Result, Role, Timestamp, Watch, Write, clust
 use foreshore_protocol::{Context, Reply, Request, Route};
 use foreshore_state::View;
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use crate::buffer::Buffer;
@@ -40,24 +44,27 @@ impl<N: Node> Service<N> {
     }
 
     /// Answers any request that has one reply.
-    pub async fn answer(
-        &self,
-        identity: &Identity,
+    #[inline(never)]
+    pub fn answer<'a>(
+        &'a self,
+        identity: &'a Identity,
         request: Request,
         context: Context,
         deadline: Instant,
         lane: Lane,
-    ) -> Result<Reply> {
-        let lane = if request.is_bulk() { Lane::Background } else { lane };
-        let via = context.via.clone();
-        let cx = self.request_context(identity, context, deadline, lane).await?;
-        self.attribute_denials(self.dispatch(identity, request, cx).await, identity, &via)
+    ) -> BoxFuture<'a, Result<Reply>> {
+        Box::pin(async move {
+            let lane = if request.is_bulk() { Lane::Background } else { lane };
+            let via = context.via.clone();
+            let cx = self.request_context(identity, context, deadline, lane).await?;
+            self.attribute_denials(self.dispatch(identity, request, cx).await, identity, &via)
+        })
     }
 
     /// As [`Service::answer`] for a write. Its future is far smaller, and many wait at once.
-    pub(crate) fn write(
-        &self,
-        identity: &Identity,
+    pub(crate) fn write<'a>(
+        &'a self,
+        identity: &'a Identity,
         write: Write,
         context: Context,
         deadline: Instant,
@@ -67,7 +74,7 @@ impl<N: Node> Service<N> {
         let caller = identity.caller(node.member(), node.view().catalog(), via);
         let Some(caller) = caller.ok().filter(|_| !write.buffered) else {
             let answer = self.answer(identity, Request::Write(write), context, deadline, lane);
-            return Box::pin(answer).right_future();
+            return answer.right_future();
         };
         let lane = if write.priority.is_foreground() { lane } else { Lane::Background };
         let via = via.clone();
@@ -79,26 +86,32 @@ impl<N: Node> Service<N> {
         GetView::new(&*self.node, identity)
     }
 
-    pub async fn watch(
-        &self,
-        identity: &Identity,
+    #[inline(never)]
+    pub fn watch<'a>(
+        &'a self,
+        identity: &'a Identity,
         watch: Watch,
         context: Context,
         deadline: Instant,
-    ) -> Result<WatchStream<N>> {
-        let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
-        self.reads.watch(identity, watch, cx).await
+    ) -> BoxFuture<'a, Result<WatchStream<N>>> {
+        Box::pin(async move {
+            let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
+            self.reads.watch(identity, watch, cx).await
+        })
     }
 
-    pub async fn snapshot(
-        &self,
-        identity: &Identity,
+    #[inline(never)]
+    pub fn snapshot<'a>(
+        &'a self,
+        identity: &'a Identity,
         query: Query,
         context: Context,
         deadline: Instant,
-    ) -> Result<Pages> {
-        let cx = self.request_context(identity, context, deadline, Lane::Background).await?;
-        self.reads.snapshot(identity, query, cx).await
+    ) -> BoxFuture<'a, Result<Pages>> {
+        Box::pin(async move {
+            let cx = self.request_context(identity, context, deadline, Lane::Background).await?;
+            self.reads.snapshot(identity, query, cx).await
+        })
     }
 
     /// Writes out what is buffered, for a node that is about to stop.

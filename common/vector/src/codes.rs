@@ -110,15 +110,17 @@ impl Codes<'_> {
             for (probe, nearest) in &mut probes {
                 let distance = (KERNELS.squared_distance)(probe, &prepared);
                 if distance > 0.0 && distance < nearest[PROBED_NEIGHBOUR - 1] {
-                    nearest[PROBED_NEIGHBOUR - 1] = distance;
-                    nearest.sort_by(f32::total_cmp);
+                    let place = nearest.partition_point(|nearer| *nearer <= distance);
+                    nearest[place..].rotate_right(1);
+                    nearest[place] = distance;
                 }
             }
         }
         let mut spacings: Vec<_> =
             probes.iter().map(|(_, nearest)| nearest[PROBED_NEIGHBOUR - 1]).collect();
-        spacings.sort_by(f32::total_cmp);
-        let (tolerance, mut coarse) = (COARSE * spacings[spacings.len() / 4], Bitmap::new(count));
+        let quartile = spacings.len() / 4;
+        let spacing = *spacings.select_nth_unstable_by(quartile, f32::total_cmp).1;
+        let (tolerance, mut coarse) = (COARSE * spacing, Bitmap::new(count));
         for (point, _) in (0..).zip(errors).filter(|(_, error)| *error > tolerance) {
             coarse.insert(point);
         }

@@ -11,7 +11,7 @@ use foreshore_edge_replica::{changes_between, check_still_holds};
 use foreshore_model::codec::Decode;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
 use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
-use foreshore_protocol::{Context, Reply, Request};
+use foreshore_protocol::{Reply, Request};
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for};
 use foreshore_state::keys::Scoped;
@@ -107,11 +107,6 @@ impl EdgeNode {
             self.writer.repair(held.clone(), position, start..until, rows).await?;
         }
         Ok(())
-    }
-
-    async fn ask_core(&self, request: Request, deadline: Instant) -> Result<Reply> {
-        let timeout = deadline.saturating_duration_since(Instant::now());
-        self.upstream(deadline).await?.request(request, Context::default(), timeout).await
     }
 
     async fn view_at(

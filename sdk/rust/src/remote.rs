@@ -8,6 +8,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_net::{Client, Sent};
 use foreshore_protocol::{self as protocol, Context, Reply, Request};
+use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -67,18 +68,20 @@ impl Remote {
     pub async fn now(&self, timeout: Duration) -> Result<Timestamp> {
         match self.client.now() {
             Some(now) => Ok(now),
-            None => Box::pin(self.connect_for_time(timeout)).await,
+            None => self.connect_for_time(timeout).await,
         }
     }
 
-    async fn connect_for_time(&self, timeout: Duration) -> Result<Timestamp> {
-        let mut retry = Retry::within(timeout);
-        loop {
-            match self.client.connect(retry.time_left()).await {
-                Err(error) if error.is_transient() && retry.again().await => {}
-                session => return session.map(|session| session.now()),
+    fn connect_for_time(&self, timeout: Duration) -> BoxFuture<'_, Result<Timestamp>> {
+        Box::pin(async move {
+            let mut retry = Retry::within(timeout);
+            loop {
+                match self.client.connect(retry.time_left()).await {
+                    Err(error) if error.is_transient() && retry.again().await => {}
+                    session => return session.map(|session| session.now()),
+                }
             }
-        }
+        })
     }
 
     pub fn request(
@@ -90,41 +93,43 @@ impl Remote {
         let deadline = Instant::now() + timeout;
         async move {
             match self.attempt(request, context, deadline).await {
-                // Boxed, or every request would carry room for it.
                 Err(error) if error.is_transient() => {
-                    Box::pin(self.retry(error, request, context, deadline)).await
+                    self.retry(error, request, context, deadline).await
                 }
                 reply => reply,
             }
         }
     }
 
-    /// Goes on after a first attempt that failed with `error`.
-    async fn retry(
-        &self,
+    /// Goes on after a first attempt that failed with `error`. Boxed, or every request would carry
+    /// room for it, and every caller its code.
+    fn retry<'a>(
+        &'a self,
         mut error: Error,
-        request: &Request,
-        context: &mut Context,
+        request: &'a Request,
+        context: &'a mut Context,
         deadline: Instant,
-    ) -> Result<Reply> {
-        let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
-        loop {
-            if error.kind() == ErrorKind::OutcomeUnknown {
-                in_doubt = Some(error.clone());
-                // Only the core has the outcome. An edge might run the call anew, as one that reads.
-                (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
+    ) -> BoxFuture<'a, Result<Reply>> {
+        Box::pin(async move {
+            let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
+            loop {
+                if error.kind() == ErrorKind::OutcomeUnknown {
+                    in_doubt = Some(error.clone());
+                    // Only the core has the outcome. An edge might run the call anew, as one that reads.
+                    (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
+                }
+                let is_worth_repeating = error.is_transient()
+                    && (in_doubt.is_none() || request.rules().retry != protocol::Retry::Never)
+                    && (in_doubt.is_some() || self.may_recover());
+                if !is_worth_repeating || !retry.again().await {
+                    return Err(error.after(in_doubt));
+                }
+                error = match self.attempt(request, context, deadline).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) => error,
+                };
             }
-            let is_worth_repeating = error.is_transient()
-                && (in_doubt.is_none() || request.rules().retry != protocol::Retry::Never)
-                && (in_doubt.is_some() || self.may_recover());
-            if !is_worth_repeating || !retry.again().await {
-                return Err(error.after(in_doubt));
-            }
-            error = match self.attempt(request, context, deadline).await {
-                Ok(reply) => return Ok(reply),
-                Err(error) => error,
-            };
-        }
+        })
     }
 
     /// An edge that answers "unavailable" has done its own waiting, and is offline or full.
@@ -145,27 +150,29 @@ impl Remote {
         if let Some(reply) = sent.reply_by(sent.at() + HEDGE_AFTER).await {
             return reply;
         }
-        Box::pin(self.hedge(sent, request, context, deadline)).await
+        self.hedge(sent, request, context, deadline).await
     }
 
     /// On a stream of its own, a second try gets past a lost packet or a big reply ahead of it.
-    async fn hedge(
-        &self,
+    fn hedge<'a>(
+        &'a self,
         mut first: Sent,
-        request: &Request,
-        context: &Context,
+        request: &'a Request,
+        context: &'a Context,
         deadline: Instant,
-    ) -> Result<Reply> {
-        let second = async {
+    ) -> BoxFuture<'a, Result<Reply>> {
+        let second = async move {
             sleep(3 * self.client.session()?.rtt()).await;
             let _hedging = self.hedges.try_acquire().ok()?;
             let timeout = deadline.checked_duration_since(Instant::now())?;
             self.client.request_aside(request.clone(), context.clone(), timeout).await.ok()
         };
-        tokio::select! {
-            biased;
-            reply = first.reply() => reply,
-            Some(reply) = second => Ok(reply),
-        }
+        Box::pin(async move {
+            tokio::select! {
+                biased;
+                reply = first.reply() => reply,
+                Some(reply) = second => Ok(reply),
+            }
+        })
     }
 }

@@ -172,28 +172,35 @@ pub(crate) enum Step<'a> {
 /// Calls `visit` with the JSON text of each member of an object, or element of a list.
 pub(crate) fn for_each_child<'a>(
     json: &'a str,
-    visit: impl FnMut(Step, &'a str),
+    mut visit: impl FnMut(Step, &'a str),
 ) -> serde_json::Result<()> {
-    serde_json::Deserializer::from_str(json).deserialize_any(Children(visit))
+    Children(&mut visit).read(json)
 }
 
-struct Children<F>(F);
+/// Not generic, or the JSON parser would be compiled again for each caller.
+struct Children<'a, 'v>(&'v mut dyn FnMut(Step, &'a str));
 
-impl<'a, F: FnMut(Step, &'a str)> Visitor<'a> for Children<F> {
+impl<'a> Children<'a, '_> {
+    fn read(self, json: &'a str) -> serde_json::Result<()> {
+        serde_json::Deserializer::from_str(json).deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for Children<'a, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object or a list")
     }
 
-    fn visit_map<A: MapAccess<'a>>(mut self, mut members: A) -> Result<(), A::Error> {
+    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<(), A::Error> {
         while let Some((Text(name), json)) = members.next_entry::<Text, &RawValue>()? {
             self.0(Step::Name(&name), json.get());
         }
         Ok(())
     }
 
-    fn visit_seq<A: SeqAccess<'a>>(mut self, mut elements: A) -> Result<(), A::Error> {
+    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<(), A::Error> {
         let mut index = 0;
         while let Some(json) = elements.next_element::<&RawValue>()? {
             self.0(Step::Index(index), json.get());

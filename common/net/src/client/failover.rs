@@ -74,7 +74,7 @@ impl Failover {
             addresses.clone_from(&notice.cores);
             if self.roaming == Roaming::ToLeader {
                 self.profile.remember_cores(&notice.cores);
-                addresses.sort_by_key(|it| Some(it) != notice.leader.as_ref());
+                move_last(&mut addresses, |it| Some(it) != notice.leader.as_ref());
                 // Once for each leader, since this client may have no way to it.
                 let is_new = |leader: &&String| {
                     self.last_leader.lock().replace((*leader).clone()).as_ref() != Some(*leader)
@@ -84,7 +84,7 @@ impl Failover {
             }
         }
         if notice.go_elsewhere && addresses.len() > 1 {
-            addresses.sort_by_key(|it| *it == session.dialled);
+            move_last(&mut addresses, |it| *it == session.dialled);
             leaves = true;
         }
         self.set_addresses(addresses);
@@ -95,9 +95,14 @@ impl Failover {
 
     fn try_last(&self, address: &str) {
         let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
-        addresses.sort_by_key(|it| it == address);
+        move_last(&mut addresses, |it| it == address);
         self.set_addresses(addresses);
     }
+}
+
+fn move_last(addresses: &mut Vec<String>, is_moved: impl Fn(&String) -> bool) {
+    let mut moved = Vec::from_iter(addresses.extract_if(.., |it| is_moved(it)));
+    addresses.append(&mut moved);
 }
 
 /// Runs for as long as the connection does.

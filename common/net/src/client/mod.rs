@@ -237,7 +237,7 @@ impl Client {
                         let (profile, target) = (self.profile().clone(), target.subscribe());
                         let verifier = self.0.verifier.lock().clone();
                         let task =
-                            tokio::spawn(dial(Arc::downgrade(&self.0), profile, verifier, target));
+                            crate::spawn(dial(Arc::downgrade(&self.0), profile, verifier, target));
                         *link = Link::Dialling { outcome, task: AbortOnDropHandle::new(task) };
                         attempt
                     }
@@ -268,7 +268,7 @@ async fn dial(
             .notice
             .as_ref()
             .and_then(|notice| client.failover.apply_first_notice(notice, session.handle()));
-        tokio::spawn(failover::run_failover(
+        crate::spawn(failover::run_failover(
             Arc::downgrade(&client.failover),
             session.handle().clone(),
             deferred,

@@ -101,7 +101,7 @@ pub(super) struct Pipeline {
 impl Pipeline {
     pub(super) fn open(connection: Connection, priority: i32) -> Arc<Self> {
         let pipeline = Arc::<Self>::default();
-        tokio::spawn(pipeline.clone().run(connection, priority));
+        crate::spawn(pipeline.clone().run(connection, priority));
         pipeline
     }
 

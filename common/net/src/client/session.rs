@@ -221,7 +221,7 @@ impl Session {
     /// Watches for the connection's end, and brings it about if `cause` resolves first.
     pub(super) fn close_when(&self, cause: impl Future<Output = Error> + Send + 'static) {
         let handle = self.0.handle.clone();
-        tokio::spawn(async move {
+        crate::spawn(async move {
             tokio::select! {
                 biased;
                 _ = handle.connection.closed() => handle.retire(),

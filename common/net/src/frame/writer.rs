@@ -121,7 +121,9 @@ impl FrameWriter {
         // QUIC finishes a stream when it is dropped.
         if self.buffered() > 0 {
             self.interrupted = true;
-            tokio::spawn(async move { tokio::time::timeout(transport::IDLE, self.flush()).await });
+            crate::spawn(async move {
+                tokio::time::timeout(transport::IDLE, self.flush()).await.ok();
+            });
         }
     }
 

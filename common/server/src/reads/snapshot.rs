@@ -77,7 +77,7 @@ impl<N: Node> Reads<N> {
 /// polls the query of a reader that has stopped.
 pub(super) fn run_down<S: Send + Sync + 'static>(lease: Lease<S>) {
     const TICK: Duration = Duration::from_secs(1);
-    tokio::spawn(async move {
+    foreshore_net::spawn(async move {
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         loop {
             ticks.tick().await;
