@@ -24,8 +24,6 @@ mod node;
 #[warn(missing_docs)]
 mod options;
 mod platform;
-mod prefetch;
-mod row_cache;
 mod state_file;
 mod storage;
 mod upstream;

@@ -18,12 +18,11 @@ use foreshore_edge_replica::{
     unpack,
 };
 use foreshore_model::{Error, Position, Result};
-use foreshore_state::{Edit, Snapshot, Store, meta_key};
+use foreshore_state::{Cached, Edit, Snapshot, Store, meta_key};
 use foreshore_storage::log::{Dir, check_format_1_mark};
 
 use crate::options::Memory;
 use crate::platform::Platform;
-use crate::row_cache::Cached;
 use crate::state_file::{Check, StateFile, failed, repair};
 
 const OUTCOME_CACHE_BYTES: usize = 4 << 20;

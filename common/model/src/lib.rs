@@ -45,6 +45,7 @@ mod namespace;
 mod op;
 pub mod plugin;
 mod position;
+mod prefetch;
 mod read;
 mod scope;
 mod scope_codec;
@@ -79,6 +80,8 @@ pub use item::{Item, LargeValue, UploadId, Value, Vector};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};
 pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
 pub use position::{Epoch, Position, Version};
+#[doc(hidden)]
+pub use prefetch::prefetch;
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};

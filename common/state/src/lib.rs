@@ -13,6 +13,7 @@
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
 //! does no I/O except through the store and the log, starts no thread and reads no clock.
 
+mod bloom;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
@@ -29,11 +30,13 @@ mod reader;
 mod replica;
 pub mod replication;
 mod rewind;
+mod row_cache;
 mod scan;
 mod store;
 mod tombstones;
 mod view;
 
+pub use bloom::BloomFilter;
 pub use catalog::{Catalog, Entry};
 pub use fields::Candidates;
 pub use keys::{Table, meta_key};
@@ -43,6 +46,7 @@ pub use pending::{Pending, Undone};
 pub use pinned::{Lease, PinnedQuery};
 pub use reader::Reader;
 pub use replica::Replica;
+pub use row_cache::{Cached, CachedSnapshot, Revision, RowCache};
 pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
 pub use tombstones::Fragment;
 pub use view::View;

@@ -6,18 +6,15 @@
 use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
-use std::hash::BuildHasher;
 use std::iter::Peekable;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use foldhash::fast::RandomState;
 use foreshore_model::Result;
 use imbl::OrdMap;
 
-use crate::{Direction, KeyRange, Row, Snapshot};
+use crate::{BloomFilter, Direction, KeyRange, Row, Snapshot};
 
 /// Newer rows by key, with `None` for a removed one.
 pub type Overlay = BTreeMap<Bytes, Option<Bytes>>;
@@ -137,7 +134,7 @@ impl<K: Ord + Clone + Borrow<[u8]>, V: Clone> SharedOverlay<K, V> {
     }
 
     pub fn insert(&mut self, key: K, row: Option<V>) {
-        let words = self.filter.as_ref().map_or(0, |filter| filter.words.len());
+        let words = self.filter.as_ref().map_or(0, |filter| filter.words());
         if self.rows.len() >= words * KEYS_PER_WORD {
             let larger = BloomFilter::new(FIRST_WORDS.max(words * GROWTH));
             self.rows.keys().for_each(|key| larger.add(key.borrow()));
@@ -155,38 +152,6 @@ impl Layer for SharedOverlay {
 
     fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
         self.range(range)
-    }
-}
-
-/// A Bloom filter that keeps all of a key's bits in one word. Handing a clone of the overlay to
-/// another thread is what makes its bits visible there.
-#[derive(Debug)]
-struct BloomFilter {
-    /// A power of two of them.
-    words: Box<[AtomicU64]>,
-    hasher: RandomState,
-}
-
-impl BloomFilter {
-    fn new(words: usize) -> Self {
-        let words = (0..words).map(|_| AtomicU64::new(0)).collect();
-        Self { words, hasher: RandomState::default() }
-    }
-
-    fn add(&self, key: &[u8]) {
-        let (word, bits) = self.locate(key);
-        word.fetch_or(bits, Relaxed);
-    }
-
-    fn may_hold(&self, key: &[u8]) -> bool {
-        let (word, bits) = self.locate(key);
-        word.load(Relaxed) & bits == bits
-    }
-
-    fn locate(&self, key: &[u8]) -> (&AtomicU64, u64) {
-        let hash = self.hasher.hash_one(key);
-        let bits = (0..5).fold(0, |bits, n| bits | 1 << (hash >> (6 * n) & 63));
-        (&self.words[(hash >> 32) as usize & (self.words.len() - 1)], bits)
     }
 }
 

@@ -8,7 +8,9 @@
 
 use std::borrow::Cow;
 
-use crate::kernels::{CODE_LANES, KERNELS, prefetch};
+use foreshore_model::prefetch;
+
+use crate::kernels::{CODE_LANES, KERNELS};
 use crate::metric::{Metric, norm};
 use crate::points::{Bitmap, Points};
 

@@ -11,10 +11,9 @@
 
 use std::path::Path;
 
-use foreshore_model::Result;
+use foreshore_model::{Result, prefetch};
 
 use crate::codes::Codes;
-use crate::kernels::prefetch;
 use crate::metric::{from_sortable, sortable};
 use crate::points::{Bitmap, Points};
 use crate::sections::{SectionWriter, Sections};

@@ -77,26 +77,6 @@ fn dot_codes(a: &[i8], b: &[i8]) -> i32 {
     a.iter().zip(b).fold(0, |sum, (a, b)| sum.wrapping_add(i32::from(*a) * i32::from(*b)))
 }
 
-/// Asks for the memory of `values` ahead of its use.
-#[inline(always)]
-pub(crate) fn prefetch<T>(values: &[T]) {
-    for offset in (0..size_of_val(values)).step_by(64) {
-        let line = values.as_ptr().cast::<i8>().wrapping_add(offset);
-        // SAFETY: a prefetch is a hint, which reads nothing and never faults.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line)
-        };
-        // SAFETY: as above.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly))
-        };
-        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        let _ = line;
-    }
-}
-
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;

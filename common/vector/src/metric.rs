@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Result, prefetch};
 
-use crate::kernels::{KERNELS, prefetch};
+use crate::kernels::KERNELS;
 
 /// How much is handed to a custom metric at a time.
 const BATCH_FLOATS: usize = 16 << 10;

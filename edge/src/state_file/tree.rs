@@ -13,13 +13,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use foreshore_model::prefetch;
 use foreshore_state::keys::successor;
 use redb::BackendError;
 use smallvec::SmallVec;
 
 use super::checked::CheckedFile;
 use super::format::{PAGE, Page, Pointer, Widths};
-use crate::prefetch::prefetch;
 
 /// The bytes that the trees of one file may still take for branches.
 pub type BranchBudget = Arc<AtomicUsize>;

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
-use foreshore_state::conformance::{MemoryStore, assert_store_conforms};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::conformance::{MemoryStore, assert_store_conforms};
 
 const BYTES: usize = 100 << 10;
 
@@ -13,8 +13,8 @@ fn key(n: u32) -> Bytes {
 }
 
 fn holds(store: &Cached<MemoryStore>, key: &[u8]) -> bool {
-    let (shard, hash) = store.rows.shard(key);
-    shard.lock().get(hash, key, store.rows.newest()).is_some()
+    let (shard, hash) = store.cache.shard(key);
+    shard.lock().get(hash, key, store.cache.revision()).is_some()
 }
 
 #[test]
@@ -61,10 +61,22 @@ fn a_row_in_use_outlasts_a_flood_and_a_write_and_the_cache_keeps_to_its_size() {
     assert!(!holds(&store, &key(1)) && (30..120).contains(&admitted), "{admitted} were admitted");
     (0..100).for_each(|_| drop(snapshot.get(&key(1))));
     assert!(holds(&store, &key(1)));
-    assert!(store.rows.shards[0].lock().bytes() <= BYTES);
+    assert!(store.cache.shards[0].lock().bytes() <= BYTES);
 
     store.write(&[put(0, "new")]).unwrap();
     assert!(holds(&store, &key(0)));
     assert_eq!(snapshot.get(&key(0)).unwrap().unwrap(), "old");
     assert_eq!(store.snapshot().unwrap().get(&key(0)).unwrap().unwrap(), "new");
+}
+
+#[test]
+fn an_offered_row_takes_only_free_room_and_only_from_the_newest_revision() {
+    let store = Cached::new(MemoryStore::default(), BYTES);
+    let old = store.cache.revision();
+    store.write(&[Edit::Delete(key(0))]).unwrap();
+    store.cache.offer(&key(0), b"deleted since", old);
+    assert!(!holds(&store, &key(0)));
+
+    (1..100_000).for_each(|n| store.cache.offer(&key(n), b"row", store.cache.revision()));
+    assert!(holds(&store, &key(1)) && !holds(&store, &key(99_999)));
 }

@@ -12,9 +12,8 @@ use std::hash::BuildHasher;
 use std::ops::Deref;
 
 use foldhash::fast::RandomState;
+use foreshore_model::prefetch;
 use hashbrown::HashTable;
-
-use crate::prefetch::prefetch;
 
 const BLOCK_BYTES: usize = 32 << 10;
 /// A larger entry would leave too much of a block unused, and takes longer to copy than to find.
@@ -34,7 +33,7 @@ const READ: u8 = 2;
 
 /// Counts a store's writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Revision(pub u64);
+pub struct Revision(pub(super) u64);
 
 /// Where an entry starts, as if the blocks lay end to end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,20 +82,13 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Brings the likeliest entry for each hash into the processor's cache. Within each of the two loops
-/// no load depends on an earlier turn's, so their misses overlap.
+/// Brings the likeliest entry for each hash into the processor's cache. No load
+/// depends on an earlier turn's, so their misses overlap.
 pub(super) fn prefetch_rows(wanted: &[(impl Deref<Target = Shard>, u64)]) {
-    const CACHE_LINE: usize = 64;
-    const LINES: usize = 4;
-    let mut entries = Vec::with_capacity(wanted.len());
     for (shard, hash) in wanted {
         if let Some((block, offset)) = shard.places.iter_hash(*hash).next().map(|it| it.split()) {
-            entries.push(&shard.blocks[block][offset..]);
-        }
-    }
-    for entry in entries {
-        for line in 0..LINES {
-            std::hint::black_box(entry.get(line * CACHE_LINE).copied());
+            let bytes = &shard.blocks[block][offset..];
+            prefetch(&bytes[..bytes.len().min(PREFETCH_BYTES)]);
         }
     }
 }
@@ -142,9 +134,13 @@ impl Shard {
         (entry.revision <= revision).then_some(entry.row)
     }
 
+    pub fn is_full(&self) -> bool {
+        self.bytes() + BLOCK_BYTES > self.max_bytes
+    }
+
     /// Whether a row that has just been missed is to be added.
     pub fn admits(&mut self) -> bool {
-        if self.bytes() + BLOCK_BYTES <= self.max_bytes {
+        if !self.is_full() {
             return true;
         }
         // Not every nth, which could always pass over a row that is read at a fixed period.
@@ -217,7 +213,7 @@ impl Shard {
             self.sweep(self.blocks.len() - 1, |_| false);
             self.blocks.pop();
         }
-        if self.bytes() + BLOCK_BYTES <= self.max_bytes {
+        if !self.is_full() {
             self.open = self.blocks.len();
             self.blocks.push(Vec::with_capacity(BLOCK_BYTES));
         } else if !self.blocks.is_empty() {
