@@ -17,11 +17,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use foreshore_model::{Error, Result};
+use foreshore_model::Result;
 use openraft::impls::leader_id_adv::LeaderId;
-use tokio::sync::watch;
 
-use super::log::LogStore;
+use super::log::{LogStore, Synced};
 use super::types::LogId;
 use crate::files::failed;
 
@@ -29,8 +28,7 @@ const FILE: &str = "applied";
 
 pub struct AppliedMark {
     file: File,
-    /// The index after the last one that the log has synced.
-    synced: watch::Receiver<u64>,
+    synced: Synced,
     last: Option<LogId>,
     /// No earlier run showed a later entry.
     shown_bound: Option<LogId>,
@@ -64,8 +62,7 @@ impl AppliedMark {
 
     /// Returns once the entries through `last` may be applied, and so become visible.
     pub async fn before_apply(&mut self, last: LogId) -> Result<()> {
-        let synced = self.synced.wait_for(|end| *end > last.index).await;
-        synced.map(drop).map_err(|_| Error::internal("the Raft log can no longer be written"))?;
+        self.synced.wait(last.index + 1).await?;
         if Some(last) > self.last {
             self.last = Some(last);
             // If this fails the mark is behind, which is safe.

@@ -29,7 +29,7 @@ use super::log::{Disk, LogLimits, LogStore, WriteCount};
 use super::machine::{Machine, Raft, State};
 use super::membership::{self, Membership};
 use super::migration::RaftLog;
-use super::network::Peers;
+use super::network::{Network, Peers};
 use super::purge;
 use super::space::Space;
 use super::stored::Stored;
@@ -122,7 +122,8 @@ impl Consensus {
 
         let (reader, views, folders) = (log.reader(), machine.views(), machine.folders());
         let (state, snapshots) = (Arc::downgrade(&space.state), peers.snapshots.clone());
-        let raft = Raft::new(log.node(), config()?, peers, log, machine).await.map_err(fatal)?;
+        let network = Network { peers, log: reader.clone() };
+        let raft = Raft::new(log.node(), config()?, network, log, machine).await.map_err(fatal)?;
         let stop = CancellationToken::new();
         let counting = log_writes.clone().count_start(reader.clone());
         open.spawn(stop.clone().run_until_cancelled_owned(counting));

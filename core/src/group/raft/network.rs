@@ -23,6 +23,7 @@ use serde::de::DeserializeOwned;
 use tokio_util::task::TaskTracker;
 
 use super::identity::LogWrites;
+use super::log::{LogReader, PeerPermit};
 use super::machine::{Snapshot, SnapshotData};
 use super::message::{Append, Appended, FORMAT, Row, Rpc, RpcHeader, VoteReply};
 use super::snapshot;
@@ -91,11 +92,17 @@ impl Peers {
     }
 }
 
-impl RaftNetworkFactory<Types> for Peers {
+pub(super) struct Network {
+    pub peers: Peers,
+    pub log: LogReader,
+}
+
+impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: NodeId, info: &NodeInfo) -> Peer {
-        Peer { id, address: info.address.clone(), peers: self.clone() }
+        let (peers, permit) = (self.peers.clone(), self.log.peer_permit());
+        Peer { id, address: info.address.clone(), peers, permit }
     }
 }
 
@@ -103,6 +110,7 @@ pub struct Peer {
     id: NodeId,
     address: String,
     peers: Peers,
+    permit: PeerPermit,
 }
 
 fn unreachable<E: From<Unreachable<Types>>>(cause: Error) -> E {
@@ -111,6 +119,7 @@ fn unreachable<E: From<Unreachable<Types>>>(cause: Error) -> E {
 
 impl Peer {
     async fn open(&self) -> Result<Channel> {
+        self.permit.wait().await?;
         self.peers
             .clients(self.id, &self.address)
             .control

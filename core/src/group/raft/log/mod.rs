@@ -12,13 +12,14 @@ mod extent;
 mod hard_state;
 mod records;
 mod scan;
+mod synced;
 mod writer;
 
 use std::fmt::Debug;
-use std::io;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{io, mem};
 
 use foreshore_model::Result;
 use foreshore_storage::log::{self as segment_log, Address, Reader};
@@ -34,8 +35,10 @@ pub use self::extent::Extent;
 pub use self::hard_state::{HardState, REMEDY};
 pub use self::records::append_entry;
 pub use self::scan::{LogLimits, Scan};
+use self::synced::EarlyReports;
+pub use self::synced::{PeerPermit, Synced};
 use self::writer::{Log, State, Writer};
-use super::types::{Entry, LogId, NodeId, Types, Vote};
+use super::types::{Entry, LogId, NodeId, Proposal, Types, Vote, proposal};
 use crate::files::blocking;
 use crate::group::rocks::Memory;
 
@@ -46,7 +49,6 @@ pub struct LogStore {
     _writer: Writer,
     log: Arc<Log>,
     node: NodeId,
-    synced: watch::Receiver<u64>,
     committed: Option<LogId>,
     /// An append waits for the disk if it leaves more than this unsynced.
     backlog_bytes: u64,
@@ -61,9 +63,14 @@ impl LogStore {
         open: TaskTrackerToken,
     ) -> Result<Self> {
         let HardState { node, vote, .. } = disk.hard_state();
-        let (tell, synced) = watch::channel(extent.synced().end);
-        let state =
-            State { extent, vote, callbacks: Vec::new(), synced: Some(tell), is_closing: false };
+        let state = State {
+            synced: watch::Sender::new(Ok(extent.synced().end)),
+            extent,
+            vote,
+            callbacks: Vec::new(),
+            early: EarlyReports::default(),
+            is_closing: false,
+        };
         let log = Arc::new(Log {
             disk: Mutex::new(disk),
             truncating: RwLock::default(),
@@ -77,7 +84,7 @@ impl LogStore {
         });
         let (_writer, backlog_bytes) =
             (Writer::spawn(log.clone())?, memory.in_flight_bytes().into());
-        Ok(Self { _writer, log, node, synced, committed: None, backlog_bytes })
+        Ok(Self { _writer, log, node, committed: None, backlog_bytes })
     }
 
     async fn change(
@@ -93,9 +100,8 @@ impl LogStore {
         self.committed = committed;
     }
 
-    /// The index after the last one that is synced.
-    pub fn synced(&self) -> watch::Receiver<u64> {
-        self.synced.clone()
+    pub fn synced(&self) -> Synced {
+        Synced(self.log.state.lock().synced.subscribe())
     }
 
     pub fn last(&self) -> Option<LogId> {
@@ -138,20 +144,40 @@ impl RaftLogStorage<Types> for LogStore {
         Ok(())
     }
 
-    async fn append<I>(&mut self, entries: I, synced: IOFlushed<Types>) -> io::Result<()>
+    async fn append<I>(&mut self, entries: I, mut synced: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        let backlog = {
+        static LATE: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::env::var_os("FSX_LATE").is_some()); // EXPERIMENT
+        static INLINE: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::env::var_os("FSX_INLINE").is_some()); // EXPERIMENT
+        let (backlog, early) = {
             let mut state = self.log.state.lock();
-            entries
-                .into_iter()
-                .try_for_each(|it| state.extent.push(it))
-                .map_err(io::Error::other)?;
+            let mut own_end = None;
+            for entry in entries {
+                let is_own = proposal(&entry).is_some_and(Proposal::is_in_flight);
+                own_end = is_own.then_some(entry.log_id.index + 1);
+                state.extent.push(entry).map_err(io::Error::other)?;
+            }
+            let is_early = own_end.is_some_and(|end| state.early.allow(end));
+            let is_early = is_early && !*LATE; // EXPERIMENT
+            let early = is_early.then(|| mem::replace(&mut synced, IOFlushed::noop()));
             state.callbacks.push(synced);
-            state.extent.unsynced_bytes()
+            (state.extent.unsynced_bytes(), early)
         };
-        self.log.has_work.notify_one();
+        if *INLINE && backlog < 1500 {
+            _ = self.log.change(|_| Ok(()));
+        }
+        // EXPERIMENT
+        else
+        // EXPERIMENT
+        {
+            self.log.has_work.notify_one();
+        }
+        if let Some(early) = early {
+            early.io_completed(Ok(()));
+        }
         if backlog > self.backlog_bytes {
             // Other voters can commit faster than this disk writes. Then Raft has to wait for it.
             self.change(|_, _| Ok(())).await?;
@@ -186,6 +212,17 @@ pub struct LogReader(Arc<Log>);
 impl LogReader {
     pub fn bytes(&self) -> u64 {
         self.0.state.lock().extent.bytes()
+    }
+
+    pub fn peer_permit(&self) -> PeerPermit {
+        let state = self.0.state.lock();
+        state.early.permit(Synced(state.synced.subscribe()))
+    }
+
+    /// Nothing is written until the result is dropped.
+    #[cfg(test)]
+    pub fn stall_disk(&self) -> impl Sized {
+        self.0.disk.lock()
     }
 
     /// All that is synced, purged entries and other history included.

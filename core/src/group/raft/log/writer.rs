@@ -15,6 +15,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::disk::Disk;
 use super::extent::Extent;
+use super::synced::EarlyReports;
 use crate::group::raft::types::{Types, Vote};
 
 /// What the writer shares with the store and its readers. Locks are taken in the order of the fields.
@@ -38,16 +39,18 @@ pub(super) struct State {
     pub vote: Option<Vote>,
     /// For the entries that no write has taken yet.
     pub callbacks: Vec<IOFlushed<Types>>,
-    /// Is told the index after the last one on disk. None once the log has failed or closed.
-    pub synced: Option<watch::Sender<u64>>,
+    /// The index after the last one on disk, or why no more will be written.
+    pub synced: watch::Sender<Result<u64>>,
+    pub early: EarlyReports,
     pub is_closing: bool,
 }
 
 impl State {
     pub fn publish_synced(&self) {
-        if let Some(synced) = &self.synced {
-            synced.send_replace(self.extent.synced().end);
-        }
+        let end = self.extent.synced().end;
+        self.synced.send_if_modified(|synced| {
+            synced.as_mut().is_ok_and(|synced| mem::replace(synced, end) != end)
+        });
     }
 }
 
@@ -78,9 +81,8 @@ impl Log {
         }
         let mut state = self.state.lock();
         state.extent.shrink_recent(self.recent_bytes);
-        if outcome.is_err() {
-            // After Raft has been told, so that it stops with the cause.
-            state.synced = None;
+        if let Err(cause) = &outcome {
+            _ = state.synced.send_replace(Err(cause.clone()));
         } else if state.extent.bytes() > self.limit() {
             self.over_limit.notify_one();
         }
@@ -123,6 +125,7 @@ impl Drop for Writer {
         self.log.has_work.notify_one();
         // A panic has been printed.
         _ = self.thread.take().map(thread::JoinHandle::join);
-        self.log.state.lock().synced = None;
+        // Dropping the sender wakes whoever waits for an entry that was never appended.
+        self.log.state.lock().synced = watch::Sender::new(Ok(0));
     }
 }

@@ -1,7 +1,12 @@
+use std::pin::pin;
+use std::sync::Arc;
+
 use futures::{FutureExt, TryStreamExt, stream};
-use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
+use openraft::storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::type_config::TypeConfigExt;
 use openraft::{RaftLogReader, RaftSnapshotBuilder, StorageError};
+use tokio::sync::Semaphore;
 
 use super::*;
 use crate::group::raft::applied::AppliedMark;
@@ -83,6 +88,41 @@ async fn the_log_reads_the_same_from_memory_from_disk_and_after_a_restart() {
     };
     check(log).await;
     check(parts(&dir).0).await;
+}
+
+/// Whether Raft is told at once that `entry` is stored.
+fn is_reported_early(log: &mut LogStore, entry: Entry) -> bool {
+    let (tell, told) = Types::oneshot();
+    log.append([entry], IOFlushed::signal(tell)).now_or_never().unwrap().unwrap();
+    told.now_or_never().is_some()
+}
+
+#[tokio::test]
+async fn a_commit_that_is_ahead_of_the_disk_is_neither_shown_nor_sent() {
+    let own = |index| {
+        let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+        let proposal = Proposal::new(batch(index, 10), batch(index, 10).to_bytes(), permit);
+        Entry { log_id: log_id(1, index), payload: EntryPayload::Normal(proposal) }
+    };
+    let dir = TempDir::new().unwrap();
+    let (mut log, machine) = node(&dir, 1..=1).await;
+    let mark = AppliedMark::open(&dir.path().join("log"), &mut log, machine.last_applied());
+    let (mut machine, reader) = (machine.guarded_by(mark.unwrap()), log.reader());
+    let views = machine.views();
+
+    let stalled = reader.stall_disk();
+    assert!(is_reported_early(&mut log, own(2)));
+    assert!(!is_reported_early(&mut log, entries(1, 3..=3, 10).remove(0)), "it is a follower's");
+    let permit = reader.peer_permit();
+    assert!(!is_reported_early(&mut log, own(4)), "another core may be called");
+    let (mut applying, mut calling) = (pin!(apply(&mut machine, 2..=2)), pin!(permit.wait()));
+    assert!((&mut applying).now_or_never().is_none() && (&mut calling).now_or_never().is_none());
+    assert_eq!(views.borrow().position(), at(1));
+
+    drop(stalled);
+    calling.await.unwrap();
+    applying.await;
+    assert_eq!(views.borrow().position(), at(2));
 }
 
 #[tokio::test]
