@@ -14,8 +14,8 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use foreshore_edge_replica::{
-    Background, Config, DAMAGE_FOLDER, Maintained, ReplicaSnapshot, Storage, migrate_format_1,
-    unpack,
+    Background, Config, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
+    migrate_format_1, unpack,
 };
 use foreshore_model::{Error, Position, Result};
 use foreshore_state::{Cached, Edit, Snapshot, Store, meta_key};
@@ -106,6 +106,10 @@ impl Storage for RedbStorage {
 
     fn open_staged(&self, generation: u64) -> Result<StateFile> {
         StateFile::open_staged(&self.platform, &self.state_path(generation))
+    }
+
+    fn stage(&self, file: &StateFile, edits: &[EditRef]) -> Result<()> {
+        file.stage(edits)
     }
 
     fn state_generations(&self) -> Result<Vec<u64>> {

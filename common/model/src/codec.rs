@@ -282,6 +282,18 @@ impl<T: Decode> Decode for Vec<T> {
     }
 }
 
+/// Decodes a list of pairs of byte strings, without counting a reference to `bytes` for each.
+pub fn borrow_pairs(bytes: &Bytes) -> Result<Vec<(&[u8], &[u8])>> {
+    let mut input = Decoder::new(bytes.clone());
+    let count = input.count()?;
+    let mut next = || {
+        let len = input.skip_bytes()?;
+        Ok::<_, Error>(&bytes[bytes.len() - input.remaining() - len..][..len])
+    };
+    let pairs = (0..count).map(|_| Ok((next()?, next()?))).collect::<Result<_>>()?;
+    input.finish().map(|()| pairs)
+}
+
 impl<A: Encode, B: Encode> Encode for (A, B) {
     fn encode(&self, out: &mut Encoder) {
         out.put(&self.0).put(&self.1);

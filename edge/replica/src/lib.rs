@@ -30,6 +30,7 @@ mod outbox;
 mod outcomes;
 mod overlay;
 mod sender;
+mod staged;
 mod state;
 mod storage;
 
@@ -41,4 +42,4 @@ pub use self::machine::{
 };
 pub use self::outbox::{CallToQueue, Decision, Queued, rows_after};
 pub use self::sender::{OutboxBatch, OutboxSender};
-pub use self::storage::{Background, Maintained, ReplicaSnapshot, Storage, pack, unpack};
+pub use self::storage::{Background, EditRef, Maintained, ReplicaSnapshot, Storage, pack, unpack};

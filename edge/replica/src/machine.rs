@@ -32,7 +32,8 @@ use crate::log::{self, EdgeLog, LoggedBatch};
 use crate::outbox::{Decision, Outbox};
 use crate::outcomes::OutcomeFile;
 use crate::overlay::{Levels, RowIndex};
-use crate::state::{FlushLimits, StagedCopy, State};
+use crate::staged::StagedCopy;
+use crate::state::{FlushLimits, State};
 use crate::storage::{Files, ReplicaSnapshot, Storage, pack};
 
 /// The meta row with a copy of the catalog's entry for the cluster.
@@ -162,7 +163,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// How soon [`EdgeReplica::sync`] and [`EdgeReplica::flush`] must be called, even if no message arrives.
     pub fn next_timeout(&self) -> Option<Duration> {
-        self.state.next_timeout(self.replica.position, self.time.steady)
+        let staged = self.next.as_ref().and_then(|staged| staged.next_timeout(self.time.steady));
+        let current = self.state.next_timeout(self.replica.position, self.time.steady);
+        current.into_iter().chain(staged).min()
     }
 
     /// Whether so much waits for a sync that the driver should make one before the next message.
@@ -276,7 +279,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 forked,
             ),
             FeedEvent::Chunk { position, time, rows, until } => {
-                self.store_chunk(position, time, Decode::from_bytes(rows)?, until)
+                self.store_chunk(position, time, rows, until)
             }
         }
     }
@@ -300,7 +303,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// Makes everything handled so far durable, then publishes it, then releases the replies.
     pub fn sync(&mut self) -> Result<()> {
-        self.next.as_mut().map_or(Ok(()), StagedCopy::sync)?;
+        self.next.as_mut().map_or(Ok(()), |staged| staged.sync_if_due(self.time.steady))?;
         self.salvaging(Self::retire)?;
         if self.cluster != self.replica.catalog.cluster {
             self.cluster = self.replica.catalog.cluster.clone();
@@ -350,10 +353,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.status.is_damaged = self.state.is_damaged() || self.is_feed_broken;
         self.status.is_position_lost = self.log.meta.is_position_lost;
         self.status.is_live &= !self.status.is_damaged;
-        let copy = self.next.as_ref().map_or(self.state.meta(), StagedCopy::meta).copy.as_ref();
+        let copy =
+            self.next.as_ref().map_or(self.state.meta(), StagedCopy::synced_meta).copy.as_ref();
         self.status.copy = copy.map(|copy| copy.status);
         self.status.is_recovering_from_fork =
-            self.next.as_ref().is_some_and(|next| next.meta().forked);
+            self.next.as_ref().is_some_and(|next| next.meta.forked);
         if self.status != self.published_status {
             self.published_status = self.status.clone();
             self.outputs.push_back(Output::Status(self.status.clone()));

@@ -1,4 +1,4 @@
-//! State files: the current one with its overlay, and the next one while it receives a copy.
+//! The current state file, with its overlay.
 //!
 //! Commits that are durable in the log wait in an overlay, as in an LSM tree's memtable. A *flush*
 //! writes the overlay's rows to the state file in the background, while a second overlay takes new
@@ -10,10 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{Edit, KeyRange, Row, Snapshot, Store, Table, keys, meta_key};
+use foreshore_state::{Edit, KeyRange, Snapshot, Store, Table, keys, meta_key};
 use foreshore_storage::log::Address;
 use serde::{Deserialize, Serialize};
 
@@ -70,76 +69,32 @@ impl StateMeta {
         Edit::Put(meta_key("state"), pack(self))
     }
 
-    /// Moves the copy past one chunk. Returns the edits that make the chunk's range, outside `kept`,
-    /// hold just its rows.
+    /// Moves the copy past one chunk. Returns the ranges to clear, so that the chunk's range, outside
+    /// `kept`, holds just its rows.
     pub fn take_chunk(
         &mut self,
         position: Position,
-        rows: Vec<Row>,
+        rows: &[(&[u8], &[u8])],
         until: Option<Bytes>,
         kept: &[KeyRange],
-    ) -> Result<Vec<Edit>> {
+    ) -> Result<Vec<KeyRange>> {
         let copy = self.copy.take().filter(|_| position == self.position);
         let Copying { plan, mut status } = copy.ok_or_else(|| out_of_order("a chunk"))?;
         let end = until.clone().unwrap_or_else(|| Table::Chunk.range().end);
-        let mut edits: Vec<_> =
-            keys::without(plan.cursor.clone()..end, kept).into_iter().map(Edit::Clear).collect();
-        for (key, row) in rows {
-            (status.rows, status.bytes) =
-                (status.rows + 1, status.bytes + (key.len() + row.len()) as u64);
-            edits.push(Edit::Put(key, row));
-        }
-        match until {
+        let cleared = keys::without(plan.cursor.clone()..end, kept);
+        status.rows += rows.len() as u64;
+        status.bytes += rows.iter().map(|(key, row)| key.len() + row.len()).sum::<usize>() as u64;
+        // A copy, since a slice would keep the whole chunk in memory.
+        match until.as_deref().map(Bytes::copy_from_slice) {
             Some(cursor) => self.copy = Some(Copying { plan: CopyPlan { cursor, ..plan }, status }),
             None => self.held = Some(plan.target),
         }
-        Ok(edits)
+        Ok(cleared)
     }
-}
-
-/// A copy that is being built in a state file of its own.
-pub(crate) struct StagedCopy<S: Storage> {
-    pub store: S::StagedFile,
-    pub meta: StateMeta,
-    /// What the next sync writes. None if `meta` is unchanged too.
-    pub edits: Option<Vec<Edit>>,
 }
 
 pub(crate) fn out_of_order(what: &str) -> Error {
     Error::internal(format!("the upstream sent {what} out of order"))
-}
-
-impl<S: Storage> StagedCopy<S> {
-    pub fn open(storage: &S, generation: u64) -> Result<Self> {
-        let store = storage.open_staged(generation)?;
-        Ok(Self { meta: StateMeta::load(&store.snapshot()?)?, store, edits: None })
-    }
-
-    pub fn meta(&self) -> &StateMeta {
-        &self.meta
-    }
-
-    pub fn sync(&mut self) -> Result<()> {
-        let Some(mut edits) = self.edits.take() else { return Ok(()) };
-        edits.push(self.meta.save());
-        self.store.write(&edits)
-    }
-
-    pub fn progress(&self) -> Option<(Position, CopyPlan)> {
-        self.meta.copy.as_ref().map(|copy| (self.meta.position, copy.plan.clone()))
-    }
-
-    pub fn apply(&mut self, batch: &Batch) -> Result<()> {
-        if batch.after != self.meta.position {
-            return Err(out_of_order("a batch"));
-        }
-        self.meta.position = batch.through;
-        let writes = batch.effects().filter_map(Effect::write);
-        self.edits
-            .get_or_insert_default()
-            .extend(writes.map(|(key, row)| Edit::set(key.clone(), row.clone())));
-        Ok(())
-    }
 }
 
 /// The rows that some commits wrote.

@@ -33,6 +33,12 @@ pub trait Storage: Clone + Display {
     /// Opens a state file for bulk writes. It is closed before [`Storage::open_state`] opens it.
     fn open_staged(&self, generation: u64) -> Result<Self::StagedFile>;
 
+    /// Makes the edits in order, and atomically. Neither a snapshot nor the disk need have them until
+    /// the file's next [`Store::write`].
+    fn stage(&self, file: &Self::StagedFile, edits: &[EditRef]) -> Result<()> {
+        file.write(&Vec::from_iter(edits.iter().copied().map(EditRef::to_edit)))
+    }
+
     /// The generations of the state files that exist.
     fn state_generations(&self) -> Result<Vec<u64>>;
 
@@ -76,6 +82,35 @@ pub trait Storage: Clone + Display {
         namespace: &str,
         produce: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()>;
+}
+
+/// A borrowed [`Edit`], so that a copy's rows need not be taken out of their chunk.
+#[derive(Clone, Copy)]
+pub enum EditRef<'a> {
+    Put(&'a [u8], &'a [u8]),
+    Delete(&'a [u8]),
+    Clear(&'a KeyRange),
+}
+
+impl<'a> From<&'a Edit> for EditRef<'a> {
+    fn from(edit: &'a Edit) -> Self {
+        match edit {
+            Edit::Put(key, row) => Self::Put(key, row),
+            Edit::Delete(key) => Self::Delete(key),
+            Edit::Clear(range) => Self::Clear(range),
+        }
+    }
+}
+
+impl EditRef<'_> {
+    pub(crate) fn to_edit(self) -> Edit {
+        let copy = Bytes::copy_from_slice;
+        match self {
+            Self::Put(key, row) => Edit::Put(copy(key), copy(row)),
+            Self::Delete(key) => Edit::Delete(copy(key)),
+            Self::Clear(range) => Edit::Clear(range.clone()),
+        }
+    }
 }
 
 /// The result of [`Storage::maintain`].

@@ -12,7 +12,7 @@
 //!
 //! Numbers are little-endian. A branch has one child more than it has keys, and each key is at
 //! least as great as every key under the child before it. Keys or values of a fixed width have no
-//! list of ends.
+//! list of ends. A value in the table of rows ends with a checksum that is Foreshore's own.
 
 use std::io;
 
@@ -45,8 +45,26 @@ pub fn corrupt(how: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, how.into())
 }
 
+/// The row as it is stored: followed by the CRC of its key and itself.
+pub fn with_checksum<'a>(key: &[u8], row: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    buffer.clear();
+    buffer.extend_from_slice(key);
+    buffer.extend_from_slice(row);
+    buffer.extend(crc32fast::hash(buffer).to_le_bytes());
+    &buffer[key.len()..]
+}
+
+/// The reverse of [`with_checksum`]. None if the checksum is wrong.
+pub fn without_checksum<'a>(key: &[u8], stored: &'a [u8]) -> Option<&'a [u8]> {
+    let (row, checksum) = stored.split_last_chunk()?;
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(key);
+    crc.update(row);
+    (crc.finalize().to_le_bytes() == *checksum).then_some(row)
+}
+
 /// Where a page is, and what it must hash to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Pointer {
     /// From the top: the size's exponent in 5 bits, 19 unused, the region in 20, the index in 20.
     number: u64,
@@ -74,6 +92,7 @@ impl Pointer {
 }
 
 /// The trees of table definitions, as of the last commit.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Commit {
     pub user_tables: Option<Pointer>,
     pub system_tables: Option<Pointer>,
@@ -119,9 +138,10 @@ impl Definition {
 }
 
 /// A branch or a leaf. Its accessors may panic unless its checksum has been found right.
-pub struct Page<'a> {
-    /// Without the unused end.
-    bytes: &'a [u8],
+pub struct Page<B> {
+    bytes: B,
+    /// Where its unused end starts.
+    end: usize,
     widths: Widths,
     /// How many keys it has.
     pub count: usize,
@@ -130,33 +150,60 @@ pub struct Page<'a> {
     keys: usize,
 }
 
-impl<'a> Page<'a> {
+impl Page<&[u8]> {
+    /// How long a page of rows says that it is. None if its `start` is too short to tell.
+    pub fn used_bytes(start: &[u8]) -> Option<usize> {
+        Page::parse_lists(start, Widths::default()).map(|page| page.end)
+    }
+}
+
+impl Page<Vec<u8>> {
+    pub fn heap_bytes(&self) -> usize {
+        self.bytes.capacity()
+    }
+}
+
+impl<B: AsRef<[u8]>> Page<B> {
     /// None if the page's lengths are impossible.
-    pub fn parse(bytes: &'a [u8], widths: Widths) -> Option<Self> {
-        let count = usize::from(u16::from_le_bytes(array(bytes, 2)?));
+    pub fn parse(bytes: B, widths: Widths) -> Option<Self> {
+        Self::parse_lists(bytes, widths).filter(|page| page.end <= page.bytes().len())
+    }
+
+    fn parse_lists(bytes: B, widths: Widths) -> Option<Self> {
+        let count = usize::from(u16::from_le_bytes(array(bytes.as_ref(), 2)?));
         let ends = |width: Option<usize>| if width.is_some() { 0 } else { 4 * count };
-        let (key_ends, value_ends) = match bytes[0] {
+        let (key_ends, value_ends) = match bytes.as_ref()[0] {
             _ if count == 0 => return None,
             LEAF => (4, ends(widths.value)),
             BRANCH => (8 + (CHECKSUM_BYTES + 8) * (count + 1), 0),
             _ => return None,
         };
         let keys = key_ends + ends(widths.key) + value_ends;
-        let page = Self { bytes: bytes.get(..keys).map(|_| bytes)?, widths, count, key_ends, keys };
+        bytes.as_ref().get(..keys)?;
+        let page = Self { bytes, end: keys, widths, count, key_ends, keys };
         let end = if page.is_leaf() { page.value_start(count) } else { page.key_start(count) };
-        Some(Self { bytes: bytes.get(..end)?, ..page })
+        Some(Self { end, ..page })
+    }
+
+    fn bytes(&self) -> &[u8] {
+        self.bytes.as_ref()
+    }
+
+    pub fn borrowed(&self) -> Page<&[u8]> {
+        let Self { end, widths, count, key_ends, keys, .. } = *self;
+        Page { bytes: self.bytes(), end, widths, count, key_ends, keys }
     }
 
     pub fn checksum(&self) -> Checksum {
-        checksum(self.bytes)
+        checksum(&self.bytes()[..self.end])
     }
 
     pub fn is_leaf(&self) -> bool {
-        self.bytes[0] == LEAF
+        self.bytes()[0] == LEAF
     }
 
     fn listed_end(&self, list: usize, index: usize) -> usize {
-        length(self.bytes, list + 4 * index).expect("the lists lie within the page")
+        length(self.bytes(), list + 4 * index).expect("the lists lie within the page")
     }
 
     fn key_start(&self, index: usize) -> usize {
@@ -175,20 +222,25 @@ impl<'a> Page<'a> {
         }
     }
 
-    pub fn key(&self, index: usize) -> &'a [u8] {
-        &self.bytes[self.key_start(index)..self.key_start(index + 1)]
+    /// It does not panic, even in a damaged page.
+    pub fn first_key(&self) -> Option<&[u8]> {
+        self.bytes().get(self.keys..self.key_start(1))
+    }
+
+    pub fn key(&self, index: usize) -> &[u8] {
+        &self.bytes()[self.key_start(index)..self.key_start(index + 1)]
     }
 
     /// Of a leaf.
-    pub fn value(&self, index: usize) -> &'a [u8] {
-        &self.bytes[self.value_start(index)..self.value_start(index + 1)]
+    pub fn value(&self, index: usize) -> &[u8] {
+        &self.bytes()[self.value_start(index)..self.value_start(index + 1)]
     }
 
     /// Of a branch.
     pub fn child(&self, index: usize) -> Pointer {
         let numbers = 8 + CHECKSUM_BYTES * (self.count + 1);
-        let parts = array(self.bytes, numbers + 8 * index)
-            .zip(array(self.bytes, 8 + CHECKSUM_BYTES * index));
+        let parts = array(self.bytes(), numbers + 8 * index)
+            .zip(array(self.bytes(), 8 + CHECKSUM_BYTES * index));
         let (number, checksum) = parts.expect("the children lie within the page");
         Pointer { number: u64::from_le_bytes(number), checksum }
     }
@@ -209,7 +261,7 @@ impl<'a> Page<'a> {
     }
 
     /// The value that a leaf has for `key`.
-    pub fn find(&self, key: &[u8]) -> Option<&'a [u8]> {
+    pub fn find(&self, key: &[u8]) -> Option<&[u8]> {
         let index = self.position(key);
         (index < self.count && self.key(index) == key).then(|| self.value(index))
     }

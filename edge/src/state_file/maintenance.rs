@@ -68,7 +68,7 @@ impl Schedule {
     }
 
     fn next(&self, file: &Shared, may_compact: bool) -> (Duration, Step) {
-        let written = file.snapshot().database().file.written_bytes();
+        let written = file.snapshot().database().backend.written_bytes();
         let has_changed = self.surveyed.is_none_or(|(_, surveyed)| surveyed != written)
             || self.recent_bytes > file.step_bytes as u64;
         if self.is_compacting {
@@ -99,7 +99,7 @@ impl Schedule {
         let (last, snapshot) = (self.surveyed.take(), file.snapshot());
         // This is what stays if anything below fails.
         self.survey_at = now + RETRY_DELAY;
-        let written = snapshot.database().file.written_bytes();
+        let written = snapshot.database().backend.written_bytes();
         let (then, written_then) = last.unwrap_or((now, 0));
         let weight = 0.5_f64.powf((now - then).div_duration_f64(HALF_LIFE));
         self.recent_bytes =
@@ -127,7 +127,7 @@ impl Schedule {
 
     /// The new file has no unused space until it is written to.
     fn restart_surveys(&mut self, file: &Shared, now: Duration) {
-        let written = file.snapshot().database().file.written_bytes();
+        let written = file.snapshot().database().backend.written_bytes();
         (self.surveyed, self.recent_bytes) = (Some((now, written)), 0);
         self.survey_at = now + INTERVAL;
     }

@@ -4,8 +4,10 @@
 //! maintenance   when to scrub and to compact
 //! shared        the newest snapshot, and turns for writes and compaction
 //! compaction    copying the rows to a new file
-//! database      redb's transactions and scans     tree   gets, straight from the file
-//! checked       every page that is read is compared with its checksum
+//! database      redb's transactions, and snapshots
+//! piece         one transaction's edits            tree, branch, cursor   gets and scans
+//! backend       what redb may read
+//! checked       every page that is read is compared with its checksum, and some go to the page_cache
 //! buffered      writes are sorted and merged
 //! ```
 //!
@@ -14,12 +16,17 @@
 //!   A damaged file takes no more writes, and is marked so that the next start checks all of it.
 //! - Each write is atomic, and on the disk when it returns.
 
+mod backend;
+mod branch;
 mod buffered;
 mod checked;
 mod compaction;
+mod cursor;
 mod database;
 mod format;
 mod maintenance;
+mod page_cache;
+mod piece;
 mod repair;
 mod shared;
 #[cfg(test)]
@@ -31,7 +38,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_edge_replica::Maintained;
+use foreshore_edge_replica::{EditRef, Maintained};
 use foreshore_model::{Error, Result};
 use foreshore_state::{Edit, Store};
 use parking_lot::Mutex;
@@ -44,7 +51,8 @@ use self::shared::{Shared, compacted, damage_mark, open_database, remove_if_pres
 use crate::platform::Platform;
 
 /// A copy writes each page once and reads few, so a larger cache would only waste memory.
-const STAGED: Settings = Settings { cache_bytes: 8 << 20, branch_bytes: 0, is_paced: false };
+const STAGED: Settings =
+    Settings { write_bytes: 4 << 20, cache_bytes: 256 << 10, branch_bytes: 0, is_paced: false };
 
 #[derive(Clone)]
 pub struct StateFile {
@@ -64,7 +72,13 @@ pub(crate) enum Check {
 }
 
 fn serving(memory: usize) -> Settings {
-    Settings { cache_bytes: memory / 2, branch_bytes: memory / 2, is_paced: true }
+    let quarter = memory / 4;
+    Settings {
+        write_bytes: quarter,
+        cache_bytes: quarter,
+        branch_bytes: 2 * quarter,
+        is_paced: true,
+    }
 }
 
 impl StateFile {
@@ -75,7 +89,8 @@ impl StateFile {
 
     /// As [`StateFile::open`], for a file that receives a copy.
     pub(crate) fn open_staged(platform: &Arc<dyn Platform>, path: &Path) -> Result<Self> {
-        Shared::open(platform, path, STAGED).map(Self::new)
+        let write_bytes = buffered::fsx("FSX_STAGED", STAGED.write_bytes); // EXPERIMENT
+        Shared::open(platform, path, Settings { write_bytes, ..STAGED }).map(Self::new)
     }
 
     fn new(shared: Shared) -> Self {
@@ -122,6 +137,11 @@ impl StateFile {
         let Some(damage) = damage else { return Ok(()) };
         tracing::error!("{} is corrupt, so the edge copies anew: {damage}", path.display());
         Self::remove(&**platform, path)
+    }
+
+    /// See [`Storage::stage`](foreshore_edge_replica::Storage::stage).
+    pub(crate) fn stage(&self, edits: &[EditRef]) -> Result<()> {
+        self.shared.stage(edits)
     }
 
     /// Fails if a read or a write has found the file damaged since it was opened.

@@ -4,11 +4,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use foreshore_edge_replica::EditRef;
 use foreshore_model::{Error, Result};
 use foreshore_state::Edit;
 use parking_lot::Mutex;
 
-use super::buffered::BufferedFile;
+use super::backend::Backend;
+use super::buffered::{BufferedFile, Writeback};
 use super::checked::CheckedFile;
 use super::compaction::Compaction;
 use super::database::{Database, FileSnapshot, Settings, catch_panic, failed};
@@ -45,11 +47,14 @@ pub fn open_database(
     (location, path): (&Path, &Path),
     settings: Settings,
 ) -> Result<Arc<Database>, redb::Error> {
-    let file = BufferedFile::new(platform.open(location)?, settings.is_paced);
+    let writeback =
+        if settings.is_paced { Writeback::Paced } else { Writeback::Background(platform.clone()) };
+    let file = BufferedFile::new(platform.open(location)?, writeback);
     let (platform, mark) = (platform.clone(), damage_mark(path));
     // Without the mark, the next start merely has to meet the damage for itself.
-    let file = catch_panic(|| Ok(CheckedFile::open(file, move || drop(platform.create(&mark)))?))?;
-    Database::open(file, path, settings).map(Arc::new)
+    let file = CheckedFile::new(file, settings.cache_bytes, move || drop(platform.create(&mark)));
+    let backend = catch_panic(|| Ok(Backend::open(file)?))?;
+    Database::open(backend, path, settings).map(Arc::new)
 }
 
 pub struct Shared {
@@ -64,7 +69,7 @@ pub struct Shared {
 }
 
 pub fn step_bytes(settings: Settings) -> usize {
-    (settings.cache_bytes / 8).clamp(PAGE, 4 << 20)
+    (settings.write_bytes / 4).clamp(PAGE, 4 << 20)
 }
 
 impl Shared {
@@ -119,6 +124,12 @@ impl Shared {
             Err(error) => tracing::warn!("cannot compact: {}", self.abandon(error).message()),
         }
         Ok(())
+    }
+
+    /// For a file that is never compacted.
+    pub fn stage(&self, edits: &[EditRef]) -> Result<()> {
+        let _turn = self.writing.lock();
+        self.snapshot().database().stage(edits)
     }
 
     /// Starts to compact a file whose pages in use take `bytes`.

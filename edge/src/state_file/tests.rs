@@ -10,6 +10,9 @@ use rand::{Rng, SeedableRng};
 use redb::backends::FileBackend;
 use tempfile::TempDir;
 
+use super::backend::Backend;
+use super::buffered::{BufferedFile, Writeback};
+use super::checked::CheckedFile;
 use super::format::PAGE;
 use super::*;
 use crate::platform::Native;
@@ -81,6 +84,11 @@ fn get_each(snapshot: &FileSnapshot, rows: &Rows) -> Result<()> {
 
 fn assert_holds(snapshot: &FileSnapshot, rows: &Rows) {
     assert!(scan(snapshot).unwrap() == *rows);
+    for start in (0..20_000).step_by(1_999) {
+        let range = key(start)..key(start + 150);
+        let found = snapshot.scan(range.clone(), Direction::Backward).map(Result::unwrap);
+        assert!(found.eq(rows.range(range).rev().map(|(key, row)| (key.clone(), row.clone()))));
+    }
     get_each(snapshot, rows).unwrap();
 }
 
@@ -208,8 +216,9 @@ fn damage_to_any_page_before_or_after_opening_is_named_and_changes_no_answer() {
 fn a_read_that_the_system_refuses_while_opening_counts_as_damage() {
     let folder = Folder::with(&rows(1, 1));
     let unreadable = fs::File::options().write(true).open(&folder.path).unwrap();
-    let file = buffered::BufferedFile::new(Box::new(FileBackend::new(unreadable)), false);
-    assert!(is_unreadable(&checked::CheckedFile::open(file, || ()).err().unwrap().into()));
+    let file = BufferedFile::new(Box::new(FileBackend::new(unreadable)), Writeback::Paced);
+    let opened = Backend::open(CheckedFile::new(file, 0, || ()));
+    assert!(is_unreadable(&opened.err().unwrap().into()));
 }
 
 #[test]
@@ -228,6 +237,40 @@ fn a_page_that_a_lost_write_left_as_it_was_is_damage() {
     let snapshot = folder.open(0).snapshot().unwrap();
     assert!(is_damage(&snapshot.get(&key(250)).unwrap_err()));
     assert!(is_damage(&scan(&snapshot).unwrap_err()));
+    drop(snapshot);
+    // Nor may a write carry it into a new commit.
+    assert!(is_damage(&folder.open(0).write(&[Edit::Delete(key(250))]).unwrap_err()));
+}
+
+#[test]
+fn the_checksums_in_memory_do_not_grow_with_the_file() {
+    let rows = rows(4_000, 2_500);
+    let folder = Folder::with(&rows);
+    let file = folder.open(1 << 20);
+    file.write(&puts(&rows)).unwrap();
+    let snapshot = file.snapshot().unwrap();
+    assert_holds(&snapshot, &rows);
+    let noted = snapshot.database().backend.noted_pages();
+    assert!(noted < 100, "{noted} of over 4,000 pages");
+}
+
+#[test]
+fn staged_edits_reach_snapshots_and_the_disk_with_the_next_write_and_never_in_part() {
+    let (folder, rows) = (Folder::new(), rows(12_000, 1_000));
+    let file = StateFile::open_staged(&folder.platform, &folder.path).unwrap();
+    for chunk in puts(&rows).chunks(500) {
+        file.stage(&Vec::from_iter(chunk.iter().map(EditRef::from))).unwrap();
+    }
+    let after_a_kill = || {
+        let copy = Folder::new();
+        fs::copy(&folder.path, &copy.path).unwrap();
+        scan(&copy.open(0).snapshot().unwrap()).unwrap()
+    };
+    assert!(folder.size() > 8 << 20, "the pages wait in memory");
+    assert!(scan(&file.snapshot().unwrap()).unwrap().is_empty() && after_a_kill().is_empty());
+    file.write(&[]).unwrap();
+    assert_holds(&file.snapshot().unwrap(), &rows);
+    assert!(after_a_kill() == rows);
 }
 
 #[test]
@@ -291,7 +334,9 @@ fn a_write_far_larger_than_the_cache_writes_each_page_about_once() {
     let scattered = Vec::from_iter(puts(&rows).into_iter().step_by(10));
     file.write(&scattered).unwrap();
     let snapshot = file.snapshot().unwrap();
-    let (size, written) =
-        (snapshot.with_tree(|tree| tree.size()).unwrap(), snapshot.database().file.written_bytes());
+    let (size, written) = (
+        snapshot.with_tree(|tree| tree.size()).unwrap(),
+        snapshot.database().backend.written_bytes(),
+    );
     assert!(written < size * 5 / 4, "{written} bytes were written for {size}");
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_model::codec::borrow_pairs;
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{
     CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
@@ -20,7 +21,8 @@ use foreshore_state::{
 
 use super::{EdgeReplica, changes_between, check_still_holds};
 use crate::lost;
-use crate::state::{Copying, StagedCopy, StateMeta, out_of_order};
+use crate::staged::StagedCopy;
+use crate::state::{Copying, StateMeta, out_of_order};
 use crate::storage::Storage;
 
 /// The most index entries that one write adds or removes.
@@ -39,7 +41,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         if !self.storage.state_generations()?.contains(&self.next_generation()) {
             return Ok(());
         }
-        let staged = StagedCopy::open(&self.storage, self.next_generation())?;
+        let staged = StagedCopy::open(&self.storage, self.next_generation(), self.time.steady)?;
         match (&staged.meta.held, &staged.meta.copy) {
             (Some(_), _) => self.swap(staged),
             (None, Some(_)) => {
@@ -88,9 +90,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             if forked {
                 tracing::warn!("{}", lost::FORKED);
             }
-            let mut staged = StagedCopy::open(&self.storage, self.next_generation())?;
+            let mut staged =
+                StagedCopy::open(&self.storage, self.next_generation(), self.time.steady)?;
             staged.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
-            staged.edits = Some(Vec::new());
+            staged.sync(self.time.steady)?;
             self.next = Some(staged);
         }
         self.publish();
@@ -101,14 +104,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         &mut self,
         position: Position,
         time: Timestamp,
-        rows: Vec<Row>,
+        encoded: Bytes,
         until: Option<Bytes>,
     ) -> Result<()> {
+        let rows = borrow_pairs(&encoded)?;
         if let Some(staged) = &mut self.next {
-            let edits = staged.meta.take_chunk(position, rows, until, &[])?;
-            staged.edits.get_or_insert_default().extend(edits);
-            staged.meta.copied_at = time;
+            staged.store_chunk(position, time, &rows, until)?;
             if staged.meta.held.is_some() {
+                staged.sync(self.time.steady)?;
                 self.sync()?;
                 return self.next.take().map_or(Ok(()), |staged| self.swap(staged));
             }
@@ -117,12 +120,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.sync_and_flush()?;
         let mut meta = self.state.meta().clone();
         let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
-        let edits = meta.take_chunk(
-            position,
-            rows,
-            until,
-            &replication::ranges(&kept, &self.replica.catalog),
-        )?;
+        let holes = replication::ranges(&kept, &self.replica.catalog);
+        let cleared = meta.take_chunk(position, &rows, until, &holes)?.into_iter().map(Edit::Clear);
+        let put = |(key, row)| Edit::Put(encoded.slice_ref(key), encoded.slice_ref(row));
+        let edits = cleared.chain(rows.into_iter().map(put)).collect();
         // The log lacks the earlier commits of a new scope, so it must start again from here.
         if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
             self.restart_log(position, time)?;
