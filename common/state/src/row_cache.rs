@@ -7,6 +7,8 @@
 //! cached rows that it changed. So a cached row is valid from its own revision up to the newest,
 //! and only a reader of the newest revision may add one.
 
+mod arena;
+mod index;
 mod shard;
 
 use std::hash::BuildHasher;
@@ -18,6 +20,7 @@ use foldhash::fast::RandomState;
 use foreshore_model::Result;
 use parking_lot::Mutex;
 
+use self::arena::Arena;
 pub use self::shard::Revision;
 use self::shard::Shard;
 use crate::{Direction, Edit, KeyRange, Row, Snapshot, Store};
@@ -29,6 +32,7 @@ const LEAST_SHARD_BYTES: usize = 1 << 20;
 pub struct RowCache {
     /// A power of two of them.
     shards: Box<[Mutex<Shard>]>,
+    arena: Arc<Arena>,
     hasher: RandomState,
     newest: AtomicU64,
 }
@@ -37,9 +41,11 @@ impl RowCache {
     /// It takes its `bytes` only as it fills.
     pub fn new(bytes: usize) -> Self {
         let count = 1 << (bytes / LEAST_SHARD_BYTES).clamp(1, MOST_SHARDS).ilog2();
-        let hasher = RandomState::default();
-        let shards = (0..count).map(|_| Shard::new(bytes / count, hasher.clone()).into()).collect();
-        Self { shards, hasher, newest: AtomicU64::new(0) }
+        let (hasher, arena) = (RandomState::default(), Arc::new(Arena::new(bytes)));
+        let shards = (0..count)
+            .map(|_| Shard::new(bytes / count, hasher.clone(), arena.clone()).into())
+            .collect();
+        Self { shards, arena, hasher, newest: AtomicU64::new(0) }
     }
 
     /// The revision of a snapshot that is taken now.
@@ -111,13 +117,14 @@ impl RowCache {
     /// Starts a revision in which any row may have changed.
     pub fn clear(&self) {
         self.newest.fetch_add(1, Ordering::AcqRel);
+        self.arena.reset();
         self.shards.iter().for_each(|shard| shard.lock().clear());
     }
 
     #[inline]
     fn shard(&self, key: &[u8]) -> (&Mutex<Shard>, u64) {
         let hash = self.hasher.hash_one(key);
-        // A shard's table uses the bits at both ends.
+        // A shard's index uses the bits at both ends.
         (&self.shards[(hash >> 32) as usize & (self.shards.len() - 1)], hash)
     }
 }

@@ -10,12 +10,14 @@
 
 use std::hash::BuildHasher;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use foreshore_model::prefetch;
-use hashbrown::HashTable;
 
-const BLOCK_BYTES: usize = 32 << 10;
+use super::arena::{Arena, BLOCK_BYTES, Block};
+use super::index::Index;
+
 /// A larger entry would leave too much of a block unused, and takes longer to copy than to find.
 const LARGEST_ENTRY: usize = BLOCK_BYTES / 16;
 
@@ -56,10 +58,9 @@ struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    fn at(blocks: &'a [Vec<u8>], place: Place) -> Self {
-        let (block, offset) = place.split();
-        let (header, rest) =
-            blocks[block][offset..].split_first_chunk::<HEADER>().expect("an entry starts here");
+    #[inline]
+    fn parse(bytes: &'a [u8]) -> Self {
+        let (header, rest) = bytes.split_first_chunk::<HEADER>().expect("an entry starts here");
         let [_, k0, k1, r0, r1, revision @ ..] = *header;
         let (key, rest) = rest.split_at(u16::from_ne_bytes([k0, k1]).into());
         let row = &rest[..u16::from_ne_bytes([r0, r1]).into()];
@@ -82,60 +83,69 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Brings the likeliest entry for each hash into the processor's cache. No load
+/// Brings the likeliest entry for each hash into the processor's cache. Within each loop no load
 /// depends on an earlier turn's, so their misses overlap.
 pub(super) fn prefetch_rows(wanted: &[(impl Deref<Target = Shard>, u64)]) {
+    wanted.iter().for_each(|(shard, hash)| shard.index.prefetch(*hash));
     for (shard, hash) in wanted {
-        if let Some((block, offset)) = shard.places.iter_hash(*hash).next().map(|it| it.split()) {
-            let bytes = &shard.blocks[block][offset..];
-            prefetch(&bytes[..bytes.len().min(PREFETCH_BYTES)]);
-        }
+        shard.index.find(*hash, |_| true).into_iter().for_each(|at| shard.prefetch(Place(at)));
     }
 }
 
+/// Entries, end to end.
+struct Entries {
+    block: Block,
+    len: usize,
+}
+
 pub(super) struct Shard {
-    places: HashTable<Place>,
-    blocks: Vec<Vec<u8>>,
+    /// The place of each entry that has not been removed.
+    index: Index,
+    blocks: Vec<Entries>,
     /// The block that new entries go to.
     open: usize,
-    max_bytes: usize,
+    /// Of the entries and the index together.
+    max_blocks: usize,
     /// How many times a full shard has been asked to admit a row.
     draws: u64,
     hasher: RandomState,
+    arena: Arc<Arena>,
 }
 
 impl Shard {
     /// Each `hash` that the shard is given must be `hasher`'s of the key.
-    pub fn new(max_bytes: usize, hasher: RandomState) -> Self {
-        let max_bytes = max_bytes.min(u32::MAX as usize);
-        Self { places: HashTable::new(), blocks: Vec::new(), open: 0, max_bytes, draws: 0, hasher }
+    pub fn new(max_bytes: usize, hasher: RandomState, arena: Arc<Arena>) -> Self {
+        let max_blocks = max_bytes.min(u32::MAX as usize) / BLOCK_BYTES;
+        let (index, blocks, open, draws) = Default::default();
+        Self { index, blocks, open, max_blocks, draws, hasher, arena }
     }
 
     pub fn clear(&mut self) {
-        (self.places, self.blocks, self.open) = Default::default();
+        (self.index, self.blocks, self.open) = Default::default();
     }
 
+    #[cfg(test)]
     pub fn bytes(&self) -> usize {
-        self.blocks.len() * BLOCK_BYTES + self.places.allocation_size()
+        (self.max_blocks - self.free_blocks()) * BLOCK_BYTES
     }
 
+    #[inline]
     pub fn get(&mut self, hash: u64, key: &[u8], revision: Revision) -> Option<&[u8]> {
-        let place = *self.places.find(hash, |place| {
-            let (block, offset) = place.split();
-            let bytes = &self.blocks[block][offset..];
-            prefetch(&bytes[..bytes.len().min(PREFETCH_BYTES)]);
-            Entry::at(&self.blocks, *place).key == key
-        })?;
+        let place = self.find(hash, key)?;
         // A needless store would have the processor write the line back to memory.
         if *self.usage(place) != READ {
             *self.usage(place) = READ;
         }
-        let entry = Entry::at(&self.blocks, place);
+        let entry = self.entry(place);
         (entry.revision <= revision).then_some(entry.row)
     }
 
+    fn free_blocks(&self) -> usize {
+        self.max_blocks - self.blocks.len() - self.index.blocks()
+    }
+
     pub fn is_full(&self) -> bool {
-        self.bytes() + BLOCK_BYTES > self.max_bytes
+        self.free_blocks() == 0
     }
 
     /// Whether a row that has just been missed is to be added.
@@ -155,92 +165,129 @@ impl Shard {
         if entry.len() > LARGEST_ENTRY || self.find(hash, key).is_some() {
             return;
         }
+        if self.index.is_full() {
+            self.grow_index();
+        }
         if !self.has_room(entry.len()) {
             self.open_next_block();
         }
-        if !self.has_room(entry.len()) {
+        if self.index.is_full() || !self.has_room(entry.len()) {
             return;
         }
-        let block = &mut self.blocks[self.open];
-        let offset = block.len();
-        block.resize(offset + entry.len(), IDLE);
-        entry.write(&mut block[offset..]);
-        let rehash = |place: &Place| self.hasher.hash_one(Entry::at(&self.blocks, *place).key);
-        self.places.insert_unique(hash, Place::new(self.open, offset), rehash);
+        let Entries { block, len } = &mut self.blocks[self.open];
+        let offset = std::mem::replace(len, *len + entry.len());
+        block[offset] = IDLE;
+        entry.write(&mut block[offset..*len]);
+        self.index.insert(hash, Place::new(self.open, offset).0);
     }
 
     /// Updates or removes the row, if it is cached.
     pub fn replace(&mut self, hash: u64, key: &[u8], row: Option<&[u8]>, revision: Revision) {
         let Some(place) = self.find(hash, key) else { return };
         match row {
-            Some(row) if row.len() == Entry::at(&self.blocks, place).row.len() => {
+            Some(row) if row.len() == self.entry(place).row.len() => {
                 let (entry, (block, offset)) = (Entry { revision, key, row }, place.split());
-                entry.write(&mut self.blocks[block][offset..][..entry.len()]);
+                entry.write(&mut self.blocks[block].block[offset..][..entry.len()]);
             }
             _ => {
-                self.relocate(hash, place, None);
+                self.index.relocate(hash, place.0, None);
                 *self.usage(place) = REMOVED;
                 row.into_iter().for_each(|row| self.add(hash, key, row, revision));
             }
         }
     }
 
-    fn find(&self, hash: u64, key: &[u8]) -> Option<Place> {
-        self.places.find(hash, |place| Entry::at(&self.blocks, *place).key == key).copied()
+    /// The bytes from `place` to the end of its block.
+    #[inline]
+    fn bytes_from(&self, place: Place) -> &[u8] {
+        let (block, offset) = place.split();
+        &self.blocks[block].block[offset..]
     }
 
+    #[inline]
+    fn entry(&self, place: Place) -> Entry<'_> {
+        Entry::parse(self.bytes_from(place))
+    }
+
+    #[inline]
+    fn prefetch(&self, place: Place) {
+        let bytes = self.bytes_from(place);
+        prefetch(&bytes[..bytes.len().min(PREFETCH_BYTES)]);
+    }
+
+    #[inline]
+    fn find(&self, hash: u64, key: &[u8]) -> Option<Place> {
+        let has_key = |place| {
+            self.prefetch(Place(place));
+            self.entry(Place(place)).key == key
+        };
+        self.index.find(hash, has_key).map(Place)
+    }
+
+    #[inline]
     fn usage(&mut self, place: Place) -> &mut u8 {
         let (block, offset) = place.split();
-        &mut self.blocks[block][offset]
-    }
-
-    fn relocate(&mut self, hash: u64, from: Place, to: Option<Place>) {
-        let listed = self.places.find_entry(hash, |place| *place == from);
-        match (listed, to) {
-            (Ok(listed), Some(to)) => *listed.into_mut() = to,
-            (Ok(listed), None) => drop(listed.remove()),
-            (Err(_), _) => unreachable!("an entry is in the table until it is removed"),
-        }
+        &mut self.blocks[block].block[offset]
     }
 
     fn has_room(&self, bytes: usize) -> bool {
-        self.blocks.get(self.open).is_some_and(|block| block.len() + bytes <= BLOCK_BYTES)
+        self.blocks.get(self.open).is_some_and(|block| block.len + bytes <= BLOCK_BYTES)
+    }
+
+    fn new_block(&self) -> Option<Block> {
+        if self.is_full() { None } else { self.arena.take() }
     }
 
     fn open_next_block(&mut self) {
-        // The table grows by doubling, and may have just taken the room of some blocks.
-        while self.bytes() > self.max_bytes && !self.blocks.is_empty() {
-            self.sweep(self.blocks.len() - 1, |_| false);
-            self.blocks.pop();
-        }
-        if !self.is_full() {
+        if let Some(block) = self.new_block() {
             self.open = self.blocks.len();
-            self.blocks.push(Vec::with_capacity(BLOCK_BYTES));
+            self.blocks.push(Entries { block, len: 0 });
         } else if !self.blocks.is_empty() {
             self.open = (self.open + 1) % self.blocks.len();
-            self.sweep(self.open, |usage| usage == READ);
+            self.sweep(self.open);
         }
     }
 
-    /// Moves the entries that stay to the block's start, and forgets the others.
-    fn sweep(&mut self, block: usize, stays: impl Fn(u8) -> bool) {
-        let (mut next, mut kept) = (0, 0);
-        while next < self.blocks[block].len() {
-            let (from, to) = (Place::new(block, next), Place::new(block, kept));
-            let entry = Entry::at(&self.blocks, from);
-            let (len, hash) = (entry.len(), self.hasher.hash_one(entry.key));
-            match *self.usage(from) {
-                REMOVED => {}
-                usage if stays(usage) => {
-                    self.blocks[block].copy_within(next..next + len, kept);
-                    self.relocate(hash, from, Some(to));
-                    *self.usage(to) = IDLE;
-                    kept += len;
+    /// Doubles the index. If the shard has no other room for that, its last entries make way.
+    fn grow_index(&mut self) {
+        let wanted = self.index.blocks().max(1);
+        let new = (0..wanted.min(self.free_blocks())).map_while(|_| self.arena.take());
+        let mut taken = Vec::from_iter(new);
+        let Some(kept) = self.blocks.len().checked_sub(wanted - taken.len()) else { return };
+        taken.extend(self.blocks.drain(kept..).map(|entries| entries.block));
+        self.index.clear_and_grow(taken);
+        for (number, Entries { block, len }) in self.blocks.iter().enumerate() {
+            let mut offset = 0;
+            while offset < *len {
+                let entry = Entry::parse(&block[offset..]);
+                if block[offset] != REMOVED {
+                    self.index
+                        .insert(self.hasher.hash_one(entry.key), Place::new(number, offset).0);
                 }
-                _ => self.relocate(hash, from, None),
+                offset += entry.len();
             }
-            next += len;
         }
-        self.blocks[block].truncate(kept);
+    }
+
+    /// Moves the entries that have been read to the block's start, and forgets the others.
+    fn sweep(&mut self, number: usize) {
+        let (Entries { block, len }, mut next, mut kept) = (&mut self.blocks[number], 0, 0);
+        while next < *len {
+            let (from, to) = (Place::new(number, next).0, Place::new(number, kept).0);
+            let entry = Entry::parse(&block[next..]);
+            let (bytes, hash) = (entry.len(), self.hasher.hash_one(entry.key));
+            match block[next] {
+                REMOVED => {}
+                READ => {
+                    block.copy_within(next..next + bytes, kept);
+                    self.index.relocate(hash, from, Some(to));
+                    block[kept] = IDLE;
+                    kept += bytes;
+                }
+                _ => self.index.relocate(hash, from, None),
+            }
+            next += bytes;
+        }
+        *len = kept;
     }
 }
