@@ -60,6 +60,9 @@ pub mod machines {
     pub use crate::writer::{WriterHandle, WriterLoop};
 }
 
+/// How long after the feed becomes live its buffers have been freed.
+const RELEASE_DELAY: Duration = Duration::from_secs(2);
+
 /// A running edge. Dropping it stops it as a crash would, which loses nothing.
 ///
 /// Its futures are boxed. An `async fn` is compiled again into each crate that awaits it, along with
@@ -123,6 +126,18 @@ fn poll_on<T: Send + 'static>(
     polled.boxed()
 }
 
+/// Runs [`EdgeOptions::release_memory`] each time that the feed has caught up.
+async fn release_memory(node: Arc<EdgeNode>, release: Option<fn()>) -> Option<()> {
+    let (release, mut status) = (release?, node.writer.status.clone());
+    loop {
+        status.wait_for(|status| status.is_live).await.ok()?;
+        tokio::time::sleep(RELEASE_DELAY).await;
+        release();
+        node.writer.call_soon(release);
+        status.wait_for(|status| !status.is_live).await.ok()?;
+    }
+}
+
 fn deadline(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_millis(u32::MAX.into()))
 }
@@ -150,10 +165,11 @@ impl Edge {
             let starting = run_on(&threads.handle, async move {
                 let (node, listener) = EdgeNode::open(&options, folder).await?;
                 let compiling = node.functions.clone().run_compiler(node.views().clone());
-                let tasks = future::join3(
+                let tasks = future::join4(
                     upstream::run(node.clone()),
                     compiling,
                     run_indexer(node.clone()),
+                    release_memory(node.clone(), options.release_memory),
                 )
                 .map(drop);
                 let background = AbortOnDropHandle::new(foreshore_net::spawn(tasks));

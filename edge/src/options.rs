@@ -29,6 +29,10 @@ pub struct EdgeOptions {
     pub memory_budget: u64,
     /// The bound on queued and rejected writes together.
     pub outbox_bytes: u64,
+    /// Is called on the edge's threads after it has copied or caught up, for an allocator that keeps
+    /// freed memory for each thread.
+    #[doc(hidden)]
+    pub release_memory: Option<fn()>,
 }
 
 impl EdgeOptions {
@@ -44,6 +48,7 @@ impl EdgeOptions {
             log_age: Duration::from_hours(7 * 24),
             memory_budget: 512 << 20,
             outbox_bytes: 128 << 20,
+            release_memory: None,
         }
     }
 
@@ -72,7 +77,7 @@ impl EdgeOptions {
 pub(crate) struct Memory {
     /// The cache for gets.
     pub rows: usize,
-    /// redb's cache, for scans, flushes and the way down to a row.
+    /// The branches, the page cache and redb's cache.
     pub pages: usize,
     /// There can be two: one being flushed, and one filling.
     pub overlay: usize,

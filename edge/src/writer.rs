@@ -330,6 +330,15 @@ impl WriterHandle {
         .await
     }
 
+    /// Calls `work` on the writer's thread.
+    pub(crate) fn call_soon(&self, work: fn()) {
+        let task = move |_: &mut Writer| {
+            work();
+            Ok(())
+        };
+        self.tasks.send(Some(Box::new(task))).ok();
+    }
+
     pub fn stop(&self) {
         self.tasks.send(None).ok();
     }
