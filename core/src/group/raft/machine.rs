@@ -168,12 +168,6 @@ impl State {
         self.commit_log_limit.store(bytes, Ordering::Relaxed);
     }
 
-    /// How many writes of the store the latest view sees.
-    pub async fn published_writes(&self) -> u64 {
-        let _writing = self.writing.lock().await;
-        self.store().database().raw().latest_sequence_number()
-    }
-
     /// Stores the estimate of garbage, which otherwise waits for an entry. Blocks.
     pub fn save_garbage(&self) -> Result<()> {
         let _writing = self.writing.blocking_lock();

@@ -1,6 +1,6 @@
 //! Keeping the disk from filling, and giving space back.
 //!
-//! Each core looks after its own disk. Of the free space, some is set aside: memtables
+//! Each core looks after its own disk. Of the free space, some is set aside: rows
 //! that have yet to be flushed, and the reserve, or what compactions need if that is more. The rest
 //! is *spare*. As it runs out:
 //!
@@ -122,7 +122,7 @@ impl Space {
 
     fn footprints(&self) -> Result<[Footprint; 2]> {
         let store = self.state.store();
-        let of = |family| store.database().footprint(family);
+        let of = |family| store.footprint(family);
         Ok([of(ROWS)?, of(OUTCOMES)?])
     }
 
@@ -165,21 +165,26 @@ impl Space {
     async fn compact_rows(self: &Arc<Self>, range: KeyRange) -> Result<bool> {
         let has_space = self.in_background(|this| {
             let dead = this.state.garbage().bytes();
-            this.can_compact(this.state.store().database().footprint(ROWS)?, dead)
+            this.can_compact(this.state.store().footprint(ROWS)?, dead)
         });
         if !has_space.await? {
             return Ok(false);
         }
         let removed = self.state.garbage().remove(&range);
-        let is_done = self.compact(range, self.state.published_writes().await).await;
+        let is_done = self.compact(range).await;
         if is_done != Ok(true) {
             self.state.garbage().add(removed);
         }
         is_done
     }
 
-    /// Drops from `range` what the first `writes` writes deleted. False if a reader still sees it.
-    async fn compact(self: &Arc<Self>, range: KeyRange, writes: u64) -> Result<bool> {
+    /// Drops from `range` what has been deleted so far. False if a reader still sees it.
+    async fn compact(self: &Arc<Self>, range: KeyRange) -> Result<bool> {
+        let flushed = self.in_background(|this| {
+            let store = this.state.store();
+            store.flush().map(|()| store.database().raw().latest_sequence_number())
+        });
+        let writes = flushed.await?;
         let deadline = Instant::now() + SNAPSHOT_TIMEOUT;
         while !self.state.store().database().snapshots_have_passed(writes)? {
             if Instant::now() >= deadline {
@@ -188,9 +193,7 @@ impl Space {
             sleep(MEASURE_INTERVAL / 4).await;
         }
         self.in_background(move |this| {
-            let store = this.state.store();
-            store.flush()?;
-            store.database().compact(ROWS, &range);
+            this.state.store().database().compact(ROWS, &range);
             Ok(true)
         })
         .await

@@ -4,7 +4,9 @@ use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_state::KeyRange;
 use foreshore_state::keys::successor;
-use rocksdb::{BottommostLevelCompaction, CompactOptions, LiveFile, Range, properties};
+use rocksdb::{
+    BottommostLevelCompaction, CompactOptions, LiveFile, Range, ReadOptions, ReadTier, properties,
+};
 
 use super::database::Database;
 use super::tuning::COMPACTION_BYTES;
@@ -12,7 +14,7 @@ use super::tuning::COMPACTION_BYTES;
 /// Of one column family, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
-    /// In memtables, which will take as much on the disk.
+    /// In write buffers and memtables, which will take as much on the disk.
     pub unflushed: u64,
     pub files: u64,
     level_zero: u64,
@@ -41,10 +43,31 @@ impl Database {
         Ok(footprint)
     }
 
+    pub fn estimated_rows(&self, family: &str) -> Result<u64> {
+        let rows =
+            self.raw().property_int_value_cf(self.family(family), properties::ESTIMATE_NUM_KEYS);
+        Ok(rows.map_err(|error| self.failed("measure", &error))?.unwrap_or(0))
+    }
+
     /// Roughly what `range` takes in files, dead rows included.
     pub fn file_bytes(&self, family: &str, range: &KeyRange) -> u64 {
         let range = Range::new(&range.start, &range.end);
         self.raw().get_approximate_sizes_cf(self.family(family), &[range]).iter().sum()
+    }
+
+    /// What `range` takes in memtables, by walking it.
+    pub fn memtable_bytes(&self, family: &str, range: &KeyRange) -> u64 {
+        let mut options = ReadOptions::default();
+        options.set_read_tier(ReadTier::Memtable);
+        options.set_iterate_range(&range.start[..]..&range.end[..]);
+        let (mut cursor, mut bytes) =
+            (self.raw().raw_iterator_cf_opt(self.family(family), options), 0);
+        cursor.seek_to_first();
+        while let Some((key, row)) = cursor.item() {
+            bytes += (key.len() + row.len()) as u64;
+            cursor.next();
+        }
+        bytes
     }
 
     /// The whole key space, split where the files of the deepest level end.

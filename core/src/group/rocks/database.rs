@@ -68,6 +68,10 @@ impl Database {
         self.folder.failed(verb, error)
     }
 
+    pub fn is_discarded(&self) -> bool {
+        self.folder.discarded.load(Ordering::Relaxed)
+    }
+
     pub fn discard(&self) {
         self.folder.discarded.store(true, Ordering::Relaxed);
     }
@@ -139,20 +143,21 @@ impl DbSnapshot {
         family: &str,
         range: KeyRange,
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
-    ) -> Result<()> {
+    ) -> Result<ControlFlow<()>> {
         if range.is_empty() {
-            return Ok(());
+            return Ok(ControlFlow::Continue(()));
         }
         let mut options = self.scan_options(&range);
         options.fill_cache(false);
         let mut cursor = self.db.raw().raw_iterator_cf_opt(self.db.family(family), options);
         cursor.seek_to_first();
-        while let Some((key, row)) = cursor.item()
-            && visit(key, row)?.is_continue()
-        {
+        while let Some((key, row)) = cursor.item() {
+            if visit(key, row)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
             cursor.next();
         }
-        cursor.status().map_err(|error| self.db.failed("read", &error))
+        cursor.status().map(ControlFlow::Continue).map_err(|error| self.db.failed("read", &error))
     }
 
     pub fn scan(
@@ -161,9 +166,21 @@ impl DbSnapshot {
         range: KeyRange,
         direction: Direction,
     ) -> impl Iterator<Item = Result<Row>> {
-        let mut cursor = (!range.is_empty()).then(|| {
-            self.db.raw().raw_iterator_cf_opt(self.db.family(family), self.scan_options(&range))
-        });
+        self.scan_in(&self.db, family, range, direction)
+    }
+
+    /// As [`Self::scan`], but it borrows only the snapshot's database. A cursor that has been made
+    /// keeps what it reads by itself.
+    pub fn scan_in<'db>(
+        &self,
+        db: &'db Database,
+        family: &'static str,
+        range: KeyRange,
+        direction: Direction,
+    ) -> impl Iterator<Item = Result<Row>> + use<'db> {
+        assert!(std::ptr::eq(db, &*self.db), "a snapshot is read in its own database");
+        let mut cursor = (!range.is_empty())
+            .then(|| db.raw().raw_iterator_cf_opt(db.family(family), self.scan_options(&range)));
         let mut started = false;
         // The cursor moves only when a row is asked for, so that taking one never reads two.
         iter::from_fn(move || {
@@ -178,7 +195,7 @@ impl DbSnapshot {
                 return Some(Ok((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row))));
             }
             let error = cursor.take()?.status().err()?;
-            Some(Err(self.db.failed("read", &error)))
+            Some(Err(db.failed("read", &error)))
         })
     }
 }

@@ -15,7 +15,8 @@ use foreshore_model::merge::Cell;
 use foreshore_state::keys::successor;
 use foreshore_state::{Edit, KeyRange, Snapshot, Table, meta_key};
 
-use super::store::{ROWS, RocksStore};
+use super::layers::ROWS;
+use super::store::RocksStore;
 
 const META: &str = "garbage";
 /// What a tombstone counts as. It is smaller on disk, but every scan has to step over it.
@@ -205,6 +206,7 @@ mod tests {
             random.fill_bytes(&mut row);
             store.write(&[Edit::Put(Table::Chunk.numbered(number), row.into())]).unwrap();
         }
+        store.flush().unwrap();
         store.database().compact(ROWS, &Table::Chunk.range());
 
         delete(&store, &mut garbage, (0..4000).step_by(10));
@@ -214,6 +216,7 @@ mod tests {
         let [range] = &restarted.dense_ranges(&store, 4).unwrap()[..] else { panic!("not one") };
         assert!(range.contains(&Table::Chunk.numbered(500)));
         assert!(!range.contains(&Table::Chunk.numbered(3000)));
+        store.flush().unwrap();
         store.database().compact(ROWS, range);
         assert!(store.database().footprint(ROWS).unwrap().files < 3100 * ROW_BYTES as u64);
     }
@@ -229,9 +232,9 @@ mod tests {
         delete(&store, &mut garbage, 1..6000);
 
         for range in garbage.dense_ranges(&store, 4).unwrap() {
+            store.flush().unwrap();
             store.database().compact(ROWS, &range);
         }
-        store.flush().unwrap();
         let files = store.database().raw().live_files().unwrap();
         assert_eq!(files.iter().map(|file| file.num_entries).sum::<u64>(), 1);
     }

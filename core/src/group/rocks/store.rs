@@ -1,32 +1,58 @@
-//! The state as two column families of one RocksDB, and snapshots of it.
+//! The store that joins the parts, and snapshots of it.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
-use foreshore_model::Result;
-use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
+use foreshore_model::{Error, Result};
+use foreshore_state::{
+    BloomFilter, Direction, Edit, KeyRange, Revision, Row, RowCache, Snapshot, Store, Table,
+};
 use rocksdb::checkpoint::Checkpoint;
-use rocksdb::{ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteOptions};
 
-use super::database::{Database, DbSnapshot};
-use super::tuning::{self, Memory};
-
-pub(crate) const ROWS: &str = rocksdb::DEFAULT_COLUMN_FAMILY_NAME;
-/// Outcomes are written once and deleted in order. Kept apart, they are not compacted with rows.
-pub(crate) const OUTCOMES: &str = "outcomes";
-const FAMILIES: [&str; 2] = [ROWS, OUTCOMES];
-/// The most that a write batch adds to an edit: a tag, a family and two lengths.
-const EDIT_OVERHEAD: usize = 12;
-
-fn family_of(key: &[u8]) -> &'static str {
-    if Table::Outcome.holds(key) { OUTCOMES } else { ROWS }
-}
+use super::compaction::Footprint;
+use super::database::Database;
+use super::item_filter::ItemFilter;
+use super::layers::{FAMILIES, OUTCOMES, ROWS, family_of};
+use super::tuning::{self, Memory, experiment};
+use super::write_back::{SharedLayers, WriteBack};
 
 /// The database closes when the last clone and the last snapshot are dropped.
 #[derive(Clone)]
-pub struct RocksStore {
+pub struct RocksStore(Arc<Parts>);
+
+struct Parts {
     db: Arc<Database>,
+    rows: Arc<WriteBack>,
+    /// These two are of items only.
+    filter: Arc<ItemFilter>,
+    cache: RowCache,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Parts {
+    fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = thread::Builder::new().name(name.into()).spawn(work);
+        let failed = |cause| Error::internal(format!("cannot start the thread {name}: {cause}"));
+        self.threads.push(thread.map_err(failed)?);
+        Ok(())
+    }
+}
+
+impl Drop for Parts {
+    /// RocksDB flushes as it closes, so the next start has nothing to replay.
+    fn drop(&mut self) {
+        self.filter.close();
+        if !self.db.is_discarded()
+            && let Err(error) = self.rows.drain()
+        {
+            tracing::warn!("the newest rows are only in the log: {error}");
+        }
+        self.rows.close();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
 }
 
 impl RocksStore {
@@ -39,42 +65,67 @@ impl RocksStore {
     pub(crate) fn open_with(dir: &Path, memory: &Memory, other: &[&str]) -> Result<Self> {
         let own = [(ROWS, memory.rows()), (OUTCOMES, memory.outcomes())];
         let families = own.into_iter().chain(other.iter().map(|name| (*name, memory.rows())));
-        Ok(Self { db: Database::open(dir, &tuning::database(), families)? })
+        Self::over(Database::open(dir, &tuning::database(), families)?, memory)
+    }
+
+    pub fn open_to_read(dir: &Path) -> Result<Self> {
+        Self::over(Database::open_to_read(dir, &FAMILIES)?, &Memory::within(0))
+    }
+
+    fn over(db: Arc<Database>, memory: &Memory) -> Result<Self> {
+        let rows = Arc::new(WriteBack::new(db.clone(), memory.buffer_bytes()));
+        let filter = Arc::new(ItemFilter::new(memory.filter_bytes()));
+        let (cache, threads) = (RowCache::new(memory.row_cache_bytes()), Vec::new());
+        let mut parts = Parts { db, rows: rows.clone(), filter: filter.clone(), cache, threads };
+        let drained = rows.clone();
+        parts.spawn("write-back", move || drained.run())?;
+        parts.spawn("item-filter", move || filter.run(&rows))?;
+        Ok(Self(Arc::new(parts)))
     }
 
     /// There must be no clone or snapshot.
     pub(crate) fn drop_family(self, name: &str) -> Result<()> {
-        Arc::into_inner(self.db).expect("nothing else has the store open").drop_family(name)
-    }
-
-    pub fn open_to_read(dir: &Path) -> Result<Self> {
-        Ok(Self { db: Database::open_to_read(dir, &FAMILIES)? })
+        let db = self.0.db.clone();
+        drop(self);
+        Arc::into_inner(db).expect("nothing else has the store open").drop_family(name)
     }
 
     /// Like [`Store::write`], but writes nothing and says so if it would have to wait for a flush
     /// or a compaction to catch up.
     pub fn try_write(&self, edits: &[Edit]) -> Result<bool> {
-        let mut options = unlogged();
-        options.set_no_slowdown(true);
-        match self.db.raw().write_opt(self.batch(edits), &options) {
-            Ok(()) => Ok(true),
-            Err(error) if error.kind() == ErrorKind::Incomplete => Ok(false),
-            Err(error) => Err(self.db.failed("write to", &error)),
+        let Parts { rows, filter, cache, .. } = &*self.0;
+        let filters = filter.filters.lock();
+        if !rows.try_write(edits)? {
+            return Ok(false);
         }
+        filters.add(edits);
+        cache.update(edits.iter().filter(|edit| match edit {
+            Edit::Put(key, _) | Edit::Delete(key) => Table::Item.holds(key),
+            Edit::Clear(range) => Table::Item.holds(&range.start),
+        }));
+        if experiment!("FSX_WRITE_THROUGH") {
+            for edit in edits {
+                if let Edit::Put(key, row) = edit
+                    && Table::Item.holds(key)
+                {
+                    cache.offer(key, row, cache.revision());
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// Returns once every earlier write is on disk.
     pub fn flush(&self) -> Result<()> {
-        let families = FAMILIES.map(|name| self.db.family(name));
-        let flushed = self.db.raw().flush_cfs_opt(&families, &FlushOptions::default());
-        flushed.map_err(|error| self.db.failed("flush", &error))
+        self.0.rows.drain().and_then(|()| self.0.rows.flush_memtables())
     }
 
     /// Makes `dir` a store that holds every earlier write. The two share files by hard links.
     pub fn checkpoint(&self, dir: &Path) -> Result<()> {
-        Checkpoint::new(self.db.raw())
+        self.0.rows.drain()?;
+        Checkpoint::new(self.0.db.raw())
             .and_then(|checkpoint| checkpoint.create_checkpoint(dir))
-            .map_err(|error| self.db.failed("take a checkpoint of", &error))
+            .map_err(|error| self.0.db.failed("take a checkpoint of", &error))
     }
 
     /// Roughly the space that `range` takes: compressed for rows on disk, in full for the newest.
@@ -84,145 +135,125 @@ impl RocksStore {
         if range.is_empty() {
             return 0;
         }
-        let (db, family) = (self.db.raw(), self.db.family(family_of(&range.start)));
-        let mut bytes = self.db.file_bytes(family_of(&range.start), &range);
-
-        let mut options = ReadOptions::default();
-        options.set_read_tier(ReadTier::Memtable);
-        options.set_iterate_range(&range.start[..]..&range.end[..]);
-        let mut unflushed = db.raw_iterator_cf_opt(family, options);
-        unflushed.seek_to_first();
-        while let Some((key, row)) = unflushed.item() {
-            bytes += (key.len() + row.len()) as u64;
-            unflushed.next();
-        }
-        bytes
+        let (db, family) = (&self.0.db, family_of(&range.start));
+        let buffered = self.0.rows.layers().buffered_within(&range, Direction::Forward);
+        let buffered: usize = buffered.filter_map(|(key, row)| Some(key.len() + row?.len())).sum();
+        buffered as u64 + db.memtable_bytes(family, &range) + db.file_bytes(family, &range)
     }
 
+    /// The write buffers count as the rows'.
+    pub(crate) fn footprint(&self, family: &str) -> Result<Footprint> {
+        let layers = (family == ROWS).then(|| self.0.rows.layers());
+        let buffered: usize = layers.iter().flat_map(|it| it.buffers()).map(|it| it.bytes()).sum();
+        let mut footprint = self.0.db.footprint(family)?;
+        footprint.unflushed += buffered as u64;
+        Ok(footprint)
+    }
+
+    /// It lacks the writes since the last [`flush`](Self::flush).
     pub(crate) fn database(&self) -> &Arc<Database> {
-        &self.db
+        &self.0.db
     }
 
-    /// Has the store's folder removed when it closes.
+    /// Has the store's folder removed when it closes. Its remaining readers do without the cache.
     pub(crate) fn discard(&self) {
-        self.db.discard();
+        self.0.db.discard();
+        self.0.cache.clear();
     }
-
-    fn batch(&self, edits: &[Edit]) -> WriteBatch {
-        let [rows, outcomes] = FAMILIES.map(|name| self.db.family(name));
-        let family = |key: &[u8]| if Table::Outcome.holds(key) { outcomes } else { rows };
-        let bytes = |edit: &Edit| match edit {
-            Edit::Put(key, row) => key.len() + row.len(),
-            Edit::Delete(key) => key.len(),
-            Edit::Clear(range) => range.start.len() + range.end.len(),
-        };
-        let capacity = edits.iter().map(|edit| bytes(edit) + EDIT_OVERHEAD).sum();
-        let mut batch = WriteBatch::with_capacity_bytes(capacity);
-        for edit in edits {
-            match edit {
-                Edit::Put(key, row) => batch.put_cf(family(key), key, row),
-                Edit::Delete(key) => batch.delete_cf(family(key), key),
-                // RocksDB refuses a range that ends before it starts.
-                Edit::Clear(range) if range.is_empty() => {}
-                Edit::Clear(range) => {
-                    batch.delete_range_cf(family(&range.start), &range.start, &range.end);
-                }
-            }
-        }
-        batch
-    }
-}
-
-fn unlogged() -> WriteOptions {
-    let mut options = WriteOptions::default();
-    options.disable_wal(true);
-    options
 }
 
 impl Store for RocksStore {
     type Snapshot = RocksSnapshot;
 
     fn snapshot(&self) -> Result<RocksSnapshot> {
-        Ok(RocksSnapshot(DbSnapshot::of(&self.db)))
+        let filters = self.0.filter.filters.lock();
+        Ok(RocksSnapshot {
+            layers: self.0.rows.snapshot(),
+            filter: filters.current.clone().filter(|_| !experiment!("FSX_NO_FILTER")),
+            revision: self.0.cache.revision(),
+            store: self.clone(),
+        })
     }
 
     /// The edits reach the disk by the end of the next [`flush`](Self::flush).
     fn write(&self, edits: &[Edit]) -> Result<()> {
-        let written = self.db.raw().write_opt(self.batch(edits), &unlogged());
-        written.map_err(|error| self.db.failed("write to", &error))
+        while !self.try_write(edits)? {
+            self.0.rows.wait_for_room();
+        }
+        Ok(())
     }
 }
 
 /// Keeps its store open.
-pub struct RocksSnapshot(DbSnapshot);
+pub struct RocksSnapshot {
+    layers: SharedLayers,
+    filter: Option<Arc<BloomFilter>>,
+    revision: Revision,
+    store: RocksStore,
+}
 
 impl RocksSnapshot {
     /// The store that this is a snapshot of.
     pub(crate) fn store(&self) -> RocksStore {
-        RocksStore { db: self.0.database().clone() }
+        self.store.clone()
+    }
+
+    fn get_uncached(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        // The lock is not held while the disk is read.
+        let base = {
+            let layers = self.layers.read();
+            if let Some(row) = layers.buffered(key) {
+                return Ok(row);
+            }
+            layers.base.clone()
+        };
+        let row = base.get(family_of(key), key)?;
+        if row.is_none() && Table::Item.holds(key) {
+            self.store.0.filter.note_miss();
+        }
+        Ok(row)
     }
 }
 
 impl Snapshot for RocksSnapshot {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.0.get(family_of(key), key)
+        if !Table::Item.holds(key) {
+            return self.get_uncached(key);
+        }
+        self.store.0.cache.get(key, self.revision, || match &self.filter {
+            Some(filter) if !filter.may_hold(key) => Ok(None),
+            _ => self.get_uncached(key),
+        })
     }
 
+    fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
+        self.store.0.cache.prefetch(keys.inspect(|key| {
+            self.filter.iter().for_each(|filter| filter.prefetch(key.as_ref()));
+        }));
+    }
+
+    /// The items that it passes are cached while there is free room, as their blocks are.
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        self.0.scan(family_of(&range.start), range, direction)
+        let Parts { db, cache, .. } = &*self.store.0;
+        let is_cached = Table::Item.holds(&range.start) && !experiment!("FSX_NO_SCAN_FILL");
+        let layers = self.layers.read().clone();
+        layers.scan(db, range, direction).inspect(move |row| match row {
+            Ok((key, row)) if is_cached && Table::Item.holds(key) => {
+                cache.offer(key, row, self.revision);
+            }
+            _ => {}
+        })
     }
 
     fn visit(
         &self,
         range: KeyRange,
-        visit: impl FnMut(&[u8], &[u8]) -> Result<std::ops::ControlFlow<()>>,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        self.0.visit(family_of(&range.start), range, visit)
+        let layers = self.layers.read().clone();
+        layers.visit(range, visit)
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use rand::rngs::StdRng;
-    use rand::{RngCore, SeedableRng};
-    use tempfile::TempDir;
-
-    use super::*;
-
-    fn open() -> (RocksStore, TempDir) {
-        let dir = TempDir::new().unwrap();
-        (RocksStore::open(dir.path(), &Memory::within(32 << 20)).unwrap(), dir)
-    }
-
-    #[test]
-    fn the_store_holds_to_a_btreemap() {
-        foreshore_state::conformance::assert_store_conforms(open);
-    }
-
-    #[test]
-    fn a_snapshot_outlives_its_store() {
-        let (store, _dir) = open();
-        store.write(&[Edit::Put("key".into(), "old".into())]).unwrap();
-        let snapshot = store.snapshot().unwrap();
-        assert!(store.try_write(&[Edit::Put("key".into(), "new".into())]).unwrap());
-        store.flush().unwrap();
-        drop(store);
-        assert_eq!(snapshot.get(b"key").unwrap().unwrap(), "old");
-    }
-
-    #[test]
-    fn a_range_is_measured_before_and_after_a_flush() {
-        let (store, _dir) = open();
-        let mut random = StdRng::seed_from_u64(1);
-        for n in 0..200 {
-            let mut row = vec![0; 1000];
-            random.fill_bytes(&mut row);
-            store.write(&[Edit::Put(vec![b'k', n].into(), row.into())]).unwrap();
-        }
-        let half = || store.approximate_bytes(Bytes::from("k")..vec![b'k', 100].into());
-        assert_eq!(half(), 100_200);
-        store.flush().unwrap();
-        assert!((80_000..120_000).contains(&half()), "{}", half());
-        assert_eq!(store.approximate_bytes(Bytes::from("x")..Bytes::from("y")), 0);
-    }
-}
+mod tests;

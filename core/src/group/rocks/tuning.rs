@@ -2,11 +2,23 @@
 //!
 //! | use | share, at most |
 //! | --- | --- |
-//! | memtables: three for rows, and three smaller ones for outcomes | 5/16 |
+//! | two write buffers, and the batch and memtable that one is drained through | 4/16 |
 //! | Raft entries: those in flight, and the most recent | 3/16 |
-//! | block cache, with indexes and filters | the rest |
+//! | the filter of items | 1/32 |
+//! | row cache | 7/10 of the rest |
+//! | block cache, with indexes and filters | 3/10 of the rest |
 
 use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DataBlockIndexType, LogLevel, Options};
+
+// EXPERIMENT
+macro_rules! experiment {
+    ($name:literal) => {{
+        static ON: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::env::var_os($name).is_some());
+        *ON
+    }};
+}
+pub(super) use experiment;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -20,8 +32,9 @@ pub(super) const COMPACTION_BYTES: u64 = 12 * FILE_BYTES;
 #[derive(Clone)]
 pub struct Memory {
     blocks: Cache,
-    /// A sixteenth of the budget, up to the size past which a larger memtable gains little.
+    /// A sixteenth of the budget, up to the size past which a larger write buffer gains little.
     share: usize,
+    row_cache_bytes: usize,
 }
 
 impl Memory {
@@ -29,7 +42,22 @@ impl Memory {
     pub fn within(bytes: u64) -> Self {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(16 * MIB);
         let share = (bytes / 16).min(32 * MIB);
-        Self { blocks: Cache::new_hyper_clock_cache(bytes - 8 * share, 0), share }
+        let caches = bytes - 7 * share - share / 2;
+        let row_cache_bytes = caches / 10 * 7;
+        let blocks = Cache::new_hyper_clock_cache(caches - row_cache_bytes, 0);
+        Self { blocks, share, row_cache_bytes }
+    }
+
+    pub(super) fn buffer_bytes(&self) -> usize {
+        self.share
+    }
+
+    pub(super) fn filter_bytes(&self) -> usize {
+        self.share / 2
+    }
+
+    pub(super) fn row_cache_bytes(&self) -> usize {
+        self.row_cache_bytes
     }
 
     pub(crate) fn recent_entry_bytes(&self) -> u64 {
@@ -43,9 +71,6 @@ impl Memory {
 
     pub(super) fn rows(&self) -> Options {
         let mut options = self.family();
-        // Most writes first look up a key that the memtables lack.
-        options.set_memtable_prefix_bloom_ratio(0.02);
-        options.set_memtable_whole_key_filtering(true);
         // Scans slow down over runs of deleted rows, so files that hold such runs compact early.
         options.add_compact_on_deletion_collector_factory(16_384, 8_192, 0.0);
         options
@@ -53,9 +78,7 @@ impl Memory {
 
     /// A new request's key is among the latest, so its search passes few files and stays in cache.
     pub(super) fn outcomes(&self) -> Options {
-        let mut options = self.family();
-        options.set_write_buffer_size(self.share * 2 / 3);
-        options
+        self.family()
     }
 
     fn family(&self) -> Options {
@@ -66,10 +89,17 @@ impl Memory {
             .expect("RocksDB knows the option");
         options.set_block_based_table_factory(&self.table());
         options.set_compression_type(DBCompressionType::Lz4);
-        options.set_write_buffer_size(self.share);
-        options.set_max_write_buffer_number(3);
+        // Each drain ends with a flush, before a memtable is this large.
+        options.set_write_buffer_size(2 * self.share);
         // Level 0 is merged into the base level every four flushes; this keeps the two in step.
         options.set_max_bytes_for_level_base(4 * self.share as u64);
+        if experiment!("FSX_L0_8") {
+            options.set_level_zero_file_num_compaction_trigger(8);
+            options.set_max_bytes_for_level_base(8 * self.share as u64);
+        }
+        if experiment!("FSX_L0_RAW") {
+            options.set_compression_per_level(&[DBCompressionType::None, DBCompressionType::Lz4]);
+        }
         options.set_target_file_size_base(FILE_BYTES);
         options.set_target_file_size_multiplier(2);
         options.set_max_compaction_bytes(COMPACTION_BYTES);
