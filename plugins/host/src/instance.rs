@@ -11,9 +11,11 @@
 //! call. Those run *inline*, on the thread that serves the request, and a token bucket keeps them
 //! from holding that thread: each call earns a little time and pays for what it took, and an inline
 //! call needs enough saved to pay for running until it is stopped. It can overrun that by only one
-//! instruction or host call, so it may use no range and little memory.
+//! instruction or host call, so it may use no range and little memory. What it does overrun is its
+//! caller's debt. The pool keeps that, since a stopped call's instance is dropped, and takes it out of
+//! what the caller's later calls earn.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::thread;
 use std::time::Duration;
 
@@ -39,6 +41,8 @@ const MAX_CREDIT: Duration = Duration::from_millis(20);
 const MAX_GROWTH: usize = 4 << 20;
 const MAX_IDLE: usize = 128;
 const MAX_IDLE_MEMORY: usize = 256 << 20;
+/// Beyond this many callers in debt, the smallest debt is forgiven.
+const MAX_DEBTORS: usize = 1024;
 
 pub(crate) struct Instance {
     store: Store<Session>,
@@ -46,6 +50,8 @@ pub(crate) struct Instance {
     inner: Option<Instantiated>,
     initial_memory: usize,
     timings: Vec<(String, Timing)>,
+    /// What its last call took inline beyond its credit.
+    overrun: Duration,
 }
 
 /// How long one task's calls have taken in one instance.
@@ -56,9 +62,12 @@ struct Timing {
 }
 
 impl Timing {
-    fn record(&mut self, spent: Duration) {
+    /// Returns the part of `spent` that the credit did not cover.
+    fn record(&mut self, spent: Duration) -> Duration {
+        let credit = self.credit + CREDIT_PER_CALL;
         self.was_quick = spent <= QUICK;
-        self.credit = (self.credit + CREDIT_PER_CALL).saturating_sub(spent).min(MAX_CREDIT);
+        self.credit = credit.saturating_sub(spent).min(MAX_CREDIT);
+        spent.saturating_sub(credit)
     }
 
     fn may_run_inline(self) -> bool {
@@ -79,7 +88,7 @@ impl Instance {
             }
             session.tick().map(|()| UpdateDeadline::Continue(1))
         });
-        Self { store, inner: None, initial_memory: 0, timings: Vec::new() }
+        Self { store, inner: None, initial_memory: 0, timings: Vec::new(), overrun: Duration::ZERO }
     }
 
     pub fn session(&mut self) -> &mut Session {
@@ -104,7 +113,10 @@ impl Instance {
             false => on_own_thread(|| self.enter(exports, enter)),
         };
         let (session, (_, timing)) = (self.store.data(), &mut self.timings[at]);
-        timing.record(session.time_spent());
+        let unpaid = timing.record(session.time_spent());
+        if session.memory.is_inline {
+            self.overrun = unpaid;
+        }
         if session.has_used_range {
             timing.credit = Duration::ZERO;
         }
@@ -182,6 +194,29 @@ pub(crate) struct InstancePool(Mutex<Pooled>);
 struct Pooled {
     instances: VecDeque<(u64, Instance)>,
     memory: usize,
+    debts: Debts,
+}
+
+/// The time for which each caller's inline calls have held a thread, and not yet paid.
+#[derive(Default)]
+struct Debts(BTreeMap<String, Duration>);
+
+impl Debts {
+    /// Adds `overrun` to the caller's debt, and pays what it can out of the credit in `timings`.
+    fn settle(&mut self, caller: &str, overrun: Duration, timings: &mut [(String, Timing)]) {
+        let mut debt = self.0.remove(caller).unwrap_or_default() + overrun;
+        for (_, Timing { credit, .. }) in timings {
+            (debt, *credit) = (debt.saturating_sub(*credit), credit.saturating_sub(debt));
+        }
+        if debt.is_zero() {
+            return;
+        }
+        self.0.insert(caller.into(), debt);
+        if self.0.len() > MAX_DEBTORS {
+            let least = self.0.values().min().copied();
+            self.0.retain(|_, debt| Some(*debt) > least);
+        }
+    }
 }
 
 impl InstancePool {
@@ -202,14 +237,16 @@ impl InstancePool {
         Some(instance)
     }
 
-    /// Keeps the instance, unless it trapped or its memory grew too much.
-    pub fn put(&self, component: u64, instance: Instance) {
-        if instance.inner.is_none() || instance.memory() > instance.initial_memory + MAX_GROWTH {
-            return;
-        }
+    /// Keeps the instance, unless it trapped, was stopped, or its memory grew too much.
+    pub fn put(&self, component: u64, mut instance: Instance) {
         // Declared before the lock is taken, so that they are unmapped after it is released.
         let mut evicted = Vec::new();
         let mut pooled = self.0.lock();
+        let Instance { store, timings, overrun, .. } = &mut instance;
+        pooled.debts.settle(&store.data().invocation.caller, std::mem::take(overrun), timings);
+        if instance.inner.is_none() || instance.memory() > instance.initial_memory + MAX_GROWTH {
+            return;
+        }
         pooled.memory += instance.memory();
         pooled.instances.push_back((component, instance));
         while (pooled.instances.len() > MAX_IDLE || pooled.memory > MAX_IDLE_MEMORY)
@@ -242,5 +279,22 @@ mod tests {
             assert!(inline <= CREDIT_PER_CALL * calls);
         }
         assert!(inline > Duration::ZERO);
+    }
+
+    #[test]
+    fn an_overrun_is_paid_for_though_its_instance_is_dropped() {
+        let (fresh, overrunning) = (|| [(String::new(), Timing::default())], TICK * 30);
+        let (mut debts, mut timings, mut inline) = (Debts::default(), fresh(), Duration::ZERO);
+        for calls in 1..10_000 {
+            let is_inline = timings[0].1.may_run_inline();
+            let spent = overrunning * u32::from(is_inline);
+            let overrun = timings[0].1.record(spent);
+            debts.settle("caller", overrun, &mut timings);
+            if is_inline {
+                assert!(inline <= CREDIT_PER_CALL * calls);
+                (timings, inline) = (fresh(), inline + spent);
+            }
+        }
+        assert!(inline > overrunning * 50);
     }
 }

@@ -203,7 +203,10 @@ impl Component {
         instance.session().begin(invocation, Access::Transaction(Box::new(transaction)));
         instance.session().set_inline();
         match instance.run(exports, &name, enter_function(&name, &argument)) {
-            Err(error) if error.is::<WouldBlock>() => None,
+            Err(error) if error.is::<WouldBlock>() => {
+                shared.pool.put(*number, instance);
+                None
+            }
             returned => Some(self.0.finish(instance, returned)),
         }
     }
