@@ -4,7 +4,6 @@
 //! writes in a [`Run`]. The sequencer commits the writes only if nothing in the read set has
 //! changed since that view.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -32,8 +31,8 @@ pub struct Run {
     permissions: CallPermissions,
     queued_at: Option<Timestamp>,
     write: Write,
-    /// Each item that it read, with its version in the view.
-    items: HashMap<Get, Option<Version>>,
+    /// Each item that it read, with its version in the view. Distinct once the function has returned.
+    items: Vec<(Get, Option<Version>)>,
     /// The ranges that it scanned. Ascending and disjoint once the function has returned.
     ranges: Vec<KeyRange>,
     /// When the first scanned item expires. Expiry produces no effect at that time, so it is
@@ -74,9 +73,11 @@ impl Plugins {
 /// The database as a running function sees it. Records each read and write.
 struct Recorder<S> {
     view: Arc<View<S>>,
-    /// The view with the function's writes, for its later reads.
-    txn: Txn<Arc<View<S>>>,
-    /// Whether `txn` lacks the last write. Most functions end with a write, which nothing reads.
+    now: Timestamp,
+    /// The view with the function's writes, for its later reads. Most functions end with their only
+    /// write, which nothing reads, so this is made when it is first needed.
+    txn: Option<Box<Txn<Arc<View<S>>>>>,
+    /// Whether `txn` lacks the last write.
     is_txn_behind: bool,
     run: Run,
 }
@@ -93,31 +94,43 @@ impl<S: Snapshot> Recorder<S> {
             origin.map_or(Ok(deployed.clone()), |origin| version_for(&deployed, origin))?;
         let now = now.max(view.replica.time.next());
         let queued_at = origin.map(|origin| origin.at.min(now));
-        let (position, catalog) = (view.position(), view.replica.catalog.clone());
         let run = Run {
             value: Bytes::new(),
-            position,
+            position: view.position(),
             deployed,
             permissions: CallPermissions::new(plugin.clone(), caller),
             queued_at,
             write: Write::new(),
-            items: HashMap::new(),
+            items: Vec::new(),
             ranges: Vec::new(),
             first_expiry: Timestamp::MAX,
         };
-        let txn = Txn::new(view.clone(), catalog, position, Position::ORIGIN, now);
         let invocation = invocation(&plugin, caller, call, queued_at.unwrap_or(now));
-        Ok((invocation, Self { view, txn, is_txn_behind: false, run }))
+        Ok((invocation, Self { view, now, txn: None, is_txn_behind: false, run }))
     }
 
-    fn end((value, Self { run, .. }): (Result<Bytes>, Self)) -> Result<Run> {
+    fn end((value, Self { mut run, .. }): (Result<Bytes>, Self)) -> Result<Run> {
+        run.items.sort_by(|(a, _), (b, _)| (&a.ns, &a.id, &a.key).cmp(&(&b.ns, &b.id, &b.key)));
+        run.items.dedup();
         Ok(Run { value: value?, ranges: merged(run.ranges), ..run })
     }
 
+    /// The view with all of the function's writes.
+    fn txn(&mut self) -> Result<(&Txn<Arc<View<S>>>, &mut Run)> {
+        let Self { view, now, txn, is_txn_behind, run } = self;
+        let txn = txn.get_or_insert_with(|| {
+            let (catalog, after) = (view.replica.catalog.clone(), view.position());
+            Box::new(Txn::new(view.clone(), catalog, after, Position::ORIGIN, *now))
+        });
+        if let Some(op) = run.write.ops.last().filter(|_| std::mem::take(is_txn_behind)) {
+            txn.apply(&run.permissions.grant, &Write::new().and(op.clone()))?;
+            *now = txn.now();
+        }
+        Ok((txn, run))
+    }
+
     fn apply_last_write(&mut self) -> Result<()> {
-        let is_behind = std::mem::take(&mut self.is_txn_behind);
-        let Some(op) = self.run.write.ops.last().filter(|_| is_behind) else { return Ok(()) };
-        self.txn.apply(&self.run.permissions.grant, &Write::new().and(op.clone())).map(drop)
+        if self.is_txn_behind { self.txn().map(drop) } else { Ok(()) }
     }
 }
 
@@ -214,28 +227,27 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         self.run.permissions.check_get(&get)?;
         self.apply_last_write()?;
         let ns = self.view.catalog().namespace(&get.ns)?;
-        let committed = self.view.reader(self.txn.now()).get(ns, &get.id, &get.key)?;
+        let committed = self.view.reader(self.now).get(ns, &get.id, &get.key)?;
         let version = committed.as_ref().map(|item| item.version);
-        let item = if self.run.is_read_only() {
-            committed
-        } else {
-            self.txn.reader().get(ns, &get.id, &get.key)?
+        let item = match &self.txn {
+            Some(txn) if !self.run.is_read_only() => txn.reader().get(ns, &get.id, &get.key)?,
+            _ => committed,
         };
         item.iter().try_for_each(refuse_large)?;
-        self.run.items.insert(get, version);
+        self.run.items.push((get, version));
         Ok(item)
     }
 
     fn scan(&mut self, mut query: Query) -> Result<Page> {
         self.run.permissions.check_scan(&mut query)?;
-        self.apply_last_write()?;
-        let reader = self.run.permissions.confine(self.txn.reader(), &query);
+        let (txn, run) = self.txn()?;
+        let reader = run.permissions.confine(txn.reader(), &query);
         // A host call cannot be interrupted, so it reads a short page and lets the guest ask again.
         let page = reader.page(&query, || true)?;
         page.items.iter().try_for_each(refuse_large)?;
         let expiries = page.items.iter().filter_map(|item| item.expires_at);
-        self.run.first_expiry = expiries.fold(self.run.first_expiry, Timestamp::min);
-        self.run.ranges.push(reader.read_range(&query, &page)?);
+        run.first_expiry = expiries.fold(run.first_expiry, Timestamp::min);
+        run.ranges.push(reader.read_range(&query, &page)?);
         Ok(page)
     }
 
