@@ -3,6 +3,7 @@
 //! `handle` answers what any core can, and `answer_as_leader` what only the leader can. The handlers
 //! live in the group, its duties, the cluster and backups, none of which knows this type.
 
+use std::future::ready;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +16,9 @@ use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
-use foreshore_server::{Node, Presence, RequestContext, blocking, digests};
+use foreshore_server::{Attempt, Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
+use futures::future::join_all;
 use futures::{FutureExt, TryFutureExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -159,9 +161,15 @@ impl CoreNode {
         self.cluster.at_leader(request, cx, |request, cx| self.answer_as_leader(request, cx)).await
     }
 
-    /// As [`Self::route`], without room for the state of every other kind of request.
-    fn route_write(&self, write: Write, cx: RequestContext) -> impl Future<Output = Result<Reply>> {
-        self.cluster.at_leader(Request::Write(write), cx, |request, cx| {
+    /// As [`Self::route`], without room for the state of every other kind of request. `failed_here`
+    /// is the error of an attempt that this core has already made as the leader.
+    fn route_write(
+        &self,
+        write: Write,
+        cx: RequestContext,
+        failed_here: Option<Error>,
+    ) -> impl Future<Output = Result<Reply>> {
+        self.cluster.at_leader_after(failed_here, Request::Write(write), cx, |request, cx| {
             let Request::Write(write) = request else { unreachable!("it is the request given") };
             self.group.commit_write(write, cx).map_ok(Reply::Receipt)
         })
@@ -297,8 +305,39 @@ impl Node for CoreNode {
     ) -> impl Future<Output = Result<Reply>> + Send {
         match self.is_always_current() {
             true => self.group.commit_write(write, cx).map_ok(Reply::Receipt).left_future(),
-            false => self.route_write(write, cx).boxed().right_future(),
+            false => self.route_write(write, cx, None).boxed().right_future(),
         }
+    }
+
+    fn takes_runs(&self) -> bool {
+        self.cluster.routes_here()
+    }
+
+    async fn write_all(
+        self: &Arc<Self>,
+        run: Vec<Attempt>,
+        cx: RequestContext,
+    ) -> Vec<Result<Reply>> {
+        let (run, is_alone) = (Arc::new(run), self.is_always_current());
+        let committing = self.group.commit_run(&run, &cx);
+        let receipts = match is_alone {
+            true => Ok(committing.await),
+            false => self.cluster.unless_cut_off(true, committing.map(Ok)).await,
+        };
+        let receipts = receipts.unwrap_or_else(|error| vec![Err(error); run.len()]);
+        if is_alone || !receipts.iter().any(|it| it.as_ref().is_err_and(Error::is_transient)) {
+            return receipts.into_iter().map(|it| it.map(Reply::Receipt)).collect();
+        }
+        // Another core may lead by now, so each write that failed goes its own way.
+        let replies =
+            receipts.into_iter().zip(run.iter()).map(|(receipt, attempt)| match receipt {
+                Ok(receipt) => ready(Ok(Reply::Receipt(receipt))).left_future(),
+                Err(error) => {
+                    let (write, cx) = (attempt.write.clone(), cx.of_attempt(attempt));
+                    self.route_write(write, cx, Some(error)).boxed().right_future()
+                }
+            });
+        join_all(Vec::from_iter(replies)).await
     }
 
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {

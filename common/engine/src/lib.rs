@@ -41,6 +41,6 @@ pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget
 pub use plugins::{Checked, Plugins};
 pub use prepare::{assign_stamps, is_queueable, pending_effects, prepare_to_queue};
 pub use sweep::{Sweeper, count_garbage};
-pub use txn::Txn;
+pub use txn::{Txn, Workspace};
 pub use upload::check_upload;
 pub use watch::Watcher;

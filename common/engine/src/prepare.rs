@@ -16,6 +16,7 @@ use foreshore_model::{
     Value, Version, Write, json, limits,
 };
 use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
+use smallvec::SmallVec;
 
 /// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
 pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Result<&'a Namespace> {
@@ -75,7 +76,8 @@ pub fn assign_stamps<S: Snapshot>(
     write: &Write,
     clock: &mut Timestamp,
 ) -> Result<Vec<Timestamp>> {
-    stamps_above(reader.catalog, write, clock, |ns, op| latest_overwritten(reader, ns, op))
+    let overwritten = |ns: &Namespace, op: &Op| latest_overwritten(reader, ns, op);
+    stamps_above(reader.catalog, write, clock, overwritten).map(SmallVec::into_vec)
 }
 
 /// As [`assign_stamps`], with `overwritten` in place of [`latest_overwritten`].
@@ -84,10 +86,10 @@ pub(crate) fn stamps_above(
     write: &Write,
     clock: &mut Timestamp,
     mut overwritten: impl FnMut(&Namespace, &Op) -> Result<Option<Timestamp>>,
-) -> Result<Vec<Timestamp>> {
-    let mut stamps = Vec::with_capacity(write.ops.len());
+) -> Result<SmallVec<[Timestamp; 2]>> {
+    let mut stamps = SmallVec::with_capacity(write.ops.len());
     // The latest future timestamp that this write has given each record.
-    let mut ahead = HashMap::new();
+    let mut ahead = BTreeMap::new();
     for op in &write.ops {
         *clock = clock.next();
         let record = (op.ns(), op.id());

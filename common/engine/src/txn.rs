@@ -4,10 +4,11 @@
 //! reads its own writes. Every change to an item goes through [`Txn::set_cell`], which keeps the
 //! item's index entries, GC task and chunks consistent with it in the same commit.
 
+use std::mem::swap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::codec::Encode;
+use foreshore_model::codec::{Arena, Encode};
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{Namespace, Position, Priority, Result, Timestamp, Value, Version, limits};
@@ -26,7 +27,7 @@ pub struct Txn<S> {
     catalog: Arc<Catalog>,
     /// Whether it has effects or an outcome. An outcome in a session is not an effect of its own.
     pub(crate) is_commit: bool,
-    pub(crate) outcomes: OutcomeStore,
+    pub(crate) workspace: Workspace,
     pub(crate) numbered: Option<Numbered>,
     /// The snapshot's position.
     after: Position,
@@ -39,6 +40,14 @@ pub struct Txn<S> {
     pub(crate) coverage: Coverage,
     /// An upper bound on the encoded size of the effects.
     pub(crate) bytes: usize,
+}
+
+/// What a sequencer keeps in memory from one transaction to the next.
+#[derive(Debug, Default)]
+pub struct Workspace {
+    pub outcomes: OutcomeStore,
+    /// For the keys and rows of items.
+    pub(crate) arena: Arena,
 }
 
 /// The tag and the lengths of an encoded effect.
@@ -66,7 +75,7 @@ impl<S: Snapshot> Txn<S> {
             rows,
             catalog,
             is_commit: false,
-            outcomes: OutcomeStore::default(),
+            workspace: Workspace::default(),
             numbered: None,
             after,
             position,
@@ -76,6 +85,21 @@ impl<S: Snapshot> Txn<S> {
             coverage: Coverage::default(),
             bytes: 0,
         }
+    }
+
+    /// Runs `work` in the sequencer's workspace. If it succeeds, its session has its outcome.
+    pub fn within<T>(
+        &mut self,
+        workspace: &mut Workspace,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        swap(&mut self.workspace, workspace);
+        let result = work(self);
+        swap(&mut self.workspace, workspace);
+        if let Some(numbered) = self.numbered.take().filter(|_| result.is_ok()) {
+            workspace.outcomes.insert(self.position.seq, numbered);
+        }
+        result
     }
 
     /// Makes deletes free more than they write, for a disk that is nearly full. The commit carries
@@ -176,35 +200,41 @@ impl<S: Snapshot> Txn<S> {
         audience: Audience,
     ) -> Result<()> {
         let catalog = self.catalog.clone();
-        self.set_cell_in(catalog.namespace_of(&Scoped::parse(key)?), key, (old, new), audience)
+        self.set_cell_in(
+            catalog.namespace_of(&Scoped::parse(key)?),
+            key.clone(),
+            (old, new),
+            audience,
+        )
     }
 
     /// As [`Txn::set_cell`], for a caller that knows the namespace. It is none if it was dropped.
     pub(crate) fn set_cell_in(
         &mut self,
         ns: Option<&Namespace>,
-        key: &Bytes,
+        key: Bytes,
         (old, new): (Option<&Cell>, Option<&Cell>),
         audience: Audience,
     ) -> Result<()> {
         if let Some(ns) = ns {
-            self.reindex(ns, key, (old, new))?;
+            self.reindex(ns, &key, (old, new))?;
         }
         if let Some(old) = old {
-            if let Some(index) = gc::task_key(key, old)? {
+            if let Some(index) = gc::task_key(&key, old)? {
                 self.set_row(index, None)?;
             }
             if let Some(Content { value: Value::Large(large), .. }) = &old.content {
-                let chunks = keys::prefixed(keys::upload(Scoped::parse(key)?.record, large.upload));
+                let chunks =
+                    keys::prefixed(keys::upload(Scoped::parse(&key)?.record, large.upload));
                 let due =
                     if self.saves_space { self.time } else { self.time + REPLACED_VALUE_GRACE };
                 self.schedule(due, &GcTask::Free(vec![chunks]))?;
             }
         }
-        if let Some(index) = new.map_or(Ok(None), |new| gc::task_key(key, new))? {
+        if let Some(index) = new.map_or(Ok(None), |new| gc::task_key(&key, new))? {
             self.set_row(index, Some(GcTask::Expire(key.clone()).to_bytes()))?;
         }
-        let (key, row) = (key.clone(), new.map(Encode::to_bytes));
+        let row = new.map(|new| self.workspace.arena.encode(new));
         let seen = old.filter(|old| audience == Audience::Watchers && old.content.is_some());
         if seen.is_some() || new.is_some_and(|new| new.content.is_some()) {
             let previous = seen.map(|seen| self.previous_row(seen));
@@ -217,7 +247,7 @@ impl<S: Snapshot> Txn<S> {
     /// The replaced cell as watchers get it. Its content is left out once the commit carries too
     /// much.
     fn previous_row(&mut self, cell: &Cell) -> Bytes {
-        let row = cell.to_bytes();
+        let row = self.workspace.arena.encode(cell);
         self.previous_bytes += row.len();
         if self.previous_bytes <= limits::PREVIOUS_BYTES && !self.saves_space {
             return row;

@@ -17,7 +17,8 @@ use foreshore_model::{
     Condition, Error, Grant, Mode, Namespace, Op, Outcome, Put, Receipt, RequestId, Result,
     Timestamp, Value, Write, limits,
 };
-use foreshore_state::{Fragment, Snapshot, Table, keys};
+use foreshore_state::keys::{self, KeyBuffer};
+use foreshore_state::{Fragment, Snapshot, Table};
 
 use crate::gc::GcTask;
 use crate::prepare::{cell_for, check_op, check_stamp, latest_overwritten, refusal, stamps_above};
@@ -60,7 +61,7 @@ impl<S: Snapshot> Txn<S> {
         // What a lone operation overwrites is read once, for both its stamp and its merge.
         let mut known = None;
         let stamps = if queued {
-            write.stamps.clone()
+            write.stamps[..].into()
         } else {
             stamps_above(&catalog, write, &mut clock, |ns, op| match &write.ops[..] {
                 [Op::Put(_) | Op::Delete(_)] => {
@@ -70,7 +71,8 @@ impl<S: Snapshot> Txn<S> {
             })?
         };
         self.advance_to(clock);
-        let evaluate = |(index, (op, stamp)): (usize, (&Op, Timestamp))| {
+        let mut outcomes = Vec::with_capacity(write.ops.len());
+        for (index, (op, &stamp)) in write.ops.iter().zip(&stamps).enumerate() {
             let outcome = check_op(&catalog, grant, op).and_then(|ns| match ns.mode {
                 Mode::Serial if queued => Err(Error::invalid(format!(
                     "namespace {:?} is serial now, and takes no queued writes",
@@ -83,9 +85,11 @@ impl<S: Snapshot> Txn<S> {
                 }
             });
             limits::COMMIT.check(self.bytes)?;
-            outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))
-        };
-        write.ops.iter().zip(stamps).enumerate().map(evaluate).collect()
+            outcomes.push(
+                outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))?,
+            );
+        }
+        Ok(outcomes)
     }
 
     fn apply_serial(&mut self, ns: &Namespace, op: &Op, stamp: Timestamp) -> Result<Outcome> {
@@ -103,7 +107,7 @@ impl<S: Snapshot> Txn<S> {
         let cell = cell_for(ns, op, restored.unwrap_or(stamp), self.version());
         let timestamp = cell.timestamp;
         let new = Some(cell).filter(|cell| cell.expires_at > self.now());
-        self.replace(ns, op.id(), &target, new.as_ref())?;
+        self.replace(ns, op.id(), target, new.as_ref())?;
         Ok(Outcome::Applied(timestamp))
     }
 
@@ -138,16 +142,19 @@ impl<S: Snapshot> Txn<S> {
         if new.expires_at <= self.now() {
             new.content = None;
         }
-        self.replace(ns, op.id(), &target, Some(&new))?;
+        self.replace(ns, op.id(), target, Some(&new))?;
         if stamp > self.now() && new.content.is_some() {
             self.record_future_stamp(ns, op.id(), stamp)?;
         }
         Ok(Outcome::Applied(stamp))
     }
 
-    fn read_target(&self, ns: &Namespace, op: &Op) -> Result<Target> {
-        let (reader, key) = (self.reader(), keys::item(ns, op.id(), op.key()));
-        Ok(Target { old: reader.cell(&key)?, tombstone: self.tombstone_over(ns, &key)?, key })
+    fn read_target(&mut self, ns: &Namespace, op: &Op) -> Result<Target> {
+        let mut key = KeyBuffer::new();
+        keys::push_scoped(&mut key, Table::Item, ns, op.id(), op.key());
+        let key = self.workspace.arena.copy(&key);
+        let old = self.rows.get(&key)?.map(Cell::from_bytes).transpose()?;
+        Ok(Target { old, tombstone: self.tombstone_over(ns, &key)?, key })
     }
 
     fn check_value_is_there(&self, op: &Op, target: &Target) -> Result<()> {
@@ -159,7 +166,7 @@ impl<S: Snapshot> Txn<S> {
         &mut self,
         ns: &Namespace,
         id: &str,
-        target: &Target,
+        target: Target,
         new: Option<&Cell>,
     ) -> Result<()> {
         if let Some(Content { value: Value::Large(large), .. }) =
@@ -173,7 +180,7 @@ impl<S: Snapshot> Txn<S> {
             _ => Audience::Watchers,
         };
         self.mark_written(ns, id, new.is_none_or(|new| new.content.is_none()))?;
-        self.set_cell_in(Some(ns), &target.key, (target.old.as_ref(), new), audience)
+        self.set_cell_in(Some(ns), target.key, (target.old.as_ref(), new), audience)
     }
 
     /// Stores the record's latest future stamp until the clock has passed it. A range delete with a

@@ -6,7 +6,7 @@
 //! Messages use serde. This is written by hand because stored bytes must not change when a type is
 //! rearranged, and because decoding shares the input's buffer instead of copying from it.
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use smol_str::SmolStr;
 
 use crate::merge::{Cell, Content};
@@ -44,6 +44,7 @@ pub trait Decode: Sized {
     }
 }
 
+#[derive(Debug, Default)]
 pub struct Encoder(Vec<u8>);
 
 impl Encoder {
@@ -100,6 +101,49 @@ impl Encoder {
     #[inline]
     fn sized(&mut self, bytes: &[u8]) {
         self.put(&(bytes.len() as u64)).raw(bytes);
+    }
+}
+
+/// Makes small buffers as slices of a shared chunk, which saves allocating each and then allocating
+/// again when it is first cloned. Any slice keeps its whole chunk alive, so this is for buffers that
+/// are dropped at about the same time.
+#[derive(Debug, Default)]
+pub struct Arena {
+    /// What is left of the newest chunk.
+    spare: BytesMut,
+    chunk_bytes: usize,
+    encoder: Encoder,
+}
+
+impl Arena {
+    /// Chunks double up to this size, so an arena that is little used stays small.
+    const CHUNK_BYTES: usize = 16 << 10;
+    /// A larger buffer is allocated by itself.
+    const SLICE_BYTES: usize = 1 << 10;
+
+    #[inline]
+    pub fn copy(&mut self, bytes: &[u8]) -> Bytes {
+        if bytes.len() > Self::SLICE_BYTES {
+            return Bytes::copy_from_slice(bytes);
+        }
+        if self.spare.capacity() < bytes.len() {
+            self.chunk_bytes = (2 * self.chunk_bytes).clamp(Self::SLICE_BYTES, Self::CHUNK_BYTES);
+            self.spare = BytesMut::with_capacity(self.chunk_bytes);
+        }
+        self.spare.extend_from_slice(bytes);
+        self.spare.split().freeze()
+    }
+
+    /// As [`Encode::to_bytes`].
+    pub fn encode(&mut self, value: &impl Encode) -> Bytes {
+        if value.size_hint() > Self::SLICE_BYTES {
+            return value.to_bytes();
+        }
+        let mut encoder = std::mem::take(&mut self.encoder);
+        encoder.truncate(0);
+        let bytes = self.copy(&encoder.put(value).0);
+        self.encoder = encoder;
+        bytes
     }
 }
 
@@ -385,5 +429,20 @@ impl Decode for Cell {
         };
         let content = value.map(|value| Content { value, vector });
         Ok(Self { timestamp, expires_at, revision, version, content })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_arena_gives_the_same_bytes_whatever_their_size_and_leaves_earlier_ones_alone() {
+        let values = Vec::from_iter((0..1_200).map(|len| Bytes::from(vec![len as u8; len])));
+        let mut arena = Arena::default();
+        let made = Vec::from_iter(values.iter().map(|it| (arena.copy(it), arena.encode(it))));
+        for (value, (copied, encoded)) in values.iter().zip(made) {
+            assert_eq!((&copied, encoded), (value, value.to_bytes()));
+        }
     }
 }

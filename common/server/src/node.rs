@@ -15,6 +15,7 @@ use foreshore_net::{Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
 use foreshore_state::{KeyRange, Snapshot, View};
 use futures::future::BoxFuture;
+use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinHandle};
 use tokio::time::{Instant, timeout_at};
@@ -96,6 +97,24 @@ pub trait Node: Send + Sync + 'static {
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send;
 
+    /// Whether the node decides writes itself, so that those which arrive together can be answered
+    /// together. Elsewhere one may wait long for an upstream, and must not hold up the others.
+    fn takes_runs(&self) -> bool {
+        false
+    }
+
+    /// As [`Self::write`] for each write of a run. The replies are in the same order.
+    fn write_all(
+        self: &Arc<Self>,
+        run: Vec<Attempt>,
+        cx: RequestContext,
+    ) -> impl Future<Output = Vec<Result<Reply>>> + Send {
+        join_all(run.into_iter().map(|attempt| {
+            let cx = cx.of_attempt(&attempt);
+            self.write(attempt.write, cx)
+        }))
+    }
+
     /// Answers what is neither a read nor a write. The request's access rule has been applied.
     fn handle(
         self: &Arc<Self>,
@@ -141,6 +160,20 @@ pub trait Node: Send + Sync + 'static {
     }
 }
 
+/// A write, with what its request's [`Context`] says of earlier attempts.
+#[derive(Debug)]
+pub struct Attempt {
+    pub write: Write,
+    pub heard: Option<u32>,
+    pub is_repeat: bool,
+}
+
+impl Attempt {
+    pub fn new(write: Write, context: &Context) -> Self {
+        Self { write, heard: context.heard, is_repeat: context.repeat }
+    }
+}
+
 /// Who made a request, how fresh its reads must be, its deadline and its priority.
 #[derive(Clone, Debug)]
 pub struct RequestContext {
@@ -155,6 +188,13 @@ impl RequestContext {
     pub fn own(node: &impl Node, deadline: Instant) -> Self {
         let caller = Caller { member: node.member().clone(), chain: Vec::new() };
         Self { caller, context: Context::default(), deadline, lane: Lane::Light }
+    }
+
+    /// The context of one write of a run, given that of the run.
+    pub fn of_attempt(&self, attempt: &Attempt) -> Self {
+        let mut cx = self.clone();
+        (cx.context.heard, cx.context.repeat) = (attempt.heard, attempt.is_repeat);
+        cx
     }
 
     pub fn time_left(&self) -> Duration {

@@ -208,7 +208,7 @@ impl<N: Node> Service<N> {
     }
 
     /// Has each denial in a reply name the grant that caused it.
-    fn attribute_denials(
+    pub(crate) fn attribute_denials(
         &self,
         reply: Result<Reply>,
         identity: &Identity,

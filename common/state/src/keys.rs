@@ -6,7 +6,7 @@
 
 use std::borrow::Cow;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use foreshore_model::{Error, Namespace, Result, Scope, Timestamp, UploadId};
 use smallvec::SmallVec;
 
@@ -127,40 +127,47 @@ pub fn sortable(time: Timestamp) -> [u8; 8] {
 }
 
 /// A key that is on the stack, unless it is long.
-pub(crate) type KeyBuffer = SmallVec<[u8; 128]>;
+pub type KeyBuffer = SmallVec<[u8; 128]>;
 
+/// Appends a key up to the end of its id, and then `room` bytes, which it returns to be filled in.
 #[inline]
-fn push_scope(key: &mut KeyBuffer, table: Table, ns: &Namespace, id: &str) {
-    key.push(table as u8);
-    key.extend_from_slice(ns.name.as_bytes());
-    key.push(0);
-    key.extend_from_slice(&ns.incarnation.to_be_bytes());
-    let mut id = id.as_bytes();
-    while let Some(zero) = id.iter().position(|byte| *byte == 0) {
-        key.extend_from_slice(&id[..zero]);
-        key.extend_from_slice(&ESCAPED_ZERO);
-        id = &id[zero + 1..];
-    }
-    key.extend_from_slice(id);
-}
-
-#[inline]
-pub(crate) fn push_scoped(
-    key: &mut KeyBuffer,
+fn push_scope<'a>(
+    key: &'a mut KeyBuffer,
     table: Table,
     ns: &Namespace,
     id: &str,
-    rest: &[u8],
-) {
-    push_scope(key, table, ns, id);
-    key.extend_from_slice(&ID_END);
-    key.extend_from_slice(rest);
+    room: usize,
+) -> &'a mut [u8] {
+    let (start, zeros) = (key.len(), id.bytes().filter(|byte| *byte == 0).count());
+    let namespace = size_of::<Table>() + ns.name.len() + 1 + size_of_val(&ns.incarnation);
+    // Sized once, since a `SmallVec` is slow to grow piece by piece.
+    key.resize(start + namespace + id.len() + zeros + room, 0);
+    let mut out = &mut key[start..];
+    out.put_u8(table as u8);
+    out.put_slice(ns.name.as_bytes());
+    out.put_u8(0);
+    out.put_u32(ns.incarnation);
+    let mut parts = id.as_bytes().splitn(zeros + 1, |byte| *byte == 0);
+    out.put_slice(parts.next().unwrap_or_default());
+    for part in parts {
+        out.put_slice(&ESCAPED_ZERO);
+        out.put_slice(part);
+    }
+    out
+}
+
+/// Appends what [`scoped`] returns.
+#[inline]
+pub fn push_scoped(key: &mut KeyBuffer, table: Table, ns: &Namespace, id: &str, rest: &[u8]) {
+    let mut out = push_scope(key, table, ns, id, ID_END.len() + rest.len());
+    out.put_slice(&ID_END);
+    out.put_slice(rest);
 }
 
 /// The rows of the records whose ids start with `prefix`.
 pub fn scope(table: Table, ns: &Namespace, prefix: &str) -> KeyRange {
     let mut key = KeyBuffer::new();
-    push_scope(&mut key, table, ns, prefix);
+    push_scope(&mut key, table, ns, prefix, 0);
     prefixed(Bytes::copy_from_slice(&key))
 }
 

@@ -19,37 +19,66 @@ use crate::group::raft::{Membership, NodeId, PeerClients, not_leading};
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 impl ClusterState {
-    /// Has `here` answer if this core leads, and otherwise the core that does.
-    pub async fn at_leader<F: Future<Output = Result<Reply>>>(
+    /// Whether [`Self::at_leader`] would try this core first.
+    pub fn routes_here(&self) -> bool {
+        self.consensus.memberships().borrow().leader == Some(self.consensus.id())
+            && !self.is_cut_off()
+    }
+
+    /// Gives up on an attempt once no majority can be reached. `writes` is whether it may have effects.
+    pub async fn unless_cut_off<T>(
         &self,
+        writes: bool,
+        attempt: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut is_cut_off = self.is_cut_off.subscribe();
+        tokio::select! {
+            biased;
+            outcome = attempt => outcome,
+            _ = is_cut_off.wait_for(|it| *it) => Err(unanswered(writes, NO_MAJORITY)),
+        }
+    }
+
+    /// Has `here` answer if this core leads, and otherwise the core that does.
+    pub fn at_leader<F: Future<Output = Result<Reply>>>(
+        &self,
+        request: Request,
+        cx: RequestContext,
+        here: impl Fn(Request, RequestContext) -> F,
+    ) -> impl Future<Output = Result<Reply>> {
+        self.at_leader_after(None, request, cx, here)
+    }
+
+    /// As [`Self::at_leader`]. If the request has `failed_here`, that counts as its first attempt.
+    pub async fn at_leader_after<F: Future<Output = Result<Reply>>>(
+        &self,
+        mut failed_here: Option<Error>,
         request: Request,
         mut cx: RequestContext,
         here: impl Fn(Request, RequestContext) -> F,
     ) -> Result<Reply> {
         let (mut memberships, mut in_doubt) = (self.consensus.memberships(), None);
+        let (own, writes) = (self.consensus.id(), request.writes());
         loop {
-            if self.is_cut_off() {
+            let (leader, outcome) = if let Some(error) = failed_here.take() {
+                (Some(own), Err(error))
+            } else if self.is_cut_off() {
                 return Err(in_doubt.unwrap_or(Error::unavailable(NO_MAJORITY)));
-            }
-            let leader = memberships.borrow_and_update().leader;
-            let deposed = async { memberships.wait_for(|now| now.leader != leader).await.is_ok() };
-            let attempt = async {
-                match leader {
-                    None => Err(not_leading()),
-                    Some(id) if id == self.consensus.id() => {
-                        here(request.clone(), cx.clone()).await
+            } else {
+                let leader = memberships.borrow_and_update().leader;
+                let deposed =
+                    async { memberships.wait_for(|now| now.leader != leader).await.is_ok() };
+                let attempt = async {
+                    match leader {
+                        None => Err(not_leading()),
+                        Some(id) if id == own => here(request.clone(), cx.clone()).await,
+                        Some(id) => tokio::select! {
+                            reply = self.forward_to(id, request.clone(), &cx) => reply,
+                            true = deposed => Err(unanswered(writes, "the leader has changed")),
+                        },
                     }
-                    Some(id) => tokio::select! {
-                        reply = self.forward_to(id, request.clone(), &cx) => reply,
-                        true = deposed => Err(unanswered(&request, "the leader has changed")),
-                    },
-                }
-            };
-            let mut is_cut_off = self.is_cut_off.subscribe();
-            let outcome = tokio::select! {
-                biased;
-                _ = is_cut_off.wait_for(|it| *it) => Err(unanswered(&request, NO_MAJORITY)),
-                outcome = attempt => outcome,
+                };
+                (leader, self.unless_cut_off(writes, attempt).await)
             };
             let error = match outcome {
                 Err(error) if error.is_transient() => error,
@@ -160,8 +189,8 @@ impl ClusterState {
 
 pub(super) const NO_MAJORITY: &str = "this core cannot reach a majority of the voters";
 
-fn unanswered(request: &Request, why: &str) -> Error {
-    match request.writes() {
+fn unanswered(writes: bool, why: &str) -> Error {
+    match writes {
         true => Error::outcome_unknown(format!("{why}; the write may have taken effect")),
         false => Error::unavailable(why),
     }

@@ -8,7 +8,7 @@ use foreshore_model::session::SessionId;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
     Call, CallOrigin, Error, Mode, Op, Put, RequestId, Result, Timestamp, UploadId, Value, Write,
-    limits,
+    limits, msgpack,
 };
 use foreshore_state::outcomes::{self, Digest};
 use foreshore_state::{Catalog, Snapshot};
@@ -22,8 +22,8 @@ pub struct IdempotencyKey<'a> {
     /// Whose quota the outcome counts against.
     pub(super) author: &'a str,
     pub(super) request: &'a RequestId,
-    /// For a generated id: the key of its session's row, and its number there.
-    pub(super) session: Option<(Bytes, u32)>,
+    /// For a generated id: its session, and its number there.
+    pub(super) session: Option<(SessionId, u32)>,
     /// Set if the request came as numbered in its session.
     pub(super) heard: Option<u32>,
     pub(super) payload: Payload<'a>,
@@ -40,8 +40,7 @@ pub(super) enum Payload<'a> {
 fn hash(author: &str, request: &RequestId, payload: &impl Serialize) -> Digest {
     // Named fields, so that a field added later and left unset changes no hash.
     let mut identity = Vec::with_capacity(512);
-    rmp_serde::encode::write_named(&mut identity, &(author, request, payload))
-        .expect("requests are plain data");
+    msgpack::append(&mut identity, &(author, request, payload)).expect("requests are plain data");
     *blake3::hash(&identity).as_bytes().first_chunk().expect("a hash is longer than a digest")
 }
 
@@ -71,9 +70,7 @@ impl<'a> IdempotencyKey<'a> {
     }
 
     fn in_session(author: &'a str, request: &'a RequestId, payload: Payload<'a>) -> Self {
-        let session =
-            SessionId::of(request).map(|(id, number)| (outcomes::session_key(author, id), number));
-        Self { author, request, session, heard: None, payload }
+        Self { author, request, session: SessionId::of(request), heard: None, payload }
     }
 
     /// The key of a queued call. Its hash omits the author, because the edge may rejoin under another
@@ -154,5 +151,39 @@ impl<'a> IdempotencyKey<'a> {
              been forgotten; it was not run again",
             format_duration(limits::GENERATED_ID_WINDOW)
         )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Digests are part of stored keys, so the bytes that are hashed may never change.
+    #[test]
+    fn a_digest_is_the_blake3_hash_of_these_bytes() {
+        let created = Timestamp::from_micros(1);
+        let write = Write::from(Put::new("n", "i", "v")).request_id("r");
+        let request = Some(RequestId::Generated { created, nonce: 256 });
+        let call = Call { request, ..Call::new("p", "f", "1") };
+        let queued = RequestId::Queued { created, nonce: 2 };
+        let cases: [(_, &[u8]); 3] = [
+            (
+                IdempotencyKey::for_write("ann", &write, &Catalog::default()).unwrap(),
+                b"\x93\xa3ann\x81\xa5named\xa1r\
+                  \x91\x81\xa3put\x83\xa2ns\xa1n\xa2id\xa1i\xa5value\x81\xa6inline\xc4\x01v",
+            ),
+            (
+                IdempotencyKey::for_call("ann", &call).unwrap(),
+                b"\x93\xa3ann\x81\xa9generated\x82\xa7created\x01\xa5nonce\xcd\x01\x00\
+                  \x93\xa1p\xa1f\xc4\x011",
+            ),
+            (
+                IdempotencyKey::new("", &queued, &()),
+                b"\x93\xa0\x81\xa6queued\x82\xa7created\x01\xa5nonce\x02\xc0",
+            ),
+        ];
+        for (key, hashed) in cases {
+            assert_eq!(key.digest(), &blake3::hash(hashed).as_bytes()[..16], "{key:?}");
+        }
     }
 }

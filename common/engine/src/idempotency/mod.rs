@@ -19,8 +19,6 @@ mod outcome;
 mod session;
 mod store;
 
-use std::mem::swap;
-
 use bytes::Bytes;
 use foreshore_model::{CallResult, Result};
 use foreshore_state::Snapshot;
@@ -33,34 +31,20 @@ pub use self::store::{OutcomeStore, Quota};
 use crate::Txn;
 
 impl<S: Snapshot> Txn<S> {
-    /// Runs `work` with the sequencer's sessions and quotas.
-    pub fn with_outcomes<T>(
-        &mut self,
-        store: &mut OutcomeStore,
-        work: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        swap(&mut self.outcomes, store);
-        let result = work(self);
-        swap(&mut self.outcomes, store);
-        if let Some(numbered) = self.numbered.take().filter(|_| result.is_ok()) {
-            store.insert(self.version().0.seq, numbered);
-        }
-        result
-    }
-
     /// The outcome of an earlier attempt, if there was one. If not, it fails unless the request may
     /// run: its outcome cannot have been dropped, and there is room to store it.
     pub fn recall(&mut self, key: &IdempotencyKey) -> Result<Option<StoredOutcome>> {
         let now = self.now();
-        self.outcomes.recall(&self.rows, key, now)
+        self.workspace.outcomes.recall(&self.rows, key, now)
     }
 
     /// Stores the outcome of a request for which [`Txn::recall`] found none, as part of this commit.
     pub fn remember(&mut self, key: &IdempotencyKey, outcome: &StoredOutcome) -> Result<()> {
         let (now, position) = (self.now(), self.version().0);
-        let storing = match self.outcomes.place_in_session(key, outcome, position) {
+        let outcomes = &mut self.workspace.outcomes;
+        let storing = match outcomes.place_in_session(key, outcome, position) {
             Some(storing) if self.numbered.is_none() => storing,
-            _ => self.outcomes.place_in_own_row(&self.rows, key, outcome, now)?,
+            _ => outcomes.place_in_own_row(&self.rows, key, outcome, now)?,
         };
         self.is_commit = true;
         if storing.numbered.is_some() {

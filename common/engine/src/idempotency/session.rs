@@ -141,12 +141,13 @@ impl Session {
 
     /// Drops the outcomes below `heard`, and adds that of `number`, which must have a slot.
     pub fn insert(&mut self, number: u32, heard: u32, slot: Slot) {
-        let dropped = self.slots.len().min(heard.saturating_sub(self.heard) as usize);
-        self.weight -= self.slots.drain(..dropped).flatten().map(|it| it.weight()).sum::<u64>();
+        for _ in 0..self.slots.len().min(heard.saturating_sub(self.heard) as usize) {
+            self.weight -= self.slots.pop_front().flatten().map_or(0, |it| it.weight());
+        }
         self.heard = self.heard.max(heard);
         let index = (number - self.heard) as usize;
-        if self.slots.len() <= index {
-            self.slots.resize(index + 1, None);
+        while self.slots.len() <= index {
+            self.slots.push_back(None);
         }
         self.weight += slot.weight();
         self.weight -= self.slots[index].replace(slot).map_or(0, |it| it.weight());

@@ -1,10 +1,12 @@
 //! Finding and storing outcomes, with the sessions and quotas in use held in memory.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
+use foreshore_model::session::SessionId;
 use foreshore_model::{Error, Position, RequestId, Result, Timestamp, limits};
 use foreshore_state::{Direction, Snapshot, outcomes};
 
@@ -21,18 +23,45 @@ const ENTRY_SLOTS: usize = 16;
 /// [`OutcomeStore::take_changes`], which is how each is written only once for a batch.
 #[derive(Debug, Default)]
 pub struct OutcomeStore {
-    sessions: BTreeMap<Bytes, OpenSession>,
-    quotas: BTreeMap<Bytes, OpenQuota>,
-    /// The keys of those of either kind that may have changed.
-    changed: Vec<Bytes>,
+    sessions: OpenRows<OpenSession>,
+    quotas: OpenRows<OpenQuota>,
+    /// Where the last request's session is. The writes of a run nearly always share one.
+    last_session: usize,
     batch_bytes: usize,
     cached_slots: usize,
 }
 
+/// Rows of one kind. Each keeps its place in the list, so a request looks up a key at most once.
+#[derive(Debug)]
+struct OpenRows<T> {
+    list: Vec<T>,
+    places: BTreeMap<Bytes, usize>,
+    /// The places of those that may differ from their stored rows.
+    changed: Vec<usize>,
+}
+
+impl<T> Default for OpenRows<T> {
+    fn default() -> Self {
+        Self { list: Vec::new(), places: BTreeMap::new(), changed: Vec::new() }
+    }
+}
+
+impl<T> OpenRows<T> {
+    fn add(&mut self, key: Bytes, row: T) -> usize {
+        self.places.insert(key, self.list.len());
+        self.list.push(row);
+        self.list.len() - 1
+    }
+}
+
 #[derive(Debug)]
 struct OpenSession {
+    id: SessionId,
+    author: String,
+    key: Bytes,
     row: Session,
-    quota_key: Bytes,
+    /// The place of its quota, once that has been read.
+    quota: Option<usize>,
     /// Whether any of its requests may have a row of its own. If none has, none is hashed.
     has_own_rows: bool,
     /// The sequence number of its newest outcome, if the stored row lacks that.
@@ -41,15 +70,29 @@ struct OpenSession {
 
 #[derive(Debug)]
 struct OpenQuota {
-    used: u64,
-    /// What the stored row says, if `used` has been touched since.
+    quota: Quota,
+    /// What the stored row says, if the quota has been touched since.
     stored: Option<u64>,
+}
+
+impl OpenRows<OpenQuota> {
+    /// Counts `after` bytes in place of `before`.
+    fn charge(&mut self, place: usize, (before, after): (u64, u64)) {
+        let OpenQuota { quota, stored } = &mut self.list[place];
+        if stored.is_none() {
+            *stored = Some(quota.used);
+            self.changed.push(place);
+        }
+        // A restore may have left the count behind the rows.
+        quota.used = (quota.used + after).saturating_sub(before);
+    }
 }
 
 /// An outcome that goes into its session if the transaction succeeds.
 #[derive(Debug)]
 pub(crate) struct Numbered {
-    session_key: Bytes,
+    /// The session's place.
+    session: usize,
     number: u32,
     heard: u32,
     slot: Slot,
@@ -128,15 +171,16 @@ impl OutcomeStore {
     /// any will do.
     pub fn take_changes(&mut self) -> Vec<(Option<u64>, Effect)> {
         self.batch_bytes = 0;
-        let mut changes = Vec::with_capacity(self.changed.len());
-        for key in self.changed.drain(..) {
-            if let Some(session) = self.sessions.get_mut(&key) {
-                let row = Some(session.row.to_bytes());
-                changes.push((session.changed_at.take(), Effect::Row { key, row }));
-            } else if let Some(quota) = self.quotas.get_mut(&key)
-                && quota.stored.take() != Some(quota.used)
-            {
-                changes.push((None, Effect::Row { key, row: Some(quota.used.to_bytes()) }));
+        let mut changes = Vec::new();
+        for place in self.sessions.changed.drain(..) {
+            let OpenSession { key, row, changed_at, .. } = &mut self.sessions.list[place];
+            let (key, row) = (key.clone(), Some(row.to_bytes()));
+            changes.push((changed_at.take(), Effect::Row { key, row }));
+        }
+        for place in self.quotas.changed.drain(..) {
+            let OpenQuota { quota: Quota { key, used }, stored } = &mut self.quotas.list[place];
+            if take(stored) != Some(*used) {
+                changes.push((None, Effect::Row { key: key.clone(), row: Some(used.to_bytes()) }));
             }
         }
         changes
@@ -149,32 +193,40 @@ impl OutcomeStore {
         }
     }
 
+    /// The place of a request's session, if that is in memory.
+    fn place_of(&mut self, key: &IdempotencyKey) -> Option<usize> {
+        let (id, _) = key.session?;
+        let last = self.sessions.list.get(self.last_session)?;
+        if last.id != id || last.author != key.author {
+            self.last_session =
+                *self.sessions.places.get(&outcomes::session_key(key.author, id))?;
+        }
+        Some(self.last_session)
+    }
+
     /// The session of a request. One that has no row is opened only for a numbered request.
     fn session(
         &mut self,
         rows: &impl Snapshot,
         key: &IdempotencyKey,
-        now: Timestamp,
-    ) -> Result<Option<&mut OpenSession>> {
-        let (Some((session_key, _)), RequestId::Generated { created, .. }) =
-            (&key.session, key.request)
-        else {
-            return Ok(None);
-        };
-        if !self.sessions.contains_key(session_key) {
-            let row = rows.get(session_key)?.map(Session::from_bytes).transpose()?;
+    ) -> Result<Option<&OpenSession>> {
+        let Some((id, _)) = key.session else { return Ok(None) };
+        if self.place_of(key).is_none() {
+            let row_key = outcomes::session_key(key.author, id);
+            let row = rows.get(&row_key)?.map(Session::from_bytes).transpose()?;
             let Some(row) = row.or_else(|| key.heard.map(|_| Session::default())) else {
                 return Ok(None);
             };
             let has_own_rows = key.heard.is_none()
-                || rows.first(outcomes::generated_at(*created), Direction::Forward)?.is_some();
+                || rows.first(outcomes::generated_at(id.created), Direction::Forward)?.is_some();
             self.cached_slots += ENTRY_SLOTS + row.slot_count();
             self.batch_bytes += row.row_bytes();
+            let (author, key) = (key.author.into(), row_key.clone());
             let open =
-                OpenSession { row, quota_key: key.quota_key(now), has_own_rows, changed_at: None };
-            self.sessions.insert(session_key.clone(), open);
+                OpenSession { id, author, key, row, quota: None, has_own_rows, changed_at: None };
+            self.last_session = self.sessions.add(row_key, open);
         }
-        Ok(self.sessions.get_mut(session_key))
+        Ok(Some(&self.sessions.list[self.last_session]))
     }
 
     fn find(
@@ -184,11 +236,9 @@ impl OutcomeStore {
         now: Timestamp,
     ) -> Result<Option<StoredOutcome>> {
         let (mut has_own_rows, mut is_heard) = (true, false);
-        if let Some((open, (session_key, number))) =
-            self.session(rows, key, now)?.zip(key.session.as_ref())
-        {
+        if let Some((open, (_, number))) = self.session(rows, key)?.zip(key.session.as_ref()) {
             if let Some(slot) = open.row.slot(*number) {
-                let apart = || rows.get(&outcomes::apart_key(session_key, *number));
+                let apart = || rows.get(&outcomes::apart_key(&open.key, *number));
                 let outcome = slot.outcome(|| apart()?.ok_or_else(already_answered))?;
                 // An edge queues only the operations that it has not rejected itself. A receipt for
                 // all of them would not line up with those.
@@ -209,20 +259,30 @@ impl OutcomeStore {
         key.check_age(now).map(|()| None)
     }
 
-    /// The bytes used of a request's quota, which is then in memory.
-    fn used(&mut self, rows: &impl Snapshot, key: &IdempotencyKey, now: Timestamp) -> Result<u64> {
-        let session = key.session.as_ref().and_then(|(key, _)| self.sessions.get(key));
-        if let Some(quota) = session.and_then(|open| self.quotas.get(&open.quota_key)) {
-            return Ok(quota.used);
+    /// The place of a request's quota, which is then in memory.
+    fn quota(
+        &mut self,
+        rows: &impl Snapshot,
+        key: &IdempotencyKey,
+        now: Timestamp,
+    ) -> Result<usize> {
+        let session = self.place_of(key);
+        if let Some(place) = session.and_then(|it| self.sessions.list[it].quota) {
+            return Ok(place);
         }
-        let key = key.quota_key(now);
-        if let Some(quota) = self.quotas.get(&key) {
-            return Ok(quota.used);
+        let row_key = key.quota_key(now);
+        let place = match self.quotas.places.get(&row_key) {
+            Some(place) => *place,
+            None => {
+                let quota = Quota::read(rows, row_key.clone())?;
+                self.cached_slots += ENTRY_SLOTS;
+                self.quotas.add(row_key, OpenQuota { quota, stored: None })
+            }
+        };
+        if let Some(session) = session {
+            self.sessions.list[session].quota = Some(place);
         }
-        let Quota { key, used } = Quota::read(rows, key)?;
-        self.quotas.insert(key, OpenQuota { used, stored: None });
-        self.cached_slots += ENTRY_SLOTS;
-        Ok(used)
+        Ok(place)
     }
 
     /// As [`Self::find`]. If there is no outcome, it also fails unless there is room for one.
@@ -234,7 +294,8 @@ impl OutcomeStore {
     ) -> Result<Option<StoredOutcome>> {
         let found = self.find(rows, key, now)?;
         if found.is_none() {
-            key.check_quota(self.used(rows, key, now)?)?;
+            let place = self.quota(rows, key, now)?;
+            key.check_quota(self.quotas.list[place].quota.used)?;
         }
         Ok(found)
     }
@@ -242,28 +303,22 @@ impl OutcomeStore {
     /// Places the outcome in the request's session. None unless the request is numbered, and its
     /// session has a slot for it.
     pub(super) fn place_in_session(
-        &self,
+        &mut self,
         key: &IdempotencyKey,
         outcome: &StoredOutcome,
         position: Position,
     ) -> Option<Storing> {
-        let ((session_key, number), heard) = (key.session.as_ref()?, key.heard?);
+        let ((_, number), heard, session) = (key.session?, key.heard?, self.place_of(key)?);
         let open =
-            self.sessions.get(session_key).filter(|it| it.row.has_slot_for(*number, heard))?;
-        let (slot, apart) = Slot::new(position, outcome);
-        let dropped = open.row.apart_below(heard).map(|number| (number, None));
-        let rows = dropped.chain(apart.map(|row| (*number, Some(row))));
-        Some(Storing {
-            rows: rows
-                .map(|(number, row)| (outcomes::apart_key(session_key, number), row))
-                .collect(),
-            numbered: Some(Numbered {
-                session_key: session_key.clone(),
-                number: *number,
-                heard,
-                slot,
-            }),
-        })
+            Some(&self.sessions.list[session]).filter(|it| it.row.has_slot_for(number, heard))?;
+        let ((slot, apart), mut rows) = (Slot::new(position, outcome), Vec::new());
+        for dropped in open.row.apart_below(heard) {
+            rows.push((outcomes::apart_key(&open.key, dropped), None));
+        }
+        if apart.is_some() {
+            rows.push((outcomes::apart_key(&open.key, number), apart));
+        }
+        Some(Storing { rows, numbered: Some(Numbered { session, number, heard, slot }) })
     }
 
     /// Places the outcome in a row of its own, and counts that against the quota.
@@ -274,50 +329,29 @@ impl OutcomeStore {
         outcome: &StoredOutcome,
         now: Timestamp,
     ) -> Result<Storing> {
-        if let Some(open) = key.session.as_ref().and_then(|(key, _)| self.sessions.get_mut(key)) {
-            open.has_own_rows = true;
+        if let Some(session) = self.place_of(key) {
+            self.sessions.list[session].has_own_rows = true;
         }
         // The day may have changed since the request was looked up.
-        self.used(rows, key, now)?;
+        let quota = self.quota(rows, key, now)?;
         let (row_key, row) = (key.key(now), outcome.to_bytes());
-        let bytes = (row_key.len() + row.len()) as u64;
-        charge(&mut self.quotas, &mut self.changed, &key.quota_key(now), (0, bytes));
+        self.quotas.charge(quota, (0, (row_key.len() + row.len()) as u64));
         Ok(Storing { rows: vec![(row_key, Some(row))], numbered: None })
     }
 
-    pub(super) fn insert(
-        &mut self,
-        seq: u64,
-        Numbered { session_key, number, heard, slot }: Numbered,
-    ) {
-        let open = self.sessions.get_mut(&session_key).expect("it was opened for the request");
+    pub(crate) fn insert(&mut self, seq: u64, Numbered { session, number, heard, slot }: Numbered) {
+        let open = &mut self.sessions.list[session];
         let (before, slots) = (open.row.bytes(), open.row.slot_count());
         let counted = if open.changed_at.is_some() { open.row.row_bytes() } else { 0 };
         open.row.insert(number, heard, slot);
         self.batch_bytes += open.row.row_bytes().saturating_sub(counted);
         if open.changed_at.replace(seq).is_none() {
-            self.changed.push(session_key);
+            self.sessions.changed.push(session);
         }
         self.cached_slots += open.row.slot_count().saturating_sub(slots);
-        let change = (before, open.row.bytes());
-        charge(&mut self.quotas, &mut self.changed, &open.quota_key, change);
+        let quota = open.quota.expect("it was read for the request");
+        self.quotas.charge(quota, (before, open.row.bytes()));
     }
-}
-
-/// Counts `after` bytes in place of `before`, against a quota that is in memory.
-fn charge(
-    quotas: &mut BTreeMap<Bytes, OpenQuota>,
-    changed: &mut Vec<Bytes>,
-    key: &Bytes,
-    (before, after): (u64, u64),
-) {
-    let quota = quotas.get_mut(key).expect("it was read for the request");
-    if quota.stored.is_none() {
-        quota.stored = Some(quota.used);
-        changed.push(key.clone());
-    }
-    // A restore may have left the count behind the rows.
-    quota.used = (quota.used + after).saturating_sub(before);
 }
 
 fn already_answered() -> Error {

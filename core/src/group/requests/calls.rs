@@ -117,7 +117,7 @@ impl PendingCall {
             _ if self.delayed.is_some() => Cost::Blocking,
             Ok(run) if run.has_scanned() || run.items_read() > BRIEF_READS => Cost::Blocking,
             Ok(run) => cost_of(run.write()),
-            Err(_) => Cost::Brief,
+            Err(_) => Cost::Brief(1),
         }
     }
 

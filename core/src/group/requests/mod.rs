@@ -7,4 +7,4 @@ pub(crate) mod admin;
 pub(crate) mod calls;
 pub(crate) mod deliveries;
 mod members;
-mod writes;
+pub(crate) mod writes;

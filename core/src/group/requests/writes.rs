@@ -1,16 +1,26 @@
 //! Writes and the chunks of their large values, as work for the sequencer.
+//!
+//! The writes of a run are one job. They stay with the task that waits for the job, which may have to
+//! send them on to another leader.
 
-use std::future::ready;
+use std::iter::repeat;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::check_upload;
+use foreshore_model::catalog::Member;
 use foreshore_model::{LargeValue, Op, Position, Priority, Receipt, Result, Timestamp, Write};
 use foreshore_protocol::ChunkId;
-use foreshore_server::{RequestContext, blocking};
-use futures::FutureExt;
+use foreshore_server::{Attempt, RequestContext, blocking};
+use foreshore_state::Snapshot;
 
 use crate::group::Group;
-use crate::group::sequencer::Cost;
+use crate::group::disk_budget::stores_data;
+use crate::group::sequencer::{Cost, Sequencer};
+
+/// A run's job ends once it has added this much to its batch, and the rest of the run gets another.
+/// A small write can add much, since its commit carries the value that it replaces.
+const JOB_BYTES: usize = 512 << 10;
 
 /// A larger write, or one with a range delete, is evaluated on a blocking thread.
 const BRIEF_OPS: usize = 8;
@@ -20,28 +30,77 @@ pub(super) fn cost_of(write: &Write) -> Cost {
     let is_brief = write.ops.len() <= BRIEF_OPS
         && write.weight() <= BRIEF_BYTES
         && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
-    if is_brief { Cost::Brief } else { Cost::Blocking }
+    if is_brief { Cost::Brief(1) } else { Cost::Blocking }
+}
+
+/// Decides the first of `attempts`, and as many more as [`JOB_BYTES`] allows.
+pub fn decide_run<'a, S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    author: &Member,
+    attempts: impl ExactSizeIterator<Item = &'a Attempt> + Clone,
+) -> Vec<Result<Receipt>> {
+    if attempts.len() > 1 {
+        sequencer.prefetch(attempts.clone().filter_map(|attempt| attempt.write.ops.first()));
+    }
+    let (mut decided, full) =
+        (Vec::with_capacity(attempts.len()), sequencer.open_bytes() + JOB_BYTES);
+    for Attempt { write, heard, is_repeat } in attempts {
+        let has_room = sequencer.check_disk_space_for(write);
+        decided.push(has_room.and_then(|()| sequencer.write(author, write, (*heard, *is_repeat))));
+        if sequencer.open_bytes() >= full {
+            break;
+        }
+    }
+    decided
 }
 
 impl Group {
-    /// Submits the write at once. Thousands wait together, so the future holds none of it.
-    pub fn commit_write(
+    pub async fn commit_write(&self, write: Write, cx: RequestContext) -> Result<Receipt> {
+        let run = Arc::new(vec![Attempt::new(write, &cx.context)]);
+        self.commit_run(&run, &cx).await.pop().expect("each write has a reply")
+    }
+
+    /// Commits each write by itself, and answers them all, in order.
+    pub async fn commit_run(
         &self,
-        write: Write,
-        cx: RequestContext,
-    ) -> impl Future<Output = Result<Receipt>> {
-        if let Err(error) = write.validate().and_then(|()| self.check_disk_space_for(&write)) {
-            return ready(Err(error)).right_future();
+        run: &Arc<Vec<Attempt>>,
+        cx: &RequestContext,
+    ) -> Vec<Result<Receipt>> {
+        let disk_space = self.check_disk_space();
+        let refusal = |Attempt { write, .. }: &Attempt| match write.validate() {
+            Ok(()) => disk_space.as_ref().err().filter(|_| stores_data(write)).cloned(),
+            Err(invalid) => Some(invalid),
+        };
+        let mut replies = Vec::from_iter(run.iter().map(|attempt| refusal(attempt).map(Err)));
+        while replies.iter().any(Option::is_none) {
+            let mut undecided = Vec::with_capacity(run.len());
+            undecided.extend((0..run.len()).filter(|at| replies[*at].is_none()));
+            let decided = self.submit_run(run.clone(), undecided, cx).await;
+            let blanks = replies.iter_mut().filter(|reply| reply.is_none());
+            match decided {
+                Ok(decided) => blanks.zip(decided).for_each(|(it, reply)| *it = Some(reply)),
+                Err(error) => blanks.zip(repeat(error)).for_each(|(it, why)| *it = Some(Err(why))),
+            }
         }
-        let (own, caller) = (self.member().clone(), cx.caller);
-        let attempt = (cx.context.heard, cx.context.repeat);
-        let class = (cx.lane, cost_of(&write));
-        let evaluated = self.submit_costing(class, cx.deadline, move |sequencer| {
-            sequencer.check_disk_space_for(&write)?;
+        replies.into_iter().map(|reply| reply.expect("none is left blank")).collect()
+    }
+
+    /// One job for the writes at `indexes`. See [`decide_run`].
+    fn submit_run(
+        &self,
+        run: Arc<Vec<Attempt>>,
+        indexes: Vec<usize>,
+        cx: &RequestContext,
+    ) -> impl Future<Output = Result<Vec<Result<Receipt>>>> {
+        let cost = match indexes.iter().all(|at| cost_of(&run[*at].write) != Cost::Blocking) {
+            true => Cost::Brief(indexes.len()),
+            false => Cost::Blocking,
+        };
+        let (own, caller) = (self.member().clone(), cx.caller.clone());
+        self.submit_costing((cx.lane, cost), cx.deadline, move |sequencer| {
             let author = caller.current_member(&own, sequencer.reader().catalog)?;
-            sequencer.write(&author, &write, attempt)
-        });
-        evaluated.left_future()
+            Ok(decide_run(sequencer, &author, indexes.iter().map(|at| &run[*at])))
+        })
     }
 
     pub async fn put_chunk(

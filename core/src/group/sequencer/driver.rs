@@ -5,8 +5,7 @@
 //!
 //! The driver is a task among those that serve the network. When a request finds it idle, it runs
 //! next on that request's thread, and no other thread is woken. Only brief jobs are evaluated there,
-//! and only a few. A larger batch is evaluated on a blocking thread, which also lets that work overlap
-//! with reading the next requests and applying the last batch.
+//! and only for a millisecond. The rest of such a batch is evaluated on a blocking thread.
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -24,7 +23,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
 use super::evaluate::new_epoch;
-use super::lanes::{Cost, Lanes, WouldBlock};
+use super::lanes::{Lanes, WouldBlock};
 use super::pipeline::{Log, OpenBatch, ProposalPipeline, Proposed};
 use crate::clock::Clock;
 use crate::group::raft::{Consensus, not_leading};
@@ -36,9 +35,13 @@ const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_UNDER_WAY: usize = 3;
 /// Fewer requests than this are not worth splitting, since each batch has a cost of its own.
 const SMALLEST_SPLIT: usize = 64;
-/// How many jobs a thread that serves the network may take on, and for how long.
-const BRIEF_JOBS: usize = 16;
+/// How long a thread that serves the network may evaluate for.
 const BRIEF_TIME: Duration = Duration::from_millis(1);
+const REQUESTS_PER_CLOCK_READING: usize = 8;
+// EXPERIMENT
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+}
 /// Background work is let in only while a batch is under this fraction of its size.
 const BACKGROUND_FRACTION: usize = 4;
 /// While there is foreground work, background work rests this many times as long as it ran.
@@ -79,7 +82,7 @@ struct Batcher {
     driver: Driver,
     open: OpenBatch<RocksSnapshot>,
     /// For the open batch.
-    most_jobs: usize,
+    most_requests: usize,
     foreground_until: Instant,
     background_from: Instant,
 }
@@ -127,21 +130,25 @@ impl Driver {
         let mut batcher = Box::new(Batcher {
             driver: self.clone(),
             open,
-            most_jobs: 0,
+            most_requests: 0,
             foreground_until: now,
             background_from: now,
         });
         let (mut deposed, mut views) = (pin!(self.deposed()), self.consensus.views());
+        let (inline, under_way, smallest) = (
+            knob("FSX_INLINE", usize::MAX),
+            knob("FSX_UNDER_WAY", BATCHES_UNDER_WAY),
+            knob("FSX_SMALLEST", SMALLEST_SPLIT),
+        ); // EXPERIMENT
         let end = loop {
             let (foreground, background) = self.lanes.counts();
-            batcher.most_jobs =
-                SMALLEST_SPLIT.max((foreground + pipeline.jobs()) / BATCHES_UNDER_WAY);
+            batcher.most_requests = smallest.max((foreground + pipeline.requests()) / under_way);
             let has_room = pipeline.has_room()
-                || foreground >= batcher.most_jobs && pipeline.has_room_for_full_batch();
+                || foreground >= batcher.most_requests && pipeline.has_room_for_full_batch();
             let background_from = batcher.background_from;
             let is_resting = background > 0 && Instant::now() < background_from;
             let has_background = background > 0 && !is_resting;
-            let is_idle = pipeline.jobs() == 0;
+            let is_idle = pipeline.requests() == 0;
             tokio::select! {
                 biased;
                 committed = pipeline.next_commit() => match committed {
@@ -160,8 +167,8 @@ impl Driver {
                     continue;
                 }
             }
-            let is_brief = foreground <= BRIEF_JOBS && !has_background;
-            if !is_brief || batcher.fill_foreground(Cost::Brief).is_err() {
+            let is_brief = foreground <= inline && !has_background;
+            if !is_brief || batcher.fill_foreground(false).is_err() {
                 let answered;
                 (batcher, answered) = self.fill_blocking(batcher, &mut pipeline).await?;
                 if let Err(end) = answered {
@@ -198,7 +205,7 @@ impl Driver {
         pipeline: &mut ProposalPipeline<Consensus>,
     ) -> Result<(Box<Batcher>, Result<()>)> {
         let mut filling = self.tasks.spawn_blocking(move || {
-            _ = batcher.fill_foreground(Cost::Blocking);
+            _ = batcher.fill_foreground(true);
             batcher.fill_background();
             batcher
         });
@@ -218,13 +225,13 @@ impl Driver {
 }
 
 impl Batcher {
-    /// If it would block, it can be called again with more to afford, and goes on where it stopped.
-    fn fill_foreground(&mut self, afford: Cost) -> Result<(), WouldBlock> {
+    /// If it would block, it can be called again where it may, and goes on where it stopped.
+    fn fill_foreground(&mut self, may_block: bool) -> Result<(), WouldBlock> {
         let started = self.read_clocks();
         // Light clients get only half a batch at first, so that many cannot shut out a heavy one.
         let lanes = [(Lane::Light, 2), (Lane::Heavy, 1), (Lane::Light, 1)];
-        let filled = lanes.into_iter().try_for_each(|it| self.fill(it, afford, started));
-        if self.open.jobs() > 0 {
+        let filled = lanes.into_iter().try_for_each(|it| self.fill(it, may_block, started));
+        if self.open.requests() > 0 {
             self.foreground_until = started + FOREGROUND_LINGER;
         }
         filled
@@ -233,11 +240,11 @@ impl Batcher {
     fn fill_background(&mut self) {
         let (started, lanes) = (self.read_clocks(), &self.driver.lanes);
         // One job is let in however full the batch is, or a flood would starve the sweeper.
-        let first = (started >= self.background_from)
-            .then(|| lanes.pop(Lane::Background, Cost::Blocking).ok()?);
+        let first =
+            (started >= self.background_from).then(|| lanes.pop(Lane::Background, true).ok()?);
         let Some(first) = first.flatten() else { return };
         self.open.run(first);
-        _ = self.fill((Lane::Background, BACKGROUND_FRACTION), Cost::Blocking, started);
+        _ = self.fill((Lane::Background, BACKGROUND_FRACTION), true, started);
         if started < self.foreground_until {
             self.background_from = Instant::now() + started.elapsed() * BACKGROUND_REST;
         }
@@ -247,15 +254,17 @@ impl Batcher {
     fn fill(
         &mut self,
         (lane, fraction): (Lane, usize),
-        afford: Cost,
+        may_block: bool,
         started: Instant,
     ) -> Result<(), WouldBlock> {
         while self.open.sequencer.open_bytes() < BATCH_BYTES / fraction
-            && self.open.jobs() < self.most_jobs / fraction
-            && let Some(job) = self.driver.lanes.pop(lane, afford)?
+            && self.open.requests() < self.most_requests / fraction
+            && let Some(job) = self.driver.lanes.pop(lane, may_block)?
         {
+            let readings = self.open.requests() / REQUESTS_PER_CLOCK_READING;
             self.open.run(job);
-            if afford == Cost::Brief && started.elapsed() > BRIEF_TIME {
+            let is_reading_due = self.open.requests() / REQUESTS_PER_CLOCK_READING > readings;
+            if !may_block && is_reading_due && started.elapsed() > BRIEF_TIME {
                 return Err(WouldBlock);
             }
         }

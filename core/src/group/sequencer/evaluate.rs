@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use foreshore_engine::delayed::{Part, Slot};
-use foreshore_engine::{IdempotencyKey, OutcomeStore, StoredOutcome, Sweeper, Txn};
+use foreshore_engine::{IdempotencyKey, StoredOutcome, Sweeper, Txn, Workspace};
 use foreshore_model::catalog::Member;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{
-    Epoch, Error, ErrorKind, Position, Priority, Receipt, Result, Timestamp, Write, limits,
+    Epoch, Error, ErrorKind, Op, Position, Priority, Receipt, Result, Timestamp, Write, limits,
 };
 use foreshore_state::{Catalog, Entry, Reader, Snapshot, View};
 
@@ -36,7 +36,7 @@ pub struct Sequencer<S> {
     /// Decided and not yet proposed.
     pub(super) open: Batch,
     open_bytes: usize,
-    outcomes: OutcomeStore,
+    workspace: Workspace,
     sweeper: Sweeper,
 }
 
@@ -50,7 +50,7 @@ impl<S: Snapshot> Sequencer<S> {
             open: Batch::starting(view.position(), view.replica.time),
             disk_space: Ok(()),
             open_bytes: 0,
-            outcomes: OutcomeStore::default(),
+            workspace: Workspace::default(),
             sweeper: Sweeper::default(),
             rows: Rows::over(view)?,
         };
@@ -116,12 +116,18 @@ impl<S: Snapshot> Sequencer<S> {
         if self.disk_space.is_err() {
             txn.save_space();
         }
-        let value = txn.with_outcomes(&mut self.outcomes, work)?;
+        let value = txn.within(&mut self.workspace, work)?;
         if let Some((commit, catalog)) = txn.finish(author, priority) {
             self.catalog = catalog;
             self.append(commit);
         }
         Ok(value)
+    }
+
+    /// A hint that these operations are about to be evaluated.
+    pub fn prefetch<'a>(&self, ops: impl Iterator<Item = &'a Op>) {
+        let items = ops.map(|op| (op.ns(), op.id(), &op.key()[..]));
+        self.rows.view().reader(self.wall_clock).prefetch(items);
     }
 
     /// Decides a client's write. `heard` and `is_repeat` are from the request's context.
@@ -215,7 +221,7 @@ impl<S: Snapshot> Sequencer<S> {
 
     /// The memory that the open batch keeps alive, previous values and sessions included.
     pub fn open_bytes(&self) -> usize {
-        self.open_bytes + self.outcomes.batch_bytes()
+        self.open_bytes + self.workspace.outcomes.batch_bytes()
     }
 
     /// Hands over the commits decided since the last call, to be proposed.
@@ -229,7 +235,7 @@ impl<S: Snapshot> Sequencer<S> {
     /// Adds the rows of the sessions and quotas that the open batch has changed to its commits.
     fn write_sessions(&mut self) {
         let (after, through) = (self.open.after.seq, self.open.through.seq);
-        for (seq, effect) in self.outcomes.take_changes() {
+        for (seq, effect) in self.workspace.outcomes.take_changes() {
             let seq = seq.unwrap_or(through);
             // With no commit, it can only be a quota that counted a transaction which then failed.
             if let Some(index) = seq.checked_sub(after + 1) {
@@ -237,7 +243,7 @@ impl<S: Snapshot> Sequencer<S> {
                 self.open.commits[index as usize].effects.push(effect);
             }
         }
-        self.outcomes.trim();
+        self.workspace.outcomes.trim();
     }
 
     /// Moves on to a view in which more of this sequencer's batches have been applied.

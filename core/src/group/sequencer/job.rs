@@ -1,4 +1,4 @@
-//! A job: one request's work for the sequencer, and the place where its answer is left.
+//! A job: the sequencer's work for one request or one run of writes, and the place where its answer is left.
 //!
 //! The work, its result and the waker of whoever waits share one allocation. The sequencer and the
 //! timeout race for it: a job that is given up before it runs never will, so its caller can be told
@@ -16,7 +16,19 @@ use super::evaluate::Sequencer;
 use crate::group::raft::not_leading;
 
 /// If it is dropped unanswered, its caller gets an error.
-pub struct Job<S>(Arc<dyn Work<S>>);
+pub struct Job<S> {
+    work: Arc<dyn Work<S>>,
+    pub(super) cost: Cost,
+}
+
+/// How long a job can hold the thread that runs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cost {
+    /// This many requests, which each make a few point reads, as a get does. So a thread that serves
+    /// the network may run it.
+    Brief(usize),
+    Blocking,
+}
 
 /// Can answer a job in the sequencer's place, wherever the job is.
 pub(super) struct Timeout<S>(Arc<dyn Work<S>>);
@@ -49,7 +61,7 @@ impl<S> Job<S> {
         T: Send + 'static,
     {
         let shared = Arc::new(Mutex::new(Shared { stage: Stage::Queued(work), waker: None }));
-        let job = Self(shared.clone());
+        let job = Self { work: shared.clone(), cost: Cost::Blocking };
         let answer = poll_fn(move |cx| {
             let Shared { stage, waker } = &mut *shared.lock();
             if let Stage::Answered(answer) = stage {
@@ -61,24 +73,32 @@ impl<S> Job<S> {
         (job, answer)
     }
 
+    /// How many requests it counts as.
+    pub(super) fn requests(&self) -> usize {
+        match self.cost {
+            Cost::Brief(requests) => requests,
+            Cost::Blocking => 1,
+        }
+    }
+
     pub(super) fn timeout(&self) -> Timeout<S> {
-        Timeout(self.0.clone())
+        Timeout(self.work.clone())
     }
 
     /// False if it has been given up.
     pub(super) fn run(&self, sequencer: &mut Sequencer<S>) -> bool {
-        self.0.run(sequencer)
+        self.work.run(sequencer)
     }
 
     /// Gives the caller the work's result, or the reason why that did not commit.
     pub(super) fn answer(self, committed: &Result<()>) {
-        self.0.answer(committed);
+        self.work.answer(committed);
     }
 }
 
 impl<S> Drop for Job<S> {
     fn drop(&mut self) {
-        self.0.give_up(not_leading);
+        self.work.give_up(not_leading);
     }
 }
 

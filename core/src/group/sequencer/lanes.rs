@@ -10,18 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use super::job::{Job, Timeout};
+use super::job::{Cost, Job, Timeout};
 
 /// How soon the timer learns of a new job. Only a job with less time than this is answered late.
 const TIMER_TICK: Duration = Duration::from_millis(20);
-
-/// How long a job can hold the thread that runs it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cost {
-    /// It makes a few point reads, as a get does, so a thread that serves the network may run it.
-    Brief,
-    Blocking,
-}
 
 /// The queues are unbounded in count, but admission control bounds the bytes of their requests.
 pub(super) struct Lanes<S> {
@@ -31,10 +23,21 @@ pub(super) struct Lanes<S> {
 }
 
 struct Waiting<S> {
-    lanes: [VecDeque<(Job<S>, Cost)>; 3],
+    lanes: [Queue<S>; 3],
     /// Those that the timer has yet to take.
     timeouts: Vec<(Instant, Timeout<S>)>,
     is_closed: bool,
+}
+
+struct Queue<S> {
+    jobs: VecDeque<Job<S>>,
+    requests: usize,
+}
+
+impl<S> Default for Queue<S> {
+    fn default() -> Self {
+        Self { jobs: VecDeque::new(), requests: 0 }
+    }
 }
 
 /// The next job of a lane is too costly for the thread that asked.
@@ -46,14 +49,16 @@ impl<S> Lanes<S> {
         Self { waiting: waiting.into(), job_arrived: Notify::new(), timeout_arrived: Notify::new() }
     }
 
-    pub fn push(&self, lane: Lane, job: Job<S>, cost: Cost, deadline: Instant) -> Result<()> {
+    pub fn push(&self, lane: Lane, job: Job<S>, deadline: Instant) -> Result<()> {
         let mut waiting = self.waiting.lock();
         if waiting.is_closed {
             return Err(stopping());
         }
         let is_first = waiting.timeouts.is_empty();
         waiting.timeouts.push((deadline, job.timeout()));
-        waiting.lanes[lane as usize].push_back((job, cost));
+        let lane = &mut waiting.lanes[lane as usize];
+        lane.requests += job.requests();
+        lane.jobs.push_back(job);
         drop(waiting);
         if is_first {
             self.timeout_arrived.notify_one();
@@ -62,18 +67,18 @@ impl<S> Lanes<S> {
         Ok(())
     }
 
-    /// The next job of a lane, if the caller can `afford` it.
-    pub fn pop(&self, lane: Lane, afford: Cost) -> Result<Option<Job<S>>, WouldBlock> {
-        let lane = &mut self.waiting.lock().lanes[lane as usize];
-        match (lane.front(), afford) {
-            (Some((_, Cost::Blocking)), Cost::Brief) => Err(WouldBlock),
-            _ => Ok(lane.pop_front().map(|(job, _)| job)),
+    /// The next job of a lane, unless it would block and the caller may not.
+    pub fn pop(&self, lane: Lane, may_block: bool) -> Result<Option<Job<S>>, WouldBlock> {
+        let Queue { jobs, requests } = &mut self.waiting.lock().lanes[lane as usize];
+        if !may_block && jobs.front().is_some_and(|job| job.cost == Cost::Blocking) {
+            return Err(WouldBlock);
         }
+        Ok(jobs.pop_front().inspect(|job| *requests -= job.requests()))
     }
 
-    /// How many jobs wait in the foreground, and how many in the background.
+    /// How many requests wait in the foreground, and how many in the background.
     pub fn counts(&self) -> (usize, usize) {
-        let [light, heavy, background] = self.waiting.lock().lanes.each_ref().map(VecDeque::len);
+        let [light, heavy, background] = self.waiting.lock().lanes.each_ref().map(|it| it.requests);
         (light + heavy, background)
     }
 

@@ -21,8 +21,7 @@ mod rows;
 mod tests;
 
 pub use self::evaluate::{POLICY, SYSTEM, Sequencer, new_epoch};
-pub use self::job::Job;
-pub use self::lanes::Cost;
+pub use self::job::{Cost, Job};
 pub use self::pipeline::{Log, OpenBatch, ProposalPipeline, Proposed};
 pub use self::queue::JobQueue;
 pub use self::rows::Rows;

@@ -22,7 +22,7 @@ use crate::group::raft::not_leading;
 /// One batch syncs while the next is evaluated. More would only make them smaller.
 const BATCHES_IN_FLIGHT: usize = 2;
 /// A full batch gains nothing by waiting, so more of those may be in flight, up to these totals.
-const JOBS_IN_FLIGHT: usize = 4096;
+const REQUESTS_IN_FLIGHT: usize = 4096;
 const BYTES_IN_FLIGHT: usize = 2 << 20;
 
 /// Resolves once a batch has committed, or is not known to have.
@@ -48,17 +48,19 @@ pub trait Log {
 pub struct OpenBatch<S> {
     pub sequencer: Sequencer<S>,
     jobs: Vec<Job<S>>,
+    requests: usize,
 }
 
 impl<S> OpenBatch<S> {
     pub fn run(&mut self, job: Job<S>) {
         if job.run(&mut self.sequencer) {
+            self.requests += job.requests();
             self.jobs.push(job);
         }
     }
 
-    pub fn jobs(&self) -> usize {
-        self.jobs.len()
+    pub fn requests(&self) -> usize {
+        self.requests
     }
 }
 
@@ -66,6 +68,7 @@ impl<S> OpenBatch<S> {
 struct InFlight<L: Log> {
     committed: Either<Proposed, L::LeaderCheck>,
     jobs: Vec<Job<L::Snapshot>>,
+    requests: usize,
     bytes: usize,
 }
 
@@ -97,7 +100,7 @@ impl<L: Log> ProposalPipeline<L> {
         let pipeline =
             Self { log, epoch, began_after: view.position(), in_flight: VecDeque::new() };
         let sequencer = Sequencer::begin(view, epoch, wall_clock)?;
-        Ok((pipeline, OpenBatch { sequencer, jobs: Vec::new() }))
+        Ok((pipeline, OpenBatch { sequencer, jobs: Vec::new(), requests: 0 }))
     }
 
     /// Whether another batch may be proposed now.
@@ -107,12 +110,12 @@ impl<L: Log> ProposalPipeline<L> {
 
     pub fn has_room_for_full_batch(&self) -> bool {
         let bytes: usize = self.in_flight.iter().map(|it| it.bytes).sum();
-        self.jobs() < JOBS_IN_FLIGHT && bytes < BYTES_IN_FLIGHT
+        self.requests() < REQUESTS_IN_FLIGHT && bytes < BYTES_IN_FLIGHT
     }
 
     /// How many requests are in flight.
-    pub fn jobs(&self) -> usize {
-        self.in_flight.iter().map(|it| it.jobs.len()).sum()
+    pub fn requests(&self) -> usize {
+        self.in_flight.iter().map(|it| it.requests).sum()
     }
 
     /// A commit confirms the leader for every answer in its batch. Answers without one ask a majority.
@@ -126,14 +129,14 @@ impl<L: Log> ProposalPipeline<L> {
         // A leader check starts only when it is first in the queue. Until then, whatever comes next
         // proves as much, and saves its answers a round trip.
         let is_behind = self.in_flight.len() > 1;
-        let jobs = match self.in_flight.pop_back_if(|last| is_behind && last.is_leader_check()) {
-            Some(InFlight { mut jobs, .. }) => {
-                jobs.append(&mut open.jobs);
-                jobs
-            }
-            None => take(&mut open.jobs),
-        };
-        self.in_flight.push_back(InFlight { committed, jobs, bytes });
+        let (mut jobs, mut requests) = (take(&mut open.jobs), take(&mut open.requests));
+        if let Some(mut check) =
+            self.in_flight.pop_back_if(|last| is_behind && last.is_leader_check())
+        {
+            check.jobs.append(&mut jobs);
+            (jobs, requests) = (check.jobs, check.requests + requests);
+        }
+        self.in_flight.push_back(InFlight { committed, jobs, requests, bytes });
         Ok(())
     }
 

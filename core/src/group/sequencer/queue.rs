@@ -12,8 +12,8 @@ use tokio_util::task::TaskTracker;
 
 use super::driver::Driver;
 use super::evaluate::Sequencer;
-use super::job::Job;
-use super::lanes::{Cost, Lanes};
+use super::job::{Cost, Job};
+use super::lanes::Lanes;
 use crate::clock::Clock;
 use crate::group::raft::Consensus;
 use crate::group::rocks::RocksSnapshot;
@@ -60,8 +60,9 @@ impl JobQueue {
         W: FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
         T: Send + 'static,
     {
-        let (job, answer) = Job::new(work);
-        ready(self.lanes.push(lane, job, cost, deadline)).and_then(|()| answer)
+        let (mut job, answer) = Job::new(work);
+        job.cost = cost;
+        ready(self.lanes.push(lane, job, deadline)).and_then(|()| answer)
     }
 
     pub async fn stopped(&self) {

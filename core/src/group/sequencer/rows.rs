@@ -5,8 +5,8 @@
 //! are most of its rows and are seldom scanned, so their index is a hash map, and is sorted only when
 //! a scan needs it.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -14,8 +14,10 @@ use foldhash::fast::RandomState;
 use foreshore_model::Result;
 use foreshore_model::commit::Effect;
 use foreshore_state::{Direction, KeyRange, Layer, Layered, Row, Snapshot, Table, View, outcomes};
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
 
-/// An overlay that has emptied keeps room for this many effects.
+/// An overlay that has emptied keeps room for at most this many effects.
 const KEPT_CAPACITY: usize = 4096;
 
 pub struct Rows<S> {
@@ -28,21 +30,38 @@ pub struct Rows<S> {
 /// Effects are numbered in the order in which they were added, and the indexes hold those numbers.
 #[derive(Default)]
 struct Unapplied {
-    /// Each with the sequence number of its commit.
-    effects: VecDeque<(u64, Effect)>,
+    effects: VecDeque<Queued>,
     /// The number of the oldest.
     first: usize,
-    items: HashMap<Bytes, usize, RandomState>,
+    hasher: RandomState,
+    items: HashTable<usize>,
     sorted_items: OnceLock<BTreeMap<Bytes, usize>>,
     other_rows: BTreeMap<Bytes, usize>,
 }
 
+struct Queued {
+    /// The sequence number of its commit.
+    seq: u64,
+    /// Of its key.
+    hash: u64,
+    effect: Effect,
+}
+
 impl Unapplied {
     fn push(&mut self, seq: u64, effect: Effect) {
-        let number = self.first + self.effects.len();
+        let (number, hash) =
+            (self.first + self.effects.len(), self.hasher.hash_one(&effect.key()[..]));
         match effect.write() {
             Some((key, _)) if Table::Item.holds(key) => {
-                self.items.insert(key.clone(), number);
+                let queued = |number: &usize| &self.effects[number - self.first];
+                match self.items.entry(
+                    hash,
+                    |it| queued(it).effect.key() == key,
+                    |it| queued(it).hash,
+                ) {
+                    Entry::Occupied(older) => *older.into_mut() = number,
+                    Entry::Vacant(place) => _ = place.insert(number),
+                }
                 if let Some(sorted) = self.sorted_items.get_mut() {
                     sorted.insert(key.clone(), number);
                 }
@@ -50,51 +69,48 @@ impl Unapplied {
             Some((key, _)) => _ = self.other_rows.insert(key.clone(), number),
             None => {}
         }
-        self.effects.push_back((seq, effect));
+        self.effects.push_back(Queued { seq, hash, effect });
     }
 
     /// Drops the effects of the commits up to `applied`, which ends a batch.
     fn drop_through(&mut self, applied: u64) {
         self.sorted_items.take();
-        while let Some((_, effect)) = self.effects.pop_front_if(|(seq, _)| *seq <= applied) {
-            let (Effect::Item { key, .. }
-            | Effect::Row { key, .. }
-            | Effect::Member { key, .. }
-            | Effect::RangeDeleted { key, .. }) = effect;
-            if self.other_rows.get(&key) == Some(&self.first) {
-                self.other_rows.remove(&key);
-            } else if let Entry::Occupied(newest) = self.items.entry(key)
-                && *newest.get() == self.first
-            {
+        while let Some(Queued { hash, effect, .. }) =
+            self.effects.pop_front_if(|it| it.seq <= applied)
+        {
+            if let Ok(newest) = self.items.find_entry(hash, |number| *number == self.first) {
                 newest.remove();
+            } else if self.other_rows.get(effect.key()) == Some(&self.first) {
+                self.other_rows.remove(effect.key());
             }
             self.first += 1;
         }
-        if self.effects.is_empty() {
-            self.effects.shrink_to(KEPT_CAPACITY);
-            self.items.shrink_to(KEPT_CAPACITY);
+        if self.effects.is_empty() && self.effects.capacity() > KEPT_CAPACITY {
+            (self.effects, self.items) = Default::default();
         }
     }
 
-    fn row(&self, number: usize) -> &Option<Bytes> {
-        self.effects[number - self.first].1.write().expect("only writes are indexed").1
+    fn write(&self, number: usize) -> (&Bytes, &Option<Bytes>) {
+        self.effects[number - self.first].effect.write().expect("only writes are indexed")
     }
 }
 
 impl Layer for Unapplied {
     fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
-        let number =
-            if Table::Item.holds(key) { self.items.get(key) } else { self.other_rows.get(key) };
-        number.map(|number| self.row(*number))
+        let number = match Table::Item.holds(key) {
+            true => self.items.find(self.hasher.hash_one(key), |it| self.write(*it).0 == key),
+            false => self.other_rows.get(key),
+        };
+        number.map(|number| self.write(*number).1)
     }
 
     fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
-        let sort = || self.items.iter().map(|(key, number)| (key.clone(), *number)).collect();
+        let sort = || self.items.iter().map(|it| (self.write(*it).0.clone(), *it)).collect();
         let index = match Table::Item.holds(&range.start) {
             true => self.sorted_items.get_or_init(sort),
             false => &self.other_rows,
         };
-        index.range(range).map(|(key, number)| (key, self.row(*number)))
+        index.range(range).map(|(_, number)| self.write(*number))
     }
 }
 
@@ -113,7 +129,7 @@ impl<S: Snapshot> Rows<S> {
 
     pub(super) fn unapplied_after(&self, seq: u64) -> impl Iterator<Item = &Effect> {
         let effects = self.layered.layer.effects.iter();
-        effects.filter(move |(own, _)| *own > seq).map(|(_, effect)| effect)
+        effects.filter(move |it| it.seq > seq).map(|it| &it.effect)
     }
 
     /// Adds an effect of commit `seq`.

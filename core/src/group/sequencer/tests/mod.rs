@@ -7,6 +7,7 @@ mod layout;
 mod merging;
 mod model;
 mod reference;
+mod runs;
 mod series;
 mod sessions;
 mod strategies;

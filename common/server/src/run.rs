@@ -1,0 +1,47 @@
+//! Runs of writes.
+//!
+//! A *run* is the writes that a stream has delivered one behind another. They have one sender and have
+//! all arrived, so they can share whatever does not depend on their content: finding the caller, a
+//! deadline, a place in the sequencer's queue and a wake-up. Each is still a commit of its own, and
+//! succeeds or fails alone.
+
+use foreshore_model::{Result, Write};
+use foreshore_protocol::{Context, Reply};
+use tokio::time::Instant;
+
+use crate::{Attempt, Identity, Lane, Node, RequestContext, Service};
+
+/// The most writes in a run. Its replies leave together, so a longer one would keep its client waiting.
+pub const RUN_WRITES: usize = 32;
+
+impl Attempt {
+    /// Whether the write can be in a run. The others each have a caller or a lane of their own.
+    pub fn joins_a_run(write: &Write, context: &Context) -> bool {
+        context.via.is_empty() && !write.buffered && write.priority.is_foreground()
+    }
+}
+
+impl<N: Node> Service<N> {
+    /// See [`Node::takes_runs`].
+    pub fn takes_runs(&self) -> bool {
+        self.node.takes_runs()
+    }
+
+    /// Answers each write of a run, in order.
+    pub async fn write_all(
+        &self,
+        identity: &Identity,
+        run: Vec<Attempt>,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Vec<Result<Reply>> {
+        let node = &self.node;
+        let caller = match identity.caller(node.member(), node.view().catalog(), &[]) {
+            Ok(caller) => caller,
+            Err(error) => return vec![Err(error); run.len()],
+        };
+        let cx = RequestContext { caller, context: Context::default(), deadline, lane };
+        let replies = node.write_all(run, cx).await.into_iter();
+        replies.map(|reply| self.attribute_denials(reply, identity, &[])).collect()
+    }
+}
