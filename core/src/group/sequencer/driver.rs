@@ -136,7 +136,7 @@ impl Driver {
         });
         let (mut deposed, mut views) = (pin!(self.deposed()), self.consensus.views());
         let (inline, under_way, smallest) = (
-            knob("FSX_INLINE", usize::MAX),
+            knob("FSX_BRIEF", usize::MAX),
             knob("FSX_UNDER_WAY", BATCHES_UNDER_WAY),
             knob("FSX_SMALLEST", SMALLEST_SPLIT),
         ); // EXPERIMENT
