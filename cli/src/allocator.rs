@@ -18,6 +18,11 @@ unsafe extern "C" {
 pub async fn release_freed_memory() {
     loop {
         tokio::time::sleep(RELEASE_INTERVAL).await;
-        mi_collect(true);
+        release_now();
     }
+}
+
+/// Returns what the process has freed, and what the calling thread keeps for itself.
+pub fn release_now() {
+    mi_collect(true);
 }

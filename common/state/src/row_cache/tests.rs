@@ -80,3 +80,28 @@ fn an_offered_row_takes_only_free_room_and_only_from_the_newest_revision() {
     (1..100_000).for_each(|n| store.cache.offer(&key(n), b"row", store.cache.revision()));
     assert!(holds(&store, &key(1)) && !holds(&store, &key(99_999)));
 }
+
+#[test]
+fn rows_stay_found_while_the_index_grows_overflows_and_loses_others() {
+    let store = Cached::new(MemoryStore::default(), 12 << 20);
+    let (cache, all) = (&store.cache, 0..290_000);
+    all.clone().for_each(|n| cache.offer(&key(n), &key(!n), cache.revision()));
+    cache.update(&Vec::from_iter(all.clone().step_by(3).map(|n| Edit::Delete(key(n)))));
+    for n in all {
+        let found = cache.get(&key(n), cache.revision(), || Ok(None)).unwrap();
+        assert_eq!(found, (n % 3 != 0).then(|| key(!n)));
+    }
+}
+
+#[test]
+fn an_index_that_outgrows_a_full_cache_takes_the_room_of_rows() {
+    let store = Cached::new(MemoryStore::default(), 4 * BYTES);
+    let read = |n, row: Bytes| {
+        let found = store.cache.get(&key(n), store.cache.revision(), || Ok(Some(row.clone())));
+        assert_eq!(found.unwrap(), Some(row));
+    };
+    (0..1_000).for_each(|n| read(n, vec![7; 1_000].into()));
+    (1_000..400_000).for_each(|n| read(n, key(!n)));
+    let held = (0..400_000).filter(|n| holds(&store, &key(*n))).count();
+    assert!(held > 10_000 && store.cache.shards[0].lock().bytes() <= 4 * BYTES, "{held} are held");
+}

@@ -155,7 +155,88 @@ fn read_through(path: &Path) {
     }
 }
 
+// EXPERIMENT
+async fn kept_gets(bench: &Bench, root: &Path) {
+    let (dir, count) = (root.join("edge"), 10 * bench.items());
+    if !dir.exists() {
+        let cluster = Cluster::start().await;
+        Items::loaded(&cluster.admin, 1).await;
+        let mut edge = Edge::start(&cluster, "edge", &[]).await;
+        edge.synced().await;
+        edge.stop();
+        fs::create_dir_all(root).unwrap();
+        fs::rename(&edge.process.dir, &dir).unwrap();
+        multiply(&dir, count);
+    }
+    let (reads, turn) = (Reads::among(count), bench.seconds(1));
+    let edge = Db::open(EdgeOptions::new(&dir)).await.expect("the edge opens");
+    read_through(&dir);
+    reads.time(4 * turn, async |it| it.from(&edge, "items").await).await;
+    let path = root.join("peer.sqlite");
+    let sqlite = std::env::var_os("FSX_SQLITE").map(|_| {
+        let sqlite =
+            if path.exists() { Sqlite::opened(&path) } else { Sqlite::loaded(&path, count) };
+        sqlite.and_then(|it| it.within(EdgeOptions::new(&dir).memory_budget)).unwrap()
+    });
+    let [mut ours, mut on_sqlite] = Series::several();
+    for _ in 0..3 {
+        read_through(&dir);
+        ours.measure(bench, reads.time(turn, async |it| it.from(&edge, "items").await)).await;
+        if let Some(sqlite) = &sqlite {
+            read_through(&path);
+            on_sqlite.measure(bench, sqlite.get_time(turn, &reads)).await;
+        }
+    }
+    bench.show(Figure::new("Db::get", ours, Unit::Seconds).against("SQLite", on_sqlite));
+    edge.close().await;
+}
+
+// EXPERIMENT
+fn multiply(dir: &Path, count: u64) {
+    use redb::ReadableTable;
+    let mut paths = fs::read_dir(dir).unwrap().map(|it| it.unwrap().path());
+    let path = paths.find(|it| it.to_string_lossy().contains("/state-")).unwrap();
+    let db = redb::Builder::new().set_cache_size(64 << 20).open(&path).unwrap();
+    let table = redb::TableDefinition::<&[u8], &[u8]>::new("rows");
+    for start in (1..count).step_by(100_000) {
+        let mut txn = db.begin_write().unwrap();
+        txn.set_durability(redb::Durability::None).unwrap();
+        let mut rows = txn.open_table(table).unwrap();
+        let (mut key, mut row) = {
+            let (key, row) = rows.range(&[2u8][..]..).unwrap().next().unwrap().unwrap();
+            (key.value().to_vec(), row.value().to_vec())
+        };
+        let (id, value) = (key.len() - 18, row.len() - 104);
+        let mut cursor = rows.lower_bound_mut(std::ops::Bound::Included(&[3u8][..])).unwrap();
+        for n in start..count.min(start + 100_000) {
+            key[id..id + 16].copy_from_slice(crate::items::ordered_id(n).as_bytes());
+            row[value..value + 100].copy_from_slice(&crate::items::value(n, 100));
+            let crc = crc32fast::hash(&[&key[..], &row[..value + 100]].concat());
+            row[value + 100..].copy_from_slice(&crc.to_le_bytes());
+            cursor.insert_before(&key[..], &row[..]).unwrap();
+        }
+        cursor.close().unwrap();
+        drop(rows);
+        txn.commit().unwrap();
+    }
+    db.begin_write().unwrap().commit().unwrap();
+    drop(db);
+    // In large writes, as a copy makes it.
+    let copy = dir.join("copy");
+    let mut out = io::BufWriter::with_capacity(1 << 20, fs::File::create(&copy).unwrap());
+    let mut from = fs::File::open(&path).unwrap();
+    let mut buffer = vec![0; 1 << 20];
+    while let len @ 1.. = io::Read::read(&mut from, &mut buffer).unwrap() {
+        io::Write::write_all(&mut out, &buffer[..len]).unwrap();
+    }
+    drop(out);
+    fs::rename(copy, path).unwrap();
+}
+
 pub async fn run(bench: &Bench) {
+    if let Some(root) = std::env::var_os("FSX_KEEP") {
+        return kept_gets(bench, root.as_ref()).await; // EXPERIMENT
+    }
     bench.note(
         "SQLite has the edge's whole memory budget for its cache, and no mmap. LMDB maps all of its \
          file. Each side's files are in the system's cache.",
