@@ -1,11 +1,17 @@
 //! A Bloom filter that one thread can add to while others read it.
 
+use std::borrow::Borrow;
 use std::hash::BuildHasher;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foldhash::fast::RandomState;
 use foreshore_model::prefetch;
+
+/// At this load, about one absent key in 200 gets past the filter.
+const KEYS_PER_WORD: usize = 4;
+const FIRST_WORDS: usize = 64;
+const GROWTH: usize = 4;
 
 /// All of a key's bits are in one word, so a test costs one cache miss. The filter orders no memory:
 /// a key is sure to be seen only by a thread that has synchronised with the one that added it.
@@ -24,6 +30,18 @@ impl BloomFilter {
 
     pub fn words(&self) -> usize {
         self.words.len()
+    }
+
+    /// A filter that holds `keys`, with room for several times as many.
+    pub fn of<'a, K: Borrow<[u8]> + 'a>(keys: impl ExactSizeIterator<Item = &'a K>) -> Self {
+        let filter = Self::new(FIRST_WORDS.max(keys.len() * GROWTH / KEYS_PER_WORD));
+        keys.for_each(|key| filter.add(key.borrow()));
+        filter
+    }
+
+    /// Whether a filter with this many keys should give way to a larger one.
+    pub fn is_full(&self, keys: usize) -> bool {
+        keys >= self.words.len() * KEYS_PER_WORD
     }
 
     pub fn add(&self, key: &[u8]) {

@@ -86,11 +86,6 @@ pub fn join<T>(
     })
 }
 
-/// At this load, about one absent key in 200 gets past the filter.
-const KEYS_PER_WORD: usize = 4;
-const FIRST_WORDS: usize = 64;
-const GROWTH: usize = 4;
-
 /// An [`Overlay`] that is cloned in constant time. `V` is a row, or says where to find one.
 #[derive(Clone, Debug)]
 pub struct SharedOverlay<K: Ord = Bytes, V = Bytes> {
@@ -134,11 +129,8 @@ impl<K: Ord + Clone + Borrow<[u8]>, V: Clone> SharedOverlay<K, V> {
     }
 
     pub fn insert(&mut self, key: K, row: Option<V>) {
-        let words = self.filter.as_ref().map_or(0, |filter| filter.words());
-        if self.rows.len() >= words * KEYS_PER_WORD {
-            let larger = BloomFilter::new(FIRST_WORDS.max(words * GROWTH));
-            self.rows.keys().for_each(|key| larger.add(key.borrow()));
-            self.filter = Some(Arc::new(larger));
+        if self.filter.as_ref().is_none_or(|filter| filter.is_full(self.rows.len())) {
+            self.filter = Some(Arc::new(BloomFilter::of(self.rows.keys())));
         }
         self.filter.iter().for_each(|filter| filter.add(key.borrow()));
         self.rows.insert(key, row);

@@ -26,6 +26,7 @@ mod format_1;
 mod log;
 mod lost;
 mod machine;
+mod memtable;
 mod outbox;
 mod outcomes;
 mod overlay;

@@ -34,8 +34,6 @@ use crate::overlay::{RowReader, within};
 pub(crate) const FOLDER: &str = "log";
 /// How much is appended before a sync, unless one batch is larger.
 const WRITE_BYTES: u64 = 4 << 20;
-/// What a record takes in memory beyond its bytes.
-const RECENT_ENTRY_BYTES: usize = 128;
 
 /// The log's limits.
 #[derive(Clone, Copy)]
@@ -58,7 +56,6 @@ pub(crate) struct EdgeLog {
     time: Timestamp,
     own: OwnRows,
     reader: RowReader,
-    recent_bytes: usize,
     /// Nothing before this is needed.
     start: Address,
     /// What lies before this is removed as soon as possible.
@@ -137,14 +134,14 @@ impl EdgeLog {
     }
 
     fn keep_in_memory(&mut self, address: Address, bytes: Bytes) {
-        self.recent_bytes += bytes.len() + RECENT_ENTRY_BYTES;
-        self.reader.recent.insert(address, bytes);
+        self.reader.recent.write().push(address, bytes);
     }
 
     /// Frees the memory of the newest records, if all are synced.
     pub fn release_memory(&mut self) {
         if !self.has_unsynced() {
-            (self.reader.recent, self.recent_bytes) = Default::default();
+            // Taken out first, so that no reader waits while they are freed.
+            let _released = std::mem::take(&mut *self.reader.recent.write());
         }
     }
 
@@ -165,11 +162,9 @@ impl EdgeLog {
         Payload::Checkpoint(checkpoint).append_to(&mut self.log);
         self.log.sync()?;
         self.renew_readers();
-        while self.recent_bytes > self.config.recent_bytes
-            && let Some(&(address, ref oldest)) = self.reader.recent.get_min()
-        {
-            self.recent_bytes -= oldest.len() + RECENT_ENTRY_BYTES;
-            self.reader.recent.remove(&address);
+        let recent = &self.reader.recent;
+        while recent.read().bytes() > self.config.recent_bytes {
+            let _oldest = recent.write().pop_oldest();
         }
         Ok(())
     }
@@ -232,7 +227,7 @@ impl EdgeLog {
 /// The own rows, synced or not.
 impl Snapshot for EdgeLog {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.own.index.get(key).map_or(Ok(None), |entry| self.reader.read_entry(entry))
+        self.own.index.get(key).map_or(Ok(None), |entry| self.reader.read_entry(*entry))
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {

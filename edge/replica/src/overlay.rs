@@ -7,6 +7,7 @@
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,15 +16,44 @@ use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_state::{Direction, KeyRange, Row, SharedOverlay, Snapshot, join};
 use foreshore_storage::log::{Address, Reader};
-use imbl::OrdMap;
+use parking_lot::RwLock;
 
 /// With its length and the enum's tag, a key of this size takes 40 bytes.
 const INLINE_KEY_BYTES: usize = 38;
-/// What a row takes in an index: 56 bytes, in tree nodes that are from half to wholly full.
+/// What a row takes in an index: up to 64 bytes, in tree nodes that are from half to wholly full.
 pub(crate) const INDEX_ENTRY_BYTES: usize = 112;
 
+/// What a record takes in memory beyond its bytes.
+const RECENT_ENTRY_BYTES: usize = 128;
+
 /// The location of each row by its key, with `None` for a removed one.
+pub(crate) trait Index {
+    /// None if the index says nothing of this key.
+    fn entry(&self, key: &[u8]) -> Option<Option<Location>>;
+
+    fn entries(
+        &self,
+        range: KeyRange,
+        direction: Direction,
+    ) -> impl Iterator<Item = (Key, Option<Location>)>;
+}
+
+/// The index of the edge's own rows. Unlike a memtable, it shrinks when they are removed.
 pub(crate) type RowIndex = SharedOverlay<Key, Location>;
+
+impl Index for RowIndex {
+    fn entry(&self, key: &[u8]) -> Option<Option<Location>> {
+        self.get(key).copied()
+    }
+
+    fn entries(
+        &self,
+        range: KeyRange,
+        direction: Direction,
+    ) -> impl Iterator<Item = (Key, Option<Location>)> {
+        direction.walk(within(self, &range)).map(|(key, entry)| (key.clone(), *entry))
+    }
+}
 
 /// A copy of a key. A short one lies in the tree's node, which is then searched and copied without
 /// following pointers.
@@ -73,7 +103,17 @@ impl Borrow<[u8]> for Key {
 
 impl Ord for Key {
     fn cmp(&self, other: &Self) -> Ordering {
-        (**self).cmp(other)
+        let (Self::Inline(len, bytes), Self::Inline(other_len, other_bytes)) = (self, other) else {
+            return (**self).cmp(other);
+        };
+        // Both are padded with zeros, so they compare as a few numbers, with no call of `memcmp`.
+        for at in [0, 8, 16, 24, INLINE_KEY_BYTES - 8] {
+            let word = |key: &[u8]| u64::from_be_bytes(*key[at..].first_chunk().expect("it fits"));
+            if word(bytes) != word(other_bytes) {
+                return word(bytes).cmp(&word(other_bytes));
+            }
+        }
+        len.cmp(other_len)
     }
 }
 
@@ -125,12 +165,46 @@ pub(crate) fn within<'a>(
     keys.map(|keys| index.range(keys)).into_iter().flatten()
 }
 
+/// The newest batches and rows, in the order of their addresses.
+#[derive(Default)]
+pub(crate) struct RecentRecords {
+    records: VecDeque<(Address, Bytes)>,
+    bytes: usize,
+}
+
+impl RecentRecords {
+    /// The memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn push(&mut self, address: Address, bytes: Bytes) {
+        self.bytes += bytes.len() + RECENT_ENTRY_BYTES;
+        self.records.push_back((address, bytes));
+    }
+
+    pub fn pop_oldest(&mut self) -> Option<Bytes> {
+        let (_, oldest) = self.records.pop_front()?;
+        self.bytes -= oldest.len() + RECENT_ENTRY_BYTES;
+        Some(oldest)
+    }
+
+    fn get(&self, address: Address, len: usize) -> Option<Bytes> {
+        self.records.front().filter(|(oldest, _)| *oldest <= address)?;
+        let later = self.records.partition_point(|(start, _)| *start <= address);
+        let (start, bytes) = &self.records[later - 1];
+        let row = bytes.get(usize::try_from(address - start).ok()?..)?.get(..len)?;
+        Some(bytes.slice_ref(row))
+    }
+}
+
 /// Reads rows by their locations. It is cloned in constant time.
 #[derive(Clone, Default)]
 pub(crate) struct RowReader {
     pub synced: Reader,
-    /// The newest batches and rows, by address. All that are not yet synced are among them.
-    pub recent: OrdMap<Address, Bytes>,
+    /// Shared by the clones, so that an old one keeps no record in memory. All that are not yet
+    /// synced are among them, so a clone that is to read those must not outlast their sync.
+    pub recent: Arc<RwLock<RecentRecords>>,
 }
 
 impl RowReader {
@@ -140,11 +214,9 @@ impl RowReader {
         if len == 0 {
             return Ok(Bytes::new());
         }
-        let in_memory = self.recent.get_prev(&address).and_then(|(start, bytes)| {
-            bytes.get(usize::try_from(address - start).ok()?..)?.get(..len)
-        });
+        let in_memory = self.recent.read().get(address, len);
         match in_memory {
-            Some(row) => Ok(Bytes::copy_from_slice(row)),
+            Some(row) => Ok(Bytes::copy_from_slice(&row)),
             None => self.read_synced(location),
         }
     }
@@ -155,19 +227,19 @@ impl RowReader {
     }
 
     /// None for a removed row.
-    pub fn read_entry(&self, entry: &Option<Location>) -> Result<Option<Bytes>> {
+    pub fn read_entry(&self, entry: Option<Location>) -> Result<Option<Bytes>> {
         entry.map(|location| self.read(location)).transpose()
     }
 
     /// Scans the rows of `index` on top of `older`, which is a scan of the same range.
     pub fn scan_over(
         &self,
-        index: &RowIndex,
+        index: &impl Index,
         older: impl Iterator<Item = Result<Row>>,
         range: KeyRange,
         direction: Direction,
     ) -> impl Iterator<Item = Result<Row>> {
-        let newer = direction.walk(within(index, &range)).map(|(key, at)| (key.to_bytes(), at));
+        let newer = index.entries(range, direction).map(|(key, at)| (key.to_bytes(), at));
         join(older, newer, direction).filter_map(|joined| {
             let row = joined.and_then(|(key, older, newer)| {
                 let row = newer.map_or(Ok(older), |entry| self.read_entry(entry))?;
@@ -180,15 +252,15 @@ impl RowReader {
 
 /// From the top: the newest rows, the rows that are being flushed, and the file that both go to.
 #[derive(Clone)]
-pub(crate) struct Levels<F> {
-    pub fresh: RowIndex,
-    pub flushing: RowIndex,
+pub(crate) struct Levels<I, F> {
+    pub fresh: I,
+    pub flushing: I,
     pub file: Option<F>,
 }
 
-impl<F: Snapshot> Levels<F> {
+impl<I: Index, F: Snapshot> Levels<I, F> {
     pub fn get(&self, reader: &RowReader, key: &[u8]) -> Result<Option<Bytes>> {
-        match self.fresh.get(key).or_else(|| self.flushing.get(key)) {
+        match self.fresh.entry(key).or_else(|| self.flushing.entry(key)) {
             Some(entry) => reader.read_entry(entry),
             None => self.file.as_ref().map_or(Ok(None), |file| file.get(key)),
         }

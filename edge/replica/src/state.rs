@@ -12,12 +12,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{Edit, KeyRange, Snapshot, Store, Table, keys, meta_key};
-use foreshore_storage::log::Address;
+use foreshore_state::{Direction, Edit, KeyRange, Snapshot, Store, Table, keys, meta_key};
 use serde::{Deserialize, Serialize};
 
 use crate::log::{EdgeLog, LoggedBatch};
-use crate::overlay::{Key, Levels, RowIndex, RowReader, within};
+use crate::memtable::{Memtable, MemtableSnapshot};
+use crate::overlay::{Index, Levels, RowReader};
 use crate::storage::{Background, StateFileSnapshot, Storage, pack, unpack};
 
 /// The longest time between flushes. Waiting lets scattered rows share the pages that are written.
@@ -97,19 +97,9 @@ pub(crate) fn out_of_order(what: &str) -> Error {
     Error::internal(format!("the upstream sent {what} out of order"))
 }
 
-/// The rows that some commits wrote.
-#[derive(Default)]
-struct Overlay {
-    rows: RowIndex,
-    /// The memory that `rows` takes.
-    bytes: usize,
-    /// Where the first of the commits lies in the log.
-    start: Option<Address>,
-}
-
 /// The writes of one flush. Each is read from the log when its turn comes.
 struct FlushWrites {
-    rows: RowIndex,
+    rows: MemtableSnapshot,
     reader: RowReader,
     write_bytes: usize,
     /// The keys that are left, and the edit that ends the last write.
@@ -121,7 +111,7 @@ impl Iterator for FlushWrites {
 
     fn next(&mut self) -> Option<Self::Item> {
         let ((keys, last), mut edits, mut bytes) = (self.rest.take()?, Vec::new(), 0);
-        for (key, entry) in within(&self.rows, &keys) {
+        for (key, entry) in self.rows.entries(keys.clone(), Direction::Forward) {
             if bytes > self.write_bytes {
                 self.rest = Some((key.to_bytes()..keys.end, last));
                 return Some(Ok(edits));
@@ -145,7 +135,7 @@ pub(crate) struct State<S: Storage> {
     meta: StateMeta,
     held: Option<Arc<Scopes>>,
     /// The overlay that `flush` is writing.
-    flushing: Overlay,
+    flushing: Memtable,
     /// The running flush, and the position that the file will have after it.
     flush: Option<(Box<dyn Background>, Position)>,
     /// After a failed flush there is no other, since the file would lack that one's rows.
@@ -155,7 +145,7 @@ pub(crate) struct State<S: Storage> {
     /// The newest position, and when it came.
     last_commit: (Position, Duration),
     /// The overlay that takes new commits.
-    fresh: Overlay,
+    fresh: Memtable,
     limits: FlushLimits,
     /// When [`Storage::maintain`] is due.
     maintain_at: Option<Duration>,
@@ -172,11 +162,11 @@ impl<S: Storage> State<S> {
             store,
             file,
             meta,
-            flushing: Overlay::default(),
+            flushing: Memtable::default(),
             flush: None,
             health: Ok(()),
             last_flush: now,
-            fresh: Overlay::default(),
+            fresh: Memtable::default(),
             limits,
             maintain_at: Some(now),
             storage: storage.clone(),
@@ -205,20 +195,13 @@ impl<S: Storage> State<S> {
         self.storage.check_intact(&self.store)
     }
 
-    pub fn levels(&self) -> Levels<StateFileSnapshot<S>> {
-        let (fresh, flushing) = (self.fresh.rows.clone(), self.flushing.rows.clone());
+    pub fn levels(&self) -> Levels<MemtableSnapshot, StateFileSnapshot<S>> {
+        let (fresh, flushing) = (self.fresh.snapshot(), self.flushing.snapshot());
         Levels { fresh, flushing, file: Some(self.file.clone()) }
     }
 
     pub fn overlay(&mut self, batch: &LoggedBatch) {
-        let Overlay { rows, bytes, start } = &mut self.fresh;
-        start.get_or_insert(batch.address);
-        for (key, location) in batch.writes() {
-            let (key, count) = (Key::new(key), rows.len());
-            let weight = key.weight();
-            rows.insert(key, location);
-            *bytes += (rows.len() - count) * weight;
-        }
+        self.fresh.add(batch.span(), batch.writes());
     }
 
     /// The time until a flush must be started or polled. `shown` is the position with the overlay.
@@ -256,8 +239,8 @@ impl<S: Storage> State<S> {
         if log.position() != self.last_commit.0 {
             self.last_commit = (log.position(), now);
         }
-        let log_since = |overlay: &Overlay| overlay.start.map_or(0, |start| log.end() - start);
-        let is_full = self.fresh.bytes >= self.limits.overlay_bytes;
+        let log_since = |overlay: &Memtable| overlay.start().map_or(0, |start| log.end() - start);
+        let is_full = self.fresh.bytes() >= self.limits.overlay_bytes;
         let must_wait = is_full || log_since(&self.flushing) >= self.limits.log_bytes;
         let finished = self.flush.as_ref().is_some_and(|(it, _)| must_wait || it.is_finished());
         let collected = if finished { self.finish_flush(now) } else { Ok(()) };
@@ -290,7 +273,7 @@ impl<S: Storage> State<S> {
         }
         let replicated = Bytes::new()..Table::Outcome.range().start;
         let writes = FlushWrites {
-            rows: self.fresh.rows.clone(),
+            rows: self.fresh.snapshot(),
             reader: log.reader().clone(),
             write_bytes: FLUSH_WRITE_BYTES.min(self.limits.overlay_bytes),
             rest: Some((replicated, StateMeta { position, ..self.meta.clone() }.save())),
@@ -304,7 +287,7 @@ impl<S: Storage> State<S> {
         if let Some((flush, position)) = self.flush.take() {
             let file = flush.join().and_then(|()| self.store.snapshot());
             self.file = file.inspect_err(|error| self.health = Err(error.clone()))?;
-            self.flushing = Overlay::default();
+            self.flushing = Memtable::default();
             (self.meta.position, self.last_flush) = (position, now);
         }
         Ok(())
@@ -316,7 +299,7 @@ impl<S: Storage> State<S> {
         mut edits: Vec<Edit>,
         change: impl FnOnce(&mut StateMeta),
     ) -> Result<()> {
-        assert!(self.flush.is_none() && self.fresh.rows.is_empty(), "the overlay is not flushed");
+        assert!(self.flush.is_none() && self.fresh.is_empty(), "the overlay is not flushed");
         change(&mut self.meta);
         edits.push(self.meta.save());
         self.store.write(&edits)?;

@@ -15,7 +15,8 @@ use foreshore_storage::log::Dir;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::overlay::{Levels, RowReader};
+use crate::memtable::MemtableSnapshot;
+use crate::overlay::{Levels, RowIndex, RowReader};
 
 /// An edge's files. Opening a file creates it if it is missing, and each write is durable when it
 /// returns. [`Display`] gives the location, for error messages.
@@ -142,15 +143,12 @@ pub struct ReplicaSnapshot<S: Storage> {
 #[derive(Clone)]
 pub(crate) struct Files<F> {
     pub log: RowReader,
-    pub state: Levels<F>,
-    pub own: Levels<F>,
+    pub state: Levels<MemtableSnapshot, F>,
+    pub own: Levels<RowIndex, F>,
 }
 
-impl<F> Files<F> {
-    fn levels_of(&self, key: &[u8]) -> &Levels<F> {
-        let is_replicated = key.first().is_some_and(|table| *table < Table::Outcome as u8);
-        if is_replicated { &self.state } else { &self.own }
-    }
+fn is_replicated(key: &[u8]) -> bool {
+    key.first().is_some_and(|table| *table < Table::Outcome as u8)
 }
 
 fn closed() -> Error {
@@ -159,8 +157,8 @@ fn closed() -> Error {
 
 impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let files = self.files.as_ref().ok_or_else(closed)?;
-        files.levels_of(key).get(&files.log, key)
+        let Files { log, state, own } = self.files.as_ref().ok_or_else(closed)?;
+        if is_replicated(key) { state.get(log, key) } else { own.get(log, key) }
     }
 
     fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
@@ -170,10 +168,17 @@ impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
     }
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        let files = self.files.as_ref();
-        let mut rows = files.map(|it| it.levels_of(&range.start).scan(&it.log, range, direction));
-        std::iter::from_fn(move || {
-            rows.as_mut().map_or_else(|| Some(Err(closed())), Iterator::next)
+        let (mut replicated, mut own) = match &self.files {
+            Some(Files { log, state, .. }) if is_replicated(&range.start) => {
+                (Some(state.scan(log, range, direction)), None)
+            }
+            Some(Files { log, own, .. }) => (None, Some(own.scan(log, range, direction))),
+            None => (None, None),
+        };
+        std::iter::from_fn(move || match (&mut replicated, &mut own) {
+            (Some(rows), _) => rows.next(),
+            (_, Some(rows)) => rows.next(),
+            _ => Some(Err(closed())),
         })
     }
 }

@@ -64,6 +64,10 @@ pub(crate) struct LoggedBatch {
 }
 
 impl LoggedBatch {
+    pub fn span(&self) -> Range<Address> {
+        self.address..self.address + self.encoded.len() as u64
+    }
+
     /// The key of each row that it writes, with the row's location, or `None` for a removed one.
     pub fn writes(&self) -> impl Iterator<Item = (&Bytes, Option<Location>)> {
         let locate = |row: &Bytes| {

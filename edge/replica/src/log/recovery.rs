@@ -168,7 +168,6 @@ impl EdgeLog {
             time,
             own,
             reader: RowReader::default(),
-            recent_bytes: 0,
             start,
             purge_before,
             damaged,

@@ -12,7 +12,7 @@ use foreshore_storage::log::NativeDir;
 use tempfile::TempDir;
 
 use super::*;
-use crate::overlay::Levels;
+use crate::overlay::{Levels, RowIndex};
 
 const RETENTION: u64 = 64 << 10;
 
@@ -27,7 +27,7 @@ fn open(dir: &TempDir, segment_bytes: u64) -> EdgeLog {
 /// Frees space after each write, and is then opened again.
 struct Reopening(RefCell<EdgeLog>, TempDir);
 
-struct Rows(RowReader, Levels<std::collections::BTreeMap<Bytes, Bytes>>);
+struct Rows(RowReader, Levels<RowIndex, std::collections::BTreeMap<Bytes, Bytes>>);
 
 impl Snapshot for Rows {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {

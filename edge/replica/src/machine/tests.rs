@@ -347,7 +347,7 @@ fn the_overlay_takes_no_memory_for_rows_and_is_flushed_when_the_log_needs_trimmi
         commit(&mut replica, &number.to_string(), &large);
         replica.sync().and_then(|()| replica.flush()).unwrap();
         let log = replica.log.reader();
-        let in_memory: usize = log.recent.values().map(Bytes::len).sum();
+        let in_memory = log.recent.read().bytes();
         assert!(in_memory <= 256 << 10 && log.synced.end() - log.synced.start() < 5 << 20);
         most_unflushed = most_unflushed.max(number + 1 - replica.state.position().seq);
     }
