@@ -274,6 +274,10 @@ impl Node for CoreNode {
         self.group.views()
     }
 
+    fn catalog_changes(&self) -> watch::Receiver<()> {
+        self.consensus.catalog_changes()
+    }
+
     fn now(&self) -> Timestamp {
         self.group.now()
     }

@@ -9,7 +9,7 @@ use foreshore_engine::{Plugins, SpeculativeRun};
 use foreshore_index::Custom;
 use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
-use foreshore_server::{CallLimiter, RequestContext, blocking};
+use foreshore_server::{CallLimiter, Node, RequestContext, blocking};
 use foreshore_state::{Catalog, View};
 use tokio::sync::watch;
 
@@ -36,20 +36,20 @@ impl Functions {
     }
 
     /// Compiles plugins as they arrive, so that no call waits for that.
-    pub async fn run_compiler(
-        self: Arc<Self>,
-        mut views: watch::Receiver<Arc<View<EdgeSnapshot>>>,
-    ) {
-        let mut known = (views.borrow().catalog().plugins.clone(), None);
+    pub async fn run_compiler(self: Arc<Self>, node: Arc<impl Node<Snapshot = EdgeSnapshot>>) {
+        let mut changes = node.catalog_changes();
+        let mut known = (node.view().catalog().plugins.clone(), None);
         loop {
             // A plugin's entry can arrive before the copy that brings its component.
-            let has_changed = |view: &Arc<View<_>>| {
+            let has_changed = |_: &()| {
+                let view = node.view();
                 let held = [&view.held, &known.1].map(|held| held.as_ref().map(Arc::as_ptr));
                 held[0] != held[1] || !view.catalog().plugins.ptr_eq(&known.0)
             };
-            let Ok(view) = views.wait_for(has_changed).await.map(|view| view.clone()) else {
+            if changes.wait_for(has_changed).await.is_err() {
                 return;
-            };
+            }
+            let view = node.view();
             known = (view.catalog().plugins.clone(), view.held.clone());
             let (functions, catalog) = (self.clone(), view.replica.catalog.clone());
             if let Err(fault) = blocking(move || functions.compile(&view)).await {

@@ -164,7 +164,7 @@ impl Edge {
             let threads = Threads::start(&options)?;
             let starting = run_on(&threads.handle, async move {
                 let (node, listener) = EdgeNode::open(&options, folder).await?;
-                let compiling = node.functions.clone().run_compiler(node.views().clone());
+                let compiling = node.functions.clone().run_compiler(node.clone());
                 let tasks = future::join4(
                     upstream::run(node.clone()),
                     compiling,

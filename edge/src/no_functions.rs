@@ -7,9 +7,8 @@ use bytes::Bytes;
 use foreshore_index::Custom;
 use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, Result, Timestamp, Write};
-use foreshore_server::RequestContext;
+use foreshore_server::{Node, RequestContext};
 use foreshore_state::View;
-use tokio::sync::watch;
 
 use crate::storage::EdgeSnapshot;
 
@@ -20,7 +19,7 @@ impl Functions {
         Arc::new(Self)
     }
 
-    pub async fn run_compiler(self: Arc<Self>, _: watch::Receiver<Arc<View<EdgeSnapshot>>>) {}
+    pub async fn run_compiler(self: Arc<Self>, _: Arc<impl Node>) {}
 
     pub fn is_starting(&self, _: &View<EdgeSnapshot>) -> bool {
         false

@@ -314,6 +314,10 @@ impl Node for EdgeNode {
         &self.writer.views
     }
 
+    fn catalog_changes(&self) -> watch::Receiver<()> {
+        self.writer.catalog_changes.clone()
+    }
+
     fn now(&self) -> Timestamp {
         self.clock.now()
     }

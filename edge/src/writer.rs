@@ -7,6 +7,7 @@
 //! other.
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -18,7 +19,7 @@ use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{
     CallResult, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes, Write,
 };
-use foreshore_server::{Caller, stopping};
+use foreshore_server::{Caller, ViewSender, stopping};
 use foreshore_state::{KeyRange, Retention, Row, View};
 use tokio::sync::{Semaphore, oneshot, watch};
 
@@ -43,7 +44,9 @@ pub struct WriterHandle {
     write_quota: Arc<Semaphore>,
     pub clock: Arc<Clock>,
     pub views: watch::Receiver<Arc<View<EdgeSnapshot>>>,
+    pub catalog_changes: watch::Receiver<()>,
     pub status: watch::Receiver<SyncStatus>,
+    newest_entry: watch::Receiver<Option<u64>>,
     outcome: watch::Receiver<Option<Result<()>>>,
 }
 
@@ -59,8 +62,10 @@ struct Writer {
     replica: EdgeReplica<RedbStorage, Reply>,
     platform: Arc<dyn Platform>,
     clock: Arc<Clock>,
-    views: watch::Sender<Arc<View<EdgeSnapshot>>>,
+    views: ViewSender<EdgeSnapshot>,
     status: watch::Sender<SyncStatus>,
+    /// The last entry in the outbox of the latest view. Its sender waits for this, not for views.
+    newest_entry: watch::Sender<Option<u64>>,
     /// Callers that wait for the decision on an outbox entry.
     waiters: HashMap<u64, Vec<oneshot::Sender<Decision>>>,
 }
@@ -85,8 +90,9 @@ impl Writer {
         // A state file that is found damaged is marked, and the next opening removes it.
         let replica =
             open().or_else(|error| if is_damage(&error) { open() } else { Err(error) })?;
-        let (views, status) = (watch::Sender::new(replica.closed_view()), watch::Sender::default());
-        let mut writer = Self { replica, platform, clock, views, status, waiters: HashMap::new() };
+        let views = ViewSender::new(replica.closed_view());
+        let (status, newest_entry, waiters) = Default::default();
+        let mut writer = Self { replica, platform, clock, views, status, newest_entry, waiters };
         writer.dispatch_outputs();
         Ok(writer)
     }
@@ -106,7 +112,11 @@ impl Writer {
     fn dispatch_outputs(&mut self) {
         while let Some(output) = self.replica.poll_output() {
             match output {
-                Output::View(view) => drop(self.views.send_replace(view)),
+                Output::View(view) => {
+                    let newest = view.pending.span().map(|entries| *entries.end());
+                    self.views.send(view);
+                    self.newest_entry.send_if_modified(|it| mem::replace(it, newest) != newest);
+                }
                 Output::Status(status) => drop(self.status.send_replace(status)),
                 Output::Reply(send) => send(),
                 Output::Retired(entry, decision) => {
@@ -139,7 +149,7 @@ impl Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.views.send_replace(self.replica.closed_view());
+        self.views.send(self.replica.closed_view());
     }
 }
 
@@ -147,12 +157,20 @@ impl WriterHandle {
     /// Blocks while the files are opened. Tasks wait until the loop is run or stepped.
     pub fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<(Self, WriterLoop)> {
         let writer = Writer::open(options, platform)?;
-        let (views, status) = (writer.views.subscribe(), writer.status.subscribe());
         let ((tasks, queue), (report, outcome)) = (mpsc::channel(), watch::channel(None));
         let [feed_quota, write_quota] =
             [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        let clock = writer.clock.clone();
-        let handle = Self { tasks, feed_quota, write_quota, clock, views, status, outcome };
+        let handle = Self {
+            tasks,
+            feed_quota,
+            write_quota,
+            clock: writer.clock.clone(),
+            views: writer.views.subscribe(),
+            catalog_changes: writer.views.catalog_changes(),
+            status: writer.status.subscribe(),
+            newest_entry: writer.newest_entry.subscribe(),
+            outcome,
+        };
         Ok((handle, WriterLoop { queue, writer, report }))
     }
 
@@ -283,9 +301,9 @@ impl WriterHandle {
         max_bytes: usize,
         sleep: impl Fn(Duration) -> F,
     ) -> Result<OutboxBatch> {
-        let mut views = self.views.clone();
+        let mut newest_entry = self.newest_entry.clone();
         loop {
-            let (is_live, view) = (self.status.borrow().is_live, views.borrow().clone());
+            let (is_live, view) = (self.status.borrow().is_live, self.views.borrow().clone());
             sender.review(&view, is_live, self.clock.read().steady);
             if let Some(batch) = sender.next_batch(&view, max_bytes)? {
                 return Ok(batch);
@@ -293,7 +311,7 @@ impl WriterHandle {
             drop(view);
             tokio::select! {
                 biased;
-                unsent = views.wait_for(|view| sender.has_unsent(view)) => {
+                unsent = newest_entry.wait_for(|_| sender.has_unsent(&self.views.borrow())) => {
                     unsent.map(drop).map_err(|_| stopping())?
                 }
                 _ = sleep(OutboxSender::REVIEW) => {}

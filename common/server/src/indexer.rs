@@ -7,7 +7,6 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_index::Worker;
 use foreshore_model::Result;
-use foreshore_state::View;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -33,11 +32,11 @@ impl Drop for Running {
 }
 
 pub async fn run_indexer<N: Node>(node: Arc<N>) {
-    let (mut views, mut running) = (node.views().clone(), Vec::<Running>::new());
+    let (mut changes, mut running) = (node.catalog_changes(), Vec::<Running>::new());
     // One build at a time bounds the memory that they take.
     let building = Arc::new(Mutex::new(()));
     loop {
-        let (view, indexes) = (views.borrow_and_update().clone(), node.indexes().clone());
+        let (view, indexes) = (node.view(), node.indexes().clone());
         let (catalog, held) = (view.replica.catalog.clone(), view.held.clone());
         let Ok((workers, is_replacing)) = blocking(move || Ok(indexes.reconcile(&view))).await
         else {
@@ -53,7 +52,8 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
                 running.push(Running { worker, _task: AbortOnDropHandle::new(task) });
             }
         }
-        let has_changed = |view: &Arc<View<_>>| {
+        let has_changed = |_: &()| {
+            let view = node.view();
             let now = view.catalog();
             !now.namespaces.ptr_eq(&catalog.namespaces)
                 || !now.plugins.ptr_eq(&catalog.plugins)
@@ -61,7 +61,7 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
         };
         if is_replacing {
             sleep(TICK).await;
-        } else if views.wait_for(has_changed).await.is_err() {
+        } else if changes.wait_for(has_changed).await.is_err() {
             return;
         }
     }

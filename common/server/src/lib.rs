@@ -30,6 +30,7 @@ mod run;
 mod server;
 mod service;
 mod steady_clock;
+mod views;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
 pub use background::{in_background, lower_thread_priority};
@@ -50,3 +51,4 @@ pub use run::RUN_WRITES;
 pub use server::{Server, raise_open_file_limit};
 pub use service::Service;
 pub use steady_clock::steady_clock;
+pub use views::ViewSender;

@@ -33,6 +33,9 @@ pub trait Node: Send + Sync + 'static {
 
     fn views(&self) -> &watch::Receiver<Arc<View<Self::Snapshot>>>;
 
+    /// Changes after each view that has a new catalog, or holds other scopes.
+    fn catalog_changes(&self) -> watch::Receiver<()>;
+
     /// The core's time, as well as this node knows it.
     fn now(&self) -> Timestamp;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result};
 use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener, close_with};
 use foreshore_protocol::Notice;
-use foreshore_state::{Catalog, View};
+use foreshore_state::Catalog;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -59,7 +59,7 @@ impl Server {
         let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
-        tasks.spawn(publish_catalogs(service.node.views().clone(), publish));
+        tasks.spawn(publish_catalogs(service.node.clone(), publish));
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
         let service_handle =
             Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
@@ -104,13 +104,12 @@ impl Drop for Server {
     }
 }
 
-/// Lets idle connections wake for a change of members, and not for every write.
-async fn publish_catalogs<S>(
-    mut views: watch::Receiver<Arc<View<S>>>,
-    catalogs: watch::Sender<Arc<Catalog>>,
-) {
-    while views.changed().await.is_ok() {
-        let latest = views.borrow_and_update().replica.catalog.clone();
+/// Lets idle connections wake for a change of members, and for no other.
+async fn publish_catalogs<N: Node>(node: Arc<N>, catalogs: watch::Sender<Arc<Catalog>>) {
+    let mut changes = node.catalog_changes();
+    changes.mark_changed();
+    while changes.changed().await.is_ok() {
+        let latest = node.view().replica.catalog.clone();
         catalogs.send_if_modified(|known| {
             !std::mem::replace(known, latest.clone()).members.ptr_eq(&latest.members)
         });

@@ -52,6 +52,7 @@ pub(super) struct Inner {
     pub raft: Raft,
     metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
+    catalog_changes: watch::Receiver<()>,
     memberships: watch::Receiver<Membership>,
     /// Weak, since a shutdown waits for the state to close.
     state: Weak<State>,
@@ -121,6 +122,7 @@ impl Consensus {
         .await?;
 
         let (reader, views, folders) = (log.reader(), machine.views(), machine.folders());
+        let catalog_changes = machine.catalog_changes();
         let (state, snapshots) = (Arc::downgrade(&space.state), peers.snapshots.clone());
         let network = Network { peers, log: reader.clone() };
         let raft = Raft::new(log.node(), config()?, network, log, machine).await.map_err(fatal)?;
@@ -150,6 +152,7 @@ impl Consensus {
             metrics: raft.metrics(),
             raft,
             views,
+            catalog_changes,
             in_flight: Arc::new(Semaphore::new(in_flight_bytes as usize)),
             in_flight_bytes,
             open,
@@ -191,6 +194,10 @@ impl Consensus {
         let mut views = self.0.views.clone();
         views.mark_unchanged();
         views
+    }
+
+    pub fn catalog_changes(&self) -> watch::Receiver<()> {
+        self.0.catalog_changes.clone()
     }
 
     /// Whether the latest view may be older than one that was shown before the last stop.

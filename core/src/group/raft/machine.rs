@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, mem};
 
 use foreshore_model::{Error, Result};
+use foreshore_server::ViewSender;
 use foreshore_state::{CommitLog, Edit, Replica, Store, View};
 use foreshore_storage::log;
 use futures::{FutureExt, Stream, TryStreamExt};
@@ -55,7 +56,7 @@ pub struct Machine {
 pub struct State {
     /// Held from reading the latest view until the next is published.
     writing: tokio::sync::Mutex<()>,
-    views: watch::Sender<Arc<View<RocksSnapshot>>>,
+    views: ViewSender<RocksSnapshot>,
     folders: Arc<Folders>,
     log: LogReader,
     limits: LogLimits,
@@ -88,7 +89,7 @@ impl Machine {
         let state = State {
             writing: tokio::sync::Mutex::default(),
             garbage: Mutex::new(Garbage::load(&view.snapshot)?),
-            views: watch::Sender::new(Arc::new(view)),
+            views: ViewSender::new(Arc::new(view)),
             folders: Arc::new(folders),
             log,
             limits,
@@ -109,6 +110,10 @@ impl Machine {
 
     pub fn views(&self) -> watch::Receiver<Arc<View<RocksSnapshot>>> {
         self.state.views.subscribe()
+    }
+
+    pub fn catalog_changes(&self) -> watch::Receiver<()> {
+        self.state.views.catalog_changes()
     }
 
     pub fn folders(&self) -> Arc<Folders> {
@@ -208,7 +213,7 @@ impl State {
     fn send_view(&self, replica: Replica, mut commits: CommitLog) -> Result<()> {
         commits.set_reader(self.log.segments());
         let view = View::new(self.store().snapshot()?, replica, commits);
-        let _old = self.views.send_replace(Arc::new(view));
+        let _old = self.views.send(Arc::new(view));
         Ok(())
     }
 
@@ -298,7 +303,7 @@ impl State {
         let _writing = self.writing.blocking_lock();
         *self.garbage() = Garbage::load(&snapshot)?;
         let view = Arc::new(View::new(snapshot, replica, commits));
-        self.views.send_replace(view).snapshot.store().discard();
+        self.views.send(view).snapshot.store().discard();
         files::remove(&folders.log(old))
     }
 }
