@@ -22,6 +22,17 @@ use self::loss::LossClassifier;
 /// quinn does not pace a window of this size.
 const UNLIMITED: u64 = 1 << 32;
 
+/// How many packets a peer is asked to receive before the next draws an acknowledgement at once.
+/// Until then one can ride on a request or a reply, and needs no packet and no wake-up of its own.
+pub(crate) static UNACKNOWLEDGED_PACKETS: std::sync::LazyLock<u32> =
+    std::sync::LazyLock::new(|| std::env::var("FSX_ACKS").map_or(3, |it| it.parse().unwrap())); // EXPERIMENT
+
+/// The least window that lets so many packets leave. With less, a sender would wait for the peer's
+/// timer. quinn fills a window only to a packet short of its end.
+fn smallest_window(mtu: u16) -> u64 {
+    u64::from(*UNACKNOWLEDGED_PACKETS + 2) * u64::from(mtu)
+}
+
 /// Makes each connection's controller.
 #[derive(Debug, Default)]
 pub(crate) struct Congestion {
@@ -46,13 +57,20 @@ impl ControllerFactory for Congestion {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let inner = Arc::new(CubicConfig::default()).build(now, mtu);
         let (closing, all_closing) = (Arc::default(), self.all_closing.clone());
-        Box::new(FilteredCubic { inner, to_error: LossClassifier::default(), closing, all_closing })
+        Box::new(FilteredCubic {
+            inner,
+            mtu,
+            losses: LossClassifier::default(),
+            closing,
+            all_closing,
+        })
     }
 }
 
 struct FilteredCubic {
     inner: Box<dyn Controller>,
-    to_error: LossClassifier,
+    mtu: u16,
+    losses: LossClassifier,
     /// Shared with clones, which are all that quinn hands out.
     closing: Arc<AtomicBool>,
     all_closing: Arc<AtomicBool>,
@@ -63,7 +81,7 @@ impl Controller for FilteredCubic {
         if self.closing.load(Ordering::Relaxed) || self.all_closing.load(Ordering::Relaxed) {
             return UNLIMITED;
         }
-        self.inner.window()
+        self.inner.window().max(smallest_window(self.mtu))
     }
 
     fn initial_window(&self) -> u64 {
@@ -75,7 +93,7 @@ impl Controller for FilteredCubic {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
-        self.to_error.delivered(bytes, rtt.get(), rtt.min());
+        self.losses.delivered(bytes, rtt.get(), rtt.min());
         self.inner.on_ack(now, sent, bytes, idle, rtt);
     }
 
@@ -85,12 +103,13 @@ impl Controller for FilteredCubic {
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
         // With nothing lost, a router has said outright that it is congested.
-        if self.to_error.is_congestion(lost, self.inner.window()) || persistent || lost == 0 {
+        if self.losses.is_congestion(lost, self.inner.window()) || persistent || lost == 0 {
             self.inner.on_congestion_event(now, sent, persistent, lost);
         }
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
+        self.mtu = mtu;
         self.inner.on_mtu_update(mtu);
     }
 
@@ -98,7 +117,8 @@ impl Controller for FilteredCubic {
         let (closing, all_closing) = (self.closing.clone(), self.all_closing.clone());
         Box::new(Self {
             inner: self.inner.clone_box(),
-            to_error: self.to_error.clone(),
+            mtu: self.mtu,
+            losses: self.losses.clone(),
             closing,
             all_closing,
         })

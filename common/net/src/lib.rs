@@ -13,6 +13,7 @@ mod dial;
 mod folder;
 mod frame;
 mod listener;
+mod socket;
 mod task;
 mod transport;
 mod trust;
