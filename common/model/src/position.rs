@@ -30,10 +30,12 @@ impl Position {
     /// Before the first commit of any history.
     pub const ORIGIN: Self = Self { epoch: Epoch(0), seq: 0 };
 
+    #[inline]
     fn to_bytes(self) -> [u8; 16] {
         (u128::from(self.epoch.0) << 64 | u128::from(self.seq)).to_be_bytes()
     }
 
+    #[inline]
     fn from_bytes(bytes: [u8; 16]) -> Self {
         let both = u128::from_be_bytes(bytes);
         Self { epoch: Epoch((both >> 64) as u64), seq: both as u64 }
@@ -99,7 +101,10 @@ impl<'de> Deserialize<'de> for Position {
             }
         }
 
-        deserializer.deserialize_any(TextOrBytes)
+        match deserializer.is_human_readable() {
+            true => deserializer.deserialize_any(TextOrBytes),
+            false => deserializer.deserialize_bytes(TextOrBytes),
+        }
     }
 }
 

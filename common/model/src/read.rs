@@ -58,6 +58,7 @@ impl Get {
     }
 
     /// As [`Get::validate`], for parts that are borrowed.
+    #[inline]
     pub fn check(ns: &str, id: &str, key: &[u8]) -> Result<()> {
         limits::NAME.check(ns.len())?;
         limits::ID.check(id.len())?;

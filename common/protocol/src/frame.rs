@@ -1,6 +1,8 @@
 //! The envelopes of requests and replies.
 
+use foreshore_model::msgpack::{self, Decoder};
 use foreshore_model::{Position, ReadLevel};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::reply::Reply;
@@ -41,20 +43,35 @@ pub struct Context {
 }
 
 impl Context {
+    #[inline]
     fn is_empty(&self) -> bool {
-        *self == Self::default()
+        matches!(self, Self { level: None, seen: None, via, repeat: false, heard: None } if via.is_empty())
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReplyFrame {
+pub struct ReplyFrame<R = Reply> {
     /// The request's id, or [`ReplyFrame::STREAM`].
     pub id: u64,
-    pub reply: Reply,
+    pub reply: R,
 }
 
 impl ReplyFrame {
     /// The id of an error about the stream itself, such as a frame that could not be read. The
     /// node ends the stream after it.
     pub const STREAM: u64 = u64::MAX;
+
+    /// The id in an encoded frame. Nodes write it first, so the reply is seldom even looked at.
+    pub fn id_in(body: &[u8]) -> Result<u64, msgpack::Error> {
+        match leading_id(&mut Decoder::new(body)) {
+            Some(id) => Ok(id),
+            None => msgpack::from_slice::<ReplyFrame<IgnoredAny>>(body).map(|frame| frame.id),
+        }
+    }
+}
+
+/// Reads the start of a reply's frame, if that is its id.
+#[inline]
+pub(crate) fn leading_id(input: &mut Decoder<'_>) -> Option<u64> {
+    (input.map()? == 2 && input.key()? == b"id").then(|| input.value())?
 }

@@ -9,6 +9,7 @@
 //! whether it may be repeated, and which node answers it. The client, the server and the routing
 //! between cores all read those rules.
 
+mod borrowed;
 mod declare;
 mod frame;
 mod handshake;
@@ -16,6 +17,7 @@ mod reply;
 pub mod requests;
 mod rules;
 
+pub use borrowed::{GetFrame, GetRef, ReplyRef, RequestRef};
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,

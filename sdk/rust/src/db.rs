@@ -4,21 +4,20 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 #[cfg(feature = "edge")]
 use foreshore_edge::{Edge, EdgeOptions, LocalView};
 use foreshore_model::{
     Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position,
     Query, ReadLevel, Receipt, RequestId, Result, Status, Timestamp, Write,
 };
-use foreshore_net::{Client, Profile};
-use foreshore_protocol::{Context, ItemReply, Reply, Request, TypedRequest, requests};
+use foreshore_net::{Client, Profile, Sent};
+use foreshore_protocol::{Context, GetRef, ItemReply, Reply, Request, TypedRequest, requests};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
-use crate::remote::Remote;
+use crate::remote::{HEDGE_AFTER, Remote};
 use crate::sessions::Sessions;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -160,26 +159,50 @@ impl Db {
 
     /// Reads one item. Most records have only the item with the empty key, `""`.
     pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        // Boxed, so that a local read does not pay for moving the state of a remote one.
-        let rest: BoxFuture<'_, _> = match self.get_now(ns, id, key.as_ref()) {
+        let get = GetRef { ns, id, key: key.as_ref() };
+        // All but the usual cases are boxed, so that those need no allocation, and little state.
+        let rest = match self.get_now(ns, id, get.key) {
             Some(Ok(Some(item))) if item.large.is_some() => self.with_large_value(ns, item),
             Some(answer) => return answer,
-            None => Box::pin(self.get_from_node(ns, id, key.as_ref())),
+            None => return self.get_from_node(get).await,
         };
         rest.await
     }
 
-    async fn get_from_node(&self, ns: &str, id: &str, key: &[u8]) -> Result<Option<Item>> {
-        Get::check(ns, id, key)?;
-        let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
-        let fetching = match self.request(Request::Get(get), None).await? {
-            Reply::Item(ItemReply { item: Some(item), .. }) if item.large.is_some() => {
-                self.with_large_value(ns, item)
-            }
-            Reply::Item(ItemReply { item, .. }) => return Ok(item),
-            other => return Err(other.unexpected()),
+    async fn get_from_node(&self, get: GetRef<'_>) -> Result<Option<Item>> {
+        Get::check(get.ns, get.id, get.key)?;
+        let context = self.context();
+        let mut first = match self.backend() {
+            Backend::Remote(remote) => remote.client.send_get(get, &context, self.timeout),
+            #[cfg(feature = "edge")]
+            Backend::Embedded(_) => None,
         };
-        fetching.await
+        if let Some(sent) = &mut first
+            && sent.ends_within(HEDGE_AFTER).await
+            && let Some(ItemReply { item, position }) = sent.body().and_then(ItemReply::parse)
+            && item.as_ref().is_none_or(|item| item.large.is_none())
+        {
+            self.saw(Some(position));
+            return Ok(item);
+        }
+        self.finish_get(first, get, context).await
+    }
+
+    fn finish_get<'a>(
+        &'a self,
+        first: Option<Sent>,
+        get: GetRef<'a>,
+        context: Context,
+    ) -> BoxFuture<'a, Result<Option<Item>>> {
+        Box::pin(async move {
+            match self.request(first, Request::Get(get.into()), context, None).await? {
+                Reply::Item(ItemReply { item: Some(item), .. }) if item.large.is_some() => {
+                    self.with_large_value(get.ns, item).await
+                }
+                Reply::Item(ItemReply { item, .. }) => Ok(item),
+                other => Err(other.unexpected()),
+            }
+        })
     }
 
     fn with_large_value<'a>(
@@ -357,23 +380,27 @@ impl Db {
         request: R,
         numbered: Option<(RequestId, u32)>,
     ) -> impl Future<Output = Result<R::Output>> {
-        self.request(request.into(), numbered).map(|reply| R::output(reply?))
-    }
-
-    /// Not an `async fn`, whose future would have room for its arguments twice.
-    fn request(
-        &self,
-        request: Request,
-        numbered: Option<(RequestId, u32)>,
-    ) -> impl Future<Output = Result<Reply>> {
+        let request = request.into();
         let reads = !request.writes() || matches!(request, Request::Call(_));
         let mut context = if reads { self.context() } else { Context::default() };
         context.heard = numbered.as_ref().map(|(_, heard)| *heard);
         let id = numbered.map(|(id, _)| id);
+        self.request(None, request, context, id).map(|reply| R::output(reply?))
+    }
+
+    /// `first` is the request's first attempt, if that has been made, and `id` is its id in the session.
+    #[expect(clippy::manual_async_fn, reason = "that future would hold its arguments twice")]
+    fn request(
+        &self,
+        first: Option<Sent>,
+        request: Request,
+        mut context: Context,
+        id: Option<RequestId>,
+    ) -> impl Future<Output = Result<Reply>> {
         async move {
             let reply = match self.backend() {
                 Backend::Remote(remote) => {
-                    remote.request(&request, &mut context, self.timeout).await
+                    remote.request(first, &request, &mut context, self.timeout).await
                 }
                 #[cfg(feature = "edge")]
                 Backend::Embedded(edge) => {
@@ -420,12 +447,11 @@ fn position_in(reply: &Reply) -> Option<Position> {
 mod tests {
     use super::*;
 
-    /// It is allocated for each get. glibc serves blocks up to this size from a per-thread cache, and
-    /// sorts all its free blocks before it serves a larger one.
+    /// Its caller holds it, and moves it, for a read of an embedded edge too.
     #[test]
-    fn the_state_of_a_get_is_a_small_allocation() {
+    fn the_state_of_a_get_is_small() {
         let db = Db::new(Shared::default());
-        let bytes = size_of_val(&db.get_from_node("", "", b""));
-        assert!(bytes <= 1_000, "{bytes}");
+        let bytes = size_of_val(&db.get("", "", b""));
+        assert!(bytes <= 900, "{bytes}");
     }
 }

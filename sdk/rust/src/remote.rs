@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use foreshore_model::{Error, ErrorKind, ReadLevel, Result, Role, Timestamp};
+use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
 use foreshore_net::{Client, Sent};
 use foreshore_protocol::{self as protocol, Context, Reply, Request};
 use futures::future::BoxFuture;
@@ -21,7 +21,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// An attempt with less time than this would only replace a useful error with a timeout.
 const SHORTEST_ATTEMPT: Duration = Duration::from_millis(250);
 /// A read is slow after this long and a few round trips. It is more than a page's time slice.
-const HEDGE_AFTER: Duration = Duration::from_millis(100);
+pub(crate) const HEDGE_AFTER: Duration = Duration::from_millis(100);
 /// If every read is slow the node is overloaded, and hedging them all would make that worse.
 const HEDGES_IN_FLIGHT: usize = 4;
 
@@ -84,35 +84,45 @@ impl Remote {
         })
     }
 
+    /// Sees a request through. `first` is its first attempt, if that has been made.
     pub fn request(
         &self,
+        first: Option<Sent>,
         request: &Request,
         context: &mut Context,
         timeout: Duration,
     ) -> impl Future<Output = Result<Reply>> {
-        let deadline = Instant::now() + timeout;
+        let mut first = first.or_else(|| self.client.send_now(request, context, timeout));
         async move {
-            match self.attempt(request, context, deadline).await {
-                Err(error) if error.is_transient() => {
-                    self.retry(error, request, context, deadline).await
+            if let Some(sent) = &mut first
+                && sent.ends_within(HEDGE_AFTER).await
+            {
+                match sent.conclude() {
+                    Err(error) if error.is_transient() => {}
+                    reply => return reply,
                 }
-                reply => reply,
             }
+            self.retry(first, request, context, timeout).await
         }
     }
 
-    /// Goes on after a first attempt that failed with `error`. Boxed, or every request would carry
-    /// room for it, and every caller its code.
+    /// Goes on with a request that could not be sent at once, is slow, or has failed. Boxed, or every
+    /// request would carry room for it, and every caller its code.
     fn retry<'a>(
         &'a self,
-        mut error: Error,
+        mut first: Option<Sent>,
         request: &'a Request,
         context: &'a mut Context,
-        deadline: Instant,
+        timeout: Duration,
     ) -> BoxFuture<'a, Result<Reply>> {
+        let deadline = first.as_ref().map_or_else(|| Instant::now() + timeout, Sent::deadline);
+        let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
         Box::pin(async move {
-            let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
             loop {
+                let error = match self.attempt(first.take(), request, context, deadline).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) => error,
+                };
                 if error.kind() == ErrorKind::OutcomeUnknown {
                     in_doubt = Some(error.clone());
                     // Only the core has the outcome. An edge might run the call anew, as one that reads.
@@ -124,10 +134,6 @@ impl Remote {
                 if !is_worth_repeating || !retry.again().await {
                     return Err(error.after(in_doubt));
                 }
-                error = match self.attempt(request, context, deadline).await {
-                    Ok(reply) => return Ok(reply),
-                    Err(error) => error,
-                };
             }
         })
     }
@@ -139,16 +145,18 @@ impl Remote {
 
     async fn attempt(
         &self,
+        sent: Option<Sent>,
         request: &Request,
         context: &Context,
         deadline: Instant,
     ) -> Result<Reply> {
-        let mut sent = self.client.send(request, context, deadline).await?;
-        if !matches!(request, Request::Get(_) | Request::Query(_)) {
+        let mut sent = match sent {
+            Some(sent) => sent,
+            None => self.client.send(request, context, deadline).await?,
+        };
+        let may_hedge = matches!(request, Request::Get(_) | Request::Query(_));
+        if !may_hedge || sent.ends_within(HEDGE_AFTER).await {
             return sent.reply().await;
-        }
-        if let Some(reply) = sent.reply_by(sent.at() + HEDGE_AFTER).await {
-            return reply;
         }
         self.hedge(sent, request, context, deadline).await
     }

@@ -1,5 +1,5 @@
 //! The body of a frame, which is given its length and read as each kind of message. Whatever is
-//! accepted must mean the same to `rmp-serde`.
+//! accepted must mean the same to `rmp-serde`, and to the borrowed forms of a get and its reply.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use foreshore_model::{
     Scopes, Search, Start, Version, Watch, Write, msgpack,
 };
 use foreshore_protocol::{
-    Context, Delivery, Enrol, Enrolled, Greeting, Hello, Notice, PROTOCOL, Reply, ReplyFrame,
-    Request, RequestFrame, Welcome, Work, ZSTD,
+    Context, Delivery, Enrol, Enrolled, GetFrame, Greeting, Hello, ItemReply, Notice, PROTOCOL,
+    Reply, ReplyFrame, Request, RequestFrame, Welcome, Work, ZSTD,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,11 +32,17 @@ fn check(body: &[u8]) -> bool {
     if let Some(frame) = &request {
         accepted(validate(&frame.request), Invalid);
     }
-    let others = [
-        read::<ReplyFrame>(body).is_some(),
-        read::<Hello>(body).is_some(),
-        read::<Greeting>(body).is_some(),
-    ];
+    if let Some(GetFrame { id, context, get }) = GetFrame::parse(body) {
+        let owned = request.as_ref().expect("a borrowed get is a request");
+        assert_eq!((id, &context), (owned.id, &owned.context));
+        assert_eq!(Request::Get(get.into()), owned.request);
+    }
+    let reply = read::<ReplyFrame>(body);
+    if let Some(ReplyFrame { id, reply }) = &reply {
+        assert_eq!(ReplyFrame::id_in(body).ok(), Some(*id));
+        assert!(ItemReply::parse(body).is_none_or(|item| Reply::Item(item) == *reply));
+    }
+    let others = [reply.is_some(), read::<Hello>(body).is_some(), read::<Greeting>(body).is_some()];
     request.is_some() || others.contains(&true)
 }
 

@@ -13,7 +13,7 @@ pub const MAX_DEPTH: usize = 128;
 
 /// Reads the value at the start of `bytes`.
 pub fn from_slice<'de, T: Deserialize<'de>>(bytes: &'de [u8]) -> Result<T> {
-    T::deserialize(&mut Decoder { rest: bytes, depth: 0 })
+    T::deserialize(&mut Decoder::new(bytes))
 }
 
 /// A whole value, or the header of a container with the number of its entries.
@@ -61,12 +61,49 @@ fn too_deep() -> Error {
     Error::new(&format_args!("its nesting depth is over the limit of {MAX_DEPTH}"))
 }
 
-struct Decoder<'de> {
+/// A place in some MessagePack. Its methods are for picking one expected form out of a message. Each
+/// gives None for any other, and [`from_slice`] can then say what was there, or what was wrong.
+#[derive(Debug)]
+pub struct Decoder<'de> {
     rest: &'de [u8],
     depth: usize,
 }
 
 impl<'de> Decoder<'de> {
+    /// At the start of `bytes`.
+    #[inline]
+    pub fn new(bytes: &'de [u8]) -> Self {
+        Self { rest: bytes, depth: 0 }
+    }
+
+    /// Goes into a small map, and gives the number of its entries.
+    #[inline]
+    pub fn map(&mut self) -> Option<usize> {
+        self.short(FIXMAP, FIXMAP_LAST)
+    }
+
+    /// The short name of a field or a variant.
+    #[inline]
+    pub fn key(&mut self) -> Option<&'de [u8]> {
+        let (marker, rest) = self.rest.split_first()?;
+        let len = marker.checked_sub(FIXSTR).filter(|len| *len <= FIXSTR_LAST - FIXSTR)?;
+        let (name, rest) = rest.split_at_checked(len.into())?;
+        self.rest = rest;
+        Some(name)
+    }
+
+    /// Goes into the content of an enum, if it is this variant.
+    #[inline]
+    pub fn variant(&mut self, name: &str) -> Option<()> {
+        (self.map()? == 1 && self.key()? == name.as_bytes()).then_some(())
+    }
+
+    /// The next value.
+    #[inline]
+    pub fn value<T: Deserialize<'de>>(&mut self) -> Option<T> {
+        T::deserialize(self).ok()
+    }
+
     #[inline(always)]
     fn bytes(&mut self, len: usize) -> Result<&'de [u8]> {
         self.rest.split_off(..len).ok_or_else(truncated)
@@ -150,11 +187,47 @@ impl<'de> Decoder<'de> {
         })
     }
 
+    /// The next value, if it is a whole number in one of the forms that are never negative.
+    fn unsigned(&mut self) -> Option<u64> {
+        let (number, rest) = match *self.rest {
+            [number @ 0..=FIXINT_LAST, ref rest @ ..] | [UINT8, number, ref rest @ ..] => {
+                (number.into(), rest)
+            }
+            [UINT16, a, b, ref rest @ ..] => (u16::from_be_bytes([a, b]).into(), rest),
+            [UINT32, a, b, c, d, ref rest @ ..] => (u32::from_be_bytes([a, b, c, d]).into(), rest),
+            [UINT64, ref rest @ ..] => {
+                rest.split_first_chunk().map(|(bytes, rest)| (u64::from_be_bytes(*bytes), rest))?
+            }
+            _ => return None,
+        };
+        self.rest = rest;
+        Some(number)
+    }
+
+    /// The next value, if it is up to 31 bytes of text.
+    fn short_text(&mut self) -> Option<&'de str> {
+        let mut ahead = Self::new(self.rest);
+        let text = str::from_utf8(ahead.key()?).ok()?;
+        self.rest = ahead.rest;
+        Some(text)
+    }
+
+    /// The next value, if it is up to 255 bytes of binary.
+    #[inline]
+    fn short_binary(&mut self) -> Option<&'de [u8]> {
+        let [BIN8, len, ref rest @ ..] = *self.rest else { return None };
+        let (bytes, rest) = rest.split_at_checked(len.into())?;
+        self.rest = rest;
+        Some(bytes)
+    }
+
     /// The name of a field or a variant. It is only compared, so it need not be checked as UTF-8.
     fn name(&mut self) -> Result<&'de [u8]> {
-        if let Some(len) = self.short(FIXSTR, FIXSTR_LAST) {
-            return self.bytes(len);
-        }
+        self.key().map_or_else(|| self.long_name(), Ok)
+    }
+
+    #[cold]
+    fn long_name(&mut self) -> Result<&'de [u8]> {
         match self.token()? {
             Token::Text(name) | Token::Binary(name) => Ok(name),
             other => Err(other.instead_of(&"the name of a field or a choice")),
@@ -170,9 +243,11 @@ impl<'de> Decoder<'de> {
     /// Goes into a map, and gives the number of its entries.
     fn enter_map(&mut self, expected: &dyn Expected) -> Result<usize> {
         self.descend()?;
-        if let Some(len) = self.short(FIXMAP, FIXMAP_LAST) {
-            return Ok(len);
-        }
+        self.map().map_or_else(|| self.long_map(expected), Ok)
+    }
+
+    #[cold]
+    fn long_map(&mut self, expected: &dyn Expected) -> Result<usize> {
         match self.token()? {
             Token::Map(len) => Ok(len),
             other => Err(other.instead_of(expected)),
@@ -181,6 +256,9 @@ impl<'de> Decoder<'de> {
 
     fn enter_array(&mut self, expected: &dyn Expected) -> Result<usize> {
         self.descend()?;
+        if let Some(len) = self.short(FIXARRAY, FIXARRAY_LAST) {
+            return Ok(len);
+        }
         match self.token()? {
             Token::Array(len) => Ok(len),
             other => Err(other.instead_of(expected)),
@@ -221,18 +299,33 @@ impl<'de> Decoder<'de> {
     }
 }
 
+/// Methods that try the form which their type nearly always has, before all the others.
+macro_rules! usually {
+    ($read:ident, $visit:ident: $($method:ident),+) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+            match self.$read() {
+                Some(value) => visitor.$visit(value),
+                None => self.deserialize_any(visitor),
+            }
+        }
+    )+};
+}
+
 impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     type Error = Error;
 
-    serde::forward_to_deserialize_any! {
-        bool u8 u16 u32 u64 i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit
-    }
+    serde::forward_to_deserialize_any! { bool u8 u16 i8 i16 i32 f32 f64 char unit }
+    usually!(unsigned, visit_u64: deserialize_u32, deserialize_u64, deserialize_i64);
+    usually!(short_text, visit_borrowed_str: deserialize_str, deserialize_string);
+    usually!(short_binary, visit_borrowed_bytes: deserialize_bytes, deserialize_byte_buf);
 
     #[inline]
     fn is_human_readable(&self) -> bool {
         false
     }
 
+    #[inline(never)]
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         match self.token()? {
             Token::Nil => visitor.visit_unit(),

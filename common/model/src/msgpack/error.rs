@@ -5,16 +5,19 @@ use std::fmt::Display;
 /// serde quotes what it did not expect, which may be megabytes of anything.
 const MAX_MESSAGE: usize = 400;
 
-/// Only a message, so that a result that may hold one is small.
+/// One pointer, so that a small result that may hold one is returned in registers.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(Box<str>);
+#[error("{}", .0.0)]
+pub struct Error(Box<Message>);
+
+#[derive(Debug)]
+struct Message(String);
 
 impl Error {
     #[cold]
     pub(super) fn new(message: &dyn Display) -> Self {
         let message = message.to_string();
-        Self(message[..message.floor_char_boundary(MAX_MESSAGE)].into())
+        Self(Box::new(Message(message[..message.floor_char_boundary(MAX_MESSAGE)].into())))
     }
 }
 

@@ -14,6 +14,6 @@ mod marker;
 #[cfg(test)]
 mod tests;
 
-pub use decode::{MAX_DEPTH, from_slice};
+pub use decode::{Decoder, MAX_DEPTH, from_slice};
 pub use encode::{append, to_vec};
 pub use error::Error;

@@ -9,6 +9,7 @@
 
 mod failover;
 mod pipeline;
+mod sent;
 mod session;
 mod subscription;
 mod target;
@@ -18,7 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
-use foreshore_protocol::{Context, Reply, Request, Topic};
+use foreshore_protocol::{Context, GetRef, Reply, Request, Topic};
 use foreshore_storage::folder;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -28,8 +29,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use failover::Failover;
 pub use failover::Roaming;
+pub use sent::Sent;
 use session::NodeVerifier;
-pub use session::{Sent, Session};
+pub use session::Session;
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
@@ -151,12 +153,33 @@ impl Client {
         context: &Context,
         deadline: Instant,
     ) -> Result<Sent> {
-        self.session_by(deadline).await?.send(request, context, deadline)
+        let session = self.session_by(deadline).await?;
+        send_on(session, request, context, deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// As [`Self::send`], without waiting. None if nothing was sent: that has to connect, or say why not.
+    pub fn send_now(
+        &self,
+        request: &Request,
+        context: &Context,
+        timeout: Duration,
+    ) -> Option<Sent> {
+        send_on(self.presumed_session()?, request, context, timeout.min(FOREVER)).ok()
+    }
+
+    /// As [`Self::send_now`], for a get.
+    pub fn send_get(&self, get: GetRef<'_>, context: &Context, timeout: Duration) -> Option<Sent> {
+        let (session, timeout) = (self.presumed_session()?, timeout.min(FOREVER));
+        let outgoing = session.encode_get(get, context, timeout).ok()?;
+        Sent::new(session, outgoing, timeout).ok()
     }
 
     /// The core's time, as the node last connected to gave it. None if that connection has ended.
     pub fn now(&self) -> Option<Timestamp> {
-        self.presumed_session().map(|session| session.now())
+        match &*self.0.link.lock() {
+            Link::Up(session) if !session.is_known_closed() => Some(session.now()),
+            _ => None,
+        }
     }
 
     /// Like [`Self::request`], on a stream of its own, where no other request can hold it up.
@@ -251,6 +274,14 @@ impl Client {
             }
         }
     }
+}
+
+fn send_on(session: Session, request: &Request, context: &Context, left: Duration) -> Result<Sent> {
+    if request.takes_over_its_stream() {
+        return Err(Error::invalid("a watch or a feed needs a subscription"));
+    }
+    let outgoing = session.encode(request, context, left)?;
+    Sent::new(session, outgoing, left)
 }
 
 /// One attempt to connect, on behalf of everyone who is waiting.

@@ -2,7 +2,11 @@
 //!
 //! While the stream takes all that it is given, a caller adds its frame straight to the stream's
 //! buffer. A caller that is alone also flushes it. Otherwise the pipeline's task does, once for all
-//! the callers that were ready. The same task reads the replies, and leaves each in its caller's slot.
+//! the callers that were ready. The same task reads the replies, and leaves each in its caller's slot,
+//! still encoded: only the caller knows which type it wants, and where.
+//!
+//! Most replies come long before any deadline, so a request starts without a timer. One alarm for the
+//! whole pipeline tells those that are still waiting to set their own.
 //!
 //! Frames that find the stream busy wait in a backlog. One that is in the buffer counts as sent, and
 //! one that is in the backlog does not. So a caller that gives up knows whether its frame can have
@@ -13,22 +17,36 @@ use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::fast::FixedState;
 use foreshore_model::{Error, Result};
-use foreshore_protocol::{Reply, ReplyFrame};
+use foreshore_protocol::ReplyFrame;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::sync::Notify;
+use tokio::task::yield_now;
+use tokio::time::sleep;
 
 use crate::closing;
-use crate::frame::{FrameReader, FrameWriter};
+use crate::frame::{FrameReader, FrameWriter, format};
 
+/// The longest that a request waits for the pipeline's alarm.
+pub(super) const ALARM: Duration = Duration::from_millis(50);
 /// A write takes frames until it has this many bytes.
 const WRITE_BYTES: usize = 60 << 10;
 /// The most slots that are kept for reuse while no request is in flight.
 const IDLE_SLOTS: usize = 512;
+/// Callers are woken a part at a time, so that the node has the next requests of one part to work on
+/// while the others run. This is how many parts, and the least in one.
+static PARTS: std::sync::LazyLock<usize> =
+    std::sync::LazyLock::new(|| std::env::var("FSX_PARTS").map_or(3, |it| it.parse().unwrap())); // EXPERIMENT
+const SMALLEST_PART: usize = 32;
+
+/// The body of a reply's frame, or why there is none.
+pub(super) type Outcome = Result<Bytes, Box<Failure>>;
 
 /// Why a request got no reply.
 #[derive(Debug)]
@@ -59,13 +77,18 @@ impl Failure {
 /// Where a request's outcome waits for its caller.
 #[derive(Debug, Default)]
 struct Slot {
-    outcome: Option<Result<Reply, Failure>>,
+    outcome: Option<Outcome>,
     caller: Option<Waker>,
+    has_heard_alarm: bool,
 }
 
 impl Slot {
     fn fail(&mut self, failure: Failure) {
-        self.outcome.get_or_insert(Err(failure));
+        self.outcome.get_or_insert_with(|| Err(failure.into()));
+        self.wake();
+    }
+
+    fn wake(&mut self) {
         if let Some(caller) = self.caller.take() {
             caller.wake();
         }
@@ -79,9 +102,19 @@ struct State {
     /// It needs no limit, since each frame's caller is waiting, and takes it out if it gives up.
     backlog: BTreeMap<u64, Vec<u8>>,
     slots: HashMap<u64, Slot, FixedState>,
+    is_alarm_set: bool,
+    /// The task has woken callers, and will flush whatever they add.
+    is_flush_due: bool,
 }
 
 impl State {
+    /// Flushes without waiting. False if that leaves anything for the task to write.
+    fn try_flush(&mut self) -> bool {
+        // If this flush cannot finish, the task's will wait, or meet the same error.
+        let flush = |writer: &mut FrameWriter| writer.flush().now_or_never() == Some(Ok(()));
+        self.backlog.is_empty() && self.writer.as_mut().is_none_or(flush)
+    }
+
     fn shrink_if_idle(&mut self) {
         if self.slots.is_empty() {
             self.slots.shrink_to(IDLE_SLOTS);
@@ -120,12 +153,12 @@ impl Pipeline {
         }
         let is_alone = state.slots.is_empty();
         state.slots.insert(id, Slot::default());
+        let needs_alarm = !std::mem::replace(&mut state.is_alarm_set, true);
         let needs_task = match state.writer.as_mut().filter(|it| it.buffered() < WRITE_BYTES) {
             Some(writer) => {
                 let is_first = writer.buffered() == 0;
                 writer.push_encoded(frame);
-                // If this flush cannot finish, the task's will wait, or meet the same error.
-                is_first && !(is_alone && writer.flush().now_or_never() == Some(Ok(())))
+                is_first && !state.is_flush_due && !(is_alone && state.try_flush())
             }
             None => {
                 frame.shrink_to_fit();
@@ -137,7 +170,19 @@ impl Pipeline {
         if needs_task {
             self.unflushed.notify_one();
         }
-        Ok(PendingRequest { pipeline: self, id: Some(id) })
+        if needs_alarm {
+            let (alarm, due) = (Alarm(self.clone()), sleep(ALARM));
+            crate::spawn(due.map(|()| drop(alarm)));
+        }
+        Ok(PendingRequest { pipeline: self, id, outcome: None })
+    }
+
+    /// Frees a request's slot. True if its frame was still in the backlog.
+    fn leave(&self, id: u64) -> bool {
+        let mut state = self.state.lock();
+        state.slots.remove(&id);
+        state.shrink_if_idle();
+        state.backlog.remove(&id).is_some()
     }
 
     async fn run(self: Arc<Self>, connection: Connection, priority: i32) {
@@ -172,7 +217,7 @@ impl Pipeline {
                 None => {
                     self.unflushed.notified().await;
                     // Lets the other callers that are ready add their frames to this write.
-                    tokio::task::yield_now().await;
+                    yield_now().await;
                     self.state.lock().writer.take().expect("only this task takes it")
                 }
             };
@@ -195,22 +240,41 @@ impl Pipeline {
     }
 
     async fn read(&self, mut reader: FrameReader) -> Result<Infallible> {
+        let mut callers = Vec::new();
         while reader.wait_for_frame().await? {
-            while let Some(frame) = reader.next_now(usize::MAX) {
-                let ReplyFrame { id, reply } = frame?;
-                if id == ReplyFrame::STREAM {
-                    return Err(reply.unexpected());
-                }
-                let caller = self.state.lock().slots.get_mut(&id).and_then(|slot| {
-                    slot.outcome = Some(Ok(reply));
-                    slot.caller.take()
-                });
-                if let Some(caller) = caller {
-                    caller.wake();
+            let delivered = self.deliver(&mut reader, &mut callers);
+            let are_several = callers.len() > 1;
+            callers.drain(..).for_each(Waker::wake);
+            delivered?;
+            if are_several {
+                yield_now().await;
+                let mut state = self.state.lock();
+                state.is_flush_due = false;
+                if !state.try_flush() {
+                    self.unflushed.notify_one();
                 }
             }
         }
         Err(Error::unavailable("the stream ended without a reply"))
+    }
+
+    /// Puts some of the replies that have arrived into their slots, and lists the callers to wake.
+    fn deliver(&self, reader: &mut FrameReader, callers: &mut Vec<Waker>) -> Result<()> {
+        let most = SMALLEST_PART.max(self.state.lock().slots.len().div_ceil(*PARTS));
+        let bodies = reader.take_bodies(most)?;
+        let mut state = self.state.lock();
+        for body in bodies {
+            let id = ReplyFrame::id_in(&body).map_err(format::malformed)?;
+            if id == ReplyFrame::STREAM {
+                return Err(format::decode::<ReplyFrame>(&body)?.reply.unexpected());
+            }
+            if let Some(slot) = state.slots.get_mut(&id) {
+                slot.outcome = Some(Ok(body));
+                callers.extend(slot.caller.take());
+            }
+        }
+        state.is_flush_due = callers.len() > 1;
+        Ok(())
     }
 
     fn stop_sending(&self, cause: &Error) {
@@ -223,48 +287,71 @@ impl Pipeline {
     }
 }
 
-/// A request's slot in a pipeline. Dropping it frees the slot.
+/// It rings when it is dropped, so also if its task's runtime stops first.
+struct Alarm(Arc<Pipeline>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.is_alarm_set = false;
+        for slot in state.slots.values_mut().filter(|slot| !slot.has_heard_alarm) {
+            slot.has_heard_alarm = true;
+            slot.wake();
+        }
+    }
+}
+
+/// A request in a pipeline. It has a slot there until it has an outcome, or is dropped.
 pub(super) struct PendingRequest {
     pipeline: Arc<Pipeline>,
-    id: Option<u64>,
+    id: u64,
+    outcome: Option<Outcome>,
 }
 
 impl PendingRequest {
-    /// Not to be polled again once it is ready.
-    pub(super) fn poll_reply(&mut self, cx: &Context<'_>) -> Poll<Result<Reply, Failure>> {
-        let mut state = self.pipeline.state.lock();
-        let Some(Entry::Occupied(mut slot)) = self.id.map(|id| state.slots.entry(id)) else {
-            return Poll::Ready(Err(Failure::sent(Failure::no_reply())));
-        };
-        let Some(outcome) = slot.get_mut().outcome.take() else {
-            slot.get_mut().caller = Some(cx.waker().clone());
-            return Poll::Pending;
-        };
-        slot.remove();
-        self.id = None;
-        state.shrink_if_idle();
-        Poll::Ready(outcome)
+    #[inline]
+    pub(super) fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_ref()
     }
 
-    pub(super) fn give_up(&mut self) -> Failure {
-        match self.leave() {
-            true => Failure::unsent(Failure::congested()),
-            false => Failure::sent(Failure::no_reply()),
+    /// True once there is an outcome. With `until_alarm`, false if the alarm rings first.
+    pub(super) fn poll(&mut self, cx: &Context<'_>, until_alarm: bool) -> Poll<bool> {
+        if self.outcome.is_some() {
+            return Poll::Ready(true);
         }
+        let mut state = self.pipeline.state.lock();
+        let Entry::Occupied(mut entry) = state.slots.entry(self.id) else {
+            unreachable!("only this request frees its slot")
+        };
+        let slot = entry.get_mut();
+        if slot.outcome.is_some() {
+            self.outcome = entry.remove().outcome;
+            state.shrink_if_idle();
+            return Poll::Ready(true);
+        }
+        if until_alarm && slot.has_heard_alarm {
+            return Poll::Ready(false);
+        }
+        slot.caller = Some(cx.waker().clone());
+        Poll::Pending
     }
 
-    /// True if the frame was still in the backlog.
-    fn leave(&mut self) -> bool {
-        let Some(id) = self.id.take() else { return false };
-        let mut state = self.pipeline.state.lock();
-        state.slots.remove(&id);
-        state.shrink_if_idle();
-        state.backlog.remove(&id).is_some()
+    /// The outcome, which is a timeout if there is none yet.
+    pub(super) fn conclude(&mut self) -> &Outcome {
+        self.outcome.get_or_insert_with(|| {
+            Err(Box::new(match self.pipeline.leave(self.id) {
+                true => Failure::unsent(Failure::congested()),
+                false => Failure::sent(Failure::no_reply()),
+            }))
+        })
     }
 }
 
 impl Drop for PendingRequest {
+    #[inline]
     fn drop(&mut self) {
-        self.leave();
+        if self.outcome.is_none() {
+            self.pipeline.leave(self.id);
+        }
     }
 }

@@ -1,18 +1,18 @@
 //! One authenticated connection to one node, and the requests in flight on it.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foreshore_model::{Error, ErrorKind, Result, Timestamp};
+use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Reply, Request,
-    RequestFrame, SESSIONS, SUBTREES, Welcome, ZSTD,
+    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Request,
+    RequestFrame, RequestRef, SESSIONS, SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
+use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
@@ -23,7 +23,7 @@ use crate::{closing, dial, transport};
 /// A frame this big would hold up the small ones behind it.
 const BIG_FRAME: usize = 64 << 10;
 /// The most by which a node's timeout is shorter than its caller's, beyond the round trip.
-const MAX_MARGIN: Duration = Duration::from_millis(250);
+const MAX_MARGIN_MS: u64 = 250;
 
 type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
 
@@ -54,7 +54,7 @@ struct SessionState {
     address: SocketAddr,
     welcome: Welcome,
     welcomed_at: Instant,
-    first_rtt: Duration,
+    first_rtt_ms: u64,
     compress: bool,
     reads_heard: bool,
     next_id: AtomicU64,
@@ -98,10 +98,10 @@ impl Drop for SessionState {
 }
 
 /// A request, ready to go.
-struct Outgoing {
+pub(super) struct Outgoing {
     id: u64,
     frame: Vec<u8>,
-    writes: bool,
+    pub writes: bool,
     bulk: bool,
 }
 
@@ -156,7 +156,7 @@ impl Session {
         let session = Self(Arc::new(SessionState {
             address: connection.remote_address(),
             welcomed_at: Instant::now(),
-            first_rtt: connection.rtt(),
+            first_rtt_ms: millis(connection.rtt()) + 1,
             compress: welcome.capabilities.iter().any(|capability| capability == ZSTD),
             reads_heard: welcome.capabilities.iter().any(|capability| capability == SESSIONS),
             next_id: AtomicU64::new(0),
@@ -245,22 +245,10 @@ impl Session {
     }
 
     /// Hands a request to the pipeline that suits it.
-    pub(super) fn send(
-        self,
-        request: &Request,
-        context: &Context,
-        deadline: Instant,
-    ) -> Result<Sent> {
-        if request.takes_over_its_stream() {
-            return Err(Error::invalid("a watch or a feed needs a subscription"));
-        }
-        let at = Instant::now();
-        let outgoing = self.encode(request, context, deadline.saturating_duration_since(at))?;
-        let (pipeline, writes) = (self.pipeline_for(&outgoing), outgoing.writes);
-        match pipeline.enter(outgoing.id, outgoing.frame) {
-            Ok(pending) => Ok(Sent { session: self, pending, writes, at, deadline }),
-            Err(failure) => Err(self.to_error(failure, writes)),
-        }
+    pub(super) fn send(&self, outgoing: Outgoing) -> Result<PendingRequest> {
+        let Outgoing { id, writes, .. } = outgoing;
+        let entered = self.pipeline_for(&outgoing).enter(id, outgoing.frame);
+        entered.map_err(|failure| self.to_error(&failure, writes))
     }
 
     /// Sends a request on a stream of its own.
@@ -272,7 +260,7 @@ impl Session {
     ) -> Result<(FrameReader, FrameWriter)> {
         let time_left = deadline.saturating_duration_since(Instant::now());
         let outgoing = self.encode(request, context, time_left)?;
-        let unsent = |cause| self.to_error(Failure::unsent(cause), outgoing.writes);
+        let unsent = |cause| self.to_error(&Failure::unsent(cause), outgoing.writes);
         let (send, receive) = timeout_at(deadline, self.0.handle.connection.open_bi())
             .await
             .map_err(|_| {
@@ -291,20 +279,47 @@ impl Session {
         Ok((FrameReader::new(receive), writer))
     }
 
-    fn encode(&self, request: &Request, context: &Context, left: Duration) -> Result<Outgoing> {
+    /// `left` is how long the caller will wait.
+    pub(super) fn encode(
+        &self,
+        request: &Request,
+        context: &Context,
+        left: Duration,
+    ) -> Result<Outgoing> {
+        let outgoing = self.frame(request, context, left)?;
+        let bulk = outgoing.bulk || request.is_bulk();
+        Ok(Outgoing { writes: request.writes(), bulk, ..outgoing })
+    }
+
+    /// As [`Self::encode`], for a get.
+    pub(super) fn encode_get(
+        &self,
+        get: GetRef<'_>,
+        context: &Context,
+        left: Duration,
+    ) -> Result<Outgoing> {
+        self.frame(&RequestRef::Get(get), context, left)
+    }
+
+    fn frame(
+        &self,
+        request: &impl Serialize,
+        context: &Context,
+        left: Duration,
+    ) -> Result<Outgoing> {
         // The node gives up first, since it can say what it was waiting for.
-        let margin = (self.0.first_rtt + (left / 10).min(MAX_MARGIN)).min(left / 2);
-        let timeout_ms = u32::try_from((left - margin).as_millis()).unwrap_or(u32::MAX).max(1);
+        let left = millis(left);
+        let margin = (self.0.first_rtt_ms + (left / 10).min(MAX_MARGIN_MS)).min(left / 2);
+        let timeout_ms = u32::try_from(left - margin).unwrap_or(u32::MAX).max(1);
 
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
-        let (writes, bulk) = (request.writes(), request.is_bulk());
         let limit = MAX_FRAME.min(self.0.welcome.max_frame as usize);
         let mut frame = Vec::with_capacity(format::SMALL_FRAME);
         let heard = context.heard.filter(|_| self.0.reads_heard);
         let context = Context { heard, ..context.clone() };
         let message = RequestFrame { id, timeout_ms, context, request };
         format::encode(&mut frame, &message, self.0.compress, limit)?;
-        Ok(Outgoing { id, writes, bulk: bulk || frame.len() >= BIG_FRAME, frame })
+        Ok(Outgoing { id, writes: false, bulk: frame.len() >= BIG_FRAME, frame })
     }
 
     fn pipeline_for(&self, outgoing: &Outgoing) -> Arc<Pipeline> {
@@ -317,7 +332,7 @@ impl Session {
     }
 
     /// The error for a request that got no reply.
-    pub(super) fn to_error(&self, failure: Failure, writes: bool) -> Error {
+    pub(super) fn to_error(&self, failure: &Failure, writes: bool) -> Error {
         // Whatever broke a stream, it was not shown to be this request's fault.
         let error = self.explain(Error::unavailable(failure.cause.message()));
         // Even if the connection was cut by a revocation, which may have come after the write.
@@ -337,47 +352,6 @@ impl Session {
     }
 }
 
-/// A request that awaits its reply. Dropping it withdraws the request, if that has yet to leave.
-pub struct Sent {
-    session: Session,
-    pending: PendingRequest,
-    writes: bool,
-    at: Instant,
-    deadline: Instant,
-}
-
-impl Sent {
-    /// When the request was made, which saves a caller from reading the clock again.
-    pub fn at(&self) -> Instant {
-        self.at
-    }
-
-    /// Waits until the request's deadline. Once it has resolved, the request is over.
-    pub async fn reply(&mut self) -> Result<Reply> {
-        let outcome = timeout_at(self.deadline, poll_fn(|cx| self.pending.poll_reply(cx))).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(self.pending.give_up()));
-        self.to_result(outcome)
-    }
-
-    /// As [`Self::reply`], but gives none at `time`, and the request goes on.
-    pub async fn reply_by(&mut self, time: Instant) -> Option<Result<Reply>> {
-        let reply = poll_fn(|cx| self.pending.poll_reply(cx));
-        let outcome = timeout_at(time.min(self.deadline), reply).await.ok()?;
-        Some(self.to_result(outcome))
-    }
-
-    #[inline]
-    fn to_result(&self, outcome: Result<Reply, Failure>) -> Result<Reply> {
-        match outcome {
-            Ok(Reply::Error(error)) => {
-                // The node's clock may have jumped, and only a new greeting would tell its time.
-                if error.kind() == ErrorKind::OutcomeUnknown {
-                    self.session.retire();
-                }
-                Err(error)
-            }
-            Ok(reply) => Ok(reply),
-            Err(failure) => Err(self.session.to_error(failure, self.writes)),
-        }
-    }
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -68,7 +68,7 @@ impl Subscription {
             Ok(Err(error)) => error,
             Err(_) => Failure::no_reply(),
         };
-        Err(self.session.to_error(Failure::sent(cause), writes))
+        Err(self.session.to_error(&Failure::sent(cause), writes))
     }
 
     /// The next reply, or None once the node has finished. Cancel-safe.
@@ -120,6 +120,6 @@ impl Subscription {
 
     /// Apart from [`Self::read`], which as an `async fn` is compiled into each crate that awaits it.
     fn decode(&mut self) -> Result<Option<Reply>> {
-        Ok(self.reader.next_now::<ReplyFrame>(usize::MAX).transpose()?.map(|frame| frame.reply))
+        Ok(self.reader.next_now::<ReplyFrame>().transpose()?.map(|frame| frame.reply))
     }
 }

@@ -1,6 +1,7 @@
 //! A frame is a big-endian `u32` and that many bytes of MessagePack with named fields. If the
 //! length's top bit is set, the bytes are instead one zstd frame that states its content size.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 
 use foreshore_model::{Error, Result, msgpack};
@@ -60,6 +61,7 @@ impl Header {
     }
 
     /// Where the next frame starts.
+    #[inline]
     pub fn end(self) -> usize {
         PREFIX + self.sent
     }
@@ -70,11 +72,27 @@ impl Header {
         self.sent.max(self.inflated.unwrap_or(0))
     }
 
+    /// The body's MessagePack.
     #[inline]
-    pub fn decode<T: DeserializeOwned>(self, body: &[u8]) -> Result<T> {
-        let inflated = self.inflated.map(|size| inflate(body, size)).transpose()?;
-        msgpack::from_slice(inflated.as_deref().unwrap_or(body)).map_err(malformed)
+    pub fn unpack(self, body: &[u8]) -> Result<Cow<'_, [u8]>> {
+        self.inflated.map_or(Ok(body.into()), |size| inflate(body, size).map(Cow::Owned))
     }
+}
+
+/// Splits off the body of the first frame, if all of it is there and it is not compressed.
+#[inline]
+pub(super) fn split_plain<'a>(frames: &mut &'a [u8], limit: usize) -> Option<&'a [u8]> {
+    let (prefix, rest) = frames.split_first_chunk::<PREFIX>()?;
+    // The mark of compression is over any limit.
+    let len = Some(u32::from_be_bytes(*prefix) as usize).filter(|len| *len <= limit)?;
+    let (body, rest) = rest.split_at_checked(len)?;
+    *frames = rest;
+    Some(body)
+}
+
+#[inline]
+pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    msgpack::from_slice(body).map_err(malformed)
 }
 
 /// Frames that are encoded apart from their stream, for a writer to append.
@@ -105,6 +123,7 @@ impl Frames {
         pushed
     }
 
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -126,6 +145,7 @@ pub(crate) fn encode(
 }
 
 /// Fills in the length of the frame at `start`, having compressed it if that pays.
+#[inline]
 fn finish(out: &mut Vec<u8>, start: usize, compress: bool, limit: usize) -> Result<()> {
     let body = start + PREFIX;
     let size = within((out.len() - body) as u64, limit)?;
@@ -165,6 +185,6 @@ fn within(size: u64, limit: usize) -> Result<usize> {
 }
 
 #[cold]
-fn malformed(how: impl std::fmt::Display) -> Error {
+pub(crate) fn malformed(how: impl std::fmt::Display) -> Error {
     Error::invalid(format!("malformed frame: {how}"))
 }

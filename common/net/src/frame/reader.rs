@@ -1,9 +1,10 @@
+use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use quinn::{ReadError, RecvStream};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::format::{Header, IDLE_BUFFER, MAX_FRAME, PREFIX};
+use super::format::{self, Header, IDLE_BUFFER, MAX_FRAME, PREFIX};
 use crate::closing;
 
 const FIRST_BUFFER: usize = 2 << 10;
@@ -16,6 +17,8 @@ pub struct FrameReader<S = RecvStream> {
     /// Where the next frame starts in the buffer.
     start: usize,
     limit: usize,
+    /// What the buffer last shrank from. A stream that has had one large frame often has more.
+    former_capacity: usize,
 }
 
 impl<S: AsyncRead + Unpin> FrameReader<S> {
@@ -24,7 +27,7 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     }
 
     pub(crate) fn with_limit(stream: S, limit: usize) -> Self {
-        Self { stream, buffer: Vec::new(), start: 0, limit }
+        Self { stream, buffer: Vec::new(), start: 0, limit, former_capacity: 0 }
     }
 
     /// Waits for the next frame to begin, and gives the size of its body once decompressed. The
@@ -36,7 +39,7 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     /// The next message, or None at the end of the stream. Cancel-safe.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         self.wait_for_frame().await?;
-        self.next_now(usize::MAX).transpose()
+        self.next_now().transpose()
     }
 
     /// Waits until a whole frame is buffered. False at the end of the stream. Cancel-safe.
@@ -50,17 +53,55 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
         Ok(true)
     }
 
-    /// The next message, if all of it is buffered and it needs no more than `max_bytes`.
-    pub fn next_now<T: DeserializeOwned>(&mut self, max_bytes: usize) -> Option<Result<T>> {
-        let header = self.whole_frame().filter(|next| next.weight() <= max_bytes)?;
-        let body = self.start + PREFIX..self.start + header.end();
-        self.start = body.end;
-        let message = Some(header.decode(&self.buffer[body]));
+    /// The next message, if all of it is buffered.
+    pub fn next_now<T: DeserializeOwned>(&mut self) -> Option<Result<T>> {
+        let header = self.whole_frame()?;
+        let body = header.unpack(&self.arrived()[PREFIX..header.end()]);
+        let message = Some(body.and_then(|body| format::decode(&body)));
+        self.advance(header.end());
+        message
+    }
+
+    /// The bodies of the frames that are buffered, up to one that is compressed. They stay where
+    /// they are until [`Self::skip`].
+    pub fn bodies(&self) -> impl Iterator<Item = &[u8]> {
+        let mut frames = self.arrived();
+        std::iter::from_fn(move || format::split_plain(&mut frames, self.limit))
+    }
+
+    /// Passes this many of [`Self::bodies`].
+    pub fn skip(&mut self, frames: usize) {
+        self.advance(self.bytes_of(frames));
+    }
+
+    /// Takes the MessagePack of up to `most` buffered frames. They share one allocation.
+    pub(crate) fn take_bodies(&mut self, most: usize) -> Result<Vec<Bytes>> {
+        let Some(first) = self.whole_frame() else { return Ok(Vec::new()) };
+        let len = self.bytes_of(most).max(first.end());
+        let frames = &self.arrived()[..len];
+        let bodies = if len == first.end() {
+            vec![first.unpack(&frames[PREFIX..])?.into_owned().into()]
+        } else {
+            let shared = Bytes::copy_from_slice(frames);
+            let mut rest = &shared[..];
+            let bodies = std::iter::from_fn(|| format::split_plain(&mut rest, self.limit));
+            bodies.map(|body| shared.slice_ref(body)).collect()
+        };
+        self.advance(len);
+        Ok(bodies)
+    }
+
+    fn bytes_of(&self, frames: usize) -> usize {
+        self.bodies().take(frames).map(|body| PREFIX + body.len()).sum()
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.start += bytes;
         if self.buffer.capacity() > IDLE_BUFFER {
+            self.former_capacity = self.buffer.capacity();
             self.discard_read();
             self.buffer.shrink_to(IDLE_BUFFER);
         }
-        message
     }
 
     /// Whether a whole frame is buffered, so that [`Self::next`] will not wait.
@@ -94,7 +135,8 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
         let was_full = self.buffer.len() == capacity;
         self.discard_read();
         if was_full {
-            let doubled = (2 * capacity).clamp(FIRST_BUFFER, wanted.max(IDLE_BUFFER));
+            let doubled = 2 * capacity.max(self.former_capacity);
+            let doubled = doubled.clamp(FIRST_BUFFER, wanted.max(IDLE_BUFFER));
             self.buffer.reserve_exact(doubled - self.buffer.len());
         }
         match self.stream.read_buf(&mut self.buffer).await {

@@ -1,127 +1,169 @@
-//! Taking requests off a stream as they are admitted. A get that need not wait is answered here.
+//! Taking requests off a stream as they are admitted.
+//!
+//! Requests of one kind that have arrived together share what does not depend on their content: one
+//! admission, one reading of the clock, and one look at the caller's grant. Such gets are answered
+//! here, straight from the stream's buffer, unless they have to wait. Such writes become a run.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use foreshore_model::{Error, Get, Result, limits};
+use foreshore_model::{Error, Result, limits, msgpack};
 use foreshore_net::{FrameReader, Frames};
-use foreshore_protocol::{ItemReply, Reply, Request, RequestFrame, RequestKind};
+use foreshore_protocol::{GetFrame, Reply, ReplyRef, Request, RequestFrame, RequestKind};
 use tokio::time::{Instant, timeout};
 
 use super::{Answer, Connection, WRITE_BYTES, push_reply, time_to_arrive};
-use crate::Node;
 use crate::admission::{Admitted, request_cost};
+use crate::{Attempt, Node, RUN_WRITES};
 
-/// A request this small may be decoded before it is admitted, to see whether it is another get.
-const SMALL_REQUEST: usize = 512;
-/// How many such gets are decoded together. A lookup mostly waits for memory, and a processor can
-/// wait for about this many at once.
+/// How many gets are looked up together. A lookup mostly waits for memory, and a processor can wait
+/// for about this many at once.
 const LOOKAHEAD: usize = 16;
+/// The most bytes of frames in a run of several writes. They are decoded before they are admitted.
+const RUN_BYTES: usize = 16 << 10;
 
 pub(super) enum Incoming {
     Answered(Answer),
+    Run(Run, Admitted),
     Request(RequestFrame, Instant, Admitted),
     /// With a request that takes the stream over, if that is why.
     End(Option<RequestFrame>),
 }
 
+/// Writes that are decided, and answered, together.
+pub(super) struct Run {
+    pub ids: Vec<u64>,
+    pub attempts: Vec<Attempt>,
+    pub arrived: Instant,
+    /// The shortest of them all.
+    pub timeout_ms: u32,
+    first_timeout_ms: u32,
+}
+
+impl Run {
+    /// Adds a request, if it is a write that may share the others' deadline.
+    fn add(&mut self, frame: RequestFrame) -> bool {
+        let RequestFrame { id, timeout_ms, context, request } = frame;
+        let Request::Write(write) = request else { return false };
+        let is_about_as_long = timeout_ms.abs_diff(self.first_timeout_ms) <= timeout_ms / 32;
+        let joins = is_about_as_long && Attempt::joins_a_run(&write, &context);
+        if joins {
+            self.timeout_ms = self.timeout_ms.min(timeout_ms);
+            self.ids.push(id);
+            self.attempts.push(Attempt::new(write, &context));
+        }
+        joins
+    }
+}
+
 pub(super) struct Intake<'a, N> {
     connection: &'a Connection<N>,
     reader: &'a mut FrameReader,
-    /// Requests that have been decoded, but not yet admitted. All but the last are gets.
-    ahead: VecDeque<Result<RequestFrame>>,
 }
 
 impl<'a, N: Node> Intake<'a, N> {
     pub fn new(connection: &'a Connection<N>, reader: &'a mut FrameReader) -> Self {
-        Self { connection, reader, ahead: VecDeque::new() }
+        Self { connection, reader }
     }
 
     pub async fn next(&mut self) -> Result<Incoming> {
-        let len = match self.ahead.front() {
-            Some(_) => SMALL_REQUEST,
-            None => match self.reader.next_len().await? {
-                Some(len) => len,
-                None => return Ok(Incoming::End(None)),
-            },
-        };
+        let Some(len) = self.reader.next_len().await? else { return Ok(Incoming::End(None)) };
         limits::REQUEST.check(len)?;
         let (budget, arrived) = (&self.connection.budget, Instant::now());
         let admitted = budget.admit(request_cost(len)).await;
-        let frame = match self.ahead.pop_front().or_else(|| self.reader.next_now(len)) {
-            Some(frame) => frame?,
-            None => match Box::pin(read_body(self.reader, len)).await? {
-                Some(frame) => frame,
-                None => return Ok(Incoming::End(None)),
-            },
-        };
+        if !self.reader.has_frame() {
+            Box::pin(wait_for_body(self.reader, len)).await?;
+        }
+        if let Some(frames) = self.answer_gets(arrived) {
+            let admitted = budget.grow(admitted, frames.bytes()).await;
+            return Ok(Incoming::Answered(Answer { frames, admitted }));
+        }
+        let frame: RequestFrame = self.reader.next_now().expect("all of it has arrived")?;
         if frame.request.takes_over_its_stream() {
             return Ok(Incoming::End(Some(frame)));
         }
-        if let Some(frames) = self.answer_gets(&frame, arrived) {
-            let admitted = budget.grow(admitted, frames.bytes()).await;
-            return Ok(Incoming::Answered(Answer { frames, admitted }));
+        if matches!(&frame.request, Request::Write(it) if Attempt::joins_a_run(it, &frame.context))
+            && self.connection.service.takes_runs()
+        {
+            let (run, cost) = self.take_run(frame, len, arrived);
+            return Ok(Incoming::Run(run, budget.grow(admitted, cost).await));
         }
         let admitted = budget.grow(admitted, frame.request.rules().reply_bytes).await;
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
         Ok(Incoming::Request(frame, deadline, admitted))
     }
 
-    /// Answers `first` and the gets right behind it, if it is a get that need not wait. They have
-    /// all arrived, so one view is fresh enough for them all. They also share one admission and one
-    /// reading of the clock, until their replies fill a write.
-    fn answer_gets(&mut self, first: &RequestFrame, arrived: Instant) -> Option<Frames> {
-        let Request::Get(_) = first.request else { return None };
+    /// Answers the gets at the front of the buffer, until one has to wait or their replies fill a
+    /// write. They have all arrived, so one view is fresh enough for them all.
+    fn answer_gets(&mut self, arrived: Instant) -> Option<Frames> {
         let Connection { service, identity, compress, .. } = self.connection;
-        let room = if self.reader.has_frame() { WRITE_BYTES } else { 0 };
+        let mut bodies = self.reader.bodies().peekable();
+        let first = GetFrame::parse(bodies.next()?)?;
+        let room = if bodies.peek().is_some() { 2 * *WRITE_BYTES } else { 0 };
         let (view, mut frames) =
             (service.get_view(identity), Frames::with_capacity(room, *compress));
-        let mut count = 0;
-        let mut answer = |frame: &RequestFrame, frames: &mut Frames| {
-            let Request::Get(get) = &frame.request else { return None };
-            let item = view.get(&get.ns, &get.id, &get.key, &frame.context)?;
-            if let Err(error) = &item {
-                service.meters.record_error(RequestKind::Get, error);
+        let answer = |GetFrame { id, context, get }: &GetFrame<'_>, frames: &mut Frames| {
+            match &view.get(get.ns, get.id, get.key, context) {
+                None => return false,
+                Some(Ok(item)) => {
+                    let position = view.position();
+                    push_reply(frames, *id, &ReplyRef::Item { item: item.as_ref(), position });
+                }
+                Some(Err(error)) => {
+                    service.meters.record_error(RequestKind::Get, error);
+                    push_reply(frames, *id, &Reply::Error(error.clone()));
+                }
             }
-            count += 1;
-            let reply = item.map(|item| Reply::Item(ItemReply { item, position: view.position() }));
-            push_reply(frames, frame.id, reply);
-            Some(())
+            true
         };
-        answer(first, &mut frames)?;
-        while frames.bytes() < WRITE_BYTES {
-            if self.ahead.is_empty() && self.decode_ahead() > 1 {
-                view.prefetch(self.ahead.iter().filter_map(as_get));
+        // Alone, since if it has to wait then so do those behind it, as a rule.
+        if !answer(&first, &mut frames) {
+            return None;
+        }
+        let (mut gets, mut ahead, mut count) = (bodies.map_while(GetFrame::parse), Vec::new(), 1);
+        while frames.bytes() < *WRITE_BYTES {
+            ahead.clear();
+            ahead.extend(gets.by_ref().take(LOOKAHEAD));
+            if ahead.len() > 1 {
+                view.prefetch(ahead.iter().map(|GetFrame { get, .. }| (get.ns, get.id, get.key)));
             }
-            let Some(Ok(next)) = self.ahead.front() else { break };
-            if answer(next, &mut frames).is_none() {
+            let fits = |get: &&GetFrame<'_>| frames.bytes() < room && answer(get, &mut frames);
+            let answered = ahead.iter().take_while(fits).count();
+            count += answered;
+            if answered < LOOKAHEAD {
                 break;
             }
-            // Unlike `pop_front`, this does not move it first.
-            self.ahead.drain(..1);
         }
-        service.meters.record(RequestKind::Get, arrived.elapsed(), count);
+        drop(gets);
+        self.reader.skip(count);
+        service.meters.record(RequestKind::Get, arrived.elapsed(), count as u64);
         Some(frames)
     }
 
-    /// Decodes small requests that have arrived, up to one that is no get, and counts them.
-    fn decode_ahead(&mut self) -> usize {
-        while self.ahead.len() < LOOKAHEAD
-            && self.ahead.back().is_none_or(|last| as_get(last).is_some())
-            && let Some(next) = self.reader.next_now(SMALL_REQUEST)
-        {
-            self.ahead.push_back(next);
-        }
-        self.ahead.len()
+    /// The run that starts with `first`, whose frame had `len` bytes, and the cost of admitting it.
+    fn take_run(&mut self, first: RequestFrame, len: usize, arrived: Instant) -> (Run, usize) {
+        let behind = || {
+            let mut bytes = len;
+            self.reader.bodies().take(RUN_WRITES - 1).take_while(move |body| {
+                bytes += body.len();
+                bytes <= RUN_BYTES
+            })
+        };
+        let most = 1 + behind().count();
+        let (ids, attempts) = (Vec::with_capacity(most), Vec::with_capacity(most));
+        let timeout_ms = first.timeout_ms;
+        let mut run = Run { ids, attempts, arrived, timeout_ms, first_timeout_ms: timeout_ms };
+        run.add(first);
+        // The frame that ends the run stays in the buffer, to be read again or refused.
+        let joined =
+            behind().take_while(|body| msgpack::from_slice(body).is_ok_and(|it| run.add(it)));
+        let cost = request_cost(len) + joined.map(|body| request_cost(body.len())).sum::<usize>();
+        self.reader.skip(run.ids.len() - 1);
+        (run, cost)
     }
 }
 
-fn as_get(frame: &Result<RequestFrame>) -> Option<&Get> {
-    if let Ok(RequestFrame { request: Request::Get(get), .. }) = frame { Some(get) } else { None }
-}
-
-async fn read_body(reader: &mut FrameReader, len: usize) -> Result<Option<RequestFrame>> {
-    let body = timeout(time_to_arrive(len), reader.next()).await;
+async fn wait_for_body(reader: &mut FrameReader, len: usize) -> Result<bool> {
+    let body = timeout(time_to_arrive(len), reader.wait_for_frame()).await;
     body.unwrap_or_else(|_| {
         Err(Error::unavailable("the rest of the request was too slow in coming"))
     })

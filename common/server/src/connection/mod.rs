@@ -15,6 +15,7 @@ use foreshore_model::Result;
 use foreshore_net::{FrameWriter, Frames};
 use foreshore_protocol::{Reply, ReplyFrame};
 use futures::future::BoxFuture;
+use serde::Serialize;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,7 +29,9 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 /// The slowest that the body of an admitted request may arrive.
 const MIN_BYTES_PER_SECOND: usize = 8 << 10;
 /// Replies leave once they come to this, so that the client works on some while the node does on others.
-const WRITE_BYTES: usize = 12 << 10;
+static WRITE_BYTES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+    std::env::var("FSX_WRITE_KB").map_or(12, |it| it.parse::<usize>().unwrap()) << 10
+}); // EXPERIMENT
 
 /// How long the body of an admitted request may take.
 pub fn time_to_arrive(bytes: usize) -> Duration {
@@ -52,9 +55,16 @@ struct Answer {
 }
 
 /// A reply that is too large for a frame becomes the error that says so.
-fn push_reply(frames: &mut Frames, id: u64, reply: Result<Reply>) {
-    if let Err(error) = frames.push(&ReplyFrame { id, reply: reply.unwrap_or_else(Reply::Error) }) {
-        frames.push(&ReplyFrame { id, reply: Reply::Error(error) }).expect("that error is short");
+fn push_reply(frames: &mut Frames, id: u64, reply: &impl Serialize) {
+    if let Err(error) = frames.push(&ReplyFrame { id, reply }) {
+        frames.push(&ReplyFrame { id, reply: &Reply::Error(error) }).expect("that error is short");
+    }
+}
+
+fn push_result(frames: &mut Frames, id: u64, reply: &Result<Reply>) {
+    match reply {
+        Ok(reply) => push_reply(frames, id, reply),
+        Err(error) => push_reply(frames, id, &Reply::Error(error.clone())),
     }
 }
 

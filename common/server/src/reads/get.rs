@@ -77,9 +77,8 @@ impl<N: Node> GetView<N> {
         self.view.position()
     }
 
-    /// A hint that these few gets come next.
-    pub fn prefetch<'a>(&self, gets: impl Iterator<Item = &'a Get>) {
-        let items = gets.map(|get| (&get.ns[..], &get.id[..], &get.key[..]));
+    /// A hint that these few items, each a namespace, an id and a key, are read next.
+    pub fn prefetch<'a>(&self, items: impl Iterator<Item = (&'a str, &'a str, &'a [u8])>) {
         self.view.reader(self.now).prefetch(items);
     }
 
