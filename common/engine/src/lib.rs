@@ -29,6 +29,7 @@ mod redo;
 pub mod retention;
 pub mod sink;
 mod sweep;
+mod ties;
 mod txn;
 mod upload;
 mod watch;

@@ -4,10 +4,8 @@
 //! in the timestamps. They are assigned once, where the write is first accepted: on the core, or on
 //! the edge that queues it. An edge runs the core's checks too, so that most refusals come at once.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::{Bound, RangeBounds};
+use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
@@ -17,6 +15,8 @@ use foreshore_model::{
 };
 use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
 use smallvec::SmallVec;
+
+use crate::ties::break_ties;
 
 /// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
 pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Result<&'a Namespace> {
@@ -136,43 +136,6 @@ pub(crate) fn latest_overwritten<S: Snapshot>(
     let ahead = reader.snapshot.get(&keys::scoped(Table::FutureStamp, ns, &delete.id, &[]))?;
     let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
     Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)?))
-}
-
-/// The later operations of a batch that share one record and one timestamp. Each is paired with the
-/// greatest stamp that loses to it.
-#[derive(Default)]
-struct LaterOps<'a> {
-    items: BTreeMap<&'a Bytes, Timestamp>,
-    ranges: Vec<(Span<'a>, Timestamp)>,
-}
-
-type Span<'a> = (Bound<&'a Bytes>, Bound<&'a Bytes>);
-
-/// Where operations of a batch tie, the later must win, but the merge rule would favour a delete or
-/// the greater value. So the earlier one is moved back by a microsecond.
-fn break_ties(ops: &[Op], stamps: &mut [Timestamp]) {
-    let mut groups: HashMap<_, LaterOps> = HashMap::new();
-    for (op, stamp) in ops.iter().zip(stamps).rev().filter(|(op, _)| op.timestamp().is_some()) {
-        let later = groups.entry((op.ns(), op.id(), *stamp)).or_default();
-        if let Op::DeleteRange(delete) = op {
-            if delete.to.as_ref().is_some_and(|to| *to <= delete.from) {
-                continue;
-            }
-            let to = delete.to.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
-            let span = (Bound::Included(&delete.from), to);
-            *stamp = later.items.range::<Bytes, _>(span).fold(*stamp, |low, (_, at)| low.min(*at));
-            later.ranges.push((span, *stamp));
-        } else {
-            let ranges = later
-                .ranges
-                .iter()
-                .filter(|(span, _)| RangeBounds::<Bytes>::contains(span, op.key()));
-            let over = ranges.map(|(_, at)| at).chain(later.items.get(op.key()));
-            *stamp = over.fold(*stamp, |low, at| low.min(*at));
-            let loses = if matches!(op, Op::Put(_)) { stamp.previous() } else { *stamp };
-            later.items.insert(op.key(), loses);
-        }
-    }
 }
 
 /// The cell that a put or a delete of one item leaves if it wins.
