@@ -163,14 +163,14 @@ pub fn assert_store_conforms<S: Store, G>(open: impl Fn() -> (S, G)) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Layered, SharedOverlay};
+    use crate::{Layered, Overlay};
 
     /// Keeps each write in an overlay until the next one comes.
     #[derive(Default)]
-    struct OneWriteBehind(MemoryStore, RefCell<SharedOverlay>);
+    struct OneWriteBehind(MemoryStore, RefCell<Overlay>);
 
     impl Store for OneWriteBehind {
-        type Snapshot = Layered<SharedOverlay, MemorySnapshot>;
+        type Snapshot = Layered<Overlay, MemorySnapshot>;
 
         fn snapshot(&self) -> Result<Self::Snapshot> {
             Ok(Layered { layer: self.1.borrow().clone(), base: self.0.snapshot()? })
@@ -191,7 +191,7 @@ mod tests {
                             .collect()
                     }
                 };
-                changes.into_iter().for_each(|(key, row)| self.1.borrow_mut().insert(key, row));
+                self.1.borrow_mut().extend(changes);
             }
             Ok(())
         }

@@ -88,7 +88,7 @@ pub fn join<T>(
 
 /// An [`Overlay`] that is cloned in constant time. `V` is a row, or says where to find one.
 #[derive(Clone, Debug)]
-pub struct SharedOverlay<K: Ord = Bytes, V = Bytes> {
+pub struct SharedOverlay<K: Ord, V> {
     rows: OrdMap<K, Option<V>>,
     /// Lets most reads skip the search. Clones share it, since an extra key is only a false
     /// positive.
@@ -137,16 +137,6 @@ impl<K: Ord + Clone + Borrow<[u8]>, V: Clone> SharedOverlay<K, V> {
     }
 }
 
-impl Layer for SharedOverlay {
-    fn lookup(&self, key: &[u8]) -> Option<&Option<Bytes>> {
-        self.get(key)
-    }
-
-    fn within(&self, range: KeyRange) -> impl DoubleEndedIterator<Item = (&Bytes, &Option<Bytes>)> {
-        self.range(range)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,7 +144,7 @@ mod tests {
     #[test]
     fn each_clone_finds_just_its_own_keys_however_the_filter_has_grown() {
         let key = |n: u32| Bytes::copy_from_slice(&n.to_be_bytes());
-        let (mut overlay, mut clones) = (<SharedOverlay>::default(), Vec::new());
+        let (mut overlay, mut clones) = (SharedOverlay::<Bytes, ()>::default(), Vec::new());
         for n in 0..5_000 {
             if n % 500 == 0 {
                 clones.push((n, overlay.clone()));
@@ -162,7 +152,7 @@ mod tests {
             overlay.insert(key(n), None);
         }
         for (count, clone) in clones {
-            assert!((0..5_000).all(|n| clone.lookup(&key(n)).is_some() == (n < count)));
+            assert!((0..5_000).all(|n| clone.get(&key(n)).is_some() == (n < count)));
         }
     }
 }
