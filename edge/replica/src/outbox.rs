@@ -212,10 +212,17 @@ impl Outbox {
         self.waiting.iter().filter(|(_, slot)| is_later(slot)).map(|(entry, _)| *entry).collect()
     }
 
-    /// Stops showing an entry, which must then be pushed again under the same number.
-    pub fn withdraw(&mut self, entry: u64) -> Result<()> {
+    /// Puts `queued` in the place of a waiting entry.
+    pub fn replace(
+        &mut self,
+        entry: u64,
+        queued: &Queued,
+        catalog: &Catalog,
+        log: &mut EdgeLog,
+    ) -> Result<()> {
+        self.pending.remove(entry)?;
         self.bytes -= self.waiting.get(&entry).map_or(0, |slot| slot.bytes);
-        self.pending.remove(entry)
+        self.push(entry, queued, catalog, log)
     }
 
     pub fn decide(&mut self, entry: u64, decision: Decision) {

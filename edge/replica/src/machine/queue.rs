@@ -162,22 +162,27 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// Gives new stamps to the entries that were stamped while the clock was ahead, keeping their
     /// order, so that they are not rejected for it. Call it after calibrating the clock.
+    ///
+    /// If a read fails part way, the earliest have their new stamps, and the rest still show with
+    /// their old ones.
     pub fn correct_stamps(&mut self) -> Result<()> {
-        let (now, mut wrong) = (self.time.now, Vec::new());
+        // This view hides the wrong entries, since new stamps would have to exceed theirs.
+        let (now, mut view, mut wrong) = (self.time.now, self.view(), Vec::new());
         for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
             if self.can_restamp(&self.outbox.read(&self.log, entry)?, now) {
-                self.outbox.withdraw(entry)?;
+                view.pending.remove(entry)?;
                 wrong.push(entry);
             }
         }
         for entry in wrong {
-            let (mut queued, view) = (self.outbox.read(&self.log, entry)?, self.view());
-            let (reader, clock) = (view.reader(now), self.stamp_clock(now));
+            let mut queued = self.outbox.read(&self.log, entry)?;
+            let clock = self.stamp_clock(now);
             if let Some(QueuedCall { origin, .. }) = &mut queued.call {
                 origin.at = *clock;
             }
-            queued.write.stamps = assign_stamps(&reader, &queued.write, clock)?;
-            self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.log)?;
+            queued.write.stamps = assign_stamps(&view.reader(now), &queued.write, clock)?;
+            self.outbox.replace(entry, &queued, &self.replica.catalog, &mut self.log)?;
+            view.pending.insert(entry, self.outbox.pending().effects_of(entry).into())?;
         }
         Ok(())
     }

@@ -175,8 +175,12 @@ fn enqueue(replica: &mut TestReplica, nonce: u64) -> Result<u64> {
 
 /// Feeds a commit that sets one row, at the replica's time.
 fn commit(replica: &mut TestReplica, key: &str, row: &str) {
+    commit_row(replica, Table::Chunk.key(key.as_bytes()), row);
+}
+
+fn commit_row(replica: &mut TestReplica, key: Bytes, row: &str) {
     let (after, time) = (replica.replica.position, replica.time.now);
-    let (key, row) = (Table::Chunk.key(key.as_bytes()), Some(row.to_owned().into()));
+    let row = Some(row.to_owned().into());
     let (position, effects) =
         (Position { seq: after.seq + 1, ..after }, vec![Effect::Row { key, row }]);
     let mut batch = Batch::starting(after, time);

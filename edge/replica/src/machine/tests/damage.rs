@@ -219,3 +219,26 @@ fn a_repeat_is_refused_once_the_outcome_file_is_lost() {
     assert_eq!(enqueue(&mut replica, 1).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
     assert_eq!(enqueue(&mut replica, 501), Ok(501));
 }
+
+#[test]
+fn damage_that_stops_the_correction_of_stamps_hides_no_pending_write() {
+    let storage = Memory::default();
+    let mut replica = with_notes(&storage);
+    let (right, ahead) = (replica.time, START + Duration::from_hours(24));
+    replica.set_time(Time { now: ahead, ..right });
+    for id in ["a", "b", "c"] {
+        replica.enqueue(&till(), &[], &Put::new("notes", id, "pending").into()).unwrap();
+    }
+    replica.set_time(right);
+    let notes = replica.replica.catalog.namespace("notes").unwrap();
+    let key = foreshore_state::keys::item(notes, "b", b"");
+    commit_row(&mut replica, key, "unreadable row");
+    replica.sync().unwrap();
+    replica.log.release_memory();
+    storage.damage("unreadable row");
+
+    assert!(replica.correct_stamps().unwrap_err().message().contains(".log is corrupt"));
+    let pending = replica.view().pending;
+    assert_eq!([1, 2, 3].map(|entry| pending.effects_of(entry).len()), [1; 3]);
+    assert_eq!(replica.outbox.stamped_after(ahead.previous()), [2, 3]);
+}
