@@ -16,6 +16,7 @@
 mod clock;
 mod enrolment;
 mod followed_scopes;
+mod format_1;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
 #[warn(missing_docs)]

@@ -14,20 +14,17 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use foreshore_edge_replica::{
-    Background, Config, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
-    migrate_format_1, unpack,
+    Background, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
 };
 use foreshore_model::{Error, Position, Result};
-use foreshore_state::{Cached, Edit, Snapshot, Store, meta_key};
-use foreshore_storage::log::{Dir, check_format_1_mark};
+use foreshore_state::{Cached, Edit, Store};
+use foreshore_storage::log::Dir;
 
 use crate::options::Memory;
 use crate::platform::Platform;
-use crate::state_file::{Check, StateFile, failed, repair};
+use crate::state_file::{Check, StateFile, failed};
 
 const OUTCOME_CACHE_BYTES: usize = 4 << 20;
-/// A migration reads each page once.
-const MIGRATION_CACHE_BYTES: usize = 1 << 20;
 const LOST_FOLDER: &str = "lost";
 /// How much of the reports of damage a status quotes.
 const QUOTED_CHARS: usize = 1_000;
@@ -52,35 +49,6 @@ impl RedbStorage {
 
     fn exists(&self, path: &Path) -> Result<bool> {
         self.platform.exists(path).map_err(|cause| failed(path, cause))
-    }
-
-    fn remove(&self, path: &Path) -> Result<()> {
-        let failed = |cause| Error::internal(format!("cannot remove {}: {cause}", path.display()));
-        self.platform.remove(path).map_err(failed)
-    }
-
-    /// Moves what a folder of format 1 has in `log.redb` to the log. Removing that file is what
-    /// completes the migration.
-    pub(crate) fn migrate(&self, config: Config) -> Result<()> {
-        let path = self.dir.join("log.redb");
-        if !self.exists(&path)? {
-            return Ok(());
-        }
-        // It is laid out as a state file is, but its last commit may be unfinished. redb's own check
-        // rolls that back, and the mark tells whether it had in fact been synced.
-        repair(&*self.platform, &path)?;
-        let old = StateFile::open(&self.platform, &path, MIGRATION_CACHE_BYTES)?.snapshot()?;
-        let writes = old.get(&meta_key("writes"))?.map_or(Ok(0), |row| unpack(&row))?;
-        let mark = path.with_extension("synced");
-        let remedy = format!("to go on without them, remove {}", mark.display());
-        if self.exists(&mark)? {
-            check_format_1_mark(&mark, &path, writes, &remedy)?;
-        }
-
-        migrate_format_1(self, config, &old)?;
-        drop(old);
-        self.remove(&mark)?;
-        self.remove(&path)
     }
 }
 

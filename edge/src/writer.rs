@@ -83,7 +83,7 @@ impl Writer {
             overlay_bytes: memory.overlay,
             salt: platform.random() as u32,
         };
-        storage.migrate(config)?;
+        crate::format_1::migrate((&*platform, &options.dir), &storage, config)?;
         let open = || {
             EdgeReplica::open(storage.clone(), config, |correction, last| {
                 clock.resume(correction, last);

@@ -35,7 +35,7 @@ mod staged;
 mod state;
 mod storage;
 
-pub use self::format_1::migrate_format_1;
+pub use self::format_1::{Format1Log, migrate_format_1};
 pub use self::lost::FORKED;
 pub use self::machine::{
     Config, DAMAGE_FOLDER, EdgeReplica, Output, SyncStatus, Time, changes_between,

@@ -28,6 +28,7 @@ use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp, li
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
 pub use self::recovery::DAMAGE_FOLDER;
+pub(crate) use self::recovery::report;
 use crate::log::{self, EdgeLog, LoggedBatch};
 use crate::outbox::{Decision, Outbox};
 use crate::outcomes::OutcomeFile;
@@ -63,7 +64,7 @@ impl Config {
         log::Config { retention, segment_bytes, recent_bytes, salt: self.salt }
     }
 
-    fn flush(&self) -> FlushLimits {
+    pub(crate) fn flush(&self) -> FlushLimits {
         let log_bytes = self.retention.bytes.max(LEAST_UNFLUSHED_BYTES);
         FlushLimits { overlay_bytes: self.overlay_bytes, log_bytes }
     }

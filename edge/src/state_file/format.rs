@@ -14,6 +14,7 @@
 //! least as great as every key under the child before it. Keys or values of a fixed width have no
 //! list of ends. A value in the table of rows ends with a checksum that is Foreshore's own.
 
+use std::cmp::Reverse;
 use std::io;
 
 use twox_hash::XxHash3_128;
@@ -96,12 +97,24 @@ impl Pointer {
 pub struct Commit {
     pub user_tables: Option<Pointer>,
     pub system_tables: Option<Pointer>,
+    transaction: u64,
 }
 
 impl Commit {
     /// The header has two slots for commits, and a bit that says which is the last.
     pub fn last(header: &[u8; HEADER_BYTES]) -> io::Result<Self> {
-        let slot = &header[64 + 128 * usize::from(header[9] & 1)..][..128];
+        Self::in_slot(header, header[9] & 1)
+    }
+
+    /// The commits in both slots, unless they are damaged. The newer is first.
+    pub fn readable(header: &[u8; HEADER_BYTES]) -> Vec<Self> {
+        let mut commits = Vec::from_iter((0..2).flat_map(|slot| Self::in_slot(header, slot)));
+        commits.sort_by_key(|commit| Reverse(commit.transaction));
+        commits
+    }
+
+    fn in_slot(header: &[u8; HEADER_BYTES], slot: u8) -> io::Result<Self> {
+        let slot = &header[64 + 128 * usize::from(slot)..][..128];
         let (fields, stored) = slot.split_at(slot.len() - CHECKSUM_BYTES);
         if checksum(fields) != stored {
             return Err(corrupt("its header fails its checksum"));
@@ -110,7 +123,8 @@ impl Commit {
             return Err(io::Error::other(format!("redb's format {} is unknown", fields[0])));
         }
         let (user_tables, system_tables) = (Pointer::root(slot, 1, 8), Pointer::root(slot, 2, 40));
-        Ok(Self { user_tables, system_tables })
+        let transaction = array(slot, 104).map_or(0, u64::from_le_bytes);
+        Ok(Self { user_tables, system_tables, transaction })
     }
 }
 
@@ -128,6 +142,9 @@ pub struct Definition {
 }
 
 impl Definition {
+    /// As much of one as is parsed.
+    pub const BYTES: usize = 52;
+
     pub fn parse(bytes: &[u8]) -> Self {
         let width = |flag: usize| length(bytes, flag + 1).filter(|_| bytes[flag] != 0);
         Self {
@@ -234,6 +251,12 @@ impl<B: AsRef<[u8]>> Page<B> {
     /// Of a leaf.
     pub fn value(&self, index: usize) -> &[u8] {
         &self.bytes()[self.value_start(index)..self.value_start(index + 1)]
+    }
+
+    /// A key and its value in a leaf that may be damaged. None if their lengths are impossible.
+    pub fn entry(&self, index: usize) -> Option<(&[u8], &[u8])> {
+        let key = self.bytes().get(self.key_start(index)..self.key_start(index + 1))?;
+        Some((key, self.bytes().get(self.value_start(index)..self.value_start(index + 1))?))
     }
 
     /// Of a branch.

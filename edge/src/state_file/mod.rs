@@ -23,11 +23,10 @@ mod checked;
 mod compaction;
 mod cursor;
 mod database;
-mod format;
+pub(crate) mod format;
 mod maintenance;
 mod page_cache;
 mod piece;
-mod repair;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -46,7 +45,6 @@ use parking_lot::Mutex;
 pub(crate) use self::database::failed;
 use self::database::{DAMAGE, FileSnapshot, Settings};
 use self::maintenance::Maintenance;
-pub(crate) use self::repair::repair;
 use self::shared::{Shared, compacted, damage_mark, open_database, remove_if_present, step_bytes};
 use crate::platform::Platform;
 

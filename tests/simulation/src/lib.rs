@@ -32,7 +32,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use self::plugins::Components;
-pub use self::upgrade::upgrade_edge;
+pub use self::upgrade::{salvage_edge, stored_rows, upgrade_edge};
 use self::world::World;
 
 /// How long the faults go on.

@@ -1,5 +1,6 @@
-//! Migrating an edge's folder of format 1, with a crash or a power cut at every step.
+//! Migrating an edge's folder of format 1, with a crash or a power cut at every step, or with damage.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{Platform, WriterHandle};
+use foreshore_state::keys::number_in;
 use foreshore_state::{Row, Table};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
@@ -19,7 +21,7 @@ const COMMIT_LOG_TABLE: u8 = 32;
 const OWN_TABLES: [Table; 4] = [Table::Outcome, Table::Outbox, Table::Rejected, Table::Undone];
 
 /// The rows of a file of format 1, without their checksums.
-fn stored_rows(file: &Path) -> Vec<Row> {
+pub fn stored_rows(file: &Path) -> Vec<Row> {
     let database = Database::open(file).unwrap();
     let table = TableDefinition::<&[u8], &[u8]>::new("rows");
     let table = database.begin_read().unwrap().open_table(table).unwrap();
@@ -67,4 +69,60 @@ pub fn upgrade_edge(folder: &Path) -> Vec<u8> {
         }
     }
     tables
+}
+
+/// Flips one bit after another in the `log.redb` of `folder`, whose outbox must be long. Panics
+/// unless each start keeps the entries that are readable and reports the rest. Returns the kinds of
+/// loss that were met.
+pub fn salvage_edge(folder: &Path) -> BTreeSet<&'static str> {
+    const PAGE: usize = 4096;
+    let (without_log, options) =
+        (Disk::new(SeededRng::new(1), Time::default()), EdgeOptions::new("edge"));
+    let [sound, state] = ["log.redb", "state-1.redb"].map(|it| fs::read(folder.join(it)).unwrap());
+    without_log.add_file(&options.dir.join("state-1.redb"), state);
+    let mut outbox = stored_rows(&folder.join("log.redb"));
+    outbox.retain(|(key, _)| Table::Outbox.holds(key));
+
+    // Every branch, where its first pointer has its checksum, and a sample of all that is written.
+    let branches = (PAGE..sound.len()).step_by(PAGE).filter(|at| sound[*at] == 2).map(|at| at + 8);
+    let written = Vec::from_iter((0..sound.len()).filter(|at| sound[*at] != 0));
+    let sample = written.iter().copied().step_by(written.len() / 60);
+    let mut seen = BTreeSet::new();
+    for offset in branches.chain(sample) {
+        let (disk, mut damaged) = (without_log.duplicate(), sound.clone());
+        damaged[offset] ^= 4;
+        disk.add_file(&options.dir.join("log.redb"), damaged);
+        let opened = WriterHandle::open(&options, Arc::new(disk.boot()));
+        let (writer, _running) = match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                let is_root = error.message().contains("none of its rows can be found");
+                assert!(is_root && seen.insert("the root"), "byte {offset}: {error}");
+                continue;
+            }
+        };
+
+        let found = rows_in(&writer.views.borrow().snapshot, Table::Outbox.range());
+        let lost = Vec::from_iter(outbox.iter().filter(|row| !found.contains(row)));
+        assert_eq!(found.len() + lost.len(), outbox.len(), "byte {offset}");
+        let reports = disk.read_files(&options.dir.join("damage"));
+        let report = String::from_iter(reports.iter().map(|it| String::from_utf8_lossy(it)));
+        assert_eq!(disk.exists(&options.dir.join("log.redb.damaged")).unwrap(), !report.is_empty());
+        let Some((first, row)) = lost.first() else {
+            seen.insert(if report.is_empty() { "nothing" } else { "other rows" });
+            continue;
+        };
+        let entry = number_in(first).unwrap();
+        let is_named = report.contains(&format!("lost outbox entries: {entry}"));
+        assert!(is_named || report.contains("entries may be lost"), "byte {offset}: {report}");
+        assert!(lost.len() * row.len() <= PAGE, "byte {offset} cost more than one leaf");
+        let is_in_row =
+            (0..row.len()).any(|at| sound[offset.saturating_sub(at)..].starts_with(row));
+        assert!(!is_in_row || lost.len() == 1, "byte {offset} cost more than its own entry");
+        if is_in_row && !report.contains("may be lost") {
+            assert!(writer.views.borrow().held.is_some(), "byte {offset} cost the edge its data");
+            seen.insert("one entry");
+        }
+    }
+    seen
 }

@@ -35,6 +35,8 @@ pub(crate) struct Losses {
     pub causes: Vec<Error>,
     /// The outbox entries that cannot be read.
     pub entries: Vec<RangeInclusive<u64>>,
+    /// Any that were still waiting before this entry are gone.
+    pub start_before_entry: Option<u64>,
     /// The end of the log is gone. This is the last entry that is known to have come before it.
     pub end_after_entry: Option<u64>,
     /// The rejected list is not as it was. How many entries it had, and how many it has.
@@ -58,9 +60,14 @@ impl fmt::Display for Losses {
             let names = Vec::from_iter(self.entries.iter().map(name));
             writeln!(f, "lost outbox entries: {}", names.join(", "))?;
         }
+        if let Some(entry) = self.start_before_entry {
+            writeln!(f, "outbox entries may be lost before entry {entry}")?;
+        }
         match self.end_after_entry {
             Some(entry) => writeln!(f, "outbox entries may be lost after entry {entry}")?,
-            None if self.entries.is_empty() => writeln!(f, "no outbox entry was lost")?,
+            None if self.entries.is_empty() && self.start_before_entry.is_none() => {
+                writeln!(f, "no outbox entry was lost")?;
+            }
             None => {}
         }
         if let Some((expected, found)) = self.rejected {

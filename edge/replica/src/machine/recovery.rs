@@ -213,7 +213,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
 /// Logs the losses, and saves them for the edge's status. The next sync stores which outcomes may
 /// be gone.
-fn report(storage: &impl Storage, log: &mut EdgeLog, losses: &Losses) -> Result<()> {
+pub(crate) fn report(storage: &impl Storage, log: &mut EdgeLog, losses: &Losses) -> Result<()> {
     let text = losses.to_string();
     tracing::error!("{}", text.trim_end().replace('\n', "; "));
     let dir = storage.open_dir(DAMAGE_FOLDER)?;
