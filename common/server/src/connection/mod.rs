@@ -2,11 +2,12 @@
 //!
 //! Each stream carries either many pipelined requests, or one request that takes it over. `intake`
 //! reads and admits requests, `pipeline` answers them in any order, and `streams` serves watches,
-//! snapshots, feeds and channels.
+//! snapshots, feeds and channels. `window` sets how far the peer may send ahead.
 
 mod intake;
 mod pipeline;
 mod streams;
+pub(crate) mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::window::ReceiveWindow;
 use crate::admission::{Admitted, ConnectionBudget};
 use crate::caller::Identity;
 use crate::service::Service;
@@ -42,6 +44,7 @@ pub(crate) struct Connection<N> {
     pub service: Arc<Service<N>>,
     pub identity: Identity,
     pub budget: ConnectionBudget,
+    pub window: ReceiveWindow,
     pub compress: bool,
     pub edge: foreshore_protocol::EdgeCapabilities,
     pub quic: quinn::Connection,
