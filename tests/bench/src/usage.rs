@@ -31,11 +31,20 @@ pub fn peak_resident(pid: u32) -> f64 {
 
 /// The most that heap and stacks hold until `done` ends, looked at every 5 ms.
 pub async fn peak_heap(pid: u32, done: impl Future) -> f64 {
+    peak(|| read(pid, "RssAnon:"), Duration::from_millis(5), done).await.expect(NEEDS)
+}
+
+/// The most that a folder takes until `done` ends, looked at every 50 ms.
+pub async fn peak_on_disk(path: &Path, done: impl Future) -> f64 {
+    peak(|| Some(on_disk(path)), Duration::from_millis(50), done).await.unwrap_or_default()
+}
+
+async fn peak(look: impl Fn() -> Option<f64>, every: Duration, done: impl Future) -> Option<f64> {
     let mut peak = None;
     let sampling = async {
         loop {
-            peak = read(pid, "RssAnon:").into_iter().chain(peak).reduce(f64::max);
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            peak = look().into_iter().chain(peak).reduce(f64::max);
+            tokio::time::sleep(every).await;
         }
     };
     tokio::select! {
@@ -43,7 +52,7 @@ pub async fn peak_heap(pid: u32, done: impl Future) -> f64 {
         () = sampling => {}
         _ = done => {}
     }
-    peak.expect(NEEDS)
+    peak
 }
 
 /// Seconds on any processor, of all its threads, to the nearest 10 ms.

@@ -12,6 +12,15 @@ const CLIENTS: usize = 8;
 
 pub async fn run(bench: &Bench) {
     for (size, value_bytes) in [("100 B", 100), ("16 KiB", 16 << 10)] {
+        if std::env::var("FSX_CASE").is_ok_and(|only| only != value_bytes.to_string()) {
+            continue;
+        } // EXPERIMENT
+        if let Ok(callers) = std::env::var("FSX_CALLERS") {
+            for it in callers.split(',') {
+                flood(bench, it.parse().unwrap(), value_bytes).await;
+            }
+            continue;
+        } // EXPERIMENT
         let (mut peak, mut saturating) = (0.0, 0);
         for callers in bench.scale(vec![64, 256, 1024, 4096], vec![16]) {
             let (rate, _) = flood(bench, callers, value_bytes).await;
@@ -33,13 +42,15 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
     let cluster = Cluster::start_with(&["--memory-budget", &BUDGET.to_string()]).await;
     let items = Items::create(&cluster.admin, "items", scattered_id).await;
     let (items, mut clients) = (items.with_values_of(value_bytes), Vec::new());
-    for n in 0..CLIENTS {
+    let count = std::env::var("FSX_CLIENTS").map_or(CLIENTS, |it| it.parse().unwrap()); // EXPERIMENT
+    for n in 0..count {
         clients.push(cluster.client(&format!("client-{n}"), grant("", items.ns), None).await);
     }
-    let put = async || items.put(&clients[items.written() as usize % CLIENTS]).await;
+    let put = async || items.put(&clients[items.written() as usize % clients.len()]).await;
     // The warm-up must outlast the making of every caller's first request.
     let rate = throughput(callers, bench.seconds(if callers > 4096 { 20 } else { 3 }), put).await;
     let resident = usage::peak_resident(cluster.core.pid());
+    println!("{callers} callers, {value_bytes} B: {rate:.0}/s, {} MiB", resident as u64 >> 20); // EXPERIMENT
     items.check(&cluster.admin).await;
     (rate, resident)
 }

@@ -1,9 +1,10 @@
 //! An edge's log: its bounds, and damage to it.
 
 use std::fs;
+use std::time::Duration;
 
 use foreshore::admin::NewNamespace;
-use foreshore::{Bytes, Delete, Format};
+use foreshore::{Bytes, Delete, Expiry, Format};
 
 use super::*;
 
@@ -20,13 +21,13 @@ fn heap_bytes(edge: &Process) -> u64 {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn replacing_and_deleting_large_values_keeps_an_edge_within_its_memory_and_its_retention() {
+async fn large_values_that_are_replaced_deleted_or_expired_keep_an_edge_within_its_bounds() {
     const MIB: u64 = 1 << 20;
     let cluster = cluster(&["--log-retention", "1GiB"]).await;
     cluster.admin.create_namespace(NewNamespace::new("big").format(Format::Bytes)).await.unwrap();
     let ids = Vec::from_iter((0..12_000).map(|number| format!("{number:05}")));
+    let value = Bytes::from(vec![7; 16 << 10]);
     for ids in ids.chunks(100) {
-        let value = Bytes::from(vec![7; 16 << 10]);
         let puts = ids.iter().map(|id| Put::new("big", id, value.clone()));
         cluster.admin.write(Write::from_iter(puts)).await.unwrap();
     }
@@ -43,13 +44,24 @@ async fn replacing_and_deleting_large_values_keeps_an_edge_within_its_memory_and
         };
         cluster.admin.write(write).await.unwrap();
     }
+    // Those of the sweeper carry 94 MiB more.
+    let brief = Expiry::After(Duration::from_secs(1));
+    for ids in ids[..6_000].chunks(100) {
+        let puts = ids.iter().map(|id| Put::new("big", id, value.clone()).key("k").expiry(brief));
+        cluster.admin.write(Write::from_iter(puts)).await.unwrap();
+    }
+    let last = async || cluster.admin.get("big", &ids[5_999], "k").await.unwrap();
+    eventually("they expire", async || last().await.is_none().then_some(())).await;
+    cluster.core.cli().ok(&["compact", "big"]);
+    let head = cluster.admin.sync().await.unwrap();
+
     edge.start();
-    let (db, head, mut heap, mut log) = (edge.db().await, cluster.admin.position(), 0, 0);
+    let (db, mut heap, mut log) = (edge.db().await, 0, 0);
     eventually("it has caught up", async || {
         (heap, log) = (heap.max(heap_bytes(&edge)), log.max(log_bytes(&edge)));
         let status = db.status().await.unwrap();
         assert_eq!(status.copy, None, "it was sent a copy, and not the commits");
-        (status.position?.seq >= head?.seq).then_some(())
+        (status.position?.seq >= head.seq).then_some(())
     })
     .await;
     assert!(heap < 96 * MIB, "the edge's heap grew to {heap} bytes");
