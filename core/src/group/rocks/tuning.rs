@@ -103,6 +103,9 @@ impl Memory {
         options.set_target_file_size_base(FILE_BYTES);
         options.set_target_file_size_multiplier(2);
         options.set_max_compaction_bytes(COMPACTION_BYTES);
+        if let Ok(more) = std::env::var("FSX_ROCKS") {
+            return options.get_options_from_string(more).unwrap();
+        } // EXPERIMENT
         options
     }
 
