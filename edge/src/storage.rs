@@ -16,7 +16,7 @@ use std::{fmt, fs};
 use foreshore_edge_replica::{
     Background, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
 };
-use foreshore_model::{Error, Position, Result};
+use foreshore_model::{Error, Position, Result, sort_by};
 use foreshore_state::{Cached, Edit, Store};
 use foreshore_storage::log::Dir;
 
@@ -168,7 +168,7 @@ pub(crate) fn lost_writes_notice(dir: &Path) -> Option<String> {
 pub(crate) fn damage_notice(dir: &Path) -> Option<String> {
     let folder = dir.join(DAMAGE_FOLDER);
     let mut reports = Vec::from_iter(fs::read_dir(&folder).ok()?.flatten().map(|it| it.path()));
-    reports.sort();
+    sort_by(&mut reports, Ord::cmp);
     let texts = reports.iter().rev().filter_map(|report| fs::read_to_string(report).ok());
     let facts = texts.collect::<String>().trim_end().replace('\n', "; ");
     let facts = String::from_iter(facts.chars().take(QUOTED_CHARS));

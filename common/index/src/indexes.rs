@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foreshore_model::catalog::Plugin;
-use foreshore_model::{FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, VectorIndex};
+use foreshore_model::{
+    FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, VectorIndex, sort_by,
+};
 use foreshore_state::{Snapshot, View};
 use foreshore_vector::{Custom, Metric};
 use parking_lot::{Mutex, RwLock};
@@ -127,7 +129,7 @@ impl<S: Snapshot> Indexes<S> {
         let of_fields =
             held(view).flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
         let mut all = Vec::from_iter(vector_indexes(view).map(status).chain(of_fields));
-        all.sort_by(|a, b| a.ns.cmp(&b.ns));
+        sort_by(&mut all, |a, b| a.ns.cmp(&b.ns));
         all
     }
 }

@@ -34,7 +34,7 @@ pub(super) fn next_merge(state: &State) -> Vec<&Segment> {
     {
         return Vec::new();
     }
-    healthy.sort_by_key(|it| it.live);
+    foreshore_model::sort_by(&mut healthy, |a, b| a.live.cmp(&b.live));
     let (max, mut total) = (MAX_POINTS.min(MAX_COMPONENTS / state.spec.index.dim), 0);
     let candidates =
         due.into_iter().map(|it| (it, true)).chain(healthy.into_iter().map(|it| (it, false)));

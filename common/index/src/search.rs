@@ -16,7 +16,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
     Error, Format, Found, Grant, Hit, Item, Namespace, Query, Result, Scopes, Search, Timestamp,
-    Vector, VectorIndex, limits,
+    Vector, VectorIndex, limits, sort_by,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
@@ -119,7 +119,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         }
         let mut ranges =
             Vec::from_iter(scopes.iter().flat_map(|scope| keys::within(Table::Item, ns, scope)));
-        ranges.sort_by(|a, b| a.start.cmp(&b.start));
+        sort_by(&mut ranges, |a, b| a.start.cmp(&b.start));
         let must_read =
             search.filter.is_some() || ranges.iter().any(|it| view.pending.touches(it.clone()));
         Ok(Self {

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use foreshore_model::{
     Error, IndexStage, IndexStatus, Item, Position, Query, Result, Scope, Scopes, Timestamp,
+    sort_by,
 };
 use foreshore_state::{Reader, Snapshot, View, keys};
 use foreshore_vector::{Bitmap, Build, Metric, Point, Points, Progress};
@@ -415,7 +416,8 @@ impl Worker {
             it.live_points().map(|point| (source, point)).collect::<Vec<_>>()
         };
         let mut origins: Vec<_> = sources.iter().enumerate().flat_map(live_points).collect();
-        origins.sort_by_key(|&(source, point)| sources[source].points.key(point));
+        let key = |&(source, point): &(usize, u32)| sources[source].points.key(point);
+        sort_by(&mut origins, |a, b| key(a).cmp(key(b)));
         let merged = origins.iter().map(|&(source, point)| sources[source].points.point(point));
         let index = &self.spec.index;
         let mut segment = Segment::new(

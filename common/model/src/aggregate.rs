@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::filter::{Field, Kind, MOST_DIGITS, Mismatches};
 use crate::item_json::compact;
-use crate::{Error, FieldPath, Item, Position, Query, Result, limits};
+use crate::{Error, FieldPath, Item, Position, Query, Result, limits, sort_by};
 
 /// How much of a value an error shows.
 const SHOWN_CHARS: usize = 40;
@@ -385,7 +385,7 @@ fn in_order(values: &BTreeSet<String>) -> String {
     };
     let mut fields =
         Vec::from_iter(values.iter().filter_map(|json| Some((Field::read(json)?, &**json))));
-    fields.sort_by(|(a, _), (b, _)| a.compare(b).unwrap_or(rank(a).cmp(&rank(b))));
+    sort_by(&mut fields, |(a, _), (b, _)| a.compare(b).unwrap_or(rank(a).cmp(&rank(b))));
     format!("[{}]", Vec::from_iter(fields.iter().map(|(_, json)| *json)).join(","))
 }
 

@@ -54,6 +54,7 @@ mod series;
 #[doc(hidden)]
 pub mod session;
 mod sink;
+mod sort;
 #[doc(hidden)]
 pub mod splice;
 mod status;
@@ -87,6 +88,8 @@ pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};
 pub use series::{Append, Interval, SeriesEvent, event_keys_before, event_name};
 pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
+#[doc(hidden)]
+pub use sort::sort_by;
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;
 pub use watch::{Change, Changes, Event, Start, Values, Watch};

@@ -11,6 +11,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::sort_by;
+
 /// Starts the names of the system's own namespaces, and no user's.
 pub const SYSTEM_MARK: char = '$';
 pub(crate) const EVERY_NAMESPACE: &str = "*";
@@ -235,7 +237,7 @@ impl FromIterator<Scope> for Scopes {
         let mut scopes = Vec::from_iter(scopes.into_iter().map(Scope::in_a_set));
         // A scope sorts before those inside it, and `*` before every user's namespace. Others may
         // come between, as `a-b` does between the subtree `a` and `a/b`.
-        scopes.sort();
+        sort_by(&mut scopes, Ord::cmp);
         let mut enclosing = Vec::<Scope>::new();
         scopes.retain(|scope| {
             let is_past = |outer: &mut Scope| {

@@ -14,7 +14,7 @@ use foreshore_model::codec::{Encode, Encoder};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, ReplicationFilter};
 use foreshore_model::splice::{Choice, Splicer, StoredEffect};
-use foreshore_model::{Grant, Position, Result, Role, Scope, Scopes};
+use foreshore_model::{Grant, Position, Result, Role, Scope, Scopes, sort_by};
 
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Entry, KeyRange, Snapshot, Table, View, fields, previous};
@@ -154,7 +154,7 @@ pub fn ranges(scopes: &Scopes, catalog: &Catalog) -> Vec<KeyRange> {
             ranges.extend(Table::SCOPED.iter().flat_map(|table| keys::within(*table, ns, scope)));
         }
     }
-    ranges.sort_by(|a, b| a.start.cmp(&b.start));
+    sort_by(&mut ranges, |a, b| a.start.cmp(&b.start));
     ranges
 }
 

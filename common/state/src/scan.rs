@@ -12,6 +12,7 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use foreshore_model::{
     Error, Filter, Format, Item, Namespace, Page, PageToken, Query, Result, event_name, limits,
+    sort_by,
 };
 
 use crate::keys::{self, Scoped, successor};
@@ -135,7 +136,7 @@ impl Wanted {
             None if within(&&query.from) => vec![(query.from.clone(), query.to.clone())],
             None => Vec::new(),
         };
-        ranges.sort();
+        sort_by(&mut ranges, Ord::cmp);
         ranges.dedup();
         Self(ranges)
     }

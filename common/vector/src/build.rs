@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use foreshore_model::{Error, Result};
+use foreshore_model::{Error, Result, sort_by};
 use hnsw_rs::prelude::{Distance, Hnsw};
 use parking_lot::Mutex;
 
@@ -174,7 +174,7 @@ fn flatten_layers(hnsw: &Hnsw<u32, &Space>, count: u32) -> (Vec<[u32; DEGREE]>, 
         }
     }
     let sorted = |mut layer: Vec<_>| {
-        layer.sort_unstable();
+        sort_by(&mut layer, Ord::cmp);
         let (members, links) = layer.into_iter().unzip();
         Layer { members, links }
     };

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::field::{Field, for_each_child};
 use super::paths::{PathId, Paths};
 use super::{Condition, Expression, Filter, Test, parse};
-use crate::{Error, Result};
+use crate::{Error, Result, sort_by};
 
 const BOOL: u8 = 1;
 const NUMBER: u8 = 2;
@@ -180,7 +180,8 @@ impl Expression {
                         ways.push(way);
                     }
                 }
-                ways.sort_by_key(|way| way.iter().any(|span| matches!(span, Span::Between(..))));
+                let has_range = |way: &[Span]| way.iter().any(|it| matches!(it, Span::Between(..)));
+                sort_by(&mut ways, |a, b| has_range(a).cmp(&has_range(b)));
                 ways
             }
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use foreshore_model::Result;
+use foreshore_model::{Result, sort_by};
 
 use super::dir::Dir;
 use super::reader::{Reader, Segment, failed};
@@ -55,7 +55,7 @@ impl Log {
     ) -> Result<Self> {
         let names = dir.list().map_err(|cause| failed("list", &dir, &cause))?;
         let mut found = Vec::from_iter(names.iter().filter_map(|name| Segment::parse_name(name)));
-        found.sort_unstable();
+        sort_by(&mut found, Ord::cmp);
         if found.is_empty() {
             found.push((0, config.salt));
         }

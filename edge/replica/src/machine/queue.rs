@@ -5,7 +5,7 @@
 //! outbox, with any rejected part moved to the rejected list, where it stays until it is dismissed
 //! or retried.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use foreshore_engine::{IdempotencyKey, Quota, StoredOutcome, assign_stamps, prepare_to_queue};
@@ -133,10 +133,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     fn push(&mut self, mut queued: Queued) -> Result<u64> {
-        let names: BTreeSet<_> = queued.write.ops.iter().map(Op::ns).collect();
-        let namespaces =
-            names.into_iter().filter_map(|name| self.replica.catalog.find_namespace(name));
-        queued.incarnations = namespaces.map(|ns| (ns.name.clone(), ns.incarnation)).collect();
+        queued.incarnations.clear();
+        for name in queued.write.ops.iter().map(Op::ns) {
+            if !queued.incarnations.contains_key(name)
+                && let Some(ns) = self.replica.catalog.find_namespace(name)
+            {
+                queued.incarnations.insert(ns.name.clone(), ns.incarnation);
+            }
+        }
         self.log.meta.last_entry += 1;
         let entry = self.log.meta.last_entry;
         self.outbox.push(entry, &queued, &self.replica.catalog, &mut self.log).map(|()| entry)
