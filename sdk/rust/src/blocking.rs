@@ -1,6 +1,7 @@
 //! The same API for programs that are not async. Do not call it from inside an async runtime.
 
 use std::path::Path;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -52,9 +53,16 @@ impl Db {
 
     /// Waits for any method of the async handle: `db.run(async |db| db.namespaces().await)`.
     pub fn run<T>(&self, work: impl AsyncFnOnce(&crate::Db) -> T) -> T {
+        let mut output = None;
+        self.block_on(pin!(async { output = Some(work(&self.inner).await) }));
+        output.expect("the work has finished")
+    }
+
+    /// Not generic, or each executor would have its own copy of each future.
+    fn block_on(&self, work: Pin<&mut dyn Future<Output = ()>>) {
         match &self.runtime {
-            Some(runtime) => runtime.block_on(work(&self.inner)),
-            None => futures::executor::block_on(work(&self.inner)),
+            Some(runtime) => runtime.block_on(work),
+            None => futures::executor::block_on(work),
         }
     }
 
@@ -72,6 +80,12 @@ impl Db {
 
     /// See [`Db::get`](crate::Db::get).
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
+        #[cfg(feature = "edge")]
+        if let Some(Ok(item)) = self.inner.get_now(ns, id, key.as_ref())
+            && item.as_ref().is_none_or(|item| item.large.is_none())
+        {
+            return Ok(item);
+        }
         self.run(async |db| db.get(ns, id, key).await)
     }
 

@@ -368,11 +368,20 @@ impl Db {
         Context { level: self.level, seen: *self.shared.seen.lock(), ..Context::default() }
     }
 
-    pub(crate) fn send<R: TypedRequest>(
-        &self,
-        request: R,
-    ) -> impl Future<Output = Result<R::Output>> {
-        self.send_numbered(request, None)
+    pub(crate) async fn send<R: TypedRequest>(&self, request: R) -> Result<R::Output> {
+        R::output(self.send_any(request.into()).await?)
+    }
+
+    /// Boxed, or the application would have a copy of all this for each method that it calls.
+    fn send_any(&self, request: Request) -> BoxFuture<'_, Result<Reply>> {
+        let context = self.context_for(&request);
+        Box::pin(self.request(None, request, context, None))
+    }
+
+    #[inline]
+    fn context_for(&self, request: &Request) -> Context {
+        let reads = !request.writes() || matches!(request, Request::Call(_));
+        if reads { self.context() } else { Context::default() }
     }
 
     fn send_numbered<R: TypedRequest>(
@@ -381,8 +390,7 @@ impl Db {
         numbered: Option<(RequestId, u32)>,
     ) -> impl Future<Output = Result<R::Output>> {
         let request = request.into();
-        let reads = !request.writes() || matches!(request, Request::Call(_));
-        let mut context = if reads { self.context() } else { Context::default() };
+        let mut context = self.context_for(&request);
         context.heard = numbered.as_ref().map(|(_, heard)| *heard);
         let id = numbered.map(|(id, _)| id);
         self.request(None, request, context, id).map(|reply| R::output(reply?))

@@ -154,18 +154,22 @@ impl Remote {
             Some(sent) => sent,
             None => self.client.send(request, context, deadline).await?,
         };
-        let may_hedge = matches!(request, Request::Get(_) | Request::Query(_));
-        if !may_hedge || sent.ends_within(HEDGE_AFTER).await {
+        let again = match request {
+            Request::Get(get) => Request::Get(get.clone()),
+            Request::Query(query) => Request::Query(query.clone()),
+            _ => return sent.reply().await,
+        };
+        if sent.ends_within(HEDGE_AFTER).await {
             return sent.reply().await;
         }
-        self.hedge(sent, request, context, deadline).await
+        self.hedge(sent, again, context, deadline).await
     }
 
     /// On a stream of its own, a second try gets past a lost packet or a big reply ahead of it.
     fn hedge<'a>(
         &'a self,
         mut first: Sent,
-        request: &'a Request,
+        again: Request,
         context: &'a Context,
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Reply>> {
@@ -173,7 +177,7 @@ impl Remote {
             sleep(3 * self.client.session()?.rtt()).await;
             let _hedging = self.hedges.try_acquire().ok()?;
             let timeout = deadline.checked_duration_since(Instant::now())?;
-            self.client.request_aside(request.clone(), context.clone(), timeout).await.ok()
+            self.client.request_aside(again, context.clone(), timeout).await.ok()
         };
         Box::pin(async move {
             tokio::select! {
