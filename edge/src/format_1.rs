@@ -18,7 +18,9 @@ use redb::StorageBackend;
 
 use crate::platform::Platform;
 use crate::state_file::failed;
-use crate::state_file::format::{Commit, Definition, HEADER_BYTES, Page, Pointer, Widths, without_checksum};
+use crate::state_file::format::{
+    Commit, Definition, HEADER_BYTES, Page, Pointer, Widths, without_checksum,
+};
 
 /// What a file is renamed to if some of it could not be read.
 const DAMAGED: &str = "log.redb.damaged";

@@ -36,12 +36,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
+use foreshore_net::spawn;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
     DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
-use futures::future::{self, BoxFuture, FutureExt};
+use futures::future::{BoxFuture, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
@@ -71,7 +72,7 @@ const RELEASE_DELAY: Duration = Duration::from_secs(2);
 pub struct Edge {
     service: Arc<Service<EdgeNode>>,
     server: Option<Server>,
-    background: Mutex<Option<AbortOnDropHandle<()>>>,
+    background: Mutex<Vec<AbortOnDropHandle<()>>>,
     threads: Threads,
 }
 
@@ -110,7 +111,7 @@ async fn run_on<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     // The types are erased, or the runtime's code would be compiled again for each kind of work.
-    let work = work.map(|output| Box::new(output) as Box<dyn Any + Send>).boxed();
+    let work: BoxFuture<Box<dyn Any + Send>> = Box::pin(async { Box::new(work.await) as _ });
     let output = AbortOnDropHandle::new(threads.spawn(work)).await.map_err(|_| stopping())?;
     *output.downcast().expect("it is what the work returned")
 }
@@ -166,21 +167,20 @@ impl Edge {
             let starting = run_on(&threads.handle, async move {
                 let (node, listener) = EdgeNode::open(&options, folder).await?;
                 let compiling = node.functions.clone().run_compiler(node.clone());
-                let tasks = future::join4(
-                    upstream::run(node.clone()),
-                    compiling,
-                    run_indexer(node.clone()),
-                    release_memory(node.clone(), options.release_memory),
-                )
-                .map(drop);
-                let background = AbortOnDropHandle::new(foreshore_net::spawn(tasks));
+                let tasks = [
+                    spawn(upstream::run(node.clone())),
+                    spawn(compiling),
+                    spawn(run_indexer(node.clone())),
+                    spawn(release_memory(node.clone(), options.release_memory).map(drop)),
+                ];
+                let background = Vec::from(tasks.map(AbortOnDropHandle::new));
                 let service = Service::new(node);
                 let server = listener
                     .map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
                 Ok((service, server, background))
             });
             let (service, server, background) = starting.await?;
-            Ok(Self { service, server, background: Mutex::new(Some(background)), threads })
+            Ok(Self { service, server, background: Mutex::new(background), threads })
         })
     }
 
@@ -293,10 +293,12 @@ impl Edge {
     pub fn shutdown(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let service = self.service.clone();
-            let closing = async move { service.close_buffer().await };
-            run_on(&self.threads.handle, closing.map(Ok)).await?;
-            let background = self.background.lock().take();
-            drop(background);
+            let closing = async move {
+                service.close_buffer().await;
+                Ok(())
+            };
+            run_on(&self.threads.handle, closing).await?;
+            self.background.lock().clear();
             let (node, server) =
                 (self.service.node.clone(), self.server.as_ref().map(Server::close));
             run_on(&self.threads.handle, async move {

@@ -23,7 +23,7 @@ use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
 use foreshore_net::{Client, Listener, Roaming};
-use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request};
+use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request, TypedRequest, requests};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
@@ -339,10 +339,7 @@ impl Node for EdgeNode {
     }
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
-        match self.ask_core(Request::Head { within }, deadline).await? {
-            Reply::Position(position) => Ok(position),
-            other => Err(other.unexpected()),
-        }
+        requests::Head::output(self.ask_core(Request::Head { within }, deadline).await?)
     }
 
     async fn upstream(&self, deadline: Instant) -> Result<Client> {

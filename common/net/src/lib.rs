@@ -21,7 +21,7 @@ mod trust;
 pub use client::{Channel, Client, Roaming, Sent, Session, Subscription};
 pub use closing::close_with;
 pub use folder::{listen, lock_folder, try_lock_folder};
-pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME};
+pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME, decode_request};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
 pub use task::spawn;
 pub use trust::{

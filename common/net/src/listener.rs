@@ -201,7 +201,9 @@ impl Arrival {
         let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match read_hello.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, window: transport::NODE_WINDOW, caller }),
+            Ok((peer, hello)) => {
+                Ok(Handshake { peer, hello, notice: None, window: transport::NODE_WINDOW, caller })
+            }
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)

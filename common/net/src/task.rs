@@ -4,6 +4,7 @@ use futures::future::BoxFuture;
 use tokio::task::JoinHandle;
 
 /// As [`tokio::spawn`], which adds about 10 kB of code for each type of task that it is given.
+#[inline]
 pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
     spawn_boxed(Box::pin(task))
 }

@@ -221,6 +221,13 @@ pub fn forward<'a, N: Node>(
     })
 }
 
+/// Boxes a large future that is seldom needed. A plain `Box::pin` would keep its type, and so have
+/// it compiled apart from its caller, with another copy of the code that drops what it holds.
+#[inline]
+pub(crate) fn boxed<'a, F: Future + Send + 'a>(future: F) -> BoxFuture<'a, F::Output> {
+    Box::pin(future)
+}
+
 /// The first view that passes `test`, unless the deadline comes first or the node stops.
 pub async fn wait_for<N: Node>(
     node: &N,

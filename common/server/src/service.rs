@@ -18,6 +18,7 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use crate::buffer::Buffer;
+use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
     GetView, Identity, Lane, LogRangeCache, Meters, Node, Pages, RequestContext, WatchStream,
@@ -181,9 +182,9 @@ impl<N: Node> Service<N> {
         match request {
             Request::Write(write) => self.buffer_or_write(write, cx).await,
             // Boxed, or every request would move futures of their size.
-            Request::Search(search) => Box::pin(self.reads.search(search, cx)).await,
-            Request::Indexes => Box::pin(self.reads.index_statuses(cx)).await,
-            Request::Status => Box::pin(self.status(cx)).await,
+            Request::Search(search) => boxed(self.reads.search(search, cx)).await,
+            Request::Indexes => boxed(self.reads.index_statuses(cx)).await,
+            Request::Status => boxed(self.status(cx)).await,
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }
@@ -193,7 +194,7 @@ impl<N: Node> Service<N> {
             }
             Request::Sync => {
                 self.buffer.sync(&cx).await?;
-                Box::pin(self.node.handle(request, cx)).await
+                boxed(self.node.handle(request, cx)).await
             }
             _ if request.rules().route == Route::Replica => self.reads.read(request, cx).await,
             _ => self.node.handle(request, cx).await,
@@ -202,7 +203,7 @@ impl<N: Node> Service<N> {
 
     async fn buffer_or_write(&self, write: Write, cx: RequestContext) -> Result<Reply> {
         match self.buffer.accepts(&write) {
-            true => Box::pin(self.buffer.push(write, cx)).await.map(Reply::Receipt),
+            true => boxed(self.buffer.push(write, cx)).await.map(Reply::Receipt),
             false => self.node.write(Write { buffered: false, ..write }, cx).await,
         }
     }

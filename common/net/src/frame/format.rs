@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 
 use foreshore_model::{Error, Result, msgpack};
+use foreshore_protocol::{Reply, ReplyFrame, RequestFrame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zstd::zstd_safe::{self, CCtx, DCtx};
@@ -95,6 +96,10 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     msgpack::from_slice(body).map_err(malformed)
 }
 
+pub fn decode_request(body: &[u8]) -> Result<RequestFrame> {
+    decode(body)
+}
+
 /// Frames that are encoded apart from their stream, for a writer to append.
 #[derive(Debug)]
 pub struct Frames {
@@ -121,6 +126,14 @@ impl Frames {
             self.bytes.shrink_to_fit();
         }
         pushed
+    }
+
+    /// A reply that is too large for a frame becomes the error that says so.
+    pub fn push_reply(&mut self, id: u64, reply: &Reply) {
+        if let Err(error) = self.push(&ReplyFrame { id, reply }) {
+            self.push(&ReplyFrame { id, reply: &Reply::Error(error) })
+                .expect("that error is short");
+        }
     }
 
     #[inline]

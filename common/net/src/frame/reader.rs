@@ -1,5 +1,6 @@
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
+use foreshore_protocol::RequestFrame;
 use quinn::{ReadError, RecvStream};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -20,6 +21,13 @@ pub struct FrameReader<S = RecvStream> {
     /// What the buffer last shrank from. A stream that has had one large frame often has more.
     former_capacity: usize,
     received: u64,
+}
+
+impl FrameReader {
+    /// [`Self::next_now`] for a request.
+    pub fn next_request(&mut self) -> Option<Result<RequestFrame>> {
+        self.next_now()
+    }
 }
 
 impl<S: AsyncRead + Unpin> FrameReader<S> {

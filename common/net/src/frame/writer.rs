@@ -1,6 +1,7 @@
 use std::pin::pin;
 
 use foreshore_model::{Error, Result};
+use foreshore_protocol::{Reply, ReplyFrame};
 use futures::FutureExt;
 use quinn::{Connection, SendStream, VarInt, WriteError};
 use serde::Serialize;
@@ -51,6 +52,16 @@ impl FrameWriter {
         let keeps_up = self.unhindered_bytes >= KEEPS_UP_BYTES
             || self.link.as_ref().is_some_and(transport::is_fast);
         self.encode(message, self.compress && !keeps_up)
+    }
+
+    /// [`Self::push`] for a reply.
+    pub fn push_reply(&mut self, id: u64, reply: &Reply) -> Result<()> {
+        self.push(&ReplyFrame { id, reply })
+    }
+
+    /// [`Self::push_bulk`] for a reply.
+    pub fn push_bulk_reply(&mut self, id: u64, reply: &Reply) -> Result<()> {
+        self.push_bulk(&ReplyFrame { id, reply })
     }
 
     /// Lets [`Self::push_bulk`] tell a slow link from a slow reader, which also holds the stream back.

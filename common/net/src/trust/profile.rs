@@ -60,7 +60,11 @@ impl Profile {
     }
 
     pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::load_from(dir.as_ref())
+    }
+
+    /// Not generic, or each crate that loads a profile would have its own JSON parser.
+    fn load_from(dir: &Path) -> Result<Self> {
         let record = files::read_json(&dir.join(RECORD), FORMAT)?.ok_or_else(|| {
             Error::invalid(format!(
                 "{dir} is not a profile or a node's data folder; get a ticket from `foreshore \

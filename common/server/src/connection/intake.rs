@@ -6,13 +6,15 @@
 
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, limits, msgpack};
-use foreshore_net::{FrameReader, Frames};
-use foreshore_protocol::{GetFrame, Reply, ReplyRef, Request, RequestFrame, RequestKind};
+use foreshore_model::{Error, Result, limits};
+use foreshore_net::{FrameReader, Frames, decode_request};
+use foreshore_protocol::{
+    GetFrame, Reply, ReplyFrame, ReplyRef, Request, RequestFrame, RequestKind,
+};
 use tokio::time::{Instant, timeout};
 
 use super::window::STEP_BYTES;
-use super::{Answer, Connection, WRITE_BYTES, push_reply, time_to_arrive};
+use super::{Answer, Connection, WRITE_BYTES, time_to_arrive};
 use crate::admission::{Admitted, request_cost};
 use crate::{Attempt, Node, RUN_WRITES};
 
@@ -81,7 +83,7 @@ impl<'a, N: Node> Intake<'a, N> {
             let admitted = budget.grow(admitted, frames.bytes()).await;
             return Ok(Incoming::Answered(Answer { frames, admitted }));
         }
-        let frame: RequestFrame = self.reader.next_now().expect("all of it has arrived")?;
+        let frame = self.reader.next_request().expect("all of it has arrived")?;
         if frame.request.takes_over_its_stream() {
             return Ok(Incoming::End(Some(frame)));
         }
@@ -120,12 +122,14 @@ impl<'a, N: Node> Intake<'a, N> {
             match &view.get(get.ns, get.id, get.key, context) {
                 None => return false,
                 Some(Ok(item)) => {
-                    let position = view.position();
-                    push_reply(frames, *id, &ReplyRef::Item { item: item.as_ref(), position });
+                    let reply = ReplyRef::Item { item: item.as_ref(), position: view.position() };
+                    if let Err(error) = frames.push(&ReplyFrame { id: *id, reply: &reply }) {
+                        frames.push_reply(*id, &Reply::Error(error));
+                    }
                 }
                 Some(Err(error)) => {
                     service.meters.record_error(RequestKind::Get, error);
-                    push_reply(frames, *id, &Reply::Error(error.clone()));
+                    frames.push_reply(*id, &Reply::Error(error.clone()));
                 }
             }
             true
@@ -169,8 +173,7 @@ impl<'a, N: Node> Intake<'a, N> {
         let mut run = Run { ids, attempts, arrived, timeout_ms, first_timeout_ms: timeout_ms };
         run.add(first);
         // The frame that ends the run stays in the buffer, to be read again or refused.
-        let joined =
-            behind().take_while(|body| msgpack::from_slice(body).is_ok_and(|it| run.add(it)));
+        let joined = behind().take_while(|body| decode_request(body).is_ok_and(|it| run.add(it)));
         let cost = request_cost(len) + joined.map(|body| request_cost(body.len())).sum::<usize>();
         self.reader.skip(run.ids.len() - 1);
         (run, cost)

@@ -14,9 +14,8 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_net::{FrameWriter, Frames};
-use foreshore_protocol::{Reply, ReplyFrame};
+use foreshore_protocol::Reply;
 use futures::future::BoxFuture;
-use serde::Serialize;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -57,17 +56,10 @@ struct Answer {
     admitted: Admitted,
 }
 
-/// A reply that is too large for a frame becomes the error that says so.
-fn push_reply(frames: &mut Frames, id: u64, reply: &impl Serialize) {
-    if let Err(error) = frames.push(&ReplyFrame { id, reply }) {
-        frames.push(&ReplyFrame { id, reply: &Reply::Error(error) }).expect("that error is short");
-    }
-}
-
 fn push_result(frames: &mut Frames, id: u64, reply: &Result<Reply>) {
     match reply {
-        Ok(reply) => push_reply(frames, id, reply),
-        Err(error) => push_reply(frames, id, &Reply::Error(error.clone())),
+        Ok(reply) => frames.push_reply(id, reply),
+        Err(error) => frames.push_reply(id, &Reply::Error(error.clone())),
     }
 }
 
@@ -82,6 +74,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
+    #[inline]
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.spawn_boxed(Box::pin(task));
     }

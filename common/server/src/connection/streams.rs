@@ -31,7 +31,7 @@ impl<N: Node> Connection<N> {
             Err(error) => (ReplyFrame::STREAM, Err(error)),
         };
         let reply = outcome.map_or_else(Reply::Error, |()| Reply::Done);
-        if writer.send(&ReplyFrame { id, reply }).await.is_ok() {
+        if writer.push_reply(id, &reply).is_ok() && writer.flush().await.is_ok() {
             writer.finish();
         }
     }
@@ -88,7 +88,7 @@ impl<N: Node> Connection<N> {
     ) -> Result<()> {
         let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
         while let Some(page) = pages.try_next().await? {
-            writer.push(&ReplyFrame { id, reply: Reply::Page(page) })?;
+            writer.push_reply(id, &Reply::Page(page))?;
             writer.flush().await?;
         }
         Ok(())
@@ -104,7 +104,7 @@ impl<N: Node> Connection<N> {
         let mut watching = self.service.watch(&self.identity, watch, context, deadline).await?;
         while let Some(events) = watching.next().await? {
             for event in events {
-                writer.push(&ReplyFrame { id, reply: Reply::Event(event) })?;
+                writer.push_reply(id, &Reply::Event(event))?;
             }
             writer.flush().await?;
         }

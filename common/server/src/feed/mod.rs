@@ -15,7 +15,7 @@ use std::time::Duration;
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{Error, ErrorKind, Position, Result};
 use foreshore_net::FrameWriter;
-use foreshore_protocol::{EdgeCapabilities, Reply, ReplyFrame};
+use foreshore_protocol::{EdgeCapabilities, Reply};
 use foreshore_state::previous;
 use tokio::time::{Instant, sleep_until};
 
@@ -95,8 +95,12 @@ pub(crate) async fn run<N: Node>(
         }
         for event in events {
             let is_chunk = matches!(event, FeedEvent::Chunk { .. });
-            let frame = ReplyFrame { id, reply: Reply::Feed(event) };
-            if is_chunk { writer.push_bulk(&frame) } else { writer.push(&frame) }?;
+            let reply = Reply::Feed(event);
+            if is_chunk {
+                writer.push_bulk_reply(id, &reply)
+            } else {
+                writer.push_reply(id, &reply)
+            }?;
         }
 
         let has_room =

@@ -22,6 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 use self::freshness::{after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
+use crate::node::boxed;
 use crate::{Node, RequestContext, blocking, forward};
 
 /// Scans run in short slices, a few at once, so that they cannot crowd out gets and writes.
@@ -70,7 +71,7 @@ impl<N: Node> Reads<N> {
             }
             Request::Query(query) => return self.page(view, query, &cx).await,
             Request::Aggregate(asked) => {
-                Reply::Aggregated(Box::pin(self.aggregate(view, *asked, &cx)).await?)
+                Reply::Aggregated(boxed(self.aggregate(view, *asked, &cx)).await?)
             }
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
