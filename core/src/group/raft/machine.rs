@@ -176,8 +176,11 @@ impl State {
     /// Stores the estimate of garbage, which otherwise waits for an entry. Blocks.
     pub fn save_garbage(&self) -> Result<()> {
         let _writing = self.writing.blocking_lock();
-        let edit = self.garbage().save_if_due();
-        edit.map_or(Ok(()), |edit| self.store().write(&[edit]))
+        let Some(edit) = self.garbage().save_if_due() else { return Ok(()) };
+        self.store().write(&[edit])?;
+        // A view that is a write behind could not fill the row cache, and would hold up a compaction.
+        let view = self.views.borrow().clone();
+        self.send_view(view.replica.clone(), view.log.clone())
     }
 
     /// Trims the commit log, which otherwise waits for an entry, and removes the segments that
