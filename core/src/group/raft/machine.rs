@@ -142,13 +142,6 @@ impl Machine {
         };
         drop(writing);
         self.note_applied(applied);
-        static NO_YIELD: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("FSX_NO_YIELD").is_some()); // EXPERIMENT
-        if *NO_YIELD {
-            return Ok(());
-        } // EXPERIMENT
-        // The answers go out before Raft does its accounts.
-        tokio::task::yield_now().await;
         Ok(())
     }
 

@@ -148,10 +148,6 @@ impl RaftLogStorage<Types> for LogStore {
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        static LATE: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("FSX_LATE").is_some()); // EXPERIMENT
-        static INLINE: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("FSX_INLINE").is_some()); // EXPERIMENT
         let (backlog, early) = {
             let mut state = self.log.state.lock();
             let mut own_end = None;
@@ -161,20 +157,11 @@ impl RaftLogStorage<Types> for LogStore {
                 state.extent.push(entry).map_err(io::Error::other)?;
             }
             let is_early = own_end.is_some_and(|end| state.early.allow(end));
-            let is_early = is_early && !*LATE; // EXPERIMENT
             let early = is_early.then(|| mem::replace(&mut synced, IOFlushed::noop()));
             state.callbacks.push(synced);
             (state.extent.unsynced_bytes(), early)
         };
-        if *INLINE && backlog < 1500 {
-            _ = self.log.change(|_| Ok(()));
-        }
-        // EXPERIMENT
-        else
-        // EXPERIMENT
-        {
-            self.log.has_work.notify_one();
-        }
+        self.log.has_work.notify_one();
         if let Some(early) = early {
             early.io_completed(Ok(()));
         }
