@@ -5,7 +5,9 @@
 //! and notes it in a hash table. Entries are never removed, and each links to the one that it
 //! replaces. So the buffer as it stood after any write is just a count of entries: a [`BufferView`].
 //!
-//! Keys are sorted by table, at the first scan of that table after they were written.
+//! Each table's keys are sorted apart. Those of users' data wait for a scan, which has a thread of its
+//! own. The other tables are also scanned by threads that must not stall, so the writer sorts them
+//! in small steps.
 
 mod sort;
 
@@ -17,10 +19,10 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use foldhash::fast::RandomState;
 use foreshore_model::prefetch;
-use foreshore_state::{Direction, Edit, KeyRange};
+use foreshore_state::{Direction, Edit, KeyRange, Table};
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry::{Occupied, Vacant};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
 pub use self::sort::{Run, merge};
 use self::sort::{SortedKeys, sorted_by_key};
@@ -31,6 +33,9 @@ const ENTRY_OVERHEAD: usize = 96;
 const ENTRIES_PER_LOCK: usize = 256;
 /// How far ahead of a walk in key order its entries are prefetched.
 const LOOKAHEAD: usize = 8;
+/// The writer sorts a table's keys this many at a time, unless it is one of [`SORTED_BY_SCANS`].
+const KEYS_PER_SORT: usize = 2048;
+const SORTED_BY_SCANS: [Table; 3] = [Table::Item, Table::Chunk, Table::Field];
 const TABLES: usize = 256;
 const NONE: u32 = u32::MAX;
 
@@ -69,26 +74,33 @@ fn widen(hash: u32) -> u64 {
 struct Index {
     entries: Vec<Entry>,
     slots: HashTable<Slot>,
-    /// By table, the first entry of each key that has yet to be sorted.
-    unsorted: Vec<Vec<u32>>,
+    /// By table, the first entry of each key.
+    keys: Vec<Vec<u32>>,
     clears: Vec<KeyRange>,
 }
 
 impl Index {
-    fn push(&mut self, hash: u32, mut entry: Entry) {
+    /// Returns the entry's table, if it is time for the writer to sort that.
+    fn push(&mut self, hash: u32, mut entry: Entry) -> Option<usize> {
         let (number, key) = (self.entries.len() as u32, entry.key());
         let is_key = |it: &Slot| it.hash == hash && self.entries[it.entry as usize].key() == key;
-        match self.slots.entry(widen(hash), is_key, |slot| widen(slot.hash)) {
+        let to_sort = match self.slots.entry(widen(hash), is_key, |slot| widen(slot.hash)) {
             Occupied(slot) => {
                 entry.older = std::mem::replace(&mut slot.into_mut().entry, number);
                 self.entries[entry.older as usize].newer = number;
+                None
             }
             Vacant(slot) => {
                 slot.insert(Slot { hash, entry: number });
-                self.unsorted[table_of(key)].push(number);
+                let table = table_of(key);
+                self.keys[table].push(number);
+                let is_due = self.keys[table].len().is_multiple_of(KEYS_PER_SORT)
+                    && !SORTED_BY_SCANS.iter().any(|it| it.holds(key));
+                is_due.then_some(table)
             }
-        }
+        };
         self.entries.push(entry);
+        to_sort
     }
 }
 
@@ -97,6 +109,7 @@ fn table_of(key: &[u8]) -> usize {
 }
 
 struct Buffer {
+    /// Only a write locks it for writing. A drain holds it for long, and must hold up no reader.
     index: RwLock<Index>,
     /// By table. Each is locked before the index.
     sorted: Vec<Mutex<SortedKeys>>,
@@ -106,6 +119,20 @@ struct Buffer {
 impl Buffer {
     fn hash(&self, key: &[u8]) -> u32 {
         self.hasher.hash_one(key) as u32
+    }
+
+    /// All the keys of a table, once the newest have been sorted in.
+    fn sorted(&self, table: usize) -> MutexGuard<'_, SortedKeys> {
+        let (mut sorted, mut keys) = (self.sorted[table].lock(), Vec::new());
+        let count = self.index.read().keys[table].len();
+        for start in (sorted.len()..count).step_by(ENTRIES_PER_LOCK) {
+            let index = self.index.read();
+            let numbers = index.keys[table][start..count].iter().take(ENTRIES_PER_LOCK);
+            let entries = numbers.map(|number| &index.entries[*number as usize]);
+            keys.extend(entries.map(|entry| entry.bytes.slice(..entry.key_len as usize)));
+        }
+        sorted.add(keys);
+        sorted
     }
 }
 
@@ -139,7 +166,7 @@ impl BufferView {
         let index = Index {
             entries: Vec::with_capacity(expected + expected / 8),
             slots: HashTable::with_capacity(expected),
-            unsorted: vec![Vec::new(); TABLES],
+            keys: vec![Vec::new(); TABLES],
             clears: Vec::new(),
         };
         let sorted = (0..TABLES).map(|_| Mutex::default()).collect();
@@ -188,6 +215,7 @@ impl BufferView {
             copy.extend_from_slice(row.unwrap_or_default());
         }
         let (mut copy, mut index) = (copy.freeze(), self.buffer.index.write());
+        let mut to_sort = Vec::new();
         for (key, row) in rows {
             let entry = Entry {
                 bytes: copy.split_to(key.len() + row.map_or(0, <[u8]>::len)),
@@ -196,10 +224,12 @@ impl BufferView {
                 older: NONE,
                 newer: NONE,
             };
-            index.push(self.buffer.hash(key), entry);
+            to_sort.extend(index.push(self.buffer.hash(key), entry));
         }
         self.length.entries = index.entries.len() as u32;
         self.bytes += bytes + edits.len() * ENTRY_OVERHEAD;
+        drop(index);
+        to_sort.into_iter().for_each(|table| drop(self.buffer.sorted(table)));
     }
 
     /// Deletes the buffer's own rows one by one, so that only the layers below need the range.
@@ -236,24 +266,9 @@ impl BufferView {
         let mut runs = Vec::new();
         let tables = (table_of(&range.start)..TABLES).take_while(|it| [*it as u8][..] < range.end);
         for table in tables {
-            let mut sorted = self.buffer.sorted[table].lock();
-            if !self.buffer.index.read().unsorted[table].is_empty() {
-                sorted.add(self.take_unsorted(table));
-            }
-            runs.extend(sorted.within(range));
+            runs.extend(self.buffer.sorted(table).within(range));
         }
         runs
-    }
-
-    fn take_unsorted(&self, table: usize) -> Vec<Bytes> {
-        let numbers = take(&mut self.buffer.index.write().unsorted[table]);
-        let mut keys = Vec::with_capacity(numbers.len());
-        for numbers in numbers.chunks(ENTRIES_PER_LOCK) {
-            let index = self.buffer.index.read();
-            let entries = numbers.iter().map(|number| &index.entries[*number as usize]);
-            keys.extend(entries.map(|entry| entry.bytes.slice(..entry.key_len as usize)));
-        }
-        keys
     }
 
     /// Gives `each` the changes that lead from one length to another: the clears, and then the last
@@ -298,4 +313,34 @@ fn union<'a>(ranges: impl IntoIterator<Item = &'a KeyRange>) -> Vec<KeyRange> {
         touches
     });
     ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn buffer_of(table: Table, keys: u64) -> BufferView {
+        let mut buffer = BufferView::after(None);
+        buffer.write(&Vec::from_iter((0..keys).map(|n| Edit::Put(table.numbered(n), "row".into()))));
+        buffer
+    }
+
+    #[test]
+    fn a_scan_and_a_get_do_not_wait_for_a_drain() {
+        let buffer = buffer_of(Table::Item, 1);
+        let mut scanned = 0;
+        buffer.changes(Length::default()..buffer.length(), |_| {
+            scanned += merge(buffer.runs(&Table::Item.range()), Direction::Forward).count();
+            assert_eq!(buffer.get(&Table::Item.numbered(0), <[u8]>::len), Some(Some(3)));
+        });
+        assert_eq!(scanned, 1);
+    }
+
+    #[test]
+    fn the_writer_sorts_outcomes_and_leaves_items_to_scans() {
+        for (table, sorted) in [(Table::Outcome, 2 * KEYS_PER_SORT), (Table::Item, 0)] {
+            let view = buffer_of(table, 2 * KEYS_PER_SORT as u64 + 1_000);
+            assert_eq!(view.buffer.sorted[table as usize].lock().len(), sorted);
+        }
+    }
 }

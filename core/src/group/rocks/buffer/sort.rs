@@ -12,6 +12,8 @@ const WORD: usize = size_of::<u64>();
 const FEW_KEYS: usize = 8;
 /// Keys that are still equal after this many bytes are compared whole, which bounds the recursion.
 const DEEPEST: usize = 256;
+/// No merge makes a longer run, so that none takes much over a millisecond.
+const LONGEST_MERGE: usize = 16 << 10;
 
 /// Sorts by eight bytes of the keys at a time, copied beside the items. Comparing the keys themselves
 /// would cost a cache miss each time, and pass over their common prefix again.
@@ -44,16 +46,24 @@ fn word_at(key: &[u8], depth: usize) -> u64 {
     }))
 }
 
-/// A growing set of keys, as sorted runs that each have over twice the keys of the next. So there
-/// are few runs, and a key is merged a logarithmic number of times.
+/// A growing set of keys, as sorted runs. A new run is merged with the last until that has over twice
+/// its keys. So there are few runs, and a key is merged a logarithmic number of times.
 #[derive(Default)]
 pub struct SortedKeys(Vec<Arc<Vec<Bytes>>>);
 
 impl SortedKeys {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|run| run.len()).sum()
+    }
+
     /// None of `keys` is in the set yet.
     pub fn add(&mut self, keys: Vec<Bytes>) {
+        if keys.is_empty() {
+            return;
+        }
+        let merges = |older: usize, newer: usize| older <= 2 * newer && older + newer <= LONGEST_MERGE;
         let mut run = sorted_by_key(keys.into_iter(), |key| key);
-        while let Some(older) = self.0.pop_if(|older| older.len() <= 2 * run.len()) {
+        while let Some(older) = self.0.pop_if(|older| merges(older.len(), run.len())) {
             run.append(&mut Arc::unwrap_or_clone(older));
             // The stable sort finds the two runs, and merges them.
             run.sort();
