@@ -321,7 +321,8 @@ mod tests {
 
     fn buffer_of(table: Table, keys: u64) -> BufferView {
         let mut buffer = BufferView::after(None);
-        buffer.write(&Vec::from_iter((0..keys).map(|n| Edit::Put(table.numbered(n), "row".into()))));
+        buffer
+            .write(&Vec::from_iter((0..keys).map(|n| Edit::Put(table.numbered(n), "row".into()))));
         buffer
     }
 

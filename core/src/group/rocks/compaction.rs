@@ -81,7 +81,7 @@ impl Database {
         Ok(bounds.windows(2).map(|pair| pair[0].clone()..pair[1].clone()).collect())
     }
 
-    /// Rewrites `range` without the rows that no snapshot sees. A failure fails the next write.
+    /// Rewrites `range` without the rows that no snapshot sees. A failure fails the next drain.
     pub fn compact(&self, family: &str, range: &KeyRange) {
         let mut options = CompactOptions::default();
         // A file at the bottom has dead rows too, if a snapshot saw them when it was written.

@@ -16,7 +16,7 @@ use super::compaction::Footprint;
 use super::database::Database;
 use super::item_filter::ItemFilter;
 use super::layers::{FAMILIES, OUTCOMES, ROWS, family_of};
-use super::tuning::{self, Memory, experiment};
+use super::tuning::{self, Memory};
 use super::write_back::{SharedLayers, WriteBack};
 
 /// The database closes when the last clone and the last snapshot are dropped.
@@ -63,7 +63,7 @@ impl RocksStore {
 
     /// For a store that has `other` column families too.
     pub(crate) fn open_with(dir: &Path, memory: &Memory, other: &[&str]) -> Result<Self> {
-        let own = [(ROWS, memory.rows()), (OUTCOMES, memory.outcomes())];
+        let own = [(ROWS, memory.rows()), (OUTCOMES, memory.family())];
         let families = own.into_iter().chain(other.iter().map(|name| (*name, memory.rows())));
         Self::over(Database::open(dir, &tuning::database(), families)?, memory)
     }
@@ -103,15 +103,6 @@ impl RocksStore {
             Edit::Put(key, _) | Edit::Delete(key) => Table::Item.holds(key),
             Edit::Clear(range) => Table::Item.holds(&range.start),
         }));
-        if experiment!("FSX_WRITE_THROUGH") {
-            for edit in edits {
-                if let Edit::Put(key, row) = edit
-                    && Table::Item.holds(key)
-                {
-                    cache.offer(key, row, cache.revision());
-                }
-            }
-        }
         Ok(true)
     }
 
@@ -169,7 +160,7 @@ impl Store for RocksStore {
         let filters = self.0.filter.filters.lock();
         Ok(RocksSnapshot {
             layers: self.0.rows.snapshot(),
-            filter: filters.current.clone().filter(|_| !experiment!("FSX_NO_FILTER")),
+            filter: filters.current.clone(),
             revision: self.0.cache.revision(),
             store: self.clone(),
         })
@@ -235,13 +226,13 @@ impl Snapshot for RocksSnapshot {
     /// The items that it passes are cached while there is free room, as their blocks are.
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         let Parts { db, cache, .. } = &*self.store.0;
-        let is_cached = Table::Item.holds(&range.start) && !experiment!("FSX_NO_SCAN_FILL");
         let layers = self.layers.read().clone();
-        layers.scan(db, range, direction).inspect(move |row| match row {
-            Ok((key, row)) if is_cached && Table::Item.holds(key) => {
+        layers.scan(db, range, direction).inspect(move |row| {
+            if let Ok((key, row)) = row
+                && Table::Item.holds(key)
+            {
                 cache.offer(key, row, self.revision);
             }
-            _ => {}
         })
     }
 

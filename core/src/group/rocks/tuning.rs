@@ -10,20 +10,13 @@
 
 use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DataBlockIndexType, LogLevel, Options};
 
-// EXPERIMENT
-macro_rules! experiment {
-    ($name:literal) => {{
-        static ON: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os($name).is_some());
-        *ON
-    }};
-}
-pub(super) use experiment;
-
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 /// The size of the files in the first levels. Each deeper level's are twice as large.
 const FILE_BYTES: u64 = 16 << 20;
+/// Merging level 0 rewrites all of the next level, which is most of what RocksDB spends on a write. So
+/// it waits for twice RocksDB's usual number of files. A scan pays for that, but few gets reach them.
+const LEVEL_ZERO_FILES: u8 = 8;
 /// About the most that one compaction takes in beyond level 0: a file, and those below it. It needs
 /// as much free disk while it runs.
 pub(super) const COMPACTION_BYTES: u64 = 12 * FILE_BYTES;
@@ -76,12 +69,7 @@ impl Memory {
         options
     }
 
-    /// A new request's key is among the latest, so its search passes few files and stays in cache.
-    pub(super) fn outcomes(&self) -> Options {
-        self.family()
-    }
-
-    fn family(&self) -> Options {
+    pub(super) fn family(&self) -> Options {
         // RocksDB would rewrite a new bottom file at once, only to clear its sequence numbers, and
         // the next backup would have to copy it all again. This waits a week.
         let mut options = Options::default()
@@ -91,15 +79,9 @@ impl Memory {
         options.set_compression_type(DBCompressionType::Lz4);
         // Each drain ends with a flush, before a memtable is this large.
         options.set_write_buffer_size(2 * self.share);
-        // Level 0 is merged into the base level every four flushes; this keeps the two in step.
-        options.set_max_bytes_for_level_base(4 * self.share as u64);
-        if experiment!("FSX_L0_8") {
-            options.set_level_zero_file_num_compaction_trigger(8);
-            options.set_max_bytes_for_level_base(8 * self.share as u64);
-        }
-        if experiment!("FSX_L0_RAW") {
-            options.set_compression_per_level(&[DBCompressionType::None, DBCompressionType::Lz4]);
-        }
+        options.set_level_zero_file_num_compaction_trigger(LEVEL_ZERO_FILES.into());
+        // The base level is about as large as the level 0 that is merged into it.
+        options.set_max_bytes_for_level_base(u64::from(LEVEL_ZERO_FILES) * self.share as u64);
         options.set_target_file_size_base(FILE_BYTES);
         options.set_target_file_size_multiplier(2);
         options.set_max_compaction_bytes(COMPACTION_BYTES);

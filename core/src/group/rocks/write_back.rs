@@ -203,39 +203,6 @@ impl WriteBack {
         let [rows, outcomes] = FAMILIES.map(|name| self.db.family(name));
         let family = |key: &[u8]| if Table::Outcome.holds(key) { outcomes } else { rows };
         let (bytes, count) = buffer.size_of_changes(span.clone());
-        // EXPERIMENT: not atomic with the outcomes.
-        if super::tuning::experiment!("FSX_INGEST") && count > 10_000 {
-            let failed = |error| self.db.failed("write to", &error);
-            let options = super::Memory::within(512 << 20).rows();
-            let path = self.db.raw().path().join("ingest.tmp");
-            let mut file = rocksdb::SstFileWriter::create(&options);
-            file.open(&path).map_err(failed)?;
-            let (mut batch, mut outcome) = (WriteBatch::default(), Ok(()));
-            buffer.changes(span, |change| match change {
-                Change::Row(key, Some(row)) if Table::Outcome.holds(key) => {
-                    batch.put_cf(outcomes, key, row);
-                }
-                Change::Row(key, None) if Table::Outcome.holds(key) => {
-                    batch.delete_cf(outcomes, key)
-                }
-                Change::Row(key, row) if outcome.is_ok() => {
-                    outcome = match row {
-                        Some(row) => file.put(key, row),
-                        None => file.delete(key),
-                    };
-                }
-                Change::Row(..) => {}
-                Change::Clear(it) => batch.delete_range_cf(family(&it.start), &it.start, &it.end),
-            });
-            outcome.and_then(|()| file.finish()).map_err(failed)?;
-            let mut ingest = rocksdb::IngestExternalFileOptions::default();
-            ingest.set_move_files(true);
-            self.db.raw().ingest_external_file_opts(&ingest, vec![&path]).map_err(failed)?;
-            let mut unlogged = WriteOptions::default();
-            unlogged.disable_wal(true);
-            self.db.raw().write_opt(batch, &unlogged).map_err(failed)?;
-            return Ok(Arc::new(DbSnapshot::of(&self.db)));
-        }
         let mut batch = WriteBatch::with_capacity_bytes(bytes + (count + 1) * ROW_OVERHEAD);
         buffer.changes(span, |change| match change {
             Change::Row(key, Some(row)) => batch.put_cf(family(key), key, row),

@@ -61,7 +61,8 @@ impl SortedKeys {
         if keys.is_empty() {
             return;
         }
-        let merges = |older: usize, newer: usize| older <= 2 * newer && older + newer <= LONGEST_MERGE;
+        let merges =
+            |older: usize, newer: usize| older <= 2 * newer && older + newer <= LONGEST_MERGE;
         let mut run = sorted_by_key(keys.into_iter(), |key| key);
         while let Some(older) = self.0.pop_if(|older| merges(older.len(), run.len())) {
             run.append(&mut Arc::unwrap_or_clone(older));
