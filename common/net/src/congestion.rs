@@ -22,17 +22,6 @@ use self::loss::LossClassifier;
 /// quinn does not pace a window of this size.
 const UNLIMITED: u64 = 1 << 32;
 
-/// How many packets a peer is asked to receive before the next draws an acknowledgement at once.
-/// Until then one can ride on a request or a reply, and needs no packet and no wake-up of its own.
-pub(crate) static UNACKNOWLEDGED_PACKETS: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| std::env::var("FSX_ACKS").map_or(3, |it| it.parse().unwrap())); // EXPERIMENT
-
-/// The least window that lets so many packets leave. With less, a sender would wait for the peer's
-/// timer. quinn fills a window only to a packet short of its end.
-fn smallest_window(mtu: u16) -> u64 {
-    u64::from(*UNACKNOWLEDGED_PACKETS + 2) * u64::from(mtu)
-}
-
 /// Makes each connection's controller.
 #[derive(Debug, Default)]
 pub(crate) struct Congestion {
@@ -57,19 +46,12 @@ impl ControllerFactory for Congestion {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let inner = Arc::new(CubicConfig::default()).build(now, mtu);
         let (closing, all_closing) = (Arc::default(), self.all_closing.clone());
-        Box::new(FilteredCubic {
-            inner,
-            mtu,
-            losses: LossClassifier::default(),
-            closing,
-            all_closing,
-        })
+        Box::new(FilteredCubic { inner, losses: LossClassifier::default(), closing, all_closing })
     }
 }
 
 struct FilteredCubic {
     inner: Box<dyn Controller>,
-    mtu: u16,
     losses: LossClassifier,
     /// Shared with clones, which are all that quinn hands out.
     closing: Arc<AtomicBool>,
@@ -81,7 +63,7 @@ impl Controller for FilteredCubic {
         if self.closing.load(Ordering::Relaxed) || self.all_closing.load(Ordering::Relaxed) {
             return UNLIMITED;
         }
-        self.inner.window().max(smallest_window(self.mtu))
+        self.inner.window()
     }
 
     fn initial_window(&self) -> u64 {
@@ -109,7 +91,6 @@ impl Controller for FilteredCubic {
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
-        self.mtu = mtu;
         self.inner.on_mtu_update(mtu);
     }
 
@@ -117,7 +98,6 @@ impl Controller for FilteredCubic {
         let (closing, all_closing) = (self.closing.clone(), self.all_closing.clone());
         Box::new(Self {
             inner: self.inner.clone_box(),
-            mtu: self.mtu,
             losses: self.losses.clone(),
             closing,
             all_closing,

@@ -13,7 +13,6 @@ mod dial;
 mod folder;
 mod frame;
 mod listener;
-mod socket;
 mod task;
 mod transport;
 mod trust;

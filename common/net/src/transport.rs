@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use quinn::udp::UdpSocketState;
 use quinn::{
-    AckFrequencyConfig, AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig,
-    Runtime, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime,
+    ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 
-use crate::congestion::{Congestion, UNACKNOWLEDGED_PACKETS};
-use crate::socket::Socket;
+use crate::congestion::Congestion;
 
 const MIB: u32 = 1 << 20;
 
@@ -44,10 +43,7 @@ const LARGEST_PACKET: u16 = 6_400;
 fn shared(congestion: Arc<Congestion>) -> TransportConfig {
     let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_PACKET);
-    let mut acks = AckFrequencyConfig::default();
-    acks.ack_eliciting_threshold((*UNACKNOWLEDGED_PACKETS).into());
     config
-        .ack_frequency_config(Some(acks))
         .mtu_discovery_config(Some(discovery))
         .congestion_controller_factory(congestion)
         .max_idle_timeout(IDLE.try_into().ok())
@@ -104,10 +100,7 @@ pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>>
     if let Err(error) = enlarged {
         tracing::debug!(%error, "the UDP socket keeps its default buffers");
     }
-    if std::env::var_os("FSX_QUINN_SOCKET").is_some() {
-        return TokioRuntime.wrap_udp_socket(socket); // EXPERIMENT
-    }
-    Ok(Arc::new(Socket::new(socket, options)?))
+    TokioRuntime.wrap_udp_socket(socket)
 }
 
 pub(crate) fn endpoint(
