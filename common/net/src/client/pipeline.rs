@@ -6,7 +6,8 @@
 //! still encoded: only the caller knows which type it wants, and where.
 //!
 //! Most replies come long before any deadline, so a request starts without a timer. One alarm for the
-//! whole pipeline tells those that are still waiting to set their own.
+//! whole pipeline tells those that are still waiting to set their own. Only callers on the alarm's
+//! runtime rely on it, since another runtime may not be running when it is due.
 //!
 //! Frames that find the stream busy wait in a backlog. One that is in the buffer counts as sent, and
 //! one that is in the backlog does not. So a caller that gives up knows whether its frame can have
@@ -26,6 +27,7 @@ use foreshore_protocol::ReplyFrame;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::Connection;
+use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::sleep;
@@ -39,10 +41,8 @@ pub(super) const ALARM: Duration = Duration::from_millis(50);
 const WRITE_BYTES: usize = 60 << 10;
 /// The most slots that are kept for reuse while no request is in flight.
 const IDLE_SLOTS: usize = 512;
-/// Callers are woken a part at a time, so that the node has the next requests of one part to work on
-/// while the others run. This is how many parts, and the least in one.
-static PARTS: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("FSX_PARTS").map_or(3, |it| it.parse().unwrap())); // EXPERIMENT
+/// At most half of the callers are woken at a time, so that the node has their next requests to work
+/// on while the others run. A smaller part than this is not worth its packet.
 const SMALLEST_PART: usize = 32;
 
 /// The body of a reply's frame, or why there is none.
@@ -75,11 +75,11 @@ impl Failure {
 }
 
 /// Where a request's outcome waits for its caller.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Slot {
     outcome: Option<Outcome>,
     caller: Option<Waker>,
-    has_heard_alarm: bool,
+    awaits_alarm: bool,
 }
 
 impl Slot {
@@ -102,7 +102,8 @@ struct State {
     /// It needs no limit, since each frame's caller is waiting, and takes it out if it gives up.
     backlog: BTreeMap<u64, Vec<u8>>,
     slots: HashMap<u64, Slot, FixedState>,
-    is_alarm_set: bool,
+    /// The runtime on which the alarm is set, if it is.
+    alarm: Option<runtime::Id>,
     /// The task has woken callers, and will flush whatever they add.
     is_flush_due: bool,
 }
@@ -152,8 +153,9 @@ impl Pipeline {
             return Err(Failure::unsent(cause.clone()));
         }
         let is_alone = state.slots.is_empty();
-        state.slots.insert(id, Slot::default());
-        let needs_alarm = !std::mem::replace(&mut state.is_alarm_set, true);
+        let (needs_alarm, runtime) = (state.alarm.is_none(), Handle::current().id());
+        let awaits_alarm = *state.alarm.get_or_insert(runtime) == runtime;
+        state.slots.insert(id, Slot { outcome: None, caller: None, awaits_alarm });
         let needs_task = match state.writer.as_mut().filter(|it| it.buffered() < WRITE_BYTES) {
             Some(writer) => {
                 let is_first = writer.buffered() == 0;
@@ -260,7 +262,7 @@ impl Pipeline {
 
     /// Puts some of the replies that have arrived into their slots, and lists the callers to wake.
     fn deliver(&self, reader: &mut FrameReader, callers: &mut Vec<Waker>) -> Result<()> {
-        let most = SMALLEST_PART.max(self.state.lock().slots.len().div_ceil(*PARTS));
+        let most = SMALLEST_PART.max(self.state.lock().slots.len().div_ceil(2));
         let bodies = reader.take_bodies(most)?;
         let mut state = self.state.lock();
         for body in bodies {
@@ -287,15 +289,15 @@ impl Pipeline {
     }
 }
 
-/// It rings when it is dropped, so also if its task's runtime stops first.
+/// It rings when it is dropped, so that a runtime which stops does not leave it set.
 struct Alarm(Arc<Pipeline>);
 
 impl Drop for Alarm {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.is_alarm_set = false;
-        for slot in state.slots.values_mut().filter(|slot| !slot.has_heard_alarm) {
-            slot.has_heard_alarm = true;
+        state.alarm = None;
+        for slot in state.slots.values_mut().filter(|slot| slot.awaits_alarm) {
+            slot.awaits_alarm = false;
             slot.wake();
         }
     }
@@ -314,7 +316,7 @@ impl PendingRequest {
         self.outcome.as_ref()
     }
 
-    /// True once there is an outcome. With `until_alarm`, false if the alarm rings first.
+    /// True once there is an outcome. With `until_alarm`, false once the request needs its own timer.
     pub(super) fn poll(&mut self, cx: &Context<'_>, until_alarm: bool) -> Poll<bool> {
         if self.outcome.is_some() {
             return Poll::Ready(true);
@@ -329,7 +331,7 @@ impl PendingRequest {
             state.shrink_if_idle();
             return Poll::Ready(true);
         }
-        if until_alarm && slot.has_heard_alarm {
+        if until_alarm && !slot.awaits_alarm {
             return Poll::Ready(false);
         }
         slot.caller = Some(cx.waker().clone());

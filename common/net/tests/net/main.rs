@@ -5,5 +5,6 @@ mod connecting;
 mod enrolment;
 mod folders;
 mod frames;
+mod replies;
 mod requests;
 mod tickets;
