@@ -4,12 +4,13 @@
 //! room for any message, would cost more than the lookup itself. These have the same bytes. A frame
 //! that they do not read is left to the general types, which alone decide what is an error.
 
+use bytes::Bytes;
+use foreshore_model::merge::{Cell, Content};
 use foreshore_model::msgpack::Decoder;
-use foreshore_model::{Get, Item, Position};
+use foreshore_model::{Get, Item, LargeValue, Position, Timestamp, Value, Vector, Version};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::frame::{Context, leading_id};
-use crate::reply::ItemReply;
 
 /// As [`Get`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +28,77 @@ fn as_binary<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Err
 
 impl From<GetRef<'_>> for Get {
     fn from(GetRef { ns, id, key }: GetRef<'_>) -> Self {
-        Self { ns: ns.into(), id: id.into(), key: bytes::Bytes::copy_from_slice(key) }
+        Self { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) }
+    }
+}
+
+/// As [`Item`]. One that has a large value can be written, but not read.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ItemRef<'a> {
+    id: &'a str,
+    #[serde(serialize_with = "as_binary")]
+    key: &'a [u8],
+    #[serde(serialize_with = "as_binary")]
+    value: &'a [u8],
+    timestamp: Timestamp,
+    version: Version,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expires_at: Option<Timestamp>,
+    #[serde(default, borrow, skip_serializing_if = "Option::is_none")]
+    vector: Option<VectorRef<'a>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pending: bool,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    large: Option<&'a LargeValue>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+struct VectorRef<'a>(#[serde(serialize_with = "as_binary")] &'a [u8]);
+
+impl<'a> ItemRef<'a> {
+    /// As [`Cell::into_item`].
+    #[inline]
+    pub fn of(cell: &'a Cell, id: &'a str, key: &'a [u8], pending: bool) -> Option<Self> {
+        let Content { value, vector } = cell.content.as_ref()?;
+        let (value, large) = match value {
+            Value::Inline(bytes) => (&bytes[..], None),
+            Value::Large(large) => (&[][..], Some(large)),
+        };
+        let vector = vector.as_ref().map(|vector| VectorRef(vector.packed()));
+        let (timestamp, version, expires_at) = (cell.timestamp, cell.version, cell.expiry());
+        Some(Self { id, key, value, timestamp, version, expires_at, vector, pending, large })
+    }
+
+    /// The item and the position in a reply's frame. None for any other reply, for a large value, and
+    /// for a frame that is not laid out as a node writes it.
+    #[inline]
+    pub fn parse_reply(body: &'a [u8]) -> Option<(Option<Self>, Position)> {
+        let mut input = Decoder::new(body);
+        leading_id(&mut input)?;
+        (input.key()? == b"reply").then_some(())?;
+        input.variant("item")?;
+        (input.map()? == 2 && input.key()? == b"item").then_some(())?;
+        let item = input.value()?;
+        (input.key()? == b"position").then_some(())?;
+        Some((item, input.value()?))
+    }
+
+    #[inline]
+    pub fn to_item(&self) -> Item {
+        Item {
+            id: self.id.into(),
+            key: if self.key.is_empty() { Bytes::new() } else { Bytes::copy_from_slice(self.key) },
+            value: Bytes::copy_from_slice(self.value),
+            timestamp: self.timestamp,
+            version: self.version,
+            expires_at: self.expires_at,
+            vector: self.vector.map(|it| Vector::from_packed(Bytes::copy_from_slice(it.0))),
+            pending: self.pending,
+            omitted: false,
+            large: self.large.cloned(),
+        }
     }
 }
 
@@ -42,7 +113,7 @@ pub enum RequestRef<'a> {
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ReplyRef<'a> {
-    Item { item: Option<&'a Item>, position: Position },
+    Item { item: Option<&'a ItemRef<'a>>, position: Position },
 }
 
 /// A request's frame that holds a get. It is for answering at once, so it has no timeout.
@@ -76,27 +147,12 @@ impl<'a> GetFrame<'a> {
     }
 }
 
-impl ItemReply {
-    /// The reply in an encoded frame, if it is an item, and is laid out as a node writes it.
-    #[inline]
-    pub fn parse(body: &[u8]) -> Option<Self> {
-        let mut input = Decoder::new(body);
-        leading_id(&mut input)?;
-        (input.key()? == b"reply").then_some(())?;
-        input.variant("item")?;
-        (input.map()? == 2 && input.key()? == b"item").then_some(())?;
-        let item = input.value()?;
-        (input.key()? == b"position").then_some(())?;
-        Some(Self { item, position: input.value()? })
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use foreshore_model::{ReadLevel, msgpack};
+    use foreshore_model::{ReadLevel, UploadId, msgpack};
 
     use super::*;
-    use crate::{Reply, ReplyFrame, Request, RequestFrame};
+    use crate::{ItemReply, Reply, ReplyFrame, Request, RequestFrame};
 
     fn packed(message: &impl Serialize) -> Vec<u8> {
         msgpack::to_vec(message).unwrap()
@@ -141,17 +197,33 @@ mod tests {
 
     #[test]
     fn a_borrowed_item_has_the_bytes_of_an_owned_one() {
-        let found = Item { id: "tea".into(), value: "12".into(), pending: true, ..Item::default() };
-        for item in [None, Some(found)] {
-            let position = Position { seq: 5, ..Position::ORIGIN };
-            let borrowed = ReplyRef::Item { item: item.as_ref(), position };
-            let body = packed(&ReplyFrame { id: 300, reply: borrowed });
-            let owned = ItemReply { item, position };
-            assert_eq!(packed(&ReplyFrame { id: 300, reply: Reply::Item(owned.clone()) }), body);
-            assert_eq!(ItemReply::parse(&body), Some(owned));
+        let position = Position { seq: 5, ..Position::ORIGIN };
+        let cell = |value, vector, expires_at| Cell {
+            expires_at,
+            content: Some(Content { value, vector }),
+            ..Cell::deleted(Timestamp::from_micros(-3), Version(position))
+        };
+        let large = LargeValue { upload: UploadId(1), len: 2 << 20, digest: "hash".into() };
+        let (inline, vector) = (Value::Inline("12".into()), Vector::from(&[0.5][..]));
+        for (cell, key, pending) in [
+            (Cell::deleted(Timestamp::MIN, Version(position)), "", false),
+            (cell(inline.clone(), None, Timestamp::MAX), "", false),
+            (cell(inline, Some(vector), Timestamp::from_micros(9)), "green", true),
+            (cell(Value::Large(large), None, Timestamp::MAX), "", false),
+        ] {
+            let borrowed = ItemRef::of(&cell, "tea", key.as_bytes(), pending);
+            let reply = ReplyRef::Item { item: borrowed.as_ref(), position };
+            let body = packed(&ReplyFrame { id: 300, reply });
+            let item = cell.into_item("tea".into(), key.into(), pending);
+            let reply = Reply::Item(ItemReply { item: item.clone(), position });
+            assert_eq!(packed(&ReplyFrame { id: 300, reply }), body);
             assert_eq!(ReplyFrame::id_in(&body).unwrap(), 300);
+
+            let read = ItemRef::parse_reply(&body).map(|(it, at)| (it.map(|it| it.to_item()), at));
+            let is_inline = item.as_ref().is_none_or(|item| item.large.is_none());
+            assert_eq!(read, is_inline.then_some((item, position)));
         }
-        assert_eq!(ItemReply::parse(&packed(&ReplyFrame { id: 1, reply: Reply::Done })), None);
+        assert!(ItemRef::parse_reply(&packed(&ReplyFrame { id: 1, reply: Reply::Done })).is_none());
     }
 
     #[test]

@@ -17,7 +17,7 @@ mod reply;
 pub mod requests;
 mod rules;
 
-pub use borrowed::{GetFrame, GetRef, ReplyRef, RequestRef};
+pub use borrowed::{GetFrame, GetRef, ItemRef, ReplyRef, RequestRef};
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,

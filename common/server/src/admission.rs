@@ -151,6 +151,24 @@ impl ConnectionBudget {
 }
 
 impl Admitted {
+    /// How many more bytes are free at present, where these came from.
+    pub(crate) fn room_beside(&self) -> usize {
+        let free = |permit: &OwnedSemaphorePermit| permit.semaphore().available_permits();
+        free(&self.connection).min(self.pool.as_ref().map_or(usize::MAX, free))
+    }
+
+    /// Takes `bytes` more from there, if they are free. It never waits, and keeps the lane.
+    pub(crate) fn try_extend(&mut self, bytes: usize) -> bool {
+        let more = |permit: &OwnedSemaphorePermit| try_take(permit.semaphore(), bytes);
+        let Some(of_connection) = more(&self.connection) else { return false };
+        if let Some(pool) = &mut self.pool {
+            let Some(of_pool) = more(pool) else { return false };
+            pool.merge(of_pool);
+        }
+        self.connection.merge(of_connection);
+        true
+    }
+
     pub fn lane(&self) -> Lane {
         if self.pool.is_some() { Lane::Heavy } else { Lane::Light }
     }
@@ -175,6 +193,25 @@ mod tests {
         assert!(flood(&budget).is_empty() && budget.is_waiting());
         drop(admitted);
         assert!(waiting.now_or_never().is_some() && !budget.is_waiting());
+    }
+
+    #[test]
+    fn an_admission_is_extended_only_from_where_it_came() {
+        let pool = Pool::new(1 << 20);
+        let budget = pool.budget();
+        let admit = || budget.admit(OVERHEAD).now_or_never().unwrap();
+        let mut light = admit();
+        assert_eq!(light.room_beside(), ALLOWANCE - OVERHEAD);
+        assert!(!light.try_extend(ALLOWANCE) && light.try_extend(light.room_beside()));
+        assert_eq!((light.lane(), pool.taken()), (Lane::Light, 0));
+
+        let mut heavy = admit();
+        assert!(heavy.try_extend(OVERHEAD));
+        assert_eq!((heavy.lane(), pool.taken()), (Lane::Heavy, 2 * OVERHEAD));
+        let floods = Vec::from_iter((0..SHARES).map(|_| flood(&pool.budget())));
+        assert!(heavy.room_beside() == 0 && !heavy.try_extend(1));
+        drop((floods, heavy));
+        assert_eq!(pool.taken(), 0);
     }
 
     #[test]

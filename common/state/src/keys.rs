@@ -141,7 +141,12 @@ fn push_scope<'a>(
     let (start, zeros) = (key.len(), id.bytes().filter(|byte| *byte == 0).count());
     let namespace = size_of::<Table>() + ns.name.len() + 1 + size_of_val(&ns.incarnation);
     // Sized once, since a `SmallVec` is slow to grow piece by piece.
-    key.resize(start + namespace + id.len() + zeros + room, 0);
+    let len = start + namespace + id.len() + zeros + room;
+    if start == 0 && len <= key.inline_size() {
+        *key = KeyBuffer::from_buf_and_len([0; _], len);
+    } else {
+        key.resize(len, 0);
+    }
     let mut out = &mut key[start..];
     out.put_u8(table as u8);
     out.put_slice(ns.name.as_bytes());

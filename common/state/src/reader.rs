@@ -38,13 +38,25 @@ pub(crate) struct Winner {
 impl<'a, S: Snapshot> Reader<'a, S> {
     /// The item, if it is visible. A large value is not read; see [`Reader::load`].
     pub fn get(&self, ns: &Namespace, id: &str, key: &[u8]) -> Result<Option<Item>> {
+        self.get_with(ns, id, key, |cell, pending| {
+            cell.into_item(id.to_owned(), Bytes::copy_from_slice(key), pending)
+        })
+    }
+
+    /// What `take` makes of the item's cell, and of whether it is pending, if the item is visible.
+    #[inline]
+    pub fn get_with<T>(
+        &self,
+        ns: &Namespace,
+        id: &str,
+        key: &[u8],
+        take: impl FnOnce(Cell, bool) -> Option<T>,
+    ) -> Result<Option<T>> {
         let mut row_key = KeyBuffer::new();
         keys::push_scoped(&mut row_key, Table::Item, ns, id, key);
         let stored = self.snapshot.get(&row_key)?;
         let item = |cell: Cell, pending, tombstone| {
-            let is_visible = self.is_visible(&cell, tombstone);
-            is_visible
-                .then(|| cell.into_item(id.to_owned(), Bytes::copy_from_slice(key), pending))?
+            self.is_visible(&cell, tombstone).then(|| take(cell, pending))?
         };
         // Usually there is nothing to merge the row with, and so no need for a key on the heap.
         if self.pending.is_none() && !self.catalog.may_have_range_tombstones(ns) {

@@ -11,7 +11,9 @@ use foreshore_model::{
     Query, ReadLevel, Receipt, RequestId, Result, Status, Timestamp, Write,
 };
 use foreshore_net::{Client, Profile, Sent};
-use foreshore_protocol::{Context, GetRef, ItemReply, Reply, Request, TypedRequest, requests};
+use foreshore_protocol::{
+    Context, GetRef, ItemRef, ItemReply, Reply, Request, TypedRequest, requests,
+};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -179,11 +181,10 @@ impl Db {
         };
         if let Some(sent) = &mut first
             && sent.ends_within(HEDGE_AFTER).await
-            && let Some(ItemReply { item, position }) = sent.body().and_then(ItemReply::parse)
-            && item.as_ref().is_none_or(|item| item.large.is_none())
+            && let Some((item, position)) = sent.body().and_then(ItemRef::parse_reply)
         {
             self.saw(Some(position));
-            return Ok(item);
+            return Ok(item.as_ref().map(ItemRef::to_item));
         }
         self.finish_get(first, get, context).await
     }

@@ -15,8 +15,8 @@ use foreshore_model::{
     Scopes, Search, Start, Version, Watch, Write, msgpack,
 };
 use foreshore_protocol::{
-    Context, Delivery, Enrol, Enrolled, GetFrame, Greeting, Hello, ItemReply, Notice, PROTOCOL,
-    Reply, ReplyFrame, Request, RequestFrame, Welcome, Work, ZSTD,
+    Context, Delivery, Enrol, Enrolled, GetFrame, Greeting, Hello, ItemRef, ItemReply, Notice,
+    PROTOCOL, Reply, ReplyFrame, Request, RequestFrame, Welcome, Work, ZSTD,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,7 +40,10 @@ fn check(body: &[u8]) -> bool {
     let reply = read::<ReplyFrame>(body);
     if let Some(ReplyFrame { id, reply }) = &reply {
         assert_eq!(ReplyFrame::id_in(body).ok(), Some(*id));
-        assert!(ItemReply::parse(body).is_none_or(|item| Reply::Item(item) == *reply));
+        if let Some((item, position)) = ItemRef::parse_reply(body) {
+            let item = item.as_ref().map(ItemRef::to_item);
+            assert_eq!(Reply::Item(ItemReply { item, position }), *reply);
+        }
     }
     let others = [reply.is_some(), read::<Hello>(body).is_some(), read::<Greeting>(body).is_some()];
     request.is_some() || others.contains(&true)

@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, limits};
 use foreshore_net::{FrameReader, Frames, decode_request};
 use foreshore_protocol::{
-    GetFrame, Reply, ReplyFrame, ReplyRef, Request, RequestFrame, RequestKind,
+    GetFrame, ItemRef, Reply, ReplyFrame, ReplyRef, Request, RequestFrame, RequestKind,
 };
 use tokio::time::{Instant, timeout};
 
@@ -21,12 +21,12 @@ use crate::{Attempt, Node, RUN_WRITES};
 /// How many gets are looked up together. A lookup mostly waits for memory, and a processor can wait
 /// for about this many at once.
 const LOOKAHEAD: usize = 16;
-/// The most bytes of frames in a run of several writes. They are decoded before they are admitted.
-const RUN_BYTES: usize = 16 << 10;
+/// The most that the writes behind a run's first may cost, so that a run of large ones is short.
+const RUN_COST: usize = 256 << 10;
 
 pub(super) enum Incoming {
     Answered(Answer),
-    Run(Run, Admitted),
+    Run(Run),
     Request(RequestFrame, Instant, Admitted),
     /// With a request that takes the stream over, if that is why.
     End(Option<RequestFrame>),
@@ -39,22 +39,21 @@ pub(super) struct Run {
     pub arrived: Instant,
     /// The shortest of them all.
     pub timeout_ms: u32,
-    first_timeout_ms: u32,
+    pub admitted: Admitted,
 }
 
 impl Run {
-    /// Adds a request, if it is a write that may share the others' deadline.
-    fn add(&mut self, frame: RequestFrame) -> bool {
-        let RequestFrame { id, timeout_ms, context, request } = frame;
-        let Request::Write(write) = request else { return false };
-        let is_about_as_long = timeout_ms.abs_diff(self.first_timeout_ms) <= timeout_ms / 32;
-        let joins = is_about_as_long && Attempt::joins_a_run(&write, &context);
-        if joins {
-            self.timeout_ms = self.timeout_ms.min(timeout_ms);
-            self.ids.push(id);
-            self.attempts.push(Attempt::new(write, &context));
+    /// Adds a request, if it is a write that can be in a run.
+    fn add(&mut self, RequestFrame { id, timeout_ms, context, request }: RequestFrame) -> bool {
+        match request {
+            Request::Write(write) if Attempt::joins_a_run(&write, &context) => {
+                self.timeout_ms = self.timeout_ms.min(timeout_ms);
+                self.ids.push(id);
+                self.attempts.push(Attempt::new(write, &context));
+                true
+            }
+            _ => false,
         }
-        joins
     }
 }
 
@@ -90,8 +89,7 @@ impl<'a, N: Node> Intake<'a, N> {
         if matches!(&frame.request, Request::Write(it) if Attempt::joins_a_run(it, &frame.context))
             && self.connection.service.takes_runs()
         {
-            let (run, cost) = self.take_run(frame, len, arrived);
-            return Ok(Incoming::Run(run, budget.grow(admitted, cost).await));
+            return Ok(Incoming::Run(self.take_run(frame, arrived, admitted)));
         }
         let admitted = budget.grow(admitted, frame.request.rules().reply_bytes).await;
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
@@ -115,21 +113,23 @@ impl<'a, N: Node> Intake<'a, N> {
         let Connection { service, identity, compress, .. } = self.connection;
         let mut bodies = self.reader.bodies().peekable();
         let first = GetFrame::parse(bodies.next()?)?;
-        let room = if bodies.peek().is_some() { 2 * *WRITE_BYTES } else { 0 };
+        let room = if bodies.peek().is_some() { 2 * WRITE_BYTES } else { 0 };
         let (view, mut frames) =
             (service.get_view(identity), Frames::with_capacity(room, *compress));
         let answer = |GetFrame { id, context, get }: &GetFrame<'_>, frames: &mut Frames| {
-            match &view.get(get.ns, get.id, get.key, context) {
-                None => return false,
-                Some(Ok(item)) => {
-                    let reply = ReplyRef::Item { item: item.as_ref(), position: view.position() };
-                    if let Err(error) = frames.push(&ReplyFrame { id: *id, reply: &reply }) {
-                        frames.push_reply(*id, &Reply::Error(error));
-                    }
+            let mut push = |item: Option<&ItemRef<'_>>| {
+                let reply = ReplyRef::Item { item, position: view.position() };
+                if let Err(error) = frames.push(&ReplyFrame { id: *id, reply }) {
+                    frames.push_reply(*id, &Reply::Error(error));
                 }
+            };
+            match view.get(*get, context, |item| push(Some(item))) {
+                None => return false,
+                Some(Ok(true)) => {}
+                Some(Ok(false)) => push(None),
                 Some(Err(error)) => {
-                    service.meters.record_error(RequestKind::Get, error);
-                    frames.push_reply(*id, &Reply::Error(error.clone()));
+                    service.meters.record_error(RequestKind::Get, &error);
+                    frames.push_reply(*id, &Reply::Error(error));
                 }
             }
             true
@@ -139,7 +139,7 @@ impl<'a, N: Node> Intake<'a, N> {
             return None;
         }
         let (mut gets, mut ahead, mut count) = (bodies.map_while(GetFrame::parse), Vec::new(), 1);
-        while frames.bytes() < *WRITE_BYTES {
+        while frames.bytes() < WRITE_BYTES {
             ahead.clear();
             ahead.extend(gets.by_ref().take(LOOKAHEAD));
             if ahead.len() > 1 {
@@ -158,25 +158,33 @@ impl<'a, N: Node> Intake<'a, N> {
         Some(frames)
     }
 
-    /// The run that starts with `first`, whose frame had `len` bytes, and the cost of admitting it.
-    fn take_run(&mut self, first: RequestFrame, len: usize, arrived: Instant) -> (Run, usize) {
+    /// The run that starts with `first`. It takes only writes for which there is room at once, since
+    /// a wait for them all would hold up those that could go ahead alone.
+    fn take_run(&mut self, first: RequestFrame, arrived: Instant, admitted: Admitted) -> Run {
+        let (room, timeout_ms) = (admitted.room_beside().min(RUN_COST), first.timeout_ms);
+        // Each frame that fits, with the cost of all up to it.
         let behind = || {
-            let mut bytes = len;
-            self.reader.bodies().take(RUN_WRITES - 1).take_while(move |body| {
-                bytes += body.len();
-                bytes <= RUN_BYTES
+            self.reader.bodies().take(RUN_WRITES - 1).scan(0, |cost, body| {
+                *cost += request_cost(body.len());
+                (*cost <= room).then_some((body, *cost))
             })
         };
         let most = 1 + behind().count();
         let (ids, attempts) = (Vec::with_capacity(most), Vec::with_capacity(most));
-        let timeout_ms = first.timeout_ms;
-        let mut run = Run { ids, attempts, arrived, timeout_ms, first_timeout_ms: timeout_ms };
+        let mut run = Run { ids, attempts, arrived, timeout_ms, admitted };
         run.add(first);
         // The frame that ends the run stays in the buffer, to be read again or refused.
-        let joined = behind().take_while(|body| decode_request(body).is_ok_and(|it| run.add(it)));
-        let cost = request_cost(len) + joined.map(|body| request_cost(body.len())).sum::<usize>();
+        let joined = behind().take_while(|(body, _)| match decode_request(body) {
+            Ok(next) if next.timeout_ms.abs_diff(timeout_ms) <= timeout_ms / 32 => run.add(next),
+            _ => false,
+        });
+        if joined.last().is_some_and(|(_, cost)| !run.admitted.try_extend(cost)) {
+            // Another stream has just taken the room.
+            run.ids.truncate(1);
+            run.attempts.truncate(1);
+        }
         self.reader.skip(run.ids.len() - 1);
-        (run, cost)
+        run
     }
 }
 

@@ -30,9 +30,7 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 /// The slowest that the body of an admitted request may arrive.
 const MIN_BYTES_PER_SECOND: usize = 8 << 10;
 /// Replies leave once they come to this, so that the client works on some while the node does on others.
-static WRITE_BYTES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-    std::env::var("FSX_WRITE_KB").map_or(12, |it| it.parse::<usize>().unwrap()) << 10
-}); // EXPERIMENT
+const WRITE_BYTES: usize = 12 << 10;
 
 /// How long the body of an admitted request may take.
 pub fn time_to_arrive(bytes: usize) -> Duration {

@@ -22,8 +22,6 @@ use crate::{Admitted, Node};
 
 /// About the size of the frame that answers one put.
 const RECEIPT_BYTES: usize = 128;
-static CALLS_IN_TASKS: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var_os("FSX_CALLS_IN_TASKS").is_some()); // EXPERIMENT
 
 /// Replies that QUIC has yet to take, and the admissions that they hold until it does.
 struct Outgoing<'a> {
@@ -87,7 +85,7 @@ impl<N: Node> Connection<N> {
         let (mut answers, mut writes) = (Some(answers), FuturesUnordered::new());
         let (mut out, mut end) = (Outgoing { writer, held: Vec::new() }, Ok(None));
         loop {
-            let is_full = out.writer.buffered() >= *WRITE_BYTES;
+            let is_full = out.writer.buffered() >= WRITE_BYTES;
             tokio::select! {
                 biased;
                 // Without `unconstrained`, tokio's task budget would make each ready write yield.
@@ -97,14 +95,9 @@ impl<N: Node> Connection<N> {
                     Ok(Incoming::Answered(answer)) => out.add(answer),
                     Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
                         let answer = self.answer_write(id, write, context, deadline, admitted);
-                        writes.push(answer.left_future().left_future());
+                        writes.push(answer.left_future());
                     }
-                    Ok(Incoming::Run(run, admitted)) => {
-                        writes.push(self.answer_run(run, admitted).right_future().left_future());
-                    }
-                    Ok(Incoming::Request(frame @ RequestFrame { request: Request::Call(_), .. }, deadline, admitted)) if !*CALLS_IN_TASKS => {
-                        writes.push(self.answer(frame, deadline, admitted).boxed().right_future());
-                    }
+                    Ok(Incoming::Run(run)) => writes.push(self.answer_run(run).right_future()),
                     Ok(Incoming::Request(frame, deadline, admitted)) => {
                         self.answer_in_task(frame, deadline, admitted, answers.clone()?);
                     }
@@ -143,23 +136,23 @@ impl<N: Node> Connection<N> {
         let reply = self.service.write(&self.identity, write, context, deadline, admitted.lane());
         reply.then(move |reply| {
             timing.stop(&reply);
-            self.encode(id, &reply, admitted).inspect(|_| drop(unanswered))
+            self.encode(id, reply, admitted).inspect(|_| drop(unanswered))
         })
     }
 
     fn encode(
         &self,
         id: u64,
-        reply: &Result<Reply>,
+        reply: Result<Reply>,
         admitted: Admitted,
-    ) -> impl Future<Output = Answer> + use<'_, N> {
+    ) -> impl Future<Output = Answer> {
         let mut frames = Frames::new(self.compress);
-        push_result(&mut frames, id, reply);
+        push_result(&mut frames, id, &reply);
         async { Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames } }
     }
 
-    async fn answer_run(&self, run: Run, admitted: Admitted) -> Answer {
-        let Run { ids, attempts, arrived, timeout_ms, .. } = run;
+    async fn answer_run(&self, run: Run) -> Answer {
+        let Run { ids, attempts, arrived, timeout_ms, admitted } = run;
         let (service, _unanswered) = (&self.service, self.tasks.requests.token());
         let deadline = arrived + Duration::from_millis(timeout_ms.into());
         let replies = service.write_all(&self.identity, attempts, deadline, admitted.lane()).await;
@@ -175,29 +168,22 @@ impl<N: Node> Connection<N> {
         Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames }
     }
 
-    async fn answer(&self, frame: RequestFrame, deadline: Instant, admitted: Admitted) -> Answer {
-        let RequestFrame { id, context, request, .. } = frame;
-        let Self { service, identity, .. } = self;
-        let _unanswered = self.tasks.requests.token();
-        let timing = service.meters.start(request.rules().kind);
-        let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
-        timing.stop(&reply);
-        let answer = self.encode(id, &reply, admitted);
-        drop(reply);
-        answer.await
-    }
-
     fn answer_in_task(
         self: &Arc<Self>,
-        frame: RequestFrame,
+        RequestFrame { id, context, request, .. }: RequestFrame,
         deadline: Instant,
         admitted: Admitted,
         answers: mpsc::UnboundedSender<Answer>,
     ) {
-        let connection = self.clone();
+        let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {
+            let _unanswered = unanswered;
+            let Self { service, identity, .. } = &*connection;
+            let timing = service.meters.start(request.rules().kind);
+            let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
+            timing.stop(&reply);
             // If the stream has gone, so has anyone who wanted this.
-            answers.send(connection.answer(frame, deadline, admitted).await).ok();
+            answers.send(connection.encode(id, reply, admitted).await).ok();
         });
     }
 }

@@ -1,10 +1,11 @@
-//! Point reads. Every get, over any protocol or in an embedded edge, ends in [`get_item`].
+//! Point reads. A get, over any protocol or in an embedded edge, ends in [`get_item`], or in
+//! [`GetView::get`] if its item goes straight into a frame.
 
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::{Get, Item, Namespace, Position, Result, Timestamp};
-use foreshore_protocol::Context;
+use foreshore_protocol::{Context, GetRef, ItemRef};
 use foreshore_state::{Snapshot, View};
 
 use super::freshness::{Freshness, required};
@@ -87,16 +88,22 @@ impl<N: Node> GetView<N> {
             && required(context).all(|position| self.view.replica.has_reached(position))
     }
 
-    /// None if the get has to wait, to go upstream, or to be denied.
+    /// Lends the item to `lend`, and says whether there was one. None if the get has to wait, to go
+    /// upstream, or to be denied.
     pub fn get(
         &self,
-        ns: &str,
-        id: &str,
-        key: &[u8],
+        GetRef { ns, id, key }: GetRef<'_>,
         context: &Context,
-    ) -> Option<Result<Option<Item>>> {
-        let now = || self.now;
-        let member = self.member.as_ref().ok().filter(|_| self.freshness.meets(context, now))?;
-        Some(get_item(&self.view, now, readable(&self.view, member, ns, id, context)?, id, key))
+        lend: impl FnOnce(&ItemRef<'_>),
+    ) -> Option<Result<bool>> {
+        let is_fresh = self.freshness.meets(context, || self.now);
+        let member = self.member.as_ref().ok().filter(|_| is_fresh)?;
+        let ns = readable(&self.view, member, ns, id, context)?;
+        let found = Get::check(&ns.name, id, key).and_then(|()| {
+            self.view.reader(self.now).get_with(ns, id, key, |cell, pending| {
+                ItemRef::of(&cell, id, key, pending).as_ref().map(lend)
+            })
+        });
+        Some(found.map(|lent| lent.is_some()))
     }
 }

@@ -6,6 +6,7 @@ mod grants;
 mod large;
 mod limits;
 mod load;
+mod pipelining;
 mod queries;
 mod reads;
 mod real_files;

@@ -61,7 +61,7 @@ async fn a_spent_expired_or_mistyped_ticket_lets_nobody_in() {
 }
 
 /// A connection to the core as the member in this folder, with no capabilities.
-async fn raw_connection(cluster: &Cluster, folder: &str) -> quinn::Connection {
+pub(super) async fn raw_connection(cluster: &Cluster, folder: &str) -> quinn::Connection {
     let config = Profile::load(cluster.path(folder)).unwrap().client_config();
     let endpoint = quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
     let connecting = endpoint.connect_with(config, cluster.core.address, "node.foreshore.internal");
