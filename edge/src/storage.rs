@@ -17,7 +17,7 @@ use foreshore_edge_replica::{
     Background, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
 };
 use foreshore_model::{Error, Position, Result, sort_by};
-use foreshore_state::{Cached, Edit, Store};
+use foreshore_state::{Edit, Store};
 use foreshore_storage::log::Dir;
 
 use crate::options::Memory;
@@ -60,16 +60,14 @@ impl fmt::Display for RedbStorage {
 
 impl Storage for RedbStorage {
     type StagedFile = StateFile;
-    type StateFile = Cached<StateFile>;
+    type StateFile = StateFile;
 
     fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>> {
         self.platform.open_dir(&self.dir.join(name))
     }
 
     fn open_state(&self, generation: u64) -> Result<Self::StateFile> {
-        let file =
-            StateFile::open(&self.platform, &self.state_path(generation), self.memory.pages)?;
-        Ok(Cached::new(file, self.memory.rows))
+        StateFile::open(&self.platform, &self.state_path(generation), self.memory.pages)
     }
 
     fn open_staged(&self, generation: u64) -> Result<StateFile> {
@@ -100,13 +98,12 @@ impl Storage for RedbStorage {
     }
 
     fn maintain(&self, file: &Self::StateFile, now: Duration) -> Result<Maintained> {
-        file.inner.maintain(now)
+        file.maintain(now)
     }
 
     fn open_outcomes(&self) -> Result<Self::StateFile> {
         let (path, pages) = (self.outcome_path(), OUTCOME_CACHE_BYTES.min(self.memory.pages));
-        // Nearly every get is of a new request, so there is nothing for a row cache to keep.
-        Ok(Cached::new(StateFile::open(&self.platform, &path, pages)?, 0))
+        StateFile::open(&self.platform, &path, pages)
     }
 
     fn has_intact_outcomes(&self) -> Result<bool> {
@@ -119,7 +116,7 @@ impl Storage for RedbStorage {
     }
 
     fn check_intact(&self, file: &Self::StateFile) -> Result<()> {
-        file.inner.check_intact()
+        file.check_intact()
     }
 
     fn start_write(

@@ -67,7 +67,7 @@ struct Writer {
     clock: Arc<Clock>,
     views: ViewSender<EdgeSnapshot>,
     status: watch::Sender<SyncStatus>,
-    /// The last entry in the outbox of the latest view. Its sender waits for this, not for views.
+    /// The last outbox entry in the latest view. Delivery waits for this, so no commit wakes it.
     newest_entry: watch::Sender<Option<u64>>,
     /// Callers that wait for the decision on an outbox entry.
     waiters: HashMap<u64, Vec<oneshot::Sender<Decision>>>,
@@ -81,6 +81,7 @@ impl Writer {
             retention: Retention { bytes: options.log_bytes, age: options.log_age },
             outbox_bytes: options.outbox_bytes,
             overlay_bytes: memory.overlay,
+            row_cache_bytes: memory.rows,
             salt: platform.random() as u32,
         };
         crate::format_1::migrate((&*platform, &options.dir), &storage, config)?;

@@ -46,7 +46,7 @@ pub use pending::{Pending, Undone};
 pub use pinned::{Lease, PinnedQuery};
 pub use reader::Reader;
 pub use replica::Replica;
-pub use row_cache::{Cached, CachedSnapshot, Revision, RowCache};
+pub use row_cache::{Revision, RowCache};
 pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
 pub use tombstones::Fragment;
 pub use view::View;

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use self::arena::Arena;
 pub use self::shard::Revision;
 use self::shard::Shard;
-use crate::{Direction, Edit, KeyRange, Row, Snapshot, Store};
+use crate::Edit;
 
 const MOST_SHARDS: usize = 64;
 const LEAST_SHARD_BYTES: usize = 1 << 20;
@@ -89,7 +89,7 @@ impl RowCache {
         }
     }
 
-    /// See [`Snapshot::prefetch`].
+    /// See [`Snapshot::prefetch`](crate::Snapshot::prefetch).
     pub fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
         // Taking a lock waits for earlier loads, so all are taken first. A shard that is busy, or is
         // wanted twice, is passed over, and so nothing can deadlock.
@@ -126,63 +126,6 @@ impl RowCache {
         let hash = self.hasher.hash_one(key);
         // A shard's index uses the bits at both ends.
         (&self.shards[(hash >> 32) as usize & (self.shards.len() - 1)], hash)
-    }
-}
-
-/// A store whose gets go through a [`RowCache`]. Scans bypass it.
-#[derive(Clone)]
-pub struct Cached<S> {
-    pub inner: S,
-    cache: Arc<RowCache>,
-    /// Keeps a snapshot from being taken between a write and the cache's update.
-    writing: Arc<Mutex<()>>,
-}
-
-#[derive(Clone)]
-pub struct CachedSnapshot<S> {
-    inner: S,
-    cache: Arc<RowCache>,
-    revision: Revision,
-}
-
-impl<S: Store> Cached<S> {
-    pub fn new(inner: S, bytes: usize) -> Self {
-        Self { inner, cache: Arc::new(RowCache::new(bytes)), writing: Arc::default() }
-    }
-}
-
-impl<S: Store> Store for Cached<S> {
-    type Snapshot = CachedSnapshot<S::Snapshot>;
-
-    fn snapshot(&self) -> Result<Self::Snapshot> {
-        let _no_write = self.writing.lock();
-        let (inner, cache) = (self.inner.snapshot()?, self.cache.clone());
-        Ok(CachedSnapshot { inner, revision: cache.revision(), cache })
-    }
-
-    fn write(&self, edits: &[Edit]) -> Result<()> {
-        let _writing = self.writing.lock();
-        let written = self.inner.write(edits);
-        match written {
-            Ok(()) => self.cache.update(edits),
-            // A failed write may still have taken effect.
-            Err(_) => self.cache.clear(),
-        }
-        written
-    }
-}
-
-impl<S: Snapshot> Snapshot for CachedSnapshot<S> {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.cache.get(key, self.revision, || self.inner.get(key))
-    }
-
-    fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
-        self.cache.prefetch(keys);
-    }
-
-    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
-        self.inner.scan(range, direction)
     }
 }
 

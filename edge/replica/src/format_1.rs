@@ -87,7 +87,7 @@ pub fn migrate_format_1(
     }
     if !losses.commits && found.may_lack(Table::Log.range()) {
         storage.remove_state_if_corrupt(generation)?;
-        let state = State::open(storage, generation, config.flush(), Duration::ZERO)?;
+        let state = State::open(storage, generation, config.state(), Duration::ZERO)?;
         losses.commits = !log.can_replay_from(state.position());
     }
     if !losses.causes.is_empty() {

@@ -34,7 +34,7 @@ use crate::outbox::{Decision, Outbox};
 use crate::outcomes::OutcomeFile;
 use crate::overlay::{Levels, RowIndex};
 use crate::staged::StagedCopy;
-use crate::state::{FlushLimits, State};
+use crate::state::{State, StateLimits};
 use crate::storage::{Files, ReplicaSnapshot, Storage, pack};
 
 /// The meta row with a copy of the catalog's entry for the cluster.
@@ -52,6 +52,8 @@ pub struct Config {
     pub outbox_bytes: u64,
     /// The bound on one overlay. There can be two: one being flushed, and one filling.
     pub overlay_bytes: usize,
+    /// The bound on the cache of rows that gets have read.
+    pub row_cache_bytes: usize,
     /// A random number, for the log's checksums.
     pub salt: u32,
 }
@@ -64,9 +66,10 @@ impl Config {
         log::Config { retention, segment_bytes, recent_bytes, salt: self.salt }
     }
 
-    pub(crate) fn flush(&self) -> FlushLimits {
+    pub(crate) fn state(&self) -> StateLimits {
         let log_bytes = self.retention.bytes.max(LEAST_UNFLUSHED_BYTES);
-        FlushLimits { overlay_bytes: self.overlay_bytes, log_bytes }
+        let Self { overlay_bytes, row_cache_bytes, .. } = *self;
+        StateLimits { overlay_bytes, log_bytes, row_cache_bytes }
     }
 
     /// How much of outcomes the log indexes, before they are moved to their file.
@@ -186,7 +189,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     fn open_state(&self, generation: u64) -> Result<State<S>> {
-        State::open(&self.storage, generation, self.config.flush(), self.time.steady)
+        State::open(&self.storage, generation, self.config.state(), self.time.steady)
     }
 
     fn reload_replica(&mut self) -> Result<()> {
@@ -202,7 +205,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let (fresh, file) = (self.log.own().index.clone(), self.outcomes.snapshot());
         let own = Levels { fresh, flushing: RowIndex::default(), file };
         let (log, state) = (self.log.reader().clone(), self.state.levels());
-        ReplicaSnapshot { files: Some(Files { log, state, own }) }
+        ReplicaSnapshot { files: Some(Files { log, cache: self.state.cache(), state, own }) }
     }
 
     /// A view of everything handled so far, synced or not.
@@ -346,6 +349,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         if !self.status.is_live && std::mem::take(&mut self.published_status.is_live) {
             self.outputs.push_back(Output::Status(self.published_status.clone()));
         }
+        self.state.update_cache();
         self.outputs.push_back(Output::View(Arc::new(self.view())));
     }
 

@@ -4,6 +4,9 @@
 //! row's key and its [`Location`] there, and takes about a hundred bytes a row whatever the row's
 //! size. The newest records are also kept in memory. That spares most reads the system call, and
 //! lets the replica read what it has appended and not yet synced.
+//!
+//! There are two kinds of [`Index`]: a memtable for replicated rows, and a persistent tree for the
+//! edge's own.
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
@@ -22,7 +25,6 @@ use parking_lot::RwLock;
 const INLINE_KEY_BYTES: usize = 38;
 /// What a row takes in an index: up to 64 bytes, in tree nodes that are from half to wholly full.
 pub(crate) const INDEX_ENTRY_BYTES: usize = 112;
-
 /// What a record takes in memory beyond its bytes.
 const RECENT_ENTRY_BYTES: usize = 128;
 

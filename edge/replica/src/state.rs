@@ -5,14 +5,20 @@
 //! commits. It goes in the order of the keys, a few megabytes to a write, and the last write has the
 //! file's new position. After a crash the overlay is rebuilt from the log, and it hides whatever an
 //! unfinished flush has written.
+//!
+//! The row cache is in front of the overlays and the file alike, and each commit corrects it. So a
+//! get of a cached row costs the same whether or not the row has just been written.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use foreshore_model::commit::Effect;
 use foreshore_model::feed::{CopyPlan, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
-use foreshore_state::{Direction, Edit, KeyRange, Snapshot, Store, Table, keys, meta_key};
+use foreshore_state::{
+    Direction, Edit, KeyRange, Revision, RowCache, Snapshot, Store, Table, keys, meta_key,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::log::{EdgeLog, LoggedBatch};
@@ -29,13 +35,14 @@ const FLUSH_POLL: Duration = Duration::from_millis(20);
 /// About how much memory one of a flush's writes takes, unless the overlay's bound is lower.
 const FLUSH_WRITE_BYTES: usize = 4 << 20;
 
-/// What starts a flush at once.
+/// The bounds on memory and on the log. Reaching one of the first two starts a flush at once.
 #[derive(Clone, Copy)]
-pub(crate) struct FlushLimits {
+pub(crate) struct StateLimits {
     /// The bound on one overlay.
     pub overlay_bytes: usize,
     /// The bound on the log that both overlays refer to, which cannot be trimmed.
     pub log_bytes: u64,
+    pub row_cache_bytes: usize,
 }
 
 /// What a state file says about itself, written in the same transaction as its rows.
@@ -146,13 +153,17 @@ pub(crate) struct State<S: Storage> {
     last_commit: (Position, Duration),
     /// The overlay that takes new commits.
     fresh: Memtable,
-    limits: FlushLimits,
+    cache: Arc<RowCache>,
+    /// What `fresh` has and `cache` has not. Updating it before the sync would hide those rows from
+    /// the published view, and keep that view from adding any.
+    unpublished: Vec<Edit>,
+    limits: StateLimits,
     /// When [`Storage::maintain`] is due.
     maintain_at: Option<Duration>,
 }
 
 impl<S: Storage> State<S> {
-    pub fn open(storage: &S, generation: u64, limits: FlushLimits, now: Duration) -> Result<Self> {
+    pub fn open(storage: &S, generation: u64, limits: StateLimits, now: Duration) -> Result<Self> {
         let store = storage.open_state(generation)?;
         let file = store.snapshot()?;
         let meta = StateMeta::load(&file)?;
@@ -167,6 +178,8 @@ impl<S: Storage> State<S> {
             health: Ok(()),
             last_flush: now,
             fresh: Memtable::default(),
+            cache: Arc::new(RowCache::new(limits.row_cache_bytes)),
+            unpublished: Vec::new(),
             limits,
             maintain_at: Some(now),
             storage: storage.clone(),
@@ -202,6 +215,20 @@ impl<S: Storage> State<S> {
 
     pub fn overlay(&mut self, batch: &LoggedBatch) {
         self.fresh.add(batch.span(), batch.writes());
+        let writes = batch.batch.effects().filter_map(Effect::write);
+        self.unpublished.extend(writes.map(|(key, row)| Edit::set(key.clone(), row.clone())));
+    }
+
+    /// Brings the row cache up to the overlay.
+    pub fn update_cache(&mut self) {
+        if !self.unpublished.is_empty() {
+            self.cache.update(&std::mem::take(&mut self.unpublished));
+        }
+    }
+
+    /// The row cache for [`State::levels`], with their revision. None while it is behind them.
+    pub fn cache(&self) -> Option<(Arc<RowCache>, Revision)> {
+        self.unpublished.is_empty().then(|| (self.cache.clone(), self.cache.revision()))
     }
 
     /// The time until a flush must be started or polled. `shown` is the position with the overlay.
@@ -304,6 +331,7 @@ impl<S: Storage> State<S> {
         edits.push(self.meta.save());
         self.store.write(&edits)?;
         self.file = self.store.snapshot()?;
+        self.cache.update(std::mem::take(&mut self.unpublished).iter().chain(&edits));
         let held = self.meta.held.as_ref().map(|filter| &filter.scopes);
         if held != self.held.as_deref() {
             self.held = held.cloned().map(Arc::new);

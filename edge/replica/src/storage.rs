@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::{Error, Position, Result, msgpack};
-use foreshore_state::{Direction, Edit, KeyRange, Row, Snapshot, Store, Table};
+use foreshore_state::{Direction, Edit, KeyRange, Revision, Row, RowCache, Snapshot, Store, Table};
 use foreshore_storage::log::Dir;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -143,6 +143,8 @@ pub struct ReplicaSnapshot<S: Storage> {
 #[derive(Clone)]
 pub(crate) struct Files<F> {
     pub log: RowReader,
+    /// In front of `state`, whose rows are of this revision.
+    pub cache: Option<(Arc<RowCache>, Revision)>,
     pub state: Levels<MemtableSnapshot, F>,
     pub own: Levels<RowIndex, F>,
 }
@@ -157,13 +159,17 @@ fn closed() -> Error {
 
 impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let Files { log, state, own } = self.files.as_ref().ok_or_else(closed)?;
-        if is_replicated(key) { state.get(log, key) } else { own.get(log, key) }
+        let Files { log, cache, state, own } = self.files.as_ref().ok_or_else(closed)?;
+        match cache {
+            _ if !is_replicated(key) => own.get(log, key),
+            Some((cache, revision)) => cache.get(key, *revision, || state.get(log, key)),
+            None => state.get(log, key),
+        }
     }
 
     fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
-        if let Some(file) = self.files.as_ref().and_then(|files| files.state.file.as_ref()) {
-            file.prefetch(keys);
+        if let Some((cache, _)) = self.files.as_ref().and_then(|files| files.cache.as_ref()) {
+            cache.prefetch(keys);
         }
     }
 

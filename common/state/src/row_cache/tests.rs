@@ -4,15 +4,57 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::conformance::{MemoryStore, assert_store_conforms};
+use crate::conformance::{MemorySnapshot, MemoryStore, assert_store_conforms};
+use crate::{Direction, KeyRange, Row, Snapshot, Store};
 
 const BYTES: usize = 100 << 10;
+
+/// A store whose gets go through a cache.
+struct Cached {
+    inner: MemoryStore,
+    cache: Arc<RowCache>,
+}
+
+struct CachedSnapshot {
+    inner: MemorySnapshot,
+    cache: Arc<RowCache>,
+    revision: Revision,
+}
+
+impl Cached {
+    fn new(inner: MemoryStore, bytes: usize) -> Self {
+        Self { inner, cache: Arc::new(RowCache::new(bytes)) }
+    }
+}
+
+impl Store for Cached {
+    type Snapshot = CachedSnapshot;
+
+    fn snapshot(&self) -> Result<CachedSnapshot> {
+        let (inner, cache) = (self.inner.snapshot()?, self.cache.clone());
+        Ok(CachedSnapshot { inner, revision: cache.revision(), cache })
+    }
+
+    fn write(&self, edits: &[Edit]) -> Result<()> {
+        self.inner.write(edits).map(|()| self.cache.update(edits))
+    }
+}
+
+impl Snapshot for CachedSnapshot {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.cache.get(key, self.revision, || Snapshot::get(&self.inner, key))
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        self.inner.scan(range, direction)
+    }
+}
 
 fn key(n: u32) -> Bytes {
     Bytes::copy_from_slice(&n.to_be_bytes())
 }
 
-fn holds(store: &Cached<MemoryStore>, key: &[u8]) -> bool {
+fn holds(store: &Cached, key: &[u8]) -> bool {
     let (shard, hash) = store.cache.shard(key);
     shard.lock().get(hash, key, store.cache.revision()).is_some()
 }

@@ -46,7 +46,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
         let generation = log.meta.generation;
         storage.remove_state_if_corrupt(generation)?;
-        let state = State::open(&storage, generation, config.flush(), time.steady)?;
+        let state = State::open(&storage, generation, config.state(), time.steady)?;
         let flushed = state.position();
         losses.commits = flushed != Position::ORIGIN && !log.can_replay_from(flushed);
         if losses.commits && losses.causes.is_empty() {
@@ -114,7 +114,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.log.restart(position, self.log.time())?;
             self.state.rewrite(Vec::new(), |meta| meta.position = position)?;
         }
-        self.log.replay(self.state.position(), |batch| self.state.overlay(&batch))?;
+        self.log.replay(self.state.position(), |batch| {
+            self.state.overlay(&batch);
+            self.state.update_cache();
+        })?;
         self.reload_replica()
     }
 

@@ -2,6 +2,7 @@
 //! redb, with faults.
 
 mod damage;
+mod row_cache;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -149,9 +150,15 @@ impl Storage for Memory {
     }
 }
 
+/// With no row cache, so that every read reaches the log or the state file.
 fn open(storage: &Memory) -> TestReplica {
+    open_caching(storage, 0)
+}
+
+fn open_caching(storage: &Memory, row_cache_bytes: usize) -> TestReplica {
     let retention = Retention { bytes: 1 << 20, age: Duration::from_hours(1) };
-    let config = Config { retention, outbox_bytes: 1 << 20, overlay_bytes: 1 << 20, salt: 1 };
+    let (outbox_bytes, overlay_bytes) = (1 << 20, 1 << 20);
+    let config = Config { retention, outbox_bytes, overlay_bytes, row_cache_bytes, salt: 1 };
     let time = Time { now: START, ..Time::default() };
     EdgeReplica::open(storage.clone(), config, |_, _| time).unwrap()
 }
