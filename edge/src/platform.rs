@@ -122,13 +122,6 @@ impl Platform for Native {
     }
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>> {
-        // EXPERIMENT
-        let work = move || {
-            if std::env::var_os("FSX_FLUSH_NICE").is_some() {
-                foreshore_server::lower_thread_priority();
-            }
-            work()
-        };
         match thread::Builder::new().name("foreshore-flush".into()).spawn(work) {
             Ok(thread) => Ok(Box::new(Thread(thread))),
             Err(cause) => Err(Error::internal(format!("cannot start a thread: {cause}"))),

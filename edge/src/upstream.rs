@@ -62,18 +62,6 @@ impl Backoff {
 
 /// Connects, and reconnects, until the writer stops.
 pub(crate) async fn run(node: Arc<EdgeNode>) {
-    // EXPERIMENT
-    if std::env::var_os("FSX_UPSTREAM_THREAD").is_some() {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder.worker_threads(1).thread_name("foreshore-up").enable_all().build();
-        let task = Box::leak(Box::new(runtime.unwrap())).spawn(run_here(node));
-        tokio_util::task::AbortOnDropHandle::new(task).await.ok();
-    } else {
-        run_here(node).await
-    }
-}
-
-async fn run_here(node: Arc<EdgeNode>) {
     let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::new());
     loop {
         let scopes = wanted.borrow_and_update().clone();

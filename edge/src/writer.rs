@@ -21,7 +21,6 @@ use foreshore_model::{
 };
 use foreshore_server::{Caller, ViewSender, stopping};
 use foreshore_state::{KeyRange, Retention, Row, View};
-use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use crate::clock::Clock;
@@ -41,8 +40,6 @@ type Task = Option<Box<dyn FnOnce(&mut Writer) -> Result<()> + Send>>;
 
 pub struct WriterHandle {
     tasks: mpsc::Sender<Task>,
-    writer: std::sync::Weak<Mutex<Writer>>, // EXPERIMENT
-    poked: Mutex<Duration>,                 // EXPERIMENT
     feed_quota: Arc<Semaphore>,
     write_quota: Arc<Semaphore>,
     pub clock: Arc<Clock>,
@@ -56,7 +53,7 @@ pub struct WriterHandle {
 /// The receiving end of the queue. A thread runs it, or the simulation steps it.
 pub struct WriterLoop {
     queue: mpsc::Receiver<Task>,
-    writer: Arc<Mutex<Writer>>,
+    writer: Writer,
     report: watch::Sender<Option<Result<()>>>,
 }
 
@@ -164,12 +161,8 @@ impl WriterHandle {
         let ((tasks, queue), (report, outcome)) = (mpsc::channel(), watch::channel(None));
         let [feed_quota, write_quota] =
             [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        let shared = Arc::new(Mutex::new(writer));
-        let writer = shared.lock();
         let handle = Self {
             tasks,
-            writer: Arc::downgrade(&shared),
-            poked: Mutex::default(),
             feed_quota,
             write_quota,
             clock: writer.clock.clone(),
@@ -179,8 +172,7 @@ impl WriterHandle {
             newest_entry: writer.newest_entry.subscribe(),
             outcome,
         };
-        drop(writer);
-        Ok((handle, WriterLoop { queue, writer: shared, report }))
+        Ok((handle, WriterLoop { queue, writer, report }))
     }
 
     /// Opens the files, and gives the writer a thread. `held` is dropped once they are closed again.
@@ -255,7 +247,6 @@ impl WriterHandle {
             self.clock.advance_to(as_of);
         }
         let bytes = event.weight();
-        let Some(event) = self.feed_inline(event) else { return Ok(()) };
         let is_slow =
             matches!(event, FeedEvent::Copy { .. } | FeedEvent::Chunk { until: None, .. });
         let task = move |writer: &mut Writer| {
@@ -266,29 +257,6 @@ impl WriterHandle {
             writer.replica.feed(event)
         };
         self.send(&self.feed_quota, bytes, task).await
-    }
-
-    // EXPERIMENT
-    fn feed_inline(&self, event: FeedEvent) -> Option<FeedEvent> {
-        static ON: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("FSX_EDGE_INLINE").is_some());
-        if !*ON
-            || !matches!(&event, FeedEvent::Batch(batch) if batch.len() <= 16 << 10)
-            || self.feed_quota.available_permits() < QUEUE_BYTES
-            || !self.status.borrow().is_live
-        {
-            return Some(event);
-        }
-        let Some(shared) = self.writer.upgrade() else { return Some(event) };
-        let Some(mut writer) = shared.try_lock() else { return Some(event) };
-        let outcome = writer.run(|it| it.replica.feed(event).and_then(|()| it.replica.sync()));
-        drop(writer);
-        let (now, mut poked) = (self.clock.read().steady, self.poked.lock());
-        if outcome.is_err() || now > *poked + Duration::from_millis(50) {
-            *poked = now;
-            self.tasks.send(Some(Box::new(|_| outcome))).ok();
-        }
-        None
     }
 
     /// None if the outbox is full.
@@ -410,7 +378,7 @@ impl WriterHandle {
 impl WriterLoop {
     fn run(&mut self) -> Result<()> {
         loop {
-            let timeout = self.writer.lock().replica.next_timeout();
+            let timeout = self.writer.replica.next_timeout();
             let first = match self.queue.recv_timeout(timeout.unwrap_or(Duration::MAX)) {
                 Ok(task) => Some(task),
                 Err(RecvTimeoutError::Timeout) => None,
@@ -428,11 +396,10 @@ impl WriterLoop {
     }
 
     fn step_from(&mut self, first: Option<Task>) -> Result<bool> {
-        let mut writer = self.writer.lock();
         for task in first.into_iter().chain(self.queue.try_iter()) {
-            let Some(task) = task else { return writer.sync().map(|()| false) };
-            writer.run(task)?;
+            let Some(task) = task else { return self.writer.sync().map(|()| false) };
+            self.writer.run(task)?;
         }
-        writer.sync().map(|()| true)
+        self.writer.sync().map(|()| true)
     }
 }

@@ -28,9 +28,7 @@ impl<S> ViewSender<S> {
         };
         let new = addresses(&view);
         let old = self.views.send_replace(view);
-        static ALL: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("FSX_WAKE_ALL").is_some()); // EXPERIMENT
-        if addresses(&old) != new || *ALL {
+        if addresses(&old) != new {
             self.catalog_changes.send_replace(());
         }
         old
