@@ -105,17 +105,16 @@ impl Borrow<[u8]> for Key {
 
 impl Ord for Key {
     fn cmp(&self, other: &Self) -> Ordering {
-        let (Self::Inline(len, bytes), Self::Inline(other_len, other_bytes)) = (self, other) else {
-            return (**self).cmp(other);
-        };
-        // Both are padded with zeros, so they compare as a few numbers, with no call of `memcmp`.
-        for at in [0, 8, 16, 24, INLINE_KEY_BYTES - 8] {
-            let word = |key: &[u8]| u64::from_be_bytes(*key[at..].first_chunk().expect("it fits"));
-            if word(bytes) != word(other_bytes) {
-                return word(bytes).cmp(&word(other_bytes));
+        match (self, other) {
+            // Both are padded with zeros, so neither need be cut to its length.
+            (Self::Inline(len, bytes), Self::Inline(other_len, other_bytes)) => {
+                match <[u8]>::cmp(bytes, other_bytes) {
+                    Ordering::Equal => len.cmp(other_len),
+                    unequal => unequal,
+                }
             }
+            _ => (**self).cmp(other),
         }
-        len.cmp(other_len)
     }
 }
 
