@@ -86,7 +86,10 @@ impl Scope {
     pub fn covers(&self, ns: &str, id: &str) -> bool {
         let is_inside =
             |rest: &str| !self.is_subtree() || rest.is_empty() || rest.starts_with(SEPARATOR);
-        self.touches(ns) && id.strip_prefix(&self.prefix).is_some_and(is_inside)
+        // An empty string's pointer dangles, and with AVX-512 glibc's `memcmp` takes hundreds of
+        // cycles to suppress the fault, even for no bytes.
+        let rest = if self.prefix.is_empty() { Some(id) } else { id.strip_prefix(&self.prefix) };
+        self.touches(ns) && rest.is_some_and(is_inside)
     }
 
     /// Whether all of `other` is inside.
