@@ -35,7 +35,6 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
     logging::start("info", node.log_format)?;
     let mut options = EdgeOptions::new(node.data()?);
     options.release_memory = Some(crate::allocator::release_now);
-    options.release_memory.take_if(|_| std::env::var_os("FSX_NO_RELEASE").is_some()); // EXPERIMENT
     options.ticket = node.ticket()?;
     options.follow = (!follow.is_empty()).then(|| follow.into());
     options.upstreams = upstream;

@@ -211,8 +211,7 @@ impl StorageBackend for Handle {
     }
 }
 
-/// A file as it is, for redb to create or to check by itself. It has no locks, since the edge holds
-/// its folder's.
+/// A new file, which has nothing to check yet. It has no locks, since the edge holds its folder's.
 #[derive(Debug)]
 pub struct Unchecked(pub Box<dyn StorageBackend>);
 

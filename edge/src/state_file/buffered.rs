@@ -18,18 +18,13 @@ use crate::platform::Platform;
 
 /// The most that one write to the file takes.
 const RUN_BYTES: usize = 1 << 20;
-/// A paced file syncs after this much work. A flush can rewrite a hundred megabytes, and syncing
+/// A large write is synced after this much work. A flush can rewrite a hundred megabytes, and syncing
 /// them at once would delay the log's next sync by a tenth of a second or more.
 const PACE_BYTES: usize = 4 << 20;
 /// The work that a write counts for beyond its bytes, so that scattered pages are synced sooner.
 const SEEK_BYTES: usize = 3 * PAGE;
 /// redb evicts the newest of a copy's pages out of order. This much of them waits for its neighbours.
 const UNORDERED_BYTES: usize = 512 << 10;
-
-// EXPERIMENT
-pub fn fsx(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse::<usize>().unwrap() << 10)
-}
 
 /// When the pages of a large write go to the disk.
 pub enum Writeback {
@@ -94,15 +89,14 @@ impl BufferedFile {
     /// Writes the buffer out if it has more than `bytes` ready. After an error its pages may be lost.
     pub fn spill_if_over(&self, bytes: usize) -> Result<(), BackendError> {
         let buffered = self.pages.lock().len() * PAGE;
-        let unordered = fsx("FSX_UNORDERED", UNORDERED_BYTES);
         let platform = match &self.writeback {
             Writeback::Paced if buffered >= bytes => return self.sync(),
-            Writeback::Background(platform) if buffered >= bytes + unordered => platform,
+            Writeback::Background(platform) if buffered >= bytes + UNORDERED_BYTES => platform,
             _ => return Ok(()),
         };
         let mut syncs = self.syncs.lock();
-        self.write_out(&mut syncs, unordered)?;
-        let is_due = syncs.unsynced_bytes >= fsx("FSX_WRITEBACK", PACE_BYTES);
+        self.write_out(&mut syncs, UNORDERED_BYTES)?;
+        let is_due = syncs.unsynced_bytes >= PACE_BYTES;
         if is_due && syncs.running.as_ref().is_none_or(|sync| sync.is_finished()) {
             syncs.join()?;
             let file = self.file.clone();

@@ -7,14 +7,15 @@
 //! database      redb's transactions, and snapshots
 //! piece         one transaction's edits            tree, branch, cursor   gets and scans
 //! backend       what redb may read
-//! checked       every page that is read is compared with its checksum, and some go to the page_cache
+//! checked       every page that is read is compared with its checksum
+//! page_cache    the pages that were used last
 //! buffered      writes are sorted and merged
 //! ```
 //!
 //! - No answer comes from a damaged page, whenever it was damaged.
 //! - Opening takes the same time for a file of any size, so any read may be the first to meet damage.
 //!   A damaged file takes no more writes, and is marked so that the next start checks all of it.
-//! - Each write is atomic, and on the disk when it returns.
+//! - Each write is atomic, and on the disk when it returns. A staged one is with the next write.
 
 mod backend;
 mod branch;
@@ -87,8 +88,7 @@ impl StateFile {
 
     /// As [`StateFile::open`], for a file that receives a copy.
     pub(crate) fn open_staged(platform: &Arc<dyn Platform>, path: &Path) -> Result<Self> {
-        let write_bytes = buffered::fsx("FSX_STAGED", STAGED.write_bytes); // EXPERIMENT
-        Shared::open(platform, path, Settings { write_bytes, ..STAGED }).map(Self::new)
+        Shared::open(platform, path, STAGED).map(Self::new)
     }
 
     fn new(shared: Shared) -> Self {

@@ -61,3 +61,22 @@ impl PageCache {
         generations.young.insert(checksum, page);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::format::{PAGE, Widths};
+    use super::*;
+
+    #[test]
+    fn a_page_in_use_outlasts_a_scan_and_the_cache_keeps_to_its_size() {
+        let mut bytes = vec![0; PAGE];
+        bytes[..14].copy_from_slice(&[1, 0, 1, 0, 13, 0, 0, 0, 14, 0, 0, 0, b'k', b'v']);
+        let page = Arc::new(Page::parse(bytes, Widths::default()).unwrap());
+        let cache = PageCache::new(8 * PAGE);
+        for n in 0..100 {
+            cache.insert([n; 16], page.clone());
+            assert!(cache.get([0; 16]).is_some() && Arc::strong_count(&page) <= 1 + 8);
+        }
+        assert!(cache.get([1; 16]).is_none() && cache.get([99; 16]).is_some());
+    }
+}

@@ -44,8 +44,7 @@ impl Arena {
             let bytes = self.max_bytes.saturating_sub(*mapped_bytes).clamp(1, most);
             let mapping = MmapMut::map_anon(bytes.next_multiple_of(BLOCK_BYTES)).ok()?;
             #[cfg(target_os = "linux")]
-            if !is_first && std::env::var_os("FSX_NO_HUGE").is_none() {
-                // EXPERIMENT
+            if !is_first {
                 // A hint, which a kernel without huge pages refuses.
                 mapping.advise(memmap2::Advice::HugePage).ok();
             }

@@ -28,11 +28,6 @@ impl Sqlite {
         Ok(Self(db))
     }
 
-    // EXPERIMENT
-    pub fn opened(path: &Path) -> rusqlite::Result<Self> {
-        rusqlite::Connection::open(path).map(Self)
-    }
-
     /// Gives it `bytes` of memory, all for its cache of pages, and fills that.
     pub fn within(self, bytes: u64) -> rusqlite::Result<Self> {
         let kib = bytes / 1024;
