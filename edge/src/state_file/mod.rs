@@ -71,11 +71,11 @@ pub(crate) enum Check {
 }
 
 fn serving(memory: usize) -> Settings {
-    let quarter = memory / 4;
+    let eighth = memory / 8;
     Settings {
-        write_bytes: quarter,
-        cache_bytes: quarter,
-        branch_bytes: 2 * quarter,
+        write_bytes: 4 * eighth,
+        cache_bytes: eighth,
+        branch_bytes: 3 * eighth,
         is_paced: true,
     }
 }

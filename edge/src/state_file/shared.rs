@@ -69,7 +69,7 @@ pub struct Shared {
 }
 
 pub fn step_bytes(settings: Settings) -> usize {
-    (settings.write_bytes / 4).clamp(PAGE, 4 << 20)
+    (settings.write_bytes / 8).clamp(PAGE, 4 << 20)
 }
 
 impl Shared {

@@ -248,6 +248,8 @@ fn the_checksums_in_memory_do_not_grow_with_the_file() {
     let folder = Folder::with(&rows);
     let file = folder.open(1 << 20);
     file.write(&puts(&rows)).unwrap();
+    // redb lists the pages that a write has replaced, until later commits free them.
+    (0..3).for_each(|_| file.write(&[]).unwrap());
     let snapshot = file.snapshot().unwrap();
     assert_holds(&snapshot, &rows);
     let noted = snapshot.database().backend.noted_pages();
