@@ -1,22 +1,122 @@
 //! The allocator, and returning what it no longer needs.
+//!
+//! mimalloc is fast because each thread has pages of its own for each size. For large blocks those
+//! pages are 4 MiB, and batches come in every size and pass between threads. It then holds several
+//! times what is in use. So large blocks go to the C library's allocator, which RocksDB uses too. That
+//! merges free neighbours, so what one buffer frees serves the next, whatever its size or thread.
 
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::time::Duration;
 
-#[global_allocator]
-static ALLOCATOR: experiment::Split = experiment::Split;
+use mimalloc::MiMalloc;
 
+/// mimalloc keeps blocks up to this size in pages of 512 KiB at most.
+const LARGEST_SMALL: usize = 80 << 10;
 const RELEASE_INTERVAL: Duration = Duration::from_secs(2);
 
+#[global_allocator]
+static ALLOCATOR: BySize = BySize;
+
+struct BySize;
+
+fn is_large(size: usize) -> bool {
+    size > LARGEST_SMALL || experiment::is_large(size) // EXPERIMENT: the second half
+}
+
+// SAFETY: every call gives a block's present size, so it reaches the allocator that made the block.
+unsafe impl GlobalAlloc for BySize {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are passed on, here and below.
+        unsafe {
+            if is_large(layout.size()) { System.alloc(layout) } else { MiMalloc.alloc(layout) }
+        }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe {
+            match is_large(layout.size()) {
+                true => System.alloc_zeroed(layout),
+                false => MiMalloc.alloc_zeroed(layout),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe {
+            match is_large(layout.size()) {
+                true => System.dealloc(block, layout),
+                false => MiMalloc.dealloc(block, layout),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above. The caller also promises that `size` makes a valid layout.
+        unsafe {
+            match (is_large(layout.size()), is_large(size)) {
+                (true, true) => System.realloc(block, layout, size),
+                (false, false) => MiMalloc.realloc(block, layout, size),
+                _ => {
+                    let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                    if !moved.is_null() {
+                        moved.copy_from_nonoverlapping(block, size.min(layout.size()));
+                        self.dealloc(block, layout);
+                    }
+                    moved
+                }
+            }
+        }
+    }
+}
+
 // SAFETY: this is its signature in mimalloc.h, and any thread may call it at any time.
-#[allow(unsafe_code)]
 unsafe extern "C" {
     safe fn mi_collect(force: bool);
 }
 
-/// mimalloc returns freed memory only in the course of later work, so a node that fell idle after a
-/// copy would otherwise keep its peak.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod glibc {
+    use std::ffi::c_int;
+
+    pub const M_TRIM_THRESHOLD: c_int = -1;
+    pub const M_MMAP_THRESHOLD: c_int = -3;
+    pub const M_ARENA_MAX: c_int = -8;
+
+    // SAFETY: these are their signatures in malloc.h.
+    unsafe extern "C" {
+        pub fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        pub safe fn malloc_trim(pad: usize) -> c_int;
+    }
+}
+
+/// For a node, before it starts any thread.
+pub fn configure() {
+    experiment::start(); // EXPERIMENT
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (parameter, value) in [
+        // With an arena for each thread, each would keep its own peak.
+        (glibc::M_ARENA_MAX, 1),
+        // Larger blocks are rare, and would leave the largest holes.
+        (glibc::M_MMAP_THRESHOLD, 4 << 20),
+        // Freed memory is about to be used again, until `release_now` says otherwise.
+        (glibc::M_TRIM_THRESHOLD, 64 << 20),
+    ] {
+        // SAFETY: no other thread is allocating.
+        unsafe { glibc::mallopt(parameter, value) };
+    }
+}
+
+/// Both allocators return freed memory only in the course of later work, so a node that fell idle
+/// after a copy would otherwise keep its peak.
 pub async fn release_freed_memory() {
-    experiment::start();
     loop {
         tokio::time::sleep(RELEASE_INTERVAL).await;
         release_now();
@@ -26,91 +126,60 @@ pub async fn release_freed_memory() {
 /// Returns what the process has freed, and what the calling thread keeps for itself.
 pub fn release_now() {
     mi_collect(true);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::malloc_trim(0);
 }
 
-// EXPERIMENT: all that follows.
-#[allow(unsafe_code, clippy::all, clippy::pedantic, clippy::undocumented_unsafe_blocks)]
-pub mod experiment {
-    use std::alloc::{GlobalAlloc, Layout, System};
-    use std::ffi::{CStr, c_char};
+// EXPERIMENT: this module.
+#[allow(clippy::all, clippy::pedantic, clippy::undocumented_unsafe_blocks)]
+mod experiment {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-    use mimalloc::MiMalloc;
-
     unsafe extern "C" {
-        fn getenv(name: *const c_char) -> *const c_char;
-        fn atol(text: *const c_char) -> isize;
+        fn getenv(name: *const std::ffi::c_char) -> *const std::ffi::c_char;
         fn madvise(at: usize, len: usize, advice: i32) -> i32;
-        fn malloc_trim(pad: usize) -> i32;
     }
 
-    pub struct Split;
-    static LARGE: AtomicUsize = AtomicUsize::new(0);
-
-    fn var(name: &CStr) -> Option<usize> {
-        let text = unsafe { getenv(name.as_ptr()) };
-        (!text.is_null()).then(|| unsafe { atol(text) } as usize)
-    }
-
-    #[cold]
-    fn decide(size: usize) -> bool {
-        if LARGE.load(Relaxed) == 0 {
-            LARGE.store(var(c"FSX_LARGE").unwrap_or(usize::MAX), Relaxed);
-        }
-        size >= LARGE.load(Relaxed)
-    }
+    static MEDIUM: AtomicUsize = AtomicUsize::new(0);
 
     #[inline]
-    fn is_large(size: usize) -> bool {
-        size >= LARGE.load(Relaxed) && decide(size)
-    }
-
-    unsafe impl GlobalAlloc for Split {
-        #[inline]
-        unsafe fn alloc(&self, l: Layout) -> *mut u8 {
-            unsafe { if is_large(l.size()) { System.alloc(l) } else { MiMalloc.alloc(l) } }
-        }
-        #[inline]
-        unsafe fn alloc_zeroed(&self, l: Layout) -> *mut u8 {
-            unsafe {
-                if is_large(l.size()) { System.alloc_zeroed(l) } else { MiMalloc.alloc_zeroed(l) }
+    pub fn is_large(size: usize) -> bool {
+        size > 10 << 10 && {
+            if MEDIUM.load(Relaxed) == 0 {
+                MEDIUM.store(
+                    1 + unsafe { getenv(c"FSX_MEDIUM".as_ptr()) }.is_null() as usize,
+                    Relaxed,
+                );
             }
-        }
-        #[inline]
-        unsafe fn dealloc(&self, p: *mut u8, l: Layout) {
-            unsafe {
-                if is_large(l.size()) { System.dealloc(p, l) } else { MiMalloc.dealloc(p, l) }
-            }
-        }
-        #[inline]
-        unsafe fn realloc(&self, p: *mut u8, l: Layout, size: usize) -> *mut u8 {
-            unsafe {
-                match (is_large(l.size()), is_large(size)) {
-                    (true, true) => System.realloc(p, l, size),
-                    (false, false) => MiMalloc.realloc(p, l, size),
-                    _ => {
-                        let new = self.alloc(Layout::from_size_align_unchecked(size, l.align()));
-                        new.copy_from_nonoverlapping(p, size.min(l.size()));
-                        self.dealloc(p, l);
-                        new
-                    }
-                }
-            }
+            MEDIUM.load(Relaxed) == 1
         }
     }
 
     pub fn start() {
-        if var(c"FSX_THP").is_some() {
-            let at = Box::leak(Box::new(0u64)) as *mut u64 as usize & !((2 << 20) - 1);
-            unsafe { madvise(at, 960 << 20, 14) };
+        if std::env::var_os("FSX_THP").is_some() {
+            let at = std::hint::black_box(Box::leak(Box::new(0u64))) as *mut u64 as usize;
+            unsafe { madvise(at & !((2 << 20) - 1), 960 << 20, 14) };
         }
-        if let Some(ms) = var(c"FSX_TRIM") {
-            std::thread::spawn(move || {
-                loop {
-                    std::thread::sleep(std::time::Duration::from_millis(ms as u64));
-                    unsafe { malloc_trim(0) };
-                }
-            });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    // SAFETY: this is its signature in mimalloc.h, and it only compares the address.
+    unsafe extern "C" {
+        safe fn mi_is_in_heap_region(address: *const u8) -> bool;
+    }
+
+    #[test]
+    fn a_buffer_keeps_its_bytes_as_it_moves_to_the_allocator_for_its_size() {
+        let mut buffer = Vec::from_iter(0..=u8::MAX);
+        for capacity in [LARGEST_SMALL, LARGEST_SMALL + 1, 8 << 20, LARGEST_SMALL, 256] {
+            buffer.reserve_exact(capacity - buffer.len());
+            buffer.shrink_to(capacity);
+            assert_eq!(mi_is_in_heap_region(buffer.as_ptr()), capacity <= LARGEST_SMALL);
+            assert!(buffer.iter().copied().eq(0..=u8::MAX));
         }
     }
 }

@@ -44,6 +44,7 @@ fn main() -> ExitCode {
 fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
     // A client command is too short for a thread pool to pay off.
     let mut builder = if command.runs_node() {
+        allocator::configure();
         Builder::new_multi_thread()
     } else {
         Builder::new_current_thread()
