@@ -85,6 +85,10 @@ impl Memory {
         options.set_target_file_size_base(FILE_BYTES);
         options.set_target_file_size_multiplier(2);
         options.set_max_compaction_bytes(COMPACTION_BYTES);
+        // When compaction falls behind, it merges all of level 0 at once. The more files that may be,
+        // the less often it rewrites the level below for each byte that is written.
+        options.set_level_zero_slowdown_writes_trigger(48);
+        options.set_level_zero_stop_writes_trigger(64);
         if let Ok(more) = std::env::var("FSX_ROCKS") {
             return options.get_options_from_string(more).unwrap();
         } // EXPERIMENT
