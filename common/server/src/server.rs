@@ -64,8 +64,6 @@ impl Server {
         let windows = bytes_in_flight / WINDOWS_FRACTION;
         let leases = Leases::new(windows, listener.limit_stream_window(windows / WIDE_WINDOWS));
         let pool = Pool::new(bytes_in_flight.saturating_sub(leases.free_bytes()));
-        let pool = std::env::var("FSX_POOL")
-            .map_or(pool, |it| Pool::new(it.parse::<u64>().unwrap() << 20)); // EXPERIMENT
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.clone(), publish));

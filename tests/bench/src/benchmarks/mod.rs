@@ -105,7 +105,7 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     range_deletes: "overlapping range deletes, in one batch and pending on an edge",
     import_memory: "the peak heap of `foreshore import`",
     overload: "a core under ten times the load that saturates it",
-    previous_values: "a core's memory while 50,000 values of 16 KiB are replaced, and an edge follows",
+    previous_values: "a core's and its edge's bounds while 50,000 values of 16 KiB are replaced",
     long_copy: "a first copy over 100 Mbit/s with a 230 ms round trip",
     copy_memory: "an edge's peak heap during its first copy",
     idle_edge: "the resident memory of an edge daemon with nothing to do",

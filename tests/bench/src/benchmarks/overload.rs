@@ -11,16 +11,16 @@ const BUDGET: u64 = 256 << 20;
 const CLIENTS: usize = 8;
 
 pub async fn run(bench: &Bench) {
+    // EXPERIMENT: BYTES,CLIENTS,CALLERS...
+    if let Ok(case) = std::env::var("FSX_CASE") {
+        let case = Vec::from_iter(case.split(',').map(|it| it.parse().unwrap()));
+        for callers in &case[2..] {
+            let (rate, resident) = flood(bench, *callers, case[0]).await;
+            println!("{callers} callers: {rate:.0}/s, {} MiB", resident as u64 >> 20);
+        }
+        return;
+    }
     for (size, value_bytes) in [("100 B", 100), ("16 KiB", 16 << 10)] {
-        if std::env::var("FSX_CASE").is_ok_and(|only| only != value_bytes.to_string()) {
-            continue;
-        } // EXPERIMENT
-        if let Ok(callers) = std::env::var("FSX_CALLERS") {
-            for it in callers.split(',') {
-                flood(bench, it.parse().unwrap(), value_bytes).await;
-            }
-            continue;
-        } // EXPERIMENT
         let (mut peak, mut saturating) = (0.0, 0);
         for callers in bench.scale(vec![64, 256, 1024, 4096], vec![16]) {
             let (rate, _) = flood(bench, callers, value_bytes).await;
@@ -42,7 +42,8 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
     let cluster = Cluster::start_with(&["--memory-budget", &BUDGET.to_string()]).await;
     let items = Items::create(&cluster.admin, "items", scattered_id).await;
     let (items, mut clients) = (items.with_values_of(value_bytes), Vec::new());
-    let count = std::env::var("FSX_CLIENTS").map_or(CLIENTS, |it| it.parse().unwrap()); // EXPERIMENT
+    let count = std::env::var("FSX_CASE")
+        .map_or(CLIENTS, |it| it.split(',').nth(1).unwrap().parse().unwrap()); // EXPERIMENT
     for n in 0..count {
         clients.push(cluster.client(&format!("client-{n}"), grant("", items.ns), None).await);
     }
@@ -50,7 +51,6 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
     // The warm-up must outlast the making of every caller's first request.
     let rate = throughput(callers, bench.seconds(if callers > 4096 { 20 } else { 3 }), put).await;
     let resident = usage::peak_resident(cluster.core.pid());
-    println!("{callers} callers, {value_bytes} B: {rate:.0}/s, {} MiB", resident as u64 >> 20); // EXPERIMENT
     items.check(&cluster.admin).await;
     (rate, resident)
 }

@@ -20,8 +20,6 @@ const TTL: Duration = Duration::from_secs(20);
 
 pub async fn run(bench: &Bench) {
     let (held, ttl) = (bench.scale(50_000, BATCH), bench.scale(TTL, TTL / 20));
-    let held = std::env::var("FSX_HELD").map_or(held, |it| it.parse().unwrap()); // EXPERIMENT
-    let ttl = std::env::var("FSX_TTL").map_or(ttl, |it| Duration::from_secs(it.parse().unwrap())); // EXPERIMENT
     for case in ["overwritten", "deleted", "expired"] {
         if std::env::var("FSX_CASE").is_ok_and(|only| only != case) {
             continue;
