@@ -89,13 +89,14 @@ impl Group {
         deadline: Instant,
         work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> {
-        self.submit_costing((lane, Cost::Blocking), deadline, work)
+        self.submit_costing((lane, Cost::Blocking, 1), deadline, work)
     }
 
-    /// As [`Self::submit`], for work that may be brief enough to need no blocking thread.
+    /// As [`Self::submit`], for work that may be brief enough to need no blocking thread. `class`
+    /// ends with the number of requests that it answers.
     pub fn submit_costing<T: Send + 'static>(
         &self,
-        class: (Lane, Cost),
+        class: (Lane, Cost, usize),
         deadline: Instant,
         work: impl FnOnce(&mut Sequencer<RocksSnapshot>) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> {

@@ -22,9 +22,6 @@ use crate::group::Group;
 use crate::group::functions::Held;
 use crate::group::sequencer::{Cost, Sequencer};
 
-/// The sequencer reads each of a call's items again. With more than this, that is not brief.
-const BRIEF_READS: usize = 16;
-
 /// A call, by a caller whose grant allows it.
 pub struct PendingCall {
     pub caller: Arc<Member>,
@@ -75,7 +72,7 @@ impl Group {
                     continue;
                 }
             }
-            let (class, pending) = ((lane, pending.cost_to_commit(&run)), pending.clone());
+            let (class, pending) = ((lane, pending.cost_to_commit(&run), 1), pending.clone());
             let committed = self
                 .submit_costing(class, deadline, move |sequencer| pending.commit(run, sequencer));
             if let Some(outcome) = committed.await? {
@@ -115,8 +112,9 @@ impl PendingCall {
     fn cost_to_commit(&self, run: &Result<Run>) -> Cost {
         match run {
             _ if self.delayed.is_some() => Cost::Blocking,
-            Ok(run) if run.has_scanned() || run.items_read() > BRIEF_READS => Cost::Blocking,
-            Ok(run) => cost_of(run.write()),
+            Ok(run) if run.has_scanned() => Cost::Blocking,
+            // The sequencer reads each of its items again.
+            Ok(run) => Cost::of_reads(run.items_read()).and(cost_of(run.write())),
             Err(_) => Cost::Brief(1),
         }
     }

@@ -23,14 +23,12 @@ use crate::group::sequencer::{Cost, Sequencer};
 const JOB_BYTES: usize = 512 << 10;
 
 /// A larger write, or one with a range delete, is evaluated on a blocking thread.
-const BRIEF_OPS: usize = 8;
 const BRIEF_BYTES: usize = 64 << 10;
 
 pub(super) fn cost_of(write: &Write) -> Cost {
-    let is_brief = write.ops.len() <= BRIEF_OPS
-        && write.weight() <= BRIEF_BYTES
+    let is_brief = write.weight() <= BRIEF_BYTES
         && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
-    if is_brief { Cost::Brief(1) } else { Cost::Blocking }
+    if is_brief { Cost::of_reads(write.ops.len()) } else { Cost::Blocking }
 }
 
 /// Decides the first of `attempts`, and as many more as [`JOB_BYTES`] allows.
@@ -92,12 +90,10 @@ impl Group {
         indexes: Vec<usize>,
         cx: &RequestContext,
     ) -> impl Future<Output = Result<Vec<Result<Receipt>>>> {
-        let cost = match indexes.iter().all(|at| cost_of(&run[*at].write) != Cost::Blocking) {
-            true => Cost::Brief(indexes.len()),
-            false => Cost::Blocking,
-        };
+        let cost =
+            indexes.iter().map(|at| cost_of(&run[*at].write)).fold(Cost::Brief(0), Cost::and);
         let (own, caller) = (self.member().clone(), cx.caller.clone());
-        self.submit_costing((cx.lane, cost), cx.deadline, move |sequencer| {
+        self.submit_costing((cx.lane, cost, indexes.len()), cx.deadline, move |sequencer| {
             let author = caller.current_member(&own, sequencer.reader().catalog)?;
             Ok(decide_run(sequencer, &author, indexes.iter().map(|at| &run[*at])))
         })

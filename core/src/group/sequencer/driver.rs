@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
 use super::evaluate::new_epoch;
+use super::job::Cost;
 use super::lanes::{Lanes, WouldBlock};
 use super::pipeline::{Log, OpenBatch, ProposalPipeline, Proposed};
 use crate::clock::Clock;
@@ -37,7 +38,8 @@ const BATCHES_UNDER_WAY: usize = 3;
 const SMALLEST_SPLIT: usize = 64;
 /// How long a thread that serves the network may evaluate for.
 const BRIEF_TIME: Duration = Duration::from_millis(1);
-const REQUESTS_PER_CLOCK_READING: usize = 8;
+/// The clock is looked at each time that brief jobs have made this many reads.
+const READS_PER_LOOK: usize = 16;
 // EXPERIMENT
 fn knob(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |it| it.parse().unwrap())
@@ -257,15 +259,20 @@ impl Batcher {
         may_block: bool,
         started: Instant,
     ) -> Result<(), WouldBlock> {
+        let mut reads = 0;
         while self.open.sequencer.open_bytes() < BATCH_BYTES / fraction
             && self.open.requests() < self.most_requests / fraction
             && let Some(job) = self.driver.lanes.pop(lane, may_block)?
         {
-            let readings = self.open.requests() / REQUESTS_PER_CLOCK_READING;
+            if let (Cost::Brief(more), false) = (job.cost, may_block) {
+                reads += more;
+            }
             self.open.run(job);
-            let is_reading_due = self.open.requests() / REQUESTS_PER_CLOCK_READING > readings;
-            if !may_block && is_reading_due && started.elapsed() > BRIEF_TIME {
-                return Err(WouldBlock);
+            if reads >= READS_PER_LOOK {
+                reads = 0;
+                if started.elapsed() > BRIEF_TIME {
+                    return Err(WouldBlock);
+                }
             }
         }
         Ok(())

@@ -19,15 +19,34 @@ use crate::group::raft::not_leading;
 pub struct Job<S> {
     work: Arc<dyn Work<S>>,
     pub(super) cost: Cost,
+    /// How many it answers.
+    pub(super) requests: usize,
 }
 
 /// How long a job can hold the thread that runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cost {
-    /// This many requests, which each make a few point reads, as a get does. So a thread that serves
-    /// the network may run it.
+    /// It reads about this many items by key, as gets do, so a thread that serves the network may
+    /// run it.
     Brief(usize),
     Blocking,
+}
+
+impl Cost {
+    /// Any read may have to wait for the disk, so a brief job makes no more than this.
+    pub const BRIEF_READS: usize = 32;
+
+    pub fn of_reads(reads: usize) -> Self {
+        if reads <= Self::BRIEF_READS { Self::Brief(reads) } else { Self::Blocking }
+    }
+
+    /// The cost of doing both.
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Brief(own), Self::Brief(others)) => Self::of_reads(own + others),
+            _ => Self::Blocking,
+        }
+    }
 }
 
 /// Can answer a job in the sequencer's place, wherever the job is.
@@ -61,7 +80,7 @@ impl<S> Job<S> {
         T: Send + 'static,
     {
         let shared = Arc::new(Mutex::new(Shared { stage: Stage::Queued(work), waker: None }));
-        let job = Self { work: shared.clone(), cost: Cost::Blocking };
+        let job = Self { work: shared.clone(), cost: Cost::Blocking, requests: 1 };
         let answer = poll_fn(move |cx| {
             let Shared { stage, waker } = &mut *shared.lock();
             if let Stage::Answered(answer) = stage {
@@ -71,14 +90,6 @@ impl<S> Job<S> {
             Poll::Pending
         });
         (job, answer)
-    }
-
-    /// How many requests it counts as.
-    pub(super) fn requests(&self) -> usize {
-        match self.cost {
-            Cost::Brief(requests) => requests,
-            Cost::Blocking => 1,
-        }
     }
 
     pub(super) fn timeout(&self) -> Timeout<S> {

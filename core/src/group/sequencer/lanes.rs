@@ -57,7 +57,7 @@ impl<S> Lanes<S> {
         let is_first = waiting.timeouts.is_empty();
         waiting.timeouts.push((deadline, job.timeout()));
         let lane = &mut waiting.lanes[lane as usize];
-        lane.requests += job.requests();
+        lane.requests += job.requests;
         lane.jobs.push_back(job);
         drop(waiting);
         if is_first {
@@ -73,7 +73,7 @@ impl<S> Lanes<S> {
         if !may_block && jobs.front().is_some_and(|job| job.cost == Cost::Blocking) {
             return Err(WouldBlock);
         }
-        Ok(jobs.pop_front().inspect(|job| *requests -= job.requests()))
+        Ok(jobs.pop_front().inspect(|job| *requests -= job.requests))
     }
 
     /// How many requests wait in the foreground, and how many in the background.

@@ -54,7 +54,7 @@ pub struct OpenBatch<S> {
 impl<S> OpenBatch<S> {
     pub fn run(&mut self, job: Job<S>) {
         if job.run(&mut self.sequencer) {
-            self.requests += job.requests();
+            self.requests += job.requests;
             self.jobs.push(job);
         }
     }

@@ -52,7 +52,7 @@ impl JobQueue {
     /// all that it read and wrote has committed, under a leader confirmed since this call.
     pub fn submit<W, T>(
         &self,
-        (lane, cost): (Lane, Cost),
+        (lane, cost, requests): (Lane, Cost, usize),
         deadline: Instant,
         work: W,
     ) -> impl Future<Output = Result<T>> + use<W, T>
@@ -61,7 +61,7 @@ impl JobQueue {
         T: Send + 'static,
     {
         let (mut job, answer) = Job::new(work);
-        job.cost = cost;
+        (job.cost, job.requests) = (cost, requests);
         ready(self.lanes.push(lane, job, deadline)).and_then(|()| answer)
     }
 
