@@ -3,10 +3,11 @@
 //! The locks are not needed for correctness. They make callers of one hot record queue up, where
 //! otherwise all would run and all but one would conflict.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::path::Path;
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use foreshore_engine::{Plugins, Run};
 use foreshore_model::{Op, Result};
 use foreshore_server::CallLimiter;
@@ -36,7 +37,7 @@ impl Functions {
             plugins: Arc::new(Plugins::new(dir)?),
             limiter: CallLimiter::default(),
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
-            hasher: RandomState::new(),
+            hasher: RandomState::default(),
         })
     }
 

@@ -40,10 +40,6 @@ const SMALLEST_SPLIT: usize = 64;
 const BRIEF_TIME: Duration = Duration::from_millis(1);
 /// The clock is looked at each time that brief jobs have made this many reads.
 const READS_PER_LOOK: usize = 16;
-// EXPERIMENT
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
 /// Background work is let in only while a batch is under this fraction of its size.
 const BACKGROUND_FRACTION: usize = 4;
 /// While there is foreground work, background work rests this many times as long as it ran.
@@ -114,7 +110,7 @@ impl Driver {
             let refuse_all = async {
                 loop {
                     self.lanes.refuse_all();
-                    self.lanes.job_arrived().await;
+                    self.lanes.filled_to(1).await;
                 }
             };
             tokio::select! {
@@ -137,16 +133,18 @@ impl Driver {
             background_from: now,
         });
         let (mut deposed, mut views) = (pin!(self.deposed()), self.consensus.views());
-        let (inline, under_way, smallest) = (
-            knob("FSX_BRIEF", usize::MAX),
-            knob("FSX_UNDER_WAY", BATCHES_UNDER_WAY),
-            knob("FSX_SMALLEST", SMALLEST_SPLIT),
-        ); // EXPERIMENT
         let end = loop {
             let (foreground, background) = self.lanes.counts();
-            batcher.most_requests = smallest.max((foreground + pipeline.requests()) / under_way);
+            batcher.most_requests =
+                SMALLEST_SPLIT.max((foreground + pipeline.requests()) / BATCHES_UNDER_WAY);
             let has_room = pipeline.has_room()
                 || foreground >= batcher.most_requests && pipeline.has_room_for_full_batch();
+            // Until there is room for any batch, only a full one is worth being woken for.
+            let wanted = match has_room {
+                true => 1,
+                false if foreground < batcher.most_requests => batcher.most_requests,
+                false => usize::MAX,
+            };
             let background_from = batcher.background_from;
             let is_resting = background > 0 && Instant::now() < background_from;
             let has_background = background > 0 && !is_resting;
@@ -162,15 +160,14 @@ impl Driver {
                 },
                 () = &mut deposed => break not_leading(),
                 () = ready(()), if has_room && (foreground > 0 || has_background) => {}
-                () = self.lanes.job_arrived() => continue,
+                () = self.lanes.filled_to(wanted) => continue,
                 () = async { sleep_until(background_from).await }, if is_resting => continue,
                 Ok(()) = views.changed(), if is_idle => {
                     batcher.open.sequencer.refresh(views.borrow_and_update().clone());
                     continue;
                 }
             }
-            let is_brief = foreground <= inline && !has_background;
-            if !is_brief || batcher.fill_foreground(false).is_err() {
+            if has_background || batcher.fill_foreground(false).is_err() {
                 let answered;
                 (batcher, answered) = self.fill_blocking(batcher, &mut pipeline).await?;
                 if let Err(end) = answered {
