@@ -12,6 +12,7 @@ mod reads;
 mod real_files;
 mod refusals;
 mod retries;
+mod runs;
 mod sessions;
 mod timestamps;
 mod transfer;
