@@ -8,6 +8,7 @@
 //! Two scopes are either nested or disjoint, which keeps the operations on sets simple.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -144,18 +145,18 @@ impl fmt::Display for Scope {
 /// and all under `shop1/`, `stock/shop1/` is only the latter, and `stock/shop1*` is every id that
 /// starts so.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Scopes(Vec<Scope>);
+pub struct Scopes(Arc<[Scope]>);
 
 impl Scopes {
     /// Only `*`.
     pub fn all() -> Self {
-        Self(vec![Scope::all()])
+        Self([Scope::all()].into())
     }
 
     /// The set of exactly the records that a query of `scope` reads.
     #[doc(hidden)]
     pub fn only(scope: Scope) -> Self {
-        Self(vec![if scope.is_subtree() { scope } else { scope.with_extent(Extent::Prefix) }])
+        Self([if scope.is_subtree() { scope } else { scope.with_extent(Extent::Prefix) }].into())
     }
 
     /// Whether nothing is inside.
@@ -251,7 +252,7 @@ impl FromIterator<Scope> for Scopes {
             enclosing.extend(is_new.then(|| scope.clone()));
             is_new
         });
-        Self(scopes)
+        Self(scopes.into())
     }
 }
 

@@ -6,6 +6,7 @@
 //! [`Measurer`] keeps its instance for a whole search, since a metric is called very many times.
 
 use std::fmt;
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -175,16 +176,16 @@ impl Component {
     /// The transaction comes back either way. After an error, its writes must be discarded.
     pub fn call<T: Transaction>(
         &self,
-        invocation: Invocation,
+        mut invocation: Invocation,
         transaction: T,
     ) -> (Result<Bytes>, T) {
-        let argument = match self.check_call(&invocation) {
-            Ok(argument) => argument,
+        let argument = take(&mut invocation.argument);
+        let (name, argument) = match self.check_call(&invocation, &argument) {
+            Ok(checked) => checked,
             Err(error) => return (Err(error), transaction),
         };
-        let name = invocation.function.clone();
         let access = Access::Transaction(Box::new(transaction));
-        self.0.run_call(invocation, access, &name, enter_function(&name, &argument))
+        self.0.run_call(invocation, access, name, enter_function(name, argument))
     }
 
     /// As [`Component::call`], for a thread that serves other requests and must not be held.
@@ -193,16 +194,17 @@ impl Component {
     /// to be. Its transaction is then dropped, and the call is to be made with [`Component::call`].
     pub fn call_inline<T: Transaction>(
         &self,
-        invocation: Invocation,
+        mut invocation: Invocation,
         transaction: T,
     ) -> Option<(Result<Bytes>, T)> {
         let Compiled { sandbox: Sandbox(shared), number, exports, .. } = &*self.0;
-        let (argument, name) = (self.check_call(&invocation).ok()?, invocation.function.clone());
+        let argument = take(&mut invocation.argument);
+        let (name, argument) = self.check_call(&invocation, &argument).ok()?;
         let _tick_guard = shared.ticker.start().ok()?;
-        let mut instance = shared.pool.take(*number, &invocation, |it| it.may_run_inline(&name))?;
+        let mut instance = shared.pool.take(*number, &invocation, |it| it.may_run_inline(name))?;
         instance.session().begin(invocation, Access::Transaction(Box::new(transaction)));
         instance.session().set_inline();
-        match instance.run(exports, &name, enter_function(&name, &argument)) {
+        match instance.run(exports, name, enter_function(name, argument)) {
             Err(error) if error.is::<WouldBlock>() => {
                 shared.pool.put(*number, instance);
                 None
@@ -246,9 +248,13 @@ impl Component {
         Ok(Measurer { component: self.clone(), instance, failure: None, _tick_guard: tick_guard })
     }
 
-    /// Checks that the call can be made, and returns its argument as text.
-    fn check_call(&self, invocation: &Invocation) -> Result<String> {
-        let Invocation { plugin, function, argument, .. } = invocation;
+    /// Checks that the call can be made, and returns the function's name and its argument as text.
+    fn check_call<'a>(
+        &self,
+        invocation: &Invocation,
+        argument: &'a [u8],
+    ) -> Result<(&str, &'a str)> {
+        let Invocation { plugin, function, .. } = invocation;
         let other_use = match self.kind() {
             PluginKind::Function => None,
             PluginKind::Policy => Some("ns alter NS --policy "),
@@ -261,15 +267,16 @@ impl Component {
                 self.kind()
             )));
         }
-        if !self.functions().contains(function) {
+        let Some(name) = self.functions().iter().find(|name| *name == function) else {
             let known = self.functions().join(", ");
             return Err(Error::not_found(format!(
                 "plugin {plugin:?} has no function {function:?}; it has {known}"
             )));
-        }
+        };
         limits::CALL_BYTES.check(argument.len())?;
-        String::from_utf8(argument.to_vec())
-            .map_err(|_| Error::invalid("the argument is not UTF-8"))
+        let text =
+            str::from_utf8(argument).map_err(|_| Error::invalid("the argument is not UTF-8"))?;
+        Ok((name, text))
     }
 }
 
