@@ -201,9 +201,7 @@ impl Arrival {
         let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match read_hello.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => {
-                Ok(Handshake { peer, hello, notice: None, window: transport::NODE_WINDOW, caller })
-            }
+            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, caller }),
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)
@@ -237,8 +235,6 @@ pub struct Handshake {
     pub hello: Hello,
     /// For the node to set, if its welcome is to carry one.
     pub notice: Option<Notice>,
-    /// How far it may send ahead of the node's reading once it is welcome, on all its streams.
-    pub window: u32,
     caller: Caller,
 }
 
@@ -279,7 +275,7 @@ impl Handshake {
             time,
         };
         let Caller { connection, mut writer } = self.caller;
-        transport::widen(&connection, self.window);
+        transport::widen(&connection);
         timeout(REFUSAL_TIMEOUT, writer.send(&Greeting::Welcome(welcome)))
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;

@@ -25,7 +25,7 @@ pub(crate) const STREAM_WINDOW: u32 = 6 * MIB;
 /// With less, a batch of large values would wait for the window even on a short link.
 const SMALLEST_STREAM_WINDOW: u32 = MIB;
 /// Several streams' worth, so that a bulk stream never takes all of it.
-pub(crate) const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
+const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 /// Wider, because a subscription that the application neglects holds a stream's worth.
 const CLIENT_WINDOW: u32 = 256 * MIB;
 pub(crate) const MAX_STREAMS: u32 = 1024;
@@ -86,9 +86,9 @@ pub(crate) fn stream_window_near(bytes: u64) -> u32 {
 }
 
 /// Gives a peer that has been welcomed a member's streams and window.
-pub(crate) fn widen(connection: &Connection, window: u32) {
+pub(crate) fn widen(connection: &Connection) {
     connection.set_max_concurrent_bi_streams(MAX_STREAMS.into());
-    connection.set_receive_window(window.into());
+    connection.set_receive_window(NODE_WINDOW.into());
 }
 
 pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {

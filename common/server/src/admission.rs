@@ -2,7 +2,7 @@
 //!
 //! A request is admitted before its body is read, and holds its bytes until its reply has left. So
 //! a flood waits in its sender's buffers, held back by QUIC's flow control, and not in ours. Only its
-//! first window's worth is in ours, and the connection's `window` module bounds that.
+//! first window's worth is in ours, so each share of the pool gives up room for one such window.
 //!
 //! Each connection has a small allowance of its own, and beyond that a share of the node's pool.
 //! However many others are flooding, a client that stays within its allowance never waits for them.
@@ -19,6 +19,8 @@ const COPIES: usize = 4;
 const ALLOWANCE: usize = 64 << 10;
 /// One connection may take this fraction of the pool.
 const SHARES: usize = 8;
+/// QUIC's windows take at most this fraction of the bytes in flight.
+const WINDOWS_FRACTION: u64 = 4;
 
 pub fn request_cost(frame_bytes: usize) -> usize {
     OVERHEAD + frame_bytes * COPIES
@@ -50,8 +52,6 @@ pub struct ConnectionBudget {
     pool: Arc<Semaphore>,
     largest: usize,
     waits: Arc<AtomicU64>,
-    /// Each wait for room holds a clone.
-    waiting: Arc<()>,
 }
 
 /// Bytes in flight, given back when dropped.
@@ -64,6 +64,16 @@ impl Pool {
     pub fn new(bytes: u64) -> Self {
         let share = (bytes / SHARES as u64).clamp(ALLOWANCE as u64, u32::MAX.into()) as usize;
         Self { bytes: Arc::new(Semaphore::new(share * SHARES)), share, waits: Arc::default() }
+    }
+
+    /// The window for each stream that a node with `bytes` in flight can afford.
+    pub(crate) fn stream_window(bytes: u64) -> u64 {
+        bytes / WINDOWS_FRACTION / SHARES as u64
+    }
+
+    /// A pool of what is left of `bytes` once each share has a flooded stream.
+    pub(crate) fn beside_windows(bytes: u64, stream_window: u64) -> Self {
+        Self::new(bytes - stream_window.min(Self::stream_window(bytes)) * SHARES as u64)
     }
 
     pub fn size(&self) -> usize {
@@ -86,7 +96,6 @@ impl Pool {
             pool: self.bytes.clone(),
             largest: self.share,
             waits: self.waits.clone(),
-            waiting: Arc::default(),
         }
     }
 }
@@ -120,13 +129,7 @@ impl ConnectionBudget {
         Some(Admitted { connection, pool: Some(try_take(&self.pool, bytes)?) })
     }
 
-    /// Whether any of the connection's requests or replies waits for room.
-    pub(crate) fn is_waiting(&self) -> bool {
-        Arc::strong_count(&self.waiting) > 1
-    }
-
     async fn wait_for_room(&self, bytes: usize) -> Admitted {
-        let _waiting = self.waiting.clone();
         self.waits.fetch_add(1, Relaxed);
         let from_pool = async {
             let connection = take(&self.share, bytes).await;
@@ -190,9 +193,9 @@ mod tests {
         let mut admitted = flood(&budget);
         let mut waiting = Box::pin(budget.grow(admitted.remove(0), 1 << 20));
         assert!(waiting.as_mut().now_or_never().is_none());
-        assert!(flood(&budget).is_empty() && budget.is_waiting());
+        assert_eq!(flood(&budget).len(), 0);
         drop(admitted);
-        assert!(waiting.now_or_never().is_some() && !budget.is_waiting());
+        assert!(waiting.now_or_never().is_some());
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! Accepting connections, and closing them when their member is revoked.
 
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::admission::Pool;
-use crate::connection::window::{self, Leases, ReceiveWindow};
 use crate::connection::{Connection, Tasks};
 use crate::dyn_service::PooledService;
 use crate::node::stopping;
@@ -23,9 +21,6 @@ use crate::{DynService, Identity, Node, Service};
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HANDSHAKES: usize = 256;
-/// QUIC's wide windows take this fraction of the bytes in flight, and there are about this many.
-const WINDOWS_FRACTION: u64 = 4;
-const WIDE_WINDOWS: u64 = 8;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// Long enough for requests and replies already sent to arrive over a slow link.
 const IN_FLIGHT_DELAY: Duration = Duration::from_millis(300);
@@ -48,7 +43,6 @@ pub struct Server {
 struct Acceptor<N> {
     service: Arc<Service<N>>,
     pool: Pool,
-    leases: Leases,
     catalogs: watch::Receiver<Arc<Catalog>>,
     tasks: Tasks,
 }
@@ -61,16 +55,15 @@ impl Server {
         service: Arc<Service<N>>,
         bytes_in_flight: u64,
     ) -> Self {
-        let windows = bytes_in_flight / WINDOWS_FRACTION;
-        let leases = Leases::new(windows, listener.limit_stream_window(windows / WIDE_WINDOWS));
-        let pool = Pool::new(bytes_in_flight.saturating_sub(leases.free_bytes()));
+        let stream_window = listener.limit_stream_window(Pool::stream_window(bytes_in_flight));
+        let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
         let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
         tasks.spawn(publish_catalogs(service.node.clone(), publish));
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
         let service_handle =
             Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
-        let acceptor = Acceptor { service, pool, leases, catalogs, tasks: tasks.clone() };
+        let acceptor = Acceptor { service, pool, catalogs, tasks: tasks.clone() };
         tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
         Self { listener, service_handle, tasks }
     }
@@ -169,7 +162,6 @@ impl<N: Node> Acceptor<N> {
 
     async fn serve(&self, arrival: Arrival, permit: OwnedSemaphorePermit) -> Result<()> {
         let mut handshake = arrival.handshake().await?;
-        handshake.window = window::NARROW;
         let mut notices = self.service.node.notices();
         handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
         let Some((identity, Accepted { connection, compress, reads_notices, edge })) =
@@ -184,7 +176,6 @@ impl<N: Node> Acceptor<N> {
             service: self.service.clone(),
             identity,
             budget: self.pool.budget(),
-            window: ReceiveWindow::new(connection.clone(), self.leases.clone()),
             compress,
             edge,
             quic: connection,
@@ -194,10 +185,8 @@ impl<N: Node> Acceptor<N> {
             self.tasks.spawn(send_notices(shared.quic.clone(), notices));
         }
         let mut catalogs = self.catalogs.clone();
-        let mut narrowing = pin!(shared.window.run(&shared.budget));
         loop {
             tokio::select! {
-                never = &mut narrowing => match never {},
                 stream = shared.quic.accept_bi() => match stream {
                     Ok(stream) => self.tasks.spawn(shared.clone().serve(stream)),
                     Err(_) => return Ok(()),

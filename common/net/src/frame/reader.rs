@@ -20,7 +20,6 @@ pub struct FrameReader<S = RecvStream> {
     limit: usize,
     /// What the buffer last shrank from. A stream that has had one large frame often has more.
     former_capacity: usize,
-    received: u64,
 }
 
 impl FrameReader {
@@ -36,7 +35,7 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     }
 
     pub(crate) fn with_limit(stream: S, limit: usize) -> Self {
-        Self { stream, buffer: Vec::new(), start: 0, limit, former_capacity: 0, received: 0 }
+        Self { stream, buffer: Vec::new(), start: 0, limit, former_capacity: 0 }
     }
 
     /// Waits for the next frame to begin, and gives the size of its body once decompressed. The
@@ -118,11 +117,6 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
         self.whole_frame().is_some()
     }
 
-    /// How many bytes it has taken from the stream.
-    pub fn received(&self) -> u64 {
-        self.received
-    }
-
     fn whole_frame(&self) -> Option<Header> {
         let arrived = self.arrived();
         Header::parse(arrived, self.limit).ok()?.filter(|next| next.end() <= arrived.len())
@@ -154,10 +148,7 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
             self.buffer.reserve_exact(doubled - self.buffer.len());
         }
         match self.stream.read_buf(&mut self.buffer).await {
-            Ok(read) => {
-                self.received += read as u64;
-                Ok(read > 0)
-            }
+            Ok(read) => Ok(read > 0),
             Err(error) => Err(match error.downcast::<ReadError>() {
                 Ok(ReadError::ConnectionLost(cause)) => closing::explain(&cause),
                 _ => Error::unavailable("the peer abandoned the stream"),

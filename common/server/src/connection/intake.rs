@@ -13,7 +13,6 @@ use foreshore_protocol::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::window::STEP_BYTES;
 use super::{Answer, Connection, WRITE_BYTES, time_to_arrive};
 use crate::admission::{Admitted, request_cost};
 use crate::{Attempt, Node, RUN_WRITES};
@@ -60,23 +59,20 @@ impl Run {
 pub(super) struct Intake<'a, N> {
     connection: &'a Connection<N>,
     reader: &'a mut FrameReader,
-    /// How much of the stream the connection's window knows to have been read.
-    reported: u64,
 }
 
 impl<'a, N: Node> Intake<'a, N> {
     pub fn new(connection: &'a Connection<N>, reader: &'a mut FrameReader) -> Self {
-        Self { connection, reader, reported: 0 }
+        Self { connection, reader }
     }
 
     pub async fn next(&mut self) -> Result<Incoming> {
         let Some(len) = self.reader.next_len().await? else { return Ok(Incoming::End(None)) };
         limits::REQUEST.check(len)?;
-        self.report_to_window(len);
         let (budget, arrived) = (&self.connection.budget, Instant::now());
         let admitted = budget.admit(request_cost(len)).await;
         if !self.reader.has_frame() {
-            Box::pin(wait_for_body(self.connection, self.reader, len)).await?;
+            Box::pin(wait_for_body(self.reader, len)).await?;
         }
         if let Some(frames) = self.answer_gets(arrived) {
             let admitted = budget.grow(admitted, frames.bytes()).await;
@@ -94,17 +90,6 @@ impl<'a, N: Node> Intake<'a, N> {
         let admitted = budget.grow(admitted, frame.request.rules().reply_bytes).await;
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
         Ok(Incoming::Request(frame, deadline, admitted))
-    }
-
-    fn report_to_window(&mut self, next_len: usize) {
-        let (window, read) = (&self.connection.window, self.reader.received() - self.reported);
-        if read >= STEP_BYTES {
-            self.reported += read;
-            window.note_read(read);
-        }
-        if next_len as u64 >= STEP_BYTES {
-            window.expect_large_frame();
-        }
     }
 
     /// Answers the gets at the front of the buffer, until one has to wait or their replies fill a
@@ -188,16 +173,8 @@ impl<'a, N: Node> Intake<'a, N> {
     }
 }
 
-async fn wait_for_body<N>(
-    connection: &Connection<N>,
-    reader: &mut FrameReader,
-    len: usize,
-) -> Result<bool> {
-    let body = tokio::select! {
-        biased;
-        body = timeout(time_to_arrive(len), reader.wait_for_frame()) => body,
-        never = connection.window.prevent_deadlock(&connection.budget) => match never {},
-    };
+async fn wait_for_body(reader: &mut FrameReader, len: usize) -> Result<bool> {
+    let body = timeout(time_to_arrive(len), reader.wait_for_frame()).await;
     body.unwrap_or_else(|_| {
         Err(Error::unavailable("the rest of the request was too slow in coming"))
     })

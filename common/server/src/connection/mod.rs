@@ -2,12 +2,11 @@
 //!
 //! Each stream carries either many pipelined requests, or one request that takes it over. `intake`
 //! reads and admits requests, `pipeline` answers them in any order, and `streams` serves watches,
-//! snapshots, feeds and channels. `window` sets how far the peer may send ahead.
+//! snapshots, feeds and channels.
 
 mod intake;
 mod pipeline;
 mod streams;
-pub(crate) mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +19,6 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::window::ReceiveWindow;
 use crate::admission::{Admitted, ConnectionBudget};
 use crate::caller::Identity;
 use crate::service::Service;
@@ -41,7 +39,6 @@ pub(crate) struct Connection<N> {
     pub service: Arc<Service<N>>,
     pub identity: Identity,
     pub budget: ConnectionBudget,
-    pub window: ReceiveWindow,
     pub compress: bool,
     pub edge: foreshore_protocol::EdgeCapabilities,
     pub quic: quinn::Connection,

@@ -45,7 +45,6 @@ impl<N: Node> Connection<N> {
         let node = &self.service.node;
         let caller = self.identity.caller(node.member(), node.view().catalog(), &[])?;
         caller.authorise(Request::OpenChannel(topic).rules().access, &self.identity)?;
-        self.window.keep_wide();
         node.open_channel(topic, reader, writer).await
     }
 
