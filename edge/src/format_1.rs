@@ -7,13 +7,14 @@
 //! The file has its last two commits. The newer may be unfinished, which looks like damage. A sync
 //! mark beside the file counts the writes that were acknowledged, and so tells the two cases apart.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreshore_edge_replica::{Config, Format1Log, Storage, migrate_format_1, unpack};
 use foreshore_model::{Error, Result};
-use foreshore_state::{Row, meta_key};
-use foreshore_storage::log::check_format_1_mark;
+use foreshore_state::{Row, Table, meta_key};
+use foreshore_storage::log::decode_sync_mark;
 use redb::StorageBackend;
 
 use crate::platform::Platform;
@@ -33,23 +34,32 @@ pub(crate) fn migrate(
     config: Config,
 ) -> Result<()> {
     let (path, mark) = (dir.join("log.redb"), dir.join("log.synced"));
-    let exists = |path: &Path| platform.exists(path).map_err(|cause| failed(path, cause));
-    if !exists(&path)? {
+    if !platform.exists(&path).map_err(|cause| failed(&path, cause))? {
         return Ok(());
     }
     let backend = platform.open(&path).map_err(|cause| failed(&path, cause))?;
     let bytes = backend.len().map_err(|cause| failed(&path, cause))?;
-    let (file, has_mark) = (File { backend, bytes, path: path.clone() }, exists(&mark)?);
-    let (root, lost_end) = file.last_commit(|writes| match has_mark {
-        true => check_format_1_mark(&mark, &path, writes, &format!("it is kept as {DAMAGED}")),
-        false => Ok(()),
-    })?;
+    let file = File { backend, bytes, path: path.clone() };
+    let synced = read_mark(platform, &mark).map_err(|cause| failed(&mark, cause))?;
+    let (root, lost_end) = file.last_commit(synced)?;
     let old = Format1Log { rows: file.rows(root), lost_end };
     let was_whole = migrate_format_1(storage, config, old, platform.wall_clock())?;
     drop(file);
     let removed =
         if was_whole { platform.remove(&path) } else { platform.rename(&path, &dir.join(DAMAGED)) };
     removed.and_then(|()| platform.remove(&mark)).map_err(|cause| failed(&path, cause))
+}
+
+/// How many writes are known to have been synced. A mark is empty until the first.
+fn read_mark(platform: &dyn Platform, path: &Path) -> Result<u64, redb::Error> {
+    let mut halves = [[0; 8]; 2];
+    if platform.exists(path)? {
+        let mark = platform.open(path)?;
+        if mark.len()? >= size_of_val(&halves) as u64 {
+            mark.read(0, halves.as_flattened_mut())?;
+        }
+    }
+    Ok(decode_sync_mark(halves))
 }
 
 struct File {
@@ -59,30 +69,40 @@ struct File {
 }
 
 impl File {
-    /// The root of the least damaged commit whose count of writes passes `check_mark`. If none does,
-    /// it is the newest, with the error that says so.
-    fn last_commit(
-        &self,
-        check_mark: impl Fn(u64) -> Result<()>,
-    ) -> Result<(Option<Pointer>, Option<Error>)> {
-        let (mut commits, counter) = (Vec::new(), meta_key("writes"));
+    /// The root of the least damaged commit that has the `synced` writes. If none has, it is the one
+    /// with the most entries that can be read, with an error that says what may be lost.
+    fn last_commit(&self, synced: u64) -> Result<(Option<Pointer>, Option<Error>)> {
+        let (mut current, mut behind, counter) = (Vec::new(), Vec::new(), meta_key("writes"));
         for root in self.roots() {
-            let mut rows = self.rows(root);
-            let writes = rows.by_ref().flatten().filter(|(key, _)| *key == counter).last();
-            let lost_end = check_mark(writes.map_or(Ok(0), |(_, row)| unpack(&row))?).err();
-            if lost_end.is_none() && rows.damaged_pages == 0 {
-                return Ok((root, None));
+            let (mut rows, mut writes, mut entries) = (self.rows(root), 0_u64, 0_usize);
+            for (key, row) in rows.by_ref().flatten() {
+                entries += usize::from(Table::Outbox.holds(&key) || Table::Rejected.holds(&key));
+                if key == counter {
+                    writes = unpack(&row)?;
+                }
             }
-            commits.push((lost_end.is_none().then_some(rows.damaged_pages), (root, lost_end)));
+            match rows.damaged_pages {
+                _ if writes < synced => behind.push((Reverse(entries), root)),
+                0 => return Ok((root, None)),
+                damaged => current.push((damaged, root)),
+            }
         }
-        let best = commits.into_iter().min_by_key(|(damaged, _)| damaged.unwrap_or(usize::MAX));
-        best.map(|(_, commit)| commit).ok_or_else(|| {
-            Error::internal(format!(
-                "{} is corrupt: none of its rows can be found; to start without its queued writes, \
-                 move it out of the folder",
-                self.path.display()
-            ))
-        })
+        if let Some((_, root)) = current.into_iter().min_by_key(|(damaged, _)| *damaged) {
+            return Ok((root, None));
+        }
+        let corrupt = |how| Error::internal(format!("{} is corrupt: {how}", self.path.display()));
+        match behind.into_iter().min_by_key(|(entries, _)| *entries) {
+            Some((_, root)) => {
+                let how =
+                    format!("it may have lost writes that were synced; it is kept as {DAMAGED}");
+                Ok((root, Some(corrupt(how))))
+            }
+            None => Err(corrupt(
+                "none of its rows can be found; to start without its queued writes, move it out \
+                 of the folder"
+                    .into(),
+            )),
+        }
     }
 
     /// The root of the rows in each commit that says where that is, the newest first.
@@ -150,7 +170,9 @@ impl Rows<'_> {
         let page = page.filter(|_| is_intact || is_trusted)?;
         if !page.is_leaf() {
             let child = |pointer| Part::Page { pointer, is_trusted: is_intact };
-            return Some(page.children().map(child).collect());
+            // It may be from another commit, and so lack children at either end.
+            let doubt = || (!is_intact).then_some(Part::Unreadable).into_iter();
+            return Some(doubt().chain(page.children().map(child)).chain(doubt()).collect());
         }
         let row = |index| {
             let (key, stored) = page.entry(index)?;

@@ -161,12 +161,10 @@ impl Found {
             outcomes: is_end_lost || self.may_lack(Table::Outcome.range()),
             ..Losses::default()
         };
-        if self.may_lack(Table::Outbox.range()) {
-            let mut next = first;
-            for entry in log.own().entries(Table::Outbox).chain([last_entry + 1]) {
-                losses.entries.extend((next < entry).then(|| next..=entry - 1));
-                next = entry + 1;
-            }
+        let mut next = first;
+        for entry in log.own().entries(Table::Outbox).chain([last_entry + 1]) {
+            losses.entries.extend((next < entry).then(|| next..=entry - 1));
+            next = entry + 1;
         }
         if self.may_lack(Table::Rejected.range()) {
             losses.causes.push(Error::internal("entries of the rejected list may be lost"));

@@ -32,7 +32,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use self::plugins::Components;
-pub use self::upgrade::{salvage_edge, stored_rows, upgrade_edge};
+pub use self::upgrade::{salvage_edge, stored_rows, upgrade_edge, upgrade_marked_log};
 use self::world::World;
 
 /// How long the faults go on.

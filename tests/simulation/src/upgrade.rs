@@ -126,3 +126,16 @@ pub fn salvage_edge(folder: &Path) -> BTreeSet<&'static str> {
     }
     seen
 }
+
+/// Upgrades a `log.redb` whose mark says that `synced` writes were acknowledged. Returns how many
+/// entries wait afterwards, and the reports of damage.
+pub fn upgrade_marked_log(log: Vec<u8>, synced: u64) -> (usize, String) {
+    let (disk, options) = (Disk::new(SeededRng::new(1), Time::default()), EdgeOptions::new("edge"));
+    let mark = [synced, !synced].map(u64::to_le_bytes).concat();
+    disk.add_file(&options.dir.join("log.redb"), log);
+    disk.add_file(&options.dir.join("log.synced"), mark);
+    let (writer, _running) = WriterHandle::open(&options, Arc::new(disk.boot())).unwrap();
+    let waiting = rows_in(&writer.views.borrow().snapshot, Table::Outbox.range()).len();
+    let reports = disk.read_files(&options.dir.join("damage")).concat();
+    (waiting, String::from_utf8(reports).unwrap())
+}

@@ -1,7 +1,8 @@
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use foreshore_simulation::{salvage_edge, stored_rows, upgrade_edge};
+use foreshore_simulation::{salvage_edge, stored_rows, upgrade_edge, upgrade_marked_log};
 use foreshore_state::keys::number_in;
 use foreshore_state::{Row, Table, meta_key};
 use redb::{Database, TableDefinition};
@@ -18,16 +19,19 @@ fn edge_with(more: impl FnOnce(Row, Row) -> Vec<Row>) -> TempDir {
     let file = dir.path().join("log.redb");
     let [pending, counters] = [Table::Outbox.key(&[]), meta_key("edge")]
         .map(|start| stored_rows(&file).into_iter().find(|(key, _)| *key >= start).unwrap());
-    let database = Database::open(file).unwrap();
+    commit(&Database::open(file).unwrap(), more(pending, counters));
+    dir
+}
+
+fn commit(database: &Database, new_rows: Vec<Row>) {
     let txn = database.begin_write().unwrap();
     let mut rows = txn.open_table(TableDefinition::<&[u8], &[u8]>::new("rows")).unwrap();
-    for (key, row) in more(pending, counters) {
+    for (key, row) in new_rows {
         let checksum = crc32fast::hash(&[&key[..], &row].concat()).to_le_bytes();
         rows.insert(&key[..], &[&row[..], &checksum].concat()[..]).unwrap();
     }
     drop(rows);
     txn.commit().unwrap();
-    dir
 }
 
 #[test]
@@ -56,4 +60,34 @@ fn damage_to_a_log_of_format_1_is_reported_and_costs_only_the_entries_that_it_to
     });
     let seen = salvage_edge(edge.path());
     assert!(seen.contains("one entry"), "{seen:?}");
+}
+
+#[test]
+fn the_sync_mark_tells_an_unfinished_last_commit_from_a_damaged_one() {
+    const PAGE: usize = 4096;
+    const BRANCH: u8 = 2;
+    let writes = |count: u8| vec![(meta_key("writes"), vec![count].into())];
+    let edge = edge_with(|_, _| writes(100));
+    let file = edge.path().join("log.redb");
+    // Closing would make one more commit, with the same rows as the last.
+    let database = Database::open(&file).unwrap();
+    let before = fs::read(&file).unwrap();
+    commit(&database, writes(101));
+    let sound = fs::read(&file).unwrap();
+    let with_new_branches = |damage: fn(&mut [u8])| {
+        let mut log = sound.clone();
+        let pages = log.chunks_mut(PAGE).enumerate().filter(|(number, page)| {
+            page[0] == BRANCH && before.chunks(PAGE).nth(*number) != Some(&page[..])
+        });
+        assert!(pages.map(|(_, page)| damage(page)).count() > 0);
+        log
+    };
+
+    assert_eq!(upgrade_marked_log(sound.clone(), 101), (1, String::new()));
+    let wiped = with_new_branches(|page| page.fill(0));
+    assert_eq!(upgrade_marked_log(wiped.clone(), 100), (1, String::new()));
+    let (waiting, report) = upgrade_marked_log(wiped, 101);
+    assert!(waiting == 1 && report.contains("entries may be lost after"), "{waiting}: {report}");
+    let (waiting, report) = upgrade_marked_log(with_new_branches(|page| page[8] ^= 1), 101);
+    assert!(waiting == 1 && report.contains("log.redb is corrupt"), "{waiting}: {report}");
 }

@@ -38,5 +38,5 @@ pub use format_1::check_format_1_mark;
 pub use memory::MemoryDir;
 pub use reader::Reader;
 pub use record::{Address, Record};
-pub use recovery::{Damage, Found};
+pub use recovery::{Damage, Found, decode_sync_mark};
 pub use writer::{Config, Log};

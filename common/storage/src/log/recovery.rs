@@ -42,14 +42,18 @@ impl SyncMark {
     /// Zero if it is new, or damaged itself.
     pub fn read(&self) -> Address {
         let mut halves = [[0; 8]; 2];
-        let is_whole = self.0.read(0, halves.as_flattened_mut()).is_ok();
-        let [address, inverse] = halves.map(u64::from_le_bytes);
-        if is_whole && address == !inverse { address } else { 0 }
+        self.0.read(0, halves.as_flattened_mut()).map_or(0, |()| decode_sync_mark(halves))
     }
 
     pub fn write(&self, address: Address) -> std::io::Result<()> {
         self.0.write(0, [address, !address].map(u64::to_le_bytes).as_flattened())
     }
+}
+
+/// A mark is a number and its inverse. Zero if they do not match.
+pub fn decode_sync_mark(halves: [[u8; 8]; 2]) -> u64 {
+    let [number, inverse] = halves.map(u64::from_le_bytes);
+    if number == !inverse { number } else { 0 }
 }
 
 /// The first `size` bytes of `segment`, and the parts of them that the disk could not read.
