@@ -22,7 +22,7 @@ static ALLOCATOR: BySize = BySize;
 struct BySize;
 
 fn is_large(size: usize) -> bool {
-    size > LARGEST_SMALL || experiment::is_large(size) // EXPERIMENT: the second half
+    size > LARGEST_SMALL
 }
 
 // SAFETY: every call gives a block's present size, so it reaches the allocator that made the block.
@@ -99,7 +99,6 @@ mod glibc {
 
 /// For a node, before it starts any thread.
 pub fn configure() {
-    experiment::start(); // EXPERIMENT
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for (parameter, value) in [
         // With an arena for each thread, each would keep its own peak.
@@ -128,39 +127,6 @@ pub fn release_now() {
     mi_collect(true);
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     glibc::malloc_trim(0);
-}
-
-// EXPERIMENT: this module.
-#[allow(clippy::all, clippy::pedantic, clippy::undocumented_unsafe_blocks)]
-mod experiment {
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-    unsafe extern "C" {
-        fn getenv(name: *const std::ffi::c_char) -> *const std::ffi::c_char;
-        fn madvise(at: usize, len: usize, advice: i32) -> i32;
-    }
-
-    static MEDIUM: AtomicUsize = AtomicUsize::new(0);
-
-    #[inline]
-    pub fn is_large(size: usize) -> bool {
-        size > 10 << 10 && {
-            if MEDIUM.load(Relaxed) == 0 {
-                MEDIUM.store(
-                    1 + unsafe { getenv(c"FSX_MEDIUM".as_ptr()) }.is_null() as usize,
-                    Relaxed,
-                );
-            }
-            MEDIUM.load(Relaxed) == 1
-        }
-    }
-
-    pub fn start() {
-        if std::env::var_os("FSX_THP").is_some() {
-            let at = std::hint::black_box(Box::leak(Box::new(0u64))) as *mut u64 as usize;
-            unsafe { madvise(at & !((2 << 20) - 1), 960 << 20, 14) };
-        }
-    }
 }
 
 #[cfg(test)]

@@ -89,9 +89,6 @@ impl Memory {
         // the less often it rewrites the level below for each byte that is written.
         options.set_level_zero_slowdown_writes_trigger(48);
         options.set_level_zero_stop_writes_trigger(64);
-        if let Ok(more) = std::env::var("FSX_ROCKS") {
-            return options.get_options_from_string(more).unwrap();
-        } // EXPERIMENT
         options
     }
 

@@ -11,15 +11,6 @@ const BUDGET: u64 = 256 << 20;
 const CLIENTS: usize = 8;
 
 pub async fn run(bench: &Bench) {
-    // EXPERIMENT: BYTES,CLIENTS,CALLERS...
-    if let Ok(case) = std::env::var("FSX_CASE") {
-        let case = Vec::from_iter(case.split(',').map(|it| it.parse().unwrap()));
-        for callers in &case[2..] {
-            let (rate, resident) = flood(bench, *callers, case[0]).await;
-            println!("{callers} callers: {rate:.0}/s, {} MiB", resident as u64 >> 20);
-        }
-        return;
-    }
     for (size, value_bytes) in [("100 B", 100), ("16 KiB", 16 << 10)] {
         let (mut peak, mut saturating) = (0.0, 0);
         for callers in bench.scale(vec![64, 256, 1024, 4096], vec![16]) {
@@ -42,9 +33,7 @@ async fn flood(bench: &Bench, callers: usize, value_bytes: usize) -> (f64, f64) 
     let cluster = Cluster::start_with(&["--memory-budget", &BUDGET.to_string()]).await;
     let items = Items::create(&cluster.admin, "items", scattered_id).await;
     let (items, mut clients) = (items.with_values_of(value_bytes), Vec::new());
-    let count = std::env::var("FSX_CASE")
-        .map_or(CLIENTS, |it| it.split(',').nth(1).unwrap().parse().unwrap()); // EXPERIMENT
-    for n in 0..count {
+    for n in 0..CLIENTS {
         clients.push(cluster.client(&format!("client-{n}"), grant("", items.ns), None).await);
     }
     let put = async || items.put(&clients[items.written() as usize % clients.len()]).await;

@@ -21,9 +21,6 @@ const TTL: Duration = Duration::from_secs(20);
 pub async fn run(bench: &Bench) {
     let (held, ttl) = (bench.scale(50_000, BATCH), bench.scale(TTL, TTL / 20));
     for case in ["overwritten", "deleted", "expired"] {
-        if std::env::var("FSX_CASE").is_ok_and(|only| only != case) {
-            continue;
-        } // EXPERIMENT
         let cluster = Cluster::start_with(&["--memory-budget", &BUDGET.to_string()]).await;
         let db = cluster.admin.with_timeout(Duration::from_mins(2));
         let items = Items::create(&db, "items", scattered_id).await;
