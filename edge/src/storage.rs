@@ -122,10 +122,10 @@ impl Storage for RedbStorage {
     fn start_write(
         &self,
         file: &Self::StateFile,
-        mut writes: impl Iterator<Item = Result<Vec<Edit>>> + Send + 'static,
+        writes: impl Iterator<Item = Result<Vec<Edit>>> + Send + 'static,
     ) -> Result<Box<dyn Background>> {
         let file = file.clone();
-        self.platform.spawn(Box::new(move || writes.try_for_each(|edits| file.write(&edits?))))
+        self.platform.spawn(Box::new(move || write_in_background(&file, writes)))
     }
 
     fn save_lost_writes(
@@ -171,4 +171,13 @@ pub(crate) fn damage_notice(dir: &Path) -> Option<String> {
     let facts = String::from_iter(facts.chars().take(QUOTED_CHARS));
     let remedy = format!("the full report is in {}, which you may remove", folder.display());
     (!reports.is_empty()).then(|| format!("{facts}; {remedy}"))
+}
+
+/// Not inlined, since the benchmark `request-cost` finds it by name.
+#[inline(never)]
+fn write_in_background(
+    file: &StateFile,
+    mut writes: impl Iterator<Item = Result<Vec<Edit>>>,
+) -> Result<()> {
+    writes.try_for_each(|edits| file.write(&edits?))
 }

@@ -39,10 +39,13 @@ impl Counted {
         let words = "valgrind --quiet --tool=callgrind --instr-atstart=no --compress-strings=no";
         let mut wrapper = Vec::from_iter(words.split(' ').map(String::from));
         wrapper.push(format!("--callgrind-out-file={}", profile.display()));
+        // A timer starts an edge's flush, so it would fall within some counts and not others.
+        wrapper.push("--toggle-collect=foreshore_edge::storage::write_in_background".into());
+        wrapper.push("--collect-atstart=yes".into());
         Self { process: Process::spawn(Cli::new(dir).under(wrapper), kind, dir, args), profile }
     }
 
-    /// All that the node's threads do while `work` goes on.
+    /// All that the node's threads do while `work` goes on, except an edge's flushes.
     pub async fn cost(&self, work: impl Future) -> Cost {
         self.tell("instrumentation on").await;
         self.tell("zero").await;

@@ -13,10 +13,10 @@ use serde_json::Value;
 
 /// The most instructions, and the most allocations.
 const CEILINGS: [(&str, f64, f64); 4] = [
-    ("a get from an edge, 256 in flight", 80_000.0, 4.0),
+    ("a get from an edge, 256 in flight", 76_000.0, 4.0),
     ("a commit that an edge applies", 32_000.0, 2.5),
-    ("a get from a core, 256 in flight", 97_000.0, 10.0),
-    ("a put, 256 in flight", 250_000.0, 17.0),
+    ("a get from a core, 256 in flight", 97_000.0, 5.0),
+    ("a put, 256 in flight", 230_000.0, 17.0),
 ];
 
 #[test]

@@ -67,7 +67,9 @@ fn the_sync_mark_tells_an_unfinished_last_commit_from_a_damaged_one() {
     const PAGE: usize = 4096;
     const BRANCH: u8 = 2;
     let writes = |count: u8| vec![(meta_key("writes"), vec![count].into())];
-    let edge = edge_with(|_, _| writes(100));
+    // Enough rows for the tree to have a branch.
+    let outcomes = (0..100).map(|n| (Table::Outcome.key(&[n]), vec![n; 200].into()));
+    let edge = edge_with(|_, _| outcomes.chain(writes(100)).collect());
     let file = edge.path().join("log.redb");
     // Closing would make one more commit, with the same rows as the last.
     let database = Database::open(&file).unwrap();
