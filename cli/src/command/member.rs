@@ -4,14 +4,12 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use foreshore::{Db, Error, Grant, MemberStatus, Result, Role};
+use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_json::options::{AccessOptions, Callable, InviteOptions, one_of};
-use foreshore_json::reports;
 use serde_json::json;
 
-use super::status::format_lag;
+use super::member_list;
 use crate::session::Session;
-use crate::table::{Table, or_dash};
 use crate::{input, output};
 
 pub const TICKET_VARIABLE: &str = "FORESHORE_TICKET";
@@ -19,7 +17,7 @@ pub const TICKET_VARIABLE: &str = "FORESHORE_TICKET";
 #[derive(Subcommand)]
 pub enum Command {
     /// Show each member, and what the core last heard from it
-    List,
+    List(member_list::ListArgs),
     /// Replace a member's grant, on open connections too
     Grant {
         name: String,
@@ -125,7 +123,7 @@ pub async fn login(session: &Session, args: LoginArgs) -> Result<()> {
 pub async fn run(session: &Session, command: Command) -> Result<()> {
     let db = session.connect().await?;
     let (done, name, position) = match command {
-        Command::List => return list(session, db.members().await?),
+        Command::List(args) => return member_list::list(session, &db, args).await,
         Command::Grant { name, grant } => {
             let grant = grant.into_grant();
             warn_if_empty(&name, &grant);
@@ -134,42 +132,6 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         Command::Revoke { name } => ("revoked", name.clone(), db.revoke(&name).await?),
     };
     session.report(format_args!("{done} {name}"), json!({"name": name, "position": position}))
-}
-
-fn list(session: &Session, members: Vec<MemberStatus>) -> Result<()> {
-    if session.json {
-        return members.iter().try_for_each(|member| output::json(&reports::member(member)));
-    }
-    let mut table = Table::new(&[
-        "NAME",
-        "ROLE",
-        "LAST SEEN",
-        "LAG",
-        "VERSION",
-        "UPSTREAM",
-        "PENDING",
-        "REJECTED",
-        "GRANT",
-    ]);
-    let now = foreshore::Timestamp::from(std::time::SystemTime::now());
-    for MemberStatus { name, role, grant, lapses_after, last_seen, report } in members {
-        let report = report.as_ref();
-        if let Some(problem) = report.and_then(|report| report.problem.as_ref()) {
-            output::warn(format_args!("{name}: {problem}"));
-        }
-        table.push([
-            name,
-            if lapses_after.is_some() { format!("{role} (ephemeral)") } else { role.to_string() },
-            or_dash(last_seen.map(|seen| format_lag(now.since(seen)) + " ago")),
-            or_dash(report.and_then(|report| report.lag).map(format_lag)),
-            or_dash(report.map(|report| &report.version)),
-            or_dash(report.and_then(|report| report.upstream.as_ref())),
-            or_dash(report.map(|report| report.pending)),
-            or_dash(report.map(|report| report.rejected)),
-            describe(role, grant),
-        ]);
-    }
-    table.print()
 }
 
 pub fn describe(role: Role, Grant { read, write, call }: Grant) -> String {

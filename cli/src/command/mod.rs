@@ -17,6 +17,7 @@ mod events;
 mod index;
 mod lost;
 mod member;
+mod member_list;
 mod namespace;
 mod node;
 mod outbox;
