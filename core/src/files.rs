@@ -30,11 +30,3 @@ pub fn remove(dir: &Path) -> Result<()> {
 pub fn failed(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| Error::internal(format!("cannot {verb} {}: {error}", path.display()))
 }
-
-/// Runs `work` off the async threads.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|error| Error::internal(format!("a storage task did not finish: {error}")))?
-}

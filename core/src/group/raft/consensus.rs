@@ -10,6 +10,7 @@ use std::time::Duration;
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result};
+use foreshore_server::blocking;
 use foreshore_state::{CommitLog, KeyRange, Retention, View};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, Fatal};
@@ -34,7 +35,6 @@ use super::purge;
 use super::space::Space;
 use super::stored::Stored;
 use super::types::{ApplyResult, ENTRY_OVERHEAD, NodeId, NodeInfo, Proposal, Types};
-use crate::files::blocking;
 use crate::group::disk_budget::DiskBudget;
 use crate::group::rocks::{Memory, RocksSnapshot, RocksStore};
 

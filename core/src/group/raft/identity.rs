@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_server::blocking;
 use foreshore_storage::{read_if_there, write_atomically};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -23,7 +24,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::log::{LogReader, WriteCount};
 use super::types::NodeId;
-use crate::files::blocking;
 use crate::files::failed;
 
 const FILE: &str = "voter";

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, mem};
 
 use foreshore_model::{Error, Result};
-use foreshore_server::ViewSender;
+use foreshore_server::{ViewSender, blocking};
 use foreshore_state::{CommitLog, Edit, Replica, Store, View};
 use foreshore_storage::log;
 use futures::{FutureExt, Stream, TryStreamExt};
@@ -28,7 +28,7 @@ use super::folders::{Checkpoint, Folders};
 use super::log::{LogLimits, LogReader, Scan};
 use super::state::{StoredState, save_applied};
 use super::types::{Applied, ApplyResult, LogId, StoredMembership, Types, weight};
-use crate::files::{self, blocking};
+use crate::files;
 use crate::group::rocks::{Garbage, Removals, RocksSnapshot, RocksStore};
 
 /// A group ends with the entry that takes it to this many bytes.

@@ -5,11 +5,11 @@ use std::io::Write;
 
 use foreshore_model::{Error, Result};
 use foreshore_net::{Channel, FrameReader};
+use foreshore_server::blocking;
 
 use super::folders::Checkpoint;
 use super::message::{Piece, Row, RpcHeader};
 use super::types::Vote;
-use crate::files::blocking;
 use crate::files::{self, failed};
 
 const PIECE_BYTES: usize = 1 << 20;

@@ -18,13 +18,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foreshore_model::Result;
+use foreshore_server::blocking;
 use foreshore_state::KeyRange;
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};
 
 use super::log::LogReader;
 use super::machine::State;
-use crate::files::blocking;
 use crate::group::disk_budget::DiskBudget;
 use crate::group::rocks::{Footprint, OUTCOMES, ROWS};
 

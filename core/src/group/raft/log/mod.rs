@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, mem};
 
 use foreshore_model::Result;
+use foreshore_server::blocking;
 use foreshore_storage::log::{self as segment_log, Address, Reader};
 use futures::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, RaftLogStorage};
@@ -39,7 +40,6 @@ use self::synced::EarlyReports;
 pub use self::synced::{PeerPermit, Synced};
 use self::writer::{Log, State, Writer};
 use super::types::{Entry, LogId, NodeId, Proposal, Types, Vote, proposal};
-use crate::files::blocking;
 use crate::group::rocks::Memory;
 
 /// A read that may stop early stops with the entry that takes it to this many bytes.
