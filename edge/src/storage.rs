@@ -59,7 +59,6 @@ impl fmt::Display for RedbStorage {
 }
 
 impl Storage for RedbStorage {
-    type StagedFile = StateFile;
     type StateFile = StateFile;
 
     fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>> {

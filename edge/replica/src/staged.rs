@@ -21,7 +21,7 @@ const SYNC_BYTES: usize = 64 << 20;
 
 pub(crate) struct StagedCopy<S: Storage> {
     storage: S,
-    pub store: S::StagedFile,
+    pub store: S::StateFile,
     pub meta: StateMeta,
     /// What a start after a crash would find.
     synced_meta: StateMeta,

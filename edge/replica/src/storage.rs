@@ -21,9 +21,7 @@ use crate::overlay::{Levels, RowIndex, RowReader};
 /// An edge's files. Opening a file creates it if it is missing, and each write is durable when it
 /// returns. [`Display`] gives the location, for error messages.
 pub trait Storage: Clone + Display {
-    /// A state file that is receiving a copy.
-    type StagedFile: Store<Snapshot: Clone>;
-    /// The current state file, which serves reads, or the outcome file.
+    /// A state file, which serves reads or is receiving a copy, or the outcome file.
     type StateFile: Store<Snapshot: Clone>;
 
     /// Opens a folder within the edge's own.
@@ -32,11 +30,11 @@ pub trait Storage: Clone + Display {
     fn open_state(&self, generation: u64) -> Result<Self::StateFile>;
 
     /// Opens a state file for bulk writes. It is closed before [`Storage::open_state`] opens it.
-    fn open_staged(&self, generation: u64) -> Result<Self::StagedFile>;
+    fn open_staged(&self, generation: u64) -> Result<Self::StateFile>;
 
     /// Makes the edits in order, and atomically. Neither a snapshot nor the disk need have them until
     /// the file's next [`Store::write`].
-    fn stage(&self, file: &Self::StagedFile, edits: &[EditRef]) -> Result<()> {
+    fn stage(&self, file: &Self::StateFile, edits: &[EditRef]) -> Result<()> {
         file.write(&Vec::from_iter(edits.iter().copied().map(EditRef::to_edit)))
     }
 

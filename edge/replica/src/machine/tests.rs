@@ -87,7 +87,6 @@ impl fmt::Display for Memory {
 }
 
 impl Storage for Memory {
-    type StagedFile = File;
     type StateFile = File;
 
     fn open_dir(&self, name: &str) -> Result<Arc<dyn Dir>> {
