@@ -28,10 +28,10 @@ pub use self::sort::{Run, merge};
 use self::sort::{SortedKeys, sorted_by_key};
 
 /// What an entry takes beyond its key and row: itself, its slot, and its place once it is sorted.
-const ENTRY_OVERHEAD: usize = 96;
+const ENTRY_OVERHEAD: usize = 80;
 /// Readers wait for a writer to index this many entries at most.
 const ENTRIES_PER_LOCK: usize = 256;
-/// How far ahead of a walk in key order its entries are prefetched.
+/// How far ahead of a walk in key order its rows are prefetched.
 const LOOKAHEAD: usize = 8;
 /// The writer sorts a table's keys this many at a time, unless it is one of [`SORTED_BY_SCANS`].
 const KEYS_PER_SORT: usize = 2048;
@@ -39,9 +39,11 @@ const SORTED_BY_SCANS: [Table; 3] = [Table::Item, Table::Chunk, Table::Field];
 const TABLES: usize = 256;
 const NONE: u32 = u32::MAX;
 
+/// It counts no reference to its block, which would take two atomic operations for each row.
 struct Entry {
-    /// The key, and then the row.
-    bytes: Bytes,
+    /// Where the key, and then the row, lie.
+    block: u32,
+    span: Range<u32>,
     key_len: u32,
     is_delete: bool,
     /// The numbers of the key's entries before and after this one, or [`NONE`].
@@ -50,6 +52,19 @@ struct Entry {
 }
 
 impl Entry {
+    fn read<'a>(&self, blocks: &'a [Bytes]) -> Contents<'a> {
+        let bytes = &blocks[self.block as usize][self.span.start as usize..self.span.end as usize];
+        Contents { bytes, key_len: self.key_len, is_delete: self.is_delete }
+    }
+}
+
+struct Contents<'a> {
+    bytes: &'a [u8],
+    key_len: u32,
+    is_delete: bool,
+}
+
+impl Contents<'_> {
     fn key(&self) -> &[u8] {
         &self.bytes[..self.key_len as usize]
     }
@@ -72,6 +87,8 @@ fn widen(hash: u32) -> u64 {
 }
 
 struct Index {
+    /// Keys and rows, end to end.
+    blocks: Vec<Bytes>,
     entries: Vec<Entry>,
     slots: HashTable<Slot>,
     /// By table, the first entry of each key.
@@ -81,9 +98,11 @@ struct Index {
 
 impl Index {
     /// Returns the entry's table, if it is time for the writer to sort that.
-    fn push(&mut self, hash: u32, mut entry: Entry) -> Option<usize> {
-        let (number, key) = (self.entries.len() as u32, entry.key());
-        let is_key = |it: &Slot| it.hash == hash && self.entries[it.entry as usize].key() == key;
+    fn push(&mut self, hash: u32, key: &[u8], mut entry: Entry) -> Option<usize> {
+        let number = self.entries.len() as u32;
+        let is_key = |it: &Slot| {
+            it.hash == hash && self.entries[it.entry as usize].read(&self.blocks).key() == key
+        };
         let to_sort = match self.slots.entry(widen(hash), is_key, |slot| widen(slot.hash)) {
             Occupied(slot) => {
                 entry.older = std::mem::replace(&mut slot.into_mut().entry, number);
@@ -101,6 +120,16 @@ impl Index {
         };
         self.entries.push(entry);
         to_sort
+    }
+
+    fn read(&self, number: u32) -> Contents<'_> {
+        self.entries[number as usize].read(&self.blocks)
+    }
+
+    /// The last entry of each key among those that lead from one length to another.
+    fn last_within(&self, span: &Range<Length>) -> impl Iterator<Item = &Entry> {
+        let (start, end) = (span.start.entries, span.end.entries);
+        self.entries[start as usize..end as usize].iter().filter(move |entry| entry.newer >= end)
     }
 }
 
@@ -129,7 +158,9 @@ impl Buffer {
             let index = self.index.read();
             let numbers = index.keys[table][start..count].iter().take(ENTRIES_PER_LOCK);
             let entries = numbers.map(|number| &index.entries[*number as usize]);
-            keys.extend(entries.map(|entry| entry.bytes.slice(..entry.key_len as usize)));
+            keys.extend(entries.map(|entry| {
+                index.blocks[entry.block as usize].slice_ref(entry.read(&index.blocks).key())
+            }));
         }
         sorted.add(keys);
         sorted
@@ -164,6 +195,7 @@ impl BufferView {
     pub fn after(previous: Option<&Self>) -> Self {
         let expected = previous.map_or(0, |it| it.length.entries as usize);
         let index = Index {
+            blocks: Vec::new(),
             entries: Vec::with_capacity(expected + expected / 8),
             slots: HashTable::with_capacity(expected),
             keys: vec![Vec::new(); TABLES],
@@ -214,20 +246,24 @@ impl BufferView {
             copy.extend_from_slice(key);
             copy.extend_from_slice(row.unwrap_or_default());
         }
-        let (mut copy, mut index) = (copy.freeze(), self.buffer.index.write());
-        let mut to_sort = Vec::new();
+        let mut index = self.buffer.index.write();
+        let (block, mut end, mut to_sort) = (index.blocks.len() as u32, 0, Vec::new());
+        index.blocks.push(copy.freeze());
         for (key, row) in rows {
+            let start = end;
+            end += (key.len() + row.map_or(0, <[u8]>::len)) as u32;
             let entry = Entry {
-                bytes: copy.split_to(key.len() + row.map_or(0, <[u8]>::len)),
+                block,
+                span: start..end,
                 key_len: key.len() as u32,
                 is_delete: row.is_none(),
                 older: NONE,
                 newer: NONE,
             };
-            to_sort.extend(index.push(self.buffer.hash(key), entry));
+            to_sort.extend(index.push(self.buffer.hash(key), key, entry));
         }
         self.length.entries = index.entries.len() as u32;
-        self.bytes += bytes + edits.len() * ENTRY_OVERHEAD;
+        self.bytes += size_of::<Bytes>() + bytes + edits.len() * ENTRY_OVERHEAD;
         drop(index);
         to_sort.into_iter().for_each(|table| drop(self.buffer.sorted(table)));
     }
@@ -249,14 +285,13 @@ impl BufferView {
     /// None if the layers below have to be asked. Otherwise what `read` makes of the row, if any.
     pub fn get<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Option<Option<T>> {
         let (hash, index) = (self.buffer.hash(key), self.buffer.index.read());
-        let is_key = |it: &Slot| it.hash == hash && index.entries[it.entry as usize].key() == key;
+        let is_key = |it: &Slot| it.hash == hash && index.read(it.entry).key() == key;
         let mut number = index.slots.find(widen(hash), is_key).map_or(NONE, |slot| slot.entry);
         while number != NONE {
-            let entry = &index.entries[number as usize];
             if number < self.length.entries {
-                return Some(entry.row().map(read));
+                return Some(index.read(number).row().map(read));
             }
-            number = entry.older;
+            number = index.entries[number as usize].older;
         }
         self.cleared.iter().any(|it| it.start <= key && key < it.end).then_some(None)
     }
@@ -278,13 +313,9 @@ impl BufferView {
         let clears = union(&index.clears[span.start.clears..span.end.clears]);
         clears.iter().for_each(|range| each(Change::Clear(range)));
 
-        let entries = &index.entries[span.start.entries as usize..span.end.entries as usize];
-        let last = entries.iter().filter(|entry| entry.newer >= span.end.entries);
+        let last = index.last_within(&span).map(|entry| entry.read(&index.blocks));
         let sorted = sorted_by_key(last, |entry| entry.key());
         for (at, entry) in sorted.iter().enumerate() {
-            if let Some(later) = sorted.get(at + 2 * LOOKAHEAD) {
-                prefetch(std::slice::from_ref(*later));
-            }
             if let Some(later) = sorted.get(at + LOOKAHEAD) {
                 prefetch(&later.bytes[..later.bytes.len().min(256)]);
             }
@@ -295,9 +326,8 @@ impl BufferView {
     /// The bytes of the keys and rows that [`Self::changes`] gives, and how many rows.
     pub fn size_of_changes(&self, span: Range<Length>) -> (usize, usize) {
         let index = self.buffer.index.read();
-        let entries = &index.entries[span.start.entries as usize..span.end.entries as usize];
-        let last = entries.iter().filter(|entry| entry.newer >= span.end.entries);
-        last.fold((0, 0), |(bytes, rows), entry| (bytes + entry.bytes.len(), rows + 1))
+        let last = index.last_within(&span);
+        last.fold((0, 0), |(bytes, rows), entry| (bytes + entry.span.len(), rows + 1))
     }
 }
 
