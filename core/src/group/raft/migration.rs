@@ -103,6 +103,7 @@ impl Migration<'_> {
         let Some((position, _)) = replica_row(&store)? else { return Ok(()) };
         let mut replica = Replica::default();
         (replica.position, replica.time) = position;
+        store.sample_large_rows();
         store.write(&[replica.save_position()]).and_then(|()| store.flush())
     }
 

@@ -8,8 +8,8 @@
 //! 2. The Raft log is purged sooner, unless a voter still needs its entries.
 //! 3. With none left, [`DiskBudget`] refuses puts.
 //!
-//! Meanwhile, segments that neither log needs are removed, and ranges that deletes have emptied are
-//! compacted.
+//! Meanwhile, segments that neither log needs are removed, ranges that deletes have emptied are
+//! compacted, and blob files are collected while much of them is dead.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -26,9 +26,9 @@ use tokio::time::{Instant, sleep};
 use super::log::LogReader;
 use super::machine::State;
 use crate::group::disk_budget::DiskBudget;
-use crate::group::rocks::{Footprint, OUTCOMES, ROWS};
+use crate::group::rocks::{BlobLimits, Footprint, OUTCOMES, ROWS};
 
-/// With this much free beyond the reserve, nothing else needs to be counted.
+/// With this much free beyond the reserve and the room for blob files, nothing else needs to be counted.
 const AMPLE_BYTES: u64 = 8 << 30;
 /// Margins and the logs' least sizes are shares of the reserve, up to this reserve.
 const FULL_SCALE: u64 = 256 << 20;
@@ -74,8 +74,20 @@ impl Space {
                 }
             }
         };
+        let collecting = async {
+            loop {
+                let is_collecting = self.in_background(Self::collect_blobs).await;
+                if let Err(error) = &is_collecting {
+                    tracing::warn!(
+                        "freeing the space of large values will be tried again: {error}"
+                    );
+                }
+                sleep(if is_collecting == Ok(true) { MEASURE_INTERVAL } else { TICK }).await;
+            }
+        };
         tokio::select! {
             never = measuring => never,
+            never = collecting => never,
             never = reclaiming => never,
         }
     }
@@ -84,14 +96,16 @@ impl Space {
     pub fn measure(&self) -> Result<bool> {
         let (reserve, proposed) = (self.disk_budget.reserve(), self.disk_budget.proposed());
         let free = free_bytes(&self.dir).filter(|_| reserve > 0);
-        let Some(free) = free.filter(|free| free.saturating_sub(reserve) < AMPLE_BYTES) else {
-            self.disk_budget.set_own(free.map(|free| free - reserve), proposed);
+        let for_blobs = self.state.store().bytes_to_collect_blobs()?;
+        let set_aside = reserve.saturating_add(for_blobs);
+        let Some(free) = free.filter(|free| free.saturating_sub(set_aside) < AMPLE_BYTES) else {
+            self.disk_budget.set_own(free.map(|free| free - set_aside), proposed);
             self.set_bounds(false, u64::MAX, Some(u64::MAX));
             return Ok(true);
         };
         let all = self.footprints()?;
         let unflushed: u64 = all.iter().map(|it| it.unflushed).sum();
-        let compaction: u64 = all.iter().map(Footprint::compaction_bytes).sum();
+        let compaction = for_blobs + all.iter().map(Footprint::compaction_bytes).sum::<u64>();
         let scale = reserve.min(FULL_SCALE);
         let needed = reserve.max(compaction + scale / 8).saturating_add(unflushed);
         self.disk_budget.set_own(Some(free.saturating_sub(needed)), proposed);
@@ -129,8 +143,31 @@ impl Space {
     /// Whether there is room to flush, and to compact a family of which `dead` bytes will go.
     fn can_compact(&self, family: Footprint, dead: u64) -> Result<bool> {
         let unflushed: u64 = self.footprints()?.iter().map(|it| it.unflushed).sum();
-        let output = family.compaction_bytes().min(family.files.saturating_sub(dead));
+        let kept = (family.tables + family.blobs.live()).saturating_sub(dead);
+        let output = family.compaction_bytes().min(kept);
         Ok(free_bytes(&self.dir).is_none_or(|free| free > unflushed + output))
+    }
+
+    /// Garbage is freed where it is at least one part in this many.
+    fn garbage_parts(&self) -> u64 {
+        if self.is_short() { 16 } else { 4 }
+    }
+
+    /// Returns whether blob files are being collected.
+    fn collect_blobs(&self) -> Result<bool> {
+        let [rows, outcomes] = self.footprints()?;
+        // Collecting may rewrite the tables too. However large the store, garbage that would end a
+        // shortage is worth it.
+        let dead = (rows.tables + rows.blobs.bytes) / self.garbage_parts();
+        let dead = if self.is_short() { dead.min(FULL_SCALE) } else { dead };
+
+        // It has its own share of the disk, and may borrow some of what puts could use.
+        let free = free_bytes(&self.dir).unwrap_or(u64::MAX);
+        let left =
+            free.saturating_sub(rows.unflushed + outcomes.unflushed + rows.compaction_bytes());
+        let spare = self.disk_budget.own_spare().unwrap_or(left);
+        let room = left.min(rows.blobs.reserved_bytes() + spare / 3);
+        self.state.store().collect_blobs(BlobLimits { dead, room })
     }
 
     async fn free_log(self: &Arc<Self>) -> Result<()> {
@@ -148,10 +185,9 @@ impl Space {
     }
 
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
-        let parts = if self.is_short() { 16 } else { 4 };
-        let dense = self.in_background(move |this| {
+        let dense = self.in_background(|this| {
             let garbage = this.state.garbage().clone();
-            garbage.dense_ranges(&this.state.store(), parts)
+            garbage.dense_ranges(&this.state.store(), this.garbage_parts())
         });
         for range in dense.await? {
             if !self.compact_rows(range).await? {
@@ -180,11 +216,22 @@ impl Space {
 
     /// Drops from `range` what has been deleted so far. False if a reader still sees it.
     async fn compact(self: &Arc<Self>, range: KeyRange) -> Result<bool> {
-        let flushed = self.in_background(|this| {
-            let store = this.state.store();
-            store.flush().map(|()| store.database().raw().latest_sequence_number())
-        });
-        let writes = flushed.await?;
+        // RocksDB learns of a reader only at a flush, so the wait that counts comes after one. The wait
+        // before it keeps a slow reader from costing a small file at each attempt.
+        if !self.readers_catch_up().await? {
+            return Ok(false);
+        }
+        self.in_background(|this| this.state.store().flush()).await?;
+        if !self.readers_catch_up().await? {
+            return Ok(false);
+        }
+        let compact = move |this: &Self| this.state.store().database().compact(ROWS, &range);
+        self.in_background(compact).await.map(|()| true)
+    }
+
+    /// Whether every reader soon sees all that RocksDB has now.
+    async fn readers_catch_up(&self) -> Result<bool> {
+        let writes = self.state.store().database().raw().latest_sequence_number();
         let deadline = Instant::now() + SNAPSHOT_TIMEOUT;
         while !self.state.store().database().snapshots_have_passed(writes)? {
             if Instant::now() >= deadline {
@@ -192,11 +239,7 @@ impl Space {
             }
             sleep(MEASURE_INTERVAL / 4).await;
         }
-        self.in_background(move |this| {
-            this.state.store().database().compact(ROWS, &range);
-            Ok(true)
-        })
-        .await
+        Ok(true)
     }
 
     async fn in_background<T: Send + 'static>(

@@ -102,6 +102,7 @@ impl Drop for Folder {
 pub struct DbSnapshot {
     // Fields drop in order, and each points into the next.
     gets: ReadOptions,
+    gets_past_cache: ReadOptions,
     snapshot: rocksdb::Snapshot<'static>,
     db: Arc<Database>,
 }
@@ -114,9 +115,13 @@ impl DbSnapshot {
         let snapshot = unsafe {
             mem::transmute::<rocksdb::Snapshot<'_>, rocksdb::Snapshot<'static>>(db.db.snapshot())
         };
-        let mut gets = ReadOptions::default();
-        gets.set_snapshot(&snapshot);
-        Self { gets, snapshot, db: db.clone() }
+        let [gets, gets_past_cache] = [true, false].map(|fills_cache| {
+            let mut options = ReadOptions::default();
+            options.set_snapshot(&snapshot);
+            options.fill_cache(fills_cache);
+            options
+        });
+        Self { gets, gets_past_cache, snapshot, db: db.clone() }
     }
 
     pub fn database(&self) -> &Arc<Database> {
@@ -124,7 +129,16 @@ impl DbSnapshot {
     }
 
     pub fn get(&self, family: &str, key: &[u8]) -> Result<Option<Bytes>> {
-        match self.db.raw().get_pinned_cf_opt(self.db.family(family), key, &self.gets) {
+        self.get_with(&self.gets, family, key)
+    }
+
+    /// As [`Self::get`], but it adds nothing to the block cache.
+    pub fn get_past_cache(&self, family: &str, key: &[u8]) -> Result<Option<Bytes>> {
+        self.get_with(&self.gets_past_cache, family, key)
+    }
+
+    fn get_with(&self, options: &ReadOptions, family: &str, key: &[u8]) -> Result<Option<Bytes>> {
+        match self.db.raw().get_pinned_cf_opt(self.db.family(family), key, options) {
             Ok(row) => Ok(row.as_deref().map(Bytes::copy_from_slice)),
             Err(error) => Err(self.db.failed("read", &error)),
         }

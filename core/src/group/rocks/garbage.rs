@@ -3,6 +3,8 @@
 //! RocksDB frees a row only when a compaction brings its tombstone to it, and it compacts only as
 //! more is written. So apply keeps an estimate of the dead bytes by key, and ranges that are dense
 //! with them are compacted on purpose. The estimate is a hint: a wrong one costs space or work.
+//!
+//! For a large row that drops only its reference, and [its file](super::blob_files) goes later.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -15,8 +17,10 @@ use foreshore_model::merge::Cell;
 use foreshore_state::keys::successor;
 use foreshore_state::{Edit, KeyRange, Snapshot, Table, meta_key};
 
+use super::compaction::LEAST_GARBAGE_BYTES;
 use super::layers::ROWS;
 use super::store::RocksStore;
+use super::tuning::BLOB_BYTES;
 
 const META: &str = "garbage";
 /// What a tombstone counts as. It is smaller on disk, but every scan has to step over it.
@@ -26,8 +30,9 @@ const SAMPLE_BYTES: u64 = 64 << 10;
 const MOST_SAMPLES: usize = 4096;
 /// The estimate is stored again after this much, so a crash forgets no more.
 const SAVE_BYTES: u64 = 4 << 20;
-/// Less than this in one file is not worth a compaction.
-const LEAST_BYTES: u64 = 1 << 20;
+/// A row that is replaced is left to the compactions that the new rows bring. Large rows add little to
+/// the tables, and so bring too few. One of those counts as this fraction of its size.
+const REPLACED_BLOB_PARTS: usize = 16;
 /// One compaction covers this many files at most, since a shutdown has to wait for it.
 const MOST_FILES: usize = 16;
 
@@ -37,6 +42,12 @@ pub struct Removals {
     sized: Vec<(Bytes, u64)>,
     /// Keys whose old rows the batches do not carry, with the lengths of the new ones.
     unknown: Vec<(Bytes, usize)>,
+}
+
+/// What it counts as when a row of length `old` gives way to one of length `new`, or of none.
+fn dead_bytes(old: usize, new: usize) -> u64 {
+    let replaced = if old >= BLOB_BYTES { old.min(new) / REPLACED_BLOB_PARTS } else { 0 };
+    (old.saturating_sub(new) + replaced) as u64
 }
 
 impl Removals {
@@ -53,8 +64,8 @@ impl Removals {
                 Effect::Item { previous: Some(old), .. }
                     if Cell::from_bytes(old.clone())?.content.is_some() =>
                 {
-                    let shrunk = old.len().saturating_sub(new) as u64;
-                    self.sized.extend((shrunk > 0).then(|| (key.clone(), shrunk)));
+                    let dead = dead_bytes(old.len(), new);
+                    self.sized.extend((dead > 0).then(|| (key.clone(), dead)));
                 }
                 _ if Table::Item.holds(key)
                     || row.is_none() && may_be_large.iter().any(|table| table.holds(key)) =>
@@ -76,7 +87,7 @@ impl Removals {
         for (key, new) in take(&mut self.unknown) {
             // A row that cannot be read is no reason not to delete it.
             let old = before.get(&key).ok().flatten().map_or(0, |row| row.len());
-            self.sized.push((key, old.saturating_sub(new) as u64));
+            self.sized.push((key, dead_bytes(old, new)));
         }
     }
 }
@@ -135,15 +146,15 @@ impl Garbage {
         Removals { sized, unknown: Vec::new() }
     }
 
-    /// The ranges in which at least one part in `parts` is dead, each of whole files.
+    /// The ranges, each of whole files, with at least a dead byte for every `parts` bytes of tables.
     pub fn dense_ranges(&self, store: &RocksStore, parts: u64) -> Result<Vec<KeyRange>> {
-        if self.bytes() < LEAST_BYTES {
+        if self.bytes() < LEAST_GARBAGE_BYTES {
             return Ok(Vec::new());
         }
         let is_dense = |samples: &[(&Bytes, &u64)]| {
             let dead: u64 = samples.iter().map(|(_, bytes)| **bytes).sum();
             let span = samples[0].0.clone()..successor(samples[samples.len() - 1].0);
-            dead >= LEAST_BYTES && dead * parts >= store.database().file_bytes(ROWS, &span)
+            dead >= LEAST_GARBAGE_BYTES && dead * parts >= store.database().table_bytes(ROWS, &span)
         };
         let (mut ranges, mut files) = (Vec::<KeyRange>::new(), 0);
         for file in store.database().bottom_ranges(ROWS)? {
@@ -175,7 +186,8 @@ mod tests {
     use super::*;
     use crate::group::rocks::Memory;
 
-    const ROW_BYTES: usize = 16 << 10;
+    /// Too small for a blob file.
+    const ROW_BYTES: usize = 8_000;
 
     fn delete(store: &RocksStore, garbage: &mut Garbage, numbers: impl Iterator<Item = u64>) {
         let keys = Vec::from_iter(numbers.map(|number| Table::Chunk.numbered(number)));
@@ -201,24 +213,24 @@ mod tests {
         let store = RocksStore::open(dir.path(), &Memory::within(512 << 20)).unwrap();
         let (mut random, mut garbage) = (StdRng::seed_from_u64(1), Garbage::default());
         // Two rounds, so that the files overlap and the compaction has to rewrite them.
-        for number in (0..4000).step_by(2).chain((1..4000).step_by(2)) {
+        for number in (0..8000).step_by(2).chain((1..8000).step_by(2)) {
             let mut row = vec![0; ROW_BYTES];
             random.fill_bytes(&mut row);
             store.write(&[Edit::Put(Table::Chunk.numbered(number), row.into())]).unwrap();
         }
         store.flush().unwrap();
-        store.database().compact(ROWS, &Table::Chunk.range());
+        store.database().compact(ROWS, &Table::Chunk.range()).unwrap();
 
-        delete(&store, &mut garbage, (0..4000).step_by(10));
+        delete(&store, &mut garbage, (0..8000).step_by(10));
         assert_eq!(garbage.dense_ranges(&store, 4).unwrap(), []);
-        delete(&store, &mut garbage, 0..1000);
+        delete(&store, &mut garbage, 0..2000);
         let restarted = Garbage::load(&store.snapshot().unwrap()).unwrap();
         let [range] = &restarted.dense_ranges(&store, 4).unwrap()[..] else { panic!("not one") };
-        assert!(range.contains(&Table::Chunk.numbered(500)));
-        assert!(!range.contains(&Table::Chunk.numbered(3000)));
+        assert!(range.contains(&Table::Chunk.numbered(1000)));
+        assert!(!range.contains(&Table::Chunk.numbered(6000)));
         store.flush().unwrap();
-        store.database().compact(ROWS, range);
-        assert!(store.database().footprint(ROWS).unwrap().files < 3100 * ROW_BYTES as u64);
+        store.database().compact(ROWS, range).unwrap();
+        assert!(store.database().footprint(ROWS).unwrap().tables < 6200 * ROW_BYTES as u64);
     }
 
     #[test]
@@ -233,7 +245,7 @@ mod tests {
 
         for range in garbage.dense_ranges(&store, 4).unwrap() {
             store.flush().unwrap();
-            store.database().compact(ROWS, &range);
+            store.database().compact(ROWS, &range).unwrap();
         }
         let files = store.database().raw().live_files().unwrap();
         assert_eq!(files.iter().map(|file| file.num_entries).sum::<u64>(), 1);

@@ -3,31 +3,28 @@
 //! A put first looks for the item that it replaces. If there is none, RocksDB tests the filter of a
 //! file at each level, and of every file in level 0. This is one test in place of those.
 //!
-//! Building the filter means reading every item. So it is built only once lookups of absent items
-//! have cost about as much as that will. Writes add to it and deletes cannot, so in time it lets
-//! more lookups through, and the same rule builds it anew.
+//! Building the filter means reading every item, so it waits for enough [misses](super::misses).
+//! Writes add to it and deletes cannot, so in time it lets more lookups through, and the same rule
+//! builds it anew.
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_state::{BloomFilter, Edit, Table};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use super::layers::ROWS;
+use super::misses::{Misses, SLICE_BYTES};
 use super::write_back::WriteBack;
 
-/// A store with fewer lookups of absent items than this is not worth the filter's memory.
-const LEAST_MISSES: u64 = 10_000;
-/// A scan reads about this many rows, or this many bytes, in the time of one such lookup.
+/// A scan reads about this many rows, or this many bytes, in the time of a lookup of an absent item.
 const ROWS_PER_MISS: u64 = 4;
 const BYTES_PER_MISS: u64 = 1 << 10;
 /// Beyond this load, over a fifth of the absent keys would get past the filter.
 const MOST_KEYS_PER_WORD: u64 = 16;
-/// A build reads this much from one snapshot, so that it keeps none for long.
-const SLICE_BYTES: usize = 4 << 20;
+/// An add waits for its word to arrive from memory, so this many are asked for together first.
+const ADDS_PER_PREFETCH: usize = 32;
 
 /// Held through each write and each snapshot of the store, so that both agree on the filter.
 #[derive(Default)]
@@ -40,12 +37,13 @@ pub struct Filters {
 impl Filters {
     pub fn add(&self, edits: &[Edit]) {
         for filter in self.current.iter().chain(&self.building) {
-            for edit in edits {
-                if let Edit::Put(key, _) = edit
-                    && Table::Item.holds(key)
-                {
-                    filter.add(key);
-                }
+            for edits in edits.chunks(ADDS_PER_PREFETCH) {
+                let keys = edits.iter().filter_map(|edit| match edit {
+                    Edit::Put(key, _) if Table::Item.holds(key) => Some(key),
+                    _ => None,
+                });
+                keys.clone().for_each(|key| filter.prefetch(key));
+                keys.for_each(|key| filter.add(key));
             }
         }
     }
@@ -53,69 +51,26 @@ impl Filters {
 
 pub struct ItemFilter {
     pub filters: Mutex<Filters>,
+    /// The lookups of absent items that RocksDB has answered.
+    pub misses: Misses,
     words: usize,
-    /// The lookups of absent items that RocksDB has answered since the last build.
-    misses: AtomicU64,
-    /// The count of misses at which a build is next considered.
-    due: AtomicU64,
-    is_closed: Mutex<bool>,
-    wake: Condvar,
 }
 
 impl ItemFilter {
     pub fn new(bytes: usize) -> Self {
-        let (filters, misses, is_closed, wake) = Default::default();
-        let (words, due) = (bytes / size_of::<u64>(), AtomicU64::new(LEAST_MISSES));
-        Self { filters, words, misses, due, is_closed, wake }
-    }
-
-    pub fn note_miss(&self) {
-        if self.misses.fetch_add(1, Relaxed) + 1 >= self.due.load(Relaxed) {
-            // Without the lock the builder may miss this, but then the next miss wakes it.
-            self.wake.notify_one();
-        }
-    }
-
-    /// Ends [`Self::run`].
-    pub fn close(&self) {
-        *self.is_closed.lock() = true;
-        self.wake.notify_one();
-    }
-
-    /// False once it is closed.
-    fn wait_until_due(&self) -> bool {
-        let is_due = || self.misses.load(Relaxed) >= self.due.load(Relaxed);
-        let mut is_closed = self.is_closed.lock();
-        self.wake.wait_while(&mut is_closed, |is_closed| !*is_closed && !is_due());
-        !*is_closed
+        let (filters, misses) = Default::default();
+        Self { filters, misses, words: bytes / size_of::<u64>() }
     }
 
     /// Builds the filter whenever that is due.
     pub fn run(&self, rows: &WriteBack) {
-        while self.wait_until_due() {
-            if let Err(error) = self.build_if_worthwhile(rows) {
-                tracing::warn!("the filter of items could not be built: {error}");
-                self.filters.lock().building = None;
-                self.due.store(2 * self.misses.load(Relaxed), Relaxed);
-            }
-        }
-    }
-
-    fn build_if_worthwhile(&self, rows: &WriteBack) -> Result<()> {
-        let db = rows.layers().base.database().clone();
-        let (keys, bytes) = (db.estimated_rows(ROWS)?, db.file_bytes(ROWS, &Table::Item.range()));
-        let (cost, misses) =
-            (keys / ROWS_PER_MISS + bytes / BYTES_PER_MISS, self.misses.load(Relaxed));
-        if keys >= self.words as u64 * MOST_KEYS_PER_WORD {
-            self.due.store(2 * misses, Relaxed);
-        } else if misses < cost {
-            self.due.store(cost, Relaxed);
-        } else {
-            self.build(rows)?;
-            self.misses.store(0, Relaxed);
-            self.due.store(cost.max(LEAST_MISSES), Relaxed);
-        }
-        Ok(())
+        let cost = || {
+            let (keys, bytes) = rows.size_of_items();
+            (keys < self.words as u64 * MOST_KEYS_PER_WORD)
+                .then_some(keys / ROWS_PER_MISS + bytes / BYTES_PER_MISS)
+        };
+        let build = || self.build(rows).inspect_err(|_| self.filters.lock().building = None);
+        self.misses.run("build the filter of items", cost, build);
     }
 
     /// An item that is there at the end was either put since the start, and so added by its write,
@@ -125,7 +80,7 @@ impl ItemFilter {
         self.filters.lock().building = Some(filter.clone());
         let mut unread = Some(Table::Item.range());
         while let Some(range) = unread.take() {
-            if *self.is_closed.lock() {
+            if self.misses.is_closed() {
                 return Ok(());
             }
             let mut bytes = 0;

@@ -2,22 +2,31 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use foreshore_state::{
-    BloomFilter, Direction, Edit, KeyRange, Revision, Row, RowCache, Snapshot, Store, Table,
+    BloomFilter, Direction, Edit, KeyRange, Revision, Row, Snapshot, Store, Table,
 };
 use rocksdb::checkpoint::Checkpoint;
 
+use super::blob_files::{BlobCollector, BlobLimits};
 use super::compaction::Footprint;
 use super::database::Database;
+use super::item_cache::ItemCache;
 use super::item_filter::ItemFilter;
 use super::layers::{FAMILIES, OUTCOMES, ROWS, family_of};
 use super::tuning::{self, Memory};
 use super::write_back::{SharedLayers, WriteBack};
+
+/// One lookup of an item in this many adds what it reads to the block cache. A block that is read often
+/// is soon there, and most of those that are read once cost no eviction, and pass through warm memory.
+const BLOCK_ADMISSION_ODDS: u32 = 4;
+// EXPERIMENT
+static CACHE_EVERY_BLOCK: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("FSX_CACHE_EVERY_BLOCK").is_some());
 
 /// The database closes when the last clone and the last snapshot are dropped.
 #[derive(Clone)]
@@ -28,7 +37,8 @@ struct Parts {
     rows: Arc<WriteBack>,
     /// These two are of items only.
     filter: Arc<ItemFilter>,
-    cache: RowCache,
+    cache: Arc<ItemCache>,
+    blobs: BlobCollector,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -44,7 +54,8 @@ impl Parts {
 impl Drop for Parts {
     /// RocksDB flushes as it closes, so the next start has nothing to replay.
     fn drop(&mut self) {
-        self.filter.close();
+        self.filter.misses.close();
+        self.cache.misses.close();
         if !self.db.is_discarded()
             && let Err(error) = self.rows.drain()
         {
@@ -73,13 +84,29 @@ impl RocksStore {
     }
 
     fn over(db: Arc<Database>, memory: &Memory) -> Result<Self> {
-        let rows = Arc::new(WriteBack::new(db.clone(), memory.buffer_bytes()));
+        let rows = Arc::new(WriteBack::new(db.clone(), memory.buffer_bytes())?);
         let filter = Arc::new(ItemFilter::new(memory.filter_bytes()));
-        let (cache, threads) = (RowCache::new(memory.row_cache_bytes()), Vec::new());
-        let mut parts = Parts { db, rows: rows.clone(), filter: filter.clone(), cache, threads };
-        let drained = rows.clone();
-        parts.spawn("write-back", move || drained.run())?;
+        let cache = Arc::new(ItemCache::new(memory.row_cache_bytes()));
+        let (blobs, threads) = Default::default();
+        let mut parts = Parts { db, rows, filter, cache, blobs, threads };
+
+        let rows = parts.rows.clone();
+        parts.spawn("write-back", move || {
+            // EXPERIMENT
+            if *tuning::LOW_PRIORITY {
+                foreshore_server::lower_thread_priority();
+            }
+            rows.run();
+        })?;
+        let (rows, filter) = (parts.rows.clone(), parts.filter.clone());
         parts.spawn("item-filter", move || filter.run(&rows))?;
+        let (rows, filter, cache) = (parts.rows.clone(), parts.filter.clone(), parts.cache.clone());
+        parts.spawn("item-cache", move || {
+            cache.run(&rows, || {
+                let _between_writes = filter.filters.lock();
+                (rows.layers(), cache.rows.revision())
+            });
+        })?;
         Ok(Self(Arc::new(parts)))
     }
 
@@ -99,7 +126,7 @@ impl RocksStore {
             return Ok(false);
         }
         filters.add(edits);
-        cache.update(edits.iter().filter(|edit| match edit {
+        cache.rows.update(edits.iter().filter(|edit| match edit {
             Edit::Put(key, _) | Edit::Delete(key) => Table::Item.holds(key),
             Edit::Clear(range) => Table::Item.holds(&range.start),
         }));
@@ -126,10 +153,29 @@ impl RocksStore {
         if range.is_empty() {
             return 0;
         }
-        let (db, family) = (&self.0.db, family_of(&range.start));
-        let buffered = self.0.rows.layers().buffered_within(&range, Direction::Forward);
+        let Parts { db, rows, .. } = &*self.0;
+        let buffered = rows.layers().buffered_within(&range, Direction::Forward);
         let buffered: usize = buffered.filter_map(|(key, row)| Some(key.len() + row?.len())).sum();
-        buffered as u64 + db.memtable_bytes(family, &range) + db.file_bytes(family, &range)
+        let in_memtables = db.memtable_bytes(family_of(&range.start), &range);
+        buffered as u64 + in_memtables + rows.file_bytes(&range)
+    }
+
+    /// Reads every row, so that [`Self::approximate_bytes`] knows of large ones that were stored before
+    /// any sample of them was kept. It comes before any write, and the next flush stores the result.
+    pub(crate) fn sample_large_rows(&self) {
+        if let Err(error) = self.0.rows.resample() {
+            tracing::warn!("the sizes of namespaces may be too low: {error}");
+        }
+    }
+
+    /// See [`BlobCollector::adjust`].
+    pub(crate) fn collect_blobs(&self, limits: BlobLimits) -> Result<bool> {
+        self.0.blobs.adjust(&self.0.db, limits)
+    }
+
+    /// The disk to keep free for [`Self::collect_blobs`].
+    pub(crate) fn bytes_to_collect_blobs(&self) -> Result<u64> {
+        Ok(self.0.blobs.needed_bytes(&self.0.db.blob_files(ROWS)?))
     }
 
     /// The write buffers count as the rows'.
@@ -149,7 +195,7 @@ impl RocksStore {
     /// Has the store's folder removed when it closes. Its remaining readers do without the cache.
     pub(crate) fn discard(&self) {
         self.0.db.discard();
-        self.0.cache.clear();
+        self.0.cache.rows.clear();
     }
 }
 
@@ -161,7 +207,7 @@ impl Store for RocksStore {
         Ok(RocksSnapshot {
             layers: self.0.rows.snapshot(),
             filter: filters.current.clone(),
-            revision: self.0.cache.revision(),
+            revision: self.0.cache.rows.revision(),
             store: self.clone(),
         })
     }
@@ -198,9 +244,14 @@ impl RocksSnapshot {
             }
             layers.base.clone()
         };
-        let row = base.get(family_of(key), key)?;
-        if row.is_none() && Table::Item.holds(key) {
-            self.store.0.filter.note_miss();
+        if !Table::Item.holds(key) {
+            return base.get(family_of(key), key);
+        }
+        let is_admitted = *CACHE_EVERY_BLOCK || rand::random_ratio(1, BLOCK_ADMISSION_ODDS);
+        let row = if is_admitted { base.get(ROWS, key) } else { base.get_past_cache(ROWS, key) }?;
+        match row {
+            Some(_) => self.store.0.cache.misses.note(),
+            None => self.store.0.filter.misses.note(),
         }
         Ok(row)
     }
@@ -211,14 +262,14 @@ impl Snapshot for RocksSnapshot {
         if !Table::Item.holds(key) {
             return self.get_uncached(key);
         }
-        self.store.0.cache.get(key, self.revision, || match &self.filter {
+        self.store.0.cache.rows.get(key, self.revision, || match &self.filter {
             Some(filter) if !filter.may_hold(key) => Ok(None),
             _ => self.get_uncached(key),
         })
     }
 
     fn prefetch(&self, keys: impl Iterator<Item = impl AsRef<[u8]>>) {
-        self.store.0.cache.prefetch(keys.inspect(|key| {
+        self.store.0.cache.rows.prefetch(keys.inspect(|key| {
             self.filter.iter().for_each(|filter| filter.prefetch(key.as_ref()));
         }));
     }
@@ -231,7 +282,7 @@ impl Snapshot for RocksSnapshot {
             if let Ok((key, row)) = row
                 && Table::Item.holds(key)
             {
-                cache.offer(key, row, self.revision);
+                cache.rows.offer(key, row, self.revision);
             }
         })
     }

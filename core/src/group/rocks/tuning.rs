@@ -6,7 +6,7 @@
 //! | Raft entries: those in flight, and the most recent | 3/16 |
 //! | the filter of items | 1/32 |
 //! | row cache | 7/10 of the rest |
-//! | block cache, with indexes and filters | 3/10 of the rest |
+//! | block cache, with indexes, filters and large rows | 3/10 of the rest |
 
 use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, DataBlockIndexType, LogLevel, Options};
 
@@ -20,6 +20,13 @@ const LEVEL_ZERO_FILES: u8 = 8;
 /// About the most that one compaction takes in beyond level 0: a file, and those below it. It needs
 /// as much free disk while it runs.
 pub(super) const COMPACTION_BYTES: u64 = 12 * FILE_BYTES;
+/// A row of this size or more goes to a blob file.
+pub(super) const BLOB_BYTES: usize = 8 * KIB;
+pub(super) const BLOB_FILE_BYTES: u64 = 32 << 20;
+
+// EXPERIMENT
+pub(super) static LOW_PRIORITY: std::sync::LazyLock<bool> =
+    std::sync::LazyLock::new(|| std::env::var_os("FSX_LOW_PRIORITY").is_some());
 
 /// A memory budget. Clones share one block cache.
 #[derive(Clone)]
@@ -66,6 +73,12 @@ impl Memory {
         let mut options = self.family();
         // Scans slow down over runs of deleted rows, so files that hold such runs compact early.
         options.add_compact_on_deletion_collector_factory(16_384, 8_192, 0.0);
+        // Their garbage collection stays off here. `blob_files` turns it on when that pays.
+        options.set_enable_blob_files(true);
+        options.set_min_blob_size(BLOB_BYTES as u64);
+        options.set_blob_file_size(BLOB_FILE_BYTES);
+        options.set_blob_compression_type(DBCompressionType::Lz4);
+        options.set_blob_cache(&self.blocks);
         options
     }
 
@@ -85,10 +98,6 @@ impl Memory {
         options.set_target_file_size_base(FILE_BYTES);
         options.set_target_file_size_multiplier(2);
         options.set_max_compaction_bytes(COMPACTION_BYTES);
-        // When compaction falls behind, it merges all of level 0 at once. The more files that may be,
-        // the less often it rewrites the level below for each byte that is written.
-        options.set_level_zero_slowdown_writes_trigger(48);
-        options.set_level_zero_stop_writes_trigger(64);
         options
     }
 
@@ -114,6 +123,11 @@ pub(super) fn database() -> Options {
     // There is one writer.
     options.set_allow_concurrent_memtable_write(false);
     options.set_max_background_jobs(4);
+    // EXPERIMENT
+    if *LOW_PRIORITY && let Ok(mut env) = rocksdb::Env::new() {
+        env.lower_thread_pool_cpu_priority();
+        env.lower_high_priority_thread_pool_cpu_priority();
+    }
     options.set_max_open_files(512);
     // Files go out as they are written, so that a sync of the Raft log never queues behind one.
     options.set_bytes_per_sync(MIB as u64);

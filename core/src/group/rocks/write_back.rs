@@ -10,18 +10,21 @@
 //! its buffers. Each batch ends where some write did, so what a crash leaves is a whole state.
 
 use std::mem::take;
+use std::ops::ControlFlow::Continue;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use foreshore_model::{Error, Result};
-use foreshore_state::{Edit, Table};
+use foreshore_state::{Edit, KeyRange, Table};
 use parking_lot::{Condvar, Mutex, RwLock};
 use rocksdb::{FlushOptions, WriteBatch, WriteOptions};
 
+use super::blob_sample::BlobSample;
 use super::buffer::{BufferView, Change, Length};
 use super::database::{Database, DbSnapshot};
-use super::layers::{FAMILIES, Layers};
+use super::layers::{FAMILIES, Layers, ROWS, family_of};
 
 /// The most that a write batch adds to a row: a tag, a family and two lengths.
 const ROW_OVERHEAD: usize = 12;
@@ -40,6 +43,8 @@ struct State {
     active: BufferView,
     frozen: Option<BufferView>,
     base: Arc<DbSnapshot>,
+    /// Of the base.
+    sample: Arc<BlobSample>,
     /// The snapshots that were taken while each buffer was the active one, oldest first.
     active_readers: Vec<Weak<RwLock<Layers>>>,
     frozen_readers: Vec<Weak<RwLock<Layers>>>,
@@ -61,18 +66,47 @@ impl State {
 }
 
 impl WriteBack {
-    pub fn new(db: Arc<Database>, buffer_bytes: usize) -> Self {
+    pub fn new(db: Arc<Database>, buffer_bytes: usize) -> Result<Self> {
+        let base = Arc::new(DbSnapshot::of(&db));
         let state = State {
             active: BufferView::after(None),
             frozen: None,
-            base: Arc::new(DbSnapshot::of(&db)),
+            sample: Arc::new(BlobSample::load(&base)?),
+            base,
             active_readers: Vec::new(),
             frozen_readers: Vec::new(),
             drained: 0,
             failure: None,
             is_closed: false,
         };
-        Self { state: Mutex::new(state), changed: Condvar::new(), db, buffer_bytes }
+        Ok(Self { state: Mutex::new(state), changed: Condvar::new(), db, buffer_bytes })
+    }
+
+    /// Roughly what `range`, which is not empty, takes in tables and blob files.
+    pub fn file_bytes(&self, range: &KeyRange) -> u64 {
+        let sample = self.state.lock().sample.clone();
+        let blobs = match sample.bytes_within(range) {
+            0 => 0,
+            bytes => self.db.blob_files(ROWS).map_or(bytes, |it| sample.scale(bytes, it.live())),
+        };
+        blobs + self.db.table_bytes(family_of(&range.start), range)
+    }
+
+    /// Roughly the most items that RocksDB may have, and their bytes in its files.
+    pub fn size_of_items(&self) -> (u64, u64) {
+        (self.db.estimated_rows(ROWS).unwrap_or(0), self.file_bytes(&Table::Item.range()))
+    }
+
+    /// Draws the sample of large rows anew from all of RocksDB's. No buffer may be draining. The next
+    /// drain stores it.
+    pub fn resample(&self) -> Result<()> {
+        let (mut sample, all) = (BlobSample::new(0), Bytes::new()..Bytes::from_static(&[u8::MAX]));
+        let visited = self.layers().base.visit(ROWS, all, |key, row| {
+            sample.note(&Change::Row(key, Some(row)));
+            Ok(Continue(()))
+        });
+        self.state.lock().sample = Arc::new(sample);
+        visited.map(drop)
     }
 
     /// The newest layers, for a reader that is done with them in a moment.
@@ -178,20 +212,21 @@ impl WriteBack {
 
     fn drain_frozen(&self, frozen: BufferView, readers: Vec<Weak<RwLock<Layers>>>) -> Result<()> {
         let mut written = Length::default();
+        let mut sample = BlobSample::clone(&self.state.lock().sample);
         for reader in readers.iter().filter_map(Weak::upgrade) {
             let length = reader.read().active.as_ref().map_or(written, BufferView::length);
-            let base = self.write_batch(&frozen, written..length)?;
+            let base = self.write_batch(&frozen, written..length, &mut sample)?;
             *reader.write() = Layers { active: None, frozen: None, base };
             written = length;
         }
-        let base = self.write_batch(&frozen, written..frozen.length())?;
+        let base = self.write_batch(&frozen, written..frozen.length(), &mut sample)?;
 
         let mut state = self.state.lock();
         for reader in state.active_readers.iter().filter_map(Weak::upgrade) {
             let mut layers = reader.write();
             (layers.frozen, layers.base) = (None, base.clone());
         }
-        (state.frozen, state.base) = (None, base);
+        (state.frozen, state.base, state.sample) = (None, base, Arc::new(sample));
         state.drained += 1;
         self.freeze_if_full(&mut state);
         self.changed.notify_all();
@@ -199,16 +234,31 @@ impl WriteBack {
     }
 
     /// Returns a snapshot of the result.
-    fn write_batch(&self, buffer: &BufferView, span: Range<Length>) -> Result<Arc<DbSnapshot>> {
+    fn write_batch(
+        &self,
+        buffer: &BufferView,
+        span: Range<Length>,
+        sample: &mut BlobSample,
+    ) -> Result<Arc<DbSnapshot>> {
         let [rows, outcomes] = FAMILIES.map(|name| self.db.family(name));
         let family = |key: &[u8]| if Table::Outcome.holds(key) { outcomes } else { rows };
         let (bytes, count) = buffer.size_of_changes(span.clone());
-        let mut batch = WriteBatch::with_capacity_bytes(bytes + (count + 1) * ROW_OVERHEAD);
-        buffer.changes(span, |change| match change {
-            Change::Row(key, Some(row)) => batch.put_cf(family(key), key, row),
-            Change::Row(key, None) => batch.delete_cf(family(key), key),
-            Change::Clear(it) => batch.delete_range_cf(family(&it.start), &it.start, &it.end),
+        let is_last = span.end == buffer.length();
+        let capacity = bytes + (count + 1) * ROW_OVERHEAD + BlobSample::MOST_BYTES;
+        let mut batch = WriteBatch::with_capacity_bytes(capacity);
+        buffer.changes(span, |change| {
+            sample.note(&change);
+            match change {
+                Change::Row(key, Some(row)) => batch.put_cf(family(key), key, row),
+                Change::Row(key, None) => batch.delete_cf(family(key), key),
+                Change::Clear(it) => batch.delete_range_cf(family(&it.start), &it.start, &it.end),
+            }
         });
+        // In a batch of its own, it would leave the newest view a write behind, which would hold up
+        // compactions on an idle core.
+        if is_last && let Some((key, row)) = sample.save() {
+            batch.put_cf(outcomes, key, row);
+        }
         if !batch.is_empty() {
             let mut options = WriteOptions::default();
             options.disable_wal(true);

@@ -2,6 +2,7 @@
 
 mod damage;
 mod encryption;
+mod large_values;
 mod later;
 mod restores;
 mod revocations;

@@ -1,6 +1,7 @@
 //! What time does to a running system: certificates run out, disks fill, and files rot.
 
 mod disks;
+mod large_values;
 mod rot;
 mod state_file;
 mod trust;

@@ -1,4 +1,5 @@
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
 use rand::rngs::StdRng;
@@ -164,4 +165,51 @@ fn lookups_of_absent_items_bring_a_filter_that_has_items_from_before_during_and_
     let filter = store.snapshot().unwrap().filter.unwrap();
     assert!((0..=count).all(|n| filter.may_hold(&key(n))));
     assert!(absent.take(1_000).filter(|key| filter.may_hold(key)).count() < 10);
+}
+
+#[test]
+fn large_rows_count_for_their_own_range_across_a_restart_and_until_they_go() {
+    let (store, dir) = open();
+    let (mut random, key) = (StdRng::seed_from_u64(1), |n: u64| Table::Item.numbered(n));
+    for n in 0..2_100 {
+        let mut row = vec![0; if n < 100 { 20_000 } else { 100 }];
+        random.fill_bytes(&mut row);
+        store.write(&[Edit::Put(key(n), row.into())]).unwrap();
+    }
+    let kilobytes = |store: &RocksStore| {
+        store.flush().unwrap();
+        [0..50, 50..100, 100..2_100]
+            .map(|it| store.approximate_bytes(key(it.start)..key(it.end)) / 1_000)
+    };
+    assert!(matches!(kilobytes(&store), [950..1_100, 950..1_100, 180..300]));
+    drop(store);
+
+    let store = RocksStore::open(dir.path(), &Memory::within(32 << 20)).unwrap();
+    assert!(matches!(kilobytes(&store), [950..1_100, 950..1_100, 180..300]));
+    store.sample_large_rows();
+    store.write(&Vec::from_iter((0..50).map(key).map(Edit::Delete))).unwrap();
+    assert!(matches!(kilobytes(&store), [0..20, 950..1_200, 180..300]));
+    assert_eq!(store.snapshot().unwrap().first(Table::Meta.range(), Direction::Forward), Ok(None));
+}
+
+#[test]
+fn misses_fill_the_row_cache_with_rows_that_were_never_read_and_with_none_that_is_stale() {
+    let (store, _dir) = open();
+    let key = |n: u64| Table::Item.numbered(n);
+    let put = |n, row: &'static str| Edit::Put(key(n), row.into());
+    store.write(&Vec::from_iter((0..20_000).map(|n| put(n, "old")))).unwrap();
+    store.flush().unwrap();
+    store.write(&[put(15_000, "new"), Edit::Delete(key(15_001))]).unwrap();
+
+    let (snapshot, cache) = (store.snapshot().unwrap(), &store.0.cache.rows);
+    (0..10_000).for_each(|n| assert_eq!(snapshot.get(&key(n)).unwrap().unwrap(), "old"));
+    let started = Instant::now();
+    while cache.get(&key(19_999), cache.revision(), || Ok(None)) == Ok(None) {
+        assert!(started.elapsed() < Duration::from_mins(1), "the cache is not filled");
+        // The last miss may have come just before its thread began to wait.
+        store.0.cache.misses.note();
+        thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(snapshot.get(&key(15_000)).unwrap().unwrap(), "new");
+    assert_eq!(snapshot.get(&key(15_001)), Ok(None));
 }
