@@ -169,6 +169,7 @@ impl Core {
         background.abort();
         background.await.ok();
         server.close().await;
+        node.cluster.save_last_seen().await;
         node.group.stop_sequencer().await;
         node.backups.ended().await;
         if let Some(schedule) = backups.filter(|_| node.is_always_current()) {

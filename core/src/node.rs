@@ -127,7 +127,7 @@ impl CoreNode {
         })
     }
 
-    fn status(&self) -> Status {
+    fn status(&self, cx: &RequestContext) -> Status {
         let (membership, lag) =
             (self.consensus.membership(), self.fresh_as_of().map(|at| self.now().since(at)));
         let leader = membership.leader.filter(|_| !self.cluster.is_cut_off());
@@ -148,6 +148,7 @@ impl CoreNode {
             copy: None,
             is_compiling: false,
             problem: self.cluster.problem(),
+            fleet: cx.caller.member.role.administers().then(|| self.cluster.fleet()),
         }
     }
 
@@ -227,7 +228,10 @@ impl CoreNode {
             Request::PluginRequest(plugin_request) => Reply::PluginReply(
                 Box::pin(self.answer_plugin_request(plugin_request, cx.deadline)).await?,
             ),
-            Request::Members => Reply::Members(self.cluster.member_statuses()),
+            Request::Members => Reply::Members(Box::pin(self.cluster.all_members()).await?),
+            Request::ListMembers(query) => {
+                Reply::MemberPage(Box::pin(self.cluster.member_page(*query)).await?)
+            }
             Request::Report(report) => {
                 self.cluster.take_report(&cx.caller.member.name, report);
                 Reply::Time(self.now())
@@ -346,11 +350,14 @@ impl Node for CoreNode {
 
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         match request {
-            Request::Status => Ok(Reply::Status(Box::new(self.status()))),
+            Request::Status => Ok(Reply::Status(Box::new(self.status(&cx)))),
             Request::Sync => Box::pin(self.cluster.sync(cx.deadline)).await.map(Reply::Position),
             Request::Cores => Ok(Reply::Cores(Box::pin(self.cluster.core_statuses()).await)),
             Request::Heartbeat(theirs) => {
                 Ok(Reply::Heartbeat(self.cluster.exchange_heartbeats(*theirs).into()))
+            }
+            Request::ExchangeLastSeen(theirs) => {
+                Ok(Reply::LastSeen(self.cluster.exchange_last_seen(*theirs)?.into()))
             }
             Request::Renew { signing_request } => {
                 self.group.renew(&self.authority, &signing_request, &cx).map(Reply::Certificate)

@@ -186,6 +186,7 @@ impl EdgeNode {
         Status {
             name: self.member.name.clone(),
             role: Role::Edge,
+            fleet: None,
             version: env!("CARGO_PKG_VERSION").into(),
             position: view.held.as_ref().map(|_| view.position()),
             connected,

@@ -1,8 +1,10 @@
 //! Reports on the node, its catalog and its cluster.
 
+use foreshore_json::options::MemberListOptions;
 use foreshore_json::{parameters, reports, results};
+use foreshore_model::item_json::write_field;
 use foreshore_model::plugin::{PluginReply, PluginRequest};
-use foreshore_model::{ErrorKind, Result};
+use foreshore_model::{ErrorKind, MemberOrder, MemberPage, Result};
 use foreshore_protocol::requests;
 use serde_json::json;
 
@@ -51,9 +53,17 @@ pub(crate) async fn plugins(mut http: ApiRequest, (): ()) -> HttpResult {
     http.reply(json!({"plugins": Vec::from_iter(plugins)})).await
 }
 
-pub(crate) async fn members(mut http: ApiRequest, (): ()) -> HttpResult {
-    let all = http.send(requests::Members).await?;
-    http.reply(json!({"members": Vec::from_iter(all.iter().map(reports::member))})).await
+pub(crate) async fn members(mut http: ApiRequest, options: MemberListOptions) -> HttpResult {
+    let (mut all, mut rest) = (MemberPage::default(), Some(options.query(MemberOrder::Name)));
+    while let Some(query) = rest {
+        rest = all.append(http.send(requests::ListMembers(query.clone().into())).await?, query);
+    }
+    let mut object = open_list("members", &all.members, |out, it| {
+        out.extend(reports::member(it).to_string().into_bytes());
+    });
+    write_field(&mut object, "next", &all.next.map(|token| token.to_string()));
+    object.push(b'}');
+    http.reply_with_json(object).await
 }
 
 pub(crate) async fn cores(mut http: ApiRequest, (): ()) -> HttpResult {

@@ -43,6 +43,7 @@ words! {
     Priority: Foreground Background;
     NodeRole: Core Edge;
     MemberRole: Client Edge Core Admin;
+    EdgeState: Level Behind Silent Unknown;
     CoreStanding: Leader Voter Joining Standby;
     Mode: Serial Timestamp;
     Format: Json Bytes;
@@ -174,11 +175,19 @@ objects! {
     Status {
         name: String, role: NodeRole, version: String, position: Option<String>, connected: bool,
         upstream: Option<String>, pending: u64, rejected: u64, copy: Option<CopyProgress>,
-        disk: Option<Disk>, problem: Option<String>,
+        disk: Option<Disk>, problem: Option<String>, fleet: Option<Fleet>,
         /// Seconds
         lag: Option<f64>,
         /// Written as in a grant
         scopes: Vec<String>
+    }
+    Fleet {
+        edges: u64, connected: u64, level: u64, behind: u64, silent: u64, unknown: u64,
+        with_problem: u64, with_rejected: u64, pending: u64, rejected: u64,
+        /// The greatest that is known, in seconds
+        worst_lag: Option<f64>,
+        /// How many edges have a lag that is not known
+        unknown_lags: u64
     }
     CopyProgress { rows: u64, bytes: u64, expected_bytes: u64 }
     Disk { free: Option<u64>, parts: HashMap<String, u64>, namespaces: HashMap<String, u64> }
@@ -208,11 +217,12 @@ objects! {
     Member {
         name: String, role: MemberRole, grant: Grant, ephemeral: bool, last_seen: Option<i64>,
         version: Option<String>, upstream: Option<String>, upstream_name: Option<String>,
-        pending: Option<u64>, rejected: Option<u64>, problem: Option<String>,
+        pending: Option<u64>, rejected: Option<u64>, problem: Option<String>, connected: bool,
+        state: Option<EdgeState>, shared_grant: Option<String>,
         /// Seconds
         lag: Option<f64>
     }
-    Members { members: Vec<Member> }
+    Members { members: Vec<Member>, next: Option<String> }
     Core {
         name: String, address: String, standing: CoreStanding, position: Option<String>,
         version: Option<String>, problem: Option<String>

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foreshore::cluster::DiskUse;
 use foreshore::units::{format_duration, format_size};
-use foreshore::{Db, Error, ErrorKind, Result, Scopes, Status};
+use foreshore::{Db, Error, ErrorKind, Fleet, Result, Scopes, Status};
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
@@ -35,6 +35,7 @@ pub async fn status(session: &Session) -> Result<()> {
 }
 
 fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
+    let fleet = status.fleet.filter(|fleet| fleet.edges() > 0);
     Table::print_fields(&[
         ("name", Some(status.name)),
         ("role", Some(status.role.to_string())),
@@ -47,11 +48,37 @@ fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
         ("rejected", Some(status.rejected.to_string())),
         ("scopes", Some(status.scopes.to_string())),
         ("copy", status.copy.map(|copy| copy.to_string())),
+        ("edges", fleet.as_ref().map(count_edges)),
+        ("worst lag", fleet.as_ref().map(worst_lag)),
         ("disk", disk.and_then(|disk| largest_first(&disk.parts))),
         ("namespaces", disk.and_then(|disk| largest_first(&disk.namespaces))),
         ("free", disk.and_then(|disk| disk.free).map(format_size)),
         ("problem", status.problem),
     ])
+}
+
+fn count_edges(fleet: &Fleet) -> String {
+    let mut text = format!("{} of {} connected", fleet.connected(), fleet.edges());
+    for (count, what) in [
+        (fleet.behind, "behind"),
+        (fleet.silent, "silent"),
+        (fleet.unknown, "unknown"),
+        (fleet.with_problem, "with a problem"),
+        (fleet.with_rejected, "with rejected writes"),
+    ] {
+        if count > 0 {
+            text += &format!(", {count} {what}");
+        }
+    }
+    text
+}
+
+fn worst_lag(fleet: &Fleet) -> String {
+    match (fleet.worst_lag, fleet.unknown_lags) {
+        (None, _) => "unknown".into(),
+        (Some(lag), 0) => format_lag(lag),
+        (Some(lag), unknown) => format!("{}, and unknown for {unknown}", format_lag(lag)),
+    }
 }
 
 fn largest_first(sizes: &BTreeMap<String, u64>) -> Option<String> {

@@ -7,7 +7,7 @@ use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SinkStatus, Status,
+    Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SinkStatus, Status,
     VectorIndex,
 };
 use serde_json::{Value, json};
@@ -41,6 +41,24 @@ pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
         "copy": status.copy,
         "disk": disk,
         "problem": status.problem,
+        "fleet": status.fleet.as_ref().map(fleet),
+    })
+}
+
+fn fleet(fleet: &Fleet) -> Value {
+    json!({
+        "edges": fleet.edges(),
+        "connected": fleet.connected(),
+        "level": fleet.level,
+        "behind": fleet.behind,
+        "silent": fleet.silent,
+        "unknown": fleet.unknown,
+        "with_problem": fleet.with_problem,
+        "with_rejected": fleet.with_rejected,
+        "pending": fleet.pending,
+        "rejected": fleet.rejected,
+        "worst_lag": fleet.worst_lag.map(seconds),
+        "unknown_lags": fleet.unknown_lags,
     })
 }
 
@@ -50,8 +68,11 @@ pub fn member(member: &MemberStatus) -> Value {
         "name": member.name,
         "role": member.role,
         "grant": grant(&member.grant),
+        "shared_grant": member.shared_grant,
         "ephemeral": member.lapses_after.is_some(),
         "last_seen": member.last_seen,
+        "connected": member.connected,
+        "state": member.state,
         "lag": report.and_then(|report| report.lag).map(seconds),
         "version": report.map(|report| &report.version),
         "upstream": report.and_then(|report| report.upstream.as_ref()),

@@ -94,7 +94,7 @@ pub struct Heartbeat {
     /// Whether something is wrong with this core itself, which makes it a poor choice to lead.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_impaired: bool,
-    /// The ephemeral members that it has served lately.
+    /// Empty. A core of format 1 needs it to read a heartbeat, by whose reply its release is known.
     pub serving: Vec<String>,
     /// How many writes its Raft log has had.
     #[serde(default, skip_serializing_if = "Option::is_none")]

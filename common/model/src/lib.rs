@@ -29,6 +29,7 @@ mod error;
 pub mod feed;
 mod field_check;
 mod filter;
+mod fleet;
 mod grant;
 mod index;
 mod item;
@@ -36,6 +37,8 @@ mod item;
 pub mod item_json;
 #[doc(hidden)]
 pub mod json;
+#[doc(hidden)]
+pub mod last_seen;
 pub mod limits;
 #[doc(hidden)]
 pub mod merge;
@@ -75,6 +78,7 @@ pub use field_check::{ItemSource, check_field, check_filter};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{Lookup, Mismatches, Span, UNINDEXED, term_len};
+pub use fleet::{EdgeState, Fleet, MemberOrder, MemberPage, MemberQuery};
 pub use grant::{Grant, Role};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};

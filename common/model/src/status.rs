@@ -6,7 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_size;
-use crate::{Call, CallResult, Error, Grant, Op, Position, Receipt, Role, Scopes, Timestamp};
+use crate::{
+    Call, CallResult, EdgeState, Error, Fleet, Grant, Op, Position, Receipt, Role, Scopes,
+    Timestamp,
+};
 
 /// How a node is doing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +41,9 @@ pub struct Status {
     pub is_compiling: bool,
     /// Why the node is not connected, or what else needs an operator.
     pub problem: Option<String>,
+    /// The cluster's edges, as a core knows them. Only an administrator is told.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Fleet>,
 }
 
 /// How far an edge's copy has come.
@@ -138,6 +144,13 @@ pub struct MemberStatus {
     pub lapses_after: Option<Duration>,
     /// None if it has not been heard from.
     pub last_seen: Option<Timestamp>,
-    /// For an edge, the last report that it sent.
+    /// Whether an edge's reports are arriving, or any other member has a connection to a core. An
+    /// ephemeral one also counts while it is connected to a relay.
+    #[serde(default)]
+    pub connected: bool,
+    /// None unless it is an edge.
+    #[serde(default)]
+    pub state: Option<EdgeState>,
+    /// For an edge, the last report that it sent. If it is silent, the lag has grown since.
     pub report: Option<Report>,
 }

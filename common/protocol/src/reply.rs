@@ -4,12 +4,13 @@ use bytes::Bytes;
 use foreshore_model::catalog::Plugin;
 use foreshore_model::cluster::{CoreStatus, DiskUse, Heartbeat};
 use foreshore_model::feed::FeedEvent;
+use foreshore_model::last_seen::Exchange;
 use foreshore_model::plugin::PluginReply;
 use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
-    Item, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt, Scheduled, SinkStatus,
-    Status, Timestamp,
+    Item, MemberPage, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt, Scheduled,
+    SinkStatus, Status, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,7 @@ pub enum Reply {
     Namespaces(Vec<Namespace>),
     Plugins(Vec<Plugin>),
     Members(Vec<MemberStatus>),
+    MemberPage(MemberPage),
     Status(Box<Status>),
     Ticket(String),
     #[serde(rename = "finding")]
@@ -65,6 +67,7 @@ pub enum Reply {
     Enrolled(Box<Enrolled>),
     #[serde(rename = "pulse")]
     Heartbeat(Box<Heartbeat>),
+    LastSeen(Box<Exchange>),
     Event(Event),
     Feed(FeedEvent),
 }

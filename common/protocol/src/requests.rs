@@ -136,9 +136,15 @@ declare_requests! {
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
+    /// Lists every member, or fails if they do not fit in a frame.
     Members -> Members(Vec<model::MemberStatus>)
     where access: Access::Admin, retry: Harmless, route: Leader,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
+    /// Reads one page.
+    ListMembers(query: Box<model::MemberQuery>) -> MemberPage(model::MemberPage)
+    where access: Access::Admin, retry: Harmless, route: Leader,
+          stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
 
     /// Changes the catalog.
     Admin { change: Box<admin::Admin>, request: model::RequestId } -> Position(model::Position)
@@ -268,6 +274,11 @@ declare_requests! {
     Heartbeat(heartbeat: Box<cluster::Heartbeat>) -> Heartbeat(Box<cluster::Heartbeat>)
     where access: Access::Core, retry: Harmless, route: Route::Core,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
+    /// Tells the leader who has connected and left. The reply has what the leader has learnt.
+    ExchangeLastSeen(ours: Box<model::last_seen::Exchange>) -> LastSeen(Box<model::last_seen::Exchange>)
+    where access: Access::Core, retry: Harmless, route: Route::Core,
+          stream: Bulk, kind: Kind::Other, reply_bytes: 0;
 
     /// Opens a stream, both ways, for messages that the core defines.
     #[serde(rename = "converse")]

@@ -211,13 +211,12 @@ impl ClusterState {
             version: env!("CARGO_PKG_VERSION").into(),
             problem: self.problem(),
             is_impaired: !self.node_problems().is_empty(),
-            serving: self.last_seen.ephemeral_connected(view.catalog()),
+            serving: Vec::new(),
         }
     }
 
     pub fn exchange_heartbeats(&self, theirs: Heartbeat) -> Heartbeat {
         self.peers.locate(theirs.id, &theirs.address);
-        self.last_seen.note_elsewhere(theirs.serving, self.group.now());
         self.heartbeat()
     }
 

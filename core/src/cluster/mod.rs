@@ -6,7 +6,8 @@
 //!   leader for its head, to learn how fresh its own view is.
 //! - `routing`: a request that only the leader can decide is forwarded, and retried across elections.
 //! - `changes`: joining, promotion, removal and the transfer of leadership.
-//! - `last_seen`: when each member was last connected.
+//! - `last_seen`, `members`: when each member was last connected, lists of members, and the removal
+//!   of ephemeral ones.
 //!
 //! It commits through the [`Group`](crate::group::Group) like any other caller.
 

@@ -28,7 +28,7 @@ pub(crate) struct ClusterState {
     pub notices: watch::Sender<Notice>,
     /// The members that are connected to this core.
     pub presence: Presence,
-    pub(super) last_seen: LastSeen,
+    pub(super) last_seen: Arc<LastSeen>,
     /// The problems of duties and backups, which heartbeats carry.
     pub(super) other_problems: Box<dyn Fn() -> Vec<String> + Send + Sync>,
     /// Whether no majority has been heard from for longer than an election takes.
@@ -55,6 +55,7 @@ impl ClusterState {
         other_problems: impl Fn() -> Vec<String> + Send + Sync + 'static,
     ) -> Self {
         Self {
+            last_seen: LastSeen::open(dir, &group.member().name),
             peers,
             info,
             clock,
@@ -62,7 +63,6 @@ impl ClusterState {
             consensus,
             presence: Presence::default(),
             is_mixed: AtomicBool::new(false),
-            last_seen: LastSeen::open(dir),
             other_problems: Box::new(other_problems),
             round_trips: Mutex::default(),
             notices: watch::Sender::default(),

@@ -9,7 +9,8 @@ use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, LogLine, PluginRequest, Usage};
 use foreshore_model::{
-    Grant, MemberStatus, Namespace, Position, Result, Role, Rule, Timestamp, limits,
+    Grant, MemberPage, MemberQuery, MemberStatus, Namespace, Position, Result, Role, Rule,
+    Timestamp, limits,
 };
 use foreshore_net::Token;
 use foreshore_protocol::requests;
@@ -72,9 +73,20 @@ impl Db {
         Ok(token.to_string())
     }
 
-    /// Every member, with what the core has heard from it. For administrators.
+    /// Every member by name, with what the core has heard from it. For administrators.
     pub async fn members(&self) -> Result<Vec<MemberStatus>> {
-        self.send(requests::Members).await
+        Ok(self.list_members(MemberQuery::default()).await?.members)
+    }
+
+    /// The members that a query matches, up to its limit. To go on, send the same query with the
+    /// result's `next` as its `resume`. A listing by lag that the leader has forgotten, as after a
+    /// failover, fails as not found.
+    pub async fn list_members(&self, query: MemberQuery) -> Result<MemberPage> {
+        let (mut all, mut rest) = (MemberPage::default(), Some(query));
+        while let Some(query) = rest {
+            rest = all.append(self.send(requests::ListMembers(query.clone().into())).await?, query);
+        }
+        Ok(all)
     }
 
     /// Replaces a member's grant, on its open connections too.

@@ -3,7 +3,7 @@
 //! Each field in `requests` and `settings` is a flag of the command (`--keys-only`), a parameter of the HTTP API and of
 //! its OpenAPI description (`keys_only`), and a keyword argument in Python. Its doc comment is its
 //! help. Each group has a method that builds the model's type, so a new option is one field and
-//! its use in that method.
+//! its use in that method. Those in `members` are the same, except that Python lists no members.
 //!
 //! The command reads the groups with clap. The other two read them from [`Params`].
 
@@ -31,10 +31,12 @@ macro_rules! options {
     };
 }
 
+mod members;
 mod params;
 mod requests;
 mod settings;
 
+pub use members::MemberListOptions;
 pub use params::{
     Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, Time, by_name,
     one_of,

@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    Error, Expiry, FieldPath, Filter, Format, Metric, Mode, PageToken, Position, Result, Scope,
-    Statistic, Timestamp, Version,
+    EdgeState, Error, Expiry, FieldPath, Filter, Format, MemberOrder, Metric, Mode, PageToken,
+    Position, Result, Role, Scope, Statistic, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -214,6 +214,9 @@ fields! {
     Option<Metric>: Kind::Text, text(Self::KIND, str::parse);
     Option<Mode>: Kind::OneOf(MODES), text(Self::KIND, by_name);
     Option<Format>: Kind::OneOf(FORMATS), text(Self::KIND, by_name);
+    Option<Role>: Kind::OneOf(ROLES), text(Self::KIND, by_name);
+    Option<EdgeState>: Kind::OneOf(EDGE_STATES), text(Self::KIND, by_name);
+    Option<MemberOrder>: Kind::OneOf(MEMBER_ORDERS), text(Self::KIND, by_name);
     Option<u32>: Kind::Integer, text(Self::KIND, str::parse);
     Option<u64>: Kind::Integer, text(Self::KIND, str::parse);
     Option<String>: Kind::Text, text(Self::KIND, str::parse);
@@ -276,6 +279,9 @@ impl FromStr for Size {
 
 pub const MODES: &[&str] = &["serial", "timestamp"];
 pub const FORMATS: &[&str] = &["json", "bytes"];
+pub const ROLES: &[&str] = &["client", "edge", "core", "admin"];
+pub const EDGE_STATES: &[&str] = &["level", "behind", "silent", "unknown"];
+pub const MEMBER_ORDERS: &[&str] = &["name", "lag"];
 
 /// The variant of an enum that has this name in JSON.
 pub fn by_name<T: DeserializeOwned>(name: &str) -> Result<T> {

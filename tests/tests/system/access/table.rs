@@ -196,6 +196,7 @@ table! { REQUESTS: Request = std::convert::identity;
 
     Request::Admin { .. }     => { "oc---------" "-----------" create_namespace_as_the_admin() }
     Request::Members          => { "oca--------" "-----------" members() }
+    Request::ListMembers(_)   => { "oca--------" "-----------" list_members() }
     Request::Invite(_)        => { "oca--------" "-----------" invite() }
     Request::PluginRequest(Compact { .. })
                               => { "oca--------" "-----------" compact() }
@@ -219,6 +220,8 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Join(_)          => { "oc---------" "-----------" join() }
     Request::Enrol(_)         => { "oc---------" "-----------" enrol() }
     Request::Heartbeat(_)         => { "oc---------" "-----------" pulse() }
+    Request::ExchangeLastSeen(_)
+                              => { "oc---------" "-----------" exchange_last_seen() }
 
     Request::Outbox { .. }    => { "...--------" "oca--------" outbox() }
     Request::Dismiss { .. }   => { "...--------" "oca--------" dismiss() }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use foreshore::admin::{Admin, Invite};
 use foreshore::catalog::PluginSettings;
 use foreshore::cluster::{ClusterChange, Heartbeat, Join};
+use foreshore::last_seen::Exchange;
 use foreshore::plugin::PluginRequest;
 use foreshore::{Grant, Mode, Role};
 use foreshore_net::{Profile, Ticket};
@@ -18,6 +19,15 @@ use super::stage::{EntryPoint, Region};
 impl Cell<'_> {
     pub async fn members(&self) -> Attempt {
         says(Request::Members, Region::Far.canary("member"))
+    }
+
+    pub async fn list_members(&self) -> Attempt {
+        says(Request::ListMembers(Box::default()), Region::Far.canary("member"))
+    }
+
+    pub async fn exchange_last_seen(&self) -> Attempt {
+        let first = Exchange { session: self.number, ..Exchange::default() };
+        says(Request::ExchangeLastSeen(first.into()), "has_more")
     }
 
     pub async fn invite(&self) -> Attempt {

@@ -7,6 +7,7 @@ mod embedding;
 mod fleets;
 mod folders;
 mod forks;
+mod last_seen;
 mod logs;
 mod lost;
 mod outbox;
