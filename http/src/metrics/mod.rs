@@ -1,5 +1,6 @@
 //! `/metrics`, for Prometheus. Each scrape asks the node for its current state.
 
+mod fleet;
 mod scrape;
 
 use axum::Extension;
@@ -7,11 +8,12 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_model::plugin::{PluginReply, PluginRequest, Usage};
-use foreshore_model::{IndexStage, IndexStatus, Report, Result, Role, SinkStatus, Status};
+use foreshore_model::{IndexStage, IndexStatus, Result, Role, SinkStatus, Status};
 use foreshore_protocol::RequestKind;
 use foreshore_protocol::requests;
 use prometheus_client::encoding::prometheus_text;
 
+use self::fleet::add_fleet;
 use self::scrape::{Labels, Scrape};
 use crate::connection::Connection;
 use crate::failure::{Failure, HttpResult};
@@ -36,7 +38,9 @@ pub(crate) async fn metrics(
     add_plugins(&mut scrape, &port, names).await.ok();
     add_indexes(&mut scrape, &port, names).await.ok();
     if leads(&status) {
-        add_edges(&mut scrape, &port, names).await.ok();
+        if let Some(fleet) = &status.fleet {
+            add_fleet(&mut scrape, &port, fleet, names.are_shown).await;
+        }
         add_sinks(&mut scrape, &port, names).await.ok();
     }
     Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], scrape.into_text()).into_response())
@@ -114,6 +118,18 @@ fn add_requests(scrape: &mut Scrape, port: &PortState) {
         "Requests and replies that waited for room",
         plain(pool.waits() as f64),
     );
+    let connections = port.service.connections();
+    scrape.gauge("connections", "Open QUIC connections", plain(connections.open as f64));
+    scrape.gauge(
+        "connections_limit",
+        "How many its memory budget allows",
+        plain(connections.limit as f64),
+    );
+    scrape.counter(
+        "connections_refused",
+        "Connections that it had no room for",
+        plain(connections.refused as f64),
+    );
 }
 
 async fn add_disk(scrape: &mut Scrape, port: &PortState) -> Result<()> {
@@ -157,24 +173,6 @@ async fn add_indexes(scrape: &mut Scrape, port: &PortState, names: NameLabels) -
         "Indexes that cannot be built",
         each(|it| (it.stage == IndexStage::Failed).into()),
     );
-    Ok(())
-}
-
-async fn add_edges(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
-    let members = port.send(requests::Members).await?;
-    let each = |part: fn(&Report) -> u64| {
-        members.iter().filter_map(move |it| {
-            Some((names.of([("edge", &it.name)]), part(it.report.as_ref()?) as f64))
-        })
-    };
-    // An alert on the lag must also fire for an edge that cannot tell it, or has never reported.
-    let lags = members.iter().filter(|it| it.role == Role::Edge).map(|edge| {
-        let lag = edge.report.as_ref().and_then(|report| report.lag);
-        (names.of([("edge", &edge.name)]), lag.map_or(f64::INFINITY, |lag| lag.as_secs_f64()))
-    });
-    scrape.greatest("edge_lag_seconds", "An edge's lag, or infinity if it is not known", lags);
-    scrape.gauge("edge_pending", "The entries in an edge's outbox", each(|it| it.pending));
-    scrape.gauge("edge_rejected", "The entries on its rejected list", each(|it| it.rejected));
     Ok(())
 }
 

@@ -32,15 +32,10 @@ enum Sample {
 
 type Name = &'static str;
 
-/// Series with the same labels are added up, except by [`Scrape::greatest`].
+/// Series with the same labels are added up.
 impl Scrape {
     pub fn gauge(&mut self, name: Name, help: Name, all: impl IntoIterator<Item = (Labels, f64)>) {
-        let series = merged(all, |a, b| a + b);
-        self.0.push(Family { name, help, kind: MetricType::Gauge, series });
-    }
-
-    pub fn greatest(&mut self, name: Name, help: Name, all: impl Iterator<Item = (Labels, f64)>) {
-        self.0.push(Family { name, help, kind: MetricType::Gauge, series: merged(all, f64::max) });
+        self.0.push(Family { name, help, kind: MetricType::Gauge, series: summed(all) });
     }
 
     pub fn counter(
@@ -49,8 +44,7 @@ impl Scrape {
         help: Name,
         all: impl IntoIterator<Item = (Labels, f64)>,
     ) {
-        let series = merged(all, |a, b| a + b);
-        self.0.push(Family { name, help, kind: MetricType::Counter, series });
+        self.0.push(Family { name, help, kind: MetricType::Counter, series: summed(all) });
     }
 
     pub fn histogram(
@@ -72,13 +66,10 @@ impl Scrape {
     }
 }
 
-fn merged(
-    all: impl IntoIterator<Item = (Labels, f64)>,
-    merge: fn(f64, f64) -> f64,
-) -> Vec<(Labels, Sample)> {
-    let mut series = BTreeMap::new();
+fn summed(all: impl IntoIterator<Item = (Labels, f64)>) -> Vec<(Labels, Sample)> {
+    let mut series = BTreeMap::<Labels, f64>::new();
     for (labels, value) in all {
-        series.entry(labels).and_modify(|sum| *sum = merge(*sum, value)).or_insert(value);
+        *series.entry(labels).or_default() += value;
     }
     series.into_iter().map(|(labels, value)| (labels, Sample::Number(value))).collect()
 }
