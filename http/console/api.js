@@ -2,6 +2,9 @@
 
 const TOKEN = "foreshore-token";
 
+/** How many rows of a long list are fetched at once. */
+export const PAGE = 50;
+
 export const token = {
   get: () => sessionStorage.getItem(TOKEN),
   set: (text) => sessionStorage.setItem(TOKEN, text.trim()),

@@ -1,9 +1,7 @@
 // The data browser: the items of a namespace, a page at a time.
 
-import { get, text, valueTexts } from "./api.js";
+import { get, PAGE, text, valueTexts } from "./api.js";
 import { card, html, moment, note, row, stored, table } from "./dom.js";
-
-const PAGE = 50;
 
 function cells(item, json, format) {
   const either = (plain, base64) => stored(base64 === undefined ? plain : `base64:${base64}`);

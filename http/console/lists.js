@@ -1,6 +1,6 @@
 // Plugins, and the writes that the core refused.
 
-import { get, getIfAllowed } from "./api.js";
+import { get, getIfAllowed, PAGE } from "./api.js";
 import { card, count, html, moment, note, row, seconds, stored, table } from "./dom.js";
 
 const FOR_ADMINISTRATORS = "This takes an administrator's token.";
@@ -53,15 +53,17 @@ async function rejectedHere() {
 }
 
 async function rejectedOnEdges() {
-  const listed = await getIfAllowed("v1/members");
-  if (!listed) return [note(FOR_ADMINISTRATORS)];
   // An edge that has never reported may hold any number.
-  const edges = listed.members.filter((member) => member.role === "edge" && member.rejected !== 0);
+  const list = (filter) => getIfAllowed(`v1/members?${filter}&limit=${PAGE}`);
+  const lists = await Promise.all(["rejected", "state=unknown"].map(list));
+  if (lists.includes(null)) return [note(FOR_ADMINISTRATORS)];
+  const edges = lists.flatMap((listed) => listed.members);
   if (edges.length === 0) return [note("No edge reports a rejected write.")];
   const seen = (edge) => (edge.last_seen === null ? "never" : moment(edge.last_seen));
   const rows = edges.map((edge) => [stored(edge.name), edge.rejected ?? "unknown", edge.pending, seen(edge)]);
   const where = "Each edge keeps its own. Its console lists them, as does “foreshore outbox rejected”.";
-  return [table(["Edge", "Rejected", "Pending", "Last seen"], rows), note(where)];
+  const more = lists.some((listed) => listed.next) && note("There are more. The Members page lists them all.");
+  return [table(["Edge", "Rejected", "Pending", "Last seen"], rows), more, note(where)];
 }
 
 export async function rejected(status) {

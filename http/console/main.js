@@ -3,16 +3,22 @@
 import { get, token } from "./api.js";
 import { charts, forgetSamples, sample } from "./charts.js";
 import { data } from "./data.js";
+import { html } from "./dom.js";
 import { plugins, rejected } from "./lists.js";
+import { fleet, memberControls, members } from "./members.js";
 import { topology } from "./topology.js";
 
 const REFRESH_MS = 1000;
 /** A frozen node keeps its connections open, so only silence tells that it is down. */
 const SILENCE_MS = 3000;
 
-/** A page is drawn again whenever its `stamp` changes. */
+/**
+ * A page is drawn again whenever its `stamp` changes. Its `controls` are made once and stay in place,
+ * so that they keep their focus and text.
+ */
 const PAGES = new Map([
-  ["#overview", { draw: async (status) => [charts(), await topology(status)], stamp: Date.now }],
+  ["#overview", { draw: async (status) => [charts(), fleet(status), await topology(status)], stamp: Date.now }],
+  ["#members", { controls: memberControls, draw: members, stamp: Date.now }],
   ["#data", { draw: data, stamp: () => 0 }],
   ["#plugins", { draw: plugins, stamp: Date.now }],
   ["#rejected", { draw: rejected, stamp: (status) => (status.role === "edge" ? status.rejected : Date.now()) }],
@@ -32,21 +38,30 @@ function complain(message) {
 
 async function keepShowing(page) {
   const own = visit;
-  let drawn;
+  let [drawn, isEdited, wake] = [undefined, false, () => {}];
+  const controls = page.controls?.(() => {
+    isEdited = true;
+    wake();
+  });
+  const shown = html("div", { class: "page" });
+  main.replaceChildren(...(controls ? [controls.element] : []), shown);
   // What was drawn says how things were, and must not pass for how they are.
   const fail = (message) => {
     if (own !== visit) return;
-    if (page.draw !== data) [drawn, main.textContent] = [undefined, ""];
+    if (page.draw !== data) [drawn, shown.textContent] = [undefined, ""];
     complain(message);
   };
   while (own === visit) {
     const silence = setTimeout(fail, SILENCE_MS, "The node does not answer.");
+    // The charts take a sample each second, and not for each key that is pressed.
+    const isTimed = !isEdited;
+    isEdited = false;
     try {
-      const [status] = await Promise.all([get("v1/status"), sample()]);
+      const [status] = await Promise.all([get("v1/status"), isTimed && sample()]);
       const stamp = page.stamp(status);
-      const content = stamp === drawn ? null : await page.draw(status);
+      const content = stamp === drawn ? null : await page.draw(status, controls);
       if (own !== visit) return;
-      if (content) main.replaceChildren(...[content].flat());
+      if (content) shown.replaceChildren(...[content].flat().filter(Boolean));
       drawn = stamp;
       node.textContent = `${status.name} · ${status.role} · ${status.version}`;
       complain("");
@@ -60,7 +75,11 @@ async function keepShowing(page) {
     } finally {
       clearTimeout(silence);
     }
-    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+    if (isEdited) continue;
+    await new Promise((resolve) => {
+      wake = resolve;
+      setTimeout(resolve, REFRESH_MS);
+    });
   }
 }
 

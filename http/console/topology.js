@@ -1,9 +1,9 @@
-// The cores, and beneath each the relays and edges that it feeds.
+// The cores, and beneath each the relays and edges that it feeds. Of a large fleet, only the worst.
 
-import { getIfAllowed } from "./api.js";
+import { getIfAllowed, PAGE } from "./api.js";
 import { card, count, html, note, seconds } from "./dom.js";
 
-/** In seconds. An edge reports every two, and one that falls silent shows as lagging. */
+/** The lags, in seconds, from which an edge shows as behind and as away. */
 const [BEHIND, AWAY] = [1, 10];
 
 function line({ name, kind, health, detail, pending, rejected, problem, lag }) {
@@ -32,8 +32,11 @@ function core({ name, standing, address, position, problem }) {
   return { name, kind: standing, detail: address, problem, health, lag };
 }
 
-function tree(cores, members) {
-  const edges = members.filter((member) => member.role === "edge");
+/** `byLag` has the worst first. Level edges go by name, so that they do not change places by chance. */
+function tree(cores, byLag) {
+  const isLevel = (edge) => edge.state === "level";
+  const level = byLag.filter(isLevel).sort((a, b) => (a.name < b.name ? -1 : 1));
+  const edges = [...byLag.filter((edge) => !isLevel(edge)), ...level];
   const fedBy = Map.groupBy(edges, (edge) => edge.upstream_name);
   const shown = new Set();
   const branch = (node) => {
@@ -45,7 +48,10 @@ function tree(cores, members) {
   const roots = cores.map(core).map(branch);
   // Those with no upstream, or none that leads to a core. Relays first, to keep their edges.
   const adrift = edges.toSorted((a, b) => fedBy.has(b.name) - fedBy.has(a.name));
-  for (const edge of adrift) if (!shown.has(edge.name)) roots.push(edgeBranch(edge));
+  for (const edge of adrift) {
+    const detail = edge.upstream_name && `fed by ${edge.upstream_name}`;
+    if (!shown.has(edge.name)) roots.push(edgeBranch({ ...edge, detail }));
+  }
   return html("ul", { class: "tree" }, roots);
 }
 
@@ -57,7 +63,9 @@ export async function topology(status) {
     return card("Topology", alone, note("The whole cluster shows on a core, with an administrator's token."));
   }
   // The cores can be shown without a leader, which is when they matter most.
-  const listed = await getIfAllowed("v1/members?timeout=1s").catch((error) => ({ error }));
+  const worst = `v1/members?role=edge&order=lag&limit=${PAGE}&timeout=1s`;
+  const listed = await getIfAllowed(worst).catch((error) => ({ error }));
+  const more = listed?.next && note(`These are the ${PAGE} edges with the worst lag. The Members page has all.`);
   const lacking = listed?.error && note(`The edges cannot be listed: ${listed.error.message}`);
-  return card("Topology", tree(cores.cores, listed?.members ?? []), lacking);
+  return card("Topology", tree(cores.cores, listed?.members ?? []), lacking, more);
 }

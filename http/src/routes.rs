@@ -56,7 +56,7 @@ fn api() -> Vec<Route> {
         get.route("/v1/namespaces", reports::namespaces).doc::<s::Namespaces>("namespaces", "Lists the namespaces that the grant touches"),
         get.route("/v1/indexes", reports::indexes).doc::<s::Indexes>("indexes", "Lists the indexes on this node"),
         get.route("/v1/plugins", reports::plugins).doc::<s::Plugins>("plugins", "Lists the plugins that may be called"),
-        get.route("/v1/members", reports::members).doc::<s::Members>("members", "Lists the members, for an administrator at a core"),
+        get.route("/v1/members", reports::members).doc::<s::Members>("members", "Lists the members, all of them unless there is a limit, for an administrator at a core"),
         get.route("/v1/cores", reports::cores).doc::<s::Cores>("cores", "Lists the cores, for an administrator at a core"),
         get.route("/v1/outbox", reports::outbox).doc::<s::Outbox>("outbox", "Reads one page of an edge's outbox, for an administrator; the last is empty"),
         get.public("/health", health::health).doc::<s::Health>("health", "Succeeds while the node serves"),
@@ -85,7 +85,8 @@ fn console() -> Vec<(&'static str, MethodRouter)> {
         "text/css; charset=utf-8": "style.css";
         "image/svg+xml": "icon.svg";
         "text/javascript; charset=utf-8":
-            "main.js" "api.js" "dom.js" "charts.js" "topology.js" "data.js" "lists.js";
+            "main.js" "api.js" "dom.js" "charts.js" "topology.js" "data.js" "lists.js"
+            "members.js";
     };
     files.push(("/", file("text/html; charset=utf-8", include_str!("../console/index.html"))));
     files

@@ -12,7 +12,7 @@ from nodes import WAIT_LIMIT, eventually, program
 from playwright.sync_api import expect, sync_playwright
 from web import Web
 
-from foreshore import Put
+from foreshore import Put, login
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
@@ -88,6 +88,45 @@ def test_the_overview_has_the_tree_live_lag_and_charts(site, web, page):
     eventually("the lag shows", lambda: with_load(page.locator("[data-name=lyon].away")))
     expect(page.locator("[data-name=paris]")).not_to_have_class("member away")
     photograph(page, "overview")
+
+
+def test_a_large_fleet_is_fetched_a_page_at_a_time_and_searched(site, web, page):
+    site.edge("working")
+    ticket = site.admin.invite("shop", "edge", read="*", uses=53)
+    for number in range(53):
+        login(ticket, site.folder / f"shop-{number}").close()
+    lists = []
+    page.on("request", lambda it: "/v1/members" in it.url and lists.append(it.url))
+    page.goto(f"{web.url}/#token={web.token}")
+    expect(page.locator(".figures div:has(dt:text-is('Unknown')) dd")).to_have_text("53")
+    expect(page.locator(".member")).to_have_count(51)
+    expect(page.locator("[data-name=working]")).to_have_count(0)
+
+    page.get_by_role("link", name="Members").click()
+    names = page.locator("tbody td:first-child")
+    expect(names).to_have_count(50)
+    photograph(page, "members")
+    page.get_by_role("button", name="Next").click()
+    expect(names).to_have_text(["shop-7", "shop-8", "shop-9", "working", "boss", "core"])
+    expect(page.get_by_role("button", name="Next")).to_be_disabled()
+
+    search = page.get_by_label("Name contains")
+    search.click()
+    page.keyboard.type("SHOP-5")
+    expect(names).to_have_text(["shop-5", "shop-50", "shop-51", "shop-52", "shop-53"])
+    site.core.ok("member", "revoke", "shop-50")
+    expect(names).to_have_count(4)
+    page.keyboard.type("2")
+    expect(names).to_have_text(["shop-52"])
+    expect(search).to_have_value("SHOP-52")
+
+    search.fill(HOSTILE)
+    expect(page.locator("main")).to_contain_text("No member matches")
+    assert page.locator("main img, main script").count() == 0
+    search.fill("")
+    page.get_by_label("Only").select_option(label="Level")
+    expect(names).to_have_text(["working"])
+    assert lists and all("limit=50" in url for url in lists)
 
 
 def test_a_frozen_node_does_not_stay_green(site, web, page):
