@@ -422,6 +422,11 @@ impl Node for CoreNode {
         view.await.map(|_| true).ok_or_else(|| Error::unavailable("this core is still catching up"))
     }
 
+    fn time_to_reach_leader(&self) -> Duration {
+        // One to the leader, and up to two for its check with a majority.
+        3 * self.consensus.round_trip()
+    }
+
     async fn check_history(&self, position: Position, deadline: Instant) -> Result<()> {
         self.head(Some(position), deadline).await.map(drop)
     }

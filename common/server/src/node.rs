@@ -67,6 +67,11 @@ pub trait Node: Send + Sync + 'static {
         std::future::ready(Ok(false))
     }
 
+    /// How much longer than over short links [`Node::catch_up_with_leader`] may take.
+    fn time_to_reach_leader(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Fails as history lost if the node can tell that it will never reach `position`.
     fn check_history(
         &self,

@@ -130,7 +130,7 @@ impl<N: Node> Service<N> {
     pub(crate) async fn identify(&self, identity: Identity) -> Result<Identity> {
         let node = &*self.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
-        let deadline = Instant::now() + NEW_MEMBER_TIMEOUT;
+        let deadline = Instant::now() + NEW_MEMBER_TIMEOUT + node.time_to_reach_leader();
         // Other cores are let in at once, since recovery needs them.
         if node.is_recovering() && matches!(&identity, Identity::Peer(it) if it.role != Role::Core)
         {

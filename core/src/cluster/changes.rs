@@ -22,14 +22,14 @@ use crate::group::INTERNAL_TIMEOUT;
 use crate::group::raft::{Membership, NodeId, NodeInfo, client_of_cores, not_leading};
 use crate::group::sequencer::SYSTEM;
 
-/// For one step, which takes a few round trips if there is a majority at all.
+/// For one step, which takes a few round trips if there is a majority at all. They are added to this.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+const STEP_ROUND_TRIPS: u32 = 4;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
-/// After this a new core says that it is ready, and goes on catching up.
+/// After this and some round trips, a new core says that it is ready, and goes on catching up.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+const CATCH_UP_ROUND_TRIPS: u32 = 10;
 const POLL: Duration = Duration::from_millis(50);
-/// One slow answer does not show that a core is far away.
-const ROUND_TRIP_PROBES: usize = 4;
 
 fn no_such_core(name: &str) -> Error {
     Error::not_found(format!("there is no core {name:?}; `cluster status` shows them"))
@@ -48,9 +48,9 @@ impl ClusterState {
             let votes = membership.voters.contains(&self.consensus.id()) && !membership.is_changing;
             (votes || self.info.standby) && self.fresh_as_of().is_some()
         };
-        let deadline = Instant::now() + CATCH_UP_TIMEOUT;
+        let started = Instant::now();
         while !has_joined() {
-            if Instant::now() >= deadline {
+            if started.elapsed() >= self.with_round_trips(CATCH_UP_TIMEOUT, CATCH_UP_ROUND_TRIPS) {
                 let address = &self.info.address;
                 return tracing::warn!(
                     "this core has not caught up yet; if `cluster status` shows no progress, check that \
@@ -139,16 +139,9 @@ impl ClusterState {
     }
 
     async fn check_may_vote(&self, membership: &Membership, id: NodeId, name: &str) -> Result<()> {
-        let mut cause = String::new();
-        for _ in 0..ROUND_TRIP_PROBES {
-            self.poll_peers(membership)
-                .await
-                .remove(&id)
-                .transpose()
-                .map_err(|it| no_answer(name, it))?;
-            let Some(too_far) = self.too_far(id) else { return Ok(()) };
-            cause = too_far;
-        }
+        let mut health = self.poll_peers(membership).await;
+        health.remove(&id).transpose().map_err(|it| no_answer(name, it))?;
+        let Some(cause) = self.too_far(id) else { return Ok(()) };
         Err(Error::condition_failed(format!("core {name:?} is too far away to vote: {cause}")))
     }
 
@@ -218,7 +211,7 @@ impl ClusterState {
         self.consensus.transfer_leadership(next).await?;
         let mut memberships = self.consensus.memberships();
         let has_moved = |now: &Membership| now.leader.is_some_and(|id| id != self.consensus.id());
-        timeout(STEP_TIMEOUT, memberships.wait_for(has_moved))
+        timeout(self.step_timeout(), memberships.wait_for(has_moved))
             .await
             .map(drop)
             .map_err(out_of_time)?;
@@ -233,16 +226,26 @@ impl ClusterState {
         }
         self.consensus.allow_candidacy(false);
         self.is_leaving.send_replace(true);
-        if self.leads()
-            && let Err(cause) = self.hand_over(None).await
-        {
+        if !self.leads() {
+            // Callers in other regions go on sending until they hear. A handover takes longer.
+            sleep(self.consensus.round_trip()).await;
+        } else if let Err(cause) = self.hand_over(None).await {
             tracing::warn!("stopping as the leader: {cause}");
         }
         true
     }
 
-    /// Records where each core now is, and gives votes to those that have caught up.
-    pub(super) async fn update_membership(&self, health: &PeerHealth) -> Result<()> {
+    fn step_timeout(&self) -> Duration {
+        self.with_round_trips(STEP_TIMEOUT, STEP_ROUND_TRIPS)
+    }
+
+    /// Records where each core now is, and gives votes to those that have caught up. `log_end` is
+    /// from before they were asked for their `health`.
+    pub(super) async fn update_membership(
+        &self,
+        health: &PeerHealth,
+        log_end: Option<u64>,
+    ) -> Result<()> {
         let Ok(_changing) = self.changing.try_lock() else { return Ok(()) };
         let settling = async {
             let membership = self.consensus.membership();
@@ -251,7 +254,7 @@ impl ClusterState {
                 let Some(Ok(heartbeat)) = health.get(id) else { continue };
                 if !info.standby
                     && !membership.voters.contains(id)
-                    && self.consensus.has_caught_up(*id)
+                    && self.consensus.has_caught_up(*id, log_end)
                     && self.too_far(*id).is_none()
                 {
                     ready.insert(*id);
@@ -270,7 +273,7 @@ impl ClusterState {
             }
             self.announce().await
         };
-        timeout(STEP_TIMEOUT, settling).await.map_err(out_of_time)?
+        timeout(self.step_timeout(), settling).await.map_err(out_of_time)?
     }
 
     /// For an only core that has just started, so that its first ticket names the right address.

@@ -1,8 +1,8 @@
 //! Heartbeats between cores, apart from Raft's own.
 //!
-//! Each core polls all the others. The replies let it compare clocks, learn which disk is fullest, and
-//! find out that it has been removed. It also asks the leader for its head, which bounds how stale its
-//! own view is, and it tells connected clients which core leads.
+//! Each core polls all the others. The replies let it measure round trips, compare clocks, learn which
+//! disk is fullest, and find out that it has been removed. It also asks the leader for its head, which
+//! bounds how stale its own view is, and it tells connected clients which core leads.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -18,12 +18,17 @@ use tokio::time::{Instant, sleep};
 use super::routing::NO_MAJORITY;
 use super::state::ClusterState;
 use crate::clock::Reading;
-use crate::group::raft::{MIXED_RELEASES, Membership, NodeId};
+use crate::group::raft::{LONGEST_ROUND_TRIP, MIXED_RELEASES, Membership, NodeId, not_leading};
 
 const INTERVAL: Duration = Duration::from_millis(400);
+/// For an answer over a short link.
 const TIMEOUT: Duration = Duration::from_millis(1500);
+/// One to the leader, up to two for its check with a majority, and one for a lost packet.
+const HEAD_ROUND_TRIPS: u32 = 4;
 /// Time for an election, and for another if its vote is split.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
+/// Two to miss the leader, three to elect another, and those of asking it for its head.
+const CUT_OFF_ROUND_TRIPS: u32 = 5 + HEAD_ROUND_TRIPS;
 
 /// What each core said, this one included, or why it did not.
 pub(super) type PeerHealth = BTreeMap<NodeId, Result<Heartbeat>>;
@@ -47,6 +52,7 @@ impl ClusterState {
         loop {
             let (membership, reading) = (self.consensus.membership(), Reading::take());
             let proposed = self.consensus.disk_budget().proposed();
+            let log_end = self.consensus.log_end();
             let health = self.poll_peers(&membership).await;
             if health
                 .values()
@@ -73,7 +79,7 @@ impl ClusterState {
             if self.leads() {
                 let done = match clock.is_outvoted() {
                     true => self.hand_over(None).await,
-                    false => self.update_membership(&health).await,
+                    false => self.update_membership(&health, log_end).await,
                 };
                 done.unwrap_or_else(|cause| tracing::debug!("the leader will try again: {cause}"));
             }
@@ -96,16 +102,23 @@ impl ClusterState {
 
     /// Learns how fresh this core is, and whether it is with the majority.
     async fn monitor_leader(&self) -> Infallible {
-        let mut heard_at = Instant::now();
+        let (mut memberships, mut heard_at) = (self.consensus.memberships(), Instant::now());
         loop {
-            let (asked_at, deadline) = (self.group.now(), Instant::now() + TIMEOUT);
-            if let Ok(head) = self.ask_for_head(deadline).await {
+            let deadline = Instant::now() + self.with_round_trips(TIMEOUT, HEAD_ROUND_TRIPS);
+            let (asked_at, leader) = (self.group.now(), memberships.borrow_and_update().leader);
+            let deposed = async { memberships.wait_for(|now| now.leader != leader).await.is_ok() };
+            let head = tokio::select! {
+                head = self.ask_for_head(deadline) => head,
+                true = deposed => Err(not_leading()),
+            };
+            let cut_off_after = self.with_round_trips(CUT_OFF_AFTER, CUT_OFF_ROUND_TRIPS);
+            if let Ok(head) = head {
                 heard_at = Instant::now();
                 self.note_cut_off(false);
                 if self.group.reaches(head, deadline).await {
                     *self.fresh_as_of.lock() = Some(asked_at);
                 }
-            } else if heard_at.elapsed() >= CUT_OFF_AFTER {
+            } else if heard_at.elapsed() >= cut_off_after {
                 self.note_cut_off(true);
             }
             sleep(if self.is_cut_off() { INTERVAL / 4 } else { INTERVAL }).await;
@@ -117,8 +130,8 @@ impl ClusterState {
         if self.leads() {
             return self.confirmed_head(None, deadline).await;
         }
-        let head = Request::Head { within: None };
-        match self.leader_clients()?.control.request(head, Context::default(), TIMEOUT).await? {
+        let (head, left) = (Request::Head { within: None }, deadline - Instant::now());
+        match self.leader_clients()?.control.request(head, Context::default(), left).await? {
             Reply::Position(head) => Ok(head),
             other => Err(other.unexpected()),
         }
@@ -226,15 +239,20 @@ impl ClusterState {
             if id == own.id {
                 return Ok(own.clone());
             }
-            let (clients, asked) = (self.peers.clients(id, address).control, Instant::now());
-            match clients
-                .request(Request::Heartbeat(own.clone().into()), Context::default(), TIMEOUT)
+            let client = self.peers.clients(id, address).control;
+            // Apart from the request, so that the handshake is not taken for a round trip.
+            let session = client.connect(TIMEOUT).await;
+            let forget = |_: &Error| self.peers.round_trips().retain(|it| it != id);
+            let (smoothed, asked) = (session.inspect_err(forget)?.rtt(), Instant::now());
+            let timeout = TIMEOUT + 2 * smoothed.min(LONGEST_ROUND_TRIP);
+            match client
+                .request(Request::Heartbeat(own.clone().into()), Context::default(), timeout)
                 .await?
             {
                 Reply::Heartbeat(heartbeat) if heartbeat.id == id => {
                     // Only a core of format 1 has no count.
                     let writes = heartbeat.log_writes.ok_or_else(mixed_releases)?;
-                    self.round_trips.lock().insert(id, asked.elapsed());
+                    self.peers.round_trips().record(id, smoothed, asked.elapsed());
                     self.consensus.log_writes().note(id, writes);
                     Ok(*heartbeat)
                 }

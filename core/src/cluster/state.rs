@@ -1,6 +1,5 @@
 //! What this core knows of the cluster, shared by the other files of this module.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -38,8 +37,6 @@ pub(crate) struct ClusterState {
     pub(super) is_mixed: AtomicBool,
     /// This core has applied all that was committed by then.
     pub(super) fresh_as_of: Mutex<Option<Timestamp>>,
-    /// How long each core took over its last answer.
-    pub(super) round_trips: Mutex<BTreeMap<NodeId, Duration>>,
     /// Held through each change of the cores, which takes several steps.
     pub(super) changing: tokio::sync::Mutex<()>,
 }
@@ -64,7 +61,6 @@ impl ClusterState {
             presence: Presence::default(),
             is_mixed: AtomicBool::new(false),
             other_problems: Box::new(other_problems),
-            round_trips: Mutex::default(),
             notices: watch::Sender::default(),
             is_cut_off: watch::Sender::default(),
             is_leaving: watch::Sender::default(),
@@ -82,9 +78,14 @@ impl ClusterState {
         }
     }
 
+    /// `timeout`, and time for `count` round trips to the farthest voter.
+    pub(super) fn with_round_trips(&self, timeout: Duration, count: u32) -> Duration {
+        timeout + count * self.consensus.round_trip()
+    }
+
     /// Says why core `id` is too far away to vote, if it is.
     pub(super) fn too_far(&self, id: NodeId) -> Option<String> {
-        let took = self.round_trips.lock().get(&id).copied()?;
+        let took = self.peers.round_trips().get(id);
         (took > LONGEST_ROUND_TRIP).then(|| {
             format!(
                 "a round trip to it takes {} ms, and a voter's may take {} ms; it can be a standby",

@@ -16,7 +16,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, Fatal};
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::WatchReceiverOf;
-use openraft::{ChangeMembers, Config, LogIdOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use openraft::{ChangeMembers, Config, LogIdOptionExt, RaftMetrics, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -26,6 +26,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::applied::AppliedMark;
 use super::folders::{Checkpoint, Folders, LOG_DIR, lost_part};
 use super::identity::{self, LogWrites};
+use super::leadership::Leadership;
 use super::log::{Disk, LogLimits, LogStore, WriteCount};
 use super::machine::{Machine, Raft, State};
 use super::membership::{self, Membership};
@@ -34,6 +35,7 @@ use super::network::{Network, Peers};
 use super::purge;
 use super::space::Space;
 use super::stored::Stored;
+use super::timing::{CALL_TIMEOUT, LONGEST_ROUND_TRIP, leader_lease};
 use super::types::{ApplyResult, ENTRY_OVERHEAD, NodeId, NodeInfo, Proposal, Types};
 use crate::group::disk_budget::DiskBudget;
 use crate::group::rocks::{Memory, RocksSnapshot, RocksStore};
@@ -41,15 +43,12 @@ use crate::group::rocks::{Memory, RocksSnapshot, RocksStore};
 /// A core within this many entries of the leader's log would not hold up commits as a voter.
 const CLOSE_BEHIND: u64 = 256;
 
-/// openraft drops the answer to a heartbeat when the next is due, so over a longer round trip a
-/// voter never confirms its leader.
-pub const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(300);
-
 #[derive(Clone)]
 pub struct Consensus(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
     pub raft: Raft,
+    pub leadership: Arc<Leadership>,
     metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
     catalog_changes: watch::Receiver<()>,
@@ -124,7 +123,7 @@ impl Consensus {
         let (reader, views, folders) = (log.reader(), machine.views(), machine.folders());
         let catalog_changes = machine.catalog_changes();
         let (state, snapshots) = (Arc::downgrade(&space.state), peers.snapshots.clone());
-        let network = Network { peers, log: reader.clone() };
+        let network = Network { peers: peers.clone(), log: reader.clone() };
         let raft = Raft::new(log.node(), config()?, network, log, machine).await.map_err(fatal)?;
         let stop = CancellationToken::new();
         let counting = log_writes.clone().count_start(reader.clone());
@@ -149,6 +148,7 @@ impl Consensus {
             log_writes,
             is_recovering,
             refused_snapshot: Mutex::default(),
+            leadership: Arc::new(Leadership::new(raft.clone(), peers)),
             metrics: raft.metrics(),
             raft,
             views,
@@ -163,6 +163,8 @@ impl Consensus {
             this.stop().await;
             return Err(error);
         }
+        let timers = this.0.leadership.clone().run();
+        this.0.open.spawn(this.0.stop.clone().run_until_cancelled_owned(timers));
         Ok(this)
     }
 
@@ -232,6 +234,8 @@ impl Consensus {
         &self,
         batch: Batch,
     ) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
+        // Refused here, the batch is known not to have been written.
+        self.0.leadership.has_majority().then_some(()).ok_or_else(not_leading)?;
         let encoded = batch.to_bytes();
         // Until it is applied, both forms are kept.
         let bytes = (batch.weight() + encoded.len()) as u64 + ENTRY_OVERHEAD;
@@ -265,10 +269,8 @@ impl Consensus {
     /// Succeeds if a quorum confirms, after the call began, that this node leads. The latest view
     /// then holds everything that was committed before the call.
     pub async fn confirm_leader(&self) -> Result<()> {
-        match self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
-            Ok(_) => Ok(()),
-            Err(error) => Err(error.into_fatal().map_or_else(not_leading, not_running)),
-        }
+        let is_confirmed = self.0.leadership.confirm().await.map_err(not_running)?;
+        is_confirmed.then_some(()).ok_or_else(not_leading)
     }
 
     /// Whether this node leads and is the only voter, so that no view is later than its own.
@@ -351,6 +353,7 @@ impl Consensus {
     }
 
     async fn change(&self, change: ChangeMembers<NodeId, NodeInfo>) -> Result<()> {
+        self.0.leadership.has_majority().then_some(()).ok_or_else(not_leading)?;
         let Err(error) = self.0.raft.change_membership(change, false).await else { return Ok(()) };
         Err(match error.api_error() {
             Some(ClientWriteError::ChangeMembershipError(_)) => {
@@ -360,13 +363,23 @@ impl Consensus {
         })
     }
 
-    /// Only the leader can tell.
-    pub fn has_caught_up(&self, id: NodeId) -> bool {
+    /// The index of the last entry in the log.
+    pub fn log_end(&self) -> Option<u64> {
+        self.0.metrics.borrow_watched().last_log_index
+    }
+
+    pub(super) fn last_applied(&self) -> Option<u64> {
+        self.0.metrics.borrow_watched().last_applied.index()
+    }
+
+    /// Only the leader can tell. `log_end` should be from a round trip ago, since no core can have
+    /// answered for a later entry.
+    pub fn has_caught_up(&self, id: NodeId, log_end: Option<u64>) -> bool {
         let metrics = self.0.metrics.borrow_watched();
         let matched = metrics.replication.as_ref().and_then(|all| all.get(&id)?.index());
         matched.is_some_and(|matched| {
             Some(matched) >= metrics.membership_config.log_id().index()
-                && Some(matched + CLOSE_BEHIND) >= metrics.last_log_index
+                && Some(matched + CLOSE_BEHIND) >= log_end
         })
     }
 
@@ -376,21 +389,25 @@ impl Consensus {
     }
 
     pub fn allow_candidacy(&self, stands: bool) {
-        self.0.raft.runtime_config().elect(stands);
+        self.0.leadership.allow_candidacy(stands);
+    }
+
+    /// The measured round trip to the farthest voter, up to [`LONGEST_ROUND_TRIP`].
+    pub fn round_trip(&self) -> Duration {
+        self.0.leadership.round_trip()
     }
 }
 
 fn config() -> Result<Arc<Config>> {
+    let longest = CALL_TIMEOUT.max(leader_lease(LONGEST_ROUND_TRIP)).as_millis() as u64;
     let config = Config {
         cluster_name: "foreshore".into(),
-        // Also the deadline of each heartbeat, so it must outlast `LONGEST_ROUND_TRIP`.
-        heartbeat_interval: 350,
-        // A follower waits out the leader's lease, which is the longer of these, and then a time
-        // between the two: 1.3 to 1.6 s in all.
-        election_timeout_min: 500,
-        election_timeout_max: 800,
-        // A core that returns from a partition does not unseat a leader that is doing well.
-        enable_pre_vote: Some(true),
+        // `leadership` keeps the time. That leaves these three as the deadline of a heartbeat, the
+        // deadline of a vote, and a lease that must outlast ours. openraft wants them to ascend.
+        enable_tick: false,
+        heartbeat_interval: longest,
+        election_timeout_min: longest + 1,
+        election_timeout_max: longest + 2,
         // `identity` stops a core that was rolled back. One that is too recent a copy for that to
         // tell is sent its entries again, where it would otherwise make the leader panic.
         allow_log_reversion: Some(true),

@@ -58,6 +58,8 @@ pub enum Rpc {
         is_pre_vote: bool,
         is_transfer: bool,
     },
+    /// It has no entries. Answered by a [`HeartbeatReply`].
+    Heartbeat(Append),
     /// [`Append`]s follow, without waiting for the [`Appended`] that answers each.
     Append,
     /// [`Piece`]s follow. Answered by a vote.
@@ -81,15 +83,18 @@ pub struct VoteReply {
     /// As in [`RpcHeader`], of the candidate's log.
     #[serde(default)]
     pub seen_writes: u64,
+    /// As in [`HeartbeatReply`].
+    pub applied: Option<u64>,
 }
 
 impl VoteReply {
-    pub fn new(it: VoteResponse<Types>, seen_writes: u64) -> Self {
+    pub fn new(it: VoteResponse<Types>, seen_writes: u64, applied: Option<u64>) -> Self {
         Self {
             vote: Row(it.vote),
             last: Row(it.last_log_id),
             granted: it.vote_granted,
             seen_writes,
+            applied,
         }
     }
 }
@@ -98,6 +103,13 @@ impl From<VoteReply> for VoteResponse<Types> {
     fn from(it: VoteReply) -> Self {
         Self::new(it.vote.0, it.last.0, it.granted)
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HeartbeatReply {
+    pub appended: Appended,
+    /// The index of the last entry that this core has applied, which no leader need send it.
+    pub applied: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

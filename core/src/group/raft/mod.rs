@@ -10,14 +10,18 @@
 //!
 //! - Storage: `log`, `machine`, `record` (stored bytes), `folders`.
 //! - Opening it: `stored`, with `state` and `migration`; `offline`, for a restore or a recovery.
-//! - Between cores: `network` calls, `server` answers, with `message` and `snapshot`.
+//! - Between cores: `network` calls, `server` answers, with `message` and `snapshot`. Entries go
+//!   through `replication`, as `pacing` decides.
+//! - Heartbeats, elections and leader checks: `leadership`, by `timing` and `confirmations`.
 //! - Safe restarts: `applied` (the state never goes back), `identity` (an old copy never votes).
 //! - Disk space: `space` and `purge`.
 
 mod applied;
+mod confirmations;
 mod consensus;
 mod folders;
 mod identity;
+mod leadership;
 mod log;
 mod machine;
 mod membership;
@@ -25,8 +29,10 @@ mod message;
 mod migration;
 mod network;
 mod offline;
+mod pacing;
 mod purge;
 mod record;
+mod replication;
 mod server;
 mod snapshot;
 mod space;
@@ -34,12 +40,14 @@ mod state;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod types;
 
-pub use self::consensus::{Consensus, LONGEST_ROUND_TRIP, not_leading};
+pub use self::consensus::{Consensus, not_leading};
 pub use self::folders::{Checkpoint, StoreFile};
 pub use self::membership::Membership;
 pub use self::message::MIXED_RELEASES;
 pub use self::network::{PeerClients, Peers, client_of_cores};
 pub use self::offline::Offline;
+pub use self::timing::LONGEST_ROUND_TRIP;
 pub use self::types::{NodeId, NodeInfo};

@@ -2,42 +2,52 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_net::{Channel, Client, FrameWriter, Profile};
+use foreshore_net::{Channel, Client, Profile};
 use foreshore_protocol::Topic;
 use futures::future::BoxFuture;
-use futures::stream::{self, BoxStream};
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::RPCOption;
+use openraft::network::{RPCOption, stream_append_sequential};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError,
-    StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, timeout};
 use tokio_util::task::TaskTracker;
 
+use super::confirmations::Confirmations;
 use super::identity::LogWrites;
 use super::log::{LogReader, PeerPermit};
 use super::machine::{Snapshot, SnapshotData};
-use super::message::{Append, Appended, FORMAT, Row, Rpc, RpcHeader, VoteReply};
+use super::message::{Appended, FORMAT, HeartbeatReply, Row, Rpc, RpcHeader, VoteReply};
+use super::pacing::skip_applied;
+use super::replication::replicate;
 use super::snapshot;
+use super::timing::{HEARTBEAT_INTERVAL, RoundTrips};
 use super::types::{NodeId, NodeInfo, Types, Vote};
 
+/// A handshake that takes longer goes on, and serves the next call.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A core whose disk hangs keeps its connection, and openraft would keep the log for it for ever.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The connections to the other cores.
+/// The connections to the other cores, and what has been learned over them.
 #[derive(Clone)]
 pub struct Peers {
     profile: Profile,
     clients_by_id: Arc<Mutex<HashMap<NodeId, PeerClients>>>,
+    round_trips: Arc<Mutex<RoundTrips>>,
+    /// The index of the last entry that each has said it has applied.
+    applied: Arc<Mutex<HashMap<NodeId, Option<u64>>>>,
+    pub(super) confirmations: watch::Sender<Confirmations>,
+    /// One permit. If two followers paused together, commits would wait for them.
+    pauses: Arc<Semaphore>,
     /// The snapshots that are on their way.
     pub(super) snapshots: TaskTracker,
     pub(super) log_writes: Arc<LogWrites>,
@@ -65,6 +75,10 @@ impl Peers {
         Self {
             profile,
             clients_by_id: Arc::default(),
+            round_trips: Arc::default(),
+            applied: Arc::default(),
+            confirmations: watch::Sender::default(),
+            pauses: Arc::new(Semaphore::new(1)),
             snapshots: TaskTracker::new(),
             log_writes: Arc::default(),
         }
@@ -87,8 +101,15 @@ impl Peers {
         [control, requests].iter().for_each(|client| client.set_addresses(vec![address.into()]));
     }
 
+    pub fn round_trips(&self) -> MutexGuard<'_, RoundTrips> {
+        self.round_trips.lock()
+    }
+
     pub fn forget_all_but(&self, is_member: impl Fn(NodeId) -> bool) {
         self.clients_by_id.lock().retain(|id, _| is_member(*id));
+        self.round_trips().retain(&is_member);
+        self.applied.lock().retain(|id, _| is_member(*id));
+        self.confirmations.send_modify(|it| it.retain(&is_member));
     }
 }
 
@@ -102,7 +123,11 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, id: NodeId, info: &NodeInfo) -> Peer {
         let (peers, permit) = (self.peers.clone(), self.log.peer_permit());
-        Peer { id, address: info.address.clone(), peers, permit }
+        Peer { id, address: info.address.clone(), peers, permit, is_for_heartbeats: false }
+    }
+
+    async fn new_heartbeat_client(&mut self, id: NodeId, info: &NodeInfo) -> Peer {
+        Peer { is_for_heartbeats: true, ..self.new_client(id, info).await }
     }
 }
 
@@ -111,20 +136,23 @@ pub struct Peer {
     address: String,
     peers: Peers,
     permit: PeerPermit,
+    is_for_heartbeats: bool,
 }
+
+type Appends = Result<StreamAppendResult<Types>, RPCError<Types>>;
 
 fn unreachable<E: From<Unreachable<Types>>>(cause: Error) -> E {
     Unreachable::from_string(cause).into()
 }
 
 impl Peer {
+    fn client(&self) -> Client {
+        self.peers.clients(self.id, &self.address).control
+    }
+
     async fn open(&self) -> Result<Channel> {
         self.permit.wait().await?;
-        self.peers
-            .clients(self.id, &self.address)
-            .control
-            .open_channel(Topic::Raft, CONNECT_TIMEOUT)
-            .await
+        self.client().open_channel(Topic::Raft, CONNECT_TIMEOUT).await
     }
 
     fn header(&self, rpc: Rpc) -> RpcHeader {
@@ -134,8 +162,43 @@ impl Peer {
 
     async fn ask_for_vote(&self, call: Rpc) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let reply: VoteReply = self.send(call).await?;
+        self.peers.applied.lock().insert(self.id, reply.applied);
         let is_sound = self.peers.log_writes.check(reply.seen_writes);
         is_sound.map(|()| reply.into()).map_err(unreachable)
+    }
+
+    async fn send_heartbeat(
+        &self,
+        request: AppendEntriesRequest<Types>,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        let (leader, sent_at) = (request.vote.leader_id, Instant::now());
+        let reply: HeartbeatReply = self.send(Rpc::Heartbeat(request.into())).await?;
+        self.peers.applied.lock().insert(self.id, reply.applied);
+        if !matches!(reply.appended, Appended::HigherVote(_)) {
+            self.peers.confirmations.send_modify(|it| it.record(self.id, leader, sent_at));
+        }
+        Ok(StreamAppendResult::<Types>::from(reply.appended).into())
+    }
+
+    async fn stream_entries(
+        &self,
+        mut requests: BoxStream<'static, AppendEntriesRequest<Types>>,
+    ) -> Result<BoxStream<'_, Appends>> {
+        // No entries are read for a core that is down.
+        self.client().connect(CONNECT_TIMEOUT).await?;
+        let Some(mut first) = requests.next().await else {
+            return Ok(stream::empty::<Appends>().boxed());
+        };
+        let applied = self.peers.applied.lock().get(&self.id).copied().flatten();
+        if skip_applied(&mut first, applied) {
+            let answer: Appends = Ok(Ok(first.prev_log_id));
+            return Ok(stream::iter([answer]).boxed());
+        }
+        let mut channel = self.open().await?;
+        channel.writer.push(&self.header(Rpc::Append))?;
+        let requests = stream::iter([first]).chain(requests).boxed();
+        let answers = replicate(channel, requests, self.peers.pauses.clone());
+        Ok(answers.map(|answer| answer.map_err(unreachable::<RPCError<Types>>)).boxed())
     }
 
     async fn send<T: DeserializeOwned>(&self, call: Rpc) -> Result<T, RPCError<Types>> {
@@ -148,83 +211,37 @@ impl Peer {
     }
 }
 
-type Appends = Result<StreamAppendResult<Types>, RPCError<Types>>;
-
-async fn send_appends(
-    mut writer: FrameWriter,
-    mut requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
-) -> Result<()> {
-    while let Some(request) = requests.next().await {
-        // A heartbeat has a stream of its own, and goes ahead of the entries on another.
-        writer.set_priority(request.entries.is_empty().into());
-        writer.push_bulk(&Append::from(request))?;
-        writer.flush().await?;
-    }
-    writer.finish();
-    Ok(())
-}
-
 impl RaftNetworkV2<Types> for Peer {
     type SnapshotData = SnapshotData;
 
+    /// Only heartbeats come this way. openraft waits for one before it sends the next, so this repeats
+    /// it meanwhile. Otherwise a long link or a slow disk would look like a leader that has failed.
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        option: RPCOption,
+        _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        let answer = self.stream_append(stream::iter([request]), option).await?.next().await;
-        Ok(
-            match answer
-                .ok_or_else(|| Error::unavailable("no answer"))
-                .map_err(unreachable::<RPCError<_>>)??
-            {
-                Ok(_) => AppendEntriesResponse::Success,
-                Err(StreamAppendError::Conflict(_)) => AppendEntriesResponse::Conflict,
-                Err(StreamAppendError::HigherVote(vote)) => AppendEntriesResponse::HigherVote(vote),
-            },
-        )
+        let (peer, mut attempts) = (&*self, FuturesUnordered::new());
+        loop {
+            attempts.push(peer.send_heartbeat(request.clone()));
+            if let Ok(Some(answer)) = timeout(HEARTBEAT_INTERVAL, attempts.next()).await {
+                return answer;
+            }
+        }
     }
 
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
-        _: RPCOption,
+        option: RPCOption,
     ) -> BoxFuture<'s, Result<BoxStream<'s, Appends>, RPCError<Types>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let opening = async {
-            let Channel { reader, mut writer, session } = self.open().await?;
-            writer.push(&self.header(Rpc::Append))?;
-            // A peer that stops reading has answered why, or has broken the stream both ways.
-            let unanswered = Arc::new(AtomicU64::new(0));
-            let count = unanswered.clone();
-            let requests = requests.inspect(move |_| _ = count.fetch_add(1, Ordering::Relaxed));
-            let sending = send_appends(writer, requests).boxed().fuse();
-            let answers = stream::try_unfold(
-                (reader, sending, unanswered, session),
-                async |mut channel| {
-                    let mut was_waiting = channel.2.load(Ordering::Relaxed) > 0;
-                    let answer = loop {
-                        tokio::select! {
-                            answer = channel.0.next::<Result<Appended>>() => break answer?,
-                            sent = &mut channel.1 => if let Err(own) = sent && !own.is_transient() {
-                                tracing::error!("cannot send the log to another core: {own}");
-                            },
-                            () = tokio::time::sleep(ANSWER_TIMEOUT) => {
-                                if std::mem::replace(&mut was_waiting, channel.2.load(Ordering::Relaxed) > 0) {
-                                    return Err(Error::unavailable("it has stopped storing the log"));
-                                }
-                            }
-                        }
-                    };
-                    channel.2.fetch_sub(1, Ordering::Relaxed);
-                    Ok(answer.transpose()?.map(|answer| (answer.into(), channel)))
-                },
-            );
-            Ok(answers.map(|answer| answer.map_err(unreachable)).boxed())
-        };
-        opening.map_err(unreachable).boxed()
+        if self.is_for_heartbeats {
+            return stream_append_sequential::<Types, _, _>(self, requests, option);
+        }
+        self.stream_entries(requests.boxed()).map_err(unreachable).boxed()
     }
 
     async fn vote(

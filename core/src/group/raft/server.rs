@@ -7,13 +7,16 @@ use foreshore_model::{Error, Result};
 use foreshore_net::{FrameReader, FrameWriter};
 use foreshore_storage::free_bytes;
 use futures::{StreamExt, stream};
-use openraft::raft::{TransferLeaderRequest, VoteRequest};
+use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::consensus::{Consensus, not_running};
 use super::machine::Snapshot;
-use super::message::{Append, Appended, FORMAT, MIXED_RELEASES, Row, Rpc, RpcHeader, VoteReply};
+use super::message::{
+    Append, Appended, FORMAT, HeartbeatReply, MIXED_RELEASES, Row, Rpc, RpcHeader, VoteReply,
+};
 use super::snapshot;
+use super::types::Types;
 
 fn refused(cause: impl std::fmt::Display) -> Error {
     Error::unavailable(cause.to_string())
@@ -34,6 +37,15 @@ impl Consensus {
         log_writes.check(seen_writes)?;
         writer.set_priority(1);
         match rpc {
+            Rpc::Heartbeat(append) => {
+                log_writes.accepted.cancel();
+                let request = AppendEntriesRequest::<Types>::from(append);
+                let prev = request.prev_log_id;
+                let answer = raft.append_entries(request).await.map_err(refused)?;
+                let appended = Appended::from(answer.into_stream_result(prev, prev));
+                let reply = HeartbeatReply { appended, applied: self.last_applied() };
+                writer.send(&Result::<_>::Ok(reply)).await
+            }
             Rpc::Append => {
                 log_writes.accepted.cancel();
                 self.append(reader, writer).await
@@ -44,14 +56,10 @@ impl Consensus {
                     leadership_transfer: is_transfer,
                     ..VoteRequest::new(vote.0, last.0)
                 };
-                let vote = if is_pre_vote {
-                    raft.pre_vote(request).await
-                } else {
-                    raft.vote(request).await
-                };
-                writer
-                    .send(&Result::<_>::Ok(VoteReply::new(vote.map_err(refused)?, seen_writes)))
-                    .await
+                let vote = self.0.leadership.answer_vote(request, is_pre_vote).await;
+                let reply =
+                    VoteReply::new(vote.map_err(refused)?, seen_writes, self.last_applied());
+                writer.send(&Result::<_>::Ok(reply)).await
             }
             Rpc::Transfer { vote, to, last } => {
                 let request = TransferLeaderRequest::new(vote.0, to, last.0);

@@ -1,7 +1,4 @@
-//! Cores that die, freeze, restart or are far away, while callers carry on.
-
-use std::net::UdpSocket;
-use std::time::Duration;
+//! Cores that die, freeze or restart, while callers carry on.
 
 use foreshore_tests::{Conditions, Proxy};
 
@@ -142,48 +139,6 @@ async fn five_voters_outlast_the_loss_of_two_and_of_all_at_once() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn cores_an_ocean_apart_keep_a_leader_and_replace_it() {
-    let line = Conditions { delay: Duration::from_millis(115), ..Conditions::default() };
-    let place = || {
-        let address = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let proxy = Proxy::start(address, line);
-        (
-            [
-                "--listen".into(),
-                address.to_string(),
-                "--advertise".into(),
-                proxy.address().to_string(),
-            ],
-            proxy,
-        )
-    };
-    let (flags, _first) = place();
-    let mut cores = Cores::around(cluster(&flags.each_ref().map(String::as_str)).await).await;
-    let mut proxies = Vec::new();
-    for _ in 0..2 {
-        let (flags, proxy) = place();
-        cores.add(&flags.each_ref().map(String::as_str)).await;
-        proxies.push(proxy);
-    }
-    cores.wait_for_voters(3).await;
-
-    let admin = cores.admin.clone();
-    let write = async |id: usize| {
-        admin.write(Put::new("stock", id.to_string(), "1").if_absent()).await.unwrap()
-    };
-    let mut epochs = Vec::new();
-    for round in 0..4 {
-        let receipts = futures::future::join_all((0..50).map(|id| write(round * 50 + id))).await;
-        epochs.extend(receipts.iter().map(|receipt| receipt.position.epoch));
-    }
-    assert!(epochs.iter().all(|epoch| *epoch == epochs[0]), "the lead moved for no reason");
-    let leader = cores.leader().await;
-    cores[leader].kill();
-    write(200).await;
-    assert_eq!(ids(&admin, "stock").await.len(), 201);
-}
-
-#[tokio::test(flavor = "multi_thread")]
 async fn small_queued_deletes_of_large_items_do_not_make_one_huge_entry() {
     let mut cores = Cores::around(cluster(&[]).await).await;
     cores.add(&[]).await;
@@ -201,20 +156,6 @@ async fn small_queued_deletes_of_large_items_do_not_make_one_huge_entry() {
     line.partition(false);
     edge.cli().ok(&["sync"]);
     assert_eq!(ids(&cores.admin, "notes").await, [""; 0]);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_core_too_far_away_for_heartbeats_is_a_standby_and_gets_no_vote() {
-    let mut cores = Cores::around(cluster(&[]).await).await;
-    let address = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let line = Conditions { delay: Duration::from_millis(220), ..Conditions::default() };
-    let proxy = Proxy::start(address, line);
-    let (listen, advertise) = (address.to_string(), proxy.address().to_string());
-    let far = cores.add(&["--standby", "--listen", &listen, "--advertise", &advertise]).await;
-
-    admin_cli(&cores).run(&["cluster", "promote", "core1"]).fails(4, "too far away");
-    put(&cores.admin, "stock", "a", 1).await;
-    assert_eq!(value(&cores[far].db().await, "stock", "a").await.unwrap(), "1");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -5,6 +5,7 @@ mod delayed;
 mod failover;
 mod membership;
 mod recovery;
+mod regions;
 mod restarts;
 
 use std::sync::Arc;
