@@ -1,3 +1,8 @@
+use std::future::poll_fn;
+use std::io;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
 use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use foreshore_protocol::RequestFrame;
@@ -10,7 +15,8 @@ use crate::closing;
 
 const FIRST_BUFFER: usize = 2 << 10;
 
-/// Reads frames from a stream. Its buffer grows only as bytes arrive, whatever a header promises.
+/// Reads frames from a stream. Its buffer grows only as bytes arrive, whatever a header promises, and
+/// is freed while it waits between frames.
 #[derive(Debug)]
 pub struct FrameReader<S = RecvStream> {
     stream: S,
@@ -20,6 +26,8 @@ pub struct FrameReader<S = RecvStream> {
     limit: usize,
     /// What the buffer last shrank from. A stream that has had one large frame often has more.
     former_capacity: usize,
+    /// The size that the buffer is to have again, once it has been freed.
+    freed_capacity: usize,
 }
 
 impl FrameReader {
@@ -35,7 +43,8 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     }
 
     pub(crate) fn with_limit(stream: S, limit: usize) -> Self {
-        Self { stream, buffer: Vec::new(), start: 0, limit, former_capacity: 0 }
+        let buffer = Vec::new();
+        Self { stream, buffer, start: 0, limit, former_capacity: 0, freed_capacity: FIRST_BUFFER }
     }
 
     /// Waits for the next frame to begin, and gives the size of its body once decompressed. The
@@ -140,20 +149,31 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     /// Reads what has arrived, towards a frame of `wanted` bytes. False at the end of the stream.
     async fn fill(&mut self, wanted: usize) -> Result<bool> {
         let capacity = self.buffer.capacity();
-        let was_full = self.buffer.len() == capacity;
+        let was_full = capacity > 0 && self.buffer.len() == capacity;
         self.discard_read();
         if was_full {
             let doubled = 2 * capacity.max(self.former_capacity);
             let doubled = doubled.clamp(FIRST_BUFFER, wanted.max(IDLE_BUFFER));
             self.buffer.reserve_exact(doubled - self.buffer.len());
         }
-        match self.stream.read_buf(&mut self.buffer).await {
+        match poll_fn(|cx| self.poll_read(cx)).await {
             Ok(read) => Ok(read > 0),
             Err(error) => Err(match error.downcast::<ReadError>() {
                 Ok(ReadError::ConnectionLost(cause)) => closing::explain(&cause),
                 _ => Error::unavailable("the peer abandoned the stream"),
             }),
         }
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.buffer.capacity() == 0 {
+            self.buffer = Vec::with_capacity(self.freed_capacity);
+        }
+        let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(cx);
+        if read.is_pending() && self.buffer.is_empty() {
+            self.freed_capacity = std::mem::take(&mut self.buffer).capacity();
+        }
+        read
     }
 
     fn discard_read(&mut self) {
@@ -164,5 +184,32 @@ impl<S: AsyncRead + Unpin> FrameReader<S> {
     fn truncated(&self) -> Error {
         let arrived = self.arrived().len();
         Error::invalid(format!("truncated frame: the stream ended {arrived} bytes into it"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::io::{AsyncWriteExt, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_keeps_a_buffer_only_while_it_has_part_of_a_frame() {
+        let (mut near, far) = duplex(1 << 20);
+        let (mut reader, mut frame) = (FrameReader::new(far), Vec::new());
+        let text = "x".repeat(10_000);
+        format::encode(&mut frame, &text, false, MAX_FRAME).unwrap();
+        for _ in 0..2 {
+            near.write_all(&frame[..3]).await.unwrap();
+            assert!(reader.next::<String>().now_or_never().is_none());
+            assert_eq!(reader.arrived(), &frame[..3]);
+
+            near.write_all(&frame[3..]).await.unwrap();
+            assert_eq!(reader.next().await, Ok(Some(text.clone())));
+            assert!(reader.next::<String>().now_or_never().is_none());
+            assert_eq!(reader.buffer.capacity(), 0);
+            assert!(reader.freed_capacity >= frame.len());
+        }
     }
 }

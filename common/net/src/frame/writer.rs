@@ -6,18 +6,21 @@ use futures::FutureExt;
 use quinn::{Connection, SendStream, VarInt, WriteError};
 use serde::Serialize;
 
-use super::format::{self, Frames, IDLE_BUFFER, MAX_FRAME};
+use super::format::{self, Frames, IDLE_BUFFER, MAX_FRAME, SMALL_FRAME};
 use crate::{closing, transport};
 
 /// More than a stream's window, so that it cannot all be waiting in buffers.
 const KEEPS_UP_BYTES: usize = 2 * transport::STREAM_WINDOW as usize;
 
-/// Writes frames to a stream. Frames that are pushed together leave in one write.
+/// Writes frames to a stream. Frames that are pushed together leave in one write, and a flush frees
+/// the buffer.
 #[derive(Debug)]
 pub struct FrameWriter {
     stream: SendStream,
     compress: bool,
     buffer: Vec<u8>,
+    /// About how much the last flush wrote. The next is given that much room in one step.
+    usual_bytes: usize,
     /// How much of the buffer the stream has taken.
     written: usize,
     /// Whether a flush stopped part of the way, perhaps inside a frame.
@@ -34,6 +37,7 @@ impl FrameWriter {
             stream,
             compress,
             buffer: Vec::new(),
+            usual_bytes: SMALL_FRAME,
             written: 0,
             interrupted: false,
             unhindered_bytes: 0,
@@ -74,6 +78,7 @@ impl FrameWriter {
             self.buffer.drain(..self.written);
             self.written = 0;
         }
+        self.reserve_usual();
         format::encode(&mut self.buffer, message, compress, MAX_FRAME)
             .inspect_err(|_| self.buffer.shrink_to(IDLE_BUFFER))
     }
@@ -86,8 +91,13 @@ impl FrameWriter {
         if self.buffer.is_empty() && frame.len() > self.buffer.capacity() {
             self.buffer = frame;
         } else {
+            self.reserve_usual();
             self.buffer.extend_from_slice(&frame);
         }
+    }
+
+    fn reserve_usual(&mut self) {
+        self.buffer.reserve(self.usual_bytes.saturating_sub(self.buffer.len()));
     }
 
     /// How many bytes wait for a flush.
@@ -116,8 +126,10 @@ impl FrameWriter {
             })?;
             self.interrupted = true;
         }
-        self.buffer.clear();
-        self.buffer.shrink_to(IDLE_BUFFER);
+        let flushed = std::mem::take(&mut self.buffer).len();
+        if flushed > 0 {
+            self.usual_bytes = flushed.clamp(SMALL_FRAME, IDLE_BUFFER);
+        }
         (self.written, self.interrupted) = (0, false);
         Ok(())
     }

@@ -12,7 +12,7 @@ use foreshore_net::{FrameReader, FrameWriter, Frames, close_with};
 use foreshore_protocol::{Context, Reply, Request, RequestFrame, RequestKind};
 use futures::FutureExt;
 use futures::stream::{self, FuturesUnordered, StreamExt};
-use tokio::sync::mpsc;
+use tokio::sync::oneshot;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::Instant;
 
@@ -80,9 +80,9 @@ impl<N: Node> Connection<N> {
         let mut intake = Intake::new(self, reader);
         let mut incoming =
             Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
-        // Unbounded in count, but each answer in it still holds its admitted bytes.
-        let (answers, mut from_tasks) = mpsc::unbounded_channel();
-        let (mut answers, mut writes) = (Some(answers), FuturesUnordered::new());
+        // Not a channel, which would keep room for dozens of answers on every quiet stream.
+        let mut from_tasks = FuturesUnordered::<oneshot::Receiver<Answer>>::new();
+        let (mut is_reading, mut writes) = (true, FuturesUnordered::new());
         let (mut out, mut end) = (Outgoing { writer, held: Vec::new() }, Ok(None));
         loop {
             let is_full = out.writer.buffered() >= WRITE_BYTES;
@@ -90,8 +90,12 @@ impl<N: Node> Connection<N> {
                 biased;
                 // Without `unconstrained`, tokio's task budget would make each ready write yield.
                 Some(answer) = unconstrained(writes.next()), if !is_full => out.add(answer),
-                Some(answer) = from_tasks.recv(), if !is_full => out.add(answer),
-                Some(next) = incoming.next(), if !is_full && answers.is_some() => match next {
+                Some(answer) = unconstrained(from_tasks.next()), if !is_full => {
+                    if let Ok(answer) = answer {
+                        out.add(answer);
+                    }
+                }
+                Some(next) = incoming.next(), if !is_full && is_reading => match next {
                     Ok(Incoming::Answered(answer)) => out.add(answer),
                     Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
                         let answer = self.answer_write(id, write, context, deadline, admitted);
@@ -99,10 +103,10 @@ impl<N: Node> Connection<N> {
                     }
                     Ok(Incoming::Run(run)) => writes.push(self.answer_run(run).right_future()),
                     Ok(Incoming::Request(frame, deadline, admitted)) => {
-                        self.answer_in_task(frame, deadline, admitted, answers.clone()?);
+                        from_tasks.push(self.answer_in_task(frame, deadline, admitted));
                     }
-                    Ok(Incoming::End(takeover)) => (answers, end) = (None, Ok(takeover)),
-                    Err(error) => (answers, end) = (None, Err(error)),
+                    Ok(Incoming::End(takeover)) => (is_reading, end) = (false, Ok(takeover)),
+                    Err(error) => (is_reading, end) = (false, Err(error)),
                 },
                 () = ready(()), if !out.held.is_empty() => {
                     if out.flush(&mut writes, &self.quic).await.is_none() {
@@ -173,8 +177,8 @@ impl<N: Node> Connection<N> {
         RequestFrame { id, context, request, .. }: RequestFrame,
         deadline: Instant,
         admitted: Admitted,
-        answers: mpsc::UnboundedSender<Answer>,
-    ) {
+    ) -> oneshot::Receiver<Answer> {
+        let (answer, answered) = oneshot::channel();
         let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {
             let _unanswered = unanswered;
@@ -183,7 +187,8 @@ impl<N: Node> Connection<N> {
             let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
             timing.stop(&reply);
             // If the stream has gone, so has anyone who wanted this.
-            answers.send(connection.encode(id, reply, admitted).await).ok();
+            answer.send(connection.encode(id, reply, admitted).await).ok();
         });
+        answered
     }
 }
