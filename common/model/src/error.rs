@@ -1,5 +1,7 @@
 //! The one error type. Its kind tells the caller what to do, and its message names the cause.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::scope::Access;
@@ -56,6 +58,8 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    retry_after_secs: Option<u16>,
     /// The access that a grant refused. It is never sent; the node uses it to say whose grant that
     /// was.
     #[serde(skip)]
@@ -80,7 +84,7 @@ macro_rules! constructors {
 impl Error {
     /// `message` names the cause, for people.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), refused: None }
+        Self { kind, message: message.into(), retry_after_secs: None, refused: None }
     }
 
     constructors! {
@@ -103,6 +107,18 @@ impl Error {
     /// The message, for people. Its wording may change between releases.
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    /// How long the node has asked the caller to stay away, if it has.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after_secs.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// Asks the caller to stay away for `wait`, of which only whole seconds are kept.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        Self { retry_after_secs: Some(wait.as_secs().try_into().unwrap_or(u16::MAX)), ..self }
     }
 
     /// Puts what was being done in front of the message.

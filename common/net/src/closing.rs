@@ -15,6 +15,8 @@ pub(crate) const WITH_ERROR: VarInt = VarInt::from_u32(1);
 /// A reason has to fit in one packet.
 const MAX_MESSAGE: usize = 800;
 
+const BUSY: &str = "refused the connection: it is busy or stopping";
+
 /// Closes a connection at once, so that whatever the peer is waiting for fails with `error`.
 pub fn close_with(connection: &Connection, error: &Error) {
     end(connection, WITH_ERROR, &reason(error));
@@ -22,7 +24,10 @@ pub fn close_with(connection: &Connection, error: &Error) {
 
 pub(crate) fn reason(error: &Error) -> Vec<u8> {
     let message = error.message();
-    let short = Error::new(error.kind(), &message[..message.floor_char_boundary(MAX_MESSAGE)]);
+    let mut short = Error::new(error.kind(), &message[..message.floor_char_boundary(MAX_MESSAGE)]);
+    if let Some(wait) = error.retry_after() {
+        short = short.with_retry_after(wait);
+    }
     msgpack::to_vec(&short).unwrap_or_default()
 }
 
@@ -106,13 +111,20 @@ pub(crate) fn explain_handshake(cause: &ConnectionError, peer: impl std::fmt::Di
                 Error::denied(format!("{peer} refused our certificate: {theirs}"))
             }
             Some(Alert::Protocol) => not_foreshore(peer),
-            None if theirs.error_code == TransportErrorCode::CONNECTION_REFUSED => {
-                Error::unavailable(format!("{peer} refused the connection: it is busy or stopping"))
-            }
+            None if theirs.error_code == TransportErrorCode::CONNECTION_REFUSED => busy(peer),
             None => explain(cause).context(peer),
         },
         _ => stated(cause).unwrap_or_else(|| explain(cause).context(peer)),
     }
+}
+
+/// For a node that refused a connection's first packet, which leaves it no way to say more.
+pub(crate) fn busy(peer: impl std::fmt::Display) -> Error {
+    Error::unavailable(format!("{peer} {BUSY}"))
+}
+
+pub(crate) fn is_busy(error: &Error) -> bool {
+    error.message().ends_with(BUSY)
 }
 
 fn not_foreshore(peer: impl std::fmt::Display) -> Error {

@@ -6,6 +6,7 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
@@ -13,6 +14,7 @@ use foreshore_protocol::{Greeting, Hello};
 use foreshore_storage::folder;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig};
 use tokio::time::{sleep, timeout};
 
@@ -24,11 +26,13 @@ use crate::{closing, transport};
 const STAGGER: Duration = Duration::from_millis(150);
 /// How long other addresses may take to do better, once one has refused us.
 const REFUSAL_GRACE: Duration = Duration::from_secs(1);
+/// The same once one has said that it is full. That can last, and must not hide a distant node.
+const FULL_GRACE: Duration = Duration::from_secs(3);
 /// How often a silent address gets a new handshake, in milliseconds. QUIC alone would back off
 /// until a node that had returned went unnoticed for seconds. The spread keeps a fleet out of step.
 const REDIAL_MILLIS: std::ops::Range<u64> = 500..800;
 /// How long each of those handshakes is kept, for the sake of slow links.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
     if addresses.is_empty() {
@@ -66,10 +70,11 @@ pub(crate) async fn first_of<T>(attempts: Vec<impl Future<Output = Result<T>>>) 
     let mut failure = no_answer(&[]);
     while let Some(outcome) = running.next().await {
         match outcome {
-            Err(error) if error.is_transient() => failure = error,
+            Err(error) if error.is_transient() && error.retry_after().is_none() => failure = error,
             Err(refusal) => {
+                let grace = if refusal.is_transient() { FULL_GRACE } else { REFUSAL_GRACE };
                 let mut successes = running.filter_map(|other| std::future::ready(other.ok()));
-                let success = timeout(last_start + REFUSAL_GRACE, successes.next()).await;
+                let success = timeout(last_start + grace, successes.next()).await;
                 return success.ok().flatten().ok_or(refusal);
             }
             success => return success,
@@ -78,30 +83,45 @@ pub(crate) async fn first_of<T>(attempts: Vec<impl Future<Output = Result<T>>>) 
     Err(failure)
 }
 
-/// Completes a TLS handshake with whoever answers at `address`.
-pub(crate) async fn reach(address: &str, config: &ClientConfig) -> Result<Connection> {
-    let mut sockets = Sockets::default();
-    let mut handshakes = FuturesUnordered::new();
-    let mut lookup = pin!(after(Duration::ZERO, resolve(address)));
-    loop {
-        tokio::select! {
-            found = &mut lookup => {
-                let mut failure = None;
-                for remote in found? {
-                    match sockets.connect(remote, config) {
-                        Ok(connecting) => handshakes.push(timeout(HANDSHAKE_TIMEOUT, connecting)),
-                        Err(error) => failure = Some(error),
+/// How handshakes are started.
+pub(crate) struct Dialler {
+    pub config: ClientConfig,
+    /// Without these, each connection has a socket of its own.
+    pub sockets: Option<Sockets>,
+    /// Added to the pause between the handshakes that a silent address gets.
+    pub spacing: Duration,
+}
+
+impl Dialler {
+    pub fn new(config: ClientConfig) -> Self {
+        Self { config, sockets: None, spacing: Duration::ZERO }
+    }
+
+    /// Completes a TLS handshake with whoever answers at `address`.
+    pub async fn reach(&self, address: &str) -> Result<Connection> {
+        let sockets = self.sockets.clone().unwrap_or_default();
+        let mut handshakes = FuturesUnordered::new();
+        let mut lookup = pin!(after(Duration::ZERO, resolve(address)));
+        loop {
+            tokio::select! {
+                found = &mut lookup => {
+                    let mut failure = None;
+                    for remote in found? {
+                        match sockets.connect(remote, &self.config) {
+                            Ok(connecting) => handshakes.push(timeout(HANDSHAKE_TIMEOUT, connecting)),
+                            Err(error) => failure = Some(error),
+                        }
                     }
+                    if let Some(error) = failure.filter(|_| handshakes.is_empty()) {
+                        return Err(error);
+                    }
+                    let pause = Duration::from_millis(rand::random_range(REDIAL_MILLIS));
+                    lookup.set(after(pause + self.spacing, resolve(address)));
                 }
-                if let Some(error) = failure.filter(|_| handshakes.is_empty()) {
-                    return Err(error);
-                }
-                let pause = Duration::from_millis(rand::random_range(REDIAL_MILLIS));
-                lookup.set(after(pause, resolve(address)));
-            }
-            Some(handshake) = handshakes.next() => {
-                if let Ok(answer) = handshake {
-                    return answer.map_err(|cause| closing::explain_handshake(&cause, address));
+                Some(handshake) = handshakes.next() => {
+                    if let Ok(answer) = handshake {
+                        return answer.map_err(|cause| closing::explain_handshake(&cause, address));
+                    }
                 }
             }
         }
@@ -157,12 +177,13 @@ async fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// A socket for each local address in use. One closes with the last connection on it.
-#[derive(Default)]
-struct Sockets(HashMap<IpAddr, Endpoint>);
+/// A UDP socket for each local address in use. Each belongs to the runtime that first used it, and
+/// closes once these, their clones and its connections are gone.
+#[derive(Clone, Debug, Default)]
+pub struct Sockets(Arc<Mutex<HashMap<IpAddr, Endpoint>>>);
 
 impl Sockets {
-    fn connect(&mut self, mut remote: SocketAddr, config: &ClientConfig) -> Result<Connecting> {
+    fn connect(&self, mut remote: SocketAddr, config: &ClientConfig) -> Result<Connecting> {
         if remote.ip().is_unspecified() {
             remote.set_ip(folder::loopback_like(remote.ip()));
         }
@@ -174,7 +195,8 @@ impl Sockets {
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        let endpoint = match self.0.entry(local) {
+        let mut endpoints = self.0.lock();
+        let endpoint = match endpoints.entry(local) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(slot) => {
                 let opened = transport::socket((local, 0).into()).and_then(|socket| {

@@ -6,19 +6,23 @@
 //! back. The messages are those of `foreshore-protocol`. Nothing here knows what a request means or
 //! who may make it.
 
+mod backoff;
 mod client;
 mod closing;
 mod congestion;
 mod dial;
 mod folder;
 mod frame;
+mod ids;
 mod listener;
 mod task;
 mod transport;
 mod trust;
 
+pub use backoff::Backoff;
 pub use client::{Channel, Client, Roaming, Sent, Session, Subscription};
 pub use closing::close_with;
+pub use dial::Sockets;
 pub use folder::{listen, lock_folder, try_lock_folder};
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME, decode_request};
 pub use listener::{Accepted, Arrival, Handshake, Listener};

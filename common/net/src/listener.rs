@@ -9,19 +9,22 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PROTOCOL, SESSIONS, SUBTREES, Welcome, ZSTD,
+    PROTOCOL, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
-use quinn::{AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming, ServerConfig};
-use quinn_proto::HashedConnectionIdGenerator;
+use quinn::{
+    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, Incoming, RecvStream, SendStream,
+    ServerConfig,
+};
 use ring::hmac;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::closing::{self, close_with};
 use crate::congestion::Congestion;
 use crate::frame::{FrameReader, FrameWriter, MAX_FRAME};
-use crate::transport;
+use crate::ids::{Mark, SignedIds};
+use crate::transport::{self, FIRST_STREAMS, MAX_STREAMS, Mtu};
 use crate::trust::{Peer, Profile, tls};
 
 /// Timeout for the TLS handshake and hello of an unauthenticated peer.
@@ -30,6 +33,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a stopping node stays to resend the packets that close its connections.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+/// And how much longer for each connection, so that there is time to send them all.
+const CLOSE_TIMEOUT_EACH: Duration = Duration::from_micros(100);
 
 /// A node's UDP port.
 #[derive(Debug)]
@@ -39,8 +44,38 @@ pub struct Listener {
     socket: Weak<dyn AsyncUdpSocket>,
     congestion: Arc<Congestion>,
     stream_window: u32,
-    /// The configuration of new connections, and the identity that it shows.
-    server: Mutex<(Arc<ServerConfig>, Profile)>,
+    configs: Mutex<Arc<Configs>>,
+}
+
+/// The configurations of new connections, and the identity that they show.
+#[derive(Debug)]
+struct Configs {
+    profile: Profile,
+    large_packets: Arc<ServerConfig>,
+    small_packets: Arc<ServerConfig>,
+}
+
+impl Configs {
+    fn new(
+        mut server: ServerConfig,
+        profile: Profile,
+        congestion: &Arc<Congestion>,
+        stream_window: u32,
+    ) -> Arc<Self> {
+        server
+            .max_incoming(4096)
+            .incoming_buffer_size(16 << 10)
+            .incoming_buffer_size_total(8 << 20);
+        let [large_packets, small_packets] = [Mtu::Discovered, Mtu::Smallest].map(|mtu| {
+            server.transport_config(transport::for_node(congestion.clone(), stream_window, mtu));
+            Arc::new(server.clone())
+        });
+        Arc::new(Self { profile, large_packets, small_packets })
+    }
+
+    fn server(&self) -> ServerConfig {
+        ServerConfig::clone(&self.large_packets)
+    }
 }
 
 impl Listener {
@@ -54,7 +89,8 @@ impl Listener {
         }
         let congestion = Arc::<Congestion>::default();
         let stream_window = transport::STREAM_WINDOW;
-        let server = server_config(profile, &congestion, stream_window)?;
+        let server = profile.credentials().server()?;
+        let configs = Configs::new(server, profile.clone(), &congestion, stream_window);
         let cannot_listen = |error: std::io::Error| match error.kind() {
             ErrorKind::AddrInUse => Error::internal(format!(
                 "cannot listen on {address}: the UDP port is in use; stop what holds it, or \
@@ -64,12 +100,11 @@ impl Listener {
         };
         let socket = transport::socket(address).map_err(cannot_listen)?;
         let endpoint =
-            transport::endpoint(socket.clone(), stable_reset_keys(profile), Some(server.clone()))
+            transport::endpoint(socket.clone(), stable_reset_keys(profile), Some(configs.server()))
                 .map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
-        let (socket, server) =
-            (Arc::downgrade(&socket), Mutex::new((server.into(), profile.clone())));
-        Ok(Self { endpoint, address, socket, congestion, stream_window, server })
+        let (socket, configs) = (Arc::downgrade(&socket), Mutex::new(configs));
+        Ok(Self { endpoint, address, socket, congestion, stream_window, configs })
     }
 
     /// Limits what the peer of a new connection may send on a stream ahead of the node's reading.
@@ -77,22 +112,24 @@ impl Listener {
     /// near to `bytes` as is useful.
     pub fn limit_stream_window(&mut self, bytes: u64) -> u64 {
         self.stream_window = transport::stream_window_near(bytes);
-        let transport = transport::for_node(self.congestion.clone(), self.stream_window);
-        Arc::make_mut(&mut self.server.get_mut().0).transport_config(transport);
+        let configs = self.configs.get_mut();
+        let (server, profile) = (configs.server(), configs.profile.clone());
+        *configs = Configs::new(server, profile, &self.congestion, self.stream_window);
         self.stream_window.into()
     }
 
     /// The identity that new connections are shown.
     pub fn profile(&self) -> Profile {
-        self.server.lock().1.clone()
+        self.configs.lock().profile.clone()
     }
 
     /// Saves a renewed certificate, and shows it from now on. Open connections go on as they are.
     pub fn present(&self, certificate: &[u8]) -> Result<()> {
         let renewed = self.profile().renewed(certificate)?;
-        let server = server_config(&renewed, &self.congestion, self.stream_window)?;
-        self.endpoint.set_server_config(Some(server.clone()));
-        *self.server.lock() = (server.into(), renewed);
+        let server = renewed.credentials().server()?;
+        let configs = Configs::new(server, renewed, &self.congestion, self.stream_window);
+        self.endpoint.set_server_config(Some(configs.server()));
+        *self.configs.lock() = configs;
         Ok(())
     }
 
@@ -103,7 +140,7 @@ impl Listener {
     /// None once the listener is closed. Cancel-safe.
     pub async fn accept(&self) -> Option<Arrival> {
         let incoming = self.endpoint.accept().await?;
-        Some(Arrival { incoming, server: self.server.lock().0.clone() })
+        Some(Arrival { incoming, configs: self.configs.lock().clone(), mtu: Mtu::Discovered })
     }
 
     /// Ends every connection, telling peers why. The port is free once this has returned and the
@@ -112,7 +149,8 @@ impl Listener {
         let stopping = Error::unavailable(format!("the node at {} is stopping", self.address));
         self.congestion.lift_all_windows();
         self.endpoint.close(closing::WITH_ERROR, &closing::reason(&stopping));
-        let _ = timeout(CLOSE_TIMEOUT, self.endpoint.wait_idle()).await;
+        let wait = CLOSE_TIMEOUT + CLOSE_TIMEOUT_EACH * self.endpoint.open_connections() as u32;
+        let _ = timeout(wait, self.endpoint.wait_idle()).await;
         // An endpoint would let go of its port at some later time. It keeps its two latest
         // sockets, so two spare ones displace the real one now.
         for _ in 0..2 {
@@ -126,29 +164,14 @@ impl Listener {
     }
 }
 
-fn server_config(
-    profile: &Profile,
-    congestion: &Arc<Congestion>,
-    stream_window: u32,
-) -> Result<ServerConfig> {
-    let mut server = profile.credentials().server()?;
-    server
-        .transport_config(transport::for_node(congestion.clone(), stream_window))
-        .max_incoming(4096)
-        .incoming_buffer_size(16 << 10)
-        .incoming_buffer_size_total(8 << 20);
-    Ok(server)
-}
-
 /// With the same keys after a restart, a node recognises packets meant for its former self and
 /// resets their senders, who would otherwise wait out the idle timeout.
 fn stable_reset_keys(profile: &Profile) -> EndpointConfig {
     let reset = profile.credentials().derive_secret("foreshore stateless reset");
-    let ids = profile.credentials().derive_secret("foreshore connection ids");
-    let ids = u64::from_le_bytes(std::array::from_fn(|byte| ids[byte]));
+    let key = profile.credentials().derive_secret("foreshore connection ids");
     let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset)));
     config
-        .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(ids)))
+        .cid_generator(move || Box::new(SignedIds { key }))
         // The default would tell only fifty peers a second.
         .min_reset_interval(Duration::ZERO);
     config
@@ -158,8 +181,9 @@ fn stable_reset_keys(profile: &Profile) -> EndpointConfig {
 #[derive(Debug)]
 pub struct Arrival {
     incoming: Incoming,
-    /// As it was when the node took the packet, which may have waited since before the node started.
-    server: Arc<ServerConfig>,
+    /// As they were when the node took the packet, which may have waited since before it started.
+    configs: Arc<Configs>,
+    mtu: Mtu,
 }
 
 impl Arrival {
@@ -168,14 +192,26 @@ impl Arrival {
         self.incoming.remote_address()
     }
 
+    /// Whether it claims to be from a client or a core, whose requests are waiting.
+    pub fn is_urgent(&self) -> bool {
+        Mark::Urgent.is_on(&self.incoming.orig_dst_cid())
+    }
+
+    /// Has the node keep to small packets on this connection. Bulk transfers then cost more
+    /// processor time, but the connection needs no probes, and far less memory.
+    pub fn keep_packets_small(&mut self) {
+        self.mtu = Mtu::Smallest;
+    }
+
     /// The arrival, if it has shown that it receives at its address. Otherwise it is asked to, with
     /// QUIC's Retry, and arrives again a round trip later.
     pub fn validated(self) -> Option<Self> {
         if self.incoming.remote_address_validated() {
             return Some(self);
         }
-        let Self { incoming, server } = self;
-        incoming.retry().err().map(|refused| Self { incoming: refused.into_incoming(), server })
+        let Self { incoming, configs, mtu } = self;
+        let refused = incoming.retry().err()?;
+        Some(Self { incoming: refused.into_incoming(), configs, mtu })
     }
 
     /// Turns the peer away as unavailable, without the work of a handshake.
@@ -183,12 +219,26 @@ impl Arrival {
         self.incoming.refuse();
     }
 
+    /// For a node that is too busy just now. As a rule it says nothing: QUIC then repeats the packet
+    /// ever more seldom, which costs both sides less than a new attempt.
+    pub fn shed(self) {
+        if Mark::NoTurn.is_on(&self.incoming.orig_dst_cid()) {
+            self.incoming.refuse();
+        } else {
+            self.incoming.ignore();
+        }
+    }
+
     /// Runs TLS and reads the hello. If that fails, the peer has been told why.
     pub async fn handshake(self) -> Result<Handshake> {
         let (address, deadline) = (self.address(), Instant::now() + HANDSHAKE_TIMEOUT);
         let late = || Error::unavailable(format!("{address} did not finish its handshake in time"));
+        let server = match self.mtu {
+            Mtu::Discovered => self.configs.large_packets.clone(),
+            Mtu::Smallest => self.configs.small_packets.clone(),
+        };
         let opening = async {
-            let connection = self.incoming.accept_with(self.server)?.await?;
+            let connection = self.incoming.accept_with(server)?.await?;
             let streams = connection.accept_bi().await?;
             Ok((connection, streams))
         };
@@ -201,7 +251,7 @@ impl Arrival {
         let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match read_hello.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, caller }),
+            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, turn_ms: None, caller }),
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)
@@ -235,6 +285,8 @@ pub struct Handshake {
     pub hello: Hello,
     /// For the node to set, if its welcome is to carry one.
     pub notice: Option<Notice>,
+    /// Likewise.
+    pub turn_ms: Option<u32>,
     caller: Caller,
 }
 
@@ -246,6 +298,21 @@ pub struct Accepted {
     pub compress: bool,
     pub reads_notices: bool,
     pub edge: EdgeCapabilities,
+    /// How many streams the member may have open at present.
+    streams: u32,
+}
+
+impl Accepted {
+    /// The member's next stream, or None once the connection has ended. Cancel-safe.
+    pub async fn next_stream(&mut self) -> Option<(SendStream, RecvStream)> {
+        let (send, receive) = self.connection.accept_bi().await.ok()?;
+        // By all that it has ever opened, since only QUIC knows which of them still count.
+        if self.streams < MAX_STREAMS && send.id().index() >= u64::from(self.streams / 2) {
+            self.streams = MAX_STREAMS.min(4 * self.streams);
+            self.connection.set_max_concurrent_bi_streams(self.streams.into());
+        }
+        Some((send, receive))
+    }
 }
 
 impl Handshake {
@@ -262,25 +329,27 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS];
-        let [compress, reads_notices, holds_subtrees, fills_previous, _] =
+        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT];
+        let [compress, reads_notices, holds_subtrees, fills_previous, _, waits_for_streams] =
             known.each_ref().map(has);
         let edge = EdgeCapabilities { holds_subtrees, fills_previous };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
             capabilities: known.into_iter().filter(has).map(String::from).collect(),
             notice: self.notice,
+            turn_ms: self.turn_ms,
             max_frame: MAX_FRAME as u32,
             role,
             time,
         };
         let Caller { connection, mut writer } = self.caller;
-        transport::widen(&connection);
+        let streams = if waits_for_streams { FIRST_STREAMS } else { MAX_STREAMS };
+        transport::widen(&connection, streams);
         timeout(REFUSAL_TIMEOUT, writer.send(&Greeting::Welcome(welcome)))
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
-        Ok(Accepted { connection, compress, reads_notices, edge })
+        Ok(Accepted { connection, compress, reads_notices, edge, streams })
     }
 
     /// Hands a joiner its certificate, and closes.

@@ -29,6 +29,9 @@ const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 /// Wider, because a subscription that the application neglects holds a stream's worth.
 const CLIENT_WINDOW: u32 = 256 * MIB;
 pub(crate) const MAX_STREAMS: u32 = 1024;
+/// quinn keeps map entries for every stream that a peer may open, which for [`MAX_STREAMS`] is more
+/// than all else that a connection holds. So a peer that can wait for more starts with this many.
+pub(crate) const FIRST_STREAMS: u32 = 16;
 
 /// The limit on a hello, which is all that an unauthenticated peer can make a node read.
 pub(crate) const MAX_HELLO: u32 = 16 << 10;
@@ -40,11 +43,21 @@ const SOCKET_BUFFER: usize = 4 << 20;
 /// many are needed. quinn hands the kernel ten at a time, and those must come to less than 64 KiB.
 const LARGEST_PACKET: u16 = 6_400;
 
-fn shared(congestion: Arc<Congestion>) -> TransportConfig {
+/// The size of the packets that one side of a connection sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mtu {
+    /// The largest that the path carries. Finding it takes nine probes or more, and after one burst
+    /// quinn keeps a buffer of ten such packets for as long as the connection lasts.
+    Discovered,
+    /// The 1,200 bytes that every path carries.
+    Smallest,
+}
+
+fn shared(congestion: Arc<Congestion>, mtu: Mtu) -> TransportConfig {
     let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_PACKET);
     config
-        .mtu_discovery_config(Some(discovery))
+        .mtu_discovery_config((mtu == Mtu::Discovered).then_some(discovery))
         .congestion_controller_factory(congestion)
         .max_idle_timeout(IDLE.try_into().ok())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
@@ -54,8 +67,8 @@ fn shared(congestion: Arc<Congestion>) -> TransportConfig {
     config
 }
 
-pub(crate) fn for_client() -> Arc<TransportConfig> {
-    let mut config = shared(Arc::default());
+pub(crate) fn for_client(mtu: Mtu) -> Arc<TransportConfig> {
+    let mut config = shared(Arc::default(), mtu);
     config
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
@@ -65,8 +78,12 @@ pub(crate) fn for_client() -> Arc<TransportConfig> {
 }
 
 /// Room for a hello and no more, until [`widen`].
-pub(crate) fn for_node(congestion: Arc<Congestion>, stream_window: u32) -> Arc<TransportConfig> {
-    let mut config = shared(congestion);
+pub(crate) fn for_node(
+    congestion: Arc<Congestion>,
+    stream_window: u32,
+    mtu: Mtu,
+) -> Arc<TransportConfig> {
+    let mut config = shared(congestion, mtu);
     config
         .max_concurrent_bidi_streams(VarInt::from_u32(1))
         .stream_receive_window(stream_window.into())
@@ -86,8 +103,8 @@ pub(crate) fn stream_window_near(bytes: u64) -> u32 {
 }
 
 /// Gives a peer that has been welcomed a member's streams and window.
-pub(crate) fn widen(connection: &Connection) {
-    connection.set_max_concurrent_bi_streams(MAX_STREAMS.into());
+pub(crate) fn widen(connection: &Connection, streams: u32) {
+    connection.set_max_concurrent_bi_streams(streams.into());
     connection.set_receive_window(NODE_WINDOW.into());
 }
 

@@ -20,6 +20,8 @@ pub const SUBTREES: &str = "subtrees";
 pub const FILLS_PREVIOUS: &str = "fills_previous";
 /// A node's capability of reading `heard` in a request's context.
 pub const SESSIONS: &str = "sessions";
+/// The capability of starting with a few streams, and waiting for more as it uses them.
+pub const STREAM_CREDIT: &str = "stream_credit";
 
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +84,9 @@ pub struct Welcome {
     /// From a core.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notice: Option<Notice>,
+    /// For an edge: how long it is to wait before it dials again, if it loses this connection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn_ms: Option<u32>,
 }
 
 /// Where else a core's callers can turn.

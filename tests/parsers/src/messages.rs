@@ -95,6 +95,7 @@ fn handshake() -> Vec<Vec<u8>> {
         role: Role::Core,
         time: NOW,
         notice: Some(Notice { cores: vec!["core:7400".into()], ..Notice::default() }),
+        turn_ms: Some(800),
     };
     vec![
         packed(&Hello { protocol: PROTOCOL, capabilities: vec![ZSTD.into()], enrol: Some(enrol) }),

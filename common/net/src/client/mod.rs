@@ -9,13 +9,14 @@
 
 mod failover;
 mod pipeline;
+mod schedule;
 mod sent;
 mod session;
 mod subscription;
 mod target;
 
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
@@ -24,17 +25,20 @@ use foreshore_storage::folder;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use failover::Failover;
 pub use failover::Roaming;
+use schedule::Schedule;
 pub use sent::Sent;
 use session::NodeVerifier;
 pub use session::Session;
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
+use crate::dial::{Dialler, Sockets, no_answer};
+use crate::transport;
 use crate::trust::{Peer, Profile};
 
 /// How long an attempt to connect goes on by itself. It outlives its callers, so that even those
@@ -52,6 +56,54 @@ struct Shared {
     link: Mutex<Link>,
     failover: Arc<Failover>,
     verifier: Mutex<NodeVerifier>,
+    sockets: Mutex<Option<Sockets>>,
+    /// Locked after `link`.
+    schedule: Mutex<Schedule>,
+}
+
+impl Shared {
+    fn dialler(&self) -> Dialler {
+        let (mut config, schedule) = (self.failover.profile.client_config(), self.schedule.lock());
+        config.transport_config(transport::for_client(schedule.mtu()));
+        if let Some(mark) = schedule.mark() {
+            mark.apply(&mut config);
+        }
+        Dialler { config, sockets: self.sockets.lock().clone(), spacing: schedule.spacing() }
+    }
+
+    /// Has the client listen to a new session's notices, and leave it if it falls silent.
+    fn start_failover(&self, session: &Session) {
+        let (notice, handle) = (session.welcome().notice.as_ref(), session.handle());
+        let deferred = notice.and_then(|notice| self.failover.apply_first_notice(notice, handle));
+        let failover = Arc::downgrade(&self.failover);
+        crate::spawn(failover::run_failover(failover, handle.clone(), deferred));
+    }
+
+    /// For the task that has dialled. `result` is None if nobody answered.
+    fn finish_dial(&self, result: Option<Result<Session>>) {
+        if let Some(Ok(session)) = &result {
+            self.start_failover(session);
+        }
+        let mut link = self.link.lock();
+        // The client may have been closed, and even be dialling anew, since this task last waited.
+        if let Link::Dialling { outcome, task } = &*link
+            && task.abort_handle().id() == tokio::task::id()
+        {
+            let next = match &result {
+                Some(Ok(session)) => {
+                    self.schedule.lock().welcomed(session.turn());
+                    Link::Up(session.clone())
+                }
+                Some(Err(cause)) => {
+                    self.schedule.lock().failed(cause, Instant::now());
+                    Link::Down
+                }
+                None => Link::Down,
+            };
+            outcome.send_replace(result);
+            *link = next;
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -73,6 +125,15 @@ impl Client {
 
     pub fn roaming(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
         Self::with_target(profile.clone(), Target::Addresses(addresses), roaming)
+    }
+
+    /// As [`Self::roaming`], for an edge, of which thousands may follow one node. Once it has
+    /// lost a connection, it makes the next only in its turn, whoever asks for it. It also lets other
+    /// clients' handshakes go first.
+    pub fn for_edge(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
+        let client = Self::roaming(profile, addresses, roaming);
+        *client.0.schedule.lock() = Schedule::for_edge();
+        client
     }
 
     /// For a node's data folder, a client of the node that runs in it, with that node's identity.
@@ -103,12 +164,20 @@ impl Client {
             link: Mutex::new(Link::Down),
             failover,
             verifier: Mutex::default(),
+            sockets: Mutex::default(),
+            schedule: Mutex::default(),
         }))
     }
 
     /// From now on, a node whose certificate fails `check` is told nothing and not believed.
     pub fn verify_nodes_with(&self, check: impl Fn(&Peer) -> Result<()> + Send + Sync + 'static) {
         *self.0.verifier.lock() = NodeVerifier(Some(Arc::new(check)));
+    }
+
+    /// Makes its further connections on `sockets`. This is for a process with very many clients,
+    /// since each socket takes a file, and megabytes of address space for receiving.
+    pub fn share_sockets(&self, sockets: &Sockets) {
+        *self.0.sockets.lock() = Some(sockets.clone());
     }
 
     pub fn profile(&self) -> &Profile {
@@ -128,12 +197,35 @@ impl Client {
         }
     }
 
-    /// The live session, or a new one. A refusal comes back at once; silence, after `timeout`.
+    /// The live session, or a new one. A refusal comes back at once; silence, after `timeout`. If the
+    /// last refusal said when to come back, this waits until then.
     pub async fn connect(&self, timeout: Duration) -> Result<Session> {
         match self.session() {
             Some(session) => Ok(session),
             None => self.session_by(deadline(timeout)).await,
         }
+    }
+
+    /// A second connection, to `address`. The client's requests do not use it unless it is
+    /// [adopted](Self::adopt).
+    pub fn open_spare<'a>(
+        &'a self,
+        address: &'a str,
+        wait: Duration,
+    ) -> BoxFuture<'a, Result<Session>> {
+        let (dialler, verifier) = (self.0.dialler(), self.0.verifier.lock().clone());
+        Box::pin(async move {
+            let opened = timeout(wait, Session::open(&dialler, &verifier, address)).await;
+            opened.unwrap_or_else(|_| Err(no_answer(&[address.to_owned()])))
+        })
+    }
+
+    /// Sends all further requests on a spare session. Those in flight finish where they are.
+    pub fn adopt(&self, spare: Session) {
+        self.0.start_failover(&spare);
+        let mut link = self.0.link.lock();
+        self.0.schedule.lock().welcomed(spare.turn());
+        *link = Link::Up(spare);
     }
 
     /// Sends a request once, pipelined with all others, and waits for its reply.
@@ -255,24 +347,47 @@ impl Client {
                 match &*link {
                     Link::Up(session) if !session.is_known_closed() => return Ok(session.clone()),
                     Link::Dialling { outcome, task } if !task.is_finished() => outcome.subscribe(),
-                    _ => {
+                    other => {
+                        if matches!(other, Link::Up(lost) if !lost.is_out_of_turn()) {
+                            self.0.schedule.lock().lost(Instant::now());
+                        }
                         let (outcome, attempt) = watch::channel(None);
-                        let (profile, target) = (self.profile().clone(), target.subscribe());
-                        let verifier = self.0.verifier.lock().clone();
-                        let task =
-                            crate::spawn(dial(Arc::downgrade(&self.0), profile, verifier, target));
+                        let task = crate::spawn(dial(&self.0));
                         *link = Link::Dialling { outcome, task: AbortOnDropHandle::new(task) };
                         attempt
                     }
                 }
             };
             if timeout_at(deadline, attempt.changed()).await.is_err() {
-                return Err(target.borrow().no_answer());
+                let hold = self.0.schedule.lock().hold(Instant::now());
+                return Err(hold.map_or_else(|| target.borrow().no_answer(), |(_, cause)| cause));
             }
             if let Some(outcome) = &*attempt.borrow() {
                 return outcome.clone();
             }
         }
+    }
+}
+
+/// For a spare session. On any other, use the client's methods, which connect again if need be.
+impl Session {
+    /// As [`Client::request`].
+    pub fn request(&self, request: Request, timeout: Duration) -> BoxFuture<'_, Result<Reply>> {
+        Box::pin(async move {
+            let mut sent = send_on(self.clone(), &request, &Context::default(), timeout)?;
+            sent.reply().await
+        })
+    }
+
+    /// As [`Client::subscribe`].
+    pub fn subscribe(
+        &self,
+        request: Request,
+        timeout: Duration,
+    ) -> BoxFuture<'_, Result<Subscription>> {
+        Box::pin(async move {
+            Subscription::open(self.clone(), &request, &Context::default(), deadline(timeout)).await
+        })
     }
 }
 
@@ -284,38 +399,19 @@ fn send_on(session: Session, request: &Request, context: &Context, left: Duratio
     Sent::new(session, outgoing, left)
 }
 
-/// One attempt to connect, on behalf of everyone who is waiting.
-async fn dial(
-    client: Weak<Shared>,
-    profile: Profile,
-    verifier: NodeVerifier,
-    target: watch::Receiver<Target>,
-) {
-    let result = timeout(CONNECT_TIMEOUT, target::connect(&profile, &verifier, target)).await.ok();
-    let Some(client) = client.upgrade() else { return };
-    if let Some(Ok(session)) = &result {
-        let deferred = session
-            .welcome()
-            .notice
-            .as_ref()
-            .and_then(|notice| client.failover.apply_first_notice(notice, session.handle()));
-        crate::spawn(failover::run_failover(
-            Arc::downgrade(&client.failover),
-            session.handle().clone(),
-            deferred,
-        ));
-    }
-    let mut link = client.link.lock();
-    // The client may have been closed, and even be dialling anew, since this task last waited.
-    if let Link::Dialling { outcome, task } = &*link
-        && task.abort_handle().id() == tokio::task::id()
-    {
-        let next = match &result {
-            Some(Ok(session)) => Link::Up(session.clone()),
-            _ => Link::Down,
-        };
-        outcome.send_replace(result);
-        *link = next;
+/// One attempt to connect, on behalf of everyone who is waiting. It does not keep the client alive.
+fn dial(client: &Arc<Shared>) -> impl Future<Output = ()> + Send + use<> {
+    let (dialler, verifier) = (client.dialler(), client.verifier.lock().clone());
+    let hold = client.schedule.lock().hold(Instant::now());
+    let (target, client) = (client.failover.target.subscribe(), Arc::downgrade(client));
+    async move {
+        if let Some((until, _)) = hold {
+            sleep_until(until).await;
+        }
+        let result = timeout(CONNECT_TIMEOUT, target::connect(&dialler, &verifier, target)).await;
+        if let Some(client) = client.upgrade() {
+            client.finish_dial(result.ok());
+        }
     }
 }
 

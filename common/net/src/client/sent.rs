@@ -66,7 +66,7 @@ impl Sent {
             Ok(ReplyFrame { reply: Reply::Error(error), .. }) => {
                 // The node's clock may have jumped, and only a new greeting would tell its time.
                 if error.kind() == ErrorKind::OutcomeUnknown {
-                    self.session.retire();
+                    self.session.retire_out_of_turn();
                 }
                 Err(error)
             }

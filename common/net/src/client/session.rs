@@ -8,7 +8,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
     Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Request,
-    RequestFrame, RequestRef, SESSIONS, SUBTREES, Welcome, ZSTD,
+    RequestFrame, RequestRef, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -16,9 +16,10 @@ use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
+use crate::dial::{self, Dialler};
 use crate::frame::{FrameReader, FrameWriter, MAX_FRAME, format};
-use crate::trust::{Peer, Profile, tls};
-use crate::{closing, dial, transport};
+use crate::trust::{Peer, tls};
+use crate::{closing, transport};
 
 /// A frame this big would hold up the small ones behind it.
 const BIG_FRAME: usize = 64 << 10;
@@ -57,6 +58,8 @@ struct SessionState {
     first_rtt_ms: u64,
     compress: bool,
     reads_heard: bool,
+    /// It was retired for a reason that the rest of a fleet does not share.
+    is_out_of_turn: AtomicBool,
     next_id: AtomicU64,
     foreground: Mutex<Option<Arc<Pipeline>>>,
     bulk: Mutex<Option<Arc<Pipeline>>>,
@@ -113,20 +116,19 @@ impl Outgoing {
 
 impl Session {
     pub(super) async fn open(
-        profile: &Profile,
+        dialler: &Dialler,
         verifier: &NodeVerifier,
         address: &str,
     ) -> Result<Self> {
-        let config = profile.client_config();
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS]
+            capabilities: [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT]
                 .map(String::from)
                 .into(),
             enrol: None,
         };
         let (connection, peer, greeting) = loop {
-            let connection = dial::reach(address, &config).await?;
+            let connection = dialler.reach(address).await?;
             let peer = Peer::of(tls::chain_of(&connection).first().map_or(&[], |shown| shown))?;
             verifier.check(&peer).map_err(|why| why.context(address))?;
             tokio::select! {
@@ -159,6 +161,7 @@ impl Session {
             first_rtt_ms: millis(connection.rtt()) + 1,
             compress: welcome.capabilities.iter().any(|capability| capability == ZSTD),
             reads_heard: welcome.capabilities.iter().any(|capability| capability == SESSIONS),
+            is_out_of_turn: AtomicBool::new(false),
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),
             bulk: Mutex::default(),
@@ -179,6 +182,11 @@ impl Session {
         self.0.address
     }
 
+    /// The node's address, as it was given to the client.
+    pub fn dialled(&self) -> &str {
+        &self.0.handle.dialled
+    }
+
     /// Who the node's certificate says that it is.
     pub fn peer(&self) -> &Peer {
         &self.0.peer
@@ -186,6 +194,11 @@ impl Session {
 
     pub fn welcome(&self) -> &Welcome {
         &self.0.welcome
+    }
+
+    /// How long an [edge](super::Client::for_edge) waits after losing this connection.
+    pub fn turn(&self) -> Duration {
+        Duration::from_millis(self.0.welcome.turn_ms.unwrap_or(0).into())
     }
 
     /// The core's time, whatever this machine's calendar says.
@@ -212,6 +225,16 @@ impl Session {
     /// Lets what is in flight finish, and has the client's next request make a new connection.
     pub fn retire(&self) {
         self.0.handle.retire();
+    }
+
+    /// As [`Self::retire`], and an edge does not wait for its turn.
+    pub(super) fn retire_out_of_turn(&self) {
+        self.0.is_out_of_turn.store(true, Ordering::Relaxed);
+        self.retire();
+    }
+
+    pub(super) fn is_out_of_turn(&self) -> bool {
+        self.0.is_out_of_turn.load(Ordering::Relaxed)
     }
 
     pub(super) async fn close_and_flush(&self) {

@@ -10,8 +10,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::session::{NodeVerifier, Session};
-use crate::dial;
-use crate::trust::Profile;
+use crate::dial::{self, Dialler};
 
 /// How often to look at a node's folder while waiting for it to listen, and afterwards.
 const STARTING_POLL: Duration = Duration::from_millis(20);
@@ -42,7 +41,7 @@ impl Target {
 
 /// Goes on until a node answers, starting over whenever the target changes.
 pub(super) async fn connect(
-    profile: &Profile,
+    dialler: &Dialler,
     verifier: &NodeVerifier,
     mut target: watch::Receiver<Target>,
 ) -> Result<Session> {
@@ -50,8 +49,8 @@ pub(super) async fn connect(
         let current = target.borrow_and_update().clone();
         let attempt = async {
             match &current {
-                Target::Addresses(addresses) => connect_to_any(profile, verifier, addresses).await,
-                Target::Folder(dir) => connect_to_folder(profile, verifier, dir).await,
+                Target::Addresses(addresses) => connect_to_any(dialler, verifier, addresses).await,
+                Target::Folder(dir) => connect_to_folder(dialler, verifier, dir).await,
             }
         };
         tokio::select! {
@@ -62,19 +61,19 @@ pub(super) async fn connect(
 }
 
 async fn connect_to_any(
-    profile: &Profile,
+    dialler: &Dialler,
     verifier: &NodeVerifier,
     addresses: &[String],
 ) -> Result<Session> {
     dial::check_addresses(addresses)?;
     dial::first_of(
-        addresses.iter().map(|address| Session::open(profile, verifier, address)).collect(),
+        addresses.iter().map(|address| Session::open(dialler, verifier, address)).collect(),
     )
     .await
 }
 
 async fn connect_to_folder(
-    profile: &Profile,
+    dialler: &Dialler,
     verifier: &NodeVerifier,
     dir: &Path,
 ) -> Result<Session> {
@@ -85,7 +84,7 @@ async fn connect_to_folder(
         };
         let text = address.to_string();
         tokio::select! {
-            session = Session::open(profile, verifier, &text) => {
+            session = Session::open(dialler, verifier, &text) => {
                 // A node that is killed does not close its connections, and if it returns on another port, sends
                 // no reset either.
                 return session.inspect(|session| session.close_when(stops_listening(dir.into(), address)));

@@ -13,7 +13,8 @@ use rustls::pki_types::CertificateDer;
 
 use super::profile::{self, Record};
 use super::{Peer, Profile, Ticket, authority, certificate, secret_hash, tls};
-use crate::{closing, dial};
+use crate::closing;
+use crate::dial::{self, Dialler};
 
 const LOCK: &str = "enrol.lock";
 
@@ -52,9 +53,9 @@ impl Profile {
             Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
         let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
 
-        let config = tls::joiner(ticket.authority)?;
+        let dialler = Dialler::new(tls::joiner(ticket.authority)?);
         let (ca, enrolled) =
-            tokio::time::timeout(timeout, redeem_at_any(addresses, &config, ticket, &hello))
+            tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
                 .await
                 .map_err(|_| dial::no_answer(addresses))??;
 
@@ -107,22 +108,22 @@ fn enrolled_before(
 /// Boxed, so that dialling is compiled only here, and not into each crate that enrols.
 fn redeem_at_any<'a>(
     addresses: &'a [String],
-    config: &'a quinn::ClientConfig,
+    dialler: &'a Dialler,
     ticket: &'a Ticket,
     hello: &'a Hello,
 ) -> BoxFuture<'a, Result<(CertificateDer<'static>, Enrolled)>> {
-    let attempts = addresses.iter().map(|address| redeem(address, config, ticket, hello));
+    let attempts = addresses.iter().map(|address| redeem(address, dialler, ticket, hello));
     Box::pin(dial::first_of(attempts.collect()))
 }
 
 /// Gives the authority's certificate, and what the core at `address` answered.
 async fn redeem(
     address: &str,
-    config: &quinn::ClientConfig,
+    dialler: &Dialler,
     ticket: &Ticket,
     hello: &Hello,
 ) -> Result<(CertificateDer<'static>, Enrolled)> {
-    let connection = dial::reach(address, config).await?;
+    let connection = dialler.reach(address).await?;
     let chain = tls::chain_of(&connection);
     let (Some(node), Some(ca)) = (chain.first(), tls::find_authority(&chain, ticket.authority))
     else {

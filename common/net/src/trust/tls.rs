@@ -21,7 +21,7 @@ use rustls::{
 };
 
 use super::certificate::{self, Fingerprint, Peer};
-use crate::transport;
+use crate::transport::{self, Mtu};
 
 /// The host name in the certificate of every core and edge, and of nobody else.
 pub(crate) const NODE_NAME: &str = "node.foreshore.internal";
@@ -40,7 +40,7 @@ impl Credentials {
         let tls = client_builder(self.verifier()?)?
             .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())
             .map_err(unusable)?;
-        over_quic(tls)
+        over_quic(tls, Mtu::Discovered)
     }
 
     fn verifier(&self) -> Result<PinnedAuthority> {
@@ -91,7 +91,7 @@ impl Credentials {
 /// For one who has no certificate, and knows the authority only by its fingerprint.
 pub(super) fn joiner(authority: Fingerprint) -> Result<quinn::ClientConfig> {
     let verifier = PinnedAuthority { authority, own_key: None, provider: provider() };
-    over_quic(client_builder(verifier)?.with_no_client_auth())
+    over_quic(client_builder(verifier)?.with_no_client_auth(), Mtu::Smallest)
 }
 
 /// The certificates that the peer showed and TLS verified, its own first.
@@ -129,12 +129,12 @@ fn client_builder(
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
-fn over_quic(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig> {
+fn over_quic(mut tls: rustls::ClientConfig, mtu: Mtu) -> Result<quinn::ClientConfig> {
     tls.alpn_protocols = vec![ALPN.into()];
     tls.resumption = Resumption::disabled();
     let tls = QuicClientConfig::try_from(tls).map_err(unusable)?;
     let mut config = quinn::ClientConfig::new(Arc::new(tls));
-    config.transport_config(transport::for_client());
+    config.transport_config(transport::for_client(mtu));
     Ok(config)
 }
 

@@ -1,5 +1,6 @@
 //! The wire against itself, over real QUIC on loopback.
 
+mod admission;
 mod cluster;
 mod connecting;
 mod enrolment;
