@@ -122,7 +122,12 @@ impl Core {
         node.cluster.publish_notice();
 
         let service = Service::new(node.clone());
-        let server = Server::start(listener, service.clone(), options.bytes_in_flight());
+        let server = Server::start(
+            listener,
+            service.clone(),
+            options.bytes_in_flight(),
+            options.connection_bytes(),
+        );
         let (tell, shut_out) = watch::channel(None);
         let background = AbortOnDropHandle::new(tokio::spawn(run_background(
             node.clone(),

@@ -19,7 +19,7 @@ pub struct CoreOptions {
     /// How much of the commit log to keep. An edge that falls further behind copies anew.
     pub log_bytes: u64,
     pub log_age: Duration,
-    /// What caches, write buffers and requests in flight may take together.
+    /// What caches, write buffers, requests in flight and connections may take together.
     pub memory_budget: u64,
     /// The free disk that is kept for deletes and compaction: the logs shrink, and then puts are
     /// refused. Zero turns both off.
@@ -51,13 +51,18 @@ impl CoreOptions {
         }
     }
 
-    // Half is for caches and a quarter for requests. The rest is for batches, feeds and QUIC's buffers.
+    // Of sixteen parts, caches have eight, requests and their batches four, connections three and
+    // feeds one.
     pub(crate) fn cache_bytes(&self) -> u64 {
         self.memory_budget / 2
     }
 
     pub(crate) fn bytes_in_flight(&self) -> u64 {
         self.memory_budget / 4
+    }
+
+    pub(crate) fn connection_bytes(&self) -> u64 {
+        self.memory_budget / 16 * 3
     }
 
     pub(crate) fn public_address(&self, bound: SocketAddr) -> String {

@@ -25,7 +25,7 @@ pub struct EdgeOptions {
     pub log_bytes: u64,
     /// How long commits stay in that log.
     pub log_age: Duration,
-    /// What the caches, the overlay and requests in flight may take together.
+    /// What the caches, the overlay, requests in flight and connections may take together.
     pub memory_budget: u64,
     /// The bound on queued and rejected writes together.
     pub outbox_bytes: u64,
@@ -69,6 +69,10 @@ impl EdgeOptions {
 
     pub(crate) fn bytes_in_flight(&self) -> u64 {
         self.memory_budget / 4
+    }
+
+    pub(crate) fn connection_bytes(&self) -> u64 {
+        self.memory_budget / 16
     }
 }
 

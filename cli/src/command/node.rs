@@ -40,7 +40,7 @@ pub struct NodeFlags {
     /// How long to keep commits in the log
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub log_max_age: Option<Duration>,
-    /// What caches, write buffers and requests in flight may take together
+    /// What caches, write buffers, requests in flight and connections may take together
     /// [default: 1GiB for a core, 512MiB for an edge]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_budget: Option<u64>,

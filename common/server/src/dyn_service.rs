@@ -10,6 +10,7 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use crate::admission::Pool;
+use crate::slots::{ConnectionCounts, Slots};
 use crate::{Events, Identity, Lane, Meters, Node, Service};
 
 /// A [`Service`] without its node's type.
@@ -18,6 +19,8 @@ pub trait DynService: Send + Sync {
     fn now(&self) -> Timestamp;
 
     fn pool(&self) -> &Pool;
+
+    fn connections(&self) -> ConnectionCounts;
 
     fn meters(&self) -> &Meters;
 
@@ -50,6 +53,7 @@ pub struct RequestOptions<'a> {
 pub(crate) struct PooledService<N> {
     pub service: Arc<Service<N>>,
     pub pool: Pool,
+    pub slots: Slots,
 }
 
 impl<N: Node> DynService for PooledService<N> {
@@ -59,6 +63,10 @@ impl<N: Node> DynService for PooledService<N> {
 
     fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    fn connections(&self) -> ConnectionCounts {
+        self.slots.counts()
     }
 
     fn meters(&self) -> &Meters {

@@ -1,26 +1,36 @@
-//! Accepting connections, and closing them when their member is revoked.
+//! Accepting connections, and serving each until it ends.
+//!
+//! A peer's first packet waits in a queue (`handshakes`). Its handshake runs in a task that ends with
+//! the greeting, for which a member needs a slot (`slots`). A far smaller task then holds the
+//! connection, unless its member is revoked (`revocation`).
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result};
-use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener, close_with};
+use foreshore_model::{Error, Result, Role};
+use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener};
 use foreshore_protocol::Notice;
-use foreshore_state::Catalog;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::task::coop::consume_budget;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::admission::Pool;
 use crate::connection::{Connection, Tasks};
 use crate::dyn_service::PooledService;
+use crate::handshakes::HandshakeQueue;
 use crate::node::stopping;
 use crate::renewal::run_renewal;
+use crate::revocation::OpenConnections;
+use crate::slots::{Slot, Slots};
 use crate::{DynService, Identity, Node, Service};
 
-const MAX_CONNECTIONS: usize = 4096;
-const MAX_HANDSHAKES: usize = 256;
+/// One slot in this many may have large packets, whose buffer can more than double its memory.
+const SLOTS_FOR_EACH_LARGE: usize = 16;
+const FEWEST_LARGE: usize = 16;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// Long enough for requests and replies already sent to arrive over a slow link.
 const IN_FLIGHT_DELAY: Duration = Duration::from_millis(300);
@@ -43,28 +53,53 @@ pub struct Server {
 struct Acceptor<N> {
     service: Arc<Service<N>>,
     pool: Pool,
-    catalogs: watch::Receiver<Arc<Catalog>>,
+    slots: Slots,
+    /// A permit for each connection that may have large packets, and how many there are in all.
+    large: Arc<Semaphore>,
+    most_large: usize,
+    open: OpenConnections<N>,
+    edge_notices: Option<watch::Receiver<Notice>>,
     tasks: Tasks,
 }
 
 impl Server {
     /// `bytes_in_flight` bounds the requests and replies that the node holds at one time, both those
-    /// that it has admitted and those that wait in QUIC's buffers.
+    /// that it has admitted and those that wait in QUIC's buffers. `connection_bytes` is for the
+    /// connections themselves, and so decides how many it takes.
     pub fn start<N: Node>(
         mut listener: Listener,
         service: Arc<Service<N>>,
         bytes_in_flight: u64,
+        connection_bytes: u64,
     ) -> Self {
         let stream_window = listener.limit_stream_window(Pool::stream_window(bytes_in_flight));
         let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
-        let (publish, catalogs) = watch::channel(service.node.view().replica.catalog.clone());
-        tasks.spawn(publish_catalogs(service.node.clone(), publish));
+        let slots = Slots::within(connection_bytes, Instant::now());
+        let most_large = FEWEST_LARGE.max(slots.counts().limit / SLOTS_FOR_EACH_LARGE);
+        let edge_notices = service.node.notices().map(|mut all| {
+            let (publish, for_edges) = watch::channel(without_leader(&all.borrow_and_update()));
+            tasks.spawn(publish_edge_notices(all, publish));
+            for_edges
+        });
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
-        let service_handle =
-            Arc::new(PooledService { service: service.clone(), pool: pool.clone() });
-        let acceptor = Acceptor { service, pool, catalogs, tasks: tasks.clone() };
-        tasks.spawn(Arc::new(acceptor).accept(listener.clone()));
+        let service_handle = Arc::new(PooledService {
+            service: service.clone(),
+            pool: pool.clone(),
+            slots: slots.clone(),
+        });
+        let acceptor = Arc::new(Acceptor {
+            service,
+            pool,
+            slots,
+            large: Arc::new(Semaphore::new(most_large)),
+            most_large,
+            open: OpenConnections::new(),
+            edge_notices,
+            tasks: tasks.clone(),
+        });
+        tasks.spawn(acceptor.clone().close_revoked());
+        tasks.spawn(acceptor.accept(listener.clone()));
         Self { listener, service_handle, tasks }
     }
 
@@ -104,21 +139,26 @@ impl Drop for Server {
     }
 }
 
-/// Lets idle connections wake for a change of members, and for no other.
-async fn publish_catalogs<N: Node>(node: Arc<N>, catalogs: watch::Sender<Arc<Catalog>>) {
-    let mut changes = node.catalog_changes();
-    changes.mark_changed();
-    while changes.changed().await.is_ok() {
-        let latest = node.view().replica.catalog.clone();
-        catalogs.send_if_modified(|known| {
-            !std::mem::replace(known, latest.clone()).members.ptr_eq(&latest.members)
-        });
+/// Passes on the notices that concern edges. They do not move to the leader, so an election need not
+/// cost a packet for each.
+async fn publish_edge_notices(mut all: watch::Receiver<Notice>, for_edges: watch::Sender<Notice>) {
+    while all.changed().await.is_ok() {
+        let notice = without_leader(&all.borrow_and_update());
+        for_edges.send_if_modified(|last| std::mem::replace(last, notice) != *last);
     }
 }
 
+fn without_leader(notice: &Notice) -> Notice {
+    Notice { leader: None, ..notice.clone() }
+}
+
 /// Sends each notice after the one that the welcome carried.
-async fn send_notices(connection: quinn::Connection, mut notices: watch::Receiver<Notice>) {
+async fn send_notices(
+    connection: &quinn::Connection,
+    notices: Option<watch::Receiver<Notice>>,
+) -> Infallible {
     let sending = async {
+        let mut notices = notices?;
         notices.changed().await.ok()?;
         let mut writer = FrameWriter::new(connection.open_uni().await.ok()?, false);
         writer.set_priority(1);
@@ -128,83 +168,67 @@ async fn send_notices(connection: quinn::Connection, mut notices: watch::Receive
             notices.changed().await.ok()?;
         }
     };
-    tokio::select! {
-        _ = connection.closed() => {}
-        None::<()> = sending => {}
-    }
+    let _ended: Option<()> = sending.await;
+    pending().await
+}
+
+/// A member that has been welcomed.
+struct Welcomed {
+    identity: Identity,
+    accepted: Accepted,
+    notices: Option<watch::Receiver<Notice>>,
+    slot: Slot,
 }
 
 impl<N: Node> Acceptor<N> {
     async fn accept(self: Arc<Self>, listener: Arc<Listener>) {
-        let [connections, handshakes] =
-            [MAX_CONNECTIONS, MAX_HANDSHAKES].map(|max| Arc::new(Semaphore::new(max)));
-        while let Ok(handshake) = handshakes.clone().acquire_owned().await
-            && let Some(arrival) = listener.accept().await
-        {
-            // A forged address would hold a handshake until its time ran out.
-            let is_busy = handshakes.available_permits() < MAX_HANDSHAKES / 2;
-            let Some(arrival) = (if is_busy { arrival.validated() } else { Some(arrival) }) else {
-                continue;
-            };
-            let Ok(slot) = connections.clone().try_acquire_owned() else {
-                arrival.refuse();
-                continue;
-            };
+        let [urgent, others] = [(); 2].map(|()| {
             let acceptor = self.clone();
-            self.tasks.spawn(async move {
-                if let Err(error) = acceptor.serve(arrival, handshake).await {
-                    tracing::info!("refused a connection: {error}");
-                }
-                drop(slot);
-            });
+            HandshakeQueue::new(&self.tasks, Box::new(move |it, permit| acceptor.start(it, permit)))
+        });
+        while let Some(arrival) = listener.accept().await {
+            if self.tasks.draining.is_cancelled() {
+                arrival.refuse();
+            } else if arrival.is_urgent() {
+                urgent.offer(arrival);
+            } else {
+                others.offer(arrival);
+            }
+            // In a flood there is always another.
+            consume_budget().await;
         }
     }
 
-    async fn serve(&self, arrival: Arrival, permit: OwnedSemaphorePermit) -> Result<()> {
-        let mut handshake = arrival.handshake().await?;
-        let mut notices = self.service.node.notices();
-        handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
-        let Some((identity, Accepted { connection, compress, reads_notices, edge })) =
-            self.greet(handshake).await?
-        else {
-            return Ok(());
-        };
-        drop(permit);
-        let node = &self.service.node;
-        let _present = node.presence().enter(identity.name(node.member()));
-        let shared = Arc::new(Connection {
-            service: self.service.clone(),
-            identity,
-            budget: self.pool.budget(),
-            compress,
-            edge,
-            quic: connection,
-            tasks: self.tasks.clone(),
-        });
-        if let Some(notices) = notices.filter(|_| reads_notices) {
-            self.tasks.spawn(send_notices(shared.quic.clone(), notices));
+    async fn close_revoked(self: Arc<Self>) {
+        self.open.close_revoked(&self.service).await;
+        // Without views, nobody can be known to be a member.
+        self.tasks.draining.cancel();
+        self.open.close_all(&stopping());
+    }
+
+    /// Runs a handshake, and then serves the connection.
+    fn start(self: &Arc<Self>, mut arrival: Arrival, handshake: OwnedSemaphorePermit) {
+        // A fleet leaves half of them for clients and cores.
+        let kept = if arrival.is_urgent() { 0 } else { self.most_large / 2 };
+        let large = self.large.clone().try_acquire_owned().ok();
+        let large = large.filter(|_| self.large.available_permits() >= kept);
+        if large.is_none() {
+            arrival.keep_packets_small();
         }
-        let mut catalogs = self.catalogs.clone();
-        loop {
-            tokio::select! {
-                stream = shared.quic.accept_bi() => match stream {
-                    Ok(stream) => self.tasks.spawn(shared.clone().serve(stream)),
-                    Err(_) => return Ok(()),
-                },
-                changed = catalogs.changed() => {
-                    let member = self.service.member(&shared.identity);
-                    if let Err(error) = changed.map_err(|_| stopping()).and(member) {
-                        close_with(&shared.quic, &error);
-                        return Ok(());
-                    }
-                }
+        let acceptor = self.clone();
+        self.tasks.spawn(async move {
+            match acceptor.greet(arrival).await {
+                Ok(Some(welcomed)) => acceptor.tasks.spawn(acceptor.clone().serve(welcomed, large)),
+                Ok(None) => {}
+                Err(error) => tracing::info!("refused a connection: {error}"),
             }
-        }
+            drop(handshake);
+        });
     }
 
     /// None for a peer that only came to enrol.
-    async fn greet(&self, mut handshake: Handshake) -> Result<Option<(Identity, Accepted)>> {
-        let node = &self.service.node;
+    async fn greet(&self, arrival: Arrival) -> Result<Option<Welcomed>> {
+        let (node, mut handshake) = (&self.service.node, arrival.handshake().await?);
         let refusal = match (handshake.hello.enrol.take(), handshake.peer.clone()) {
             _ if self.tasks.draining.is_cancelled() => stopping(),
             (Some(enrol), _) => match node.enrol(enrol).await {
@@ -214,14 +238,9 @@ impl<N: Node> Acceptor<N> {
                 }
                 Err(error) => error,
             },
-            (None, Some(peer)) => match self
-                .service
-                .identify(Identity::of(peer, node.member()))
-                .await
-            {
-                Ok(identity) => {
-                    let now = self.service.request_time();
-                    return Ok(Some((identity, handshake.welcome(node.member().role, now).await?)));
+            (None, Some(peer)) => match self.admit(Identity::of(peer, node.member())).await {
+                Ok((identity, slot)) => {
+                    return self.welcome(handshake, identity, slot).await.map(Some);
                 }
                 Err(error) => error,
             },
@@ -231,5 +250,63 @@ impl<N: Node> Acceptor<N> {
         };
         handshake.refuse(refusal.clone()).await;
         Err(refusal)
+    }
+
+    async fn admit(&self, identity: Identity) -> Result<(Identity, Slot)> {
+        let identity = self.service.identify(identity).await?;
+        let name = identity.name(self.service.node.member());
+        let slot = self.slots.take(name, role_of(&identity), Instant::now())?;
+        Ok((identity, slot))
+    }
+
+    async fn welcome(
+        &self,
+        mut handshake: Handshake,
+        identity: Identity,
+        slot: Slot,
+    ) -> Result<Welcomed> {
+        let node = &self.service.node;
+        let mut notices = match role_of(&identity) {
+            Role::Edge => self.edge_notices.clone(),
+            _ => node.notices(),
+        };
+        handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
+        handshake.turn_ms = slot.turn_ms();
+        let accepted = handshake.welcome(node.member().role, self.service.request_time()).await?;
+        let notices = notices.filter(|_| accepted.reads_notices);
+        Ok(Welcomed { identity, accepted, notices, slot })
+    }
+
+    async fn serve(self: Arc<Self>, welcomed: Welcomed, _large: Option<OwnedSemaphorePermit>) {
+        let Welcomed { identity, mut accepted, notices, slot: _slot } = welcomed;
+        let node = &self.service.node;
+        let _present = node.presence().enter(identity.name(node.member()));
+        let shared = Arc::new(Connection {
+            service: self.service.clone(),
+            identity,
+            budget: self.pool.budget(),
+            compress: accepted.compress,
+            edge: accepted.edge,
+            quic: accepted.connection.clone(),
+            tasks: self.tasks.clone(),
+        });
+        let _listed = self.open.insert(&shared);
+        let accepting = async {
+            while let Some(stream) = accepted.next_stream().await {
+                self.tasks.spawn(shared.clone().serve(stream));
+            }
+        };
+        tokio::select! {
+            () = accepting => {}
+            never = send_notices(&shared.quic, notices) => match never {},
+        }
+    }
+}
+
+/// The role that a connection is admitted in. Whoever can read the node's folder runs the node.
+fn role_of(identity: &Identity) -> Role {
+    match identity {
+        Identity::Local => Role::Admin,
+        Identity::Peer(peer) => peer.role,
     }
 }

@@ -83,6 +83,8 @@ pub struct Catalog {
     epochs: OrdMap<u64, Epoch>,
     /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
     range_deleted: OrdSet<u32>,
+    /// Replaced by another allocation whenever a member is removed, or its name passes to a new key.
+    revocations: Arc<()>,
 }
 
 impl Catalog {
@@ -117,12 +119,25 @@ impl Catalog {
                 self.epochs.insert(first, entry.decode::<Position>(row)?.epoch);
             }
             (Entry::Cluster | Entry::Epoch(_), None) => {}
-            (Entry::Member(name), _) => set(&mut self.members, name, entry, row)?,
+            (Entry::Member(name), _) => {
+                let old = self.members.get(name).cloned();
+                set(&mut self.members, name, entry, row)?;
+                let keeps_key = |new: &Arc<Member>| old.is_none_or(|old| old.key == new.key);
+                if !self.members.get(name).is_some_and(keeps_key) {
+                    self.revocations = Arc::default();
+                }
+            }
             (Entry::Namespace(name), _) => set(&mut self.namespaces, name, entry, row)?,
             (Entry::Plugin(name), _) => set(&mut self.plugins, name, entry, row)?,
             (Entry::Sink(name), _) => set(&mut self.sinks, name, entry, row)?,
         }
         Ok(())
+    }
+
+    /// False only if every key that was a member's in `earlier`, or at any time since, still is. It
+    /// takes constant time.
+    pub fn may_have_revoked_since(&self, earlier: &Self) -> bool {
+        !Arc::ptr_eq(&self.revocations, &earlier.revocations)
     }
 
     pub fn find_namespace(&self, name: &str) -> Option<&Namespace> {
@@ -174,4 +189,32 @@ fn set<T: DeserializeOwned>(
         None => entries.remove(name),
     };
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Grant, Role};
+
+    use super::*;
+
+    /// The catalog after `name` has been given this key, or has been removed.
+    fn with(catalog: &Catalog, name: &str, key: Option<&str>) -> Catalog {
+        let row = key.map(|key| {
+            let (name, key, grant) = (name.into(), key.into(), Grant::default());
+            Entry::encode(&Member { name, role: Role::Edge, grant, key, lapses_after: None })
+        });
+        let mut next = catalog.clone();
+        next.observe(&Entry::Member(name).key(), row.as_ref()).unwrap();
+        next
+    }
+
+    #[test]
+    fn only_a_removal_or_a_new_key_counts_as_a_revocation() {
+        let first = with(&Catalog::default(), "a", Some("1"));
+        let joined = with(&with(&first, "a", Some("1")), "b", Some("2"));
+        assert!(!joined.may_have_revoked_since(&first));
+        assert!(with(&joined, "b", None).may_have_revoked_since(&first));
+        assert!(with(&first, "a", Some("3")).may_have_revoked_since(&first));
+        assert!(Catalog::default().may_have_revoked_since(&first));
+    }
 }

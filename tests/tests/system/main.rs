@@ -5,6 +5,7 @@
 mod access;
 mod backups;
 mod bench;
+mod connections;
 mod cores;
 mod data;
 mod edges;

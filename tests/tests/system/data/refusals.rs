@@ -6,7 +6,7 @@ use foreshore::admin::Invite;
 use foreshore::{Db, ErrorKind, Grant, Put, Role};
 use foreshore_net::{FrameReader, FrameWriter, Profile};
 use foreshore_protocol::{Greeting, Hello, PROTOCOL, ReplyFrame};
-use foreshore_tests::{Cli, Cluster};
+use foreshore_tests::{Cli, Cluster, Process};
 
 use super::{assert_fails, cluster, distant_client, value};
 
@@ -149,10 +149,15 @@ async fn an_edge_that_knows_no_subtrees_is_not_told_that_it_holds_one() {
 #[tokio::test(flavor = "multi_thread")]
 async fn handshakes_from_addresses_that_never_answer_keep_nobody_out() {
     let cluster = cluster().await;
-    let proxy = foreshore_tests::Proxy::start(cluster.core.address, Default::default());
+    assert_withstands_forged_addresses(&cluster.core).await;
+    assert_withstands_forged_addresses(&cluster.edge("relay", Grant::everything(), &[]).await)
+        .await;
+}
+
+async fn assert_withstands_forged_addresses(node: &Process) {
+    let proxy = foreshore_tests::Proxy::start(node.address, Default::default());
     proxy.lose_replies(true);
-    let (profile, address) =
-        (Profile::load(&cluster.core.dir).unwrap(), proxy.address().to_string());
+    let (profile, address) = (Profile::load(&node.dir).unwrap(), proxy.address().to_string());
     let mut flood = tokio::task::JoinSet::new();
     // More than the node runs at a time. Each would hold its place for eight seconds.
     for _ in 0..600 {
@@ -161,19 +166,26 @@ async fn handshakes_from_addresses_that_never_answer_keep_nobody_out() {
     }
     assert!(flood.join_all().await.into_iter().all(|has_failed| has_failed));
 
-    Db::connect_within(&cluster.core.dir, Duration::from_secs(5)).await.unwrap();
+    Db::connect_within(&node.dir, Duration::from_secs(5)).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_raises_its_limit_on_open_files() {
     let dir = tempfile::tempdir().unwrap();
     let shell = ["sh", "-c", r#"ulimit -Sn 256 && exec "$@""#, "sh"].map(String::from);
-    let (dir, shell) = (dir.path().join("core"), shell.to_vec());
-    let core = foreshore_tests::Process::spawn(Cli::new(&dir).under(shell), "core", &dir, &[]);
-    let limits = std::fs::read_to_string(format!("/proc/{}/limits", core.pid())).unwrap();
-    let line = limits.lines().find(|line| line.starts_with("Max open files")).unwrap();
-    let words = Vec::from_iter(line.split_whitespace());
-    assert_eq!(words[3], words[4]);
+    let start = |kind: &'static str, args: &[&str]| {
+        let dir = dir.path().join(kind);
+        Process::spawn(Cli::new(&dir).under(shell.to_vec()), kind, &dir, args)
+    };
+    let core = start("core", &[]);
+    let ticket = core.db().await.invite(Invite::new("edge", Role::Edge, Grant::everything())).await;
+    let edge = start("edge", &["--join", &ticket.unwrap()]);
+    for node in [core, edge] {
+        let limits = std::fs::read_to_string(format!("/proc/{}/limits", node.pid())).unwrap();
+        let line = limits.lines().find(|line| line.starts_with("Max open files")).unwrap();
+        let words = Vec::from_iter(line.split_whitespace());
+        assert_eq!(words[3], words[4]);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

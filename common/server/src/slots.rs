@@ -1,0 +1,219 @@
+//! How many connections a node takes, and from whom.
+//!
+//! Each connection takes a slot, and the memory budget decides how many there are. A member may take
+//! another only while it holds fewer than are free. So one member gets half at most, and the last
+//! slot is for a member that has none. Beyond the limit there is a reserve for administrators, and
+//! beyond that one for cores, so that a full node can still be managed, and still replicates.
+//!
+//! A refusal costs a whole handshake, since only that shows who is calling. So those who are refused
+//! are told when to come back, and the more of them there are, the later that is.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foreshore_model::{Error, Result, Role};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// What a quiet edge's connection is taken to hold. Most of it is quinn's: the state of the
+/// connection and of TLS, a channel for its packets, and a buffer for sending.
+const CONNECTION_BYTES: u64 = 48 << 10;
+const SMALLEST_LIMIT: usize = 64;
+/// The size of each reserve. A core has two connections to each of up to eight others.
+const RESERVE: usize = 32;
+/// The time between two edges' turns to connect again, which is about what a handshake takes.
+const TURN_SPACING: Duration = Duration::from_millis(1);
+/// The time between the returns of two peers that were refused.
+const RETURN_SPACING: Duration = Duration::from_millis(10);
+const SOONEST_RETURN: Duration = Duration::from_secs(1);
+const LATEST_RETURN: Duration = Duration::from_mins(1);
+
+/// A node's QUIC connections, for its metrics.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionCounts {
+    pub open: usize,
+    pub limit: usize,
+    /// How many have been refused for want of a slot.
+    pub refused: u64,
+}
+
+/// Clones share the same slots.
+#[derive(Clone)]
+pub(crate) struct Slots(Arc<Mutex<State>>);
+
+struct State {
+    counts: ConnectionCounts,
+    by_member: HashMap<String, usize>,
+    /// How many turns have been made. Each is held by an edge, or else is in `free_turns`.
+    turns: u32,
+    free_turns: BinaryHeap<Reverse<u32>>,
+    /// When the next peer that is refused is to come back.
+    next_return: Instant,
+}
+
+/// Given back when dropped.
+pub(crate) struct Slot {
+    slots: Slots,
+    member: String,
+    turn: Option<u32>,
+}
+
+impl Slots {
+    pub fn within(bytes: u64, now: Instant) -> Self {
+        let limit = SMALLEST_LIMIT.max((bytes / CONNECTION_BYTES) as usize);
+        Self(Arc::new(Mutex::new(State {
+            counts: ConnectionCounts { open: 0, limit, refused: 0 },
+            by_member: HashMap::new(),
+            turns: 0,
+            free_turns: BinaryHeap::new(),
+            next_return: now,
+        })))
+    }
+
+    pub fn counts(&self) -> ConnectionCounts {
+        self.0.lock().counts
+    }
+
+    pub fn take(&self, member: &str, role: Role, now: Instant) -> Result<Slot> {
+        let mut state = self.0.lock();
+        let reserve = match role {
+            Role::Client | Role::Edge => 0,
+            Role::Admin => RESERVE,
+            Role::Core => 2 * RESERVE,
+        };
+        let ConnectionCounts { open, limit, .. } = state.counts;
+        let free = (limit + reserve).saturating_sub(open);
+        let held = state.by_member.get(member).copied().unwrap_or(0);
+        if held < free {
+            state.counts.open += 1;
+            state.by_member.insert(member.into(), held + 1);
+            let turn = (role == Role::Edge).then(|| state.earliest_free_turn());
+            return Ok(Slot { slots: self.clone(), member: member.into(), turn });
+        }
+        let cause = match free {
+            0 => format!(
+                "the node is full, with the {limit} connections that its memory budget allows; \
+                 raise its --memory-budget, or connect through a relay"
+            ),
+            _ => format!(
+                "{member:?} has {held} connections to the node, which keeps its last {free} for \
+                 other members; close some, or raise its --memory-budget"
+            ),
+        };
+        let wait = state.book_return(now);
+        let message = format!("{cause}; try again in {}s", wait.as_secs());
+        Err(Error::unavailable(message).with_retry_after(wait))
+    }
+}
+
+impl State {
+    fn earliest_free_turn(&mut self) -> u32 {
+        if let Some(Reverse(turn)) = self.free_turns.pop() {
+            return turn;
+        }
+        self.turns += 1;
+        self.turns - 1
+    }
+
+    /// Counts a refusal, and gives how long that peer is to stay away.
+    fn book_return(&mut self, now: Instant) -> Duration {
+        let wait = self.next_return.saturating_duration_since(now);
+        let wait = wait.clamp(SOONEST_RETURN, LATEST_RETURN);
+        self.next_return = now + wait + RETURN_SPACING;
+        self.counts.refused += 1;
+        wait
+    }
+}
+
+impl Slot {
+    /// For an edge: how long it is to wait if it loses the connection. No two have the same.
+    pub fn turn_ms(&self) -> Option<u32> {
+        self.turn.map(|turn| (TURN_SPACING * turn).as_millis() as u32)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut state = self.slots.0.lock();
+        state.counts.open -= 1;
+        state.free_turns.extend(self.turn.map(Reverse));
+        match state.by_member.get_mut(&self.member) {
+            Some(held) if *held > 1 => *held -= 1,
+            _ => {
+                state.by_member.remove(&self.member);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hundred(now: Instant) -> Slots {
+        Slots::within(100 * CONNECTION_BYTES, now)
+    }
+
+    /// Takes slots until one is refused, for the members that `name` gives.
+    fn fill(slots: &Slots, role: Role, name: impl Fn(usize) -> String) -> Vec<Slot> {
+        (0..).map_while(|n| slots.take(&name(n), role, Instant::now()).ok()).collect()
+    }
+
+    #[test]
+    fn the_limit_follows_the_budget() {
+        let limit = |bytes| Slots::within(bytes, Instant::now()).counts().limit;
+        assert_eq!([0, 192 << 20, 576 << 20].map(limit), [64, 4_096, 12_288]);
+    }
+
+    #[test]
+    fn one_member_gets_half_of_what_is_free() {
+        let slots = hundred(Instant::now());
+        let greedy = ["a", "b"].map(|name| fill(&slots, Role::Client, |_| name.into()));
+        assert_eq!(greedy.each_ref().map(Vec::len), [50, 25]);
+        let refusal = slots.take("a", Role::Client, Instant::now()).err().unwrap();
+        assert!(refusal.message().starts_with("\"a\" has 50 connections"), "{refusal}");
+        assert_eq!(fill(&slots, Role::Client, |n| n.to_string()).len(), 25);
+
+        drop(greedy);
+        assert_eq!(slots.counts().open, 0);
+        assert!(slots.0.lock().by_member.is_empty());
+    }
+
+    #[test]
+    fn administrators_get_into_a_full_node_and_cannot_keep_cores_out() {
+        let slots = hundred(Instant::now());
+        let taken = [Role::Edge, Role::Client, Role::Admin, Role::Core]
+            .map(|role| fill(&slots, role, |n| format!("{role}{n}")));
+        assert_eq!(taken.each_ref().map(Vec::len), [100, 0, RESERVE, RESERVE]);
+    }
+
+    #[test]
+    fn the_more_are_refused_the_later_they_come_back() {
+        let start = Instant::now();
+        let slots = hundred(start);
+        let _edges =
+            Vec::from_iter((0..100).map(|n| slots.take(&n.to_string(), Role::Edge, start)));
+        let wait = |now| slots.take("late", Role::Edge, now).err()?.retry_after();
+        let waits = Vec::from_iter((0..10_000).map(|_| wait(start).unwrap().as_secs()));
+        assert_eq!(
+            [waits[0], waits[99], waits[100], waits[1_000], waits[9_999]],
+            [1, 1, 2, 11, 60]
+        );
+        assert_eq!(wait(start + 2 * LATEST_RETURN), Some(SOONEST_RETURN));
+        assert_eq!(slots.counts().refused, 10_001);
+    }
+
+    #[test]
+    fn each_edge_gets_the_earliest_turn_that_is_free() {
+        let slots = hundred(Instant::now());
+        let take = |role| slots.take("member", role, Instant::now()).unwrap();
+        assert_eq!(take(Role::Client).turn_ms(), None);
+        let [first, second, third] = [Role::Edge; 3].map(take);
+        assert_eq!([&first, &second, &third].map(Slot::turn_ms), [0, 1, 2].map(Some));
+        drop((third, first));
+        let later = [Role::Edge; 3].map(take);
+        assert_eq!(later.each_ref().map(Slot::turn_ms), [0, 2, 3].map(Some));
+    }
+}
