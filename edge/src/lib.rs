@@ -15,6 +15,7 @@
 
 mod clock;
 mod enrolment;
+mod failback;
 mod followed_scopes;
 mod format_1;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
@@ -175,8 +176,14 @@ impl Edge {
                 ];
                 let background = Vec::from(tasks.map(AbortOnDropHandle::new));
                 let service = Service::new(node);
-                let server = listener
-                    .map(|it| Server::start(it, service.clone(), options.bytes_in_flight()));
+                let server = listener.map(|it| {
+                    Server::start(
+                        it,
+                        service.clone(),
+                        options.bytes_in_flight(),
+                        options.connection_bytes(),
+                    )
+                });
                 Ok((service, server, background))
             });
             let (service, server, background) = starting.await?;

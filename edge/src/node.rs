@@ -22,7 +22,7 @@ use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
-use foreshore_net::{Client, Listener, Roaming};
+use foreshore_net::{Client, Listener, Roaming, Session};
 use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request, TypedRequest, requests};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
@@ -64,12 +64,16 @@ pub(crate) struct EdgeNode {
     pub link: Mutex<LinkStatus>,
     /// See [`Node::relay`].
     pub relay: Mutex<Option<String>>,
+    /// The configured ones, in order of preference.
+    pub upstreams: Vec<String>,
+    /// The position about which the edge is asking an upstream that it may move to. If the question
+    /// comes back here, that upstream is fed through this edge.
+    pub probe: Mutex<Option<Position>>,
     pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
     presence: Presence,
     indexes: Arc<Indexes<EdgeSnapshot>>,
     member: Arc<Member>,
-    upstreams: Vec<String>,
     /// How many times an upstream has failed, which decides the one to prefer.
     failures: AtomicUsize,
 }
@@ -101,7 +105,7 @@ impl EdgeNode {
             clock: writer.clock.clone(),
             writer,
             dir: options.dir.clone(),
-            client: Client::roaming(&profile, Vec::new(), roaming),
+            client: Client::for_edge(&profile, Vec::new(), roaming),
             wanted,
             link: Mutex::default(),
             relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
@@ -110,6 +114,7 @@ impl EdgeNode {
             presence: Presence::default(),
             member: Arc::new(profile.member().clone()),
             upstreams: options.upstreams.clone(),
+            probe: Mutex::default(),
             failures: AtomicUsize::new(0),
         };
         node.client.set_addresses(node.addresses());
@@ -162,6 +167,14 @@ impl EdgeNode {
             session.retire();
         }
         self.client.set_addresses(addresses);
+    }
+
+    /// Makes a spare session the edge's own. If that upstream fails, the one after it is tried first.
+    pub fn adopt_upstream(&self, spare: Session) {
+        let rank = self.upstreams.iter().position(|it| it == spare.dialled());
+        self.failures.store(rank.unwrap_or(0), Ordering::Relaxed);
+        self.client.set_addresses(self.addresses());
+        self.client.adopt(spare);
     }
 
     pub fn status(&self) -> Status {
@@ -340,6 +353,10 @@ impl Node for EdgeNode {
     }
 
     async fn head(&self, within: Option<Position>, deadline: Instant) -> Result<Position> {
+        if within.is_some() && within == *self.probe.lock() {
+            let name = &self.member.name;
+            return Err(Error::unavailable(format!("edge {name:?} is changing its upstream")));
+        }
         requests::Head::output(self.ask_core(Request::Head { within }, deadline).await?)
     }
 

@@ -2,30 +2,28 @@
 //! reports go up.
 //!
 //! Each session starts from what the replica has on disk. Nothing about a broken connection is
-//! remembered, and whatever was in flight is sent again.
+//! remembered, and whatever was in flight is sent again. The client spreads a fleet's attempts to
+//! connect, and `failback` decides when to return to a preferred upstream.
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Report, Result, Role, Scopes, Status, Timestamp};
-use foreshore_net::{Session, Subscription};
+use foreshore_net::{Backoff, Session, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::Node;
 use foreshore_storage::free_bytes;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::failback::{self, Failback, STALE_AFTER};
 use crate::node::{EdgeNode, LinkStatus};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The edge leaves a relay that has not heard from the core for this long, if it has another
-/// upstream.
-const STALE_AFTER: Duration = Duration::from_secs(5);
 /// Deliveries are about this size, unless one entry is larger.
 const DELIVERY_BYTES: usize = 512 << 10;
 /// A delivery's timeout is this plus its transfer time on the slowest link. A dead connection is
@@ -33,40 +31,14 @@ const DELIVERY_BYTES: usize = 512 << 10;
 const DELIVERY_TIMEOUT: Duration = Duration::from_mins(1);
 const SLOWEST_BYTES_PER_SECOND: usize = 1 << 10;
 
-/// Jitter makes each pause up to twice as long as this says, so that many edges do not reconnect at
-/// the same instant.
-const AFTER_OUTAGE: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(25))
-    .with_max_delay(Duration::from_millis(250))
-    .with_jitter()
-    .without_max_times();
-/// A refusal lasts until an operator acts, whereas an outage can end at any time.
-const AFTER_REFUSAL: ExponentialBuilder = AFTER_OUTAGE.with_max_delay(Duration::from_millis(2_500));
-
-/// The pauses between attempts, for each kind of failure.
-struct Backoff {
-    outage: ExponentialBackoff,
-    refusal: ExponentialBackoff,
-}
-
-impl Backoff {
-    fn new() -> Self {
-        Self { outage: AFTER_OUTAGE.build(), refusal: AFTER_REFUSAL.build() }
-    }
-
-    async fn wait(&mut self, cause: &Error) {
-        let pauses = if cause.is_transient() { &mut self.outage } else { &mut self.refusal };
-        sleep(pauses.next().expect("the pauses have no end")).await;
-    }
-}
-
 /// Connects, and reconnects, until the writer stops.
 pub(crate) async fn run(node: Arc<EdgeNode>) {
-    let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::new());
+    let (mut wanted, mut backoff) = (node.wanted.subscribe(), Backoff::default());
+    let mut failback = Failback::default();
     loop {
         let scopes = wanted.borrow_and_update().clone();
         let cause = tokio::select! {
-            Err(cause) = session(&node, scopes, &mut backoff) => cause,
+            Err(cause) = session(&node, scopes, &mut backoff, &mut failback) => cause,
             _ = wanted.changed() => continue,
         };
         note_failure(&node, &cause);
@@ -85,12 +57,20 @@ fn note_failure(node: &EdgeNode, cause: &Error) {
     }
 }
 
-async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Result<Infallible> {
-    let session = node.client.connect(CONNECT_TIMEOUT).await?;
+fn note_relay(node: &EdgeNode, session: &Session) {
     let peer = session.peer();
     *node.relay.lock() = (peer.role == Role::Edge).then(|| format!("its relay {:?}", peer.name));
+}
+
+async fn session(
+    node: &EdgeNode,
+    wanted: Scopes,
+    backoff: &mut Backoff,
+    failback: &mut Failback,
+) -> Result<Infallible> {
+    note_relay(node, &node.client.connect(CONNECT_TIMEOUT).await?);
     let following = async {
-        let feed = loop {
+        let mut feed = loop {
             match open_feed(node, &wanted).await {
                 Ok(feed) => break feed,
                 // The outbox still gets through. Another upstream is tried only if it could help.
@@ -104,8 +84,25 @@ async fn session(node: &EdgeNode, wanted: Scopes, backoff: &mut Backoff) -> Resu
                 Err(failure) => return Err(failure),
             }
         };
-        *backoff = Backoff::new();
-        follow(node, &session, feed).await
+        *backoff = Backoff::default();
+        loop {
+            let current = feed.session().clone();
+            let spare = tokio::select! {
+                ended = follow(node, &current, feed) => return ended,
+                spare = failback.find_better(node, &current) => spare,
+            };
+            feed = match move_feed(node, &spare, &wanted).await {
+                Ok(moved) => {
+                    note_relay(node, &spare);
+                    node.adopt_upstream(spare);
+                    moved
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot move back to {}: {cause}", spare.dialled());
+                    open_feed(node, &wanted).await?
+                }
+            };
+        }
     };
     tokio::select! {
         ended = following => ended,
@@ -121,11 +118,31 @@ async fn open_feed(node: &EdgeNode, wanted: &Scopes) -> Result<Subscription> {
         let head = node.head(None, Instant::now() + CONNECT_TIMEOUT).await?;
         node.writer.restore_position(head).await?;
     }
-    let follow = node.writer.end_feed(wanted.clone()).await?;
-    let follow =
-        Request::Follow(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }));
+    let follow = Request::Follow(follow_request(node, wanted).await?);
     let mut feed = node.client.subscribe(follow, Context::default(), CONNECT_TIMEOUT).await?;
-    take_event(node, &mut feed).await.map(|_| feed)
+    take_event(node, next_event(&mut feed).await?).await.map(|_| feed)
+}
+
+/// As [`open_feed`], on a spare session. The edge has an upstream that serves it well enough, so it
+/// refuses a feed that would take anything away, or begin from scratch.
+async fn move_feed(node: &EdgeNode, spare: &Session, wanted: &Scopes) -> Result<Subscription> {
+    let follow = follow_request(node, wanted).await?;
+    let held = follow.held.as_ref().map(|(_, held)| held.scopes.clone()).unwrap_or_default();
+    let mut feed = spare.subscribe(Request::Follow(follow), failback::TIMEOUT).await?;
+    let first = timeout(failback::TIMEOUT, next_event(&mut feed)).await;
+    let first = first.map_err(|_| Error::unavailable("it did not start the feed in time"))??;
+    if let FeedEvent::Copy { plan, .. } = &first
+        && !plan.kept.as_ref().is_some_and(|kept| held.iter().all(|scope| kept.contains(scope)))
+    {
+        return Err(Error::unavailable("it cannot carry on from all that this edge holds"));
+    }
+    take_event(node, first).await.map(|_| feed)
+}
+
+/// Ends the present feed, and gives the request for one that carries on from there.
+async fn follow_request(node: &EdgeNode, wanted: &Scopes) -> Result<Box<Follow>> {
+    let follow = node.writer.end_feed(wanted.clone()).await?;
+    Ok(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }))
 }
 
 async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> Result<Infallible> {
@@ -133,7 +150,7 @@ async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> R
     *node.link.lock() = LinkStatus { upstream: Some(session.address().to_string()), problem: None };
     let (mut last_progress, mut known) = (Instant::now(), None);
     loop {
-        let heartbeat = take_event(node, &mut feed).await?;
+        let heartbeat = take_event(node, next_event(&mut feed).await?).await?;
         if node.writer.status.borrow().is_damaged {
             return Err(Error::unavailable("the edge needs a new copy"));
         }
@@ -145,14 +162,17 @@ async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> R
     }
 }
 
-/// Passes the next event to the writer. For a heartbeat, returns the time at which the upstream was
-/// last up to date with the core.
-async fn take_event(node: &EdgeNode, feed: &mut Subscription) -> Result<Option<Option<Timestamp>>> {
-    let event = match feed.next().await? {
-        Some(Reply::Feed(event)) => event,
-        Some(other) => return Err(other.unexpected()),
-        None => return Err(Error::unavailable("the upstream ended the feed")),
-    };
+async fn next_event(feed: &mut Subscription) -> Result<FeedEvent> {
+    match feed.next().await? {
+        Some(Reply::Feed(event)) => Ok(event),
+        Some(other) => Err(other.unexpected()),
+        None => Err(Error::unavailable("the upstream ended the feed")),
+    }
+}
+
+/// Passes an event to the writer. For a heartbeat, returns the time at which the upstream was last
+/// up to date with the core.
+async fn take_event(node: &EdgeNode, event: FeedEvent) -> Result<Option<Option<Timestamp>>> {
     let mut heartbeat = None;
     match event {
         FeedEvent::CaughtUp { as_of } => heartbeat = Some(as_of),
@@ -179,7 +199,7 @@ fn check_disk_space(dir: &Path, copy_bytes: u64) -> Result<()> {
 /// Delivers the outbox, and reports the status at intervals.
 async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
     // Nothing is delivered with stamps from a clock that the core has not checked.
-    let mut backoff = Backoff::new();
+    let mut backoff = Backoff::default();
     while let Err(cause) = report(node).await {
         if cause.kind() == ErrorKind::Denied {
             return Err(cause);
@@ -205,7 +225,7 @@ async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
 }
 
 async fn deliver(node: &EdgeNode) -> Result<Infallible> {
-    let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::new());
+    let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::default());
     loop {
         let OutboxBatch { entries, deliveries, bytes } =
             node.writer.next_batch(&mut sender, DELIVERY_BYTES, sleep).await?;
@@ -219,7 +239,7 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
         match decided {
             Ok(decisions) => {
                 node.writer.record_decisions(decisions).await?;
-                backoff = Backoff::new();
+                backoff = Backoff::default();
                 note_delivery_problem(node, None);
             }
             // The upstream may be a relay that has lost the core and still feeds us.

@@ -4,6 +4,7 @@ mod calls;
 mod copies;
 mod deploys;
 mod embedding;
+mod failback;
 mod fleets;
 mod folders;
 mod forks;
