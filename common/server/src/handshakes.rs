@@ -1,6 +1,6 @@
 //! Which handshakes a node starts, and when.
 //!
-//! A handshake costs as much as hundreds of requests, and a fleet asks for thousands at once. So
+//! A handshake costs far more than a request does, and a fleet asks for thousands at once. So
 //! first packets wait in one of two short queues. One is for clients and cores, who thus never wait
 //! behind edges, and one for everyone else. What finds its queue full is shed before any signature
 //! is made or checked. So is what has waited so long that its sender is about to start afresh.

@@ -16,10 +16,10 @@ use crate::connection::Connection;
 use crate::{Node, Service};
 
 /// A node's open connections, by QUIC's id for each.
-pub(crate) struct OpenConnections<N>(Mutex<HashMap<usize, Arc<Connection<N>>>>);
+pub(crate) struct OpenConnections<N: Node>(Mutex<HashMap<usize, Arc<Connection<N>>>>);
 
 /// Takes its connection off the list when dropped.
-pub(crate) struct Listed<'a, N> {
+pub(crate) struct Listed<'a, N: Node> {
     connections: &'a OpenConnections<N>,
     id: usize,
 }
@@ -71,7 +71,7 @@ fn close_if_revoked<N: Node>(connection: &Connection<N>) {
     }
 }
 
-impl<N> Drop for Listed<'_, N> {
+impl<N: Node> Drop for Listed<'_, N> {
     fn drop(&mut self) {
         self.connections.0.lock().remove(&self.id);
     }

@@ -50,7 +50,7 @@ pub struct Server {
     tasks: Tasks,
 }
 
-struct Acceptor<N> {
+struct Acceptor<N: Node> {
     service: Arc<Service<N>>,
     pool: Pool,
     slots: Slots,

@@ -23,7 +23,7 @@ const CONNECTION_BYTES: u64 = 48 << 10;
 const SMALLEST_LIMIT: usize = 64;
 /// The size of each reserve. A core has two connections to each of up to eight others.
 const RESERVE: usize = 32;
-/// The time between two edges' turns to connect again, which is about what a handshake takes.
+/// The time between two edges' turns to connect again, in which a node is to admit one.
 const TURN_SPACING: Duration = Duration::from_millis(1);
 /// The time between the returns of two peers that were refused.
 const RETURN_SPACING: Duration = Duration::from_millis(10);

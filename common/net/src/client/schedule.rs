@@ -1,7 +1,7 @@
 //! When a client may next dial.
 //!
-//! A fleet loses its node all at once, and a node can shake hands with only about a thousand peers
-//! a second. So a node gives each edge a **turn** in its welcome: no time for the first, and a little
+//! A fleet loses its node all at once, and thousands of handshakes take seconds of the node's
+//! processors. So a node gives each edge a **turn** in its welcome: no time for the first, and a little
 //! more for each further one. An edge that has lost its connection waits that long before it
 //! dials. The fleet then returns as an even stream, whether the node stopped, was killed or was cut
 //! off, and an edge that is alone does not wait. The later its turn, the more seldom an edge
