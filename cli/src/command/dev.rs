@@ -7,6 +7,7 @@ use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_core::{Core, CoreOptions};
 use foreshore_edge::{Edge, EdgeOptions};
 use foreshore_http::HttpPort;
+use foreshore_server::raise_open_file_limit;
 use serde_json::json;
 use tokio::signal::unix::SignalKind;
 
@@ -17,6 +18,7 @@ use crate::stop::Stop;
 
 pub async fn run(session: &Session) -> Result<()> {
     logging::start("warn", None)?;
+    raise_open_file_limit();
     // Closing the terminal should clean up too.
     let mut stop = Stop::on(&[SignalKind::hangup()])?;
     let folder = tempfile::TempDir::with_prefix("foreshore-dev-")
