@@ -41,8 +41,10 @@ pub(super) const ALARM: Duration = Duration::from_millis(50);
 const WRITE_BYTES: usize = 60 << 10;
 /// The most slots that are kept for reuse while no request is in flight.
 const IDLE_SLOTS: usize = 512;
-/// At most half of the callers are woken at a time, so that the node has their next requests to work
-/// on while the others run. A smaller part than this is not worth its packet.
+/// The callers are woken in at least this many parts, so that the node has the next requests of some
+/// to work on while the others run.
+const PARTS: usize = 4;
+/// A smaller part than this is not worth its packet.
 const SMALLEST_PART: usize = 32;
 
 /// The body of a reply's frame, or why there is none.
@@ -262,7 +264,7 @@ impl Pipeline {
 
     /// Puts some of the replies that have arrived into their slots, and lists the callers to wake.
     fn deliver(&self, reader: &mut FrameReader, callers: &mut Vec<Waker>) -> Result<()> {
-        let most = SMALLEST_PART.max(self.state.lock().slots.len().div_ceil(2));
+        let most = SMALLEST_PART.max(self.state.lock().slots.len().div_ceil(PARTS));
         let bodies = reader.take_bodies(most)?;
         let mut state = self.state.lock();
         for body in bodies {
