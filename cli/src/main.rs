@@ -45,7 +45,7 @@ fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
     // A client command is too short for a thread pool to pay off.
     let mut builder = if command.runs_node() {
         allocator::configure();
-        Builder::new_multi_thread()
+        node_runtime()
     } else {
         Builder::new_current_thread()
     };
@@ -67,6 +67,15 @@ fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
     // A thread may still be waiting on stdin.
     runtime.shutdown_background();
     result
+}
+
+/// One processor is left for the threads of the log and the store. A worker that had to share its
+/// processor with them would hold up its tasks each time that it was preempted.
+fn node_runtime() -> Builder {
+    let processors = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(processors.saturating_sub(1).max(1));
+    builder
 }
 
 fn exit_code(kind: ErrorKind) -> u8 {
