@@ -8,6 +8,7 @@ enum Kind {
     Namespace,
     Plugin,
     Member,
+    SharedGrant,
     Sink,
     /// Of the plugin that the line names.
     Function,
@@ -25,7 +26,9 @@ impl Named {
             ("call", _) => &[("plugin", Kind::Plugin), ("function", Kind::Function)],
             ("plugin", "logs" | "rollback" | "remove") => &[("name", Kind::Plugin)],
             ("sink", "dead" | "replay" | "drop") => &[("name", Kind::Sink)],
-            ("member", _) => &[("name", Kind::Member)],
+            ("member", _) => &[("name", Kind::Member), ("grant", Kind::SharedGrant)],
+            ("invite" | "token", _) => &[("grant", Kind::SharedGrant)],
+            ("grant", "show" | "remove") => &[("name", Kind::SharedGrant)],
             ("ns", "create") => &[("policy", Kind::Plugin)],
             _ => &[("ns", Kind::Namespace), ("scope", Kind::Namespace), ("policy", Kind::Plugin)],
         };
@@ -58,6 +61,9 @@ impl Named {
         Some(match kind {
             Kind::Namespace => db.namespaces().await.ok()?.into_iter().map(|it| it.name).collect(),
             Kind::Member => db.members().await.ok()?.into_iter().map(|it| it.name).collect(),
+            Kind::SharedGrant => {
+                db.shared_grants().await.ok()?.into_iter().map(|it| it.name).collect()
+            }
             Kind::Sink => db.sinks().await.ok()?.into_iter().map(|it| it.settings.name).collect(),
             Kind::Plugin => db.plugins().await.ok()?.into_iter().map(|it| it.name).collect(),
             Kind::Function => {

@@ -232,6 +232,7 @@ impl CoreNode {
             Request::ListMembers(query) => {
                 Reply::MemberPage(Box::pin(self.cluster.member_page(*query)).await?)
             }
+            Request::SharedGrants { from } => Reply::SharedGrants(self.group.shared_grants(&from)),
             Request::Report(report) => {
                 self.cluster.take_report(&cx.caller.member.name, report);
                 Reply::Time(self.now())

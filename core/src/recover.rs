@@ -80,7 +80,7 @@ fn void_tickets(txn: &mut Txn<impl Snapshot>) -> Result<u64> {
         txn.snapshot().scan(Table::Invitation.range(), Direction::Forward).collect();
     let mut unspent = 0;
     for (key, row) in rows? {
-        let is_unspent = |it: Invitation| it.used < it.uses && it.expires_at >= txn.now();
+        let is_unspent = |it: Invitation| it.is_usable(txn.now());
         unspent += u64::from(serde_json::from_slice(&row).is_ok_and(is_unspent));
         txn.set_row(key, None)?;
     }

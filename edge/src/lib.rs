@@ -26,6 +26,7 @@ mod node;
 #[warn(missing_docs)]
 mod options;
 mod platform;
+mod served;
 mod state_file;
 mod storage;
 mod upstream;
@@ -169,6 +170,7 @@ impl Edge {
                 let (node, listener) = EdgeNode::open(&options, folder).await?;
                 let compiling = node.functions.clone().run_compiler(node.clone());
                 let tasks = [
+                    spawn(node.served.run_saver()),
                     spawn(upstream::run(node.clone())),
                     spawn(compiling),
                     spawn(run_indexer(node.clone())),

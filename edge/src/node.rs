@@ -18,12 +18,15 @@ use std::time::Duration;
 use foreshore_edge_replica::{FORKED, Queued, SyncStatus, rows_after};
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
+use foreshore_model::feed::Members;
 use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
-use foreshore_net::{Client, Listener, Roaming, Session};
-use foreshore_protocol::{Context, Enrol, Enrolled, Reply, Request, TypedRequest, requests};
+use foreshore_net::{Client, Listener, Peer, Roaming, Session};
+use foreshore_protocol::{
+    Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
+};
 use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
@@ -37,6 +40,7 @@ use crate::enrolment::enrolled_profile;
 use crate::followed_scopes::FollowedScopes;
 use crate::functions::Functions;
 use crate::options::EdgeOptions;
+use crate::served::ServedMembers;
 use crate::storage::{EdgeSnapshot, damage_notice, lost_writes_notice};
 use crate::writer::WriterHandle;
 
@@ -61,6 +65,7 @@ pub(crate) struct EdgeNode {
     pub clock: Arc<Clock>,
     pub writer: WriterHandle,
     pub wanted: FollowedScopes,
+    pub served: ServedMembers,
     pub link: Mutex<LinkStatus>,
     /// See [`Node::relay`].
     pub relay: Mutex<Option<String>>,
@@ -85,6 +90,7 @@ impl EdgeNode {
     ) -> Result<(Arc<Self>, Option<Listener>)> {
         let wanted =
             FollowedScopes::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
+        let served = ServedMembers::load(options)?;
         let profile = enrolled_profile(options).await?;
         let listener = options
             .listen
@@ -107,6 +113,7 @@ impl EdgeNode {
             dir: options.dir.clone(),
             client: Client::for_edge(&profile, Vec::new(), roaming),
             wanted,
+            served,
             link: Mutex::default(),
             relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
             functions,
@@ -151,6 +158,11 @@ impl EdgeNode {
                 .cloned(),
         );
         addresses
+    }
+
+    /// If not, the upstream sends every member, and cannot be asked about one.
+    pub fn can_name_members(&self) -> bool {
+        self.client.session().is_none_or(|session| session.welcome().has(SERVED_MEMBERS))
     }
 
     pub fn has_alternatives(&self) -> bool {
@@ -385,6 +397,24 @@ impl Node for EdgeNode {
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send {
         self.answer(request, cx).boxed()
+    }
+
+    async fn introduce(&self, peer: &Peer, deadline: Instant) -> Result<()> {
+        self.upstream(deadline).await?;
+        if self.can_name_members() {
+            let request = Request::Introduce { name: peer.name.clone(), key: peer.key.clone() };
+            requests::Introduce::output(self.ask_core(request, deadline).await?)?;
+            self.served.add(peer);
+        }
+        Ok(())
+    }
+
+    fn serve(&self, peer: &Peer) {
+        self.served.add(peer);
+    }
+
+    fn serve_through(&self, edge: &str, members: &Members) {
+        self.served.add_follower(edge, members, self.view().catalog());
     }
 
     async fn enrol(&self, _: Enrol) -> Result<Enrolled> {

@@ -21,6 +21,12 @@ pub struct EdgeOptions {
     pub upstreams: Vec<String>,
     /// Where to serve clients and further edges, if anywhere.
     pub listen: Option<SocketAddr>,
+    /// Members to be ready to serve before they first connect, or `*` for all. Any other's first
+    /// connection needs the core.
+    pub serve: Vec<String>,
+    /// The same for every token, as an edge with an HTTP port does.
+    #[doc(hidden)]
+    pub serves_tokens: bool,
     /// How much of the commit log to keep, for watchers and further edges.
     pub log_bytes: u64,
     /// How long commits stay in that log.
@@ -44,6 +50,8 @@ impl EdgeOptions {
             follow: None,
             upstreams: Vec::new(),
             listen: None,
+            serve: Vec::new(),
+            serves_tokens: false,
             log_bytes: 128 << 20,
             log_age: Duration::from_hours(7 * 24),
             memory_budget: 512 << 20,

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};
-use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::feed::{FeedEvent, Follow, Members};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Report, Result, Role, Scopes, Status, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
-use foreshore_protocol::{Context, Reply, Request};
+use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS};
 use foreshore_server::Node;
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
@@ -70,9 +70,10 @@ async fn session(
 ) -> Result<Infallible> {
     note_relay(node, &node.client.connect(CONNECT_TIMEOUT).await?);
     let following = async {
-        let mut feed = loop {
-            match open_feed(node, &wanted).await {
-                Ok(feed) => break feed,
+        loop {
+            let members = node.served.wanted(node.view().catalog());
+            let mut feed = match open_feed(node, &wanted, &members).await {
+                Ok(feed) => feed,
                 // The outbox still gets through. Another upstream is tried only if it could help.
                 Err(refusal)
                     if node.client.session().is_some()
@@ -80,28 +81,30 @@ async fn session(
                 {
                     note_failure(node, &refusal);
                     backoff.wait(&refusal).await;
+                    continue;
                 }
                 Err(failure) => return Err(failure),
+            };
+            *backoff = Backoff::default();
+            loop {
+                let current = feed.session().clone();
+                let spare = tokio::select! {
+                    ended = follow(node, &current, feed) => return ended,
+                    spare = failback.find_better(node, &current) => spare,
+                    () = needs_other_members(node, &members) => break,
+                };
+                match move_feed(node, &spare, &wanted, &members).await {
+                    Ok(moved) => {
+                        note_relay(node, &spare);
+                        node.adopt_upstream(spare);
+                        feed = moved;
+                    }
+                    Err(cause) => {
+                        tracing::warn!("cannot move back to {}: {cause}", spare.dialled());
+                        break;
+                    }
+                }
             }
-        };
-        *backoff = Backoff::default();
-        loop {
-            let current = feed.session().clone();
-            let spare = tokio::select! {
-                ended = follow(node, &current, feed) => return ended,
-                spare = failback.find_better(node, &current) => spare,
-            };
-            feed = match move_feed(node, &spare, &wanted).await {
-                Ok(moved) => {
-                    note_relay(node, &spare);
-                    node.adopt_upstream(spare);
-                    moved
-                }
-                Err(cause) => {
-                    tracing::warn!("cannot move back to {}: {cause}", spare.dialled());
-                    open_feed(node, &wanted).await?
-                }
-            };
         }
     };
     tokio::select! {
@@ -110,23 +113,37 @@ async fn session(
     }
 }
 
+/// Resolves when the feed must be opened again, for other members than it `asked` for. It is first
+/// left to bring those, so members that arrive together cost one more feed, and starve none.
+async fn needs_other_members(node: &EdgeNode, asked: &Members) {
+    node.writer.status.clone().wait_for(|status| status.is_live).await.ok();
+    node.served.changed_from(asked).await;
+}
+
 /// Subscribes and handles the first event, which is where a refusal arrives.
-async fn open_feed(node: &EdgeNode, wanted: &Scopes) -> Result<Subscription> {
+async fn open_feed(node: &EdgeNode, wanted: &Scopes, members: &Members) -> Result<Subscription> {
     // A corrupt state file is kept until an upstream is reachable, so cached rows stay readable.
     node.writer.discard_damaged_state().await?;
     if node.writer.status.borrow().is_position_lost {
         let head = node.head(None, Instant::now() + CONNECT_TIMEOUT).await?;
         node.writer.restore_position(head).await?;
     }
-    let follow = Request::Follow(follow_request(node, wanted).await?);
+    let members = node.can_name_members().then_some(members);
+    let follow = Request::Follow(follow_request(node, wanted, members).await?);
     let mut feed = node.client.subscribe(follow, Context::default(), CONNECT_TIMEOUT).await?;
     take_event(node, next_event(&mut feed).await?).await.map(|_| feed)
 }
 
 /// As [`open_feed`], on a spare session. The edge has an upstream that serves it well enough, so it
 /// refuses a feed that would take anything away, or begin from scratch.
-async fn move_feed(node: &EdgeNode, spare: &Session, wanted: &Scopes) -> Result<Subscription> {
-    let follow = follow_request(node, wanted).await?;
+async fn move_feed(
+    node: &EdgeNode,
+    spare: &Session,
+    wanted: &Scopes,
+    members: &Members,
+) -> Result<Subscription> {
+    let members = spare.welcome().has(SERVED_MEMBERS).then_some(members);
+    let follow = follow_request(node, wanted, members).await?;
     let held = follow.held.as_ref().map(|(_, held)| held.scopes.clone()).unwrap_or_default();
     let mut feed = spare.subscribe(Request::Follow(follow), failback::TIMEOUT).await?;
     let first = timeout(failback::TIMEOUT, next_event(&mut feed)).await;
@@ -139,9 +156,15 @@ async fn move_feed(node: &EdgeNode, spare: &Session, wanted: &Scopes) -> Result<
     take_event(node, first).await.map(|_| feed)
 }
 
-/// Ends the present feed, and gives the request for one that carries on from there.
-async fn follow_request(node: &EdgeNode, wanted: &Scopes) -> Result<Box<Follow>> {
-    let follow = node.writer.end_feed(wanted.clone()).await?;
+/// Ends the present feed, and gives the request for one that carries on from there. `members` is
+/// none for an upstream that can only send them all.
+async fn follow_request(
+    node: &EdgeNode,
+    wanted: &Scopes,
+    members: Option<&Members>,
+) -> Result<Box<Follow>> {
+    let members = members.map_or_else(Members::everyone, Members::clone);
+    let follow = node.writer.end_feed(wanted.clone()).await?.serving(members);
     Ok(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }))
 }
 

@@ -26,6 +26,7 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
         "create_index": _options.IndexOptions,
         "create_sink": _options.SinkOptions,
         "invite": _options.InviteOptions,
+        "set_shared_grant": _options.GrantOptions,
     }
     declared = _native.option_kinds()
     for method, keywords in typed.items():

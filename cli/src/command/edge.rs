@@ -25,13 +25,20 @@ pub struct EdgeArgs {
     /// The UDP address to serve on [default: 127.0.0.1:0, any free port]
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
     listen: Option<SocketAddr>,
+    /// Be ready to serve this member offline before it has ever connected, or '*' for every member;
+    /// repeatable
+    #[arg(long, value_name = "MEMBER")]
+    serve: Vec<String>,
+    /// With --http, learn of a token when it is first used here, and not of every token in advance
+    #[arg(long)]
+    tokens_on_demand: bool,
     /// How many bytes of writes may wait for the core
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     outbox_limit: Option<u64>,
 }
 
 pub async fn run(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, follow, upstream, listen, outbox_limit } = args;
+    let EdgeArgs { node, follow, upstream, listen, serve, tokens_on_demand, outbox_limit } = args;
     logging::start("info", node.log_format)?;
     let mut options = EdgeOptions::new(node.data()?);
     options.release_memory = Some(crate::allocator::release_now);
@@ -39,6 +46,8 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
     options.follow = (!follow.is_empty()).then(|| follow.into());
     options.upstreams = upstream;
     options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT));
+    options.serve = serve;
+    options.serves_tokens = node.http.is_some() && !tokens_on_demand;
     options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use foreshore::{Db, Error, Grant, Result, Role};
-use foreshore_json::options::{AccessOptions, Callable, InviteOptions, one_of};
+use foreshore_json::options::{AccessOptions, Callable, InviteOptions, SharedGrantOption, one_of};
 use serde_json::json;
 
 use super::member_list;
@@ -34,23 +34,26 @@ pub struct GrantFlags {
     access: AccessOptions,
     #[command(flatten)]
     callable: Callable,
+    #[command(flatten)]
+    shared: SharedGrantOption,
 }
 
 impl GrantFlags {
-    fn into_grant(self) -> Grant {
-        self.access.grant(self.callable)
-    }
-
-    fn for_new_member(self, name: &str, role: Role) -> Grant {
-        let grant = self.into_grant();
-        if !role.administers() {
-            warn_if_empty(name, &grant);
-        } else if grant != Grant::default() {
-            output::warn(
-                "an admin or a core may do everything; to limit a member, use --role client",
-            );
+    /// The member's own grant, and the name of its shared one.
+    fn for_member(self, name: &str, role: Role) -> (Grant, Option<String>) {
+        let (grant, shared) = (self.access.grant(self.callable), self.shared.grant);
+        if role.administers() {
+            if grant != Grant::default() {
+                output::warn(
+                    "an admin or a core may do everything; to limit a member, use --role client",
+                );
+            }
+        } else if grant.has_placeholder() {
+            output::warn("{name} is filled in only in a shared grant; see `grant set`");
+        } else if shared.is_none() {
+            warn_if_empty(name, &grant, "member grant");
         }
-        grant
+        (grant, shared)
     }
 }
 
@@ -89,22 +92,23 @@ pub struct LoginArgs {
 }
 
 pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
-    let grant = args.grant.for_new_member(&args.name, args.role);
-    let invite = args.options.invite(args.name, args.role, grant)?;
+    let (grant, shared) = args.grant.for_member(&args.name, args.role);
+    let invite = args.options.invite(args.name, args.role, grant, shared)?;
     let ticket = session.connect().await?.invite(invite).await?;
     session.report(&ticket, json!({"ticket": ticket}))
 }
 
 pub async fn token(session: &Session, TokenArgs { name, role, grant }: TokenArgs) -> Result<()> {
-    let grant = grant.for_new_member(&name, role);
-    let token = session.connect().await?.create_token(&name, role, grant).await?;
+    let (grant, shared) = grant.for_member(&name, role);
+    let token = session.connect().await?.add_bearer(&name, role, grant, shared).await?;
     session.report(&token, json!({"token": token}))
 }
 
-fn warn_if_empty(name: &str, grant: &Grant) {
+/// `command` is the one that changes this grant.
+pub fn warn_if_empty(name: &str, grant: &Grant, command: &str) {
     if *grant == Grant::default() {
         output::warn(format_args!(
-            "with no --read, --write or --call, {name} may do nothing until `member grant` says \
+            "with no --read, --write or --call, {name} may do nothing until `{command}` says \
              otherwise; '*' stands for every namespace or plugin"
         ));
     }
@@ -125,9 +129,11 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
         Command::List(args) => return member_list::list(session, &db, args).await,
         Command::Grant { name, grant } => {
-            let grant = grant.into_grant();
-            warn_if_empty(&name, &grant);
-            ("replaced the grant of", name.clone(), db.set_grant(&name, grant).await?)
+            let position = match grant.for_member(&name, Role::Client) {
+                (own, Some(shared)) => db.set_grant_sharing(&name, &shared, own).await?,
+                (own, None) => db.set_grant(&name, own).await?,
+            };
+            ("replaced the grant of", name, position)
         }
         Command::Revoke { name } => ("revoked", name.clone(), db.revoke(&name).await?),
     };

@@ -14,6 +14,7 @@ mod delayed;
 mod dev;
 mod edge;
 mod events;
+mod grant;
 mod index;
 mod lost;
 mod member;
@@ -79,6 +80,9 @@ pub enum Command {
     /// List members, change their grants, or revoke them
     #[command(subcommand)]
     Member(member::Command),
+    /// Set, list and remove named grants that many members share
+    #[command(subcommand)]
+    Grant(grant::Command),
     /// Show the cores, change which of them vote, or change the leader
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -176,6 +180,7 @@ impl Command {
             Self::Token(args) => member::token(session, args).await,
             Self::Login(args) => member::login(session, args).await,
             Self::Member(command) => member::run(session, command).await,
+            Self::Grant(command) => grant::run(session, command).await,
             Self::Cluster(command) => cluster::run(session, command).await,
             #[cfg(feature = "core")]
             Self::Recover { data } => recover::run(session, &data),

@@ -46,7 +46,7 @@ pub struct NodeFlags {
     pub memory_budget: Option<u64>,
     /// The TCP address to serve the JSON API, metrics and the console on
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
-    http: Option<SocketAddr>,
+    pub http: Option<SocketAddr>,
     /// The HTTP port's certificate chain, in PEM; needed unless it is on loopback
     #[arg(long, value_name = "FILE")]
     http_cert: Option<PathBuf>,

@@ -5,6 +5,7 @@
 //! rows are derived afresh.
 
 use bytes::Bytes;
+use foreshore_model::catalog::Member;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::Cell;
@@ -75,6 +76,12 @@ impl<S: Snapshot> Txn<S> {
         let name = match Entry::parse(key) {
             Some(Entry::Epoch(_)) => return Ok(()),
             Some(Entry::Namespace(name)) => name,
+            // A skipped commit may have changed its shared grant.
+            Some(entry @ Entry::Member(_)) => {
+                let member = row.map(|row| entry.decode::<Member>(&row)).transpose()?;
+                let row = member.map(|member| Entry::encode(&self.catalog().resolve(&member)));
+                return self.set_row(key.clone(), row);
+            }
             _ => return self.set_row(key.clone(), row),
         };
         let new = row.map(|row| Entry::Namespace(name).decode::<Namespace>(&row)).transpose()?;

@@ -176,11 +176,13 @@ impl<S: Snapshot> Txn<S> {
     }
 
     pub fn set_row(&mut self, key: Bytes, row: Option<Bytes>) -> Result<()> {
-        if let Some(Entry::Member(_)) = Entry::parse(&key) {
-            let previous = self.rows.get(&key)?;
-            return self.push(Effect::Member { key, row, previous });
-        }
-        self.push(Effect::Row { key, row })
+        let previous = match Entry::parse(&key) {
+            // Not the stored row, which lacks any later change of the member's shared grant.
+            Some(Entry::Member(name)) => self.catalog.members.get(name).map(Entry::encode),
+            Some(Entry::Grant(_)) => self.rows.get(&key)?,
+            _ => return self.push(Effect::Row { key, row }),
+        };
+        self.push(Effect::Member { key, row, previous })
     }
 
     pub fn set_entry(&mut self, entry: Entry, value: &impl serde::Serialize) -> Result<()> {

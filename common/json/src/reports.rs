@@ -7,8 +7,8 @@ use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SinkStatus, Status,
-    VectorIndex,
+    Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SharedGrant,
+    SinkStatus, Status, VectorIndex,
 };
 use serde_json::{Value, json};
 
@@ -24,6 +24,11 @@ pub fn scopes(scopes: &Scopes) -> Value {
 
 pub fn grant(Grant { read, write, call }: &Grant) -> Value {
     json!({"read": scopes(read), "write": scopes(write), "call": call})
+}
+
+pub fn shared_grant(shared: &SharedGrant) -> Value {
+    let SharedGrant { name, members, tickets, .. } = shared;
+    json!({"name": name, "grant": grant(&shared.grant), "members": members, "tickets": tickets})
 }
 
 pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {

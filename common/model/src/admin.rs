@@ -13,21 +13,74 @@ use crate::{FieldPath, Format, Grant, Mode, NewSink, Role, Rule, Value, VectorIn
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Admin {
     CreateNamespace(NewNamespace),
-    AlterNamespace { name: String, rules: Vec<Rule> },
-    DropNamespace { name: String },
-    CreateVectorIndex { ns: String, index: VectorIndex },
-    CreateFieldIndex { ns: String, name: String, field: FieldPath },
-    DropIndex { ns: String, name: String },
-    AddBearer { name: String, role: Role, grant: Grant, secret_hash: String },
-    SetGrant { member: String, grant: Grant },
-    Revoke { member: String },
-    Deploy { name: String, component: Value, settings: PluginSettings },
-    RollBackPlugin { name: String },
-    RemovePlugin { name: String },
-    CreateSink { sink: NewSink, key: Bytes },
-    ReplaySink { name: String },
-    DiscardDeadLetters { name: String },
-    DropSink { name: String },
+    AlterNamespace {
+        name: String,
+        rules: Vec<Rule>,
+    },
+    DropNamespace {
+        name: String,
+    },
+    CreateVectorIndex {
+        ns: String,
+        index: VectorIndex,
+    },
+    CreateFieldIndex {
+        ns: String,
+        name: String,
+        field: FieldPath,
+    },
+    DropIndex {
+        ns: String,
+        name: String,
+    },
+    AddBearer {
+        name: String,
+        role: Role,
+        grant: Grant,
+        secret_hash: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shared_grant: Option<String>,
+    },
+    SetGrant {
+        member: String,
+        grant: Grant,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shared_grant: Option<String>,
+    },
+    SetSharedGrant {
+        name: String,
+        grant: Grant,
+    },
+    RemoveSharedGrant {
+        name: String,
+    },
+    Revoke {
+        member: String,
+    },
+    Deploy {
+        name: String,
+        component: Value,
+        settings: PluginSettings,
+    },
+    RollBackPlugin {
+        name: String,
+    },
+    RemovePlugin {
+        name: String,
+    },
+    CreateSink {
+        sink: NewSink,
+        key: Bytes,
+    },
+    ReplaySink {
+        name: String,
+    },
+    DiscardDeadLetters {
+        name: String,
+    },
+    DropSink {
+        name: String,
+    },
     Activate,
 }
 
@@ -83,6 +136,9 @@ pub struct Invite {
     pub role: Role,
     /// What they may do. An administrator may do everything.
     pub grant: Grant,
+    /// The name of a shared grant, which they have as well as `grant`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_grant: Option<String>,
     /// How long the ticket can be redeemed for.
     pub expires: Duration,
     /// How many members can join with it.
@@ -97,6 +153,12 @@ impl Invite {
     /// An invitation that can be used once, within a day.
     pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
         let expires = Duration::from_hours(24);
-        Self { name: name.into(), role, grant, expires, uses: 1, lapses_after: None }
+        let name = name.into();
+        Self { name, role, grant, shared_grant: None, expires, uses: 1, lapses_after: None }
+    }
+
+    /// Gives the members a shared grant, as well as their own.
+    pub fn sharing(self, shared_grant: impl Into<String>) -> Self {
+        Self { shared_grant: Some(shared_grant.into()), ..self }
     }
 }

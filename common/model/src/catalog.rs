@@ -3,12 +3,17 @@
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use crate::{Grant, Role, Timestamp};
+
+/// Starts the key of a member that has a bearer token, and no fingerprint.
+#[doc(hidden)]
+pub const TOKEN_KEY: &str = "token:";
 
 /// Facts about the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +40,7 @@ pub struct Member {
     pub name: String,
     /// Fixed when it joins.
     pub role: Role,
-    /// What it may do now.
+    /// What it may do now, with what a shared grant gives it.
     pub grant: Grant,
     /// The fingerprint of its public key or token, so that a name can be revoked and given out
     /// again.
@@ -43,9 +48,40 @@ pub struct Member {
     /// For an ephemeral member, how long it may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lapses_after: Option<Duration>,
+    /// What `grant` is made of, if the member has a shared grant. An edge is never told.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Arc<Sharing>>,
+}
+
+/// The two parts of the grant of a member that has a shared one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharing {
+    /// The shared grant's name.
+    pub name: String,
+    /// What this member may do besides.
+    pub own: Grant,
 }
 
 impl Member {
+    /// The name of its shared grant, if it has one.
+    pub fn shared_grant(&self) -> Option<&str> {
+        self.shared.as_ref().map(|sharing| sharing.name.as_str())
+    }
+
+    /// The member as it is while its shared grant is `shared`, or does not exist.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn under(&self, shared: Option<&Grant>) -> Self {
+        let Some(Sharing { own, .. }) = self.shared.as_deref() else { return self.clone() };
+        let grant = shared.map_or_else(|| own.clone(), |it| it.for_member(&self.name).union(own));
+        Self { grant, ..self.clone() }
+    }
+
+    /// Whether it has a bearer token in place of a certificate.
+    pub fn has_token(&self) -> bool {
+        self.key.starts_with(TOKEN_KEY)
+    }
+
     /// A hash of the member's key and grant. A plugin instance that has served one clearance must
     /// not serve another, because its memory may hold data.
     pub fn clearance(&self) -> u64 {
@@ -65,8 +101,11 @@ pub struct Invitation {
     pub name: String,
     /// Their role.
     pub role: Role,
-    /// Their grant.
+    /// Their own grant.
     pub grant: Grant,
+    /// The name of the grant that they share, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_grant: Option<String>,
     /// When the ticket expires, by the core's clock.
     pub expires_at: Timestamp,
     /// How many may join with it.
@@ -76,4 +115,11 @@ pub struct Invitation {
     /// For ephemeral members, how long each may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lapses_after: Option<Duration>,
+}
+
+impl Invitation {
+    /// Whether anyone could still join with it at `now`.
+    pub fn is_usable(&self, now: Timestamp) -> bool {
+        self.used < self.uses && self.expires_at >= now
+    }
 }

@@ -31,7 +31,8 @@ pub enum Effect {
     RangeDeleted { key: Bytes, end: Bytes, timestamp: Timestamp },
     /// Sets or removes any row, unseen by watchers of data.
     Row { key: Bytes, row: Option<Bytes> },
-    /// Sets or removes a member's entry. `previous` decides which edges knew of the member.
+    /// Sets or removes the entry of a member or a shared grant. `previous` decides which edges knew
+    /// of the members that it concerns.
     Member { key: Bytes, row: Option<Bytes>, previous: Option<Bytes> },
 }
 

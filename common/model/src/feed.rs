@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use crate::members::{MemberClass, Members};
 use crate::{Grant, Position, Scopes, Timestamp};
 
 /// The part of the core's state that one edge holds.
@@ -12,6 +13,16 @@ pub struct ReplicationFilter {
     pub scopes: Scopes,
     /// The edge's grant, which decides the catalog entries that it holds.
     pub grant: Grant,
+    /// The members whose entries it holds: itself, and those that it serves.
+    #[serde(default, skip_serializing_if = "Members::is_everyone")]
+    pub members: Members,
+}
+
+impl ReplicationFilter {
+    /// Whether the two differ at most in their members.
+    pub fn has_same_data(&self, other: &Self) -> bool {
+        self.scopes == other.scopes && self.grant == other.grant
+    }
 }
 
 /// A transfer of the current rows to an edge, and its progress.
@@ -25,6 +36,10 @@ pub struct CopyPlan {
     /// The scopes that the edge holds already, which stay live. None if the upstream cannot
     /// continue from the edge's position: the copy is then built apart, and swapped in whole.
     pub kept: Option<Scopes>,
+    /// The members whose entries stay live in a copy that has `kept`. The edge drops the others
+    /// at once, since it may not hear of their changes.
+    #[serde(default, skip_serializing_if = "Members::is_everyone")]
+    pub kept_members: Members,
     pub cursor: Bytes,
 }
 
@@ -40,6 +55,27 @@ pub struct Follow {
     /// The edge has other upstreams, and would rather try those than give up data that a relay
     /// lacks.
     pub has_alternatives: bool,
+    /// The members that the edge serves. Only an upstream with the capability is told of fewer
+    /// than everyone.
+    #[serde(default, skip_serializing_if = "Members::is_everyone")]
+    pub members: Members,
+}
+
+impl Follow {
+    /// Asks for the entries of `members`.
+    #[must_use]
+    pub fn serving(mut self, members: Members) -> Self {
+        if members.is_everyone() {
+            // An upstream without the capability takes any edge to have every member already. It
+            // sends them only for a change of grant, so the edge claims one that nobody can have.
+            let held = self.held.iter_mut().map(|(_, held)| held);
+            let target = self.copying.iter_mut().map(|(_, plan)| &mut plan.target);
+            for partial in held.chain(target).filter(|it| !it.members.is_everyone()) {
+                partial.grant.call.insert(String::new());
+            }
+        }
+        Self { members, ..self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,15 +1,19 @@
 //! Roles and grants: what a member is, and what it may read, write and call.
+//!
+//! A *shared grant* has a name, and any number of members have it besides their own. In its scopes
+//! `{name}` stands for each member's name. A name has no `/` or `*`, so it cannot widen a scope.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::scope::Access;
+use crate::scope::{Access, Extent};
 use crate::{Error, Query, Result, Scope, Scopes, limits};
 
 const EVERY_PLUGIN: &str = "*";
 const LISTED_IN_A_DENIAL: usize = 5;
+const NAME_PLACEHOLDER: &str = "{name}";
 
 /// What kind of member holds a certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +60,27 @@ pub struct Grant {
     pub call: BTreeSet<String>,
 }
 
+/// A grant that members share, and who has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SharedGrant {
+    /// Unique among shared grants.
+    pub name: String,
+    /// In its scopes, `{name}` stands for each member's name.
+    pub grant: Grant,
+    /// How many members have it.
+    pub members: u64,
+    /// How many tickets that give it can still be used.
+    pub tickets: u64,
+}
+
+impl SharedGrant {
+    #[doc(hidden)]
+    pub fn new(name: String, grant: Grant, members: u64, tickets: u64) -> Self {
+        Self { name, grant, members, tickets }
+    }
+}
+
 impl Grant {
     /// Every namespace and plugin, present and future.
     pub fn everything() -> Self {
@@ -86,6 +111,40 @@ impl Grant {
             write: self.write.intersection(&other.write),
             call: self.call.union(&other.call).filter(both).cloned().collect(),
         }
+    }
+
+    /// What either allows.
+    #[must_use]
+    pub fn union(self, other: &Self) -> Self {
+        if *other == Self::default() {
+            return self;
+        }
+        let mut call = &self.call | &other.call;
+        if call.contains(EVERY_PLUGIN) {
+            call.retain(|plugin| plugin == EVERY_PLUGIN);
+        }
+        Self { read: self.read.union(&other.read), write: self.write.union(&other.write), call }
+    }
+
+    /// Whether a scope has `{name}`, which only a shared grant fills in.
+    #[doc(hidden)]
+    pub fn has_placeholder(&self) -> bool {
+        has_placeholder(&self.read) || has_placeholder(&self.write)
+    }
+
+    /// What this allows the member `name`, as a shared grant.
+    #[must_use]
+    pub fn for_member(&self, name: &str) -> Self {
+        let fill = |scope: &Scope| {
+            let extent = if scope.is_subtree() { Extent::Subtree } else { Extent::Prefix };
+            Scope::new(scope.ns(), scope.prefix().replace(NAME_PLACEHOLDER, name))
+                .with_extent(extent)
+        };
+        let filled = |scopes: &Scopes| match has_placeholder(scopes) {
+            true => scopes.iter().map(fill).collect(),
+            false => scopes.clone(),
+        };
+        Self { read: filled(&self.read), write: filled(&self.write), call: self.call.clone() }
     }
 
     /// Checks a read of record `id`.
@@ -165,5 +224,58 @@ impl Grant {
         }
         let mut plugins = self.call.iter().filter(|plugin| *plugin != EVERY_PLUGIN);
         plugins.try_for_each(|plugin| limits::check_name("plugin", plugin))
+    }
+
+    /// As [`Self::validate`] for a shared grant, which must suit a member of any name. Other
+    /// placeholders than `{name}` are refused, so that a misspelt one is not taken for an id.
+    #[doc(hidden)]
+    pub fn validate_shared(&self) -> Result<()> {
+        self.validate()?;
+        for scope in self.read.iter().chain(self.write.iter()) {
+            if scope.prefix().split(NAME_PLACEHOLDER).any(|text| text.contains(['{', '}'])) {
+                return Err(Error::invalid(format!(
+                    "the only placeholder in a shared grant is {NAME_PLACEHOLDER}, and {:?} has \
+                     other braces",
+                    scope.to_string()
+                )));
+            }
+            let longest = scope.prefix().replace(NAME_PLACEHOLDER, &"x".repeat(limits::NAME.max));
+            (limits::ID.check(longest.len() + usize::from(scope.is_subtree())))
+                .map_err(|error| error.context("with the longest name filled in"))?;
+        }
+        Ok(())
+    }
+}
+
+fn has_placeholder(scopes: &Scopes) -> bool {
+    scopes.iter().any(|scope| scope.prefix().contains(NAME_PLACEHOLDER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(text: &str) -> Grant {
+        let read = text.split_whitespace().map(|scope| scope.parse().unwrap()).collect();
+        Grant { read, ..Grant::default() }
+    }
+
+    #[test]
+    fn a_name_fills_each_placeholder_and_each_scope_keeps_its_extent() {
+        let shared = reading("a/{name} b/{name}/ c/{name}* d/x/{name}/{name} e/x* prices");
+        assert_eq!(shared.validate_shared(), Ok(()));
+        let filled = shared.for_member("shop-1");
+        assert_eq!(filled, reading("a/shop-1 b/shop-1/ c/shop-1* d/x/shop-1/shop-1 e/x* prices"));
+        assert!(filled.read.covers("a", "shop-1/tea") && !filled.read.covers("a", "shop-17"));
+        assert_eq!(reading("* a/{name}").for_member("x"), reading("*"));
+    }
+
+    #[test]
+    fn a_shared_grant_refuses_other_placeholders_and_scopes_that_a_name_makes_too_long() {
+        let long = format!("a/{}", NAME_PLACEHOLDER.repeat(65));
+        for (text, cause) in [("a/{sub}/", "braces"), ("a/{name", "braces"), (&*long, "longest")] {
+            let refusal = reading(text).validate_shared().unwrap_err();
+            assert!(refusal.message().contains(cause), "{refusal}");
+        }
     }
 }

@@ -40,6 +40,7 @@ pub mod json;
 #[doc(hidden)]
 pub mod last_seen;
 pub mod limits;
+mod members;
 #[doc(hidden)]
 pub mod merge;
 #[doc(hidden)]
@@ -79,7 +80,7 @@ pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{Lookup, Mismatches, Span, UNINDEXED, term_len};
 pub use fleet::{EdgeState, Fleet, MemberOrder, MemberPage, MemberQuery};
-pub use grant::{Grant, Role};
+pub use grant::{Grant, Role, SharedGrant};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};

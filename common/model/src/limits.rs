@@ -61,6 +61,8 @@ limits! {
     FIELD = ("path of a field", KIB, "bytes");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
+    /// An edge that comes to serve more asks for every member instead.
+    SERVED = ("list of members to serve", 20_000, "names");
     CALL_BYTES = ("function argument or result", MIB, "bytes");
     PLUGIN = ("plugin", 64 * MIB, "bytes");
     PLUGIN_CONFIG = ("plugin config", 64 * KIB, "bytes");

@@ -12,6 +12,8 @@ use crate::{Position, Result, Timestamp};
 
 /// An effect as it lies in an encoded batch.
 pub struct StoredEffect<'a> {
+    /// Of its commit.
+    pub position: Position,
     pub key: &'a [u8],
     /// The length of an item's previous row, or zero.
     pub previous_len: usize,
@@ -30,6 +32,8 @@ pub enum Choice {
     Skip,
     Keep,
     Replace(Effect),
+    /// Any number of others take its place.
+    Expand(Vec<Effect>),
 }
 
 /// A batch under construction. A commit with no effect left is left out.
@@ -58,12 +62,17 @@ impl Splicer {
             let (start, mut kept) = (self.out.offset(), 0);
             let count_at = self.out.raw(header).defer_number();
             for _ in 0..scanner.input.count()? {
-                let effect = scanner.effect()?;
+                let effect = scanner.effect(position)?;
                 let is_wanted = position.seq > after.seq;
                 match if is_wanted { choose(&effect)? } else { Choice::Skip } {
                     Choice::Skip => continue,
                     Choice::Keep => self.out.raw(effect.encoded),
                     Choice::Replace(other) => self.out.put(&other),
+                    Choice::Expand(others) => {
+                        others.iter().for_each(|other| _ = self.out.put(other));
+                        kept += others.len() as u64;
+                        continue;
+                    }
                 };
                 kept += 1;
             }
@@ -121,7 +130,7 @@ impl<'a> Scanner<'a> {
         Ok((position, self.since(start)))
     }
 
-    fn effect(&mut self) -> Result<StoredEffect<'a>> {
+    fn effect(&mut self, position: Position) -> Result<StoredEffect<'a>> {
         let (start, tag, key) = (self.offset(), self.input.take()?, self.bytes()?);
         let previous_len = match tag {
             ITEM => self.row().and_then(|_| self.row())?,
@@ -132,7 +141,8 @@ impl<'a> Scanner<'a> {
             }
             unknown => return Err(Decoder::unknown("effect", unknown)),
         };
-        Ok(StoredEffect { key, previous_len, encoded: self.since(start), batch: self.batch })
+        let (encoded, batch) = (self.since(start), self.batch);
+        Ok(StoredEffect { position, key, previous_len, encoded, batch })
     }
 }
 

@@ -138,8 +138,11 @@ pub struct MemberStatus {
     pub name: String,
     /// Fixed when it joined.
     pub role: Role,
-    /// What it may do now.
+    /// What it may do now, with what a shared grant gives it.
     pub grant: Grant,
+    /// The name of its shared grant, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_grant: Option<String>,
     /// For an ephemeral member, how long it may be away.
     pub lapses_after: Option<Duration>,
     /// None if it has not been heard from.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PROTOCOL, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    PROTOCOL, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -329,8 +329,9 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known = [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT];
-        let [compress, reads_notices, holds_subtrees, fills_previous, _, waits_for_streams] =
+        let known =
+            [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT, SERVED_MEMBERS];
+        let [compress, reads_notices, holds_subtrees, fills_previous, _, waits_for_streams, _] =
             known.each_ref().map(has);
         let edge = EdgeCapabilities { holds_subtrees, fills_previous };
         let welcome = Welcome {

@@ -22,6 +22,8 @@ pub const FILLS_PREVIOUS: &str = "fills_previous";
 pub const SESSIONS: &str = "sessions";
 /// The capability of starting with a few streams, and waiting for more as it uses them.
 pub const STREAM_CREDIT: &str = "stream_credit";
+/// A node's capability of reading `members` in a request for a feed, and of answering `introduce`.
+pub const SERVED_MEMBERS: &str = "served_members";
 
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +89,12 @@ pub struct Welcome {
     /// For an edge: how long it is to wait before it dials again, if it loses this connection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub turn_ms: Option<u32>,
+}
+
+impl Welcome {
+    pub fn has(&self, capability: &str) -> bool {
+        self.capabilities.iter().any(|it| it == capability)
+    }
 }
 
 /// Where else a core's callers can turn.

@@ -10,7 +10,7 @@ use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
     Item, MemberPage, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt, Scheduled,
-    SinkStatus, Status, Timestamp,
+    SharedGrant, SinkStatus, Status, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ pub enum Reply {
     Plugins(Vec<Plugin>),
     Members(Vec<MemberStatus>),
     MemberPage(MemberPage),
+    /// Empty at the end of the list.
+    SharedGrants(Vec<SharedGrant>),
     Status(Box<Status>),
     Ticket(String),
     #[serde(rename = "finding")]

@@ -146,6 +146,11 @@ declare_requests! {
     where access: Access::Admin, retry: Harmless, route: Leader,
           stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
 
+    /// Lists one page of the shared grants, from a name on.
+    SharedGrants { from: String } -> SharedGrants(Vec<model::SharedGrant>)
+    where access: Access::Admin, retry: Harmless, route: ConfirmedLeader,
+          stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
+
     /// Changes the catalog.
     Admin { change: Box<admin::Admin>, request: model::RequestId } -> Position(model::Position)
     where access: Access::Admin, retry: Idempotent, route: ConfirmedLeader,
@@ -222,6 +227,12 @@ declare_requests! {
     Follow(follow: Box<feed::Follow>) -> Feed(feed::FeedEvent)
     where access: Access::Edge, retry: Harmless, route: Receiver,
           stream: Own, kind: Kind::Other, reply_bytes: 0;
+
+    /// Asks whether the edge may serve a peer that has shown this name and key. A relay answers
+    /// once it holds that member's entry, and so can pass it on.
+    Introduce { name: String, key: String } -> Done
+    where access: Access::Edge, retry: Harmless, route: Receiver,
+          stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
     /// Hands over entries of an outbox, to be decided in order.
     Deliver(deliveries: Vec<Delivery>) -> Delivered(Vec<Result<model::Decided>>)

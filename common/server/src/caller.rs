@@ -2,6 +2,9 @@
 //!
 //! A certificate only says who its holder is. The grant is looked up in the catalog for every
 //! request and at every step of a watch or feed, so changes to it apply to open connections.
+//!
+//! An edge's catalog covers only the members that it serves. One of those that has no entry is
+//! denied. For any other the edge cannot tell, and answers that it is unavailable.
 
 use std::sync::Arc;
 
@@ -43,12 +46,13 @@ impl Identity {
         match self {
             Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
             Self::Peer(peer) => {
-                let member =
-                    catalog.members.get(&peer.name).filter(|member| member.key == peer.key);
-                match member {
+                match catalog.member(&peer.name).filter(|member| member.key == peer.key) {
                     Some(member) => Ok(member.clone()),
                     None if [peer.role, own.role] == [Role::Core; 2] => other_core(peer, catalog),
-                    None => Err(unknown(&peer.name, own)),
+                    None if catalog.coverage.members.contains(&peer.name, &peer.key) => {
+                        Err(unknown(&peer.name, own))
+                    }
+                    None => Err(uncovered(&peer.name, own)),
                 }
             }
         }
@@ -76,7 +80,7 @@ impl Caller {
         limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
         // A refusal repeats the name, and may be kept.
         via.iter().try_for_each(|name| limits::NAME.check(name.len()))?;
-        let lookup = |name: &String| catalog.members.get(name).ok_or_else(|| unknown(name, own));
+        let lookup = |name: &String| named(name, own, catalog);
         let mut member = Member::clone(lookup(author)?);
         for hop in via[1..].iter().map(lookup).chain([Ok(&self.member)]) {
             let hop = hop?;
@@ -92,7 +96,7 @@ impl Caller {
     /// The author by a later catalog. A core that has just started may have admitted it by an old one.
     pub fn current_member(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
         let Some((sender, via)) = self.chain.split_last() else { return Ok(self.member.clone()) };
-        let member = catalog.members.get(sender).ok_or_else(|| unknown(sender, own))?.clone();
+        let member = named(sender, own, catalog)?.clone();
         let member = Self { member, chain: Vec::new() }.on_behalf_of(via, own, catalog)?.member;
         if member.key == self.member.key { Ok(member) } else { Err(unknown(&member.name, own)) }
     }
@@ -139,10 +143,25 @@ fn other_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
         return Err(cluster::core_removed_error());
     }
     let Peer { name, role, key } = peer.clone();
-    Ok(Arc::new(Member { name, role, grant: Grant::everything(), key, lapses_after: None }))
+    Ok(Arc::new(Member {
+        name,
+        role,
+        grant: Grant::everything(),
+        key,
+        lapses_after: None,
+        shared: None,
+    }))
 }
 
-fn unknown(name: &str, own: &Member) -> Error {
+fn named<'a>(name: &str, own: &Member, catalog: &'a Catalog) -> Result<&'a Arc<Member>> {
+    catalog.member(name).ok_or_else(|| match catalog.coverage.members.contains_name(name) {
+        true => unknown(name, own),
+        false => uncovered(name, own),
+    })
+}
+
+/// How the node `own` refuses one that it knows it may not serve.
+pub(crate) fn unknown(name: &str, own: &Member) -> Error {
     Error::denied(match own.role {
         Role::Core => {
             format!(
@@ -154,4 +173,12 @@ fn unknown(name: &str, own: &Member) -> Error {
             own.name
         ),
     })
+}
+
+fn uncovered(name: &str, own: &Member) -> Error {
+    Error::unavailable(format!(
+        "edge {:?} has yet to learn of {name:?}, and can do so only while it is up to date with the \
+         core; `edge --serve` names members in advance",
+        own.name
+    ))
 }

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
+use foreshore_model::feed::Members;
 use foreshore_model::{Error, Position, ReadLevel, Result, Timestamp, Write};
-use foreshore_net::{Client, FrameReader, FrameWriter};
+use foreshore_net::{Client, FrameReader, FrameWriter, Peer};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
 use foreshore_state::{KeyRange, Snapshot, View};
 use futures::future::BoxFuture;
@@ -129,6 +130,22 @@ pub trait Node: Send + Sync + 'static {
         request: Request,
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send;
+
+    /// For a peer that the catalog does not cover: has the upstream vouch for it, and asks for its
+    /// entry. Nothing has checked a token's name and key yet.
+    fn introduce(
+        &self,
+        _peer: &Peer,
+        _deadline: Instant,
+    ) -> impl Future<Output = Result<()>> + Send {
+        std::future::ready(Ok(()))
+    }
+
+    /// Keeps a member that has been let in covered from now on.
+    fn serve(&self, _peer: &Peer) {}
+
+    /// The same for the members that a following edge serves.
+    fn serve_through(&self, _edge: &str, _members: &Members) {}
 
     fn enrol(&self, enrol: Enrol) -> impl Future<Output = Result<Enrolled>> + Send;
 

@@ -10,14 +10,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Query, Result, Role, Timestamp, Watch, Write, cluster};
+use foreshore_model::feed::Members;
+use foreshore_model::{
+    Error, ErrorKind, Query, Result, Role, Timestamp, Watch, Write, cluster, limits,
+};
+use foreshore_net::Peer;
 use foreshore_protocol::{Context, Reply, Request, Route};
-use foreshore_state::View;
+use foreshore_state::{View, replication};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use crate::buffer::Buffer;
+use crate::caller::unknown;
 use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
@@ -27,6 +32,8 @@ use crate::{
 
 /// How long a node waits to hear of a member that it does not know, who may have just enrolled.
 const NEW_MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long an edge waits for the entry of a member that it has to ask for, through any relays.
+const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Service<N> {
     pub node: Arc<N>,
@@ -130,7 +137,22 @@ impl<N: Node> Service<N> {
     pub(crate) async fn identify(&self, identity: Identity) -> Result<Identity> {
         let node = &*self.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
-        let deadline = Instant::now() + NEW_MEMBER_TIMEOUT + node.time_to_reach_leader();
+        let mut deadline = Instant::now() + NEW_MEMBER_TIMEOUT + node.time_to_reach_leader();
+        let is_covered =
+            |peer: &Peer| node.view().catalog().coverage.members.contains(&peer.name, &peer.key);
+        if let Identity::Peer(peer) = &identity
+            && !is_covered(peer)
+        {
+            deadline = Instant::now() + INTRODUCTION_TIMEOUT;
+            match boxed(node.introduce(peer, deadline)).await {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::Denied => {
+                    return Err(unknown(&peer.name, node.member()));
+                }
+                // The entry has not been asked for, so there is nothing to wait for.
+                Err(_) => deadline = Instant::now(),
+            }
+        }
         // Other cores are let in at once, since recovery needs them.
         if node.is_recovering() && matches!(&identity, Identity::Peer(it) if it.role != Role::Core)
         {
@@ -141,7 +163,37 @@ impl<N: Node> Service<N> {
         if may_be_new && !node.catch_up_with_leader(deadline).await? {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
         }
-        self.member(&identity).map(|_| identity)
+        self.member(&identity)?;
+        if let Identity::Peer(peer) = &identity {
+            node.serve(peer);
+        }
+        Ok(identity)
+    }
+
+    /// Tells `edge` whether it may serve a peer. Every refusal is the same, so a guess at a name
+    /// reveals nothing.
+    async fn vouch(&self, name: String, key: String, edge: &Member) -> Result<Reply> {
+        limits::check_name("member", &name)?;
+        let refusal = unknown(&name, edge);
+        let peer = Identity::Peer(Arc::new(Peer { name, role: Role::Client, key }));
+        match self.identify(peer).await.and_then(|peer| self.member(&peer)) {
+            Ok(member) if replication::member_for(&edge.grant, &member).is_some() => {
+                Ok(Reply::Done)
+            }
+            Err(error) if error.kind() != ErrorKind::Denied => Err(error),
+            _ => Err(refusal),
+        }
+    }
+
+    /// Has the catalog cover the members that an edge is about to be fed, and gives that a moment.
+    /// Whatever is still wrong afterwards, the feed refuses.
+    pub(crate) async fn cover(&self, edge: &Identity, members: &Members) {
+        let Ok(edge) = self.member(edge) else { return };
+        if edge.role == Role::Edge && members.validate().is_ok() {
+            self.node.serve_through(&edge.name, members);
+            let covers = |view: &View<_>| view.catalog().coverage.members.contains_all(members);
+            wait_for(&*self.node, Instant::now() + NEW_MEMBER_TIMEOUT, covers).await;
+        }
     }
 
     pub(crate) fn member(&self, identity: &Identity) -> Result<Arc<Member>> {
@@ -164,7 +216,15 @@ impl<N: Node> Service<N> {
         let caller = match identify() {
             // The author may be newer than this node's view.
             Err(_) if !context.via.is_empty() => {
-                Box::pin(node.catch_up_with_leader(deadline)).await?;
+                if !Box::pin(node.catch_up_with_leader(deadline)).await? {
+                    // An edge that has just moved to this relay is asking for its members too.
+                    let is_settled = |view: &View<_>| {
+                        let caller = identity.caller(node.member(), view.catalog(), &context.via);
+                        !caller.is_err_and(|error| error.is_transient())
+                    };
+                    let deadline = deadline.min(Instant::now() + NEW_MEMBER_TIMEOUT);
+                    boxed(wait_for(node, deadline, is_settled)).await;
+                }
                 identify()?
             }
             caller => caller?,
@@ -185,6 +245,9 @@ impl<N: Node> Service<N> {
             Request::Search(search) => boxed(self.reads.search(search, cx)).await,
             Request::Indexes => boxed(self.reads.index_statuses(cx)).await,
             Request::Status => boxed(self.status(cx)).await,
+            Request::Introduce { name, key } => {
+                boxed(self.vouch(name, key, &cx.caller.member)).await
+            }
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }

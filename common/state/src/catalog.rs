@@ -1,16 +1,29 @@
-//! The catalog in memory: namespaces, members, plugins, sinks and epochs.
+//! The catalog in memory: namespaces, members, shared grants, plugins, sinks, epochs and tickets.
 //!
 //! Its entries are ordinary rows of JSON that change through the log. They are parsed once, as each
 //! commit is applied, and every view holds the catalog of its own position.
+//!
+//! A member's row has its whole grant as of the commit that wrote it. A change of a shared grant
+//! rewrites no member's row, so the catalog works each sharer's grant out again, and is the only
+//! place to look for it.
 
+mod coverage;
+mod groups;
+mod tickets;
+
+use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
-use foreshore_model::{Epoch, Error, Format, Mode, Namespace, Position, Result, Sink};
+use foreshore_model::feed::{MemberClass, Members};
+use foreshore_model::{Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Sink};
 use imbl::{OrdMap, OrdSet};
 use serde::de::DeserializeOwned;
 
+pub use self::coverage::{Coverage, CoveredSince};
+use self::groups::Groups;
+pub use self::tickets::Tickets;
 use crate::keys::{self, Scoped};
 use crate::{Direction, Snapshot, Table};
 
@@ -23,6 +36,8 @@ pub enum Entry<'a> {
     Cluster,
     /// The epoch whose first commit has this sequence number.
     Epoch(u64),
+    /// A shared grant.
+    Grant(&'a str),
     Member(&'a str),
     Namespace(&'a str),
     Plugin(&'a str),
@@ -40,6 +55,7 @@ impl<'a> Entry<'a> {
         match path.split_once('/') {
             None if path == "cluster" => Some(Self::Cluster),
             Some(("epoch", first)) => first.parse().ok().map(Self::Epoch),
+            Some(("grant", name)) => Some(Self::Grant(name)),
             Some(("member", name)) => Some(Self::Member(name)),
             Some(("namespace", name)) => Some(Self::Namespace(name)),
             Some(("plugin", name)) => Some(Self::Plugin(name)),
@@ -63,6 +79,7 @@ impl std::fmt::Display for Entry<'_> {
         match self {
             Self::Cluster => f.write_str("cluster"),
             Self::Epoch(first) => write!(f, "epoch/{first}"),
+            Self::Grant(name) => write!(f, "grant/{name}"),
             Self::Member(name) => write!(f, "member/{name}"),
             Self::Namespace(name) => write!(f, "namespace/{name}"),
             Self::Plugin(name) => write!(f, "plugin/{name}"),
@@ -76,11 +93,21 @@ impl std::fmt::Display for Entry<'_> {
 pub struct Catalog {
     pub cluster: Arc<Cluster>,
     pub members: OrdMap<String, Arc<Member>>,
+    /// Whose entries `members` is sure to have. An edge sets it, and no commit changes it.
+    pub coverage: Arc<Coverage>,
+    /// An edge has none.
+    pub shared_grants: OrdMap<String, Arc<Grant>>,
+    pub tickets: Tickets,
     pub namespaces: OrdMap<String, Arc<Namespace>>,
     pub plugins: OrdMap<String, Arc<Plugin>>,
     /// An edge has none.
     pub sinks: OrdMap<String, Arc<Sink>>,
     epochs: OrdMap<u64, Epoch>,
+    /// The name of the member with each certificate's key.
+    names_by_key: OrdMap<String, String>,
+    token_holders: OrdSet<String>,
+    /// The members that have each shared grant.
+    sharers: Groups,
     /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
     range_deleted: OrdSet<u32>,
     /// Replaced by another allocation whenever a member is removed, or its name passes to a new key.
@@ -90,9 +117,11 @@ pub struct Catalog {
 impl Catalog {
     pub fn load(snapshot: &impl Snapshot) -> Result<Self> {
         let mut catalog = Self::default();
-        for row in snapshot.scan(Table::Catalog.range(), Direction::Forward) {
-            let (key, row) = row?;
-            catalog.observe(&key, Some(&row))?;
+        for table in [Table::Catalog, Table::Invitation] {
+            for row in snapshot.scan(table.range(), Direction::Forward) {
+                let (key, row) = row?;
+                catalog.observe(&key, Some(&row))?;
+            }
         }
         for ns in catalog.namespaces.values() {
             if snapshot.first(keys::scope(Table::Range, ns, ""), Direction::Forward)?.is_some() {
@@ -104,13 +133,15 @@ impl Catalog {
 
     /// Whether a change to this key must be passed to [`Catalog::observe`].
     pub fn concerns(key: &[u8]) -> bool {
-        Table::Catalog.holds(key) || Table::Range.holds(key)
+        Table::Catalog.holds(key) || Table::Range.holds(key) || Table::Invitation.holds(key)
     }
 
     /// Updates the catalog for one changed row.
     pub fn observe(&mut self, key: &[u8], row: Option<&Bytes>) -> Result<()> {
         if Table::Range.holds(key) {
             self.range_deleted.insert(Scoped::parse(key)?.incarnation);
+        } else if Table::Invitation.holds(key) {
+            self.tickets.observe(key, row)?;
         }
         let Some(entry) = Entry::parse(key) else { return Ok(()) };
         match (entry, row) {
@@ -119,13 +150,15 @@ impl Catalog {
                 self.epochs.insert(first, entry.decode::<Position>(row)?.epoch);
             }
             (Entry::Cluster | Entry::Epoch(_), None) => {}
-            (Entry::Member(name), _) => {
-                let old = self.members.get(name).cloned();
-                set(&mut self.members, name, entry, row)?;
-                let keeps_key = |new: &Arc<Member>| old.is_none_or(|old| old.key == new.key);
-                if !self.members.get(name).is_some_and(keeps_key) {
-                    self.revocations = Arc::default();
+            (Entry::Grant(name), _) => {
+                set(&mut self.shared_grants, name, entry, row)?;
+                let sharers = Vec::from_iter(self.sharers(name).map(|it| self.resolve(it)));
+                for member in sharers {
+                    self.members.insert(member.name.clone(), Arc::new(member));
                 }
+            }
+            (Entry::Member(name), _) => {
+                self.set_member(name, row.map(|row| entry.decode(row)).transpose()?);
             }
             (Entry::Namespace(name), _) => set(&mut self.namespaces, name, entry, row)?,
             (Entry::Plugin(name), _) => set(&mut self.plugins, name, entry, row)?,
@@ -138,6 +171,72 @@ impl Catalog {
     /// takes constant time.
     pub fn may_have_revoked_since(&self, earlier: &Self) -> bool {
         !Arc::ptr_eq(&self.revocations, &earlier.revocations)
+    }
+
+    fn set_member(&mut self, name: &str, member: Option<Member>) {
+        if let Some(old) = self.members.remove(name) {
+            if member.as_ref().is_none_or(|new| new.key != old.key) {
+                self.revocations = Arc::default();
+            }
+            if old.has_token() {
+                self.token_holders.remove(name);
+            } else if self.names_by_key.get(&old.key).is_some_and(|it| it == name) {
+                self.names_by_key.remove(&old.key);
+            }
+            if let Some(shared) = old.shared_grant() {
+                self.sharers.remove(shared, name);
+            }
+        }
+        let Some(mut member) = member else { return };
+        if member.has_token() {
+            self.token_holders.insert(name.to_owned());
+        } else {
+            self.names_by_key.insert(member.key.clone(), name.to_owned());
+        }
+        if let Some(shared) = member.shared_grant() {
+            self.sharers.insert(shared, name);
+            member = self.resolve(&member);
+        }
+        self.members.insert(name.to_owned(), Arc::new(member));
+    }
+
+    /// The member with the grant that its own and its shared one come to here.
+    pub fn resolve(&self, member: &Member) -> Member {
+        let shared = member.shared_grant().and_then(|name| self.shared_grants.get(name));
+        member.under(shared.map(Arc::as_ref))
+    }
+
+    /// A member to act for. An entry outside the coverage does not count, since it may be stale.
+    pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
+        self.members.get(name).filter(|member| self.coverage.members.contains(name, &member.key))
+    }
+
+    /// The member whose certificate has this key.
+    pub fn member_with_key(&self, key: &str) -> Option<&Arc<Member>> {
+        self.members.get(self.names_by_key.get(key)?)
+    }
+
+    /// The members that have this shared grant, by name.
+    pub fn sharers<'a>(&'a self, grant: &str) -> impl Iterator<Item = &'a Arc<Member>> + use<'a> {
+        self.sharers.get(grant).filter_map(|name| self.members.get(name))
+    }
+
+    /// The members in a set, by name. It looks at no others.
+    pub fn select(&self, members: &Members) -> Vec<&Arc<Member>> {
+        let mut names = BTreeSet::new();
+        match members.all {
+            MemberClass::Everyone => return self.members.values().collect(),
+            MemberClass::Tokens => names.extend(self.token_holders.iter()),
+            MemberClass::Nobody => {}
+        }
+        names.extend(members.names.iter());
+        names.into_iter().filter_map(|name: &String| self.members.get(name)).collect()
+    }
+
+    pub fn shared_grant(&self, name: &str) -> Result<&Arc<Grant>> {
+        self.shared_grants.get(name).ok_or_else(|| {
+            Error::not_found(format!("there is no shared grant {name:?}; `grant set` makes one"))
+        })
     }
 
     pub fn find_namespace(&self, name: &str) -> Option<&Namespace> {
@@ -193,7 +292,7 @@ fn set<T: DeserializeOwned>(
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::{Grant, Role};
+    use foreshore_model::Role;
 
     use super::*;
 
@@ -201,7 +300,14 @@ mod tests {
     fn with(catalog: &Catalog, name: &str, key: Option<&str>) -> Catalog {
         let row = key.map(|key| {
             let (name, key, grant) = (name.into(), key.into(), Grant::default());
-            Entry::encode(&Member { name, role: Role::Edge, grant, key, lapses_after: None })
+            Entry::encode(&Member {
+                name,
+                role: Role::Edge,
+                grant,
+                key,
+                lapses_after: None,
+                shared: None,
+            })
         });
         let mut next = catalog.clone();
         next.observe(&Entry::Member(name).key(), row.as_ref()).unwrap();

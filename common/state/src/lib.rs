@@ -37,7 +37,7 @@ mod tombstones;
 mod view;
 
 pub use bloom::BloomFilter;
-pub use catalog::{Catalog, Entry};
+pub use catalog::{Catalog, Coverage, CoveredSince, Entry, Tickets};
 pub use fields::Candidates;
 pub use keys::{Table, meta_key};
 pub use log::{BatchRecord, CommitLog, Retention};

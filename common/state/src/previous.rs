@@ -69,7 +69,7 @@ mod tests {
     use super::*;
     use crate::conformance::{MemorySnapshot, seeded};
     use crate::replication::Message;
-    use crate::{Snapshot, keys};
+    use crate::{Replica, Snapshot, View, keys};
 
     fn key(record: u8) -> Bytes {
         keys::item(&Namespace::new("n", Mode::Serial, Format::Bytes, 1), &record.to_string(), b"")
@@ -97,7 +97,9 @@ mod tests {
     fn received(batch: &Batch, rows: &MemorySnapshot) -> (Batch, usize) {
         let filter = ReplicationFilter { scopes: Scopes::all(), ..ReplicationFilter::default() };
         let message = Message { filter: &filter, copy: None, max_previous: SENT_WHOLE_BYTES };
-        let event = message.splice(&[batch.to_bytes()], batch.after, batch).unwrap().unwrap();
+        let view = View::without_log(rows, Replica::default());
+        let event =
+            message.splice(&view, &[batch.to_bytes()], batch.after, batch).unwrap().unwrap();
         assert_eq!(event.weight().abs_diff(batch.to_bytes().len()) / 128, 0);
         let (sent, elided) = match event {
             FeedEvent::Batch(sent) => (sent, Vec::new()),

@@ -1,26 +1,33 @@
 //! Filtering the log and the stored rows down to what one edge may hold.
 //!
-//! An edge holds the records that it both follows and may read, the plugins that it may call, and
-//! the catalog entries that concern its grant. It gets the current rows through a *copy*
-//! ([`read_chunk`]), and later changes through its feed ([`Message`]). Both apply the same
-//! rules, so they yield the same rows, and neither reveals anything outside the grant.
+//! An edge holds the records that it both follows and may read, the plugins that it may call, the
+//! catalog entries that concern its grant, and those of itself and the members that it serves. It
+//! gets the current rows through a *copy* ([`read_chunk`]), and later changes through its feed
+//! ([`Message`]). Both apply the same rules, so they yield the same rows, and neither reveals
+//! anything outside the grant.
+
+mod member_rows;
+#[cfg(test)]
+mod tests;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
+use foreshore_model::catalog::{PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::codec::{Encode, Encoder};
-use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, ReplicationFilter};
+use foreshore_model::commit::Batch;
+use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, Members, ReplicationFilter};
 use foreshore_model::splice::{Choice, Splicer, StoredEffect};
-use foreshore_model::{Grant, Position, Result, Role, Scope, Scopes, sort_by};
+use foreshore_model::{Grant, Position, Result, Scope, Scopes, sort_by};
 
+use self::member_rows::Expander;
+pub use self::member_rows::{concerns_token, member_for};
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Entry, KeyRange, Snapshot, Table, View, fields, previous};
 
 /// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may
-/// call.
+/// call. It has no members yet.
 pub fn granted(wanted: &Scopes, grant: &Grant) -> ReplicationFilter {
     let plugins = if grant.calls_every_plugin() {
         vec![String::new()]
@@ -31,6 +38,7 @@ pub fn granted(wanted: &Scopes, grant: &Grant) -> ReplicationFilter {
     ReplicationFilter {
         scopes: wanted.intersection(&grant.read).union(&plugins),
         grant: grant.clone(),
+        members: Members::none(),
     }
 }
 
@@ -49,40 +57,14 @@ pub fn covers(scopes: &Scopes, key: &[u8]) -> bool {
         && Scoped::parse(key).is_ok_and(|key| scopes.covers(key.ns, &key.id))
 }
 
-/// Whether this catalog entry is replicated to the holder of `grant`.
+/// Whether the holder of `grant` is given this catalog entry as it is stored.
 fn shares_entry(grant: &Grant, entry: Entry) -> bool {
     match entry {
-        Entry::Cluster | Entry::Epoch(_) | Entry::Member(_) => true,
+        Entry::Cluster | Entry::Epoch(_) => true,
         Entry::Namespace(name) => grant.touches(name),
         Entry::Plugin(name) => grant.may_call(name),
-        Entry::Sink(_) => false,
+        Entry::Grant(_) | Entry::Member(_) | Entry::Sink(_) => false,
     }
-}
-
-/// A shared entry as the holder of `grant` sees it. Another member's grant is narrowed to what both
-/// may do, which is enough to serve that member. If that is nothing, the member is hidden, unless
-/// it is an edge: its relay must still be able to tell it to drop its data.
-fn shared_row(grant: &Grant, entry: Entry, row: Bytes) -> Result<Option<Bytes>> {
-    let Entry::Member(_) = entry else { return Ok(Some(row)) };
-    let mut member: Member = entry.decode(&row)?;
-    member.grant = member.grant.intersection(grant);
-    let is_known = member.grant != Grant::default() || member.role == Role::Edge;
-    Ok(is_known.then(|| Entry::encode(&member)))
-}
-
-/// A change to a shared entry as the holder of `grant` sees it. None for a member that is hidden
-/// both before and after, because the key would reveal its name.
-fn shared_change(grant: &Grant, entry: Entry, effect: &Effect) -> Result<Option<Effect>> {
-    let share =
-        |row: &Option<Bytes>| row.clone().map_or(Ok(None), |row| shared_row(grant, entry, row));
-    Ok(match effect {
-        Effect::Member { key, row, previous } => {
-            let (key, row, previous) = (key.clone(), share(row)?, share(previous)?);
-            (row.is_some() || previous.is_some()).then_some(Effect::Member { key, row, previous })
-        }
-        Effect::Row { key, row } => Some(Effect::Row { key: key.clone(), row: share(row)? }),
-        Effect::Item { .. } | Effect::RangeDeleted { .. } => None,
-    })
 }
 
 /// What decides the part of the log that one edge is sent.
@@ -97,25 +79,35 @@ pub struct Message<'a> {
 
 impl Message<'_> {
     /// The edge's part of the commits after `after` in these encoded batches, as one batch with the
-    /// positions and time of `header`. None if it has no part in them.
-    pub fn splice(
+    /// positions and time of `header`. None if it has no part in them. `view` has reached their end.
+    ///
+    /// Fails as history lost if a shared grant changes more than a message can hold. The edge then
+    /// needs a copy.
+    pub fn splice<S: Snapshot>(
         &self,
+        view: &View<S>,
         batches: &[Bytes],
         after: Position,
         header: &Batch,
     ) -> Result<Option<FeedEvent>> {
-        let mut splicer = Splicer::new(batches.iter().map(Bytes::len).sum());
+        let stored_bytes = batches.iter().map(Bytes::len).sum();
+        let mut splicer = Splicer::new(stored_bytes);
+        let mut expander = Expander::new(view, self.filter, self.copy.is_some(), stored_bytes);
         let (mut sent, mut effects, mut bytes) = (0, Vec::new(), 0);
         for batch in batches {
             splicer.add(batch, after, |stored| {
-                let mut choice = self.choose(stored)?;
+                let mut choice = self.choose(stored, &mut expander)?;
                 if matches!(choice, Choice::Keep) && stored.previous_len > self.max_previous {
                     let mut effect = stored.decode()?;
                     let saved = previous::elide(&mut effect)?;
                     effects.extend((saved > 0).then_some(sent));
                     (bytes, choice) = (bytes + saved as u32, Choice::Replace(effect));
                 }
-                sent += u32::from(!matches!(choice, Choice::Skip));
+                sent += match &choice {
+                    Choice::Skip => 0,
+                    Choice::Keep | Choice::Replace(_) => 1,
+                    Choice::Expand(effects) => effects.len() as u32,
+                };
                 Ok(choice)
             })?;
         }
@@ -125,11 +117,24 @@ impl Message<'_> {
         }))
     }
 
-    fn choose(&self, effect: &StoredEffect) -> Result<Choice> {
-        let ReplicationFilter { scopes, grant } = self.filter;
-        if let Some(entry) = Entry::parse(effect.key).filter(|it| shares_entry(grant, *it)) {
-            let shared = shared_change(grant, entry, &effect.decode()?)?;
-            return Ok(shared.map_or(Choice::Skip, Choice::Replace));
+    fn choose<S: Snapshot>(
+        &self,
+        effect: &StoredEffect,
+        expander: &mut Expander<S>,
+    ) -> Result<Choice> {
+        let ReplicationFilter { scopes, grant, .. } = self.filter;
+        if let Some(entry) = Entry::parse(effect.key) {
+            return Ok(match entry {
+                Entry::Member(name) if member_rows::may_hold(self.filter, name) => {
+                    let change = member_rows::change_for(self.filter, entry, effect.decode()?)?;
+                    change.map_or(Choice::Skip, Choice::Replace)
+                }
+                Entry::Grant(name) => {
+                    Choice::Expand(expander.expand(name, effect.position, effect.decode()?)?)
+                }
+                _ if shares_entry(grant, entry) => Choice::Keep,
+                _ => Choice::Skip,
+            });
         }
         let indexed = fields::parse(effect.key).map(|(_, item)| item);
         let subject = indexed.as_deref().unwrap_or(effect.key);
@@ -158,10 +163,22 @@ pub fn ranges(scopes: &Scopes, catalog: &Catalog) -> Vec<KeyRange> {
     ranges
 }
 
-/// What is left for a copy to send, as ascending disjoint ranges.
+/// The stored rows that a copy has yet to read, as ascending disjoint ranges.
 pub fn still_to_copy(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
+    let (mut left, members) = (ranges_left(plan, catalog), Entry::Member("").key());
+    left.retain(|range| !range.start.starts_with(&members));
+    left
+}
+
+/// As [`still_to_copy`], with a range of its own for the members, which are read from memory.
+fn ranges_left(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
     let kept = plan.kept.as_ref().map(|kept| ranges(kept, catalog)).unwrap_or_default();
-    std::iter::once(Table::Catalog.range())
+    let [grants, members] =
+        [Entry::Grant(""), Entry::Member("")].map(|it| keys::prefixed(it.key()));
+    let all = Table::Catalog.range();
+    // Shared grants sort just before members.
+    [all.start..grants.start, members.clone(), members.end..all.end]
+        .into_iter()
         .chain(ranges(&plan.target.scopes, catalog))
         .flat_map(|range| keys::without(range.start.max(plan.cursor.clone())..range.end, &kept))
         .collect()
@@ -179,18 +196,10 @@ pub fn read_chunk<S: Snapshot>(
     let indexed = Vec::from_iter(indexed.map(|ns| keys::scope(Table::Item, ns, "")));
     let mut out = Encoder::with_headroom(max_bytes + max_bytes / 16);
     let (start, mut count, mut until) = (out.offset(), 0u64, None);
-    for range in still_to_copy(plan, catalog) {
+    let members = Entry::Member("").key();
+    for range in ranges_left(plan, catalog) {
         let has_entries = indexed.iter().any(|items| items.contains(&range.start));
-        view.snapshot.visit(range, |key, row| {
-            let shared;
-            let row = match Entry::parse(key) {
-                Some(entry) if shares_entry(grant, entry) => {
-                    shared = shared_row(grant, entry, Bytes::copy_from_slice(row))?;
-                    shared.as_deref()
-                }
-                _ => Some(row).filter(|_| !Table::Catalog.holds(key)),
-            };
-            let Some(row) = row else { return Ok(ControlFlow::Continue(())) };
+        let mut add = |key: &[u8], row: &[u8]| -> Result<ControlFlow<()>> {
             if out.offset() - start >= max_bytes {
                 until = Some(Bytes::copy_from_slice(key));
                 return Ok(ControlFlow::Break(()));
@@ -205,7 +214,23 @@ pub fn read_chunk<S: Snapshot>(
             out.put(key).put(row);
             count += 1;
             Ok(ControlFlow::Continue(()))
-        })?;
+        };
+        if let Some(first) = range.start.strip_prefix(&members[..]) {
+            let held = catalog.select(&plan.target.members).into_iter();
+            for member in held.skip_while(|member| member.name.as_bytes() < first) {
+                if let Some(row) = member_rows::row_for(&plan.target, member)
+                    && add(&Entry::Member(&member.name).key(), &row)?.is_break()
+                {
+                    break;
+                }
+            }
+        } else {
+            view.snapshot.visit(range, |key, row| {
+                let is_shared = !Table::Catalog.holds(key)
+                    || Entry::parse(key).is_some_and(|entry| shares_entry(grant, entry));
+                if is_shared { add(key, row) } else { Ok(ControlFlow::Continue(())) }
+            })?;
+        }
         if until.is_some() {
             break;
         }

@@ -2,6 +2,9 @@
 //!
 //! Going back in the data must not give back access. So the log after that commit is read for what
 //! it took away, and where the log has a gap, so is the catalog of a later backup.
+//!
+//! A shared grant is cut to what every later version allowed. A member keeps sharing it if that
+//! leaves it just what it had throughout, and otherwise gets exactly that as a grant of its own.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
@@ -38,6 +41,10 @@ pub struct KeptRevocations {
 pub struct Revocations {
     revoked: HashSet<String>,
     grants: HashMap<String, Grant>,
+    /// By name, what every later version of a shared grant allowed.
+    shared_grants: HashMap<String, Grant>,
+    /// The later changes of members and shared grants, which tell who had which version.
+    changes: Vec<(Bytes, Option<Bytes>)>,
     /// Those that joined or left later. A core talks to any other that is not listed as retired.
     cores: BTreeSet<String>,
     dropped_sinks: HashSet<String>,
@@ -50,8 +57,13 @@ impl Revocations {
     fn observe(&mut self, effect: &Effect) -> Result<()> {
         let Some(entry) = Entry::parse(effect.key()) else { return Ok(()) };
         let member = |row: &Option<Bytes>| row.as_ref().map(|it| entry.decode::<Member>(it));
+        if let Effect::Member { key, row, .. } = effect {
+            // Copies, since a slice would keep its whole segment in memory.
+            let row = row.as_deref().map(Bytes::copy_from_slice);
+            self.changes.push((Bytes::copy_from_slice(key), row));
+        }
         match (entry, effect) {
-            (_, Effect::Member { row, previous, .. }) => {
+            (Entry::Member(_), Effect::Member { row, previous, .. }) => {
                 let (new, old) = (member(row).transpose()?, member(previous).transpose()?);
                 let is_gone = |key: &String| new.as_ref().is_none_or(|new| new.key != *key);
                 self.revoked.extend(old.map(|old| old.key).filter(is_gone));
@@ -69,15 +81,32 @@ impl Revocations {
     }
 
     fn observe_member(&mut self, Member { key, role, grant, .. }: &Member) {
-        let least = self.grants.entry(key.clone()).or_insert_with(|| grant.clone());
-        *least = least.intersection(grant);
+        narrow(&mut self.grants, key, grant);
         self.cores.extend((*role == Role::Core).then(|| key.clone()));
     }
 
     fn observe_catalog(&mut self, catalog: Catalog) {
         catalog.members.values().for_each(|member| self.observe_member(member));
+        for (name, grant) in &catalog.shared_grants {
+            narrow(&mut self.shared_grants, name, grant);
+        }
         self.cores.extend(catalog.cluster.retired_cores.iter().cloned());
         self.after_gap = Some(catalog);
+    }
+
+    /// Makes the later changes to a copy of the restored catalog, to see what each change of a
+    /// shared grant left to those who had it then.
+    fn observe_shared_grants(&mut self, mut catalog: Catalog) -> Result<()> {
+        for (key, row) in std::mem::take(&mut self.changes) {
+            catalog.observe(&key, row.as_ref())?;
+            if let Some(Entry::Grant(name)) = Entry::parse(&key)
+                && let Some(grant) = catalog.shared_grants.get(name)
+            {
+                narrow(&mut self.shared_grants, name, grant);
+                catalog.sharers(name).for_each(|member| self.observe_member(member));
+            }
+        }
+        Ok(())
     }
 
     /// Damage must not stop the restore, which may be going back in order to avoid it.
@@ -103,18 +132,33 @@ impl Revocations {
     }
 
     /// The cores of the restored state are left for the caller to retire.
-    pub fn apply(self, txn: &mut Txn<impl Snapshot>) -> Result<KeptRevocations> {
+    pub fn apply(mut self, txn: &mut Txn<impl Snapshot>) -> Result<KeptRevocations> {
         let (catalog, mut kept) = (txn.catalog().clone(), KeptRevocations::default());
+        self.observe_shared_grants(Catalog::clone(&catalog))?;
+        let cut = |name: &str| {
+            let (restored, later) =
+                (catalog.shared_grants.get(name)?, self.shared_grants.get(name)?);
+            Some(restored.intersection(later)).filter(|least| *least != **restored)
+        };
         for member in catalog.members.values().filter(|it| it.role != Role::Core) {
             let entry = Entry::Member(&member.name);
             let least = self.grants.get(&member.key).map(|it| member.grant.intersection(it));
+            let least = least.unwrap_or_else(|| member.grant.clone());
             if self.is_revoked(member) {
                 txn.set_row(entry.key(), None)?;
                 kept.revoked.push(member.name.clone());
-            } else if let Some(grant) = least.filter(|least| *least != member.grant) {
-                txn.set_entry(entry, &Member { grant, ..Member::clone(member) })?;
-                kept.narrowed.push(member.name.clone());
+                continue;
             }
+            kept.narrowed.extend((least != member.grant).then(|| member.name.clone()));
+            let by_sharing = member.shared_grant().and_then(cut).map(|it| member.under(Some(&it)));
+            if least != by_sharing.as_ref().unwrap_or(member).grant {
+                let alone = Member { grant: least, shared: None, ..Member::clone(member) };
+                txn.set_entry(entry, &alone)?;
+            }
+        }
+        // After the members, so that each one's change says what it could do before the commit.
+        for name in catalog.shared_grants.keys() {
+            cut(name).iter().try_for_each(|least| txn.set_entry(Entry::Grant(name), least))?;
         }
         for sink in catalog.sinks.values().filter(|sink| self.is_dropped(sink)) {
             txn.drop_sink(sink)?;
@@ -125,6 +169,12 @@ impl Revocations {
         txn.set_entry(Entry::Cluster, &cluster)?;
         Ok(KeptRevocations { unread: self.unread, ..kept })
     }
+}
+
+/// Keeps under `id` what every grant given for it allows.
+fn narrow(grants: &mut HashMap<String, Grant>, id: &str, grant: &Grant) {
+    let least = grants.entry(id.to_owned()).or_insert_with(|| grant.clone());
+    *least = least.intersection(grant);
 }
 
 impl Repository {

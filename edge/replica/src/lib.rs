@@ -18,7 +18,8 @@
 //! - A queued write that the core applies is visible throughout, first as pending and then as
 //!   committed. Its entry leaves the outbox in the sync that makes its commit visible.
 //! - Entries are delivered and retired in the order in which they were queued.
-//! - A view holds a scope only if it has all of that scope's rows.
+//! - A view holds a scope only if it has all of that scope's rows, and covers a member only if it
+//!   has had every change of that member's entry.
 //! - A state file can be copied again. Whatever exists only on this edge is in the log, or is an outcome.
 //! - Damage costs only what it touches, and is always reported.
 
@@ -31,6 +32,7 @@ mod outbox;
 mod outcomes;
 mod overlay;
 mod sender;
+mod served;
 mod staged;
 mod state;
 mod storage;
@@ -43,4 +45,5 @@ pub use self::machine::{
 };
 pub use self::outbox::{CallToQueue, Decision, Queued, rows_after};
 pub use self::sender::{OutboxBatch, OutboxSender};
+pub use self::served::Served;
 pub use self::storage::{Background, EditRef, Maintained, ReplicaSnapshot, Storage, pack, unpack};

@@ -23,7 +23,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::feed::{FeedEvent, Follow, ReplicationFilter};
+use foreshore_model::feed::{FeedEvent, Follow, Members, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp, limits};
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
@@ -198,7 +198,15 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         if *self.replica.catalog.cluster == Cluster::default() {
             Arc::make_mut(&mut self.replica.catalog).cluster = self.cluster.clone();
         }
+        self.update_coverage();
         Ok(())
+    }
+
+    fn update_coverage(&mut self) {
+        let coverage = self.state.meta().coverage();
+        if *self.replica.catalog.coverage != coverage {
+            Arc::make_mut(&mut self.replica.catalog).coverage = Arc::new(coverage);
+        }
     }
 
     fn snapshot(&self) -> ReplicaSnapshot<S> {
@@ -219,7 +227,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
-    /// Marks the current feed as ended, and returns the request that opens one for `wanted`.
+    /// Marks the current feed as ended, and returns the request that opens one for `wanted`. An edge
+    /// that serves others adds them with [`Follow::serving`].
     pub fn end_feed(&mut self, wanted: Scopes) -> Follow {
         (self.status.is_live, self.status.wanted) = (false, wanted.clone());
         self.is_feed_broken = false;
@@ -233,6 +242,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             held: self.state.meta().held.clone().or(nothing).map(|filter| (position, filter)),
             copying: self.next.as_ref().and_then(StagedCopy::progress).or(in_place),
             has_alternatives: false,
+            members: Members::none(),
         }
     }
 

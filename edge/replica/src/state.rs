@@ -14,10 +14,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::commit::Effect;
-use foreshore_model::feed::{CopyPlan, ReplicationFilter};
+use foreshore_model::feed::{CopyPlan, Members, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
 use foreshore_state::{
-    Direction, Edit, KeyRange, Revision, RowCache, Snapshot, Store, Table, keys, meta_key,
+    Coverage, CoveredSince, Direction, Edit, KeyRange, Revision, RowCache, Snapshot, Store, Table,
+    keys, meta_key,
 };
 use serde::{Deserialize, Serialize};
 
@@ -59,12 +60,18 @@ pub(crate) struct StateMeta {
     /// The index entries of what is held have been checked against its items.
     #[serde(default)]
     pub has_all_entries: bool,
+    /// For the members of `held`.
+    #[serde(default)]
+    pub covered_since: CoveredSince,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Copying {
     pub plan: CopyPlan,
     pub status: CopyStatus,
+    /// Only the edge's members change, so the copy touches nothing but the catalog.
+    #[serde(default)]
+    pub keeps_data: bool,
 }
 
 impl StateMeta {
@@ -74,6 +81,11 @@ impl StateMeta {
 
     pub fn save(&self) -> Edit {
         Edit::Put(meta_key("state"), pack(self))
+    }
+
+    pub fn coverage(&self) -> Coverage {
+        let members = self.held.as_ref().map_or_else(Members::none, |held| held.members.clone());
+        Coverage { members, since: self.covered_since.clone() }
     }
 
     /// Moves the copy past one chunk. Returns the ranges to clear, so that the chunk's range, outside
@@ -86,15 +98,22 @@ impl StateMeta {
         kept: &[KeyRange],
     ) -> Result<Vec<KeyRange>> {
         let copy = self.copy.take().filter(|_| position == self.position);
-        let Copying { plan, mut status } = copy.ok_or_else(|| out_of_order("a chunk"))?;
+        let Copying { plan, mut status, keeps_data } =
+            copy.ok_or_else(|| out_of_order("a chunk"))?;
         let end = until.clone().unwrap_or_else(|| Table::Chunk.range().end);
         let cleared = keys::without(plan.cursor.clone()..end, kept);
         status.rows += rows.len() as u64;
         status.bytes += rows.iter().map(|(key, row)| key.len() + row.len()).sum::<usize>() as u64;
         // A copy, since a slice would keep the whole chunk in memory.
         match until.as_deref().map(Bytes::copy_from_slice) {
-            Some(cursor) => self.copy = Some(Copying { plan: CopyPlan { cursor, ..plan }, status }),
-            None => self.held = Some(plan.target),
+            Some(cursor) => {
+                self.copy = Some(Copying { plan: CopyPlan { cursor, ..plan }, status, keeps_data });
+            }
+            None => {
+                let kept_members = self.coverage().members;
+                self.covered_since.note_copy(&kept_members, position);
+                self.held = Some(plan.target);
+            }
         }
         Ok(cleared)
     }

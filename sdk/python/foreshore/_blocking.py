@@ -317,6 +317,18 @@ class Db(shared.Base):
         """A ticket, by default for one use within a day. It takes an administrator, at a core."""
         return str(self._request("invite", name, role, options=options))
 
+    def set_shared_grant(self, name: str, **options: Unpack[takes.GrantOptions]) -> None:
+        """Creates or replaces a grant that members share. `{name}` stands for each one's name."""
+        self._request("set_shared_grant", name, options=options)
+
+    def shared_grants(self) -> list[dict[str, Any]]:
+        """As `foreshore grant list --json`."""
+        return list(self._request("shared_grants"))
+
+    def remove_shared_grant(self, name: str) -> None:
+        """Removes a shared grant that no member or ticket has."""
+        self._request("remove_shared_grant", name)
+
     def _request(self, name: str, *given: object, options: Mapping[str, Any] | None = None) -> Any:
         """Makes a request of the table in sdk/python/src/requests.rs."""
         if options is not None:

@@ -75,10 +75,14 @@ class WatchOptions(TypedDict, total=False):
     keys_only: bool
 
 
-class InviteOptions(TypedDict, total=False):
+class GrantOptions(TypedDict, total=False):
     read: Iterable[str]
     write: Iterable[str]
     call: Iterable[str]
+
+
+class InviteOptions(GrantOptions, total=False):
+    grant: str | None
     expires: Duration
     uses: int
     ephemeral: bool

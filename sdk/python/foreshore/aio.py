@@ -331,6 +331,18 @@ class Db(shared.Base):
         """A ticket, by default for one use within a day. It takes an administrator, at a core."""
         return str(await self._request("invite", name, role, options=options))
 
+    async def set_shared_grant(self, name: str, **options: Unpack[takes.GrantOptions]) -> None:
+        """Creates or replaces a grant that members share. `{name}` stands for each one's name."""
+        await self._request("set_shared_grant", name, options=options)
+
+    async def shared_grants(self) -> list[dict[str, Any]]:
+        """As `foreshore grant list --json`."""
+        return list(await self._request("shared_grants"))
+
+    async def remove_shared_grant(self, name: str) -> None:
+        """Removes a shared grant that no member or ticket has."""
+        await self._request("remove_shared_grant", name)
+
     async def _request(
         self, name: str, *given: object, options: Mapping[str, Any] | None = None
     ) -> Any:

@@ -8,7 +8,7 @@ use foreshore_json::options::{
     AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
     DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
     NamespaceOptions, Options, Params, PutOptions, RuleOptions, ScanOptions, SearchOptions,
-    SelectOptions, SinkOptions, Source, WatchOptions, WriteOptions,
+    SelectOptions, SharedGrantOption, SinkOptions, Source, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -53,7 +53,8 @@ methods! {
     alter_namespace: RuleOptions, [];
     create_index: IndexOptions, [];
     create_sink: SinkOptions, [];
-    invite: (AccessOptions, Callable, InviteOptions), [];
+    invite: (AccessOptions, Callable, SharedGrantOption, InviteOptions), [];
+    set_shared_grant: (AccessOptions, Callable), [];
 }
 
 fn kinds<O: Options>(source: Source) -> Kinds {

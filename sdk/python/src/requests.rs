@@ -61,8 +61,14 @@ requests! {
     create_index(ns: String, name: String; index) => db.administer(index.create(ns, name)?).await?;
     drop_index(ns: String, name: String) => db.drop_index(&ns, &name).await?;
     wait_for_indexes(ns: String) => db.wait_for_indexes(&ns, None, |_| {}).await?.len();
-    invite(name: String, role: String; (access, callable, options)) =>
-        db.invite(options.invite(name, by_name(&role)?, access.grant(callable))?).await?;
+    invite(name: String, role: String; (access, callable, shared, options)) => {
+        let invite = options.invite(name, by_name(&role)?, access.grant(callable), shared.grant)?;
+        db.invite(invite).await?
+    };
+    set_shared_grant(name: String; (access, callable)) =>
+        db.set_shared_grant(&name, access.grant(callable)).await?;
+    shared_grants() => Vec::from_iter(db.shared_grants().await?.iter().map(reports::shared_grant));
+    remove_shared_grant(name: String) => db.remove_shared_grant(&name).await?;
 
     create_sink(name: String, scope: String, url: String; options) =>
         db.create_sink(options.apply(NewSink::new(name, scope.parse()?, url))).await?;

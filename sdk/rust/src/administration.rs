@@ -9,8 +9,8 @@ use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, LogLine, PluginRequest, Usage};
 use foreshore_model::{
-    Grant, MemberPage, MemberQuery, MemberStatus, Namespace, Position, Result, Role, Rule,
-    Timestamp, limits,
+    Error, Grant, MemberPage, MemberQuery, MemberStatus, Namespace, Position, Result, Role, Rule,
+    SharedGrant, Timestamp, limits,
 };
 use foreshore_net::Token;
 use foreshore_protocol::requests;
@@ -67,9 +67,31 @@ impl Db {
     /// Adds a client or an admin that uses the HTTP API, and returns its bearer token. No node keeps
     /// the token, so it cannot be shown again.
     pub async fn create_token(&self, name: &str, role: Role, grant: Grant) -> Result<String> {
+        self.add_bearer(name, role, grant, None).await
+    }
+
+    /// As [`Db::create_token`], for a client that has a shared grant as well as `own`.
+    pub async fn create_token_sharing(
+        &self,
+        name: &str,
+        shared_grant: &str,
+        own: Grant,
+    ) -> Result<String> {
+        self.add_bearer(name, Role::Client, own, Some(shared_grant.into())).await
+    }
+
+    /// Any kind of token, for the command.
+    #[doc(hidden)]
+    pub async fn add_bearer(
+        &self,
+        name: &str,
+        role: Role,
+        grant: Grant,
+        shared_grant: Option<String>,
+    ) -> Result<String> {
         let token = Token::new(name);
-        let secret_hash = token.secret_hash();
-        self.administer(Admin::AddBearer { name: name.into(), role, grant, secret_hash }).await?;
+        let (name, secret_hash) = (name.into(), token.secret_hash());
+        self.administer(Admin::AddBearer { name, role, grant, secret_hash, shared_grant }).await?;
         Ok(token.to_string())
     }
 
@@ -89,9 +111,52 @@ impl Db {
         Ok(all)
     }
 
-    /// Replaces a member's grant, on its open connections too.
+    /// Replaces a member's whole grant, on its open connections too. It gives up any shared grant.
     pub async fn set_grant(&self, member: &str, grant: Grant) -> Result<Position> {
-        self.administer(Admin::SetGrant { member: member.into(), grant }).await
+        self.administer(Admin::SetGrant { member: member.into(), grant, shared_grant: None }).await
+    }
+
+    /// As [`Db::set_grant`], to a shared grant as well as `own`.
+    pub async fn set_grant_sharing(
+        &self,
+        member: &str,
+        shared_grant: &str,
+        own: Grant,
+    ) -> Result<Position> {
+        let (member, shared_grant) = (member.into(), Some(shared_grant.into()));
+        self.administer(Admin::SetGrant { member, grant: own, shared_grant }).await
+    }
+
+    /// Creates a shared grant, or replaces it for all its members in one commit. In its scopes,
+    /// `{name}` stands for each member's name.
+    pub async fn set_shared_grant(&self, name: &str, grant: Grant) -> Result<Position> {
+        self.administer(Admin::SetSharedGrant { name: name.into(), grant }).await
+    }
+
+    /// Every shared grant, by name. For administrators.
+    pub async fn shared_grants(&self) -> Result<Vec<SharedGrant>> {
+        let mut all = Vec::<SharedGrant>::new();
+        loop {
+            let from = all.last().map(|last| format!("{}\0", last.name)).unwrap_or_default();
+            let page = self.send(requests::SharedGrants { from }).await?;
+            if page.is_empty() {
+                return Ok(all);
+            }
+            all.extend(page);
+        }
+    }
+
+    /// One shared grant. Fails as not found if there is none of this name.
+    pub async fn shared_grant(&self, name: &str) -> Result<SharedGrant> {
+        let page = self.send(requests::SharedGrants { from: name.into() }).await?;
+        page.into_iter().next().filter(|first| first.name == name).ok_or_else(|| {
+            Error::not_found(format!("there is no shared grant {name:?}; `grant list` shows them"))
+        })
+    }
+
+    /// Fails as a failed condition while a member has it, or a ticket that can still be used.
+    pub async fn remove_shared_grant(&self, name: &str) -> Result<Position> {
+        self.administer(Admin::RemoveSharedGrant { name: name.into() }).await
     }
 
     /// Ends a member's access, and voids the unused tickets for its name.

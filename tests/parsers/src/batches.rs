@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{Elided, FeedEvent};
+use foreshore_model::feed::{Elided, FeedEvent, Members};
 use foreshore_model::{Grant, Position, Scope, Scopes};
 use foreshore_state::replication::{self, Message};
 use foreshore_state::{Replica, Table, fields};
@@ -51,10 +51,11 @@ fn apply(batch: &Batch) {
 /// However odd its keys, an edge is sent none but the catalog's and those stored in its scope.
 fn cut_to_a_scope(batch: &Batch, encoded: Bytes) {
     let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
-    let cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
+    let mut cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
+    cut.members = Members::everyone();
     let message = Message { filter: &cut, copy: None, max_previous: 0 };
     let Some(Some(FeedEvent::Batch(sent) | FeedEvent::Elided(Elided { batch: sent, .. }))) =
-        accepted(message.splice(&[encoded], Position::ORIGIN, batch), Internal)
+        accepted(message.splice(&samples::view([]), &[encoded], Position::ORIGIN, batch), Internal)
     else {
         return;
     };

@@ -8,7 +8,7 @@ use foreshore_model::ErrorKind::Invalid;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
-use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, ReplicationFilter};
+use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, Members, ReplicationFilter};
 use foreshore_model::{
     Call, CallOrigin, Delete, DeleteRange, Error, Event, Found, Get, Grant, Hit, Op, Outcome, Page,
     PageToken, Put, Query, QueuedCall, ReadLevel, Receipt, RequestId, Result, Role, Rule, Scope,
@@ -108,8 +108,10 @@ fn handshake() -> Vec<Vec<u8>> {
 }
 
 fn plan() -> CopyPlan {
-    let target = ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything() };
-    CopyPlan { target, kept: Some(Scopes::from_iter([shops()])), cursor: "k".into() }
+    let (scopes, grant) = (Scopes::all(), Grant::everything());
+    let target = ReplicationFilter { scopes, grant, members: Members::none().with("till") };
+    let (kept, kept_members) = (Some(Scopes::from_iter([shops()])), Members::none());
+    CopyPlan { target, kept, kept_members, cursor: "k".into() }
 }
 
 fn shops() -> Scope {
@@ -132,6 +134,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         held: None,
         copying: Some((position(3), plan())),
         has_alternatives: true,
+        members: Members::none().with("kiosk"),
     };
     let requests = [
         Request::Status,

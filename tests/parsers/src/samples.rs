@@ -25,7 +25,14 @@ pub fn stock() -> Namespace {
 
 pub fn member() -> Member {
     let (name, key) = ("till".into(), "0a1b".into());
-    Member { name, role: Role::Edge, grant: Grant::everything(), key, lapses_after: None }
+    Member {
+        name,
+        role: Role::Edge,
+        grant: Grant::everything(),
+        key,
+        lapses_after: None,
+        shared: None,
+    }
 }
 
 pub fn large_value() -> LargeValue {

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{WriterHandle, WriterLoop};
-use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender};
+use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender, Served};
 use foreshore_model::catalog::Member;
-use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members};
 use foreshore_model::{Error, Result, Role, Scopes};
 use foreshore_server::LogRangeCache;
 use foreshore_state::{Direction, Snapshot, Table};
@@ -41,6 +41,9 @@ pub struct Edge {
     pub member: Arc<Member>,
     pub disk: Disk,
     pub wanted: RefCell<Scopes>,
+    /// Whom its options have it serve, and whom it has taken on besides.
+    pub serves: Cell<MemberClass>,
+    pub served: RefCell<Served>,
     pub observer: RefCell<EdgeObserver>,
     pub options: EdgeOptions,
     pub log_ranges: LogRangeCache,
@@ -84,6 +87,8 @@ impl Edge {
             member,
             disk,
             wanted: wanted.into(),
+            serves: Cell::new(MemberClass::Nobody),
+            served: RefCell::default(),
             observer: observer.into(),
             options,
             route,
@@ -98,6 +103,10 @@ impl Edge {
 
     pub fn host(&self) -> Host {
         Host::Edge(self.index)
+    }
+
+    pub fn wanted_members(&self) -> Members {
+        self.served.borrow().wanted(&Members { all: self.serves.get(), ..Members::none() })
     }
 
     /// None while it is down.
@@ -182,6 +191,7 @@ impl Edge {
         let view = writer.views.borrow().clone();
         let mut observer = self.observer.borrow_mut();
         observer.check(&mut world.oracle.lock(), self.index, &view, self.options.outbox_bytes);
+        world.oracle.lock().check_members(&self.member.name, &view);
     }
 
     async fn run_writer(
@@ -245,8 +255,12 @@ impl Edge {
         }
         let has_alternatives = self.route != Route::Relay;
         let follow = Follow { has_alternatives, ..writer.end_feed(wanted.clone()).await? };
-        let mut feed = feeds::open(world, (self, upstream), follow).await?;
-        while *self.wanted.borrow() == wanted {
+        self.served.borrow_mut().forget_missing(writer.views.borrow().catalog());
+        let members = self.wanted_members();
+        let mut feed =
+            feeds::open(world, (self, upstream), follow.serving(members.clone())).await?;
+        let needs_others = || writer.status.borrow().is_live && self.wanted_members() != members;
+        while *self.wanted.borrow() == wanted && !needs_others() {
             let event = world.within(2_000, feed.recv()).await.flatten();
             let event = event.ok_or_else(|| Error::unavailable("the feed broke"))??;
             if let FeedEvent::Copy { position, plan, forked, .. } = &event {
@@ -263,7 +277,7 @@ impl Edge {
             }
             writer.feed(event).await?;
         }
-        Err(Error::unavailable("the scopes changed"))
+        Err(Error::unavailable("the scopes or the members changed"))
     }
 
     async fn deliver(

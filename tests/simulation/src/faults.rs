@@ -3,12 +3,16 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use foreshore_model::Grant;
 use foreshore_model::admin::Admin;
 use foreshore_model::catalog::Plugin;
+use foreshore_model::feed::MemberClass;
 
 use crate::consensus::VOTERS;
 use crate::scheduler::Host;
-use crate::setting::{EDGES, EVENTS, TILL, events, some_grant, some_scopes};
+use crate::setting::{
+    EDGES, EVENTS, GROUP, TILL, events, some_grant, some_scopes, some_shared_grant,
+};
 use crate::workload::return_to;
 use crate::world::World;
 
@@ -31,6 +35,8 @@ enum Fault {
     EdgeClockJump,
     Clone,
     GrantChange,
+    SharedGrantChange,
+    ServedChange,
     ScopeChange,
     NamespaceRemade,
 }
@@ -55,6 +61,8 @@ const FAULTS: &[Fault] = &[
     Fault::Clone,
     Fault::GrantChange,
     Fault::GrantChange,
+    Fault::SharedGrantChange,
+    Fault::ServedChange,
     Fault::ScopeChange,
     Fault::NamespaceRemade,
 ];
@@ -139,9 +147,25 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
         }
         Fault::GrantChange => {
             let member = if rng.chance(0.2) { TILL } else { rng.pick(&EDGES) }.to_owned();
-            let grant = some_grant(rng);
-            world.note("grant changed", format_args!("{member} {grant:?}"));
-            attempt(world, vec![Admin::SetGrant { member, grant }]);
+            let shared_grant = rng.chance(0.3).then(|| GROUP.to_owned());
+            let has_own = shared_grant.is_none() || rng.chance(0.3);
+            let grant = if has_own { some_grant(rng) } else { Grant::default() };
+            world.note("grant changed", format_args!("{member} {grant:?} {shared_grant:?}"));
+            attempt(world, vec![Admin::SetGrant { member, grant, shared_grant }]);
+        }
+        Fault::SharedGrantChange => {
+            let grant = some_shared_grant(rng);
+            world.note("shared grant changed", format_args!("{grant:?}"));
+            attempt(world, vec![Admin::SetSharedGrant { name: GROUP.into(), grant }]);
+        }
+        Fault::ServedChange => {
+            let all = rng.pick(&[MemberClass::Nobody, MemberClass::Tokens, MemberClass::Everyone]);
+            world.note("served members changed", format_args!("{} {all:?}", edge.index));
+            edge.serves.set(all);
+            // As when its list of them is damaged.
+            if rng.chance(0.5) {
+                edge.served.take();
+            }
         }
         Fault::ScopeChange => {
             let scopes = some_scopes(rng);

@@ -46,6 +46,8 @@ pub async fn open(
             _ => {
                 let relay = world.edge(0);
                 let views = relay.writer().expect("it is up").views.clone();
+                let (name, members) = (&feed.name, &follow.members);
+                relay.served.borrow_mut().add_follower(name, members, views.borrow().catalog());
                 feed.run(views, &relay.log_ranges, follow).await
             }
         };
@@ -87,11 +89,14 @@ impl Feed {
         let message_bytes = rng.pick(&[200, 1 << 10, 1 << 20]);
         // An edge of an earlier release is sent every previous row.
         let limits = FeedLimits { message_bytes, max_previous: rng.pick(&[0, 0, 40, usize::MAX]) };
-        let mut cursor = Cursor::new(follow, filter, forked, &views.borrow(), limits);
+        // A copy that is under way ends with the members that it began with.
+        let resumed = follow.copying.iter().map(|(_, plan)| plan.target.members.clone());
+        let asked = Vec::from_iter(resumed.chain([follow.members.with(&self.name)]));
+        let mut cursor = Cursor::new(&self.name, follow, filter, forked, &views.borrow(), limits);
         loop {
             let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
             if !subscription.is_current(&view) {
-                cursor.retarget(subscription.filter(&view)?);
+                cursor.retarget(subscription.filter(&view)?, &view);
             }
             let mut events = cursor.read_log(&view, log_ranges, |_| 0)?;
             let caught_up = cursor.position() == view.position();
@@ -100,7 +105,7 @@ impl Feed {
             } else if caught_up && rng.chance(0.5) {
                 events.extend(cursor.mark().into_iter().chain([FeedEvent::CaughtUp { as_of }]));
             }
-            world.oracle.lock().check_may_read(&self.name, view.position(), &events);
+            world.oracle.lock().check_may_read((&self.name, &asked), view.position(), &events);
             drop(view);
             self.send(events).await?;
             if cursor.is_copying() || !caught_up {

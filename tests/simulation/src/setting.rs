@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foreshore_core::machines::SYSTEM;
 use foreshore_model::admin::{Admin, NewNamespace};
-use foreshore_model::catalog::{Member, Plugin};
+use foreshore_model::catalog::{Member, Plugin, TOKEN_KEY};
 use foreshore_model::{Format, Grant, Mode, NewSink, Priority, Role, Rule, Scope, Scopes, Value};
 use foreshore_net::Peer;
 use foreshore_server::Identity;
@@ -41,17 +41,23 @@ pub const SHOPS: [&str; 2] = ["a/", "b/"];
 
 pub const RELAY: &str = "relay";
 pub const EDGES: [&str; 4] = [RELAY, "north", "east", "south"];
-/// A client that writes through edges.
+/// A client that writes through edges. It has a token.
 pub const TILL: &str = "till";
+/// A shared grant, which members come to have and give up.
+pub const GROUP: &str = "group";
+
+fn key_of(name: &str) -> String {
+    if name == TILL { format!("{TOKEN_KEY}{name}") } else { name.into() }
+}
 
 /// As it enrolled. The catalog has its grant of the moment.
 pub fn member(name: &str, role: Role) -> Arc<Member> {
-    let (name, key, grant) = (name.into(), name.into(), Grant::everything());
-    Arc::new(Member { name, role, grant, key, lapses_after: None })
+    let (name, key, grant) = (name.into(), key_of(name), Grant::everything());
+    Arc::new(Member { name, role, grant, key, lapses_after: None, shared: None })
 }
 
 pub fn identity(name: &str, role: Role) -> Identity {
-    Identity::Peer(Arc::new(Peer { name: name.into(), role, key: name.into() }))
+    Identity::Peer(Arc::new(Peer { name: name.into(), role, key: key_of(name) }))
 }
 
 pub fn some_scopes(rng: &SeededRng) -> Scopes {
@@ -68,6 +74,11 @@ pub fn some_grant(rng: &SeededRng) -> Grant {
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
     let read = some_scopes(rng);
     Grant { write: if rng.chance(0.6) { read.clone() } else { some_scopes(rng) }, read, call }
+}
+
+pub fn some_shared_grant(rng: &SeededRng) -> Grant {
+    let by_name = Scopes::from_iter([Scope::new(FACTS, "{name}/")]);
+    some_grant(rng).union(&Grant { read: by_name, ..Grant::default() })
 }
 
 fn namespace(name: &str, mode: Mode) -> NewNamespace {
@@ -110,6 +121,8 @@ pub async fn found(world: &Rc<World>) {
     let mut sink = NewSink::new(SINK, Scope::new(FACTS, ""), "https://endpoint.invalid");
     (sink.attempts, sink.dead_limit) = (world.rng.pick(&[0, 0, 2]), 3_000);
     insist(world, Admin::CreateSink { sink, key: vec![0; 32].into() }, Plugin::default()).await;
+    let group = Admin::SetSharedGrant { name: GROUP.into(), grant: Grant::everything() };
+    insist(world, group, Plugin::default()).await;
     let enrol = async |seat: crate::consensus::SimulatedCore| {
         let edges = EDGES.map(|name| member(name, Role::Edge));
         let mut members = edges.into_iter().chain([member(TILL, Role::Client)]);
@@ -121,6 +134,11 @@ pub async fn found(world: &Rc<World>) {
         enrolled.await
     };
     while world.ask_core(Host::Outside, enrol).await.is_err() {}
+    for name in EDGES.into_iter().chain([TILL]).filter(|_| world.rng.chance(0.3)) {
+        let (member, shared_grant) = (name.into(), Some(GROUP.into()));
+        let share = Admin::SetGrant { member, grant: Grant::default(), shared_grant };
+        insist(world, share, Plugin::default()).await;
+    }
     for (name, route) in
         EDGES.into_iter().zip([Route::Cores, Route::Cores, Route::Relay, Route::Either])
     {

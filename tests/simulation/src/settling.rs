@@ -26,7 +26,8 @@ pub async fn converge(world: &Rc<World>) {
     world.scheduler.sleep(DRAIN_TIME).await;
     // Edges that name what their only relay lacks would wait for ever, and rightly.
     *world.edge(0).wanted.borrow_mut() = Scopes::all();
-    let widen = Admin::SetGrant { member: RELAY.into(), grant: Grant::everything() };
+    let widen =
+        Admin::SetGrant { member: RELAY.into(), grant: Grant::everything(), shared_grant: None };
     insist(world, widen, Plugin::default()).await;
 
     let deadline = world.elapsed() + WAIT_LIMIT;
@@ -72,6 +73,7 @@ fn lag_of(world: &World, edge: &Edge, head: Position) -> Option<String> {
     } else if view.held.as_deref() != Some(&due) {
         lag(format!("holds {:?}, and should hold {due}", view.held))
     } else {
-        None
+        let served = edge.wanted_members();
+        oracle.members_amiss(&edge.member.name, &served, &view).and_then(lag)
     }
 }

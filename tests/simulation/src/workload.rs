@@ -215,7 +215,10 @@ pub async fn use_edge(world: Rc<World>, edge: Rc<Edge>) {
     while !world.is_winding_down.get() {
         if let Some(writer) = edge.writer() {
             let identity = match world.rng.chance(0.3) {
-                true => identity(TILL, Role::Client),
+                true => {
+                    edge.served.borrow_mut().add(TILL);
+                    identity(TILL, Role::Client)
+                }
                 false => Identity::Local,
             };
             let caller = identity.caller(&edge.member, writer.views.borrow().catalog(), &[]);

@@ -42,6 +42,8 @@ const MUST_HAPPEN: &[&str] = &[
     "previous rows elided",
     "rejected entry dismissed",
     "rows swept",
+    "served members changed",
+    "shared grant changed",
     "snapshot rewound",
     "state file compacted",
     "stray attempt refused",

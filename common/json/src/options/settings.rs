@@ -72,7 +72,7 @@ options! {
         allow_http: bool,
     }
 
-    // A deployed plugin takes these. A member also takes the next group.
+    // A deployed plugin takes these. A member also takes the next two groups.
     pub struct AccessOptions {
         /// May read NS; NS/ID, which is that record and all under ID/; 'NS/PREFIX*'; or '*' for every
         /// namespace; repeatable
@@ -87,6 +87,12 @@ options! {
         /// May call this plugin's functions, or '*' for every plugin; repeatable
         #[arg(value_name = "PLUGIN")]
         call: Vec<String>,
+    }
+
+    pub struct SharedGrantOption {
+        /// Has this shared grant, from `grant set`, as well as what it is given here
+        #[arg(value_name = "NAME")]
+        grant: Option<String>,
     }
 
     pub struct InviteOptions {
@@ -156,12 +162,19 @@ impl AccessOptions {
 }
 
 impl InviteOptions {
-    pub fn invite(self, name: String, role: Role, grant: Grant) -> Result<Invite> {
+    pub fn invite(
+        self,
+        name: String,
+        role: Role,
+        grant: Grant,
+        shared_grant: Option<String>,
+    ) -> Result<Invite> {
         if self.lapse_after.is_some() && !self.ephemeral {
             return Err(Error::invalid("lapse_after is only for an ephemeral member"));
         }
         let invite = Invite::new(name, role, grant);
         Ok(Invite {
+            shared_grant,
             expires: self.expires.unwrap_or(invite.expires),
             uses: self.uses.unwrap_or(invite.uses),
             lapses_after: self.ephemeral.then(|| self.lapse_after.unwrap_or(LAPSE_AFTER)),

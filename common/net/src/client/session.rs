@@ -8,7 +8,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
     Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Request,
-    RequestFrame, RequestRef, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -122,9 +122,17 @@ impl Session {
     ) -> Result<Self> {
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT]
-                .map(String::from)
-                .into(),
+            capabilities: [
+                ZSTD,
+                NOTICES,
+                SUBTREES,
+                FILLS_PREVIOUS,
+                SESSIONS,
+                STREAM_CREDIT,
+                SERVED_MEMBERS,
+            ]
+            .map(String::from)
+            .into(),
             enrol: None,
         };
         let (connection, peer, greeting) = loop {
@@ -159,8 +167,8 @@ impl Session {
             address: connection.remote_address(),
             welcomed_at: Instant::now(),
             first_rtt_ms: millis(connection.rtt()) + 1,
-            compress: welcome.capabilities.iter().any(|capability| capability == ZSTD),
-            reads_heard: welcome.capabilities.iter().any(|capability| capability == SESSIONS),
+            compress: welcome.has(ZSTD),
+            reads_heard: welcome.has(SESSIONS),
             is_out_of_turn: AtomicBool::new(false),
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),

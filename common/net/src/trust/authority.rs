@@ -122,7 +122,8 @@ impl Authority {
         let request = certificate::signing_request(&key)?;
         let grant = if role.administers() { Grant::everything() } else { Grant::default() };
         let key = certificate::fingerprint_of_key(&key);
-        let member = Member { name: name.into(), role, grant, key, lapses_after: None };
+        let member =
+            Member { name: name.into(), role, grant, key, lapses_after: None, shared: None };
         let record = Record::new(member, Vec::new(), None);
         Profile::create(dir, &self.certificate, &self.issue(name, role, &request)?, &record)
     }

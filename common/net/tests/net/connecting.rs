@@ -65,7 +65,8 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
             foreshore_protocol::SUBTREES,
             foreshore_protocol::FILLS_PREVIOUS,
             foreshore_protocol::SESSIONS,
-            foreshore_protocol::STREAM_CREDIT
+            foreshore_protocol::STREAM_CREDIT,
+            foreshore_protocol::SERVED_MEMBERS
         ]
     );
     assert!((TIME..TIME + LONG).contains(&sessions[0].now()));

@@ -33,7 +33,8 @@ async fn admit(cluster: &Cluster, listener: &Listener, ticket: &Ticket) {
     assert_eq!(request.secret, ticket.secret());
     let (name, role, key) = ("büro-7".to_owned(), Role::Edge, key_of(&handshake));
     let certificate = cluster.authority.issue(&name, role, &request.signing_request).unwrap();
-    let member = Member { name, role, grant: Grant::default(), key, lapses_after: None };
+    let member =
+        Member { name, role, grant: Grant::default(), key, lapses_after: None, shared: None };
     handshake.enrolled(Enrolled { certificate, member }).await;
 }
 

@@ -60,6 +60,7 @@ impl<N: Node> Connection<N> {
                 }
                 Request::Follow(follow) => {
                     writer.set_link(self.quic.clone());
+                    self.service.cover(&self.identity, &follow.members).await;
                     feed::run(
                         (&self.service.node, &self.service.log_ranges),
                         (&self.identity, self.edge),

@@ -82,7 +82,12 @@ impl LogRangeCache {
 impl LogRange {
     /// The batch that takes an edge from `from` to this range's end, unless none of it concerns
     /// that edge. Nor may anything between `from` and this range's start.
-    pub fn message(&self, from: Position, message: Message) -> Result<Option<FeedEvent>> {
+    pub fn message<S: Snapshot>(
+        &self,
+        view: &View<S>,
+        from: Position,
+        message: Message,
+    ) -> Result<Option<FeedEvent>> {
         let Message { filter, copy, max_previous } = message;
         let is_same = |made: &&Shared| {
             copy.is_none()
@@ -92,7 +97,7 @@ impl LogRange {
             return Ok(made.event.clone());
         }
         let header = Batch { after: from, ..self.header.clone() };
-        let event = message.splice(&self.batches, self.header.after, &header)?;
+        let event = message.splice(view, &self.batches, self.header.after, &header)?;
         // Only the cache can hand this range to another feed.
         if self.is_newest && copy.is_none() {
             let mut messages = self.messages.lock();
@@ -113,7 +118,7 @@ impl LogRange {
 mod tests {
     use foreshore_model::codec::Decode;
     use foreshore_model::commit::{Commit, Effect};
-    use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Timestamp};
+    use foreshore_model::{Format, Mode, Namespace, Priority, Timestamp};
     use foreshore_state::conformance::{MemoryLog, MemorySnapshot, MemoryStore};
     use foreshore_state::{Replica, Store, keys};
 
@@ -147,14 +152,15 @@ mod tests {
 
     #[test]
     fn only_edges_with_the_same_filter_share_a_message() {
-        let range = LogRangeCache::default().after(Position::ORIGIN, &views()[1], 1 << 20).unwrap();
+        let [_, view] = views();
+        let range = LogRangeCache::default().after(Position::ORIGIN, &view, 1 << 20).unwrap();
         let message = |scope: &str| {
             let filter = ReplicationFilter {
                 scopes: vec![scope.parse().unwrap()].into(),
-                grant: Grant::default(),
+                ..ReplicationFilter::default()
             };
             let message = Message { filter: &filter, copy: None, max_previous: usize::MAX };
-            range.message(Position::ORIGIN, message).unwrap().map(|event| match event {
+            range.message(&view, Position::ORIGIN, message).unwrap().map(|event| match event {
                 FeedEvent::Batch(batch) => batch,
                 other => panic!("{other:?}"),
             })

@@ -63,14 +63,15 @@ pub(crate) async fn run<N: Node>(
     let max_previous =
         if capabilities.fills_previous { previous::SENT_WHOLE_BYTES } else { usize::MAX };
     let limits = FeedLimits { message_bytes: MESSAGE_BYTES, max_previous };
-    let mut cursor = Cursor::new(follow, filter, forked, &node.view(), limits);
+    let edge = subscription.edge_name();
+    let mut cursor = Cursor::new(edge, follow, filter, forked, &node.view(), limits);
     let mut views = node.views().clone();
     let (mut mark_due, mut heartbeat_due) = (Instant::now(), Instant::now());
     loop {
         let (now, as_of) = (Instant::now(), node.fresh_as_of());
         let view = views.borrow_and_update().clone();
         if !subscription.is_current(&view) {
-            cursor.retarget(subscription.filter(&view)?);
+            cursor.retarget(subscription.filter(&view)?, &view);
         }
         let mut events = cursor
             .read_log(&view, log_ranges, |ranges| node.approximate_bytes(ranges).unwrap_or(0))?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::feed::{Follow, ReplicationFilter};
+use foreshore_model::feed::{Follow, Members, ReplicationFilter};
 use foreshore_model::{Error, Result, Role, Scopes, limits};
 use foreshore_state::{Catalog, Snapshot, View, replication};
 
@@ -17,6 +17,8 @@ pub struct FeedSubscription {
     wanted: Scopes,
     /// What the edge holds already. If this relay lacks any of it, the edge should use another upstream.
     required: Scopes,
+    /// The edge, and those that it serves.
+    members: Members,
     /// What the filter was last worked out from.
     basis: Option<(Arc<Catalog>, Arc<Scopes>)>,
 }
@@ -28,7 +30,13 @@ impl FeedSubscription {
         let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
         let required = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
         let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
-        Ok(Self { own, edge, holds_subtrees: true, wanted, required, basis: None })
+        follow.members.validate()?;
+        let members = follow.members.with(edge.name(&own));
+        Ok(Self { own, edge, holds_subtrees: true, wanted, required, members, basis: None })
+    }
+
+    pub fn edge_name(&self) -> &str {
+        self.edge.name(&self.own)
     }
 
     /// Whether the last filter still holds in `view`.
@@ -63,6 +71,12 @@ impl FeedSubscription {
         if let Some(lacking) = named.union(&self.required).iter().find(|it| !held.contains(it)) {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
+        if !view.catalog().coverage.members.contains_all(&self.members) {
+            return Err(Error::unavailable(
+                "this relay has yet to learn of the edge's own clients",
+            ));
+        }
+        filter.members = self.members.clone();
         filter.scopes = filter.scopes.intersection(&held);
         if !self.holds_subtrees {
             filter.scopes = filter.scopes.without_subtrees();

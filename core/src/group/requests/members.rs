@@ -1,4 +1,8 @@
 //! How members come and go: tickets, enrolment, tokens, grants and revocation.
+//!
+//! Each step looks members and tickets up in the catalog's indexes, so it costs the same in a fleet
+//! of any size. Only the hash of a ticket's secret is stored, so a copy of the core's data holds no
+//! usable ticket.
 
 use std::time::Duration;
 
@@ -11,14 +15,17 @@ use foreshore_model::{Error, Grant, Priority, Result, Role, limits};
 use foreshore_net::{Authority, Ticket, Token, key_fingerprint, secret_hash};
 use foreshore_protocol::{Enrol, Enrolled};
 use foreshore_server::{Lane, RequestContext};
-use foreshore_state::{Direction, Entry, Snapshot, Table};
+use foreshore_state::{Entry, Snapshot, Tickets};
 use tokio::time::Instant;
 
+use super::shared_grants::{self, put_member};
 use crate::group::sequencer::SYSTEM;
 use crate::group::{Group, INTERNAL_TIMEOUT};
 
 /// More than two of the reports in which an edge says that it and its clients are connected.
 const SHORTEST_LAPSE: Duration = Duration::from_secs(5);
+/// Each new ticket removes up to this many that have expired.
+const EXPIRED_AT_A_TIME: usize = 64;
 
 impl Group {
     pub async fn invite(
@@ -28,7 +35,7 @@ impl Group {
         cx: RequestContext,
     ) -> Result<Ticket> {
         let ticket = Ticket::new(self.view().catalog().cluster.addresses.clone(), authority);
-        let key = invitation_key(ticket.secret());
+        let key = Tickets::key(&secret_hash(ticket.secret()));
         let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
             sequencer.transact(&cx.caller.member.name, Priority::Foreground, |txn| {
                 add_invitation(txn, key, invite)
@@ -38,16 +45,16 @@ impl Group {
     }
 
     pub async fn redeem(&self, authority: &Authority, enrol: Enrol) -> Result<Enrolled> {
-        let (key, public_key) =
-            (invitation_key(&enrol.secret), key_fingerprint(&enrol.signing_request)?);
+        let (hash, public_key) =
+            (secret_hash(&enrol.secret), key_fingerprint(&enrol.signing_request)?);
         // A new leader's view may not have the ticket until it has been confirmed.
         self.confirm_leader().await?;
         // Checked here first, so that unauthenticated peers cannot load the sequencer.
-        self.view().get(&key)?.ok_or_else(unknown_ticket)?;
+        self.view().catalog().tickets.get(&hash).ok_or_else(unknown_ticket)?;
         let evaluated =
             self.submit(Lane::Light, Instant::now() + INTERNAL_TIMEOUT, move |sequencer| {
                 sequencer.transact(SYSTEM, Priority::Foreground, |txn| {
-                    use_invitation(txn, key, public_key, enrol.role)
+                    use_invitation(txn, &hash, public_key, enrol.role)
                 })
             });
         let member = evaluated.await?;
@@ -69,16 +76,6 @@ impl Group {
     }
 }
 
-/// Only the secret's hash is stored, so a copy of the core's data holds no usable ticket.
-fn invitation_key(secret: &[u8]) -> Bytes {
-    Table::Invitation.key(secret_hash(secret).as_bytes())
-}
-
-fn decode_invitation(row: &[u8]) -> Result<Invitation> {
-    serde_json::from_slice(row)
-        .map_err(|cause| Error::internal(format!("a stored ticket is damaged: {cause}")))
-}
-
 fn unknown_ticket() -> Error {
     Error::denied(
         "the core does not know this ticket: it has expired or was revoked; ask for a new one",
@@ -91,22 +88,12 @@ fn name_taken(name: &str) -> Error {
     ))
 }
 
-/// Returns how many went.
-fn remove_invitations(
-    txn: &mut Txn<impl Snapshot>,
-    is_void: impl Fn(&Invitation) -> bool,
-) -> Result<usize> {
-    let mut void = Vec::new();
-    for row in txn.snapshot().scan(Table::Invitation.range(), Direction::Forward) {
-        let (key, row) = row?;
-        void.extend(is_void(&decode_invitation(&row)?).then_some(key));
-    }
-    let count = void.len();
-    void.into_iter().try_for_each(|key| txn.set_row(key, None)).map(|()| count)
+fn remove_tickets(txn: &mut Txn<impl Snapshot>, keys: Vec<Bytes>) -> Result<()> {
+    keys.into_iter().try_for_each(|key| txn.set_row(key, None))
 }
 
 fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> Result<()> {
-    let Invite { name, role, grant, expires, uses, lapses_after } = invite;
+    let Invite { name, role, grant, shared_grant, expires, uses, lapses_after } = invite;
     limits::check_name("member", &name)?;
     if uses > 1 {
         limits::check_name("member", &format!("{name}-{uses}"))?;
@@ -122,20 +109,25 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
     if role == Role::Core && lapses_after.is_some() {
         return Err(Error::invalid("a core cannot be ephemeral"));
     }
-    let grant = grant_for(role, grant)?;
+    let grant = grant_for(role, grant, shared_grant.is_some())?;
+    shared_grant.iter().try_for_each(|name| shared_grants::check_exists(txn.catalog(), name))?;
     if uses == 1 && txn.catalog().members.contains_key(&name) {
         return Err(name_taken(&name));
     }
     let now = txn.now();
-    remove_invitations(txn, |invitation| invitation.expires_at < now)?;
+    let expired = txn.catalog().tickets.expired(now).take(EXPIRED_AT_A_TIME);
+    let expired = expired.map(Tickets::key).collect();
+    remove_tickets(txn, expired)?;
+    let expires_at = now + expires;
     let invitation =
-        Invitation { name, role, grant, expires_at: now + expires, uses, used: 0, lapses_after };
+        Invitation { name, role, grant, shared_grant, expires_at, uses, used: 0, lapses_after };
     txn.set_row(key, Some(Entry::encode(&invitation)))
 }
 
-fn grant_for(role: Role, asked: Grant) -> Result<Grant> {
+fn grant_for(role: Role, asked: Grant, is_sharing: bool) -> Result<Grant> {
     match role.administers() {
         false => Ok(asked),
+        true if is_sharing => Err(limited_admin()),
         true if asked == Grant::default() || asked == Grant::everything() => {
             Ok(Grant::everything())
         }
@@ -147,7 +139,7 @@ pub(crate) fn add_bearer(
     txn: &mut Txn<impl Snapshot>,
     name: String,
     role: Role,
-    grant: Grant,
+    (grant, shared_grant): (Grant, Option<String>),
     secret_hash: &str,
 ) -> Result<()> {
     limits::check_name("member", &name)?;
@@ -161,9 +153,10 @@ pub(crate) fn add_bearer(
     if txn.catalog().members.contains_key(&name) {
         return Err(name_taken(&name));
     }
-    let (grant, key) = (grant_for(role, grant)?, Token::member_key(secret_hash));
-    let member = Member { name, role, grant, key, lapses_after: None };
-    txn.set_entry(Entry::Member(&member.name), &member)
+    let grant = grant_for(role, grant, shared_grant.is_some())?;
+    let key = Token::member_key(secret_hash);
+    let member = Member { name, role, grant, key, lapses_after: None, shared: None };
+    put_member(txn, member, shared_grant).map(drop)
 }
 
 fn limited_admin() -> Error {
@@ -172,14 +165,13 @@ fn limited_admin() -> Error {
 
 fn use_invitation(
     txn: &mut Txn<impl Snapshot>,
-    key: Bytes,
+    hash: &str,
     public_key: String,
     needs: Option<Role>,
 ) -> Result<Member> {
-    let mut invitation = decode_invitation(&txn.snapshot().get(&key)?.ok_or_else(unknown_ticket)?)?;
-    let members = txn.catalog().members.clone();
+    let mut invitation = txn.catalog().tickets.get(hash).ok_or_else(unknown_ticket)?.clone();
     // The same key again: the joiner never got its answer.
-    if let Some(member) = members.values().find(|member| member.key == public_key) {
+    if let Some(member) = txn.catalog().member_with_key(&public_key) {
         return Ok(Member::clone(member));
     }
     let Invitation { role, expires_at, uses, used, lapses_after, .. } = invitation;
@@ -196,44 +188,88 @@ fn use_invitation(
             "this ticket is for role {role}; ask for one with `--role {needed}`"
         )));
     }
-    let mut numbered = (used + 1..).map(|number| format!("{}-{number}", invitation.name));
-    let name = if uses == 1 {
-        Some(invitation.name.clone())
-    } else {
-        numbered.find(|name| !members.contains_key(name))
+    let is_taken = |name: &str| txn.catalog().members.contains_key(name);
+    let numbered = |number: u64| format!("{}-{number}", invitation.name);
+    let name = match uses {
+        1 => invitation.name.clone(),
+        _ => numbered(free_number(used.into(), |number| is_taken(&numbered(number)))),
     };
-    let name = name
-        .filter(|name| !members.contains_key(name))
-        .ok_or_else(|| name_taken(&invitation.name))?;
+    if is_taken(&name) {
+        return Err(name_taken(&name));
+    }
+    // Members of other tickets can push the number beyond this one's uses.
+    limits::check_name("member", &name)?;
     invitation.used += 1;
-    txn.set_row(key, Some(Entry::encode(&invitation)))?;
-    let member = Member { name, role, grant: invitation.grant, key: public_key, lapses_after };
-    txn.set_entry(Entry::Member(&member.name), &member).map(|()| member)
+    txn.set_row(Tickets::key(hash), Some(Entry::encode(&invitation)))?;
+    let Invitation { grant, shared_grant, .. } = invitation;
+    let member = Member { name, role, grant, key: public_key, lapses_after, shared: None };
+    put_member(txn, member, shared_grant)
+}
+
+/// A free number above `after` that directly follows it or a taken one. Earlier tickets with the
+/// same name may have taken thousands, so it gallops past them and then bisects.
+fn free_number(after: u64, is_taken: impl Fn(u64) -> bool) -> u64 {
+    let (mut taken, mut step) = (after, 1);
+    while is_taken(taken + step) {
+        (taken, step) = (taken + step, 2 * step);
+    }
+    let mut free = taken + step;
+    while free - taken > 1 {
+        let middle = taken.midpoint(free);
+        if is_taken(middle) { taken = middle } else { free = middle }
+    }
+    free
 }
 
 fn no_such_member(name: &str) -> Error {
     Error::not_found(format!("there is no member {name:?}; `member list` shows them"))
 }
 
-pub(crate) fn set_grant(txn: &mut Txn<impl Snapshot>, name: &str, grant: Grant) -> Result<()> {
+pub(crate) fn set_grant(
+    txn: &mut Txn<impl Snapshot>,
+    name: &str,
+    (grant, shared_grant): (Grant, Option<String>),
+) -> Result<()> {
     grant.validate()?;
     let member =
         Member::clone(txn.catalog().members.get(name).ok_or_else(|| no_such_member(name))?);
     if member.role.administers() {
         return Err(limited_admin());
     }
-    txn.set_entry(Entry::Member(name), &Member { grant, ..member })
+    put_member(txn, Member { grant, ..member }, shared_grant).map(drop)
 }
 
 /// Also voids the tickets made out to that name, used or not.
 pub(crate) fn revoke(txn: &mut Txn<impl Snapshot>, name: &str) -> Result<()> {
-    let tickets = remove_invitations(txn, |invitation| invitation.name == name)?;
+    let tickets = Vec::from_iter(txn.catalog().tickets.named(name).map(Tickets::key));
+    let had_tickets = !tickets.is_empty();
+    remove_tickets(txn, tickets)?;
     match txn.catalog().members.get(name).map(|member| member.role) {
         Some(Role::Core) => {
             Err(Error::invalid("a core cannot be revoked; `cluster remove` takes one out"))
         }
         Some(_) => txn.set_row(Entry::Member(name).key(), None),
-        None if tickets > 0 => Ok(()),
+        None if had_tickets => Ok(()),
         None => Err(no_such_member(name)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_free_number_is_found_in_few_steps_however_many_are_taken() {
+        for (used, taken) in [(0u64, 0u64), (0, 1), (3, 2), (3, 3), (0, 7), (5, 8), (0, 10_000)] {
+            let looks = Cell::new(0);
+            let found = free_number(used, |number| {
+                looks.set(looks.get() + 1);
+                number <= taken
+            });
+            assert_eq!(found, taken.max(used) + 1);
+            assert!(looks.get() <= 28, "{} looks past {taken}", looks.get());
+        }
     }
 }

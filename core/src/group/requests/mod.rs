@@ -7,4 +7,5 @@ pub(crate) mod admin;
 pub(crate) mod calls;
 pub(crate) mod deliveries;
 mod members;
+mod shared_grants;
 pub(crate) mod writes;

@@ -4,8 +4,11 @@
 //! current state file, around the scopes that are kept, and those stay readable and current.
 //! Otherwise it is *staged* in the next state file while the old one answers reads, and one write
 //! to the log switches between them. Either kind resumes after a crash.
+//!
+//! An edge that takes on a member gets a copy in place that keeps every scope. That changes only
+//! the catalog rows that differ, so its cost does not depend on the data, and the caches stay warm.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,7 +18,7 @@ use foreshore_model::{
     CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
 };
 use foreshore_state::{
-    Direction, Edit, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
+    Direction, Edit, Entry, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
     replication,
 };
 
@@ -27,6 +30,9 @@ use crate::storage::Storage;
 
 /// The most index entries that one write adds or removes.
 const ENTRIES_AT_A_TIME: usize = 4_096;
+
+/// A key and its new row, or none if it is removed.
+type RowChange = (Bytes, Option<Bytes>);
 
 impl<S: Storage, R> EdgeReplica<S, R> {
     fn next_generation(&self) -> u64 {
@@ -69,23 +75,34 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         // rows. During a copy in place that includes every scope that is not kept. After a fork
         // nothing is given up yet: the core may have lost the grant, and the edge may have the only
         // copy of those items.
-        let held = self.state.meta().held.clone();
-        // Around a copy in place, only what is kept stays live.
-        let staying = plan.kept.as_ref().unwrap_or(&plan.target.scopes);
-        let narrowed = held.clone().map(|held| match forked {
-            true => held,
-            false => ReplicationFilter { scopes: held.scopes.intersection(staying), ..held },
-        });
-        if narrowed != held {
-            self.restart_log(self.replica.position, self.replica.time)?;
+        let (mut meta, in_place) = (self.state.meta().clone(), plan.kept.is_some());
+        let is_all_kept = |held: &ReplicationFilter| {
+            held.has_same_data(&plan.target) && plan.kept.as_ref() == Some(&held.scopes)
+        };
+        // An unfinished copy of data has left rows to clear.
+        let keeps_data = meta.held.as_ref().is_some_and(is_all_kept)
+            && meta.copy.as_ref().is_none_or(|unfinished| unfinished.keeps_data);
+        if let Some(held) = meta.held.as_mut().filter(|_| !forked) {
+            // Around a copy in place, only what is kept stays live.
+            let staying =
+                held.scopes.intersection(plan.kept.as_ref().unwrap_or(&plan.target.scopes));
+            if staying != held.scopes {
+                held.scopes = staying;
+                self.restart_log(self.replica.position, self.replica.time)?;
+            }
+            if in_place {
+                held.members = held.members.intersection(&plan.kept_members);
+            }
         }
-        let (in_place, copy) = (plan.kept.is_some(), Copying { plan, status });
         if in_place && position != self.replica.position {
             return Err(out_of_order("a copy"));
         }
-        self.state.rewrite(Vec::new(), |meta| {
-            (meta.held, meta.copy) = (narrowed, in_place.then(|| copy.clone()))
-        })?;
+        let (copy, covered) = (Copying { plan, status, keeps_data }, meta.coverage().members);
+        meta.copy = in_place.then(|| copy.clone());
+        let members = self.replica.catalog.members.values();
+        let uncovered = members.filter(|member| !covered.contains(&member.name, &member.key));
+        let removals = uncovered.map(|member| (Entry::Member(&member.name).key(), None)).collect();
+        self.rewrite_catalog(removals, meta)?;
         if !in_place {
             if forked {
                 tracing::warn!("{}", lost::FORKED);
@@ -119,6 +136,15 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         self.sync_and_flush()?;
         let mut meta = self.state.meta().clone();
+        if meta.copy.as_ref().is_some_and(|copy| copy.keeps_data) {
+            let catalog = Table::Catalog.range();
+            let others = [Bytes::new()..catalog.start, catalog.end..Table::Chunk.range().end];
+            let changes =
+                self.differences(meta.take_chunk(position, &rows, until, &others)?, &rows)?;
+            self.rewrite_catalog(changes, meta)?;
+            self.publish();
+            return Ok(());
+        }
         let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
         let holes = replication::ranges(&kept, &self.replica.catalog);
         let cleared = meta.take_chunk(position, &rows, until, &holes)?.into_iter().map(Edit::Clear);
@@ -141,6 +167,37 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.outbox.load(&self.log, &self.replica.catalog)?;
         }
         self.publish();
+        Ok(())
+    }
+
+    /// What must be set or removed for `ranges` to hold just `rows`.
+    fn differences(
+        &self,
+        ranges: Vec<KeyRange>,
+        rows: &[(&[u8], &[u8])],
+    ) -> Result<Vec<RowChange>> {
+        let (snapshot, mut stored, mut changes) = (self.snapshot(), BTreeMap::new(), Vec::new());
+        for row in ranges.into_iter().flat_map(|range| snapshot.scan(range, Direction::Forward)) {
+            let (key, row) = row?;
+            stored.insert(key, row);
+        }
+        for &(key, row) in rows {
+            if stored.remove(key).is_none_or(|old: Bytes| old[..] != *row) {
+                changes.push((Bytes::copy_from_slice(key), Some(Bytes::copy_from_slice(row))));
+            }
+        }
+        changes.extend(stored.into_keys().map(|key| (key, None)));
+        Ok(changes)
+    }
+
+    /// Stores `meta` with changes to the catalog's rows, and makes the same to the one in memory.
+    fn rewrite_catalog(&mut self, changes: Vec<RowChange>, meta: StateMeta) -> Result<()> {
+        let edits = changes.iter().map(|(key, row)| Edit::set(key.clone(), row.clone()));
+        self.state.rewrite(edits.collect(), |stored| *stored = meta)?;
+        for (key, row) in changes {
+            Arc::make_mut(&mut self.replica.catalog).observe(&key, row.as_ref())?;
+        }
+        self.update_coverage();
         Ok(())
     }
 

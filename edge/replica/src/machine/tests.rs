@@ -164,7 +164,7 @@ fn open_caching(storage: &Memory, row_cache_bytes: usize) -> TestReplica {
 
 fn till() -> Member {
     let (name, grant, key) = ("till".into(), Grant::everything(), String::new());
-    Member { name, role: Role::Edge, grant, key, lapses_after: None }
+    Member { name, role: Role::Edge, grant, key, lapses_after: None, shared: None }
 }
 
 fn put_note(replica: &mut TestReplica) {
@@ -230,8 +230,17 @@ fn stock() -> Scopes {
 }
 
 fn begin(replica: &mut TestReplica, scopes: Scopes, kept: Option<Scopes>) {
-    let target = ReplicationFilter { scopes, grant: Grant::everything() };
-    let (position, plan) = (Position::ORIGIN, CopyPlan { target, kept, cursor: Bytes::new() });
+    begin_with_members(replica, (scopes, kept), (Members::everyone(), Members::everyone()));
+}
+
+fn begin_with_members(
+    replica: &mut TestReplica,
+    (scopes, kept): (Scopes, Option<Scopes>),
+    (members, kept_members): (Members, Members),
+) {
+    let target = ReplicationFilter { scopes, grant: Grant::everything(), members };
+    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new() };
+    let position = Position::ORIGIN;
     replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
 }
 
@@ -250,6 +259,39 @@ fn a_scope_that_a_copy_does_not_keep_is_not_held_until_the_copy_ends() {
         finish(&mut replica, Vec::new());
         assert_eq!(replica.view().held.as_deref(), Some(&Scopes::all()));
     }
+}
+
+#[test]
+fn a_change_of_members_drops_rows_at_once_and_touches_only_the_catalog() {
+    use foreshore_model::feed::MemberClass::Nobody;
+
+    let (storage, all) = (Memory::default(), Scopes::all());
+    let mut replica = open(&storage);
+    let member = |name: &str| {
+        (Entry::Member(name).key(), Entry::encode(&Member { name: name.into(), ..till() }))
+    };
+    let known = |replica: &TestReplica| {
+        let catalog = replica.view().replica.catalog;
+        Vec::from_iter(
+            ["new", "other", "till"].into_iter().filter(|it| catalog.member(it).is_some()),
+        )
+    };
+    // As format 1 left it.
+    begin(&mut replica, all.clone(), None);
+    let data = (Table::Chunk.key(b"data"), Bytes::from("kept"));
+    finish(&mut replica, vec![member("other"), member("till"), data]);
+    assert_eq!(known(&replica), ["other", "till"]);
+
+    let members = (Members::new(Nobody, ["new", "till"]), Members::new(Nobody, ["till"]));
+    begin_with_members(&mut replica, (all.clone(), Some(all)), members);
+    assert_eq!(replica.snapshot().get(&Entry::Member("other").key()), Ok(None));
+    drop(replica);
+    let mut replica = open(&storage);
+    assert_eq!(known(&replica), ["till"]);
+    finish(&mut replica, vec![member("new"), member("till")]);
+    assert_eq!(known(&replica), ["new", "till"]);
+    // It is in no scope, so any other copy would have cleared it.
+    assert_eq!(row(&replica, "data").unwrap(), "kept");
 }
 
 /// A relay of format 1 sends items without the entries that lie behind a list.

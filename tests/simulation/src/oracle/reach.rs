@@ -1,20 +1,28 @@
-//! G9: nothing is read or written beyond a grant.
+//! G9: nothing is read or written beyond a grant, and an edge knows only the members that it serves.
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{Elided, FeedEvent};
+use foreshore_model::feed::{Elided, FeedEvent, Members};
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, fields, replication};
 
 use super::Oracle;
 use crate::rows::rows_in;
+use crate::setting::RELAY;
 
 impl Oracle {
-    /// `events` were made for edge `name` by a node that stood at `position`.
-    pub fn check_may_read(&self, name: &str, position: Position, events: &[FeedEvent]) {
-        let grant = &self.history.at(position).catalog.members[name].grant;
+    /// `events` were made for edge `name`, which has `asked` for some members, by a node that stood
+    /// at `position`.
+    pub fn check_may_read(
+        &self,
+        (name, asked): (&str, &[Members]),
+        position: Position,
+        events: &[FeedEvent],
+    ) {
+        let members = &self.history.at(position).catalog.members;
+        let grant = &members[name].grant;
         let keys = events.iter().flat_map(|event| match event.clone() {
             FeedEvent::Batch(batch) | FeedEvent::Elided(Elided { batch, .. }) => {
                 Batch::from_bytes(batch).unwrap().effects().map(|it| it.key().clone()).collect()
@@ -29,8 +37,11 @@ impl Oracle {
             let is_granted = match Entry::parse(&key) {
                 Some(Entry::Namespace(ns)) => grant.touches(ns),
                 Some(Entry::Plugin(plugin)) => grant.may_call(plugin),
-                Some(Entry::Sink(_)) => false,
-                Some(_) => true,
+                Some(Entry::Member(other)) => {
+                    asked.iter().any(|asked| asked.contains(other, &members[other].key))
+                }
+                Some(Entry::Grant(_) | Entry::Sink(_)) => false,
+                Some(Entry::Cluster | Entry::Epoch(_)) => true,
                 None if !Table::SCOPED.iter().any(|table| table.holds(&key)) => false,
                 None => match Scoped::parse(&key).unwrap() {
                     Scoped { ns: PLUGIN_NAMESPACE, id, .. } => {
@@ -41,6 +52,44 @@ impl Oracle {
             };
             assert!(is_granted, "G9: {name} was sent {key:?} at {position}");
         }
+    }
+
+    /// Edge `name` lets no member read more of its data than the core did at the same position, and
+    /// knows of no shared grant.
+    pub fn check_members(&self, name: &str, view: &View<impl Snapshot>) {
+        let Some(held) = &view.held else { return };
+        let (catalog, position) = (view.catalog(), view.position());
+        assert!(catalog.shared_grants.is_empty(), "G9: {name} has a shared grant");
+        for member in catalog.members.keys().filter_map(|other| catalog.member(other)) {
+            assert_eq!(member.shared, None, "G9: {name} knows what a grant is made of");
+            // An edge's own row follows its newest grant, and the relay passes its own on.
+            if member.name != name && member.name != RELAY {
+                let granted = &self.history.at(position).catalog.members[&member.name].grant.read;
+                let readable = member.grant.read.intersection(held);
+                let is_granted = readable.iter().all(|scope| granted.contains(scope));
+                assert!(
+                    is_granted,
+                    "G9: at {position}, {name} lets {} read {readable}",
+                    member.name
+                );
+            }
+        }
+    }
+
+    /// What is wrong with the members of edge `name`, if it is at rest and serves `served`.
+    pub fn members_amiss(
+        &self,
+        name: &str,
+        served: &Members,
+        view: &View<impl Snapshot>,
+    ) -> Option<String> {
+        let members = &self.history.at(view.position()).catalog.members;
+        let held =
+            members.values().filter(|it| it.name == name || served.contains(&it.name, &it.key));
+        let due = held.filter_map(|it| replication::member_for(&members[name].grant, it));
+        let due = Vec::from_iter(due);
+        let found = Vec::from_iter(view.catalog().members.values().map(|it| (**it).clone()));
+        (found != due).then(|| format!("knows {found:?}, and should know {due:?}"))
     }
 
     /// Every member that a write came through may make it, by its grant on arrival or by now.

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use foreshore::feed::{CopyPlan, Follow, ReplicationFilter};
+use foreshore::feed::{CopyPlan, Follow, Members, ReplicationFilter};
 use foreshore::{Grant, Mode, Position, Scopes};
 use foreshore_protocol::Request;
 
-use super::stage::{EntryPoint, Fixture, Region, grant_of};
+use super::stage::{EntryPoint, Fixture, Region, SHARER, grant_of};
 
 /// The BLAKE3 hash of `abc`.
 pub const ABC_DIGEST: &[u8] = b"\x64\x37\xb3\xac\x38\x46\x51\x33\xff\xb6\x3b\x75\x27\x3a\x8d\xb5\
@@ -66,14 +66,16 @@ pub fn shows_the_value(request: Request, region: Region) -> Attempt {
 }
 
 pub fn everything() -> ReplicationFilter {
-    ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything() }
+    let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
+    ReplicationFilter { scopes, grant, members }
 }
 
 pub fn follow(
     held: Option<(Position, ReplicationFilter)>,
     copying: Option<(Position, CopyPlan)>,
 ) -> Attempt {
-    let follow = Follow { wanted: Scopes::all(), held, copying, has_alternatives: false };
+    let members = Members::none().with(SHARER);
+    let follow = Follow { wanted: Scopes::all(), held, copying, has_alternatives: false, members };
     shows_the_value(Request::Follow(follow.into()), Region::Ours)
 }
 

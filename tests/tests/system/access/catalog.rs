@@ -10,7 +10,7 @@ use foreshore_protocol::Request;
 use foreshore_tests::{grant, plugin, scopes};
 
 use super::attempts::{Attempt, Cell, as_the_admin, says};
-use super::stage::{EntryPoint, Region};
+use super::stage::{EntryPoint, Region, SHARER};
 
 impl Cell<'_> {
     pub async fn namespace(&self, region: Region) -> Attempt {
@@ -142,12 +142,38 @@ impl Cell<'_> {
 
     pub async fn add_bearer(&self) -> Attempt {
         let (name, grant, secret_hash) = (self.name(), Grant::default(), "0".repeat(64));
-        self.change(Admin::AddBearer { name, role: Role::Client, grant, secret_hash })
+        let (role, shared_grant) = (Role::Client, None);
+        self.change(Admin::AddBearer { name, role, grant, secret_hash, shared_grant })
     }
 
     pub async fn set_grant(&self) -> Attempt {
         let member = self.old_member(Role::Client).await;
-        self.change(Admin::SetGrant { member, grant: grant("stock/ours/", "") })
+        self.change(Admin::SetGrant { member, grant: grant("stock/ours/", ""), shared_grant: None })
+    }
+
+    pub async fn set_shared_grant(&self) -> Attempt {
+        self.change(Admin::SetSharedGrant { name: self.name(), grant: grant("stock/ours/", "") })
+    }
+
+    pub async fn remove_shared_grant(&self) -> Attempt {
+        let (admin, name) = (&self.stage.cluster().admin, self.name());
+        self.prepare(async { admin.set_shared_grant(&name, Grant::default()).await.unwrap() })
+            .await;
+        self.change(Admin::RemoveSharedGrant { name })
+    }
+
+    pub async fn shared_grants(&self) -> Attempt {
+        says(Request::SharedGrants { from: String::new() }, Region::Far.canary("grant"))
+    }
+
+    pub async fn introduce(&self, region: Region) -> Attempt {
+        let name = if region == Region::Ours { SHARER.into() } else { region.canary("member") };
+        let key = Profile::load(self.stage.cluster().path(&name)).unwrap().member().key.clone();
+        says(Request::Introduce { name, key }, "done")
+    }
+
+    pub async fn introduce_without_the_key(&self) -> Attempt {
+        says(Request::Introduce { name: SHARER.into(), key: "0".repeat(64) }, "done")
     }
 
     pub async fn revoke(&self) -> Attempt {

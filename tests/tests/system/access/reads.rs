@@ -109,7 +109,8 @@ impl Cell<'_> {
     }
 
     pub async fn resume_a_copy_of_everything(&self) -> Attempt {
-        let plan = CopyPlan { target: everything(), kept: None, cursor: Bytes::new() };
+        let (target, kept_members) = (everything(), everything().members);
+        let plan = CopyPlan { target, kept: None, kept_members, cursor: Bytes::new() };
         follow(None, Some((self.stage.beginning, plan)))
     }
 

@@ -17,6 +17,8 @@ use crate::scene::synced_edge;
 
 /// As the [table](super::table) describes them.
 pub const HOLDERS: &str = "ocaeubrwfnx";
+/// A client whose shared grant covers what is ours and what is far.
+pub const SHARER: &str = "sharer";
 pub const VECTOR: [f32; 2] = [1.0, 0.0];
 /// Every region has this chunk in the record of its canary.
 pub const UPLOAD: UploadId = UploadId(1);
@@ -62,7 +64,9 @@ impl Region {
         let kinds: &[&str] = match self {
             Self::Ours => &["id", "value"],
             Self::Near => &["id", "value", "prefix", "plugin", "config", "member"],
-            Self::Far => &["id", "value", "namespace", "plugin", "config", "member"],
+            Self::Far => {
+                &["id", "value", "namespace", "plugin", "config", "member", "grant", "edge"]
+            }
         };
         kinds.iter().map(|kind| self.canary(kind)).collect()
     }
@@ -144,7 +148,13 @@ impl Fixture {
         let granted = Grant { read: both.clone(), write: both, call };
         let upstream = ["--upstream", &cores[0].address.to_string()];
         let (relay, _) = synced_edge(&cores.cluster, "relay", granted, &upstream).await;
-        let behind = ["--upstream", &relay.address.to_string(), "--follow", "notes"];
+        // The relays know these from the start, so that no refusal waits for a busy core.
+        let members = [Region::Near, Region::Far].map(|region| region.canary("member"));
+        let served = ["admin", "e", "u", "b", "r", "w", "f", "n", "x", SHARER].into_iter();
+        let served = served.chain(members.iter().map(String::as_str));
+        let address = relay.address.to_string();
+        let mut behind = vec!["--upstream", address.as_str(), "--follow", "notes"];
+        behind.extend(served.flat_map(|name| ["--serve", name]));
         let (outer_relay, db) =
             synced_edge(&cores.cluster, "outer", Grant::everything(), &behind).await;
         let beginning = db.sync().await.unwrap();
@@ -224,6 +234,10 @@ impl Fixture {
             for entry_point in EntryPoint::ALL {
                 let profile = Profile::load(self.folder(holder, entry_point)).unwrap();
                 let line = Client::new(&profile, vec![self.node(entry_point).address.to_string()]);
+                // The relays learn of the other core as it connects.
+                if holder == 'c' {
+                    line.connect(WAIT_LIMIT).await.unwrap();
+                }
                 self.lines.insert((holder, entry_point), line);
             }
         }
@@ -277,5 +291,13 @@ impl Fixture {
             self.enrol(&goes, Role::Client, region.grant()).await;
             admin.revoke(&goes).await.unwrap();
         }
+        // No edge serves this one, though its grant is that of `e`.
+        self.enrol(&Region::Far.canary("edge"), Role::Edge, Region::Ours.grant()).await;
+        let shared = Region::Far.canary("grant");
+        admin.set_shared_grant(&shared, Region::Far.grant()).await.unwrap();
+        self.enrol(SHARER, Role::Client, Grant::default()).await;
+        admin.set_grant_sharing(SHARER, &shared, Grant::default()).await.unwrap();
+        let wider = Region::Far.grant().union(&Region::Ours.grant());
+        admin.set_shared_grant(&shared, wider).await.unwrap();
     }
 }

@@ -73,6 +73,8 @@ table! { CHANGES: Admin = change_in;
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
     Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
+    Admin::SetSharedGrant { .. }    => { "oca--------" "-----------" set_shared_grant() }
+    Admin::RemoveSharedGrant { .. } => { "oca--------" "-----------" remove_shared_grant() }
     Admin::Revoke { .. }            => { "oca--------" "-----------" revoke() }
     Admin::Deploy { .. }            => { "oca--------" "-----------" deploy() }
     Admin::RollBackPlugin { .. }    => { "oca--------" "-----------" roll_back() }
@@ -125,6 +127,10 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Follow(_)        => { "---e-------" "o--e-------" follow_from_nothing()
                                    "---e-------" "o--e-------" follow_the_log_claiming_everything()
                                    "---e-------" "o--e-------" resume_a_copy_of_everything() }
+    Request::Introduce { .. } => { "---e-------" "o--e-------" introduce(Ours)
+                                   "-----------" "o----------" introduce(Near)
+                                   "-----------" "-----------" introduce(Far)
+                                   "-----------" "-----------" introduce_without_the_key() }
     Request::RangeDigests { .. }    => { "---e-------" "o--e-------" survey(Ours)
                                    "---~-------" "o--~-------" survey(Near)
                                    "---~-------" "~--~-------" survey(Far) }
@@ -197,6 +203,8 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Admin { .. }     => { "oc---------" "-----------" create_namespace_as_the_admin() }
     Request::Members          => { "oca--------" "-----------" members() }
     Request::ListMembers(_)   => { "oca--------" "-----------" list_members() }
+    Request::SharedGrants { .. }
+                              => { "oca--------" "-----------" shared_grants() }
     Request::Invite(_)        => { "oca--------" "-----------" invite() }
     Request::PluginRequest(Compact { .. })
                               => { "oca--------" "-----------" compact() }

@@ -133,7 +133,7 @@ async fn an_edge_learns_the_cores_new_address_from_the_catalog() {
 async fn an_outage_never_costs_an_edge_the_data_that_its_fallback_lacks() {
     let mut cluster = cluster(&[]).await;
     put(&cluster.admin, "stock", "tea", 1).await;
-    let (relay, _) = synced_edge(&cluster, "relay", grant("notes", ""), &[]).await;
+    let (relay, _) = synced_edge(&cluster, "relay", grant("notes", ""), &["--serve", "edge"]).await;
     let line = Proxy::start(relay.address, Conditions::default());
     line.partition(true);
     let [first, fallback] =

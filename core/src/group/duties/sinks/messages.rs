@@ -78,6 +78,7 @@ pub(super) fn next<S: Snapshot>(
         grant,
         key: String::new(),
         lapses_after: None,
+        shared: None,
     };
     let watch = Watch::new(Scope::all()).start(Start::After(after)).values(Values::Small);
     let mut watcher = Watcher::new(watch, view, Timestamp::MIN)?;

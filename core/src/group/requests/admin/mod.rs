@@ -14,7 +14,7 @@ use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, R
 use foreshore_server::RequestContext;
 use foreshore_state::{Entry, Snapshot};
 
-use super::members;
+use super::{members, shared_grants};
 use crate::group::Group;
 
 impl Group {
@@ -67,10 +67,14 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
             indexes::create_on_field(txn, &ns, name, field)
         }
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
-        Admin::AddBearer { name, role, grant, secret_hash } => {
-            members::add_bearer(txn, name, role, grant, &secret_hash)
+        Admin::AddBearer { name, role, grant, secret_hash, shared_grant } => {
+            members::add_bearer(txn, name, role, (grant, shared_grant), &secret_hash)
         }
-        Admin::SetGrant { member, grant } => members::set_grant(txn, &member, grant),
+        Admin::SetGrant { member, grant, shared_grant } => {
+            members::set_grant(txn, &member, (grant, shared_grant))
+        }
+        Admin::SetSharedGrant { name, grant } => shared_grants::set(txn, &name, grant),
+        Admin::RemoveSharedGrant { name } => shared_grants::remove(txn, &name),
         Admin::Revoke { member } => members::revoke(txn, &member),
         Admin::Deploy { component, .. } => plugins::deploy(txn, checked, component),
         Admin::RollBackPlugin { name } => plugins::roll_back(txn, &name),

@@ -1,0 +1,88 @@
+//! Which members a node's catalog can answer for.
+//!
+//! An edge holds the entries of only some members. For those, a missing entry means that there is
+//! no such member to serve. Of any other it knows nothing.
+//!
+//! A relay's log has a member's changes only from when the relay took that member on. An edge that
+//! follows from an earlier position would miss some, so the relay remembers where each began.
+
+use std::collections::BTreeMap;
+
+use foreshore_model::Position;
+use foreshore_model::feed::{MemberClass, Members};
+use serde::{Deserialize, Serialize};
+
+/// The default is a core's: everyone, from the start.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    pub members: Members,
+    pub since: CoveredSince,
+}
+
+/// For each covered member, the sequence number after which the log has all of its changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CoveredSince {
+    named: BTreeMap<String, u64>,
+    tokens: u64,
+    /// No other number is higher.
+    others: u64,
+}
+
+impl CoveredSince {
+    fn of(&self, name: &str) -> u64 {
+        self.named.get(name).copied().unwrap_or(self.others)
+    }
+
+    /// Notes a copy that ended at `position`, throughout which only `kept` stayed covered.
+    pub fn note_copy(&mut self, kept: &Members, position: Position) {
+        if kept.is_everyone() {
+            return;
+        }
+        let mut named = BTreeMap::new();
+        named.extend(kept.names.iter().map(|name| (name.clone(), self.of(name))));
+        let tokens = if kept.all == MemberClass::Tokens { self.tokens } else { position.seq };
+        *self = Self { named, tokens, others: position.seq };
+    }
+}
+
+impl Coverage {
+    /// Those of `members` whose every change after `position` is in this node's log.
+    pub fn logged_after(&self, position: Position, members: &Members) -> Members {
+        let (covered, since) = (self.members.intersection(members), &self.since);
+        if since.others <= position.seq {
+            return covered;
+        }
+        let has_tokens = covered.all >= MemberClass::Tokens && since.tokens <= position.seq;
+        let all = if has_tokens { MemberClass::Tokens } else { MemberClass::Nobody };
+        let names = covered.names.iter().chain(since.named.keys());
+        let is_logged =
+            |name: &&String| covered.contains_name(name) && since.of(name) <= position.seq;
+        Members::new(all, names.filter(is_logged))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::MemberClass::{Nobody, Tokens};
+    use super::*;
+
+    #[test]
+    fn a_member_is_logged_only_from_the_copy_that_last_brought_it() {
+        let at = |seq| Position { seq, ..Position::ORIGIN };
+        let [a, ab] = [&["a"][..], &["a", "b"]].map(|it| Members::new(Nobody, it.iter().copied()));
+        let with_tokens = Members::new(Tokens, ["a", "b"]);
+        let mut coverage = Coverage { members: a.clone(), ..Coverage::default() };
+        for (seq, next) in [(10, ab.clone()), (20, with_tokens.clone()), (30, Members::everyone())]
+        {
+            coverage.since.note_copy(&coverage.members, at(seq));
+            coverage.members = next;
+        }
+        let logged =
+            [9, 10, 29, 30].map(|seq| coverage.logged_after(at(seq), &Members::everyone()));
+        assert_eq!(logged, [a.clone(), ab.clone(), with_tokens, Members::everyone()]);
+
+        coverage.since.note_copy(&a, at(40));
+        coverage.members = ab.clone();
+        assert_eq!([39, 40].map(|seq| coverage.logged_after(at(seq), &ab)), [a, ab]);
+    }
+}

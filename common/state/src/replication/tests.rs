@@ -1,0 +1,156 @@
+//! Which members' rows an edge is sent, by its feed and by a copy.
+
+use foreshore_model::catalog::{Member, Sharing};
+use foreshore_model::codec::Decode;
+use foreshore_model::commit::{Commit, Effect};
+use foreshore_model::feed::MemberClass::{self, Everyone, Nobody, Tokens};
+use foreshore_model::{ErrorKind, Priority, Role, Timestamp, limits};
+
+use super::*;
+use crate::conformance::{MemoryLog, MemorySnapshot, MemoryStore};
+use crate::{Replica, Row, Store};
+
+fn reading(scopes: &str) -> Grant {
+    let read = scopes.split_whitespace().map(|scope| scope.parse().unwrap()).collect();
+    Grant { read, ..Grant::default() }
+}
+
+fn filter(all: MemberClass, names: &str) -> ReplicationFilter {
+    let members = Members::new(all, names.split_whitespace());
+    ReplicationFilter { members, ..granted(&Scopes::all(), &reading("prices stock")) }
+}
+
+#[derive(Default)]
+struct Core {
+    store: MemoryStore,
+    replica: Replica,
+    log: MemoryLog,
+}
+
+impl Core {
+    /// `ann`, `bob` and the token `tom` share `shops`, which `cat` does not.
+    fn new() -> Self {
+        let mut core = Self::default();
+        core.share("prices stock/{name}/");
+        for (name, key) in [("ann", "a"), ("bob", "b"), ("tom", "token:t")] {
+            let sharing = Sharing { name: "shops".into(), own: Grant::default() };
+            core.enrol(name, key, Some(sharing));
+        }
+        core.enrol("cat", "c", None);
+        core
+    }
+
+    fn commit(&mut self, entry: Entry, row: Option<Bytes>) -> Batch {
+        let catalog = &self.replica.catalog;
+        let previous = match entry {
+            Entry::Grant(name) => catalog.shared_grants.get(name).map(Entry::encode),
+            Entry::Member(name) => catalog.members.get(name).map(Entry::encode),
+            _ => None,
+        };
+        let (after, time) = (self.replica.position, Timestamp::default());
+        let (position, author) = (Position { seq: after.seq + 1, ..after }, "admin".into());
+        let effects = vec![Effect::Member { key: entry.key(), row, previous }];
+        let (mut batch, mut edits) = (Batch::starting(after, time), Vec::new());
+        batch.push(Commit { position, time, author, priority: Priority::Foreground, effects });
+        self.replica.apply(&batch, &mut edits).unwrap();
+        self.store.write(&edits).unwrap();
+        self.log.push(&batch);
+        batch
+    }
+
+    fn share(&mut self, scopes: &str) -> Batch {
+        self.commit(Entry::Grant("shops"), Some(Entry::encode(&reading(scopes))))
+    }
+
+    fn enrol(&mut self, name: &str, key: &str, sharing: Option<Sharing>) -> Batch {
+        let (role, grant, shared) = (Role::Client, reading("prices"), sharing.map(Arc::new));
+        let member =
+            Member { name: name.into(), role, grant, key: key.into(), lapses_after: None, shared };
+        let row = Entry::encode(&self.replica.catalog.resolve(&member));
+        self.commit(Entry::Member(name), Some(row))
+    }
+
+    fn view(&self) -> View<MemorySnapshot> {
+        View::new(self.store.snapshot().unwrap(), self.replica.clone(), self.log.commits())
+    }
+
+    /// What an edge is sent of one batch.
+    fn sent(&self, filter: &ReplicationFilter, batch: &Batch) -> Vec<String> {
+        let message = Message { filter, copy: None, max_previous: usize::MAX };
+        let event = message.splice(&self.view(), &[batch.to_bytes()], batch.after, batch).unwrap();
+        let Some(FeedEvent::Batch(sent)) = event else { return Vec::new() };
+        let sent = Batch::from_bytes(sent).unwrap();
+        let writes = sent.effects().filter_map(Effect::write);
+        writes.map(|(key, row)| describe(key, row.as_ref())).collect()
+    }
+}
+
+fn describe(key: &[u8], row: Option<&Bytes>) -> String {
+    let entry = Entry::parse(key).unwrap();
+    let member = row.map(|row| entry.decode::<Member>(row).unwrap());
+    assert!(member.iter().all(|member| member.shared.is_none()));
+    format!("{entry} {}", member.map_or("gone".into(), |member| member.grant.read.to_string()))
+}
+
+#[test]
+fn a_members_change_reaches_only_the_edges_that_hold_it() {
+    let mut core = Core::new();
+    let [dan, tim] =
+        [("dan", "d"), ("tim", "token:i")].map(|(name, key)| core.enrol(name, key, None));
+    let count = |all, names| [&dan, &tim].map(|it| core.sent(&filter(all, names), it).len());
+    assert_eq!(count(Nobody, "ann"), [0, 0]);
+    assert_eq!(count(Nobody, "ann dan"), [1, 0]);
+    assert_eq!(count(Tokens, "ann"), [0, 1]);
+    assert_eq!(count(Everyone, ""), [1, 1]);
+    assert_eq!([&dan, &tim].map(|it| it.effects().any(concerns_token)), [false, true]);
+}
+
+#[test]
+fn a_shared_grant_changes_those_who_had_it_then_however_far_behind_the_edge_is() {
+    let mut core = Core::new();
+    let narrowed = core.share("stock/{name}/ hidden");
+    core.commit(Entry::Member("bob"), None);
+    core.enrol("dan", "d", Some(Sharing { name: "shops".into(), own: Grant::default() }));
+    let emptied = core.share("hidden");
+
+    let [ann, bob, tom] = ["ann", "bob", "tom"].map(|it| format!("member/{it} stock/{it}/"));
+    assert_eq!(core.sent(&filter(Everyone, ""), &narrowed), [&*ann, &*bob, &*tom]);
+    assert_eq!(core.sent(&filter(Tokens, "cat"), &narrowed), [&*tom]);
+    assert_eq!(core.sent(&filter(Nobody, "bob cat dan"), &narrowed), [&*bob]);
+    assert_eq!(core.sent(&filter(Nobody, "bob cat dan"), &emptied), ["member/dan gone"]);
+    assert_eq!(core.sent(&filter(Nobody, "cat"), &emptied), [""; 0]);
+    let stored = Catalog::load(&core.view().snapshot).unwrap();
+    assert_eq!(stored.members["ann"].grant, reading("hidden"));
+}
+
+#[test]
+fn a_change_that_no_message_could_hold_is_not_cut_short() {
+    let mut core = Core::new();
+    let batch = core.share("prices");
+    let (view, filter) = (core.view(), filter(Everyone, ""));
+    let mut expander = Expander::new(&view, &filter, false, limits::COMMIT.max - 300);
+    let expanded = expander.expand("shops", batch.through, batch.effects().next().unwrap().clone());
+    assert_eq!(expanded.unwrap_err().kind(), ErrorKind::HistoryLost);
+}
+
+#[test]
+fn a_copy_has_the_members_of_its_filter_and_scans_no_others() {
+    let mut core = Core::new();
+    core.share("stock/{name}/");
+    let (view, target) = (core.view(), filter(Tokens, "bob cat nobody"));
+    let mut plan =
+        CopyPlan { target, kept: None, kept_members: Members::none(), cursor: Bytes::new() };
+    let scanned = still_to_copy(&plan, view.catalog());
+    for entry in [Entry::Member("ann"), Entry::Member("bob"), Entry::Grant("shops")] {
+        assert!(!scanned.iter().any(|range| range.contains(&entry.key())), "{entry}");
+    }
+    let mut copied = Vec::new();
+    loop {
+        let (rows, until) = read_chunk(&view, &plan, 1).unwrap();
+        let rows = Vec::<Row>::from_bytes(rows).unwrap();
+        copied.extend(rows.iter().map(|(key, row)| describe(key, Some(row))));
+        let Some(cursor) = until else { break };
+        plan.cursor = cursor;
+    }
+    assert_eq!(copied, ["member/bob stock/bob/", "member/cat prices", "member/tom stock/tom/"]);
+}
