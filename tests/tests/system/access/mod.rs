@@ -6,6 +6,8 @@ mod attempts;
 mod catalog;
 mod later;
 mod reads;
+mod served;
+mod shared;
 mod stage;
 mod table;
 mod upkeep;

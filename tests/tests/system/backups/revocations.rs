@@ -141,3 +141,31 @@ async fn a_core_that_joined_and_left_later_stays_shut_out() {
     let answer = client.request(Request::Members, Context::default(), WAIT_LIMIT).await;
     assert!(answer.unwrap_err().message().contains("no longer in the cluster"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_shared_grant_stays_narrowed_for_those_who_had_it_then() {
+    let site = Site::start(&[]).await;
+    let db = site.db();
+    db.set_shared_grant("shops", grant("notes stock/{name}/", "")).await.unwrap();
+    for name in ["left", "stayed"] {
+        db.create_token_sharing(name, "shops", Grant::default()).await.unwrap();
+    }
+    let until = site.put("a", 1).await;
+    site.back_up();
+    db.set_grant("left", grant("notes stock/left/", "")).await.unwrap();
+    db.set_shared_grant("shops", grant("stock/{name}/", "")).await.unwrap();
+    db.set_shared_grant("shops", grant("notes stock", "")).await.unwrap();
+    site.back_up();
+
+    let (_core, db, report) = site.restore("restored", &["--until", &until]).await;
+    assert_eq!(report["narrowed"], json!(["stayed"]));
+    assert_eq!(db.shared_grant("shops").await.unwrap().grant, grant("stock/{name}/", ""));
+    let clients = db.members().await.unwrap().into_iter().filter(|it| it.role == Role::Client);
+    assert_eq!(
+        Vec::from_iter(clients.map(|it| (it.grant, it.shared_grant))),
+        [
+            (grant("notes stock/left/", ""), None),
+            (grant("stock/stayed/", ""), Some("shops".into()))
+        ]
+    );
+}
