@@ -40,6 +40,7 @@ pub mod json;
 #[doc(hidden)]
 pub mod last_seen;
 pub mod limits;
+#[doc(hidden)]
 mod members;
 #[doc(hidden)]
 pub mod merge;

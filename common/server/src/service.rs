@@ -135,6 +135,11 @@ impl<N: Node> Service<N> {
 
     /// Checks that a peer which has just connected is a member that this node serves.
     pub(crate) async fn identify(&self, identity: Identity) -> Result<Identity> {
+        self.identify_by(identity, Instant::now() + INTRODUCTION_TIMEOUT).await
+    }
+
+    /// `introduced_by` is the deadline for a peer that the upstream must be asked about.
+    async fn identify_by(&self, identity: Identity, introduced_by: Instant) -> Result<Identity> {
         let node = &*self.node;
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
         let mut deadline = Instant::now() + NEW_MEMBER_TIMEOUT + node.time_to_reach_leader();
@@ -143,7 +148,7 @@ impl<N: Node> Service<N> {
         if let Identity::Peer(peer) = &identity
             && !is_covered(peer)
         {
-            deadline = Instant::now() + INTRODUCTION_TIMEOUT;
+            deadline = introduced_by;
             match boxed(node.introduce(peer, deadline)).await {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Denied => {
@@ -170,13 +175,16 @@ impl<N: Node> Service<N> {
         Ok(identity)
     }
 
-    /// Tells `edge` whether it may serve a peer. Every refusal is the same, so a guess at a name
+    /// Tells an edge whether it may serve a peer. Every refusal is the same, so a guess at a name
     /// reveals nothing.
-    async fn vouch(&self, name: String, key: String, edge: &Member) -> Result<Reply> {
+    async fn vouch(&self, name: String, key: String, cx: RequestContext) -> Result<Reply> {
+        // The asker's deadline ends the question even if relays follow each other in a circle.
+        let deadline = cx.deadline.min(Instant::now() + INTRODUCTION_TIMEOUT);
+        let edge = &cx.caller.member;
         limits::check_name("member", &name)?;
         let refusal = unknown(&name, edge);
         let peer = Identity::Peer(Arc::new(Peer { name, role: Role::Client, key }));
-        match self.identify(peer).await.and_then(|peer| self.member(&peer)) {
+        match self.identify_by(peer, deadline).await.and_then(|peer| self.member(&peer)) {
             Ok(member) if replication::member_for(&edge.grant, &member).is_some() => {
                 Ok(Reply::Done)
             }
@@ -245,9 +253,7 @@ impl<N: Node> Service<N> {
             Request::Search(search) => boxed(self.reads.search(search, cx)).await,
             Request::Indexes => boxed(self.reads.index_statuses(cx)).await,
             Request::Status => boxed(self.status(cx)).await,
-            Request::Introduce { name, key } => {
-                boxed(self.vouch(name, key, &cx.caller.member)).await
-            }
+            Request::Introduce { name, key } => boxed(self.vouch(name, key, cx)).await,
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }

@@ -217,7 +217,7 @@ impl Catalog {
     }
 
     /// The members that have this shared grant, by name.
-    pub fn sharers<'a>(&'a self, grant: &str) -> impl Iterator<Item = &'a Arc<Member>> + use<'a> {
+    pub fn sharers(&self, grant: &str) -> impl Iterator<Item = &Arc<Member>> + use<'_> {
         self.sharers.get(grant).filter_map(|name| self.members.get(name))
     }
 

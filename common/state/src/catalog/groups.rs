@@ -19,7 +19,7 @@ impl Groups {
         }
     }
 
-    pub fn get<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    pub fn get(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.0.get(name).into_iter().flatten().map(String::as_str)
     }
 }

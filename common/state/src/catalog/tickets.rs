@@ -29,7 +29,7 @@ impl Tickets {
     }
 
     /// The hashes of those that are made out to `name`.
-    pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    pub fn named(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.by_name.get(name)
     }
 
