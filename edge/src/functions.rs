@@ -81,7 +81,7 @@ impl Functions {
     /// Waits until the plugins of `view` have been compiled.
     pub async fn compiled(&self, view: &View<EdgeSnapshot>) {
         let plugins = &view.catalog().plugins;
-        self.compiled.subscribe().wait_for(|compiled| compiled.plugins == *plugins).await.ok();
+        self.compiled.subscribe().wait_for(|it| it.plugins.iter().eq(plugins.iter())).await.ok();
     }
 
     /// The newest version that can run without waiting for the compiler, or else the current one.

@@ -89,6 +89,9 @@ impl std::fmt::Display for Entry<'_> {
 }
 
 /// The parsed catalog at one position. Cloned in constant time.
+///
+/// Compare its maps with `ptr_eq` or by their iterators. In imbl 6.1, `==` and `diff` skip the entry
+/// that follows a node which both maps share.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     pub cluster: Arc<Cluster>,

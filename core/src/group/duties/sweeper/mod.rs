@@ -127,11 +127,11 @@ fn has_field_index(group: &Group, test: impl Fn(&FieldIndex) -> bool) -> bool {
 /// Has the plugins compiled before they are called, at the start and after each change to them. Every
 /// core does so, to be ready to lead. A periodic pass frees what a refused deploy compiled.
 pub(crate) async fn precompile_plugins(group: &Arc<Group>) {
-    let mut warmed = None;
+    let mut warmed = group.view().catalog().plugins.clone();
     for tick in 0u64.. {
         let (view, warming) = (group.view(), group.clone());
-        let deployed = Some(view.catalog().plugins.clone());
-        if deployed != warmed || tick % TICKS_PER_PURGE == 0 {
+        let deployed = view.catalog().plugins.clone();
+        if !deployed.ptr_eq(&warmed) || tick % TICKS_PER_PURGE == 0 {
             warmed = deployed;
             tokio::task::spawn_blocking(move || warming.plugins().warm(&view)).await.ok();
         } else {
