@@ -224,7 +224,8 @@ impl Records {
         let before = std::mem::replace(&mut self.catalog, catalog.clone());
         for change in changed_members(&before, catalog) {
             match change {
-                [Some(old), Some(new)] if old.key == new.key => {}
+                [Some(old), Some(new)]
+                    if old.key == new.key && old.lapses_after == new.lapses_after => {}
                 [_, Some(new)] => self.add(new),
                 [Some(old), None] => self.forget(&old.name),
                 [None, None] => {}

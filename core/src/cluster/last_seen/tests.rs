@@ -163,6 +163,18 @@ fn a_new_leader_and_a_new_holder_of_a_name_each_start_a_whole_lease() {
 }
 
 #[test]
+fn a_key_that_enrols_again_between_two_ticks_has_the_lease_of_its_new_ticket() {
+    let mut core = Core::new();
+    for (lease, lapsed) in [(None, 0), (Some(5 * TICK), 1), (None, 0)] {
+        core.revoke("pod");
+        core.store(
+            json!({"name": "pod", "role": "edge", "grant": {}, "key": "k", "lapses_after": lease}),
+        );
+        assert_eq!(core.ticks(20).len(), lapsed);
+    }
+}
+
+#[test]
 fn silence_and_leases_go_by_the_interval_of_the_last_report() {
     let mut core = Core::new();
     core.enrol("relay", Role::Edge, None);
