@@ -38,11 +38,11 @@ impl Named {
         Self { edges: edges.into_iter().map(|it| (it.name, it.report)).collect(), others_lag: None }
     }
 
-    /// `by_lag` has the worst edges, and at least one more than may be named.
+    /// `by_lag` has the worst edges, and at least one more than may be named. Its order can be a few
+    /// seconds old, so an edge that is level may come before others that are not.
     fn worst(mut by_lag: Vec<MemberStatus>, rejecting: Vec<MemberStatus>) -> Self {
-        let is_lagging = |edge: &&MemberStatus| edge.state != Some(EdgeState::Level);
-        let others =
-            by_lag.split_off(by_lag.iter().take_while(is_lagging).take(WORST_NAMED).count());
+        let mut others = by_lag.split_off(by_lag.len().min(WORST_NAMED));
+        others.extend(by_lag.extract_if(.., |edge| edge.state == Some(EdgeState::Level)));
         by_lag.extend(rejecting);
         let others_lag = others.iter().map(|edge| lag(edge.report.as_ref())).reduce(f64::max);
         Self { others_lag, ..Self::all(by_lag) }
@@ -202,7 +202,8 @@ mod tests {
     #[test]
     fn in_a_large_fleet_an_edge_that_is_level_is_not_named() {
         let fleet = Fleet { level: 9_999, behind: 1, ..Fleet::default() };
-        let named = Named::worst(vec![edge(0, 9, 0), edge(1, 1, 0), edge(2, 0, 0)], Vec::new());
+        // The first has caught up since the order was fixed.
+        let named = Named::worst(vec![edge(1, 1, 0), edge(0, 9, 0), edge(2, 0, 0)], Vec::new());
         let expected = [(String::new(), 1.0), (r#"{edge="shop-0"}"#.to_owned(), 9.0)];
         assert_eq!(series(&fleet, &named, "edge_lag_seconds"), BTreeMap::from(expected));
     }
