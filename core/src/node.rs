@@ -355,7 +355,7 @@ impl Node for CoreNode {
             Request::Sync => Box::pin(self.cluster.sync(cx.deadline)).await.map(Reply::Position),
             Request::Cores => Ok(Reply::Cores(Box::pin(self.cluster.core_statuses()).await)),
             Request::Heartbeat(theirs) => {
-                Ok(Reply::Heartbeat(self.cluster.exchange_heartbeats(*theirs).into()))
+                Ok(Reply::Heartbeat(self.cluster.exchange_heartbeats(*theirs)?.into()))
             }
             Request::ExchangeLastSeen(theirs) => {
                 Ok(Reply::LastSeen(self.cluster.exchange_last_seen(*theirs)?.into()))

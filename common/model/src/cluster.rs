@@ -94,9 +94,7 @@ pub struct Heartbeat {
     /// Whether something is wrong with this core itself, which makes it a poor choice to lead.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_impaired: bool,
-    /// Empty. A core of format 1 needs it to read a heartbeat, by whose reply its release is known.
-    pub serving: Vec<String>,
-    /// How many writes its Raft log has had.
+    /// How many writes its Raft log has had. Only a core of format 1 leaves it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log_writes: Option<u64>,
     /// The bytes that its disk has to spare, if it keeps a reserve.

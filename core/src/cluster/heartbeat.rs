@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use foreshore_model::cluster::{self, CoreStatus, Heartbeat, Standing};
@@ -29,6 +28,8 @@ const HEAD_ROUND_TRIPS: u32 = 4;
 const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
 /// Two to miss the leader, three to elect another, and those of asking it for its head.
 const CUT_OFF_ROUND_TRIPS: u32 = 5 + HEAD_ROUND_TRIPS;
+/// How long a heartbeat from another release shows as a problem. Its next may wait for a silent core.
+const MIXED_FOR: Duration = Duration::from_secs(10);
 
 /// What each core said, this one included, or why it did not.
 pub(super) type PeerHealth = BTreeMap<NodeId, Result<Heartbeat>>;
@@ -60,8 +61,6 @@ impl ClusterState {
             {
                 return cluster::core_removed_error();
             }
-            let is_mixed = |it: &Result<_>| it.as_ref().is_err_and(|it| *it == mixed_releases());
-            self.note_mixed(health.values().any(is_mixed));
             self.consensus
                 .disk_budget()
                 .set_fullest_other(self.fullest(&membership, &health), proposed);
@@ -137,10 +136,15 @@ impl ClusterState {
         }
     }
 
-    fn note_mixed(&self, is: bool) {
-        if !self.is_mixed.swap(is, Ordering::Relaxed) && is {
+    fn is_mixed(&self) -> bool {
+        self.mixed_at.lock().is_some_and(|at| at.elapsed() < MIXED_FOR)
+    }
+
+    fn note_mixed(&self) {
+        if !self.is_mixed() {
             tracing::warn!("{MIXED_RELEASES}");
         }
+        *self.mixed_at.lock() = Some(Instant::now());
     }
 
     fn note_cut_off(&self, is: bool) {
@@ -206,7 +210,7 @@ impl ClusterState {
     /// All that needs an operator, as one line of the core's status.
     pub fn problem(&self) -> Option<String> {
         let mut problems = self.node_problems();
-        problems.extend(self.is_mixed.load(Ordering::Relaxed).then(|| MIXED_RELEASES.into()));
+        problems.extend(self.is_mixed().then(|| MIXED_RELEASES.into()));
         problems.extend((self.other_problems)());
         problems.extend(self.last_seen.rejected_writes());
         (!problems.is_empty()).then(|| problems.join("; "))
@@ -224,13 +228,16 @@ impl ClusterState {
             version: env!("CARGO_PKG_VERSION").into(),
             problem: self.problem(),
             is_impaired: !self.node_problems().is_empty(),
-            serving: Vec::new(),
         }
     }
 
-    pub fn exchange_heartbeats(&self, theirs: Heartbeat) -> Heartbeat {
+    pub fn exchange_heartbeats(&self, theirs: Heartbeat) -> Result<Heartbeat> {
+        if theirs.log_writes.is_none() {
+            self.note_mixed();
+            return Err(mixed_releases());
+        }
         self.peers.locate(theirs.id, &theirs.address);
-        self.heartbeat()
+        Ok(self.heartbeat())
     }
 
     pub(super) async fn poll_peers(&self, membership: &Membership) -> PeerHealth {
@@ -250,7 +257,6 @@ impl ClusterState {
                 .await?
             {
                 Reply::Heartbeat(heartbeat) if heartbeat.id == id => {
-                    // Only a core of format 1 has no count.
                     let writes = heartbeat.log_writes.ok_or_else(mixed_releases)?;
                     self.peers.round_trips().record(id, smoothed, asked.elapsed());
                     self.consensus.log_writes().note(id, writes);

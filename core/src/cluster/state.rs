@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
@@ -10,6 +9,7 @@ use foreshore_protocol::Notice;
 use foreshore_server::Presence;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::last_seen::LastSeen;
 use crate::clock::Clock;
@@ -33,8 +33,8 @@ pub(crate) struct ClusterState {
     /// Whether no majority has been heard from for longer than an election takes.
     pub(super) is_cut_off: watch::Sender<bool>,
     pub(super) is_leaving: watch::Sender<bool>,
-    /// Whether some other core is of a release that this one cannot replicate with.
-    pub(super) is_mixed: AtomicBool,
+    /// When a heartbeat last came from a release that this one cannot replicate with.
+    pub(super) mixed_at: Mutex<Option<Instant>>,
     /// This core has applied all that was committed by then.
     pub(super) fresh_as_of: Mutex<Option<Timestamp>>,
     /// Held through each change of the cores, which takes several steps.
@@ -59,7 +59,7 @@ impl ClusterState {
             group,
             consensus,
             presence: Presence::default(),
-            is_mixed: AtomicBool::new(false),
+            mixed_at: Mutex::default(),
             other_problems: Box::new(other_problems),
             notices: watch::Sender::default(),
             is_cut_off: watch::Sender::default(),

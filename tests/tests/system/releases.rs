@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use foreshore_model::msgpack;
+use foreshore_model::{Position, Timestamp, msgpack};
 use foreshore_net::Client;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{Cli, Process, WAIT_LIMIT};
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::scene::files_in;
@@ -166,6 +166,24 @@ async fn messages_are_understood_both_ways() {
             );
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_heartbeat_of_format_1_is_refused_and_shows_as_a_problem() {
+    let dir = tempfile::tempdir().unwrap();
+    let core = Process::core(dir.path().join("core"), &[]);
+    let heartbeat = json!({
+        "id": 7, "address": "127.0.0.1:1", "time": Timestamp::from_micros(0),
+        "position": Position::ORIGIN, "version": "0.1.0", "problem": null, "serving": [],
+    });
+    let heartbeat = Request::Heartbeat(serde_json::from_str(&heartbeat.to_string()).unwrap());
+
+    let client = Client::for_folder(&core.dir).unwrap();
+    let refusal = client.request(heartbeat, Context::default(), WAIT_LIMIT).await.unwrap_err();
+    assert!(refusal.message().contains("stop all the cores"), "{refusal}");
+    let reply = client.request(Request::Status, Context::default(), WAIT_LIMIT).await.unwrap();
+    let Reply::Status(status) = reply else { panic!("{reply:?}") };
+    assert!(status.problem.unwrap().contains(refusal.message()));
 }
 
 #[test]

@@ -127,8 +127,8 @@ impl Cell<'_> {
 
     pub async fn pulse(&self) -> Attempt {
         let (id, address, time) = (self.voter(), self.voter_address(), SystemTime::now().into());
-        let (position, (version, problem, serving)) = (self.stage.beginning, Default::default());
-        let (is_impaired, log_writes, spare_bytes) = Default::default();
+        let (position, log_writes) = (self.stage.beginning, Some(0));
+        let (version, problem, is_impaired, spare_bytes) = Default::default();
         let pulse = Heartbeat {
             id,
             address,
@@ -136,7 +136,6 @@ impl Cell<'_> {
             position,
             version,
             problem,
-            serving,
             is_impaired,
             log_writes,
             spare_bytes,
