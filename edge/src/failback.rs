@@ -9,6 +9,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use foreshore_model::feed::{CopyPlan, Follow};
 use foreshore_model::{Error, Result, Status};
 use foreshore_net::Session;
 use foreshore_protocol::{Request, TypedRequest, requests};
@@ -119,9 +120,52 @@ fn check_status(theirs: &Status, own: &Status) -> Result<()> {
     }
 }
 
+/// Refuses a copy that would take away any of what the edge holds, even for a moment.
+pub(crate) fn check_plan(plan: &CopyPlan, follow: &Follow) -> Result<()> {
+    let held = follow.held.as_ref().map(|(_, held)| held);
+    let continued = held.zip(plan.kept.as_ref());
+    let Some((held, _)) =
+        continued.filter(|(held, kept)| held.scopes.iter().all(|scope| kept.contains(scope)))
+    else {
+        return Err(Error::unavailable("it cannot carry on from all that this edge holds"));
+    };
+    // The edge would close the connections of the others. A relay has taken them on by being asked,
+    // so it can keep them all at the next attempt.
+    if !plan.kept_members.contains_all(&held.members.intersection(&follow.members)) {
+        return Err(Error::unavailable("it has only just learned of this edge's own clients"));
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
+    use foreshore_model::feed::{MemberClass, Members, ReplicationFilter};
+    use foreshore_model::{Grant, Position, Scopes};
+
     use super::*;
+
+    #[test]
+    fn a_move_must_keep_every_scope_and_every_member_that_is_still_served() {
+        let named = |names: &[&str]| Members::new(MemberClass::Nobody, names.iter().copied());
+        let members = named(&["edge", "till", "gone"]);
+        let held = ReplicationFilter { scopes: Scopes::all(), grant: Grant::default(), members };
+        let follow = Follow {
+            wanted: Scopes::all(),
+            held: Some((Position::ORIGIN, held.clone())),
+            copying: None,
+            has_alternatives: true,
+            members: named(&["till", "new"]),
+        };
+        let is_accepted = |kept: Option<Scopes>, kept_members: Members| {
+            let plan = CopyPlan { target: held.clone(), kept, kept_members, cursor: "".into() };
+            check_plan(&plan, &follow).is_ok()
+        };
+        assert!(is_accepted(Some(Scopes::all()), named(&["edge", "till"])));
+        assert!(is_accepted(Some(Scopes::all()), Members::everyone()));
+        assert!(!is_accepted(Some(Scopes::all()), named(&["edge"])));
+        assert!(!is_accepted(Some(Scopes::default()), Members::everyone()));
+        assert!(!is_accepted(None, Members::everyone()));
+    }
 
     #[test]
     fn the_trial_grows_while_moves_do_not_last() {

@@ -144,14 +144,11 @@ async fn move_feed(
 ) -> Result<Subscription> {
     let members = spare.welcome().has(SERVED_MEMBERS).then_some(members);
     let follow = follow_request(node, wanted, members).await?;
-    let held = follow.held.as_ref().map(|(_, held)| held.scopes.clone()).unwrap_or_default();
-    let mut feed = spare.subscribe(Request::Follow(follow), failback::TIMEOUT).await?;
+    let mut feed = spare.subscribe(Request::Follow(follow.clone()), failback::TIMEOUT).await?;
     let first = timeout(failback::TIMEOUT, next_event(&mut feed)).await;
     let first = first.map_err(|_| Error::unavailable("it did not start the feed in time"))??;
-    if let FeedEvent::Copy { plan, .. } = &first
-        && !plan.kept.as_ref().is_some_and(|kept| held.iter().all(|scope| kept.contains(scope)))
-    {
-        return Err(Error::unavailable("it cannot carry on from all that this edge holds"));
+    if let FeedEvent::Copy { plan, .. } = &first {
+        failback::check_plan(plan, &follow)?;
     }
     take_event(node, first).await.map(|_| feed)
 }
