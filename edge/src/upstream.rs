@@ -68,7 +68,8 @@ async fn session(
     backoff: &mut Backoff,
     failback: &mut Failback,
 ) -> Result<Infallible> {
-    note_relay(node, &node.client.connect(CONNECT_TIMEOUT).await?);
+    // A timeout before its turn would put the upstream that it has just left first again.
+    note_relay(node, &node.client.connect(node.client.turn() + CONNECT_TIMEOUT).await?);
     let following = async {
         loop {
             let members = node.served.wanted(node.view().catalog());

@@ -189,6 +189,11 @@ impl Client {
         self.0.failover.set_addresses(addresses);
     }
 
+    /// How long an [edge](Self::for_edge) waits before it replaces a connection. Zero for any other.
+    pub fn turn(&self) -> Duration {
+        self.0.schedule.lock().turn()
+    }
+
     /// The live session, if there is one.
     pub fn session(&self) -> Option<Session> {
         match &*self.0.link.lock() {

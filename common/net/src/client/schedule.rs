@@ -64,10 +64,14 @@ impl Schedule {
         self.hold.clone().filter(|(until, _)| now < *until)
     }
 
+    pub fn turn(&self) -> Duration {
+        self.turn.unwrap_or_default()
+    }
+
     /// What it adds to the pause between attempts. At the most it has one handshake under way, whose
     /// first packet QUIC repeats.
     pub fn spacing(&self) -> Duration {
-        (self.turn.unwrap_or_default() * 4).min(HANDSHAKE_TIMEOUT)
+        (self.turn() * 4).min(HANDSHAKE_TIMEOUT)
     }
 
     pub fn mark(&self) -> Option<Mark> {

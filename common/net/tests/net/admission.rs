@@ -41,6 +41,7 @@ async fn an_edge_connects_again_in_its_turn_and_a_client_at_once() {
     assert_fails(edge.connect(SHORT).await, Unavailable, "waiting for its turn");
 
     lose_with_a_late_turn(&client, &listener).await;
+    assert_eq!((edge.turn(), client.turn()), (HOUR, Duration::ZERO));
     round_trip(&client, &connect(&client, &listener).await).await;
 }
 
