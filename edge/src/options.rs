@@ -79,8 +79,9 @@ impl EdgeOptions {
         self.memory_budget / 4
     }
 
+    /// Only a sixteenth is kept free for this, since most edges have few connections.
     pub(crate) fn connection_bytes(&self) -> u64 {
-        self.memory_budget / 16
+        self.memory_budget / 8 * 3
     }
 }
 
@@ -93,4 +94,14 @@ pub(crate) struct Memory {
     pub pages: usize,
     /// There can be two: one being flushed, and one filling.
     pub overlay: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_budget_allows_4096_connections() {
+        assert_eq!(EdgeOptions::new("edge").connection_bytes(), 4_096 * (48 << 10));
+    }
 }
