@@ -27,6 +27,7 @@ use crate::group::rocks::Memory;
 
 pub const STATE_DIR: &str = "state";
 pub const LOG_DIR: &str = "log";
+const CHECKPOINTS_DIR: &str = "checkpoints";
 
 /// A whole state and its history in a folder of its own, which is removed on drop.
 pub struct Checkpoint(PathBuf);
@@ -133,7 +134,7 @@ impl Folders {
                 remove(&part.join(other.to_string()))?;
             }
         }
-        remove(&self.dir.join("checkpoints"))
+        remove(&self.dir.join(CHECKPOINTS_DIR))
     }
 
     pub fn empty_checkpoint(&self) -> Result<Checkpoint> {
@@ -143,7 +144,7 @@ impl Folders {
 
     /// For a checkpoint that makes its own folder.
     pub fn new_place(&self) -> Result<Checkpoint> {
-        let checkpoints = self.dir.join("checkpoints");
+        let checkpoints = self.dir.join(CHECKPOINTS_DIR);
         create(&checkpoints)?;
         Ok(Checkpoint(checkpoints.join(format!("{:016x}", rand::random::<u64>()))))
     }
@@ -171,6 +172,11 @@ impl Folders {
         fs::rename(checkpoint.path(), &to).map_err(failed("move a snapshot to", &to))?;
         sync(&self.dir.join(STATE_DIR))
     }
+}
+
+/// Whether the data folder `dir` has a checkpoint.
+pub fn has_checkpoint(dir: &Path) -> bool {
+    fs::read_dir(dir.join(CHECKPOINTS_DIR)).is_ok_and(|mut all| all.next().is_some())
 }
 
 fn names(dir: &Path) -> Result<Vec<String>> {

@@ -23,6 +23,7 @@ use foreshore_state::KeyRange;
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep};
 
+use super::folders::has_checkpoint;
 use super::log::LogReader;
 use super::machine::State;
 use crate::group::disk_budget::DiskBudget;
@@ -156,17 +157,23 @@ impl Space {
     /// Returns whether blob files are being collected.
     fn collect_blobs(&self) -> Result<bool> {
         let [rows, outcomes] = self.footprints()?;
+        let spare = self.disk_budget.own_spare();
         // Collecting may rewrite the tables too. However large the store, garbage that would end a
-        // shortage is worth it.
-        let dead = (rows.tables + rows.blobs.bytes) / self.garbage_parts();
-        let dead = if self.is_short() { dead.min(FULL_SCALE) } else { dead };
+        // shortage is worth it, and any is while puts are refused.
+        let share = (rows.tables + rows.blobs.bytes) / self.garbage_parts();
+        let dead = match spare {
+            Some(0) => 0,
+            _ if self.is_short() => share.min(FULL_SCALE),
+            _ => share,
+        };
 
         // It has its own share of the disk, and may borrow some of what puts could use.
         let free = free_bytes(&self.dir).unwrap_or(u64::MAX);
         let left =
             free.saturating_sub(rows.unflushed + outcomes.unflushed + rows.compaction_bytes());
-        let spare = self.disk_budget.own_spare().unwrap_or(left);
-        let room = left.min(rows.blobs.reserved_bytes() + spare / 3);
+        let room = left.min(rows.blobs.reserved_bytes() + spare.unwrap_or(left) / 3);
+        // A checkpoint keeps the old files, so collecting would free nothing and fill the disk.
+        let room = if has_checkpoint(&self.dir) { 0 } else { room };
         self.state.store().collect_blobs(BlobLimits { dead, room })
     }
 

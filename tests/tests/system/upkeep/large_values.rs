@@ -14,6 +14,10 @@ fn blob_files(cluster: &Cluster) -> Vec<PathBuf> {
     files
 }
 
+fn blob_bytes(cluster: &Cluster) -> u64 {
+    blob_files(cluster).iter().map(|file| file.metadata().map_or(0, |it| it.len())).sum()
+}
+
 /// A core flushes as it stops.
 fn flush(cluster: &mut Cluster) {
     cluster.core.stop();
@@ -36,13 +40,23 @@ async fn namespaces_that_share_a_blob_file_are_measured_apart_and_freed_apart() 
     assert!(matches!(kilobytes, [3_600..4_400, 1_800..2_200, 100..600]), "{kilobytes:?}");
 
     cluster.admin.drop_namespace("stock").await.unwrap();
-    eventually("the space is back", async || {
-        let files = blob_files(&cluster);
-        let bytes: u64 = files.iter().map(|file| file.metadata().map_or(0, |it| it.len())).sum();
-        (bytes < 3_200_000).then_some(())
-    })
-    .await;
+    let is_back = || blob_bytes(&cluster) < 3_200_000;
+    eventually("the space is back", async || is_back().then_some(())).await;
     assert!(items(&cluster.admin, "notes").await == kept);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_core_that_refuses_puts_frees_even_a_small_share_of_its_blob_files() {
+    let mut cluster = cluster(&[]).await;
+    fill(&cluster.admin, "notes", "item", 120, 10_000).await;
+    fill(&cluster.admin, "stock", "item", 2_100, 10_000).await;
+    cluster.core.args.extend(["--disk-reserve".into(), (1u64 << 50).to_string()]);
+    flush(&mut cluster);
+    let before = blob_bytes(&cluster);
+
+    cluster.core.cli().ok(&["ns", "drop", "notes"]);
+    let is_back = || blob_bytes(&cluster) < before - 1_000_000;
+    eventually("the space is back", async || is_back().then_some(())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
