@@ -1,5 +1,6 @@
 //! A RocksDB that is reference-counted, and snapshots of it that borrow nothing.
 
+use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,12 +11,15 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use foreshore_state::{Direction, KeyRange, Row};
 use rocksdb::perf::{PerfStatsLevel, set_perf_stats};
-use rocksdb::{ColumnFamily, DB, Options, ReadOptions};
+use rocksdb::{ColumnFamily, DB, ErrorKind, Options, ReadOptions};
+
+use super::blob_damage::BlobCheck;
 
 pub struct Database {
     // Fields drop in order: the database closes before its folder goes.
     db: DB,
     folder: Folder,
+    blob_check: BlobCheck,
 }
 
 impl Database {
@@ -27,7 +31,7 @@ impl Database {
         let folder = Folder { path: dir.to_owned(), discarded: AtomicBool::new(false) };
         let db = DB::open_cf_with_opts(options, dir, families);
         let db = db.map_err(|error| folder.failed("open", &error))?;
-        Ok(Arc::new(Self { db, folder }))
+        Ok(Arc::new(Self { db, folder, blob_check: BlobCheck::default() }))
     }
 
     /// The column families of the database in `dir`, if there is one.
@@ -50,7 +54,7 @@ impl Database {
         options.set_max_open_files(16);
         let db = DB::open_cf_for_read_only(&options, dir, families, false);
         let db = db.map_err(|error| folder.failed("open", &error))?;
-        Ok(Arc::new(Self { db, folder }))
+        Ok(Arc::new(Self { db, folder, blob_check: BlobCheck::default() }))
     }
 
     pub fn raw(&self) -> &DB {
@@ -65,7 +69,10 @@ impl Database {
     }
 
     pub fn failed(&self, verb: &str, error: &rocksdb::Error) -> Error {
-        self.folder.failed(verb, error)
+        if error.kind() != ErrorKind::Corruption || error.as_ref().contains(".sst") {
+            return self.folder.failed(verb, error);
+        }
+        self.folder.failed(verb, &format!("{error}{}", self.blob_check.findings(&self.db)))
     }
 
     pub fn is_discarded(&self) -> bool {
@@ -83,7 +90,7 @@ struct Folder {
 }
 
 impl Folder {
-    fn failed(&self, verb: &str, error: &rocksdb::Error) -> Error {
+    fn failed(&self, verb: &str, error: &impl Display) -> Error {
         Error::internal(format!("cannot {verb} {}: {error}", self.path.display()))
     }
 }

@@ -11,6 +11,7 @@
 //! flush, and all column families flush together, so a crash leaves the state as it stood after
 //! some earlier write, and replaying the Raft log supplies the rest.
 
+mod blob_damage;
 mod blob_files;
 mod blob_sample;
 mod buffer;

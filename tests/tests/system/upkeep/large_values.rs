@@ -101,7 +101,7 @@ async fn a_large_value_that_has_rotted_is_refused_and_the_others_are_served() {
             Err(error) => errors.push(error.to_string()),
         }
     }
-    let folder = file.parent().unwrap().to_str().unwrap();
-    assert!(matches!(&errors[..], [error] if error.contains(folder)), "{errors:?}");
-    cluster.core.cli().run(&["scan", "stock"]).fails(1, folder);
+    let name = file.to_str().unwrap();
+    assert!(matches!(&errors[..], [error] if error.contains(name)), "{errors:?}");
+    cluster.core.cli().run(&["scan", "stock"]).fails(1, name);
 }
