@@ -78,9 +78,9 @@ impl Pacer {
 
 /// Takes out the entries that the follower has `applied`. True if that leaves nothing to send.
 ///
-/// A new leader finds where each follower's log ends by a binary search, and each step carries
-/// hundreds of entries. This spares all but the last step their round trips. It takes out only entries
-/// of earlier leaders. A majority for those commits nothing, so no harm is done if `applied` is wrong.
+/// A new leader finds where each follower's log ends by a binary search, and each step is an append of
+/// a few entries. This spares all but the last steps their round trips. It takes out only entries of
+/// earlier leaders. A majority for those commits nothing, so no harm is done if `applied` is wrong.
 pub fn skip_applied(append: &mut Request, applied: Option<u64>) -> bool {
     let leader = append.vote.leader_id;
     let is_held =
