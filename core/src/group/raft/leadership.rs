@@ -61,6 +61,16 @@ impl Leadership {
     /// Whether a majority confirms, after the call began, that this core leads. If so, it has applied
     /// all that was committed before the call.
     pub async fn confirm(&self) -> Result<bool, Fatal<Types>> {
+        // openraft waits without limit for an entry to be applied. The next leader may remove that
+        // entry, and leave a log that ends before it.
+        tokio::select! {
+            biased;
+            is_confirmed = self.ask_majority() => is_confirmed,
+            true = self.deposed() => Ok(false),
+        }
+    }
+
+    async fn ask_majority(&self) -> Result<bool, Fatal<Types>> {
         let (asked_at, wait) = (Instant::now(), timing::leader_lease(self.round_trip()));
         let read_index = LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(wait);
         let leader = match self.raft.ensure_linearizable(read_index).await {
@@ -74,6 +84,17 @@ impl Leadership {
         let confirming = confirmations.wait_for(|it| it.has_majority(voters, leader, asked_at));
         let is_confirmed = timeout(wait, confirming).await.is_ok_and(|it| it.is_ok());
         Ok(is_confirmed)
+    }
+
+    /// Resolves once this core does not lead, or with false if Raft stops first.
+    async fn deposed(&self) -> bool {
+        let mut metrics = self.raft.server_metrics();
+        while metrics.borrow_watched().state.is_leader() {
+            if metrics.changed().await.is_err() {
+                return false;
+            }
+        }
+        true
     }
 
     /// Sends heartbeats while this core leads, and campaigns when none does. Runs until Raft stops.

@@ -2,6 +2,7 @@
 
 mod consensus;
 mod history;
+mod leadership;
 mod migration;
 mod storage;
 
