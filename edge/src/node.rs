@@ -402,7 +402,8 @@ impl Node for EdgeNode {
     async fn introduce(&self, peer: &Peer, deadline: Instant) -> Result<()> {
         self.upstream(deadline).await?;
         if self.can_name_members() {
-            let request = Request::Introduce { name: peer.name.clone(), key: peer.key.clone() };
+            let Peer { name, role, key } = peer.clone();
+            let request = Request::Introduce { name, key, is_edge: role == Role::Edge };
             requests::Introduce::output(self.ask_core(request, deadline).await?)?;
             self.served.add(peer);
         }

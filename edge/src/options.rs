@@ -21,12 +21,11 @@ pub struct EdgeOptions {
     pub upstreams: Vec<String>,
     /// Where to serve clients and further edges, if anywhere.
     pub listen: Option<SocketAddr>,
-    /// Members to be ready to serve before they first connect, or `*` for all. Any other's first
-    /// connection needs the core.
+    /// Members to be ready to serve offline before they first connect, or `*` for all. An edge that
+    /// listens is ready for its clients in any case, but not for other edges.
     pub serve: Vec<String>,
-    /// The same for every token, as an edge with an HTTP port does.
-    #[doc(hidden)]
-    pub serves_tokens: bool,
+    /// Has it learn of a client only when that client first connects, which needs the core.
+    pub clients_on_demand: bool,
     /// How much of the commit log to keep, for watchers and further edges.
     pub log_bytes: u64,
     /// How long commits stay in that log.
@@ -51,7 +50,7 @@ impl EdgeOptions {
             upstreams: Vec::new(),
             listen: None,
             serve: Vec::new(),
-            serves_tokens: false,
+            clients_on_demand: false,
             log_bytes: 128 << 20,
             log_age: Duration::from_hours(7 * 24),
             memory_budget: 512 << 20,

@@ -28,8 +28,8 @@ impl ServedMembers {
     pub fn load(options: &EdgeOptions) -> Result<Self> {
         let all = match options.serve.iter().any(|name| name == EVERYONE) {
             true => MemberClass::Everyone,
-            false if options.serves_tokens => MemberClass::Tokens,
-            false => MemberClass::Nobody,
+            false if options.clients_on_demand => MemberClass::Nobody,
+            false => MemberClass::Clients,
         };
         let (path, configured) = (options.dir.join("served"), Members::new(all, &options.serve));
         configured.validate()?;
@@ -52,9 +52,9 @@ impl ServedMembers {
         Ok(Self { path, configured, served: watch::Sender::new(saved.unwrap_or_default()) })
     }
 
-    pub fn add(&self, Peer { name, key, .. }: &Peer) {
+    pub fn add(&self, Peer { name, role, .. }: &Peer) {
         // This runs for each HTTP request, and nearly always has nothing to do.
-        let is_served = self.configured.contains(name, key) || self.served.borrow().has(name);
+        let is_served = self.configured.contains(name, *role) || self.served.borrow().has(name);
         if !is_served {
             self.served.send_if_modified(|served| served.add(name));
         }

@@ -22,7 +22,7 @@ def test_a_shared_grant_is_set_given_and_removed(site: Site) -> None:
 
 def test_an_edge_can_learn_of_tokens_only_as_they_are_used(site: Site) -> None:
     used, unused = (site.token(name, "--read=stock") for name in ("used", "unused"))
-    edge = site.edge("shop", "--tokens-on-demand")
+    edge = site.edge("shop", "--clients-on-demand")
     Web(edge.url, used).get("/v1/status").ok()
     site.core.stop()
     Web(edge.url, used).get("/v1/status").ok()

@@ -29,16 +29,17 @@ pub struct EdgeArgs {
     /// repeatable
     #[arg(long, value_name = "MEMBER")]
     serve: Vec<String>,
-    /// With --http, learn of a token when it is first used here, and not of every token in advance
+    /// With --listen or --http, learn of a client or token only when it is first used here, which
+    /// needs the core
     #[arg(long)]
-    tokens_on_demand: bool,
+    clients_on_demand: bool,
     /// How many bytes of writes may wait for the core
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     outbox_limit: Option<u64>,
 }
 
 pub async fn run(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, follow, upstream, listen, serve, tokens_on_demand, outbox_limit } = args;
+    let EdgeArgs { node, follow, upstream, listen, serve, clients_on_demand, outbox_limit } = args;
     logging::start("info", node.log_format)?;
     let mut options = EdgeOptions::new(node.data()?);
     options.release_memory = Some(crate::allocator::release_now);
@@ -47,7 +48,8 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
     options.upstreams = upstream;
     options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT));
     options.serve = serve;
-    options.serves_tokens = node.http.is_some() && !tokens_on_demand;
+    // The default port is for commands that use the edge's own folder.
+    options.clients_on_demand = clients_on_demand || listen.is_none() && node.http.is_none();
     options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);

@@ -11,10 +11,6 @@ use serde::{Deserialize, Serialize};
 pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use crate::{Grant, Role, Timestamp};
 
-/// Starts the key of a member that has a bearer token, and no fingerprint.
-#[doc(hidden)]
-pub const TOKEN_KEY: &str = "token:";
-
 /// Facts about the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -75,11 +71,6 @@ impl Member {
         let Some(Sharing { own, .. }) = self.shared.as_deref() else { return self.clone() };
         let grant = shared.map_or_else(|| own.clone(), |it| it.for_member(&self.name).union(own));
         Self { grant, ..self.clone() }
-    }
-
-    /// Whether it has a bearer token in place of a certificate.
-    pub fn has_token(&self) -> bool {
-        self.key.starts_with(TOKEN_KEY)
     }
 
     /// A hash of the member's key and grant. A plugin instance that has served one clearance must

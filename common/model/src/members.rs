@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::TOKEN_KEY;
-use crate::{Result, limits};
+use crate::{Result, Role, limits};
 
 /// The members that a set has without naming them. Each class includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MemberClass {
     Nobody,
-    /// The holders of bearer tokens.
-    Tokens,
+    /// Every member that is not an edge.
+    Clients,
     #[default]
     Everyone,
 }
@@ -22,7 +21,7 @@ pub enum MemberClass {
 /// A class of members, and others by name. The default is everyone, since that is what an edge
 /// holds if it or its upstream cannot name members.
 ///
-/// A name does not tell whether its member has a token. So the operations on two sets count a name
+/// A name does not tell whether its member is an edge. So the operations on two sets count a name
 /// as inside a set only if the set lists it, or has everyone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Members {
@@ -56,9 +55,9 @@ impl Members {
         self.is_everyone() || self.names.contains(name)
     }
 
-    /// Whether it has the member with this name and key.
-    pub fn contains(&self, name: &str, key: &str) -> bool {
-        self.contains_name(name) || self.all == MemberClass::Tokens && key.starts_with(TOKEN_KEY)
+    /// Whether it has the member with this name and role.
+    pub fn contains(&self, name: &str, role: Role) -> bool {
+        self.all == MemberClass::Clients && role != Role::Edge || self.contains_name(name)
     }
 
     pub fn contains_all(&self, other: &Self) -> bool {
@@ -70,13 +69,14 @@ impl Members {
         Self::new(self.all, self.names.iter().map(String::as_str).chain([name]))
     }
 
+    /// Its cost follows the smaller set, since a relay does this with its own for each of its edges.
     #[must_use]
     pub fn intersection(&self, other: &Self) -> Self {
-        if self.is_everyone() {
-            return other.clone();
+        match (self.is_everyone(), other.is_everyone()) {
+            (true, _) => other.clone(),
+            (_, true) => self.clone(),
+            _ => Self::new(self.all.min(other.all), self.names.intersection(&other.names)),
         }
-        let is_in_both = |name: &&String| self.contains_name(name) && other.contains_name(name);
-        Self::new(self.all.min(other.all), self.names.union(&other.names).filter(is_in_both))
     }
 
     /// Refuses a set that has too many names, or one that no member could have.
@@ -88,26 +88,27 @@ impl Members {
 
 #[cfg(test)]
 mod tests {
-    use super::MemberClass::{Everyone, Nobody, Tokens};
+    use super::MemberClass::{Clients, Everyone, Nobody};
     use super::*;
 
     #[test]
     fn the_operations_on_sets_never_claim_a_member_that_a_set_lacks() {
         let lists: [&[&str]; 4] = [&[], &["a"], &["b"], &["a", "b"]];
-        let sets = [Nobody, Tokens, Everyone]
+        let sets = [Nobody, Clients, Everyone]
             .map(|all| lists.map(|names| Members::new(all, names.iter().copied())))
             .concat();
-        let members = [("a", "0f"), ("a", "token:0f"), ("b", "0f"), ("c", "0f"), ("c", "token:0f")];
+        let members = ["a", "b", "c"].map(|it| [(it, Role::Edge), (it, Role::Client)]).concat();
         for (x, y) in sets.iter().flat_map(|x| sets.iter().map(move |y| (x, y))) {
             let both = x.intersection(y);
             assert!(x.contains_all(&both) && y.contains_all(&both), "{x:?} {y:?}");
             assert_eq!(x.contains_all(y), both == *y, "{x:?} {y:?}");
-            for (name, key) in members {
-                let (in_x, in_y) = (x.contains(name, key), y.contains(name, key));
-                assert!(in_x || !in_y || !x.contains_all(y), "{x:?} {y:?} {name} {key}");
-                assert!(x.with(name).contains(name, key));
+            for &(name, role) in &members {
+                let (in_x, in_y) = (x.contains(name, role), y.contains(name, role));
+                assert!(in_x || !in_y || !x.contains_all(y), "{x:?} {y:?} {name} {role}");
+                assert!(x.with(name).contains(name, role));
             }
         }
-        assert!(!Members::new(Tokens, ["a"]).contains("c", "0f"));
+        let clients = Members::new(Clients, ["a"]);
+        assert!(clients.contains("c", Role::Admin) && !clients.contains("c", Role::Edge));
     }
 }

@@ -230,7 +230,7 @@ declare_requests! {
 
     /// Asks whether the edge may serve a peer that has shown this name and key. A relay answers
     /// once it holds that member's entry, and so can pass it on.
-    Introduce { name: String, key: String } -> Done
+    Introduce { name: String, key: String, is_edge: bool } -> Done
     where access: Access::Edge, retry: Harmless, route: Receiver,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 

@@ -49,7 +49,7 @@ impl Identity {
                 match catalog.member(&peer.name).filter(|member| member.key == peer.key) {
                     Some(member) => Ok(member.clone()),
                     None if [peer.role, own.role] == [Role::Core; 2] => other_core(peer, catalog),
-                    None if catalog.coverage.members.contains(&peer.name, &peer.key) => {
+                    None if catalog.coverage.members.contains(&peer.name, peer.role) => {
                         Err(unknown(&peer.name, own))
                     }
                     None => Err(uncovered(&peer.name, own)),

@@ -144,7 +144,7 @@ impl<N: Node> Service<N> {
         let member = |view: &View<_>| identity.member(node.member(), view.catalog());
         let mut deadline = Instant::now() + NEW_MEMBER_TIMEOUT + node.time_to_reach_leader();
         let is_covered =
-            |peer: &Peer| node.view().catalog().coverage.members.contains(&peer.name, &peer.key);
+            |peer: &Peer| node.view().catalog().coverage.members.contains(&peer.name, peer.role);
         if let Identity::Peer(peer) = &identity
             && !is_covered(peer)
         {
@@ -177,13 +177,13 @@ impl<N: Node> Service<N> {
 
     /// Tells an edge whether it may serve a peer. Every refusal is the same, so a guess at a name
     /// reveals nothing.
-    async fn vouch(&self, name: String, key: String, cx: RequestContext) -> Result<Reply> {
+    async fn vouch(&self, peer: Peer, cx: RequestContext) -> Result<Reply> {
         // The asker's deadline ends the question even if relays follow each other in a circle.
         let deadline = cx.deadline.min(Instant::now() + INTRODUCTION_TIMEOUT);
         let edge = &cx.caller.member;
-        limits::check_name("member", &name)?;
-        let refusal = unknown(&name, edge);
-        let peer = Identity::Peer(Arc::new(Peer { name, role: Role::Client, key }));
+        limits::check_name("member", &peer.name)?;
+        let refusal = unknown(&peer.name, edge);
+        let peer = Identity::Peer(Arc::new(peer));
         match self.identify_by(peer, deadline).await.and_then(|peer| self.member(&peer)) {
             Ok(member) if replication::member_for(&edge.grant, &member).is_some() => {
                 Ok(Reply::Done)
@@ -253,7 +253,11 @@ impl<N: Node> Service<N> {
             Request::Search(search) => boxed(self.reads.search(search, cx)).await,
             Request::Indexes => boxed(self.reads.index_statuses(cx)).await,
             Request::Status => boxed(self.status(cx)).await,
-            Request::Introduce { name, key } => boxed(self.vouch(name, key, cx)).await,
+            Request::Introduce { name, key, is_edge } => {
+                // Never a core, which another core lets in without an entry.
+                let role = if is_edge { Role::Edge } else { Role::Client };
+                boxed(self.vouch(Peer { name, role, key }, cx)).await
+            }
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }

@@ -17,7 +17,7 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
 use foreshore_model::feed::{MemberClass, Members};
-use foreshore_model::{Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Sink};
+use foreshore_model::{Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Role, Sink};
 use imbl::{OrdMap, OrdSet};
 use serde::de::DeserializeOwned;
 
@@ -106,9 +106,10 @@ pub struct Catalog {
     /// An edge has none.
     pub sinks: OrdMap<String, Arc<Sink>>,
     epochs: OrdMap<u64, Epoch>,
-    /// The name of the member with each certificate's key.
+    /// The name of the member with each key.
     names_by_key: OrdMap<String, String>,
-    token_holders: OrdSet<String>,
+    /// The members that are not edges.
+    clients: OrdSet<String>,
     /// The members that have each shared grant.
     sharers: Groups,
     /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
@@ -181,9 +182,8 @@ impl Catalog {
             if member.as_ref().is_none_or(|new| new.key != old.key) {
                 self.revocations = Arc::default();
             }
-            if old.has_token() {
-                self.token_holders.remove(name);
-            } else if self.names_by_key.get(&old.key).is_some_and(|it| it == name) {
+            self.clients.remove(name);
+            if self.names_by_key.get(&old.key).is_some_and(|it| it == name) {
                 self.names_by_key.remove(&old.key);
             }
             if let Some(shared) = old.shared_grant() {
@@ -191,11 +191,10 @@ impl Catalog {
             }
         }
         let Some(mut member) = member else { return };
-        if member.has_token() {
-            self.token_holders.insert(name.to_owned());
-        } else {
-            self.names_by_key.insert(member.key.clone(), name.to_owned());
+        if member.role != Role::Edge {
+            self.clients.insert(name.to_owned());
         }
+        self.names_by_key.insert(member.key.clone(), name.to_owned());
         if let Some(shared) = member.shared_grant() {
             self.sharers.insert(shared, name);
             member = self.resolve(&member);
@@ -211,7 +210,7 @@ impl Catalog {
 
     /// A member to act for. An entry outside the coverage does not count, since it may be stale.
     pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
-        self.members.get(name).filter(|member| self.coverage.members.contains(name, &member.key))
+        self.members.get(name).filter(|member| self.coverage.members.contains(name, member.role))
     }
 
     /// The member whose certificate has this key.
@@ -229,7 +228,7 @@ impl Catalog {
         let mut names = BTreeSet::new();
         match members.all {
             MemberClass::Everyone => return self.members.values().collect(),
-            MemberClass::Tokens => names.extend(self.token_holders.iter()),
+            MemberClass::Clients => names.extend(self.clients.iter()),
             MemberClass::Nobody => {}
         }
         names.extend(members.names.iter());
@@ -295,8 +294,6 @@ fn set<T: DeserializeOwned>(
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::Role;
-
     use super::*;
 
     /// The catalog after `name` has been given this key, or has been removed.

@@ -22,7 +22,7 @@ use foreshore_model::splice::{Choice, Splicer, StoredEffect};
 use foreshore_model::{Grant, Position, Result, Scope, Scopes, sort_by};
 
 use self::member_rows::Expander;
-pub use self::member_rows::{concerns_token, member_for};
+pub use self::member_rows::{concerns_client, member_for};
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Entry, KeyRange, Snapshot, Table, View, fields, previous};
 

@@ -63,7 +63,7 @@ mod tests {
     use std::sync::Arc;
 
     use foreshore_model::catalog::Member;
-    use foreshore_model::feed::MemberClass::{Nobody, Tokens};
+    use foreshore_model::feed::MemberClass::{Clients, Nobody};
     use foreshore_model::{Grant, Role};
     use foreshore_state::{Coverage, Entry};
 
@@ -94,10 +94,10 @@ mod tests {
         assert_eq!(served.wanted(&Members::none()), Members::everyone());
         assert!(served.add_follower("old", &named("kiosk"), &catalog));
         assert!(!served.add_follower("old", &named("kiosk"), &catalog));
-        let configured = Members::new(Tokens, ["spare"]);
+        let configured = Members::new(Clients, ["spare"]);
         assert_eq!(
             served.wanted(&configured),
-            Members::new(Tokens, ["kiosk", "old", "spare", "till"])
+            Members::new(Clients, ["kiosk", "old", "spare", "till"])
         );
     }
 

@@ -30,6 +30,8 @@ impl Db {
     /// this is. It needs a tokio runtime.
     pub async fn share(mut options: EdgeOptions) -> Result<Self> {
         options.ticket.as_deref().map(str::parse::<Ticket>).transpose()?;
+        // A port that is only for the other processes is no reason to know of any client.
+        options.clients_on_demand |= options.listen.is_none();
         options.listen.get_or_insert((Ipv4Addr::LOCALHOST, 0).into());
         let mut retry = Retry::within(OWNER_START_TIME);
         let client = loop {

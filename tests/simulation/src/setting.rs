@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foreshore_core::machines::SYSTEM;
 use foreshore_model::admin::{Admin, NewNamespace};
-use foreshore_model::catalog::{Member, Plugin, TOKEN_KEY};
+use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{Format, Grant, Mode, NewSink, Priority, Role, Rule, Scope, Scopes, Value};
 use foreshore_net::Peer;
 use foreshore_server::Identity;
@@ -41,23 +41,19 @@ pub const SHOPS: [&str; 2] = ["a/", "b/"];
 
 pub const RELAY: &str = "relay";
 pub const EDGES: [&str; 4] = [RELAY, "north", "east", "south"];
-/// A client that writes through edges. It has a token.
+/// A client that writes through edges.
 pub const TILL: &str = "till";
 /// A shared grant, which members come to have and give up.
 pub const GROUP: &str = "group";
 
-fn key_of(name: &str) -> String {
-    if name == TILL { format!("{TOKEN_KEY}{name}") } else { name.into() }
-}
-
 /// As it enrolled. The catalog has its grant of the moment.
 pub fn member(name: &str, role: Role) -> Arc<Member> {
-    let (name, key, grant) = (name.into(), key_of(name), Grant::everything());
+    let (name, key, grant) = (name.into(), name.into(), Grant::everything());
     Arc::new(Member { name, role, grant, key, lapses_after: None, shared: None })
 }
 
 pub fn identity(name: &str, role: Role) -> Identity {
-    Identity::Peer(Arc::new(Peer { name: name.into(), role, key: key_of(name) }))
+    Identity::Peer(Arc::new(Peer { name: name.into(), role, key: name.into() }))
 }
 
 pub fn some_scopes(rng: &SeededRng) -> Scopes {

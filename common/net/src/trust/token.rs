@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use foreshore_model::catalog::TOKEN_KEY;
 use foreshore_model::{Error, ErrorKind, Result, Role};
 
 use super::{Peer, certificate};
@@ -53,7 +52,7 @@ impl Token {
 
     /// What stands in the catalog in place of a key's fingerprint, and can never be taken for one.
     pub fn member_key(secret_hash: &str) -> String {
-        format!("{TOKEN_KEY}{secret_hash}")
+        format!("token:{secret_hash}")
     }
 
     /// Who its bearer is, if the catalog agrees. The role that counts is the catalog's.

@@ -23,7 +23,7 @@ pub struct Coverage {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoveredSince {
     named: BTreeMap<String, u64>,
-    tokens: u64,
+    clients: u64,
     /// No other number is higher.
     others: u64,
 }
@@ -40,8 +40,8 @@ impl CoveredSince {
         }
         let mut named = BTreeMap::new();
         named.extend(kept.names.iter().map(|name| (name.clone(), self.of(name))));
-        let tokens = if kept.all == MemberClass::Tokens { self.tokens } else { position.seq };
-        *self = Self { named, tokens, others: position.seq };
+        let clients = if kept.all == MemberClass::Clients { self.clients } else { position.seq };
+        *self = Self { named, clients, others: position.seq };
     }
 }
 
@@ -52,34 +52,34 @@ impl Coverage {
         if since.others <= position.seq {
             return covered;
         }
-        let has_tokens = covered.all >= MemberClass::Tokens && since.tokens <= position.seq;
-        let all = if has_tokens { MemberClass::Tokens } else { MemberClass::Nobody };
-        let names = covered.names.iter().chain(since.named.keys());
-        let is_logged =
-            |name: &&String| covered.contains_name(name) && since.of(name) <= position.seq;
-        Members::new(all, names.filter(is_logged))
+        let has_clients = covered.all >= MemberClass::Clients && since.clients <= position.seq;
+        let all = if has_clients { MemberClass::Clients } else { MemberClass::Nobody };
+        // Everyone lists no names. Any other set lists all that matter, and a relay has many more.
+        let unlisted = covered.is_everyone().then(|| since.named.keys());
+        let names = covered.names.iter().chain(unlisted.into_iter().flatten());
+        Members::new(all, names.filter(|name| since.of(name) <= position.seq))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::MemberClass::{Nobody, Tokens};
+    use super::MemberClass::{Clients, Nobody};
     use super::*;
 
     #[test]
     fn a_member_is_logged_only_from_the_copy_that_last_brought_it() {
         let at = |seq| Position { seq, ..Position::ORIGIN };
         let [a, ab] = [&["a"][..], &["a", "b"]].map(|it| Members::new(Nobody, it.iter().copied()));
-        let with_tokens = Members::new(Tokens, ["a", "b"]);
+        let with_clients = Members::new(Clients, ["a", "b"]);
         let mut coverage = Coverage { members: a.clone(), ..Coverage::default() };
-        for (seq, next) in [(10, ab.clone()), (20, with_tokens.clone()), (30, Members::everyone())]
+        for (seq, next) in [(10, ab.clone()), (20, with_clients.clone()), (30, Members::everyone())]
         {
             coverage.since.note_copy(&coverage.members, at(seq));
             coverage.members = next;
         }
         let logged =
             [9, 10, 29, 30].map(|seq| coverage.logged_after(at(seq), &Members::everyone()));
-        assert_eq!(logged, [a.clone(), ab.clone(), with_tokens, Members::everyone()]);
+        assert_eq!(logged, [a.clone(), ab.clone(), with_clients, Members::everyone()]);
 
         coverage.since.note_copy(&a, at(40));
         coverage.members = ab.clone();

@@ -23,17 +23,17 @@ pub fn member_for(grant: &Grant, member: &Member) -> Option<Member> {
     is_known.then(|| Member { grant, shared: None, ..member.clone() })
 }
 
-/// Whether an effect changes the entry of a member that has a token, or had one.
-pub fn concerns_token(effect: &Effect) -> bool {
+/// Whether an effect changes the entry of a member that is not an edge, or was not.
+pub fn concerns_client(effect: &Effect) -> bool {
     let Effect::Member { row, previous, .. } = effect else { return false };
-    let has_token =
-        |row: &Bytes| serde_json::from_slice::<Member>(row).is_ok_and(|member| member.has_token());
-    row.iter().chain(previous).any(has_token)
+    let is_client =
+        |row: &Bytes| serde_json::from_slice::<Member>(row).is_ok_and(|it| it.role != Role::Edge);
+    row.iter().chain(previous).any(is_client)
 }
 
 /// The row that an edge with this filter holds for `member`, if it holds one.
 pub(super) fn row_for(filter: &ReplicationFilter, member: &Member) -> Option<Bytes> {
-    let is_held = filter.members.contains(&member.name, &member.key);
+    let is_held = filter.members.contains(&member.name, member.role);
     is_held.then(|| member_for(&filter.grant, member))?.map(|member| Entry::encode(&member))
 }
 

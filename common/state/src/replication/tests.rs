@@ -3,7 +3,7 @@
 use foreshore_model::catalog::{Member, Sharing};
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
-use foreshore_model::feed::MemberClass::{self, Everyone, Nobody, Tokens};
+use foreshore_model::feed::MemberClass::{self, Clients, Everyone, Nobody};
 use foreshore_model::{ErrorKind, Priority, Role, Timestamp, limits};
 
 use super::*;
@@ -28,15 +28,15 @@ struct Core {
 }
 
 impl Core {
-    /// `ann`, `bob` and the token `tom` share `shops`, which `cat` does not.
+    /// The edges `ann` and `bob` and the client `tom` share `shops`. The edge `cat` does not.
     fn new() -> Self {
         let mut core = Self::default();
         core.share("prices stock/{name}/");
-        for (name, key) in [("ann", "a"), ("bob", "b"), ("tom", "token:t")] {
+        for (name, role) in [("ann", Role::Edge), ("bob", Role::Edge), ("tom", Role::Client)] {
             let sharing = Sharing { name: "shops".into(), own: Grant::default() };
-            core.enrol(name, key, Some(sharing));
+            core.enrol(name, role, Some(sharing));
         }
-        core.enrol("cat", "c", None);
+        core.enrol("cat", Role::Edge, None);
         core
     }
 
@@ -62,10 +62,10 @@ impl Core {
         self.commit(Entry::Grant("shops"), Some(Entry::encode(&reading(scopes))))
     }
 
-    fn enrol(&mut self, name: &str, key: &str, sharing: Option<Sharing>) -> Batch {
-        let (role, grant, shared) = (Role::Client, reading("prices"), sharing.map(Arc::new));
+    fn enrol(&mut self, name: &str, role: Role, sharing: Option<Sharing>) -> Batch {
+        let (grant, shared) = (reading("prices"), sharing.map(Arc::new));
         let member =
-            Member { name: name.into(), role, grant, key: key.into(), lapses_after: None, shared };
+            Member { name: name.into(), role, grant, key: name.into(), lapses_after: None, shared };
         let row = Entry::encode(&self.replica.catalog.resolve(&member));
         self.commit(Entry::Member(name), Some(row))
     }
@@ -95,14 +95,14 @@ fn describe(key: &[u8], row: Option<&Bytes>) -> String {
 #[test]
 fn a_members_change_reaches_only_the_edges_that_hold_it() {
     let mut core = Core::new();
-    let [dan, tim] =
-        [("dan", "d"), ("tim", "token:i")].map(|(name, key)| core.enrol(name, key, None));
+    let [dan, tim] = [("dan", Role::Edge), ("tim", Role::Client)]
+        .map(|(name, role)| core.enrol(name, role, None));
     let count = |all, names| [&dan, &tim].map(|it| core.sent(&filter(all, names), it).len());
     assert_eq!(count(Nobody, "ann"), [0, 0]);
     assert_eq!(count(Nobody, "ann dan"), [1, 0]);
-    assert_eq!(count(Tokens, "ann"), [0, 1]);
+    assert_eq!(count(Clients, "ann"), [0, 1]);
     assert_eq!(count(Everyone, ""), [1, 1]);
-    assert_eq!([&dan, &tim].map(|it| it.effects().any(concerns_token)), [false, true]);
+    assert_eq!([&dan, &tim].map(|it| it.effects().any(concerns_client)), [false, true]);
 }
 
 #[test]
@@ -110,12 +110,12 @@ fn a_shared_grant_changes_those_who_had_it_then_however_far_behind_the_edge_is()
     let mut core = Core::new();
     let narrowed = core.share("stock/{name}/ hidden");
     core.commit(Entry::Member("bob"), None);
-    core.enrol("dan", "d", Some(Sharing { name: "shops".into(), own: Grant::default() }));
+    core.enrol("dan", Role::Client, Some(Sharing { name: "shops".into(), own: Grant::default() }));
     let emptied = core.share("hidden");
 
     let [ann, bob, tom] = ["ann", "bob", "tom"].map(|it| format!("member/{it} stock/{it}/"));
     assert_eq!(core.sent(&filter(Everyone, ""), &narrowed), [&*ann, &*bob, &*tom]);
-    assert_eq!(core.sent(&filter(Tokens, "cat"), &narrowed), [&*tom]);
+    assert_eq!(core.sent(&filter(Clients, "cat"), &narrowed), [&*tom]);
     assert_eq!(core.sent(&filter(Nobody, "bob cat dan"), &narrowed), [&*bob]);
     assert_eq!(core.sent(&filter(Nobody, "bob cat dan"), &emptied), ["member/dan gone"]);
     assert_eq!(core.sent(&filter(Nobody, "cat"), &emptied), [""; 0]);
@@ -137,7 +137,7 @@ fn a_change_that_no_message_could_hold_is_not_cut_short() {
 fn a_copy_has_the_members_of_its_filter_and_scans_no_others() {
     let mut core = Core::new();
     core.share("stock/{name}/");
-    let (view, target) = (core.view(), filter(Tokens, "bob cat nobody"));
+    let (view, target) = (core.view(), filter(Clients, "bob cat nobody"));
     let mut plan =
         CopyPlan { target, kept: None, kept_members: Members::none(), cursor: Bytes::new() };
     let scanned = still_to_copy(&plan, view.catalog());

@@ -100,7 +100,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let (copy, covered) = (Copying { plan, status, keeps_data }, meta.coverage().members);
         meta.copy = in_place.then(|| copy.clone());
         let members = self.replica.catalog.members.values();
-        let uncovered = members.filter(|member| !covered.contains(&member.name, &member.key));
+        let uncovered = members.filter(|member| !covered.contains(&member.name, member.role));
         let removals = uncovered.map(|member| (Entry::Member(&member.name).key(), None)).collect();
         self.rewrite_catalog(removals, meta)?;
         if !in_place {

@@ -38,7 +38,7 @@ impl Oracle {
                 Some(Entry::Namespace(ns)) => grant.touches(ns),
                 Some(Entry::Plugin(plugin)) => grant.may_call(plugin),
                 Some(Entry::Member(other)) => {
-                    asked.iter().any(|asked| asked.contains(other, &members[other].key))
+                    asked.iter().any(|asked| asked.contains(other, members[other].role))
                 }
                 Some(Entry::Grant(_) | Entry::Sink(_)) => false,
                 Some(Entry::Cluster | Entry::Epoch(_)) => true,
@@ -85,7 +85,7 @@ impl Oracle {
     ) -> Option<String> {
         let members = &self.history.at(view.position()).catalog.members;
         let held =
-            members.values().filter(|it| it.name == name || served.contains(&it.name, &it.key));
+            members.values().filter(|it| it.name == name || served.contains(&it.name, it.role));
         let due = held.filter_map(|it| replication::member_for(&members[name].grant, it));
         let due = Vec::from_iter(due);
         let found = Vec::from_iter(view.catalog().members.values().map(|it| (**it).clone()));

@@ -169,11 +169,12 @@ impl Cell<'_> {
     pub async fn introduce(&self, region: Region) -> Attempt {
         let name = if region == Region::Ours { SHARER.into() } else { region.canary("member") };
         let key = Profile::load(self.stage.cluster().path(&name)).unwrap().member().key.clone();
-        says(Request::Introduce { name, key }, "done")
+        says(Request::Introduce { name, key, is_edge: false }, "done")
     }
 
     pub async fn introduce_without_the_key(&self) -> Attempt {
-        says(Request::Introduce { name: SHARER.into(), key: "0".repeat(64) }, "done")
+        let (name, key) = (SHARER.into(), "0".repeat(64));
+        says(Request::Introduce { name, key, is_edge: false }, "done")
     }
 
     pub async fn revoke(&self) -> Attempt {

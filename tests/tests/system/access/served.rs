@@ -1,13 +1,15 @@
 //! An edge knows the members that it serves, and no others.
 
 use foreshore::codec::Decode;
-use foreshore::feed::{FeedEvent, Follow, Members, ReplicationFilter};
+use foreshore::feed::{FeedEvent, Follow, MemberClass, Members, ReplicationFilter};
 use foreshore::{Bytes, Db, ErrorKind, Grant, Position, Role, Scopes};
 use foreshore_net::{Client, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{Cluster, Process, WAIT_LIMIT, eventually, grant};
 
 use crate::scene::*;
+
+const ON_DEMAND: &str = "--clients-on-demand";
 
 fn stock() -> Grant {
     grant("stock", "")
@@ -69,12 +71,47 @@ pub async fn take_copy(feed: &mut Subscription) -> ((Position, ReplicationFilter
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_edge_that_listens_is_ready_for_clients_in_an_outage_and_knows_of_no_other_edge() {
+    let mut cluster = cluster(&[]).await;
+    cluster.embedded("stranger-edge", stock()).await.close().await;
+    cluster.client("early", stock(), None).await.close().await;
+    let (edge, db) = synced_edge(&cluster, "edge", stock(), &[]).await;
+    cluster.embedded("stranger-later", stock()).await.close().await;
+    cluster.client("stranger-elsewhere", grant("notes", ""), None).await.close().await;
+    for name in ["late", "revoked"] {
+        cluster.client(name, stock(), None).await.close().await;
+    }
+    cluster.admin.revoke("revoked").await.unwrap();
+    db.sync().await.unwrap();
+
+    cluster.core.stop();
+    wait_until_offline(&db).await;
+    for name in ["early", "late"] {
+        assert_eq!(visit(&cluster, name, &edge).await, Ok(()));
+    }
+    assert_eq!(visit(&cluster, "revoked", &edge).await, Err(ErrorKind::Denied));
+    assert!(mentions(&edge, "member/early") && !mentions(&edge, "stranger"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_behind_two_relays_is_taken_on_by_both() {
+    let cluster = cluster(&[]).await;
+    let (region, _) = synced_edge(&cluster, "region", stock(), &[]).await;
+    let upstream = ["--upstream", &region.address.to_string()];
+    let (town, _) = synced_edge(&cluster, "town", stock(), &upstream).await;
+    cluster.embedded("visitor", stock()).await.close().await;
+    assert!(!mentions(&region, "visitor") && !mentions(&town, "visitor"));
+    assert_eq!(visit(&cluster, "visitor", &town).await, Ok(()));
+    assert!(mentions(&region, "member/visitor") && mentions(&town, "member/visitor"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_edge_stores_nothing_of_a_member_until_it_serves_that_member() {
     let cluster = cluster(&[]).await;
     cluster.embedded("stranger-edge", stock()).await.close().await;
     cluster.admin.create_token("stranger-token", Role::Client, stock()).await.unwrap();
     cluster.client("visitor", stock(), None).await.close().await;
-    let (edge, db) = synced_edge(&cluster, "edge", stock(), &[]).await;
+    let (edge, db) = synced_edge(&cluster, "edge", stock(), &[ON_DEMAND]).await;
     cluster.embedded("stranger-later", stock()).await.close().await;
     cluster.admin.revoke("stranger-edge").await.unwrap();
     db.sync().await.unwrap();
@@ -91,8 +128,8 @@ async fn an_edge_stores_nothing_of_a_member_until_it_serves_that_member() {
 #[tokio::test(flavor = "multi_thread")]
 async fn relays_that_are_cut_off_serve_those_who_came_before_and_those_named_in_advance() {
     let mut cluster = cluster(&[]).await;
-    let (mut relay, relay_db) = synced_edge(&cluster, "relay", stock(), &[]).await;
-    let flags = ["--upstream", &relay.address.to_string(), "--serve", "spare"];
+    let (mut relay, relay_db) = synced_edge(&cluster, "relay", stock(), &[ON_DEMAND]).await;
+    let flags = ["--upstream", &relay.address.to_string(), "--serve", "spare", ON_DEMAND];
     let (mut shop, shop_db) = synced_edge(&cluster, "shop", stock(), &flags).await;
     cluster.client("till", stock(), Some(&shop.address.to_string())).await.close().await;
     for name in ["spare", "newcomer"] {
@@ -123,7 +160,8 @@ async fn relays_that_are_cut_off_serve_those_who_came_before_and_those_named_in_
 #[tokio::test(flavor = "multi_thread")]
 async fn an_edge_that_held_every_member_drops_those_that_it_does_not_serve() {
     let mut cluster = cluster(&[]).await;
-    cluster.client("stranger", stock(), None).await.close().await;
+    cluster.embedded("stranger", stock()).await.close().await;
+    cluster.client("till", stock(), None).await.close().await;
     let (mut edge, db) = synced_edge(&cluster, "edge", stock(), &["--serve", "*"]).await;
     assert!(mentions(&edge, "member/stranger"));
     edge.stop();
@@ -133,6 +171,7 @@ async fn an_edge_that_held_every_member_drops_those_that_it_does_not_serve() {
     cluster.core.stop();
     wait_until_offline(&db).await;
     assert_eq!(visit(&cluster, "stranger", &edge).await, Err(ErrorKind::Unavailable));
+    assert_eq!(visit(&cluster, "till", &edge).await, Ok(()));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -149,6 +188,7 @@ async fn a_change_of_members_copies_no_data_and_an_edge_that_names_none_gets_all
     for (asked, expected) in [
         (Members::everyone(), &["core", "edge", "other", "till"][..]),
         (Members::none(), &["edge"]),
+        (Members { all: MemberClass::Clients, ..Members::none() }, &["core", "edge", "till"]),
         (Members::none().with("till").with("elsewhere"), &["edge", "till"]),
     ] {
         let is_first = held.is_none();

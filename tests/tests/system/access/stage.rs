@@ -148,13 +148,10 @@ impl Fixture {
         let granted = Grant { read: both.clone(), write: both, call };
         let upstream = ["--upstream", &cores[0].address.to_string()];
         let (relay, _) = synced_edge(&cores.cluster, "relay", granted, &upstream).await;
-        // The relays know these from the start, so that no refusal waits for a busy core.
-        let members = [Region::Near, Region::Far].map(|region| region.canary("member"));
-        let served = ["admin", "e", "u", "b", "r", "w", "f", "n", "x", SHARER].into_iter();
-        let served = served.chain(members.iter().map(String::as_str));
+        // The relays know these from the start, so that no request waits for a new feed.
         let address = relay.address.to_string();
-        let mut behind = vec!["--upstream", address.as_str(), "--follow", "notes"];
-        behind.extend(served.flat_map(|name| ["--serve", name]));
+        let behind =
+            ["--upstream", &address, "--follow", "notes", "--serve", "e", "--serve", SHARER];
         let (outer_relay, db) =
             synced_edge(&cores.cluster, "outer", Grant::everything(), &behind).await;
         let beginning = db.sync().await.unwrap();
@@ -234,10 +231,6 @@ impl Fixture {
             for entry_point in EntryPoint::ALL {
                 let profile = Profile::load(self.folder(holder, entry_point)).unwrap();
                 let line = Client::new(&profile, vec![self.node(entry_point).address.to_string()]);
-                // The relays learn of the other core as it connects.
-                if holder == 'c' {
-                    line.connect(WAIT_LIMIT).await.unwrap();
-                }
                 self.lines.insert((holder, entry_point), line);
             }
         }
