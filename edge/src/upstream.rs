@@ -24,6 +24,8 @@ use crate::failback::{self, Failback, STALE_AFTER};
 use crate::node::{EdgeNode, LinkStatus};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most that a new member waits so that others can be asked for with it.
+const LONGEST_MEMBER_DELAY: Duration = Duration::from_millis(500);
 /// Deliveries are about this size, unless one entry is larger.
 const DELIVERY_BYTES: usize = 512 << 10;
 /// A delivery's timeout is this plus its transfer time on the slowest link. A dead connection is
@@ -117,7 +119,10 @@ async fn session(
 /// Resolves when the feed must be opened again, for other members than it `asked` for. It is first
 /// left to bring those, so members that arrive together cost one more feed, and starve none.
 async fn needs_other_members(node: &EdgeNode, asked: &Members) {
+    let opened = Instant::now();
     node.writer.status.clone().wait_for(|status| status.is_live).await.ok();
+    // While members keep arriving, the feed is still left to run for as long as it takes to start.
+    sleep(opened.elapsed().min(LONGEST_MEMBER_DELAY)).await;
     node.served.changed_from(asked).await;
 }
 
