@@ -20,6 +20,7 @@ mod followed_scopes;
 mod format_1;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;
+mod introduction;
 #[warn(missing_docs)]
 mod local;
 mod node;
@@ -172,6 +173,7 @@ impl Edge {
                 let tasks = [
                     spawn(node.served.run_saver()),
                     spawn(upstream::run(node.clone())),
+                    spawn(introduction::run(node.clone())),
                     spawn(compiling),
                     spawn(run_indexer(node.clone())),
                     spawn(release_memory(node.clone(), options.release_memory).map(drop)),

@@ -133,12 +133,12 @@ async fn an_edge_learns_the_cores_new_address_from_the_catalog() {
 async fn an_outage_never_costs_an_edge_the_data_that_its_fallback_lacks() {
     let mut cluster = cluster(&[]).await;
     put(&cluster.admin, "stock", "tea", 1).await;
-    let (relay, _) = synced_edge(&cluster, "relay", grant("notes", ""), &["--serve", "edge"]).await;
+    let (relay, _) = synced_edge(&cluster, "relay", grant("notes", ""), &[]).await;
     let line = Proxy::start(relay.address, Conditions::default());
     line.partition(true);
     let [first, fallback] =
         [cluster.core.address, line.address()].map(|address| address.to_string());
-    let (_edge, db) = synced_edge(
+    let (edge, db) = synced_edge(
         &cluster,
         "edge",
         grant("notes stock", ""),
@@ -146,6 +146,8 @@ async fn an_outage_never_costs_an_edge_the_data_that_its_fallback_lacks() {
     )
     .await;
     line.partition(false);
+    let introduced = format!("{fallback} knows this edge");
+    eventually("the relay knows the edge", async || edge.log().find(&introduced)).await;
     cluster.core.stop();
     let is_refused = |status: &Status| {
         status.problem.as_ref().is_some_and(|it| it.contains("does not follow stock"))
