@@ -7,9 +7,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use openraft::type_config::alias::LeaderIdOf;
 use tokio::time::Instant;
 
-use super::types::{LeaderId, NodeId};
+use super::types::{NodeId, Types};
+
+/// A term, and the core that leads in it.
+type LeaderId = LeaderIdOf<Types>;
 
 /// For each core, the newest heartbeat that it has accepted: whose it was, and when it was sent.
 #[derive(Default)]

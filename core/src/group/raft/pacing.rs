@@ -95,8 +95,10 @@ pub fn skip_applied(append: &mut Request, applied: Option<u64>) -> bool {
 mod tests {
     use openraft::EntryPayload;
 
+    use openraft::impls::leader_id_adv::LeaderId;
+
     use super::*;
-    use crate::group::raft::types::{LeaderId, Vote};
+    use crate::group::raft::types::Vote;
 
     /// This leader's entries start at 10.
     fn id(index: u64) -> LogId {

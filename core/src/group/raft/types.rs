@@ -17,8 +17,6 @@ openraft::declare_raft_types!(pub Types: D = Proposal, R = ApplyResult, Node = N
 
 pub type NodeId = u64;
 pub type Entry = alias::EntryOf<Types>;
-/// A term, and the core that leads in it.
-pub type LeaderId = alias::LeaderIdOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type RaftMembership = openraft::Membership<NodeId, NodeInfo>;
