@@ -36,7 +36,7 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
 use foreshore_net::{Authority, Profile};
-use foreshore_server::{DynService, Node, Server, Service, run_indexer};
+use foreshore_server::{DynService, Node, Server, Service, run_dispatcher, run_indexer};
 use foreshore_state::Retention;
 use foreshore_storage::Folder;
 use futures::FutureExt;
@@ -121,7 +121,7 @@ impl Core {
         }
         node.cluster.publish_notice();
 
-        let service = Service::new(node.clone());
+        let service = Service::new(node.clone(), options.feed_bytes());
         let server = Server::start(
             listener,
             service.clone(),
@@ -221,6 +221,8 @@ async fn run_background(
     backups: Option<Schedule>,
     shut_out: watch::Sender<Option<Error>>,
 ) {
+    let dispatching = foreshore_net::spawn(run_dispatcher(node.group.dispatcher.clone()));
+    let _dispatching = AbortOnDropHandle::new(dispatching);
     let (mut memberships, own) = (node.consensus.memberships(), Some(node.consensus.id()));
     let source = node.backup_source();
     let while_leading = async {

@@ -16,7 +16,7 @@ use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
 use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
-use foreshore_server::{Attempt, Node, Presence, RequestContext, blocking, digests};
+use foreshore_server::{Attempt, Dispatcher, Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
 use futures::future::join_all;
 use futures::{FutureExt, TryFutureExt};
@@ -63,7 +63,9 @@ impl CoreNode {
         member: Member,
     ) -> Result<Arc<Self>> {
         let dir = &options.dir;
-        let group = Arc::new(Group::start(dir, consensus.clone(), clock.clone(), member)?);
+        let dispatch_bytes = options.dispatch_bytes();
+        let group =
+            Arc::new(Group::start(dir, consensus.clone(), clock.clone(), member, dispatch_bytes)?);
         let delayed = Arc::new(DelayedTasks::new(group.clone()));
         let sinks = Arc::new(Sinks::new(group.clone()));
         let backups = Arc::new(backup::Progress::default());
@@ -281,6 +283,10 @@ impl Node for CoreNode {
 
     fn catalog_changes(&self) -> watch::Receiver<()> {
         self.consensus.catalog_changes()
+    }
+
+    fn dispatcher(&self) -> &Arc<Dispatcher<RocksSnapshot>> {
+        &self.group.dispatcher
     }
 
     fn now(&self) -> Timestamp {

@@ -65,6 +65,15 @@ impl CoreOptions {
         self.memory_budget / 16 * 3
     }
 
+    /// A quarter of the feeds' part, for commits that wait for their subscribers.
+    pub(crate) fn dispatch_bytes(&self) -> u64 {
+        self.memory_budget / 64
+    }
+
+    pub(crate) fn feed_bytes(&self) -> u64 {
+        self.memory_budget / 64 * 3
+    }
+
     pub(crate) fn public_address(&self, bound: SocketAddr) -> String {
         if let Some(advertised) = &self.advertise {
             return advertised.clone();

@@ -42,7 +42,8 @@ use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Ti
 use foreshore_net::spawn;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_indexer, stopping,
+    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_dispatcher,
+    run_indexer, stopping,
 };
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
@@ -62,6 +63,7 @@ pub mod machines {
     pub use foreshore_edge_replica::Decision;
 
     pub use crate::platform::{DiskUsage, NewFile, Platform, Work};
+    pub use crate::storage::EdgeSnapshot;
     pub use crate::writer::{WriterHandle, WriterLoop};
 }
 
@@ -175,11 +177,12 @@ impl Edge {
                     spawn(upstream::run(node.clone())),
                     spawn(introduction::run(node.clone())),
                     spawn(compiling),
+                    spawn(run_dispatcher(node.dispatcher().clone())),
                     spawn(run_indexer(node.clone())),
                     spawn(release_memory(node.clone(), options.release_memory).map(drop)),
                 ];
                 let background = Vec::from(tasks.map(AbortOnDropHandle::new));
-                let service = Service::new(node);
+                let service = Service::new(node, options.feed_bytes());
                 let server = listener.map(|it| {
                     Server::start(
                         it,

@@ -27,7 +27,7 @@ use foreshore_net::{Client, Listener, Peer, Roaming, Session};
 use foreshore_protocol::{
     Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
 };
-use foreshore_server::{Node, Presence, RequestContext, blocking, forward, wait_for};
+use foreshore_server::{Dispatcher, Node, Presence, RequestContext, blocking, forward, wait_for};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
@@ -76,6 +76,7 @@ pub(crate) struct EdgeNode {
     pub probe: Mutex<Option<Position>>,
     pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
+    dispatcher: Arc<Dispatcher<EdgeSnapshot>>,
     presence: Presence,
     indexes: Arc<Indexes<EdgeSnapshot>>,
     member: Arc<Member>,
@@ -108,6 +109,7 @@ impl EdgeNode {
                 DISK_RESERVE,
                 Box::new(move |view, it| metrics.metric(view, it)),
             ),
+            dispatcher: Dispatcher::new(writer.views.clone(), options.dispatch_bytes()),
             clock: writer.clock.clone(),
             writer,
             dir: options.dir.clone(),
@@ -342,6 +344,10 @@ impl Node for EdgeNode {
 
     fn catalog_changes(&self) -> watch::Receiver<()> {
         self.writer.catalog_changes.clone()
+    }
+
+    fn dispatcher(&self) -> &Arc<Dispatcher<EdgeSnapshot>> {
+        &self.dispatcher
     }
 
     fn now(&self) -> Timestamp {

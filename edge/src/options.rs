@@ -82,6 +82,15 @@ impl EdgeOptions {
     pub(crate) fn connection_bytes(&self) -> u64 {
         self.memory_budget / 8 * 3
     }
+
+    /// For commits that wait for their subscribers.
+    pub(crate) fn dispatch_bytes(&self) -> u64 {
+        self.memory_budget / 64
+    }
+
+    pub(crate) fn feed_bytes(&self) -> u64 {
+        self.memory_budget / 32
+    }
 }
 
 /// The bytes that a state file may take in memory.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Decode;
-use foreshore_model::commit::{Commit, Effect};
+use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::merge::Cell;
 use foreshore_model::{
     Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Values,
@@ -18,7 +18,7 @@ use foreshore_model::{
 };
 use foreshore_state::keys::Scoped;
 use foreshore_state::{
-    Entry, Lease, Pending, PinnedQuery, Reader, Snapshot, Undone, View, replication,
+    Entry, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot, Undone, View, replication,
 };
 
 /// One watch's cursor. It buffers nothing: each poll resumes where the last one stopped.
@@ -34,8 +34,7 @@ pub struct Watcher<S> {
     opened: bool,
     dropped: bool,
     /// The last outbox entries that it has reported as pending, and as undone.
-    announced_through: u64,
-    undone_through: u64,
+    reported: OutboxPosition,
     /// For a resumed watch, the last entry that may have been reported before it resumed.
     resumed_through: u64,
 }
@@ -58,15 +57,15 @@ impl<S: Snapshot> Watcher<S> {
         let committed = Reader { pending: None, ..view.reader(now) };
         let state =
             (watch.start == Start::State).then(|| PinnedQuery::new(view, &committed, query));
-        let (outbox, last_undone) = (&view.pending, view.pending.last_undone());
-        let last_pending = outbox.span().map_or(0, |entries| *entries.end());
-        let (undone_through, resumed_through) = match watch.start {
+        let (outbox, last) = (&view.pending, view.pending.position());
+        let (undone, resumed_through) = match watch.start {
             Start::After(_) => {
                 let undone = outbox.last_undone_before(position, &view.replica, view.log_floor());
-                (undone, last_pending.max(last_undone))
+                (undone, last.pending.max(last.undone))
             }
-            _ => (last_undone, 0),
+            _ => (last.undone, 0),
         };
+        let pending = if watch.start == Start::Now { last.pending } else { 0 };
         Ok(Self {
             state: state.transpose()?,
             namespace_key: Entry::Namespace(watch.scope.ns()).key(),
@@ -74,8 +73,7 @@ impl<S: Snapshot> Watcher<S> {
             end: watch.finite.then(|| view.position()),
             opened: false,
             dropped: false,
-            announced_through: if watch.start == Start::Now { last_pending } else { 0 },
-            undone_through,
+            reported: OutboxPosition { pending, undone },
             resumed_through,
             watch,
         })
@@ -87,6 +85,10 @@ impl<S: Snapshot> Watcher<S> {
             return Ok(caller.grant.read.clone());
         }
         caller.grant.check_scope(&watch.scope).map(|()| Scopes::only(watch.scope.clone()))
+    }
+
+    pub fn watch(&self) -> &Watch {
+        &self.watch
     }
 
     /// The lease on the view that the state is read from. The driver must run it down.
@@ -102,12 +104,43 @@ impl<S: Snapshot> Watcher<S> {
         self.opened && self.end.is_some_and(|end| self.position.seq >= end.seq)
     }
 
+    /// Passes the commits up to a later `position`, none of which concerns the watch. It stays where it
+    /// is until it has reported where it began.
+    pub fn skip_to(&mut self, position: Position) {
+        if self.opened {
+            self.position = position;
+        }
+    }
+
+    /// Passes outbox entries that do not concern the watch.
+    pub fn skip_outbox_to(&mut self, position: OutboxPosition) {
+        self.reported = self.reported.furthest(position);
+    }
+
+    /// About a page of the commits after `position`. None at the end of the log.
+    pub fn read_log(view: &View<S>, position: Position) -> Result<Option<Batch>> {
+        let is_behind = position != view.position();
+        is_behind.then(|| view.log_after(position, limits::PAGE_BYTES)).transpose()
+    }
+
     /// About a page of events, which may be none at all. `None` once `view` has nothing more.
     pub fn poll(
         &mut self,
         view: &Arc<View<S>>,
         caller: &Member,
         now: Timestamp,
+    ) -> Result<Option<Vec<Event>>> {
+        self.poll_with(view, caller, now, |position| Self::read_log(view, position))
+    }
+
+    /// As [`Self::poll`], but `commits` gives what follows a position, if anything does. It may leave
+    /// out the effects that do not concern the watch, and must not go beyond `view`.
+    pub fn poll_with(
+        &mut self,
+        view: &Arc<View<S>>,
+        caller: &Member,
+        now: Timestamp,
+        commits: impl FnOnce(Position) -> Result<Option<Batch>>,
     ) -> Result<Option<Vec<Event>>> {
         let scopes = Self::scopes(&self.watch, caller)?;
         if self.dropped {
@@ -139,20 +172,22 @@ impl<S: Snapshot> Watcher<S> {
         {
             return Ok(Some(vec![undone]));
         }
+        if let Some(batch) = commits(self.position)? {
+            let with_catalog = self.watch.has_catalog_for(caller.role);
+            return self.convert(batch, &builder, with_catalog).map(Some);
+        }
         if self.position != view.position() {
-            let with_catalog = self.watch.scope.is_all() && caller.role.administers();
-            return self.read_log(view, &builder, with_catalog).map(Some);
+            return Ok(None);
         }
         self.next_pending(&view.pending, &builder, now)
     }
 
-    fn read_log(
+    fn convert(
         &mut self,
-        view: &View<S>,
+        batch: Batch,
         builder: &ChangeBuilder,
         with_catalog: bool,
     ) -> Result<Vec<Event>> {
-        let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
         let drop = Effect::Row { key: self.namespace_key.clone(), row: None };
         let mut events = Vec::new();
         for Commit { position, time, author, priority, effects } in batch.commits {
@@ -188,10 +223,10 @@ impl<S: Snapshot> Watcher<S> {
         builder: &ChangeBuilder,
         now: Timestamp,
     ) -> Result<Option<Event>> {
-        for (&entry, Undone { effects, cause, .. }) in outbox.undone_after(self.undone_through)? {
-            self.undone_through = entry;
+        for (&entry, Undone { effects, cause, .. }) in outbox.undone_after(self.reported.undone)? {
+            self.reported.undone = entry;
             let changes = builder.changes(effects, now, true)?;
-            if entry <= self.announced_through.max(self.resumed_through) && !changes.is_empty() {
+            if entry <= self.reported.pending.max(self.resumed_through) && !changes.is_empty() {
                 return Ok(Some(Event::Undone { entry, changes, cause: cause.clone() }));
             }
         }
@@ -205,8 +240,8 @@ impl<S: Snapshot> Watcher<S> {
         builder: &ChangeBuilder,
         now: Timestamp,
     ) -> Result<Option<Vec<Event>>> {
-        for (entry, effects) in outbox.entries_after(self.announced_through) {
-            self.announced_through = entry;
+        for (entry, effects) in outbox.entries_after(self.reported.pending) {
+            self.reported.pending = entry;
             let changes = builder.changes(effects, now, true)?;
             if !changes.is_empty() {
                 return Ok(Some(vec![Event::Pending { entry, changes }]));

@@ -30,4 +30,5 @@ pub use self::indexes::{Indexes, LoadMetric, PublishedIndexes};
 #[cfg(feature = "plugins")]
 pub use self::plugin::custom_metric;
 pub use self::search::SearchRun;
+pub use self::state::SkipLog;
 pub use self::worker::Worker;

@@ -14,22 +14,29 @@ use foreshore_model::merge::Cell;
 use foreshore_model::{
     Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex, msgpack,
 };
-use foreshore_state::{Catalog, KeyRange, Snapshot, Table, View, keys, replication};
+use foreshore_state::{Catalog, KeyRange, Replica, Snapshot, Table, View, keys, replication};
 use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points};
 use imbl::OrdMap;
+use parking_lot::RwLock;
 
 /// What a point takes in the head beyond its vector.
 const POINT_BYTES: usize = 160;
 const LOG_STEP_BYTES: usize = 1 << 20;
 const MAX_STEPS: usize = 64;
 
+/// Says how far after a position the log has nothing for an index's namespace, in a view with this
+/// replica and these scopes. That much of the log need not be read, nor even be retained.
+pub type SkipLog = Box<dyn Fn(Position, &Replica, Option<&Arc<Scopes>>) -> Position + Send + Sync>;
+
 /// Everything that determines an index's contents. A change to any of it needs a new index.
 pub(super) struct Spec {
     pub ns: Namespace,
     pub index: VectorIndex,
     pub plugin: Option<Arc<Plugin>>,
-    /// The folder's name, which is a hash of the other fields.
+    /// The folder's name, which is a hash of the fields above.
     pub folder: String,
+    /// It is here so that every copy of the index's state has the latest.
+    pub skip_log: RwLock<Option<SkipLog>>,
 }
 
 impl Spec {
@@ -39,7 +46,8 @@ impl Spec {
         let version = plugin.as_ref().map(|plugin| (&plugin.hash, &plugin.settings.config));
         let identity = msgpack::to_vec(&(&ns.name, ns.incarnation, index, version));
         let folder = blake3::hash(&identity.expect("it is plain data")).to_hex()[..32].to_owned();
-        Ok(Self { ns: ns.clone(), index: index.clone(), plugin, folder })
+        let skip_log = RwLock::default();
+        Ok(Self { ns: ns.clone(), index: index.clone(), plugin, folder, skip_log })
     }
 
     /// Whether it is for that index, under any version of its metric.
@@ -145,12 +153,23 @@ impl State {
             && self.position.seq >= view.log_floor().seq
     }
 
+    /// The furthest position in `view` that this state is known to be right for.
+    pub fn unchanged_through<S>(&self, view: &View<S>) -> Position {
+        match &*self.spec.skip_log.read() {
+            Some(skip) => skip(self.position, &view.replica, view.held.as_ref()),
+            None => self.position,
+        }
+    }
+
     /// This state as it is at the view's position. None if the log does not lead there in a few steps.
     pub fn at<S: Snapshot>(self: &Arc<Self>, view: &View<S>) -> Result<Option<Arc<Self>>> {
-        if !self.leads_to(view) {
+        let (mut state, position) = (self.clone(), self.unchanged_through(view));
+        if position != self.position {
+            Arc::make_mut(&mut state).position = position;
+        }
+        if !state.leads_to(view) {
             return Ok(None);
         }
-        let mut state = self.clone();
         for _ in 0..MAX_STEPS {
             if state.position == view.position() {
                 return Ok(Some(state));

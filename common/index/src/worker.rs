@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 
 use crate::folder::Folder;
 use crate::merge::{MIN_GRAPH_POINTS, Origin, install, next_merge, unbuilt};
-use crate::state::{HeadPoint, Segment, Spec, State, meta_of};
+use crate::state::{HeadPoint, Segment, SkipLog, Spec, State, meta_of};
 
 /// A burst of writes counts as over after this long without one.
 const IDLE_DELAY: Duration = Duration::from_millis(300);
@@ -115,6 +115,16 @@ impl Worker {
             read: AtomicU64::new(0),
             must_reread: AtomicBool::new(false),
         })
+    }
+
+    /// The name of the namespace that it indexes.
+    pub fn namespace(&self) -> &str {
+        &self.spec.ns.name
+    }
+
+    /// Lets the worker, and searches of its index, pass over commits that do not concern it.
+    pub fn skip_log_with(&self, skip: SkipLog) {
+        *self.spec.skip_log.write() = Some(skip);
     }
 
     /// Stops the worker permanently. Work in progress ends soon after.
@@ -212,6 +222,9 @@ impl Worker {
             Some(state) => (state, true),
             None => self.open(writer, view, metric)?,
         };
+        let position = state.unchanged_through(view);
+        writer.is_unsaved |= position != state.position;
+        state.position = position;
         let (before, is_idle) = (writer.last_number, self.status.lock().is_idle());
         let must_scan = self.must_reread.swap(false, Relaxed)
             || !is_whole

@@ -2,7 +2,11 @@
 //!
 //! A feed sends each edge only some effects of the log's batches. An effect's encoding does not
 //! depend on its neighbours, so the chosen ones are copied as they are stored, and only the counts
-//! and the batch's header are written anew.
+//! and the batch's header are written anew. An [`Outline`] finds the effects once, and any number of
+//! batches can then be spliced from them, each at the cost of its own size.
+
+use std::ops::Range;
+use std::ptr;
 
 use bytes::Bytes;
 
@@ -18,12 +22,91 @@ pub struct StoredEffect<'a> {
     /// The length of an item's previous row, or zero.
     pub previous_len: usize,
     encoded: &'a [u8],
+    /// Its commit, up to the list of effects.
+    commit_header: &'a [u8],
     batch: &'a Bytes,
 }
 
 impl StoredEffect<'_> {
     pub fn decode(&self) -> Result<Effect> {
         Effect::from_bytes(self.batch.slice_ref(self.encoded))
+    }
+
+    /// Its encoded size.
+    pub fn size(&self) -> usize {
+        self.encoded.len()
+    }
+}
+
+/// Where the effects of some encoded batches lie. They are numbered in order, from zero.
+pub struct Outline {
+    batches: Vec<Bytes>,
+    commits: Vec<CommitPlace>,
+    effects: Vec<EffectPlace>,
+}
+
+/// Offsets in one batch, which is far smaller than 4 GiB.
+type Span = Range<u32>;
+
+struct CommitPlace {
+    position: Position,
+    batch: u32,
+    header: Span,
+}
+
+struct EffectPlace {
+    commit: u32,
+    previous_len: u32,
+    key: Span,
+    encoded: Span,
+}
+
+impl Outline {
+    /// Of those commits that come after `after`.
+    pub fn new(batches: Vec<Bytes>, after: Position) -> Result<Self> {
+        let (mut commits, mut effects) = (Vec::new(), Vec::new());
+        for (batch, encoded) in (0..).zip(&batches) {
+            let mut scanner = Scanner { len: encoded.len(), input: Decoder::new(encoded.clone()) };
+            Batch::decode_header(&mut scanner.input)?;
+            for _ in 0..scanner.input.count()? {
+                let (position, header) = scanner.commit_header()?;
+                for _ in 0..scanner.input.count()? {
+                    let effect = scanner.effect(commits.len() as u32)?;
+                    if position.seq > after.seq {
+                        effects.push(effect);
+                    }
+                }
+                commits.push(CommitPlace { position, batch, header });
+            }
+            scanner.input.finish()?;
+        }
+        Ok(Self { batches, commits, effects })
+    }
+
+    #[inline]
+    pub fn effect(&self, number: u32) -> StoredEffect<'_> {
+        let effect = &self.effects[number as usize];
+        let commit = &self.commits[effect.commit as usize];
+        let batch = &self.batches[commit.batch as usize];
+        let part = |span: &Span| &batch[span.start as usize..span.end as usize];
+        StoredEffect {
+            position: commit.position,
+            key: part(&effect.key),
+            previous_len: effect.previous_len as usize,
+            encoded: part(&effect.encoded),
+            commit_header: part(&commit.header),
+            batch,
+        }
+    }
+
+    pub fn effects(&self) -> impl Iterator<Item = StoredEffect<'_>> {
+        (0..self.effects.len() as u32).map(|number| self.effect(number))
+    }
+
+    /// About the memory that it keeps alive.
+    pub fn weight(&self) -> usize {
+        let tables = size_of_val(&self.commits[..]) + size_of_val(&self.effects[..]);
+        self.batches.iter().map(Bytes::len).sum::<usize>() + tables
     }
 }
 
@@ -36,84 +119,65 @@ pub enum Choice {
     Expand(Vec<Effect>),
 }
 
-/// A batch under construction. A commit with no effect left is left out.
-pub struct Splicer {
-    out: Encoder,
-    commits: u64,
+/// The chosen ones of `effects`, which are in order, as one encoded batch with the positions and time
+/// of `header`. A commit with no effect left is left out. None if nothing was chosen.
+pub fn splice(
+    effects: &[StoredEffect],
+    header: &Batch,
+    mut choose: impl FnMut(&StoredEffect) -> Result<Choice>,
+) -> Result<Option<Bytes>> {
+    // Room for just one, since nearly all may be skipped, and the buffer is kept with the result.
+    let capacity = effects.first().map_or(0, |first| first.commit_header.len() + 1 + first.size());
+    let (mut out, mut commits) = (Encoder::with_headroom(capacity), 0u64);
+    for commit in effects.chunk_by(|a, b| ptr::eq(a.commit_header, b.commit_header)) {
+        let (start, mut kept) = (out.offset(), 0);
+        let count_at = out.raw(commit[0].commit_header).defer_number();
+        for effect in commit {
+            match choose(effect)? {
+                Choice::Skip => continue,
+                Choice::Keep => out.raw(effect.encoded),
+                Choice::Replace(other) => out.put(&other),
+                Choice::Expand(others) => {
+                    others.iter().for_each(|other| _ = out.put(other));
+                    kept += others.len() as u64;
+                    continue;
+                }
+            };
+            kept += 1;
+        }
+        if kept == 0 {
+            out.truncate(start);
+        } else {
+            out.set_number(count_at, kept);
+            commits += 1;
+        }
+    }
+    Ok((commits > 0).then(|| out.finish_after(|out| _ = header.encode_header(out).put(&commits))))
 }
 
-impl Splicer {
-    /// `capacity` is the size of the batches that will be added.
-    pub fn new(capacity: usize) -> Self {
-        Self { out: Encoder::with_headroom(capacity), commits: 0 }
-    }
-
-    /// Adds the chosen effects of those commits of `batch` that come after `after`.
-    pub fn add(
-        &mut self,
-        batch: &Bytes,
-        after: Position,
-        mut choose: impl FnMut(&StoredEffect) -> Result<Choice>,
-    ) -> Result<()> {
-        let mut scanner = Scanner { batch, input: Decoder::new(batch.clone()) };
-        Batch::decode_header(&mut scanner.input)?;
-        for _ in 0..scanner.input.count()? {
-            let (position, header) = scanner.commit_header()?;
-            let (start, mut kept) = (self.out.offset(), 0);
-            let count_at = self.out.raw(header).defer_number();
-            for _ in 0..scanner.input.count()? {
-                let effect = scanner.effect(position)?;
-                let is_wanted = position.seq > after.seq;
-                match if is_wanted { choose(&effect)? } else { Choice::Skip } {
-                    Choice::Skip => continue,
-                    Choice::Keep => self.out.raw(effect.encoded),
-                    Choice::Replace(other) => self.out.put(&other),
-                    Choice::Expand(others) => {
-                        others.iter().for_each(|other| _ = self.out.put(other));
-                        kept += others.len() as u64;
-                        continue;
-                    }
-                };
-                kept += 1;
-            }
-            if kept == 0 {
-                self.out.truncate(start);
-            } else {
-                self.out.set_number(count_at, kept);
-                self.commits += 1;
-            }
-        }
-        scanner.input.finish()
-    }
-
-    /// The encoded batch, with the positions and time of `header`. None if nothing was chosen.
-    pub fn finish(self, header: &Batch) -> Option<Bytes> {
-        (self.commits > 0).then(|| {
-            self.out.finish_after(|out| {
-                header.encode_header(out).put(&self.commits);
-            })
-        })
-    }
+/// An encoded batch with the same commits and the same end, which starts after `after`.
+pub fn starting_after(batch: &Bytes, after: Position) -> Result<Bytes> {
+    let mut input = Decoder::new(batch.clone());
+    let header = Batch { after, ..Batch::decode_header(&mut input)? };
+    let mut out = Encoder::with_headroom(input.remaining());
+    out.raw(&batch[batch.len() - input.remaining()..]);
+    Ok(out.finish_after(|out| _ = header.encode_header(out)))
 }
 
 /// Finds the boundaries in an encoded batch.
-struct Scanner<'a> {
-    batch: &'a Bytes,
+struct Scanner {
+    len: usize,
     input: Decoder,
 }
 
-impl<'a> Scanner<'a> {
-    fn offset(&self) -> usize {
-        self.batch.len() - self.input.remaining()
+impl Scanner {
+    fn offset(&self) -> u32 {
+        (self.len - self.input.remaining()) as u32
     }
 
-    fn since(&self, start: usize) -> &'a [u8] {
-        &self.batch[start..self.offset()]
-    }
-
-    fn bytes(&mut self) -> Result<&'a [u8]> {
-        let len = self.input.skip_bytes()?;
-        Ok(self.since(self.offset() - len))
+    fn bytes(&mut self) -> Result<Span> {
+        let len = self.input.skip_bytes()? as u32;
+        Ok(self.offset() - len..self.offset())
     }
 
     /// Passes an optional row, and returns its length.
@@ -121,16 +185,16 @@ impl<'a> Scanner<'a> {
         if self.input.take()? { self.input.skip_bytes() } else { Ok(0) }
     }
 
-    /// A commit's position, and its bytes up to the list of effects.
-    fn commit_header(&mut self) -> Result<(Position, &'a [u8])> {
+    /// A commit's position, and where it lies up to the list of effects.
+    fn commit_header(&mut self) -> Result<(Position, Span)> {
         let (start, position) = (self.offset(), self.input.take()?);
         let _time: Timestamp = self.input.take()?;
         let _author = self.bytes()?;
         let _is_background: bool = self.input.take()?;
-        Ok((position, self.since(start)))
+        Ok((position, start..self.offset()))
     }
 
-    fn effect(&mut self, position: Position) -> Result<StoredEffect<'a>> {
+    fn effect(&mut self, commit: u32) -> Result<EffectPlace> {
         let (start, tag, key) = (self.offset(), self.input.take()?, self.bytes()?);
         let previous_len = match tag {
             ITEM => self.row().and_then(|_| self.row())?,
@@ -141,8 +205,8 @@ impl<'a> Scanner<'a> {
             }
             unknown => return Err(Decoder::unknown("effect", unknown)),
         };
-        let (encoded, batch) = (self.since(start), self.batch);
-        Ok(StoredEffect { position, key, previous_len, encoded, batch })
+        let (previous_len, encoded) = (previous_len as u32, start..self.offset());
+        Ok(EffectPlace { commit, previous_len, key, encoded })
     }
 }
 
@@ -183,19 +247,17 @@ mod tests {
     #[test]
     fn splicing_gives_the_bytes_that_decoding_filtering_and_encoding_would() {
         let renamed = || Effect::Row { key: "renamed".into(), row: None };
+        let stored = vec![batch(1..100).to_bytes(), batch(100..250).to_bytes()];
+        let outline = Outline::new(stored, at(20)).unwrap();
         for least_key in [0, 60, 200, 255] {
-            let (after, mut splicer) = (at(20), Splicer::new(0));
-            for stored in [batch(1..100), batch(100..250)] {
-                let choose = |effect: &StoredEffect| {
-                    assert_eq!(effect.decode()?.key(), effect.key);
-                    Ok(match effect.key[0] {
-                        key if key < least_key => Choice::Skip,
-                        key if key % 11 == 0 => Choice::Replace(renamed()),
-                        _ => Choice::Keep,
-                    })
-                };
-                splicer.add(&stored.to_bytes(), after, choose).unwrap();
-            }
+            let choose = |effect: &StoredEffect| {
+                assert_eq!(effect.decode()?.key(), effect.key);
+                Ok(match effect.key[0] {
+                    key if key < least_key => Choice::Skip,
+                    key if key % 11 == 0 => Choice::Replace(renamed()),
+                    _ => Choice::Keep,
+                })
+            };
             let mut expected = batch(21..250);
             for Commit { effects, .. } in &mut expected.commits {
                 effects.retain(|effect| effect.key()[0] >= least_key);
@@ -206,8 +268,15 @@ mod tests {
             }
             expected.commits.retain(|commit| !commit.effects.is_empty());
             let encoded = (least_key < 255).then(|| expected.to_bytes());
-            assert_eq!(splicer.finish(&expected), encoded);
+            assert_eq!(splice(&Vec::from_iter(outline.effects()), &expected, choose), Ok(encoded));
         }
+    }
+
+    #[test]
+    fn a_batch_can_be_given_an_earlier_start_of_another_length() {
+        let (stored, after) = (batch(200..203), at(7));
+        let moved = starting_after(&stored.to_bytes(), after);
+        assert_eq!(moved, Ok(Batch { after, ..stored }.to_bytes()));
     }
 
     #[test]
@@ -215,7 +284,7 @@ mod tests {
         let whole = batch(1..9).to_bytes();
         let longer = Bytes::from([&whole[..], &[0]].concat());
         for damaged in (0..whole.len()).map(|len| whole.slice(..len)).chain([longer]) {
-            assert!(Splicer::new(0).add(&damaged, at(0), |_| Ok(Choice::Keep)).is_err());
+            assert!(Outline::new(vec![damaged], at(0)).is_err());
         }
     }
 }

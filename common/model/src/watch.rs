@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Item, Position, Priority, Scope, Timestamp};
+use crate::{Error, Item, Position, Priority, Role, Scope, Timestamp};
 
 /// Where a watch begins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +98,12 @@ impl Watch {
     /// Only commits made at or after this time.
     pub fn since(self, time: Timestamp) -> Self {
         Self { since: Some(time), ..self }
+    }
+
+    /// Whether it tells a caller with this role of changes to the catalog.
+    #[doc(hidden)]
+    pub fn has_catalog_for(&self, role: Role) -> bool {
+        self.scope.is_all() && role.administers()
     }
 }
 

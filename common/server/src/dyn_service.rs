@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::admission::Pool;
 use crate::slots::{ConnectionCounts, Slots};
-use crate::{Events, Identity, Lane, Meters, Node, Service};
+use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service};
 
 /// A [`Service`] without its node's type.
 pub trait DynService: Send + Sync {
@@ -21,6 +21,8 @@ pub trait DynService: Send + Sync {
     fn pool(&self) -> &Pool;
 
     fn connections(&self) -> ConnectionCounts;
+
+    fn feeds(&self) -> FeedCounts;
 
     fn meters(&self) -> &Meters;
 
@@ -50,7 +52,7 @@ pub struct RequestOptions<'a> {
     pub lane: Lane,
 }
 
-pub(crate) struct PooledService<N> {
+pub(crate) struct PooledService<N: Node> {
     pub service: Arc<Service<N>>,
     pub pool: Pool,
     pub slots: Slots,
@@ -67,6 +69,10 @@ impl<N: Node> DynService for PooledService<N> {
 
     fn connections(&self) -> ConnectionCounts {
         self.slots.counts()
+    }
+
+    fn feeds(&self) -> FeedCounts {
+        self.service.feeds.counts()
     }
 
     fn meters(&self) -> &Meters {

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_index::Worker;
-use foreshore_model::Result;
+use foreshore_model::{Result, Scope, Scopes};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::background::in_background;
+use crate::dispatch::{Interest, Next};
 use crate::{Node, blocking};
 
 /// Commits are taken in a few at a time. A search reads the rest from the log by itself.
@@ -67,16 +68,27 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
     }
 }
 
+/// A commit wakes it only if it touches the index's namespace. At each tick it flushes and saves.
 async fn run_follower<N: Node>(node: &Arc<N>, worker: &Arc<Worker>) {
-    let (mut views, mut backoff) = (node.views().clone(), new_backoff());
-    loop {
-        let (view, indexes, worker) =
-            (views.borrow_and_update().clone(), node.indexes().clone(), worker.clone());
-        pause_after(blocking(move || worker.follow(&indexes, &view)).await, &mut backoff).await;
-        if let Ok(Err(_)) = timeout(TICK, views.changed()).await {
-            return;
+    let interest = Interest::new(Scopes::only(Scope::new(worker.namespace(), "")));
+    let mut backoff = new_backoff();
+    while let Some((subscription, mut view)) = node.dispatcher().subscribe(interest.clone()) {
+        let subscription = Arc::new(subscription);
+        let shared = subscription.clone();
+        worker.skip_log_with(Box::new(move |at, replica, held| {
+            shared.skip_within(at, replica, held)
+        }));
+        loop {
+            let (position, indexes, own) =
+                (view.position(), node.indexes().clone(), worker.clone());
+            pause_after(blocking(move || own.follow(&indexes, &view)).await, &mut backoff).await;
+            timeout(TICK, subscription.touched(position)).await.ok();
+            sleep(BATCH_DELAY).await;
+            if matches!(subscription.next(position), Next::Dropped) {
+                break;
+            }
+            view = node.view();
         }
-        sleep(BATCH_DELAY).await;
     }
 }
 

@@ -8,6 +8,7 @@
 //! 3. [`Service`] identifies the [`Caller`] and applies the request's access rule.
 //! 4. `reads` and `feed` answer from an immutable view of the data. Anything else goes to the
 //!    [`Node`], which a core and an edge each implement.
+//! 5. The [`Dispatcher`] reads the log once for all watches and feeds, and wakes those that it touches.
 
 mod admission;
 mod background;
@@ -18,6 +19,7 @@ mod connection;
 mod denial;
 pub mod digests;
 mod disk;
+mod dispatch;
 mod dyn_service;
 mod feed;
 mod handshakes;
@@ -40,14 +42,21 @@ pub use background::{in_background, lower_thread_priority};
 pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};
+pub use dispatch::{
+    Cut, DispatchCounts, Dispatcher, Interest, LogRange, Next, Parcel, Point, Subscription,
+};
 pub use dyn_service::{DynService, RequestOptions};
-pub use feed::{Cursor, FeedLimits, FeedSubscription, LogRangeCache, has_forked};
+pub use feed::{
+    Cadence, Feed, FeedCounts, Follower, Outgoing, Room, Standing, Turn, Wait, has_forked,
+    take_turns,
+};
 pub use indexer::run_indexer;
 pub use meters::Meters;
 pub use node::{Attempt, Node, RequestContext, blocking, forward, stopping, wait_for};
 pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
 pub use reads::get::{GetView, get_for_host, get_item};
+pub use reads::live_watch::{LiveWatch, WatchOwner};
 pub use reads::snapshot::Pages;
 pub use reads::watch::{Events, WatchStream};
 pub use run::RUN_WRITES;
@@ -55,4 +64,4 @@ pub use server::{Server, raise_open_file_limit};
 pub use service::Service;
 pub use slots::ConnectionCounts;
 pub use steady_clock::steady_clock;
-pub use views::ViewSender;
+pub use views::{ViewSender, run_dispatcher};

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::task::{JoinError, JoinHandle};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Caller, Lane, Presence};
+use crate::{Caller, Dispatcher, Lane, Presence};
 
 pub trait Node: Send + Sync + 'static {
     type Snapshot: Snapshot + Send + Sync + 'static;
@@ -36,6 +36,9 @@ pub trait Node: Send + Sync + 'static {
 
     /// Changes after each view that has a new catalog, or holds other scopes.
     fn catalog_changes(&self) -> watch::Receiver<()>;
+
+    /// It follows [`Self::views`].
+    fn dispatcher(&self) -> &Arc<Dispatcher<Self::Snapshot>>;
 
     /// The core's time, as well as this node knows it.
     fn now(&self) -> Timestamp;

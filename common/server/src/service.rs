@@ -23,11 +23,12 @@ use tokio::time::Instant;
 
 use crate::buffer::Buffer;
 use crate::caller::unknown;
+use crate::feed::FeedScheduler;
 use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
-    GetView, Identity, Lane, LogRangeCache, Meters, Node, Pages, RequestContext, WatchStream,
-    blocking, disk, wait_for,
+    GetView, Identity, Lane, Meters, Node, Pages, RequestContext, WatchStream, blocking, disk,
+    wait_for,
 };
 
 /// How long a node waits to hear of a member that it does not know, who may have just enrolled.
@@ -35,20 +36,23 @@ const NEW_MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long an edge waits for the entry of a member that it has to ask for, through any relays.
 const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Service<N> {
+pub struct Service<N: Node> {
     pub node: Arc<N>,
-    pub(crate) log_ranges: LogRangeCache,
+    pub(crate) feeds: Arc<FeedScheduler<N::Snapshot>>,
     pub(crate) meters: Arc<Meters>,
     reads: Arc<Reads<N>>,
     buffer: Arc<Buffer<N>>,
 }
 
 impl<N: Node> Service<N> {
-    pub fn new(node: Arc<N>) -> Arc<Self> {
-        let (log_ranges, meters) = (LogRangeCache::default(), Arc::<Meters>::default());
+    /// `feed_bytes` bounds what all feeds together have sent and not had acknowledged, beyond a small
+    /// allowance for each.
+    pub fn new(node: Arc<N>, feed_bytes: u64) -> Arc<Self> {
+        let feeds = FeedScheduler::new(node.dispatcher().clone(), feed_bytes);
+        let meters = Arc::<Meters>::default();
         let reads = Arc::new(Reads::new(node.clone()));
         let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
-        Arc::new(Self { node, log_ranges, meters, reads, buffer })
+        Arc::new(Self { node, feeds, meters, reads, buffer })
     }
 
     /// Answers any request that has one reply.

@@ -1,13 +1,20 @@
 //! Publishing a node's views.
 //!
 //! A busy node publishes thousands of views a second, and each wakes every task that waits for one.
-//! Most background tasks care only about the catalog, which seldom changes. So they wait on a
-//! channel of their own, and a commit wakes only those who will read it.
+//! So few tasks do. Those that read commits subscribe to the dispatcher, and those that care only about
+//! the catalog wait on a channel of their own.
 
 use std::sync::Arc;
 
-use foreshore_state::View;
+use foreshore_model::Result;
+use foreshore_state::{Snapshot, View};
 use tokio::sync::watch;
+
+use crate::blocking;
+use crate::dispatch::{Dispatcher, LogRange, Point};
+
+/// About how much of the log is dispatched at a time.
+const RANGE_BYTES: usize = 512 << 10;
 
 /// The sending side of [`Node::views`](crate::Node::views) and
 /// [`Node::catalog_changes`](crate::Node::catalog_changes).
@@ -45,6 +52,24 @@ impl<S> ViewSender<S> {
 
     pub fn catalog_changes(&self) -> watch::Receiver<()> {
         self.catalog_changes.subscribe()
+    }
+}
+
+/// Dispatches each view's commits, until the node stops. It needs a task of its own.
+///
+/// The newest batches are in memory, and are read on the spot. A subscriber that they wake then runs
+/// next on the same thread, so the dispatcher adds no hand-off between threads.
+pub async fn run_dispatcher<S: Snapshot + Send + Sync + 'static>(dispatcher: Arc<Dispatcher<S>>) {
+    dispatcher.run(read_range).await;
+}
+
+async fn read_range<S: Snapshot + Send + Sync + 'static>(
+    view: Arc<View<S>>,
+    after: Point,
+) -> Result<LogRange> {
+    match view.log.is_in_memory(after.position) {
+        true => LogRange::read(&view, after, RANGE_BYTES),
+        false => blocking(move || LogRange::read(&view, after, RANGE_BYTES)).await,
     }
 }
 

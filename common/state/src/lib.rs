@@ -42,7 +42,7 @@ pub use fields::Candidates;
 pub use keys::{Table, meta_key};
 pub use log::{BatchRecord, CommitLog, Retention};
 pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join};
-pub use pending::{Pending, Undone};
+pub use pending::{OutboxPosition, Pending, Undone};
 pub use pinned::{Lease, PinnedQuery};
 pub use reader::Reader;
 pub use replica::Replica;

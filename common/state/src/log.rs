@@ -237,6 +237,11 @@ impl CommitLog {
         self.read_tail(after, max_bytes).map_or_else(|| self.read_segments(after, max_bytes), Ok)
     }
 
+    /// Whether a read after this position would need no disk.
+    pub fn is_in_memory(&self, after: Position) -> bool {
+        self.tail.lock().batches.front().is_some_and(|(oldest, _)| *oldest <= after.seq)
+    }
+
     fn read_tail(&self, after: Position, max_bytes: usize) -> Option<Vec<Bytes>> {
         let tail = &self.tail.lock().batches;
         let first = tail.partition_point(|(seq, _)| *seq <= after.seq).checked_sub(1)?;

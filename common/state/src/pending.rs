@@ -39,6 +39,21 @@ impl Undone {
     }
 }
 
+/// How far a reader has come through an outbox: the last entry that it has seen as pending, and the
+/// last as undone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OutboxPosition {
+    pub pending: u64,
+    pub undone: u64,
+}
+
+impl OutboxPosition {
+    #[must_use]
+    pub fn furthest(self, other: Self) -> Self {
+        Self { pending: self.pending.max(other.pending), undone: self.undone.max(other.undone) }
+    }
+}
+
 /// The key of an item or its record, the timestamp, the outbox entry, and the index of the effect in
 /// that entry.
 type WriteKey = (Bytes, Timestamp, u64, usize);
@@ -152,9 +167,12 @@ impl Pending {
         self.entries.range(entry + 1..).map(|(entry, effects)| (*entry, effects))
     }
 
-    /// The newest entry that has been undone, or zero.
-    pub fn last_undone(&self) -> u64 {
-        self.undone.get_max().map_or(0, |(entry, _)| *entry)
+    /// The newest pending entry and the newest undone one. Each is zero if there is none.
+    pub fn position(&self) -> OutboxPosition {
+        OutboxPosition {
+            pending: self.entries.get_max().map_or(0, |(entry, _)| *entry),
+            undone: self.undone.get_max().map_or(0, |(entry, _)| *entry),
+        }
     }
 
     /// The newest entry that was undone before `replica` reached `position`, or zero.

@@ -11,7 +11,9 @@ use bytes::Bytes;
 use foreshore_model::Result;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::feed::{Elided, FeedEvent};
 use foreshore_model::merge::Cell;
+use foreshore_model::splice::{self, Choice, StoredEffect};
 
 /// A previous row up to this size is sent whole. Its bytes cost less than the edge's search of its
 /// B-tree, which may read the disk while the feed waits.
@@ -22,10 +24,39 @@ fn without_content(row: &Bytes) -> Result<Bytes> {
 }
 
 /// Removes the content of an item's previous row. Returns how many bytes that saves.
-pub(crate) fn elide(effect: &mut Effect) -> Result<usize> {
+fn elide(effect: &mut Effect) -> Result<usize> {
     let Effect::Item { previous: Some(previous), .. } = effect else { return Ok(0) };
     let whole = std::mem::replace(previous, without_content(previous)?);
     Ok(whole.len() - previous.len())
+}
+
+/// As [`splice::splice`], for a feed. Previous rows over `max_previous` bytes are elided.
+pub fn splice(
+    effects: &[StoredEffect],
+    header: &Batch,
+    max_previous: usize,
+    mut choose: impl FnMut(&StoredEffect) -> Result<Choice>,
+) -> Result<Option<FeedEvent>> {
+    let (mut sent, mut elided, mut bytes) = (0, Vec::new(), 0);
+    let batch = splice::splice(effects, header, |stored| {
+        let mut choice = choose(stored)?;
+        if matches!(choice, Choice::Keep) && stored.previous_len > max_previous {
+            let mut effect = stored.decode()?;
+            let saved = elide(&mut effect)?;
+            elided.extend((saved > 0).then_some(sent));
+            (bytes, choice) = (bytes + saved as u32, Choice::Replace(effect));
+        }
+        sent += match &choice {
+            Choice::Skip => 0,
+            Choice::Keep | Choice::Replace(_) => 1,
+            Choice::Expand(effects) => effects.len() as u32,
+        };
+        Ok(choice)
+    })?;
+    Ok(batch.map(|batch| match elided.is_empty() {
+        true => FeedEvent::Batch(batch),
+        false => FeedEvent::Elided(Elided { batch, effects: elided, bytes }),
+    }))
 }
 
 /// Restores the previous rows of the effects with these ascending indexes. `row_before` reads the
@@ -59,17 +90,14 @@ pub fn fill(
 #[cfg(test)]
 mod tests {
     use foreshore_model::commit::Commit;
-    use foreshore_model::feed::{FeedEvent, ReplicationFilter};
     use foreshore_model::merge::Content;
-    use foreshore_model::{
-        Format, Mode, Namespace, Position, Priority, Scopes, Timestamp, Value, Version,
-    };
+    use foreshore_model::splice::Outline;
+    use foreshore_model::{Format, Mode, Namespace, Position, Priority, Timestamp, Value, Version};
     use proptest::prelude::*;
 
     use super::*;
     use crate::conformance::{MemorySnapshot, seeded};
-    use crate::replication::Message;
-    use crate::{Replica, Snapshot, View, keys};
+    use crate::{Snapshot, keys};
 
     fn key(record: u8) -> Bytes {
         keys::item(&Namespace::new("n", Mode::Serial, Format::Bytes, 1), &record.to_string(), b"")
@@ -95,11 +123,10 @@ mod tests {
 
     /// What an edge with these rows logs, and the size of what it was sent.
     fn received(batch: &Batch, rows: &MemorySnapshot) -> (Batch, usize) {
-        let filter = ReplicationFilter { scopes: Scopes::all(), ..ReplicationFilter::default() };
-        let message = Message { filter: &filter, copy: None, max_previous: SENT_WHOLE_BYTES };
-        let view = View::without_log(rows, Replica::default());
+        let outline = Outline::new(vec![batch.to_bytes()], batch.after).unwrap();
+        let effects = Vec::from_iter(outline.effects());
         let event =
-            message.splice(&view, &[batch.to_bytes()], batch.after, batch).unwrap().unwrap();
+            splice(&effects, batch, SENT_WHOLE_BYTES, |_| Ok(Choice::Keep)).unwrap().unwrap();
         assert_eq!(event.weight().abs_diff(batch.to_bytes().len()) / 128, 0);
         let (sent, elided) = match event {
             FeedEvent::Batch(sent) => (sent, Vec::new()),

@@ -17,9 +17,9 @@ use bytes::Bytes;
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::codec::{Encode, Encoder};
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, Members, ReplicationFilter};
-use foreshore_model::splice::{Choice, Splicer, StoredEffect};
-use foreshore_model::{Grant, Position, Result, Scope, Scopes, sort_by};
+use foreshore_model::feed::{CopyPlan, FeedEvent, Members, ReplicationFilter};
+use foreshore_model::splice::{Choice, StoredEffect};
+use foreshore_model::{Grant, Result, Scope, Scopes, sort_by};
 
 use self::member_rows::Expander;
 pub use self::member_rows::{concerns_client, member_for};
@@ -78,43 +78,20 @@ pub struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// The edge's part of the commits after `after` in these encoded batches, as one batch with the
-    /// positions and time of `header`. None if it has no part in them. `view` has reached their end.
+    /// The edge's part of `effects`, as one batch with the positions and time of `header`. None if it
+    /// has no part in them. `view` has reached their end.
     ///
     /// Fails as history lost if a shared grant changes more than a message can hold. The edge then
     /// needs a copy.
     pub fn splice<S: Snapshot>(
         &self,
         view: &View<S>,
-        batches: &[Bytes],
-        after: Position,
+        effects: &[StoredEffect],
         header: &Batch,
     ) -> Result<Option<FeedEvent>> {
-        let stored_bytes = batches.iter().map(Bytes::len).sum();
-        let mut splicer = Splicer::new(stored_bytes);
+        let stored_bytes = effects.iter().map(StoredEffect::size).sum();
         let mut expander = Expander::new(view, self.filter, self.copy.is_some(), stored_bytes);
-        let (mut sent, mut effects, mut bytes) = (0, Vec::new(), 0);
-        for batch in batches {
-            splicer.add(batch, after, |stored| {
-                let mut choice = self.choose(stored, &mut expander)?;
-                if matches!(choice, Choice::Keep) && stored.previous_len > self.max_previous {
-                    let mut effect = stored.decode()?;
-                    let saved = previous::elide(&mut effect)?;
-                    effects.extend((saved > 0).then_some(sent));
-                    (bytes, choice) = (bytes + saved as u32, Choice::Replace(effect));
-                }
-                sent += match &choice {
-                    Choice::Skip => 0,
-                    Choice::Keep | Choice::Replace(_) => 1,
-                    Choice::Expand(effects) => effects.len() as u32,
-                };
-                Ok(choice)
-            })?;
-        }
-        Ok(splicer.finish(header).map(|batch| match effects.is_empty() {
-            true => FeedEvent::Batch(batch),
-            false => FeedEvent::Elided(Elided { batch, effects, bytes }),
-        }))
+        previous::splice(effects, header, self.max_previous, |it| self.choose(it, &mut expander))
     }
 
     fn choose<S: Snapshot>(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foreshore_engine::Plugins;
 use foreshore_model::catalog::Member;
 use foreshore_model::{Position, Result, Timestamp, Write};
-use foreshore_server::Lane;
+use foreshore_server::{Dispatcher, Lane};
 use foreshore_state::View;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -26,23 +26,26 @@ pub(crate) struct Group {
     consensus: Consensus,
     jobs: JobQueue,
     views: watch::Receiver<Arc<View<RocksSnapshot>>>,
+    pub dispatcher: Arc<Dispatcher<RocksSnapshot>>,
     functions: Functions,
     clock: Arc<Clock>,
     member: Arc<Member>,
 }
 
 impl Group {
-    /// Starts the sequencer's task. `member` is this core.
+    /// Starts the sequencer's task. `member` is this core, and `dispatch_bytes` bounds the dispatcher.
     pub fn start(
         dir: &Path,
         consensus: Consensus,
         clock: Arc<Clock>,
         member: Member,
+        dispatch_bytes: u64,
     ) -> Result<Self> {
         Ok(Self {
             functions: Functions::new(dir)?,
             jobs: JobQueue::start(consensus.clone(), clock.clone()),
             views: consensus.views(),
+            dispatcher: Dispatcher::new(consensus.views(), dispatch_bytes),
             consensus,
             clock,
             member: Arc::new(member),

@@ -33,6 +33,7 @@ pub(crate) async fn metrics(
     let status = port.send(requests::Status).await?;
     add_status(&mut scrape, &status);
     add_requests(&mut scrape, &port);
+    add_feeds(&mut scrape, &port);
     // A part that cannot be had, as on an edge with no copy yet, must not hide the others.
     add_disk(&mut scrape, &port).await.ok();
     add_plugins(&mut scrape, &port, names).await.ok();
@@ -130,6 +131,33 @@ fn add_requests(scrape: &mut Scrape, port: &PortState) {
         "Connections that it had no room for",
         plain(connections.refused as f64),
     );
+}
+
+fn add_feeds(scrape: &mut Scrape, port: &PortState) {
+    let (feeds, plain) = (port.service.feeds(), |value: u64| [(Labels::new(), value as f64)]);
+    for (name, help, value) in [
+        (
+            "subscriptions",
+            "Feeds, watches, sinks and indexes on the dispatcher",
+            feeds.dispatch.subscriptions,
+        ),
+        ("feed_bytes", "What feeds hold of their shared budget", feeds.bytes),
+        ("feed_limit_bytes", "The size of that budget", feeds.limit_bytes),
+    ] {
+        scrape.gauge(name, help, plain(value as u64));
+    }
+    for (name, help, value) in [
+        (
+            "dispatch_parcels",
+            "Times that new commits touched a subscription",
+            feeds.dispatch.parcels,
+        ),
+        ("dispatch_overflows", "Subscriptions that could not keep up", feeds.dispatch.overflows),
+        ("feed_read_bytes", "The log that was read for feeds that were behind", feeds.read_bytes),
+        ("feed_resets", "Feeds that were ended for stalling while others waited", feeds.resets),
+    ] {
+        scrape.counter(name, help, plain(value));
+    }
 }
 
 async fn add_disk(scrape: &mut Scrape, port: &PortState) -> Result<()> {

@@ -7,6 +7,7 @@ use foreshore_model::ErrorKind::Internal;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::feed::{Elided, FeedEvent, Members};
+use foreshore_model::splice::Outline;
 use foreshore_model::{Grant, Position, Scope, Scopes};
 use foreshore_state::replication::{self, Message};
 use foreshore_state::{Replica, Table, fields};
@@ -54,8 +55,10 @@ fn cut_to_a_scope(batch: &Batch, encoded: Bytes) {
     let mut cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
     cut.members = Members::everyone();
     let message = Message { filter: &cut, copy: None, max_previous: 0 };
+    let outline = Outline::new(vec![encoded], Position::ORIGIN).expect("it has been decoded");
+    let effects = Vec::from_iter(outline.effects());
     let Some(Some(FeedEvent::Batch(sent) | FeedEvent::Elided(Elided { batch: sent, .. }))) =
-        accepted(message.splice(&samples::view([]), &[encoded], Position::ORIGIN, batch), Internal)
+        accepted(message.splice(&samples::view([]), &effects, batch), Internal)
     else {
         return;
     };

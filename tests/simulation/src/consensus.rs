@@ -14,13 +14,13 @@ use foreshore_core::machines::{Job, Log, Proposed, Sequencer, not_leading};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Batch;
 use foreshore_model::{Epoch, Error, Position, Result, Timestamp};
-use foreshore_server::LogRangeCache;
 use foreshore_state::{BatchRecord, CommitLog, Replica, Retention, View};
 use foreshore_storage::log::{self, Address, MemoryDir};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::feeds::Feeds;
 use crate::rng::SeededRng;
 use crate::rows::Rows;
 use crate::scheduler::Host;
@@ -47,7 +47,7 @@ pub struct Voter {
 pub struct Process {
     pub views: watch::Sender<Arc<View<Rows>>>,
     pub inbox: mpsc::UnboundedSender<Job<Rows>>,
-    pub log_ranges: Rc<LogRangeCache>,
+    pub feeds: Rc<Feeds<Rows>>,
     /// The term in which it believes that it leads.
     leads: Option<u64>,
     applied: usize,
@@ -101,9 +101,10 @@ impl Cluster {
         commits.trim(replica.time, u64::MAX, replica.position);
         commits.set_reader(self.segments.reader().clone());
         let (inbox, jobs) = mpsc::unbounded_channel();
+        let views = watch::Sender::new(Arc::new(View::new(rows, replica, commits)));
         self.voters[voter].process = Some(Process {
-            log_ranges: Rc::default(),
-            views: watch::Sender::new(Arc::new(View::new(rows, replica, commits))),
+            feeds: Feeds::new(views.subscribe(), self.retention.bytes),
+            views,
             inbox,
             leads: None,
             applied,

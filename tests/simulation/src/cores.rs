@@ -33,13 +33,15 @@ impl World {
     pub fn start_core(self: &Rc<Self>, voter: usize) {
         let jobs = self.cluster.borrow_mut().start(voter);
         let (host, seat) = (Host::Core(voter), SimulatedCore { world: self.clone(), voter });
-        let views = seat.process(|process| process.views.subscribe());
+        let (views, feeds) =
+            seat.process(|process| (process.views.subscribe(), process.feeds.clone()));
         self.scheduler.spawn(host, self.clone().keep_applying(voter));
         self.scheduler.spawn(host, seat.clone().keep_leading(jobs));
         self.scheduler.spawn(host, duties::keep_firing(seat.clone()));
         self.scheduler.spawn(host, duties::keep_posting(seat.clone()));
         self.scheduler.spawn(host, sweeper::keep_house(seat));
-        self.scheduler.spawn(host, workload::watch(self.clone(), views));
+        self.scheduler.spawn(host, workload::watch(self.clone(), views, feeds.dispatcher.clone()));
+        self.scheduler.spawn(host, feeds.run(self.clone()));
     }
 
     pub fn stop_core(&self, voter: usize) {

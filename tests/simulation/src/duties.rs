@@ -10,7 +10,7 @@ use foreshore_core::machines::{
 use foreshore_engine::delayed::List;
 use foreshore_engine::sink::{Failure, FailureKind};
 use foreshore_model::{ErrorKind, Position, Result, Timestamp};
-use foreshore_server::Lane;
+use foreshore_server::{Dispatcher, Lane};
 use foreshore_state::View;
 
 use crate::consensus::SimulatedCore;
@@ -25,6 +25,10 @@ impl Leader for SimulatedCore {
 
     fn latest(&self) -> Arc<View<Rows>> {
         self.view()
+    }
+
+    fn dispatcher(&self) -> Arc<Dispatcher<Rows>> {
+        self.process(|process| process.feeds.dispatcher.clone())
     }
 
     fn clock(&self) -> Timestamp {

@@ -9,17 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_edge::EdgeOptions;
-use foreshore_edge::machines::{WriterHandle, WriterLoop};
+use foreshore_edge::machines::{EdgeSnapshot, WriterHandle, WriterLoop};
 use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender, Served};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members};
 use foreshore_model::{Error, Result, Role, Scopes};
-use foreshore_server::LogRangeCache;
 use foreshore_state::{Direction, Snapshot, Table};
 use futures::FutureExt;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
+use crate::feeds::Feeds;
 use crate::oracle::EdgeObserver;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member, some_scopes};
@@ -46,7 +46,8 @@ pub struct Edge {
     pub served: RefCell<Served>,
     pub observer: RefCell<EdgeObserver>,
     pub options: EdgeOptions,
-    pub log_ranges: LogRangeCache,
+    /// None while it is down.
+    pub feeds: RefCell<Option<Rc<Feeds<EdgeSnapshot>>>>,
     route: Route,
     writer: RefCell<Option<Rc<WriterHandle>>>,
     /// Whether its power goes too, when its disk next fails.
@@ -93,7 +94,7 @@ impl Edge {
             options,
             route,
             writer: RefCell::default(),
-            log_ranges: LogRangeCache::default(),
+            feeds: RefCell::default(),
             will_lose_power: Cell::new(false),
         });
         world.edges.borrow_mut().push(edge.clone());
@@ -139,7 +140,13 @@ impl Edge {
         }
         self.check(world, &writer);
         let (spawn, host) = (&world.scheduler, self.host());
-        spawn.spawn(host, workload::watch(world.clone(), writer.views.clone()));
+        let feeds = Feeds::new(writer.views.clone(), self.options.log_bytes);
+        *self.feeds.borrow_mut() = Some(feeds.clone());
+        spawn.spawn(
+            host,
+            workload::watch(world.clone(), writer.views.clone(), feeds.dispatcher.clone()),
+        );
+        spawn.spawn(host, feeds.run(world.clone()));
         spawn.spawn(host, self.clone().run_writer(world.clone(), writer.clone(), writer_loop));
         spawn.spawn(host, self.clone().run_sessions(world.clone(), writer));
     }
@@ -176,6 +183,7 @@ impl Edge {
         };
         world.note(how, self.index);
         self.disk.halt();
+        self.feeds.take();
         world.scheduler.kill(|host| host == self.host());
         if self.will_lose_power.take() {
             self.disk.lose_power();

@@ -1,14 +1,19 @@
-//! Feeding an edge from a core or the relay, down a stream that keeps its order and may break.
+//! A node's dispatcher, and the feeds from a core or the relay, down streams that keep their order and
+//! may break.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use foreshore_model::feed::{FeedEvent, Follow};
-use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
-use foreshore_server::{Cursor, FeedLimits, FeedSubscription, LogRangeCache, has_forked};
+use foreshore_model::feed::{FeedEvent, Follow, Members};
+use foreshore_model::{Error, ErrorKind, Position, Result, Role, Timestamp};
+use foreshore_server::{
+    Cadence, Dispatcher, Feed, Follower, LogRange, Outgoing, Point, Room, Standing, Turn, Wait,
+    has_forked, take_turns,
+};
 use foreshore_state::{Snapshot, View};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use crate::consensus::SimulatedCore;
 use crate::edges::Edge;
@@ -16,13 +21,80 @@ use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member};
 use crate::world::World;
 
-struct Feed {
+/// From less than one batch to more than the whole log.
+const SIZES: [usize; 3] = [200, 1 << 10, 1 << 20];
+
+/// A feed after its turn, with the position of the view that the turn used.
+type Served<S> = Result<(Box<Feed<S>>, Position)>;
+type Waiting<S> = Vec<Turn<S, oneshot::Sender<Served<S>>>>;
+
+/// What one process has for its feeds, watches and sinks.
+pub struct Feeds<S> {
+    pub dispatcher: Arc<Dispatcher<S>>,
+    views: watch::Receiver<Arc<View<S>>>,
+    waiting: RefCell<Waiting<S>>,
+    has_waiting: Notify,
+}
+
+impl<S: Snapshot> Feeds<S> {
+    /// Parcels may keep `max_bytes` alive.
+    pub fn new(views: watch::Receiver<Arc<View<S>>>, max_bytes: u64) -> Rc<Self> {
+        let dispatcher = Dispatcher::new(views.clone(), max_bytes);
+        Rc::new(Self { dispatcher, views, waiting: RefCell::default(), has_waiting: Notify::new() })
+    }
+
+    /// Runs the dispatcher, which is sometimes slow, and gives feeds their turns.
+    pub async fn run(self: Rc<Self>, world: Rc<World>) {
+        let world = &*world;
+        let read = |view: Arc<View<S>>, after: Point| {
+            let range = LogRange::read(&view, after, world.rng.pick(&SIZES));
+            async move {
+                if world.rng.chance(0.3) {
+                    world.pause(0..30).await;
+                }
+                range
+            }
+        };
+        tokio::join!(biased; self.dispatcher.run(read), self.give_turns(world));
+    }
+
+    async fn give_turns(&self, world: &World) {
+        loop {
+            self.has_waiting.notified().await;
+            world.pause(0..40).await;
+            let mut round = self.waiting.take();
+            while !round.is_empty() {
+                let (view, mut served) = (self.dispatcher.view(), 0);
+                take_turns(&view, &mut round, world.rng.pick(&SIZES), |turn, outcome| {
+                    turn.ticket.send(outcome.map(|()| (turn.feed, view.position()))).ok();
+                    served += 1;
+                });
+                if served > 1 {
+                    world.note("turns taken together", served);
+                }
+                drop(view);
+                world.pause(0..5).await;
+            }
+        }
+    }
+
+    async fn take_turn(&self, feed: Box<Feed<S>>, bytes: usize, takes_chunk: bool) -> Served<S> {
+        let (ticket, served) = oneshot::channel();
+        self.waiting.borrow_mut().push(Turn { feed, bytes, takes_chunk, ticket });
+        self.has_waiting.notify_one();
+        served.await.expect("its turns die with it")
+    }
+}
+
+struct Stream {
     world: Rc<World>,
     from: Host,
     to: Host,
     /// Of the edge.
     name: String,
-    stream: mpsc::Sender<Result<FeedEvent>>,
+    /// The members that the edge has asked for, now or for a copy that it resumes.
+    asked: Vec<Members>,
+    events: mpsc::Sender<Result<FeedEvent>>,
 }
 
 pub async fn open(
@@ -33,45 +105,44 @@ pub async fn open(
     if !world.carry(edge.host(), from).await {
         return Err(Error::unavailable("no answer"));
     }
-    let (stream, events) = mpsc::channel(4);
+    let (events, received) = mpsc::channel(4);
     let (to, name) = (edge.host(), edge.member.name.clone());
-    let feed = Feed { world: world.clone(), from, to, name, stream };
+    let resumed = follow.copying.iter().map(|(_, plan)| plan.target.members.clone());
+    let asked = Vec::from_iter(resumed.chain([follow.members.with(&name)]));
+    let stream = Stream { world: world.clone(), from, to, name, asked, events };
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
-                let (views, log_ranges) = SimulatedCore { world, voter }
-                    .process(|process| (process.views.subscribe(), process.log_ranges.clone()));
-                feed.run(views, &log_ranges, follow).await
+                let feeds = SimulatedCore { world, voter }.process(|process| process.feeds.clone());
+                stream.run(&feeds, follow).await
             }
             _ => {
                 let relay = world.edge(0);
-                let views = relay.writer().expect("it is up").views.clone();
-                let (name, members) = (&feed.name, &follow.members);
-                relay.served.borrow_mut().add_follower(name, members, views.borrow().catalog());
-                feed.run(views, &relay.log_ranges, follow).await
+                let feeds = relay.feeds.borrow().clone().expect("it is up");
+                let (name, members) = (&stream.name, &follow.members);
+                relay.served.borrow_mut().add_follower(
+                    name,
+                    members,
+                    feeds.views.borrow().catalog(),
+                );
+                stream.run(&feeds, follow).await
             }
         };
         assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
-        feed.stream.send(Err(end)).await.ok();
+        stream.events.send(Err(end)).await.ok();
     });
-    Ok(events)
+    Ok(received)
 }
 
-impl Feed {
-    async fn run<S: Snapshot>(
-        &self,
-        mut views: watch::Receiver<Arc<View<S>>>,
-        log_ranges: &LogRangeCache,
-        follow: Follow,
-    ) -> Result<Infallible> {
-        let (world, rng) = (&self.world, &self.world.rng);
+impl Stream {
+    async fn start<S: Snapshot>(&self, feeds: &Feeds<S>, follow: Follow) -> Result<Box<Feed<S>>> {
+        let (world, views) = (&self.world, &feeds.views);
         let own = match self.from {
             Host::Core(_) => member("core", Role::Core),
             _ => member(RELAY, Role::Edge),
         };
-        let mut subscription =
-            FeedSubscription::new(own, identity(&self.name, Role::Edge), &follow)?;
-        let filter = subscription.filter(&views.borrow())?;
+        let follower = Follower::new(own, identity(&self.name, Role::Edge), &follow)?;
+        follower.filter(&views.borrow())?;
         let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
         let reaches = |position| {
             let mut views = views.clone();
@@ -86,32 +157,40 @@ impl Feed {
             Some(position) => has_forked(position, head, reaches).await?,
             None => false,
         };
-        let message_bytes = rng.pick(&[200, 1 << 10, 1 << 20]);
         // An edge of an earlier release is sent every previous row.
-        let limits = FeedLimits { message_bytes, max_previous: rng.pick(&[0, 0, 40, usize::MAX]) };
-        // A copy that is under way ends with the members that it began with.
-        let resumed = follow.copying.iter().map(|(_, plan)| plan.target.members.clone());
-        let asked = Vec::from_iter(resumed.chain([follow.members.with(&self.name)]));
-        let mut cursor = Cursor::new(&self.name, follow, filter, forked, &views.borrow(), limits);
+        let (dispatcher, max_previous) =
+            (feeds.dispatcher.clone(), world.rng.pick(&[0, 0, 40, usize::MAX]));
+        Feed::new(dispatcher, follower, (follow, forked), max_previous, Box::new(|_| 0))
+            .map(Box::new)
+    }
+
+    async fn run<S: Snapshot>(&self, feeds: &Feeds<S>, follow: Follow) -> Result<Infallible> {
+        let (world, rng) = (&self.world, &self.world.rng);
+        let mut feed = self.start(feeds, follow).await?;
+        let (bytes, mut cadence) = (rng.pick(&SIZES), Cadence::default());
+        // The positions of the views that the feed may have taken its filter from.
+        let mut views = Vec::new();
         loop {
-            let (as_of, view) = (self.fresh_as_of(), views.borrow_and_update().clone());
-            if !subscription.is_current(&view) {
-                cursor.retarget(subscription.filter(&view)?, &view);
-            }
-            let mut events = cursor.read_log(&view, log_ranges, |_| 0)?;
-            let caught_up = cursor.position() == view.position();
-            if caught_up && cursor.is_copying() {
-                events.extend(cursor.read_chunk(&view)?);
-            } else if caught_up && rng.chance(0.5) {
-                events.extend(cursor.mark().into_iter().chain([FeedEvent::CaughtUp { as_of }]));
-            }
-            world.oracle.lock().check_may_read((&self.name, &asked), view.position(), &events);
-            drop(view);
-            self.send(events).await?;
-            if cursor.is_copying() || !caught_up {
-                world.pause(0..40).await;
-            } else {
-                world.within(200, views.changed()).await;
+            views.push(feed.head());
+            let most = if rng.chance(0.05) { 0 } else { usize::MAX };
+            let standing = feed.poll(Room { bytes, most })?;
+            let wait = (standing == Standing::Level)
+                .then(|| cadence.poll(&mut feed, world.elapsed(), || self.fresh_as_of()));
+            self.send(feed.take_outgoing(), &views).await?;
+            views.retain(|view| view.seq > feed.position().seq);
+            views.dedup();
+            if let Some(Wait { until, or_moved }) = wait {
+                tokio::select! {
+                    biased;
+                    () = feed.touched() => {}
+                    () = world.scheduler.sleep(until.saturating_sub(world.elapsed())) => {}
+                    () = feed.moved(), if or_moved => {}
+                }
+            } else if standing == Standing::Behind {
+                let view;
+                (feed, view) = feeds.take_turn(feed, bytes, rng.chance(0.9)).await?;
+                views.push(view);
+                cadence.prompt();
             }
         }
     }
@@ -123,7 +202,12 @@ impl Feed {
         }
     }
 
-    async fn send(&self, events: Vec<FeedEvent>) -> Result<()> {
+    async fn send(&self, messages: Vec<Outgoing>, views: &[Position]) -> Result<()> {
+        let events = Vec::from_iter(messages.iter().map(|message| message.event().clone()));
+        self.world.oracle.lock().check_may_read((&self.name, &self.asked), views, &events);
+        if messages.iter().any(|message| matches!(message, Outgoing::Shared(_))) {
+            self.world.note("message shared", &self.name);
+        }
         for event in events {
             if let FeedEvent::Elided(elided) = &event {
                 self.world.note("previous rows elided", elided.effects.len());
@@ -131,7 +215,7 @@ impl Feed {
             // A stream repairs most losses.
             let arrives = self.world.carry(self.from, self.to).await
                 || self.world.carry(self.from, self.to).await;
-            if !arrives || self.stream.send(Ok(event)).await.is_err() {
+            if !arrives || self.events.send(Ok(event)).await.is_err() {
                 return Err(Error::unavailable("the feed broke"));
             }
         }

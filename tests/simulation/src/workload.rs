@@ -13,7 +13,7 @@ use foreshore_model::{
     Append, Call, CallOrigin, Condition, Delay, Delete, DeleteRange, ErrorKind, Event, Expiry, Op,
     Put, QueuedCall, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
 };
-use foreshore_server::{Caller, Identity};
+use foreshore_server::{Caller, Dispatcher, Identity, LiveWatch, WatchOwner};
 use foreshore_state::{Snapshot, Table, View};
 use tokio::sync::watch;
 
@@ -284,25 +284,31 @@ async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
 }
 
 /// Watches one scope after another on a node, slowly.
-pub async fn watch<S: Snapshot>(world: Rc<World>, views: watch::Receiver<Arc<View<S>>>) {
-    tokio::join!(biased; watch_commits(&world, &views), crate::snapshots::read_slowly(&world, &views));
+pub async fn watch<S: Snapshot>(
+    world: Rc<World>,
+    views: watch::Receiver<Arc<View<S>>>,
+    dispatcher: Arc<Dispatcher<S>>,
+) {
+    tokio::join!(biased; watch_commits(&world, &dispatcher), crate::snapshots::read_slowly(&world, &views));
 }
 
-async fn watch_commits<S: Snapshot>(world: &World, views: &watch::Receiver<Arc<View<S>>>) {
-    let admin = member("admin", Role::Admin);
+async fn watch_commits<S: Snapshot>(world: &World, dispatcher: &Arc<Dispatcher<S>>) {
+    let own = member("admin", Role::Admin);
+    let owner = WatchOwner { own, identity: Identity::Local, via: Vec::new() };
     loop {
         world.pause(50..300).await;
         let scope = Scope::new(world.rng.pick(&NAMESPACES), world.rng.pick(&["", "a/"]));
-        let view = views.borrow().clone();
+        let view = dispatcher.view();
         if !view.holds(scope.ns(), scope.prefix()) {
             continue;
         }
-        let mut watcher = Watcher::new(Watch::new(scope.clone()), &view, START).unwrap();
+        let watcher = Watcher::new(Watch::new(scope.clone()), &view, START).unwrap();
+        let mut watcher = LiveWatch::new(watcher, owner.clone(), dispatcher.clone()).unwrap();
         drop(view);
         loop {
-            world.pause(10..1000).await;
+            world.pause(if world.rng.chance(0.2) { 10..1000 } else { 0..20 }).await;
             let after = watcher.position();
-            let events = match watcher.poll(&views.borrow(), &admin, START) {
+            let events = match watcher.poll(START) {
                 Ok(events) => events.unwrap_or_default(),
                 Err(end) => {
                     assert_ne!(end.kind(), ErrorKind::Internal, "{end}");

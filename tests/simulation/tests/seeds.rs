@@ -33,6 +33,7 @@ const MUST_HAPPEN: &[&str] = &[
     "message delayed",
     "message lost",
     "message repeated",
+    "message shared",
     "outbox full",
     "partition",
     "policy step taken",
@@ -48,6 +49,7 @@ const MUST_HAPPEN: &[&str] = &[
     "state file compacted",
     "stray attempt refused",
     "task cancelled",
+    "turns taken together",
     "uncommitted entries lost",
 ];
 

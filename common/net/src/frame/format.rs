@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 
+use bytes::Bytes;
 use foreshore_model::{Error, Result, msgpack};
 use foreshore_protocol::{Reply, ReplyFrame, RequestFrame};
 use serde::Serialize;
@@ -139,6 +140,11 @@ impl Frames {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// In a buffer of just their size, since they may be kept for long.
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes.into_boxed_slice().into()
     }
 }
 

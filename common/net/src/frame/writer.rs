@@ -1,5 +1,7 @@
 use std::pin::pin;
+use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use foreshore_model::{Error, Result};
 use foreshore_protocol::{Reply, ReplyFrame};
 use futures::FutureExt;
@@ -50,12 +52,27 @@ impl FrameWriter {
         self.encode(message, self.compress)
     }
 
-    /// As [`Self::push`], for one of many that are made as fast as they can be. While the link keeps
-    /// up with them, compressing would only slow them down.
+    /// As [`Self::push`], for one of many that are made as fast as they can be.
     pub fn push_bulk(&mut self, message: &impl Serialize) -> Result<()> {
+        self.encode(message, self.compresses_bulk())
+    }
+
+    /// Whether the peer can read zstd.
+    pub fn compresses(&self) -> bool {
+        self.compress
+    }
+
+    /// Whether to compress frames that are made as fast as they can be. While the link keeps up with
+    /// them, that would only slow them down.
+    pub fn compresses_bulk(&self) -> bool {
         let keeps_up = self.unhindered_bytes >= KEEPS_UP_BYTES
             || self.link.as_ref().is_some_and(transport::is_fast);
-        self.encode(message, self.compress && !keeps_up)
+        self.compress && !keeps_up
+    }
+
+    /// For a sender that has had to wait for acknowledgements, though the stream took all that it wrote.
+    pub fn note_held_back(&mut self) {
+        self.unhindered_bytes = 0;
     }
 
     /// [`Self::push`] for a reply.
@@ -63,12 +80,7 @@ impl FrameWriter {
         self.push(&ReplyFrame { id, reply })
     }
 
-    /// [`Self::push_bulk`] for a reply.
-    pub fn push_bulk_reply(&mut self, id: u64, reply: &Reply) -> Result<()> {
-        self.push_bulk(&ReplyFrame { id, reply })
-    }
-
-    /// Lets [`Self::push_bulk`] tell a slow link from a slow reader, which also holds the stream back.
+    /// Lets [`Self::compresses_bulk`] tell a slow link from a slow reader, which also holds the stream back.
     pub fn set_link(&mut self, connection: Connection) {
         self.link = Some(connection);
     }
@@ -120,10 +132,7 @@ impl FrameWriter {
                 Some(taken) => taken,
                 None => writing.await,
             };
-            self.written += taken.map_err(|error| match error {
-                WriteError::ConnectionLost(cause) => closing::explain(&cause),
-                _ => Error::unavailable("the peer stopped reading the stream"),
-            })?;
+            self.written += taken.map_err(explain)?;
             self.interrupted = true;
         }
         let flushed = std::mem::take(&mut self.buffer).len();
@@ -132,6 +141,24 @@ impl FrameWriter {
         }
         (self.written, self.interrupted) = (0, false);
         Ok(())
+    }
+
+    /// Lends QUIC the bytes of whole frames, which it drops once the peer has acknowledged them. Returns
+    /// how many of `chunks` it took, and shortens the next if it took part. Nothing may be buffered.
+    pub fn poll_lend(&mut self, cx: &mut Context<'_>, chunks: &mut [Bytes]) -> Poll<Result<usize>> {
+        let (offered, unhindered) = (chunks.len(), std::mem::take(&mut self.unhindered_bytes));
+        let taken = ready!(pin!(self.stream.write_chunks(chunks)).poll(cx)).map_err(explain)?;
+        self.interrupted = taken.chunks < offered;
+        if !self.interrupted {
+            self.unhindered_bytes = unhindered + taken.bytes;
+        }
+        Poll::Ready(Ok(taken.chunks))
+    }
+
+    /// Breaks the stream off, and frees all that QUIC holds for it.
+    pub fn reset(&mut self) {
+        // It fails only on a stream that has ended.
+        let _ = self.stream.reset(VarInt::from_u32(0));
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
@@ -169,7 +196,14 @@ impl Drop for FrameWriter {
     fn drop(&mut self) {
         // The peer should see a broken stream, not a clean end or a malformed frame.
         if self.interrupted {
-            let _ = self.stream.reset(VarInt::from_u32(0));
+            self.reset();
         }
+    }
+}
+
+fn explain(error: WriteError) -> Error {
+    match error {
+        WriteError::ConnectionLost(cause) => closing::explain(&cause),
+        _ => Error::unavailable("the peer stopped reading the stream"),
     }
 }

@@ -56,7 +56,7 @@ impl Run {
     }
 }
 
-pub(super) struct Intake<'a, N> {
+pub(super) struct Intake<'a, N: Node> {
     connection: &'a Connection<N>,
     reader: &'a mut FrameReader,
 }

@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::Node;
 use crate::admission::{Admitted, ConnectionBudget};
 use crate::caller::Identity;
 use crate::service::Service;
@@ -35,7 +36,7 @@ pub fn time_to_arrive(bytes: usize) -> Duration {
     STALL_LIMIT + Duration::from_secs((bytes / MIN_BYTES_PER_SECOND) as u64)
 }
 
-pub(crate) struct Connection<N> {
+pub(crate) struct Connection<N: Node> {
     pub service: Arc<Service<N>>,
     pub identity: Identity,
     pub budget: ConnectionBudget,

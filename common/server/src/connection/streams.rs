@@ -1,8 +1,11 @@
 //! One QUIC stream: pipelined requests, or a single watch, snapshot, feed or channel.
+//!
+//! Each phase of a stream has a boxed future, so that a quiet feed holds no room for the others.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_model::feed::Follow;
 use foreshore_model::{Error, Query, Result, Watch};
 use foreshore_net::{FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request, RequestFrame, Topic};
@@ -10,13 +13,16 @@ use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::Connection;
+use crate::node::boxed;
 use crate::{Node, feed};
 
 impl<N: Node> Connection<N> {
     pub async fn serve(self: Arc<Self>, (send, receive): (quinn::SendStream, quinn::RecvStream)) {
         let (mut reader, mut writer) =
             (FrameReader::new(receive), FrameWriter::new(send, self.compress));
-        let Some(ended_by) = self.answer_requests(&mut reader, &mut writer).await else { return };
+        let Some(ended_by) = Box::pin(self.answer_requests(&mut reader, &mut writer)).await else {
+            return;
+        };
         let (id, outcome) = match ended_by {
             Ok(None) => return writer.finish(),
             Ok(Some(RequestFrame { request: Request::OpenChannel(topic), .. })) => {
@@ -48,35 +54,45 @@ impl<N: Node> Connection<N> {
         node.open_channel(topic, reader, writer).await
     }
 
-    async fn subscription(&self, frame: RequestFrame, writer: &mut FrameWriter) -> Result<()> {
+    /// Not an `async fn`, whose future would keep room for the request.
+    fn subscription<'a>(
+        &'a self,
+        frame: RequestFrame,
+        writer: &'a mut FrameWriter,
+    ) -> impl Future<Output = Result<()>> + 'a {
         let RequestFrame { id, timeout_ms, context, request } = frame;
         let (deadline, stopped) =
             (Instant::now() + Duration::from_millis(timeout_ms.into()), writer.stopped());
-        let sending = async {
-            match request {
-                Request::Watch(watch) => self.watch(*watch, context, deadline, (id, writer)).await,
-                Request::Snapshot(query) => {
-                    self.snapshot(*query, context, deadline, (id, writer)).await
-                }
-                Request::Follow(follow) => {
-                    writer.set_link(self.quic.clone());
-                    self.service.cover(&self.identity, &follow.members).await;
-                    feed::run(
-                        (&self.service.node, &self.service.log_ranges),
-                        (&self.identity, self.edge),
-                        *follow,
-                        deadline,
-                        (id, writer),
-                    )
-                    .await
-                }
-                _ => Err(Error::internal("this request has no handler for a stream of its own")),
+        let sending = match request {
+            Request::Watch(watch) => boxed(self.watch(*watch, context, deadline, (id, writer))),
+            Request::Snapshot(query) => {
+                boxed(self.snapshot(*query, context, deadline, (id, writer)))
+            }
+            Request::Follow(follow) => boxed(self.follow(follow, deadline, (id, writer))),
+            _ => {
+                let error = Error::internal("this request has no handler for a stream of its own");
+                boxed(std::future::ready(Err(error)))
             }
         };
-        tokio::select! {
-            outcome = sending => outcome,
-            _ = stopped => Ok(()),
+        async move {
+            tokio::select! {
+                outcome = sending => outcome,
+                () = stopped => Ok(()),
+            }
         }
+    }
+
+    async fn follow(
+        &self,
+        follow: Box<Follow>,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
+        let (service, edge) = (&self.service, (&self.identity, self.edge));
+        Box::pin(service.cover(&self.identity, &follow.members)).await;
+        let opened = Box::pin(feed::open(&service.node, edge, follow, deadline)).await?;
+        writer.set_link(self.quic.clone());
+        Err(feed::run((&*service.node, &service.feeds), opened, (id, writer)).await)
     }
 
     async fn snapshot(

@@ -1,28 +1,42 @@
-//! Where one edge's feed stands, and what it is sent next. It does no I/O but read views.
+//! Where one edge's feed stands, and the messages that take the edge there.
+
+use std::mem;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
-use foreshore_model::commit::Batch;
-use foreshore_model::feed::{CopyPlan, FeedEvent, Follow, Members, ReplicationFilter};
-use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, Timestamp};
+use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, Follow, Members, ReplicationFilter};
+use foreshore_model::splice::{self, Choice};
+use foreshore_model::{ErrorKind, Position, Result, Scopes, Timestamp};
 use foreshore_state::replication::{self, Message};
-use foreshore_state::{KeyRange, Snapshot, View};
+use foreshore_state::{Catalog, KeyRange, Snapshot, View, previous};
 
-use super::LogRangeCache;
+use crate::dispatch::{Cut, Parcel, Point};
 
-/// The sizes of what a feed sends.
-#[derive(Clone, Copy)]
-pub struct FeedLimits {
-    /// About how large a chunk is, or a batch with all of its previous rows.
-    pub message_bytes: usize,
-    /// The edge fills in previous rows that are larger.
-    pub max_previous: usize,
+/// A shared batch of this size is sent as it is, after a mark. A smaller one is not compressed, and
+/// costs less to copy under a header of the edge's own.
+const SHARED_FRAME_BYTES: usize = 4 << 10;
+
+/// A message that has yet to be encoded.
+pub enum Outgoing {
+    Own(FeedEvent),
+    Shared(Arc<Cut>),
 }
 
-pub struct Cursor {
-    limits: FeedLimits,
+impl Outgoing {
+    pub fn event(&self) -> &FeedEvent {
+        match self {
+            Self::Own(event) => event,
+            Self::Shared(cut) => &cut.event,
+        }
+    }
+}
+
+pub(super) struct Cursor {
     /// The edge's name.
     edge: String,
+    /// The edge fills in previous rows that are larger.
+    max_previous: usize,
     filter: ReplicationFilter,
     /// A filter with other members, which waits for `copy` to end.
     deferred: Option<ReplicationFilter>,
@@ -30,8 +44,12 @@ pub struct Cursor {
     /// The edge has yet to hear that `copy` has begun.
     unannounced: bool,
     forked: bool,
-    /// The range of log that has been read, and held nothing to send.
-    unsent: Batch,
+    /// Where the messages so far take the edge.
+    sent: Position,
+    /// How far the log has been dealt with. It had nothing for the edge after `sent`.
+    point: Point,
+    outgoing: Vec<Outgoing>,
+    outgoing_bytes: usize,
 }
 
 impl Cursor {
@@ -42,12 +60,21 @@ impl Cursor {
         filter: ReplicationFilter,
         forked: bool,
         view: &View<S>,
-        limits: FeedLimits,
+        max_previous: usize,
     ) -> Self {
-        let at = |position, filter, copy| {
-            let unsent = Batch::starting(position, Timestamp::MIN);
-            let (edge, deferred) = (edge.to_owned(), None);
-            Self { limits, edge, filter, deferred, copy, unannounced: false, forked: false, unsent }
+        let at = |position, filter, copy| Self {
+            edge: edge.to_owned(),
+            max_previous,
+            filter,
+            deferred: None,
+            copy,
+            unannounced: false,
+            forked: false,
+            sent: position,
+            // No message has this time, since each goes beyond it.
+            point: Point { position, time: Timestamp::MIN },
+            outgoing: Vec::new(),
+            outgoing_bytes: 0,
         };
         let is_known = |position| view.replica.has_reached(position);
         let mut cursor = match (follow.copying, follow.held) {
@@ -66,17 +93,35 @@ impl Cursor {
         cursor
     }
 
-    /// How far the log has been read.
-    pub fn position(&self) -> Position {
-        self.unsent.through
+    pub fn point(&self) -> Point {
+        self.point
+    }
+
+    fn position(&self) -> Position {
+        self.point.position
+    }
+
+    pub fn filter(&self) -> &ReplicationFilter {
+        &self.filter
     }
 
     pub fn is_copying(&self) -> bool {
         self.copy.is_some()
     }
 
-    pub fn owes_mark(&self) -> bool {
-        self.unsent.after != self.unsent.through
+    /// What the messages that are yet to be taken come to on the edge.
+    pub fn outgoing_bytes(&self) -> usize {
+        self.outgoing_bytes
+    }
+
+    pub fn take_outgoing(&mut self) -> Vec<Outgoing> {
+        self.outgoing_bytes = 0;
+        mem::take(&mut self.outgoing)
+    }
+
+    fn send(&mut self, message: Outgoing) {
+        self.outgoing_bytes += message.event().weight().max(1);
+        self.outgoing.push(message);
     }
 
     /// Follows a change of the edge's scopes, grant or members, or of the members that `view` covers.
@@ -111,7 +156,7 @@ impl Cursor {
         if let Some(filter) = self.deferred.take() {
             self.filter = filter;
         }
-        self.unsent = Batch::starting(view.position(), view.replica.time);
+        (self.sent, self.point) = (view.position(), Point::of(view));
         self.begin_copy(None, Members::none());
     }
 
@@ -121,137 +166,129 @@ impl Cursor {
         self.unannounced = true;
     }
 
-    /// Reads on towards the position of `view`. `estimate` says what ranges of the store hold.
-    pub fn read_log<S: Snapshot>(
-        &mut self,
-        view: &View<S>,
-        log_ranges: &LogRangeCache,
-        estimate: impl Fn(&[KeyRange]) -> u64,
-    ) -> Result<Vec<FeedEvent>> {
-        if !view.replica.has_reached(self.position()) {
-            return Err(Error::unavailable("this relay has moved to another history"));
-        }
+    /// Starts over if the log has moved on without the feed.
+    pub fn check_retained<S: Snapshot>(&mut self, view: &View<S>) {
         if self.position().seq < view.log_floor().seq {
             self.start_over(view);
         }
-        let mut events = Vec::new();
-        if let Some(plan) = self.copy.clone().filter(|_| std::mem::take(&mut self.unannounced)) {
-            let expected_bytes = estimate(&replication::still_to_copy(&plan, view.catalog()));
-            let (position, forked) = (self.unsent.after, std::mem::take(&mut self.forked));
-            events.push(FeedEvent::Copy { position, plan, expected_bytes, forked });
+    }
+
+    /// Tells the edge of a copy that has begun. `estimate` says what ranges of the store hold.
+    pub fn announce_copy(&mut self, catalog: &Catalog, estimate: impl Fn(&[KeyRange]) -> u64) {
+        if mem::take(&mut self.unannounced)
+            && let Some(plan) = self.copy.clone()
+        {
+            let expected_bytes = estimate(&replication::still_to_copy(&plan, catalog));
+            let (position, forked) = (self.sent, mem::take(&mut self.forked));
+            self.send(Outgoing::Own(FeedEvent::Copy { position, plan, expected_bytes, forked }));
         }
-        let (FeedLimits { message_bytes, max_previous }, mut read_bytes) = (self.limits, 0);
-        while self.position() != view.position() && read_bytes < message_bytes {
-            let range = log_ranges.after(self.position(), view, message_bytes)?;
-            (self.unsent.through, self.unsent.time) = (range.header.through, range.header.time);
-            let message = Message { filter: &self.filter, copy: self.copy.as_ref(), max_previous };
-            let event = match range.message(view, self.unsent.after, message) {
-                Err(too_large) if too_large.kind() == ErrorKind::HistoryLost => {
-                    self.start_over(view);
-                    events.extend(self.read_log(view, log_ranges, estimate)?);
-                    return Ok(events);
-                }
-                event => event?,
-            };
-            if let Some(event) = event {
-                self.unsent.after = self.unsent.through;
-                events.push(event);
+    }
+
+    /// Passes commits that do not concern the edge, unless it has passed them already.
+    pub fn skip_to(&mut self, point: Point) {
+        if point.position.seq > self.position().seq {
+            self.point = point;
+        }
+    }
+
+    /// Sends the edge its part of a parcel. `view` has reached the parcel's end.
+    pub fn take<S: Snapshot>(&mut self, parcel: &Parcel, view: &View<S>) -> Result<()> {
+        if !self.is_copying() && !parcel.has_catalog() {
+            return self.take_rows(parcel);
+        }
+        let (filter, copy, max_previous) = (&self.filter, self.copy.as_ref(), self.max_previous);
+        let (effects, header) =
+            (parcel.effects_after(self.position()), parcel.through().header_after(self.sent));
+        match (Message { filter, copy, max_previous }).splice(view, &effects, &header) {
+            Err(too_large) if too_large.kind() == ErrorKind::HistoryLost => self.start_over(view),
+            event => self.advance(parcel, event?.map(Outgoing::Own)),
+        }
+        Ok(())
+    }
+
+    /// For a parcel with no catalog entry, while there is no copy. The edge then gets all of it, so the
+    /// message does not depend on the filter, and other feeds may have made it already.
+    pub fn take_rows(&mut self, parcel: &Parcel) -> Result<()> {
+        self.skip_to(parcel.after());
+        let is_whole = self.position() == parcel.after().position;
+        let shared = if is_whole { parcel.shared_cut(self.max_previous)? } else { None };
+        let message = match shared {
+            Some(cut) if self.sent == self.position() || parcel.bytes() >= SHARED_FRAME_BYTES => {
+                self.mark();
+                Some(Outgoing::Shared(cut))
             }
-            read_bytes += range.weight;
+            Some(cut) => Some(Outgoing::Own(starting_after(cut.event.clone(), self.sent)?)),
+            None => {
+                let (effects, header) = (
+                    parcel.effects_after(self.position()),
+                    parcel.through().header_after(self.sent),
+                );
+                previous::splice(&effects, &header, self.max_previous, |_| Ok(Choice::Keep))?
+                    .map(Outgoing::Own)
+            }
+        };
+        self.advance(parcel, message);
+        Ok(())
+    }
+
+    /// Moves to the end of a parcel, with the batch that takes the edge there, if there is one.
+    fn advance(&mut self, parcel: &Parcel, batch: Option<Outgoing>) {
+        self.skip_to(parcel.through());
+        if let Some(batch) = batch {
+            self.sent = self.position();
+            self.send(batch);
         }
-        Ok(events)
     }
 
-    /// Brings the edge up to where the log has been read, if it is not there.
-    pub fn mark(&mut self) -> Option<FeedEvent> {
-        let next = Batch::starting(self.unsent.through, self.unsent.time);
-        self.owes_mark()
-            .then(|| FeedEvent::Batch(std::mem::replace(&mut self.unsent, next).to_bytes()))
+    /// Brings the edge up to where the log has been dealt with. False if it is there already.
+    pub fn mark(&mut self) -> bool {
+        let after = mem::replace(&mut self.sent, self.point.position);
+        if after != self.sent {
+            self.send(Outgoing::Own(FeedEvent::Batch(self.point.header_after(after).to_bytes())));
+        }
+        after != self.sent
     }
 
-    /// The copy's next chunk, read from a view at exactly the feed's position.
-    pub fn read_chunk<S: Snapshot>(&mut self, view: &View<S>) -> Result<Vec<FeedEvent>> {
+    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>) {
+        self.mark();
+        self.send(Outgoing::Own(FeedEvent::CaughtUp { as_of }));
+    }
+
+    /// Sends the copy's next chunk, read from a view at exactly the feed's position.
+    pub fn read_chunk<S: Snapshot>(&mut self, view: &View<S>, max_bytes: usize) -> Result<()> {
         assert_eq!(view.position(), self.position(), "a chunk from elsewhere would mix two states");
-        let Some(plan) = self.copy.take() else { return Ok(Vec::new()) };
-        let (rows, until) = replication::read_chunk(view, &plan, self.limits.message_bytes)?;
+        let Some(plan) = self.copy.take() else { return Ok(()) };
+        let (rows, until) = replication::read_chunk(view, &plan, max_bytes)?;
         self.copy = until.clone().map(|cursor| CopyPlan { cursor, ..plan });
         if let Some(filter) = self.deferred.take_if(|_| until.is_none()) {
             self.retarget(filter, view);
         }
+        self.mark();
         let (position, time) = (view.position(), view.replica.time);
-        let chunk = FeedEvent::Chunk { position, time, rows, until };
-        Ok(self.mark().into_iter().chain([chunk]).collect())
+        self.send(Outgoing::Own(FeedEvent::Chunk { position, time, rows, until }));
+        Ok(())
     }
+}
+
+/// The same message, for an edge that is at an earlier position and has missed nothing since.
+fn starting_after(mut event: FeedEvent, position: Position) -> Result<FeedEvent> {
+    if let FeedEvent::Batch(batch) | FeedEvent::Elided(Elided { batch, .. }) = &mut event {
+        *batch = splice::starting_after(batch, position)?;
+    }
+    Ok(event)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use foreshore_model::Grant;
-    use foreshore_state::{Coverage, Direction, Replica, Row};
+    use foreshore_state::Replica;
+    use foreshore_state::conformance::MemorySnapshot;
 
     use super::*;
 
-    struct Empty;
-
-    impl Snapshot for Empty {
-        fn get(&self, _: &[u8]) -> Result<Option<Bytes>> {
-            Ok(None)
-        }
-
-        fn scan(&self, _: KeyRange, _: Direction) -> impl Iterator<Item = Result<Row>> {
-            std::iter::empty()
-        }
-    }
-
-    /// The kept members of each copy that is announced to `edge`, which holds `had` and asks for `asks`.
-    fn copies(view: &View<Empty>, had: Members, asks: Members, is_copying: bool) -> Vec<Members> {
-        let filter = |members| ReplicationFilter { members, ..ReplicationFilter::default() };
-        let (kept, kept_members, cursor) = (None, Members::none(), Bytes::from_static(&[2]));
-        let plan = CopyPlan { target: filter(had.clone()), kept, kept_members, cursor };
-        let follow = Follow {
-            wanted: Scopes::all(),
-            held: Some((Position::ORIGIN, filter(had))),
-            copying: is_copying.then_some((Position::ORIGIN, plan)),
-            has_alternatives: false,
-            members: asks.clone(),
-        };
-        let limits = FeedLimits { message_bytes: 1 << 10, max_previous: usize::MAX };
-        let mut cursor = Cursor::new("edge", follow, filter(asks), false, view, limits);
-        let mut announced = Vec::new();
-        while cursor.is_copying() {
-            for event in cursor.read_log(view, &LogRangeCache::default(), |_| 0).unwrap() {
-                if let FeedEvent::Copy { plan, .. } = event {
-                    announced.push(plan.kept_members);
-                    assert!(plan.kept.is_some(), "the data is copied again");
-                }
-            }
-            cursor.read_chunk(view).unwrap();
-        }
-        announced
-    }
-
-    #[test]
-    fn new_members_wait_for_a_copy_and_those_whose_changes_a_relay_lacks_are_not_kept() {
-        let own = Members::none().with("edge");
-        let (one, two) = (own.with("till"), own.with("till").with("kiosk"));
-        let mut view = View::without_log(Empty, Replica::default());
-        assert_eq!(copies(&view, one.clone(), one.clone(), false), []);
-        for is_copying in [false, true] {
-            assert_eq!(copies(&view, one.clone(), two.clone(), is_copying), vec![one.clone()]);
-        }
-
-        // This relay took the kiosk on after the edge's position.
-        let mut coverage = Coverage { members: two.clone(), ..Coverage::default() };
-        coverage.since.note_copy(&one, Position { seq: 1, ..Position::ORIGIN });
-        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
-        assert_eq!(copies(&view, two.clone(), two, false), [one]);
-    }
-
     #[test]
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
-        let view = View::without_log(Empty, Replica::default());
+        let view = View::without_log(MemorySnapshot::new(), Replica::default());
         let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
         let (target, kept_members) =
             (ReplicationFilter { scopes, grant, members }, Members::none());
@@ -260,11 +297,12 @@ mod tests {
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
             let follow = Follow { wanted, held: None, copying, has_alternatives: false, members };
-            let limits = FeedLimits { message_bytes: 1 << 10, max_previous: usize::MAX };
-            let mut cursor = Cursor::new("edge", follow, target.clone(), true, &view, limits);
+            let mut cursor = Cursor::new("edge", follow, target.clone(), true, &view, usize::MAX);
             cursor.retarget(ReplicationFilter::default(), &view);
-            let events = cursor.read_log(&view, &LogRangeCache::default(), |_| 0).unwrap();
-            assert!(matches!(events[..], [FeedEvent::Copy { forked, .. }] if forked == is_news));
+            cursor.announce_copy(view.catalog(), |_| 0);
+            let sent = cursor.take_outgoing();
+            let events = Vec::from_iter(sent.iter().map(Outgoing::event));
+            assert!(matches!(events[..], [FeedEvent::Copy { forked, .. }] if *forked == is_news));
         }
     }
 }

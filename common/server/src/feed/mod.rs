@@ -2,50 +2,66 @@
 //!
 //! The edge is sent each commit, filtered to its scopes. If it is new, is behind the retained log, or
 //! has gained scopes, it is also sent a copy of the rows in chunks, interleaved with the commits.
-//! A *mark* is an empty batch, which only moves the edge's position past commits that it does not
-//! need. [`Cursor`] decides what to send, without I/O, and `run` drives it over a stream.
+//!
+//! A feed that is level takes its commits from the [dispatcher](crate::dispatch), on its own task. All
+//! other reading is done in turns, on a few blocking threads. So no number of edges that are behind can
+//! hold up one that is level.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `follower` | What the edge is to hold |
+//! | `cursor` | The messages that take it there |
+//! | `machine` | The feed as a state machine, level or behind |
+//! | `cadence` | When a level feed sends marks and heartbeats |
+//! | `catch_up` | Turns, and the pass over the log that they share |
+//! | `budget`, `link`, `scheduler` | Memory, streams and threads. Only these and this file wait. |
 
+mod budget;
+mod cadence;
+mod catch_up;
 mod cursor;
-mod log_range;
-mod subscription;
+mod follower;
+mod link;
+mod machine;
+mod scheduler;
+#[cfg(test)]
+mod tests;
 
+use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::feed::{FeedEvent, Follow};
+use foreshore_model::feed::Follow;
 use foreshore_model::{Error, ErrorKind, Position, Result};
 use foreshore_net::FrameWriter;
-use foreshore_protocol::{EdgeCapabilities, Reply};
-use foreshore_state::previous;
-use tokio::time::{Instant, sleep_until};
+use foreshore_protocol::EdgeCapabilities;
+use foreshore_state::{KeyRange, previous};
+use tokio::time::{Instant, sleep_until, timeout};
 
-pub use self::cursor::{Cursor, FeedLimits};
-pub use self::log_range::LogRangeCache;
-pub use self::subscription::FeedSubscription;
-use crate::node::stopping;
-use crate::{Identity, Node, blocking, wait_for};
+pub use self::cadence::{Cadence, Wait};
+pub use self::catch_up::{Turn, take_turns};
+pub use self::cursor::Outgoing;
+pub use self::follower::Follower;
+use self::link::Link;
+pub use self::machine::{Feed, Room, Standing};
+pub use self::scheduler::FeedCounts;
+pub(crate) use self::scheduler::FeedScheduler;
+use crate::{Identity, Node, wait_for};
 
-/// About how large a batch or a chunk is.
-const MESSAGE_BYTES: usize = 512 << 10;
-const HEARTBEAT: Duration = Duration::from_secs(1);
-/// An edge syncs each position that it is sent, so one with nothing to apply gets few of them.
-const MARK_INTERVAL: Duration = Duration::from_millis(100);
-/// How far a feed reads ahead of its link. A copy reads further, so that the log does not move on
-/// without it while the edge stores a chunk.
-const LIVE_BUFFER: usize = 256 << 10;
-const COPY_BUFFER: usize = 8 << 20;
+/// How often a copy that waits for its link checks that the log is not moving on without it.
+const AGEING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Runs until the edge goes away, or can no longer be fed.
-pub(crate) async fn run<N: Node>(
-    (node, log_ranges): (&Arc<N>, &LogRangeCache),
+/// Checks an edge's request, and works out where its feed starts.
+pub(crate) async fn open<N: Node>(
+    node: &Arc<N>,
     (identity, capabilities): (&Identity, EdgeCapabilities),
-    follow: Follow,
+    follow: Box<Follow>,
     deadline: Instant,
-    (id, writer): (u64, &mut FrameWriter),
-) -> Result<()> {
-    let mut subscription = FeedSubscription::new(node.member().clone(), identity.clone(), &follow)?;
-    subscription.holds_subtrees = capabilities.holds_subtrees;
-    let filter = subscription.filter(&node.view())?;
+) -> Result<Box<Feed<N::Snapshot>>> {
+    let mut follower = Follower::new(node.member().clone(), identity.clone(), &follow)?;
+    follower.holds_subtrees = capabilities.holds_subtrees;
+    follower.filter(&node.view())?;
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| {
             error.context("this node is behind the edge, and cannot learn the newest position")
@@ -62,61 +78,77 @@ pub(crate) async fn run<N: Node>(
     };
     let max_previous =
         if capabilities.fills_previous { previous::SENT_WHOLE_BYTES } else { usize::MAX };
-    let limits = FeedLimits { message_bytes: MESSAGE_BYTES, max_previous };
-    let edge = subscription.edge_name();
-    let mut cursor = Cursor::new(edge, follow, filter, forked, &node.view(), limits);
-    let mut views = node.views().clone();
-    let (mut mark_due, mut heartbeat_due) = (Instant::now(), Instant::now());
-    loop {
-        let (now, as_of) = (Instant::now(), node.fresh_as_of());
-        let view = views.borrow_and_update().clone();
-        if !subscription.is_current(&view) {
-            cursor.retarget(subscription.filter(&view)?, &view);
-        }
-        let mut events = cursor
-            .read_log(&view, log_ranges, |ranges| node.approximate_bytes(ranges).unwrap_or(0))?;
-        let caught_up = cursor.position() == view.position();
-        if caught_up && cursor.is_copying() && writer.buffered() == 0 {
-            let chunk;
-            (cursor, chunk) =
-                blocking(move || cursor.read_chunk(&view).map(|chunk| (cursor, chunk))).await?;
-            events.extend(chunk);
-            heartbeat_due = now;
-        } else {
-            drop(view);
-            if now >= mark_due && cursor.owes_mark() {
-                events.extend(cursor.mark());
-                mark_due = now + MARK_INTERVAL;
-            }
-        }
-        if caught_up && now >= heartbeat_due && !cursor.is_copying() {
-            events.extend(cursor.mark());
-            events.push(FeedEvent::CaughtUp { as_of });
-            heartbeat_due = now + HEARTBEAT;
-        }
-        for event in events {
-            let is_chunk = matches!(event, FeedEvent::Chunk { .. });
-            let reply = Reply::Feed(event);
-            if is_chunk {
-                writer.push_bulk_reply(id, &reply)
-            } else {
-                writer.push_reply(id, &reply)
-            }?;
-        }
+    let (dispatcher, node) = (node.dispatcher().clone(), node.clone());
+    let estimate = Box::new(move |ranges: &[KeyRange]| node.approximate_bytes(ranges).unwrap_or(0));
+    Feed::new(dispatcher, follower, (*follow, forked), max_previous, estimate).map(Box::new)
+}
 
-        let has_room =
-            writer.buffered() < if cursor.is_copying() { COPY_BUFFER } else { LIVE_BUFFER };
-        let (is_sending, is_copying) = (writer.buffered() > 0, cursor.is_copying());
-        let wake = if cursor.owes_mark() { mark_due } else { heartbeat_due };
-        tokio::select! {
-            biased;
-            flushed = writer.flush(), if is_sending => flushed?,
-            () = tokio::task::yield_now(), if has_room && (!caught_up || is_copying && !is_sending) => {}
-            changed = views.changed(), if has_room => changed.map_err(|_| stopping())?,
-            () = sleep_until(wake), if !is_sending => {}
+/// Runs until the edge can no longer be fed, and says why.
+pub(crate) async fn run<N: Node>(
+    (node, scheduler): (&N, &Arc<FeedScheduler<N::Snapshot>>),
+    feed: Box<Feed<N::Snapshot>>,
+    (id, writer): (u64, &mut FrameWriter),
+) -> Error {
+    let mut link = Link::new(id, writer, &scheduler.budget);
+    let Err(cause) = send_all((node, scheduler), feed, &mut link).await;
+    // The error follows the last whole frame.
+    link.drain().await.ok();
+    cause
+}
+
+/// Ten thousand of these may be waiting while level, so the futures of the other states are boxed.
+async fn send_all<N: Node>(
+    (node, scheduler): (&N, &Arc<FeedScheduler<N::Snapshot>>),
+    mut feed: Box<Feed<N::Snapshot>>,
+    link: &mut Link<'_>,
+) -> Result<Infallible> {
+    let (started, mut cadence) = (Instant::now(), Cadence::default());
+    let mut timer = pin!(sleep_until(started));
+    loop {
+        let now = Instant::now();
+        let standing = link.room(now).map_or(Ok(Standing::Full), |room| feed.poll(room))?;
+        let wait = (standing == Standing::Level)
+            .then(|| cadence.poll(&mut feed, now - started, || node.fresh_as_of()));
+        link.send(feed.take_outgoing());
+        if let Some(Wait { until, or_moved }) = wait {
+            if timer.deadline() != started + until {
+                timer.as_mut().reset(started + until);
+            }
+            let has_work = pin!(async {
+                tokio::select! {
+                    biased;
+                    () = feed.touched() => {}
+                    () = &mut timer => {}
+                    () = feed.moved(), if or_moved => {}
+                }
+            });
+            link.wait_for(has_work).await?;
+        } else if standing == Standing::Behind {
+            feed = Box::pin(scheduler.take_turn(feed, link, true)).await?;
+            cadence.prompt();
+        } else {
+            feed = Box::pin(wait_for_room::<N>(scheduler, feed, link)).await?;
         }
         tokio::task::consume_budget().await;
     }
+}
+
+/// A copy goes on reading the log meanwhile if it must. Most commits are not for the part that it has
+/// sent, so it can finish under more writes than its link could carry.
+async fn wait_for_room<N: Node>(
+    scheduler: &Arc<FeedScheduler<N::Snapshot>>,
+    mut feed: Box<Feed<N::Snapshot>>,
+    link: &mut Link<'_>,
+) -> Result<Box<Feed<N::Snapshot>>> {
+    while feed.is_copying() {
+        if let Ok(outcome) = timeout(AGEING_INTERVAL, link.wait_for_room()).await {
+            return outcome.map(|()| feed);
+        }
+        if feed.is_ageing() && !link.is_at_limit() {
+            feed = scheduler.take_turn(feed, link, false).await?;
+        }
+    }
+    link.wait_for_room().await.map(|()| feed)
 }
 
 /// Whether the core has lost `position`, which this node has not reached. Only the core can say so,
@@ -134,26 +166,5 @@ pub async fn has_forked<H: Future<Output = Result<Position>>, R: Future<Output =
     match reaches(needed).await {
         true => Ok(forked),
         false => Err(Error::unavailable("this node is behind the edge")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::future::ready;
-
-    use futures::executor::block_on;
-
-    use super::*;
-
-    #[test]
-    fn a_forked_edge_is_not_copied_from_a_node_that_is_short_of_the_cores_head() {
-        let at = |seq| Position { seq, ..Position::ORIGIN };
-        let head = |asked: Option<Position>| {
-            ready(asked.map_or(Ok(at(7)), |_| Err(Error::history_lost("it was restored"))))
-        };
-        let from_a_node_at =
-            |seq| block_on(has_forked(at(9), head, |needed| ready(needed.seq <= seq)));
-        assert_eq!(from_a_node_at(6).unwrap_err().kind(), ErrorKind::Unavailable);
-        assert_eq!(from_a_node_at(7), Ok(true));
     }
 }

@@ -7,6 +7,7 @@
 mod aggregate;
 pub(crate) mod freshness;
 pub(crate) mod get;
+pub(crate) mod live_watch;
 mod search;
 pub(crate) mod snapshot;
 pub(crate) mod watch;

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_engine::Watcher;
-use foreshore_model::{Error, Event, Position, ReadLevel, Result, Start, Watch};
+use foreshore_model::{Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_net::Subscription;
 use foreshore_protocol::{Reply, Request};
-use foreshore_state::View;
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::Reads;
 use super::freshness::{fresh_view, upstream_error};
+use super::live_watch::{LiveWatch, WatchOwner};
 use super::snapshot::run_down;
-use crate::{Identity, Node, RequestContext, stopping};
+use crate::{Identity, Node, RequestContext};
 
 /// The events of a watch, as many at a time as are ready. It ends after an error.
 pub type Events = BoxStream<'static, Result<Vec<Event>>>;
@@ -23,11 +22,10 @@ pub type Events = BoxStream<'static, Result<Vec<Event>>>;
 /// How often a watcher of a quiet scope on a busy node is given a newer position to resume from.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// An open watch. It reads only when asked, so a slow watcher costs the node no memory.
+/// An open watch. It makes events only when asked, so a slow watcher has no buffer of its own.
 pub struct WatchStream<N: Node> {
     node: Arc<N>,
-    identity: Identity,
-    via: Vec<String>,
+    owner: WatchOwner,
     source: Source<N::Snapshot>,
 }
 
@@ -37,8 +35,7 @@ enum Source<S> {
 }
 
 struct Local<S> {
-    watcher: Watcher<S>,
-    views: watch::Receiver<Arc<View<S>>>,
+    watch: LiveWatch<S>,
     /// The last position that the watcher was told of, and when.
     told: (Option<Position>, Instant),
 }
@@ -60,16 +57,18 @@ impl<N: Node> Reads<N> {
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;
         let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
         let view = fresh_view(&*self.node, subject, &cx).await?;
+        let (own, via) = (self.node.member().clone(), cx.context.via.clone());
+        let owner = WatchOwner { own, identity: identity.clone(), via };
         let source = match view.filter(|view| scopes.iter().all(|it| view.holds_all(it))) {
             Some(view) => {
                 // A finite watch only reads the log, where dropped namespaces still appear.
                 if let Some(scope) = subject.filter(|_| !watch.finite) {
                     view.catalog().namespace(scope.ns())?;
                 }
-                let (views, told) = (self.node.views().clone(), (None, Instant::now()));
                 let watcher = Watcher::new(watch, &view, self.node.now())?;
                 watcher.lease().into_iter().for_each(run_down);
-                Source::Local(Box::new(Local { watcher, views, told }))
+                let watch = LiveWatch::new(watcher, owner.clone(), self.node.dispatcher().clone())?;
+                Source::Local(Box::new(Local { watch, told: (None, Instant::now()) }))
             }
             None => {
                 let upstream = self
@@ -83,12 +82,7 @@ impl<N: Node> Reads<N> {
                 Source::Upstream(watch, Box::new(subscription.await?))
             }
         };
-        Ok(WatchStream {
-            node: self.node.clone(),
-            identity: identity.clone(),
-            via: cx.context.via,
-            source,
-        })
+        Ok(WatchStream { node: self.node.clone(), owner, source })
     }
 }
 
@@ -102,34 +96,26 @@ impl<N: Node> WatchStream<N> {
 
     /// Waits for at least one event. None once a finite watch is over.
     pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
-        let Self { node, identity, via, source } = self;
-        let caller = |view: &View<_>| identity.caller(node.member(), view.catalog(), via);
+        let Self { node, owner, source } = self;
         let local = match source {
             Source::Local(local) => local,
             Source::Upstream(watch, subscription) => {
                 let Some(reply) = subscription.next().await? else { return Ok(None) };
-                Watcher::<N::Snapshot>::scopes(watch, &caller(&node.view())?.member)?;
+                Watcher::<N::Snapshot>::scopes(watch, &owner.caller(&node.view())?.member)?;
                 return match reply {
                     Reply::Event(event) => Ok(Some(vec![event])),
                     other => Err(other.unexpected()),
                 };
             }
         };
-        while !local.watcher.is_finished() {
-            let polled = {
-                let view = local.views.borrow_and_update().clone();
-                let caller = caller(&view)?;
-                let events = local.watcher.poll(&view, &caller.member, node.now());
-                let mut events = events.map_err(|error| caller.explain_denial(error, &**node))?;
-                for event in events.iter_mut().flatten() {
-                    if let Event::Undone { cause, .. } = event {
-                        *cause = Error::new(cause.kind(), caller.redact(cause.message()));
-                    }
-                }
-                events
-            };
+        while !local.watch.is_finished() {
+            let polled =
+                local.watch.poll(node.now()).map_err(|error| match owner.caller(&node.view()) {
+                    Ok(caller) => caller.explain_denial(error, &**node),
+                    Err(_) => error,
+                })?;
             let (position, progress_due) =
-                (local.watcher.position(), local.told.1 + PROGRESS_INTERVAL);
+                (local.watch.position(), local.told.1 + PROGRESS_INTERVAL);
             let is_untold = local.told.0.is_some_and(|told| told != position);
             let events = match polled {
                 Some(events) if !events.is_empty() => events,
@@ -138,15 +124,20 @@ impl<N: Node> WatchStream<N> {
                     tokio::task::yield_now().await;
                     continue;
                 }
+                None if local.watch.is_finished() => break,
                 None => {
-                    let changed = local.views.changed();
-                    let changed = if is_untold {
-                        timeout_at(progress_due, changed).await.unwrap_or(Ok(()))
-                    } else {
-                        changed.await
+                    let subscription = local.watch.subscription();
+                    let has_progress = async {
+                        sleep_until(progress_due).await;
+                        if !is_untold {
+                            subscription.moved(position).await;
+                        }
                     };
-                    changed.map_err(|_| stopping())?;
-                    continue;
+                    tokio::select! {
+                        biased;
+                        () = subscription.touched(position) => continue,
+                        () = has_progress => continue,
+                    }
                 }
             };
             if let Some(position) = events.iter().rev().find_map(Event::position) {

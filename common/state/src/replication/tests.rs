@@ -4,7 +4,8 @@ use foreshore_model::catalog::{Member, Sharing};
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::feed::MemberClass::{self, Clients, Everyone, Nobody};
-use foreshore_model::{ErrorKind, Priority, Role, Timestamp, limits};
+use foreshore_model::splice::Outline;
+use foreshore_model::{ErrorKind, Position, Priority, Role, Timestamp, limits};
 
 use super::*;
 use crate::conformance::{MemoryLog, MemorySnapshot, MemoryStore};
@@ -77,7 +78,9 @@ impl Core {
     /// What an edge is sent of one batch.
     fn sent(&self, filter: &ReplicationFilter, batch: &Batch) -> Vec<String> {
         let message = Message { filter, copy: None, max_previous: usize::MAX };
-        let event = message.splice(&self.view(), &[batch.to_bytes()], batch.after, batch).unwrap();
+        let outline = Outline::new(vec![batch.to_bytes()], batch.after).unwrap();
+        let event =
+            message.splice(&self.view(), &Vec::from_iter(outline.effects()), batch).unwrap();
         let Some(FeedEvent::Batch(sent)) = event else { return Vec::new() };
         let sent = Batch::from_bytes(sent).unwrap();
         let writes = sent.effects().filter_map(Effect::write);

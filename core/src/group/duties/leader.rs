@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Position, Result, Timestamp};
-use foreshore_server::{Lane, blocking};
+use foreshore_server::{Dispatcher, Lane, blocking};
 use foreshore_state::{Snapshot, View};
 use tokio::time::{Instant, timeout};
 
@@ -16,6 +16,8 @@ pub trait Leader {
     type Snapshot: Snapshot + Send + Sync + 'static;
 
     fn latest(&self) -> Arc<View<Self::Snapshot>>;
+
+    fn dispatcher(&self) -> Arc<Dispatcher<Self::Snapshot>>;
 
     fn clock(&self) -> Timestamp;
 
@@ -43,6 +45,10 @@ impl Leader for Group {
 
     fn latest(&self) -> Arc<View<RocksSnapshot>> {
         self.view()
+    }
+
+    fn dispatcher(&self) -> Arc<Dispatcher<RocksSnapshot>> {
+        self.dispatcher.clone()
     }
 
     fn clock(&self) -> Timestamp {

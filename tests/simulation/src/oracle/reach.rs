@@ -13,44 +13,52 @@ use crate::rows::rows_in;
 use crate::setting::RELAY;
 
 impl Oracle {
-    /// `events` were made for edge `name`, which has `asked` for some members, by a node that stood
-    /// at `position`.
+    /// `events` were made for edge `name`, which has `asked` for some members, by a node that has stood
+    /// at each of `views`. A row must be granted at its own position, or at a later one of those.
     pub fn check_may_read(
         &self,
         (name, asked): (&str, &[Members]),
-        position: Position,
+        views: &[Position],
         events: &[FeedEvent],
     ) {
-        let members = &self.history.at(position).catalog.members;
-        let grant = &members[name].grant;
         let keys = events.iter().flat_map(|event| match event.clone() {
             FeedEvent::Batch(batch) | FeedEvent::Elided(Elided { batch, .. }) => {
-                Batch::from_bytes(batch).unwrap().effects().map(|it| it.key().clone()).collect()
+                let commits = Batch::from_bytes(batch).unwrap().commits;
+                let effects = commits.iter().flat_map(|commit| {
+                    commit.effects.iter().map(|effect| (commit.position, effect.key().clone()))
+                });
+                Vec::from_iter(effects)
             }
-            FeedEvent::Chunk { rows, .. } => {
-                Vec::<Row>::from_bytes(rows).unwrap().into_iter().map(|(key, _)| key).collect()
+            FeedEvent::Chunk { position, rows, .. } => {
+                let rows = Vec::<Row>::from_bytes(rows).unwrap();
+                rows.into_iter().map(|(key, _)| (position, key)).collect()
             }
             _ => Vec::new(),
         });
-        for key in keys {
+        for (position, key) in keys {
             let key = fields::parse(&key).map_or(key, |(_, item)| item);
-            let is_granted = match Entry::parse(&key) {
-                Some(Entry::Namespace(ns)) => grant.touches(ns),
-                Some(Entry::Plugin(plugin)) => grant.may_call(plugin),
-                Some(Entry::Member(other)) => {
-                    asked.iter().any(|asked| asked.contains(other, members[other].role))
-                }
-                Some(Entry::Grant(_) | Entry::Sink(_)) => false,
-                Some(Entry::Cluster | Entry::Epoch(_)) => true,
-                None if !Table::SCOPED.iter().any(|table| table.holds(&key)) => false,
-                None => match Scoped::parse(&key).unwrap() {
-                    Scoped { ns: PLUGIN_NAMESPACE, id, .. } => {
-                        grant.may_call(id.trim_end_matches('/'))
-                    }
-                    Scoped { ns, id, .. } => grant.read.covers(ns, &id),
-                },
-            };
+            let mut later = views.iter().filter(|view| view.seq > position.seq).chain([&position]);
+            let is_granted = later.any(|at| self.may_read((name, asked), *at, &key));
             assert!(is_granted, "G9: {name} was sent {key:?} at {position}");
+        }
+    }
+
+    fn may_read(&self, (name, asked): (&str, &[Members]), position: Position, key: &[u8]) -> bool {
+        let members = &self.history.at(position).catalog.members;
+        let grant = &members[name].grant;
+        match Entry::parse(key) {
+            Some(Entry::Namespace(ns)) => grant.touches(ns),
+            Some(Entry::Plugin(plugin)) => grant.may_call(plugin),
+            Some(Entry::Member(other)) => {
+                asked.iter().any(|asked| asked.contains(other, members[other].role))
+            }
+            Some(Entry::Grant(_) | Entry::Sink(_)) => false,
+            Some(Entry::Cluster | Entry::Epoch(_)) => true,
+            None if !Table::SCOPED.iter().any(|table| table.holds(key)) => false,
+            None => match Scoped::parse(key).unwrap() {
+                Scoped { ns: PLUGIN_NAMESPACE, id, .. } => grant.may_call(id.trim_end_matches('/')),
+                Scoped { ns, id, .. } => grant.read.covers(ns, &id),
+            },
         }
     }
 

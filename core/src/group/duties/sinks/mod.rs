@@ -1,8 +1,9 @@
 //! Sinks: posting the changes of a scope to an HTTP endpoint, in order and at least once.
 //!
-//! The leader runs one task for each sink. It reads the commit log after the sink's cursor, turns that
-//! into messages (`messages`), posts them with retries (`sender`, `webhook`), and commits the new
-//! cursor. A message that fails for good is stored as a dead letter, which can be replayed.
+//! The leader runs one task for each sink. When the dispatcher says that a commit touches the sink's
+//! scope, the task reads the commit log from there, turns that into messages (`messages`), posts them
+//! with retries (`sender`, `webhook`), and commits the new cursor. A message that fails for good is
+//! stored as a dead letter, which can be replayed.
 
 mod messages;
 mod sender;

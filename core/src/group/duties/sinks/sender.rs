@@ -12,8 +12,8 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_engine::Txn;
 use foreshore_engine::sink::{Failure, FailureKind, Progress, dead_letters};
 use foreshore_model::commit::Effect;
-use foreshore_model::{Position, Priority, Result, Sink, Timestamp};
-use foreshore_server::Lane;
+use foreshore_model::{Position, Priority, Result, Scopes, Sink, Timestamp};
+use foreshore_server::{Interest, Lane, Next, Subscription, stopping};
 use foreshore_state::Table;
 
 use super::messages::{self, WebhookMessage};
@@ -74,6 +74,8 @@ pub async fn run_sink<L: Leader, E: Endpoint>(
     };
     // Through the sequencer, since a new leader's view may be behind.
     let progress = sender.update(|_, progress| Ok(progress.clone())).await?;
+    // Before a replay, which may take long.
+    let mut subscription = subscribe(leader, sink)?;
     if progress.is_stopped(sink) {
         return sender.stop().await;
     }
@@ -108,15 +110,35 @@ pub async fn run_sink<L: Leader, E: Endpoint>(
                 false,
             );
         }
-        if is_caught_up {
-            leader
-                .await_commit(
-                    position,
-                    if has_sent || is_ageing { BUSY_SAVE_INTERVAL } else { QUIET_SAVE_INTERVAL },
-                )
-                .await;
-            leader.pause(LINGER).await;
+        if is_caught_up || matches!(subscription.next(position), Next::Level) {
+            tokio::select! {
+                biased;
+                () = subscription.touched(position) => leader.pause(LINGER).await,
+                () = save_may_be_due(leader, position, has_sent || is_ageing) => {}
+            }
         }
+        let view = leader.latest();
+        position = subscription.skip_within(position, &view.replica, view.held.as_ref());
+        if matches!(subscription.next(position), Next::Dropped) {
+            subscription = subscribe(leader, sink)?;
+        }
+    }
+}
+
+/// To the sink's scope, and to the namespaces in it, since the sink tells when one is dropped.
+fn subscribe<L: Leader>(leader: &L, sink: &Sink) -> Result<Subscription<L::Snapshot>> {
+    let scopes = Scopes::only(sink.settings.scope.clone());
+    let mut interest = Interest::new(scopes.clone());
+    interest.add_namespaces(&scopes);
+    let (subscription, _) = leader.dispatcher().subscribe(interest).ok_or_else(stopping)?;
+    Ok(subscription)
+}
+
+/// Commits that do not touch the sink move its cursor too, but wake it at most once in each interval.
+async fn save_may_be_due(leader: &impl Leader, position: Position, is_pressing: bool) {
+    leader.pause(BUSY_SAVE_INTERVAL).await;
+    if !is_pressing {
+        leader.await_commit(position, QUIET_SAVE_INTERVAL).await;
     }
 }
 

@@ -154,7 +154,7 @@ fn an_entry_that_is_damaged_under_a_running_edge_is_undone_and_the_rest_are_deli
     replica.record_decisions(vec![(2, Err(Error::denied("no")))]);
     replica.sync().unwrap();
     let pending = replica.view().pending;
-    assert_eq!((pending.span(), pending.last_undone()), (Some(4..=4), 3));
+    assert_eq!((pending.span(), pending.position().undone), (Some(4..=4), 3));
     assert_eq!(waiting(&open(&storage)), [4]);
 }
 

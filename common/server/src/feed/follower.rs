@@ -5,11 +5,11 @@ use std::sync::Arc;
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{Follow, Members, ReplicationFilter};
 use foreshore_model::{Error, Result, Role, Scopes, limits};
-use foreshore_state::{Catalog, Snapshot, View, replication};
+use foreshore_state::{Snapshot, View, replication};
 
 use crate::Identity;
 
-pub struct FeedSubscription {
+pub struct Follower {
     own: Arc<Member>,
     edge: Identity,
     /// If not, the edge is given only the records under a subtree's own.
@@ -19,11 +19,9 @@ pub struct FeedSubscription {
     required: Scopes,
     /// The edge, and those that it serves.
     members: Members,
-    /// What the filter was last worked out from.
-    basis: Option<(Arc<Catalog>, Arc<Scopes>)>,
 }
 
-impl FeedSubscription {
+impl Follower {
     /// `own` is the node that feeds, and `edge` is who has asked it to.
     pub fn new(own: Arc<Member>, edge: Identity, follow: &Follow) -> Result<Self> {
         limits::SCOPES.check(follow.wanted.iter().len())?;
@@ -32,26 +30,18 @@ impl FeedSubscription {
         let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
         follow.members.validate()?;
         let members = follow.members.with(edge.name(&own));
-        Ok(Self { own, edge, holds_subtrees: true, wanted, required, members, basis: None })
+        Ok(Self { own, edge, holds_subtrees: true, wanted, required, members })
     }
 
-    pub fn edge_name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.edge.name(&self.own)
     }
 
-    /// Whether the last filter still holds in `view`.
-    pub fn is_current<S>(&self, view: &View<S>) -> bool {
-        let same = |((catalog, held), now): (&(Arc<_>, Arc<_>), &Arc<_>)| {
-            Arc::ptr_eq(catalog, &view.replica.catalog) && Arc::ptr_eq(held, now)
-        };
-        self.basis.as_ref().zip(view.held.as_ref()).is_some_and(same)
-    }
-
     /// What the edge should hold: what it wants, may read, and can get here.
-    pub fn filter<S: Snapshot>(&mut self, view: &View<S>) -> Result<ReplicationFilter> {
+    pub fn filter<S: Snapshot>(&self, view: &View<S>) -> Result<ReplicationFilter> {
         let held = view
             .held
-            .clone()
+            .as_ref()
             .ok_or_else(|| Error::unavailable("this relay has not finished its first copy"))?;
         let member = self.edge.member(&self.own, view.catalog())?;
         if member.role != Role::Edge {
@@ -77,11 +67,10 @@ impl FeedSubscription {
             ));
         }
         filter.members = self.members.clone();
-        filter.scopes = filter.scopes.intersection(&held);
+        filter.scopes = filter.scopes.intersection(held);
         if !self.holds_subtrees {
             filter.scopes = filter.scopes.without_subtrees();
         }
-        self.basis = Some((view.replica.catalog.clone(), held));
         Ok(filter)
     }
 }
