@@ -3,6 +3,7 @@
 mod calls;
 mod copies;
 mod deploys;
+mod dispatch;
 mod embedding;
 mod failback;
 mod fleets;

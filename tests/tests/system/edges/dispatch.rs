@@ -1,0 +1,184 @@
+//! What many feeds and watches cost their node, counted in parcels and bytes.
+
+use std::io::{Read, Write as _};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+use foreshore::feed::{FeedEvent, Follow, Members};
+use foreshore::{Bytes, Role, Watch};
+use foreshore_model::codec::Decode;
+use foreshore_model::commit::Batch;
+use foreshore_net::{Client, Profile, Subscription};
+use foreshore_protocol::{Context, Reply, Request};
+use foreshore_tests::{WAIT_LIMIT, grant, scopes};
+use futures::future::join_all;
+
+use super::*;
+
+/// This leaves the feeds their smallest budget, of 4 MiB.
+const SMALL_BUDGET: [&str; 2] = ["--memory-budget", "64MiB"];
+
+/// A core whose metrics can be read.
+struct Metered {
+    cluster: Cluster,
+    http: SocketAddr,
+}
+
+impl Metered {
+    async fn start(args: &[&str]) -> Self {
+        let http = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let cluster = cluster(&[args, &["--http", &http.to_string()]].concat()).await;
+        Self { cluster, http }
+    }
+
+    fn metric(&self, name: &str) -> u64 {
+        let (mut stream, mut text) = (TcpStream::connect(self.http).unwrap(), String::new());
+        let request = "GET /metrics HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n";
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.read_to_string(&mut text).unwrap();
+        let start = format!("foreshore_{name} ");
+        let value = text.lines().find_map(|line| line.strip_prefix(&start));
+        value.unwrap_or_else(|| panic!("no {name} in {text}")).parse::<f64>().unwrap() as u64
+    }
+
+    /// A new edge's connection. The edge keeps no data.
+    async fn enrol(&self, name: &str, read: &str) -> Client {
+        let ticket = self.cluster.ticket(name, Role::Edge, grant(read, "")).await.parse().unwrap();
+        let profile = Profile::enrol(self.cluster.path(name), &ticket, &[], None, WAIT_LIMIT);
+        let profile = profile.await.unwrap();
+        Client::new(&profile, profile.addresses().to_vec())
+    }
+}
+
+async fn follow(edge: &Client) -> Subscription {
+    let (wanted, members) = (scopes("*"), Members::none());
+    let follow = Follow { wanted, held: None, copying: None, has_alternatives: false, members };
+    edge.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await.unwrap()
+}
+
+async fn next(feed: &mut Subscription) -> FeedEvent {
+    match tokio::time::timeout(WAIT_LIMIT, feed.next()).await.unwrap().unwrap() {
+        Some(Reply::Feed(event)) => event,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Reads to the end of a copy, and on until the feed is level. Returns how many rows it had.
+async fn copy(feed: &mut Subscription) -> usize {
+    while !matches!(next(feed).await, FeedEvent::Copy { .. }) {}
+    let mut count = 0;
+    loop {
+        match next(feed).await {
+            FeedEvent::Chunk { rows, .. } => {
+                count += Vec::<(Bytes, Bytes)>::from_bytes(rows).unwrap().len();
+            }
+            FeedEvent::CaughtUp { .. } => return count,
+            _ => {}
+        }
+    }
+}
+
+/// The feed's next effect must be on record `id`, with no copy before it.
+async fn assert_gets(feed: &mut Subscription, id: &str) {
+    loop {
+        match next(feed).await {
+            FeedEvent::Batch(batch) => {
+                if let Some(effect) = Batch::from_bytes(batch).unwrap().effects().next() {
+                    return assert!(find(effect.key(), id.as_bytes()).is_some(), "{effect:?}");
+                }
+            }
+            FeedEvent::CaughtUp { .. } => {}
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_is_handed_only_to_the_feeds_and_watches_that_it_touches() {
+    let core = Metered::start(&["--log-retention", "2MiB"]).await;
+    let (admin, mut edges, mut feeds) = (&core.cluster.admin, Vec::new(), Vec::new());
+    for number in 0..5 {
+        let edge =
+            core.enrol(&format!("shop{number}"), &format!("stock/all/ stock/{number}/")).await;
+        feeds.push(follow(&edge).await);
+        edges.push(edge);
+    }
+    join_all(feeds.iter_mut().map(copy)).await;
+    let watch = |number: u32| Watch::new(format!("stock/watched/{number}/").parse().unwrap());
+    let watches = join_all((0..100).map(|number| admin.watch(watch(number)))).await;
+    assert!(watches.iter().all(|it| it.is_ok()));
+    assert_eq!(core.metric("subscriptions"), 105);
+    let (before, read) =
+        (core.metric("dispatch_parcels_total"), core.metric("feed_read_bytes_total"));
+    let parcels = || core.metric("dispatch_parcels_total") - before;
+
+    // None of this touches any of them, and the log leaves where they were far behind.
+    core.enrol("late", "stock").await;
+    fill(admin, "notes", "", 4_000, 1_000).await;
+    put(admin, "stock", "3/tea", 1).await;
+    assert_gets(&mut feeds[3], "3/tea").await;
+    assert_eq!(parcels(), 1);
+
+    put(admin, "stock", "all/price", 1).await;
+    for feed in &mut feeds {
+        assert_gets(feed, "all/price").await;
+    }
+    assert_eq!((parcels(), core.metric("feed_read_bytes_total")), (6, read));
+
+    admin.set_grant("shop0", grant("stock/all/", "")).await.unwrap();
+    copy(&mut feeds[0]).await;
+    assert_eq!(parcels(), 7);
+    drop((feeds, watches));
+    eventually("they are gone", async || (core.metric("subscriptions") == 0).then_some(())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn first_copies_that_together_are_many_times_the_budget_all_finish_within_it() {
+    let core = Metered::start(&SMALL_BUDGET).await;
+    fill(&core.cluster.admin, "stock", "", 100, 10_000).await;
+    let edge = core.enrol("shop", "stock").await;
+    let alone = copy(&mut follow(&edge).await).await;
+    assert!(alone > 100);
+
+    let copies = (0..40).map(|_| {
+        let edge = edge.clone();
+        tokio::spawn(async move { copy(&mut follow(&edge).await).await })
+    });
+    let (copies, limit) = (Vec::from_iter(copies), core.metric("feed_limit_bytes"));
+    eventually("all have finished", async || {
+        // Each worker may pass the limit by the turns that it has begun.
+        assert!(core.metric("feed_bytes") <= 2 * limit);
+        copies.iter().all(|copy| copy.is_finished()).then_some(())
+    })
+    .await;
+    for copied in join_all(copies).await {
+        assert_eq!(copied.unwrap(), alone);
+    }
+    eventually("all is given back", async || (core.metric("feed_bytes") == 0).then_some(())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_that_is_behind() {
+    let core = Metered::start(&SMALL_BUDGET).await;
+    let (stalled, level) =
+        (core.enrol("stalled", "stock").await, core.enrol("level", "notes").await);
+    let (mut stalled_feed, mut level_feed) = (follow(&stalled).await, follow(&level).await);
+    tokio::join!(copy(&mut stalled_feed), copy(&mut level_feed));
+
+    // Two commits of about 3.5 MB on the wire. The stream's window has room for only one.
+    fill(&core.cluster.admin, "stock", "", 400, 30_000).await;
+    let most = core.metric("feed_limit_bytes") / 4 * 3;
+    eventually("it holds most of the budget", async || {
+        (core.metric("feed_bytes") > most).then_some(())
+    })
+    .await;
+    put(&core.cluster.admin, "notes", "tea", 1).await;
+    assert_gets(&mut level_feed, "tea").await;
+    assert_eq!(core.metric("feed_resets_total"), 0);
+
+    let new = core.enrol("new", "stock").await;
+    assert!(copy(&mut follow(&new).await).await > 400);
+    assert_eq!(core.metric("feed_resets_total"), 1);
+    while let Ok(reply) = stalled_feed.next().await {
+        assert!(reply.is_some(), "the feed ended as if it were whole");
+    }
+}
