@@ -9,12 +9,14 @@ use foreshore_model::{Error, Result, Role};
 use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
 use foreshore_storage::files::{self, FileLock};
 use futures::future::BoxFuture;
+use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 
 use super::profile::{self, Record};
+use super::tls::Credentials;
 use super::{Peer, Profile, Ticket, authority, certificate, secret_hash, tls};
 use crate::closing;
-use crate::dial::{self, Dialler};
+use crate::dial::{self, Dialler, Sockets};
 
 const LOCK: &str = "enrol.lock";
 
@@ -47,25 +49,51 @@ impl Profile {
         }
 
         let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;
-        let signing_request = Bytes::from(certificate::signing_request(&key)?);
-        let key = certificate::fingerprint_of_key(&key);
-        let enrol =
-            Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
-        let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
-
-        let dialler = Dialler::new(tls::joiner(ticket.authority)?);
-        let (ca, enrolled) =
-            tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
-                .await
-                .map_err(|_| dial::no_answer(addresses))??;
-
-        if Peer::of(&enrolled.certificate)?.key != key {
-            return Err(Error::internal("the core issued a certificate for another key"));
-        }
-        let redeemed = Some(secret_hash(ticket.secret()));
-        let record = Record::new(enrolled.member, addresses.to_vec(), redeemed);
-        Self::create(dir, &ca, &enrolled.certificate, &record)
+        let (credentials, record) = certify(key, ticket, addresses, role, None, timeout).await?;
+        Self::create(dir, &credentials.authority, &credentials.certificate, &record)
     }
+
+    /// Redeems `ticket` for an identity that ends with this process, and so cannot be renewed. This
+    /// is for a process with very many members, which [share sockets](crate::Client::share_sockets).
+    pub async fn enrol_in_memory(
+        ticket: &Ticket,
+        sockets: &Sockets,
+        timeout: Duration,
+    ) -> Result<Self> {
+        dial::check_addresses(&ticket.addresses)?;
+        let key = KeyPair::generate().map_err(certificate::cannot_sign)?;
+        let (credentials, record) =
+            certify(key, ticket, &ticket.addresses, None, Some(sockets.clone()), timeout).await?;
+        Self::new(None, credentials, record)
+    }
+}
+
+/// Has a core make the holder of `key` a member.
+async fn certify(
+    key: KeyPair,
+    ticket: &Ticket,
+    addresses: &[String],
+    role: Option<Role>,
+    sockets: Option<Sockets>,
+    timeout: Duration,
+) -> Result<(Credentials, Record)> {
+    let signing_request = Bytes::from(certificate::signing_request(&key)?);
+    let enrol = Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
+    let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
+
+    let dialler = Dialler { sockets, ..Dialler::new(tls::joiner(ticket.authority)?) };
+    let (authority, enrolled) =
+        tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
+            .await
+            .map_err(|_| dial::no_answer(addresses))??;
+
+    if Peer::of(&enrolled.certificate)?.key != certificate::fingerprint_of_key(&key) {
+        return Err(Error::internal("the core issued a certificate for another key"));
+    }
+    let certificate = CertificateDer::from(enrolled.certificate.to_vec());
+    let redeemed = Some(secret_hash(ticket.secret()));
+    let record = Record::new(enrolled.member, addresses.to_vec(), redeemed);
+    Ok((Credentials { authority, certificate, key: key.into() }, record))
 }
 
 /// The profile that `ticket` has already made in `dir`; an error if the folder is someone else's.

@@ -45,7 +45,8 @@ impl Record {
 pub struct Profile(Arc<Loaded>);
 
 struct Loaded {
-    dir: PathBuf,
+    /// None for a profile that was [enrolled in memory](Profile::enrol_in_memory).
+    dir: Option<PathBuf>,
     renewal_time: Timestamp,
     record: Record,
     cluster: String,
@@ -77,17 +78,23 @@ impl Profile {
             certificate: certificate::load(&dir.join(CERTIFICATE))?,
             key: certificate::load_key(&dir.join(KEY))?.into(),
         };
+        Self::new(Some(dir.into()), credentials, record)
+            .map_err(|error| error.context(dir.display()))
+    }
+
+    pub(super) fn new(
+        dir: Option<PathBuf>,
+        credentials: Credentials,
+        record: Record,
+    ) -> Result<Self> {
         let cluster = certificate::hex(certificate::fingerprint(&credentials.authority)?);
-        let client = credentials.client().map_err(|error| error.context(dir.display()))?;
+        let client = credentials.client()?;
         let renewal_time = certificate::renewal_time(&credentials.certificate)?;
-        Ok(Self(Arc::new(Loaded {
-            dir: dir.into(),
-            renewal_time,
-            record,
-            cluster,
-            credentials,
-            client,
-        })))
+        Ok(Self(Arc::new(Loaded { dir, renewal_time, record, cluster, credentials, client })))
+    }
+
+    fn dir(&self) -> Result<&Path> {
+        self.0.dir.as_deref().ok_or_else(|| Error::invalid("this profile has no folder"))
     }
 
     /// Completes a folder that already has its key.
@@ -105,14 +112,15 @@ impl Profile {
 
     /// Asks for a certificate for the key that it has.
     pub fn signing_request(&self) -> Result<Bytes> {
-        certificate::signing_request(&certificate::load_key(&self.0.dir.join(KEY))?).map(Into::into)
+        certificate::signing_request(&certificate::load_key(&self.dir()?.join(KEY))?)
+            .map(Into::into)
     }
 
     /// The new certificate may have come by way of a relay, so it is checked before it is kept.
     pub(crate) fn renewed(&self, issued: &[u8]) -> Result<Self> {
         self.0.credentials.check_successor(issued)?;
-        certificate::save(&self.0.dir.join(CERTIFICATE), issued)?;
-        Self::load(&self.0.dir)
+        certificate::save(&self.dir()?.join(CERTIFICATE), issued)?;
+        Self::load(self.dir()?)
     }
 
     /// Whether it redeemed a ticket, as every member does but the core that founds a cluster.
@@ -122,7 +130,8 @@ impl Profile {
 
     /// The cores that a client was last told of, and then where it enrolled.
     pub(crate) fn known_addresses(&self) -> Vec<String> {
-        let saved = std::fs::read_to_string(self.0.dir.join(CORES)).unwrap_or_default();
+        let Some(dir) = &self.0.dir else { return self.addresses().to_vec() };
+        let saved = std::fs::read_to_string(dir.join(CORES)).unwrap_or_default();
         let mut addresses = Vec::from_iter(saved.lines().map(String::from));
         // The profile has been pointed elsewhere since.
         if addresses.drain(..addresses.len().min(1)).next() != Some(self.addresses().join(" ")) {
@@ -135,9 +144,11 @@ impl Profile {
 
     /// A folder that cannot be written only costs the next start some time.
     pub(crate) fn remember_cores(&self, cores: &[String]) {
-        if !self.known_addresses().starts_with(cores) {
+        if let Some(dir) = &self.0.dir
+            && !self.known_addresses().starts_with(cores)
+        {
             let text = format!("{}\n{}\n", self.addresses().join(" "), cores.join("\n"));
-            files::write_atomically(self.0.dir.join(CORES), text).ok();
+            files::write_atomically(dir.join(CORES), text).ok();
         }
     }
 

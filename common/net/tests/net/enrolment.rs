@@ -5,7 +5,9 @@ use std::path::Path;
 use foreshore_model::ErrorKind::{Denied, Invalid, Unavailable};
 use foreshore_model::catalog::Member;
 use foreshore_model::{Error, Grant, Result, Role};
-use foreshore_net::{Authority, Client, Handshake, Listener, Profile, Ticket, key_fingerprint};
+use foreshore_net::{
+    Authority, Client, Handshake, Listener, Profile, Sockets, Ticket, key_fingerprint,
+};
 use foreshore_protocol::Enrolled;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 
@@ -53,6 +55,24 @@ async fn enrol_in_secret(dir: &Path, ticket: &Ticket, listener: &Listener) -> Re
         outcome = enrol(dir, ticket) => outcome,
         _ = next_handshake(listener) => panic!("the secret was sent"),
     }
+}
+
+#[tokio::test]
+async fn a_profile_that_is_enrolled_in_memory_is_recognised_and_cannot_be_renewed() {
+    let (cluster, sockets) = (Cluster::new(), Sockets::default());
+    let core = cluster.listen(Role::Core);
+    let ticket = ticket_to(&cluster, &core);
+    let enrolling = Profile::enrol_in_memory(&ticket, &sockets, LONG);
+    let profile = tokio::join!(enrolling, admit(&cluster, &core, &ticket)).0.unwrap();
+    assert_fails(profile.signing_request(), Invalid, "no folder");
+
+    let core = cluster.listen(Role::Core);
+    let client = Client::new(&profile, vec![core.address().to_string()]);
+    let handshake = tokio::select! {
+        outcome = client.connect(LONG) => panic!("nobody welcomed it: {outcome:?}"),
+        handshake = next_handshake(&core) => handshake,
+    };
+    assert_eq!(handshake.peer.as_ref().map(|peer| &peer.key), Some(&profile.member().key));
 }
 
 #[tokio::test]
