@@ -21,7 +21,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullForma
 Saved = dict[str, Any]
 SPREAD = ("median", "min", "max")
 MET, MISSED, UNJUDGED = "tab:blue", "tab:red", "tab:grey"
-UNITS = {"seconds": "s", "per_second": "/s", "bytes": "B"}
+UNITS = {"seconds": "s", "per_second": "/s", "bytes": "B", "percent": "%"}
 
 
 def load(folder: Path) -> list[Saved]:

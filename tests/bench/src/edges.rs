@@ -2,12 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use foreshore::admin::Invite;
-use foreshore::{Db, EdgeOptions, Role};
-use foreshore_net::Profile;
-use foreshore_tests::{Cluster, Conditions, Process, Proxy, WAIT_LIMIT, grant};
-use futures::stream::{self, StreamExt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use foreshore::Db;
+use foreshore_tests::{Cluster, Conditions, Process, Proxy, grant};
 
 use crate::items::Items;
 use crate::report::Bench;
@@ -75,26 +71,4 @@ impl Edge {
         db.sync().await.expect("the edge syncs");
         db
     }
-}
-
-/// Edges in this process that follow `items`, each with its own threads, files and connection.
-pub async fn embedded_fleet(cluster: &Cluster, size: u32) -> Vec<Db> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
-    let invite = Invite { uses: size, ..Invite::new("shop", Role::Edge, grant("items", "")) };
-    let ticket = cluster.admin.invite(invite).await.expect("the ticket is made");
-    let (ticket, dir) = (ticket.parse().expect("a ticket"), |n| cluster.path(&format!("shop-{n}")));
-    // Before any runs: each that joins is a commit for all the others to sync, here on one disk.
-    let redeem = async |n| {
-        let enrolled = Profile::enrol(dir(n), &ticket, &[], Some(Role::Edge), WAIT_LIMIT).await;
-        drop(enrolled.expect("the edge enrols"));
-    };
-    stream::iter(0..size).for_each_concurrent(8, &redeem).await;
-    let join = async |n| {
-        let edge = Db::open(EdgeOptions::new(dir(n))).await.expect("the edge opens");
-        let edge = edge.with_timeout(Duration::from_mins(5));
-        edge.ready().await.expect("the edge copies");
-        edge
-    };
-    stream::iter(0..size).map(join).buffer_unordered(8).collect().await
 }

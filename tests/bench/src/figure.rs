@@ -17,6 +17,7 @@ pub enum Unit {
     BitsPerSecond,
     FeedSubscription,
     Count,
+    Percent,
 }
 
 impl Unit {
@@ -28,6 +29,7 @@ impl Unit {
             Self::FeedSubscription => &[(1.0, "")],
             Self::Count => &[(1e6, "M"), (1e3, "k"), (1.0, "")],
             Self::BitsPerSecond => &[(1e6, " Mbit/s")],
+            Self::Percent => &[(1.0, "%")],
         };
         let fitting = scales.iter().find(|(scale, _)| value >= *scale);
         let (scale, suffix) = fitting.unwrap_or(&scales[scales.len() - 1]);
@@ -92,13 +94,14 @@ pub struct Figure {
     unit: Unit,
     size: Option<Size>,
     target: Option<Target>,
+    aim: Option<Target>,
     comparisons: Vec<Comparison>,
 }
 
 impl Figure {
     pub fn new(label: impl Into<String>, series: impl Into<Series>, unit: Unit) -> Self {
         let (label, series) = (label.into(), series.into());
-        Self { label, series, unit, size: None, target: None, comparisons: Vec::new() }
+        Self { label, series, unit, size: None, target: None, aim: None, comparisons: Vec::new() }
     }
 
     pub fn time(label: impl Into<String>, time: Duration) -> Self {
@@ -127,9 +130,12 @@ impl Figure {
         self
     }
 
-    /// A ratio beyond the target, which does not count as missed.
+    /// A goal beyond the target, which does not count as missed.
     pub fn aim(mut self, aim: Target) -> Self {
-        self.last_comparison().aim = Some(aim);
+        match aim {
+            Target::AtMost(_) | Target::AtLeast(_) => self.aim = Some(aim),
+            ratio => self.last_comparison().aim = Some(ratio),
+        }
         self
     }
 
@@ -166,6 +172,7 @@ impl Figure {
         };
         let mut text = format!("  {label:<52} {:>11}{}", in_unit(own.median), range(own, &in_unit));
         text += &verdict("target", "MISSED", self.target, Some(own));
+        text += &verdict("aim", "not yet", self.aim, Some(own));
         for Comparison { name, theirs, ratio, target, aim } in &self.comparisons {
             match ratio.zip(theirs.spread()) {
                 Some((ratio, theirs)) => {
@@ -191,7 +198,7 @@ impl Figure {
         json!({
             "label": self.label.trim(), "unit": self.unit, "size": self.size,
             "value": self.spread(), "rounds": self.series.rounds(), "target": self.target,
-            "against": Vec::from_iter(self.comparisons.iter().map(comparison)),
+            "aim": self.aim, "against": Vec::from_iter(self.comparisons.iter().map(comparison)),
         })
     }
 }

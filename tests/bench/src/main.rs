@@ -8,6 +8,7 @@ mod callgrind;
 mod child;
 mod edges;
 mod figure;
+mod fleet;
 mod items;
 mod lag;
 mod load;
@@ -16,6 +17,7 @@ mod plugins;
 mod reads;
 mod report;
 mod rounds;
+mod runtime_thread;
 mod usage;
 mod vectors;
 
@@ -28,7 +30,7 @@ use foreshore_tests::unless_interrupted;
 use futures::FutureExt;
 
 use crate::benchmarks::{Benchmark, GROUPS};
-use crate::peers::echo;
+use crate::peers::{echo, fan_out};
 use crate::report::Bench;
 
 const TMPFS: i128 = 0x0102_1994;
@@ -38,6 +40,10 @@ async fn main() -> ExitCode {
     let args = Vec::from_iter(std::env::args().skip(1));
     if args == [echo::SERVE] {
         echo::serve().await;
+        return ExitCode::SUCCESS;
+    }
+    if args == [fan_out::SERVE] {
+        fan_out::serve().await;
         return ExitCode::SUCCESS;
     }
     let Some((bench, chosen)) = parse(&args) else {

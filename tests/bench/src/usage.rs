@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use nix::time::ClockId;
+
 /// None once the process has ended.
 fn read(pid: u32, field: &str) -> Option<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -12,7 +14,7 @@ fn read(pid: u32, field: &str) -> Option<f64> {
     Some(line.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0)
 }
 
-const NEEDS: &str = "usage is read from /proc, which takes Linux and a process that is running";
+const NEEDS: &str = "reading usage takes Linux, and a process that is running";
 
 /// Its code and libraries count.
 pub fn resident(pid: u32) -> f64 {
@@ -55,12 +57,18 @@ async fn peak(look: impl Fn() -> Option<f64>, every: Duration, done: impl Future
     peak
 }
 
-/// Seconds on any processor, of all its threads, to the nearest 10 ms.
+/// Seconds on any processor, of all its threads. `/proc` would give only hundredths.
 pub fn processor_time(pid: u32) -> f64 {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).expect(NEEDS);
-    let (_, after_name) = stat.rsplit_once(") ").expect(NEEDS);
-    let user_and_system = after_name.split(' ').skip(11).take(2);
-    user_and_system.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum()
+    // The id that `clock_getcpuclockid` gives on Linux.
+    let clock = ClockId::from_raw(((!pid << 3) | 2) as _);
+    Duration::from(clock.now().expect(NEEDS)).as_secs_f64()
+}
+
+/// The processor time that a process takes until `work` ends.
+pub async fn processor_time_during(pid: u32, work: impl Future) -> f64 {
+    let before = processor_time(pid);
+    work.await;
+    processor_time(pid) - before
 }
 
 /// The blocks that a file or a folder takes. A file that is removed meanwhile counts for nothing.

@@ -12,9 +12,12 @@ mod delayed;
 mod durable_put;
 mod embedded_get;
 mod failover;
-mod fleet;
+mod fleet_behind;
+mod fleet_copies;
+mod fleet_relay;
+mod fleet_sizes;
+mod fleet_watches;
 mod get_under_writes;
-mod growth_edges;
 mod growth_items;
 mod idle_edge;
 mod import_memory;
@@ -70,9 +73,10 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 5] = [
+pub const GROUPS: [(&str, &[Benchmark]); 6] = [
     ("peers", PEERS),
     ("growth", GROWTH),
+    ("fleet", FLEET),
     ("scenarios", SCENARIOS),
     ("search", SEARCH),
     ("python", PYTHON),
@@ -96,7 +100,14 @@ const PEERS: &[Benchmark] = benchmarks! {
 
 const GROWTH: &[Benchmark] = benchmarks! {
     growth_items: "copies, restarts, gets, puts, memory and disk, with 1M items and with 10M",
-    growth_edges: "commits, lag and the core's costs, with 1, 100 and 1,000 edges",
+};
+
+const FLEET: &[Benchmark] = benchmarks! {
+    fleet_sizes: "a core's costs, lag, enrolment and restarts, with 100, 1,000 and 10,000 edges",
+    fleet_relay: "a relay's costs with 1,000 edges",
+    fleet_behind: "the lag of 1,000 edges while 1,000 more are behind, or frozen",
+    fleet_copies: "1,000 first copies at once, of 2 MB each",
+    fleet_watches: "puts beside 2,000 watches of other prefixes",
 };
 
 const SCENARIOS: &[Benchmark] = benchmarks! {
@@ -113,7 +124,6 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     relay: "the core's traffic for ten edges behind a relay",
     recovery: "how soon an edge is fed again, at worst of three tries",
     stalled_edge: "an edge's lag while another is frozen",
-    fleet: "many edges on one core",
     failover: "the longest that a client's writes pause when the leader of three goes",
     backup: "ordinary puts during a backup, and the time to restore it",
     counter: "the plugin call `counter.add` on spread keys, each synced",

@@ -2,11 +2,13 @@
 
 pub mod echo;
 mod etcd;
+pub mod fan_out;
 mod go_client;
 mod libraries;
 mod lmdb;
 mod memcached;
 mod postgres;
+mod quic;
 mod valkey;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -33,7 +35,7 @@ pub fn is_installed(program: &str) -> bool {
     is_found
 }
 
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     let [port] = free_ports();
     port
 }
