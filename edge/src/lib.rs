@@ -27,6 +27,8 @@ mod node;
 #[warn(missing_docs)]
 mod options;
 mod platform;
+mod prompts;
+mod reports;
 mod served;
 mod state_file;
 mod storage;

@@ -27,7 +27,9 @@ use foreshore_net::{Client, Listener, Peer, Roaming, Session};
 use foreshore_protocol::{
     Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
 };
-use foreshore_server::{Dispatcher, Node, Presence, RequestContext, blocking, forward, wait_for};
+use foreshore_server::{
+    Dispatcher, Need, Node, Presence, RequestContext, blocking, forward, wait_for_position,
+};
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
@@ -40,6 +42,7 @@ use crate::enrolment::enrolled_profile;
 use crate::followed_scopes::FollowedScopes;
 use crate::functions::Functions;
 use crate::options::EdgeOptions;
+use crate::prompts::Prompter;
 use crate::served::ServedMembers;
 use crate::storage::{EdgeSnapshot, damage_notice, lost_writes_notice};
 use crate::writer::WriterHandle;
@@ -47,7 +50,11 @@ use crate::writer::WriterHandle;
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
 const OFFLINE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After this long without a heartbeat, the reported lag is the time since the last one.
-const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A request for the status has a quiet feed send a heartbeat, if the last is older than this.
+const REFRESH_AFTER: Duration = Duration::from_secs(2);
+/// How long it waits for that, beyond two round trips.
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The disk space that indexes leave free for the log and the outbox.
 const DISK_RESERVE: u64 = 64 << 20;
@@ -67,6 +74,7 @@ pub(crate) struct EdgeNode {
     pub wanted: FollowedScopes,
     pub served: ServedMembers,
     pub link: Mutex<LinkStatus>,
+    pub prompter: Prompter,
     /// See [`Node::relay`].
     pub relay: Mutex<Option<String>>,
     /// The configured ones, in order of preference.
@@ -117,6 +125,7 @@ impl EdgeNode {
             wanted,
             served,
             link: Mutex::default(),
+            prompter: Prompter::default(),
             relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
             functions,
             queueing_call: tokio::sync::Mutex::default(),
@@ -192,10 +201,32 @@ impl EdgeNode {
     }
 
     pub fn status(&self) -> Status {
+        self.status_expecting(self.now())
+    }
+
+    /// The status, with a lag that a quiet feed has just confirmed. Otherwise the edge could only give
+    /// the age of its last heartbeat, since it cannot tell that silence from a broken link.
+    async fn fresh_status(&self, cx: &RequestContext) -> Status {
+        let heartbeat = |sync: &SyncStatus| (sync.fresh_as_of, sync.lag);
+        let mut sync = self.writer.status.clone();
+        let last = heartbeat(&sync.borrow());
+        let is_old = last.0 < Some(self.now() - REFRESH_AFTER);
+        if let Some(session) = self.client.session().filter(|_| is_old && self.prompter.is_quiet())
+        {
+            self.prompter.ask_for_heartbeat();
+            let wait = (REFRESH_TIMEOUT + 2 * session.rtt()).min(cx.time_left() / 2);
+            timeout(wait, sync.wait_for(|sync| heartbeat(sync) != last)).await.ok();
+        }
+        self.status()
+    }
+
+    /// The lag is the last heartbeat's delay, unless that one was already old at `heartbeat_due`.
+    pub fn status_expecting(&self, heartbeat_due: Timestamp) -> Status {
         let (view, sync, link) =
             (self.view(), self.writer.status.borrow().clone(), self.link.lock().clone());
         let connected = link.upstream.is_some() && self.client.session().is_some();
         let age = sync.fresh_as_of.map(|as_of| self.now().since(as_of));
+        let is_overdue = sync.fresh_as_of <= Some(heartbeat_due - HEARTBEAT_TIMEOUT);
         let own = |scope: &&foreshore_model::Scope| !scope.ns().starts_with(limits::SYSTEM_MARK);
         let fork = match sync.is_recovering_from_fork {
             true => Some(FORKED.to_owned()),
@@ -218,11 +249,7 @@ impl EdgeNode {
             position: view.held.as_ref().map(|_| view.position()),
             connected,
             upstream: link.upstream,
-            lag: if connected && sync.is_live && age < Some(HEARTBEAT_TIMEOUT) {
-                sync.lag
-            } else {
-                age
-            },
+            lag: if connected && sync.is_live && !is_overdue { sync.lag } else { age },
             pending: sync.pending,
             rejected: sync.rejected,
             scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
@@ -250,7 +277,7 @@ impl EdgeNode {
                     Err(_) => status.changed().await.ok()?,
                 }
             };
-            wait_for(self, deadline, |view| view.replica.has_reached(head)).await?;
+            wait_for_position(self, deadline, head).await?;
             status.wait_for(is_live).await.ok().map(|_| self.view().position())
         });
         synced.await.ok().flatten().ok_or_else(|| {
@@ -282,7 +309,7 @@ impl EdgeNode {
                 self.call(call, cx).await?
             }
             Request::Delay { .. } => self.forward_after_outbox(request, cx).await?,
-            Request::Status => Reply::Status(Box::new(self.status())),
+            Request::Status => Reply::Status(Box::new(self.fresh_status(&cx).await)),
             Request::Sync => {
                 let position = self.sync(cx.clone()).await?;
                 // So that the next call runs the version that was just deployed. One that takes
@@ -356,6 +383,10 @@ impl Node for EdgeNode {
 
     fn fresh_as_of(&self) -> Option<Timestamp> {
         self.writer.status.borrow().fresh_as_of
+    }
+
+    fn note_need(&self, need: Need) {
+        self.prompter.note(need);
     }
 
     fn relay(&self) -> Option<String> {

@@ -3,7 +3,8 @@
 //!
 //! Each session starts from what the replica has on disk. Nothing about a broken connection is
 //! remembered, and whatever was in flight is sent again. The client spreads a fleet's attempts to
-//! connect, and `failback` decides when to return to a preferred upstream.
+//! connect, `failback` decides when to return to a preferred upstream, and `prompts` what to ask of a
+//! feed that is quiet.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -13,15 +14,16 @@ use std::time::Duration;
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::feed::{FeedEvent, Follow, Members};
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, ErrorKind, Report, Result, Role, Scopes, Status, Timestamp};
+use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
 use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS};
-use foreshore_server::Node;
+use foreshore_server::{Need, Node};
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::failback::{self, Failback, STALE_AFTER};
 use crate::node::{EdgeNode, LinkStatus};
+use crate::reports::Reporter;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most that a new member waits so that others can be asked for with it.
@@ -72,6 +74,7 @@ async fn session(
 ) -> Result<Infallible> {
     // A timeout before its turn would put the upstream that it has just left first again.
     note_relay(node, &node.client.connect(node.client.turn() + CONNECT_TIMEOUT).await?);
+    let reached = || node.view().position().seq;
     let following = async {
         loop {
             let members = node.served.wanted(node.view().catalog());
@@ -93,6 +96,7 @@ async fn session(
                 let current = feed.session().clone();
                 let spare = tokio::select! {
                     ended = follow(node, &current, feed) => return ended,
+                    cause = node.prompter.run(&current, reached) => return Err(cause),
                     spare = failback.find_better(node, &current) => spare,
                     () = needs_other_members(node, &members) => break,
                 };
@@ -137,7 +141,9 @@ async fn open_feed(node: &EdgeNode, wanted: &Scopes, members: &Members) -> Resul
     let members = node.can_name_members().then_some(members);
     let follow = Request::Follow(follow_request(node, wanted, members).await?);
     let mut feed = node.client.subscribe(follow, Context::default(), CONNECT_TIMEOUT).await?;
-    take_event(node, next_event(&mut feed).await?).await.map(|_| feed)
+    let first = next_event(&mut feed).await?;
+    take_event(node, feed.session(), first).await?;
+    Ok(feed)
 }
 
 /// As [`open_feed`], on a spare session. The edge has an upstream that serves it well enough, so it
@@ -156,7 +162,7 @@ async fn move_feed(
     if let FeedEvent::Copy { plan, .. } = &first {
         failback::check_plan(plan, &follow)?;
     }
-    take_event(node, first).await.map(|_| feed)
+    take_event(node, spare, first).await.map(|_| feed)
 }
 
 /// Ends the present feed, and gives the request for one that carries on from there. `members` is
@@ -176,7 +182,7 @@ async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> R
     *node.link.lock() = LinkStatus { upstream: Some(session.address().to_string()), problem: None };
     let (mut last_progress, mut known) = (Instant::now(), None);
     loop {
-        let heartbeat = take_event(node, next_event(&mut feed).await?).await?;
+        let heartbeat = take_event(node, session, next_event(&mut feed).await?).await?;
         if node.writer.status.borrow().is_damaged {
             return Err(Error::unavailable("the edge needs a new copy"));
         }
@@ -198,10 +204,17 @@ async fn next_event(feed: &mut Subscription) -> Result<FeedEvent> {
 
 /// Passes an event to the writer. For a heartbeat, returns the time at which the upstream was last
 /// up to date with the core.
-async fn take_event(node: &EdgeNode, event: FeedEvent) -> Result<Option<Option<Timestamp>>> {
+async fn take_event(
+    node: &EdgeNode,
+    session: &Session,
+    event: FeedEvent,
+) -> Result<Option<Option<Timestamp>>> {
     let mut heartbeat = None;
     match event {
-        FeedEvent::CaughtUp { as_of } => heartbeat = Some(as_of),
+        FeedEvent::CaughtUp { as_of, quiet } => {
+            node.prompter.set_quiet(session, quiet);
+            heartbeat = Some(as_of);
+        }
         FeedEvent::Copy { expected_bytes, .. } => check_disk_space(&node.dir, expected_bytes)?,
         _ => {}
     }
@@ -225,28 +238,17 @@ fn check_disk_space(dir: &Path, copy_bytes: u64) -> Result<()> {
 /// Delivers the outbox, and reports the status at intervals.
 async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
     // Nothing is delivered with stamps from a clock that the core has not checked.
-    let mut backoff = Backoff::default();
-    while let Err(cause) = report(node).await {
+    let (mut reporter, mut backoff) = (Reporter::new(node), Backoff::default());
+    while let Err(cause) = reporter.report().await {
         if cause.kind() == ErrorKind::Denied {
             return Err(cause);
         }
         backoff.wait(&cause).await;
     }
     node.writer.correct_stamps().await?;
-    let reporting = async {
-        loop {
-            sleep(Report::INTERVAL).await;
-            // A report that is lost is soon out of date anyway.
-            if let Some(denial) =
-                report(node).await.err().filter(|it| it.kind() == ErrorKind::Denied)
-            {
-                return Err(denial);
-            }
-        }
-    };
     tokio::select! {
         ended = deliver(node) => ended,
-        ended = reporting => ended,
+        ended = reporter.run() => ended,
     }
 }
 
@@ -264,6 +266,10 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
         });
         match decided {
             Ok(decisions) => {
+                // An entry leaves the outbox at its commit, which may not concern this edge.
+                for decided in decisions.iter().filter_map(|(_, decision)| decision.as_ref().ok()) {
+                    node.note_need(Need::Position(decided.position()));
+                }
                 node.writer.record_decisions(decisions).await?;
                 backoff = Backoff::default();
                 note_delivery_problem(node, None);
@@ -283,34 +289,6 @@ fn note_delivery_problem(node: &EdgeNode, cause: Option<Error>) {
     if link.upstream.is_some() {
         link.problem = cause;
     }
-}
-
-/// Sends a status report, and calibrates the clock by the reply, which has the core's own time.
-async fn report(node: &EdgeNode) -> Result<()> {
-    let Status { version, upstream, lag, pending, rejected, problem, copy, .. } = node.status();
-    if let Some(copy) = copy {
-        tracing::info!("copying: {copy}");
-    }
-    let (mut serving, members) = (node.presence().take(), node.view().catalog().members.clone());
-    serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
-    let session = node.client.session().filter(|_| upstream.is_some());
-    let upstream_name = session.map(|session| session.peer().name.clone());
-    let report = Request::Report(Report {
-        version,
-        upstream,
-        upstream_name,
-        lag,
-        pending,
-        rejected,
-        problem,
-        serving,
-    });
-    let sent = Instant::now();
-    match node.client.request(report, Context::default(), CONNECT_TIMEOUT).await? {
-        Reply::Time(reading) => node.clock.calibrate(reading, sent.elapsed()),
-        other => return Err(other.unexpected()),
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -243,7 +243,7 @@ impl WriterHandle {
     }
 
     pub async fn feed(&self, event: FeedEvent) -> Result<()> {
-        if let FeedEvent::CaughtUp { as_of: Some(as_of) } = event {
+        if let FeedEvent::CaughtUp { as_of: Some(as_of), .. } = event {
             self.clock.advance_to(as_of);
         }
         let bytes = event.weight();

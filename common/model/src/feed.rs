@@ -1,5 +1,7 @@
 //! The messages of a *feed*: the stream of commits and copied rows from an upstream to an edge.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -87,11 +89,43 @@ pub enum FeedEvent {
     Elided(Elided),
     /// What was sent so far includes everything that the core had at `as_of`, by the core's clock.
     /// Also serves as the heartbeat.
-    CaughtUp { as_of: Option<Timestamp> },
+    CaughtUp {
+        as_of: Option<Timestamp>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        quiet: Option<Quiet>,
+    },
     /// Begins a copy, in place of any unfinished one. The next batch extends `position`.
     Copy { position: Position, plan: CopyPlan, expected_bytes: u64, forked: bool },
     /// The encoded rows from the copy's cursor up to `until`, or to the end, read at `position`.
     Chunk { position: Position, time: Timestamp, rows: Bytes, until: Option<Bytes> },
+}
+
+/// Says that until its next heartbeat, the feed brings only the commits that concern the edge. Marks
+/// and heartbeats come when a report or a [`Prompt`] asks for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quiet {
+    /// How often the edge is to report.
+    pub interval: Duration,
+    /// How soon it is to report next, which is within `interval`.
+    pub wait: Duration,
+}
+
+impl Quiet {
+    /// The longest interval. Many routers forget a UDP flow after 30 s, and the edge would then miss
+    /// commits. It is also how long an edge can take to find that its upstream was killed.
+    pub const LONGEST: Duration = Duration::from_secs(25);
+}
+
+/// What an edge needs of a quiet feed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prompt {
+    /// A heartbeat, at once.
+    pub heartbeat: bool,
+    /// Marks, until they have brought the edge to the commit with this sequence number.
+    pub through: Option<u64>,
+    /// Whether the feed is to keep its usual cadence from now on, however large the fleet.
+    pub steady: Option<bool>,
 }
 
 /// A batch in which some previous rows lack their content, because the edge has it.

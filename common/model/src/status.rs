@@ -124,10 +124,13 @@ pub struct Report {
     pub problem: Option<String>,
     /// The ephemeral members that have used this edge since its last report.
     pub serving: Vec<String>,
+    /// How soon its next report is due, if that is not after [`Report::INTERVAL`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Duration>,
 }
 
 impl Report {
-    /// How often a connected edge sends one.
+    /// How often a connected edge sends one, unless its fleet is large and it has no news.
     pub const INTERVAL: Duration = Duration::from_secs(2);
 }
 

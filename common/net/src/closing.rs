@@ -71,6 +71,10 @@ pub(crate) fn stated(cause: &ConnectionError) -> Option<Error> {
     }
 }
 
+pub(crate) fn timed_out() -> Error {
+    explain(&ConnectionError::TimedOut)
+}
+
 pub(crate) fn explain(cause: &ConnectionError) -> Error {
     stated(cause).unwrap_or_else(|| {
         Error::unavailable(match cause {

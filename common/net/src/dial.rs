@@ -90,11 +90,13 @@ pub(crate) struct Dialler {
     pub sockets: Option<Sockets>,
     /// Added to the pause between the handshakes that a silent address gets.
     pub spacing: Duration,
+    /// Whether its connections may become quiet, and so have no keep-alive of QUIC's.
+    pub is_edge: bool,
 }
 
 impl Dialler {
     pub fn new(config: ClientConfig) -> Self {
-        Self { config, sockets: None, spacing: Duration::ZERO }
+        Self { config, sockets: None, spacing: Duration::ZERO, is_edge: false }
     }
 
     /// Completes a TLS handshake with whoever answers at `address`.
@@ -150,7 +152,7 @@ pub(crate) async fn greet(
     })
 }
 
-/// Resolves when even keep-alives go unanswered. A node that died in the middle of a handshake
+/// Resolves when even pings go unanswered. A node that died in the middle of a handshake
 /// cannot reset it after a restart, so it has to be given up.
 pub(crate) async fn falls_silent(connection: &Connection) {
     loop {
@@ -159,6 +161,7 @@ pub(crate) async fn falls_silent(connection: &Connection) {
         if connection.stats().udp_rx.datagrams == heard {
             return;
         }
+        transport::ping(connection, transport::CLIENT_WINDOW);
     }
 }
 

@@ -15,6 +15,8 @@ mod folder;
 mod frame;
 mod ids;
 mod listener;
+mod liveness;
+mod reports;
 mod task;
 mod transport;
 mod trust;
@@ -26,6 +28,8 @@ pub use dial::Sockets;
 pub use folder::{listen, lock_folder, try_lock_folder};
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME, decode_request};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
+pub use liveness::{Watchdog, WatchdogPause};
+pub use reports::ReportSchedule;
 pub use task::spawn;
 pub use trust::{
     Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,

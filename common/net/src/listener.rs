@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PROTOCOL, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -329,11 +329,23 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known =
-            [ZSTD, NOTICES, SUBTREES, FILLS_PREVIOUS, SESSIONS, STREAM_CREDIT, SERVED_MEMBERS];
-        let [compress, reads_notices, holds_subtrees, fills_previous, _, waits_for_streams, _] =
-            known.each_ref().map(has);
-        let edge = EdgeCapabilities { holds_subtrees, fills_previous };
+        let known = [
+            ZSTD,
+            NOTICES,
+            SUBTREES,
+            FILLS_PREVIOUS,
+            SESSIONS,
+            STREAM_CREDIT,
+            SERVED_MEMBERS,
+            QUIET,
+        ];
+        let [compress, reads_notices, waits_for_streams] =
+            [&ZSTD, &NOTICES, &STREAM_CREDIT].map(has);
+        let edge = EdgeCapabilities {
+            holds_subtrees: has(&SUBTREES),
+            fills_previous: has(&FILLS_PREVIOUS),
+            keeps_quiet: has(&QUIET),
+        };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
             capabilities: known.into_iter().filter(has).map(String::from).collect(),

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_model::feed::Quiet;
 use quinn::udp::UdpSocketState;
 use quinn::{
     AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime,
@@ -15,8 +16,10 @@ use crate::congestion::Congestion;
 
 const MIB: u32 = 1 << 20;
 
-/// A connection that is silent for this long is lost.
+/// A connection that is silent for this long is lost, unless it is meant to be quiet.
 pub(crate) const IDLE: Duration = Duration::from_secs(10);
+/// What edges and nodes give QUIC in place of [`IDLE`], which they [keep themselves](crate::liveness).
+const QUIET_IDLE: Duration = Quiet::LONGEST.saturating_mul(2);
 /// Also how soon a client finds that its node has restarted, since a ping draws the reset.
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
@@ -25,9 +28,9 @@ pub(crate) const STREAM_WINDOW: u32 = 6 * MIB;
 /// With less, a batch of large values would wait for the window even on a short link.
 const SMALLEST_STREAM_WINDOW: u32 = MIB;
 /// Several streams' worth, so that a bulk stream never takes all of it.
-const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
+pub(crate) const NODE_WINDOW: u32 = 4 * STREAM_WINDOW;
 /// Wider, because a subscription that the application neglects holds a stream's worth.
-const CLIENT_WINDOW: u32 = 256 * MIB;
+pub(crate) const CLIENT_WINDOW: u32 = 256 * MIB;
 pub(crate) const MAX_STREAMS: u32 = 1024;
 /// quinn keeps map entries for every stream that a peer may open, which for [`MAX_STREAMS`] is more
 /// than all else that a connection holds. So a peer that can wait for more starts with this many.
@@ -59,7 +62,7 @@ fn shared(congestion: Arc<Congestion>, mtu: Mtu) -> TransportConfig {
     config
         .mtu_discovery_config((mtu == Mtu::Discovered).then_some(discovery))
         .congestion_controller_factory(congestion)
-        .max_idle_timeout(IDLE.try_into().ok())
+        .max_idle_timeout(QUIET_IDLE.try_into().ok())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
         .stream_receive_window(STREAM_WINDOW.into())
         .send_window(NODE_WINDOW.into())
@@ -67,10 +70,12 @@ fn shared(congestion: Arc<Congestion>, mtu: Mtu) -> TransportConfig {
     config
 }
 
-pub(crate) fn for_client(mtu: Mtu) -> Arc<TransportConfig> {
+pub(crate) fn for_client(mtu: Mtu, is_edge: bool) -> Arc<TransportConfig> {
     let mut config = shared(Arc::default(), mtu);
+    if !is_edge {
+        config.keep_alive_interval(Some(KEEP_ALIVE)).max_idle_timeout(IDLE.try_into().ok());
+    }
     config
-        .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
         .max_concurrent_uni_streams(VarInt::from_u32(1))
         .receive_window(CLIENT_WINDOW.into());
@@ -106,6 +111,13 @@ pub(crate) fn stream_window_near(bytes: u64) -> u32 {
 pub(crate) fn widen(connection: &Connection, streams: u32) {
     connection.set_max_concurrent_bi_streams(streams.into());
     connection.set_receive_window(NODE_WINDOW.into());
+}
+
+/// Sends a packet that the peer must acknowledge. quinn has no call for that, but it announces any
+/// growth of the receive window, which is then set back to `window`.
+pub(crate) fn ping(connection: &Connection, window: u32) {
+    connection.set_receive_window((window + 1).into());
+    connection.set_receive_window(window.into());
 }
 
 pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {

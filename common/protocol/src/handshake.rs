@@ -24,12 +24,15 @@ pub const SESSIONS: &str = "sessions";
 pub const STREAM_CREDIT: &str = "stream_credit";
 /// A node's capability of reading `members` in a request for a feed, and of answering `introduce`.
 pub const SERVED_MEMBERS: &str = "served_members";
+/// An edge's capability of keeping quiet when a heartbeat says to, and of prompting its feed.
+pub const QUIET: &str = "quiet";
 
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]
 pub struct EdgeCapabilities {
     pub holds_subtrees: bool,
     pub fills_previous: bool,
+    pub keeps_quiet: bool,
 }
 
 /// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,

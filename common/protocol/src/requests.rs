@@ -228,6 +228,11 @@ declare_requests! {
     where access: Access::Edge, retry: Harmless, route: Receiver,
           stream: Own, kind: Kind::Other, reply_bytes: 0;
 
+    /// Asks the feed on this connection for what it leaves out while it is quiet.
+    Prompt(prompt: feed::Prompt) -> Done
+    where access: Access::Edge, retry: Harmless, route: Receiver,
+          stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
     /// Asks whether the edge may serve a peer that has shown this name and key. A relay answers
     /// once it holds that member's entry, and so can pass it on.
     Introduce { name: String, key: String, is_edge: bool } -> Done
@@ -239,7 +244,8 @@ declare_requests! {
     where access: Access::Edge, retry: Idempotent, route: ConfirmedLeader,
           stream: Bulk, kind: Kind::Delivery, reply_bytes: 0;
 
-    /// Tells the core how the edge is doing. The reply is the core's time.
+    /// Tells the core how the edge is doing, and prompts a quiet feed's heartbeat. The reply is the
+    /// core's time.
     Report(report: model::Report) -> Time(model::Timestamp)
     where access: Access::Edge, retry: Harmless, route: Leader,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;

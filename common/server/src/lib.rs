@@ -52,7 +52,9 @@ pub use feed::{
 };
 pub use indexer::run_indexer;
 pub use meters::Meters;
-pub use node::{Attempt, Node, RequestContext, blocking, forward, stopping, wait_for};
+pub use node::{
+    Attempt, Need, Node, RequestContext, blocking, forward, stopping, wait_for, wait_for_position,
+};
 pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
 pub use reads::get::{GetView, get_for_host, get_item};

@@ -46,6 +46,9 @@ pub trait Node: Send + Sync + 'static {
     /// A view taken after this call holds all that the core had committed by the time returned.
     fn fresh_as_of(&self) -> Option<Timestamp>;
 
+    /// Tells a node whose own feed may be quiet what is needed of that feed.
+    fn note_need(&self, _need: Need) {}
+
     /// Whether every view is the latest without asking another node, as for a lone core.
     fn is_always_current(&self) -> bool;
 
@@ -188,6 +191,18 @@ pub trait Node: Send + Sync + 'static {
     }
 }
 
+/// A reason for an edge to hear more from its upstream than the commits that concern it.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// Something waits for this position.
+    Position(Position),
+    /// A read has allowed this much staleness.
+    MaxStale(Duration),
+    /// The node has begun to feed an edge, which learns of positions and times only through it.
+    FeedOpened,
+    FeedClosed,
+}
+
 /// A write, with what its request's [`Context`] says of earlier attempts.
 #[derive(Debug)]
 pub struct Attempt {
@@ -262,6 +277,18 @@ pub async fn wait_for<N: Node>(
     let mut views = node.views().clone();
     let passed = timeout_at(deadline, views.wait_for(|view| test(view))).await;
     Some(passed.ok()?.ok()?.clone())
+}
+
+/// As [`wait_for`] a view that has reached `position`, which a quiet feed brings only if it is asked.
+pub async fn wait_for_position<N: Node>(
+    node: &N,
+    deadline: Instant,
+    position: Position,
+) -> Option<Arc<View<N::Snapshot>>> {
+    if !node.view().replica.has_reached(position) {
+        node.note_need(Need::Position(position));
+    }
+    wait_for(node, deadline, |view| view.replica.has_reached(position)).await
 }
 
 /// Runs disk or CPU work away from the threads that serve the network.

@@ -2,7 +2,7 @@
 //!
 //! A peer's first packet waits in a queue (`handshakes`). Its handshake runs in a task that ends with
 //! the greeting, for which a member needs a slot (`slots`). A far smaller task then holds the
-//! connection, unless its member is revoked (`revocation`).
+//! connection, unless its member is revoked (`revocation`) or stops answering.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
-use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener};
+use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener, Watchdog, close_with};
 use foreshore_protocol::Notice;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -21,6 +21,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::admission::Pool;
 use crate::connection::{Connection, Tasks};
 use crate::dyn_service::PooledService;
+use crate::feed::Prompts;
 use crate::handshakes::HandshakeQueue;
 use crate::node::stopping;
 use crate::renewal::run_renewal;
@@ -287,6 +288,8 @@ impl<N: Node> Acceptor<N> {
             budget: self.pool.budget(),
             compress: accepted.compress,
             edge: accepted.edge,
+            prompts: Prompts::default(),
+            watchdog: Watchdog::default(),
             quic: accepted.connection.clone(),
             tasks: self.tasks.clone(),
         });
@@ -298,6 +301,7 @@ impl<N: Node> Acceptor<N> {
         };
         tokio::select! {
             () = accepting => {}
+            cause = shared.watchdog.run(&shared.quic) => close_with(&shared.quic, &cause),
             never = send_notices(&shared.quic, notices) => match never {},
         }
     }

@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use crate::buffer::Buffer;
 use crate::caller::unknown;
-use crate::feed::FeedScheduler;
+use crate::feed::{FeedScheduler, OpenFeeds};
 use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
@@ -39,6 +39,7 @@ const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Service<N: Node> {
     pub node: Arc<N>,
     pub(crate) feeds: Arc<FeedScheduler<N::Snapshot>>,
+    pub(crate) open_feeds: OpenFeeds,
     pub(crate) meters: Arc<Meters>,
     reads: Arc<Reads<N>>,
     buffer: Arc<Buffer<N>>,
@@ -52,7 +53,7 @@ impl<N: Node> Service<N> {
         let meters = Arc::<Meters>::default();
         let reads = Arc::new(Reads::new(node.clone()));
         let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
-        Arc::new(Self { node, feeds, meters, reads, buffer })
+        Arc::new(Self { node, feeds, open_feeds: OpenFeeds::default(), meters, reads, buffer })
     }
 
     /// Answers any request that has one reply.
@@ -94,7 +95,7 @@ impl<N: Node> Service<N> {
         reply.map(move |reply| self.attribute_denials(reply, identity, &via)).left_future()
     }
 
-    pub fn get_view(&self, identity: &Identity) -> GetView<N> {
+    pub fn get_view(&self, identity: &Identity) -> GetView<'_, N> {
         GetView::new(&*self.node, identity)
     }
 
@@ -262,6 +263,8 @@ impl<N: Node> Service<N> {
                 let role = if is_edge { Role::Edge } else { Role::Client };
                 boxed(self.vouch(Peer { name, role, key }, cx)).await
             }
+            // Its connection has passed it to the feed.
+            Request::Prompt(_) => Ok(Reply::Done),
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }

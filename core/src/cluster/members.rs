@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
+use foreshore_model::feed::Quiet;
 use foreshore_model::last_seen::Exchange;
 use foreshore_model::{
     Fleet, MemberPage, MemberQuery, MemberStatus, Priority, Report, Result, Timestamp,
@@ -27,11 +28,12 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const REMOVALS_IN_A_COMMIT: usize = 1_000;
 
 impl ClusterState {
-    pub fn take_report(&self, edge: &str, report: Report) {
+    pub fn take_report(&self, edge: &str, mut report: Report) {
+        let interval =
+            report.interval.take().unwrap_or_default().clamp(Report::INTERVAL, Quiet::LONGEST);
         let (view, now) = (self.group.view(), self.group.now());
-        self.last_seen.with(|records| {
-            records.take_report(edge, report, Report::INTERVAL, view.catalog(), now)
-        });
+        self.last_seen
+            .with(|records| records.take_report(edge, report, interval, view.catalog(), now));
     }
 
     /// Answers a follower.

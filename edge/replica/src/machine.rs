@@ -280,7 +280,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 drop(rows);
                 self.apply(&batch.to_bytes())
             }
-            FeedEvent::CaughtUp { as_of } => {
+            FeedEvent::CaughtUp { as_of, .. } => {
                 self.status.is_live = true;
                 self.status.fresh_as_of = as_of.or(self.status.fresh_as_of);
                 self.status.lag = self.status.fresh_as_of.map(|as_of| self.time.now.since(as_of));

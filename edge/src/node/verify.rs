@@ -13,7 +13,7 @@ use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
 use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
 use foreshore_protocol::{Reply, Request};
 use foreshore_server::digests::summarise;
-use foreshore_server::{Node, RequestContext, blocking, wait_for};
+use foreshore_server::{Node, RequestContext, blocking, wait_for_position};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{KeyRange, Layered, View};
 use tokio::time::Instant;
@@ -115,7 +115,7 @@ impl EdgeNode {
         held: &Arc<Scopes>,
         deadline: Instant,
     ) -> Result<Arc<EdgeView>> {
-        let view = wait_for(self, deadline, |view| view.replica.has_reached(position)).await;
+        let view = wait_for_position(self, deadline, position).await;
         let view = view
             .ok_or_else(|| Error::unavailable("the edge did not catch up with the core in time"))?;
         check_still_holds(&view, held).map(|()| view)

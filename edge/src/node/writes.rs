@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foreshore_engine::is_queueable;
 use foreshore_model::{Decided, Error, ErrorKind, Op, Outcome, Position, Result, Write};
 use foreshore_protocol::{Reply, Request};
-use foreshore_server::{Node, RequestContext, forward, wait_for};
+use foreshore_server::{Node, RequestContext, forward, wait_for, wait_for_position};
 use foreshore_state::{View, keys};
 use tokio::time::{Instant, timeout_at};
 
@@ -137,7 +137,7 @@ impl EdgeNode {
 
     async fn catch_up(&self, position: Position, cx: &RequestContext) {
         let deadline = Instant::now() + OFFLINE_TIMEOUT.min(cx.time_left() / 2);
-        wait_for(self, deadline, |view| view.replica.has_reached(position)).await;
+        wait_for_position(self, deadline, position).await;
     }
 }
 

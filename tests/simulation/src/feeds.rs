@@ -175,7 +175,7 @@ impl Stream {
             let most = if rng.chance(0.05) { 0 } else { usize::MAX };
             let standing = feed.poll(Room { bytes, most })?;
             let wait = (standing == Standing::Level)
-                .then(|| cadence.poll(&mut feed, world.elapsed(), || self.fresh_as_of()));
+                .then(|| cadence.poll(&mut feed, world.elapsed(), || self.fresh_as_of(), || None));
             self.send(feed.take_outgoing(), &views).await?;
             views.retain(|view| view.seq > feed.position().seq);
             views.dedup();
@@ -190,7 +190,7 @@ impl Stream {
                 let view;
                 (feed, view) = feeds.take_turn(feed, bytes, rng.chance(0.9)).await?;
                 views.push(view);
-                cadence.prompt();
+                cadence.restart();
             }
         }
     }

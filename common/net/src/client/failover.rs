@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::session::ConnectionHandle;
 use super::target::Target;
 use crate::frame::FrameReader;
+use crate::liveness::frames_sent;
 use crate::trust::Profile;
 
 /// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
@@ -149,12 +150,9 @@ async fn goes_unanswered(connection: &Connection) {
     loop {
         sleep(POLL).await;
         let now = connection.stats();
-        // QUIC probes for a lost packet with either of the last two, and need not send it again.
-        let [sent, sent_before] =
-            [now.frame_tx, before.frame_tx].map(|it| it.stream + it.ping + it.immediate_ack);
         if now.udp_rx.datagrams > before.udp_rx.datagrams {
             waiting_since = None;
-        } else if sent > sent_before {
+        } else if frames_sent(&now) > frames_sent(&before) {
             waiting_since.get_or_insert_with(Instant::now);
         }
         if waiting_since.is_some_and(|since| since.elapsed() >= SILENCE_TIMEOUT + 3 * now.path.rtt)

@@ -64,11 +64,12 @@ struct Shared {
 impl Shared {
     fn dialler(&self) -> Dialler {
         let (mut config, schedule) = (self.failover.profile.client_config(), self.schedule.lock());
-        config.transport_config(transport::for_client(schedule.mtu()));
+        let (spacing, is_edge) = (schedule.spacing(), schedule.is_edge);
+        config.transport_config(transport::for_client(schedule.mtu(), is_edge));
         if let Some(mark) = schedule.mark() {
             mark.apply(&mut config);
         }
-        Dialler { config, sockets: self.sockets.lock().clone(), spacing: schedule.spacing() }
+        Dialler { config, sockets: self.sockets.lock().clone(), spacing, is_edge }
     }
 
     /// Has the client listen to a new session's notices, and leave it if it falls silent.
@@ -129,7 +130,7 @@ impl Client {
 
     /// As [`Self::roaming`], for an edge, of which thousands may follow one node. Once it has
     /// lost a connection, it makes the next only in its turn, whoever asks for it. It also lets other
-    /// clients' handshakes go first.
+    /// clients' handshakes go first, and its feeds may become [quiet](Session::set_quiet).
     pub fn for_edge(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
         let client = Self::roaming(profile, addresses, roaming);
         *client.0.schedule.lock() = Schedule::for_edge();

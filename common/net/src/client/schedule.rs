@@ -27,7 +27,7 @@ const FLEET_TURN: Duration = Duration::from_millis(128);
 
 #[derive(Debug, Default)]
 pub(super) struct Schedule {
-    is_edge: bool,
+    pub is_edge: bool,
     turn: Option<Duration>,
     /// The time before which it does not dial, and why.
     hold: Option<(Instant, Error)>,

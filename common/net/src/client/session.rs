@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, Request,
-    RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, QUIET,
+    Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome,
+    ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -19,7 +20,7 @@ use super::pipeline::{Failure, PendingRequest, Pipeline};
 use crate::dial::{self, Dialler};
 use crate::frame::{FrameReader, FrameWriter, MAX_FRAME, format};
 use crate::trust::{Peer, tls};
-use crate::{closing, transport};
+use crate::{closing, liveness, transport};
 
 /// A frame this big would hold up the small ones behind it.
 const BIG_FRAME: usize = 64 << 10;
@@ -60,6 +61,7 @@ struct SessionState {
     reads_heard: bool,
     /// It was retired for a reason that the rest of a fleet does not share.
     is_out_of_turn: AtomicBool,
+    is_quiet: Arc<AtomicBool>,
     next_id: AtomicU64,
     foreground: Mutex<Option<Arc<Pipeline>>>,
     bulk: Mutex<Option<Arc<Pipeline>>>,
@@ -131,8 +133,10 @@ impl Session {
                 STREAM_CREDIT,
                 SERVED_MEMBERS,
             ]
+            .into_iter()
+            .chain(dialler.is_edge.then_some(QUIET))
             .map(String::from)
-            .into(),
+            .collect(),
             enrol: None,
         };
         let (connection, peer, greeting) = loop {
@@ -170,6 +174,7 @@ impl Session {
             compress: welcome.has(ZSTD),
             reads_heard: welcome.has(SESSIONS),
             is_out_of_turn: AtomicBool::new(false),
+            is_quiet: Arc::default(),
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),
             bulk: Mutex::default(),
@@ -181,7 +186,13 @@ impl Session {
                 close_state: Arc::default(),
             },
         }));
-        session.close_when(std::future::pending());
+        if dialler.is_edge {
+            let SessionState { handle, is_quiet, .. } = &*session.0;
+            session
+                .close_when(liveness::watch_upstream(handle.connection.clone(), is_quiet.clone()));
+        } else {
+            session.close_when(std::future::pending());
+        }
         Ok(session)
     }
 
@@ -207,6 +218,12 @@ impl Session {
     /// How long an [edge](super::Client::for_edge) waits after losing this connection.
     pub fn turn(&self) -> Duration {
         Duration::from_millis(self.0.welcome.turn_ms.unwrap_or(0).into())
+    }
+
+    /// Stops an edge's pings, or starts them again. While it is quiet, only what else it sends can
+    /// show that the node has gone, so it must [report](crate::ReportSchedule) on time.
+    pub fn set_quiet(&self, is_quiet: bool) {
+        self.0.is_quiet.store(is_quiet, Ordering::Relaxed);
     }
 
     /// The core's time, whatever this machine's calendar says.
@@ -265,7 +282,8 @@ impl Session {
         &self.0.handle
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    /// False once it has ended, or has been [retired](Self::retire).
+    pub fn is_open(&self) -> bool {
         let open = self.0.handle.connection.close_reason().is_none();
         !self.0.handle.close_state.noticed.fetch_or(!open, Ordering::Relaxed) && open
     }

@@ -134,7 +134,7 @@ fn over_quic(mut tls: rustls::ClientConfig, mtu: Mtu) -> Result<quinn::ClientCon
     tls.resumption = Resumption::disabled();
     let tls = QuicClientConfig::try_from(tls).map_err(unusable)?;
     let mut config = quinn::ClientConfig::new(Arc::new(tls));
-    config.transport_config(transport::for_client(mtu));
+    config.transport_config(transport::for_client(mtu, false));
     Ok(config)
 }
 

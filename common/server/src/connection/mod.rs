@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::Result;
-use foreshore_net::{FrameWriter, Frames};
+use foreshore_net::{FrameWriter, Frames, Watchdog};
 use foreshore_protocol::Reply;
 use futures::future::BoxFuture;
 use tokio::time::timeout;
@@ -22,6 +22,7 @@ use tokio_util::task::TaskTracker;
 use crate::Node;
 use crate::admission::{Admitted, ConnectionBudget};
 use crate::caller::Identity;
+use crate::feed::Prompts;
 use crate::service::Service;
 
 /// A peer that transfers nothing for this long, while it holds memory, is disconnected.
@@ -42,6 +43,8 @@ pub(crate) struct Connection<N: Node> {
     pub budget: ConnectionBudget,
     pub compress: bool,
     pub edge: foreshore_protocol::EdgeCapabilities,
+    pub prompts: Prompts,
+    pub watchdog: Watchdog,
     pub quic: quinn::Connection,
     pub tasks: Tasks,
 }

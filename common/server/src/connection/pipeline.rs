@@ -178,6 +178,7 @@ impl<N: Node> Connection<N> {
         deadline: Instant,
         admitted: Admitted,
     ) -> oneshot::Receiver<Answer> {
+        self.prompts.note(&request);
         let (answer, answered) = oneshot::channel();
         let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {

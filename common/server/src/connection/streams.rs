@@ -13,6 +13,7 @@ use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::Connection;
+use crate::feed::Pacer;
 use crate::node::boxed;
 use crate::{Node, feed};
 
@@ -89,10 +90,16 @@ impl<N: Node> Connection<N> {
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
         let (service, edge) = (&self.service, (&self.identity, self.edge));
+        // First, since a relay whose own feed is quiet may be short of the edge's position.
+        let mut pacer = Pacer::new(
+            (&*service.node, &service.open_feeds),
+            (&self.prompts, &self.watchdog),
+            self.edge.keeps_quiet,
+        );
         Box::pin(service.cover(&self.identity, &follow.members)).await;
         let opened = Box::pin(feed::open(&service.node, edge, follow, deadline)).await?;
         writer.set_link(self.quic.clone());
-        Err(feed::run((&*service.node, &service.feeds), opened, (id, writer)).await)
+        Err(feed::run(&service.feeds, opened, &mut pacer, (id, writer)).await)
     }
 
     async fn snapshot(

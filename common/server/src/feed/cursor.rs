@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
-use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, Follow, Members, ReplicationFilter};
+use foreshore_model::feed::{
+    CopyPlan, Elided, FeedEvent, Follow, Members, Quiet, ReplicationFilter,
+};
 use foreshore_model::splice::{self, Choice};
 use foreshore_model::{ErrorKind, Position, Result, Scopes, Timestamp};
 use foreshore_state::replication::{self, Message};
@@ -249,9 +251,9 @@ impl Cursor {
         after != self.sent
     }
 
-    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>) {
+    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>, quiet: Option<Quiet>) {
         self.mark();
-        self.send(Outgoing::Own(FeedEvent::CaughtUp { as_of }));
+        self.send(Outgoing::Own(FeedEvent::CaughtUp { as_of, quiet }));
     }
 
     /// Sends the copy's next chunk, read from a view at exactly the feed's position.

@@ -159,6 +159,8 @@ pub(super) struct Link<'a> {
     queued: u64,
     charged_through: u64,
     acknowledged: Arc<Acknowledged>,
+    /// What had been queued at some moment, while not all of that is acknowledged.
+    awaited: Option<(u64, Instant)>,
     throughput: Throughput,
     stall: Option<Stall>,
 }
@@ -166,7 +168,7 @@ pub(super) struct Link<'a> {
 impl<'a> Link<'a> {
     /// `id` is that of the request for the feed.
     pub fn new(id: u64, writer: &'a mut FrameWriter, budget: &'a Arc<Budget>) -> Self {
-        let (unwritten, queued, charged_through, acknowledged, stall) = Default::default();
+        let (unwritten, queued, charged_through, acknowledged, awaited, stall) = Default::default();
         let throughput = Throughput::new(Instant::now());
         Self {
             id,
@@ -176,6 +178,7 @@ impl<'a> Link<'a> {
             queued,
             charged_through,
             acknowledged,
+            awaited,
             throughput,
             stall,
         }
@@ -187,6 +190,16 @@ impl<'a> Link<'a> {
 
     fn in_flight(&self) -> usize {
         (self.queued - self.acknowledged()) as usize
+    }
+
+    /// Since when this has been finding some of the same bytes unacknowledged.
+    pub fn unacknowledged_since(&mut self, now: Instant) -> Option<Instant> {
+        let acknowledged = self.acknowledged();
+        self.awaited.take_if(|(queued, _)| acknowledged >= *queued);
+        if acknowledged < self.queued {
+            self.awaited.get_or_insert((self.queued, now));
+        }
+        self.awaited.map(|(_, since)| since)
     }
 
     fn holds_share(&self) -> bool {

@@ -11,7 +11,7 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use foreshore_model::feed::{Follow, MemberClass, ReplicationFilter};
+use foreshore_model::feed::{Follow, MemberClass, Quiet, ReplicationFilter};
 use foreshore_model::{Error, Position, Result, Timestamp};
 use foreshore_state::{Entry, KeyRange, Snapshot, View};
 
@@ -194,8 +194,8 @@ impl<S: Snapshot> Feed<S> {
         self.cursor.mark()
     }
 
-    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>) {
-        self.cursor.send_heartbeat(as_of);
+    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>, quiet: Option<Quiet>) {
+        self.cursor.send_heartbeat(as_of, quiet);
     }
 
     /// For a level feed: resolves once it has something to do.

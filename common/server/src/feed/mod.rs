@@ -13,6 +13,7 @@
 //! | `cursor` | The messages that take it there |
 //! | `machine` | The feed as a state machine, level or behind |
 //! | `cadence` | When a level feed sends marks and heartbeats |
+//! | `pacer` | What the cadence goes by: the number of feeds, and the edge's prompts |
 //! | `catch_up` | Turns, and the pass over the log that they share |
 //! | `budget`, `link`, `scheduler` | Memory, streams and threads. Only these and this file wait. |
 
@@ -23,6 +24,7 @@ mod cursor;
 mod follower;
 mod link;
 mod machine;
+mod pacer;
 mod scheduler;
 #[cfg(test)]
 mod tests;
@@ -45,6 +47,7 @@ pub use self::cursor::Outgoing;
 pub use self::follower::Follower;
 use self::link::Link;
 pub use self::machine::{Feed, Room, Standing};
+pub(crate) use self::pacer::{OpenFeeds, Pacer, Prompts};
 pub use self::scheduler::FeedCounts;
 pub(crate) use self::scheduler::FeedScheduler;
 use crate::{Identity, Node, wait_for};
@@ -85,12 +88,14 @@ pub(crate) async fn open<N: Node>(
 
 /// Runs until the edge can no longer be fed, and says why.
 pub(crate) async fn run<N: Node>(
-    (node, scheduler): (&N, &Arc<FeedScheduler<N::Snapshot>>),
+    scheduler: &Arc<FeedScheduler<N::Snapshot>>,
     feed: Box<Feed<N::Snapshot>>,
+    pacer: &mut Pacer<'_, N>,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Error {
     let mut link = Link::new(id, writer, &scheduler.budget);
-    let Err(cause) = send_all((node, scheduler), feed, &mut link).await;
+    let Err(cause) = send_all(scheduler, feed, pacer, &mut link).await;
+    pacer.interrupt(false);
     // The error follows the last whole frame.
     link.drain().await.ok();
     cause
@@ -98,36 +103,38 @@ pub(crate) async fn run<N: Node>(
 
 /// Ten thousand of these may be waiting while level, so the futures of the other states are boxed.
 async fn send_all<N: Node>(
-    (node, scheduler): (&N, &Arc<FeedScheduler<N::Snapshot>>),
+    scheduler: &Arc<FeedScheduler<N::Snapshot>>,
     mut feed: Box<Feed<N::Snapshot>>,
+    pacer: &mut Pacer<'_, N>,
     link: &mut Link<'_>,
 ) -> Result<Infallible> {
-    let (started, mut cadence) = (Instant::now(), Cadence::default());
-    let mut timer = pin!(sleep_until(started));
+    let mut timer = pin!(sleep_until(Instant::now()));
     loop {
         let now = Instant::now();
         let standing = link.room(now).map_or(Ok(Standing::Full), |room| feed.poll(room))?;
-        let wait = (standing == Standing::Level)
-            .then(|| cadence.poll(&mut feed, now - started, || node.fresh_as_of()));
-        link.send(feed.take_outgoing());
-        if let Some(Wait { until, or_moved }) = wait {
-            if timer.deadline() != started + until {
-                timer.as_mut().reset(started + until);
+        if standing == Standing::Level {
+            let (until, or_moved) = pacer.send(&mut feed, link, now);
+            if timer.deadline() != until {
+                timer.as_mut().reset(until);
             }
             let has_work = pin!(async {
                 tokio::select! {
                     biased;
                     () = feed.touched() => {}
                     () = &mut timer => {}
+                    () = pacer.prompted() => {}
                     () = feed.moved(), if or_moved => {}
                 }
             });
             link.wait_for(has_work).await?;
-        } else if standing == Standing::Behind {
-            feed = Box::pin(scheduler.take_turn(feed, link, true)).await?;
-            cadence.prompt();
         } else {
-            feed = Box::pin(wait_for_room::<N>(scheduler, feed, link)).await?;
+            let is_behind = standing == Standing::Behind;
+            link.send(feed.take_outgoing());
+            pacer.interrupt(is_behind);
+            feed = match is_behind {
+                true => Box::pin(scheduler.take_turn(feed, link, true)).await?,
+                false => Box::pin(wait_for_room::<N>(scheduler, feed, link)).await?,
+            };
         }
         tokio::task::consume_budget().await;
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members};
+use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members, Prompt, Quiet};
 use foreshore_model::{Error, ErrorKind, Grant, Position, Role, Scopes, Timestamp};
 use foreshore_net::Peer;
 use foreshore_state::Entry;
@@ -205,14 +205,60 @@ fn a_pass_that_runs_out_of_memory_leaves_no_feed_with_a_gap() {
     assert!(catch_up(20, 2_000) > catch_up(1, usize::MAX));
 }
 
+/// A letter for each message: `m` for a mark, `q` for a quiet heartbeat, and `h` for any other.
+fn marks_and_heartbeats(feed: &mut TestFeed) -> String {
+    let letter = |message: &Outgoing| match message.event() {
+        FeedEvent::CaughtUp { quiet: Some(_), .. } => 'q',
+        FeedEvent::CaughtUp { .. } => 'h',
+        _ => 'm',
+    };
+    feed.take_outgoing().iter().map(letter).collect()
+}
+
+#[test]
+fn a_quiet_feed_sends_only_what_it_is_prompted_for_unless_its_edge_misses_its_time() {
+    let mut rig = fleet(1);
+    let (mut feed, mut cadence) = (level(&rig, 0, Members::none()), Cadence::default());
+    let interval = Duration::from_secs(20);
+    let (none, start) = (Prompt::default(), feed.position().seq);
+    // Each step follows a commit that does not concern the edge.
+    for (seconds, prompt, due, follows_the_log) in [
+        (0, none, "mq", false),
+        (1, none, "", false),
+        (2, Prompt { heartbeat: true, ..none }, "mq", false),
+        (3, Prompt { through: Some(start + 5), ..none }, "m", true),
+        (4, none, "m", false),
+        (23, none, "", false),
+        (24, none, "mq", false),
+        (25, Prompt { through: Some(u64::MAX), ..none }, "m", true),
+        (55, none, "mq", false),
+        (56, Prompt { steady: Some(true), ..none }, "mh", true),
+        (57, Prompt { heartbeat: true, ..none }, "mh", true),
+        (58, Prompt { steady: Some(false), ..none }, "mq", false),
+    ] {
+        rig.commit([put("other", 10)]);
+        let now = Duration::from_secs(seconds);
+        cadence.prompt(prompt, now);
+        let quiet = || Some(Quiet { interval, wait: interval });
+        let wait = cadence.poll(&mut feed, now, || None, quiet);
+        assert_eq!(marks_and_heartbeats(&mut feed), due, "at {seconds}");
+        let wakes_soon = wait.or_moved || wait.until < now + Duration::from_secs(1);
+        assert_eq!(wakes_soon, follows_the_log, "at {seconds}");
+    }
+}
+
 #[test]
 fn an_untouched_feed_is_marked_at_intervals_and_a_heartbeat_follows_its_mark() {
     let mut rig = fleet(1);
     let (mut feed, mut cadence) = (level(&rig, 0, Members::none()), Cadence::default());
     let mut poll_at = |millis| {
-        cadence.poll(&mut feed, Duration::from_millis(millis), || Some(Timestamp::default()));
-        let is_mark = |message: &Outgoing| matches!(message.event(), FeedEvent::Batch(_));
-        String::from_iter(feed.take_outgoing().iter().map(|it| if is_mark(it) { 'm' } else { 'h' }))
+        cadence.poll(
+            &mut feed,
+            Duration::from_millis(millis),
+            || Some(Timestamp::default()),
+            || None,
+        );
+        marks_and_heartbeats(&mut feed)
     };
     assert_eq!(poll_at(0), "h");
     for (millis, due) in [(10, "m"), (50, ""), (110, "m"), (950, "m"), (1_000, "mh"), (1_040, "")] {

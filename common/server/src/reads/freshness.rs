@@ -9,41 +9,44 @@ use foreshore_protocol::Context;
 use foreshore_state::{Table, View, keys};
 use tokio::time::Instant;
 
-use crate::{Node, RequestContext, wait_for};
+use crate::{Need, Node, RequestContext, wait_for};
 
 /// How long an edge waits for its feed to bring a position, before it asks its upstream instead.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What is known of every view that a node takes from now on.
-pub(crate) struct Freshness {
-    default_level: ReadLevel,
+pub(crate) struct Freshness<'a, N> {
+    node: &'a N,
     is_always_current: bool,
     is_recovering: bool,
     as_of: Option<Timestamp>,
 }
 
-impl Freshness {
-    pub fn of<N: Node>(node: &N) -> Self {
+impl<'a, N: Node> Freshness<'a, N> {
+    pub fn of(node: &'a N) -> Self {
         Self::new(node, true)
     }
 
     /// As [`Freshness::of`], for one read. It spares most reads the lock on the node's status.
-    pub fn for_read<N: Node>(node: &N, context: &Context) -> Self {
+    pub fn for_read(node: &'a N, context: &Context) -> Self {
         let level = context.level.unwrap_or(N::DEFAULT_READ_LEVEL);
         Self::new(node, matches!(level, ReadLevel::MaxStale(_)))
     }
 
-    fn new<N: Node>(node: &N, needs_age: bool) -> Self {
-        let (default_level, is_always_current) = (N::DEFAULT_READ_LEVEL, node.is_always_current());
+    fn new(node: &'a N, needs_age: bool) -> Self {
+        let is_always_current = node.is_always_current();
         let as_of = (needs_age && !is_always_current).then(|| node.fresh_as_of()).flatten();
-        Self { default_level, is_always_current, is_recovering: node.is_recovering(), as_of }
+        Self { node, is_always_current, is_recovering: node.is_recovering(), as_of }
     }
 
     /// Whether that is as fresh as `context` asks. If not, the core has to be asked for its newest position.
     pub fn meets(&self, context: &Context, now: impl FnOnce() -> Timestamp) -> bool {
-        match context.level.unwrap_or(self.default_level) {
+        match context.level.unwrap_or(N::DEFAULT_READ_LEVEL) {
             ReadLevel::Local | ReadLevel::AtLeast(_) => !self.is_recovering,
-            ReadLevel::MaxStale(age) => self.is_always_current || self.as_of >= Some(now() - age),
+            ReadLevel::MaxStale(age) => {
+                self.node.note_need(Need::MaxStale(age));
+                self.is_always_current || self.as_of >= Some(now() - age)
+            }
             ReadLevel::Latest => self.is_always_current,
         }
     }
@@ -81,6 +84,7 @@ pub(crate) async fn fresh_view<N: Node>(
     for position in &positions {
         if !node.view().replica.has_reached(*position) {
             node.check_history(*position, cx.deadline).await?;
+            node.note_need(Need::Position(*position));
         }
     }
     let deadline = Instant::now() + CATCH_UP_TIMEOUT.min(cx.time_left() / 2);

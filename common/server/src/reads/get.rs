@@ -59,16 +59,16 @@ pub fn get_for_host<N: Node>(
 
 /// The fast path: one view and one caller's grant, for gets that need no runtime and no waiting.
 /// It is only for gets that had arrived when it was made, or the view could be too old for them.
-pub struct GetView<N: Node> {
+pub struct GetView<'n, N: Node> {
     /// Known before the view was taken, and so true of it.
-    freshness: Freshness,
+    freshness: Freshness<'n, N>,
     view: Arc<View<N::Snapshot>>,
     member: Result<Arc<Member>>,
     now: Timestamp,
 }
 
-impl<N: Node> GetView<N> {
-    pub fn new(node: &N, identity: &Identity) -> Self {
+impl<'n, N: Node> GetView<'n, N> {
+    pub fn new(node: &'n N, identity: &Identity) -> Self {
         let (freshness, view) = (Freshness::of(node), node.view());
         let member = identity.member(node.member(), view.catalog());
         Self { freshness, view, member, now: node.now() }

@@ -122,6 +122,7 @@ fn lagging(millis: u64) -> Report {
         rejected: 0,
         problem: None,
         serving: Vec::new(),
+        interval: None,
     }
 }
 

@@ -70,8 +70,13 @@ impl Cell<'_> {
             rejected,
             problem,
             serving,
+            interval: None,
         };
         says(Request::Report(report), "time")
+    }
+
+    pub async fn prompt(&self) -> Attempt {
+        says(Request::Prompt(Default::default()), "done")
     }
 }
 

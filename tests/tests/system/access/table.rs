@@ -199,6 +199,7 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Renew { .. }     => { "ocaeubrwfn-" "ocaeubrwf--" renew()
                                    "-----------" "-----------" renew_another_key() }
     Request::Report(_)        => { "---e-------" "o--e-------" report() }
+    Request::Prompt(_)        => { "---e-------" "o--e-------" prompt() }
 
     Request::Admin { .. }     => { "oc---------" "-----------" create_namespace_as_the_admin() }
     Request::Members          => { "oca--------" "-----------" members() }
