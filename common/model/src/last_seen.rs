@@ -27,7 +27,7 @@ fn default_interval() -> Duration {
 impl ReceivedReport {
     /// How long the report shows that its edge, and the members that it serves, are connected.
     pub fn lifetime(&self) -> Duration {
-        self.interval.saturating_mul(2)
+        self.interval.saturating_add(Report::INTERVAL)
     }
 
     /// The edge's state and lag at `now`. One that has fallen silent has been falling behind ever

@@ -102,6 +102,12 @@ impl Records {
             || self.records.get(name).is_some_and(|it| it.reported_until > self.uptime)
     }
 
+    /// The core that feeds an edge, by its last report. None if a relay does.
+    fn core_of(&self, edge: &str) -> Option<Arc<Member>> {
+        let upstream = self.report(edge)?.report.upstream_name.as_ref()?;
+        self.catalog.members.get(upstream).filter(|it| it.role == Role::Core).cloned()
+    }
+
     fn has_connection(&self, name: &str) -> bool {
         self.connected_here.contains(name)
             || self.sessions.values().any(|session| session.connected.contains(name))
@@ -118,13 +124,27 @@ impl Records {
                 shorten(Arc::make_mut(&mut received.report));
             }
             records.note(&name, time, report, Source::Here);
+            records.end_quiet(&name, own_name);
         }
         Self { version: 0, urgent: HashSet::new(), ..records }
     }
 
     pub fn set_connected(&mut self, name: Name, is_connected: bool, now: Timestamp) {
         self.note(&name, Some(now), None, Source::Here);
+        if !is_connected {
+            self.end_quiet(&name, &self.own_name.clone());
+        }
         set(&mut self.connected_here, name, is_connected);
+    }
+
+    /// For an edge that has no connection to `core`. If it was fed from there, its silence is no
+    /// longer that of a quiet feed, and so its last report counts only for the usual time.
+    fn end_quiet(&mut self, edge: &str, core: &str) {
+        if let Some(received) = self.records.get_mut(edge).and_then(|it| it.report.as_mut())
+            && received.report.upstream_name.as_deref() == Some(core)
+        {
+            received.interval = Report::INTERVAL;
+        }
     }
 
     /// `interval` is how soon the edge is to report again.
@@ -304,6 +324,12 @@ impl Records {
         // The clocks of two cores may differ by more than a report's lifetime.
         let by_own_clock = |then: Timestamp| now - time.since(then);
         for Activity { name, last_seen, report, .. } in members {
+            // From the leader, the report that comes with this has the last word.
+            if !self.has_connection(&name)
+                && let Some(core) = self.core_of(&name)
+            {
+                self.end_quiet(&name, &core.name);
+            }
             let report = report.map(|it| ReceivedReport { time: by_own_clock(it.time), ..it });
             self.note(&name, last_seen.map(by_own_clock), report, Source::Session { id, seq });
         }

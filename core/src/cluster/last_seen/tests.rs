@@ -183,10 +183,38 @@ fn silence_and_leases_go_by_the_interval_of_the_last_report() {
     let report = Report { serving: vec!["pod".into(), "stranger".into()], ..lagging(0) };
     core.records.take_report("relay", report, 30 * TICK, &core.catalog, core.now);
     assert_eq!(core.records.count(), 2);
-    assert_eq!(core.ticks(60), NOBODY);
+    assert_eq!(core.ticks(32), NOBODY);
     assert_eq!((core.fleet().level, core.fleet().worst_lag), (1, Some(Duration::ZERO)));
     assert_eq!(core.ticks(6), ["pod"]);
-    assert_eq!((core.fleet().silent, core.fleet().worst_lag), (1, Some(66 * TICK)));
+    assert_eq!((core.fleet().silent, core.fleet().worst_lag), (1, Some(38 * TICK)));
+}
+
+#[test]
+fn a_quiet_edge_falls_silent_in_the_usual_time_once_its_core_has_lost_it() {
+    let mut leader = Core::new();
+    leader.enrol("second", Role::Core, None);
+    let edges = [("here", "core"), ("there", "second"), ("beyond", "relay")];
+    for (edge, upstream) in edges {
+        leader.enrol(edge, Role::Edge, None);
+        let report = Report { upstream_name: Some(upstream.into()), ..lagging(0) };
+        leader.records.take_report(edge, report, 25 * TICK, &leader.catalog, leader.now);
+    }
+    leader.ticks(5);
+    assert_eq!(leader.fleet().level, 3);
+
+    // The one behind a relay has only tried whether it could move to a core.
+    let mut follower = leader.follower();
+    follower.records.open_session(1, follower.now);
+    for edge in ["here", "beyond"] {
+        leader.connect(edge, false);
+    }
+    for edge in ["there", "beyond"] {
+        follower.connect(edge, false);
+    }
+    follower.exchange_with(&mut leader);
+    leader.ticks(1);
+    assert_eq!((leader.fleet().level, leader.fleet().silent), (1, 2));
+    assert_eq!(leader.fleet().worst_lag, Some(6 * TICK));
 }
 
 #[test]
