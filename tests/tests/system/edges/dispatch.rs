@@ -49,13 +49,13 @@ impl Metered {
     }
 }
 
-async fn follow(edge: &Client) -> Subscription {
+pub async fn follow(edge: &Client) -> Subscription {
     let (wanted, members) = (scopes("*"), Members::none());
     let follow = Follow { wanted, held: None, copying: None, has_alternatives: false, members };
     edge.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await.unwrap()
 }
 
-async fn next(feed: &mut Subscription) -> FeedEvent {
+pub async fn next(feed: &mut Subscription) -> FeedEvent {
     match tokio::time::timeout(WAIT_LIMIT, feed.next()).await.unwrap().unwrap() {
         Some(Reply::Feed(event)) => event,
         other => panic!("{other:?}"),

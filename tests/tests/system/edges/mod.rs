@@ -14,6 +14,7 @@ mod logs;
 mod lost;
 mod outbox;
 mod previous;
+mod quiet;
 mod relays;
 mod scopes;
 mod undone;
