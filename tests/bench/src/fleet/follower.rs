@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use foreshore::feed::FeedEvent;
 use foreshore::{Error, Report, Result};
-use foreshore_net::{Backoff, Client, Profile, Roaming, Session, Sockets, Ticket};
+use foreshore_net::{Backoff, Client, Profile, ReportSchedule, Roaming, Session, Sockets, Ticket};
 use foreshore_protocol::{Context, Request, TypedRequest, requests};
 use foreshore_tests::WAIT_LIMIT;
 use parking_lot::Mutex;
@@ -35,6 +35,8 @@ pub struct State {
     pub checker: Checker,
     /// When its present feed caught up.
     pub live_since: Option<Instant>,
+    /// The longest time between heartbeats that it has been told of. Zero if it was never quiet.
+    pub quiet_interval: Duration,
     /// Why its last feed ended.
     problem: Option<Error>,
     /// The first thing that was wrong with what it was sent.
@@ -83,6 +85,7 @@ impl Follower {
     pub fn stop(&mut self) {
         if let Some(task) = self.task.take() {
             task.abort();
+            end_quiet(&self.client);
         }
     }
 
@@ -93,6 +96,13 @@ impl Follower {
             panic!("the feed of {} is wrong: {fault}", self.name());
         }
         test(&state)
+    }
+}
+
+/// For when a feed ends, and its connection may stay.
+fn end_quiet(client: &Client) {
+    if let Some(session) = client.session() {
+        session.set_quiet(false);
     }
 }
 
@@ -107,6 +117,7 @@ impl Task {
         let mut backoff = Backoff::default();
         loop {
             let Err(cause) = self.follow().await;
+            end_quiet(&self.client);
             if self.note_end(&cause) {
                 backoff = Backoff::default();
             }
@@ -131,18 +142,23 @@ impl Task {
         let request = Request::Follow(Box::new(self.state.lock().checker.follow()));
         let mut feed = self.client.subscribe(request, Context::default(), TIMEOUT).await?;
         let (session, mut lag) = (feed.session().clone(), None);
-        let mut report_due = pin!(time::sleep(Duration::ZERO));
+        let mut reports = ReportSchedule::new(time::Instant::now());
+        let mut report_due = pin!(time::sleep_until(reports.due()));
         loop {
+            if report_due.deadline() != reports.due() {
+                report_due.as_mut().reset(reports.due());
+            }
             tokio::select! {
                 biased;
                 () = &mut report_due => {
-                    self.report(&session, lag);
-                    report_due.as_mut().reset(time::Instant::now() + Report::INTERVAL);
+                    self.report(&session, lag, reports.start(time::Instant::now()));
                 }
                 reply = feed.next() => {
                     let reply = reply?.ok_or_else(|| Error::unavailable("the feed has ended"))?;
                     let event = requests::Follow::output(reply)?;
-                    if let FeedEvent::CaughtUp { as_of } = event {
+                    if let FeedEvent::CaughtUp { as_of, quiet } = event {
+                        reports.heartbeat(quiet, time::Instant::now());
+                        session.set_quiet(quiet.is_some());
                         lag = as_of.map(|as_of| session.now().since(as_of));
                     }
                     self.take(event);
@@ -153,7 +169,9 @@ impl Task {
 
     fn take(&self, event: FeedEvent) {
         let mut state = self.state.lock();
-        if matches!(event, FeedEvent::CaughtUp { .. }) {
+        if let FeedEvent::CaughtUp { quiet, .. } = event {
+            let interval = quiet.map(|quiet| quiet.interval).unwrap_or_default();
+            state.quiet_interval = state.quiet_interval.max(interval);
             state.live_since.get_or_insert_with(Instant::now);
         }
         let note_lag = |due: Instant| self.observed.lags.lock().push(due.elapsed());
@@ -162,7 +180,7 @@ impl Task {
         }
     }
 
-    fn report(&self, session: &Session, lag: Option<Duration>) {
+    fn report(&self, session: &Session, lag: Option<Duration>, interval: Option<Duration>) {
         let report = Request::Report(Report {
             version: env!("CARGO_PKG_VERSION").into(),
             upstream: Some(session.address().to_string()),
@@ -172,6 +190,7 @@ impl Task {
             rejected: 0,
             problem: None,
             serving: Vec::new(),
+            interval,
         });
         let client = self.client.clone();
         // An edge, too, leaves a report that fails to the next one.

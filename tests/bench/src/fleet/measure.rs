@@ -22,7 +22,8 @@ pub fn release_time(bench: &Bench) -> Duration {
     bench.seconds(3)
 }
 
-/// The percentage of one processor that each process takes while nothing is written.
+/// The percentage of one processor that each process takes while nothing is written. Every edge
+/// reports, and is sent a heartbeat, within the time that this covers.
 pub async fn quiet_shares<const N: usize>(
     bench: &Bench,
     fleet: &Fleet,
@@ -30,7 +31,7 @@ pub async fn quiet_shares<const N: usize>(
 ) -> [f64; N] {
     sleep(bench.seconds(5)).await;
     let (started, before) = (Instant::now(), pids.map(processor_time));
-    sleep(bench.seconds(4)).await;
+    sleep(bench.seconds(4).max(fleet.quiet_interval())).await;
     let (window, after) = (started.elapsed().as_secs_f64(), pids.map(processor_time));
     fleet.note_losses(bench);
     std::array::from_fn(|n| 100.0 * (after[n] - before[n]) / window)

@@ -233,6 +233,11 @@ impl Fleet {
         }
     }
 
+    /// The longest that any light follower has been told to wait for a heartbeat.
+    pub fn quiet_interval(&self) -> Duration {
+        self.followers.iter().map(|it| it.state.lock().quiet_interval).max().unwrap_or_default()
+    }
+
     /// Of the timed items that light followers have received since the last call.
     pub fn take_lags(&self) -> Times {
         take(&mut *self.observed.lags.lock())
