@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use foreshore_model::last_seen::LEVEL_LAG;
 use foreshore_model::{Error, ErrorKind, Position, Report, Result, Status, Timestamp};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::Node;
@@ -18,8 +19,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// It lasts for one connection.
 pub(crate) struct Reporter<'a> {
     node: &'a EdgeNode,
-    /// The last report without its lag, if the core has it and it can stand for a whole interval.
-    standing: Option<Report>,
+    /// The last report without its lag, and whether that was level. None unless the core has it, and it
+    /// can stand for a whole interval.
+    standing: Option<(Report, bool)>,
     /// When the last report prompted a heartbeat, by the core's clock.
     sent_at: Timestamp,
     /// The edge's position at the last look.
@@ -51,18 +53,19 @@ impl<'a> Reporter<'a> {
         // The core would take a growing lag to be less than it is, and a new leader would let the
         // ephemeral members lapse before it heard of them.
         let can_stand = report.serving.is_empty() && lag.is_some_and(|lag| lag < HEARTBEAT_TIMEOUT);
-        let is_known = can_stand && self.standing.as_ref() == Some(&report);
+        let news = (report.clone(), lag <= Some(LEVEL_LAG));
+        let is_known = can_stand && self.standing.as_ref() == Some(&news);
         if is_known && now < node.prompter.reports.lock().due() {
             return Ok(());
         }
         let interval = node.prompter.reports.lock().start(now).filter(|_| can_stand);
         (self.standing, self.sent_at) = (None, node.now());
-        let request = Request::Report(Report { lag, interval, ..report.clone() });
+        let request = Request::Report(Report { lag, interval, ..report });
         match node.client.request(request, Context::default(), TIMEOUT).await? {
             Reply::Time(reading) => node.clock.calibrate(reading, now.elapsed()),
             other => return Err(other.unexpected()),
         }
-        self.standing = interval.map(|_| report);
+        self.standing = interval.map(|_| news);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{EdgeState, Report, Timestamp};
 
 /// The greatest lag at which an edge counts as level.
-const LEVEL_LAG: Duration = Duration::from_secs(1);
+pub const LEVEL_LAG: Duration = Duration::from_secs(1);
 
 /// The order of the fields matters: format 1 stored the first two as an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
