@@ -100,6 +100,16 @@ impl<S: Snapshot> Watcher<S> {
         self.position
     }
 
+    /// Whether some of the state is still to be sent.
+    pub fn has_state(&self) -> bool {
+        self.state.is_some()
+    }
+
+    /// Whether it has sent the state, and has reported where its commits begin.
+    pub fn is_opened(&self) -> bool {
+        self.opened
+    }
+
     pub fn is_finished(&self) -> bool {
         self.opened && self.end.is_some_and(|end| self.position.seq >= end.seq)
     }

@@ -124,8 +124,9 @@ impl<N: Node> Connection<N> {
         deadline: Instant,
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
-        let mut watching = self.service.watch(&self.identity, watch, context, deadline).await?;
-        while let Some(events) = watching.next().await? {
+        let mut watching =
+            self.service.watch(&self.identity, watch, context, deadline).await?.into_events();
+        while let Some(events) = watching.try_next().await? {
             for event in events {
                 writer.push_reply(id, &Reply::Event(event))?;
             }

@@ -74,6 +74,14 @@ impl<S: Snapshot> LiveWatch<S> {
         self.watcher.is_finished()
     }
 
+    /// Whether the next poll may read a page of the state or of the log, and so wait for the disk.
+    pub fn is_behind(&self) -> bool {
+        match self.watcher.is_opened() {
+            true => matches!(self.subscription.next(self.position()), Next::Behind | Next::Dropped),
+            false => self.watcher.has_state(),
+        }
+    }
+
     /// For waiting, once [`Self::poll`] has nothing more.
     pub fn subscription(&self) -> &Subscription<S> {
         &self.subscription
@@ -123,5 +131,33 @@ impl<S: Snapshot> LiveWatch<S> {
             self.watcher.skip_outbox_to(untouched);
         }
         self.has_outbox_news |= has_news;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Grant, Role, Scope, Start};
+
+    use super::*;
+    use crate::dispatch::tests::{Rig, put};
+
+    #[test]
+    fn a_watch_is_behind_only_while_it_has_to_read_the_log_for_itself() {
+        let (mut rig, now) = (Rig::new(1 << 20), Timestamp::default());
+        rig.commit([put("b", 10)]);
+        let (name, key, grant) = ("core".to_owned(), String::new(), Grant::everything());
+        let own = Member { name, role: Role::Core, grant, key, lapses_after: None, shared: None };
+        let owner = WatchOwner { own: Arc::new(own), identity: Identity::Local, via: Vec::new() };
+        let watch = Watch::new(Scope::new("n", "a")).start(Start::After(Position::ORIGIN));
+        let watcher = Watcher::new(watch, &rig.dispatcher.view(), now).unwrap();
+        let mut watch = LiveWatch::new(watcher, owner, rig.dispatcher.clone()).unwrap();
+
+        // Its first event, the page that it has missed, and then commits that it is spared.
+        for (is_behind, seq) in [(false, 0), (true, 2), (false, 3), (false, 4)] {
+            assert_eq!(watch.is_behind(), is_behind, "before {seq}");
+            watch.poll(now).unwrap();
+            assert_eq!(watch.position().seq, seq);
+            rig.commit([put("b", 10)]);
+        }
     }
 }

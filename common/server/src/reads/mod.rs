@@ -37,14 +37,16 @@ pub(crate) struct Reads<N> {
     scans: Arc<Semaphore>,
     /// One for each processor. More would finish no sooner, and would slow everything else.
     searches: Arc<Semaphore>,
+    /// For watches that are behind. They get half the processors, and read a page each in rotation.
+    watches: Arc<Semaphore>,
 }
 
 impl<N: Node> Reads<N> {
     pub(crate) fn new(node: Arc<N>) -> Self {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
-        let [scans, searches] =
-            [CONCURRENT_SCANS, processors].map(|it| Arc::new(Semaphore::new(it)));
-        Self { node, scans, searches }
+        let [scans, searches, watches] = [CONCURRENT_SCANS, processors, processors.div_ceil(2)]
+            .map(|it| Arc::new(Semaphore::new(it)));
+        Self { node, scans, searches, watches }
     }
 
     pub(crate) async fn read(&self, mut request: Request, cx: RequestContext) -> Result<Reply> {

@@ -8,13 +8,14 @@ use foreshore_model::{Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_net::Subscription;
 use foreshore_protocol::{Reply, Request};
 use futures::stream::{self, BoxStream, StreamExt};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::Reads;
 use super::freshness::{fresh_view, upstream_error};
 use super::live_watch::{LiveWatch, WatchOwner};
 use super::snapshot::run_down;
-use crate::{Identity, Node, RequestContext};
+use crate::{Identity, Node, RequestContext, blocking};
 
 /// The events of a watch, as many at a time as are ready. It ends after an error.
 pub type Events = BoxStream<'static, Result<Vec<Event>>>;
@@ -36,6 +37,8 @@ enum Source<S> {
 
 struct Local<S> {
     watch: LiveWatch<S>,
+    /// It needs one of these for each page that it reads while it is behind.
+    permits: Arc<Semaphore>,
     /// The last position that the watcher was told of, and when.
     told: (Option<Position>, Instant),
 }
@@ -68,7 +71,8 @@ impl<N: Node> Reads<N> {
                 let watcher = Watcher::new(watch, &view, self.node.now())?;
                 watcher.lease().into_iter().for_each(run_down);
                 let watch = LiveWatch::new(watcher, owner.clone(), self.node.dispatcher().clone())?;
-                Source::Local(Box::new(Local { watch, told: (None, Instant::now()) }))
+                let (permits, told) = (self.watches.clone(), (None, Instant::now()));
+                Source::Local(Box::new(Local { watch, permits, told }))
             }
             None => {
                 let upstream = self
@@ -86,32 +90,53 @@ impl<N: Node> Reads<N> {
     }
 }
 
+/// A watch after a [poll](LiveWatch::poll), and what that gave.
+type Polled<S> = (Box<Local<S>>, Option<Vec<Event>>);
+
+/// A watch that is behind reads on a blocking thread, so that no number of them holds up the network.
+async fn poll<N: Node>(
+    node: &N,
+    mut local: Box<Local<N::Snapshot>>,
+) -> Result<Polled<N::Snapshot>> {
+    if !local.watch.is_behind() {
+        let events = local.watch.poll(node.now())?;
+        return Ok((local, events));
+    }
+    let permit = local.permits.clone().acquire_owned().await;
+    let now = node.now();
+    blocking(move || {
+        let _permit = permit;
+        let events = local.watch.poll(now)?;
+        Ok((local, events))
+    })
+    .await
+}
+
 impl<N: Node> WatchStream<N> {
     pub fn into_events(self) -> Events {
-        let events = stream::try_unfold(self, |mut watching| async move {
-            Ok(watching.next().await?.map(|events| (events, watching)))
-        });
-        events.boxed()
+        stream::try_unfold(self, Self::next).boxed()
     }
 
     /// Waits for at least one event. None once a finite watch is over.
-    pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
+    async fn next(self) -> Result<Option<(Vec<Event>, Self)>> {
         let Self { node, owner, source } = self;
-        let local = match source {
+        let mut local = match source {
             Source::Local(local) => local,
-            Source::Upstream(watch, subscription) => {
+            Source::Upstream(watch, mut subscription) => {
                 let Some(reply) = subscription.next().await? else { return Ok(None) };
-                Watcher::<N::Snapshot>::scopes(watch, &owner.caller(&node.view())?.member)?;
+                Watcher::<N::Snapshot>::scopes(&watch, &owner.caller(&node.view())?.member)?;
+                let source = Source::Upstream(watch, subscription);
                 return match reply {
-                    Reply::Event(event) => Ok(Some(vec![event])),
+                    Reply::Event(event) => Ok(Some((vec![event], Self { node, owner, source }))),
                     other => Err(other.unexpected()),
                 };
             }
         };
         while !local.watch.is_finished() {
-            let polled =
-                local.watch.poll(node.now()).map_err(|error| match owner.caller(&node.view()) {
-                    Ok(caller) => caller.explain_denial(error, &**node),
+            let polled;
+            (local, polled) =
+                poll(&*node, local).await.map_err(|error| match owner.caller(&node.view()) {
+                    Ok(caller) => caller.explain_denial(error, &*node),
                     Err(_) => error,
                 })?;
             let (position, progress_due) =
@@ -143,7 +168,7 @@ impl<N: Node> WatchStream<N> {
             if let Some(position) = events.iter().rev().find_map(Event::position) {
                 local.told = (Some(position), Instant::now());
             }
-            return Ok(Some(events));
+            return Ok(Some((events, Self { node, owner, source: Source::Local(local) })));
         }
         Ok(None)
     }
