@@ -186,7 +186,8 @@ impl<S: Snapshot> Watcher<S> {
             let with_catalog = self.watch.has_catalog_for(caller.role);
             return self.convert(batch, &builder, with_catalog).map(Some);
         }
-        if self.position != view.position() {
+        // A finite watch has only commits, and gets this far if it has just skipped to its end.
+        if self.end.is_some() || self.position != view.position() {
             return Ok(None);
         }
         self.next_pending(&view.pending, &builder, now)
