@@ -37,10 +37,16 @@ const AMPLE_WINDOW: usize = 1 << 20;
 /// More than QUIC's window for a stream, so that this one never holds a lone edge back.
 const MAX_WINDOW: usize = 8 << 20;
 const PERIOD: Duration = Duration::from_secs(1);
-/// A frame is lent in pieces, so that a slow link shows progress before a large frame has crossed it.
-const PIECE_BYTES: usize = 32 << 10;
+const LEAST_PIECE: usize = LEAST_WINDOW / 4;
+const MAX_PIECE: usize = 32 << 10;
 /// An edge may hold a share of the budget for this long without progress, even while others wait.
 const STALL_LIMIT: Duration = Duration::from_secs(5);
+
+/// A frame is lent in pieces, so that a link shows progress before a large frame has crossed it. On a
+/// slow link they are small, or it would seem to have stalled, and would lose that frame each time.
+fn piece_bytes(earned_window: usize) -> usize {
+    (earned_window / 4).clamp(LEAST_PIECE, MAX_PIECE)
+}
 
 /// An encoded message, with its charge unless it is within the allowance.
 pub(super) struct Frame {
@@ -248,9 +254,13 @@ impl<'a> Link<'a> {
 
     pub fn queue(&mut self, Frame { bytes, charge }: Frame) {
         let is_charged = charge.is_some();
+        let most = match bytes.len() > LEAST_PIECE {
+            true => piece_bytes(self.earned_window(Instant::now())),
+            false => LEAST_PIECE,
+        };
         let mut rest = bytes;
         while !rest.is_empty() {
-            let bytes = rest.split_to(rest.len().min(PIECE_BYTES));
+            let bytes = rest.split_to(rest.len().min(most));
             let piece =
                 Piece { bytes, acknowledged: self.acknowledged.clone(), _charge: charge.clone() };
             self.queued += piece.weight();
@@ -344,6 +354,15 @@ mod tests {
         assert_eq!([recent(100, 500), recent(300, 900), recent(700, 1_500)], [100, 300, 700]);
         assert_eq!([recent(800, 2_600), recent(800, 3_700), recent(800, 4_800)], [500, 100, 0]);
         assert_eq!([recent(900, 4_900), recent(900, 60_000)], [100, 0]);
+    }
+
+    #[test]
+    fn a_link_of_a_kibibyte_a_second_or_more_carries_each_piece_within_the_stall_limit() {
+        for bytes_per_second in (10..30).map(|power| 1usize << power) {
+            let piece = piece_bytes(LEAST_WINDOW + 2 * bytes_per_second);
+            let crossing = Duration::from_secs_f64(piece as f64 / bytes_per_second as f64);
+            assert!(crossing < STALL_LIMIT, "{crossing:?} at {bytes_per_second}");
+        }
     }
 
     #[test]
