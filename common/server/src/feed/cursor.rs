@@ -283,10 +283,59 @@ fn starting_after(mut event: FeedEvent, position: Position) -> Result<FeedEvent>
 #[cfg(test)]
 mod tests {
     use foreshore_model::Grant;
-    use foreshore_state::Replica;
     use foreshore_state::conformance::MemorySnapshot;
+    use foreshore_state::{Coverage, Replica};
 
     use super::*;
+
+    /// The kept members of each copy that is announced to `edge`, which holds `had` and asks for `asks`.
+    fn copies(
+        view: &View<MemorySnapshot>,
+        had: Members,
+        asks: Members,
+        is_copying: bool,
+    ) -> Vec<Members> {
+        let filter = |members| ReplicationFilter { members, ..ReplicationFilter::default() };
+        let (kept, kept_members, cursor) = (None, Members::none(), Bytes::from_static(&[2]));
+        let plan = CopyPlan { target: filter(had.clone()), kept, kept_members, cursor };
+        let follow = Follow {
+            wanted: Scopes::all(),
+            held: Some((Position::ORIGIN, filter(had))),
+            copying: is_copying.then_some((Position::ORIGIN, plan)),
+            has_alternatives: false,
+            members: asks.clone(),
+        };
+        let mut cursor = Cursor::new("edge", follow, filter(asks), false, view, usize::MAX);
+        while cursor.is_copying() {
+            cursor.announce_copy(view.catalog(), |_| 0);
+            cursor.read_chunk(view, 1 << 10).unwrap();
+        }
+        let mut announced = Vec::new();
+        for message in cursor.take_outgoing() {
+            if let FeedEvent::Copy { plan, .. } = message.event() {
+                assert!(plan.kept.is_some(), "the data is copied again");
+                announced.push(plan.kept_members.clone());
+            }
+        }
+        announced
+    }
+
+    #[test]
+    fn new_members_wait_for_a_copy_and_those_whose_changes_a_relay_lacks_are_not_kept() {
+        let own = Members::none().with("edge");
+        let (one, two) = (own.with("till"), own.with("till").with("kiosk"));
+        let mut view = View::without_log(MemorySnapshot::new(), Replica::default());
+        assert_eq!(copies(&view, one.clone(), one.clone(), false), []);
+        for is_copying in [false, true] {
+            assert_eq!(copies(&view, one.clone(), two.clone(), is_copying), vec![one.clone()]);
+        }
+
+        // This relay took the kiosk on after the edge's position.
+        let mut coverage = Coverage { members: two.clone(), ..Coverage::default() };
+        coverage.since.note_copy(&one, Position { seq: 1, ..Position::ORIGIN });
+        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
+        assert_eq!(copies(&view, two.clone(), two, false), [one]);
+    }
 
     #[test]
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
