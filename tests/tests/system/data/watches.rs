@@ -98,11 +98,11 @@ async fn the_current_state_and_the_commits_after_it_meet_with_no_gap_or_overlap(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_slow_watcher_holds_up_nobody_and_is_told_when_it_is_too_far_behind() {
-    let cluster = cluster_with(&["--log-retention", "4MiB"]).await;
+    let cluster = cluster_with(&["--log-retention", "4MiB", "--memory-budget", "256MiB"]).await;
     let db = &cluster.admin;
     let watcher = cluster.client("watcher", Grant::everything(), None).await;
     let mut events = watcher.watch(Watch::new(scope("bytes"))).await.unwrap();
-    // More than the log and the stream's window hold together.
+    // More than the log, the dispatcher's 4 MiB and the stream's window hold together.
     let bytes = noise(500_000, 1);
     for n in 0..50 {
         db.write(Put::new("bytes", n.to_string(), bytes.clone())).await.unwrap();
