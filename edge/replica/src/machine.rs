@@ -24,7 +24,7 @@ use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{FeedEvent, Follow, Members, ReplicationFilter};
-use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp, limits};
+use foreshore_model::{CopyStatus, Error, Grant, Position, Result, Scopes, Timestamp, limits};
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
 pub use self::recovery::DAMAGE_FOLDER;
@@ -237,9 +237,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         // An edge that has lost its state file still sends its position, so that the upstream
         // neither moves it backwards nor misses a fork.
         let nothing = (position != Position::ORIGIN).then(ReplicationFilter::default);
+        let mut held = self.state.meta().held.clone().or(nothing);
+        // Entries of several grants need a copy, even if the one that mixed them has been lost.
+        if let Some(held) = held.as_mut().filter(|_| self.state.meta().interim_grant.is_some()) {
+            held.grant = Grant::default();
+        }
         Follow {
             wanted,
-            held: self.state.meta().held.clone().or(nothing).map(|filter| (position, filter)),
+            held: held.map(|filter| (position, filter)),
             copying: self.next.as_ref().and_then(StagedCopy::progress).or(in_place),
             has_alternatives: false,
             members: Members::none(),

@@ -15,7 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use foreshore_model::commit::Effect;
 use foreshore_model::feed::{CopyPlan, Members, ReplicationFilter};
-use foreshore_model::{CopyStatus, Error, Position, Result, Scopes, Timestamp};
+use foreshore_model::{CopyStatus, Error, Grant, Position, Result, Scopes, Timestamp};
 use foreshore_state::{
     Coverage, CoveredSince, Direction, Edit, KeyRange, Revision, RowCache, Snapshot, Store, Table,
     keys, meta_key,
@@ -63,6 +63,10 @@ pub(crate) struct StateMeta {
     /// For the members of `held`.
     #[serde(default)]
     pub covered_since: CoveredSince,
+    /// What the grant of `held` has in common with those of the copies in place that have begun
+    /// since. None if they were all the same.
+    #[serde(default)]
+    pub interim_grant: Option<Grant>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,7 +89,21 @@ impl StateMeta {
 
     pub fn coverage(&self) -> Coverage {
         let members = self.held.as_ref().map_or_else(Members::none, |held| held.members.clone());
-        Coverage { members, since: self.covered_since.clone() }
+        Coverage {
+            members,
+            interim_grant: self.interim_grant.clone(),
+            since: self.covered_since.clone(),
+        }
+    }
+
+    /// Gives up the members and the part of the grant that a copy in place does not keep current.
+    pub fn narrow_coverage(&mut self, plan: &CopyPlan) {
+        let Some(held) = &mut self.held else { return };
+        held.members = held.members.intersection(&plan.kept_members);
+        let complete = self.interim_grant.as_ref().unwrap_or(&held.grant);
+        if *complete != plan.target.grant {
+            self.interim_grant = Some(complete.intersection(&plan.target.grant));
+        }
     }
 
     /// Moves the copy past one chunk. Returns the ranges to clear, so that the chunk's range, outside
@@ -112,6 +130,9 @@ impl StateMeta {
             None => {
                 let kept_members = self.coverage().members;
                 self.covered_since.note_copy(&kept_members, position);
+                if self.interim_grant.take().is_some_and(|interim| interim != plan.target.grant) {
+                    self.covered_since.note_unlogged_entries(position);
+                }
                 self.held = Some(plan.target);
             }
         }

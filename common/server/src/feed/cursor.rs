@@ -132,11 +132,17 @@ impl Cursor {
         let unstarted = self.copy.as_ref().filter(|copy| copy.cursor.is_empty());
         // The edge counts on hearing every change of these, and a relay's log may lack some.
         let live = unstarted.map_or(&self.filter.members, |copy| &copy.kept_members);
-        let logged = view.catalog().coverage.logged_after(self.position(), live);
+        let (coverage, position) = (&view.catalog().coverage, self.position());
+        // A feed that the log has left behind starts over, and its edge keeps its members meanwhile.
+        let lacks_entries =
+            coverage.since.lacks_entries_after(position) && position.seq >= view.log_floor().seq;
+        let logged =
+            if lacks_entries { Members::none() } else { coverage.logged_after(position, live) };
         // Its own row stays in any case, and is no reason to start a copy again.
-        let has_gap =
+        let lacks_members =
             logged != *live && !(self.is_copying() && logged.with(&self.edge).contains_all(live));
         let is_under_way = self.is_copying() && unstarted.is_none();
+        let has_gap = lacks_members || lacks_entries && is_under_way;
         self.deferred = None;
         if !has_gap && filter == self.filter {
             return;
@@ -335,6 +341,19 @@ mod tests {
         coverage.since.note_copy(&one, Position { seq: 1, ..Position::ORIGIN });
         Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
         assert_eq!(copies(&view, two.clone(), two, false), [one]);
+    }
+
+    /// The relay's grant was narrower for a while, so its log may lack even a revocation.
+    #[test]
+    fn an_edge_from_before_its_relays_grant_widened_keeps_no_member_and_is_copied_again() {
+        let own = Members::none().with("edge");
+        let (mut coverage, serving) = (Coverage::default(), own.with("till"));
+        coverage.since.note_unlogged_entries(Position { seq: 1, ..Position::ORIGIN });
+        let mut view = View::without_log(MemorySnapshot::new(), Replica::default());
+        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
+        for members in [own.clone(), serving, Members::everyone()] {
+            assert_eq!(copies(&view, members.clone(), members, false), vec![own.clone()]);
+        }
     }
 
     #[test]

@@ -68,6 +68,10 @@ impl Follower {
         }
         filter.members = self.members.clone();
         filter.scopes = filter.scopes.intersection(held);
+        // The edge's entry may have been rewritten for a wider grant before the others that it needs.
+        if let Some(interim) = &view.catalog().coverage.interim_grant {
+            filter.grant = filter.grant.intersection(interim);
+        }
         if !self.holds_subtrees {
             filter.scopes = filter.scopes.without_subtrees();
         }

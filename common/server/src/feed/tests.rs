@@ -8,8 +8,8 @@ use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members, Prompt, Quiet};
 use foreshore_model::{Error, ErrorKind, Grant, Position, Role, Scopes, Timestamp};
 use foreshore_net::Peer;
-use foreshore_state::Entry;
 use foreshore_state::conformance::MemorySnapshot;
+use foreshore_state::{Coverage, Entry, View};
 use futures::executor::block_on;
 
 use super::{Cadence, Feed, Follower, Outgoing, Room, Standing, Turn, has_forked, take_turns};
@@ -149,6 +149,24 @@ fn nothing_from_a_narrowing_on_is_sent_under_the_old_grant() {
     assert_eq!(keys_in(&batches(&sent, start)), due);
     let FeedEvent::Copy { plan, .. } = sent[1].event() else { panic!("no copy was announced") };
     assert_eq!(plan.target.scopes, scopes("n/all/"));
+}
+
+/// A change of the filter is all that has the edge's entries copied again. If it came with the chunk
+/// that widens the edge's own entry, those in later chunks would stay narrow on the edge for good.
+#[test]
+fn an_edges_grant_widens_only_when_its_relay_has_rewritten_every_entry() {
+    let (wanted, members) = (Scopes::all(), Members::everyone());
+    let follow = Follow { wanted, held: None, copying: None, has_alternatives: false, members };
+    let peer = Peer { name: "0".into(), role: Role::Edge, key: "0".into() };
+    let relay = Arc::new(member("relay", Role::Edge, "n/all/"));
+    let follower = Follower::new(relay.clone(), Identity::Peer(peer.into()), &follow).unwrap();
+    let replica = fleet(1).dispatcher.view().replica.clone();
+    let mut view = View::without_log(MemorySnapshot::new(), replica);
+    for (interim_grant, due) in [(Some(relay.grant.clone()), "n/all/"), (None, "n/all/ n/0/")] {
+        let coverage = Coverage { interim_grant, ..Coverage::default() };
+        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
+        assert_eq!(follower.filter(&view).unwrap().grant.read, scopes(due));
+    }
 }
 
 #[test]

@@ -1,21 +1,27 @@
-//! Which members a node's catalog can answer for.
+//! Which members and which grant a node's catalog can answer for.
 //!
 //! An edge holds the entries of only some members. For those, a missing entry means that there is
 //! no such member to serve. Of any other it knows nothing.
 //!
 //! A relay's log has a member's changes only from when the relay took that member on. An edge that
 //! follows from an earlier position would miss some, so the relay remembers where each began.
+//!
+//! The same goes for the relay's grant, to which its entries are narrowed. When that changes, a copy
+//! rewrites them chunk by chunk, and none of that is in the log. So the relay passes on no more than
+//! both grants allow until the copy ends, and remembers where it ended.
 
 use std::collections::BTreeMap;
 
-use foreshore_model::Position;
 use foreshore_model::feed::{MemberClass, Members};
+use foreshore_model::{Grant, Position};
 use serde::{Deserialize, Serialize};
 
 /// The default is a core's: everyone, from the start.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
     pub members: Members,
+    /// While the entries are narrowed to several grants, what all of those allow.
+    pub interim_grant: Option<Grant>,
     pub since: CoveredSince,
 }
 
@@ -24,8 +30,10 @@ pub struct Coverage {
 pub struct CoveredSince {
     named: BTreeMap<String, u64>,
     clients: u64,
-    /// No other number is higher.
+    /// Neither of the above is higher.
     others: u64,
+    /// Up to here the log may lack a change of any entry, be it a member's or not.
+    entries: u64,
 }
 
 impl CoveredSince {
@@ -41,7 +49,17 @@ impl CoveredSince {
         let mut named = BTreeMap::new();
         named.extend(kept.names.iter().map(|name| (name.clone(), self.of(name))));
         let clients = if kept.all == MemberClass::Clients { self.clients } else { position.seq };
-        *self = Self { named, clients, others: position.seq };
+        *self = Self { named, clients, others: position.seq, entries: self.entries };
+    }
+
+    /// Notes that a copy has brought changes of entries, up to `position`, that the log may lack.
+    pub fn note_unlogged_entries(&mut self, position: Position) {
+        self.entries = position.seq;
+    }
+
+    /// Whether the log may lack a later change of any entry, whoever was covered at the time.
+    pub fn lacks_entries_after(&self, position: Position) -> bool {
+        position.seq < self.entries
     }
 }
 

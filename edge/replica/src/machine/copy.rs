@@ -81,6 +81,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         };
         // An unfinished copy of data has left rows to clear.
         let keeps_data = meta.held.as_ref().is_some_and(is_all_kept)
+            && meta.interim_grant.is_none()
             && meta.copy.as_ref().is_none_or(|unfinished| unfinished.keeps_data);
         if let Some(held) = meta.held.as_mut().filter(|_| !forked) {
             // Around a copy in place, only what is kept stays live.
@@ -90,9 +91,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 held.scopes = staying;
                 self.restart_log(self.replica.position, self.replica.time)?;
             }
-            if in_place {
-                held.members = held.members.intersection(&plan.kept_members);
-            }
+        }
+        if in_place {
+            meta.narrow_coverage(&plan);
         }
         if in_place && position != self.replica.position {
             return Err(out_of_order("a copy"));
@@ -141,6 +142,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             let others = [Bytes::new()..catalog.start, catalog.end..Table::Chunk.range().end];
             let changes =
                 self.differences(meta.take_chunk(position, &rows, until, &others)?, &rows)?;
+            // Only a gap in the upstream's log changes any other entry, and this log has it too.
+            let members = Entry::Member("").key();
+            if changes.iter().any(|(key, _)| !key.starts_with(&members)) {
+                meta.covered_since.note_unlogged_entries(position);
+            }
             self.rewrite_catalog(changes, meta)?;
             self.publish();
             return Ok(());

@@ -1,6 +1,7 @@
 //! The state machine on a real log, with its other files in memory. The simulation tests it on
 //! redb, with faults.
 
+mod coverage;
 mod damage;
 mod row_cache;
 
@@ -13,7 +14,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Commit;
 use foreshore_model::feed::CopyPlan;
-use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Put, RequestId, Role, Write};
+use foreshore_model::{Format, Mode, Namespace, Priority, Put, RequestId, Role, Write};
 use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
 use foreshore_state::{Entry, Row, Store, Table};
 use foreshore_storage::log::{Dir, NativeDir};

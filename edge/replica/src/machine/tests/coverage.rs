@@ -1,0 +1,65 @@
+//! What an edge's catalog can answer for, around copies in place.
+
+use super::*;
+
+fn writing(scopes: &str) -> Grant {
+    let write = scopes.split_whitespace().map(|scope| scope.parse().unwrap()).collect();
+    Grant { write, ..Grant::everything() }
+}
+
+/// It keeps all the data, so it does not restart the log.
+fn plan_for(grant: Grant) -> CopyPlan {
+    let target = ReplicationFilter { scopes: Scopes::all(), grant, members: Members::everyone() };
+    let (kept, kept_members) = (Some(Scopes::all()), Members::everyone());
+    CopyPlan { target, kept, kept_members, cursor: Bytes::new() }
+}
+
+fn announce(replica: &mut TestReplica, plan: CopyPlan) {
+    let position = replica.replica.position;
+    replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+}
+
+fn send(replica: &mut TestReplica, rows: Vec<Row>, until: Option<Bytes>) {
+    let (position, time, rows) = (replica.replica.position, replica.time.now, rows.to_bytes());
+    replica.feed(FeedEvent::Chunk { position, time, rows, until }).unwrap();
+}
+
+/// The interim grant, and whether the log may lack entries after the start.
+fn covered(replica: &TestReplica) -> (Option<Grant>, bool) {
+    let coverage = &replica.replica.catalog.coverage;
+    (coverage.interim_grant.clone(), coverage.since.lacks_entries_after(Position::ORIGIN))
+}
+
+#[test]
+fn a_wider_grant_is_covered_only_from_the_end_of_its_copy() {
+    let storage = Memory::default();
+    let mut replica = with_notes(&storage);
+    commit(&mut replica, "a", "later");
+    announce(&mut replica, plan_for(writing("a b")));
+    send(&mut replica, Vec::new(), None);
+    assert_eq!(covered(&replica), (None, false));
+
+    // The second copy replaces the first, and is for the grant that the edge began with.
+    announce(&mut replica, plan_for(writing("b c")));
+    announce(&mut replica, plan_for(writing("a b")));
+    send(&mut replica, Vec::new(), Some(Entry::Member("till").key()));
+    drop(replica);
+    let mut replica = open(&storage);
+    assert_eq!(covered(&replica), (Some(writing("b")), false));
+    assert_eq!(replica.end_feed(Scopes::all()).held.unwrap().1.grant, Grant::default());
+    send(&mut replica, Vec::new(), None);
+    assert_eq!(covered(&replica), (None, true));
+}
+
+#[test]
+fn a_gap_in_the_upstreams_log_is_passed_on() {
+    let mut replica = with_notes(&Memory::default());
+    commit(&mut replica, "a", "later");
+    let notes = Entry::Namespace("notes").key();
+    let row = replica.snapshot().get(&notes).unwrap().unwrap();
+    for (rows, has_gap) in [(vec![(notes, row)], false), (Vec::new(), true)] {
+        announce(&mut replica, plan_for(Grant::everything()));
+        send(&mut replica, rows, None);
+        assert_eq!(covered(&replica), (None, has_gap));
+    }
+}
