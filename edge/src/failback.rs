@@ -157,7 +157,13 @@ mod tests {
             members: named(&["till", "new"]),
         };
         let is_accepted = |kept: Option<Scopes>, kept_members: Members| {
-            let plan = CopyPlan { target: held.clone(), kept, kept_members, cursor: "".into() };
+            let plan = CopyPlan {
+                target: held.clone(),
+                kept,
+                kept_members,
+                only_new_members: false,
+                cursor: "".into(),
+            };
             check_plan(&plan, &follow).is_ok()
         };
         assert!(is_accepted(Some(Scopes::all()), named(&["edge", "till"])));

@@ -42,6 +42,10 @@ pub struct CopyPlan {
     /// at once, since it may not hear of their changes.
     #[serde(default, skip_serializing_if = "Members::is_everyone")]
     pub kept_members: Members,
+    /// The edge keeps its data and its other entries, so the copy has only the members that
+    /// `kept_members` lacks. It is never set for an edge that cannot name members.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_new_members: bool,
     pub cursor: Bytes,
 }
 

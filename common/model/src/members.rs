@@ -79,6 +79,13 @@ impl Members {
         }
     }
 
+    /// Has every member of this set that `other` lacks. If its class is wider, it has all of that.
+    #[must_use]
+    pub fn beyond(&self, other: &Self) -> Self {
+        let all = if self.all > other.all { self.all } else { MemberClass::Nobody };
+        Self::new(all, self.names.iter().filter(|name| !other.contains_name(name)))
+    }
+
     /// Refuses a set that has too many names, or one that no member could have.
     pub fn validate(&self) -> Result<()> {
         limits::SERVED.check(self.names.len())?;
@@ -106,6 +113,8 @@ mod tests {
                 let (in_x, in_y) = (x.contains(name, role), y.contains(name, role));
                 assert!(in_x || !in_y || !x.contains_all(y), "{x:?} {y:?} {name} {role}");
                 assert!(x.with(name).contains(name, role));
+                let is_beyond = x.beyond(y).contains(name, role);
+                assert!(if is_beyond { in_x } else { in_y || !in_x }, "{x:?} {y:?} {name} {role}");
             }
         }
         let clients = Members::new(Clients, ["a"]);

@@ -149,9 +149,12 @@ pub fn still_to_copy(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
 
 /// As [`still_to_copy`], with a range of its own for the members, which are read from memory.
 fn ranges_left(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
-    let kept = plan.kept.as_ref().map(|kept| ranges(kept, catalog)).unwrap_or_default();
     let [grants, members] =
         [Entry::Grant(""), Entry::Member("")].map(|it| keys::prefixed(it.key()));
+    if plan.only_new_members {
+        return keys::without(members.start.max(plan.cursor.clone())..members.end, &[]);
+    }
+    let kept = plan.kept.as_ref().map(|kept| ranges(kept, catalog)).unwrap_or_default();
     let all = Table::Catalog.range();
     // Shared grants sort just before members.
     [all.start..grants.start, members.clone(), members.end..all.end]
@@ -193,8 +196,9 @@ pub fn read_chunk<S: Snapshot>(
             Ok(ControlFlow::Continue(()))
         };
         if let Some(first) = range.start.strip_prefix(&members[..]) {
-            let held = catalog.select(&plan.target.members).into_iter();
-            for member in held.skip_while(|member| member.name.as_bytes() < first) {
+            let new = plan.only_new_members.then(|| plan.target.members.beyond(&plan.kept_members));
+            let due = catalog.select(new.as_ref().unwrap_or(&plan.target.members)).into_iter();
+            for member in due.skip_while(|member| member.name.as_bytes() < first) {
                 if let Some(row) = member_rows::row_for(&plan.target, member)
                     && add(&Entry::Member(&member.name).key(), &row)?.is_break()
                 {

@@ -111,7 +111,7 @@ fn plan() -> CopyPlan {
     let (scopes, grant) = (Scopes::all(), Grant::everything());
     let target = ReplicationFilter { scopes, grant, members: Members::none().with("till") };
     let (kept, kept_members) = (Some(Scopes::from_iter([shops()])), Members::none());
-    CopyPlan { target, kept, kept_members, cursor: "k".into() }
+    CopyPlan { target, kept, kept_members, only_new_members: true, cursor: "k".into() }
 }
 
 fn shops() -> Scope {

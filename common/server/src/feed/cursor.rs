@@ -9,7 +9,7 @@ use foreshore_model::feed::{
     CopyPlan, Elided, FeedEvent, Follow, Members, Quiet, ReplicationFilter,
 };
 use foreshore_model::splice::{self, Choice};
-use foreshore_model::{ErrorKind, Position, Result, Scopes, Timestamp};
+use foreshore_model::{ErrorKind, Grant, Position, Result, Scopes, Timestamp};
 use foreshore_state::replication::{self, Message};
 use foreshore_state::{Catalog, KeyRange, Snapshot, View, previous};
 
@@ -86,7 +86,7 @@ impl Cursor {
             (None, Some((position, held))) if is_known(position) => at(position, held, None),
             _ => {
                 let mut cursor = at(view.position(), filter.clone(), None);
-                cursor.begin_copy(None, Members::none());
+                cursor.begin_copy(None, Members::none(), false);
                 // An edge that resumes a copy has been told, and must not hear it of the next one.
                 Self { forked, ..cursor }
             }
@@ -138,9 +138,10 @@ impl Cursor {
             coverage.since.lacks_entries_after(position) && position.seq >= view.log_floor().seq;
         let logged =
             if lacks_entries { Members::none() } else { coverage.logged_after(position, live) };
-        // Its own row stays in any case, and is no reason to start a copy again.
+        let is_copying_all = self.copy.as_ref().is_some_and(|copy| !copy.only_new_members);
+        // Its own row stays in any case, and is no reason to start such a copy again.
         let lacks_members =
-            logged != *live && !(self.is_copying() && logged.with(&self.edge).contains_all(live));
+            logged != *live && !(is_copying_all && logged.with(&self.edge).contains_all(live));
         let is_under_way = self.is_copying() && unstarted.is_none();
         let has_gap = lacks_members || lacks_entries && is_under_way;
         self.deferred = None;
@@ -155,8 +156,11 @@ impl Cursor {
             self.copy.as_ref().map_or(Some(&self.filter.scopes), |copy| copy.kept.as_ref());
         let kept = complete.map(|complete| complete.intersection(&filter.scopes));
         let kept_members = logged.intersection(&filter.members).with(&self.edge);
+        // An edge whose catalog is incomplete claims the empty grant.
+        let is_current = !has_gap && !is_copying_all && self.filter.grant != Grant::default();
+        let only_new_members = is_current && filter.has_same_data(&self.filter);
         self.filter = filter;
-        self.begin_copy(kept, kept_members);
+        self.begin_copy(kept, kept_members, only_new_members);
     }
 
     /// Gives up on the log, and begins a copy of everything at the position of `view`.
@@ -165,12 +169,12 @@ impl Cursor {
             self.filter = filter;
         }
         (self.sent, self.point) = (view.position(), Point::of(view));
-        self.begin_copy(None, Members::none());
+        self.begin_copy(None, Members::none(), false);
     }
 
-    fn begin_copy(&mut self, kept: Option<Scopes>, kept_members: Members) {
-        let target = self.filter.clone();
-        self.copy = Some(CopyPlan { target, kept, kept_members, cursor: Bytes::new() });
+    fn begin_copy(&mut self, kept: Option<Scopes>, kept_members: Members, only_new_members: bool) {
+        let (target, cursor) = (self.filter.clone(), Bytes::new());
+        self.copy = Some(CopyPlan { target, kept, kept_members, only_new_members, cursor });
         self.unannounced = true;
     }
 
@@ -288,7 +292,6 @@ fn starting_after(mut event: FeedEvent, position: Position) -> Result<FeedEvent>
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::Grant;
     use foreshore_state::conformance::MemorySnapshot;
     use foreshore_state::{Coverage, Replica};
 
@@ -303,7 +306,13 @@ mod tests {
     ) -> Vec<Members> {
         let filter = |members| ReplicationFilter { members, ..ReplicationFilter::default() };
         let (kept, kept_members, cursor) = (None, Members::none(), Bytes::from_static(&[2]));
-        let plan = CopyPlan { target: filter(had.clone()), kept, kept_members, cursor };
+        let plan = CopyPlan {
+            target: filter(had.clone()),
+            kept,
+            kept_members,
+            only_new_members: false,
+            cursor,
+        };
         let follow = Follow {
             wanted: Scopes::all(),
             held: Some((Position::ORIGIN, filter(had))),
@@ -343,6 +352,38 @@ mod tests {
         assert_eq!(copies(&view, two.clone(), two, false), [one]);
     }
 
+    #[test]
+    fn only_new_members_are_copied_if_all_else_that_the_edge_has_is_current() {
+        let (own, all) = (Members::none().with("edge"), Grant::everything());
+        let filter = |grant: &Grant, members| ReplicationFilter {
+            scopes: Scopes::default(),
+            grant: grant.clone(),
+            members,
+        };
+        let whole = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut lacking = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut coverage = Coverage::default();
+        coverage.since.note_unlogged_entries(Position { seq: 1, ..Position::ORIGIN });
+        Arc::make_mut(&mut lacking.replica.catalog).coverage = Arc::new(coverage);
+        let (reader, empty) = (Grant { read: Scopes::all(), ..Grant::default() }, Grant::default());
+        for (had, has, view, is_due) in [
+            (&all, &all, &whole, true),
+            (&all, &all, &lacking, false),
+            (&reader, &all, &whole, false),
+            (&empty, &empty, &whole, false),
+        ] {
+            let (wanted, members) = (Scopes::all(), own.with("till"));
+            let (held, due) = (filter(had, own.clone()), filter(has, members.clone()));
+            let held = Some((Position::ORIGIN, held));
+            let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+            let mut cursor = Cursor::new("edge", follow, due.clone(), false, view, usize::MAX);
+            assert_eq!(cursor.copy.as_ref().unwrap().only_new_members, is_due);
+            // As when it is resumed at another relay.
+            cursor.retarget(due, &lacking);
+            assert!(!cursor.copy.unwrap().only_new_members);
+        }
+    }
+
     /// The relay's grant was narrower for a while, so its log may lack even a revocation.
     #[test]
     fn an_edge_from_before_its_relays_grant_widened_keeps_no_member_and_is_copied_again() {
@@ -362,8 +403,13 @@ mod tests {
         let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
         let (target, kept_members) =
             (ReplicationFilter { scopes, grant, members }, Members::none());
-        let plan =
-            CopyPlan { target: target.clone(), kept: None, kept_members, cursor: Bytes::new() };
+        let plan = CopyPlan {
+            target: target.clone(),
+            kept: None,
+            kept_members,
+            only_new_members: false,
+            cursor: Bytes::new(),
+        };
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
             let follow = Follow { wanted, held: None, copying, has_alternatives: false, members };

@@ -141,19 +141,35 @@ fn a_copy_has_the_members_of_its_filter_and_scans_no_others() {
     let mut core = Core::new();
     core.share("stock/{name}/");
     let (view, target) = (core.view(), filter(Clients, "bob cat nobody"));
-    let mut plan =
-        CopyPlan { target, kept: None, kept_members: Members::none(), cursor: Bytes::new() };
+    let (kept_members, cursor) = (Members::none(), Bytes::new());
+    let plan = CopyPlan { target, kept: None, kept_members, only_new_members: false, cursor };
     let scanned = still_to_copy(&plan, view.catalog());
     for entry in [Entry::Member("ann"), Entry::Member("bob"), Entry::Grant("shops")] {
         assert!(!scanned.iter().any(|range| range.contains(&entry.key())), "{entry}");
     }
+    let due = ["member/bob stock/bob/", "member/cat prices", "member/tom stock/tom/"];
+    assert_eq!(copied(&view, plan), due);
+}
+
+#[test]
+fn a_copy_of_new_members_has_no_other_entry() {
+    let mut core = Core::new();
+    core.commit(Entry::Epoch(1), Some(Entry::encode(&Position::ORIGIN)));
+    let target = filter(Clients, "ann bob cat");
+    let (kept, kept_members) = (Some(target.scopes.clone()), Members::new(Clients, ["bob"]));
+    let plan =
+        CopyPlan { target, kept, kept_members, only_new_members: true, cursor: Bytes::new() };
+    assert_eq!(copied(&core.view(), plan), ["member/ann prices, stock/ann/", "member/cat prices"]);
+}
+
+/// The rows of a whole copy, read in the smallest chunks.
+fn copied(view: &View<MemorySnapshot>, mut plan: CopyPlan) -> Vec<String> {
     let mut copied = Vec::new();
     loop {
-        let (rows, until) = read_chunk(&view, &plan, 1).unwrap();
+        let (rows, until) = read_chunk(view, &plan, 1).unwrap();
         let rows = Vec::<Row>::from_bytes(rows).unwrap();
         copied.extend(rows.iter().map(|(key, row)| describe(key, Some(row))));
-        let Some(cursor) = until else { break };
+        let Some(cursor) = until else { return copied };
         plan.cursor = cursor;
     }
-    assert_eq!(copied, ["member/bob stock/bob/", "member/cat prices", "member/tom stock/tom/"]);
 }

@@ -5,15 +5,16 @@
 //! Otherwise it is *staged* in the next state file while the old one answers reads, and one write
 //! to the log switches between them. Either kind resumes after a crash.
 //!
-//! An edge that takes on a member gets a copy in place that keeps every scope. That changes only
-//! the catalog rows that differ, so its cost does not depend on the data, and the caches stay warm.
+//! An edge that takes on a member gets a copy in place that keeps every scope. It has only the new
+//! members, or the whole catalog if the upstream's log has a gap. Only the rows that differ are
+//! changed, so its cost does not depend on the data, and the caches stay warm.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::borrow_pairs;
-use foreshore_model::feed::{CopyPlan, ReplicationFilter};
+use foreshore_model::feed::{CopyPlan, Members, ReplicationFilter};
 use foreshore_model::{
     CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
 };
@@ -83,6 +84,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let keeps_data = meta.held.as_ref().is_some_and(is_all_kept)
             && meta.interim_grant.is_none()
             && meta.copy.as_ref().is_none_or(|unfinished| unfinished.keeps_data);
+        if plan.only_new_members && !keeps_data {
+            return Err(out_of_order("a copy of new members"));
+        }
         if let Some(held) = meta.held.as_mut().filter(|_| !forked) {
             // Around a copy in place, only what is kept stays live.
             let staying =
@@ -100,9 +104,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let (copy, covered) = (Copying { plan, status, keeps_data }, meta.coverage().members);
         meta.copy = in_place.then(|| copy.clone());
-        let members = self.replica.catalog.members.values();
-        let uncovered = members.filter(|member| !covered.contains(&member.name, member.role));
-        let removals = uncovered.map(|member| (Entry::Member(&member.name).key(), None)).collect();
+        let removals = self.members_outside(&covered).into_iter().map(|key| (key, None)).collect();
         self.rewrite_catalog(removals, meta)?;
         if !in_place {
             if forked {
@@ -137,11 +139,18 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         self.sync_and_flush()?;
         let mut meta = self.state.meta().clone();
-        if meta.copy.as_ref().is_some_and(|copy| copy.keeps_data) {
+        if let Some(copy) = meta.copy.as_ref().filter(|copy| copy.keeps_data) {
+            let only_new_members = copy.plan.only_new_members;
             let catalog = Table::Catalog.range();
             let others = [Bytes::new()..catalog.start, catalog.end..Table::Chunk.range().end];
-            let changes =
-                self.differences(meta.take_chunk(position, &rows, until, &others)?, &rows)?;
+            let mut replaced = meta.take_chunk(position, &rows, until, &others)?;
+            if only_new_members {
+                // The feed may have brought a new member's entry, and then missed its removal.
+                let mut new = self.members_outside(&self.replica.catalog.coverage.members);
+                new.retain(|key| replaced.iter().any(|range| range.contains(key)));
+                replaced = new.iter().map(|key| key.clone()..keys::successor(key)).collect();
+            }
+            let changes = self.differences(replaced, &rows)?;
             // Only a gap in the upstream's log changes any other entry, and this log has it too.
             let members = Entry::Member("").key();
             if changes.iter().any(|(key, _)| !key.starts_with(&members)) {
@@ -174,6 +183,13 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         self.publish();
         Ok(())
+    }
+
+    /// The keys of the stored members that `covered` lacks.
+    fn members_outside(&self, covered: &Members) -> Vec<Bytes> {
+        let members = self.replica.catalog.members.values();
+        let outside = members.filter(|member| !covered.contains(&member.name, member.role));
+        outside.map(|member| Entry::Member(&member.name).key()).collect()
     }
 
     /// What must be set or removed for `ranges` to hold just `rows`.

@@ -240,7 +240,8 @@ fn begin_with_members(
     (members, kept_members): (Members, Members),
 ) {
     let target = ReplicationFilter { scopes, grant: Grant::everything(), members };
-    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new() };
+    let plan =
+        CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() };
     let position = Position::ORIGIN;
     replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
 }

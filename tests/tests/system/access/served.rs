@@ -187,9 +187,11 @@ async fn a_change_of_members_copies_no_data_and_an_edge_that_names_none_gets_all
     let mut held = None;
     for (asked, expected) in [
         (Members::everyone(), &["core", "edge", "other", "till"][..]),
-        (Members::none(), &["edge"]),
-        (Members { all: MemberClass::Clients, ..Members::none() }, &["core", "edge", "till"]),
-        (Members::none().with("till").with("elsewhere"), &["edge", "till"]),
+        // From here on it is sent only those that it has not kept.
+        (Members::none(), &[]),
+        (Members { all: MemberClass::Clients, ..Members::none() }, &["core", "till"]),
+        (Members::none().with("till").with("elsewhere"), &["till"]),
+        (Members::none().with("till").with("other"), &["other"]),
     ] {
         let is_first = held.is_none();
         let (_client, mut feed) = open_feed(&cluster, "edge", held.take(), asked).await;

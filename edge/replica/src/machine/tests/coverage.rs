@@ -1,5 +1,7 @@
 //! What an edge's catalog can answer for, around copies in place.
 
+use foreshore_model::feed::MemberClass::Nobody;
+
 use super::*;
 
 fn writing(scopes: &str) -> Grant {
@@ -11,7 +13,7 @@ fn writing(scopes: &str) -> Grant {
 fn plan_for(grant: Grant) -> CopyPlan {
     let target = ReplicationFilter { scopes: Scopes::all(), grant, members: Members::everyone() };
     let (kept, kept_members) = (Some(Scopes::all()), Members::everyone());
-    CopyPlan { target, kept, kept_members, cursor: Bytes::new() }
+    CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() }
 }
 
 fn announce(replica: &mut TestReplica, plan: CopyPlan) {
@@ -49,6 +51,31 @@ fn a_wider_grant_is_covered_only_from_the_end_of_its_copy() {
     assert_eq!(replica.end_feed(Scopes::all()).held.unwrap().1.grant, Grant::default());
     send(&mut replica, Vec::new(), None);
     assert_eq!(covered(&replica), (None, true));
+}
+
+#[test]
+fn a_copy_of_new_members_replaces_those_and_leaves_every_other_entry() {
+    let member = |name: &str| {
+        (Entry::Member(name).key(), Entry::encode(&Member { name: name.into(), ..till() }))
+    };
+    let mut replica = with_notes(&Memory::default());
+    let feed_member = |replica: &mut TestReplica, name: &str| {
+        let (key, row) = member(name);
+        commit_row(replica, key, str::from_utf8(&row).unwrap());
+    };
+    feed_member(&mut replica, "till");
+    let mut plan = CopyPlan { only_new_members: true, ..plan_for(Grant::everything()) };
+    plan.target.members = Members::new(Nobody, ["ann", "revoked", "till", "zoe"]);
+    plan.kept_members = Members::new(Nobody, ["till"]);
+    announce(&mut replica, plan);
+    feed_member(&mut replica, "revoked");
+    send(&mut replica, vec![member("ann")], Some(Entry::Member("b").key()));
+    send(&mut replica, vec![member("zoe")], None);
+
+    let catalog = &replica.replica.catalog;
+    assert_eq!(Vec::from_iter(catalog.members.keys().cloned()), ["ann", "till", "zoe"]);
+    assert!(catalog.member("zoe").is_some() && catalog.namespaces.contains_key("notes"));
+    assert_eq!(covered(&replica), (None, false));
 }
 
 #[test]
