@@ -274,7 +274,10 @@ impl EdgeNode {
                 status.wait_for(is_live).await.ok()?;
                 match self.head(None, deadline).await {
                     Ok(head) => break head,
-                    Err(_) => status.changed().await.ok()?,
+                    // A quiet feed may leave the status as it is for a whole interval.
+                    Err(_) => {
+                        timeout(OFFLINE_TIMEOUT, status.changed()).await.unwrap_or(Ok(())).ok()?;
+                    }
                 }
             };
             wait_for_position(self, deadline, head).await?;
