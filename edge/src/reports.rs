@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use foreshore_model::feed::Quiet;
 use foreshore_model::last_seen::LEVEL_LAG;
 use foreshore_model::{Error, ErrorKind, Position, Report, Result, Status, Timestamp};
 use foreshore_protocol::{Context, Reply, Request};
@@ -15,6 +16,9 @@ use tokio::time::{Instant, sleep_until};
 use crate::node::{EdgeNode, HEARTBEAT_TIMEOUT};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// A shorter lease could end before a quiet edge had found that its upstream was killed, and had
+/// reached another in its turn.
+const SHORTEST_QUIET_LEASE: Duration = Quiet::LONGEST.saturating_mul(4);
 
 /// It lasts for one connection.
 pub(crate) struct Reporter<'a> {
@@ -52,7 +56,9 @@ impl<'a> Reporter<'a> {
         let (report, lag) = self.look();
         // The core would take a growing lag to be less than it is, and a new leader would let the
         // ephemeral members lapse before it heard of them.
-        let can_stand = report.serving.is_empty() && lag.is_some_and(|lag| lag < HEARTBEAT_TIMEOUT);
+        let can_stand = report.serving.is_empty()
+            && !self.has_short_lease()
+            && lag.is_some_and(|lag| lag < HEARTBEAT_TIMEOUT);
         let news = (report.clone(), lag <= Some(LEVEL_LAG));
         let is_known = can_stand && self.standing.as_ref() == Some(&news);
         if is_known && now < node.prompter.reports.lock().due() {
@@ -67,6 +73,12 @@ impl<'a> Reporter<'a> {
         }
         self.standing = interval.map(|_| news);
         Ok(())
+    }
+
+    fn has_short_lease(&self) -> bool {
+        let view = self.node.view();
+        let own = view.catalog().members.get(&self.node.member().name);
+        own.and_then(|own| own.lapses_after).is_some_and(|lease| lease < SHORTEST_QUIET_LEASE)
     }
 
     /// The report that the edge would make, and apart from that its lag.
