@@ -297,6 +297,10 @@ impl Node for CoreNode {
         self.cluster.fresh_as_of()
     }
 
+    fn note_owed(&self, edge: &str, age: Option<Duration>) {
+        self.cluster.note_owed(edge, age);
+    }
+
     fn is_always_current(&self) -> bool {
         self.group.is_always_current()
     }

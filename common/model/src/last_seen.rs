@@ -18,6 +18,9 @@ pub struct ReceivedReport {
     /// How long after this report the next is due.
     #[serde(default = "default_interval")]
     pub interval: Duration,
+    /// Since when the core that feeds the edge has owed it something, if its feed is quiet.
+    #[serde(default)]
+    pub owed_since: Option<Timestamp>,
 }
 
 fn default_interval() -> Duration {
@@ -31,11 +34,12 @@ impl ReceivedReport {
     }
 
     /// The edge's state and lag at `now`. One that has fallen silent has been falling behind ever
-    /// since it reported.
+    /// since it reported. Any other lags by at least the time for which it has been owed something.
     pub fn assess(&self, now: Timestamp) -> (EdgeState, Option<Duration>) {
-        let (age, lag) = (now.since(self.time), self.report.lag);
+        let owed = self.owed_since.map_or(Duration::ZERO, |since| now.since(since));
+        let (age, lag) = (now.since(self.time), self.report.lag.map(|lag| lag.max(owed)));
         if age > self.lifetime() {
-            (EdgeState::Silent, lag.map(|lag| lag.saturating_add(age)))
+            (EdgeState::Silent, self.report.lag.map(|lag| lag.saturating_add(age)))
         } else if lag.is_some_and(|lag| lag <= LEVEL_LAG) {
             (EdgeState::Level, lag)
         } else {
@@ -68,6 +72,8 @@ pub struct Activity {
     /// To that very core.
     pub is_connected: bool,
     pub last_seen: Option<Timestamp>,
+    /// By that very core. See [`ReceivedReport::owed_since`].
+    pub owed_since: Option<Timestamp>,
     /// Only the leader sends these.
     pub report: Option<ReceivedReport>,
 }

@@ -49,6 +49,10 @@ pub trait Node: Send + Sync + 'static {
     /// Tells a node whose own feed may be quiet what is needed of that feed.
     fn note_need(&self, _need: Need) {}
 
+    /// Says for how long a quiet feed has been behind or unacknowledged, which its edge's last report
+    /// cannot show. None says that this is over.
+    fn note_owed(&self, _edge: &str, _age: Option<Duration>) {}
+
     /// Whether every view is the latest without asking another node, as for a lone core.
     fn is_always_current(&self) -> bool;
 

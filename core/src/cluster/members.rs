@@ -36,6 +36,10 @@ impl ClusterState {
             .with(|records| records.take_report(edge, report, interval, view.catalog(), now));
     }
 
+    pub fn note_owed(&self, edge: &str, age: Option<Duration>) {
+        self.with_records(|records, now| records.set_owed(edge, age.map(|age| now - age), now));
+    }
+
     /// Answers a follower.
     pub fn exchange_last_seen(&self, theirs: Exchange) -> Result<Exchange> {
         self.with_records(|records, now| records.answer(theirs, self.seq(), now))

@@ -94,7 +94,7 @@ impl<N: Node> Connection<N> {
         let mut pacer = Pacer::new(
             (&*service.node, &service.open_feeds),
             (&self.prompts, &self.watchdog),
-            self.edge.keeps_quiet,
+            (self.identity.name(service.node.member()), self.edge.keeps_quiet),
         );
         Box::pin(service.cover(&self.identity, &follow.members)).await;
         let opened = Box::pin(feed::open(&service.node, edge, follow, deadline)).await?;

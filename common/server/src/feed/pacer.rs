@@ -2,7 +2,8 @@
 //!
 //! It also pauses the connection's watchdog while the feed is quiet and level, and all that it has sent
 //! is acknowledged in time. So a quiet edge costs no timer but the feed's own, and one that has died is
-//! found as soon as it is sent anything.
+//! found as soon as it is sent anything. At any other time, a quiet feed *owes* its edge something, and
+//! the node is told so that it can show the lag.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -68,6 +69,9 @@ pub(crate) struct Pacer<'a, N: Node> {
     prompts: &'a Prompts,
     watchdog: &'a Watchdog,
     pause: Option<WatchdogPause<'a>>,
+    edge: &'a str,
+    /// What the node was last told.
+    owes: bool,
     /// None if the edge cannot keep quiet.
     number: Option<u32>,
     cadence: Cadence,
@@ -77,12 +81,13 @@ impl<'a, N: Node> Pacer<'a, N> {
     pub fn new(
         (node, feeds): (&'a N, &'a OpenFeeds),
         (prompts, watchdog): (&'a Prompts, &'a Watchdog),
-        keeps_quiet: bool,
+        (edge, keeps_quiet): (&'a str, bool),
     ) -> Self {
         feeds.count.fetch_add(1, Relaxed);
         node.note_need(Need::FeedOpened);
         let number = keeps_quiet.then(|| feeds.next_number.fetch_add(1, Relaxed));
-        Self { node, feeds, prompts, watchdog, pause: None, number, cadence: Cadence::default() }
+        let cadence = Cadence::default();
+        Self { node, feeds, prompts, watchdog, pause: None, edge, owes: false, number, cadence }
     }
 
     /// Sends a level feed's messages, with whatever is due. Returns when to call again, and whether to do
@@ -102,8 +107,10 @@ impl<'a, N: Node> Pacer<'a, N> {
         link.send(feed.take_outgoing());
 
         let (until, is_quiet) = (feeds.epoch + until, self.cadence.is_quiet());
-        let due = link.unacknowledged_since(now).map(|since| since + ACKNOWLEDGEMENT_TIMEOUT);
+        let since = link.unacknowledged_since(now);
+        let due = since.map(|since| since + ACKNOWLEDGEMENT_TIMEOUT);
         let is_overdue = due.is_some_and(|due| due <= now);
+        self.set_owed(since.filter(|_| is_overdue).map(|since| now - since));
         if is_quiet && !is_overdue {
             self.pause.get_or_insert_with(|| watchdog.pause());
         } else {
@@ -120,14 +127,23 @@ impl<'a, N: Node> Pacer<'a, N> {
     /// For a feed that waits for room or for a turn. One that is behind tells its edge when it is level.
     pub(super) fn interrupt(&mut self, is_behind: bool) {
         self.pause = None;
+        self.set_owed(Some(Duration::ZERO));
         if is_behind {
             self.cadence.restart();
+        }
+    }
+
+    fn set_owed(&mut self, age: Option<Duration>) {
+        let age = age.filter(|_| self.cadence.is_quiet());
+        if mem::replace(&mut self.owes, age.is_some()) != age.is_some() {
+            self.node.note_owed(self.edge, age);
         }
     }
 }
 
 impl<N: Node> Drop for Pacer<'_, N> {
     fn drop(&mut self) {
+        self.set_owed(None);
         self.feeds.count.fetch_sub(1, Relaxed);
         self.node.note_need(Need::FeedClosed);
     }

@@ -62,6 +62,8 @@ pub struct Records {
     own_name: String,
     records: HashMap<Name, Record>,
     connected_here: HashSet<Name>,
+    /// The quiet edges that this core owes something, and since when.
+    owed_here: HashMap<Name, Timestamp>,
     sessions: HashMap<u64, Session>,
     leases: Leases,
     /// Counted in ticks, so that neither a frozen core nor a jump of its clock ages anyone.
@@ -147,6 +149,22 @@ impl Records {
         }
     }
 
+    /// Says since when this core has owed a quiet edge something, or that it owes nothing.
+    pub fn set_owed(&mut self, edge: &str, since: Option<Timestamp>, now: Timestamp) {
+        match since {
+            Some(since) => self.owed_here.insert(edge.into(), since),
+            None => self.owed_here.remove(edge),
+        };
+        self.note(edge, Some(now), None, Source::Here);
+        self.amend_report(edge, since);
+    }
+
+    fn amend_report(&mut self, edge: &str, owed_since: Option<Timestamp>) {
+        if let Some(received) = self.records.get_mut(edge).and_then(|it| it.report.as_mut()) {
+            received.owed_since = owed_since;
+        }
+    }
+
     /// `interval` is how soon the edge is to report again.
     pub fn take_report(
         &mut self,
@@ -158,7 +176,8 @@ impl Records {
     ) {
         let served = std::mem::take(&mut report.serving);
         shorten(&mut report);
-        let received = ReceivedReport { time: now, report: Arc::new(report), interval };
+        let owed_since = self.owed_here.get(edge).copied();
+        let received = ReceivedReport { time: now, report: Arc::new(report), interval, owed_since };
         let until = self.next_tick().saturating_add(received.lifetime());
         self.note(edge, Some(now), Some(received), Source::Here).reported_until = until;
         for name in served {
@@ -323,14 +342,21 @@ impl Records {
         }
         // The clocks of two cores may differ by more than a report's lifetime.
         let by_own_clock = |then: Timestamp| now - time.since(then);
-        for Activity { name, last_seen, report, .. } in members {
+        for Activity { name, is_connected, last_seen, owed_since, report } in members {
             // From the leader, the report that comes with this has the last word.
             if !self.has_connection(&name)
                 && let Some(core) = self.core_of(&name)
             {
                 self.end_quiet(&name, &core.name);
             }
-            let report = report.map(|it| ReceivedReport { time: by_own_clock(it.time), ..it });
+            if is_connected {
+                self.amend_report(&name, owed_since.map(by_own_clock));
+            }
+            let report = report.map(|it| ReceivedReport {
+                time: by_own_clock(it.time),
+                owed_since: it.owed_since.map(by_own_clock),
+                ..it
+            });
             self.note(&name, last_seen.map(by_own_clock), report, Source::Session { id, seq });
         }
         Ok(())
@@ -344,6 +370,7 @@ impl Records {
             name: name.to_string(),
             is_connected: self.connected_here.contains(&name),
             last_seen: self.last_seen(&name, now),
+            owed_since: self.owed_here.get(&name).copied(),
             report: self.report(&name).cloned(),
         };
         let members = names.into_iter().map(activity).collect();

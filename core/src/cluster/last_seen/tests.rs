@@ -190,6 +190,27 @@ fn silence_and_leases_go_by_the_interval_of_the_last_report() {
 }
 
 #[test]
+fn a_quiet_edge_lags_on_every_core_for_as_long_as_its_own_owes_it_something() {
+    let mut leader = Core::new();
+    leader.enrol("edge", Role::Edge, None);
+    leader.records.take_report("edge", lagging(0), 25 * TICK, &leader.catalog, leader.now);
+    let mut follower = leader.follower();
+    follower.connect("edge", true);
+    follower.records.open_session(1, follower.now);
+    follower.exchange_with(&mut leader);
+
+    for (owed, level) in [(Some(2 * TICK), 0), (None, 1)] {
+        follower.records.set_owed("edge", owed.map(|owed| follower.now - owed), follower.now);
+        follower.exchange_with(&mut leader);
+        for core in [&mut leader, &mut follower] {
+            core.ticks(2);
+            let (fleet, lag) = (core.fleet(), owed.map_or(Duration::ZERO, |it| it + 2 * TICK));
+            assert_eq!((fleet.level, fleet.worst_lag), (level, Some(lag)));
+        }
+    }
+}
+
+#[test]
 fn a_quiet_edge_falls_silent_in_the_usual_time_once_its_core_has_lost_it() {
     let mut leader = Core::new();
     leader.enrol("second", Role::Core, None);

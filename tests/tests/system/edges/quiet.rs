@@ -198,6 +198,10 @@ async fn a_quiet_edge_stays_as_fresh_as_its_reads_need_and_both_sides_notice_a_b
 
     put(&core.cluster.admin, "stock", "near/tea", 1).await;
     let (cut_at, mut last_seen) = (Instant::now(), None);
+    let shown = eventually("the core shows that the edge lacks that commit", async || {
+        (core.member("edge").await.report?.lag? > Duration::from_secs(1)).then_some(())
+    });
+    timeout(PROMPTLY, shown).await.unwrap();
     let noticed = async {
         let status = status_when(&db, "the edge is offline", |status| !status.connected).await;
         assert!(status.lag.unwrap() > age, "{status:?}");
