@@ -143,6 +143,7 @@ fn add_feeds(scrape: &mut Scrape, port: &PortState) {
         ),
         ("feed_bytes", "What feeds hold of their shared budget", feeds.bytes),
         ("feed_limit_bytes", "The size of that budget", feeds.limit_bytes),
+        ("feed_slow_bytes", "What feeds hold of the budget for slow edges", feeds.slow_bytes),
     ] {
         scrape.gauge(name, help, plain(value as u64));
     }
@@ -154,7 +155,7 @@ fn add_feeds(scrape: &mut Scrape, port: &PortState) {
         ),
         ("dispatch_overflows", "Subscriptions that could not keep up", feeds.dispatch.overflows),
         ("feed_read_bytes", "The log that was read for feeds that were behind", feeds.read_bytes),
-        ("feed_resets", "Feeds that were ended for stalling while others waited", feeds.resets),
+        ("feed_resets", "Stalled or slow feeds that were ended for others' sake", feeds.resets),
     ] {
         scrape.counter(name, help, plain(value));
     }

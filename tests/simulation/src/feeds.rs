@@ -78,9 +78,10 @@ impl<S: Snapshot> Feeds<S> {
         }
     }
 
-    async fn take_turn(&self, feed: Box<Feed<S>>, bytes: usize, takes_chunk: bool) -> Served<S> {
+    async fn take_turn(&self, feed: Box<Feed<S>>, room: Room, takes_chunk: bool) -> Served<S> {
         let (ticket, served) = oneshot::channel();
-        self.waiting.borrow_mut().push(Turn { feed, bytes, takes_chunk, ticket });
+        let (Room { bytes, most }, frame_key) = (room, (0, false));
+        self.waiting.borrow_mut().push(Turn { feed, bytes, most, takes_chunk, frame_key, ticket });
         self.has_waiting.notify_one();
         served.await.expect("its turns die with it")
     }
@@ -188,7 +189,7 @@ impl Stream {
                 }
             } else if standing == Standing::Behind {
                 let view;
-                (feed, view) = feeds.take_turn(feed, bytes, rng.chance(0.9)).await?;
+                (feed, view) = feeds.take_turn(feed, Room { bytes, most }, rng.chance(0.9)).await?;
                 views.push(view);
                 cadence.restart();
             }

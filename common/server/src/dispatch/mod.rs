@@ -33,5 +33,5 @@ pub use self::driver::{Dispatcher, Subscription};
 pub use self::index::Interest;
 pub use self::machine::DispatchCounts;
 pub use self::mailbox::Next;
-pub use self::parcel::{Cut, LogRange, Parcel, Point};
+pub use self::parcel::{Cut, FrameKey, LogRange, Parcel, Point};
 pub(crate) use self::router::Router;

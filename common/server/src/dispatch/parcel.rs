@@ -197,25 +197,40 @@ impl Parcel {
 pub struct Cut {
     pub event: FeedEvent,
     max_previous: usize,
-    frames: Mutex<Vec<(FrameKey, Bytes)>>,
+    /// A frame is None while its place is only reserved.
+    frames: Mutex<Vec<(FrameKey, Option<Bytes>)>>,
 }
 
 /// The id of a feed's request, and whether its edge reads compressed frames.
-type FrameKey = (u64, bool);
+pub type FrameKey = (u64, bool);
 
 impl Cut {
+    /// Has all feeds with this key share one frame, unless too many other keys came first.
+    pub(crate) fn reserve(&self, key: FrameKey) {
+        let mut frames = self.frames.lock();
+        if frames.len() < FRAMES_KEPT && frames.iter().all(|(kept, _)| *kept != key) {
+            frames.push((key, None));
+        }
+    }
+
+    /// Whether the feeds with this key share one frame, which may have yet to be made.
+    pub(crate) fn keeps(&self, key: FrameKey) -> bool {
+        self.frames.lock().iter().any(|(kept, _)| *kept == key)
+    }
+
+    /// That frame, if it has been made.
+    pub(crate) fn kept_frame(&self, key: FrameKey) -> Option<Bytes> {
+        self.frames.lock().iter().find(|(kept, _)| *kept == key).and_then(|(_, it)| it.clone())
+    }
+
     /// Its frame for feeds with this key. `encode` makes it for the first of them.
     pub(crate) fn frame(&self, key: FrameKey, encode: impl FnOnce() -> Bytes) -> Bytes {
+        self.reserve(key);
         let mut frames = self.frames.lock();
-        if let Some((_, frame)) = frames.iter().find(|(made_for, _)| *made_for == key) {
-            return frame.clone();
+        if let Some((_, frame)) = frames.iter_mut().find(|(kept, _)| *kept == key) {
+            return frame.get_or_insert_with(encode).clone();
         }
-        if frames.len() == FRAMES_KEPT {
-            drop(frames);
-            return encode();
-        }
-        let frame = encode();
-        frames.push((key, frame.clone()));
-        frame
+        drop(frames);
+        encode()
     }
 }

@@ -7,9 +7,13 @@
 //! | --- | --- |
 //! | A quarter | Each feed may have in flight only what its edge has lately shown that it takes |
 //! | Three quarters | Feeds that are behind wait, and edges that have stalled lose their streams |
-//! | All | A level feed with more to send than its own allowance waits among those behind |
+//! | All | A level feed waits among those behind for a message that would add to it |
+//!
+//! A frame is held whole until it has crossed, which on a slow link can take hours. So slow edges have a
+//! second budget, which works in the same way. What fits a feed's own allowance waits for neither.
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -21,10 +25,16 @@ use tokio::sync::Notify;
 /// About what tracking a frame, or a piece of one, takes here and in QUIC.
 pub(super) const OVERHEAD: usize = 256;
 
-pub(super) struct Budget {
-    pub limit: usize,
+pub(super) struct Budgets {
+    pub main: Arc<Budget>,
+    /// For the edges that have been found to be slow.
+    pub slow: Arc<Budget>,
     /// How many feeds have lost their streams for holding a share while others waited.
     pub resets: AtomicU64,
+}
+
+pub(super) struct Budget {
+    pub limit: usize,
     taken: AtomicUsize,
     /// How many charges each frame has, by its address.
     frames: Mutex<HashMap<usize, usize>>,
@@ -34,14 +44,14 @@ pub(super) struct Budget {
 
 /// One feed's hold on a frame. It keeps the frame alive, so that no other can take its address.
 pub(super) struct Charge {
-    budget: Arc<Budget>,
+    budget: Mutex<Arc<Budget>>,
     frame: Bytes,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
-        let (resets, taken, frames, waiters, freed) = Default::default();
-        Arc::new(Self { limit, resets, taken, frames, waiters, freed })
+        let (taken, frames, waiters, freed) = Default::default();
+        Arc::new(Self { limit, taken, frames, waiters, freed })
     }
 
     pub fn taken(&self) -> usize {
@@ -52,7 +62,7 @@ impl Budget {
         self.taken() < self.limit / 4
     }
 
-    fn admits_turns(&self) -> bool {
+    pub fn admits_turns(&self) -> bool {
         self.taken() < self.limit / 4 * 3
     }
 
@@ -78,30 +88,64 @@ impl Budget {
         self.waiters.fetch_sub(1, Relaxed);
     }
 
+    /// If so, one more feed can send the frame at no cost.
+    pub fn holds(&self, frame: &Bytes) -> bool {
+        self.frames.lock().contains_key(&frame.as_ptr().addr())
+    }
+
     pub fn charge(self: &Arc<Self>, frame: &Bytes) -> Charge {
+        self.add(frame);
+        Charge { budget: Mutex::new(self.clone()), frame: frame.clone() }
+    }
+
+    /// Takes one feed's charges over from another budget. Without room, it takes only those for frames
+    /// that it holds already.
+    pub fn take_over(self: &Arc<Self>, charges: &[Arc<Charge>]) {
+        let has_room = self.admits_turns();
+        for charge in charges.iter().filter(|charge| has_room || self.holds(&charge.frame)) {
+            self.add(&charge.frame);
+            let before = mem::replace(&mut *charge.budget.lock(), self.clone());
+            before.remove(&charge.frame);
+        }
+    }
+
+    fn add(&self, frame: &Bytes) {
         let mut frames = self.frames.lock();
         let charges = frames.entry(frame.as_ptr().addr()).or_default();
         if *charges == 0 {
             self.taken.fetch_add(frame.len() + OVERHEAD, Relaxed);
         }
         *charges += 1;
-        Charge { budget: self.clone(), frame: frame.clone() }
+    }
+
+    fn remove(&self, frame: &Bytes) {
+        let (mut frames, address) = (self.frames.lock(), frame.as_ptr().addr());
+        let charges = frames.get_mut(&address).expect("it was charged");
+        *charges -= 1;
+        if *charges == 0 {
+            frames.remove(&address);
+            self.taken.fetch_sub(frame.len() + OVERHEAD, Relaxed);
+            drop(frames);
+            self.freed.notify_waiters();
+        }
+    }
+}
+
+impl Charge {
+    /// The size of the frame if it is charged to `budget`, and otherwise zero.
+    pub fn bytes_in(&self, budget: &Arc<Budget>) -> usize {
+        if Arc::ptr_eq(&self.budget.lock(), budget) { self.frame.len() } else { 0 }
+    }
+
+    pub fn is_contended(&self) -> bool {
+        self.budget.lock().is_contended()
     }
 }
 
 /// QUIC runs this while it holds its connection's lock, so it must not call QUIC.
 impl Drop for Charge {
     fn drop(&mut self) {
-        let (budget, address) = (&self.budget, self.frame.as_ptr().addr());
-        let mut frames = budget.frames.lock();
-        let charges = frames.get_mut(&address).expect("it was charged");
-        *charges -= 1;
-        if *charges == 0 {
-            frames.remove(&address);
-            budget.taken.fetch_sub(self.frame.len() + OVERHEAD, Relaxed);
-            drop(frames);
-            budget.freed.notify_waiters();
-        }
+        self.budget.get_mut().remove(&self.frame);
     }
 }
 
@@ -124,5 +168,18 @@ mod tests {
         drop(charges);
         assert!(turn.now_or_never().is_some());
         assert_eq!(budget.taken(), 0);
+    }
+
+    #[test]
+    fn a_full_budget_takes_over_only_the_frames_that_it_holds_already() {
+        let (main, slow) = (Budget::new(1 << 20), Budget::new(1 << 20));
+        let [shared, own] = [800 << 10, 100 << 10].map(|bytes| Bytes::from(vec![0; bytes]));
+        let charges = [&shared, &shared, &own].map(|frame| Arc::new(main.charge(frame)));
+        slow.take_over(&charges[..1]);
+        assert!(main.holds(&shared) && !slow.admits_turns());
+        slow.take_over(&charges[1..]);
+        assert_eq!([main.taken(), slow.taken()], [own.len() + OVERHEAD, shared.len() + OVERHEAD]);
+        drop(charges);
+        assert_eq!([main.taken(), slow.taken()], [0, 0]);
     }
 }

@@ -15,7 +15,7 @@ use foreshore_model::{Result, sort_by};
 use foreshore_state::{Snapshot, View};
 
 use super::machine::Feed;
-use crate::dispatch::{LogRange, Point, Router};
+use crate::dispatch::{FrameKey, LogRange, Point, Router};
 
 /// The most feeds that share a pass.
 const PASS_FEEDS: usize = 1_024;
@@ -27,8 +27,12 @@ pub struct Turn<S, T> {
     pub feed: Box<Feed<S>>,
     /// About how much of the log it may be sent, and how large a chunk.
     pub bytes: usize,
+    /// The turn ends before a parcel that would take its messages past this.
+    pub most: usize,
     /// If not, a copy only keeps up with the log.
     pub takes_chunk: bool,
+    /// Feeds with the same key can send the same frames.
+    pub frame_key: FrameKey,
     /// The driver's own.
     pub ticket: T,
 }
@@ -47,7 +51,7 @@ impl<S: Snapshot, T> Turn<S, T> {
 /// stay. Blocks, and returns how much of the log it has read.
 ///
 /// `view` must have been taken after they all began to wait. The feeds make about `max_bytes` of
-/// batches at most, and as much of chunks.
+/// batches at most, and as much of chunks. A frame that they share counts once.
 pub fn take_turns<S: Snapshot, T>(
     view: &View<S>,
     waiting: &mut Vec<Turn<S, T>>,
@@ -127,12 +131,20 @@ fn read_log<S: Snapshot, T>(
             next += 1;
         }
         for (index, parcel) in range.into_parcels(&mut router) {
-            let Turn { feed, bytes, .. } = &mut turns[index];
+            let Turn { feed, bytes, most, frame_key, .. } = &mut turns[index];
+            let fits = feed.fits(&parcel, *most);
+            let cut = if fits { feed.shared_cut(&parcel) } else { None };
+            let is_counted = cut.as_ref().is_some_and(|cut| cut.keeps(*frame_key));
             // One that is left without its parcel must not move past it, so it leaves the pass too.
-            if made < max_bytes {
+            if !fits {
+                outcomes[index] = Some(Ok(()));
+            } else if is_counted || made < max_bytes {
                 let before = feed.outgoing_bytes();
                 let outcome = feed.take(&parcel, view);
-                made += feed.outgoing_bytes() - before;
+                made += if is_counted { 0 } else { feed.outgoing_bytes() - before };
+                if let Some(cut) = cut {
+                    cut.reserve(*frame_key);
+                }
                 if outcome.is_ok() && feed.outgoing_bytes() < *bytes {
                     continue;
                 }

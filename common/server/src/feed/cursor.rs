@@ -116,6 +116,10 @@ impl Cursor {
         self.outgoing_bytes
     }
 
+    pub fn outgoing_count(&self) -> usize {
+        self.outgoing.len()
+    }
+
     pub fn take_outgoing(&mut self) -> Vec<Outgoing> {
         self.outgoing_bytes = 0;
         mem::take(&mut self.outgoing)
@@ -241,6 +245,17 @@ impl Cursor {
         };
         self.advance(parcel, message);
         Ok(())
+    }
+
+    /// The message for a parcel, if it is large and [`Self::take`] would send it just as other feeds do.
+    /// Any error is left for that to report.
+    pub fn shared_cut(&self, parcel: &Parcel) -> Option<Arc<Cut>> {
+        let (position, after) = (self.position(), parcel.after().position);
+        let is_whole = position.seq < after.seq || position == after;
+        if !is_whole || self.is_copying() || parcel.bytes() < SHARED_FRAME_BYTES {
+            return None;
+        }
+        parcel.shared_cut(self.max_previous).ok().flatten()
     }
 
     /// Moves to the end of a parcel, with the batch that takes the edge there, if there is one.

@@ -5,13 +5,18 @@
 //! when QUIC drops the bytes. A feed's *window* is what its edge acknowledged in the last second or
 //! two. It doubles with each round trip on a fast link, stays small on a slow one, and shrinks by itself
 //! if the edge freezes. What is in flight beyond a small allowance is charged to the node's [`Budget`].
+//!
+//! One message can be far larger than the window, and only sending it shows how fast the link is. An edge
+//! that stays far from the end of it for a few seconds is *slow*. Its frames move to the budget for slow
+//! edges, and its later ones are charged there. If that is full while others wait for the main budget,
+//! its feed is ended, and its next one starts as slow.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -23,12 +28,13 @@ use foreshore_protocol::Reply;
 use futures::task::AtomicWaker;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::budget::{Budget, Charge, OVERHEAD};
+use super::budget::{Budget, Budgets, Charge, OVERHEAD};
 use super::cursor::Outgoing;
 use super::machine::Room;
+use crate::dispatch::{Cut, FrameKey};
 
 /// What each feed may have in flight outside the budget.
-const ALLOWANCE: usize = 32 << 10;
+pub(super) const ALLOWANCE: usize = 32 << 10;
 /// The window of an edge that has acknowledged nothing lately. A feed stops only once it has passed its
 /// window, so this leaves room in the allowance for one more message.
 const LEAST_WINDOW: usize = ALLOWANCE / 2;
@@ -39,6 +45,11 @@ const MAX_WINDOW: usize = 8 << 20;
 const PERIOD: Duration = Duration::from_secs(1);
 const LEAST_PIECE: usize = LEAST_WINDOW / 4;
 const MAX_PIECE: usize = 32 << 10;
+/// How far beyond the window a frame is split into pieces. Each feed has pieces of its own, so all those
+/// of a large frame, for thousands of feeds, would take far more memory than the frame that they share.
+const SPLIT_AHEAD: usize = 256 << 10;
+/// An edge is slow once it has lagged for this long. A fast link has left slow start by then.
+const LAG_LIMIT: Duration = Duration::from_secs(3);
 /// An edge may hold a share of the budget for this long without progress, even while others wait.
 const STALL_LIMIT: Duration = Duration::from_secs(5);
 
@@ -64,6 +75,10 @@ pub(super) struct Encoding {
 }
 
 impl Encoding {
+    pub fn frame_key(self) -> FrameKey {
+        (self.id, self.compress)
+    }
+
     pub fn encode(
         self,
         messages: Vec<Outgoing>,
@@ -74,7 +89,7 @@ impl Encoding {
             let bytes = match message {
                 Outgoing::Own(event) => self.frame(event),
                 Outgoing::Shared(cut) => {
-                    cut.frame((self.id, self.compress), || self.frame(cut.event.clone()))
+                    cut.frame(self.frame_key(), || self.frame(cut.event.clone()))
                 }
             };
             let left = allowance.checked_sub(bytes.len() + OVERHEAD);
@@ -101,14 +116,10 @@ struct Acknowledged {
 /// Part of a frame, as QUIC holds it.
 struct Piece {
     bytes: Bytes,
+    /// Its length, and for the last of a frame the frame's overhead.
+    weight: u64,
     acknowledged: Arc<Acknowledged>,
     _charge: Option<Arc<Charge>>,
-}
-
-impl Piece {
-    fn weight(&self) -> u64 {
-        (self.bytes.len() + OVERHEAD) as u64
-    }
 }
 
 impl AsRef<[u8]> for Piece {
@@ -119,7 +130,7 @@ impl AsRef<[u8]> for Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        self.acknowledged.bytes.fetch_add(self.weight(), Release);
+        self.acknowledged.bytes.fetch_add(self.weight, Release);
         self.acknowledged.waker.wake();
     }
 }
@@ -153,17 +164,25 @@ impl Throughput {
 struct Stall {
     acknowledged: u64,
     since: Instant,
+    /// When it was last seen not to lag.
+    kept_up: Instant,
     timer: Pin<Box<Sleep>>,
 }
 
 pub(super) struct Link<'a> {
     id: u64,
     writer: &'a mut FrameWriter,
-    budget: &'a Arc<Budget>,
+    budgets: &'a Budgets,
+    is_slow: bool,
+    was_too_slow: bool,
+    /// Frames wait here to be split into pieces, and those wait for QUIC to take them.
+    unsplit: VecDeque<Frame>,
     unwritten: VecDeque<Bytes>,
-    /// The weight of all pieces so far, and of those up to the last that was charged.
+    /// The weight of all frames so far, of all pieces, and of the frames up to the last that was charged.
     queued: u64,
+    split: u64,
     charged_through: u64,
+    charges: Vec<Weak<Charge>>,
     acknowledged: Arc<Acknowledged>,
     /// What had been queued at some moment, while not all of that is acknowledged.
     awaited: Option<(u64, Instant)>,
@@ -173,21 +192,50 @@ pub(super) struct Link<'a> {
 
 impl<'a> Link<'a> {
     /// `id` is that of the request for the feed.
-    pub fn new(id: u64, writer: &'a mut FrameWriter, budget: &'a Arc<Budget>) -> Self {
-        let (unwritten, queued, charged_through, acknowledged, awaited, stall) = Default::default();
+    pub fn new(id: u64, writer: &'a mut FrameWriter, budgets: &'a Budgets, is_slow: bool) -> Self {
+        let (unsplit, unwritten, queued, split, charged_through) = Default::default();
+        let (charges, acknowledged, awaited, stall) = Default::default();
         let throughput = Throughput::new(Instant::now());
         Self {
             id,
             writer,
-            budget,
+            budgets,
+            is_slow,
+            was_too_slow: false,
+            unsplit,
             unwritten,
             queued,
+            split,
             charged_through,
+            charges,
             acknowledged,
             awaited,
             throughput,
             stall,
         }
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.is_slow
+    }
+
+    /// Whether its stream was reset because the budget for slow edges had no room for it.
+    pub fn was_too_slow(&self) -> bool {
+        self.was_too_slow
+    }
+
+    /// The one that its next frames are charged to.
+    pub fn budget(&self) -> &'a Arc<Budget> {
+        if self.is_slow { &self.budgets.slow } else { &self.budgets.main }
+    }
+
+    /// Whether the frame that it would send for `cut` is in its budget already.
+    pub fn can_share(&self, cut: &Cut) -> bool {
+        cut.kept_frame(self.encoding().frame_key()).is_some_and(|frame| self.budget().holds(&frame))
+    }
+
+    fn is_written(&self) -> bool {
+        self.unsplit.is_empty() && self.unwritten.is_empty()
     }
 
     fn acknowledged(&self) -> u64 {
@@ -218,17 +266,17 @@ impl<'a> Link<'a> {
     }
 
     fn window(&mut self, now: Instant) -> usize {
-        let unearned = if self.budget.is_plentiful() { AMPLE_WINDOW } else { 0 };
+        let unearned = if self.budget().is_plentiful() { AMPLE_WINDOW } else { 0 };
         MAX_WINDOW.min(self.earned_window(now) + unearned)
     }
 
     /// None while the feed should make no more messages.
     pub fn room(&mut self, now: Instant) -> Option<Room> {
+        self.is_slow = self.is_slow && self.earned_window(now) < AMPLE_WINDOW;
         let (window, in_flight) = (self.window(now), self.in_flight());
         let most =
-            if self.budget.is_spent() { ALLOWANCE.saturating_sub(in_flight) } else { usize::MAX };
-        (self.unwritten.is_empty() && in_flight < window)
-            .then(|| Room { bytes: window - in_flight, most })
+            if self.budget().is_spent() { ALLOWANCE.saturating_sub(in_flight) } else { usize::MAX };
+        (self.is_written() && in_flight < window).then(|| Room { bytes: window - in_flight, most })
     }
 
     /// Whether it has as much in flight as any feed may.
@@ -249,30 +297,58 @@ impl<'a> Link<'a> {
 
     /// The messages are written once the link is waited on.
     pub fn send(&mut self, messages: Vec<Outgoing>) {
-        self.encoding().encode(messages, self.budget).for_each(|frame| self.queue(frame));
+        self.encoding().encode(messages, self.budget()).for_each(|frame| self.queue(frame));
     }
 
-    pub fn queue(&mut self, Frame { bytes, charge }: Frame) {
-        let is_charged = charge.is_some();
-        let most = match bytes.len() > LEAST_PIECE {
-            true => piece_bytes(self.earned_window(Instant::now())),
-            false => LEAST_PIECE,
-        };
-        let mut rest = bytes;
-        while !rest.is_empty() {
-            let bytes = rest.split_to(rest.len().min(most));
-            let piece =
-                Piece { bytes, acknowledged: self.acknowledged.clone(), _charge: charge.clone() };
-            self.queued += piece.weight();
-            self.unwritten.push_back(Bytes::from_owner(piece));
-        }
-        if is_charged {
+    pub fn queue(&mut self, frame: Frame) {
+        self.queued += (frame.bytes.len() + OVERHEAD) as u64;
+        if let Some(charge) = &frame.charge {
             self.charged_through = self.queued;
+            self.charges.push(Arc::downgrade(charge));
+        }
+        if self.unsplit.is_empty() && frame.bytes.len() <= LEAST_PIECE {
+            self.split_off(frame, LEAST_PIECE);
+        } else {
+            self.unsplit.push_back(frame);
         }
     }
 
-    /// Writes what QUIC will take. Fails if the stream has ended, or has stalled.
+    /// Makes a piece of up to `most` bytes of the next frame. The rest of the frame stays the next.
+    fn split_off(&mut self, mut frame: Frame, most: usize) {
+        let bytes = frame.bytes.split_to(frame.bytes.len().min(most));
+        let is_last = frame.bytes.is_empty();
+        let weight = (bytes.len() + if is_last { OVERHEAD } else { 0 }) as u64;
+        let acknowledged = self.acknowledged.clone();
+        let piece = Piece { bytes, weight, acknowledged, _charge: frame.charge.clone() };
+        self.split += weight;
+        self.unwritten.push_back(Bytes::from_owner(piece));
+        if !is_last {
+            self.unsplit.push_front(frame);
+        }
+    }
+
+    fn poll_split(&mut self, cx: &mut Context<'_>) {
+        if self.in_flight() > SPLIT_AHEAD {
+            self.acknowledged.waker.register(cx.waker());
+        }
+        let now = Instant::now();
+        let most = piece_bytes(self.earned_window(now));
+        let until = (self.window(now) + SPLIT_AHEAD) as u64 + self.acknowledged();
+        while self.split < until
+            && let Some(frame) = self.unsplit.pop_front()
+        {
+            self.split_off(frame, most);
+        }
+        if self.unsplit.is_empty() {
+            self.unsplit = VecDeque::new();
+        }
+    }
+
+    /// Writes what QUIC will take. Fails if the stream has ended, or has had to give way.
     fn poll(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        if !self.unsplit.is_empty() {
+            self.poll_split(cx);
+        }
         while !self.unwritten.is_empty()
             && let Poll::Ready(taken) = self.writer.poll_lend(cx, self.unwritten.make_contiguous())
         {
@@ -284,28 +360,59 @@ impl<'a> Link<'a> {
         self.poll_stall(cx)
     }
 
-    /// Only a reset makes QUIC give up what it holds. The edge then asks for its feed again.
     fn poll_stall(&mut self, cx: &mut Context<'_>) -> Result<()> {
         if !self.holds_share() {
-            self.stall = None;
+            (self.stall, self.charges) = (None, Vec::new());
             return Ok(());
         }
         let acknowledged = self.acknowledged();
-        let start =
-            || Stall { acknowledged, since: Instant::now(), timer: Box::pin(sleep(PERIOD)) };
-        let stall = self.stall.get_or_insert_with(start);
+        let mut stall = self.stall.take().unwrap_or_else(|| {
+            let now = Instant::now();
+            Stall { acknowledged, since: now, kept_up: now, timer: Box::pin(sleep(PERIOD)) }
+        });
         while stall.timer.as_mut().poll(cx).is_ready() {
             let now = Instant::now();
             stall.timer.as_mut().reset(now + PERIOD);
+            self.charges.retain(|charge| charge.strong_count() > 0);
+            let charges = Vec::from_iter(self.charges.iter().filter_map(Weak::upgrade));
+            if !self.lags(&charges, now) {
+                stall.kept_up = now;
+            }
             if stall.acknowledged != acknowledged {
                 (stall.acknowledged, stall.since) = (acknowledged, now);
-            } else if now - stall.since >= STALL_LIMIT && self.budget.is_contended() {
-                self.writer.reset();
-                self.budget.resets.fetch_add(1, Relaxed);
-                return Err(Error::unavailable("the edge stopped reading its feed"));
+                if now - stall.kept_up >= LAG_LIMIT {
+                    self.become_slow(&charges, now)?;
+                }
+            } else if now - stall.since >= STALL_LIMIT && charges.iter().any(|it| it.is_contended())
+            {
+                return Err(self.reset("the edge stopped reading its feed"));
             }
         }
+        self.stall = Some(stall);
         Ok(())
+    }
+
+    /// Whether the edge is several seconds from giving back what it holds of the main budget.
+    fn lags(&mut self, charges: &[Arc<Charge>], now: Instant) -> bool {
+        let held: usize = charges.iter().map(|charge| charge.bytes_in(&self.budgets.main)).sum();
+        held.min(self.in_flight()) > 2 * self.earned_window(now)
+    }
+
+    fn become_slow(&mut self, charges: &[Arc<Charge>], now: Instant) -> Result<()> {
+        self.is_slow = true;
+        self.budgets.slow.take_over(charges);
+        if self.lags(charges, now) && self.budgets.main.is_contended() {
+            self.was_too_slow = true;
+            return Err(self.reset("the edge must wait for other slow edges"));
+        }
+        Ok(())
+    }
+
+    /// Only a reset makes QUIC give up what it holds. The edge then asks for its feed again.
+    fn reset(&mut self, why: &'static str) -> Error {
+        self.writer.reset();
+        self.budgets.resets.fetch_add(1, Relaxed);
+        Error::unavailable(why)
     }
 
     /// Keeps writing until `event` has happened.
@@ -321,9 +428,14 @@ impl<'a> Link<'a> {
         self.wait_until(|link| link.room(Instant::now()).is_some()).await
     }
 
+    /// Waits until nothing is in flight, so that its whole allowance is free.
+    pub async fn wait_for_allowance(&mut self) -> Result<()> {
+        self.wait_until(|link| link.in_flight() == 0).await
+    }
+
     /// Waits until QUIC has all the frames, and none is charged any longer.
     pub async fn drain(&mut self) -> Result<()> {
-        self.wait_until(|link| link.unwritten.is_empty() && !link.holds_share()).await
+        self.wait_until(|link| link.is_written() && !link.holds_share()).await
     }
 
     async fn wait_until(&mut self, is_met: fn(&mut Self) -> bool) -> Result<()> {

@@ -15,9 +15,10 @@ use foreshore_model::feed::{Follow, MemberClass, Quiet, ReplicationFilter};
 use foreshore_model::{Error, Position, Result, Timestamp};
 use foreshore_state::{Entry, KeyRange, Snapshot, View};
 
+use super::budget::OVERHEAD;
 use super::cursor::{Cursor, Outgoing};
 use super::follower::Follower;
-use crate::dispatch::{Dispatcher, Interest, Next, Parcel, Point, Subscription};
+use crate::dispatch::{Cut, Dispatcher, Interest, Next, Parcel, Point, Subscription};
 use crate::stopping;
 
 /// Says about how much these ranges of the store hold.
@@ -91,6 +92,11 @@ impl<S: Snapshot> Feed<S> {
         Ok(feed)
     }
 
+    /// The edge's name.
+    pub(super) fn edge(&self) -> &str {
+        self.follower.name()
+    }
+
     /// How far the log has been dealt with.
     pub fn position(&self) -> Position {
         self.cursor.point().position
@@ -118,6 +124,15 @@ impl<S: Snapshot> Feed<S> {
 
     /// Makes messages of the parcels that are waiting.
     pub fn poll(&mut self, room: Room) -> Result<Standing> {
+        self.poll_sharing(room, |_| false)
+    }
+
+    /// The same, but it goes past [`Room::most`] with messages that take no more memory, as `is_free` says.
+    pub(super) fn poll_sharing(
+        &mut self,
+        room: Room,
+        is_free: impl Fn(&Cut) -> bool,
+    ) -> Result<Standing> {
         while !self.is_copying() {
             let parcel = match self.subscription.as_ref().map(|it| it.next(self.position())) {
                 Some(Next::Level) => return Ok(Standing::Level),
@@ -130,10 +145,11 @@ impl<S: Snapshot> Feed<S> {
                 }
             };
             self.cursor.skip_to(parcel.after());
-            let made = self.outgoing_bytes();
-            if made >= room.bytes {
+            if self.outgoing_bytes() >= room.bytes {
                 return Ok(Standing::Full);
-            } else if made + parcel.bytes() > room.most {
+            } else if !self.fits(&parcel, room.most)
+                && !self.shared_cut(&parcel).is_some_and(|cut| is_free(&cut))
+            {
                 break;
             } else if !parcel.has_catalog() {
                 self.cursor.take_rows(&parcel)?;
@@ -147,6 +163,17 @@ impl<S: Snapshot> Feed<S> {
         }
         self.skip();
         Ok(Standing::Behind)
+    }
+
+    /// Whether its frames would come to at most `most` with the parcel, and a mark before that. Each is
+    /// allowed its overhead, and as much again for its headers.
+    pub(super) fn fits(&self, parcel: &Parcel, most: usize) -> bool {
+        let overhead = (self.cursor.outgoing_count() + 2) * 2 * OVERHEAD;
+        self.outgoing_bytes() + parcel.bytes() + overhead <= most
+    }
+
+    pub(super) fn shared_cut(&self, parcel: &Parcel) -> Option<Arc<Cut>> {
+        self.cursor.shared_cut(parcel)
     }
 
     fn subscribe(&mut self) -> Result<()> {

@@ -93,8 +93,13 @@ pub(crate) async fn run<N: Node>(
     pacer: &mut Pacer<'_, N>,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Error {
-    let mut link = Link::new(id, writer, &scheduler.budget);
+    let edge = feed.edge().to_owned();
+    let is_slow = scheduler.slow_edges.lock().remove(&edge);
+    let mut link = Link::new(id, writer, &scheduler.budgets, is_slow);
     let Err(cause) = send_all(scheduler, feed, pacer, &mut link).await;
+    if link.was_too_slow() {
+        scheduler.slow_edges.lock().insert(edge);
+    }
     pacer.interrupt(false);
     // The error follows the last whole frame.
     link.drain().await.ok();
@@ -111,7 +116,10 @@ async fn send_all<N: Node>(
     let mut timer = pin!(sleep_until(Instant::now()));
     loop {
         let now = Instant::now();
-        let standing = link.room(now).map_or(Ok(Standing::Full), |room| feed.poll(room))?;
+        let standing = match link.room(now) {
+            Some(room) => feed.poll_sharing(room, |cut| link.can_share(cut))?,
+            None => Standing::Full,
+        };
         if standing == Standing::Level {
             let (until, or_moved) = pacer.send(&mut feed, link, now);
             if timer.deadline() != until {

@@ -3,7 +3,10 @@
 //! A worker takes all the feeds that are waiting as one *round*, and serves each of them before it takes
 //! any others. So the more that wait, the more share each pass over the log, and none waits for ever. A
 //! feed asks for a turn only when its link has room, so a frozen edge takes no turns.
+//!
+//! Each [`Class`] of turn has a queue of its own, so that a full budget holds up only those who need it.
 
+use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -12,12 +15,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use foreshore_model::{Error, Result};
 use foreshore_state::Snapshot;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
-use super::budget::Budget;
+use super::budget::{Budget, Budgets};
 use super::catch_up::{Turn, take_turns};
-use super::link::{Encoding, Frame, Link};
+use super::link::{ALLOWANCE, Encoding, Frame, Link};
 use super::machine::Feed;
 use crate::blocking;
 use crate::dispatch::{DispatchCounts, Dispatcher};
@@ -34,10 +37,20 @@ pub struct FeedCounts {
     /// What is taken of the feeds' budget, and its size.
     pub bytes: usize,
     pub limit_bytes: usize,
+    /// What is taken of the budget for slow edges.
+    pub slow_bytes: usize,
     /// How much of the log has been read for feeds that were behind.
     pub read_bytes: u64,
-    /// How many feeds were ended because their edges stalled while others waited.
+    /// How many feeds were ended because their edges were stalled or slow while others waited.
     pub resets: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    /// It stays within the feed's own allowance, and so waits for no budget.
+    Small,
+    Main,
+    Slow,
 }
 
 struct Ticket<S> {
@@ -59,11 +72,14 @@ struct Queue<S> {
 
 pub(crate) struct FeedScheduler<S> {
     dispatcher: Arc<Dispatcher<S>>,
-    pub(super) budget: Arc<Budget>,
-    queue: Mutex<Queue<S>>,
+    pub(super) budgets: Budgets,
+    /// The edges whose last feeds were ended for being slow, until they ask again.
+    pub(super) slow_edges: Mutex<HashSet<String>>,
+    /// One for each [`Class`].
+    queues: [Mutex<Queue<S>>; 3],
+    /// For each queue. All the workers share as many `threads`.
     max_workers: usize,
-    /// About how much of batches a worker makes at a time, and as much of chunks.
-    worker_bytes: usize,
+    threads: Semaphore,
     read_bytes: AtomicU64,
 }
 
@@ -74,12 +90,14 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         // The workers' batches and chunks together may fill the budget's last quarter.
         let max_workers = (processors / 2).clamp(1, limit / 8 / MESSAGE_BYTES);
+        let slow = Budget::new((limit / 2).max(LEAST_BUDGET as usize));
         Arc::new(Self {
             dispatcher,
-            budget: Budget::new(limit),
-            queue: Mutex::new(Queue { waiting: Vec::new(), workers: 0 }),
+            budgets: Budgets { main: Budget::new(limit), slow, resets: AtomicU64::new(0) },
+            slow_edges: Mutex::default(),
+            queues: std::array::from_fn(|_| Mutex::new(Queue { waiting: Vec::new(), workers: 0 })),
             max_workers,
-            worker_bytes: limit / 8 / max_workers,
+            threads: Semaphore::new(max_workers),
             read_bytes: AtomicU64::new(0),
         })
     }
@@ -87,10 +105,11 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
     pub fn counts(&self) -> FeedCounts {
         FeedCounts {
             dispatch: self.dispatcher.counts(),
-            bytes: self.budget.taken(),
-            limit_bytes: self.budget.limit,
+            bytes: self.budgets.main.taken(),
+            limit_bytes: self.budgets.main.limit,
+            slow_bytes: self.budgets.slow.taken(),
             read_bytes: self.read_bytes.load(Relaxed),
-            resets: self.budget.resets.load(Relaxed),
+            resets: self.budgets.resets.load(Relaxed),
         }
     }
 
@@ -98,6 +117,27 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
     /// so it shows a growing lag, and QUIC keeps its connection open.
     pub(super) async fn take_turn(
         self: &Arc<Self>,
+        mut feed: Box<Feed<S>>,
+        link: &mut Link<'_>,
+        takes_chunk: bool,
+    ) -> Result<Box<Feed<S>>> {
+        // Small turns would only hold back a fast link that has earned larger ones.
+        let needs_little = link.is_slow() || link.earned_window(Instant::now()) <= ALLOWANCE;
+        if needs_little && !feed.is_copying() && !link.budget().admits_turns() {
+            link.wait_for_allowance().await?;
+            let before = feed.position();
+            feed = self.wait_in(Class::Small, feed, link, false).await?;
+            if feed.position() != before {
+                return Ok(feed);
+            }
+        }
+        let class = if link.is_slow() { Class::Slow } else { Class::Main };
+        self.wait_in(class, feed, link, takes_chunk).await
+    }
+
+    async fn wait_in(
+        self: &Arc<Self>,
+        class: Class,
         feed: Box<Feed<S>>,
         link: &mut Link<'_>,
         takes_chunk: bool,
@@ -105,7 +145,9 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
         let (reply, served) = oneshot::channel();
         let bytes = link.earned_window(Instant::now()).min(MESSAGE_BYTES);
         let ticket = Ticket { earned_bytes: bytes, encoding: link.bulk_encoding(), reply };
-        self.enqueue(Turn { feed, bytes, takes_chunk, ticket });
+        let most = if class == Class::Small { ALLOWANCE } else { usize::MAX };
+        let frame_key = ticket.encoding.frame_key();
+        self.enqueue(class, Turn { feed, bytes, most, takes_chunk, frame_key, ticket });
         let served = link.wait_for(served).await?;
         let (feed, frames) = served
             .unwrap_or_else(|_| Err(Error::unavailable("the feed's turn was not finished")))?;
@@ -113,46 +155,55 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
         Ok(feed)
     }
 
-    fn enqueue(self: &Arc<Self>, turn: Turn<S, Ticket<S>>) {
-        let mut queue = self.queue.lock();
+    fn budget(&self, class: Class) -> &Arc<Budget> {
+        if class == Class::Slow { &self.budgets.slow } else { &self.budgets.main }
+    }
+
+    fn enqueue(self: &Arc<Self>, class: Class, turn: Turn<S, Ticket<S>>) {
+        let mut queue = self.queues[class as usize].lock();
         queue.waiting.push(turn);
         if queue.workers < self.max_workers {
             queue.workers += 1;
             drop(queue);
-            foreshore_net::spawn(self.clone().work());
+            foreshore_net::spawn(self.clone().work(class));
         }
     }
 
     /// None if no feed is waiting, and the worker then counts as gone.
-    fn next_round(&self) -> Option<Round<S>> {
-        let mut queue = self.queue.lock();
+    fn next_round(&self, class: Class) -> Option<Round<S>> {
+        let mut queue = self.queues[class as usize].lock();
         queue.workers -= usize::from(queue.waiting.is_empty());
         Some(mem::take(&mut queue.waiting)).filter(|round| !round.is_empty())
     }
 
-    async fn work(self: Arc<Self>) {
-        while let Some(mut round) = self.next_round() {
+    async fn work(self: Arc<Self>, class: Class) {
+        while let Some(mut round) = self.next_round(class) {
             while !round.is_empty() {
-                self.budget.wait_for_turn().await;
+                if class != Class::Small {
+                    self.budget(class).wait_for_turn().await;
+                }
+                let _thread = self.threads.acquire().await;
                 let this = self.clone();
                 // After a failure the tickets are gone, which ends their feeds.
-                round = blocking(move || Ok(this.serve(round))).await.unwrap_or_default();
+                round = blocking(move || Ok(this.serve(class, round))).await.unwrap_or_default();
             }
         }
     }
 
     /// Returns those of the round that are still to be served.
-    fn serve(&self, mut round: Round<S>) -> Round<S> {
-        let is_plentiful = self.budget.is_plentiful();
+    fn serve(&self, class: Class, mut round: Round<S>) -> Round<S> {
+        let budget = self.budget(class);
+        let is_plentiful = budget.is_plentiful();
         round.retain_mut(|turn| {
-            turn.bytes = if is_plentiful { MESSAGE_BYTES } else { turn.ticket.earned_bytes };
+            let bytes = if is_plentiful { MESSAGE_BYTES } else { turn.ticket.earned_bytes };
+            turn.bytes = bytes.min(turn.most / 2);
             !turn.ticket.reply.is_closed()
         });
-        let view = self.dispatcher.view();
-        let read_bytes = take_turns(&view, &mut round, self.worker_bytes, |turn, outcome| {
+        let (view, worker_bytes) = (self.dispatcher.view(), budget.limit / 8 / self.max_workers);
+        let read_bytes = take_turns(&view, &mut round, worker_bytes, |turn, outcome| {
             let Turn { mut feed, ticket: Ticket { encoding, reply, .. }, .. } = turn;
             let served = outcome.map(|()| {
-                let frames = encoding.encode(feed.take_outgoing(), &self.budget).collect();
+                let frames = encoding.encode(feed.take_outgoing(), budget).collect();
                 (feed, frames)
             });
             reply.send(served).ok();

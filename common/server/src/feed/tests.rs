@@ -62,6 +62,10 @@ fn level(rig: &Rig, edge: usize, members: Members) -> TestFeed {
     feed
 }
 
+fn turn_of<T>(feed: TestFeed, bytes: usize, ticket: T) -> Turn<MemorySnapshot, T> {
+    Turn { feed, bytes, most: usize::MAX, takes_chunk: true, frame_key: (0, true), ticket }
+}
+
 /// The batches in `messages`, which must lead on from `position` without a gap.
 fn batches(messages: &[Outgoing], mut position: Position) -> Vec<Batch> {
     let mut batches = Vec::new();
@@ -139,7 +143,7 @@ fn nothing_from_a_narrowing_on_is_sent_under_the_old_grant() {
     rig.commit([put("0/after", 10), put("all/after", 10)]);
     assert_eq!(feed.poll(AMPLE), Ok(Standing::Behind));
 
-    let mut waiting = vec![Turn { feed, bytes: 1 << 20, takes_chunk: true, ticket: () }];
+    let mut waiting = vec![turn_of(feed, 1 << 20, ())];
     let mut sent = Vec::new();
     take_turns(&rig.dispatcher.view(), &mut waiting, 1 << 20, |mut turn, outcome| {
         assert_eq!((outcome, turn.feed.poll(AMPLE)), (Ok(()), Ok(Standing::Level)));
@@ -189,7 +193,7 @@ fn catch_up(count: usize, max_bytes: usize) -> usize {
     let turn = |edge: usize| {
         let mut feed = resume(&rig, edge, starts[edge], Members::none());
         assert_eq!(feed.poll(AMPLE), Ok(Standing::Behind));
-        Turn { feed, bytes: 64 << 10, takes_chunk: true, ticket: edge }
+        turn_of(feed, 64 << 10, edge)
     };
     let mut waiting = Vec::from_iter((0..count).map(turn));
     let mut sent = Vec::from_iter((0..count).map(|_| Vec::<Outgoing>::new()));
@@ -221,6 +225,51 @@ fn feeds_that_are_behind_share_one_reading_of_the_log() {
 #[test]
 fn a_pass_that_runs_out_of_memory_leaves_no_feed_with_a_gap() {
     assert!(catch_up(20, 2_000) > catch_up(1, usize::MAX));
+}
+
+#[test]
+fn a_small_turn_ends_before_a_commit_that_does_not_fit_and_skips_none() {
+    let mut rig = fleet(2);
+    let start = rig.position();
+    for (id, bytes) in [("all/first", 10), ("0/large", 100_000), ("all/last", 10)] {
+        rig.commit([put(id, bytes)]);
+    }
+    let small = |edge: usize| {
+        let feed = resume(&rig, edge, start, Members::none());
+        Turn { most: 32 << 10, ..turn_of(feed, 16 << 10, edge) }
+    };
+    let (mut waiting, mut served) = (vec![small(0), small(1)], 0);
+    take_turns(&rig.dispatcher.view(), &mut waiting, 1 << 20, |mut turn, outcome| {
+        outcome.unwrap();
+        let sent = keys_in(&batches(&turn.feed.take_outgoing(), start));
+        if turn.ticket == 0 {
+            assert!(turn.feed.position().seq <= start.seq + 1 && !sent.contains(&key("0/large")));
+        } else {
+            assert_eq!(sent, [key("all/first"), key("all/last")]);
+        }
+        served += 1;
+    });
+    assert_eq!(served, 2);
+}
+
+#[test]
+fn one_pass_gives_a_commit_beyond_its_memory_to_all_who_can_share_its_frame() {
+    let mut rig = fleet(10);
+    let start = rig.position();
+    rig.commit([put("all/large", 100_000)]);
+    let left_waiting = |id_of: fn(usize) -> u64| {
+        let turn = |edge: usize| {
+            let feed = resume(&rig, edge, start, Members::none());
+            Turn { frame_key: (id_of(edge), true), ..turn_of(feed, 16 << 10, ()) }
+        };
+        let mut waiting = Vec::from_iter((0..10).map(turn));
+        take_turns(&rig.dispatcher.view(), &mut waiting, 50_000, |mut turn, outcome| {
+            outcome.unwrap();
+            assert_eq!(keys_in(&batches(&turn.feed.take_outgoing(), start)), [key("all/large")]);
+        });
+        waiting.len()
+    };
+    assert_eq!([left_waiting(|_| 0), left_waiting(|edge| edge as u64)], [0, 9]);
 }
 
 /// A letter for each message: `m` for a mark, `q` for a quiet heartbeat, and `h` for any other.

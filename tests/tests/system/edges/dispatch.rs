@@ -5,8 +5,10 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use foreshore::feed::{FeedEvent, Follow, Members};
 use foreshore::{Bytes, Role, Watch};
+use foreshore_model::Position;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
+use foreshore_model::feed::ReplicationFilter;
 use foreshore_net::{Client, Profile, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{WAIT_LIMIT, grant, scopes};
@@ -42,16 +44,52 @@ impl Metered {
 
     /// A new edge's connection. The edge keeps no data.
     async fn enrol(&self, name: &str, read: &str) -> Client {
-        let ticket = self.cluster.ticket(name, Role::Edge, grant(read, "")).await.parse().unwrap();
-        let profile = Profile::enrol(self.cluster.path(name), &ticket, &[], None, WAIT_LIMIT);
-        let profile = profile.await.unwrap();
+        let profile = self.profile(name, read).await;
         Client::new(&profile, profile.addresses().to_vec())
+    }
+
+    /// The same, through a proxy.
+    async fn enrol_distant(&self, name: &str, read: &str) -> (Client, Proxy) {
+        let line = Proxy::start(self.cluster.core.address, Conditions::default());
+        let profile = self.profile(name, read).await;
+        (Client::new(&profile, vec![line.address().to_string()]), line)
+    }
+
+    async fn profile(&self, name: &str, read: &str) -> Profile {
+        let ticket = self.cluster.ticket(name, Role::Edge, grant(read, "")).await.parse().unwrap();
+        Profile::enrol(self.cluster.path(name), &ticket, &[], None, WAIT_LIMIT).await.unwrap()
+    }
+}
+
+/// A link that takes about a minute to carry a commit which fills the smallest budget.
+const SLOW_LINE: Conditions = Conditions {
+    delay: Duration::from_millis(100),
+    loss: 0.0,
+    reorder: 0.0,
+    bits_per_second: Some(500_000),
+};
+
+type Held = (Position, ReplicationFilter);
+
+/// A new feed that has made its copy, and what its edge then holds.
+async fn follow_until_level(edge: &Client) -> (Subscription, Held) {
+    let (mut feed, mut held) = (follow(edge).await, None);
+    loop {
+        match next(&mut feed).await {
+            FeedEvent::Copy { position, plan, .. } => held = Some((position, plan.target)),
+            FeedEvent::CaughtUp { .. } => return (feed, held.unwrap()),
+            _ => {}
+        }
     }
 }
 
 pub async fn follow(edge: &Client) -> Subscription {
+    follow_from(edge, None).await
+}
+
+async fn follow_from(edge: &Client, held: Option<Held>) -> Subscription {
     let (wanted, members) = (scopes("*"), Members::none());
-    let follow = Follow { wanted, held: None, copying: None, has_alternatives: false, members };
+    let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
     edge.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await.unwrap()
 }
 
@@ -163,6 +201,8 @@ async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_th
         (core.enrol("stalled", "stock").await, core.enrol("level", "notes").await);
     let (mut stalled_feed, mut level_feed) = (follow(&stalled).await, follow(&level).await);
     tokio::join!(copy(&mut stalled_feed), copy(&mut level_feed));
+    let away = core.enrol("away", "notes").await;
+    let held = follow_until_level(&away).await.1;
 
     // Two commits of about 3.5 MB on the wire. The stream's window has room for only one.
     fill(&core.cluster.admin, "stock", "", 400, 30_000).await;
@@ -173,6 +213,8 @@ async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_th
     .await;
     put(&core.cluster.admin, "notes", "tea", 1).await;
     assert_gets(&mut level_feed, "tea").await;
+    // Nor does one that comes back for a small commit wait for the budget.
+    assert_gets(&mut follow_from(&away, Some(held)).await, "tea").await;
     assert_eq!(core.metric("feed_resets_total"), 0);
 
     let new = core.enrol("new", "stock").await;
@@ -181,4 +223,71 @@ async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_th
     while let Ok(reply) = stalled_feed.next().await {
         assert!(reply.is_some(), "the feed ended as if it were whole");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_commits_on_their_way_to_slow_edges_do_not_keep_a_fast_edge_waiting() {
+    let core = Metered::start(&SMALL_BUDGET).await;
+    let (first, first_line) = core.enrol_distant("first", "stock/a/").await;
+    let (second, second_line) = core.enrol_distant("second", "stock/b/").await;
+    let (mut first_feed, _) = follow_until_level(&first).await;
+    let (mut second_feed, held) = follow_until_level(&second).await;
+    let fast = core.enrol("fast", "stock/a/").await;
+    first_line.set(SLOW_LINE);
+    second_line.set(SLOW_LINE);
+
+    // Each commit is about 3.5 MB on the wire, which stops the turns of either budget.
+    let most = core.metric("feed_limit_bytes") / 4 * 3;
+    for (prefix, resets) in [("a/", 0), ("b/", 1)] {
+        let slow_before = core.metric("feed_slow_bytes");
+        fill(&core.cluster.admin, "stock", prefix, 200, 30_000).await;
+        eventually("it is on its way", async || {
+            let held = core.metric("feed_bytes") + core.metric("feed_slow_bytes");
+            (held > slow_before + most).then_some(())
+        })
+        .await;
+        assert!(copy(&mut follow(&fast).await).await > 200);
+        assert!(core.metric("feed_slow_bytes") > most, "the first commit is still crossing");
+        assert_eq!(core.metric("feed_resets_total"), resets);
+    }
+
+    // The second slow edge had to give way. It gets its commit after the first.
+    while let Ok(reply) = second_feed.next().await {
+        assert!(reply.is_some(), "the feed ended as if it were whole");
+    }
+    let resumed = async { assert_gets(&mut follow_from(&second, Some(held)).await, "b/0").await };
+    let mended = async {
+        first_line.set(Conditions::default());
+        second_line.set(Conditions::default());
+        assert_gets(&mut first_feed, "a/0").await;
+    };
+    tokio::join!(resumed, mended);
+    eventually("all is given back", async || {
+        (core.metric("feed_bytes") + core.metric("feed_slow_bytes") == 0).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn level_edges_share_one_frame_of_a_commit_that_is_larger_than_the_budget() {
+    let core = Metered::start(&SMALL_BUDGET).await;
+    let (slow, line) = core.enrol_distant("slow", "stock").await;
+    let (mut slow_feed, _) = follow_until_level(&slow).await;
+    let (mut edges, mut feeds) = (Vec::new(), Vec::new());
+    for number in 0..5 {
+        let edge = core.enrol(&format!("shop{number}"), "stock").await;
+        feeds.push(follow_until_level(&edge).await.0);
+        edges.push(edge);
+    }
+    line.set(SLOW_LINE);
+    let (read, limit) = (core.metric("feed_read_bytes_total"), core.metric("feed_limit_bytes"));
+
+    // One commit of about 4.5 MB on the wire.
+    fill(&core.cluster.admin, "stock", "a/", 200, 38_000).await;
+    join_all(feeds.iter_mut().map(|feed| assert_gets(feed, "a/0"))).await;
+    let held = core.metric("feed_bytes").max(core.metric("feed_slow_bytes"));
+    assert!((limit..2 * limit).contains(&held), "{held} bytes are held for the slow edge");
+    assert_eq!(core.metric("feed_read_bytes_total"), read);
+    line.set(Conditions::default());
+    assert_gets(&mut slow_feed, "a/0").await;
 }
