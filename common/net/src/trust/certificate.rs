@@ -155,9 +155,14 @@ pub(super) fn load_or_create_key(path: &Path) -> Result<KeyPair> {
     if files::may_exist(path) {
         return load_key(path);
     }
-    let key = KeyPair::generate().map_err(cannot_sign)?;
+    let key = new_key()?;
     files::write_atomically(path, key.serialize_pem())?;
     Ok(key)
+}
+
+/// rcgen's default is P-384, with which ring takes about ten times as long over a handshake.
+pub(super) fn new_key() -> Result<KeyPair> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(cannot_sign)
 }
 
 fn missing(path: &Path) -> Error {
@@ -168,6 +173,13 @@ fn missing(path: &Path) -> Error {
 mod tests {
     use super::*;
     use crate::Authority;
+
+    #[test]
+    fn a_new_key_is_of_the_documented_curve() {
+        let dir = tempfile::tempdir().unwrap();
+        let key = load_or_create_key(&dir.path().join("key")).unwrap();
+        assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+    }
 
     #[test]
     fn fields_are_those_of_the_whole_certificate_and_a_cut_one_is_refused() {

@@ -61,7 +61,7 @@ impl Profile {
         timeout: Duration,
     ) -> Result<Self> {
         dial::check_addresses(&ticket.addresses)?;
-        let key = KeyPair::generate().map_err(certificate::cannot_sign)?;
+        let key = certificate::new_key()?;
         let (credentials, record) =
             certify(key, ticket, &ticket.addresses, None, Some(sockets.clone()), timeout).await?;
         Self::new(None, credentials, record)
