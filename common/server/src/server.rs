@@ -221,6 +221,10 @@ impl<N: Node> Acceptor<N> {
             match acceptor.greet(arrival).await {
                 Ok(Some(welcomed)) => acceptor.tasks.spawn(acceptor.clone().serve(welcomed, large)),
                 Ok(None) => {}
+                // A fleet that reconnects gives up thousands of handshakes.
+                Err(error) if error.is_transient() && error.retry_after().is_none() => {
+                    tracing::debug!("lost a connection before its greeting: {error}");
+                }
                 Err(error) => tracing::info!("refused a connection: {error}"),
             }
             drop(handshake);
