@@ -346,6 +346,8 @@ impl Edge {
         }
         let forward = async move |world: Rc<World>| {
             let relay = world.edge(0);
+            // A real relay takes an edge on as it connects, which may be before it asks for a feed.
+            relay.served.borrow_mut().add(&name);
             let view = relay.writer().expect("it is up").views.borrow().clone();
             let caller = identity(&name, Role::Edge).caller(&relay.member, view.catalog(), &[])?;
             let hops = [caller.chain, vec![RELAY.into()]].concat();
