@@ -9,7 +9,6 @@
 //!
 //! The last commit of a burst is always sent at once, and every heartbeat has the newest.
 
-use std::sync::LazyLock; // EXPERIMENT
 use std::time::Duration;
 
 use openraft::raft::AppendEntriesRequest;
@@ -18,13 +17,6 @@ use tokio::time::Instant;
 use super::types::{Entry, LogId, Types};
 
 pub const GROUPING_TIME: Duration = Duration::from_millis(3);
-
-static NO_DROPPED_COMMITS: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("FSX_NO_DROPPED_COMMITS").is_some()); // EXPERIMENT
-static NO_GROUPED_APPLY: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("FSX_NO_GROUPED_APPLY").is_some()); // EXPERIMENT
-static NO_SPARE_PAUSE: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("FSX_NO_SPARE_PAUSE").is_some()); // EXPERIMENT
 
 type Request = AppendEntriesRequest<Types>;
 
@@ -47,11 +39,10 @@ impl Pacer {
         self.committed = append.leader_commit;
         if last_entry.is_some() {
             self.entries_sent_at = Some(now);
-        } else if more_will_commit && is_recent(self.entries_sent_at) && !*NO_DROPPED_COMMITS {
+        } else if more_will_commit && is_recent(self.entries_sent_at) {
             return None;
         }
-        let withholds = last_entry.is_some() && more_will_commit && is_recent(self.commit_sent_at);
-        if withholds && !*NO_GROUPED_APPLY {
+        if last_entry.is_some() && more_will_commit && is_recent(self.commit_sent_at) {
             append.leader_commit = None;
         } else {
             self.commit_sent_at = Some(now);
@@ -72,7 +63,7 @@ impl Pacer {
 
     /// Whether the last commit was made without this follower.
     pub fn is_spare(&self) -> bool {
-        self.matched.is_some() && self.committed > self.matched && !*NO_SPARE_PAUSE
+        self.matched.is_some() && self.committed > self.matched
     }
 }
 

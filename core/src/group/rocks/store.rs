@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
@@ -24,9 +24,6 @@ use super::write_back::{SharedLayers, WriteBack};
 /// One lookup of an item in this many adds what it reads to the block cache. A block that is read often
 /// is soon there, and most of those that are read once cost no eviction, and pass through warm memory.
 const BLOCK_ADMISSION_ODDS: u32 = 4;
-// EXPERIMENT
-static CACHE_EVERY_BLOCK: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("FSX_CACHE_EVERY_BLOCK").is_some());
 
 /// The database closes when the last clone and the last snapshot are dropped.
 #[derive(Clone)]
@@ -91,13 +88,7 @@ impl RocksStore {
         let mut parts = Parts { db, rows, filter, cache, blobs, threads };
 
         let rows = parts.rows.clone();
-        parts.spawn("write-back", move || {
-            // EXPERIMENT
-            if *tuning::LOW_PRIORITY {
-                foreshore_server::lower_thread_priority();
-            }
-            rows.run();
-        })?;
+        parts.spawn("write-back", move || rows.run())?;
         let (rows, filter) = (parts.rows.clone(), parts.filter.clone());
         parts.spawn("item-filter", move || filter.run(&rows))?;
         let (rows, filter, cache) = (parts.rows.clone(), parts.filter.clone(), parts.cache.clone());
@@ -247,7 +238,7 @@ impl RocksSnapshot {
         if !Table::Item.holds(key) {
             return base.get(family_of(key), key);
         }
-        let is_admitted = *CACHE_EVERY_BLOCK || rand::random_ratio(1, BLOCK_ADMISSION_ODDS);
+        let is_admitted = rand::random_ratio(1, BLOCK_ADMISSION_ODDS);
         let row = if is_admitted { base.get(ROWS, key) } else { base.get_past_cache(ROWS, key) }?;
         match row {
             Some(_) => self.store.0.cache.misses.note(),

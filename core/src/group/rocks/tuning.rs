@@ -24,10 +24,6 @@ pub(super) const COMPACTION_BYTES: u64 = 12 * FILE_BYTES;
 pub(super) const BLOB_BYTES: usize = 8 * KIB;
 pub(super) const BLOB_FILE_BYTES: u64 = 32 << 20;
 
-// EXPERIMENT
-pub(super) static LOW_PRIORITY: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var_os("FSX_LOW_PRIORITY").is_some());
-
 /// A memory budget. Clones share one block cache.
 #[derive(Clone)]
 pub struct Memory {
@@ -123,11 +119,6 @@ pub(super) fn database() -> Options {
     // There is one writer.
     options.set_allow_concurrent_memtable_write(false);
     options.set_max_background_jobs(4);
-    // EXPERIMENT
-    if *LOW_PRIORITY && let Ok(mut env) = rocksdb::Env::new() {
-        env.lower_thread_pool_cpu_priority();
-        env.lower_high_priority_thread_pool_cpu_priority();
-    }
     options.set_max_open_files(512);
     // Files go out as they are written, so that a sync of the Raft log never queues behind one.
     options.set_bytes_per_sync(MIB as u64);
