@@ -160,7 +160,7 @@ pub(super) fn load_or_create_key(path: &Path) -> Result<KeyPair> {
     Ok(key)
 }
 
-/// rcgen's default is P-384, with which ring takes about ten times as long over a handshake.
+/// rcgen's default is P-384, for which ring has no fast arithmetic.
 pub(super) fn new_key() -> Result<KeyPair> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(cannot_sign)
 }
