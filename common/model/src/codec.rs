@@ -432,9 +432,72 @@ impl Decode for Cell {
     }
 }
 
+/// What a scan needs of a stored [`Cell`] with an inline value, read without copying.
+#[derive(Debug, PartialEq, Eq)]
+pub struct InlineCell<'a> {
+    pub timestamp: Timestamp,
+    pub expires_at: Timestamp,
+    pub value: &'a [u8],
+}
+
+impl<'a> InlineCell<'a> {
+    /// None for any other cell, and for a damaged one. Decoding a [`Cell`] tells which.
+    #[inline]
+    pub fn read(row: &'a [u8]) -> Option<Self> {
+        fn time(input: &mut &[u8]) -> Option<Timestamp> {
+            input.try_get_i64_le().ok().map(Timestamp::from_micros)
+        }
+        fn number(input: &mut &[u8]) -> Option<u64> {
+            let mut number = 0;
+            for shift in (0..u64::BITS).step_by(7) {
+                let byte = *input.split_off_first()?;
+                number |= u64::from(byte & 0x7f) << shift;
+                if byte < 0x80 {
+                    return Some(number);
+                }
+            }
+            None
+        }
+        let (&flags, mut input) = row.split_first()?;
+        if flags & !(EXPIRES | REVISED | VECTOR) != INLINE {
+            return None;
+        }
+        let timestamp = time(&mut input)?;
+        input = input.get(size_of::<Epoch>()..)?;
+        let _seq = number(&mut input)?;
+        let expires_at = if flags & EXPIRES != 0 { time(&mut input)? } else { Timestamp::MAX };
+        if flags & REVISED != 0 {
+            number(&mut input)?;
+        }
+        if flags & VECTOR != 0 {
+            let len = usize::try_from(number(&mut input)?).ok()?;
+            input = input.get(len..)?;
+        }
+        let len = number(&mut input)?;
+        (len == input.len() as u64).then_some(Self { timestamp, expires_at, value: input })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cell_is_read_in_place_whatever_parts_it_has_unless_it_is_cut_short_or_a_delete() {
+        let (timestamp, value) = (Timestamp::from_micros(-5), Bytes::from(vec![7; 200]));
+        let version = Version(Position { epoch: Epoch(9), seq: 300 });
+        for parts in 0..8u64 {
+            let expires_at = if parts & 1 == 0 { Timestamp::MAX } else { timestamp.next() };
+            let vector = (parts & 2 != 0).then(|| Vector::from(&[1.0; 40][..]));
+            let content = Some(Content { value: Value::Inline(value.clone()), vector });
+            let row = Cell { timestamp, expires_at, revision: (parts & 4) * 99, version, content };
+            let (row, expected) =
+                (row.to_bytes(), InlineCell { timestamp, expires_at, value: &value });
+            assert_eq!(InlineCell::read(&row), Some(expected));
+            assert!((0..row.len()).all(|len| InlineCell::read(&row[..len]).is_none()));
+        }
+        assert_eq!(InlineCell::read(&Cell::deleted(timestamp, version).to_bytes()), None);
+    }
 
     #[test]
     fn an_arena_gives_the_same_bytes_whatever_their_size_and_leaves_earlier_ones_alone() {

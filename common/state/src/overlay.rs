@@ -7,14 +7,14 @@ use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::iter::Peekable;
-use std::ops::Range;
+use std::ops::{ControlFlow, Deref, Range};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::Result;
 use imbl::OrdMap;
 
-use crate::{BloomFilter, Direction, KeyRange, Row, Snapshot};
+use crate::{BloomFilter, Direction, KeyRange, Row, RowVisitor, Snapshot};
 
 /// Newer rows by key, with `None` for a removed one.
 pub type Overlay = BTreeMap<Bytes, Option<Bytes>>;
@@ -62,6 +62,20 @@ impl<L: Layer, S: Snapshot> Snapshot for Layered<L, S> {
             Err(error) => Some(Err(error)),
         })
     }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let newer = (!range.is_empty()).then(|| self.layer.within(range.clone()));
+        let newer = newer.into_iter().flatten().map(|(key, row)| (&key[..], row));
+        let stored = |rows: &mut RowVisitor| self.base.visit(range, rows);
+        join_in_place(stored, newer, |key, older, newer| {
+            let row = newer.map_or(older, |row| row.as_deref());
+            row.map_or(Ok(ControlFlow::Continue(())), |row| visit(key, row))
+        })
+    }
 }
 
 /// Merge-joins stored rows with entries in memory. Yields each key with its value on either side.
@@ -84,6 +98,33 @@ pub fn join<T>(
         let entry = newer.next_if(|_| order == Ordering::Equal).map(|(_, entry)| entry);
         Some(stored.next()?.map(|(key, row)| (key, Some(row), entry)))
     })
+}
+
+/// As [`join`], forwards, for rows that are only lent. `stored` passes them to the visitor that it is
+/// given.
+pub fn join_in_place<K: Deref<Target = [u8]>, T>(
+    stored: impl FnOnce(&mut RowVisitor) -> Result<()>,
+    mut newer: impl Iterator<Item = (K, T)>,
+    mut visit: impl FnMut(&[u8], Option<&[u8]>, Option<T>) -> Result<ControlFlow<()>>,
+) -> Result<()> {
+    let (mut next, mut flow) = (newer.next(), ControlFlow::Continue(()));
+    stored(&mut |key: &[u8], row: &[u8]| {
+        while let Some((newer_key, entry)) = next.take_if(|(it, _)| **it <= *key) {
+            next = newer.next();
+            let replaced = (*newer_key == *key).then_some(row);
+            flow = visit(&newer_key, replaced, Some(entry))?;
+            if replaced.is_some() || flow.is_break() {
+                return Ok(flow);
+            }
+        }
+        flow = visit(key, Some(row), None)?;
+        Ok(flow)
+    })?;
+    while let Some((key, entry)) = next.filter(|_| flow.is_continue()) {
+        flow = visit(&key, None, Some(entry))?;
+        next = newer.next();
+    }
+    Ok(())
 }
 
 /// An [`Overlay`] that is cloned in constant time. `V` is a row, or says where to find one.
@@ -139,7 +180,35 @@ impl<K: Ord + Clone + Borrow<[u8]>, V: Clone> SharedOverlay<K, V> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::conformance::{MemorySnapshot, seeded};
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn a_visit_through_an_overlay_lends_what_a_scan_returns(
+            older in prop::collection::btree_set(0..12u8, 0..8),
+            newer in prop::collection::btree_map(0..12u8, any::<bool>(), 0..8),
+            (start, end, limit) in (0..6u8, 4..13u8, 1..10usize),
+        ) {
+            let bytes = |byte: u8| Bytes::from(vec![byte]);
+            let base: MemorySnapshot = older.into_iter().map(|n| (bytes(n), bytes(0))).collect();
+            let layer: Overlay =
+                newer.into_iter().map(|(n, stays)| (bytes(n), stays.then(|| bytes(1)))).collect();
+            let (layered, range) = (Layered { layer, base }, bytes(start)..bytes(end));
+            let mut visited = Vec::new();
+            let visit = |key: &[u8], row: &[u8]| {
+                visited.push(Ok((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row))));
+                Ok(if visited.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            };
+            layered.visit(range.clone(), visit).unwrap();
+            let scanned = Vec::from_iter(layered.scan(range, Direction::Forward).take(limit));
+            prop_assert_eq!(visited, scanned);
+        }
+    }
 
     #[test]
     fn each_clone_finds_just_its_own_keys_however_the_filter_has_grown() {

@@ -223,7 +223,7 @@ impl Pending {
     }
 
     /// The latest pending range delete over an item.
-    pub(crate) fn tombstone_over(&self, key: &Bytes) -> Option<Timestamp> {
+    pub(crate) fn tombstone_over(&self, key: &[u8]) -> Option<Timestamp> {
         self.ranges.over(key)
     }
 

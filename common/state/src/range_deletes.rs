@@ -9,7 +9,6 @@
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use foreshore_model::Timestamp;
 
 use crate::{Fragment, KeyRange};
@@ -41,7 +40,7 @@ impl Run {
         Arc::new(Self { fragments: flatten(&deletes), deletes })
     }
 
-    fn first_ending_after(&self, key: &Bytes) -> Option<&Fragment> {
+    fn first_ending_after(&self, key: &[u8]) -> Option<&Fragment> {
         self.fragments.get(self.fragments.partition_point(|it| it.items.end <= *key))
     }
 
@@ -114,7 +113,7 @@ impl RangeDeletes {
     }
 
     /// The timestamp of the latest delete over an item's key.
-    pub fn over(&self, key: &Bytes) -> Option<Timestamp> {
+    pub fn over(&self, key: &[u8]) -> Option<Timestamp> {
         let nearest = self.runs.iter().filter_map(|run| run.first_ending_after(key));
         nearest.filter(|it| it.items.start <= *key).map(|it| it.timestamp).max()
     }
@@ -130,6 +129,7 @@ mod tests {
     use std::cell::Cell;
     use std::collections::BTreeMap;
 
+    use bytes::Bytes;
     use proptest::prelude::*;
 
     use super::*;

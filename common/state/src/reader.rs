@@ -106,7 +106,7 @@ impl<'a, S: Snapshot> Reader<'a, S> {
         self.pending.map_or(Ok(None), |pending| pending.latest_in(&items, self.now))
     }
 
-    pub(crate) fn pending_tombstone_over(&self, key: &Bytes) -> Option<Timestamp> {
+    pub(crate) fn pending_tombstone_over(&self, key: &[u8]) -> Option<Timestamp> {
         self.pending?.tombstone_over(key)
     }
 

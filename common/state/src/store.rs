@@ -11,6 +11,9 @@ pub type KeyRange = Range<Bytes>;
 /// A key and its row.
 pub type Row = (Bytes, Bytes);
 
+/// Borrows a key and its row; see [`Snapshot::visit`].
+pub type RowVisitor<'v> = dyn FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>> + 'v;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Forward,
@@ -68,6 +71,14 @@ impl<S: Snapshot> Snapshot for &S {
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         (**self).scan(range, direction)
+    }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        (**self).visit(range, visit)
     }
 }
 

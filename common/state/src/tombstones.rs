@@ -82,7 +82,7 @@ impl<'a, S: Snapshot> Tombstones<'a, S> {
         Self { snapshot, bounds, direction, known: KeyRange::default(), timestamp: None }
     }
 
-    pub fn over(&mut self, key: &Bytes) -> Result<Option<Timestamp>> {
+    pub fn over(&mut self, key: &[u8]) -> Result<Option<Timestamp>> {
         if self.known.contains(key) {
             return Ok(self.timestamp);
         }
@@ -95,9 +95,9 @@ impl<'a, S: Snapshot> Tombstones<'a, S> {
         Ok(self.timestamp)
     }
 
-    fn gap_start(&self, key: &Bytes) -> Result<Bytes> {
+    fn gap_start(&self, key: &[u8]) -> Result<Bytes> {
         if self.direction == Direction::Forward {
-            return Ok(key.clone());
+            return Ok(Bytes::copy_from_slice(key));
         }
         let before = ending_within(&self.bounds.start, key);
         let previous = self.snapshot.first(before, Direction::Backward)?;

@@ -1,6 +1,7 @@
 //! The unit that every read works on: a snapshot, with the catalog and pending writes that match
 //! it.
 
+use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
@@ -118,5 +119,13 @@ impl<S: Snapshot> Snapshot for Arc<View<S>> {
 
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         self.snapshot.scan(range, direction)
+    }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        self.snapshot.visit(range, visit)
     }
 }

@@ -12,12 +12,14 @@ use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
-use std::ops::Deref;
+use std::ops::{ControlFlow, Deref};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::Result;
-use foreshore_state::{Direction, KeyRange, Row, SharedOverlay, Snapshot, join};
+use foreshore_state::{
+    Direction, KeyRange, Row, RowVisitor, SharedOverlay, Snapshot, join, join_in_place,
+};
 use foreshore_storage::log::{Address, Reader};
 use parking_lot::RwLock;
 
@@ -249,6 +251,25 @@ impl RowReader {
             row.transpose()
         })
     }
+
+    /// As [`Self::scan_over`], forwards, for rows that are only lent.
+    fn visit_over(
+        &self,
+        index: &impl Index,
+        older: impl FnOnce(&mut RowVisitor) -> Result<()>,
+        range: KeyRange,
+        visit: &mut RowVisitor,
+    ) -> Result<()> {
+        let mut newer = index.entries(range, Direction::Forward).peekable();
+        if newer.peek().is_none() {
+            return older(visit);
+        }
+        join_in_place(older, newer, |key, older, newer| match (newer, older) {
+            (Some(Some(location)), _) => visit(key, &self.read(location)?),
+            (None, Some(row)) => visit(key, row),
+            _ => Ok(ControlFlow::Continue(())),
+        })
+    }
 }
 
 /// From the top: the newest rows, the rows that are being flushed, and the file that both go to.
@@ -277,5 +298,14 @@ impl<I: Index, F: Snapshot> Levels<I, F> {
         let stored = std::iter::from_fn(move || stored.as_mut()?.next());
         let older = reader.scan_over(&self.flushing, stored, range.clone(), direction);
         reader.scan_over(&self.fresh, older, range, direction)
+    }
+
+    pub fn visit(&self, reader: &RowReader, range: KeyRange, visit: &mut RowVisitor) -> Result<()> {
+        let stored = |rows: &mut RowVisitor| {
+            self.file.as_ref().map_or(Ok(()), |file| file.visit(range.clone(), rows))
+        };
+        let older =
+            |rows: &mut RowVisitor| reader.visit_over(&self.flushing, stored, range.clone(), rows);
+        reader.visit_over(&self.fresh, older, range.clone(), visit)
     }
 }

@@ -5,6 +5,7 @@
 //! while the current one is read. The *outcome file* has the outcomes that have left the log.
 
 use std::fmt::Display;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -184,6 +185,19 @@ impl<S: Storage> Snapshot for ReplicaSnapshot<S> {
             (_, Some(rows)) => rows.next(),
             _ => Some(Err(closed())),
         })
+    }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let Files { log, state, own, .. } = self.files.as_ref().ok_or_else(closed)?;
+        if is_replicated(&range.start) {
+            state.visit(log, range, &mut visit)
+        } else {
+            own.visit(log, range, &mut visit)
+        }
     }
 }
 

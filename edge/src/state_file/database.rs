@@ -4,6 +4,7 @@
 //! not reuse them. Each row also has a checksum of its own, which detects corruption in memory.
 //! redb's panics are caught, because it trusts the sizes in its header, which no checksum covers.
 
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -213,5 +214,20 @@ impl Snapshot for FileSnapshot {
                 Ok((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row)))
             }))
         })
+    }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let (Commit { tree, database, .. }, mut outcome) = (&*self.0, Ok(()));
+        let read = tree.visit(&range, &mut |key, stored| {
+            database.row(key, stored).and_then(|row| visit(key, row)).unwrap_or_else(|error| {
+                outcome = Err(error);
+                ControlFlow::Break(())
+            })
+        });
+        read.map_err(|cause| database.explain(cause)).and(outcome)
     }
 }

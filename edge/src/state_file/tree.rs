@@ -9,6 +9,7 @@
 //! Pages never change while a snapshot holds them, so nothing here is ever invalidated. Each commit
 //! starts with no branches, and reads the ones that it needs again.
 
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -24,6 +25,9 @@ use super::format::{PAGE, Page, Pointer, Widths};
 
 /// The bytes that the trees of one file may still take for branches.
 pub type BranchBudget = Arc<AtomicUsize>;
+
+/// Borrows a key and its stored value.
+type PairVisitor<'v> = dyn FnMut(&[u8], &[u8]) -> ControlFlow<()> + 'v;
 
 /// It is valid only while one of redb's read transactions holds the same commit.
 pub struct Tree {
@@ -113,6 +117,46 @@ impl Tree {
 
     pub fn scan(&self, range: KeyRange, direction: Direction) -> Cursor<'_> {
         Cursor::new(&self.backend.file, self.root, range, direction)
+    }
+
+    /// Lends each pair in `range` to `visit`, in order.
+    pub fn visit(&self, range: &KeyRange, visit: &mut PairVisitor) -> Result<(), BackendError> {
+        let root = self.root.filter(|_| !range.is_empty());
+        root.map_or(Ok(()), |root| self.visit_under(root, Some(range), visit).map(drop))
+    }
+
+    /// There is no `range` for a page that lies wholly within it. Such a page is read once, so it
+    /// passes the cache by. Those at the range's ends are what the next seek is likely to need.
+    fn visit_under(
+        &self,
+        pointer: Pointer,
+        range: Option<&KeyRange>,
+        visit: &mut PairVisitor,
+    ) -> Result<ControlFlow<()>, BackendError> {
+        let file = &self.backend.file;
+        let (cached, large, mut buffer);
+        let page = if range.is_some() {
+            cached = file.read_cached(pointer)?;
+            cached.borrowed()
+        } else if pointer.size() > PAGE {
+            large = file.read(pointer)?;
+            large.borrowed()
+        } else {
+            buffer = PageBuffer([0; PAGE]);
+            file.read_into(pointer, Widths::default(), &mut buffer.0)?
+        };
+        let (start, end) =
+            range.map_or((0, page.count), |it| (page.position(&it.start), page.position(&it.end)));
+        if page.is_leaf() {
+            return Ok((start..end).try_for_each(|index| visit(page.key(index), page.value(index))));
+        }
+        for index in start..=end {
+            let range = range.filter(|_| index == start || index == end);
+            if self.visit_under(page.child(index), range, visit)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     /// Checks about `bytes` of pages on disk, in key order, starting with those that lead to `from`.

@@ -37,6 +37,14 @@ impl Snapshot for Rows {
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         self.1.scan(&self.0, range, direction)
     }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<std::ops::ControlFlow<()>>,
+    ) -> Result<()> {
+        self.1.visit(&self.0, range, &mut visit)
+    }
 }
 
 impl Store for Reopening {
