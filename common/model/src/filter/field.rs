@@ -2,20 +2,20 @@
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
-use std::fmt;
 
 use bigdecimal::BigDecimal;
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+
+use super::syntax;
+use crate::{Error, Result};
 
 /// The most digits, and the largest exponent, of a number that is handled exactly. It bounds the
 /// work for one number.
 pub(crate) const MOST_DIGITS: usize = 1_000;
 
 /// A field of a value, or a literal of a filter. Lists and objects stay as their JSON text.
-#[derive(Clone)]
-pub(crate) enum Field<'a> {
+#[derive(Clone, Debug)]
+#[doc(hidden)]
+pub enum Field<'a> {
     Null,
     Bool(bool),
     Integer(i128),
@@ -27,8 +27,9 @@ pub(crate) enum Field<'a> {
 }
 
 /// The type of a field.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
+pub enum Kind {
     Null,
     Boolean,
     Number,
@@ -54,16 +55,30 @@ impl Kind {
     }
 }
 
+#[doc(hidden)]
 impl<'a> Field<'a> {
-    pub(crate) fn read(json: &'a str) -> Option<Self> {
+    /// From JSON with no white space around it.
+    pub fn read(json: &'a str) -> Option<Self> {
         match json.as_bytes() {
+            [b'[', ..] => Some(Self::List(json)),
+            [b'{', ..] => Some(Self::Object(json)),
+            scalar => Self::from_bytes(scalar),
+        }
+    }
+
+    #[inline]
+    pub(super) fn from_bytes(json: &'a [u8]) -> Option<Self> {
+        match json {
+            [b'"', ..] => syntax::text(json).map(Self::Text),
+            [b'[', ..] => str::from_utf8(json).ok().map(Self::List),
+            [b'{', ..] => str::from_utf8(json).ok().map(Self::Object),
             b"null" => Some(Self::Null),
             b"true" => Some(Self::Bool(true)),
             b"false" => Some(Self::Bool(false)),
-            [b'[', ..] => Some(Self::List(json)),
-            [b'{', ..] => Some(Self::Object(json)),
-            [b'"', ..] => serde_json::from_str(json).ok().map(|Text(text)| Self::Text(text)),
-            _ => Self::number(json),
+            _ => match short_integer(json) {
+                Some(integer) => Some(Self::Integer(integer.into())),
+                None => Self::number(str::from_utf8(json).ok()?),
+            },
         }
     }
 
@@ -72,11 +87,16 @@ impl<'a> Field<'a> {
         if !text.ends_with(|c: char| c.is_ascii_digit()) {
             return None;
         }
-        let decimal = |_| text.parse().map(|float| Self::Decimal(float, text.into()));
-        text.parse().map(Self::Integer).or_else(decimal).ok()
+        if !text.bytes().any(|byte| byte == b'.')
+            && let Ok(integer) = text.parse()
+        {
+            return Some(Self::Integer(integer));
+        }
+        text.parse().ok().map(|float| Self::Decimal(float, text.into()))
     }
 
-    pub(crate) fn kind(&self) -> Kind {
+    #[inline]
+    pub fn kind(&self) -> Kind {
         match self {
             Self::Null => Kind::Null,
             Self::Bool(_) => Kind::Boolean,
@@ -88,7 +108,7 @@ impl<'a> Field<'a> {
     }
 
     /// A copy that borrows nothing. None for a list or an object.
-    pub(crate) fn to_scalar(&self) -> Option<Field<'static>> {
+    pub fn to_scalar(&self) -> Option<Field<'static>> {
         Some(match self {
             Self::Null => Field::Null,
             Self::Bool(truth) => Field::Bool(*truth),
@@ -105,7 +125,7 @@ impl<'a> Field<'a> {
     }
 
     /// The float nearest to a number.
-    pub(super) fn float(&self) -> Option<f64> {
+    pub fn float(&self) -> Option<f64> {
         match self {
             Self::Integer(integer) => Some(*integer as f64),
             Self::Decimal(float, _) => Some(*float),
@@ -127,7 +147,7 @@ impl<'a> Field<'a> {
     }
 
     /// Fields of different types have no order.
-    pub(crate) fn compare(&self, other: &Field) -> Option<Ordering> {
+    pub fn compare(&self, other: &Field) -> Option<Ordering> {
         match (self, other) {
             (Self::Null, Field::Null) => Some(Ordering::Equal),
             (Self::Bool(ours), Field::Bool(theirs)) => Some(ours.cmp(theirs)),
@@ -144,7 +164,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub(crate) fn equals(&self, other: &Field) -> bool {
+    pub fn equals(&self, other: &Field) -> bool {
         self.compare(other) == Some(Ordering::Equal)
     }
 
@@ -163,77 +183,43 @@ impl<'a> Field<'a> {
     }
 }
 
+/// A short integer, which most numbers are. Parsing an `i128` is several times slower.
+#[inline]
+fn short_integer(json: &[u8]) -> Option<i64> {
+    let digits = json.strip_prefix(b"-").unwrap_or(json);
+    if !(1..=18).contains(&digits.len()) {
+        return None;
+    }
+    let append =
+        |sum: i64, digit: &u8| digit.is_ascii_digit().then(|| sum * 10 + i64::from(digit - b'0'));
+    let magnitude = digits.iter().try_fold(0, append)?;
+    Some(if digits.len() < json.len() { -magnitude } else { magnitude })
+}
+
 /// Where a child sits in an object or a list.
-pub(crate) enum Step<'a> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum Step<'a> {
     Name(&'a str),
     Index(usize),
 }
 
-/// Calls `visit` with the JSON text of each member of an object, or element of a list.
-pub(crate) fn for_each_child<'a>(
-    json: &'a str,
-    mut visit: impl FnMut(Step, &'a str),
-) -> serde_json::Result<()> {
-    Children(&mut visit).read(json)
+/// Calls `visit` with the JSON text of each member of an object, or element of a list. It does not
+/// check that the text is JSON.
+#[doc(hidden)]
+pub fn for_each_child<'a>(json: &'a str, mut visit: impl FnMut(Step, &'a str)) -> Result<()> {
+    children(json, &mut visit).ok_or_else(|| Error::invalid("expected a JSON object or list"))
 }
 
-/// Not generic, or the JSON parser would be compiled again for each caller.
-struct Children<'a, 'v>(&'v mut dyn FnMut(Step, &'a str));
-
-impl<'a> Children<'a, '_> {
-    fn read(self, json: &'a str) -> serde_json::Result<()> {
-        serde_json::Deserializer::from_str(json).deserialize_any(self)
+/// Not generic, or the scanner would be compiled again for each caller.
+fn children<'a>(json: &'a str, visit: &mut dyn FnMut(Step, &'a str)) -> Option<()> {
+    // Every boundary that the scanner finds is beside an ASCII byte, and so between characters.
+    if json.trim_ascii_start().starts_with('[') {
+        return syntax::elements(json.as_bytes(), &mut |index, at| {
+            visit(Step::Index(index), &json[at]);
+        });
     }
-}
-
-impl<'a> Visitor<'a> for Children<'a, '_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object or a list")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<(), A::Error> {
-        while let Some((Text(name), json)) = members.next_entry::<Text, &RawValue>()? {
-            self.0(Step::Name(&name), json.get());
-        }
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<(), A::Error> {
-        let mut index = 0;
-        while let Some(json) = elements.next_element::<&RawValue>()? {
-            self.0(Step::Index(index), json.get());
-            index += 1;
-        }
-        Ok(())
-    }
-}
-
-/// A JSON string, borrowed unless it has escapes. It is read as bytes because JSON allows half a
-/// surrogate pair, which must not hide the rest of the value.
-struct Text<'a>(Cow<'a, str>);
-
-impl<'a> Deserialize<'a> for Text<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Lossy;
-
-        impl<'a> Visitor<'a> for Lossy {
-            type Value = Text<'a>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a string")
-            }
-
-            fn visit_borrowed_bytes<E: de::Error>(self, bytes: &'a [u8]) -> Result<Text<'a>, E> {
-                Ok(Text(String::from_utf8_lossy(bytes)))
-            }
-
-            fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Text<'a>, E> {
-                Ok(Text(String::from_utf8_lossy(bytes).into_owned().into()))
-            }
-        }
-
-        deserializer.deserialize_bytes(Lossy)
-    }
+    syntax::members(json.as_bytes(), |name, at| {
+        visit(Step::Name(str::from_utf8(name).unwrap_or_default()), &json[at]);
+    })
 }

@@ -9,6 +9,8 @@ mod field;
 mod lint;
 mod parse;
 mod paths;
+mod reader;
+mod syntax;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -19,11 +21,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
-pub(crate) use self::field::{Field, Kind, MOST_DIGITS, Step, for_each_child};
+pub(crate) use self::field::MOST_DIGITS;
+pub use self::field::{Field, Kind, Step, for_each_child};
 pub use self::lint::Mismatches;
 pub(crate) use self::parse::quote_name;
 use self::paths::{PathId, Paths};
+pub use self::reader::FieldReader;
 pub use self::terms::{FieldPath, Lookup, Span, UNINDEXED, term_len};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.
@@ -72,7 +77,7 @@ impl Filter {
     /// Whether the condition holds of a JSON value.
     pub fn matches(&self, json: &[u8]) -> bool {
         let Parsed { paths, conditions, by_path, expression, .. } = &*self.0;
-        let mut passed = vec![false; conditions.len()];
+        let mut passed: SmallVec<[bool; 32]> = smallvec![false; conditions.len()];
         let read = paths.walk(json, |path, field| {
             for &at in &by_path[path] {
                 passed[at] = passed[at] || conditions[at].test.passes(field);

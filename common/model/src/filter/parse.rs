@@ -16,7 +16,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::field::{Field, Kind, Step};
-use super::paths::{OBJECT, PathId, Paths, ROOT};
+use super::paths::{OBJECT, PathId, Paths};
 use super::{Condition, Expression, Filter, Parsed, Test};
 use crate::{Error, Result, limits};
 
@@ -139,7 +139,7 @@ impl<'a> Parser<'a> {
     }
 
     fn path(&mut self) -> Result<PathId> {
-        let mut path = if self.symbol("$") { ROOT } else { self.name(OBJECT)? };
+        let mut path = if self.symbol("$") { self.paths.root() } else { self.name(OBJECT)? };
         loop {
             if self.symbol(".") {
                 path = self.name(path)?;

@@ -90,6 +90,11 @@ fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
 }
 
 impl FieldPath {
+    /// A tree of just this path.
+    pub(super) fn paths(&self) -> &Paths {
+        &self.0.paths
+    }
+
     /// Calls `visit` with each field that the path reaches or, for a list and `in_lists`, with its
     /// elements. Returns whether the path went through a list.
     pub(crate) fn visit(
