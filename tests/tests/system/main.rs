@@ -17,4 +17,5 @@ mod search;
 mod slow_readers;
 mod snapshots;
 mod spine;
+mod sqlite;
 mod upkeep;

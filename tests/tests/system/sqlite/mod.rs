@@ -1,0 +1,3 @@
+//! Seeded property tests, which ask Foreshore and SQLite the same questions of the same items.
+
+mod twins;
