@@ -218,7 +218,9 @@ fn schema(kind: Kind, help: Option<String>) -> Schema {
     match kind {
         Kind::Switch => of(Type::Boolean).into(),
         Kind::Integer | Kind::Size => of(Type::Integer).into(),
-        Kind::Text | Kind::Key | Kind::Time | Kind::Duration => of(Type::String).into(),
+        Kind::Text | Kind::Fields | Kind::Key | Kind::Time | Kind::Duration => {
+            of(Type::String).into()
+        }
         Kind::OneOf(words) => of(Type::String).enum_values(Some(words.iter().copied())).into(),
         Kind::Keys | Kind::Texts => {
             ArrayBuilder::new().items(Object::with_type(Type::String)).into()

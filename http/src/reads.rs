@@ -1,8 +1,8 @@
 //! Gets, scans, aggregates and searches.
 
 use foreshore_json::options::{
-    AggregateOptions, Freshness, GetOptions, PageOptions, Params, ScanOptions, SearchOptions,
-    SelectOptions,
+    AggregateOptions, Freshness, GetOptions, OrderOptions, PageOptions, Params, ScanOptions,
+    SearchOptions, SelectOptions,
 };
 use foreshore_json::{parameters, results};
 use foreshore_model::item_json::write_field;
@@ -81,9 +81,15 @@ fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result
 
 pub(crate) async fn scan(
     http: ApiRequest,
-    (prefix, select, scan, paging): (Prefix, SelectOptions, ScanOptions, Paging),
+    (prefix, select, order, scan, paging): (
+        Prefix,
+        SelectOptions,
+        OrderOptions,
+        ScanOptions,
+        Paging,
+    ),
 ) -> HttpResult {
-    let query = scan.apply(selection(&http, prefix, select)?);
+    let query = scan.apply(order.apply(selection(&http, prefix, select)?));
     page(http, query, paging, |items, format| {
         open_list("items", &items, |out, it| results::write_found(out, it, format))
     })
@@ -99,13 +105,16 @@ pub(crate) async fn page(
 ) -> HttpResult {
     let query = page.apply(query);
     http.context.level = freshness.level();
-    let Page { items, next, position, index } = http.page(query.clone()).await?;
+    let Page { items, next, position, index, sort } = http.page(query.clone()).await?;
     if check_fields && (!items.is_empty() || next.is_none()) {
         check_filter(&mut http, &query, !items.is_empty()).await?;
     }
     let mut object = list(items, http.format(&http.path("ns")).await?);
     write_field(&mut object, "next", &next.map(|token| token.to_string()));
     write_field(&mut object, "index", &index);
+    if let Some(sort) = sort {
+        write_field(&mut object, "sort", &sort);
+    }
     http.reply_with_json(closed_at(position, object)).await
 }
 

@@ -3,7 +3,7 @@
 use clap::Args;
 use foreshore::item_json::write_item;
 use foreshore::{Db, Format, Get, Item, Query, Result, Scope, check_filter};
-use foreshore_json::options::{GetOptions, PageOptions, ScanOptions, SelectOptions};
+use foreshore_json::options::{GetOptions, OrderOptions, PageOptions, ScanOptions, SelectOptions};
 use futures::StreamExt;
 use serde_json::json;
 
@@ -57,6 +57,8 @@ pub struct ScanArgs {
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
+    order: OrderOptions,
+    #[command(flatten)]
     scan: ScanOptions,
     #[command(flatten)]
     page: PageOptions,
@@ -74,7 +76,7 @@ impl Selection {
 }
 
 pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
-    let query = args.page.apply(args.scan.apply(args.selection.query()?));
+    let query = args.page.apply(args.scan.apply(args.order.apply(args.selection.query()?)));
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
         return explain_query(session, &db, query).await;

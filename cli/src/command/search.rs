@@ -78,7 +78,13 @@ impl ItemSource for Searched<'_> {
         search.keys_only = query.keys_only;
         let found = db.search(search).await?;
         let items = found.hits.into_iter().flatten().map(|hit| hit.item).collect();
-        Ok(Page { items, next: None, position: found.position, index: found.field_index })
+        Ok(Page {
+            items,
+            next: None,
+            position: found.position,
+            index: found.field_index,
+            sort: None,
+        })
     }
 
     async fn namespace(&mut self, name: &str) -> Result<Namespace> {

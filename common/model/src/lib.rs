@@ -48,6 +48,7 @@ pub mod merge;
 pub mod msgpack;
 mod namespace;
 mod op;
+mod order;
 pub mod plugin;
 mod position;
 mod prefetch;
@@ -55,11 +56,14 @@ mod read;
 mod scope;
 mod scope_codec;
 mod search;
+mod select;
 mod series;
 #[doc(hidden)]
 pub mod session;
 mod sink;
 mod sort;
+#[doc(hidden)]
+pub mod sort_key;
 #[doc(hidden)]
 pub mod splice;
 mod status;
@@ -79,23 +83,28 @@ pub use error::{Error, ErrorKind, Result};
 pub use field_check::{ItemSource, check_field, check_filter};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
-pub use filter::{Lookup, Mismatches, Span, UNINDEXED, term_len};
+pub use filter::{
+    Lookup, MOST_RANGES, Mismatches, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len,
+};
 pub use fleet::{EdgeState, Fleet, MemberOrder, MemberPage, MemberQuery};
 pub use grant::{Grant, Role, SharedGrant};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};
 pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
+pub use order::{Order, Plan, Sort, SortField};
 pub use position::{Epoch, Position, Version};
 #[doc(hidden)]
 pub use prefetch::prefetch;
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
 pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};
+pub use select::Select;
 pub use series::{Append, Interval, SeriesEvent, event_keys_before, event_name};
 pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
 #[doc(hidden)]
 pub use sort::sort_by;
+pub use sort_key::SortKey;
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use time::Timestamp;
 pub use watch::{Change, Changes, Event, Start, Values, Watch};

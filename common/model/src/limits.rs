@@ -59,6 +59,8 @@ limits! {
     FILTER = ("filter", 64 * KIB, "bytes");
     FILTER_DEPTH = ("filter nesting depth", 32, "levels");
     FIELD = ("path of a field", KIB, "bytes");
+    ORDER = ("list of fields in an order or an index", 8, "fields");
+    SELECT = ("list of selected fields", 100, "fields");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
     /// An edge that comes to serve more asks for every member instead.

@@ -1,12 +1,13 @@
 //! Reads: gets, queries and their pages, and how fresh a read must be.
 
+use std::ops::{Bound, RangeBounds};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Filter, Item, Position, Result, Scope, limits};
+use crate::{Error, Filter, Item, Order, Position, Result, Scope, Select, Sort, limits};
 
 /// How fresh a read must be. The default is `Latest` on a core and `Local` on an edge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,11 +68,14 @@ impl Get {
 }
 
 /// Where the next page of a query starts. It pins nothing and never expires.
+///
+/// As text it is safe in a URL. It is safe to take back from anyone, since no token leads outside the
+/// query that it is given to. It is not secret: it holds an id, a key and the values sorted by.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct PageToken(#[doc(hidden)] pub Bytes);
 
-/// Reads the items of a scope or a record, ordered by id and then key.
+/// Reads the items of a scope or a record, ordered by id and then key unless it has an order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -81,6 +85,12 @@ pub struct Query {
     /// The scope's prefix is a whole id.
     #[serde(default)]
     pub one_record: bool,
+    /// The least id; see [`Query::ids`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from_id: Option<String>,
+    /// Only the ids before this one; see [`Query::ids`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to_id: Option<String>,
     /// See [`Query::keys`].
     #[serde(default)]
     pub keys: Option<Vec<Bytes>>,
@@ -93,6 +103,12 @@ pub struct Query {
     /// See [`Query::filter`].
     #[serde(default)]
     pub filter: Option<Filter>,
+    /// See [`Query::order_by`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<Order>,
+    /// See [`Query::select`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub select: Option<Select>,
     /// See [`Query::reverse`].
     #[serde(default)]
     pub reverse: bool,
@@ -116,10 +132,14 @@ impl Query {
         Self {
             scope,
             one_record: false,
+            from_id: None,
+            to_id: None,
             keys: None,
             from: Bytes::new(),
             to: None,
             filter: None,
+            order_by: None,
+            select: None,
             reverse: false,
             keys_only: false,
             events_only: false,
@@ -131,6 +151,21 @@ impl Query {
     /// Every item of the record with exactly this id.
     pub fn record(ns: impl Into<String>, id: impl Into<String>) -> Self {
         Self { one_record: true, ..Self::scope(Scope::new(ns, id)) }
+    }
+
+    /// Only the records whose whole ids are in this range, as in `ids("a".."n")`.
+    pub fn ids<'a>(self, ids: impl RangeBounds<&'a str>) -> Self {
+        let from_id = match ids.start_bound() {
+            Bound::Included(id) => Some(String::from(*id)),
+            Bound::Excluded(id) => Some(format!("{id}\0")),
+            Bound::Unbounded => None,
+        };
+        let to_id = match ids.end_bound() {
+            Bound::Included(id) => Some(format!("{id}\0")),
+            Bound::Excluded(id) => Some(String::from(*id)),
+            Bound::Unbounded => None,
+        };
+        Self { from_id, to_id, ..self }
     }
 
     /// Only these keys of each record.
@@ -153,7 +188,17 @@ impl Query {
         Self { filter: Some(filter), ..self }
     }
 
-    /// From the last id and key to the first.
+    /// In this order of their values. An index on those fields saves reading every match.
+    pub fn order_by(self, order: Order) -> Self {
+        Self { order_by: Some(order), ..self }
+    }
+
+    /// Returns only these fields of each value, and no vectors.
+    pub fn select(self, fields: Select) -> Self {
+        Self { select: Some(fields), ..self }
+    }
+
+    /// From the last item to the first. With an order, that reverses its ties as well.
     pub fn reverse(self) -> Self {
         Self { reverse: true, ..self }
     }
@@ -173,6 +218,26 @@ impl Query {
         Self { resume: Some(token), ..self }
     }
 
+    /// A query of the same items, whole and in the order of their ids, from the first to the last.
+    #[doc(hidden)]
+    pub fn unordered(&self) -> Self {
+        Self {
+            order_by: None,
+            select: None,
+            reverse: false,
+            keys_only: false,
+            limit: None,
+            resume: None,
+            ..self.clone()
+        }
+    }
+
+    /// Whether it has to read values as JSON.
+    #[doc(hidden)]
+    pub fn reads_fields(&self) -> bool {
+        self.filter.is_some() || self.order_by.is_some() || self.select.is_some()
+    }
+
     /// Checks the limits on its parts.
     pub fn validate(&self) -> Result<()> {
         if self.scope.is_all() {
@@ -180,6 +245,7 @@ impl Query {
         }
         limits::NAME.check(self.scope.ns().len())?;
         limits::ID.check(self.scope.prefix().len())?;
+        self.from_id.iter().chain(&self.to_id).try_for_each(|id| limits::ID.check(id.len()))?;
         let keys = self.keys.as_deref().unwrap_or_default();
         limits::KEYS.check(keys.len())?;
         let mut keys = keys.iter().chain([&self.from]).chain(&self.to);
@@ -196,9 +262,12 @@ pub struct Page {
     pub next: Option<PageToken>,
     /// The position at which it was read.
     pub position: Position,
-    /// The names of the field indexes that served the filter, separated by commas.
+    /// The names of the field indexes that served the filter or the order, separated by commas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub index: Option<String>,
+    /// How the items were put in order, if the query has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sort: Option<Sort>,
 }
 
 impl std::fmt::Display for PageToken {

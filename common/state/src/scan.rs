@@ -81,7 +81,7 @@ impl<S: Snapshot> Reader<'_, S> {
                 break;
             }
         }
-        Ok(Page { items: scan.items, next, position: self.position, index: scan.index })
+        Ok(Page { items: scan.items, next, position: self.position, index: scan.index, sort: None })
     }
 
     /// The item rows of the records that a query reads.

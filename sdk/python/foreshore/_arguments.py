@@ -85,6 +85,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "size": lambda given: str(given).encode(),
     "text": _text,
     "texts": _text,
+    "fields": lambda given: b",".join(map(_text, names(given))),
     "key": key,
     "time": lambda given: time(given).encode(),
     "duration": lambda given: duration(given).encode(),

@@ -44,8 +44,10 @@ class WriteOptions(TypedDict, total=False):
     buffered: bool
 
 
-class ScanOptions(TypedDict, total=False):
+class SelectOptions(TypedDict, total=False):
     record: str | None
+    from_id: str | None
+    to_id: str | None
     key: Key | None
     start: Key
     stop: Key | None
@@ -54,7 +56,12 @@ class ScanOptions(TypedDict, total=False):
     keys_only: bool
 
 
-class AggregateOptions(ScanOptions, total=False):
+class ScanOptions(SelectOptions, total=False):
+    order_by: str | Iterable[str] | None
+    select: str | Iterable[str] | None
+
+
+class AggregateOptions(SelectOptions, total=False):
     since: Time | None
     until: Time | None
 
@@ -113,7 +120,7 @@ class Rules(TypedDict, total=False):
 
 
 class IndexOptions(TypedDict, total=False):
-    field: str | None
+    field: str | Iterable[str] | None
     dim: int | None
     metric: str | None
     unquantised: bool

@@ -101,8 +101,9 @@ pub struct Scan(pub Query);
 impl Scan {
     #[new]
     fn new(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan) = keywords::scan(options)?;
-        Ok(Self(scan.apply(scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?)))
+        let (select, order, scan) = keywords::scan(options)?;
+        let query = scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?;
+        Ok(Self(scan.apply(order.apply(query))))
     }
 
     #[staticmethod]

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use foreshore_json::options::{
     AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
     DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
-    NamespaceOptions, Options, Params, PutOptions, RuleOptions, ScanOptions, SearchOptions,
-    SelectOptions, SharedGrantOption, SinkOptions, Source, WatchOptions, WriteOptions,
+    NamespaceOptions, Options, OrderOptions, Params, PutOptions, RuleOptions, ScanOptions,
+    SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source, WatchOptions,
+    WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -38,7 +39,7 @@ macro_rules! methods {
 }
 
 methods! {
-    scan: (SelectOptions, ScanOptions), [from as start, to as stop];
+    scan: (SelectOptions, OrderOptions, ScanOptions), [from as start, to as stop];
     aggregate: (SelectOptions, ScanOptions, AggregateOptions), [from as start, to as stop];
     events: EventOptions, [];
     search: SearchOptions, [];
@@ -64,6 +65,7 @@ fn kinds<O: Options>(source: Source) -> Kinds {
         Kind::Text | Kind::OneOf(_) => "text",
         Kind::Size => "size",
         Kind::Texts => "texts",
+        Kind::Fields => "fields",
         Kind::Key | Kind::Keys => "key",
         Kind::Time => "time",
         Kind::Duration => "duration",

@@ -177,7 +177,13 @@ fn replies() -> Vec<Vec<u8>> {
     let hits = vec![vec![Hit { item: item.clone(), distance: 0.25 }]];
     let replies = [
         Reply::Delivered(vec![Err(refusal)]),
-        Reply::Page(Page { items: vec![item.clone()], next: None, position, index: None }),
+        Reply::Page(Page {
+            items: vec![item.clone()],
+            next: None,
+            position,
+            index: None,
+            sort: None,
+        }),
         Reply::Found(Found { position, hits, field_index: None }),
         Reply::Receipt(Receipt { position, version: None, outcomes, entry: Some(4) }),
         Reply::Namespaces(vec![samples::stock()]),

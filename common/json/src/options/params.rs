@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    EdgeState, Error, Expiry, FieldPath, Filter, Format, MemberOrder, Metric, Mode, PageToken,
-    Position, Result, Role, Scope, Statistic, Timestamp, Version,
+    EdgeState, Error, Expiry, FieldPath, Filter, Format, MemberOrder, Metric, Mode, Order,
+    PageToken, Position, Result, Role, Scope, Select, Statistic, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -40,6 +40,8 @@ pub enum Kind {
     Size,
     Text,
     Texts,
+    /// Text that lists fields, with commas between them. Python also takes a list.
+    Fields,
     OneOf(&'static [&'static str]),
     Key,
     Keys,
@@ -221,6 +223,8 @@ fields! {
     Option<u64>: Kind::Integer, text(Self::KIND, str::parse);
     Option<String>: Kind::Text, text(Self::KIND, str::parse);
     Option<FieldPath>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Order>: Kind::Fields, text(Self::KIND, str::parse);
+    Option<Select>: Kind::Fields, text(Self::KIND, str::parse);
     Option<Filter>: Kind::Text, text(Self::KIND, str::parse);
     Option<PageToken>: Kind::Text, text(Self::KIND, str::parse);
     Option<Position>: Kind::Text, text(Self::KIND, str::parse);

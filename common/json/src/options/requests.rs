@@ -6,9 +6,9 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
 use foreshore_model::{
-    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, Interval, Op, PageToken,
-    Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Start, Timestamp, Values,
-    Vector, Version, Watch, Write,
+    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, Interval, Op, Order,
+    PageToken, Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Select, Start,
+    Timestamp, Values, Vector, Version, Watch, Write,
 };
 
 use super::params::{Level, Time};
@@ -37,6 +37,12 @@ options! {
         /// Only the record with exactly this id
         #[arg(value_name = "ID")]
         record: Option<String>,
+        /// Only whole ids from this one on
+        #[arg(value_name = "ID")]
+        from_id: Option<String>,
+        /// Only whole ids before this one
+        #[arg(value_name = "ID")]
+        to_id: Option<String>,
         /// Only this key of each record; repeatable
         #[arg(value_parser = any_bytes())]
         key: Vec<Bytes>,
@@ -51,8 +57,18 @@ options! {
         r#where: Option<String>,
     }
 
+    /// The order of a scan's items, and what it returns of each.
+    pub struct OrderOptions {
+        /// Sort by these fields, as in "category, price desc" [default: by id and key]
+        #[arg(value_name = "FIELD [desc],...")]
+        order_by: Option<Order>,
+        /// Return only these fields of each value
+        #[arg(value_name = "FIELD,...")]
+        select: Option<Select>,
+    }
+
     pub struct ScanOptions {
-        /// Go from the last id and key to the first
+        /// Go from the last item to the first
         reverse: bool,
         /// Leave out values and vectors
         keys_only: bool,
@@ -225,6 +241,8 @@ impl SelectOptions {
             }
         };
         let query = Query {
+            from_id: self.from_id,
+            to_id: self.to_id,
             keys: Some(self.key).filter(|keys| !keys.is_empty()),
             from: self.from.unwrap_or_default(),
             to: self.to,
@@ -232,6 +250,12 @@ impl SelectOptions {
             ..whole
         };
         query.validate().map(|()| query)
+    }
+}
+
+impl OrderOptions {
+    pub fn apply(self, query: Query) -> Query {
+        Query { order_by: self.order_by, select: self.select, ..query }
     }
 }
 

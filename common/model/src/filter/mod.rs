@@ -9,6 +9,7 @@ mod field;
 mod lint;
 mod parse;
 mod paths;
+mod ranges;
 mod reader;
 mod syntax;
 mod terms;
@@ -28,8 +29,10 @@ pub use self::field::{Field, Kind, Step, for_each_child};
 pub use self::lint::Mismatches;
 pub(crate) use self::parse::quote_name;
 use self::paths::{PathId, Paths};
+pub use self::ranges::MOST_RANGES;
 pub use self::reader::FieldReader;
-pub use self::terms::{FieldPath, Lookup, Span, UNINDEXED, term_len};
+pub use self::terms::{FieldPath, Lookup, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len};
+pub(crate) use self::terms::{TEXT_BYTES, term};
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.
 ///

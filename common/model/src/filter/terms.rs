@@ -29,7 +29,14 @@ pub const UNINDEXED: &[u8] = &[7];
 /// that relays of any version pass it on.
 const SEVERAL: &[u8] = &[BOOL, 2];
 
-const TEXT_BYTES: usize = 128;
+/// The first bytes of the terms of values that are not elements.
+pub const SCALAR_TERMS: std::ops::Range<u8> = BOOL..TEXT + 1;
+
+/// Starts a term that holds a whole sort key, and ends in a zero. It is encoded like a text element
+/// that is not UTF-8, so that relays of any version pass it on, and no lookup of theirs finds it.
+pub const SORTED: &[u8] = &[TEXT + ELEMENT, u8::MAX];
+
+pub(crate) const TEXT_BYTES: usize = 128;
 
 /// A field of a JSON value, named as in a filter: `price`, `size.width`, `tags[0]` or `$`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,7 +78,7 @@ pub fn term_len(bytes: &[u8]) -> Option<usize> {
 }
 
 /// None for what is not indexed: null, and so a missing field, and lists and objects as wholes.
-fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
+pub(crate) fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
     let number = |number: f64| {
         // Adding zero gives both zeros one form.
         let bits = (number + 0.0).to_bits();
@@ -121,8 +128,13 @@ impl FieldPath {
         self.0.paths.may_cross_lists()
     }
 
+    pub(crate) fn steps(&self) -> impl Iterator<Item = super::Step<'_>> {
+        self.0.paths.steps()
+    }
+
     /// Whether both name one field, however they are written.
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
+    #[doc(hidden)]
+    pub fn is_same(&self, other: &Self) -> bool {
         self.0.paths.end_of(&other.0.paths) == Some(self.0.end)
     }
 

@@ -106,7 +106,13 @@ impl Transaction for Table {
         let next = item.map(|_| PageToken(vec![at + 1].into()));
         let items = item.filter(|item| item.id.starts_with(query.scope.prefix())).cloned();
         self.queries.push(query);
-        Ok(Page { items: Vec::from_iter(items), next, position: Position::default(), index: None })
+        Ok(Page {
+            items: Vec::from_iter(items),
+            next,
+            position: Position::default(),
+            index: None,
+            sort: None,
+        })
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
