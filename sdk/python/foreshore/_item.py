@@ -1,14 +1,15 @@
 """The parts of `Item` that call other Python code, which its native half must not."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from ._native import Item
 
 
-def _json(item: Item) -> Any:
-    """The value, parsed."""
-    return json.loads(item.value)
+def _json(item: Item, *, parse_float: Callable[[str], Any] | None = None) -> Any:
+    """The value, parsed. With `parse_float=Decimal`, numbers keep all their digits."""
+    return json.loads(item.value, parse_float=parse_float)
 
 
 def _vector(item: Item) -> Any:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, final
 
@@ -22,8 +22,8 @@ class Item:
     @property
     def value(self) -> bytes:
         """As it is stored. It is empty if `omitted`."""
-    def json(self) -> Any:
-        """The value, parsed."""
+    def json(self, *, parse_float: Callable[[str], Any] | None = None) -> Any:
+        """The value, parsed. With `parse_float=Decimal`, numbers keep all their digits."""
     @property
     def vector(self) -> NDArray[np.float32] | None:
         """A read-only array over the item's own memory."""
