@@ -210,6 +210,8 @@ fn token() -> SecurityRequirement {
 fn parameter(place: ParameterIn, name: &str, help: &str, kind: Kind) -> Parameter {
     let required = if place == ParameterIn::Path { Required::True } else { Required::False };
     let parameter = ParameterBuilder::new().name(name).parameter_in(place).required(required);
+    // In a URL, an object is its JSON text.
+    let kind = if kind == Kind::Object { Kind::Text } else { kind };
     parameter.description(Some(help)).schema(Some(schema(kind, None))).build()
 }
 
@@ -217,6 +219,7 @@ fn schema(kind: Kind, help: Option<String>) -> Schema {
     let of = |of: Type| ObjectBuilder::new().schema_type(of).description(help);
     match kind {
         Kind::Switch => of(Type::Boolean).into(),
+        Kind::Object => of(Type::Object).into(),
         Kind::Integer | Kind::Size => of(Type::Integer).into(),
         Kind::Text | Kind::Fields | Kind::Key | Kind::Time | Kind::Duration => {
             of(Type::String).into()

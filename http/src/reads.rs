@@ -167,7 +167,7 @@ pub(crate) async fn search(mut http: ApiRequest, freshness: Freshness) -> HttpRe
     let mut fields = Params::from_json(parse(&body)?);
     let vector: Vec<f32> = fields.required("vector")?;
     let (prefix, options): SearchFields = fields.finish()?;
-    let search = options.search(prefix.scope(&http), vec![vector[..].into()]);
+    let search = options.search(prefix.scope(&http), vec![vector[..].into()])?;
     let found = http.send(requests::Search(search.into())).await?;
     let (format, hits) = (http.format(&ns).await?, found.hits.concat());
     let mut object = open_list("hits", &hits, |out, hit| results::write_hit(out, hit, format));

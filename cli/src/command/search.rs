@@ -94,7 +94,7 @@ impl ItemSource for Searched<'_> {
 
 pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     let ns = args.scope.ns().to_owned();
-    let search = args.options.search(args.scope, parse(&input::text(&args.vector, VECTORS)?)?);
+    let search = args.options.search(args.scope, parse(&input::text(&args.vector, VECTORS)?)?)?;
     search.validate()?;
     let db = args.freshness.apply(session.connect().await?);
     let found = db.search(search.clone()).await?;

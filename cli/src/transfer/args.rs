@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use foreshore::{Filter, Scope};
+use foreshore::{FilterParams, Scope};
 use foreshore_files::Options;
 
 #[derive(Args, Clone, Debug)]
@@ -32,7 +32,10 @@ pub struct ExportArgs {
     pub format: ExportFormat,
     /// Only the items whose value matches
     #[arg(long = "where", value_name = "FILTER")]
-    pub filter: Option<Filter>,
+    pub filter: Option<String>,
+    /// Values for the filter's :names, as a JSON object or NAME=TEXT; repeatable
+    #[arg(long, visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+    pub params: Vec<FilterParams>,
     /// The fields that get a CSV column [default: those of the first items]
     #[arg(long, value_name = "FIELD,...", value_delimiter = ',')]
     pub columns: Vec<String>,

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use foreshore::item_json::write_item;
-use foreshore::{Db, Error, Format, Item, Query, Result, check_field};
+use foreshore::{Db, Error, Filter, Format, Item, Query, Result, check_field};
 use foreshore_files::sheet::Sheet;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -27,7 +27,8 @@ pub async fn export(db: &Db, args: ExportArgs, json: bool) -> Result<()> {
         }
         _ => {}
     }
-    let query = Query { filter: args.filter.clone(), ..Query::scope(args.scope.clone()) };
+    let filter = Filter::from_options(args.filter.as_deref(), &args.params)?;
+    let query = Query { filter, ..Query::scope(args.scope.clone()) };
     query.validate()?;
     crate::field_check::check_fields(db, &query).await?;
     let format = db.namespace(args.scope.ns()).await?.format;

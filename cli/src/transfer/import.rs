@@ -18,6 +18,8 @@ use super::rejects::Rejects;
 use super::stats::{Stats, rows};
 
 pub async fn import(db: &Db, args: ImportArgs, json: bool) -> Result<()> {
+    // Before any of the input is read.
+    args.options.filter()?;
     let is_stdin = args.file == Path::new("-");
     let name = if is_stdin { "standard input".into() } else { args.file.display().to_string() };
     let file = match is_stdin {

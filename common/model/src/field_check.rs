@@ -143,7 +143,8 @@ fn nearest_name(field: &FieldPath, sample: &[Item], only_typos: bool) -> Option<
     for json in sample.iter().filter_map(|item| str::from_utf8(item.value.trim_ascii()).ok()) {
         add_names(json, if json.starts_with('[') { "$" } else { "" }, &mut names);
     }
-    let plain = |path: &str| path.replace(['"', '\'', '`'], "").to_lowercase();
+    let plain =
+        |path: &str| path.trim_start_matches("$.").replace(['"', '\'', '`'], "").to_lowercase();
     let typed = plain(&field.to_string());
     let most_edits = (typed.rsplit('.').next().unwrap_or_default().chars().count() / 3).min(2);
     let is_typo = |name: &str| {

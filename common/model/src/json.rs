@@ -7,7 +7,7 @@ use std::io::{self, BufReader, Read};
 
 use serde::de::IgnoredAny;
 
-pub use crate::filter::{Field, FieldReader, Kind, Step, for_each_child};
+pub use crate::filter::{Field, FieldReader, Kind, Step, Usage, for_each_child};
 use crate::{Error, Result, limits};
 
 /// What every refusal of bad syntax or encoding says.

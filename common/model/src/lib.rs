@@ -84,7 +84,7 @@ pub use field_check::{ItemSource, check_field, check_filter};
 pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{
-    Lookup, MOST_RANGES, Mismatches, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len,
+    FilterParams, Lookup, MOST_RANGES, Mismatches, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len,
 };
 pub use fleet::{EdgeState, Fleet, MemberOrder, MemberPage, MemberQuery};
 pub use grant::{Grant, Role, SharedGrant};

@@ -6,9 +6,9 @@
 //! filter uses, and is converted to the type that the filter compares it with.
 
 use std::collections::BTreeMap;
-use std::iter;
 
 use foreshore_model::item_json::write_json;
+use foreshore_model::json::{Kind, Usage};
 use foreshore_model::{Error, Filter, Result};
 
 use crate::cells::Cells;
@@ -20,32 +20,35 @@ use crate::text::shown;
 
 pub struct DeleteWhen {
     filter: Filter,
+    /// With the type that each is compared with. Null alone is what an empty cell is.
     operands: Vec<(Column, Kind)>,
-}
-
-/// What a filter compares a field with.
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Text,
-    /// Null alone, which an empty cell is.
-    Null,
-    Boolean,
-    Number,
 }
 
 impl DeleteWhen {
     pub fn new(filter: &Filter, header: Option<&Header>) -> Result<Self> {
-        if header.is_some() && tests_a_type(&filter.to_string()) {
-            return Err(Error::invalid(
-                "--delete-when: the cells of a table have no types for `is` to test; \
-                 compare with a value or with null",
-            ));
+        let refuse = |why: &str| {
+            Err(Error::invalid(format!("--delete-when: the cells of a table have no types {why}")))
+        };
+        let mut kinds = BTreeMap::new();
+        for (path, usage) in usages(filter) {
+            let kind = kinds.entry(path[0].clone()).or_insert(Kind::Null);
+            match usage {
+                Usage::Type if header.is_some() => {
+                    return refuse(
+                        "for `is` to test, and every one exists; compare with a value or with null",
+                    );
+                }
+                Usage::Field if header.is_some() => {
+                    return refuse("by which to compare two of them; compare with a value");
+                }
+                Usage::Value(Kind::Null) | Usage::Type | Usage::Field => {}
+                Usage::Value(compared) => *kind = compared,
+            }
         }
         let operand = |(name, kind): (String, Kind)| {
             Ok((Column { at: Column::find(&name, header)?.at, name }, kind))
         };
-        let operands =
-            operands(&filter.to_string()).into_iter().map(operand).collect::<Result<_>>();
+        let operands = kinds.into_iter().map(operand).collect::<Result<_>>();
         Ok(Self {
             filter: filter.clone(),
             operands: operands.map_err(|error| error.context("--delete-when"))?,
@@ -54,13 +57,7 @@ impl DeleteWhen {
 
     /// The names along each path that the filter tests, up to any index.
     pub fn paths(&self) -> Vec<Vec<String>> {
-        let tokens = tokens(&self.filter.to_string());
-        let path = |test: &[Token]| {
-            let steps = test[1..].chunks_exact(2).take_while(|step| step[0].is("."));
-            let names = iter::once(&test[0]).chain(steps.map(|step| &step[1]));
-            names.map(|name| name.text.clone()).collect()
-        };
-        tests(&tokens).map(path).collect()
+        usages(&self.filter).map(|(path, _)| path).collect()
     }
 
     pub fn numeric_columns(&self) -> impl Iterator<Item = &Column> {
@@ -86,7 +83,7 @@ impl DeleteWhen {
             json.push(b':');
             let cell = column.at.map_or("", |at| cells.bare(at));
             match kind {
-                Kind::Text => write_json(&mut json, cell),
+                Kind::Text | Kind::List | Kind::Object => write_json(&mut json, cell),
                 Kind::Null => write_json(&mut json, &Some(cell).filter(|cell| !cell.is_empty())),
                 Kind::Boolean => {
                     write_json(&mut json, &boolean(cell).map_err(|error| column.annotate(error))?)
@@ -111,63 +108,8 @@ fn boolean(cell: &str) -> Result<Option<bool>, RowError> {
     }
 }
 
-fn tests_a_type(filter: &str) -> bool {
-    let words = Vec::from_iter(tokens(filter).into_iter().filter(|token| !token.is("not")));
-    let types = ["number", "text", "boolean", "list", "object", "present"];
-    words.windows(2).any(|pair| pair[0].is("is") && types.iter().any(|name| pair[1].is(name)))
-}
-
-/// The tests of a valid filter: a field opens each, and literals follow it.
-fn tests(tokens: &[Token]) -> impl Iterator<Item = &[Token]> {
-    let is_prefix = |token: &Token| ["not", "(", "$", "."].iter().any(|word| token.is(word));
-    let tests = tokens.split(|token| token.is("and") || token.is("or"));
-    tests.filter_map(move |test| Some(&test[test.iter().position(|token| !is_prefix(token))?..]))
-}
-
-fn operands(filter: &str) -> Vec<(String, Kind)> {
-    let tokens = tokens(filter);
-    let mut operands = BTreeMap::new();
-    for test in tests(&tokens) {
-        let kind = operands.entry(test[0].text.clone()).or_insert(Kind::Null);
-        *kind = test[1..].iter().find_map(Token::kind).unwrap_or(*kind);
-    }
-    operands.into_iter().collect()
-}
-
-struct Token {
-    text: String,
-    quoted: bool,
-}
-
-impl Token {
-    fn is(&self, word: &str) -> bool {
-        !self.quoted && self.text.eq_ignore_ascii_case(word)
-    }
-
-    fn kind(&self) -> Option<Kind> {
-        match () {
-            () if self.quoted => Some(Kind::Text),
-            () if self.is("true") || self.is("false") => Some(Kind::Boolean),
-            () => self.text.contains(|c: char| c.is_ascii_digit()).then_some(Kind::Number),
-        }
-    }
-}
-
-fn tokens(filter: &str) -> Vec<Token> {
-    let in_word = |c: &char| c.is_alphanumeric() || "_-".contains(*c);
-    let (mut tokens, mut chars) = (Vec::new(), filter.chars().peekable());
-    while let Some(first) = chars.find(|c| !c.is_whitespace()) {
-        let quoted = "'\"`".contains(first);
-        let text = if quoted {
-            // A doubled quote stands for one.
-            let next =
-                || chars.next().filter(|c| *c != first || chars.next_if_eq(&first).is_some());
-            iter::from_fn(next).collect()
-        } else {
-            let rest = iter::from_fn(|| chars.next_if(|c| in_word(&first) && in_word(c)));
-            iter::once(first).chain(rest).collect()
-        };
-        tokens.push(Token { text, quoted });
-    }
-    tokens
+/// A path that starts with no name gets the name `$`, which is then reported as missing.
+fn usages(filter: &Filter) -> impl Iterator<Item = (Vec<String>, Usage)> {
+    let named = |path: Vec<String>| if path.is_empty() { vec!["$".into()] } else { path };
+    filter.usages().into_iter().map(move |(path, usage)| (named(path), usage))
 }

@@ -68,8 +68,7 @@ impl Mapping {
         let (number, text) = (all(&options.number)?, all(&options.text)?);
         let key = options.key.as_ref().map(find).transpose()?;
         let timestamp = options.timestamp.as_ref().map(find).transpose()?;
-        let delete_when =
-            options.delete_when.as_ref().map(|filter| DeleteWhen::new(filter, header));
+        let delete_when = options.filter()?.map(|filter| DeleteWhen::new(&filter, header));
         let delete_when = delete_when.transpose()?;
         let sheet = header.and_then(|header| header.sheet.clone());
         if header.is_some() && id.is_empty() && sheet.is_none() {

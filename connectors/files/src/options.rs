@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
-use foreshore_model::Filter;
 use foreshore_model::units::TimeUnit;
+use foreshore_model::{Filter, FilterParams};
 use jiff::tz::TimeZone;
 
 use crate::date::{DateOrder, parse_offset};
@@ -39,7 +39,10 @@ pub struct Options {
     pub vectors: Option<PathBuf>,
     /// Rows that match delete their item instead
     #[arg(long, value_name = "FILTER", requires = "id")]
-    pub delete_when: Option<Filter>,
+    pub delete_when: Option<String>,
+    /// Values for the filter's :names, as a JSON object or NAME=TEXT; repeatable
+    #[arg(long, visible_alias = "param", value_name = "JSON|NAME=TEXT", requires = "delete_when")]
+    pub params: Vec<FilterParams>,
     /// Let rows with the same id and key overwrite each other
     #[arg(long)]
     pub allow_repeats: bool,
@@ -101,6 +104,14 @@ pub struct Options {
     /// What to do with a later row that looks like the header
     #[arg(long, value_name = "ACTION", value_enum, help_heading = SPELLING)]
     pub header_rows: Option<Action>,
+}
+
+impl Options {
+    /// `--delete-when`, with its parameters.
+    pub fn filter(&self) -> foreshore_model::Result<Option<Filter>> {
+        Filter::from_options(self.delete_when.as_deref(), &self.params)
+            .map_err(|error| error.context("--delete-when"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Set as AbstractSet
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from . import _native
-from ._errors import InvalidError
+from . import _json, _native
 
 if TYPE_CHECKING:
     import numpy as np
@@ -37,11 +36,7 @@ def value(given: Any) -> bytes:
     """Bytes are stored as they are, and anything else as JSON."""
     if isinstance(given, bytes | bytearray | memoryview):
         return bytes(given)
-    try:
-        text = json.dumps(given, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        return text.encode()
-    except ValueError as cause:
-        raise InvalidError(f"the value cannot be written as JSON: {cause}") from None
+    return _json.encode(given)
 
 
 def time(given: Time) -> str:
@@ -79,6 +74,15 @@ def _switch(given: bool) -> bytes:
     return b"true" if given else b"false"
 
 
+def _object(given: Mapping[str, object]) -> bytes:
+    """A filter's parameters. A set serves as a list, since the order does not matter to `in`."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a mapping, not {type(given).__name__}")
+    return _json.encode(
+        {name: list(it) if isinstance(it, AbstractSet) else it for name, it in given.items()}
+    )
+
+
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "switch": _switch,
     "integer": lambda given: b"%d" % operator.index(given),
@@ -87,6 +91,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "texts": _text,
     "fields": lambda given: b",".join(map(_text, names(given))),
     "key": key,
+    "object": _object,
     "time": lambda given: time(given).encode(),
     "duration": lambda given: duration(given).encode(),
 }

@@ -5,7 +5,7 @@ The options are declared and parsed in the Rust crate `foreshore-json`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 from ._arguments import Duration, Key, Time
@@ -52,6 +52,7 @@ class SelectOptions(TypedDict, total=False):
     start: Key
     stop: Key | None
     where: str | None
+    params: Mapping[str, object] | None
     reverse: bool
     keys_only: bool
 
@@ -70,6 +71,7 @@ class SearchOptions(TypedDict, total=False):
     k: int
     index: str | None
     where: str | None
+    params: Mapping[str, object] | None
     exact: bool
     effort: int | None
     keys_only: bool
@@ -100,6 +102,7 @@ class EventOptions(TypedDict, total=False):
     since: Time | None
     until: Time | None
     where: str | None
+    params: Mapping[str, object] | None
     oldest_first: bool
 
 

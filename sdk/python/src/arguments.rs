@@ -127,6 +127,6 @@ impl VectorSearch {
     #[new]
     fn new(py: Python, scope: &str, queries: PyBuffer<f32>, options: Keywords) -> PyResult<Self> {
         let scope = scope.parse().map_err(raised)?;
-        Ok(Self(keywords::search(options)?.search(scope, rows(py, &queries)?)))
+        keywords::search(options)?.search(scope, rows(py, &queries)?).map(Self).map_err(raised)
     }
 }

@@ -69,6 +69,7 @@ fn kinds<O: Options>(source: Source) -> Kinds {
         Kind::Key | Kind::Keys => "key",
         Kind::Time => "time",
         Kind::Duration => "duration",
+        Kind::Object => "object",
     };
     O::describe().into_iter().map(|option| (source.name(option.name), name(option.kind))).collect()
 }

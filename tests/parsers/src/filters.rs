@@ -2,7 +2,7 @@
 
 use foreshore_model::ErrorKind::Invalid;
 use foreshore_model::item_json::compact;
-use foreshore_model::{Filter, json, limits};
+use foreshore_model::{Filter, FilterParams, json, limits};
 
 use crate::{Budget, Parser, accepted, first_line};
 
@@ -21,6 +21,11 @@ fn seeds() -> Vec<Vec<u8>> {
         ("size.w[1].`a b` in ('l''été', -0.5, false) and tags not contains 3", value),
         ("$[0] <= \"b\" and $[1] not in (1, 2) and $[2] <> 1e6", r#"["a", "15", []]"#),
         ("size.w.`a b` is text and tags.x is not present", value),
+        ("country starts with 'f' ignoring case and size.w exists and not exists(gone)", value),
+        ("tags contains 'SALÉ' IGNORING CASE or id not in () or ok not exists", value),
+        ("price < id and size.w[0] != $.size.w.`a b` and tags = $.tags ignoring case", value),
+        ("distance(at.lat, at.lon, 48.85, -2.35) <= 5e5", r#"{"at": [{"lat": 49, "lon": 0.5}]}"#),
+        ("a in:a and b contains:b", r#"{"a": ["x') or ('", 1E+2, null], "b": -1}"#),
         ("$ > 7", " 170141183460469231731687303715884105728 "),
     ];
     seeds.map(|(filter, value)| format!("{filter}\n{value}").into()).into()
@@ -31,7 +36,8 @@ fn check(input: &[u8]) -> bool {
     let is_json = accepted(json::validate(value), Invalid).is_some();
     assert_eq!(accepted(json::validate_reader(value), Invalid).is_some(), is_json);
     let source = String::from_utf8_lossy(source);
-    let Some(filter) = parse(&source) else { return false };
+    let is_bound = binds(&source, value);
+    let Some(filter) = parse(&source) else { return is_bound };
     assert_eq!(filter.to_string(), source);
 
     let holds = MATCHING.hold(source.len() + value.len(), || filter.matches(value));
@@ -50,6 +56,15 @@ fn check(input: &[u8]) -> bool {
             Err(error) => assert!(error.message().contains("over the limit"), "{derived}: {error}"),
         }
     }
+    true
+}
+
+/// The value also serves as parameters. A filter that has been bound needs them no more.
+fn binds(source: &str, params: &[u8]) -> bool {
+    let params = accepted(String::from_utf8_lossy(params).parse::<FilterParams>(), Invalid);
+    let bound = params.and_then(|it| accepted(Filter::from_options(Some(source), &[it]), Invalid));
+    let Some(filter) = bound.flatten() else { return false };
+    assert_eq!(filter.to_string().parse::<Filter>().unwrap(), filter);
     true
 }
 

@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    EdgeState, Error, Expiry, FieldPath, Filter, Format, MemberOrder, Metric, Mode, Order,
+    EdgeState, Error, Expiry, FieldPath, FilterParams, Format, MemberOrder, Metric, Mode, Order,
     PageToken, Position, Result, Role, Scope, Select, Statistic, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
@@ -47,6 +47,8 @@ pub enum Kind {
     Keys,
     Time,
     Duration,
+    /// A JSON object.
+    Object,
 }
 
 /// Where named values came from.
@@ -207,6 +209,7 @@ macro_rules! fields {
 
 fields! {
     Vec<Bytes>: Kind::Keys, all();
+    Vec<FilterParams>: Kind::Object, texts();
     Vec<Scope>: Kind::Texts, texts();
     Vec<String>: Kind::Texts, texts();
     Option<Bytes>: Kind::Key, one(Ok);
@@ -225,7 +228,6 @@ fields! {
     Option<FieldPath>: Kind::Text, text(Self::KIND, str::parse);
     Option<Order>: Kind::Fields, text(Self::KIND, str::parse);
     Option<Select>: Kind::Fields, text(Self::KIND, str::parse);
-    Option<Filter>: Kind::Text, text(Self::KIND, str::parse);
     Option<PageToken>: Kind::Text, text(Self::KIND, str::parse);
     Option<Position>: Kind::Text, text(Self::KIND, str::parse);
     Option<Version>: Kind::Text, text(Self::KIND, str::parse);

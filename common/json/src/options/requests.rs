@@ -6,9 +6,9 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
 use foreshore_model::{
-    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, Interval, Op, Order,
-    PageToken, Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Select, Start,
-    Timestamp, Values, Vector, Version, Watch, Write,
+    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, FilterParams, Interval, Op,
+    Order, PageToken, Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Select,
+    Start, Timestamp, Values, Vector, Version, Watch, Write,
 };
 
 use super::params::{Level, Time};
@@ -55,6 +55,9 @@ options! {
         /// Only values that match, as in "country = 'FR' and price < 20"
         #[arg(value_name = "FILTER")]
         r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
     }
 
     /// The order of a scan's items, and what it returns of each.
@@ -101,7 +104,10 @@ options! {
         until: Option<Time>,
         /// Only values that match
         #[arg(value_name = "FILTER")]
-        r#where: Option<Filter>,
+        r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
         /// Go forwards in time
         oldest_first: bool,
     }
@@ -115,7 +121,10 @@ options! {
         k: Option<u32>,
         /// Only items whose values match
         #[arg(value_name = "FILTER")]
-        r#where: Option<Filter>,
+        r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
         /// Measure every item, and so miss none
         exact: bool,
         /// How many candidates to keep; more is slower, and misses fewer
@@ -246,7 +255,7 @@ impl SelectOptions {
             keys: Some(self.key).filter(|keys| !keys.is_empty()),
             from: self.from.unwrap_or_default(),
             to: self.to,
-            filter: self.r#where.as_deref().map(str::parse).transpose()?,
+            filter: Filter::from_options(self.r#where.as_deref(), &self.params)?,
             ..whole
         };
         query.validate().map(|()| query)
@@ -282,16 +291,18 @@ impl EventOptions {
     pub fn query(self, ns: &str, series: String, unit: Option<TimeUnit>) -> Result<Query> {
         let (since, until) = (resolve(self.since, unit)?, resolve(self.until, unit)?);
         let events = Query::events(ns, series, Interval { since, until });
-        Ok(Query { filter: self.r#where, reverse: !self.oldest_first, ..events })
+        let filter = Filter::from_options(self.r#where.as_deref(), &self.params)?;
+        Ok(Query { filter, reverse: !self.oldest_first, ..events })
     }
 }
 
 impl SearchOptions {
-    pub fn search(self, scope: Scope, vectors: Vec<Vector>) -> Search {
+    pub fn search(self, scope: Scope, vectors: Vec<Vector>) -> Result<Search> {
         let mut search = Search::many(scope, vectors).k(self.k.unwrap_or(Search::DEFAULT_K));
-        (search.index, search.filter, search.effort) = (self.index, self.r#where, self.effort);
+        search.filter = Filter::from_options(self.r#where.as_deref(), &self.params)?;
+        (search.index, search.effort) = (self.index, self.effort);
         (search.exact, search.keys_only) = (self.exact, self.keys_only);
-        search
+        Ok(search)
     }
 }
 

@@ -6,6 +6,7 @@ use std::cmp::Ordering;
 use bigdecimal::BigDecimal;
 
 use super::syntax;
+use crate::item_json::compact;
 use crate::{Error, Result};
 
 /// The most digits, and the largest exponent, of a number that is handled exactly. It bounds the
@@ -168,18 +169,25 @@ impl<'a> Field<'a> {
         self.compare(other) == Some(Ordering::Equal)
     }
 
-    pub(super) fn contains(&self, wanted: &Field) -> bool {
-        match (self, wanted) {
-            (Self::Text(text), Field::Text(part)) => text.contains(part.as_ref()),
-            (Self::List(list), _) => {
-                let mut found = false;
-                let read = for_each_child(list, |_, json| {
-                    found = found || Field::read(json).is_some_and(|field| field.equals(wanted));
-                });
-                read.is_ok() && found
+    /// By type, and then by value. Lists and objects go by their text, without its white space.
+    pub(super) fn total_order(&self, other: &Field) -> Ordering {
+        match (self, other) {
+            (Self::List(ours), Field::List(theirs))
+            | (Self::Object(ours), Field::Object(theirs)) => {
+                compact(ours.as_bytes()).cmp(compact(theirs.as_bytes()))
             }
-            _ => false,
+            _ => self.compare(other).unwrap_or_else(|| self.kind().cmp(&other.kind())),
         }
+    }
+
+    /// Whether it is a list with an element that passes `test`.
+    pub(super) fn has_element(&self, test: impl Fn(Field) -> bool) -> bool {
+        let Self::List(list) = self else { return false };
+        let mut found = false;
+        let read = for_each_child(list, |_, json| {
+            found = found || Field::read(json).is_some_and(&test);
+        });
+        read.is_ok() && found
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::field::{Field, Kind};
 use super::paths::PathId;
-use super::{Condition, Expression, FieldPath, Filter, Parsed, Test};
+use super::{Condition, Expression, FieldPath, Filter, Operand, Parsed, Test};
 use crate::Result;
 
 /// Finds the items whose match depends on a comparison with the wrong type.
@@ -19,6 +19,8 @@ pub struct Mismatches {
     filter: Filter,
     /// For each condition, the type that it may be wrong about.
     suspects: Vec<Option<Kind>>,
+    /// For each path, whether the filter tests its type, and so has allowed for the wrong one.
+    is_typed: Vec<bool>,
 }
 
 #[doc(hidden)]
@@ -29,16 +31,20 @@ impl Mismatches {
         let tests_type =
             |at: &usize| matches!(conditions[*at].test, Test::Is(Kind::Number | Kind::Text));
         let is_typed = Vec::from_iter(by_path.iter().map(|places| places.iter().any(tests_type)));
-        let suspect = |it: &Condition| it.test.suspect().filter(|_| !is_typed[it.path]);
+        let suspect = |it: &Condition| {
+            it.test.suspect().filter(|_| it.operands().iter().any(|field| !is_typed[field.path]))
+        };
         let suspects = Vec::from_iter(conditions.iter().map(suspect));
-        suspects.iter().any(Option::is_some).then(|| Self { filter: filter.clone(), suspects })
+        let has_suspect = suspects.iter().any(Option::is_some);
+        has_suspect.then(|| Self { filter: filter.clone(), suspects, is_typed })
     }
 
     /// Whether one of the comparisons is of this field.
     pub fn involve(&self, field: &FieldPath) -> bool {
-        let is_of = |it: &Condition| {
-            self.filter.path_of(it).parse().is_ok_and(|own: FieldPath| own.is_same(field))
+        let is_same = |it: &Operand| {
+            self.filter.text_of(it).parse().is_ok_and(|own: FieldPath| own.is_same(field))
         };
+        let is_of = |it: &Condition| it.operands().iter().any(is_same);
         self.filter
             .0
             .conditions
@@ -51,7 +57,7 @@ impl Mismatches {
     /// of the original, so it must not leave the node.
     pub fn candidates(&self, with_matches: bool) -> Result<Filter> {
         let mut parsed = Parsed::try_from(self.filter.0.source.clone())?;
-        let mut added = vec![None; self.suspects.len()];
+        let mut added = vec![Vec::new(); self.suspects.len()];
         for (at, kind) in self.suspects.iter().enumerate() {
             // Unlike `is`, a range can use an index.
             let least = match kind {
@@ -59,11 +65,12 @@ impl Mismatches {
                 Some(Kind::Text) => Field::Text("".into()),
                 Some(_) => Field::Decimal(f64::NEG_INFINITY, "-inf".into()),
             };
-            let (path, path_text) = (parsed.conditions[at].path, 0..0);
-            let test = Test::Order(Ordering::is_ge, least);
-            added[at] = Some(parsed.conditions.len());
-            parsed.by_path[path].push(parsed.conditions.len());
-            parsed.conditions.push(Condition { path, path_text, test });
+            for field in parsed.conditions[at].operands() {
+                let test = Test::Order(Ordering::is_ge, least.clone());
+                added[at].push(parsed.conditions.len());
+                parsed.by_path[field.path].push(parsed.conditions.len());
+                parsed.conditions.push(Condition::new(field, test));
+            }
         }
         parsed.expression = parsed.expression.widened(&added, true);
         if !with_matches {
@@ -79,14 +86,10 @@ impl Mismatches {
         let (mut passed, mut mismatches) = (vec![Some(false); conditions.len()], Vec::new());
         let read = paths.walk(json, |path, field| {
             for &at in &by_path[path] {
-                let is_mismatched = |it: &&Field| {
-                    self.suspects[at] == Some(it.kind())
-                        && (it.kind() == Kind::Number || it.number_in_text().is_some())
-                };
                 if conditions[at].test.passes(field) {
                     passed[at] = Some(true);
                 } else if passed[at] == Some(false)
-                    && let Some(mismatched) = field.filter(is_mismatched).and_then(Field::to_scalar)
+                    && let Some(mismatched) = field.and_then(|it| self.mismatched(at, it))
                 {
                     passed[at] = None;
                     mismatches.push((at, mismatched));
@@ -96,15 +99,34 @@ impl Mismatches {
         let outcome = if read.is_some() { expression.outcome(&passed) } else { Ok(false) };
         outcome.map_err(|cause| {
             let mismatched = mismatches.into_iter().find(|(at, _)| *at == cause);
-            (self.filter.path_of(&conditions[cause]), mismatched.expect("it was noted above").1)
+            mismatched.expect("it was noted above").1
         })
+    }
+
+    /// The path and the value, if a condition that fails for `field` may do so only for its type.
+    fn mismatched(&self, at: usize, field: &Field) -> Option<(&str, Field<'static>)> {
+        let (suspect, condition) = (self.suspects[at]?, &self.filter.0.conditions[at]);
+        if let Test::Pair(pair) = &condition.test {
+            let (operand, text) = pair.number_as_text(field)?;
+            return (!self.is_typed[operand.path]).then(|| (self.filter.text_of(operand), text));
+        }
+        let is_mismatched = field.kind() == suspect
+            && (suspect == Kind::Number || field.number_in_text().is_some());
+        if is_mismatched {
+            Some((self.filter.path_of(condition), field.to_scalar()?))
+        } else {
+            None
+        }
     }
 }
 
 impl Test {
     /// Text for a comparison with a number, and a number for one with text that spells one. A list
-    /// of literals that has both allows for either type.
+    /// of literals that has both allows for either type. Of two fields, either may be a number.
     fn suspect(&self) -> Option<Kind> {
+        if matches!(self, Self::Pair(_)) {
+            return Some(Kind::Text);
+        }
         let has_number = self.compared().iter().any(|it| it.kind() == Kind::Number);
         let has_text = self.compared().iter().any(|it| it.number_in_text().is_some());
         (has_number != has_text).then_some(if has_number { Kind::Text } else { Kind::Number })
@@ -113,31 +135,42 @@ impl Test {
     /// The literals that the field as a whole is compared with.
     fn compared(&self) -> &[Field<'static>] {
         match self {
-            Self::OneOf(literals) => literals,
-            Self::Order(_, literal) => std::slice::from_ref(literal),
-            Self::Contains(_) | Self::Is(_) | Self::Present => &[],
+            Self::Contains(_) => &[],
+            Self::IgnoringCase(test) => test.compared(),
+            _ => self.literals(),
         }
     }
 
     fn is_for_null(&self) -> bool {
-        matches!(self, Self::Present) || self.passes(None)
+        match self {
+            Self::Present => true,
+            Self::Pair(_) => false,
+            _ => self.passes(None),
+        }
+    }
+
+    fn is_of_prefix(&self) -> bool {
+        match self {
+            Self::IgnoringCase(test) => test.is_of_prefix(),
+            _ => matches!(self, Self::StartsWith(_)),
+        }
     }
 }
 
 impl Expression {
-    /// Lets each condition also pass by the one `added` for it, where passing helps the whole to
-    /// hold.
-    fn widened(self, added: &[Option<usize>], helps: bool) -> Self {
+    /// Lets each condition also pass by those `added` for it, where passing helps the whole to hold.
+    fn widened(self, added: &[Vec<usize>], helps: bool) -> Self {
         let each =
             |terms: Vec<Self>| terms.into_iter().map(|it| it.widened(added, helps)).collect();
         match self {
             Self::Any(terms) => Self::Any(each(terms)),
             Self::All(terms) => Self::All(each(terms)),
             Self::Not(term) => Self::Not(term.widened(added, !helps).into()),
-            Self::Condition(at) => match added[at].filter(|_| helps) {
-                Some(other) => Self::Any(vec![self, Self::Condition(other)]),
-                None => self,
-            },
+            Self::Condition(at) if helps && !added[at].is_empty() => {
+                let all = std::iter::once(at).chain(added[at].iter().copied());
+                Self::Any(all.map(Self::Condition).collect())
+            }
+            Self::Condition(_) => self,
         }
     }
 
@@ -167,7 +200,9 @@ impl Expression {
             Self::Any(terms) => terms.iter().all(|term| term.needs(path, conditions)),
             Self::All(terms) => terms.iter().any(|term| term.needs(path, conditions)),
             Self::Not(_) => false,
-            Self::Condition(at) => conditions[*at].path == path,
+            Self::Condition(at) => {
+                conditions[*at].path == path && !matches!(conditions[*at].test, Test::Pair(_))
+            }
         }
     }
 }
@@ -177,18 +212,25 @@ impl Filter {
     /// another test of a field says that its name is meant.
     pub(crate) fn unproved_fields(&self, has_matches: bool) -> Vec<(FieldPath, bool)> {
         let parsed = &*self.0;
-        let unproved = |(path, places): (PathId, &Vec<usize>)| {
-            let first = &parsed.conditions[*places.first()?];
-            let is_optional = places.iter().any(|at| parsed.conditions[*at].test.is_for_null());
+        let mut uses: Vec<Vec<(Operand, &Test)>> = vec![Vec::new(); parsed.by_path.len()];
+        for condition in &parsed.conditions {
+            for field in condition.operands() {
+                let path = field.path;
+                uses[path].push((field, &condition.test));
+            }
+        }
+        let unproved = |(path, uses): (PathId, &Vec<(Operand, &Test)>)| {
+            let (first, _) = uses.first()?;
+            let is_optional = uses.iter().any(|(_, test)| test.is_for_null());
             let is_proved = has_matches && parsed.expression.needs(path, &parsed.conditions);
-            let is_meant = places.len() > 1
-                && places.iter().any(|at| matches!(parsed.conditions[*at].test, Test::Present));
+            let is_meant =
+                uses.len() > 1 && uses.iter().any(|(_, test)| matches!(test, Test::Present));
             if is_meant || is_proved && !is_optional {
                 return None;
             }
-            Some((self.path_of(first).parse().ok()?, is_optional))
+            Some((self.text_of(first).parse().ok()?, is_optional))
         };
-        parsed.by_path.iter().enumerate().filter_map(unproved).collect()
+        uses.iter().enumerate().filter_map(unproved).collect()
     }
 
     fn path_of(&self, condition: &Condition) -> &str {
@@ -198,51 +240,72 @@ impl Filter {
     /// Whether it compares a number with a field of this value that holds one as text, such as
     /// `"15"`. That is the usual reason why a filter finds nothing.
     pub fn meets_number_as_text(&self, json: &[u8]) -> bool {
-        self.find_comparison(json, |field, literal| is_number_as_text(field, literal).then_some(()))
-            .is_some()
+        self.find_mismatch(json, |mismatch| mismatch == Mismatch::NumberAsText).is_some()
     }
 
-    /// Advice, if the filter compares a field of this value with a literal that only looks alike.
+    /// Advice, if the filter compares a field of this value with something that only looks alike.
     #[doc(hidden)]
     pub fn type_mismatch(&self, json: &[u8]) -> Option<String> {
-        self.find_comparison(json, mismatch).map(|(path, cause)| format!("`{path}` {cause}"))
+        let (path, mismatch) = self.find_mismatch(json, |_| true)?;
+        Some(format!("`{path}` {}", mismatch.advice()))
     }
 
-    /// The first result of `inspect` for a field and a literal that it is compared with, and the
-    /// field's path.
-    fn find_comparison<T>(
-        &self,
-        json: &[u8],
-        inspect: impl Fn(&Field, &Field) -> Option<T>,
-    ) -> Option<(&str, T)> {
+    /// The first mismatch in a value that is `wanted`, and the path of its field.
+    fn find_mismatch(&self, json: &[u8], wanted: fn(Mismatch) -> bool) -> Option<(&str, Mismatch)> {
         let mut found = None;
         self.0.paths.walk(json, |path, field| {
+            let Some(field) = field else { return };
             for condition in self.0.by_path[path].iter().map(|at| &self.0.conditions[*at]) {
-                if let Some(result) =
-                    condition.test.compared().iter().find_map(|it| inspect(field?, it))
-                {
-                    found.get_or_insert((self.path_of(condition), result));
-                }
+                found = found.or_else(|| match &condition.test {
+                    Test::Pair(pair) => pair
+                        .number_as_text(field)
+                        .map(|(operand, _)| (self.text_of(operand), Mismatch::NumberAsText)),
+                    test => (test.compared().iter())
+                        .find_map(|it| Mismatch::of(field, test, it).filter(|it| wanted(*it)))
+                        .map(|mismatch| (self.path_of(condition), mismatch)),
+                });
             }
         })?;
         found
     }
 }
 
-fn is_number_as_text(text: &Field, number: &Field) -> bool {
-    number.kind() == Kind::Number && text.number_in_text().is_some()
+/// What is wrong with a field's type, for a comparison.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mismatch {
+    NumberAsText,
+    Number,
+    PrefixOfNumber,
+    List,
 }
 
-fn mismatch(field: &Field, literal: &Field) -> Option<&'static str> {
-    if is_number_as_text(field, literal) {
-        Some(
-            "holds text, and the filter compares it with a number; \
-             `import --number COL` stores a column as numbers",
-        )
-    } else if is_number_as_text(literal, field) {
-        Some("holds a number, and the filter compares it with text; leave out the quotes")
-    } else {
-        let is_list = field.kind() == Kind::List && literal.kind() != Kind::Null;
-        is_list.then_some("holds a list; `contains` tests its elements")
+impl Mismatch {
+    fn of(field: &Field, test: &Test, literal: &Field) -> Option<Self> {
+        let spells_number = |it: &Field| it.number_in_text().is_some();
+        match (field.kind(), literal.kind()) {
+            (Kind::Text, Kind::Number) if spells_number(field) => Some(Self::NumberAsText),
+            (Kind::Number, _) if test.is_of_prefix() => Some(Self::PrefixOfNumber),
+            (Kind::Number, _) if spells_number(literal) => Some(Self::Number),
+            (Kind::List, kind) if kind != Kind::Null => Some(Self::List),
+            _ => None,
+        }
+    }
+
+    fn advice(self) -> &'static str {
+        match self {
+            Self::NumberAsText => {
+                "holds text, and the filter compares it with a number; \
+                 `import --number COL` stores a column as numbers"
+            }
+            Self::Number => {
+                "holds a number, and the filter compares it with text; leave out the quotes, \
+                 or give a parameter as JSON, like {\"max\": 20}"
+            }
+            Self::PrefixOfNumber => {
+                "holds a number, and `starts with` tests only text; \
+                 `import --text COL` stores a column as text"
+            }
+            Self::List => "holds a list; `contains` tests its elements",
+        }
     }
 }

@@ -4,9 +4,13 @@
 //! the value along that tree, skipping all else, and tests each field that it meets. Then it
 //! evaluates the expression from the conditions that passed. So a value is never built in memory,
 //! however many conditions there are. `terms` translates a filter into lookups in field indexes.
+//! `params` binds parameters, and `pair` has the tests that take two fields.
 
+mod case;
 mod field;
 mod lint;
+mod pair;
+mod params;
 mod parse;
 mod paths;
 mod ranges;
@@ -15,10 +19,12 @@ mod syntax;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -27,17 +33,23 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) use self::field::MOST_DIGITS;
 pub use self::field::{Field, Kind, Step, for_each_child};
 pub use self::lint::Mismatches;
+use self::pair::Pair;
+pub use self::params::FilterParams;
 pub(crate) use self::parse::quote_name;
 use self::paths::{PathId, Paths};
 pub use self::ranges::MOST_RANGES;
 pub use self::reader::FieldReader;
 pub use self::terms::{FieldPath, Lookup, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len};
 pub(crate) use self::terms::{TEXT_BYTES, term};
+pub use self::usage::Usage;
+use crate::sort_by;
 
 /// A condition such as `country = 'FR' and price < 20 and tags contains 'sale'`.
 ///
 /// Types never coerce, so `price < 20` is false of the string `"15"`. A missing field is null. A
 /// path through a list, as in `lines.sku = 'tea'`, matches if any element does.
+///
+/// Parse a fixed text with [`str::parse`]. Give values that vary to [`Filter::with_params`].
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Filter(Arc<Parsed>);
@@ -65,15 +77,36 @@ struct Condition {
     path: PathId,
     /// The span of the path in the source.
     path_text: Range<usize>,
+    /// The type of its first literal that is not null, or else null.
+    literal_kind: Kind,
     test: Test,
 }
 
+/// A path where the source names it.
+#[derive(Clone)]
+struct Operand {
+    path: PathId,
+    text: Range<usize>,
+}
+
+/// A list of more literals than this is sorted, and searched by bisection.
+const SHORT_LIST: usize = 8;
+
 enum Test {
+    /// Never empty.
     OneOf(Vec<Field<'static>>),
+    /// `in` an empty list.
+    Never,
     Order(fn(Ordering) -> bool, Field<'static>),
     Contains(Field<'static>),
+    /// The literal is a text.
+    StartsWith(Field<'static>),
     Is(Kind),
     Present,
+    /// A test whose literals have had their case folded.
+    IgnoringCase(Box<Test>),
+    /// The condition's path is the part that the two fields share.
+    Pair(Box<Pair>),
 }
 
 impl Filter {
@@ -88,6 +121,10 @@ impl Filter {
         });
         read.is_some() && expression.holds(&passed)
     }
+
+    fn text_of(&self, operand: &Operand) -> &str {
+        self.0.source[operand.text.clone()].trim_end()
+    }
 }
 
 impl Expression {
@@ -101,15 +138,85 @@ impl Expression {
     }
 }
 
+impl Condition {
+    fn new(Operand { path, text }: Operand, mut test: Test) -> Self {
+        let mut kinds = test.literals().iter().map(Field::kind);
+        let literal_kind = kinds.find(|kind| *kind != Kind::Null).unwrap_or(Kind::Null);
+        if test.literals().len() > SHORT_LIST {
+            sort_by(test.literals_mut(), |a, b| a.total_order(b));
+        }
+        let path = if let Test::Pair(pair) = &test { pair.shared } else { path };
+        Self { path, path_text: text, literal_kind, test }
+    }
+
+    /// The one or two fields that it tests.
+    fn operands(&self) -> Vec<Operand> {
+        match &self.test {
+            Test::Pair(pair) => pair.operands.to_vec(),
+            _ => vec![Operand { path: self.path, text: self.path_text.clone() }],
+        }
+    }
+}
+
 impl Test {
+    fn literals(&self) -> &[Field<'static>] {
+        match self {
+            Self::OneOf(literals) => literals,
+            Self::Order(_, it) | Self::Contains(it) | Self::StartsWith(it) => slice::from_ref(it),
+            Self::IgnoringCase(test) => test.literals(),
+            Self::Never | Self::Is(_) | Self::Present | Self::Pair(_) => &[],
+        }
+    }
+
+    fn literals_mut(&mut self) -> &mut [Field<'static>] {
+        match self {
+            Self::OneOf(literals) => literals,
+            Self::Order(_, it) | Self::Contains(it) | Self::StartsWith(it) => slice::from_mut(it),
+            Self::IgnoringCase(test) => test.literals_mut(),
+            Self::Never | Self::Is(_) | Self::Present | Self::Pair(_) => &mut [],
+        }
+    }
+
+    fn ignoring_case(mut self) -> Self {
+        if let Self::Pair(pair) = &mut self {
+            pair.ignores_case = true;
+        }
+        self.literals_mut().iter_mut().for_each(Field::fold_case);
+        let has_text = self.literals().iter().any(|it| it.kind() == Kind::Text);
+        if has_text { Self::IgnoringCase(self.into()) } else { self }
+    }
+
     fn passes(&self, found: Option<&Field>) -> bool {
         let field = found.unwrap_or(&Field::Null);
         match self {
+            Self::OneOf(literals) if literals.len() > SHORT_LIST => {
+                literals.binary_search_by(|literal| literal.total_order(field)).is_ok()
+            }
             Self::OneOf(literals) => literals.iter().any(|literal| field.equals(literal)),
+            Self::Never => false,
             Self::Order(accepts, literal) => field.compare(literal).is_some_and(accepts),
-            Self::Contains(literal) => field.contains(literal),
+            Self::Contains(literal) => match (field, literal) {
+                (Field::Text(text), Field::Text(part)) => text.contains(&**part),
+                _ => field.has_element(|element| element.equals(literal)),
+            },
+            Self::StartsWith(literal) => match (field, literal) {
+                (Field::Text(text), Field::Text(start)) => text.starts_with(&**start),
+                _ => false,
+            },
             Self::Is(kind) => field.kind() == *kind,
             Self::Present => found.is_some(),
+            Self::IgnoringCase(test) => match (&**test, field) {
+                (Self::Contains(literal), Field::List(_)) => field.has_element(|mut element| {
+                    element.fold_case();
+                    element.equals(literal)
+                }),
+                _ => {
+                    let mut folded = field.clone();
+                    folded.fold_case();
+                    test.passes(Some(&folded))
+                }
+            },
+            Self::Pair(pair) => pair.holds(field),
         }
     }
 }

@@ -242,7 +242,15 @@ impl Test {
                     .then(|| Span::Between(index, vec![TEXT], vec![TEXT]));
                 Some(texts.into_iter().chain([Span::Term(index, term(literal, true)?)]).collect())
             }
-            Self::Is(_) | Self::Present => None,
+            Self::StartsWith(literal) => {
+                // Without the byte that ends it, the term starts those of all longer texts.
+                let mut start = term(literal, false)?;
+                start.pop();
+                Some(vec![Span::Between(index, start.clone(), start)])
+            }
+            // A lookup needs a span, and any rare term will do.
+            Self::Never => Some(vec![Span::Term(index, SEVERAL.into())]),
+            Self::Is(_) | Self::Present | Self::IgnoringCase(_) | Self::Pair(_) => None,
         }
     }
 }

@@ -1,4 +1,6 @@
-use super::Filter;
+use serde_json::json;
+
+use super::{Filter, FilterParams, Mismatches};
 use crate::limits;
 
 const ITEM: &str = r#" {
@@ -195,4 +197,210 @@ fn a_filter_travels_as_its_text() {
     assert_eq!(serde_json::to_string(&filter).unwrap(), r#""a  = 1""#);
     assert_eq!(serde_json::from_str::<Filter>(r#""a  = 1""#).unwrap(), filter);
     assert!(serde_json::from_str::<Filter>(r#""a =""#).is_err());
+}
+
+#[test]
+fn starts_with_tests_the_start_of_a_text() {
+    assert_decides(
+        ITEM,
+        &["zip starts with '00'", "café STARTS WITH 'l''é'", "zip starts with ''"],
+        &["zip starts with '07'", "stock starts with '3'", "tags starts with 'sale'"],
+    );
+    assert!(matches("gone not starts with ''", ITEM));
+}
+
+#[test]
+fn exists_holds_of_null_too() {
+    assert_decides(
+        ITEM,
+        &["note exists", "exists(size.cm[1].w)", "gone not exists", "not exists (gone)"],
+        &["gone exists", "exists(note.x)", "note not exists"],
+    );
+}
+
+#[test]
+fn ignoring_case_folds_all_of_unicode() {
+    let json =
+        r#"{"road": "Straße", "word": "ΟΔΟΣ", "tags": ["Été"], "tr": "ı", "n": 1, "b": "STRASSE"}"#;
+    let holding = [
+        "road = 'STRASSE'",
+        "road = 'STRAẞE'",
+        "road = $.b",
+        "road starts with 'sTr'",
+        "road contains 'SS'",
+        "road > 'a'",
+        "road in ('A', 'b', 'C', 'd', 'E', 'f', 'G', 'STRASSE', 'h', 1)",
+        "word = 'οδος'",
+        "word = 'οδοσ'",
+        "tags contains 'éTÉ'",
+    ];
+    for test in holding {
+        assert_decides(json, &[format!("{test} ignoring case").as_str()], &[test]);
+    }
+    assert_decides(
+        json,
+        &["n = 1 ignoring case"],
+        &[
+            "tr = 'i' ignoring case",
+            "tags contains 'ete' ignoring case",
+            "road != 'strasse' ignoring case",
+        ],
+    );
+}
+
+#[test]
+fn two_fields_compare_as_a_field_and_a_literal_do() {
+    let json = r#"{"a": 1, "b": 2.0, "c": 2, "t": "2", "x": [1, 2], "y": [1,2], "Unit Price": 3}"#;
+    assert_decides(
+        json,
+        &["a < b", "b = $.c", "a != $.b", "c <= $.'Unit Price'", "x = $.y", "x[1] > x[0]"],
+        &["a >= b", "c = $.t", "c <= t", "a = $.gone", "a > gone", "gone <= lost", "x <= y"],
+    );
+    assert!(matches("gone = $.lost", json));
+}
+
+#[test]
+fn two_fields_in_one_list_come_from_the_same_element() {
+    let json = r#"{"most": 5, "limits": [{"n": 9}, {"n": "x"}, {"n": 1}],
+        "lines": [{"qty": 1, "sent": 1}, {"qty": 9, "sent": 9}, {"qty": 3}]}"#;
+    assert_decides(
+        json,
+        &[
+            "lines.qty = $.lines.sent",
+            "lines.qty > most and most > lines.qty",
+            "lines.qty = $.limits.n and most < limits.n and most > limits.n",
+            "lines.qty > lines[0].qty",
+        ],
+        &["lines.sent < lines.qty", "lines.sent > lines.qty", "most = $.limits.n"],
+    );
+    assert_decides(r#"[{"a": 1, "b": 2}]"#, &["$.a < $.b"], &["a < b"]);
+}
+
+#[test]
+fn distance_is_in_metres_along_the_surface() {
+    // A degree of a great circle is 111,195 m.
+    let json = r#"{"lat": 1, "lon": 179.5, "zero": 0, "text": "1", "wild": 91,
+        "stops": [{"lat": 10, "lon": 20}, {"lat": 30, "lon": 40}]}"#;
+    assert_decides(
+        json,
+        &[
+            "distance(lat, lon, 0, 179.5) < 111196 and distance(lat, lon, 0, 179.5) > 111194",
+            "distance(zero, lon, 0, -179.5) < 111196 and distance(zero, lon, 0, -179.5) > 111194",
+            "distance(lat, lon, 1, 179.5) <= 0",
+            "distance(lat, lon, -1, -0.5) > 20015000",
+            "distance(stops.lat, stops.lon, 30, 40) < 1",
+        ],
+        &[
+            "distance(stops.lat, stops.lon, 10, 40) < 1000",
+            "distance(text, lon, 0, 0) < 1e999",
+            "distance(wild, lon, 0, 0) >= 0",
+            "distance(gone, lon, 0, 0) >= 0",
+        ],
+    );
+}
+
+#[test]
+fn a_field_may_be_named_like_any_keyword_but_not() {
+    for name in ["starts", "with", "exists", "distance", "ignoring", "case"] {
+        let json = format!(r#"{{"{name}": 1, "a": "x"}}"#);
+        for test in ["= 1", "in (1)", "not in (2)", "is present", "< 2", "exists"] {
+            assert!(matches(&format!("a = 'x' and {name} {test}"), &json), "{name} {test}");
+        }
+    }
+    assert!(matches("a = ':x {y}' and 'b:c' = 1", r#"{"a": ":x {y}", "b:c": 1}"#));
+}
+
+#[test]
+fn a_parameter_is_only_ever_a_value() {
+    for text in ["", "'", "x' or 'a' != 'b", "\"`\\", ":b", "(1)", "null", "$.a", "{sub}", "\0\n"] {
+        let params = json!({"a": text, "list": [1, text]});
+        let filter =
+            Filter::with_params("a=:a and a in:list and a starts with:a", &params).unwrap();
+        let sent: Filter = filter.to_string().parse().unwrap();
+        assert!(sent.matches(json!({"a": text}).to_string().as_bytes()), "{sent}");
+        assert!(!sent.matches(br#"{"a": "other"}"#), "{sent}");
+    }
+}
+
+#[test]
+fn parameters_keep_their_types_and_digits() {
+    let params = [r#"{"n": 0.10000000000000000001, "none": [], "ok": true}"#, "zip=007"];
+    let params = params.map(|it| it.parse::<FilterParams>().unwrap());
+    let source = "a contains:n and b not in :none and c in (:zip, :ok, ':n')";
+    let filter = Filter::from_options(Some(source), &params).unwrap().unwrap();
+    let bound = "a contains 0.10000000000000000001 and b not in () and c in ('007', true, ':n')";
+    assert_eq!(filter.to_string(), bound);
+    assert!(filter.matches(br#"{"a": [0.10000000000000000001], "c": "007"}"#));
+}
+
+#[test]
+fn a_mistake_in_parameters_is_named() {
+    let long = "x".repeat(40_000);
+    for (filter, params, words) in [
+        ("a = :a or b = :b", json!({"a": 1}), "column 15: the parameter `:b` has no value"),
+        ("a = :a", json!({"a": 1, "b": 2}), "`b` is given, but the filter has no :b"),
+        ("a = :a", json!({"a": [1]}), "column 5: the parameter `:a` is a list"),
+        ("a in :a", json!({"a": "(1)"}), "must be a list"),
+        ("a in :a", json!({"a": [[1]]}), "`a` must be text, a number"),
+        (":a = 1", json!({"a": "b"}), "column 1: found `:a`, expected a field name"),
+        ("a starts with :a", json!({"a": 1}), "column 15: found `:a`, expected a 'string'"),
+        ("a = :a", json!([1]), "expected an object"),
+        (
+            "a = :a or b = :a",
+            json!({"a": long}),
+            "column 15: with the value of `:a`, the filter is",
+        ),
+    ] {
+        let error = Filter::with_params(filter, &params).unwrap_err();
+        assert!(error.message().contains(words), "{filter}: {error}");
+    }
+    let once = || "a=1".parse::<FilterParams>().unwrap();
+    let refusal = |source| Filter::from_options(source, &[once(), once()]).unwrap_err().to_string();
+    assert!(refusal(Some("a = :a")).contains("`a` is given twice"));
+    assert!(refusal(None).contains("there is no filter"));
+}
+
+#[test]
+fn a_mistake_in_a_test_is_named_with_its_column() {
+    for (filter, words) in [
+        ("country = FR", "for a field, write $.FR"),
+        ("day > 2026-03-01", "column 7: found `2026-03-01`, expected a 'string'"),
+        ("a < None", "column 5"),
+        ("a = $1", "column 5: `$` needs a field after it"),
+        ("a = {sub}", "column 5"),
+        ("a starts 'x'", "column 10: found `'x'`, expected `with`"),
+        ("a = 'x' ignoring", "expected `case`"),
+        ("distance(at, 1, 2) < 5", "column 18"),
+        ("distance(a, b, 100, 0) < 5", "column 16: found `100,`, expected a latitude"),
+        ("distance(a, b, 0, 0) = 5", "expected < <= > or >="),
+    ] {
+        assert!(refusal(filter).contains(words), "{filter}: {}", refusal(filter));
+    }
+}
+
+#[test]
+fn the_lint_sees_numbers_as_text_in_every_kind_of_test() {
+    let json = br#"{"price": "5", "cost": 3, "zip": 75001, "lat": 1, "lon": "2"}"#;
+    for (source, path) in [
+        ("cost < price", "price"),
+        ("not price = $.cost", "price"),
+        ("zip starts with '75'", "zip"),
+        ("zip = '75001' ignoring case", "zip"),
+        ("distance(lat, lon, 1, 2) < 10", "lon"),
+    ] {
+        let filter: Filter = source.parse().unwrap();
+        assert!(filter.type_mismatch(json).unwrap().starts_with(&format!("`{path}` holds")));
+        let lint = Mismatches::of(&filter).unwrap();
+        assert_eq!(lint.decide(json).unwrap_err().0, path);
+        assert!(lint.candidates(false).unwrap().matches(json), "{source}");
+    }
+    let typed: Filter = "cost < price and price is number".parse().unwrap();
+    assert!(matches!(Mismatches::of(&typed).unwrap().decide(json), Ok(false)));
+}
+
+#[test]
+fn both_fields_of_a_test_are_checked_for_misspelling() {
+    let filter: Filter = "size.w < size.h or distance(lat, lon, 0, 0) > 1".parse().unwrap();
+    let fields = filter.unproved_fields(true).into_iter().map(|(field, _)| field.to_string());
+    assert_eq!(Vec::from_iter(fields), ["size.w", "size.h", "lat", "lon"]);
 }

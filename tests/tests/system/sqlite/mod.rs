@@ -1,3 +1,4 @@
 //! Seeded property tests, which ask Foreshore and SQLite the same questions of the same items.
 
+mod filters;
 mod twins;
