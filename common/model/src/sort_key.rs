@@ -196,6 +196,13 @@ impl ValueRange {
         Self::spanning(part.clone(), part)
     }
 
+    /// The texts that start with this one.
+    pub(crate) fn starting_with(text: &Field) -> Self {
+        let mut start = Self::only(text).low.start;
+        start.pop();
+        Self::spanning(start.clone(), start)
+    }
+
     /// The values of the same type that compare with `value` as `accepts` wants. It accepts either
     /// the lesser ones or the greater ones.
     pub(crate) fn beside(value: &Field, accepts: fn(Ordering) -> bool) -> Self {

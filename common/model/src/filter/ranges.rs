@@ -51,6 +51,8 @@ impl Test {
                 Some(literals.iter().map(ValueRange::only).collect())
             }
             Self::Order(accepts, literal) => Some(vec![ValueRange::beside(literal, *accepts)]),
+            Self::StartsWith(text) => Some(vec![ValueRange::starting_with(text)]),
+            Self::Never => Some(Vec::new()),
             Self::Is(Kind::Null) => Some(vec![ValueRange::only(&Field::Null)]),
             _ => None,
         }

@@ -210,6 +210,16 @@ fn starts_with_tests_the_start_of_a_text() {
 }
 
 #[test]
+fn a_prefix_is_the_range_of_just_the_texts_that_have_it() {
+    let ranges = |filter: &str| filter.parse::<Filter>().unwrap().ranges_of(&"a".parse().unwrap());
+    for (text, expected) in [("te", 0), ("tea", 1), ("tea\u{10ffff}", 1), ("teb", 0)] {
+        let both = format!("a starts with 'tea' and a = '{text}'");
+        assert_eq!(ranges(&both).unwrap().len(), expected, "{text}");
+    }
+    assert_eq!(ranges("a starts with 'tea' ignoring case"), None);
+}
+
+#[test]
 fn exists_holds_of_null_too() {
     assert_decides(
         ITEM,
