@@ -270,7 +270,7 @@ impl Pipeline {
         for body in bodies {
             let id = ReplyFrame::id_in(&body).map_err(format::malformed)?;
             if id == ReplyFrame::STREAM {
-                return Err(format::decode::<ReplyFrame>(&body)?.reply.unexpected());
+                return Err(explained(format::decode::<ReplyFrame>(&body)?.reply.unexpected()));
             }
             if let Some(slot) = state.slots.get_mut(&id) {
                 slot.outcome = Some(Ok(body));
@@ -289,6 +289,15 @@ impl Pipeline {
             state.slots.entry(id).and_modify(|slot| slot.fail(Failure::unsent(cause.clone())));
         }
     }
+}
+
+/// The error with which a node ended a stream. A filter is parsed before it is sent, so only an
+/// older node can fail to parse it.
+fn explained(error: Error) -> Error {
+    if !error.message().contains("the filter, at column") {
+        return error;
+    }
+    error.context("the node is of an older release that lacks this kind of filter; upgrade it")
 }
 
 /// It rings when it is dropped, so that a runtime which stops does not leave it set.
