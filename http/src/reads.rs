@@ -8,7 +8,7 @@ use foreshore_json::{parameters, results};
 use foreshore_model::item_json::write_field;
 use foreshore_model::{
     Aggregate, Error, FieldPath, Format, Get, Item, ItemSource, Namespace, Page, Position, Query,
-    Result, Scope, Statistic, check_filter, limits,
+    Result, Scope, check_filter, limits,
 };
 use foreshore_protocol::{ChunkId, ItemReply, requests};
 
@@ -28,8 +28,8 @@ parameters! {
     }
 
     pub(crate) struct Computed {
-        /// What to compute
-        statistic: Option<Statistic>,
+        /// count, distinct, sum, avg, min or max; or several, as in "count, sum(total)"
+        statistic: Option<String>,
         /// Of this field [default: the values themselves]
         field: Option<FieldPath>,
     }
@@ -132,13 +132,16 @@ pub(crate) async fn aggregate(
     mut http: ApiRequest,
     options: (Computed, Prefix, SelectOptions, AggregateOptions, Freshness),
 ) -> HttpResult {
-    let (Computed { statistic, field }, prefix, select, interval, freshness) = options;
-    let query = interval.apply(selection(&http, prefix, select)?, None)?;
+    let (Computed { statistic, field }, prefix, select, options, freshness) = options;
+    let query = selection(&http, prefix, select)?;
     http.context.level = freshness.level();
     let statistic = statistic.ok_or_else(|| Error::invalid("parameter statistic is missing"))?;
-    let request = requests::Aggregate(Aggregate::new(query, statistic, field).into());
-    let done = http.send(request).await?;
-    http.reply_with_json(results::aggregated(&done)).await
+    let asked = Aggregate::parse(query, &statistic, field);
+    let asked =
+        options.apply(asked.map_err(|error| error.context("parameter statistic"))?, None)?;
+    let is_grouped = asked.group_by.is_some();
+    let done = http.send(requests::Aggregate(asked.into())).await?;
+    http.reply_with_json(results::aggregated(&done, is_grouped)).await
 }
 
 /// The start of an object whose first field is a list.

@@ -125,7 +125,15 @@ objects! {
         /// Always 0: a value of the wrong type is an error
         skipped: u64,
         /// The field index that served the filter
-        index: Option<String>
+        index: Option<String>;
+        /// With `group_by`, in ascending order. The `value` beside them is then null
+        groups: Vec<AggregateGroup>
+    }
+    AggregateGroup {
+        /// The value of each term of `group_by`
+        group: Vec<Value>,
+        /// For several statistics, a list
+        value: Value
     }
 
     Event {

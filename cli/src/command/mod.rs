@@ -116,7 +116,7 @@ pub enum Command {
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
-    /// Compute a count, sum or other statistic over the items of a scope
+    /// Compute counts, sums or other statistics of a scope, in total or by group
     Aggregate(aggregate::AggregateArgs),
     /// Append events to a series, and read them by time
     #[command(subcommand)]

@@ -2,8 +2,8 @@
 
 use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
 use foreshore_model::{
-    Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Hit, Item, Op, OutboxEntry, Outcome,
-    Receipt, Scheduled, SeriesEvent, Task, Value, json,
+    Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Group, Hit, Item, Op, OutboxEntry,
+    Outcome, Receipt, Scheduled, SeriesEvent, Task, Value, json,
 };
 use serde_json::json;
 
@@ -110,8 +110,22 @@ pub fn delayed(Delayed { id, due, author, task, cause }: &Delayed) -> Vec<u8> {
     line
 }
 
-pub fn aggregated(Aggregated { value, matched, skipped, position, index }: &Aggregated) -> Vec<u8> {
+pub fn write_group(out: &mut Vec<u8>, Group { group, value, .. }: &Group) {
+    out.extend_from_slice(format!(r#"{{"group":{group},"value":{value}}}"#).as_bytes());
+}
+
+/// It has `groups` if they were asked for, even if there are none.
+pub fn aggregated(done: &Aggregated, is_grouped: bool) -> Vec<u8> {
+    let Aggregated { value, matched, skipped, position, index, groups } = done;
     let mut line = format!(r#"{{"value":{value}"#).into_bytes();
+    if is_grouped {
+        line.extend(br#","groups":["#);
+        for (at, group) in groups.iter().enumerate() {
+            line.extend((at > 0).then_some(b','));
+            write_group(&mut line, group);
+        }
+        line.push(b']');
+    }
     write_field(&mut line, "matched", matched);
     write_field(&mut line, "skipped", skipped);
     write_field(&mut line, "index", index);

@@ -9,8 +9,9 @@
 //! which case they can be made offline and merged in any order.
 //!
 //! The serde form of these types is the wire format and the catalog's stored format, so renaming a
-//! field or a variant breaks compatibility. Nothing here does I/O, reads a clock or draws a random
-//! number. The hidden modules are for Foreshore's own crates, and are not part of its API.
+//! field or a variant breaks compatibility. Nothing here reads a clock or draws a random number, and
+//! the only I/O is finding a time zone that an aggregate names. The hidden modules are for
+//! Foreshore's own crates, and are not part of its API.
 
 #![warn(missing_docs)]
 
@@ -73,9 +74,9 @@ pub mod verify;
 mod watch;
 mod write;
 
+pub use aggregate::{Aggregate, Aggregated, Group, GroupBy, Measure, Statistic};
 #[doc(hidden)]
-pub use aggregate::Aggregator;
-pub use aggregate::{Aggregate, Aggregated, Statistic};
+pub use aggregate::{Aggregator, ItemHeader};
 pub use call::{Call, CallOrigin, CallResult, QueuedCall};
 pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};

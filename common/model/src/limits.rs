@@ -71,6 +71,12 @@ limits! {
     INDEXES = ("list of indexes on a namespace", 16, "indexes");
     /// Their JSON, with [`ENVELOPE`] for each.
     DISTINCT = ("list of distinct values", 4 * MIB, "bytes");
+    STATISTICS = ("list of statistics", 32, "statistics");
+    GROUP_BY = ("list of terms to group by", 16, "terms");
+    /// Their values and what their statistics keep, with [`ENVELOPE`] for each term and statistic.
+    GROUPS = ("memory for the groups of an aggregate", 24 * MIB, "bytes");
+    /// It applies to an item that is grouped by a list, or through one.
+    GROUPED_VALUES = ("list of values that one item adds to groups", 100_000, "values");
     SINKS = ("list of sinks", 64, "sinks");
     URL = ("URL", 4 * KIB, "bytes");
     /// The number of queries, times `k`.

@@ -13,6 +13,7 @@
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
 //! does no I/O except through the store and the log, starts no thread and reads no clock.
 
+mod aggregate;
 mod bloom;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
@@ -37,6 +38,7 @@ mod tombstones;
 mod view;
 mod visit;
 
+pub use aggregate::{AggregateReads, Aggregation};
 pub use bloom::BloomFilter;
 pub use catalog::{Catalog, Coverage, CoveredSince, Entry, Tickets};
 pub use fields::Candidates;

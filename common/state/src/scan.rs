@@ -7,6 +7,8 @@
 //! A page token holds the remaining bound and a few flags, so the node keeps no state between
 //! pages. A token can only narrow the query's range, so a forged one reads nothing outside it.
 
+mod lend;
+
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
@@ -15,6 +17,7 @@ use foreshore_model::{
     sort_by,
 };
 
+use self::lend::Borrower;
 use crate::keys::{self, Scoped, successor};
 use crate::overlay::join;
 use crate::tombstones::Tombstones;
@@ -38,11 +41,16 @@ const NO_RANGES: u8 = 2;
 impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
     pub fn page(&self, query: &Query, mut out_of_time: impl FnMut() -> bool) -> Result<Page> {
-        self.scan_page(query, &mut out_of_time)
+        self.scan_page(query, &mut out_of_time, None)
     }
 
     /// Apart from [`Self::page`], so that the scan is not compiled again for each caller's closure.
-    fn scan_page(&self, query: &Query, out_of_time: &mut dyn FnMut() -> bool) -> Result<Page> {
+    fn scan_page(
+        &self,
+        query: &Query,
+        out_of_time: &mut dyn FnMut() -> bool,
+        mut borrower: Option<&mut Borrower>,
+    ) -> Result<Page> {
         let ns = self.catalog.namespace(query.scope.ns())?;
         if query.filter.is_some() && ns.format != Format::Json {
             let name = &ns.name;
@@ -76,7 +84,7 @@ impl<S: Snapshot> Reader<'_, S> {
         for part in direction.walk(keys::within(Table::Item, ns, &query.scope).into_iter()) {
             scan.remaining =
                 part.start.max(remaining.start.clone())..part.end.min(remaining.end.clone());
-            if !scan.remaining.is_empty() && scan.run()? {
+            if !scan.remaining.is_empty() && scan.run(&mut borrower)? {
                 next = Some(scan.token());
                 break;
             }
@@ -181,7 +189,7 @@ struct Scan<'a, S> {
 
 impl<S: Snapshot> Scan<'_, S> {
     /// Returns whether it stopped short of the end.
-    fn run(&mut self) -> Result<bool> {
+    fn run(&mut self, borrower: &mut Option<&mut Borrower>) -> Result<bool> {
         if self.query.limit == Some(0) || self.wanted.0.is_empty() {
             return Ok(false);
         }
@@ -207,7 +215,11 @@ impl<S: Snapshot> Scan<'_, S> {
         }
         self.skips_ranges |= self.query.filter.is_some() && !self.ns.field_indexes.is_empty();
         loop {
-            if let ControlFlow::Break(stopped_short) = self.run_to_next_seek()? {
+            let flow = match borrower {
+                Some(borrower) => self.lend_to_next_seek(&mut **borrower)?,
+                None => self.run_to_next_seek()?,
+            };
+            if let ControlFlow::Break(stopped_short) = flow {
                 return Ok(stopped_short);
             }
         }

@@ -11,7 +11,7 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use foreshore_model::codec::{Decode, InlineCell};
 use foreshore_model::merge::Cell;
-use foreshore_model::{Error, Item, Namespace, Result, Timestamp, Value};
+use foreshore_model::{Error, Item, ItemHeader, Namespace, Result, Timestamp, Value};
 
 use crate::keys::{self, Scoped};
 use crate::overlay::join_in_place;
@@ -23,6 +23,8 @@ use crate::{Direction, KeyRange, Reader, RowVisitor, Snapshot, Table};
 pub struct LentItem<'a> {
     pub row_key: &'a [u8],
     pub timestamp: Timestamp,
+    /// [`Timestamp::MAX`] for an item that stays.
+    pub expires_at: Timestamp,
     /// None for a large value; see [`Reader::load`].
     pub value: Option<&'a [u8]>,
     source: Source<'a>,
@@ -54,6 +56,20 @@ impl LentItem<'_> {
     }
 }
 
+impl ItemHeader for LentItem<'_> {
+    fn name(&self) -> Result<(Cow<'_, str>, &[u8])> {
+        LentItem::name(self)
+    }
+
+    fn timestamp(&self) -> Timestamp {
+        self.timestamp
+    }
+
+    fn expires_at(&self) -> Timestamp {
+        self.expires_at
+    }
+}
+
 impl<S: Snapshot> Reader<'_, S> {
     /// Calls `visit` for each row and pending write in a range of the items of `ns`, in order. It is
     /// called for the hidden ones too, so that it can stop in a long run of them.
@@ -77,7 +93,7 @@ impl<S: Snapshot> Reader<'_, S> {
             {
                 let is_visible = expires_at > self.now && tombstone < Some(timestamp);
                 let (value, source) = (Some(value), Source::Row(row));
-                let item = LentItem { row_key, timestamp, value, source };
+                let item = LentItem { row_key, timestamp, expires_at, value, source };
                 return visit(row_key, is_visible.then_some(&item));
             }
             let winner =
@@ -89,8 +105,9 @@ impl<S: Snapshot> Reader<'_, S> {
                 Value::Inline(value) => Some(&value[..]),
                 Value::Large(_) => None,
             });
-            let (timestamp, source) = (winner.cell.timestamp, Source::Winner(&winner));
-            visit(row_key, Some(&LentItem { row_key, timestamp, value, source }))
+            let (&Cell { timestamp, expires_at, .. }, source) =
+                (&winner.cell, Source::Winner(&winner));
+            visit(row_key, Some(&LentItem { row_key, timestamp, expires_at, value, source }))
         })
     }
 }

@@ -84,6 +84,13 @@ fn get_each(snapshot: &FileSnapshot, rows: &Rows) -> Result<()> {
 
 fn assert_holds(snapshot: &FileSnapshot, rows: &Rows) {
     assert!(scan(snapshot).unwrap() == *rows);
+    let (range, mut visited) = (key(1_000)..key(19_000), Vec::new());
+    let collect = |key: &[u8], row: &[u8]| {
+        visited.push((Bytes::copy_from_slice(key), Bytes::copy_from_slice(row)));
+        Ok(std::ops::ControlFlow::Continue(()))
+    };
+    snapshot.visit(range.clone(), collect).unwrap();
+    assert!(visited.iter().map(|(key, row)| (key, row)).eq(rows.range(range)));
     for start in (0..20_000).step_by(1_999) {
         let range = key(start)..key(start + 150);
         let found = snapshot.scan(range.clone(), Direction::Backward).map(Result::unwrap);

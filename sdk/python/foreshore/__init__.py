@@ -26,7 +26,7 @@ from ._errors import (
 from ._native import VERSION as __version__
 from ._native import Item
 from ._operations import Append, Delete, DeleteRange, Put
-from ._results import Aggregated, CallResult, Change, Event, Receipt, Scheduled, SeriesEvent
+from ._results import Aggregated, CallResult, Change, Event, Group, Receipt, Scheduled, SeriesEvent
 
 __all__ = [
     "Aggregated",
@@ -40,6 +40,7 @@ __all__ = [
     "DeniedError",
     "Error",
     "Event",
+    "Group",
     "HistoryLostError",
     "InternalError",
     "InvalidError",

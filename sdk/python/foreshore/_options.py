@@ -6,14 +6,12 @@ The options are declared and parsed in the Rust crate `foreshore-json`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ._arguments import Duration, Key, Time
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-Statistic: TypeAlias = Literal["count", "distinct", "sum", "min", "max"]
 
 
 class EdgeOptions(TypedDict, total=False):
@@ -63,6 +61,8 @@ class ScanOptions(SelectOptions, total=False):
 
 
 class AggregateOptions(SelectOptions, total=False):
+    group_by: str | Iterable[str] | None
+    time_zone: str | None
     since: Time | None
     until: Time | None
 

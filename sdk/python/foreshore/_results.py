@@ -1,7 +1,7 @@
 """What requests give back. Times are microseconds since 1970."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 from ._errors import Error, of_kind
@@ -98,15 +98,40 @@ class SeriesEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class Group:
+    """The statistics of the items that share a value for each term of `group_by`."""
+
+    group: tuple[Any, ...]
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Aggregated:
     """The answer to an aggregate."""
 
     value: Any
+    """For a list of statistics, a list. None if there is a `group_by`."""
     matched: int
     skipped: int
     """Always 0: a value of the wrong type is an error."""
     index: str | None
     position: str
+    groups: list[Group] = field(default_factory=list)
+    """In ascending order."""
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any], is_list_of_one: bool) -> Self:
+        """The node gives a list only for several statistics."""
+
+        def value(given: Any) -> Any:
+            return [given] if is_list_of_one else given
+
+        if "groups" in fields:
+            groups = fields["groups"]
+            fields["groups"] = [Group(tuple(it["group"]), value(it["value"])) for it in groups]
+        else:
+            fields["value"] = value(fields["value"])
+        return cls(**fields)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,11 +39,6 @@ def scan(scope: str, **options: Any) -> _native.Scan:
     return _native.Scan(scope, keywords("scan", options))
 
 
-def aggregated(scope: str, **options: Any) -> _native.Scan:
-    """The items that an aggregate reads."""
-    return _native.Scan.aggregated(scope, keywords("aggregate", options))
-
-
 def search(scope: str, vectors: ArrayLike, dimensions: int, **options: Any) -> _native.VectorSearch:
     array = arguments.vectors(vectors)
     if array.ndim != dimensions:

@@ -158,13 +158,18 @@ class Db(shared.Base):
     async def aggregate(
         self,
         scope: str,
-        statistic: takes.Statistic,
+        statistic: str | Iterable[str],
         field: str | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        """Computes a statistic over the matching items: of a field, or else of whole values."""
-        items = shared.aggregated(scope, **options)
-        return Aggregated(**await self._request("aggregate", items, statistic, field))
+        """Computes count, distinct, sum, avg, min or max of a field, or else of whole values.
+
+        A list such as `["count", "sum(total)"]` gives a list of values. With `group_by`, the
+        values are in `groups`.
+        """
+        names = arguments.names(statistic)
+        done = await self._request("aggregate", scope, ",".join(names), field, options=options)
+        return Aggregated._parse(done, len(names) == 1 and not isinstance(statistic, str))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""

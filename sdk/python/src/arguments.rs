@@ -107,13 +107,6 @@ impl Scan {
     }
 
     #[staticmethod]
-    fn aggregated(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan, interval) = keywords::aggregate(options)?;
-        let query = scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?;
-        interval.apply(scan.apply(query), None).map(Self).map_err(raised)
-    }
-
-    #[staticmethod]
     fn events(ns: &str, series: String, options: Keywords) -> PyResult<Self> {
         keywords::events(options)?.query(ns, series, None).map(Self).map_err(raised)
     }

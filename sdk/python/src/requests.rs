@@ -43,10 +43,12 @@ requests! {
     discard_rejected(entry: Option<u64>) => db.discard_rejected(entry).await?;
 
     explain(scan: Scan) => db.page(scan.0.keys_only()).await?.index;
-    aggregate(scan: Scan, statistic: String, field: Option<String>) => {
+    aggregate(scope: String, statistics: String, field: Option<String>; (select, scan, options)) => {
+        let query = scan.apply(select.query(scope.parse()?)?);
         let field = field.map(|field| field.parse()).transpose()?;
-        let aggregate = Aggregate::new(scan.0, statistic.parse()?, field);
-        raw(results::aggregated(&db.aggregate(aggregate).await?))?
+        let asked = options.apply(Aggregate::parse(query, &statistics, field)?, None)?;
+        let is_grouped = asked.group_by.is_some();
+        raw(results::aggregated(&db.aggregate(asked).await?, is_grouped))?
     };
     delayed(failed: bool, limit: Option<usize>) => {
         let tasks = if failed { db.failed_delayed() } else { db.delayed() };

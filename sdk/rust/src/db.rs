@@ -253,7 +253,8 @@ impl Db {
         pages.try_flatten().boxed()
     }
 
-    /// Works out a count, a sum or the like over all that a query matches, on the node.
+    /// Works out counts, sums and the like on the node, over all that a query matches or for each
+    /// group of it.
     pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
         aggregate.validate()?;
         let done = self.send(requests::Aggregate(aggregate.into())).await?;

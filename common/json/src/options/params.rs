@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    EdgeState, Error, Expiry, FieldPath, FilterParams, Format, MemberOrder, Metric, Mode, Order,
-    PageToken, Position, Result, Role, Scope, Select, Statistic, Timestamp, Version,
+    EdgeState, Error, Expiry, FieldPath, FilterParams, Format, GroupBy, MemberOrder, Metric, Mode,
+    Order, PageToken, Position, Result, Role, Scope, Select, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -235,7 +235,7 @@ fields! {
     Option<Duration>: Kind::Duration, text(Self::KIND, parse_duration);
     Option<Time>: Kind::Time, text(Self::KIND, parse_time);
     Option<Level>: Kind::OneOf(&["local", "latest"]), text(Self::KIND, parse_level);
-    Option<Statistic>: Kind::OneOf(&["count", "distinct", "sum", "min", "max"]), text(Self::KIND, str::parse);
+    Option<GroupBy>: Kind::Fields, text(Self::KIND, str::parse);
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
 use foreshore_model::{
-    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, FilterParams, Interval, Op,
-    Order, PageToken, Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Select,
-    Start, Timestamp, Values, Vector, Version, Watch, Write,
+    Aggregate, Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, FilterParams,
+    GroupBy, Interval, Op, Order, PageToken, Position, Put, Query, ReadLevel, RequestId, Result,
+    Scope, Search, Select, Start, Timestamp, Values, Vector, Version, Watch, Write,
 };
 
 use super::params::{Level, Time};
@@ -87,6 +87,12 @@ options! {
     }
 
     pub struct AggregateOptions {
+        /// Compute for each group, as in "shop, day(sold_at)" or "15m(@time)"
+        #[arg(value_name = "FIELD,...")]
+        group_by: Option<GroupBy>,
+        /// The zone of the buckets, such as Europe/Paris or +05:30 [default: UTC]
+        #[arg(value_name = "ZONE", allow_hyphen_values = true)]
+        time_zone: Option<String>,
         /// Only events, from this time on
         #[arg(value_name = "TIME")]
         since: Option<Time>,
@@ -281,9 +287,18 @@ impl PageOptions {
 }
 
 impl AggregateOptions {
-    pub fn apply(self, query: Query, unit: Option<TimeUnit>) -> Result<Query> {
+    pub fn apply(self, mut asked: Aggregate, unit: Option<TimeUnit>) -> Result<Aggregate> {
         let (since, until) = (resolve(self.since, unit)?, resolve(self.until, unit)?);
-        Ok(if since.or(until).is_some() { query.during(Interval { since, until }) } else { query })
+        if since.or(until).is_some() {
+            asked.query = asked.query.during(Interval { since, until });
+        }
+        asked.group_by = self.group_by;
+        // In a query string, the unescaped plus of an offset has become a space.
+        asked.time_zone = self.time_zone.map(|zone| match zone.strip_prefix(' ') {
+            Some(offset) => format!("+{offset}"),
+            None => zone,
+        });
+        asked.validate().map(|()| asked)
     }
 }
 

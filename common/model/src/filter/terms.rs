@@ -128,6 +128,11 @@ impl FieldPath {
         self.0.paths.may_cross_lists()
     }
 
+    /// Whether it starts with `$`.
+    pub(crate) fn has_root(&self) -> bool {
+        self.0.paths.has_root()
+    }
+
     pub(crate) fn steps(&self) -> impl Iterator<Item = super::Step<'_>> {
         self.0.paths.steps()
     }

@@ -291,9 +291,13 @@ impl Pipeline {
     }
 }
 
-/// The error with which a node ended a stream. A filter is parsed before it is sent, so only an
-/// older node can fail to parse it.
+/// The error with which a node ended a stream. A request is typed, and its filter is parsed before
+/// it is sent, so only an older node can fail to read it.
 fn explained(error: Error) -> Error {
+    if ["unknown field `", "unknown variant `"].iter().any(|it| error.message().contains(it)) {
+        return error
+            .context("the node is of an older release that lacks this feature; upgrade it");
+    }
     if !error.message().contains("the filter, at column") {
         return error;
     }

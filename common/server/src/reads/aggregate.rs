@@ -1,23 +1,17 @@
 //! Aggregates: one view, read in slices that take turns with every other scan.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use foreshore_model::{
-    Aggregate, Aggregated, Aggregator, Error, Format, Mismatches, Query, Result, limits,
-};
-use foreshore_state::View;
-use tokio::time::Instant;
+use foreshore_model::{Aggregate, Aggregated, Error, Result, limits};
+use foreshore_state::{Aggregation, View};
+use tokio::time::{Instant, timeout_at};
 
 use super::Reads;
 use crate::{Node, RequestContext};
 
-/// What is left of one scan.
-struct Pass {
-    query: Query,
-    /// Decides the items, where the query's filter is wider than the one that was asked for.
-    checks: Option<Arc<Mismatches>>,
-    /// Whether the matches go into the answer.
-    adds: bool,
+fn too_slow() -> Error {
+    Error::unavailable("the aggregate did not end in time; give it a longer timeout")
 }
 
 impl<N: Node> Reads<N> {
@@ -27,64 +21,39 @@ impl<N: Node> Reads<N> {
         asked: Aggregate,
         cx: &RequestContext,
     ) -> Result<Aggregated> {
-        let ns = Arc::new(view.catalog().namespace(asked.query.scope.ns())?.clone());
-        if asked.reads_values() && ns.format != Format::Json {
-            return Err(Error::invalid(format!(
-                "namespace {:?} holds bytes, so its items can only be counted",
-                ns.name
-            )));
-        }
-        let (mut tally, now, mut index) = (Aggregator::new(&asked), self.node.now(), None);
-        let query = Query { keys_only: !asked.reads_values(), ..asked.query };
-        let mismatches = query.filter.as_ref().and_then(Mismatches::of).map(Arc::new);
-        let mut passes = Vec::new();
-        if let Some(mismatches) = mismatches {
-            // One wider scan does both jobs, unless it would spoil the lookup of a compared field.
-            let is_indexed = ns.field_indexes.iter().any(|it| mismatches.involve(&it.field));
-            let filter = Some(mismatches.candidates(!is_indexed)?);
-            passes.extend(is_indexed.then(|| Pass {
-                query: query.clone(),
-                checks: None,
-                adds: true,
-            }));
-            let query = Query { filter, keys_only: false, ..query };
-            passes.push(Pass { query, checks: Some(mismatches), adds: !is_indexed });
-        } else {
-            passes.push(Pass { query, checks: None, adds: true });
-        }
         let too_old = Instant::now() + limits::VIEW_AGE;
-        while let Some(Pass { query, checks, adds }) = passes.pop() {
+        let _permit = match asked.group_by {
+            Some(_) => {
+                let turn = timeout_at(cx.deadline.min(too_old), self.groupings.acquire()).await;
+                Some(turn.map_err(|_| too_slow())?)
+            }
+            None => None,
+        };
+        let (asked, now, mut started) = (Arc::new(asked), self.node.now(), None::<Aggregation>);
+        loop {
             if Instant::now() >= too_old {
                 return Err(Error::invalid(
                     "the aggregate has run for as long as a node keeps a view; give it a narrower scope",
                 ));
             }
             if Instant::now() >= cx.deadline {
-                return Err(Error::unavailable(
-                    "the aggregate did not end in time; give it a longer timeout",
-                ));
+                return Err(too_slow());
             }
-            let (view, ns, caller) = (view.clone(), ns.clone(), cx.caller.member.clone());
-            let (rest, used);
-            (tally, rest, used) = self
-                .scan_slice(cx.deadline, move |stop| {
-                    let reader = view.reader_for(&caller.grant.read, &ns.name, now);
-                    let page = reader.page(&query, || Instant::now() >= stop)?;
-                    for mut item in page.items {
-                        reader.load(&ns, &mut item)?;
-                        if checks.as_ref().map_or(Ok(true), |it| tally.selects(it, &item))? && adds
-                        {
-                            tally.add(&item)?;
-                        }
-                    }
-                    let rest =
-                        page.next.map(|token| Pass { query: query.resume(token), checks, adds });
-                    Ok((tally, rest, page.index))
-                })
-                .await?;
-            passes.extend(rest);
-            index = index.or(used.filter(|_| adds));
+            let (view, asked, caller) = (view.clone(), asked.clone(), cx.caller.member.clone());
+            // Starting may read a time zone's file, and finishing sorts the groups.
+            let slice = self.scan_slice(cx.deadline, move |stop| {
+                let reader = view.reader_for(&caller.grant.read, asked.query.scope.ns(), now);
+                let mut aggregation =
+                    started.map_or_else(|| Aggregation::new(view.catalog(), &asked), Ok)?;
+                if aggregation.step(&reader, &mut || Instant::now() >= stop)? {
+                    return aggregation.finish(view.position()).map(ControlFlow::Break);
+                }
+                Ok(ControlFlow::Continue(aggregation))
+            });
+            match slice.await? {
+                ControlFlow::Break(done) => return Ok(done),
+                ControlFlow::Continue(aggregation) => started = Some(aggregation),
+            }
         }
-        tally.finish(view.position(), index)
     }
 }

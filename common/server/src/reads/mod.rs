@@ -35,6 +35,8 @@ const SCAN_SLICE: Duration = Duration::from_millis(50);
 pub(crate) struct Reads<N> {
     node: Arc<N>,
     scans: Arc<Semaphore>,
+    /// For aggregates with groups, which keep their memory from one slice to the next.
+    groupings: Semaphore,
     /// One for each processor. More would finish no sooner, and would slow everything else.
     searches: Arc<Semaphore>,
 }
@@ -44,7 +46,7 @@ impl<N: Node> Reads<N> {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let [scans, searches] =
             [CONCURRENT_SCANS, processors].map(|it| Arc::new(Semaphore::new(it)));
-        Self { node, scans, searches }
+        Self { node, scans, groupings: Semaphore::new(CONCURRENT_SCANS), searches }
     }
 
     pub(crate) async fn read(&self, mut request: Request, cx: RequestContext) -> Result<Reply> {

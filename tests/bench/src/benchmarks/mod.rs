@@ -18,6 +18,7 @@ mod fleet_relay;
 mod fleet_sizes;
 mod fleet_watches;
 mod get_under_writes;
+mod group_sum;
 mod growth_items;
 mod idle_edge;
 mod import_memory;
@@ -73,11 +74,12 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 6] = [
+pub const GROUPS: [(&str, &[Benchmark]); 7] = [
     ("peers", PEERS),
     ("growth", GROWTH),
     ("fleet", FLEET),
     ("scenarios", SCENARIOS),
+    ("queries", QUERIES),
     ("search", SEARCH),
     ("python", PYTHON),
 ];
@@ -136,6 +138,10 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     request_cost: "the instructions and allocations of one request, under Callgrind",
     binary_size: "what an embedded edge adds to a program, from three release builds",
     binary_size_plugins: "the same for an edge with plugins, which brings a compiler",
+};
+
+const QUERIES: &[Benchmark] = benchmarks! {
+    group_sum: "a sum of 1M items for each shop and for each day, on an embedded edge",
 };
 
 const SEARCH: &[Benchmark] = benchmarks! {

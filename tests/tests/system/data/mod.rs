@@ -3,6 +3,7 @@
 mod commands;
 mod crashes;
 mod grants;
+mod groups;
 mod large;
 mod limits;
 mod load;

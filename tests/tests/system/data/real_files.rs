@@ -46,6 +46,9 @@ async fn the_airports_are_exported_identically_from_an_edge_with_the_core_down()
     assert!(edge.cli().ok(&["export", "stamped"]) == exported);
     assert_eq!(count(&edge.cli(), "stamped", "country = 'FR'"), 462);
     assert_eq!(count(&edge.cli(), "stamped", "country = 'NA'"), 63);
+    let countries = edge.cli().json(&["aggregate", "stamped", "count", "--group-by", "country"]);
+    assert!(countries.contains(&json!({"group": ["FR"], "value": 462})));
+    assert_eq!(countries.iter().filter_map(|it| it["value"].as_u64()).sum::<u64>(), 28_291);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -68,6 +71,10 @@ async fn the_shops_read_back_equal_with_their_nested_fields() {
     };
     let filter = "location.lat > 45 and services contains 'Apple Shop'";
     assert_eq!(count(&cli, "serial", filter), shops.iter().filter(is_wanted).count());
+
+    let services = cli.json(&["aggregate", "serial", "count", "--group-by", "services"]);
+    let offering = count(&cli, "serial", "services contains 'Apple Shop'");
+    assert!(services.contains(&json!({"group": ["Apple Shop"], "value": offering})));
 }
 
 #[tokio::test(flavor = "multi_thread")]

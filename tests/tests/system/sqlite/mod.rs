@@ -1,4 +1,5 @@
 //! Seeded property tests, which ask Foreshore and SQLite the same questions of the same items.
 
 mod filters;
+mod groups;
 mod twins;
