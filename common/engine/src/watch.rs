@@ -100,6 +100,16 @@ impl<S: Snapshot> Watcher<S> {
         self.position
     }
 
+    /// Whether some of the state is still to be sent.
+    pub fn has_state(&self) -> bool {
+        self.state.is_some()
+    }
+
+    /// Whether it has sent the state, and has reported where its commits begin.
+    pub fn is_opened(&self) -> bool {
+        self.opened
+    }
+
     pub fn is_finished(&self) -> bool {
         self.opened && self.end.is_some_and(|end| self.position.seq >= end.seq)
     }
@@ -176,7 +186,8 @@ impl<S: Snapshot> Watcher<S> {
             let with_catalog = self.watch.has_catalog_for(caller.role);
             return self.convert(batch, &builder, with_catalog).map(Some);
         }
-        if self.position != view.position() {
+        // A finite watch has only commits, and gets this far if it has just skipped to its end.
+        if self.end.is_some() || self.position != view.position() {
             return Ok(None);
         }
         self.next_pending(&view.pending, &builder, now)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{EdgeState, Report, Timestamp};
 
 /// The greatest lag at which an edge counts as level.
-const LEVEL_LAG: Duration = Duration::from_secs(1);
+pub const LEVEL_LAG: Duration = Duration::from_secs(1);
 
 /// The order of the fields matters: format 1 stored the first two as an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ fn default_interval() -> Duration {
 impl ReceivedReport {
     /// How long the report shows that its edge, and the members that it serves, are connected.
     pub fn lifetime(&self) -> Duration {
-        self.interval.saturating_mul(2)
+        self.interval.saturating_add(Report::INTERVAL)
     }
 
     /// The edge's state and lag at `now`. One that has fallen silent has been falling behind ever

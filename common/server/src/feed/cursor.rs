@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::Encode;
-use foreshore_model::feed::{CopyPlan, Elided, FeedEvent, Follow, Members, ReplicationFilter};
+use foreshore_model::feed::{
+    CopyPlan, Elided, FeedEvent, Follow, Members, Quiet, ReplicationFilter,
+};
 use foreshore_model::splice::{self, Choice};
-use foreshore_model::{ErrorKind, Position, Result, Scopes, Timestamp};
+use foreshore_model::{ErrorKind, Grant, Position, Result, Scopes, Timestamp};
 use foreshore_state::replication::{self, Message};
 use foreshore_state::{Catalog, KeyRange, Snapshot, View, previous};
 
@@ -84,7 +86,7 @@ impl Cursor {
             (None, Some((position, held))) if is_known(position) => at(position, held, None),
             _ => {
                 let mut cursor = at(view.position(), filter.clone(), None);
-                cursor.begin_copy(None, Members::none());
+                cursor.begin_copy(None, Members::none(), false);
                 // An edge that resumes a copy has been told, and must not hear it of the next one.
                 Self { forked, ..cursor }
             }
@@ -130,11 +132,18 @@ impl Cursor {
         let unstarted = self.copy.as_ref().filter(|copy| copy.cursor.is_empty());
         // The edge counts on hearing every change of these, and a relay's log may lack some.
         let live = unstarted.map_or(&self.filter.members, |copy| &copy.kept_members);
-        let logged = view.catalog().coverage.logged_after(self.position(), live);
-        // Its own row stays in any case, and is no reason to start a copy again.
-        let has_gap =
-            logged != *live && !(self.is_copying() && logged.with(&self.edge).contains_all(live));
+        let (coverage, position) = (&view.catalog().coverage, self.position());
+        // A feed that the log has left behind starts over, and its edge keeps its members meanwhile.
+        let lacks_entries =
+            coverage.since.lacks_entries_after(position) && position.seq >= view.log_floor().seq;
+        let logged =
+            if lacks_entries { Members::none() } else { coverage.logged_after(position, live) };
+        let is_copying_all = self.copy.as_ref().is_some_and(|copy| !copy.only_new_members);
+        // Its own row stays in any case, and is no reason to start such a copy again.
+        let lacks_members =
+            logged != *live && !(is_copying_all && logged.with(&self.edge).contains_all(live));
         let is_under_way = self.is_copying() && unstarted.is_none();
+        let has_gap = lacks_members || lacks_entries && is_under_way;
         self.deferred = None;
         if !has_gap && filter == self.filter {
             return;
@@ -147,8 +156,11 @@ impl Cursor {
             self.copy.as_ref().map_or(Some(&self.filter.scopes), |copy| copy.kept.as_ref());
         let kept = complete.map(|complete| complete.intersection(&filter.scopes));
         let kept_members = logged.intersection(&filter.members).with(&self.edge);
+        // An edge whose catalog is incomplete claims the empty grant.
+        let is_current = !has_gap && !is_copying_all && self.filter.grant != Grant::default();
+        let only_new_members = is_current && filter.has_same_data(&self.filter);
         self.filter = filter;
-        self.begin_copy(kept, kept_members);
+        self.begin_copy(kept, kept_members, only_new_members);
     }
 
     /// Gives up on the log, and begins a copy of everything at the position of `view`.
@@ -157,12 +169,12 @@ impl Cursor {
             self.filter = filter;
         }
         (self.sent, self.point) = (view.position(), Point::of(view));
-        self.begin_copy(None, Members::none());
+        self.begin_copy(None, Members::none(), false);
     }
 
-    fn begin_copy(&mut self, kept: Option<Scopes>, kept_members: Members) {
-        let target = self.filter.clone();
-        self.copy = Some(CopyPlan { target, kept, kept_members, cursor: Bytes::new() });
+    fn begin_copy(&mut self, kept: Option<Scopes>, kept_members: Members, only_new_members: bool) {
+        let (target, cursor) = (self.filter.clone(), Bytes::new());
+        self.copy = Some(CopyPlan { target, kept, kept_members, only_new_members, cursor });
         self.unannounced = true;
     }
 
@@ -249,9 +261,9 @@ impl Cursor {
         after != self.sent
     }
 
-    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>) {
+    pub fn send_heartbeat(&mut self, as_of: Option<Timestamp>, quiet: Option<Quiet>) {
         self.mark();
-        self.send(Outgoing::Own(FeedEvent::CaughtUp { as_of }));
+        self.send(Outgoing::Own(FeedEvent::CaughtUp { as_of, quiet }));
     }
 
     /// Sends the copy's next chunk, read from a view at exactly the feed's position.
@@ -280,11 +292,110 @@ fn starting_after(mut event: FeedEvent, position: Position) -> Result<FeedEvent>
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::Grant;
-    use foreshore_state::Replica;
     use foreshore_state::conformance::MemorySnapshot;
+    use foreshore_state::{Coverage, Replica};
 
     use super::*;
+
+    /// The kept members of each copy that is announced to `edge`, which holds `had` and asks for `asks`.
+    fn copies(
+        view: &View<MemorySnapshot>,
+        had: Members,
+        asks: Members,
+        is_copying: bool,
+    ) -> Vec<Members> {
+        let filter = |members| ReplicationFilter { members, ..ReplicationFilter::default() };
+        let (kept, kept_members, cursor) = (None, Members::none(), Bytes::from_static(&[2]));
+        let plan = CopyPlan {
+            target: filter(had.clone()),
+            kept,
+            kept_members,
+            only_new_members: false,
+            cursor,
+        };
+        let follow = Follow {
+            wanted: Scopes::all(),
+            held: Some((Position::ORIGIN, filter(had))),
+            copying: is_copying.then_some((Position::ORIGIN, plan)),
+            has_alternatives: false,
+            members: asks.clone(),
+        };
+        let mut cursor = Cursor::new("edge", follow, filter(asks), false, view, usize::MAX);
+        while cursor.is_copying() {
+            cursor.announce_copy(view.catalog(), |_| 0);
+            cursor.read_chunk(view, 1 << 10).unwrap();
+        }
+        let mut announced = Vec::new();
+        for message in cursor.take_outgoing() {
+            if let FeedEvent::Copy { plan, .. } = message.event() {
+                assert!(plan.kept.is_some(), "the data is copied again");
+                announced.push(plan.kept_members.clone());
+            }
+        }
+        announced
+    }
+
+    #[test]
+    fn new_members_wait_for_a_copy_and_those_whose_changes_a_relay_lacks_are_not_kept() {
+        let own = Members::none().with("edge");
+        let (one, two) = (own.with("till"), own.with("till").with("kiosk"));
+        let mut view = View::without_log(MemorySnapshot::new(), Replica::default());
+        assert_eq!(copies(&view, one.clone(), one.clone(), false), []);
+        for is_copying in [false, true] {
+            assert_eq!(copies(&view, one.clone(), two.clone(), is_copying), vec![one.clone()]);
+        }
+
+        // This relay took the kiosk on after the edge's position.
+        let mut coverage = Coverage { members: two.clone(), ..Coverage::default() };
+        coverage.since.note_copy(&one, Position { seq: 1, ..Position::ORIGIN });
+        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
+        assert_eq!(copies(&view, two.clone(), two, false), [one]);
+    }
+
+    #[test]
+    fn only_new_members_are_copied_if_all_else_that_the_edge_has_is_current() {
+        let (own, all) = (Members::none().with("edge"), Grant::everything());
+        let filter = |grant: &Grant, members| ReplicationFilter {
+            scopes: Scopes::default(),
+            grant: grant.clone(),
+            members,
+        };
+        let whole = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut lacking = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut coverage = Coverage::default();
+        coverage.since.note_unlogged_entries(Position { seq: 1, ..Position::ORIGIN });
+        Arc::make_mut(&mut lacking.replica.catalog).coverage = Arc::new(coverage);
+        let (reader, empty) = (Grant { read: Scopes::all(), ..Grant::default() }, Grant::default());
+        for (had, has, view, is_due) in [
+            (&all, &all, &whole, true),
+            (&all, &all, &lacking, false),
+            (&reader, &all, &whole, false),
+            (&empty, &empty, &whole, false),
+        ] {
+            let (wanted, members) = (Scopes::all(), own.with("till"));
+            let (held, due) = (filter(had, own.clone()), filter(has, members.clone()));
+            let held = Some((Position::ORIGIN, held));
+            let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+            let mut cursor = Cursor::new("edge", follow, due.clone(), false, view, usize::MAX);
+            assert_eq!(cursor.copy.as_ref().unwrap().only_new_members, is_due);
+            // As when it is resumed at another relay.
+            cursor.retarget(due, &lacking);
+            assert!(!cursor.copy.unwrap().only_new_members);
+        }
+    }
+
+    /// The relay's grant was narrower for a while, so its log may lack even a revocation.
+    #[test]
+    fn an_edge_from_before_its_relays_grant_widened_keeps_no_member_and_is_copied_again() {
+        let own = Members::none().with("edge");
+        let (mut coverage, serving) = (Coverage::default(), own.with("till"));
+        coverage.since.note_unlogged_entries(Position { seq: 1, ..Position::ORIGIN });
+        let mut view = View::without_log(MemorySnapshot::new(), Replica::default());
+        Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
+        for members in [own.clone(), serving, Members::everyone()] {
+            assert_eq!(copies(&view, members.clone(), members, false), vec![own.clone()]);
+        }
+    }
 
     #[test]
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
@@ -292,8 +403,13 @@ mod tests {
         let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
         let (target, kept_members) =
             (ReplicationFilter { scopes, grant, members }, Members::none());
-        let plan =
-            CopyPlan { target: target.clone(), kept: None, kept_members, cursor: Bytes::new() };
+        let plan = CopyPlan {
+            target: target.clone(),
+            kept: None,
+            kept_members,
+            only_new_members: false,
+            cursor: Bytes::new(),
+        };
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
             let follow = Follow { wanted, held: None, copying, has_alternatives: false, members };

@@ -1,6 +1,7 @@
 //! The state machine on a real log, with its other files in memory. The simulation tests it on
 //! redb, with faults.
 
+mod coverage;
 mod damage;
 mod row_cache;
 
@@ -13,7 +14,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::codec::Encode;
 use foreshore_model::commit::Commit;
 use foreshore_model::feed::CopyPlan;
-use foreshore_model::{Format, Grant, Mode, Namespace, Priority, Put, RequestId, Role, Write};
+use foreshore_model::{Format, Mode, Namespace, Priority, Put, RequestId, Role, Write};
 use foreshore_state::conformance::{MemorySnapshot, MemoryStore};
 use foreshore_state::{Entry, Row, Store, Table};
 use foreshore_storage::log::{Dir, NativeDir};
@@ -239,7 +240,8 @@ fn begin_with_members(
     (members, kept_members): (Members, Members),
 ) {
     let target = ReplicationFilter { scopes, grant: Grant::everything(), members };
-    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new() };
+    let plan =
+        CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() };
     let position = Position::ORIGIN;
     replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
 }
