@@ -79,7 +79,10 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["guides/events.md", "reference/filters.md", "guides/delayed.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["guides/events.md", "guides/aggregates.md", "reference/filters.md", "guides/delayed.md"],
+)
 def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):
     site.deploy_counter()
     (tmp_path / "products.csv").write_text("sku,price,stock\ntea,15,3\n")
