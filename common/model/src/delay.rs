@@ -75,6 +75,7 @@ impl Task {
         write.ops.iter().try_for_each(|op| match op {
             Op::Put(Put { value: Value::Large(_), .. }) => Err(limits::CHUNK.exceeded()),
             Op::Put(Put { value: Value::Inline(value), .. }) => limits::CHUNK.check(value.len()),
+            Op::Patch(patch) if patch.queue => Err(needs_the_core("queued")),
             _ => Ok(()),
         })
     }

@@ -54,7 +54,7 @@ impl fmt::Display for Role {
 pub struct Grant {
     /// For gets, scans, searches and watches.
     pub read: Scopes,
-    /// For puts and deletes.
+    /// For puts and deletes. A patch needs `read` as well.
     pub write: Scopes,
     /// Plugin names, or `*` for all.
     pub call: BTreeSet<String>,

@@ -50,6 +50,7 @@ pub mod msgpack;
 mod namespace;
 mod op;
 mod order;
+mod patch;
 pub mod plugin;
 mod position;
 mod prefetch;
@@ -94,6 +95,7 @@ pub use item::{Item, LargeValue, UploadId, Value, Vector};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};
 pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
 pub use order::{Order, Plan, Sort, SortField};
+pub use patch::{Addition, Patch};
 pub use position::{Epoch, Position, Version};
 #[doc(hidden)]
 pub use prefetch::prefetch;

@@ -47,6 +47,9 @@ limits! {
     VALUE = ("value", 256 * MIB, "bytes");
     /// Larger values travel, and are stored, in chunks of this size.
     CHUNK = ("value sent in one piece", MIB, "bytes");
+    /// A merge patch, and a value before and after it is patched.
+    PATCHED = ("patch or patched value", CHUNK.max, "bytes");
+    ADDITIONS = ("list of additions in a patch", 1_000, "additions");
     VECTOR = ("vector", 16_384, "dimensions");
     JSON_DEPTH = ("JSON nesting depth", 100, "levels");
     BATCH_OPS = ("batch", 10_000, "operations");

@@ -1,4 +1,4 @@
-//! The operations of a write: puts, deletes and range deletes.
+//! The operations of a write: puts, deletes, range deletes and patches.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::units::parse_duration;
-use crate::{Error, Result, Timestamp, Value, Vector, Version, limits};
+use crate::{Error, Patch, Result, Timestamp, Value, Vector, Version, limits};
 
 /// What must hold of an item for a write in a serial namespace to go ahead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -231,12 +231,15 @@ pub enum Op {
     Delete(Delete),
     /// Deletes many of a record's items.
     DeleteRange(DeleteRange),
+    /// Changes some fields of an item.
+    Patch(Patch),
 }
 
 impl Op {
     /// The namespace that it writes to.
     pub fn ns(&self) -> &str {
         let (Self::Put(Put { ns, .. })
+        | Self::Patch(Patch { ns, .. })
         | Self::Delete(Delete { ns, .. })
         | Self::DeleteRange(DeleteRange { ns, .. })) = self;
         ns
@@ -245,6 +248,7 @@ impl Op {
     /// The record that it writes to.
     pub fn id(&self) -> &str {
         let (Self::Put(Put { id, .. })
+        | Self::Patch(Patch { id, .. })
         | Self::Delete(Delete { id, .. })
         | Self::DeleteRange(DeleteRange { id, .. })) = self;
         id
@@ -253,6 +257,7 @@ impl Op {
     /// The item's key, or the first of the range.
     pub fn key(&self) -> &Bytes {
         let (Self::Put(Put { key, .. })
+        | Self::Patch(Patch { key, .. })
         | Self::Delete(Delete { key, .. })
         | Self::DeleteRange(DeleteRange { from: key, .. })) = self;
         key
@@ -260,16 +265,20 @@ impl Op {
 
     /// The timestamp that the writer gave, if any.
     pub fn timestamp(&self) -> Option<Timestamp> {
-        let (Self::Put(Put { timestamp, .. })
-        | Self::Delete(Delete { timestamp, .. })
-        | Self::DeleteRange(DeleteRange { timestamp, .. })) = self;
-        *timestamp
+        match self {
+            Self::Put(Put { timestamp, .. })
+            | Self::Delete(Delete { timestamp, .. })
+            | Self::DeleteRange(DeleteRange { timestamp, .. }) => *timestamp,
+            Self::Patch(_) => None,
+        }
     }
 
     /// What must hold for it to go ahead.
     pub fn condition(&self) -> Option<Condition> {
         match self {
-            Self::Put(Put { condition, .. }) | Self::Delete(Delete { condition, .. }) => *condition,
+            Self::Put(Put { condition, .. })
+            | Self::Patch(Patch { condition, .. })
+            | Self::Delete(Delete { condition, .. }) => *condition,
             Self::DeleteRange(_) => None,
         }
     }
@@ -286,6 +295,7 @@ impl Op {
                     _ => vector,
                 }
             }
+            Self::Patch(patch) => patch.weight(),
             Self::Delete(_) => 0,
             Self::DeleteRange(range) => range.to.as_ref().map_or(0, Bytes::len),
         };
@@ -316,6 +326,7 @@ impl Op {
                 Error::invalid("the range is empty: `from` is inclusive and must sort before `to`"),
             ),
             Self::DeleteRange(DeleteRange { to: Some(to), .. }) => limits::KEY.check(to.len()),
+            Self::Patch(patch) => patch.validate(),
             _ => Ok(()),
         }
     }

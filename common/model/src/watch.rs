@@ -118,7 +118,8 @@ pub enum Event {
     Commit(Changes),
     /// Nothing more touched the scope up to here. It also opens every watch, after any state.
     Progress(Position),
-    /// On an edge: a write has entered the outbox, and reads show it.
+    /// On an edge: a write has entered the outbox, and reads show it. For a patch it comes again
+    /// when the item under it changes.
     Pending {
         /// Its number in the outbox.
         entry: u64,

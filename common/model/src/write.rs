@@ -3,7 +3,9 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Delete, DeleteRange, Error, Op, Position, Put, Result, Timestamp, Version, limits};
+use crate::{
+    Delete, DeleteRange, Error, Op, Patch, Position, Put, Result, Timestamp, Version, limits,
+};
 
 /// Names a request, so that a repeat gets the first outcome and takes no effect.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,7 +20,7 @@ pub enum RequestId {
     },
     /// Chosen by the caller.
     Named(String),
-    /// Made by an edge for a call in its outbox.
+    /// Made by an edge for a call, or a write with patches, in its outbox.
     #[doc(hidden)]
     Queued { created: Timestamp, nonce: u64 },
 }
@@ -133,6 +135,12 @@ impl Write {
         Self { buffered: true, ..self }
     }
 
+    /// Whether any operation is a [`Patch`].
+    #[inline]
+    pub fn has_patches(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Patch(_)))
+    }
+
     /// What it counts towards [`limits::BATCH_BYTES`].
     pub fn weight(&self) -> usize {
         self.ops.iter().map(Op::weight).sum()
@@ -181,7 +189,7 @@ macro_rules! operations {
         }
     )*};
 }
-operations!(Put, Delete, DeleteRange);
+operations!(Put, Delete, DeleteRange, Patch);
 
 /// How one operation ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
