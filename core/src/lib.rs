@@ -64,7 +64,9 @@ pub mod machines {
     pub use crate::group::raft::not_leading;
     pub use crate::group::requests::admin::apply as administer;
     pub use crate::group::requests::calls::PendingCall;
-    pub use crate::group::requests::deliveries::{Admitted, Refusal, admit_call, decide_write};
+    pub use crate::group::requests::deliveries::{
+        Admitted, QueuedWrite, Refusal, admit_call, decide_write,
+    };
     pub use crate::group::sequencer::{
         Job, Log, OpenBatch, POLICY, ProposalPipeline, Proposed, Rows, SYSTEM, Sequencer,
     };

@@ -16,7 +16,7 @@ use foreshore_model::feed::{FeedEvent, Follow, Members};
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
-use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS};
+use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS, Work};
 use foreshore_server::{Need, Node};
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
@@ -255,8 +255,14 @@ async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
 async fn deliver(node: &EdgeNode) -> Result<Infallible> {
     let (mut sender, mut backoff) = (OutboxSender::default(), Backoff::default());
     loop {
-        let OutboxBatch { entries, deliveries, bytes } =
+        let OutboxBatch { entries, mut deliveries, bytes } =
             node.writer.next_batch(&mut sender, DELIVERY_BYTES, sleep).await?;
+        // An upstream that takes no patches still gets what was queued before the first.
+        if let Some(first) = deliveries.iter().position(|it| matches!(it.work, Work::Patch { .. }))
+            && node.client.session().is_some_and(|it| it.check_takes_patches().is_err())
+        {
+            deliveries.truncate(first.max(1));
+        }
         let timeout =
             DELIVERY_TIMEOUT + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
         let reply = node.client.request(Request::Deliver(deliveries), Context::default(), timeout);

@@ -262,7 +262,9 @@ impl WriterHandle {
     /// None if the outbox is full.
     pub async fn enqueue(&self, caller: Caller, write: Arc<Write>) -> Result<Option<Receipt>> {
         self.call(write.weight(), move |writer| {
-            writer.replica.enqueue(&caller.member, &caller.chain, &write)
+            writer
+                .replica
+                .enqueue(&caller.member, &caller.chain, &write, || writer.platform.random())
         })
         .await
     }

@@ -20,6 +20,7 @@ mod gc;
 mod idempotency;
 mod namespaces;
 pub mod packed;
+mod patch;
 #[cfg(feature = "plugins")]
 mod plugins;
 pub mod policy;
@@ -38,9 +39,12 @@ mod write;
 #[cfg(feature = "plugins")]
 pub use function::{Run, SpeculativeRun};
 pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget_lost_commits};
+pub use patch::PatchBase;
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
-pub use prepare::{assign_stamps, is_queueable, pending_effects, prepare_to_queue};
+pub use prepare::{
+    assign_stamps, is_queueable, pending_effects, pending_version, prepare_to_queue,
+};
 pub use sweep::{Sweeper, count_garbage};
 pub use txn::{Txn, Workspace};
 pub use upload::check_upload;

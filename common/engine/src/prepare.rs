@@ -10,12 +10,13 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Error, Expiry, Format, Grant, Mode, Namespace, Op, Outcome, Position, Put, Result, Timestamp,
-    Value, Version, Write, json, limits,
+    Error, Expiry, Format, Grant, Mode, Namespace, Op, Outcome, Position, Put, Result, Scopes,
+    Timestamp, Value, Version, Write, json, limits,
 };
 use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
 use smallvec::SmallVec;
 
+use crate::patch::{check_patch, try_patches};
 use crate::ties::break_ties;
 
 /// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
@@ -23,6 +24,9 @@ pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Resu
     op.validate()?;
     grant.check_write(op.ns(), op.id())?;
     let ns = catalog.namespace(op.ns())?;
+    if let Op::Patch(patch) = op {
+        check_patch(ns, grant, patch)?;
+    }
     let refuse = |why: &str| Err(Error::invalid(format!("namespace {:?} {why}", ns.name)));
     let restores = matches!(op, Op::Put(Put { restore: true, .. }));
     match ns.mode {
@@ -150,19 +154,21 @@ pub(crate) fn cell_for(ns: &Namespace, op: &Op, timestamp: Timestamp, version: V
     Cell { timestamp, expires_at, revision: 0, version, content: Some(content) }
 }
 
-/// Whether every operation is a timestamp write that carries its own value. Any other needs the
-/// core.
+/// Whether every operation is a timestamp write that carries its own value, or a patch that asks to
+/// be queued. Any other needs the core.
 pub fn is_queueable(catalog: &Catalog, write: &Write) -> bool {
     write.ops.iter().all(|op| {
-        catalog.find_namespace(op.ns()).is_some_and(|ns| ns.mode == Mode::Timestamp)
+        let asks = matches!(op, Op::Patch(patch) if patch.queue);
+        catalog.find_namespace(op.ns()).is_some_and(|ns| asks || ns.mode == Mode::Timestamp)
             && !matches!(op, Op::Put(Put { value: Value::Large(_), .. }))
     })
 }
 
 /// Checks a write as the core will, and assigns its stamps. Rejected operations are removed from an
-/// independent write, but there is still one outcome for each original operation.
+/// independent write, but there is still one outcome for each original operation. `held` is the
+/// records that `reader` can answer for.
 pub fn prepare_to_queue<S: Snapshot>(
-    reader: &Reader<S>,
+    (reader, held): (&Reader<S>, Option<&Scopes>),
     grant: &Grant,
     write: &mut Write,
     clock: &mut Timestamp,
@@ -176,8 +182,11 @@ pub fn prepare_to_queue<S: Snapshot>(
             Ok(()) => Ok(Outcome::Queued(stamp)),
             Err(error) => refusal(write, index, error).map(Outcome::Rejected),
         };
-    let outcomes: Vec<_> =
+    let mut outcomes: Vec<_> =
         write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
+    if write.has_patches() {
+        try_patches(reader, held, write, &mut outcomes)?;
+    }
     let queued = |(op, outcome): (Op, &Outcome)| match outcome {
         Outcome::Queued(stamp) => Some((op, *stamp)),
         _ => None,
@@ -188,20 +197,37 @@ pub fn prepare_to_queue<S: Snapshot>(
 }
 
 /// The effects that reads show for outbox entry `entry` until the core has decided it. Only a call
-/// can have effects in a serial namespace.
+/// or a patch can have effects in a serial namespace.
 pub fn pending_effects(catalog: &Catalog, write: &Write, is_call: bool, entry: u64) -> Vec<Effect> {
-    // No commit has the origin's epoch, so this version cannot match a committed item.
-    let version = Version(Position { seq: entry, ..Position::ORIGIN });
     let effect = |(op, &timestamp): (&Op, &Timestamp)| {
-        let ns =
-            catalog.find_namespace(op.ns()).filter(|ns| is_call || ns.mode == Mode::Timestamp)?;
-        Some(if let Op::DeleteRange(delete) = op {
-            let Fragment { items, .. } = Fragment::of(ns, delete, timestamp);
-            Effect::RangeDeleted { key: items.start, end: items.end, timestamp }
-        } else {
-            let row = Some(cell_for(ns, op, timestamp, version).to_bytes());
-            Effect::Item { key: keys::item(ns, op.id(), op.key()), row, previous: None }
-        })
+        let ns = catalog.find_namespace(op.ns())?;
+        let is_shown = is_call || ns.mode == Mode::Timestamp || matches!(op, Op::Patch(_));
+        is_shown.then(|| pending_effect(ns, op, timestamp, pending_version(entry)))
     };
     write.ops.iter().zip(&write.stamps).filter_map(effect).collect()
+}
+
+/// The version of what an outbox entry shows. No commit has the origin's epoch, so it cannot match a
+/// committed item.
+pub fn pending_version(entry: u64) -> Version {
+    Version(Position { seq: entry, ..Position::ORIGIN })
+}
+
+pub(crate) fn pending_effect(
+    ns: &Namespace,
+    op: &Op,
+    timestamp: Timestamp,
+    version: Version,
+) -> Effect {
+    match op {
+        Op::DeleteRange(delete) => {
+            let Fragment { items, .. } = Fragment::of(ns, delete, timestamp);
+            Effect::RangeDeleted { key: items.start, end: items.end, timestamp }
+        }
+        Op::Patch(_) => Effect::Row { key: keys::item(ns, op.id(), op.key()), row: None },
+        Op::Put(_) | Op::Delete(_) => {
+            let row = Some(cell_for(ns, op, timestamp, version).to_bytes());
+            Effect::Item { key: keys::item(ns, op.id(), op.key()), row, previous: None }
+        }
+    }
 }

@@ -178,13 +178,16 @@ impl<S: Snapshot> Watcher<S> {
         // Undone entries go before the log, so that a resumed watch can tell from its position
         // which ones it has been sent.
         if self.end.is_none()
-            && let Some(undone) = self.next_undone(&view.pending, &builder, now)?
+            && let Some(events) = self.next_undone(&view.pending, &builder, now)?
         {
-            return Ok(Some(vec![undone]));
+            return Ok(Some(events));
         }
         if let Some(batch) = commits(self.position)? {
             let with_catalog = self.watch.has_catalog_for(caller.role);
-            return self.convert(batch, &builder, with_catalog).map(Some);
+            let patched = self.patched_over(&mut batch.effects(), &view.pending, &builder, now)?;
+            let mut events = self.convert(batch, &builder, with_catalog)?;
+            events.extend(patched);
+            return Ok(Some(events));
         }
         // A finite watch has only commits, and gets this far if it has just skipped to its end.
         if self.end.is_some() || self.position != view.position() {
@@ -233,15 +236,36 @@ impl<S: Snapshot> Watcher<S> {
         outbox: &Pending,
         builder: &ChangeBuilder,
         now: Timestamp,
-    ) -> Result<Option<Event>> {
+    ) -> Result<Option<Vec<Event>>> {
         for (&entry, Undone { effects, cause, .. }) in outbox.undone_after(self.reported.undone)? {
             self.reported.undone = entry;
             let changes = builder.changes(effects, now, true)?;
             if entry <= self.reported.pending.max(self.resumed_through) && !changes.is_empty() {
-                return Ok(Some(Event::Undone { entry, changes, cause: cause.clone() }));
+                let mut events = vec![Event::Undone { entry, changes, cause: cause.clone() }];
+                events.extend(self.patched_over(&mut effects.iter(), outbox, builder, now)?);
+                return Ok(Some(events));
             }
         }
         Ok(None)
+    }
+
+    /// Reports again the pending patches of the items that `effects` change, since their results
+    /// have changed too.
+    fn patched_over(
+        &self,
+        effects: &mut dyn Iterator<Item = &Effect>,
+        outbox: &Pending,
+        builder: &ChangeBuilder,
+        now: Timestamp,
+    ) -> Result<Vec<Event>> {
+        let mut events = Vec::new();
+        for (entry, puts) in outbox.patched_over(effects) {
+            let changes = builder.changes(&puts, now, true)?;
+            if self.end.is_none() && entry <= self.reported.pending && !changes.is_empty() {
+                events.push(Event::Pending { entry, changes });
+            }
+        }
+        Ok(events)
     }
 
     /// Reports the next outbox entry that this watcher has not seen.
@@ -253,7 +277,7 @@ impl<S: Snapshot> Watcher<S> {
     ) -> Result<Option<Vec<Event>>> {
         for (entry, effects) in outbox.entries_after(self.reported.pending) {
             self.reported.pending = entry;
-            let changes = builder.changes(effects, now, true)?;
+            let changes = builder.changes(&outbox.as_shown(effects), now, true)?;
             if !changes.is_empty() {
                 return Ok(Some(vec![Event::Pending { entry, changes }]));
             }

@@ -2,7 +2,7 @@
 //!
 //! In a serial namespace an operation applies if its condition holds, and gets the core's time. In
 //! a timestamp namespace it applies if it beats the stored cell by the merge rule. A range delete
-//! writes tombstone fragments, and leaves the hidden items to the sweeper.
+//! writes tombstone fragments, and leaves the hidden items to the sweeper. `patch` evaluates patches.
 //!
 //! An operation makes all of its checks before its first effect. So a refused operation leaves the
 //! transaction unchanged, and the rest of an independent write can go on.
@@ -29,6 +29,19 @@ impl<S: Snapshot> Txn<S> {
     /// Evaluates a write, or returns the stored receipt if it is a repeat. `heard` is set if the
     /// write is numbered in a session. The write must have passed [`Write::validate`].
     pub fn write(&mut self, author: &Member, write: &Write, heard: Option<u32>) -> Result<Receipt> {
+        if !write.stamps.is_empty() && write.has_patches() {
+            return Err(Error::invalid("a queued patch needs the id that its outbox gave it"));
+        }
+        self.evaluate(author, write, heard)
+    }
+
+    /// As [`Txn::write`]. The caller must recognise the repeat of a queued patch.
+    pub(crate) fn evaluate(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        heard: Option<u32>,
+    ) -> Result<Receipt> {
         let key = IdempotencyKey::for_write(&author.name, write, self.catalog());
         let mut key = key.map(|key| key.numbered(heard));
         let is_named = matches!(write.request, Some(RequestId::Named(_)));
@@ -73,13 +86,14 @@ impl<S: Snapshot> Txn<S> {
         self.advance_to(clock);
         let mut outcomes = Vec::with_capacity(write.ops.len());
         for (index, (op, &stamp)) in write.ops.iter().zip(&stamps).enumerate() {
-            let outcome = check_op(&catalog, grant, op).and_then(|ns| match ns.mode {
-                Mode::Serial if queued => Err(Error::invalid(format!(
+            let outcome = check_op(&catalog, grant, op).and_then(|ns| match (ns.mode, op) {
+                (_, Op::Patch(patch)) => self.apply_patch(ns, (op, patch), (stamp, queued)),
+                (Mode::Serial, _) if queued => Err(Error::invalid(format!(
                     "namespace {:?} is serial now, and takes no queued writes",
                     ns.name
                 ))),
-                Mode::Serial => self.apply_serial(ns, op, stamp),
-                Mode::Timestamp => {
+                (Mode::Serial, _) => self.apply_serial(ns, op, stamp),
+                (Mode::Timestamp, _) => {
                     let chosen = op.timestamp().or(queued.then_some(stamp));
                     self.merge(ns, op, (stamp, chosen), known.take())
                 }
@@ -100,7 +114,8 @@ impl<S: Snapshot> Txn<S> {
         self.check_value_is_there(op, &target)?;
         if let Some(condition) = op.condition() {
             let visible = |old: &&Cell| self.reader().is_visible(old, target.tombstone);
-            check_condition(op, condition, target.old.as_ref().filter(visible))?;
+            let place = (op.ns(), op.id(), &op.key()[..]);
+            check_condition(place, condition, target.old.as_ref().filter(visible))?;
         }
         // A restored timestamp must stay below later range deletes, and above those before it.
         let restored = op.timestamp().filter(|own| *own < stamp && Some(*own) > target.tombstone);
@@ -149,7 +164,7 @@ impl<S: Snapshot> Txn<S> {
         Ok(Outcome::Applied(stamp))
     }
 
-    fn read_target(&mut self, ns: &Namespace, op: &Op) -> Result<Target> {
+    pub(crate) fn read_target(&mut self, ns: &Namespace, op: &Op) -> Result<Target> {
         let mut key = KeyBuffer::new();
         keys::push_scoped(&mut key, Table::Item, ns, op.id(), op.key());
         let key = self.workspace.arena.copy(&key);
@@ -162,7 +177,7 @@ impl<S: Snapshot> Txn<S> {
         self.check_upload_finished(&target.key, large)
     }
 
-    fn replace(
+    pub(crate) fn replace(
         &mut self,
         ns: &Namespace,
         id: &str,
@@ -206,10 +221,10 @@ impl<S: Snapshot> Txn<S> {
 }
 
 /// The stored state of the item that an operation writes.
-struct Target {
+pub(crate) struct Target {
     key: Bytes,
-    old: Option<Cell>,
-    tombstone: Option<Timestamp>,
+    pub old: Option<Cell>,
+    pub tombstone: Option<Timestamp>,
 }
 
 impl Target {
@@ -219,7 +234,14 @@ impl Target {
     }
 }
 
-fn check_condition(op: &Op, condition: Condition, visible: Option<&Cell>) -> Result<()> {
+/// An item's namespace, id and key.
+type ItemName<'a> = (&'a str, &'a str, &'a [u8]);
+
+pub(crate) fn check_condition(
+    item: ItemName,
+    condition: Condition,
+    visible: Option<&Cell>,
+) -> Result<()> {
     let why = match (condition, visible) {
         (Condition::Absent, None) => return Ok(()),
         (Condition::Version(wanted), Some(cell)) if cell.version == wanted => return Ok(()),
@@ -227,14 +249,13 @@ fn check_condition(op: &Op, condition: Condition, visible: Option<&Cell>) -> Res
         (Condition::Version(_), None) => "does not exist".to_owned(),
         (Condition::Version(wanted), Some(_)) => format!("is no longer at version {wanted}"),
     };
-    let key = if op.key().is_empty() {
-        String::new()
-    } else {
-        format!(" key \"{}\"", op.key().escape_ascii())
-    };
-    Err(Error::condition_failed(format!(
-        "condition failed: {:?}{key} in namespace {:?} {why}; nothing was written",
-        op.id(),
-        op.ns()
-    )))
+    Err(condition_failed(item, &why))
+}
+
+pub(crate) fn condition_failed((ns, id, key): ItemName, why: &str) -> Error {
+    let key =
+        if key.is_empty() { String::new() } else { format!(" key \"{}\"", key.escape_ascii()) };
+    Error::condition_failed(format!(
+        "condition failed: {id:?}{key} in namespace {ns:?} {why}; nothing was written"
+    ))
 }

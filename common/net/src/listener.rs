@@ -9,7 +9,7 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -337,6 +337,7 @@ impl Handshake {
             SESSIONS,
             STREAM_CREDIT,
             SERVED_MEMBERS,
+            PATCHES,
             QUIET,
         ];
         let [compress, reads_notices, waits_for_streams] =

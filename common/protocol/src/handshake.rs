@@ -24,6 +24,8 @@ pub const SESSIONS: &str = "sessions";
 pub const STREAM_CREDIT: &str = "stream_credit";
 /// A node's capability of reading `members` in a request for a feed, and of answering `introduce`.
 pub const SERVED_MEMBERS: &str = "served_members";
+/// A node's capability of reading patches, in writes and in deliveries.
+pub const PATCHES: &str = "patches";
 /// An edge's capability of keeping quiet when a heartbeat says to, and of prompting its feed.
 pub const QUIET: &str = "quiet";
 

@@ -321,6 +321,19 @@ impl Request {
     pub fn is_bulk(&self) -> bool {
         self.rules().stream == Bulk
     }
+
+    /// Whether only a node with the capability [`PATCHES`](crate::PATCHES) can read it.
+    #[inline]
+    pub fn has_patches(&self) -> bool {
+        match self {
+            Self::Write(write) => write.has_patches(),
+            Self::Delay { task, .. } => {
+                matches!(&**task, model::Task::Write(write) if write.has_patches())
+            }
+            Self::Deliver(all) => all.iter().any(|it| matches!(it.work, Work::Patch { .. })),
+            _ => false,
+        }
+    }
 }
 
 /// What a channel carries.
@@ -349,6 +362,11 @@ pub struct Delivery {
 pub enum Work {
     Write(model::Write),
     Call(model::QueuedCall),
+    /// A write with patches. Its stamps do not make a repeat harmless, so it has an id.
+    Patch {
+        id: model::RequestId,
+        write: model::Write,
+    },
 }
 
 /// One chunk of a large value. It belongs to a record, and so to that record's scopes.

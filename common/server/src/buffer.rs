@@ -64,10 +64,9 @@ impl<N: Node> Buffer<N> {
     ) -> Result<Receipt> {
         let (position, outcomes) = {
             let (view, mut now) = (self.node.view(), self.node.now());
-            (
-                view.position(),
-                prepare_to_queue(&view.reader(now), &cx.caller.member.grant, &mut write, &mut now)?,
-            )
+            let (reader, grant) = (view.reader(now), &cx.caller.member.grant);
+            let held = view.held.as_deref();
+            (view.position(), prepare_to_queue((&reader, held), grant, &mut write, &mut now)?)
         };
         // The stamps have already broken any ties between operations of this write.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {

@@ -7,6 +7,7 @@
 use std::borrow::Cow;
 
 use bytes::{BufMut, Bytes};
+use foreshore_model::commit::Effect;
 use foreshore_model::{Error, Namespace, Result, Scope, Timestamp, UploadId};
 use smallvec::SmallVec;
 
@@ -212,6 +213,26 @@ pub fn upload(record: &[u8], upload: UploadId) -> Bytes {
 
 pub fn chunk(upload: &[u8], index: u32) -> Bytes {
     [upload, &index.to_be_bytes()].concat().into()
+}
+
+/// The key that a commit removes to say that it has applied the queued patch with this nonce. It is
+/// shorter than any chunk's, so no row has it. Its table is one that relays of any version pass on.
+pub fn patch_marker(ns: &Namespace, id: &str, nonce: u64) -> Bytes {
+    scoped(Table::Chunk, ns, id, &nonce.to_be_bytes())
+}
+
+/// The nonce in a key, if it is a [`patch_marker`].
+pub fn patch_marked_by(key: &[u8]) -> Option<u64> {
+    let rest = Table::Chunk.holds(key).then(|| Scoped::split(key))??.rest?;
+    rest.try_into().ok().map(u64::from_be_bytes)
+}
+
+/// The keys that an effect writes or hides.
+pub fn written_by(effect: &Effect) -> KeyRange {
+    match effect {
+        Effect::RangeDeleted { key, end, .. } => key.clone()..end.max(key).clone(),
+        _ => effect.key().clone()..successor(effect.key()),
+    }
 }
 
 fn malformed() -> Error {

@@ -45,7 +45,7 @@ pub use fields::Candidates;
 pub use keys::{Table, meta_key};
 pub use log::{BatchRecord, CommitLog, Retention};
 pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join, join_in_place};
-pub use pending::{OutboxPosition, Pending, Undone};
+pub use pending::{FIRST_TENTATIVE_ENTRY, OutboxPosition, Pending, Place, Undone};
 pub use pinned::{Lease, PinnedQuery};
 pub use reader::Reader;
 pub use replica::Replica;

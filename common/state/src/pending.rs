@@ -4,23 +4,33 @@
 //! which does not depend on order. So a pending write is shown exactly when it would win on the
 //! core, and undoing one only removes it from here. The speculative writes of queued calls are held
 //! the same way.
+//!
+//! What a patch shows depends on the item under it. So its effect is an [`Effect::Row`] that only
+//! names the item, and the edge keeps one *patched* cell here for all of that item's patches.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_model::codec::Decode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
-use foreshore_model::merge::Cell;
-use foreshore_model::{Error, Position, Result, Timestamp};
+use foreshore_model::merge::{Cell, Content};
+use foreshore_model::{Error, Position, Result, Timestamp, Value};
 use imbl::OrdMap;
 
-use crate::keys::{Scoped, successor};
+use crate::keys::{Scoped, successor, written_by};
 use crate::range_deletes::RangeDeletes;
 use crate::{Direction, Fragment, KeyRange, Replica};
 
 /// How many bytes of undone entries are kept for watchers that have not seen them yet.
 const UNDONE_BYTES: usize = 16 << 20;
+
+/// Above the number of any real outbox entry. It is for writes that are only being tried.
+pub const FIRST_TENTATIVE_ENTRY: u64 = 1 << 63;
+
+/// An outbox entry, and the index of an effect in it.
+pub type Place = (u64, usize);
 
 /// The changes that an outbox entry showed, and that did not take effect.
 #[derive(Clone, Debug)]
@@ -75,6 +85,11 @@ pub struct Pending {
     /// The item that each cell is for, by its record.
     by_record: OrdMap<WriteKey, Bytes>,
     ranges: RangeDeletes,
+    /// How many patches each item has, whether or not they show.
+    patch_counts: OrdMap<Bytes, usize>,
+    /// Where each patched cell is in `by_record`. It has the place of the last patch in it.
+    patched: OrdMap<Bytes, WriteKey>,
+    patched_bytes: usize,
     undone: OrdMap<u64, Undone>,
     undone_bytes: usize,
     /// The newest undone entry that has been forgotten, and its position.
@@ -88,9 +103,23 @@ fn cells(entry: u64, effects: &[Effect]) -> impl Iterator<Item = Result<(WriteKe
             let cell = Cell::from_bytes(row.clone());
             Some(cell.map(|cell| ((key.clone(), cell.timestamp, entry, index), cell)))
         }
-        Effect::RangeDeleted { .. } => None,
-        _ => Some(Err(Error::internal("only puts and deletes can be pending"))),
+        Effect::RangeDeleted { .. } | Effect::Row { .. } => None,
+        _ => Some(Err(Error::internal("only puts, patches and deletes can be pending"))),
     })
+}
+
+/// The item of each patch among an entry's effects.
+fn patched_items(effects: &[Effect]) -> impl Iterator<Item = &Bytes> {
+    effects.iter().filter(|effect| matches!(effect, Effect::Row { .. })).map(Effect::key)
+}
+
+fn weight_of(cell: &Cell) -> usize {
+    match &cell.content {
+        Some(Content { value: Value::Inline(value), vector }) => {
+            value.len() + vector.as_ref().map_or(0, |vector| vector.packed().len())
+        }
+        _ => 0,
+    }
 }
 
 fn range_deletes(effects: &[Effect]) -> impl Iterator<Item = Fragment> {
@@ -117,6 +146,10 @@ impl Pending {
             self.by_record.insert((record_of(&key)?, timestamp, entry, index), key.clone());
             self.cells.insert((key, timestamp, entry, index), cell);
         }
+        for key in patched_items(&effects) {
+            let others = self.patch_counts.get(key).copied().unwrap_or(0);
+            self.patch_counts.insert(key.clone(), others + 1);
+        }
         self.ranges.insert(entry, range_deletes(&effects));
         self.entries.insert(entry, effects);
         Ok(())
@@ -130,10 +163,94 @@ impl Pending {
             self.by_record.remove(&(record_of(&key)?, timestamp, entry, index));
             self.cells.remove(&(key, timestamp, entry, index));
         }
+        for key in patched_items(&effects) {
+            if let Some(count @ 2..) = self.patch_counts.remove(key) {
+                self.patch_counts.insert(key.clone(), count - 1);
+            }
+            if self.patched.get(key).is_some_and(|(_, _, last, _)| *last == entry) {
+                self.clear_patched(key);
+            }
+        }
         if range_deletes(&effects).next().is_some() {
             self.ranges.remove(entry);
         }
         Ok(())
+    }
+
+    /// Sets the patched cell of an item. It must be later than the item's other pending cells.
+    pub fn set_patched(
+        &mut self,
+        key: &Bytes,
+        ((entry, index), cell): (Place, Cell),
+    ) -> Result<()> {
+        let in_record = (record_of(key)?, cell.timestamp, entry, index);
+        self.clear_patched(key);
+        self.patched_bytes += weight_of(&cell);
+        self.by_record.insert(in_record.clone(), key.clone());
+        self.patched.insert(key.clone(), in_record);
+        self.cells.insert((key.clone(), cell.timestamp, entry, index), cell);
+        Ok(())
+    }
+
+    pub fn clear_patched(&mut self, key: &Bytes) {
+        let Some(in_record) = self.patched.remove(key) else { return };
+        self.by_record.remove(&in_record);
+        let (_, timestamp, entry, index) = in_record;
+        let cell = self.cells.remove(&(key.clone(), timestamp, entry, index));
+        self.patched_bytes -= cell.as_ref().map_or(0, weight_of);
+    }
+
+    /// The size of the patched cells, which may be far larger than their patches.
+    pub fn patched_bytes(&self) -> usize {
+        self.patched_bytes
+    }
+
+    /// An item's patched cell as a put, and the entry of the last patch in it.
+    fn patched_put(&self, key: &Bytes) -> Option<(u64, Effect)> {
+        let &(_, timestamp, entry, index) = self.patched.get(key)?;
+        let row = Some(self.cells.get(&(key.clone(), timestamp, entry, index))?.to_bytes());
+        Some((entry, Effect::Item { key: key.clone(), row, previous: None }))
+    }
+
+    /// An entry's effects, with a put of what reads show in place of its patches of each item.
+    pub fn as_shown(&self, effects: &[Effect]) -> Vec<Effect> {
+        let mut seen = BTreeSet::new();
+        let mut shown = Vec::new();
+        for effect in effects.iter().rev() {
+            match effect {
+                Effect::Row { key, .. } if seen.insert(key) => {
+                    shown.extend(self.patched_put(key).map(|(_, put)| put));
+                }
+                Effect::Row { .. } => {}
+                _ => shown.push(effect.clone()),
+            }
+        }
+        shown.reverse();
+        shown
+    }
+
+    /// The patched cells of the items that `effects` write, as puts, by the entry of the last patch.
+    pub fn patched_over(
+        &self,
+        effects: &mut dyn Iterator<Item = &Effect>,
+    ) -> BTreeMap<u64, Vec<Effect>> {
+        let (mut keys, mut by_entry) = (BTreeSet::new(), BTreeMap::<u64, Vec<Effect>>::new());
+        if !self.patched.is_empty() {
+            for effect in effects {
+                keys.extend(self.patched.range(written_by(effect)).map(|(key, _)| key));
+            }
+        }
+        for (entry, put) in keys.into_iter().filter_map(|key| self.patched_put(key)) {
+            by_entry.entry(entry).or_default().push(put);
+        }
+        by_entry
+    }
+
+    /// An item's pending cells, each with its place.
+    pub fn cells_of(&self, key: &Bytes) -> impl Iterator<Item = (Place, &Cell)> {
+        self.cells
+            .range(writes_to(key))
+            .map(|((_, _, entry, index), cell)| ((*entry, *index), cell))
     }
 
     /// Stores an undone entry for watchers, and evicts the oldest to make room.
@@ -160,7 +277,9 @@ impl Pending {
 
     /// Whether any pending write lies in this range of items.
     pub fn touches(&self, items: KeyRange) -> bool {
-        self.ranges.overlaps(&items) || self.cells.range(writes_in(items)).next().is_some()
+        self.ranges.overlaps(&items)
+            || !items.is_empty() && self.patch_counts.range(items.clone()).next().is_some()
+            || self.cells.range(writes_in(items)).next().is_some()
     }
 
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
@@ -223,7 +342,7 @@ impl Pending {
     }
 
     /// The latest pending range delete over an item.
-    pub(crate) fn tombstone_over(&self, key: &[u8]) -> Option<Timestamp> {
+    pub fn tombstone_over(&self, key: &[u8]) -> Option<Timestamp> {
         self.ranges.over(key)
     }
 
@@ -248,7 +367,6 @@ impl Pending {
 
 #[cfg(test)]
 mod tests {
-    use foreshore_model::codec::Encode;
     use foreshore_model::{Format, Mode, Namespace, Version};
 
     use super::*;

@@ -89,7 +89,7 @@ impl DiskBudget {
 
 /// Whether a write needs room.
 pub fn stores_data(write: &Write) -> bool {
-    write.ops.iter().any(|op| matches!(op, Op::Put(_)))
+    write.ops.iter().any(|op| matches!(op, Op::Put(_) | Op::Patch(_)))
 }
 
 #[cfg(test)]

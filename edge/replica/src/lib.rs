@@ -31,6 +31,7 @@ mod memtable;
 mod outbox;
 mod outcomes;
 mod overlay;
+mod patches;
 mod sender;
 mod served;
 mod staged;

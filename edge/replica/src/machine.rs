@@ -227,6 +227,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
+    /// Brings the results of the outbox's patches up to date with everything handled so far.
+    fn refresh_patches(&mut self) {
+        if self.outbox.has_stale_patches() {
+            let view = self.view();
+            self.outbox.refresh_patches(&view, self.time.now);
+        }
+    }
+
     /// Marks the current feed as ended, and returns the request that opens one for `wanted`. An edge
     /// that serves others adds them with [`Follow::serving`].
     pub fn end_feed(&mut self, wanted: Scopes) -> Follow {
@@ -308,6 +316,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let encoded = Bytes::copy_from_slice(encoded);
         let (batch, mut edits) = (Batch::from_bytes(encoded.clone())?, Vec::new());
         self.replica.apply(&batch, &mut edits)?;
+        self.outbox.observe(&batch, &mut self.log);
         let address = self.log.append_batch(&batch, &encoded);
         self.state.overlay(&LoggedBatch { batch, encoded, address });
         // The other edits are the rows that the overlay has just taken.
@@ -365,6 +374,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.outputs.push_back(Output::Status(self.published_status.clone()));
         }
         self.state.update_cache();
+        self.refresh_patches();
         self.outputs.push_back(Output::View(Arc::new(self.view())));
     }
 

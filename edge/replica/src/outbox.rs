@@ -1,8 +1,8 @@
 //! The outbox: the entries that wait for the core, its decisions, and the rejected list.
 //!
 //! Only the entries are stored. A decision stays in memory until its entry retires. After a restart
-//! the entry is sent again, which is harmless: the core recognises a write by its stamps and a call
-//! by its id.
+//! the entry is sent again, which is harmless: the core recognises a write by its stamps, and a call
+//! or a patch by its id.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,15 +10,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_engine::pending_effects;
 use foreshore_model::codec::{Decode, Encode};
-use foreshore_model::commit::Effect;
-use foreshore_model::{Decided, Error, Position, QueuedCall, Result, Timestamp, Write, limits};
-use foreshore_state::keys::number_in;
+use foreshore_model::commit::{Batch, Effect};
+use foreshore_model::{
+    Decided, Error, Position, QueuedCall, RequestId, Result, Timestamp, Write, limits,
+};
+use foreshore_state::keys::{number_in, patch_marked_by};
 use foreshore_state::{
-    Catalog, Direction, Edit, Pending, Replica, Snapshot, Table, Undone, meta_key,
+    Catalog, Direction, Edit, Pending, Replica, Snapshot, Table, Undone, View, meta_key,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::log::EdgeLog;
+use crate::patches::Patches;
 use crate::storage::{pack, unpack};
 
 /// The memory overhead of an entry, which counts towards the outbox's bound.
@@ -52,9 +55,26 @@ pub struct Queued {
     pub incarnations: BTreeMap<String, u32>,
     /// Why it was rejected. Set only on the rejected list.
     pub cause: Option<Error>,
+    /// For a write with patches, the id by which the core recognises a repeat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<RequestId>,
+    /// For such a write, the commit that applied it, once the feed has brought that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub committed_at: Option<Position>,
 }
 
 impl Queued {
+    /// Gives a write with patches a new id, as a request that the core has never seen.
+    pub(crate) fn identify(&mut self, created: Timestamp, random: impl FnOnce() -> u64) {
+        let needs_id = self.call.is_none() && self.write.has_patches();
+        self.id = needs_id.then(|| RequestId::Queued { created, nonce: random() });
+        self.committed_at = None;
+    }
+
+    fn nonce(&self) -> Option<u64> {
+        if let Some(RequestId::Queued { nonce, .. }) = self.id { Some(nonce) } else { None }
+    }
+
     /// What it counts towards the outbox's bound.
     pub fn weight(&self) -> usize {
         let argument = self.call.as_ref().map_or(0, |queued| queued.call.argument.len());
@@ -108,6 +128,18 @@ struct Slot {
     decision: Option<Box<Decision>>,
     /// Its row has been found damaged.
     is_lost: bool,
+    /// Of [`Queued::id`].
+    nonce: Option<u64>,
+    committed_at: Option<Position>,
+}
+
+impl Slot {
+    /// Whether `replica` is known to have the entry's commit.
+    fn is_committed_in(&self, replica: &Replica) -> bool {
+        let decided = self.decision.as_deref().and_then(|it| it.as_ref().ok());
+        let mut positions = self.committed_at.into_iter().chain(decided.map(Decided::position));
+        positions.any(|position| replica.has_reached(position))
+    }
 }
 
 #[derive(Default)]
@@ -118,6 +150,9 @@ pub(crate) struct Outbox {
     waiting: BTreeMap<u64, Slot>,
     rejected: BTreeMap<u64, usize>,
     pending: Pending,
+    patches: Patches,
+    /// The waiting entries that have ids.
+    by_nonce: BTreeMap<u64, u64>,
     recent: VecDeque<(u64, Decision)>,
     recent_bytes: usize,
 }
@@ -142,9 +177,10 @@ impl Outbox {
     pub fn load(&mut self, snapshot: &impl Snapshot, catalog: &Catalog) -> Result<()> {
         for row in rows_after(snapshot, Table::Outbox, 0) {
             let (entry, queued) = row?;
-            self.pending.remove(entry)?;
+            self.hide(entry)?;
             self.show(entry, &queued, catalog)?;
         }
+        self.invalidate_patches();
         self.rejected.clear();
         for row in rows_after(snapshot, Table::Rejected, 0) {
             let (entry, queued) = row?;
@@ -162,7 +198,62 @@ impl Outbox {
     fn show(&mut self, entry: u64, queued: &Queued, catalog: &Catalog) -> Result<()> {
         let slot = self.waiting.entry(entry).or_default();
         (slot.bytes, slot.latest_own_stamp) = (queued.weight(), queued.latest_own_stamp());
-        self.pending.insert(entry, queued.effects(entry, catalog))
+        (slot.nonce, slot.committed_at) = (queued.nonce(), queued.committed_at);
+        self.by_nonce.extend(slot.nonce.map(|nonce| (nonce, entry)));
+        let effects = queued.effects(entry, catalog);
+        self.patches.insert(entry, &queued.write, &effects, catalog);
+        self.pending.insert(entry, effects)
+    }
+
+    fn hide(&mut self, entry: u64) -> Result<()> {
+        self.patches.remove(entry, self.pending.effects_of(entry));
+        self.pending.remove(entry)
+    }
+
+    /// Notes the commits that change a patched item, and those that apply the patches themselves.
+    pub fn observe(&mut self, batch: &Batch, log: &mut EdgeLog) {
+        if self.by_nonce.is_empty() {
+            return;
+        }
+        for commit in &batch.commits {
+            for effect in &commit.effects {
+                self.patches.invalidate(effect);
+                let marked = patch_marked_by(effect.key()).and_then(|it| self.by_nonce.get(&it));
+                if let Some(&entry) = marked {
+                    self.mark_committed(entry, commit.position, log);
+                }
+            }
+        }
+    }
+
+    fn mark_committed(&mut self, entry: u64, position: Position, log: &mut EdgeLog) {
+        let Some(slot) = self.waiting.get_mut(&entry) else { return };
+        if slot.committed_at.replace(position) == Some(position) {
+            return;
+        }
+        self.pending.effects_of(entry).iter().for_each(|effect| self.patches.invalidate(effect));
+        // A row that cannot be read is dealt with as damage, and must not hold up the feed.
+        if let Ok(queued) = self.read(&*log, entry) {
+            let marked = Queued { committed_at: Some(position), ..queued };
+            log.edit(Edit::Put(Table::Outbox.numbered(entry), pack(&marked)));
+        }
+    }
+
+    /// For when items have changed other than by commits.
+    pub fn invalidate_patches(&mut self) {
+        self.patches.invalidate_all();
+    }
+
+    pub fn has_stale_patches(&self) -> bool {
+        self.patches.is_stale()
+    }
+
+    /// Has the pending writes show each patch on top of what `view` has committed.
+    pub fn refresh_patches<S: Snapshot>(&mut self, view: &View<S>, now: Timestamp) {
+        let Self { waiting, pending, patches, .. } = self;
+        let is_committed =
+            |entry: u64| waiting.get(&entry).is_some_and(|it| it.is_committed_in(&view.replica));
+        patches.refresh(pending, (view, now), &is_committed);
     }
 
     pub fn pending(&self) -> &Pending {
@@ -175,7 +266,7 @@ impl Outbox {
     }
 
     pub fn has_room_for(&self, queued: &Queued) -> bool {
-        (self.bytes + queued.weight()) as u64 <= self.limit
+        (self.bytes + self.pending.patched_bytes() + queued.weight()) as u64 <= self.limit
     }
 
     pub fn is_waiting(&self, entry: u64) -> bool {
@@ -220,7 +311,7 @@ impl Outbox {
         catalog: &Catalog,
         log: &mut EdgeLog,
     ) -> Result<()> {
-        self.pending.remove(entry)?;
+        self.hide(entry)?;
         self.bytes -= self.waiting.get(&entry).map_or(0, |slot| slot.bytes);
         self.push(entry, queued, catalog, log)
     }
@@ -266,6 +357,9 @@ impl Outbox {
     ) -> Result<()> {
         let slot = self.waiting.remove(&entry).unwrap_or_default();
         self.bytes -= slot.bytes;
+        if let Some(nonce) = slot.nonce {
+            self.by_nonce.remove(&nonce);
+        }
         log.edit(Edit::Delete(Table::Outbox.numbered(entry)));
         if let Some(refused @ Queued { cause: Some(cause), .. }) = &refused {
             tracing::warn!("the core rejected outbox entry {entry}: {cause}");
@@ -273,7 +367,7 @@ impl Outbox {
             self.rejected.insert(entry, refused.weight());
             self.bytes += refused.weight();
         }
-        self.pending.remove(entry)?;
+        self.hide(entry)?;
         undone.into_iter().for_each(|undone| self.add_undone(entry, undone, log));
         self.remember(entry, decision.clone());
         Ok(())

@@ -68,7 +68,11 @@ impl OutboxSender {
             }
             batch.bytes += queued.weight();
             batch.entries.push(entry);
-            let work = queued.call.map_or(Work::Write(queued.write), Work::Call);
+            let work = match (queued.call, queued.id) {
+                (Some(call), _) => Work::Call(call),
+                (None, Some(id)) => Work::Patch { id, write: queued.write },
+                (None, None) => Work::Write(queued.write),
+            };
             let (via, incarnations) = (queued.via, queued.incarnations);
             batch.deliveries.push(Delivery { via, incarnations, work });
         }

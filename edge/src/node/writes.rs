@@ -1,4 +1,4 @@
-//! Writes on an edge: timestamp writes go to the outbox, and the rest to the core.
+//! Writes on an edge: timestamp writes and queued patches go to the outbox, and the rest to the core.
 
 use std::sync::Arc;
 
@@ -36,6 +36,10 @@ impl EdgeNode {
         if !queues {
             // `wait` stops a relay on the way from answering out of its own outbox.
             return self.forward_after_outbox(Request::Write(write.wait()), cx).await;
+        }
+        if write.has_patches() {
+            // It would hold up the outbox until that node is upgraded.
+            self.client.session().map_or(Ok(()), |upstream| upstream.check_takes_patches())?;
         }
         let write = Arc::new(write);
         let enqueue = || self.writer.enqueue(cx.caller.clone(), write.clone());
@@ -103,8 +107,12 @@ impl EdgeNode {
         request: Request,
         mut cx: RequestContext,
     ) -> Result<Reply> {
+        let why = match request.has_patches() {
+            true => "this needs the core, unless the patch is queued",
+            false => "this needs the core",
+        };
         let needs_core = |error: Error| match error.kind() {
-            ErrorKind::Unavailable => error.context("this needs the core"),
+            ErrorKind::Unavailable => error.context(why),
             _ => error,
         };
         let last = last_entry_before(&request, &self.view());

@@ -71,7 +71,7 @@ fn validate(request: &Request) -> Result<()> {
         Request::Call(call) => call.validate(),
         Request::Invite(invite) => invite.grant.validate(),
         Request::Deliver(all) => all.iter().try_for_each(|delivery| match &delivery.work {
-            Work::Write(queued) => write(queued),
+            Work::Write(queued) | Work::Patch { write: queued, .. } => write(queued),
             Work::Call(queued) => queued.call.validate(),
         }),
         _ => Ok(()),
@@ -122,6 +122,7 @@ pub fn requests() -> Vec<Vec<u8>> {
     let (minute, filter) = (Duration::from_mins(1), "a.b[0] in (1, 'x')".parse().unwrap());
     let write = Write::from(Put::new("stock", "tea", "{}").key("k").vector(&[1.0]).ttl(minute))
         .and(Delete::new("stock", "tea").if_version(Version(position(3))))
+        .and(foreshore_model::Patch::new("stock", "tea").merge(r#"{"a":null}"#).add("b[0].c", 1.5))
         .and(DeleteRange::record("stock", "tea").from("a").to("b").timestamp(NOW));
     let call = Call::new("till", "sell", r#"{"n":[1]}"#);
     let queued = QueuedCall { call: call.clone(), origin: CallOrigin::new(NOW, "0a1b".into(), 5) };

@@ -12,14 +12,11 @@ use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
 use foreshore_model::{
     Call, Error, Get, Item, Mode, Namespace, Op, Page, Query, Result, Scope, Timestamp, Write,
 };
-use foreshore_state::{Fragment, Pending, Reader, Snapshot, View, keys};
+use foreshore_state::{FIRST_TENTATIVE_ENTRY, Fragment, Pending, Reader, Snapshot, View, keys};
 
 use super::{CallPermissions, invocation, refuse_large};
 use crate::prepare::{check_op, check_stamp};
 use crate::{Plugins, assign_stamps, pending_effects};
-
-/// Above the number of any real outbox entry.
-const FIRST_OWN_ENTRY: u64 = 1 << 63;
 
 /// What a function did on an edge.
 #[derive(Debug)]
@@ -119,7 +116,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         }
         let mut write = Write::new().and(op);
         write.stamps = assign_stamps(&self.reader(), &write, &mut clock)?;
-        let entry = FIRST_OWN_ENTRY + self.write.ops.len() as u64;
+        let entry = FIRST_TENTATIVE_ENTRY + self.write.ops.len() as u64;
         self.pending.insert(entry, pending_effects(catalog, &write, true, entry).into())?;
         self.clock = clock;
         self.write.ops.append(&mut write.ops);

@@ -49,14 +49,17 @@ fn is_large(op: &Op) -> bool {
 }
 
 fn hash_write(author: &str, request: &RequestId, write: &Write) -> Digest {
-    if !write.ops.iter().any(is_large) {
+    if !write.ops.iter().any(|op| is_large(op) || matches!(op, Op::Patch(_))) {
         return hash(author, request, &write.ops);
     }
-    // A repeat uploads its large values under new ids, so only their digests are hashed.
     let mut ops = write.ops.clone();
     for op in &mut ops {
-        if let Op::Put(Put { value: Value::Large(large), .. }) = op {
-            large.upload = UploadId(0);
+        match op {
+            // A repeat uploads its large values under new ids, so only their digests are hashed.
+            Op::Put(Put { value: Value::Large(large), .. }) => large.upload = UploadId(0),
+            // These depend on the route, which a repeat need not share.
+            Op::Patch(patch) => (patch.queue, patch.if_exists) = (false, false),
+            _ => {}
         }
     }
     hash(author, request, &ops)
@@ -77,6 +80,12 @@ impl<'a> IdempotencyKey<'a> {
     /// name.
     pub fn for_queued(author: &'a str, origin: &'a CallOrigin) -> Self {
         Self { author, ..Self::new("", &origin.id, &()) }
+    }
+
+    /// As [`Self::for_queued`], for a write with patches. Other edges learn its id's nonce from the
+    /// feed, so its operations are hashed too.
+    pub fn for_queued_write(author: &'a str, id: &'a RequestId, write: &Write) -> Self {
+        Self { author, ..Self::new("", id, &write.ops) }
     }
 
     /// None if the call has no id.
@@ -141,8 +150,8 @@ impl<'a> IdempotencyKey<'a> {
         }
         if let RequestId::Queued { .. } = self.request {
             return Err(Error::outcome_unknown(format!(
-                "the call was queued more than {} ago, and the core no longer knows whether it has \
-                 run it; if it has not, `outbox retry` will",
+                "it was queued more than {} ago, and the core no longer knows whether it has run \
+                 it; if it has not, `outbox retry` will",
                 format_duration(CallOrigin::WINDOW)
             )));
         }

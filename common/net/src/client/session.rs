@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PROTOCOL, QUIET,
+    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
     Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome,
     ZSTD,
 };
@@ -132,6 +132,7 @@ impl Session {
                 SESSIONS,
                 STREAM_CREDIT,
                 SERVED_MEMBERS,
+                PATCHES,
             ]
             .into_iter()
             .chain(dialler.is_edge.then_some(QUIET))
@@ -213,6 +214,15 @@ impl Session {
 
     pub fn welcome(&self) -> &Welcome {
         &self.0.welcome
+    }
+
+    /// Fails if the node cannot read a patch. It would end the stream, with all else on it.
+    pub fn check_takes_patches(&self) -> Result<()> {
+        if self.0.welcome.has(PATCHES) {
+            return Ok(());
+        }
+        let name = &self.0.peer.name;
+        Err(Error::invalid(format!("node {name:?} is of a release without patches; upgrade it")))
     }
 
     /// How long an [edge](super::Client::for_edge) waits after losing this connection.
@@ -335,6 +345,9 @@ impl Session {
         context: &Context,
         left: Duration,
     ) -> Result<Outgoing> {
+        if request.has_patches() {
+            self.check_takes_patches()?;
+        }
         let outgoing = self.frame(request, context, left)?;
         let bulk = outgoing.bulk || request.is_bulk();
         Ok(Outgoing { writes: request.writes(), bulk, ..outgoing })

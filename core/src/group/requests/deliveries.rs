@@ -10,7 +10,8 @@ use std::time::Duration;
 use foreshore_engine::{IdempotencyKey, StoredOutcome};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
-    CallOrigin, Decided, Error, ErrorKind, Grant, QueuedCall, Result, Timestamp, Write,
+    CallOrigin, Decided, Error, ErrorKind, Grant, QueuedCall, Receipt, RequestId, Result,
+    Timestamp, Write,
 };
 use foreshore_protocol::{Delivery, Work};
 use foreshore_server::{Caller, Lane, RequestContext};
@@ -30,7 +31,26 @@ const JOB_BYTES: usize = 1 << 20;
 
 /// An error is a rejection.
 type Decision = Result<Decided>;
-type QueuedWrite = (Vec<String>, BTreeMap<String, u32>, Write);
+
+/// A delivery of a write. It has an id if it has patches.
+pub struct QueuedWrite {
+    pub via: Vec<String>,
+    pub incarnations: BTreeMap<String, u32>,
+    pub write: Write,
+    pub id: Option<RequestId>,
+}
+
+impl QueuedWrite {
+    /// None for the delivery of a call.
+    pub fn of(Delivery { via, incarnations, work }: Delivery) -> Option<Self> {
+        let (write, id) = match work {
+            Work::Write(write) => (write, None),
+            Work::Patch { id, write } => (write, Some(id)),
+            Work::Call(_) => return None,
+        };
+        Some(Self { via, incarnations, write, id })
+    }
+}
 
 impl Group {
     /// Decides the first of `deliveries`, and as many of the rest as it can. `attribute` makes a
@@ -45,19 +65,19 @@ impl Group {
         let (mut left, mut decisions) = (deliveries.into_iter().peekable(), Vec::new());
         while result_bytes < RESULT_BYTES
             && started.elapsed() < ANSWER_WITHIN
-            && let Some(Delivery { via, incarnations, work }) = left.next()
+            && let Some(first) = left.next()
         {
-            let mut authors = vec![via.clone()];
-            let decided = match work {
-                Work::Call(call) => self.decide_call(via, call, cx).await.map(|one| vec![one]),
-                Work::Write(write) => {
-                    let mut writes = vec![(via, incarnations, write)];
-                    while let Some(Delivery { via, incarnations, work: Work::Write(write) }) =
-                        left.next_if(|next| matches!(next.work, Work::Write(_)))
-                    {
-                        writes.push((via, incarnations, write));
+            let mut authors = vec![first.via.clone()];
+            let decided = match first {
+                Delivery { via, work: Work::Call(call), .. } => {
+                    self.decide_call(via, call, cx).await.map(|one| vec![one])
+                }
+                first => {
+                    let mut writes = Vec::from_iter(QueuedWrite::of(first));
+                    while let Some(next) = left.next_if(|it| !matches!(it.work, Work::Call(_))) {
+                        writes.extend(QueuedWrite::of(next));
                     }
-                    authors = writes.iter().map(|(via, ..)| via.clone()).collect();
+                    authors = writes.iter().map(|it| it.via.clone()).collect();
                     self.decide_writes(writes, cx).await
                 }
             };
@@ -86,12 +106,12 @@ impl Group {
         writes: Vec<QueuedWrite>,
         cx: &RequestContext,
     ) -> Result<Vec<Decision>> {
-        writes.iter().try_for_each(|(.., write)| self.check_disk_space_for(write))?;
-        let is_urgent = writes.iter().any(|(.., write)| write.priority.is_foreground());
+        writes.iter().try_for_each(|it| self.check_disk_space_for(&it.write))?;
+        let is_urgent = writes.iter().any(|it| it.write.priority.is_foreground());
         let (own, edge) = (self.member().clone(), cx.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
         let evaluated = self.submit(lane, cx.deadline, move |sequencer| {
-            writes.iter().try_for_each(|(.., write)| sequencer.check_disk_space_for(write))?;
+            writes.iter().try_for_each(|it| sequencer.check_disk_space_for(&it.write))?;
             let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
             for write in writes {
                 decisions.push(decide_write(sequencer, (&own, &edge), write)?);
@@ -129,19 +149,45 @@ impl Group {
 pub fn decide_write<S: Snapshot>(
     sequencer: &mut Sequencer<S>,
     (own, edge): (&Member, &Caller),
-    (via, incarnations, write): QueuedWrite,
+    QueuedWrite { via, incarnations, write, id }: QueuedWrite,
 ) -> Result<Decision> {
-    let decision = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
-        let author = author.member;
-        check_incarnations(&incarnations, &author.grant, sequencer.reader().catalog)?;
-        write.validate()?;
-        sequencer.write(&author, &write, (None, false))
+    let author = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
+        check_incarnations(&incarnations, &author.member.grant, sequencer.reader().catalog)?;
+        write.validate().map(|()| author.member)
     });
+    let decision = match id {
+        Some(id) => decide_patch(sequencer, (&edge.member, author), &write, &id),
+        None => author.and_then(|author| sequencer.write(&author, &write, (None, false))),
+    };
     match decision {
         // A fault of the core's is no reason to reject the write.
         Err(error) if error.kind() == ErrorKind::Internal => Err(error),
         decision => Ok(decision.map(Decided::Write)),
     }
+}
+
+/// Decides a write with patches once. `author` is an error if it may not run. As for a call, a
+/// refusal is stored too, or a stray repeat could run after the edge has listed it as rejected.
+fn decide_patch<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    (edge, author): (&Member, Result<Arc<Member>>),
+    write: &Write,
+    id: &RequestId,
+) -> Result<Receipt> {
+    let outcome = author.and_then(|author| {
+        sequencer.transact(&author.name, write.priority, |txn| txn.write_queued(&author, write, id))
+    });
+    // This gives any earlier outcome, so a patch that was applied stays so, whatever became of its
+    // author.
+    let outcome = outcome.or_else(|refusal| {
+        let key = IdempotencyKey::for_queued_write(&edge.name, id, write);
+        sequencer.store_outcome(&key, Err::<Receipt, _>(refusal))?.into_receipt()
+    });
+    // With no room for an outcome, the rejection cannot say that the patch will never be applied.
+    outcome.map_err(|error| match error.kind() {
+        ErrorKind::Unavailable => Error::outcome_unknown(error.message()),
+        _ => error,
+    })
 }
 
 /// What is left to do for a delivered call.

@@ -267,6 +267,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let rows = rows.into_iter().map(|(key, row)| Edit::Put(key, row));
         self.state
             .rewrite([Edit::Clear(range)].into_iter().chain(rows).chain(since).collect(), |_| ())?;
+        self.outbox.invalidate_patches();
         self.reload_replica()?;
         self.publish();
         Ok(())

@@ -32,19 +32,31 @@ fn entry_by(
     call: Option<QueuedCall>,
 ) -> Queued {
     let (author, via) = (author.name.clone(), via.to_vec());
-    Queued { author, via, queued_at: now, write, call, incarnations: BTreeMap::new(), cause: None }
+    Queued {
+        author,
+        via,
+        queued_at: now,
+        write,
+        call,
+        incarnations: BTreeMap::new(),
+        cause: None,
+        id: None,
+        committed_at: None,
+    }
 }
 
 impl<S: Storage, R> EdgeReplica<S, R> {
     /// Puts a write in the outbox. `via` names the author and each relay on the way here, and is
-    /// empty if this edge is the author. Returns None if the outbox is full. A failure changes
-    /// nothing.
+    /// empty if this edge is the author. A write with patches gets its id from `random`. Returns
+    /// None if the outbox is full. A failure changes nothing.
     pub fn enqueue(
         &mut self,
         author: &Member,
         via: &[String],
         write: &Write,
+        random: impl FnOnce() -> u64,
     ) -> Result<Option<Receipt>> {
+        self.refresh_patches();
         let (view, now) = (self.view(), self.time.now);
         let idempotency = IdempotencyKey::for_write(&author.name, write, view.catalog());
         let request = write.request.as_ref().zip(idempotency.as_ref());
@@ -57,7 +69,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let reader = view.reader(now);
         let clock = self.stamp_clock(reader.now);
-        let outcomes = prepare_to_queue(&reader, &author.grant, &mut queued.write, clock)?;
+        let held = view.held.as_deref();
+        let outcomes = prepare_to_queue((&reader, held), &author.grant, &mut queued.write, clock)?;
+        queued.identify(reader.now, random);
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };
         // While it lives, each change copies the nodes that it shares with the replica.
@@ -133,6 +147,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     fn push(&mut self, mut queued: Queued) -> Result<u64> {
+        // A new patch is applied to the last result, which must not lack any earlier entry.
+        self.refresh_patches();
         queued.incarnations.clear();
         for name in queued.write.ops.iter().map(Op::ns) {
             if !queued.incarnations.contains_key(name)
@@ -170,6 +186,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// If a read fails part way, the earliest have their new stamps, and the rest still show with
     /// their old ones.
     pub fn correct_stamps(&mut self) -> Result<()> {
+        self.refresh_patches();
         // This view hides the wrong entries, since new stamps would have to exceed theirs.
         let (now, mut view, mut wrong) = (self.time.now, self.view(), Vec::new());
         for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
@@ -192,18 +209,18 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     /// Whether the stamps are safe to replace. One that is still too far in the future cannot have
-    /// been accepted. A call is deduplicated by its id, whatever its time.
-    fn can_restamp(&self, Queued { write, call, .. }: &Queued, now: Timestamp) -> bool {
+    /// been accepted. A call or a patch is deduplicated by its id, whatever its time.
+    fn can_restamp(&self, Queued { write, call, id, .. }: &Queued, now: Timestamp) -> bool {
         let is_wrong = |(op, stamp): (&Op, &Timestamp)| {
             let ns = self.replica.catalog.find_namespace(op.ns());
             op.timestamp().is_none() && ns.is_some_and(|ns| *stamp > now + ns.rules.max_future)
         };
-        call.is_some() || write.ops.iter().zip(&write.stamps).any(is_wrong)
+        call.is_some() || id.is_some() || write.ops.iter().zip(&write.stamps).any(is_wrong)
     }
 
     /// Queues a rejected entry again with the current time, leaving all checks to the core. A call
     /// has no tentative effects this time.
-    fn requeue(&mut self, mut queued: Queued, random: impl FnOnce() -> u64) -> Result<u64> {
+    fn requeue(&mut self, mut queued: Queued, mut random: impl FnMut() -> u64) -> Result<u64> {
         (queued.cause, queued.write.request) = (None, None);
         if let Some(QueuedCall { call, origin }) = &mut queued.call {
             let current = self.replica.catalog.plugins.get(&call.plugin);
@@ -216,12 +233,13 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let view = self.view();
         let reader = Reader { pending: None, ..view.reader(self.time.now) };
         queued.write.stamps = assign_stamps(&reader, &queued.write, self.stamp_clock(reader.now))?;
+        queued.identify(reader.now, random);
         self.push(queued)
     }
 
     /// Removes one entry, or all, from the rejected list and returns how many. With `retry` they
-    /// are queued again, and calls get seeds from `random`. A repeat of `request` removes nothing,
-    /// since the list may have gained entries that its sender has not seen.
+    /// are queued again, and calls and patches get ids from `random`. A repeat of `request` removes
+    /// nothing, since the list may have gained entries that its sender has not seen.
     pub fn dismiss(
         &mut self,
         entry: Option<u64>,

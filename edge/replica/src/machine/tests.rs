@@ -3,6 +3,7 @@
 
 mod coverage;
 mod damage;
+mod patches;
 mod row_cache;
 
 use std::cell::RefCell;
@@ -169,7 +170,10 @@ fn till() -> Member {
 }
 
 fn put_note(replica: &mut TestReplica) {
-    replica.enqueue(&till(), &[], &Put::new("notes", "a", "pending").into()).unwrap().unwrap();
+    replica
+        .enqueue(&till(), &[], &Put::new("notes", "a", "pending").into(), || 0)
+        .unwrap()
+        .unwrap();
 }
 
 /// Queues a write under a generated id, and returns its entry.
@@ -177,7 +181,7 @@ fn enqueue(replica: &mut TestReplica, nonce: u64) -> Result<u64> {
     let created = START + Duration::from_micros(nonce);
     let put = Put::new("notes", "a", format!("entry {nonce}"));
     let write = Write { request: Some(RequestId::Generated { created, nonce }), ..put.into() };
-    Ok(replica.enqueue(&till(), &[], &write)?.unwrap().entry.unwrap())
+    Ok(replica.enqueue(&till(), &[], &write, || 0)?.unwrap().entry.unwrap())
 }
 
 /// Feeds a commit that sets one row, at the replica's time.

@@ -47,7 +47,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let position = self.replica.position;
         let (mut effects, corrected_from, cause) = match decision {
             Err(cause) if self.outbox.is_lost(entry) => {
-                let effects = self.outbox.pending().effects_of(entry).into();
+                let pending = self.outbox.pending();
+                let effects = pending.as_shown(pending.effects_of(entry)).into();
                 return Ok(Some(Undone { effects, cause: cause.clone(), position }));
             }
             Err(_) => (Vec::new(), 0, ""),
@@ -78,7 +79,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let cause = match refused {
             Some(refused @ Queued { cause: Some(cause), .. }) => {
-                effects.extend_from_slice(&refused.effects(entry, catalog));
+                effects.extend(self.outbox.pending().as_shown(&refused.effects(entry, catalog)));
                 cause.clone()
             }
             _ => Error::condition_failed(cause),

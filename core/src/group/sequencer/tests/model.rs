@@ -236,6 +236,7 @@ impl History {
             Op::Put(put) => {
                 assert_eq!(reference.get(&put.id, &put.key, now).unwrap().version, version)
             }
+            Op::Patch(_) => unreachable!("the model makes no patches"),
             Op::Delete(delete) => assert_eq!(reference.get(&delete.id, &delete.key, now), None),
             Op::DeleteRange(range) => {
                 assert!(!left.iter().any(|it| covers(range, &it.id, &it.key)))

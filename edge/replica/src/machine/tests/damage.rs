@@ -227,7 +227,7 @@ fn damage_that_stops_the_correction_of_stamps_hides_no_pending_write() {
     let (right, ahead) = (replica.time, START + Duration::from_hours(24));
     replica.set_time(Time { now: ahead, ..right });
     for id in ["a", "b", "c"] {
-        replica.enqueue(&till(), &[], &Put::new("notes", id, "pending").into()).unwrap();
+        replica.enqueue(&till(), &[], &Put::new("notes", id, "pending").into(), || 0).unwrap();
     }
     replica.set_time(right);
     let notes = replica.replica.catalog.namespace("notes").unwrap();

@@ -1,0 +1,221 @@
+//! Evaluating patches: on the core, and tentatively on an edge that queues one.
+//!
+//! A patch is applied to what the item is when the core decides it, and commits as a plain put of
+//! the result. So nothing that follows the log needs to know of patches.
+//!
+//! Unlike a timestamp put, a patch is not safe to repeat. So the edge that queues one gives the
+//! write a random id, and the core stores the outcome under it, as it does for a queued call.
+//!
+//! That edge shows the patch on top of the committed item, and must stop once the item includes it.
+//! The feed may bring that commit long before the core's answer arrives. So the commit carries a
+//! *marker* with the id: the removal of a row that never exists, which reaches whoever follows the
+//! record and takes no room in any state.
+
+use foreshore_model::catalog::Member;
+use foreshore_model::codec::Encode;
+use foreshore_model::commit::Effect;
+use foreshore_model::merge::{Cell, Content};
+use foreshore_model::{
+    Condition, Error, Format, Grant, Mode, Namespace, Op, Outcome, Patch, Position, Receipt,
+    RequestId, Result, Scopes, Timestamp, Value, Version, Write, limits,
+};
+use foreshore_state::{FIRST_TENTATIVE_ENTRY, Reader, Snapshot, keys};
+
+use crate::prepare::{pending_effect, pending_version, refusal};
+use crate::write::{Target, check_condition, condition_failed};
+use crate::{IdempotencyKey, StoredOutcome, Txn};
+
+/// Runs the checks of a patch that do not depend on the stored item.
+pub(crate) fn check_patch(ns: &Namespace, grant: &Grant, patch: &Patch) -> Result<()> {
+    // Whether a patch succeeds tells of the value: its types, its size, and even its digits.
+    let readable = grant.check_read(&patch.ns, &patch.id);
+    readable.map_err(|denial| denial.context("a patch reads the item that it changes"))?;
+    let why = match ns.format {
+        Format::Bytes => "holds bytes, and only JSON can be patched",
+        Format::Json if ns.rules.require_timestamp => {
+            "requires each write to bring its own timestamp, and a patch has none"
+        }
+        Format::Json => return Ok(()),
+    };
+    Err(Error::invalid(format!("namespace {:?} {why}", ns.name)))
+}
+
+/// An item as a patch finds it.
+pub struct PatchBase<'a> {
+    pub ns: &'a Namespace,
+    /// The cell that wins at its key, whether or not it is visible.
+    pub cell: Option<&'a Cell>,
+    /// The latest range delete over it.
+    pub tombstone: Option<Timestamp>,
+    pub now: Timestamp,
+}
+
+impl PatchBase<'_> {
+    fn visible(&self) -> Option<&Cell> {
+        self.cell.filter(|cell| {
+            cell.content.is_some()
+                && cell.expires_at > self.now
+                && !cell.is_hidden_by(self.tombstone)
+        })
+    }
+
+    /// How much a patch has to read.
+    fn weight(&self) -> usize {
+        match self.visible().and_then(|cell| cell.content.as_ref()) {
+            Some(Content { value: Value::Inline(value), .. }) => value.len(),
+            _ => 0,
+        }
+    }
+
+    /// The cell that a patch made at `stamp` leaves. It beats the one that it replaces, even if that
+    /// is later than `stamp`.
+    pub fn patched(&self, patch: &Patch, stamp: Timestamp, version: Version) -> Result<Cell> {
+        let (ns, visible) = (self.ns, self.visible());
+        let place = (patch.ns.as_str(), patch.id.as_str(), &patch.key[..]);
+        if let Some(condition) = patch.condition {
+            check_condition(place, condition, visible)?;
+        }
+        let latest = self.cell.map(|cell| cell.timestamp).max(self.tombstone);
+        // An older write never brings a deleted item back. Below the horizon, its tombstone may
+        // have been purged.
+        let may_predate_a_delete = ns.mode == Mode::Timestamp
+            && (latest >= Some(stamp) || ns.horizon_at(self.now) > Some(stamp));
+        let (value, vector) = match visible.and_then(|cell| cell.content.as_ref()) {
+            Some(Content { value: Value::Inline(value), vector }) => {
+                (patch.apply(Some(&value[..])), vector.clone())
+            }
+            Some(_) => (Err(limits::PATCHED.exceeded()), None),
+            None if patch.if_exists || may_predate_a_delete => {
+                return Err(condition_failed(place, "does not exist"));
+            }
+            None => (patch.apply(None), None),
+        };
+        let value = value.map_err(|error| error.context(format_args!("item {:?}", patch.id)))?;
+        let timestamp = latest.map_or(stamp, |latest| latest.next().max(stamp));
+        let expires_at = match (visible, ns.rules.ttl) {
+            (Some(cell), _) => cell.expires_at,
+            (None, Some(ttl)) => timestamp.max(self.now) + ttl,
+            (None, None) => Timestamp::MAX,
+        };
+        let content = Some(Content { value: Value::Inline(value), vector });
+        Ok(Cell { timestamp, expires_at, revision: 0, version, content })
+    }
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// `op` is `patch`. Its `stamp` is from an edge's clock if it `is_queued`.
+    #[inline(never)]
+    pub(crate) fn apply_patch(
+        &mut self,
+        ns: &Namespace,
+        (op, patch): (&Op, &Patch),
+        (stamp, is_queued): (Timestamp, bool),
+    ) -> Result<Outcome> {
+        let stamp = match ns.mode {
+            _ if !is_queued => stamp,
+            Mode::Serial => self.tick(),
+            // With the present time, it would beat the puts that were queued after it.
+            Mode::Timestamp => stamp.min(self.now() + ns.rules.max_future),
+        };
+        let target = self.read_target(ns, op)?;
+        let Target { old, tombstone, .. } = &target;
+        let base = PatchBase { ns, cell: old.as_ref(), tombstone: *tombstone, now: self.now() };
+        // A patch that fails has no effects, so nothing else bounds what a batch of them reads.
+        let new = base
+            .patched(patch, stamp, self.version())
+            .inspect_err(|_| self.bytes += base.weight())?;
+        self.replace(ns, &patch.id, target, Some(&new))?;
+        if ns.mode == Mode::Timestamp && new.timestamp > self.now() {
+            self.record_future_stamp(ns, &patch.id, new.timestamp)?;
+        }
+        Ok(Outcome::Applied(new.timestamp))
+    }
+
+    /// As [`Txn::write`], for a write with patches that an edge has queued under `id`.
+    pub fn write_queued(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        id: &RequestId,
+    ) -> Result<Receipt> {
+        let key = IdempotencyKey::for_queued_write(&author.name, id, write);
+        if let Some(first) = self.recall(&key)? {
+            return first.into_receipt();
+        }
+        let receipt = self.evaluate(author, write, None)?;
+        // A repeat of a request that its author named has no effects to mark.
+        if receipt.version == Some(self.version()) {
+            self.add_markers(write, &receipt, id)?;
+        }
+        self.remember(&key, &StoredOutcome::Receipt(receipt.clone()))?;
+        Ok(receipt)
+    }
+
+    fn add_markers(&mut self, write: &Write, receipt: &Receipt, id: &RequestId) -> Result<()> {
+        let &RequestId::Queued { nonce, .. } = id else { return Ok(()) };
+        for (op, outcome) in write.ops.iter().zip(&receipt.outcomes) {
+            if let (Op::Patch(patch), Outcome::Applied(_)) = (op, outcome) {
+                let ns = self.catalog().namespace(&patch.ns)?;
+                let marker = keys::patch_marker(ns, &patch.id, nonce);
+                self.set_row(marker, None)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs a write that an edge is about to queue on what that edge shows, and rejects the patches
+/// that fail there. Those for records outside `held` are left to the core.
+pub(crate) fn try_patches<S: Snapshot>(
+    reader: &Reader<S>,
+    held: Option<&Scopes>,
+    write: &mut Write,
+    outcomes: &mut [Outcome],
+) -> Result<()> {
+    let (mut pending, mut bytes) = (reader.pending.cloned().unwrap_or_default(), 0);
+    for (index, outcome) in outcomes.iter_mut().enumerate() {
+        let (op, entry) = (&mut write.ops[index], FIRST_TENTATIVE_ENTRY + index as u64);
+        let Outcome::Queued(stamp) = *outcome else { continue };
+        if !held.is_some_and(|held| held.covers(op.ns(), op.id())) {
+            continue;
+        }
+        let (ns, version) = (reader.catalog.namespace(op.ns())?, pending_version(entry));
+        let patch = match op {
+            Op::Patch(patch) => patch,
+            other => {
+                pending.insert(entry, [pending_effect(ns, other, stamp, version)].into())?;
+                continue;
+            }
+        };
+        let key = keys::item(ns, &patch.id, &patch.key);
+        let so_far = Reader { pending: Some(&pending), ..*reader };
+        let (cell, tombstone) = (so_far.cell(&key)?, so_far.tombstone_over(ns, &key)?);
+        let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };
+        // If the item is deleted meanwhile, the patch must not bring back a part of it.
+        patch.if_exists |= base.visible().is_some();
+        match check_not_pending(patch).and_then(|()| base.patched(patch, stamp, version)) {
+            Ok(new) => {
+                *outcome = Outcome::Queued(new.timestamp);
+                let row = Some(new.to_bytes());
+                pending.insert(entry, [Effect::Item { key, row, previous: None }].into())?;
+            }
+            Err(error) => *outcome = Outcome::Rejected(refusal(write, index, error)?),
+        }
+        bytes += base.weight();
+        limits::COMMIT.check(bytes)?;
+    }
+    Ok(())
+}
+
+/// The version of a pending item would match on the edge, and never on the core.
+fn check_not_pending(patch: &Patch) -> Result<()> {
+    match patch.condition {
+        Some(Condition::Version(version)) if version.0.epoch == Position::ORIGIN.epoch => {
+            Err(Error::condition_failed(format!(
+                "condition failed: {version} is the version of a pending write, which no committed \
+                 item has; sync, and read the item again"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
