@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    self, Admitted, Job, Log, OpenBatch, PendingCall, ProposalPipeline, SYSTEM, Sequencer,
-    administer, admit_call, decide_write, not_leading,
+    self, Admitted, Job, Log, OpenBatch, PendingCall, ProposalPipeline, QueuedWrite, SYSTEM,
+    Sequencer, administer, admit_call, decide_write, not_leading,
 };
 use foreshore_edge::machines::Decision;
 use foreshore_engine::Txn;
@@ -21,7 +21,7 @@ use foreshore_state::Catalog;
 use tokio::sync::mpsc;
 
 use crate::consensus::{SimulatedCore, VOTERS};
-use crate::oracle::Ticket;
+use crate::oracle::{Ticket, patch_in};
 use crate::rows::Rows;
 use crate::scheduler::Host;
 use crate::sessions::Attempt;
@@ -205,6 +205,10 @@ impl SimulatedCore {
         let (mut decisions, most) = (Vec::new(), 1 + self.world.rng.below(8));
         for (ticket, delivery) in deliveries.into_iter().take(most) {
             let chain = [&delivery.via[..], &hops].concat();
+            let patch = match &delivery.work {
+                Work::Patch { write, .. } => patch_in(write).cloned(),
+                _ => None,
+            };
             let decision = match self
                 .decide_delivery(edge.clone(), delivery, (chain, granted.clone()))
                 .await
@@ -214,7 +218,11 @@ impl SimulatedCore {
                 Err(_) => break,
             };
             if let Ok(decided) = &decision {
-                self.world.oracle.lock().decided(ticket, decided.position());
+                let mut oracle = self.world.oracle.lock();
+                oracle.decided(ticket, decided.position());
+                if let Some(patch) = &patch {
+                    oracle.check_patched(patch, decided.position());
+                }
             }
             decisions.push(decision);
         }
@@ -228,8 +236,9 @@ impl SimulatedCore {
         (chain, granted): (Vec<String>, Arc<Catalog>),
     ) -> Result<Decision> {
         let (own, oracle) = (member("core", Role::Core), self.world.oracle.clone());
-        let write = match work {
-            Work::Write(write) => write,
+        let (write, id) = match work {
+            Work::Write(write) => (write, None),
+            Work::Patch { id, write } => (write, Some(id)),
             Work::Call(call) => {
                 let now = self.world.core_clock(self.voter);
                 return match admit_call(&self.view(), now, (&own, &edge), (via, call))? {
@@ -241,7 +250,7 @@ impl SimulatedCore {
         };
         self.sequence(move |sequencer| {
             let before = sequencer.reader().position;
-            let queued = (via, incarnations, write.clone());
+            let queued = QueuedWrite { via, incarnations, write: write.clone(), id };
             let decision = decide_write(sequencer, (&own, &edge), queued)?;
             if let Ok(Decided::Write(receipt)) = &decision {
                 let (mut oracle, reader) = (oracle.lock(), sequencer.reader());

@@ -21,8 +21,10 @@ use crate::world::World;
 
 /// Serial, with conditions.
 pub const REGISTERS: &str = "registers";
-/// Serial, and written by a function. Each call adds a bit of its own.
+/// Serial, and written by a function and by patches. Each adds a bit of its own.
 pub const COUNTERS: &str = "counters";
+/// As [`COUNTERS`], but in either mode, and written only by patches.
+pub const TALLIES: &str = "tallies";
 /// Timestamp mode, with many ties.
 pub const FACTS: &str = "facts";
 /// Timestamp mode, with a horizon. It is sometimes dropped and made again.
@@ -31,7 +33,7 @@ pub const EVENTS: &str = "events";
 pub const TRAIL: &str = "trail";
 /// Series of events, with a retention, and indexes of their fields that come and go.
 pub const VISITS: &str = "visits";
-pub const NAMESPACES: [&str; 6] = [REGISTERS, COUNTERS, FACTS, EVENTS, TRAIL, VISITS];
+pub const NAMESPACES: [&str; 7] = [REGISTERS, COUNTERS, TALLIES, FACTS, EVENTS, TRAIL, VISITS];
 pub const RETENTION: Duration = Duration::from_secs(6);
 
 /// It sends the changes of [`FACTS`].
@@ -106,6 +108,7 @@ pub async fn found(world: &Rc<World>) {
     let namespaces = [
         namespace(REGISTERS, Mode::Serial),
         NewNamespace::new(COUNTERS),
+        NewNamespace::new(TALLIES).mode(world.rng.pick(&[Mode::Serial, Mode::Timestamp])),
         namespace(FACTS, Mode::Timestamp),
         events(),
         NewNamespace::new(VISITS).mode(Mode::Timestamp).rule(Rule::Retention(Some(RETENTION))),

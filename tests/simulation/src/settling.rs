@@ -52,6 +52,7 @@ pub async fn converge(world: &Rc<World>) {
     }
     let oracle = world.oracle.lock();
     oracle.check_rejected_calls();
+    oracle.check_rejected_patches();
     oracle.check_delayed();
     for edge in edges {
         oracle.check_nothing_lingers(edge.index, &edge.writer().unwrap().views.borrow());

@@ -11,7 +11,7 @@ use foreshore_engine::{Watcher, is_queueable};
 use foreshore_model::admin::Admin;
 use foreshore_model::{
     Append, Call, CallOrigin, Condition, Delay, Delete, DeleteRange, ErrorKind, Event, Expiry, Op,
-    Put, QueuedCall, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
+    Patch, Put, QueuedCall, Result, Role, Scope, Task, Timestamp, Version, Watch, Write,
 };
 use foreshore_server::{Caller, Dispatcher, Identity, LiveWatch, WatchOwner};
 use foreshore_state::{Snapshot, Table, View};
@@ -23,8 +23,8 @@ use crate::oracle::Trace;
 use crate::scheduler::Host;
 use crate::sessions::{lone_id, send};
 use crate::setting::{
-    COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, SINK, TILL, TRAIL, VISITS, identity,
-    member,
+    COUNTERS, EVENTS, FACTS, NAMESPACES, REGISTERS, SHOPS, SINK, TALLIES, TILL, TRAIL, VISITS,
+    identity, member,
 };
 use crate::world::{START, World};
 
@@ -36,6 +36,7 @@ pub fn start(world: &Rc<World>) {
             while !world.is_winding_down.get() {
                 match world.rng.below(7) {
                     0 | 1 => use_register(&world).await,
+                    2 if world.rng.chance(0.4) => patch(&world).await,
                     2 => call(&world).await,
                     3 if world.rng.chance(0.3) => administer(&world).await,
                     3 => delay(&world).await,
@@ -122,6 +123,19 @@ async fn call(world: &Rc<World>) {
     let result = send(world, None, async |seat, it| seat.call(call, it).await).await.unwrap();
     world.note("call answered", result.position);
     world.oracle.lock().check_call(asked, &bit, &result);
+}
+
+fn some_patch(world: &World) -> Patch {
+    let (id, bit) = world.oracle.lock().new_bit(world.rng.pick(&SHOPS));
+    Patch::new(world.rng.pick(&[TALLIES, TALLIES, COUNTERS]), id).add("$", bit)
+}
+
+async fn patch(world: &Rc<World>) {
+    let patch = some_patch(world);
+    let write = Write::from(patch.clone());
+    let receipt = send(world, None, async |seat, it| seat.write(write, it).await).await.unwrap();
+    world.note("patch answered", receipt.position);
+    world.oracle.lock().check_patched(&patch, receipt.position);
 }
 
 /// Has a register written or a counter added to later, and sometimes calls that off.
@@ -222,10 +236,11 @@ pub async fn use_edge(world: Rc<World>, edge: Rc<Edge>) {
                 false => Identity::Local,
             };
             let caller = identity.caller(&edge.member, writer.views.borrow().catalog(), &[]);
-            let queued = match (caller, world.rng.below(10)) {
+            let queued = match (caller, world.rng.below(13)) {
                 (Err(_), _) => Ok(None),
                 (_, 0) => dismiss(&world, &writer).await.map(|()| None),
                 (Ok(caller), 1..4) => queue_call(&world, &writer, caller).await,
+                (Ok(caller), 4..7) => queue_patch(&world, &writer, caller).await,
                 (Ok(caller), _) => queue_write(&world, &writer, caller).await,
             };
             match queued {
@@ -251,6 +266,15 @@ async fn queue_write(world: &World, writer: &WriterHandle, caller: Caller) -> Re
     Ok(receipt.entry)
 }
 
+/// Some have no id of the client's, which the core would have forgotten after a long outage.
+async fn queue_patch(world: &World, writer: &WriterHandle, caller: Caller) -> Result<Option<u64>> {
+    let request = world.rng.chance(0.5).then(|| lone_id(world));
+    let write = Write { request, ..some_patch(world).queued().into() };
+    let entry = writer.enqueue(caller, write.into()).await?.and_then(|receipt| receipt.entry);
+    world.note("patch queued", format_args!("{entry:?}"));
+    Ok(entry)
+}
+
 async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Result<Option<u64>> {
     let ((call, _), view) = (some_call(world), writer.views.borrow().clone());
     caller.member.grant.check_call(&call.plugin)?;
@@ -273,13 +297,13 @@ async fn queue_call(world: &World, writer: &WriterHandle, caller: Caller) -> Res
     Ok(entry)
 }
 
-/// A call is not tried again, since a clone of the edge might try it too.
+/// A call or a patch is not tried again, since a clone of the edge might try it too.
 async fn dismiss(world: &World, writer: &WriterHandle) -> Result<()> {
     let view = writer.views.borrow().clone();
     let first = rows_after(&view.snapshot, Table::Rejected, 0).next().transpose()?;
     let Some((entry, rejected)) = first else { return Ok(()) };
     world.note("rejected entry dismissed", entry);
-    let retry = rejected.call.is_none() && world.rng.chance(0.5);
+    let retry = rejected.call.is_none() && rejected.id.is_none() && world.rng.chance(0.5);
     writer.dismiss(Some(entry), retry, None).await.map(drop)
 }
 

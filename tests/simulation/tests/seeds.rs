@@ -36,6 +36,8 @@ const MUST_HAPPEN: &[&str] = &[
     "message shared",
     "outbox full",
     "partition",
+    "patch answered",
+    "patch queued",
     "policy step taken",
     "post refused",
     "post too large",

@@ -18,6 +18,7 @@ pub fn as_written(writes: &[(&Op, Timestamp)], now: Timestamp) -> Visible {
     for &(op, stamp) in writes {
         let (expiry, value) = match op {
             Op::DeleteRange(_) => continue,
+            Op::Patch(_) => unreachable!("only counters are patched"),
             Op::Delete(_) => (Timestamp::MIN, Bytes::new()),
             Op::Put(put) => {
                 let Value::Inline(value) = put.value.clone() else { unreachable!("none is large") };

@@ -4,6 +4,7 @@ mod history;
 mod later;
 mod merge;
 mod observer;
+mod patches;
 mod reach;
 mod serial;
 mod visits;
@@ -13,13 +14,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use bytes::Bytes;
 use foreshore_core::machines::POLICY;
 use foreshore_model::commit::{Batch, Commit, Effect};
-use foreshore_model::{Op, Outcome, Position, Receipt, Scheduled, Scope, Timestamp, Write};
+use foreshore_model::{Op, Outcome, Patch, Position, Receipt, Scheduled, Scope, Timestamp, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Reader, Retention, Snapshot, Table, View, replication};
 
 use self::history::{History, State, items_in};
 pub use self::later::Trace;
 pub use self::observer::EdgeObserver;
+pub use self::patches::patch_in;
 use self::serial::Register;
 use crate::plugins::KEPT;
 use crate::rows::{Rows, rows_in};
@@ -47,6 +49,7 @@ pub struct Oracle {
     bits_given: usize,
     /// The argument of each queued call that an edge has listed as rejected.
     rejected_calls: Vec<Bytes>,
+    rejected_patches: Vec<Patch>,
     delayed: Vec<(Scheduled, Trace, Option<bool>)>,
     /// The commits that the sink's endpoint has been told of.
     posted: HashSet<Position>,

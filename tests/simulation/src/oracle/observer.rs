@@ -7,7 +7,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::{Position, Scope, Scopes};
 use foreshore_state::{Snapshot, Table, View, replication};
 
-use super::Oracle;
+use super::{Oracle, patch_in};
 use crate::rows::rows_in;
 use crate::setting::{FACTS, NAMESPACES, VISITS};
 
@@ -92,6 +92,7 @@ impl EdgeObserver {
         assert!(bytes as u64 <= bound, "G10: the outbox of edge {edge} is over its bound");
         for (entry, queued) in rejected {
             if self.owed.remove(&entry) {
+                oracle.rejected_patches.extend(patch_in(&queued.write).cloned());
                 oracle.rejected_calls.extend(queued.call.map(|queued| queued.call.argument));
             }
         }
@@ -111,6 +112,10 @@ impl EdgeObserver {
             self.has_held_a_copy = true;
             check_prefix(oracle, edge, view, held);
             check_pending(oracle, edge, view, held, &waiting);
+            // Damage can take the record that a patch was committed.
+            if !self.has_rotten_log {
+                oracle.check_pending_patches(edge, (view, &**held), &waiting);
+            }
         }
     }
 }

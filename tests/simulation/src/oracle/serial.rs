@@ -7,7 +7,7 @@ use foreshore_state::keys::Scoped;
 
 use super::Oracle;
 use super::history::State;
-use crate::setting::{COUNTERS, REGISTERS};
+use crate::setting::{COUNTERS, REGISTERS, TALLIES};
 
 /// So many calls share a counter.
 const BITS: usize = 60;
@@ -34,7 +34,11 @@ fn holds(condition: Option<Condition>, state: &State, id: &str) -> bool {
 }
 
 pub(super) fn count(state: &State, id: &str) -> i64 {
-    state.item(COUNTERS, id).map_or(0, |item| item.json().unwrap())
+    count_in(state, COUNTERS, id).unwrap_or(0)
+}
+
+pub(super) fn count_in(state: &State, ns: &str, id: &str) -> Option<i64> {
+    state.item(ns, id).map(|item| item.json().unwrap())
 }
 
 fn value_of(put: &Put) -> Bytes {
@@ -52,7 +56,7 @@ impl Oracle {
         self.history_point()
     }
 
-    /// A counter, and a bit that no other call adds to it.
+    /// A counter, and a bit that no other call or patch adds to it.
     pub fn new_bit(&mut self, shop: &str) -> (String, i64) {
         self.bits_given += 1;
         (format!("{shop}{}", self.bits_given / BITS), 1 << (self.bits_given % BITS))
@@ -66,10 +70,13 @@ impl Oracle {
         let after = self.history.at(*position);
         for effect in effects.iter().filter(|effect| matches!(effect, Effect::Item { .. })) {
             let Scoped { ns, id, .. } = Scoped::parse(effect.key()).unwrap();
-            if ns == COUNTERS {
-                let (old, new) = (count(before, &id), count(after, &id));
+            if ns == COUNTERS || ns == TALLIES {
+                let [old, new] = [before, after].map(|it| count_in(it, ns, &id).unwrap_or(0));
                 let adds_a_bit = new & old == old && (new ^ old).count_ones() == 1;
-                assert!(adds_a_bit, "G7: at {position} a call ran twice, or undid another");
+                assert!(
+                    adds_a_bit,
+                    "G7: at {position} a call or a patch ran twice, or undid another"
+                );
             } else if ns == REGISTERS {
                 let put = self.registers.get_mut(&after.item(ns, &id).unwrap().value).unwrap();
                 assert!(

@@ -1,0 +1,75 @@
+//! G4 and G7: a patch adds a bit of its own to a counter, and counts once wherever it is shown.
+//!
+//! That the core never adds a bit twice is checked for every commit, in `serial`.
+
+use std::collections::BTreeMap;
+
+use foreshore_edge_replica::Queued;
+use foreshore_model::{Op, Patch, Position, Scopes, Write};
+use foreshore_state::{Snapshot, View};
+
+use super::Oracle;
+use super::history::State;
+use super::serial::count_in;
+use crate::setting::TALLIES;
+
+/// The patch that is all of a simulated write, if it is one.
+pub fn patch_in(write: &Write) -> Option<&Patch> {
+    if let [Op::Patch(patch)] = &write.ops[..] { Some(patch) } else { None }
+}
+
+fn bit_of(patch: &Patch) -> i64 {
+    patch.add[0].by.parse().unwrap()
+}
+
+fn is_in(state: &State, patch: &Patch) -> bool {
+    count_in(state, &patch.ns, &patch.id).unwrap_or(0) & bit_of(patch) != 0
+}
+
+impl Oracle {
+    /// The core has said that `patch` was applied by `position`.
+    pub fn check_patched(&self, patch: &Patch, position: Position) {
+        let is_there = is_in(self.history.at(position), patch);
+        assert!(is_there, "G1: {patch:?} was acknowledged, and is not at {position}");
+    }
+
+    /// Whoever retries a rejected patch relies on its never having been applied.
+    pub fn check_rejected_patches(&self) {
+        let head = self.history.at(self.history.head());
+        for patch in self.rejected_patches.iter().filter(|_| self.history.restores == 0) {
+            assert!(!is_in(head, patch), "G7: {patch:?} was rejected, and applied");
+        }
+    }
+
+    /// An edge shows each tally as it is committed, plus the waiting patches that it lacks.
+    pub(super) fn check_pending_patches(
+        &self,
+        edge: usize,
+        (view, held): (&View<impl Snapshot>, &Scopes),
+        waiting: &[(u64, Queued)],
+    ) {
+        let mut by_id = BTreeMap::<&str, Vec<&Patch>>::new();
+        for patch in waiting.iter().filter_map(|(_, queued)| patch_in(&queued.write)) {
+            if patch.ns == TALLIES && held.covers(TALLIES, &patch.id) {
+                by_id.entry(patch.id.as_str()).or_default().push(patch);
+            }
+        }
+        let committed = self.history.at(view.position());
+        for (id, patches) in by_id {
+            // A copy does not say which patches it includes.
+            if patches.iter().any(|patch| is_in(self.history.at(view.log_floor()), patch)) {
+                continue;
+            }
+            let mut expected = count_in(committed, TALLIES, id);
+            for patch in patches.into_iter().filter(|patch| !is_in(committed, patch)) {
+                if expected.is_some() || !patch.if_exists {
+                    expected = Some(expected.unwrap_or(0) + bit_of(patch));
+                }
+            }
+            let ns = view.catalog().namespace(TALLIES).unwrap();
+            let shown = view.reader(view.replica.time).get(ns, id, b"").unwrap();
+            let shown = shown.map(|item| item.json::<i64>().unwrap());
+            assert_eq!(shown, expected, "G4: edge {edge} does not show each patch of {id} once");
+        }
+    }
+}
