@@ -1,14 +1,16 @@
 //! A till that goes on selling while the line is down. Each sale is a queued call of the plugin
 //! beside this file, so the core subtracts every sale of every till exactly once.
+//! Prices and customers' requests are queued patches, so two tills can change one product at once.
 //! `examples/README.md` has the commands to try it with.
 
 use std::io::stdin;
 
-use foreshore::{Call, Db, EdgeOptions, Error, ErrorKind, Result};
+use foreshore::{Call, Db, EdgeOptions, Error, ErrorKind, Patch, Result};
 use futures::TryStreamExt;
 use serde_json::json;
 
-const USAGE: &str = "type sell PRODUCT COUNT, stock PRODUCT or sync";
+const USAGE: &str = "type sell PRODUCT COUNT, stock PRODUCT, price PRODUCT PENCE, \
+                     request PRODUCT, show PRODUCT or sync";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -23,7 +25,10 @@ async fn main() -> Result<()> {
     for line in stdin().lines().map_while(|line| line.ok()) {
         let answer = match Vec::from_iter(line.split_whitespace())[..] {
             ["sell", product, count] => sell(&db, product, count).await,
-            ["stock", product] => stock(&db, product).await,
+            ["stock", product] => show(&db, "stock", product).await,
+            ["price", product, pence] => set_price(&db, product, pence).await,
+            ["request", product] => count_request(&db, product).await,
+            ["show", product] => show(&db, "products", product).await,
             ["sync"] => settle(&db).await,
             _ => Err(Error::invalid(USAGE)),
         };
@@ -41,8 +46,22 @@ async fn sell(db: &Db, product: &str, count: &str) -> Result<String> {
     Ok(format!("sold; {} left, as far as this till knows", String::from_utf8_lossy(&left)))
 }
 
-async fn stock(db: &Db, product: &str) -> Result<String> {
-    let item = db.get("stock", product, "").await?;
+/// Sets one field, and leaves the others as any till may have changed them.
+async fn set_price(db: &Db, product: &str, pence: &str) -> Result<String> {
+    let pence: u64 = pence.parse().map_err(|_| Error::invalid(USAGE))?;
+    let price = json!({"pence": pence}).to_string();
+    db.write(Patch::new("products", product).merge(price).queued()).await?;
+    show(db, "products", product).await
+}
+
+/// Notes that a customer has asked for a product. Each request at each till counts once.
+async fn count_request(db: &Db, product: &str) -> Result<String> {
+    db.write(Patch::new("products", product).add("requests", 1).queued()).await?;
+    show(db, "products", product).await
+}
+
+async fn show(db: &Db, ns: &str, product: &str) -> Result<String> {
+    let item = db.get(ns, product, "").await?;
     let item = item.ok_or_else(|| Error::not_found(format!("there is no {product}")))?;
     let note = if item.pending { " (pending)" } else { "" };
     Ok(format!("{}{note}", String::from_utf8_lossy(&item.value)))
@@ -61,9 +80,9 @@ async fn settle(db: &Db) -> Result<String> {
                 causes.push(format!("oversold: {cause}"));
                 db.discard_rejected(Some(sale.entry)).await?;
             }
-            // A sale that was refused for any other reason was still made, so it is kept.
+            // A sale or a patch that was refused for any other reason was still made, so it is kept.
             cause => {
-                causes.extend(cause.map(|cause| format!("sale {} is held: {cause}", sale.entry)))
+                causes.extend(cause.map(|cause| format!("entry {} is held: {cause}", sale.entry)))
             }
         }
     }

@@ -48,6 +48,7 @@ pub(crate) struct Route {
 impl Verb {
     pub const GET: Self = Self(MethodFilter::GET, HttpMethod::Get);
     pub const PUT: Self = Self(MethodFilter::PUT, HttpMethod::Put);
+    pub const PATCH: Self = Self(MethodFilter::PATCH, HttpMethod::Patch);
     pub const POST: Self = Self(MethodFilter::POST, HttpMethod::Post);
     pub const DELETE: Self = Self(MethodFilter::DELETE, HttpMethod::Delete);
 

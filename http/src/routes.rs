@@ -32,6 +32,7 @@ fn api() -> Vec<Route> {
         get.route("/v1/items/{ns}", reads::scan).doc::<s::ItemPage>("scan", "Reads one page of items, in order; go on until next is null"),
         get.route("/v1/items/{ns}/{*id}", reads::item).doc::<s::Item>("get", "Reads an item"),
         put.route("/v1/items/{ns}/{*id}", writes::put).doc::<s::Written>("put", "Sets an item to the body").value_body(),
+        Verb::PATCH.route("/v1/items/{ns}/{*id}", writes::patch).doc::<s::Written>("patch", "Merges the body into an item (RFC 7396), and then adds to its numbers").optional_body::<s::AnyJson>(),
         delete.route("/v1/items/{ns}/{*id}", writes::delete).doc::<s::Written>("delete", "Deletes an item, a range of keys or a record"),
         get.route("/v1/values/{ns}/{*id}", reads::value).doc::<s::AnyJson>("getValue", "Reads an item's value alone, whatever its size").or_bytes(),
         post.route("/v1/batch", writes::batch).doc::<s::Written>("batch", "Applies operations in order and, unless they are independent, all or none").body::<s::Batch>(),

@@ -39,7 +39,7 @@ words! {
     Outcome: Applied Superseded Queued Buffered Rejected;
     CallOutcome: Applied Queued;
     DelayOutcome: Delayed;
-    OperationKind: Put Delete;
+    OperationKind: Put Patch Delete;
     Priority: Foreground Background;
     NodeRole: Core Edge;
     MemberRole: Client Edge Core Admin;
@@ -151,7 +151,12 @@ objects! {
         ns: String, id: String;
         op: OperationKind, key: String, key_base64: String, value: Value, value_base64: String,
         value_text: String, vector: Vec<f32>, timestamp: Time, ttl: String, expires_at: Time,
-        if_version: String, if_absent: bool, from: String, to: String, all: bool
+        if_version: String, if_absent: bool, from: String, to: String, all: bool,
+        /// For a patch: a JSON merge patch
+        merge: Value,
+        /// For a patch: the amount to add to each field
+        add: AnyObject,
+        if_exists: bool, queue: bool
     }
     Receipt {
         outcome: Outcome, outcomes: Vec<Outcome>, position: String;

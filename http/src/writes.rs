@@ -1,9 +1,10 @@
-//! Puts, deletes, batches and calls, now or later.
+//! Puts, patches, deletes, batches and calls, now or later.
 
 use std::collections::HashMap;
 
 use foreshore_json::options::{
-    Buffered, CallOptions, DelayOptions, DeleteOptions, Freshness, PutOptions, WriteOptions,
+    Buffered, CallOptions, DelayOptions, DeleteOptions, Freshness, PatchOptions, PutOptions,
+    WriteOptions,
 };
 use foreshore_json::{Operation, results};
 use foreshore_model::units::parse_plain_time;
@@ -48,6 +49,16 @@ pub(crate) async fn put(
     }
     put.value = large::receive(&mut http, &put.ns, &put.id).await?;
     commit(http, write.and(put), delay).await
+}
+
+pub(crate) async fn patch(
+    mut http: ApiRequest,
+    (options, writing): (PatchOptions, Writing),
+) -> HttpResult {
+    let (write, delay) = begin_write(&http, writing)?;
+    let merge = Some(http.json_body(limits::PATCHED).await?).filter(|body| !body.is_empty());
+    let op = options.patch(http.path("ns"), http.path("id"), merge)?;
+    commit(http, write.and(op), delay).await
 }
 
 pub(crate) async fn delete(

@@ -81,7 +81,13 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["guides/events.md", "guides/aggregates.md", "reference/filters.md", "guides/delayed.md"],
+    [
+        "guides/events.md",
+        "guides/aggregates.md",
+        "reference/filters.md",
+        "guides/delayed.md",
+        "guides/patches.md",
+    ],
 )
 def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):
     site.deploy_counter()

@@ -21,6 +21,7 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
         "search": _options.SearchOptions,
         "watch": _options.WatchOptions,
         "write": _options.WriteOptions,
+        "patch": _options.PatchOptions,
         "delay": _options.When,
         "alter_namespace": _options.Rules,
         "create_index": _options.IndexOptions,

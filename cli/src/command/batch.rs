@@ -20,6 +20,7 @@ const FILE: Limit = Limit { what: "batch file", ..limits::VALUE };
 #[derive(Args)]
 #[command(after_help = r#"Each line is a put, unless "op" says otherwise:
   {"ns":"stock","id":"apples","key":"k","value":12,"ttl":"30d","if_absent":true}
+  {"op":"patch","ns":"stock","id":"limes","merge":{"ripe":true},"add":{"count":-1}}
   {"op":"delete","ns":"stock","id":"pears","if_version":"..."}
   {"op":"delete","ns":"stock","id":"plums","from":"a","to":"m"}
   {"op":"delete","ns":"stock","id":"figs","all":true,"timestamp":"2026-03-01T12:00:00Z"}"#)]

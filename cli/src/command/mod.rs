@@ -108,11 +108,13 @@ pub enum Command {
     Ns(namespace::Command),
     /// Set an item
     Put(write::PutArgs),
+    /// Change some fields of an item, or add to its numbers
+    Patch(write::PatchArgs),
     /// Print an item's value
     Get(read::GetArgs),
     /// Delete an item, a range of keys or a record
     Delete(write::DeleteArgs),
-    /// Apply the puts and deletes in a JSON Lines file, all or none
+    /// Apply the puts, patches and deletes in a JSON Lines file, all or none
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
@@ -191,6 +193,7 @@ impl Command {
             Self::Lost(command) => lost::run(session, command).await,
             Self::Ns(command) => namespace::run(session, command).await,
             Self::Put(args) => write::put(session, args).await,
+            Self::Patch(args) => write::patch(session, args).await,
             Self::Get(args) => read::get(session, args).await,
             Self::Delete(args) => write::delete(session, args).await,
             Self::Batch(args) => batch::run(session, args).await,

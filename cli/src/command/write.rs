@@ -1,10 +1,12 @@
-//! `put` and `delete`, and how any write is sent and reported.
+//! `put`, `patch` and `delete`, and how any write is sent and reported.
 
 use std::ffi::{OsStr, OsString};
 
 use clap::Args;
 use foreshore::{Db, Error, Format, Outcome, Put, Receipt, Result, Vector, Write, limits};
-use foreshore_json::options::{Background, DelayOptions, DeleteOptions, PutOptions, WriteOptions};
+use foreshore_json::options::{
+    Background, DelayOptions, DeleteOptions, PatchOptions, PutOptions, WriteOptions,
+};
 use foreshore_json::results;
 
 use super::delayed;
@@ -85,6 +87,28 @@ fn vector(argument: &OsStr) -> Result<Vector> {
         Ok(components) => Ok(components.as_slice().into()),
         Err(cause) => Err(Error::invalid(format!("--vector takes a list like [0.5, 1]: {cause}"))),
     }
+}
+
+#[derive(Args)]
+pub struct PatchArgs {
+    /// The namespace
+    ns: String,
+    /// The record
+    id: String,
+    /// The fields to set, with null for those to remove (RFC 7396); or @FILE, or - for stdin
+    #[arg(value_name = "JSON")]
+    merge: Option<OsString>,
+    #[command(flatten)]
+    options: PatchOptions,
+    #[command(flatten)]
+    write: WriteFlags,
+}
+
+pub async fn patch(session: &Session, args: PatchArgs) -> Result<()> {
+    let read = |argument: &OsStr| input::json(argument, limits::PATCHED, "the merge patch");
+    let merge = args.merge.as_deref().map(read).transpose()?;
+    let op = args.options.patch(args.ns, args.id, merge.map(Into::into))?;
+    args.write.send(session, &session.connect().await?, Write::from_iter([op])).await
 }
 
 #[derive(Args)]

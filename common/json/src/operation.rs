@@ -2,16 +2,17 @@
 
 use bytes::Bytes;
 use foreshore_model::{
-    Condition, Delete, DeleteRange, Error, Expiry, Format, Op, Put, Result, Timestamp,
+    Condition, Delete, DeleteRange, Error, Expiry, Format, Op, Patch, Put, Result, Timestamp,
 };
 use serde_json::value::RawValue;
 
-use crate::fields::ItemFields;
+use crate::fields::{ItemFields, Object};
 
 const ANY_FIELDS: &[&str] = &["op", "ns", "id", "timestamp"];
 const ITEM_FIELDS: &[&str] = &["key", "key_base64", "if_version"];
 const PUT_FIELDS: &[&str] =
     &["value", "value_text", "value_base64", "vector", "ttl", "expires_at", "if_absent"];
+const PATCH_FIELDS: &[&str] = &["merge", "add", "if_exists", "queue"];
 const RANGE_FIELDS: &[&str] = &["from", "to", "all"];
 
 type ReadTime<'a> = &'a dyn Fn(&str) -> Result<Timestamp>;
@@ -19,11 +20,12 @@ type ReadTime<'a> = &'a dyn Fn(&str) -> Result<Timestamp>;
 #[derive(Clone, Copy)]
 enum Kind {
     Put,
+    Patch,
     Delete,
     DeleteRange,
 }
 
-/// One put or delete of a batch, whose value is read once the namespace's format is known.
+/// One operation of a batch, whose value is read once the namespace's format is known.
 pub struct Operation<'a> {
     kind: Kind,
     ns: String,
@@ -33,12 +35,13 @@ pub struct Operation<'a> {
 impl<'a> Operation<'a> {
     /// Refuses a field that the operation has no use for: it may be a misspelt condition.
     pub fn parse(json: &'a str) -> Result<Self> {
-        let fields =
-            ItemFields::parse(json, &[ANY_FIELDS, ITEM_FIELDS, PUT_FIELDS, RANGE_FIELDS].concat())?;
+        let known = [ANY_FIELDS, ITEM_FIELDS, PUT_FIELDS, PATCH_FIELDS, RANGE_FIELDS].concat();
+        let fields = ItemFields::parse(json, &known)?;
         let (from, to) = (fields.get::<String>("from")?, fields.get::<String>("to")?);
         let (all, bounded) = (fields.get("all")? == Some(true), from.is_some() || to.is_some());
         let (kind, what, own) = match fields.get::<String>("op")?.as_deref() {
             None | Some("put") => (Kind::Put, "a put", [ITEM_FIELDS, PUT_FIELDS]),
+            Some("patch") => (Kind::Patch, "a patch", [ITEM_FIELDS, PATCH_FIELDS]),
             Some("delete") if all => {
                 (Kind::DeleteRange, "a delete of a record", [&["all"][..], &[]])
             }
@@ -46,7 +49,7 @@ impl<'a> Operation<'a> {
                 (Kind::DeleteRange, "a delete of a range", [RANGE_FIELDS, &[]])
             }
             Some("delete") => (Kind::Delete, "a delete", [ITEM_FIELDS, &["all"]]),
-            Some(_) => return Err(Error::invalid(r#""op" must be "put" or "delete""#)),
+            Some(_) => return Err(Error::invalid(r#""op" must be "put", "patch" or "delete""#)),
         };
         let allowed = [ANY_FIELDS, own[0], own[1]].concat();
         if let Some(name) = fields.names().find(|name| !allowed.contains(name)) {
@@ -77,6 +80,10 @@ impl<'a> Operation<'a> {
                 let (vector, expiry) = (self.fields.vector()?, self.expiry(read_time)?);
                 Put { key, vector, timestamp, expiry, condition, ..Put::new(ns, id, value) }.into()
             }
+            Kind::Patch if timestamp.is_some() => {
+                return Err(Error::invalid(r#"a patch has no "timestamp""#));
+            }
+            Kind::Patch => self.patch(Patch { key, condition, ..Patch::new(ns, id) })?.into(),
             Kind::Delete => Delete { ns, id, key, timestamp, condition }.into(),
             Kind::DeleteRange => {
                 let bound = |name| self.fields.get::<String>(name).map(|key| key.map(Bytes::from));
@@ -84,6 +91,18 @@ impl<'a> Operation<'a> {
                 DeleteRange { ns, id, from, to, timestamp }.into()
             }
         })
+    }
+
+    fn patch(&self, mut patch: Patch) -> Result<Patch> {
+        let merge = self.fields.get::<&RawValue>("merge")?;
+        patch.merge = merge.map(|json| Bytes::copy_from_slice(json.get().as_bytes()));
+        patch.if_exists = self.fields.get("if_exists")? == Some(true);
+        patch.queue = self.fields.get("queue")? == Some(true);
+        for (field, by) in self.fields.get::<Object>("add")?.map(|it| it.0).unwrap_or_default() {
+            // An amount may be in quotes, for writers whose own numbers would round it.
+            patch = patch.add(field, by.get().trim_matches('"'));
+        }
+        Ok(patch)
     }
 
     fn time(&self, field: &str, read_time: ReadTime) -> Result<Option<Timestamp>> {
@@ -156,6 +175,7 @@ mod tests {
             (r#""op":"delete","value":1"#, r#"a delete has no "value""#),
             (r#""op":"delete","all":true,"to":"b""#, r#"has no "to""#),
             (r#""op":"delete","from":"a","if_version":"v""#, r#"has no "if_version""#),
+            (r#""op":"patch","value":1"#, r#"a patch has no "value""#),
             (r#""op":"get""#, "must be"),
             (r#""key":"k""#, r#"needs a "value""#),
             (r#""value":1,"timestamp":1700000000"#, "--timestamp-unit s"),

@@ -73,6 +73,7 @@ pub fn call(CallResult { position, value, entry }: &CallResult) -> Vec<u8> {
 pub fn verb(op: &Op) -> &'static str {
     match op {
         Op::Put(_) => "put",
+        Op::Patch(_) => "patch",
         Op::Delete(_) => "delete",
         Op::DeleteRange(_) => "delete_range",
     }
@@ -183,6 +184,14 @@ fn write_op(out: &mut Vec<u8>, op: &Op) {
             range.to.iter().for_each(|to| write_bytes(out, "to", to));
         }
         Op::Delete(delete) => write_bytes(out, "key", &delete.key),
+        Op::Patch(patch) => {
+            write_bytes(out, "key", &patch.key);
+            if let Some(merge) = &patch.merge {
+                out.extend(br#","merge":"#.iter().copied().chain(compact(merge)));
+            }
+            // A list, since a field may come twice. The amounts are text, which keeps their digits.
+            write_field(out, "add", &patch.add);
+        }
         Op::Put(put) => {
             write_bytes(out, "key", &put.key);
             // As a string, since the namespace that knew its format may be gone.

@@ -25,7 +25,7 @@ from ._errors import (
 )
 from ._native import VERSION as __version__
 from ._native import Item
-from ._operations import Append, Delete, DeleteRange, Put
+from ._operations import Append, Delete, DeleteRange, Patch, Put
 from ._results import Aggregated, CallResult, Change, Event, Group, Receipt, Scheduled, SeriesEvent
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "Item",
     "NotFoundError",
     "OutcomeUnknownError",
+    "Patch",
     "PluginError",
     "Put",
     "Receipt",

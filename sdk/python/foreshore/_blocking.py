@@ -14,7 +14,7 @@ from . import _options as takes
 from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._native import Item, Task
-from ._operations import Append, Delete, Op, Put
+from ._operations import Append, Delete, Op, Patch, Put
 from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
 from ._wait import opened, run, run_search
 
@@ -114,6 +114,20 @@ class Db(shared.Base):
     ) -> Receipt:
         """Sets one item. A value that is not bytes is stored as JSON."""
         return self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
+
+    def patch(
+        self,
+        ns: str,
+        id: str,
+        merge: Any = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = False,
+        **options: Unpack[takes.PatchOptions],
+    ) -> Receipt:
+        """Merges JSON into an item and adds to its numbers; with `queue`, also offline."""
+        patch = Patch(ns, id, merge, **options)
+        return self.write([patch], request_id=request_id, wait=wait)
 
     def delete(
         self,

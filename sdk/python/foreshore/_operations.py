@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _arguments as arguments
@@ -39,6 +41,32 @@ class Put:
         value = arguments.value(self.value)
         vector = None if self.vector is None else arguments.vectors(self.vector)
         return Operation.put(self.ns, self.id, value, vector, keywords("put", options))
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """Merges JSON into an item, where None removes a field, and then adds to its numbers."""
+
+    ns: str
+    id: str
+    merge: Any = None
+    _: KW_ONLY
+    key: Key = b""
+    add: Mapping[str, float | Decimal] | None = None
+    if_version: str | None = None
+    if_exists: bool = False
+    queue: bool = False
+
+    def _encode(self) -> Operation:
+        options = {
+            "key": arguments.key(self.key),
+            "add": [f"{field}={by!s}" for field, by in (self.add or {}).items()],
+            "if_version": self.if_version,
+            "if_exists": self.if_exists,
+            "queue": self.queue,
+        }
+        merge = None if self.merge is None else arguments.value(self.merge)
+        return Operation.patch(self.ns, self.id, merge, keywords("patch", options))
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,4 +125,4 @@ class Append:
         return Operation.append(self.ns, self.series, time, self.id, value)
 
 
-Op: TypeAlias = Put | Delete | DeleteRange | Append
+Op: TypeAlias = Put | Patch | Delete | DeleteRange | Append

@@ -6,6 +6,7 @@ The options are declared and parsed in the Rust crate `foreshore-json`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import TYPE_CHECKING, TypedDict
 
 from ._arguments import Duration, Key, Time
@@ -32,6 +33,14 @@ class PutOptions(DeleteOptions, total=False):
     vector: ArrayLike | None
     ttl: Duration | None
     if_absent: bool
+
+
+class PatchOptions(TypedDict, total=False):
+    key: Key
+    add: Mapping[str, float | Decimal] | None
+    if_version: str | None
+    if_exists: bool
+    queue: bool
 
 
 class WriteOptions(TypedDict, total=False):

@@ -25,7 +25,7 @@ from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._loop import Opening, run, run_search
 from ._native import Item, Task
-from ._operations import Append, Delete, Op, Put
+from ._operations import Append, Delete, Op, Patch, Put
 from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
 
 if TYPE_CHECKING:
@@ -125,6 +125,20 @@ class Db(shared.Base):
     ) -> Receipt:
         """Sets one item. A value that is not bytes is stored as JSON."""
         return await self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
+
+    async def patch(
+        self,
+        ns: str,
+        id: str,
+        merge: Any = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = False,
+        **options: Unpack[takes.PatchOptions],
+    ) -> Receipt:
+        """Merges JSON into an item and adds to its numbers; with `queue`, also offline."""
+        patch = Patch(ns, id, merge, **options)
+        return await self.write([patch], request_id=request_id, wait=wait)
 
     async def delete(
         self,

@@ -52,6 +52,11 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn patch(ns: String, id: String, merge: Option<&[u8]>, options: Keywords) -> PyResult<Self> {
+        keywords::patch(options)?.patch(ns, id, merge.map(bytes)).map(Self).map_err(raised)
+    }
+
+    #[staticmethod]
     fn append(ns: String, series: String, at: &str, id: &str, value: &[u8]) -> PyResult<Self> {
         limits::VALUE.check(value.len()).map_err(raised)?;
         let append =

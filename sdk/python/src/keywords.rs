@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use foreshore_json::options::{
     AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
     DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
-    NamespaceOptions, Options, OrderOptions, Params, PutOptions, RuleOptions, ScanOptions,
-    SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source, WatchOptions,
-    WriteOptions,
+    NamespaceOptions, Options, OrderOptions, Params, PatchOptions, PutOptions, RuleOptions,
+    ScanOptions, SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source,
+    WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -46,6 +46,7 @@ methods! {
     watch: WatchOptions, [from as after];
     write: (WriteOptions, Background, Buffered, Independent), [];
     put: PutOptions, [];
+    patch: PatchOptions, [];
     delete: DeleteOptions, [from as start, to as stop];
     call: CallOptions, [];
     delay: DelayOptions, [delay as after];

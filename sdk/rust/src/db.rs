@@ -266,7 +266,8 @@ impl Db {
         }
     }
 
-    /// Makes a put, a delete, an [`Append`](crate::Append), or a [`Write`] of many. Large values are uploaded first, in chunks.
+    /// Makes a put, a delete, a [`Patch`](crate::Patch), an [`Append`](crate::Append), or a
+    /// [`Write`] of many. Large values are uploaded first, in chunks.
     pub async fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
         let mut write: Write = write.into();
         write.validate()?;

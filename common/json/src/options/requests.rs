@@ -6,9 +6,10 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
 use foreshore_model::{
-    Aggregate, Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, FilterParams,
-    GroupBy, Interval, Op, Order, PageToken, Position, Put, Query, ReadLevel, RequestId, Result,
-    Scope, Search, Select, Start, Timestamp, Values, Vector, Version, Watch, Write,
+    Addition, Aggregate, Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter,
+    FilterParams, GroupBy, Interval, Op, Order, PageToken, Patch, Position, Put, Query, ReadLevel,
+    RequestId, Result, Scope, Search, Select, Start, Timestamp, Values, Vector, Version, Watch,
+    Write,
 };
 
 use super::params::{Level, Time};
@@ -168,6 +169,22 @@ options! {
         if_version: Option<Version>,
         /// Only if there is no such item
         if_absent: bool [not if_version],
+    }
+
+    pub struct PatchOptions {
+        /// The item's key within the record [default: the empty key]
+        #[arg(value_parser = any_bytes())]
+        key: Option<Bytes>,
+        /// Add to the number in a field, as in count=-1; repeatable
+        #[arg(value_name = "FIELD=NUMBER")]
+        add: Vec<String>,
+        /// Only if the item has this version
+        #[arg(value_name = "VERSION")]
+        if_version: Option<Version>,
+        /// Fail if there is no such item, instead of creating it
+        if_exists: bool,
+        /// On an edge: answer at once, online or not, and have the core apply it later
+        queue: bool,
     }
 
     pub struct DeleteOptions {
@@ -341,6 +358,16 @@ impl PutOptions {
             condition: self.if_version.map(Condition::Version).or(if_absent),
             ..put
         })
+    }
+}
+
+impl PatchOptions {
+    pub fn patch(self, ns: String, id: String, merge: Option<Bytes>) -> Result<Op> {
+        let Self { key, add, if_version, if_exists, queue } = self;
+        let add = add.iter().map(|text| text.parse()).collect::<Result<Vec<Addition>>>()?;
+        let (key, condition) = (key.unwrap_or_default(), if_version.map(Condition::Version));
+        let op = Op::from(Patch { ns, id, key, merge, add, condition, if_exists, queue });
+        op.validate().map(|()| op)
     }
 }
 

@@ -7,6 +7,7 @@ mod groups;
 mod large;
 mod limits;
 mod load;
+mod patches;
 mod pipelining;
 mod queries;
 mod reads;

@@ -108,7 +108,9 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
         "--as-owner",
     ]);
     core.ok(&["put", "stock", "tea", "10"]);
-    let selling = Grant { call: ["till".to_owned()].into(), ..grant("stock", "") };
+    core.ok(&["ns", "create", "products"]);
+    core.ok(&["put", "products", "tea", r#"{"pence":240,"requests":0}"#]);
+    let selling = Grant { call: ["till".to_owned()].into(), ..grant("stock products", "products") };
     let mut north = Example::start(&cluster, "till", "north", selling.clone()).await;
     let mut south = Example::start(&cluster, "till", "south", selling).await;
     assert_eq!([north.ask("stock tea"), south.ask("stock tea")], ["10", "10"]);
@@ -119,6 +121,9 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
     assert_eq!(north.ask("sell tea 1"), "sold; 3 left, as far as this till knows");
     assert_eq!(south.ask("sell tea 6"), "sold; 4 left, as far as this till knows");
     assert_eq!(south.ask("stock tea"), "4 (pending)");
+    assert_eq!(north.ask("price tea 260"), r#"{"pence":260,"requests":0} (pending)"#);
+    assert_eq!(north.ask("request tea"), r#"{"pence":260,"requests":1} (pending)"#);
+    assert_eq!(south.ask("request tea"), r#"{"pence":240,"requests":1} (pending)"#);
 
     // Either may be first back. The other's six are oversold, and north's one fits in both cases.
     cluster.core.start();
@@ -132,5 +137,6 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
     assert_eq!(core.ok(&["get", "stock", "tea"]), "3");
     for till in [&mut north, &mut south] {
         assert_eq!([till.ask("sync"), till.ask("stock tea")], ["all sales stand", "3"]);
+        assert_eq!(till.ask("show tea"), r#"{"pence":260,"requests":2}"#);
     }
 }

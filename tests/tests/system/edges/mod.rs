@@ -13,6 +13,7 @@ mod last_seen;
 mod logs;
 mod lost;
 mod outbox;
+mod patches;
 mod previous;
 mod quiet;
 mod relays;
