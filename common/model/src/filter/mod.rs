@@ -63,13 +63,6 @@ struct Parsed {
     expression: Expression,
 }
 
-impl FieldPath {
-    /// The names and indexes that lead from a value to the field. `$` has none.
-    pub(crate) fn steps(&self) -> impl Iterator<Item = Step<'_>> {
-        self.paths().steps()
-    }
-}
-
 /// Chains are lists, so that only parentheses and `not` add depth.
 enum Expression {
     Any(Vec<Expression>),
