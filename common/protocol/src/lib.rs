@@ -21,8 +21,8 @@ pub use borrowed::{GetFrame, GetRef, ItemRef, ReplyRef, RequestRef};
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
-    OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome,
-    ZSTD,
+    OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
+    Welcome, ZSTD,
 };
 pub use reply::{ItemReply, Reply, RowsReply, Secret};
 pub use requests::{ChunkId, Delivery, Request, Topic, TypedRequest, Work};

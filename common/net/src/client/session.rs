@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
-    Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome,
-    ZSTD,
+    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PATCHES, PROTOCOL,
+    QUIET, Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
+    Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
