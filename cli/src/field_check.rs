@@ -1,7 +1,9 @@
 //! Checks the fields that a typed filter names, so that a misspelt one is an error and not an
 //! empty result.
 
-use foreshore::{Db, ItemSource, Namespace, Page, Query, Result, check_filter};
+use foreshore::{
+    Db, ErrorKind, FieldPath, ItemSource, Namespace, Page, Query, Result, check_field, check_filter,
+};
 
 use crate::output;
 
@@ -23,6 +25,17 @@ pub async fn check_fields(db: &Db, query: &Query) -> Result<()> {
     check_typed(&mut Scanned(db), query, false).await
 }
 
+/// Warns of each field that none of a query's items has.
+pub async fn warn_if_absent(db: &Db, query: &Query, fields: Vec<&FieldPath>) {
+    for field in fields {
+        if let Err(error) = check_field(&mut Scanned(db), query, field).await
+            && error.kind() == ErrorKind::Invalid
+        {
+            output::warn(error);
+        }
+    }
+}
+
 /// As [`check_filter`]. Unless there are matches, it also warns if the first item has a field of
 /// another type than the filter looks for.
 pub async fn check_typed(
@@ -32,7 +45,7 @@ pub async fn check_typed(
 ) -> Result<()> {
     check_filter(source, query, has_matches).await?;
     if let Some(filter) = query.filter.as_ref().filter(|_| !has_matches) {
-        let first = Query { filter: None, keys_only: false, resume: None, ..query.clone() };
+        let first = Query { filter: None, reverse: query.reverse, ..query.unordered() };
         let items = source.page(first.limit(1)).await.map(|page| page.items).unwrap_or_default();
         items.iter().filter_map(|item| filter.type_mismatch(&item.value)).for_each(output::warn);
     }

@@ -40,12 +40,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
+use foreshore_model::{
+    Error, Event, Found, Item, Page, Query, Result, Role, Search, Timestamp, Watch,
+};
 use foreshore_net::spawn;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_dispatcher,
-    run_indexer, stopping,
+    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, page_for_host,
+    run_dispatcher, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
@@ -229,6 +231,11 @@ impl Edge {
         context: &Context,
     ) -> Option<Result<Option<Item>>> {
         get_for_host(&*self.service.node, ns, id, key, context)
+    }
+
+    /// Reads a short page through an index, on the calling thread. None if it would take longer.
+    pub fn page_now(&self, query: &Query, context: &Context) -> Option<Page> {
+        page_for_host(&*self.service.node, query, context)
     }
 
     /// Searches on the calling thread. None if it has to wait or go upstream, or fails here.

@@ -47,6 +47,7 @@ words! {
     CoreStanding: Leader Voter Joining Standby;
     Mode: Serial Timestamp;
     Format: Json Bytes;
+    Sort: Index IndexPrefix TopK;
     IndexStage: Reading Building Ready Failed;
     PluginKind: Function Policy Metric;
     HealthStatus: Ok;
@@ -110,8 +111,10 @@ objects! {
     }
     ItemPage {
         items: Vec<Item>, next: Option<String>, position: String,
-        /// The field index that served the filter
-        index: Option<String>
+        /// The field index that served the filter or the order
+        index: Option<String>;
+        /// How the items were put in the order of `order_by`
+        sort: Sort
     }
     SinkTarget { scope: String, url: String }
     QueryVector { vector: Vec<f32> }

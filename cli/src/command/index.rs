@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use foreshore::{ErrorKind, Index, IndexStatus, Query, Result, Scope, check_field};
+use foreshore::{Index, IndexStatus, Query, Result, Scope};
 use foreshore_json::options::IndexOptions;
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 
-use crate::field_check::Scanned;
+use crate::field_check::warn_if_absent;
 use crate::output;
 use crate::session::Session;
 use crate::table::{Table, or_dash};
@@ -18,7 +18,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_hours(24);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Index a namespace's vectors, or a field of its values; it is built in the background
+    /// Index a namespace's vectors, or fields of its values; it is built in the background
     Create {
         ns: String,
         name: String,
@@ -45,16 +45,11 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Wait { ns, name } => return wait(session, ns, name).await,
         Command::Create { ns, name, options } => {
-            let field = options.field.clone();
+            let fields = options.field.clone();
             let position = db.administer(options.create(ns.clone(), name.clone())?).await?;
             // Only a warning, since an index may be made ahead of the items that will have its field.
-            if let Some(field) = field
-                && let items = Query::scope(Scope::new(&ns, ""))
-                && let Err(error) = check_field(&mut Scanned(&db), &items, &field).await
-                && error.kind() == ErrorKind::Invalid
-            {
-                output::warn(error);
-            }
+            let paths = fields.iter().flat_map(|it| it.fields()).map(|it| &it.path);
+            warn_if_absent(&db, &Query::scope(Scope::new(&ns, "")), paths.collect()).await;
             ("created", position, ns, name)
         }
         Command::Drop { ns, name } => ("dropped", db.drop_index(&ns, &name).await?, ns, name),
@@ -102,7 +97,7 @@ fn print(session: &Session, statuses: &[IndexStatus]) -> Result<()> {
                 format!("vectors of {}, by {}", it.dim, it.metric),
                 [items, built, unfit].map(Some),
             ),
-            Index::Field(it) => (format!("field {}", it.field), [None; 3]),
+            Index::Field(it) => (format!("field {}", it.fields()), [None; 3]),
             _ => Default::default(),
         };
         table.push(

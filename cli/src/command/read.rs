@@ -2,12 +2,12 @@
 
 use clap::Args;
 use foreshore::item_json::write_item;
-use foreshore::{Db, Format, Get, Item, Query, Result, Scope, check_filter};
+use foreshore::{Db, Format, Get, Item, Plan, Query, Result, Scope, check_filter};
 use foreshore_json::options::{GetOptions, OrderOptions, PageOptions, ScanOptions, SelectOptions};
 use futures::StreamExt;
 use serde_json::json;
 
-use crate::field_check::{Scanned, check_fields, check_typed};
+use crate::field_check::{Scanned, check_fields, check_typed, warn_if_absent};
 use crate::flags::FreshnessFlags;
 use crate::output;
 use crate::session::Session;
@@ -62,7 +62,7 @@ pub struct ScanArgs {
     scan: ScanOptions,
     #[command(flatten)]
     page: PageOptions,
-    /// Print which index the filter uses, if any, instead
+    /// Print the plan instead: which index it uses, if any, and how it sorts
     #[arg(long)]
     explain: bool,
     #[command(flatten)]
@@ -81,6 +81,7 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
     if args.explain {
         return explain_query(session, &db, query).await;
     }
+    warn_if_absent(&db, &query, query.select.iter().flat_map(|it| it.fields()).collect()).await;
     // An empty value is not valid JSON, so in that format it is left out, as `--keys-only` needs.
     let format = match session.json && !query.keys_only {
         true => db.namespace(query.scope.ns()).await?.format,
@@ -132,15 +133,14 @@ async fn print_snapshot(
 }
 
 pub async fn explain_query(session: &Session, db: &Db, query: Query) -> Result<()> {
-    let page = db.page(query.clone().keys_only()).await?;
-    check_filter(&mut Scanned(db), &query, !page.items.is_empty()).await?;
-    explain(session, page.index)
+    let plan = db.explain(query.clone()).await?;
+    check_filter(&mut Scanned(db), &query, false).await?;
+    session.report(&plan, json!(plan))
 }
 
 pub fn explain(session: &Session, index: Option<String>) -> Result<()> {
-    let text =
-        index.as_ref().map_or("scans, and uses no index".into(), |it| format!("uses index {it}"));
-    session.report(text, json!({"index": index}))
+    let plan = Plan::new(index, None);
+    session.report(&plan, json!(plan))
 }
 
 /// Shows each page of a query. If it stops early, it prints the token to resume from.

@@ -132,7 +132,7 @@ pub fn index(
             "dim": dim, "metric": metric, "quantise": quantise,
             "items": items, "built": built, "unfit": unfit,
         }),
-        Index::Field(index) => json!({"field": index.field}),
+        Index::Field(index) => json!({"field": index.fields()}),
         _ => json!({}),
     };
     (object["ns"], object["name"]) = (json!(ns), json!(index.name()));

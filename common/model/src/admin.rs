@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
-use crate::{FieldPath, Format, Grant, Mode, NewSink, Role, Rule, Value, VectorIndex};
+use crate::{Format, Grant, Mode, NewSink, Order, Role, Rule, Value, VectorIndex};
 
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub enum Admin {
     CreateFieldIndex {
         ns: String,
         name: String,
-        field: FieldPath,
+        field: Order,
     },
     DropIndex {
         ns: String,

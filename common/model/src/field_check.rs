@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use crate::filter::{Step, for_each_child, quote_name};
-use crate::{Error, FieldPath, Filter, Item, Namespace, Page, Query, Result};
+use crate::{Error, FieldPath, Filter, Item, Namespace, Order, Page, Query, Result};
 
 /// How much is read from each end of a scope, to find the name that was meant.
 const SAMPLE_BYTES: usize = 4 << 20;
@@ -31,7 +31,7 @@ pub trait ItemSource {
     fn namespace(&mut self, name: &str) -> impl Future<Output = Result<Namespace>>;
 }
 
-/// Fails if `query` reads items, and none of them has some field of its filter. With `has_matches`,
+/// Fails if `query` reads items, and none of them has some field of its filter or its order. With `has_matches`,
 /// the query is known to have found an item. A field that is tested for null may be absent, unless
 /// an item has one of nearly its name.
 pub async fn check_filter(
@@ -39,15 +39,17 @@ pub async fn check_filter(
     query: &Query,
     has_matches: bool,
 ) -> Result<()> {
-    let fields =
+    let mut fields =
         query.filter.as_ref().map(|it| it.unproved_fields(has_matches)).unwrap_or_default();
+    let sorted_by = query.order_by.as_ref().map_or(&[][..], Order::fields);
+    fields.extend(sorted_by.iter().map(|field| (field.path.clone(), false)));
     if fields.is_empty() {
         return Ok(());
     }
     // An indexed field is not a typo, and looking for it could need a scan that the query does not.
     let indexes = source.namespace(query.scope.ns()).await?.field_indexes;
     for (field, is_optional) in &fields {
-        if !indexes.iter().any(|it| it.field.is_same(field)) {
+        if !indexes.iter().any(|it| it.has_field(field)) {
             look_for(source, query, field, *is_optional).await?;
         }
     }
@@ -69,7 +71,7 @@ async fn look_for<S: ItemSource>(
     field: &FieldPath,
     is_optional: bool,
 ) -> Result<()> {
-    let all = Query { filter: None, keys_only: false, limit: None, resume: None, ..query.clone() };
+    let all = Query { filter: None, reverse: query.reverse, ..query.unordered() };
     let path = in_a_filter(field);
     let present: Filter = format!("{path} is present").parse()?;
     // This finds nearly every correct field, and uses only syntax that nodes of format 1 accept.

@@ -5,7 +5,13 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, FieldPath, Result, Vector, limits};
+use crate::sort_key::{self, SortKey};
+use crate::{Error, FieldPath, Order, Result, SORTED, Vector, limits};
+
+/// A longer sort key is left out of an index. Its item is then read by every query in that order.
+const INDEXED_KEY_BYTES: usize = 1 << 10;
+/// No value is long enough to have this element.
+const NO_FIELD: &str = "$[4294967295]";
 
 /// Sums of squares must stay within a 32-bit float, at either end.
 const LARGEST_COMPONENT: f32 = 1e15;
@@ -134,12 +140,15 @@ impl VectorIndex {
     }
 }
 
-/// An index of one JSON field in one namespace. Filters use it automatically.
+/// An index of one or more JSON fields in one namespace. Filters and orders use it automatically.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FieldIndex {
     /// Unique among its namespace's indexes.
     pub name: String,
-    /// What it indexes: the field's value, or if that is a list, its elements.
+    /// What an index of one field indexes: the field's value, or if that is a list, its elements.
+    ///
+    /// An index of several has a path here that no value has. So a node of format 1, which reads only
+    /// this, never relies on it. See [`FieldIndex::fields`].
     pub field: FieldPath,
     /// Whether the build has covered every item.
     pub is_built: bool,
@@ -150,18 +159,67 @@ pub struct FieldIndex {
     #[doc(hidden)]
     #[serde(default)]
     pub follows_lists: bool,
+    /// The order in which it can give items. None for an index of format 1, which only filters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+}
+
+impl FieldIndex {
+    /// The fields that it indexes.
+    pub fn fields(&self) -> Order {
+        self.order.clone().unwrap_or_else(|| self.field.clone().into())
+    }
 }
 
 #[doc(hidden)]
 impl FieldIndex {
-    /// Whether it may be missing entries permanently, and so must be rebuilt.
-    pub fn is_outdated(&self) -> bool {
-        !self.follows_lists && self.may_cross_lists()
+    /// An index that has yet to be built.
+    pub fn new(name: String, fields: Order, number: u32) -> Self {
+        // An index is read in either direction, so that of a single field does not matter.
+        let (field, order) = match fields.fields() {
+            [only] => (only.path.clone(), Order::from(only.path.clone())),
+            _ => (NO_FIELD.parse().expect("it is a path"), fields.clone()),
+        };
+        Self { name, field, is_built: false, number, follows_lists: true, order: Some(order) }
     }
 
-    /// Whether its path can reach several fields of one value.
-    pub fn may_cross_lists(&self) -> bool {
-        self.field.may_cross_lists()
+    /// Its fields, if it has several.
+    pub fn compound(&self) -> Option<&Order> {
+        self.order.as_ref().filter(|order| order.fields().len() > 1)
+    }
+
+    /// Whether this is one of its fields.
+    pub fn has_field(&self, field: &FieldPath) -> bool {
+        self.fields().fields().iter().any(|it| it.path.is_same(field))
+    }
+
+    /// The terms of a value's entries, in order. None if it is too large to index.
+    ///
+    /// An index of several fields has the value's sort key. An index of one has the field's terms,
+    /// and the sort key as well only where they do not give the value's exact place.
+    pub fn terms(&self, json: &[u8]) -> Option<Vec<Vec<u8>>> {
+        let sorted = |key: &[u8]| [SORTED, key, &[0]].concat();
+        if let Some(order) = self.compound() {
+            let SortKey(key) = order.key(json);
+            return (key.len() <= INDEXED_KEY_BYTES).then(|| vec![sorted(&key)]);
+        }
+        let mut terms = self.field.terms(json);
+        if let Some(SortKey(key)) = self.order.as_ref().map(|order| order.key(json))
+            && !sort_key::has_exact_term(&key)
+        {
+            terms.push(sorted(if key.len() <= INDEXED_KEY_BYTES { &key[..] } else { &[] }));
+        }
+        Some(terms)
+    }
+
+    /// Whether a node of format 1 leaves out some of its entries when it derives them.
+    pub fn has_entries_beyond_format_1(&self) -> bool {
+        self.order.is_some() || self.field.may_cross_lists()
+    }
+
+    /// Whether it may be missing entries permanently, and so must be rebuilt.
+    pub fn is_outdated(&self) -> bool {
+        !self.follows_lists && self.field.may_cross_lists()
     }
 
     /// Whether it has every item's entries, so that queries may use it.
@@ -177,7 +235,7 @@ impl FieldIndex {
 pub enum Index {
     /// For searches.
     Vector(VectorIndex),
-    /// For filters.
+    /// For filters and orders.
     Field(FieldIndex),
 }
 

@@ -59,6 +59,7 @@ pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
 pub use reads::get::{GetView, get_for_host, get_item};
 pub use reads::live_watch::{LiveWatch, WatchOwner};
+pub use reads::ordered::page_for_host;
 pub use reads::snapshot::Pages;
 pub use reads::watch::{Events, WatchStream};
 pub use run::RUN_WRITES;

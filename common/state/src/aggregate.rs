@@ -49,7 +49,8 @@ impl Aggregation {
         let mut passes = Vec::new();
         if let Some(mismatches) = &mismatches {
             // One wider scan does both jobs, unless it would spoil the lookup of a compared field.
-            let is_indexed = ns.field_indexes.iter().any(|it| mismatches.involve(&it.field));
+            let is_indexed = (ns.field_indexes.iter())
+                .any(|index| index.fields().fields().iter().any(|it| mismatches.involve(&it.path)));
             // With no index to choose, a wider filter would only read each value once more.
             let has_no_use = ns.field_indexes.is_empty() && ns.format == Format::Json;
             let filter = (!has_no_use).then(|| mismatches.candidates(!is_indexed)).transpose()?;

@@ -109,6 +109,17 @@ pub fn successor(key: &[u8]) -> Bytes {
     [key, &[0]].concat().into()
 }
 
+/// The keys that are in both ranges.
+pub fn intersection(a: &KeyRange, b: &KeyRange) -> KeyRange {
+    std::cmp::max(&a.start, &b.start).clone()..std::cmp::min(&a.end, &b.end).clone()
+}
+
+/// A scoped key from its id on.
+pub(crate) fn after_namespace(key: &[u8]) -> &[u8] {
+    let id_at = key.iter().position(|byte| *byte == 0).map(|end| end + 1 + size_of::<u32>());
+    id_at.and_then(|at| key.get(at..)).unwrap_or_default()
+}
+
 /// The parts of `range` outside all of `holes`, which are ascending and disjoint.
 pub fn without(mut range: KeyRange, holes: &[KeyRange]) -> Vec<KeyRange> {
     let mut parts = Vec::new();

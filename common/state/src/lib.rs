@@ -15,12 +15,15 @@
 
 mod aggregate;
 mod bloom;
+mod candidates;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 pub mod fields;
 pub mod keys;
 mod log;
+mod lookup;
+mod ordered;
 pub mod outcomes;
 mod overlay;
 mod pending;
@@ -40,10 +43,11 @@ mod visit;
 
 pub use aggregate::{AggregateReads, Aggregation};
 pub use bloom::BloomFilter;
+pub use candidates::Candidates;
 pub use catalog::{Catalog, Coverage, CoveredSince, Entry, Tickets};
-pub use fields::Candidates;
 pub use keys::{Table, meta_key};
 pub use log::{BatchRecord, CommitLog, Retention};
+pub use ordered::OrderedScan;
 pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join, join_in_place};
 pub use pending::{FIRST_TENTATIVE_ENTRY, OutboxPosition, Pending, Place, Undone};
 pub use pinned::{Lease, PinnedQuery};

@@ -12,10 +12,12 @@ use foreshore_model::{Page, Position, Query, Result, Timestamp, limits};
 use parking_lot::Mutex;
 
 use crate::rewind::Rewound;
-use crate::{Catalog, Pending, Reader, Snapshot, View};
+use crate::{Catalog, OrderedScan, Pending, Reader, Snapshot, View};
 
 /// How much each page adds to a lease.
 const PAGE_CREDIT: Duration = Duration::from_secs(1);
+/// How much of an ordered query's answer is kept from one reading of all its matches.
+const SORTED_BYTES: usize = 8 << 20;
 
 /// A query that reads every page at one position.
 pub struct PinnedQuery<S> {
@@ -29,20 +31,28 @@ pub struct PinnedQuery<S> {
     tenure: Arc<Mutex<Tenure<S>>>,
 }
 
+/// What a query has only while its lease lasts.
+struct Held<S> {
+    view: Rewound<S>,
+    /// For a query with an order, the scan that is under way or has pages left.
+    ordered: Option<OrderedScan>,
+}
+
 struct Tenure<S> {
     /// None once the lease has ended, and while a page is being read.
-    view: Option<Rewound<S>>,
+    view: Option<Held<S>>,
     credit: Duration,
     age: Duration,
 }
 
 impl<S> Tenure<S> {
     fn of(view: Option<Rewound<S>>) -> Self {
+        let view = view.map(|view| Held { view, ordered: None });
         Self { view, credit: limits::VIEW_IDLE, age: Duration::ZERO }
     }
 
     /// The view, if its time is up. The caller drops it outside the lock.
-    fn take_expired(&mut self) -> Option<Rewound<S>> {
+    fn take_expired(&mut self) -> Option<Held<S>> {
         self.view.take_if(|_| self.credit.is_zero() || self.age >= limits::VIEW_AGE)
     }
 }
@@ -101,33 +111,48 @@ impl<S: Snapshot> PinnedQuery<S> {
     ) -> Result<Option<Page>> {
         let Some(query) = &self.query else { return Ok(None) };
         let held = self.tenure.lock().view.take();
-        let mut view = match held {
-            Some(view) => view,
+        let Held { mut view, mut ordered } = match held {
+            Some(held) => held,
             None => {
                 *self.tenure.lock() = Tenure::of(None);
-                Rewound::new(newest.clone(), self.position, query)?
+                Held { view: Rewound::new(newest.clone(), self.position, query)?, ordered: None }
             }
         };
         while !view.is_ready() {
             view.step(&self.reader(newest, &self.catalog), query)?;
             if !view.is_ready() && out_of_time() {
-                self.put_back(view);
+                self.put_back(Held { view, ordered });
                 return Ok(None);
             }
         }
         let catalog = view.catalog_for(&self.catalog, query.scope.ns());
-        let mut page = self.reader(&view.rows, &catalog).page(query, out_of_time)?;
+        let reader = self.reader(&view.rows, &catalog);
+        let mut page = if query.order_by.is_some() {
+            let mut scan = match ordered.take() {
+                Some(scan) => scan,
+                None => OrderedScan::new(&reader, query.clone())?.keeping(SORTED_BYTES),
+            };
+            if !scan.step(&reader, &mut out_of_time)? {
+                self.put_back(Held { view, ordered: Some(scan) });
+                return Ok(None);
+            }
+            let page = scan.next_page()?;
+            ordered = scan.has_items().then_some(scan);
+            page
+        } else {
+            reader.page(query, out_of_time)?
+        };
         let limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
         page.next.take_if(|_| limit == Some(0));
         let rest = self.query.take().zip(page.next.clone());
         self.query = rest.map(|(query, token)| Query { limit, ..query }.resume(token));
         if !self.is_finished() {
-            self.put_back(view);
+            self.put_back(Held { view, ordered });
         }
         Ok(Some(page))
     }
 
-    fn put_back(&self, view: Rewound<S>) {
+    fn put_back(&self, view: Held<S>) {
         let _released = {
             let mut tenure = self.tenure.lock();
             tenure.credit = limits::VIEW_IDLE.min(tenure.credit + PAGE_CREDIT);

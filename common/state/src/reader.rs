@@ -24,8 +24,8 @@ pub struct Reader<'a, S> {
     pub pending: Option<&'a Pending>,
     pub position: Position,
     pub now: Timestamp,
-    /// The caller may read only part of the namespace. Whether an index is used for a range depends
-    /// on every item's value, which would leak, so such a caller never uses one for a range.
+    /// The caller may read only part of the namespace. So which index a page names, and where it ends,
+    /// must not depend on the entries of other items.
     pub is_confined: bool,
 }
 

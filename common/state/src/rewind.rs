@@ -112,8 +112,8 @@ impl<S: Snapshot> Rewound<S> {
                 let Some(content) = cell(old)?.and_then(|cell| cell.content) else {
                     return Err(too_old("a commit has replaced more values than the log keeps"));
                 };
-                // A filter reads a large value's chunks, which are freed from the first on.
-                if let (Value::Large(large), Some(_)) = (content.value, &query.filter) {
+                // A field is read from a large value's chunks, which are freed from the first on.
+                if let (Value::Large(large), true) = (content.value, query.reads_fields()) {
                     let upload = keys::upload(Scoped::parse(key)?.record, large.upload);
                     if self.rows.base.get(&keys::chunk(&upload, 0))?.is_none() {
                         return Err(too_old("a large value in it has been replaced and freed"));

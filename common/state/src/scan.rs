@@ -1,4 +1,4 @@
-//! Scans: reads of many items, a page at a time.
+//! Scans: reads of many items in the order of their ids and keys, a page at a time.
 //!
 //! A scan narrows a key range as it goes. It visits the candidates of a field index if one serves
 //! its filter, and otherwise every row, merged with the pending writes. A page ends at a size
@@ -13,12 +13,13 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use foreshore_model::{
-    Error, Filter, Format, Item, Namespace, Page, PageToken, Query, Result, event_name, limits,
-    sort_by,
+    Error, Format, Item, Namespace, Page, PageToken, Query, Result, event_name, limits, sort_by,
 };
 
 use self::lend::Borrower;
+use crate::candidates::Advice;
 use crate::keys::{self, Scoped, successor};
+use crate::lookup::IndexLookup;
 use crate::overlay::join;
 use crate::tombstones::Tombstones;
 use crate::{Candidates, Direction, KeyRange, Reader, Snapshot, Table};
@@ -28,36 +29,40 @@ const STEPS_PER_SEEK: u32 = 8;
 /// How many bytes of rows are read between calls of `out_of_time`.
 const BYTES_PER_CHECK: usize = 64 << 10;
 
-/// How many candidates are read from an index at a time.
-const WINDOW: usize = 1_024;
-/// The next page uses an index range again only if it has at most this many entries for each row
-/// that a scan would read.
-const ENTRIES_PER_ROW: usize = 4;
+/// How many candidates are read from an index at first, and at most. It doubles each time. A range is
+/// read whole for each window, so its first is as many items as a page can have.
+const TERM_WINDOW: usize = 1_024;
+const RANGE_WINDOW: usize = limits::PAGE_BYTES / limits::ENVELOPE;
+const MAX_WINDOW: usize = 32 << 10;
+/// After this many rows without a match, an index range that was slower than a scan is tried again.
+const MISSES_PER_RETRY: usize = 16 << 10;
 
 /// The bits of a token's first byte.
 const REVERSE: u8 = 1;
-const NO_RANGES: u8 = 2;
+const SKIPS_RANGES: u8 = 2;
+const NO_RANGES: u8 = 4;
 
 impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
+    ///
+    /// A query with an order has nothing to return until it ends, so it is read to its end. To read
+    /// one in steps, use an [`OrderedScan`](crate::OrderedScan).
     pub fn page(&self, query: &Query, mut out_of_time: impl FnMut() -> bool) -> Result<Page> {
-        self.scan_page(query, &mut out_of_time, None)
+        match query.order_by {
+            Some(_) => self.ordered_page(query),
+            None => self.scan_page(query, true, &mut out_of_time, None),
+        }
     }
 
     /// Apart from [`Self::page`], so that the scan is not compiled again for each caller's closure.
-    fn scan_page(
+    pub(crate) fn scan_page(
         &self,
         query: &Query,
+        uses_ranges: bool,
         out_of_time: &mut dyn FnMut() -> bool,
         mut borrower: Option<&mut Borrower>,
     ) -> Result<Page> {
-        let ns = self.catalog.namespace(query.scope.ns())?;
-        if query.filter.is_some() && ns.format != Format::Json {
-            let name = &ns.name;
-            return Err(Error::invalid(format!(
-                "namespace {name:?} holds bytes; filters need JSON"
-            )));
-        }
+        let ns = self.namespace_for(query)?;
         let direction = if query.reverse { Direction::Backward } else { Direction::Forward };
         let bounds = self.bounds(query)?;
         let mut scan = Scan {
@@ -73,6 +78,7 @@ impl<S: Snapshot> Reader<'_, S> {
             weight: 0,
             unchecked: 0,
             index: None,
+            uses_ranges,
             skips_ranges: false,
             out_of_time,
         };
@@ -82,8 +88,7 @@ impl<S: Snapshot> Reader<'_, S> {
         // A subtree is two ranges, and the records between them are not the caller's to see.
         let (remaining, mut next) = (scan.remaining.clone(), None);
         for part in direction.walk(keys::within(Table::Item, ns, &query.scope).into_iter()) {
-            scan.remaining =
-                part.start.max(remaining.start.clone())..part.end.min(remaining.end.clone());
+            scan.remaining = keys::intersection(&part, &remaining);
             if !scan.remaining.is_empty() && scan.run(&mut borrower)? {
                 next = Some(scan.token());
                 break;
@@ -92,14 +97,55 @@ impl<S: Snapshot> Reader<'_, S> {
         Ok(Page { items: scan.items, next, position: self.position, index: scan.index, sort: None })
     }
 
+    /// The query's namespace, unless that has no fields and the query names some.
+    pub(crate) fn namespace_for(&self, query: &Query) -> Result<&Namespace> {
+        let ns = self.catalog.namespace(query.scope.ns())?;
+        if query.reads_fields() && ns.format != Format::Json {
+            let what = if query.filter.is_some() { "filters" } else { "orders and selections" };
+            let name = &ns.name;
+            return Err(Error::invalid(format!(
+                "namespace {name:?} holds bytes; {what} need JSON"
+            )));
+        }
+        Ok(ns)
+    }
+
     /// The item rows of the records that a query reads.
-    fn bounds(&self, query: &Query) -> Result<KeyRange> {
+    pub(crate) fn bounds(&self, query: &Query) -> Result<KeyRange> {
         let (ns, prefix) = (self.catalog.namespace(query.scope.ns())?, query.scope.prefix());
-        Ok(if query.one_record {
-            keys::items(ns, prefix, &[], None)
-        } else {
-            keys::scope(Table::Item, ns, prefix)
-        })
+        let all = match query.one_record {
+            true => keys::items(ns, prefix, &[], None),
+            false => keys::scope(Table::Item, ns, prefix),
+        };
+        let before = |id: &Option<String>| Some(keys::scope(Table::Item, ns, id.as_ref()?).start);
+        let start = before(&query.from_id).into_iter().fold(all.start, Ord::max);
+        Ok(start..before(&query.to_id).into_iter().fold(all.end, Ord::min))
+    }
+
+    /// The item that a stored row and the pending writes to its key make, if it is visible.
+    pub(crate) fn visible_item(
+        &self,
+        tombstones: Option<&mut Tombstones<S>>,
+        key: &Bytes,
+        parts: Scoped,
+        row: Option<Bytes>,
+    ) -> Result<Option<Item>> {
+        let Some(winner) = self.winner(key, row)? else { return Ok(None) };
+        let stored = tombstones.map_or(Ok(None), |tombstones| tombstones.over(key))?;
+        if !self.is_visible(&winner.cell, stored.max(self.pending_tombstone_over(key))) {
+            return Ok(None);
+        }
+        Ok(winner.cell.into_item(parts.id.into(), key.slice(parts.record.len()..), winner.pending))
+    }
+
+    /// An item's value, which for a large one is read from its chunks.
+    pub(crate) fn whole_value(&self, ns: &Namespace, item: &Item) -> Result<Bytes> {
+        if item.large.is_none() {
+            return Ok(item.value.clone());
+        }
+        let mut whole = item.clone();
+        self.load(ns, &mut whole)?;
+        Ok(whole.value)
     }
 
     /// The key range that `page` depends on: a change outside it could not have altered the page.
@@ -118,6 +164,10 @@ impl<S: Snapshot> Reader<'_, S> {
             let ns = self.catalog.namespace(query.scope.ns())?;
             range = keys::items(ns, query.scope.prefix(), &query.from, query.to.as_deref());
         }
+        // In an order of values, a change to any item can move it into any page.
+        if query.order_by.is_some() {
+            return Ok(range);
+        }
         let bound = |token: &Option<PageToken>| token.as_ref().map(bound_in);
         let (began, ended) = (bound(&query.resume), bound(next));
         let (start, end) = if query.reverse { (ended, began) } else { (began, ended) };
@@ -130,11 +180,38 @@ fn bound_in(PageToken(token): &PageToken) -> Bytes {
     token.slice(token.len().min(1)..)
 }
 
+pub(crate) fn foreign_token() -> Error {
+    Error::invalid("the page token is from another query, or the namespace has been dropped since")
+}
+
+/// An item as a query returns it. `value` is its whole value, if the query reads fields.
+pub(crate) fn shaped(query: &Query, item: Item, value: &[u8]) -> Item {
+    match &query.select {
+        _ if query.keys_only => item.without_content(),
+        Some(fields) => {
+            Item { value: fields.apply(value).into(), vector: None, large: None, ..item }
+        }
+        None => item,
+    }
+}
+
+/// What is selected of a large value has no chunks to fetch, so it must fit in a page.
+pub(crate) fn check_selected(query: &Query, item: &Item) -> Result<()> {
+    let context =
+        |error: Error| error.context(format_args!("the selected fields of {:?}", item.id));
+    query.select.as_ref().map_or(Ok(()), |_| limits::CHUNK.check(item.value.len()).map_err(context))
+}
+
+/// The reader will fetch a large value, so it fills the page as if it were there.
+pub(crate) fn weight_in_page(item: &Item) -> usize {
+    item.weight() + item.large.as_ref().map_or(0, |large| large.len as usize)
+}
+
 /// The keys that a query wants of each record, as ascending disjoint ranges.
-struct Wanted(Vec<(Bytes, Option<Bytes>)>);
+pub(crate) struct Wanted(Vec<(Bytes, Option<Bytes>)>);
 
 impl Wanted {
-    fn new(query: &Query) -> Self {
+    pub fn new(query: &Query) -> Self {
         let within =
             |key: &&Bytes| **key >= query.from && query.to.as_ref().is_none_or(|to| *key < to);
         let mut ranges: Vec<_> = match &query.keys {
@@ -149,12 +226,25 @@ impl Wanted {
         Self(ranges)
     }
 
+    pub fn is_everything(&self) -> bool {
+        matches!(&self.0[..], [(from, None)] if from.is_empty())
+    }
+
+    pub fn has(&self, key: &[u8]) -> bool {
+        self.0.get(self.first_not_before(key)).is_some_and(|(from, _)| from <= key)
+    }
+
+    /// The position of the first range that does not end by `key`.
+    fn first_not_before(&self, key: &[u8]) -> usize {
+        self.0.partition_point(|(_, to)| to.as_ref().is_some_and(|to| to <= key))
+    }
+
     /// None if `key` is wanted. Otherwise the bound, in the key space, from which to go on.
     fn skip(&self, record: &[u8], key: &[u8], direction: Direction) -> Option<Bytes> {
-        let next = self.0.partition_point(|(_, to)| to.as_ref().is_some_and(|to| to <= key));
-        if self.0.get(next).is_some_and(|(from, _)| from <= key) {
+        if self.has(key) {
             return None;
         }
+        let next = self.first_not_before(key);
         let bound = match direction {
             Direction::Forward => self.0.get(next).map(|(from, _)| from),
             Direction::Backward => self.0[..next].last().and_then(|(_, to)| to.as_ref()),
@@ -182,7 +272,9 @@ struct Scan<'a, S> {
     unchecked: usize,
     /// The name of the first index that was used.
     index: Option<String>,
-    /// An earlier page found that an index range costs more than a scan.
+    /// False if the caller reads index ranges by itself, or one is too large ever to read again.
+    uses_ranges: bool,
+    /// This page or an earlier one found that an index range costs more than a scan.
     skips_ranges: bool,
     out_of_time: &'a mut dyn FnMut() -> bool,
 }
@@ -200,54 +292,52 @@ impl<S: Snapshot> Scan<'_, S> {
                 &self.query.from,
                 self.query.to.as_deref(),
             );
-            self.remaining = keys.start.max(self.remaining.start.clone())
-                ..keys.end.min(self.remaining.end.clone());
+            self.remaining = keys::intersection(&keys, &self.remaining);
         }
-        let mut window =
-            self.query.limit.map_or(WINDOW, |limit| WINDOW.min(limit as usize)).max(16);
-        while let Some(candidates) = self.candidates(window)? {
-            let (before, entries) = (self.remaining.clone(), candidates.range_entries);
-            if let ControlFlow::Break(stopped_short) = self.visit_candidates(candidates)? {
-                self.skips_ranges |= stopped_short && self.scan_was_cheaper(before, entries);
-                return Ok(stopped_short);
-            }
-            window = WINDOW.min(2 * window);
-        }
-        self.skips_ranges |= self.query.filter.is_some() && !self.ns.field_indexes.is_empty();
         loop {
-            let flow = match borrower {
-                Some(borrower) => self.lend_to_next_seek(&mut **borrower)?,
-                None => self.run_to_next_seek()?,
-            };
-            if let ControlFlow::Break(stopped_short) = flow {
+            if let ControlFlow::Break(stopped_short) = self.run_through_index()? {
                 return Ok(stopped_short);
+            }
+            let could_retry = self.skips_ranges;
+            while self.skips_ranges == could_retry {
+                let flow = match borrower {
+                    Some(borrower) => self.lend_to_next_seek(&mut **borrower)?,
+                    None => self.run_to_next_seek()?,
+                };
+                if let ControlFlow::Break(stopped_short) = flow {
+                    return Ok(stopped_short);
+                }
             }
         }
     }
 
-    fn candidates(&self, window: usize) -> Result<Option<Candidates>> {
-        let Some(filter) = self.query.filter.as_ref().filter(|_| !self.remaining.is_empty()) else {
-            return Ok(None);
-        };
-        let is_confined = self.reader.is_confined || self.skips_ranges;
-        let reader = Reader { is_confined, ..*self.reader };
-        reader.candidates(self.ns, filter, (&self.remaining, self.direction), window)
-    }
-
-    /// Whether scanning from `before` to here would have been cheaper than reading `entries` index
-    /// entries.
-    fn scan_was_cheaper(&self, before: KeyRange, entries: usize) -> bool {
-        let passed = match self.direction {
-            Direction::Forward => before.start..self.remaining.start.clone(),
-            Direction::Backward => self.remaining.end.clone()..before.end,
-        };
-        entries > WINDOW
-            && self
-                .reader
-                .snapshot
-                .scan(passed, self.direction)
-                .nth(entries / ENTRIES_PER_ROW)
-                .is_none()
+    /// Continues if no index helps with what remains.
+    fn run_through_index(&mut self) -> Result<ControlFlow<bool>> {
+        let (ns, query) = (self.ns, self.query);
+        let Some(filter) = &query.filter else { return Ok(ControlFlow::Continue(())) };
+        let mut lookups = IndexLookup::all(ns, filter);
+        let has_range = lookups.iter().any(|lookup| lookup.has_bounds);
+        let is_range = lookups.first().is_some_and(|lookup| lookup.has_bounds);
+        let most = if is_range { RANGE_WINDOW } else { TERM_WINDOW };
+        let mut window = query.limit.map_or(most, |limit| limit.clamp(16, most as u64) as usize);
+        while !self.remaining.is_empty() {
+            lookups.retain(|lookup| !lookup.has_bounds || (self.uses_ranges && !self.skips_ranges));
+            let items = (&self.remaining, self.direction);
+            let Some(candidates) = self.reader.best_candidates(ns, &lookups, items, window)? else {
+                break;
+            };
+            match candidates.advice {
+                Advice::GoOn => {}
+                Advice::Scan => self.skips_ranges = true,
+                Advice::ScanToTheEnd => self.uses_ranges = false,
+            }
+            if let end @ ControlFlow::Break(_) = self.visit_candidates(candidates)? {
+                return Ok(end);
+            }
+            window = MAX_WINDOW.min(2 * window);
+        }
+        self.skips_ranges = has_range && self.uses_ranges;
+        Ok(ControlFlow::Continue(()))
     }
 
     fn visit_candidates(
@@ -263,7 +353,7 @@ impl<S: Snapshot> Scan<'_, S> {
                 self.visit(&key, parts, row)?;
             }
             if self.must_stop() {
-                self.advance(if self.query.reverse { key } else { successor(&key) });
+                self.advance_past(key);
                 return Ok(ControlFlow::Break(true));
             }
         }
@@ -277,19 +367,22 @@ impl<S: Snapshot> Scan<'_, S> {
         let stored = reader.snapshot.scan(remaining.clone(), direction);
         let pending = reader.pending.map(|pending| pending.keys(remaining, direction));
         let pending = pending.into_iter().flatten().map(|key| (key, ()));
-        let mut stepped_over = 0;
+        let (mut stepped_over, mut misses) = (0, 0);
         for joined in join(stored, pending, direction) {
             let (key, row, _) = joined?;
             self.unchecked += limits::ENVELOPE + row.as_ref().map_or(0, Bytes::len);
             let parts = Scoped::parse(&key)?;
             let skip = self.wanted.skip(parts.record, &key[parts.record.len()..], direction);
             stepped_over = if skip.is_some() { stepped_over + 1 } else { 0 };
-            if skip.is_none() {
-                self.visit(&key, parts, row)?;
-            }
+            let is_match = skip.is_none() && self.visit(&key, parts, row)?;
+            misses = if is_match { 0 } else { misses + 1 };
             if self.must_stop() {
-                self.advance(if self.query.reverse { key } else { successor(&key) });
+                self.advance_past(key);
                 return Ok(ControlFlow::Break(true));
+            }
+            if self.returns_to_index(misses) {
+                self.advance_past(key);
+                return Ok(ControlFlow::Continue(()));
             }
             if let Some(bound) = skip.filter(|_| stepped_over == STEPS_PER_SEEK) {
                 self.advance(bound);
@@ -299,46 +392,31 @@ impl<S: Snapshot> Scan<'_, S> {
         Ok(ControlFlow::Break(false))
     }
 
-    fn visit(&mut self, key: &Bytes, parts: Scoped, row: Option<Bytes>) -> Result<()> {
-        let Some(winner) = self.reader.winner(key, row)? else { return Ok(()) };
-        let stored =
-            self.tombstones.as_mut().map_or(Ok(None), |tombstones| tombstones.over(key))?;
-        if !self
-            .reader
-            .is_visible(&winner.cell, stored.max(self.reader.pending_tombstone_over(key)))
-        {
-            return Ok(());
-        }
-        let item_key = key.slice(parts.record.len()..);
-        if self.query.events_only && event_name(&item_key).is_none() {
-            return Ok(());
-        }
-        let Some(mut item) = winner.cell.into_item(parts.id.into(), item_key, winner.pending)
+    /// Adds a row's item to the page if it matches, and returns whether it did.
+    fn visit(&mut self, key: &Bytes, parts: Scoped, row: Option<Bytes>) -> Result<bool> {
+        let item = self.reader.visible_item(self.tombstones.as_mut(), key, parts, row)?;
+        let Some(item) = item.filter(|it| !self.query.events_only || event_name(&it.key).is_some())
         else {
-            return Ok(());
+            return Ok(false);
         };
-        if let Some(filter) = &self.query.filter
-            && !self.passes(filter, &item)?
-        {
-            return Ok(());
+        let mut value = Bytes::new();
+        if self.query.reads_fields() {
+            value = self.reader.whole_value(self.ns, &item)?;
+            self.unchecked += value.len() - item.value.len();
         }
-        if self.query.keys_only {
-            item = item.without_content();
+        if self.query.filter.as_ref().is_some_and(|filter| !filter.matches(&value)) {
+            return Ok(false);
         }
-        // The reader will fetch a large value, so it fills the page as if it were here.
-        self.weight += item.weight() + item.large.as_ref().map_or(0, |large| large.len as usize);
+        let item = shaped(self.query, item, &value);
+        check_selected(self.query, &item)?;
+        self.weight += weight_in_page(&item);
         self.items.push(item);
-        Ok(())
+        Ok(true)
     }
 
-    fn passes(&mut self, filter: &Filter, item: &Item) -> Result<bool> {
-        if item.large.is_none() {
-            return Ok(filter.matches(&item.value));
-        }
-        let mut whole = item.clone();
-        self.reader.load(self.ns, &mut whole)?;
-        self.unchecked += whole.value.len();
-        Ok(filter.matches(&whole.value))
+    /// Whether to try an index range again, after this many rows in a row without a match.
+    fn returns_to_index(&mut self, misses: usize) -> bool {
+        misses == MISSES_PER_RETRY && std::mem::take(&mut self.skips_ranges)
     }
 
     fn must_stop(&mut self) -> bool {
@@ -351,6 +429,10 @@ impl<S: Snapshot> Scan<'_, S> {
         }
     }
 
+    fn advance_past(&mut self, key: Bytes) {
+        self.advance(if self.query.reverse { key } else { successor(&key) });
+    }
+
     /// Only narrows the range, so that no token can lead outside the query's scope.
     fn advance(&mut self, bound: Bytes) {
         match self.direction {
@@ -361,20 +443,21 @@ impl<S: Snapshot> Scan<'_, S> {
 
     fn token(&self) -> PageToken {
         let bound = if self.query.reverse { &self.remaining.end } else { &self.remaining.start };
-        let flags =
-            (u8::from(self.query.reverse) * REVERSE) | (u8::from(self.skips_ranges) * NO_RANGES);
+        let flags = (u8::from(self.query.reverse) * REVERSE)
+            | (u8::from(self.skips_ranges) * SKIPS_RANGES)
+            | (u8::from(!self.uses_ranges) * NO_RANGES);
         PageToken([&[flags], &bound[..]].concat().into())
     }
 
     fn resume(&mut self, token: &PageToken) -> Result<()> {
         let bound = bound_in(token);
         let flags = token.0.first().copied().unwrap_or(u8::MAX);
-        let same_direction = flags & !NO_RANGES == u8::from(self.query.reverse) * REVERSE;
-        self.skips_ranges = flags & NO_RANGES != 0;
+        let direction = flags & !(SKIPS_RANGES | NO_RANGES);
+        let same_direction = direction == u8::from(self.query.reverse) * REVERSE;
+        self.skips_ranges = flags & SKIPS_RANGES != 0;
+        self.uses_ranges &= flags & NO_RANGES == 0;
         if !same_direction || !self.remaining.contains(&bound) {
-            return Err(Error::invalid(
-                "the page token is from another query, or the namespace has been dropped since",
-            ));
+            return Err(foreign_token());
         }
         self.advance(bound);
         Ok(())

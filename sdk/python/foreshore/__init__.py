@@ -26,7 +26,17 @@ from ._errors import (
 from ._native import VERSION as __version__
 from ._native import Item
 from ._operations import Append, Delete, DeleteRange, Patch, Put
-from ._results import Aggregated, CallResult, Change, Event, Group, Receipt, Scheduled, SeriesEvent
+from ._results import (
+    Aggregated,
+    CallResult,
+    Change,
+    Event,
+    Group,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 
 __all__ = [
     "Aggregated",
@@ -48,6 +58,7 @@ __all__ = [
     "NotFoundError",
     "OutcomeUnknownError",
     "Patch",
+    "Page",
     "PluginError",
     "Put",
     "Receipt",

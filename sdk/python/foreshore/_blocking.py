@@ -15,7 +15,7 @@ from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Patch, Put
-from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
+from ._results import Aggregated, CallResult, Event, Page, Receipt, Scheduled, SeriesEvent
 from ._wait import opened, run, run_search
 
 if TYPE_CHECKING:
@@ -85,6 +85,21 @@ class Db(shared.Base):
         pages = shared.Pages(self._handle, shared.scan(scope, **options), limit)
         while pages.has_more:
             yield from pages.take(run(pages.request()))
+
+    def page(
+        self,
+        scope: str,
+        *,
+        limit: int = 100,
+        resume: str | None = None,
+        **options: Unpack[takes.ScanOptions],
+    ) -> Page:
+        """The next `limit` items of a scan. To go on, pass the page's `next` as `resume`."""
+        pages = shared.Pages(self._handle, shared.scan(scope, **options), limit, resume or None)
+        items: list[Item] = []
+        while pages.has_more:
+            items += pages.take(run(pages.request()))
+        return Page(items, pages.token)
 
     def search(
         self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
@@ -176,8 +191,12 @@ class Db(shared.Base):
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        index: str | None = self._request("explain", shared.scan(scope, **options))
+        index: str | None = (self.plan(scope, **options))["index"]
         return index
+
+    def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
+        """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
+        return dict(self._request("plan", shared.scan(scope, **options)))
 
     def append(
         self,

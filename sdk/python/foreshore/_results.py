@@ -51,6 +51,15 @@ class CallResult:
 
 
 @dataclass(frozen=True, slots=True)
+class Page:
+    """Some of a scan's items."""
+
+    items: list[Item]
+    next: str | None
+    """The `resume` of the page after it, or None if there is none. It is safe in a URL."""
+
+
+@dataclass(frozen=True, slots=True)
 class Change:
     """What happened to one item, or to the keys from `key` up to `stop`."""
 

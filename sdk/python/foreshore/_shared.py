@@ -69,19 +69,25 @@ def rules(given: Mapping[str, Any]) -> dict[str, Any]:
 class Pages:
     """The progress of a scan through its pages."""
 
-    def __init__(self, handle: _native.Handle, query: _native.Scan, limit: int | None) -> None:
+    def __init__(
+        self,
+        handle: _native.Handle,
+        query: _native.Scan,
+        limit: int | None,
+        token: str | None = None,
+    ) -> None:
         self._handle, self._query, self._left = handle, query, limit
-        self._token: str | None = None
+        self.token = token
         self.has_more = limit != 0
 
     def request(self) -> _native.Task[tuple[list[_native.Item], str | None]]:
-        return self._handle.page(self._query, self._left, self._token)
+        return self._handle.page(self._query, self._left, self.token)
 
     def take(self, page: tuple[list[_native.Item], str | None]) -> list[_native.Item]:
-        items, self._token = page
+        items, self.token = page
         if self._left is not None:
             self._left -= len(items)
-        self.has_more = self._token is not None and self._left != 0
+        self.has_more = self.token is not None and self._left != 0
         return items
 
 

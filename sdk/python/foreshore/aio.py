@@ -26,7 +26,7 @@ from ._arguments import Duration, Folder, Key, Time
 from ._loop import Opening, run, run_search
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Patch, Put
-from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
+from ._results import Aggregated, CallResult, Event, Page, Receipt, Scheduled, SeriesEvent
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -96,6 +96,21 @@ class Db(shared.Base):
         while pages.has_more:
             for item in pages.take(await run(pages.request())):
                 yield item
+
+    async def page(
+        self,
+        scope: str,
+        *,
+        limit: int = 100,
+        resume: str | None = None,
+        **options: Unpack[takes.ScanOptions],
+    ) -> Page:
+        """The next `limit` items of a scan. To go on, pass the page's `next` as `resume`."""
+        pages = shared.Pages(self._handle, shared.scan(scope, **options), limit, resume or None)
+        items: list[Item] = []
+        while pages.has_more:
+            items += pages.take(await run(pages.request()))
+        return Page(items, pages.token)
 
     async def search(
         self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
@@ -187,8 +202,12 @@ class Db(shared.Base):
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        index: str | None = await self._request("explain", shared.scan(scope, **options))
+        index: str | None = (await self.plan(scope, **options))["index"]
         return index
+
+    async def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
+        """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
+        return dict(await self._request("plan", shared.scan(scope, **options)))
 
     async def append(
         self,

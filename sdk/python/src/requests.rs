@@ -42,7 +42,7 @@ requests! {
     retry_rejected(entry: Option<u64>) => db.retry_rejected(entry).await?;
     discard_rejected(entry: Option<u64>) => db.discard_rejected(entry).await?;
 
-    explain(scan: Scan) => db.page(scan.0.keys_only()).await?.index;
+    plan(scan: Scan) => db.explain(scan.0).await?;
     aggregate(scope: String, statistics: String, field: Option<String>; (select, scan, options)) => {
         let query = scan.apply(select.query(scope.parse()?)?);
         let field = field.map(|field| field.parse()).transpose()?;

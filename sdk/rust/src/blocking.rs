@@ -94,6 +94,11 @@ impl Db {
         self.run(async |db| db.page(query).await)
     }
 
+    /// See [`Db::explain`](crate::Db::explain).
+    pub fn explain(&self, query: Query) -> Result<crate::Plan> {
+        self.run(async |db| db.explain(query).await)
+    }
+
     /// See [`Db::scan`](crate::Db::scan).
     pub fn scan(&self, query: Query) -> impl Iterator<Item = Result<Item>> + use<> {
         self.iterate(self.inner.scan(query))

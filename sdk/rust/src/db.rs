@@ -226,8 +226,15 @@ impl Db {
         None
     }
 
-    /// Reads one page of a query.
+    /// Reads one page of a query. It may have fewer items than the limit, and still a next page.
     pub async fn page(&self, query: Query) -> Result<Page> {
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get()
+            && let Some(page) = edge.page_now(&query, &self.context())
+        {
+            self.saw(Some(page.position));
+            return Ok(page);
+        }
         query.validate()?;
         let ns = query.scope.ns().to_owned();
         let mut page = self.send(requests::Query(Box::new(query))).await?;

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use foreshore_model::admin::Admin;
 use foreshore_model::{
-    Error, FieldPath, IndexStage, IndexStatus, Position, ReadLevel, Result, VectorIndex,
+    Error, FieldPath, IndexStage, IndexStatus, Order, Plan, Position, Query, ReadLevel, Result,
+    VectorIndex,
 };
 use foreshore_protocol::requests;
 
@@ -13,14 +14,26 @@ use crate::Db;
 const WAIT_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Db {
-    /// Indexes a JSON field. It is built in the background, and filters use it once it is.
+    /// Indexes a JSON field. It is built in the background, and then filters and orders use it.
     pub async fn create_field_index(
         &self,
         ns: &str,
         name: &str,
         field: FieldPath,
     ) -> Result<Position> {
-        self.administer(Admin::CreateFieldIndex { ns: ns.into(), name: name.into(), field }).await
+        self.create_compound_index(ns, name, field.into()).await
+    }
+
+    /// Indexes several fields, as in `category, price`. That serves an equality on `category` together
+    /// with a range of `price`, or an order by it, either way.
+    pub async fn create_compound_index(
+        &self,
+        ns: &str,
+        name: &str,
+        fields: Order,
+    ) -> Result<Position> {
+        let (ns, name) = (ns.into(), name.into());
+        self.administer(Admin::CreateFieldIndex { ns, name, field: fields }).await
     }
 
     /// Searches work from the moment that this returns. Each node builds the index in the background.
@@ -32,6 +45,13 @@ impl Db {
     /// Removes an index. The items stay as they are.
     pub async fn drop_index(&self, ns: &str, name: &str) -> Result<Position> {
         self.administer(Admin::DropIndex { ns: ns.into(), name: name.into() }).await
+    }
+
+    /// How the node would answer a query: through which indexes, and how it would sort.
+    pub async fn explain(&self, query: Query) -> Result<Plan> {
+        // The plan for an order needs no items. That for a range depends on what is in it.
+        let query = if query.order_by.is_some() { query.limit(0) } else { query.keys_only() };
+        self.page(query).await.map(|page| Plan::new(page.index, page.sort))
     }
 
     /// The state of each index on the node that this handle talks to.

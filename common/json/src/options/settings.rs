@@ -5,7 +5,7 @@ use std::time::Duration;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::units::parse_duration;
 use foreshore_model::{
-    Error, FieldPath, Format, Grant, Metric, Mode, NewSink, Result, Role, Rule, Scope, VectorIndex,
+    Error, Format, Grant, Metric, Mode, NewSink, Order, Result, Role, Rule, Scope, VectorIndex,
 };
 
 use super::params::{FORMATS, Lifetime, MODES, Size, one_of};
@@ -48,9 +48,9 @@ options! {
     }
 
     pub struct IndexOptions {
-        /// The field to index, named as in a filter
-        #[arg(value_name = "PATH")]
-        field: Option<FieldPath> [not dim, metric, unquantised],
+        /// The fields to index, named as in a filter; to mix directions, "a, b desc"
+        #[arg(value_name = "PATH[,PATH]...")]
+        field: Option<Order> [not dim, metric, unquantised],
         /// How many components each vector has
         #[arg(value_name = "N", required_unless_present = "field")]
         dim: Option<u32>,

@@ -8,6 +8,7 @@ mod aggregate;
 pub(crate) mod freshness;
 pub(crate) mod get;
 pub(crate) mod live_watch;
+pub(crate) mod ordered;
 mod search;
 pub(crate) mod snapshot;
 pub(crate) mod watch;
@@ -73,6 +74,9 @@ impl<N: Node> Reads<N> {
                 let (ns, now) = (catalog.namespace(&get.ns)?, || self.node.now());
                 let item = get_item(&view, now, ns, &get.id, &get.key)?;
                 Reply::Item(ItemReply { item, position: view.position() })
+            }
+            Request::Query(query) if query.order_by.is_some() => {
+                Reply::Page(boxed(self.ordered_page(view, query, &cx)).await?)
             }
             Request::Query(query) => return self.page(view, query, &cx).await,
             Request::Aggregate(asked) => {

@@ -23,7 +23,7 @@ impl<S: Snapshot> Reader<'_, S> {
         out_of_time: &mut dyn FnMut() -> bool,
         borrower: &mut Borrower,
     ) -> Result<Page> {
-        let mut page = self.scan_page(query, out_of_time, Some(&mut *borrower))?;
+        let mut page = self.scan_page(query, true, out_of_time, Some(&mut *borrower))?;
         let ns = self.catalog.namespace(query.scope.ns())?;
         // Those that an index led to.
         for mut item in std::mem::take(&mut page.items) {
@@ -42,7 +42,7 @@ impl<S: Snapshot> Scan<'_, S> {
     ) -> Result<ControlFlow<bool>> {
         let (reader, ns, query) = (self.reader, self.ns, self.query);
         let wants_every_key = query.keys.is_none() && query.from.is_empty() && query.to.is_none();
-        let (mut outcome, mut stepped_over) = (Break(false), 0);
+        let (mut outcome, mut stepped_over, mut misses) = (Break(false), 0, 0);
         reader.visit_items(ns, self.remaining.clone(), &mut |row_key, item| {
             let mut skip = None;
             if !wants_every_key {
@@ -52,12 +52,18 @@ impl<S: Snapshot> Scan<'_, S> {
             }
             self.unchecked +=
                 limits::ENVELOPE + item.and_then(|it| it.value).map_or(0, <[u8]>::len);
-            if let Some(item) = item.filter(|_| skip.is_none()) {
-                self.lend_if_it_matches(item, borrower)?;
+            misses += 1;
+            if let Some(item) = item.filter(|_| skip.is_none())
+                && self.lend_if_it_matches(item, borrower)?
+            {
+                misses = 0;
             }
             if self.must_stop() {
                 self.advance(successor(row_key));
                 outcome = Break(true);
+            } else if self.returns_to_index(misses) {
+                self.advance(successor(row_key));
+                outcome = Continue(());
             } else if let Some(bound) = skip.filter(|_| stepped_over == STEPS_PER_SEEK) {
                 self.advance(bound);
                 outcome = Continue(());
@@ -69,10 +75,10 @@ impl<S: Snapshot> Scan<'_, S> {
         Ok(outcome)
     }
 
-    fn lend_if_it_matches(&mut self, item: &LentItem, borrower: &mut Borrower) -> Result<()> {
+    fn lend_if_it_matches(&mut self, item: &LentItem, borrower: &mut Borrower) -> Result<bool> {
         let Query { filter, keys_only, events_only, .. } = self.query;
         if *events_only && event_name(item.name()?.1).is_none() {
-            return Ok(());
+            return Ok(false);
         }
         let mut large;
         let value: &[u8] = match item.value {
@@ -85,9 +91,10 @@ impl<S: Snapshot> Scan<'_, S> {
                 &large.value
             }
         };
-        if filter.as_ref().is_none_or(|filter| filter.matches(value)) {
+        let is_match = filter.as_ref().is_none_or(|filter| filter.matches(value));
+        if is_match {
             borrower(item, value)?;
         }
-        Ok(())
+        Ok(is_match)
     }
 }

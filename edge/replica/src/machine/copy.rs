@@ -318,9 +318,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// Derives the index entries that a copy left out. It must run before the copy is published.
     ///
-    /// The sender of a copy derives its entries, but a relay of format 1 omits those whose path
-    /// goes through a list. So the edge checks after each copy, and when it first opens a state
-    /// file of format 1.
+    /// The sender of a copy derives its entries, but a relay of format 1 omits sort keys, and
+    /// terms whose path goes through a list. So the edge checks after each copy, and when it first
+    /// opens a state file of format 1.
     pub(super) fn complete_entries(&mut self) -> Result<()> {
         if self.state.meta().has_all_entries || self.state.held().is_none() {
             return Ok(());
@@ -328,7 +328,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.state.flush_now(&self.log, self.time.steady)?;
         let catalog = self.replica.catalog.clone();
         for ns in catalog.namespaces.values() {
-            if ns.field_indexes.iter().any(FieldIndex::may_cross_lists) {
+            if ns.field_indexes.iter().any(FieldIndex::has_entries_beyond_format_1) {
                 self.add_missing_entries(ns)?;
             }
         }

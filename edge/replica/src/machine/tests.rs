@@ -300,16 +300,17 @@ fn a_change_of_members_drops_rows_at_once_and_touches_only_the_catalog() {
     assert_eq!(row(&replica, "data").unwrap(), "kept");
 }
 
-/// A relay of format 1 sends items without the entries that lie behind a list.
+/// A relay of format 1 sends items without sort keys, and without the entries behind a list.
 #[test]
 fn entries_that_a_copy_left_out_are_derived() {
     use foreshore_model::{FieldIndex, Query};
 
     let mut replica = open(&Memory::default());
     let mut sales = Namespace::new("sales", Mode::Timestamp, Format::Json, 1);
-    let (name, field) = ("by-sku".into(), "lines.sku".parse().unwrap());
-    let index = FieldIndex { name, field, is_built: true, number: 2, follows_lists: true };
-    sales.field_indexes.push(index);
+    for (number, name, fields) in [(2, "by-sku", "lines.sku"), (3, "by-shop", "shop, total")] {
+        let index = FieldIndex::new(name.into(), fields.parse().unwrap(), number);
+        sales.field_indexes.push(FieldIndex { is_built: true, ..index });
+    }
     let rows = vec![(Entry::Namespace("sales").key(), Entry::encode(&sales))];
     let mut catalog = foreshore_state::Catalog::default();
     catalog.observe(&rows[0].0, Some(&rows[0].1)).unwrap();
@@ -320,13 +321,16 @@ fn entries_that_a_copy_left_out_are_derived() {
     let rows = [rows, vec![(key.clone(), cell.clone().unwrap())]].concat();
 
     let query = Query::scope("sales".parse().unwrap());
+    let ordered = query.clone().order_by("shop, total".parse().unwrap());
     let query = query.filter("lines.sku = 'tea'".parse().unwrap());
     // Staged, and then in place.
     for kept in [None, Some(stock())] {
         begin(&mut replica, Scopes::all(), kept);
         finish(&mut replica, rows.clone());
-        let page = replica.view().reader(Timestamp::MIN).page(&query, || false).unwrap();
-        assert_eq!((page.index.as_deref(), page.items.len()), (Some("by-sku"), 1));
+        for (query, index) in [(&query, "by-sku"), (&ordered, "by-shop")] {
+            let page = replica.view().reader(Timestamp::MIN).page(query, || false).unwrap();
+            assert_eq!((page.index.as_deref(), page.items.len()), (Some(index), 1));
+        }
         begin(&mut replica, stock(), None);
         finish(&mut replica, Vec::new());
     }

@@ -2,9 +2,7 @@
 
 use foreshore_engine::Txn;
 use foreshore_model::plugin::PluginKind;
-use foreshore_model::{
-    Error, FieldIndex, FieldPath, Format, Namespace, Result, VectorIndex, limits,
-};
+use foreshore_model::{Error, FieldIndex, Format, Namespace, Order, Result, VectorIndex, limits};
 use foreshore_state::{Catalog, Entry, Snapshot};
 
 fn namespace(catalog: &Catalog, name: &str) -> Result<Namespace> {
@@ -28,7 +26,7 @@ pub(super) fn create_on_field(
     txn: &mut Txn<impl Snapshot>,
     ns: &str,
     name: String,
-    field: FieldPath,
+    fields: Order,
 ) -> Result<()> {
     let mut ns = check_new_index(txn.catalog(), ns, &name)?;
     if ns.format != Format::Json {
@@ -38,7 +36,7 @@ pub(super) fn create_on_field(
         )));
     }
     let number = txn.new_number()?;
-    ns.field_indexes.push(FieldIndex { name, field, is_built: false, number, follows_lists: true });
+    ns.field_indexes.push(FieldIndex::new(name, fields, number));
     txn.plan_field_indexes(&mut ns)?;
     txn.set_entry(Entry::Namespace(&ns.name), &ns)
 }

@@ -204,11 +204,20 @@ fn how_a_confined_caller_is_served_tells_nothing_of_the_values_of_others() {
     rig.index("n");
     rig.compact();
     let confined = Reader { is_confined: true, ..rig.sequencer.reader() };
-    for (filter, index) in
-        [("n > 5000", None), ("n > 3990", None), ("n > 200", None), ("n = 3990", Some("n"))]
-    {
+    let page = |filter: &str, limit| {
         let query = Query::scope("n/00".parse().unwrap()).filter(filter.parse().unwrap());
-        assert_eq!(confined.page(&query, || false).unwrap().index.as_deref(), index, "{filter}");
+        confined.page(&query.limit(limit), || true).unwrap()
+    };
+    // The filters in one list match the same items of the scope, and ever more of the others.
+    for (filters, count) in [
+        (["n > 5000", "n > 3990", "n > 200"], 0),
+        (["n >= 60 and n < 100", "n >= 60 and n < 900", "n >= 60"], 40),
+    ] {
+        let whole = page(filters[0], 100);
+        assert_eq!((whole.index.as_deref(), whole.items.len()), (Some("n"), count));
+        for (filter, limit) in filters.iter().flat_map(|filter| [(filter, 5), (filter, 100)]) {
+            assert_eq!(page(filter, limit), page(filters[0], limit), "{filter}");
+        }
     }
 }
 
@@ -285,7 +294,8 @@ fn dropping_an_index_or_its_namespace_frees_its_entries_even_while_it_is_built()
     rig.sweep();
     rig.administer(Admin::DropIndex { ns: "n".into(), name: "n".into() });
     rig.compact();
-    assert_eq!(rig.rows(Table::Field), 4_000);
+    // Each item has an entry for its element, and one that places its list in an order.
+    assert_eq!(rig.rows(Table::Field), 8_000);
     rig.index("n");
     rig.sweep();
     rig.drop_namespace("n");
