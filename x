@@ -231,7 +231,7 @@ lint)
     cargo fmt --manifest-path tests/bench/embedder/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     # What a browser will run must not come to need an operating system.
-    cargo check --locked --target wasm32-unknown-unknown -p foreshore-protocol -p foreshore-edge-replica
+    cargo check --locked --target wasm32-unknown-unknown -p foreshore-protocol -p foreshore-edge-replica -p foreshore-text
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi

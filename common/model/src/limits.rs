@@ -64,6 +64,7 @@ limits! {
     FIELD = ("path of a field", KIB, "bytes");
     ORDER = ("list of fields in an order or an index", 8, "fields");
     SELECT = ("list of selected fields", 100, "fields");
+    TEXT_FIELDS = ("list of fields in a text index", 16, "fields");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
     /// An edge that comes to serve more asks for every member instead.
@@ -100,6 +101,10 @@ pub const VIEW_IDLE: Duration = Duration::from_secs(30);
 pub const VIEW_AGE: Duration = Duration::from_hours(1);
 /// How much of the replaced items a node recovers from its log, for a reader that has lost its view.
 pub const REWOUND_BYTES: usize = 8 * MIB;
+/// How many of an item's words a text index reads.
+pub const INDEXED_WORDS: usize = 1_000_000;
+/// How many words of its text a keyword search uses.
+pub const QUERY_WORDS: usize = 128;
 /// What an item or operation weighs beyond its id, key, value and vector.
 pub const ENVELOPE: usize = 96;
 
