@@ -168,9 +168,10 @@ pub(crate) async fn search(mut http: ApiRequest, freshness: Freshness) -> HttpRe
     http.context.level = freshness.level();
     let (ns, body) = (http.path("ns"), http.json_body(limits::CHUNK).await?);
     let mut fields = Params::from_json(parse(&body)?);
-    let vector: Vec<f32> = fields.required("vector")?;
+    let vector: Option<Vec<f32>> = fields.optional("vector")?;
+    let vectors = vector.iter().map(|vector| vector[..].into()).collect();
     let (prefix, options): SearchFields = fields.finish()?;
-    let search = options.search(prefix.scope(&http), vec![vector[..].into()])?;
+    let search = options.search(prefix.scope(&http), vectors)?;
     let found = http.send(requests::Search(search.into())).await?;
     let (format, hits) = (http.format(&ns).await?, found.hits.concat());
     let mut object = open_list("hits", &hits, |out, hit| results::write_hit(out, hit, format));

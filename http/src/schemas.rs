@@ -104,8 +104,10 @@ objects! {
         pending: bool,
         /// The value is left out; /v1/values has it
         omitted: bool,
-        /// In a search
+        /// In a search, if the item was found by its vector
         distance: f32,
+        /// In a search with a text; more is better
+        score: f32,
         /// In a get, where it was read
         position: String
     }
@@ -117,7 +119,7 @@ objects! {
         sort: Sort
     }
     SinkTarget { scope: String, url: String }
-    QueryVector { vector: Vec<f32> }
+    QueryVector { ; vector: Vec<f32> }
     Hits {
         hits: Vec<Item>, position: String,
         /// The field index that served the filter
@@ -220,7 +222,8 @@ objects! {
     Namespaces { namespaces: Vec<Namespace> }
     Index {
         ns: String, name: String, stage: IndexStage, problem: Option<String>;
-        dim: u32, metric: String, quantise: bool, items: u64, built: u64, unfit: u64, field: String
+        dim: u32, metric: String, quantise: bool, items: u64, built: u64, unfit: u64, field: String,
+        text: Vec<String>, language: String
     }
     Indexes { indexes: Vec<Index> }
     Plugin {

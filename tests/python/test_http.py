@@ -64,6 +64,22 @@ def test_batches_pages_and_range_deletes(web):
     assert receipt["rejected"][0]["index"] == 1
 
 
+def test_a_search_takes_a_text_with_or_without_a_vector(site, web):
+    site.admin.create_index("stock", "words", text="name", language="english")
+    site.admin.create_index("stock", "near", dim=2, metric="l2")
+    ops = [
+        {"ns": "stock", "id": "tea", "value": {"name": "Green teas"}},
+        {"ns": "stock", "id": "urn", "value": {"name": "Urn"}, "vector": [1, 0]},
+    ]
+    web("POST", "/v1/batch", {"ops": ops}).ok()
+    [hit] = web("POST", "/v1/search/stock", {"text": "tea"}).ok()["hits"]
+    assert hit["id"] == "tea" and hit["score"] > 0 and "distance" not in hit
+    hits = web("POST", "/v1/search/stock", {"text": "tea", "vector": [1, 0]}).ok()["hits"]
+    assert [(hit["id"], hit.get("distance")) for hit in hits] == [("tea", None), ("urn", 0)]
+    listed = {it["name"]: it for it in web("GET", "/v1/indexes").ok()["indexes"]}
+    assert (listed["words"]["text"], listed["words"]["language"]) == (["name"], "english")
+
+
 def test_search_calls_and_reports(site, web):
     site.deploy_counter()
     site.admin.create_index("stock", "near", dim=2, metric="l2")

@@ -18,7 +18,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_hours(24);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Index a namespace's vectors, or fields of its values; it is built in the background
+    /// Index a namespace's vectors, its text, or fields of its values; it is built in the background
     Create {
         ns: String,
         name: String,
@@ -98,6 +98,12 @@ fn print(session: &Session, statuses: &[IndexStatus]) -> Result<()> {
                 [items, built, unfit].map(Some),
             ),
             Index::Field(it) => (format!("field {}", it.fields()), [None; 3]),
+            Index::Text(it) => {
+                let fields = Vec::from_iter(it.fields.iter().map(ToString::to_string)).join(", ");
+                let language =
+                    it.language.as_ref().map(|it| format!(", in {it}")).unwrap_or_default();
+                (format!("text of {fields}{language}"), [Some(items), Some(built), None])
+            }
             _ => Default::default(),
         };
         table.push(

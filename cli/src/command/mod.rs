@@ -129,7 +129,7 @@ pub enum Command {
     /// Send a scope's changes to an HTTP endpoint
     #[command(subcommand)]
     Sink(sink::Command),
-    /// Find the items nearest to a vector
+    /// Find items by keyword, by the nearness of their vectors, or by both
     Search(search::SearchArgs),
     /// Create, list, wait for and drop indexes of vectors and of fields
     #[command(subcommand)]

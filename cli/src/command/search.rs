@@ -6,14 +6,15 @@ use clap::Args;
 use foreshore::item_json::write_field;
 use foreshore::limits::{self, Limit};
 use foreshore::{
-    Db, Error, Format, Hit, ItemSource, Namespace, Page, Query, Result, Scope, Search, Vector,
+    Db, Error, ErrorKind, Format, Hit, ItemSource, Namespace, Page, Query, Result, Scope, Search,
+    Vector,
 };
 use foreshore_json::options::SearchOptions;
 use foreshore_json::results::write_hit;
 use serde::Deserialize;
 
 use super::read::explain;
-use crate::field_check::check_typed;
+use crate::field_check::{Scanned, check_typed};
 use crate::flags::FreshnessFlags;
 use crate::session::Session;
 use crate::table::{Table, preview};
@@ -34,8 +35,8 @@ pub struct SearchArgs {
     /// NS, or NS/ID-PREFIX; only as much of it as you may read is searched
     scope: Scope,
     /// A list of numbers, or several such lists; or @FILE, or - for stdin
-    #[arg(long, value_name = "JSON")]
-    vector: OsString,
+    #[arg(long, value_name = "JSON", required_unless_present = "text")]
+    vector: Option<OsString>,
     #[command(flatten)]
     options: SearchOptions,
     /// Print which index of a field the filter uses, if any, instead
@@ -94,13 +95,24 @@ impl ItemSource for Searched<'_> {
 
 pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
     let ns = args.scope.ns().to_owned();
-    let search = args.options.search(args.scope, parse(&input::text(&args.vector, VECTORS)?)?)?;
+    let vectors = match &args.vector {
+        Some(vector) => parse(&input::text(vector, VECTORS)?)?,
+        None => Vec::new(),
+    };
+    let search = args.options.search(args.scope, vectors)?;
     search.validate()?;
     let db = args.freshness.apply(session.connect().await?);
     let found = db.search(search.clone()).await?;
     let query = Query { filter: search.filter.clone(), ..Query::scope(search.scope.clone()) };
     let has_matches = found.hits.iter().any(|hits| !hits.is_empty());
-    check_typed(&mut Searched(&db, &search), &query, has_matches).await?;
+    if search.text.is_none() {
+        check_typed(&mut Searched(&db, &search), &query, has_matches).await?;
+    } else if let Err(error) = check_typed(&mut Scanned(&db), &query, has_matches).await
+        // The items with the words are no sample of the rest, and a scan of those may be denied.
+        && error.kind() == ErrorKind::Invalid
+    {
+        return Err(error);
+    }
     if args.explain {
         return explain(session, found.field_index);
     }
@@ -114,12 +126,13 @@ pub async fn run(session: &Session, args: SearchArgs) -> Result<()> {
             &numbered.flat_map(|(query, hit)| json_line(query, hit, format)).collect::<Vec<_>>(),
         );
     }
-    let columns = ["QUERY", "DISTANCE", "ID", "KEY", "VALUE"];
+    let measure = if search.text.is_some() { "SCORE" } else { "DISTANCE" };
+    let columns = ["QUERY", measure, "ID", "KEY", "VALUE"];
     let mut table =
         Table::new(&columns[usize::from(!is_many)..columns.len() - usize::from(search.keys_only)]);
-    for (query, Hit { item, distance }) in numbered {
+    for (query, Hit { item, distance, score }) in numbered {
         let cells = [
-            distance.to_string().into(),
+            score.unwrap_or(*distance).to_string().into(),
             item.id.clone().into(),
             item.key.to_vec(),
             preview(&item.value),

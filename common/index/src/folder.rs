@@ -1,4 +1,5 @@
-//! An index's files: `N.points` and `N.graph` for each segment, and a manifest that lists them.
+//! An index's files: `N.points` for each segment, with `N.graph` or `N.postings`, and a manifest that
+//! lists them.
 //!
 //! The manifest is replaced by a rename. Anything missing or damaged is rebuilt from the store.
 
@@ -14,6 +15,7 @@ use foreshore_vector::{Bitmap, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Segment, State};
+use crate::text::Postings;
 
 const MANIFEST: &str = "manifest";
 
@@ -23,7 +25,7 @@ struct Manifest {
     position: Position,
     held: Scopes,
     segments: Vec<SegmentEntry>,
-    /// The keys of the head. Their vectors are read from the store.
+    /// The keys of the head. Their contents are read from the store.
     head: Vec<Bytes>,
     unfit: u64,
 }
@@ -59,6 +61,10 @@ impl Folder {
         self.path.join(format!("{segment}.graph"))
     }
 
+    pub fn postings(&self, segment: u64) -> PathBuf {
+        self.path.join(format!("{segment}.postings"))
+    }
+
     /// An index can be rebuilt, so it never takes the space reserved for the node's own data.
     pub fn check_free_space(&self, bytes: usize) -> Result<()> {
         let needed = self.disk_reserve.saturating_add(bytes as u64);
@@ -92,10 +98,13 @@ impl Folder {
         };
         (state.position, state.held, state.unfit) = (position, Arc::new(held), unfit);
         for (section, &SegmentEntry { number, has_graph, must_rewrite }) in (1..).zip(&segments) {
-            let dim = state.spec.index.dim as usize;
-            let Some(points) = ok_or_warn(Points::open(&self.points(number), dim)) else {
+            let Some(points) = ok_or_warn(Points::open(&self.points(number), state.spec.dim()))
+            else {
                 continue;
             };
+            let postings =
+                state.spec.text().map(|_| Postings::open(&self.postings(number), &points));
+            let Some(postings) = ok_or_warn(postings.transpose()) else { continue };
             // Without its graph it is a flat segment, and will be given one again.
             let graph =
                 has_graph.then(|| ok_or_warn(Graph::open(&self.graph(number), &points))).flatten();
@@ -104,8 +113,17 @@ impl Folder {
                 continue;
             };
             let (live, points) = (points.count() - deleted.count(), Arc::new(points));
-            let (graph, deleted) = (graph.map(Arc::new), Arc::new(deleted));
-            state.segments.push(Segment { number, points, graph, deleted, live, must_rewrite });
+            let (graph, postings) = (graph.map(Arc::new), postings.map(Arc::new));
+            let deleted = Arc::new(deleted);
+            state.segments.push(Segment {
+                number,
+                points,
+                graph,
+                postings,
+                deleted,
+                live,
+                must_rewrite,
+            });
         }
         if state.segments.len() < segments.len() {
             // A lost segment's number may be used again, and this manifest would misdescribe it.

@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foreshore_model::catalog::Plugin;
-use foreshore_model::{
-    FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, VectorIndex, sort_by,
-};
+use foreshore_model::{FieldIndex, Index, IndexStage, IndexStatus, Namespace, Result, sort_by};
 use foreshore_state::{Snapshot, View};
 use foreshore_vector::{Custom, Metric};
 use parking_lot::{Mutex, RwLock};
 
 use crate::folder::remove_all_but;
 use crate::state::{Spec, State};
+use crate::text::HAS_TEXT;
 use crate::worker::Worker;
 
 /// Loads a metric plugin. It may block to compile it.
@@ -21,6 +20,12 @@ pub type LoadMetric<S> = Box<dyn Fn(&View<S>, &Plugin) -> Result<Arc<dyn Custom>
 /// A snapshot of every index's state. If an index has two, searches use the first.
 #[derive(Clone, Default)]
 pub struct PublishedIndexes(pub(super) Arc<Vec<Arc<State>>>);
+
+impl PublishedIndexes {
+    pub(super) fn find(&self, ns: &Namespace, index: &Index) -> Option<&Arc<State>> {
+        self.0.iter().find(|state| state.spec.serves(ns, index))
+    }
+}
 
 pub struct Indexes<S> {
     dir: PathBuf,
@@ -37,8 +42,13 @@ fn held<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = &Namespace> {
     namespaces.filter(|ns| view.held.as_ref().is_some_and(|held| held.touches(&ns.name)))
 }
 
-fn vector_indexes<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = (&Namespace, &VectorIndex)> {
-    held(view).flat_map(|ns| ns.vector_indexes.iter().map(move |index| (ns, index)))
+/// The indexes that the node builds for itself.
+fn local_indexes<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = (&Namespace, Index)> {
+    held(view).flat_map(|ns| {
+        let of_vectors = ns.vector_indexes.iter().cloned().map(Index::Vector);
+        let of_text = ns.text_indexes.iter().filter(|_| HAS_TEXT).cloned().map(Index::Text);
+        of_vectors.chain(of_text).map(move |index| (ns, index))
+    })
 }
 
 impl<S: Snapshot> Indexes<S> {
@@ -58,11 +68,12 @@ impl<S: Snapshot> Indexes<S> {
         self.published.read().clone()
     }
 
+    /// A text index never uses the one that it is given.
     pub(super) fn metric(&self, view: &View<S>, spec: &Spec) -> Result<Metric> {
-        Ok(match (&spec.plugin, &spec.index.metric) {
+        Ok(match (&spec.plugin, spec.vectors().map(|index| &index.metric)) {
             (Some(plugin), _) => Metric::Custom((self.load_metric)(view, plugin)?),
-            (None, foreshore_model::Metric::Cosine) => Metric::Cosine,
-            (None, foreshore_model::Metric::Dot) => Metric::Dot,
+            (None, Some(foreshore_model::Metric::Cosine)) => Metric::Cosine,
+            (None, Some(foreshore_model::Metric::Dot)) => Metric::Dot,
             (None, _) => Metric::L2,
         })
     }
@@ -75,7 +86,7 @@ impl<S: Snapshot> Indexes<S> {
         let (before, mut after, mut is_replacing) =
             (self.workers.lock().clone(), Vec::new(), false);
         let spec = |(ns, index)| Spec::new(view.catalog(), ns, index).ok();
-        for spec in vector_indexes(view).filter_map(spec) {
+        for spec in local_indexes(view).filter_map(spec) {
             let serving = before.iter().find(|it| it.spec.serves(&spec.ns, &spec.index));
             let current = before.iter().find(|it| it.spec.folder == spec.folder).cloned();
             let current =
@@ -108,12 +119,13 @@ impl<S: Snapshot> Indexes<S> {
 
     pub fn statuses(&self, view: &View<S>) -> Vec<IndexStatus> {
         let workers = self.workers.lock().clone();
-        let status = |(ns, index): (&Namespace, &VectorIndex)| {
-            let mut status =
-                IndexStatus::new(&ns.name, Index::Vector(index.clone()), IndexStage::Reading);
-            let folder =
-                Spec::new(view.catalog(), ns, index).map(|spec| spec.folder).unwrap_or_default();
-            let mut generations = workers.iter().filter(|it| it.spec.serves(ns, index)).enumerate();
+        let status = |(ns, index): (&Namespace, Index)| {
+            let mut status = IndexStatus::new(&ns.name, index.clone(), IndexStage::Reading);
+            let folder = Spec::new(view.catalog(), ns, index.clone())
+                .map(|spec| spec.folder)
+                .unwrap_or_default();
+            let mut generations =
+                workers.iter().filter(|it| it.spec.serves(ns, &index)).enumerate();
             if let Some((earlier, worker)) = generations.find(|(_, it)| it.spec.folder == folder) {
                 worker.describe(view, &mut status);
                 if earlier > 0 && status.stage == IndexStage::Ready {
@@ -128,7 +140,7 @@ impl<S: Snapshot> Indexes<S> {
         };
         let of_fields =
             held(view).flat_map(|ns| ns.field_indexes.iter().map(|it| of_field(ns, it)));
-        let mut all = Vec::from_iter(vector_indexes(view).map(status).chain(of_fields));
+        let mut all = Vec::from_iter(local_indexes(view).map(status).chain(of_fields));
         sort_by(&mut all, |a, b| a.ns.cmp(&b.ns));
         all
     }

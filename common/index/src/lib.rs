@@ -1,4 +1,4 @@
-//! A node's vector indexes, derived from its commit log off the write path.
+//! A node's vector and text indexes, derived from its commit log off the write path.
 //!
 //! ```text
 //! commit log --follow--> head --flush--> flat segments --build--> segments with graphs
@@ -9,6 +9,9 @@
 //! *flat segment*, which searches scan. In the background, segments are merged and given a graph.
 //! Deleting or overwriting an item only sets a bit in its segment's bitmap, and a later merge drops
 //! the point.
+//!
+//! A text index works in the same way. Its head holds analysed documents, and each of its segments
+//! has posting lists from the start.
 //!
 //! - Each indexed item is live in exactly one place: the head or one segment.
 //! - A search sees every write in its view and never waits for a [`Worker`]. It takes the
@@ -22,6 +25,7 @@ mod merge;
 mod plugin;
 mod search;
 mod state;
+mod text;
 mod worker;
 
 pub use foreshore_vector::Custom;

@@ -4,6 +4,9 @@
 //! from scratch. So a merge also takes the existing graphs that are not much larger than its other
 //! inputs, as in a size-tiered LSM tree. That keeps the number of graphs logarithmic in the number
 //! of points.
+//!
+//! A text segment is complete once it is written. Those are merged a few at a time, when that many
+//! are of about the same size.
 
 use std::sync::Arc;
 
@@ -15,18 +18,35 @@ pub(super) const MIN_GRAPH_POINTS: u32 = 256;
 const MAX_POINTS: u32 = 250_000;
 const MAX_COMPONENTS: u32 = 1 << 28;
 
-/// The points that wait for a graph.
+/// How many text segments are merged at once, and the ratio between the sizes of two tiers.
+const FAN_IN: usize = 4;
+/// Text segments below this size are all in one tier.
+const MIN_TIER_BYTES: usize = 64 << 10;
+/// Larger text segments are left as they are, which bounds the memory of a merge.
+const MAX_MERGED_BYTES: usize = 32 << 20;
+/// A merge of text up to this size is made as part of a flush.
+const QUICK_MERGE_BYTES: usize = 16 << 20;
+/// What a merge holds in memory for each document, which counts towards a segment's size.
+const DOCUMENT_BYTES: usize = 128;
+
+/// The points that wait for a graph, or for posting lists.
 pub(super) fn unbuilt(state: &State) -> u64 {
-    let flat = state.segments.iter().filter(|it| it.graph.is_none()).map(|it| u64::from(it.live));
+    let flat = state.segments.iter().filter(|it| it.is_flat()).map(|it| u64::from(it.live));
     [state.head.len() as u64, flat.sum()]
         .into_iter()
         .filter(|count| *count >= MIN_GRAPH_POINTS.into())
         .sum()
 }
 
+fn is_stale(segment: &Segment) -> bool {
+    segment.must_rewrite || 4 * segment.live < 3 * segment.points.count()
+}
+
 /// The segments to merge next. Empty if no merge is needed.
 pub(super) fn next_merge(state: &State) -> Vec<&Segment> {
-    let is_stale = |it: &Segment| it.must_rewrite || 4 * it.live < 3 * it.points.count();
+    if state.spec.text().is_some() {
+        return next_text_merge(state.segments.iter().collect());
+    }
     let (due, mut healthy): (Vec<_>, Vec<_>) =
         state.segments.iter().partition(|it| it.graph.is_none() || is_stale(it));
     if due.iter().map(|it| u64::from(it.live)).sum::<u64>() < MIN_GRAPH_POINTS.into()
@@ -35,7 +55,7 @@ pub(super) fn next_merge(state: &State) -> Vec<&Segment> {
         return Vec::new();
     }
     foreshore_model::sort_by(&mut healthy, |a, b| a.live.cmp(&b.live));
-    let (max, mut total) = (MAX_POINTS.min(MAX_COMPONENTS / state.spec.index.dim), 0);
+    let (max, mut total) = (MAX_POINTS.min(MAX_COMPONENTS / state.spec.dim().max(1) as u32), 0);
     let candidates =
         due.into_iter().map(|it| (it, true)).chain(healthy.into_iter().map(|it| (it, false)));
     let take = |(segment, is_due): &(&Segment, bool)| {
@@ -45,6 +65,28 @@ pub(super) fn next_merge(state: &State) -> Vec<&Segment> {
         is_taken
     };
     candidates.filter(take).map(|(segment, _)| segment).collect()
+}
+
+fn text_size(segment: &Segment) -> usize {
+    segment.postings_bytes() + DOCUMENT_BYTES * segment.points.count() as usize
+}
+
+fn next_text_merge(mut segments: Vec<&Segment>) -> Vec<&Segment> {
+    foreshore_model::sort_by(&mut segments, |a, b| text_size(a).cmp(&text_size(b)));
+    let tier = |segment: &Segment| text_size(segment).max(MIN_TIER_BYTES).ilog(FAN_IN);
+    let mergeable = segments.partition_point(|it| text_size(it) <= MAX_MERGED_BYTES);
+    match segments[..mergeable].windows(FAN_IN).find(|it| tier(it[0]) == tier(it[FAN_IN - 1])) {
+        Some(group) => group.to_vec(),
+        None => segments.iter().copied().find(|it| is_stale(it)).into_iter().collect(),
+    }
+}
+
+/// The next merge among these text segments, if it is small. Making those at once keeps the segments
+/// few, however long the node's builder is busy with something else.
+pub(super) fn quick_text_merge(segments: Vec<&Segment>) -> Option<Vec<Segment>> {
+    let sources = next_text_merge(segments);
+    let size: usize = sources.iter().copied().map(text_size).sum();
+    (1..=QUICK_MERGE_BYTES).contains(&size).then(|| sources.into_iter().cloned().collect())
 }
 
 /// The index of a source segment, and a point in it.

@@ -1,11 +1,13 @@
 //! Runs a search against one view.
 //!
-//! The first plan that applies is used:
+//! The `keywords` module ranks by text. To rank by vector, the first plan that applies is used:
 //!
 //! 1. If a field index shows that few items pass the filter, measure just those.
 //! 2. If the vector index can be brought up to the view, search each segment, the head and an
 //!    edge's pending writes, and merge the results.
 //! 3. Otherwise scan the items in the store.
+
+mod keywords;
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -15,8 +17,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
-    Error, Format, Found, Grant, Hit, Item, Namespace, Query, Result, Scopes, Search, Timestamp,
-    Vector, VectorIndex, limits, sort_by,
+    Error, Format, Found, Grant, Hit, Index, Item, Namespace, Query, Result, Scopes, Search,
+    TextIndex, Timestamp, Vector, VectorIndex, limits, sort_by,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
@@ -24,22 +26,29 @@ use foreshore_vector::{DistanceComputer, Nearest, Point, PointMeta, check_deadli
 
 use crate::indexes::{Indexes, PublishedIndexes};
 use crate::state::{HeadPoint, Segment, Spec, State, meta_of};
+use crate::text::HAS_TEXT;
 
 /// A field index is used when at most one point in this many passes the filter. A graph search
 /// would read about this many items for each hit.
 const POINTS_PER_CANDIDATE: usize = 32;
 /// Bounds on the number of candidates that are measured one by one.
 const CANDIDATE_LIMIT: RangeInclusive<usize> = 2_048..=50_000;
+/// A hybrid search fuses at least this many from each ranking, since an item that is fairly high in
+/// both can beat one that is first in either.
+const FUSION_DEPTH: usize = 100;
 
 /// One search, in a view that holds all that it needs.
 pub struct SearchRun<'a, S> {
     reader: Reader<'a, S>,
     view: &'a View<S>,
     ns: &'a Namespace,
-    index: &'a VectorIndex,
+    /// The indexes of the search's vectors and of its text. It has at least one of them.
+    vector_index: Option<&'a VectorIndex>,
+    text_index: Option<&'a TextIndex>,
     search: &'a Search,
     scopes: Scopes,
     ranges: Vec<KeyRange>,
+    has_pending_writes: bool,
     /// Whether a point's item must be read to know if it counts.
     must_read: bool,
     deadline: Option<Instant>,
@@ -95,8 +104,11 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             view.catalog().plugins.contains_key(name)
                 && view.holds(PLUGIN_NAMESPACE, &plugin_record(name))
         };
-        let index = ns.and_then(|ns| ns.vector_index(search.index.as_deref()).ok());
-        index.is_some_and(|index| index.plugin().is_none_or(has_metric))
+        let Some((vectors, text)) = ns.and_then(|ns| search.indexes_in(ns).ok()) else {
+            return false;
+        };
+        vectors.and_then(VectorIndex::plugin).is_none_or(has_metric)
+            && (HAS_TEXT || text.is_none())
             && scopes.iter().all(|scope| view.holds_all(scope))
     }
 
@@ -109,8 +121,15 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     ) -> Result<Self> {
         let scopes = Self::scopes(search, grant)?;
         let ns = view.catalog().namespace(search.scope.ns())?;
-        let index = ns.vector_index(search.index.as_deref())?;
-        search.each_query(|query| index.check(query))?;
+        let (vector_index, text_index) = search.indexes_in(ns)?;
+        if let Some(index) = vector_index {
+            search.each_query(|query| index.check(query))?;
+        }
+        if text_index.is_some() && !HAS_TEXT {
+            return Err(Error::unavailable(
+                "this edge was built without the `text` feature, so it cannot search by keyword",
+            ));
+        }
         if search.filter.is_some() && ns.format != Format::Json {
             return Err(Error::invalid(format!(
                 "namespace {:?} holds bytes; filters need JSON",
@@ -120,17 +139,18 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         let mut ranges =
             Vec::from_iter(scopes.iter().flat_map(|scope| keys::within(Table::Item, ns, scope)));
         sort_by(&mut ranges, |a, b| a.start.cmp(&b.start));
-        let must_read =
-            search.filter.is_some() || ranges.iter().any(|it| view.pending.touches(it.clone()));
+        let has_pending_writes = ranges.iter().any(|it| view.pending.touches(it.clone()));
         Ok(Self {
             reader: view.reader_for(&grant.read, &ns.name, now),
             view,
             ns,
-            index,
+            vector_index,
+            text_index,
             search,
             scopes,
             ranges,
-            must_read,
+            has_pending_writes,
+            must_read: search.filter.is_some() || has_pending_writes,
             deadline,
         })
     }
@@ -143,12 +163,40 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         caller: &Member,
         mut content_bytes: usize,
     ) -> Result<Found> {
-        let current = published.0.iter().find(|state| state.spec.serves(self.ns, self.index));
+        let (mut rankings, mut field_index) = match self.vector_index {
+            Some(index) => self.rank_vectors(index, indexes, published, caller)?,
+            None => (Vec::new(), None),
+        };
+        let hits = match self.text_index {
+            Some(index) if HAS_TEXT => {
+                let (matches, used) = self.rank_text(index, published)?;
+                field_index = field_index.or(used);
+                let nearest = rankings.pop().map(|ranking| ranking.best);
+                vec![self.scored_hits(matches, nearest, &mut content_bytes)?]
+            }
+            _ => {
+                let hits = |ranking: Ranking| -> Result<Vec<Hit>> {
+                    ranking.best.into_iter().map(|it| self.hit(it, &mut content_bytes)).collect()
+                };
+                rankings.into_iter().map(hits).collect::<Result<_>>()?
+            }
+        };
+        Ok(Found { position: self.view.position(), field_index, hits })
+    }
+
+    /// The nearest items to each query, and the field index that served the filter.
+    fn rank_vectors(
+        &self,
+        index: &VectorIndex,
+        indexes: &Indexes<S>,
+        published: &PublishedIndexes,
+        caller: &Member,
+    ) -> Result<(Vec<Ranking>, Option<String>)> {
+        let index = Index::Vector(index.clone());
+        let current = published.find(self.ns, &index);
         let metric = match current {
             Some(state) => state.metric.clone(),
-            None => {
-                indexes.metric(self.view, &Spec::new(self.view.catalog(), self.ns, self.index)?)?
-            }
+            None => indexes.metric(self.view, &Spec::new(self.view.catalog(), self.ns, index)?)?,
         };
         let mut computer =
             DistanceComputer::new(&metric, &format!("{}/{}", caller.name, caller.clearance()))?;
@@ -157,37 +205,40 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             |query: &Vector| Ranking { query: query.components().collect(), best: Vec::new() };
         let rankings = self.search.queries.iter().map(ranking).collect();
         let mut batch = Batch { computer, rankings };
-        let segments = current.iter().flat_map(|state| &state.segments);
-        let points: usize = segments.map(|segment| segment.points.count() as usize).sum();
-        let field_index = self.rank_candidates(points, &mut batch)?;
-        if field_index.is_none() {
-            match current.map_or(Ok(None), |state| state.at(self.view))? {
+        let (keys, field_index) = self.candidates(current)?.unzip();
+        match keys {
+            Some(keys) => self.rank_candidates(keys, &mut batch)?,
+            None => match current.map_or(Ok(None), |state| state.at(self.view))? {
                 Some(state) => self.rank_indexed(&state, &mut batch)?,
                 None => self.rank_stored(&mut batch)?,
-            }
+            },
         }
-        let mut hits = |ranking: Ranking| {
-            ranking.best.into_iter().map(|it| self.hit(it, &mut content_bytes)).collect()
-        };
-        Ok(Found {
-            position: self.view.position(),
-            field_index,
-            hits: batch.rankings.into_iter().map(&mut hits).collect::<Result<_>>()?,
-        })
+        Ok((batch.rankings, field_index))
     }
 
-    fn k(&self) -> usize {
-        self.search.k as usize
+    /// How many items each ranking has.
+    fn depth(&self) -> usize {
+        let is_hybrid = self.vector_index.is_some() && self.text_index.is_some();
+        (self.search.k as usize).max(if is_hybrid { FUSION_DEPTH } else { 0 })
+    }
+
+    fn pending_keys(&self) -> impl Iterator<Item = Bytes> {
+        self.ranges.iter().flat_map(|range| self.reader.pending_keys(range.clone()))
     }
 
     fn check_time(&self) -> Result<()> {
         check_deadline(self.deadline)
     }
 
-    /// Measures every item that passes the filter, if an index of a field finds them to be few of
-    /// the `points`. Returns that index's name if it did.
-    fn rank_candidates(&self, points: usize, batch: &mut Batch) -> Result<Option<String>> {
+    /// The sorted keys of the items that may pass the filter, if an index of a field finds them to be
+    /// few of the points in `state`. Also that index's name.
+    fn candidates(&self, state: Option<&Arc<State>>) -> Result<Option<(Vec<Bytes>, String)>> {
         let Some(filter) = &self.search.filter else { return Ok(None) };
+        // Only the points in scope count, or the plan would tell how many lie outside the grant.
+        let segments = state.iter().flat_map(|state| &state.segments);
+        let in_scope =
+            segments.flat_map(|segment| self.ranges.iter().map(move |it| segment.within(it)));
+        let points: usize = in_scope.map(|range| range.len()).sum();
         let max =
             (points / POINTS_PER_CANDIDATE).clamp(*CANDIDATE_LIMIT.start(), *CANDIDATE_LIMIT.end());
         let (mut keys, mut used) = (Vec::new(), None);
@@ -200,6 +251,11 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 _ => return Ok(None),
             }
         }
+        Ok(used.map(|index| (keys, index)))
+    }
+
+    /// Measures each of these items that passes the filter.
+    fn rank_candidates(&self, keys: Vec<Bytes>, batch: &mut Batch) -> Result<()> {
         let (mut items, mut bytes) = (Vec::new(), 0);
         for key in keys {
             self.check_time()?;
@@ -214,7 +270,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 bytes = 0;
             }
         }
-        self.rank_items(&items, batch).map(|()| used)
+        self.rank_items(&items, batch)
     }
 
     fn rank_indexed(&self, state: &State, batch: &mut Batch) -> Result<()> {
@@ -225,7 +281,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             Ok(self.is_eligible(head[at].key, head[at].meta)?.then_some(false))
         })?;
         let mut pending = Vec::new();
-        for key in self.ranges.iter().flat_map(|range| self.reader.pending_keys(range.clone())) {
+        for key in self.pending_keys() {
             if let Some(item) = self.item(&key)?.filter(|item| item.pending)
                 && self.matches(&item)?
             {
@@ -240,7 +296,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             (&*segment.points, Vec::from_iter(self.ranges.iter().map(|it| segment.within(it))));
         let graph = segment.graph.as_deref().filter(|_| !self.search.exact);
         let effort = self.search.effort.unwrap_or(Search::DEFAULT_EFFORT) as usize;
-        let nearest = Nearest { points, graph, ranges: &ranges, k: self.k(), effort };
+        let nearest = Nearest { points, graph, ranges: &ranges, k: self.depth(), effort };
         // A wider search meets the same points again, and so may the next query.
         let mut cache = HashMap::new();
         let mut passes = |point| {
@@ -261,7 +317,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 Candidate { distance, key, meta: points.meta(point), pending: false }
             };
             let found = nearest.find(&mut batch.computer, &ranking.query, &mut passes)?;
-            ranking.add(self.k(), found.into_iter().map(candidate));
+            ranking.add(self.depth(), found.into_iter().map(candidate));
         }
         Ok(())
     }
@@ -284,7 +340,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     /// Ranks items that are known to be eligible, skipping unfit vectors.
     fn rank_items(&self, items: &[Item], batch: &mut Batch) -> Result<()> {
         let fitting = |item: &Item| -> Option<(Bytes, Arc<HeadPoint>, bool)> {
-            let vector = item.vector.as_ref().filter(|vector| self.index.check(vector).is_ok())?;
+            let index = self.vector_index?;
+            let vector = item.vector.as_ref().filter(|vector| index.check(vector).is_ok())?;
             Some((
                 keys::item(self.ns, &item.id, &item.key),
                 HeadPoint::new(vector, meta_of(item)),
@@ -313,7 +370,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 &mut distances,
             )?;
             let mut order: Vec<_> = (0..points.len())
-                .filter(|at| ranking.could_use(self.k(), distances[*at]))
+                .filter(|at| ranking.could_use(self.depth(), distances[*at]))
                 .collect();
             order.sort_by(|a, b| distances[*a].total_cmp(&distances[*b]));
             let candidate = |at: usize| {
@@ -327,8 +384,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 classify(at).map(|result| result.map(candidate)).transpose()
             };
             let more: Result<Vec<_>> =
-                order.into_iter().filter_map(candidate).take(self.k()).collect();
-            ranking.add(self.k(), more?);
+                order.into_iter().filter_map(candidate).take(self.depth()).collect();
+            ranking.add(self.depth(), more?);
         }
         Ok(())
     }
@@ -366,7 +423,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 .item(&key)?
                 .ok_or_else(|| Error::internal("the index has an item that the store lacks"))?;
             *content_bytes = content_bytes.saturating_sub(item.weight());
-            return Ok(Hit { item, distance });
+            return Ok(Hit { item, distance, score: None });
         }
         let parts = Scoped::parse(&key)?;
         let item = Item {
@@ -379,6 +436,6 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             omitted: true,
             ..Item::default()
         };
-        Ok(Hit { item, distance })
+        Ok(Hit { item, distance, score: None })
     }
 }

@@ -12,14 +12,19 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex, msgpack,
+    ErrorKind, Index, Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex,
+    msgpack,
 };
-use foreshore_state::{Catalog, KeyRange, Replica, Snapshot, Table, View, keys, replication};
+use foreshore_state::keys::{self, Scoped};
+use foreshore_state::{Catalog, KeyRange, Replica, Snapshot, Table, View, replication};
+use foreshore_text::Document;
 use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points};
 use imbl::OrdMap;
 use parking_lot::RwLock;
 
-/// What a point takes in the head beyond its vector.
+use crate::text::{Extractor, HAS_TEXT, Postings};
+
+/// What a point takes in the head beyond its vector or its words.
 const POINT_BYTES: usize = 160;
 const LOG_STEP_BYTES: usize = 1 << 20;
 const MAX_STEPS: usize = 64;
@@ -31,32 +36,65 @@ pub type SkipLog = Box<dyn Fn(Position, &Replica, Option<&Arc<Scopes>>) -> Posit
 /// Everything that determines an index's contents. A change to any of it needs a new index.
 pub(super) struct Spec {
     pub ns: Namespace,
-    pub index: VectorIndex,
+    /// Of vectors, or of text.
+    pub index: Index,
     pub plugin: Option<Arc<Plugin>>,
     /// The folder's name, which is a hash of the fields above.
     pub folder: String,
+    extractor: Option<Extractor>,
     /// It is here so that every copy of the index's state has the latest.
     pub skip_log: RwLock<Option<SkipLog>>,
 }
 
 impl Spec {
-    /// Fails if the catalog lacks its metric.
-    pub(super) fn new(catalog: &Catalog, ns: &Namespace, index: &VectorIndex) -> Result<Self> {
-        let plugin = index.plugin().map(|name| catalog.plugin(name).cloned()).transpose()?;
-        let version = plugin.as_ref().map(|plugin| (&plugin.hash, &plugin.settings.config));
-        let identity = msgpack::to_vec(&(&ns.name, ns.incarnation, index, version));
+    /// Fails if the catalog lacks its metric, or its language is unknown.
+    pub(super) fn new(catalog: &Catalog, ns: &Namespace, index: Index) -> Result<Self> {
+        let (mut plugin, mut extractor) = (None, None);
+        let identity = match &index {
+            Index::Vector(index) => {
+                plugin = index.plugin().map(|name| catalog.plugin(name).cloned()).transpose()?;
+                let version = plugin.as_ref().map(|plugin| (&plugin.hash, &plugin.settings.config));
+                msgpack::to_vec(&(&ns.name, ns.incarnation, index, version))
+            }
+            Index::Text(index) if HAS_TEXT => {
+                extractor = Some(Extractor::new(index)?);
+                msgpack::to_vec(&(&ns.name, ns.incarnation, index, foreshore_text::VERSION))
+            }
+            _ => return Err(foreshore_model::Error::internal("this node builds no such index")),
+        };
         let folder = blake3::hash(&identity.expect("it is plain data")).to_hex()[..32].to_owned();
         let skip_log = RwLock::default();
-        Ok(Self { ns: ns.clone(), index: index.clone(), plugin, folder, skip_log })
+        Ok(Self { ns: ns.clone(), index, plugin, folder, extractor, skip_log })
     }
 
     /// Whether it is for that index, under any version of its metric.
-    pub(super) fn serves(&self, ns: &Namespace, index: &VectorIndex) -> bool {
+    pub(super) fn serves(&self, ns: &Namespace, index: &Index) -> bool {
         (&self.ns.name, self.ns.incarnation, &self.index) == (&ns.name, ns.incarnation, index)
+    }
+
+    pub(super) fn vectors(&self) -> Option<&VectorIndex> {
+        if let Index::Vector(index) = &self.index { Some(index) } else { None }
+    }
+
+    /// Present if this is a text index.
+    #[inline(always)]
+    pub(super) fn text(&self) -> Option<&Extractor> {
+        if HAS_TEXT { self.extractor.as_ref() } else { None }
+    }
+
+    /// How many components each point has.
+    pub(super) fn dim(&self) -> usize {
+        self.vectors().map_or(0, |index| index.dim as usize)
+    }
+
+    /// Refuses an unfit vector.
+    pub(super) fn check(&self, vector: &Vector) -> Result<()> {
+        self.vectors().map_or(Ok(()), |index| index.check(vector))
     }
 }
 
-/// Each visible item with a fitting vector is live in just one place: the head, or one segment.
+/// Each visible item with a fitting vector, or with words, is live in just one place: the head, or
+/// one segment.
 #[derive(Clone)]
 pub(super) struct State {
     pub spec: Arc<Spec>,
@@ -66,6 +104,8 @@ pub(super) struct State {
     pub held: Arc<Scopes>,
     pub segments: Vec<Segment>,
     pub head: OrdMap<Bytes, Arc<HeadPoint>>,
+    /// The memory that the head's documents take.
+    pub document_bytes: usize,
     pub unfit: u64,
     /// A range delete may have removed unfit items, and only a scan can recount them.
     pub unfit_is_stale: bool,
@@ -73,7 +113,9 @@ pub(super) struct State {
 
 /// A point that is in no file yet.
 pub(super) struct HeadPoint {
+    /// Empty in a text index, which has the document instead.
     pub vector: Box<[f32]>,
+    pub document: Option<Document>,
     pub meta: PointMeta,
 }
 
@@ -82,6 +124,8 @@ pub(super) struct Segment {
     pub number: u64,
     pub points: Arc<Points>,
     pub graph: Option<Arc<Graph>>,
+    /// Every segment of a text index has them.
+    pub postings: Option<Arc<Postings>>,
     pub deleted: Arc<Bitmap>,
     pub live: u32,
     /// It has deleted points from scopes that the node may have given up, so it is rewritten
@@ -91,7 +135,15 @@ pub(super) struct Segment {
 
 impl HeadPoint {
     pub fn new(vector: &Vector, meta: PointMeta) -> Arc<Self> {
-        Arc::new(Self { vector: vector.components().collect(), meta })
+        Arc::new(Self { vector: vector.components().collect(), document: None, meta })
+    }
+
+    pub fn of_text(document: Document, meta: PointMeta) -> Arc<Self> {
+        Arc::new(Self { vector: Box::default(), document: Some(document), meta })
+    }
+
+    fn document_bytes(&self) -> usize {
+        self.document.as_ref().map_or(0, Document::heap_bytes)
     }
 
     pub fn point<'a>(&'a self, key: &'a [u8]) -> Point<'a> {
@@ -113,8 +165,23 @@ impl Segment {
             live,
             points,
             graph: None,
+            postings: None,
             must_rewrite: false,
         }
+    }
+
+    /// Whether it has vectors that can only be scanned.
+    pub fn is_flat(&self) -> bool {
+        self.graph.is_none() && self.postings.is_none()
+    }
+
+    /// Only for a segment of a text index.
+    pub fn text(&self) -> foreshore_text::Segment<'_> {
+        self.postings.as_ref().expect("it is written and loaded with its postings").segment()
+    }
+
+    pub fn postings_bytes(&self) -> usize {
+        self.postings.as_ref().map_or(0, |postings| postings.bytes())
     }
 
     pub fn delete(&mut self, point: u32) {
@@ -139,7 +206,28 @@ impl Segment {
 
 impl State {
     pub fn bytes_of(&self, points: usize) -> usize {
-        points * (self.spec.index.dim as usize * size_of::<f32>() + POINT_BYTES)
+        points * (self.spec.dim() * size_of::<f32>() + POINT_BYTES)
+    }
+
+    pub fn head_bytes(&self) -> usize {
+        self.bytes_of(self.head.len()) + self.document_bytes
+    }
+
+    /// The key must not be live already.
+    pub fn add_to_head(&mut self, key: Bytes, head_point: Arc<HeadPoint>) {
+        self.document_bytes += head_point.document_bytes();
+        self.head.insert(key, head_point);
+    }
+
+    fn remove_from_head(&mut self, key: &Bytes) -> Option<()> {
+        let removed = self.head.remove(key)?;
+        self.document_bytes -= removed.document_bytes();
+        Some(())
+    }
+
+    pub fn take_head(&mut self) -> OrdMap<Bytes, Arc<HeadPoint>> {
+        self.document_bytes = 0;
+        std::mem::take(&mut self.head)
     }
 
     pub fn count(&self) -> u64 {
@@ -195,7 +283,7 @@ impl State {
                 Effect::RangeDeleted { key, end, timestamp } => {
                     self.delete_range(key.clone()..end.clone(), *timestamp)
                 }
-                Effect::Row { key, row } => self.set(key, row.clone())?,
+                Effect::Row { key, row } => self.set(view, key, row.clone())?,
                 Effect::Member { .. } => {}
                 Effect::Item { key, row, previous } => {
                     if self.unfit > 0 && self.delete(key).is_none() {
@@ -206,9 +294,9 @@ impl State {
                             .transpose()?
                             .and_then(|it| it.content?.vector);
                         self.unfit -=
-                            u64::from(vector.is_some_and(|it| self.spec.index.check(&it).is_err()));
+                            u64::from(vector.is_some_and(|it| self.spec.check(&it).is_err()));
                     }
-                    self.set(key, row.clone())?;
+                    self.set(view, key, row.clone())?;
                 }
             }
         }
@@ -216,39 +304,53 @@ impl State {
         Ok(changed)
     }
 
-    fn delete(&mut self, key: &Bytes) -> Option<()> {
+    pub fn delete(&mut self, key: &Bytes) -> Option<()> {
         let in_segment =
             |segment: &mut Segment| segment.find_live(key).map(|point| segment.delete(point));
-        self.head.remove(key).map(drop).or_else(|| self.segments.iter_mut().find_map(in_segment))
+        self.remove_from_head(key).or_else(|| self.segments.iter_mut().find_map(in_segment))
     }
 
-    pub fn set(&mut self, key: &Bytes, row: Option<Bytes>) -> Result<()> {
+    /// Applies a row that is no later than `view`.
+    pub fn set<S: Snapshot>(
+        &mut self,
+        view: &View<S>,
+        key: &Bytes,
+        row: Option<Bytes>,
+    ) -> Result<()> {
         self.delete(key);
-        let Some(Cell { version, timestamp, expires_at, content, .. }) =
-            row.map(Cell::from_bytes).transpose()?
-        else {
-            return Ok(());
-        };
-        match content.and_then(|content| content.vector) {
-            None => {}
-            Some(vector) if self.spec.index.check(&vector).is_err() => self.unfit += 1,
-            // The key is copied, since it is a slice of a whole batch of the log.
-            Some(vector) => {
-                let head_point =
-                    HeadPoint::new(&vector, PointMeta { version, timestamp, expires_at });
-                self.head.insert(Bytes::copy_from_slice(key), head_point);
+        let Some(cell) = row.map(Cell::from_bytes).transpose()? else { return Ok(()) };
+        let Cell { version, timestamp, expires_at, .. } = cell;
+        let meta = PointMeta { version, timestamp, expires_at };
+        let head_point = if let Some(text) = self.spec.text() {
+            let id = Scoped::parse(key)?.id.into_owned();
+            let Some(item) = cell.into_item(id, Bytes::new(), false) else { return Ok(()) };
+            match text.document(&view.reader(Timestamp::MIN), &self.spec.ns, item) {
+                // A large value's chunks are gone only if a commit still to be applied removed it.
+                Err(error) if error.kind() == ErrorKind::NotFound => None,
+                document => document?.map(|document| HeadPoint::of_text(document, meta)),
             }
+        } else {
+            let Some(vector) = cell.content.and_then(|content| content.vector) else {
+                return Ok(());
+            };
+            let fits = self.spec.check(&vector).is_ok();
+            self.unfit += u64::from(!fits);
+            fits.then(|| HeadPoint::new(&vector, meta))
+        };
+        if let Some(head_point) = head_point {
+            // The key is copied, since it is a slice of a whole batch of the log.
+            self.add_to_head(Bytes::copy_from_slice(key), head_point);
         }
         Ok(())
     }
 
-    fn delete_range(&mut self, keys: KeyRange, through: Timestamp) {
+    pub fn delete_range(&mut self, keys: KeyRange, through: Timestamp) {
         let hidden = self
             .head
             .range(keys.clone())
             .filter(|(_, head_point)| head_point.meta.timestamp <= through);
         for key in hidden.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
-            self.head.remove(&key);
+            self.remove_from_head(&key);
         }
         for segment in &mut self.segments {
             for point in segment.within(&keys) {

@@ -3,7 +3,7 @@
 //! Two jobs run side by side, each on a blocking thread that the node provides. Catching up applies
 //! new commits to the head and flushes a full head to a flat segment; if the log does not reach
 //! back far enough, it scans the namespace instead. Merging combines segments and builds their
-//! graph.
+//! graph or their posting lists.
 //!
 //! The `writer` lock guards the mutable state. Catching up holds it throughout, and a merge only at
 //! its start and end. The `status` lock is held briefly, and never while waiting for `writer`.
@@ -19,13 +19,14 @@ use foreshore_model::{
     sort_by,
 };
 use foreshore_state::{Reader, Snapshot, View, keys};
-use foreshore_vector::{Bitmap, Build, Metric, Point, Points, Progress};
+use foreshore_vector::{Bitmap, Build, Metric, Point, PointMeta, Points, Progress};
 use imbl::OrdMap;
 use parking_lot::Mutex;
 
 use crate::folder::Folder;
-use crate::merge::{MIN_GRAPH_POINTS, Origin, install, next_merge, unbuilt};
+use crate::merge::{MIN_GRAPH_POINTS, Origin, install, next_merge, quick_text_merge, unbuilt};
 use crate::state::{HeadPoint, Segment, SkipLog, Spec, State, meta_of};
+use crate::text::{Extractor, Postings};
 
 /// A burst of writes counts as over after this long without one.
 const IDLE_DELAY: Duration = Duration::from_millis(300);
@@ -49,7 +50,7 @@ pub struct Worker {
     writer: Mutex<Writer>,
     status: Mutex<Status>,
     progress: Progress,
-    /// How many vectors the scan of the namespace has read.
+    /// How many points the scan of the namespace has read.
     read: AtomicU64,
     must_reread: AtomicBool,
 }
@@ -226,7 +227,12 @@ impl Worker {
         writer.is_unsaved |= position != state.position;
         state.position = position;
         let (before, is_idle) = (writer.last_number, self.status.lock().is_idle());
-        let must_scan = self.must_reread.swap(false, Relaxed)
+        let must_reread = self.must_reread.swap(false, Relaxed);
+        if must_reread && self.spec.text().is_some() {
+            // A scan knows a document only by its version, which a repair need not change.
+            state.segments.clear();
+        }
+        let must_scan = must_reread
             || !is_whole
             || !state.leads_to(view)
             || state.unfit_is_stale && is_idle && writer.start_recount_if_due();
@@ -238,7 +244,7 @@ impl Worker {
             if state.step(view)? {
                 self.status.lock().changed_at = Some(Instant::now());
             }
-            if state.head.len() >= HEAD_POINTS || state.bytes_of(state.head.len()) >= HEAD_BYTES {
+            if state.head.len() >= HEAD_POINTS || state.head_bytes() >= HEAD_BYTES {
                 self.flush(writer, &mut state, true)?;
             }
         }
@@ -278,6 +284,7 @@ impl Worker {
             held: Arc::default(),
             segments: Vec::new(),
             head: OrdMap::new(),
+            document_bytes: 0,
             unfit: 0,
             unfit_is_stale: false,
         };
@@ -291,7 +298,7 @@ impl Worker {
         for key in head.iter().flatten().filter(|_| state.leads_to(view)).collect::<Vec<_>>() {
             let tombstone = reader.tombstone_over(&self.spec.ns, key)?;
             if reader.cell(key)?.is_some_and(|cell| reader.is_visible(&cell, tombstone)) {
-                state.set(key, view.snapshot.get(key)?)?;
+                state.set(view, key, view.snapshot.get(key)?)?;
             }
         }
         Ok((state, head.is_some()))
@@ -310,15 +317,21 @@ impl Worker {
         let (ns, reader) = (&self.spec.ns, committed(view));
         let mut confirmed: Vec<_> =
             state.segments.iter().map(|it| Bitmap::new(it.points.count())).collect();
-        (state.head, state.unfit, state.unfit_is_stale) = (OrdMap::new(), 0, false);
+        state.take_head();
+        (state.unfit, state.unfit_is_stale) = (0, false);
         self.read.store(0, Relaxed);
         for scope in held.intersection(&Scopes::from(vec![Scope::new(&ns.name, "")])).iter() {
             let mut rest = Some(Query::scope(scope.clone()));
             while let Some(query) = rest {
                 self.check_cancelled()?;
                 let page = reader.page(&query, || false)?;
-                page.items.iter().for_each(|item| self.add_item(state, &mut confirmed, item));
-                if state.bytes_of(state.head.len()) >= FLAT_BYTES {
+                for item in page.items {
+                    match self.spec.text() {
+                        Some(text) => self.add_text(state, &mut confirmed, text, &reader, item)?,
+                        None => self.add_vector(state, &mut confirmed, &item),
+                    }
+                }
+                if state.head_bytes() >= FLAT_BYTES {
                     self.flush(writer, state, false)?;
                 }
                 rest = page.next.map(|token| query.resume(token));
@@ -335,9 +348,9 @@ impl Worker {
     }
 
     /// Marks the item's point in `confirmed` if an older segment has it, or adds it to the head.
-    fn add_item(&self, state: &mut State, confirmed: &mut [Bitmap], item: &Item) {
+    fn add_vector(&self, state: &mut State, confirmed: &mut [Bitmap], item: &Item) {
         let Some(vector) = &item.vector else { return };
-        if let Err(mismatch) = self.spec.index.check(vector) {
+        if let Err(mismatch) = self.spec.check(vector) {
             if state.unfit == 0 {
                 self.status.lock().first_unfit = Some(format!("item {:?}: {mismatch}", item.id));
             }
@@ -347,42 +360,71 @@ impl Worker {
         self.read.fetch_add(1, Relaxed);
         let (key, head_point) =
             (keys::item(&self.spec.ns, &item.id, &item.key), HeadPoint::new(vector, meta_of(item)));
-        for (segment, confirmed) in state.segments.iter().zip(confirmed) {
-            let is_same = |point: &u32| {
-                (segment.points.meta(*point), segment.points.vector(*point))
-                    == (head_point.meta, &*head_point.vector)
-            };
-            if let Some(point) = segment.find_live(&key).filter(is_same) {
-                confirmed.insert(point);
-                return;
-            }
+        if !confirm(state, confirmed, &key, head_point.meta, &head_point.vector) {
+            state.add_to_head(key, head_point);
         }
-        state.head.insert(key, head_point);
     }
 
-    /// Writes the head to a flat segment. With `merge`, the newest flat segments that are no larger
-    /// go with it, so that there are few of them however long a build takes.
+    /// As [`Self::add_vector`], for a text index.
+    fn add_text<S: Snapshot>(
+        &self,
+        state: &mut State,
+        confirmed: &mut [Bitmap],
+        text: &Extractor,
+        reader: &Reader<S>,
+        item: Item,
+    ) -> Result<()> {
+        let (key, meta) = (keys::item(&self.spec.ns, &item.id, &item.key), meta_of(&item));
+        if !confirm(state, confirmed, &key, meta, &[]) {
+            let Some(document) = text.document(reader, &self.spec.ns, item)? else { return Ok(()) };
+            state.add_to_head(key, HeadPoint::of_text(document, meta));
+        }
+        self.read.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    /// Writes the head to a segment. With `merge`, small segments are merged too, so that there are
+    /// few of them however long a build takes: the newest flat ones that are no larger than the head,
+    /// or text segments by their usual policy.
     fn flush(&self, writer: &mut Writer, state: &mut State, merge: bool) -> Result<()> {
         let (mut merged, mut count) = (Vec::new(), state.head.len());
         while let Some(last) =
-            state.segments.last().filter(|it| merge && it.graph.is_none() && !writer.is_merging(it))
+            state.segments.last().filter(|it| merge && it.is_flat() && !writer.is_merging(it))
             && (last.live <= MIN_GRAPH_POINTS || last.live as usize <= count)
             && state.bytes_of(count + last.live as usize) <= FLAT_BYTES
         {
             count += last.live as usize;
             merged.extend(state.segments.pop());
         }
-        self.folder.check_free_space(state.bytes_of(count))?;
-        let head = std::mem::take(&mut state.head);
+        self.folder.check_free_space(state.bytes_of(count) + 2 * state.document_bytes)?;
+        let head = state.take_head();
         let older =
             merged.iter().flat_map(|it| it.live_points().map(|point| it.points.point(point)));
         let mut points: Vec<Point> =
             head.iter().map(|(key, head_point)| head_point.point(key)).chain(older).collect();
         points.sort_by_key(|point| point.key);
         writer.last_number += 1;
-        let (number, dim) = (writer.last_number, self.spec.index.dim as usize);
+        let (number, dim) = (writer.last_number, self.spec.dim());
         let points = Points::write(&self.folder.points(number), dim, points.into_iter())?;
-        state.segments.push(Segment::new(number, points));
+        let mut segment = Segment::new(number, points);
+        if self.spec.text().is_some() {
+            let documents = Vec::from_iter(head.values().filter_map(|it| it.document.as_ref()));
+            let path = self.folder.postings(number);
+            let postings = Postings::write(&path, |out| foreshore_text::build(&documents, out))?;
+            segment.postings = Some(Arc::new(postings));
+        }
+        state.segments.push(segment);
+        while merge
+            && self.spec.text().is_some()
+            && let Some(sources) = quick_text_merge(
+                state.segments.iter().filter(|it| !writer.is_merging(it)).collect(),
+            )
+        {
+            writer.last_number += 1;
+            self.folder.check_free_space(room_to_merge(state, &sources))?;
+            let (segment, origins) = self.merge(writer.last_number, &sources, &state.metric, 1)?;
+            install(state, &sources, segment, &origins);
+        }
         Ok(())
     }
 
@@ -393,8 +435,7 @@ impl Worker {
             let Some(state) = &writer.state else { return Ok(()) };
             let (sources, metric): (Vec<_>, _) =
                 (next_merge(state).into_iter().cloned().collect(), state.metric.clone());
-            // Codes and links take less space than the points.
-            let room = 2 * state.bytes_of(sources.iter().map(|it| it.live as usize).sum());
+            let room = room_to_merge(state, &sources);
             writer.last_number += 1;
             writer.building =
                 Some((writer.last_number, sources.iter().map(|it| it.number).collect()));
@@ -432,18 +473,50 @@ impl Worker {
         let key = |&(source, point): &(usize, u32)| sources[source].points.key(point);
         sort_by(&mut origins, |a, b| key(a).cmp(key(b)));
         let merged = origins.iter().map(|&(source, point)| sources[source].points.point(point));
-        let index = &self.spec.index;
-        let mut segment = Segment::new(
-            number,
-            Points::write(&self.folder.points(number), index.dim as usize, merged)?,
-        );
-        if segment.live >= MIN_GRAPH_POINTS {
+        let points = Points::write(&self.folder.points(number), self.spec.dim(), merged)?;
+        let mut segment = Segment::new(number, points);
+        if self.spec.text().is_some() {
+            let inputs = Vec::from_iter(sources.iter().map(Segment::text));
+            let postings = Postings::write(&self.folder.postings(number), |out| {
+                foreshore_text::merge(&inputs, &origins, &mut |bytes: &[u8]| {
+                    self.check_cancelled().and_then(|()| out(bytes))
+                })
+            })?;
+            segment.postings = Some(Arc::new(postings));
+        } else if let Some(index) = self.spec.vectors().filter(|_| segment.live >= MIN_GRAPH_POINTS)
+        {
             let (points, progress) = (&*segment.points, &self.progress);
             let build = Build { points, metric, quantise: index.quantise, threads, progress };
             segment.graph = Some(Arc::new(build.run(&self.folder.graph(number))?));
         }
         Ok((segment, origins))
     }
+}
+
+/// Marks the live point at `key`, if a segment has one that is the same. Returns whether it did.
+fn confirm(
+    state: &State,
+    confirmed: &mut [Bitmap],
+    key: &[u8],
+    meta: PointMeta,
+    vector: &[f32],
+) -> bool {
+    for (segment, confirmed) in state.segments.iter().zip(confirmed) {
+        let is_same = |point: &u32| {
+            (segment.points.meta(*point), segment.points.vector(*point)) == (meta, vector)
+        };
+        if let Some(point) = segment.find_live(key).filter(is_same) {
+            confirmed.insert(point);
+            return true;
+        }
+    }
+    false
+}
+
+/// The most disk space that a merge takes. Codes and links take less than the points.
+fn room_to_merge(state: &State, sources: &[Segment]) -> usize {
+    let points = state.bytes_of(sources.iter().map(|it| it.live as usize).sum());
+    2 * (points + sources.iter().map(Segment::postings_bytes).sum::<usize>())
 }
 
 /// Expiry is left to each search, since an edge's clock can be set back.

@@ -133,6 +133,10 @@ pub fn index(
             "items": items, "built": built, "unfit": unfit,
         }),
         Index::Field(index) => json!({"field": index.fields()}),
+        Index::Text(index) => json!({
+            "text": index.fields, "language": index.language.as_deref().unwrap_or("none"),
+            "items": items, "built": built,
+        }),
         _ => json!({}),
     };
     (object["ns"], object["name"]) = (json!(ns), json!(index.name()));

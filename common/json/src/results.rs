@@ -20,10 +20,15 @@ pub fn write_found(out: &mut Vec<u8>, item: &Item, format: Format) {
     out.extend_from_slice(b",\"omitted\":true}");
 }
 
-pub fn write_hit(out: &mut Vec<u8>, Hit { item, distance }: &Hit, format: Format) {
-    write_found(out, item, format);
+pub fn write_hit(out: &mut Vec<u8>, hit: &Hit, format: Format) {
+    write_found(out, &hit.item, format);
     out.pop();
-    write_field(out, "distance", distance);
+    if let Some(distance) = hit.measured_distance() {
+        write_field(out, "distance", &distance);
+    }
+    if let Some(score) = hit.score {
+        write_field(out, "score", &score);
+    }
     out.push(b'}');
 }
 

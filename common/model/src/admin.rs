@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
-use crate::{Format, Grant, Mode, NewSink, Order, Role, Rule, Value, VectorIndex};
+use crate::{Format, Grant, Mode, NewSink, Order, Role, Rule, TextIndex, Value, VectorIndex};
 
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +28,10 @@ pub enum Admin {
         ns: String,
         name: String,
         field: Order,
+    },
+    CreateTextIndex {
+        ns: String,
+        index: TextIndex,
     },
     DropIndex {
         ns: String,

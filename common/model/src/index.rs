@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::sort_key::{self, SortKey};
-use crate::{Error, FieldPath, Order, Result, SORTED, Vector, limits};
+use crate::{Error, FieldPath, Order, Result, SORTED, TextIndex, Vector, limits};
 
 /// A longer sort key is left out of an index. Its item is then read by every query in that order.
 const INDEXED_KEY_BYTES: usize = 1 << 10;
@@ -228,21 +228,25 @@ impl FieldIndex {
     }
 }
 
-/// An index of either kind.
+/// An index of any kind.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Index {
-    /// For searches.
+    /// For searches by vector.
     Vector(VectorIndex),
     /// For filters and orders.
     Field(FieldIndex),
+    /// For searches by keyword.
+    Text(TextIndex),
 }
 
 impl Index {
     /// Unique among its namespace's indexes.
     pub fn name(&self) -> &str {
-        let (Self::Vector(VectorIndex { name, .. }) | Self::Field(FieldIndex { name, .. })) = self;
+        let (Self::Vector(VectorIndex { name, .. })
+        | Self::Field(FieldIndex { name, .. })
+        | Self::Text(TextIndex { name, .. })) = self;
         name
     }
 }
@@ -257,9 +261,9 @@ pub struct IndexStatus {
     pub index: Index,
     /// How far it has come.
     pub stage: IndexStage,
-    /// How many vectors it has read. A field index keeps none of these counts.
+    /// How many vectors, or items with words, it has read. A field index keeps none of these counts.
     pub items: u64,
-    /// How many of those are linked into a graph, or need no linking.
+    /// How many of those are fully indexed.
     pub built: u64,
     /// Items from before the index whose vectors do not fit it. No search finds them.
     pub unfit: u64,
@@ -280,7 +284,7 @@ impl IndexStatus {
 pub enum IndexStage {
     /// Reading the namespace's items.
     Reading,
-    /// Linking what it has read.
+    /// Linking or merging what it has read.
     Building,
     /// Searches are at full speed.
     Ready,

@@ -69,6 +69,7 @@ pub mod sort_key;
 #[doc(hidden)]
 pub mod splice;
 mod status;
+mod text_index;
 mod time;
 pub mod units;
 pub mod verify;
@@ -109,6 +110,9 @@ pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
 pub use sort::sort_by;
 pub use sort_key::SortKey;
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
+pub use text_index::TextIndex;
+#[doc(hidden)]
+pub use text_index::TextReader;
 pub use time::Timestamp;
 pub use watch::{Change, Changes, Event, Start, Values, Watch};
 pub use write::{Outcome, Priority, Receipt, RequestId, Write};

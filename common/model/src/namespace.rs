@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_duration;
-use crate::{Error, FieldIndex, Result, Timestamp, VectorIndex};
+use crate::{Error, FieldIndex, Result, TextIndex, Timestamp, VectorIndex};
 
 /// How a namespace's writes are ordered. Fixed at creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +120,9 @@ pub struct Namespace {
     /// Its indexes of JSON fields.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub field_indexes: Vec<FieldIndex>,
+    /// Its indexes of words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub text_indexes: Vec<TextIndex>,
     /// Tombstones older than this may have been purged, so older writes are refused. It never moves
     /// back.
     pub horizon: Option<Timestamp>,
@@ -143,16 +146,18 @@ impl Namespace {
             rules: Rules::default(),
             vector_indexes: Vec::new(),
             field_indexes: Vec::new(),
+            text_indexes: Vec::new(),
             horizon: None,
             incarnation,
             policy_since: None,
         }
     }
 
-    /// The names of its vector and field indexes.
+    /// The names of its indexes of every kind.
     pub fn index_names(&self) -> impl Iterator<Item = &str> {
         let of_fields = self.field_indexes.iter().map(|index| &*index.name);
-        self.vector_indexes.iter().map(|index| &*index.name).chain(of_fields)
+        let of_text = self.text_indexes.iter().map(|index| &*index.name);
+        self.vector_indexes.iter().map(|index| &*index.name).chain(of_fields).chain(of_text)
     }
 
     /// Fails as not found unless it has the named index or, with no name, any index.
@@ -169,17 +174,32 @@ impl Namespace {
 
     /// The vector index of that name, or with none, the only one.
     pub fn vector_index(&self, name: Option<&str>) -> Result<&VectorIndex> {
-        let (ns, all) = (&self.name, &self.vector_indexes[..]);
-        let names = || all.iter().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
+        self.choose_index("vectors", &self.vector_indexes, |index| &index.name, name)
+    }
+
+    /// The text index of that name, or with none, the only one.
+    pub fn text_index(&self, name: Option<&str>) -> Result<&TextIndex> {
+        self.choose_index("text", &self.text_indexes, |index| &index.name, name)
+    }
+
+    fn choose_index<'a, I>(
+        &self,
+        of: &str,
+        all: &'a [I],
+        name_of: fn(&I) -> &str,
+        name: Option<&str>,
+    ) -> Result<&'a I> {
+        let ns = &self.name;
+        let names = || all.iter().map(name_of).collect::<Vec<_>>().join(", ");
         match (name, all) {
             (_, []) => Err(Error::not_found(format!(
-                "namespace {ns:?} has no index of vectors; `index create` makes one"
+                "namespace {ns:?} has no index of {of}; `index create` makes one"
             ))),
             (None, [only]) => Ok(only),
             (None, _) => {
                 Err(Error::invalid(format!("name one of the indexes of {ns:?}: {}", names())))
             }
-            (Some(name), _) => all.iter().find(|index| index.name == name).ok_or_else(|| {
+            (Some(name), _) => all.iter().find(|index| name_of(index) == name).ok_or_else(|| {
                 Error::not_found(format!(
                     "namespace {ns:?} has no index {name:?}, only {}",
                     names()

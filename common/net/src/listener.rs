@@ -9,7 +9,8 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, Welcome, ZSTD,
+    PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, TEXT_INDEXES,
+    Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -297,6 +298,7 @@ pub struct Accepted {
     /// Whether the member reads compressed frames.
     pub compress: bool,
     pub reads_notices: bool,
+    pub reads_text_indexes: bool,
     pub edge: EdgeCapabilities,
     /// How many streams the member may have open at present.
     streams: u32,
@@ -338,10 +340,11 @@ impl Handshake {
             STREAM_CREDIT,
             SERVED_MEMBERS,
             PATCHES,
+            TEXT_INDEXES,
             QUIET,
         ];
-        let [compress, reads_notices, waits_for_streams] =
-            [&ZSTD, &NOTICES, &STREAM_CREDIT].map(has);
+        let [compress, reads_notices, reads_text_indexes, waits_for_streams] =
+            [&ZSTD, &NOTICES, &TEXT_INDEXES, &STREAM_CREDIT].map(has);
         let edge = EdgeCapabilities {
             holds_subtrees: has(&SUBTREES),
             fills_previous: has(&FILLS_PREVIOUS),
@@ -363,7 +366,7 @@ impl Handshake {
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
-        Ok(Accepted { connection, compress, reads_notices, edge, streams })
+        Ok(Accepted { connection, compress, reads_notices, reads_text_indexes, edge, streams })
     }
 
     /// Hands a joiner its certificate, and closes.

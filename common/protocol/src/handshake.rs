@@ -28,6 +28,8 @@ pub const SERVED_MEMBERS: &str = "served_members";
 pub const PATCHES: &str = "patches";
 /// An edge's capability of keeping quiet when a heartbeat says to, and of prompting its feed.
 pub const QUIET: &str = "quiet";
+/// The capability of reading text indexes in a list of indexes.
+pub const TEXT_INDEXES: &str = "text_indexes";
 
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]

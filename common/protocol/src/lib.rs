@@ -22,7 +22,7 @@ pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
     OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
-    Welcome, ZSTD,
+    TEXT_INDEXES, Welcome, ZSTD,
 };
 pub use reply::{ItemReply, Reply, RowsReply, Secret};
 pub use requests::{ChunkId, Delivery, Request, Topic, TypedRequest, Work};

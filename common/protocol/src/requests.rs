@@ -50,7 +50,7 @@ declare_requests! {
     Search(search: Box<model::Search>) -> Found(model::Found)
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Shared, kind: Kind::Search,
-          reply_bytes: room_for((search.queries.len() as u64).saturating_mul(search.k.into()));
+          reply_bytes: room_for(search.max_hits() as u64);
 
     Aggregate(aggregate: Box<model::Aggregate>) -> Aggregated(model::Aggregated)
     where access: Access::Member, retry: Harmless, route: Replica,

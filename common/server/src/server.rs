@@ -287,6 +287,7 @@ impl<N: Node> Acceptor<N> {
             identity,
             budget: self.pool.budget(),
             compress: accepted.compress,
+            reads_text_indexes: accepted.reads_text_indexes,
             edge: accepted.edge,
             prompts: Prompts::default(),
             watchdog: Watchdog::default(),

@@ -102,9 +102,11 @@ class Db(shared.Base):
         return Page(items, pages.token)
 
     def search(
-        self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
+        self, scope: str, vector: ArrayLike | None = None, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
-        """The items nearest to a vector, nearest first, each with its `distance`."""
+        """The items nearest to a vector, each with its `distance`, or that best match a `text`,
+        each with its `score`. With both, those that rank best in the two together. Best first.
+        """
         return (run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     def search_many(
@@ -309,7 +311,7 @@ class Db(shared.Base):
         self._request("alter_namespace", name, options=shared.rules(rules))
 
     def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
-        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
+        """Indexes a `field`, `text`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
         self._request("create_index", ns, name, options=options)
 
     def drop_index(self, ns: str, name: str) -> None:

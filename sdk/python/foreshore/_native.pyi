@@ -43,7 +43,10 @@ class Item:
         """The read left out the value and the vector."""
     @property
     def distance(self) -> float | None:
-        """From the query, if a search found it."""
+        """From the query, if a search found it by its vector."""
+    @property
+    def score(self) -> float | None:
+        """If a search with a text found it. More is better."""
     def _vector(self) -> memoryview | None: ...
     def _event(self) -> tuple[int, str] | None: ...
 
@@ -88,7 +91,9 @@ class Scan:
 
 @final
 class VectorSearch:
-    def __new__(cls, scope: str, queries: NDArray[np.float32], options: _Keywords) -> Self: ...
+    def __new__(
+        cls, scope: str, queries: NDArray[np.float32] | None, options: _Keywords
+    ) -> Self: ...
 
 @final
 class Events:

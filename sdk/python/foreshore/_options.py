@@ -77,6 +77,7 @@ class AggregateOptions(SelectOptions, total=False):
 
 
 class SearchOptions(TypedDict, total=False):
+    text: str | None
     k: int
     index: str | None
     where: str | None
@@ -133,6 +134,8 @@ class Rules(TypedDict, total=False):
 
 class IndexOptions(TypedDict, total=False):
     field: str | Iterable[str] | None
+    text: str | Iterable[str] | None
+    language: str | None
     dim: int | None
     metric: str | None
     unquantised: bool

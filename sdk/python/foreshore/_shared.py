@@ -39,9 +39,13 @@ def scan(scope: str, **options: Any) -> _native.Scan:
     return _native.Scan(scope, keywords("scan", options))
 
 
-def search(scope: str, vectors: ArrayLike, dimensions: int, **options: Any) -> _native.VectorSearch:
-    array = arguments.vectors(vectors)
-    if array.ndim != dimensions:
+def search(
+    scope: str, vectors: ArrayLike | None, dimensions: int, **options: Any
+) -> _native.VectorSearch:
+    if isinstance(vectors, str):
+        raise TypeError("a vector is numbers; to search by keyword, pass text=")
+    array = None if vectors is None else arguments.vectors(vectors)
+    if array is not None and array.ndim != dimensions:
         raise InvalidError(
             f"the array has shape {array.shape}: search takes a vector, and search_many a matrix"
         )

@@ -113,9 +113,11 @@ class Db(shared.Base):
         return Page(items, pages.token)
 
     async def search(
-        self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
+        self, scope: str, vector: ArrayLike | None = None, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
-        """The items nearest to a vector, nearest first, each with its `distance`."""
+        """The items nearest to a vector, each with its `distance`, or that best match a `text`,
+        each with its `score`. With both, those that rank best in the two together. Best first.
+        """
         return (await run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     async def search_many(
@@ -323,7 +325,7 @@ class Db(shared.Base):
         await self._request("alter_namespace", name, options=shared.rules(rules))
 
     async def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
-        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
+        """Indexes a `field`, `text`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
         await self._request("create_index", ns, name, options=options)
 
     async def drop_index(self, ns: str, name: str) -> None:

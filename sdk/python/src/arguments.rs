@@ -123,8 +123,14 @@ pub struct VectorSearch(pub Search);
 #[pymethods]
 impl VectorSearch {
     #[new]
-    fn new(py: Python, scope: &str, queries: PyBuffer<f32>, options: Keywords) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        scope: &str,
+        queries: Option<PyBuffer<f32>>,
+        options: Keywords,
+    ) -> PyResult<Self> {
         let scope = scope.parse().map_err(raised)?;
-        keywords::search(options)?.search(scope, rows(py, &queries)?).map(Self).map_err(raised)
+        let vectors = queries.map(|array| rows(py, &array)).transpose()?.unwrap_or_default();
+        keywords::search(options)?.search(scope, vectors).map(Self).map_err(raised)
     }
 }

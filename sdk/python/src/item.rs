@@ -12,20 +12,23 @@ use pyo3::types::PyBytes;
 #[derive(PartialEq)]
 pub struct Item {
     item: foreshore::Item,
-    /// From the query, if a search found it.
+    /// From the query, if a search found it by its vector.
     #[pyo3(get)]
     distance: Option<f32>,
+    /// If a search with a text found it. More is better.
+    #[pyo3(get)]
+    score: Option<f32>,
 }
 
 impl From<foreshore::Item> for Item {
     fn from(item: foreshore::Item) -> Self {
-        Self { item, distance: None }
+        Self { item, distance: None, score: None }
     }
 }
 
 impl From<Hit> for Item {
-    fn from(Hit { item, distance }: Hit) -> Self {
-        Self { item, distance: Some(distance) }
+    fn from(hit: Hit) -> Self {
+        Self { distance: hit.measured_distance(), score: hit.score, item: hit.item }
     }
 }
 

@@ -1,11 +1,11 @@
-//! Indexes of vectors and of fields.
+//! Indexes of vectors, of text and of fields.
 
 use std::time::{Duration, Instant};
 
 use foreshore_model::admin::Admin;
 use foreshore_model::{
     Error, FieldPath, IndexStage, IndexStatus, Order, Plan, Position, Query, ReadLevel, Result,
-    VectorIndex,
+    TextIndex, VectorIndex,
 };
 use foreshore_protocol::requests;
 
@@ -40,6 +40,13 @@ impl Db {
     pub async fn create_vector_index(&self, ns: &str, index: VectorIndex) -> Result<Position> {
         index.validate()?;
         self.administer(Admin::CreateVectorIndex { ns: ns.into(), index }).await
+    }
+
+    /// Keyword searches work from the moment that this returns. Each node builds the index in the
+    /// background.
+    pub async fn create_text_index(&self, ns: &str, index: TextIndex) -> Result<Position> {
+        index.validate()?;
+        self.administer(Admin::CreateTextIndex { ns: ns.into(), index }).await
     }
 
     /// Removes an index. The items stay as they are.

@@ -1,4 +1,4 @@
-//! Vector search.
+//! Searches by vector and by keyword.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::Db;
 const ATTEMPTS: usize = 5;
 
 impl Db {
-    /// Finds the items nearest to each query. On an embedded edge,
+    /// Finds the items nearest to each query, or that best match a text. On an embedded edge,
     /// [`LocalView::search`](crate::LocalView::search) does the same without leaving the thread.
     pub async fn search(&self, search: Search) -> Result<Found> {
         search.validate()?;

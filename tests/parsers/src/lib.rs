@@ -17,6 +17,7 @@ mod raft_records;
 pub mod samples;
 mod stored_items;
 mod text_forms;
+mod text_segments;
 mod tickets;
 mod vector_segments;
 
@@ -34,6 +35,7 @@ pub use self::page_tokens::PAGE_TOKENS;
 pub use self::raft_records::RAFT_RECORDS;
 pub use self::stored_items::STORED_ITEMS;
 pub use self::text_forms::TEXT_FORMS;
+pub use self::text_segments::TEXT_SEGMENTS;
 pub use self::tickets::TICKETS;
 pub use self::vector_segments::VECTOR_SEGMENTS;
 

@@ -142,6 +142,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         Request::Get(Get { ns: "stock".into(), id: "tea".into(), key: "k".into() }),
         Request::Query(query.into()),
         Request::Search(Search::new(shops(), &[0.5, 2.0]).effort(9).into()),
+        Request::Search(Search::keywords(shops(), "green te*").into()),
         Request::Write(write.clone().request_id("once").background()),
         Request::FinishUpload {
             ns: "stock".into(),
@@ -175,7 +176,7 @@ fn replies() -> Vec<Vec<u8>> {
     let item = samples::cell("{}").into_item("tea".into(), "k".into(), true).unwrap();
     let (position, refusal) = (position(3), Error::denied("outside the grant"));
     let outcomes = vec![Outcome::Applied(NOW), Outcome::Rejected(refusal.clone())];
-    let hits = vec![vec![Hit { item: item.clone(), distance: 0.25 }]];
+    let hits = vec![vec![Hit { item: item.clone(), distance: 0.25, score: Some(1.5) }]];
     let replies = [
         Reply::Delivered(vec![Err(refusal)]),
         Reply::Page(Page {

@@ -38,8 +38,8 @@ mod settings;
 
 pub use members::MemberListOptions;
 pub use params::{
-    Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, Time, by_name,
-    one_of,
+    Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, TextFields,
+    Time, by_name, one_of,
 };
 pub use requests::*;
 pub use settings::*;

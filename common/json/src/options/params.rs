@@ -13,7 +13,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
     EdgeState, Error, Expiry, FieldPath, FilterParams, Format, GroupBy, MemberOrder, Metric, Mode,
-    Order, PageToken, Position, Result, Role, Scope, Select, Timestamp, Version,
+    Order, PageToken, Position, Result, Role, Scope, Select, TextIndex, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -108,8 +108,13 @@ impl Params {
 
     /// Reads a field of a JSON body that is not an option.
     pub fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
-        let value = self.one(name, |json| from_json(&json))?;
+        let value = self.optional(name)?;
         value.ok_or_else(|| Error::invalid(format!("the body: missing field `{name}`")))
+    }
+
+    /// As [`Self::required`], for a field that may be absent.
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>> {
+        self.one(name, |json| from_json(&json))
     }
 
     /// Reads one value with `parse`, and names the option in any error.
@@ -228,6 +233,7 @@ fields! {
     Option<FieldPath>: Kind::Text, text(Self::KIND, str::parse);
     Option<Order>: Kind::Fields, text(Self::KIND, str::parse);
     Option<Select>: Kind::Fields, text(Self::KIND, str::parse);
+    Option<TextFields>: Kind::Fields, text(Self::KIND, str::parse);
     Option<PageToken>: Kind::Text, text(Self::KIND, str::parse);
     Option<Position>: Kind::Text, text(Self::KIND, str::parse);
     Option<Version>: Kind::Text, text(Self::KIND, str::parse);
@@ -268,6 +274,18 @@ impl FromStr for Lifetime {
 
     fn from_str(text: &str) -> Result<Self> {
         (text != "none").then(|| parse_duration(text)).transpose().map(Self)
+    }
+}
+
+/// The fields of a text index, with commas between them.
+#[derive(Clone)]
+pub struct TextFields(pub Vec<FieldPath>);
+
+impl FromStr for TextFields {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        TextIndex::parse_fields(text).map(Self)
     }
 }
 

@@ -120,7 +120,10 @@ options! {
     }
 
     pub struct SearchOptions {
-        /// Which index, if the namespace has several
+        /// Words to find; a "quoted phrase" is required, and a final * makes a word a prefix
+        #[arg(value_name = "WORDS", allow_hyphen_values = true)]
+        text: Option<String>,
+        /// Which index, if the namespace has several of a kind; for a hybrid search, NAME or NAME,NAME
         #[arg(value_name = "NAME")]
         index: Option<String>,
         /// How many items to find
@@ -332,7 +335,7 @@ impl SearchOptions {
     pub fn search(self, scope: Scope, vectors: Vec<Vector>) -> Result<Search> {
         let mut search = Search::many(scope, vectors).k(self.k.unwrap_or(Search::DEFAULT_K));
         search.filter = Filter::from_options(self.r#where.as_deref(), &self.params)?;
-        (search.index, search.effort) = (self.index, self.effort);
+        (search.text, search.index, search.effort) = (self.text, self.index, self.effort);
         (search.exact, search.keys_only) = (self.exact, self.keys_only);
         Ok(search)
     }

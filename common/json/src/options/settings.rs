@@ -5,10 +5,11 @@ use std::time::Duration;
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
 use foreshore_model::units::parse_duration;
 use foreshore_model::{
-    Error, Format, Grant, Metric, Mode, NewSink, Order, Result, Role, Rule, Scope, VectorIndex,
+    Error, Format, Grant, Metric, Mode, NewSink, Order, Result, Role, Rule, Scope, TextIndex,
+    VectorIndex,
 };
 
-use super::params::{FORMATS, Lifetime, MODES, Size, one_of};
+use super::params::{FORMATS, Lifetime, MODES, Size, TextFields, one_of};
 
 const LAPSE_AFTER: Duration = Duration::from_hours(1);
 
@@ -51,11 +52,17 @@ options! {
         /// The fields to index, named as in a filter; to mix directions, "a, b desc"
         #[arg(value_name = "PATH[,PATH]...")]
         field: Option<Order> [not dim, metric, unquantised],
+        /// The fields whose words to index, for searches by keyword
+        #[arg(value_name = "PATH[,PATH]...")]
+        text: Option<TextFields> [not field, dim, metric, unquantised],
+        /// Stem words as this language does, such as english [default: none]
+        #[arg(value_name = "LANG")]
+        language: Option<String> [not field, dim, metric, unquantised],
         /// How many components each vector has
-        #[arg(value_name = "N", required_unless_present = "field")]
+        #[arg(value_name = "N", required_unless_present_any = ["field", "text"])]
         dim: Option<u32>,
         /// What distance means
-        #[arg(value_name = "cosine|dot|l2|plugin:NAME", required_unless_present = "field")]
+        #[arg(value_name = "cosine|dot|l2|plugin:NAME", required_unless_present_any = ["field", "text"])]
         metric: Option<Metric>,
         /// Search by exact vectors alone, with no 8-bit codes
         unquantised: bool,
@@ -134,6 +141,11 @@ impl RuleOptions {
 
 impl IndexOptions {
     pub fn create(self, ns: String, name: String) -> Result<Admin> {
+        if let Some(TextFields(fields)) = self.text {
+            let mut index = TextIndex::new(name, fields);
+            index.language = self.language;
+            return index.validate().map(|()| Admin::CreateTextIndex { ns, index });
+        }
         match (self.field, self.dim.zip(self.metric)) {
             (Some(field), _) => Ok(Admin::CreateFieldIndex { ns, name, field }),
             (None, Some((dim, metric))) => {
@@ -141,7 +153,7 @@ impl IndexOptions {
                 let index = if self.unquantised { index.unquantised() } else { index };
                 index.validate().map(|()| Admin::CreateVectorIndex { ns, index })
             }
-            _ => Err(Error::invalid("an index takes a field, or else a dim and a metric")),
+            _ => Err(Error::invalid("an index takes a field, a text, or else a dim and a metric")),
         }
     }
 }

@@ -9,7 +9,7 @@ use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
     Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PATCHES, PROTOCOL,
     QUIET, Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
-    Welcome, ZSTD,
+    TEXT_INDEXES, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -133,6 +133,7 @@ impl Session {
                 STREAM_CREDIT,
                 SERVED_MEMBERS,
                 PATCHES,
+                TEXT_INDEXES,
             ]
             .into_iter()
             .chain(dialler.is_edge.then_some(QUIET))

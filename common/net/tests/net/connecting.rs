@@ -67,7 +67,8 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
             foreshore_protocol::SESSIONS,
             foreshore_protocol::STREAM_CREDIT,
             foreshore_protocol::SERVED_MEMBERS,
-            foreshore_protocol::PATCHES
+            foreshore_protocol::PATCHES,
+            foreshore_protocol::TEXT_INDEXES
         ]
     );
     assert!((TIME..TIME + LONG).contains(&sessions[0].now()));

@@ -42,6 +42,7 @@ pub(crate) struct Connection<N: Node> {
     pub identity: Identity,
     pub budget: ConnectionBudget,
     pub compress: bool,
+    pub reads_text_indexes: bool,
     pub edge: foreshore_protocol::EdgeCapabilities,
     pub prompts: Prompts,
     pub watchdog: Watchdog,

@@ -185,7 +185,12 @@ impl<N: Node> Connection<N> {
             let _unanswered = unanswered;
             let Self { service, identity, .. } = &*connection;
             let timing = service.meters.start(request.rules().kind);
-            let reply = service.answer(identity, request, context, deadline, admitted.lane()).await;
+            let mut reply =
+                service.answer(identity, request, context, deadline, admitted.lane()).await;
+            // A client that does not know their kind could read none of the list.
+            if let (Ok(Reply::Indexes(all)), false) = (&mut reply, connection.reads_text_indexes) {
+                all.retain(|it| !matches!(it.index, foreshore_model::Index::Text(_)));
+            }
             timing.stop(&reply);
             // If the stream has gone, so has anyone who wanted this.
             answer.send(connection.encode(id, reply, admitted).await).ok();

@@ -99,6 +99,7 @@ mutations! {
     filters: FILTERS, 2_000;
     text_forms: TEXT_FORMS, 2_000;
     vector_segments: VECTOR_SEGMENTS, 1_000;
+    text_segments: TEXT_SEGMENTS, 1_000;
     backup_segments: BACKUP_SEGMENTS, 1_000;
     import_rows: IMPORT_ROWS, 1_000;
     import_vectors: IMPORT_VECTORS, 1_000;

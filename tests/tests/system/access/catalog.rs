@@ -141,6 +141,11 @@ impl Cell<'_> {
         self.change(Admin::CreateFieldIndex { ns, name, field: "a".parse().unwrap() })
     }
 
+    pub async fn create_text_index(&self) -> Attempt {
+        let index = foreshore::TextIndex::new("new", ["a".parse().unwrap()]);
+        self.change(Admin::CreateTextIndex { ns: self.old_namespace().await, index })
+    }
+
     pub async fn drop_index(&self) -> Attempt {
         self.change(Admin::DropIndex { ns: self.old_namespace().await, name: "old".into() })
     }

@@ -70,6 +70,7 @@ table! { CHANGES: Admin = change_in;
     Admin::DropNamespace { .. }     => { "oca--------" "-----------" drop_namespace() }
     Admin::CreateVectorIndex { .. } => { "oca--------" "-----------" create_index() }
     Admin::CreateFieldIndex { .. }  => { "oca--------" "-----------" create_field_index() }
+    Admin::CreateTextIndex { .. }   => { "oca--------" "-----------" create_text_index() }
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
     Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }

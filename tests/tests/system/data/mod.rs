@@ -7,6 +7,7 @@ mod groups;
 mod large;
 mod limits;
 mod load;
+mod older_clients;
 mod patches;
 mod pipelining;
 mod queries;

@@ -3,6 +3,7 @@
 mod command;
 mod edges;
 mod freshness;
+mod keywords;
 mod metrics;
 mod recovery;
 
@@ -94,7 +95,7 @@ async fn assert_like_brute_force(db: &Db, scope: &str, filter: Option<&str>) {
             ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
             assert_eq!(hits.len(), ranked.len().min(10));
             assert!(hits.is_sorted_by(|a, b| a.distance <= b.distance));
-            for Hit { item, distance } in &hits {
+            for Hit { item, distance, .. } in &hits {
                 let (truth, _) =
                     ranked.iter().find(|(_, real)| *real == item).expect("a hit is no item");
                 assert!((distance - truth).abs() < 1e-4, "{distance} for {truth}");

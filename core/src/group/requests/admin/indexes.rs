@@ -1,9 +1,13 @@
-//! Creating and dropping indexes. Each node builds its own of vectors, and the sweeper those of fields.
+//! Creating and dropping indexes. Each node builds its own of vectors and of text, and the sweeper
+//! builds those of fields.
 
 use foreshore_engine::Txn;
 use foreshore_model::plugin::PluginKind;
-use foreshore_model::{Error, FieldIndex, Format, Namespace, Order, Result, VectorIndex, limits};
+use foreshore_model::{
+    Error, FieldIndex, Format, Namespace, Order, Result, TextIndex, VectorIndex, limits,
+};
 use foreshore_state::{Catalog, Entry, Snapshot};
+use foreshore_text::Analyzer;
 
 fn namespace(catalog: &Catalog, name: &str) -> Result<Namespace> {
     limits::check_name("namespace", name).and_then(|()| catalog.namespace(name).cloned())
@@ -22,6 +26,29 @@ fn check_new_index(catalog: &Catalog, ns: &str, index: &str) -> Result<Namespace
     Ok(ns)
 }
 
+fn check_has_fields(ns: &Namespace) -> Result<()> {
+    if ns.format != Format::Json {
+        return Err(Error::invalid(format!(
+            "namespace {:?} holds bytes, which have no fields",
+            ns.name
+        )));
+    }
+    Ok(())
+}
+
+pub(super) fn create_on_text(
+    txn: &mut Txn<impl Snapshot>,
+    ns: &str,
+    index: TextIndex,
+) -> Result<()> {
+    index.validate()?;
+    Analyzer::new(index.language.as_deref())?;
+    let mut ns = check_new_index(txn.catalog(), ns, &index.name)?;
+    check_has_fields(&ns)?;
+    ns.text_indexes.push(index);
+    txn.set_entry(Entry::Namespace(&ns.name), &ns)
+}
+
 pub(super) fn create_on_field(
     txn: &mut Txn<impl Snapshot>,
     ns: &str,
@@ -29,12 +56,7 @@ pub(super) fn create_on_field(
     fields: Order,
 ) -> Result<()> {
     let mut ns = check_new_index(txn.catalog(), ns, &name)?;
-    if ns.format != Format::Json {
-        return Err(Error::invalid(format!(
-            "namespace {:?} holds bytes, which have no fields",
-            ns.name
-        )));
-    }
+    check_has_fields(&ns)?;
     let number = txn.new_number()?;
     ns.field_indexes.push(FieldIndex::new(name, fields, number));
     txn.plan_field_indexes(&mut ns)?;
@@ -63,6 +85,7 @@ pub(super) fn drop(txn: &mut Txn<impl Snapshot>, ns: &str, name: &str) -> Result
     let mut ns = namespace(txn.catalog(), ns)?;
     ns.check_has_index(Some(name))?;
     ns.vector_indexes.retain(|index| index.name != name);
+    ns.text_indexes.retain(|index| index.name != name);
     ns.field_indexes.retain(|index| index.name != name);
     txn.plan_field_indexes(&mut ns)?;
     txn.set_entry(Entry::Namespace(&ns.name), &ns)

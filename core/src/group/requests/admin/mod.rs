@@ -66,6 +66,7 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         Admin::CreateFieldIndex { ns, name, field } => {
             indexes::create_on_field(txn, &ns, name, field)
         }
+        Admin::CreateTextIndex { ns, index } => indexes::create_on_text(txn, &ns, index),
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
         Admin::AddBearer { name, role, grant, secret_hash, shared_grant } => {
             members::add_bearer(txn, name, role, (grant, shared_grant), &secret_hash)
