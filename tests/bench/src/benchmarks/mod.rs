@@ -23,6 +23,7 @@ mod growth_items;
 mod idle_edge;
 mod import_memory;
 mod indexed_query;
+mod keyword_search;
 mod lag;
 mod long_copy;
 mod overload;
@@ -142,6 +143,7 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
 
 const QUERIES: &[Benchmark] = benchmarks! {
     group_sum: "a sum of 1M items for each shop and for each day, on an embedded edge",
+    keyword_search: "the ten best matches of a text among 1M items, on an embedded edge",
 };
 
 const SEARCH: &[Benchmark] = benchmarks! {
