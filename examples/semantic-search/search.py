@@ -1,4 +1,7 @@
-"""Semantic search over a column of any file that `foreshore import` reads, served offline.
+"""Hybrid search over a column of any file that `foreshore import` reads, served offline.
+
+It finds rows by what they mean, and by their words, which catches the names and codes that a model
+does not know.
 
 python search.py index questions.csv --column text --node core --edge replica
 python search.py ask --edge replica "my card has not come"      # the core may be stopped
@@ -53,6 +56,9 @@ def index(file: Path, column: str, node: Path, edge: Path) -> None:
                 core.create_namespace(name)
         with suppress(foreshore.ConditionFailedError):
             core.create_index(NS, "meaning", dim=DIMENSIONS, metric="cosine")
+        with suppress(foreshore.ConditionFailedError):
+            path = "'" + column.replace("'", "''") + "'"
+            core.create_index(NS, "words", text=path, language="english")
         # The text is its row's id, so a second run, or a repeated text, adds nothing.
         command = shutil.which("foreshore") or sys.exit("the foreshore command is not on the PATH")
         flags = [f"--id={column}", "--allow-repeats"]
@@ -89,8 +95,8 @@ def ask(edge: Path, questions: Iterable[str], k: int, where: str | None) -> None
     embed = Embedder()
     with foreshore.open(edge) as replica:
         for question in filter(str.strip, questions):
-            for hit in replica.search(NS, embed([question])[0], k=k, where=where):
-                print(f"{hit.distance:.3f}", json.dumps(hit.json(), ensure_ascii=False), flush=True)
+            for hit in replica.search(NS, embed([question])[0], text=question, k=k, where=where):
+                print(f"{hit.score:.4f}", json.dumps(hit.json(), ensure_ascii=False), flush=True)
 
 
 def main() -> None:
@@ -102,7 +108,7 @@ def main() -> None:
     indexing.add_argument("file", type=Path)
     indexing.add_argument("--column", default="text", help="the one to search [default: text]")
     indexing.add_argument("--node", type=Path, required=True, help="a running core's folder")
-    asking = commands.add_parser("ask", help="print the nearest rows, with their distances")
+    asking = commands.add_parser("ask", help="print the best rows, with their scores")
     asking.add_argument("questions", nargs="*", help="[default: one for each line of stdin]")
     asking.add_argument("--k", type=int, default=5, help="how many rows [default: 5]")
     asking.add_argument("--where", help="a filter on the rows' other columns")

@@ -38,6 +38,7 @@ def test_semantic_search_answers_from_its_edge_with_the_core_stopped(site, tmp_p
         "My card has still not arrived;card",
         '"What does it cost; sending money abroad?";fees',
         "I have forgotten my passcode;login",
+        "Branch ZQ7741 has a garden;codes",
     ]
     (tmp_path / "faq.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     search = [sys.executable, ROOT / "examples/semantic-search/search.py"]
@@ -52,9 +53,12 @@ def test_semantic_search_answers_from_its_edge_with_the_core_stopped(site, tmp_p
         *edge,
     )
     site.core.stop()
-    questions = "cannot sign in\nprice of an international transfer\n"
+    questions = "cannot sign in\nprice of an international transfer\nzq7741\n"
     found = run(*search, "ask", "--k=1", *edge, input=questions).splitlines()
-    assert [json.loads(line.split(" ", 1)[1])["topic"] for line in found] == ["login", "fees"]
+    scores, hits = zip(*(line.split(" ", 1) for line in found), strict=True)
+    assert [json.loads(row)["topic"] for row in hits] == ["login", "fees", "codes"]
+    # Only a row that is in both rankings scores more than 1/61.
+    assert [float(score) > 0.02 for score in scores] == [False, False, True]
 
 
 def test_the_readme_works_as_it_is_written(tmp_path):
