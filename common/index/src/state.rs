@@ -28,6 +28,8 @@ use crate::text::{Extractor, HAS_TEXT, Postings};
 const POINT_BYTES: usize = 160;
 const LOG_STEP_BYTES: usize = 1 << 20;
 const MAX_STEPS: usize = 64;
+/// One commit can name many large values, so the size of a step does not bound its documents.
+const MAX_DOCUMENT_BYTES: usize = 64 << 20;
 
 /// Says how far after a position the log has nothing for an index's namespace, in a view with this
 /// replica and these scopes. That much of the log need not be read, nor even be retained.
@@ -262,14 +264,23 @@ impl State {
             if state.position == view.position() {
                 return Ok(Some(state));
             }
-            Arc::make_mut(&mut state).step(view)?;
+            if Arc::make_mut(&mut state).step(view, &mut |_| Ok(false))?.is_none() {
+                break;
+            }
         }
         Ok(None)
     }
 
     /// Applies one batch of the log of a view that it [leads to](State::leads_to). Returns whether
     /// the namespace changed.
-    pub fn step<S: Snapshot>(&mut self, view: &View<S>) -> Result<bool> {
+    ///
+    /// It calls `flush` if the head outgrows its memory. If that returns false, it returns None, and
+    /// the state is of no further use.
+    pub fn step<S: Snapshot>(
+        &mut self,
+        view: &View<S>,
+        flush: &mut dyn FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<Option<bool>> {
         let batch = view.log_after(self.position, LOG_STEP_BYTES)?;
         let (items, held) = (keys::scope(Table::Item, &self.spec.ns, ""), self.held.clone());
         // While an edge copies a new scope, commits flow for it before it is held.
@@ -279,6 +290,9 @@ impl State {
         let mut changed = false;
         for effect in batch.effects().filter(is_ours) {
             changed = true;
+            if self.document_bytes > MAX_DOCUMENT_BYTES && !flush(self)? {
+                return Ok(None);
+            }
             match effect {
                 Effect::RangeDeleted { key, end, timestamp } => {
                     self.delete_range(key.clone()..end.clone(), *timestamp)
@@ -301,7 +315,7 @@ impl State {
             }
         }
         self.position = batch.through;
-        Ok(changed)
+        Ok(Some(changed))
     }
 
     pub fn delete(&mut self, key: &Bytes) -> Option<()> {

@@ -241,7 +241,8 @@ impl Worker {
         }
         while state.position != view.position() {
             writer.is_unsaved = true;
-            if state.step(view)? {
+            let mut flush = |state: &mut State| self.flush(writer, state, true).map(|()| true);
+            if state.step(view, &mut flush)? == Some(true) {
                 self.status.lock().changed_at = Some(Instant::now());
             }
             if state.head.len() >= HEAD_POINTS || state.head_bytes() >= HEAD_BYTES {
