@@ -14,6 +14,8 @@
 
 mod place;
 mod source;
+#[cfg(test)]
+mod tests;
 mod top;
 mod walk;
 

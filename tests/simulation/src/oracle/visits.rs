@@ -1,6 +1,6 @@
 //! Events stay for their retention and then go, and an index of a field changes no answer.
 
-use foreshore_model::{Filter, Query, Scope, Timestamp};
+use foreshore_model::{Filter, Order, Query, Scope, Timestamp};
 use foreshore_state::{Reader, Snapshot};
 
 use super::Oracle;
@@ -8,6 +8,8 @@ use super::history::items_in;
 use crate::setting::{RETENTION, VISITS};
 
 const FILTERS: [&str; 3] = ["n = 1", "n > 1", "tags contains 2 or n = 0"];
+/// How many items are read in order.
+const FIRST: usize = 5;
 
 pub fn check_indexes(node: &str, reader: &Reader<impl Snapshot>, scope: &Scope) {
     if reader.catalog.find_namespace(scope.ns()).is_none_or(|ns| ns.field_indexes.is_empty()) {
@@ -24,6 +26,12 @@ pub fn check_indexes(node: &str, reader: &Reader<impl Snapshot>, scope: &Scope) 
             page.index, reader.position
         );
     }
+    let (order, mut due) = ("n desc".parse::<Order>().unwrap(), all);
+    due.sort_by_cached_key(|item| order.key(&item.value));
+    due.truncate(FIRST);
+    let query = Query::scope(scope.clone()).order_by(order).limit(FIRST as u64);
+    let page = reader.page(&query, || false).unwrap();
+    assert_eq!(page.items, due, "G6: {node} misorders by {:?} at {}", page.index, reader.position);
 }
 
 impl Oracle {

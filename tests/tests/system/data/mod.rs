@@ -8,6 +8,7 @@ mod large;
 mod limits;
 mod load;
 mod older_clients;
+mod order;
 mod patches;
 mod pipelining;
 mod queries;

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use foreshore_model::admin::{Admin, NewNamespace};
-use foreshore_model::{Delete, DeleteRange, Filter, Mode, Op, Page, Put, Query, Scope, Write};
+use foreshore_model::{
+    Delete, DeleteRange, Filter, Mode, Op, Order, Page, Put, Query, Scope, Write,
+};
 use foreshore_state::{Direction, Entry, Reader, Snapshot, Table};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -26,7 +28,7 @@ impl Rig {
     fn index(&mut self, field: &str) {
         self.administer(Admin::CreateFieldIndex {
             ns: "n".into(),
-            name: field.into(),
+            name: field.replace([',', ' '], "_"),
             field: field.parse().unwrap(),
         });
     }
@@ -106,6 +108,9 @@ fn op() -> impl Strategy<Value = Op> {
     )
 }
 
+const ORDERS: &[&str] =
+    &["a", "a desc", "b desc, a", "d.e", "d.e desc", "d.e, c desc, a desc", "c"];
+
 proptest! {
     #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(11), failure_persistence: None, ..Config::default() })]
 
@@ -114,10 +119,11 @@ proptest! {
         mode in select(&[Mode::Serial, Mode::Timestamp][..]),
         [before, meanwhile, after] in prop::array::uniform3(prop::collection::vec(op(), 1..120)),
         queries in prop::collection::vec((filter(), select(&["n", "n/p", "n/qa"][..]), any::<bool>(), 1..40u64), 24),
+        orders in prop::collection::vec((select(ORDERS), select(&["", "", "l"][..])), 4),
     ) {
         let mut rig = Rig::with_json(mode);
         rig.write(Write::from_iter(before)).unwrap();
-        ["a", "b", "d.e"].into_iter().for_each(|field| rig.index(field));
+        ["a", "b", "d.e", "d.e desc, c, a"].into_iter().for_each(|field| rig.index(field));
         rig.write(Write::from_iter(meanwhile)).unwrap();
         rig.restart();
         rig.compact();
@@ -125,11 +131,26 @@ proptest! {
         rig.wait(Duration::from_secs(2));
         prop_assert_eq!(rig.page_where("n", "a = 1 or b > 1").index, Some("a, b".into()));
 
-        for (filter, scope, reverse, limit) in queries {
+        for (filter, scope, reverse, limit) in queries.clone() {
             let (filter, all) = (filter.parse::<Filter>().unwrap(), Query { reverse, ..Query::scope(scope.parse().unwrap()) });
             let mut due = read_all(&rig.sequencer.reader(), all.clone());
             due.retain(|item| filter.matches(&item.value));
             prop_assert_eq!(read_all(&rig.sequencer.reader(), all.filter(filter.clone()).limit(limit)), due, "{}", filter);
+        }
+
+        for ((order, keys), (filter, scope, reverse, limit)) in orders.into_iter().zip(queries) {
+            let (filter, order) = (filter.parse::<Filter>().unwrap(), order.parse::<Order>().unwrap());
+            let all = Query::scope(scope.parse().unwrap()).from(keys);
+            for filter in [None, Some(filter)] {
+                let mut due = read_all(&rig.sequencer.reader(), all.clone());
+                due.retain(|item| filter.as_ref().is_none_or(|it| it.matches(&item.value)));
+                due.sort_by_cached_key(|item| order.key(&item.value));
+                if reverse {
+                    due.reverse();
+                }
+                let query = Query { filter, reverse, ..all.clone().order_by(order.clone()).limit(limit) };
+                prop_assert_eq!(read_all(&rig.sequencer.reader(), query.clone()), due, "{:?}", query);
+            }
         }
 
         let everything = rig.items("n").into_iter().map(|it| Delete::new("n", it.id).key(it.key));
