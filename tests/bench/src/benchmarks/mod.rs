@@ -44,6 +44,7 @@ mod search_scale;
 mod spinning_plugin;
 mod stalled_edge;
 mod timestamp_put;
+mod top_twenty;
 mod visible;
 
 use futures::future::LocalBoxFuture;
@@ -142,6 +143,7 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
 };
 
 const QUERIES: &[Benchmark] = benchmarks! {
+    top_twenty: "the first 20 by an index, under an equality, among 1M items on an embedded edge",
     group_sum: "a sum of 1M items for each shop and for each day, on an embedded edge",
     keyword_search: "the ten best matches of a text among 1M items, on an embedded edge",
 };
