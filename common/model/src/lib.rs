@@ -41,6 +41,7 @@ pub mod json;
 #[doc(hidden)]
 pub mod last_seen;
 pub mod limits;
+mod live;
 #[doc(hidden)]
 mod members;
 #[doc(hidden)]
@@ -84,15 +85,19 @@ pub use delay::{Delay, Delayed, DelayedId, DelayedPage, Scheduled, Task};
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use field_check::{ItemSource, check_field, check_filter};
-pub use filter::{FieldPath, Filter};
 #[doc(hidden)]
 pub use filter::{
-    FilterParams, Lookup, MOST_RANGES, Mismatches, SCALAR_TERMS, SORTED, Span, UNINDEXED, term_len,
+    Equality, FilterParams, Lookup, MOST_RANGES, Mismatches, SCALAR_TERMS, SORTED, Span, UNINDEXED,
+    term_len,
 };
+pub use filter::{FieldPath, Filter};
 pub use fleet::{EdgeState, Fleet, MemberOrder, MemberPage, MemberQuery};
 pub use grant::{Grant, Role, SharedGrant};
 pub use index::{FieldIndex, Index, IndexStage, IndexStatus, Metric, VectorIndex};
 pub use item::{Item, LargeValue, UploadId, Value, Vector};
+#[doc(hidden)]
+pub use live::LiveUpdate;
+pub use live::{LiveChange, LiveResult};
 pub use namespace::{Format, Mode, Namespace, Rule, Rules};
 pub use op::{Condition, Delete, DeleteRange, Expiry, Op, Put};
 pub use order::{Order, Plan, Sort, SortField};

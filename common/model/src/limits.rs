@@ -81,6 +81,9 @@ limits! {
     GROUPS = ("memory for the groups of an aggregate", 24 * MIB, "bytes");
     /// It applies to an item that is grouped by a list, or through one.
     GROUPED_VALUES = ("list of values that one item adds to groups", 100_000, "values");
+    LIVE_ITEMS = ("result of a live query", 10_000, "items");
+    /// Their ids, keys, values, vectors and sort keys, with [`ENVELOPE`] for each.
+    LIVE_BYTES = ("size of a live query's result", 8 * MIB, "bytes");
     SINKS = ("list of sinks", 64, "sinks");
     URL = ("URL", 4 * KIB, "bytes");
     /// The number of queries, times `k`.

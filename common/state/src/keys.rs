@@ -217,6 +217,13 @@ pub fn items(ns: &Namespace, id: &str, from: &[u8], to: Option<&[u8]>) -> KeyRan
     item(ns, id, from)..end
 }
 
+/// The items of the record that a scoped key of any table is in, or bounds.
+pub fn items_beside(key: &[u8]) -> Result<KeyRange> {
+    let record = Scoped::parse(key)?.record;
+    let up_to_id_end = &record[1..record.len() - ID_END.len()];
+    Ok(prefixed([&[Table::Item as u8], up_to_id_end, &ID_END].concat().into()))
+}
+
 /// The prefix of one large value's chunks. `record` is the key of the record's empty-keyed item.
 pub fn upload(record: &[u8], upload: UploadId) -> Bytes {
     [&[Table::Chunk as u8], &record[1..], &upload.0.to_be_bytes()].concat().into()

@@ -21,10 +21,13 @@ use imbl::OrdMap;
 
 use crate::keys::{Scoped, successor, written_by};
 use crate::range_deletes::RangeDeletes;
-use crate::{Direction, Fragment, KeyRange, Replica};
+use crate::{Direction, Fragment, KeyRange, Replica, Stale};
 
 /// How many bytes of undone entries are kept for watchers that have not seen them yet.
 const UNDONE_BYTES: usize = 16 << 20;
+
+/// How many of the latest changes to patched cells are remembered for live queries.
+const REPATCHED_KEPT: u64 = 4_096;
 
 /// Above the number of any real outbox entry. It is for writes that are only being tried.
 pub const FIRST_TENTATIVE_ENTRY: u64 = 1 << 63;
@@ -90,6 +93,13 @@ pub struct Pending {
     /// Where each patched cell is in `by_record`. It has the place of the last patch in it.
     patched: OrdMap<Bytes, WriteKey>,
     patched_bytes: usize,
+    /// The items whose patched cells were last set or cleared, by the number of that change.
+    repatched: OrdMap<u64, Bytes>,
+    repatchings: u64,
+    /// The newest entry that has ever been here.
+    newest: u64,
+    /// Counts the changes to entries other than adding the newest and removing the oldest.
+    rewrites: u64,
     undone: OrdMap<u64, Undone>,
     undone_bytes: usize,
     /// The newest undone entry that has been forgotten, and its position.
@@ -141,6 +151,8 @@ impl Pending {
     }
 
     pub fn insert(&mut self, entry: u64, effects: Arc<[Effect]>) -> Result<()> {
+        self.rewrites += u64::from(entry <= self.newest);
+        self.newest = self.newest.max(entry);
         for write in cells(entry, &effects) {
             let ((key, timestamp, _, index), cell) = write?;
             self.by_record.insert((record_of(&key)?, timestamp, entry, index), key.clone());
@@ -157,6 +169,7 @@ impl Pending {
 
     /// Stops showing an entry.
     pub fn remove(&mut self, entry: u64) -> Result<()> {
+        self.rewrites += u64::from(self.span().is_some_and(|span| *span.start() < entry));
         let effects = self.entries.remove(&entry).unwrap_or_default();
         for write in cells(entry, &effects) {
             let ((key, timestamp, _, index), _) = write?;
@@ -185,6 +198,7 @@ impl Pending {
     ) -> Result<()> {
         let in_record = (record_of(key)?, cell.timestamp, entry, index);
         self.clear_patched(key);
+        self.note_repatched(key);
         self.patched_bytes += weight_of(&cell);
         self.by_record.insert(in_record.clone(), key.clone());
         self.patched.insert(key.clone(), in_record);
@@ -198,6 +212,35 @@ impl Pending {
         let (_, timestamp, entry, index) = in_record;
         let cell = self.cells.remove(&(key.clone(), timestamp, entry, index));
         self.patched_bytes -= cell.as_ref().map_or(0, weight_of);
+        self.note_repatched(key);
+    }
+
+    fn note_repatched(&mut self, key: &Bytes) {
+        self.repatchings += 1;
+        self.repatched.insert(self.repatchings, key.clone());
+        if let Some(oldest) = self.repatchings.checked_sub(REPATCHED_KEPT) {
+            self.repatched.remove(&oldest);
+        }
+    }
+
+    /// The items whose pending writes differ from those in an earlier clone. None if it cannot tell,
+    /// as after entries have been given new stamps.
+    pub fn changes_since(&self, earlier: &Self) -> Option<Vec<Stale>> {
+        let repatchings = self.repatchings.checked_sub(earlier.repatchings)?;
+        if self.rewrites != earlier.rewrites || repatchings > REPATCHED_KEPT {
+            return None;
+        }
+        let mut changes = Vec::new();
+        let is_gone = |(entry, _): &(u64, &Arc<[Effect]>)| !self.entries.contains_key(entry);
+        for (_, effects) in earlier.entries_after(0).take_while(is_gone) {
+            changes.extend(effects.iter().filter_map(Stale::of_removed));
+        }
+        for (_, effects) in self.entries_after(earlier.newest) {
+            changes.extend(effects.iter().filter_map(Stale::of));
+        }
+        let repatched = self.repatched.range(earlier.repatchings + 1..);
+        changes.extend(repatched.map(|(_, key)| Stale::Item(key.clone())));
+        Some(changes)
     }
 
     /// The size of the patched cells, which may be far larger than their patches.
@@ -318,7 +361,7 @@ impl Pending {
     }
 
     /// The writes to an item that share its latest timestamp; the winner is among them.
-    pub(crate) fn latest_writes(&self, key: &Bytes) -> impl Iterator<Item = &Cell> {
+    pub fn latest_writes(&self, key: &Bytes) -> impl Iterator<Item = &Cell> {
         let mut cells = self.cells.range(writes_to(key)).rev().map(|(_, cell)| cell).peekable();
         let latest = cells.peek().map(|cell| cell.timestamp);
         cells.take_while(move |cell| Some(cell.timestamp) == latest)

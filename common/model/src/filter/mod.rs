@@ -7,6 +7,7 @@
 //! `params` binds parameters, and `pair` has the tests that take two fields.
 
 mod case;
+mod equality;
 mod field;
 mod lint;
 mod pair;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+pub use self::equality::Equality;
 pub(crate) use self::field::MOST_DIGITS;
 pub use self::field::{Field, Kind, Step, for_each_child};
 pub use self::lint::Mismatches;

@@ -24,7 +24,8 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use foreshore_model::{Error, Item, Order, Page, Position, Query, Result, Sort, limits};
 
-use self::place::{After, Place};
+use self::place::After;
+pub(crate) use self::place::Place;
 use self::source::{Source, Stored};
 use self::top::TopK;
 use self::walk::Walk;

@@ -27,7 +27,7 @@ const TOKEN_KEY_BYTES: usize = 1 << 10;
 
 /// Places compare in the order of the query's answer.
 #[derive(PartialEq, Eq)]
-pub(super) struct Place {
+pub(crate) struct Place {
     pub key: SortKey,
     pub row_key: Bytes,
     pub is_reversed: bool,
