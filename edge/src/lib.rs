@@ -46,7 +46,7 @@ use foreshore_model::{
 use foreshore_net::spawn;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, page_for_host,
+    DynService, Identity, Lane, Node, Pages, Server, Service, Updates, get_for_host, page_for_host,
     run_dispatcher, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
@@ -278,6 +278,23 @@ impl Edge {
             };
             let events = run_on(&threads, opening).await?.into_events();
             Ok(poll_on(threads, events).map_ok(|it| stream::iter(it).map(Ok)).try_flatten().boxed())
+        })
+    }
+
+    /// A query's result, and then the changes to it. The stream ends after an error.
+    pub fn live(
+        &self,
+        query: Query,
+        context: Context,
+        timeout: Duration,
+    ) -> BoxFuture<'_, Result<Updates>> {
+        Box::pin(async move {
+            let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+            let opening = async move {
+                service.live(&Identity::Local, query, context, deadline(timeout)).await
+            };
+            let updates = run_on(&threads, opening).await?;
+            Ok(poll_on(threads, updates))
         })
     }
 

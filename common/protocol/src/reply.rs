@@ -9,8 +9,8 @@ use foreshore_model::plugin::PluginReply;
 use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
-    Item, MemberPage, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt, Scheduled,
-    SharedGrant, SinkStatus, Status, Timestamp,
+    Item, LiveUpdate, MemberPage, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt,
+    Scheduled, SharedGrant, SinkStatus, Status, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +71,7 @@ pub enum Reply {
     Heartbeat(Box<Heartbeat>),
     LastSeen(Box<Exchange>),
     Event(Event),
+    Live(LiveUpdate),
     Feed(FeedEvent),
 }
 

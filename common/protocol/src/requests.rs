@@ -65,6 +65,11 @@ declare_requests! {
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Own, kind: Kind::Other, reply_bytes: 0;
 
+    /// Gives a query's result, and then the changes to it.
+    Live(query: Box<model::Query>) -> Live(model::LiveUpdate)
+    where access: Access::Member, retry: Harmless, route: Replica,
+          stream: Own, kind: Kind::Other, reply_bytes: 0;
+
     /// Asks for the core's newest position, and with `within`, whether that one is in its history.
     Head { within: Option<model::Position> } -> Position(model::Position)
     where access: Access::Member, retry: Harmless, route: Leader,

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use foreshore_model::{Result, Timestamp, Watch};
+use foreshore_model::{Query, Result, Timestamp, Watch};
 use foreshore_net::Peer;
 use foreshore_protocol::{Context, Reply, Request};
 use futures::future::BoxFuture;
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::admission::Pool;
 use crate::slots::{ConnectionCounts, Slots};
-use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service};
+use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service, Updates};
 
 /// A [`Service`] without its node's type.
 pub trait DynService: Send + Sync {
@@ -42,6 +42,12 @@ pub trait DynService: Send + Sync {
         watch: Watch,
         options: RequestOptions<'a>,
     ) -> BoxFuture<'a, Result<Events>>;
+
+    fn live<'a>(
+        &'a self,
+        query: Query,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Updates>>;
 }
 
 /// The sender of a request, with its context, deadline and priority.
@@ -116,5 +122,13 @@ impl<N: Node> DynService for PooledService<N> {
         Box::pin(async move {
             Ok(self.service.watch(identity, watch, context, deadline).await?.into_events())
         })
+    }
+
+    fn live<'a>(
+        &'a self,
+        query: Query,
+        options: RequestOptions<'a>,
+    ) -> BoxFuture<'a, Result<Updates>> {
+        self.service.live(options.identity, query, options.context, options.deadline)
     }
 }

@@ -43,7 +43,8 @@ pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};
 pub use dispatch::{
-    Cut, DispatchCounts, Dispatcher, Interest, LogRange, Next, Parcel, Point, Subscription,
+    Cut, DispatchCounts, Dispatcher, Interest, Invalidation, LogRange, Next, Parcel, Point,
+    Subscription,
 };
 pub use dyn_service::{DynService, RequestOptions};
 pub use feed::{
@@ -58,6 +59,7 @@ pub use node::{
 pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
 pub use reads::get::{GetView, get_for_host, get_item};
+pub use reads::live_query::Updates;
 pub use reads::live_watch::{LiveWatch, WatchOwner};
 pub use reads::ordered::page_for_host;
 pub use reads::snapshot::Pages;

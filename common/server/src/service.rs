@@ -27,8 +27,8 @@ use crate::feed::{FeedScheduler, OpenFeeds};
 use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
-    GetView, Identity, Lane, Meters, Node, Pages, RequestContext, WatchStream, blocking, disk,
-    wait_for,
+    GetView, Identity, Lane, Meters, Node, Pages, RequestContext, Updates, WatchStream, blocking,
+    disk, wait_for,
 };
 
 /// How long a node waits to hear of a member that it does not know, who may have just enrolled.
@@ -47,11 +47,11 @@ pub struct Service<N: Node> {
 
 impl<N: Node> Service<N> {
     /// `feed_bytes` bounds what all feeds together have sent and not had acknowledged, beyond a small
-    /// allowance for each.
+    /// allowance for each. Live queries may hold twice as much.
     pub fn new(node: Arc<N>, feed_bytes: u64) -> Arc<Self> {
         let feeds = FeedScheduler::new(node.dispatcher().clone(), feed_bytes);
         let meters = Arc::<Meters>::default();
-        let reads = Arc::new(Reads::new(node.clone()));
+        let reads = Arc::new(Reads::new(node.clone(), feed_bytes.saturating_mul(2)));
         let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
         Arc::new(Self { node, feeds, open_feeds: OpenFeeds::default(), meters, reads, buffer })
     }
@@ -110,6 +110,20 @@ impl<N: Node> Service<N> {
         Box::pin(async move {
             let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
             self.reads.watch(identity, watch, cx).await
+        })
+    }
+
+    #[inline(never)]
+    pub fn live<'a>(
+        &'a self,
+        identity: &'a Identity,
+        query: Query,
+        context: Context,
+        deadline: Instant,
+    ) -> BoxFuture<'a, Result<Updates>> {
+        Box::pin(async move {
+            let cx = self.request_context(identity, context, deadline, Lane::Light).await?;
+            self.reads.live(identity, query, cx).await
         })
     }
 

@@ -293,7 +293,7 @@ impl Pipeline {
 
 /// The error with which a node ended a stream. A request is typed, and its filter is parsed before
 /// it is sent, so only an older node can fail to read it.
-fn explained(error: Error) -> Error {
+pub(super) fn explained(error: Error) -> Error {
     let signs = ["unknown field `", "unknown variant `", "the field, at column"];
     if signs.iter().any(|it| error.message().contains(it)) {
         return error

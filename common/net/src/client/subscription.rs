@@ -1,13 +1,13 @@
 //! Requests that have a stream to themselves: subscriptions, and two-way channels.
 
-use foreshore_model::{Error, Page, Result};
+use foreshore_model::{Error, LiveUpdate, Page, Result};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request};
 use futures::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::pipeline::Failure;
+use super::pipeline::{Failure, explained};
 use super::session::Session;
 use crate::frame::{FrameReader, FrameWriter};
 
@@ -101,6 +101,18 @@ impl Subscription {
             }
         });
         pages.boxed()
+    }
+
+    /// The replies to a live query. They have no end but an error.
+    pub fn into_updates(self) -> BoxStream<'static, Result<LiveUpdate>> {
+        let updates = stream::try_unfold(self, async |mut replies| {
+            match replies.next().await.map_err(explained)? {
+                Some(Reply::Live(update)) => Ok(Some((update, replies))),
+                Some(other) => Err(other.unexpected()),
+                None => Err(Error::unavailable("the node ended the live query")),
+            }
+        });
+        updates.boxed()
     }
 
     /// Whether a reply has arrived, so that [`Self::next`] will not wait.

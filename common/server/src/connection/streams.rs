@@ -1,4 +1,4 @@
-//! One QUIC stream: pipelined requests, or a single watch, snapshot, feed or channel.
+//! One QUIC stream: pipelined requests, or a single watch, live query, snapshot, feed or channel.
 //!
 //! Each phase of a stream has a boxed future, so that a quiet feed holds no room for the others.
 
@@ -69,6 +69,7 @@ impl<N: Node> Connection<N> {
             Request::Snapshot(query) => {
                 boxed(self.snapshot(*query, context, deadline, (id, writer)))
             }
+            Request::Live(query) => boxed(self.live(*query, context, deadline, (id, writer))),
             Request::Follow(follow) => boxed(self.follow(follow, deadline, (id, writer))),
             _ => {
                 let error = Error::internal("this request has no handler for a stream of its own");
@@ -112,6 +113,21 @@ impl<N: Node> Connection<N> {
         let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
         while let Some(page) = pages.try_next().await? {
             writer.push_reply(id, &Reply::Page(page))?;
+            writer.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn live(
+        &self,
+        query: Query,
+        context: Context,
+        deadline: Instant,
+        (id, writer): (u64, &mut FrameWriter),
+    ) -> Result<()> {
+        let mut updates = self.service.live(&self.identity, query, context, deadline).await?;
+        while let Some(update) = updates.try_next().await? {
+            writer.push_reply(id, &Reply::Live(update))?;
             writer.flush().await?;
         }
         Ok(())

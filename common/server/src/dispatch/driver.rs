@@ -1,9 +1,11 @@
 //! The dispatcher as tasks share it, and a subscriber's handle on it.
 //!
-//! The machine's lock is taken to dispatch a range, to subscribe and to unsubscribe, and is never held
-//! while the log is read. To take a parcel or to ask how far it is level, a subscriber locks only its
-//! own mailbox. The level is published after the mailboxes are filled, and is read before a mailbox is
-//! looked at, so an empty mailbox means that nothing up to that level concerned it.
+//! The machine's lock is taken to dispatch a range, to subscribe, to unsubscribe and to give a live query
+//! its next view. It is never held while the log is read.
+//!
+//! To take a parcel or to ask how far it is level, a subscriber locks only its own mailbox. The level
+//! is published after the mailboxes are filled, and is read before a mailbox is looked at, so an empty
+//! mailbox means that nothing up to that level concerned it.
 
 use std::future::poll_fn;
 use std::mem;
@@ -11,11 +13,12 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use foreshore_model::{Position, Result, Scopes};
-use foreshore_state::{OutboxPosition, Replica, View};
+use foreshore_state::{OutboxPosition, Replica, Snapshot, View};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::index::Interest;
+use super::live::Invalidation;
 use super::machine::{DispatchCounts, Holdings, Level, Machine};
 use super::mailbox::{Mailbox, Next};
 use super::parcel::{LogRange, Point};
@@ -68,7 +71,9 @@ impl<S> Dispatcher<S> {
         wakers.into_iter().for_each(Waker::wake);
         output
     }
+}
 
+impl<S: Snapshot> Dispatcher<S> {
     /// Also returns a view, which the subscriber must check its interest and its position against.
     /// The subscription tells it of every later change. None if the node is stopping.
     pub fn subscribe(
@@ -82,7 +87,8 @@ impl<S> Dispatcher<S> {
             if machine.is_idle() {
                 self.first_subscriber.notify_one();
             }
-            Some((view, machine.holdings().clone(), machine.subscribe(interest)?))
+            let subscribed = machine.subscribe(interest, &view.pending)?;
+            Some((view, machine.holdings().clone(), subscribed))
         })?;
         Some((Subscription { dispatcher: self.clone(), id, mailbox, holdings }, view))
     }
@@ -123,6 +129,8 @@ impl<S> Dispatcher<S> {
         }
     }
 }
+
+type Invalidated<S> = (Arc<View<S>>, Position, Vec<Arc<Invalidation>>);
 
 /// A subscriber's place in the dispatcher. The subscriber keeps its position, and passes it to each
 /// call.
@@ -175,8 +183,22 @@ impl<S> Subscription<S> {
         (news.unwrap_or(level), news.is_some())
     }
 
-    /// Resolves once [`Self::next`] has something other than [`Next::Level`], or there is news of the
-    /// outbox. Only one task may wait for this.
+    /// For a live query: the latest view, how far the dispatcher has read, and what has become stale
+    /// through the log up to there and the view's pending writes. None if it has been dropped.
+    pub fn take_invalidations(&self) -> Option<Invalidated<S>>
+    where
+        S: Snapshot,
+    {
+        self.dispatcher.update(|machine| {
+            let view = self.dispatcher.view();
+            machine.observe(&view);
+            let invalidations = self.mailbox.lock().take_invalidations()?;
+            Some((view, machine.level().log.position, invalidations))
+        })
+    }
+
+    /// Resolves once [`Self::next`] has something other than [`Next::Level`], or there are
+    /// invalidations or news of the outbox. Only one task may wait for this.
     pub async fn touched(&self, position: Position) {
         poll_fn(|cx| self.mailbox.lock().poll_touched(position, cx)).await;
     }

@@ -1,5 +1,5 @@
 //! The dispatcher's state. Views and ranges of the log go in, and mailboxes are filled. It does no I/O
-//! and reads no clock.
+//! but read views, and reads no clock.
 //!
 //! Its invariant is that every subscriber's mailbox is complete up to [`Level`]. When it cannot keep
 //! that for one subscriber, it drops that one. When the log stops leading on from where it has read,
@@ -12,10 +12,11 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use foreshore_model::{Result, Scopes};
-use foreshore_state::{Coverage, OutboxPosition, Pending, Replica, View};
+use foreshore_state::{Coverage, OutboxPosition, Pending, Replica, Snapshot, View};
 use parking_lot::{Mutex, RwLock};
 
-use super::index::Interest;
+use super::index::{Interest, Values};
+use super::live::{Invalidations, LiveRouter};
 use super::mailbox::{Mailbox, Slot};
 use super::parcel::{LogRange, Point};
 use super::router::Router;
@@ -50,7 +51,7 @@ impl Holdings {
 pub struct DispatchCounts {
     /// How many there are at present.
     pub subscriptions: usize,
-    /// How many it has put into mailboxes.
+    /// How many it has put into mailboxes, with the invalidations of live queries.
     pub parcels: u64,
     /// The subscribers that it has dropped because their mailboxes were full.
     pub overflows: u64,
@@ -71,6 +72,7 @@ pub(super) struct Machine {
     vacant: Vec<usize>,
     log_router: Router,
     outbox_router: Router,
+    live_router: LiveRouter,
     /// The ranges that mailboxes may hold, oldest first, each with its weight.
     slots: VecDeque<(Weak<Slot>, usize)>,
     slot_bytes: usize,
@@ -112,14 +114,18 @@ impl Machine {
     }
 
     /// Takes note of all that `view` changes other than through the log. Views must come in order.
-    pub fn observe<S>(&mut self, view: &View<S>) {
+    pub fn observe<S: Snapshot>(&mut self, view: &View<S>) {
         let position = self.level.log.position;
         let leads_on = !self.is_idle()
             && self.holdings.are(&view.replica, view.held.as_ref())
             && view.replica.has_reached(position)
             && position.seq >= view.log.floor().seq;
         if !leads_on || self.dispatch_outbox(&view.pending).is_err() {
-            self.restart(view);
+            return self.restart(view);
+        }
+        match self.live_router.route_pending(view) {
+            Some(invalidations) => self.invalidate(invalidations),
+            None => self.drop_live_queries(),
         }
     }
 
@@ -140,13 +146,31 @@ impl Machine {
         for subscriber in mem::take(&mut self.subscribers).into_iter().flatten() {
             self.tell_of_drop(&subscriber);
         }
-        (self.vacant, self.log_router, self.outbox_router) = Default::default();
+        (self.vacant, self.log_router, self.outbox_router, self.live_router) = Default::default();
         self.counts.subscriptions = 0;
         self.generation += 1;
     }
 
-    /// The subscriber's number, and its mailbox. None once it is closed.
-    pub fn subscribe(&mut self, interest: Interest) -> Option<(usize, Arc<Mutex<Mailbox>>)> {
+    fn drop_live_queries(&mut self) {
+        for id in 0..self.subscribers.len() {
+            if self.subscribers[id].as_ref().is_some_and(|it| it.interest.is_live_query()) {
+                self.drop_one(id);
+            }
+        }
+    }
+
+    fn drop_one(&mut self, id: usize) {
+        let subscriber = self.remove(id);
+        self.tell_of_drop(&subscriber);
+    }
+
+    /// The subscriber's number, and its mailbox. None once it is closed. `pending` is that of the last
+    /// view that was observed.
+    pub fn subscribe(
+        &mut self,
+        interest: Interest,
+        pending: &Pending,
+    ) -> Option<(usize, Arc<Mutex<Mailbox>>)> {
         if self.is_closed {
             return None;
         }
@@ -154,7 +178,10 @@ impl Machine {
             self.subscribers.push(None);
             self.subscribers.len() - 1
         });
-        self.log_router.insert(id, &interest);
+        match interest.is_live_query() {
+            true => self.live_router.insert(id, &interest, pending),
+            false => self.log_router.insert(id, &interest),
+        }
         if interest.has_outbox() {
             self.outbox_router.insert(id, &interest);
         }
@@ -175,7 +202,10 @@ impl Machine {
 
     fn remove(&mut self, id: usize) -> Subscriber {
         let subscriber = self.subscribers[id].take().expect("it is subscribed");
-        self.log_router.remove(id, &subscriber.interest);
+        match subscriber.interest.is_live_query() {
+            true => self.live_router.remove(id, &subscriber.interest),
+            false => self.log_router.remove(id, &subscriber.interest),
+        }
         if subscriber.interest.has_outbox() {
             self.outbox_router.remove(id, &subscriber.interest);
         }
@@ -191,6 +221,22 @@ impl Machine {
         self.wakers.extend(mailbox.take_waker());
     }
 
+    /// Has `push` add to a subscriber's mailbox, and drops the subscriber if there was no room.
+    fn deliver_or_drop(&mut self, id: usize, push: impl FnOnce(&mut Mailbox) -> bool) {
+        if self.deliver(id, push) {
+            self.counts.parcels += 1;
+        } else {
+            self.drop_one(id);
+            self.counts.overflows += 1;
+        }
+    }
+
+    fn invalidate(&mut self, invalidations: Invalidations) {
+        for (id, invalidation) in invalidations {
+            self.deliver_or_drop(id, |mailbox| mailbox.invalidate(invalidation));
+        }
+    }
+
     /// Changes a subscriber's mailbox, and has it woken.
     fn deliver<T>(&mut self, id: usize, change: impl FnOnce(&mut Mailbox) -> T) -> T {
         let subscriber = self.subscribers[id].as_ref().expect("only subscribers are routed to");
@@ -203,19 +249,15 @@ impl Machine {
     pub fn dispatch(&mut self, range: LogRange) {
         let (after, through) = (range.after, range.through);
         assert_eq!(after.position, self.level.log.position, "a range was skipped or repeated");
+        let invalidations = self.live_router.route_log(&range);
+        self.invalidate(invalidations);
         if let Some((range, touched)) = range.route(&mut self.log_router) {
             let (weight, range) = (range.weight, RwLock::new(Some(range)));
             let slot = Arc::new(Slot { after, through: through.position.seq, range });
             self.make_room(weight);
             self.slots.push_back((Arc::downgrade(&slot), weight));
             for (id, group) in touched {
-                if self.deliver(id, |mailbox| mailbox.push(&slot, group)) {
-                    self.counts.parcels += 1;
-                } else {
-                    let subscriber = self.remove(id);
-                    self.tell_of_drop(&subscriber);
-                    self.counts.overflows += 1;
-                }
+                self.deliver_or_drop(id, |mailbox| mailbox.push(&slot, group));
             }
         }
         self.level.log = through;
@@ -245,7 +287,7 @@ impl Machine {
         let entries =
             outbox.entries_after(before.pending).map(|(_, effects)| effects).chain(undone);
         let keys = entries.flat_map(|effects| effects.iter()).map(|effect| &effect.key()[..]);
-        for (id, _) in self.outbox_router.route(keys, |_| false).1 {
+        for (id, _) in self.outbox_router.route(keys, |_| false, &|_| Values::Unknown).1 {
             self.deliver(id, |mailbox| mailbox.note_outbox_news(before));
         }
         self.level.outbox = before.furthest(now);

@@ -4,6 +4,7 @@
 //! between two parcels, or between the last and the dispatcher's position, can be skipped unread.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -11,10 +12,13 @@ use foreshore_model::Position;
 use foreshore_state::OutboxPosition;
 use parking_lot::RwLock;
 
+use super::live::Invalidation;
 use super::parcel::{Parcel, Point, RoutedRange};
 
 /// A subscriber that has this many parcels waiting is dropped.
 pub(super) const MAX_PARCELS: usize = 256;
+/// So is a live query that has this many bytes of invalidations waiting.
+const MAX_INVALIDATION_BYTES: usize = 2 << 20;
 /// An empty mailbox keeps room for no more parcels than this.
 const IDLE_PARCELS: usize = 4;
 
@@ -40,6 +44,9 @@ pub(super) struct Mailbox {
     from: u64,
     /// Each with the subscriber's group in that range.
     parcels: VecDeque<(Arc<Slot>, usize)>,
+    /// What a live query gets in place of parcels.
+    invalidations: Vec<Arc<Invalidation>>,
+    invalidation_bytes: usize,
     /// How far the dispatcher had read when it dropped the subscriber.
     dropped_at: Option<Point>,
     /// Set when an outbox entry concerns the subscriber, to a place before that entry.
@@ -54,6 +61,8 @@ impl Mailbox {
         Self {
             from: from.seq,
             parcels: VecDeque::new(),
+            invalidations: Vec::new(),
+            invalidation_bytes: 0,
             dropped_at: None,
             outbox_news,
             waker: None,
@@ -67,12 +76,26 @@ impl Mailbox {
         has_room
     }
 
+    /// False if it is full.
+    pub fn invalidate(&mut self, invalidation: Arc<Invalidation>) -> bool {
+        self.invalidation_bytes += invalidation.weight;
+        self.invalidations.push(invalidation);
+        self.invalidation_bytes <= MAX_INVALIDATION_BYTES
+    }
+
+    /// None if the subscriber has been dropped.
+    pub fn take_invalidations(&mut self) -> Option<Vec<Arc<Invalidation>>> {
+        self.invalidation_bytes = 0;
+        self.dropped_at.is_none().then(|| mem::take(&mut self.invalidations))
+    }
+
     pub fn note_outbox_news(&mut self, after: OutboxPosition) {
         self.outbox_news.get_or_insert(after);
     }
 
     pub fn drop_at(&mut self, point: Point) {
         self.dropped_at = Some(point);
+        self.invalidations = Vec::new();
     }
 
     pub fn take_waker(&mut self) -> Option<Waker> {
@@ -106,12 +129,12 @@ impl Mailbox {
         }
     }
 
-    /// Ready unless the subscriber is level, and has no news of the outbox.
+    /// Ready unless the subscriber is level, and has no invalidations and no news of the outbox.
     pub fn poll_touched(&mut self, position: Position, cx: &mut Context<'_>) -> Poll<()> {
         self.discard_through(position);
         let is_level =
             position.seq >= self.from && self.parcels.is_empty() && self.dropped_at.is_none();
-        if !is_level || self.outbox_news.is_some() {
+        if !is_level || self.outbox_news.is_some() || !self.invalidations.is_empty() {
             return Poll::Ready(());
         }
         self.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());

@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
-use foreshore_model::commit::Batch;
+use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::splice::{self, Choice, Outline, StoredEffect};
 use foreshore_model::{Position, Result, Timestamp, sort_by};
 use foreshore_state::{Snapshot, Table, View, previous, replication};
 use parking_lot::Mutex;
 
+use super::index::Values;
 use super::router::{Group, Router, Routes, Touched};
 
 /// A frame has its request's id and may be compressed, so a cut can need several. This many are kept.
@@ -62,6 +63,15 @@ impl LogRange {
         self.outline.weight()
     }
 
+    /// The key of each effect, in order.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.outline.effects().map(|effect| effect.key)
+    }
+
+    pub(super) fn effect(&self, number: u32) -> Result<Effect> {
+        self.outline.effect(number).decode()
+    }
+
     /// A parcel for each subscriber that the range concerns.
     pub(crate) fn into_parcels(self, router: &mut Router) -> Vec<(usize, Parcel)> {
         let Some((range, touched)) = self.route(router) else { return Vec::new() };
@@ -71,11 +81,11 @@ impl LogRange {
 
     /// None if it concerns nobody.
     pub(super) fn route(self, router: &mut Router) -> Option<(Arc<RoutedRange>, Touched)> {
-        let concerns_client = |effect| {
-            self.outline.effect(effect).decode().is_ok_and(|it| replication::concerns_client(&it))
-        };
-        let keys = self.outline.effects().map(|effect| effect.key);
-        let (routes, touched) = router.route(keys, concerns_client);
+        let concerns_client =
+            |effect| self.effect(effect).is_ok_and(|it| replication::concerns_client(&it));
+        let values =
+            |effect: u32| self.effect(effect).map_or(Values::Unknown, |it| Values::of(&it));
+        let (routes, touched) = router.route(self.keys(), concerns_client, &values);
         (!touched.is_empty()).then(|| (Arc::new(RoutedRange::new(self, routes)), touched))
     }
 }

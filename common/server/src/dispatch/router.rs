@@ -6,7 +6,7 @@
 
 use std::{mem, ptr};
 
-use super::index::{Audience, Index, Interest};
+use super::index::{Audience, Index, Interest, Values};
 
 /// The group of those who get nothing, which all others descend from.
 const UNTOUCHED: usize = 0;
@@ -66,17 +66,19 @@ impl Router {
     }
 
     /// Routes the effects on these keys. `concerns_client` tells whether the effect with a given number
-    /// changes a client.
+    /// changes a client, and `values` gives the values of its items.
     pub(super) fn route<'a>(
         &mut self,
         keys: impl Iterator<Item = &'a [u8]>,
         concerns_client: impl Fn(u32) -> bool,
+        values: &dyn Fn(u32) -> Values,
     ) -> (Routes, Touched) {
         let (mut audiences, mut lists) = (Vec::<&Audience>::new(), Vec::<Vec<u32>>::new());
         for (effect, key) in (0..).zip(keys) {
             self.index.visit(
                 key,
                 || concerns_client(effect),
+                || values(effect),
                 |audience| {
                     let hint = audience.listed_at.get();
                     if !audiences.get(hint).is_some_and(|listed| ptr::eq(*listed, audience)) {
@@ -87,6 +89,10 @@ impl Router {
                     lists[audience.listed_at.get()].push(effect);
                 },
             );
+        }
+
+        if lists.is_empty() {
+            return (Routes { lists, groups: Vec::new() }, Vec::new());
         }
 
         // Each audience splits every group in two: those who are in it move to a child.
@@ -119,7 +125,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use bytes::Bytes;
-    use foreshore_model::{Format, Mode, Namespace, Scope, Scopes};
+    use foreshore_model::{Filter, Format, Mode, Namespace, Scope, Scopes};
     use foreshore_state::conformance::seeded;
     use foreshore_state::{Entry, Table, keys, replication};
     use proptest::prelude::*;
@@ -168,6 +174,36 @@ mod tests {
             || kinds.iter().any(|it| mem::discriminant(it) == mem::discriminant(&entry))
     }
 
+    fn route(router: &mut Router, keys: &[Bytes]) -> (Routes, Touched) {
+        router.route(keys.iter().map(|key| &key[..]), |_| false, &|_| Values::Unknown)
+    }
+
+    #[test]
+    fn equalities_beyond_the_room_for_their_fields_get_their_scopes_and_all_can_leave() {
+        let interest = |subscriber: usize| {
+            let filter: Filter =
+                format!("f{} = {}", subscriber / 2, subscriber % 2).parse().unwrap();
+            Interest::new(Scopes::only(Scope::new("n", "a"))).with_equality(filter.equality())
+        };
+        let (mut router, ns) =
+            (Router::default(), Namespace::new("n", Mode::Serial, Format::Json, 1));
+        (0..34).for_each(|subscriber| router.insert(subscriber, &interest(subscriber)));
+        let mut touched = |id: &str, values: &[&'static str]| {
+            let key = keys::item(&ns, id, b"");
+            let values = |_: u32| Values::Known(values.iter().copied().map(Bytes::from).collect());
+            let (_, touched) = router.route([&key[..]].into_iter(), |_| false, &values);
+            let mut subscribers = Vec::from_iter(touched.into_iter().map(|it| it.0));
+            subscribers.sort_unstable();
+            subscribers
+        };
+        assert_eq!(touched("a", &[r#"{"f0":1}"#, r#"{"f0":2,"f3":0}"#]), [1, 6, 32, 33]);
+        assert_eq!(touched("a", &[]), [32, 33]);
+        assert!(touched("b", &[r#"{"f0":1}"#]).is_empty());
+        assert_eq!(route(&mut router, &[keys::item(&ns, "a", b"")]).1.len(), 34);
+        (0..34).for_each(|subscriber| router.remove(subscriber, &interest(subscriber)));
+        assert!(router.index.is_empty());
+    }
+
     proptest! {
         #![proptest_config(seeded(300))]
 
@@ -188,7 +224,7 @@ mod tests {
                     all.insert(subscriber, wanted);
                 }
 
-                let (routes, touched) = router.route(keys.iter().map(|key| &key[..]), |_| false);
+                let (routes, touched) = route(&mut router, &keys);
                 let mut routed = Vec::from_iter(
                     touched.iter().map(|&(subscriber, group)| (subscriber, routes.effects_of(group))),
                 );
@@ -215,7 +251,7 @@ mod tests {
         }
         let ids = (0..500).map(|n| format!("all/{n}")).chain(["7/own".into()]);
         let keys = Vec::from_iter(ids.map(|id| keys::item(&ns, &id, b"")));
-        let (routes, touched) = router.route(keys.iter().map(|key| &key[..]), |_| false);
+        let (routes, touched) = route(&mut router, &keys);
         assert_eq!(Vec::from_iter(routes.lists.iter().map(Vec::len)), [500, 1]);
         assert_eq!(Vec::from_iter(routes.groups.iter().map(|it| it.subscribers)), [0, 999, 1]);
         assert_eq!(routes.effects_of(touched[7].1).len(), 501);

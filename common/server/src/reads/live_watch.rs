@@ -25,6 +25,13 @@ impl WatchOwner {
     pub(super) fn caller<S: Snapshot>(&self, view: &View<S>) -> Result<Caller> {
         self.identity.caller(&self.own, view.catalog(), &self.via)
     }
+
+    /// Adds the entries of the catalog that its grant depends on.
+    pub(super) fn add_entries(&self, interest: &mut Interest) {
+        let hops = self.via.iter().map(String::as_str).chain([self.identity.name(&self.own)]);
+        hops.for_each(|name| interest.add_entry(Entry::Member(name)));
+        interest.add_kind(Entry::Grant(""));
+    }
 }
 
 pub struct LiveWatch<S> {
@@ -46,9 +53,7 @@ fn interest_of(watch: &Watch, owner: &WatchOwner, caller: &Member, scopes: &Scop
     } else if !watch.scope.is_all() {
         interest.add_namespaces(scopes);
     }
-    let hops = owner.via.iter().map(String::as_str).chain([owner.identity.name(&owner.own)]);
-    hops.for_each(|name| interest.add_entry(Entry::Member(name)));
-    interest.add_kind(Entry::Grant(""));
+    owner.add_entries(&mut interest);
     interest
 }
 

@@ -1,4 +1,4 @@
-//! The read path: gets, scans, aggregates, searches, snapshots and watches.
+//! The read path: gets, scans, aggregates, searches, snapshots, watches and live queries.
 //!
 //! A read is first confined to the caller's grant. It is then answered from a view that is fresh
 //! enough and holds the data, or else forwarded upstream. A node that can do neither fails: it never
@@ -7,6 +7,7 @@
 mod aggregate;
 pub(crate) mod freshness;
 pub(crate) mod get;
+pub(crate) mod live_query;
 pub(crate) mod live_watch;
 pub(crate) mod ordered;
 mod search;
@@ -24,6 +25,7 @@ use tokio::time::{Instant, timeout_at};
 
 use self::freshness::{after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
+use self::live_query::LiveBudget;
 use crate::node::boxed;
 use crate::{Node, RequestContext, blocking, forward};
 
@@ -42,14 +44,18 @@ pub(crate) struct Reads<N> {
     searches: Arc<Semaphore>,
     /// For watches that are behind. They get half the processors, and read a page each in rotation.
     watches: Arc<Semaphore>,
+    live_budget: LiveBudget,
 }
 
 impl<N: Node> Reads<N> {
-    pub(crate) fn new(node: Arc<N>) -> Self {
+    /// `live_bytes` bounds what all live queries together hold.
+    pub(crate) fn new(node: Arc<N>, live_bytes: u64) -> Self {
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let [scans, searches, watches] = [CONCURRENT_SCANS, processors, processors.div_ceil(2)]
             .map(|it| Arc::new(Semaphore::new(it)));
-        Self { node, scans, groupings: Semaphore::new(CONCURRENT_SCANS), searches, watches }
+        let (groupings, live_budget) =
+            (Semaphore::new(CONCURRENT_SCANS), LiveBudget::new(live_bytes));
+        Self { node, scans, groupings, searches, watches, live_budget }
     }
 
     pub(crate) async fn read(&self, mut request: Request, cx: RequestContext) -> Result<Reply> {

@@ -220,7 +220,7 @@ impl Answer {
             let mut replies = line.subscribe(request, context, WAIT_LIMIT).await?;
             while let Some(reply) = replies.next().await? {
                 self.bytes.extend(encoded(&reply));
-                if matches!(reply, Reply::Feed(FeedEvent::CaughtUp { .. })) {
+                if matches!(reply, Reply::Feed(FeedEvent::CaughtUp { .. }) | Reply::Live(_)) {
                     break;
                 }
             }

@@ -34,6 +34,10 @@ impl Cell<'_> {
         shows_the_value(Request::Snapshot(Query::scope(region.scope(Mode::Serial)).into()), region)
     }
 
+    pub async fn live(&self, region: Region) -> Attempt {
+        shows_the_value(Request::Live(Query::scope(region.scope(Mode::Serial)).into()), region)
+    }
+
     pub async fn scan_by_an_index(&self, region: Region) -> Attempt {
         let query =
             Query::scope(region.scope(Mode::Timestamp)).filter("$ > 'canary'".parse().unwrap());

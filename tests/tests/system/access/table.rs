@@ -109,6 +109,9 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Snapshot(_)      => { "ocaeubr----" "ocaeubr----" snapshot(Ours)
                                    "oca-u------" "oca-u------" snapshot(Near)
                                    "oca-u------" "-----------" snapshot(Far) }
+    Request::Live(_)          => { "ocaeubr----" "ocaeubr----" live(Ours)
+                                   "oca-u------" "oca-u------" live(Near)
+                                   "oca-u------" "-----------" live(Far) }
     Request::Search(_)        => { "ocaeubr----" "ocaeubr----" search(Ours)
                                    "oca-u------" "oca-u------" search(Near)
                                    "oca-u------" "-----------" search(Far)
