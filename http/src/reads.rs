@@ -72,7 +72,7 @@ pub(crate) async fn value(mut http: ApiRequest, options: Lookup) -> HttpResult {
     large::send(http, media_type, first, value)
 }
 
-fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result<Query> {
+pub(crate) fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result<Query> {
     if prefix.prefix.is_some() && select.record.is_some() {
         return Err(Error::invalid("give only one of prefix and record"));
     }

@@ -19,10 +19,12 @@ use bytes::{Bytes, BytesMut};
 use foreshore_json::options::{Options, Params, Source};
 use foreshore_json::parameters;
 use foreshore_model::limits::Limit;
-use foreshore_model::{Error, Format, ReadLevel, RequestId, Result, Watch};
+use foreshore_model::{Error, Format, Query, ReadLevel, RequestId, Result, Watch};
 use foreshore_net::Token;
 use foreshore_protocol::{Context, Request, TypedRequest, requests};
-use foreshore_server::{Admitted, Events, Identity, RequestOptions, request_cost, time_to_arrive};
+use foreshore_server::{
+    Admitted, Events, Identity, RequestOptions, Updates, request_cost, time_to_arrive,
+};
 use futures::{Stream, StreamExt, stream};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -219,6 +221,13 @@ impl ApiRequest {
         let lane = self.reserve_by(0, deadline).await?.lane();
         let options = RequestOptions { identity: &self.identity, context, deadline, lane };
         self.connection.port.service.watch(watch, options).await
+    }
+
+    pub async fn live(&mut self, query: Query) -> Result<Updates> {
+        let (context, deadline) = (self.context.clone(), Instant::now() + self.timeout);
+        let lane = self.reserve_by(0, deadline).await?.lane();
+        let options = RequestOptions { identity: &self.identity, context, deadline, lane };
+        self.connection.port.service.live(query, options).await
     }
 
     pub async fn format(&mut self, ns: &str) -> Result<Format> {

@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use crate::failure::{Failure, json_response};
 use crate::openapi::{self, Route, Verb};
 use crate::{
-    administration as admin, delayed, events, health, metrics, reads, reports, schemas as s, watch,
-    writes,
+    administration as admin, delayed, events, health, live, metrics, reads, reports, schemas as s,
+    watch, writes,
 };
 
 /// No response can run a script that is not the console's own, whatever users have stored.
@@ -39,6 +39,7 @@ fn api() -> Vec<Route> {
         post.route("/v1/search/{ns}", reads::search).doc::<s::Hits>("search", "Finds items by a vector, by the words of a text, or by both").body_with::<s::QueryVector, reads::SearchFields>(),
         post.route("/v1/call/{plugin}/{function}", writes::call).doc::<s::Called>("call", "Runs a function as one transaction, with the body as its argument").optional_body::<s::AnyJson>(),
         get.route("/v1/watch/{ns}", watch::watch).doc_text("text/event-stream", "watch", "Sends each change as a server-sent event; the namespace * is all that may be read").header("Last-Event-ID", "Resumes after this position, in place of from and with_state"),
+        get.route("/v1/live/{ns}", live::live).doc_text("text/event-stream", "live", "Sends a scan's result as a server-sent event, and then each change to it"),
         get.route("/v1/aggregate/{ns}", reads::aggregate).doc::<s::Aggregated>("aggregate", "Computes statistics of all that matches, in total or for each group, at one position").requires("statistic"),
         get.route("/v1/events/{ns}/{*series}", events::read).doc::<s::EventPage>("events", "Reads one page of a series, newest first"),
         post.route("/v1/events/{ns}/{*series}", events::append).doc::<s::Written>("append", "Appends events; a repeat of a time and an id changes nothing").body::<s::NewEvents>(),

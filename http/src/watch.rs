@@ -1,24 +1,14 @@
 //! A watch as server-sent events, each of which is a line of `foreshore watch --json`.
 
-use std::time::Duration;
-
-use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
 use foreshore_json::changes::{self, Formats, Origin};
 use foreshore_json::options::WatchOptions;
-use foreshore_model::{Error, Event, Position, Result, Start, Values};
-use foreshore_server::{Events, stopping};
-use futures::{StreamExt, stream};
-use serde_json::json;
-use tokio::time::timeout;
+use foreshore_model::{Error, Event, Result, Start, Values};
+use foreshore_server::Events;
 
 use crate::failure::HttpResult;
 use crate::reads::Prefix;
-use crate::request::{ApiRequest, pieces};
-
-/// A quiet watch sends a comment this often, to keep proxies open and to detect dead clients.
-const HEARTBEAT: Duration = Duration::from_secs(15);
+use crate::request::ApiRequest;
+use crate::sse::{self, EventSource};
 
 pub(crate) async fn watch(
     mut http: ApiRequest,
@@ -34,20 +24,7 @@ pub(crate) async fn watch(
     let resumed = last.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
     watch.start = resumed.map_or(watch.start, Start::After);
     let events = http.watch(watch).await?;
-
-    let source = EventStream { http, events, ns, formats: Formats::default() };
-    let texts = stream::unfold(Some(source), |source| async {
-        let mut source = source?;
-        Some(match source.next_text().await {
-            Ok(text) => (text, Some(source)),
-            Err(error) => {
-                (format!("data: {}\n\n", json!({"event": "error", "error": error})).into(), None)
-            }
-        })
-    });
-    let body = Body::from_stream(texts.flat_map(|text: Vec<u8>| pieces(text.into(), ())));
-    let headers = [(CONTENT_TYPE.as_str(), "text/event-stream"), ("x-accel-buffering", "no")];
-    Ok((headers, body).into_response())
+    Ok(sse::respond(EventStream { http, events, ns, formats: Formats::default() }))
 }
 
 struct EventStream {
@@ -57,21 +34,22 @@ struct EventStream {
     formats: Formats,
 }
 
-impl EventStream {
-    async fn next_text(&mut self) -> Result<Vec<u8>> {
-        self.http.release_reservation();
-        let port = self.http.connection.port.clone();
-        let next = port.stopping.run_until_cancelled(timeout(HEARTBEAT, self.events.next())).await;
-        let Ok(events) = next.ok_or_else(stopping)? else { return Ok(b":\n\n".into()) };
+impl EventSource for EventStream {
+    async fn next_text(&mut self) -> Result<Option<Vec<u8>>> {
+        let Some(events) = sse::next(&mut self.http, &mut self.events).await? else {
+            return Ok(None);
+        };
         let mut text = Vec::new();
-        for event in events.ok_or_else(stopping)?? {
+        for event in events {
             let position = event.position();
-            frame(&mut text, &self.lines(event).await?, position);
+            sse::frame(&mut text, &self.lines(event).await?, position);
         }
         self.http.release_reservation();
-        Ok(text)
+        Ok(Some(text))
     }
+}
 
+impl EventStream {
     async fn lines(&mut self, event: Event) -> Result<Vec<u8>> {
         if let Event::Progress(position) = event {
             return Ok(format!("{}\n", changes::progress(position)).into());
@@ -82,16 +60,5 @@ impl EventStream {
             self.formats.learn(ns, format)?;
         }
         Ok(changes::lines(&origin, &changes, &self.formats))
-    }
-}
-
-/// Only the last line has the id, so a client that resumes never skips the rest of a commit.
-fn frame(out: &mut Vec<u8>, lines: &[u8], position: Option<Position>) {
-    let mut lines = lines.split_inclusive(|byte| *byte == b'\n').peekable();
-    while let Some(line) = lines.next() {
-        if let Some(position) = position.filter(|_| lines.peek().is_none()) {
-            out.extend(format!("id: {position}\n").bytes());
-        }
-        out.extend([b"data: ", line, b"\n"].concat());
     }
 }

@@ -17,7 +17,7 @@ def operations():
 def test_the_description_is_valid_and_names_exactly_what_each_route_takes(web):
     served = Web(web.url).get("/openapi.json").ok()
     validate(served)
-    assert len(list(operations())) == 35
+    assert len(list(operations())) == 36
     taken = {}
     for method, path, operation in operations():
         taken.setdefault(path, set()).add(method)
@@ -152,6 +152,7 @@ def test_a_token_has_its_grant_on_every_node_until_it_is_revoked(site):
             ("GET", "/v1/items/stock"),
             ("PUT", "/v1/items/stock/theirs"),
             ("GET", "/v1/watch/stock"),
+            ("GET", "/v1/live/stock"),
             ("POST", "/v1/call/counter/add"),
             ("GET", "/v1/members"),
             ("GET", "/v1/outbox"),

@@ -16,6 +16,7 @@ mod edge;
 mod events;
 mod grant;
 mod index;
+mod live;
 mod lost;
 mod member;
 mod member_list;

@@ -7,6 +7,7 @@ use foreshore_json::options::{GetOptions, OrderOptions, PageOptions, ScanOptions
 use futures::StreamExt;
 use serde_json::json;
 
+use super::live;
 use crate::field_check::{Scanned, check_fields, check_typed, warn_if_absent};
 use crate::flags::FreshnessFlags;
 use crate::output;
@@ -65,6 +66,9 @@ pub struct ScanArgs {
     /// Print the plan instead: which index it uses, if any, and how it sorts
     #[arg(long)]
     explain: bool,
+    /// Keep running, and print the result again each time that it changes
+    #[arg(long, conflicts_with_all = ["explain", "resume"])]
+    live: bool,
     #[command(flatten)]
     freshness: FreshnessFlags,
 }
@@ -82,6 +86,9 @@ pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
         return explain_query(session, &db, query).await;
     }
     warn_if_absent(&db, &query, query.select.iter().flat_map(|it| it.fields()).collect()).await;
+    if args.live {
+        return live::scan(session, &db, query).await;
+    }
     // An empty value is not valid JSON, so in that format it is left out, as `--keys-only` needs.
     let format = match session.json && !query.keys_only {
         true => db.namespace(query.scope.ns()).await?.format,

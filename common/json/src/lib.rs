@@ -6,6 +6,7 @@
 
 pub mod changes;
 pub mod fields;
+pub mod live;
 mod operation;
 #[cfg(feature = "options")]
 pub mod options;

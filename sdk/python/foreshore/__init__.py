@@ -10,7 +10,7 @@
 
 from . import _item as _item
 from . import aio
-from ._blocking import Db, Watch, connect, login, open
+from ._blocking import Db, Live, Watch, connect, login, open
 from ._errors import (
     ConditionFailedError,
     DeniedError,
@@ -32,6 +32,8 @@ from ._results import (
     Change,
     Event,
     Group,
+    LiveChange,
+    LiveResult,
     Page,
     Receipt,
     Scheduled,
@@ -55,6 +57,9 @@ __all__ = [
     "InternalError",
     "InvalidError",
     "Item",
+    "Live",
+    "LiveChange",
+    "LiveResult",
     "NotFoundError",
     "OutcomeUnknownError",
     "Page",

@@ -15,13 +15,22 @@ from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Patch, Put
-from ._results import Aggregated, CallResult, Event, Page, Receipt, Scheduled, SeriesEvent
+from ._results import (
+    Aggregated,
+    CallResult,
+    Event,
+    LiveResult,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 from ._wait import opened, run, run_search
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Db:
@@ -39,22 +48,20 @@ def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Db:
     return opened(shared.share(folder, **options), Db)
 
 
-class Watch:
-    """The events of a scope, in order and with no gap, until it is closed."""
-
+class _Stream:
     def __init__(self, events: _native.Events) -> None:
         self._events = events
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
+    def _next(self) -> dict[str, Any]:
         if (fields := run(self._events.next())) is None:
             raise StopIteration
-        return Event._parse(fields)
+        return fields
 
     def close(self) -> None:
-        """Ends the watch, and any loop over it in another thread or task."""
+        """Ends it, and any loop over it in another thread or task."""
         self._events.close()
 
     def __enter__(self) -> Self:
@@ -62,6 +69,24 @@ class Watch:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Watch(_Stream):
+    """The events of a scope, in order and with no gap, until it is closed."""
+
+    def __next__(self) -> Event:
+        return Event._parse(self._next())
+
+
+class Live(_Stream):
+    """A query's result, and the result again each time that it changes, until it is closed."""
+
+    def __init__(self, events: _native.Events) -> None:
+        super().__init__(events)
+        self._items: list[Item] = []
+
+    def __next__(self) -> LiveResult:
+        return LiveResult._parse(self._next(), self._items)
 
 
 class Db(shared.Base):
@@ -114,6 +139,12 @@ class Db(shared.Base):
     ) -> list[list[Item]]:
         """As `search`, for each row of a matrix, all at one position."""
         return run_search(self._handle, shared.search(scope, vectors, 2, **options))
+
+    def live(
+        self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
+    ) -> Live:
+        """Follows the result of a scan. Each step has the whole list, and the changes to it."""
+        return opened(self._handle.live(shared.scan(scope, **options), limit), Live)
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Watch:
         """Follows a scope. The watch is in place when this returns, so it misses no later write."""

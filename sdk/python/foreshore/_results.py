@@ -94,6 +94,45 @@ class Event:
 
 
 @dataclass(frozen=True, slots=True)
+class LiveChange:
+    """One step in changing a list. Its indexes are in the list as the steps before have left it."""
+
+    op: Literal["insert", "update", "move", "remove"]
+    index: int
+    item: Item
+    """As it has become. For `remove`, as it was."""
+    from_index: int | None
+    """For `move`, where the item is taken from before it is inserted at `index`."""
+
+
+@dataclass(frozen=True, slots=True)
+class LiveResult:
+    """A live query's result at one moment, and how it differs from the one before."""
+
+    items: list[Item]
+    changes: list[LiveChange]
+    """Applied in order, they turn the previous items into these. At first they insert them all."""
+    position: str
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any], items: list[Item]) -> Self:
+        """Also applies the changes to `items`."""
+        changes = []
+        for change in fields["changes"]:
+            op, index, item, source = (change[it] for it in ("op", "index", "item", "from_index"))
+            if op == "remove":
+                item = items.pop(index)
+            elif op == "update":
+                items[index] = item
+            else:
+                if op == "move":
+                    del items[source]
+                items.insert(index, item)
+            changes.append(LiveChange(op, index, item, source))
+        return cls(list(items), changes, fields["position"])
+
+
+@dataclass(frozen=True, slots=True)
 class SeriesEvent:
     """An event of a series. `item.value` and `item.json()` are its value."""
 

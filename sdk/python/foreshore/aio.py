@@ -5,8 +5,8 @@
         async for item in db.scan("prices"):
             print(item.id, item.json())
 
-`connect`, `login`, `open` and `watch` take `await` or `async with`. A cancelled wait for a watch's
-next event loses no event. A cancelled write may still take effect.
+`connect`, `login`, `open`, `watch` and `live` take `await` or `async with`. A cancelled wait for
+the next event or result loses nothing. A cancelled write may still take effect.
 
 The blocking API is generated from this file: after a change, run sdk/python/generate_blocking.py.
 """
@@ -26,12 +26,21 @@ from ._arguments import Duration, Folder, Key, Time
 from ._loop import Opening, run, run_search
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Patch, Put
-from ._results import Aggregated, CallResult, Event, Page, Receipt, Scheduled, SeriesEvent
+from ._results import (
+    Aggregated,
+    CallResult,
+    Event,
+    LiveResult,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Opening[Db]:
@@ -49,22 +58,20 @@ def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Opening[Db]:
     return Opening(shared.share(folder, **options), Db)
 
 
-class Watch:
-    """The events of a scope, in order and with no gap, until it is closed."""
-
+class _Stream:
     def __init__(self, events: _native.Events) -> None:
         self._events = events
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    async def _next(self) -> dict[str, Any]:
         if (fields := await run(self._events.next())) is None:
             raise StopAsyncIteration
-        return Event._parse(fields)
+        return fields
 
     async def close(self) -> None:
-        """Ends the watch, and any loop over it in another thread or task."""
+        """Ends it, and any loop over it in another thread or task."""
         self._events.close()
 
     async def __aenter__(self) -> Self:
@@ -72,6 +79,24 @@ class Watch:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class Watch(_Stream):
+    """The events of a scope, in order and with no gap, until it is closed."""
+
+    async def __anext__(self) -> Event:
+        return Event._parse(await self._next())
+
+
+class Live(_Stream):
+    """A query's result, and the result again each time that it changes, until it is closed."""
+
+    def __init__(self, events: _native.Events) -> None:
+        super().__init__(events)
+        self._items: list[Item] = []
+
+    async def __anext__(self) -> LiveResult:
+        return LiveResult._parse(await self._next(), self._items)
 
 
 class Db(shared.Base):
@@ -125,6 +150,12 @@ class Db(shared.Base):
     ) -> list[list[Item]]:
         """As `search`, for each row of a matrix, all at one position."""
         return await run_search(self._handle, shared.search(scope, vectors, 2, **options))
+
+    def live(
+        self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
+    ) -> Opening[Live]:
+        """Follows the result of a scan. Each step has the whole list, and the changes to it."""
+        return Opening(self._handle.live(shared.scan(scope, **options), limit), Live)
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Opening[Watch]:
         """Follows a scope. The watch is in place when this returns, so it misses no later write."""

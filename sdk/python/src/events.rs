@@ -1,9 +1,10 @@
-//! An open watch, and its events as the fields of the Python half's classes.
+//! An open watch or live query, and what it yields as the fields of the Python half's classes.
 
+use std::future::ready;
 use std::sync::Arc;
 
-use foreshore::{Event, Priority, Result};
-use futures::stream::{BoxStream, TryStreamExt};
+use foreshore::{Event, LiveResult, Priority, Result};
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use pyo3::prelude::*;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -16,18 +17,33 @@ use crate::task::Task;
 pub struct Events(ProcessLocal<Arc<Open>>);
 
 struct Open {
-    ns: String,
-    stream: Mutex<Option<BoxStream<'static, Result<Event>>>>,
+    stream: Mutex<Option<BoxStream<'static, Result<Step>>>>,
     closed: CancellationToken,
 }
 
 impl Events {
-    pub fn new(
+    pub fn of_watch(
         ns: String,
         stream: BoxStream<'static, Result<Event>>,
         closed: CancellationToken,
     ) -> Self {
-        Self(ProcessLocal::new(Arc::new(Open { ns, stream: Mutex::new(Some(stream)), closed })))
+        let step = move |event: Event| ready(Ok(Fields::of(event, &ns).map(Step::Watch)));
+        Self::new(stream.try_filter_map(step).boxed(), closed)
+    }
+
+    pub fn of_live_query(
+        stream: BoxStream<'static, Result<LiveResult>>,
+        closed: CancellationToken,
+    ) -> Self {
+        let step = |result: LiveResult| {
+            let changes = result.changes.into_iter().map(LiveChange::of).collect();
+            Step::Live(LiveFields { changes, position: result.position.to_string() })
+        };
+        Self::new(stream.map_ok(step).boxed(), closed)
+    }
+
+    fn new(stream: BoxStream<'static, Result<Step>>, closed: CancellationToken) -> Self {
+        Self(ProcessLocal::new(Arc::new(Open { stream: Mutex::new(Some(stream)), closed })))
     }
 }
 
@@ -38,17 +54,13 @@ impl Events {
         let open = self.0.get()?.clone();
         Ok(Task::new(async move {
             let mut slot = open.stream.lock().await;
-            while let Some(stream) = slot.as_mut() {
-                let next = open.closed.run_until_cancelled(stream.try_next()).await;
-                match next.filter(|_| !open.closed.is_cancelled()).transpose()?.flatten() {
-                    Some(event) => match Fields::of(event, &open.ns) {
-                        None => {}
-                        known => return Ok(known),
-                    },
-                    None => *slot = None,
-                }
+            let Some(stream) = slot.as_mut() else { return Ok(None) };
+            let next = open.closed.run_until_cancelled(stream.try_next()).await;
+            let step = next.filter(|_| !open.closed.is_cancelled()).transpose()?.flatten();
+            if step.is_none() {
+                *slot = None;
             }
-            Ok(None)
+            Ok(step)
         }))
     }
 
@@ -59,6 +71,40 @@ impl Events {
         if let Ok(mut stream) = open.stream.try_lock() {
             *stream = None;
         }
+    }
+}
+
+#[derive(IntoPyObject)]
+enum Step {
+    Watch(Fields),
+    Live(LiveFields),
+}
+
+/// Python keeps the list, so that an item which has not changed stays the same object.
+#[derive(IntoPyObject)]
+struct LiveFields {
+    changes: Vec<LiveChange>,
+    position: String,
+}
+
+#[derive(IntoPyObject)]
+struct LiveChange {
+    op: &'static str,
+    index: usize,
+    from_index: Option<usize>,
+    item: Option<Item>,
+}
+
+impl LiveChange {
+    fn of(change: foreshore::LiveChange) -> Self {
+        use foreshore::LiveChange::{Insert, Move, Remove, Update};
+        let op = change.name();
+        let (index, from_index, item) = match change {
+            Insert { index, item } | Update { index, item } => (index, None, Some(item)),
+            Move { from, index, item } => (index, Some(from), Some(item)),
+            Remove { index, .. } => (index, None, None),
+        };
+        Self { op, index, from_index, item: item.map(Item::from) }
     }
 }
 

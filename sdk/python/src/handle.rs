@@ -188,7 +188,13 @@ impl Handle {
     fn watch(&self, scope: &str, options: Keywords) -> PyResult<Task> {
         let watch = keywords::watch(options)?.watch(scope.parse().map_err(raised)?, Values::All);
         let (ns, closed) = (watch.scope.ns().to_owned(), self.open()?.closed.child_token());
-        self.task(async move |db| Ok(Events::new(ns, db.watch(watch).await?, closed)))
+        self.task(async move |db| Ok(Events::of_watch(ns, db.watch(watch).await?, closed)))
+    }
+
+    fn live(&self, scan: &Scan, limit: Option<u64>) -> PyResult<Task> {
+        let (query, closed) =
+            (Query { limit, ..scan.0.clone() }, self.open()?.closed.child_token());
+        self.task(async move |db| Ok(Events::of_live_query(db.live(query).await?, closed)))
     }
 
     /// Returns the task's id, and when it is due.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
-    Aggregate, Aggregated, Call, CallResult, Delay, Error, Event, Found, Item, Page, Position,
-    Query, ReadLevel, Receipt, Result, Scheduled, Search, SeriesEvent, Status, Task, Watch, Write,
+    Aggregate, Aggregated, Call, CallResult, Delay, Error, Event, Found, Item, LiveResult, Page,
+    Position, Query, ReadLevel, Receipt, Result, Scheduled, Search, SeriesEvent, Status, Task,
+    Watch, Write,
 };
 use futures::stream::{BoxStream, StreamExt};
 use tokio::runtime::{Builder, Runtime};
@@ -121,6 +122,11 @@ impl Db {
     /// See [`Db::watch`](crate::Db::watch).
     pub fn watch(&self, watch: Watch) -> Result<impl Iterator<Item = Result<Event>> + use<>> {
         Ok(self.iterate(self.run(async |db| db.watch(watch).await)?))
+    }
+
+    /// See [`Db::live`](crate::Db::live).
+    pub fn live(&self, query: Query) -> Result<impl Iterator<Item = Result<LiveResult>> + use<>> {
+        Ok(self.iterate(self.run(async |db| db.live(query).await)?))
     }
 
     /// See [`Db::write`](crate::Db::write).

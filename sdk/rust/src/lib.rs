@@ -25,6 +25,7 @@ mod db;
 mod delayed;
 mod indexes;
 mod large;
+mod live;
 mod outbox;
 mod remote;
 mod search;

@@ -10,6 +10,7 @@ use foreshore_model::commit::Batch;
 use foreshore_net::{Client, Profile, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{WAIT_LIMIT, grant, scopes};
+use futures::StreamExt;
 use futures::future::join_all;
 
 use super::*;
@@ -89,6 +90,28 @@ async fn assert_gets(feed: &mut Subscription, id: &str) {
             FeedEvent::CaughtUp { .. } => {}
             other => panic!("{other:?}"),
         }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_is_handed_only_to_the_live_queries_whose_values_its_item_has_or_had() {
+    let core = Metered::start(&[]).await;
+    let (admin, mut queries) = (&core.cluster.admin, Vec::new());
+    for shop in 0..50 {
+        let filter = format!("open = true and shop = {shop}").parse().unwrap();
+        let query = foreshore::Query::scope("stock".parse().unwrap()).filter(filter);
+        queries.push(admin.live(query).await.unwrap().skip(1));
+    }
+    let before = core.metric("dispatch_parcels_total");
+    let steps: [(usize, &[usize], u64); 5] =
+        [(3, &[3], 1), (99, &[3], 2), (98, &[], 2), (4, &[4], 3), (5, &[4, 5], 5)];
+    for (shop, touched, total) in steps {
+        put(admin, "stock", "tea", format!(r#"{{"open":true,"shop":{shop}}}"#)).await;
+        for &query in touched {
+            let result = tokio::time::timeout(WAIT_LIMIT, queries[query].next()).await;
+            assert_eq!(result.unwrap().unwrap().unwrap().items.len(), usize::from(query == shop));
+        }
+        assert_eq!(core.metric("dispatch_parcels_total") - before, total);
     }
 }
 

@@ -10,6 +10,7 @@ mod fleets;
 mod folders;
 mod forks;
 mod last_seen;
+mod live;
 mod logs;
 mod lost;
 mod outbox;
