@@ -1,18 +1,20 @@
 //! A till that goes on selling while the line is down. Each sale is a queued call of the plugin
 //! beside this file, so the core subtracts every sale of every till exactly once.
 //! Prices and customers' requests are queued patches, so two tills can change one product at once.
+//! A live query keeps the most requested products on show, offline too.
 //! `examples/README.md` has the commands to try it with.
 
 use std::io::stdin;
 
-use foreshore::{Call, Db, EdgeOptions, Error, ErrorKind, Patch, Result};
-use futures::TryStreamExt;
-use serde_json::json;
+use foreshore::{Call, Db, EdgeOptions, Error, ErrorKind, Item, Patch, Query, Result};
+use futures::{TryFutureExt, TryStreamExt};
+use serde_json::{Value, json};
+use tokio::sync::watch;
 
 const USAGE: &str = "type sell PRODUCT COUNT, stock PRODUCT, price PRODUCT PENCE, \
-                     request PRODUCT, show PRODUCT or sync";
+                     request PRODUCT, show PRODUCT, top or sync";
 
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> Result<()> {
     let mut args = std::env::args().skip(1);
     let dir = args.next().ok_or_else(|| Error::invalid("usage: till DIR [TICKET]"))?;
@@ -22,6 +24,9 @@ async fn main() -> Result<()> {
     db.ready().await?;
 
     eprintln!("{USAGE}");
+    let (on_show, top) = watch::channel(String::new());
+    let listing = show_most_requested(db.clone(), on_show);
+    let showing = tokio::spawn(listing.unwrap_or_else(|error| eprintln!("no list: {error}")));
     for line in stdin().lines().map_while(|line| line.ok()) {
         let answer = match Vec::from_iter(line.split_whitespace())[..] {
             ["sell", product, count] => sell(&db, product, count).await,
@@ -29,13 +34,33 @@ async fn main() -> Result<()> {
             ["price", product, pence] => set_price(&db, product, pence).await,
             ["request", product] => count_request(&db, product).await,
             ["show", product] => show(&db, "products", product).await,
+            ["top"] => Ok(top.borrow().clone()),
             ["sync"] => settle(&db).await,
             _ => Err(Error::invalid(USAGE)),
         };
         println!("{}", answer.unwrap_or_else(|error| error.to_string()));
     }
+    showing.abort();
     db.close().await;
     Ok(())
+}
+
+/// Prints the list each time that it changes, whether this till or another has changed it.
+async fn show_most_requested(db: Db, on_show: watch::Sender<String>) -> Result<()> {
+    let query = Query::scope("products".parse()?).filter("requests > 0".parse()?);
+    let mut results = db.live(query.order_by("requests desc".parse()?).limit(3)).await?;
+    while let Some(result) = results.try_next().await? {
+        let lines = result.items.iter().map(requests_of).collect::<Result<Vec<_>>>()?;
+        let list = format!("most requested: [{}]", lines.join(", "));
+        eprintln!("{list}");
+        on_show.send_replace(list);
+    }
+    Ok(())
+}
+
+fn requests_of(product: &Item) -> Result<String> {
+    let note = if product.pending { " (pending)" } else { "" };
+    Ok(format!("{} {}{note}", product.id, product.json::<Value>()?["requests"]))
 }
 
 /// A sale that fails against the till's own figures is refused at once, and never queued.

@@ -92,6 +92,12 @@ async fn the_logbook_works_through_an_outage() {
     assert_eq!(value(&cluster.admin, "readings", "south").await.unwrap(), "7.25");
 }
 
+/// Waits until a till's live list is this.
+async fn shows(till: &mut Example, list: &str) {
+    let expected = format!("most requested: [{list}]");
+    eventually(&expected, async || (till.ask("top") == expected).then_some(())).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back() {
     let mut cluster = cluster(&[]).await;
@@ -110,6 +116,7 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
     core.ok(&["put", "stock", "tea", "10"]);
     core.ok(&["ns", "create", "products"]);
     core.ok(&["put", "products", "tea", r#"{"pence":240,"requests":0}"#]);
+    core.ok(&["put", "products", "cake", r#"{"pence":310,"requests":0}"#]);
     let selling = Grant { call: ["till".to_owned()].into(), ..grant("stock products", "products") };
     let mut north = Example::start(&cluster, "till", "north", selling.clone()).await;
     let mut south = Example::start(&cluster, "till", "south", selling).await;
@@ -124,6 +131,9 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
     assert_eq!(north.ask("price tea 260"), r#"{"pence":260,"requests":0} (pending)"#);
     assert_eq!(north.ask("request tea"), r#"{"pence":260,"requests":1} (pending)"#);
     assert_eq!(south.ask("request tea"), r#"{"pence":240,"requests":1} (pending)"#);
+    shows(&mut north, "tea 1 (pending)").await;
+    north.ask("request cake");
+    shows(&mut north, "cake 1 (pending), tea 1 (pending)").await;
 
     // Either may be first back. The other's six are oversold, and north's one fits in both cases.
     cluster.core.start();
@@ -138,5 +148,6 @@ async fn two_tills_sell_the_same_stock_offline_and_the_oversold_line_comes_back(
     for till in [&mut north, &mut south] {
         assert_eq!([till.ask("sync"), till.ask("stock tea")], ["all sales stand", "3"]);
         assert_eq!(till.ask("show tea"), r#"{"pence":260,"requests":2}"#);
+        shows(till, "tea 2, cake 1").await;
     }
 }
