@@ -11,7 +11,7 @@ use crate::rounds::settle;
 
 /// Half of a 230 ms round trip.
 pub const LONG_DELAY: Duration = Duration::from_millis(115);
-const LONGEST_COPY: Duration = Duration::from_mins(20);
+pub const LONGEST_COPY: Duration = Duration::from_mins(20);
 
 pub struct Edge {
     pub process: Process,

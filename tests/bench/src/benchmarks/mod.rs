@@ -25,6 +25,7 @@ mod import_memory;
 mod indexed_query;
 mod keyword_search;
 mod lag;
+mod live_queries;
 mod long_copy;
 mod overload;
 mod partial_edge;
@@ -146,6 +147,7 @@ const QUERIES: &[Benchmark] = benchmarks! {
     top_twenty: "the first 20 by an index, under an equality, among 1M items on an embedded edge",
     group_sum: "a sum of 1M items for each shop and for each day, on an embedded edge",
     keyword_search: "the ten best matches of a text among 1M items, on an embedded edge",
+    live_queries: "an embedded edge's commits beside 1,000 live queries that they do not touch",
 };
 
 const SEARCH: &[Benchmark] = benchmarks! {
