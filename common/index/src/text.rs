@@ -35,9 +35,7 @@ impl Extractor {
         mut item: Item,
     ) -> Result<Option<Document>> {
         reader.load(ns, &mut item)?;
-        let mut document = Document::default();
-        self.fields.visit(&item.value, &mut |text| self.analyzer.add(&mut document, text));
-        Ok((document.length() > 0).then_some(document))
+        Ok(self.analyzer.document(&self.fields, &item.value))
     }
 }
 

@@ -14,7 +14,7 @@
 
 use std::borrow::Cow;
 
-use foreshore_model::{Error, Result, limits};
+use foreshore_model::{Error, Result, TextReader, limits};
 use frostem::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::{decompose_canonical, is_combining_mark};
@@ -74,6 +74,13 @@ impl Analyzer {
         });
         let stem = stem.filter(|stem| !stem.is_empty()).map_or_else(|| folded.clone(), Cow::Owned);
         Some((folded, stem))
+    }
+
+    /// The words in some fields of a JSON value. None if they have none.
+    pub fn document(&self, fields: &TextReader, json: &[u8]) -> Option<Document> {
+        let mut document = Document::default();
+        fields.visit(json, &mut |text| self.add(&mut document, text));
+        (document.length() > 0).then_some(document)
     }
 
     /// Adds a text to a document. No phrase runs on from one text into the next.

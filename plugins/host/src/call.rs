@@ -2,17 +2,31 @@
 
 use bytes::Bytes;
 use foreshore_model::plugin::Decision;
-use foreshore_model::{Get, Item, Op, Page, PageToken, Query, Result, Timestamp};
+use foreshore_model::{
+    Aggregate, Aggregated, Get, Hit, Item, Op, Page, PageToken, Query, Result, Search, Timestamp,
+};
 
 /// The data as one call sees it.
 ///
 /// Requests arrive validated, with every value inline. An error ends the call and is returned
 /// from it unchanged; the plugin never sees it. The time limit cannot interrupt these methods, so
-/// they must not wait for long.
+/// they must not wait for long, and those that read many items must keep to their [`Allowance`].
 pub trait Transaction: Send + 'static {
     fn get(&mut self, get: Get) -> Result<Option<Item>>;
-    fn scan(&mut self, query: Query) -> Result<Page>;
+    fn scan(&mut self, query: Query, allowance: Allowance) -> Result<Page>;
+    fn aggregate(&mut self, asked: Aggregate, allowance: Allowance) -> Result<Aggregated>;
+    /// The search has a text, and no vector.
+    fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>>;
     fn write(&mut self, op: Op) -> Result<()>;
+}
+
+/// What is left of a call's limits. A read that passes one should return at once. Whatever it
+/// returns, the call then fails with that limit's error.
+#[derive(Clone, Copy)]
+pub struct Allowance<'a> {
+    pub out_of_time: &'a dyn Fn() -> bool,
+    /// How much the items of the answer may weigh.
+    pub bytes: usize,
 }
 
 /// Which function to run, and its inputs.

@@ -25,12 +25,10 @@ use wasmtime::{Engine, Result, Store, UpdateDeadline};
 
 use crate::call::Invocation;
 use crate::contract::{Exports, Instantiated};
-use crate::limits::{INLINE_MEMORY, Limits};
+use crate::limits::{INLINE_MEMORY, Limits, QUICK, lower_priority};
 use crate::session::{INLINE_TICKS, Session};
 use crate::ticker::TICK;
 
-/// A call that takes longer is not quick.
-const QUICK: Duration = Duration::from_millis(5);
 /// What each call earns, and so the most that a function's inline calls take on average.
 const CREDIT_PER_CALL: Duration = Duration::from_micros(200);
 /// How long an inline call can run before it is stopped.
@@ -178,12 +176,6 @@ fn on_own_thread<R: Send>(work: impl FnOnce() -> Result<R> + Send) -> Result<R> 
         })?;
         running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// Only Linux keeps a niceness for each thread; elsewhere it would be the whole node's.
-fn lower_priority() {
-    #[cfg(target_os = "linux")]
-    rustix::process::nice(10).ok();
 }
 
 /// Idle instances, each with the number of its component. The longest idle are evicted first.

@@ -23,7 +23,7 @@ mod session;
 mod ticker;
 
 pub use cache::Cache;
-pub use call::{Invocation, Record, Subject, Transaction};
+pub use call::{Allowance, Invocation, Record, Subject, Transaction};
 pub use journal::Journal;
 pub use limits::Limits;
 pub use sandbox::{Component, Measurer, Sandbox};

@@ -14,7 +14,7 @@ pub struct Limits {
     pub time: Duration,
     /// Bytes in all of the instance's memories and tables together.
     pub memory: usize,
-    /// Reads and writes. A page of a scan is one read.
+    /// Reads and writes. An aggregate, a search or a page of a scan is one read.
     pub host_calls: usize,
     /// Bytes read and written.
     pub host_bytes: usize,
@@ -32,6 +32,15 @@ impl Default for Limits {
             log_bytes: 64 * KIB,
         }
     }
+}
+
+/// A call that takes longer is not quick.
+pub(crate) const QUICK: Duration = Duration::from_millis(5);
+
+/// Only Linux keeps a niceness for each thread; elsewhere it would be the whole node's.
+pub(crate) fn lower_priority() {
+    #[cfg(target_os = "linux")]
+    rustix::process::nice(10).ok();
 }
 
 /// The most memory of an instance that runs a call inline. No tick interrupts an instruction that
@@ -65,6 +74,10 @@ impl Budget {
 
     pub fn spent(&self) -> usize {
         self.spent
+    }
+
+    pub fn left(&self) -> usize {
+        self.max.saturating_sub(self.spent)
     }
 
     pub fn reset(&mut self) {

@@ -17,7 +17,7 @@ use wasmtime::component::Linker;
 use wasmtime::{Config, Engine, Store, Trap, bail, ensure};
 
 use crate::call::{Invocation, Record, Subject, Transaction};
-use crate::contract::{Exports, Instantiated, linker};
+use crate::contract::{Exports, Instantiated, check_version, linker};
 use crate::instance::{Instance, InstancePool};
 use crate::journal::{Journal, printable};
 use crate::limits::{Limits, WouldBlock};
@@ -80,6 +80,9 @@ impl Sandbox {
     }
 
     pub(crate) fn link(&self, compiled: wasmtime::component::Component) -> Result<Component> {
+        check_version(self.engine(), &compiled).map_err(|cause| {
+            invalid_component("the component is for another version of the contract", &cause)
+        })?;
         let linked = self.0.linker.instantiate_pre(&compiled).map_err(|cause| {
             invalid_component(
                 "the component imports what Foreshore does not provide (there is no WASI; \

@@ -10,16 +10,20 @@
 //! ends, because a pass only moves forward and the number of passes is limited.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foreshore_model::plugin::{Decision, Level};
-use foreshore_model::{ErrorKind, Get, Item, Op, Page, PageToken, Put, Query, Value, limits};
+use foreshore_model::{
+    Aggregate, Aggregated, ErrorKind, Get, Hit, Item, Op, Page, PageToken, Put, Query, Search,
+    Value, limits,
+};
 use wasmtime::{Error, Result, bail, ensure};
 
-use crate::call::{Invocation, Record, Transaction};
+use crate::call::{Allowance, Invocation, Record, Transaction};
 use crate::journal::{Journal, printable};
-use crate::limits::{Budget, Limits, Memory, WouldBlock};
+use crate::limits::{Budget, Limits, Memory, QUICK, WouldBlock, lower_priority};
 
 /// Charged for each log line on top of its text, so that empty lines are not free.
 const LOG_LINE_OVERHEAD: usize = 64;
@@ -131,6 +135,10 @@ impl Session {
         if std::mem::take(&mut self.restarts_at_tick) {
             (self.time_before, self.started) = (self.time_spent(), Instant::now());
         }
+        self.check_time()
+    }
+
+    fn check_time(&self) -> Result<()> {
         let allowed = self.time_limit;
         ensure!(self.started.elapsed() < allowed, "passed the time limit of {allowed:?}");
         Ok(())
@@ -164,6 +172,30 @@ impl Session {
         self.ticks_left.map_or(Ok(()), |_| Err(WouldBlock.into()))
     }
 
+    /// Makes a read of any number of rows. No tick reaches it, so it asks for the time itself.
+    fn read_range<T>(
+        &mut self,
+        request_bytes: usize,
+        read: impl FnOnce(&mut dyn AnyTransaction, Allowance) -> foreshore_model::Result<T>,
+    ) -> Result<T> {
+        self.use_range()?;
+        self.charge_request(request_bytes)?;
+        let (started, allowed, bytes) = (self.started, self.time_limit, self.host_bytes.left());
+        let may_lower_priority = Cell::new(self.may_lower_priority);
+        let out_of_time = || {
+            let spent = started.elapsed();
+            if spent > QUICK && may_lower_priority.take() {
+                lower_priority();
+            }
+            spent >= allowed
+        };
+        let outcome = read(self.transaction()?, Allowance { out_of_time: &out_of_time, bytes });
+        self.may_lower_priority = may_lower_priority.get();
+        // This comes first. Were it the node's error, a queued call would be tried again for ever.
+        self.check_time()?;
+        Ok(outcome?)
+    }
+
     pub fn get(&mut self, get: Get) -> Result<Option<Item>> {
         get.validate().map_err(bad_request)?;
         self.charge_request(get.ns.len() + get.id.len() + get.key.len())?;
@@ -174,17 +206,30 @@ impl Session {
 
     pub fn scan(&mut self, query: Query) -> Result<Page> {
         query.validate().map_err(bad_request)?;
-        self.use_range()?;
-        let keys = query.from.len() + query.to.as_ref().map_or(0, |to| to.len());
-        let token = query.resume.as_ref().map_or(0, |token| token.0.len());
-        self.charge_request(query.scope.ns().len() + query.scope.prefix().len() + keys + token)?;
-        let keys_only = query.keys_only;
-        let mut page = self.transaction()?.scan(query)?;
+        let (bytes, keys_only) = (weight(&query), query.keys_only);
+        let mut page = self.read_range(bytes, |data, allowance| data.scan(query, allowance))?;
         for item in &mut page.items {
             item.large.take_if(|_| keys_only);
             self.charge_item(item)?;
         }
         Ok(page)
+    }
+
+    pub fn aggregate(&mut self, asked: Aggregate) -> Result<Aggregated> {
+        asked.validate().map_err(bad_request)?;
+        let bytes = weight(&asked.query);
+        let done = self.read_range(bytes, |data, allowance| data.aggregate(asked, allowance))?;
+        let groups = done.groups.iter().map(|it| it.group.len() + it.value.len());
+        self.host_bytes.spend(done.value.len() + groups.sum::<usize>())?;
+        Ok(done)
+    }
+
+    pub fn search(&mut self, search: Search) -> Result<Vec<Hit>> {
+        search.validate().map_err(bad_request)?;
+        let bytes = search.scope.prefix().len() + search.text.as_ref().map_or(0, String::len);
+        let hits = self.read_range(bytes, |data, allowance| data.search(search, allowance))?;
+        hits.iter().try_for_each(|hit| self.charge_item(&hit.item))?;
+        Ok(hits)
     }
 
     pub fn write(&mut self, op: Op) -> Result<()> {
@@ -229,6 +274,14 @@ impl Session {
         }
         self.host_bytes.spend(item.weight())
     }
+}
+
+/// What a query is charged, before its answer.
+fn weight(query: &Query) -> usize {
+    let ids = query.from_id.iter().chain(&query.to_id).map(String::len).sum::<usize>();
+    let keys = query.from.len() + query.to.as_ref().map_or(0, |to| to.len());
+    let token = query.resume.as_ref().map_or(0, |token| token.0.len());
+    query.scope.ns().len() + query.scope.prefix().len() + ids + keys + token
 }
 
 /// Reports an invalid request as the plugin's error.

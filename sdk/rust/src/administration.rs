@@ -177,7 +177,14 @@ impl Db {
         let compiling = COMPILE_TIME_PER_KIB * (component.len() >> 10) as u32;
         let component = self.upload(PLUGIN_NAMESPACE, &plugin_record(name), component).await?;
         let deploy = Admin::Deploy { name: name.into(), component, settings };
-        self.with_timeout(self.timeout + compiling).administer(deploy).await
+        let deployed = self.with_timeout(self.timeout + compiling).administer(deploy).await;
+        // A core that has only version 0.1 names the interface that it lacks, and not the remedy.
+        deployed.map_err(|error| match error.message().contains("@0.2.0") {
+            true => error.context(
+                "the plugin is built for version 0.2 of the contract; upgrade a core that lacks it",
+            ),
+            false => error,
+        })
     }
 
     /// Those that the grant allows calling, by name.

@@ -1,6 +1,10 @@
 //! Running plugin functions: as a transaction on the core (`run`), and speculatively on an edge
-//! (`speculative`). Both enforce the same permissions and limits, which are defined here.
+//! (`speculative`). Both enforce the same permissions and limits, which are defined here, and
+//! both answer scans, aggregates and searches through `queries`.
 
+mod bounded;
+mod keywords;
+mod queries;
 mod run;
 mod speculative;
 
@@ -9,7 +13,7 @@ use std::sync::Arc;
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{
-    Call, Error, Get, Grant, Item, Op, Query, Result, Scope, Scopes, Timestamp, limits,
+    Call, Error, Get, Grant, Op, Query, Result, Scope, Scopes, Search, Timestamp, limits,
 };
 use foreshore_state::Reader;
 
@@ -63,12 +67,26 @@ impl CallPermissions {
         self.grant.confine_query(query).map_err(|error| self.explain_denial(error))
     }
 
+    /// As much of the search's scope as the grant allows.
+    fn check_search(&self, search: &Search) -> Result<Scopes> {
+        search.validate()?;
+        let scopes = self.grant.read.intersection(&Scopes::only(search.scope.clone()));
+        if scopes.is_empty() {
+            self.grant.check_scope(&search.scope).map_err(|error| self.explain_denial(error))?;
+        }
+        Ok(scopes)
+    }
+
     fn confine<'a, S>(&self, reader: Reader<'a, S>, query: &Query) -> Reader<'a, S> {
         Reader { is_confined: !self.grant.read.covers(query.scope.ns(), ""), ..reader }
     }
 
     fn check_write(&mut self, op: &Op) -> Result<()> {
         self.grant.check_write(op.ns(), op.id()).map_err(|error| self.explain_denial(error))?;
+        if let Op::Patch(patch) = op {
+            let readable = self.grant.check_read(&patch.ns, &patch.id);
+            readable.map_err(|error| self.explain_denial(error))?;
+        }
         self.written_bytes += op.weight();
         self.written_ops += 1;
         limits::BATCH_BYTES.check(self.written_bytes)?;
@@ -87,17 +105,5 @@ impl CallPermissions {
             true => error,
             false => Error::new(error.kind(), error.message()),
         }
-    }
-}
-
-/// Refuses a large value, which would have to fit whole in the function's small memory.
-fn refuse_large(item: &Item) -> Result<()> {
-    match item.large {
-        Some(_) => Err(Error::plugin(format!(
-            "a function cannot read {:?}: {}",
-            item.id,
-            limits::CHUNK.exceeded()
-        ))),
-        None => Ok(()),
     }
 }

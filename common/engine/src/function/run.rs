@@ -7,16 +7,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::{Invocation, Transaction};
+use foreshore_host::{Allowance, Invocation, Transaction};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
-    Call, CallOrigin, Error, Get, Item, Mode, Op, Page, Position, Query, Result, Timestamp,
-    Version, Write,
+    Aggregate, Aggregated, Call, CallOrigin, Error, Get, Hit, Item, Mode, Op, Page, Position,
+    Query, Result, Search, Timestamp, Version, Write,
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
-use super::{CallPermissions, invocation, refuse_large};
+use super::bounded::refuse_large;
+use super::queries::QueryReads;
+use super::{CallPermissions, invocation};
 use crate::prepare::check_op;
 use crate::{Plugins, Txn, assign_stamps};
 
@@ -33,11 +35,8 @@ pub struct Run {
     write: Write,
     /// Each item that it read, with its version in the view. Distinct once the function has returned.
     items: Vec<(Get, Option<Version>)>,
-    /// The ranges that it scanned. Ascending and disjoint once the function has returned.
-    ranges: Vec<KeyRange>,
-    /// When the first scanned item expires. Expiry produces no effect at that time, so it is
-    /// checked separately.
-    first_expiry: Timestamp,
+    /// Its ranges are ascending and disjoint once the function has returned.
+    queries: QueryReads,
 }
 
 impl Plugins {
@@ -102,8 +101,7 @@ impl<S: Snapshot> Recorder<S> {
             queued_at,
             write: Write::new(),
             items: Vec::new(),
-            ranges: Vec::new(),
-            first_expiry: Timestamp::MAX,
+            queries: QueryReads::default(),
         };
         let invocation = invocation(&plugin, caller, call, queued_at.unwrap_or(now));
         Ok((invocation, Self { view, now, txn: None, is_txn_behind: false, run }))
@@ -112,7 +110,8 @@ impl<S: Snapshot> Recorder<S> {
     fn end((value, Self { mut run, .. }): (Result<Bytes>, Self)) -> Result<Run> {
         run.items.sort_by(|(a, _), (b, _)| (&a.ns, &a.id, &a.key).cmp(&(&b.ns, &b.id, &b.key)));
         run.items.dedup();
-        Ok(Run { value: value?, ranges: merged(run.ranges), ..run })
+        run.queries.ranges = merged(run.queries.ranges);
+        Ok(Run { value: value?, ..run })
     }
 
     /// The view with all of the function's writes.
@@ -164,7 +163,7 @@ impl Run {
 
     /// Whether [`Run::conflicts`] needs the effects since the run's position.
     pub fn has_scanned(&self) -> bool {
-        !self.ranges.is_empty()
+        !self.queries.ranges.is_empty()
     }
 
     /// How many items it read by key.
@@ -183,7 +182,7 @@ impl Run {
         mut effects_since: impl Iterator<Item = &'a Effect>,
     ) -> Result<bool> {
         if *now.catalog.plugin(&self.deployed.name)? != self.deployed
-            || self.first_expiry <= now.now
+            || self.queries.is_outdated(now.catalog, now.now)
         {
             return Ok(true);
         }
@@ -192,7 +191,8 @@ impl Run {
                 return Ok(true);
             }
         }
-        let first_past = |key| self.ranges.get(self.ranges.partition_point(|it| it.end <= key));
+        let ranges = &self.queries.ranges;
+        let first_past = |key| ranges.get(ranges.partition_point(|it| it.end <= key));
         let touches = |effect: &'a Effect| match effect {
             Effect::Item { key, .. } => first_past(key).is_some_and(|it| it.start <= key),
             Effect::RangeDeleted { key, end, .. } => {
@@ -238,23 +238,38 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         Ok(item)
     }
 
-    fn scan(&mut self, mut query: Query) -> Result<Page> {
+    fn scan(&mut self, mut query: Query, allowance: Allowance) -> Result<Page> {
         self.run.permissions.check_scan(&mut query)?;
         let (txn, run) = self.txn()?;
         let reader = run.permissions.confine(txn.reader(), &query);
-        // A host call cannot be interrupted, so it reads a short page and lets the guest ask again.
-        let page = reader.page(&query, || true)?;
-        page.items.iter().try_for_each(refuse_large)?;
-        let expiries = page.items.iter().filter_map(|item| item.expires_at);
-        run.first_expiry = expiries.fold(run.first_expiry, Timestamp::min);
-        run.ranges.push(reader.read_range(&query, &page)?);
-        Ok(page)
+        run.queries.scan(&reader, &query, allowance)
+    }
+
+    fn aggregate(&mut self, mut asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
+        self.run.permissions.check_scan(&mut asked.query)?;
+        let (txn, run) = self.txn()?;
+        let reader = run.permissions.confine(txn.reader(), &asked.query);
+        run.queries.aggregate(&reader, &asked, allowance)
+    }
+
+    fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
+        let scopes = self.run.permissions.check_search(&search)?;
+        let (txn, run) = self.txn()?;
+        let reader = txn.reader();
+        run.queries.search(&reader, (&search, &scopes), allowance)
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
         self.run.permissions.check_write(&op)?;
         self.apply_last_write()?;
-        let mode = check_op(self.view.catalog(), &self.run.permissions.grant, &op)?.mode;
+        let ns = check_op(self.view.catalog(), &self.run.permissions.grant, &op)?;
+        // A patch is applied anew at the commit, so its item need not be in the read set. But if the
+        // item has expired by then, the result may match a query that it does not match now.
+        if let Op::Patch(patch) = &op {
+            let item = self.view.reader(self.now).get(ns, &patch.id, &patch.key)?;
+            self.run.queries.add_expiry(item.and_then(|item| item.expires_at));
+        }
+        let mode = ns.mode;
         self.run.write.ops.push(op);
         self.is_txn_behind = true;
         // Whether a timestamp is refused depends on the stored item, and a refusal ends the call.

@@ -7,28 +7,32 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_host::Transaction;
+use foreshore_host::{Allowance, Transaction};
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
+use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Call, Error, Get, Item, Mode, Namespace, Op, Page, Query, Result, Scope, Timestamp, Write,
+    Aggregate, Aggregated, Call, Error, Expiry, Get, Hit, Item, Mode, Namespace, Op, Page, Patch,
+    Put, Query, Result, Scope, Search, Timestamp, Write, limits,
 };
 use foreshore_state::{FIRST_TENTATIVE_ENTRY, Fragment, Pending, Reader, Snapshot, View, keys};
 
-use super::{CallPermissions, invocation, refuse_large};
+use super::bounded::refuse_large;
+use super::queries::QueryReads;
+use super::{CallPermissions, invocation};
 use crate::prepare::{check_op, check_stamp};
-use crate::{Plugins, assign_stamps, pending_effects};
+use crate::{PatchBase, Plugins, assign_stamps, pending_effects, pending_version};
 
 /// What a function did on an edge.
 #[derive(Debug)]
 pub struct SpeculativeRun {
     pub value: Result<Bytes>,
-    /// With a stamp for each operation.
+    /// With a stamp for each operation. A patch is here as a put of its result.
     pub write: Write,
 }
 
 impl Plugins {
     /// Runs the version that `plugin` describes, and blocks meanwhile. None if it needs anything
-    /// that the view lacks.
+    /// that the view lacks, or its writes are more than an outbox entry can show.
     pub fn run_speculatively<S: Snapshot + Send + Sync + 'static>(
         &self,
         view: Arc<View<S>>,
@@ -45,11 +49,12 @@ impl Plugins {
             permissions: CallPermissions::new(plugin.clone(), caller),
             clock: time,
             write: Write::new(),
-            lacks_data: false,
+            shown_bytes: 0,
+            is_for_core: false,
         };
         let invocation = invocation(plugin, caller, call, time);
         let (value, txn) = self.component(&view, plugin)?.call(invocation, txn);
-        Ok((!txn.lacks_data).then_some(SpeculativeRun { value, write: txn.write }))
+        Ok((!txn.is_for_core).then_some(SpeculativeRun { value, write: txn.write }))
     }
 }
 
@@ -61,7 +66,10 @@ struct SpeculativeTxn<S> {
     permissions: CallPermissions,
     clock: Timestamp,
     write: Write,
-    lacks_data: bool,
+    /// The weight of `write`.
+    shown_bytes: usize,
+    /// Whether the edge has given up, and left the call to the core.
+    is_for_core: bool,
 }
 
 impl<S: Snapshot> SpeculativeTxn<S> {
@@ -69,11 +77,32 @@ impl<S: Snapshot> SpeculativeTxn<S> {
         Reader { pending: Some(&self.pending), ..self.view.reader(self.clock) }
     }
 
+    fn leave_to_core_if(&mut self, must: bool) -> Result<()> {
+        self.is_for_core |= must;
+        if must { Err(Error::unavailable("the edge leaves the call to the core")) } else { Ok(()) }
+    }
+
     /// Ends the call unless the view knows the namespace and, for a read, holds the records.
     fn require(&mut self, ns: &str, read: Option<Scope>) -> Result<()> {
-        self.lacks_data |= self.view.catalog().find_namespace(ns).is_none()
+        let lacks_data = self.view.catalog().find_namespace(ns).is_none()
             || read.is_some_and(|records| !self.view.holds_all(&records));
-        if self.lacks_data { Err(Error::unavailable("the edge lacks the data")) } else { Ok(()) }
+        self.leave_to_core_if(lacks_data)
+    }
+
+    /// What a patch makes of its item. A call's pending writes are not computed again when the
+    /// items under them change, so they hold results.
+    fn result_of(&self, ns: &Namespace, patch: &Patch, stamp: Timestamp) -> Result<Put> {
+        let (reader, key) = (self.reader(), keys::item(ns, &patch.id, &patch.key));
+        let (cell, tombstone) = (reader.cell(&key)?, reader.tombstone_over(ns, &key)?);
+        let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };
+        let Cell { expires_at, content, .. } =
+            base.patched(patch, stamp, pending_version(FIRST_TENTATIVE_ENTRY))?;
+        let Content { value, vector } =
+            content.ok_or_else(|| Error::internal("a patch has left no value"))?;
+        let expiry =
+            if expires_at == Timestamp::MAX { Expiry::Never } else { Expiry::At(expires_at) };
+        let put = Put::new(&patch.ns, &patch.id, "").key(patch.key.clone()).expiry(expiry);
+        Ok(Put { value, vector, ..put })
     }
 
     /// The latest stamp on what `op` overwrites in a serial namespace. The core orders such writes
@@ -96,16 +125,34 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         item.iter().try_for_each(refuse_large).map(|()| item)
     }
 
-    fn scan(&mut self, mut query: Query) -> Result<Page> {
+    fn scan(&mut self, mut query: Query, allowance: Allowance) -> Result<Page> {
         let records = self.permissions.check_scan(&mut query)?;
         self.require(query.scope.ns(), Some(records))?;
-        let page = self.permissions.confine(self.reader(), &query).page(&query, || true)?;
-        page.items.iter().try_for_each(refuse_large).map(|()| page)
+        let reader = self.permissions.confine(self.reader(), &query);
+        QueryReads::default().scan(&reader, &query, allowance)
+    }
+
+    fn aggregate(&mut self, mut asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
+        let records = self.permissions.check_scan(&mut asked.query)?;
+        self.require(asked.query.scope.ns(), Some(records))?;
+        let reader = self.permissions.confine(self.reader(), &asked.query);
+        QueryReads::default().aggregate(&reader, &asked, allowance)
+    }
+
+    fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
+        let (scopes, name) = (self.permissions.check_search(&search)?, search.scope.ns());
+        scopes.iter().try_for_each(|records| self.require(name, Some(records.clone())))?;
+        // An index that the edge does not know may be new.
+        let ns = self.view.catalog().namespace(name)?;
+        let lacks_index = ns.text_index(search.index.as_deref()).is_err();
+        self.leave_to_core_if(lacks_index)?;
+        QueryReads::default().search(&self.reader(), (&search, &scopes), allowance)
     }
 
     fn write(&mut self, op: Op) -> Result<()> {
         self.permissions.check_write(&op)?;
-        self.require(op.ns(), None)?;
+        let read = matches!(op, Op::Patch(_)).then(|| Scope::around(op.ns(), op.id()));
+        self.require(op.ns(), read)?;
         let catalog = self.view.catalog();
         let (ns, mut clock) = (check_op(catalog, &self.permissions.grant, &op)?, self.clock);
         match ns.mode {
@@ -116,11 +163,17 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         }
         let mut write = Write::new().and(op);
         write.stamps = assign_stamps(&self.reader(), &write, &mut clock)?;
+        if let Op::Patch(patch) = &write.ops[0] {
+            let result = self.result_of(ns, patch, write.stamps[0])?;
+            write.ops[0] = Op::Put(result);
+        }
+        self.shown_bytes += write.ops[0].weight();
         let entry = FIRST_TENTATIVE_ENTRY + self.write.ops.len() as u64;
         self.pending.insert(entry, pending_effects(catalog, &write, true, entry).into())?;
         self.clock = clock;
         self.write.ops.append(&mut write.ops);
         self.write.stamps.append(&mut write.stamps);
-        Ok(())
+        // A small patch can have a large result, which the core does not count against the batch.
+        self.leave_to_core_if(self.shown_bytes > limits::BATCH_BYTES.max)
     }
 }

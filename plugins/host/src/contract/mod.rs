@@ -2,14 +2,16 @@
 //!
 //! Each version is a module that translates between its generated types and a [`Session`]. Their
 //! imports have distinct names and share one linker; a component's exports say which it was built
-//! for. To add a version, add its module, a line in [`linker`] and variants of [`Exports`] and
-//! [`Instantiated`].
+//! for. To add a version, add its module, a line in [`linker`], its number in [`check_version`] and
+//! variants of [`Exports`] and [`Instantiated`].
 
+mod common;
 mod v0_1;
+mod v0_2;
 
 use foreshore_model::Timestamp;
 use foreshore_model::plugin::PluginKind;
-use wasmtime::component::{InstancePre, Linker};
+use wasmtime::component::{Component, InstancePre, Linker};
 use wasmtime::{Engine, Result, Store, bail};
 
 use crate::call::Subject;
@@ -18,12 +20,29 @@ use crate::session::{Returned, Session};
 pub(crate) fn linker(engine: &Engine) -> Result<Linker<Session>> {
     let mut linker = Linker::new(engine);
     v0_1::link(&mut linker)?;
+    v0_2::link(&mut linker)?;
     Ok(linker)
+}
+
+/// Fails if the component names a version of the package that this host lacks.
+pub(crate) fn check_version(engine: &Engine, component: &Component) -> Result<()> {
+    let (known, component) = ([v0_1::VERSION, v0_2::VERSION], component.component_type());
+    let is_unknown = |name: &&str| {
+        let ours = name.strip_prefix("foreshore:plugin/").and_then(|rest| rest.split_once('@'));
+        ours.is_some_and(|(_, version)| !known.iter().any(|it| version.starts_with(it)))
+    };
+    let exports = component.exports(engine).map(|(name, _)| name);
+    let imports = component.imports(engine).map(|(name, _)| name);
+    if let Some(name) = exports.chain(imports).find(is_unknown) {
+        bail!("it uses {name}, and this node has only {}x; upgrade the node", known.join("x and "));
+    }
+    Ok(())
 }
 
 /// A linked component, ready to be instantiated.
 pub(crate) enum Exports {
     FunctionsV0_1(v0_1::FunctionPluginPre<Session>),
+    FunctionsV0_2(v0_2::FunctionPluginPre<Session>),
     PolicyV0_1(v0_1::PolicyPluginPre<Session>),
     MetricV0_1(v0_1::MetricPluginPre<Session>),
 }
@@ -31,6 +50,7 @@ pub(crate) enum Exports {
 /// The exports of one instance. Each method takes the store that the instance was made in.
 pub(crate) enum Instantiated {
     FunctionsV0_1(v0_1::FunctionPlugin),
+    FunctionsV0_2(v0_2::FunctionPlugin),
     PolicyV0_1(v0_1::PolicyPlugin),
     MetricV0_1(v0_1::MetricPlugin),
 }
@@ -39,24 +59,25 @@ impl Exports {
     pub fn find(linked: InstancePre<Session>) -> Result<Self> {
         let (component, engine) = (linked.component().component_type(), linked.engine().clone());
         let exports: Vec<_> = component.exports(&engine).map(|(name, _)| name).collect();
-        let kinds = [v0_1::FUNCTIONS, v0_1::POLICY, v0_1::METRIC];
-        let (found, foreign): (_, &[_]) = match kinds
-            .map(|kind| exports.iter().any(|name| name.starts_with(kind)))
-        {
-            [true, false, false] => {
-                (Self::FunctionsV0_1(v0_1::FunctionPluginPre::new(linked)?), &[v0_1::COMPACTION])
+        let kinds = [v0_2::FUNCTIONS, v0_1::FUNCTIONS, v0_1::POLICY, v0_1::METRIC];
+        let found = match kinds.map(|kind| exports.iter().any(|name| name.starts_with(kind))) {
+            [true, false, false, false] => {
+                Self::FunctionsV0_2(v0_2::FunctionPluginPre::new(linked)?)
             }
-            [false, true, false] => {
-                (Self::PolicyV0_1(v0_1::PolicyPluginPre::new(linked)?), &[v0_1::TRANSACTION])
+            [false, true, false, false] => {
+                Self::FunctionsV0_1(v0_1::FunctionPluginPre::new(linked)?)
             }
-            [false, false, true] => (
-                Self::MetricV0_1(v0_1::MetricPluginPre::new(linked)?),
-                &[v0_1::COMPACTION, v0_1::TRANSACTION],
-            ),
+            [false, false, true, false] => Self::PolicyV0_1(v0_1::PolicyPluginPre::new(linked)?),
+            [false, false, false, true] => Self::MetricV0_1(v0_1::MetricPluginPre::new(linked)?),
             _ => {
                 let found = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
                 bail!("it must export one of {}x, and exports {found}", kinds.join("x, "))
             }
+        };
+        let foreign: &[&str] = match found.kind() {
+            PluginKind::Function => &[v0_1::COMPACTION],
+            PluginKind::Policy => &[v0_1::TRANSACTION, v0_2::TRANSACTION],
+            _ => &[v0_1::COMPACTION, v0_1::TRANSACTION, v0_2::TRANSACTION],
         };
         let mut imports = component.imports(&engine).map(|(name, _)| name);
         if let Some(name) = imports.find(|name| foreign.iter().any(|it| name.starts_with(it))) {
@@ -67,7 +88,7 @@ impl Exports {
 
     pub fn kind(&self) -> PluginKind {
         match self {
-            Self::FunctionsV0_1(_) => PluginKind::Function,
+            Self::FunctionsV0_1(_) | Self::FunctionsV0_2(_) => PluginKind::Function,
             Self::PolicyV0_1(_) => PluginKind::Policy,
             Self::MetricV0_1(_) => PluginKind::Metric,
         }
@@ -76,6 +97,7 @@ impl Exports {
     pub fn instantiate(&self, store: &mut Store<Session>) -> Result<Instantiated> {
         match self {
             Self::FunctionsV0_1(pre) => pre.instantiate(store).map(Instantiated::FunctionsV0_1),
+            Self::FunctionsV0_2(pre) => pre.instantiate(store).map(Instantiated::FunctionsV0_2),
             Self::PolicyV0_1(pre) => pre.instantiate(store).map(Instantiated::PolicyV0_1),
             Self::MetricV0_1(pre) => pre.instantiate(store).map(Instantiated::MetricV0_1),
         }
@@ -86,6 +108,7 @@ impl Instantiated {
     pub fn names(&self, store: &mut Store<Session>) -> Result<Vec<String>> {
         match self {
             Self::FunctionsV0_1(it) => it.foreshore_plugin_functions().call_names(store),
+            Self::FunctionsV0_2(it) => it.foreshore_plugin_functions().call_names(store),
             _ => Ok(Vec::new()),
         }
     }
@@ -93,6 +116,7 @@ impl Instantiated {
     pub fn check_config(&self, store: &mut Store<Session>) -> Returned<()> {
         match self {
             Self::FunctionsV0_1(it) => it.foreshore_plugin_functions().call_check_config(store),
+            Self::FunctionsV0_2(it) => it.foreshore_plugin_functions().call_check_config(store),
             Self::PolicyV0_1(it) => it.foreshore_plugin_policy().call_check_config(store),
             Self::MetricV0_1(it) => it.foreshore_plugin_metric().call_check_config(store),
         }
@@ -101,6 +125,9 @@ impl Instantiated {
     pub fn call(&self, store: &mut Store<Session>, name: &str, argument: &str) -> Returned<String> {
         match self {
             Self::FunctionsV0_1(it) => {
+                it.foreshore_plugin_functions().call_call(store, name, argument)
+            }
+            Self::FunctionsV0_2(it) => {
                 it.foreshore_plugin_functions().call_call(store, name, argument)
             }
             _ => bail!("it has no functions"),

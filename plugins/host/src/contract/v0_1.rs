@@ -1,18 +1,15 @@
 //! Version 0.1 of the plugin interface: bindings for its three WIT worlds (function, policy and
 //! metric), and conversions between their types and Foreshore's.
 
-use std::time::Duration;
-
-use foreshore_model::plugin::{Decision, Level};
-use foreshore_model::{
-    Delete, DeleteRange, Expiry, Get, Item, Op, PageToken, Put, Query, Scope, Timestamp,
-};
+use foreshore_model::plugin::Decision;
+use foreshore_model::{PageToken, Query, Timestamp};
 use wasmtime::component::{HasSelf, Linker};
-use wasmtime::{Error, Result, Store};
+use wasmtime::{Result, Store};
 
 use self::bindings::foreshore::plugin::{runtime, transaction as wit};
 use self::policy_bindings::exports::foreshore::plugin::policy;
 use self::policy_bindings::foreshore::plugin::compaction;
+use super::common::{conversions, item_methods, runtime_methods};
 use crate::call::Subject;
 use crate::session::{Entry, EntryPage, Returned, Session, bad_request};
 
@@ -50,7 +47,8 @@ mod metric_bindings {
     });
 }
 
-// The names of interfaces, up to their patch number.
+// The version, and the names of interfaces, up to their patch number.
+pub const VERSION: &str = "0.1.";
 pub const FUNCTIONS: &str = "foreshore:plugin/functions@0.1.";
 pub const TRANSACTION: &str = "foreshore:plugin/transaction@0.1.";
 pub const POLICY: &str = "foreshore:plugin/policy@0.1.";
@@ -63,35 +61,13 @@ pub fn link(linker: &mut Linker<Session>) -> Result<()> {
 }
 
 impl runtime::Host for Session {
-    fn log(&mut self, level: runtime::Level, message: String) -> Result<()> {
-        let level = match level {
-            runtime::Level::Debug => Level::Debug,
-            runtime::Level::Info => Level::Info,
-            runtime::Level::Warn => Level::Warn,
-            runtime::Level::Error => Level::Error,
-        };
-        Session::log(self, level, &message)
-    }
-
-    fn config(&mut self) -> Result<Option<String>> {
-        Ok(self.invocation.config.clone())
-    }
-
-    fn abort(&mut self, message: String) -> Result<()> {
-        Err(Error::msg(message))
-    }
+    runtime_methods!();
 }
 
 impl wit::Host for Session {
-    fn get(&mut self, ns: String, id: String, key: Vec<u8>) -> Result<Option<wit::Item>> {
-        Ok(Session::get(self, Get { ns, id, key: key.into() })?.map(Into::into))
-    }
+    item_methods!();
 
     fn scan(&mut self, query: wit::Query, resume: Option<Vec<u8>>) -> Result<wit::Page> {
-        let records = match query.records {
-            wit::Records::Id(id) => Query::record(query.ns, id),
-            wit::Records::Prefix(prefix) => Query::scope(Scope::new(query.ns, prefix)),
-        };
         let query = Query {
             from: query.keys.start.into(),
             to: query.keys.end.map(Into::into),
@@ -100,77 +76,13 @@ impl wit::Host for Session {
             keys_only: query.keys_only,
             limit: query.limit,
             resume: resume.map(|token| PageToken(token.into())),
-            ..records
+            ..query.records.into_query(query.ns)
         };
-        let page = Session::scan(self, query)?;
-        Ok(wit::Page {
-            items: page.items.into_iter().map(Into::into).collect(),
-            next: page.next.map(|token| token.0.into()),
-        })
-    }
-
-    fn put(&mut self, item: wit::NewItem) -> Result<()> {
-        self.write(Op::Put(Put {
-            key: item.key.into(),
-            vector: item.vector.as_deref().map(Into::into),
-            timestamp: item.timestamp.map(Timestamp::from_micros),
-            expiry: match item.expiry {
-                wit::Expiry::Inherit => None,
-                wit::Expiry::After(micros) => Some(Expiry::After(Duration::from_micros(micros))),
-                wit::Expiry::At(micros) => Some(Expiry::At(Timestamp::from_micros(micros))),
-                wit::Expiry::Never => Some(Expiry::Never),
-            },
-            ..Put::new(item.ns, item.id, item.value)
-        }))
-    }
-
-    fn delete(
-        &mut self,
-        ns: String,
-        id: String,
-        key: Vec<u8>,
-        timestamp: Option<i64>,
-    ) -> Result<()> {
-        let timestamp = timestamp.map(Timestamp::from_micros);
-        self.write(Op::Delete(Delete { timestamp, ..Delete::new(ns, id).key(key) }))
-    }
-
-    fn delete_range(
-        &mut self,
-        ns: String,
-        id: String,
-        keys: wit::KeyRange,
-        timestamp: Option<i64>,
-    ) -> Result<()> {
-        self.write(Op::DeleteRange(DeleteRange {
-            from: keys.start.into(),
-            to: keys.end.map(Into::into),
-            timestamp: timestamp.map(Timestamp::from_micros),
-            ..DeleteRange::record(ns, id)
-        }))
-    }
-
-    fn caller(&mut self) -> Result<String> {
-        Ok(self.invocation.caller.clone())
-    }
-
-    fn time(&mut self) -> Result<i64> {
-        Ok(self.invocation.time.as_micros())
+        Session::scan(self, query).map(Into::into)
     }
 }
 
-impl From<Item> for wit::Item {
-    fn from(item: Item) -> Self {
-        Self {
-            id: item.id,
-            key: item.key.into(),
-            value: item.value.into(),
-            vector: item.vector.map(|vector| vector.components().collect()),
-            timestamp: item.timestamp.as_micros(),
-            expires_at: item.expires_at.map(Timestamp::as_micros),
-        }
-    }
-}
+conversions!();
 
 impl PolicyPlugin {
     pub(crate) fn compact(
