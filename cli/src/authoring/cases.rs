@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foreshore::limits::Limit;
 use foreshore::units::{parse_duration, parse_time};
-use foreshore::{Error, Format, Mode, Result, Scopes, Timestamp};
+use foreshore::{Error, Format, Mode, Result, Scopes, TextIndex, Timestamp};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -45,6 +45,27 @@ pub struct NamespaceSetup {
     pub format: Format,
     #[serde(deserialize_with = "duration")]
     pub purge_after: Option<Duration>,
+    /// No other kind of index changes what a function reads.
+    #[serde(deserialize_with = "text_indexes")]
+    pub text_indexes: Vec<TextIndex>,
+}
+
+/// A table from each index's name to what `index create` takes.
+fn text_indexes<'de, D: Deserializer<'de>>(field: D) -> Result<Vec<TextIndex>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Written {
+        text: String,
+        language: Option<String>,
+    }
+    let mut indexes = Vec::new();
+    for (name, Written { text, language }) in BTreeMap::<String, Written>::deserialize(field)? {
+        let fields = TextIndex::parse_fields(&text).map_err(D::Error::custom)?;
+        let mut index = TextIndex::new(name, fields);
+        index.language = language;
+        indexes.push(index);
+    }
+    Ok(indexes)
 }
 
 #[derive(Deserialize)]

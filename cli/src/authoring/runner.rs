@@ -127,6 +127,9 @@ impl Runner<'_> {
         for (ns, setup) in &self.suite.namespaces {
             let new = NewNamespace::new(ns).mode(setup.mode).format(setup.format);
             self.db.create_namespace(new).await?;
+            for index in &setup.text_indexes {
+                self.db.create_text_index(ns, index.clone()).await?;
+            }
         }
         for Given { ns, id, key, value, timestamp } in given {
             let put = Put::new(ns, id, value.clone()).key(key.clone());

@@ -28,11 +28,13 @@
 
 #![warn(missing_docs)]
 
+mod aggregate;
 #[doc(hidden)]
 pub mod export;
 mod log;
 mod policy;
 mod read;
+mod search;
 mod transaction;
 mod write;
 
@@ -40,14 +42,17 @@ mod write;
 #[cfg_attr(not(target_arch = "wasm32"), path = "backend/memory.rs")]
 mod backend;
 
+// Every kind of plugin logs and reads its config through the same code, and so through one version
+// of `runtime`. It is 0.1, so that policies and metrics run on nodes that have no other.
 #[doc(hidden)]
 pub mod bindings {
     wit_bindgen::generate!({
-        path: "wit/0.1",
+        path: "wit/0.2",
         world: "function-plugin",
         pub_export_macro: true,
         export_macro_name: "export_plugin",
         additional_derives: [PartialEq],
+        with: { "foreshore:plugin/runtime@0.2.0": crate::runtime },
     });
 }
 
@@ -59,7 +64,6 @@ pub mod policy_bindings {
         pub_export_macro: true,
         export_macro_name: "export_policy",
         additional_derives: [PartialEq],
-        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
     });
 }
 
@@ -70,19 +74,22 @@ pub mod metric_bindings {
         world: "metric-plugin",
         pub_export_macro: true,
         export_macro_name: "export_metric",
-        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
+        with: { "foreshore:plugin/runtime@0.1.0": crate::runtime },
     });
 }
 
 use bindings::foreshore::plugin::transaction as wit;
+use policy_bindings::foreshore::plugin::runtime;
 
-pub use bindings::foreshore::plugin::runtime::Level;
+pub use aggregate::GroupBy;
 pub use log::log;
 pub use policy::{Entry, Items, Record};
 pub use read::{Query, Scan};
+pub use runtime::Level;
+pub use search::Search;
 pub use transaction::Transaction;
-pub use wit::{Expiry, Item, Timestamp};
-pub use write::{Delete, DeleteRange, Put};
+pub use wit::{Expiry, Hit, Item, Timestamp};
+pub use write::{Delete, DeleteRange, Patch, Put};
 
 /// Any error at all: `?` converts other errors, and `.into()` a message.
 pub type Error = Box<dyn std::error::Error>;

@@ -1,4 +1,5 @@
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::backend::Backend;
 use crate::{Expiry, Item, Result, wit};
@@ -16,10 +17,10 @@ impl Item {
     }
 }
 
-/// Asks for the items of a scope or a record, ordered by id and then by key.
+/// Asks for the items of a scope or a record, ordered by id and then by key unless it has an order.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Query(wit::Query);
+pub struct Query(pub(crate) wit::Query);
 
 impl Query {
     /// Every record of `ns` whose id starts with `prefix`.
@@ -37,12 +38,28 @@ impl Query {
         Self(wit::Query {
             ns,
             records,
+            ids: wit::IdRange { start: None, end: None },
             keys,
             filter: None,
+            params: None,
+            order_by: None,
+            select: None,
             reverse: false,
             keys_only: false,
             limit: None,
         })
+    }
+
+    /// The records whose whole ids are this one or later.
+    pub fn from_id(mut self, id: impl Into<String>) -> Self {
+        self.0.ids.start = Some(id.into());
+        self
+    }
+
+    /// The records whose whole ids are before this one.
+    pub fn to_id(mut self, id: impl Into<String>) -> Self {
+        self.0.ids.end = Some(id.into());
+        self
     }
 
     /// In each record, the keys from this one on.
@@ -57,12 +74,29 @@ impl Query {
         self
     }
 
-    /// Only items that meet a condition such as `country = 'FR' and price < 20`.
+    /// Only items that meet a condition such as `country = 'FR' and price < :max`.
     pub fn filter(self, filter: impl Into<String>) -> Self {
         Self(wit::Query { filter: Some(filter.into()), ..self.0 })
     }
 
-    /// From the last id and key to the first.
+    /// Gives the filter's `:name` a value. That never becomes part of its syntax, so it may come from
+    /// the caller.
+    pub fn param(mut self, name: &str, value: impl Into<Value>) -> Self {
+        add_param(&mut self.0.params, name, &value.into());
+        self
+    }
+
+    /// Sorts by fields, as in `category, price desc`. Ties are ordered by id and then by key.
+    pub fn order_by(self, fields: impl Into<String>) -> Self {
+        Self(wit::Query { order_by: Some(fields.into()), ..self.0 })
+    }
+
+    /// Returns only some fields of each value, as in `name, size.width`, and no vectors.
+    pub fn select(self, fields: impl Into<String>) -> Self {
+        Self(wit::Query { select: Some(fields.into()), ..self.0 })
+    }
+
+    /// From the last item to the first.
     pub fn reverse(self) -> Self {
         Self(wit::Query { reverse: true, ..self.0 })
     }
@@ -76,6 +110,15 @@ impl Query {
     pub fn limit(self, items: u64) -> Self {
         Self(wit::Query { limit: Some(items), ..self.0 })
     }
+}
+
+/// Adds a member to the text of a JSON object.
+pub(crate) fn add_param(object: &mut Option<String>, name: &str, value: &Value) {
+    let name = Value::from(name);
+    *object = Some(match object.as_deref().and_then(|text| text.strip_suffix('}')) {
+        Some(start) => format!("{start},{name}:{value}}}"),
+        None => format!("{{{name}:{value}}}"),
+    });
 }
 
 /// The items of a [`Query`]. A write made meanwhile shows only in pages not yet fetched.

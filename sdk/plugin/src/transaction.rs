@@ -1,7 +1,7 @@
 use serde::de::DeserializeOwned;
 
 use crate::backend::Backend;
-use crate::{Delete, DeleteRange, Item, Put, Query, Result, Scan, Timestamp};
+use crate::{Delete, DeleteRange, Hit, Item, Patch, Put, Query, Result, Scan, Search, Timestamp};
 
 /// A function's view of the data, which includes its own writes.
 ///
@@ -25,9 +25,19 @@ impl Transaction {
         Scan::new(&self.0, query)
     }
 
+    /// The items that best match a text, best first. It reads every item that it searches.
+    pub fn search(&self, search: Search) -> Vec<Hit> {
+        self.0.search(&search.0)
+    }
+
     /// Sets an item, once the function has succeeded. Its own later reads show it.
     pub fn put(&self, put: Put) {
         self.0.put(put.0);
+    }
+
+    /// Changes some fields of an item, once the function has succeeded. Its own later reads show it.
+    pub fn patch(&self, patch: Patch) {
+        self.0.patch(patch.0);
     }
 
     /// Deletes an item, once the function has succeeded.
@@ -60,8 +70,11 @@ impl Transaction {
 /// For unit tests. These do not exist in a WebAssembly build.
 #[cfg(not(target_arch = "wasm32"))]
 impl Transaction {
-    /// An empty database in which every namespace exists and the last write wins. It has no scopes,
-    /// limits or filters, and keeps the writes of a function that fails.
+    /// An empty database in which every namespace exists and the last write wins. It has no scopes or
+    /// limits, and keeps the writes of a function that fails.
+    ///
+    /// It orders, selects, groups and patches by plain fields such as `size.width`. It panics on what
+    /// only a node evaluates: filters, searches, buckets of time, and other paths.
     pub fn in_memory() -> Self {
         Self(Backend::begin())
     }

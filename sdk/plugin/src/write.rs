@@ -1,3 +1,4 @@
+use std::fmt::Display;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -55,6 +56,57 @@ impl Put {
     /// Has the item end this long after its timestamp.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.expiry(Expiry::After(ttl.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+/// Changes some fields of an item's JSON value. The item keeps its vector and its expiry, and one
+/// that is missing is created.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Patch(pub(crate) wit::ItemPatch);
+
+impl Patch {
+    /// A patch of the item with the empty key in record `id`, which changes nothing yet.
+    pub fn new(ns: impl Into<String>, id: impl Into<String>) -> Self {
+        Self(wit::ItemPatch {
+            ns: ns.into(),
+            id: id.into(),
+            key: Vec::new(),
+            merge: None,
+            add: Vec::new(),
+            if_exists: false,
+        })
+    }
+
+    /// Like [`Patch::new`], and merges this value as JSON.
+    pub fn json(
+        ns: impl Into<String>,
+        id: impl Into<String>,
+        merge: &impl Serialize,
+    ) -> Result<Self> {
+        Ok(Self::new(ns, id).merge(serde_json::to_string(merge)?))
+    }
+
+    /// Patches the item with this key instead.
+    pub fn key(self, key: impl Into<Vec<u8>>) -> Self {
+        Self(wit::ItemPatch { key: key.into(), ..self.0 })
+    }
+
+    /// Sets the JSON merge patch (RFC 7396): objects are merged, `null` removes a field, and
+    /// anything else replaces it.
+    pub fn merge(self, json: impl Into<String>) -> Self {
+        Self(wit::ItemPatch { merge: Some(json.into()), ..self.0 })
+    }
+
+    /// Adds exactly to the number at `field`, after the merge. A missing one counts as zero.
+    pub fn add(mut self, field: impl Into<String>, by: impl Display) -> Self {
+        self.0.add.push(wit::Addition { field: field.into(), by: by.to_string() });
+        self
+    }
+
+    /// Fails the call if there is no such item, instead of creating it.
+    pub fn if_exists(self) -> Self {
+        Self(wit::ItemPatch { if_exists: true, ..self.0 })
     }
 }
 

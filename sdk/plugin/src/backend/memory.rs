@@ -1,9 +1,12 @@
 //! Outside WebAssembly there is no node, and a transaction is a map that unit tests fill and inspect.
 
+#[path = "values.rs"]
+mod values;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use crate::{Delete, DeleteRange, Expiry, Item, Level, Timestamp, wit};
+use crate::{Delete, DeleteRange, Expiry, Hit, Item, Level, Timestamp, wit};
 
 pub fn log(level: Level, message: &str) {
     eprintln!("{level:?}: {message}");
@@ -32,28 +35,60 @@ impl Backend {
 
     /// Answers in one page, so there is never anything to resume.
     pub fn scan(&self, query: &wit::Query, _resume: Option<&[u8]>) -> wit::Page {
-        assert!(
-            query.filter.is_none(),
-            "only a node evaluates filters; deploy the plugin to test this"
-        );
+        if query.filter.is_some() {
+            values::needs_a_node("a filter");
+        }
         let wanted = |(ns, id, key): &Place| {
             let record = match &query.records {
                 wit::Records::Id(wanted) => id == wanted,
                 wit::Records::Prefix(prefix) => id.starts_with(prefix),
             };
-            *ns == query.ns && record && contains(&query.keys, key)
+            let is_in_range = query.ids.start.as_ref().is_none_or(|start| start <= id)
+                && query.ids.end.as_ref().is_none_or(|end| id < end);
+            *ns == query.ns && record && is_in_range && contains(&query.keys, key)
         };
         let all = self.items.borrow();
         let found = all.iter().filter(|(place, item)| wanted(place) && self.is_live(item));
         let mut items: Vec<_> = found.map(|(_, item)| item.clone()).collect();
+        if let Some(order) = &query.order_by {
+            values::sort(&mut items, order);
+        }
         if query.reverse {
             items.reverse();
         }
         items.truncate(query.limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX));
+        if let Some(fields) = &query.select {
+            for item in &mut items {
+                (item.value, item.vector) = (values::select(&item.value, fields), None);
+            }
+        }
         if query.keys_only {
             items.iter_mut().for_each(|item| (item.value, item.vector) = (Vec::new(), None));
         }
         wit::Page { items, next: None }
+    }
+
+    pub fn aggregate(&self, request: &wit::Aggregation) -> Vec<wit::Group> {
+        let wit::Query { order_by, select, limit, .. } = &request.query;
+        assert!(
+            order_by.is_none() && select.is_none() && limit.is_none(),
+            "an aggregate has no order, selected fields or limit"
+        );
+        let query = wit::Query { keys_only: false, ..request.query.clone() };
+        values::aggregate(&self.scan(&query, None).items, request)
+    }
+
+    pub fn search(&self, _request: &wit::KeywordSearch) -> Vec<Hit> {
+        values::needs_a_node("a keyword search")
+    }
+
+    pub fn patch(&self, change: wit::ItemPatch) {
+        let old = self.get(&change.ns, &change.id, &change.key);
+        assert!(old.is_some() || !change.if_exists, "{:?} does not exist", change.id);
+        let value = values::patch(old.as_ref().map(|old| &old.value[..]), &change);
+        let expiry = old.as_ref().map_or(Expiry::Inherit, Item::expiry);
+        let (wit::ItemPatch { ns, id, key, .. }, vector) = (change, old.and_then(|it| it.vector));
+        self.put(wit::NewItem { ns, id, key, value, vector, timestamp: None, expiry });
     }
 
     pub fn put(&self, item: wit::NewItem) {
@@ -106,7 +141,9 @@ fn contains(range: &wit::KeyRange, key: &[u8]) -> bool {
 mod tests {
     use std::time::Duration;
 
-    use crate::{Delete, DeleteRange, Put, Query, Transaction};
+    use serde_json::{Value, json};
+
+    use crate::{Delete, DeleteRange, Patch, Put, Query, Transaction};
 
     fn filled() -> Transaction {
         let tx = Transaction::in_memory();
@@ -129,6 +166,62 @@ mod tests {
         assert_eq!(places(&tx, Query::record("ns", "a").from("2").to("3")), "a2");
         assert_eq!(places(&tx, Query::scope("ns", "").reverse().limit(2)), "b1 ab1");
         assert_eq!(tx.scan(Query::record("ns", "b").keys_only()).next().unwrap().value, b"");
+    }
+
+    fn with_sales() -> Transaction {
+        let tx = Transaction::in_memory();
+        for (id, sale) in [
+            ("a", json!({"shop": "north", "total": 0.1, "till": {"n": 1, "open": true}})),
+            ("b", json!({"shop": "east", "total": 10})),
+            ("c", json!({"shop": "north", "total": 0.2})),
+            ("d", json!({"total": 10})),
+        ] {
+            tx.put(Put::json("sales", id, &sale).unwrap());
+        }
+        tx
+    }
+
+    fn sales() -> Query {
+        Query::scope("sales", "")
+    }
+
+    #[test]
+    fn scans_are_ordered_narrowed_and_cut_down() {
+        let tx = with_sales();
+        assert_eq!(places(&tx, sales().order_by("total desc").limit(3)), "b d c");
+        assert_eq!(places(&tx, sales().order_by("shop, total DESC").reverse()), "a c b d");
+        assert_eq!(places(&tx, sales().from_id("b").to_id("d")), "b c");
+        let first = tx.scan(sales().select("shop, till.n, gone")).next().unwrap();
+        assert_eq!(first.json::<Value>().unwrap(), json!({"shop": "north", "till": {"n": 1}}));
+    }
+
+    #[test]
+    fn statistics_are_computed_in_total_and_by_group() {
+        let tx = with_sales();
+        let all: Value = tx.aggregate(sales(), "count(shop), max(total), distinct(shop)").unwrap();
+        assert_eq!(all, json!([3, 10, ["east", "north"]]));
+        let none: Value = tx.aggregate(sales().from_id("x"), "sum(total), avg(total)").unwrap();
+        assert_eq!(none, json!([0, null]));
+        let groups: Vec<(Value, Value)> = tx.groups(sales(), "count, sum(total)", "shop").unwrap();
+        let expected = json!([[[null], [1, 10]], [["east"], [1, 10]], [["north"], [2, 0.3]]]);
+        assert_eq!(json!(groups), expected);
+    }
+
+    #[test]
+    fn a_patch_merges_and_adds_and_keeps_the_vector() {
+        let tx = Transaction::in_memory();
+        tx.put(Put::new("ns", "a", r#"{"n":1,"old":0,"size":{"w":2}}"#).vector([0.5]));
+        let patch = Patch::new("ns", "a").merge(r#"{"old":null,"size":{"h":3}}"#);
+        tx.patch(patch.add("n", -3).add("new.n", 0.5));
+        let item = tx.get("ns", "a").unwrap();
+        let expected = json!({"n": -2, "size": {"w": 2, "h": 3}, "new": {"n": 0.5}});
+        assert_eq!((item.json::<Value>().unwrap(), item.vector), (expected, Some(vec![0.5])));
+    }
+
+    #[test]
+    #[should_panic(expected = "foreshore plugin test")]
+    fn what_only_a_node_can_answer_is_never_guessed() {
+        with_sales().groups::<Value, Value>(sales(), "count", "day(sold_at)").ok();
     }
 
     #[test]

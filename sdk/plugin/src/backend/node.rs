@@ -1,7 +1,6 @@
 //! In WebAssembly, a transaction is the imports that the node provides.
 
-use crate::bindings::foreshore::plugin::runtime;
-use crate::{Delete, DeleteRange, Item, Level, Timestamp, wit};
+use crate::{Delete, DeleteRange, Hit, Item, Level, Timestamp, runtime, wit};
 
 pub fn log(level: Level, message: &str) {
     runtime::log(level, message);
@@ -26,6 +25,18 @@ impl Backend {
 
     pub fn scan(&self, query: &wit::Query, resume: Option<&[u8]>) -> wit::Page {
         wit::scan(query, resume)
+    }
+
+    pub fn aggregate(&self, request: &wit::Aggregation) -> Vec<wit::Group> {
+        wit::aggregate(request)
+    }
+
+    pub fn search(&self, request: &wit::KeywordSearch) -> Vec<Hit> {
+        wit::search(request)
+    }
+
+    pub fn patch(&self, change: wit::ItemPatch) {
+        wit::patch(&change);
     }
 
     pub fn put(&self, item: wit::NewItem) {

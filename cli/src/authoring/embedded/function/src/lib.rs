@@ -1,4 +1,4 @@
-use foreshore_plugin::{Put, Result, Transaction};
+use foreshore_plugin::{Put, Query, Result, Transaction};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -20,7 +20,13 @@ fn stock(tx: &Transaction, sku: String) -> Result<u32> {
     tx.get("stock", &sku).ok_or("no such product")?.json()
 }
 
-foreshore_plugin::functions!(sell, stock);
+/// The products that are nearest to selling out. `$` is the whole value, which here is a number.
+fn lowest(tx: &Transaction, count: u64) -> Result<Vec<String>> {
+    let query = Query::scope("stock", "").order_by("$").limit(count);
+    Ok(tx.scan(query).map(|item| item.id).collect())
+}
+
+foreshore_plugin::functions!(sell, stock, lowest);
 
 #[cfg(test)]
 mod tests {
@@ -33,5 +39,7 @@ mod tests {
         let sale = || Sale { sku: "tea".into(), count: 2 };
         assert_eq!(sell(&tx, sale()).unwrap(), 1);
         assert_eq!(sell(&tx, sale()).unwrap_err().to_string(), "only 1 left");
+        tx.put(Put::new("stock", "cake", "2"));
+        assert_eq!(lowest(&tx, 2).unwrap(), ["tea", "cake"]);
     }
 }
