@@ -6,8 +6,9 @@ use foreshore_plugin::{Delete, DeleteRange, Item, Put, Query, Result, Timestamp,
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
-type Json = Box<RawValue>;
+pub type Json = Box<RawValue>;
 
 #[derive(Serialize)]
 pub struct Context {
@@ -105,21 +106,33 @@ pub fn write_then_trap(tx: &Transaction, write: Write) -> Result<()> {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Selection {
-    ns: String,
+    pub ns: String,
     id: Option<String>,
-    prefix: String,
+    pub prefix: String,
+    from_id: Option<String>,
+    to_id: Option<String>,
     from: String,
     to: Option<String>,
-    filter: Option<String>,
+    pub filter: Option<String>,
+    pub params: Map<String, Value>,
+    order_by: Option<String>,
+    select: Option<String>,
     reverse: bool,
-    keys_only: bool,
-    limit: Option<u64>,
-    /// For `sum`: the record of `ns` that gets the total.
-    into: Option<String>,
+    pub keys_only: bool,
+    pub limit: Option<u64>,
+    /// The record of `ns` that the function then writes, if it is one that does.
+    pub into: Option<String>,
+    /// For `aggregate`.
+    pub statistics: String,
+    pub group_by: Option<String>,
+    pub time_zone: Option<String>,
+    /// For `search`.
+    pub text: String,
+    pub index: Option<String>,
 }
 
 impl Selection {
-    fn query(&self) -> Query {
+    pub fn query(&self) -> Query {
         let mut query = match &self.id {
             Some(id) => Query::record(&self.ns, id),
             None => Query::scope(&self.ns, &self.prefix),
@@ -131,6 +144,11 @@ impl Selection {
         if let Some(filter) = &self.filter {
             query = query.filter(filter);
         }
+        query = self.params.iter().fold(query, |it, (name, value)| it.param(name, value.clone()));
+        query = self.from_id.iter().fold(query, Query::from_id);
+        query = self.to_id.iter().fold(query, Query::to_id);
+        query = self.order_by.iter().fold(query, Query::order_by);
+        query = self.select.iter().fold(query, Query::select);
         if let Some(limit) = self.limit {
             query = query.limit(limit);
         }

@@ -2,12 +2,14 @@
 
 mod data;
 mod faults;
+mod queries;
 
 use data::{
     context, delete, delete_range, get, mark, put, scan, sum, transfer, write_then_fail,
     write_then_trap,
 };
 use faults::{fail, hog, huge, leak, log, log_flood, nested, panic, read_flood, recurse, spin};
+use queries::{aggregate, next_number, patch, search, values};
 
 use foreshore_plugin::{Result, Transaction};
 use serde::de::IgnoredAny;
@@ -20,6 +22,7 @@ fn calls(_: &Transaction, _: IgnoredAny) -> Result<u32> {
 }
 
 foreshore_plugin::functions!(
+    aggregate,
     calls,
     context,
     delete,
@@ -33,14 +36,18 @@ foreshore_plugin::functions!(
     log_flood,
     mark,
     nested,
+    next_number,
     panic,
+    patch,
     put,
     read_flood,
     recurse,
     scan,
+    search,
     spin,
     sum,
     transfer,
+    values,
     write_then_fail,
     write_then_trap,
 );

@@ -7,9 +7,10 @@ use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_host::{Component, Invocation, Limits, Sandbox, Transaction};
+use foreshore_host::{Allowance, Component, Invocation, Limits, Sandbox, Transaction};
 use foreshore_model::{
-    Error, ErrorKind, Get, Item, Op, Page, PageToken, Position, Query, Result, Value,
+    Aggregate, Aggregated, Aggregator, Error, ErrorKind, Get, Hit, Item, Op, Page, PageToken,
+    Position, Query, Result, Search, Value,
 };
 use serde_json::Value as Json;
 
@@ -54,11 +55,14 @@ pub fn assert_blamed(outcome: Result<Json>, cause: &str) {
     assert!(error.message().contains(cause), "{error}");
 }
 
-/// Items by record id, and all that was asked of them. The namespace `secret` is denied.
+/// Items by record id, and all that was asked of them. The namespace `secret` is denied, and a query
+/// of `endless` uses all the time that it is allowed.
 #[derive(Default)]
 pub struct Table {
     pub items: BTreeMap<String, Item>,
     pub queries: Vec<Query>,
+    pub aggregates: Vec<Aggregate>,
+    pub searches: Vec<Search>,
     pub writes: Vec<Op>,
 }
 
@@ -90,6 +94,16 @@ impl Table {
     fn check(ns: &str) -> Result<()> {
         if ns == "secret" { Err(Self::denial()) } else { Ok(()) }
     }
+
+    fn check_query(ns: &str, allowance: Allowance) -> Result<()> {
+        if ns != "endless" {
+            return Self::check(ns);
+        }
+        while !(allowance.out_of_time)() {
+            std::thread::yield_now();
+        }
+        Err(Error::unavailable("gave up"))
+    }
 }
 
 impl Transaction for Table {
@@ -99,8 +113,8 @@ impl Transaction for Table {
     }
 
     /// Looks at one record a page, so those outside the scope make empty pages.
-    fn scan(&mut self, query: Query) -> Result<Page> {
-        Self::check(query.scope.ns())?;
+    fn scan(&mut self, query: Query, allowance: Allowance) -> Result<Page> {
+        Self::check_query(query.scope.ns(), allowance)?;
         let at = query.resume.as_ref().map_or(0, |token| token.0[0]);
         let item = self.items.values().nth(at.into());
         let next = item.map(|_| PageToken(vec![at + 1].into()));
@@ -113,6 +127,23 @@ impl Transaction for Table {
             index: None,
             sort: None,
         })
+    }
+
+    /// Takes in every item, whatever the query.
+    fn aggregate(&mut self, asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
+        Self::check_query(asked.query.scope.ns(), allowance)?;
+        let mut aggregator = Aggregator::new(&asked)?;
+        self.items.values().try_for_each(|item| aggregator.add(item, &item.value))?;
+        self.aggregates.push(asked);
+        aggregator.finish(Position::default(), None)
+    }
+
+    /// Finds every item.
+    fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
+        Self::check_query(search.scope.ns(), allowance)?;
+        self.searches.push(search);
+        let hit = |item| Hit { item, distance: Hit::UNMEASURED, score: Some(0.5) };
+        Ok(self.items.values().cloned().map(hit).collect())
     }
 
     fn write(&mut self, op: Op) -> Result<()> {

@@ -86,8 +86,37 @@ fn missing_exports_are_named() {
         |name| wat(&format!(r#"(component (instance $i) (export "{name}" (instance $i)))"#));
     let wanted = "policy@0.1.x, foreshore:plugin/metric@0.1.x, and exports nothing";
     assert_refused(&SANDBOX, &wat("(component)"), wanted);
-    assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), "functions@0.9.0");
+    let later = "functions@0.9.0, and this node has only 0.1.x and 0.2.x; upgrade the node";
+    assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.9.0"), later);
     assert_refused(&SANDBOX, &exporting("foreshore:plugin/functions@0.1.0"), "`names`");
+}
+
+#[test]
+fn a_function_of_either_version_runs_with_that_versions_imports() {
+    for version in ["0.1.0", "0.2.0"] {
+        let imports = r#"(component
+            (import "foreshore:plugin/runtime@0.1.0"
+                (instance (export "abort" (func (param "message" string)))))
+            (import "foreshore:plugin/transaction@0.1.0"
+                (instance (export "caller" (func (result string)))))"#;
+        let text = handmade_text('f', "").replacen("(component", imports, 1);
+        let text = text.replace("0.1.0", version).replace("oops", "true");
+        let plugin = SANDBOX.compile(&wat(&text)).unwrap();
+        assert_eq!(Table::default().call(&plugin, "f", Json::Null), Ok(Json::Bool(true)));
+    }
+}
+
+/// Edges run metrics for their indexes, so a node of any release must be able to load one.
+#[test]
+fn the_sdk_builds_only_functions_for_the_newer_version() {
+    let engine = wasmtime::Engine::default();
+    let uses_it = |name| {
+        let component = wasmtime::component::Component::new(&engine, built(name)).unwrap();
+        let of = component.component_type();
+        let names = Vec::from_iter(of.imports(&engine).chain(of.exports(&engine)).map(|it| it.0));
+        names.iter().any(|name| name.contains("@0.2."))
+    };
+    assert_eq!(["counter", "keep-latest", "haversine"].map(uses_it), [true, false, false]);
 }
 
 #[test]

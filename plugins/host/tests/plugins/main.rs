@@ -7,3 +7,4 @@ mod fixture;
 mod inline;
 mod loading;
 mod metrics;
+mod queries;

@@ -57,6 +57,49 @@ async fn a_call_that_only_reads_runs_offline_and_sees_pending_writes() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_offline_edge_patches_sorts_groups_and_searches_in_calls_if_it_holds_the_records() {
+    let mut cluster = cluster(&[]).await;
+    deploy(&cluster.admin, "probe", "probe").await;
+    cluster.core.cli().ok(&["index", "create", "stock", "words", "--text", "name"]);
+    for (id, n) in [("held/a", 5), ("held/b", 7), ("other", 1)] {
+        put(&cluster.admin, "stock", id, json!({"n": n, "name": "tea"})).await;
+    }
+    let (_edge, db) =
+        synced_edge(&cluster, "edge", Grant::everything(), &["--follow", "stock/held/"]).await;
+    go_offline(&mut cluster, &db).await;
+    let patch = |id: &str| {
+        let change = json!({"id": id, "merge": {"name": "jam"}, "add": [["n", "3"]]});
+        let then = json!({"ns": "stock", "id": id, "select": "n"});
+        probe("patch", json!({"ns": "stock", "changes": [change], "then": then})).queued()
+    };
+    assert_eq!(db.call(patch("held/a")).await.unwrap().value, r#"[["held/a",{"n":8}]]"#);
+    assert_eq!(db.call(patch("other")).await.unwrap().value, "");
+
+    let impatient = db.with_timeout(SHORT_TIMEOUT);
+    let ask = async |function: &str, mut argument: serde_json::Value, answer: &str| {
+        (argument["ns"], argument["prefix"]) = (json!("stock"), json!("held/"));
+        let held = db.call(probe(function, argument.clone())).await.unwrap().value;
+        assert!(held.starts_with(answer.as_bytes()), "{function}: {held:?}");
+        argument["prefix"] = json!("");
+        let beyond = impatient.call(probe(function, argument)).await;
+        assert_eq!(beyond.unwrap_err().kind(), ErrorKind::Unavailable);
+    };
+    let by_name = json!({"statistics": "sum(n)", "group_by": "name"});
+    tokio::join!(
+        ask("scan", json!({"order_by": "n desc", "limit": 1}), r#"[["held/a",""]]"#),
+        ask("aggregate", by_name, r#"[[["jam"],8],[["tea"],7]]"#),
+        ask("search", json!({"text": "jam"}), r#"[["held/a","#),
+    );
+
+    cluster.core.start();
+    db.sync().await.unwrap();
+    for (id, n) in [("held/a", 8), ("other", 4)] {
+        let item = cluster.admin.get("stock", id, "").await.unwrap().unwrap();
+        assert_eq!(item.json::<serde_json::Value>().unwrap(), json!({"n": n, "name": "jam"}));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn queued_calls_build_on_each_other_survive_a_kill_and_run_in_order_on_the_core() {
     let cluster = cluster(&[]).await;
     deploy(&cluster.admin, "probe", "probe").await;

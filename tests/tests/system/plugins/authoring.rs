@@ -7,7 +7,7 @@ use std::process::Command;
 
 use foreshore_tests::{Cluster, Output, binary};
 
-use super::contents;
+use super::{contents, file};
 
 /// Where the projects share their dependencies, which would otherwise be compiled on every run.
 fn target_dir() -> PathBuf {
@@ -41,7 +41,8 @@ fn start_and_test(cluster: &Cluster, name: &str, kind: &str) -> String {
     let tested = run(&project, "cargo test");
     assert!(tested.ok().contains("1 passed") && !tested.stderr.contains("warning"), "{tested:?}");
     let cases = run(&project, "foreshore plugin test .");
-    assert_eq!(cases.ok().lines().filter(|line| line.starts_with("ok ")).count(), 2, "{cases:?}");
+    let passed = cases.ok().lines().filter(|line| line.starts_with("ok ")).count();
+    assert_eq!(passed, if kind == "function" { 3 } else { 2 }, "{cases:?}");
     run(&project, "foreshore plugin build .").ok()
 }
 
@@ -66,7 +67,7 @@ async fn a_new_plugin_of_each_kind_is_tested_built_and_deployed() {
     );
     edit(shop.join("src/lib.rs"), "functions!(", "functions!(config: Option<u32>; ");
     let cases = run(&shop, "foreshore plugin test .");
-    cases.fails(1, "1 of 2 cases failed");
+    cases.fails(1, "1 of 3 cases failed");
     assert!(String::from_utf8_lossy(&cases.stdout).contains("FAILED  an oversale"), "{cases:?}");
     cli.ok(&deploy);
     let oversale = cli.run(&["call", "shop", "sell", r#"{"sku":"tea","count":9}"#]);
@@ -87,6 +88,31 @@ async fn a_new_plugin_of_each_kind_is_tested_built_and_deployed() {
     cli.ok(&["plugin", "deploy", "capped", &component, "--config", r#"{"cap":10}"#]);
     cli.run(&["call", "capped", "distances"]).fails(2, "--metric plugin:capped");
     cli.run(&["ns", "alter", "prices", "--policy", "capped"]).fails(2, "is no policy");
+}
+
+#[test]
+fn the_cases_of_a_function_that_searches_define_its_index() {
+    let dir = tempfile::tempdir().unwrap();
+    let cases = r#"
+        namespaces.n.text_indexes.words = { text = "name, note", language = "english" }
+        [[case]]
+        name = "a search is followed by a write"
+        given = [{ ns = "n", id = "a", value = '{"note": "running"}' }]
+        call = "search"
+        argument = '{"ns": "n", "text": "runs", "into": "b"}'
+        items = [
+            { ns = "n", id = "a", value = '{"note": "running"}' },
+            { ns = "n", id = "b", value = '{"name": "runs"}' },
+        ]
+        [[case]]
+        name = "the index is there for each case"
+        call = "search"
+        argument = '{"ns": "n", "text": "runs", "index": "words"}'
+        result = '[]'"#;
+    fs::write(dir.path().join("cases.toml"), cases).unwrap();
+    let words = ["foreshore", "plugin", "test", ".", "--component", &file("probe")];
+    let tested = run_in(dir.path(), &words, None);
+    assert_eq!(tested.ok().lines().filter(|line| line.starts_with("ok ")).count(), 2, "{tested:?}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod functions;
 mod languages;
 mod lifecycle;
 mod policies;
+mod queries;
 
 use foreshore::catalog::PluginSettings;
 use foreshore::{Call, Db, Grant, Mode, Query, Result, Scope};
