@@ -327,13 +327,15 @@ impl Worker {
                 self.check_cancelled()?;
                 let page = reader.page(&query, || false)?;
                 for item in page.items {
+                    // A page's size leaves out its large values, so it bounds neither time nor memory.
+                    self.check_cancelled()?;
                     match self.spec.text() {
                         Some(text) => self.add_text(state, &mut confirmed, text, &reader, item)?,
                         None => self.add_vector(state, &mut confirmed, &item),
                     }
-                }
-                if state.head_bytes() >= FLAT_BYTES {
-                    self.flush(writer, state, false)?;
+                    if state.head_bytes() >= FLAT_BYTES {
+                        self.flush(writer, state, false)?;
+                    }
                 }
                 rest = page.next.map(|token| query.resume(token));
             }
