@@ -7,6 +7,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use foreshore_model::Result;
+
 use crate::postings::{Cursor, END, List, ListWriter, Posting};
 use crate::query::Clause;
 use crate::segment::Segment;
@@ -14,13 +16,18 @@ use crate::segment::Segment;
 /// Postings are sorted if there is at most one for this many documents, and otherwise counted in an
 /// array.
 const DOCUMENTS_PER_SORTED_POSTING: u64 = 32;
+/// A phrase can read a term's positions once for each of its words, so it checks the time after
+/// about this many.
+const POSITIONS_PER_CHECK: usize = 1 << 16;
 
 /// The list is right for the documents `within`. It may have others.
 pub(crate) fn postings<'a>(
     segment: &Segment<'a>,
     clause: &Clause,
     within: Range<u32>,
-) -> Cow<'a, [u8]> {
+    check_time: &dyn Fn() -> Result<()>,
+) -> Result<Cow<'a, [u8]>> {
+    check_time()?;
     let slots = Vec::from_iter(clause.patterns.iter().map(|pattern| segment.lists_of(pattern)));
     let mut writer = ListWriter::default();
     let mut add = |document, frequency| {
@@ -28,11 +35,11 @@ pub(crate) fn postings<'a>(
     };
     match &slots[..] {
         _ if slots.iter().any(Vec::is_empty) => {}
-        [lists] if lists.len() == 1 => return Cow::Borrowed(lists[0]),
+        [lists] if lists.len() == 1 => return Ok(Cow::Borrowed(lists[0])),
         [lists] => union(lists, within, &mut add),
-        _ => phrase(&slots, within, &mut add),
+        _ => phrase(&slots, within, check_time, &mut add)?,
     }
-    Cow::Owned(writer.finish())
+    Ok(Cow::Owned(writer.finish()))
 }
 
 /// Calls `add` with each document that is in any of the lists, and the sum of its frequencies.
@@ -66,11 +73,17 @@ fn for_each_posting(lists: &[&[u8]], within: &Range<u32>, mut visit: impl FnMut(
 }
 
 /// Calls `add` with each document that has a token of each slot in turn, and how many times it has.
-fn phrase(slots: &[Vec<&[u8]>], within: Range<u32>, add: &mut impl FnMut(u32, u32)) {
+fn phrase(
+    slots: &[Vec<&[u8]>],
+    within: Range<u32>,
+    check_time: &dyn Fn() -> Result<()>,
+    add: &mut impl FnMut(u32, u32),
+) -> Result<()> {
     let mut slots: Vec<Vec<Cursor>> = (slots.iter())
         .map(|lists| lists.iter().map(|list| List::new(list).cursor()).collect())
         .collect();
     let (mut document, mut starts, mut positions) = (within.start, Vec::new(), Vec::new());
+    let mut unchecked = 0;
     while document < within.end {
         let candidate = document;
         for slot in &mut slots {
@@ -83,12 +96,21 @@ fn phrase(slots: &[Vec<&[u8]>], within: Range<u32>, add: &mut impl FnMut(u32, u3
         for (offset, slot) in (1..).zip(&slots[1..]) {
             read_positions(slot, document, &mut positions);
             starts.retain(|start| positions.binary_search(&start.wrapping_add(offset)).is_ok());
+            unchecked += positions.len();
+            if unchecked >= POSITIONS_PER_CHECK {
+                unchecked = 0;
+                check_time()?;
+            }
+            if starts.is_empty() {
+                break;
+            }
         }
         if !starts.is_empty() {
             add(document, starts.len() as u32);
         }
         document += 1;
     }
+    Ok(())
 }
 
 fn read_positions(slot: &[Cursor], document: u32, out: &mut Vec<u32>) {

@@ -16,7 +16,7 @@ use crate::bm25::{Score, Statistics, Weight, to_float};
 use crate::clause::postings;
 use crate::max_score::{Scorer, rank};
 use crate::postings::List;
-use crate::query::Query;
+use crate::query::{Clause, Query};
 use crate::segment::Segment;
 
 /// What the first pass keeps for the second: bytes of computed lists, and loose documents that
@@ -80,9 +80,9 @@ pub fn search(corpus: &dyn Corpus, parts: &[Part], query: &Query, k: usize) -> R
     }
     for (number, (part, lists)) in parts.iter().zip(lists).enumerate() {
         corpus.check_time()?;
-        let lists: Vec<_> = (lists.into_iter().zip(&query.clauses))
-            .map(|(list, it)| list.unwrap_or_else(|| postings(&part.segment, it, part.span())))
-            .collect();
+        let lists = (lists.into_iter().zip(&query.clauses))
+            .map(|(list, clause)| list.map_or_else(|| part.postings(clause, corpus), Ok))
+            .collect::<Result<Vec<_>>>()?;
         let mut scorers: Vec<_> = (lists.iter().zip(&weights).zip(&query.clauses))
             .map(|((list, weight), it)| Scorer::new(List::new(list), *weight, it.is_required))
             .collect();
@@ -115,8 +115,7 @@ fn count_parts<'a>(
         part.count_documents(statistics);
         let mut lists = Vec::new();
         for (clause, matching) in query.clauses.iter().zip(&mut statistics.matching) {
-            corpus.check_time()?;
-            let list = postings(&part.segment, clause, part.span());
+            let list = part.postings(clause, corpus)?;
             *matching += u64::from(part.count_postings(List::new(&list)));
             let is_stored = matches!(list, Cow::Borrowed(_));
             computed_bytes += if is_stored { 0 } else { list.len() };
@@ -179,7 +178,11 @@ impl Loose {
     }
 }
 
-impl Part<'_> {
+impl<'a> Part<'a> {
+    fn postings(&self, clause: &Clause, corpus: &dyn Corpus) -> Result<Cow<'a, [u8]>> {
+        postings(&self.segment, clause, self.span(), &|| corpus.check_time())
+    }
+
     /// From the first range's start to the last one's end.
     fn span(&self) -> Range<u32> {
         self.ranges.first().map_or(0, |it| it.start)..self.ranges.last().map_or(0, |it| it.end)

@@ -1,7 +1,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use foreshore_model::{Result, limits};
+use foreshore_model::{Error, Result, limits};
 use rand::prelude::*;
 
 use crate::*;
@@ -205,6 +205,20 @@ fn a_phrase_is_required_and_stays_in_order_within_one_text() {
     assert_eq!(found("english", &texts, r#""pie" "apples red""#), [] as [&str; 0]);
     assert_eq!(found("english", &texts, r#""red apple"#).len(), texts.len());
     assert!(finds("spanish", "más información aquí", r#""mas informacion aqui""#));
+}
+
+#[test]
+fn a_long_phrase_gives_up_within_one_document_once_its_time_is_over() {
+    let analyzer = Analyzer::new(None).unwrap();
+    let library = Library::new(&analyzer, &["a ".repeat(10_000)], |_| Some(0));
+    let segment = Segment::parse(&library.segments[0].0).unwrap();
+    let query = Query::parse(&analyzer, &format!("\"{}\"", "a ".repeat(100)));
+    let has_started = Cell::new(false);
+    let check_time = || match has_started.replace(true) {
+        true => Err(Error::unavailable("out of time")),
+        false => Ok(()),
+    };
+    assert!(crate::clause::postings(&segment, &query.clauses[0], 0..1, &check_time).is_err());
 }
 
 #[test]

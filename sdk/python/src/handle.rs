@@ -170,8 +170,11 @@ impl Handle {
     /// None unless it could be answered on this thread.
     fn search_now(&self, py: Python, search: &VectorSearch) -> PyResult<Option<Vec<Vec<Item>>>> {
         let (db, search) = (&self.open()?.db, &search.0);
-        let is_short =
-            !search.exact && search.filter.is_none() && search.max_hits() <= SHORT_SEARCH_HITS;
+        // The cost of a text grows with the items that have its words, however few are returned.
+        let is_short = !search.exact
+            && search.filter.is_none()
+            && search.text.is_none()
+            && search.max_hits() <= SHORT_SEARCH_HITS;
         Ok(is_short.then(|| py.detach(|| db.search_now(search))).flatten().map(hits))
     }
 

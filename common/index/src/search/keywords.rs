@@ -162,6 +162,7 @@ impl<S: Snapshot> Corpus for Searched<'_, S> {
             if let Some(document) = &point.document
                 && point.meta.expires_at > self.run.reader.now
             {
+                self.run.check_time()?;
                 visit(key, document)?;
             }
         }
