@@ -112,7 +112,10 @@ impl Analyzer {
 pub(crate) fn split(text: &str, visit: &mut dyn FnMut(Piece<'_>) -> bool) {
     // Symbols go first, or normalisation would add "tm" to the word before a trade mark sign.
     let blank = |c: char| if c.is_ascii() || is_in_word(c) { c } else { ' ' };
-    let mut normal = text.chars().filter(|c| !is_invisible(*c)).map(blank).stream_safe().nfkc();
+    // Normalisation would also turn "1½" into eleven halves.
+    let set_apart = |c: char| is_fraction(c).then_some(' ').into_iter().chain([blank(c)]);
+    let visible = text.chars().filter(|c| !is_invisible(*c));
+    let mut normal = visible.flat_map(set_apart).stream_safe().nfkc();
     let mut ascii = text.chars();
     let chars: &mut dyn Iterator<Item = char> =
         if text.is_ascii() { &mut ascii } else { &mut normal };
@@ -138,8 +141,13 @@ pub(crate) fn split(text: &str, visit: &mut dyn FnMut(Piece<'_>) -> bool) {
     }
 }
 
+/// Unicode counts the apostrophe of Ukrainian keyboards as a letter, unlike the other apostrophes.
 fn is_in_word(c: char) -> bool {
-    c.is_alphanumeric() || !c.is_ascii() && is_combining_mark(c)
+    c.is_alphanumeric() && c != '\u{2bc}' || !c.is_ascii() && is_combining_mark(c)
+}
+
+fn is_fraction(c: char) -> bool {
+    matches!(c, '¼'..='¾' | '⅐'..='⅟')
 }
 
 /// Soft hyphens, joiners and variation selectors, which do not divide a word.
@@ -151,7 +159,7 @@ fn is_invisible(c: char) -> bool {
 }
 
 /// Korean has spaces, but joins particles to its words.
-fn is_unspaced(c: char) -> bool {
+pub(crate) fn is_unspaced(c: char) -> bool {
     matches!(
         u32::from(c),
         0x0E00..=0x0EFF // Thai and Lao

@@ -2,11 +2,13 @@
 //!
 //! Any text is a query. Its words are alternatives, words in double quotes are a phrase that must
 //! be present, and a `*` after a word makes it a prefix. All other punctuation only divides words,
-//! and so does a quote that is never closed.
+//! and so does a quote that is never closed, or that would open straight after a word.
+
+use std::iter::successors;
 
 use foreshore_model::limits;
 
-use crate::analysis::{Analyzer, Document, Piece, SEPARATOR, Token, split};
+use crate::analysis::{Analyzer, Document, Piece, SEPARATOR, Token, is_unspaced, split};
 
 /// Phones put in the curved ones by themselves.
 const QUOTES: [char; 4] = ['"', '“', '”', '„'];
@@ -40,9 +42,11 @@ impl Query {
     /// Ignores all after the first [`limits::QUERY_WORDS`] words.
     pub fn parse(analyzer: &Analyzer, text: &str) -> Self {
         let (mut query, mut room) = (Self::default(), limits::QUERY_WORDS);
-        let mut parts = text.split(QUOTES).enumerate().peekable();
-        while let Some((number, part)) = parts.next() {
-            let is_phrase = number % 2 == 1 && parts.peek().is_some();
+        let thirds = successors(Some(around_phrase(text)), |&(_, _, rest)| {
+            (!rest.is_empty()).then(|| around_phrase(rest))
+        });
+        let parts = thirds.flat_map(|(words, phrase, _)| [(words, false), (phrase, true)]);
+        for (part, is_phrase) in parts {
             let patterns = patterns_in(analyzer, part, is_phrase, room);
             room -= patterns.len();
             if !is_phrase {
@@ -66,6 +70,19 @@ impl Query {
             None => self.clauses.push(Clause { patterns, is_required, repeats: 1 }),
         }
     }
+}
+
+/// The text before the first phrase, the phrase, and the rest. Without one, it is all before.
+///
+/// A quote straight after a word opens none: it means inches, or is inside a Hebrew abbreviation.
+fn around_phrase(text: &str) -> (&str, &str, &str) {
+    let is_spaced = |c: char| c.is_alphanumeric() && !is_unspaced(c);
+    let opening = text.match_indices(QUOTES).find(|(at, _)| !text[..*at].ends_with(is_spaced));
+    let found = opening.and_then(|(at, quote)| {
+        let (phrase, rest) = text[at + quote.len()..].split_once(QUOTES)?;
+        Some((&text[..at], phrase, rest))
+    });
+    found.unwrap_or((text, "", ""))
 }
 
 /// At most `room` patterns, where `room` is not zero.

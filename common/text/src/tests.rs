@@ -208,6 +208,21 @@ fn a_phrase_is_required_and_stays_in_order_within_one_text() {
 }
 
 #[test]
+fn a_quote_straight_after_a_word_opens_no_phrase() {
+    assert!(finds("none", "a monitor", r#"24" or 27" monitor"#));
+    assert!(finds("none", r#"צה"ל"#, r#"צה"ל ארה"ב"#));
+    let texts = ["wide 27 monitor", "monitor, wide 27"];
+    assert_eq!(found("none", &texts, r#"24" "27 monitor""#), [texts[0]]);
+    assert!(!finds("none", "京都の寺", r#"寺"東京都""#));
+}
+
+#[test]
+fn fractions_and_apostrophes_divide_words_however_they_are_typed() {
+    assert!(finds("none", "1½ cups", r#""1 1/2 cups""#) && !finds("none", "1½ cups", "11"));
+    assert!(finds("ukrainian", "п\u{2bc}ять", "п'ять") && finds("none", "п’ять", "п\u{2bc}ять"));
+}
+
+#[test]
 fn a_long_phrase_gives_up_within_one_document_once_its_time_is_over() {
     let analyzer = Analyzer::new(None).unwrap();
     let library = Library::new(&analyzer, &["a ".repeat(10_000)], |_| Some(0));
