@@ -66,6 +66,15 @@ pub(crate) struct LinkStatus {
     pub problem: Option<Error>,
 }
 
+/// How far the outbox has got in the present session.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Uplink {
+    /// The last entry that the core has decided.
+    pub decided: u64,
+    /// Why the last attempt to reach the core failed, if it did.
+    pub failure: Option<Error>,
+}
+
 pub(crate) struct EdgeNode {
     pub dir: PathBuf,
     pub client: Client,
@@ -74,6 +83,7 @@ pub(crate) struct EdgeNode {
     pub wanted: FollowedScopes,
     pub served: ServedMembers,
     pub link: Mutex<LinkStatus>,
+    pub uplink: watch::Sender<Uplink>,
     pub prompter: Prompter,
     /// See [`Node::relay`].
     pub relay: Mutex<Option<String>>,
@@ -125,6 +135,7 @@ impl EdgeNode {
             wanted,
             served,
             link: Mutex::default(),
+            uplink: watch::Sender::default(),
             prompter: Prompter::default(),
             relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
             functions,

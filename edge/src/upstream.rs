@@ -17,12 +17,12 @@ use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
 use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS, Work};
-use foreshore_server::{Need, Node};
+use foreshore_server::{Need, Node, stopping};
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::failback::{self, Failback, STALE_AFTER};
-use crate::node::{EdgeNode, LinkStatus};
+use crate::node::{EdgeNode, LinkStatus, Uplink};
 use crate::reports::Reporter;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,6 +74,7 @@ async fn session(
 ) -> Result<Infallible> {
     // A timeout before its turn would put the upstream that it has just left first again.
     note_relay(node, &node.client.connect(node.client.turn() + CONNECT_TIMEOUT).await?);
+    node.uplink.send_replace(Uplink::default());
     let reached = || node.view().position().seq;
     let following = async {
         loop {
@@ -216,9 +217,32 @@ async fn take_event(
             heartbeat = Some(as_of);
         }
         FeedEvent::Copy { expected_bytes, .. } => check_disk_space(&node.dir, expected_bytes)?,
+        FeedEvent::Chunk { until: None, .. } => wait_for_patches(node).await?,
         _ => {}
     }
     node.writer.feed(event).await.map(|()| heartbeat)
+}
+
+/// Waits until the core has decided each patch that a copy may include, since the edge would show it
+/// twice. Those that are queued meanwhile are later than the copy.
+async fn wait_for_patches(node: &EdgeNode) -> Result<()> {
+    let (newest, mut uplink) = (node.view().pending.position().pending, node.uplink.subscribe());
+    loop {
+        let Uplink { decided, failure } = uplink.borrow_and_update().clone();
+        if newest <= decided
+            || node.writer.patch_before_copy(newest).await?.is_none_or(|entry| entry <= decided)
+        {
+            return Ok(());
+        }
+        if let Some(cause) = failure {
+            let cause = cause.context("the copy waits for the core to decide a queued patch");
+            if node.has_alternatives() {
+                return Err(cause);
+            }
+            node.link.lock().problem = Some(cause);
+        }
+        uplink.changed().await.map_err(|_| stopping())?;
+    }
 }
 
 /// Refuses a copy that would not fit on the disk. A B-tree takes about twice the size of its rows.
@@ -243,8 +267,10 @@ async fn run_uplink(node: &EdgeNode) -> Result<Infallible> {
         if cause.kind() == ErrorKind::Denied {
             return Err(cause);
         }
+        node.uplink.send_modify(|uplink| uplink.failure = Some(cause.clone()));
         backoff.wait(&cause).await;
     }
+    node.uplink.send_replace(Uplink::default());
     node.writer.correct_stamps().await?;
     tokio::select! {
         ended = deliver(node) => ended,
@@ -276,13 +302,16 @@ async fn deliver(node: &EdgeNode) -> Result<Infallible> {
                 for decided in decisions.iter().filter_map(|(_, decision)| decision.as_ref().ok()) {
                     node.note_need(Need::Position(decided.position()));
                 }
+                let decided = decisions.last().map_or(0, |(entry, _)| *entry);
                 node.writer.record_decisions(decisions).await?;
+                node.uplink.send_replace(Uplink { decided, failure: None });
                 backoff = Backoff::default();
                 note_delivery_problem(node, None);
             }
             // The upstream may be a relay that has lost the core and still feeds us.
             Err(cause) => {
                 note_delivery_problem(node, Some(cause.clone().context("the outbox is held up")));
+                node.uplink.send_modify(|uplink| uplink.failure = Some(cause.clone()));
                 backoff.wait(&cause).await;
             }
         }

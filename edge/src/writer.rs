@@ -259,6 +259,11 @@ impl WriterHandle {
         self.send(&self.feed_quota, bytes, task).await
     }
 
+    /// The entry that the core must decide before a copy's last chunk is fed, up to `newest`.
+    pub async fn patch_before_copy(&self, newest: u64) -> Result<Option<u64>> {
+        self.call(0, move |writer| writer.replica.patch_before_copy(newest)).await
+    }
+
     /// None if the outbox is full.
     pub async fn enqueue(&self, caller: Caller, write: Arc<Write>) -> Result<Option<Receipt>> {
         self.call(write.weight(), move |writer| {

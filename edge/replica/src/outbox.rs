@@ -58,7 +58,7 @@ pub struct Queued {
     /// For a write with patches, the id by which the core recognises a repeat.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<RequestId>,
-    /// For such a write, the commit that applied it, once the feed has brought that.
+    /// For such a write, the commit that applied it, once the feed or a copy has brought that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub committed_at: Option<Position>,
 }
@@ -236,6 +236,23 @@ impl Outbox {
         if let Ok(queued) = self.read(&*log, entry) {
             let marked = Queued { committed_at: Some(position), ..queued };
             log.edit(Edit::Put(Table::Outbox.numbered(entry), pack(&marked)));
+        }
+    }
+
+    /// The newest waiting entry with patches, up to `through`.
+    pub fn last_patch(&self, through: u64) -> Option<u64> {
+        let mut slots = self.waiting.range(..=through);
+        slots.rfind(|(_, slot)| slot.nonce.is_some() && !slot.is_lost).map(|(entry, _)| *entry)
+    }
+
+    /// Stores where the core has applied each decided patch, for when no marker will say so.
+    pub fn store_patch_decisions(&mut self, log: &mut EdgeLog) {
+        for entry in Vec::from_iter(self.by_nonce.values().copied()) {
+            let decision = self.waiting.get(&entry).and_then(|slot| slot.decision.as_deref());
+            if let Some(Ok(decided)) = decision {
+                let position = decided.position();
+                self.mark_committed(entry, position, log);
+            }
         }
     }
 

@@ -8,6 +8,9 @@
 //! An edge that takes on a member gets a copy in place that keeps every scope. It has only the new
 //! members, or the whole catalog if the upstream's log has a gap. Only the rows that differ are
 //! changed, so its cost does not depend on the data, and the caches stay warm.
+//!
+//! A copy has no markers, so only the core's decisions tell which queued patches it includes. The
+//! driver holds the last chunk back until it has them: see [`EdgeReplica::patch_before_copy`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -120,6 +123,25 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         Ok(())
     }
 
+    /// Whether a copy is in progress that brings items, and not only the catalog.
+    fn is_copying_items(&self) -> bool {
+        let in_place = self.state.meta().copy.as_ref().map(|copy| &copy.plan);
+        self.next.is_some()
+            || in_place.is_some_and(|plan| plan.kept.as_ref() != Some(&plan.target.scopes))
+    }
+
+    /// The last entry whose patches the copy in progress may include. `newest` is the newest entry
+    /// when the last chunk arrived. That chunk must not be fed until the core has decided the outbox
+    /// up to the entry, on the present connection: an earlier decision may be of a lost history.
+    pub fn patch_before_copy(&mut self, newest: u64) -> Result<Option<u64>> {
+        if !self.is_copying_items() || self.outbox.last_patch(newest).is_none() {
+            return Ok(None);
+        }
+        // An entry that is about to retire will not be sent again.
+        self.sync()?;
+        Ok(self.outbox.last_patch(newest))
+    }
+
     pub(super) fn store_chunk(
         &mut self,
         position: Position,
@@ -128,6 +150,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         until: Option<Bytes>,
     ) -> Result<()> {
         let rows = borrow_pairs(&encoded)?;
+        if until.is_none() && self.patch_before_copy(u64::MAX)?.is_some() {
+            // A crash would forget the decisions, and keep the copy.
+            self.outbox.store_patch_decisions(&mut self.log);
+            self.sync()?;
+        }
         if let Some(staged) = &mut self.next {
             staged.store_chunk(position, time, &rows, until)?;
             if staged.meta.held.is_some() {

@@ -56,7 +56,8 @@ impl Oracle {
         }
         let committed = self.history.at(view.position());
         for (id, patches) in by_id {
-            // A copy does not say which patches it includes.
+            // A copy does not say which patches it includes. A real edge waits for their decisions
+            // before it finishes one, in the code that reconnects, which is not simulated.
             if patches.iter().any(|patch| is_in(self.history.at(view.log_floor()), patch)) {
                 continue;
             }

@@ -106,3 +106,36 @@ async fn an_edge_queues_a_patch_of_a_record_that_it_does_not_hold_and_shows_no_p
     db.sync().await.unwrap();
     assert_eq!(tea(&db, "stock").await, json!({"n": 11}));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_that_includes_a_queued_patch_is_not_shown_until_the_core_has_said_so() {
+    let mut cluster = cluster(&[]).await;
+    put(&cluster.admin, "stock", "tea", json!({"n": 10})).await;
+    let (relay, relay_db) = synced_edge(&cluster, "relay", Grant::everything(), &[]).await;
+    let upstream = relay.address.to_string();
+    let following = |scope: &'static str| ["--upstream", upstream.as_str(), "--follow", scope];
+    let (mut original, _) =
+        synced_edge(&cluster, "edge", Grant::everything(), &following("notes")).await;
+    go_offline(&mut cluster, &relay_db).await;
+    original.cli().ok(&["patch", "stock", "tea", "--add", "n=1", "--queue"]);
+    original.stop();
+    copy_folder(&original.dir, &cluster.path("clone"));
+
+    // The core applies the patch, and the clone does not hear of it.
+    cluster.core.start();
+    original.start();
+    original.cli().ok(&["sync"]);
+    original.stop();
+    relay_db.sync().await.unwrap();
+    go_offline(&mut cluster, &relay_db).await;
+
+    let clone = Process::edge(cluster.path("clone"), &following("stock"));
+    let db = clone.db().await;
+    let waits = |it: &Status| it.problem.as_ref().is_some_and(|it| it.contains("the copy waits"));
+    status_when(&db, "the copy waits for the core", waits).await;
+    let offline = try_value(&db.with_timeout(SHORT_TIMEOUT), "stock", "tea").await;
+    assert_eq!(offline.unwrap_err().kind(), ErrorKind::Unavailable);
+    cluster.core.start();
+    db.sync().await.unwrap();
+    assert_eq!(tea(&db, "stock").await, json!({"n": 11}));
+}

@@ -2,7 +2,9 @@
 
 use foreshore_engine::Watcher;
 use foreshore_model::merge::{Cell, Content};
-use foreshore_model::{Change, Delete, ErrorKind, Event, Patch, Value, Version, Watch};
+use foreshore_model::{
+    Change, Decided, Delete, ErrorKind, Event, Outcome, Patch, Receipt, Value, Version, Watch,
+};
 use foreshore_state::keys;
 
 use super::*;
@@ -18,6 +20,20 @@ struct Rig {
 
 fn add(by: i64) -> Patch {
     Patch::new("stock", "tea").add("n", by).queued()
+}
+
+fn time_of(position: Position) -> Timestamp {
+    START + Duration::from_millis(position.seq)
+}
+
+/// The row of an item that the commit at `position` sets or deletes.
+fn row_at(position: Position, value: Option<&'static str>) -> Bytes {
+    let mut cell = Cell::deleted(time_of(position), Version(position));
+    if let Some(value) = value {
+        let content = Content { value: Value::Inline(value.into()), vector: None };
+        (cell.content, cell.expires_at) = (Some(content), Timestamp::MAX);
+    }
+    cell.to_bytes()
 }
 
 impl Rig {
@@ -46,13 +62,8 @@ impl Rig {
     fn commit(&mut self, value: Option<&'static str>, nonce: Option<u64>) {
         let after = self.replica.replica.position;
         let position = Position { seq: after.seq + 1, ..after };
-        let time = START + Duration::from_millis(position.seq);
-        let mut cell = Cell::deleted(time, Version(position));
-        if let Some(value) = value {
-            let content = Content { value: Value::Inline(value.into()), vector: None };
-            (cell.content, cell.expires_at) = (Some(content), Timestamp::MAX);
-        }
-        let (key, row) = (keys::item(&self.ns, "tea", b""), Some(cell.to_bytes()));
+        let time = time_of(position);
+        let (key, row) = (keys::item(&self.ns, "tea", b""), Some(row_at(position, value)));
         let mut effects = vec![Effect::Item { key, row, previous: None }];
         let marker = nonce.map(|nonce| keys::patch_marker(&self.ns, "tea", nonce));
         effects.extend(marker.map(|key| Effect::Row { key, row: None }));
@@ -96,6 +107,54 @@ fn patches_count_once_as_the_item_changes_and_across_restarts_with_no_answer_fro
         assert_eq!(rig.shown(), r#"{"n":23}"#);
         assert_eq!(rig.replica.view().pending.patched_bytes(), 0);
     }
+}
+
+#[test]
+fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_across_a_restart() {
+    let at = |seq| Position { seq, ..Position::ORIGIN };
+    let applied = |seq| {
+        let (position, outcomes) = (at(seq), vec![Outcome::Applied(time_of(at(seq)))]);
+        Ok(Decided::Write(Receipt { position, version: None, outcomes, entry: None }))
+    };
+    for mode in MODES {
+        let mut rig = Rig::new(mode);
+        rig.enqueue(add(1)).and_then(|()| rig.enqueue(add(2))).unwrap();
+        assert_eq!(rig.replica.patch_before_copy(2), Ok(None));
+
+        let (position, members) = (at(5), Members::everyone());
+        let target =
+            ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything(), members };
+        let (kept_members, cursor) = (Members::everyone(), Bytes::new());
+        let plan = CopyPlan { target, kept: None, kept_members, only_new_members: false, cursor };
+        let copy = FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false };
+        rig.replica.feed(copy).unwrap();
+        rig.enqueue(add(4)).unwrap();
+        assert_eq!(rig.replica.patch_before_copy(2), Ok(Some(2)));
+
+        // The copy includes the first patch, and the second commits after it.
+        rig.replica.record_decisions(vec![(1, applied(3)), (2, applied(6))]);
+        let rows: Vec<Row> = vec![
+            (Entry::Namespace("stock").key(), Entry::encode(&rig.ns)),
+            (keys::item(&rig.ns, "tea", b""), row_at(at(3), Some(r#"{"n":11}"#))),
+        ];
+        let (time, rows) = (time_of(position), rows.to_bytes());
+        rig.replica.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
+        assert_eq!(rig.shown(), r#"{"n":17}"#);
+        assert_eq!(rig.restarted().shown(), r#"{"n":17}"#);
+    }
+}
+
+#[test]
+fn a_copy_of_members_does_not_wait_for_patches() {
+    let mut rig = Rig::new(Mode::Serial);
+    rig.enqueue(add(1)).unwrap();
+    let (members, kept_members) = (Members::everyone(), Members::everyone());
+    let target = ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything(), members };
+    let (position, kept) = (rig.replica.replica.position, Some(Scopes::all()));
+    let plan =
+        CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() };
+    rig.replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    assert_eq!(rig.replica.patch_before_copy(1), Ok(None));
 }
 
 #[test]
