@@ -7,9 +7,10 @@ use bigdecimal::BigDecimal;
 
 use super::syntax;
 use crate::item_json::compact;
+use crate::sort_key::push_part;
 use crate::{Error, Result};
 
-/// The most digits, and the largest exponent, of a number that is handled exactly. It bounds the
+/// The most digits, and the largest exponent, of a number that is added or rewritten. It bounds the
 /// work for one number.
 pub(crate) const MOST_DIGITS: usize = 1_000;
 
@@ -158,9 +159,14 @@ impl<'a> Field<'a> {
                 Some(Ordering::Equal)
             }
             _ => {
-                // Many numbers round to one float, so their digits settle a tie.
+                // Many numbers round to one float, so their digits settle a tie, as in an index.
                 let roughly = self.float()?.partial_cmp(&other.float()?)?;
-                Some(roughly.then_with(|| self.exact().cmp(&other.exact())))
+                Some(roughly.then_with(|| {
+                    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+                    push_part(&mut ours, self);
+                    push_part(&mut theirs, other);
+                    ours.cmp(&theirs)
+                }))
             }
         }
     }

@@ -63,7 +63,8 @@ impl Mismatches {
             let least = match kind {
                 None => continue,
                 Some(Kind::Text) => Field::Text("".into()),
-                Some(_) => Field::Decimal(f64::NEG_INFINITY, "-inf".into()),
+                // A sort key is made from the digits, so they must spell the least number too.
+                Some(_) => Field::Decimal(f64::NEG_INFINITY, "-1e99999999999999999999".into()),
             };
             for field in parsed.conditions[at].operands() {
                 let test = Test::Order(Ordering::is_ge, least.clone());
