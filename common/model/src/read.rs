@@ -245,7 +245,10 @@ impl Query {
         }
         limits::NAME.check(self.scope.ns().len())?;
         limits::ID.check(self.scope.prefix().len())?;
-        self.from_id.iter().chain(&self.to_id).try_for_each(|id| limits::ID.check(id.len()))?;
+        for id in self.from_id.iter().chain(&self.to_id) {
+            // A zero after an id makes the bound that follows it.
+            limits::ID.check(id.strip_suffix('\0').unwrap_or(id).len())?;
+        }
         let keys = self.keys.as_deref().unwrap_or_default();
         limits::KEYS.check(keys.len())?;
         let mut keys = keys.iter().chain([&self.from]).chain(&self.to);
