@@ -85,7 +85,10 @@ impl Aggregation {
             self.index = self.index.take().or(page.index.filter(|_| adds));
             if let Some(token) = page.next {
                 self.passes.push(Pass { query: query.resume(token), checks, adds });
-                return Ok(false);
+                // A page also ends when the matches of an index fill it.
+                if out_of_time() {
+                    return Ok(false);
+                }
             }
         }
         Ok(true)
