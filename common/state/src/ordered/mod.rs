@@ -36,6 +36,8 @@ use crate::{KeyRange, Reader, Snapshot, Table};
 
 /// How many entries a walk reads in one turn. Its first is long enough for a page.
 const TURN_ENTRIES: usize = 1_024;
+/// A walk's turn also ends once it has read this many bytes of values.
+const TURN_BYTES: usize = 4 * limits::PAGE_BYTES;
 /// A scan's turn is about as long. It ends when the scan asks for the time this often.
 const TURN_CHECKS: usize = 4;
 /// The largest limit of a query that [`Reader::page_at_once`] tries.
@@ -202,15 +204,20 @@ impl OrderedScan {
         let page = self.query.limit.map_or(TURN_ENTRIES, |it| it.min(TURN_ENTRIES as u64) as usize);
         // The first turn is short, in case another way is much the faster.
         let mut left = if self.unordered.is_none() { 64 + 3 * page } else { TURN_ENTRIES };
+        let mut bytes = 0;
         while left > 0 && !self.is_done {
             let mut listed = self.walks[self.turn].next_batch(source, page + 1)?;
             left = left.saturating_sub(1 + listed.len());
             listed.retain(|(_, row_key)| self.is_wanted(row_key));
             for (at, (entry, row_key)) in listed.iter().enumerate() {
+                if bytes >= TURN_BYTES {
+                    self.walks[self.turn].put_back(&listed[at..]);
+                    return Ok(());
+                }
                 if at.is_multiple_of(PREFETCHED) {
                     source.prefetch(&mut listed[at..].iter().take(PREFETCHED).map(|it| &it.1[..]));
                 }
-                if self.visit(source, entry, row_key)?.is_break() {
+                if self.visit(source, entry, row_key, &mut bytes)?.is_break() {
                     self.walks[self.turn].end_run();
                     break;
                 }
@@ -226,15 +233,18 @@ impl OrderedScan {
             && (self.wanted.is_everything() || Scoped::parse(row_key).is_ok_and(has_key))
     }
 
-    /// Offers the item that an entry lists. Breaks if no later entry of its run can be wanted.
+    /// Offers the item that an entry lists, and adds its length to `bytes`. Breaks if no later entry
+    /// of its run can be wanted.
     fn visit(
         &mut self,
         source: &mut dyn Source,
         entry: &Bytes,
         row_key: &Bytes,
+        bytes: &mut usize,
     ) -> Result<ControlFlow<()>> {
         let Some(item) = source.item(row_key)? else { return Ok(ControlFlow::Continue(())) };
         let value = source.value(&item)?;
+        *bytes += value.len();
         let (key, is_reversed) = (self.order.key(&value), self.query.reverse);
         let place = Place { key, row_key: row_key.clone(), is_reversed };
         if self.top.last().is_some_and(|last| self.walks[self.turn].ends_at(entry, &place, last)) {

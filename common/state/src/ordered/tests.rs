@@ -6,7 +6,8 @@ use std::sync::Arc;
 use foreshore_model::codec::Encode;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    ErrorKind, FieldIndex, Format, Mode, Namespace, PageToken, Scope, Timestamp, Value, Version,
+    Aggregate, ErrorKind, FieldIndex, Format, Mode, Namespace, PageToken, Scope, Timestamp, Value,
+    Version,
 };
 
 use super::*;
@@ -123,6 +124,71 @@ fn an_index_on_the_order_is_not_walked_to_its_end_for_a_small_scope_or_a_rare_ma
             count
         );
         assert!(store.read.get() < 500, "{} rows for {scope} {filter}", store.read.get());
+    }
+}
+
+#[test]
+fn a_walk_through_long_values_stops_in_time_and_skips_none() {
+    let text = "x".repeat(100_000);
+    let item = |n: i32| {
+        (format!("{:02}", 99 - n), format!(r#"{{"price":{n},"code":{n},"text":"{text}"}}"#))
+    };
+    let store = Counted::new(vec![index("price", 2)], (0..100).map(item));
+    let query = query("n", "code in (11, 22)", "price").limit(2);
+    let mut scan = OrderedScan::new(&store.reader(), query.clone()).unwrap();
+    assert!(!scan.step(&store.reader(), &mut || true).unwrap());
+    assert!(store.read.get() < 40, "{} rows", store.read.get());
+    assert_eq!(ids(&store.page(&query).unwrap()), ["88", "77"]);
+}
+
+#[test]
+fn an_aggregate_through_an_index_takes_in_more_than_a_page() {
+    let store = Counted::new(vec![index("shop", 2)], products());
+    let query = Query::scope(Scope::new("n", "")).filter("shop in (0, 1, 2)".parse().unwrap());
+    assert!(store.page(&query).unwrap().next.is_some());
+    let asked = Aggregate::parse(query, "sum(tier)", None).unwrap();
+    let (done, _) = store.reader().aggregate(&asked, &mut || false).unwrap();
+    assert_eq!((&*done.value, done.index.as_deref()), ("1500", Some("shop")));
+}
+
+#[test]
+fn an_aggregate_refuses_a_negative_number_of_the_wrong_type_under_any_index() {
+    for indexes in [Vec::new(), vec![index("code", 2)], vec![index("code, tier", 2)]] {
+        let store = Counted::new(indexes, [("id".to_owned(), r#"{"code":-5}"#.to_owned())]);
+        let query = Query::scope(Scope::new("n", "")).filter("code = '-5'".parse().unwrap());
+        let asked = Aggregate::parse(query, "count", None).unwrap();
+        let error = store.reader().aggregate(&asked, &mut || false).unwrap_err();
+        assert!(error.message().contains("compares `code` with text"), "{error}");
+    }
+}
+
+#[test]
+fn an_index_and_a_scan_agree_on_numbers_that_no_float_holds() {
+    let items = [("huge", "1e2000"), ("huger", "2e2000"), ("tiny", "1e-2000"), ("zero", "0")];
+    for indexes in [Vec::new(), vec![index("$", 2)]] {
+        let store = Counted::new(indexes, items.map(|(id, json)| (id.into(), json.into())));
+        for (filter, expected) in [
+            ("$ <= 0", &["zero"][..]),
+            ("$ > 0 and $ <= 1e2000", &["tiny", "huge"][..]),
+            ("$ > 1e999", &["huge", "huger"][..]),
+        ] {
+            assert_eq!(ids(&store.page(&query("n", filter, "$")).unwrap()), expected, "{filter}");
+        }
+    }
+}
+
+#[test]
+fn a_range_of_ids_may_start_after_the_longest_id_or_end_with_it() {
+    use std::ops::Bound::{Excluded, Unbounded};
+
+    let longest = "m".repeat(limits::ID.max);
+    let store = Counted::new(Vec::new(), [&*longest, "z"].map(|id| (id.into(), "1".into())));
+    let all = || Query::scope(Scope::new("n", ""));
+    let (through, after) =
+        (all().ids(..=longest.as_str()), all().ids((Excluded(longest.as_str()), Unbounded)));
+    for (query, expected) in [(through, &*longest), (after, "z")] {
+        query.validate().unwrap();
+        assert_eq!(ids(&store.page(&query).unwrap()), [expected]);
     }
 }
 

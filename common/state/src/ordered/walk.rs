@@ -33,6 +33,8 @@ pub(super) struct Walk {
     runs: Vec<Run>,
     /// None if no run is in order.
     fit: Option<Fit>,
+    /// What a turn left of the last batch.
+    unvisited: Vec<(Bytes, Bytes)>,
 }
 
 /// How an index fits an order.
@@ -113,13 +115,13 @@ impl Walk {
             runs.push(Run::unordered(prefixed([&prefix[..], SORTED, &[0]].concat().into())));
         }
         runs.push(Run::unordered(prefixed(joined(&prefix, UNINDEXED))));
-        Some((index, Self { runs, fit: Some(fit) }))
+        Some((index, Self { runs, fit: Some(fit), unvisited: Vec::new() }))
     }
 
     pub fn of_lookup(lookup: &IndexLookup) -> Self {
         let ranges =
             lookup.terms.iter().cloned().map(prefixed).chain(lookup.ranges.iter().cloned());
-        Self { runs: ranges.map(Run::unordered).collect(), fit: None }
+        Self { runs: ranges.map(Run::unordered).collect(), fit: None, unvisited: Vec::new() }
     }
 
     /// Adds the items with pending writes, which no index lists by their new values.
@@ -133,7 +135,12 @@ impl Walk {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.runs.iter().all(|run| run.ranges.is_empty())
+        self.unvisited.is_empty() && self.runs.iter().all(|run| run.ranges.is_empty())
+    }
+
+    /// Makes the end of the last batch the next batch.
+    pub fn put_back(&mut self, unvisited: &[(Bytes, Bytes)]) {
+        self.unvisited = unvisited.to_vec();
     }
 
     /// Skips the rest of the run that the last batch came from.
@@ -147,6 +154,9 @@ impl Walk {
         source: &dyn Source,
         wanted: usize,
     ) -> Result<Vec<(Bytes, Bytes)>> {
+        if !self.unvisited.is_empty() {
+            return Ok(std::mem::take(&mut self.unvisited));
+        }
         while self.runs.pop_if(|run| run.ranges.is_empty()).is_some() {}
         let Some(run) = self.runs.last_mut() else { return Ok(Vec::new()) };
         let Some((range, direction)) = run.ranges.pop() else { return Ok(Vec::new()) };
