@@ -1,5 +1,6 @@
 """Aggregates with groups, from Python and over HTTP."""
 
+from decimal import Decimal
 from typing import Any
 
 import pytest
@@ -16,6 +17,12 @@ SALES = [
 
 def fill(db: foreshore.Db) -> None:
     db.write((Put("stock", str(n), sale) for n, sale in enumerate(SALES)), wait=True)
+
+
+def test_a_sum_of_decimals_comes_back_with_every_digit(db: foreshore.Db) -> None:
+    totals = [Decimal("12345678901234567.89"), Decimal("0.02")]
+    db.write((Put("stock", str(n), {"total": it}) for n, it in enumerate(totals)), wait=True)
+    assert db.aggregate("stock", "sum", "total", parse_float=Decimal).value == sum(totals)
 
 
 def test_python_gives_groups_and_a_list_for_a_list_of_statistics(db: foreshore.Db) -> None:

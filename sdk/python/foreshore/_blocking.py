@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -211,15 +211,18 @@ class Db(shared.Base):
         scope: str,
         statistic: str | Iterable[str],
         field: str | None = None,
+        *,
+        parse_float: Callable[[str], Any] | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
         """Computes count, distinct, sum, avg, min or max of a field, or else of whole values.
 
         A list such as `["count", "sum(total)"]` gives a list of values. With `group_by`, the
-        values are in `groups`.
+        values are in `groups`. With `parse_float=Decimal`, numbers keep all their digits.
         """
         names = arguments.names(statistic)
-        done = self._request("aggregate", scope, ",".join(names), field, options=options)
+        given = (scope, ",".join(names), field)
+        done = self._request("aggregate", *given, options=options, parse_float=parse_float)
         return Aggregated._parse(done, len(names) == 1 and not isinstance(statistic, str))
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
@@ -400,11 +403,17 @@ class Db(shared.Base):
         """Removes a shared grant that no member or ticket has."""
         self._request("remove_shared_grant", name)
 
-    def _request(self, name: str, *given: object, options: Mapping[str, Any] | None = None) -> Any:
+    def _request(
+        self,
+        name: str,
+        *given: object,
+        options: Mapping[str, Any] | None = None,
+        parse_float: Callable[[str], Any] | None = None,
+    ) -> Any:
         """Makes a request of the table in sdk/python/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
-        return json.loads(run(self._handle.request(name, given)))
+        return json.loads(run(self._handle.request(name, given)), parse_float=parse_float)
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

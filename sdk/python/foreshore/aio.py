@@ -14,7 +14,7 @@ The blocking API is generated from this file: after a change, run sdk/python/gen
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -222,15 +222,18 @@ class Db(shared.Base):
         scope: str,
         statistic: str | Iterable[str],
         field: str | None = None,
+        *,
+        parse_float: Callable[[str], Any] | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
         """Computes count, distinct, sum, avg, min or max of a field, or else of whole values.
 
         A list such as `["count", "sum(total)"]` gives a list of values. With `group_by`, the
-        values are in `groups`.
+        values are in `groups`. With `parse_float=Decimal`, numbers keep all their digits.
         """
         names = arguments.names(statistic)
-        done = await self._request("aggregate", scope, ",".join(names), field, options=options)
+        given = (scope, ",".join(names), field)
+        done = await self._request("aggregate", *given, options=options, parse_float=parse_float)
         return Aggregated._parse(done, len(names) == 1 and not isinstance(statistic, str))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
@@ -415,12 +418,16 @@ class Db(shared.Base):
         await self._request("remove_shared_grant", name)
 
     async def _request(
-        self, name: str, *given: object, options: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        *given: object,
+        options: Mapping[str, Any] | None = None,
+        parse_float: Callable[[str], Any] | None = None,
     ) -> Any:
         """Makes a request of the table in sdk/python/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
-        return json.loads(await run(self._handle.request(name, given)))
+        return json.loads(await run(self._handle.request(name, given)), parse_float=parse_float)
 
     async def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""
