@@ -40,12 +40,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Event, Found, Item, Query, Result, Role, Search, Timestamp, Watch};
+use foreshore_model::{
+    Error, Event, Found, Item, Page, Query, Result, Role, Search, Timestamp, Watch,
+};
 use foreshore_net::spawn;
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, get_for_host, run_dispatcher,
-    run_indexer, stopping,
+    DynService, Identity, Lane, Node, Pages, Server, Service, Updates, get_for_host, page_for_host,
+    run_dispatcher, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
@@ -231,6 +233,11 @@ impl Edge {
         get_for_host(&*self.service.node, ns, id, key, context)
     }
 
+    /// Reads a short page through an index, on the calling thread. None if it would take longer.
+    pub fn page_now(&self, query: &Query, context: &Context) -> Option<Page> {
+        page_for_host(&*self.service.node, query, context)
+    }
+
     /// Searches on the calling thread. None if it has to wait or go upstream, or fails here.
     pub fn search_now(&self, search: &Search, context: &Context) -> Option<Found> {
         let is_fresh = self.service.get_view(&Identity::Local).is_fresh_for(context);
@@ -271,6 +278,23 @@ impl Edge {
             };
             let events = run_on(&threads, opening).await?.into_events();
             Ok(poll_on(threads, events).map_ok(|it| stream::iter(it).map(Ok)).try_flatten().boxed())
+        })
+    }
+
+    /// A query's result, and then the changes to it. The stream ends after an error.
+    pub fn live(
+        &self,
+        query: Query,
+        context: Context,
+        timeout: Duration,
+    ) -> BoxFuture<'_, Result<Updates>> {
+        Box::pin(async move {
+            let (service, threads) = (self.service.clone(), self.threads.handle.clone());
+            let opening = async move {
+                service.live(&Identity::Local, query, context, deadline(timeout)).await
+            };
+            let updates = run_on(&threads, opening).await?;
+            Ok(poll_on(threads, updates))
         })
     }
 

@@ -48,6 +48,7 @@ pub(crate) struct Route {
 impl Verb {
     pub const GET: Self = Self(MethodFilter::GET, HttpMethod::Get);
     pub const PUT: Self = Self(MethodFilter::PUT, HttpMethod::Put);
+    pub const PATCH: Self = Self(MethodFilter::PATCH, HttpMethod::Patch);
     pub const POST: Self = Self(MethodFilter::POST, HttpMethod::Post);
     pub const DELETE: Self = Self(MethodFilter::DELETE, HttpMethod::Delete);
 
@@ -210,6 +211,8 @@ fn token() -> SecurityRequirement {
 fn parameter(place: ParameterIn, name: &str, help: &str, kind: Kind) -> Parameter {
     let required = if place == ParameterIn::Path { Required::True } else { Required::False };
     let parameter = ParameterBuilder::new().name(name).parameter_in(place).required(required);
+    // In a URL, an object is its JSON text.
+    let kind = if kind == Kind::Object { Kind::Text } else { kind };
     parameter.description(Some(help)).schema(Some(schema(kind, None))).build()
 }
 
@@ -217,8 +220,11 @@ fn schema(kind: Kind, help: Option<String>) -> Schema {
     let of = |of: Type| ObjectBuilder::new().schema_type(of).description(help);
     match kind {
         Kind::Switch => of(Type::Boolean).into(),
+        Kind::Object => of(Type::Object).into(),
         Kind::Integer | Kind::Size => of(Type::Integer).into(),
-        Kind::Text | Kind::Key | Kind::Time | Kind::Duration => of(Type::String).into(),
+        Kind::Text | Kind::Fields | Kind::Key | Kind::Time | Kind::Duration => {
+            of(Type::String).into()
+        }
         Kind::OneOf(words) => of(Type::String).enum_values(Some(words.iter().copied())).into(),
         Kind::Keys | Kind::Texts => {
             ArrayBuilder::new().items(Object::with_type(Type::String)).into()

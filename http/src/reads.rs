@@ -1,14 +1,14 @@
 //! Gets, scans, aggregates and searches.
 
 use foreshore_json::options::{
-    AggregateOptions, Freshness, GetOptions, PageOptions, Params, ScanOptions, SearchOptions,
-    SelectOptions,
+    AggregateOptions, Freshness, GetOptions, OrderOptions, PageOptions, Params, ScanOptions,
+    SearchOptions, SelectOptions,
 };
 use foreshore_json::{parameters, results};
 use foreshore_model::item_json::write_field;
 use foreshore_model::{
     Aggregate, Error, FieldPath, Format, Get, Item, ItemSource, Namespace, Page, Position, Query,
-    Result, Scope, Statistic, check_filter, limits,
+    Result, Scope, check_filter, limits,
 };
 use foreshore_protocol::{ChunkId, ItemReply, requests};
 
@@ -28,8 +28,8 @@ parameters! {
     }
 
     pub(crate) struct Computed {
-        /// What to compute
-        statistic: Option<Statistic>,
+        /// count, distinct, sum, avg, min or max; or several, as in "count, sum(total)"
+        statistic: Option<String>,
         /// Of this field [default: the values themselves]
         field: Option<FieldPath>,
     }
@@ -72,7 +72,7 @@ pub(crate) async fn value(mut http: ApiRequest, options: Lookup) -> HttpResult {
     large::send(http, media_type, first, value)
 }
 
-fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result<Query> {
+pub(crate) fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result<Query> {
     if prefix.prefix.is_some() && select.record.is_some() {
         return Err(Error::invalid("give only one of prefix and record"));
     }
@@ -81,9 +81,15 @@ fn selection(http: &ApiRequest, prefix: Prefix, select: SelectOptions) -> Result
 
 pub(crate) async fn scan(
     http: ApiRequest,
-    (prefix, select, scan, paging): (Prefix, SelectOptions, ScanOptions, Paging),
+    (prefix, select, order, scan, paging): (
+        Prefix,
+        SelectOptions,
+        OrderOptions,
+        ScanOptions,
+        Paging,
+    ),
 ) -> HttpResult {
-    let query = scan.apply(selection(&http, prefix, select)?);
+    let query = scan.apply(order.apply(selection(&http, prefix, select)?));
     page(http, query, paging, |items, format| {
         open_list("items", &items, |out, it| results::write_found(out, it, format))
     })
@@ -99,13 +105,16 @@ pub(crate) async fn page(
 ) -> HttpResult {
     let query = page.apply(query);
     http.context.level = freshness.level();
-    let Page { items, next, position, index } = http.page(query.clone()).await?;
+    let Page { items, next, position, index, sort } = http.page(query.clone()).await?;
     if check_fields && (!items.is_empty() || next.is_none()) {
         check_filter(&mut http, &query, !items.is_empty()).await?;
     }
     let mut object = list(items, http.format(&http.path("ns")).await?);
     write_field(&mut object, "next", &next.map(|token| token.to_string()));
     write_field(&mut object, "index", &index);
+    if let Some(sort) = sort {
+        write_field(&mut object, "sort", &sort);
+    }
     http.reply_with_json(closed_at(position, object)).await
 }
 
@@ -123,13 +132,16 @@ pub(crate) async fn aggregate(
     mut http: ApiRequest,
     options: (Computed, Prefix, SelectOptions, AggregateOptions, Freshness),
 ) -> HttpResult {
-    let (Computed { statistic, field }, prefix, select, interval, freshness) = options;
-    let query = interval.apply(selection(&http, prefix, select)?, None)?;
+    let (Computed { statistic, field }, prefix, select, options, freshness) = options;
+    let query = selection(&http, prefix, select)?;
     http.context.level = freshness.level();
     let statistic = statistic.ok_or_else(|| Error::invalid("parameter statistic is missing"))?;
-    let request = requests::Aggregate(Aggregate::new(query, statistic, field).into());
-    let done = http.send(request).await?;
-    http.reply_with_json(results::aggregated(&done)).await
+    let asked = Aggregate::parse(query, &statistic, field);
+    let asked =
+        options.apply(asked.map_err(|error| error.context("parameter statistic"))?, None)?;
+    let is_grouped = asked.group_by.is_some();
+    let done = http.send(requests::Aggregate(asked.into())).await?;
+    http.reply_with_json(results::aggregated(&done, is_grouped)).await
 }
 
 /// The start of an object whose first field is a list.
@@ -156,9 +168,10 @@ pub(crate) async fn search(mut http: ApiRequest, freshness: Freshness) -> HttpRe
     http.context.level = freshness.level();
     let (ns, body) = (http.path("ns"), http.json_body(limits::CHUNK).await?);
     let mut fields = Params::from_json(parse(&body)?);
-    let vector: Vec<f32> = fields.required("vector")?;
+    let vector: Option<Vec<f32>> = fields.optional("vector")?;
+    let vectors = vector.iter().map(|vector| vector[..].into()).collect();
     let (prefix, options): SearchFields = fields.finish()?;
-    let search = options.search(prefix.scope(&http), vec![vector[..].into()]);
+    let search = options.search(prefix.scope(&http), vectors)?;
     let found = http.send(requests::Search(search.into())).await?;
     let (format, hits) = (http.format(&ns).await?, found.hits.concat());
     let mut object = open_list("hits", &hits, |out, hit| results::write_hit(out, hit, format));

@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use crate::failure::{Failure, json_response};
 use crate::openapi::{self, Route, Verb};
 use crate::{
-    administration as admin, delayed, events, health, metrics, reads, reports, schemas as s, watch,
-    writes,
+    administration as admin, delayed, events, health, live, metrics, reads, reports, schemas as s,
+    watch, writes,
 };
 
 /// No response can run a script that is not the console's own, whatever users have stored.
@@ -32,18 +32,20 @@ fn api() -> Vec<Route> {
         get.route("/v1/items/{ns}", reads::scan).doc::<s::ItemPage>("scan", "Reads one page of items, in order; go on until next is null"),
         get.route("/v1/items/{ns}/{*id}", reads::item).doc::<s::Item>("get", "Reads an item"),
         put.route("/v1/items/{ns}/{*id}", writes::put).doc::<s::Written>("put", "Sets an item to the body").value_body(),
+        Verb::PATCH.route("/v1/items/{ns}/{*id}", writes::patch).doc::<s::Written>("patch", "Merges the body into an item (RFC 7396), and then adds to its numbers").optional_body::<s::AnyJson>(),
         delete.route("/v1/items/{ns}/{*id}", writes::delete).doc::<s::Written>("delete", "Deletes an item, a range of keys or a record"),
         get.route("/v1/values/{ns}/{*id}", reads::value).doc::<s::AnyJson>("getValue", "Reads an item's value alone, whatever its size").or_bytes(),
         post.route("/v1/batch", writes::batch).doc::<s::Written>("batch", "Applies operations in order and, unless they are independent, all or none").body::<s::Batch>(),
-        post.route("/v1/search/{ns}", reads::search).doc::<s::Hits>("search", "Finds the items nearest to a vector").body_with::<s::QueryVector, reads::SearchFields>(),
+        post.route("/v1/search/{ns}", reads::search).doc::<s::Hits>("search", "Finds items by a vector, by the words of a text, or by both").body_with::<s::QueryVector, reads::SearchFields>(),
         post.route("/v1/call/{plugin}/{function}", writes::call).doc::<s::Called>("call", "Runs a function as one transaction, with the body as its argument").optional_body::<s::AnyJson>(),
         get.route("/v1/watch/{ns}", watch::watch).doc_text("text/event-stream", "watch", "Sends each change as a server-sent event; the namespace * is all that may be read").header("Last-Event-ID", "Resumes after this position, in place of from and with_state"),
-        get.route("/v1/aggregate/{ns}", reads::aggregate).doc::<s::Aggregated>("aggregate", "Computes one statistic over all that matches, at one position").requires("statistic"),
+        get.route("/v1/live/{ns}", live::live).doc_text("text/event-stream", "live", "Sends a scan's result as a server-sent event, and then each change to it"),
+        get.route("/v1/aggregate/{ns}", reads::aggregate).doc::<s::Aggregated>("aggregate", "Computes statistics of all that matches, in total or for each group, at one position").requires("statistic"),
         get.route("/v1/events/{ns}/{*series}", events::read).doc::<s::EventPage>("events", "Reads one page of a series, newest first"),
         post.route("/v1/events/{ns}/{*series}", events::append).doc::<s::Written>("append", "Appends events; a repeat of a time and an id changes nothing").body::<s::NewEvents>(),
         get.route("/v1/delayed", delayed::list).doc::<s::DelayedPage>("delayed", "Reads one page of the caller's delayed tasks, or for an administrator, everyone's"),
         delete.route("/v1/delayed/{task}", delayed::cancel).doc::<s::Cancelled>("cancelDelayed", "Cancels the parts of a delayed task that have not run"),
-        put.route("/v1/indexes/{ns}/{name}", admin::create_index).doc::<s::Committed>("createIndex", "Indexes a field, or else vectors, for an administrator at a core").body_with::<s::AnyObject, IndexOptions>(),
+        put.route("/v1/indexes/{ns}/{name}", admin::create_index).doc::<s::Committed>("createIndex", "Indexes fields, text or vectors, for an administrator at a core").body_with::<s::AnyObject, IndexOptions>(),
         delete.route("/v1/indexes/{ns}/{name}", admin::drop_index).doc::<s::Committed>("dropIndex", "Removes an index"),
         get.route("/v1/sinks", admin::sinks).doc::<s::Sinks>("sinks", "Lists the sinks, for an administrator at a core"),
         put.route("/v1/sinks/{name}", admin::create_sink).doc::<s::SinkCreated>("createSink", "Creates a sink, and gives the secret that signs its messages").body_with::<s::SinkTarget, SinkOptions>(),

@@ -39,7 +39,7 @@ words! {
     Outcome: Applied Superseded Queued Buffered Rejected;
     CallOutcome: Applied Queued;
     DelayOutcome: Delayed;
-    OperationKind: Put Delete;
+    OperationKind: Put Patch Delete;
     Priority: Foreground Background;
     NodeRole: Core Edge;
     MemberRole: Client Edge Core Admin;
@@ -47,6 +47,7 @@ words! {
     CoreStanding: Leader Voter Joining Standby;
     Mode: Serial Timestamp;
     Format: Json Bytes;
+    Sort: Index IndexPrefix TopK;
     IndexStage: Reading Building Ready Failed;
     PluginKind: Function Policy Metric;
     HealthStatus: Ok;
@@ -103,18 +104,22 @@ objects! {
         pending: bool,
         /// The value is left out; /v1/values has it
         omitted: bool,
-        /// In a search
+        /// In a search, if the item was found by its vector
         distance: f32,
+        /// In a search with a text; more is better
+        score: f32,
         /// In a get, where it was read
         position: String
     }
     ItemPage {
         items: Vec<Item>, next: Option<String>, position: String,
-        /// The field index that served the filter
-        index: Option<String>
+        /// The field index that served the filter or the order
+        index: Option<String>;
+        /// How the items were put in the order of `order_by`
+        sort: Sort
     }
     SinkTarget { scope: String, url: String }
-    QueryVector { vector: Vec<f32> }
+    QueryVector { ; vector: Vec<f32> }
     Hits {
         hits: Vec<Item>, position: String,
         /// The field index that served the filter
@@ -125,7 +130,15 @@ objects! {
         /// Always 0: a value of the wrong type is an error
         skipped: u64,
         /// The field index that served the filter
-        index: Option<String>
+        index: Option<String>;
+        /// With `group_by`, in ascending order. The `value` beside them is then null
+        groups: Vec<AggregateGroup>
+    }
+    AggregateGroup {
+        /// The value of each term of `group_by`
+        group: Vec<Value>,
+        /// For several statistics, a list
+        value: Value
     }
 
     Event {
@@ -143,7 +156,12 @@ objects! {
         ns: String, id: String;
         op: OperationKind, key: String, key_base64: String, value: Value, value_base64: String,
         value_text: String, vector: Vec<f32>, timestamp: Time, ttl: String, expires_at: Time,
-        if_version: String, if_absent: bool, from: String, to: String, all: bool
+        if_version: String, if_absent: bool, from: String, to: String, all: bool,
+        /// For a patch: a JSON merge patch
+        merge: Value,
+        /// For a patch: the amount to add to each field
+        add: AnyObject,
+        if_exists: bool, queue: bool
     }
     Receipt {
         outcome: Outcome, outcomes: Vec<Outcome>, position: String;
@@ -204,7 +222,8 @@ objects! {
     Namespaces { namespaces: Vec<Namespace> }
     Index {
         ns: String, name: String, stage: IndexStage, problem: Option<String>;
-        dim: u32, metric: String, quantise: bool, items: u64, built: u64, unfit: u64, field: String
+        dim: u32, metric: String, quantise: bool, items: u64, built: u64, unfit: u64, field: String,
+        text: Vec<String>, language: String
     }
     Indexes { indexes: Vec<Index> }
     Plugin {

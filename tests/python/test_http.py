@@ -17,7 +17,7 @@ def operations():
 def test_the_description_is_valid_and_names_exactly_what_each_route_takes(web):
     served = Web(web.url).get("/openapi.json").ok()
     validate(served)
-    assert len(list(operations())) == 34
+    assert len(list(operations())) == 36
     taken = {}
     for method, path, operation in operations():
         taken.setdefault(path, set()).add(method)
@@ -62,6 +62,22 @@ def test_batches_pages_and_range_deletes(web):
     assert web.get("/v1/items/stock/new").status == 404
     receipt = web("POST", "/v1/batch", {"ops": mixed, "independent": True}).ok()
     assert receipt["rejected"][0]["index"] == 1
+
+
+def test_a_search_takes_a_text_with_or_without_a_vector(site, web):
+    site.admin.create_index("stock", "words", text="name", language="english")
+    site.admin.create_index("stock", "near", dim=2, metric="l2")
+    ops = [
+        {"ns": "stock", "id": "tea", "value": {"name": "Green teas"}},
+        {"ns": "stock", "id": "urn", "value": {"name": "Urn"}, "vector": [1, 0]},
+    ]
+    web("POST", "/v1/batch", {"ops": ops}).ok()
+    [hit] = web("POST", "/v1/search/stock", {"text": "tea"}).ok()["hits"]
+    assert hit["id"] == "tea" and hit["score"] > 0 and "distance" not in hit
+    hits = web("POST", "/v1/search/stock", {"text": "tea", "vector": [1, 0]}).ok()["hits"]
+    assert [(hit["id"], hit.get("distance")) for hit in hits] == [("tea", None), ("urn", 0)]
+    listed = {it["name"]: it for it in web("GET", "/v1/indexes").ok()["indexes"]}
+    assert (listed["words"]["text"], listed["words"]["language"]) == (["name"], "english")
 
 
 def test_search_calls_and_reports(site, web):
@@ -136,6 +152,7 @@ def test_a_token_has_its_grant_on_every_node_until_it_is_revoked(site):
             ("GET", "/v1/items/stock"),
             ("PUT", "/v1/items/stock/theirs"),
             ("GET", "/v1/watch/stock"),
+            ("GET", "/v1/live/stock"),
             ("POST", "/v1/call/counter/add"),
             ("GET", "/v1/members"),
             ("GET", "/v1/outbox"),

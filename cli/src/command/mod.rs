@@ -16,6 +16,7 @@ mod edge;
 mod events;
 mod grant;
 mod index;
+mod live;
 mod lost;
 mod member;
 mod member_list;
@@ -108,15 +109,17 @@ pub enum Command {
     Ns(namespace::Command),
     /// Set an item
     Put(write::PutArgs),
+    /// Change some fields of an item, or add to its numbers
+    Patch(write::PatchArgs),
     /// Print an item's value
     Get(read::GetArgs),
     /// Delete an item, a range of keys or a record
     Delete(write::DeleteArgs),
-    /// Apply the puts and deletes in a JSON Lines file, all or none
+    /// Apply the puts, patches and deletes in a JSON Lines file, all or none
     Batch(batch::BatchArgs),
     /// List the items of a scope
     Scan(read::ScanArgs),
-    /// Compute a count, sum or other statistic over the items of a scope
+    /// Compute counts, sums or other statistics of a scope, in total or by group
     Aggregate(aggregate::AggregateArgs),
     /// Append events to a series, and read them by time
     #[command(subcommand)]
@@ -127,7 +130,7 @@ pub enum Command {
     /// Send a scope's changes to an HTTP endpoint
     #[command(subcommand)]
     Sink(sink::Command),
-    /// Find the items nearest to a vector
+    /// Find items by keyword, by the nearness of their vectors, or by both
     Search(search::SearchArgs),
     /// Create, list, wait for and drop indexes of vectors and of fields
     #[command(subcommand)]
@@ -191,6 +194,7 @@ impl Command {
             Self::Lost(command) => lost::run(session, command).await,
             Self::Ns(command) => namespace::run(session, command).await,
             Self::Put(args) => write::put(session, args).await,
+            Self::Patch(args) => write::patch(session, args).await,
             Self::Get(args) => read::get(session, args).await,
             Self::Delete(args) => write::delete(session, args).await,
             Self::Batch(args) => batch::run(session, args).await,

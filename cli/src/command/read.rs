@@ -2,12 +2,13 @@
 
 use clap::Args;
 use foreshore::item_json::write_item;
-use foreshore::{Db, Format, Get, Item, Query, Result, Scope, check_filter};
-use foreshore_json::options::{GetOptions, PageOptions, ScanOptions, SelectOptions};
+use foreshore::{Db, Format, Get, Item, Plan, Query, Result, Scope, check_filter};
+use foreshore_json::options::{GetOptions, OrderOptions, PageOptions, ScanOptions, SelectOptions};
 use futures::StreamExt;
 use serde_json::json;
 
-use crate::field_check::{Scanned, check_fields, check_typed};
+use super::live;
+use crate::field_check::{Scanned, check_fields, check_typed, warn_if_absent};
 use crate::flags::FreshnessFlags;
 use crate::output;
 use crate::session::Session;
@@ -57,12 +58,17 @@ pub struct ScanArgs {
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
+    order: OrderOptions,
+    #[command(flatten)]
     scan: ScanOptions,
     #[command(flatten)]
     page: PageOptions,
-    /// Print which index the filter uses, if any, instead
+    /// Print the plan instead: which index it uses, if any, and how it sorts
     #[arg(long)]
     explain: bool,
+    /// Keep running, and print the result again each time that it changes
+    #[arg(long, conflicts_with_all = ["explain", "resume"])]
+    live: bool,
     #[command(flatten)]
     freshness: FreshnessFlags,
 }
@@ -74,10 +80,14 @@ impl Selection {
 }
 
 pub async fn scan(session: &Session, args: ScanArgs) -> Result<()> {
-    let query = args.page.apply(args.scan.apply(args.selection.query()?));
+    let query = args.page.apply(args.scan.apply(args.order.apply(args.selection.query()?)));
     let db = args.freshness.apply(session.connect().await?);
     if args.explain {
         return explain_query(session, &db, query).await;
+    }
+    warn_if_absent(&db, &query, query.select.iter().flat_map(|it| it.fields()).collect()).await;
+    if args.live {
+        return live::scan(session, &db, query).await;
     }
     // An empty value is not valid JSON, so in that format it is left out, as `--keys-only` needs.
     let format = match session.json && !query.keys_only {
@@ -130,15 +140,14 @@ async fn print_snapshot(
 }
 
 pub async fn explain_query(session: &Session, db: &Db, query: Query) -> Result<()> {
-    let page = db.page(query.clone().keys_only()).await?;
-    check_filter(&mut Scanned(db), &query, !page.items.is_empty()).await?;
-    explain(session, page.index)
+    let plan = db.explain(query.clone()).await?;
+    check_filter(&mut Scanned(db), &query, false).await?;
+    session.report(&plan, json!(plan))
 }
 
 pub fn explain(session: &Session, index: Option<String>) -> Result<()> {
-    let text =
-        index.as_ref().map_or("scans, and uses no index".into(), |it| format!("uses index {it}"));
-    session.report(text, json!({"index": index}))
+    let plan = Plan::new(index, None);
+    session.report(&plan, json!(plan))
 }
 
 /// Shows each page of a query. If it stops early, it prints the token to resume from.

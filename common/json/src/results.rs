@@ -2,8 +2,8 @@
 
 use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
 use foreshore_model::{
-    Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Hit, Item, Op, OutboxEntry, Outcome,
-    Receipt, Scheduled, SeriesEvent, Task, Value, json,
+    Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Group, Hit, Item, Op, OutboxEntry,
+    Outcome, Receipt, Scheduled, SeriesEvent, Task, Value, json,
 };
 use serde_json::json;
 
@@ -20,10 +20,15 @@ pub fn write_found(out: &mut Vec<u8>, item: &Item, format: Format) {
     out.extend_from_slice(b",\"omitted\":true}");
 }
 
-pub fn write_hit(out: &mut Vec<u8>, Hit { item, distance }: &Hit, format: Format) {
-    write_found(out, item, format);
+pub fn write_hit(out: &mut Vec<u8>, hit: &Hit, format: Format) {
+    write_found(out, &hit.item, format);
     out.pop();
-    write_field(out, "distance", distance);
+    if let Some(distance) = hit.measured_distance() {
+        write_field(out, "distance", &distance);
+    }
+    if let Some(score) = hit.score {
+        write_field(out, "score", &score);
+    }
     out.push(b'}');
 }
 
@@ -73,6 +78,7 @@ pub fn call(CallResult { position, value, entry }: &CallResult) -> Vec<u8> {
 pub fn verb(op: &Op) -> &'static str {
     match op {
         Op::Put(_) => "put",
+        Op::Patch(_) => "patch",
         Op::Delete(_) => "delete",
         Op::DeleteRange(_) => "delete_range",
     }
@@ -110,8 +116,22 @@ pub fn delayed(Delayed { id, due, author, task, cause }: &Delayed) -> Vec<u8> {
     line
 }
 
-pub fn aggregated(Aggregated { value, matched, skipped, position, index }: &Aggregated) -> Vec<u8> {
+pub fn write_group(out: &mut Vec<u8>, Group { group, value, .. }: &Group) {
+    out.extend_from_slice(format!(r#"{{"group":{group},"value":{value}}}"#).as_bytes());
+}
+
+/// It has `groups` if they were asked for, even if there are none.
+pub fn aggregated(done: &Aggregated, is_grouped: bool) -> Vec<u8> {
+    let Aggregated { value, matched, skipped, position, index, groups } = done;
     let mut line = format!(r#"{{"value":{value}"#).into_bytes();
+    if is_grouped {
+        line.extend(br#","groups":["#);
+        for (at, group) in groups.iter().enumerate() {
+            line.extend((at > 0).then_some(b','));
+            write_group(&mut line, group);
+        }
+        line.push(b']');
+    }
     write_field(&mut line, "matched", matched);
     write_field(&mut line, "skipped", skipped);
     write_field(&mut line, "index", index);
@@ -169,6 +189,14 @@ fn write_op(out: &mut Vec<u8>, op: &Op) {
             range.to.iter().for_each(|to| write_bytes(out, "to", to));
         }
         Op::Delete(delete) => write_bytes(out, "key", &delete.key),
+        Op::Patch(patch) => {
+            write_bytes(out, "key", &patch.key);
+            if let Some(merge) = &patch.merge {
+                out.extend(br#","merge":"#.iter().copied().chain(compact(merge)));
+            }
+            // A list, since a field may come twice. The amounts are text, which keeps their digits.
+            write_field(out, "add", &patch.add);
+        }
         Op::Put(put) => {
             write_bytes(out, "key", &put.key);
             // As a string, since the namespace that knew its format may be gone.

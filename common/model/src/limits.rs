@@ -47,6 +47,9 @@ limits! {
     VALUE = ("value", 256 * MIB, "bytes");
     /// Larger values travel, and are stored, in chunks of this size.
     CHUNK = ("value sent in one piece", MIB, "bytes");
+    /// A merge patch, and a value before and after it is patched.
+    PATCHED = ("patch or patched value", CHUNK.max, "bytes");
+    ADDITIONS = ("list of additions in a patch", 1_000, "additions");
     VECTOR = ("vector", 16_384, "dimensions");
     JSON_DEPTH = ("JSON nesting depth", 100, "levels");
     BATCH_OPS = ("batch", 10_000, "operations");
@@ -59,6 +62,9 @@ limits! {
     FILTER = ("filter", 64 * KIB, "bytes");
     FILTER_DEPTH = ("filter nesting depth", 32, "levels");
     FIELD = ("path of a field", KIB, "bytes");
+    ORDER = ("list of fields in an order or an index", 8, "fields");
+    SELECT = ("list of selected fields", 100, "fields");
+    TEXT_FIELDS = ("list of fields in a text index", 16, "fields");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
     /// An edge that comes to serve more asks for every member instead.
@@ -69,6 +75,15 @@ limits! {
     INDEXES = ("list of indexes on a namespace", 16, "indexes");
     /// Their JSON, with [`ENVELOPE`] for each.
     DISTINCT = ("list of distinct values", 4 * MIB, "bytes");
+    STATISTICS = ("list of statistics", 32, "statistics");
+    GROUP_BY = ("list of terms to group by", 16, "terms");
+    /// Their values and what their statistics keep, with [`ENVELOPE`] for each term and statistic.
+    GROUPS = ("memory for the groups of an aggregate", 24 * MIB, "bytes");
+    /// It applies to an item that is grouped by a list, or through one.
+    GROUPED_VALUES = ("list of values that one item adds to groups", 100_000, "values");
+    LIVE_ITEMS = ("result of a live query", 10_000, "items");
+    /// Their ids, keys, values, vectors and sort keys, with [`ENVELOPE`] for each.
+    LIVE_BYTES = ("size of a live query's result", 8 * MIB, "bytes");
     SINKS = ("list of sinks", 64, "sinks");
     URL = ("URL", 4 * KIB, "bytes");
     /// The number of queries, times `k`.
@@ -89,6 +104,10 @@ pub const VIEW_IDLE: Duration = Duration::from_secs(30);
 pub const VIEW_AGE: Duration = Duration::from_hours(1);
 /// How much of the replaced items a node recovers from its log, for a reader that has lost its view.
 pub const REWOUND_BYTES: usize = 8 * MIB;
+/// How many of an item's words a text index reads.
+pub const INDEXED_WORDS: usize = 1_000_000;
+/// How many words of its text a keyword search uses.
+pub const QUERY_WORDS: usize = 128;
 /// What an item or operation weighs beyond its id, key, value and vector.
 pub const ENVELOPE: usize = 96;
 

@@ -50,7 +50,7 @@ declare_requests! {
     Search(search: Box<model::Search>) -> Found(model::Found)
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Shared, kind: Kind::Search,
-          reply_bytes: room_for((search.queries.len() as u64).saturating_mul(search.k.into()));
+          reply_bytes: room_for(search.max_hits() as u64);
 
     Aggregate(aggregate: Box<model::Aggregate>) -> Aggregated(model::Aggregated)
     where access: Access::Member, retry: Harmless, route: Replica,
@@ -62,6 +62,11 @@ declare_requests! {
           stream: Bulk, kind: Kind::Other, reply_bytes: CHUNK.max;
 
     Watch(watch: Box<model::Watch>) -> Event(model::Event)
+    where access: Access::Member, retry: Harmless, route: Replica,
+          stream: Own, kind: Kind::Other, reply_bytes: 0;
+
+    /// Gives a query's result, and then the changes to it.
+    Live(query: Box<model::Query>) -> Live(model::LiveUpdate)
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Own, kind: Kind::Other, reply_bytes: 0;
 
@@ -321,6 +326,19 @@ impl Request {
     pub fn is_bulk(&self) -> bool {
         self.rules().stream == Bulk
     }
+
+    /// Whether only a node with the capability [`PATCHES`](crate::PATCHES) can read it.
+    #[inline]
+    pub fn has_patches(&self) -> bool {
+        match self {
+            Self::Write(write) => write.has_patches(),
+            Self::Delay { task, .. } => {
+                matches!(&**task, model::Task::Write(write) if write.has_patches())
+            }
+            Self::Deliver(all) => all.iter().any(|it| matches!(it.work, Work::Patch { .. })),
+            _ => false,
+        }
+    }
 }
 
 /// What a channel carries.
@@ -349,6 +367,11 @@ pub struct Delivery {
 pub enum Work {
     Write(model::Write),
     Call(model::QueuedCall),
+    /// A write with patches. Its stamps do not make a repeat harmless, so it has an id.
+    Patch {
+        id: model::RequestId,
+        write: model::Write,
+    },
 }
 
 /// One chunk of a large value. It belongs to a record, and so to that record's scopes.

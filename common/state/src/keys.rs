@@ -7,6 +7,7 @@
 use std::borrow::Cow;
 
 use bytes::{BufMut, Bytes};
+use foreshore_model::commit::Effect;
 use foreshore_model::{Error, Namespace, Result, Scope, Timestamp, UploadId};
 use smallvec::SmallVec;
 
@@ -108,6 +109,17 @@ pub fn successor(key: &[u8]) -> Bytes {
     [key, &[0]].concat().into()
 }
 
+/// The keys that are in both ranges.
+pub fn intersection(a: &KeyRange, b: &KeyRange) -> KeyRange {
+    std::cmp::max(&a.start, &b.start).clone()..std::cmp::min(&a.end, &b.end).clone()
+}
+
+/// A scoped key from its id on.
+pub(crate) fn after_namespace(key: &[u8]) -> &[u8] {
+    let id_at = key.iter().position(|byte| *byte == 0).map(|end| end + 1 + size_of::<u32>());
+    id_at.and_then(|at| key.get(at..)).unwrap_or_default()
+}
+
 /// The parts of `range` outside all of `holes`, which are ascending and disjoint.
 pub fn without(mut range: KeyRange, holes: &[KeyRange]) -> Vec<KeyRange> {
     let mut parts = Vec::new();
@@ -205,6 +217,13 @@ pub fn items(ns: &Namespace, id: &str, from: &[u8], to: Option<&[u8]>) -> KeyRan
     item(ns, id, from)..end
 }
 
+/// The items of the record that a scoped key of any table is in, or bounds.
+pub fn items_beside(key: &[u8]) -> Result<KeyRange> {
+    let record = Scoped::parse(key)?.record;
+    let up_to_id_end = &record[1..record.len() - ID_END.len()];
+    Ok(prefixed([&[Table::Item as u8], up_to_id_end, &ID_END].concat().into()))
+}
+
 /// The prefix of one large value's chunks. `record` is the key of the record's empty-keyed item.
 pub fn upload(record: &[u8], upload: UploadId) -> Bytes {
     [&[Table::Chunk as u8], &record[1..], &upload.0.to_be_bytes()].concat().into()
@@ -212,6 +231,26 @@ pub fn upload(record: &[u8], upload: UploadId) -> Bytes {
 
 pub fn chunk(upload: &[u8], index: u32) -> Bytes {
     [upload, &index.to_be_bytes()].concat().into()
+}
+
+/// The key that a commit removes to say that it has applied the queued patch with this nonce. It is
+/// shorter than any chunk's, so no row has it. Its table is one that relays of any version pass on.
+pub fn patch_marker(ns: &Namespace, id: &str, nonce: u64) -> Bytes {
+    scoped(Table::Chunk, ns, id, &nonce.to_be_bytes())
+}
+
+/// The nonce in a key, if it is a [`patch_marker`].
+pub fn patch_marked_by(key: &[u8]) -> Option<u64> {
+    let rest = Table::Chunk.holds(key).then(|| Scoped::split(key))??.rest?;
+    rest.try_into().ok().map(u64::from_be_bytes)
+}
+
+/// The keys that an effect writes or hides.
+pub fn written_by(effect: &Effect) -> KeyRange {
+    match effect {
+        Effect::RangeDeleted { key, end, .. } => key.clone()..end.max(key).clone(),
+        _ => effect.key().clone()..successor(effect.key()),
+    }
 }
 
 fn malformed() -> Error {

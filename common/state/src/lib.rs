@@ -13,13 +13,18 @@
 //! The same code serves a core on RocksDB and an edge on redb. It decides nothing about writes,
 //! does no I/O except through the store and the log, starts no thread and reads no clock.
 
+mod aggregate;
 mod bloom;
+mod candidates;
 mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 pub mod fields;
 pub mod keys;
+mod live;
 mod log;
+mod lookup;
+mod ordered;
 pub mod outcomes;
 mod overlay;
 mod pending;
@@ -32,21 +37,28 @@ pub mod replication;
 mod rewind;
 mod row_cache;
 mod scan;
+mod stale;
 mod store;
 mod tombstones;
 mod view;
+mod visit;
 
+pub use aggregate::{AggregateReads, Aggregation};
 pub use bloom::BloomFilter;
+pub use candidates::Candidates;
 pub use catalog::{Catalog, Coverage, CoveredSince, Entry, Tickets};
-pub use fields::Candidates;
 pub use keys::{Table, meta_key};
+pub use live::LiveQuery;
 pub use log::{BatchRecord, CommitLog, Retention};
-pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join};
-pub use pending::{OutboxPosition, Pending, Undone};
+pub use ordered::OrderedScan;
+pub use overlay::{Layer, Layered, Overlay, SharedOverlay, join, join_in_place};
+pub use pending::{FIRST_TENTATIVE_ENTRY, OutboxPosition, Pending, Place, Undone};
 pub use pinned::{Lease, PinnedQuery};
 pub use reader::Reader;
 pub use replica::Replica;
 pub use row_cache::{Revision, RowCache};
-pub use store::{Direction, Edit, KeyRange, Row, Snapshot, Store};
+pub use stale::Stale;
+pub use store::{Direction, Edit, KeyRange, Row, RowVisitor, Snapshot, Store};
 pub use tombstones::Fragment;
 pub use view::View;
+pub use visit::{ItemVisitor, LentItem};

@@ -10,7 +10,7 @@
 
 from . import _item as _item
 from . import aio
-from ._blocking import Db, Watch, connect, login, open
+from ._blocking import Db, Live, Watch, connect, login, open
 from ._errors import (
     ConditionFailedError,
     DeniedError,
@@ -25,8 +25,20 @@ from ._errors import (
 )
 from ._native import VERSION as __version__
 from ._native import Item
-from ._operations import Append, Delete, DeleteRange, Put
-from ._results import Aggregated, CallResult, Change, Event, Receipt, Scheduled, SeriesEvent
+from ._operations import Append, Delete, DeleteRange, Patch, Put
+from ._results import (
+    Aggregated,
+    CallResult,
+    Change,
+    Event,
+    Group,
+    LiveChange,
+    LiveResult,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 
 __all__ = [
     "Aggregated",
@@ -40,12 +52,18 @@ __all__ = [
     "DeniedError",
     "Error",
     "Event",
+    "Group",
     "HistoryLostError",
     "InternalError",
     "InvalidError",
     "Item",
+    "Live",
+    "LiveChange",
+    "LiveResult",
     "NotFoundError",
     "OutcomeUnknownError",
+    "Page",
+    "Patch",
     "PluginError",
     "Put",
     "Receipt",

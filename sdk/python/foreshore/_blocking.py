@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -14,14 +14,23 @@ from . import _options as takes
 from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._native import Item, Task
-from ._operations import Append, Delete, Op, Put
-from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
+from ._operations import Append, Delete, Op, Patch, Put
+from ._results import (
+    Aggregated,
+    CallResult,
+    Event,
+    LiveResult,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 from ._wait import opened, run, run_search
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Db:
@@ -39,22 +48,20 @@ def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Db:
     return opened(shared.share(folder, **options), Db)
 
 
-class Watch:
-    """The events of a scope, in order and with no gap, until it is closed."""
-
+class _Stream:
     def __init__(self, events: _native.Events) -> None:
         self._events = events
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
+    def _next(self) -> dict[str, Any]:
         if (fields := run(self._events.next())) is None:
             raise StopIteration
-        return Event._parse(fields)
+        return fields
 
     def close(self) -> None:
-        """Ends the watch, and any loop over it in another thread or task."""
+        """Ends it, and any loop over it in another thread or task."""
         self._events.close()
 
     def __enter__(self) -> Self:
@@ -62,6 +69,24 @@ class Watch:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Watch(_Stream):
+    """The events of a scope, in order and with no gap, until it is closed."""
+
+    def __next__(self) -> Event:
+        return Event._parse(self._next())
+
+
+class Live(_Stream):
+    """A query's result, and the result again each time that it changes, until it is closed."""
+
+    def __init__(self, events: _native.Events) -> None:
+        super().__init__(events)
+        self._items: list[Item] = []
+
+    def __next__(self) -> LiveResult:
+        return LiveResult._parse(self._next(), self._items)
 
 
 class Db(shared.Base):
@@ -86,10 +111,27 @@ class Db(shared.Base):
         while pages.has_more:
             yield from pages.take(run(pages.request()))
 
+    def page(
+        self,
+        scope: str,
+        *,
+        limit: int = 100,
+        resume: str | None = None,
+        **options: Unpack[takes.ScanOptions],
+    ) -> Page:
+        """The next `limit` items of a scan. To go on, pass the page's `next` as `resume`."""
+        pages = shared.Pages(self._handle, shared.scan(scope, **options), limit, resume or None)
+        items: list[Item] = []
+        while pages.has_more:
+            items += pages.take(run(pages.request()))
+        return Page(items, pages.token)
+
     def search(
-        self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
+        self, scope: str, vector: ArrayLike | None = None, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
-        """The items nearest to a vector, nearest first, each with its `distance`."""
+        """The items nearest to a vector, each with its `distance`, or that best match a `text`,
+        each with its `score`. With both, those that rank best in the two together. Best first.
+        """
         return (run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     def search_many(
@@ -97,6 +139,12 @@ class Db(shared.Base):
     ) -> list[list[Item]]:
         """As `search`, for each row of a matrix, all at one position."""
         return run_search(self._handle, shared.search(scope, vectors, 2, **options))
+
+    def live(
+        self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
+    ) -> Live:
+        """Follows the result of a scan. Each step has the whole list, and the changes to it."""
+        return opened(self._handle.live(shared.scan(scope, **options), limit), Live)
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Watch:
         """Follows a scope. The watch is in place when this returns, so it misses no later write."""
@@ -114,6 +162,20 @@ class Db(shared.Base):
     ) -> Receipt:
         """Sets one item. A value that is not bytes is stored as JSON."""
         return self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
+
+    def patch(
+        self,
+        ns: str,
+        id: str,
+        merge: Any = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = False,
+        **options: Unpack[takes.PatchOptions],
+    ) -> Receipt:
+        """Merges JSON into an item and adds to its numbers; with `queue`, also offline."""
+        patch = Patch(ns, id, merge, **options)
+        return self.write([patch], request_id=request_id, wait=wait)
 
     def delete(
         self,
@@ -147,18 +209,30 @@ class Db(shared.Base):
     def aggregate(
         self,
         scope: str,
-        statistic: takes.Statistic,
+        statistic: str | Iterable[str],
         field: str | None = None,
+        *,
+        parse_float: Callable[[str], Any] | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        """Computes a statistic over the matching items: of a field, or else of whole values."""
-        items = shared.aggregated(scope, **options)
-        return Aggregated(**self._request("aggregate", items, statistic, field))
+        """Computes count, distinct, sum, avg, min or max of a field, or else of whole values.
+
+        A list such as `["count", "sum(total)"]` gives a list of values. With `group_by`, the
+        values are in `groups`. With `parse_float=Decimal`, numbers keep all their digits.
+        """
+        names = arguments.names(statistic)
+        given = (scope, ",".join(names), field)
+        done = self._request("aggregate", *given, options=options, parse_float=parse_float)
+        return Aggregated._parse(done, len(names) == 1 and not isinstance(statistic, str))
 
     def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        index: str | None = self._request("explain", shared.scan(scope, **options))
+        index: str | None = (self.plan(scope, **options))["index"]
         return index
+
+    def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
+        """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
+        return dict(self._request("plan", shared.scan(scope, **options)))
 
     def append(
         self,
@@ -271,7 +345,7 @@ class Db(shared.Base):
         self._request("alter_namespace", name, options=shared.rules(rules))
 
     def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
-        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
+        """Indexes a `field`, `text`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
         self._request("create_index", ns, name, options=options)
 
     def drop_index(self, ns: str, name: str) -> None:
@@ -329,11 +403,17 @@ class Db(shared.Base):
         """Removes a shared grant that no member or ticket has."""
         self._request("remove_shared_grant", name)
 
-    def _request(self, name: str, *given: object, options: Mapping[str, Any] | None = None) -> Any:
+    def _request(
+        self,
+        name: str,
+        *given: object,
+        options: Mapping[str, Any] | None = None,
+        parse_float: Callable[[str], Any] | None = None,
+    ) -> Any:
         """Makes a request of the table in sdk/python/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
-        return json.loads(run(self._handle.request(name, given)))
+        return json.loads(run(self._handle.request(name, given)), parse_float=parse_float)
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, final
 
@@ -22,8 +22,8 @@ class Item:
     @property
     def value(self) -> bytes:
         """As it is stored. It is empty if `omitted`."""
-    def json(self) -> Any:
-        """The value, parsed."""
+    def json(self, *, parse_float: Callable[[str], Any] | None = None) -> Any:
+        """The value, parsed. With `parse_float=Decimal`, numbers keep all their digits."""
     @property
     def vector(self) -> NDArray[np.float32] | None:
         """A read-only array over the item's own memory."""
@@ -43,7 +43,10 @@ class Item:
         """The read left out the value and the vector."""
     @property
     def distance(self) -> float | None:
-        """From the query, if a search found it."""
+        """From the query, if a search found it by its vector."""
+    @property
+    def score(self) -> float | None:
+        """If a search with a text found it. More is better."""
     def _vector(self) -> memoryview | None: ...
     def _event(self) -> tuple[int, str] | None: ...
 
@@ -66,6 +69,8 @@ class Operation:
         ns: str, id: str, value: bytes, vector: NDArray[np.float32] | None, options: _Keywords
     ) -> Operation: ...
     @staticmethod
+    def patch(ns: str, id: str, merge: bytes | None, options: _Keywords) -> Operation: ...
+    @staticmethod
     def append(ns: str, series: str, at: str, id: str, value: bytes) -> Operation: ...
     @staticmethod
     def delete(ns: str, id: str, options: _Keywords) -> Operation: ...
@@ -82,13 +87,13 @@ class FunctionCall:
 class Scan:
     @staticmethod
     def events(ns: str, series: str, options: _Keywords) -> Scan: ...
-    @staticmethod
-    def aggregated(scope: str, options: _Keywords) -> Scan: ...
     def __new__(cls, scope: str, options: _Keywords) -> Self: ...
 
 @final
 class VectorSearch:
-    def __new__(cls, scope: str, queries: NDArray[np.float32], options: _Keywords) -> Self: ...
+    def __new__(
+        cls, scope: str, queries: NDArray[np.float32] | None, options: _Keywords
+    ) -> Self: ...
 
 @final
 class Events:
@@ -110,6 +115,7 @@ class Handle:
     def search_now(self, search: VectorSearch) -> list[list[Item]] | None: ...
     def write(self, operations: Operations) -> Task[str]: ...
     def call(self, call: FunctionCall) -> Task[bytes]: ...
+    def live(self, scan: Scan, limit: int | None) -> Task[Events]: ...
     def watch(self, scope: str, options: _Keywords) -> Task[Events]: ...
     def delay(
         self, work: Operations | FunctionCall, options: _Keywords

@@ -5,15 +5,14 @@ The options are declared and parsed in the Rust crate `foreshore-json`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING, TypedDict
 
 from ._arguments import Duration, Key, Time
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-Statistic: TypeAlias = Literal["count", "distinct", "sum", "min", "max"]
 
 
 class EdgeOptions(TypedDict, total=False):
@@ -36,6 +35,14 @@ class PutOptions(DeleteOptions, total=False):
     if_absent: bool
 
 
+class PatchOptions(TypedDict, total=False):
+    key: Key
+    add: Mapping[str, float | Decimal] | None
+    if_version: str | None
+    if_exists: bool
+    queue: bool
+
+
 class WriteOptions(TypedDict, total=False):
     request_id: str | None
     wait: bool
@@ -44,25 +51,37 @@ class WriteOptions(TypedDict, total=False):
     buffered: bool
 
 
-class ScanOptions(TypedDict, total=False):
+class SelectOptions(TypedDict, total=False):
     record: str | None
+    from_id: str | None
+    to_id: str | None
     key: Key | None
     start: Key
     stop: Key | None
     where: str | None
+    params: Mapping[str, object] | None
     reverse: bool
     keys_only: bool
 
 
-class AggregateOptions(ScanOptions, total=False):
+class ScanOptions(SelectOptions, total=False):
+    order_by: str | Iterable[str] | None
+    select: str | Iterable[str] | None
+
+
+class AggregateOptions(SelectOptions, total=False):
+    group_by: str | Iterable[str] | None
+    time_zone: str | None
     since: Time | None
     until: Time | None
 
 
 class SearchOptions(TypedDict, total=False):
+    text: str | None
     k: int
     index: str | None
     where: str | None
+    params: Mapping[str, object] | None
     exact: bool
     effort: int | None
     keys_only: bool
@@ -93,6 +112,7 @@ class EventOptions(TypedDict, total=False):
     since: Time | None
     until: Time | None
     where: str | None
+    params: Mapping[str, object] | None
     oldest_first: bool
 
 
@@ -113,7 +133,9 @@ class Rules(TypedDict, total=False):
 
 
 class IndexOptions(TypedDict, total=False):
-    field: str | None
+    field: str | Iterable[str] | None
+    text: str | Iterable[str] | None
+    language: str | None
     dim: int | None
     metric: str | None
     unquantised: bool

@@ -5,8 +5,8 @@
         async for item in db.scan("prices"):
             print(item.id, item.json())
 
-`connect`, `login`, `open` and `watch` take `await` or `async with`. A cancelled wait for a watch's
-next event loses no event. A cancelled write may still take effect.
+`connect`, `login`, `open`, `watch` and `live` take `await` or `async with`. A cancelled wait for
+the next event or result loses nothing. A cancelled write may still take effect.
 
 The blocking API is generated from this file: after a change, run sdk/python/generate_blocking.py.
 """
@@ -14,7 +14,7 @@ The blocking API is generated from this file: after a change, run sdk/python/gen
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -25,13 +25,22 @@ from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
 from ._loop import Opening, run, run_search
 from ._native import Item, Task
-from ._operations import Append, Delete, Op, Put
-from ._results import Aggregated, CallResult, Event, Receipt, Scheduled, SeriesEvent
+from ._operations import Append, Delete, Op, Patch, Put
+from ._results import (
+    Aggregated,
+    CallResult,
+    Event,
+    LiveResult,
+    Page,
+    Receipt,
+    Scheduled,
+    SeriesEvent,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Opening[Db]:
@@ -49,22 +58,20 @@ def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Opening[Db]:
     return Opening(shared.share(folder, **options), Db)
 
 
-class Watch:
-    """The events of a scope, in order and with no gap, until it is closed."""
-
+class _Stream:
     def __init__(self, events: _native.Events) -> None:
         self._events = events
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    async def _next(self) -> dict[str, Any]:
         if (fields := await run(self._events.next())) is None:
             raise StopAsyncIteration
-        return Event._parse(fields)
+        return fields
 
     async def close(self) -> None:
-        """Ends the watch, and any loop over it in another thread or task."""
+        """Ends it, and any loop over it in another thread or task."""
         self._events.close()
 
     async def __aenter__(self) -> Self:
@@ -72,6 +79,24 @@ class Watch:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class Watch(_Stream):
+    """The events of a scope, in order and with no gap, until it is closed."""
+
+    async def __anext__(self) -> Event:
+        return Event._parse(await self._next())
+
+
+class Live(_Stream):
+    """A query's result, and the result again each time that it changes, until it is closed."""
+
+    def __init__(self, events: _native.Events) -> None:
+        super().__init__(events)
+        self._items: list[Item] = []
+
+    async def __anext__(self) -> LiveResult:
+        return LiveResult._parse(await self._next(), self._items)
 
 
 class Db(shared.Base):
@@ -97,10 +122,27 @@ class Db(shared.Base):
             for item in pages.take(await run(pages.request())):
                 yield item
 
+    async def page(
+        self,
+        scope: str,
+        *,
+        limit: int = 100,
+        resume: str | None = None,
+        **options: Unpack[takes.ScanOptions],
+    ) -> Page:
+        """The next `limit` items of a scan. To go on, pass the page's `next` as `resume`."""
+        pages = shared.Pages(self._handle, shared.scan(scope, **options), limit, resume or None)
+        items: list[Item] = []
+        while pages.has_more:
+            items += pages.take(await run(pages.request()))
+        return Page(items, pages.token)
+
     async def search(
-        self, scope: str, vector: ArrayLike, **options: Unpack[takes.SearchOptions]
+        self, scope: str, vector: ArrayLike | None = None, **options: Unpack[takes.SearchOptions]
     ) -> list[Item]:
-        """The items nearest to a vector, nearest first, each with its `distance`."""
+        """The items nearest to a vector, each with its `distance`, or that best match a `text`,
+        each with its `score`. With both, those that rank best in the two together. Best first.
+        """
         return (await run_search(self._handle, shared.search(scope, vector, 1, **options)))[0]
 
     async def search_many(
@@ -108,6 +150,12 @@ class Db(shared.Base):
     ) -> list[list[Item]]:
         """As `search`, for each row of a matrix, all at one position."""
         return await run_search(self._handle, shared.search(scope, vectors, 2, **options))
+
+    def live(
+        self, scope: str, *, limit: int | None = None, **options: Unpack[takes.ScanOptions]
+    ) -> Opening[Live]:
+        """Follows the result of a scan. Each step has the whole list, and the changes to it."""
+        return Opening(self._handle.live(shared.scan(scope, **options), limit), Live)
 
     def watch(self, scope: str, **options: Unpack[takes.WatchOptions]) -> Opening[Watch]:
         """Follows a scope. The watch is in place when this returns, so it misses no later write."""
@@ -125,6 +173,20 @@ class Db(shared.Base):
     ) -> Receipt:
         """Sets one item. A value that is not bytes is stored as JSON."""
         return await self.write([Put(ns, id, value, **options)], request_id=request_id, wait=wait)
+
+    async def patch(
+        self,
+        ns: str,
+        id: str,
+        merge: Any = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = False,
+        **options: Unpack[takes.PatchOptions],
+    ) -> Receipt:
+        """Merges JSON into an item and adds to its numbers; with `queue`, also offline."""
+        patch = Patch(ns, id, merge, **options)
+        return await self.write([patch], request_id=request_id, wait=wait)
 
     async def delete(
         self,
@@ -158,18 +220,30 @@ class Db(shared.Base):
     async def aggregate(
         self,
         scope: str,
-        statistic: takes.Statistic,
+        statistic: str | Iterable[str],
         field: str | None = None,
+        *,
+        parse_float: Callable[[str], Any] | None = None,
         **options: Unpack[takes.AggregateOptions],
     ) -> Aggregated:
-        """Computes a statistic over the matching items: of a field, or else of whole values."""
-        items = shared.aggregated(scope, **options)
-        return Aggregated(**await self._request("aggregate", items, statistic, field))
+        """Computes count, distinct, sum, avg, min or max of a field, or else of whole values.
+
+        A list such as `["count", "sum(total)"]` gives a list of values. With `group_by`, the
+        values are in `groups`. With `parse_float=Decimal`, numbers keep all their digits.
+        """
+        names = arguments.names(statistic)
+        given = (scope, ",".join(names), field)
+        done = await self._request("aggregate", *given, options=options, parse_float=parse_float)
+        return Aggregated._parse(done, len(names) == 1 and not isinstance(statistic, str))
 
     async def explain(self, scope: str, **options: Unpack[takes.ScanOptions]) -> str | None:
         """The index that this scan would use, if any."""
-        index: str | None = await self._request("explain", shared.scan(scope, **options))
+        index: str | None = (await self.plan(scope, **options))["index"]
         return index
+
+    async def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
+        """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
+        return dict(await self._request("plan", shared.scan(scope, **options)))
 
     async def append(
         self,
@@ -285,7 +359,7 @@ class Db(shared.Base):
         await self._request("alter_namespace", name, options=shared.rules(rules))
 
     async def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
-        """Indexes a `field`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
+        """Indexes a `field`, `text`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
         await self._request("create_index", ns, name, options=options)
 
     async def drop_index(self, ns: str, name: str) -> None:
@@ -344,12 +418,16 @@ class Db(shared.Base):
         await self._request("remove_shared_grant", name)
 
     async def _request(
-        self, name: str, *given: object, options: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        *given: object,
+        options: Mapping[str, Any] | None = None,
+        parse_float: Callable[[str], Any] | None = None,
     ) -> Any:
         """Makes a request of the table in sdk/python/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
-        return json.loads(await run(self._handle.request(name, given)))
+        return json.loads(await run(self._handle.request(name, given)), parse_float=parse_float)
 
     async def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

@@ -52,6 +52,11 @@ impl Operation {
     }
 
     #[staticmethod]
+    fn patch(ns: String, id: String, merge: Option<&[u8]>, options: Keywords) -> PyResult<Self> {
+        keywords::patch(options)?.patch(ns, id, merge.map(bytes)).map(Self).map_err(raised)
+    }
+
+    #[staticmethod]
     fn append(ns: String, series: String, at: &str, id: &str, value: &[u8]) -> PyResult<Self> {
         limits::VALUE.check(value.len()).map_err(raised)?;
         let append =
@@ -101,15 +106,9 @@ pub struct Scan(pub Query);
 impl Scan {
     #[new]
     fn new(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan) = keywords::scan(options)?;
-        Ok(Self(scan.apply(scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?)))
-    }
-
-    #[staticmethod]
-    fn aggregated(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, scan, interval) = keywords::aggregate(options)?;
+        let (select, order, scan) = keywords::scan(options)?;
         let query = scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?;
-        interval.apply(scan.apply(query), None).map(Self).map_err(raised)
+        Ok(Self(scan.apply(order.apply(query))))
     }
 
     #[staticmethod]
@@ -124,8 +123,14 @@ pub struct VectorSearch(pub Search);
 #[pymethods]
 impl VectorSearch {
     #[new]
-    fn new(py: Python, scope: &str, queries: PyBuffer<f32>, options: Keywords) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        scope: &str,
+        queries: Option<PyBuffer<f32>>,
+        options: Keywords,
+    ) -> PyResult<Self> {
         let scope = scope.parse().map_err(raised)?;
-        Ok(Self(keywords::search(options)?.search(scope, rows(py, &queries)?)))
+        let vectors = queries.map(|array| rows(py, &array)).transpose()?.unwrap_or_default();
+        keywords::search(options)?.search(scope, vectors).map(Self).map_err(raised)
     }
 }

@@ -170,9 +170,11 @@ impl Handle {
     /// None unless it could be answered on this thread.
     fn search_now(&self, py: Python, search: &VectorSearch) -> PyResult<Option<Vec<Vec<Item>>>> {
         let (db, search) = (&self.open()?.db, &search.0);
+        // The cost of a text grows with the items that have its words, however few are returned.
         let is_short = !search.exact
             && search.filter.is_none()
-            && search.queries.len().saturating_mul(search.k as usize) <= SHORT_SEARCH_HITS;
+            && search.text.is_none()
+            && search.max_hits() <= SHORT_SEARCH_HITS;
         Ok(is_short.then(|| py.detach(|| db.search_now(search))).flatten().map(hits))
     }
 
@@ -189,7 +191,13 @@ impl Handle {
     fn watch(&self, scope: &str, options: Keywords) -> PyResult<Task> {
         let watch = keywords::watch(options)?.watch(scope.parse().map_err(raised)?, Values::All);
         let (ns, closed) = (watch.scope.ns().to_owned(), self.open()?.closed.child_token());
-        self.task(async move |db| Ok(Events::new(ns, db.watch(watch).await?, closed)))
+        self.task(async move |db| Ok(Events::of_watch(ns, db.watch(watch).await?, closed)))
+    }
+
+    fn live(&self, scan: &Scan, limit: Option<u64>) -> PyResult<Task> {
+        let (query, closed) =
+            (Query { limit, ..scan.0.clone() }, self.open()?.closed.child_token());
+        self.task(async move |db| Ok(Events::of_live_query(db.live(query).await?, closed)))
     }
 
     /// Returns the task's id, and when it is due.

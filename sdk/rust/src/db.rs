@@ -226,8 +226,15 @@ impl Db {
         None
     }
 
-    /// Reads one page of a query.
+    /// Reads one page of a query. It may have fewer items than the limit, and still a next page.
     pub async fn page(&self, query: Query) -> Result<Page> {
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get()
+            && let Some(page) = edge.page_now(&query, &self.context())
+        {
+            self.saw(Some(page.position));
+            return Ok(page);
+        }
         query.validate()?;
         let ns = query.scope.ns().to_owned();
         let mut page = self.send(requests::Query(Box::new(query))).await?;
@@ -253,7 +260,8 @@ impl Db {
         pages.try_flatten().boxed()
     }
 
-    /// Works out a count, a sum or the like over all that a query matches, on the node.
+    /// Works out counts, sums and the like on the node, over all that a query matches or for each
+    /// group of it.
     pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
         aggregate.validate()?;
         let done = self.send(requests::Aggregate(aggregate.into())).await?;
@@ -265,7 +273,8 @@ impl Db {
         }
     }
 
-    /// Makes a put, a delete, an [`Append`](crate::Append), or a [`Write`] of many. Large values are uploaded first, in chunks.
+    /// Makes a put, a delete, a [`Patch`](crate::Patch), an [`Append`](crate::Append), or a
+    /// [`Write`] of many. Large values are uploaded first, in chunks.
     pub async fn write(&self, write: impl Into<Write>) -> Result<Receipt> {
         let mut write: Write = write.into();
         write.validate()?;

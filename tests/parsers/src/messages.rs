@@ -71,7 +71,7 @@ fn validate(request: &Request) -> Result<()> {
         Request::Call(call) => call.validate(),
         Request::Invite(invite) => invite.grant.validate(),
         Request::Deliver(all) => all.iter().try_for_each(|delivery| match &delivery.work {
-            Work::Write(queued) => write(queued),
+            Work::Write(queued) | Work::Patch { write: queued, .. } => write(queued),
             Work::Call(queued) => queued.call.validate(),
         }),
         _ => Ok(()),
@@ -122,6 +122,7 @@ pub fn requests() -> Vec<Vec<u8>> {
     let (minute, filter) = (Duration::from_mins(1), "a.b[0] in (1, 'x')".parse().unwrap());
     let write = Write::from(Put::new("stock", "tea", "{}").key("k").vector(&[1.0]).ttl(minute))
         .and(Delete::new("stock", "tea").if_version(Version(position(3))))
+        .and(foreshore_model::Patch::new("stock", "tea").merge(r#"{"a":null}"#).add("b[0].c", 1.5))
         .and(DeleteRange::record("stock", "tea").from("a").to("b").timestamp(NOW));
     let call = Call::new("till", "sell", r#"{"n":[1]}"#);
     let queued = QueuedCall { call: call.clone(), origin: CallOrigin::new(NOW, "0a1b".into(), 5) };
@@ -141,6 +142,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         Request::Get(Get { ns: "stock".into(), id: "tea".into(), key: "k".into() }),
         Request::Query(query.into()),
         Request::Search(Search::new(shops(), &[0.5, 2.0]).effort(9).into()),
+        Request::Search(Search::keywords(shops(), "green te*").into()),
         Request::Write(write.clone().request_id("once").background()),
         Request::FinishUpload {
             ns: "stock".into(),
@@ -174,10 +176,16 @@ fn replies() -> Vec<Vec<u8>> {
     let item = samples::cell("{}").into_item("tea".into(), "k".into(), true).unwrap();
     let (position, refusal) = (position(3), Error::denied("outside the grant"));
     let outcomes = vec![Outcome::Applied(NOW), Outcome::Rejected(refusal.clone())];
-    let hits = vec![vec![Hit { item: item.clone(), distance: 0.25 }]];
+    let hits = vec![vec![Hit { item: item.clone(), distance: 0.25, score: Some(1.5) }]];
     let replies = [
         Reply::Delivered(vec![Err(refusal)]),
-        Reply::Page(Page { items: vec![item.clone()], next: None, position, index: None }),
+        Reply::Page(Page {
+            items: vec![item.clone()],
+            next: None,
+            position,
+            index: None,
+            sort: None,
+        }),
         Reply::Found(Found { position, hits, field_index: None }),
         Reply::Receipt(Receipt { position, version: None, outcomes, entry: Some(4) }),
         Reply::Namespaces(vec![samples::stock()]),

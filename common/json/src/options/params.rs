@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
-    EdgeState, Error, Expiry, FieldPath, Filter, Format, MemberOrder, Metric, Mode, PageToken,
-    Position, Result, Role, Scope, Statistic, Timestamp, Version,
+    EdgeState, Error, Expiry, FieldPath, FilterParams, Format, GroupBy, MemberOrder, Metric, Mode,
+    Order, PageToken, Position, Result, Role, Scope, Select, TextIndex, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -40,11 +40,15 @@ pub enum Kind {
     Size,
     Text,
     Texts,
+    /// Text that lists fields, with commas between them. Python also takes a list.
+    Fields,
     OneOf(&'static [&'static str]),
     Key,
     Keys,
     Time,
     Duration,
+    /// A JSON object.
+    Object,
 }
 
 /// Where named values came from.
@@ -104,8 +108,13 @@ impl Params {
 
     /// Reads a field of a JSON body that is not an option.
     pub fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
-        let value = self.one(name, |json| from_json(&json))?;
+        let value = self.optional(name)?;
         value.ok_or_else(|| Error::invalid(format!("the body: missing field `{name}`")))
+    }
+
+    /// As [`Self::required`], for a field that may be absent.
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>> {
+        self.one(name, |json| from_json(&json))
     }
 
     /// Reads one value with `parse`, and names the option in any error.
@@ -205,6 +214,7 @@ macro_rules! fields {
 
 fields! {
     Vec<Bytes>: Kind::Keys, all();
+    Vec<FilterParams>: Kind::Object, texts();
     Vec<Scope>: Kind::Texts, texts();
     Vec<String>: Kind::Texts, texts();
     Option<Bytes>: Kind::Key, one(Ok);
@@ -221,7 +231,9 @@ fields! {
     Option<u64>: Kind::Integer, text(Self::KIND, str::parse);
     Option<String>: Kind::Text, text(Self::KIND, str::parse);
     Option<FieldPath>: Kind::Text, text(Self::KIND, str::parse);
-    Option<Filter>: Kind::Text, text(Self::KIND, str::parse);
+    Option<Order>: Kind::Fields, text(Self::KIND, str::parse);
+    Option<Select>: Kind::Fields, text(Self::KIND, str::parse);
+    Option<TextFields>: Kind::Fields, text(Self::KIND, str::parse);
     Option<PageToken>: Kind::Text, text(Self::KIND, str::parse);
     Option<Position>: Kind::Text, text(Self::KIND, str::parse);
     Option<Version>: Kind::Text, text(Self::KIND, str::parse);
@@ -229,7 +241,7 @@ fields! {
     Option<Duration>: Kind::Duration, text(Self::KIND, parse_duration);
     Option<Time>: Kind::Time, text(Self::KIND, parse_time);
     Option<Level>: Kind::OneOf(&["local", "latest"]), text(Self::KIND, parse_level);
-    Option<Statistic>: Kind::OneOf(&["count", "distinct", "sum", "min", "max"]), text(Self::KIND, str::parse);
+    Option<GroupBy>: Kind::Fields, text(Self::KIND, str::parse);
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -262,6 +274,18 @@ impl FromStr for Lifetime {
 
     fn from_str(text: &str) -> Result<Self> {
         (text != "none").then(|| parse_duration(text)).transpose().map(Self)
+    }
+}
+
+/// The fields of a text index, with commas between them.
+#[derive(Clone)]
+pub struct TextFields(pub Vec<FieldPath>);
+
+impl FromStr for TextFields {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        TextIndex::parse_fields(text).map(Self)
     }
 }
 

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
 use foreshore_model::{
-    Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter, Interval, Op, PageToken,
-    Position, Put, Query, ReadLevel, RequestId, Result, Scope, Search, Start, Timestamp, Values,
-    Vector, Version, Watch, Write,
+    Addition, Aggregate, Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter,
+    FilterParams, GroupBy, Interval, Op, Order, PageToken, Patch, Position, Put, Query, ReadLevel,
+    RequestId, Result, Scope, Search, Select, Start, Timestamp, Values, Vector, Version, Watch,
+    Write,
 };
 
 use super::params::{Level, Time};
@@ -37,6 +38,12 @@ options! {
         /// Only the record with exactly this id
         #[arg(value_name = "ID")]
         record: Option<String>,
+        /// Only whole ids from this one on
+        #[arg(value_name = "ID")]
+        from_id: Option<String>,
+        /// Only whole ids before this one
+        #[arg(value_name = "ID")]
+        to_id: Option<String>,
         /// Only this key of each record; repeatable
         #[arg(value_parser = any_bytes())]
         key: Vec<Bytes>,
@@ -49,10 +56,23 @@ options! {
         /// Only values that match, as in "country = 'FR' and price < 20"
         #[arg(value_name = "FILTER")]
         r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
+    }
+
+    /// The order of a scan's items, and what it returns of each.
+    pub struct OrderOptions {
+        /// Sort by these fields, as in "category, price desc" [default: by id and key]
+        #[arg(value_name = "FIELD [desc],...")]
+        order_by: Option<Order>,
+        /// Return only these fields of each value
+        #[arg(value_name = "FIELD,...")]
+        select: Option<Select>,
     }
 
     pub struct ScanOptions {
-        /// Go from the last id and key to the first
+        /// Go from the last item to the first
         reverse: bool,
         /// Leave out values and vectors
         keys_only: bool,
@@ -68,6 +88,12 @@ options! {
     }
 
     pub struct AggregateOptions {
+        /// Compute for each group, as in "shop, day(sold_at)" or "15m(@time)"
+        #[arg(value_name = "FIELD,...")]
+        group_by: Option<GroupBy>,
+        /// The zone of the buckets, such as Europe/Paris or +05:30 [default: UTC]
+        #[arg(value_name = "ZONE", allow_hyphen_values = true)]
+        time_zone: Option<String>,
         /// Only events, from this time on
         #[arg(value_name = "TIME")]
         since: Option<Time>,
@@ -85,13 +111,19 @@ options! {
         until: Option<Time>,
         /// Only values that match
         #[arg(value_name = "FILTER")]
-        r#where: Option<Filter>,
+        r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
         /// Go forwards in time
         oldest_first: bool,
     }
 
     pub struct SearchOptions {
-        /// Which index, if the namespace has several
+        /// Words to find; a "quoted phrase" is required, and a final * makes a word a prefix
+        #[arg(value_name = "WORDS", allow_hyphen_values = true)]
+        text: Option<String>,
+        /// Which index, if the namespace has several of a kind; for a hybrid search, NAME or NAME,NAME
         #[arg(value_name = "NAME")]
         index: Option<String>,
         /// How many items to find
@@ -99,7 +131,10 @@ options! {
         k: Option<u32>,
         /// Only items whose values match
         #[arg(value_name = "FILTER")]
-        r#where: Option<Filter>,
+        r#where: Option<String>,
+        /// Values for the filter's :names, as a JSON object or NAME=TEXT
+        #[arg(visible_alias = "param", value_name = "JSON|NAME=TEXT")]
+        params: Vec<FilterParams>,
         /// Measure every item, and so miss none
         exact: bool,
         /// How many candidates to keep; more is slower, and misses fewer
@@ -137,6 +172,22 @@ options! {
         if_version: Option<Version>,
         /// Only if there is no such item
         if_absent: bool [not if_version],
+    }
+
+    pub struct PatchOptions {
+        /// The item's key within the record [default: the empty key]
+        #[arg(value_parser = any_bytes())]
+        key: Option<Bytes>,
+        /// Add to the number in a field, as in count=-1; repeatable
+        #[arg(value_name = "FIELD=NUMBER")]
+        add: Vec<String>,
+        /// Only if the item has this version
+        #[arg(value_name = "VERSION")]
+        if_version: Option<Version>,
+        /// Fail if there is no such item, instead of creating it
+        if_exists: bool,
+        /// On an edge: answer at once, online or not, and have the core apply it later
+        queue: bool,
     }
 
     pub struct DeleteOptions {
@@ -225,13 +276,21 @@ impl SelectOptions {
             }
         };
         let query = Query {
+            from_id: self.from_id,
+            to_id: self.to_id,
             keys: Some(self.key).filter(|keys| !keys.is_empty()),
             from: self.from.unwrap_or_default(),
             to: self.to,
-            filter: self.r#where.as_deref().map(str::parse).transpose()?,
+            filter: Filter::from_options(self.r#where.as_deref(), &self.params)?,
             ..whole
         };
         query.validate().map(|()| query)
+    }
+}
+
+impl OrderOptions {
+    pub fn apply(self, query: Query) -> Query {
+        Query { order_by: self.order_by, select: self.select, ..query }
     }
 }
 
@@ -248,9 +307,18 @@ impl PageOptions {
 }
 
 impl AggregateOptions {
-    pub fn apply(self, query: Query, unit: Option<TimeUnit>) -> Result<Query> {
+    pub fn apply(self, mut asked: Aggregate, unit: Option<TimeUnit>) -> Result<Aggregate> {
         let (since, until) = (resolve(self.since, unit)?, resolve(self.until, unit)?);
-        Ok(if since.or(until).is_some() { query.during(Interval { since, until }) } else { query })
+        if since.or(until).is_some() {
+            asked.query = asked.query.during(Interval { since, until });
+        }
+        asked.group_by = self.group_by;
+        // In a query string, the unescaped plus of an offset has become a space.
+        asked.time_zone = self.time_zone.map(|zone| match zone.strip_prefix(' ') {
+            Some(offset) => format!("+{offset}"),
+            None => zone,
+        });
+        asked.validate().map(|()| asked)
     }
 }
 
@@ -258,16 +326,18 @@ impl EventOptions {
     pub fn query(self, ns: &str, series: String, unit: Option<TimeUnit>) -> Result<Query> {
         let (since, until) = (resolve(self.since, unit)?, resolve(self.until, unit)?);
         let events = Query::events(ns, series, Interval { since, until });
-        Ok(Query { filter: self.r#where, reverse: !self.oldest_first, ..events })
+        let filter = Filter::from_options(self.r#where.as_deref(), &self.params)?;
+        Ok(Query { filter, reverse: !self.oldest_first, ..events })
     }
 }
 
 impl SearchOptions {
-    pub fn search(self, scope: Scope, vectors: Vec<Vector>) -> Search {
+    pub fn search(self, scope: Scope, vectors: Vec<Vector>) -> Result<Search> {
         let mut search = Search::many(scope, vectors).k(self.k.unwrap_or(Search::DEFAULT_K));
-        (search.index, search.filter, search.effort) = (self.index, self.r#where, self.effort);
+        search.filter = Filter::from_options(self.r#where.as_deref(), &self.params)?;
+        (search.text, search.index, search.effort) = (self.text, self.index, self.effort);
         (search.exact, search.keys_only) = (self.exact, self.keys_only);
-        search
+        Ok(search)
     }
 }
 
@@ -291,6 +361,16 @@ impl PutOptions {
             condition: self.if_version.map(Condition::Version).or(if_absent),
             ..put
         })
+    }
+}
+
+impl PatchOptions {
+    pub fn patch(self, ns: String, id: String, merge: Option<Bytes>) -> Result<Op> {
+        let Self { key, add, if_version, if_exists, queue } = self;
+        let add = add.iter().map(|text| text.parse()).collect::<Result<Vec<Addition>>>()?;
+        let (key, condition) = (key.unwrap_or_default(), if_version.map(Condition::Version));
+        let op = Op::from(Patch { ns, id, key, merge, add, condition, if_exists, queue });
+        op.validate().map(|()| op)
     }
 }
 

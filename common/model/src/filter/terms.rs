@@ -29,7 +29,14 @@ pub const UNINDEXED: &[u8] = &[7];
 /// that relays of any version pass it on.
 const SEVERAL: &[u8] = &[BOOL, 2];
 
-const TEXT_BYTES: usize = 128;
+/// The first bytes of the terms of values that are not elements.
+pub const SCALAR_TERMS: std::ops::Range<u8> = BOOL..TEXT + 1;
+
+/// Starts a term that holds a whole sort key, and ends in a zero. It is encoded like a text element
+/// that is not UTF-8, so that relays of any version pass it on, and no lookup of theirs finds it.
+pub const SORTED: &[u8] = &[TEXT + ELEMENT, u8::MAX];
+
+pub(crate) const TEXT_BYTES: usize = 128;
 
 /// A field of a JSON value, named as in a filter: `price`, `size.width`, `tags[0]` or `$`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,7 +78,7 @@ pub fn term_len(bytes: &[u8]) -> Option<usize> {
 }
 
 /// None for what is not indexed: null, and so a missing field, and lists and objects as wholes.
-fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
+pub(crate) fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
     let number = |number: f64| {
         // Adding zero gives both zeros one form.
         let bits = (number + 0.0).to_bits();
@@ -90,6 +97,11 @@ fn term(field: &Field, is_element: bool) -> Option<Vec<u8>> {
 }
 
 impl FieldPath {
+    /// A tree of just this path.
+    pub(super) fn paths(&self) -> &Paths {
+        &self.0.paths
+    }
+
     /// Calls `visit` with each field that the path reaches or, for a list and `in_lists`, with its
     /// elements. Returns whether the path went through a list.
     pub(crate) fn visit(
@@ -116,8 +128,18 @@ impl FieldPath {
         self.0.paths.may_cross_lists()
     }
 
+    /// Whether it starts with `$`.
+    pub(crate) fn has_root(&self) -> bool {
+        self.0.paths.has_root()
+    }
+
+    pub(crate) fn steps(&self) -> impl Iterator<Item = super::Step<'_>> {
+        self.0.paths.steps()
+    }
+
     /// Whether both name one field, however they are written.
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
+    #[doc(hidden)]
+    pub fn is_same(&self, other: &Self) -> bool {
         self.0.paths.end_of(&other.0.paths) == Some(self.0.end)
     }
 
@@ -225,7 +247,15 @@ impl Test {
                     .then(|| Span::Between(index, vec![TEXT], vec![TEXT]));
                 Some(texts.into_iter().chain([Span::Term(index, term(literal, true)?)]).collect())
             }
-            Self::Is(_) | Self::Present => None,
+            Self::StartsWith(literal) => {
+                // Without the byte that ends it, the term starts those of all longer texts.
+                let mut start = term(literal, false)?;
+                start.pop();
+                Some(vec![Span::Between(index, start.clone(), start)])
+            }
+            // A lookup needs a span, and any rare term will do.
+            Self::Never => Some(vec![Span::Term(index, SEVERAL.into())]),
+            Self::Is(_) | Self::Present | Self::IgnoringCase(_) | Self::Pair(_) => None,
         }
     }
 }

@@ -18,11 +18,14 @@ mod fleet_relay;
 mod fleet_sizes;
 mod fleet_watches;
 mod get_under_writes;
+mod group_sum;
 mod growth_items;
 mod idle_edge;
 mod import_memory;
 mod indexed_query;
+mod keyword_search;
 mod lag;
+mod live_queries;
 mod long_copy;
 mod overload;
 mod partial_edge;
@@ -42,6 +45,7 @@ mod search_scale;
 mod spinning_plugin;
 mod stalled_edge;
 mod timestamp_put;
+mod top_twenty;
 mod visible;
 
 use futures::future::LocalBoxFuture;
@@ -73,11 +77,12 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 6] = [
+pub const GROUPS: [(&str, &[Benchmark]); 7] = [
     ("peers", PEERS),
     ("growth", GROWTH),
     ("fleet", FLEET),
     ("scenarios", SCENARIOS),
+    ("queries", QUERIES),
     ("search", SEARCH),
     ("python", PYTHON),
 ];
@@ -136,6 +141,13 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     request_cost: "the instructions and allocations of one request, under Callgrind",
     binary_size: "what an embedded edge adds to a program, from three release builds",
     binary_size_plugins: "the same for an edge with plugins, which brings a compiler",
+};
+
+const QUERIES: &[Benchmark] = benchmarks! {
+    top_twenty: "the first 20 by an index, under an equality, among 1M items on an embedded edge",
+    group_sum: "a sum of 1M items for each shop and for each day, on an embedded edge",
+    keyword_search: "the ten best matches of a text among 1M items, on an embedded edge",
+    live_queries: "an embedded edge's commits beside 1,000 live queries that they do not touch",
 };
 
 const SEARCH: &[Benchmark] = benchmarks! {

@@ -70,6 +70,7 @@ table! { CHANGES: Admin = change_in;
     Admin::DropNamespace { .. }     => { "oca--------" "-----------" drop_namespace() }
     Admin::CreateVectorIndex { .. } => { "oca--------" "-----------" create_index() }
     Admin::CreateFieldIndex { .. }  => { "oca--------" "-----------" create_field_index() }
+    Admin::CreateTextIndex { .. }   => { "oca--------" "-----------" create_text_index() }
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
     Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
@@ -108,6 +109,9 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Snapshot(_)      => { "ocaeubr----" "ocaeubr----" snapshot(Ours)
                                    "oca-u------" "oca-u------" snapshot(Near)
                                    "oca-u------" "-----------" snapshot(Far) }
+    Request::Live(_)          => { "ocaeubr----" "ocaeubr----" live(Ours)
+                                   "oca-u------" "oca-u------" live(Near)
+                                   "oca-u------" "-----------" live(Far) }
     Request::Search(_)        => { "ocaeubr----" "ocaeubr----" search(Ours)
                                    "oca-u------" "oca-u------" search(Near)
                                    "oca-u------" "-----------" search(Far)

@@ -3,9 +3,13 @@
 mod commands;
 mod crashes;
 mod grants;
+mod groups;
 mod large;
 mod limits;
 mod load;
+mod older_clients;
+mod order;
+mod patches;
 mod pipelining;
 mod queries;
 mod reads;
