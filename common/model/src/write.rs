@@ -191,6 +191,12 @@ macro_rules! operations {
 }
 operations!(Put, Delete, DeleteRange, Patch);
 
+impl From<Op> for Write {
+    fn from(op: Op) -> Self {
+        Self::new().and(op)
+    }
+}
+
 /// How one operation ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -69,7 +69,7 @@ impl Analyzer {
     pub(crate) fn forms<'a>(&self, word: &'a str) -> Option<(Cow<'a, str>, Cow<'a, str>)> {
         let folded = Some(fold(word)).filter(|folded| !folded.is_empty())?;
         let stem = self.stemmer.map(|stemmer| {
-            let stem = stemmer.stem(if self.stems_with_accents() { word } else { &*folded });
+            let stem = stemmer.stem(if self.stems_with_accents() { word } else { &folded });
             fold(&stem).into_owned()
         });
         let stem = stem.filter(|stem| !stem.is_empty()).map_or_else(|| folded.clone(), Cow::Owned);
@@ -94,7 +94,7 @@ impl Analyzer {
                 Piece::Word(word, _) => {
                     let Some((word, stem)) = self.forms(word) else { return true };
                     let needs_word = word != stem || self.stems_with_accents();
-                    document.push(position, if needs_word { &*word } else { "" }, &stem);
+                    document.push(position, if needs_word { &word } else { "" }, &stem);
                 }
                 Piece::Character(first, next) => {
                     let pair = next.map(|next| String::from_iter([first, next]));

@@ -58,7 +58,7 @@ impl<'a> Segment<'a> {
         let (entries, rest) = rest.split_at_checked(term_count.checked_mul(16)?)?;
         let (lengths, totals) = rest.split_at_checked(count.checked_mul(4)?)?;
         let fits = count < END as usize && totals.len() == 8 * (count / DOCUMENTS_PER_TOTAL + 1);
-        fits.then(|| Self {
+        fits.then_some(Self {
             lists,
             terms,
             entries: entries.as_chunks::<8>().0.as_chunks::<2>().0,

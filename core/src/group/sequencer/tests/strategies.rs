@@ -54,7 +54,10 @@ pub fn op(ns: &'static str) -> impl Strategy<Value = Op> {
 pub fn stamped(mut op: Op, time: Timestamp) -> Op {
     let (Op::Put(Put { timestamp, .. })
     | Op::Delete(Delete { timestamp, .. })
-    | Op::DeleteRange(DeleteRange { timestamp, .. })) = &mut op;
+    | Op::DeleteRange(DeleteRange { timestamp, .. })) = &mut op
+    else {
+        panic!("a patch has no timestamp")
+    };
     *timestamp = Some(time);
     op
 }
