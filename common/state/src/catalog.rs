@@ -7,6 +7,7 @@
 //! rewrites no member's row, so the catalog works each sharer's grant out again, and is the only
 //! place to look for it.
 
+mod by_name;
 mod coverage;
 mod groups;
 mod tickets;
@@ -18,9 +19,10 @@ use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
 use foreshore_model::feed::{MemberClass, Members};
 use foreshore_model::{Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Role, Sink};
-use imbl::{OrdMap, OrdSet};
 use serde::de::DeserializeOwned;
 
+pub use self::by_name::ByName;
+use self::by_name::{Held, NameSet};
 pub use self::coverage::{Coverage, CoveredSince};
 use self::groups::Groups;
 pub use self::tickets::Tickets;
@@ -69,6 +71,16 @@ impl<'a> Entry<'a> {
             .map_err(|cause| Error::internal(format!("catalog entry {self} is damaged: {cause}")))
     }
 
+    /// As [`Self::decode`]. Generic callers use this, so that a member's parser is compiled once.
+    pub(crate) fn decode_member(self, row: &[u8]) -> Result<Member> {
+        self.decode(row)
+    }
+
+    /// The same for a shared grant.
+    pub(crate) fn decode_grant(self, row: &[u8]) -> Result<Grant> {
+        self.decode(row)
+    }
+
     pub fn encode(value: &impl serde::Serialize) -> Bytes {
         serde_json::to_vec(value).expect("catalog entries have only string keys").into()
     }
@@ -89,31 +101,29 @@ impl std::fmt::Display for Entry<'_> {
 }
 
 /// The parsed catalog at one position. Cloned in constant time.
-///
-/// Compare its maps with `ptr_eq` or by their iterators. In imbl 6.1, `==` and `diff` skip the entry
-/// that follows a node which both maps share.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     pub cluster: Arc<Cluster>,
-    pub members: OrdMap<String, Arc<Member>>,
+    pub members: ByName<Member>,
     /// Whose entries `members` is sure to have. An edge sets it, and no commit changes it.
     pub coverage: Arc<Coverage>,
     /// An edge has none.
-    pub shared_grants: OrdMap<String, Arc<Grant>>,
+    pub shared_grants: ByName<Grant>,
     pub tickets: Tickets,
-    pub namespaces: OrdMap<String, Arc<Namespace>>,
-    pub plugins: OrdMap<String, Arc<Plugin>>,
+    pub namespaces: ByName<Namespace>,
+    pub plugins: ByName<Plugin>,
     /// An edge has none.
-    pub sinks: OrdMap<String, Arc<Sink>>,
-    epochs: OrdMap<u64, Epoch>,
+    pub sinks: ByName<Sink>,
+    /// Each with the sequence number of its first commit, in that order.
+    epochs: Arc<Vec<(u64, Epoch)>>,
     /// The name of the member with each key.
-    names_by_key: OrdMap<String, String>,
+    names_by_key: ByName<String>,
     /// The members that are not edges.
-    clients: OrdSet<String>,
+    clients: NameSet,
     /// The members that have each shared grant.
     sharers: Groups,
-    /// The incarnations that may have range tombstones. Reads of the others skip that lookup.
-    range_deleted: OrdSet<u32>,
+    /// The incarnations that may have range tombstones, in order. Reads of the others skip that lookup.
+    range_deleted: Arc<Vec<u32>>,
     /// Replaced by another allocation whenever a member is removed, or its name passes to a new key.
     revocations: Arc<()>,
 }
@@ -127,9 +137,10 @@ impl Catalog {
                 catalog.observe(&key, Some(&row))?;
             }
         }
-        for ns in catalog.namespaces.values() {
+        let namespaces = catalog.namespaces.clone();
+        for ns in namespaces.values() {
             if snapshot.first(keys::scope(Table::Range, ns, ""), Direction::Forward)?.is_some() {
-                catalog.range_deleted.insert(ns.incarnation);
+                catalog.note_range_delete(ns.incarnation);
             }
         }
         Ok(catalog)
@@ -143,7 +154,7 @@ impl Catalog {
     /// Updates the catalog for one changed row.
     pub fn observe(&mut self, key: &[u8], row: Option<&Bytes>) -> Result<()> {
         if Table::Range.holds(key) {
-            self.range_deleted.insert(Scoped::parse(key)?.incarnation);
+            self.note_range_delete(Scoped::parse(key)?.incarnation);
         } else if Table::Invitation.holds(key) {
             self.tickets.observe(key, row)?;
         }
@@ -151,7 +162,7 @@ impl Catalog {
         match (entry, row) {
             (Entry::Cluster, Some(row)) => self.cluster = entry.decode(row)?,
             (Entry::Epoch(first), Some(row)) => {
-                self.epochs.insert(first, entry.decode::<Position>(row)?.epoch);
+                self.set_epoch(first, entry.decode::<Position>(row)?.epoch);
             }
             (Entry::Cluster | Entry::Epoch(_), None) => {}
             (Entry::Grant(name), _) => {
@@ -177,13 +188,27 @@ impl Catalog {
         !Arc::ptr_eq(&self.revocations, &earlier.revocations)
     }
 
+    fn note_range_delete(&mut self, incarnation: u32) {
+        if let Err(at) = self.range_deleted.binary_search(&incarnation) {
+            Arc::make_mut(&mut self.range_deleted).insert(at, incarnation);
+        }
+    }
+
+    fn set_epoch(&mut self, first: u64, epoch: Epoch) {
+        let epochs = Arc::make_mut(&mut self.epochs);
+        match epochs.binary_search_by_key(&first, |(first, _)| *first) {
+            Ok(at) => epochs[at].1 = epoch,
+            Err(at) => epochs.insert(at, (first, epoch)),
+        }
+    }
+
     fn set_member(&mut self, name: &str, member: Option<Member>) {
         if let Some(old) = self.members.remove(name) {
             if member.as_ref().is_none_or(|new| new.key != old.key) {
                 self.revocations = Arc::default();
             }
             self.clients.remove(name);
-            if self.names_by_key.get(&old.key).is_some_and(|it| it == name) {
+            if self.names_by_key.get(&old.key).is_some_and(|it| it.as_str() == name) {
                 self.names_by_key.remove(&old.key);
             }
             if let Some(shared) = old.shared_grant() {
@@ -192,9 +217,9 @@ impl Catalog {
         }
         let Some(mut member) = member else { return };
         if member.role != Role::Edge {
-            self.clients.insert(name.to_owned());
+            self.clients.insert(name);
         }
-        self.names_by_key.insert(member.key.clone(), name.to_owned());
+        self.names_by_key.insert(member.key.clone(), Arc::new(name.to_owned()));
         if let Some(shared) = member.shared_grant() {
             self.sharers.insert(shared, name);
             member = self.resolve(&member);
@@ -270,25 +295,26 @@ impl Catalog {
     }
 
     pub(crate) fn may_have_range_tombstones(&self, ns: &Namespace) -> bool {
-        self.range_deleted.contains(&ns.incarnation)
+        self.range_deleted.binary_search(&ns.incarnation).is_ok()
     }
 
     /// The epoch that commit `seq` belongs to, if history has come that far.
     pub(crate) fn epoch_of(&self, seq: u64) -> Epoch {
-        self.epochs.get_prev(&seq).map_or(Position::ORIGIN.epoch, |(_, epoch)| *epoch)
+        let begun = self.epochs.partition_point(|(first, _)| *first <= seq);
+        self.epochs[..begun].last().map_or(Position::ORIGIN.epoch, |(_, epoch)| *epoch)
     }
 }
 
-fn set<T: DeserializeOwned>(
-    entries: &mut OrdMap<String, Arc<T>>,
+fn set<T: Held + DeserializeOwned>(
+    entries: &mut ByName<T>,
     name: &str,
     entry: Entry,
     row: Option<&Bytes>,
 ) -> Result<()> {
     match row {
-        Some(row) => entries.insert(name.to_owned(), entry.decode(row)?),
-        None => entries.remove(name),
-    };
+        Some(row) => entries.insert(name.to_owned(), Arc::new(entry.decode(row)?)),
+        None => drop(entries.remove(name)),
+    }
     Ok(())
 }
 
@@ -312,6 +338,17 @@ mod tests {
         let mut next = catalog.clone();
         next.observe(&Entry::Member(name).key(), row.as_ref()).unwrap();
         next
+    }
+
+    #[test]
+    fn epochs_are_found_whatever_order_their_rows_come_in() {
+        let mut catalog = Catalog::default();
+        for first in [10, 100, 2] {
+            catalog.set_epoch(first, Epoch(first));
+        }
+        assert_eq!(catalog.epoch_of(1), Position::ORIGIN.epoch);
+        let found = [2, 9, 10, 99, 100, 101].map(|seq| catalog.epoch_of(seq));
+        assert_eq!(found, [2, 2, 10, 10, 100, 100].map(Epoch));
     }
 
     #[test]

@@ -46,7 +46,7 @@ mod visit;
 pub use aggregate::{AggregateReads, Aggregation};
 pub use bloom::BloomFilter;
 pub use candidates::Candidates;
-pub use catalog::{Catalog, Coverage, CoveredSince, Entry, Tickets};
+pub use catalog::{ByName, Catalog, Coverage, CoveredSince, Entry, Tickets};
 pub use keys::{Table, meta_key};
 pub use live::LiveQuery;
 pub use log::{BatchRecord, CommitLog, Retention};

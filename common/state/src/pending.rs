@@ -80,10 +80,31 @@ fn writes_in(range: KeyRange) -> std::ops::Range<WriteKey> {
     first(range.start.clone())..first(range.end.max(range.start))
 }
 
+/// What is kept of an outbox entry. Two maps share this type, so that their tree is compiled once.
+#[derive(Clone, Debug)]
+enum Kept {
+    Pending(Arc<[Effect]>),
+    Undone(Arc<Undone>),
+}
+
+impl Kept {
+    fn effects(&self) -> &Arc<[Effect]> {
+        match self {
+            Self::Pending(effects) => effects,
+            Self::Undone(undone) => &undone.effects,
+        }
+    }
+
+    fn undone(&self) -> &Undone {
+        let Self::Undone(undone) = self else { unreachable!("pending entries are kept apart") };
+        undone
+    }
+}
+
 /// The effects of an edge's outbox entries, indexed by key. Cloned in constant time.
 #[derive(Clone, Debug, Default)]
 pub struct Pending {
-    entries: OrdMap<u64, Arc<[Effect]>>,
+    entries: OrdMap<u64, Kept>,
     cells: OrdMap<WriteKey, Cell>,
     /// The item that each cell is for, by its record.
     by_record: OrdMap<WriteKey, Bytes>,
@@ -100,7 +121,7 @@ pub struct Pending {
     newest: u64,
     /// Counts the changes to entries other than adding the newest and removing the oldest.
     rewrites: u64,
-    undone: OrdMap<u64, Undone>,
+    undone: OrdMap<u64, Kept>,
     undone_bytes: usize,
     /// The newest undone entry that has been forgotten, and its position.
     pub forgotten: Option<(u64, Position)>,
@@ -163,14 +184,14 @@ impl Pending {
             self.patch_counts.insert(key.clone(), others + 1);
         }
         self.ranges.insert(entry, range_deletes(&effects));
-        self.entries.insert(entry, effects);
+        self.entries.insert(entry, Kept::Pending(effects));
         Ok(())
     }
 
     /// Stops showing an entry.
     pub fn remove(&mut self, entry: u64) -> Result<()> {
         self.rewrites += u64::from(self.span().is_some_and(|span| *span.start() < entry));
-        let effects = self.entries.remove(&entry).unwrap_or_default();
+        let Some(Kept::Pending(effects)) = self.entries.remove(&entry) else { return Ok(()) };
         for write in cells(entry, &effects) {
             let ((key, timestamp, _, index), _) = write?;
             self.by_record.remove(&(record_of(&key)?, timestamp, entry, index));
@@ -301,16 +322,17 @@ impl Pending {
         while self.undone_bytes > UNDONE_BYTES
             && let Some((oldest, forgotten)) = self.undone.get_min().cloned()
         {
+            let forgotten = forgotten.undone();
             self.undone.remove(&oldest);
             self.undone_bytes -= forgotten.weight();
             self.forgotten = Some((oldest, forgotten.position));
         }
         self.undone_bytes += undone.weight();
-        self.undone.insert(entry, undone);
+        self.undone.insert(entry, Kept::Undone(Arc::new(undone)));
     }
 
     pub fn effects_of(&self, entry: u64) -> &[Effect] {
-        self.entries.get(&entry).map_or(&[], |effects| effects)
+        self.entries.get(&entry).map_or(&[], |kept| kept.effects())
     }
 
     /// The oldest entry and the newest.
@@ -326,7 +348,7 @@ impl Pending {
     }
 
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
-        self.entries.range(entry + 1..).map(|(entry, effects)| (*entry, effects))
+        self.entries.range(entry + 1..).map(|(entry, kept)| (*entry, kept.effects()))
     }
 
     /// The newest pending entry and the newest undone one. Each is zero if there is none.
@@ -346,7 +368,7 @@ impl Pending {
     ) -> u64 {
         // An entry undone in a lost history counts as undone at `floor`, before the whole present log.
         let seq = |at: Position| if replica.has_reached(at) { at } else { floor }.seq;
-        let kept = self.undone.iter().map(|(entry, undone)| (*entry, undone.position));
+        let kept = self.undone.iter().map(|(entry, kept)| (*entry, kept.undone().position));
         let all = self.forgotten.into_iter().chain(kept);
         all.take_while(|(_, at)| seq(*at) < position.seq).last().map_or(0, |(entry, _)| entry)
     }
@@ -357,7 +379,7 @@ impl Pending {
                 "the watch is too far behind the outbox; start again from the current state",
             ));
         }
-        Ok(self.undone.range(entry + 1..))
+        Ok(self.undone.range(entry + 1..).map(|(entry, kept)| (entry, kept.undone())))
     }
 
     /// The writes to an item that share its latest timestamp; the winner is among them.

@@ -5,18 +5,26 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foreshore_model::catalog::Invitation;
 use foreshore_model::{Error, Result, Timestamp};
-use imbl::{OrdMap, OrdSet};
 
+use super::by_name::ByName;
 use super::groups::Groups;
 use crate::Table;
 
 /// The rows of [`Table::Invitation`], each by the hash of its secret. An edge has none.
 #[derive(Clone, Debug, Default)]
 pub struct Tickets {
-    by_hash: OrdMap<String, Arc<Invitation>>,
+    by_hash: ByName<Invitation>,
     by_name: Groups,
     by_shared_grant: Groups,
-    by_expiry: OrdSet<(Timestamp, String)>,
+    /// By [`expiry_key`].
+    by_expiry: ByName<Invitation>,
+}
+
+const EXPIRY_DIGITS: usize = 16;
+
+/// Text that sorts by the time, and then by the hash. Flipping the sign puts negative times first.
+fn expiry_key(at: Timestamp, hash: &str) -> String {
+    format!("{:0EXPIRY_DIGITS$x}{hash}", at.as_micros() ^ i64::MIN)
 }
 
 impl Tickets {
@@ -35,7 +43,8 @@ impl Tickets {
 
     /// The hashes of those that have expired by `now`, oldest first.
     pub fn expired(&self, now: Timestamp) -> impl Iterator<Item = &str> {
-        self.by_expiry.iter().take_while(move |(at, _)| *at < now).map(|(_, hash)| hash.as_str())
+        let expired = self.by_expiry.iter().take_while(move |(_, ticket)| ticket.expires_at < now);
+        expired.map(|(key, _)| &key[EXPIRY_DIGITS..])
     }
 
     /// How many give this shared grant, and can be used at `now`.
@@ -52,14 +61,27 @@ impl Tickets {
         if let Some(old) = self.by_hash.remove(&hash) {
             self.by_name.remove(&old.name, &hash);
             old.shared_grant.iter().for_each(|name| self.by_shared_grant.remove(name, &hash));
-            self.by_expiry.remove(&(old.expires_at, hash.clone()));
+            self.by_expiry.remove(&expiry_key(old.expires_at, &hash));
         }
-        if let Some(new) = new {
+        if let Some(new) = new.map(Arc::new) {
             self.by_name.insert(&new.name, &hash);
             new.shared_grant.iter().for_each(|name| self.by_shared_grant.insert(name, &hash));
-            self.by_expiry.insert((new.expires_at, hash.clone()));
-            self.by_hash.insert(hash, Arc::new(new));
+            self.by_expiry.insert(expiry_key(new.expires_at, &hash), new.clone());
+            self.by_hash.insert(hash, new);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expiry_keys_sort_by_time_and_end_in_the_hash() {
+        let times = [i64::MIN, -16, -1, 0, 9, 10, 16, i64::MAX];
+        let keys = times.map(|micros| expiry_key(Timestamp::from_micros(micros), "hash"));
+        assert!(keys.is_sorted_by(|a, b| a < b), "{keys:?}");
+        assert!(keys.iter().all(|key| &key[EXPIRY_DIGITS..] == "hash"), "{keys:?}");
     }
 }

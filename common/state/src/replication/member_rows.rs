@@ -4,7 +4,6 @@
 //! to serve that member. It never learns of shared grants. A change of one is a single row in the
 //! core's log, and a feed turns it into a change of each member that its edge holds.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -13,7 +12,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::feed::{MemberClass, ReplicationFilter};
 use foreshore_model::{Error, Grant, Position, Result, Role, limits};
 
-use crate::{Entry, Snapshot, View};
+use crate::{ByName, Entry, Snapshot, View};
 
 /// The member as the holder of `grant` sees it. If their grants share nothing it is hidden, unless
 /// it is an edge: its relay must still be able to tell it to drop its data.
@@ -95,10 +94,11 @@ impl<'a, S: Snapshot> Expander<'a, S> {
         effect: Effect,
     ) -> Result<Vec<Effect>> {
         let Effect::Member { row, previous, .. } = effect else { return Ok(Vec::new()) };
-        let decode = |row: Option<Bytes>| row.map(|row| Entry::Grant(name).decode::<Grant>(&row));
+        let decode = |row: Option<Bytes>| row.map(|row| Entry::Grant(name).decode_grant(&row));
         let (new, old) = (decode(row).transpose()?, decode(previous).transpose()?);
         let mut effects = Vec::new();
-        for member in self.sharers_at(name, position)?.into_values() {
+        let sharers = self.sharers_at(name, position)?;
+        for member in sharers.values() {
             let [row, previous] =
                 [&new, &old].map(|shared| row_for(self.filter, &member.under(shared.as_ref())));
             if row != previous || self.is_copying && row.is_some() {
@@ -115,25 +115,21 @@ impl<'a, S: Snapshot> Expander<'a, S> {
 
     /// The members that had shared grant `name` just after the commit at `position`. The view has
     /// them as they are now, so their later changes are undone.
-    fn sharers_at(
-        &mut self,
-        name: &str,
-        position: Position,
-    ) -> Result<BTreeMap<String, Arc<Member>>> {
+    fn sharers_at(&mut self, name: &str, position: Position) -> Result<ByName<Member>> {
         let later = match self.later.take() {
             Some(later) => later,
             None => self.changes_after(position)?,
         };
         let shares = |member: &&Arc<Member>| member.shared_grant() == Some(name);
-        let mut sharers = BTreeMap::new();
+        let mut sharers = ByName::default();
         for member in self.view.catalog().select(&self.filter.members).into_iter().filter(shares) {
             sharers.insert(member.name.clone(), member.clone());
         }
         for (_, changed, before) in later.iter().rev().take_while(|(seq, ..)| *seq > position.seq) {
             match before.as_ref().filter(shares) {
                 Some(before) => sharers.insert(changed.clone(), before.clone()),
-                None => sharers.remove(changed),
-            };
+                None => drop(sharers.remove(changed)),
+            }
         }
         self.later = Some(later);
         Ok(sharers)
@@ -152,7 +148,8 @@ impl<'a, S: Snapshot> Expander<'a, S> {
                         && let Some(entry @ Entry::Member(name)) = Entry::parse(key)
                         && may_hold(self.filter, name)
                     {
-                        let before = previous.as_ref().map(|row| entry.decode(row)).transpose()?;
+                        let before = previous.as_ref().map(|row| entry.decode_member(row));
+                        let before = before.transpose()?.map(Arc::new);
                         changes.push((commit.position.seq, name.to_owned(), before));
                     }
                 }

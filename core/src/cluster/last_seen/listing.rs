@@ -12,7 +12,7 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
-use std::ops::{Bound, Range};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -224,7 +224,7 @@ impl<'a> MemberView<'a> {
     }
 
     fn page_by_name(self, query: &MemberQuery, first: &str) -> Result<MemberPage> {
-        let rest = self.catalog.members.range::<_, str>((Bound::Included(first), Bound::Unbounded));
+        let rest = self.catalog.members.iter_from(first);
         let rest = rest.map(|(name, member)| (name, &**member));
         self.fill(query, rest, |name| Cursor::Name(name.clone()))
     }

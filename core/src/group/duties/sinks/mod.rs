@@ -66,10 +66,10 @@ impl Sinks {
             tasks.retain(|name, (sink, _)| sinks.get(name) == Some(sink));
             let exists = |number: u32| sinks.values().any(|it| it.number == number);
             self.problems.lock().retain(|number, _| exists(*number));
-            for (name, sink) in sinks {
+            for (name, sink) in &sinks {
                 let start =
                     || AbortOnDropHandle::new(tokio::spawn(self.clone().run_one(sink.clone())));
-                tasks.entry(name).or_insert_with(|| (sink.clone(), start()));
+                tasks.entry(name.clone()).or_insert_with(|| (sink.clone(), start()));
             }
             match self.statuses().await {
                 Ok(all) => {
