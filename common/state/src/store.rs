@@ -82,6 +82,44 @@ impl<S: Snapshot> Snapshot for &S {
     }
 }
 
+/// A snapshot of any type, so that code which reads it is compiled once. Each row costs a dynamic
+/// call.
+pub(crate) struct AnySnapshot<'a>(&'a dyn DynSnapshot);
+
+impl<'a> AnySnapshot<'a> {
+    pub fn new(snapshot: &'a impl Snapshot) -> Self {
+        Self(snapshot)
+    }
+}
+
+impl Snapshot for AnySnapshot<'_> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.0.row(key)
+    }
+
+    fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
+        self.0.rows(range, direction)
+    }
+}
+
+type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
+
+trait DynSnapshot {
+    fn row(&self, key: &[u8]) -> Result<Option<Bytes>>;
+
+    fn rows(&self, range: KeyRange, direction: Direction) -> Rows<'_>;
+}
+
+impl<S: Snapshot> DynSnapshot for S {
+    fn row(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.get(key)
+    }
+
+    fn rows(&self, range: KeyRange, direction: Direction) -> Rows<'_> {
+        Box::new(self.scan(range, direction))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
     Put(Bytes, Bytes),

@@ -151,6 +151,33 @@ impl Memtable {
     }
 }
 
+type Bounds = (Bound<Key>, Bound<Key>);
+
+impl MemtableSnapshot {
+    /// One step of a scan, which looks at `step` keys and narrows `left`. It is not in the iterator,
+    /// whose code is compiled again wherever that is used.
+    fn scan_step(
+        &self,
+        left: &mut Option<Bounds>,
+        direction: Direction,
+        step: usize,
+    ) -> Option<Vec<(Key, Option<Location>)>> {
+        let (from, to) = left.take()?;
+        let (rows, mut entries) = (self.rows.read(), Vec::new());
+        let mut keys = direction.walk(rows.range::<Key, _>((from.as_ref(), to.as_ref())));
+        for (key, versions) in keys.by_ref().take(step) {
+            entries.extend(versions.before(self.end).map(|entry| (key.clone(), entry)));
+        }
+        let next = keys.next().map(|(key, _)| Bound::Included(key.clone()));
+        drop(keys);
+        *left = next.map(|next| match direction {
+            Direction::Forward => (next, to),
+            Direction::Backward => (from, next),
+        });
+        Some(entries)
+    }
+}
+
 impl Index for MemtableSnapshot {
     fn entry(&self, key: &[u8]) -> Option<Option<Location>> {
         let key = self.filter.as_ref()?.may_hold(key).then(|| Key::new(key))?;
@@ -167,18 +194,7 @@ impl Index for MemtableSnapshot {
         });
         let mut step = SCAN_STEP.0;
         let steps = std::iter::from_fn(move || {
-            let (from, to) = left.take()?;
-            let (rows, mut entries) = (self.rows.read(), Vec::new());
-            let mut keys = direction.walk(rows.range::<Key, _>((from.as_ref(), to.as_ref())));
-            for (key, versions) in keys.by_ref().take(step) {
-                entries.extend(versions.before(self.end).map(|entry| (key.clone(), entry)));
-            }
-            let next = keys.next().map(|(key, _)| Bound::Included(key.clone()));
-            drop(keys);
-            left = next.map(|next| match direction {
-                Direction::Forward => (next, to),
-                Direction::Backward => (from, next),
-            });
+            let entries = self.scan_step(&mut left, direction, step)?;
             step = SCAN_STEP.1.min(2 * step);
             Some(entries)
         });
