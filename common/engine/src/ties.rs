@@ -11,7 +11,7 @@ use std::iter::{from_fn, successors};
 use std::ops::Range;
 
 use bytes::Bytes;
-use foreshore_model::{Op, Timestamp};
+use foreshore_model::{Op, Timestamp, sort_by};
 
 pub(crate) fn break_ties(ops: &[Op], stamps: &mut [Timestamp]) {
     let own = ops.iter().enumerate().filter(|(_, op)| op.timestamp().is_some());
@@ -39,7 +39,7 @@ impl<'a> LaterOps<'a> {
     fn for_items_of(ops: impl Iterator<Item = &'a Op>) -> Self {
         let items = ops.filter(|op| !matches!(op, Op::DeleteRange(_)));
         let mut keys = Vec::from_iter(items.map(Op::key));
-        keys.sort_unstable();
+        sort_by(&mut keys, Ord::cmp);
         keys.dedup();
         let tree = vec![Timestamp::MAX; 2 * keys.len()];
         Self { keys, items: tree.clone(), ranges: tree }

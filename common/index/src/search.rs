@@ -73,9 +73,19 @@ struct Ranking {
     best: Vec<Candidate>,
 }
 
+/// Apart from its generic caller, so that the sort is compiled once.
+fn sort_by_distance(indexes: &mut [usize], distances: &[f32]) {
+    indexes.sort_by(|a, b| distances[*a].total_cmp(&distances[*b]));
+}
+
 impl Ranking {
     fn add(&mut self, k: usize, more: impl IntoIterator<Item = Candidate>) {
         self.best.extend(more);
+        self.keep_best(k);
+    }
+
+    /// Not generic, so that its sort is compiled once.
+    fn keep_best(&mut self, k: usize) {
         self.best.sort_by(|a, b| a.distance.total_cmp(&b.distance).then_with(|| a.key.cmp(&b.key)));
         self.best.truncate(k);
     }
@@ -372,7 +382,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             let mut order: Vec<_> = (0..points.len())
                 .filter(|at| ranking.could_use(self.depth(), distances[*at]))
                 .collect();
-            order.sort_by(|a, b| distances[*a].total_cmp(&distances[*b]));
+            sort_by_distance(&mut order, &distances);
             let candidate = |at: usize| {
                 let Point { key, meta, .. } = points[at];
                 let candidate = |pending| Candidate {

@@ -405,7 +405,7 @@ impl Worker {
             merged.iter().flat_map(|it| it.live_points().map(|point| it.points.point(point)));
         let mut points: Vec<Point> =
             head.iter().map(|(key, head_point)| head_point.point(key)).chain(older).collect();
-        points.sort_by_key(|point| point.key);
+        sort_by(&mut points, |a, b| a.key.cmp(b.key));
         writer.last_number += 1;
         let (number, dim) = (writer.last_number, self.spec.dim());
         let points = Points::write(&self.folder.points(number), dim, points.into_iter())?;

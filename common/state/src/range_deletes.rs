@@ -9,7 +9,7 @@
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use foreshore_model::Timestamp;
+use foreshore_model::{Timestamp, sort_by};
 
 use crate::{Fragment, KeyRange};
 
@@ -36,7 +36,7 @@ impl Run {
     fn new(mut deletes: Vec<Delete>) -> Arc<Self> {
         #[cfg(test)]
         tests::FLATTENED.set(tests::FLATTENED.get() + deletes.len());
-        deletes.sort_by_key(|(entry, _)| *entry);
+        sort_by(&mut deletes, |(a, _), (b, _)| a.cmp(b));
         Arc::new(Self { fragments: flatten(&deletes), deletes })
     }
 
@@ -54,7 +54,7 @@ impl Run {
 /// Sweeps through the keys, with a heap of the deletes that are open at each.
 fn flatten(deletes: &[Delete]) -> Vec<Fragment> {
     let mut by_start = Vec::from_iter(deletes.iter().map(|(_, delete)| delete));
-    by_start.sort_by_key(|delete| &delete.items.start);
+    sort_by(&mut by_start, |a, b| a.items.start.cmp(&b.items.start));
     let mut unopened = by_start.into_iter().peekable();
     let (mut open, mut fragments) = (BinaryHeap::new(), Vec::new());
     let mut next = unopened.peek().map(|delete| &delete.items.start);

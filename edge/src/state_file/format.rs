@@ -14,9 +14,9 @@
 //! least as great as every key under the child before it. Keys or values of a fixed width have no
 //! list of ends. A value in the table of rows ends with a checksum that is Foreshore's own.
 
-use std::cmp::Reverse;
 use std::io;
 
+use foreshore_model::sort_by;
 use twox_hash::XxHash3_128;
 
 /// A page is this long, or this times a power of two.
@@ -109,7 +109,7 @@ impl Commit {
     /// The commits in both slots, unless they are damaged. The newer is first.
     pub fn readable(header: &[u8; HEADER_BYTES]) -> Vec<Self> {
         let mut commits = Vec::from_iter((0..2).flat_map(|slot| Self::in_slot(header, slot)));
-        commits.sort_by_key(|commit| Reverse(commit.transaction));
+        sort_by(&mut commits, |a, b| b.transaction.cmp(&a.transaction));
         commits
     }
 

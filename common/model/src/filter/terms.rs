@@ -148,7 +148,7 @@ impl FieldPath {
     pub fn terms(&self, json: &[u8]) -> Vec<Vec<u8>> {
         let mut terms = Vec::new();
         self.visit(json, true, |field, is_element| terms.extend(term(field, is_element)));
-        terms.sort_unstable();
+        sort_by(&mut terms, Ord::cmp);
         terms.dedup();
         if terms.get(1).is_some_and(|second| second[0] <= TEXT) {
             terms.insert(terms.partition_point(|term| term[0] == BOOL), SEVERAL.into());
