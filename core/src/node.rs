@@ -212,14 +212,14 @@ impl CoreNode {
                 Reply::Scheduled(Box::pin(self.delayed.delay(*task, delay, cx)).await?)
             }
             Request::Delayed { failed, resume } => {
-                Reply::Delayed(Box::pin(self.delayed.list(failed, resume, cx)).await?)
+                Reply::Delayed(Box::pin(self.delayed.list(failed, resume, cx)).await?.into())
             }
             Request::CancelDelayed { id, request } => {
                 Reply::Count(Box::pin(self.delayed.cancel(id, request, cx)).await?)
             }
-            Request::Sinks => Reply::Sinks(Box::pin(self.sinks.statuses()).await?),
+            Request::Sinks => Reply::Sinks(Box::pin(self.sinks.statuses()).await?.into()),
             Request::DeadLetters { sink, from } => {
-                Reply::DeadLetters(Box::pin(self.sinks.dead_letters(sink, from)).await?)
+                Reply::DeadLetters(Box::pin(self.sinks.dead_letters(sink, from)).await?.into())
             }
             Request::Admin { change, request } => {
                 Reply::Position(Box::pin(self.group.administer(*change, request, cx)).await?)
@@ -228,13 +228,15 @@ impl CoreNode {
                 Box::pin(self.group.invite(&self.authority, *invite, cx)).await?.to_string(),
             ),
             Request::PluginRequest(plugin_request) => Reply::PluginReply(
-                Box::pin(self.answer_plugin_request(plugin_request, cx.deadline)).await?,
+                Box::pin(self.answer_plugin_request(plugin_request, cx.deadline)).await?.into(),
             ),
-            Request::Members => Reply::Members(Box::pin(self.cluster.all_members()).await?),
+            Request::Members => Reply::Members(Box::pin(self.cluster.all_members()).await?.into()),
             Request::ListMembers(query) => {
-                Reply::MemberPage(Box::pin(self.cluster.member_page(*query)).await?)
+                Reply::MemberPage(Box::pin(self.cluster.member_page(*query)).await?.into())
             }
-            Request::SharedGrants { from } => Reply::SharedGrants(self.group.shared_grants(&from)),
+            Request::SharedGrants { from } => {
+                Reply::SharedGrants(self.group.shared_grants(&from).into())
+            }
             Request::Report(report) => {
                 self.cluster.take_report(&cx.caller.member.name, report);
                 Reply::Time(self.now())
@@ -243,7 +245,7 @@ impl CoreNode {
                 let (view, edge) = (self.view(), cx.caller.member);
                 let slice =
                     blocking(move || digests::range_digests(&view, &edge.grant, &scopes, &from));
-                Reply::RangeDigests(slice.await?)
+                Reply::RangeDigests(slice.await?.into())
             }
             Request::Rows(range) => {
                 let (view, edge) = (self.view(), cx.caller.member);
@@ -361,9 +363,9 @@ impl Node for CoreNode {
 
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {
         match request {
-            Request::Status => Ok(Reply::Status(Box::new(self.status(&cx)))),
+            Request::Status => Ok(Reply::Status(self.status(&cx).into())),
             Request::Sync => Box::pin(self.cluster.sync(cx.deadline)).await.map(Reply::Position),
-            Request::Cores => Ok(Reply::Cores(Box::pin(self.cluster.core_statuses()).await)),
+            Request::Cores => Ok(Reply::Cores(Box::pin(self.cluster.core_statuses()).await.into())),
             Request::Heartbeat(theirs) => {
                 Ok(Reply::Heartbeat(self.cluster.exchange_heartbeats(*theirs)?.into()))
             }
@@ -393,7 +395,7 @@ impl Node for CoreNode {
         };
         let cx = RequestContext::own(self, Instant::now() + ENROLMENT_TIMEOUT);
         match self.cluster.at_leader(Request::Enrol(enrol.clone().into()), cx, here).await? {
-            Reply::Enrolled(enrolled) => Ok(*enrolled),
+            Reply::Enrolled(enrolled) => Ok(enrolled.into_inner()),
             other => Err(other.unexpected()),
         }
     }

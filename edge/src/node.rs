@@ -323,7 +323,7 @@ impl EdgeNode {
                 self.call(call, cx).await?
             }
             Request::Delay { .. } => self.forward_after_outbox(request, cx).await?,
-            Request::Status => Reply::Status(Box::new(self.fresh_status(&cx).await)),
+            Request::Status => Reply::Status(self.fresh_status(&cx).await.into()),
             Request::Sync => {
                 let position = self.sync(cx.clone()).await?;
                 // So that the next call runs the version that was just deployed. One that takes
@@ -333,13 +333,13 @@ impl EdgeNode {
             }
             Request::Decision(entry) => Reply::Decided(self.decision(entry, &cx).await?),
             Request::Verify { repair } => {
-                Reply::Verification(self.verify(repair, cx.deadline).await?)
+                Reply::Verification(self.verify(repair, cx.deadline).await?.into())
             }
             Request::Outbox { rejected: false, after } => {
-                Reply::Outbox(self.outbox(Table::Outbox, after)?)
+                Reply::Outbox(self.outbox(Table::Outbox, after)?.into())
             }
             Request::Outbox { rejected: true, after } => {
-                Reply::Outbox(self.outbox(Table::Rejected, after)?)
+                Reply::Outbox(self.outbox(Table::Rejected, after)?.into())
             }
             Request::Dismiss { entry, retry, request } => {
                 Reply::Count(self.writer.dismiss(entry, retry, request).await?)
@@ -348,7 +348,7 @@ impl EdgeNode {
                 if let PluginRequest::Logs { plugin, .. } = &plugin_request {
                     self.view().catalog().plugin(plugin)?;
                 }
-                Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?)
+                Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?.into())
             }
             Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
             _ if request.rules().passes_through_edges() => forward(self, request, &cx).await?,

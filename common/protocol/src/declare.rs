@@ -66,7 +66,10 @@ macro_rules! declare_requests {
         type Output = $output;
 
         fn output(reply: Reply) -> Result<$output> {
-            if let Reply::$reply(output) = reply { Ok(output) } else { Err(reply.unexpected()) }
+            match reply {
+                Reply::$reply(output) => Ok($crate::rare::Content::<$output>::into_content(output)),
+                other => Err(other.unexpected()),
+            }
         }
     };
 }

@@ -13,6 +13,7 @@ mod borrowed;
 mod declare;
 mod frame;
 mod handshake;
+mod rare;
 mod reply;
 pub mod requests;
 mod rules;
@@ -24,6 +25,7 @@ pub use handshake::{
     OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
     TEXT_INDEXES, Welcome, ZSTD,
 };
+pub use rare::Rare;
 pub use reply::{ItemReply, Reply, RowsReply, Secret};
 pub use requests::{ChunkId, Delivery, Request, Topic, TypedRequest, Work};
 pub use rules::{Access, RequestKind, Retry, Route, Rules, Stream};

@@ -15,6 +15,7 @@ use foreshore_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::handshake::Enrolled;
+use crate::rare::Rare;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +27,7 @@ pub enum Reply {
     /// Items beyond a reply's worth come without their content.
     Found(Found),
     Aggregated(Aggregated),
-    Indexes(Vec<IndexStatus>),
+    Indexes(Rare<Vec<IndexStatus>>),
     /// None if the value has been replaced and its chunks freed.
     Chunk(Option<Bytes>),
     Receipt(Receipt),
@@ -35,41 +36,41 @@ pub enum Reply {
     Decided(Decided),
     Called(CallResult),
     Scheduled(Scheduled),
-    Delayed(DelayedPage),
-    Sinks(Vec<SinkStatus>),
+    Delayed(Rare<DelayedPage>),
+    Sinks(Rare<Vec<SinkStatus>>),
     /// Empty at the end of the list.
-    DeadLetters(Vec<DeadLetter>),
+    DeadLetters(Rare<Vec<DeadLetter>>),
     Position(Position),
-    Namespace(Namespace),
-    Namespaces(Vec<Namespace>),
-    Plugins(Vec<Plugin>),
-    Members(Vec<MemberStatus>),
-    MemberPage(MemberPage),
+    Namespace(Rare<Namespace>),
+    Namespaces(Rare<Vec<Namespace>>),
+    Plugins(Rare<Vec<Plugin>>),
+    Members(Rare<Vec<MemberStatus>>),
+    MemberPage(Rare<MemberPage>),
     /// Empty at the end of the list.
-    SharedGrants(Vec<SharedGrant>),
-    Status(Box<Status>),
+    SharedGrants(Rare<Vec<SharedGrant>>),
+    Status(Rare<Status>),
     Ticket(String),
     #[serde(rename = "finding")]
-    PluginReply(PluginReply),
+    PluginReply(Rare<PluginReply>),
     Count(u64),
     /// The core's.
     Time(Timestamp),
     /// Empty at the end of the list.
-    Outbox(Vec<OutboxEntry>),
-    Verification(Verification),
+    Outbox(Rare<Vec<OutboxEntry>>),
+    Verification(Rare<Verification>),
     #[serde(rename = "survey")]
-    RangeDigests(RangeDigests),
+    RangeDigests(Rare<RangeDigests>),
     Rows(RowsReply),
-    Disk(DiskUse),
+    Disk(Rare<DiskUse>),
     /// In DER.
     Certificate(Bytes),
-    Cores(Vec<CoreStatus>),
+    Cores(Rare<Vec<CoreStatus>>),
     /// The authority's private key, which every core needs in order to lead.
     Authority(Secret),
-    Enrolled(Box<Enrolled>),
+    Enrolled(Rare<Enrolled>),
     #[serde(rename = "pulse")]
-    Heartbeat(Box<Heartbeat>),
-    LastSeen(Box<Exchange>),
+    Heartbeat(Rare<Heartbeat>),
+    LastSeen(Rare<Exchange>),
     Event(Event),
     Live(LiveUpdate),
     Feed(FeedEvent),

@@ -38,7 +38,8 @@ impl<N: Node> Service<N> {
         let node = &self.node;
         let caller = match identity.caller(node.member(), node.view().catalog(), &[]) {
             Ok(caller) => caller,
-            Err(error) => return vec![Err(error); run.len()],
+            // `vec!` would link the code that clones every kind of reply.
+            Err(error) => return run.iter().map(|_| Err(error.clone())).collect(),
         };
         let cx = RequestContext { caller, context: Context::default(), deadline, lane };
         let replies = node.write_all(run, cx).await.into_iter();

@@ -284,7 +284,7 @@ impl<N: Node> Service<N> {
             }
             Request::Disk => {
                 let node = self.node.clone();
-                blocking(move || Ok(Reply::Disk(disk::usage(&*node)))).await
+                blocking(move || Ok(Reply::Disk(disk::usage(&*node).into()))).await
             }
             Request::Sync => {
                 self.buffer.sync(&cx).await?;

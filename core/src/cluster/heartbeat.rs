@@ -260,7 +260,7 @@ impl ClusterState {
                     let writes = heartbeat.log_writes.ok_or_else(mixed_releases)?;
                     self.peers.round_trips().record(id, smoothed, asked.elapsed());
                     self.consensus.log_writes().note(id, writes);
-                    Ok(*heartbeat)
+                    Ok(heartbeat.into_inner())
                 }
                 Reply::Heartbeat(_) => {
                     Err(Error::unavailable("another core has taken its address"))

@@ -66,7 +66,7 @@ impl EdgeNode {
             let (before, deadline) = (self.view(), deadline.min(Instant::now() + limits::VIEW_AGE));
             let request = Request::RangeDigests { scopes: Scopes::clone(&held), from };
             let digests = match self.ask_core(request, deadline).await? {
-                Reply::RangeDigests(digests) => digests,
+                Reply::RangeDigests(digests) => digests.into_inner(),
                 other => return Err(other.unexpected()),
             };
             let after = self.view_at(digests.position, &held, deadline).await?;

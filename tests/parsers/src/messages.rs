@@ -188,7 +188,7 @@ fn replies() -> Vec<Vec<u8>> {
         }),
         Reply::Found(Found { position, hits, field_index: None }),
         Reply::Receipt(Receipt { position, version: None, outcomes, entry: Some(4) }),
-        Reply::Namespaces(vec![samples::stock()]),
+        Reply::Namespaces(vec![samples::stock()].into()),
         Reply::Event(Event::State(vec![item])),
         Reply::Feed(FeedEvent::Batch(samples::batches()[0].to_bytes())),
         Reply::Feed(FeedEvent::Copy { position, plan: plan(), expected_bytes: 9, forked: false }),

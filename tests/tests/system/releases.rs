@@ -183,7 +183,7 @@ async fn a_heartbeat_of_format_1_is_refused_and_shows_as_a_problem() {
     assert!(refusal.message().contains("stop all the cores"), "{refusal}");
     let reply = client.request(Request::Status, Context::default(), WAIT_LIMIT).await.unwrap();
     let Reply::Status(status) = reply else { panic!("{reply:?}") };
-    assert!(status.problem.unwrap().contains(refusal.message()));
+    assert!(status.into_inner().problem.unwrap().contains(refusal.message()));
 }
 
 #[test]

@@ -92,15 +92,15 @@ impl<N: Node> Reads<N> {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);
                 Reply::Chunk(blocking(move || view.get(&keys::chunk(&upload, index))).await?)
             }
-            Request::Namespace(name) => Reply::Namespace(catalog.namespace(&name)?.clone()),
+            Request::Namespace(name) => Reply::Namespace(catalog.namespace(&name)?.clone().into()),
             Request::Namespaces => {
                 let granted = catalog.namespaces.values().filter(|ns| grant.touches(&ns.name));
-                Reply::Namespaces(granted.map(|ns| (**ns).clone()).collect())
+                Reply::Namespaces(Vec::from_iter(granted.map(|ns| (**ns).clone())).into())
             }
             Request::Plugins => {
                 let granted =
                     catalog.plugins.values().filter(|plugin| grant.may_call(&plugin.name));
-                Reply::Plugins(granted.map(|plugin| (**plugin).clone()).collect())
+                Reply::Plugins(Vec::from_iter(granted.map(|plugin| (**plugin).clone())).into())
             }
             _ => return Err(not_a_single_read()),
         })

@@ -59,6 +59,6 @@ impl<N: Node> Reads<N> {
         {
             (status.items, status.built, status.unfit, status.problem) = (0, 0, 0, None);
         }
-        Ok(Reply::Indexes(statuses))
+        Ok(Reply::Indexes(statuses.into()))
     }
 }

@@ -103,7 +103,7 @@ async fn try_the_refused(
     stage.settle().await;
     for entry_point in [EntryPoint::Relay, EntryPoint::OuterRelay] {
         let rejected = stage.ask(entry_point, Request::Outbox { rejected: true, after: 0 }).await;
-        if rejected != Reply::Outbox(Vec::new()) {
+        if rejected != Reply::Outbox(Vec::new().into()) {
             results.faults.push(format!("{entry_point:?} queued a refused request: {rejected:?}"));
         }
     }
