@@ -11,7 +11,7 @@ impl Caller {
         let Some(access) = error.refused() else { return error };
         let (view, own) = (node.view(), &node.member().name);
         let lacks = |name: &&String| {
-            view.catalog().members.get(*name).is_some_and(|member| !member.grant.allows(access))
+            view.catalog().members.get(name).is_some_and(|member| !member.grant.allows(access))
         };
         // An edge sees each grant intersected with its own, so its own is checked first.
         let edge = match Some(own).filter(|own| lacks(own)) {

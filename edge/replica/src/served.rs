@@ -33,7 +33,7 @@ impl Served {
         };
         // Copies of one edge's folder share its name, and each may serve other members.
         let dropped = earlier.names.difference(&members.names);
-        self.names.extend(dropped.filter(|name| catalog.members.contains_key(*name)).cloned());
+        self.names.extend(dropped.filter(|name| catalog.members.contains_key(name)).cloned());
         earlier != *members
     }
 

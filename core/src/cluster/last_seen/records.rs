@@ -209,7 +209,7 @@ impl Records {
         for name in self.leases.ended(self.uptime) {
             match self.is_connected(&name) {
                 true => self.leases.renew(&name, self.uptime),
-                false => lapsed.extend(catalog.members.get(&*name).cloned()),
+                false => lapsed.extend(catalog.members.get(&name).cloned()),
             }
         }
         lapsed
@@ -271,7 +271,7 @@ impl Records {
             }
         }
         for (name, due) in std::mem::take(&mut self.unconfirmed) {
-            match (catalog.members.contains_key(&*name), due <= seq) {
+            match (catalog.members.contains_key(&name), due <= seq) {
                 (true, _) => {}
                 (false, true) => self.forget(&name),
                 (false, false) => self.unconfirmed.push((name, due)),
