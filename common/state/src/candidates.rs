@@ -21,6 +21,7 @@ use foreshore_model::{Filter, Namespace, Result};
 
 use crate::keys::{self, successor};
 use crate::lookup::{IndexLookup, joined};
+use crate::store::AnySnapshot;
 use crate::{Direction, KeyRange, Reader, Row, Snapshot, Table, fields};
 
 /// A range of this many entries is read whatever a scan would cost.
@@ -85,9 +86,12 @@ impl<S: Snapshot> Reader<'_, S> {
         items: (&KeyRange, Direction),
         window: usize,
     ) -> Result<Option<Candidates>> {
-        self.best_candidates(ns, &IndexLookup::all(ns, filter), items, window)
+        let lookups = IndexLookup::all(ns, filter);
+        self.erased(|reader| reader.best_candidates(ns, &lookups, items, window))
     }
+}
 
+impl Reader<'_, AnySnapshot<'_>> {
     pub(crate) fn best_candidates(
         &self,
         ns: &Namespace,

@@ -10,6 +10,7 @@ use foreshore_model::{
 };
 
 use crate::keys::{self, KeyBuffer, Scoped, Table};
+use crate::store::AnySnapshot;
 use crate::tombstones::Tombstones;
 use crate::{Catalog, Direction, Pending, Snapshot};
 
@@ -36,6 +37,13 @@ pub(crate) struct Winner {
 }
 
 impl<'a, S: Snapshot> Reader<'a, S> {
+    /// Lends `read` this reader with the type of its snapshot erased.
+    pub(crate) fn erased<T>(&self, read: impl FnOnce(&Reader<'_, AnySnapshot<'_>>) -> T) -> T {
+        let Self { snapshot, catalog, pending, position, now, is_confined } = *self;
+        let snapshot = &AnySnapshot::new(snapshot);
+        read(&Reader { snapshot, catalog, pending, position, now, is_confined })
+    }
+
     /// The item, if it is visible. A large value is not read; see [`Reader::load`].
     pub fn get(&self, ns: &Namespace, id: &str, key: &[u8]) -> Result<Option<Item>> {
         self.get_with(ns, id, key, |cell, pending| {

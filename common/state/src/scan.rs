@@ -21,6 +21,7 @@ use crate::candidates::Advice;
 use crate::keys::{self, Scoped, successor};
 use crate::lookup::IndexLookup;
 use crate::overlay::join;
+use crate::store::AnySnapshot;
 use crate::tombstones::Tombstones;
 use crate::{Candidates, Direction, KeyRange, Reader, Snapshot, Table};
 
@@ -54,8 +55,21 @@ impl<S: Snapshot> Reader<'_, S> {
         }
     }
 
-    /// Apart from [`Self::page`], so that the scan is not compiled again for each caller's closure.
+    /// A page in the order of ids and keys. The scan is compiled once, whatever the type of the
+    /// snapshot and of the caller's closure.
     pub(crate) fn scan_page(
+        &self,
+        query: &Query,
+        uses_ranges: bool,
+        out_of_time: &mut dyn FnMut() -> bool,
+        borrower: Option<&mut Borrower>,
+    ) -> Result<Page> {
+        self.erased(move |reader| reader.run_scan(query, uses_ranges, out_of_time, borrower))
+    }
+}
+
+impl Reader<'_, AnySnapshot<'_>> {
+    fn run_scan(
         &self,
         query: &Query,
         uses_ranges: bool,
@@ -96,7 +110,9 @@ impl<S: Snapshot> Reader<'_, S> {
         }
         Ok(Page { items: scan.items, next, position: self.position, index: scan.index, sort: None })
     }
+}
 
+impl<S: Snapshot> Reader<'_, S> {
     /// The query's namespace, unless that has no fields and the query names some.
     pub(crate) fn namespace_for(&self, query: &Query) -> Result<&Namespace> {
         let ns = self.catalog.namespace(query.scope.ns())?;
@@ -279,7 +295,7 @@ struct Scan<'a, S> {
     out_of_time: &'a mut dyn FnMut() -> bool,
 }
 
-impl<S: Snapshot> Scan<'_, S> {
+impl Scan<'_, AnySnapshot<'_>> {
     /// Returns whether it stopped short of the end.
     fn run(&mut self, borrower: &mut Option<&mut Borrower>) -> Result<bool> {
         if self.query.limit == Some(0) || self.wanted.0.is_empty() {

@@ -100,6 +100,14 @@ impl Snapshot for AnySnapshot<'_> {
     fn scan(&self, range: KeyRange, direction: Direction) -> impl Iterator<Item = Result<Row>> {
         self.0.rows(range, direction)
     }
+
+    fn visit(
+        &self,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        self.0.visit_rows(range, &mut visit)
+    }
 }
 
 type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
@@ -108,6 +116,8 @@ trait DynSnapshot {
     fn row(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
     fn rows(&self, range: KeyRange, direction: Direction) -> Rows<'_>;
+
+    fn visit_rows(&self, range: KeyRange, visit: &mut RowVisitor) -> Result<()>;
 }
 
 impl<S: Snapshot> DynSnapshot for S {
@@ -117,6 +127,10 @@ impl<S: Snapshot> DynSnapshot for S {
 
     fn rows(&self, range: KeyRange, direction: Direction) -> Rows<'_> {
         Box::new(self.scan(range, direction))
+    }
+
+    fn visit_rows(&self, range: KeyRange, visit: &mut RowVisitor) -> Result<()> {
+        self.visit(range, visit)
     }
 }
 

@@ -9,6 +9,7 @@ use foreshore_model::{ItemHeader, Page, Query, Result, event_name, limits};
 
 use super::{STEPS_PER_SEEK, Scan};
 use crate::keys::{Scoped, successor};
+use crate::store::AnySnapshot;
 use crate::{Direction, LentItem, Reader, Snapshot};
 
 /// Takes a match, and its whole value unless the query is for keys only.
@@ -34,7 +35,7 @@ impl<S: Snapshot> Reader<'_, S> {
     }
 }
 
-impl<S: Snapshot> Scan<'_, S> {
+impl Scan<'_, AnySnapshot<'_>> {
     /// As [`Scan::run_to_next_seek`].
     pub(super) fn lend_to_next_seek(
         &mut self,
