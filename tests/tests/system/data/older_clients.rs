@@ -22,5 +22,5 @@ async fn a_client_that_knows_no_text_indexes_is_given_a_list_without_them() {
     writer.send(&RequestFrame { id: 1, timeout_ms: 60_000, context, request }).await.unwrap();
     let answer: ReplyFrame = reader.next().await.unwrap().unwrap();
     let Reply::Indexes(listed) = answer.reply else { panic!("{:?}", answer.reply) };
-    assert_eq!(Vec::from_iter(listed.into_iter().map(|it| it.index)), [Index::Vector(near)]);
+    assert_eq!(Vec::from_iter(listed.iter().map(|it| &it.index)), [&Index::Vector(near)]);
 }
