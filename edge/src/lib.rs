@@ -30,6 +30,7 @@ mod platform;
 mod prompts;
 mod reports;
 mod served;
+mod serving;
 mod state_file;
 mod storage;
 mod upstream;
@@ -59,7 +60,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::local::LocalView;
 use self::node::EdgeNode;
-pub use self::options::EdgeOptions;
+pub use self::options::{EdgeOptions, ListenAddress};
 
 /// The writer and its platform, which the simulation runs on a simulated disk. No stable API.
 #[doc(hidden)]
@@ -187,14 +188,9 @@ impl Edge {
                 ];
                 let background = Vec::from(tasks.map(AbortOnDropHandle::new));
                 let service = Service::new(node, options.feed_bytes());
-                let server = listener.map(|it| {
-                    Server::start(
-                        it,
-                        service.clone(),
-                        options.bytes_in_flight(),
-                        options.connection_bytes(),
-                    )
-                });
+                let serving = options.listen.zip(listener);
+                let server =
+                    serving.map(|(it, listener)| (it.serve)(listener, service.clone(), &options));
                 Ok((service, server, background))
             });
             let (service, server, background) = starting.await?;

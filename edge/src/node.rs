@@ -111,10 +111,8 @@ impl EdgeNode {
             FollowedScopes::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let served = ServedMembers::load(options)?;
         let profile = enrolled_profile(options).await?;
-        let listener = options
-            .listen
-            .map(|address| foreshore_net::listen(&folder, address, &profile))
-            .transpose()?;
+        let listener =
+            options.listen.map(|it| (it.bind)(&folder, it.address, &profile)).transpose()?;
         let for_writer = options.clone();
         let writer = blocking(move || WriterHandle::start(&for_writer, folder)).await?;
         let functions = Functions::new(&options.dir);

@@ -1,10 +1,15 @@
 //! An edge's options, and how its memory budget is divided.
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::Scopes;
+use foreshore_model::{Result, Scopes};
+use foreshore_net::{Listener, Profile};
+use foreshore_server::Server;
+use foreshore_storage::Folder;
 
 /// How an edge runs. Any of it can change at a restart.
 #[derive(Clone)]
@@ -19,8 +24,8 @@ pub struct EdgeOptions {
     pub follow: Option<Scopes>,
     /// Cores or relays as `HOST:PORT`, in order of preference. The core's own addresses, if empty.
     pub upstreams: Vec<String>,
-    /// Where to serve clients and further edges, if anywhere.
-    pub listen: Option<SocketAddr>,
+    /// Where to serve clients and further edges, if anywhere: `Some(address.into())`.
+    pub listen: Option<ListenAddress>,
     /// Members to be ready to serve offline before they first connect, or `*` for all. An edge that
     /// listens is ready for its clients in any case, but not for other edges.
     pub serve: Vec<String>,
@@ -90,6 +95,25 @@ impl EdgeOptions {
 
     pub(crate) fn feed_bytes(&self) -> u64 {
         self.memory_budget / 32
+    }
+}
+
+/// A UDP address for an edge to listen on. Make one from a [`SocketAddr`] with `into`, or from text
+/// with `parse`.
+///
+/// It carries the code that serves others, so a program that makes none is smaller by that much.
+#[derive(Clone, Copy, Debug)]
+pub struct ListenAddress {
+    pub(crate) address: SocketAddr,
+    pub(crate) bind: fn(&Folder, SocketAddr, &Profile) -> Result<Listener>,
+    /// Takes the edge's `Service`, whose type depends on this module.
+    pub(crate) serve: fn(Listener, Arc<dyn Any + Send + Sync>, &EdgeOptions) -> Server,
+}
+
+impl ListenAddress {
+    /// The address as it was given. Port 0 stands for any free one.
+    pub fn address(self) -> SocketAddr {
+        self.address
     }
 }
 

@@ -33,7 +33,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let token = admin.create_token("console", Role::Admin, Grant::everything()).await?;
     admin.close().await;
     let mut options = EdgeOptions::new(&edge_dir).ticket(ticket);
-    options.listen = Some(ANY_LOOPBACK_PORT);
+    options.listen = Some(ANY_LOOPBACK_PORT.into());
     let edge = Edge::start(options).await?;
     let port = HttpPort::bind(ANY_LOOPBACK_PORT, None).await?;
     let (url, http) = (port.url(), port.serve(core.service()));

@@ -46,7 +46,7 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
     options.ticket = node.ticket()?;
     options.follow = (!follow.is_empty()).then(|| follow.into());
     options.upstreams = upstream;
-    options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT));
+    options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT).into());
     options.serve = serve;
     // The default port is for commands that use the edge's own folder.
     options.clients_on_demand = clients_on_demand || listen.is_none() && node.http.is_none();

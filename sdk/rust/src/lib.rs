@@ -40,5 +40,5 @@ mod watch;
 pub use bytes::Bytes;
 pub use db::Db;
 #[cfg(feature = "edge")]
-pub use foreshore_edge::{EdgeOptions, LocalView};
+pub use foreshore_edge::{EdgeOptions, ListenAddress, LocalView};
 pub use foreshore_model::*;
