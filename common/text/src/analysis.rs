@@ -22,7 +22,7 @@ use unicode_normalization::char::{decompose_canonical, is_combining_mark};
 /// Changes whenever a text could give other terms, or a segment other bytes. Raise the number for
 /// any such change here, and for a new version of the stemmers.
 pub const VERSION: (u32, [(u8, u8, u8); 2]) =
-    (1, [char::UNICODE_VERSION, unicode_normalization::UNICODE_VERSION]);
+    (2, [char::UNICODE_VERSION, unicode_normalization::UNICODE_VERSION]);
 
 /// Divides a term's word from its stem.
 pub(crate) const SEPARATOR: u8 = 0;
@@ -65,6 +65,15 @@ impl Analyzer {
         self.stemmer.is_some_and(|stemmer| stemmer.algorithm() != Algorithm::English)
     }
 
+    /// In Turkish, `I` is the capital of `ı`, and the stemmer reads that as another vowel than `i`.
+    fn lower(&self, c: char) -> Option<char> {
+        if c == 'I' && self.stemmer.is_some_and(|it| it.algorithm() == Algorithm::Turkish) {
+            return Some('ı');
+        }
+        // Only the dotted capital I has a second character in lower case, which is the dot.
+        c.to_lowercase().next()
+    }
+
     /// A word's folded form and its stem. None if folding leaves nothing.
     pub(crate) fn forms<'a>(&self, word: &'a str) -> Option<(Cow<'a, str>, Cow<'a, str>)> {
         let folded = Some(fold(word)).filter(|folded| !folded.is_empty())?;
@@ -86,7 +95,7 @@ impl Analyzer {
     /// Adds a text to a document. No phrase runs on from one text into the next.
     pub fn add(&self, document: &mut Document, text: &str) {
         let mut position = document.tokens.last().map_or(0, |last| last.position + 2);
-        split(text, &mut |piece| {
+        split(self, text, &mut |piece| {
             if document.tokens.len() == limits::INDEXED_WORDS {
                 return false;
             }
@@ -109,7 +118,7 @@ impl Analyzer {
 }
 
 /// Calls `visit` with each piece of a text, until it returns false.
-pub(crate) fn split(text: &str, visit: &mut dyn FnMut(Piece<'_>) -> bool) {
+pub(crate) fn split(analyzer: &Analyzer, text: &str, visit: &mut dyn FnMut(Piece<'_>) -> bool) {
     // Symbols go first, or normalisation would add "tm" to the word before a trade mark sign.
     let blank = |c: char| if c.is_ascii() || is_in_word(c) { c } else { ' ' };
     // Normalisation would also turn "1½" into eleven halves.
@@ -127,8 +136,7 @@ pub(crate) fn split(text: &str, visit: &mut dyn FnMut(Piece<'_>) -> bool) {
             word.clear();
             let mut next = Some(first);
             while let Some(c) = next {
-                // Only the dotted capital I has a second character in lower case, which is the dot.
-                word.extend(c.to_lowercase().next().filter(|_| word.len() < WORD_BYTES));
+                word.extend(analyzer.lower(c).filter(|_| word.len() < WORD_BYTES));
                 next = chars.next_if(|c| is_in_word(*c) && !is_unspaced(*c));
             }
             Piece::Word(&word, chars.peek() == Some(&'*'))

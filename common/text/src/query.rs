@@ -89,7 +89,7 @@ fn around_phrase(text: &str) -> (&str, &str, &str) {
 fn patterns_in(analyzer: &Analyzer, text: &str, is_phrase: bool, room: usize) -> Vec<Pattern> {
     let (mut patterns, mut follows_pair) = (Vec::new(), false);
     let whole = |word, stem| Pattern { word, stem, is_prefix: false };
-    split(text, &mut |piece| {
+    split(analyzer, text, &mut |piece| {
         patterns.extend(match piece {
             Piece::Word(word, is_starred) => analyzer.forms(word).map(|(word, stem)| Pattern {
                 word: word.into_owned(),

@@ -178,6 +178,14 @@ fn words_are_stemmed_by_the_language_and_not_without_one() {
 }
 
 #[test]
+fn a_turkish_word_in_capitals_has_the_stem_of_the_same_in_lower_case() {
+    for word in ["kitapları", "KİTAPLARI"] {
+        assert!(finds("turkish", word, "kitap") && finds("turkish", "kitap", word), "{word}");
+    }
+    assert!(finds("turkish", "INTERNET", "internet"));
+}
+
+#[test]
 fn every_beginning_of_a_word_finds_it_whatever_its_stem() {
     for (language, word) in [("english", "running"), ("english", "happy"), ("french", "chevaux")] {
         for end in 1..=word.len() {
