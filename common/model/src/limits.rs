@@ -96,6 +96,8 @@ limits! {
 
 /// A page ends with the item that takes it past this many bytes.
 pub const PAGE_BYTES: usize = 256 * KIB;
+/// The most bytes of a sort key in a page token, which has to fit in a URL.
+pub const TOKEN_KEY_BYTES: usize = 1 << 10;
 /// How much of the values that it replaces one commit keeps for watchers.
 pub const PREVIOUS_BYTES: usize = 8 * MIB;
 /// How long a node keeps a view for a reader that has stopped.

@@ -10,6 +10,7 @@
 use std::cmp::Ordering;
 
 use bytes::Bytes;
+use foreshore_model::limits::TOKEN_KEY_BYTES;
 use foreshore_model::{Error, Order, PageToken, Query, Result, SortKey};
 
 use super::source::Source;
@@ -21,9 +22,6 @@ use crate::scan::foreign_token;
 const ORDERED: u8 = 0x80;
 const SHORTENED: u8 = 0x40;
 const REVERSE: u8 = 1;
-
-/// The most bytes of a sort key in a token.
-const TOKEN_KEY_BYTES: usize = 1 << 10;
 
 /// Places compare in the order of the query's answer.
 #[derive(PartialEq, Eq)]

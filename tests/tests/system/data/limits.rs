@@ -118,6 +118,7 @@ fn the_manual_states_every_limit_and_no_other() {
     let refusing = limits::ALL.iter().map(|limit| (limit.what, amount(limit)));
     let others = [
         ("page", size(limits::PAGE_BYTES)),
+        ("sort values in a page token", size(limits::TOKEN_KEY_BYTES)),
         ("indexed text of one item", format!("{} words", limits::INDEXED_WORDS)),
         ("text of a search", format!("{} words", limits::QUERY_WORDS)),
         ("previous values in one commit", size(limits::PREVIOUS_BYTES)),
