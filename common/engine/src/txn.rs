@@ -133,6 +133,7 @@ impl<S: Snapshot> Txn<S> {
             position: self.position(),
             now: self.time,
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 

@@ -153,6 +153,7 @@ mod tests {
             position: Position::ORIGIN,
             now: at(999),
             is_confined: false,
+            lookup_deadline: None,
         };
         let asked = Aggregate::parse(Query::scope(Scope::new("n", "")), "sum(total)", None);
         let asked = asked.unwrap().group_by("odd".parse().unwrap());

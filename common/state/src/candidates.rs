@@ -10,9 +10,11 @@
 //!
 //! Which finishes first depends on items outside the scope. A caller with a partial grant must learn
 //! nothing of those, so it gets the window either way, and the index is given up only if the window
-//! is a large share of its own rows.
+//! is a large share of its own rows, or at a deadline. A limit on entries would let it count them,
+//! where a deadline tells only how long the lookup took.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
@@ -66,6 +68,7 @@ struct IndexSearch<'a, S> {
     window: usize,
     /// The result must depend on no entry outside `items`.
     is_confined: bool,
+    deadline: Option<Instant>,
 }
 
 /// The first items that have an entry in a lookup's ranges: a window of them, and one more.
@@ -99,8 +102,8 @@ impl Reader<'_, AnySnapshot<'_>> {
         (items, direction): (&KeyRange, Direction),
         window: usize,
     ) -> Result<Option<Candidates>> {
-        let (snapshot, is_confined) = (self.snapshot, self.is_confined);
-        let search = IndexSearch { snapshot, ns, items, direction, window, is_confined };
+        let &Self { snapshot, is_confined, lookup_deadline: deadline, .. } = self;
+        let search = IndexSearch { snapshot, ns, items, direction, window, is_confined, deadline };
         let mut best: Option<Candidates> = None;
         for lookup in lookups.iter().take(MAX_LOOKUPS) {
             let max_entries = match &best {
@@ -244,7 +247,7 @@ impl<S: Snapshot> IndexSearch<'_, S> {
             let rows =
                 rows.get_or_insert_with(|| self.snapshot.scan(items.clone(), self.direction));
             if let Some(row) = rows.next().transpose()? {
-                if entries >= MAX_ENTRIES && !self.is_confined {
+                if self.gives_up_after(entries) {
                     return Ok(Some(RangeWindow { keys: scanned, entries, unread: Some(row.0) }));
                 }
                 scanned.extend(self.if_in_ranges(lookup, row)?);
@@ -256,6 +259,13 @@ impl<S: Snapshot> IndexSearch<'_, S> {
             return Ok(self.is_confined.then_some(window));
         }
         Ok(Some(RangeWindow { keys: listed, entries, unread: None }))
+    }
+
+    fn gives_up_after(&self, entries: usize) -> bool {
+        match self.is_confined {
+            true => self.deadline.is_some_and(|deadline| Instant::now() >= deadline),
+            false => entries >= MAX_ENTRIES,
+        }
     }
 
     /// The key of an item's row, if it has an entry in the lookup's ranges.

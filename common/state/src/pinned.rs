@@ -6,7 +6,7 @@
 //! on a new lease, and [rewinds](crate::rewind) it.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foreshore_model::{Page, Position, Query, Result, Timestamp, limits};
 use parking_lot::Mutex;
@@ -28,6 +28,8 @@ pub struct PinnedQuery<S> {
     catalog: Arc<Catalog>,
     pending: Pending,
     is_confined: bool,
+    /// The [`Reader::lookup_deadline`] of the next page.
+    pub lookup_deadline: Option<Instant>,
     tenure: Arc<Mutex<Tenure<S>>>,
 }
 
@@ -89,6 +91,7 @@ impl<S: Snapshot> PinnedQuery<S> {
             catalog: view.replica.catalog.clone(),
             pending: pending.cloned().unwrap_or_default(),
             is_confined: reader.is_confined,
+            lookup_deadline: None,
             tenure: Arc::new(Mutex::new(Tenure::of(Some(rewound)))),
             query: Some(query),
         })
@@ -169,6 +172,7 @@ impl<S: Snapshot> PinnedQuery<S> {
             position: self.position,
             now: self.time,
             is_confined: self.is_confined,
+            lookup_deadline: self.lookup_deadline,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Reads of single items, and the rule for what is visible.
 
 use std::cmp::Ordering;
+use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use foreshore_model::codec::Decode;
@@ -28,6 +29,9 @@ pub struct Reader<'a, S> {
     /// The caller may read only part of the namespace. So which index a page names, and where it ends,
     /// must not depend on the entries of other items.
     pub is_confined: bool,
+    /// When a confined reader gives up the lookup of an index range, and scans instead. Without one, no
+    /// read looks at the clock.
+    pub lookup_deadline: Option<Instant>,
 }
 
 /// The cell that wins at a key.

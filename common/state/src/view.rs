@@ -70,6 +70,7 @@ impl<S: Snapshot> View<S> {
             position: self.position(),
             now: now.max(self.replica.time),
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 

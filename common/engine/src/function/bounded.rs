@@ -30,7 +30,15 @@ impl<'a, S: Snapshot> Bounded<'a, S> {
 
     pub fn reader(&self) -> Reader<'_, Self> {
         let &Reader { catalog, pending, position, now, is_confined, .. } = self.inner;
-        Reader { snapshot: self, catalog, pending, position, now, is_confined }
+        Reader {
+            snapshot: self,
+            catalog,
+            pending,
+            position,
+            now,
+            is_confined,
+            lookup_deadline: None,
+        }
     }
 
     fn count(&self, row: &[u8]) -> Result<()> {

@@ -145,6 +145,7 @@ mod tests {
             position: Position::ORIGIN,
             now: at(0),
             is_confined: false,
+            lookup_deadline: None,
         };
         test(&reader, &key);
     }

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use foreshore_model::{Aggregate, Aggregated, Error, Result, limits};
-use foreshore_state::{Aggregation, View};
+use foreshore_state::{Aggregation, Reader, View};
 use tokio::time::{Instant, timeout_at};
 
-use super::Reads;
+use super::{Reads, lookup_deadline};
 use crate::{Node, RequestContext};
 
 fn too_slow() -> Error {
@@ -40,9 +40,11 @@ impl<N: Node> Reads<N> {
                 return Err(too_slow());
             }
             let (view, asked, caller) = (view.clone(), asked.clone(), cx.caller.member.clone());
+            let deadline = cx.deadline;
             // Starting may read a time zone's file, and finishing sorts the groups.
-            let slice = self.scan_slice(cx.deadline, move |stop| {
+            let slice = self.scan_slice(deadline, move |stop| {
                 let reader = view.reader_for(&caller.grant.read, asked.query.scope.ns(), now);
+                let reader = Reader { lookup_deadline: Some(lookup_deadline(deadline)), ..reader };
                 let mut aggregation =
                     started.map_or_else(|| Aggregation::new(view.catalog(), &asked), Ok)?;
                 if aggregation.step(&reader, &mut || Instant::now() >= stop)? {

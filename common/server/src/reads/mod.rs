@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Get, Grant, Query, Result, Scope};
 use foreshore_protocol::{ChunkId, ItemReply, Reply, Request};
-use foreshore_state::{Snapshot, View, keys};
+use foreshore_state::{Reader, Snapshot, View, keys};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
@@ -33,6 +33,8 @@ use crate::{Node, RequestContext, blocking, forward};
 const CONCURRENT_SCANS: usize = 4;
 /// How long one page may search.
 const SCAN_SLICE: Duration = Duration::from_millis(50);
+/// The lookup of an index range cannot be resumed, so it may run on past its slice, up to this long.
+const LOOKUP_TIME: Duration = Duration::from_secs(1);
 
 /// Answers a node's reads, and limits how many of the costly ones run at once.
 pub(crate) struct Reads<N> {
@@ -122,9 +124,10 @@ impl<N: Node> Reads<N> {
         query: Box<Query>,
         cx: &RequestContext,
     ) -> Result<Reply> {
-        let (now, caller) = (self.node.now(), cx.caller.member.clone());
+        let (now, caller, deadline) = (self.node.now(), cx.caller.member.clone(), cx.deadline);
         let page = move |stop| {
             let reader = view.reader_for(&caller.grant.read, query.scope.ns(), now);
+            let reader = Reader { lookup_deadline: Some(lookup_deadline(deadline)), ..reader };
             reader.page(&query, || Instant::now() >= stop)
         };
         self.scan_slice(cx.deadline, page).await.map(Reply::Page)
@@ -145,6 +148,12 @@ impl<N: Node> Reads<N> {
         })
         .await
     }
+}
+
+/// For a slice that starts now. It leaves the request the time to scan instead.
+fn lookup_deadline(request: Instant) -> std::time::Instant {
+    let now = Instant::now();
+    (now + LOOKUP_TIME.min(request.saturating_duration_since(now) / 2)).into_std()
 }
 
 fn not_a_single_read() -> Error {

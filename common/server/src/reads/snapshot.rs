@@ -9,8 +9,8 @@ use foreshore_state::{Lease, PinnedQuery};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, interval_at};
 
-use super::Reads;
 use super::freshness::{after_pending_writes, fresh_view, upstream_error};
+use super::{Reads, lookup_deadline};
 use crate::{Identity, Node, RequestContext};
 
 /// The last page, and only that, has no token. The stream ends after an error.
@@ -59,12 +59,13 @@ impl<N: Node> Reads<N> {
         timeout: Duration,
     ) -> Result<Option<(Page, PinnedQuery<N::Snapshot>)>> {
         while !pinned.is_finished() {
-            let node = self.node.clone();
+            let (node, deadline) = (self.node.clone(), Instant::now() + timeout);
             let read = move |stop| {
+                pinned.lookup_deadline = Some(lookup_deadline(deadline));
                 let page = pinned.next_page(&node.view(), || Instant::now() >= stop)?;
                 Ok((page, pinned))
             };
-            match self.scan_slice(Instant::now() + timeout, read).await? {
+            match self.scan_slice(deadline, read).await? {
                 (Some(page), rest) => return Ok(Some((page, rest))),
                 (None, rest) => pinned = rest,
             }

@@ -57,6 +57,7 @@ impl Edge {
             position: Position::ORIGIN,
             now: at(self.now),
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 

@@ -61,6 +61,7 @@ impl Counted {
             position: Position::ORIGIN,
             now: Timestamp::default(),
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 
@@ -216,6 +217,29 @@ fn a_range_of_over_50_000_entries_is_looked_up_for_any_caller() {
     for is_confined in [false, true] {
         let page = Reader { is_confined, ..store.reader() }.page(&query, || false).unwrap();
         assert_eq!((page.index.as_deref(), page.items.len()), (Some("$"), 10));
+    }
+}
+
+#[test]
+fn a_confined_lookup_gives_way_to_a_scan_at_its_deadline_and_skips_nothing() {
+    let theirs = (0..9_000).map(|n| (format!("theirs/{n}"), "7".to_owned()));
+    let ours = (0..2_000).map(|n| (format!("ours/{n:04}"), (n % 900).to_string()));
+    let store = Counted::new(vec![index("$", 2)], theirs.chain(ours));
+    let lookup_deadline = Some(std::time::Instant::now());
+    let reader = Reader { is_confined: true, lookup_deadline, ..store.reader() };
+    let filter = "$ > 6 and $ < 8".parse().unwrap();
+    let query = Query::scope(Scope::new("n", "ours/")).filter(filter);
+    for reverse in [false, true] {
+        let (mut rest, mut found) = (Some(Query { reverse, ..query.clone() }), Vec::new());
+        while let Some(query) = rest {
+            store.read.set(0);
+            let page = reader.page(&query, || true).unwrap();
+            assert!(store.read.get() < 1_000, "{} rows", store.read.get());
+            found.extend(page.items.into_iter().map(|item| item.id));
+            rest = page.next.map(|token| query.resume(token));
+        }
+        found.sort();
+        assert_eq!(found, ["ours/0007", "ours/0907", "ours/1807"]);
     }
 }
 

@@ -96,6 +96,7 @@ impl<S: Snapshot> Sequencer<S> {
             position: self.open.through,
             now: self.now(),
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 

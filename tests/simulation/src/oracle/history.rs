@@ -31,6 +31,7 @@ impl State {
             position: *position,
             now: *time,
             is_confined: false,
+            lookup_deadline: None,
         }
     }
 
