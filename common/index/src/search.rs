@@ -151,7 +151,10 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         sort_by(&mut ranges, |a, b| a.start.cmp(&b.start));
         let has_pending_writes = ranges.iter().any(|it| view.pending.touches(it.clone()));
         Ok(Self {
-            reader: view.reader_for(&grant.read, &ns.name, now),
+            reader: Reader {
+                lookup_deadline: deadline,
+                ..view.reader_for(&grant.read, &ns.name, now)
+            },
             view,
             ns,
             vector_index,
@@ -218,7 +221,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         let (keys, field_index) = self.candidates(current)?.unzip();
         match keys {
             Some(keys) => self.rank_candidates(keys, &mut batch)?,
-            None => match current.map_or(Ok(None), |state| state.at(self.view))? {
+            None => match current.map_or(Ok(None), |state| state.at(self.view, self.deadline))? {
                 Some(state) => self.rank_indexed(&state, &mut batch)?,
                 None => self.rank_stored(&mut batch)?,
             },
@@ -244,11 +247,10 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     /// few of the points in `state`. Also that index's name.
     fn candidates(&self, state: Option<&Arc<State>>) -> Result<Option<(Vec<Bytes>, String)>> {
         let Some(filter) = &self.search.filter else { return Ok(None) };
-        // Only the points in scope count, or the plan would tell how many lie outside the grant.
-        let segments = state.iter().flat_map(|state| &state.segments);
-        let in_scope =
-            segments.flat_map(|segment| self.ranges.iter().map(move |it| segment.within(it)));
-        let points: usize = in_scope.map(|range| range.len()).sum();
+        // Only live points in scope count. Otherwise the plan would tell of items outside the grant,
+        // or of the flushes and merges that writes to those cause.
+        let points: usize =
+            state.map_or(0, |state| self.ranges.iter().map(|it| state.count_within(it)).sum());
         let max =
             (points / POINTS_PER_CANDIDATE).clamp(*CANDIDATE_LIMIT.start(), *CANDIDATE_LIMIT.end());
         let (mut keys, mut used) = (Vec::new(), None);

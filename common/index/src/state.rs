@@ -4,7 +4,9 @@
 //! latest commits to it. An item is *unfit* if the index rejects its vector, for example for its
 //! dimension. Unfit items are counted, and are not indexed.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::catalog::Plugin;
@@ -18,7 +20,7 @@ use foreshore_model::{
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Catalog, KeyRange, Replica, Snapshot, Table, View, replication};
 use foreshore_text::Document;
-use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points};
+use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points, check_deadline};
 use imbl::OrdMap;
 use parking_lot::RwLock;
 
@@ -182,6 +184,17 @@ impl Segment {
         self.postings.as_ref().expect("it is written and loaded with its postings").segment()
     }
 
+    /// The points of a text segment that are deleted, or have expired by `now`. None if there are none.
+    pub fn hidden_at(&self, now: Timestamp) -> Option<Cow<'_, Bitmap>> {
+        let by_expiry = self.postings.as_ref().map_or(&[][..], |it| &it.by_expiry[..]);
+        let expired = by_expiry.partition_point(|it| self.points.meta(*it).expires_at <= now);
+        let mut hidden = Cow::Borrowed(&*self.deleted);
+        for point in by_expiry[..expired].iter().filter(|it| !self.deleted.contains(**it)) {
+            hidden.to_mut().insert(*point);
+        }
+        (expired > 0 || self.live < self.points.count()).then_some(hidden)
+    }
+
     pub fn postings_bytes(&self) -> usize {
         self.postings.as_ref().map_or(0, |postings| postings.bytes())
     }
@@ -236,6 +249,15 @@ impl State {
         self.head.len() as u64 + self.segments.iter().map(|it| u64::from(it.live)).sum::<u64>()
     }
 
+    /// The live points with these keys, wherever flushes and merges have put them.
+    pub fn count_within(&self, keys: &KeyRange) -> usize {
+        let live = |segment: &Segment| {
+            let points = segment.within(keys);
+            points.len() - segment.deleted.count_within(points) as usize
+        };
+        self.head.range(keys.clone()).count() + self.segments.iter().map(live).sum::<usize>()
+    }
+
     /// Whether replaying the view's log can bring this state up to the view.
     pub fn leads_to<S: Snapshot>(&self, view: &View<S>) -> bool {
         view.held.as_ref() == Some(&self.held)
@@ -252,7 +274,11 @@ impl State {
     }
 
     /// This state as it is at the view's position. None if the log does not lead there in a few steps.
-    pub fn at<S: Snapshot>(self: &Arc<Self>, view: &View<S>) -> Result<Option<Arc<Self>>> {
+    pub fn at<S: Snapshot>(
+        self: &Arc<Self>,
+        view: &View<S>,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Arc<Self>>> {
         let (mut state, position) = (self.clone(), self.unchanged_through(view));
         if position != self.position {
             Arc::make_mut(&mut state).position = position;
@@ -264,7 +290,7 @@ impl State {
             if state.position == view.position() {
                 return Ok(Some(state));
             }
-            if Arc::make_mut(&mut state).step(view, &mut |_| Ok(false))?.is_none() {
+            if Arc::make_mut(&mut state).step(view, deadline, &mut |_| Ok(false))?.is_none() {
                 break;
             }
         }
@@ -275,12 +301,14 @@ impl State {
     /// the namespace changed.
     ///
     /// It calls `flush` if the head outgrows its memory. If that returns false, it returns None, and
-    /// the state is of no further use.
+    /// the state is of no further use. Nor is it after an error, as when `deadline` has passed.
     pub fn step<S: Snapshot>(
         &mut self,
         view: &View<S>,
+        deadline: Option<Instant>,
         flush: &mut dyn FnMut(&mut Self) -> Result<bool>,
     ) -> Result<Option<bool>> {
+        check_deadline(deadline)?;
         let batch = view.log_after(self.position, LOG_STEP_BYTES)?;
         let (items, held) = (keys::scope(Table::Item, &self.spec.ns, ""), self.held.clone());
         // While an edge copies a new scope, commits flow for it before it is held.
@@ -290,6 +318,8 @@ impl State {
         let mut changed = false;
         for effect in batch.effects().filter(is_ours) {
             changed = true;
+            // Each effect can name a large value, which has to be read and analysed.
+            check_deadline(deadline)?;
             if self.document_bytes > MAX_DOCUMENT_BYTES && !flush(self)? {
                 return Ok(None);
             }

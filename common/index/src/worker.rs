@@ -178,8 +178,9 @@ impl Worker {
         status.items = self.read.load(Relaxed);
         // Catch up with the view, so that writes made before the request are counted.
         let is_ahead = |state: &Arc<State>| state.position.seq > view.position().seq;
-        let caught_up =
-            |state: Arc<State>| if is_ahead(&state) { Some(state) } else { state.at(view).ok()? };
+        let caught_up = |state: Arc<State>| {
+            if is_ahead(&state) { Some(state) } else { state.at(view, None).ok()? }
+        };
         if let Some(state) = state.and_then(caught_up) {
             let unbuilt = unbuilt(&state);
             (status.items, status.unfit) = (state.count(), state.unfit);
@@ -242,7 +243,7 @@ impl Worker {
         while state.position != view.position() {
             writer.is_unsaved = true;
             let mut flush = |state: &mut State| self.flush(writer, state, true).map(|()| true);
-            if state.step(view, &mut flush)? == Some(true) {
+            if state.step(view, None, &mut flush)? == Some(true) {
                 self.status.lock().changed_at = Some(Instant::now());
             }
             if state.head.len() >= HEAD_POINTS || state.head_bytes() >= HEAD_BYTES {
@@ -413,7 +414,9 @@ impl Worker {
         if self.spec.text().is_some() {
             let documents = Vec::from_iter(head.values().filter_map(|it| it.document.as_ref()));
             let path = self.folder.postings(number);
-            let postings = Postings::write(&path, |out| foreshore_text::build(&documents, out))?;
+            let postings = Postings::write(&path, &segment.points, |out| {
+                foreshore_text::build(&documents, out)
+            })?;
             segment.postings = Some(Arc::new(postings));
         }
         state.segments.push(segment);
@@ -480,11 +483,12 @@ impl Worker {
         let mut segment = Segment::new(number, points);
         if self.spec.text().is_some() {
             let inputs = Vec::from_iter(sources.iter().map(Segment::text));
-            let postings = Postings::write(&self.folder.postings(number), |out| {
-                foreshore_text::merge(&inputs, &origins, &mut |bytes: &[u8]| {
-                    self.check_cancelled().and_then(|()| out(bytes))
-                })
-            })?;
+            let postings =
+                Postings::write(&self.folder.postings(number), &segment.points, |out| {
+                    foreshore_text::merge(&inputs, &origins, &mut |bytes: &[u8]| {
+                        self.check_cancelled().and_then(|()| out(bytes))
+                    })
+                })?;
             segment.postings = Some(Arc::new(postings));
         } else if let Some(index) = self.spec.vectors().filter(|_| segment.live >= MIN_GRAPH_POINTS)
         {

@@ -3,6 +3,7 @@
 //! A point is identified by its index in that order. Since keys are sorted, a key prefix is a
 //! contiguous range of points, which is how a search is limited to a scope.
 
+use std::ops::Range;
 use std::path::Path;
 
 use foreshore_model::{Epoch, Position, Result, Timestamp, Version};
@@ -154,5 +155,35 @@ impl Bitmap {
 
     pub fn count(&self) -> u32 {
         self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
+    /// How many of these points it has.
+    pub fn count_within(&self, points: Range<u32>) -> u32 {
+        let first = points.start as usize / 64;
+        let before = |point: u32| {
+            let (whole, rest) = self.0[first..].split_at(point as usize / 64 - first);
+            let partial = rest.first().map_or(0, |word| word & ((1u64 << (point % 64)) - 1));
+            whole.iter().map(|word| word.count_ones()).sum::<u32>() + partial.count_ones()
+        };
+        before(points.end.max(points.start)) - before(points.start)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bitmap_counts_any_range_of_its_points() {
+        let mut bitmap = Bitmap::new(192);
+        for point in (0..192).filter(|point| point % 7 < 3) {
+            bitmap.insert(point);
+        }
+        for start in 0..=192 {
+            for end in start..=192 {
+                let expected = (start..end).filter(|point| bitmap.contains(*point)).count();
+                assert_eq!(bitmap.count_within(start..end) as usize, expected, "{start}..{end}");
+            }
+        }
     }
 }

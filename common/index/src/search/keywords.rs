@@ -13,15 +13,18 @@ use bytes::Bytes;
 use foreshore_model::commit::Effect;
 use foreshore_model::{Error, Hit, Index, Item, Query, Result, TextIndex, sort_by};
 use foreshore_state::{Snapshot, keys};
-use foreshore_text::{Corpus, Match, Part, Visitor};
+use foreshore_text::{Corpus, Document, Match, Part, Visitor};
 
 use super::{Candidate, SearchRun};
 use crate::indexes::PublishedIndexes;
 use crate::state::State;
-use crate::text::Extractor;
+use crate::text::{DocumentCache, Extractor};
 
 /// The larger this is, the less the first few ranks count for against those below them.
 const FUSION_OFFSET: f64 = 60.0;
+
+/// The key of an item that a pending write shows, and its document if there was room to keep that.
+type PendingItem = (Bytes, Option<Arc<Document>>);
 
 /// The items that one keyword search covers.
 struct Searched<'a, S> {
@@ -29,6 +32,8 @@ struct Searched<'a, S> {
     extractor: &'a Extractor,
     /// The index at the view's position. Without it, every item is read from the store.
     state: Option<&'a State>,
+    /// Empty if there is no `state`.
+    pending: Vec<PendingItem>,
     /// If a field index has found them, the sorted keys of all items that may pass the filter.
     candidates: Option<&'a [Bytes]>,
 }
@@ -49,40 +54,56 @@ impl<S: Snapshot> SearchRun<'_, S> {
         let text = self.search.text.as_deref().unwrap_or_default();
         let query = foreshore_text::Query::parse(&extractor.analyzer, text);
 
-        let mut state = current.map_or(Ok(None), |state| state.at(self.view))?;
+        let mut state = current.map_or(Ok(None), |state| state.at(self.view, self.deadline))?;
+        let mut pending = Vec::new();
         if let Some(state) = state.as_mut().filter(|_| self.has_pending_writes) {
-            self.remove_overwritten(Arc::make_mut(state))?;
+            pending = self.overlay_pending(Arc::make_mut(state), extractor)?;
+        } else if self.view.pending.is_empty() {
+            *extractor.pending.lock() = Arc::default();
         }
         let state = state.as_deref();
-        let parts: Vec<_> = (state.iter().flat_map(|state| &state.segments))
-            .map(|segment| Part {
+        let segments = state.map_or(&[][..], |state| &state.segments[..]);
+        let hidden = Vec::from_iter(segments.iter().map(|it| it.hidden_at(self.reader.now)));
+        let parts: Vec<_> = (segments.iter().zip(&hidden))
+            .map(|(segment, hidden)| Part {
                 segment: segment.text(),
                 ranges: self.ranges.iter().map(|range| segment.within(range)).collect(),
-                deleted: match segment.live < segment.points.count() {
-                    true => &segment.deleted.0[..],
-                    false => &[],
-                },
+                deleted: hidden.as_ref().map_or(&[][..], |bitmap| &bitmap.0[..]),
             })
             .collect();
         let (keys, field_index) = self.candidates(current)?.unzip();
-        let searched = Searched { run: self, extractor, state, candidates: keys.as_deref() };
+        let searched =
+            Searched { run: self, extractor, state, pending, candidates: keys.as_deref() };
         Ok((foreshore_text::search(&searched, &parts, &query, self.depth())?, field_index))
     }
 
-    /// Removes the committed items that an edge's pending writes replace or delete.
-    fn remove_overwritten(&self, state: &mut State) -> Result<()> {
+    /// Removes the committed items that an edge's pending writes replace or delete, and returns the
+    /// items that those writes show.
+    fn overlay_pending(
+        &self,
+        state: &mut State,
+        extractor: &Extractor,
+    ) -> Result<Vec<PendingItem>> {
         for effect in self.view.pending.entries_after(0).flat_map(|(_, effects)| effects.iter()) {
             if let Effect::RangeDeleted { key, end, timestamp } = effect {
                 state.delete_range(key.clone()..end.clone(), *timestamp);
             }
         }
+        let earlier = extractor.pending.lock().clone();
+        let (mut cache, mut shown) = (DocumentCache::default(), Vec::new());
         for key in self.pending_keys() {
             self.check_time()?;
-            if self.item(&key)?.is_none_or(|item| item.pending) {
+            let item = self.item(&key)?;
+            if item.as_ref().is_none_or(|item| item.pending) {
                 state.delete(&key);
             }
+            if let Some(item) = item.filter(|item| item.pending) {
+                let json = item.large.is_none().then_some(&item.value[..]);
+                shown.push((key, json.and_then(|json| cache.add(&earlier, extractor, json))));
+            }
         }
-        Ok(())
+        *extractor.pending.lock() = Arc::new(cache);
+        Ok(shown)
     }
 
     /// The hits of a keyword search or, with the `nearest` items, of a hybrid one.
@@ -166,17 +187,25 @@ impl<S: Snapshot> Corpus for Searched<'_, S> {
                 visit(key, document)?;
             }
         }
-        for key in self.run.pending_keys() {
-            if let Some(item) = self.run.item(&key)?.filter(|item| item.pending) {
-                self.visit_item(item, &mut *visit)?;
+        for (key, document) in &self.pending {
+            match document {
+                Some(document) if document.length() == 0 => {}
+                Some(document) => {
+                    self.run.check_time()?;
+                    visit(key, document)?;
+                }
+                None => {
+                    if let Some(item) = self.run.item(key)? {
+                        self.visit_item(item, &mut *visit)?;
+                    }
+                }
             }
         }
         Ok(())
     }
 
     fn key(&self, part: usize, document: u32) -> Option<&[u8]> {
-        let points = &self.state?.segments[part].points;
-        (points.meta(document).expires_at > self.run.reader.now).then(|| points.key(document))
+        self.state.map(|state| state.segments[part].points.key(document))
     }
 
     fn accepts(&self, key: &[u8]) -> Result<bool> {

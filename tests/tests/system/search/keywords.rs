@@ -200,6 +200,23 @@ async fn a_write_a_delete_and_an_expiry_each_show_in_the_very_next_search() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn expired_items_change_no_score_while_they_wait_in_a_segment_to_be_swept() {
+    let mut cluster = indexed(300).await;
+    let db = cluster.embedded("edge", Grant::everything()).await;
+    let brief = |number| note(number, &sentence(number)).ttl(Duration::from_secs(2));
+    load(&cluster.admin, (300..700).map(brief)).await;
+    db.sync().await.unwrap();
+    // Only a core sweeps.
+    cluster.core.kill();
+    built(&db).await;
+    eventually("they expire", async || {
+        db.get(NS, &id_of(699), "").await.unwrap().is_none().then_some(())
+    })
+    .await;
+    assert_like_bm25(&db, NS).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn nothing_outside_a_grant_changes_a_hit_or_a_score() {
     let cluster = indexed(900).await;
     let client = cluster.client("client", grant("things/shop0/", ""), None).await;
@@ -240,6 +257,10 @@ async fn an_offline_edge_ranks_its_pending_writes_and_never_guesses_at_what_it_l
     let found = db.local().unwrap().search(&words(ours, "walrus")).unwrap().hits.remove(0);
     assert!(found.len() == 1 && found[0].item.pending && found[0].item.id == id_of(0));
     assert_like_bm25(&db, ours).await;
+    // The searches so far have analysed the write that this one replaces.
+    db.write(note(9_000, "oyster w2")).await.unwrap();
+    assert_eq!(ids(&db, words(ours, "oyster")).await, [id_of(9_000)]);
+    let found = hits(&db, words(ours, "walrus")).await;
     assert_eq!(db.search(words(NS, "w1")).await.unwrap_err().kind(), ErrorKind::Unavailable);
 
     cluster.core.start();
