@@ -45,10 +45,11 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Wait { ns, name } => return wait(session, ns, name).await,
         Command::Create { ns, name, options } => {
-            let fields = options.field.clone();
+            let (fields, text) = (options.field.clone(), options.text.clone());
             let position = db.administer(options.create(ns.clone(), name.clone())?).await?;
             // Only a warning, since an index may be made ahead of the items that will have its field.
             let paths = fields.iter().flat_map(|it| it.fields()).map(|it| &it.path);
+            let paths = paths.chain(text.iter().flat_map(|it| &it.0));
             warn_if_absent(&db, &Query::scope(Scope::new(&ns, "")), paths.collect()).await;
             ("created", position, ns, name)
         }

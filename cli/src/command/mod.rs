@@ -132,7 +132,7 @@ pub enum Command {
     Sink(sink::Command),
     /// Find items by keyword, by the nearness of their vectors, or by both
     Search(search::SearchArgs),
-    /// Create, list, wait for and drop indexes of vectors and of fields
+    /// Create, list, wait for and drop indexes of vectors, of text and of fields
     #[command(subcommand)]
     Index(index::Command),
     /// Print the changes to a scope as they happen
