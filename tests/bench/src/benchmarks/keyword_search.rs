@@ -67,8 +67,9 @@ pub async fn run(bench: &Bench) {
     let sqlite = load_sqlite(&cluster.path("peer.sqlite"), count).expect("SQLite works");
     let mut top_ten = sqlite.prepare(TOP_TEN).expect("SQLite works");
 
-    let view = edge.local().expect("it is embedded");
     let ours = |clauses: &[String]| {
+        // A view for each query, as SQLite starts a transaction for each.
+        let view = edge.local().expect("it is embedded");
         let search = Search::keywords(Scope::new(NS, ""), clauses.join(" "));
         view.search(&search).expect("it is answered").hits.remove(0)
     };
@@ -93,7 +94,6 @@ pub async fn run(bench: &Bench) {
         let figure = Figure::new(kind, on_edge, Unit::Seconds);
         bench.show(figure.against("SQLite FTS5", on_sqlite).target(Target::RatioAtMost(1.0)));
     }
-    drop(view);
     edge.close().await;
 }
 
