@@ -43,9 +43,10 @@ pub(crate) struct Winner {
 impl<'a, S: Snapshot> Reader<'a, S> {
     /// Lends `read` this reader with the type of its snapshot erased.
     pub(crate) fn erased<T>(&self, read: impl FnOnce(&Reader<'_, AnySnapshot<'_>>) -> T) -> T {
-        let Self { snapshot, catalog, pending, position, now, is_confined } = *self;
+        let Self { snapshot, catalog, pending, position, now, is_confined, lookup_deadline } =
+            *self;
         let snapshot = &AnySnapshot::new(snapshot);
-        read(&Reader { snapshot, catalog, pending, position, now, is_confined })
+        read(&Reader { snapshot, catalog, pending, position, now, is_confined, lookup_deadline })
     }
 
     /// The item, if it is visible. A large value is not read; see [`Reader::load`].
