@@ -42,17 +42,23 @@ mod write;
 #[cfg_attr(not(target_arch = "wasm32"), path = "backend/memory.rs")]
 mod backend;
 
-// Every kind of plugin logs and reads its config through the same code, and so through one version
-// of `runtime`. It is 0.1, so that policies and metrics run on nodes that have no other.
 #[doc(hidden)]
 pub mod bindings {
     wit_bindgen::generate!({
-        path: "wit/0.2",
+        path: "wit/0.1",
         world: "function-plugin",
         pub_export_macro: true,
         export_macro_name: "export_plugin",
         additional_derives: [PartialEq],
-        with: { "foreshore:plugin/runtime@0.2.0": crate::runtime },
+    });
+}
+
+#[doc(hidden)]
+pub mod query_bindings {
+    wit_bindgen::generate!({
+        path: "wit/0.2",
+        world: "function-imports",
+        additional_derives: [PartialEq],
     });
 }
 
@@ -64,6 +70,7 @@ pub mod policy_bindings {
         pub_export_macro: true,
         export_macro_name: "export_policy",
         additional_derives: [PartialEq],
+        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
     });
 }
 
@@ -74,12 +81,12 @@ pub mod metric_bindings {
         world: "metric-plugin",
         pub_export_macro: true,
         export_macro_name: "export_metric",
-        with: { "foreshore:plugin/runtime@0.1.0": crate::runtime },
+        with: { "foreshore:plugin/runtime@0.1.0": crate::bindings::foreshore::plugin::runtime },
     });
 }
 
-use bindings::foreshore::plugin::transaction as wit;
-use policy_bindings::foreshore::plugin::runtime;
+use bindings::foreshore::plugin::runtime;
+use query_bindings::foreshore::plugin::transaction as wit;
 
 pub use aggregate::GroupBy;
 pub use log::log;

@@ -17,10 +17,14 @@ impl Item {
     }
 }
 
+/// Reads a page through one version of the contract. It is a pointer, where a flag would do, so
+/// that a plugin links version 0.2 only if it calls a method that needs it.
+type Fetch = fn(&Backend, &wit::Query, Option<&[u8]>) -> wit::Page;
+
 /// Asks for the items of a scope or a record, ordered by id and then by key unless it has an order.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Query(pub(crate) wit::Query);
+pub struct Query(pub(crate) wit::Query, Fetch);
 
 impl Query {
     /// Every record of `ns` whose id starts with `prefix`.
@@ -35,7 +39,7 @@ impl Query {
 
     fn new(ns: String, records: wit::Records) -> Self {
         let keys = wit::KeyRange { start: Vec::new(), end: None };
-        Self(wit::Query {
+        let query = wit::Query {
             ns,
             records,
             ids: wit::IdRange { start: None, end: None },
@@ -47,19 +51,20 @@ impl Query {
             reverse: false,
             keys_only: false,
             limit: None,
-        })
+        };
+        Self(query, Backend::scan_v0_1)
     }
 
     /// The records whose whole ids are this one or later.
     pub fn from_id(mut self, id: impl Into<String>) -> Self {
         self.0.ids.start = Some(id.into());
-        self
+        Self(self.0, Backend::scan)
     }
 
     /// The records whose whole ids are before this one.
     pub fn to_id(mut self, id: impl Into<String>) -> Self {
         self.0.ids.end = Some(id.into());
-        self
+        Self(self.0, Backend::scan)
     }
 
     /// In each record, the keys from this one on.
@@ -76,39 +81,39 @@ impl Query {
 
     /// Only items that meet a condition such as `country = 'FR' and price < :max`.
     pub fn filter(self, filter: impl Into<String>) -> Self {
-        Self(wit::Query { filter: Some(filter.into()), ..self.0 })
+        Self(wit::Query { filter: Some(filter.into()), ..self.0 }, self.1)
     }
 
     /// Gives the filter's `:name` a value. That never becomes part of its syntax, so it may come from
     /// the caller.
     pub fn param(mut self, name: &str, value: impl Into<Value>) -> Self {
         add_param(&mut self.0.params, name, &value.into());
-        self
+        Self(self.0, Backend::scan)
     }
 
     /// Sorts by fields, as in `category, price desc`. Ties are ordered by id and then by key.
     pub fn order_by(self, fields: impl Into<String>) -> Self {
-        Self(wit::Query { order_by: Some(fields.into()), ..self.0 })
+        Self(wit::Query { order_by: Some(fields.into()), ..self.0 }, Backend::scan)
     }
 
     /// Returns only some fields of each value, as in `name, size.width`, and no vectors.
     pub fn select(self, fields: impl Into<String>) -> Self {
-        Self(wit::Query { select: Some(fields.into()), ..self.0 })
+        Self(wit::Query { select: Some(fields.into()), ..self.0 }, Backend::scan)
     }
 
     /// From the last item to the first.
     pub fn reverse(self) -> Self {
-        Self(wit::Query { reverse: true, ..self.0 })
+        Self(wit::Query { reverse: true, ..self.0 }, self.1)
     }
 
     /// Leaves out values and vectors.
     pub fn keys_only(self) -> Self {
-        Self(wit::Query { keys_only: true, ..self.0 })
+        Self(wit::Query { keys_only: true, ..self.0 }, self.1)
     }
 
     /// At most this many items. Unlike `take`, it spares the node reading a whole page.
     pub fn limit(self, items: u64) -> Self {
-        Self(wit::Query { limit: Some(items), ..self.0 })
+        Self(wit::Query { limit: Some(items), ..self.0 }, self.1)
     }
 }
 
@@ -125,6 +130,7 @@ pub(crate) fn add_param(object: &mut Option<String>, name: &str, value: &Value) 
 #[must_use]
 pub struct Scan<'a> {
     backend: &'a Backend,
+    fetch: Fetch,
     /// Its limit counts down as pages arrive.
     query: wit::Query,
     page: std::vec::IntoIter<Item>,
@@ -133,8 +139,8 @@ pub struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    pub(crate) fn new(backend: &'a Backend, query: Query) -> Self {
-        Self { backend, query: query.0, page: Default::default(), resume: None, more: true }
+    pub(crate) fn new(backend: &'a Backend, Query(query, fetch): Query) -> Self {
+        Self { backend, fetch, query, page: Default::default(), resume: None, more: true }
     }
 }
 
@@ -143,7 +149,8 @@ impl Iterator for Scan<'_> {
 
     fn next(&mut self) -> Option<Item> {
         while self.page.len() == 0 && self.more && self.query.limit != Some(0) {
-            let wit::Page { items, next } = self.backend.scan(&self.query, self.resume.as_deref());
+            let wit::Page { items, next } =
+                (self.fetch)(self.backend, &self.query, self.resume.as_deref());
             self.query.limit = self.query.limit.map(|left| left.saturating_sub(items.len() as u64));
             (self.more, self.resume, self.page) = (next.is_some(), next, items.into_iter());
         }

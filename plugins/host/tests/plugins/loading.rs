@@ -106,9 +106,9 @@ fn a_function_of_either_version_runs_with_that_versions_imports() {
     }
 }
 
-/// Edges run metrics for their indexes, so a node of any release must be able to load one.
+/// Edges run functions and metrics, and some edges have only version 0.1.
 #[test]
-fn the_sdk_builds_only_functions_for_the_newer_version() {
+fn the_sdk_uses_the_newer_version_only_for_a_plugin_that_needs_it() {
     let engine = wasmtime::Engine::default();
     let uses_it = |name| {
         let component = wasmtime::component::Component::new(&engine, built(name)).unwrap();
@@ -116,7 +116,8 @@ fn the_sdk_builds_only_functions_for_the_newer_version() {
         let names = Vec::from_iter(of.imports(&engine).chain(of.exports(&engine)).map(|it| it.0));
         names.iter().any(|name| name.contains("@0.2."))
     };
-    assert_eq!(["counter", "keep-latest", "haversine"].map(uses_it), [true, false, false]);
+    let plugins = ["counter", "keep-latest", "haversine", "probe"];
+    assert_eq!(plugins.map(uses_it), [false, false, false, true]);
 }
 
 #[test]

@@ -33,6 +33,13 @@ impl Backend {
         self.items.borrow().get(&place).filter(|item| self.is_live(item)).cloned()
     }
 
+    pub fn scan_v0_1(&self, query: &wit::Query, resume: Option<&[u8]>) -> wit::Page {
+        let wit::Query { ids, params, order_by, select, .. } = query;
+        let in_v0_2 = [&ids.start, &ids.end, params, order_by, select];
+        assert!(in_v0_2.iter().all(|it| it.is_none()), "version 0.1 cannot carry {query:?}");
+        self.scan(query, resume)
+    }
+
     /// Answers in one page, so there is never anything to resume.
     pub fn scan(&self, query: &wit::Query, _resume: Option<&[u8]>) -> wit::Page {
         if query.filter.is_some() {

@@ -1,6 +1,10 @@
 //! In WebAssembly, a transaction is the imports that the node provides.
+//!
+//! A component imports only what its code can reach. Whatever version 0.1 of the contract can do
+//! goes through that version, so a plugin that needs no more runs on nodes that have no other.
 
-use crate::{Delete, DeleteRange, Hit, Item, Level, Timestamp, runtime, wit};
+use crate::bindings::foreshore::plugin::transaction as v0_1;
+use crate::{Delete, DeleteRange, Expiry, Hit, Item, Level, Timestamp, runtime, wit};
 
 pub fn log(level: Level, message: &str) {
     runtime::log(level, message);
@@ -20,7 +24,19 @@ impl Backend {
     }
 
     pub fn get(&self, ns: &str, id: &str, key: &[u8]) -> Option<Item> {
-        wit::get(ns, id, key)
+        v0_1::get(ns, id, key).map(to_item)
+    }
+
+    pub fn scan_v0_1(&self, query: &wit::Query, resume: Option<&[u8]>) -> wit::Page {
+        let wit::Query { ns, records, keys, filter, reverse, keys_only, limit, .. } = query.clone();
+        let records = match records {
+            wit::Records::Id(id) => v0_1::Records::Id(id),
+            wit::Records::Prefix(prefix) => v0_1::Records::Prefix(prefix),
+        };
+        let keys = v0_1::KeyRange { start: keys.start, end: keys.end };
+        let query = v0_1::Query { ns, records, keys, filter, reverse, keys_only, limit };
+        let v0_1::Page { items, next } = v0_1::scan(&query, resume);
+        wit::Page { items: items.into_iter().map(to_item).collect(), next }
     }
 
     pub fn scan(&self, query: &wit::Query, resume: Option<&[u8]>) -> wit::Page {
@@ -40,26 +56,37 @@ impl Backend {
     }
 
     pub fn put(&self, item: wit::NewItem) {
-        wit::put(&item);
+        let wit::NewItem { ns, id, key, value, vector, timestamp, expiry } = item;
+        let expiry = match expiry {
+            Expiry::Inherit => v0_1::Expiry::Inherit,
+            Expiry::After(micros) => v0_1::Expiry::After(micros),
+            Expiry::At(time) => v0_1::Expiry::At(time),
+            Expiry::Never => v0_1::Expiry::Never,
+        };
+        v0_1::put(&v0_1::NewItem { ns, id, key, value, vector, timestamp, expiry });
     }
 
     pub fn delete(&self, Delete { ns, id, key, timestamp }: Delete) {
-        wit::delete(&ns, &id, &key, timestamp);
+        v0_1::delete(&ns, &id, &key, timestamp);
     }
 
     pub fn delete_range(&self, DeleteRange { ns, id, from, to, timestamp }: DeleteRange) {
-        wit::delete_range(&ns, &id, &wit::KeyRange { start: from, end: to }, timestamp);
+        v0_1::delete_range(&ns, &id, &v0_1::KeyRange { start: from, end: to }, timestamp);
     }
 
     pub fn caller(&self) -> String {
-        wit::caller()
+        v0_1::caller()
     }
 
     pub fn time(&self) -> Timestamp {
-        wit::time()
+        v0_1::time()
     }
 
     pub fn config(&self) -> Option<String> {
         runtime::config()
     }
+}
+
+fn to_item(v0_1::Item { id, key, value, vector, timestamp, expires_at }: v0_1::Item) -> Item {
+    Item { id, key, value, vector, timestamp, expires_at }
 }
