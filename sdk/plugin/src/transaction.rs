@@ -73,8 +73,8 @@ impl Transaction {
     /// An empty database in which every namespace exists and the last write wins. It has no scopes or
     /// limits, and keeps the writes of a function that fails.
     ///
-    /// It orders, selects, groups and patches by plain fields such as `size.width`. It panics on what
-    /// only a node evaluates: filters, searches, buckets of time, and other paths.
+    /// It filters, orders, selects, groups and patches by plain fields such as `size.width`. It panics
+    /// on what only a node evaluates: other paths, tests of two fields, searches and buckets of time.
     pub fn in_memory() -> Self {
         Self(Backend::begin())
     }

@@ -1,5 +1,7 @@
 //! Outside WebAssembly there is no node, and a transaction is a map that unit tests fill and inspect.
 
+#[path = "filter.rs"]
+mod filter;
 #[path = "values.rs"]
 mod values;
 
@@ -42,9 +44,6 @@ impl Backend {
 
     /// Answers in one page, so there is never anything to resume.
     pub fn scan(&self, query: &wit::Query, _resume: Option<&[u8]>) -> wit::Page {
-        if query.filter.is_some() {
-            values::needs_a_node("a filter");
-        }
         let wanted = |(ns, id, key): &Place| {
             let record = match &query.records {
                 wit::Records::Id(wanted) => id == wanted,
@@ -57,6 +56,13 @@ impl Backend {
         let all = self.items.borrow();
         let found = all.iter().filter(|(place, item)| wanted(place) && self.is_live(item));
         let mut items: Vec<_> = found.map(|(_, item)| item.clone()).collect();
+        match (query.filter.as_deref(), query.params.as_deref()) {
+            (Some(text), params) => {
+                let matches = filter::parse(text, params);
+                items.retain(|item| matches(&values::parse(&item.value)));
+            }
+            (None, params) => assert!(params.is_none(), "there are parameters, but no filter"),
+        }
         if let Some(order) = &query.order_by {
             values::sort(&mut items, order);
         }
@@ -200,6 +206,15 @@ mod tests {
         assert_eq!(places(&tx, sales().from_id("b").to_id("d")), "b c");
         let first = tx.scan(sales().select("shop, till.n, gone")).next().unwrap();
         assert_eq!(first.json::<Value>().unwrap(), json!({"shop": "north", "till": {"n": 1}}));
+    }
+
+    #[test]
+    fn a_filter_applies_before_the_limit_and_to_aggregates() {
+        let tx = with_sales();
+        assert_eq!(places(&tx, sales().filter("total > 1").limit(1)), "b");
+        let north = sales().filter("shop = :shop").param("shop", "north");
+        assert_eq!(places(&tx, north.clone().keys_only()), "a c");
+        assert_eq!(tx.aggregate::<f64>(north, "sum(total)").unwrap(), 0.3);
     }
 
     #[test]

@@ -13,12 +13,12 @@ pub fn needs_a_node(what: &str) -> ! {
     panic!("only a node evaluates {what}; test this with `foreshore plugin test`")
 }
 
-fn parse(json: &[u8]) -> Value {
+pub fn parse(json: &[u8]) -> Value {
     serde_json::from_slice(json).expect("the text is JSON")
 }
 
 /// The names in a path such as `size.width`, of which `$` has none.
-fn names(path: &str) -> Vec<&str> {
+pub fn names(path: &str) -> Vec<&str> {
     let path = path.trim();
     if path == "$" {
         return Vec::new();
@@ -53,7 +53,7 @@ fn field_mut<'a>(value: &'a mut Value, path: &str) -> &'a mut Value {
     names(path).into_iter().fold(value, |value, name| &mut value[name])
 }
 
-fn compare(a: &Value, b: &Value) -> Ordering {
+pub fn compare(a: &Value, b: &Value) -> Ordering {
     let rank = |value: &Value| match value {
         Value::Null => 0,
         Value::Bool(is_true) => 1 + u8::from(*is_true),
