@@ -27,6 +27,9 @@ pub struct Allowance<'a> {
     pub out_of_time: &'a dyn Fn() -> bool,
     /// How much the items of the answer may weigh.
     pub bytes: usize,
+    /// Takes the size of each chunk of a large value that the read loads, and may wait for room.
+    /// A read may load only one such value, and must not keep it.
+    pub charge_chunk: &'a dyn Fn(usize) -> Result<()>,
 }
 
 /// Which function to run, and its inputs.

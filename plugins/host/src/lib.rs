@@ -17,6 +17,7 @@ mod call;
 mod contract;
 mod instance;
 mod journal;
+mod large_values;
 mod limits;
 mod sandbox;
 mod session;

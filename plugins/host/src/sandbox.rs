@@ -20,6 +20,7 @@ use crate::call::{Invocation, Record, Subject, Transaction};
 use crate::contract::{Exports, Instantiated, check_version, linker};
 use crate::instance::{Instance, InstancePool};
 use crate::journal::{Journal, printable};
+use crate::large_values::Reserve;
 use crate::limits::{Limits, WouldBlock};
 use crate::session::{Access, Returned, Session};
 use crate::ticker::{TickGuard, Ticker};
@@ -40,6 +41,7 @@ struct Shared {
     ticker: Ticker,
     journal: Arc<Journal>,
     pool: InstancePool,
+    reserve: Arc<Reserve>,
 }
 
 impl Sandbox {
@@ -55,8 +57,8 @@ impl Sandbox {
             .and_then(|engine| linker(&engine))
             .map_err(|cause| Error::internal(format!("cannot set up the sandbox: {cause:#}")))?;
         let ticker = Ticker::new(linker.engine().clone());
-        let (journal, pool) = Default::default();
-        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal, pool })))
+        let (journal, pool, reserve) = Default::default();
+        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal, pool, reserve })))
     }
 
     /// What the plugins that ran here have spent and logged.
@@ -97,8 +99,8 @@ impl Sandbox {
     }
 
     fn new_instance(&self) -> Instance {
-        let Shared { limits, journal, .. } = &*self.0;
-        Instance::new(self.engine(), limits, Session::new(limits, journal.clone()))
+        let Shared { limits, journal, reserve, .. } = &*self.0;
+        Instance::new(self.engine(), limits, Session::new(limits, journal.clone(), reserve.clone()))
     }
 }
 

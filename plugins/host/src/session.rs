@@ -23,6 +23,7 @@ use wasmtime::{Error, Result, bail, ensure};
 
 use crate::call::{Allowance, Invocation, Record, Transaction};
 use crate::journal::{Journal, printable};
+use crate::large_values::{Loaded, MAX_WAIT, Reserve};
 use crate::limits::{Budget, Limits, Memory, QUICK, WouldBlock, lower_priority};
 
 /// Charged for each log line on top of its text, so that empty lines are not free.
@@ -65,8 +66,10 @@ pub(crate) struct Session {
     pub has_used_range: bool,
     access: Access,
     journal: Arc<Journal>,
+    reserve: Arc<Reserve>,
     time_limit: Duration,
-    /// When the time limit last restarted, and how long the call had run before that.
+    /// When the time limit last restarted, and how long the call had run before that. A function's
+    /// limit never restarts, but moves on by the time for which it has waited for the reserve.
     started: Instant,
     time_before: Duration,
     /// Restart the time limit at the next tick. This saves a quick call from reading the clock.
@@ -77,7 +80,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn new(limits: &Limits, journal: Arc<Journal>) -> Self {
+    pub fn new(limits: &Limits, journal: Arc<Journal>, reserve: Arc<Reserve>) -> Self {
         Self {
             invocation: Invocation::default(),
             may_lower_priority: false,
@@ -89,6 +92,7 @@ impl Session {
             },
             access: Access::None,
             journal,
+            reserve,
             time_limit: limits.time,
             started: Instant::now(),
             time_before: Duration::ZERO,
@@ -135,12 +139,12 @@ impl Session {
         if std::mem::take(&mut self.restarts_at_tick) {
             (self.time_before, self.started) = (self.time_spent(), Instant::now());
         }
-        self.check_time()
+        self.check_time("")
     }
 
-    fn check_time(&self) -> Result<()> {
+    fn check_time(&self, during: &str) -> Result<()> {
         let allowed = self.time_limit;
-        ensure!(self.started.elapsed() < allowed, "passed the time limit of {allowed:?}");
+        ensure!(self.started.elapsed() < allowed, "passed the time limit of {allowed:?}{during}");
         Ok(())
     }
 
@@ -173,8 +177,10 @@ impl Session {
     }
 
     /// Makes a read of any number of rows. No tick reaches it, so it asks for the time itself.
+    /// `during` ends the error if the time runs out.
     fn read_range<T>(
         &mut self,
+        during: &str,
         request_bytes: usize,
         read: impl FnOnce(&mut dyn AnyTransaction, Allowance) -> foreshore_model::Result<T>,
     ) -> Result<T> {
@@ -182,17 +188,24 @@ impl Session {
         self.charge_request(request_bytes)?;
         let (started, allowed, bytes) = (self.started, self.time_limit, self.host_bytes.left());
         let may_lower_priority = Cell::new(self.may_lower_priority);
+        let (reserve, may_wait) = (self.reserve.clone(), MAX_WAIT.saturating_sub(self.time_before));
+        let loaded = Loaded::new(&reserve, self.memory.budget.left(), may_wait);
+        let charge_chunk = |bytes: usize| loaded.add(bytes);
         let out_of_time = || {
-            let spent = started.elapsed();
+            let spent = started.elapsed().saturating_sub(loaded.waited.get());
             if spent > QUICK && may_lower_priority.take() {
                 lower_priority();
             }
             spent >= allowed
         };
-        let outcome = read(self.transaction()?, Allowance { out_of_time: &out_of_time, bytes });
+        let allowance = Allowance { out_of_time: &out_of_time, bytes, charge_chunk: &charge_chunk };
+        let outcome = read(self.transaction()?, allowance);
         self.may_lower_priority = may_lower_priority.get();
+        // The wait is other calls' doing, so it must not use up this one's time.
+        self.started += loaded.waited.get();
+        self.time_before += loaded.waited.get();
         // This comes first. Were it the node's error, a queued call would be tried again for ever.
-        self.check_time()?;
+        self.check_time(during)?;
         Ok(outcome?)
     }
 
@@ -207,7 +220,8 @@ impl Session {
     pub fn scan(&mut self, query: Query) -> Result<Page> {
         query.validate().map_err(bad_request)?;
         let (bytes, keys_only) = (weight(&query), query.keys_only);
-        let mut page = self.read_range(bytes, |data, allowance| data.scan(query, allowance))?;
+        let mut page =
+            self.read_range(" in a scan", bytes, |data, allowance| data.scan(query, allowance))?;
         for item in &mut page.items {
             item.large.take_if(|_| keys_only);
             self.charge_item(item)?;
@@ -218,7 +232,9 @@ impl Session {
     pub fn aggregate(&mut self, asked: Aggregate) -> Result<Aggregated> {
         asked.validate().map_err(bad_request)?;
         let bytes = weight(&asked.query);
-        let done = self.read_range(bytes, |data, allowance| data.aggregate(asked, allowance))?;
+        let during = " in an aggregate";
+        let done =
+            self.read_range(during, bytes, |data, allowance| data.aggregate(asked, allowance))?;
         let groups = done.groups.iter().map(|it| it.group.len() + it.value.len());
         self.host_bytes.spend(done.value.len() + groups.sum::<usize>())?;
         Ok(done)
@@ -227,7 +243,10 @@ impl Session {
     pub fn search(&mut self, search: Search) -> Result<Vec<Hit>> {
         search.validate().map_err(bad_request)?;
         let bytes = search.scope.prefix().len() + search.text.as_ref().map_or(0, String::len);
-        let hits = self.read_range(bytes, |data, allowance| data.search(search, allowance))?;
+        let during = " in a keyword search, which in a function reads every item in its scope; \
+                      narrow the scope, or search from the client";
+        let hits =
+            self.read_range(during, bytes, |data, allowance| data.search(search, allowance))?;
         hits.iter().try_for_each(|hit| self.charge_item(&hit.item))?;
         Ok(hits)
     }

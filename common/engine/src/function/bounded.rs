@@ -50,8 +50,11 @@ impl<'a, S: Snapshot> Bounded<'a, S> {
 
 impl<S: Snapshot> Snapshot for Bounded<'_, S> {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        if Table::Chunk.holds(key) && !self.reads_large_values {
-            return Err(too_large(&Scoped::parse(key)?.id));
+        if Table::Chunk.holds(key) {
+            if !self.reads_large_values {
+                return Err(too_large(&Scoped::parse(key)?.id));
+            }
+            (self.allowance.charge_chunk)(limits::CHUNK.max)?;
         }
         let row = self.inner.snapshot.get(key)?;
         self.count(row.as_deref().unwrap_or_default()).map(|()| row)

@@ -44,7 +44,8 @@ impl QueryReads {
         allowance: Allowance,
     ) -> Result<Page> {
         let mut rows = Bounded::new(reader, allowance);
-        // A plain scan's filter may look into a large value, in order to pass over it.
+        // A plain scan's filter may look into a large value, in order to pass over it. Its page
+        // ends there, so it loads only one.
         rows.reads_large_values = query.order_by.is_none() && query.select.is_none();
         let reader = rows.reader();
         let page = if query.order_by.is_some() {
@@ -103,7 +104,7 @@ mod tests {
     use bytes::Bytes;
     use foreshore_model::codec::Encode;
     use foreshore_model::merge::{Cell, Content};
-    use foreshore_model::{Format, Mode, Namespace, Position, Scope, Value, Version};
+    use foreshore_model::{Error, Format, Mode, Namespace, Position, Scope, Value, Version};
     use foreshore_state::conformance::MemorySnapshot;
     use foreshore_state::{Direction, Entry};
 
@@ -116,7 +117,7 @@ mod tests {
     }
 
     fn plenty() -> Allowance<'static> {
-        Allowance { out_of_time: &|| false, bytes: usize::MAX }
+        Allowance { out_of_time: &|| false, bytes: usize::MAX, charge_chunk: &|_| Ok(()) }
     }
 
     fn catalog(searched: &str) -> Catalog {
@@ -186,6 +187,17 @@ mod tests {
             assert_eq!([99, 100, 199, 200].map(is_read), [false, true, true, false]);
             assert_eq!([99, 100].map(|n| reads.is_outdated(reader.catalog, at(n))), [false, true]);
             assert!(reads.is_outdated(&catalog("notes"), at(0)));
+        });
+    }
+
+    #[test]
+    fn no_chunk_of_a_large_value_is_read_until_there_is_room_for_it() {
+        with_items(|reader, key| {
+            let full = Allowance { charge_chunk: &|_| Err(Error::unavailable("full")), ..plenty() };
+            let mut rows = Bounded::new(reader, full);
+            rows.reads_large_values = true;
+            assert!(rows.get(&key(1)).unwrap().is_some());
+            assert_eq!(rows.get(&[Table::Chunk as u8]).unwrap_err().message(), "full");
         });
     }
 

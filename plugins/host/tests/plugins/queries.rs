@@ -86,6 +86,7 @@ fn a_query_that_passes_a_limit_fails_as_the_plugins_fault() {
         let asked = json!({"ns": "n", "statistics": "distinct"});
         assert_blamed(table.call(&probe, function, asked), "1000 bytes read and written");
     }
-    let asked = json!({"ns": "endless", "statistics": "count"});
-    assert_blamed(table.call(&probe, "aggregate", asked), "passed the time limit of 1s");
+    let asked = json!({"ns": "endless", "text": "tea"});
+    let cause = "passed the time limit of 1s in a keyword search, which in a function reads every";
+    assert_blamed(table.call(&probe, "search", asked), cause);
 }
