@@ -85,16 +85,17 @@ impl<'a> Parser<'a> {
         }
         let is_call = self.accept(&["exists", "("]);
         let path = Vec::from_iter(names(self.token()).into_iter().map(String::from));
-        let (is_negated, test): (bool, Test) = if is_call {
+        let (is_negated, test) = if is_call {
             self.require(")");
-            (false, Box::new(|field| field.is_some()))
+            (false, is_present())
         } else if self.accept(&["is"]) {
             (self.accept(&["not"]), self.type_test())
         } else if self.accept(&["!="]) || self.accept(&["<>"]) {
             self.tokens.push_front("=");
             (true, self.test())
         } else {
-            (self.accept(&["not"]), self.test())
+            let is_named = self.tokens.get(1).is_some_and(|it| it.starts_with(char::is_alphabetic));
+            (is_named && self.accept(&["not"]), self.test())
         };
         Box::new(move |value| {
             let start = (path.is_empty() || value.is_object()).then_some(value);
@@ -104,7 +105,7 @@ impl<'a> Parser<'a> {
 
     fn type_test(&mut self) -> Test {
         let is_type: fn(&Value) -> bool = match self.token().to_ascii_lowercase().as_str() {
-            "present" => return Box::new(|field| field.is_some()),
+            "present" => return is_present(),
             "null" => Value::is_null,
             "boolean" => Value::is_boolean,
             "number" => Value::is_number,
@@ -122,7 +123,7 @@ impl<'a> Parser<'a> {
             self.require("with");
         }
         let relation: Relation = match operator.as_str() {
-            "exists" => return Box::new(|field| field.is_some()),
+            "exists" => return is_present(),
             "=" | "==" | "in" => equals,
             "<" => |a, b| order(a, b).is_some_and(Ordering::is_lt),
             "<=" => |a, b| order(a, b).is_some_and(Ordering::is_le),
@@ -200,6 +201,10 @@ impl<'a> Parser<'a> {
     fn give_up(&self) -> ! {
         needs_a_node(&format!("`{}`, if it is a valid filter", self.text))
     }
+}
+
+fn is_present() -> Test {
+    Box::new(|field| field.is_some())
 }
 
 /// A name that follows a list applies to each of its elements.
@@ -283,6 +288,7 @@ mod tests {
             ("country = FR", None),
             ("a = 1 b", None),
             ("(a = 1", None),
+            ("a not = 1", None),
             ("a < b", None),
             ("tags[0] = 1", None),
             ("distance(lat, lon, 1, 2) < 3", None),
