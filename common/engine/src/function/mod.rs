@@ -13,7 +13,7 @@ use std::sync::Arc;
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{
-    Call, Error, Get, Grant, Op, Query, Result, Scope, Scopes, Search, Timestamp, limits,
+    Call, Error, ErrorKind, Get, Grant, Op, Query, Result, Scope, Scopes, Search, Timestamp, limits,
 };
 use foreshore_state::Reader;
 
@@ -41,6 +41,8 @@ fn deployed_grant(Plugin { settings, .. }: &Plugin) -> Grant {
 struct CallPermissions {
     plugin: Arc<Plugin>,
     grant: Grant,
+    /// Whether it may read something that its caller may not.
+    reads_past_caller: bool,
     written_bytes: usize,
     written_ops: usize,
 }
@@ -49,11 +51,13 @@ impl CallPermissions {
     fn new(plugin: Arc<Plugin>, caller: &Member) -> Self {
         let own = deployed_grant(&plugin);
         let is_within = |own: &Scopes, callers: &Scopes| own.iter().all(|it| callers.contains(it));
-        let is_allowed_all = plugin.settings.as_owner
-            || is_within(&own.read, &caller.grant.read)
-                && is_within(&own.write, &caller.grant.write);
+        let as_owner = plugin.settings.as_owner;
+        let caller_reads_all = is_within(&own.read, &caller.grant.read);
+        let is_allowed_all =
+            as_owner || caller_reads_all && is_within(&own.write, &caller.grant.write);
         let grant = if is_allowed_all { own } else { own.intersection(&caller.grant) };
-        Self { plugin, grant, written_bytes: 0, written_ops: 0 }
+        let reads_past_caller = as_owner && !caller_reads_all;
+        Self { plugin, grant, reads_past_caller, written_bytes: 0, written_ops: 0 }
     }
 
     fn check_get(&self, get: &Get) -> Result<()> {
@@ -91,6 +95,29 @@ impl CallPermissions {
         self.written_ops += 1;
         limits::BATCH_BYTES.check(self.written_bytes)?;
         limits::BATCH_OPS.check(self.written_ops)
+    }
+
+    /// A query's error goes straight to the caller, and the one for a large value names its item.
+    fn conceal_item(&self, error: Error) -> Error {
+        match self.reads_past_caller && error.kind() == ErrorKind::Plugin {
+            true => Error::plugin(format!(
+                "a function cannot read one of its query's items: {}",
+                limits::CHUNK.exceeded()
+            )),
+            false => error,
+        }
+    }
+
+    /// An aggregate's error may also quote a value of the wrong type.
+    fn conceal_value(&self, error: Error) -> Error {
+        match self.reads_past_caller && error.kind() == ErrorKind::Invalid {
+            true => Error::invalid(format!(
+                "an aggregate in plugin {:?} failed, perhaps on a value of the wrong type; \
+                 only a caller that may read all of the plugin's scopes is told the cause",
+                self.plugin.name
+            )),
+            false => self.conceal_item(error),
+        }
     }
 
     fn explain_denial(&self, error: Error) -> Error {

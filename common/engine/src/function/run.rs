@@ -242,21 +242,24 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
         self.run.permissions.check_scan(&mut query)?;
         let (txn, run) = self.txn()?;
         let reader = run.permissions.confine(txn.reader(), &query);
-        run.queries.scan(&reader, &query, allowance)
+        let page = run.queries.scan(&reader, &query, allowance);
+        page.map_err(|error| run.permissions.conceal_item(error))
     }
 
     fn aggregate(&mut self, mut asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
         self.run.permissions.check_scan(&mut asked.query)?;
         let (txn, run) = self.txn()?;
         let reader = run.permissions.confine(txn.reader(), &asked.query);
-        run.queries.aggregate(&reader, &asked, allowance)
+        let done = run.queries.aggregate(&reader, &asked, allowance);
+        done.map_err(|error| run.permissions.conceal_value(error))
     }
 
     fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
         let scopes = self.run.permissions.check_search(&search)?;
         let (txn, run) = self.txn()?;
         let reader = txn.reader();
-        run.queries.search(&reader, (&search, &scopes), allowance)
+        let hits = run.queries.search(&reader, (&search, &scopes), allowance);
+        hits.map_err(|error| run.permissions.conceal_item(error))
     }
 
     fn write(&mut self, op: Op) -> Result<()> {

@@ -129,14 +129,16 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         let records = self.permissions.check_scan(&mut query)?;
         self.require(query.scope.ns(), Some(records))?;
         let reader = self.permissions.confine(self.reader(), &query);
-        QueryReads::default().scan(&reader, &query, allowance)
+        let page = QueryReads::default().scan(&reader, &query, allowance);
+        page.map_err(|error| self.permissions.conceal_item(error))
     }
 
     fn aggregate(&mut self, mut asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
         let records = self.permissions.check_scan(&mut asked.query)?;
         self.require(asked.query.scope.ns(), Some(records))?;
         let reader = self.permissions.confine(self.reader(), &asked.query);
-        QueryReads::default().aggregate(&reader, &asked, allowance)
+        let done = QueryReads::default().aggregate(&reader, &asked, allowance);
+        done.map_err(|error| self.permissions.conceal_value(error))
     }
 
     fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
@@ -146,7 +148,8 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         let ns = self.view.catalog().namespace(name)?;
         let lacks_index = ns.text_index(search.index.as_deref()).is_err();
         self.leave_to_core_if(lacks_index)?;
-        QueryReads::default().search(&self.reader(), (&search, &scopes), allowance)
+        let hits = QueryReads::default().search(&self.reader(), (&search, &scopes), allowance);
+        hits.map_err(|error| self.permissions.conceal_item(error))
     }
 
     fn write(&mut self, op: Op) -> Result<()> {

@@ -5,7 +5,7 @@ use foreshore_tests::Cluster;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{call, calling, contents, core_with};
+use super::{call, calling, contents, core_with, file};
 
 /// Calls the probe on namespace `n`.
 async fn ask(db: &Db, function: &str, mut argument: Value) -> foreshore::Result<Value> {
@@ -94,6 +94,27 @@ async fn a_function_searches_as_its_caller_would_and_reads_nothing_outside_the_g
     let writer = cluster.client("writer", grant, None).await;
     let blind = json!({"changes": [{"id": "west/1", "add": [["price", "1"]]}]});
     assert_eq!(ask(&writer, "patch", blind).await.unwrap_err().kind(), ErrorKind::Denied);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_error_of_a_query_made_as_owner_shows_its_caller_nothing_outside_the_grant() {
+    let cluster = core_with_products().await;
+    let (db, probe) = (&cluster.admin, file("probe"));
+    cluster.core.cli().ok(&["plugin", "deploy", "probe", &probe, "--read", "n", "--as-owner"]);
+    let east = cluster.client("east", calling("probe", "n/east/"), None).await;
+    db.write(Put::new("n", "huge", json!("x".repeat(2 << 20)).to_string())).await.unwrap();
+    for (function, argument, secret) in [
+        ("aggregate", json!({"prefix": "west/", "statistics": "sum(name)"}), "Black tea"),
+        ("aggregate", json!({"statistics": "sum(price)"}), "huge"),
+        ("scan", json!({"order_by": "price"}), "huge"),
+        ("search", json!({"text": "tea"}), "huge"),
+    ] {
+        let full = ask(db, function, argument.clone()).await.unwrap_err();
+        let concealed = ask(&east, function, argument).await.unwrap_err();
+        assert!(full.message().contains(secret), "{full}");
+        assert!(!concealed.message().contains(secret), "{concealed}");
+        assert_eq!(concealed.kind(), full.kind());
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
