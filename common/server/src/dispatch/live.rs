@@ -9,6 +9,7 @@
 //! between two of them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foreshore_model::commit::Effect;
@@ -22,6 +23,14 @@ use super::router::{Router, Routes, Touched};
 pub struct Invalidation {
     pub stale: Vec<Stale>,
     pub(super) weight: usize,
+    /// It counts in this total for as long as any mailbox has it.
+    waiting_bytes: Arc<AtomicUsize>,
+}
+
+impl Drop for Invalidation {
+    fn drop(&mut self) {
+        self.waiting_bytes.fetch_sub(self.weight, Relaxed);
+    }
 }
 
 /// Each subscriber that has something to read again.
@@ -33,9 +42,15 @@ pub(super) struct LiveRouter {
     subscribers: usize,
     /// Those of the last view that was observed. None while there are no subscribers.
     pending: Option<Pending>,
+    waiting_bytes: Arc<AtomicUsize>,
 }
 
 impl LiveRouter {
+    /// The memory of all the invalidations that have yet to be read.
+    pub fn waiting_bytes(&self) -> usize {
+        self.waiting_bytes.load(Relaxed)
+    }
+
     /// `pending` is that of the last view that was observed.
     pub fn insert(&mut self, subscriber: usize, interest: &Interest, pending: &Pending) {
         self.router.insert(subscriber, interest);
@@ -64,7 +79,7 @@ impl LiveRouter {
         let routed = self.router.route(range.keys(), |_| false, &values);
         // Whatever cannot be decoded here has already stopped the replica.
         let stale = |effect: u32| Stale::of(&range.effect(effect).ok()?);
-        by_subscriber(routed, &stale)
+        by_subscriber(routed, &stale, &self.waiting_bytes)
     }
 
     /// Routes the changes to the pending writes since the last view. None if they cannot be told.
@@ -84,13 +99,15 @@ impl LiveRouter {
             values.and_pending(&before, key).and_pending(&view.pending, key)
         };
         let routed = self.router.route(changes.iter().map(Stale::key), |_| false, &values);
-        Some(by_subscriber(routed, &|change| changes.get(change as usize).cloned()))
+        let stale = |change: u32| changes.get(change as usize).cloned();
+        Some(by_subscriber(routed, &stale, &self.waiting_bytes))
     }
 }
 
 fn by_subscriber(
     (routes, touched): (Routes, Touched),
     stale: &dyn Fn(u32) -> Option<Stale>,
+    waiting_bytes: &Arc<AtomicUsize>,
 ) -> Invalidations {
     let mut by_group: Vec<Option<Arc<Invalidation>>> = vec![None; routes.groups.len()];
     let mut invalidations = Vec::new();
@@ -98,7 +115,8 @@ fn by_subscriber(
         let shared = by_group[group].get_or_insert_with(|| {
             let stale = Vec::from_iter(routes.effects_of(group).into_iter().filter_map(stale));
             let weight = size_of::<Invalidation>() + stale.iter().map(Stale::weight).sum::<usize>();
-            Arc::new(Invalidation { stale, weight })
+            waiting_bytes.fetch_add(weight, Relaxed);
+            Arc::new(Invalidation { stale, weight, waiting_bytes: waiting_bytes.clone() })
         });
         if !shared.stale.is_empty() {
             invalidations.push((subscriber, shared.clone()));

@@ -21,6 +21,9 @@ use super::mailbox::{Mailbox, Slot};
 use super::parcel::{LogRange, Point};
 use super::router::Router;
 
+/// The invalidations in all mailboxes may take as much memory as the parcels, and at least this.
+const LEAST_INVALIDATION_BYTES: usize = 8 << 20;
+
 /// How far the dispatcher has read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Level {
@@ -28,7 +31,7 @@ pub(super) struct Level {
     pub outbox: OutboxPosition,
 }
 
-/// What a node holds. On an edge each copy replaces it, so it is compared by address.
+/// What a node holds. On an edge each copy or repair replaces it, so it is compared by address.
 #[derive(Clone, Default)]
 pub(super) struct Holdings {
     scopes: Option<Arc<Scopes>>,
@@ -123,9 +126,12 @@ impl Machine {
         if !leads_on || self.dispatch_outbox(&view.pending).is_err() {
             return self.restart(view);
         }
+        if self.live_router.waiting_bytes() > self.max_slot_bytes.max(LEAST_INVALIDATION_BYTES) {
+            self.drop_live_queries(Mailbox::has_invalidations);
+        }
         match self.live_router.route_pending(view) {
             Some(invalidations) => self.invalidate(invalidations),
-            None => self.drop_live_queries(),
+            None => self.drop_live_queries(|_| true),
         }
     }
 
@@ -151,9 +157,11 @@ impl Machine {
         self.generation += 1;
     }
 
-    fn drop_live_queries(&mut self) {
+    /// Those whose mailboxes pass `test` will run again.
+    pub fn drop_live_queries(&mut self, test: fn(&Mailbox) -> bool) {
+        let is_chosen = |it: &Subscriber| it.interest.is_live_query() && test(&it.mailbox.lock());
         for id in 0..self.subscribers.len() {
-            if self.subscribers[id].as_ref().is_some_and(|it| it.interest.is_live_query()) {
+            if self.subscribers[id].as_ref().is_some_and(is_chosen) {
                 self.drop_one(id);
             }
         }

@@ -83,6 +83,10 @@ impl Mailbox {
         self.invalidation_bytes <= MAX_INVALIDATION_BYTES
     }
 
+    pub fn has_invalidations(&self) -> bool {
+        !self.invalidations.is_empty()
+    }
+
     /// None if the subscriber has been dropped.
     pub fn take_invalidations(&mut self) -> Option<Vec<Arc<Invalidation>>> {
         self.invalidation_bytes = 0;
@@ -134,7 +138,7 @@ impl Mailbox {
         self.discard_through(position);
         let is_level =
             position.seq >= self.from && self.parcels.is_empty() && self.dropped_at.is_none();
-        if !is_level || self.outbox_news.is_some() || !self.invalidations.is_empty() {
+        if !is_level || self.outbox_news.is_some() || self.has_invalidations() {
             return Poll::Ready(());
         }
         self.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());

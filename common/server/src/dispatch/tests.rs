@@ -173,6 +173,21 @@ fn a_subscriber_that_takes_nothing_keeps_little_alive_and_is_dropped() {
 }
 
 #[test]
+fn live_queries_that_are_not_read_are_dropped_once_together_they_hold_too_much() {
+    let mut rig = Rig::new(1 << 20);
+    let live = |n: usize| Interest::new(scopes(&format!("n/{n}/"))).for_live_query();
+    let all = Vec::from_iter((0..7).map(|n| rig.dispatcher.subscribe(live(n)).unwrap().0));
+    // Each gets about 1.5 MB, which its own mailbox has room for. Only the first is read.
+    for n in 0..7 {
+        assert_eq!(rig.dispatcher.counts().subscriptions, 7);
+        rig.commit((0..700).map(|item| put(&format!("{n}/{item:01000}"), 10)));
+        assert!(all[0].take_invalidations().is_some());
+    }
+    assert_eq!(rig.dispatcher.counts().subscriptions, 1);
+    assert!(all[1..].iter().all(|it| it.take_invalidations().is_none()));
+}
+
+#[test]
 fn all_are_dropped_where_the_log_stops_leading_on() {
     let narrow: fn(&mut View<MemorySnapshot>) = |view| view.held = Some(scopes("n/a").into());
     let install: fn(&mut View<MemorySnapshot>) =
