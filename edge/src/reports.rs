@@ -20,6 +20,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// reached another in its turn.
 const SHORTEST_QUIET_LEASE: Duration = Quiet::LONGEST.saturating_mul(4);
 
+/// A live query may miss an item for as long as the clock was set back by. Beyond this, it runs again.
+const NEGLIGIBLE_SETBACK: Duration = Duration::from_millis(250);
+
 /// It lasts for one connection.
 pub(crate) struct Reporter<'a> {
     node: &'a EdgeNode,
@@ -68,7 +71,14 @@ impl<'a> Reporter<'a> {
         (self.standing, self.sent_at) = (None, node.now());
         let request = Request::Report(Report { lag, interval, ..report });
         match node.client.request(request, Context::default(), TIMEOUT).await? {
-            Reply::Time(reading) => node.clock.calibrate(reading, now.elapsed()),
+            Reply::Time(reading) => {
+                let before = node.now();
+                node.clock.calibrate(reading, now.elapsed());
+                // Items that seemed to have expired may be back.
+                if before.since(node.now()) > NEGLIGIBLE_SETBACK {
+                    node.dispatcher().rerun_live_queries();
+                }
+            }
             other => return Err(other.unexpected()),
         }
         self.standing = interval.map(|_| news);

@@ -62,6 +62,11 @@ impl<S> Dispatcher<S> {
         self.machine.lock().counts()
     }
 
+    /// For when reads may give other results with no write and no new view.
+    pub fn rerun_live_queries(&self) {
+        self.update(|machine| machine.drop_live_queries(|_| true));
+    }
+
     fn update<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
         let mut machine = self.machine.lock();
         let output = change(&mut machine);

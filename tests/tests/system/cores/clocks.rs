@@ -1,13 +1,17 @@
-//! System clocks that jump. libfaketime moves a core's wall clock, and leaves its steady one alone.
+//! System clocks that jump. libfaketime moves a node's wall clock, and leaves its steady one alone.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use foreshore::{Grant, Query, Role};
+use foreshore_tests::WAIT_LIMIT;
+use futures::TryStreamExt;
 use tempfile::TempDir;
+use tokio::time::timeout;
 
 use super::*;
 
-/// A system clock for the cores that are started under it.
+/// A system clock for the nodes that are started under it.
 struct FakeClock {
     library: PathBuf,
     dir: TempDir,
@@ -36,7 +40,11 @@ impl FakeClock {
     }
 
     fn cli(&self) -> Cli {
-        Cli::new(self.dir.path().join("core"))
+        self.cli_of(&self.dir.path().join("core"))
+    }
+
+    fn cli_of(&self, node: &Path) -> Cli {
+        Cli::new(node)
             .with_env("LD_PRELOAD", self.library.to_str().unwrap())
             .with_env("FAKETIME_TIMESTAMP_FILE", self.dir.path().join("offset").to_str().unwrap())
             .with_env("FAKETIME_CACHE_DURATION", "1")
@@ -99,6 +107,27 @@ async fn a_lone_core_ignores_a_jump_of_its_clock_running_or_stopped() {
     clock.set("+0d");
     has_no_problem(&core).await;
     assert_time_ended_nothing(&core.cli());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_live_query_gets_back_what_seemed_expired_while_an_edges_clock_was_ahead() {
+    let Some(clock) = FakeClock::new() else { return };
+    let mut cluster = cluster(&[]).await;
+    cluster.core.cli().ok(&["put", "stock", "offer", "1", "--ttl", "1h"]);
+    let ticket = cluster.ticket("edge", Role::Edge, Grant::everything()).await;
+    let dir = clock.dir.path().join("edge");
+    let mut edge = Process::spawn(clock.cli_of(&dir), "edge", &dir, &["--join", &ticket]);
+    edge.db().await.sync().await.unwrap();
+    edge.stop();
+    cluster.core.stop();
+
+    clock.set("+2h");
+    edge.start();
+    let mut live = edge.db().await.live(Query::scope("stock".parse().unwrap())).await.unwrap();
+    assert!(live.try_next().await.unwrap().unwrap().items.is_empty());
+    cluster.core.start();
+    let corrected = timeout(WAIT_LIMIT, live.try_next()).await.unwrap().unwrap().unwrap();
+    assert_eq!(corrected.items[0].id, "offer");
 }
 
 #[tokio::test(flavor = "multi_thread")]
