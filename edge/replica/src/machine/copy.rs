@@ -295,6 +295,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.state
             .rewrite([Edit::Clear(range)].into_iter().chain(rows).chain(since).collect(), |_| ())?;
         self.outbox.invalidate_patches();
+        // The new catalog has its own coverage, by which the dispatcher knows to rerun live queries.
         self.reload_replica()?;
         self.publish();
         Ok(())

@@ -1,7 +1,10 @@
 //! Proof that an edge matches the core, and repair when it does not.
 
-use foreshore_tests::grant;
+use foreshore::Query;
+use foreshore_tests::{WAIT_LIMIT, grant};
+use futures::TryStreamExt;
 use redb::ReadableTable;
+use tokio::time::timeout;
 
 use super::copies::while_writing;
 use super::*;
@@ -66,8 +69,14 @@ async fn a_changed_a_missing_and_an_extra_item_are_named_and_repaired_under_live
     }
 
     let db = edge.db().await;
+    let mut live = db.live(Query::scope("stock".parse().unwrap())).await.unwrap();
+    assert_eq!(live.try_next().await.unwrap().unwrap().items.len(), 1_499);
     let found = while_writing(&cluster.admin, "notes", 10, db.verify(true)).await.unwrap();
     assert!(found.repaired && found.differences.len() == 3, "{found:?}");
+    // No commit touches the live query.
+    let right = items(&cluster.admin, "stock").await;
+    while *timeout(WAIT_LIMIT, live.try_next()).await.unwrap().unwrap().unwrap().items != right {}
+    drop(live);
     edge.kill();
     edge.start();
     edge.cli().ok(&["verify"]);
