@@ -1,6 +1,6 @@
 //! Live queries, which outlive their connections by starting again and comparing the results.
 
-use foreshore_model::{Error, LiveResult, LiveUpdate, Query, Result};
+use foreshore_model::{Error, ErrorKind, LiveResult, LiveUpdate, Query, Result};
 use foreshore_protocol::Request;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -73,6 +73,8 @@ impl Live {
                 let was_open = self.updates.is_some();
                 let error = match self.receive().await {
                     Err(error) if error.is_transient() => error,
+                    // A slow reader's update can name a large value that has since been freed.
+                    Err(error) if was_open && error.kind() == ErrorKind::HistoryLost => error,
                     outcome => return outcome,
                 };
                 let tries_again = match self.db.backend() {
