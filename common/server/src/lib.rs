@@ -60,6 +60,7 @@ pub use presence::Presence;
 pub use reads::freshness::freshen_for_call;
 pub use reads::get::{GetView, get_for_host, get_item};
 pub use reads::live_query::Updates;
+pub use reads::live_subscription::LiveSubscription;
 pub use reads::live_watch::{LiveWatch, WatchOwner};
 pub use reads::ordered::page_for_host;
 pub use reads::snapshot::Pages;

@@ -1,25 +1,24 @@
 //! Driving a live query: on this node's views if it holds the scope, and otherwise on the upstream's.
 //!
-//! The [`LiveQuery`] decides what the result is. This tells it what the dispatcher has found to be
-//! stale, checks the caller's grant at each view, and gives it a thread when it has much to read.
+//! The [`LiveQuery`] decides what the result is, and its [`LiveSubscription`] what is stale. This
+//! waits for them, checks the caller's grant at each view, and gives the query a thread when it has
+//! much to read.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use foreshore_model::{
-    Equality, Error, Filter, LiveUpdate, Position, Query, Result, Scope, Scopes, limits,
-};
+use foreshore_model::{Error, Filter, LiveUpdate, Query, Result, Scope, limits};
 use foreshore_protocol::Request;
-use foreshore_state::{LiveQuery, Stale, View};
+use foreshore_state::{LiveQuery, View};
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, timeout};
 
 use super::Reads;
 use super::freshness::{after_pending_writes, fresh_view, upstream_error};
+use super::live_subscription::LiveSubscription;
 use super::live_watch::WatchOwner;
-use crate::dispatch::{Interest, Subscription};
 use crate::node::boxed;
 use crate::{Identity, Node, RequestContext, stopping};
 
@@ -33,6 +32,9 @@ const CLOCK_CHECK: Duration = Duration::from_secs(5);
 const DISPATCHER_CHECK: Duration = Duration::from_millis(50);
 /// All of a node's live queries may hold this much, however small its memory budget.
 const LEAST_BUDGET: usize = 32 << 20;
+/// A quarter of the budget is kept for queries up to this size. Otherwise a few large ones, whose
+/// readers may have stopped, could make all the others fail.
+const SMALL_QUERY: usize = 256 << 10;
 
 /// The memory that all of a node's live queries hold.
 pub(super) struct LiveBudget {
@@ -49,9 +51,10 @@ impl LiveBudget {
     /// Changes one query's share. Only a query that grows can be refused.
     fn resize(&self, share: &mut usize, bytes: usize) -> Result<()> {
         let before = std::mem::replace(share, bytes);
+        let max = if bytes <= SMALL_QUERY { self.max } else { self.max / 4 * 3 };
         if bytes <= before {
             self.used.fetch_sub(before - bytes, Relaxed);
-        } else if self.used.fetch_add(bytes - before, Relaxed) + (bytes - before) > self.max {
+        } else if self.used.fetch_add(bytes - before, Relaxed) + (bytes - before) > max {
             return Err(Error::unavailable(
                 "the node's live queries hold all the memory that they may; \
                  close some, lower their limits, or raise the node's memory budget",
@@ -81,11 +84,9 @@ impl<N: Node> Reads<N> {
         let equality = query.filter.as_ref().and_then(Filter::equality);
         let query = Box::new(LiveQuery::new(&view.reader(node.now()), query)?);
         drop(view);
-        let interest = interest_of(&subject, equality, &owner);
         let (subscription, view) =
-            node.dispatcher().subscribe(interest.clone()).ok_or_else(stopping)?;
-        let (reads, position, share) = (self.clone(), view.position(), 0);
-        let mut driver = Driver { reads, owner, subject, interest, subscription, position, share };
+            LiveSubscription::new(node.dispatcher().clone(), &subject, equality, &owner)?;
+        let mut driver = Driver { reads: self.clone(), owner, subject, subscription, share: 0 };
         let (first, query) = driver.refresh(query, view, Some(cx.deadline)).await?;
         let later = stream::try_unfold((driver, query), Driver::next);
         Ok(stream::iter([Ok(first)]).chain(later).boxed())
@@ -111,15 +112,6 @@ impl<N: Node> Reads<N> {
     }
 }
 
-/// The query's items, and each entry of the catalog that it depends on.
-fn interest_of(subject: &Scope, equality: Option<Equality>, owner: &WatchOwner) -> Interest {
-    let scopes = Scopes::only(subject.clone());
-    let mut interest = Interest::new(scopes.clone()).with_equality(equality).for_live_query();
-    interest.add_namespaces(&scopes);
-    owner.add_entries(&mut interest);
-    interest
-}
-
 fn check_grant<N: Node>(
     node: &N,
     view: &View<N::Snapshot>,
@@ -135,10 +127,7 @@ struct Driver<N: Node> {
     owner: WatchOwner,
     /// It contains all that the query reads.
     subject: Scope,
-    interest: Interest,
-    subscription: Subscription<N::Snapshot>,
-    /// The query has been told of every commit up to here.
-    position: Position,
+    subscription: LiveSubscription<N::Snapshot>,
     /// What it holds of the [`LiveBudget`].
     share: usize,
 }
@@ -150,16 +139,16 @@ impl<N: Node> Driver<N> {
     /// Waits for the result to change.
     async fn next((mut driver, mut query): Running<N>) -> Result<Option<(LiveUpdate, Running<N>)>> {
         loop {
-            let touched = driver.subscription.touched(driver.position);
+            let touched = driver.subscription.touched();
             match query.next_expiry().map(|time| time.since(driver.reads.node.now())) {
                 Some(left) => timeout(left.min(CLOCK_CHECK), touched).await.unwrap_or(()),
                 None => touched.await,
             }
             let view = loop {
-                if let Some(view) = driver.catch_up(&mut query)? {
+                if let Some(view) = driver.subscription.catch_up(&mut query)? {
                     break view;
                 }
-                timeout(DISPATCHER_CHECK, driver.subscription.moved(driver.position)).await.ok();
+                timeout(DISPATCHER_CHECK, driver.subscription.moved()).await.ok();
             };
             let update;
             (update, query) = driver.refresh(query, view, None).await?;
@@ -168,32 +157,6 @@ impl<N: Node> Driver<N> {
             }
             tokio::task::yield_now().await;
         }
-    }
-
-    /// The latest view, once the query knows all that is stale in it. None while the dispatcher is
-    /// too far behind that view.
-    fn catch_up(&mut self, query: &mut LiveQuery) -> Result<Option<Arc<View<N::Snapshot>>>> {
-        let Some((view, level, invalidations)) = self.subscription.take_invalidations() else {
-            let subscribed = self.reads.node.dispatcher().subscribe(self.interest.clone());
-            let (subscription, view) = subscribed.ok_or_else(stopping)?;
-            (self.subscription, self.position) = (subscription, view.position());
-            query.invalidate_all();
-            return Ok(Some(view));
-        };
-        for stale in invalidations.iter().flat_map(|it| &it.stale) {
-            query.invalidate(stale, &view.pending);
-        }
-        if level.seq > self.position.seq {
-            self.position = level;
-        }
-        // On a busy node the latest view is always a little ahead of the dispatcher.
-        if self.position != view.position() && view.log.is_in_memory(self.position) {
-            let batch = view.log_after(self.position, limits::PAGE_BYTES)?;
-            let effects = batch.commits.iter().flat_map(|commit| &commit.effects);
-            effects.filter_map(Stale::of).for_each(|it| query.invalidate(&it, &view.pending));
-            self.position = batch.through;
-        }
-        Ok(Some(view).filter(|view| self.position == view.position()))
     }
 
     /// Makes the result that of `view`. Only the first one has a caller's deadline.
@@ -216,7 +179,9 @@ impl<N: Node> Driver<N> {
             let deadline = deadline.map_or(too_old, |deadline| deadline.min(too_old));
             let mut is_current = query.step_at_once(&view.reader(now))?;
             loop {
-                reads.live_budget.resize(share, query.weight())?;
+                // While it runs again it still has the last result, so it keeps its share.
+                let bytes = query.weight().max(if is_current { 0 } else { *share });
+                reads.live_budget.resize(share, bytes)?;
                 if is_current {
                     let changes = query.take_changes();
                     return Ok((LiveUpdate { position: view.position(), changes }, query));
@@ -249,12 +214,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_query_that_grows_past_the_budget_is_refused() {
-        let (budget, mut first, mut second) = (LiveBudget::new(0), 0, 0);
-        budget.resize(&mut first, LEAST_BUDGET).unwrap();
-        assert!(budget.resize(&mut second, 10).is_err());
-        budget.resize(&mut first, LEAST_BUDGET - 1).unwrap();
-        budget.resize(&mut second, 0).unwrap();
-        budget.resize(&mut first, LEAST_BUDGET).unwrap();
+    fn only_a_query_that_grows_is_refused_and_large_ones_leave_room_for_small_ones() {
+        let (budget, mut large, mut refused) = (LiveBudget::new(0), 0, 0);
+        budget.resize(&mut large, LEAST_BUDGET / 4 * 3).unwrap();
+        assert!(budget.resize(&mut refused, SMALL_QUERY + 1).is_err());
+        budget.resize(&mut refused, 0).unwrap();
+        for _ in 0..LEAST_BUDGET / 4 / SMALL_QUERY {
+            budget.resize(&mut 0, SMALL_QUERY).unwrap();
+        }
+        assert!(budget.resize(&mut refused, 10).is_err());
+        budget.resize(&mut large, LEAST_BUDGET / 4 * 3 - 1).unwrap();
+        budget.resize(&mut refused, 0).unwrap();
+        budget.resize(&mut refused, 1).unwrap();
     }
 }

@@ -8,6 +8,7 @@ mod aggregate;
 pub(crate) mod freshness;
 pub(crate) mod get;
 pub(crate) mod live_query;
+pub(crate) mod live_subscription;
 pub(crate) mod live_watch;
 pub(crate) mod ordered;
 mod search;
