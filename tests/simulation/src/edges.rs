@@ -20,6 +20,7 @@ use futures::FutureExt;
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
 use crate::feeds::Feeds;
+use crate::live::follow_queries;
 use crate::oracle::EdgeObserver;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member, some_scopes};
@@ -146,6 +147,7 @@ impl Edge {
             host,
             workload::watch(world.clone(), writer.views.clone(), feeds.dispatcher.clone()),
         );
+        spawn.spawn(host, follow_queries(world.clone(), feeds.dispatcher.clone()));
         spawn.spawn(host, feeds.run(world.clone()));
         spawn.spawn(host, self.clone().run_writer(world.clone(), writer.clone(), writer_loop));
         spawn.spawn(host, self.clone().run_sessions(world.clone(), writer));

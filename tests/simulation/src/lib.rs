@@ -12,6 +12,7 @@ mod duties;
 mod edges;
 mod faults;
 mod feeds;
+mod live;
 mod network;
 mod oracle;
 mod plugins;

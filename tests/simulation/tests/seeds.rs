@@ -30,6 +30,7 @@ const MUST_HAPPEN: &[&str] = &[
     "endpoint gone",
     "former leader asked",
     "grant changed",
+    "live query showed a pending write",
     "message delayed",
     "message lost",
     "message repeated",
