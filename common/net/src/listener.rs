@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
-    EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice, OLDEST_PROTOCOL,
-    PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES, TEXT_INDEXES,
-    Welcome, ZSTD,
+    CAPABILITIES, EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
+    OLDEST_PROTOCOL, PROTOCOL, QUIET, STREAM_CREDIT, SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -331,18 +330,6 @@ impl Handshake {
             return Err(error);
         }
         let has = |wanted: &&str| self.hello.capabilities.iter().any(|it| it == wanted);
-        let known = [
-            ZSTD,
-            NOTICES,
-            SUBTREES,
-            FILLS_PREVIOUS,
-            SESSIONS,
-            STREAM_CREDIT,
-            SERVED_MEMBERS,
-            PATCHES,
-            TEXT_INDEXES,
-            QUIET,
-        ];
         let [compress, reads_notices, reads_text_indexes, waits_for_streams] =
             [&ZSTD, &NOTICES, &TEXT_INDEXES, &STREAM_CREDIT].map(has);
         let edge = EdgeCapabilities {
@@ -352,7 +339,7 @@ impl Handshake {
         };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),
-            capabilities: known.into_iter().filter(has).map(String::from).collect(),
+            capabilities: CAPABILITIES.iter().copied().filter(has).map(String::from).collect(),
             notice: self.notice,
             turn_ms: self.turn_ms,
             max_frame: MAX_FRAME as u32,

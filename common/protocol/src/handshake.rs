@@ -31,6 +31,20 @@ pub const QUIET: &str = "quiet";
 /// The capability of reading text indexes in a list of indexes.
 pub const TEXT_INDEXES: &str = "text_indexes";
 
+/// Every capability that this release has.
+pub const CAPABILITIES: &[&str] = &[
+    ZSTD,
+    NOTICES,
+    SUBTREES,
+    FILLS_PREVIOUS,
+    SESSIONS,
+    STREAM_CREDIT,
+    SERVED_MEMBERS,
+    PATCHES,
+    TEXT_INDEXES,
+    QUIET,
+];
+
 /// The capabilities that decide what a feed may send.
 #[derive(Clone, Copy, Debug)]
 pub struct EdgeCapabilities {

@@ -21,9 +21,9 @@ mod rules;
 pub use borrowed::{GetFrame, GetRef, ItemRef, ReplyRef, RequestRef};
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
-    EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
-    OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
-    TEXT_INDEXES, Welcome, ZSTD,
+    CAPABILITIES, EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES,
+    Notice, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT,
+    SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
 };
 pub use rare::Rare;
 pub use reply::{ItemReply, Reply, RowsReply, Secret};

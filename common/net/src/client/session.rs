@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
-    Context, FILLS_PREVIOUS, GetRef, Greeting, Hello, NOTICES, OLDEST_PROTOCOL, PATCHES, PROTOCOL,
-    QUIET, Request, RequestFrame, RequestRef, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT, SUBTREES,
-    TEXT_INDEXES, Welcome, ZSTD,
+    CAPABILITIES, Context, GetRef, Greeting, Hello, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
+    Request, RequestFrame, RequestRef, SESSIONS, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -122,23 +121,10 @@ impl Session {
         verifier: &NodeVerifier,
         address: &str,
     ) -> Result<Self> {
+        let offered = CAPABILITIES.iter().copied().filter(|it| dialler.is_edge || *it != QUIET);
         let hello = Hello {
             protocol: PROTOCOL,
-            capabilities: [
-                ZSTD,
-                NOTICES,
-                SUBTREES,
-                FILLS_PREVIOUS,
-                SESSIONS,
-                STREAM_CREDIT,
-                SERVED_MEMBERS,
-                PATCHES,
-                TEXT_INDEXES,
-            ]
-            .into_iter()
-            .chain(dialler.is_edge.then_some(QUIET))
-            .map(String::from)
-            .collect(),
+            capabilities: offered.map(String::from).collect(),
             enrol: None,
         };
         let (connection, peer, greeting) = loop {
