@@ -96,7 +96,7 @@ impl Threads {
     fn start(options: &EdgeOptions) -> Result<Self> {
         // The writer, flushes, scans and searches have threads of their own. With no processor to
         // spare, more workers would only wake each other.
-        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let processors = foreshore_server::processors();
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.worker_threads(options.listen.map_or(1, |_| processors.div_ceil(2)));
         let runtime = builder.thread_name("foreshore-edge").enable_all().build();

@@ -1,9 +1,14 @@
-//! Work that takes the processor only when no request wants it.
+//! How many processors there are, and work that takes one only when no request wants it.
 
 use std::thread;
 
 use foreshore_model::{Error, Result};
 use tokio::sync::oneshot;
+
+/// How many processors this process may use, or one if the system does not say.
+pub fn processors() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
 
 /// Lowers the priority of this thread, and of those that it starts, for good.
 pub fn lower_thread_priority() {

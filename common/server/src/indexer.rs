@@ -1,7 +1,6 @@
 //! The tasks that keep a node's indexes up to date, out of the way of requests.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
@@ -102,7 +101,7 @@ async fn run_builder<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &Ar
         let (indexes, worker) = (node.indexes().clone(), worker.clone());
         let build = in_background("build", move || {
             let _while_building = permit;
-            worker.build(&indexes, thread::available_parallelism().map_or(1, usize::from))
+            worker.build(&indexes, crate::processors())
         });
         pause_after(build.await, &mut backoff).await;
     }

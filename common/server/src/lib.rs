@@ -38,7 +38,7 @@ mod steady_clock;
 mod views;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
-pub use background::{in_background, lower_thread_priority};
+pub use background::{in_background, lower_thread_priority, processors};
 pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};

@@ -87,7 +87,7 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
     pub fn new(dispatcher: Arc<Dispatcher<S>>, budget_bytes: u64) -> Arc<Self> {
         let limit = usize::try_from(budget_bytes.max(LEAST_BUDGET)).unwrap_or(usize::MAX);
         // The other half of the processors is for commits, and for the feeds that are level.
-        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let processors = crate::processors();
         // The workers' batches and chunks together may fill the budget's last quarter.
         let max_workers = (processors / 2).clamp(1, limit / 8 / MESSAGE_BYTES);
         let slow = Budget::new((limit / 2).max(LEAST_BUDGET as usize));

@@ -53,7 +53,7 @@ pub(crate) struct Reads<N> {
 impl<N: Node> Reads<N> {
     /// `live_bytes` bounds what all live queries together hold.
     pub(crate) fn new(node: Arc<N>, live_bytes: u64) -> Self {
-        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let processors = crate::processors();
         let [scans, searches, watches] = [CONCURRENT_SCANS, processors, processors.div_ceil(2)]
             .map(|it| Arc::new(Semaphore::new(it)));
         let (groupings, live_budget) =
