@@ -51,10 +51,9 @@ impl CoreOptions {
         }
     }
 
-    // Of sixteen parts, caches have eight, requests and their batches four, connections three and
-    // feeds one.
+    // Of 32 parts, caches have 15, requests and their batches 8, connections 7 and feeds 2.
     pub(crate) fn cache_bytes(&self) -> u64 {
-        self.memory_budget / 2
+        self.memory_budget / 32 * 15
     }
 
     pub(crate) fn bytes_in_flight(&self) -> u64 {
@@ -62,7 +61,7 @@ impl CoreOptions {
     }
 
     pub(crate) fn connection_bytes(&self) -> u64 {
-        self.memory_budget / 16 * 3
+        self.memory_budget / 32 * 7
     }
 
     /// A quarter of the feeds' part, for commits that wait for their subscribers.

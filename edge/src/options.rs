@@ -85,7 +85,7 @@ impl EdgeOptions {
 
     /// Only a sixteenth is kept free for this, since most edges have few connections.
     pub(crate) fn connection_bytes(&self) -> u64 {
-        self.memory_budget / 8 * 3
+        self.memory_budget / 16 * 7
     }
 
     /// For commits that wait for their subscribers.
@@ -134,6 +134,6 @@ mod tests {
 
     #[test]
     fn the_default_budget_allows_4096_connections() {
-        assert_eq!(EdgeOptions::new("edge").connection_bytes(), 4_096 * (48 << 10));
+        assert_eq!(EdgeOptions::new("edge").connection_bytes(), 4_096 * (56 << 10));
     }
 }

@@ -17,9 +17,9 @@ use foreshore_model::{Error, Result, Role};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// What a quiet edge's connection is taken to hold. Most of it is quinn's: the state of the
-/// connection and of TLS, a channel for its packets, and a buffer for sending.
-const CONNECTION_BYTES: u64 = 48 << 10;
+/// What a quiet edge's connection holds, as `fleet-sizes` measures it. Most of it is quinn's: the
+/// state of the connection and of TLS, a channel for its packets, and a buffer for sending.
+const CONNECTION_BYTES: u64 = 56 << 10;
 const SMALLEST_LIMIT: usize = 64;
 /// The size of each reserve. A core has two connections to each of up to eight others.
 const RESERVE: usize = 32;
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn the_limit_follows_the_budget() {
         let limit = |bytes| Slots::within(bytes, Instant::now()).counts().limit;
-        assert_eq!([0, 192 << 20, 576 << 20].map(limit), [64, 4_096, 12_288]);
+        assert_eq!([0, 224 << 20, 896 << 20].map(limit), [64, 4_096, 16_384]);
     }
 
     #[test]
