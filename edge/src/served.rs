@@ -2,8 +2,13 @@
 //!
 //! [`Served`] decides. This keeps it in a file, and tells the upstream connection when the feed must
 //! be opened again in order to ask for more.
+//!
+//! Opening the feed costs time for each member that is served already. So new members are asked for
+//! in batches, at intervals that grow in step with that cost. A relay then spends the same share of
+//! its time on them at any size, and a fleet that arrives at a given rate costs linear work.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use foreshore_edge_replica::{Served, pack, unpack};
 use foreshore_model::Result;
@@ -13,10 +18,15 @@ use foreshore_server::blocking;
 use foreshore_state::Catalog;
 use foreshore_storage::{read_if_there, write_atomically};
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use crate::options::EdgeOptions;
 
 const EVERYONE: &str = "*";
+/// A following edge has two names, so this makes a second for 10,000 of them.
+const INTERVAL_PER_NAME: Duration = Duration::from_micros(50);
+/// A new member must be answered within the time for an introduction.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct ServedMembers {
     path: PathBuf,
@@ -70,10 +80,23 @@ impl ServedMembers {
         self.served.borrow().wanted(&self.configured)
     }
 
-    /// Resolves once the edge wants other members than it has `asked` for.
+    /// Resolves once the edge wants other members than it has `asked` for, and a batch is due. A member
+    /// that arrives after a whole interval without any does not wait.
     pub async fn changed_from(&self, asked: &Members) {
         let mut changes = self.served.subscribe();
-        changes.wait_for(|served| served.wanted(&self.configured) != *asked).await.ok();
+        changes.mark_changed();
+        loop {
+            sleep(self.batch_interval()).await;
+            changes.changed().await.expect("the sender is in `self`");
+            if changes.borrow_and_update().wanted(&self.configured) != *asked {
+                return;
+            }
+        }
+    }
+
+    fn batch_interval(&self) -> Duration {
+        let names = self.served.borrow().size() + self.configured.names.len();
+        LONGEST_INTERVAL.min(INTERVAL_PER_NAME * u32::try_from(names).unwrap_or(u32::MAX))
     }
 
     /// Saves each change from now on.
@@ -87,5 +110,42 @@ impl ServedMembers {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::Role;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_names_that_a_relay_sends_follow_the_time_over_which_members_arrive() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut options = EdgeOptions::new(dir.path());
+        options.listen = Some(([127, 0, 0, 1], 0).into());
+        let (relay, count) = (ServedMembers::load(&options).unwrap(), 500);
+        let wanted = || relay.served.borrow().wanted(&relay.configured);
+        let arrivals = async {
+            for number in 0..count {
+                let (name, key) = (format!("shop-{number}"), String::new());
+                relay.add(&Peer { name, role: Role::Edge, key });
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let feeds = async {
+            let (mut asked, mut sent) = (wanted(), 0);
+            while asked.names.len() < count {
+                sent += asked.names.len() as u32;
+                relay.changed_from(&asked).await;
+                asked = wanted();
+            }
+            sent
+        };
+        let started = Instant::now();
+        let ((), sent) = tokio::join!(arrivals, feeds);
+        // A feed for each arrival would send about 125,000 names, in a second or so.
+        assert!(INTERVAL_PER_NAME * sent <= started.elapsed(), "{sent} names were sent");
     }
 }

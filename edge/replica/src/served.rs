@@ -23,6 +23,11 @@ impl Served {
         self.names.contains(name)
     }
 
+    /// How many names [`Self::wanted`] goes through.
+    pub fn size(&self) -> usize {
+        self.names.len() + self.followers.values().map(|it| 1 + it.names.len()).sum::<usize>()
+    }
+
     pub fn add(&mut self, name: &str) -> bool {
         self.names.insert(name.to_owned())
     }
