@@ -9,7 +9,8 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     CAPABILITIES, EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
-    OLDEST_PROTOCOL, PROTOCOL, QUIET, STREAM_CREDIT, SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
+    OLDEST_PROTOCOL, PROTOCOL, QUIET, SERVED_MEMBERS, STREAM_CREDIT, SUBTREES, TEXT_INDEXES,
+    Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -336,6 +337,7 @@ impl Handshake {
             holds_subtrees: has(&SUBTREES),
             fills_previous: has(&FILLS_PREVIOUS),
             keeps_quiet: has(&QUIET),
+            names_members: has(&SERVED_MEMBERS),
         };
         let welcome = Welcome {
             protocol: self.hello.protocol.min(PROTOCOL),

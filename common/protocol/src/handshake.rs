@@ -51,6 +51,7 @@ pub struct EdgeCapabilities {
     pub holds_subtrees: bool,
     pub fills_previous: bool,
     pub keeps_quiet: bool,
+    pub names_members: bool,
 }
 
 /// The first frame of a connection's first stream. Unlike a request, it tolerates unknown fields,

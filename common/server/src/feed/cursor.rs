@@ -189,6 +189,15 @@ impl Cursor {
         }
     }
 
+    /// For an edge that cannot drop members: starts over if a new copy in place needs it to. It would
+    /// otherwise show later commits to a member whose revocation the log lacks.
+    pub fn check_keeps_everyone<S: Snapshot>(&mut self, view: &View<S>) {
+        let drops_some = |plan: &CopyPlan| plan.kept.is_some() && !plan.kept_members.is_everyone();
+        if self.unannounced && self.copy.as_ref().is_some_and(drops_some) {
+            self.start_over(view);
+        }
+    }
+
     /// Tells the edge of a copy that has begun. `estimate` says what ranges of the store hold.
     pub fn announce_copy(&mut self, catalog: &Catalog, estimate: impl Fn(&[KeyRange]) -> u64) {
         if mem::take(&mut self.unannounced)
@@ -409,6 +418,24 @@ mod tests {
         Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
         for members in [own.clone(), serving, Members::everyone()] {
             assert_eq!(copies(&view, members.clone(), members, false), vec![own.clone()]);
+        }
+    }
+
+    #[test]
+    fn an_edge_that_cannot_drop_members_starts_over_only_if_the_log_may_lack_a_revocation() {
+        let whole = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut lacking = View::without_log(MemorySnapshot::new(), Replica::default());
+        let mut coverage = Coverage::default();
+        coverage.since.note_copy(&Members::none(), Position { seq: 1, ..Position::ORIGIN });
+        Arc::make_mut(&mut lacking.replica.catalog).coverage = Arc::new(coverage);
+        for (view, is_in_place) in [(&whole, true), (&lacking, false)] {
+            let (wanted, members) = (Scopes::all(), Members::everyone());
+            let held = Some((Position::ORIGIN, ReplicationFilter::default()));
+            let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+            let wider = ReplicationFilter { scopes: Scopes::all(), ..ReplicationFilter::default() };
+            let mut cursor = Cursor::new("edge", follow, wider, false, view, usize::MAX);
+            cursor.check_keeps_everyone(view);
+            assert_eq!(cursor.copy.unwrap().kept.is_some(), is_in_place);
         }
     }
 

@@ -14,6 +14,8 @@ pub struct Follower {
     edge: Identity,
     /// If not, the edge is given only the records under a subtree's own.
     pub holds_subtrees: bool,
+    /// If not, the edge keeps every member's entry throughout a copy in place.
+    pub names_members: bool,
     wanted: Scopes,
     /// What the edge holds already. If this relay lacks any of it, the edge should use another upstream.
     required: Scopes,
@@ -30,7 +32,7 @@ impl Follower {
         let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
         follow.members.validate()?;
         let members = follow.members.with(edge.name(&own));
-        Ok(Self { own, edge, holds_subtrees: true, wanted, required, members })
+        Ok(Self { own, edge, holds_subtrees: true, names_members: true, wanted, required, members })
     }
 
     pub fn name(&self) -> &str {

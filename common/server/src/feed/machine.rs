@@ -204,6 +204,9 @@ impl<S: Snapshot> Feed<S> {
     fn announce_copy(&mut self, view: &View<S>) {
         if self.is_copying() {
             self.subscription = None;
+            if !self.follower.names_members {
+                self.cursor.check_keeps_everyone(view);
+            }
             self.cursor.announce_copy(view.catalog(), &self.estimate);
         }
     }
