@@ -17,6 +17,7 @@ mod clock;
 mod enrolment;
 mod failback;
 mod followed_scopes;
+mod followers;
 mod format_1;
 #[cfg_attr(not(feature = "plugins"), path = "no_functions.rs")]
 mod functions;

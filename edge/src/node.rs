@@ -40,6 +40,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::clock::Clock;
 use crate::enrolment::enrolled_profile;
 use crate::followed_scopes::FollowedScopes;
+use crate::followers::Followers;
 use crate::functions::Functions;
 use crate::options::EdgeOptions;
 use crate::prompts::Prompter;
@@ -82,6 +83,7 @@ pub(crate) struct EdgeNode {
     pub writer: WriterHandle,
     pub wanted: FollowedScopes,
     pub served: ServedMembers,
+    pub followers: Mutex<Followers>,
     pub link: Mutex<LinkStatus>,
     pub uplink: watch::Sender<Uplink>,
     pub prompter: Prompter,
@@ -132,6 +134,7 @@ impl EdgeNode {
             client: Client::for_edge(&profile, Vec::new(), roaming),
             wanted,
             served,
+            followers: Mutex::new(Followers::new(Instant::now())),
             link: Mutex::default(),
             uplink: watch::Sender::default(),
             prompter: Prompter::default(),
@@ -399,6 +402,15 @@ impl Node for EdgeNode {
 
     fn note_need(&self, need: Need) {
         self.prompter.note(need);
+    }
+
+    fn note_feed(&self, edge: &str, is_open: bool) {
+        self.followers.lock().note_feed(edge, is_open, Instant::now());
+        self.prompter.note(if is_open { Need::FeedOpened } else { Need::FeedClosed });
+    }
+
+    fn note_owed(&self, edge: &str, age: Option<Duration>) {
+        self.followers.lock().set_owed(edge, age.map(|age| Instant::now() - age));
     }
 
     fn relay(&self) -> Option<String> {

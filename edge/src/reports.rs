@@ -58,8 +58,9 @@ impl<'a> Reporter<'a> {
         let (node, now) = (self.node, Instant::now());
         let (report, lag) = self.look();
         // The core would take a growing lag to be less than it is, and a new leader would let the
-        // ephemeral members lapse before it heard of them.
+        // ephemeral members lapse before it heard of them. Other edges' lags depend on a relay's report.
         let can_stand = report.serving.is_empty()
+            && report.feeds.is_none()
             && !self.has_short_lease()
             && lag.is_some_and(|lag| lag < HEARTBEAT_TIMEOUT);
         let news = (report.clone(), lag <= Some(LEVEL_LAG));
@@ -104,6 +105,7 @@ impl<'a> Reporter<'a> {
         serving.retain(|name| members.get(name).is_some_and(|member| member.is_ephemeral()));
         let session = node.client.session().filter(|_| upstream.is_some());
         let upstream_name = session.map(|session| session.peer().name.clone());
+        let feeds = node.followers.lock().report(Instant::now()).map(Box::new);
         let report = Report {
             version,
             upstream,
@@ -114,6 +116,7 @@ impl<'a> Reporter<'a> {
             problem,
             serving,
             interval: None,
+            feeds,
         };
         (report, lag)
     }

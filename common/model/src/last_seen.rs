@@ -37,8 +37,45 @@ impl ReceivedReport {
     /// since it reported. Any other lags by at least the time for which it has been owed something.
     pub fn assess(&self, now: Timestamp) -> (EdgeState, Option<Duration>) {
         let owed = self.owed_since.map_or(Duration::ZERO, |since| now.since(since));
-        let (age, lag) = (now.since(self.time), self.report.lag.map(|lag| lag.max(owed)));
-        if age > self.lifetime() {
+        self.assess_with(self.lifetime(), owed, now)
+    }
+
+    /// The same for an edge that may have lost its feed, so that its silence is not that of a quiet one.
+    pub fn assess_unfed(&self, now: Timestamp) -> (EdgeState, Option<Duration>) {
+        self.assess_with(2 * Report::INTERVAL, Duration::ZERO, now)
+    }
+
+    /// The same for an `edge` that a relay feeds. A quiet one's report stands only while the relay's
+    /// reports show that the feed goes on, and it lags by no less than the relay does or owes it.
+    pub fn assess_behind(
+        &self,
+        edge: &str,
+        relay: &Self,
+        now: Timestamp,
+    ) -> (EdgeState, Option<Duration>) {
+        if self.interval <= Report::INTERVAL {
+            return self.assess(now);
+        }
+        let feeds = relay.report.feeds.as_deref().filter(|feeds| {
+            relay.time.since(self.time) <= feeds.uptime && !feeds.ended.contains(edge)
+        });
+        match (feeds, relay.assess(now)) {
+            (Some(feeds), (EdgeState::Level | EdgeState::Behind, Some(lag))) => {
+                let owed = feeds.owed.get(edge).map(|it| it.saturating_add(now.since(relay.time)));
+                self.assess_with(self.lifetime(), lag.max(owed.unwrap_or_default()), now)
+            }
+            _ => self.assess_unfed(now),
+        }
+    }
+
+    fn assess_with(
+        &self,
+        lifetime: Duration,
+        least_lag: Duration,
+        now: Timestamp,
+    ) -> (EdgeState, Option<Duration>) {
+        let (age, lag) = (now.since(self.time), self.report.lag.map(|lag| lag.max(least_lag)));
+        if age > lifetime {
             (EdgeState::Silent, self.report.lag.map(|lag| lag.saturating_add(age)))
         } else if lag.is_some_and(|lag| lag <= LEVEL_LAG) {
             (EdgeState::Level, lag)

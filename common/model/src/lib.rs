@@ -114,6 +114,8 @@ pub use sink::{DeadLetter, NewSink, Sink, SinkStatus};
 #[doc(hidden)]
 pub use sort::sort_by;
 pub use sort_key::SortKey;
+#[doc(hidden)]
+pub use status::FeedReport;
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
 pub use text_index::TextIndex;
 #[doc(hidden)]

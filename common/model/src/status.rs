@@ -1,5 +1,6 @@
 //! What nodes report about themselves, their outboxes and the cluster's members.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -127,6 +128,21 @@ pub struct Report {
     /// How soon its next report is due, if that is not after [`Report::INTERVAL`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interval: Option<Duration>,
+    /// From a relay. It is for the cores, and a list of members leaves it out.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub feeds: Option<Box<FeedReport>>,
+}
+
+/// What a relay knows of its edges that their own last reports cannot show.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FeedReport {
+    /// How long the relay has run. No feed is older.
+    pub uptime: Duration,
+    /// For how long each quiet feed has been behind or unacknowledged.
+    pub owed: BTreeMap<String, Duration>,
+    /// The edges that have lost their feeds within the lifetime of a report.
+    pub ended: BTreeSet<String>,
 }
 
 impl Report {

@@ -49,6 +49,9 @@ pub trait Node: Send + Sync + 'static {
     /// Tells a node whose own feed may be quiet what is needed of that feed.
     fn note_need(&self, _need: Need) {}
 
+    /// Says that the node has opened a feed for an edge, or has closed one.
+    fn note_feed(&self, _edge: &str, _is_open: bool) {}
+
     /// Says for how long a quiet feed has been behind or unacknowledged, which its edge's last report
     /// cannot show. None says that this is over.
     fn note_owed(&self, _edge: &str, _age: Option<Duration>) {}

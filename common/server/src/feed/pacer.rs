@@ -20,7 +20,7 @@ use tokio::time::Instant;
 use super::cadence::{Cadence, Wait, quiet_among};
 use super::link::Link;
 use super::machine::Feed;
-use crate::{Need, Node};
+use crate::Node;
 
 /// After this long without an acknowledgement, the watchdog takes over.
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -84,7 +84,7 @@ impl<'a, N: Node> Pacer<'a, N> {
         (edge, keeps_quiet): (&'a str, bool),
     ) -> Self {
         feeds.count.fetch_add(1, Relaxed);
-        node.note_need(Need::FeedOpened);
+        node.note_feed(edge, true);
         let number = keeps_quiet.then(|| feeds.next_number.fetch_add(1, Relaxed));
         let cadence = Cadence::default();
         Self { node, feeds, prompts, watchdog, pause: None, edge, owes: false, number, cadence }
@@ -145,6 +145,6 @@ impl<N: Node> Drop for Pacer<'_, N> {
     fn drop(&mut self) {
         self.set_owed(None);
         self.feeds.count.fetch_sub(1, Relaxed);
-        self.node.note_need(Need::FeedClosed);
+        self.node.note_feed(self.edge, false);
     }
 }

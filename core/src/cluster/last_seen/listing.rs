@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
+use foreshore_model::last_seen::ReceivedReport;
 use foreshore_model::limits::PAGE_BYTES;
 use foreshore_model::{
     EdgeState, Error, Fleet, MemberOrder, MemberPage, MemberQuery, MemberStatus, PageToken, Report,
@@ -185,8 +186,21 @@ impl<'a> MemberView<'a> {
             return Row { member, report: None, state: None, lag: None };
         }
         let received = self.records.report(&member.name);
-        let (state, lag) = received.map_or((EdgeState::Unknown, None), |it| it.assess(self.now));
+        let (state, lag) =
+            received.map_or((EdgeState::Unknown, None), |it| self.assess(&member.name, it));
         Row { member, report: received.map(|it| &*it.report), state: Some(state), lag }
+    }
+
+    fn assess(self, edge: &str, received: &ReceivedReport) -> (EdgeState, Option<Duration>) {
+        match received.report.upstream_name.as_deref() {
+            Some(gone) if !self.catalog.members.contains_key(gone) => {
+                received.assess_unfed(self.now)
+            }
+            upstream => match upstream.and_then(|name| self.records.report(name)) {
+                Some(relay) => received.assess_behind(edge, relay, self.now),
+                None => received.assess(self.now),
+            },
+        }
     }
 
     /// An edge goes by its reports, since its connection may be to a relay.
@@ -219,7 +233,7 @@ impl<'a> MemberView<'a> {
             last_seen: self.records.last_seen(&member.name, self.now),
             connected: self.is_connected(row),
             state: row.state,
-            report: row.report.map(|report| Report { lag: row.lag, ..report.clone() }),
+            report: row.report.map(|report| Report { lag: row.lag, feeds: None, ..report.clone() }),
         }
     }
 

@@ -176,6 +176,14 @@ impl Records {
     ) {
         let served = std::mem::take(&mut report.serving);
         shorten(&mut report);
+        if let Some(feeds) = &mut report.feeds {
+            // So all relays' reports together have each member about once.
+            let is_fed = |name: &str| {
+                self.report(name).is_some_and(|it| it.report.upstream_name.as_deref() == Some(edge))
+            };
+            feeds.owed.retain(|name, _| is_fed(name));
+            feeds.ended.retain(|name| is_fed(name));
+        }
         let owed_since = self.owed_here.get(edge).copied();
         let received = ReceivedReport { time: now, report: Arc::new(report), interval, owed_since };
         let until = self.next_tick().saturating_add(received.lifetime());

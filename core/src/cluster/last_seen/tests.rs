@@ -2,8 +2,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
-    EdgeState, ErrorKind, Fleet, MemberOrder, MemberPage, MemberQuery, PageToken, Report, Result,
-    Role, Timestamp, limits, msgpack,
+    EdgeState, ErrorKind, FeedReport, Fleet, MemberOrder, MemberPage, MemberQuery, PageToken,
+    Report, Result, Role, Timestamp, limits, msgpack,
 };
 use foreshore_state::{Catalog, Entry};
 use serde_json::json;
@@ -123,6 +123,7 @@ fn lagging(millis: u64) -> Report {
         problem: None,
         serving: Vec::new(),
         interval: None,
+        feeds: None,
     }
 }
 
@@ -213,7 +214,9 @@ fn a_quiet_edge_lags_on_every_core_for_as_long_as_its_own_owes_it_something() {
 #[test]
 fn a_quiet_edge_falls_silent_in_the_usual_time_once_its_core_has_lost_it() {
     let mut leader = Core::new();
-    leader.enrol("second", Role::Core, None);
+    for (name, role) in [("core", Role::Core), ("second", Role::Core), ("relay", Role::Edge)] {
+        leader.enrol(name, role, None);
+    }
     let edges = [("here", "core"), ("there", "second"), ("beyond", "relay")];
     for (edge, upstream) in edges {
         leader.enrol(edge, Role::Edge, None);
@@ -236,6 +239,43 @@ fn a_quiet_edge_falls_silent_in_the_usual_time_once_its_core_has_lost_it() {
     leader.ticks(1);
     assert_eq!((leader.fleet().level, leader.fleet().silent), (1, 2));
     assert_eq!(leader.fleet().worst_lag, Some(6 * TICK));
+}
+
+#[test]
+fn a_quiet_edge_behind_a_relay_is_level_only_while_the_relay_shows_that_it_feeds_it() {
+    use EdgeState::{Behind, Level, Silent};
+
+    let fine = FeedReport { uptime: 60 * TICK, ..FeedReport::default() };
+    let owing = FeedReport { owed: [("edge".to_owned(), 2 * TICK)].into(), ..fine.clone() };
+    let ended = FeedReport { ended: ["edge".to_owned()].into(), ..fine.clone() };
+    let restarted = FeedReport { uptime: TICK, ..fine.clone() };
+    // The relay reports 5 s after the edge, and the last number is how much later the list is read.
+    for (feeds, relay_lag, is_revoked, later, (state, lag)) in [
+        (Some(fine.clone()), 0, false, 1, (Level, 0)),
+        (Some(owing), 0, false, 1, (Behind, 3)),
+        (Some(fine.clone()), 4_000, false, 1, (Behind, 4)),
+        (Some(ended), 0, false, 1, (Silent, 6)),
+        (Some(restarted), 0, false, 1, (Silent, 6)),
+        (None, 0, false, 1, (Silent, 6)),
+        (Some(fine.clone()), 0, true, 1, (Silent, 6)),
+        (Some(fine), 0, false, 5, (Silent, 10)),
+    ] {
+        let mut core = Core::new();
+        for name in ["edge", "relay"] {
+            core.enrol(name, Role::Edge, None);
+        }
+        let report = Report { upstream_name: Some("relay".into()), ..lagging(0) };
+        core.records.take_report("edge", report, 25 * TICK, &core.catalog, core.now);
+        core.ticks(5);
+        core.report("relay", Report { feeds: feeds.map(Box::new), ..lagging(relay_lag) });
+        if is_revoked {
+            core.revoke("relay");
+        }
+        core.ticks(later);
+        let edge = core.page(&MemberQuery::default()).unwrap().members.remove(0);
+        let shown = (edge.state, edge.report.unwrap().lag);
+        assert_eq!(shown, (Some(state), Some(Duration::from_secs(lag))));
+    }
 }
 
 #[test]

@@ -191,6 +191,7 @@ impl Task {
             problem: None,
             serving: Vec::new(),
             interval,
+            feeds: None,
         });
         let client = self.client.clone();
         // An edge, too, leaves a report that fails to the next one.

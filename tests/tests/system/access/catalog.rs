@@ -71,6 +71,7 @@ impl Cell<'_> {
             problem,
             serving,
             interval: None,
+            feeds: None,
         };
         says(Request::Report(report), "time")
     }

@@ -21,7 +21,7 @@ const INTERVAL: Duration = Duration::from_secs(10);
 /// Of two waits in a row for the interval, the second would take twice this.
 const PROMPTLY: Duration = Duration::from_secs(5);
 
-/// A core that has many feeds, all on one connection.
+/// A cluster in which one node has many feeds, all on one connection.
 struct Crowded {
     cluster: Cluster,
     profile: Profile,
@@ -31,11 +31,16 @@ struct Crowded {
 impl Crowded {
     async fn start() -> Self {
         let cluster = cluster(&[]).await;
+        let core = cluster.core.address;
+        Self::at(cluster, core).await
+    }
+
+    async fn at(cluster: Cluster, node: SocketAddr) -> Self {
         let ticket = cluster.ticket("crowd", Role::Edge, grant("stock/crowd/", "")).await;
         let ticket = ticket.parse().unwrap();
         let profile = Profile::enrol(cluster.path("crowd"), &ticket, &[], None, WAIT_LIMIT);
         let profile = profile.await.unwrap();
-        let client = Client::for_edge(&profile, profile.addresses().to_vec(), Roaming::Never);
+        let client = Client::for_edge(&profile, vec![node.to_string()], Roaming::Never);
         let feeds = join_all((0..CROWD).map(|_| level_feed(&client))).await;
         Self { cluster, profile, _feeds: feeds.into_iter().map(|(feed, _)| feed).collect() }
     }
@@ -142,6 +147,32 @@ async fn a_quiet_edge_costs_no_packet_for_seconds_stays_level_and_reports_news_a
         (core.member("edge").await.report?.rejected == 1).then_some(())
     });
     timeout(PROMPTLY, reported).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_core_shows_the_lag_of_a_quiet_edge_that_is_cut_off_from_its_relay() {
+    let cluster = cluster(&[]).await;
+    let (relay, _) = synced_edge(&cluster, "relay", grant("stock notes", "stock notes"), &[]).await;
+    let fleet = Crowded::at(cluster, relay.address).await;
+    let line = Proxy::start(relay.address, Conditions::default());
+    let (_edge, _db) = fleet.edge("edge", line.address()).await;
+    let mut last = (line.bytes_up(), Instant::now());
+    eventually("the edge is level, and has stopped its usual reports", async || {
+        let is_level = fleet.member("edge").await.state == Some(EdgeState::Level);
+        if line.bytes_up() != last.0 {
+            last = (line.bytes_up(), Instant::now());
+        }
+        (is_level && last.1.elapsed() > INTERVAL / 4).then_some(())
+    })
+    .await;
+
+    line.partition(true);
+    put(&fleet.cluster.admin, "stock", "near/tea", 1).await;
+    let shown = eventually("the core shows that the edge lacks that commit", async || {
+        (fleet.member("edge").await.report?.lag? > Duration::from_secs(1)).then_some(())
+    });
+    // Its own report would stand for over 9 s more.
+    timeout(INTERVAL * 7 / 10, shown).await.unwrap();
 }
 
 /// Has `edge` wait in each way for commits that do not concern it.
