@@ -171,7 +171,7 @@ async fn the_core_shows_the_lag_of_a_quiet_edge_that_is_cut_off_from_its_relay()
     let shown = eventually("the core shows that the edge lacks that commit", async || {
         (fleet.member("edge").await.report?.lag? > Duration::from_secs(1)).then_some(())
     });
-    // Its own report would stand for over 9 s more.
+    // Its own report can stand for over 9 s more.
     timeout(INTERVAL * 7 / 10, shown).await.unwrap();
 }
 
