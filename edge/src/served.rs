@@ -124,7 +124,7 @@ mod tests {
     async fn the_names_that_a_relay_sends_follow_the_time_over_which_members_arrive() {
         let dir = tempfile::tempdir().unwrap();
         let mut options = EdgeOptions::new(dir.path());
-        options.listen = Some(([127, 0, 0, 1], 0).into());
+        options.listen = Some("127.0.0.1:0".parse().unwrap());
         let (relay, count) = (ServedMembers::load(&options).unwrap(), 500);
         let wanted = || relay.served.borrow().wanted(&relay.configured);
         let arrivals = async {
