@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use foreshore_model::{Error, Result};
+use foreshore_net::crypto_provider;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -58,12 +59,7 @@ impl TlsFiles {
         let chain = chain.ok_or_else(|| lacks(&self.certificate, "certificate"))?;
         let key = PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?)
             .map_err(|_| lacks(&self.key, "unencrypted private key"))?;
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ServerConfig::builder_with_provider(provider)
+        let config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
         let mut config = config.map_err(|cause| {

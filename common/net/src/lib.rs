@@ -32,5 +32,6 @@ pub use liveness::{Watchdog, WatchdogPause};
 pub use reports::ReportSchedule;
 pub use task::spawn;
 pub use trust::{
-    Authority, Peer, Profile, SigningKey, Ticket, Token, key_fingerprint, secret_hash,
+    Authority, Peer, Profile, SigningKey, Ticket, Token, crypto_provider, key_fingerprint,
+    secret_hash,
 };

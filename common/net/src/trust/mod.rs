@@ -4,6 +4,7 @@
 mod authority;
 mod certificate;
 mod enrol;
+mod key_exchange;
 mod profile;
 mod signing_key;
 mod ticket;
@@ -12,6 +13,7 @@ mod token;
 
 pub use authority::Authority;
 pub use certificate::{Peer, key_fingerprint};
+pub use key_exchange::crypto_provider;
 pub use profile::Profile;
 pub use signing_key::SigningKey;
 pub use ticket::{Ticket, secret_hash};

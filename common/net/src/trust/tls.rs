@@ -21,6 +21,7 @@ use rustls::{
 };
 
 use super::certificate::{self, Fingerprint, Peer};
+use super::crypto_provider;
 use crate::transport::{self, Mtu};
 
 /// The host name in the certificate of every core and edge, and of nobody else.
@@ -46,7 +47,7 @@ impl Credentials {
     fn verifier(&self) -> Result<PinnedAuthority> {
         let authority = certificate::fingerprint(&self.authority)?;
         let own_key = Some(certificate::fingerprint(&self.certificate)?);
-        Ok(PinnedAuthority { authority, own_key, provider: provider() })
+        Ok(PinnedAuthority { authority, own_key, provider: crypto_provider() })
     }
 
     /// Passes a certificate from the same authority, for the same member and key.
@@ -60,7 +61,8 @@ impl Credentials {
 
     fn members(&self) -> Result<Members> {
         let roots = roots(&self.authority).map_err(unusable)?;
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider()).build();
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots, crypto_provider()).build();
         verifier.map(Members).map_err(unusable)
     }
 
@@ -68,7 +70,7 @@ impl Credentials {
         let verifier = Arc::new(self.members()?);
         // The authority's certificate goes too, since a joiner has only its fingerprint.
         let chain = vec![self.certificate.clone(), self.authority.clone()];
-        let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        let mut tls = rustls::ServerConfig::builder_with_provider(crypto_provider())
             .with_protocol_versions(&[&TLS13])
             .and_then(|builder| {
                 builder
@@ -90,7 +92,7 @@ impl Credentials {
 
 /// For one who has no certificate, and knows the authority only by its fingerprint.
 pub(super) fn joiner(authority: Fingerprint) -> Result<quinn::ClientConfig> {
-    let verifier = PinnedAuthority { authority, own_key: None, provider: provider() };
+    let verifier = PinnedAuthority { authority, own_key: None, provider: crypto_provider() };
     over_quic(client_builder(verifier)?.with_no_client_auth(), Mtu::Smallest)
 }
 
@@ -107,14 +109,6 @@ pub(super) fn find_authority<'a, 'der>(
     chain.iter().find(|shown| certificate::fingerprint(shown) == Ok(wanted))
 }
 
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, as docs/guides/security.md says"
-)]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
 fn roots(authority: &CertificateDer<'_>) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
     roots.add(authority.clone())?;
@@ -124,7 +118,7 @@ fn roots(authority: &CertificateDer<'_>) -> Result<Arc<RootCertStore>, rustls::E
 fn client_builder(
     verifier: PinnedAuthority,
 ) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>> {
-    let builder = rustls::ClientConfig::builder_with_provider(provider());
+    let builder = rustls::ClientConfig::builder_with_provider(crypto_provider());
     let builder = builder.with_protocol_versions(&[&TLS13]).map_err(unusable)?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
