@@ -14,8 +14,9 @@ use foreshore_state::keys::successor;
 use foreshore_state::{Edit, KeyRange, Row, Table, meta_key};
 use serde::Deserialize;
 
+use crate::damage_report::report;
 use crate::log::{self, EdgeLog, Losses, Meta};
-use crate::machine::{CLUSTER, Config, report};
+use crate::machine::{CLUSTER, Config};
 use crate::outbox::FORGOTTEN;
 use crate::outcomes::OutcomeFile;
 use crate::state::State;

@@ -23,6 +23,7 @@
 //! - A state file can be copied again. Whatever exists only on this edge is in the log, or is an outcome.
 //! - Damage costs only what it touches, and is always reported.
 
+mod damage_report;
 mod format_1;
 mod log;
 mod lost;
@@ -38,11 +39,11 @@ mod staged;
 mod state;
 mod storage;
 
+pub use self::damage_report::DAMAGE_FOLDER;
 pub use self::format_1::{Format1Log, migrate_format_1};
 pub use self::lost::FORKED;
 pub use self::machine::{
-    Config, DAMAGE_FOLDER, EdgeReplica, Output, SyncStatus, Time, changes_between,
-    check_still_holds,
+    Config, EdgeReplica, Output, SyncStatus, Time, changes_between, check_still_holds,
 };
 pub use self::outbox::{CallToQueue, Decision, Queued, rows_after};
 pub use self::sender::{OutboxBatch, OutboxSender};

@@ -27,8 +27,6 @@ use foreshore_model::feed::{FeedEvent, Follow, Members, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Grant, Position, Result, Scopes, Timestamp, limits};
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
-pub use self::recovery::DAMAGE_FOLDER;
-pub(crate) use self::recovery::report;
 use crate::log::{self, EdgeLog, LoggedBatch};
 use crate::outbox::{Decision, Outbox};
 use crate::outcomes::OutcomeFile;

@@ -16,6 +16,7 @@ mod live;
 mod network;
 mod oracle;
 mod plugins;
+mod recovery;
 mod rng;
 mod rows;
 mod scheduler;
@@ -33,6 +34,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use self::plugins::Components;
+pub use self::recovery::recover_edge;
 pub use self::upgrade::{salvage_edge, stored_rows, upgrade_edge, upgrade_marked_log};
 use self::world::World;
 

@@ -2,7 +2,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use foreshore_simulation::{salvage_edge, stored_rows, upgrade_edge, upgrade_marked_log};
+use foreshore_simulation::{
+    recover_edge, salvage_edge, stored_rows, upgrade_edge, upgrade_marked_log,
+};
 use foreshore_state::keys::number_in;
 use foreshore_state::{Row, Table, meta_key};
 use redb::{Database, TableDefinition};
@@ -32,6 +34,14 @@ fn commit(database: &Database, new_rows: Vec<Row>) {
     }
     drop(rows);
     txn.commit().unwrap();
+}
+
+#[test]
+fn an_edge_reports_every_loss_wherever_its_recovery_is_cut_short() {
+    let [commit, entry, end] = recover_edge(edge_with(|_, _| Vec::new()).path());
+    assert!(commit.contains("no outbox entry was lost\ncommits were lost"), "{commit}");
+    assert!(entry.contains("lost outbox entries: ") && !entry.contains("commits"), "{entry}");
+    assert!(end.contains("outbox entries may be lost after"), "{end}");
 }
 
 #[test]

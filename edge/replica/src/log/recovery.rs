@@ -47,6 +47,11 @@ pub(crate) struct Losses {
     pub commits: bool,
 }
 
+impl Losses {
+    /// The one line of a report that tells of no loss.
+    pub const NO_ENTRY_LOST: &str = "no outbox entry was lost";
+}
+
 impl fmt::Display for Losses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for cause in self.causes.iter().take(MOST_CAUSES) {
@@ -66,7 +71,7 @@ impl fmt::Display for Losses {
         match self.end_after_entry {
             Some(entry) => writeln!(f, "outbox entries may be lost after entry {entry}")?,
             None if self.entries.is_empty() && self.start_before_entry.is_none() => {
-                writeln!(f, "no outbox entry was lost")?;
+                writeln!(f, "{}", Self::NO_ENTRY_LOST)?;
             }
             None => {}
         }

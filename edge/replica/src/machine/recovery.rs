@@ -2,8 +2,8 @@
 //!
 //! A damaged state file is replaced by a new copy. A damaged log is *salvaged*: the edge reports
 //! what is lost, flushes the commits if it can still read them, and carries every readable row
-//! forward, so that the damaged segments can be removed. The report is written first, so no crash
-//! can make a loss silent.
+//! forward, so that the damaged segments can be removed. The report is written first and never
+//! replaced, so no crash can make a loss silent.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,14 +12,12 @@ use foreshore_model::{Error, Position, Result, Timestamp};
 use foreshore_state::{Replica, Snapshot, meta_key};
 
 use super::{CLUSTER, Config, EdgeReplica, SyncStatus, Time};
-use crate::log::{self, EdgeLog, Losses};
+use crate::damage_report::report;
+use crate::log::{self, EdgeLog};
 use crate::outbox::Outbox;
 use crate::outcomes::OutcomeFile;
 use crate::state::State;
 use crate::storage::{Storage, unpack};
-
-/// The folder of the reports of damage, within the edge's. Each is a text file.
-pub const DAMAGE_FOLDER: &str = "damage";
 
 impl<S: Storage, R> EdgeReplica<S, R> {
     /// Opens the files and recovers from any crash or damage. `resume_clock` is given the
@@ -212,28 +210,4 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         if self.log.meta.has_outcome_file { Ok(()) } else { self.outcomes.remove() }
     }
-}
-
-/// Logs the losses, and saves them for the edge's status. The next sync stores which outcomes may
-/// be gone.
-pub(crate) fn report(storage: &impl Storage, log: &mut EdgeLog, losses: &Losses) -> Result<()> {
-    let text = losses.to_string();
-    tracing::error!("{}", text.trim_end().replace('\n', "; "));
-    let dir = storage.open_dir(DAMAGE_FOLDER)?;
-    let save = || {
-        let file = dir.open(&format!("{:016x}.txt", log.end()))?;
-        file.write(0, text.as_bytes())?;
-        file.resize(text.len() as u64)?;
-        file.sync().and_then(|()| dir.sync())
-    };
-    save().map_err(|cause| Error::internal(format!("cannot write to {dir}: {cause}")))?;
-
-    let meta = &mut log.meta;
-    if losses.end_after_entry.is_some() {
-        meta.newest_request = meta.newest_request.max(meta.now);
-    }
-    if losses.outcomes {
-        meta.outcomes_lost_through = Some(meta.newest_request);
-    }
-    Ok(())
 }

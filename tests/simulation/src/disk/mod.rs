@@ -119,6 +119,21 @@ impl Disk {
         files[self.rng.pick(&log)].rot_anywhere(&self.rng);
     }
 
+    /// Flips a bit in the newest segment in `folder` in which `find` gives an offset.
+    pub fn flip_in_log(&self, folder: &Path, find: impl Fn(&[u8]) -> Option<usize>) {
+        let DiskState { files, names, .. } = &mut *self.state.lock();
+        let segments = names.iter().filter(|(path, _)| {
+            path.starts_with(folder) && path.extension() == Some("log".as_ref())
+        });
+        let mut places =
+            segments.filter_map(|(_, &file)| Some((file, find(&files[file].contents())?)));
+        let (file, offset) = places.next_back().expect("the log has it");
+        let flipped = files[file].contents()[offset] ^ 1;
+        files[file].change(Change::Write(offset as u64, vec![flipped]));
+        // The sync mark too, for the same reason as above.
+        files.iter_mut().for_each(File::sync);
+    }
+
     /// The contents of each file in `folder`.
     pub fn read_files(&self, folder: &Path) -> Vec<Vec<u8>> {
         let state = self.state.lock();

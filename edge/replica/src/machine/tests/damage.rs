@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use foreshore_model::ErrorKind;
 
 use super::*;
-use crate::rows_after;
+use crate::{DAMAGE_FOLDER, rows_after};
 
 impl Memory {
     fn segments(&self) -> Vec<PathBuf> {
