@@ -78,6 +78,8 @@ pub struct Cluster {
     term: u64,
     pub leader: usize,
     last_id: u64,
+    /// The next core to propose a batch will stall just before it does.
+    pub stalls_next_proposal: bool,
 }
 
 impl Cluster {
@@ -87,7 +89,17 @@ impl Cluster {
         let (voters, committed, uncommitted, term, leader, last_id) = Default::default();
         let config = log::Config { segment_bytes: 4 << 10, salt: 0 };
         let segments = log::Log::open(Arc::new(MemoryDir::default()), config, |_| Ok(())).unwrap();
-        Self { voters, retention, committed, segments, uncommitted, term, leader, last_id }
+        Self {
+            voters,
+            retention,
+            committed,
+            segments,
+            uncommitted,
+            term,
+            leader,
+            last_id,
+            stalls_next_proposal: false,
+        }
     }
 
     /// Starts `voter` from the state on its disk.
@@ -187,7 +199,10 @@ impl World {
     }
 
     pub fn hold_election(&self) {
-        let candidate = self.rng.below(VOTERS);
+        self.elect(self.rng.below(VOTERS));
+    }
+
+    fn elect(&self, candidate: usize) {
         if !self.has_majority(candidate) {
             return;
         }
@@ -315,6 +330,10 @@ impl Log for SimulatedCore {
     }
 
     async fn propose(&self, batch: Batch) -> Result<Proposed> {
+        let stalls = std::mem::take(&mut self.world.cluster.borrow_mut().stalls_next_proposal);
+        if stalls {
+            self.stall_through_a_term().await;
+        }
         let (proposer, verdict) = oneshot::channel();
         let mut cluster = self.world.cluster.borrow_mut();
         let term = cluster.leads(self.voter).ok_or_else(not_leading)?;
@@ -336,6 +355,21 @@ impl Log for SimulatedCore {
 }
 
 impl SimulatedCore {
+    /// Another core leads until it has committed something, and then this one leads again. So the
+    /// batch that it has in hand reaches the log, and has to be fenced.
+    async fn stall_through_a_term(&self) {
+        let Self { world, voter } = self;
+        world.note("proposer stalled", voter);
+        let epoch = || world.oracle.lock().history.head().epoch;
+        let own = epoch();
+        world.elect((voter + 1 + world.rng.below(VOTERS - 1)) % VOTERS);
+        let deadline = world.elapsed() + Duration::from_secs(1);
+        while epoch() == own && world.elapsed() < deadline {
+            world.pause(10..50).await;
+        }
+        world.elect(*voter);
+    }
+
     pub async fn confirm_leader(&self) -> Result<()> {
         let Self { world, voter } = self;
         let mut read_index = None;

@@ -27,6 +27,7 @@ enum Fault {
     Partition,
     LeaderCutOff,
     LeaderDeposed,
+    ProposerStalled,
     MessageFaults,
     EdgeCrash,
     EdgeDiskFailure,
@@ -51,6 +52,7 @@ const FAULTS: &[Fault] = &[
     Fault::Partition,
     Fault::LeaderCutOff,
     Fault::LeaderDeposed,
+    Fault::ProposerStalled,
     Fault::MessageFaults,
     Fault::EdgeCrash,
     Fault::EdgeDiskFailure,
@@ -114,6 +116,7 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
             (0..VOTERS).for_each(|_| world.hold_election());
             world.spawn(Host::Outside, async move |world| return_to(&world, former).await);
         }
+        Fault::ProposerStalled => world.cluster.borrow_mut().stalls_next_proposal = true,
         Fault::MessageFaults => world.network.borrow_mut().mischief = rng.pick(&[0.0, 0.02, 0.1]),
         Fault::EdgeCrash if edge.writer().is_some() => {
             edge.will_lose_power.set(rng.chance(0.5));

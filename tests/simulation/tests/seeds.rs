@@ -2,9 +2,9 @@ use foreshore_simulation::{Components, run};
 
 /// A seed takes another course whenever the code changes, so a fault that one has found is kept as a
 /// test of its own.
-const SEEDS: std::ops::Range<u64> = 10..40;
+const SEEDS: std::ops::Range<u64> = 0..30;
 
-/// Only about one seed in a hundred fences a batch, so more are run while something has yet to happen.
+/// More are run while something has yet to happen, so that no range of seeds has to be chosen.
 const MOST_SEEDS: usize = 400;
 
 /// A run without these would show little.
