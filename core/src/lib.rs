@@ -57,6 +57,7 @@ use self::start_block::StartBlock;
 /// The parts that are given their time, chance and messages, for the simulation. No stable API.
 #[doc(hidden)]
 pub mod machines {
+    pub use crate::cluster::{Records, TICK};
     pub use crate::group::duties::delayed::{due_call, fire_writes};
     pub use crate::group::duties::leader::Leader;
     pub use crate::group::duties::sinks::{Endpoint, WebhookMessage, run_sink};

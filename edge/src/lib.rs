@@ -63,12 +63,13 @@ pub use self::local::LocalView;
 use self::node::EdgeNode;
 pub use self::options::{EdgeOptions, ListenAddress};
 
-/// The writer and its platform, which the simulation runs on a simulated disk. No stable API.
+/// The parts that the simulation runs, with its own disk and time. No stable API.
 #[doc(hidden)]
 pub mod machines {
     pub use foreshore_edge_replica::Decision;
 
     pub use crate::platform::{DiskUsage, NewFile, Platform, Work};
+    pub use crate::prompts::Needs;
     pub use crate::storage::EdgeSnapshot;
     pub use crate::writer::{WriterHandle, WriterLoop};
 }

@@ -36,7 +36,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Decides the prompts. It does no I/O, and is given its time.
 #[derive(Default)]
-struct Needs {
+pub struct Needs {
     /// Set while the feed is quiet.
     interval: Option<Duration>,
     /// The newest commit that is awaited, and when to ask for it.
@@ -52,8 +52,22 @@ struct Needs {
 }
 
 impl Needs {
+    pub fn is_quiet(&self) -> bool {
+        self.interval.is_some()
+    }
+
+    /// Takes what a heartbeat has said.
+    pub fn set_quiet(&mut self, quiet: Option<Quiet>) {
+        self.interval = quiet.map(|quiet| quiet.interval);
+    }
+
+    /// Forgets what was agreed for a feed.
+    pub fn end_feed(&mut self) {
+        (self.interval, self.is_steady) = (None, false);
+    }
+
     /// Returns whether to poll again.
-    fn note(&mut self, need: Need, now: Instant) -> bool {
+    pub fn note(&mut self, need: Need, now: Instant) -> bool {
         match need {
             Need::Position(position) => {
                 let (seq, _) = self.position.get_or_insert((0, now + POSITION_DELAY));
@@ -85,7 +99,7 @@ impl Needs {
     }
 
     /// `reached` is the edge's newest commit.
-    fn poll(&mut self, reached: u64, now: Instant) -> Option<Prompt> {
+    pub fn poll(&mut self, reached: u64, now: Instant) -> Option<Prompt> {
         self.position.take_if(|(seq, _)| *seq <= reached);
         let mut prompt = Prompt::default();
         if self.feeds == 0 && mem::take(&mut self.is_steady) {
@@ -109,7 +123,7 @@ impl Needs {
         (prompt != Prompt::default()).then_some(prompt)
     }
 
-    fn next_deadline(&self, now: Instant) -> Instant {
+    pub fn next_deadline(&self, now: Instant) -> Instant {
         let position_due = self.interval.and(self.position).map(|(_, due)| due);
         let deadlines = position_due.into_iter().chain(self.refresh_due(now));
         deadlines.fold(now + SHORTEST_PERIOD, Instant::min)
@@ -132,7 +146,7 @@ impl Default for Prompter {
 
 impl Prompter {
     pub fn is_quiet(&self) -> bool {
-        self.needs.lock().interval.is_some()
+        self.needs.lock().is_quiet()
     }
 
     pub fn note(&self, need: Need) {
@@ -155,7 +169,7 @@ impl Prompter {
     pub fn set_quiet(&self, session: &Session, quiet: Option<Quiet>) {
         session.set_quiet(quiet.is_some());
         self.reports.lock().heartbeat(quiet, Instant::now());
-        self.needs.lock().interval = quiet.map(|quiet| quiet.interval);
+        self.needs.lock().set_quiet(quiet);
         if quiet.is_some() {
             self.changed.notify_one();
         }
@@ -193,7 +207,7 @@ struct CurrentFeed<'a>(&'a Prompter, &'a Session);
 impl Drop for CurrentFeed<'_> {
     fn drop(&mut self) {
         self.0.set_quiet(self.1, None);
-        self.0.needs.lock().is_steady = false;
+        self.0.needs.lock().end_feed();
     }
 }
 

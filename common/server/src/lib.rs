@@ -49,7 +49,7 @@ pub use dispatch::{
 pub use dyn_service::{DynService, RequestOptions};
 pub use feed::{
     Cadence, Feed, FeedCounts, Follower, Outgoing, Room, Standing, Turn, Wait, has_forked,
-    take_turns,
+    quiet_among, take_turns,
 };
 pub use indexer::run_indexer;
 pub use meters::Meters;

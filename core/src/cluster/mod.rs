@@ -19,4 +19,5 @@ mod routing;
 mod state;
 
 pub(crate) use self::changes::{request_join, retire};
+pub use self::last_seen::{Records, TICK};
 pub(crate) use self::state::ClusterState;

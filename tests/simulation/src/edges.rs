@@ -4,6 +4,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,7 @@ use crate::disk::Disk;
 use crate::feeds::Feeds;
 use crate::live::follow_queries;
 use crate::oracle::EdgeObserver;
+use crate::quiet::{Prompter, keep_prompting};
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member, some_scopes};
 use crate::world::World;
@@ -47,6 +49,7 @@ pub struct Edge {
     pub served: RefCell<Served>,
     pub observer: RefCell<EdgeObserver>,
     pub options: EdgeOptions,
+    pub prompter: Prompter,
     /// None while it is down.
     pub feeds: RefCell<Option<Rc<Feeds<EdgeSnapshot>>>>,
     route: Route,
@@ -93,6 +96,7 @@ impl Edge {
             served: RefCell::default(),
             observer: observer.into(),
             options,
+            prompter: Prompter::new(world),
             route,
             writer: RefCell::default(),
             feeds: RefCell::default(),
@@ -267,12 +271,24 @@ impl Edge {
         let follow = Follow { has_alternatives, ..writer.end_feed(wanted.clone()).await? };
         self.served.borrow_mut().forget_missing(writer.views.borrow().catalog());
         let members = self.wanted_members();
-        let mut feed =
+        let (mut feed, prompts) =
             feeds::open(world, (self, upstream), follow.serving(members.clone())).await?;
+        self.prompter.begin_feed(world);
+        let mut prompting = pin!(keep_prompting(world, (self, writer), (upstream, prompts)));
         let needs_others = || writer.status.borrow().is_live && self.wanted_members() != members;
         while *self.wanted.borrow() == wanted && !needs_others() {
-            let event = world.within(2_000, feed.recv()).await.flatten();
-            let event = event.ok_or_else(|| Error::unavailable("the feed broke"))??;
+            let event = tokio::select! {
+                biased;
+                broken = &mut prompting => return Err(broken),
+                event = world.within(2_000, feed.recv()) => event,
+            };
+            if event.is_none() && self.prompter.is_quiet() {
+                continue;
+            }
+            let event = event.flatten().ok_or_else(|| Error::unavailable("the feed broke"))??;
+            if let FeedEvent::CaughtUp { quiet, .. } = &event {
+                self.prompter.set_quiet(world, *quiet);
+            }
             if let FeedEvent::Copy { position, plan, forked, .. } = &event {
                 let kind = match (forked, &plan.kept) {
                     (true, _) => "copy after a fork",

@@ -1,12 +1,13 @@
 //! A node's dispatcher, and the feeds from a core or the relay, down streams that keep their order and
 //! may break.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use foreshore_model::feed::{FeedEvent, Follow, Members};
+use foreshore_model::commit::Batch;
+use foreshore_model::feed::{FeedEvent, Follow, Members, Prompt};
 use foreshore_model::{Error, ErrorKind, Position, Result, Role, Timestamp};
 use foreshore_server::{
     Cadence, Dispatcher, Feed, Follower, LogRange, Outgoing, Point, Room, Standing, Turn, Wait,
@@ -17,6 +18,7 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use crate::consensus::SimulatedCore;
 use crate::edges::Edge;
+use crate::quiet::RelayFeed;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member};
 use crate::world::World;
@@ -96,29 +98,35 @@ struct Stream {
     /// The members that the edge has asked for, now or for a copy that it resumes.
     asked: Vec<Members>,
     events: mpsc::Sender<Result<FeedEvent>>,
+    /// Where the events so far have taken the edge. None until one has named a position.
+    sent: Cell<Option<Position>>,
+    /// Where the node was when it read the time for the next heartbeat.
+    promised: Cell<Position>,
 }
 
+/// Returns the feed's events, and where to send its prompts.
 pub async fn open(
     world: &Rc<World>,
     (edge, from): (&Edge, Host),
     follow: Follow,
-) -> Result<mpsc::Receiver<Result<FeedEvent>>> {
+) -> Result<(mpsc::Receiver<Result<FeedEvent>>, mpsc::UnboundedSender<Prompt>)> {
     if !world.carry(edge.host(), from).await {
         return Err(Error::unavailable("no answer"));
     }
-    let (events, received) = mpsc::channel(4);
+    let ((events, received), (prompts, prompted)) = (mpsc::channel(4), mpsc::unbounded_channel());
     let (to, name) = (edge.host(), edge.member.name.clone());
     let resumed = follow.copying.iter().map(|(_, plan)| plan.target.members.clone());
     let asked = Vec::from_iter(resumed.chain([follow.members.with(&name)]));
-    let stream = Stream { world: world.clone(), from, to, name, asked, events };
+    let (sent, promised) = Default::default();
+    let stream = Stream { world: world.clone(), from, to, name, asked, events, sent, promised };
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
                 let feeds = SimulatedCore { world, voter }.process(|process| process.feeds.clone());
-                stream.run(&feeds, follow).await
+                stream.run(&feeds, follow, prompted).await
             }
             _ => {
-                let relay = world.edge(0);
+                let (relay, _counted) = (world.edge(0), RelayFeed::open(&world));
                 let feeds = relay.feeds.borrow().clone().expect("it is up");
                 let (name, members) = (&stream.name, &follow.members);
                 relay.served.borrow_mut().add_follower(
@@ -126,13 +134,13 @@ pub async fn open(
                     members,
                     feeds.views.borrow().catalog(),
                 );
-                stream.run(&feeds, follow).await
+                stream.run(&feeds, follow, prompted).await
             }
         };
         assert_ne!(end.kind(), ErrorKind::Internal, "{end}");
         stream.events.send(Err(end)).await.ok();
     });
-    Ok(received)
+    Ok((received, prompts))
 }
 
 impl Stream {
@@ -165,10 +173,21 @@ impl Stream {
             .map(Box::new)
     }
 
-    async fn run<S: Snapshot>(&self, feeds: &Feeds<S>, follow: Follow) -> Result<Infallible> {
+    async fn run<S: Snapshot>(
+        &self,
+        feeds: &Feeds<S>,
+        follow: Follow,
+        mut prompts: mpsc::UnboundedReceiver<Prompt>,
+    ) -> Result<Infallible> {
         let (world, rng) = (&self.world, &self.world.rng);
         let mut feed = self.start(feeds, follow).await?;
         let (bytes, mut cadence) = (rng.pick(&SIZES), Cadence::default());
+        let number = rng.number() as u32;
+        let fresh_as_of = || {
+            self.promised.set(feeds.views.borrow().position());
+            self.fresh_as_of()
+        };
+        let quiet = || world.fleet.quiet(number, world.elapsed());
         // The positions of the views that the feed may have taken its filter from.
         let mut views = Vec::new();
         loop {
@@ -176,13 +195,17 @@ impl Stream {
             let most = if rng.chance(0.05) { 0 } else { usize::MAX };
             let standing = feed.poll(Room { bytes, most })?;
             let wait = (standing == Standing::Level)
-                .then(|| cadence.poll(&mut feed, world.elapsed(), || self.fresh_as_of(), || None));
+                .then(|| cadence.poll(&mut feed, world.elapsed(), fresh_as_of, quiet));
             self.send(feed.take_outgoing(), &views).await?;
             views.retain(|view| view.seq > feed.position().seq);
             views.dedup();
             if let Some(Wait { until, or_moved }) = wait {
                 tokio::select! {
                     biased;
+                    prompt = prompts.recv() => {
+                        let prompt = prompt.ok_or_else(|| Error::unavailable("the edge has left"))?;
+                        cadence.prompt(prompt, world.elapsed());
+                    }
                     () = feed.touched() => {}
                     () = world.scheduler.sleep(until.saturating_sub(world.elapsed())) => {}
                     () = feed.moved(), if or_moved => {}
@@ -203,6 +226,22 @@ impl Stream {
         }
     }
 
+    /// A heartbeat's time is true only if the edge has been sent all that the node had by then.
+    fn check_heartbeat(&self, event: &FeedEvent) {
+        let position = match event {
+            FeedEvent::Batch(batch) => Batch::peek(batch).unwrap().through,
+            FeedEvent::Elided(elided) => Batch::peek(&elided.batch).unwrap().through,
+            FeedEvent::Copy { position, .. } | FeedEvent::Chunk { position, .. } => *position,
+            FeedEvent::CaughtUp { .. } => {
+                let (name, promised) = (&self.name, self.promised.get());
+                let is_true = self.sent.get().is_none_or(|sent| sent.seq >= promised.seq);
+                assert!(is_true, "G6: {name} is told that it has caught up, and lacks {promised}");
+                return;
+            }
+        };
+        self.sent.set(Some(position));
+    }
+
     async fn send(&self, messages: Vec<Outgoing>, views: &[Position]) -> Result<()> {
         let events = Vec::from_iter(messages.iter().map(|message| message.event().clone()));
         self.world.oracle.lock().check_may_read((&self.name, &self.asked), views, &events);
@@ -213,9 +252,8 @@ impl Stream {
             if let FeedEvent::Elided(elided) = &event {
                 self.world.note("previous rows elided", elided.effects.len());
             }
-            // A stream repairs most losses.
-            let arrives = self.world.carry(self.from, self.to).await
-                || self.world.carry(self.from, self.to).await;
+            self.check_heartbeat(&event);
+            let arrives = self.world.carry_on_stream(self.from, self.to).await;
             if !arrives || self.events.send(Ok(event)).await.is_err() {
                 return Err(Error::unavailable("the feed broke"));
             }

@@ -16,6 +16,7 @@ mod live;
 mod network;
 mod oracle;
 mod plugins;
+mod quiet;
 mod recovery;
 mod rng;
 mod rows;
@@ -58,6 +59,7 @@ pub fn run(seed: u64, components: &Components, trace: bool) -> Result<Report, St
         workload::start(&world);
         faults::inject(&world, FAULT_PERIOD).await;
         settling::converge(&world).await;
+        quiet::check_bounds(&world).await;
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| world.scheduler.run(story)));
     let report = world.report();

@@ -50,6 +50,11 @@ impl World {
             && !self.is_mischievous("message lost")
     }
 
+    /// As [`World::carry`], on a stream, which repairs most losses.
+    pub async fn carry_on_stream(&self, from: Host, to: Host) -> bool {
+        self.carry(from, to).await || self.carry(from, to).await
+    }
+
     /// Has `to` run `answer`, none or more times.
     pub async fn ask<T: 'static>(
         self: &Rc<Self>,

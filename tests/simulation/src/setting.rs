@@ -98,6 +98,7 @@ pub async fn insist(world: &Rc<World>, change: Admin, checked: Plugin) {
 
 pub async fn found(world: &Rc<World>) {
     world.scheduler.spawn(Host::Outside, world.clone().keep_consensus());
+    world.scheduler.spawn(Host::Outside, world.clone().keep_leases());
     (0..VOTERS).for_each(|voter| world.start_core(voter));
     for plugin in world.components.checked.iter().map(|checked| checked.plugin.clone()) {
         let (name, settings) = (plugin.name.clone(), plugin.settings.clone());

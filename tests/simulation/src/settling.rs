@@ -6,6 +6,7 @@ use std::time::Duration;
 use foreshore_model::admin::Admin;
 use foreshore_model::catalog::Plugin;
 use foreshore_model::{Grant, Position, Scopes};
+use foreshore_server::Need;
 use foreshore_state::replication;
 
 use crate::edges::Edge;
@@ -34,6 +35,8 @@ pub async fn converge(world: &Rc<World>) {
     let edges = world.edges.borrow().clone();
     loop {
         let head = world.oracle.lock().history.head();
+        // A quiet feed brings a position only if something waits for it.
+        edges.iter().for_each(|edge| edge.prompter.note(world, Need::Position(head)));
         world.pause(900..1000).await;
         let lagging = edges.iter().find_map(|edge| lag_of(world, edge, head));
         if world.oracle.lock().sink_needs_replay() {

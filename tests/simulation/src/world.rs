@@ -17,6 +17,7 @@ use crate::consensus::Cluster;
 use crate::edges::Edge;
 use crate::network::Network;
 use crate::oracle::Oracle;
+use crate::quiet::Fleet;
 use crate::rng::SeededRng;
 use crate::scheduler::{Host, Scheduler};
 use crate::{Components, Report};
@@ -31,6 +32,7 @@ pub struct World {
     pub cluster: RefCell<Cluster>,
     /// The first is the relay.
     pub edges: RefCell<Vec<Rc<Edge>>>,
+    pub fleet: Fleet,
     pub oracle: Arc<Mutex<Oracle>>,
     pub session: RefCell<ClientSession>,
     pub components: Components,
@@ -49,6 +51,7 @@ impl World {
             network: RefCell::default(),
             cluster: RefCell::new(Cluster::new(&rng)),
             edges: RefCell::default(),
+            fleet: Fleet::new(&rng),
             oracle: Arc::default(),
             session: RefCell::default(),
             components,

@@ -31,7 +31,7 @@ const STEP_MILLIS: u64 = 50;
 const MARKS_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a heartbeat tells the edge of feed `number`, if `feeds` are open and that makes them quiet.
-pub(super) fn quiet_among(feeds: usize, number: u32, now: Duration) -> Option<Quiet> {
+pub fn quiet_among(feeds: usize, number: u32, now: Duration) -> Option<Quiet> {
     if feeds <= SMALL_FLEET {
         return None;
     }
@@ -81,7 +81,8 @@ impl Cadence {
         self.is_quiet
     }
 
-    pub(super) fn prompt(&mut self, Prompt { heartbeat, through, steady }: Prompt, now: Duration) {
+    /// Takes what the edge has asked for.
+    pub fn prompt(&mut self, Prompt { heartbeat, through, steady }: Prompt, now: Duration) {
         self.is_steady = steady.unwrap_or(self.is_steady);
         if self.is_quiet && (heartbeat || self.is_steady) {
             self.heartbeat_due = self.heartbeat_due.min(now);

@@ -41,7 +41,7 @@ use foreshore_protocol::EdgeCapabilities;
 use foreshore_state::{KeyRange, previous};
 use tokio::time::{Instant, sleep_until, timeout};
 
-pub use self::cadence::{Cadence, Wait};
+pub use self::cadence::{Cadence, Wait, quiet_among};
 pub use self::catch_up::{Turn, take_turns};
 pub use self::cursor::Outgoing;
 pub use self::follower::Follower;

@@ -33,7 +33,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use self::file::File;
 pub(super) use self::listing::{Listings, MemberView};
-pub(super) use self::records::{Records, TICK};
+pub use self::records::{Records, TICK};
 
 /// How old the times in the file may be, in a small cluster and for each member of a large one.
 const REWRITE_INTERVAL: Duration = Duration::from_secs(5);
