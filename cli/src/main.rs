@@ -72,9 +72,8 @@ fn run(Invocation { command, session, named }: Invocation) -> Result<()> {
 /// One processor is left for the threads of the log and the store. A worker that had to share its
 /// processor with them would hold up its tasks each time that it was preempted.
 fn node_runtime() -> Builder {
-    let processors = std::thread::available_parallelism().map_or(1, usize::from);
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(processors.saturating_sub(1).max(1));
+    builder.worker_threads(foreshore_server::processors().saturating_sub(1).max(1));
     builder
 }
 

@@ -58,7 +58,7 @@ enum Step {
     Fill(&'static str),
     /// Sends an earlier write again, under its request id.
     Retry(prop::sample::Index),
-    Read(Query),
+    Read(Box<Query>),
     Wait(u64),
     Sweep,
     StartPurge,
@@ -93,7 +93,7 @@ fn step() -> impl Strategy<Value = Step> {
         60 => (ops, any::<bool>()).prop_map(|(ops, independent)| Step::Write { ops, independent }),
         1 => ns().prop_map(Step::Fill),
         4 => any::<prop::sample::Index>().prop_map(Step::Retry),
-        12 => query().prop_map(Step::Read),
+        12 => query().prop_map(|query| Step::Read(query.into())),
         10 => (1..3u64).prop_map(Step::Wait),
         12 => Just(Step::Sweep),
         5 => Just(Step::StartPurge),
@@ -142,7 +142,7 @@ impl History {
                 let (write, receipt) = which.get(&self.took_effect).clone();
                 assert_eq!(self.rig.write(write), Ok(receipt));
             }
-            Step::Read(query) => self.read(query),
+            Step::Read(query) => self.read(*query),
             Step::Wait(seconds) => self.rig.wait(Duration::from_secs(seconds)),
             Step::Sweep => _ = self.rig.sweep(),
             Step::StartPurge => self.rig.sequencer.start_purge(),
