@@ -22,12 +22,13 @@ use crate::group::sequencer::{Cost, Sequencer};
 /// A small write can add much, since its commit carries the value that it replaces.
 const JOB_BYTES: usize = 512 << 10;
 
-/// A larger write, or one with a range delete, is evaluated on a blocking thread.
+/// A larger write is evaluated on a blocking thread. So is one with a range delete or a patch, whose
+/// work depends on what is stored.
 const BRIEF_BYTES: usize = 64 << 10;
 
 pub(super) fn cost_of(write: &Write) -> Cost {
     let is_brief = write.weight() <= BRIEF_BYTES
-        && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
+        && !write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_) | Op::Patch(_)));
     if is_brief { Cost::of_reads(write.ops.len()) } else { Cost::Blocking }
 }
 
@@ -136,5 +137,18 @@ impl Group {
             })
         });
         evaluated.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Patch, Put};
+
+    use super::*;
+
+    #[test]
+    fn a_small_patch_is_not_brief_since_it_may_parse_a_large_value() {
+        assert_eq!(cost_of(&Put::new("n", "a", "1").into()), Cost::Brief(1));
+        assert_eq!(cost_of(&Patch::new("n", "a").add("n", 1).into()), Cost::Blocking);
     }
 }
