@@ -34,6 +34,7 @@ mod served;
 mod serving;
 mod state_file;
 mod storage;
+mod uplink;
 mod upstream;
 mod writer;
 
@@ -71,6 +72,7 @@ pub mod machines {
     pub use crate::platform::{DiskUsage, NewFile, Platform, Work};
     pub use crate::prompts::Needs;
     pub use crate::storage::EdgeSnapshot;
+    pub use crate::uplink::{Uplink, wait_for_patches};
     pub use crate::writer::{WriterHandle, WriterLoop};
 }
 

@@ -46,6 +46,7 @@ use crate::options::EdgeOptions;
 use crate::prompts::Prompter;
 use crate::served::ServedMembers;
 use crate::storage::{EdgeSnapshot, damage_notice, lost_writes_notice};
+use crate::uplink::Uplink;
 use crate::writer::WriterHandle;
 
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
@@ -65,15 +66,6 @@ const DISK_RESERVE: u64 = 64 << 20;
 pub(crate) struct LinkStatus {
     pub upstream: Option<String>,
     pub problem: Option<Error>,
-}
-
-/// How far the outbox has got in the present session.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Uplink {
-    /// The last entry that the core has decided.
-    pub decided: u64,
-    /// Why the last attempt to reach the core failed, if it did.
-    pub failure: Option<Error>,
 }
 
 pub(crate) struct EdgeNode {

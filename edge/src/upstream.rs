@@ -17,13 +17,14 @@ use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
 use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS, Work};
-use foreshore_server::{Need, Node, stopping};
+use foreshore_server::{Need, Node};
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::failback::{self, Failback, STALE_AFTER};
-use crate::node::{EdgeNode, LinkStatus, Uplink};
+use crate::node::{EdgeNode, LinkStatus};
 use crate::reports::Reporter;
+use crate::uplink::{Uplink, wait_for_patches};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most that a new member waits so that others can be asked for with it.
@@ -217,32 +218,19 @@ async fn take_event(
             heartbeat = Some(as_of);
         }
         FeedEvent::Copy { expected_bytes, .. } => check_disk_space(&node.dir, expected_bytes)?,
-        FeedEvent::Chunk { until: None, .. } => wait_for_patches(node).await?,
+        FeedEvent::Chunk { until: None, .. } => {
+            let held_up = |cause: Error| {
+                if node.has_alternatives() {
+                    return Err(cause);
+                }
+                node.link.lock().problem = Some(cause);
+                Ok(())
+            };
+            wait_for_patches(&node.writer, node.uplink.subscribe(), held_up).await?;
+        }
         _ => {}
     }
     node.writer.feed(event).await.map(|()| heartbeat)
-}
-
-/// Waits until the core has decided each patch that a copy may include, since the edge would show it
-/// twice. Those that are queued meanwhile are later than the copy.
-async fn wait_for_patches(node: &EdgeNode) -> Result<()> {
-    let (newest, mut uplink) = (node.view().pending.position().pending, node.uplink.subscribe());
-    loop {
-        let Uplink { decided, failure } = uplink.borrow_and_update().clone();
-        if newest <= decided
-            || node.writer.patch_before_copy(newest).await?.is_none_or(|entry| entry <= decided)
-        {
-            return Ok(());
-        }
-        if let Some(cause) = failure {
-            let cause = cause.context("the copy waits for the core to decide a queued patch");
-            if node.has_alternatives() {
-                return Err(cause);
-            }
-            node.link.lock().problem = Some(cause);
-        }
-        uplink.changed().await.map_err(|_| stopping())?;
-    }
 }
 
 /// Refuses a copy that would not fit on the disk. A B-tree takes about twice the size of its rows.

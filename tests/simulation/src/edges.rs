@@ -10,13 +10,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_edge::EdgeOptions;
-use foreshore_edge::machines::{EdgeSnapshot, WriterHandle, WriterLoop};
+use foreshore_edge::machines::{EdgeSnapshot, Uplink, WriterHandle, WriterLoop, wait_for_patches};
 use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender, Served};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members};
 use foreshore_model::{Error, Result, Role, Scopes};
 use foreshore_state::{Direction, Snapshot, Table};
 use futures::FutureExt;
+use tokio::sync::watch;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
@@ -243,10 +244,11 @@ impl Edge {
                 Route::Either if world.rng.chance(0.5) => THE_RELAY,
                 _ => Host::Core(world.rng.below(VOTERS)),
             };
+            let uplink = watch::Sender::<Uplink>::default();
             let Err(cause) = tokio::select! {
                 biased;
-                ended = self.follow(&world, &writer, upstream) => ended,
-                ended = self.deliver(&world, &writer, upstream) => ended,
+                ended = self.follow(&world, &writer, upstream, &uplink) => ended,
+                ended = self.deliver(&world, &writer, upstream, &uplink) => ended,
             };
             world.note("session ended", format_args!("{} with {upstream:?}: {cause}", self.index));
             writer.end_feed(Scopes::default()).await.unwrap();
@@ -259,6 +261,7 @@ impl Edge {
         world: &Rc<World>,
         writer: &WriterHandle,
         upstream: Host,
+        uplink: &watch::Sender<Uplink>,
     ) -> Result<Infallible> {
         let wanted = self.wanted.borrow().clone();
         if writer.status.borrow().is_position_lost {
@@ -301,6 +304,13 @@ impl Edge {
                     format_args!("{} from {upstream:?} at {position}: {target}", self.index),
                 );
             }
+            if let FeedEvent::Chunk { until: None, .. } = &event {
+                let held_up = |cause: Error| {
+                    world.note("copy held up by a patch", self.index);
+                    if has_alternatives { Err(cause) } else { Ok(()) }
+                };
+                wait_for_patches(writer, uplink.subscribe(), held_up).await?;
+            }
             writer.feed(event).await?;
         }
         Err(Error::unavailable("the scopes or the members changed"))
@@ -311,6 +321,7 @@ impl Edge {
         world: &Rc<World>,
         writer: &WriterHandle,
         upstream: Host,
+        uplink: &watch::Sender<Uplink>,
     ) -> Result<Infallible> {
         self.check_clock(world, writer, upstream).await;
         writer.correct_stamps().await?;
@@ -331,9 +342,15 @@ impl Edge {
                         "outbox delivered",
                         format_args!("{} {entries:?} {decisions:?}", self.index),
                     );
-                    writer.record_decisions(sender.delivered(entries, decisions)?).await?
+                    let decisions = sender.delivered(entries, decisions)?;
+                    let decided = decisions.last().map_or(0, |(entry, _)| *entry);
+                    writer.record_decisions(decisions).await?;
+                    uplink.send_replace(Uplink { decided, failure: None });
                 }
-                Err(_) => world.pause(20..200).await,
+                Err(cause) => {
+                    uplink.send_modify(|uplink| uplink.failure = Some(cause));
+                    world.pause(20..200).await;
+                }
             }
         }
     }

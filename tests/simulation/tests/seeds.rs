@@ -15,6 +15,7 @@ const MUST_HAPPEN: &[&str] = &[
     "condition failed",
     "copy after a fork",
     "copy apart",
+    "copy held up by a patch",
     "copy in place",
     "core crashed",
     "core's clock jumped",

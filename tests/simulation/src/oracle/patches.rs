@@ -56,9 +56,11 @@ impl Oracle {
         }
         let committed = self.history.at(view.position());
         for (id, patches) in by_id {
-            // A copy does not say which patches it includes. A real edge waits for their decisions
-            // before it finishes one, in the code that reconnects, which is not simulated.
-            if patches.iter().any(|patch| is_in(self.history.at(view.log_floor()), patch)) {
+            // Only the core's decisions say which patches a copy includes. Across a restore, the
+            // copy and the decisions may be of different histories.
+            if self.history.restores > 0
+                && patches.iter().any(|patch| is_in(self.history.at(view.log_floor()), patch))
+            {
                 continue;
             }
             let mut expected = count_in(committed, TALLIES, id);
