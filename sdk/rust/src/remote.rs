@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use foreshore_model::{ErrorKind, ReadLevel, Result, Role, Timestamp};
-use foreshore_net::{Client, Sent};
+use foreshore_model::{Error, ErrorKind, ReadLevel, RequestId, Result, Role, Timestamp};
+use foreshore_net::{Client, Peer, Sent};
 use foreshore_protocol::{self as protocol, Context, Reply, Request};
 use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
@@ -118,12 +118,24 @@ impl Remote {
         let deadline = first.as_ref().map_or_else(|| Instant::now() + timeout, Sent::deadline);
         let (mut retry, mut in_doubt) = (Retry::until(deadline), None);
         Box::pin(async move {
+            // The node that may have taken an unnamed patch.
+            let mut holder = None::<Peer>;
             loop {
-                let error = match self.attempt(first.take(), request, context, deadline).await {
+                let sent = match (first.take(), &holder) {
+                    (Some(sent), _) => Ok(sent),
+                    (None, None) => self.client.send(request, context, deadline).await,
+                    (None, Some(it)) => self.repeat_patch(it, request, context, deadline).await,
+                };
+                let asked = match &sent {
+                    Ok(sent) if is_unnamed_patch(request) => Some(sent.session().peer().clone()),
+                    _ => None,
+                };
+                let error = match self.attempt(sent, request, context, deadline).await {
                     Ok(reply) => return Ok(reply),
                     Err(error) => error,
                 };
                 if error.kind() == ErrorKind::OutcomeUnknown {
+                    holder = holder.or(asked);
                     in_doubt = Some(error.clone());
                     // Only the core has the outcome. An edge might run the call anew, as one that reads.
                     (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
@@ -143,17 +155,27 @@ impl Remote {
         self.client.session().is_none_or(|session| session.welcome().role != Role::Edge)
     }
 
+    async fn repeat_patch(
+        &self,
+        holder: &Peer,
+        request: &Request,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<Sent> {
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        let session = self.client.connect(time_left()).await?;
+        check_recognises_patch(holder, session.peer())?;
+        session.start(request, context, time_left())
+    }
+
     async fn attempt(
         &self,
-        sent: Option<Sent>,
+        sent: Result<Sent>,
         request: &Request,
         context: &Context,
         deadline: Instant,
     ) -> Result<Reply> {
-        let mut sent = match sent {
-            Some(sent) => sent,
-            None => self.client.send(request, context, deadline).await?,
-        };
+        let mut sent = sent?;
         let again = match request {
             Request::Get(get) => Request::Get(get.clone()),
             Request::Query(query) => Request::Query(query.clone()),
@@ -186,5 +208,39 @@ impl Remote {
                 Some(reply) = second => Ok(reply),
             }
         })
+    }
+}
+
+fn is_unnamed_patch(request: &Request) -> bool {
+    matches!(request, Request::Write(write)
+        if write.has_patches() && !matches!(write.request, Some(RequestId::Named(_))))
+}
+
+/// Fails unless `next` would recognise an unnamed patch that `holder` may have taken. An edge may
+/// keep one in its outbox for longer than the core remembers a generated id, and cannot tell
+/// whether its items include one that went another way.
+fn check_recognises_patch(holder: &Peer, next: &Peer) -> Result<()> {
+    if holder == next || holder.role != Role::Edge && next.role != Role::Edge {
+        return Ok(());
+    }
+    Err(Error::unavailable(format!(
+        "{:?} may have taken the patch, and {:?} could count it again; give it a request id to \
+         repeat it anywhere",
+        holder.name, next.name
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unnamed_patch_is_repeated_only_at_the_same_edge_or_among_cores() {
+        let peer = |name: &str, role| Peer { name: name.into(), role, key: name.into() };
+        let [one, two] = ["one", "two"].map(|name| peer(name, Role::Core));
+        let [east, west] = ["east", "west"].map(|name| peer(name, Role::Edge));
+        let pairs = [(&one, &two), (&east, &east), (&one, &east), (&east, &one), (&east, &west)];
+        let allowed = pairs.map(|(holder, next)| check_recognises_patch(holder, next).is_ok());
+        assert_eq!(allowed, [true, true, false, false, false]);
     }
 }

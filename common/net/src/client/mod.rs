@@ -385,6 +385,11 @@ impl Session {
         })
     }
 
+    /// As [`Client::send`], for a request that must go to this node.
+    pub fn start(&self, request: &Request, context: &Context, timeout: Duration) -> Result<Sent> {
+        send_on(self.clone(), request, context, timeout)
+    }
+
     /// As [`Client::subscribe`].
     pub fn subscribe(
         &self,

@@ -27,6 +27,10 @@ impl Sent {
         Ok(Self { pending: session.send(outgoing)?, session, writes, at, timeout })
     }
 
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
     pub fn deadline(&self) -> Instant {
         self.at + self.timeout
     }
