@@ -4,6 +4,9 @@
 //! conflict, and is left as it is.
 //! In a timestamp namespace the merge rule decides that. In a serial one the item's version does, or
 //! for an item that is absent, the core's log.
+//!
+//! A put names the queued patches that its value includes, so that the core does not apply them again
+//! when an edge that never had its answer delivers them.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -29,6 +32,8 @@ use crate::table::{Table, preview};
 
 const BATCH_ITEMS: usize = 256;
 const BATCH_BYTES: usize = 4 << 20;
+/// The most that one put's patches may weigh, so that it fits in a batch that is nearly full.
+const PATCH_BYTES: usize = 5 << 19;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -88,6 +93,8 @@ struct Lost {
     since: Option<Position>,
     item: Item,
     is_delete: bool,
+    /// The nonces of the queued patches that the value includes, oldest first.
+    patches: Vec<u64>,
 }
 
 impl Lost {
@@ -107,7 +114,21 @@ impl Lost {
             vector: fields.vector()?,
             ..Item::default()
         };
-        Ok(Self { since, item, is_delete: delete.is_some() })
+        let patches = object.get("patches").map_or("[]", |it| it.get());
+        let patches = serde_json::from_str(patches)
+            .map_err(|_| Error::invalid("\"patches\" is not a list of whole numbers"))?;
+        Ok(Self { since, item, is_delete: delete.is_some(), patches })
+    }
+
+    /// What its patches add to the weight of a put.
+    fn weight_of_patches(&self, ns: &str) -> usize {
+        let bare = Put::new(ns, &self.item.id, "");
+        let marked = Put { includes: self.patches.clone(), ..bare.clone() };
+        Op::from(marked).weight() - Op::from(bare).weight()
+    }
+
+    fn has_too_many_patches(&self, ns: &str) -> bool {
+        self.weight_of_patches(ns) > PATCH_BYTES
     }
 
     fn is_in_effect(&self, current: Option<&Item>) -> bool {
@@ -125,7 +146,10 @@ impl Lost {
             return Delete { ns: ns.into(), id, key, timestamp, condition }.into();
         }
         let expiry = Some(expires_at.map_or(Expiry::Never, Expiry::At));
-        Put { key, vector, timestamp, expiry, condition, ..Put::new(ns, id, value) }.into()
+        let includes =
+            if self.has_too_many_patches(ns) { Vec::new() } else { self.patches.clone() };
+        Put { key, vector, timestamp, expiry, condition, includes, ..Put::new(ns, id, value) }
+            .into()
     }
 }
 
@@ -225,7 +249,7 @@ impl Recovery<'_> {
                     fork.insert((since, Deletes { through: since, ..Deletes::default() }))
                 }
             };
-            bytes += lost.item.weight();
+            bytes += lost.item.weight() + lost.weight_of_patches(&ns.name);
             batch.push(lost);
             if batch.len() == BATCH_ITEMS || bytes >= BATCH_BYTES || lines.peek().is_none() {
                 self.apply_batch(&ns, &std::mem::take(&mut batch), *since, deletes).await?;
@@ -359,8 +383,18 @@ fn unless_changed(
     if deletes.was_dropped {
         return Err("its namespace has been dropped since");
     }
+    if lost.has_too_many_patches(&ns.name) {
+        return Err(
+            "it includes too many queued patches to record; sync every edge before --force",
+        );
+    }
     if ns.mode == Mode::Timestamp {
-        let is_superseded = current.is_some_and(|it| it.timestamp > lost.item.timestamp);
+        // A patch that was queued long ago is stamped early, however late it was applied.
+        let may_be_patched = |it: &Item| {
+            !lost.patches.is_empty() && since.is_none_or(|since| it.version.0.seq > since.seq)
+        };
+        let is_superseded =
+            current.is_some_and(|it| it.timestamp > lost.item.timestamp || may_be_patched(it));
         return if is_superseded { Err(WRITTEN_SINCE) } else { Ok(lost.op(&ns.name, true, None)) };
     }
     let since = since.ok_or("it is not known where the histories parted")?;

@@ -39,7 +39,7 @@ mod write;
 #[cfg(feature = "plugins")]
 pub use function::{Run, SpeculativeRun};
 pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget_lost_commits};
-pub use patch::PatchBase;
+pub use patch::{PatchBase, named_marker};
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
 pub use prepare::{

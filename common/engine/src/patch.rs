@@ -10,17 +10,25 @@
 //! The feed may bring that commit long before the core's answer arrives. So the commit carries a
 //! *marker* with the id: the removal of a row that never exists, which reaches whoever follows the
 //! record and takes no room in any state.
+//!
+//! A marker is stored as a row, for a limited time, where a patch may be queued or delivered after
+//! the item includes it:
+//!
+//! - The author has named the request, and so may repeat it through any edge.
+//! - A restore has lost the patch's outcome, and a put has recovered a value that includes it.
 
+use bytes::Bytes;
 use foreshore_model::catalog::Member;
-use foreshore_model::codec::Encode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Condition, Error, Format, Grant, Mode, Namespace, Op, Outcome, Patch, Position, Receipt,
-    RequestId, Result, Scopes, Timestamp, Value, Version, Write, limits,
+    CallOrigin, Condition, Error, Format, Grant, Mode, Namespace, Op, Outcome, Patch, Position,
+    Put, Receipt, RequestId, Result, Scopes, Timestamp, Value, Version, Write, limits,
 };
-use foreshore_state::{FIRST_TENTATIVE_ENTRY, Reader, Snapshot, keys};
+use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, keys};
 
+use crate::gc::GcTask;
 use crate::prepare::{pending_effect, pending_version, refusal};
 use crate::write::{Target, check_condition, condition_failed};
 use crate::{IdempotencyKey, StoredOutcome, Txn};
@@ -142,40 +150,102 @@ impl<S: Snapshot> Txn<S> {
         if let Some(first) = self.recall(&key)? {
             return first.into_receipt();
         }
-        let receipt = self.evaluate(author, write, None)?;
-        // A repeat of a request that its author named has no effects to mark.
-        if receipt.version == Some(self.version()) {
-            self.add_markers(write, &receipt, id)?;
-        }
+        let nonce = if let RequestId::Queued { nonce, .. } = id { Some(*nonce) } else { None };
+        let receipt = self.evaluate(author, write, (None, nonce))?;
         self.remember(&key, &StoredOutcome::Receipt(receipt.clone()))?;
         Ok(receipt)
     }
 
-    fn add_markers(&mut self, write: &Write, receipt: &Receipt, id: &RequestId) -> Result<()> {
-        let &RequestId::Queued { nonce, .. } = id else { return Ok(()) };
-        for (op, outcome) in write.ops.iter().zip(&receipt.outcomes) {
-            if let (Op::Patch(patch), Outcome::Applied(_)) = (op, outcome) {
-                let ns = self.catalog().namespace(&patch.ns)?;
-                let marker = keys::patch_marker(ns, &patch.id, nonce);
+    /// As [`Txn::apply`], for a write with patches. It leaves their markers, and skips those that a
+    /// marker shows to have been applied. `nonce` is set if an edge has queued the write.
+    #[inline(never)]
+    pub(crate) fn apply_and_mark(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        nonce: Option<u64>,
+    ) -> Result<Vec<Outcome>> {
+        let catalog = self.catalog().clone();
+        let (mut markers, mut is_done) = (Vec::new(), Vec::new());
+        for op in &write.ops {
+            let ns = catalog.find_namespace(op.ns()).filter(|_| matches!(op, Op::Patch(_)));
+            let queued = ns.zip(nonce).map(|(ns, nonce)| keys::patch_marker(ns, op.id(), nonce));
+            let named = named_marker(&catalog, &author.name, write, op);
+            let mut is_marked = false;
+            // An edge drops the operations of an independent write that it rejects, so the stored
+            // outcome of the whole does not recognise every repeat.
+            for marker in queued.iter().chain(named.iter().filter(|_| write.independent)) {
+                is_marked |= self.rows.get(marker)?.is_some();
+            }
+            is_done.push(is_marked);
+            markers.push((queued, named));
+        }
+        let outcomes = self.apply_except(&author.grant, write, &is_done)?;
+        for (index, (queued, named)) in markers.into_iter().enumerate() {
+            if is_done[index] || !matches!(outcomes[index], Outcome::Applied(_)) {
+                continue;
+            }
+            if let Some(marker) = queued {
                 self.set_row(marker, None)?;
             }
+            if let Some(marker) = named {
+                self.keep_marker(marker, self.now() + limits::NAMED_ID_WINDOW)?;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Stores the markers of the patches that a recovered value includes, for as long as an edge may
+    /// deliver them again.
+    #[cold]
+    pub(crate) fn mark_included(&mut self, ns: &Namespace, put: &Put) -> Result<()> {
+        let until = self.now() + CallOrigin::WINDOW;
+        for &nonce in &put.includes {
+            self.keep_marker(keys::patch_marker(ns, &put.id, nonce), until)?;
         }
         Ok(())
     }
+
+    /// Stores a marker as a row, which the sweeper frees at `until`.
+    pub(crate) fn keep_marker(&mut self, marker: Bytes, until: Timestamp) -> Result<()> {
+        let cleanup = GcTask::Free(vec![marker.clone()..keys::successor(&marker)]);
+        if let Some(earlier) = self.rows.get(&marker)? {
+            self.set_row(cleanup.due_key(Timestamp::from_bytes(earlier)?), None)?;
+        }
+        self.schedule(until, &cleanup)?;
+        self.set_row(marker, Some(until.to_bytes()))
+    }
+}
+
+/// The marker that `op` leaves, if it is a patch and the author has named `write`. Whoever reads the
+/// record gets it, so it depends on none of the write's other operations.
+pub fn named_marker(catalog: &Catalog, author: &str, write: &Write, op: &Op) -> Option<Bytes> {
+    let (Some(request @ RequestId::Named(_)), Op::Patch(patch)) = (&write.request, op) else {
+        return None;
+    };
+    let Patch { ns, id, key, merge, add, condition, .. } = patch;
+    let identity = IdempotencyKey::new(author, request, &(key, merge, add, condition));
+    Some(keys::patch_marker(catalog.find_namespace(ns)?, id, identity.short_digest()))
 }
 
 /// Runs a write that an edge is about to queue on what that edge shows, and rejects the patches
 /// that fail there. Those for records outside `held` are left to the core.
 pub(crate) fn try_patches<S: Snapshot>(
-    reader: &Reader<S>,
-    held: Option<&Scopes>,
+    (reader, held): (&Reader<S>, Option<&Scopes>),
+    author: &str,
     write: &mut Write,
     outcomes: &mut [Outcome],
 ) -> Result<()> {
     let (mut pending, mut bytes) = (reader.pending.cloned().unwrap_or_default(), 0);
     for (index, outcome) in outcomes.iter_mut().enumerate() {
-        let (op, entry) = (&mut write.ops[index], FIRST_TENTATIVE_ENTRY + index as u64);
         let Outcome::Queued(stamp) = *outcome else { continue };
+        // A repeat could fail on its own first result.
+        if let Some(marker) = named_marker(reader.catalog, author, write, &write.ops[index])
+            && reader.snapshot.get(&marker)?.is_some()
+        {
+            continue;
+        }
+        let (op, entry) = (&mut write.ops[index], FIRST_TENTATIVE_ENTRY + index as u64);
         if !held.is_some_and(|held| held.covers(op.ns(), op.id())) {
             continue;
         }

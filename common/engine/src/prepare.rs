@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
@@ -169,7 +170,7 @@ pub fn is_queueable(catalog: &Catalog, write: &Write) -> bool {
 /// records that `reader` can answer for.
 pub fn prepare_to_queue<S: Snapshot>(
     (reader, held): (&Reader<S>, Option<&Scopes>),
-    grant: &Grant,
+    Member { name, grant, .. }: &Member,
     write: &mut Write,
     clock: &mut Timestamp,
 ) -> Result<Vec<Outcome>> {
@@ -185,7 +186,7 @@ pub fn prepare_to_queue<S: Snapshot>(
     let mut outcomes: Vec<_> =
         write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
     if write.has_patches() {
-        try_patches(reader, held, write, &mut outcomes)?;
+        try_patches((reader, held), name, write, &mut outcomes)?;
     }
     let queued = |(op, outcome): (Op, &Outcome)| match outcome {
         Outcome::Queued(stamp) => Some((op, *stamp)),

@@ -9,8 +9,8 @@ use foreshore_model::catalog::Member;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Commit, Effect};
 use foreshore_model::merge::Cell;
-use foreshore_model::{Error, Namespace, Result};
-use foreshore_state::keys::Scoped;
+use foreshore_model::{Error, Namespace, Result, Timestamp};
+use foreshore_state::keys::{Scoped, patch_marked_by};
 use foreshore_state::{Entry, Fragment, Snapshot, Table};
 
 use crate::Txn;
@@ -42,6 +42,8 @@ impl<S: Snapshot> Txn<S> {
                         self.redo_item(key, row.clone())?;
                     } else if Table::Catalog.holds(key) {
                         self.redo_entry(key, row.clone())?;
+                    } else if let (Some(_), Some(until)) = (patch_marked_by(key), row) {
+                        self.keep_marker(key.clone(), Timestamp::from_bytes(until.clone())?)?;
                     } else if is_plain(key)
                         || Table::Due.holds(key) && (stages_upload || row.is_none())
                     {

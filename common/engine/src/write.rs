@@ -32,15 +32,15 @@ impl<S: Snapshot> Txn<S> {
         if !write.stamps.is_empty() && write.has_patches() {
             return Err(Error::invalid("a queued patch needs the id that its outbox gave it"));
         }
-        self.evaluate(author, write, heard)
+        self.evaluate(author, write, (heard, None))
     }
 
-    /// As [`Txn::write`]. The caller must recognise the repeat of a queued patch.
+    /// As [`Txn::write`]. The caller must recognise the repeat of a queued patch, and give its `nonce`.
     pub(crate) fn evaluate(
         &mut self,
         author: &Member,
         write: &Write,
-        heard: Option<u32>,
+        (heard, nonce): (Option<u32>, Option<u64>),
     ) -> Result<Receipt> {
         let key = IdempotencyKey::for_write(&author.name, write, self.catalog());
         let mut key = key.map(|key| key.numbered(heard));
@@ -49,13 +49,16 @@ impl<S: Snapshot> Txn<S> {
             Ok(Some(stored)) => return stored.into_receipt(),
             Ok(None) => {}
             // A queued write may be too old for a stored outcome, or have no room for one. Its
-            // stamps make it safe to repeat.
+            // stamps, or the id of its patches, make it safe to repeat.
             Err(error) if error.is_transient() && !write.stamps.is_empty() && !is_named => {
                 key = None;
             }
             Err(error) => return Err(error),
         }
-        let outcomes = self.apply(&author.grant, write)?;
+        let outcomes = match write.has_patches() {
+            true => self.apply_and_mark(author, write, nonce)?,
+            false => self.apply(&author.grant, write)?,
+        };
         let version = (self.effect_count() > 0).then(|| self.version());
         let applied = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Applied(_)));
         let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
@@ -69,6 +72,16 @@ impl<S: Snapshot> Txn<S> {
 
     /// Evaluates the operations of a write, in order.
     pub fn apply(&mut self, grant: &Grant, write: &Write) -> Result<Vec<Outcome>> {
+        self.apply_except(grant, write, &[])
+    }
+
+    /// As [`Txn::apply`]. `is_done` says, by operation, which patches the items include already.
+    pub(crate) fn apply_except(
+        &mut self,
+        grant: &Grant,
+        write: &Write,
+        is_done: &[bool],
+    ) -> Result<Vec<Outcome>> {
         let queued = !write.stamps.is_empty();
         let (catalog, mut clock) = (self.catalog().clone(), self.now());
         // What a lone operation overwrites is read once, for both its stamp and its merge.
@@ -87,6 +100,9 @@ impl<S: Snapshot> Txn<S> {
         let mut outcomes = Vec::with_capacity(write.ops.len());
         for (index, (op, &stamp)) in write.ops.iter().zip(&stamps).enumerate() {
             let outcome = check_op(&catalog, grant, op).and_then(|ns| match (ns.mode, op) {
+                (_, Op::Patch(_)) if is_done.get(index) == Some(&true) => {
+                    Ok(Outcome::Applied(stamp))
+                }
                 (_, Op::Patch(patch)) => self.apply_patch(ns, (op, patch), (stamp, queued)),
                 (Mode::Serial, _) if queued => Err(Error::invalid(format!(
                     "namespace {:?} is serial now, and takes no queued writes",
@@ -98,6 +114,11 @@ impl<S: Snapshot> Txn<S> {
                     self.merge(ns, op, (stamp, chosen), known.take())
                 }
             });
+            if let (Op::Put(put), Ok(Outcome::Applied(_))) = (op, &outcome)
+                && !put.includes.is_empty()
+            {
+                self.mark_included(catalog.namespace(&put.ns)?, put)?;
+            }
             limits::COMMIT.check(self.bytes)?;
             outcomes.push(
                 outcome.or_else(|error| refusal(write, index, error).map(Outcome::Rejected))?,

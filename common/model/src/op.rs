@@ -68,6 +68,11 @@ pub struct Put {
     /// See [`Put::restore`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restore: bool,
+    /// For a value that a restore lost: the nonces of the queued patches that it includes. The core
+    /// does not apply those again.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub includes: Vec<u64>,
 }
 
 impl Put {
@@ -83,6 +88,7 @@ impl Put {
             expiry: None,
             condition: None,
             restore: false,
+            includes: Vec::new(),
         }
     }
 
@@ -288,12 +294,13 @@ impl Op {
         let payload = match self {
             Self::Put(put) => {
                 let vector = put.vector.as_ref().map_or(0, |vector| vector.packed().len());
-                match &put.value {
-                    Value::Inline(value) if value.len() <= limits::CHUNK.max => {
-                        vector + value.len()
-                    }
-                    _ => vector,
-                }
+                let value = match &put.value {
+                    Value::Inline(value) if value.len() <= limits::CHUNK.max => value.len(),
+                    _ => 0,
+                };
+                // A patch's marker and the task that frees it name the record four times.
+                let marker = 4 * (put.ns.len() + put.id.len()) + limits::ENVELOPE;
+                vector + value + put.includes.len() * marker
             }
             Self::Patch(patch) => patch.weight(),
             Self::Delete(_) => 0,

@@ -64,9 +64,9 @@ impl<N: Node> Buffer<N> {
     ) -> Result<Receipt> {
         let (position, outcomes) = {
             let (view, mut now) = (self.node.view(), self.node.now());
-            let (reader, grant) = (view.reader(now), &cx.caller.member.grant);
+            let (reader, author) = (view.reader(now), &cx.caller.member);
             let held = view.held.as_deref();
-            (view.position(), prepare_to_queue((&reader, held), grant, &mut write, &mut now)?)
+            (view.position(), prepare_to_queue((&reader, held), author, &mut write, &mut now)?)
         };
         // The stamps have already broken any ties between operations of this write.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {

@@ -233,8 +233,8 @@ pub fn chunk(upload: &[u8], index: u32) -> Bytes {
     [upload, &index.to_be_bytes()].concat().into()
 }
 
-/// The key that a commit removes to say that it has applied the queued patch with this nonce. It is
-/// shorter than any chunk's, so no row has it. Its table is one that relays of any version pass on.
+/// The key that a commit sets or removes to say that the record includes the patch with this nonce.
+/// It is shorter than any chunk's. Its table is one that relays of any version pass on.
 pub fn patch_marker(ns: &Namespace, id: &str, nonce: u64) -> Bytes {
     scoped(Table::Chunk, ns, id, &nonce.to_be_bytes())
 }

@@ -8,10 +8,13 @@
 //! {"since":"5f3a9c0d12e4b687-42","put":{"id":"tea","key":"","value":7,...}}
 //! ```
 //!
+//! A put's line also lists, in `patches`, the queued patches that the lost commits applied to it.
+//! Another edge may still have one in its outbox, and the core must not apply it on top again.
+//!
 //! A line wraps its item, so that `import` refuses it and cannot overwrite something newer. The
 //! edge's status points to the files until the operator removes them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
@@ -35,12 +38,16 @@ pub(crate) fn save(
     now: Timestamp,
 ) -> Result<u64> {
     let since = old.replica.last_shared_with(&new.replica);
-    let (fork, mut total) = (Fork { old, new, now, deleted: Deleted::after(since, old)? }, 0);
+    let (fork, mut total) = (Fork { old, new, now, commits: LostCommits::after(since, old)? }, 0);
     for ns in old.catalog().namespaces.values() {
         storage.save_lost_writes(old.position(), &ns.name, |write_line| {
             let mut keep = |verb: &str, item: &Item| {
                 let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
                 write_item(&mut line, item, ns.format);
+                let patches = fork.commits.patches.get(&keys::item(ns, &item.id, &item.key));
+                if let Some(nonces) = patches.filter(|_| verb == "put") {
+                    line.extend(format!(r#","patches":{nonces:?}"#).bytes());
+                }
                 line.extend(b"}\n");
                 total += 1;
                 write_line(&line)
@@ -57,7 +64,7 @@ struct Fork<'a, Old, New> {
     old: &'a View<Old>,
     new: &'a View<New>,
     now: Timestamp,
-    deleted: Deleted,
+    commits: LostCommits,
 }
 
 impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
@@ -90,7 +97,8 @@ impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
         let both = both.intersection(&held_of(self.new, ns));
         each_item(&self.new.reader(self.now), &both, |item| {
             let key = keys::item(ns, &item.id, &item.key);
-            let was_there = self.old.replica.has_reached(item.version.0) || self.deleted.has(&key);
+            let was_there =
+                self.old.replica.has_reached(item.version.0) || self.commits.has_deleted(&key);
             if !was_there || old.get(ns, &item.id, &item.key)?.is_some() {
                 return Ok(());
             }
@@ -124,16 +132,18 @@ fn each_item(
     Ok(())
 }
 
-/// The items that the lost commits deleted, as far as the edge's log still has those.
+/// What the lost commits did that no state shows, as far as the edge's log still has them.
 #[derive(Default)]
-struct Deleted {
-    keys: BTreeSet<Bytes>,
-    ranges: Vec<KeyRange>,
+struct LostCommits {
+    deleted_keys: BTreeSet<Bytes>,
+    deleted_ranges: Vec<KeyRange>,
+    /// The nonces of the queued patches that they applied, by item.
+    patches: BTreeMap<Bytes, Vec<u64>>,
 }
 
-impl Deleted {
+impl LostCommits {
     fn after(since: Position, view: &View<impl Snapshot>) -> Result<Self> {
-        let mut deleted = Self::default();
+        let mut lost = Self::default();
         let mut position = std::cmp::max_by_key(since, view.log_floor(), |it| it.seq);
         while position != view.position() {
             let batch = view.log_after(position, limits::PAGE_BYTES)?;
@@ -142,22 +152,48 @@ impl Deleted {
                     Effect::Item { key, row, .. } => {
                         let cell = row.clone().map(Cell::from_bytes).transpose()?;
                         if cell.is_none_or(|cell| cell.content.is_none()) {
-                            deleted.keys.insert(Bytes::copy_from_slice(key));
+                            lost.deleted_keys.insert(Bytes::copy_from_slice(key));
                         }
                     }
                     Effect::RangeDeleted { key, end, .. } => {
                         let [key, end] = [key, end].map(|it| Bytes::copy_from_slice(it));
-                        deleted.ranges.push(key..end);
+                        lost.deleted_ranges.push(key..end);
                     }
                     _ => {}
                 }
             }
+            for commit in &batch.commits {
+                lost.note_patches(&commit.effects)?;
+            }
             position = batch.through;
         }
-        Ok(deleted)
+        Ok(lost)
     }
 
-    fn has(&self, key: &Bytes) -> bool {
-        self.keys.contains(key) || self.ranges.iter().any(|range| range.contains(key))
+    /// A marker names a record, so it counts for each item that its commit wrote there.
+    fn note_patches(&mut self, effects: &[Effect]) -> Result<()> {
+        let (mut items, mut markers) = (BTreeSet::<Bytes>::new(), BTreeMap::<&Bytes, u64>::new());
+        for effect in effects {
+            match effect {
+                Effect::Item { key, .. } => {
+                    items.insert(key.clone());
+                }
+                Effect::Row { key, row: None } => {
+                    markers.extend(keys::patch_marked_by(key).map(|nonce| (key, nonce)));
+                }
+                _ => {}
+            }
+        }
+        for (marker, nonce) in markers {
+            for item in items.range(keys::items_beside(marker)?) {
+                self.patches.entry(Bytes::copy_from_slice(item)).or_default().push(nonce);
+            }
+        }
+        Ok(())
+    }
+
+    fn has_deleted(&self, key: &Bytes) -> bool {
+        self.deleted_keys.contains(key)
+            || self.deleted_ranges.iter().any(|range| range.contains(key))
     }
 }

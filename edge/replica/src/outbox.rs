@@ -4,11 +4,11 @@
 //! the entry is sent again, which is harmless: the core recognises a write by its stamps, and a call
 //! or a patch by its id.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::pending_effects;
+use foreshore_engine::{named_marker, pending_effects};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::{
@@ -130,6 +130,8 @@ struct Slot {
     is_lost: bool,
     /// Of [`Queued::id`].
     nonce: Option<u64>,
+    /// The markers that any attempt at its patches leaves, if its author has named the request.
+    named_markers: Vec<Bytes>,
     committed_at: Option<Position>,
 }
 
@@ -153,6 +155,9 @@ pub(crate) struct Outbox {
     patches: Patches,
     /// The waiting entries that have ids.
     by_nonce: BTreeMap<u64, u64>,
+    by_named_marker: BTreeSet<(Bytes, u64)>,
+    /// The entries whose named markers have yet to be looked for among the committed rows.
+    unchecked: Vec<u64>,
     recent: VecDeque<(u64, Decision)>,
     recent_bytes: usize,
 }
@@ -200,8 +205,19 @@ impl Outbox {
         (slot.bytes, slot.latest_own_stamp) = (queued.weight(), queued.latest_own_stamp());
         (slot.nonce, slot.committed_at) = (queued.nonce(), queued.committed_at);
         self.by_nonce.extend(slot.nonce.map(|nonce| (nonce, entry)));
+        let Queued { author, write, .. } = queued;
+        for marker in slot.named_markers.drain(..) {
+            self.by_named_marker.remove(&(marker, entry));
+        }
+        for marker in write.ops.iter().filter_map(|op| named_marker(catalog, author, write, op)) {
+            self.by_named_marker.insert((marker.clone(), entry));
+            slot.named_markers.push(marker);
+        }
+        if !slot.named_markers.is_empty() {
+            self.unchecked.push(entry);
+        }
         let effects = queued.effects(entry, catalog);
-        self.patches.insert(entry, &queued.write, &effects, catalog);
+        self.patches.insert(entry, write, &effects, catalog);
         self.pending.insert(entry, effects)
     }
 
@@ -217,9 +233,12 @@ impl Outbox {
         }
         for commit in &batch.commits {
             for effect in &commit.effects {
-                self.patches.invalidate(effect);
-                let marked = patch_marked_by(effect.key()).and_then(|it| self.by_nonce.get(&it));
-                if let Some(&entry) = marked {
+                self.patches.observe(effect);
+                let key = effect.key();
+                let Some(nonce) = patch_marked_by(key) else { continue };
+                let named = self.by_named_marker.range((key.clone(), 0)..=(key.clone(), u64::MAX));
+                let marked = named.map(|(_, entry)| entry).chain(self.by_nonce.get(&nonce));
+                for entry in Vec::from_iter(marked.copied()) {
                     self.mark_committed(entry, commit.position, log);
                 }
             }
@@ -231,7 +250,7 @@ impl Outbox {
         if slot.committed_at.replace(position) == Some(position) {
             return;
         }
-        self.pending.effects_of(entry).iter().for_each(|effect| self.patches.invalidate(effect));
+        self.patches.note_committed(entry, self.pending.effects_of(entry));
         // A row that cannot be read is dealt with as damage, and must not hold up the feed.
         if let Ok(queued) = self.read(&*log, entry) {
             let marked = Queued { committed_at: Some(position), ..queued };
@@ -267,7 +286,17 @@ impl Outbox {
 
     /// Has the pending writes show each patch on top of what `view` has committed.
     pub fn refresh_patches<S: Snapshot>(&mut self, view: &View<S>, now: Timestamp) {
-        let Self { waiting, pending, patches, .. } = self;
+        let Self { waiting, pending, patches, unchecked, .. } = self;
+        // An earlier attempt may have committed before the entry was queued, or be in a copy.
+        let is_stored = |marker: &Bytes| matches!(view.snapshot.get(marker), Ok(Some(_)));
+        for entry in std::mem::take(unchecked) {
+            if let Some(slot) = waiting.get_mut(&entry)
+                && slot.named_markers.iter().any(is_stored)
+            {
+                slot.committed_at = Some(view.position());
+                patches.note_committed(entry, pending.effects_of(entry));
+            }
+        }
         let is_committed =
             |entry: u64| waiting.get(&entry).is_some_and(|it| it.is_committed_in(&view.replica));
         patches.refresh(pending, (view, now), &is_committed);
@@ -283,7 +312,8 @@ impl Outbox {
     }
 
     pub fn has_room_for(&self, queued: &Queued) -> bool {
-        (self.bytes + self.pending.patched_bytes() + queued.weight()) as u64 <= self.limit
+        // A patched item is in memory both as it is shown and as it is committed.
+        (self.bytes + 2 * self.pending.patched_bytes() + queued.weight()) as u64 <= self.limit
     }
 
     pub fn is_waiting(&self, entry: u64) -> bool {
@@ -377,6 +407,9 @@ impl Outbox {
         if let Some(nonce) = slot.nonce {
             self.by_nonce.remove(&nonce);
         }
+        for marker in slot.named_markers {
+            self.by_named_marker.remove(&(marker, entry));
+        }
         log.edit(Edit::Delete(Table::Outbox.numbered(entry)));
         if let Some(refused @ Queued { cause: Some(cause), .. }) = &refused {
             tracing::warn!("the core rejected outbox entry {entry}: {cause}");
@@ -384,7 +417,8 @@ impl Outbox {
             self.rejected.insert(entry, refused.weight());
             self.bytes += refused.weight();
         }
-        self.hide(entry)?;
+        self.patches.retire(entry, self.pending.effects_of(entry));
+        self.pending.remove(entry)?;
         undone.into_iter().for_each(|undone| self.add_undone(entry, undone, log));
         self.remember(entry, decision.clone());
         Ok(())

@@ -4,9 +4,14 @@
 //! committed item, with the outbox's writes to it applied in order. When the item or those writes
 //! change, the cell is *stale*, and is computed again before the next view is published. A new patch
 //! is applied to the cell as it is, so queueing one costs the same however many are waiting.
+//!
+//! So does draining one. When the core commits an item's oldest patches, the item changes and the
+//! result does not. To see that, this keeps the committed cell that the result was computed from, its
+//! *basis*, and applies just those patches to it. If that gives what the core has committed, the
+//! result stands.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use bytes::Bytes;
 use foreshore_engine::{PatchBase, pending_version};
@@ -26,6 +31,34 @@ pub(crate) struct Patches {
     by_item: BTreeMap<Bytes, BTreeMap<Place, (Patch, Timestamp)>>,
     /// The items whose cells are stale, each with the first entry that its cell lacks.
     stale: BTreeMap<Bytes, u64>,
+    bases: BTreeMap<Bytes, Basis>,
+    /// The items that have been committed to, or have lost patches, since the last refresh.
+    changed: BTreeSet<Bytes>,
+}
+
+/// What the committed cell of an item should be. Its later patches turn that into what reads show.
+#[derive(Default)]
+struct Basis {
+    cell: Option<Cell>,
+    /// The patches that have left the outbox, and have yet to be applied to `cell`.
+    retired: Vec<(Patch, Timestamp)>,
+    /// The last patch that is in `cell` or in `retired`.
+    through: Place,
+    /// The newest entry that has since been marked as committed.
+    marked: u64,
+}
+
+#[cfg(test)]
+thread_local! {
+    /// How many times this thread has applied a pending patch.
+    pub(crate) static APPLIED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+/// None if the patch fails. It is then not shown, and the core has yet to decide it.
+fn apply(base: &PatchBase, patch: &Patch, stamp: Timestamp, entry: u64) -> Option<Cell> {
+    #[cfg(test)]
+    APPLIED.set(APPLIED.get() + 1);
+    base.patched(patch, stamp, pending_version(entry)).ok()
 }
 
 /// An entry's patches, as the index of each one's effect and the key of its item.
@@ -36,7 +69,7 @@ fn patches_among(effects: &[Effect]) -> impl Iterator<Item = (usize, &Bytes)> {
 
 impl Patches {
     pub fn is_stale(&self) -> bool {
-        !self.stale.is_empty()
+        !self.stale.is_empty() || !self.changed.is_empty()
     }
 
     /// Takes an entry that is the newest, or has just been removed. `effects` are its pending
@@ -52,28 +85,73 @@ impl Patches {
             _ => None,
         });
         for ((index, key), patch) in patches_among(effects).zip(patches) {
+            if patch.0.condition.is_some() {
+                self.bases.remove(key);
+            }
             self.by_item.entry(key.clone()).or_default().insert((entry, index), patch);
             self.stale.entry(key.clone()).or_insert(entry);
         }
         // Its other operations may come between its patches.
+        self.invalidate_others(effects);
+    }
+
+    /// Takes out an entry that is about to be inserted again.
+    pub fn remove(&mut self, entry: u64, effects: &[Effect]) {
+        effects.iter().for_each(|effect| self.invalidate(effect));
+        for (index, key) in patches_among(effects) {
+            self.take(key, (entry, index));
+        }
+    }
+
+    /// Takes out the oldest entry, which the core has decided.
+    pub fn retire(&mut self, entry: u64, effects: &[Effect]) {
+        self.invalidate_others(effects);
+        for (index, key) in patches_among(effects) {
+            let patch = self.take(key, (entry, index));
+            if let Some(basis) = self.bases.get_mut(key).filter(|it| it.through < (entry, index)) {
+                basis.retired.extend(patch);
+                basis.through = (entry, index);
+            }
+            self.changed.insert(key.clone());
+        }
+    }
+
+    fn take(&mut self, key: &Bytes, place: Place) -> Option<(Patch, Timestamp)> {
+        let patches = self.by_item.get_mut(key)?;
+        let patch = patches.remove(&place);
+        if patches.is_empty() {
+            self.by_item.remove(key);
+        }
+        patch
+    }
+
+    /// Notes an effect of a commit.
+    pub fn observe(&mut self, effect: &Effect) {
+        if let Effect::RangeDeleted { .. } = effect {
+            self.invalidate(effect);
+        } else if let Some((key, _)) = self.by_item.get_key_value(effect.key()) {
+            self.changed.insert(key.clone());
+        }
+    }
+
+    /// Notes that the committed items include an entry's patches.
+    pub fn note_committed(&mut self, entry: u64, effects: &[Effect]) {
+        for (_, key) in patches_among(effects) {
+            if let Some(basis) = self.bases.get_mut(key) {
+                basis.marked = basis.marked.max(entry);
+            }
+            self.changed.insert(key.clone());
+        }
+    }
+
+    /// Invalidates the items of an entry's puts and deletes.
+    fn invalidate_others(&mut self, effects: &[Effect]) {
         let others = effects.iter().filter(|effect| !matches!(effect, Effect::Row { .. }));
         others.for_each(|effect| self.invalidate(effect));
     }
 
-    pub fn remove(&mut self, entry: u64, effects: &[Effect]) {
-        effects.iter().for_each(|effect| self.invalidate(effect));
-        for (index, key) in patches_among(effects) {
-            if let Entry::Occupied(mut patches) = self.by_item.entry(key.clone()) {
-                patches.get_mut().remove(&(entry, index));
-                if patches.get().is_empty() {
-                    patches.remove();
-                }
-            }
-        }
-    }
-
-    /// Notes that the items which `effect` writes have changed.
-    pub fn invalidate(&mut self, effect: &Effect) {
+    /// Has the items which `effect` writes computed from their committed cells.
+    fn invalidate(&mut self, effect: &Effect) {
         if !self.by_item.is_empty() {
             for (key, _) in self.by_item.range(keys::written_by(effect)) {
                 self.stale.insert(key.clone(), FROM_COMMITTED);
@@ -95,21 +173,102 @@ impl Patches {
         (view, now): (&View<S>, Timestamp),
         is_committed: &dyn Fn(u64) -> bool,
     ) {
+        let reader = view.reader(now);
+        for key in std::mem::take(&mut self.changed) {
+            if !matches!(self.advance_basis(&key, pending, &reader, is_committed), Ok(true)) {
+                self.stale.insert(key, FROM_COMMITTED);
+            }
+        }
         for (key, from) in std::mem::take(&mut self.stale) {
             if from == FROM_COMMITTED {
                 pending.clear_patched(&key);
+                self.bases.remove(&key);
             }
             if !view.held.as_ref().is_some_and(|held| replication::covers(held, &key)) {
                 continue;
             }
             let refreshed = self
-                .compute((&key, from), pending, &view.reader(now), is_committed)
+                .compute((&key, from), pending, &reader, is_committed)
                 .and_then(|cell| cell.map_or(Ok(()), |cell| pending.set_patched(&key, cell)));
             // A read of the item fails too, since it starts with the same row.
             if refreshed.is_err() {
                 self.stale.insert(key, FROM_COMMITTED);
+            } else if from == FROM_COMMITTED
+                && let Some(basis) = self.new_basis(&key, &reader, is_committed)
+            {
+                self.bases.insert(key, basis);
             }
         }
+    }
+
+    /// None if the item has a single patch, if one depends on its version, or if those that are
+    /// committed are not the oldest.
+    fn new_basis<S: Snapshot>(
+        &self,
+        key: &Bytes,
+        reader: &Reader<S>,
+        is_committed: &dyn Fn(u64) -> bool,
+    ) -> Option<Basis> {
+        let patches = self.by_item.get(key).filter(|patches| patches.len() > 1)?;
+        let through = patches.keys().take_while(|(entry, _)| is_committed(*entry)).last();
+        if through != patches.keys().rfind(|(entry, _)| is_committed(*entry))
+            || patches.values().any(|(patch, _)| patch.condition.is_some())
+        {
+            return None;
+        }
+        let committed = Reader { pending: None, ..*reader };
+        let (cell, through) = (committed.cell(key).ok()?, through.copied().unwrap_or_default());
+        Some(Basis { cell, through, ..Basis::default() })
+    }
+
+    /// Applies the newly retired and committed patches to an item's basis. Returns whether that
+    /// gives the committed cell, so that what reads show is still right.
+    fn advance_basis<S: Snapshot>(
+        &mut self,
+        key: &Bytes,
+        pending: &mut Pending,
+        reader: &Reader<S>,
+        is_committed: &dyn Fn(u64) -> bool,
+    ) -> Result<bool> {
+        let ns = reader.catalog.namespace_of(&Scoped::parse(key)?);
+        let (Some(ns), Some(patches), Some(basis)) =
+            (ns, self.by_item.get(key), self.bases.get_mut(key))
+        else {
+            return Ok(false);
+        };
+        let has_other_writes = pending.tombstone_over(key).is_some()
+            || pending.cells_of(key).any(|(place, _)| !patches.contains_key(&place));
+        if has_other_writes {
+            return Ok(false);
+        }
+        let committed = Reader { pending: None, ..*reader };
+        let (actual, tombstone) = (committed.cell(key)?, committed.tombstone_over(ns, key)?);
+        let mut advance = |(patch, stamp): &(Patch, Timestamp)| {
+            let base = PatchBase { ns, cell: basis.cell.as_ref(), tombstone, now: reader.now };
+            if let Some(new) = apply(&base, patch, *stamp, FROM_COMMITTED) {
+                basis.cell = Some(new);
+            }
+        };
+        for patch in std::mem::take(&mut basis.retired) {
+            advance(&patch);
+        }
+        let later = patches.range((Bound::Excluded(basis.through), Bound::Unbounded));
+        for (place, patch) in later.take_while(|((entry, _), _)| is_committed(*entry)) {
+            advance(patch);
+            basis.through = *place;
+        }
+        let through = basis.through;
+        if pending.cells_of(key).any(|(place, _)| place <= through) {
+            pending.clear_patched(key);
+        }
+        // What later patches depend on. The core stamps a serial item with its own time.
+        let essence = |cell: &Cell| {
+            let timestamp = (ns.mode == Mode::Timestamp).then_some(cell.timestamp);
+            (cell.content.clone(), cell.expires_at, cell.is_hidden_by(tombstone), timestamp)
+        };
+        let is_in_order = through.0 >= basis.marked
+            && self.stale.get(key).is_none_or(|first_lacking| *first_lacking > through.0);
+        Ok(is_in_order && basis.cell.as_ref().map(essence) == actual.as_ref().map(essence))
     }
 
     /// The cell of the item at `key` once the entries `from` on are applied, and the last patch in
@@ -161,8 +320,7 @@ impl Patches {
                     let earlier = pending.tombstone_over(key).filter(|deleted| *deleted < stamp);
                     let tombstone = stored_tombstone.max(earlier);
                     let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };
-                    // One that fails here is not shown. The core has yet to decide it.
-                    if let Ok(new) = base.patched(patch, stamp, pending_version(entry)) {
+                    if let Some(new) = apply(&base, patch, stamp, entry) {
                         (cell, last_patch) = (Some(new), Some(place));
                     }
                 }

@@ -129,6 +129,10 @@ impl<'a> IdempotencyKey<'a> {
         }
     }
 
+    pub(crate) fn short_digest(&self) -> u64 {
+        (u128::from_be_bytes(*self.digest()) >> 64) as u64
+    }
+
     /// The key of the request's own row, for an outcome decided at `now`.
     pub fn key(&self, now: Timestamp) -> Bytes {
         outcomes::key_for(self.request, self.digest(), now)

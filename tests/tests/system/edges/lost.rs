@@ -97,6 +97,42 @@ async fn lost_writes_are_applied_unless_their_items_have_changed_since() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_patch_that_a_recovered_value_includes_is_not_applied_again_from_an_outbox() {
+    const NAMESPACES: [&str; 2] = ["stock", "notes"];
+    let mut cluster = cluster(&[]).await;
+    for ns in NAMESPACES {
+        put(&cluster.admin, ns, "tea", 10).await;
+    }
+    let (mut till, db) = synced_edge(&cluster, "till", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    for ns in NAMESPACES {
+        till.cli().ok(&["patch", ns, "tea", "--add", "$=1", "--queue"]);
+    }
+    till.stop();
+    // This copy of the till never hears that the core has applied them.
+    copy_folder(&till.dir, &cluster.path("clone"));
+    cluster.core.start();
+    let lost = async |_: &Db| {
+        till.start();
+        till.cli().ok(&["sync"]);
+        till.stop();
+    };
+    let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
+    cluster.core.cli().ok(&["lost", "apply", &folder]);
+
+    let clone = Process::edge(cluster.path("clone"), &[]);
+    let db = clone.db().await;
+    for ns in NAMESPACES {
+        clone.cli().ok(&["patch", ns, "tea", "--add", "$=100", "--queue"]);
+    }
+    db.sync().await.unwrap();
+    for ns in NAMESPACES {
+        assert_eq!(contents(&cluster.admin, ns).await, "tea=111");
+        assert_eq!(contents(&db, ns).await, "tea=111");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn writes_to_a_namespace_that_is_gone_are_conflicts_and_hold_up_no_others() {
     let mut cluster = cluster(&[]).await;
     cluster.namespace("gone", Mode::Serial).await;

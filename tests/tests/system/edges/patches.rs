@@ -59,6 +59,30 @@ async fn offline_edits_to_different_fields_survive_and_additions_count_once_from
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_direct_patch_that_is_queued_again_under_its_request_id_counts_once() {
+    let mut cluster = cluster(&[]).await;
+    put(&cluster.admin, "stock", "tea", json!({"n": 10})).await;
+    let (_edge, db) = synced_edge(&cluster, "edge", Grant::everything(), &[]).await;
+    let version = db.get("stock", "tea", "").await.unwrap().unwrap().version;
+    let sell = async |queue: bool| {
+        let add = |field: &str| Patch { queue, ..Patch::new("stock", "tea").add(field, 1) };
+        db.write(Write::from(add("n").if_version(version)).request_id("one")).await.unwrap();
+        // The edge rejects the second patch itself, and so queues another write than the core saw.
+        let batch = Write::from_iter([add("n"), add("n.m")]).independent();
+        db.write(batch.request_id("two")).await.unwrap();
+    };
+    sell(false).await;
+    db.sync().await.unwrap();
+    go_offline(&mut cluster, &db).await;
+    sell(true).await;
+    assert_eq!(tea(&db, "stock").await, json!({"n": 12}));
+    cluster.core.start();
+    db.sync().await.unwrap();
+    assert_eq!(tea(&db, "stock").await, json!({"n": 12}));
+    assert_eq!(db.rejected().try_collect::<Vec<_>>().await.unwrap().len(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_queued_patch_of_an_item_since_deleted_is_rejected_and_can_be_retried() {
     let cluster = cluster(&[]).await;
     for ns in BOTH {

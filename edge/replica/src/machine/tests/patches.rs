@@ -1,6 +1,6 @@
 //! What reads and watches show of queued patches, as the items under them change.
 
-use foreshore_engine::Watcher;
+use foreshore_engine::{Watcher, named_marker};
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
     Change, Decided, Delete, ErrorKind, Event, Outcome, Patch, Receipt, Value, Version, Watch,
@@ -8,6 +8,7 @@ use foreshore_model::{
 use foreshore_state::keys;
 
 use super::*;
+use crate::patches::APPLIED;
 
 const MODES: [Mode; 2] = [Mode::Serial, Mode::Timestamp];
 
@@ -36,6 +37,11 @@ fn row_at(position: Position, value: Option<&'static str>) -> Bytes {
     cell.to_bytes()
 }
 
+fn applied_at(position: Position) -> Decision {
+    let outcomes = vec![Outcome::Applied(time_of(position))];
+    Ok(Decided::Write(Receipt { position, version: None, outcomes, entry: None }))
+}
+
 impl Rig {
     /// An edge with the item `tea`, whose `n` is 10.
     fn new(mode: Mode) -> Self {
@@ -58,15 +64,27 @@ impl Rig {
         self.replica.sync()
     }
 
+    fn next_position(&self) -> Position {
+        let after = self.replica.replica.position;
+        Position { seq: after.seq + 1, ..after }
+    }
+
+    fn marker(&self, nonce: u64) -> Effect {
+        Effect::Row { key: keys::patch_marker(&self.ns, "tea", nonce), row: None }
+    }
+
     /// Feeds a commit that sets or deletes the item, later than anything queued.
     fn commit(&mut self, value: Option<&'static str>, nonce: Option<u64>) {
-        let after = self.replica.replica.position;
-        let position = Position { seq: after.seq + 1, ..after };
+        let markers = Vec::from_iter(nonce.map(|nonce| self.marker(nonce)));
+        self.commit_row(row_at(self.next_position(), value), markers);
+    }
+
+    fn commit_row(&mut self, row: Bytes, markers: Vec<Effect>) {
+        let (after, position) = (self.replica.replica.position, self.next_position());
         let time = time_of(position);
-        let (key, row) = (keys::item(&self.ns, "tea", b""), Some(row_at(position, value)));
+        let (key, row) = (keys::item(&self.ns, "tea", b""), Some(row));
         let mut effects = vec![Effect::Item { key, row, previous: None }];
-        let marker = nonce.map(|nonce| keys::patch_marker(&self.ns, "tea", nonce));
-        effects.extend(marker.map(|key| Effect::Row { key, row: None }));
+        effects.extend(markers);
         let (author, priority) = ("admin".into(), Priority::Foreground);
         let mut batch = Batch::starting(after, time);
         batch.push(Commit { position, time, author, priority, effects });
@@ -110,12 +128,73 @@ fn patches_count_once_as_the_item_changes_and_across_restarts_with_no_answer_fro
 }
 
 #[test]
+fn queueing_reopening_and_draining_apply_each_patch_of_an_item_a_few_times() {
+    const PATCHES: u64 = 200;
+    const AT_A_TIME: u64 = 5;
+    for mode in MODES {
+        let (mut rig, mut results) = (Rig::new(mode), Vec::new());
+        let key = keys::item(&rig.ns, "tea", b"");
+        APPLIED.set(0);
+        for nonce in 1..=PATCHES {
+            rig.replica.enqueue(&till(), &[], &add(1).into(), || nonce).unwrap().unwrap();
+            rig.replica.refresh_patches();
+            results.push(rig.replica.view().reader(START).cell(&key).unwrap().unwrap());
+        }
+        rig.replica.sync().unwrap();
+        let mut rig = rig.restarted();
+        for round in 0..PATCHES / AT_A_TIME {
+            let (last, position) = ((round + 1) * AT_A_TIME, rig.next_position());
+            let entries = last + 1 - AT_A_TIME..=last;
+            let decisions = Vec::from_iter(entries.clone().map(|it| (it, applied_at(position))));
+            // The core's answer comes before the feed in some rounds, and after it in the others.
+            if round % 2 == 0 {
+                rig.replica.record_decisions(decisions.clone());
+            }
+            let result = Cell { version: Version(position), ..results[last as usize - 1].clone() };
+            let markers = Vec::from_iter(entries.map(|nonce| rig.marker(nonce)));
+            rig.commit_row(result.to_bytes(), markers);
+            assert_eq!(rig.shown(), r#"{"n":210}"#);
+            rig.replica.record_decisions(decisions);
+            rig.replica.sync().unwrap();
+            assert_eq!(rig.shown(), r#"{"n":210}"#);
+        }
+        assert_eq!(rig.replica.outbox.counts(), (0, 0));
+        assert!(APPLIED.get() < 4 * PATCHES as usize, "{} times", APPLIED.get());
+    }
+}
+
+#[test]
+fn a_patch_that_commits_out_of_turn_counts_once_even_if_the_item_ends_as_it_was() {
+    let mut rig = Rig::new(Mode::Serial);
+    rig.enqueue(add(1)).and_then(|()| rig.enqueue(add(2))).unwrap();
+    let mut rig = rig.restarted();
+    rig.commit(Some(r#"{"n":10}"#), Some(2));
+    assert_eq!(rig.shown(), r#"{"n":11}"#);
+}
+
+#[test]
+fn a_named_patch_counts_once_whether_another_attempt_commits_before_it_is_queued_or_after() {
+    for (mode, is_queued_first) in MODES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (mut rig, sale) = (Rig::new(mode), Write::from(add(1)).request_id("sale"));
+        let direct = Write::from(Patch::new("stock", "tea").add("n", 1)).request_id("sale");
+        let catalog = rig.replica.replica.catalog.clone();
+        let key = named_marker(&catalog, "till", &direct, &direct.ops[0]).unwrap();
+        if is_queued_first {
+            rig.enqueue(sale.clone()).unwrap();
+        }
+        let marker = Effect::Row { key, row: Some(Timestamp::MAX.to_bytes()) };
+        rig.commit_row(row_at(rig.next_position(), Some(r#"{"n":11}"#)), vec![marker]);
+        rig.enqueue(sale).unwrap();
+        assert_eq!(rig.shown(), r#"{"n":11}"#);
+        rig.enqueue(Write::from(add(1)).request_id("another")).unwrap();
+        assert_eq!(rig.restarted().shown(), r#"{"n":12}"#);
+    }
+}
+
+#[test]
 fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_across_a_restart() {
     let at = |seq| Position { seq, ..Position::ORIGIN };
-    let applied = |seq| {
-        let (position, outcomes) = (at(seq), vec![Outcome::Applied(time_of(at(seq)))]);
-        Ok(Decided::Write(Receipt { position, version: None, outcomes, entry: None }))
-    };
+    let applied = |seq| applied_at(at(seq));
     for mode in MODES {
         let mut rig = Rig::new(mode);
         rig.enqueue(add(1)).and_then(|()| rig.enqueue(add(2))).unwrap();
