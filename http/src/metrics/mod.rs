@@ -143,7 +143,8 @@ fn add_feeds(scrape: &mut Scrape, port: &PortState) {
         ),
         ("feed_bytes", "What feeds hold of their shared budget", feeds.bytes),
         ("feed_limit_bytes", "The size of that budget", feeds.limit_bytes),
-        ("feed_slow_bytes", "What feeds hold of the budget for slow edges", feeds.slow_bytes),
+        ("feed_spool_bytes", "Large messages that wait for edges in memory", feeds.spool_bytes),
+        ("feed_spool_disk_bytes", "Those that wait on disk", feeds.spool_disk_bytes as usize),
     ] {
         scrape.gauge(name, help, plain(value as u64));
     }
@@ -155,7 +156,7 @@ fn add_feeds(scrape: &mut Scrape, port: &PortState) {
         ),
         ("dispatch_overflows", "Subscriptions that could not keep up", feeds.dispatch.overflows),
         ("feed_read_bytes", "The log that was read for feeds that were behind", feeds.read_bytes),
-        ("feed_resets", "Stalled or slow feeds that were ended for others' sake", feeds.resets),
+        ("feed_resets", "Stalled feeds that were ended for others' sake", feeds.resets),
     ] {
         scrape.counter(name, help, plain(value));
     }

@@ -80,10 +80,10 @@ impl<S: Snapshot> Feeds<S> {
         }
     }
 
-    async fn take_turn(&self, feed: Box<Feed<S>>, room: Room, takes_chunk: bool) -> Served<S> {
+    async fn take_turn(&self, feed: Box<Feed<S>>, bytes: usize, takes_chunk: bool) -> Served<S> {
         let (ticket, served) = oneshot::channel();
-        let (Room { bytes, most }, frame_key) = (room, (0, false));
-        self.waiting.borrow_mut().push(Turn { feed, bytes, most, takes_chunk, frame_key, ticket });
+        let frame_key = (0, false);
+        self.waiting.borrow_mut().push(Turn { feed, bytes, takes_chunk, frame_key, ticket });
         self.has_waiting.notify_one();
         served.await.expect("its turns die with it")
     }
@@ -212,7 +212,7 @@ impl Stream {
                 }
             } else if standing == Standing::Behind {
                 let view;
-                (feed, view) = feeds.take_turn(feed, Room { bytes, most }, rng.chance(0.9)).await?;
+                (feed, view) = feeds.take_turn(feed, bytes, rng.chance(0.9)).await?;
                 views.push(view);
                 cadence.restart();
             }

@@ -1,185 +1,153 @@
-//! The memory that all of a node's feeds share, for frames that their edges have yet to acknowledge.
+//! The memory that a node lends to its feeds' windows.
 //!
-//! A frame is charged from when it is encoded until QUIC frees it, and only once however many feeds
-//! send it. Charging never waits. Instead feeds give way as the budget fills:
+//! A feed's *window* is how much it may hold in memory, queued or unacknowledged. Each has a small one
+//! of its own. It grows by what the edge has lately acknowledged, so it doubles with each round trip on
+//! a fast link, stays small on a slow one, and shrinks by itself if the edge freezes. What a feed holds
+//! beyond its own allowance is charged to the budget, until QUIC frees it.
 //!
-//! | Taken | Effect |
-//! | --- | --- |
-//! | A quarter | Each feed may have in flight only what its edge has lately shown that it takes |
-//! | Three quarters | Feeds that are behind wait, and edges that have stalled lose their streams |
-//! | All | A level feed waits among those behind for a message that would add to it |
-//!
-//! A frame is held whole until it has crossed, which on a slow link can take hours. So slow edges have a
-//! second budget, which works in the same way. What fits a feed's own allowance waits for neither.
+//! Nothing waits for the budget. As it fills, all windows shrink towards the feeds' own, and so a feed
+//! waits only for its own edge.
 
-use std::collections::HashMap;
-use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::time::Instant;
 
-/// About what tracking a frame, or a piece of one, takes here and in QUIC.
+/// About what tracking a frame takes, here and in QUIC.
 pub(super) const OVERHEAD: usize = 256;
-
-pub(super) struct Budgets {
-    pub main: Arc<Budget>,
-    /// For the edges that have been found to be slow.
-    pub slow: Arc<Budget>,
-    /// How many feeds have lost their streams for holding a share while others waited.
-    pub resets: AtomicU64,
-}
+/// What each feed may hold outside the budget.
+pub(super) const ALLOWANCE: usize = 32 << 10;
+/// A feed's own window. A feed stops only once it has passed its window, so this leaves room in the
+/// allowance for one more message.
+pub(super) const OWN_WINDOW: usize = ALLOWANCE / 2;
+/// What each feed may add while the budget is plentiful, so that a burst need not wait for round trips.
+const AMPLE_WINDOW: usize = 1 << 20;
+/// More than QUIC's window for a stream, so that this one never holds a lone edge back.
+pub(super) const MAX_WINDOW: usize = 8 << 20;
+/// No window grows past this many times what is free. So one feed can have four fifths of the budget,
+/// and many settle on equal shares that leave some for a newcomer.
+const TIMES_FREE: usize = 4;
+const PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct Budget {
     pub limit: usize,
     taken: AtomicUsize,
-    /// How many charges each frame has, by its address.
-    frames: Mutex<HashMap<usize, usize>>,
-    waiters: AtomicUsize,
-    freed: Notify,
 }
 
-/// One feed's hold on a frame. It keeps the frame alive, so that no other can take its address.
+/// Given back when dropped. QUIC drops it while it holds its connection's lock.
 pub(super) struct Charge {
-    budget: Mutex<Arc<Budget>>,
-    frame: Bytes,
+    budget: Arc<Budget>,
+    bytes: usize,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
-        let (taken, frames, waiters, freed) = Default::default();
-        Arc::new(Self { limit, taken, frames, waiters, freed })
+        Arc::new(Self { limit, taken: AtomicUsize::new(0) })
     }
 
     pub fn taken(&self) -> usize {
         self.taken.load(Relaxed)
     }
 
+    pub fn free(&self) -> usize {
+        self.limit.saturating_sub(self.taken())
+    }
+
     pub fn is_plentiful(&self) -> bool {
         self.taken() < self.limit / 4
     }
 
-    pub fn admits_turns(&self) -> bool {
-        self.taken() < self.limit / 4 * 3
+    /// The window of a feed whose edge has lately acknowledged `earned` bytes.
+    pub fn window(&self, earned: usize) -> usize {
+        let unearned = if self.is_plentiful() { AMPLE_WINDOW } else { 0 };
+        let lent = (earned + unearned).min(self.free().saturating_mul(TIMES_FREE));
+        MAX_WINDOW.min(OWN_WINDOW + lent)
     }
 
-    pub fn is_spent(&self) -> bool {
-        self.taken() >= self.limit
-    }
-
-    /// Whether feeds are waiting for others to give bytes back.
-    pub fn is_contended(&self) -> bool {
-        self.waiters.load(Relaxed) > 0 && !self.admits_turns()
-    }
-
-    /// Waits until feeds that are behind may make more frames.
-    pub async fn wait_for_turn(&self) {
-        self.waiters.fetch_add(1, Relaxed);
-        loop {
-            let freed = self.freed.notified();
-            if self.admits_turns() {
-                break;
+    /// None if there is no room.
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> Option<Arc<Charge>> {
+        let mut taken = self.taken();
+        while taken + bytes <= self.limit {
+            match self.taken.compare_exchange_weak(taken, taken + bytes, Relaxed, Relaxed) {
+                Ok(_) => return Some(Arc::new(Charge { budget: self.clone(), bytes })),
+                Err(changed) => taken = changed,
             }
-            freed.await;
         }
-        self.waiters.fetch_sub(1, Relaxed);
-    }
-
-    /// If so, one more feed can send the frame at no cost.
-    pub fn holds(&self, frame: &Bytes) -> bool {
-        self.frames.lock().contains_key(&frame.as_ptr().addr())
-    }
-
-    pub fn charge(self: &Arc<Self>, frame: &Bytes) -> Charge {
-        self.add(frame);
-        Charge { budget: Mutex::new(self.clone()), frame: frame.clone() }
-    }
-
-    /// Takes one feed's charges over from another budget. Without room, it takes only those for frames
-    /// that it holds already.
-    pub fn take_over(self: &Arc<Self>, charges: &[Arc<Charge>]) {
-        let has_room = self.admits_turns();
-        for charge in charges.iter().filter(|charge| has_room || self.holds(&charge.frame)) {
-            self.add(&charge.frame);
-            let before = mem::replace(&mut *charge.budget.lock(), self.clone());
-            before.remove(&charge.frame);
-        }
-    }
-
-    fn add(&self, frame: &Bytes) {
-        let mut frames = self.frames.lock();
-        let charges = frames.entry(frame.as_ptr().addr()).or_default();
-        if *charges == 0 {
-            self.taken.fetch_add(frame.len() + OVERHEAD, Relaxed);
-        }
-        *charges += 1;
-    }
-
-    fn remove(&self, frame: &Bytes) {
-        let (mut frames, address) = (self.frames.lock(), frame.as_ptr().addr());
-        let charges = frames.get_mut(&address).expect("it was charged");
-        *charges -= 1;
-        if *charges == 0 {
-            frames.remove(&address);
-            self.taken.fetch_sub(frame.len() + OVERHEAD, Relaxed);
-            drop(frames);
-            self.freed.notify_waiters();
-        }
+        None
     }
 }
 
-impl Charge {
-    /// The size of the frame if it is charged to `budget`, and otherwise zero.
-    pub fn bytes_in(&self, budget: &Arc<Budget>) -> usize {
-        if Arc::ptr_eq(&self.budget.lock(), budget) { self.frame.len() } else { 0 }
-    }
-
-    pub fn is_contended(&self) -> bool {
-        self.budget.lock().is_contended()
-    }
-}
-
-/// QUIC runs this while it holds its connection's lock, so it must not call QUIC.
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.get_mut().remove(&self.frame);
+        self.budget.taken.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// Counts what an edge acknowledged in the current period and the one before.
+pub(super) struct Throughput {
+    period_end: Instant,
+    /// The totals at the start of each of those periods, and at the last look.
+    before_last: u64,
+    before_current: u64,
+    seen: u64,
+}
+
+impl Throughput {
+    pub fn new(now: Instant) -> Self {
+        Self { period_end: now + PERIOD, before_last: 0, before_current: 0, seen: 0 }
+    }
+
+    /// `total` is all that the edge has acknowledged.
+    pub fn update(&mut self, total: u64, now: Instant) {
+        if now >= self.period_end {
+            let was_idle = now >= self.period_end + PERIOD;
+            self.before_last = if was_idle { self.seen } else { self.before_current };
+            (self.before_current, self.period_end) = (self.seen, now + PERIOD);
+        }
+        self.seen = total;
+    }
+
+    /// As of the last update.
+    pub fn earned(&self) -> usize {
+        (self.seen - self.before_last).min(MAX_WINDOW as u64) as usize
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use futures::FutureExt;
-
     use super::*;
 
     #[test]
-    fn a_frame_is_charged_once_until_its_last_feed_lets_go_and_turns_wait_for_that() {
-        let (budget, frame) = (Budget::new(1 << 20), Bytes::from(vec![0; 800 << 10]));
-        let mut charges = Vec::from_iter((0..1_000).map(|_| budget.charge(&frame)));
-        assert_eq!(budget.taken(), frame.len() + OVERHEAD);
-        assert!(!budget.is_plentiful() && !budget.is_spent() && !budget.is_contended());
-
-        let mut turn = Box::pin(budget.wait_for_turn());
-        charges.truncate(1);
-        assert!(turn.as_mut().now_or_never().is_none() && budget.is_contended());
+    fn windows_shrink_as_the_budget_fills_but_never_below_a_feeds_own() {
+        let budget = Budget::new(4 << 20);
+        let windows = || [0, 2 << 20].map(|earned| budget.window(earned) - OWN_WINDOW);
+        let mut charges = Vec::new();
+        for (bytes, due) in [
+            (0, [1 << 20, 3 << 20]),
+            (3 << 20, [0, 2 << 20]),
+            (1_000 << 10, [0, 96 << 10]),
+            (24 << 10, [0, 0]),
+        ] {
+            charges.push(budget.charge(bytes).unwrap());
+            assert_eq!(windows(), due);
+        }
+        assert!(budget.charge(1).is_none());
         drop(charges);
-        assert!(turn.now_or_never().is_some());
         assert_eq!(budget.taken(), 0);
     }
 
     #[test]
-    fn a_full_budget_takes_over_only_the_frames_that_it_holds_already() {
-        let (main, slow) = (Budget::new(1 << 20), Budget::new(1 << 20));
-        let [shared, own] = [800 << 10, 100 << 10].map(|bytes| Bytes::from(vec![0; bytes]));
-        let charges = [&shared, &shared, &own].map(|frame| Arc::new(main.charge(frame)));
-        slow.take_over(&charges[..1]);
-        assert!(main.holds(&shared) && !slow.admits_turns());
-        slow.take_over(&charges[1..]);
-        assert_eq!([main.taken(), slow.taken()], [own.len() + OVERHEAD, shared.len() + OVERHEAD]);
-        drop(charges);
-        assert_eq!([main.taken(), slow.taken()], [0, 0]);
+    fn throughput_counts_the_last_second_or_two_and_forgets_the_rest() {
+        let start = Instant::now();
+        let mut throughput = Throughput::new(start);
+        let mut recent = |total, millis| {
+            throughput.update(total, start + Duration::from_millis(millis));
+            throughput.earned()
+        };
+        assert_eq!([recent(100, 500), recent(300, 900), recent(700, 1_500)], [100, 300, 700]);
+        assert_eq!([recent(800, 2_600), recent(800, 3_700), recent(800, 4_800)], [500, 100, 0]);
+        assert_eq!([recent(900, 4_900), recent(900, 60_000)], [100, 0]);
     }
 }

@@ -27,8 +27,6 @@ pub struct Turn<S, T> {
     pub feed: Box<Feed<S>>,
     /// About how much of the log it may be sent, and how large a chunk.
     pub bytes: usize,
-    /// The turn ends before a parcel that would take its messages past this.
-    pub most: usize,
     /// If not, a copy only keeps up with the log.
     pub takes_chunk: bool,
     /// Feeds with the same key can send the same frames.
@@ -131,14 +129,11 @@ fn read_log<S: Snapshot, T>(
             next += 1;
         }
         for (index, parcel) in range.into_parcels(&mut router) {
-            let Turn { feed, bytes, most, frame_key, .. } = &mut turns[index];
-            let fits = feed.fits(&parcel, *most);
-            let cut = if fits { feed.shared_cut(&parcel) } else { None };
+            let Turn { feed, bytes, frame_key, .. } = &mut turns[index];
+            let cut = feed.shared_cut(&parcel);
             let is_counted = cut.as_ref().is_some_and(|cut| cut.keeps(*frame_key));
             // One that is left without its parcel must not move past it, so it leaves the pass too.
-            if !fits {
-                outcomes[index] = Some(Ok(()));
-            } else if is_counted || made < max_bytes {
+            if is_counted || made < max_bytes {
                 let before = feed.outgoing_bytes();
                 let outcome = feed.take(&parcel, view);
                 made += if is_counted { 0 } else { feed.outgoing_bytes() - before };

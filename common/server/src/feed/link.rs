@@ -1,116 +1,60 @@
-//! One feed's stream, and how much it may have in flight.
+//! One feed's stream.
 //!
-//! QUIC would take as much as the edge's window allows, which is megabytes, and keep it until it is
-//! acknowledged. So frames are lent to QUIC and not copied, and a feed learns of each acknowledgement
-//! when QUIC drops the bytes. A feed's *window* is what its edge acknowledged in the last second or
-//! two. It doubles with each round trip on a fast link, stays small on a slow one, and shrinks by itself
-//! if the edge freezes. What is in flight beyond a small allowance is charged to the node's [`Budget`].
+//! QUIC would take as much as the edge allows, which is megabytes, and keep it until it is acknowledged.
+//! So bytes are lent to QUIC and not copied, a feed learns of each acknowledgement when QUIC drops them,
+//! and it keeps within its [window](super::budget).
 //!
-//! One message can be far larger than the window, and only sending it shows how fast the link is. An edge
-//! that stays far from the end of it for a few seconds is *slow*. Its frames move to the budget for slow
-//! edges, and its later ones are charged there. If that is full while others wait for the main budget,
-//! its feed is ended, and its next one starts as slow.
+//! A frame that does not fit waits in the [spool](super::spool), and enters the window in parts. Bulk
+//! frames go on to QUIC only as the [throttle](super::throttle) admits them.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::feed::FeedEvent;
 use foreshore_model::{Error, Result};
-use foreshore_net::{FrameWriter, Frames};
-use foreshore_protocol::Reply;
-use futures::task::AtomicWaker;
+use foreshore_net::FrameWriter;
+use futures::future::BoxFuture;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::budget::{Budget, Budgets, Charge, OVERHEAD};
+use super::budget::{ALLOWANCE, Budget, Charge, MAX_WINDOW, OVERHEAD, OWN_WINDOW, Throughput};
 use super::cursor::Outgoing;
+use super::frames::{Acknowledged, Encoding, Frame, Held};
 use super::machine::Room;
+use super::spool::{Spool, Spooled};
+use super::throttle::{Bulk, Throttle};
 use crate::dispatch::{Cut, FrameKey};
 
-/// What each feed may have in flight outside the budget.
-pub(super) const ALLOWANCE: usize = 32 << 10;
-/// The window of an edge that has acknowledged nothing lately. A feed stops only once it has passed its
-/// window, so this leaves room in the allowance for one more message.
-const LEAST_WINDOW: usize = ALLOWANCE / 2;
-/// What each feed may add while the budget is plentiful, so that a burst need not wait for round trips.
-const AMPLE_WINDOW: usize = 1 << 20;
-/// More than QUIC's window for a stream, so that this one never holds a lone edge back.
-const MAX_WINDOW: usize = 8 << 20;
-const PERIOD: Duration = Duration::from_secs(1);
-const LEAST_PIECE: usize = LEAST_WINDOW / 4;
+const LEAST_PIECE: usize = OWN_WINDOW / 4;
 const MAX_PIECE: usize = 32 << 10;
-/// How far beyond the window a frame is split into pieces. Each feed has pieces of its own, so all those
-/// of a large frame, for thousands of feeds, would take far more memory than the frame that they share.
-const SPLIT_AHEAD: usize = 256 << 10;
-/// An edge is slow once it has lagged for this long. A fast link has left slow start by then.
-const LAG_LIMIT: Duration = Duration::from_secs(3);
-/// An edge may hold a share of the budget for this long without progress, even while others wait.
+/// The most that is read from the spool at once.
+const MAX_PART: usize = 256 << 10;
+/// A copy that keeps up with the log regardless of its window stops at this many frames.
+const MAX_FRAMES: usize = 1_024;
+/// A level feed's messages are a burst if they are over this fraction of what it has lately sent.
+const BURST_FRACTION: usize = 8;
+/// An edge may hold part of the budget for this long without progress, even if the budget is short.
 const STALL_LIMIT: Duration = Duration::from_secs(5);
+const STALL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A frame is lent in pieces, so that a link shows progress before a large frame has crossed it. On a
 /// slow link they are small, or it would seem to have stalled, and would lose that frame each time.
-fn piece_bytes(earned_window: usize) -> usize {
-    (earned_window / 4).clamp(LEAST_PIECE, MAX_PIECE)
+fn piece_bytes(earned: usize) -> usize {
+    (earned / 4).clamp(LEAST_PIECE, MAX_PIECE)
 }
 
-/// An encoded message, with its charge unless it is within the allowance.
-pub(super) struct Frame {
-    bytes: Bytes,
-    charge: Option<Arc<Charge>>,
-}
-
-/// All that it takes to encode a feed's next messages, on any thread.
-#[derive(Clone, Copy)]
-pub(super) struct Encoding {
-    id: u64,
-    compress: bool,
-    compress_chunks: bool,
-    allowance: usize,
-}
-
-impl Encoding {
-    pub fn frame_key(self) -> FrameKey {
-        (self.id, self.compress)
-    }
-
-    pub fn encode(
-        self,
-        messages: Vec<Outgoing>,
-        budget: &Arc<Budget>,
-    ) -> impl Iterator<Item = Frame> {
-        let mut allowance = self.allowance;
-        messages.into_iter().map(move |message| {
-            let bytes = match message {
-                Outgoing::Own(event) => self.frame(event),
-                Outgoing::Shared(cut) => {
-                    cut.frame(self.frame_key(), || self.frame(cut.event.clone()))
-                }
-            };
-            let left = allowance.checked_sub(bytes.len() + OVERHEAD);
-            allowance = left.unwrap_or(allowance);
-            Frame { charge: left.is_none().then(|| Arc::new(budget.charge(&bytes))), bytes }
-        })
-    }
-
-    fn frame(self, event: FeedEvent) -> Bytes {
-        let is_chunk = matches!(event, FeedEvent::Chunk { .. });
-        let mut frames = Frames::new(if is_chunk { self.compress_chunks } else { self.compress });
-        frames.push_reply(self.id, &Reply::Feed(event));
-        frames.into_bytes()
-    }
-}
-
-#[derive(Default)]
-struct Acknowledged {
-    bytes: AtomicU64,
-    /// Set only while the feed waits for room, so that other acknowledgements wake nothing.
-    waker: AtomicWaker,
+/// What all of a node's links use.
+pub(super) struct Shared {
+    pub budget: Arc<Budget>,
+    pub spool: Arc<Spool>,
+    pub throttle: Arc<Throttle>,
+    /// How many feeds have lost their streams for holding part of the budget without progress.
+    pub resets: AtomicU64,
 }
 
 /// Part of a frame, as QUIC holds it.
@@ -130,125 +74,87 @@ impl AsRef<[u8]> for Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        self.acknowledged.bytes.fetch_add(self.weight, Release);
-        self.acknowledged.waker.wake();
+        self.acknowledged.add(self.weight);
     }
 }
 
-/// Counts what was acknowledged in the current period and the one before.
-struct Throughput {
-    period_end: Instant,
-    /// The totals at the start of each of those periods, and at the last look.
-    before_last: u64,
-    before_current: u64,
-    seen: u64,
-}
-
-impl Throughput {
-    fn new(now: Instant) -> Self {
-        Self { period_end: now + PERIOD, before_last: 0, before_current: 0, seen: 0 }
-    }
-
-    fn recent(&mut self, total: u64, now: Instant) -> usize {
-        if now >= self.period_end {
-            let was_idle = now >= self.period_end + PERIOD;
-            self.before_last = if was_idle { self.seen } else { self.before_current };
-            (self.before_current, self.period_end) = (self.seen, now + PERIOD);
-        }
-        self.seen = total;
-        (total - self.before_last).min(MAX_WINDOW as u64) as usize
-    }
-}
-
-/// Watches a feed that holds a share of the budget.
+/// Watches a feed that holds part of the budget.
 struct Stall {
     acknowledged: u64,
     since: Instant,
-    /// When it was last seen not to lag.
-    kept_up: Instant,
     timer: Pin<Box<Sleep>>,
 }
 
 pub(super) struct Link<'a> {
     id: u64,
     writer: &'a mut FrameWriter,
-    budgets: &'a Budgets,
-    is_slow: bool,
-    was_too_slow: bool,
+    shared: &'a Shared,
     /// Frames wait here to be split into pieces, and those wait for QUIC to take them.
-    unsplit: VecDeque<Frame>,
+    unsplit: VecDeque<(Frame, Option<Bulk>)>,
     unwritten: VecDeque<Bytes>,
-    /// The weight of all frames so far, of all pieces, and of the frames up to the last that was charged.
+    /// The wait for a place. It is polled before all else, since it may have been given one.
+    admission: Option<BoxFuture<'static, usize>>,
+    /// A part that is on its way from the spool.
+    reading: Option<BoxFuture<'static, Result<Held>>>,
+    /// The weight of all frames so far, of what has entered the window, of all pieces, and of what had
+    /// entered with the last charge.
     queued: u64,
+    entered: u64,
     split: u64,
     charged_through: u64,
-    charges: Vec<Weak<Charge>>,
     acknowledged: Arc<Acknowledged>,
     /// What had been queued at some moment, while not all of that is acknowledged.
     awaited: Option<(u64, Instant)>,
     throughput: Throughput,
+    behind_since: Option<Instant>,
     stall: Option<Stall>,
+    is_reset: bool,
 }
 
 impl<'a> Link<'a> {
     /// `id` is that of the request for the feed.
-    pub fn new(id: u64, writer: &'a mut FrameWriter, budgets: &'a Budgets, is_slow: bool) -> Self {
-        let (unsplit, unwritten, queued, split, charged_through) = Default::default();
-        let (charges, acknowledged, awaited, stall) = Default::default();
-        let throughput = Throughput::new(Instant::now());
+    pub fn new(id: u64, writer: &'a mut FrameWriter, shared: &'a Shared) -> Self {
         Self {
             id,
             writer,
-            budgets,
-            is_slow,
-            was_too_slow: false,
-            unsplit,
-            unwritten,
-            queued,
-            split,
-            charged_through,
-            charges,
-            acknowledged,
-            awaited,
-            throughput,
-            stall,
+            shared,
+            unsplit: VecDeque::new(),
+            unwritten: VecDeque::new(),
+            admission: None,
+            reading: None,
+            queued: 0,
+            entered: 0,
+            split: 0,
+            charged_through: 0,
+            acknowledged: Arc::default(),
+            awaited: None,
+            throughput: Throughput::new(Instant::now()),
+            behind_since: None,
+            stall: None,
+            is_reset: false,
         }
     }
 
-    pub fn is_slow(&self) -> bool {
-        self.is_slow
+    fn frame_key(&self) -> FrameKey {
+        (self.id, self.writer.compresses())
     }
 
-    /// Whether its stream was reset because the budget for slow edges had no room for it.
-    pub fn was_too_slow(&self) -> bool {
-        self.was_too_slow
-    }
-
-    /// The one that its next frames are charged to.
-    pub fn budget(&self) -> &'a Arc<Budget> {
-        if self.is_slow { &self.budgets.slow } else { &self.budgets.main }
-    }
-
-    /// Whether the frame that it would send for `cut` is in its budget already.
+    /// Whether the frame that it would send for `cut` is in the spool already.
     pub fn can_share(&self, cut: &Cut) -> bool {
-        cut.kept_frame(self.encoding().frame_key()).is_some_and(|frame| self.budget().holds(&frame))
+        cut.kept_frame(self.frame_key()).is_some_and(|frame| self.shared.spool.holds(&frame))
     }
 
     fn is_written(&self) -> bool {
-        self.unsplit.is_empty() && self.unwritten.is_empty()
+        self.split == self.queued && self.unwritten.is_empty()
     }
 
-    fn acknowledged(&self) -> u64 {
-        self.acknowledged.bytes.load(Acquire)
-    }
-
-    fn in_flight(&self) -> usize {
-        (self.queued - self.acknowledged()) as usize
+    fn holds_charge(&self) -> bool {
+        self.acknowledged.get() < self.charged_through
     }
 
     /// Since when this has been finding some of the same bytes unacknowledged.
     pub fn unacknowledged_since(&mut self, now: Instant) -> Option<Instant> {
-        let acknowledged = self.acknowledged();
+        let acknowledged = self.acknowledged.get();
         self.awaited.take_if(|(queued, _)| acknowledged >= *queued);
         if acknowledged < self.queued {
             self.awaited.get_or_insert((self.queued, now));
@@ -256,163 +162,239 @@ impl<'a> Link<'a> {
         self.awaited.map(|(_, since)| since)
     }
 
-    fn holds_share(&self) -> bool {
-        self.acknowledged() < self.charged_through
-    }
-
-    /// The window that the edge has earned by what it has acknowledged.
-    pub fn earned_window(&mut self, now: Instant) -> usize {
-        MAX_WINDOW.min(LEAST_WINDOW + self.throughput.recent(self.acknowledged(), now))
-    }
-
-    fn window(&mut self, now: Instant) -> usize {
-        let unearned = if self.budget().is_plentiful() { AMPLE_WINDOW } else { 0 };
-        MAX_WINDOW.min(self.earned_window(now) + unearned)
+    /// Its window, and how much it holds.
+    fn measure(&mut self, now: Instant) -> (usize, usize) {
+        let acknowledged = self.acknowledged.get();
+        self.throughput.update(acknowledged, now);
+        (
+            self.shared.budget.window(self.throughput.earned()),
+            (self.entered - acknowledged) as usize,
+        )
     }
 
     /// None while the feed should make no more messages.
     pub fn room(&mut self, now: Instant) -> Option<Room> {
-        self.is_slow = self.is_slow && self.earned_window(now) < AMPLE_WINDOW;
-        let (window, in_flight) = (self.window(now), self.in_flight());
-        let most =
-            if self.budget().is_spent() { ALLOWANCE.saturating_sub(in_flight) } else { usize::MAX };
-        (self.is_written() && in_flight < window).then(|| Room { bytes: window - in_flight, most })
+        let (window, held) = self.measure(now);
+        if held >= window || !self.is_written() {
+            return None;
+        }
+        let bytes = window - held;
+        // Making room in the spool blocks, so that is left for a turn.
+        let most = match self.shared.spool.is_full() {
+            true => bytes.min(self.shared.budget.free()).max(ALLOWANCE.saturating_sub(held)),
+            false => usize::MAX,
+        };
+        Some(Room { bytes, most })
     }
 
-    /// Whether it has as much in flight as any feed may.
+    /// Whether it has as much queued as any feed may.
     pub fn is_at_limit(&self) -> bool {
-        self.in_flight() >= MAX_WINDOW
+        self.queued - self.acknowledged.get() >= MAX_WINDOW as u64
+            || self.unsplit.len() >= MAX_FRAMES
     }
 
-    fn encoding(&self) -> Encoding {
-        let (compress, allowance) =
-            (self.writer.compresses(), ALLOWANCE.saturating_sub(self.in_flight()));
-        Encoding { id: self.id, compress, compress_chunks: compress, allowance }
+    fn encoding(&self, compress_chunks: bool) -> Encoding {
+        Encoding {
+            key: self.frame_key(),
+            compress_chunks,
+            earned: self.throughput.earned(),
+            entered: (self.entered == self.queued).then_some(self.entered),
+            acknowledged: self.acknowledged.clone(),
+        }
     }
 
-    /// For a turn, which may bring a chunk of a copy.
-    pub fn bulk_encoding(&self) -> Encoding {
-        Encoding { compress_chunks: self.writer.compresses_bulk(), ..self.encoding() }
+    /// How to encode what a turn brings, and how to send it.
+    pub fn begin_turn(&mut self, now: Instant) -> (Encoding, Bulk) {
+        self.throughput.update(self.acknowledged.get(), now);
+        let since = *self.behind_since.get_or_insert(now);
+        (self.encoding(self.writer.compresses_bulk()), Bulk::behind_for(now - since))
     }
 
-    /// The messages are written once the link is waited on.
+    /// Queues what a turn has brought.
+    pub fn end_turn(&mut self, frames: Vec<Frame>, bulk: Bulk) {
+        let bytes = |frame: &Frame| match frame {
+            Frame::Held(held) => held.bytes.len(),
+            Frame::Spooled(spooled, _) => spooled.bytes,
+        };
+        let bulk = (frames.iter().map(bytes).sum::<usize>() > LEAST_PIECE).then_some(bulk);
+        frames.into_iter().for_each(|frame| self.queue(frame, bulk));
+    }
+
+    /// For a feed that is level.
+    pub fn note_level(&mut self, has_commits: bool) {
+        self.behind_since = None;
+        if has_commits {
+            self.shared.throttle.note_level_send();
+        }
+    }
+
+    /// For messages that were not made in a turn. They are written once the link is waited on.
     pub fn send(&mut self, messages: Vec<Outgoing>) {
-        self.encoding().encode(messages, self.budget()).for_each(|frame| self.queue(frame));
-    }
-
-    pub fn queue(&mut self, frame: Frame) {
-        self.queued += (frame.bytes.len() + OVERHEAD) as u64;
-        if let Some(charge) = &frame.charge {
-            self.charged_through = self.queued;
-            self.charges.push(Arc::downgrade(charge));
-        }
-        if self.unsplit.is_empty() && frame.bytes.len() <= LEAST_PIECE {
-            self.split_off(frame, LEAST_PIECE);
-        } else {
-            self.unsplit.push_back(frame);
+        let bytes: usize = messages.iter().map(|message| message.event().weight()).sum();
+        let usual = OWN_WINDOW.max(self.throughput.earned() / BURST_FRACTION);
+        let bulk = (bytes > usual).then_some(Bulk::Burst);
+        let (shared, encoding) = (self.shared, self.encoding(self.writer.compresses()));
+        for frame in encoding.encode(messages, &shared.budget, &shared.spool) {
+            self.queue(frame, bulk);
         }
     }
 
-    /// Makes a piece of up to `most` bytes of the next frame. The rest of the frame stays the next.
-    fn split_off(&mut self, mut frame: Frame, most: usize) {
-        let bytes = frame.bytes.split_to(frame.bytes.len().min(most));
-        let is_last = frame.bytes.is_empty();
-        let weight = (bytes.len() + if is_last { OVERHEAD } else { 0 }) as u64;
-        let acknowledged = self.acknowledged.clone();
-        let piece = Piece { bytes, weight, acknowledged, _charge: frame.charge.clone() };
-        self.split += weight;
-        self.unwritten.push_back(Bytes::from_owner(piece));
-        if !is_last {
-            self.unsplit.push_front(frame);
+    fn queue(&mut self, mut frame: Frame, bulk: Option<Bulk>) {
+        let is_next = self.split == self.queued;
+        match &mut frame {
+            Frame::Held(held) => {
+                self.queued += held.bytes.len() as u64;
+                self.enter(held.bytes.len(), held.charge.is_some());
+                if is_next && bulk.is_none() {
+                    self.split_off(held, usize::MAX);
+                    return;
+                }
+            }
+            Frame::Spooled(spooled, _) => self.queued += spooled.bytes as u64,
+        }
+        self.unsplit.push_back((frame, bulk));
+    }
+
+    /// Takes bytes that were queued into the window, and adds their overhead.
+    fn enter(&mut self, bytes: usize, is_charged: bool) {
+        self.queued += OVERHEAD as u64;
+        self.entered += (bytes + OVERHEAD) as u64;
+        if is_charged {
+            self.charged_through = self.entered;
         }
     }
 
-    fn poll_split(&mut self, cx: &mut Context<'_>) {
-        if self.in_flight() > SPLIT_AHEAD {
-            self.acknowledged.waker.register(cx.waker());
+    /// Makes pieces of up to `most` bytes from the start of `held`. Returns how many bytes that was.
+    fn split_off(&mut self, held: &mut Held, most: usize) -> usize {
+        let (total, size) = (held.bytes.len().min(most), piece_bytes(self.throughput.earned()));
+        for start in (0..total).step_by(size) {
+            let bytes = held.bytes.split_to(size.min(total - start));
+            let weight = (bytes.len() + if held.bytes.is_empty() { OVERHEAD } else { 0 }) as u64;
+            let acknowledged = self.acknowledged.clone();
+            let piece = Piece { bytes, weight, acknowledged, _charge: held.charge.clone() };
+            self.split += weight;
+            self.unwritten.push_back(Bytes::from_owner(piece));
         }
-        let now = Instant::now();
-        let most = piece_bytes(self.earned_window(now));
-        let until = (self.window(now) + SPLIT_AHEAD) as u64 + self.acknowledged();
-        while self.split < until
-            && let Some(frame) = self.unsplit.pop_front()
-        {
-            self.split_off(frame, most);
+        total
+    }
+
+    /// Starts to read up to `most` bytes of a frame, after the first `start`. Returns how many.
+    ///
+    /// It takes what the budget will lend, or else what is left of the allowance. Zero means that the
+    /// feed holds at least its own window, so an acknowledgement is to come.
+    fn read(&mut self, frame: &Arc<Spooled>, start: usize, most: usize, held: usize) -> usize {
+        let wanted = most.min(frame.bytes - start).min(MAX_PART);
+        let own = if held < OWN_WINDOW { ALLOWANCE - OVERHEAD - held } else { 0 };
+        let charge = if wanted > own { self.shared.budget.charge(wanted + OVERHEAD) } else { None };
+        let bytes = if charge.is_some() { wanted } else { wanted.min(own) };
+        if bytes > 0 {
+            self.enter(bytes, charge.is_some());
+            let part = frame.clone().read(start..start + bytes);
+            self.reading =
+                Some(Box::pin(async move { part.await.map(|bytes| Held { bytes, charge }) }));
         }
-        if self.unsplit.is_empty() {
-            self.unsplit = VecDeque::new();
+        bytes
+    }
+
+    /// Ready once QUIC has everything.
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        // What the throttle has admitted. It is not saved for later.
+        let mut admitted = 0;
+        loop {
+            if let Some(admission) = &mut self.admission {
+                admitted = ready!(admission.as_mut().poll(cx));
+                self.admission = None;
+            }
+            if let Some(reading) = &mut self.reading {
+                let part = ready!(reading.as_mut().poll(cx));
+                self.reading = None;
+                let mut part = part.map_err(|error| self.reset(error))?;
+                self.split_off(&mut part, usize::MAX);
+            }
+            while !self.unwritten.is_empty() {
+                let taken = ready!(self.writer.poll_lend(cx, self.unwritten.make_contiguous()))?;
+                self.unwritten.drain(..taken);
+            }
+            let Some((mut frame, bulk)) = self.unsplit.pop_front() else {
+                (self.unsplit, self.unwritten) = (VecDeque::new(), VecDeque::new());
+                return Poll::Ready(Ok(()));
+            };
+            let most = if bulk.is_some() { admitted } else { usize::MAX };
+            let advanced = self.advance(&mut frame, most, cx);
+            let is_finished = match &frame {
+                Frame::Held(held) => held.bytes.is_empty(),
+                Frame::Spooled(spooled, read) => *read == spooled.bytes,
+            };
+            if !is_finished {
+                self.unsplit.push_front((frame, bulk));
+            }
+            admitted = admitted.saturating_sub(ready!(advanced));
+            if let Some(bulk) = bulk.filter(|_| most == 0) {
+                self.admission = Some(Box::pin(self.shared.throttle.clone().admit(bulk)));
+            }
         }
+    }
+
+    /// Moves up to `most` bytes of the next frame towards QUIC, and says how many. Pending while the
+    /// window has no room, even if `most` is zero, so that a feed asks for no place that it cannot use.
+    fn advance(&mut self, frame: &mut Frame, most: usize, cx: &mut Context<'_>) -> Poll<usize> {
+        let (spooled, start) = match frame {
+            Frame::Held(held) => return Poll::Ready(self.split_off(held, most)),
+            Frame::Spooled(spooled, start) => (&*spooled, start),
+        };
+        self.acknowledged.waker.register(cx.waker());
+        let (window, held) = self.measure(Instant::now());
+        if held < window {
+            let bytes = self.read(spooled, *start, most.min(window), held);
+            *start += bytes;
+            if bytes > 0 || most == 0 {
+                return Poll::Ready(bytes);
+            }
+        }
+        self.writer.note_held_back();
+        Poll::Pending
     }
 
     /// Writes what QUIC will take. Fails if the stream has ended, or has had to give way.
     fn poll(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        if !self.unsplit.is_empty() {
-            self.poll_split(cx);
-        }
-        while !self.unwritten.is_empty()
-            && let Poll::Ready(taken) = self.writer.poll_lend(cx, self.unwritten.make_contiguous())
-        {
-            self.unwritten.drain(..taken?);
-        }
-        if self.unwritten.is_empty() {
-            self.unwritten = VecDeque::new();
+        if let Poll::Ready(outcome) = self.poll_write(cx) {
+            outcome?;
         }
         self.poll_stall(cx)
     }
 
+    /// An edge that has stopped would keep what it had earned for good, and others' windows smaller.
     fn poll_stall(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        if !self.holds_share() {
-            (self.stall, self.charges) = (None, Vec::new());
+        if !self.holds_charge() {
+            self.stall = None;
             return Ok(());
         }
-        let acknowledged = self.acknowledged();
-        let mut stall = self.stall.take().unwrap_or_else(|| {
-            let now = Instant::now();
-            Stall { acknowledged, since: now, kept_up: now, timer: Box::pin(sleep(PERIOD)) }
+        let acknowledged = self.acknowledged.get();
+        let stall = self.stall.get_or_insert_with(|| Stall {
+            acknowledged,
+            since: Instant::now(),
+            timer: Box::pin(sleep(STALL_INTERVAL)),
         });
         while stall.timer.as_mut().poll(cx).is_ready() {
             let now = Instant::now();
-            stall.timer.as_mut().reset(now + PERIOD);
-            self.charges.retain(|charge| charge.strong_count() > 0);
-            let charges = Vec::from_iter(self.charges.iter().filter_map(Weak::upgrade));
-            if !self.lags(&charges, now) {
-                stall.kept_up = now;
-            }
-            if stall.acknowledged != acknowledged {
+            stall.timer.as_mut().reset(now + STALL_INTERVAL);
+            // An edge that has acknowledged every piece is waiting for this node.
+            if acknowledged != stall.acknowledged || acknowledged == self.split {
                 (stall.acknowledged, stall.since) = (acknowledged, now);
-                if now - stall.kept_up >= LAG_LIMIT {
-                    self.become_slow(&charges, now)?;
-                }
-            } else if now - stall.since >= STALL_LIMIT && charges.iter().any(|it| it.is_contended())
-            {
-                return Err(self.reset("the edge stopped reading its feed"));
+            } else if now - stall.since >= STALL_LIMIT && !self.shared.budget.is_plentiful() {
+                self.shared.resets.fetch_add(1, Relaxed);
+                return Err(self.reset(Error::unavailable("the edge stopped reading its feed")));
             }
         }
-        self.stall = Some(stall);
         Ok(())
     }
 
-    /// Whether the edge is several seconds from giving back what it holds of the main budget.
-    fn lags(&mut self, charges: &[Arc<Charge>], now: Instant) -> bool {
-        let held: usize = charges.iter().map(|charge| charge.bytes_in(&self.budgets.main)).sum();
-        held.min(self.in_flight()) > 2 * self.earned_window(now)
-    }
-
-    fn become_slow(&mut self, charges: &[Arc<Charge>], now: Instant) -> Result<()> {
-        self.is_slow = true;
-        self.budgets.slow.take_over(charges);
-        if self.lags(charges, now) && self.budgets.main.is_contended() {
-            self.was_too_slow = true;
-            return Err(self.reset("the edge must wait for other slow edges"));
-        }
-        Ok(())
-    }
-
-    /// Only a reset makes QUIC give up what it holds. The edge then asks for its feed again.
-    fn reset(&mut self, why: &'static str) -> Error {
+    /// Only a reset ends a stream inside a frame, and makes QUIC give up what it holds. The edge then
+    /// asks for its feed again.
+    fn reset(&mut self, cause: Error) -> Error {
         self.writer.reset();
-        self.budgets.resets.fetch_add(1, Relaxed);
-        Error::unavailable(why)
+        self.is_reset = true;
+        cause
     }
 
     /// Keeps writing until `event` has happened.
@@ -428,14 +410,9 @@ impl<'a> Link<'a> {
         self.wait_until(|link| link.room(Instant::now()).is_some()).await
     }
 
-    /// Waits until nothing is in flight, so that its whole allowance is free.
-    pub async fn wait_for_allowance(&mut self) -> Result<()> {
-        self.wait_until(|link| link.in_flight() == 0).await
-    }
-
     /// Waits until QUIC has all the frames, and none is charged any longer.
     pub async fn drain(&mut self) -> Result<()> {
-        self.wait_until(|link| link.is_written() && !link.holds_share()).await
+        self.wait_until(|link| link.is_reset || link.is_written() && !link.holds_charge()).await
     }
 
     async fn wait_until(&mut self, is_met: fn(&mut Self) -> bool) -> Result<()> {
@@ -446,7 +423,10 @@ impl<'a> Link<'a> {
                 self.acknowledged.waker.take();
                 return Poll::Ready(Ok(()));
             }
-            self.writer.note_held_back();
+            // The throttle says nothing of how fast the link is.
+            if self.admission.is_none() {
+                self.writer.note_held_back();
+            }
             Poll::Pending
         })
         .await
@@ -458,35 +438,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn throughput_counts_the_last_second_or_two_and_forgets_the_rest() {
-        let start = Instant::now();
-        let mut throughput = Throughput::new(start);
-        let mut recent =
-            |total, millis| throughput.recent(total, start + Duration::from_millis(millis));
-        assert_eq!([recent(100, 500), recent(300, 900), recent(700, 1_500)], [100, 300, 700]);
-        assert_eq!([recent(800, 2_600), recent(800, 3_700), recent(800, 4_800)], [500, 100, 0]);
-        assert_eq!([recent(900, 4_900), recent(900, 60_000)], [100, 0]);
-    }
-
-    #[test]
     fn a_link_of_a_kibibyte_a_second_or_more_carries_each_piece_within_the_stall_limit() {
         for bytes_per_second in (10..30).map(|power| 1usize << power) {
-            let piece = piece_bytes(LEAST_WINDOW + 2 * bytes_per_second);
+            let piece = piece_bytes(2 * bytes_per_second);
             let crossing = Duration::from_secs_f64(piece as f64 / bytes_per_second as f64);
             assert!(crossing < STALL_LIMIT, "{crossing:?} at {bytes_per_second}");
         }
-    }
-
-    #[test]
-    fn only_frames_beyond_the_allowance_are_charged() {
-        let budget = Budget::new(1 << 20);
-        let encoding =
-            Encoding { id: 1, compress: false, compress_chunks: false, allowance: ALLOWANCE };
-        let batch = |bytes| Outgoing::Own(FeedEvent::Batch(vec![0; bytes].into()));
-        let messages = Vec::from([20 << 10, 20 << 10, 100].map(batch));
-        let frames = Vec::from_iter(encoding.encode(messages, &budget));
-        let is_charged = Vec::from_iter(frames.iter().map(|frame| frame.charge.is_some()));
-        assert_eq!(is_charged, [false, true, false]);
-        assert_eq!(budget.taken(), frames[1].bytes.len() + OVERHEAD);
     }
 }

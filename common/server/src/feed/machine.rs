@@ -92,11 +92,6 @@ impl<S: Snapshot> Feed<S> {
         Ok(feed)
     }
 
-    /// The edge's name.
-    pub(super) fn edge(&self) -> &str {
-        self.follower.name()
-    }
-
     /// How far the log has been dealt with.
     pub fn position(&self) -> Position {
         self.cursor.point().position
@@ -167,7 +162,7 @@ impl<S: Snapshot> Feed<S> {
 
     /// Whether its frames would come to at most `most` with the parcel, and a mark before that. Each is
     /// allowed its overhead, and as much again for its headers.
-    pub(super) fn fits(&self, parcel: &Parcel, most: usize) -> bool {
+    fn fits(&self, parcel: &Parcel, most: usize) -> bool {
         let overhead = (self.cursor.outgoing_count() + 2) * 2 * OVERHEAD;
         self.outgoing_bytes() + parcel.bytes() + overhead <= most
     }

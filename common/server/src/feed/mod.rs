@@ -4,8 +4,8 @@
 //! has gained scopes, it is also sent a copy of the rows in chunks, interleaved with the commits.
 //!
 //! A feed that is level takes its commits from the [dispatcher](crate::dispatch), on its own task. All
-//! other reading is done in turns, on a few blocking threads. So no number of edges that are behind can
-//! hold up one that is level.
+//! other reading is done in turns, on a few blocking threads, and what it brings is sent when the network's
+//! threads have nothing else to do. No feed waits for memory that another holds.
 //!
 //! | File | Job |
 //! | --- | --- |
@@ -15,19 +15,28 @@
 //! | `cadence` | When a level feed sends marks and heartbeats |
 //! | `pacer` | What the cadence goes by: the number of feeds, and the edge's prompts |
 //! | `catch_up` | Turns, and the pass over the log that they share |
-//! | `budget`, `link`, `scheduler` | Memory, streams and threads. Only these and this file wait. |
+//! | `budget` | How much each feed may hold in memory |
+//! | `frames` | Encoding, and whether a frame fits in that |
+//! | `spool` | Where the frames wait that do not |
+//! | `throttle` | When bulk bytes may go to QUIC |
+//! | `link`, `scheduler` | Streams and threads |
+//!
+//! Only the last four and this file wait.
 
 mod budget;
 mod cadence;
 mod catch_up;
 mod cursor;
 mod follower;
+mod frames;
 mod link;
 mod machine;
 mod pacer;
 mod scheduler;
+mod spool;
 #[cfg(test)]
 mod tests;
+mod throttle;
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -94,13 +103,8 @@ pub(crate) async fn run<N: Node>(
     pacer: &mut Pacer<'_, N>,
     (id, writer): (u64, &mut FrameWriter),
 ) -> Error {
-    let edge = feed.edge().to_owned();
-    let is_slow = scheduler.slow_edges.lock().remove(&edge);
-    let mut link = Link::new(id, writer, &scheduler.budgets, is_slow);
+    let mut link = Link::new(id, writer, &scheduler.shared);
     let Err(cause) = send_all(scheduler, feed, pacer, &mut link).await;
-    if link.was_too_slow() {
-        scheduler.slow_edges.lock().insert(edge);
-    }
     pacer.interrupt(false);
     // The error follows the last whole frame.
     link.drain().await.ok();
@@ -122,6 +126,7 @@ async fn send_all<N: Node>(
             None => Standing::Full,
         };
         if standing == Standing::Level {
+            link.note_level(feed.outgoing_bytes() > 0);
             let (until, or_moved) = pacer.send(&mut feed, link, now);
             if timer.deadline() != until {
                 timer.as_mut().reset(until);

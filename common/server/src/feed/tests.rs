@@ -63,7 +63,7 @@ fn level(rig: &Rig, edge: usize, members: Members) -> TestFeed {
 }
 
 fn turn_of<T>(feed: TestFeed, bytes: usize, ticket: T) -> Turn<MemorySnapshot, T> {
-    Turn { feed, bytes, most: usize::MAX, takes_chunk: true, frame_key: (0, true), ticket }
+    Turn { feed, bytes, takes_chunk: true, frame_key: (0, true), ticket }
 }
 
 /// The batches in `messages`, which must lead on from `position` without a gap.
@@ -228,28 +228,22 @@ fn a_pass_that_runs_out_of_memory_leaves_no_feed_with_a_gap() {
 }
 
 #[test]
-fn a_small_turn_ends_before_a_commit_that_does_not_fit_and_skips_none() {
-    let mut rig = fleet(2);
-    let start = rig.position();
+fn a_level_feed_leaves_a_commit_that_does_not_fit_for_a_turn_and_skips_none() {
+    let mut rig = fleet(1);
+    let (start, mut feed) = (rig.position(), level(&rig, 0, Members::none()));
     for (id, bytes) in [("all/first", 10), ("0/large", 100_000), ("all/last", 10)] {
         rig.commit([put(id, bytes)]);
     }
-    let small = |edge: usize| {
-        let feed = resume(&rig, edge, start, Members::none());
-        Turn { most: 32 << 10, ..turn_of(feed, 16 << 10, edge) }
-    };
-    let (mut waiting, mut served) = (vec![small(0), small(1)], 0);
+    assert_eq!(feed.poll(Room { most: 32 << 10, ..AMPLE }), Ok(Standing::Behind));
+    let mut sent = feed.take_outgoing();
+    assert_eq!(keys_in(&batches(&sent, start)), [key("all/first")]);
+
+    let mut waiting = vec![turn_of(feed, 1 << 20, ())];
     take_turns(&rig.dispatcher.view(), &mut waiting, 1 << 20, |mut turn, outcome| {
         outcome.unwrap();
-        let sent = keys_in(&batches(&turn.feed.take_outgoing(), start));
-        if turn.ticket == 0 {
-            assert!(turn.feed.position().seq <= start.seq + 1 && !sent.contains(&key("0/large")));
-        } else {
-            assert_eq!(sent, [key("all/first"), key("all/last")]);
-        }
-        served += 1;
+        sent.extend(turn.feed.take_outgoing());
     });
-    assert_eq!(served, 2);
+    assert_eq!(keys_in(&batches(&sent, start)), ["all/first", "0/large", "all/last"].map(key));
 }
 
 #[test]

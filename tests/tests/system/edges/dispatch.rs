@@ -13,7 +13,7 @@ use foreshore_net::{Client, Profile, Subscription};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_tests::{WAIT_LIMIT, grant, scopes};
 use futures::StreamExt;
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 
 use super::*;
 
@@ -41,6 +41,16 @@ impl Metered {
         let start = format!("foreshore_{name} ");
         let value = text.lines().find_map(|line| line.strip_prefix(&start));
         value.unwrap_or_else(|| panic!("no {name} in {text}")).parse::<f64>().unwrap() as u64
+    }
+
+    /// What the spool has, in memory and on disk.
+    fn spooled(&self) -> u64 {
+        self.metric("feed_spool_bytes") + self.metric("feed_spool_disk_bytes")
+    }
+
+    async fn wait_until_all_is_given_back(&self) {
+        let held = || self.metric("feed_bytes") + self.spooled();
+        eventually("all is given back", async || (held() == 0).then_some(())).await;
     }
 
     /// A new edge's connection. The edge keeps no data.
@@ -206,19 +216,20 @@ async fn first_copies_that_together_are_many_times_the_budget_all_finish_within_
     });
     let (copies, limit) = (Vec::from_iter(copies), core.metric("feed_limit_bytes"));
     eventually("all have finished", async || {
-        // Each worker may pass the limit by the turns that it has begun.
-        assert!(core.metric("feed_bytes") <= 2 * limit);
+        assert!(core.metric("feed_bytes") <= limit);
+        // The spool may pass its limit by the turns that have begun.
+        assert!(core.metric("feed_spool_bytes") <= 2 * limit);
         copies.iter().all(|copy| copy.is_finished()).then_some(())
     })
     .await;
     for copied in join_all(copies).await {
         assert_eq!(copied.unwrap(), alone);
     }
-    eventually("all is given back", async || (core.metric("feed_bytes") == 0).then_some(())).await;
+    core.wait_until_all_is_given_back().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_that_is_behind() {
+async fn an_edge_that_stops_reading_delays_no_other_edge() {
     let core = Metered::start(&SMALL_BUDGET).await;
     let (stalled, level) =
         (core.enrol("stalled", "stock").await, core.enrol("level", "notes").await);
@@ -230,65 +241,71 @@ async fn an_edge_that_stops_reading_delays_no_level_edge_and_gives_way_to_one_th
     // Two commits of about 3.5 MB on the wire. The stream's window has room for only one.
     fill(&core.cluster.admin, "stock", "", 400, 30_000).await;
     let most = core.metric("feed_limit_bytes") / 4 * 3;
-    eventually("it holds most of the budget", async || {
-        (core.metric("feed_bytes") > most).then_some(())
-    })
-    .await;
+    eventually("a commit waits for it", async || (core.spooled() > most).then_some(())).await;
     put(&core.cluster.admin, "notes", "tea", 1).await;
     assert_gets(&mut level_feed, "tea").await;
     // Nor does one that comes back for a small commit wait for the budget.
     assert_gets(&mut follow_from(&away, Some(held)).await, "tea").await;
-    assert_eq!(core.metric("feed_resets_total"), 0);
-
     let new = core.enrol("new", "stock").await;
     assert!(copy(&mut follow(&new).await).await > 400);
-    assert_eq!(core.metric("feed_resets_total"), 1);
-    while let Ok(reply) = stalled_feed.next().await {
-        assert!(reply.is_some(), "the feed ended as if it were whole");
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn large_commits_on_their_way_to_slow_edges_do_not_keep_a_fast_edge_waiting() {
+async fn feeds_that_stall_give_back_the_windows_that_they_had_earned() {
+    let core = Metered::start(&SMALL_BUDGET).await;
+    let (edge, mut feeds) = (core.enrol("stalled", "stock").await, Vec::new());
+    for _ in 0..5 {
+        feeds.push(follow_until_level(&edge).await.0);
+    }
+    // Each commit is about 0.7 MB on the wire. A stream's window has room for eight or nine.
+    for commit in 0..11 {
+        fill(&core.cluster.admin, "stock", &format!("{commit}/"), 40, 30_000).await;
+    }
+    let quarter = core.metric("feed_limit_bytes") / 4;
+    eventually("the budget is plentiful again", async || {
+        (core.metric("feed_resets_total") > 0 && core.metric("feed_bytes") < quarter).then_some(())
+    })
+    .await;
+    let ends = feeds.iter_mut().map(|feed| {
+        Box::pin(async move {
+            while let Ok(reply) = feed.next().await {
+                assert!(reply.is_some(), "the feed ended as if it were whole");
+            }
+        })
+    });
+    select_all(ends).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_commits_on_their_way_to_slow_edges_keep_no_edge_waiting() {
     let core = Metered::start(&SMALL_BUDGET).await;
     let (first, first_line) = core.enrol_distant("first", "stock/a/").await;
     let (second, second_line) = core.enrol_distant("second", "stock/b/").await;
     let (mut first_feed, _) = follow_until_level(&first).await;
-    let (mut second_feed, held) = follow_until_level(&second).await;
+    let (mut second_feed, _) = follow_until_level(&second).await;
     let fast = core.enrol("fast", "stock/a/").await;
     first_line.set(SLOW_LINE);
     second_line.set(SLOW_LINE);
 
-    // Each commit is about 3.5 MB on the wire, which stops the turns of either budget.
+    // Each commit is about 3.5 MB on the wire, so the spool's memory has no room for both.
     let most = core.metric("feed_limit_bytes") / 4 * 3;
-    for (prefix, resets) in [("a/", 0), ("b/", 1)] {
-        let slow_before = core.metric("feed_slow_bytes");
+    for (prefix, commits) in [("a/", 1), ("b/", 2)] {
         fill(&core.cluster.admin, "stock", prefix, 200, 30_000).await;
-        eventually("it is on its way", async || {
-            let held = core.metric("feed_bytes") + core.metric("feed_slow_bytes");
-            (held > slow_before + most).then_some(())
-        })
-        .await;
+        let are_crossing = || core.spooled() > commits * most;
+        eventually("it is on its way", async || are_crossing().then_some(())).await;
         assert!(copy(&mut follow(&fast).await).await > 200);
-        assert!(core.metric("feed_slow_bytes") > most, "the first commit is still crossing");
-        assert_eq!(core.metric("feed_resets_total"), resets);
+        assert!(are_crossing());
     }
+    assert!(core.metric("feed_spool_disk_bytes") > most);
 
-    // The second slow edge had to give way. It gets its commit after the first.
-    while let Ok(reply) = second_feed.next().await {
-        assert!(reply.is_some(), "the feed ended as if it were whole");
-    }
-    let resumed = async { assert_gets(&mut follow_from(&second, Some(held)).await, "b/0").await };
-    let mended = async {
-        first_line.set(Conditions::default());
-        second_line.set(Conditions::default());
-        assert_gets(&mut first_feed, "a/0").await;
-    };
-    tokio::join!(resumed, mended);
-    eventually("all is given back", async || {
-        (core.metric("feed_bytes") + core.metric("feed_slow_bytes") == 0).then_some(())
-    })
-    .await;
+    // Nor does the second slow edge wait for the first.
+    second_line.set(Conditions::default());
+    assert_gets(&mut second_feed, "b/0").await;
+    assert!(core.spooled() > most, "the first commit is still crossing");
+    first_line.set(Conditions::default());
+    assert_gets(&mut first_feed, "a/0").await;
+    assert_eq!(core.metric("feed_resets_total"), 0);
+    core.wait_until_all_is_given_back().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -308,7 +325,7 @@ async fn level_edges_share_one_frame_of_a_commit_that_is_larger_than_the_budget(
     // One commit of about 4.5 MB on the wire.
     fill(&core.cluster.admin, "stock", "a/", 200, 38_000).await;
     join_all(feeds.iter_mut().map(|feed| assert_gets(feed, "a/0"))).await;
-    let held = core.metric("feed_bytes").max(core.metric("feed_slow_bytes"));
+    let held = core.spooled();
     assert!((limit..2 * limit).contains(&held), "{held} bytes are held for the slow edge");
     assert_eq!(core.metric("feed_read_bytes_total"), read);
     line.set(Conditions::default());
