@@ -13,9 +13,13 @@ use foreshore_model::catalog::Member;
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
 use foreshore_model::plugin::{PluginReply, PluginRequest};
-use foreshore_model::{Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write};
+use foreshore_model::{
+    Call, Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write,
+};
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
-use foreshore_protocol::{Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic};
+use foreshore_protocol::{
+    Context, Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic,
+};
 use foreshore_server::{Attempt, Dispatcher, Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
 use futures::future::join_all;
@@ -178,6 +182,40 @@ impl CoreNode {
         })
     }
 
+    async fn confirm_leader(&self, cx: &RequestContext) -> Result<()> {
+        self.cluster.confirmed_head(None, cx.deadline).await?;
+        self.cluster.check_grant_is_current(cx)
+    }
+
+    /// As [`Node::call_all`], for a core that is one of several voters.
+    async fn call_all_as_leader(
+        self: &Arc<Self>,
+        run: &[(Call, Context)],
+        cx: RequestContext,
+    ) -> Vec<Option<Result<Reply>>> {
+        if self.cluster.unless_cut_off(false, self.confirm_leader(&cx)).await.is_err() {
+            return vec![None; run.len()];
+        }
+        let outcomes = self.cluster.unless_cut_off(true, self.group.call_short(run, &cx).map(Ok));
+        let outcomes = outcomes.await.unwrap_or_else(|error| vec![Some(Err(error)); run.len()]);
+        let replies =
+            outcomes.into_iter().zip(run).map(|(outcome, (call, context))| match outcome {
+                // Another core may lead by now.
+                Some(Err(error)) if error.is_transient() => {
+                    let cx = RequestContext { context: context.clone(), ..cx.clone() };
+                    let (call, here) =
+                        (Request::Call(call.clone()), |it, cx| self.answer_as_leader(it, cx));
+                    self.cluster
+                        .at_leader_after(Some(error), call, cx, here)
+                        .map(Some)
+                        .boxed()
+                        .left_future()
+                }
+                outcome => ready(outcome.map(|it| it.map(Reply::Called))).right_future(),
+            });
+        join_all(Vec::from_iter(replies)).await
+    }
+
     /// Answers what only the leader can.
     async fn answer_as_leader(
         self: &Arc<Self>,
@@ -185,8 +223,7 @@ impl CoreNode {
         cx: RequestContext,
     ) -> Result<Reply> {
         if request.rules().route == Route::ConfirmedLeader && !self.is_always_current() {
-            Box::pin(self.cluster.confirmed_head(None, cx.deadline)).await?;
-            self.cluster.check_grant_is_current(&cx)?;
+            Box::pin(self.confirm_leader(&cx)).await?;
         }
         // The rarer requests are boxed, so that the common ones do not carry room for their state.
         Ok(match request {
@@ -359,6 +396,18 @@ impl Node for CoreNode {
                 }
             });
         join_all(Vec::from_iter(replies)).await
+    }
+
+    async fn call_all(
+        self: &Arc<Self>,
+        run: &[(Call, Context)],
+        cx: RequestContext,
+    ) -> Vec<Option<Result<Reply>>> {
+        if !self.is_always_current() {
+            return Box::pin(self.call_all_as_leader(run, cx)).await;
+        }
+        let outcomes = self.group.call_short(run, &cx).await.into_iter();
+        outcomes.map(|outcome| Some(outcome?.map(Reply::Called))).collect()
     }
 
     async fn handle(self: &Arc<Self>, request: Request, cx: RequestContext) -> Result<Reply> {

@@ -172,6 +172,12 @@ impl Admitted {
         true
     }
 
+    /// Moves `bytes`, which it must have, to an admission of their own.
+    pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
+        let part = |whole: &mut OwnedSemaphorePermit| whole.split(bytes).expect("it has as many");
+        Self { connection: part(&mut self.connection), pool: self.pool.as_mut().map(part) }
+    }
+
     pub fn lane(&self) -> Lane {
         if self.pool.is_some() { Lane::Heavy } else { Lane::Light }
     }

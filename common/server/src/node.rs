@@ -11,7 +11,7 @@ use std::time::Duration;
 use foreshore_index::Indexes;
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::Members;
-use foreshore_model::{Error, Position, ReadLevel, Result, Timestamp, Write};
+use foreshore_model::{Call, Error, Position, ReadLevel, Result, Timestamp, Write};
 use foreshore_net::{Client, FrameReader, FrameWriter, Peer};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
 use foreshore_state::{KeyRange, Snapshot, View};
@@ -135,6 +135,16 @@ pub trait Node: Send + Sync + 'static {
             let cx = cx.of_attempt(&attempt);
             self.write(attempt.write, cx)
         }))
+    }
+
+    /// Answers those calls of a run that are short, in the same order. None is for a call that has had
+    /// no effect, and is to be made alone. Their access rules have been applied.
+    fn call_all(
+        self: &Arc<Self>,
+        run: &[(Call, Context)],
+        _: RequestContext,
+    ) -> impl Future<Output = Vec<Option<Result<Reply>>>> + Send {
+        std::future::ready(vec![None; run.len()])
     }
 
     /// Answers what is neither a read nor a write. The request's access rule has been applied.

@@ -1,18 +1,20 @@
-//! Runs of writes.
+//! Runs of writes, and of calls.
 //!
-//! A *run* is the writes that a stream has delivered one behind another. They have one sender and have
-//! all arrived, so they can share whatever does not depend on their content: finding the caller, a
-//! deadline, a place in the sequencer's queue and a wake-up. Each is still a commit of its own, and
-//! succeeds or fails alone.
+//! A *run* is the writes, or the calls, that a stream has delivered one behind another. They have one
+//! sender and have all arrived, so they can share whatever does not depend on their content: finding
+//! the caller, a deadline, a place in the sequencer's queue and a wake-up. Each is still a commit of its
+//! own, and succeeds or fails alone. A call that would keep the others waiting leaves its run.
 
-use foreshore_model::{Result, Write};
-use foreshore_protocol::{Context, Reply};
+use foreshore_model::{Call, Result, Write};
+use foreshore_protocol::{Access, Context, Reply};
 use tokio::time::Instant;
 
 use crate::{Attempt, Identity, Lane, Node, RequestContext, Service};
 
 /// The most writes in a run. Its replies leave together, so a longer one would keep its client waiting.
 pub const RUN_WRITES: usize = 32;
+/// The same for calls, which take longer.
+pub(crate) const RUN_CALLS: usize = 16;
 
 impl Attempt {
     /// Whether the write can be in a run. The others each have a caller or a lane of their own.
@@ -44,5 +46,25 @@ impl<N: Node> Service<N> {
         let cx = RequestContext { caller, context: Context::default(), deadline, lane };
         let replies = node.write_all(run, cx).await.into_iter();
         replies.map(|reply| self.attribute_denials(reply, identity, &[])).collect()
+    }
+
+    /// See [`Node::call_all`]. If the caller may not make one of the calls, it answers none.
+    pub(crate) async fn call_all(
+        &self,
+        identity: &Identity,
+        run: &[(Call, Context)],
+        deadline: Instant,
+        lane: Lane,
+    ) -> Vec<Option<Result<Reply>>> {
+        let node = &self.node;
+        let caller = identity.caller(node.member(), node.view().catalog(), &[]).ok();
+        let Some(caller) = caller.filter(|caller| {
+            run.iter().all(|(call, _)| caller.authorise(Access::CallerOf(call), identity).is_ok())
+        }) else {
+            return vec![None; run.len()];
+        };
+        let cx = RequestContext { caller, context: Context::default(), deadline, lane };
+        let replies = node.call_all(run, cx).await.into_iter();
+        replies.map(|reply| Some(self.attribute_denials(reply?, identity, &[]))).collect()
     }
 }

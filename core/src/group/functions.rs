@@ -10,8 +10,8 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use foreshore_engine::{Plugins, Run};
 use foreshore_model::{Op, Result};
-use foreshore_server::CallLimiter;
-use tokio::sync::{Mutex, MutexGuard};
+use foreshore_server::{CallLimiter, processors};
+use tokio::sync::{Mutex, MutexGuard, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 const LOCKS: usize = 1 << 14;
@@ -20,6 +20,8 @@ const LOCKS_PER_CALL: usize = 16;
 pub(crate) struct Functions {
     pub plugins: Arc<Plugins>,
     pub limiter: CallLimiter,
+    /// A permit for each thread that may be running a run of short calls.
+    pub run_threads: Arc<Semaphore>,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
 }
@@ -36,6 +38,9 @@ impl Functions {
         Ok(Self {
             plugins: Arc::new(Plugins::new(dir)?),
             limiter: CallLimiter::default(),
+            run_threads: Arc::new(Semaphore::new(
+                std::env::var("FSX_RUN_THREADS").map_or(processors(), |it| it.parse().unwrap()),
+            )), // EXPERIMENT
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::default(),
         })
@@ -49,10 +54,7 @@ impl Functions {
         held: &mut Held<'a>,
         deadline: Instant,
     ) -> Result<bool> {
-        let index = |op: &Op| self.hasher.hash_one((op.ns(), op.id())) as usize % LOCKS;
-        let mut wanted = Vec::from_iter(run.write().ops.iter().take(LOCKS_PER_CALL).map(index));
-        wanted.sort_unstable();
-        wanted.dedup();
+        let wanted = self.locks_for(run);
         if wanted.iter().all(|index| held.indexes.contains(index)) {
             return Ok(true);
         }
@@ -72,5 +74,25 @@ impl Functions {
         }
         held.indexes = wanted;
         Ok(was_free)
+    }
+
+    /// Adds the locks for what `run` writes to `held`, if all of them are free.
+    pub fn try_lock<'a>(&'a self, run: &Run, held: &mut Vec<MutexGuard<'a, ()>>) -> bool {
+        let (wanted, before) = (self.locks_for(run), held.len());
+        held.extend(wanted.iter().map_while(|index| self.locks[*index].try_lock().ok()));
+        let has_all = held.len() == before + wanted.len();
+        if !has_all {
+            held.truncate(before);
+        }
+        has_all
+    }
+
+    /// Their indexes, in order.
+    fn locks_for(&self, run: &Run) -> Vec<usize> {
+        let index = |op: &Op| self.hasher.hash_one((op.ns(), op.id())) as usize % LOCKS;
+        let mut wanted = Vec::from_iter(run.write().ops.iter().take(LOCKS_PER_CALL).map(index));
+        wanted.sort_unstable();
+        wanted.dedup();
+        wanted
     }
 }

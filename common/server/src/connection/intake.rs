@@ -2,19 +2,21 @@
 //!
 //! Requests of one kind that have arrived together share what does not depend on their content: one
 //! admission, one reading of the clock, and one look at the caller's grant. Such gets are answered
-//! here, straight from the stream's buffer, unless they have to wait. Such writes become a run.
+//! here, straight from the stream's buffer, unless they have to wait. Such writes, or calls,
+//! become a run.
 
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, limits};
+use foreshore_model::{Call, Error, Result, limits};
 use foreshore_net::{FrameReader, Frames, decode_request};
 use foreshore_protocol::{
-    GetFrame, ItemRef, Reply, ReplyFrame, ReplyRef, Request, RequestFrame, RequestKind,
+    Context, GetFrame, ItemRef, Reply, ReplyFrame, ReplyRef, Request, RequestFrame, RequestKind,
 };
 use tokio::time::{Instant, timeout};
 
 use super::{Answer, Connection, WRITE_BYTES, time_to_arrive};
 use crate::admission::{Admitted, request_cost};
+use crate::run::RUN_CALLS;
 use crate::{Attempt, Node, RUN_WRITES};
 
 /// How many gets are looked up together. A lookup mostly waits for memory, and a processor can wait
@@ -25,34 +27,66 @@ const RUN_COST: usize = 256 << 10;
 
 pub(super) enum Incoming {
     Answered(Answer),
-    Run(Run),
+    Writes(Run<Attempt>),
+    /// And how many bytes are admitted for each.
+    Calls(Run<(Call, Context)>, usize),
     Request(RequestFrame, Instant, Admitted),
     /// With a request that takes the stream over, if that is why.
     End(Option<RequestFrame>),
 }
 
-/// Writes that are decided, and answered, together.
-pub(super) struct Run {
+/// Requests that are decided, and answered, together.
+pub(super) struct Run<T> {
     pub ids: Vec<u64>,
-    pub attempts: Vec<Attempt>,
+    pub members: Vec<T>,
     pub arrived: Instant,
     /// The shortest of them all.
-    pub timeout_ms: u32,
+    timeout_ms: u32,
     pub admitted: Admitted,
 }
 
-impl Run {
-    /// Adds a request, if it is a write that can be in a run.
-    fn add(&mut self, RequestFrame { id, timeout_ms, context, request }: RequestFrame) -> bool {
-        match request {
-            Request::Write(write) if Attempt::joins_a_run(&write, &context) => {
-                self.timeout_ms = self.timeout_ms.min(timeout_ms);
-                self.ids.push(id);
-                self.attempts.push(Attempt::new(write, &context));
-                true
-            }
-            _ => false,
-        }
+/// A kind of request that forms runs.
+trait RunMember: Sized {
+    /// The most in a run.
+    const MOST: usize;
+
+    /// None if the request is of another kind, or cannot be in a run.
+    fn of(request: Request, context: Context) -> Option<Self>;
+}
+
+impl RunMember for Attempt {
+    const MOST: usize = RUN_WRITES;
+
+    fn of(request: Request, context: Context) -> Option<Self> {
+        let Request::Write(write) = request else { return None };
+        Self::joins_a_run(&write, &context).then(|| Self::new(write, &context))
+    }
+}
+
+impl RunMember for (Call, Context) {
+    const MOST: usize = RUN_CALLS;
+
+    fn of(request: Request, context: Context) -> Option<Self> {
+        let Request::Call(call) = request else { return None };
+        context.via.is_empty().then_some((call, context))
+    }
+}
+
+impl<T> Run<T> {
+    pub fn deadline(&self) -> Instant {
+        self.arrived + Duration::from_millis(self.timeout_ms.into())
+    }
+
+    /// Adds a request, if it can be in this run.
+    fn add(&mut self, RequestFrame { id, timeout_ms, context, request }: RequestFrame) -> bool
+    where
+        T: RunMember,
+    {
+        let Some(member) = T::of(request, context) else { return false };
+        self.timeout_ms = self.timeout_ms.min(timeout_ms);
+        self.ids.push(id);
+        self.members.push(member);
+        true
     }
 }
 
@@ -82,12 +116,25 @@ impl<'a, N: Node> Intake<'a, N> {
         if frame.request.takes_over_its_stream() {
             return Ok(Incoming::End(Some(frame)));
         }
+        let takes_runs = || self.connection.service.takes_runs();
         if matches!(&frame.request, Request::Write(it) if Attempt::joins_a_run(it, &frame.context))
-            && self.connection.service.takes_runs()
+            && takes_runs()
         {
-            return Ok(Incoming::Run(self.take_run(frame, arrived, admitted)));
+            let cost = |len| Some(request_cost(len));
+            return Ok(Incoming::Writes(self.take_run(frame, arrived, admitted, RUN_COST, cost)));
         }
-        let admitted = budget.grow(admitted, frame.request.rules().reply_bytes).await;
+        let reply_bytes = frame.request.rules().reply_bytes;
+        let admitted = budget.grow(admitted, reply_bytes).await;
+        // Only small calls form runs, so each is admitted for its reply.
+        let cost = |len| (request_cost(len) <= reply_bytes).then_some(reply_bytes);
+        if matches!(&frame.request, Request::Call(_) if frame.context.via.is_empty())
+            && cost(len).is_some()
+            && self.reader.has_frame()
+            && takes_runs()
+        {
+            let run = self.take_run(frame, arrived, admitted, usize::MAX, cost);
+            return Ok(Incoming::Calls(run, reply_bytes));
+        }
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
         Ok(Incoming::Request(frame, deadline, admitted))
     }
@@ -143,20 +190,28 @@ impl<'a, N: Node> Intake<'a, N> {
         Some(frames)
     }
 
-    /// The run that starts with `first`. It takes only writes for which there is room at once, since
-    /// a wait for them all would hold up those that could go ahead alone.
-    fn take_run(&mut self, first: RequestFrame, arrived: Instant, admitted: Admitted) -> Run {
-        let (room, timeout_ms) = (admitted.room_beside().min(RUN_COST), first.timeout_ms);
+    /// The run that starts with `first`. It takes only requests for which there is room at once, since
+    /// a wait for them all would hold up those that could go ahead alone. `cost_of` a frame's length
+    /// is None if the frame is too long for a run.
+    fn take_run<T: RunMember>(
+        &mut self,
+        first: RequestFrame,
+        arrived: Instant,
+        admitted: Admitted,
+        most_cost: usize,
+        cost_of: impl Fn(usize) -> Option<usize>,
+    ) -> Run<T> {
+        let (room, timeout_ms) = (admitted.room_beside().min(most_cost), first.timeout_ms);
         // Each frame that fits, with the cost of all up to it.
         let behind = || {
-            self.reader.bodies().take(RUN_WRITES - 1).scan(0, |cost, body| {
-                *cost += request_cost(body.len());
+            self.reader.bodies().take(T::MOST - 1).scan(0, |cost, body| {
+                *cost += cost_of(body.len())?;
                 (*cost <= room).then_some((body, *cost))
             })
         };
         let most = 1 + behind().count();
-        let (ids, attempts) = (Vec::with_capacity(most), Vec::with_capacity(most));
-        let mut run = Run { ids, attempts, arrived, timeout_ms, admitted };
+        let (ids, members) = (Vec::with_capacity(most), Vec::with_capacity(most));
+        let mut run = Run { ids, members, arrived, timeout_ms, admitted };
         run.add(first);
         // The frame that ends the run stays in the buffer, to be read again or refused.
         let joined = behind().take_while(|(body, _)| match decode_request(body) {
@@ -166,7 +221,7 @@ impl<'a, N: Node> Intake<'a, N> {
         if joined.last().is_some_and(|(_, cost)| !run.admitted.try_extend(cost)) {
             // Another stream has just taken the room.
             run.ids.truncate(1);
-            run.attempts.truncate(1);
+            run.members.truncate(1);
         }
         self.reader.skip(run.ids.len() - 1);
         run

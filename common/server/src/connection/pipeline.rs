@@ -1,13 +1,13 @@
 //! Many requests on one stream, answered in any order.
 //!
 //! Gets and writes are the many small requests, and a task for each would cost more than its work.
-//! So the stream's own task answers gets and waits for writes. Only the rest get tasks.
+//! So the stream's own task answers gets and waits for writes. Only the rest get tasks, of which a
+//! run of calls shares one.
 
 use std::future::{pending, ready};
 use std::sync::Arc;
-use std::time::Duration;
 
-use foreshore_model::{Error, Result, Write};
+use foreshore_model::{Call, Error, Result, Write};
 use foreshore_net::{FrameReader, FrameWriter, Frames, close_with};
 use foreshore_protocol::{Context, Reply, Request, RequestFrame, RequestKind};
 use futures::FutureExt;
@@ -18,10 +18,16 @@ use tokio::time::Instant;
 
 use super::intake::{Incoming, Intake, Run};
 use super::{Answer, Connection, WRITE_BYTES, flush_unless_stalled, push_result};
-use crate::{Admitted, Node};
+use crate::{Admitted, Attempt, Node};
 
 /// About the size of the frame that answers one put.
 const RECEIPT_BYTES: usize = 128;
+
+/// What a task has answered, and the tasks to which it has left the rest of its requests.
+struct TaskOutput {
+    answer: Answer,
+    rest: Vec<oneshot::Receiver<TaskOutput>>,
+}
 
 /// Replies that QUIC has yet to take, and the admissions that they hold until it does.
 struct Outgoing<'a> {
@@ -81,7 +87,7 @@ impl<N: Node> Connection<N> {
         let mut incoming =
             Box::pin(stream::unfold(&mut intake, async |it| Some((it.next().await, it))));
         // Not a channel, which would keep room for dozens of answers on every quiet stream.
-        let mut from_tasks = FuturesUnordered::<oneshot::Receiver<Answer>>::new();
+        let mut from_tasks = FuturesUnordered::<oneshot::Receiver<TaskOutput>>::new();
         let (mut is_reading, mut writes) = (true, FuturesUnordered::new());
         let (mut out, mut end) = (Outgoing { writer, held: Vec::new() }, Ok(None));
         loop {
@@ -90,9 +96,10 @@ impl<N: Node> Connection<N> {
                 biased;
                 // Without `unconstrained`, tokio's task budget would make each ready write yield.
                 Some(answer) = unconstrained(writes.next()), if !is_full => out.add(answer),
-                Some(answer) = unconstrained(from_tasks.next()), if !is_full => {
-                    if let Ok(answer) = answer {
+                Some(output) = unconstrained(from_tasks.next()), if !is_full => {
+                    if let Ok(TaskOutput { answer, rest }) = output {
                         out.add(answer);
+                        from_tasks.extend(rest);
                     }
                 }
                 Some(next) = incoming.next(), if !is_full && is_reading => match next {
@@ -101,9 +108,10 @@ impl<N: Node> Connection<N> {
                         let answer = self.answer_write(id, write, context, deadline, admitted);
                         writes.push(answer.left_future());
                     }
-                    Ok(Incoming::Run(run)) => writes.push(self.answer_run(run).right_future()),
-                    Ok(Incoming::Request(frame, deadline, admitted)) => {
-                        from_tasks.push(self.answer_in_task(frame, deadline, admitted));
+                    Ok(Incoming::Writes(run)) => writes.push(self.answer_writes(run).right_future()),
+                    Ok(Incoming::Calls(run, each)) => from_tasks.push(self.answer_calls(run, each)),
+                    Ok(Incoming::Request(RequestFrame { id, context, request, .. }, deadline, admitted)) => {
+                        from_tasks.push(self.answer_in_task(id, request, context, deadline, admitted));
                     }
                     Ok(Incoming::End(takeover)) => (is_reading, end) = (false, Ok(takeover)),
                     Err(error) => (is_reading, end) = (false, Err(error)),
@@ -155,31 +163,73 @@ impl<N: Node> Connection<N> {
         async { Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames } }
     }
 
-    async fn answer_run(&self, run: Run) -> Answer {
-        let Run { ids, attempts, arrived, timeout_ms, admitted } = run;
-        let (service, _unanswered) = (&self.service, self.tasks.requests.token());
-        let deadline = arrived + Duration::from_millis(timeout_ms.into());
-        let replies = service.write_all(&self.identity, attempts, deadline, admitted.lane()).await;
-        service.meters.record(RequestKind::Write, arrived.elapsed(), ids.len() as u64);
-        let mut frames = Frames::with_capacity(ids.len() * RECEIPT_BYTES, self.compress);
-        for (id, reply) in ids.into_iter().zip(&replies) {
-            if let Err(error) = reply {
-                service.meters.record_error(RequestKind::Write, error);
+    async fn answer_writes(&self, run: Run<Attempt>) -> Answer {
+        let (deadline, _unanswered) = (run.deadline(), self.tasks.requests.token());
+        let Run { ids, members, arrived, admitted, .. } = run;
+        let replies = self.service.write_all(&self.identity, members, deadline, admitted.lane());
+        let replies = ids.into_iter().zip(replies.await);
+        self.encode_run(RequestKind::Write, replies, arrived, admitted).await
+    }
+
+    /// `each` is how many bytes are admitted for each call.
+    fn answer_calls(
+        self: &Arc<Self>,
+        run: Run<(Call, Context)>,
+        each: usize,
+    ) -> oneshot::Receiver<TaskOutput> {
+        let (output, receiver) = oneshot::channel();
+        let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
+        self.tasks.spawn(async move {
+            let (deadline, _unanswered) = (run.deadline(), unanswered);
+            let Run { ids, members, arrived, mut admitted, .. } = run;
+            let Self { service, identity, .. } = &*connection;
+            let replies = service.call_all(identity, &members, deadline, admitted.lane()).await;
+            let (mut answered, mut rest) = (Vec::with_capacity(ids.len()), Vec::new());
+            for ((id, (call, context)), reply) in ids.into_iter().zip(members).zip(replies) {
+                match reply {
+                    Some(reply) => answered.push((id, reply)),
+                    None => {
+                        let (call, own) = (Request::Call(call), admitted.split_off(each));
+                        rest.push(connection.answer_in_task(id, call, context, deadline, own));
+                    }
+                }
             }
-            push_result(&mut frames, id, reply);
+            let answer =
+                connection.encode_run(RequestKind::Call, answered.into_iter(), arrived, admitted);
+            output.send(TaskOutput { answer: answer.await, rest }).ok();
+        });
+        receiver
+    }
+
+    fn encode_run(
+        &self,
+        kind: RequestKind,
+        replies: impl ExactSizeIterator<Item = (u64, Result<Reply>)>,
+        arrived: Instant,
+        admitted: Admitted,
+    ) -> impl Future<Output = Answer> {
+        let meters = &self.service.meters;
+        meters.record(kind, arrived.elapsed(), replies.len() as u64);
+        let mut frames = Frames::with_capacity(replies.len() * RECEIPT_BYTES, self.compress);
+        for (id, reply) in replies {
+            if let Err(error) = &reply {
+                meters.record_error(kind, error);
+            }
+            push_result(&mut frames, id, &reply);
         }
-        drop(replies);
-        Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames }
+        async { Answer { admitted: self.budget.grow(admitted, frames.bytes()).await, frames } }
     }
 
     fn answer_in_task(
         self: &Arc<Self>,
-        RequestFrame { id, context, request, .. }: RequestFrame,
+        id: u64,
+        request: Request,
+        context: Context,
         deadline: Instant,
         admitted: Admitted,
-    ) -> oneshot::Receiver<Answer> {
+    ) -> oneshot::Receiver<TaskOutput> {
         self.prompts.note(&request);
-        let (answer, answered) = oneshot::channel();
+        let (output, receiver) = oneshot::channel();
         let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {
             let _unanswered = unanswered;
@@ -192,9 +242,10 @@ impl<N: Node> Connection<N> {
                 all.retain(|it| !matches!(it.index, foreshore_model::Index::Text(_)));
             }
             timing.stop(&reply);
+            let answer = connection.encode(id, reply, admitted).await;
             // If the stream has gone, so has anyone who wanted this.
-            answer.send(connection.encode(id, reply, admitted).await).ok();
+            output.send(TaskOutput { answer, rest: Vec::new() }).ok();
         });
-        answered
+        receiver
     }
 }

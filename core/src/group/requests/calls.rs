@@ -5,7 +5,8 @@
 //! validation alone makes calls serializable.
 //!
 //! A function whose calls are short runs on the request's own task. Any other waits for the limiter,
-//! and runs on a thread that may block.
+//! and runs on a thread that may block. Short calls that arrive together run one after another on such
+//! a thread, which takes one hand-off for them all, and are committed by one job.
 
 use std::sync::Arc;
 
@@ -13,14 +14,18 @@ use foreshore_engine::delayed::Slot;
 use foreshore_engine::{IdempotencyKey, Run};
 use foreshore_model::catalog::Member;
 use foreshore_model::{Call, CallOrigin, CallResult, Error, ErrorKind, Priority, Result};
+use foreshore_protocol::Context;
 use foreshore_server::{CallLimiter, Lane, RequestContext, blocking};
 use foreshore_state::Snapshot;
 use tokio::time::{Instant, timeout_at};
 
-use super::writes::cost_of;
+use super::writes::{JOB_BYTES, cost_of};
 use crate::group::Group;
 use crate::group::functions::Held;
 use crate::group::sequencer::{Cost, Sequencer};
+
+/// For fewer short calls, a hand-off to another thread costs more than it saves.
+const FEWEST_TO_HAND_OFF: usize = 4;
 
 /// A call, by a caller whose grant allows it.
 pub struct PendingCall {
@@ -41,9 +46,77 @@ type CallOutcome = Result<CallResult>;
 
 impl Group {
     pub async fn call(self: &Arc<Self>, call: Call, cx: RequestContext) -> Result<CallResult> {
-        let (caller, heard, is_repeat) = (cx.caller.member, cx.context.heard, cx.context.repeat);
-        let pending = PendingCall { caller, call, origin: None, heard, is_repeat, delayed: None };
+        let pending = PendingCall::direct(cx.caller.member, call, &cx.context);
         self.decide(pending, cx.lane, cx.deadline).await?
+    }
+
+    /// Makes those of `calls` that are short and need not wait for a record. The others get None, and
+    /// have had no effect.
+    pub async fn call_short(
+        self: &Arc<Self>,
+        calls: &[(Call, Context)],
+        cx: &RequestContext,
+    ) -> Vec<Option<CallOutcome>> {
+        let pending = |(call, context): &(Call, _)| {
+            PendingCall::direct(cx.caller.member.clone(), call.clone(), context)
+        };
+        let runs = self.run_short(calls.iter().map(pending).collect()).await;
+        let (mut outcomes, mut held) = (vec![None; calls.len()], Vec::with_capacity(calls.len()));
+        let (mut indexes, mut to_commit) = (Vec::new(), Vec::with_capacity(runs.len()));
+        for (at, pending, run) in runs {
+            if let Ok(run) = &run {
+                outcomes[at] = self.outcome_without_commit(&pending, run).transpose();
+                if outcomes[at].is_some() || !self.functions().try_lock(run, &mut held) {
+                    continue;
+                }
+            }
+            indexes.push(at);
+            to_commit.push((pending, run));
+        }
+        let costs = to_commit.iter().map(|(pending, run)| pending.cost_to_commit(run));
+        let Some(cost) = costs.reduce(Cost::and) else { return outcomes };
+        let job = self.submit_costing((cx.lane, cost, indexes.len()), cx.deadline, |sequencer| {
+            let full = sequencer.open_bytes() + JOB_BYTES;
+            let commit = |(pending, run): (PendingCall, _)| match sequencer.open_bytes() < full {
+                true => pending.commit(run, sequencer).unwrap_or_else(|error| Some(Err(error))),
+                false => None,
+            };
+            Ok(Vec::from_iter(to_commit.into_iter().map(commit)))
+        });
+        let committed = job.await.unwrap_or_else(|error| vec![Some(Err(error)); indexes.len()]);
+        for (at, outcome) in indexes.into_iter().zip(committed) {
+            outcomes[at] = outcome;
+        }
+        outcomes
+    }
+
+    /// The calls that were short, each with its index and its run.
+    async fn run_short(
+        self: &Arc<Self>,
+        calls: Vec<PendingCall>,
+    ) -> Vec<(usize, PendingCall, Result<Run>)> {
+        static FEWEST: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+            std::env::var("FSX_FEWEST").map_or(FEWEST_TO_HAND_OFF, |it| it.parse().unwrap())
+        }); // EXPERIMENT
+        let (group, is_worth_a_thread) = (self.clone(), calls.len() >= *FEWEST);
+        let run_all = move || {
+            let (view, now) = (group.view(), group.now());
+            let run = |(at, pending): (_, PendingCall)| {
+                let call = (&pending.call, None);
+                let run = group.plugins().run_inline(view.clone(), &pending.caller, call, now)?;
+                Some((at, pending, run))
+            };
+            calls.into_iter().enumerate().filter_map(run).collect()
+        };
+        if !is_worth_a_thread {
+            return run_all();
+        }
+        let permit = self.functions().run_threads.clone().acquire_owned().await;
+        let running = blocking(move || {
+            let _while_running = permit;
+            Ok(run_all())
+        });
+        running.await.unwrap_or_default()
     }
 
     /// Fails if the call could not be decided, and is worth making again.
@@ -62,11 +135,8 @@ impl Group {
                 None => Box::pin(self.run_blocking(&pending, deadline)).await?,
             };
             if let Ok(run) = &run {
-                if !run.is_read_only() {
-                    self.check_disk_space()?;
-                } else if self.is_always_current() && !self.needs_an_outcome(&pending)? {
-                    let (position, value) = (run.position, run.value.clone());
-                    return Ok(Ok(CallResult { position, value, entry: None }));
+                if let Some(result) = self.outcome_without_commit(&pending, run)? {
+                    return Ok(Ok(result));
                 }
                 if !self.functions().lock(run, &mut held, deadline).await? {
                     continue;
@@ -79,6 +149,19 @@ impl Group {
                 return Ok(outcome);
             }
         }
+    }
+
+    /// The result of a run that need not go to the sequencer. Fails if it must not.
+    fn outcome_without_commit(&self, call: &PendingCall, run: &Run) -> Result<Option<CallResult>> {
+        if !run.is_read_only() {
+            return self.check_disk_space().map(|()| None);
+        }
+        let is_final = self.is_always_current() && !self.needs_an_outcome(call)?;
+        Ok(is_final.then(|| CallResult {
+            position: run.position,
+            value: run.value.clone(),
+            entry: None,
+        }))
     }
 
     /// Whether a read-only call must go to the sequencer, to return or store its idempotent outcome.
@@ -109,6 +192,11 @@ impl Group {
 }
 
 impl PendingCall {
+    fn direct(caller: Arc<Member>, call: Call, context: &Context) -> Self {
+        let (heard, is_repeat) = (context.heard, context.repeat);
+        Self { caller, call, origin: None, heard, is_repeat, delayed: None }
+    }
+
     fn cost_to_commit(&self, run: &Result<Run>) -> Cost {
         match run {
             _ if self.delayed.is_some() => Cost::Blocking,

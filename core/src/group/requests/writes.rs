@@ -20,7 +20,7 @@ use crate::group::sequencer::{Cost, Sequencer};
 
 /// A run's job ends once it has added this much to its batch, and the rest of the run gets another.
 /// A small write can add much, since its commit carries the value that it replaces.
-const JOB_BYTES: usize = 512 << 10;
+pub(super) const JOB_BYTES: usize = 512 << 10;
 
 /// A larger write is evaluated on a blocking thread. So is one with a range delete or a patch, whose
 /// work depends on what is stored.

@@ -25,6 +25,36 @@ async fn sixty_four_callers_on_one_counter_all_succeed_and_the_sum_is_exact() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn calls_that_arrive_together_each_count_once_and_fail_alone() {
+    let cluster = core_with("counter").await;
+    let db = cluster.client("caller", calling("counter", "n"), None).await;
+    cluster.admin.write(Put::new("n", "text", "\"tea\"")).await.unwrap();
+    // Early rounds show that the function is short. In each, five calls share a record.
+    for round in 0..20 {
+        let add = async |n: i64| {
+            let id = match n {
+                7 => "text".into(),
+                _ if n % 10 == 0 => "shared".into(),
+                _ => format!("own-{n}"),
+            };
+            let plugin = if n == 44 { "not-granted" } else { "counter" };
+            call(&db, plugin, "add", json!({"ns": "n", "id": id, "by": n % 10 + 1})).await
+        };
+        let mut shared = Vec::new();
+        for (n, sum) in (0..).zip(join_all((0..50).map(add)).await) {
+            match n {
+                7 => assert_eq!(sum.unwrap_err().kind(), ErrorKind::Plugin),
+                44 => assert_eq!(sum.unwrap_err().kind(), ErrorKind::Denied),
+                _ if n % 10 == 0 => shared.push(sum.unwrap().as_i64().unwrap()),
+                _ => assert_eq!(sum.unwrap(), (round + 1) * (n % 10 + 1)),
+            }
+        }
+        shared.sort_unstable();
+        assert_eq!(shared, Vec::from_iter(5 * round + 1..=5 * round + 5));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn transfers_never_overdraw_and_every_sum_sees_all_the_money() {
     let cluster = core_with("probe").await;
     let db = &cluster.admin;
