@@ -143,7 +143,10 @@ async fn delay(world: &Rc<World>) {
     let (task, trace): (Task, _) = if world.rng.chance(0.5) {
         let put = Put::new(REGISTERS, some_id(world), unique_value(world));
         world.oracle.lock().will_put(&put);
-        (Write { request: Some(lone_id(world)), ..put.clone().into() }.into(), Trace::Put(put))
+        (
+            Write { request: Some(lone_id(world)), ..put.clone().into() }.into(),
+            Trace::Put(put.into()),
+        )
     } else {
         let (call, bit) = some_call(world);
         (call.into(), Trace::Bit(bit))

@@ -17,7 +17,7 @@ use crate::setting::{FACTS, REGISTERS, SINK};
 
 /// What a delayed task leaves when it runs. That it leaves it only once is checked for every write.
 pub enum Trace {
-    Put(Put),
+    Put(Box<Put>),
     Bit((String, i64)),
 }
 
