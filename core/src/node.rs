@@ -77,7 +77,8 @@ impl CoreNode {
         let problems = move || {
             let (group, backups, sinks, delayed) = &sources;
             let inactive = group.awaits_activation().then(|| NOT_ACTIVATED.into());
-            [inactive, backups.problem(), sinks.problem(), delayed.problem()]
+            let tokens = group.expiring_tokens();
+            [inactive, backups.problem(), sinks.problem(), delayed.problem(), tokens]
                 .into_iter()
                 .flatten()
                 .collect()

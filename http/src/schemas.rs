@@ -238,6 +238,10 @@ objects! {
         version: Option<String>, upstream: Option<String>, upstream_name: Option<String>,
         pending: Option<u64>, rejected: Option<u64>, problem: Option<String>, connected: bool,
         state: Option<EdgeState>, shared_grant: Option<String>,
+        /// It has a bearer token, and not a certificate
+        bearer: bool,
+        /// When its newest token expires
+        expires_at: Option<i64>,
         /// Seconds
         lag: Option<f64>
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use foreshore::{Db, Error, Grant, Result, Role};
-use foreshore_json::options::{AccessOptions, Callable, InviteOptions, SharedGrantOption, one_of};
+use foreshore_json::options::{
+    AccessOptions, Callable, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions, one_of,
+};
 use serde_json::json;
 
 use super::member_list;
@@ -74,11 +76,18 @@ pub struct InviteArgs {
 pub struct TokenArgs {
     /// The new member's name; `member revoke NAME` ends the token
     name: String,
-    /// What kind of member it is
-    #[arg(long, default_value = "client", value_parser = one_of::<Role>(&["client", "admin"]))]
-    role: Role,
+    /// What kind of member it is [default: client]
+    #[arg(long, value_parser = one_of::<Role>(&["client", "admin"]))]
+    role: Option<Role>,
     #[command(flatten)]
     grant: GrantFlags,
+    #[command(flatten)]
+    options: TokenOptions,
+    /// Give a member that has a token its next one; its role and grant stay as they are
+    #[arg(long, conflicts_with_all = ["role", "AccessOptions", "Callable", "SharedGrantOption"])]
+    replace: bool,
+    #[command(flatten)]
+    overlap: OverlapOption,
 }
 
 #[derive(Args)]
@@ -98,9 +107,17 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
     session.report(&ticket, json!({"ticket": ticket}))
 }
 
-pub async fn token(session: &Session, TokenArgs { name, role, grant }: TokenArgs) -> Result<()> {
-    let (grant, shared) = grant.for_member(&name, role);
-    let token = session.connect().await?.add_bearer(&name, role, grant, shared).await?;
+pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
+    let TokenArgs { name, role, grant, options, replace, overlap } = args;
+    let token = if replace {
+        session.connect().await?.replace_token(options.replacement(name, overlap)).await?
+    } else if overlap.overlap.is_some() {
+        return Err(Error::invalid("--overlap is only for --replace"));
+    } else {
+        let role = role.unwrap_or(Role::Client);
+        let (grant, shared) = grant.for_member(&name, role);
+        session.connect().await?.create_token_with(options.token(name, role, grant, shared)).await?
+    };
     session.report(&token, json!({"token": token}))
 }
 

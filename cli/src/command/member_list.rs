@@ -15,6 +15,8 @@ use crate::table::{Table, or_dash};
 
 /// On a terminal, more would scroll the worst out of sight.
 const SHOWN_ON_A_TERMINAL: u64 = 50;
+/// In microseconds.
+const SECOND: i64 = 1_000_000;
 
 #[derive(Args)]
 pub struct ListArgs {
@@ -56,6 +58,7 @@ fn print(members: Vec<MemberStatus>) -> Result<()> {
         "UPSTREAM",
         "PENDING",
         "REJECTED",
+        "EXPIRES",
         "GRANT",
     ]);
     let now = Timestamp::from(SystemTime::now());
@@ -79,6 +82,11 @@ fn print(members: Vec<MemberStatus>) -> Result<()> {
             or_dash(report.and_then(|report| report.upstream.as_ref())),
             or_dash(report.map(|report| report.pending)),
             or_dash(report.map(|report| report.rejected)),
+            match member.expires_at {
+                Some(end) if end <= now => "expired".into(),
+                Some(end) => Timestamp::from_micros(end.as_micros() / SECOND * SECOND).to_string(),
+                None => or_dash(member.is_bearer.then_some("never")),
+            },
             match member.shared_grant {
                 Some(shared) => format!("{} (shares {shared})", describe(role, grant)),
                 None => describe(role, grant),

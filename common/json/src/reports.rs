@@ -75,6 +75,8 @@ pub fn member(member: &MemberStatus) -> Value {
         "grant": grant(&member.grant),
         "shared_grant": member.shared_grant,
         "ephemeral": member.lapses_after.is_some(),
+        "bearer": member.is_bearer,
+        "expires_at": member.expires_at,
         "last_seen": member.last_seen,
         "connected": member.connected,
         "state": member.state,

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
+pub use crate::token::{NewToken, ReplaceToken};
 use crate::{Format, Grant, Mode, NewSink, Order, Role, Rule, TextIndex, Value, VectorIndex};
 
 #[doc(hidden)]
@@ -44,6 +45,14 @@ pub enum Admin {
         secret_hash: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         shared_grant: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        expires: Option<Duration>,
+    },
+    ReplaceBearer {
+        name: String,
+        secret_hash: String,
+        expires: Option<Duration>,
+        overlap: Duration,
     },
     SetGrant {
         member: String,

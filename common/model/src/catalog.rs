@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
+pub use crate::token::BearerToken;
 use crate::{Grant, Role, Timestamp};
 
 /// Facts about the whole cluster.
@@ -38,8 +39,8 @@ pub struct Member {
     pub role: Role,
     /// What it may do now, with what a shared grant gives it.
     pub grant: Grant,
-    /// The fingerprint of its public key or token, so that a name can be revoked and given out
-    /// again.
+    /// The fingerprint of its public key or first token, so that a name can be revoked and given
+    /// out again.
     pub key: String,
     /// For an ephemeral member, how long it may be away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -47,6 +48,10 @@ pub struct Member {
     /// What `grant` is made of, if the member has a shared grant. An edge is never told.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared: Option<Arc<Sharing>>,
+    /// The tokens that identify it in place of `key`, newest first. Empty unless its token expires
+    /// or has been replaced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tokens: Vec<BearerToken>,
 }
 
 /// The two parts of the grant of a member that has a shared one.
@@ -59,6 +64,11 @@ pub struct Sharing {
 }
 
 impl Member {
+    /// One that has only a grant of its own, and neither lapses nor expires.
+    pub fn new(name: String, role: Role, grant: Grant, key: String) -> Self {
+        Self { name, role, grant, key, lapses_after: None, shared: None, tokens: Vec::new() }
+    }
+
     /// The name of its shared grant, if it has one.
     pub fn shared_grant(&self) -> Option<&str> {
         self.shared.as_ref().map(|sharing| sharing.name.as_str())

@@ -72,6 +72,7 @@ pub mod splice;
 mod status;
 mod text_index;
 mod time;
+mod token;
 pub mod units;
 pub mod verify;
 mod watch;

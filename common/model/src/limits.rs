@@ -84,6 +84,8 @@ limits! {
     LIVE_ITEMS = ("result of a live query", 10_000, "items");
     /// Their ids, keys, values, vectors and sort keys, with [`ENVELOPE`] for each.
     LIVE_BYTES = ("size of a live query's result", 8 * MIB, "bytes");
+    /// The newest, and those that it has replaced and that still work.
+    TOKENS = ("list of a member's tokens", 8, "tokens");
     SINKS = ("list of sinks", 64, "sinks");
     URL = ("URL", 4 * KIB, "bytes");
     /// The number of queries, times `k`.

@@ -164,6 +164,12 @@ pub struct MemberStatus {
     pub shared_grant: Option<String>,
     /// For an ephemeral member, how long it may be away.
     pub lapses_after: Option<Duration>,
+    /// Whether it has a bearer token, and not a certificate.
+    #[serde(default)]
+    pub is_bearer: bool,
+    /// When its newest token expires, if it has one that does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
     /// None if it has not been heard from.
     pub last_seen: Option<Timestamp>,
     /// Whether an edge's reports are arriving, or any other member has a connection to a core. An

@@ -81,7 +81,7 @@ mod tests {
         let take = |caller: usize, plugin| {
             let (name, role) = (caller.to_string(), foreshore_model::Role::Client);
             let (grant, key) = Default::default();
-            let caller = Member { name, role, grant, key, lapses_after: None, shared: None };
+            let caller = Member::new(name, role, grant, key);
             limiter.take(&caller, &Call::new(plugin, "f", "null"), later).now_or_never()
         };
         let taken: Vec<_> = (0..RUNNING).filter_map(|caller| take(caller, "spins")).collect();

@@ -46,7 +46,7 @@ impl Identity {
         match self {
             Self::Local => Ok(catalog.members.get(&own.name).unwrap_or(own).clone()),
             Self::Peer(peer) => {
-                match catalog.member(&peer.name).filter(|member| member.key == peer.key) {
+                match catalog.member(&peer.name).filter(|member| member.has_key(&peer.key)) {
                     Some(member) => Ok(member.clone()),
                     None if [peer.role, own.role] == [Role::Core; 2] => other_core(peer, catalog),
                     None if catalog.coverage.members.contains(&peer.name, peer.role) => {
@@ -143,14 +143,7 @@ fn other_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
         return Err(cluster::core_removed_error());
     }
     let Peer { name, role, key } = peer.clone();
-    Ok(Arc::new(Member {
-        name,
-        role,
-        grant: Grant::everything(),
-        key,
-        lapses_after: None,
-        shared: None,
-    }))
+    Ok(Arc::new(Member::new(name, role, Grant::everything(), key)))
 }
 
 fn named<'a>(name: &str, own: &Member, catalog: &'a Catalog) -> Result<&'a Arc<Member>> {

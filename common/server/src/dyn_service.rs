@@ -106,6 +106,8 @@ impl<N: Node> DynService for PooledService<N> {
     ) -> BoxFuture<'a, Result<Reply>> {
         let RequestOptions { identity, context, deadline, lane } = options;
         Box::pin(async move {
+            // A large value takes many requests under one header.
+            self.service.token_time_left(identity)?;
             let timing = self.service.meters.start(request.rules().kind);
             let reply = self.service.answer(identity, request, context, deadline, lane).await;
             timing.stop(&reply);
@@ -120,7 +122,8 @@ impl<N: Node> DynService for PooledService<N> {
     ) -> BoxFuture<'a, Result<Events>> {
         let RequestOptions { identity, context, deadline, .. } = options;
         Box::pin(async move {
-            Ok(self.service.watch(identity, watch, context, deadline).await?.into_events())
+            let events = self.service.watch(identity, watch, context, deadline).await?;
+            Ok(self.service.until_token_expires(identity, events.into_events()))
         })
     }
 
@@ -129,6 +132,10 @@ impl<N: Node> DynService for PooledService<N> {
         query: Query,
         options: RequestOptions<'a>,
     ) -> BoxFuture<'a, Result<Updates>> {
-        self.service.live(options.identity, query, options.context, options.deadline)
+        let RequestOptions { identity, context, deadline, .. } = options;
+        Box::pin(async move {
+            let updates = self.service.live(identity, query, context, deadline).await?;
+            Ok(self.service.until_token_expires(identity, updates))
+        })
     }
 }

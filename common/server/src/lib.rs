@@ -35,6 +35,7 @@ mod server;
 mod service;
 mod slots;
 mod steady_clock;
+mod token_expiry;
 mod views;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};

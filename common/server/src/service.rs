@@ -188,6 +188,7 @@ impl<N: Node> Service<N> {
             wait_for(node, deadline, |view| member(view).is_ok()).await;
         }
         self.member(&identity)?;
+        self.token_time_left(&identity)?;
         if let Identity::Peer(peer) = &identity {
             node.serve(peer);
         }

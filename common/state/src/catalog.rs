@@ -18,7 +18,9 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
 use foreshore_model::feed::{MemberClass, Members};
-use foreshore_model::{Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Role, Sink};
+use foreshore_model::{
+    Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Role, Sink, Timestamp,
+};
 use serde::de::DeserializeOwned;
 
 pub use self::by_name::ByName;
@@ -26,6 +28,7 @@ use self::by_name::{Held, NameSet};
 pub use self::coverage::{Coverage, CoveredSince};
 use self::groups::Groups;
 pub use self::tickets::Tickets;
+use self::tickets::{EXPIRY_DIGITS, expiry_key};
 use crate::keys::{self, Scoped};
 use crate::{Direction, Snapshot, Table};
 
@@ -120,6 +123,8 @@ pub struct Catalog {
     names_by_key: ByName<String>,
     /// The members that are not edges.
     clients: NameSet,
+    /// The members whose newest token expires, by [`expiry_key`].
+    expiring: NameSet,
     /// The members that have each shared grant.
     sharers: Groups,
     /// The incarnations that may have range tombstones, in order. Reads of the others skip that lookup.
@@ -208,6 +213,9 @@ impl Catalog {
                 self.revocations = Arc::default();
             }
             self.clients.remove(name);
+            if let Some(end) = old.expires_at() {
+                self.expiring.remove(&expiry_key(end, name));
+            }
             if self.names_by_key.get(&old.key).is_some_and(|it| it.as_str() == name) {
                 self.names_by_key.remove(&old.key);
             }
@@ -218,6 +226,9 @@ impl Catalog {
         let Some(mut member) = member else { return };
         if member.role != Role::Edge {
             self.clients.insert(name);
+        }
+        if let Some(end) = member.expires_at() {
+            self.expiring.insert(&expiry_key(end, name));
         }
         self.names_by_key.insert(member.key.clone(), Arc::new(name.to_owned()));
         if let Some(shared) = member.shared_grant() {
@@ -241,6 +252,13 @@ impl Catalog {
     /// The member whose certificate has this key.
     pub fn member_with_key(&self, key: &str) -> Option<&Arc<Member>> {
         self.members.get(self.names_by_key.get(key)?)
+    }
+
+    /// The members whose newest token expires by `time`, and when it does, the earliest first.
+    pub fn expiring_by(&self, time: Timestamp) -> impl Iterator<Item = (&str, Timestamp)> {
+        let names = self.expiring.iter().map(|key| &key[EXPIRY_DIGITS..]);
+        let ends = names.filter_map(|name| Some((name, self.members.get(name)?.expires_at()?)));
+        ends.take_while(move |(_, end)| *end <= time)
     }
 
     /// The members that have this shared grant, by name.
@@ -326,14 +344,7 @@ mod tests {
     fn with(catalog: &Catalog, name: &str, key: Option<&str>) -> Catalog {
         let row = key.map(|key| {
             let (name, key, grant) = (name.into(), key.into(), Grant::default());
-            Entry::encode(&Member {
-                name,
-                role: Role::Edge,
-                grant,
-                key,
-                lapses_after: None,
-                shared: None,
-            })
+            Entry::encode(&Member::new(name, Role::Edge, grant, key))
         });
         let mut next = catalog.clone();
         next.observe(&Entry::Member(name).key(), row.as_ref()).unwrap();

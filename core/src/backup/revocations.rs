@@ -5,6 +5,7 @@
 //!
 //! A shared grant is cut to what every later version allowed. A member keeps sharing it if that
 //! leaves it just what it had throughout, and otherwise gets exactly that as a grant of its own.
+//! A token that was replaced later ends when it did then.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
@@ -12,7 +13,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use foreshore_engine::Txn;
-use foreshore_model::catalog::{Cluster, Member};
+use foreshore_model::catalog::{BearerToken, Cluster, Member};
 use foreshore_model::commit::Effect;
 use foreshore_model::{ErrorKind, Grant, Position, Result, Role, Sink, Timestamp};
 use foreshore_state::{Catalog, Entry, Snapshot, Store};
@@ -41,6 +42,8 @@ pub struct KeptRevocations {
 pub struct Revocations {
     revoked: HashSet<String>,
     grants: HashMap<String, Grant>,
+    /// For each bearer, the tokens that every later version had, with their earliest expiry.
+    tokens: HashMap<String, Vec<BearerToken>>,
     /// By name, what every later version of a shared grant allowed.
     shared_grants: HashMap<String, Grant>,
     /// The later changes of members and shared grants, which tell who had which version.
@@ -80,8 +83,13 @@ impl Revocations {
         Ok(())
     }
 
-    fn observe_member(&mut self, Member { key, role, grant, .. }: &Member) {
+    fn observe_member(&mut self, member @ Member { key, role, grant, .. }: &Member) {
         narrow(&mut self.grants, key, grant);
+        if member.is_bearer() {
+            let later = member.all_tokens();
+            let least = self.tokens.entry(key.clone()).or_insert_with(|| later.clone());
+            least.retain_mut(|token| shorten(token, &later));
+        }
         self.cores.extend((*role == Role::Core).then(|| key.clone()));
     }
 
@@ -125,6 +133,17 @@ impl Revocations {
         self.revoked.contains(key) || self.after_gap.as_ref().is_some_and(lacks)
     }
 
+    /// The member with its tokens cut short, if a later replacement did that.
+    fn with_later_expiry(&self, member: &Member, now: Timestamp) -> Option<Member> {
+        let (later, mut tokens) = (self.tokens.get(&member.key)?, member.all_tokens());
+        for token in &mut tokens {
+            if !shorten(token, later) {
+                token.end_by(now);
+            }
+        }
+        (tokens != member.all_tokens()).then(|| Member { tokens, ..member.clone() })
+    }
+
     fn is_dropped(&self, Sink { settings, key, .. }: &Sink) -> bool {
         let lacks =
             |later: &Catalog| later.sinks.get(&settings.name).is_none_or(|it| it.key != *key);
@@ -151,9 +170,12 @@ impl Revocations {
             }
             kept.narrowed.extend((least != member.grant).then(|| member.name.clone()));
             let by_sharing = member.shared_grant().and_then(cut).map(|it| member.under(Some(&it)));
+            let shortened = self.with_later_expiry(member, txn.now());
             if least != by_sharing.as_ref().unwrap_or(member).grant {
-                let alone = Member { grant: least, shared: None, ..Member::clone(member) };
-                txn.set_entry(entry, &alone)?;
+                let member = shortened.unwrap_or_else(|| Member::clone(member));
+                txn.set_entry(entry, &Member { grant: least, shared: None, ..member })?;
+            } else if let Some(member) = shortened {
+                txn.set_entry(entry, &member)?;
             }
         }
         // After the members, so that each one's change says what it could do before the commit.
@@ -175,6 +197,15 @@ impl Revocations {
 fn narrow(grants: &mut HashMap<String, Grant>, id: &str, grant: &Grant) {
     let least = grants.entry(id.to_owned()).or_insert_with(|| grant.clone());
     *least = least.intersection(grant);
+}
+
+/// Has a token expire no later than it does in `later`. False if it is not there.
+fn shorten(token: &mut BearerToken, later: &[BearerToken]) -> bool {
+    let Some(same) = later.iter().find(|it| it.key == token.key) else { return false };
+    if let Some(end) = same.expires_at {
+        token.end_by(end);
+    }
+    true
 }
 
 impl Repository {

@@ -84,8 +84,7 @@ mod tests {
         catalog.coverage = Arc::new(Coverage { members: named(covered), ..Coverage::default() });
         for name in present.split_whitespace() {
             let (key, role, grant) = (name.into(), Role::Edge, Grant::default());
-            let member =
-                Member { name: name.into(), role, grant, key, lapses_after: None, shared: None };
+            let member = Member::new(name.into(), role, grant, key);
             catalog.observe(&Entry::Member(name).key(), Some(&Entry::encode(&member))).unwrap();
         }
         catalog

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_model::admin::{Admin, Invite, NewNamespace};
+use foreshore_model::admin::{Admin, Invite, NewNamespace, NewToken, ReplaceToken};
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, LogLine, PluginRequest, Usage};
 use foreshore_model::{
@@ -64,34 +64,24 @@ impl Db {
         self.send(requests::Invite(Box::new(invite))).await
     }
 
-    /// Adds a client or an admin that uses the HTTP API, and returns its bearer token. No node keeps
-    /// the token, so it cannot be shown again.
+    /// Adds a client or an admin that uses the HTTP API, and returns its bearer token, which lasts
+    /// for 90 days. No node keeps the token, so it cannot be shown again.
     pub async fn create_token(&self, name: &str, role: Role, grant: Grant) -> Result<String> {
-        self.add_bearer(name, role, grant, None).await
+        self.create_token_with(NewToken::new(name, role, grant)).await
     }
 
-    /// As [`Db::create_token`], for a client that has a shared grant as well as `own`.
-    pub async fn create_token_sharing(
-        &self,
-        name: &str,
-        shared_grant: &str,
-        own: Grant,
-    ) -> Result<String> {
-        self.add_bearer(name, Role::Client, own, Some(shared_grant.into())).await
+    /// As [`Db::create_token`], with a shared grant or another lifetime.
+    pub async fn create_token_with(&self, new: NewToken) -> Result<String> {
+        let token = Token::new(&new.name);
+        self.administer(new.change(token.secret_hash())).await?;
+        Ok(token.to_string())
     }
 
-    /// Any kind of token, for the command.
-    #[doc(hidden)]
-    pub async fn add_bearer(
-        &self,
-        name: &str,
-        role: Role,
-        grant: Grant,
-        shared_grant: Option<String>,
-    ) -> Result<String> {
-        let token = Token::new(name);
-        let (name, secret_hash) = (name.into(), token.secret_hash());
-        self.administer(Admin::AddBearer { name, role, grant, secret_hash, shared_grant }).await?;
+    /// Returns a member's next bearer token. It stays the same member, with the same grant, and its
+    /// earlier tokens work through the overlap.
+    pub async fn replace_token(&self, replace: ReplaceToken) -> Result<String> {
+        let token = Token::new(&replace.name);
+        self.administer(replace.change(token.secret_hash())).await?;
         Ok(token.to_string())
     }
 

@@ -24,15 +24,7 @@ pub fn stock() -> Namespace {
 }
 
 pub fn member() -> Member {
-    let (name, key) = ("till".into(), "0a1b".into());
-    Member {
-        name,
-        role: Role::Edge,
-        grant: Grant::everything(),
-        key,
-        lapses_after: None,
-        shared: None,
-    }
+    Member::new("till".into(), Role::Edge, Grant::everything(), "0a1b".into())
 }
 
 pub fn large_value() -> LargeValue {

@@ -51,7 +51,7 @@ pub const GROUP: &str = "group";
 /// As it enrolled. The catalog has its grant of the moment.
 pub fn member(name: &str, role: Role) -> Arc<Member> {
     let (name, key, grant) = (name.into(), name.into(), Grant::everything());
-    Arc::new(Member { name, role, grant, key, lapses_after: None, shared: None })
+    Arc::new(Member::new(name, role, grant, key))
 }
 
 pub fn identity(name: &str, role: Role) -> Identity {

@@ -22,7 +22,7 @@ options! {
         /// Only the edges in this state
         #[arg(value_parser = one_of::<EdgeState>(EDGE_STATES))]
         state: Option<EdgeState>,
-        /// Only the edges that report a problem
+        /// Only the edges that report a problem, and the tokens that have expired or soon will
         problem: bool,
         /// Only the edges that hold rejected writes
         rejected: bool,

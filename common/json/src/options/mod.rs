@@ -35,11 +35,13 @@ mod members;
 mod params;
 mod requests;
 mod settings;
+mod tokens;
 
 pub use members::MemberListOptions;
 pub use params::{
     Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, TextFields,
-    Time, by_name, one_of,
+    Time, TokenLifetime, by_name, one_of,
 };
 pub use requests::*;
 pub use settings::*;
+pub use tokens::{OverlapOption, TokenOptions};

@@ -221,6 +221,7 @@ fields! {
     Option<bool>: Kind::Switch, text(Self::KIND, parse_switch);
     Option<Size>: Kind::Size, text(Self::KIND, str::parse);
     Option<Lifetime>: Kind::Duration, text(Self::KIND, str::parse);
+    Option<TokenLifetime>: Kind::Duration, text(Self::KIND, str::parse);
     Option<Metric>: Kind::Text, text(Self::KIND, str::parse);
     Option<Mode>: Kind::OneOf(MODES), text(Self::KIND, by_name);
     Option<Format>: Kind::OneOf(FORMATS), text(Self::KIND, by_name);
@@ -274,6 +275,18 @@ impl FromStr for Lifetime {
 
     fn from_str(text: &str) -> Result<Self> {
         (text != "none").then(|| parse_duration(text)).transpose().map(Self)
+    }
+}
+
+/// A duration, or `never`.
+#[derive(Clone, Copy)]
+pub struct TokenLifetime(pub Option<Duration>);
+
+impl FromStr for TokenLifetime {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        (text != "never").then(|| parse_duration(text)).transpose().map(Self)
     }
 }
 

@@ -122,8 +122,7 @@ impl Authority {
         let request = certificate::signing_request(&key)?;
         let grant = if role.administers() { Grant::everything() } else { Grant::default() };
         let key = certificate::fingerprint_of_key(&key);
-        let member =
-            Member { name: name.into(), role, grant, key, lapses_after: None, shared: None };
+        let member = Member::new(name.into(), role, grant, key);
         let record = Record::new(member, Vec::new(), None);
         Profile::create(dir, &self.certificate, &self.issue(name, role, &request)?, &record)
     }

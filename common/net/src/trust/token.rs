@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use foreshore_model::catalog::BearerToken;
 use foreshore_model::{Error, ErrorKind, Result, Role};
 
 use super::{Peer, certificate};
@@ -52,7 +53,7 @@ impl Token {
 
     /// What stands in the catalog in place of a key's fingerprint, and can never be taken for one.
     pub fn member_key(secret_hash: &str) -> String {
-        format!("token:{secret_hash}")
+        [BearerToken::KEY_PREFIX, secret_hash].concat()
     }
 
     /// Who its bearer is, if the catalog agrees. The role that counts is the catalog's.

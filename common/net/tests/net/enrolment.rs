@@ -35,8 +35,7 @@ async fn admit(cluster: &Cluster, listener: &Listener, ticket: &Ticket) {
     assert_eq!(request.secret, ticket.secret());
     let (name, role, key) = ("büro-7".to_owned(), Role::Edge, key_of(&handshake));
     let certificate = cluster.authority.issue(&name, role, &request.signing_request).unwrap();
-    let member =
-        Member { name, role, grant: Grant::default(), key, lapses_after: None, shared: None };
+    let member = Member::new(name, role, Grant::default(), key);
     handshake.enrolled(Enrolled { certificate, member }).await;
 }
 

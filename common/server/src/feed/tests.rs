@@ -23,7 +23,7 @@ const AMPLE: Room = Room { bytes: usize::MAX, most: usize::MAX };
 fn member(name: &str, role: Role, read: &str) -> Member {
     let (name, key) = (name.to_owned(), name.to_owned());
     let grant = Grant { read: scopes(read), ..Grant::default() };
-    Member { name, role, grant, key, lapses_after: None, shared: None }
+    Member::new(name, role, grant, key)
 }
 
 fn set_member(member: &Member) -> Effect {

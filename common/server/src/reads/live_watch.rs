@@ -151,7 +151,7 @@ mod tests {
         let (mut rig, now) = (Rig::new(1 << 20), Timestamp::default());
         rig.commit([put("b", 10)]);
         let (name, key, grant) = ("core".to_owned(), String::new(), Grant::everything());
-        let own = Member { name, role: Role::Core, grant, key, lapses_after: None, shared: None };
+        let own = Member::new(name, Role::Core, grant, key);
         let owner = WatchOwner { own: Arc::new(own), identity: Identity::Local, via: Vec::new() };
         let watch = Watch::new(Scope::new("n", "a")).start(Start::After(Position::ORIGIN));
         let watcher = Watcher::new(watch, &rig.dispatcher.view(), now).unwrap();

@@ -20,11 +20,11 @@ pub struct Tickets {
     by_expiry: ByName<Invitation>,
 }
 
-const EXPIRY_DIGITS: usize = 16;
+pub(super) const EXPIRY_DIGITS: usize = 16;
 
-/// Text that sorts by the time, and then by the hash. Flipping the sign puts negative times first.
-fn expiry_key(at: Timestamp, hash: &str) -> String {
-    format!("{:0EXPIRY_DIGITS$x}{hash}", at.as_micros() ^ i64::MIN)
+/// Text that sorts by the time, and then by the id. Flipping the sign puts negative times first.
+pub(super) fn expiry_key(at: Timestamp, id: &str) -> String {
+    format!("{:0EXPIRY_DIGITS$x}{id}", at.as_micros() ^ i64::MIN)
 }
 
 impl Tickets {

@@ -19,7 +19,7 @@ use crate::{ByName, Entry, Snapshot, View};
 pub fn member_for(grant: &Grant, member: &Member) -> Option<Member> {
     let grant = member.grant.intersection(grant);
     let is_known = grant != Grant::default() || member.role == Role::Edge;
-    is_known.then(|| Member { grant, shared: None, ..member.clone() })
+    is_known.then(|| Member { grant, key: member.key_for_edges(), shared: None, ..member.clone() })
 }
 
 /// Whether an effect changes the entry of a member that is not an edge, or was not.

@@ -21,6 +21,23 @@ fn filter(all: MemberClass, names: &str) -> ReplicationFilter {
     ReplicationFilter { members, ..granted(&Scopes::all(), &reading("prices stock")) }
 }
 
+/// An edge of format 1 lets in whoever has the key, and as a relay passes on no list of tokens.
+#[test]
+fn no_edge_is_given_the_key_of_a_token_that_expires() {
+    let mut member = Member::new("site".into(), Role::Client, reading("prices"), "token:a".into());
+    let given = |member: &Member| -> Member {
+        serde_json::from_slice(&member_rows::row_for(&filter(Clients, ""), member).unwrap())
+            .unwrap()
+    };
+    assert_eq!(given(&member), member);
+    member.tokens = member.all_tokens();
+    member.tokens[0].end_by(Timestamp::MAX);
+    for held in [given(&member), given(&given(&member))] {
+        assert!(held.has_key("token:a") && held.expires_at().is_some());
+        assert!(!Member { tokens: Vec::new(), ..held }.has_key("token:a"));
+    }
+}
+
 #[derive(Default)]
 struct Core {
     store: MemoryStore,
@@ -65,8 +82,7 @@ impl Core {
 
     fn enrol(&mut self, name: &str, role: Role, sharing: Option<Sharing>) -> Batch {
         let (grant, shared) = (reading("prices"), sharing.map(Arc::new));
-        let member =
-            Member { name: name.into(), role, grant, key: name.into(), lapses_after: None, shared };
+        let member = Member { shared, ..Member::new(name.into(), role, grant, name.into()) };
         let row = Entry::encode(&self.replica.catalog.resolve(&member));
         self.commit(Entry::Member(name), Some(row))
     }

@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::catalog::Member;
+use foreshore_model::catalog::{BearerToken, Member};
 use foreshore_model::last_seen::ReceivedReport;
 use foreshore_model::limits::PAGE_BYTES;
 use foreshore_model::{
@@ -211,12 +211,17 @@ impl<'a> MemberView<'a> {
         }
     }
 
+    fn has_problem(self, row: &Row<'_>) -> bool {
+        row.report.is_some_and(|it| it.problem.is_some())
+            || row.member.expires_at().is_some_and(|end| end <= self.now + BearerToken::WARNING)
+    }
+
     /// `search` is the query's, in lower case.
     fn matches(self, query: &MemberQuery, search: Option<&str>, row: &Row<'_>) -> bool {
         query.role.is_none_or(|role| role == row.member.role)
             && query.grant.as_deref().is_none_or(|name| row.member.shared_grant() == Some(name))
             && query.state.is_none_or(|state| Some(state) == row.state)
-            && (!query.problem || row.report.is_some_and(|it| it.problem.is_some()))
+            && (!query.problem || self.has_problem(row))
             && (!query.rejected || row.report.is_some_and(|it| it.rejected > 0))
             && query.connected.is_none_or(|wanted| wanted == self.is_connected(row))
             && search.is_none_or(|text| row.member.name.to_lowercase().contains(text))
@@ -230,6 +235,8 @@ impl<'a> MemberView<'a> {
             grant: member.grant.clone(),
             shared_grant: member.shared_grant().map(String::from),
             lapses_after: member.lapses_after,
+            is_bearer: member.is_bearer(),
+            expires_at: member.expires_at(),
             last_seen: self.records.last_seen(&member.name, self.now),
             connected: self.is_connected(row),
             state: row.state,

@@ -170,15 +170,7 @@ fn chain_without_cores(chain: &[String], catalog: &Catalog) -> Vec<String> {
 
 /// The author with its current grant, narrowed by that of each edge that the task came through.
 fn current_author(Author { name, key, chain }: &Author, catalog: &Catalog) -> Result<Arc<Member>> {
-    let (name, key) = (name.clone(), key.clone());
-    let core = Member {
-        name,
-        role: Role::Core,
-        grant: Grant::everything(),
-        key,
-        lapses_after: None,
-        shared: None,
-    };
+    let core = Member::new(name.clone(), Role::Core, Grant::everything(), key.clone());
     Caller { member: Arc::new(core.clone()), chain: chain.clone() }.current_member(&core, catalog)
 }
 

@@ -1,4 +1,4 @@
-//! How members come and go: tickets, enrolment, tokens, grants and revocation.
+//! How members come and go: tickets, enrolment, grants and revocation.
 //!
 //! Each step looks members and tickets up in the catalog's indexes, so it costs the same in a fleet
 //! of any size. Only the hash of a ticket's secret is stored, so a copy of the core's data holds no
@@ -12,7 +12,7 @@ use foreshore_model::admin::Invite;
 use foreshore_model::catalog::{Invitation, Member};
 use foreshore_model::units::format_duration;
 use foreshore_model::{Error, Grant, Priority, Result, Role, limits};
-use foreshore_net::{Authority, Ticket, Token, key_fingerprint, secret_hash};
+use foreshore_net::{Authority, Ticket, key_fingerprint, secret_hash};
 use foreshore_protocol::{Enrol, Enrolled};
 use foreshore_server::{Lane, RequestContext};
 use foreshore_state::{Entry, Snapshot, Tickets};
@@ -34,6 +34,13 @@ impl Group {
         invite: Invite,
         cx: RequestContext,
     ) -> Result<Ticket> {
+        // Every node that a token is sent to could use it, and revoking cannot take that key back.
+        if invite.role.administers() && cx.caller.member.is_bearer() {
+            return Err(Error::denied(
+                "a token cannot invite an admin or a core, since either can get the authority's \
+                 key; use the core's folder or an admin's profile",
+            ));
+        }
         let ticket = Ticket::new(self.view().catalog().cluster.addresses.clone(), authority);
         let key = Tickets::key(&secret_hash(ticket.secret()));
         let evaluated = self.submit(cx.lane, cx.deadline, move |sequencer| {
@@ -82,7 +89,7 @@ fn unknown_ticket() -> Error {
     )
 }
 
-fn name_taken(name: &str) -> Error {
+pub(super) fn name_taken(name: &str) -> Error {
     Error::condition_failed(format!(
         "there is a member {name:?} already; revoke it, or choose another name"
     ))
@@ -124,7 +131,7 @@ fn add_invitation(txn: &mut Txn<impl Snapshot>, key: Bytes, invite: Invite) -> R
     txn.set_row(key, Some(Entry::encode(&invitation)))
 }
 
-fn grant_for(role: Role, asked: Grant, is_sharing: bool) -> Result<Grant> {
+pub(super) fn grant_for(role: Role, asked: Grant, is_sharing: bool) -> Result<Grant> {
     match role.administers() {
         false => Ok(asked),
         true if is_sharing => Err(limited_admin()),
@@ -133,30 +140,6 @@ fn grant_for(role: Role, asked: Grant, is_sharing: bool) -> Result<Grant> {
         }
         true => Err(limited_admin()),
     }
-}
-
-pub(crate) fn add_bearer(
-    txn: &mut Txn<impl Snapshot>,
-    name: String,
-    role: Role,
-    (grant, shared_grant): (Grant, Option<String>),
-    secret_hash: &str,
-) -> Result<()> {
-    limits::check_name("member", &name)?;
-    grant.validate()?;
-    if !matches!(role, Role::Client | Role::Admin) {
-        return Err(Error::invalid("a token is for a client or an admin; a node needs a ticket"));
-    }
-    if secret_hash.len() != 64 || !secret_hash.bytes().all(|digit| digit.is_ascii_hexdigit()) {
-        return Err(Error::invalid("the hash of a token's secret is 64 hex digits"));
-    }
-    if txn.catalog().members.contains_key(&name) {
-        return Err(name_taken(&name));
-    }
-    let grant = grant_for(role, grant, shared_grant.is_some())?;
-    let key = Token::member_key(secret_hash);
-    let member = Member { name, role, grant, key, lapses_after: None, shared: None };
-    put_member(txn, member, shared_grant).map(drop)
 }
 
 fn limited_admin() -> Error {
@@ -202,7 +185,7 @@ fn use_invitation(
     invitation.used += 1;
     txn.set_row(Tickets::key(hash), Some(Entry::encode(&invitation)))?;
     let Invitation { grant, shared_grant, .. } = invitation;
-    let member = Member { name, role, grant, key: public_key, lapses_after, shared: None };
+    let member = Member { lapses_after, ..Member::new(name, role, grant, public_key) };
     put_member(txn, member, shared_grant)
 }
 
@@ -221,7 +204,7 @@ fn free_number(after: u64, is_taken: impl Fn(u64) -> bool) -> u64 {
     free
 }
 
-fn no_such_member(name: &str) -> Error {
+pub(super) fn no_such_member(name: &str) -> Error {
     Error::not_found(format!("there is no member {name:?}; `member list` shows them"))
 }
 

@@ -8,4 +8,5 @@ pub(crate) mod calls;
 pub(crate) mod deliveries;
 mod members;
 mod shared_grants;
+mod tokens;
 pub(crate) mod writes;

@@ -166,7 +166,7 @@ fn open_caching(storage: &Memory, row_cache_bytes: usize) -> TestReplica {
 
 fn till() -> Member {
     let (name, grant, key) = ("till".into(), Grant::everything(), String::new());
-    Member { name, role: Role::Edge, grant, key, lapses_after: None, shared: None }
+    Member::new(name, Role::Edge, grant, key)
 }
 
 fn put_note(replica: &mut TestReplica) {

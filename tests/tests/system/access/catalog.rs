@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreshore::admin::{Admin, NewNamespace};
+use foreshore::admin::{Admin, NewNamespace, NewToken, ReplaceToken};
 use foreshore::catalog::PluginSettings;
 use foreshore::{Grant, Metric, Mode, Report, RequestId, Role, Rule, Value, VectorIndex};
 use foreshore_net::Profile;
@@ -152,9 +152,17 @@ impl Cell<'_> {
     }
 
     pub async fn add_bearer(&self) -> Attempt {
-        let (name, grant, secret_hash) = (self.name(), Grant::default(), "0".repeat(64));
-        let (role, shared_grant) = (Role::Client, None);
-        self.change(Admin::AddBearer { name, role, grant, secret_hash, shared_grant })
+        let new = NewToken::new(self.name(), Role::Client, Grant::default());
+        self.change(new.change("0".repeat(64)))
+    }
+
+    pub async fn replace_bearer(&self) -> Attempt {
+        let (admin, name) = (&self.stage.cluster().admin, self.name());
+        self.prepare(async {
+            admin.create_token(&name, Role::Client, Grant::default()).await.unwrap()
+        })
+        .await;
+        self.change(ReplaceToken::new(name).change("1".repeat(64)))
     }
 
     pub async fn set_grant(&self) -> Attempt {

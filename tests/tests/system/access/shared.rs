@@ -1,6 +1,6 @@
 //! Named grants that members share.
 
-use foreshore::admin::Invite;
+use foreshore::admin::{Invite, NewToken};
 use foreshore::catalog::Member;
 use foreshore::codec::Decode;
 use foreshore::commit::{Batch, Effect};
@@ -108,7 +108,8 @@ async fn an_edge_is_sent_each_sharers_new_grant_and_nothing_of_the_shared_one() 
     let admin = &cluster.admin;
     admin.set_shared_grant("canary", grant("stock notes/canary/", "")).await.unwrap();
     for name in ["ann", "bob"] {
-        admin.create_token_sharing(name, "canary", Grant::default()).await.unwrap();
+        let new = NewToken::new(name, Role::Client, Grant::default()).sharing("canary");
+        admin.create_token_with(new).await.unwrap();
     }
     cluster.embedded("edge", grant("stock", "")).await.close().await;
     let (_client, mut feed) = open_feed(&cluster, "edge", None, Members::everyone()).await;

@@ -73,6 +73,7 @@ table! { CHANGES: Admin = change_in;
     Admin::CreateTextIndex { .. }   => { "oca--------" "-----------" create_text_index() }
     Admin::DropIndex { .. }         => { "oca--------" "-----------" drop_index() }
     Admin::AddBearer { .. }         => { "oca--------" "-----------" add_bearer() }
+    Admin::ReplaceBearer { .. }     => { "oca--------" "-----------" replace_bearer() }
     Admin::SetGrant { .. }          => { "oca--------" "-----------" set_grant() }
     Admin::SetSharedGrant { .. }    => { "oca--------" "-----------" set_shared_grant() }
     Admin::RemoveSharedGrant { .. } => { "oca--------" "-----------" remove_shared_grant() }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreshore::admin::Invite;
+use foreshore::admin::{Invite, NewToken, ReplaceToken};
 use foreshore::{NewSink, Role, Scope};
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{Context, Request};
@@ -58,6 +58,28 @@ async fn revocations_in_the_later_log_are_kept() {
     let manifest = format!("{}/backups/{}.json", site.url, newest["name"].as_str().unwrap());
     std::fs::remove_file(manifest).unwrap();
     assert_eq!(assert_stay_revoked(&site, &until).await["unread"], json!([]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_token_that_was_replaced_later_does_not_come_back() {
+    let site = Site::start(&[]).await;
+    let db = site.db();
+    for name in ["kept", "leaked", "rotated"] {
+        let new = NewToken::new(name, Role::Client, grant("stock", "")).expires(None);
+        db.create_token_with(new).await.unwrap();
+    }
+    let until = site.put("a", 1).await;
+    site.back_up();
+    db.replace_token(ReplaceToken::new("leaked").overlap(Duration::ZERO)).await.unwrap();
+    db.replace_token(ReplaceToken::new("rotated")).await.unwrap();
+    site.back_up();
+
+    let (_core, db, _) = site.restore("restored", &["--until", until.as_str()]).await;
+    let members = db.members().await.unwrap().into_iter().filter(|it| it.is_bearer);
+    assert_eq!(Vec::from_iter(members.map(|it| it.expires_at.is_some())), [false, true, true]);
+    let problem = db.status().await.unwrap().problem.unwrap();
+    assert!(problem.contains(r#""leaked" expired at"#), "{problem}");
+    assert!(problem.contains(r#""rotated" expires at"#), "{problem}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -148,7 +170,8 @@ async fn a_shared_grant_stays_narrowed_for_those_who_had_it_then() {
     let db = site.db();
     db.set_shared_grant("shops", grant("notes stock/{name}/", "")).await.unwrap();
     for name in ["left", "stayed"] {
-        db.create_token_sharing(name, "shops", Grant::default()).await.unwrap();
+        let new = NewToken::new(name, Role::Client, Grant::default()).sharing("shops");
+        db.create_token_with(new).await.unwrap();
     }
     let until = site.put("a", 1).await;
     site.back_up();

@@ -72,14 +72,7 @@ pub(super) fn next<S: Snapshot>(
     }
     // As an administrator's watch of all that it may read, it hears of a dropped namespace and goes on.
     let grant = Grant { read: Scopes::only(sink.settings.scope.clone()), ..Grant::default() };
-    let reader = Member {
-        name: String::new(),
-        role: Role::Admin,
-        grant,
-        key: String::new(),
-        lapses_after: None,
-        shared: None,
-    };
+    let reader = Member::new(String::new(), Role::Admin, grant, String::new());
     let watch = Watch::new(Scope::all()).start(Start::After(after)).values(Values::Small);
     let mut watcher = Watcher::new(watch, view, Timestamp::MIN)?;
     let _opening = watcher.poll(view, &reader, Timestamp::MIN)?;

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::{IdempotencyKey, Txn};
-use foreshore_model::admin::{Admin, NewNamespace};
+use foreshore_model::admin::{Admin, NewNamespace, NewToken, ReplaceToken};
 use foreshore_model::catalog::{Cluster, Plugin};
 use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, Rule, limits};
 use foreshore_server::RequestContext;
 use foreshore_state::{Entry, Snapshot};
 
-use super::{members, shared_grants};
+use super::{members, shared_grants, tokens};
 use crate::group::Group;
 
 impl Group {
@@ -68,8 +68,14 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         }
         Admin::CreateTextIndex { ns, index } => indexes::create_on_text(txn, &ns, index),
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
-        Admin::AddBearer { name, role, grant, secret_hash, shared_grant } => {
-            members::add_bearer(txn, name, role, (grant, shared_grant), &secret_hash)
+        Admin::AddBearer { name, role, grant, secret_hash, shared_grant, expires } => {
+            let mut new = NewToken::new(name, role, grant).expires(expires);
+            new.shared_grant = shared_grant;
+            tokens::add(txn, new, &secret_hash)
+        }
+        Admin::ReplaceBearer { name, secret_hash, expires, overlap } => {
+            let replace = ReplaceToken::new(name).expires(expires).overlap(overlap);
+            tokens::replace(txn, replace, &secret_hash)
         }
         Admin::SetGrant { member, grant, shared_grant } => {
             members::set_grant(txn, &member, (grant, shared_grant))
