@@ -157,10 +157,11 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     session.report(format_args!("{done} {name}"), json!({"name": name, "position": position}))
 }
 
-pub fn describe(role: Role, Grant { read, write, call }: Grant) -> String {
+pub fn describe(role: Role, grant: Grant) -> String {
     if role.administers() {
         return "everything".into();
     }
+    let (read, write, call) = (grant.readable(), grant.writable(), grant.call);
     let call = if call.is_empty() { "nothing".into() } else { Vec::from_iter(call).join(", ") };
     format!("read {read}; write {write}; call {call}")
 }

@@ -7,8 +7,8 @@ use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes, SharedGrant,
-    SinkStatus, Status, VectorIndex,
+    FilteredScopes, Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes,
+    SharedGrant, SinkStatus, Status, VectorIndex,
 };
 use serde_json::{Value, json};
 
@@ -22,8 +22,19 @@ pub fn scopes(scopes: &Scopes) -> Value {
     scopes.iter().map(ToString::to_string).collect()
 }
 
-pub fn grant(Grant { read, write, call }: &Grant) -> Value {
-    json!({"read": scopes(read), "write": scopes(write), "call": call})
+/// Each as a scope and a filter, as `--read-where` takes them.
+pub fn filtered_scopes(filtered: &FilteredScopes) -> Value {
+    filtered.iter().map(|it| json!([it.scope().to_string(), it.filter_text()])).collect()
+}
+
+pub fn grant(Grant { read, write, call, read_where, write_where }: &Grant) -> Value {
+    let mut object = json!({"read": scopes(read), "write": scopes(write), "call": call});
+    for (name, filtered) in [("read_where", read_where), ("write_where", write_where)] {
+        if !filtered.is_empty() {
+            object[name] = filtered_scopes(filtered);
+        }
+    }
+    object
 }
 
 pub fn shared_grant(shared: &SharedGrant) -> Value {

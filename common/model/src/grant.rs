@@ -1,18 +1,24 @@
 //! Roles and grants: what a member is, and what it may read, write and call.
 //!
-//! A *shared grant* has a name, and any number of members have it besides their own. In its scopes
-//! `{name}` stands for each member's name. A name has no `/` or `*`, so it cannot widen a scope.
+//! A *shared grant* has a name, and any number of members have it besides their own. It is a template
+//! (`template`) in which `{name}` stands for each member's name.
+//!
+//! A scope with a *row filter* (`rows`) is in `read_where` or `write_where`, never in `read` or `write`.
+//! So a check that looks only at those, as most here do, refuses the holder of a filter.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::scope::{Access, Extent};
-use crate::{Error, Query, Result, Scope, Scopes, limits};
+use crate::scope::Access;
+use crate::{
+    Claims, Error, FilteredScope, FilteredScopes, Query, Result, Rows, Scope, Scopes, limits,
+};
 
 const EVERY_PLUGIN: &str = "*";
 const LISTED_IN_A_DENIAL: usize = 5;
+const NAME_CLAIM: &str = "name";
 const NAME_PLACEHOLDER: &str = "{name}";
 
 /// What kind of member holds a certificate.
@@ -58,6 +64,12 @@ pub struct Grant {
     pub write: Scopes,
     /// Plugin names, or `*` for all.
     pub call: BTreeSet<String>,
+    /// Further items that it may read; see [`Grant::read_where()`].
+    #[serde(skip_serializing_if = "FilteredScopes::is_empty")]
+    pub read_where: FilteredScopes,
+    /// Further items that it may write; see [`Grant::write_where()`].
+    #[serde(skip_serializing_if = "FilteredScopes::is_empty")]
+    pub write_where: FilteredScopes,
 }
 
 /// A grant that members share, and who has it.
@@ -66,7 +78,7 @@ pub struct Grant {
 pub struct SharedGrant {
     /// Unique among shared grants.
     pub name: String,
-    /// In its scopes, `{name}` stands for each member's name.
+    /// In its scopes and filters, `{name}` stands for each member's name.
     pub grant: Grant,
     /// How many members have it.
     pub members: u64,
@@ -84,7 +96,51 @@ impl SharedGrant {
 impl Grant {
     /// Every namespace and plugin, present and future.
     pub fn everything() -> Self {
-        Self { read: Scopes::all(), write: Scopes::all(), call: [EVERY_PLUGIN.into()].into() }
+        Self::of(Scopes::all().into(), Scopes::all().into(), [EVERY_PLUGIN.into()].into())
+    }
+
+    fn of(read: Rows, write: Rows, call: BTreeSet<String>) -> Self {
+        let (read_where, write_where) = (read.filtered, write.filtered);
+        Self { read: read.whole, write: write.whole, call, read_where, write_where }
+    }
+
+    /// Also allows reading the items of `scope` that match `filter`. To the holder, the others do
+    /// not exist.
+    ///
+    /// ```
+    /// # use foreshore_model::Grant;
+    /// let grant = Grant::default().read_where("notes".parse()?, "owner = 'ann'");
+    /// assert!(grant.read_where.admits("notes", "1", br#"{"owner": "ann"}"#));
+    /// # Ok::<(), foreshore_model::Error>(())
+    /// ```
+    #[must_use]
+    pub fn read_where(self, scope: Scope, filter: impl Into<String>) -> Self {
+        let added = [FilteredScope::new(scope, filter)];
+        Self { read_where: self.read_where.iter().cloned().chain(added).collect(), ..self }
+    }
+
+    /// Also allows writing the items of `scope` that match `filter`, both before and after the write.
+    #[must_use]
+    pub fn write_where(self, scope: Scope, filter: impl Into<String>) -> Self {
+        let added = [FilteredScope::new(scope, filter)];
+        Self { write_where: self.write_where.iter().cloned().chain(added).collect(), ..self }
+    }
+
+    /// All that it may read.
+    #[doc(hidden)]
+    pub fn readable(&self) -> Rows {
+        Rows { whole: self.read.clone(), filtered: self.read_where.clone() }
+    }
+
+    /// All that it may write.
+    #[doc(hidden)]
+    pub fn writable(&self) -> Rows {
+        Rows { whole: self.write.clone(), filtered: self.write_where.clone() }
+    }
+
+    /// Whether any of its scopes has a filter.
+    pub fn has_filters(&self) -> bool {
+        !self.read_where.is_empty() || !self.write_where.is_empty()
     }
 
     /// Whether `call` has `*`.
@@ -99,18 +155,21 @@ impl Grant {
 
     /// Whether the holder may know that namespace `ns` exists, and its rules.
     pub fn touches(&self, ns: &str) -> bool {
-        self.read.touches(ns) || self.write.touches(ns)
+        self.read.touches(ns)
+            || self.write.touches(ns)
+            || self.read_where.touches(ns)
+            || self.write_where.touches(ns)
     }
 
     /// What both allow.
     #[must_use]
     pub fn intersection(&self, other: &Self) -> Self {
         let both = |plugin: &&String| self.may_call(plugin) && other.may_call(plugin);
-        Self {
-            read: self.read.intersection(&other.read),
-            write: self.write.intersection(&other.write),
-            call: self.call.union(&other.call).filter(both).cloned().collect(),
-        }
+        Self::of(
+            self.readable().intersection(&other.readable()),
+            self.writable().intersection(&other.writable()),
+            self.call.union(&other.call).filter(both).cloned().collect(),
+        )
     }
 
     /// What either allows.
@@ -123,28 +182,41 @@ impl Grant {
         if call.contains(EVERY_PLUGIN) {
             call.retain(|plugin| plugin == EVERY_PLUGIN);
         }
-        Self { read: self.read.union(&other.read), write: self.write.union(&other.write), call }
+        Self::of(
+            self.readable().union(&other.readable()),
+            self.writable().union(&other.writable()),
+            call,
+        )
     }
 
-    /// Whether a scope has `{name}`, which only a shared grant fills in.
+    /// Whether it has `{name}`, which only a shared grant fills in.
     #[doc(hidden)]
     pub fn has_placeholder(&self) -> bool {
-        has_placeholder(&self.read) || has_placeholder(&self.write)
+        self.claims().contains(NAME_CLAIM)
+    }
+
+    /// The claims that its placeholders name.
+    #[doc(hidden)]
+    pub fn claims(&self) -> BTreeSet<String> {
+        let (read, write) = (self.readable(), self.writable());
+        read.placeholders().chain(write.placeholders()).map(String::from).collect()
     }
 
     /// What this allows the member `name`, as a shared grant.
     #[must_use]
     pub fn for_member(&self, name: &str) -> Self {
-        let fill = |scope: &Scope| {
-            let extent = if scope.is_subtree() { Extent::Subtree } else { Extent::Prefix };
-            Scope::new(scope.ns(), scope.prefix().replace(NAME_PLACEHOLDER, name))
-                .with_extent(extent)
-        };
-        let filled = |scopes: &Scopes| match has_placeholder(scopes) {
-            true => scopes.iter().map(fill).collect(),
-            false => scopes.clone(),
-        };
-        Self { read: filled(&self.read), write: filled(&self.write), call: self.call.clone() }
+        let mut claims = Claims::new();
+        claims.insert(NAME_CLAIM.into(), name.into());
+        // One name makes no more scopes than the template has.
+        self.for_claims(&claims).unwrap_or_default()
+    }
+
+    /// What this allows a user, with each `{CLAIM}` in its scopes and filters filled in. It fails if
+    /// lists among the claims make more scopes than a grant may have.
+    pub fn for_claims(&self, claims: &Claims) -> Result<Self> {
+        let (read, write) =
+            (self.readable().for_claims(claims)?, self.writable().for_claims(claims)?);
+        Ok(Self::of(read, write, self.call.clone()))
     }
 
     /// Checks a read of record `id`.
@@ -213,42 +285,52 @@ impl Grant {
         Error::denied(format!("the grant does not allow {access}{allowed}")).refusing(access)
     }
 
-    /// Refuses a grant that is too large or that names the system's namespaces.
+    /// Refuses a grant that is too large, names the system's namespaces or has a malformed filter.
     pub fn validate(&self) -> Result<()> {
-        let scopes = || self.read.iter().chain(self.write.iter());
-        limits::SCOPES.check(scopes().count() + self.call.len())?;
-        for scope in scopes().filter(|scope| !scope.is_all()) {
-            limits::check_name("namespace", scope.ns())?;
-            // A subtree is stored with a `/` after it.
-            limits::ID.check(scope.prefix().len() + usize::from(scope.is_subtree()))?;
-        }
-        let mut plugins = self.call.iter().filter(|plugin| *plugin != EVERY_PLUGIN);
-        plugins.try_for_each(|plugin| limits::check_name("plugin", plugin))
+        self.validate_with(&Rows::check_filters)
+    }
+
+    /// As [`Self::validate`] for a grant that users' claims are to fill in.
+    pub fn validate_template(&self) -> Result<()> {
+        self.validate_with(&|rows| rows.check_template().and_then(|()| rows.check_segments()))
     }
 
     /// As [`Self::validate`] for a shared grant, which must suit a member of any name. Other
     /// placeholders than `{name}` are refused, so that a misspelt one is not taken for an id.
     #[doc(hidden)]
     pub fn validate_shared(&self) -> Result<()> {
-        self.validate()?;
-        for scope in self.read.iter().chain(self.write.iter()) {
-            if scope.prefix().split(NAME_PLACEHOLDER).any(|text| text.contains(['{', '}'])) {
+        self.validate_with(&|rows| {
+            rows.check_template()?;
+            if let Some(other) = rows.placeholders().find(|name| *name != NAME_CLAIM) {
                 return Err(Error::invalid(format!(
-                    "the only placeholder in a shared grant is {NAME_PLACEHOLDER}, and {:?} has \
-                     other braces",
-                    scope.to_string()
+                    "the only placeholder in a shared grant is {NAME_PLACEHOLDER}, and this one has \
+                     other braces: {{{other:.64}}}"
                 )));
             }
-            let longest = scope.prefix().replace(NAME_PLACEHOLDER, &"x".repeat(limits::NAME.max));
-            (limits::ID.check(longest.len() + usize::from(scope.is_subtree())))
-                .map_err(|error| error.context("with the longest name filled in"))?;
-        }
-        Ok(())
+            rows.scopes().try_for_each(|scope| {
+                let longest = scope.prefix().replace(NAME_PLACEHOLDER, &"x".repeat(limits::NAME.max));
+                (limits::ID.check(longest.len() + usize::from(scope.is_subtree())))
+                    .map_err(|error| error.context("with the longest name filled in"))
+            })
+        })
     }
-}
 
-fn has_placeholder(scopes: &Scopes) -> bool {
-    scopes.iter().any(|scope| scope.prefix().contains(NAME_PLACEHOLDER))
+    fn validate_with(&self, check: &dyn Fn(&Rows) -> Result<()>) -> Result<()> {
+        limits::SCOPES.check(self.read.iter().len() + self.write.iter().len() + self.call.len())?;
+        for rows in [self.readable(), self.writable()] {
+            limits::FILTERED_SCOPES.check(rows.filtered.iter().len())?;
+            // Together they are no longer than one, since a read may test an item against them all.
+            limits::FILTER.check(rows.filtered.iter().map(|it| it.filter_text().len()).sum())?;
+            for scope in rows.scopes().filter(|scope| !scope.is_all()) {
+                limits::check_name("namespace", scope.ns())?;
+                // A subtree is stored with a `/` after it.
+                limits::ID.check(scope.prefix().len() + usize::from(scope.is_subtree()))?;
+            }
+            check(&rows)?;
+        }
+        let mut plugins = self.call.iter().filter(|plugin| *plugin != EVERY_PLUGIN);
+        plugins.try_for_each(|plugin| limits::check_name("plugin", plugin))
+    }
 }
 
 #[cfg(test)]

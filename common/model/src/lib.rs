@@ -56,6 +56,7 @@ pub mod plugin;
 mod position;
 mod prefetch;
 mod read;
+mod rows;
 mod scope;
 mod scope_codec;
 mod search;
@@ -70,6 +71,7 @@ pub mod sort_key;
 #[doc(hidden)]
 pub mod splice;
 mod status;
+mod template;
 mod text_index;
 mod time;
 mod token;
@@ -107,6 +109,9 @@ pub use position::{Epoch, Position, Version};
 #[doc(hidden)]
 pub use prefetch::prefetch;
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
+#[doc(hidden)]
+pub use rows::Rows;
+pub use rows::{FilteredScope, FilteredScopes};
 pub use scope::{Scope, Scopes};
 pub use search::{Found, Hit, Search};
 pub use select::Select;
@@ -118,6 +123,7 @@ pub use sort_key::SortKey;
 #[doc(hidden)]
 pub use status::FeedReport;
 pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
+pub use template::Claims;
 pub use text_index::TextIndex;
 #[doc(hidden)]
 pub use text_index::TextReader;

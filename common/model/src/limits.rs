@@ -67,6 +67,8 @@ limits! {
     TEXT_FIELDS = ("list of fields in a text index", 16, "fields");
     REQUEST_ID = ("request id", 256, "bytes");
     SCOPES = ("list of scopes", 1_000, "entries");
+    /// For reading, and again for writing.
+    FILTERED_SCOPES = ("list of scopes with filters", 256, "entries");
     /// An edge that comes to serve more asks for every member instead.
     SERVED = ("list of members to serve", 20_000, "names");
     CALL_BYTES = ("function argument or result", MIB, "bytes");

@@ -114,7 +114,7 @@ impl Scope {
     }
 
     /// Reads the text as a grant does: as a subtree, unless it ends in `*`.
-    fn in_a_set(self) -> Self {
+    pub(crate) fn in_a_set(self) -> Self {
         match self.with_wildcard() {
             scope @ Self { extent: Extent::AsWritten, .. } => scope.with_extent(Extent::Subtree),
             scope => scope,

@@ -71,7 +71,8 @@ pub fn some_grant(rng: &SeededRng) -> Grant {
     let call = rng.pick(&[&["*"][..], &["*"], &["counter"], &[]]);
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
     let read = some_scopes(rng);
-    Grant { write: if rng.chance(0.6) { read.clone() } else { some_scopes(rng) }, read, call }
+    let write = if rng.chance(0.6) { read.clone() } else { some_scopes(rng) };
+    Grant { read, write, call, ..Grant::default() }
 }
 
 pub fn some_shared_grant(rng: &SeededRng) -> Grant {

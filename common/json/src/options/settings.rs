@@ -169,7 +169,8 @@ impl SinkOptions {
 
 impl AccessOptions {
     pub fn grant(self, Callable { call }: Callable) -> Grant {
-        Grant { read: self.read.into(), write: self.write.into(), call: call.into_iter().collect() }
+        let (read, write) = (self.read.into(), self.write.into());
+        Grant { read, write, call: call.into_iter().collect(), ..Grant::default() }
     }
 }
 

@@ -124,6 +124,15 @@ impl Filter {
         read.is_some() && expression.holds(&passed)
     }
 
+    /// Whether a test that has this text as a literal counts against a match.
+    pub(crate) fn negates(&self, text: &str) -> bool {
+        let has_text = |at: usize| {
+            let mut literals = self.0.conditions[at].test.literals().iter();
+            literals.any(|literal| matches!(literal, Field::Text(it) if it == text))
+        };
+        self.0.expression.negates(false, &has_text)
+    }
+
     fn text_of(&self, operand: &Operand) -> &str {
         self.0.source[operand.text.clone()].trim_end()
     }
@@ -136,6 +145,17 @@ impl Expression {
             Self::All(terms) => terms.iter().all(|term| term.holds(passed)),
             Self::Not(term) => !term.holds(passed),
             Self::Condition(at) => passed[*at],
+        }
+    }
+
+    /// Whether a chosen condition lies under an odd number of `not`s.
+    fn negates(&self, is_negated: bool, is_chosen: &dyn Fn(usize) -> bool) -> bool {
+        match self {
+            Self::Any(terms) | Self::All(terms) => {
+                terms.iter().any(|term| term.negates(is_negated, is_chosen))
+            }
+            Self::Not(term) => term.negates(!is_negated, is_chosen),
+            Self::Condition(at) => is_negated && is_chosen(*at),
         }
     }
 }

@@ -104,9 +104,9 @@ impl Region {
 }
 
 fn narrow_grant(holder: char) -> Option<Grant> {
-    let (Grant { read, write, call }, nothing) = (Region::Ours.grant(), Grant::default());
+    let (Grant { read, write, call, .. }, nothing) = (Region::Ours.grant(), Grant::default());
     Some(match holder {
-        'e' | 'b' => Grant { read, write, call },
+        'e' | 'b' => Grant { read, write, call, ..nothing },
         'r' => Grant { read, ..nothing },
         'w' => Grant { write, ..nothing },
         'f' => Grant { call, ..nothing },
@@ -145,7 +145,7 @@ impl Fixture {
         let (ours, near) = (Region::Ours.grant(), Region::Near.grant());
         let both = ours.read.union(&near.read);
         let call = &ours.call | &near.call;
-        let granted = Grant { read: both.clone(), write: both, call };
+        let granted = Grant { read: both.clone(), write: both, call, ..Grant::default() };
         let upstream = ["--upstream", &cores[0].address.to_string()];
         let (relay, _) = synced_edge(&cores.cluster, "relay", granted, &upstream).await;
         // The relays know these from the start, so that no request waits for a new feed.
