@@ -1,9 +1,12 @@
-//! Indexes and sinks. These take an administrator's token, at a core.
+//! Namespaces, indexes and sinks. These take an administrator's token, at a core.
+//!
+//! The node decides who may, as it does over QUIC. So a handler must do nothing but read its request
+//! until the node has answered.
 
-use foreshore_json::options::{IndexOptions, Params, SinkOptions};
+use foreshore_json::options::{IndexOptions, NamespaceOptions, Params, RuleOptions, SinkOptions};
 use foreshore_json::{parameters, reports, results};
 use foreshore_model::admin::Admin;
-use foreshore_model::{NewSink, Position, Result, limits};
+use foreshore_model::{Error, NewSink, Position, Result, limits};
 use foreshore_net::SigningKey;
 use foreshore_protocol::requests;
 use serde_json::json;
@@ -12,7 +15,7 @@ use crate::failure::HttpResult;
 use crate::reads::open_list;
 use crate::request::{ApiRequest, parse};
 
-async fn administer(http: &mut ApiRequest, change: Admin) -> Result<Position> {
+pub(crate) async fn administer(http: &mut ApiRequest, change: Admin) -> Result<Position> {
     let request = http.generated_id();
     http.send(requests::Admin { change: change.into(), request }).await
 }
@@ -22,8 +25,45 @@ async fn change(mut http: ApiRequest, change: Admin) -> HttpResult {
     http.reply(json!({"position": position})).await
 }
 
-async fn settings(http: &mut ApiRequest) -> Result<Params> {
+/// Changes what `part` of the path names.
+pub(crate) async fn change_named(
+    mut http: ApiRequest,
+    part: &str,
+    change: impl FnOnce(String) -> Admin,
+) -> HttpResult {
+    let name = http.path(part);
+    let position = administer(&mut http, change(name.clone())).await?;
+    http.reply(reports::changed(&name, position)).await
+}
+
+pub(crate) async fn settings(http: &mut ApiRequest) -> Result<Params> {
     Ok(Params::from_json(parse(&http.json_body(limits::CHUNK).await?)?))
+}
+
+/// For a request whose body may be left out.
+pub(crate) async fn optional_settings(http: &mut ApiRequest) -> Result<Params> {
+    let body = http.json_body(limits::CHUNK).await?;
+    Ok(Params::from_json(parse(if body.is_empty() { &b"{}"[..] } else { &body[..] })?))
+}
+
+pub(crate) type NamespaceFields = (NamespaceOptions, RuleOptions);
+
+pub(crate) async fn create_namespace(mut http: ApiRequest, (): ()) -> HttpResult {
+    let (options, rules): NamespaceFields = optional_settings(&mut http).await?.finish()?;
+    change_named(http, "ns", |name| Admin::CreateNamespace(options.namespace(name, rules))).await
+}
+
+pub(crate) async fn alter_namespace(mut http: ApiRequest, (): ()) -> HttpResult {
+    let body = http.json_body(limits::CHUNK).await?;
+    let rules = Params::from_json_patch(parse(&body)?).finish::<RuleOptions>()?.rules();
+    if rules.is_empty() {
+        return Err(Error::invalid("nothing to alter; /openapi.json lists the rules").into());
+    }
+    change_named(http, "ns", |name| Admin::AlterNamespace { name, rules }).await
+}
+
+pub(crate) async fn drop_namespace(http: ApiRequest, (): ()) -> HttpResult {
+    change_named(http, "ns", |name| Admin::DropNamespace { name }).await
 }
 
 pub(crate) async fn create_index(mut http: ApiRequest, (): ()) -> HttpResult {

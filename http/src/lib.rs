@@ -16,6 +16,7 @@ mod failure;
 mod health;
 mod large;
 mod live;
+mod members;
 mod metrics;
 mod openapi;
 mod port;

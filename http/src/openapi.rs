@@ -28,7 +28,7 @@ const PATH_PARAMETERS: [(&str, &str); 7] = [
     ("plugin", "A plugin"),
     ("function", "One of its functions"),
     ("task", "The id of a delayed task"),
-    ("name", "The name of the index or the sink"),
+    ("name", "The name of the index, sink, member, shared grant or issuer"),
 ];
 
 /// An HTTP method, as axum and OpenAPI each name it.
@@ -126,7 +126,8 @@ impl Route {
     }
 
     /// The body is the object `B`, with the options `O` as further fields.
-    pub fn body_with<B: ToSchema, O: Options>(self) -> Self {
+    pub fn body_with<B: ToSchema, O: Options>(mut self) -> Self {
+        B::schemas(&mut self.schemas);
         let mut body = B::schema();
         if let RefOr::T(Schema::Object(object)) = &mut body {
             let options = O::describe().into_iter();
@@ -134,6 +135,14 @@ impl Route {
             object.properties.extend(fields);
         }
         self.with_body(Required::True, [(JSON, Content::new(Some(body)))])
+    }
+
+    /// The body that has been described may be left out.
+    pub fn or_no_body(mut self) -> Self {
+        if let Some(RefOr::T(body)) = &mut self.operation.request_body {
+            body.required = Some(Required::False);
+        }
+        self
     }
 
     pub fn header(mut self, name: &str, help: &str) -> Self {

@@ -37,6 +37,12 @@ pub(crate) async fn namespaces(mut http: ApiRequest, (): ()) -> HttpResult {
     http.reply(json!({"namespaces": Vec::from_iter(all.iter().map(reports::namespace))})).await
 }
 
+pub(crate) async fn namespace(mut http: ApiRequest, (): ()) -> HttpResult {
+    let request = requests::Namespace(http.path("ns"));
+    let namespace = http.send(request).await?;
+    http.reply(reports::namespace(&namespace)).await
+}
+
 pub(crate) async fn indexes(mut http: ApiRequest, (): ()) -> HttpResult {
     let all = http.send(requests::Indexes).await?;
     http.reply(json!({"indexes": Vec::from_iter(all.iter().map(reports::index))})).await

@@ -10,15 +10,15 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get};
-use foreshore_json::options::{IndexOptions, SinkOptions};
+use foreshore_json::options::{IndexOptions, RuleOptions, SinkOptions};
 use foreshore_model::Error;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, json_response};
 use crate::openapi::{self, Route, Verb};
 use crate::{
-    administration as admin, delayed, events, health, live, metrics, reads, reports, schemas as s,
-    watch, writes,
+    administration as admin, delayed, events, health, live, members, metrics, reads, reports,
+    schemas as s, watch, writes,
 };
 
 /// No response can run a script that is not the console's own, whatever users have stored.
@@ -56,9 +56,22 @@ fn api() -> Vec<Route> {
         get.route("/v1/status", reports::status).doc::<s::Status>("status", "Reports the node's status"),
         post.route("/v1/sync", reports::sync).doc::<s::Synced>("sync", "Waits until an edge has sent its outbox and caught up"),
         get.route("/v1/namespaces", reports::namespaces).doc::<s::Namespaces>("namespaces", "Lists the namespaces that the grant touches"),
+        get.route("/v1/namespaces/{ns}", reports::namespace).doc::<s::Namespace>("namespace", "Gives a namespace's settings"),
+        put.route("/v1/namespaces/{ns}", admin::create_namespace).doc::<s::Changed>("createNamespace", "Creates a namespace, for an administrator at a core").body_with::<s::AnyObject, admin::NamespaceFields>().or_no_body(),
+        Verb::PATCH.route("/v1/namespaces/{ns}", admin::alter_namespace).doc::<s::Changed>("alterNamespace", "Sets the rules that are given; null is the same as none").body_with::<s::AnyObject, RuleOptions>(),
+        delete.route("/v1/namespaces/{ns}", admin::drop_namespace).doc::<s::Changed>("dropNamespace", "Deletes a namespace and all its items"),
         get.route("/v1/indexes", reports::indexes).doc::<s::Indexes>("indexes", "Lists the indexes on this node"),
         get.route("/v1/plugins", reports::plugins).doc::<s::Plugins>("plugins", "Lists the plugins that may be called"),
         get.route("/v1/members", reports::members).doc::<s::Members>("members", "Lists the members, all of them unless there is a limit, for an administrator at a core"),
+        put.route("/v1/members/{name}/grant", members::set_grant).doc::<s::Changed>("setGrant", "Replaces a member's whole grant").body_with::<s::AnyObject, members::MemberGrantFields>(),
+        delete.route("/v1/members/{name}", members::revoke).doc::<s::Changed>("revoke", "Ends a member's access, and voids the tickets for its name"),
+        post.route("/v1/invites/{name}", members::invite).doc::<s::Ticket>("invite", "Makes a ticket for a client or an edge; a token may not invite an admin or a core").body_with::<s::Invitee, members::InviteFields>(),
+        put.route("/v1/tokens/{name}", members::create_token).doc::<s::Token>("createToken", "Adds a member, and gives its bearer token, which cannot be shown again").body_with::<s::Bearer, members::TokenFields>(),
+        post.route("/v1/tokens/{name}/replace", members::replace_token).doc::<s::Token>("replaceToken", "Gives a member's next token; the earlier ones work through the overlap").body_with::<s::AnyObject, members::ReplaceFields>().or_no_body(),
+        get.route("/v1/grants", members::shared_grants).doc::<s::SharedGrants>("sharedGrants", "Lists the shared grants, for an administrator at a core"),
+        get.route("/v1/grants/{name}", members::shared_grant).doc::<s::SharedGrant>("sharedGrant", "Gives one shared grant"),
+        put.route("/v1/grants/{name}", members::set_shared_grant).doc::<s::Changed>("setSharedGrant", "Creates a shared grant, or replaces it for all who have it").body_with::<s::AnyObject, members::GrantFields>(),
+        delete.route("/v1/grants/{name}", members::remove_shared_grant).doc::<s::Changed>("removeSharedGrant", "Removes a shared grant that no member or ticket has"),
         get.route("/v1/cores", reports::cores).doc::<s::Cores>("cores", "Lists the cores, for an administrator at a core"),
         get.route("/v1/outbox", reports::outbox).doc::<s::Outbox>("outbox", "Reads one page of an edge's outbox, for an administrator; the last is empty"),
         get.public("/health", health::health).doc::<s::Health>("health", "Succeeds while the node serves"),

@@ -43,6 +43,7 @@ words! {
     Priority: Foreground Background;
     NodeRole: Core Edge;
     MemberRole: Client Edge Core Admin;
+    TokenRole: Client Admin;
     EdgeState: Level Behind Silent Unknown;
     CoreStanding: Leader Voter Joining Standby;
     Mode: Serial Timestamp;
@@ -181,6 +182,7 @@ objects! {
     Cancelled { cancelled: u64 }
 
     Committed { position: String }
+    Changed { name: String, position: String }
     SinkCreated { position: String, secret: String }
     Sink {
         name: String, scope: String, url: String, attempts: u32, dead_limit: u64, position: String,
@@ -246,6 +248,12 @@ objects! {
         lag: Option<f64>
     }
     Members { members: Vec<Member>, next: Option<String> }
+    SharedGrant { name: String, grant: Grant, members: u64, tickets: u64 }
+    SharedGrants { grants: Vec<SharedGrant> }
+    Invitee { role: MemberRole }
+    Ticket { ticket: String }
+    Bearer { ; role: TokenRole }
+    Token { token: String }
     Core {
         name: String, address: String, standing: CoreStanding, position: Option<String>,
         version: Option<String>, problem: Option<String>

@@ -27,6 +27,9 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
         "create_index": _options.IndexOptions,
         "create_sink": _options.SinkOptions,
         "invite": _options.InviteOptions,
+        "create_token": _options.TokenOptions,
+        "replace_token": _options.ReplaceTokenOptions,
+        "set_grant": _options.MemberGrantOptions,
         "set_shared_grant": _options.GrantOptions,
     }
     declared = _native.option_kinds()
@@ -35,4 +38,5 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
     assert set(_options.PutOptions.__annotations__) - {"vector"} == set(declared["put"])
     ranges = {"start", "stop", "all"}
     assert set(_options.DeleteOptions.__annotations__) | ranges == set(declared["delete"])
+    assert set(_options.MemberListOptions.__annotations__) | {"resume"} == set(declared["members"])
     assert set(declared["call"]) == {"request_id", "queue"}

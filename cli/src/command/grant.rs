@@ -4,7 +4,6 @@ use clap::Subcommand;
 use foreshore::{Result, Role, SharedGrant};
 use foreshore_json::options::{AccessOptions, Callable};
 use foreshore_json::reports;
-use serde_json::json;
 
 use super::member::{describe, warn_if_empty};
 use crate::output;
@@ -42,7 +41,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Remove { name } => ("removed", name.clone(), db.remove_shared_grant(&name).await?),
     };
-    let object = json!({"name": name, "position": position});
+    let object = reports::changed(&name, position);
     session.report(format_args!("{done} shared grant {name}"), object)
 }
 

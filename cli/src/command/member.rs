@@ -8,6 +8,7 @@ use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_json::options::{
     AccessOptions, Callable, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions, one_of,
 };
+use foreshore_json::reports;
 use serde_json::json;
 
 use super::member_list;
@@ -104,7 +105,7 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
     let (grant, shared) = args.grant.for_member(&args.name, args.role);
     let invite = args.options.invite(args.name, args.role, grant, shared)?;
     let ticket = session.connect().await?.invite(invite).await?;
-    session.report(&ticket, json!({"ticket": ticket}))
+    session.report(&ticket, reports::ticket(&ticket))
 }
 
 pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
@@ -118,7 +119,7 @@ pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
         let (grant, shared) = grant.for_member(&name, role);
         session.connect().await?.create_token_with(options.token(name, role, grant, shared)).await?
     };
-    session.report(&token, json!({"token": token}))
+    session.report(&token, reports::token(&token))
 }
 
 /// `command` is the one that changes this grant.
@@ -154,7 +155,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Revoke { name } => ("revoked", name.clone(), db.revoke(&name).await?),
     };
-    session.report(format_args!("{done} {name}"), json!({"name": name, "position": position}))
+    session.report(format_args!("{done} {name}"), reports::changed(&name, position))
 }
 
 pub fn describe(role: Role, grant: Grant) -> String {

@@ -7,7 +7,6 @@ use foreshore::units::format_duration;
 use foreshore::{Error, Mode, Namespace, Result};
 use foreshore_json::options::{NamespaceOptions, RuleOptions};
 use foreshore_json::reports;
-use serde_json::json;
 
 use crate::output;
 use crate::session::Session;
@@ -54,7 +53,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Drop { ns } => ("dropped", ns.clone(), db.drop_namespace(&ns).await?),
     };
-    let object = json!({"name": name, "position": position});
+    let object = reports::changed(&name, position);
     session.report(format_args!("{done} namespace {name}"), object)
 }
 

@@ -7,8 +7,8 @@ use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
-    FilteredScopes, Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Scopes,
-    SharedGrant, SinkStatus, Status, VectorIndex,
+    FilteredScopes, Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Position,
+    Scopes, SharedGrant, SinkStatus, Status, VectorIndex,
 };
 use serde_json::{Value, json};
 
@@ -40,6 +40,19 @@ pub fn grant(Grant { read, write, call, read_where, write_where }: &Grant) -> Va
 pub fn shared_grant(shared: &SharedGrant) -> Value {
     let SharedGrant { name, members, tickets, .. } = shared;
     json!({"name": name, "grant": grant(&shared.grant), "members": members, "tickets": tickets})
+}
+
+/// The answer to a change of the catalog's entry with this name.
+pub fn changed(name: &str, position: Position) -> Value {
+    json!({"name": name, "position": position})
+}
+
+pub fn ticket(ticket: &str) -> Value {
+    json!({"ticket": ticket})
+}
+
+pub fn token(token: &str) -> Value {
+    json!({"token": token})
 }
 
 pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {

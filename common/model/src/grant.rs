@@ -87,6 +87,20 @@ pub struct SharedGrant {
 }
 
 impl SharedGrant {
+    /// The name that the page after this one starts from. None after the last, which is empty.
+    #[doc(hidden)]
+    pub fn after(page: &[Self]) -> Option<String> {
+        page.last().map(|last| format!("{}\0", last.name))
+    }
+
+    /// The one called `name`, from the page that starts at that name.
+    #[doc(hidden)]
+    pub fn first_if_named(page: Vec<Self>, name: &str) -> Result<Self> {
+        page.into_iter().next().filter(|first| first.name == name).ok_or_else(|| {
+            Error::not_found(format!("there is no shared grant {name:?}; `grant list` shows them"))
+        })
+    }
+
     #[doc(hidden)]
     pub fn new(name: String, grant: Grant, members: u64, tickets: u64) -> Self {
         Self { name, grant, members, tickets }

@@ -328,6 +328,10 @@ class Db(shared.Base):
         """The namespaces that the grant covers, as `foreshore ns list --json`."""
         return list(self._request("namespaces"))
 
+    def namespace(self, name: str) -> dict[str, Any]:
+        """As `foreshore ns show --json`."""
+        return dict(self._request("namespace", name))
+
     def create_namespace(
         self,
         name: str,
@@ -343,6 +347,14 @@ class Db(shared.Base):
     def alter_namespace(self, name: str, **rules: Unpack[takes.Rules]) -> None:
         """Sets the rules that are given. None removes a rule."""
         self._request("alter_namespace", name, options=shared.rules(rules))
+
+    def drop_namespace(self, name: str) -> None:
+        """Deletes a namespace and all its items."""
+        self._request("drop_namespace", name)
+
+    def indexes(self) -> list[dict[str, Any]]:
+        """The state of each index on this node, as `foreshore index list --json`."""
+        return list(self._request("indexes"))
 
     def create_index(self, ns: str, name: str, **options: Unpack[takes.IndexOptions]) -> None:
         """Indexes a `field`, `text`, or vectors by a `metric`: cosine, dot, l2 or plugin:NAME."""
@@ -391,6 +403,34 @@ class Db(shared.Base):
         """A ticket, by default for one use within a day. It takes an administrator, at a core."""
         return str(self._request("invite", name, role, options=options))
 
+    def create_token(
+        self,
+        name: str,
+        role: Literal["client", "admin"] = "client",
+        **options: Unpack[takes.TokenOptions],
+    ) -> str:
+        """Adds a member for HTTP, and returns its bearer token, which cannot be shown again.
+
+        The token lasts for 90 days, unless `expires` is another duration or "never".
+        """
+        return str(self._request("create_token", name, role, options=options))
+
+    def replace_token(self, name: str, **options: Unpack[takes.ReplaceTokenOptions]) -> str:
+        """A member's next token. Its earlier ones work through the `overlap`, by default a day."""
+        return str(self._request("replace_token", name, options=options))
+
+    def members(self, **options: Unpack[takes.MemberListOptions]) -> list[dict[str, Any]]:
+        """The members that meet every condition, as `foreshore member list --json`."""
+        return list(self._request("members", options=options))
+
+    def set_grant(self, member: str, **options: Unpack[takes.MemberGrantOptions]) -> None:
+        """Replaces a member's whole grant. Without `grant`, it gives up any shared one."""
+        self._request("set_grant", member, options=options)
+
+    def revoke(self, member: str) -> None:
+        """Ends a member's access, on open connections too, and voids the tickets for its name."""
+        self._request("revoke", member)
+
     def set_shared_grant(self, name: str, **options: Unpack[takes.GrantOptions]) -> None:
         """Creates or replaces a grant that members share. `{name}` stands for each one's name."""
         self._request("set_shared_grant", name, options=options)
@@ -398,6 +438,10 @@ class Db(shared.Base):
     def shared_grants(self) -> list[dict[str, Any]]:
         """As `foreshore grant list --json`."""
         return list(self._request("shared_grants"))
+
+    def shared_grant(self, name: str) -> dict[str, Any]:
+        """As `foreshore grant show --json`."""
+        return dict(self._request("shared_grant", name))
 
     def remove_shared_grant(self, name: str) -> None:
         """Removes a shared grant that no member or ticket has."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ._arguments import Duration, Key, Time
 
@@ -100,8 +100,32 @@ class GrantOptions(TypedDict, total=False):
     call: Iterable[str]
 
 
-class InviteOptions(GrantOptions, total=False):
+class MemberGrantOptions(GrantOptions, total=False):
     grant: str | None
+
+
+class TokenOptions(MemberGrantOptions, total=False):
+    expires: Duration
+
+
+class ReplaceTokenOptions(TypedDict, total=False):
+    expires: Duration
+    overlap: Duration
+
+
+class MemberListOptions(TypedDict, total=False):
+    search: str | None
+    role: Literal["client", "edge", "core", "admin"] | None
+    grant: str | None
+    connected: bool | None
+    state: Literal["level", "behind", "silent", "unknown"] | None
+    problem: bool
+    rejected: bool
+    order: Literal["name", "lag"]
+    limit: int | None
+
+
+class InviteOptions(MemberGrantOptions, total=False):
     expires: Duration
     uses: int
     ephemeral: bool

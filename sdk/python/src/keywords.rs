@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use foreshore_json::options::{
     AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
     DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
-    NamespaceOptions, Options, OrderOptions, Params, PatchOptions, PutOptions, RuleOptions,
-    ScanOptions, SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source,
-    WatchOptions, WriteOptions,
+    MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption, Params,
+    PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
+    SharedGrantOption, SinkOptions, Source, TokenOptions, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -56,6 +56,10 @@ methods! {
     create_index: IndexOptions, [];
     create_sink: SinkOptions, [];
     invite: (AccessOptions, Callable, SharedGrantOption, InviteOptions), [];
+    create_token: (AccessOptions, Callable, SharedGrantOption, TokenOptions), [];
+    replace_token: (TokenOptions, OverlapOption), [];
+    members: MemberListOptions, [];
+    set_grant: (AccessOptions, Callable, SharedGrantOption), [];
     set_shared_grant: (AccessOptions, Callable), [];
 }
 

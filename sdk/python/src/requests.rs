@@ -1,7 +1,8 @@
 //! The requests whose results cross as JSON, in the form of `--json`. Each is one entry below, and
 //! its method in `aio.py` passes the same name and arguments to `_request`.
 
-use foreshore::{Aggregate, Db, Error, NewSink, Result};
+use foreshore::admin::Admin;
+use foreshore::{Aggregate, Db, Error, MemberOrder, NewSink, Result};
 use foreshore_json::options::by_name;
 use foreshore_json::{reports, results};
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -57,9 +58,12 @@ requests! {
     cancel_delayed(id: String) => db.cancel_delayed(id.parse()?).await?;
 
     namespaces() => Vec::from_iter(db.namespaces().await?.iter().map(reports::namespace));
+    namespace(name: String) => reports::namespace(&db.namespace(&name).await?);
     create_namespace(name: String; (options, rules)) =>
         db.create_namespace(options.namespace(name, rules)).await?;
     alter_namespace(name: String; rules) => db.alter_namespace(&name, rules.rules()).await?;
+    drop_namespace(name: String) => db.drop_namespace(&name).await?;
+    indexes() => Vec::from_iter(db.indexes().await?.iter().map(reports::index));
     create_index(ns: String, name: String; index) => db.administer(index.create(ns, name)?).await?;
     drop_index(ns: String, name: String) => db.drop_index(&ns, &name).await?;
     wait_for_indexes(ns: String) => db.wait_for_indexes(&ns, None, |_| {}).await?.len();
@@ -67,6 +71,22 @@ requests! {
         let invite = options.invite(name, by_name(&role)?, access.grant(callable), shared.grant)?;
         db.invite(invite).await?
     };
+    create_token(name: String, role: String; (access, callable, shared, options)) => {
+        let new = options.token(name, by_name(&role)?, access.grant(callable), shared.grant);
+        db.create_token_with(new).await?
+    };
+    replace_token(name: String; (options, overlap)) =>
+        db.replace_token(options.replacement(name, overlap)).await?;
+    members(; options) => {
+        let page = db.list_members(options.query(MemberOrder::Name)).await?;
+        Vec::from_iter(page.members.iter().map(reports::member))
+    };
+    set_grant(member: String; (access, callable, shared)) => {
+        let (grant, shared_grant) = (access.grant(callable), shared.grant);
+        db.administer(Admin::SetGrant { member, grant, shared_grant }).await?
+    };
+    revoke(member: String) => db.revoke(&member).await?;
+    shared_grant(name: String) => reports::shared_grant(&db.shared_grant(&name).await?);
     set_shared_grant(name: String; (access, callable)) =>
         db.set_shared_grant(&name, access.grant(callable)).await?;
     shared_grants() => Vec::from_iter(db.shared_grants().await?.iter().map(reports::shared_grant));

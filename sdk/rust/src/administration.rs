@@ -9,7 +9,7 @@ use foreshore_model::admin::{Admin, Invite, NewNamespace, NewToken, ReplaceToken
 use foreshore_model::catalog::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 use foreshore_model::plugin::{Compaction, LogLine, PluginRequest, Usage};
 use foreshore_model::{
-    Error, Grant, MemberPage, MemberQuery, MemberStatus, Namespace, Position, Result, Role, Rule,
+    Grant, MemberPage, MemberQuery, MemberStatus, Namespace, Position, Result, Role, Rule,
     SharedGrant, Timestamp, limits,
 };
 use foreshore_net::Token;
@@ -125,23 +125,19 @@ impl Db {
 
     /// Every shared grant, by name. For administrators.
     pub async fn shared_grants(&self) -> Result<Vec<SharedGrant>> {
-        let mut all = Vec::<SharedGrant>::new();
-        loop {
-            let from = all.last().map(|last| format!("{}\0", last.name)).unwrap_or_default();
-            let page = self.send(requests::SharedGrants { from }).await?;
-            if page.is_empty() {
-                return Ok(all);
-            }
+        let (mut all, mut from) = (Vec::new(), Some(String::new()));
+        while let Some(first) = from {
+            let page = self.send(requests::SharedGrants { from: first }).await?;
+            from = SharedGrant::after(&page);
             all.extend(page);
         }
+        Ok(all)
     }
 
     /// One shared grant. Fails as not found if there is none of this name.
     pub async fn shared_grant(&self, name: &str) -> Result<SharedGrant> {
         let page = self.send(requests::SharedGrants { from: name.into() }).await?;
-        page.into_iter().next().filter(|first| first.name == name).ok_or_else(|| {
-            Error::not_found(format!("there is no shared grant {name:?}; `grant list` shows them"))
-        })
+        SharedGrant::first_if_named(page, name)
     }
 
     /// Fails as a failed condition while a member has it, or a ticket that can still be used.

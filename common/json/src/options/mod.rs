@@ -3,7 +3,7 @@
 //! Each field in `requests` and `settings` is a flag of the command (`--keys-only`), a parameter of the HTTP API and of
 //! its OpenAPI description (`keys_only`), and a keyword argument in Python. Its doc comment is its
 //! help. Each group has a method that builds the model's type, so a new option is one field and
-//! its use in that method. Those in `members` are the same, except that Python lists no members.
+//! its use in that method. Those in `members` and `tokens` are the same.
 //!
 //! The command reads the groups with clap. The other two read them from [`Params`].
 

@@ -98,6 +98,13 @@ impl Params {
         Self::new(Source::JsonBody, given.collect())
     }
 
+    /// For changing settings. A field that is `null` says `none`, which removes its setting.
+    pub fn from_json_patch(Object(fields): Object) -> Self {
+        let text = |json: &str| if json == "null" { "\"none\"" } else { json }.to_owned();
+        let given = fields.into_iter().map(|(name, value)| (name.into(), text(value.get()).into()));
+        Self::new(Source::JsonBody, given.collect())
+    }
+
     /// Reads the options, and refuses any value that is left over.
     pub fn finish<O: Options>(mut self) -> Result<O> {
         let options = O::read(&mut self)?;
@@ -146,6 +153,18 @@ impl Params {
         };
         let refuse = |why| Error::invalid(format!("{noun} {name}: {why:.400}"));
         values.iter().map(parse).collect::<Result<_, String>>().map_err(refuse)
+    }
+
+    /// As [`Self::texts`], except that a JSON body gives them as one array.
+    fn list<T: FromStr<Err: Display>>(&mut self, name: &'static str) -> Result<Vec<T>> {
+        if !matches!(self.source, Source::JsonBody) {
+            return self.texts(name);
+        }
+        let parse = |text: &String| text.parse().map_err(|why: T::Err| why.to_string());
+        let list = self.one(name, |json| {
+            from_json::<Vec<String>>(&json)?.iter().map(parse).collect::<Result<Vec<T>, String>>()
+        });
+        list.map(Option::unwrap_or_default)
     }
 
     fn text<T, E: Display>(
@@ -215,8 +234,8 @@ macro_rules! fields {
 fields! {
     Vec<Bytes>: Kind::Keys, all();
     Vec<FilterParams>: Kind::Object, texts();
-    Vec<Scope>: Kind::Texts, texts();
-    Vec<String>: Kind::Texts, texts();
+    Vec<Scope>: Kind::Texts, list();
+    Vec<String>: Kind::Texts, list();
     Option<Bytes>: Kind::Key, one(Ok);
     Option<bool>: Kind::Switch, text(Self::KIND, parse_switch);
     Option<Size>: Kind::Size, text(Self::KIND, str::parse);

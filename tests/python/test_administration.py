@@ -1,0 +1,129 @@
+"""Administration over HTTP and from Python, and who is refused it."""
+
+from typing import Any
+
+import pytest
+from nodes import Site
+from web import Web
+
+import foreshore
+
+# Each would succeed for an administrator at a core.
+CHANGES: list[tuple[str, str, Any]] = [
+    ("PUT", "/v1/namespaces/new", None),
+    ("PATCH", "/v1/namespaces/stock", {"ttl": "1h"}),
+    ("DELETE", "/v1/namespaces/blobs", None),
+    ("PUT", "/v1/indexes/stock/n", {"field": "n"}),
+    ("POST", "/v1/invites/new", {"role": "edge", "read": ["*"]}),
+    ("PUT", "/v1/tokens/second", {"role": "admin"}),
+    ("POST", "/v1/tokens/user/replace", None),
+    ("PUT", "/v1/members/user/grant", {"read": ["stock"]}),
+    ("PUT", "/v1/grants/all", {"read": ["*"]}),
+    ("GET", "/v1/grants", None),
+    ("GET", "/v1/grants/all", None),
+    ("DELETE", "/v1/grants/all", None),
+    ("DELETE", "/v1/members/user", None),
+]
+
+
+def catalog(site: Site) -> list[Any]:
+    members = [(it["name"], it["grant"], it["expires_at"]) for it in site.admin.members()]
+    return [members, site.admin.namespaces(), site.admin.indexes(), site.admin.shared_grants()]
+
+
+def test_only_an_administrator_at_a_core_may_administer(site: Site, web: Web) -> None:
+    user = site.admin.create_token("user", read="*", write="*", call="*")
+    edge = site.edge("shop")
+    before = catalog(site)
+    for refused in (Web(site.core.url, user), Web(edge.url, user), Web(edge.url, web.token)):
+        for method, path, body in CHANGES:
+            assert refused(method, path, body).status == 403, (method, path)
+    assert catalog(site) == before
+    for method, path, body in CHANGES:
+        web(method, path, body).ok()
+
+
+def test_a_token_cannot_invite_those_who_could_get_the_authoritys_key(web: Web) -> None:
+    for role in ("admin", "core"):
+        web("POST", "/v1/invites/new", {"role": role}).fails(403, "denied", "authority's key")
+    web("DELETE", "/v1/members/new").fails(404, "not_found", "no member")
+
+
+def test_a_web_page_has_no_token_but_one_that_it_is_given(site: Site, web: Web) -> None:
+    page, origin = Web(web.url), {"Origin": "http://127.0.0.1:1"}
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    preflight = page("OPTIONS", "/v1/tokens/boss/replace", None, {**origin, **asking})
+    assert preflight.status == 405
+    assert not [it for it in preflight.headers if it.lower().startswith("access-control")]
+    form = {**origin, "Content-Type": "text/plain", "Cookie": f"token={web.token}"}
+    assert page("POST", "/v1/tokens/boss/replace", {}, form, access_token=web.token).status == 401
+    made = web("PUT", "/v1/tokens/new", {})
+    assert made.headers["Cache-Control"] == "no-store" and "Set-Cookie" not in made.headers
+
+
+def test_namespaces_have_one_form_in_the_command_http_and_python(site: Site, web: Web) -> None:
+    path = "/v1/namespaces/visits"
+    assert web("PUT", path, {"mode": "timestamp", "ttl": "1h"}).ok()["name"] == "visits"
+    web("PUT", path).fails(409, "condition_failed", "exists")
+    web("PATCH", path, {"ttl": None, "retention": "7d"}).ok()
+    shown = web.get(path).ok()
+    assert (shown["mode"], shown["ttl"], shown["retention"]) == ("timestamp", None, "7d")
+    assert [shown] == site.core.json("ns", "show", "visits") == [site.admin.namespace("visits")]
+    web("PUT", "/v1/indexes/visits/n", {"field": "n"}).ok()
+    assert [(it["ns"], it["name"]) for it in site.admin.indexes()] == [("visits", "n")]
+    web("DELETE", path).ok()
+    site.admin.drop_namespace("blobs")
+    assert [it["name"] for it in site.admin.namespaces()] == ["notes", "stock"]
+
+
+def test_members_are_invited_granted_and_revoked_over_http(site: Site, web: Web) -> None:
+    web("PUT", "/v1/grants/tills", {"read": ["notes", "stock/{name}/"]}).ok()
+    invite = {"role": "client", "grant": "tills", "write": ["stock/till/"], "expires": "1h"}
+    ticket = web("POST", "/v1/invites/till", invite).ok()["ticket"]
+    with foreshore.login(ticket, site.folder / "till") as till:
+        till.put("stock", "till/tea", 1)
+        shared = web.get("/v1/grants/tills").ok()
+        assert shared == site.admin.shared_grant("tills") and shared["members"] == 1
+        assert web.get("/v1/grants").ok()["grants"] == site.core.json("grant", "list") == [shared]
+        web("DELETE", "/v1/grants/tills").fails(409, "condition_failed", "in use")
+        web("PUT", "/v1/members/till/grant", {"read": ["notes"]}).ok()
+        with pytest.raises(foreshore.DeniedError):
+            till.get("stock", "till/tea")
+
+    first = web("PUT", "/v1/tokens/site", {"read": ["stock"], "expires": "never"}).ok()["token"]
+    second = web("POST", "/v1/tokens/site/replace", {"overlap": "1h"}).ok()["token"]
+    for token in (first, second):
+        assert Web(web.url, token).get("/v1/items/stock/till/tea").ok()["value"] == 1
+    web("DELETE", "/v1/members/site").ok()
+    Web(web.url, second).get("/v1/status").fails(401, "denied", "revoked")
+
+
+def test_members_are_granted_listed_and_revoked_from_python(site: Site) -> None:
+    web = Web(site.core.url, site.admin.create_token("site", read="stock"))
+    site.admin.set_shared_grant("readers", read="notes")
+    site.admin.set_grant("site", grant="readers", write="notes")
+    assert [web.get(f"/v1/items/{ns}").status for ns in ("stock", "notes")] == [403, 200]
+    [member] = site.admin.members(role="client")
+    assert (member["name"], member["shared_grant"], member["bearer"]) == ("site", "readers", True)
+    site.admin.revoke("site")
+    assert site.admin.members(search="site") == []
+
+
+def test_bad_settings_name_their_cause_and_change_nothing(site: Site, web: Web) -> None:
+    before = catalog(site)
+    for cause, response in {
+        "field read: invalid type": web("PUT", "/v1/tokens/a", {"read": "stock"}),
+        'unknown field "raed"': web("PUT", "/v1/tokens/a", {"raed": ["stock"]}),
+        'unknown field "read"': web("POST", "/v1/tokens/boss/replace", {"read": ["stock"]}),
+        "needs a ticket": web("PUT", "/v1/tokens/a", {"role": "edge"}),
+        "not a member name": web("PUT", "/v1/tokens/a%20b", {}),
+        "missing field `role`": web("POST", "/v1/invites/a", {}),
+        "the body": web("PUT", "/v1/grants/a"),
+        "nothing to alter": web("PATCH", "/v1/namespaces/stock", {}),
+        'unknown field "mode"': web("PATCH", "/v1/namespaces/stock", {"mode": "timestamp"}),
+    }.items():
+        response.fails(400, "invalid", cause)
+    assert catalog(site) == before
