@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE};
+use foreshore_model::catalog::{BearerToken, Member, PLUGIN_NAMESPACE};
 use foreshore_model::{Error, Grant, Result, Role, cluster, limits};
 use foreshore_net::Peer;
 use foreshore_protocol::Access;
@@ -50,7 +50,7 @@ impl Identity {
                     Some(member) => Ok(member.clone()),
                     None if [peer.role, own.role] == [Role::Core; 2] => other_core(peer, catalog),
                     None if catalog.coverage.members.contains(&peer.name, peer.role) => {
-                        Err(unknown(&peer.name, own))
+                        Err(unknown_peer(peer, own))
                     }
                     None => Err(uncovered(&peer.name, own)),
                 }
@@ -166,6 +166,16 @@ pub(crate) fn unknown(name: &str, own: &Member) -> Error {
             own.name
         ),
     })
+}
+
+/// It does not say whether the name is a member's, since anyone can make up a token with any name.
+fn unknown_peer(Peer { name, key, .. }: &Peer, own: &Member) -> Error {
+    if !key.starts_with(BearerToken::KEY_PREFIX) {
+        return unknown(name, own);
+    }
+    let other =
+        if own.role == Role::Core { "" } else { ", or its grant and this edge's share nothing" };
+    Error::denied(format!("this token of {name:?} was revoked or replaced{other}"))
 }
 
 fn uncovered(name: &str, own: &Member) -> Error {
