@@ -88,7 +88,8 @@ export function memberControls(onChange) {
 }
 
 const HEADINGS = [
-  "Name", "Role", "State", "Lag", "Last seen", "Shared grant", "Upstream", "Version", "Pending", "Rejected", "Problem",
+  "Name", "Role", "State", "Lag", "Last seen", "Shared grant", "Upstream", "Version", "Pending", "Rejected", "Expires",
+  "Problem",
 ];
 
 function cells(member) {
@@ -106,6 +107,7 @@ function cells(member) {
     text(member.version),
     member.pending,
     member.rejected,
+    member.expires_at === null ? (member.bearer ? "never" : null) : moment(member.expires_at),
     text(member.problem),
   ];
 }

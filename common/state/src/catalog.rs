@@ -363,6 +363,20 @@ mod tests {
     }
 
     #[test]
+    fn members_are_found_by_the_expiry_of_their_newest_token() {
+        let (mut catalog, at) = (Catalog::default(), Timestamp::from_micros);
+        for (name, end) in [("a", 30), ("b", 20), ("c", 10), ("d", 5), ("c", 40)] {
+            let mut member = Member::new(name.into(), Role::Client, Grant::default(), name.into());
+            member.tokens = member.all_tokens();
+            member.tokens[0].end_by(at(end));
+            catalog.set_member(name, Some(member));
+        }
+        catalog.set_member("d", None);
+        assert_eq!(Vec::from_iter(catalog.expiring_by(at(30))), [("b", at(20)), ("a", at(30))]);
+        assert_eq!(catalog.expiring.iter().count(), 3);
+    }
+
+    #[test]
     fn only_a_removal_or_a_new_key_counts_as_a_revocation() {
         let first = with(&Catalog::default(), "a", Some("1"));
         let joined = with(&with(&first, "a", Some("1")), "b", Some("2"));
