@@ -1,7 +1,7 @@
 //! Tickets, tokens, grants and revocation. These take an administrator's token, at a core.
 
 use foreshore_json::options::{
-    AccessOptions, Callable, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions,
+    GrantFields, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions,
 };
 use foreshore_json::reports;
 use foreshore_model::admin::Admin;
@@ -14,7 +14,6 @@ use crate::administration::{administer, change_named, optional_settings, setting
 use crate::failure::HttpResult;
 use crate::request::ApiRequest;
 
-pub(crate) type GrantFields = (AccessOptions, Callable);
 pub(crate) type MemberGrantFields = (GrantFields, SharedGrantOption);
 pub(crate) type InviteFields = (MemberGrantFields, InviteOptions);
 pub(crate) type TokenFields = (MemberGrantFields, TokenOptions);
@@ -23,8 +22,8 @@ pub(crate) type ReplaceFields = (TokenOptions, OverlapOption);
 pub(crate) async fn invite(mut http: ApiRequest, (): ()) -> HttpResult {
     let mut fields = settings(&mut http).await?;
     let role: Role = fields.required("role")?;
-    let (((access, callable), shared), options): InviteFields = fields.finish()?;
-    let invite = options.invite(http.path("name"), role, access.grant(callable), shared.grant)?;
+    let ((GrantFields(grant), shared), options): InviteFields = fields.finish()?;
+    let invite = options.invite(http.path("name"), role, grant, shared.grant)?;
     let ticket = http.send(requests::Invite(invite.into())).await?;
     http.reply(reports::ticket(&ticket)).await
 }
@@ -32,8 +31,8 @@ pub(crate) async fn invite(mut http: ApiRequest, (): ()) -> HttpResult {
 pub(crate) async fn create_token(mut http: ApiRequest, (): ()) -> HttpResult {
     let mut fields = settings(&mut http).await?;
     let role = fields.optional("role")?.unwrap_or(Role::Client);
-    let (((access, callable), shared), options): TokenFields = fields.finish()?;
-    let new = options.token(http.path("name"), role, access.grant(callable), shared.grant);
+    let ((GrantFields(grant), shared), options): TokenFields = fields.finish()?;
+    let new = options.token(http.path("name"), role, grant, shared.grant);
     let token = Token::new(&new.name);
     administer(&mut http, new.change(token.secret_hash())).await?;
     http.reply(reports::token(&token.to_string())).await
@@ -48,8 +47,8 @@ pub(crate) async fn replace_token(mut http: ApiRequest, (): ()) -> HttpResult {
 }
 
 pub(crate) async fn set_grant(mut http: ApiRequest, (): ()) -> HttpResult {
-    let ((access, callable), shared): MemberGrantFields = settings(&mut http).await?.finish()?;
-    let (grant, shared_grant) = (access.grant(callable), shared.grant);
+    let (GrantFields(grant), shared): MemberGrantFields = settings(&mut http).await?.finish()?;
+    let shared_grant = shared.grant;
     change_named(http, "name", |member| Admin::SetGrant { member, grant, shared_grant }).await
 }
 
@@ -74,8 +73,7 @@ pub(crate) async fn shared_grant(mut http: ApiRequest, (): ()) -> HttpResult {
 }
 
 pub(crate) async fn set_shared_grant(mut http: ApiRequest, (): ()) -> HttpResult {
-    let (access, callable): GrantFields = settings(&mut http).await?.finish()?;
-    let grant = access.grant(callable);
+    let GrantFields(grant) = settings(&mut http).await?.finish()?;
     change_named(http, "name", |name| Admin::SetSharedGrant { name, grant }).await
 }
 

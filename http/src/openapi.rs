@@ -235,6 +235,10 @@ fn schema(kind: Kind, help: Option<String>) -> Schema {
             of(Type::String).into()
         }
         Kind::OneOf(words) => of(Type::String).enum_values(Some(words.iter().copied())).into(),
+        Kind::Pairs => {
+            let pair = ArrayBuilder::new().items(Object::with_type(Type::String));
+            ArrayBuilder::new().items(pair.min_items(Some(2)).max_items(Some(2))).into()
+        }
         Kind::Keys | Kind::Texts => {
             ArrayBuilder::new().items(Object::with_type(Type::String)).into()
         }

@@ -10,7 +10,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get};
-use foreshore_json::options::{IndexOptions, RuleOptions, SinkOptions};
+use foreshore_json::options::{GrantFields, IndexOptions, RuleOptions, SinkOptions};
 use foreshore_model::Error;
 use serde_json::{Value, json};
 
@@ -70,7 +70,7 @@ fn api() -> Vec<Route> {
         post.route("/v1/tokens/{name}/replace", members::replace_token).doc::<s::Token>("replaceToken", "Gives a member's next token; the earlier ones work through the overlap").body_with::<s::AnyObject, members::ReplaceFields>().or_no_body(),
         get.route("/v1/grants", members::shared_grants).doc::<s::SharedGrants>("sharedGrants", "Lists the shared grants, for an administrator at a core"),
         get.route("/v1/grants/{name}", members::shared_grant).doc::<s::SharedGrant>("sharedGrant", "Gives one shared grant"),
-        put.route("/v1/grants/{name}", members::set_shared_grant).doc::<s::Changed>("setSharedGrant", "Creates a shared grant, or replaces it for all who have it").body_with::<s::AnyObject, members::GrantFields>(),
+        put.route("/v1/grants/{name}", members::set_shared_grant).doc::<s::Changed>("setSharedGrant", "Creates a shared grant, or replaces it for all who have it").body_with::<s::AnyObject, GrantFields>(),
         delete.route("/v1/grants/{name}", members::remove_shared_grant).doc::<s::Changed>("removeSharedGrant", "Removes a shared grant that no member or ticket has"),
         get.route("/v1/cores", reports::cores).doc::<s::Cores>("cores", "Lists the cores, for an administrator at a core"),
         get.route("/v1/outbox", reports::outbox).doc::<s::Outbox>("outbox", "Reads one page of an edge's outbox, for an administrator; the last is empty"),

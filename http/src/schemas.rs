@@ -234,7 +234,12 @@ objects! {
         replaced: Vec<String>, calls: Option<u64>, errors: Option<u64>, seconds: Option<f64>
     }
     Plugins { plugins: Vec<Plugin> }
-    Grant { read: Vec<String>, write: Vec<String>, call: Vec<String> }
+    Grant {
+        read: Vec<String>, write: Vec<String>, call: Vec<String>;
+        /// Pairs of a scope and a filter
+        read_where: Vec<Vec<String>>,
+        write_where: Vec<Vec<String>>
+    }
     Member {
         name: String, role: MemberRole, grant: Grant, ephemeral: bool, last_seen: Option<i64>,
         version: Option<String>, upstream: Option<String>, upstream_name: Option<String>,

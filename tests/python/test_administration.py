@@ -28,7 +28,8 @@ CHANGES: list[tuple[str, str, Any]] = [
 
 def catalog(site: Site) -> list[Any]:
     members = [(it["name"], it["grant"], it["expires_at"]) for it in site.admin.members()]
-    return [members, site.admin.namespaces(), site.admin.indexes(), site.admin.shared_grants()]
+    db = site.admin
+    return [members, db.namespaces(), db.indexes(), db.shared_grants()]
 
 
 def test_only_an_administrator_at_a_core_may_administer(site: Site, web: Web) -> None:
@@ -110,6 +111,34 @@ def test_members_are_granted_listed_and_revoked_from_python(site: Site) -> None:
     assert (member["name"], member["shared_grant"], member["bearer"]) == ("site", "readers", True)
     site.admin.revoke("site")
     assert site.admin.members(search="site") == []
+
+
+def test_every_way_to_give_a_grant_takes_row_filters(site: Site, web: Web) -> None:
+    for id, owner in [("a", "ann"), ("b", "bob")]:
+        site.admin.put("stock", id, {"owner": owner})
+
+    def sees(token: str) -> list[str]:
+        return [it["id"] for it in Web(web.url, token).get("/v1/items/stock").ok()["items"]]
+
+    anns, bobs = ([("stock", f"owner = '{it}'")] for it in ("ann", "bob"))
+    token = web("PUT", "/v1/tokens/ann", {"read_where": anns}).ok()["token"]
+    assert sees(token) == ["a"]
+    web("PUT", "/v1/members/ann/grant", {"read_where": bobs}).ok()
+    assert sees(token) == ["b"]
+    web("PUT", "/v1/grants/own", {"read_where": [["stock", "owner = {name}"]]}).ok()
+    site.admin.set_grant("ann", grant="own")
+    assert sees(token) == ["a"]
+    assert sees(site.admin.create_token("bob", read_where=bobs)) == ["b"]
+    listed = {it["name"]: it["grant"] for it in web.get("/v1/members").ok()["members"]}
+    assert listed["bob"]["read_where"] == [list(bobs[0])]
+
+    ticket = web("POST", "/v1/invites/app", {"role": "client", "write_where": anns}).ok()["ticket"]
+    with foreshore.login(ticket, site.folder / "app") as app:
+        app.put("stock", "c", {"owner": "ann"})
+        with pytest.raises(foreshore.DeniedError):
+            app.put("stock", "d", {"owner": "bob"})
+    flat = {"read_where": ["stock", "owner = 1"]}
+    web("PUT", "/v1/tokens/bad", flat).fails(400, "invalid", "field read_where")
 
 
 def test_bad_settings_name_their_cause_and_change_nothing(site: Site, web: Web) -> None:

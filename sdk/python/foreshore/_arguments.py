@@ -22,6 +22,8 @@ Key: TypeAlias = str | bytes
 Time: TypeAlias = datetime | int | str
 # Seconds, or text such as "30d".
 Duration: TypeAlias = timedelta | float | str
+# Scopes, each with a filter.
+Pairs: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 
 
 def key(given: Key) -> bytes:
@@ -83,6 +85,10 @@ def _object(given: Mapping[str, object]) -> bytes:
     )
 
 
+def _pairs(given: Pairs) -> bytes:
+    return _json.encode(list(given.items() if isinstance(given, Mapping) else given))
+
+
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "switch": _switch,
     "integer": lambda given: b"%d" % operator.index(given),
@@ -92,6 +98,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "fields": lambda given: b",".join(map(_text, names(given))),
     "key": key,
     "object": _object,
+    "pairs": _pairs,
     "time": lambda given: time(given).encode(),
     "duration": lambda given: duration(given).encode(),
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from ._arguments import Duration, Key, Time
+from ._arguments import Duration, Key, Pairs, Time
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -98,6 +98,8 @@ class GrantOptions(TypedDict, total=False):
     read: Iterable[str]
     write: Iterable[str]
     call: Iterable[str]
+    read_where: Pairs
+    write_where: Pairs
 
 
 class MemberGrantOptions(GrantOptions, total=False):

@@ -5,11 +5,11 @@
 use std::collections::HashMap;
 
 use foreshore_json::options::{
-    AccessOptions, AggregateOptions, Background, Buffered, CallOptions, Callable, DelayOptions,
-    DeleteOptions, EventOptions, Freshness, Independent, IndexOptions, InviteOptions, Kind,
-    MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption, Params,
-    PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
-    SharedGrantOption, SinkOptions, Source, TokenOptions, WatchOptions, WriteOptions,
+    AggregateOptions, Background, Buffered, CallOptions, DelayOptions, DeleteOptions, EventOptions,
+    Freshness, GrantFields, Independent, IndexOptions, InviteOptions, Kind, MemberListOptions,
+    NamespaceOptions, Options, OrderOptions, OverlapOption, Params, PatchOptions, PutOptions,
+    RuleOptions, ScanOptions, SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source,
+    TokenOptions, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -55,12 +55,12 @@ methods! {
     alter_namespace: RuleOptions, [];
     create_index: IndexOptions, [];
     create_sink: SinkOptions, [];
-    invite: (AccessOptions, Callable, SharedGrantOption, InviteOptions), [];
-    create_token: (AccessOptions, Callable, SharedGrantOption, TokenOptions), [];
+    invite: (GrantFields, SharedGrantOption, InviteOptions), [];
+    create_token: (GrantFields, SharedGrantOption, TokenOptions), [];
     replace_token: (TokenOptions, OverlapOption), [];
     members: MemberListOptions, [];
-    set_grant: (AccessOptions, Callable, SharedGrantOption), [];
-    set_shared_grant: (AccessOptions, Callable), [];
+    set_grant: (GrantFields, SharedGrantOption), [];
+    set_shared_grant: GrantFields, [];
 }
 
 fn kinds<O: Options>(source: Source) -> Kinds {
@@ -75,6 +75,7 @@ fn kinds<O: Options>(source: Source) -> Kinds {
         Kind::Time => "time",
         Kind::Duration => "duration",
         Kind::Object => "object",
+        Kind::Pairs => "pairs",
     };
     O::describe().into_iter().map(|option| (source.name(option.name), name(option.kind))).collect()
 }

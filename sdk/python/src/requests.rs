@@ -67,12 +67,12 @@ requests! {
     create_index(ns: String, name: String; index) => db.administer(index.create(ns, name)?).await?;
     drop_index(ns: String, name: String) => db.drop_index(&ns, &name).await?;
     wait_for_indexes(ns: String) => db.wait_for_indexes(&ns, None, |_| {}).await?.len();
-    invite(name: String, role: String; (access, callable, shared, options)) => {
-        let invite = options.invite(name, by_name(&role)?, access.grant(callable), shared.grant)?;
+    invite(name: String, role: String; (grant, shared, options)) => {
+        let invite = options.invite(name, by_name(&role)?, grant.0, shared.grant)?;
         db.invite(invite).await?
     };
-    create_token(name: String, role: String; (access, callable, shared, options)) => {
-        let new = options.token(name, by_name(&role)?, access.grant(callable), shared.grant);
+    create_token(name: String, role: String; (grant, shared, options)) => {
+        let new = options.token(name, by_name(&role)?, grant.0, shared.grant);
         db.create_token_with(new).await?
     };
     replace_token(name: String; (options, overlap)) =>
@@ -81,14 +81,14 @@ requests! {
         let page = db.list_members(options.query(MemberOrder::Name)).await?;
         Vec::from_iter(page.members.iter().map(reports::member))
     };
-    set_grant(member: String; (access, callable, shared)) => {
-        let (grant, shared_grant) = (access.grant(callable), shared.grant);
+    set_grant(member: String; (grant, shared)) => {
+        let (grant, shared_grant) = (grant.0, shared.grant);
         db.administer(Admin::SetGrant { member, grant, shared_grant }).await?
     };
     revoke(member: String) => db.revoke(&member).await?;
     shared_grant(name: String) => reports::shared_grant(&db.shared_grant(&name).await?);
-    set_shared_grant(name: String; (access, callable)) =>
-        db.set_shared_grant(&name, access.grant(callable)).await?;
+    set_shared_grant(name: String; grant) =>
+        db.set_shared_grant(&name, grant.0).await?;
     shared_grants() => Vec::from_iter(db.shared_grants().await?.iter().map(reports::shared_grant));
     remove_shared_grant(name: String) => db.remove_shared_grant(&name).await?;
 

@@ -31,12 +31,14 @@ macro_rules! options {
     };
 }
 
+mod grants;
 mod members;
 mod params;
 mod requests;
 mod settings;
 mod tokens;
 
+pub use grants::GrantFields;
 pub use members::MemberListOptions;
 pub use params::{
     Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, TextFields,

@@ -49,6 +49,8 @@ pub enum Kind {
     Duration,
     /// A JSON object.
     Object,
+    /// A JSON array of pairs of texts. Python also takes a mapping.
+    Pairs,
 }
 
 /// Where named values came from.
