@@ -20,7 +20,7 @@ use crate::storage::EdgeSnapshot;
 pub struct LocalView {
     view: Arc<View<EdgeSnapshot>>,
     now: Timestamp,
-    /// The edge as it enrolled.
+    /// The edge as the view has it.
     member: Arc<Member>,
     indexes: Arc<Indexes<EdgeSnapshot>>,
     published: PublishedIndexes,
@@ -28,9 +28,10 @@ pub struct LocalView {
 
 impl LocalView {
     pub(crate) fn new(node: &EdgeNode) -> Self {
-        let (member, indexes, published) =
-            (node.member().clone(), node.indexes().clone(), node.indexes().published());
-        Self { view: node.view(), now: node.now(), member, indexes, published }
+        let (indexes, published) = (node.indexes().clone(), node.indexes().published());
+        let (view, enrolled) = (node.view(), node.member());
+        let member = view.catalog().members.get(&enrolled.name).unwrap_or(enrolled).clone();
+        Self { view, now: node.now(), member, indexes, published }
     }
 
     /// The position of the last commit that it includes.
@@ -42,7 +43,8 @@ impl LocalView {
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
         let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
         let ns = held.ok_or_else(|| not_held(&Scope::new(ns, id)))?;
-        let mut item = get_item(&self.view, || self.now, ns, id, key.as_ref())?;
+        let mut item =
+            get_item((&*self.view, &self.own().grant), || self.now, ns, id, key.as_ref())?;
         item.iter_mut().try_for_each(|item| self.view.reader(self.now).load(ns, item))?;
         Ok(item)
     }
@@ -77,7 +79,7 @@ impl LocalView {
     }
 
     fn own(&self) -> &Member {
-        self.view.catalog().members.get(&self.member.name).unwrap_or(&self.member)
+        &self.member
     }
 }
 

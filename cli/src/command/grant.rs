@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 use foreshore::{Result, Role, SharedGrant};
-use foreshore_json::options::{AccessOptions, Callable};
+use foreshore_json::options::{AccessOptions, Callable, RowFilterOptions};
 use foreshore_json::reports;
 
 use super::member::{describe, warn_if_empty};
@@ -13,11 +13,13 @@ use crate::table::Table;
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a shared grant, or replace it for all who have it, on open connections too
-    #[command(after_help = "In a scope, {name} stands for each member's name.")]
+    #[command(after_help = "In a scope or a filter, {name} stands for each member's name.")]
     Set {
         name: String,
         #[command(flatten)]
         access: AccessOptions,
+        #[command(flatten)]
+        rows: RowFilterOptions,
         #[command(flatten)]
         callable: Callable,
     },
@@ -34,8 +36,8 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
         Command::List => return print(session, db.shared_grants().await?),
         Command::Show { name } => return print(session, vec![db.shared_grant(&name).await?]),
-        Command::Set { name, access, callable } => {
-            let grant = access.grant(callable);
+        Command::Set { name, access, rows, callable } => {
+            let grant = rows.apply(access.grant(callable))?;
             warn_if_empty(&name, &grant, "grant set");
             ("set", name.clone(), db.set_shared_grant(&name, grant).await?)
         }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_json::options::{
-    AccessOptions, Callable, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions, one_of,
+    AccessOptions, Callable, InviteOptions, OverlapOption, RowFilterOptions, SharedGrantOption,
+    TokenOptions, one_of,
 };
 use foreshore_json::reports;
 use serde_json::json;
@@ -36,6 +37,8 @@ pub struct GrantFlags {
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
+    rows: RowFilterOptions,
+    #[command(flatten)]
     callable: Callable,
     #[command(flatten)]
     shared: SharedGrantOption,
@@ -43,8 +46,9 @@ pub struct GrantFlags {
 
 impl GrantFlags {
     /// The member's own grant, and the name of its shared one.
-    fn for_member(self, name: &str, role: Role) -> (Grant, Option<String>) {
-        let (grant, shared) = (self.access.grant(self.callable), self.shared.grant);
+    fn for_member(self, name: &str, role: Role) -> Result<(Grant, Option<String>)> {
+        let (grant, shared) =
+            (self.rows.apply(self.access.grant(self.callable))?, self.shared.grant);
         if role.administers() {
             if grant != Grant::default() {
                 output::warn(
@@ -56,7 +60,7 @@ impl GrantFlags {
         } else if shared.is_none() {
             warn_if_empty(name, &grant, "member grant");
         }
-        (grant, shared)
+        Ok((grant, shared))
     }
 }
 
@@ -85,7 +89,9 @@ pub struct TokenArgs {
     #[command(flatten)]
     options: TokenOptions,
     /// Give a member that has a token its next one; its role and grant stay as they are
-    #[arg(long, conflicts_with_all = ["role", "AccessOptions", "Callable", "SharedGrantOption"])]
+    #[arg(long, conflicts_with_all = [
+        "role", "AccessOptions", "RowFilterOptions", "Callable", "SharedGrantOption",
+    ])]
     replace: bool,
     #[command(flatten)]
     overlap: OverlapOption,
@@ -102,7 +108,7 @@ pub struct LoginArgs {
 }
 
 pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
-    let (grant, shared) = args.grant.for_member(&args.name, args.role);
+    let (grant, shared) = args.grant.for_member(&args.name, args.role)?;
     let invite = args.options.invite(args.name, args.role, grant, shared)?;
     let ticket = session.connect().await?.invite(invite).await?;
     session.report(&ticket, reports::ticket(&ticket))
@@ -116,7 +122,7 @@ pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
         return Err(Error::invalid("--overlap is only for --replace"));
     } else {
         let role = role.unwrap_or(Role::Client);
-        let (grant, shared) = grant.for_member(&name, role);
+        let (grant, shared) = grant.for_member(&name, role)?;
         session.connect().await?.create_token_with(options.token(name, role, grant, shared)).await?
     };
     session.report(&token, reports::token(&token))
@@ -147,7 +153,7 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
         Command::List(args) => return member_list::list(session, &db, args).await,
         Command::Grant { name, grant } => {
-            let position = match grant.for_member(&name, Role::Client) {
+            let position = match grant.for_member(&name, Role::Client)? {
                 (own, Some(shared)) => db.set_grant_sharing(&name, &shared, own).await?,
                 (own, None) => db.set_grant(&name, own).await?,
             };

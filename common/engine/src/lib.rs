@@ -28,12 +28,14 @@ mod prepare;
 mod range_delete;
 mod redo;
 pub mod retention;
+mod row_filters;
 pub mod sink;
 mod sweep;
 mod ties;
 mod txn;
 mod upload;
 mod watch;
+mod watched_rows;
 mod write;
 
 #[cfg(feature = "plugins")]

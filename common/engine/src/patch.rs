@@ -30,13 +30,14 @@ use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, keys};
 
 use crate::gc::GcTask;
 use crate::prepare::{pending_effect, pending_version, refusal};
+use crate::row_filters::check_patched;
 use crate::write::{Target, check_condition, condition_failed};
 use crate::{IdempotencyKey, StoredOutcome, Txn};
 
 /// Runs the checks of a patch that do not depend on the stored item.
 pub(crate) fn check_patch(ns: &Namespace, grant: &Grant, patch: &Patch) -> Result<()> {
     // Whether a patch succeeds tells of the value: its types, its size, and even its digits.
-    let readable = grant.check_read(&patch.ns, &patch.id);
+    let readable = grant.check_reads_some(&patch.ns, &patch.id);
     readable.map_err(|denial| denial.context("a patch reads the item that it changes"))?;
     let why = match ns.format {
         Format::Bytes => "holds bytes, and only JSON can be patched",
@@ -115,7 +116,7 @@ impl<S: Snapshot> Txn<S> {
     #[inline(never)]
     pub(crate) fn apply_patch(
         &mut self,
-        ns: &Namespace,
+        (grant, ns): (&Grant, &Namespace),
         (op, patch): (&Op, &Patch),
         (stamp, is_queued): (Timestamp, bool),
     ) -> Result<Outcome> {
@@ -131,6 +132,7 @@ impl<S: Snapshot> Txn<S> {
         // A patch that fails has no effects, so nothing else bounds what a batch of them reads.
         let new = base
             .patched(patch, stamp, self.version())
+            .and_then(|new| check_patched(grant, patch, new))
             .inspect_err(|_| self.bytes += base.weight())?;
         self.replace(ns, &patch.id, target, Some(&new))?;
         if ns.mode == Mode::Timestamp && new.timestamp > self.now() {
@@ -232,7 +234,7 @@ pub fn named_marker(catalog: &Catalog, author: &str, write: &Write, op: &Op) -> 
 /// that fail there. Those for records outside `held` are left to the core.
 pub(crate) fn try_patches<S: Snapshot>(
     (reader, held): (&Reader<S>, Option<&Scopes>),
-    author: &str,
+    (author, grant): (&str, &Grant),
     write: &mut Write,
     outcomes: &mut [Outcome],
 ) -> Result<()> {
@@ -263,7 +265,8 @@ pub(crate) fn try_patches<S: Snapshot>(
         let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };
         // If the item is deleted meanwhile, the patch must not bring back a part of it.
         patch.if_exists |= base.visible().is_some();
-        match check_not_pending(patch).and_then(|()| base.patched(patch, stamp, version)) {
+        let new = check_not_pending(patch).and_then(|()| base.patched(patch, stamp, version));
+        match new.and_then(|new| check_patched(grant, patch, new)) {
             Ok(new) => {
                 *outcome = Outcome::Queued(new.timestamp);
                 let row = Some(new.to_bytes());

@@ -18,12 +18,13 @@ use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
 use smallvec::SmallVec;
 
 use crate::patch::{check_patch, try_patches};
+use crate::row_filters::{check_replaced, inline};
 use crate::ties::break_ties;
 
 /// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
 pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Result<&'a Namespace> {
     op.validate()?;
-    grant.check_write(op.ns(), op.id())?;
+    grant.check_writes_some(op.ns(), op.id())?;
     let ns = catalog.namespace(op.ns())?;
     if let Op::Patch(patch) = op {
         check_patch(ns, grant, patch)?;
@@ -51,6 +52,11 @@ pub(crate) fn check_op<'a>(catalog: &'a Catalog, grant: &Grant, op: &Op) -> Resu
         if ns.format == Format::Json {
             json::validate(value).map_err(|error| not_json(ns, error))?;
         }
+    }
+    if let Op::Put(put) = op
+        && !grant.write_where.is_empty()
+    {
+        grant.check_new_value(&put.ns, &put.id, inline(&put.value))?;
     }
     Ok(ns)
 }
@@ -176,17 +182,23 @@ pub fn prepare_to_queue<S: Snapshot>(
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
     let stamps = assign_stamps(reader, write, clock)?;
-    let decide =
-        |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check_op(reader.catalog, grant, op)
-            .and_then(|ns| check_stamp(ns, op.timestamp(), reader.now))
-        {
-            Ok(()) => Ok(Outcome::Queued(stamp)),
-            Err(error) => refusal(write, index, error).map(Outcome::Rejected),
-        };
+    let mut read = 0;
+    let mut check = |op: &Op, stamp: Timestamp| {
+        let ns = check_op(reader.catalog, grant, op)?;
+        // Past this much reading, the stored items are left for the core to check.
+        if grant.has_filters() && read <= limits::COMMIT.max {
+            check_replaced(reader, (grant, ns), (op, stamp), &mut read)?;
+        }
+        check_stamp(ns, op.timestamp(), reader.now)
+    };
+    let decide = |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check(op, stamp) {
+        Ok(()) => Ok(Outcome::Queued(stamp)),
+        Err(error) => refusal(write, index, error).map(Outcome::Rejected),
+    };
     let mut outcomes: Vec<_> =
         write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
     if write.has_patches() {
-        try_patches((reader, held), name, write, &mut outcomes)?;
+        try_patches((reader, held), (name.as_str(), grant), write, &mut outcomes)?;
     }
     let queued = |(op, outcome): (Op, &Outcome)| match outcome {
         Outcome::Queued(stamp) => Some((op, *stamp)),

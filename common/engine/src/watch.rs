@@ -13,13 +13,16 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    Change, Changes, Error, Event, Item, Position, Query, Result, Scopes, Start, Timestamp, Values,
-    Watch, limits,
+    Change, Changes, Error, ErrorKind, Event, Item, Position, Query, Restriction, Result, Rows,
+    Scopes, Start, Timestamp, Values, Watch, limits,
 };
 use foreshore_state::keys::Scoped;
 use foreshore_state::{
-    Entry, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot, Undone, View, replication,
+    Entry, KeyRange, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot, Undone, View,
+    replication,
 };
+
+use crate::watched_rows::{HasStored, WatchedRows};
 
 /// One watch's cursor. It buffers nothing: each poll resumes where the last one stopped.
 pub struct Watcher<S> {
@@ -37,6 +40,9 @@ pub struct Watcher<S> {
     reported: OutboxPosition,
     /// For a resumed watch, the last entry that may have been reported before it resumed.
     resumed_through: u64,
+    /// Set by the first poll, if the caller's grant gives only some rows of the scope.
+    filtered: Option<Arc<WatchedRows>>,
+    is_polled: bool,
 }
 
 impl<S: Snapshot> Watcher<S> {
@@ -75,16 +81,42 @@ impl<S: Snapshot> Watcher<S> {
             dropped: false,
             reported: OutboxPosition { pending, undone },
             resumed_through,
+            filtered: None,
+            is_polled: false,
             watch,
         })
     }
 
-    /// What `caller` is watching, if its grant still allows it.
+    /// The scopes that `caller` is watching, if its grant still allows it. Row filters may leave out
+    /// some of their items.
     pub fn scopes(watch: &Watch, caller: &Member) -> Result<Scopes> {
+        Self::granted(watch, caller).map(|(scopes, _)| scopes)
+    }
+
+    /// As [`Self::scopes`], with the rows of them that may be seen, unless all may.
+    fn granted(watch: &Watch, Member { grant, .. }: &Member) -> Result<(Scopes, Option<Rows>)> {
         if watch.scope.is_all() {
-            return Ok(caller.grant.read.clone());
+            let rows = grant.readable();
+            return Ok((rows.bounds(), Some(rows).filter(|rows| !rows.filtered.is_empty())));
         }
-        caller.grant.check_scope(&watch.scope).map(|()| Scopes::only(watch.scope.clone()))
+        Ok((Scopes::only(watch.scope.clone()), grant.rows_in(&watch.scope)?))
+    }
+
+    /// Holds the watch to `rows`. They must stay the same, since no commit would report the items that
+    /// other filters show or hide.
+    fn restrict(&mut self, rows: Option<Rows>, outbox: &Pending) -> Result<()> {
+        if !std::mem::replace(&mut self.is_polled, true) {
+            if let Some((state, rows)) = self.state.as_mut().zip(rows.clone()) {
+                state.restrict(Restriction::new(rows));
+            }
+            self.filtered = rows.map(|rows| Arc::new(WatchedRows::new(rows)));
+        } else if rows.as_ref() != self.filtered.as_ref().map(|it| &it.rows) {
+            return Err(Error::history_lost(
+                "the grant's row filters have changed; start again from the current state",
+            ));
+        }
+        let has_undone = self.reported.undone < outbox.position().undone;
+        self.filtered.as_mut().map_or(Ok(()), |it| Arc::make_mut(it).follow(outbox, has_undone))
     }
 
     pub fn watch(&self) -> &Watch {
@@ -152,7 +184,8 @@ impl<S: Snapshot> Watcher<S> {
         now: Timestamp,
         commits: impl FnOnce(Position) -> Result<Option<Batch>>,
     ) -> Result<Option<Vec<Event>>> {
-        let scopes = Self::scopes(&self.watch, caller)?;
+        let (scopes, rows) = Self::granted(&self.watch, caller)?;
+        self.restrict(rows, &view.pending)?;
         if self.dropped {
             return Err(Error::not_found(format!(
                 "namespace {:?} was dropped",
@@ -173,8 +206,16 @@ impl<S: Snapshot> Watcher<S> {
         if !std::mem::replace(&mut self.opened, true) {
             return Ok(Some(vec![Event::Progress(self.position)]));
         }
-        let builder =
-            ChangeBuilder { scopes, previous: self.watch.previous, values: self.watch.values };
+        let has_stored =
+            |rows: &WatchedRows, items: KeyRange| rows.has_stored(&view.snapshot, items);
+        let builder = ChangeBuilder {
+            scopes,
+            filtered: self.filtered.clone(),
+            has_stored: &has_stored,
+            is_finite: self.watch.finite,
+            previous: self.watch.previous,
+            values: self.watch.values,
+        };
         // Undone entries go before the log, so that a resumed watch can tell from its position
         // which ones it has been sent.
         if self.end.is_none()
@@ -287,17 +328,33 @@ impl<S: Snapshot> Watcher<S> {
 }
 
 /// Converts a commit's effects into the changes that one watcher may see.
-struct ChangeBuilder {
+struct ChangeBuilder<'a> {
     scopes: Scopes,
+    filtered: Option<Arc<WatchedRows>>,
+    has_stored: HasStored<'a>,
+    is_finite: bool,
     previous: bool,
     values: Values,
 }
 
-impl ChangeBuilder {
+impl ChangeBuilder<'_> {
     fn changes(&self, effects: &[Effect], time: Timestamp, pending: bool) -> Result<Vec<Change>> {
         let watched =
             effects.iter().filter(|effect| replication::covers(&self.scopes, effect.key()));
-        watched.filter_map(|effect| self.change(effect, time, pending).transpose()).collect()
+        let Some(filtered) = &self.filtered else {
+            return watched.filter_map(|it| self.change(it, time, pending).transpose()).collect();
+        };
+        let mut changes = Vec::new();
+        for effect in watched {
+            match filtered.narrow(effect, pending.then_some(self.has_stored)) {
+                Ok(Some(effect)) => changes.extend(self.change(&effect, time, pending)?),
+                Ok(None) => {}
+                // A reader of the log keeps no state, and could never get past this commit.
+                Err(error) if self.is_finite && error.kind() == ErrorKind::HistoryLost => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(changes)
     }
 
     fn change(&self, effect: &Effect, time: Timestamp, pending: bool) -> Result<Option<Change>> {

@@ -99,15 +99,25 @@ impl<S: Snapshot> Txn<S> {
         self.advance_to(clock);
         let mut outcomes = Vec::with_capacity(write.ops.len());
         for (index, (op, &stamp)) in write.ops.iter().zip(&stamps).enumerate() {
-            let outcome = check_op(&catalog, grant, op).and_then(|ns| match (ns.mode, op) {
+            let mut checked = check_op(&catalog, grant, op);
+            if grant.has_filters() && is_done.get(index) != Some(&true) {
+                checked = checked.and_then(|ns| self.check_replaced(grant, ns, op).map(|()| ns));
+            }
+            let outcome = checked.and_then(|ns| match (ns.mode, op) {
                 (_, Op::Patch(_)) if is_done.get(index) == Some(&true) => {
                     Ok(Outcome::Applied(stamp))
                 }
-                (_, Op::Patch(patch)) => self.apply_patch(ns, (op, patch), (stamp, queued)),
+                (_, Op::Patch(patch)) => {
+                    self.apply_patch((grant, ns), (op, patch), (stamp, queued))
+                }
                 (Mode::Serial, _) if queued => Err(Error::invalid(format!(
                     "namespace {:?} is serial now, and takes no queued writes",
                     ns.name
                 ))),
+                (_, Op::DeleteRange(delete)) if !grant.write.covers(&delete.ns, &delete.id) => {
+                    check_stamp(ns, delete.timestamp.or(queued.then_some(stamp)), self.now())?;
+                    self.delete_writable((grant, ns), delete, stamp)
+                }
                 (Mode::Serial, _) => self.apply_serial(ns, op, stamp),
                 (Mode::Timestamp, _) => {
                     let chosen = op.timestamp().or(queued.then_some(stamp));

@@ -17,8 +17,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
-    Error, Format, Found, Grant, Hit, Index, Item, Namespace, Query, Result, Scopes, Search,
-    TextIndex, Timestamp, Vector, VectorIndex, limits, sort_by,
+    Error, Filter, Format, Found, Grant, Hit, Index, Item, Namespace, Query, Restriction, Result,
+    Scopes, Search, TextIndex, Timestamp, Vector, VectorIndex, limits, sort_by,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
@@ -47,6 +47,8 @@ pub struct SearchRun<'a, S> {
     text_index: Option<&'a TextIndex>,
     search: &'a Search,
     scopes: Scopes,
+    /// Set if row filters leave out some items of the scopes.
+    restriction: Option<Arc<Restriction>>,
     ranges: Vec<KeyRange>,
     has_pending_writes: bool,
     /// Whether a point's item must be read to know if it counts.
@@ -96,14 +98,9 @@ impl Ranking {
 }
 
 impl<'a, S: Snapshot> SearchRun<'a, S> {
-    /// As much of the search's scope as `grant` allows.
+    /// As much of the search's scope as `grant` allows, with or without a row filter.
     pub fn scopes(search: &Search, grant: &Grant) -> Result<Scopes> {
-        search.validate()?;
-        let scopes = grant.read.intersection(&Scopes::only(search.scope.clone()));
-        if scopes.is_empty() {
-            grant.check_scope(&search.scope)?;
-        }
-        Ok(scopes)
+        grant.confine_search(search).map(|rows| rows.bounds())
     }
 
     /// Whether an edge can answer from this view. An index that it does not know may be new, so
@@ -129,7 +126,9 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         now: Timestamp,
         deadline: Option<Instant>,
     ) -> Result<Self> {
-        let scopes = Self::scopes(search, grant)?;
+        let rows = grant.confine_search(search)?;
+        let scopes = rows.bounds();
+        let restriction = (!rows.filtered.is_empty()).then(|| Restriction::new(rows));
         let ns = view.catalog().namespace(search.scope.ns())?;
         let (vector_index, text_index) = search.indexes_in(ns)?;
         if let Some(index) = vector_index {
@@ -163,7 +162,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
             scopes,
             ranges,
             has_pending_writes,
-            must_read: search.filter.is_some() || has_pending_writes,
+            must_read: search.filter.is_some() || restriction.is_some() || has_pending_writes,
+            restriction,
             deadline,
         })
     }
@@ -194,6 +194,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
                 rankings.into_iter().map(hits).collect::<Result<_>>()?
             }
         };
+        // Whether an index was used depends on how many hidden items it lists.
+        let field_index = field_index.filter(|_| self.restriction.is_none());
         Ok(Found { position: self.view.position(), field_index, hits })
     }
 
@@ -246,7 +248,8 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     /// The sorted keys of the items that may pass the filter, if an index of a field finds them to be
     /// few of the points in `state`. Also that index's name.
     fn candidates(&self, state: Option<&Arc<State>>) -> Result<Option<(Vec<Bytes>, String)>> {
-        let Some(filter) = &self.search.filter else { return Ok(None) };
+        let implied = self.restriction.as_ref().and_then(|it| it.implied.as_ref());
+        let Some(filter) = implied.or(self.search.filter.as_ref()) else { return Ok(None) };
         // Only live points in scope count. Otherwise the plan would tell of items outside the grant,
         // or of the flushes and merges that writes to those cause.
         let points: usize =
@@ -336,13 +339,26 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
 
     /// Scans every item, a page at a time, when no index can be brought up to the view.
     fn rank_stored(&self, batch: &mut Batch) -> Result<()> {
+        self.for_each_page(self.search.filter.clone(), &mut |items| self.rank_items(&items, batch))
+    }
+
+    /// Reads from the store the items that the caller may see and that pass `filter`.
+    fn for_each_page(
+        &self,
+        filter: Option<Filter>,
+        visit: &mut dyn FnMut(Vec<Item>) -> Result<()>,
+    ) -> Result<()> {
         for scope in self.scopes.iter() {
-            let mut rest =
-                Some(Query { filter: self.search.filter.clone(), ..Query::scope(scope.clone()) });
-            while let Some(query) = rest {
+            let (filter, restriction) = (filter.clone(), self.restriction.clone());
+            let mut rest = Some(Query { filter, restriction, ..Query::scope(scope.clone()) });
+            while let Some(mut query) = rest {
                 self.check_time()?;
-                let page = self.reader.page(&query, || self.check_time().is_err())?;
-                self.rank_items(&page.items, batch)?;
+                let out_of_time = &mut || self.check_time().is_err();
+                let Some(page) = self.reader.page_slice(&mut query, out_of_time)? else {
+                    rest = Some(query);
+                    continue;
+                };
+                visit(page.items)?;
                 rest = page.next.map(|token| query.resume(token));
             }
         }
@@ -417,6 +433,9 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
     }
 
     fn matches(&self, item: &Item) -> Result<bool> {
+        if self.restriction.as_ref().is_some_and(|it| !it.rows.admits_item(&self.ns.name, item)) {
+            return Ok(false);
+        }
         let Some(filter) = &self.search.filter else { return Ok(true) };
         if item.large.is_none() {
             return Ok(filter.matches(&item.value));

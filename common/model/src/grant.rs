@@ -4,7 +4,7 @@
 //! (`template`) in which `{name}` stands for each member's name.
 //!
 //! A scope with a *row filter* (`rows`) is in `read_where` or `write_where`, never in `read` or `write`.
-//! So a check that looks only at those, as most here do, refuses the holder of a filter.
+//! So the checks here refuse the holder of a filter, and only those in `restriction` let it in.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -12,9 +12,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::scope::Access;
-use crate::{
-    Claims, Error, FilteredScope, FilteredScopes, Query, Result, Rows, Scope, Scopes, limits,
-};
+use crate::{Claims, Error, FilteredScope, FilteredScopes, Result, Rows, Scope, Scopes, limits};
 
 const EVERY_PLUGIN: &str = "*";
 const LISTED_IN_A_DENIAL: usize = 5;
@@ -233,13 +231,13 @@ impl Grant {
         Ok(Self::of(read, write, self.call.clone()))
     }
 
-    /// Checks a read of record `id`.
+    /// Checks a read of all of record `id`, which no row filter gives.
     pub fn check_read(&self, ns: &str, id: &str) -> Result<()> {
         let denial = || self.denial(Access::Read(Scope::around(ns, id)));
         self.read.covers(ns, id).then_some(()).ok_or_else(denial)
     }
 
-    /// Checks a write to record `id`.
+    /// Checks a write of any value to record `id`, which no row filter gives.
     pub fn check_write(&self, ns: &str, id: &str) -> Result<()> {
         let denial = || self.denial(Access::Write(Scope::around(ns, id)));
         self.write.covers(ns, id).then_some(()).ok_or_else(denial)
@@ -263,37 +261,31 @@ impl Grant {
         self.read.confine(scope).ok_or_else(|| self.denial(Access::Read(scope.clone())))
     }
 
-    /// Restricts a query to the grant, and returns a scope that contains all that it reads.
-    #[doc(hidden)]
-    pub fn confine_query(&self, query: &mut Query) -> Result<Scope> {
-        query.validate()?;
-        if query.one_record {
-            return self.confine(&Scope::around(query.scope.ns(), query.scope.prefix()));
-        }
-        query.scope = self.confine(&query.scope)?;
-        Ok(query.scope.clone())
-    }
-
+    /// Whether it allows the access, if only under a row filter.
     #[doc(hidden)]
     pub fn allows(&self, access: &Access) -> bool {
         match access {
-            Access::Read(scope) => self.read.confine(scope).is_some(),
-            Access::Write(scope) => self.write.contains(scope),
+            Access::Read(scope) => self.readable().bounds().confine(scope).is_some(),
+            Access::Write(scope) => self.writable().bounds().contains(scope),
             Access::Call(plugin) => self.may_call(plugin),
         }
     }
 
-    fn denial(&self, access: Access) -> Error {
-        let listing = |verb: &str, granted: &Scopes| {
-            let listed: Scopes = granted.iter().take(LISTED_IN_A_DENIAL).cloned().collect();
-            match granted.iter().len() - listed.iter().len() {
+    pub(crate) fn denial(&self, access: Access) -> Error {
+        let listing = |verb: &str, Rows { whole, filtered }| {
+            let first = |part: &FilteredScope| format!("{:.200}", part.to_string());
+            let all = whole.iter().map(Scope::to_string).chain(filtered.iter().map(first));
+            let listed = Vec::from_iter(all.take(LISTED_IN_A_DENIAL));
+            let more = whole.iter().len() + filtered.iter().len() - listed.len();
+            let listed = if listed.is_empty() { "nothing".into() } else { listed.join(", ") };
+            match more {
                 0 => format!("; it may {verb} {listed}"),
                 more => format!("; it may {verb} {listed} and {more} more"),
             }
         };
         let allowed = match access {
-            Access::Read(_) => listing("read", &self.read),
-            Access::Write(_) => listing("write", &self.write),
+            Access::Read(_) => listing("read", self.readable()),
+            Access::Write(_) => listing("write", self.writable()),
             Access::Call(_) => String::new(),
         };
         Error::denied(format!("the grant does not allow {access}{allowed}")).refusing(access)

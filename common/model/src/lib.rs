@@ -56,6 +56,7 @@ pub mod plugin;
 mod position;
 mod prefetch;
 mod read;
+mod restriction;
 mod rows;
 mod scope;
 mod scope_codec;
@@ -109,6 +110,8 @@ pub use position::{Epoch, Position, Version};
 #[doc(hidden)]
 pub use prefetch::prefetch;
 pub use read::{Get, Page, PageToken, Query, ReadLevel};
+#[doc(hidden)]
+pub use restriction::Restriction;
 #[doc(hidden)]
 pub use rows::Rows;
 pub use rows::{FilteredScope, FilteredScopes};

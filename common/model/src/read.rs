@@ -1,13 +1,16 @@
 //! Reads: gets, queries and their pages, and how fresh a read must be.
 
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Filter, Item, Order, Position, Result, Scope, Select, Sort, limits};
+use crate::{
+    Error, Filter, Item, Order, Position, Restriction, Result, Scope, Select, Sort, limits,
+};
 
 /// How fresh a read must be. The default is `Latest` on a core and `Local` on an edge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,6 +127,10 @@ pub struct Query {
     /// See [`Query::resume`].
     #[serde(default)]
     pub resume: Option<PageToken>,
+    /// Set by the node that runs the query, from its caller's grant.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub restriction: Option<Arc<Restriction>>,
 }
 
 impl Query {
@@ -145,6 +152,7 @@ impl Query {
             events_only: false,
             limit: None,
             resume: None,
+            restriction: None,
         }
     }
 

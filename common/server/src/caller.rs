@@ -114,7 +114,9 @@ impl Caller {
         match access {
             Access::Member => Ok(()),
             Access::WriterOf { ns: PLUGIN_NAMESPACE, .. } => self.check_administers(),
-            Access::WriterOf { ns, id } => grant.check_write(ns, id),
+            Access::WriterOf { ns, id } => {
+                grant.check_writes_some(ns, id).and_then(|()| grant.check_new_value(ns, id, None))
+            }
             Access::CallerOf(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
             Access::Edge if *role == Role::Edge => Ok(()),
             Access::Edge => Err(Error::denied("only an edge may send this")),

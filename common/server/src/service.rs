@@ -332,7 +332,8 @@ impl<N: Node> Service<N> {
         if let Reply::Status(status) = &mut reply {
             status.problem = status.problem.as_deref().map(|problem| caller.redact(problem));
             if !caller.chain.is_empty() {
-                status.scopes = status.scopes.intersection(&caller.member.grant.read);
+                status.scopes =
+                    status.scopes.intersection(&caller.member.grant.readable().bounds());
             }
         }
         Ok(reply)

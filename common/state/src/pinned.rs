@@ -8,7 +8,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use foreshore_model::{Page, Position, Query, Result, Timestamp, limits};
+use foreshore_model::{Page, Position, Query, Restriction, Result, Timestamp, limits};
 use parking_lot::Mutex;
 
 use crate::rewind::Rewound;
@@ -97,6 +97,13 @@ impl<S: Snapshot> PinnedQuery<S> {
         })
     }
 
+    /// Holds it to a grant's row filters. It must not have read a page yet.
+    pub fn restrict(&mut self, restriction: Arc<Restriction>) {
+        if let Some(query) = &mut self.query {
+            query.restriction = Some(restriction);
+        }
+    }
+
     pub fn lease(&self) -> Lease<S> {
         Lease(Arc::downgrade(&self.tenure))
     }
@@ -143,7 +150,13 @@ impl<S: Snapshot> PinnedQuery<S> {
             ordered = scan.has_items().then_some(scan);
             page
         } else {
-            reader.page(query, out_of_time)?
+            let mut rest = query.clone();
+            let Some(page) = reader.page_slice(&mut rest, &mut out_of_time)? else {
+                self.query = Some(rest);
+                self.put_back(Held { view, ordered });
+                return Ok(None);
+            };
+            page
         };
         let limit = query.limit.map(|limit| limit.saturating_sub(page.items.len() as u64));
         page.next.take_if(|_| limit == Some(0));

@@ -6,6 +6,7 @@
 //!
 //! A page token holds the remaining bound and a few flags, so the node keeps no state between
 //! pages. A token can only narrow the query's range, so a forged one reads nothing outside it.
+//! Under a grant's row filter, a token that leaves this crate names only an item of its own page.
 
 mod lend;
 
@@ -47,12 +48,41 @@ impl<S: Snapshot> Reader<'_, S> {
     /// Reads one page. Once `out_of_time` says so, it returns what it has, and a token.
     ///
     /// A query with an order has nothing to return until it ends, so it is read to its end. To read
-    /// one in steps, use an [`OrderedScan`](crate::OrderedScan).
+    /// one in steps, use an [`OrderedScan`](crate::OrderedScan). One under a row filter is read until
+    /// it has an item. To read that in steps, use [`Self::page_slice`].
     pub fn page(&self, query: &Query, mut out_of_time: impl FnMut() -> bool) -> Result<Page> {
-        match query.order_by {
-            Some(_) => self.ordered_page(query),
-            None => self.scan_page(query, true, &mut out_of_time, None),
+        if query.order_by.is_none() && query.restriction.is_none() {
+            return self.scan_page(query, true, &mut out_of_time, None);
         }
+        let mut rest = query.clone();
+        loop {
+            if let Some(page) = self.page_slice(&mut rest, &mut out_of_time)? {
+                return Ok(page);
+            }
+        }
+    }
+
+    /// As [`Self::page`], but if it runs out of time among items that a row filter hides, it returns
+    /// none, and moves `query` past them. A token for that place would name one.
+    pub fn page_slice(
+        &self,
+        query: &mut Query,
+        out_of_time: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Page>> {
+        if query.order_by.is_some() {
+            return self.ordered_page(query).map(Some);
+        }
+        let mut page = self.scan_page(query, true, out_of_time, None)?;
+        if query.restriction.is_some() && page.next.is_some() {
+            let Some(last) = page.items.last() else {
+                query.resume = page.next;
+                return Ok(None);
+            };
+            let key = keys::item(self.catalog.namespace(query.scope.ns())?, &last.id, &last.key);
+            let (flags, bound) = if query.reverse { (REVERSE, key) } else { (0, successor(&key)) };
+            page.next = Some(PageToken([&[flags], &bound[..]].concat().into()));
+        }
+        Ok(Some(page))
     }
 
     /// A page in the order of ids and keys. The scan is compiled once, whatever the type of the
@@ -330,8 +360,17 @@ impl Scan<'_, AnySnapshot<'_>> {
     /// Continues if no index helps with what remains.
     fn run_through_index(&mut self) -> Result<ControlFlow<bool>> {
         let (ns, query) = (self.ns, self.query);
-        let Some(filter) = &query.filter else { return Ok(ControlFlow::Continue(())) };
-        let mut lookups = IndexLookup::all(ns, filter);
+        let implied = query.restriction.as_ref().and_then(|it| it.implied.as_ref());
+        if implied.is_none() && query.filter.is_none() {
+            return Ok(ControlFlow::Continue(()));
+        }
+        let filters = implied.into_iter().chain(&query.filter);
+        let mut lookups = Vec::from_iter(filters.flat_map(|filter| IndexLookup::all(ns, filter)));
+        if query.restriction.is_some() {
+            sort_by(&mut lookups, |a, b| b.ranges.is_empty().cmp(&a.ranges.is_empty()));
+            // Which lookup turns out best depends on hidden items, so the page names the first.
+            self.index = lookups.first().map(IndexLookup::names);
+        }
         let has_range = lookups.iter().any(|lookup| lookup.has_bounds);
         let is_range = lookups.first().is_some_and(|lookup| lookup.has_bounds);
         let most = if is_range { RANGE_WINDOW } else { TERM_WINDOW };
@@ -411,6 +450,7 @@ impl Scan<'_, AnySnapshot<'_>> {
     /// Adds a row's item to the page if it matches, and returns whether it did.
     fn visit(&mut self, key: &Bytes, parts: Scoped, row: Option<Bytes>) -> Result<bool> {
         let item = self.reader.visible_item(self.tombstones.as_mut(), key, parts, row)?;
+        let item = item.filter(|item| self.query.may_see(item));
         let Some(item) = item.filter(|it| !self.query.events_only || event_name(&it.key).is_some())
         else {
             return Ok(false);

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use foreshore_engine::is_queueable;
-use foreshore_model::{Decided, Error, ErrorKind, Op, Outcome, Position, Result, Write};
+use foreshore_model::{
+    Decided, Error, ErrorKind, Grant, Op, Outcome, Position, Result, Scope, Write,
+};
 use foreshore_protocol::{Reply, Request};
 use foreshore_server::{Node, RequestContext, forward, wait_for, wait_for_position};
 use foreshore_state::{View, keys};
@@ -27,12 +29,13 @@ impl EdgeNode {
         {
             // Offline, the grant is the only thing that the edge can be sure of.
             let grant = &cx.caller.member.grant;
-            write.ops.iter().try_for_each(|op| grant.check_write(op.ns(), op.id()))?;
+            write.ops.iter().try_for_each(|op| grant.check_writes_some(op.ns(), op.id()))?;
             return Err(offline.context("this edge has not heard of the namespace"));
         }
         let queues = write.stamps.is_empty()
             && self.may_queue_for(&cx)
-            && is_queueable(self.view().catalog(), &write);
+            && is_queueable(self.view().catalog(), &write)
+            && !self.could_hide_anothers(&write, &cx.caller.member.grant);
         if !queues {
             // `wait` stops a relay on the way from answering out of its own outbox.
             return self.forward_after_outbox(Request::Write(write.wait()), cx).await;
@@ -56,6 +59,22 @@ impl EdgeNode {
             |outcome| if let Outcome::Queued(_) = outcome { by_core.next() } else { Some(outcome) };
         decided.outcomes = queued.outcomes.into_iter().filter_map(merge).collect();
         Ok(Reply::Receipt(decided))
+    }
+
+    /// While a range delete is pending, it hides every item in its range. Under a row filter that is
+    /// right only if the edge holds none that are hidden from the author.
+    fn could_hide_anothers(&self, write: &Write, grant: &Grant) -> bool {
+        let is_filtered = |op: &&Op| {
+            matches!(op, Op::DeleteRange(_))
+                && grant.write_where.reaches(op.ns(), op.id())
+                && !grant.write.covers(op.ns(), op.id())
+        };
+        write.ops.iter().filter(is_filtered).any(|op| {
+            let view = self.view();
+            let own = view.catalog().members.get(&self.member().name).unwrap_or(self.member());
+            let held = own.grant.readable().within(&Scope::around(op.ns(), op.id()));
+            !grant.readable().contains(&held)
+        })
     }
 
     /// Catches up with the core, for a name that may have been created a moment ago.

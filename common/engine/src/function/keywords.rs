@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ops::ControlFlow::Continue;
 
 use foreshore_host::Allowance;
-use foreshore_model::{Error, Hit, Item, Namespace, Result, Search, TextReader, Timestamp};
+use foreshore_model::{Error, Hit, Item, Namespace, Result, Rows, Search, TextReader, Timestamp};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{KeyRange, Reader, Snapshot};
 use foreshore_text::{Analyzer, Corpus, Match, Query, Visitor};
@@ -20,6 +20,8 @@ struct Searched<'a, S> {
     reader: &'a Reader<'a, S>,
     ns: &'a Namespace,
     ranges: &'a [KeyRange],
+    /// The items of those ranges that the call may read.
+    rows: &'a Rows,
     search: &'a Search,
     fields: TextReader,
     analyzer: Analyzer,
@@ -31,7 +33,7 @@ struct Searched<'a, S> {
 pub(super) fn rank<S: Snapshot>(
     reader: &Reader<S>,
     (ns, ranges): (&Namespace, &[KeyRange]),
-    search: &Search,
+    (search, rows): (&Search, &Rows),
     allowance: Allowance,
 ) -> Result<(Vec<Hit>, Timestamp)> {
     let index = ns.text_index(search.index.as_deref())?;
@@ -39,7 +41,7 @@ pub(super) fn rank<S: Snapshot>(
     let query = Query::parse(&analyzer, search.text.as_deref().unwrap_or_default());
     let first_expiry = Cell::new(Timestamp::MAX);
     let searched =
-        Searched { reader, ns, ranges, search, fields, analyzer, allowance, first_expiry };
+        Searched { reader, ns, ranges, rows, search, fields, analyzer, allowance, first_expiry };
 
     let (mut hits, mut bytes) = (Vec::new(), 0);
     for Match { key, score } in foreshore_text::search(&searched, &[], &query, search.k as usize)? {
@@ -69,6 +71,11 @@ impl<S: Snapshot> Corpus for Searched<'_, S> {
             self.reader.visit_items(self.ns, range.clone(), &mut |key, item| {
                 check_time(self.allowance)?;
                 let Some(item) = item else { return Ok(Continue(())) };
+                if !self.rows.filtered.is_empty()
+                    && !self.rows.admits(&self.ns.name, &item.name()?.0, item.value)
+                {
+                    return Ok(Continue(()));
+                }
                 let Some(value) = item.value else { return Err(too_large(&item.name()?.0)) };
                 self.first_expiry.set(self.first_expiry.get().min(item.expires_at));
                 if let Some(document) = self.analyzer.document(&self.fields, value) {

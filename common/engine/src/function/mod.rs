@@ -13,7 +13,8 @@ use std::sync::Arc;
 use foreshore_host::Invocation;
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::{
-    Call, Error, ErrorKind, Get, Grant, Op, Query, Result, Scope, Scopes, Search, Timestamp, limits,
+    Call, Error, ErrorKind, Get, Grant, Item, Op, Query, Result, Rows, Scope, Scopes, Search,
+    Timestamp, limits,
 };
 use foreshore_state::Reader;
 
@@ -62,7 +63,13 @@ impl CallPermissions {
 
     fn check_get(&self, get: &Get) -> Result<()> {
         get.validate()?;
-        self.grant.check_read(&get.ns, &get.id).map_err(|error| self.explain_denial(error))
+        self.grant.check_reads_some(&get.ns, &get.id).map_err(|error| self.explain_denial(error))
+    }
+
+    /// What a get that has passed its check returns, of the item that is there.
+    fn shown(&self, get: &Get, item: Option<Item>) -> Result<Option<Item>> {
+        let item = item.filter(|item| !self.grant.hides_item(&get.ns, item));
+        item.iter().try_for_each(bounded::refuse_large).map(|()| item)
     }
 
     /// Restricts the query to the grant. Returns a scope that contains all that it reads.
@@ -72,13 +79,9 @@ impl CallPermissions {
     }
 
     /// As much of the search's scope as the grant allows.
-    fn check_search(&self, search: &Search) -> Result<Scopes> {
+    fn check_search(&self, search: &Search) -> Result<Rows> {
         search.validate()?;
-        let scopes = self.grant.read.intersection(&Scopes::only(search.scope.clone()));
-        if scopes.is_empty() {
-            self.grant.check_scope(&search.scope).map_err(|error| self.explain_denial(error))?;
-        }
-        Ok(scopes)
+        self.grant.confine_search(search).map_err(|error| self.explain_denial(error))
     }
 
     fn confine<'a, S>(&self, reader: Reader<'a, S>, query: &Query) -> Reader<'a, S> {
@@ -86,9 +89,10 @@ impl CallPermissions {
     }
 
     fn check_write(&mut self, op: &Op) -> Result<()> {
-        self.grant.check_write(op.ns(), op.id()).map_err(|error| self.explain_denial(error))?;
+        let writable = self.grant.check_writes_some(op.ns(), op.id());
+        writable.map_err(|error| self.explain_denial(error))?;
         if let Op::Patch(patch) = op {
-            let readable = self.grant.check_read(&patch.ns, &patch.id);
+            let readable = self.grant.check_reads_some(&patch.ns, &patch.id);
             readable.map_err(|error| self.explain_denial(error))?;
         }
         self.written_bytes += op.weight();

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use foreshore_host::Allowance;
 use foreshore_model::{
-    Aggregate, Aggregated, Hit, Page, Query, Result, Scopes, Search, TextIndex, Timestamp,
+    Aggregate, Aggregated, Hit, Page, Query, Result, Rows, Search, TextIndex, Timestamp,
 };
 use foreshore_state::{Catalog, KeyRange, OrderedScan, Reader, Snapshot, Table, keys};
 
@@ -54,6 +54,15 @@ impl QueryReads {
                 check_time(allowance)?;
             }
             scan.next_page()?
+        } else if query.restriction.is_some() {
+            // Where a short page ended would tell how many hidden items matched the filter.
+            let mut rest = query.clone();
+            loop {
+                match reader.page_slice(&mut rest, &mut || (allowance.out_of_time)())? {
+                    Some(page) => break page,
+                    None => check_time(allowance)?,
+                }
+            }
         } else {
             // The page is short, since the function may stop early and can always ask again.
             reader.page(query, || true)?
@@ -79,16 +88,17 @@ impl QueryReads {
         Ok(done)
     }
 
-    /// `scopes` is the part of the search's scope that the call may read.
+    /// `rows` is the part of the search's scope that the call may read.
     pub fn search<S: Snapshot>(
         &mut self,
         reader: &Reader<S>,
-        (search, scopes): (&Search, &Scopes),
+        (search, rows): (&Search, &Rows),
         allowance: Allowance,
     ) -> Result<Vec<Hit>> {
-        let ns = reader.catalog.namespace(search.scope.ns())?;
+        let (ns, scopes) = (reader.catalog.namespace(search.scope.ns())?, rows.bounds());
         let ranges = Vec::from_iter(scopes.iter().flat_map(|it| keys::within(Table::Item, ns, it)));
-        let (hits, first_expiry) = keywords::rank(reader, (ns, &ranges[..]), search, allowance)?;
+        let (hits, first_expiry) =
+            keywords::rank(reader, (ns, &ranges[..]), (search, rows), allowance)?;
         // A grant may have a thousand scopes, and a call may repeat one search many times.
         if !self.ranges.ends_with(&ranges) {
             self.ranges.extend(ranges);
@@ -104,7 +114,9 @@ mod tests {
     use bytes::Bytes;
     use foreshore_model::codec::Encode;
     use foreshore_model::merge::{Cell, Content};
-    use foreshore_model::{Error, Format, Mode, Namespace, Position, Scope, Value, Version};
+    use foreshore_model::{
+        Error, Format, Mode, Namespace, Position, Scope, Scopes, Value, Version,
+    };
     use foreshore_state::conformance::MemorySnapshot;
     use foreshore_state::{Direction, Entry};
 
@@ -179,7 +191,7 @@ mod tests {
     fn a_search_depends_on_every_item_that_it_counted_and_on_the_index() {
         with_items(|reader, key| {
             let (search, scopes) =
-                (Search::keywords(all(), "150"), Scopes::only(Scope::new("n", "01")));
+                (Search::keywords(all(), "150"), Rows::from(Scopes::only(Scope::new("n", "01"))));
             let mut reads = QueryReads::default();
             let hits = reads.search(reader, (&search, &scopes), plenty()).unwrap();
             assert_eq!(Vec::from_iter(hits.iter().map(|hit| &*hit.item.id)), ["0150"]);
@@ -206,7 +218,8 @@ mod tests {
         with_items(|reader, key| {
             let (mut reads, late) =
                 (QueryReads::default(), Allowance { out_of_time: &|| true, ..plenty() });
-            let (search, scopes) = (Search::keywords(all(), "tea"), Scopes::only(all()));
+            let (search, scopes) =
+                (Search::keywords(all(), "tea"), Rows::from(Scopes::only(all())));
             assert_eq!(reads.aggregate(reader, &count(), plenty()).unwrap().value, "3000");
             assert!(reads.aggregate(reader, &count(), late).is_err());
             assert!(reads.scan(reader, &greatest(), late).is_err());

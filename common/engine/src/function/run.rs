@@ -16,7 +16,6 @@ use foreshore_model::{
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
-use super::bounded::refuse_large;
 use super::queries::QueryReads;
 use super::{CallPermissions, invocation};
 use crate::prepare::check_op;
@@ -233,7 +232,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
             Some(txn) if !self.run.is_read_only() => txn.reader().get(ns, &get.id, &get.key)?,
             _ => committed,
         };
-        item.iter().try_for_each(refuse_large)?;
+        let item = self.run.permissions.shown(&get, item)?;
         self.run.items.push((get, version));
         Ok(item)
     }
@@ -255,10 +254,10 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {
     }
 
     fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
-        let scopes = self.run.permissions.check_search(&search)?;
+        let rows = self.run.permissions.check_search(&search)?;
         let (txn, run) = self.txn()?;
         let reader = txn.reader();
-        let hits = run.queries.search(&reader, (&search, &scopes), allowance);
+        let hits = run.queries.search(&reader, (&search, &rows), allowance);
         hits.map_err(|error| run.permissions.conceal_item(error))
     }
 

@@ -16,10 +16,10 @@ use foreshore_model::{
 };
 use foreshore_state::{FIRST_TENTATIVE_ENTRY, Fragment, Pending, Reader, Snapshot, View, keys};
 
-use super::bounded::refuse_large;
 use super::queries::QueryReads;
 use super::{CallPermissions, invocation};
 use crate::prepare::{check_op, check_stamp};
+use crate::row_filters::{check_replaced, inline};
 use crate::{PatchBase, Plugins, assign_stamps, pending_effects, pending_version};
 
 /// What a function did on an edge.
@@ -122,7 +122,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         self.permissions.check_get(&get)?;
         self.require(&get.ns, Some(Scope::around(&get.ns, &get.id)))?;
         let item = self.reader().get(self.view.catalog().namespace(&get.ns)?, &get.id, &get.key)?;
-        item.iter().try_for_each(refuse_large).map(|()| item)
+        self.permissions.shown(&get, item)
     }
 
     fn scan(&mut self, mut query: Query, allowance: Allowance) -> Result<Page> {
@@ -142,13 +142,13 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
     }
 
     fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
-        let (scopes, name) = (self.permissions.check_search(&search)?, search.scope.ns());
-        scopes.iter().try_for_each(|records| self.require(name, Some(records.clone())))?;
+        let (rows, name) = (self.permissions.check_search(&search)?, search.scope.ns());
+        rows.bounds().iter().try_for_each(|records| self.require(name, Some(records.clone())))?;
         // An index that the edge does not know may be new.
         let ns = self.view.catalog().namespace(name)?;
         let lacks_index = ns.text_index(search.index.as_deref()).is_err();
         self.leave_to_core_if(lacks_index)?;
-        let hits = QueryReads::default().search(&self.reader(), (&search, &scopes), allowance);
+        let hits = QueryReads::default().search(&self.reader(), (&search, &rows), allowance);
         hits.map_err(|error| self.permissions.conceal_item(error))
     }
 
@@ -156,8 +156,12 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         self.permissions.check_write(&op)?;
         let read = matches!(op, Op::Patch(_)).then(|| Scope::around(op.ns(), op.id()));
         self.require(op.ns(), read)?;
+        // As a pending write, it would hide the items that a row filter spares.
+        let is_range = matches!(op, Op::DeleteRange(_));
+        self.leave_to_core_if(is_range && !self.permissions.grant.write.covers(op.ns(), op.id()))?;
         let catalog = self.view.catalog();
         let (ns, mut clock) = (check_op(catalog, &self.permissions.grant, &op)?, self.clock);
+        check_replaced(&self.reader(), (&self.permissions.grant, ns), (&op, clock), &mut 0)?;
         match ns.mode {
             Mode::Timestamp => check_stamp(ns, op.timestamp(), clock)?,
             Mode::Serial => {
@@ -168,6 +172,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
         write.stamps = assign_stamps(&self.reader(), &write, &mut clock)?;
         if let Op::Patch(patch) = &write.ops[0] {
             let result = self.result_of(ns, patch, write.stamps[0])?;
+            self.permissions.grant.check_new_value(&patch.ns, &patch.id, inline(&result.value))?;
             write.ops[0] = Op::Put(result);
         }
         self.shown_bytes += write.ops[0].weight();

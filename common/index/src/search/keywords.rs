@@ -1,7 +1,8 @@
 //! The keyword half of a search, and its fusion with the vector half.
 //!
 //! The statistics of BM25 are those of the items in the search's scopes, which lie within the
-//! caller's grant. A filter decides which items are returned, and changes no score.
+//! caller's grant. A filter decides which items are returned, and changes no score. The index has no
+//! statistics for the rows of a grant's filter, so such a search analyses the caller's items instead.
 //!
 //! A BM25 score and a distance cannot be compared, so a hybrid search uses only their ranks. An item
 //! scores `1 / (60 + rank)` for each of the two rankings that it is in (reciprocal rank fusion).
@@ -11,7 +12,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::commit::Effect;
-use foreshore_model::{Error, Hit, Index, Item, Query, Result, TextIndex, sort_by};
+use foreshore_model::{Error, Hit, Index, Item, Result, TextIndex, sort_by};
 use foreshore_state::{Snapshot, keys};
 use foreshore_text::{Corpus, Document, Match, Part, Visitor};
 
@@ -54,7 +55,8 @@ impl<S: Snapshot> SearchRun<'_, S> {
         let text = self.search.text.as_deref().unwrap_or_default();
         let query = foreshore_text::Query::parse(&extractor.analyzer, text);
 
-        let mut state = current.map_or(Ok(None), |state| state.at(self.view, self.deadline))?;
+        let usable = current.filter(|_| self.restriction.is_none());
+        let mut state = usable.map_or(Ok(None), |state| state.at(self.view, self.deadline))?;
         let mut pending = Vec::new();
         if let Some(state) = state.as_mut().filter(|_| self.has_pending_writes) {
             pending = self.overlay_pending(Arc::make_mut(state), extractor)?;
@@ -161,18 +163,9 @@ impl<S: Snapshot> Searched<'_, S> {
     }
 
     fn visit_stored(&self, visit: Visitor<'_>) -> Result<()> {
-        for scope in self.run.scopes.iter() {
-            let mut rest = Some(Query::scope(scope.clone()));
-            while let Some(query) = rest {
-                self.run.check_time()?;
-                let page = self.run.reader.page(&query, || self.run.check_time().is_err())?;
-                for item in page.items {
-                    self.visit_item(item, &mut *visit)?;
-                }
-                rest = page.next.map(|token| query.resume(token));
-            }
-        }
-        Ok(())
+        self.run.for_each_page(None, &mut |items| {
+            items.into_iter().try_for_each(|item| self.visit_item(item, &mut *visit))
+        })
     }
 }
 

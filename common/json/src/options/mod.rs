@@ -35,6 +35,7 @@ mod grants;
 mod members;
 mod params;
 mod requests;
+mod row_filters;
 mod settings;
 mod tokens;
 
@@ -45,5 +46,6 @@ pub use params::{
     Time, TokenLifetime, by_name, one_of,
 };
 pub use requests::*;
+pub use row_filters::RowFilterOptions;
 pub use settings::*;
 pub use tokens::{OverlapOption, TokenOptions};

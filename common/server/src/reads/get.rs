@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::{Get, Item, Namespace, Position, Result, Timestamp};
+use foreshore_model::{Get, Grant, Item, Namespace, Position, Result, Timestamp, Value};
 use foreshore_protocol::{Context, GetRef, ItemRef};
 use foreshore_state::{Snapshot, View};
 
@@ -12,9 +12,9 @@ use super::freshness::{Freshness, required};
 use crate::{Identity, Node};
 
 /// Reads one item from a view that holds its record, pending writes included. The clock is read
-/// only for an item that expires.
+/// only for an item that expires. One that the grant's row filters hide is absent.
 pub fn get_item<S: Snapshot>(
-    view: &View<S>,
+    (view, grant): (&View<S>, &Grant),
     now: impl FnOnce() -> Timestamp,
     ns: &Namespace,
     id: &str,
@@ -24,6 +24,7 @@ pub fn get_item<S: Snapshot>(
     let item = view.reader(Timestamp::MIN).get(ns, id, key);
     match &item {
         Ok(Some(Item { expires_at: Some(expiry), .. })) if *expiry <= now() => Ok(None),
+        Ok(Some(item)) if grant.hides_item(&ns.name, item) => Ok(None),
         _ => item,
     }
 }
@@ -32,12 +33,13 @@ pub fn get_item<S: Snapshot>(
 /// which names the grant that caused it. So does an unknown namespace, which the upstream may know.
 fn readable<'a, S: Snapshot>(
     view: &'a View<S>,
-    member: &Member,
+    Member { grant, .. }: &Member,
     ns: &str,
     id: &str,
     context: &Context,
 ) -> Option<&'a Namespace> {
-    let is_allowed = context.via.is_empty() && member.grant.read.covers(ns, id);
+    let is_allowed =
+        context.via.is_empty() && (grant.read.covers(ns, id) || grant.read_where.reaches(ns, id));
     let is_held = view.holds(ns, id) && required(context).all(|at| view.replica.has_reached(at));
     (is_allowed && is_held).then(|| view.catalog().find_namespace(ns))?
 }
@@ -54,7 +56,7 @@ pub fn get_for_host<N: Node>(
     let now = || node.now();
     let view = Freshness::for_read(node, context).meets(context, now).then(|| node.view())?;
     let member = view.catalog().members.get(&node.member().name).unwrap_or(node.member());
-    Some(get_item(&view, now, readable(&view, member, ns, id, context)?, id, key))
+    Some(get_item((&*view, &member.grant), now, readable(&view, member, ns, id, context)?, id, key))
 }
 
 /// The fast path: one view and one caller's grant, for gets that need no runtime and no waiting.
@@ -101,6 +103,13 @@ impl<'n, N: Node> GetView<'n, N> {
         let ns = readable(&self.view, member, ns, id, context)?;
         let found = Get::check(&ns.name, id, key).and_then(|()| {
             self.view.reader(self.now).get_with(ns, id, key, |cell, pending| {
+                let value = match &cell.content.as_ref()?.value {
+                    Value::Inline(value) => Some(&value[..]),
+                    Value::Large(_) => None,
+                };
+                if member.grant.hides(&ns.name, id, value) {
+                    return None;
+                }
                 ItemRef::of(&cell, id, key, pending).as_ref().map(lend)
             })
         });

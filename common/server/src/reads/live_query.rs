@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use foreshore_model::{Error, Filter, LiveUpdate, Query, Result, Scope, limits};
+use foreshore_model::{Error, Filter, LiveUpdate, Query, Restriction, Result, Scope, limits};
 use foreshore_protocol::Request;
 use foreshore_state::{LiveQuery, View};
 use futures::future::BoxFuture;
@@ -81,12 +81,14 @@ impl<N: Node> Reads<N> {
         let Some(view) = fresh_view(node, Some(&subject), &cx).await? else {
             return boxed(self.live_upstream(query, (owner, subject), cx)).await;
         };
-        let equality = query.filter.as_ref().and_then(Filter::equality);
+        let equality = query.filter_for_planning().as_ref().and_then(Filter::equality);
+        let restriction = query.restriction.clone();
         let query = Box::new(LiveQuery::new(&view.reader(node.now()), query)?);
         drop(view);
         let (subscription, view) =
             LiveSubscription::new(node.dispatcher().clone(), &subject, equality, &owner)?;
-        let mut driver = Driver { reads: self.clone(), owner, subject, subscription, share: 0 };
+        let mut driver =
+            Driver { reads: self.clone(), owner, subject, restriction, subscription, share: 0 };
         let (first, query) = driver.refresh(query, view, Some(cx.deadline)).await?;
         let later = stream::try_unfold((driver, query), Driver::next);
         Ok(stream::iter([Ok(first)]).chain(later).boxed())
@@ -101,12 +103,14 @@ impl<N: Node> Reads<N> {
         let node = self.node.clone();
         let cx = after_pending_writes(&*node, Some(&subject), cx).await?;
         let upstream = node.upstream(cx.deadline).await.map_err(|it| upstream_error(&*node, it))?;
+        let restriction = query.restriction.clone();
         let request = Request::Live(query.into());
         let replies = upstream.subscribe(request, cx.onward(), cx.time_left()).await?;
         let mut updates = replies.into_updates();
         let first = updates.next().await.ok_or_else(stopping)??;
         let checked = move |update: Result<LiveUpdate>| {
-            check_grant(&*node, &node.view(), &owner, &subject).and(update)
+            check_grant(&*node, &node.view(), &owner, (&subject, restriction.as_deref()))
+                .and(update)
         };
         Ok(stream::iter([Ok(first)]).chain(updates.map(checked)).boxed())
     }
@@ -116,10 +120,14 @@ fn check_grant<N: Node>(
     node: &N,
     view: &View<N::Snapshot>,
     owner: &WatchOwner,
-    subject: &Scope,
+    (subject, restriction): (&Scope, Option<&Restriction>),
 ) -> Result<()> {
     let caller = owner.caller(view)?;
-    caller.member.grant.check_scope(subject).map_err(|error| caller.explain_denial(error, node))
+    caller
+        .member
+        .grant
+        .check_unchanged(subject, restriction)
+        .map_err(|error| caller.explain_denial(error, node))
 }
 
 struct Driver<N: Node> {
@@ -127,6 +135,7 @@ struct Driver<N: Node> {
     owner: WatchOwner,
     /// It contains all that the query reads.
     subject: Scope,
+    restriction: Option<Arc<Restriction>>,
     subscription: LiveSubscription<N::Snapshot>,
     /// What it holds of the [`LiveBudget`].
     share: usize,
@@ -168,8 +177,8 @@ impl<N: Node> Driver<N> {
         deadline: Option<Instant>,
     ) -> BoxFuture<'_, Result<(LiveUpdate, Box<LiveQuery>)>> {
         Box::pin(async move {
-            let Self { reads, owner, subject, share, .. } = self;
-            check_grant(&*reads.node, &view, owner, subject)?;
+            let Self { reads, owner, subject, restriction, share, .. } = self;
+            check_grant(&*reads.node, &view, owner, (&*subject, restriction.as_deref()))?;
             if !view.holds_all(subject) {
                 return Err(Error::unavailable(
                     "this node has stopped holding what the query reads",

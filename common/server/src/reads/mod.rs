@@ -18,7 +18,7 @@ pub(crate) mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Get, Grant, Query, Result, Scope};
+use foreshore_model::{Error, Get, Grant, Query, Result, Scope, limits};
 use foreshore_protocol::{ChunkId, ItemReply, Reply, Request};
 use foreshore_state::{Reader, Snapshot, View, keys};
 use tokio::sync::Semaphore;
@@ -81,7 +81,7 @@ impl<N: Node> Reads<N> {
             Request::Get(get) => {
                 Get::check(&get.ns, &get.id, &get.key)?;
                 let (ns, now) = (catalog.namespace(&get.ns)?, || self.node.now());
-                let item = get_item(&view, now, ns, &get.id, &get.key)?;
+                let item = get_item((&*view, grant), now, ns, &get.id, &get.key)?;
                 Reply::Item(ItemReply { item, position: view.position() })
             }
             Request::Query(query) if query.order_by.is_some() => {
@@ -122,16 +122,29 @@ impl<N: Node> Reads<N> {
     async fn page(
         &self,
         view: Arc<View<N::Snapshot>>,
-        query: Box<Query>,
+        mut query: Box<Query>,
         cx: &RequestContext,
     ) -> Result<Reply> {
-        let (now, caller, deadline) = (self.node.now(), cx.caller.member.clone(), cx.deadline);
-        let page = move |stop| {
-            let reader = view.reader_for(&caller.grant.read, query.scope.ns(), now);
-            let reader = Reader { lookup_deadline: Some(lookup_deadline(deadline)), ..reader };
-            reader.page(&query, || Instant::now() >= stop)
-        };
-        self.scan_slice(cx.deadline, page).await.map(Reply::Page)
+        let (now, deadline) = (self.node.now(), cx.deadline);
+        let too_late = deadline.min(Instant::now() + limits::VIEW_AGE);
+        loop {
+            let (view, caller) = (view.clone(), cx.caller.member.clone());
+            let slice = move |stop| {
+                let reader = view.reader_for(&caller.grant.read, query.scope.ns(), now);
+                let reader = Reader { lookup_deadline: Some(lookup_deadline(deadline)), ..reader };
+                Ok((reader.page_slice(&mut query, &mut || Instant::now() >= stop)?, query))
+            };
+            match self.scan_slice(deadline, slice).await? {
+                (Some(page), _) => return Ok(Reply::Page(page)),
+                (None, rest) => query = rest,
+            }
+            if Instant::now() >= too_late {
+                return Err(Error::unavailable(
+                    "no item was found in time among those that the grant's row filters hide; \
+                     index the filters' fields, or give the scan a longer timeout",
+                ));
+            }
+        }
     }
 
     /// Runs `work` on a blocking thread once a scan's permit is free, and tells it when to stop.
@@ -165,12 +178,13 @@ fn not_a_single_read() -> Error {
 fn confine(request: &mut Request, grant: &Grant) -> Result<Option<Scope>> {
     let subject = match request {
         Request::Get(get) => {
-            get.validate().and_then(|()| grant.confine(&Scope::around(&get.ns, &get.id)))
+            get.validate().and_then(|()| grant.confine_filtered(&Scope::around(&get.ns, &get.id)))
         }
         Request::Query(query) => grant.confine_query(query),
         Request::Aggregate(asked) => {
             asked.validate().and_then(|()| grant.confine_query(&mut asked.query))
         }
+        // A large value matches no row filter.
         Request::GetChunk(chunk) => grant.confine(&Scope::around(&chunk.ns, &chunk.id)),
         Request::Namespace(name) if !grant.touches(name) => grant.confine(&Scope::new(&*name, "")),
         Request::Namespace(_) | Request::Namespaces | Request::Plugins => return Ok(None),

@@ -51,8 +51,8 @@ impl<N: Node> Reads<N> {
         })?;
         let indexes = self.node.indexes().clone();
         let mut statuses = blocking(move || Ok(indexes.statuses(&view))).await?;
-        let read = &cx.caller.member.grant.read;
-        statuses.retain(|status| read.touches(&status.ns));
+        let (read, readable) = (&cx.caller.member.grant.read, cx.caller.member.grant.readable());
+        statuses.retain(|status| readable.touches(&status.ns));
         // A problem can name an item, and the counts are of all that the node holds.
         for status in
             statuses.iter_mut().filter(|it| !cx.caller.chain.is_empty() && !read.covers(&it.ns, ""))

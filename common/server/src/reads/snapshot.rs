@@ -26,6 +26,7 @@ impl<N: Node> Reads<N> {
     ) -> Result<Pages> {
         let subject = cx.caller.member.grant.confine_query(&mut query);
         let subject = subject.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
+        let restriction = query.restriction.clone();
         let pages = match fresh_view(&*self.node, Some(&subject), &cx).await? {
             Some(view) => {
                 let (granted, ns) = (&cx.caller.member.grant.read, query.scope.ns());
@@ -48,7 +49,7 @@ impl<N: Node> Reads<N> {
         let (node, identity) = (self.node.clone(), identity.clone());
         let while_granted = move |page| {
             let caller = identity.caller(node.member(), node.view().catalog(), &cx.context.via)?;
-            caller.member.grant.check_scope(&subject).and(page)
+            caller.member.grant.check_unchanged(&subject, restriction.as_deref()).and(page)
         };
         Ok(pages.map(while_granted).boxed())
     }

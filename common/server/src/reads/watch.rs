@@ -54,7 +54,7 @@ impl<N: Node> Reads<N> {
             cx.context.level = Some(ReadLevel::AtLeast(position));
         }
         if !watch.scope.is_all() {
-            let confined = cx.caller.member.grant.confine(&watch.scope);
+            let confined = cx.caller.member.grant.confine_filtered(&watch.scope);
             watch.scope = confined.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         }
         let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;

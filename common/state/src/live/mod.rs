@@ -193,7 +193,7 @@ impl LiveQuery {
         ns.ok_or_else(|| Error::not_found(format!("namespace {name:?} was dropped")))
     }
 
-    /// The item, if it is visible and the query reads its key.
+    /// The item, if it is visible, the query reads its key and the caller may see it.
     fn read<S: Snapshot>(
         &self,
         reader: &Reader<S>,
@@ -204,7 +204,8 @@ impl LiveQuery {
         let key = &row_key[record.len()..];
         let is_read =
             self.wanted.has(key) && (!self.query.events_only || event_name(key).is_some());
-        if is_read { reader.get(ns, &id, key) } else { Ok(None) }
+        let item = if is_read { reader.get(ns, &id, key)? } else { None };
+        Ok(item.filter(|item| self.query.may_see(item)))
     }
 
     /// Brings one item of the window up to date. `value` is its whole value, if the query reads fields.
@@ -265,7 +266,7 @@ impl LiveQuery {
                 true => Some(scan.next_page()?),
                 false => None,
             },
-            None => Some(reader.page(&query, out_of_time)?),
+            None => Some(reader.scan_page(&query, true, out_of_time, None)?),
         };
         let Some(page) = page else { return Ok(Some(Run { query, ordered })) };
         self.stale.extend(page.items.iter().map(|item| keys::item(ns, &item.id, &item.key)));

@@ -96,8 +96,9 @@ impl OrderedScan {
             (keys::scope(Table::Item, source.ns(), "").start, source.records().to_vec());
         let after = After::of(&query, &order, &namespace, source)?;
 
-        let (ns, filter) = (source.ns(), query.filter.as_ref());
-        let sorted = Walk::in_order(ns, &query, &order, after.place());
+        let (ns, filter) = (source.ns(), query.filter_for_planning());
+        let filter = filter.as_ref();
+        let sorted = Walk::in_order(ns, (&query, filter), &order, after.place());
         let (mut index, mut sort, mut walks) = (None, Sort::TopK, Vec::new());
         if let Some((by, walk)) = sorted {
             (index, sort) = (Some(by.name.clone()), walk.sort());

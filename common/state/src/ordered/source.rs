@@ -1,7 +1,11 @@
 //! What an ordered scan reads, behind a trait so that the scan is compiled once for all stores.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
-use foreshore_model::{Error, Item, Namespace, Page, Position, Query, Result, event_name};
+use foreshore_model::{
+    Error, Item, Namespace, Page, Position, Query, Restriction, Result, event_name,
+};
 
 use crate::keys::{self, Scoped};
 use crate::tombstones::Tombstones;
@@ -22,7 +26,7 @@ pub(super) trait Source {
 
     fn prefetch(&self, row_keys: &mut dyn Iterator<Item = &[u8]>);
 
-    /// The item, if it is visible.
+    /// The item, if it is visible and the caller may see it.
     fn item(&mut self, row_key: &Bytes) -> Result<Option<Item>>;
 
     /// An item's whole value, however large.
@@ -38,6 +42,7 @@ pub(super) struct Stored<'a, S> {
     records: Vec<KeyRange>,
     tombstones: Option<Tombstones<'a, S>>,
     events_only: bool,
+    restriction: Option<Arc<Restriction>>,
     reads_large_values: bool,
 }
 
@@ -52,7 +57,16 @@ impl<'a, S: Snapshot> Stored<'a, S> {
         let mut records = keys::within(Table::Item, ns, &query.scope);
         records.iter_mut().for_each(|part| *part = keys::intersection(part, &bounds));
         records.retain(|part| !part.is_empty());
-        Ok(Self { reader, ns, records, tombstones, events_only, reads_large_values: true })
+        let restriction = query.restriction.clone();
+        Ok(Self {
+            reader,
+            ns,
+            records,
+            tombstones,
+            events_only,
+            restriction,
+            reads_large_values: true,
+        })
     }
 
     /// Makes it fail instead of reading a large value.
@@ -94,6 +108,9 @@ impl<S: Snapshot> Source for Stored<'_, S> {
     fn item(&mut self, row_key: &Bytes) -> Result<Option<Item>> {
         let (parts, row) = (Scoped::parse(row_key)?, self.reader.snapshot.get(row_key)?);
         let item = self.reader.visible_item(self.tombstones.as_mut(), row_key, parts, row)?;
+        let item = item.filter(|item| {
+            self.restriction.as_ref().is_none_or(|it| it.rows.admits_item(&self.ns.name, item))
+        });
         Ok(item.filter(|item| !self.events_only || event_name(&item.key).is_some()))
     }
 

@@ -14,7 +14,7 @@
 use bytes::Bytes;
 use foreshore_model::sort_key::{self, Cut, ValueRange};
 use foreshore_model::{
-    FieldIndex, MOST_RANGES, Namespace, Order, Query, Result, SCALAR_TERMS, SORTED, Sort,
+    FieldIndex, Filter, MOST_RANGES, Namespace, Order, Query, Result, SCALAR_TERMS, SORTED, Sort,
     SortField, UNINDEXED, term_len,
 };
 
@@ -78,11 +78,11 @@ impl Walk {
     /// then with the most of the order's.
     pub fn in_order<'a>(
         ns: &'a Namespace,
-        query: &Query,
+        (query, filter): (&Query, Option<&Filter>),
         order: &Order,
         after: Option<&Place>,
     ) -> Option<(&'a FieldIndex, Self)> {
-        let (filter, first) = (query.filter.as_ref(), &order.fields()[0]);
+        let first = &order.fields()[0];
         let try_index = |index: &'a FieldIndex| {
             let indexed = index.order.as_ref().filter(|_| index.is_ready())?.fields();
             let skipped = indexed.iter().position(|it| it.path.is_same(&first.path))?;

@@ -77,7 +77,12 @@ impl Scan<'_, AnySnapshot<'_>> {
     }
 
     fn lend_if_it_matches(&mut self, item: &LentItem, borrower: &mut Borrower) -> Result<bool> {
-        let Query { filter, keys_only, events_only, .. } = self.query;
+        let Query { filter, keys_only, events_only, restriction, .. } = self.query;
+        if let Some(restriction) = restriction
+            && !restriction.rows.admits(&self.ns.name, &item.name()?.0, item.value)
+        {
+            return Ok(false);
+        }
         if *events_only && event_name(item.name()?.1).is_none() {
             return Ok(false);
         }

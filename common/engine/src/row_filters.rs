@@ -1,0 +1,142 @@
+//! Holding a write to the row filters of its author's grant, once the stored items are known.
+//!
+//! An item must match a write filter both before and after the write. `check_op` has checked the value
+//! that a put brings, and this checks what it replaces. An item that is absent, deleted or expired is
+//! nobody's, so it may be written.
+//!
+//! The check comes before any condition and before the merge rule, and its error is always the same.
+//! So a write tells its author that a hidden item exists, and nothing else about it.
+//!
+//! A range tombstone would also cover others' items, even those still to arrive. So under a filter a
+//! range delete becomes a delete of each item that the author may write.
+
+use std::ops::ControlFlow;
+
+use bytes::Bytes;
+use foreshore_model::merge::{Cell, Content};
+use foreshore_model::{
+    Delete, DeleteRange, Error, Grant, Mode, Namespace, Op, Outcome, Patch, Result, Timestamp,
+    Value, limits,
+};
+use foreshore_state::{Fragment, Reader, Snapshot};
+
+use crate::Txn;
+
+/// An operation that reads more than this of the stored items is costly.
+const CHEAP_BYTES: usize = 16 << 10;
+/// What a costly one counts towards [`limits::COMMIT`], which is all that bounds a batch of them. The
+/// true amount would let the author measure hidden items.
+const COSTLY_CHARGE: usize = limits::CHUNK.max / 4;
+
+fn charge_for(bytes_read: usize) -> usize {
+    if bytes_read > CHEAP_BYTES { COSTLY_CHARGE } else { 0 }
+}
+
+/// A value as a row filter sees it.
+pub(crate) fn inline(value: &Value) -> Option<&[u8]> {
+    match value {
+        Value::Inline(bytes) => Some(bytes),
+        Value::Large(_) => None,
+    }
+}
+
+fn denial(ns: &Namespace, id: &str) -> Error {
+    Error::denied(format!(
+        "the grant does not allow this write of {id:?} in namespace {:?}: it would change an item \
+         that the grant's row filters leave out",
+        ns.name
+    ))
+}
+
+/// Checks the items that an operation would replace, as `reader` has them. It adds the bytes that it
+/// reads to `read`.
+pub(crate) fn check_replaced<S: Snapshot>(
+    reader: &Reader<S>,
+    (grant, ns): (&Grant, &Namespace),
+    (op, stamp): (&Op, Timestamp),
+    read: &mut usize,
+) -> Result<()> {
+    let (id, is_patch) = (op.id(), matches!(op, Op::Patch(_)));
+    if grant.write.covers(&ns.name, id) && (!is_patch || grant.read.covers(&ns.name, id)) {
+        return Ok(());
+    }
+    if let Op::DeleteRange(delete) = op {
+        return deletable(reader, (grant, ns), (delete, stamp), read).map(drop);
+    }
+    let Some(old) = reader.get(ns, id, op.key())? else { return Ok(()) };
+    *read += old.value.len();
+    let value = old.large.is_none().then_some(&old.value[..]);
+    let is_allowed =
+        grant.may_write(&ns.name, id, value) && !(is_patch && grant.hides(&ns.name, id, value));
+    if is_allowed { Ok(()) } else { Err(denial(ns, id)) }
+}
+
+/// Passes on the result of a patch, if its author may write that.
+pub(crate) fn check_patched(grant: &Grant, patch: &Patch, new: Cell) -> Result<Cell> {
+    if let Some(Content { value, .. }) = &new.content {
+        grant.check_new_value(&patch.ns, &patch.id, inline(value))?;
+    }
+    Ok(new)
+}
+
+/// The keys of the items that a range delete under a filter removes. It passes over those that the
+/// author cannot see, since a refusal would let it search for their keys.
+fn deletable<S: Snapshot>(
+    reader: &Reader<S>,
+    (grant, ns): (&Grant, &Namespace),
+    (delete, stamp): (&DeleteRange, Timestamp),
+    read: &mut usize,
+) -> Result<Vec<Bytes>> {
+    let (id, mut keys, mut rows, mut bytes) = (delete.id.as_str(), Vec::new(), 0, 0);
+    let reads_some = grant.check_reads_some(&ns.name, id).is_ok();
+    let visited = reader.visit_items(ns, Fragment::of(ns, delete, stamp).items, &mut |_, item| {
+        rows += 1;
+        bytes += limits::ENVELOPE + item.and_then(|item| item.value).map_or(0, <[u8]>::len);
+        limits::BATCH_OPS.check(rows).and(limits::BATCH_BYTES.check(bytes)).map_err(|error| {
+            error.context("under a row filter, a range delete is a batch of the range's items")
+        })?;
+        if let Some(item) = item.filter(|item| ns.mode == Mode::Serial || item.timestamp <= stamp) {
+            if grant.may_write(&ns.name, id, item.value) {
+                keys.push(Bytes::copy_from_slice(item.name()?.1));
+            } else if reads_some && !grant.hides(&ns.name, id, item.value) {
+                return Err(denial(ns, id));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    });
+    *read += bytes;
+    visited.map(|()| keys)
+}
+
+impl<S: Snapshot> Txn<S> {
+    /// As [`check_replaced`]. A range delete is left to [`Txn::delete_writable`].
+    #[inline(never)]
+    pub(crate) fn check_replaced(&mut self, grant: &Grant, ns: &Namespace, op: &Op) -> Result<()> {
+        if matches!(op, Op::DeleteRange(_)) {
+            return Ok(());
+        }
+        let mut read = 0;
+        let checked = check_replaced(&self.reader(), (grant, ns), (op, self.now()), &mut read);
+        checked.inspect_err(|_| self.bytes += charge_for(read))
+    }
+
+    /// Evaluates a range delete whose author may write the record only under a filter.
+    #[inline(never)]
+    pub(crate) fn delete_writable(
+        &mut self,
+        (grant, ns): (&Grant, &Namespace),
+        delete: &DeleteRange,
+        stamp: Timestamp,
+    ) -> Result<Outcome> {
+        let mut read = 0;
+        let keys = deletable(&self.reader(), (grant, ns), (delete, stamp), &mut read);
+        self.bytes += charge_for(read);
+        let tombstone = (ns.mode == Mode::Timestamp).then(|| Cell::deleted(stamp, self.version()));
+        for key in keys? {
+            let op = Op::Delete(Delete::new(&ns.name, &delete.id).key(key));
+            let target = self.read_target(ns, &op)?;
+            self.replace(ns, &delete.id, target, tombstone.as_ref())?;
+        }
+        Ok(Outcome::Applied(stamp))
+    }
+}

@@ -1,0 +1,26 @@
+//! The options that give a grant its row filters.
+
+use foreshore_model::{FilteredScope, FilteredScopes, Grant, Result};
+
+/// Each list is of pairs, flattened: a scope, and then its filter.
+#[derive(clap::Args, Default)]
+pub struct RowFilterOptions {
+    /// May read the items of this scope that match this filter; repeatable
+    #[arg(long, num_args = 2, value_names = ["SCOPE", "FILTER"])]
+    pub read_where: Vec<String>,
+    /// May write the items of this scope that match this filter, before and after; repeatable
+    #[arg(long, num_args = 2, value_names = ["SCOPE", "FILTER"])]
+    pub write_where: Vec<String>,
+}
+
+impl RowFilterOptions {
+    pub fn apply(self, grant: Grant) -> Result<Grant> {
+        let (read_where, write_where) = (parse(&self.read_where)?, parse(&self.write_where)?);
+        Ok(Grant { read_where, write_where, ..grant })
+    }
+}
+
+fn parse(words: &[String]) -> Result<FilteredScopes> {
+    let (pairs, _) = words.as_chunks::<2>();
+    pairs.iter().map(|[scope, filter]| Ok(FilteredScope::new(scope.parse()?, filter))).collect()
+}
