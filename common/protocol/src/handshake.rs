@@ -26,6 +26,8 @@ pub const STREAM_CREDIT: &str = "stream_credit";
 pub const SERVED_MEMBERS: &str = "served_members";
 /// A node's capability of reading patches, in writes and in deliveries.
 pub const PATCHES: &str = "patches";
+/// A node's capability of reading the row filters of a grant. Any other would silently drop them.
+pub const ROW_FILTERS: &str = "row_filters";
 /// An edge's capability of keeping quiet when a heartbeat says to, and of prompting its feed.
 pub const QUIET: &str = "quiet";
 /// The capability of reading text indexes in a list of indexes.
@@ -41,6 +43,7 @@ pub const CAPABILITIES: &[&str] = &[
     STREAM_CREDIT,
     SERVED_MEMBERS,
     PATCHES,
+    ROW_FILTERS,
     TEXT_INDEXES,
     QUIET,
 ];

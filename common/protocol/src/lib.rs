@@ -22,8 +22,8 @@ pub use borrowed::{GetFrame, GetRef, ItemRef, ReplyRef, RequestRef};
 pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     CAPABILITIES, EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES,
-    Notice, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, SERVED_MEMBERS, SESSIONS, STREAM_CREDIT,
-    SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
+    Notice, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, ROW_FILTERS, SERVED_MEMBERS, SESSIONS,
+    STREAM_CREDIT, SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
 };
 pub use rare::Rare;
 pub use reply::{ItemReply, Reply, RowsReply, Secret};

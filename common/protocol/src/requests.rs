@@ -327,6 +327,20 @@ impl Request {
         self.rules().stream == Bulk
     }
 
+    /// Whether it gives a grant that needs the capability [`ROW_FILTERS`](crate::ROW_FILTERS).
+    pub fn gives_row_filters(&self) -> bool {
+        match self {
+            Self::Invite(invite) => invite.grant.has_filters(),
+            Self::Admin { change, .. } => match &**change {
+                admin::Admin::AddBearer { grant, .. } | admin::Admin::SetGrant { grant, .. } => {
+                    grant.has_filters()
+                }
+                _ => false,
+            },
+            _ => false,
+        }
+    }
+
     /// Whether only a node with the capability [`PATCHES`](crate::PATCHES) can read it.
     #[inline]
     pub fn has_patches(&self) -> bool {

@@ -9,6 +9,8 @@
 //! Under a grant's row filter, a token that leaves this crate names only an item of its own page.
 
 mod lend;
+#[cfg(test)]
+mod tests;
 
 use std::ops::ControlFlow;
 

@@ -15,6 +15,7 @@ mod feeds;
 mod live;
 mod network;
 mod oracle;
+mod owners;
 mod plugins;
 mod quiet;
 mod recovery;
@@ -57,6 +58,7 @@ pub fn run(seed: u64, components: &Components, trace: bool) -> Result<Report, St
     let story = async {
         setting::found(&world).await;
         workload::start(&world);
+        owners::start(&world);
         faults::inject(&world, FAULT_PERIOD).await;
         settling::converge(&world).await;
         quiet::check_bounds(&world).await;

@@ -36,6 +36,9 @@ pub const VISITS: &str = "visits";
 pub const NAMESPACES: [&str; 7] = [REGISTERS, COUNTERS, TALLIES, FACTS, EVENTS, TRAIL, VISITS];
 pub const RETENTION: Duration = Duration::from_secs(6);
 
+/// In either mode, and written only under row filters.
+pub const OWNED: &str = "owned";
+
 /// It sends the changes of [`FACTS`].
 pub const SINK: &str = "sink";
 /// Every id begins with one of these.
@@ -111,6 +114,7 @@ pub async fn found(world: &Rc<World>) {
         namespace(REGISTERS, Mode::Serial),
         NewNamespace::new(COUNTERS),
         NewNamespace::new(TALLIES).mode(world.rng.pick(&[Mode::Serial, Mode::Timestamp])),
+        NewNamespace::new(OWNED).mode(world.rng.pick(&[Mode::Serial, Mode::Timestamp])),
         namespace(FACTS, Mode::Timestamp),
         events(),
         NewNamespace::new(VISITS).mode(Mode::Timestamp).rule(Rule::Retention(Some(RETENTION))),

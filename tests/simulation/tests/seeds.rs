@@ -30,6 +30,8 @@ const MUST_HAPPEN: &[&str] = &[
     "edge's position restored",
     "endpoint gone",
     "feed went quiet",
+    "filtered write denied",
+    "filtered write made",
     "former leader asked",
     "grant changed",
     "live query showed a pending write",

@@ -335,6 +335,11 @@ impl Session {
         if request.has_patches() {
             self.check_takes_patches()?;
         }
+        if request.gives_row_filters() && !self.0.welcome.has(foreshore_protocol::ROW_FILTERS) {
+            let name = &self.0.peer.name;
+            let why = format!("node {name:?} is of a release without row filters; upgrade it");
+            return Err(Error::invalid(why));
+        }
         let outgoing = self.frame(request, context, left)?;
         let bulk = outgoing.bulk || request.is_bulk();
         Ok(Outgoing { writes: request.writes(), bulk, ..outgoing })

@@ -68,6 +68,7 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
             foreshore_protocol::STREAM_CREDIT,
             foreshore_protocol::SERVED_MEMBERS,
             foreshore_protocol::PATCHES,
+            foreshore_protocol::ROW_FILTERS,
             foreshore_protocol::TEXT_INDEXES
         ]
     );

@@ -4,6 +4,7 @@
 
 mod attempts;
 mod catalog;
+mod filtered;
 mod later;
 mod reads;
 mod served;

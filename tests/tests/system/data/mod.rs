@@ -16,6 +16,7 @@ mod reads;
 mod real_files;
 mod refusals;
 mod retries;
+mod row_filters;
 mod runs;
 mod sessions;
 mod timestamps;
