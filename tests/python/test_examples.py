@@ -89,6 +89,7 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
         "guides/events.md",
         "guides/aggregates.md",
         "reference/filters.md",
+        "reference/row-filters.md",
         "guides/delayed.md",
         "guides/patches.md",
     ],
