@@ -83,7 +83,7 @@ fn exit_code(kind: ErrorKind) -> u8 {
         ErrorKind::NotFound => 3,
         ErrorKind::ConditionFailed => 4,
         ErrorKind::Unavailable | ErrorKind::OutcomeUnknown => 5,
-        ErrorKind::Denied => 6,
+        ErrorKind::Denied | ErrorKind::Expired => 6,
         _ => 1,
     }
 }

@@ -40,7 +40,7 @@ use foreshore_server::{DynService, Node, Server, Service, run_dispatcher, run_in
 use foreshore_state::Retention;
 use foreshore_storage::Folder;
 use futures::FutureExt;
-use futures::future::{join, join4, join5};
+use futures::future::{join, join5};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -230,7 +230,8 @@ async fn run_background(
     let source = node.backup_source();
     let while_leading = async {
         while memberships.wait_for(|membership| membership.leader == own).await.is_ok() {
-            let duties = join4(
+            let duties = join5(
+                node.issuers.run(),
                 node.sweeper.run(),
                 node.delayed.run(),
                 node.sinks.run(),

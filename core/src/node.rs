@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_index::Indexes;
+use foreshore_model::admin::Admin;
 use foreshore_model::catalog::Member;
 use foreshore_model::cluster::ClusterChange;
 use foreshore_model::codec::Encode;
@@ -31,6 +32,7 @@ use crate::backup::{self, LocalCore};
 use crate::clock::Clock;
 use crate::cluster::ClusterState;
 use crate::group::duties::delayed::DelayedTasks;
+use crate::group::duties::issuers::Issuers;
 use crate::group::duties::sinks::Sinks;
 use crate::group::duties::sweeper::Sweeper;
 use crate::group::raft::{Consensus, NodeInfo, Peers};
@@ -50,6 +52,7 @@ pub(crate) struct CoreNode {
     pub sweeper: Sweeper,
     pub delayed: Arc<DelayedTasks>,
     pub sinks: Arc<Sinks>,
+    pub issuers: Arc<Issuers>,
     pub backups: Arc<backup::Progress>,
     authority: Arc<Authority>,
     indexes: Arc<Indexes<RocksSnapshot>>,
@@ -73,15 +76,24 @@ impl CoreNode {
         let delayed = Arc::new(DelayedTasks::new(group.clone()));
         let sinks = Arc::new(Sinks::new(group.clone()));
         let backups = Arc::new(backup::Progress::default());
-        let sources = (group.clone(), backups.clone(), sinks.clone(), delayed.clone());
+        let issuers = Arc::new(Issuers::new(group.clone()));
+        let sources =
+            (group.clone(), backups.clone(), sinks.clone(), delayed.clone(), issuers.clone());
         let problems = move || {
-            let (group, backups, sinks, delayed) = &sources;
+            let (group, backups, sinks, delayed, issuers) = &sources;
             let inactive = group.awaits_activation().then(|| NOT_ACTIVATED.into());
             let tokens = group.expiring_tokens();
-            [inactive, backups.problem(), sinks.problem(), delayed.problem(), tokens]
-                .into_iter()
-                .flatten()
-                .collect()
+            [
+                inactive,
+                backups.problem(),
+                sinks.problem(),
+                delayed.problem(),
+                tokens,
+                issuers.problem(),
+            ]
+            .into_iter()
+            .flatten()
+            .collect()
         };
         let cluster =
             ClusterState::new(dir, group.clone(), consensus.clone(), peers, info, clock, problems);
@@ -100,6 +112,7 @@ impl CoreNode {
             consensus,
             delayed,
             sinks,
+            issuers,
             backups,
         }))
     }
@@ -259,7 +272,14 @@ impl CoreNode {
             Request::DeadLetters { sink, from } => {
                 Reply::DeadLetters(Box::pin(self.sinks.dead_letters(sink, from)).await?.into())
             }
-            Request::Admin { change, request } => {
+            Request::Issuers => Reply::Issuers(self.issuers.statuses().into()),
+            Request::RefreshKeys { issuer } => {
+                Reply::Position(Box::pin(self.issuers.refresh_on_demand(&issuer)).await?)
+            }
+            Request::Admin { mut change, request } => {
+                if let Admin::AddIssuer { issuer, keys } = &mut *change {
+                    *keys = Box::pin(self.issuers.first_keys(issuer)).await?;
+                }
                 Reply::Position(Box::pin(self.group.administer(*change, request, cx)).await?)
             }
             Request::Invite(invite) => Reply::Ticket(
@@ -276,7 +296,11 @@ impl CoreNode {
                 Reply::SharedGrants(self.group.shared_grants(&from).into())
             }
             Request::Report(report) => {
-                self.cluster.take_report(&cx.caller.member.name, report);
+                let Member { name, user, .. } = &*cx.caller.member;
+                match user {
+                    Some(user) => self.issuers.take_report(&user.issuer, name, &report),
+                    None => self.cluster.take_report(name, report),
+                }
                 Reply::Time(self.now())
             }
             Request::RangeDigests { scopes, from } => {

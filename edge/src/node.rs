@@ -397,7 +397,9 @@ impl Node for EdgeNode {
     }
 
     fn note_feed(&self, edge: &str, is_open: bool) {
-        self.followers.lock().note_feed(edge, is_open, Instant::now());
+        if !foreshore_model::user::is_name(edge) {
+            self.followers.lock().note_feed(edge, is_open, Instant::now());
+        }
         self.prompter.note(if is_open { Need::FeedOpened } else { Need::FeedClosed });
     }
 

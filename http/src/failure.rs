@@ -27,6 +27,7 @@ impl From<Error> for Failure {
         let status = match error.kind() {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::Denied => StatusCode::FORBIDDEN,
+            ErrorKind::Expired => StatusCode::UNAUTHORIZED,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::ConditionFailed => StatusCode::CONFLICT,
             ErrorKind::HistoryLost => StatusCode::GONE,

@@ -19,6 +19,7 @@ use bytes::{Bytes, BytesMut};
 use foreshore_json::options::{Options, Params, Source};
 use foreshore_json::parameters;
 use foreshore_model::limits::Limit;
+use foreshore_model::user::Jwt;
 use foreshore_model::{Error, Format, Query, ReadLevel, RequestId, Result, Watch};
 use foreshore_net::Token;
 use foreshore_protocol::{Context, Request, TypedRequest, requests};
@@ -79,7 +80,12 @@ pub(crate) async fn identify(
     let identified = async {
         let credentials = credentials.to_str().ok().and_then(|it| it.split_once(' '));
         let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let token: Token = bearer.ok_or_else(no_token)?.1.parse()?;
+        let text = bearer.ok_or_else(no_token)?.1;
+        // A JWT has three parts, and a member's token has no dot.
+        if text.matches('.').count() >= 2 {
+            return port.service.identify_user(Jwt::new(text)).await;
+        }
+        let token: Token = text.parse()?;
         port.service.identify(token.bearer()).await.map_err(|error| token.explain(error))
     };
     identified.await.map(Some).map_err(Failure::unauthenticated)

@@ -35,7 +35,7 @@ macro_rules! words {
 }
 
 words! {
-    ErrorKind: Invalid NotFound ConditionFailed Denied Unavailable OutcomeUnknown HistoryLost Plugin Internal;
+    ErrorKind: Invalid NotFound ConditionFailed Denied Expired Unavailable OutcomeUnknown HistoryLost Plugin Internal;
     Outcome: Applied Superseded Queued Buffered Rejected;
     CallOutcome: Applied Queued;
     DelayOutcome: Delayed;

@@ -6,6 +6,7 @@ mod cli;
 mod cluster;
 mod cores;
 mod interrupt;
+mod issuer;
 mod process;
 mod proxy;
 
@@ -17,6 +18,7 @@ pub use cli::{Cli, Output};
 pub use cluster::{Cluster, grant, scopes};
 pub use cores::Cores;
 pub use interrupt::unless_interrupted;
+pub use issuer::{AUDIENCE, Algorithm, TestIssuer};
 pub use process::Process;
 pub use proxy::{Conditions, Proxy};
 

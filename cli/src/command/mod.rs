@@ -1,6 +1,7 @@
 //! Every command, with one module for each group of them.
 
 mod aggregate;
+mod auth;
 #[cfg(feature = "core")]
 mod backup;
 mod batch;
@@ -84,6 +85,9 @@ pub enum Command {
     /// Set, list and remove named grants that many members share
     #[command(subcommand)]
     Grant(grant::Command),
+    /// Let users sign in with an identity provider's tokens, or shut one out
+    #[command(subcommand)]
+    Auth(auth::Command),
     /// Show the cores, change which of them vote, or change the leader
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -184,6 +188,7 @@ impl Command {
             Self::Login(args) => member::login(session, args).await,
             Self::Member(command) => member::run(session, command).await,
             Self::Grant(command) => grant::run(session, command).await,
+            Self::Auth(command) => auth::run(session, command).await,
             Self::Cluster(command) => cluster::run(session, command).await,
             #[cfg(feature = "core")]
             Self::Recover { data } => recover::run(session, &data),

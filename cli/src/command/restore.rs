@@ -90,11 +90,15 @@ fn print(restored: Restored, skipped: &[Position]) -> Result<()> {
     let Restored { position, time, members, overlaps, revocations, .. } = restored;
     output::line(format_args!("restored through {position}, of {time}"))?;
     skipped.iter().try_for_each(|commit| output::line(format_args!("left out {commit}")))?;
-    let KeptRevocations { revoked, narrowed, dropped_sinks, .. } = revocations;
+    let KeptRevocations {
+        revoked, narrowed, dropped_sinks, removed_issuers, changed_issuers, ..
+    } = revocations;
     for (what, names) in [
         ("members that stay revoked", revoked),
         ("grants that stay narrowed", narrowed),
         ("sinks that stay dropped", dropped_sinks),
+        ("issuers that stay removed", removed_issuers),
+        ("issuers that keep their later settings", changed_issuers),
     ] {
         if !names.is_empty() {
             output::line(format_args!("{what}: {}", names.join(", ")))?;
@@ -154,6 +158,8 @@ fn as_json(restored: &Restored, skipped: &[Position]) -> serde_json::Value {
         "revoked": restored.revocations.revoked,
         "narrowed": restored.revocations.narrowed,
         "dropped_sinks": restored.revocations.dropped_sinks,
+        "removed_issuers": restored.revocations.removed_issuers,
+        "changed_issuers": restored.revocations.changed_issuers,
         "unread": restored.revocations.unread,
         "voided_tickets": restored.voided_tickets,
     })

@@ -46,6 +46,9 @@ pub struct Author {
     /// The author, then each edge that forwarded the request. Empty for a request made with a
     /// core's own identity.
     pub chain: Vec<String>,
+    /// For a user, the issuer's name and the claims of the token that the task came with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<(String, String)>,
 }
 
 /// What is stored of one part of a task.
@@ -232,7 +235,8 @@ impl<S: Snapshot> Txn<S> {
         let key = request.as_ref().map(|id| IdempotencyKey::new(&member.name, id, &(&task, delay)));
         let stored = self.run_idempotent(key.as_ref(), |txn| {
             txn.check_task(member, &task)?;
-            let author = Author { name: member.name.clone(), key: member.key.clone(), chain };
+            let user = member.user.as_ref().map(|it| (it.issuer.clone(), it.claims.to_string()));
+            let author = Author { name: member.name.clone(), key: member.key.clone(), chain, user };
             txn.store_task(author, task, delay).map(|scheduled| packed::row(&scheduled))
         })?;
         packed::read(&stored.value)
@@ -335,7 +339,8 @@ mod tests {
         let (start, first) = (Timestamp::from_micros(1), Position { epoch: Epoch(1), seq: 1 });
         let mut txn =
             Txn::new(MemorySnapshot::new(), Default::default(), Position::ORIGIN, first, start);
-        let author = Author { name: "till".into(), key: "key".into(), chain: Vec::new() };
+        let author =
+            Author { name: "till".into(), key: "key".into(), chain: Vec::new(), user: None };
         txn.store_task(author, Call::new("counter", "add", "{}").into(), Delay::default()).unwrap();
         let only = |list: List, txn: &Txn<_>| {
             let slot = list.slots(&txn.rows, Bytes::new()).next()?.unwrap();

@@ -6,6 +6,7 @@ use foreshore_model::catalog::Plugin;
 use foreshore_model::cluster::DiskUse;
 use foreshore_model::plugin::Usage;
 use foreshore_model::units::format_duration;
+use foreshore_model::user::{IssuerStatus, KeySource};
 use foreshore_model::{
     FilteredScopes, Fleet, Grant, Index, IndexStatus, MemberStatus, Namespace, NewSink, Position,
     Scopes, SharedGrant, SinkStatus, Status, VectorIndex,
@@ -40,6 +41,28 @@ pub fn grant(Grant { read, write, call, read_where, write_where }: &Grant) -> Va
 pub fn shared_grant(shared: &SharedGrant) -> Value {
     let SharedGrant { name, members, tickets, .. } = shared;
     json!({"name": name, "grant": grant(&shared.grant), "members": members, "tickets": tickets})
+}
+
+pub fn issuer(IssuerStatus { issuer, problem, users }: &IssuerStatus) -> Value {
+    let (source, url) = match &issuer.source {
+        KeySource::Discovery => ("discovery", None),
+        KeySource::Url(url) => ("url", Some(url)),
+        KeySource::Fixed => ("fixed", None),
+    };
+    let keys = issuer.keys.iter().map(|it| json!({"kid": it.id, "alg": it.material.algorithm()}));
+    let revoked = std::collections::BTreeSet::from_iter(issuer.revoked.values());
+    json!({
+        "name": issuer.name,
+        "issuer": issuer.issuer,
+        "audience": issuer.audience,
+        "source": source,
+        "jwks_url": url,
+        "keys": Vec::from_iter(keys),
+        "grant": grant(&issuer.grant),
+        "revoked": revoked,
+        "users": users,
+        "problem": problem,
+    })
 }
 
 /// The answer to a change of the catalog's entry with this name.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::PluginSettings;
 pub use crate::token::{NewToken, ReplaceToken};
+use crate::user::{NewIssuer, PublicKey};
 use crate::{Format, Grant, Mode, NewSink, Order, Role, Rule, TextIndex, Value, VectorIndex};
 
 #[doc(hidden)]
@@ -69,6 +70,23 @@ pub enum Admin {
     },
     Revoke {
         member: String,
+    },
+    AddIssuer {
+        issuer: NewIssuer,
+        /// The leader fills these in.
+        #[serde(skip)]
+        keys: Vec<PublicKey>,
+    },
+    RemoveIssuer {
+        name: String,
+    },
+    RevokeUser {
+        issuer: String,
+        subject: String,
+    },
+    ReinstateUser {
+        issuer: String,
+        subject: String,
     },
     Deploy {
         name: String,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::plugin::{PLUGIN_NAMESPACE, Plugin, PluginSettings, plugin_record};
 pub use crate::token::BearerToken;
+use crate::user::User;
 use crate::{Grant, Role, Timestamp};
 
 /// Facts about the whole cluster.
@@ -30,7 +31,7 @@ pub struct Cluster {
     pub awaits_activation: bool,
 }
 
-/// Someone who holds a certificate of the cluster, or a bearer token.
+/// Someone who holds a certificate of the cluster or a bearer token, or a [user](crate::user).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// Unique in the cluster.
@@ -52,6 +53,9 @@ pub struct Member {
     /// or has been replaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tokens: Vec<BearerToken>,
+    /// What a user's token has said. It is never stored or sent.
+    #[serde(skip)]
+    pub user: Option<Arc<User>>,
 }
 
 /// The two parts of the grant of a member that has a shared one.
@@ -66,7 +70,16 @@ pub struct Sharing {
 impl Member {
     /// One that has only a grant of its own, and neither lapses nor expires.
     pub fn new(name: String, role: Role, grant: Grant, key: String) -> Self {
-        Self { name, role, grant, key, lapses_after: None, shared: None, tokens: Vec::new() }
+        Self {
+            name,
+            role,
+            grant,
+            key,
+            lapses_after: None,
+            shared: None,
+            tokens: Vec::new(),
+            user: None,
+        }
     }
 
     /// The name of its shared grant, if it has one.
@@ -83,10 +96,15 @@ impl Member {
         Self { grant, ..self.clone() }
     }
 
-    /// A hash of the member's key and grant. A plugin instance that has served one clearance must
-    /// not serve another, because its memory may hold data.
+    /// A user's claims, as a JSON object.
+    pub fn claims(&self) -> Option<&Arc<str>> {
+        self.user.as_ref().map(|user| &user.claims)
+    }
+
+    /// A hash of the member's key, grant and claims. A plugin instance that has served one clearance
+    /// must not serve another, because its memory may hold data.
     pub fn clearance(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.grant))
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.grant, self.claims()))
     }
 
     /// Whether it is removed after a time without contact.

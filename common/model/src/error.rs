@@ -22,6 +22,8 @@ pub enum ErrorKind {
     ConditionFailed,
     /// The caller is unknown, or the request is outside its grant.
     Denied,
+    /// The token has expired, or its key was withdrawn. Nothing was written; get a fresh one.
+    Expired,
     /// The node could not serve the request in time. Nothing was written; try again.
     Unavailable,
     /// The write may or may not have taken effect. Repeat it with the same request id, or read.
@@ -43,6 +45,7 @@ impl ErrorKind {
             Self::NotFound => "not_found",
             Self::ConditionFailed => "condition_failed",
             Self::Denied => "denied",
+            Self::Expired => "expired",
             Self::Unavailable => "unavailable",
             Self::OutcomeUnknown => "outcome_unknown",
             Self::HistoryLost => "history_lost",
@@ -92,6 +95,7 @@ impl Error {
         not_found => NotFound,
         condition_failed => ConditionFailed,
         denied => Denied,
+        expired => Expired,
         unavailable => Unavailable,
         outcome_unknown => OutcomeUnknown,
         history_lost => HistoryLost,
@@ -150,8 +154,9 @@ impl Error {
     #[doc(hidden)]
     #[must_use]
     pub fn after(self, in_doubt: Option<Self>) -> Self {
+        use ErrorKind::{Denied, Expired, Internal, Unavailable};
         match (self.kind, in_doubt) {
-            (ErrorKind::Unavailable | ErrorKind::Denied | ErrorKind::Internal, Some(first)) => {
+            (Unavailable | Denied | Expired | Internal, Some(first)) => {
                 Self::outcome_unknown(format!("{first}; trying again failed too: {self}"))
             }
             _ => self,

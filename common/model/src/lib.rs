@@ -77,6 +77,7 @@ mod text_index;
 mod time;
 mod token;
 pub mod units;
+pub mod user;
 pub mod verify;
 mod watch;
 mod write;

@@ -90,6 +90,13 @@ limits! {
     TOKENS = ("list of a member's tokens", 8, "tokens");
     SINKS = ("list of sinks", 64, "sinks");
     URL = ("URL", 4 * KIB, "bytes");
+    ISSUERS = ("list of issuers", 16, "issuers");
+    /// It applies to a discovery document too.
+    JWKS = ("JWKS", MIB, "bytes");
+    ISSUER_KEYS = ("list of an issuer's keys", 32, "keys");
+    REVOKED_USERS = ("list of an issuer's revoked users", 10_000, "subjects");
+    JWT = ("user's token", 12 * KIB, "bytes");
+    SUBJECT = ("user's subject", 255, "bytes");
     /// The number of queries, times `k`.
     HITS = ("search", 10_000, "hits");
     EFFORT = ("search effort", 10_000, "candidates");

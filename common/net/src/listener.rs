@@ -252,7 +252,9 @@ impl Arrival {
         let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match read_hello.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => Ok(Handshake { peer, hello, notice: None, turn_ms: None, caller }),
+            Ok((peer, hello)) => {
+                Ok(Handshake { peer, hello, notice: None, turn_ms: None, user: None, caller })
+            }
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)
@@ -281,13 +283,15 @@ async fn read_hello(
 /// A peer that has said hello and waits for the answer.
 #[derive(Debug)]
 pub struct Handshake {
-    /// None if it showed no certificate, and so can only enrol.
+    /// None if it showed no certificate, and so can only enrol, or sign in as a user.
     pub peer: Option<Peer>,
     pub hello: Hello,
     /// For the node to set, if its welcome is to carry one.
     pub notice: Option<Notice>,
     /// Likewise.
     pub turn_ms: Option<u32>,
+    /// For the node to set once it has accepted the token in the hello.
+    pub user: Option<Box<foreshore_model::user::SignedIn>>,
     caller: Caller,
 }
 
@@ -322,10 +326,10 @@ impl Handshake {
         self.caller.connection.remote_address()
     }
 
-    /// Lets a member in, telling it this node's `role` and the core's `time`. A peer without a
-    /// certificate is refused instead.
+    /// Lets a member in, telling it this node's `role` and the core's `time`. A peer that has
+    /// neither a certificate nor an accepted token is refused instead.
     pub async fn welcome(self, role: Role, time: Timestamp) -> Result<Accepted> {
-        if self.peer.is_none() {
+        if self.peer.is_none() && self.user.is_none() {
             let error = Error::denied("a certificate is needed; redeem a ticket to get one");
             self.refuse(error.clone()).await;
             return Err(error);
@@ -344,6 +348,7 @@ impl Handshake {
             capabilities: CAPABILITIES.iter().copied().filter(has).map(String::from).collect(),
             notice: self.notice,
             turn_ms: self.turn_ms,
+            user: self.user,
             max_frame: MAX_FRAME as u32,
             role,
             time,

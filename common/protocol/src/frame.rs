@@ -1,6 +1,7 @@
 //! The envelopes of requests and replies.
 
 use foreshore_model::msgpack::{self, Decoder};
+use foreshore_model::user::Jwt;
 use foreshore_model::{Position, ReadLevel};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,9 @@ pub struct Context {
     /// For a forwarded request: its author, then each edge before the sender.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<String>,
+    /// The author's token, if `via` starts with a user. Each node on the way checks it for itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<Jwt>,
     /// An earlier attempt had no answer, and may still be on its way. The core then keeps even a
     /// refusal, so that the stray attempt cannot succeed after the caller was told otherwise.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -45,7 +49,7 @@ pub struct Context {
 impl Context {
     #[inline]
     fn is_empty(&self) -> bool {
-        matches!(self, Self { level: None, seen: None, via, repeat: false, heard: None } if via.is_empty())
+        matches!(self, Self { level: None, seen: None, via, token: None, repeat: false, heard: None } if via.is_empty())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
+use foreshore_model::user::{Jwt, SignedIn};
 use foreshore_model::{Error, Role, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,8 @@ pub const ROW_FILTERS: &str = "row_filters";
 pub const QUIET: &str = "quiet";
 /// The capability of reading text indexes in a list of indexes.
 pub const TEXT_INDEXES: &str = "text_indexes";
+/// A node's capability of reading a user's token: in a hello, in a context and in `renew_token`.
+pub const USERS: &str = "users";
 
 /// Every capability that this release has.
 pub const CAPABILITIES: &[&str] = &[
@@ -45,6 +48,7 @@ pub const CAPABILITIES: &[&str] = &[
     PATCHES,
     ROW_FILTERS,
     TEXT_INDEXES,
+    USERS,
     QUIET,
 ];
 
@@ -65,9 +69,19 @@ pub struct Hello {
     pub protocol: u32,
     #[serde(default)]
     pub capabilities: Vec<String>,
-    /// All that a peer without a certificate may ask for.
+    /// A peer without a certificate sends either this or `user`.
     #[serde(default)]
     pub enrol: Option<Enrol>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<SignIn>,
+}
+
+/// Connects as a user.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignIn {
+    pub token: Jwt,
+    /// Client or edge.
+    pub role: Role,
 }
 
 /// Redeems a ticket.
@@ -114,6 +128,9 @@ pub struct Welcome {
     /// For an edge: how long it is to wait before it dials again, if it loses this connection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub turn_ms: Option<u32>,
+    /// For a user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Box<SignedIn>>,
 }
 
 impl Welcome {

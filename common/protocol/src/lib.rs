@@ -23,7 +23,7 @@ pub use frame::{Context, ReplyFrame, RequestFrame};
 pub use handshake::{
     CAPABILITIES, EdgeCapabilities, Enrol, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES,
     Notice, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET, ROW_FILTERS, SERVED_MEMBERS, SESSIONS,
-    STREAM_CREDIT, SUBTREES, TEXT_INDEXES, Welcome, ZSTD,
+    STREAM_CREDIT, SUBTREES, SignIn, TEXT_INDEXES, USERS, Welcome, ZSTD,
 };
 pub use rare::Rare;
 pub use reply::{ItemReply, Reply, RowsReply, Secret};

@@ -6,6 +6,7 @@ use foreshore_model::cluster::{CoreStatus, DiskUse, Heartbeat};
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::last_seen::Exchange;
 use foreshore_model::plugin::PluginReply;
+use foreshore_model::user::{IssuerStatus, SignedIn};
 use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
@@ -48,6 +49,8 @@ pub enum Reply {
     MemberPage(Rare<MemberPage>),
     /// Empty at the end of the list.
     SharedGrants(Rare<Vec<SharedGrant>>),
+    Issuers(Rare<Vec<IssuerStatus>>),
+    SignedIn(Rare<SignedIn>),
     Status(Rare<Status>),
     Ticket(String),
     #[serde(rename = "finding")]

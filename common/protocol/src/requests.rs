@@ -156,6 +156,16 @@ declare_requests! {
     where access: Access::Admin, retry: Harmless, route: ConfirmedLeader,
           stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
 
+    Issuers -> Issuers(Vec<model::user::IssuerStatus>)
+    where access: Access::Admin, retry: Harmless, route: ConfirmedLeader,
+          stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
+
+    /// Asks for an issuer's keys to be fetched again, which the leader does only so often. The
+    /// catalog has them by the position in the reply.
+    RefreshKeys { issuer: String } -> Position(model::Position)
+    where access: Access::Node, retry: Harmless, route: Leader,
+          stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
     /// Changes the catalog.
     Admin { change: Box<admin::Admin>, request: model::RequestId } -> Position(model::Position)
     where access: Access::Admin, retry: Idempotent, route: ConfirmedLeader,
@@ -188,6 +198,11 @@ declare_requests! {
 
     /// Asks how far this node has built each index.
     Indexes -> Indexes(Vec<model::IndexStatus>)
+    where access: Access::Member, retry: Harmless, route: Receiver,
+          stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
+    /// Replaces the token of a user's connection with another for the same user.
+    RenewToken(token: model::user::Jwt) -> SignedIn(model::user::SignedIn)
     where access: Access::Member, retry: Harmless, route: Receiver,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
@@ -241,7 +256,7 @@ declare_requests! {
     /// Asks whether the edge may serve a peer that has shown this name and key. A relay answers
     /// once it holds that member's entry, and so can pass it on.
     Introduce { name: String, key: String, is_edge: bool } -> Done
-    where access: Access::Edge, retry: Harmless, route: Receiver,
+    where access: Access::Relay, retry: Harmless, route: Receiver,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
     /// Hands over entries of an outbox, to be decided in order.

@@ -32,7 +32,12 @@ pub enum Access<'a> {
     },
     /// A member that may call the plugin.
     CallerOf(&'a foreshore_model::Call),
+    /// An edge, be it a member's or a user's.
     Edge,
+    /// An edge that is a member, and so may serve others.
+    Relay,
+    /// Such an edge, or a core.
+    Node,
     /// Whoever has the node's folder, or an administrator.
     Operator,
     Admin,

@@ -5,21 +5,35 @@
 //!
 //! An edge's catalog covers only the members that it serves. One of those that has no entry is
 //! denied. For any other the edge cannot tell, and answers that it is unavailable.
+//!
+//! A user has no entry, and is known only by a token. So a node can act for a user only while it has
+//! that user's token to pass on.
 
 use std::sync::Arc;
 
 use foreshore_model::catalog::{BearerToken, Member, PLUGIN_NAMESPACE};
-use foreshore_model::{Error, Grant, Result, Role, cluster, limits};
+use foreshore_model::{Error, Grant, Result, Role, cluster, limits, user};
 use foreshore_net::Peer;
 use foreshore_protocol::Access;
 use foreshore_state::Catalog;
 
-/// The other end of a connection, as TLS has proved it.
+use crate::users::{self, Login};
+
+/// The other end of a connection, as TLS or a token has proved it.
 #[derive(Clone, Debug)]
 pub enum Identity {
     /// The node itself: the application that embeds it, or whoever can read its folder.
     Local,
     Peer(Arc<Peer>),
+    User(Arc<Login>),
+    /// A node, for one request that it has forwarded with a user's token.
+    Forwarded(Arc<Forwarded>),
+}
+
+#[derive(Debug)]
+pub struct Forwarded {
+    pub sender: Identity,
+    pub author: Arc<Login>,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +53,8 @@ impl Identity {
         match self {
             Self::Local => &own.name,
             Self::Peer(peer) => &peer.name,
+            Self::User(login) => login.name(),
+            Self::Forwarded(forwarded) => forwarded.sender.name(own),
         }
     }
 
@@ -55,33 +71,53 @@ impl Identity {
                     None => Err(uncovered(&peer.name, own)),
                 }
             }
+            Self::User(login) => login.member(own, catalog),
+            Self::Forwarded(forwarded) => forwarded.sender.member(own, catalog),
         }
     }
 
     /// The caller of a request that names `via` as its author and earlier hops.
     pub fn caller(&self, own: &Arc<Member>, catalog: &Catalog, via: &[String]) -> Result<Caller> {
-        let member = self.member(own, catalog)?;
         let chain = match self {
             Self::Local => Vec::new(),
-            Self::Peer(peer) => vec![peer.name.clone()],
+            Self::Peer(_) | Self::User(_) => vec![self.name(own).to_owned()],
+            Self::Forwarded(forwarded) => {
+                let sender = forwarded.sender.caller(own, catalog, &[])?;
+                let author = forwarded.author.member(own, catalog)?;
+                return sender.acting_for(Some(&*author), via, own, catalog);
+            }
         };
-        let sender = Caller { member, chain };
+        let sender = Caller { member: self.member(own, catalog)?, chain };
         if via.is_empty() { Ok(sender) } else { sender.on_behalf_of(via, own, catalog) }
     }
 }
 
 impl Caller {
-    /// An edge can claim any author, but gains nothing by it: its own grant still bounds the request.
+    /// An edge can claim any member as the author, but gains nothing by it: its own grant still bounds
+    /// the request. It can claim no user this way.
     pub fn on_behalf_of(&self, via: &[String], own: &Member, catalog: &Catalog) -> Result<Self> {
+        self.acting_for(None, via, own, catalog)
+    }
+
+    /// `user` is the one whose token came with the request, if any did.
+    fn acting_for(
+        &self,
+        user: Option<&Member>,
+        via: &[String],
+        own: &Member,
+        catalog: &Catalog,
+    ) -> Result<Self> {
         let Some(author) = via.first() else { return Ok(self.clone()) };
-        if !matches!(self.member.role, Role::Edge | Role::Core) {
+        if !self.is_node() {
             return Err(Error::denied("only a node may forward another member's request"));
         }
         limits::RELAY_HOPS.check(via.len() + self.chain.len())?;
-        // A refusal repeats the name, and may be kept.
-        via.iter().try_for_each(|name| limits::NAME.check(name.len()))?;
         let lookup = |name: &String| named(name, own, catalog);
-        let mut member = Member::clone(lookup(author)?);
+        let mut member = match user {
+            Some(user) if user.name == *author => user.clone(),
+            Some(_) => return Err(Error::denied("the token is not that of the request's author")),
+            None => Member::clone(lookup(author)?),
+        };
         for hop in via[1..].iter().map(lookup).chain([Ok(&self.member)]) {
             let hop = hop?;
             member.grant = member.grant.intersection(&hop.grant);
@@ -96,9 +132,22 @@ impl Caller {
     /// The author by a later catalog. A core that has just started may have admitted it by an old one.
     pub fn current_member(&self, own: &Member, catalog: &Catalog) -> Result<Arc<Member>> {
         let Some((sender, via)) = self.chain.split_last() else { return Ok(self.member.clone()) };
-        let member = named(sender, own, catalog)?.clone();
-        let member = Self { member, chain: Vec::new() }.on_behalf_of(via, own, catalog)?.member;
+        let resolve = |user| users::resolve(user, self.member.role, own, catalog);
+        let member = match self.member.user.as_ref().map(resolve).transpose()? {
+            Some(user) if via.is_empty() => Arc::new(user),
+            user => {
+                let sender =
+                    Self { member: named(sender, own, catalog)?.clone(), chain: Vec::new() };
+                sender.acting_for(user.as_ref(), via, own, catalog)?.member
+            }
+        };
         if member.key == self.member.key { Ok(member) } else { Err(unknown(&member.name, own)) }
+    }
+
+    /// Whether the author is a user, and this node is not that user's own edge. Nothing may be kept to
+    /// send later for such an author, since the token could expire first.
+    pub fn is_remote_user(&self) -> bool {
+        self.member.user.is_some() && !self.chain.is_empty()
     }
 
     /// Text that may name anything that the node knows of, such as a problem or the cause of another
@@ -120,11 +169,20 @@ impl Caller {
             Access::CallerOf(call) => call.validate().and_then(|()| grant.check_call(&call.plugin)),
             Access::Edge if *role == Role::Edge => Ok(()),
             Access::Edge => Err(Error::denied("only an edge may send this")),
+            Access::Relay if *role == Role::Edge && self.is_node() => Ok(()),
+            Access::Relay => Err(Error::denied("only an edge that is a member may send this")),
+            Access::Node if self.is_node() => Ok(()),
+            Access::Node => Err(Error::denied("only a node that is a member may send this")),
             Access::Core if *role == Role::Core => Ok(()),
             Access::Core => Err(Error::denied("only a core may send this")),
             Access::Operator if matches!(sender, Identity::Local) => Ok(()),
             Access::Operator | Access::Admin => self.check_administers(),
         }
+    }
+
+    /// Whether it is a core, or an edge that is not a user's.
+    fn is_node(&self) -> bool {
+        matches!(self.member.role, Role::Edge | Role::Core) && !user::is_name(&self.member.name)
     }
 
     pub fn check_administers(&self) -> Result<()> {
@@ -149,6 +207,11 @@ fn other_core(peer: &Peer, catalog: &Catalog) -> Result<Arc<Member>> {
 }
 
 fn named<'a>(name: &str, own: &Member, catalog: &'a Catalog) -> Result<&'a Arc<Member>> {
+    if user::is_name(name) {
+        return Err(Error::denied("a node can act for a user only with that user's token"));
+    }
+    // A refusal repeats the name, and may be kept.
+    limits::NAME.check(name.len())?;
     catalog.member(name).ok_or_else(|| match catalog.coverage.members.contains_name(name) {
         true => unknown(name, own),
         false => uncovered(name, own),

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use foreshore_model::user::Jwt;
 use foreshore_model::{Query, Result, Timestamp, Watch};
 use foreshore_net::Peer;
 use foreshore_protocol::{Context, Reply, Request};
@@ -11,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::admission::Pool;
 use crate::slots::{ConnectionCounts, Slots};
+use crate::users::StreamGuard;
 use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service, Updates};
 
 /// A [`Service`] without its node's type.
@@ -28,6 +30,9 @@ pub trait DynService: Send + Sync {
 
     /// Checks that the peer is a member that this node serves, and notes that it was seen.
     fn identify(&self, peer: Peer) -> BoxFuture<'_, Result<Identity>>;
+
+    /// Checks a user's token.
+    fn identify_user(&self, token: Jwt) -> BoxFuture<'_, Result<Identity>>;
 
     fn administers(&self, identity: &Identity) -> bool;
 
@@ -94,6 +99,10 @@ impl<N: Node> DynService for PooledService<N> {
         })
     }
 
+    fn identify_user(&self, token: Jwt) -> BoxFuture<'_, Result<Identity>> {
+        Box::pin(async move { self.service.identify_user(&token).await })
+    }
+
     fn administers(&self, identity: &Identity) -> bool {
         let node = &self.service.node;
         identity.member(node.member(), node.view().catalog()).is_ok_and(|it| it.role.administers())
@@ -123,7 +132,8 @@ impl<N: Node> DynService for PooledService<N> {
         let RequestOptions { identity, context, deadline, .. } = options;
         Box::pin(async move {
             let events = self.service.watch(identity, watch, context, deadline).await?;
-            Ok(self.service.until_token_expires(identity, events.into_events()))
+            let events = StreamGuard::new(identity).wrap(events.into_events());
+            Ok(self.service.until_token_expires(identity, events))
         })
     }
 
@@ -135,7 +145,7 @@ impl<N: Node> DynService for PooledService<N> {
         let RequestOptions { identity, context, deadline, .. } = options;
         Box::pin(async move {
             let updates = self.service.live(identity, query, context, deadline).await?;
-            Ok(self.service.until_token_expires(identity, updates))
+            Ok(self.service.until_token_expires(identity, StreamGuard::new(identity).wrap(updates)))
         })
     }
 }

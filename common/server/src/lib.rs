@@ -36,12 +36,13 @@ mod service;
 mod slots;
 mod steady_clock;
 mod token_expiry;
+mod users;
 mod views;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
 pub use background::{in_background, lower_thread_priority, processors};
 pub use call_limiter::CallLimiter;
-pub use caller::{Caller, Identity};
+pub use caller::{Caller, Forwarded, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};
 pub use dispatch::{
     Cut, DispatchCounts, Dispatcher, Interest, Invalidation, LogRange, Next, Parcel, Point,
@@ -71,4 +72,5 @@ pub use server::{Server, raise_open_file_limit};
 pub use service::Service;
 pub use slots::ConnectionCounts;
 pub use steady_clock::steady_clock;
+pub use users::{KeyRefreshes, Login, Verified};
 pub use views::{ViewSender, run_dispatcher};

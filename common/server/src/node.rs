@@ -261,9 +261,11 @@ impl RequestContext {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// The context to forward with, which names the author and every hop so far.
+    /// The context to forward with, which names the author and every hop so far, and has a user's token.
     pub fn onward(&self) -> Context {
-        Context { via: self.caller.chain.clone(), ..self.context.clone() }
+        let user = self.caller.member.user.as_ref().filter(|_| self.caller.is_remote_user());
+        let token = user.and_then(|user| user.token.clone());
+        Context { via: self.caller.chain.clone(), token, ..self.context.clone() }
     }
 }
 

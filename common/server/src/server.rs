@@ -2,7 +2,8 @@
 //!
 //! A peer's first packet waits in a queue (`handshakes`). Its handshake runs in a task that ends with
 //! the greeting, for which a member needs a slot (`slots`). A far smaller task then holds the
-//! connection, unless its member is revoked (`revocation`) or stops answering.
+//! connection, unless its member is revoked (`revocation`), stops answering, or is a user whose token
+//! expires.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result, Role};
 use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener, Watchdog, close_with};
-use foreshore_protocol::Notice;
+use foreshore_protocol::{Notice, SignIn};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::coop::consume_budget;
@@ -243,15 +244,26 @@ impl<N: Node> Acceptor<N> {
                 }
                 Err(error) => error,
             },
+            (None, Some(_)) if handshake.hello.user.is_some() => {
+                Error::invalid("a connection has a certificate or a user's token, and not both")
+            }
             (None, Some(peer)) => match self.admit(Identity::of(peer, node.member())).await {
                 Ok((identity, slot)) => {
                     return self.welcome(handshake, identity, slot).await.map(Some);
                 }
                 Err(error) => error,
             },
-            (None, None) => {
-                Error::denied("a connection needs a certificate; `login` with a ticket gets one")
-            }
+            (None, None) => match handshake.hello.user.take() {
+                Some(user) => match Box::pin(self.admit_user(user, &mut handshake)).await {
+                    Ok((identity, slot)) => {
+                        return self.welcome(handshake, identity, slot).await.map(Some);
+                    }
+                    Err(error) => error,
+                },
+                None => Error::denied(
+                    "a connection needs a certificate; `login` with a ticket gets one",
+                ),
+            },
         };
         handshake.refuse(refusal.clone()).await;
         Err(refusal)
@@ -261,6 +273,17 @@ impl<N: Node> Acceptor<N> {
         let identity = self.service.identify(identity).await?;
         let name = identity.name(self.service.node.member());
         let slot = self.slots.take(name, role_of(&identity), Instant::now())?;
+        Ok((identity, slot))
+    }
+
+    async fn admit_user(
+        &self,
+        user: SignIn,
+        handshake: &mut Handshake,
+    ) -> Result<(Identity, Slot)> {
+        let (identity, signed_in) = self.service.sign_in(user).await?;
+        let slot = self.slots.take(&signed_in.member.name, role_of(&identity), Instant::now())?;
+        handshake.user = Some(signed_in.into());
         Ok((identity, slot))
     }
 
@@ -285,7 +308,9 @@ impl<N: Node> Acceptor<N> {
     async fn serve(self: Arc<Self>, welcomed: Welcomed, _large: Option<OwnedSemaphorePermit>) {
         let Welcomed { identity, mut accepted, notices, slot: _slot } = welcomed;
         let node = &self.service.node;
-        let _present = node.presence().enter(identity.name(node.member()));
+        // A user is in no list of members.
+        let is_member = !matches!(identity, Identity::User(_));
+        let _present = is_member.then(|| node.presence().enter(identity.name(node.member())));
         let shared = Arc::new(Connection {
             service: self.service.clone(),
             identity,
@@ -304,8 +329,15 @@ impl<N: Node> Acceptor<N> {
                 self.tasks.spawn(shared.clone().serve(stream));
             }
         };
+        let expiry = async {
+            match &shared.identity {
+                Identity::User(login) => Box::pin(login.ended(None)).await,
+                _ => pending().await,
+            }
+        };
         tokio::select! {
             () = accepting => {}
+            cause = expiry => close_with(&shared.quic, &cause),
             cause = shared.watchdog.run(&shared.quic) => close_with(&shared.quic, &cause),
             never = send_notices(&shared.quic, notices) => match never {},
         }
@@ -317,5 +349,7 @@ fn role_of(identity: &Identity) -> Role {
     match identity {
         Identity::Local => Role::Admin,
         Identity::Peer(peer) => peer.role,
+        Identity::User(login) => login.role(),
+        Identity::Forwarded(forwarded) => role_of(&forwarded.sender),
     }
 }

@@ -26,6 +26,7 @@ use crate::caller::unknown;
 use crate::feed::{FeedScheduler, OpenFeeds};
 use crate::node::boxed;
 use crate::reads::Reads;
+use crate::users::Users;
 use crate::{
     GetView, Identity, Lane, Meters, Node, Pages, RequestContext, Updates, WatchStream, blocking,
     disk, wait_for,
@@ -41,6 +42,7 @@ pub struct Service<N: Node> {
     pub(crate) feeds: Arc<FeedScheduler<N::Snapshot>>,
     pub(crate) open_feeds: OpenFeeds,
     pub(crate) meters: Arc<Meters>,
+    pub(crate) users: Users,
     reads: Arc<Reads<N>>,
     buffer: Arc<Buffer<N>>,
 }
@@ -53,7 +55,8 @@ impl<N: Node> Service<N> {
         let meters = Arc::<Meters>::default();
         let reads = Arc::new(Reads::new(node.clone(), feed_bytes.saturating_mul(2)));
         let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
-        Arc::new(Self { node, feeds, open_feeds: OpenFeeds::default(), meters, reads, buffer })
+        let (open_feeds, users) = (OpenFeeds::default(), Users::default());
+        Arc::new(Self { node, feeds, open_feeds, meters, users, reads, buffer })
     }
 
     /// Answers any request that has one reply.
@@ -217,7 +220,7 @@ impl<N: Node> Service<N> {
     /// Whatever is still wrong afterwards, the feed refuses.
     pub(crate) async fn cover(&self, edge: &Identity, members: &Members) {
         let Ok(edge) = self.member(edge) else { return };
-        if edge.role == Role::Edge && members.validate().is_ok() {
+        if edge.role == Role::Edge && edge.user.is_none() && members.validate().is_ok() {
             self.node.serve_through(&edge.name, members);
             let covers = |view: &View<_>| view.catalog().coverage.members.contains_all(members);
             wait_for(&*self.node, Instant::now() + NEW_MEMBER_TIMEOUT, covers).await;
@@ -280,6 +283,7 @@ impl<N: Node> Service<N> {
             }
             // Its connection has passed it to the feed.
             Request::Prompt(_) => Ok(Reply::Done),
+            Request::RenewToken(_) => Err(Error::invalid("only a connection has a token to renew")),
             Request::Head { within } => {
                 self.node.head(within, cx.deadline).await.map(Reply::Position)
             }
@@ -297,7 +301,7 @@ impl<N: Node> Service<N> {
     }
 
     async fn buffer_or_write(&self, write: Write, cx: RequestContext) -> Result<Reply> {
-        match self.buffer.accepts(&write) {
+        match self.buffer.accepts(&write) && !cx.caller.is_remote_user() {
             true => boxed(self.buffer.push(write, cx)).await.map(Reply::Receipt),
             false => self.node.write(Write { buffered: false, ..write }, cx).await,
         }

@@ -3,7 +3,8 @@
 //! Each connection takes a slot, and the memory budget decides how many there are. A member may take
 //! another only while it holds fewer than are free. So one member gets half at most, and the last
 //! slot is for a member that has none. Beyond the limit there is a reserve for administrators, and
-//! beyond that one for cores, so that a full node can still be managed, and still replicates.
+//! beyond that one for cores, so that a full node can still be managed, and still replicates. A user
+//! gets far fewer than a member, since anyone may be able to become one.
 //!
 //! A refusal costs a whole handshake, since only that shows who is calling. So those who are refused
 //! are told when to come back, and the more of them there are, the later that is.
@@ -13,7 +14,7 @@ use std::collections::{BinaryHeap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, Role};
+use foreshore_model::{Error, Result, Role, user};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -23,6 +24,7 @@ const CONNECTION_BYTES: u64 = 56 << 10;
 const SMALLEST_LIMIT: usize = 64;
 /// The size of each reserve. A core has two connections to each of up to eight others.
 const RESERVE: usize = 32;
+const MOST_FOR_A_USER: usize = 32;
 /// The time between two edges' turns to connect again, in which a node is to admit one.
 const TURN_SPACING: Duration = Duration::from_millis(1);
 /// The time between the returns of two peers that were refused.
@@ -86,13 +88,17 @@ impl Slots {
         let ConnectionCounts { open, limit, .. } = state.counts;
         let free = (limit + reserve).saturating_sub(open);
         let held = state.by_member.get(member).copied().unwrap_or(0);
-        if held < free {
+        let is_at_most = user::is_name(member) && held >= MOST_FOR_A_USER;
+        if held < free && !is_at_most {
             state.counts.open += 1;
             state.by_member.insert(member.into(), held + 1);
             let turn = (role == Role::Edge).then(|| state.earliest_free_turn());
             return Ok(Slot { slots: self.clone(), member: member.into(), turn });
         }
         let cause = match free {
+            _ if is_at_most => {
+                format!("{member:?} has {held} connections to the node, the most that a user may")
+            }
             0 => format!(
                 "the node is full, with the {limit} connections that its memory budget allows; \
                  raise its --memory-budget, or connect through a relay"
@@ -179,6 +185,13 @@ mod tests {
         drop(greedy);
         assert_eq!(slots.counts().open, 0);
         assert!(slots.0.lock().by_member.is_empty());
+    }
+
+    #[test]
+    fn each_user_of_each_issuer_has_a_small_share_of_its_own() {
+        let slots = Slots::within(1_000 * CONNECTION_BYTES, Instant::now());
+        let taken = ["a:ann", "b:ann"].map(|name| fill(&slots, Role::Edge, |_| name.into()));
+        assert_eq!(taken.each_ref().map(Vec::len), [MOST_FOR_A_USER; 2]);
     }
 
     #[test]

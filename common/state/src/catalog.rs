@@ -1,4 +1,4 @@
-//! The catalog in memory: namespaces, members, shared grants, plugins, sinks, epochs and tickets.
+//! The catalog in memory: namespaces, members, shared grants, issuers, plugins, sinks, epochs and tickets.
 //!
 //! Its entries are ordinary rows of JSON that change through the log. They are parsed once, as each
 //! commit is applied, and every view holds the catalog of its own position.
@@ -18,6 +18,7 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use foreshore_model::catalog::{Cluster, Member, PLUGIN_NAMESPACE, Plugin};
 use foreshore_model::feed::{MemberClass, Members};
+use foreshore_model::user::Issuer;
 use foreshore_model::{
     Epoch, Error, Format, Grant, Mode, Namespace, Position, Result, Role, Sink, Timestamp,
 };
@@ -43,6 +44,7 @@ pub enum Entry<'a> {
     Epoch(u64),
     /// A shared grant.
     Grant(&'a str),
+    Issuer(&'a str),
     Member(&'a str),
     Namespace(&'a str),
     Plugin(&'a str),
@@ -61,6 +63,7 @@ impl<'a> Entry<'a> {
             None if path == "cluster" => Some(Self::Cluster),
             Some(("epoch", first)) => first.parse().ok().map(Self::Epoch),
             Some(("grant", name)) => Some(Self::Grant(name)),
+            Some(("issuer", name)) => Some(Self::Issuer(name)),
             Some(("member", name)) => Some(Self::Member(name)),
             Some(("namespace", name)) => Some(Self::Namespace(name)),
             Some(("plugin", name)) => Some(Self::Plugin(name)),
@@ -95,6 +98,7 @@ impl std::fmt::Display for Entry<'_> {
             Self::Cluster => f.write_str("cluster"),
             Self::Epoch(first) => write!(f, "epoch/{first}"),
             Self::Grant(name) => write!(f, "grant/{name}"),
+            Self::Issuer(name) => write!(f, "issuer/{name}"),
             Self::Member(name) => write!(f, "member/{name}"),
             Self::Namespace(name) => write!(f, "namespace/{name}"),
             Self::Plugin(name) => write!(f, "plugin/{name}"),
@@ -112,6 +116,8 @@ pub struct Catalog {
     pub coverage: Arc<Coverage>,
     /// An edge has none.
     pub shared_grants: ByName<Grant>,
+    /// An edge has them only if it covers all clients.
+    pub issuers: ByName<Issuer>,
     pub tickets: Tickets,
     pub namespaces: ByName<Namespace>,
     pub plugins: ByName<Plugin>,
@@ -129,7 +135,8 @@ pub struct Catalog {
     sharers: Groups,
     /// The incarnations that may have range tombstones, in order. Reads of the others skip that lookup.
     range_deleted: Arc<Vec<u32>>,
-    /// Replaced by another allocation whenever a member is removed, or its name passes to a new key.
+    /// Replaced by another allocation whenever a member is removed, its name passes to a new key, or an
+    /// issuer changes.
     revocations: Arc<()>,
 }
 
@@ -177,6 +184,12 @@ impl Catalog {
                     self.members.insert(member.name.clone(), Arc::new(member));
                 }
             }
+            (Entry::Issuer(name), _) => {
+                if self.issuers.contains_key(name) {
+                    self.revocations = Arc::default();
+                }
+                set(&mut self.issuers, name, entry, row)?;
+            }
             (Entry::Member(name), _) => {
                 self.set_member(name, row.map(|row| entry.decode(row)).transpose()?);
             }
@@ -187,8 +200,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// False only if every key that was a member's in `earlier`, or at any time since, still is. It
-    /// takes constant time.
+    /// False only if every key that was a member's in `earlier`, or at any time since, still is, and
+    /// no issuer has changed. It takes constant time.
     pub fn may_have_revoked_since(&self, earlier: &Self) -> bool {
         !Arc::ptr_eq(&self.revocations, &earlier.revocations)
     }
@@ -281,6 +294,12 @@ impl Catalog {
     pub fn shared_grant(&self, name: &str) -> Result<&Arc<Grant>> {
         self.shared_grants.get(name).ok_or_else(|| {
             Error::not_found(format!("there is no shared grant {name:?}; `grant set` makes one"))
+        })
+    }
+
+    pub fn issuer(&self, name: &str) -> Result<&Arc<Issuer>> {
+        self.issuers.get(name).ok_or_else(|| {
+            Error::not_found(format!("there is no issuer {name:?}; `auth list` shows them"))
         })
     }
 

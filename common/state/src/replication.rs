@@ -6,6 +6,7 @@
 //! ([`Message`]). Both apply the same rules, so they yield the same rows, and neither reveals
 //! anything outside the grant.
 
+mod issuer_rows;
 mod member_rows;
 #[cfg(test)]
 mod tests;
@@ -63,7 +64,7 @@ fn shares_entry(grant: &Grant, entry: Entry) -> bool {
         Entry::Cluster | Entry::Epoch(_) => true,
         Entry::Namespace(name) => grant.touches(name),
         Entry::Plugin(name) => grant.may_call(name),
-        Entry::Grant(_) | Entry::Member(_) | Entry::Sink(_) => false,
+        Entry::Grant(_) | Entry::Issuer(_) | Entry::Member(_) | Entry::Sink(_) => false,
     }
 }
 
@@ -105,6 +106,9 @@ impl Message<'_> {
                 Entry::Member(name) if member_rows::may_hold(self.filter, name) => {
                     let change = member_rows::change_for(self.filter, entry, effect.decode()?)?;
                     change.map_or(Choice::Skip, Choice::Replace)
+                }
+                Entry::Issuer(_) if issuer_rows::are_held(self.filter) => {
+                    Choice::Replace(issuer_rows::change_for(grant, entry, effect.decode()?)?)
                 }
                 Entry::Grant(name) => {
                     Choice::Expand(expander.expand(name, effect.position, effect.decode()?)?)
@@ -156,12 +160,16 @@ fn ranges_left(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
     }
     let kept = plan.kept.as_ref().map(|kept| ranges(kept, catalog)).unwrap_or_default();
     let all = Table::Catalog.range();
-    // Shared grants sort just before members.
-    [all.start..grants.start, members.clone(), members.end..all.end]
-        .into_iter()
-        .chain(ranges(&plan.target.scopes, catalog))
-        .flat_map(|range| keys::without(range.start.max(plan.cursor.clone())..range.end, &kept))
-        .collect()
+    [
+        all.start..grants.start,
+        grants.end..members.start.clone(),
+        members.clone(),
+        members.end..all.end,
+    ]
+    .into_iter()
+    .chain(ranges(&plan.target.scopes, catalog))
+    .flat_map(|range| keys::without(range.start.max(plan.cursor.clone())..range.end, &kept))
+    .collect()
 }
 
 /// The next `max_bytes` or so of a copy, as an encoded list of rows, and the key that the chunk after
@@ -205,8 +213,17 @@ pub fn read_chunk<S: Snapshot>(
                     break;
                 }
             }
+            if let Some((key, row)) = issuer_rows::own_row(&plan.target) {
+                // It is the only member's row, so nothing follows it in this range.
+                let _ = add(&key, &row)?;
+            }
         } else {
             view.snapshot.visit(range, |key, row| {
+                if let Some(entry @ Entry::Issuer(_)) = Entry::parse(key)
+                    && issuer_rows::are_held(&plan.target)
+                {
+                    return add(key, &issuer_rows::row_for(grant, entry, row)?);
+                }
                 let is_shared = !Table::Catalog.holds(key)
                     || Entry::parse(key).is_some_and(|entry| shares_entry(grant, entry));
                 if is_shared { add(key, row) } else { Ok(ControlFlow::Continue(())) }

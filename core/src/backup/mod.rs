@@ -21,6 +21,7 @@ mod crypto;
 mod folder;
 mod history;
 mod keys;
+mod later_issuers;
 mod layout;
 mod location;
 mod manifest;

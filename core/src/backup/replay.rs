@@ -212,6 +212,7 @@ fn describe(effect: &Effect) -> String {
         (Some(Entry::Namespace(name)), _) => format!("namespace {name}"),
         (Some(Entry::Member(name)), _) => format!("member {name}"),
         (Some(Entry::Grant(name)), _) => format!("shared grant {name}"),
+        (Some(Entry::Issuer(name)), _) => format!("issuer {name}"),
         (Some(Entry::Plugin(name)), _) => format!("plugin {name}"),
         (Some(Entry::Sink(name)), _) => format!("sink {name}"),
         (None, Ok(Scoped { ns, id, rest, .. })) => match (effect, rest.unwrap_or_default()) {

@@ -20,6 +20,7 @@ use foreshore_state::{Catalog, Entry, Snapshot, Store};
 use futures::{StreamExt, stream};
 
 use super::history::{History, Step};
+use super::later_issuers::{Kept, LaterIssuers};
 use super::manifest::Backup;
 use super::repository::{Contents, Repository, TRANSFERS};
 use crate::files::failed;
@@ -33,6 +34,9 @@ pub struct KeptRevocations {
     /// The members whose grant is cut to what every later one allowed.
     pub narrowed: Vec<String>,
     pub dropped_sinks: Vec<String>,
+    pub removed_issuers: Vec<String>,
+    /// The issuers that have their later settings and revoked users.
+    pub changed_issuers: Vec<String>,
     /// The damage that kept it from reading all that came later.
     pub unread: Vec<String>,
 }
@@ -51,13 +55,15 @@ pub struct Revocations {
     /// Those that joined or left later. A core talks to any other that is not listed as retired.
     cores: BTreeSet<String>,
     dropped_sinks: HashSet<String>,
+    issuers: LaterIssuers,
     /// Of the newest backup that the log does not lead to. What it lacks was removed on the way.
     after_gap: Option<Catalog>,
+    after_gap_time: Timestamp,
     unread: Vec<String>,
 }
 
 impl Revocations {
-    fn observe(&mut self, effect: &Effect) -> Result<()> {
+    fn observe(&mut self, time: Timestamp, effect: &Effect) -> Result<()> {
         let Some(entry) = Entry::parse(effect.key()) else { return Ok(()) };
         let member = |row: &Option<Bytes>| row.as_ref().map(|it| entry.decode::<Member>(it));
         if let Effect::Member { key, row, .. } = effect {
@@ -74,6 +80,10 @@ impl Revocations {
             }
             (Entry::Cluster, Effect::Row { row: Some(row), .. }) => {
                 self.cores.extend(entry.decode::<Cluster>(row)?.retired_cores);
+            }
+            (Entry::Issuer(name), Effect::Row { row, .. }) => {
+                let issuer = row.as_ref().map(|row| entry.decode(row)).transpose()?;
+                self.issuers.observe(name, time, issuer);
             }
             (Entry::Sink(name), Effect::Row { row: None, .. }) => {
                 self.dropped_sinks.insert(name.into());
@@ -186,6 +196,9 @@ impl Revocations {
             txn.drop_sink(sink)?;
             kept.dropped_sinks.push(sink.settings.name.clone());
         }
+        let after_gap = self.after_gap.as_ref().map(|later| (later, self.after_gap_time));
+        let Kept { removed, changed } = self.issuers.apply(txn, after_gap)?;
+        (kept.removed_issuers, kept.changed_issuers) = (removed, changed);
         let mut cluster = Cluster::clone(&catalog.cluster);
         cluster.retired_cores.extend(self.cores);
         txn.set_entry(Entry::Cluster, &cluster)?;
@@ -223,8 +236,9 @@ impl Repository {
         let mut batches = stream::iter(fetch).buffered(TRANSFERS);
         while let Some((segment, batch)) = batches.next().await {
             let Some(batch) = revocations.unless_damaged(batch)? else { continue };
-            let commits = batch.commits.iter().filter(|commit| commit.time > time);
-            commits.flat_map(|it| &it.effects).try_for_each(|it| revocations.observe(it))?;
+            for commit in batch.commits.iter().filter(|commit| commit.time > time) {
+                commit.effects.iter().try_for_each(|it| revocations.observe(commit.time, it))?;
+            }
             readable.push(segment.clone());
         }
 
@@ -236,6 +250,7 @@ impl Repository {
             let catalog = self.catalog_of(backup, &dir.join("later")).await;
             if let Some(catalog) = revocations.unless_damaged(catalog)? {
                 revocations.observe_catalog(catalog);
+                revocations.after_gap_time = backup.time;
                 break;
             }
         }

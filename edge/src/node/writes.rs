@@ -16,9 +16,11 @@ use crate::storage::EdgeSnapshot;
 
 impl EdgeNode {
     /// Whether the outbox may be used. An ephemeral edge may disappear with its outbox, and an
-    /// ephemeral author's membership may lapse before delivery.
+    /// ephemeral author's membership may lapse before delivery, as another user's token may expire.
     pub fn may_queue_for(&self, cx: &RequestContext) -> bool {
-        !self.member().is_ephemeral() && !cx.caller.member.is_ephemeral()
+        !self.member().is_ephemeral()
+            && !cx.caller.member.is_ephemeral()
+            && !cx.caller.is_remote_user()
     }
 
     pub async fn queue_or_forward(&self, write: Write, cx: RequestContext) -> Result<Reply> {

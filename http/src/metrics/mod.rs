@@ -8,6 +8,7 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use foreshore_model::plugin::{PluginReply, PluginRequest, Usage};
+use foreshore_model::user::IssuerStatus;
 use foreshore_model::{IndexStage, IndexStatus, Result, Role, SinkStatus, Status};
 use foreshore_protocol::RequestKind;
 use foreshore_protocol::requests;
@@ -28,6 +29,9 @@ pub(crate) async fn metrics(
     if identity.is_none() && !port.is_on_loopback {
         return Err(Failure::unauthenticated(no_token()));
     }
+    if matches!(identity, Some(foreshore_server::Identity::User(_))) {
+        return Err(foreshore_model::Error::denied("the metrics are for members, not users").into());
+    }
     let names = NameLabels { are_shown: identity.is_some_and(|it| port.service.administers(&it)) };
     let mut scrape = Scrape::default();
     let status = port.send(requests::Status).await?;
@@ -43,6 +47,7 @@ pub(crate) async fn metrics(
             add_fleet(&mut scrape, &port, fleet, names.are_shown).await;
         }
         add_sinks(&mut scrape, &port, names).await.ok();
+        add_issuers(&mut scrape, &port, names).await.ok();
     }
     Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], scrape.into_text()).into_response())
 }
@@ -203,6 +208,27 @@ async fn add_indexes(scrape: &mut Scrape, port: &PortState, names: NameLabels) -
         "Indexes that cannot be built",
         each(|it| (it.stage == IndexStage::Failed).into()),
     );
+    Ok(())
+}
+
+async fn add_issuers(scrape: &mut Scrape, port: &PortState, names: NameLabels) -> Result<()> {
+    let all = port.send(requests::Issuers).await?;
+    let each = |part: fn(&IssuerStatus) -> u64| {
+        all.iter().map(move |it| (names.of([("issuer", &it.issuer.name)]), part(it) as f64))
+    };
+    scrape.gauge(
+        "issuer_failing",
+        "1 if the last fetch of its keys failed",
+        each(|it| it.problem.is_some().into()),
+    );
+    scrape.gauge(
+        "users_level",
+        "Users whose edges lag by a second at most",
+        each(|it| it.users.level),
+    );
+    scrape.gauge("users_behind", "Other users whose edges report", each(|it| it.users.behind));
+    scrape.gauge("users_pending", "Entries in those users' outboxes", each(|it| it.users.pending));
+    scrape.gauge("users_rejected", "Entries on their rejected lists", each(|it| it.users.rejected));
     Ok(())
 }
 

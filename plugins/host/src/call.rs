@@ -41,6 +41,8 @@ pub struct Invocation {
     /// JSON.
     pub argument: Bytes,
     pub caller: String,
+    /// A JSON object, if the caller is a user.
+    pub claims: Option<std::sync::Arc<str>>,
     /// An instance is used again only for the same caller with the same clearance.
     pub clearance: u64,
     pub time: Timestamp,

@@ -50,9 +50,15 @@ impl Transaction {
         self.0.delete_range(range);
     }
 
-    /// The name of the member that made the call.
+    /// The name of the member that made the call. A user's is `ISSUER:SUBJECT`.
     pub fn caller(&self) -> String {
         self.0.caller()
+    }
+
+    /// Parses the claims of the caller's token. None if the caller is a member, and not a user.
+    pub fn claims<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let claims = self.0.claims().map(|json| serde_json::from_str(&json));
+        Ok(claims.transpose().map_err(|cause| format!("bad claims: {cause}"))?)
     }
 
     /// The time of the call, which stands still while the function runs.
@@ -83,6 +89,13 @@ impl Transaction {
     #[must_use]
     pub fn with_caller(mut self, caller: impl Into<String>) -> Self {
         self.0.caller = caller.into();
+        self
+    }
+
+    /// Makes the caller a user with these claims, which are a JSON object.
+    #[must_use]
+    pub fn with_claims(mut self, json: impl Into<String>) -> Self {
+        self.0.claims = Some(json.into());
         self
     }
 

@@ -35,6 +35,12 @@ class DeniedError(Error):
     kind = "denied"
 
 
+class ExpiredError(Error):
+    """The token has expired, or its key was withdrawn. Nothing was written; get a fresh one."""
+
+    kind = "expired"
+
+
 class UnavailableError(Error):
     """The node could not serve the request in time. Nothing was written; try again."""
 

@@ -24,6 +24,7 @@ mod cores;
 mod db;
 mod delayed;
 mod indexes;
+mod issuers;
 mod large;
 mod live;
 mod outbox;

@@ -96,9 +96,15 @@ fn handshake() -> Vec<Vec<u8>> {
         time: NOW,
         notice: Some(Notice { cores: vec!["core:7400".into()], ..Notice::default() }),
         turn_ms: Some(800),
+        user: None,
     };
     vec![
-        packed(&Hello { protocol: PROTOCOL, capabilities: vec![ZSTD.into()], enrol: Some(enrol) }),
+        packed(&Hello {
+            protocol: PROTOCOL,
+            capabilities: vec![ZSTD.into()],
+            enrol: Some(enrol),
+            user: None,
+        }),
         packed(&Greeting::Welcome(welcome)),
         packed(&Greeting::Enrolled(Enrolled {
             certificate: "der".into(),
@@ -163,7 +169,8 @@ pub fn requests() -> Vec<Vec<u8>> {
         heard: Some(7),
         level: Some(ReadLevel::MaxStale(minute)),
         seen: Some(position(3)),
-        via: vec!["till".into()],
+        via: vec!["idp:till".into()],
+        token: Some(foreshore_model::user::Jwt::new("header.claims.signature")),
     };
     let frame = |(id, request)| {
         let context = if id % 4 == 1 { forwarded.clone() } else { Context::default() };

@@ -27,6 +27,7 @@ fn invocation(plugin: &Plugin, caller: &Member, call: &Call, time: Timestamp) ->
         function: call.function.clone(),
         argument: call.argument.clone(),
         caller: caller.name.clone(),
+        claims: caller.claims().cloned(),
         clearance: caller.clearance(),
         time,
         config: plugin.settings.config.clone(),

@@ -126,6 +126,7 @@ impl Session {
             protocol: PROTOCOL,
             capabilities: offered.map(String::from).collect(),
             enrol: None,
+            user: None,
         };
         let (connection, peer, greeting) = loop {
             let connection = dialler.reach(address).await?;

@@ -79,7 +79,8 @@ async fn certify(
 ) -> Result<(Credentials, Record)> {
     let signing_request = Bytes::from(certificate::signing_request(&key)?);
     let enrol = Enrol { secret: Bytes::copy_from_slice(ticket.secret()), signing_request, role };
-    let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol) };
+    let hello =
+        Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol), user: None };
 
     let dialler = Dialler { sockets, ..Dialler::new(tls::joiner(ticket.authority)?) };
     let (authority, enrolled) =

@@ -197,6 +197,7 @@ async fn a_hello_is_met_halfway_or_refused_with_the_cause() {
         protocol,
         capabilities: vec![capability.into()],
         enrol: None,
+        user: None,
     };
     let Greeting::Welcome(welcome) = answer_to(hello(PROTOCOL + 1, "telepathy")).await else {
         panic!("a later release was refused")
@@ -243,7 +244,7 @@ async fn a_stream_that_is_not_read_holds_only_the_window_that_the_node_chose() {
     let flooding = async {
         let connection = cluster.bare_connection(listener.address()).await;
         let (send, receive) = connection.open_bi().await.unwrap();
-        let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None };
+        let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None, user: None };
         FrameWriter::new(send, false).send(&hello).await.unwrap();
         FrameReader::new(receive).next::<Greeting>().await.unwrap();
         // A second stream is granted together with the connection's full window.

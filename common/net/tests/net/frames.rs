@@ -29,7 +29,8 @@ impl Link {
         let near = async {
             let connection = cluster.bare_connection(listener.address()).await;
             let (send, receive) = connection.open_bi().await.unwrap();
-            let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None };
+            let hello =
+                Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None, user: None };
             FrameWriter::new(send, false).send(&hello).await.unwrap();
             FrameReader::new(receive).next::<Greeting>().await.unwrap();
             connection
@@ -103,7 +104,7 @@ fn frames_of_any_size_arrive_whole_and_in_order() {
 #[tokio::test]
 async fn a_frame_is_a_length_and_named_fields() {
     let link = Link::new().await;
-    let hello = Hello { protocol: 1, capabilities: Vec::new(), enrol: None };
+    let hello = Hello { protocol: 1, capabilities: Vec::new(), enrol: None, user: None };
     FrameWriter::new(link.stream().await, true).send(&hello).await.unwrap();
     let bytes = link.far.accept_bi().await.unwrap().1.read_to_end(100).await.unwrap();
     assert_eq!(bytes, b"\0\0\0\x20\x83\xa8protocol\x01\xaccapabilities\x90\xa5enrol\xc0");

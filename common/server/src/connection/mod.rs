@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_net::{FrameWriter, Frames, Watchdog};
-use foreshore_protocol::Reply;
+use foreshore_protocol::{Context, Reply, Request};
 use futures::future::BoxFuture;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::Node;
-use crate::admission::{Admitted, ConnectionBudget};
+use crate::admission::{Admitted, ConnectionBudget, Lane};
 use crate::caller::Identity;
 use crate::feed::Prompts;
 use crate::service::Service;
@@ -48,6 +48,26 @@ pub(crate) struct Connection<N: Node> {
     pub watchdog: Watchdog,
     pub quic: quinn::Connection,
     pub tasks: Tasks,
+}
+
+impl<N: Node> Connection<N> {
+    /// As [`Service::answer`], with the checks of the tokens that requests can bring.
+    async fn answer(
+        &self,
+        request: Request,
+        context: Context,
+        deadline: Instant,
+        lane: Lane,
+    ) -> Result<Reply> {
+        let Self { service, identity, .. } = self;
+        if let Request::RenewToken(token) = &request {
+            let renewed = Box::pin(service.renew_token(identity, token, deadline)).await?;
+            return Ok(Reply::SignedIn(renewed.into()));
+        }
+        let forwarded = service.forwarded(identity, &context, deadline).await?;
+        let identity = forwarded.as_ref().unwrap_or(identity);
+        service.answer(identity, request, context, deadline, lane).await
+    }
 }
 
 /// Encoded replies, and the admitted bytes that they hold until they have left.

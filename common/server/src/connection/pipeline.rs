@@ -104,7 +104,7 @@ impl<N: Node> Connection<N> {
                 }
                 Some(next) = incoming.next(), if !is_full && is_reading => match next {
                     Ok(Incoming::Answered(answer)) => out.add(answer),
-                    Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
+                    Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) if context.token.is_none() => {
                         let answer = self.answer_write(id, write, context, deadline, admitted);
                         writes.push(answer.left_future());
                     }
@@ -233,10 +233,8 @@ impl<N: Node> Connection<N> {
         let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {
             let _unanswered = unanswered;
-            let Self { service, identity, .. } = &*connection;
-            let timing = service.meters.start(request.rules().kind);
-            let mut reply =
-                service.answer(identity, request, context, deadline, admitted.lane()).await;
+            let timing = connection.service.meters.start(request.rules().kind);
+            let mut reply = connection.answer(request, context, deadline, admitted.lane()).await;
             // A client that does not know their kind could read none of the list.
             if let (Ok(Reply::Indexes(all)), false) = (&mut reply, connection.reads_text_indexes) {
                 all.retain(|it| !matches!(it.index, foreshore_model::Index::Text(_)));

@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use super::Connection;
 use crate::feed::Pacer;
 use crate::node::boxed;
-use crate::{Node, feed};
+use crate::users::StreamGuard;
+use crate::{Identity, Node, feed};
 
 impl<N: Node> Connection<N> {
     pub async fn serve(self: Arc<Self>, (send, receive): (quinn::SendStream, quinn::RecvStream)) {
@@ -103,6 +104,18 @@ impl<N: Node> Connection<N> {
         Err(feed::run(&service.feeds, opened, &mut pacer, (id, writer)).await)
     }
 
+    /// Who opens a stream with this context, and what ends it if that is a user.
+    async fn opener(
+        &self,
+        context: &Context,
+        deadline: Instant,
+    ) -> Result<(Identity, StreamGuard)> {
+        let forwarded = self.service.forwarded(&self.identity, context, deadline).await?;
+        let identity = forwarded.unwrap_or_else(|| self.identity.clone());
+        let guard = StreamGuard::new(&identity);
+        Ok((identity, guard))
+    }
+
     async fn snapshot(
         &self,
         query: Query,
@@ -110,7 +123,9 @@ impl<N: Node> Connection<N> {
         deadline: Instant,
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
-        let mut pages = self.service.snapshot(&self.identity, query, context, deadline).await?;
+        let (identity, guard) = self.opener(&context, deadline).await?;
+        let mut pages =
+            guard.wrap(self.service.snapshot(&identity, query, context, deadline).await?);
         while let Some(page) = pages.try_next().await? {
             writer.push_reply(id, &Reply::Page(page))?;
             writer.flush().await?;
@@ -125,7 +140,8 @@ impl<N: Node> Connection<N> {
         deadline: Instant,
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
-        let mut updates = self.service.live(&self.identity, query, context, deadline).await?;
+        let (identity, guard) = self.opener(&context, deadline).await?;
+        let mut updates = guard.wrap(self.service.live(&identity, query, context, deadline).await?);
         while let Some(update) = updates.try_next().await? {
             writer.push_reply(id, &Reply::Live(update))?;
             writer.flush().await?;
@@ -140,8 +156,9 @@ impl<N: Node> Connection<N> {
         deadline: Instant,
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
-        let mut watching =
-            self.service.watch(&self.identity, watch, context, deadline).await?.into_events();
+        let (identity, guard) = self.opener(&context, deadline).await?;
+        let watching = self.service.watch(&identity, watch, context, deadline).await?;
+        let mut watching = guard.wrap(watching.into_events());
         while let Some(events) = watching.try_next().await? {
             for event in events {
                 writer.push_reply(id, &Reply::Event(event))?;

@@ -9,7 +9,7 @@ use foreshore_model::feed::{
     CopyPlan, Elided, FeedEvent, Follow, Members, Quiet, ReplicationFilter,
 };
 use foreshore_model::splice::{self, Choice};
-use foreshore_model::{ErrorKind, Grant, Position, Result, Scopes, Timestamp};
+use foreshore_model::{ErrorKind, Grant, Position, Result, Scopes, Timestamp, user};
 use foreshore_state::replication::{self, Message};
 use foreshore_state::{Catalog, KeyRange, Snapshot, View, previous};
 
@@ -140,8 +140,12 @@ impl Cursor {
         // A feed that the log has left behind starts over, and its edge keeps its members meanwhile.
         let lacks_entries =
             coverage.since.lacks_entries_after(position) && position.seq >= view.log_floor().seq;
-        let logged =
-            if lacks_entries { Members::none() } else { coverage.logged_after(position, live) };
+        let logged = match lacks_entries {
+            true => Members::none(),
+            // A user's row comes only with a copy, so no log can lack a change of it.
+            false if user::is_name(&self.edge) => live.clone(),
+            false => coverage.logged_after(position, live),
+        };
         let is_copying_all = self.copy.as_ref().is_some_and(|copy| !copy.only_new_members);
         // Its own row stays in any case, and is no reason to start such a copy again.
         let lacks_members =
@@ -162,7 +166,10 @@ impl Cursor {
         let kept_members = logged.intersection(&filter.members).with(&self.edge);
         // An edge whose catalog is incomplete claims the empty grant.
         let is_current = !has_gap && !is_copying_all && self.filter.grant != Grant::default();
-        let only_new_members = is_current && filter.has_same_data(&self.filter);
+        // The issuers come with the class of all clients, and a copy of members has none.
+        let has_issuers = view.catalog().issuers.is_empty()
+            || [self.filter.members.all, kept_members.all] == [filter.members.all; 2];
+        let only_new_members = is_current && has_issuers && filter.has_same_data(&self.filter);
         self.filter = filter;
         self.begin_copy(kept, kept_members, only_new_members);
     }

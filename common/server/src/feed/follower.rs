@@ -21,6 +21,8 @@ pub struct Follower {
     required: Scopes,
     /// The edge, and those that it serves.
     members: Members,
+    /// For a user's edge, the version of the grant that the feed goes by.
+    grant_version: u64,
 }
 
 impl Follower {
@@ -31,8 +33,38 @@ impl Follower {
         let required = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
         let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
         follow.members.validate()?;
-        let members = follow.members.with(edge.name(&own));
-        Ok(Self { own, edge, holds_subtrees: true, names_members: true, wanted, required, members })
+        let (served, grant_version) = match &edge {
+            Identity::User(login) => (&Members::none(), login.grant_version()),
+            _ => (&follow.members, 0),
+        };
+        let members = served.with(edge.name(&own));
+        let (holds_subtrees, names_members) = (true, true);
+        Ok(Self {
+            own,
+            edge,
+            holds_subtrees,
+            names_members,
+            wanted,
+            required,
+            members,
+            grant_version,
+        })
+    }
+
+    /// Whether a renewal has changed a user's grant since the last call. Fails if the token has expired.
+    pub fn take_new_grant(&mut self) -> Result<bool> {
+        let Identity::User(login) = &self.edge else { return Ok(false) };
+        login.check(None)?;
+        let version = login.grant_version();
+        Ok(std::mem::replace(&mut self.grant_version, version) != version)
+    }
+
+    /// Resolves once [`Self::take_new_grant`] has news.
+    pub async fn regranted(&self) {
+        match &self.edge {
+            Identity::User(login) => Box::pin(login.regranted(self.grant_version)).await,
+            _ => std::future::pending().await,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -63,7 +95,7 @@ impl Follower {
         if let Some(lacking) = named.union(&self.required).iter().find(|it| !held.contains(it)) {
             return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
         }
-        if !view.catalog().coverage.members.contains_all(&self.members) {
+        if member.user.is_none() && !view.catalog().coverage.members.contains_all(&self.members) {
             return Err(Error::unavailable(
                 "this relay has yet to learn of the edge's own clients",
             ));

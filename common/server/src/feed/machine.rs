@@ -7,12 +7,13 @@
 //! Any commit that can change what the edge may hold has an entry of the catalog that the feed has
 //! subscribed to. The feed works its filter out again before it sends any of such a parcel, from a view
 //! that has reached the parcel's end. So nothing at or after a narrowing is sent under the old grant.
+//! A user's token expires or is renewed with no commit, so each poll looks at that first.
 
 use std::future::pending;
 use std::sync::Arc;
 
 use foreshore_model::feed::{Follow, MemberClass, Quiet, ReplicationFilter};
-use foreshore_model::{Error, Position, Result, Timestamp};
+use foreshore_model::{Error, Position, Result, Timestamp, user};
 use foreshore_state::{Entry, KeyRange, Snapshot, View};
 
 use super::budget::OVERHEAD;
@@ -70,6 +71,9 @@ fn interest_of(ReplicationFilter { scopes, grant, members }: &ReplicationFilter)
     }
     // Its key does not say which members have a shared grant, and a change of one is rare.
     interest.add_kind(Entry::Grant(""));
+    if members.all != MemberClass::Nobody || members.names.iter().any(|name| user::is_name(name)) {
+        interest.add_kind(Entry::Issuer(""));
+    }
     interest
 }
 
@@ -128,6 +132,10 @@ impl<S: Snapshot> Feed<S> {
         room: Room,
         is_free: impl Fn(&Cut) -> bool,
     ) -> Result<Standing> {
+        if self.follower.take_new_grant()? {
+            self.skip();
+            self.refresh(&self.dispatcher.view())?;
+        }
         while !self.is_copying() {
             let parcel = match self.subscription.as_ref().map(|it| it.next(self.position())) {
                 Some(Next::Level) => return Ok(Standing::Level),
@@ -228,6 +236,11 @@ impl<S: Snapshot> Feed<S> {
         if let Some(subscription) = &self.subscription {
             subscription.touched(self.position()).await;
         }
+    }
+
+    /// Resolves once a user's new token has changed what the edge may hold.
+    pub async fn regranted(&self) {
+        self.follower.regranted().await;
     }
 
     /// For a level feed: resolves once it can [skip](Self::skip) further.

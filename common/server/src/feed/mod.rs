@@ -135,6 +135,7 @@ async fn send_all<N: Node>(
                 tokio::select! {
                     biased;
                     () = feed.touched() => {}
+                    () = feed.regranted() => {}
                     () = &mut timer => {}
                     () = pacer.prompted() => {}
                     () = feed.moved(), if or_moved => {}

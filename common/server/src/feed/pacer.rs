@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use foreshore_model::feed::Prompt;
+use foreshore_model::user;
 use foreshore_net::{Watchdog, WatchdogPause};
 use foreshore_protocol::Request;
 use parking_lot::Mutex;
@@ -134,7 +135,8 @@ impl<'a, N: Node> Pacer<'a, N> {
     }
 
     fn set_owed(&mut self, age: Option<Duration>) {
-        let age = age.filter(|_| self.cadence.is_quiet());
+        // A user's edge has no report of its own to amend.
+        let age = age.filter(|_| self.cadence.is_quiet() && !user::is_name(self.edge));
         if mem::replace(&mut self.owes, age.is_some()) != age.is_some() {
             self.node.note_owed(self.edge, age);
         }

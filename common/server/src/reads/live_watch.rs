@@ -31,6 +31,9 @@ impl WatchOwner {
         let hops = self.via.iter().map(String::as_str).chain([self.identity.name(&self.own)]);
         hops.for_each(|name| interest.add_entry(Entry::Member(name)));
         interest.add_kind(Entry::Grant(""));
+        if matches!(self.identity, Identity::User(_) | Identity::Forwarded(_)) {
+            interest.add_kind(Entry::Issuer(""));
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::ops::{Bound, Index};
 use std::sync::Arc;
 
 use foreshore_model::catalog::{Invitation, Member, Plugin};
+use foreshore_model::user::Issuer;
 use foreshore_model::{Grant, Namespace, Sink};
 use imbl::shared_ptr::DefaultSharedPtr;
 use imbl::{OrdMap, ordmap};
@@ -46,7 +47,7 @@ macro_rules! values {
     };
 }
 
-values!(Grant, Invitation, Member, NameSet, Namespace, Plugin, Sink, String);
+values!(Grant, Invitation, Issuer, Member, NameSet, Namespace, Plugin, Sink, String);
 
 // These two are not generic, so that no other crate compiles the tree's code again.
 fn insert(tree: &mut Tree, name: String, value: Value) {

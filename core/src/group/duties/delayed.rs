@@ -15,6 +15,7 @@ use bytes::Bytes;
 use foreshore_engine::delayed::{self, Author, AuthorTag, List, Slot};
 use foreshore_engine::{IdempotencyKey, packed};
 use foreshore_model::catalog::Member;
+use foreshore_model::user::User;
 use foreshore_model::{
     Delay, DelayedId, DelayedPage, Error, Grant, Outcome, PageToken, Priority, RequestId, Result,
     Role, Scheduled, Task, Timestamp, Write,
@@ -169,9 +170,18 @@ fn chain_without_cores(chain: &[String], catalog: &Catalog) -> Vec<String> {
 }
 
 /// The author with its current grant, narrowed by that of each edge that the task came through.
-fn current_author(Author { name, key, chain }: &Author, catalog: &Catalog) -> Result<Arc<Member>> {
+/// A user keeps the claims that the task came with, whether or not that token has expired.
+fn current_author(author: &Author, catalog: &Catalog) -> Result<Arc<Member>> {
+    let Author { name, key, chain, user } = author;
     let core = Member::new(name.clone(), Role::Core, Grant::everything(), key.clone());
-    Caller { member: Arc::new(core.clone()), chain: chain.clone() }.current_member(&core, catalog)
+    let member = match user.clone() {
+        Some((issuer, claims)) => Member {
+            user: Some(Arc::new(User { issuer, claims: claims.into(), token: None })),
+            ..Member::new(name.clone(), Role::Client, Grant::default(), key.clone())
+        },
+        None => core.clone(),
+    };
+    Caller { member: Arc::new(member), chain: chain.clone() }.current_member(&core, catalog)
 }
 
 /// The first slots of a list that are due.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::codec::borrow_pairs;
-use foreshore_model::feed::{CopyPlan, Members, ReplicationFilter};
+use foreshore_model::feed::{CopyPlan, MemberClass, Members, ReplicationFilter};
 use foreshore_model::{
     CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
 };
@@ -107,7 +107,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let (copy, covered) = (Copying { plan, status, keeps_data }, meta.coverage().members);
         meta.copy = in_place.then(|| copy.clone());
-        let removals = self.members_outside(&covered).into_iter().map(|key| (key, None)).collect();
+        let mut uncovered = self.members_outside(&covered);
+        if covered.all == MemberClass::Nobody {
+            uncovered.extend(self.replica.catalog.issuers.keys().map(|it| Entry::Issuer(it).key()));
+        }
+        let removals = uncovered.into_iter().map(|key| (key, None)).collect();
         self.rewrite_catalog(removals, meta)?;
         if !in_place {
             if forked {

@@ -21,9 +21,14 @@ fn calls(_: &Transaction, _: IgnoredAny) -> Result<u32> {
     Ok(CALLS.fetch_add(1, Ordering::Relaxed) + 1)
 }
 
+fn claims(tx: &Transaction, _: IgnoredAny) -> Result<Option<serde_json::Value>> {
+    tx.claims()
+}
+
 foreshore_plugin::functions!(
     aggregate,
     calls,
+    claims,
     context,
     delete,
     delete_range,

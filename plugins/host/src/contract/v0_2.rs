@@ -67,6 +67,10 @@ impl wit::Host for Session {
         Ok(hits.into_iter().map(hit).collect())
     }
 
+    fn claims(&mut self) -> Result<Option<String>> {
+        Ok(self.invocation.claims.as_deref().map(Into::into))
+    }
+
     fn patch(&mut self, change: wit::ItemPatch) -> Result<()> {
         let addition = |wit::Addition { field, by }: wit::Addition| Addition { field, by };
         self.write(Op::Patch(Patch {

@@ -21,6 +21,7 @@ type Place = (String, String, Vec<u8>);
 pub struct Backend {
     items: RefCell<BTreeMap<Place, Item>>,
     pub caller: String,
+    pub claims: Option<String>,
     pub time: Timestamp,
     pub config: Option<String>,
 }
@@ -131,6 +132,10 @@ impl Backend {
 
     pub fn caller(&self) -> String {
         self.caller.clone()
+    }
+
+    pub fn claims(&self) -> Option<String> {
+        self.claims.clone()
     }
 
     pub fn time(&self) -> Timestamp {

@@ -78,6 +78,10 @@ impl Backend {
         v0_1::caller()
     }
 
+    pub fn claims(&self) -> Option<String> {
+        wit::claims()
+    }
+
     pub fn time(&self) -> Timestamp {
         v0_1::time()
     }

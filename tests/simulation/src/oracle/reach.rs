@@ -3,7 +3,7 @@
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Batch;
-use foreshore_model::feed::{Elided, FeedEvent, Members};
+use foreshore_model::feed::{Elided, FeedEvent, MemberClass, Members};
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, fields, replication};
@@ -52,6 +52,7 @@ impl Oracle {
             Some(Entry::Member(other)) => {
                 asked.iter().any(|asked| asked.contains(other, members[other].role))
             }
+            Some(Entry::Issuer(_)) => asked.iter().any(|it| it.all != MemberClass::Nobody),
             Some(Entry::Grant(_) | Entry::Sink(_)) => false,
             Some(Entry::Cluster | Entry::Epoch(_)) => true,
             None if !Table::SCOPED.iter().any(|table| table.holds(key)) => false,

@@ -5,6 +5,7 @@
 mod attempts;
 mod catalog;
 mod filtered;
+mod issuers;
 mod later;
 mod reads;
 mod served;

@@ -11,7 +11,7 @@ use foreshore::{
 };
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{ChunkId, Context, Reply, Request};
-use foreshore_tests::{Cluster, Cores, Process, WAIT_LIMIT, grant, plugin, scopes};
+use foreshore_tests::{Cluster, Cores, Process, TestIssuer, WAIT_LIMIT, grant, plugin, scopes};
 
 use crate::scene::synced_edge;
 
@@ -19,6 +19,8 @@ use crate::scene::synced_edge;
 pub const HOLDERS: &str = "ocaeubrwfnx";
 /// A client whose shared grant covers what is ours and what is far.
 pub const SHARER: &str = "sharer";
+/// Its users have the grant of `b`.
+pub const ISSUER: &str = "idp";
 pub const VECTOR: [f32; 2] = [1.0, 0.0];
 /// Every region has this chunk in the record of its canary.
 pub const UPLOAD: UploadId = UploadId(1);
@@ -64,9 +66,17 @@ impl Region {
         let kinds: &[&str] = match self {
             Self::Ours => &["id", "value"],
             Self::Near => &["id", "value", "prefix", "plugin", "config", "member"],
-            Self::Far => {
-                &["id", "value", "namespace", "plugin", "config", "member", "grant", "edge"]
-            }
+            Self::Far => &[
+                "id",
+                "value",
+                "namespace",
+                "plugin",
+                "config",
+                "member",
+                "grant",
+                "edge",
+                "subject",
+            ],
         };
         kinds.iter().map(|kind| self.canary(kind)).collect()
     }
@@ -133,6 +143,7 @@ pub struct Fixture {
     relay: Process,
     outer_relay: Process,
     cores: Cores,
+    pub provider: TestIssuer,
     lines: HashMap<(char, EntryPoint), Client>,
     /// Before the canaries were planted, and within every node's log.
     pub beginning: Position,
@@ -155,7 +166,8 @@ impl Fixture {
         let (outer_relay, db) =
             synced_edge(&cores.cluster, "outer", Grant::everything(), &behind).await;
         let beginning = db.sync().await.unwrap();
-        let mut stage = Self { relay, outer_relay, cores, lines: HashMap::new(), beginning };
+        let (provider, lines) = (TestIssuer::start().await, HashMap::new());
+        let mut stage = Self { relay, outer_relay, cores, provider, lines, beginning };
         stage.admit_the_holders().await;
         stage.plant().await;
         stage.settle().await;
@@ -292,5 +304,12 @@ impl Fixture {
         admin.set_grant_sharing(SHARER, &shared, Grant::default()).await.unwrap();
         let wider = Region::Far.grant().union(&Region::Ours.grant());
         admin.set_shared_grant(&shared, wider).await.unwrap();
+        // No token has this claim, and no edge is to see that part of the template.
+        let unclaimed = grant(&format!("{}/{{far}}/", Region::Far.canary("namespace")), "");
+        let issuer = self.provider.new_issuer(ISSUER, unclaimed.union(&Region::Ours.grant()));
+        admin.add_issuer(issuer).await.unwrap();
+        for subject in ["X".into(), Region::Far.canary("subject")] {
+            admin.revoke_user(ISSUER, &subject).await.unwrap();
+        }
     }
 }

@@ -78,6 +78,10 @@ table! { CHANGES: Admin = change_in;
     Admin::SetSharedGrant { .. }    => { "oca--------" "-----------" set_shared_grant() }
     Admin::RemoveSharedGrant { .. } => { "oca--------" "-----------" remove_shared_grant() }
     Admin::Revoke { .. }            => { "oca--------" "-----------" revoke() }
+    Admin::AddIssuer { .. }         => { "oca--------" "-----------" add_issuer() }
+    Admin::RemoveIssuer { .. }      => { "oca--------" "-----------" remove_issuer() }
+    Admin::RevokeUser { .. }        => { "oca--------" "-----------" revoke_user() }
+    Admin::ReinstateUser { .. }     => { "oca--------" "-----------" reinstate_user() }
     Admin::Deploy { .. }            => { "oca--------" "-----------" deploy() }
     Admin::RollBackPlugin { .. }    => { "oca--------" "-----------" roll_back() }
     Admin::RemovePlugin { .. }      => { "oca--------" "-----------" remove_plugin() }
@@ -131,6 +135,7 @@ table! { REQUESTS: Request = std::convert::identity;
                                    "ocaeubrwfn-" "ocaeubrwf--" watch_everything() }
     Request::Follow(_)        => { "---e-------" "o--e-------" follow_from_nothing()
                                    "---e-------" "o--e-------" follow_the_log_claiming_everything()
+                                   "---e-------" "o--e-------" follow_serving_all_clients()
                                    "---e-------" "o--e-------" resume_a_copy_of_everything() }
     Request::Introduce { .. } => { "---e-------" "o--e-------" introduce(Ours)
                                    "-----------" "o----------" introduce(Near)
@@ -203,6 +208,10 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Sync             => { "ocaeubrwfn-" "ocaeubrwf--" sync() }
     Request::Renew { .. }     => { "ocaeubrwfn-" "ocaeubrwf--" renew()
                                    "-----------" "-----------" renew_another_key() }
+    Request::RenewToken(_)    => { "-----------" "-----------" renew_token()
+                                   "-----------" "-----------" renew_token_of_another() }
+    Request::RefreshKeys { .. }
+                              => { "oc-e-------" "o--e-------" refresh_keys() }
     Request::Report(_)        => { "---e-------" "o--e-------" report() }
     Request::Prompt(_)        => { "---e-------" "o--e-------" prompt() }
 
@@ -211,6 +220,7 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::ListMembers(_)   => { "oca--------" "-----------" list_members() }
     Request::SharedGrants { .. }
                               => { "oca--------" "-----------" shared_grants() }
+    Request::Issuers          => { "oca--------" "-----------" issuers() }
     Request::Invite(_)        => { "oca--------" "-----------" invite() }
     Request::PluginRequest(Compact { .. })
                               => { "oca--------" "-----------" compact() }

@@ -67,7 +67,7 @@ pub(super) async fn raw_connection(cluster: &Cluster, folder: &str) -> quinn::Co
     let connecting = endpoint.connect_with(config, cluster.core.address, "node.foreshore.internal");
     let connection = connecting.unwrap().await.unwrap();
     let (send, receive) = connection.open_bi().await.unwrap();
-    let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None };
+    let hello = Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: None, user: None };
     FrameWriter::new(send, false).send(&hello).await.unwrap();
     let greeting = FrameReader::new(receive).next().await.unwrap();
     assert!(matches!(greeting, Some(Greeting::Welcome(_))));

@@ -6,17 +6,17 @@ use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use foreshore_engine::sink::{Failure, FailureKind};
-use foreshore_model::{Error, Result, Sink};
+use foreshore_model::{Result, Sink};
 use jiff::fmt::rfc2822::DateTimeParser;
 use parking_lot::Mutex;
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
-use reqwest::{Client, StatusCode, Url, redirect};
+use reqwest::{Client, StatusCode, Url};
 use ring::hmac;
 
 use super::messages::WebhookMessage;
 use super::sender::Endpoint;
 use crate::group::requests::admin::sinks::check_url;
-use crate::http_client::{install_tls, is_loopback};
+use crate::http_client::{client_for, explain};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// So that one mistaken header does not stop a sink for good.
@@ -46,13 +46,6 @@ fn signature(
     format!("v1,{}", BASE64_STANDARD.encode(signed.sign()))
 }
 
-/// With its causes, which is where reqwest says what happened, and without the URL, which may hold a secret.
-fn explain(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
-}
-
 /// A wrong key or address, such as 401 or 404, is the same for every message, so it is an outage.
 fn failure_kind(status: StatusCode) -> FailureKind {
     match status {
@@ -76,19 +69,8 @@ fn parse_retry_after(text: &str) -> Option<Duration> {
 impl Webhook {
     pub fn new(sink: &Sink, problems: Problems) -> Result<Self> {
         let url = check_url(&sink.settings)?;
-        install_tls();
-        // A redirect would take the data to somewhere that no administrator named.
-        let mut client = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
-        if is_loopback(&url) {
-            client = client.no_proxy();
-        }
-        if url.scheme() == "http" {
-            // Or a machine with no root certificates could not make a client at all.
-            client = client.tls_certs_only([]);
-        }
-        let client = client.user_agent(concat!("foreshore/", env!("CARGO_PKG_VERSION"))).build();
         Ok(Self {
-            client: client.map_err(|error| Error::internal(explain(error)))?,
+            client: client_for(&url, TIMEOUT)?,
             url,
             key: hmac::Key::new(hmac::HMAC_SHA256, &sink.key),
             sink: (sink.number, sink.settings.name.clone()),

@@ -1,6 +1,7 @@
 //! Changes to the catalog.
 
 mod indexes;
+mod issuers;
 pub(crate) mod plugins;
 pub(crate) mod sinks;
 
@@ -83,6 +84,10 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         Admin::SetSharedGrant { name, grant } => shared_grants::set(txn, &name, grant),
         Admin::RemoveSharedGrant { name } => shared_grants::remove(txn, &name),
         Admin::Revoke { member } => members::revoke(txn, &member),
+        Admin::AddIssuer { issuer, keys } => issuers::add(txn, issuer, keys),
+        Admin::RemoveIssuer { name } => issuers::remove(txn, &name),
+        Admin::RevokeUser { issuer, subject } => issuers::revoke_user(txn, &issuer, subject),
+        Admin::ReinstateUser { issuer, subject } => issuers::reinstate_user(txn, &issuer, &subject),
         Admin::Deploy { component, .. } => plugins::deploy(txn, checked, component),
         Admin::RollBackPlugin { name } => plugins::roll_back(txn, &name),
         Admin::RemovePlugin { name } => plugins::remove(txn, &name),
