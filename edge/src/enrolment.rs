@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use foreshore_model::{Error, ErrorKind, Result, Role};
 use foreshore_net::{Client, Profile, Ticket};
+use foreshore_storage::folder::belongs_to_user;
 use foreshore_storage::write_atomically;
 
 use crate::options::EdgeOptions;
@@ -18,9 +19,18 @@ const NEXT: &str = "next-identity";
 
 /// Refuses, before its folder is made, an edge that has no way to get an identity.
 pub(crate) fn check_can_start(options: &EdgeOptions) -> Result<()> {
+    if let Some(sign_in) = &options.sign_in {
+        return crate::user::check_can_start(options, sign_in);
+    }
+    if belongs_to_user(&options.dir) {
+        return Err(Error::denied(format!(
+            "{} holds a user's edge, and opens only when that user signs in",
+            options.dir.display()
+        )));
+    }
     if options.ticket.is_none() && !Profile::exists(&options.dir) {
         return Err(Error::invalid(format!(
-            "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`",
+            "{} holds no edge yet; its first start needs a ticket, from `foreshore invite NAME --role edge`, or a user's token",
             options.dir.display()
         )));
     }

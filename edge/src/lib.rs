@@ -36,17 +36,19 @@ mod state_file;
 mod storage;
 mod uplink;
 mod upstream;
+mod user;
 mod writer;
 
 use std::any::Any;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{
     Error, Event, Found, Item, Page, Query, Result, Role, Search, Timestamp, Watch,
 };
-use foreshore_net::spawn;
+use foreshore_net::{SignOut, UserFolder, spawn};
 use foreshore_protocol::{Context, Reply, Request};
 use foreshore_server::{
     DynService, Identity, Lane, Node, Pages, Server, Service, Updates, get_for_host, page_for_host,
@@ -78,6 +80,8 @@ pub mod machines {
 
 /// How long after the feed becomes live its buffers have been freed.
 const RELEASE_DELAY: Duration = Duration::from_secs(2);
+/// How long signing out waits for buffered writes to reach the outbox.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running edge. Dropping it stops it as a crash would, which loses nothing.
 ///
@@ -93,7 +97,7 @@ pub struct Edge {
 /// A runtime that may be dropped from inside another.
 struct Threads {
     handle: Handle,
-    runtime: Option<Runtime>,
+    runtime: Mutex<Option<Runtime>>,
 }
 
 impl Threads {
@@ -107,13 +111,13 @@ impl Threads {
         let runtime = runtime.map_err(|cause| {
             Error::internal(format!("cannot start the edge's threads: {cause}"))
         })?;
-        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+        Ok(Self { handle: runtime.handle().clone(), runtime: Mutex::new(Some(runtime)) })
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
+        if let Some(runtime) = self.runtime.get_mut().take() {
             runtime.shutdown_background();
         }
     }
@@ -159,8 +163,8 @@ fn deadline(timeout: Duration) -> Instant {
 }
 
 impl Edge {
-    /// Opens the folder, enrolling first if it is new. An enrolled edge starts with or without a
-    /// network.
+    /// Opens the folder, enrolling or signing in first if it is new. After that an edge starts with or
+    /// without a network.
     pub async fn start(options: EdgeOptions) -> Result<Self> {
         enrolment::check_can_start(&options)?;
         Self::start_in(foreshore_net::lock_folder(&options.dir, Role::Edge)?, options).await
@@ -183,6 +187,7 @@ impl Edge {
                 let compiling = node.functions.clone().run_compiler(node.clone());
                 let tasks = [
                     spawn(node.served.run_saver()),
+                    spawn(user::run_saver(node.clone(), options.dir.clone())),
                     spawn(upstream::run(node.clone())),
                     spawn(introduction::run(node.clone())),
                     spawn(compiling),
@@ -327,6 +332,48 @@ impl Edge {
             Ok(()) => std::future::pending().await,
             Err(cause) => cause,
         }
+    }
+
+    /// Asks the user's callback for a token at once, and has the upstream go by it.
+    pub fn renew_token(&self, timeout: Duration) -> BoxFuture<'_, Result<()>> {
+        let renewing = user::renew_token(self.service.node.clone(), timeout);
+        Box::pin(run_on(&self.threads.handle, renewing))
+    }
+
+    /// Shuts a user's edge down, and may wipe it. If writes are pending it refuses, and goes on running.
+    pub fn sign_out(&self, how: SignOut) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let (node, service) = (&self.service.node, self.service.clone());
+            node.client
+                .user()
+                .ok_or_else(|| Error::invalid("no user has signed in on this edge"))?;
+            // Held to the end, so that no other process takes the edge over before it is wiped.
+            let folder = node.folder.upgrade().ok_or_else(stopping)?;
+            let check = || user::check_can_sign_out(how, &node.writer.status.borrow(), &node.dir);
+            if !how.force {
+                let flushing = async move { service.flush_buffer(deadline(FLUSH_TIMEOUT)).await };
+                run_on(&self.threads.handle, flushing).await?;
+            }
+            check()?;
+            self.shutdown().await.or_else(|error| if how.force { Ok(()) } else { Err(error) })?;
+            check().map_err(|error| error.context("a write arrived as the edge closed"))?;
+            if !how.wipe {
+                return Ok(());
+            }
+            let runtime = self.threads.runtime.lock().take();
+            user::on_a_thread(Box::new(move || {
+                // This waits for blocking tasks, which could make files again.
+                drop(runtime);
+                UserFolder::wipe(&folder)
+            }))
+            .await
+        })
+    }
+
+    /// Wipes the user's edge in `dir`, which must not be running.
+    pub fn wipe(dir: &Path, force: bool) -> BoxFuture<'static, Result<()>> {
+        let dir = dir.to_owned();
+        Box::pin(user::on_a_thread(Box::new(move || user::wipe_stopped(&dir, force))))
     }
 
     /// Stops serving and following, closes the files and releases the folder.

@@ -11,8 +11,8 @@ mod verify;
 mod writes;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_edge_replica::{FORKED, Queued, SyncStatus, rows_after};
@@ -23,7 +23,7 @@ use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
     Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
 };
-use foreshore_net::{Client, Listener, Peer, Roaming, Session};
+use foreshore_net::{Client, Listener, Peer, Principal, Roaming, Session, UserFolder};
 use foreshore_protocol::{
     Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
 };
@@ -47,6 +47,7 @@ use crate::prompts::Prompter;
 use crate::served::ServedMembers;
 use crate::storage::{EdgeSnapshot, damage_notice, lost_writes_notice};
 use crate::uplink::Uplink;
+use crate::user;
 use crate::writer::WriterHandle;
 
 /// How long a request waits for a connection, or for the feed, before the edge counts as offline.
@@ -69,7 +70,10 @@ pub(crate) struct LinkStatus {
 }
 
 pub(crate) struct EdgeNode {
+    /// Where its files are. For a user's edge, that is inside the folder.
     pub dir: PathBuf,
+    /// The writer holds it until it has closed its files.
+    pub folder: Weak<Folder>,
     pub client: Client,
     pub clock: Arc<Clock>,
     pub writer: WriterHandle,
@@ -101,13 +105,35 @@ impl EdgeNode {
         options: &EdgeOptions,
         folder: Folder,
     ) -> Result<(Arc<Self>, Option<Listener>)> {
+        let (mut options, folder) = (options.clone(), Arc::new(folder));
+        if options.sign_in.is_some() {
+            options.dir = UserFolder::data(&options.dir);
+        }
+        let options = &options;
         let wanted =
             FollowedScopes::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
         let served = ServedMembers::load(options)?;
-        let profile = enrolled_profile(options).await?;
-        let listener =
-            options.listen.map(|it| (it.bind)(&folder, it.address, &profile)).transpose()?;
-        let for_writer = options.clone();
+        let (principal, mut member) = match &options.sign_in {
+            Some(sign_in) => {
+                let (user, member) = user::sign_in(options, sign_in, &folder).await?;
+                (Principal::User(user), member)
+            }
+            None => {
+                let profile = enrolled_profile(options).await?;
+                (Principal::from(&profile), profile.member().clone())
+            }
+        };
+        let mut listener = None;
+        if let Some(listen) = options.listen {
+            let profile = match &principal {
+                Principal::Member(profile) => profile.clone(),
+                Principal::User(_) => (listen.local_profile)(folder.path())?,
+            };
+            // A caller that shows this key is the edge itself.
+            member.key.clone_from(&profile.member().key);
+            listener = Some((listen.bind)(&folder, listen.address, &profile)?);
+        }
+        let (for_writer, held) = (options.clone(), Arc::downgrade(&folder));
         let writer = blocking(move || WriterHandle::start(&for_writer, folder)).await?;
         let functions = Functions::new(&options.dir);
         let metrics = functions.clone();
@@ -123,7 +149,8 @@ impl EdgeNode {
             clock: writer.clock.clone(),
             writer,
             dir: options.dir.clone(),
-            client: Client::for_edge(&profile, Vec::new(), roaming),
+            folder: held,
+            client: Client::for_edge(principal, Vec::new(), roaming),
             wanted,
             served,
             followers: Mutex::new(Followers::new(Instant::now())),
@@ -134,7 +161,7 @@ impl EdgeNode {
             functions,
             queueing_call: tokio::sync::Mutex::default(),
             presence: Presence::default(),
-            member: Arc::new(profile.member().clone()),
+            member: Arc::new(member),
             upstreams: options.upstreams.clone(),
             probe: Mutex::default(),
             failures: AtomicUsize::new(0),
@@ -153,26 +180,29 @@ impl EdgeNode {
     }
 
     pub async fn close(&self) -> Result<()> {
-        self.client.close().await;
+        self.client.close_for_good().await;
         self.writer.stop();
         self.writer.stopped().await
     }
 
-    /// The configured upstreams, or else the ticket's addresses followed by those in the catalog.
+    /// The configured upstreams, or else the ticket's or the URL's addresses followed by those in the
+    /// catalog.
     fn addresses(&self) -> Vec<String> {
         if !self.upstreams.is_empty() {
             return self.upstreams.clone();
         }
-        let mut addresses = self.client.profile().addresses().to_vec();
+        let given = self.client.principal().addresses();
         let learned = self.view().catalog().cluster.clone();
-        addresses.extend(
-            learned
-                .addresses
-                .iter()
-                .filter(|it| !self.client.profile().addresses().contains(it))
-                .cloned(),
-        );
-        addresses
+        let others = learned.addresses.iter().filter(|it| !given.contains(it));
+        given.iter().chain(others).cloned().collect()
+    }
+
+    /// On a user's edge, the only caller is that user.
+    fn with_claims(&self, mut cx: RequestContext) -> RequestContext {
+        if let Some(user) = self.client.user() {
+            cx.caller.member = user::with_claims(&cx.caller.member, user);
+        }
+        cx
     }
 
     /// If not, the upstream sends every member, and cannot be asked about one.
@@ -242,7 +272,8 @@ impl EdgeNode {
         let rejected = (sync.rejected > 0).then(|| {
             format!("the core rejected {} of its writes; see `outbox rejected`", sync.rejected)
         });
-        let problems = [link.problem.as_ref().map(Error::to_string), fork, damage, rejected];
+        let token = self.client.user().and_then(|it| it.problem(self.now(), link.problem.as_ref()));
+        let problems = [token, link.problem.as_ref().map(Error::to_string), fork, damage, rejected];
         let problems =
             Vec::from_iter(problems.into_iter().flatten().chain(damage_notice(&self.dir)));
         Status {
@@ -443,7 +474,7 @@ impl Node for EdgeNode {
         write: Write,
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send {
-        self.queue_or_forward(write, cx).boxed()
+        self.queue_or_forward(write, self.with_claims(cx)).boxed()
     }
 
     fn handle(
@@ -451,7 +482,7 @@ impl Node for EdgeNode {
         request: Request,
         cx: RequestContext,
     ) -> impl Future<Output = Result<Reply>> + Send {
-        self.answer(request, cx).boxed()
+        self.answer(request, self.with_claims(cx)).boxed()
     }
 
     async fn introduce(&self, peer: &Peer, deadline: Instant) -> Result<()> {

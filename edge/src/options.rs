@@ -2,12 +2,12 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Result, Scopes};
-use foreshore_net::{Listener, Profile};
+use foreshore_net::{Listener, Profile, SignIn};
 use foreshore_server::Server;
 use foreshore_storage::Folder;
 
@@ -20,6 +20,11 @@ pub struct EdgeOptions {
     pub dir: PathBuf,
     /// Needed at the first start. One that the folder has redeemed already is ignored.
     pub ticket: Option<String>,
+    /// For a user's edge, in place of a ticket. It is needed at every start.
+    pub sign_in: Option<SignIn>,
+    /// Another process ran the edge until now. If its user has signed out, it is not made anew.
+    #[doc(hidden)]
+    pub is_takeover: bool,
     /// All that the grant allows, if none.
     pub follow: Option<Scopes>,
     /// Cores or relays as `HOST:PORT`, in order of preference. The core's own addresses, if empty.
@@ -51,6 +56,8 @@ impl EdgeOptions {
         Self {
             dir: dir.into(),
             ticket: None,
+            sign_in: None,
+            is_takeover: false,
             follow: None,
             upstreams: Vec::new(),
             listen: None,
@@ -67,6 +74,11 @@ impl EdgeOptions {
     /// Sets the ticket to join with.
     pub fn ticket(self, ticket: impl Into<String>) -> Self {
         Self { ticket: Some(ticket.into()), ..self }
+    }
+
+    /// Makes it a user's edge. Its folder then opens only for that user, until it is wiped.
+    pub fn sign_in(self, sign_in: SignIn) -> Self {
+        Self { sign_in: Some(sign_in), ..self }
     }
 
     /// Has it keep only these scopes.
@@ -106,6 +118,8 @@ impl EdgeOptions {
 pub struct ListenAddress {
     pub(crate) address: SocketAddr,
     pub(crate) bind: fn(&Folder, SocketAddr, &Profile) -> Result<Listener>,
+    /// Makes the certificate that a user's edge listens with.
+    pub(crate) local_profile: fn(&Path) -> Result<Profile>,
     /// Takes the edge's `Service`, whose type depends on this module.
     pub(crate) serve: fn(Listener, Arc<dyn Any + Send + Sync>, &EdgeOptions) -> Server,
 }

@@ -43,7 +43,7 @@ impl ServedMembers {
         };
         let (path, configured) = (options.dir.join("served"), Members::new(all, &options.serve));
         configured.validate()?;
-        if options.listen.is_none() {
+        if options.listen.is_none() || options.sign_in.is_some() {
             return Ok(Self {
                 path,
                 configured: Members::none(),

@@ -9,7 +9,7 @@ use std::net::{AddrParseError, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use foreshore_net::Listener;
+use foreshore_net::{Listener, UserFolder};
 use foreshore_server::{Server, Service};
 
 use crate::node::EdgeNode;
@@ -17,7 +17,12 @@ use crate::options::{EdgeOptions, ListenAddress};
 
 impl<A: Into<SocketAddr>> From<A> for ListenAddress {
     fn from(address: A) -> Self {
-        Self { address: address.into(), bind: foreshore_net::listen, serve }
+        Self {
+            address: address.into(),
+            bind: foreshore_net::listen,
+            local_profile: UserFolder::local_profile,
+            serve,
+        }
     }
 }
 

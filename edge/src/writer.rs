@@ -357,7 +357,7 @@ impl WriterHandle {
     }
 
     /// Calls `work` on the writer's thread.
-    pub(crate) fn call_soon(&self, work: fn()) {
+    pub(crate) fn call_soon(&self, work: impl FnOnce() + Send + 'static) {
         let task = move |_: &mut Writer| {
             work();
             Ok(())

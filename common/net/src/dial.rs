@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::frame::{FrameReader, FrameWriter};
 use crate::trust::tls::NODE_NAME;
+use crate::user::{User, UserToken};
 use crate::{closing, transport};
 
 /// The head start that each address has on the next.
@@ -92,11 +93,13 @@ pub(crate) struct Dialler {
     pub spacing: Duration,
     /// Whether its connections may become quiet, and so have no keep-alive of QUIC's.
     pub is_edge: bool,
+    /// Who signs in, and with what, if the configuration has no certificate.
+    pub user: Option<(User, UserToken)>,
 }
 
 impl Dialler {
     pub fn new(config: ClientConfig) -> Self {
-        Self { config, sockets: None, spacing: Duration::ZERO, is_edge: false }
+        Self { config, sockets: None, spacing: Duration::ZERO, is_edge: false, user: None }
     }
 
     /// Completes a TLS handshake with whoever answers at `address`.

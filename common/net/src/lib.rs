@@ -20,9 +20,10 @@ mod reports;
 mod task;
 mod transport;
 mod trust;
+mod user;
 
 pub use backoff::Backoff;
-pub use client::{Channel, Client, Roaming, Sent, Session, Subscription};
+pub use client::{Channel, Client, Principal, Roaming, Sent, Session, Subscription, renewal_delay};
 pub use closing::close_with;
 pub use dial::Sockets;
 pub use folder::{listen, lock_folder, try_lock_folder};
@@ -32,6 +33,7 @@ pub use liveness::{Watchdog, WatchdogPause};
 pub use reports::ReportSchedule;
 pub use task::spawn;
 pub use trust::{
-    Authority, Peer, Profile, SigningKey, Ticket, Token, crypto_provider, key_fingerprint,
-    secret_hash,
+    Authority, ClusterUrl, Peer, Profile, SigningKey, Ticket, Token, crypto_provider,
+    key_fingerprint, secret_hash,
 };
+pub use user::{SignIn, SignOut, TokenResult, User, UserFolder};

@@ -116,7 +116,7 @@ impl<N: Node> Buffer<N> {
     }
 
     /// Waits until all that has been buffered so far has been written or refused.
-    async fn wait_until_empty(&self, deadline: Instant) -> Result<()> {
+    pub(crate) async fn wait_until_empty(&self, deadline: Instant) -> Result<()> {
         let emptied = timeout_at(deadline, self.capacity.acquire_many(BYTES as u32)).await;
         emptied.map(drop).map_err(|_| Error::unavailable("buffered writes have yet to be written"))
     }

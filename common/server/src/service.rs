@@ -144,6 +144,11 @@ impl<N: Node> Service<N> {
         })
     }
 
+    /// Waits until all that has been buffered so far has been written or refused.
+    pub async fn flush_buffer(&self, deadline: Instant) -> Result<()> {
+        self.buffer.wait_until_empty(deadline).await
+    }
+
     /// Writes out what is buffered, for a node that is about to stop.
     pub async fn close_buffer(&self) {
         self.buffer.close().await;

@@ -18,6 +18,8 @@ const LABEL: &str = "folder.json";
 const LOCK: &str = "lock";
 const ADDRESS: &str = "address";
 const PORT: &str = "port";
+/// The folder in which a user's edge keeps all that it stores.
+pub const SIGNED_IN: &str = "signed-in";
 
 /// The version of everything in a data folder.
 const FORMAT: u32 = 2;
@@ -115,6 +117,10 @@ pub fn loopback_like(ip: IpAddr) -> IpAddr {
 
 pub fn belongs_to_node(dir: &Path) -> bool {
     files::may_exist(&dir.join(LABEL))
+}
+
+pub fn belongs_to_user(dir: &Path) -> bool {
+    files::may_exist(&dir.join(SIGNED_IN))
 }
 
 /// Where the node that holds `dir` listens; None if it does not yet.

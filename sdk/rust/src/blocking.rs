@@ -10,6 +10,7 @@ use foreshore_model::{
     Position, Query, ReadLevel, Receipt, Result, Scheduled, Search, SeriesEvent, Status, Task,
     Watch, Write,
 };
+use foreshore_net::{SignIn, SignOut};
 use futures::stream::{BoxStream, StreamExt};
 use tokio::runtime::{Builder, Runtime};
 
@@ -30,6 +31,17 @@ impl Db {
     /// See [`Db::login`](crate::Db::login).
     pub fn login(ticket: &str, dir: impl AsRef<Path>, address: Option<&str>) -> Result<Self> {
         Self::remote(crate::Db::login(ticket, dir, address))
+    }
+
+    /// See [`Db::sign_in`](crate::Db::sign_in). [`SignIn::blocking`] takes a plain function.
+    pub fn sign_in(sign_in: SignIn) -> Result<Self> {
+        Self::remote(crate::Db::sign_in(sign_in))
+    }
+
+    /// See [`Db::wipe`](crate::Db::wipe).
+    #[cfg(feature = "edge")]
+    pub fn wipe(dir: impl AsRef<Path>, force: bool) -> Result<()> {
+        futures::executor::block_on(crate::Db::wipe(dir, force))
     }
 
     /// See [`Db::open`](crate::Db::open).
@@ -167,6 +179,16 @@ impl Db {
     /// See [`Db::sync`](crate::Db::sync).
     pub fn sync(&self) -> Result<Position> {
         self.run(async |db| db.sync().await)
+    }
+
+    /// See [`Db::renew_token`](crate::Db::renew_token).
+    pub fn renew_token(&self) -> Result<()> {
+        self.run(async |db| db.renew_token().await)
+    }
+
+    /// See [`Db::sign_out`](crate::Db::sign_out).
+    pub fn sign_out(&self, how: SignOut) -> Result<()> {
+        self.run(async |db| db.sign_out(how).await)
     }
 
     /// See [`Db::close`](crate::Db::close).

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use crate::remote::{HEDGE_AFTER, Remote};
 use crate::sessions::Sessions;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const COMPILING_POLL: Duration = Duration::from_millis(20);
 
 /// A handle on a node. Clones are cheap and share one connection, on which requests are pipelined.
@@ -120,7 +120,7 @@ impl Db {
         #[cfg(feature = "edge")]
         self.stop_standing_by().await;
         if let Some(remote) = &self.shared.remote {
-            remote.client.close().await;
+            remote.client.close_for_good().await;
         }
         #[cfg(feature = "edge")]
         if let Some(edge) = self.shared.edge.get() {

@@ -15,6 +15,7 @@
 //! ```
 //!
 //! [`Db::connect`] gives the same API over the network, and [`blocking::Db`] gives it without async.
+//! An application's users need no ticket: they give a [`SignIn`] to [`Db::sign_in`] or to an edge.
 
 #![warn(missing_docs)]
 
@@ -34,6 +35,7 @@ mod series;
 mod sessions;
 #[cfg(feature = "edge")]
 mod sharing;
+mod sign_in;
 mod sinks;
 mod snapshot;
 mod watch;
@@ -43,3 +45,4 @@ pub use db::Db;
 #[cfg(feature = "edge")]
 pub use foreshore_edge::{EdgeOptions, ListenAddress, LocalView};
 pub use foreshore_model::*;
+pub use foreshore_net::{SignIn, SignOut, TokenResult};

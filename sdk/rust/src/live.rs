@@ -7,7 +7,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
 use crate::db::Backend;
-use crate::remote::Retry;
+use crate::remote::{Retry, has_expired};
 
 type Updates = BoxStream<'static, Result<LiveUpdate>>;
 
@@ -72,7 +72,7 @@ impl Live {
             loop {
                 let was_open = self.updates.is_some();
                 let error = match self.receive().await {
-                    Err(error) if error.is_transient() => error,
+                    Err(error) if error.is_transient() || was_open && has_expired(&error) => error,
                     // A slow reader's update can name a large value that has since been freed.
                     Err(error) if was_open && error.kind() == ErrorKind::HistoryLost => error,
                     outcome => return outcome,

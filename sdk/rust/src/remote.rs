@@ -98,7 +98,7 @@ impl Remote {
                 && sent.ends_within(HEDGE_AFTER).await
             {
                 match sent.conclude() {
-                    Err(error) if error.is_transient() => {}
+                    Err(error) if error.is_transient() || has_expired(&error) => {}
                     reply => return reply,
                 }
             }
@@ -126,6 +126,7 @@ impl Remote {
                     (None, None) => self.client.send(request, context, deadline).await,
                     (None, Some(it)) => self.repeat_patch(it, request, context, deadline).await,
                 };
+                let was_connected = sent.is_ok();
                 let asked = match &sent {
                     Ok(sent) if is_unnamed_patch(request) => Some(sent.session().peer().clone()),
                     _ => None,
@@ -140,7 +141,8 @@ impl Remote {
                     // Only the core has the outcome. An edge might run the call anew, as one that reads.
                     (context.level, context.repeat) = (Some(ReadLevel::Latest), true);
                 }
-                let is_worth_repeating = error.is_transient()
+                let is_worth_repeating = (error.is_transient()
+                    || was_connected && has_expired(&error))
                     && (in_doubt.is_none() || request.rules().retry != protocol::Retry::Never)
                     && (in_doubt.is_some() || self.may_recover());
                 if !is_worth_repeating || !retry.again().await {
@@ -209,6 +211,11 @@ impl Remote {
             }
         })
     }
+}
+
+/// If this has ended a user's connection, the next may be made with a fresh token.
+pub(crate) fn has_expired(error: &Error) -> bool {
+    error.kind() == ErrorKind::Expired
 }
 
 fn is_unnamed_patch(request: &Request) -> bool {

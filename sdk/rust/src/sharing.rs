@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foreshore_edge::{Edge, EdgeOptions};
-use foreshore_model::Result;
-use foreshore_net::{Client, Ticket};
+use foreshore_model::{Error, ErrorKind, Result, Role};
+use foreshore_net::{Client, Ticket, User, UserFolder};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -47,6 +47,13 @@ impl Db {
                 attached => break attached?,
             }
         };
+        // After connecting, so that the edge which answered cannot be a later user's.
+        if let Some(sign_in) = options.sign_in.take() {
+            let owner = UserFolder::load(&options.dir)?;
+            let owner = owner.ok_or_else(|| Error::denied("the edge's user has signed out"))?;
+            owner.admit(&options.dir, &User::new(&sign_in, Role::Edge)?).await?;
+            (options.sign_in, options.is_takeover) = (Some(owner.restrict(sign_in)), true);
+        }
         let db = Self::remote(client);
         let standing_by = tokio::spawn(stand_by(Arc::downgrade(&db.shared), options));
         *db.shared.standby.lock() = Some(AbortOnDropHandle::new(standing_by));
@@ -71,6 +78,10 @@ async fn stand_by(shared: Weak<Shared>, mut options: EdgeOptions) {
             Ok(None) => sleep(LOCK_POLL).await,
             Err(error) => {
                 tracing::warn!("cannot take over {}: {error}", options.dir.display());
+                // Its user has signed out, and it may be another's by now.
+                if options.is_takeover && error.kind() == ErrorKind::Denied {
+                    return;
+                }
                 // The folder is enrolled already, and the ticket may be what it refuses.
                 if options.ticket.take().is_none() {
                     sleep(PAUSE_AFTER_FAILURE).await;

@@ -7,7 +7,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::Db;
 use crate::db::Backend;
-use crate::remote::{Remote, Retry};
+use crate::remote::{Remote, Retry, has_expired};
 
 impl Db {
     /// Follows a scope. The watch is in place when this returns, so it misses no later write.
@@ -91,7 +91,7 @@ impl Resumable {
             };
             self.subscription = None;
             let retry = retry.get_or_insert_with(|| Retry::within(self.db.timeout));
-            if !error.is_transient()
+            if !(error.is_transient() || was_open && has_expired(&error))
                 || self.in_state
                 || !(was_open || self.remote.may_recover())
                 || !retry.again().await

@@ -10,11 +10,11 @@ use quinn::Connection;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::principal::Principal;
 use super::session::ConnectionHandle;
 use super::target::Target;
 use crate::frame::FrameReader;
 use crate::liveness::frames_sent;
-use crate::trust::Profile;
 
 /// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
 /// is less than an election takes, so a client is back by the time that there is a leader.
@@ -36,15 +36,20 @@ pub enum Roaming {
 /// Where a client turns next, and what it has been told that bears on that.
 #[derive(Debug)]
 pub(super) struct Failover {
-    pub profile: Profile,
+    pub principal: Principal,
     pub target: watch::Sender<Target>,
     roaming: Roaming,
     last_leader: Mutex<Option<String>>,
 }
 
 impl Failover {
-    pub(super) fn new(profile: Profile, target: Target, roaming: Roaming) -> Self {
-        Self { profile, target: watch::Sender::new(target), roaming, last_leader: Mutex::default() }
+    pub(super) fn new(principal: Principal, target: Target, roaming: Roaming) -> Self {
+        Self {
+            principal,
+            target: watch::Sender::new(target),
+            roaming,
+            last_leader: Mutex::default(),
+        }
     }
 
     pub(super) fn set_addresses(&self, addresses: Vec<String>) {
@@ -74,7 +79,9 @@ impl Failover {
         if self.roaming != Roaming::Never && addresses.iter().any(|it| notice.cores.contains(it)) {
             addresses.clone_from(&notice.cores);
             if self.roaming == Roaming::ToLeader {
-                self.profile.remember_cores(&notice.cores);
+                if let Principal::Member(profile) = &self.principal {
+                    profile.remember_cores(&notice.cores);
+                }
                 move_last(&mut addresses, |it| Some(it) != notice.leader.as_ref());
                 // Once for each leader, since this client may have no way to it.
                 let is_new = |leader: &&String| {

@@ -1,4 +1,4 @@
-//! A member's connection to a node, made when it is needed and made again when it is lost.
+//! A member's or a user's connection to a node, made when it is needed and again when it is lost.
 //!
 //! A request gets one attempt. Whether to repeat it is the caller's choice, so the error says which
 //! side of the wire it failed on: `Unavailable` if nothing can have been written, else
@@ -9,6 +9,8 @@
 
 mod failover;
 mod pipeline;
+mod principal;
+mod renewal;
 mod schedule;
 mod sent;
 mod session;
@@ -30,6 +32,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use failover::Failover;
 pub use failover::Roaming;
+pub use principal::Principal;
+pub use renewal::renewal_delay;
 use schedule::Schedule;
 pub use sent::Sent;
 use session::NodeVerifier;
@@ -40,6 +44,7 @@ use target::Target;
 use crate::dial::{Dialler, Sockets, no_answer};
 use crate::transport;
 use crate::trust::{Peer, Profile};
+use crate::user::{User, UserFolder, is_refusal};
 
 /// How long an attempt to connect goes on by itself. It outlives its callers, so that even those
 /// with short timeouts find a connection in the end.
@@ -63,13 +68,21 @@ struct Shared {
 
 impl Shared {
     fn dialler(&self) -> Dialler {
-        let (mut config, schedule) = (self.failover.profile.client_config(), self.schedule.lock());
+        let (mut config, schedule) =
+            (self.failover.principal.client_config(), self.schedule.lock());
         let (spacing, is_edge) = (schedule.spacing(), schedule.is_edge);
         config.transport_config(transport::for_client(schedule.mtu(), is_edge));
         if let Some(mark) = schedule.mark() {
             mark.apply(&mut config);
         }
-        Dialler { config, sockets: self.sockets.lock().clone(), spacing, is_edge }
+        Dialler { config, sockets: self.sockets.lock().clone(), spacing, is_edge, user: None }
+    }
+
+    fn user(&self) -> Option<&User> {
+        match &self.failover.principal {
+            Principal::Member(_) => None,
+            Principal::User(user) => Some(user),
+        }
     }
 
     /// Has the client listen to a new session's notices, and leave it if it falls silent.
@@ -120,19 +133,27 @@ enum Link {
 
 impl Client {
     /// A client of whichever of `addresses` (`HOST:PORT`) answers, preferring the earlier.
-    pub fn new(profile: &Profile, addresses: Vec<String>) -> Self {
-        Self::roaming(profile, addresses, Roaming::Never)
+    pub fn new(principal: impl Into<Principal>, addresses: Vec<String>) -> Self {
+        Self::roaming(principal, addresses, Roaming::Never)
     }
 
-    pub fn roaming(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
-        Self::with_target(profile.clone(), Target::Addresses(addresses), roaming)
+    pub fn roaming(
+        principal: impl Into<Principal>,
+        addresses: Vec<String>,
+        roaming: Roaming,
+    ) -> Self {
+        Self::with_target(principal.into(), Target::Addresses(addresses), roaming)
     }
 
     /// As [`Self::roaming`], for an edge, of which thousands may follow one node. Once it has
     /// lost a connection, it makes the next only in its turn, whoever asks for it. It also lets other
     /// clients' handshakes go first, and its feeds may become [quiet](Session::set_quiet).
-    pub fn for_edge(profile: &Profile, addresses: Vec<String>, roaming: Roaming) -> Self {
-        let client = Self::roaming(profile, addresses, roaming);
+    pub fn for_edge(
+        principal: impl Into<Principal>,
+        addresses: Vec<String>,
+        roaming: Roaming,
+    ) -> Self {
+        let client = Self::roaming(principal, addresses, roaming);
         *client.0.schedule.lock() = Schedule::for_edge();
         client
     }
@@ -150,17 +171,20 @@ impl Client {
 
     /// As [`Self::for_folder`], for a folder that a node has locked and may not have labelled yet.
     pub fn for_node_folder(dir: &Path) -> Result<Self> {
-        if !Profile::exists(dir) {
+        let is_users = folder::belongs_to_user(dir);
+        let profile = if is_users { UserFolder::local(dir) } else { dir.into() };
+        if !Profile::exists(&profile) {
             return Err(Error::unavailable(format!(
-                "the node in {} has not finished its first start",
+                "the node in {} has not finished its first start, or takes no connections",
                 dir.display()
             )));
         }
-        Ok(Self::with_target(Profile::load(dir)?, Target::Folder(dir.into()), Roaming::Never))
+        let principal = Principal::Member(Profile::load(profile)?);
+        Ok(Self::with_target(principal, Target::Folder(dir.into()), Roaming::Never))
     }
 
-    fn with_target(profile: Profile, target: Target, roaming: Roaming) -> Self {
-        let failover = Arc::new(Failover::new(profile, target, roaming));
+    fn with_target(principal: Principal, target: Target, roaming: Roaming) -> Self {
+        let failover = Arc::new(Failover::new(principal, target, roaming));
         Self(Arc::new(Shared {
             link: Mutex::new(Link::Down),
             failover,
@@ -181,8 +205,34 @@ impl Client {
         *self.0.sockets.lock() = Some(sockets.clone());
     }
 
-    pub fn profile(&self) -> &Profile {
-        &self.0.failover.profile
+    pub fn principal(&self) -> &Principal {
+        &self.0.failover.principal
+    }
+
+    /// None for a user.
+    pub fn profile(&self) -> Option<&Profile> {
+        match self.principal() {
+            Principal::Member(profile) => Some(profile),
+            Principal::User(_) => None,
+        }
+    }
+
+    /// None for a member.
+    pub fn user(&self) -> Option<&User> {
+        self.0.user()
+    }
+
+    /// Asks a user's callback for a token at once, and has the node go by it. It connects if need be.
+    pub fn renew_token(&self, wait: Duration) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let no_user = || Error::invalid("no user has signed in on this handle");
+            let (user, deadline) = (self.user().ok_or_else(no_user)?, deadline(wait));
+            let token = timeout_at(deadline, user.fetch()).await.map_err(|_| User::late())??;
+            let session = self.session_by(deadline).await?;
+            let renewed = session.presented().ok_or_else(no_user)?.replace(&session, token).await;
+            user.note_renewal(renewed.clone().err());
+            renewed
+        })
     }
 
     /// Changes where to connect. A live session stays until it is lost or closed.
@@ -219,8 +269,11 @@ impl Client {
         address: &'a str,
         wait: Duration,
     ) -> BoxFuture<'a, Result<Session>> {
-        let (dialler, verifier) = (self.0.dialler(), self.0.verifier.lock().clone());
+        let (mut dialler, verifier) = (self.0.dialler(), self.0.verifier.lock().clone());
         Box::pin(async move {
+            if let Some(user) = self.user() {
+                dialler.user = Some((user.clone(), user.token().await?));
+            }
             let opened = timeout(wait, Session::open(&dialler, &verifier, address)).await;
             opened.unwrap_or_else(|_| Err(no_answer(&[address.to_owned()])))
         })
@@ -326,6 +379,14 @@ impl Client {
         }
     }
 
+    /// As [`Self::close`]. A user's token and callback are dropped too, so it cannot connect again.
+    pub async fn close_for_good(&self) {
+        if let Some(user) = self.user() {
+            user.sign_out();
+        }
+        self.close().await;
+    }
+
     /// Cheaper than [`Self::session`], and at most a moment behind it.
     fn presumed_session(&self) -> Option<Session> {
         match &*self.0.link.lock() {
@@ -366,7 +427,9 @@ impl Client {
             };
             if timeout_at(deadline, attempt.changed()).await.is_err() {
                 let hold = self.0.schedule.lock().hold(Instant::now());
-                return Err(hold.map_or_else(|| target.borrow().no_answer(), |(_, cause)| cause));
+                let late = || self.user().filter(|user| user.is_fetching()).map(|_| User::late());
+                let cause = hold.map(|(_, cause)| cause).or_else(late);
+                return Err(cause.unwrap_or_else(|| target.borrow().no_answer()));
             }
             if let Some(outcome) = &*attempt.borrow() {
                 return outcome.clone();
@@ -413,15 +476,39 @@ fn send_on(session: Session, request: &Request, context: &Context, left: Duratio
 /// One attempt to connect, on behalf of everyone who is waiting. It does not keep the client alive.
 fn dial(client: &Arc<Shared>) -> impl Future<Output = ()> + Send + use<> {
     let (dialler, verifier) = (client.dialler(), client.verifier.lock().clone());
-    let hold = client.schedule.lock().hold(Instant::now());
+    let (hold, user) = (client.schedule.lock().hold(Instant::now()), client.user().cloned());
     let (target, client) = (client.failover.target.subscribe(), Arc::downgrade(client));
     async move {
         if let Some((until, _)) = hold {
             sleep_until(until).await;
         }
-        let result = timeout(CONNECT_TIMEOUT, target::connect(&dialler, &verifier, target)).await;
+        let result = connect(dialler, verifier, target, user).await;
         if let Some(client) = client.upgrade() {
-            client.finish_dial(result.ok());
+            client.finish_dial(result);
+        }
+    }
+}
+
+/// None if nobody answered. If a user's token is refused though it was good before, this tries again
+/// with a fresh one.
+async fn connect(
+    mut dialler: Dialler,
+    verifier: NodeVerifier,
+    target: watch::Receiver<Target>,
+    user: Option<User>,
+) -> Option<Result<Session>> {
+    loop {
+        if let Some(user) = &user {
+            match user.token().await {
+                Ok(token) => dialler.user = Some((user.clone(), token)),
+                Err(failure) => return Some(Err(failure)),
+            }
+        }
+        let connecting = target::connect(&dialler, &verifier, target.clone());
+        let result = timeout(CONNECT_TIMEOUT, connecting).await.ok()?;
+        match (&result, &dialler.user) {
+            (Err(error), Some((user, token))) if is_refusal(error) && user.refused(token) => {}
+            _ => return Some(result),
         }
     }
 }

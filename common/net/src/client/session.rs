@@ -2,20 +2,22 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{
     CAPABILITIES, Context, GetRef, Greeting, Hello, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
-    Request, RequestFrame, RequestRef, SESSIONS, Welcome, ZSTD,
+    Request, RequestFrame, RequestRef, SESSIONS, SignIn, Welcome, ZSTD,
 };
 use parking_lot::Mutex;
 use quinn::Connection;
 use serde::Serialize;
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
+use super::renewal::{self, Presented};
 use crate::dial::{self, Dialler};
 use crate::frame::{FrameReader, FrameWriter, MAX_FRAME, format};
 use crate::trust::{Peer, tls};
@@ -25,6 +27,9 @@ use crate::{closing, liveness, transport};
 const BIG_FRAME: usize = 64 << 10;
 /// The most by which a node's timeout is shorter than its caller's, beyond the round trip.
 const MAX_MARGIN_MS: u64 = 250;
+
+/// How a node of a release without users refuses one.
+const NEEDS_CERTIFICATE: &str = "a connection needs a certificate; `login`";
 
 type Check = dyn Fn(&Peer) -> Result<()> + Send + Sync;
 
@@ -48,6 +53,15 @@ impl std::fmt::Debug for NodeVerifier {
 #[derive(Clone, Debug)]
 pub struct Session(Arc<SessionState>);
 
+/// A reference to a session that does not keep it open.
+pub(super) struct WeakSession(Weak<SessionState>);
+
+impl WeakSession {
+    pub fn upgrade(&self) -> Option<Session> {
+        self.0.upgrade().map(Session)
+    }
+}
+
 #[derive(Debug)]
 struct SessionState {
     handle: ConnectionHandle,
@@ -55,6 +69,8 @@ struct SessionState {
     address: SocketAddr,
     welcome: Welcome,
     welcomed_at: Instant,
+    /// For a user.
+    presented: Option<Presented>,
     first_rtt_ms: u64,
     compress: bool,
     reads_heard: bool,
@@ -126,7 +142,8 @@ impl Session {
             protocol: PROTOCOL,
             capabilities: offered.map(String::from).collect(),
             enrol: None,
-            user: None,
+            user: (dialler.user.as_ref())
+                .map(|(user, token)| SignIn { token: token.jwt.clone(), role: user.role() }),
         };
         let (connection, peer, greeting) = loop {
             let connection = dialler.reach(address).await?;
@@ -141,7 +158,8 @@ impl Session {
             Greeting::Welcome(welcome) => welcome,
             Greeting::Refused(error) => {
                 closing::close_and_flush(&connection).await;
-                return Err(error);
+                let is_old = hello.user.is_some() && error.message().starts_with(NEEDS_CERTIFICATE);
+                return Err(if is_old { takes_no_users(address) } else { error });
             }
             Greeting::Enrolled(_) => {
                 return Err(Error::internal(format!(
@@ -156,7 +174,14 @@ impl Session {
                 welcome.protocol
             )));
         }
+        let mut presented = None;
+        if let Some((user, token)) = dialler.user.clone() {
+            let signed_in = welcome.user.clone().ok_or_else(|| takes_no_users(address))?;
+            user.accepted(&token, *signed_in, welcome.time)?;
+            presented = Some(Presented { user, token: watch::Sender::new(token) });
+        }
         let session = Self(Arc::new(SessionState {
+            presented,
             address: connection.remote_address(),
             welcomed_at: Instant::now(),
             first_rtt_ms: millis(connection.rtt()) + 1,
@@ -182,7 +207,18 @@ impl Session {
         } else {
             session.close_when(std::future::pending());
         }
+        if dialler.user.is_some() {
+            let renewing = renewal::run(WeakSession(Arc::downgrade(&session.0)));
+            session.close_when(async move {
+                renewing.await;
+                std::future::pending().await
+            });
+        }
         Ok(session)
+    }
+
+    pub(super) fn presented(&self) -> Option<&Presented> {
+        self.0.presented.as_ref()
     }
 
     /// The node's address.
@@ -405,6 +441,10 @@ impl Session {
         let stated = close_state.cause.get().cloned().or_else(|| closing::stated(&cause?));
         stated.unwrap_or_else(|| error.context(format_args!("node {}", self.0.address)))
     }
+}
+
+fn takes_no_users(address: &str) -> Error {
+    Error::invalid(format!("{address} is of a release in which users cannot sign in; upgrade it"))
 }
 
 fn millis(duration: Duration) -> u64 {

@@ -77,7 +77,7 @@ pub(super) fn renewal_time(certificate: &[u8]) -> Result<Timestamp> {
 }
 
 /// The BLAKE3 hash of a public key, as a DER `SubjectPublicKeyInfo`.
-pub(super) type Fingerprint = [u8; blake3::OUT_LEN];
+pub(crate) type Fingerprint = [u8; blake3::OUT_LEN];
 
 pub(super) fn fingerprint(certificate: &[u8]) -> Result<Fingerprint> {
     Ok(parse(certificate)?.key)

@@ -82,7 +82,7 @@ async fn certify(
     let hello =
         Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol), user: None };
 
-    let dialler = Dialler { sockets, ..Dialler::new(tls::joiner(ticket.authority)?) };
+    let dialler = Dialler { sockets, ..Dialler::new(tls::without_certificate(ticket.authority)?) };
     let (authority, enrolled) =
         tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
             .await
@@ -107,6 +107,9 @@ fn enrolled_before(
     let taken = |how: &str| {
         Err(Error::invalid(format!("{} {how}; use a new folder for this ticket", dir.display())))
     };
+    if foreshore_storage::folder::belongs_to_user(dir) {
+        return taken("holds the edge of a user who has signed in");
+    }
     if !Profile::exists(dir) {
         let founded = foreshore_storage::files::may_exist(&dir.join(authority::KEY));
         return if founded { taken("holds a cluster's authority") } else { Ok(None) };

@@ -10,6 +10,7 @@ mod signing_key;
 mod ticket;
 pub(crate) mod tls;
 mod token;
+mod url;
 
 pub use authority::Authority;
 pub use certificate::{Peer, key_fingerprint};
@@ -18,3 +19,4 @@ pub use profile::Profile;
 pub use signing_key::SigningKey;
 pub use ticket::{Ticket, secret_hash};
 pub use token::Token;
+pub use url::ClusterUrl;

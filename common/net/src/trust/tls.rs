@@ -1,4 +1,5 @@
-//! TLS 1.3 for the three parties: a node, a member that calls it, and a joiner with a ticket.
+//! TLS 1.3 for the three parties: a node, a member that calls it, and a caller that has no
+//! certificate, which is a joiner with a ticket or a user with a token.
 //!
 //! Trust comes from the cluster's authority alone, never from a host name, so nodes can move. No
 //! session is resumed, which also rules out 0-RTT and its replays.
@@ -91,7 +92,7 @@ impl Credentials {
 }
 
 /// For one who has no certificate, and knows the authority only by its fingerprint.
-pub(super) fn joiner(authority: Fingerprint) -> Result<quinn::ClientConfig> {
+pub(crate) fn without_certificate(authority: Fingerprint) -> Result<quinn::ClientConfig> {
     let verifier = PinnedAuthority { authority, own_key: None, provider: crypto_provider() };
     over_quic(client_builder(verifier)?.with_no_client_auth(), Mtu::Smallest)
 }

@@ -73,7 +73,7 @@ impl Follower {
     }
 
     pub fn name(&self) -> &str {
-        &self.client.profile().member().name
+        &self.client.profile().expect("it is a member").member().name
     }
 
     pub fn start(&mut self, thread: &RuntimeThread, observed: &Arc<Observed>) {

@@ -33,7 +33,8 @@ impl Cell<'_> {
     }
 
     pub async fn status(&self) -> Attempt {
-        says(Request::Status, &self.stage.line('o', self.entry_point).profile().member().name)
+        let own = self.stage.line('o', self.entry_point).profile().unwrap();
+        says(Request::Status, &own.member().name)
     }
 
     pub async fn head(&self) -> Attempt {
@@ -45,7 +46,7 @@ impl Cell<'_> {
     }
 
     pub fn profile(&self) -> &Profile {
-        self.stage.line(self.holder, self.entry_point).profile()
+        self.stage.line(self.holder, self.entry_point).profile().unwrap()
     }
 
     pub async fn renew(&self) -> Attempt {
