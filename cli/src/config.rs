@@ -101,9 +101,15 @@ fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
 fn flag(name: &str, value: &str, folder: &Path) -> OsString {
     let (mark, value) = match (name, value.strip_prefix('@')) {
         ("backup-to", _) if value.contains(':') || value.starts_with("~/") => ("", value.into()),
-        ("data" | "backup-to" | "backup-passphrase-file" | "http-cert" | "http-key", _) => {
-            ("", folder.join(value).into_os_string())
-        }
+        (
+            "data"
+            | "backup-to"
+            | "backup-passphrase-file"
+            | "http-cert"
+            | "http-key"
+            | "token-file",
+            _,
+        ) => ("", folder.join(value).into_os_string()),
         ("join", Some(path)) => ("@", folder.join(path).into_os_string()),
         _ => ("", value.into()),
     };

@@ -18,6 +18,7 @@ mod input;
 mod logging;
 mod output;
 mod session;
+mod sign_in;
 mod spool;
 mod stop;
 mod suggest;

@@ -11,6 +11,7 @@ use foreshore::{Db, Error, Result};
 use foreshore_files::{Encoding, encoding_named};
 
 use crate::output;
+use crate::sign_in::SignInFlags;
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
@@ -18,6 +19,8 @@ pub struct Session {
     /// Who to talk to, and as whom: a running node's data folder, or a profile made by `login`
     #[arg(long, global = true, env = "FORESHORE_NODE", value_name = "DIR")]
     node: Option<PathBuf>,
+    #[command(flatten)]
+    sign_in: SignInFlags,
     /// Print one JSON object a line
     #[arg(long, global = true)]
     pub json: bool,
@@ -37,15 +40,18 @@ impl Session {
         self.node.as_deref().ok_or_else(|| {
             Error::invalid(
                 "no node is chosen: pass --node DIR or set FORESHORE_NODE, naming a running \
-                 node's data folder or the folder of a `login`",
+                 node's data folder or the folder of a `login`; or sign in, with --url and \
+                 --token-file",
             )
         })
     }
 
     pub async fn connect(&self) -> Result<Db> {
-        let db = match self.timeout {
-            Some(timeout) => Db::connect_within(self.node()?, timeout).await?,
-            None => Db::connect(self.node()?).await?,
+        let db = match (self.sign_in.get(self.node.is_some())?, self.timeout) {
+            (Some(user), Some(timeout)) => Db::sign_in_within(user, timeout).await?,
+            (Some(user), None) => Db::sign_in(user).await?,
+            (None, Some(timeout)) => Db::connect_within(self.node()?, timeout).await?,
+            (None, None) => Db::connect(self.node()?).await?,
         };
         Ok(self.opened.get_or_init(|| db).clone())
     }

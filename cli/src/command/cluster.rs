@@ -17,6 +17,8 @@ const CHANGE_TIMEOUT: Duration = Duration::from_mins(1);
 pub enum Command {
     /// Show each core; it works without a majority
     Status,
+    /// Print the URL with which users sign in; it holds no secret
+    Url,
     /// Give a standby a vote
     Promote { name: String },
     /// Remove a core permanently
@@ -36,6 +38,10 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let db = session.connect_with_default_timeout(CHANGE_TIMEOUT).await?;
     match command {
         Command::Status => return list(session, db.cores().await?),
+        Command::Url => {
+            let url = db.cluster_url().await?;
+            session.report(&url, json!({"url": url}))?;
+        }
         Command::Promote { name } => {
             db.promote_core(&name).await?;
             session.report(format_args!("{name} is a voter"), json!({"name": name}))?;

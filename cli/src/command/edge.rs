@@ -1,16 +1,21 @@
-//! `edge`.
+//! `edge` and `sign-out`.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
 use foreshore::units::parse_size;
 use foreshore::{Error, Result, Scope};
 use foreshore_edge::{Edge, EdgeOptions};
+use foreshore_net::Profile;
 use foreshore_server::DynService;
+use serde_json::json;
 
 use super::node::{self, ANY_LOOPBACK_PORT, NodeFlags, Running, resolve};
 use crate::logging;
+use crate::session::Session;
+use crate::sign_in::SignInFlags;
 
 #[derive(Args)]
 pub struct EdgeArgs {
@@ -36,14 +41,61 @@ pub struct EdgeArgs {
     /// How many bytes of writes may wait for the core
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     outbox_limit: Option<u64>,
+    #[command(flatten)]
+    user: UserFlags,
+}
+
+#[derive(Args)]
+struct UserFlags {
+    // These are global flags too. They are here so that a config file can set them.
+    #[command(flatten)]
+    sign_in: SignInFlags,
+    /// The `iss` of the user who signs in. With --subject, the edge starts though no token is to be had
+    #[arg(long, value_name = "ISS", requires = "subject")]
+    issuer: Option<String>,
+    /// The `sub` of the user who signs in
+    #[arg(long, value_name = "SUB", requires = "issuer")]
+    subject: Option<String>,
+}
+
+impl UserFlags {
+    fn apply(self, options: &mut EdgeOptions) -> Result<()> {
+        let is_member = options.ticket.is_some() || Profile::exists(&options.dir);
+        options.sign_in = match (self.sign_in.get(is_member)?, self.issuer.zip(self.subject)) {
+            (Some(sign_in), Some((issuer, subject))) => Some(sign_in.user(issuer, subject)),
+            (None, Some(_)) => {
+                return Err(Error::invalid("--subject takes --token-file or --token-command too"));
+            }
+            (sign_in, None) => sign_in,
+        };
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct SignOutArgs {
+    /// The folder of the user's edge, which must be stopped
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// Wipe it though it has pending or rejected writes, which are then lost
+    #[arg(long)]
+    force: bool,
+}
+
+pub async fn sign_out(session: &Session, SignOutArgs { data, force }: SignOutArgs) -> Result<()> {
+    Edge::wipe(&data, force).await?;
+    let data = data.to_string_lossy();
+    session.report(format_args!("signed out, and wiped {data}"), json!({"wiped": data}))
 }
 
 pub async fn run(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, follow, upstream, listen, serve, clients_on_demand, outbox_limit } = args;
+    let EdgeArgs { node, follow, upstream, listen, serve, clients_on_demand, outbox_limit, user } =
+        args;
     logging::start("info", node.log_format)?;
     let mut options = EdgeOptions::new(node.data()?);
     options.release_memory = Some(crate::allocator::release_now);
     options.ticket = node.ticket()?;
+    user.apply(&mut options)?;
     options.follow = (!follow.is_empty()).then(|| follow.into());
     options.upstreams = upstream;
     options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT).into());

@@ -79,6 +79,8 @@ pub enum Command {
     Token(member::TokenArgs),
     /// Redeem a ticket, making the --node folder a profile
     Login(member::LoginArgs),
+    /// Wipe the edge of a user who has signed in, unless it has writes that the core lacks
+    SignOut(edge::SignOutArgs),
     /// List members, change their grants, or revoke them
     #[command(subcommand)]
     Member(member::Command),
@@ -186,6 +188,7 @@ impl Command {
             Self::Invite(args) => member::invite(session, args).await,
             Self::Token(args) => member::token(session, args).await,
             Self::Login(args) => member::login(session, args).await,
+            Self::SignOut(args) => edge::sign_out(session, args).await,
             Self::Member(command) => member::run(session, command).await,
             Self::Grant(command) => grant::run(session, command).await,
             Self::Auth(command) => auth::run(session, command).await,

@@ -10,7 +10,7 @@
 
 from . import _item as _item
 from . import aio
-from ._blocking import Db, Live, Watch, connect, login, open
+from ._blocking import Db, Live, Watch, connect, login, open, sign_in, wipe
 from ._errors import (
     ConditionFailedError,
     DeniedError,
@@ -78,4 +78,6 @@ __all__ = [
     "connect",
     "login",
     "open",
+    "sign_in",
+    "wipe",
 ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from . import _arguments as arguments
-from . import _native
+from . import _native, _tokens
 from . import _options as takes
 from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
@@ -25,12 +25,12 @@ from ._results import (
     Scheduled,
     SeriesEvent,
 )
-from ._wait import opened, run, run_search
+from ._wait import callers_loop, opened, run, run_search
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open", "sign_in", "wipe"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Db:
@@ -43,9 +43,24 @@ def login(ticket: str, folder: Folder, *, address: str | None = None) -> Db:
     return opened(_native.login(ticket, Path(folder).absolute(), address), Db)
 
 
+def sign_in(url: str, token: _tokens.Token, *, timeout: Duration = 10) -> Db:
+    """Connects as a user. `token` is a JWT, or a function that is called for each fresh one."""
+    user = _tokens.sign_in(url, token, None, callers_loop())
+    return opened(_native.sign_in(user, arguments.duration(timeout)), Db)
+
+
 def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Db:
-    """Runs an edge in this process, or attaches to the process that runs it in `folder`."""
-    return opened(shared.share(folder, **options), Db)
+    """Runs an edge in this process, or attaches to the process that runs it in `folder`.
+
+    A user's edge takes `url` and `token`, as `sign_in` does. With `user=(issuer, subject)` it opens
+    without waiting for a token.
+    """
+    return opened(shared.share(folder, callers_loop(), **options), Db)
+
+
+def wipe(folder: Folder, *, force: bool = False) -> None:
+    """Wipes a user's edge that is not running. It refuses as `Db.sign_out` does."""
+    run(_native.wipe(Path(folder).absolute(), force))
 
 
 class _Stream:
@@ -458,6 +473,18 @@ class Db(shared.Base):
         if options is not None:
             given = (*given, arguments.keywords(name, options))
         return json.loads(run(self._handle.request(name, given)), parse_float=parse_float)
+
+    def cluster_url(self) -> str:
+        """The URL with which users sign in. It takes an administrator, at a core."""
+        return str(self._request("cluster_url"))
+
+    def renew_token(self) -> None:
+        """Calls the token callback now, and has the node go by the new token's claims."""
+        self._request("renew_token")
+
+    def sign_out(self, *, wipe: bool = True, force: bool = False) -> None:
+        """Closes the handle, and wipes an edge. While writes are pending it fails, unless forced."""
+        run(self._handle.sign_out(wipe, force))
 
     def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-_LOCKED_FILES = ("lock", "enrol.lock", "address", "address.tmp", "*.redb")
+_LOCKED_FILES = ("lock", "enrol.lock", "address", "address.tmp", "*.redb", "signed-in/*.redb")
 
 # By the id of the process that opened them.
 _folders: dict[int, set[Path]] = {}

@@ -50,6 +50,14 @@ async def run_search(handle: Handle, search: VectorSearch) -> list[list[Item]]:
     return await run(handle.search(search))
 
 
+def callers_loop() -> asyncio.AbstractEventLoop | None:
+    """Where the application's async callbacks are to run."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 class Closing(Protocol):
     async def close(self) -> None: ...
 

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ._arguments import Duration, Key, Pairs, Time
+from ._tokens import Token
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 class EdgeOptions(TypedDict, total=False):
     ticket: str | None
+    url: str | None
+    token: Token | None
+    user: tuple[str, str] | None
     follow: Iterable[str]
     upstreams: Iterable[str]
     memory_budget: int | str

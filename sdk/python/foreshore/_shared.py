@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _arguments as arguments
-from . import _fork, _native
+from . import _fork, _native, _tokens
 from ._arguments import Duration, Folder, keywords
 from ._errors import InvalidError
 from ._operations import Op
@@ -20,8 +20,12 @@ if TYPE_CHECKING:
 
 def share(
     folder: Folder,
+    loop: _tokens.Loop,
     *,
     ticket: str | None = None,
+    url: str | None = None,
+    token: _tokens.Token | None = None,
+    user: tuple[str, str] | None = None,
     follow: Iterable[str] | None = None,
     upstreams: Iterable[str] = (),
     memory_budget: int | str | None = None,
@@ -32,7 +36,12 @@ def share(
     _fork.register(path)
     scopes = None if follow is None else arguments.names(follow)
     budget, limit = (None if size is None else str(size) for size in (memory_budget, outbox_limit))
-    return _native.share(path, ticket, scopes, arguments.names(upstreams), budget, limit)
+    sign_in = None
+    if url is not None and token is not None:
+        sign_in = _tokens.sign_in(url, token, user, loop)
+    elif (url, token, user) != (None, None, None):
+        raise InvalidError("a user's edge takes both url= and token=")
+    return _native.share(path, (ticket, sign_in), scopes, arguments.names(upstreams), budget, limit)
 
 
 def scan(scope: str, **options: Any) -> _native.Scan:

@@ -5,8 +5,8 @@
         async for item in db.scan("prices"):
             print(item.id, item.json())
 
-`connect`, `login`, `open`, `watch` and `live` take `await` or `async with`. A cancelled wait for
-the next event or result loses nothing. A cancelled write may still take effect.
+`connect`, `login`, `sign_in`, `open`, `watch` and `live` take `await` or `async with`. A cancelled
+wait for the next event or result loses nothing. A cancelled write may still take effect.
 
 The blocking API is generated from this file: after a change, run sdk/python/generate_blocking.py.
 """
@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from . import _arguments as arguments
-from . import _native
+from . import _native, _tokens
 from . import _options as takes
 from . import _shared as shared
 from ._arguments import Duration, Folder, Key, Time
-from ._loop import Opening, run, run_search
+from ._loop import Opening, callers_loop, run, run_search
 from ._native import Item, Task
 from ._operations import Append, Delete, Op, Patch, Put
 from ._results import (
@@ -40,7 +40,7 @@ from ._results import (
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["Db", "Live", "Watch", "connect", "login", "open"]
+__all__ = ["Db", "Live", "Watch", "connect", "login", "open", "sign_in", "wipe"]
 
 
 def connect(folder: Folder, *, timeout: Duration = 10) -> Opening[Db]:
@@ -53,9 +53,24 @@ def login(ticket: str, folder: Folder, *, address: str | None = None) -> Opening
     return Opening(_native.login(ticket, Path(folder).absolute(), address), Db)
 
 
+def sign_in(url: str, token: _tokens.Token, *, timeout: Duration = 10) -> Opening[Db]:
+    """Connects as a user. `token` is a JWT, or a function that is called for each fresh one."""
+    user = _tokens.sign_in(url, token, None, callers_loop())
+    return Opening(_native.sign_in(user, arguments.duration(timeout)), Db)
+
+
 def open(folder: Folder, **options: Unpack[takes.EdgeOptions]) -> Opening[Db]:
-    """Runs an edge in this process, or attaches to the process that runs it in `folder`."""
-    return Opening(shared.share(folder, **options), Db)
+    """Runs an edge in this process, or attaches to the process that runs it in `folder`.
+
+    A user's edge takes `url` and `token`, as `sign_in` does. With `user=(issuer, subject)` it opens
+    without waiting for a token.
+    """
+    return Opening(shared.share(folder, callers_loop(), **options), Db)
+
+
+async def wipe(folder: Folder, *, force: bool = False) -> None:
+    """Wipes a user's edge that is not running. It refuses as `Db.sign_out` does."""
+    await run(_native.wipe(Path(folder).absolute(), force))
 
 
 class _Stream:
@@ -472,6 +487,18 @@ class Db(shared.Base):
         if options is not None:
             given = (*given, arguments.keywords(name, options))
         return json.loads(await run(self._handle.request(name, given)), parse_float=parse_float)
+
+    async def cluster_url(self) -> str:
+        """The URL with which users sign in. It takes an administrator, at a core."""
+        return str(await self._request("cluster_url"))
+
+    async def renew_token(self) -> None:
+        """Calls the token callback now, and has the node go by the new token's claims."""
+        await self._request("renew_token")
+
+    async def sign_out(self, *, wipe: bool = True, force: bool = False) -> None:
+        """Closes the handle, and wipes an edge. While writes are pending it fails, unless forced."""
+        await run(self._handle.sign_out(wipe, force))
 
     async def close(self) -> None:
         """Ends the connection, or stops the edge. Its views and watches end with it."""

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use foreshore::units::{parse_duration, parse_size};
-use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, Scope, Values};
+use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, Scope, SignOut, Values};
 use foreshore_json::results;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -20,6 +20,7 @@ use crate::keywords::{self, Keywords};
 use crate::process::ProcessLocal;
 use crate::requests;
 use crate::task::Task;
+use crate::tokens::SignIn;
 
 /// Nothing interrupts a search on the calling thread, so only a short one runs there.
 const SHORT_SEARCH_HITS: usize = 1_000;
@@ -65,9 +66,20 @@ pub fn login(ticket: String, dir: PathBuf, address: Option<String>) -> Task {
 }
 
 #[pyfunction]
+pub fn sign_in(user: &SignIn, timeout: &str) -> PyResult<Task> {
+    let user = user.take().ok_or_else(|| raised(Error::internal("it has signed in already")))?;
+    Ok(opening(Db::sign_in_within(user, duration(timeout)?)))
+}
+
+#[pyfunction]
+pub fn wipe(dir: PathBuf, force: bool) -> Task {
+    Task::new(Db::wipe(dir, force))
+}
+
+#[pyfunction]
 pub fn share(
     dir: PathBuf,
-    ticket: Option<String>,
+    identity: (Option<String>, Option<PyRef<SignIn>>),
     follow: Option<Vec<String>>,
     upstreams: Vec<String>,
     memory_budget: Option<&str>,
@@ -75,7 +87,9 @@ pub fn share(
 ) -> PyResult<Task> {
     let size = |text: Option<&str>, default| text.map_or(Ok(default), parse_size).map_err(raised);
     let mut options = EdgeOptions::new(dir);
+    let (ticket, user) = identity;
     (options.ticket, options.upstreams) = (ticket, upstreams);
+    options.sign_in = user.and_then(|user| user.take());
     options.follow = follow.as_deref().map(scopes).transpose()?;
     options.memory_budget = size(memory_budget, options.memory_budget)?;
     options.outbox_bytes = size(outbox_limit, options.outbox_bytes)?;
@@ -136,6 +150,16 @@ impl Handle {
             }
             Ok(())
         })
+    }
+
+    fn sign_out(&self, wipe: bool, force: bool) -> PyResult<Task> {
+        let Open { db, closed } = self.open()?.clone();
+        let signing_out =
+            async move { db.sign_out(SignOut { wipe, force }).await.map(|()| closed.cancel()) };
+        Ok(Task::new(async {
+            // It goes on even if whoever waits for it is interrupted.
+            tokio::spawn(signing_out).await.map_err(|cause| Error::internal(cause.to_string()))?
+        }))
     }
 
     /// The item, or None, or else a task that will give one of those.

@@ -15,6 +15,7 @@ mod keywords;
 mod process;
 mod requests;
 mod task;
+mod tokens;
 
 use pyo3::prelude::*;
 
@@ -27,13 +28,15 @@ mod _native {
     #[pymodule_export]
     use crate::events::Events;
     #[pymodule_export]
-    use crate::handle::{Handle, connect, login, share};
+    use crate::handle::{Handle, connect, login, share, sign_in, wipe};
     #[pymodule_export]
     use crate::item::Item;
     #[pymodule_export]
     use crate::keywords::option_kinds;
     #[pymodule_export]
     use crate::task::{Task, WakeQueue};
+    #[pymodule_export]
+    use crate::tokens::{SignIn, TokenRequest, TokenRequests, prepare_sign_in};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

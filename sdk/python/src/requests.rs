@@ -37,6 +37,8 @@ requests! {
     db;
     ready() => db.ready().await?;
     sync() => db.sync().await?;
+    renew_token() => db.renew_token().await?;
+    cluster_url() => db.cluster_url().await?;
     status() => reports::status(&db.status().await?, None);
     outbox() => list(db.outbox(), results::outbox_entry).await?;
     rejected() => list(db.rejected(), results::outbox_entry).await?;
