@@ -21,6 +21,7 @@ use crate::edges::Edge;
 use crate::quiet::RelayFeed;
 use crate::scheduler::Host;
 use crate::setting::{RELAY, identity, member};
+use crate::users::Connection;
 use crate::world::World;
 
 /// From less than one batch to more than the whole log.
@@ -95,6 +96,7 @@ struct Stream {
     to: Host,
     /// Of the edge.
     name: String,
+    user: Option<Rc<Connection>>,
     /// The members that the edge has asked for, now or for a copy that it resumes.
     asked: Vec<Members>,
     events: mpsc::Sender<Result<FeedEvent>>,
@@ -104,21 +106,39 @@ struct Stream {
     promised: Cell<Position>,
 }
 
+/// The edge that a feed is for.
+pub struct Follows {
+    pub to: Host,
+    pub name: String,
+    /// If it is a user's.
+    pub user: Option<Rc<Connection>>,
+}
+
 /// Returns the feed's events, and where to send its prompts.
 pub async fn open(
     world: &Rc<World>,
     (edge, from): (&Edge, Host),
     follow: Follow,
 ) -> Result<(mpsc::Receiver<Result<FeedEvent>>, mpsc::UnboundedSender<Prompt>)> {
-    if !world.carry(edge.host(), from).await {
+    let follows = Follows { to: edge.host(), name: edge.member.name.clone(), user: None };
+    open_for(world, (follows, from), follow).await
+}
+
+/// As [`open`], for any edge.
+pub async fn open_for(
+    world: &Rc<World>,
+    (Follows { to, name, user }, from): (Follows, Host),
+    follow: Follow,
+) -> Result<(mpsc::Receiver<Result<FeedEvent>>, mpsc::UnboundedSender<Prompt>)> {
+    if !world.carry(to, from).await {
         return Err(Error::unavailable("no answer"));
     }
     let ((events, received), (prompts, prompted)) = (mpsc::channel(4), mpsc::unbounded_channel());
-    let (to, name) = (edge.host(), edge.member.name.clone());
     let resumed = follow.copying.iter().map(|(_, plan)| plan.target.members.clone());
     let asked = Vec::from_iter(resumed.chain([follow.members.with(&name)]));
     let (sent, promised) = Default::default();
-    let stream = Stream { world: world.clone(), from, to, name, asked, events, sent, promised };
+    let stream =
+        Stream { world: world.clone(), from, to, name, user, asked, events, sent, promised };
     world.spawn(from, async move |world| {
         let Err(end) = match from {
             Host::Core(voter) => {
@@ -150,7 +170,11 @@ impl Stream {
             Host::Core(_) => member("core", Role::Core),
             _ => member(RELAY, Role::Edge),
         };
-        let follower = Follower::new(own, identity(&self.name, Role::Edge), &follow)?;
+        let edge = match &self.user {
+            Some(user) => user.identity(),
+            None => identity(&self.name, Role::Edge),
+        };
+        let follower = Follower::new(own, edge, &follow)?;
         follower.filter(&views.borrow())?;
         let head = |within| world.ask_core(self.from, async move |seat| seat.head(within).await);
         let reaches = |position| {
@@ -187,7 +211,8 @@ impl Stream {
             self.promised.set(feeds.views.borrow().position());
             self.fresh_as_of()
         };
-        let quiet = || world.fleet.quiet(number, world.elapsed());
+        // The simulated user's edge sends no prompts.
+        let quiet = || world.fleet.quiet(number, world.elapsed()).filter(|_| self.user.is_none());
         // The positions of the views that the feed may have taken its filter from.
         let mut views = Vec::new();
         loop {
@@ -207,6 +232,7 @@ impl Stream {
                         cadence.prompt(prompt, world.elapsed());
                     }
                     () = feed.touched() => {}
+                    () = feed.regranted() => {}
                     () = world.scheduler.sleep(until.saturating_sub(world.elapsed())) => {}
                     () = feed.moved(), if or_moved => {}
                 }
@@ -244,7 +270,12 @@ impl Stream {
 
     async fn send(&self, messages: Vec<Outgoing>, views: &[Position]) -> Result<()> {
         let events = Vec::from_iter(messages.iter().map(|message| message.event().clone()));
-        self.world.oracle.lock().check_may_read((&self.name, &self.asked), views, &events);
+        match &self.user {
+            Some(user) => user.check_may_send(&self.world, &events),
+            None => {
+                self.world.oracle.lock().check_may_read((&self.name, &self.asked), views, &events)
+            }
+        }
         if messages.iter().any(|message| matches!(message, Outgoing::Shared(_))) {
             self.world.note("message shared", &self.name);
         }

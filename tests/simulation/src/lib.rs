@@ -28,6 +28,7 @@ mod settling;
 mod snapshots;
 mod sweeper;
 mod upgrade;
+mod users;
 mod workload;
 mod world;
 
@@ -57,10 +58,12 @@ pub fn run(seed: u64, components: &Components, trace: bool) -> Result<Report, St
     let world = World::new(seed, components.clone(), trace);
     let story = async {
         setting::found(&world).await;
+        let device = users::start(&world).await;
         workload::start(&world);
         owners::start(&world);
         faults::inject(&world, FAULT_PERIOD).await;
         settling::converge(&world).await;
+        device.converge(&world).await;
         quiet::check_bounds(&world).await;
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| world.scheduler.run(story)));

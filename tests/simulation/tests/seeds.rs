@@ -12,6 +12,7 @@ const MUST_HAPPEN: &[&str] = &[
     "batch fenced",
     "call conflicted",
     "call queued",
+    "claims changed",
     "condition failed",
     "copy after a fork",
     "copy apart",
@@ -58,8 +59,12 @@ const MUST_HAPPEN: &[&str] = &[
     "state file compacted",
     "stray attempt refused",
     "task cancelled",
+    "token expired",
+    "token renewed",
     "turns taken together",
     "uncommitted entries lost",
+    "user's edge lost power",
+    "write queued while expired",
 ];
 
 #[test]

@@ -18,7 +18,8 @@ use foreshore_model::{Op, Outcome, Patch, Position, Receipt, Scheduled, Scope, T
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Reader, Retention, Snapshot, Table, View, replication};
 
-use self::history::{History, State, items_in};
+pub use self::history::items_in;
+use self::history::{History, State};
 pub use self::later::Trace;
 pub use self::observer::EdgeObserver;
 pub use self::patches::patch_in;
