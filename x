@@ -99,6 +99,15 @@ python_env() {
     cat "${@:2}" >"$dir/requirements.txt"
 }
 
+# npm_env NAME FOLDER: installs the packages that FOLDER pins, unless they are there already.
+npm_env() {
+    local dir=$cache/$1
+    cmp -s "$2/package-lock.json" "$dir/installed" && return
+    rm -rf "$dir" && mkdir -p "$dir" && cp "$2"/{package.json,package-lock.json,.npmrc} "$dir"
+    (cd "$dir" && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error) >&2
+    cp "$2/package-lock.json" "$dir/installed"
+}
+
 use_python_tools() {
     use_interpreters
     python_env python tests/python/requirements.txt examples/{protocol-client,semantic-search}/requirements.txt
@@ -110,6 +119,8 @@ test_python() {
     use_python_tools
     export PATH=$target/debug:$PATH:$cache/promtool/bin
     command -v promtool >/dev/null || unpack_debian prometheus promtool || echo "x: there is no promtool" >&2
+    npm_env identity-provider examples/identity-provider
+    export FORESHORE_PROVIDER_MODULES=$cache/identity-provider/node_modules
     # Code 5 is for a filter that matches no test.
     "$python_tools/pytest" --quiet ${1:+-k "${1//::/ and }"} ||
         { [ $? = 5 ] && [ -n "${1:-}" ]; }
@@ -250,7 +261,7 @@ lint)
     "$python_tools/ruff" format --no-cache --check
     "$python_tools/ruff" check --no-cache
     "$python_tools/mypy" --cache-dir "$target/mypy"
-    for script in http/console/*.js; do node --input-type=module --check <"$script"; done
+    for script in http/console/*.js examples/identity-provider/*.js; do node --input-type=module --check <"$script"; done
     ;;
 fixtures) build_debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
 env) exec "$@" ;;

@@ -20,6 +20,7 @@ mod quiet;
 mod relays;
 mod scopes;
 mod undone;
+mod users;
 mod verify;
 
 use std::time::Duration;
