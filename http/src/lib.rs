@@ -14,6 +14,7 @@ mod delayed;
 mod events;
 mod failure;
 mod health;
+mod issuers;
 mod large;
 mod live;
 mod members;

@@ -21,12 +21,13 @@ use crate::schemas;
 const BYTES: &str = "application/octet-stream";
 const ABOUT: &str = "Times are microseconds since 1970. Positions and versions are opaque. Unknown \
     parameters and fields are refused, and replies may gain fields.";
-const PATH_PARAMETERS: [(&str, &str); 7] = [
+const PATH_PARAMETERS: [(&str, &str); 8] = [
     ("ns", "A namespace"),
     ("id", "A record's id; its slashes may be left as they are"),
     ("series", "A series; its slashes may be left as they are"),
     ("plugin", "A plugin"),
     ("function", "One of its functions"),
+    ("subject", "The `sub` of a user's tokens; its slashes may be left as they are"),
     ("task", "The id of a delayed task"),
     ("name", "The name of the index, sink, member, shared grant or issuer"),
 ];

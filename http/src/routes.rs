@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use crate::failure::{Failure, json_response};
 use crate::openapi::{self, Route, Verb};
 use crate::{
-    administration as admin, delayed, events, health, live, members, metrics, reads, reports,
-    schemas as s, watch, writes,
+    administration as admin, delayed, events, health, issuers, live, members, metrics, reads,
+    reports, schemas as s, watch, writes,
 };
 
 /// No response can run a script that is not the console's own, whatever users have stored.
@@ -72,6 +72,11 @@ fn api() -> Vec<Route> {
         get.route("/v1/grants/{name}", members::shared_grant).doc::<s::SharedGrant>("sharedGrant", "Gives one shared grant"),
         put.route("/v1/grants/{name}", members::set_shared_grant).doc::<s::Changed>("setSharedGrant", "Creates a shared grant, or replaces it for all who have it").body_with::<s::AnyObject, GrantFields>(),
         delete.route("/v1/grants/{name}", members::remove_shared_grant).doc::<s::Changed>("removeSharedGrant", "Removes a shared grant that no member or ticket has"),
+        get.route("/v1/issuers", issuers::list).doc::<s::Issuers>("issuers", "Lists the identity providers, for an administrator at a core"),
+        put.route("/v1/issuers/{name}", issuers::add).doc::<s::Changed>("addIssuer", "Trusts an identity provider, or replaces its settings; scopes and filters may hold {CLAIM}").body_with::<s::Provider, issuers::IssuerFields>(),
+        delete.route("/v1/issuers/{name}", issuers::remove).doc::<s::Changed>("removeIssuer", "Ends the access of all of an issuer's users"),
+        put.route("/v1/issuers/{name}/revoked/{*subject}", issuers::revoke_user).doc::<s::Changed>("revokeUser", "Shuts one user out, whatever token it has"),
+        delete.route("/v1/issuers/{name}/revoked/{*subject}", issuers::reinstate_user).doc::<s::Changed>("reinstateUser", "Lets a user back in"),
         get.route("/v1/cores", reports::cores).doc::<s::Cores>("cores", "Lists the cores, for an administrator at a core"),
         get.route("/v1/outbox", reports::outbox).doc::<s::Outbox>("outbox", "Reads one page of an edge's outbox, for an administrator; the last is empty"),
         get.public("/health", health::health).doc::<s::Health>("health", "Succeeds while the node serves"),

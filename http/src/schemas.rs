@@ -51,6 +51,7 @@ words! {
     Sort: Index IndexPrefix TopK;
     IndexStage: Reading Building Ready Failed;
     PluginKind: Function Policy Metric;
+    KeySource: Discovery Url Fixed;
     HealthStatus: Ok;
     ReadyStatus: Ready;
 }
@@ -259,6 +260,21 @@ objects! {
     Ticket { ticket: String }
     Bearer { ; role: TokenRole }
     Token { token: String }
+    Provider {
+        /// Exactly the `iss` of its tokens
+        issuer: String,
+        /// What the `aud` of a token must be, or hold
+        audience: String
+    }
+    Issuer {
+        name: String, issuer: String, audience: String, source: KeySource, jwks_url: Option<String>,
+        keys: Vec<IssuerKey>, grant: Grant, users: UserCounts, problem: Option<String>,
+        /// The subjects that are shut out
+        revoked: Vec<String>
+    }
+    IssuerKey { kid: Option<String>, alg: String }
+    UserCounts { level: u64, behind: u64, pending: u64, rejected: u64 }
+    Issuers { issuers: Vec<Issuer> }
     Core {
         name: String, address: String, standing: CoreStanding, position: Option<String>,
         version: Option<String>, problem: Option<String>

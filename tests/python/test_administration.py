@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 from nodes import Site
+from test_issuers import IDP
 from web import Web
 
 import foreshore
@@ -23,13 +24,18 @@ CHANGES: list[tuple[str, str, Any]] = [
     ("GET", "/v1/grants/all", None),
     ("DELETE", "/v1/grants/all", None),
     ("DELETE", "/v1/members/user", None),
+    ("PUT", "/v1/issuers/idp", IDP),
+    ("GET", "/v1/issuers", None),
+    ("PUT", "/v1/issuers/idp/revoked/ann", None),
+    ("DELETE", "/v1/issuers/idp/revoked/ann", None),
+    ("DELETE", "/v1/issuers/idp", None),
 ]
 
 
 def catalog(site: Site) -> list[Any]:
     members = [(it["name"], it["grant"], it["expires_at"]) for it in site.admin.members()]
     db = site.admin
-    return [members, db.namespaces(), db.indexes(), db.shared_grants()]
+    return [members, db.namespaces(), db.indexes(), db.shared_grants(), db.issuers()]
 
 
 def test_only_an_administrator_at_a_core_may_administer(site: Site, web: Web) -> None:

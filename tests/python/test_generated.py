@@ -30,6 +30,7 @@ def test_the_typed_keywords_are_the_options_that_are_declared():
         "create_token": _options.TokenOptions,
         "replace_token": _options.ReplaceTokenOptions,
         "set_grant": _options.MemberGrantOptions,
+        "add_issuer": _options.IssuerOptions,
         "set_shared_grant": _options.GrantOptions,
     }
     declared = _native.option_kinds()

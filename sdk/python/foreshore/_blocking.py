@@ -462,6 +462,32 @@ class Db(shared.Base):
         """Removes a shared grant that no member or ticket has."""
         self._request("remove_shared_grant", name)
 
+    def add_issuer(
+        self, name: str, issuer: str, audience: str, **options: Unpack[takes.IssuerOptions]
+    ) -> None:
+        """Trusts an identity provider, or replaces its settings.
+
+        Its keys are found by discovery, unless `jwks` or `jwks_url` is given. In scopes and
+        filters, `{CLAIM}` stands for that claim of each user.
+        """
+        self._request("add_issuer", name, issuer, audience, options=options)
+
+    def issuers(self) -> list[dict[str, Any]]:
+        """As `foreshore auth list --json`."""
+        return list(self._request("issuers"))
+
+    def remove_issuer(self, name: str) -> None:
+        """Ends the access of all of an issuer's users."""
+        self._request("remove_issuer", name)
+
+    def revoke_user(self, issuer: str, subject: str) -> None:
+        """Shuts one user out, whatever token it has. `issuer` is the name given to `add_issuer`."""
+        self._request("revoke_user", issuer, subject)
+
+    def reinstate_user(self, issuer: str, subject: str) -> None:
+        """Undoes `revoke_user`."""
+        self._request("reinstate_user", issuer, subject)
+
     def _request(
         self,
         name: str,

@@ -106,6 +106,11 @@ class GrantOptions(TypedDict, total=False):
     write_where: Pairs
 
 
+class IssuerOptions(GrantOptions, total=False):
+    jwks: Mapping[str, object] | None
+    jwks_url: str | None
+
+
 class MemberGrantOptions(GrantOptions, total=False):
     grant: str | None
 

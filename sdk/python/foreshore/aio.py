@@ -476,6 +476,32 @@ class Db(shared.Base):
         """Removes a shared grant that no member or ticket has."""
         await self._request("remove_shared_grant", name)
 
+    async def add_issuer(
+        self, name: str, issuer: str, audience: str, **options: Unpack[takes.IssuerOptions]
+    ) -> None:
+        """Trusts an identity provider, or replaces its settings.
+
+        Its keys are found by discovery, unless `jwks` or `jwks_url` is given. In scopes and
+        filters, `{CLAIM}` stands for that claim of each user.
+        """
+        await self._request("add_issuer", name, issuer, audience, options=options)
+
+    async def issuers(self) -> list[dict[str, Any]]:
+        """As `foreshore auth list --json`."""
+        return list(await self._request("issuers"))
+
+    async def remove_issuer(self, name: str) -> None:
+        """Ends the access of all of an issuer's users."""
+        await self._request("remove_issuer", name)
+
+    async def revoke_user(self, issuer: str, subject: str) -> None:
+        """Shuts one user out, whatever token it has. `issuer` is the name given to `add_issuer`."""
+        await self._request("revoke_user", issuer, subject)
+
+    async def reinstate_user(self, issuer: str, subject: str) -> None:
+        """Undoes `revoke_user`."""
+        await self._request("reinstate_user", issuer, subject)
+
     async def _request(
         self,
         name: str,

@@ -6,10 +6,10 @@ use std::collections::HashMap;
 
 use foreshore_json::options::{
     AggregateOptions, Background, Buffered, CallOptions, DelayOptions, DeleteOptions, EventOptions,
-    Freshness, GrantFields, Independent, IndexOptions, InviteOptions, Kind, MemberListOptions,
-    NamespaceOptions, Options, OrderOptions, OverlapOption, Params, PatchOptions, PutOptions,
-    RuleOptions, ScanOptions, SearchOptions, SelectOptions, SharedGrantOption, SinkOptions, Source,
-    TokenOptions, WatchOptions, WriteOptions,
+    Freshness, GrantFields, Independent, IndexOptions, InviteOptions, KeyOptions, Kind,
+    MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption, Params,
+    PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
+    SharedGrantOption, SinkOptions, Source, TokenOptions, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
 
@@ -60,6 +60,7 @@ methods! {
     replace_token: (TokenOptions, OverlapOption), [];
     members: MemberListOptions, [];
     set_grant: (GrantFields, SharedGrantOption), [];
+    add_issuer: (KeyOptions, GrantFields), [];
     set_shared_grant: GrantFields, [];
 }
 

@@ -2,6 +2,7 @@
 //! its method in `aio.py` passes the same name and arguments to `_request`.
 
 use foreshore::admin::Admin;
+use foreshore::user::NewIssuer;
 use foreshore::{Aggregate, Db, Error, MemberOrder, NewSink, Result};
 use foreshore_json::options::by_name;
 use foreshore_json::{reports, results};
@@ -93,6 +94,13 @@ requests! {
         db.set_shared_grant(&name, grant.0).await?;
     shared_grants() => Vec::from_iter(db.shared_grants().await?.iter().map(reports::shared_grant));
     remove_shared_grant(name: String) => db.remove_shared_grant(&name).await?;
+
+    add_issuer(name: String, issuer: String, audience: String; (keys, grant)) =>
+        db.add_issuer(keys.apply(NewIssuer::new(name, issuer, audience, grant.0))).await?;
+    issuers() => Vec::from_iter(db.issuers().await?.iter().map(reports::issuer));
+    remove_issuer(name: String) => db.remove_issuer(&name).await?;
+    revoke_user(issuer: String, subject: String) => db.revoke_user(&issuer, &subject).await?;
+    reinstate_user(issuer: String, subject: String) => db.reinstate_user(&issuer, &subject).await?;
 
     create_sink(name: String, scope: String, url: String; options) =>
         db.create_sink(options.apply(NewSink::new(name, scope.parse()?, url))).await?;

@@ -32,6 +32,7 @@ macro_rules! options {
 }
 
 mod grants;
+mod issuers;
 mod members;
 mod params;
 mod requests;
@@ -40,10 +41,11 @@ mod settings;
 mod tokens;
 
 pub use grants::GrantFields;
+pub use issuers::KeyOptions;
 pub use members::MemberListOptions;
 pub use params::{
-    Description, Field, Kind, Level, Lifetime, MODES, Options, Params, Size, Source, TextFields,
-    Time, TokenLifetime, by_name, one_of,
+    Description, Field, JsonText, Kind, Level, Lifetime, MODES, Options, Params, Size, Source,
+    TextFields, Time, TokenLifetime, by_name, one_of,
 };
 pub use requests::*;
 pub use row_filters::RowFilterOptions;

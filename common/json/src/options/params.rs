@@ -239,6 +239,7 @@ fields! {
     Vec<Scope>: Kind::Texts, list();
     Vec<String>: Kind::Texts, list();
     Option<Bytes>: Kind::Key, one(Ok);
+    Option<JsonText>: Kind::Object, one(JsonText::parse);
     Option<bool>: Kind::Switch, text(Self::KIND, parse_switch);
     Option<Size>: Kind::Size, text(Self::KIND, str::parse);
     Option<Lifetime>: Kind::Duration, text(Self::KIND, str::parse);
@@ -296,6 +297,16 @@ impl FromStr for Lifetime {
 
     fn from_str(text: &str) -> Result<Self> {
         (text != "none").then(|| parse_duration(text)).transpose().map(Self)
+    }
+}
+
+/// The text of a JSON object, which is checked by whatever takes it.
+pub struct JsonText(pub String);
+
+impl JsonText {
+    fn parse(json: Bytes) -> Result<Self, String> {
+        let text = String::from_utf8(json.into()).ok().filter(|text| text.starts_with('{'));
+        text.map(Self).ok_or_else(|| "expected a JSON object".into())
     }
 }
 
