@@ -156,7 +156,9 @@ impl Cursor {
         if !has_gap && filter == self.filter {
             return;
         }
-        if !has_gap && is_under_way && filter.has_same_data(&self.filter) {
+        // The copy's members are as the edge has claimed, and a user's may have none but itself.
+        let may_finish = is_under_way && !user::is_name(&self.edge);
+        if !has_gap && may_finish && filter.has_same_data(&self.filter) {
             self.deferred = Some(filter);
             return;
         }

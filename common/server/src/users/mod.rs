@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::user::{Jwt, SignedIn};
-use foreshore_model::{Error, ErrorKind, Result, Role};
+use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
 use foreshore_protocol::{Context, Request, SignIn, TypedRequest, requests};
 use foreshore_state::View;
 use futures::stream::{self, BoxStream, StreamExt};
@@ -186,23 +186,20 @@ pub(crate) struct StreamGuard(Option<Guarded>);
 struct Guarded {
     login: Arc<Login>,
     grant_version: u64,
-    /// Whether the user is connected to this node, and so may have renewed the token here.
-    is_direct: bool,
+    /// Of the token that it was opened with.
+    expires_at: Timestamp,
 }
 
 impl StreamGuard {
     /// It is made before the stream is opened, so that it misses no renewal.
     pub fn new(identity: &Identity) -> Self {
-        let (login, is_direct) = match identity {
-            Identity::User(login) => (login, true),
-            Identity::Forwarded(forwarded) => (&forwarded.author, false),
+        let login = match identity {
+            Identity::User(login) => login.clone(),
+            Identity::Forwarded(forwarded) => forwarded.author.clone(),
             Identity::Local | Identity::Peer(_) => return Self(None),
         };
-        Self(Some(Guarded {
-            login: login.clone(),
-            grant_version: login.grant_version(),
-            is_direct,
-        }))
+        let (grant_version, expires_at) = (login.grant_version(), login.expires_at());
+        Self(Some(Guarded { login, grant_version, expires_at }))
     }
 
     pub fn wrap<T: Send + 'static>(
@@ -226,8 +223,9 @@ async fn next_guarded<T>((guarded, mut items): Open<T>) -> Result<Option<(T, Ope
         item = items.next() => item,
     };
     guarded.login.check(version)?;
+    let is_renewed = guarded.login.expires_at() != guarded.expires_at;
     match item.transpose() {
-        Err(error) if error.kind() == ErrorKind::Expired && guarded.is_direct => {
+        Err(error) if error.kind() == ErrorKind::Expired && is_renewed => {
             Err(Error::unavailable("the token that this was opened with has since been replaced"))
         }
         item => Ok(item?.map(|item| (item, (guarded, items)))),
