@@ -13,6 +13,7 @@ mod shared;
 mod stage;
 mod table;
 mod upkeep;
+mod users;
 mod withheld;
 mod writes;
 
@@ -44,7 +45,7 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
         for entry_point in EntryPoint::ALL {
             let marks = if entry_point.is_a_core() { row.at_a_core } else { row.at_a_relay };
             assert_eq!(marks.len(), HOLDERS.len(), "{}", row.label);
-            for (holder, mark) in HOLDERS.chars().zip(marks.chars()) {
+            for (holder, mark) in HOLDERS.chars().zip(marks.chars()).chain(row.of_users(marks)) {
                 let cell = |number| Cell {
                     stage: &stage,
                     holder,

@@ -1,6 +1,7 @@
 //! The nodes, the holders of grants, and the canaries that lie outside those grants.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use foreshore::admin::NewNamespace;
@@ -9,7 +10,7 @@ use foreshore::{
     Append, Delay, Format, Grant, Metric, Mode, Position, Put, Role, Scope, Timestamp, UploadId,
     VectorIndex, Write,
 };
-use foreshore_net::{Client, Profile};
+use foreshore_net::{Client, Profile, SignIn, User};
 use foreshore_protocol::{ChunkId, Context, Reply, Request};
 use foreshore_tests::{Cluster, Cores, Process, TestIssuer, WAIT_LIMIT, grant, plugin, scopes};
 
@@ -17,6 +18,8 @@ use crate::scene::synced_edge;
 
 /// As the [table](super::table) describes them.
 pub const HOLDERS: &str = "ocaeubrwfnx";
+/// Each is the subject of its own token.
+pub const USERS: &str = "EBX";
 /// A client whose shared grant covers what is ours and what is far.
 pub const SHARER: &str = "sharer";
 /// Its users have the grant of `b`.
@@ -115,7 +118,7 @@ impl Region {
 
 fn narrow_grant(holder: char) -> Option<Grant> {
     let (Grant { read, write, call, .. }, nothing) = (Region::Ours.grant(), Grant::default());
-    Some(match holder {
+    Some(match holder.to_ascii_lowercase() {
         'e' | 'b' => Grant { read, write, call, ..nothing },
         'r' => Grant { read, ..nothing },
         'w' => Grant { write, ..nothing },
@@ -132,11 +135,17 @@ pub fn grant_of(holder: char) -> Grant {
 /// Whether a holder may learn anything of a region through this node.
 pub fn is_cleared(holder: char, entry_point: EntryPoint, region: Region) -> bool {
     match (holder, region) {
-        ('x', _) => false,
+        ('x' | 'X', _) => false,
         (_, Region::Ours) => !grant_of(holder).read.is_empty(),
         (_, Region::Near) => narrow_grant(holder).is_none(),
         (_, Region::Far) => narrow_grant(holder).is_none() && entry_point.is_a_core(),
     }
+}
+
+/// A user's connection to one node. `url` is the cluster's.
+pub fn user_line(url: &str, token: String, role: Role, node: SocketAddr) -> Client {
+    let user = User::new(&SignIn::with_token(url, token), role).unwrap();
+    Client::new(&user, vec![node.to_string()])
 }
 
 pub struct Fixture {
@@ -247,6 +256,15 @@ impl Fixture {
             }
         }
         self.cluster().admin.revoke("x").await.unwrap();
+        let url = self.cluster().admin.cluster_url().await.unwrap();
+        for user in USERS.chars() {
+            let role = if user == 'E' { Role::Edge } else { Role::Client };
+            for entry_point in EntryPoint::ALL {
+                let token = self.provider.token(&user.to_string());
+                let line = user_line(&url, token, role, self.node(entry_point).address);
+                self.lines.insert((user, entry_point), line);
+            }
+        }
     }
 
     /// Each canary is in the state and in the log, in commits that touch other regions too.

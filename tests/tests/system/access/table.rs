@@ -19,6 +19,9 @@
 //! The holder's letter means that it succeeds. `-` is denied, `.` is invalid, `?` is not found and
 //! `~` is unavailable.
 //! A relay's own grant covers what is ours and what is near, and nothing far.
+//!
+//! The users `E`, `B` and `X` send every request too. Each has the role and the grant of the member
+//! with its letter, and fares as that member does, except as [`Row::of_users`] says.
 
 use foreshore::admin::Admin;
 use foreshore::cluster::ClusterChange::{AcceptClock, Promote, Remove, TransferLeader};
@@ -30,12 +33,34 @@ use futures::future::LocalBoxFuture;
 
 use super::attempts::{Attempt, Cell};
 use super::stage::Region::{Far, Near, Ours};
+use super::stage::{HOLDERS, USERS};
 
 pub struct Row {
     pub at_a_core: &'static str,
     pub at_a_relay: &'static str,
     pub label: &'static str,
     pub attempt: for<'a> fn(&'a Cell<'a>) -> LocalBoxFuture<'a, Attempt>,
+}
+
+impl Row {
+    /// Each user and its mark, given the members' marks. A user has no certificate and serves nobody,
+    /// and only a user has a token to renew.
+    pub fn of_users(&self, marks: &str) -> Vec<(char, char)> {
+        let is_for_members = ["renew()", "introduce", "refresh_keys", "as_the_admin"]
+            .iter()
+            .any(|part| self.label.contains(part));
+        let with_mark = |user: char| {
+            let member = user.to_ascii_lowercase();
+            let mark = marks.chars().nth(HOLDERS.find(member).unwrap()).unwrap();
+            let is_renewal = self.label == "renew_token()" && user != 'X';
+            match mark {
+                _ if is_for_members => (user, '-'),
+                _ if is_renewal || mark == member => (user, user),
+                _ => (user, mark),
+            }
+        };
+        USERS.chars().map(with_mark).collect()
+    }
 }
 
 /// The patterns also make up a `match`, so a kind that has no row does not compile.

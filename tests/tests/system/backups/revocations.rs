@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use foreshore::admin::{Invite, NewToken, ReplaceToken};
+use foreshore::user::NewIssuer;
 use foreshore::{NewSink, Role, Scope};
 use foreshore_net::{Client, Profile};
 use foreshore_protocol::{Context, Request};
-use foreshore_tests::{Cores, WAIT_LIMIT, grant};
+use foreshore_tests::{Cores, TestIssuer, WAIT_LIMIT, grant};
 
 use super::*;
 
@@ -190,5 +191,30 @@ async fn a_shared_grant_stays_narrowed_for_those_who_had_it_then() {
             (grant("notes stock/left/", ""), None),
             (grant("stock/stayed/", ""), Some("shops".into()))
         ]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_issuer_stays_removed_or_keeps_its_later_settings_and_revoked_users() {
+    let (site, provider) = (Site::start(&[]).await, TestIssuer::start().await);
+    let db = site.db();
+    let issuer = |name: &str, read: &str| {
+        NewIssuer::new(name, provider.url(), name, grant(read, "")).jwks(provider.jwks())
+    };
+    for name in ["changed", "kept", "removed"] {
+        db.add_issuer(issuer(name, "stock")).await.unwrap();
+    }
+    let until = site.put("a", 1).await;
+    site.back_up();
+    db.remove_issuer("removed").await.unwrap();
+    db.add_issuer(issuer("changed", "stock/{sub}/")).await.unwrap();
+    db.revoke_user("changed", "ann").await.unwrap();
+    site.back_up();
+
+    let (_core, restored, report) = site.restore("restored", &["--until", &until]).await;
+    assert_eq!(restored.issuers().await.unwrap(), db.issuers().await.unwrap());
+    assert_eq!(
+        json!([report["removed_issuers"], report["changed_issuers"]]),
+        json!([["removed"], ["changed"]])
     );
 }
