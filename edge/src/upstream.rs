@@ -174,8 +174,12 @@ async fn follow_request(
     wanted: &Scopes,
     members: Option<&Members>,
 ) -> Result<Box<Follow>> {
-    let members = members.map_or_else(Members::everyone, Members::clone);
-    let follow = node.writer.end_feed(wanted.clone()).await?.serving(members);
+    let mut follow = node.writer.end_feed(wanted.clone()).await?;
+    // Such an upstream passes on no change of an issuer, and its copy removes them.
+    if members.is_none() && !node.view().catalog().issuers.is_empty() {
+        follow = follow.with_stale_catalog();
+    }
+    let follow = follow.serving(members.map_or_else(Members::everyone, Members::clone));
     Ok(Box::new(Follow { has_alternatives: node.has_alternatives(), ..follow }))
 }
 

@@ -82,6 +82,16 @@ impl Follow {
         }
         Self { members, ..self }
     }
+
+    /// Has the upstream copy the catalog again, whatever the edge holds.
+    #[must_use]
+    pub fn with_stale_catalog(mut self) -> Self {
+        let held = self.held.iter_mut().map(|(_, held)| held);
+        for filter in held.chain(self.copying.iter_mut().map(|(_, plan)| &mut plan.target)) {
+            filter.grant.call.insert(String::new());
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

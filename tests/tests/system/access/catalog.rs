@@ -45,8 +45,9 @@ impl Cell<'_> {
         says(Request::Sync, "position")
     }
 
+    /// A user has none, and borrows that of the member with its letter.
     pub fn profile(&self) -> &Profile {
-        self.stage.line(self.holder, self.entry_point).profile().unwrap()
+        self.stage.line(self.holder.to_ascii_lowercase(), self.entry_point).profile().unwrap()
     }
 
     pub async fn renew(&self) -> Attempt {

@@ -92,7 +92,8 @@ impl Site {
         stream.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         let (host, len) = (self.http, body.len());
         let headers = format!("Host: {host}\r\nAuthorization: Bearer {token}\r\nConnection: close");
-        let request = format!("{line} HTTP/1.1\r\n{headers}\r\nContent-Length: {len}\r\n\r\n{body}");
+        let request =
+            format!("{line} HTTP/1.1\r\n{headers}\r\nContent-Length: {len}\r\n\r\n{body}");
         stream.write_all(request.as_bytes()).unwrap();
         stream.read_to_string(&mut answer).unwrap();
         (answer.split(' ').nth(1).unwrap().parse().unwrap(), answer)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use foreshore_model::user::{KeyMaterial, KeySource, PublicKey};
 use foreshore_model::{Error, Result, limits};
-use reqwest::Url;
+use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -63,8 +63,12 @@ async fn get(url: Url, what: &str) -> Result<Vec<u8>> {
     let failed = |cause: String| Error::unavailable(format!("cannot fetch {what}: {cause}"));
     let request = client_for(&url, TIMEOUT)?.get(url).send();
     let mut response = request.await.map_err(|error| failed(explain(error)))?;
-    if !response.status().is_success() {
-        return Err(failed(format!("the provider answered {}", response.status())));
+    let status = response.status();
+    if !status.is_success() {
+        let error = failed(format!("the provider answered {status}"));
+        // Asking again does not mend a mistaken address.
+        let is_mistaken = status.is_redirection() || status == StatusCode::NOT_FOUND;
+        return Err(if is_mistaken { Error::invalid(error.message()) } else { error });
     }
     let mut body = Vec::new();
     while let Some(part) = response.chunk().await.map_err(|error| failed(explain(error)))? {
