@@ -78,6 +78,7 @@ mod time;
 mod token;
 pub mod units;
 pub mod user;
+mod validation;
 pub mod verify;
 mod watch;
 mod write;
@@ -132,5 +133,6 @@ pub use text_index::TextIndex;
 #[doc(hidden)]
 pub use text_index::TextReader;
 pub use time::Timestamp;
+pub use validation::{Schema, Violation, ViolationPage};
 pub use watch::{Change, Changes, Event, Start, Values, Watch};
 pub use write::{Outcome, Priority, Receipt, RequestId, Write};

@@ -74,6 +74,13 @@ limits! {
     CALL_BYTES = ("function argument or result", MIB, "bytes");
     PLUGIN = ("plugin", 64 * MIB, "bytes");
     PLUGIN_CONFIG = ("plugin config", 64 * KIB, "bytes");
+    SCHEMA = ("schema", 64 * KIB, "bytes");
+    SUBSCHEMAS = ("list of a schema's parts", 2_000, "subschemas");
+    SCHEMA_VALUE = ("value under a schema", 8 * MIB, "bytes");
+    SCHEMA_MEMORY = ("memory for a value that a schema checks", 32 * MIB, "bytes");
+    SCHEMA_STEPS = ("work of checking a value against a schema", 4_000_000, "steps");
+    /// Their keys, with [`ENVELOPE`] for each.
+    VALIDATOR_READS = ("list of what validators read for one write", 4 * MIB, "bytes");
     INDEXES = ("list of indexes on a namespace", 16, "indexes");
     /// Their JSON, with [`ENVELOPE`] for each.
     DISTINCT = ("list of distinct values", 4 * MIB, "bytes");
@@ -117,6 +124,8 @@ pub const VIEW_IDLE: Duration = Duration::from_secs(30);
 pub const VIEW_AGE: Duration = Duration::from_hours(1);
 /// How much of the replaced items a node recovers from its log, for a reader that has lost its view.
 pub const REWOUND_BYTES: usize = 8 * MIB;
+/// After this long, the changes of a write that have yet to be validated are refused.
+pub const VALIDATION_TIME: Duration = Duration::from_secs(5);
 /// How many of an item's words a text index reads.
 pub const INDEXED_WORDS: usize = 1_000_000;
 /// How many words of its text a keyword search uses.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_duration;
-use crate::{Error, FieldIndex, Result, TextIndex, Timestamp, VectorIndex};
+use crate::{Error, FieldIndex, Result, Schema, TextIndex, Timestamp, VectorIndex, limits};
 
 /// How a namespace's writes are ordered. Fixed at creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +66,12 @@ pub struct Rules {
     pub require_timestamp: bool,
     /// The plugin that decides which items to keep. It sees earlier writes too.
     pub policy: Option<String>,
+    /// The JSON Schema that each value must fit when it is written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Schema>,
+    /// The function that may refuse a write, as `PLUGIN:FUNCTION`, or as `PLUGIN` for its `validate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub validator: Option<String>,
 }
 
 impl Default for Rules {
@@ -78,11 +84,14 @@ impl Default for Rules {
             retention: None,
             require_timestamp: false,
             policy: None,
+            schema: None,
+            validator: None,
         }
     }
 }
 
-/// One of [`Rules`], to set. All but `Ttl` and `Policy` are for timestamp namespaces.
+/// One of [`Rules`], to set. All but `Ttl`, `Policy`, `Schema` and `Validator` are for timestamp
+/// namespaces.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -101,6 +110,10 @@ pub enum Rule {
     RequireTimestamp(bool),
     /// Sets [`Rules::policy`].
     Policy(Option<String>),
+    /// Sets [`Rules::schema`].
+    Schema(Option<Schema>),
+    /// Sets [`Rules::validator`].
+    Validator(Option<String>),
 }
 
 /// A namespace's entry in the catalog.
@@ -210,11 +223,25 @@ impl Namespace {
 
     /// Sets a rule, or refuses one that does not fit the mode.
     pub fn set(&mut self, rule: Rule) -> Result<()> {
-        if self.mode == Mode::Serial && !matches!(rule, Rule::Ttl(_) | Rule::Policy(_)) {
-            return Err(Error::invalid(format!(
-                "namespace {:?} is serial, so its only rules are the TTL and the policy; the others need timestamp mode",
-                self.name
-            )));
+        match &rule {
+            Rule::Schema(Some(_)) if self.format != Format::Json => {
+                let ns = &self.name;
+                return Err(Error::invalid(format!(
+                    "namespace {ns:?} holds bytes, and a schema is for JSON; use a validator"
+                )));
+            }
+            Rule::Schema(Some(schema)) => schema.validate()?,
+            Rule::Validator(Some(named)) => {
+                named.splitn(2, ':').try_for_each(|it| limits::check_name("validator", it))?;
+            }
+            Rule::Ttl(_) | Rule::Policy(_) | Rule::Schema(None) | Rule::Validator(None) => {}
+            _ if self.mode == Mode::Serial => {
+                return Err(Error::invalid(format!(
+                    "namespace {:?} is serial, so its only rules are the TTL, the policy, the schema and the validator; the others need timestamp mode",
+                    self.name
+                )));
+            }
+            _ => {}
         }
         if let Rule::Ttl(Some(Duration::ZERO))
         | Rule::AcceptWindow(Some(Duration::ZERO))
@@ -233,6 +260,8 @@ impl Namespace {
             Rule::Retention(age) => self.rules.retention = age,
             Rule::RequireTimestamp(required) => self.rules.require_timestamp = required,
             Rule::Policy(policy) => self.rules.policy = policy,
+            Rule::Schema(schema) => self.rules.schema = schema,
+            Rule::Validator(validator) => self.rules.validator = validator,
         }
         Ok(())
     }
