@@ -58,6 +58,7 @@ use self::start_block::StartBlock;
 #[doc(hidden)]
 pub mod machines {
     pub use crate::cluster::{Records, TICK};
+    pub use crate::group::duties::backlog::Backlog;
     pub use crate::group::duties::delayed::{due_call, fire_writes};
     pub use crate::group::duties::leader::Leader;
     pub use crate::group::duties::sinks::{Endpoint, WebhookMessage, run_sink};

@@ -272,6 +272,9 @@ impl CoreNode {
             Request::DeadLetters { sink, from } => {
                 Reply::DeadLetters(Box::pin(self.sinks.dead_letters(sink, from)).await?.into())
             }
+            Request::CheckSchema { ns, schema, resume } => Reply::Violations(
+                Box::pin(self.group.check_schema(ns, schema, resume)).await?.into(),
+            ),
             Request::Issuers => Reply::Issuers(self.issuers.statuses().into()),
             Request::RefreshKeys { issuer } => {
                 Reply::Position(Box::pin(self.issuers.refresh_on_demand(&issuer)).await?)

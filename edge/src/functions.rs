@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use foreshore_engine::validation::Returned;
 use foreshore_engine::{Plugins, SpeculativeRun};
 use foreshore_index::Custom;
+use foreshore_model::catalog::Member;
 use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, ErrorKind, Result, Timestamp, Write};
 use foreshore_server::{CallLimiter, Node, RequestContext, blocking};
-use foreshore_state::{Catalog, View};
+use foreshore_state::{Catalog, Pending, View};
 use tokio::sync::watch;
 
 use crate::storage::EdgeSnapshot;
@@ -110,6 +112,21 @@ impl Functions {
             }
             _ => Err(Error::denied("only a core compacts; use its folder or an admin's profile")),
         }
+    }
+
+    /// Calls a validator over these pending writes. None if the edge cannot. Blocks.
+    pub fn run_validator(
+        &self,
+        (view, pending): (&Arc<View<EdgeSnapshot>>, &Pending),
+        author: &Member,
+        call: &Call,
+        time: Timestamp,
+    ) -> Option<Returned> {
+        let (plugins, plugin) = (self.plugins().ok()?, view.catalog().plugins.get(&call.plugin)?);
+        let run =
+            plugins.run_over_pending((view.clone(), pending.clone()), (plugin, author), call, time);
+        let SpeculativeRun { value, write } = run.ok()??;
+        Some(Returned { value, has_written: !write.ops.is_empty() })
     }
 
     /// The function's result and its writes. None if the edge cannot run it.

@@ -4,11 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_engine::validation::Returned;
 use foreshore_index::Custom;
+use foreshore_model::catalog::Member;
 use foreshore_model::plugin::{Plugin, PluginReply, PluginRequest};
 use foreshore_model::{Call, Error, Result, Timestamp, Write};
 use foreshore_server::{Node, RequestContext};
-use foreshore_state::View;
+use foreshore_state::{Pending, View};
 
 use crate::storage::EdgeSnapshot;
 
@@ -40,6 +42,16 @@ impl Functions {
 
     pub fn answer_plugin_request(&self, _: PluginRequest) -> Result<PluginReply> {
         Err(Error::denied("this edge was built without plugins; ask a core"))
+    }
+
+    pub fn run_validator(
+        &self,
+        _: (&Arc<View<EdgeSnapshot>>, &Pending),
+        _: &Member,
+        _: &Call,
+        _: Timestamp,
+    ) -> Option<Returned> {
+        None
     }
 
     pub async fn run_speculatively(

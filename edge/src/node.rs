@@ -7,6 +7,7 @@
 //! So the large ones that have several callers return boxed futures.
 
 mod calls;
+mod validation;
 mod verify;
 mod writes;
 
@@ -28,7 +29,8 @@ use foreshore_protocol::{
     Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
 };
 use foreshore_server::{
-    Dispatcher, Need, Node, Presence, RequestContext, blocking, forward, wait_for_position,
+    CallLimiter, Dispatcher, Need, Node, Presence, RequestContext, blocking, forward,
+    wait_for_position,
 };
 use foreshore_state::{Table, View};
 use foreshore_storage::Folder;
@@ -92,6 +94,8 @@ pub(crate) struct EdgeNode {
     pub probe: Mutex<Option<Position>>,
     pub functions: Arc<Functions>,
     pub queueing_call: tokio::sync::Mutex<()>,
+    /// For the checks of writes to validated namespaces.
+    validations: CallLimiter,
     dispatcher: Arc<Dispatcher<EdgeSnapshot>>,
     presence: Presence,
     indexes: Arc<Indexes<EdgeSnapshot>>,
@@ -160,6 +164,7 @@ impl EdgeNode {
             relay: Mutex::new(options.upstreams.first().map(|_| "any relay that feeds it".into())),
             functions,
             queueing_call: tokio::sync::Mutex::default(),
+            validations: CallLimiter::default(),
             presence: Presence::default(),
             member: Arc::new(member),
             upstreams: options.upstreams.clone(),

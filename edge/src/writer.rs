@@ -266,10 +266,19 @@ impl WriterHandle {
 
     /// None if the outbox is full.
     pub async fn enqueue(&self, caller: Caller, write: Arc<Write>) -> Result<Option<Receipt>> {
+        self.enqueue_validated(caller, write, Arc::default()).await
+    }
+
+    /// As [`Self::enqueue`], with the reason why each operation is refused, if it is.
+    pub async fn enqueue_validated(
+        &self,
+        caller: Caller,
+        write: Arc<Write>,
+        refusals: Arc<[Option<Error>]>,
+    ) -> Result<Option<Receipt>> {
         self.call(write.weight(), move |writer| {
-            writer
-                .replica
-                .enqueue(&caller.member, &caller.chain, &write, || writer.platform.random())
+            let (write, random) = ((&*write, &refusals[..]), || writer.platform.random());
+            writer.replica.enqueue_validated(&caller.member, &caller.chain, write, random)
         })
         .await
     }

@@ -3,10 +3,13 @@
 //! The node decides who may, as it does over QUIC. So a handler must do nothing but read its request
 //! until the node has answered.
 
-use foreshore_json::options::{IndexOptions, NamespaceOptions, Params, RuleOptions, SinkOptions};
+use foreshore_json::options::{
+    IndexOptions, NamespaceOptions, Params, RuleOptions, SchemaText, SinkOptions,
+};
 use foreshore_json::{parameters, reports, results};
 use foreshore_model::admin::Admin;
-use foreshore_model::{Error, NewSink, Position, Result, limits};
+use foreshore_model::item_json::write_field;
+use foreshore_model::{Error, NewSink, PageToken, Position, Result, limits};
 use foreshore_net::SigningKey;
 use foreshore_protocol::requests;
 use serde_json::json;
@@ -64,6 +67,26 @@ pub(crate) async fn alter_namespace(mut http: ApiRequest, (): ()) -> HttpResult 
 
 pub(crate) async fn drop_namespace(http: ApiRequest, (): ()) -> HttpResult {
     change_named(http, "ns", |name| Admin::DropNamespace { name }).await
+}
+
+parameters! {
+    pub(crate) struct CheckFields {
+        /// The JSON Schema to try in place of the namespace's own
+        schema: Option<SchemaText>,
+        /// The `next` of the page before
+        resume: Option<PageToken>,
+    }
+}
+
+pub(crate) async fn check_schema(mut http: ApiRequest, (): ()) -> HttpResult {
+    let CheckFields { schema, resume } = optional_settings(&mut http).await?.finish()?;
+    let (ns, schema) = (http.path("ns"), schema.and_then(SchemaText::schema));
+    let page = http.send(requests::CheckSchema { ns, schema, resume }).await?;
+    let mut object =
+        open_list("violations", &page.violations, |out, it| out.extend(results::violation(it)));
+    write_field(&mut object, "next", &page.next.map(|token| token.to_string()));
+    object.push(b'}');
+    http.reply_with_json(object).await
 }
 
 pub(crate) async fn create_index(mut http: ApiRequest, (): ()) -> HttpResult {

@@ -60,6 +60,7 @@ fn api() -> Vec<Route> {
         put.route("/v1/namespaces/{ns}", admin::create_namespace).doc::<s::Changed>("createNamespace", "Creates a namespace, for an administrator at a core").body_with::<s::AnyObject, admin::NamespaceFields>().or_no_body(),
         Verb::PATCH.route("/v1/namespaces/{ns}", admin::alter_namespace).doc::<s::Changed>("alterNamespace", "Sets the rules that are given; null is the same as none").body_with::<s::AnyObject, RuleOptions>(),
         delete.route("/v1/namespaces/{ns}", admin::drop_namespace).doc::<s::Changed>("dropNamespace", "Deletes a namespace and all its items"),
+        post.route("/v1/namespaces/{ns}/check", admin::check_schema).doc::<s::ViolationPage>("checkSchema", "Finds one page of the items that break a schema; go on until next is null").body_with::<s::AnyObject, admin::CheckFields>().or_no_body(),
         get.route("/v1/indexes", reports::indexes).doc::<s::Indexes>("indexes", "Lists the indexes on this node"),
         get.route("/v1/plugins", reports::plugins).doc::<s::Plugins>("plugins", "Lists the plugins that may be called"),
         get.route("/v1/members", reports::members).doc::<s::Members>("members", "Lists the members, all of them unless there is a limit, for an administrator at a core"),

@@ -220,8 +220,13 @@ objects! {
     Namespace {
         name: String, mode: Mode, format: Format, ttl: Option<String>, policy: Option<String>,
         max_future: String, accept_window: Option<String>, purge_after: Option<String>,
-        require_timestamp: bool, horizon: Option<i64>, retention: Option<String>
+        require_timestamp: bool, horizon: Option<i64>, retention: Option<String>,
+        validator: Option<String>,
+        /// A JSON Schema, or null
+        schema: Value
     }
+    Violation { id: String, cause: String; key: String, key_base64: String }
+    ViolationPage { violations: Vec<Violation>, next: Option<String> }
     Namespaces { namespaces: Vec<Namespace> }
     Index {
         ns: String, name: String, stage: IndexStage, problem: Option<String>;

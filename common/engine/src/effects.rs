@@ -34,6 +34,10 @@ impl Effects {
         }
     }
 
+    pub fn list(&self) -> &[Effect] {
+        &self.list
+    }
+
     pub fn into_list(self) -> Vec<Effect> {
         self.list
     }

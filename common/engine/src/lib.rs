@@ -34,12 +34,13 @@ mod sweep;
 mod ties;
 mod txn;
 mod upload;
+pub mod validation;
 mod watch;
 mod watched_rows;
 mod write;
 
 #[cfg(feature = "plugins")]
-pub use function::{Run, SpeculativeRun};
+pub use function::{Run, SpeculativeRun, Validation};
 pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget_lost_commits};
 pub use patch::{PatchBase, named_marker};
 #[cfg(feature = "plugins")]

@@ -75,6 +75,7 @@ pub(crate) fn check_stamp(ns: &Namespace, stamp: Option<Timestamp>, now: Timesta
 pub(crate) fn refusal(write: &Write, index: usize, error: Error) -> Result<Error> {
     match error.kind() {
         foreshore_model::ErrorKind::Internal => Err(error),
+        _ if crate::validation::is_awaited(&error) => Err(error),
         _ if write.independent => Ok(error),
         _ if write.ops.len() == 1 => Err(error),
         _ => Err(error.context(format_args!("operation {} of the batch", index + 1))),
@@ -173,12 +174,13 @@ pub fn is_queueable(catalog: &Catalog, write: &Write) -> bool {
 
 /// Checks a write as the core will, and assigns its stamps. Rejected operations are removed from an
 /// independent write, but there is still one outcome for each original operation. `held` is the
-/// records that `reader` can answer for.
+/// records that `reader` can answer for. `refusals` is from [`check_first`](crate::validation::check_first).
 pub fn prepare_to_queue<S: Snapshot>(
     (reader, held): (&Reader<S>, Option<&Scopes>),
     Member { name, grant, .. }: &Member,
     write: &mut Write,
     clock: &mut Timestamp,
+    refusals: &[Option<Error>],
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
     let stamps = assign_stamps(reader, write, clock)?;
@@ -191,9 +193,12 @@ pub fn prepare_to_queue<S: Snapshot>(
         }
         check_stamp(ns, op.timestamp(), reader.now)
     };
-    let decide = |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check(op, stamp) {
-        Ok(()) => Ok(Outcome::Queued(stamp)),
-        Err(error) => refusal(write, index, error).map(Outcome::Rejected),
+    let decide = |(index, (op, stamp)): (usize, (&Op, Timestamp))| match check(op, stamp)
+        .err()
+        .or_else(|| refusals.get(index)?.clone())
+    {
+        None => Ok(Outcome::Queued(stamp)),
+        Some(error) => refusal(write, index, error).map(Outcome::Rejected),
     };
     let mut outcomes: Vec<_> =
         write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;

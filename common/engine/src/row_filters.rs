@@ -132,10 +132,13 @@ impl<S: Snapshot> Txn<S> {
         let keys = deletable(&self.reader(), (grant, ns), (delete, stamp), &mut read);
         self.bytes += charge_for(read);
         let tombstone = (ns.mode == Mode::Timestamp).then(|| Cell::deleted(stamp, self.version()));
-        for key in keys? {
+        let keys = keys?;
+        // All at once, so that a refusal comes before the first effect.
+        self.validate_range(ns, (delete, stamp), Some(&keys))?;
+        for key in keys {
             let op = Op::Delete(Delete::new(&ns.name, &delete.id).key(key));
             let target = self.read_target(ns, &op)?;
-            self.replace(ns, &delete.id, target, tombstone.as_ref())?;
+            self.replace_validated(ns, &delete.id, target, tombstone.as_ref())?;
         }
         Ok(Outcome::Applied(stamp))
     }

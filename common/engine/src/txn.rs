@@ -19,6 +19,7 @@ use crate::effects::Effects;
 use crate::gc::{self, GcTask, REPLACED_VALUE_GRACE};
 use crate::idempotency::{Numbered, OutcomeStore};
 use crate::range_delete::Coverage;
+use crate::validation::{Progress, Verdicts};
 
 /// Collects effects over a snapshot, and reads as if they had been applied. Drop it to roll back.
 #[derive(Debug)]
@@ -40,12 +41,15 @@ pub struct Txn<S> {
     pub(crate) coverage: Coverage,
     /// An upper bound on the encoded size of the effects.
     pub(crate) bytes: usize,
+    pub(crate) validation: Progress,
 }
 
 /// What a sequencer keeps in memory from one transaction to the next.
 #[derive(Debug, Default)]
 pub struct Workspace {
     pub outcomes: OutcomeStore,
+    /// Set only while the write that they are for is evaluated.
+    pub verdicts: Option<Arc<Verdicts>>,
     /// For the keys and rows of items.
     pub(crate) arena: Arena,
 }
@@ -84,6 +88,7 @@ impl<S: Snapshot> Txn<S> {
             saves_space: false,
             coverage: Coverage::default(),
             bytes: 0,
+            validation: Progress::default(),
         }
     }
 

@@ -55,10 +55,7 @@ impl<S: Snapshot> Txn<S> {
             }
             Err(error) => return Err(error),
         }
-        let outcomes = match write.has_patches() {
-            true => self.apply_and_mark(author, write, nonce)?,
-            false => self.apply(&author.grant, write)?,
-        };
+        let outcomes = self.apply_as(author, write, nonce)?;
         let version = (self.effect_count() > 0).then(|| self.version());
         let applied = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Applied(_)));
         let mut receipt = Receipt { position: self.position(), version, outcomes, entry: None };
@@ -68,6 +65,20 @@ impl<S: Snapshot> Txn<S> {
             return self.remember(&key, &outcome).and_then(|()| outcome.into_receipt());
         }
         Ok(receipt)
+    }
+
+    /// Evaluates a write that is not a repeat. `nonce` is that of its id, if it is a queued patch.
+    #[inline]
+    pub fn apply_as(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        nonce: Option<u64>,
+    ) -> Result<Vec<Outcome>> {
+        match write.has_patches() {
+            true => self.apply_and_mark(author, write, nonce),
+            false => self.apply(&author.grant, write),
+        }
     }
 
     /// Evaluates the operations of a write, in order.
@@ -139,6 +150,7 @@ impl<S: Snapshot> Txn<S> {
 
     fn apply_serial(&mut self, ns: &Namespace, op: &Op, stamp: Timestamp) -> Result<Outcome> {
         if let Op::DeleteRange(delete) = op {
+            self.validate_range(ns, (delete, stamp), None)?;
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
         let target = self.read_target(ns, op)?;
@@ -168,6 +180,7 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<Outcome> {
         if let Op::DeleteRange(delete) = op {
             check_stamp(ns, chosen, self.now())?;
+            self.validate_range(ns, (delete, stamp), None)?;
             return self.delete_range(ns, &delete.id, Fragment::of(ns, delete, stamp));
         }
         let target = known.map_or_else(|| self.read_target(ns, op), Ok)?;
@@ -208,7 +221,25 @@ impl<S: Snapshot> Txn<S> {
         self.check_upload_finished(&target.key, large)
     }
 
+    /// Changes an item, unless its namespace's schema or validator refuses that.
+    #[inline]
     pub(crate) fn replace(
+        &mut self,
+        ns: &Namespace,
+        id: &str,
+        target: Target,
+        new: Option<&Cell>,
+    ) -> Result<()> {
+        if ns.is_validated() {
+            let is_visible = |old: &&Cell| self.reader().is_visible(old, target.tombstone);
+            let before = target.old.as_ref().filter(is_visible);
+            self.validate_item((ns, id), &target.key, (before, new))?;
+        }
+        self.replace_validated(ns, id, target, new)
+    }
+
+    /// As [`Txn::replace`], for a change that has had its verdicts.
+    pub(crate) fn replace_validated(
         &mut self,
         ns: &Namespace,
         id: &str,

@@ -144,6 +144,8 @@ pub fn namespace(Namespace { name, mode, format, rules, horizon, .. }: &Namespac
         "format": format,
         "ttl": rules.ttl.map(format_duration),
         "policy": rules.policy,
+        "schema": rules.schema.as_ref().and_then(|it| it.as_str().parse::<Value>().ok()),
+        "validator": rules.validator,
         "max_future": format_duration(rules.max_future),
         "accept_window": rules.accept_window.map(format_duration),
         "purge_after": rules.purge_after.map(format_duration),

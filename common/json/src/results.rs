@@ -3,7 +3,7 @@
 use foreshore_model::item_json::{compact, write_bytes, write_field, write_item, write_json};
 use foreshore_model::{
     Aggregated, Call, CallResult, DeadLetter, Delayed, Format, Group, Hit, Item, Op, OutboxEntry,
-    Outcome, Receipt, Scheduled, SeriesEvent, Task, Value, json,
+    Outcome, Receipt, Scheduled, SeriesEvent, Task, Value, Violation, json,
 };
 use serde_json::json;
 
@@ -159,6 +159,15 @@ pub fn dead_letter(DeadLetter { number, id, time, cause, body }: &DeadLetter) ->
     write_field(&mut line, "time", time);
     write_field(&mut line, "cause", cause);
     [&line, &br#","body":"#[..], body, b"}"].concat()
+}
+
+pub fn violation(Violation { id, key, cause }: &Violation) -> Vec<u8> {
+    let mut line = br#"{"id":"#.to_vec();
+    write_json(&mut line, id);
+    write_bytes(&mut line, "key", key);
+    write_field(&mut line, "cause", cause);
+    line.push(b'}');
+    line
 }
 
 fn write_work(line: &mut Vec<u8>, call: Option<&Call>, ops: &[Op]) {

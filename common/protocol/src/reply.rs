@@ -11,7 +11,7 @@ use foreshore_model::verify::{RangeDigests, Verification};
 use foreshore_model::{
     Aggregated, CallResult, DeadLetter, Decided, DelayedPage, Error, Event, Found, IndexStatus,
     Item, LiveUpdate, MemberPage, MemberStatus, Namespace, OutboxEntry, Page, Position, Receipt,
-    Scheduled, SharedGrant, SinkStatus, Status, Timestamp,
+    Scheduled, SharedGrant, SinkStatus, Status, Timestamp, ViolationPage,
 };
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,7 @@ pub enum Reply {
     Position(Position),
     Namespace(Rare<Namespace>),
     Namespaces(Rare<Vec<Namespace>>),
+    Violations(Rare<ViolationPage>),
     Plugins(Rare<Vec<Plugin>>),
     Members(Rare<Vec<MemberStatus>>),
     MemberPage(Rare<MemberPage>),

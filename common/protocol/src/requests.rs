@@ -129,6 +129,17 @@ declare_requests! {
 
     // The catalog
 
+    /// One page of the items that break a schema: the one given, or else the namespace's own.
+    CheckSchema {
+        ns: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        schema: Option<model::Schema>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        resume: Option<model::PageToken>,
+    } -> Violations(model::ViolationPage)
+    where access: Access::Admin, retry: Harmless, route: ConfirmedLeader,
+          stream: Shared, kind: Kind::Other, reply_bytes: PAGE_BYTES;
+
     Namespace(name: String) -> Namespace(model::Namespace)
     where access: Access::Member, retry: Harmless, route: Replica,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;

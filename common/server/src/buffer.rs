@@ -1,12 +1,14 @@
 //! Buffered writes: checked and answered at once, and then written together from memory.
 //!
 //! Only writes that bring their own timestamps are taken, since those can be merged, reordered and
-//! repeated freely.
+//! repeated freely. One that a schema or a validator would take time over is written as usual, so that
+//! it gets its refusal and holds up no other.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_engine::validation::passes_quickly;
 use foreshore_engine::{is_queueable, prepare_to_queue};
 use foreshore_model::{Error, Op, Outcome, Priority, Receipt, Result, Write, limits};
 use foreshore_protocol::{Context, Reply, RequestKind};
@@ -51,10 +53,10 @@ impl<N: Node> Buffer<N> {
 
     pub(crate) fn accepts(&self, write: &Write) -> bool {
         let fits = |op: &Op| op.timestamp().is_some() && !matches!(op, Op::DeleteRange(_));
-        write.buffered
-            && write.stamps.is_empty()
-            && write.ops.iter().all(fits)
-            && is_queueable(self.node.view().catalog(), write)
+        write.buffered && write.stamps.is_empty() && write.ops.iter().all(fits) && {
+            let view = self.node.view();
+            is_queueable(view.catalog(), write) && passes_quickly(view.catalog(), write)
+        }
     }
 
     pub(crate) async fn push(
@@ -66,7 +68,7 @@ impl<N: Node> Buffer<N> {
             let (view, mut now) = (self.node.view(), self.node.now());
             let (reader, author) = (view.reader(now), &cx.caller.member);
             let held = view.held.as_deref();
-            (view.position(), prepare_to_queue((&reader, held), author, &mut write, &mut now)?)
+            (view.position(), prepare_to_queue((&reader, held), author, &mut write, &mut now, &[])?)
         };
         // The stamps have already broken any ties between operations of this write.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {

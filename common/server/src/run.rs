@@ -5,8 +5,9 @@
 //! the caller, a deadline, a place in the sequencer's queue and a wake-up. Each is still a commit of its
 //! own, and succeeds or fails alone. A call that would keep the others waiting leaves its run.
 
-use foreshore_model::{Call, Result, Write};
+use foreshore_model::{Call, Op, Result, Write};
 use foreshore_protocol::{Access, Context, Reply};
+use foreshore_state::Catalog;
 use tokio::time::Instant;
 
 use crate::{Attempt, Identity, Lane, Node, RequestContext, Service};
@@ -15,8 +16,20 @@ use crate::{Attempt, Identity, Lane, Node, RequestContext, Service};
 pub const RUN_WRITES: usize = 32;
 /// The same for calls, which take longer.
 pub(crate) const RUN_CALLS: usize = 16;
+/// A heavier write to a namespace with a schema is likely to be checked away from the sequencer.
+const QUICKLY_CHECKED_BYTES: usize = 4 << 10;
 
 impl Attempt {
+    /// Whether the write may have to wait to be validated, which the rest of a run must not.
+    pub(crate) fn is_slow_to_validate(write: &Write, catalog: &Catalog) -> bool {
+        let is_heavy = write.weight() > QUICKLY_CHECKED_BYTES;
+        let is_slow = |op: &Op| {
+            let ns = catalog.find_namespace(op.ns());
+            ns.is_some_and(|ns| ns.rules.validator.is_some() || is_heavy && ns.is_validated())
+        };
+        write.ops.iter().any(is_slow)
+    }
+
     /// Whether the write can be in a run. The others each have a caller or a lane of their own.
     pub fn joins_a_run(write: &Write, context: &Context) -> bool {
         context.via.is_empty() && !write.buffered && write.priority.is_foreground()

@@ -131,6 +131,8 @@ pub struct Catalog {
     clients: NameSet,
     /// The members whose newest token expires, by [`expiry_key`].
     expiring: NameSet,
+    /// How many namespaces have a schema or a validator.
+    validated: usize,
     /// The members that have each shared grant.
     sharers: Groups,
     /// The incarnations that may have range tombstones, in order. Reads of the others skip that lookup.
@@ -156,6 +158,12 @@ impl Catalog {
             }
         }
         Ok(catalog)
+    }
+
+    /// Whether any namespace has a schema or a validator.
+    #[inline]
+    pub fn has_validation(&self) -> bool {
+        self.validated > 0
     }
 
     /// Whether a change to this key must be passed to [`Catalog::observe`].
@@ -193,7 +201,14 @@ impl Catalog {
             (Entry::Member(name), _) => {
                 self.set_member(name, row.map(|row| entry.decode(row)).transpose()?);
             }
-            (Entry::Namespace(name), _) => set(&mut self.namespaces, name, entry, row)?,
+            (Entry::Namespace(name), _) => {
+                let count = |all: &ByName<Namespace>| {
+                    usize::from(all.get(name).is_some_and(|ns| ns.is_validated()))
+                };
+                let before = count(&self.namespaces);
+                set(&mut self.namespaces, name, entry, row)?;
+                self.validated = self.validated + count(&self.namespaces) - before;
+            }
             (Entry::Plugin(name), _) => set(&mut self.plugins, name, entry, row)?,
             (Entry::Sink(name), _) => set(&mut self.sinks, name, entry, row)?,
         }

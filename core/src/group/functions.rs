@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use foreshore_engine::{Plugins, Run};
-use foreshore_model::{Op, Result};
+use foreshore_model::{Op, Result, Write};
 use foreshore_server::{CallLimiter, processors};
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
 use tokio::time::{Instant, timeout_at};
@@ -20,6 +20,8 @@ const LOCKS_PER_CALL: usize = 16;
 pub(crate) struct Functions {
     pub plugins: Arc<Plugins>,
     pub limiter: CallLimiter,
+    /// For rehearsals of writes to validated namespaces.
+    pub validations: CallLimiter,
     /// A permit for each thread that may be running a run of short calls.
     pub run_threads: Arc<Semaphore>,
     locks: Box<[Mutex<()>]>,
@@ -38,6 +40,7 @@ impl Functions {
         Ok(Self {
             plugins: Arc::new(Plugins::new(dir)?),
             limiter: CallLimiter::default(),
+            validations: CallLimiter::default(),
             run_threads: Arc::new(Semaphore::new(
                 std::env::var("FSX_RUN_THREADS").map_or(processors(), |it| it.parse().unwrap()),
             )), // EXPERIMENT
@@ -46,15 +49,15 @@ impl Functions {
         })
     }
 
-    /// Takes the locks for what `run` writes. Returns false if it had to wait, since `run` is then
-    /// almost surely stale.
+    /// Takes the locks for the records of `write`. Returns false if it had to wait, since whatever was
+    /// read for that write is then almost surely stale.
     pub async fn lock<'a>(
         &'a self,
-        run: &Run,
+        write: &Write,
         held: &mut Held<'a>,
         deadline: Instant,
     ) -> Result<bool> {
-        let wanted = self.locks_for(run);
+        let wanted = self.locks_for(write);
         if wanted.iter().all(|index| held.indexes.contains(index)) {
             return Ok(true);
         }
@@ -78,7 +81,7 @@ impl Functions {
 
     /// Adds the locks for what `run` writes to `held`, if all of them are free.
     pub fn try_lock<'a>(&'a self, run: &Run, held: &mut Vec<MutexGuard<'a, ()>>) -> bool {
-        let (wanted, before) = (self.locks_for(run), held.len());
+        let (wanted, before) = (self.locks_for(run.write()), held.len());
         held.extend(wanted.iter().map_while(|index| self.locks[*index].try_lock().ok()));
         let has_all = held.len() == before + wanted.len();
         if !has_all {
@@ -88,9 +91,9 @@ impl Functions {
     }
 
     /// Their indexes, in order.
-    fn locks_for(&self, run: &Run) -> Vec<usize> {
+    fn locks_for(&self, write: &Write) -> Vec<usize> {
         let index = |op: &Op| self.hasher.hash_one((op.ns(), op.id())) as usize % LOCKS;
-        let mut wanted = Vec::from_iter(run.write().ops.iter().take(LOCKS_PER_CALL).map(index));
+        let mut wanted = Vec::from_iter(write.ops.iter().take(LOCKS_PER_CALL).map(index));
         wanted.sort_unstable();
         wanted.dedup();
         wanted

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore_edge_replica::CallToQueue;
 use foreshore_engine::IdempotencyKey;
 use foreshore_model::{
-    Call, CallOrigin, CallResult, ErrorKind, QueuedCall, ReadLevel, RequestId, Result, Write,
+    Call, CallOrigin, CallResult, ErrorKind, Grant, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
 use foreshore_protocol::{Reply, Request};
 use foreshore_server::{CallLimiter, Node, RequestContext};
@@ -107,6 +107,12 @@ impl EdgeNode {
                 Some((value, write)) => (value?, write),
                 None => (Bytes::new(), Write::new()),
             };
+        if self.must_validate(&write) {
+            // The function's own permissions have been checked.
+            let made = (Arc::new(write.clone()), Grant::everything());
+            let refusals = Box::pin(self.refusals(made, cx)).await;
+            refusals.iter().flatten().next().cloned().map_or(Ok(()), Err)?;
+        }
         let queued = QueuedCall { call: call.clone(), origin };
         Ok(Prepared::New(Arc::new(CallToQueue { queued, write, value })))
     }

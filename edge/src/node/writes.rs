@@ -47,7 +47,14 @@ impl EdgeNode {
             self.client.session().map_or(Ok(()), |upstream| upstream.check_takes_patches())?;
         }
         let write = Arc::new(write);
-        let enqueue = || self.writer.enqueue(cx.caller.clone(), write.clone());
+        let mut refusals = Arc::default();
+        if self.must_validate(&write) {
+            let made = (write.clone(), cx.caller.member.grant.clone());
+            refusals = Box::pin(self.refusals(made, &cx)).await;
+        }
+        let enqueue = || {
+            self.writer.enqueue_validated(cx.caller.clone(), write.clone(), Arc::clone(&refusals))
+        };
         let queued = self.enqueue_when_room(&cx, enqueue).await?;
         let Some(entry) = queued.entry.filter(|_| write.wait) else {
             return Ok(Reply::Receipt(queued));

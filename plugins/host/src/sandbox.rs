@@ -122,6 +122,10 @@ fn invalid_component(what: &str, cause: &wasmtime::Error) -> Error {
     Error::invalid(format!("{what}: {}", printable(&format!("{cause:#}"))))
 }
 
+/// A caller's own is held to [`limits::CALL_BYTES`]. A validator's has two values, with their vectors,
+/// and escapes may double each.
+const ARGUMENT: limits::Limit = limits::Limit { max: 5 * limits::CHUNK.max, ..limits::CALL_BYTES };
+
 /// The list of a plugin's functions is kept in the catalog, so it has to be small.
 const MAX_FUNCTIONS: usize = 256;
 
@@ -278,7 +282,7 @@ impl Component {
                 "plugin {plugin:?} has no function {function:?}; it has {known}"
             )));
         };
-        limits::CALL_BYTES.check(argument.len())?;
+        ARGUMENT.check(argument.len())?;
         let text =
             str::from_utf8(argument).map_err(|_| Error::invalid("the argument is not UTF-8"))?;
         Ok((name, text))

@@ -363,6 +363,12 @@ class Db(shared.Base):
         """Sets the rules that are given. None removes a rule."""
         self._request("alter_namespace", name, options=shared.rules(rules))
 
+    def check_schema(
+        self, ns: str, schema: takes.Schema | None = None, *, limit: int | None = None
+    ) -> list[dict[str, Any]]:
+        """The items that break `schema`, or else the namespace's own, each with the cause."""
+        return list(self._request("check_schema", ns, shared.schema_text(schema), limit))
+
     def drop_namespace(self, name: str) -> None:
         """Deletes a namespace and all its items."""
         self._request("drop_namespace", name)

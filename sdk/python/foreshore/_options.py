@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ._arguments import Duration, Key, Pairs, Time
 from ._tokens import Token
@@ -157,6 +157,9 @@ class When(TypedDict, total=False):
     jitter: Duration | None
 
 
+Schema = Mapping[str, Any] | bool | str
+
+
 class Rules(TypedDict, total=False):
     ttl: Duration | None
     retention: Duration | None
@@ -165,6 +168,8 @@ class Rules(TypedDict, total=False):
     max_future: Duration
     require_timestamp: bool
     policy: str | None
+    schema: Schema | None
+    validator: str | None
 
 
 class IndexOptions(TypedDict, total=False):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _arguments as arguments
-from . import _fork, _native, _tokens
+from . import _fork, _json, _native, _tokens
 from ._arguments import Duration, Folder, keywords
 from ._errors import InvalidError
 from ._operations import Op
@@ -76,7 +76,14 @@ def call(plugin: str, function: str, argument: Any, **options: Any) -> _native.F
 
 def rules(given: Mapping[str, Any]) -> dict[str, Any]:
     """None removes a rule, where for any other keyword it means absent."""
+    if "schema" in given:
+        given = {**given, "schema": schema_text(given["schema"])}
     return {name: "none" if it is None else it for name, it in given.items()}
+
+
+def schema_text(given: object) -> str | None:
+    """A JSON Schema is given as itself, or as its text."""
+    return given if given is None or isinstance(given, str) else _json.encode(given).decode()
 
 
 class Pages:

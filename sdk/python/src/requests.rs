@@ -67,6 +67,10 @@ requests! {
     alter_namespace(name: String; rules) => db.alter_namespace(&name, rules.rules()).await?;
     drop_namespace(name: String) => db.drop_namespace(&name).await?;
     indexes() => Vec::from_iter(db.indexes().await?.iter().map(reports::index));
+    check_schema(ns: String, schema: Option<String>, limit: Option<usize>) => {
+        let found = db.check_schema(&ns, schema.map(Into::into));
+        list(found.take(limit.unwrap_or(usize::MAX)), results::violation).await?
+    };
     create_index(ns: String, name: String; index) => db.administer(index.create(ns, name)?).await?;
     drop_index(ns: String, name: String) => db.drop_index(&ns, &name).await?;
     wait_for_indexes(ns: String) => db.wait_for_indexes(&ns, None, |_| {}).await?.len();

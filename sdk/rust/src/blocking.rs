@@ -166,6 +166,15 @@ impl Db {
         self.run(async |db| db.delay(task, delay).await)
     }
 
+    /// See [`Db::check_schema`](crate::Db::check_schema).
+    pub fn check_schema(
+        &self,
+        ns: &str,
+        schema: Option<crate::Schema>,
+    ) -> impl Iterator<Item = Result<crate::Violation>> + use<> {
+        self.iterate(self.inner.check_schema(ns, schema))
+    }
+
     /// See [`Db::status`](crate::Db::status).
     pub fn status(&self) -> Result<Status> {
         self.run(async |db| db.status().await)

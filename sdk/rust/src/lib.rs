@@ -38,6 +38,7 @@ mod sharing;
 mod sign_in;
 mod sinks;
 mod snapshot;
+mod validation;
 mod watch;
 
 pub use bytes::Bytes;

@@ -7,6 +7,7 @@ mod keywords;
 mod queries;
 mod run;
 mod speculative;
+mod validator;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ use foreshore_state::Reader;
 
 pub use self::run::Run;
 pub use self::speculative::SpeculativeRun;
+pub use self::validator::Validation;
 
 fn invocation(plugin: &Plugin, caller: &Member, call: &Call, time: Timestamp) -> Invocation {
     Invocation {

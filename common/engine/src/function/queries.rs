@@ -29,6 +29,13 @@ impl QueryReads {
         self.first_expiry = self.first_expiry.into_iter().chain(expires_at).min();
     }
 
+    /// Adds the reads of another call on the same view.
+    pub fn extend(&mut self, other: Self) {
+        self.ranges.extend(other.ranges);
+        self.add_expiry(other.first_expiry);
+        self.text_indexes.extend(other.text_indexes);
+    }
+
     /// Whether an answer may be different by now, even if nothing in the ranges has been written.
     pub fn is_outdated(&self, catalog: &Catalog, now: Timestamp) -> bool {
         self.first_expiry.is_some_and(|expiry| expiry <= now)

@@ -11,14 +11,15 @@ use foreshore_host::{Allowance, Invocation, Transaction};
 use foreshore_model::catalog::{Member, Plugin};
 use foreshore_model::commit::Effect;
 use foreshore_model::{
-    Aggregate, Aggregated, Call, CallOrigin, Error, Get, Hit, Item, Mode, Op, Page, Position,
-    Query, Result, Search, Timestamp, Version, Write,
+    Aggregate, Aggregated, Call, CallOrigin, Error, Get, Grant, Hit, Item, Mode, Op, Page,
+    Position, Query, Result, Search, Timestamp, Version, Write,
 };
 use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
 
 use super::queries::QueryReads;
 use super::{CallPermissions, invocation};
 use crate::prepare::check_op;
+use crate::validation::Source;
 use crate::{Plugins, Txn, assign_stamps};
 
 /// What one run of a function read, wrote and returned.
@@ -118,7 +119,8 @@ impl<S: Snapshot> Recorder<S> {
         let Self { view, now, txn, is_txn_behind, run } = self;
         let txn = txn.get_or_insert_with(|| {
             let (catalog, after) = (view.replica.catalog.clone(), view.position());
-            Box::new(Txn::new(view.clone(), catalog, after, Position::ORIGIN, *now))
+            let txn = Txn::new(view.clone(), catalog, after, Position::ORIGIN, *now);
+            Box::new(txn.with_verdicts_from(Source::Unneeded))
         });
         if let Some(op) = run.write.ops.last().filter(|_| std::mem::take(is_txn_behind)) {
             txn.apply(&run.permissions.grant, &Write::new().and(op.clone()))?;
@@ -132,7 +134,7 @@ impl<S: Snapshot> Recorder<S> {
     }
 }
 
-fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
+pub(super) fn merged(mut ranges: Vec<KeyRange>) -> Vec<KeyRange> {
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by(|a, b| a.start.cmp(&b.start));
     ranges.dedup_by(|next, last| {
@@ -178,47 +180,72 @@ impl Run {
     pub fn conflicts<'a, S: Snapshot>(
         &self,
         now: &Reader<S>,
-        mut effects_since: impl Iterator<Item = &'a Effect>,
+        effects_since: impl Iterator<Item = &'a Effect>,
     ) -> Result<bool> {
-        if *now.catalog.plugin(&self.deployed.name)? != self.deployed
-            || self.queries.is_outdated(now.catalog, now.now)
-        {
-            return Ok(true);
-        }
-        for (Get { ns, id, key }, version) in &self.items {
-            if now.get(now.catalog.namespace(ns)?, id, key)?.map(|item| item.version) != *version {
-                return Ok(true);
-            }
-        }
-        let ranges = &self.queries.ranges;
-        let first_past = |key| ranges.get(ranges.partition_point(|it| it.end <= key));
-        let touches = |effect: &'a Effect| match effect {
-            Effect::Item { key, .. } => first_past(key).is_some_and(|it| it.start <= key),
-            Effect::RangeDeleted { key, end, .. } => {
-                first_past(key).is_some_and(|it| it.start < end)
-            }
-            // A dropped namespace leaves no effect on its items.
-            Effect::Row { key, row } => row.is_none() && Table::Catalog.holds(key),
-            Effect::Member { .. } => false,
-        };
-        Ok(self.has_scanned() && effects_since.any(touches))
+        Ok(*now.catalog.plugin(&self.deployed.name)? != self.deployed
+            || has_changed((&self.items, &self.queries), now, effects_since)?)
+    }
+
+    pub(super) fn into_reads(self) -> (impl Iterator<Item = Get>, QueryReads) {
+        (self.items.into_iter().map(|(get, _)| get), self.queries)
     }
 
     /// Makes the run's writes in `txn`, which has no conflict with it.
     pub fn commit<S: Snapshot>(self, txn: &mut Txn<S>) -> Result<Bytes> {
-        let Self { mut write, permissions, queued_at, value, .. } = self;
-        // A queued call is stamped from the time it was made, or it would beat the writes queued
-        // after it. A range delete needs the present time, to hide all that the function saw.
-        let deletes_range = write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
-        if let Some(mut clock) = queued_at.filter(|_| !deletes_range) {
-            let mode = |op: &Op| txn.catalog().find_namespace(op.ns()).map(|ns| ns.mode);
-            let mut merged: Write =
-                write.ops.extract_if(.., |op| mode(op) == Some(Mode::Timestamp)).collect();
-            merged.stamps = assign_stamps(&txn.reader(), &merged, &mut clock)?;
-            txn.apply(&permissions.grant, &merged)?;
-        }
-        txn.apply(&permissions.grant, &write).map(|_| value)
+        let Self { write, permissions, queued_at, value, .. } = self;
+        apply_writes(txn, (write, &permissions.grant), queued_at).map(|()| value)
     }
+
+    /// What [`Run::commit`] will do, for [`Plugins::validate`].
+    pub fn rehearsal<S: Snapshot>(&self) -> impl FnOnce(&mut Txn<S>) -> Result<()> + Send + use<S> {
+        let (write, grant) = (self.write.clone(), self.permissions.grant.clone());
+        let queued_at = self.queued_at;
+        move |txn| apply_writes(txn, (write, &grant), queued_at)
+    }
+}
+
+/// Whether any of the items that were read by key, or by queries, is different `now`.
+pub(super) fn has_changed<'a, S: Snapshot>(
+    (items, queries): (&[(Get, Option<Version>)], &QueryReads),
+    now: &Reader<S>,
+    mut effects_since: impl Iterator<Item = &'a Effect>,
+) -> Result<bool> {
+    if queries.is_outdated(now.catalog, now.now) {
+        return Ok(true);
+    }
+    for (Get { ns, id, key }, version) in items {
+        if now.get(now.catalog.namespace(ns)?, id, key)?.map(|item| item.version) != *version {
+            return Ok(true);
+        }
+    }
+    let ranges = &queries.ranges;
+    let first_past = |key| ranges.get(ranges.partition_point(|it| it.end <= key));
+    let touches = |effect: &'a Effect| match effect {
+        Effect::Item { key, .. } => first_past(key).is_some_and(|it| it.start <= key),
+        Effect::RangeDeleted { key, end, .. } => first_past(key).is_some_and(|it| it.start < end),
+        // A dropped namespace leaves no effect on its items.
+        Effect::Row { key, row } => row.is_none() && Table::Catalog.holds(key),
+        Effect::Member { .. } => false,
+    };
+    Ok(!ranges.is_empty() && effects_since.any(touches))
+}
+
+fn apply_writes<S: Snapshot>(
+    txn: &mut Txn<S>,
+    (mut write, grant): (Write, &Grant),
+    queued_at: Option<Timestamp>,
+) -> Result<()> {
+    // A queued call is stamped from the time it was made, or it would beat the writes queued
+    // after it. A range delete needs the present time, to hide all that the function saw.
+    let deletes_range = write.ops.iter().any(|op| matches!(op, Op::DeleteRange(_)));
+    if let Some(mut clock) = queued_at.filter(|_| !deletes_range) {
+        let mode = |op: &Op| txn.catalog().find_namespace(op.ns()).map(|ns| ns.mode);
+        let mut merged: Write =
+            write.ops.extract_if(.., |op| mode(op) == Some(Mode::Timestamp)).collect();
+        merged.stamps = assign_stamps(&txn.reader(), &merged, &mut clock)?;
+        txn.apply(grant, &merged)?;
+    }
+    txn.apply(grant, &write).map(drop)
 }
 
 impl<S: Snapshot + Send + Sync + 'static> Transaction for Recorder<S> {

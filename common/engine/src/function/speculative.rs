@@ -40,12 +40,24 @@ impl Plugins {
         call: &Call,
         time: Timestamp,
     ) -> Result<Option<SpeculativeRun>> {
+        let pending = view.pending.clone();
+        self.run_over_pending((view, pending), (plugin, caller), call, time)
+    }
+
+    /// As [`Plugins::run_speculatively`], with other pending writes than the view's own.
+    pub fn run_over_pending<S: Snapshot + Send + Sync + 'static>(
+        &self,
+        (view, pending): (Arc<View<S>>, Pending),
+        (plugin, caller): (&Arc<Plugin>, &Member),
+        call: &Call,
+        time: Timestamp,
+    ) -> Result<Option<SpeculativeRun>> {
         if !view.holds(PLUGIN_NAMESPACE, &plugin_record(&plugin.name)) {
             return Ok(None);
         }
         let txn = SpeculativeTxn {
             view: view.clone(),
-            pending: view.pending.clone(),
+            pending,
             permissions: CallPermissions::new(plugin.clone(), caller),
             clock: time,
             write: Write::new(),

@@ -84,6 +84,13 @@ impl<S: Snapshot> Txn<S> {
         Ok(Outcome::Applied(stamp))
     }
 
+    /// Whether earlier deletes already hide all that this one would.
+    pub(crate) fn is_covered(&mut self, new: &Fragment) -> Result<bool> {
+        self.read_fragments(&new.items)?;
+        let least = self.coverage.least(&new.items);
+        Ok(matches!(least, Some((_, Cover::Deleted(least))) if least >= new.timestamp))
+    }
+
     /// The timestamp of the latest range delete over an item's key.
     pub(crate) fn tombstone_over(&self, ns: &Namespace, key: &Bytes) -> Result<Option<Timestamp>> {
         match self.coverage.get(key) {

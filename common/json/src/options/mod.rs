@@ -44,8 +44,8 @@ pub use grants::GrantFields;
 pub use issuers::KeyOptions;
 pub use members::MemberListOptions;
 pub use params::{
-    Description, Field, JsonText, Kind, Level, Lifetime, MODES, Options, Params, Size, Source,
-    TextFields, Time, TokenLifetime, by_name, one_of,
+    Description, Field, JsonText, Kind, Level, Lifetime, MODES, Options, Params, SchemaText, Size,
+    Source, TextFields, Time, TokenLifetime, by_name, one_of,
 };
 pub use requests::*;
 pub use row_filters::RowFilterOptions;

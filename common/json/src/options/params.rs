@@ -13,7 +13,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
     EdgeState, Error, Expiry, FieldPath, FilterParams, Format, GroupBy, MemberOrder, Metric, Mode,
-    Order, PageToken, Position, Result, Role, Scope, Select, TextIndex, Timestamp, Version,
+    Order, PageToken, Position, Result, Role, Schema, Scope, Select, TextIndex, Timestamp, Version,
 };
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
@@ -285,6 +285,40 @@ impl FromStr for Time {
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
         Ok(Self::Text(text.into()))
+    }
+}
+
+/// The text of a JSON Schema, or `none`. A JSON body may also have the schema itself.
+#[derive(Clone)]
+pub struct SchemaText(pub String);
+
+impl SchemaText {
+    pub fn schema(self) -> Option<Schema> {
+        (self.0 != "none").then(|| self.0.into())
+    }
+}
+
+impl FromStr for SchemaText {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(text.into()))
+    }
+}
+
+impl Field for Option<SchemaText> {
+    const KIND: Kind = Kind::Text;
+
+    fn read(params: &mut Params, name: &'static str) -> Result<Self> {
+        let is_json = matches!(params.source, Source::JsonBody);
+        params.one(name, |value| match is_json && value.starts_with(b"\"") {
+            true => from_json(&value).map(SchemaText),
+            false => String::from_utf8(value.into()).map(SchemaText).map_err(|it| it.to_string()),
+        })
+    }
+
+    fn is_given(&self) -> bool {
+        self.is_some()
     }
 }
 

@@ -9,7 +9,7 @@ use foreshore_model::{
     VectorIndex,
 };
 
-use super::params::{FORMATS, Lifetime, MODES, Size, TextFields, one_of};
+use super::params::{FORMATS, Lifetime, MODES, SchemaText, Size, TextFields, one_of};
 
 const LAPSE_AFTER: Duration = Duration::from_hours(1);
 
@@ -46,6 +46,12 @@ options! {
         /// The plugin that decides which items to keep, or `none`; `compact --dry-run` tries one first
         #[arg(value_name = "PLUGIN")]
         policy: Option<String>,
+        /// The JSON Schema that later values must fit, or `none`; `ns check` tries one first
+        #[arg(value_name = "JSON|@FILE")]
+        schema: Option<SchemaText>,
+        /// The function that may refuse a write, or `none`; without FUNCTION, it is `validate`
+        #[arg(value_name = "PLUGIN[:FUNCTION]")]
+        validator: Option<String>,
     }
 
     pub struct IndexOptions {
@@ -134,6 +140,8 @@ impl RuleOptions {
             self.retention.map(|age| Rule::Retention(age.0)),
             self.require_timestamp.map(Rule::RequireTimestamp),
             self.policy.map(|name| Rule::Policy(Some(name).filter(|name| name != "none"))),
+            self.schema.map(|text| Rule::Schema(text.schema())),
+            self.validator.map(|name| Rule::Validator(Some(name).filter(|name| name != "none"))),
         ];
         rules.into_iter().flatten().collect()
     }

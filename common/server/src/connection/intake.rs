@@ -120,8 +120,18 @@ impl<'a, N: Node> Intake<'a, N> {
         if matches!(&frame.request, Request::Write(it) if Attempt::joins_a_run(it, &frame.context))
             && takes_runs()
         {
-            let cost = |len| Some(request_cost(len));
-            return Ok(Incoming::Writes(self.take_run(frame, arrived, admitted, RUN_COST, cost)));
+            let views = self.connection.service.node.views();
+            let validating = Some(&views.borrow().replica.catalog)
+                .filter(|catalog| catalog.has_validation())
+                .cloned();
+            let joins = |next: &Request| match (&validating, next) {
+                (Some(catalog), Request::Write(it)) => !Attempt::is_slow_to_validate(it, catalog),
+                _ => true,
+            };
+            if joins(&frame.request) {
+                let cost = (RUN_COST, |len| Some(request_cost(len)));
+                return Ok(Incoming::Writes(self.take_run(frame, arrived, admitted, cost, joins)));
+            }
         }
         let reply_bytes = frame.request.rules().reply_bytes;
         let admitted = budget.grow(admitted, reply_bytes).await;
@@ -132,7 +142,7 @@ impl<'a, N: Node> Intake<'a, N> {
             && self.reader.has_frame()
             && takes_runs()
         {
-            let run = self.take_run(frame, arrived, admitted, usize::MAX, cost);
+            let run = self.take_run(frame, arrived, admitted, (usize::MAX, cost), |_| true);
             return Ok(Incoming::Calls(run, reply_bytes));
         }
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
@@ -192,14 +202,14 @@ impl<'a, N: Node> Intake<'a, N> {
 
     /// The run that starts with `first`. It takes only requests for which there is room at once, since
     /// a wait for them all would hold up those that could go ahead alone. `cost_of` a frame's length
-    /// is None if the frame is too long for a run.
+    /// is None if the frame is too long for a run. It ends at a request that `joins` turns down.
     fn take_run<T: RunMember>(
         &mut self,
         first: RequestFrame,
         arrived: Instant,
         admitted: Admitted,
-        most_cost: usize,
-        cost_of: impl Fn(usize) -> Option<usize>,
+        (most_cost, cost_of): (usize, impl Fn(usize) -> Option<usize>),
+        joins: impl Fn(&Request) -> bool,
     ) -> Run<T> {
         let (room, timeout_ms) = (admitted.room_beside().min(most_cost), first.timeout_ms);
         // Each frame that fits, with the cost of all up to it.
@@ -215,7 +225,9 @@ impl<'a, N: Node> Intake<'a, N> {
         run.add(first);
         // The frame that ends the run stays in the buffer, to be read again or refused.
         let joined = behind().take_while(|(body, _)| match decode_request(body) {
-            Ok(next) if next.timeout_ms.abs_diff(timeout_ms) <= timeout_ms / 32 => run.add(next),
+            Ok(next) if next.timeout_ms.abs_diff(timeout_ms) <= timeout_ms / 32 => {
+                joins(&next.request) && run.add(next)
+            }
             _ => false,
         });
         if joined.last().is_some_and(|(_, cost)| !run.admitted.try_extend(cost)) {

@@ -4,7 +4,8 @@
 //! runs a task also empties its slot, so it runs once, whichever core leads. The sequencer decides
 //! whether a task is due by that commit's own time, so none runs early.
 //!
-//! Due writes are run many to a job. Due calls run concurrently, so a slow one delays no other.
+//! Due writes are run many to a job, except those that must wait to be validated, which go to the
+//! [`Backlog`]. Due calls run concurrently, so a slow one delays no other.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,7 +13,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_engine::delayed::{self, Author, AuthorTag, List, Slot};
+use foreshore_engine::delayed::{self, Author, AuthorTag, List, Part, Slot};
+use foreshore_engine::validation::is_awaited;
 use foreshore_engine::{IdempotencyKey, packed};
 use foreshore_model::catalog::Member;
 use foreshore_model::user::User;
@@ -26,6 +28,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use super::backlog::Backlog;
 use super::leader::{Leader, OnDrop};
 use crate::group::raft::not_leading;
 use crate::group::requests::calls::PendingCall;
@@ -46,6 +49,8 @@ const CALLS_AT_ONCE: usize = 64;
 const AUTHOR_CALLS_AT_ONCE: usize = 16;
 /// How many calls that are due are kept in memory, waiting for a permit.
 const MAX_QUEUED_CALLS: usize = 1 << 16;
+/// The same for writes that wait to be validated.
+const MAX_BACKLOG: usize = 1 << 16;
 const PAUSE_IF_EARLY: Duration = Duration::from_millis(10);
 
 pub(crate) struct DelayedTasks {
@@ -66,8 +71,16 @@ impl DelayedTasks {
         let group = &self.group;
         let writes = async {
             let (mut from, mut added) = (Bytes::new(), self.added.subscribe());
+            let (backlog, mut queues) = (Backlog::default(), JoinSet::new());
             loop {
-                let next = fire_writes(&**group, &mut from).await;
+                let next = fire_writes(&**group, &mut from, &backlog).await;
+                while queues.try_join_next().is_some() {}
+                for ns in backlog.take_new() {
+                    queues.spawn(run_queue(group.clone(), backlog.clone(), ns));
+                }
+                while backlog.count() >= MAX_BACKLOG {
+                    sleep(PAUSE_IF_EARLY).await;
+                }
                 sleep_until_due(group, next, &mut added).await;
             }
         };
@@ -106,6 +119,10 @@ impl DelayedTasks {
 
     pub async fn delay(&self, task: Task, delay: Delay, cx: RequestContext) -> Result<Scheduled> {
         self.group.check_disk_space()?;
+        // A repeat gets its first answer, whatever has become of the schema.
+        if let (Task::Write(write), false) = (&task, cx.context.repeat) {
+            self.group.check_puts(&cx.caller.member, write, cx.deadline).await?;
+        }
         let (own, caller) = (self.group.member().clone(), cx.caller);
         let kept = self.group.submit(cx.lane, cx.deadline, move |sequencer| {
             let catalog = sequencer.reader().catalog;
@@ -193,7 +210,13 @@ struct Due {
     seen_through: Bytes,
 }
 
-async fn scan_due<L: Leader>(leader: &L, list: List, from: Bytes, most: usize) -> Result<Due> {
+/// It passes over the slots in `taken`.
+async fn scan_due<L: Leader>(
+    leader: &L,
+    list: List,
+    (from, most): (Bytes, usize),
+    taken: Backlog,
+) -> Result<Due> {
     let now = leader.clock();
     let found = leader.read(move |view| {
         let (mut slots, now) = (Vec::new(), now.max(view.replica.time));
@@ -204,7 +227,9 @@ async fn scan_due<L: Leader>(leader: &L, list: List, from: Bytes, most: usize) -
                 (next, seen_through) = (slot.due(), seen_through.min(slot.0));
                 break;
             }
-            slots.push((slot, tag));
+            if !taken.has(&slot) {
+                slots.push((slot, tag));
+            }
         }
         Ok(Due { slots, next, seen_through })
     });
@@ -226,12 +251,17 @@ fn log_failure(error: &Error) {
 
 /// Runs some of the writes that are due. Returns when it is worth looking again. It moves `from` on
 /// past the rows that have been deleted.
-pub async fn fire_writes<L: Leader>(leader: &L, from: &mut Bytes) -> Result<Timestamp> {
+pub async fn fire_writes<L: Leader>(
+    leader: &L,
+    from: &mut Bytes,
+    backlog: &Backlog,
+) -> Result<Timestamp> {
     let Due { slots, next, seen_through } =
-        scan_due(leader, List::Writes, from.clone(), JOB_WRITES).await?;
+        scan_due(leader, List::Writes, (from.clone(), JOB_WRITES), backlog.clone()).await?;
     *from = seen_through;
     let Some((first, _)) = slots.first() else { return Ok(next) };
     *from = first.0.clone().min(from.clone());
+    let backlog = backlog.clone();
     leader
         .commit(Lane::Heavy, move |sequencer| {
             let most = sequencer.open_bytes() + JOB_BYTES;
@@ -239,11 +269,86 @@ pub async fn fire_writes<L: Leader>(leader: &L, from: &mut Bytes) -> Result<Time
                 if sequencer.open_bytes() >= most {
                     return Ok(Timestamp::MIN);
                 }
-                fire_write(sequencer, slot)?;
+                fire_or_queue(sequencer, slot, &backlog)?;
             }
             Ok(Timestamp::MIN)
         })
         .await
+}
+
+/// Runs a write, unless it must wait to be validated, or an earlier one to its namespace does.
+fn fire_or_queue<S: Snapshot>(
+    sequencer: &mut Sequencer<S>,
+    slot: &Slot,
+    backlog: &Backlog,
+) -> Result<()> {
+    let namespaces = |sequencer: &Sequencer<S>| {
+        sequencer.due_task(slot).map(|part| part.map(|it| it.incarnations).unwrap_or_default())
+    };
+    if backlog.count() > 0
+        && let Some(ns) = namespaces(sequencer)?.keys().find(|ns| backlog.has_queue(ns))
+    {
+        backlog.push(ns, slot);
+        return Ok(());
+    }
+    match fire_write(sequencer, slot) {
+        Err(error) if is_awaited(&error) => {
+            let catalog = sequencer.reader().catalog;
+            let is_validated =
+                |ns: &String| catalog.find_namespace(ns).is_some_and(|ns| ns.is_validated());
+            let ns = namespaces(sequencer)?.into_keys().find(is_validated);
+            backlog.push(&ns.unwrap_or_default(), slot);
+            Ok(())
+        }
+        other => other,
+    }
+}
+
+/// Runs the writes in one queue of the backlog, until it is empty.
+async fn run_queue(group: Arc<Group>, backlog: Backlog, ns: String) {
+    let mut done = 0;
+    loop {
+        let slots = backlog.advance(&ns, done, JOB_WRITES);
+        let Some(first) = slots.first().cloned() else { return };
+        let fired = match fire_until_awaited(&group, slots).await {
+            Ok(0) => fire_validated(&group, first).await.map(|()| 1),
+            other => other,
+        };
+        done = fired.inspect_err(log_failure).unwrap_or(0);
+        if done == 0 {
+            sleep(LONGEST_SLEEP).await;
+        }
+    }
+}
+
+/// Returns how many of the first slots it has dealt with.
+async fn fire_until_awaited(group: &Group, slots: Vec<Slot>) -> Result<usize> {
+    let firing = group.submit(Lane::Heavy, Instant::now() + INTERNAL_TIMEOUT, move |sequencer| {
+        let most = sequencer.open_bytes() + JOB_BYTES;
+        for (done, slot) in slots.iter().enumerate() {
+            if sequencer.open_bytes() >= most {
+                return Ok(done);
+            }
+            match fire_write(sequencer, slot) {
+                Err(error) if is_awaited(&error) => return Ok(done),
+                other => other?,
+            }
+        }
+        Ok(slots.len())
+    });
+    firing.await
+}
+
+async fn fire_validated(group: &Group, slot: Slot) -> Result<()> {
+    let wanted = slot.clone();
+    let part = group.read(move |view| wanted.part(&view)).await?;
+    let Some(Part { author, task: Task::Write(write), .. }) = part else { return Ok(()) };
+    let author = current_author(&author, group.view().catalog())?;
+    let class = (Lane::Heavy, Instant::now() + INTERNAL_TIMEOUT);
+    let firing = group.commit_validated((author, Arc::new(write), None), class, move |sequencer| {
+        fire_write(sequencer, &slot)
+    });
+    firing.await
 }
 
 fn fire_write<S: Snapshot>(sequencer: &mut Sequencer<S>, slot: &Slot) -> Result<()> {
@@ -323,18 +428,17 @@ async fn run_due_calls(group: &Arc<Group>, mut added: watch::Receiver<()>) {
             sleep(PAUSE_IF_EARLY).await;
             continue;
         }
-        let next =
-            scan_due(&**group, List::Calls, from.clone(), MAX_QUEUED_CALLS).await.map(|due| {
-                for (slot, tag) in due.slots.into_iter().filter(|it| queued.insert(it.0.clone())) {
-                    let known = authors.get(&tag).and_then(Weak::upgrade);
-                    let own =
-                        known.unwrap_or_else(|| Arc::new(Semaphore::new(AUTHOR_CALLS_AT_ONCE)));
-                    authors.insert(tag, Arc::downgrade(&own));
-                    calls.spawn(run_call(group.clone(), slot, [own, permits.clone()]));
-                }
-                from = due.seen_through;
-                due.next
-            });
+        let page = (from.clone(), MAX_QUEUED_CALLS);
+        let next = scan_due(&**group, List::Calls, page, Backlog::default()).await.map(|due| {
+            for (slot, tag) in due.slots.into_iter().filter(|it| queued.insert(it.0.clone())) {
+                let known = authors.get(&tag).and_then(Weak::upgrade);
+                let own = known.unwrap_or_else(|| Arc::new(Semaphore::new(AUTHOR_CALLS_AT_ONCE)));
+                authors.insert(tag, Arc::downgrade(&own));
+                calls.spawn(run_call(group.clone(), slot, [own, permits.clone()]));
+            }
+            from = due.seen_through;
+            due.next
+        });
         sleep_until_due(group, next, &mut added).await;
     }
 }

@@ -4,6 +4,7 @@
 //! started when this core takes the lead, and dropped at any point when it loses it. So all progress
 //! that matters is committed, and the next leader resumes from the state.
 
+pub(crate) mod backlog;
 pub(crate) mod delayed;
 pub(crate) mod issuers;
 pub(crate) mod leader;

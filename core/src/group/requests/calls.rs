@@ -11,6 +11,7 @@
 use std::sync::Arc;
 
 use foreshore_engine::delayed::Slot;
+use foreshore_engine::validation::is_awaited;
 use foreshore_engine::{IdempotencyKey, Run};
 use foreshore_model::catalog::Member;
 use foreshore_model::{Call, CallOrigin, CallResult, Error, ErrorKind, Priority, Result};
@@ -78,7 +79,9 @@ impl Group {
         let job = self.submit_costing((cx.lane, cost, indexes.len()), cx.deadline, |sequencer| {
             let full = sequencer.open_bytes() + JOB_BYTES;
             let commit = |(pending, run): (PendingCall, _)| match sequencer.open_bytes() < full {
-                true => pending.commit(run, sequencer).unwrap_or_else(|error| Some(Err(error))),
+                true => pending
+                    .commit(run, sequencer)
+                    .unwrap_or_else(|error| (!is_awaited(&error)).then_some(Err(error))),
                 false => None,
             };
             Ok(Vec::from_iter(to_commit.into_iter().map(commit)))
@@ -127,7 +130,9 @@ impl Group {
         deadline: Instant,
     ) -> Result<CallOutcome> {
         let (pending, mut held) = (Arc::new(pending), Held::default());
+        let mut needs_verdicts = false;
         loop {
+            let mut validation = None;
             let call = (&pending.call, pending.origin.as_ref());
             let inline = self.plugins().run_inline(self.view(), &pending.caller, call, self.now());
             let run = match inline {
@@ -138,15 +143,25 @@ impl Group {
                 if let Some(result) = self.outcome_without_commit(&pending, run)? {
                     return Ok(Ok(result));
                 }
-                if !self.functions().lock(run, &mut held, deadline).await? {
+                if needs_verdicts {
+                    let write = (&pending.caller, run.write());
+                    let validating = Box::pin(self.validate(write, deadline, run.rehearsal()));
+                    validation = Some(Box::new(validating.await?));
+                }
+                if !self.functions().lock(run.write(), &mut held, deadline).await? {
                     continue;
                 }
             }
-            let (class, pending) = ((lane, pending.cost_to_commit(&run), 1), pending.clone());
-            let committed = self
-                .submit_costing(class, deadline, move |sequencer| pending.commit(run, sequencer));
-            if let Some(outcome) = committed.await? {
-                return Ok(outcome);
+            let cost = if needs_verdicts { Cost::Blocking } else { pending.cost_to_commit(&run) };
+            let pending = pending.clone();
+            let committed = self.submit_costing((lane, cost, 1), deadline, move |sequencer| {
+                sequencer.validated(validation.as_deref(), |it| pending.commit(run, it))
+            });
+            match committed.await {
+                Ok(Some(outcome)) => return Ok(outcome),
+                Ok(None) => {}
+                Err(error) if is_awaited(&error) => needs_verdicts = true,
+                Err(error) => return Err(error),
             }
         }
     }

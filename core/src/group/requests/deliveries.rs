@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_engine::validation::is_awaited;
 use foreshore_engine::{IdempotencyKey, StoredOutcome};
 use foreshore_model::catalog::Member;
 use foreshore_model::{
@@ -49,6 +50,11 @@ impl QueuedWrite {
             Work::Call(_) => return None,
         };
         Some(Self { via, incarnations, write, id })
+    }
+
+    /// As [`Txn::apply_as`](foreshore_engine::Txn::apply_as) takes it.
+    pub fn nonce(&self) -> Option<u64> {
+        if let Some(RequestId::Queued { nonce, .. }) = self.id { Some(nonce) } else { None }
     }
 }
 
@@ -100,7 +106,7 @@ impl Group {
         Ok(decisions)
     }
 
-    /// One job, so that none commits without those before it. It may leave the last undecided.
+    /// Decides them in order, and may leave the last undecided.
     async fn decide_writes(
         &self,
         writes: Vec<QueuedWrite>,
@@ -108,20 +114,70 @@ impl Group {
     ) -> Result<Vec<Decision>> {
         writes.iter().try_for_each(|it| self.check_disk_space_for(&it.write))?;
         let is_urgent = writes.iter().any(|it| it.write.priority.is_foreground());
-        let (own, edge) = (self.member().clone(), cx.caller.clone());
         let lane = if is_urgent { Lane::Heavy } else { Lane::Background };
+        let (started, writes) = (Instant::now(), Arc::new(writes));
+        let (mut decisions, mut is_waiting) = self.submit_writes((&writes, 0), lane, cx).await?;
+        while is_waiting && (decisions.is_empty() || started.elapsed() < ANSWER_WITHIN) {
+            match self.decide_validated((&writes, decisions.len()), lane, cx).await {
+                Ok(decision) => decisions.push(decision),
+                Err(error) if decisions.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+            if decisions.len() == writes.len() {
+                break;
+            }
+            let next = self.submit_writes((&writes, decisions.len()), lane, cx).await;
+            let more;
+            (more, is_waiting) = next.unwrap_or_default();
+            decisions.extend(more);
+        }
+        Ok(decisions)
+    }
+
+    /// One job for the writes from `first` on, so that none commits without those before it. It also
+    /// says whether it stopped at one that awaits validation.
+    async fn submit_writes(
+        &self,
+        (writes, first): (&Arc<Vec<QueuedWrite>>, usize),
+        lane: Lane,
+        cx: &RequestContext,
+    ) -> Result<(Vec<Decision>, bool)> {
+        let (own, edge, writes) = (self.member().clone(), cx.caller.clone(), writes.clone());
         let evaluated = self.submit(lane, cx.deadline, move |sequencer| {
+            let writes = &writes[first..];
             writes.iter().try_for_each(|it| sequencer.check_disk_space_for(&it.write))?;
             let (most, mut decisions) = (sequencer.open_bytes() + JOB_BYTES, Vec::new());
             for write in writes {
-                decisions.push(decide_write(sequencer, (&own, &edge), write)?);
+                match decide_write(sequencer, (&own, &edge), write) {
+                    Err(error) if is_awaited(&error) => return Ok((decisions, true)),
+                    decision => decisions.push(decision?),
+                }
                 if sequencer.open_bytes() >= most {
                     break;
                 }
             }
-            Ok(decisions)
+            Ok((decisions, false))
         });
         evaluated.await
+    }
+
+    async fn decide_validated(
+        &self,
+        (writes, at): (&Arc<Vec<QueuedWrite>>, usize),
+        lane: Lane,
+        cx: &RequestContext,
+    ) -> Result<Decision> {
+        let (own, edge, writes) = (self.member().clone(), cx.caller.clone(), writes.clone());
+        let queued = &writes[at];
+        // If the author has just gone, the next delivery is rejected for that.
+        let author = edge.on_behalf_of(&queued.via, &own, self.view().catalog());
+        let author = author.map_err(|gone| Error::unavailable(gone.message()))?.member;
+        let rehearsed = (author, Arc::new(queued.write.clone()), queued.nonce());
+        let committing = self.commit_validated(rehearsed, (lane, cx.deadline), move |sequencer| {
+            sequencer.check_disk_space_for(&writes[at].write)?;
+            decide_write(sequencer, (&own, &edge), &writes[at])
+        });
+        committing.await
     }
 
     async fn decide_call(
@@ -149,19 +205,19 @@ impl Group {
 pub fn decide_write<S: Snapshot>(
     sequencer: &mut Sequencer<S>,
     (own, edge): (&Member, &Caller),
-    QueuedWrite { via, incarnations, write, id }: QueuedWrite,
+    QueuedWrite { via, incarnations, write, id }: &QueuedWrite,
 ) -> Result<Decision> {
-    let author = edge.on_behalf_of(&via, own, sequencer.reader().catalog).and_then(|author| {
-        check_incarnations(&incarnations, &author.member.grant, sequencer.reader().catalog)?;
+    let author = edge.on_behalf_of(via, own, sequencer.reader().catalog).and_then(|author| {
+        check_incarnations(incarnations, &author.member.grant, sequencer.reader().catalog)?;
         write.validate().map(|()| author.member)
     });
     let decision = match id {
-        Some(id) => decide_patch(sequencer, (&edge.member, author), &write, &id),
-        None => author.and_then(|author| sequencer.write(&author, &write, (None, false))),
+        Some(id) => decide_patch(sequencer, (&edge.member, author), write, id),
+        None => author.and_then(|author| sequencer.write(&author, write, (None, false))),
     };
     match decision {
-        // A fault of the core's is no reason to reject the write.
-        Err(error) if error.kind() == ErrorKind::Internal => Err(error),
+        // A fault of the core's is no reason to reject the write, and nor is a missing verdict.
+        Err(error) if error.kind() == ErrorKind::Internal || is_awaited(&error) => Err(error),
         decision => Ok(decision.map(Decided::Write)),
     }
 }
@@ -185,7 +241,7 @@ fn decide_patch<S: Snapshot>(
     });
     // With no room for an outcome, the rejection cannot say that the patch will never be applied.
     outcome.map_err(|error| match error.kind() {
-        ErrorKind::Unavailable => Error::outcome_unknown(error.message()),
+        ErrorKind::Unavailable if !is_awaited(&error) => Error::outcome_unknown(error.message()),
         _ => error,
     })
 }

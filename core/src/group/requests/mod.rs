@@ -9,4 +9,5 @@ pub(crate) mod deliveries;
 mod members;
 mod shared_grants;
 mod tokens;
+mod validation;
 pub(crate) mod writes;

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::check_upload;
+use foreshore_engine::validation::is_awaited;
 use foreshore_model::catalog::Member;
 use foreshore_model::{LargeValue, Op, Position, Priority, Receipt, Result, Timestamp, Write};
 use foreshore_protocol::ChunkId;
 use foreshore_server::{Attempt, RequestContext, blocking};
 use foreshore_state::Snapshot;
+use futures::future::join_all;
 
 use crate::group::Group;
 use crate::group::disk_budget::stores_data;
@@ -81,7 +83,49 @@ impl Group {
                 Err(error) => blanks.zip(repeat(error)).for_each(|(it, why)| *it = Some(Err(why))),
             }
         }
-        replies.into_iter().map(|reply| reply.expect("none is left blank")).collect()
+        let replies = replies.into_iter().map(|reply| reply.expect("none is left blank"));
+        let replies = Vec::from_iter(replies);
+        if !replies.iter().any(|reply| reply.as_ref().is_err_and(is_awaited)) {
+            return replies;
+        }
+        Box::pin(self.commit_awaited(run, replies, cx)).await
+    }
+
+    /// Validates and commits each write of a run whose reply says that it awaits that.
+    async fn commit_awaited(
+        &self,
+        run: &[Attempt],
+        replies: Vec<Result<Receipt>>,
+        cx: &RequestContext,
+    ) -> Vec<Result<Receipt>> {
+        let mut all = Vec::with_capacity(run.len());
+        for (attempt, reply) in run.iter().zip(replies) {
+            all.push(self.commit_if_awaited(attempt, reply, cx));
+        }
+        join_all(all).await
+    }
+
+    async fn commit_if_awaited(
+        &self,
+        attempt: &Attempt,
+        reply: Result<Receipt>,
+        cx: &RequestContext,
+    ) -> Result<Receipt> {
+        if !reply.as_ref().is_err_and(is_awaited) {
+            return reply;
+        }
+        let (own, caller) = (self.member().clone(), cx.caller.clone());
+        let author = caller.current_member(&own, self.view().catalog())?;
+        let (write, context) =
+            (Arc::new(attempt.write.clone()), (attempt.heard, attempt.is_repeat));
+        let rehearsed = (author, write.clone(), None);
+        let committing =
+            self.commit_validated(rehearsed, (cx.lane, cx.deadline), move |sequencer| {
+                let author = caller.current_member(&own, sequencer.reader().catalog)?;
+                sequencer.check_disk_space_for(&write)?;
+                sequencer.write(&author, &write, context)
+            });
+        committing.await
     }
 
     /// One job for the writes at `indexes`. See [`decide_run`].

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_engine::delayed::{Part, Slot};
-use foreshore_engine::{IdempotencyKey, StoredOutcome, Sweeper, Txn, Workspace};
+use foreshore_engine::{IdempotencyKey, StoredOutcome, Sweeper, Txn, Validation, Workspace};
 use foreshore_model::catalog::Member;
 use foreshore_model::commit::{Batch, Commit, Effect};
 use foreshore_model::{
@@ -123,6 +123,27 @@ impl<S: Snapshot> Sequencer<S> {
             self.append(commit);
         }
         Ok(value)
+    }
+
+    /// Runs `work`, which evaluates the one write that `validation` is for. That gets the verdicts only
+    /// if all that the validators read is still the same.
+    pub fn validated<T>(
+        &mut self,
+        validation: Option<&Validation>,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(validation) = validation {
+            let since = match validation.has_scanned() {
+                true => self.effects_since(validation.position)?,
+                false => Some(Vec::new()),
+            };
+            if !since.map_or(Ok(true), |since| validation.conflicts(&self.reader(), &since))? {
+                self.workspace.verdicts = Some(validation.verdicts.clone());
+            }
+        }
+        let result = work(self);
+        self.workspace.verdicts = None;
+        result
     }
 
     /// A hint that these operations are about to be evaluated.

@@ -56,6 +56,18 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         write: &Write,
         random: impl FnOnce() -> u64,
     ) -> Result<Option<Receipt>> {
+        self.enqueue_validated(author, via, (write, &[]), random)
+    }
+
+    /// As [`EdgeReplica::enqueue`], with the reason why each operation is refused, if a schema or a
+    /// validator has. A repeat gets its first answer all the same.
+    pub fn enqueue_validated(
+        &mut self,
+        author: &Member,
+        via: &[String],
+        (write, refusals): (&Write, &[Option<Error>]),
+        random: impl FnOnce() -> u64,
+    ) -> Result<Option<Receipt>> {
         self.refresh_patches();
         let (view, now) = (self.view(), self.time.now);
         let idempotency = IdempotencyKey::for_write(&author.name, write, view.catalog());
@@ -70,7 +82,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let reader = view.reader(now);
         let clock = self.stamp_clock(reader.now);
         let held = view.held.as_deref();
-        let outcomes = prepare_to_queue((&reader, held), author, &mut queued.write, clock)?;
+        let outcomes =
+            prepare_to_queue((&reader, held), author, &mut queued.write, clock, refusals)?;
         queued.identify(reader.now, random);
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };

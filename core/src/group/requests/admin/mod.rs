@@ -8,11 +8,12 @@ pub(crate) mod sinks;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_engine::validation::schemas;
 use foreshore_engine::{IdempotencyKey, Txn};
 use foreshore_model::admin::{Admin, NewNamespace, NewToken, ReplaceToken};
 use foreshore_model::catalog::{Cluster, Plugin};
 use foreshore_model::{Error, Namespace, Position, Priority, RequestId, Result, Rule, limits};
-use foreshore_server::RequestContext;
+use foreshore_server::{RequestContext, blocking};
 use foreshore_state::{Entry, Snapshot};
 
 use super::{members, shared_grants, tokens};
@@ -26,6 +27,11 @@ impl Group {
         cx: RequestContext,
     ) -> Result<Position> {
         let checked = match &change {
+            Admin::CreateNamespace(NewNamespace { rules, .. })
+            | Admin::AlterNamespace { rules, .. } => {
+                compile_schemas(rules.clone()).await?;
+                None
+            }
             Admin::Deploy { name, component, settings } => {
                 Some(self.check_plugin(name.clone(), component.clone(), settings.clone()).await?)
             }
@@ -47,6 +53,16 @@ impl Group {
         });
         Ok(evaluated.await?.position)
     }
+}
+
+/// So that a schema that cannot be used is refused now, and not at the first write.
+async fn compile_schemas(rules: Vec<Rule>) -> Result<()> {
+    for rule in rules {
+        if let Rule::Schema(Some(schema)) = rule {
+            blocking(move || schemas::compile(&schema)).await?;
+        }
+    }
+    Ok(())
 }
 
 /// `checked` is the plugin that a deploy brings.
@@ -117,5 +133,6 @@ pub(crate) fn create_namespace(txn: &mut Txn<impl Snapshot>, new: NewNamespace) 
 fn set_rules(txn: &mut Txn<impl Snapshot>, mut ns: Namespace, rules: Vec<Rule>) -> Result<()> {
     rules.into_iter().try_for_each(|rule| ns.set(rule))?;
     ns.rules.policy.iter().try_for_each(|policy| plugins::check_policy(txn.catalog(), policy))?;
+    plugins::check_validator(txn.catalog(), &ns)?;
     txn.set_namespace(ns)
 }

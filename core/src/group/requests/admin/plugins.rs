@@ -94,6 +94,36 @@ pub(crate) fn check_policy(catalog: &Catalog, name: &str) -> Result<()> {
     catalog.plugin(name)?.check_kind(PluginKind::Policy)
 }
 
+/// Refuses a namespace whose validator is not a function of a deployed plugin.
+pub(super) fn check_validator(catalog: &Catalog, ns: &Namespace) -> Result<()> {
+    let Some((name, function)) = ns.validator() else { return Ok(()) };
+    let plugin = catalog.plugin(name)?;
+    plugin.check_kind(PluginKind::Function)?;
+    if plugin.functions.iter().any(|it| it == function) {
+        return Ok(());
+    }
+    Err(Error::not_found(format!(
+        "plugin {name:?} has no function {function:?}; it has {}, and `{name}:FUNCTION` names one",
+        plugin.functions.join(", ")
+    )))
+}
+
+/// Refuses to leave a namespace without its validator. `new` is what plugin `name` is to become.
+fn check_keeps_validators(catalog: &Catalog, name: &str, new: Option<&Plugin>) -> Result<()> {
+    for ns in catalog.namespaces.values() {
+        if let Some((_, function)) = ns.validator().filter(|(plugin, _)| *plugin == name)
+            && new.is_none_or(|new| new.functions.iter().all(|it| it != function))
+        {
+            return Err(Error::condition_failed(format!(
+                "function {function:?} of plugin {name:?} is in use as the validator of {0:?}; first \
+                 lift it, as with `ns alter {0} --validator none`",
+                ns.name
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn replace(txn: &mut Txn<impl Snapshot>, name: &str, new: Option<Plugin>) -> Result<()> {
     let catalog = txn.catalog().clone();
     let old = catalog.plugins.get(name).map(Arc::as_ref);
@@ -103,6 +133,7 @@ fn replace(txn: &mut Txn<impl Snapshot>, name: &str, new: Option<Plugin>) -> Res
     if new.as_ref().is_none_or(|new| new.kind != PluginKind::Metric) {
         super::indexes::check_unused(&catalog, name)?;
     }
+    check_keeps_validators(&catalog, name, new.as_ref())?;
     let is_user = |ns: &&Arc<Namespace>| ns.rules.policy.as_deref() == Some(name);
     let users: Vec<_> = catalog.namespaces.values().filter(is_user).collect();
     if let [user, ..] = users[..]
