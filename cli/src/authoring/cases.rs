@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use foreshore::limits::Limit;
 use foreshore::units::{parse_duration, parse_time};
-use foreshore::{Error, Format, Mode, Result, Scopes, TextIndex, Timestamp};
+use foreshore::{
+    Delete, Error, Format, Mode, Op, Patch, Put, Result, Scopes, TextIndex, Timestamp, Write,
+};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -48,6 +50,10 @@ pub struct NamespaceSetup {
     /// No other kind of index changes what a function reads.
     #[serde(deserialize_with = "text_indexes")]
     pub text_indexes: Vec<TextIndex>,
+    /// This and the validator hold for a case's own writes, and not for the items that it is given.
+    pub schema: Option<Json>,
+    /// One of the plugin's functions.
+    pub validator: Option<String>,
 }
 
 /// A table from each index's name to what `index create` takes.
@@ -81,9 +87,19 @@ pub struct Case {
 }
 
 pub enum Action {
-    Call { function: String, argument: String },
-    Compact { ns: String },
-    Measure { from: Vec<f32>, to: Vec<f32> },
+    Call {
+        function: String,
+        argument: String,
+    },
+    Compact {
+        ns: String,
+    },
+    /// For a validator to refuse or to let through.
+    Write(Write),
+    Measure {
+        from: Vec<f32>,
+        to: Vec<f32>,
+    },
 }
 
 pub enum ExpectedOutcome {
@@ -117,6 +133,32 @@ pub struct ExpectedItem {
     pub value: String,
 }
 
+/// One operation of a case's write: a put if it has a `value`, or else a `patch` or a `delete`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenOp {
+    ns: String,
+    id: String,
+    #[serde(default)]
+    key: String,
+    value: Option<String>,
+    patch: Option<Json>,
+    #[serde(default)]
+    delete: bool,
+}
+
+impl WrittenOp {
+    fn into_op(self) -> Option<Op> {
+        let Self { ns, id, key, value, patch, delete } = self;
+        match (value, patch, delete) {
+            (Some(value), None, false) => Some(Put::new(ns, id, value).key(key).into()),
+            (None, Some(Json(json)), false) => Some(Patch::new(ns, id).key(key).merge(json).into()),
+            (None, None, true) => Some(Delete::new(ns, id).key(key).into()),
+            _ => None,
+        }
+    }
+}
+
 /// Text that is known to be JSON.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
@@ -140,6 +182,7 @@ struct WrittenCase {
     call: Option<String>,
     argument: Option<Json>,
     compact: Option<String>,
+    write: Option<Vec<WrittenOp>>,
     distance: Option<[Vec<f32>; 2]>,
     result: Option<Json>,
     error: Option<String>,
@@ -157,6 +200,7 @@ impl TryFrom<WrittenCase> for Case {
             call,
             argument,
             compact,
+            write,
             distance,
             result,
             error,
@@ -164,6 +208,19 @@ impl TryFrom<WrittenCase> for Case {
         } = written;
         let refuse = |fault| Err(format!("case {name:?} {fault}"));
         let action = match (call, compact, distance) {
+            (None, None, None) if write.is_some() => {
+                let ops = write.into_iter().flatten().map(WrittenOp::into_op);
+                match ops.collect::<Option<Write>>() {
+                    _ if argument.is_some() || result.is_some() => {
+                        return refuse("writes, so it has no `argument` or `result`");
+                    }
+                    Some(write) => Action::Write(write),
+                    None => {
+                        return refuse("needs one of `value`, `patch` and `delete` for each write");
+                    }
+                }
+            }
+            _ if write.is_some() => return refuse("writes, so it can do nothing else"),
             (Some(function), None, None) => {
                 Action::Call { function, argument: argument.map_or("null".into(), |json| json.0) }
             }
@@ -178,7 +235,7 @@ impl TryFrom<WrittenCase> for Case {
                 return refuse("needs two vectors of the same length");
             }
             (None, None, Some([from, to])) => Action::Measure { from, to },
-            _ => return refuse("needs one of `call`, `compact` and `distance`"),
+            _ => return refuse("needs one of `call`, `compact`, `distance` and `write`"),
         };
         let expected = match (result, error) {
             (Some(Json(number)), None) if matches!(action, Action::Measure { .. }) => {
@@ -202,7 +259,8 @@ impl Case {
         let compacted = if let Action::Compact { ns } = &self.action { Some(ns) } else { None };
         let given = self.given.iter().map(|item| &item.ns);
         let held = self.items.iter().flatten().map(|item| &item.ns);
-        given.chain(held).chain(compacted).map(String::as_str)
+        let written = if let Action::Write(write) = &self.action { &write.ops[..] } else { &[] };
+        given.chain(held).chain(compacted).map(String::as_str).chain(written.iter().map(Op::ns))
     }
 }
 
@@ -253,6 +311,8 @@ mod tests {
             ("call = 'f'\nreslut = '1'", "unknown field `reslut`"),
             ("call = 'f'\nresult = '1'\nerror = 'no'", "both"),
             ("call = 'f'\ncompact = 'n'\nitems = []", "one of `call`, `compact`"),
+            ("write = [{ ns = 'n', id = 'i' }]\nitems = []", "one of `value`, `patch`"),
+            ("call = 'f'\nwrite = []\nitems = []", "nothing else"),
             ("distance = [[1], [1, 2]]\nresult = '1'", "the same length"),
             ("compact = 'n'\nresult = '1'", "has no `argument` or `result`"),
             ("call = 'f'\nresult = '{a: 1}'", "line 4"),

@@ -109,7 +109,10 @@ impl Runner<'_> {
     async fn run(&mut self, case: &Case) -> Result<Vec<String>> {
         self.fill(&case.given).await?;
         let outcome = match self.deploy(case).await {
-            Ok(()) => self.act(&case.action).await,
+            Ok(()) => {
+                self.start_validating().await?;
+                self.act(&case.action).await
+            }
             Err(refusal) => Err(refusal),
         };
         let mut faults = Vec::from_iter(compare::outcome(&case.expected, &outcome));
@@ -160,11 +163,24 @@ impl Runner<'_> {
         Ok(())
     }
 
+    async fn start_validating(&self) -> Result<()> {
+        for (ns, setup) in &self.suite.namespaces {
+            let schema = setup.schema.as_ref().map(|json| json.0.clone().into());
+            let validator = setup.validator.as_ref().map(|name| format!("{PLUGIN}:{name}"));
+            if schema.is_some() || validator.is_some() {
+                let rules = vec![Rule::Schema(schema), Rule::Validator(validator)];
+                self.db.alter_namespace(ns, rules).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn act(&mut self, action: &Action) -> Result<Option<Bytes>> {
         match action {
             Action::Call { function, argument } => {
                 Ok(Some(self.db.call(Call::new(PLUGIN, function, argument.clone())).await?.value))
             }
+            Action::Write(write) => self.db.write(write.clone()).await.map(|_| None),
             Action::Measure { from, to } => {
                 let metric = match &mut self.metric {
                     Some(metric) => metric,

@@ -23,12 +23,13 @@
 //! assert_eq!(sell(&tx, "tea".into()).unwrap_err().to_string(), "sold out");
 //! ```
 //!
-//! A compaction policy takes a [`Record`] and its config. A [`metric!`] takes its config and two
-//! vectors.
+//! A namespace's validator is a function that takes a [`Change`]. A compaction policy takes a
+//! [`Record`] and its config. A [`metric!`] takes its config and two vectors.
 
 #![warn(missing_docs)]
 
 mod aggregate;
+mod change;
 #[doc(hidden)]
 pub mod export;
 mod log;
@@ -89,6 +90,7 @@ use bindings::foreshore::plugin::runtime;
 use query_bindings::foreshore::plugin::transaction as wit;
 
 pub use aggregate::GroupBy;
+pub use change::{Change, Content};
 pub use log::log;
 pub use policy::{Entry, Items, Record};
 pub use read::{Query, Scan};

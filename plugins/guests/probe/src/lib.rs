@@ -3,6 +3,7 @@
 mod data;
 mod faults;
 mod queries;
+mod validators;
 
 use data::{
     context, delete, delete_range, get, mark, put, scan, sum, transfer, write_then_fail,
@@ -10,6 +11,7 @@ use data::{
 };
 use faults::{fail, hog, huge, leak, log, log_flood, nested, panic, read_flood, recurse, spin};
 use queries::{aggregate, next_number, patch, search, values};
+use validators::guard;
 
 use foreshore_plugin::{Result, Transaction};
 use serde::de::IgnoredAny;
@@ -34,6 +36,7 @@ foreshore_plugin::functions!(
     delete_range,
     fail,
     get,
+    guard,
     hog,
     huge,
     leak,
