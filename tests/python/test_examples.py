@@ -92,6 +92,7 @@ def test_the_python_page_works_as_it_is_written(site, tmp_path):
         "reference/row-filters.md",
         "guides/delayed.md",
         "guides/patches.md",
+        "guides/validation.md",
     ],
 )
 def test_a_page_of_commands_works_as_it_is_written(site, tmp_path, page):

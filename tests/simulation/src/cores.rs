@@ -156,8 +156,10 @@ impl SimulatedCore {
     pub async fn write(&self, write: Write, attempt: Attempt) -> Result<Receipt> {
         let write = Write { request: Some(attempt.id), ..write };
         let (oracle, author) = (self.world.oracle.clone(), member("admin", Role::Admin));
-        self.sequence(move |sequencer| {
-            let receipt = sequencer.write(&author, &write, (attempt.heard, attempt.is_repeat))?;
+        let (by, rehearsed) = (Ok(author.clone()), write.clone());
+        let context = (attempt.heard, attempt.is_repeat);
+        self.sequence_write((by, &rehearsed, None), move |sequencer| {
+            let receipt = sequencer.write(&author, &write, context)?;
             oracle.lock().accept(&sequencer.reader(), &write, &receipt);
             Ok(receipt)
         })
@@ -248,10 +250,12 @@ impl SimulatedCore {
                 };
             }
         };
-        self.sequence(move |sequencer| {
+        let author = edge.on_behalf_of(&via, &own, self.view().catalog()).map(|it| it.member);
+        let queued = Arc::new(QueuedWrite { via, incarnations, write: write.clone(), id });
+        let rehearsed = queued.clone();
+        self.sequence_write((author, &rehearsed.write, rehearsed.nonce()), move |sequencer| {
             let before = sequencer.reader().position;
-            let queued = QueuedWrite { via, incarnations, write: write.clone(), id };
-            let decision = decide_write(sequencer, (&own, &edge), queued)?;
+            let decision = decide_write(sequencer, (&own, &edge), &queued)?;
             if let Ok(Decided::Write(receipt)) = &decision {
                 let (mut oracle, reader) = (oracle.lock(), sequencer.reader());
                 if reader.position != before {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_core::machines::{
-    Endpoint, Leader, Log, Sequencer, WebhookMessage, due_call, fire_writes, run_sink,
+    Backlog, Endpoint, Leader, Log, Sequencer, WebhookMessage, due_call, fire_writes, run_sink,
 };
 use foreshore_engine::delayed::List;
 use foreshore_engine::sink::{Failure, FailureKind};
@@ -73,7 +73,7 @@ pub async fn keep_firing(seat: SimulatedCore) {
     loop {
         seat.world.pause(50..400).await;
         if seat.world.believes_it_leads(seat.voter) {
-            tolerate(fire_writes(&seat, &mut from).await);
+            tolerate(fire_writes(&seat, &mut from, &Backlog::default()).await);
             tolerate(fire_calls(&seat).await);
         } else {
             from = Bytes::new();

@@ -29,6 +29,7 @@ mod snapshots;
 mod sweeper;
 mod upgrade;
 mod users;
+mod validation;
 mod workload;
 mod world;
 

@@ -9,6 +9,8 @@ use foreshore_model::Scopes;
 use foreshore_model::catalog::PluginSettings;
 use tempfile::TempDir;
 
+use crate::validation::UNIQUE;
+
 /// How many items of each record the policy keeps.
 pub const KEPT: usize = 2;
 
@@ -25,14 +27,18 @@ impl Components {
         let dir = PathBuf::from(env::var_os("FORESHORE_PLUGINS").expect("run this through ./x"));
         let cache = tempfile::tempdir().unwrap();
         let plugins = Plugins::new(cache.path()).unwrap();
-        let check = |(name, config)| {
+        let check = |(name, config): (&str, Option<String>)| {
             let component = fs::read(dir.join(format!("{name}.wasm"))).unwrap();
             let (read, write) = (Scopes::all(), Scopes::all());
-            let settings = PluginSettings { read, write, as_owner: false, config };
+            let settings = PluginSettings { read, write, as_owner: name == UNIQUE, config };
             plugins.check(name, component.into(), settings).unwrap()
         };
-        let checked =
-            [("counter", None), ("keep-latest", Some(format!(r#"{{"count":{KEPT}}}"#)))].map(check);
+        let checked = [
+            ("counter", None),
+            ("keep-latest", Some(format!(r#"{{"count":{KEPT}}}"#))),
+            (UNIQUE, Some(r#"{"field":"n"}"#.into())),
+        ]
+        .map(check);
         Self { plugins: Arc::new(plugins), checked: checked.into(), _cache: Arc::new(cache) }
     }
 }

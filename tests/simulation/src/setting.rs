@@ -17,6 +17,7 @@ use crate::cores::component_of;
 use crate::edges::{Edge, Route};
 use crate::rng::SeededRng;
 use crate::scheduler::Host;
+use crate::validation::{UNIQUE, seats};
 use crate::world::World;
 
 /// Serial, with conditions.
@@ -71,7 +72,8 @@ pub fn some_scopes(rng: &SeededRng) -> Scopes {
 }
 
 pub fn some_grant(rng: &SeededRng) -> Grant {
-    let call = rng.pick(&[&["*"][..], &["*"], &["counter"], &[]]);
+    // An edge is sent the validators of what it may write, so each grant says as much.
+    let call = rng.pick(&[&["*"][..], &["*"], &["counter", UNIQUE], &[UNIQUE]]);
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
     let read = some_scopes(rng);
     let write = if rng.chance(0.6) { read.clone() } else { some_scopes(rng) };
@@ -117,6 +119,7 @@ pub async fn found(world: &Rc<World>) {
         NewNamespace::new(OWNED).mode(world.rng.pick(&[Mode::Serial, Mode::Timestamp])),
         namespace(FACTS, Mode::Timestamp),
         events(),
+        seats(),
         NewNamespace::new(VISITS).mode(Mode::Timestamp).rule(Rule::Retention(Some(RETENTION))),
         trail.rule(Rule::Policy(Some("keep-latest".into()))),
     ];

@@ -109,7 +109,7 @@ impl Connection {
         core.confirm_leader().await?;
         core.sequence(move |sequencer| {
             let writes = entries.into_iter().filter_map(QueuedWrite::of);
-            writes.map(|write| decide_write(sequencer, (&own, &caller), write)).collect()
+            writes.map(|write| decide_write(sequencer, (&own, &caller), &write)).collect()
         })
         .await
     }

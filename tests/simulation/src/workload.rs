@@ -196,6 +196,9 @@ fn some_write(world: &World) -> Write {
     if world.rng.chance(0.25) {
         return some_event(world);
     }
+    if world.rng.chance(0.25) {
+        return crate::validation::some_write(world);
+    }
     let (rng, seconds) = (&world.rng, |count: usize| Duration::from_secs(count as u64));
     let (ns, id) = (rng.pick(&[FACTS, FACTS, EVENTS, TRAIL]), some_id(world));
     let key = || rng.pick(&["", "k", "l", "m"]);

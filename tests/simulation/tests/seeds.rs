@@ -64,6 +64,8 @@ const MUST_HAPPEN: &[&str] = &[
     "turns taken together",
     "uncommitted entries lost",
     "user's edge lost power",
+    "validation conflicted",
+    "validation refused",
     "write queued while expired",
 ];
 

@@ -62,6 +62,7 @@ impl Oracle {
             let before = self.history.at(self.history.head()).clone();
             self.history.append(commit);
             self.check_serial(&before, commit);
+            crate::validation::check_seats(&self.history.at(commit.position).reader());
             if commit.author == POLICY {
                 check_policy(&before, commit);
             }

@@ -81,6 +81,12 @@ impl Cell<'_> {
         says(Request::Sinks, self.old_sink().await)
     }
 
+    /// No item fits this schema, so the reply names those of the namespace.
+    pub async fn check_schema(&self) -> Attempt {
+        let schema = Some("false".parse().unwrap());
+        says(Request::CheckSchema { ns: "stock".into(), schema, resume: None }, "violations")
+    }
+
     pub async fn dead_letters(&self) -> Attempt {
         says(Request::DeadLetters { sink: self.old_sink().await, from: 0 }, "dead_letters")
     }

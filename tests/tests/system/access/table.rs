@@ -223,6 +223,8 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Sinks            => { "oca--------" "-----------" sinks() }
     Request::DeadLetters { .. }
                               => { "oca--------" "-----------" dead_letters() }
+    Request::CheckSchema { .. }
+                              => { "oca--------" "-----------" check_schema() }
     Request::Namespace(_)     => { "ocaeubrw---" "ocaeubrw---" namespace(Ours)
                                    "oca-u------" "-----------" namespace(Far) }
     Request::Namespaces       => { "ocaeubrwfn-" "ocaeubrwf--" namespaces() }

@@ -345,3 +345,16 @@ async fn a_users_edge_is_counted_by_its_issuer_and_is_not_a_member() {
     assert!(members.iter().all(|member| member.role != Role::Edge), "{members:?}");
     edge.close().await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_validator_is_told_the_user_and_the_claims() {
+    let site = Site::start().await;
+    deploy(&site.cluster.admin, "rules", "probe").await;
+    site.cluster.core.cli().ok(&["ns", "alter", "stock", "--validator", "rules:guard"]);
+    let ann = site.db(site.provider.token("ann")).await;
+    put(&ann, "stock", "ann/1", json!({"locked": true})).await;
+    let refusal = ann.write(Put::new("stock", "ann/1", "2")).await.unwrap_err();
+    assert!(refusal.message().contains("idp:ann may not change"), "{refusal}");
+    let trusted = site.db(site.provider.token_with(json!({"sub": "ann", "unlocks": true}))).await;
+    put(&trusted, "stock", "ann/1", 2).await;
+}

@@ -124,6 +124,7 @@ fn the_manual_states_every_limit_and_no_other() {
         ("previous values in one commit", size(limits::PREVIOUS_BYTES)),
         ("view kept for a reader that has stopped", window(limits::VIEW_IDLE)),
         ("view kept for any request", window(limits::VIEW_AGE)),
+        ("time to validate one write", window(limits::VALIDATION_TIME)),
         ("items recovered for a slow reader", size(limits::REWOUND_BYTES)),
         ("memory of a generated request id", window(limits::GENERATED_ID_WINDOW)),
         ("stored outcomes of generated ids", format_size(limits::OUTCOME_BYTES_A_MINUTE)),

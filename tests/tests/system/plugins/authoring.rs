@@ -116,6 +116,31 @@ fn the_cases_of_a_function_that_searches_define_its_index() {
 }
 
 #[test]
+fn the_cases_of_a_validator_write_over_what_they_are_given() {
+    let dir = tempfile::tempdir().unwrap();
+    let cases = r#"
+        namespaces.n = { validator = "guard", schema = '{"type": "object"}' }
+        [[case]]
+        name = "a locked item stays"
+        given = [{ ns = "n", id = "a", value = '{"locked": true}' }]
+        write = [{ ns = "n", id = "a", delete = true }]
+        error = "to nothing"
+        [[case]]
+        name = "any other may change"
+        given = [{ ns = "n", id = "a", value = '{}' }]
+        write = [{ ns = "n", id = "a", patch = '{"locked": true}' }]
+        items = [{ ns = "n", id = "a", value = '{"locked": true}' }]
+        [[case]]
+        name = "the schema holds too"
+        write = [{ ns = "n", id = "a", value = '1' }]
+        error = "want object""#;
+    fs::write(dir.path().join("cases.toml"), cases).unwrap();
+    let words = ["foreshore", "plugin", "test", ".", "--component", &file("probe")];
+    let tested = run_in(dir.path(), &words, None);
+    assert_eq!(tested.ok().lines().filter(|line| line.starts_with("ok ")).count(), 3, "{tested:?}");
+}
+
+#[test]
 fn a_toolchain_without_the_wasm_target_is_told_how_to_get_it() {
     let dir = tempfile::tempdir().unwrap();
     run(dir.path(), "foreshore plugin new shop").ok();

@@ -7,6 +7,7 @@ mod languages;
 mod lifecycle;
 mod policies;
 mod queries;
+mod validation;
 
 use foreshore::catalog::PluginSettings;
 use foreshore::{Call, Db, Grant, Mode, Query, Result, Scope};
